@@ -1,0 +1,179 @@
+//! What goes on disk and between voters, in types of our own, so that an upgrade of openraft cannot change it.
+//!
+//! The encoding is positional: these types never change, and their enums grow only at the end.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+
+use openraft::impls::leader_id_adv::LeaderId;
+use openraft::type_config::alias::{EntryOf, LogIdOf, SnapshotMetaOf, StoredMembershipOf, VoteOf};
+use openraft::{EntryPayload, Membership};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{Batch, Change, Types, VoterId};
+
+/// The most that one file or message may hold, and so the most that the whole map may.
+pub const MAX_BYTES: usize = 256 << 20;
+/// A length, the checksum of that length, and the checksum of the content.
+const FRAME_HEADER_BYTES: usize = 12;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LogId {
+    pub term: u64,
+    pub leader: VoterId,
+    pub index: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Vote {
+    pub term: u64,
+    pub candidate: VoterId,
+    pub is_committed: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Members {
+    /// One set, or two during a change of membership.
+    pub voters: Vec<BTreeSet<VoterId>>,
+    pub addresses: BTreeMap<VoterId, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    pub id: LogId,
+    pub payload: Payload,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Payload {
+    Blank,
+    Members(Members),
+    Batch(Batch),
+}
+
+/// How far the state machine has come.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    pub last_applied: Option<LogId>,
+    pub members_since: Option<LogId>,
+    pub members: Members,
+    pub version: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Snapshot {
+    V1 { progress: Progress, records: Vec<Change> },
+}
+
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    bincode::serde::encode_to_vec(value, bincode::config::standard()).expect("our types all have a known length")
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    let invalid = |problem: String| io::Error::new(io::ErrorKind::InvalidData, problem);
+    match bincode::serde::decode_from_slice(bytes, bincode::config::standard().with_limit::<MAX_BYTES>()) {
+        Ok((value, used)) if used == bytes.len() => Ok(value),
+        Ok((_, used)) => Err(invalid(format!("{} bytes follow the value", bytes.len() - used))),
+        Err(error) => Err(invalid(error.to_string())),
+    }
+}
+
+pub fn frame(value: &impl Serialize) -> Vec<u8> {
+    let content = encode(value);
+    let len = (content.len() as u32).to_be_bytes();
+    [&len[..], &checksum(&len), &checksum(&content), &content].concat()
+}
+
+/// The content of the frame at the start of `bytes` and what follows it, if that frame is whole and undamaged.
+pub fn unframe(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (header, rest) = bytes.split_first_chunk::<FRAME_HEADER_BYTES>()?;
+    let (&[len, len_checksum, content_checksum], _) = header.as_chunks::<4>() else { return None };
+    let len = (checksum(&len) == len_checksum).then(|| u32::from_be_bytes(len))?;
+    rest.split_at_checked(len as usize).filter(|(content, _)| checksum(content) == content_checksum)
+}
+
+fn checksum(bytes: &[u8]) -> [u8; 4] {
+    crc_fast::crc32_iscsi(bytes).to_be_bytes()
+}
+
+impl From<LogIdOf<Types>> for LogId {
+    fn from(id: LogIdOf<Types>) -> Self {
+        Self { term: id.leader_id.term, leader: id.leader_id.node_id, index: id.index }
+    }
+}
+
+impl From<LogId> for LogIdOf<Types> {
+    fn from(id: LogId) -> Self {
+        Self::new(LeaderId { term: id.term, node_id: id.leader }, id.index)
+    }
+}
+
+impl From<VoteOf<Types>> for Vote {
+    fn from(vote: VoteOf<Types>) -> Self {
+        Self { term: vote.leader_id.term, candidate: vote.leader_id.node_id, is_committed: vote.committed }
+    }
+}
+
+impl From<Vote> for VoteOf<Types> {
+    fn from(vote: Vote) -> Self {
+        Self { leader_id: LeaderId { term: vote.term, node_id: vote.candidate }, committed: vote.is_committed }
+    }
+}
+
+impl From<Members> for Membership<VoterId, String> {
+    fn from(Members { voters, addresses }: Members) -> Self {
+        let nodes = addresses.keys().copied().collect::<Vec<_>>();
+        Self::new(voters.clone(), addresses).unwrap_or_else(|_| Self::new_with_defaults(voters, nodes))
+    }
+}
+
+impl From<EntryOf<Types>> for Entry {
+    fn from(entry: EntryOf<Types>) -> Self {
+        let payload = match entry.payload {
+            EntryPayload::Blank => Payload::Blank,
+            EntryPayload::Normal(batch) => Payload::Batch(batch),
+            EntryPayload::Membership(membership) => Payload::Members(Members {
+                voters: membership.get_joint_config().clone(),
+                addresses: membership.nodes().map(|(&id, address)| (id, address.clone())).collect(),
+            }),
+        };
+        Self { id: entry.log_id.into(), payload }
+    }
+}
+
+impl From<Entry> for EntryOf<Types> {
+    fn from(entry: Entry) -> Self {
+        let payload = match entry.payload {
+            Payload::Blank => EntryPayload::Blank,
+            Payload::Batch(batch) => EntryPayload::Normal(batch),
+            Payload::Members(members) => EntryPayload::Membership(members.into()),
+        };
+        Self { log_id: entry.id.into(), payload }
+    }
+}
+
+impl Entry {
+    /// Roughly what the entry costs to keep or send.
+    pub fn size_bytes(&self) -> usize {
+        size_of::<Self>() + if let Payload::Batch(batch) = &self.payload { batch.size_bytes() } else { 0 }
+    }
+}
+
+impl Progress {
+    pub fn index(&self) -> Option<u64> {
+        self.last_applied.map(|id| id.index)
+    }
+
+    pub fn meta(&self) -> SnapshotMetaOf<Types> {
+        let members = StoredMembershipOf::<Types>::new(self.members_since.map(Into::into), self.members.clone().into());
+        SnapshotMetaOf::<Types> { last_log_id: self.last_applied.map(Into::into), last_membership: members }
+    }
+}
+
+impl Snapshot {
+    pub fn progress(&self) -> &Progress {
+        let Self::V1 { progress, .. } = self;
+        progress
+    }
+}

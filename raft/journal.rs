@@ -1,0 +1,103 @@
+//! The file that holds the vote and the log: a series of checksummed frames, each synced before the next is written.
+
+use std::collections::BTreeMap;
+use std::io::IoSlice;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use floodmark_host::{Disk, DiskError, DiskResult, File, IoContext, OpenMode};
+use serde::{Deserialize, Serialize};
+
+use crate::format::{self, Entry, LogId, Vote};
+
+const MAX_FILE_BYTES: u64 = 4 * format::MAX_BYTES as u64;
+
+/// A frame holds a list of these.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Step {
+    Vote(Vote),
+    Append(Entry),
+    /// Removes the entries from this index on.
+    Truncate(u64),
+    /// Removes the entries up to and including this one.
+    Purge(LogId),
+}
+
+/// What the steps add up to.
+#[derive(Default)]
+pub struct Content {
+    pub vote: Option<Vote>,
+    pub last_purged: Option<LogId>,
+    pub entries: BTreeMap<u64, Entry>,
+}
+
+impl Content {
+    pub fn apply(&mut self, step: Step) {
+        match step {
+            Step::Vote(vote) => self.vote = Some(vote),
+            Step::Append(entry) => drop(self.entries.insert(entry.id.index, entry)),
+            Step::Truncate(index) => drop(self.entries.split_off(&index)),
+            Step::Purge(id) => {
+                self.entries = self.entries.split_off(&id.index.saturating_add(1));
+                self.last_purged = Some(id);
+            }
+        }
+    }
+
+    pub fn last_id(&self) -> Option<LogId> {
+        self.entries.values().next_back().map(|entry| entry.id).or(self.last_purged)
+    }
+
+    /// The fewest steps that give this content.
+    pub fn steps(&self) -> Vec<Step> {
+        let head = self.vote.map(Step::Vote).into_iter().chain(self.last_purged.map(Step::Purge));
+        head.chain(self.entries.values().cloned().map(Step::Append)).collect()
+    }
+}
+
+pub struct Journal {
+    disk: Arc<dyn Disk>,
+    path: PathBuf,
+    file: Arc<dyn File>,
+    size: u64,
+}
+
+impl Journal {
+    pub fn open(disk: Arc<dyn Disk>, path: &Path) -> DiskResult<(Self, Content)> {
+        let bytes = disk.read(path, MAX_FILE_BYTES)?.unwrap_or_default();
+        let (mut content, mut rest) = (Content::default(), &bytes[..]);
+        while let Some((frame, after)) = format::unframe(rest) {
+            format::decode::<Vec<Step>>(frame).during("decode", path)?.into_iter().for_each(|step| content.apply(step));
+            rest = after;
+        }
+        // Only the last frame can be torn. Damage before that would take back a vote or an entry that others count on.
+        let size = (bytes.len() - rest.len()) as u64;
+        if (1..rest.len()).any(|skip| format::unframe(&rest[skip..]).is_some()) {
+            let problem = format!(
+                "it is damaged at byte {size}; if a majority of the voters is intact, move its directory aside to rejoin"
+            );
+            return Err(DiskError::damaged(path, problem));
+        }
+        let file = disk.open(path, OpenMode::CreateIfMissing).during("open", path)?;
+        file.truncate(size).and_then(|()| file.sync()).during("sync", path)?;
+        disk.sync_parent(path)?;
+        Ok((Self { disk, path: path.to_owned(), file, size }, content))
+    }
+
+    pub fn append(&mut self, steps: &[Step]) -> DiskResult<()> {
+        let frame = format::frame(&steps);
+        self.file.write_all_at(&mut [IoSlice::new(&frame)], self.size).during("write", &self.path)?;
+        self.size += frame.len() as u64;
+        self.file.sync().during("sync", &self.path)
+    }
+
+    /// Replaces the file with one that holds only `steps`.
+    pub fn rewrite(&mut self, steps: &[Step]) -> DiskResult<()> {
+        // The empty frame keeps damage to the first from ever passing for a torn write.
+        let frames = [format::frame(&steps), format::frame(&Vec::<Step>::new())].concat();
+        self.disk.replace(&self.path, &frames)?;
+        self.file = self.disk.open(&self.path, OpenMode::Existing).during("open", &self.path)?;
+        self.size = frames.len() as u64;
+        Ok(())
+    }
+}

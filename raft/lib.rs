@@ -1,0 +1,91 @@
+//! A replicated, ordered key-value map, on openraft.
+//!
+//! This is the only crate that imports openraft or sled, and it knows nothing of Kafka: keys and values are bytes. Its
+//! disk comes from the host, and its [`Transport`] and [`AppliedStore`] from the caller.
+//!
+//! ```text
+//! commit(batch) ─► journal (synced) ─► a majority ─► state machine ─► Subscriber
+//!                                                          └─► AppliedStore (sled) ─► snapshot (synced)
+//! ```
+
+mod applied;
+mod format;
+mod journal;
+mod log_store;
+mod network;
+mod quorum;
+mod runtime;
+mod sled_store;
+mod state_machine;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+pub use applied::{AppliedStore, MemoryStore, OpenStore};
+pub use network::Transport;
+pub use quorum::{Quorum, QuorumError, QuorumOptions, Status};
+pub use sled_store::SledStore;
+
+use types::Types;
+
+mod types {
+    openraft::declare_raft_types!(
+        pub Types:
+            D = crate::Batch,
+            R = bool,
+            NodeId = crate::VoterId,
+            Node = String,
+            AsyncRuntime = crate::runtime::HostRuntime,
+    );
+}
+
+/// A voter that has lost its disk has forgotten its votes, so it comes back as someone else (KIP-853).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct VoterId {
+    pub node: i32,
+    pub directory: u128,
+}
+
+/// Changes that are applied together, or not at all if the map has moved on from the version they were decided on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Batch {
+    pub based_on: u64,
+    pub changes: Vec<Change>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Change {
+    pub key: Bytes,
+    /// `None` removes every key that starts with `key`.
+    pub value: Option<Bytes>,
+}
+
+/// Hears of the map's content at start, and of each change. An error stops the quorum on this node.
+pub trait Subscriber: Send + Sync {
+    /// The map now holds exactly `records`, which are in order of key.
+    fn reset(&self, version: u64, records: &[Change]) -> Result<(), String>;
+    /// The map has moved to the version after `batch.based_on`.
+    fn apply(&self, batch: &Batch) -> Result<(), String>;
+}
+
+impl Batch {
+    pub fn size_bytes(&self) -> usize {
+        self.changes.iter().map(|change| change.key.len() + change.value.as_ref().map_or(0, Bytes::len)).sum()
+    }
+}
+
+impl fmt::Display for VoterId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.node.fmt(formatter)
+    }
+}
+
+impl fmt::Display for Batch {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} changes to version {}", self.changes.len(), self.based_on)
+    }
+}

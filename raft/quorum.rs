@@ -1,0 +1,240 @@
+//! One node's part in the quorum.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use floodmark_host::{Fatal, Host, IoContext, Task, watch};
+use openraft::async_runtime::watch::WatchReceiver;
+use openraft::metrics::RaftServerMetrics;
+use openraft::{ChangeMembers, Config, Raft, ReadPolicy, SnapshotPolicy};
+
+use crate::journal::Journal;
+use crate::log_store::LogStore;
+use crate::network::{self, Network};
+use crate::runtime::HOST;
+use crate::state_machine::{StateMachine, Storage};
+use crate::{Batch, OpenStore, Subscriber, Transport, Types, VoterId};
+
+/// A follower that is only this far behind a snapshot catches up from the log instead.
+const ENTRIES_KEPT_BEHIND_SNAPSHOT: u64 = 8;
+
+pub struct QuorumOptions {
+    pub voter: VoterId,
+    /// Holds `journal`, `snapshot` and the folder `sled`.
+    pub directory: PathBuf,
+    /// The shortest wait before campaigning. The longest, which is also the leader's lease, is twice this.
+    pub election_timeout: Duration,
+    pub snapshot_bytes: u64,
+    pub open_store: OpenStore,
+    pub transport: Arc<dyn Transport>,
+    pub subscriber: Arc<dyn Subscriber>,
+    pub fatal: Fatal,
+}
+
+pub struct Quorum {
+    host: Host,
+    raft: Raft<Types, StateMachine>,
+    storage: Arc<Storage>,
+    status: watch::Receiver<Status>,
+    _tasks: [Task; 2],
+}
+
+/// What this node believes. A leader that is cut off goes on believing that it leads; see [`Quorum::holds_lease`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    pub term: u64,
+    pub leader: Option<VoterId>,
+    pub voters: BTreeSet<VoterId>,
+    /// Of the voters and the learners. Empty until this node has been brought into a quorum.
+    pub addresses: BTreeMap<VoterId, String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct QuorumError(String);
+
+fn failed(error: impl ToString) -> QuorumError {
+    QuorumError(error.to_string())
+}
+
+impl Quorum {
+    pub async fn start(host: &Host, options: QuorumOptions) -> Result<Self, QuorumError> {
+        let QuorumOptions {
+            voter,
+            directory,
+            election_timeout,
+            snapshot_bytes,
+            open_store,
+            transport,
+            subscriber,
+            fatal,
+        } = options;
+        let opener = host.clone();
+        let open = move || open_storage(&opener, voter, &directory, open_store, subscriber);
+        let (log_store, state_machine) = host.blocking(open).await.map_err(failed)?;
+        let (storage, backlog_bytes) = (state_machine.storage.clone(), state_machine.backlog_bytes.subscribe());
+
+        let network = Network::new(transport, 10 * election_timeout);
+        let raft = Raft::new(voter, config(election_timeout)?, network, log_store, state_machine);
+        let raft = HOST.scope(host.clone(), raft).await.map_err(failed)?;
+        let status = watch::Sender::new(Status::from(&*raft.server_metrics().borrow_watched()));
+        Ok(Self {
+            host: host.clone(),
+            storage,
+            status: status.subscribe(),
+            _tasks: [
+                host.spawn(publish_status(raft.clone(), status, fatal)),
+                host.spawn(take_snapshots(raft.clone(), backlog_bytes, snapshot_bytes)),
+            ],
+            raft,
+        })
+    }
+
+    pub fn voter(&self) -> VoterId {
+        *self.raft.node_id()
+    }
+
+    pub fn status(&self) -> watch::Receiver<Status> {
+        self.status.clone()
+    }
+
+    /// Founds the quorum. The caller has made sure that none of `founders` has ever been in one.
+    pub async fn found(&self, founders: BTreeMap<VoterId, String>) -> Result<(), QuorumError> {
+        self.raft.initialize(founders).await.map_err(failed)
+    }
+
+    /// Answers a message that another voter gave to its [`Transport`].
+    pub async fn receive(&self, message: &[u8]) -> io::Result<Vec<u8>> {
+        network::receive(&self.raft, message).await
+    }
+
+    /// Succeeds on the leader, once its subscriber has heard of everything that was ever committed.
+    pub async fn catch_up_as_leader(&self) -> Result<(), QuorumError> {
+        self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.map(drop).map_err(failed)
+    }
+
+    /// Whether this node leads, and a majority has confirmed that lately.
+    pub async fn holds_lease(&self) -> bool {
+        self.raft.get_read_linearizer(ReadPolicy::LeaseRead).await.is_ok()
+    }
+
+    /// Returns once the batch is applied here. After an error it may be applied all the same.
+    pub async fn commit(&self, batch: Batch) -> Result<(), QuorumError> {
+        let is_applied = self.raft.client_write(batch).await.map_err(failed)?.data;
+        if is_applied { Ok(()) } else { Err(failed("the batch was decided on a version that is gone")) }
+    }
+
+    /// Brings `newcomer` in as a learner. If its node was a voter under another directory, it then takes that seat.
+    pub async fn admit(&self, newcomer: VoterId, address: String) -> Result<(), QuorumError> {
+        let Status { voters, addresses, .. } = self.status.borrow().clone();
+        if !addresses.contains_key(&newcomer) {
+            self.raft.add_learner(newcomer, address, false).await.map_err(failed)?;
+        }
+        let is_former_self = |voter: &VoterId| voter.node == newcomer.node && *voter != newcomer;
+        if voters.iter().any(is_former_self) {
+            if self.matched_index(newcomer) < self.matched_index(self.voter()) {
+                return Err(failed("it has not caught up yet"));
+            }
+            let voters =
+                voters.into_iter().map(|voter| if is_former_self(&voter) { newcomer } else { voter }).collect();
+            self.raft.change_membership(ChangeMembers::ReplaceAllVoters(voters), false).await.map_err(failed)?;
+        }
+        Ok(())
+    }
+
+    /// Asks for votes now instead of at the election timeout. A quorum that has a leader is not disturbed.
+    pub async fn campaign(&self) -> Result<(), QuorumError> {
+        self.raft.trigger().elect(true).await.map_err(failed)
+    }
+
+    /// If this node leads, passes that to the most up-to-date voter that `is_fit`, and waits for it to take over.
+    pub async fn hand_over(&self, is_fit: impl Fn(VoterId) -> bool) -> Result<(), QuorumError> {
+        let (me, Status { leader, voters, .. }) = (self.voter(), self.status.borrow().clone());
+        let candidates = voters.into_iter().filter(|&voter| leader == Some(me) && voter != me && is_fit(voter));
+        if let Some(successor) = candidates.max_by_key(|&voter| self.matched_index(voter)) {
+            self.raft.trigger().transfer_leader(successor).await.map_err(failed)?;
+            self.status().wait_until(|status| status.leader.is_some_and(|leader| leader != me)).await;
+        }
+        Ok(())
+    }
+
+    pub async fn stop(&self) -> Result<(), QuorumError> {
+        self.raft.shutdown().await.map_err(failed)?;
+        let storage = self.storage.clone();
+        self.host.blocking(move || storage.close()).await.map_err(failed)
+    }
+
+    fn matched_index(&self, voter: VoterId) -> Option<u64> {
+        Some(self.raft.metrics().borrow_watched().replication.as_ref()?.get(&voter)?.as_ref()?.index)
+    }
+}
+
+pub(crate) fn open_storage(
+    host: &Host,
+    voter: VoterId,
+    directory: &Path,
+    open_store: OpenStore,
+    subscriber: Arc<dyn Subscriber>,
+) -> io::Result<(LogStore, StateMachine)> {
+    host.disk.create_dir_all(directory).during("create", directory)?;
+    host.disk.sync_parent(directory)?;
+    let (journal, content) = Journal::open(host.disk.clone(), &directory.join("journal"))?;
+    let folder = directory.join("sled");
+    let store = open_store(&folder).during("open", &folder)?;
+    let state_machine = StateMachine::open(host, voter, &directory.join("snapshot"), store, &content, subscriber)?;
+    Ok((LogStore::start(host, journal, content), state_machine))
+}
+
+fn config(election_timeout: Duration) -> Result<Arc<Config>, QuorumError> {
+    let election_ms = election_timeout.as_millis() as u64;
+    let config = Config {
+        heartbeat_interval: election_ms / 3,
+        election_timeout_min: election_ms,
+        election_timeout_max: 2 * election_ms,
+        backoff: format!("{}ms", (election_ms / 6).max(1)),
+        enable_pre_vote: Some(true),
+        // A restarted leader would resume without an election, perhaps on a state machine that has rolled back.
+        enable_leader_restore: Some(false),
+        snapshot_policy: SnapshotPolicy::Never,
+        max_in_snapshot_log_to_keep: ENTRIES_KEPT_BEHIND_SNAPSHOT,
+        ..Config::default()
+    };
+    config.validate().map(Arc::new).map_err(failed)
+}
+
+async fn publish_status(raft: Raft<Types, StateMachine>, status: watch::Sender<Status>, fatal: Fatal) {
+    let mut metrics = raft.server_metrics();
+    loop {
+        status.send_if_different(Status::from(&*metrics.borrow_and_update()));
+        if metrics.changed().await.is_err() {
+            break;
+        }
+    }
+    if let Err(error) = &raft.metrics().borrow_watched().running_state
+        && !matches!(error, openraft::errors::Fatal::Stopped)
+    {
+        fatal.raise(format!("the quorum cannot go on: {error}"));
+    }
+}
+
+async fn take_snapshots(raft: Raft<Types, StateMachine>, mut backlog_bytes: watch::Receiver<u64>, limit: u64) {
+    while backlog_bytes.changed().await.is_ok() {
+        if *backlog_bytes.borrow() >= limit && raft.trigger().snapshot().await.is_err() {
+            return;
+        }
+    }
+}
+
+impl From<&RaftServerMetrics<Types>> for Status {
+    fn from(metrics: &RaftServerMetrics<Types>) -> Self {
+        Self {
+            term: metrics.vote.leader_id.term,
+            leader: metrics.current_leader,
+            voters: metrics.membership_config.voter_ids().collect(),
+            addresses: metrics.membership_config.nodes().map(|(&id, address)| (id, address.clone())).collect(),
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! The applied map in sled.
+//!
+//! sled's flush does not survive a power loss, and sled may panic or allocate without bound on damaged files. So it
+//! is only ever shown files that are exactly as a clean close left them, which a seal of checksums proves. Any other
+//! folder is thrown away.
+
+#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "sled uses the real disk and real threads")]
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use bytes::Bytes;
+use crc_fast::{CrcAlgorithm, Digest};
+
+use crate::{AppliedStore, Change};
+
+const SEAL_FILE: &str = "seal";
+/// The subscriber holds the map in memory already; sled is read only at start and for a snapshot.
+const CACHE_BYTES: u64 = 1 << 20;
+
+pub struct SledStore {
+    database: sled::Db,
+    folder: PathBuf,
+}
+
+impl SledStore {
+    pub fn open(folder: &Path) -> io::Result<Box<dyn AppliedStore>> {
+        let seal = folder.join(SEAL_FILE);
+        let is_sealed = || -> io::Result<bool> {
+            Ok(fs::metadata(&seal)?.len() == 8 && fs::read(&seal)? == checksum_of(folder)?.to_be_bytes())
+        };
+        if is_sealed().unwrap_or(false) {
+            fs::remove_file(&seal)?;
+        } else if folder.is_dir() {
+            fs::remove_dir_all(folder)?;
+        } else if folder.is_file() {
+            fs::remove_file(folder)?;
+        }
+        let database = sled::Config::new().path(folder).cache_capacity(CACHE_BYTES).flush_every_ms(None).open()?;
+        Ok(Box::new(Self { database, folder: folder.to_owned() }))
+    }
+}
+
+impl AppliedStore for SledStore {
+    fn records(&self) -> io::Result<Vec<Change>> {
+        let record = |(key, value): (sled::IVec, sled::IVec)| Change {
+            key: Bytes::copy_from_slice(&key),
+            value: Some(Bytes::copy_from_slice(&value)),
+        };
+        self.database.iter().map(|pair| Ok(record(pair?))).collect()
+    }
+
+    fn apply(&mut self, changes: &[Change]) -> io::Result<()> {
+        for Change { key, value } in changes {
+            match value {
+                Some(value) => drop(self.database.insert(key, &value[..])?),
+                None => {
+                    self.database.scan_prefix(key).keys().try_for_each(|key| self.database.remove(key?).map(drop))?
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn close(self: Box<Self>) -> io::Result<()> {
+        let Self { database, folder } = *self;
+        database.flush()?;
+        drop(database);
+        fs::write(folder.join(SEAL_FILE), checksum_of(&folder)?.to_be_bytes())
+    }
+}
+
+/// Covers the name and content of every file under `folder`, but for the seal.
+fn checksum_of(folder: &Path) -> io::Result<u64> {
+    let mut digest = Digest::new(CrcAlgorithm::Crc64Nvme);
+    let mut entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
+    entries.sort_by_key(fs::DirEntry::file_name);
+    for entry in entries.iter().filter(|entry| entry.file_name() != SEAL_FILE) {
+        digest.update(entry.file_name().as_encoded_bytes());
+        if entry.file_type()?.is_dir() {
+            digest.update(&checksum_of(&entry.path())?.to_be_bytes());
+        } else {
+            io::copy(&mut fs::File::open(entry.path())?, &mut digest)?;
+        }
+    }
+    Ok(digest.finalize())
+}

@@ -1,0 +1,230 @@
+//! openraft's state machine: applies batches to the store and the subscriber, and keeps the snapshot.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use floodmark_host::{DiskError, DiskResult, Host, IoContext, watch};
+use futures_util::{Stream, TryStreamExt};
+use openraft::RaftSnapshotBuilder;
+use openraft::storage::{EntryResponder, RaftStateMachine};
+use openraft::type_config::alias::{LogIdOf, SnapshotMetaOf, SnapshotOf, StoredMembershipOf};
+use parking_lot::Mutex;
+
+use crate::format::{self, Entry, Payload, Progress, Snapshot};
+use crate::journal::Content;
+use crate::{AppliedStore, Change, Subscriber, Types, VoterId};
+
+/// The store's first key. It holds the voter that the store belongs to, and the [`Progress`] that it reflects.
+const PROGRESS_KEY: &[u8] = &[0];
+const RECORD_PREFIX: &[u8] = &[1];
+
+pub struct StateMachine {
+    host: Host,
+    progress: Progress,
+    subscriber: Arc<dyn Subscriber>,
+    pub storage: Arc<Storage>,
+    /// The size of the entries applied since the last snapshot.
+    pub backlog_bytes: watch::Sender<u64>,
+}
+
+/// The blocking half of the state machine.
+pub struct Storage {
+    host: Host,
+    voter: VoterId,
+    /// `None` once closed.
+    store: Mutex<Option<Box<dyn AppliedStore>>>,
+    snapshot_path: PathBuf,
+    /// The index that the snapshot file reaches. Held while that file is written.
+    snapshot_index: Mutex<Option<u64>>,
+}
+
+impl StateMachine {
+    /// Starts from the store if `journal` can carry on from there, and otherwise from the snapshot. May block.
+    pub fn open(
+        host: &Host,
+        voter: VoterId,
+        snapshot_path: &Path,
+        store: Box<dyn AppliedStore>,
+        journal: &Content,
+        subscriber: Arc<dyn Subscriber>,
+    ) -> io::Result<Self> {
+        let storage = Storage {
+            host: host.clone(),
+            voter,
+            store: Mutex::new(Some(store)),
+            snapshot_path: snapshot_path.to_owned(),
+            snapshot_index: Mutex::new(None),
+        };
+        let snapshot =
+            storage.read_snapshot()?.unwrap_or(Snapshot::V1 { progress: Progress::default(), records: Vec::new() });
+        let snapshot_progress = snapshot.progress();
+        if journal.last_purged.map(|id| id.index) > snapshot_progress.index() {
+            return Err(
+                DiskError::damaged(snapshot_path, "it is missing, or older than the start of the journal").into()
+            );
+        }
+        *storage.snapshot_index.lock() = snapshot_progress.index();
+
+        let is_in_journal = |id: format::LogId| journal.entries.get(&id.index).is_some_and(|entry| entry.id == id);
+        let is_usable = |stored: &Snapshot| {
+            let stored = stored.progress();
+            stored == snapshot_progress
+                || stored.index() > snapshot_progress.index() && stored.last_applied.is_some_and(is_in_journal)
+        };
+        let Snapshot::V1 { progress, records } = match storage.read_store().ok().filter(is_usable) {
+            Some(stored) => stored,
+            None => storage.fill_store(&snapshot).map(|()| snapshot)?,
+        };
+        subscriber.reset(progress.version, &records).map_err(io::Error::other)?;
+        let backlog = journal.entries.values().filter(|entry| Some(entry.id.index) <= progress.index());
+        let backlog_bytes = watch::Sender::new(backlog.map(|entry| entry.size_bytes() as u64).sum());
+        Ok(Self { host: host.clone(), progress, subscriber, storage: Arc::new(storage), backlog_bytes })
+    }
+
+    fn with_storage<T, F>(&self, job: F) -> impl Future<Output = T> + Send + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&Storage) -> T + Send + 'static,
+    {
+        let storage = self.storage.clone();
+        self.host.blocking(move || job(&storage))
+    }
+}
+
+impl Storage {
+    fn with_store<T>(&self, job: impl FnOnce(&mut dyn AppliedStore) -> io::Result<T>) -> io::Result<T> {
+        job(self.store.lock().as_deref_mut().ok_or_else(|| io::Error::other("the applied store is closed"))?)
+    }
+
+    fn read_store(&self) -> io::Result<Snapshot> {
+        let mut stored = self.with_store(|store| store.records())?.into_iter();
+        let head = stored.next().filter(|head| head.key == PROGRESS_KEY).and_then(|head| head.value);
+        let (owner, progress): (VoterId, Progress) = format::decode(&head.unwrap_or_default())?;
+        if owner != self.voter {
+            return Err(io::Error::other("the applied store is another voter's"));
+        }
+        let records = stored.map(|record| Change { key: record.key.slice(RECORD_PREFIX.len()..), ..record }).collect();
+        Ok(Snapshot::V1 { progress, records })
+    }
+
+    fn write_store(&self, progress: &Progress, changes: impl Iterator<Item = Change>) -> io::Result<()> {
+        let prefixed = changes.map(|change| Change { key: [RECORD_PREFIX, &change.key].concat().into(), ..change });
+        let head = Change { key: PROGRESS_KEY.into(), value: Some(format::encode(&(self.voter, progress)).into()) };
+        self.with_store(|store| store.apply(&prefixed.chain([head]).collect::<Vec<_>>()))
+    }
+
+    fn fill_store(&self, Snapshot::V1 { progress, records }: &Snapshot) -> io::Result<()> {
+        let remove_all = Change { key: Bytes::new(), value: None };
+        self.write_store(progress, std::iter::once(remove_all).chain(records.iter().cloned()))
+    }
+
+    fn read_snapshot(&self) -> DiskResult<Option<Snapshot>> {
+        let path = &self.snapshot_path;
+        let Some(bytes) = self.host.disk.read(path, format::MAX_BYTES as u64)? else { return Ok(None) };
+        let (content, _) = format::unframe(&bytes).ok_or_else(|| DiskError::damaged(path, "its checksum is wrong"))?;
+        format::decode(content).map(Some).during("decode", path)
+    }
+
+    /// A snapshot that was built slowly must not replace a newer one that the leader has sent since.
+    fn write_snapshot(&self, snapshot: &Snapshot) -> DiskResult<()> {
+        let mut index = self.snapshot_index.lock();
+        if snapshot.progress().index() >= *index {
+            self.host.disk.replace(&self.snapshot_path, &format::frame(snapshot))?;
+            *index = snapshot.progress().index();
+        }
+        Ok(())
+    }
+
+    pub fn close(&self) -> io::Result<()> {
+        self.store.lock().take().map_or(Ok(()), |store| store.close())
+    }
+}
+
+impl RaftStateMachine<Types> for StateMachine {
+    type SnapshotData = Snapshot;
+    type SnapshotBuilder = SnapshotBuilder;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogIdOf<Types>>, StoredMembershipOf<Types>)> {
+        let meta = self.progress.meta();
+        Ok((meta.last_log_id, meta.last_membership))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        let (mut changes, mut bytes) = (Vec::new(), 0);
+        while let Some((entry, responder)) = entries.try_next().await? {
+            let entry = Entry::from(entry);
+            bytes += entry.size_bytes() as u64;
+            self.progress.last_applied = Some(entry.id);
+            let mut is_applied = true;
+            match entry.payload {
+                Payload::Blank => {}
+                Payload::Members(members) => {
+                    (self.progress.members, self.progress.members_since) = (members, Some(entry.id))
+                }
+                Payload::Batch(batch) if batch.based_on == self.progress.version => {
+                    self.subscriber.apply(&batch).map_err(io::Error::other)?;
+                    self.progress.version += 1;
+                    changes.extend(batch.changes);
+                }
+                Payload::Batch(_) => is_applied = false,
+            }
+            if let Some(responder) = responder {
+                responder.send(is_applied);
+            }
+        }
+        let progress = self.progress.clone();
+        self.with_storage(move |storage| storage.write_store(&progress, changes.into_iter())).await?;
+        self.backlog_bytes.send_if_modified(|backlog| {
+            *backlog += bytes;
+            true
+        });
+        Ok(())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> SnapshotBuilder {
+        self.backlog_bytes.send(0);
+        SnapshotBuilder { storage: self.storage.clone() }
+    }
+
+    async fn install_snapshot(&mut self, _: &SnapshotMetaOf<Types>, snapshot: Snapshot) -> io::Result<()> {
+        let save = move |storage: &Storage| {
+            storage.write_snapshot(&snapshot)?;
+            storage.fill_store(&snapshot).map(|()| snapshot)
+        };
+        let Snapshot::V1 { progress, records } = self.with_storage(save).await?;
+        self.progress = progress;
+        self.backlog_bytes.send(0);
+        self.subscriber.reset(self.progress.version, &records).map_err(io::Error::other)
+    }
+
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, Snapshot>>> {
+        Ok(self.with_storage(Storage::read_snapshot).await?.map(with_meta))
+    }
+}
+
+pub struct SnapshotBuilder {
+    storage: Arc<Storage>,
+}
+
+impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
+    type SnapshotData = Snapshot;
+
+    async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, Snapshot>> {
+        let storage = self.storage.clone();
+        let build = move || {
+            let snapshot = storage.read_store()?;
+            storage.write_snapshot(&snapshot)?;
+            Ok(with_meta(snapshot))
+        };
+        self.storage.host.blocking(build).await
+    }
+}
+
+pub fn with_meta(snapshot: Snapshot) -> SnapshotOf<Types, Snapshot> {
+    SnapshotOf::<Types, Snapshot> { meta: snapshot.progress().meta(), snapshot }
+}

@@ -1,0 +1,182 @@
+#![allow(clippy::disallowed_methods, reason = "these tests damage real files")]
+
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use floodmark_host::{Fatal, os};
+use openraft::StorageError;
+use openraft::testing::log::{StoreBuilder, Suite};
+use parking_lot::Mutex;
+use tempfile::TempDir;
+
+use super::*;
+use crate::format::{Entry, LogId, Members, Payload, Progress, Snapshot, Vote};
+use crate::journal::Step;
+use crate::log_store::LogStore;
+use crate::state_machine::StateMachine;
+
+const VOTER: VoterId = VoterId { node: 1, directory: 7 };
+
+impl From<u64> for VoterId {
+    fn from(node: u64) -> Self {
+        Self { node: node as i32, directory: 0 }
+    }
+}
+
+/// The map as a subscriber sees it, and the version at which it was last reset.
+#[derive(Default)]
+struct Seen(Mutex<(MemoryStore, u64)>);
+
+impl Subscriber for Seen {
+    fn reset(&self, version: u64, records: &[Change]) -> Result<(), String> {
+        *self.0.lock() = (MemoryStore::default(), version);
+        self.apply(&Batch { based_on: 0, changes: records.to_vec() })
+    }
+
+    fn apply(&self, batch: &Batch) -> Result<(), String> {
+        self.0.lock().0.apply(&batch.changes).map_err(|error| error.to_string())
+    }
+}
+
+struct Alone;
+
+#[async_trait::async_trait]
+impl Transport for Alone {
+    async fn call(&self, _: VoterId, _: &str, _: Vec<u8>) -> std::io::Result<Vec<u8>> {
+        Err(std::io::ErrorKind::NotConnected.into())
+    }
+}
+
+struct OnDisk;
+
+impl StoreBuilder<Types, LogStore, StateMachine, TempDir> for OnDisk {
+    async fn build(&self) -> Result<(TempDir, LogStore, StateMachine), StorageError<Types>> {
+        let (directory, seen) = (TempDir::new().unwrap(), Arc::new(Seen::default()));
+        let opened = quorum::open_storage(&os::current(), VOTER, directory.path(), Box::new(SledStore::open), seen);
+        let (log_store, state_machine) = opened.unwrap();
+        Ok((directory, log_store, state_machine))
+    }
+}
+
+#[tokio::test]
+async fn openrafts_storage_suite_passes() {
+    runtime::HOST.scope(os::current(), Suite::test_all(OnDisk)).await.unwrap();
+}
+
+async fn start(directory: &Path) -> Result<(Quorum, Arc<Seen>), QuorumError> {
+    let seen = Arc::new(Seen::default());
+    let options = QuorumOptions {
+        voter: VOTER,
+        directory: directory.to_owned(),
+        election_timeout: Duration::from_millis(30),
+        snapshot_bytes: 5000,
+        open_store: Box::new(SledStore::open),
+        transport: Arc::new(Alone),
+        subscriber: seen.clone(),
+        fatal: Fatal::default(),
+    };
+    let quorum = Quorum::start(&os::current(), options).await?;
+    if quorum.status().borrow().voters.is_empty() {
+        quorum.found([(VOTER, String::new())].into()).await?;
+    }
+    quorum.status().wait_until(|status| status.leader.is_some()).await;
+    quorum.catch_up_as_leader().await?;
+    Ok((quorum, seen))
+}
+
+fn put(version: u64) -> Batch {
+    Batch {
+        based_on: version,
+        changes: vec![Change { key: version.to_be_bytes().to_vec().into(), value: Some("x".into()) }],
+    }
+}
+
+/// Runs a sole voter that writes `versions`. Returns the version that it started from without replay.
+async fn run(directory: &Path, versions: std::ops::Range<u64>) -> u64 {
+    let (quorum, seen) = start(directory).await.unwrap();
+    let expected: Vec<_> = (0..versions.start).flat_map(|version| put(version).changes).collect();
+    assert_eq!(seen.0.lock().0.records().unwrap(), expected);
+    for version in versions {
+        quorum.commit(put(version)).await.unwrap();
+    }
+    quorum.stop().await.unwrap();
+    seen.0.lock().1
+}
+
+fn copy_folder(from: &Path, to: &Path) {
+    let _ = fs::remove_dir_all(to);
+    assert!(std::process::Command::new("cp").arg("-R").args([from, to]).status().unwrap().success());
+}
+
+#[tokio::test]
+async fn the_map_comes_back_whole_with_sled_deleted_stale_or_corrupt() {
+    let temporary = TempDir::new().unwrap();
+    let (directory, old_sled) = (temporary.path().join("quorum"), temporary.path().join("old"));
+    let sled = directory.join("sled");
+    run(&directory, 0..5).await;
+    copy_folder(&sled, &old_sled);
+    assert_eq!(run(&directory, 5..10).await, 5, "an intact store needs no replay");
+
+    copy_folder(&old_sled, &sled);
+    assert_eq!(run(&directory, 10..300).await, 5, "a stale store is caught up from the journal");
+    assert!(fs::metadata(directory.join("journal")).unwrap().len() < 5000, "the log has been purged");
+    copy_folder(&old_sled, &sled);
+    assert!(run(&directory, 300..305).await > 200, "a store from before the snapshot is replaced");
+
+    fs::remove_dir_all(&sled).unwrap();
+    run(&directory, 305..310).await;
+    for file in ["db", "conf", "seal"] {
+        let garbled: Vec<u8> = fs::read(sled.join(file)).unwrap().iter().map(|byte| byte ^ 0x55).collect();
+        fs::write(sled.join(file), garbled).unwrap();
+        run(&directory, 310..310).await;
+    }
+}
+
+#[tokio::test]
+async fn a_batch_decided_on_a_stale_version_is_skipped() {
+    let directory = TempDir::new().unwrap();
+    let (quorum, seen) = start(directory.path()).await.unwrap();
+    quorum.commit(put(0)).await.unwrap();
+    assert!(quorum.commit(Batch { based_on: 0, ..put(1) }).await.is_err());
+    assert_eq!(seen.0.lock().0.records().unwrap(), put(0).changes);
+}
+
+#[tokio::test]
+async fn a_torn_journal_is_cut_and_a_damaged_one_is_refused() {
+    let directory = TempDir::new().unwrap();
+    let journal = directory.path().join("journal");
+    run(directory.path(), 0..3).await;
+    let torn = format::frame(&vec![Step::Truncate(0)]);
+    fs::write(&journal, [&fs::read(&journal).unwrap(), &torn[..torn.len() - 1]].concat()).unwrap();
+    run(directory.path(), 3..4).await;
+
+    let mut damaged = fs::read(&journal).unwrap();
+    damaged[20] ^= 1;
+    fs::write(&journal, &damaged).unwrap();
+    let error = start(directory.path()).await.err().unwrap().to_string();
+    assert!(error.contains("journal: it is damaged at byte 0"), "{error}");
+    assert_eq!(fs::read(&journal).unwrap(), damaged);
+}
+
+#[test]
+fn the_stored_bytes_never_change() {
+    let id = LogId { term: 2, leader: VOTER, index: 3 };
+    let members = Members { voters: vec![[VOTER].into()], addresses: [(VOTER, "a".into())].into() };
+    let records = vec![Change { key: "k".into(), value: Some("v".into()) }];
+    let steps = vec![
+        Step::Vote(Vote { term: 2, candidate: VOTER, is_committed: true }),
+        Step::Append(Entry { id, payload: Payload::Members(members.clone()) }),
+        Step::Append(Entry { id, payload: Payload::Batch(Batch { based_on: 9, changes: records.clone() }) }),
+        Step::Truncate(4),
+        Step::Purge(id),
+    ];
+    let pinned = b"\x05\0\x02\x02\x07\x01\x01\x02\x02\x07\x03\x01\x01\x01\x02\x07\x01\x02\x07\x01a\
+        \x01\x02\x02\x07\x03\x02\x09\x01\x01k\x01\x01v\x02\x04\x03\x02\x02\x07\x03";
+    assert_eq!(format::encode(&steps), pinned);
+    let progress = Progress { last_applied: Some(id), members_since: None, members, version: 9 };
+    let pinned = b"\0\x01\x02\x02\x07\x03\0\x01\x01\x02\x07\x01\x02\x07\x01a\x09\x01\x01k\x01\x01v";
+    assert_eq!(format::encode(&Snapshot::V1 { progress, records }), pinned);
+    assert_eq!(format::frame(&()), [0, 0, 0, 0, 0x48, 0x67, 0x4b, 0xc7, 0, 0, 0, 0]);
+}

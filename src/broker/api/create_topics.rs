@@ -1,0 +1,102 @@
+//! CreateTopics. From v5 the reply describes the new topic, and from v7 it gives its id.
+
+use std::collections::BTreeMap;
+
+use floodmark_config::table::TOPIC_SETTINGS;
+use floodmark_config::{Source, TopicSetting};
+use floodmark_metadata::Topic;
+use floodmark_metadata::decide::{CreateTopic, Layout};
+use floodmark_wire::{ApiError, ErrorCode, TopicId};
+use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use kafka_protocol::messages::create_topics_response::{CreatableTopicConfigs, CreatableTopicResult};
+use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
+
+use super::shared::{admin_deadline, concurrently, distinct, node_ids, repeated};
+use super::{Call, Handler};
+
+/// Kafka's limit too. It also bounds the reply, which lists every setting of each topic.
+const MAX_TOPICS: usize = 10_000;
+
+impl Handler for CreateTopicsRequest {
+    async fn handle(self, call: &Call<'_>) -> CreateTopicsResponse {
+        let (deadline, repeated) =
+            (admin_deadline(self.timeout_ms), repeated(self.topics.iter().map(|topic| topic.name.clone())));
+        let topics = distinct(self.topics, |topic| topic.name.clone());
+        let create = async |asked: &CreatableTopic| {
+            if topics.len() > MAX_TOPICS {
+                return Err(ApiError::new(
+                    ErrorCode::PolicyViolation,
+                    "Excessively large number of topics per request.",
+                ));
+            }
+            if repeated.contains(&asked.name) {
+                return Err(ApiError::new(ErrorCode::InvalidRequest, "Duplicate topic name."));
+            }
+            call.broker.forward(decision(call, asked, self.validate_only)?, deadline).await
+        };
+        let outcomes = concurrently(topics.iter().map(|asked| create(asked)).collect()).await;
+        let results = topics.into_iter().zip(outcomes).map(|(asked, outcome)| {
+            let result = CreatableTopicResult::default().with_name(asked.name).with_error_message(None);
+            match outcome {
+                Ok((topic, replication_factor)) => result
+                    .with_topic_id(topic.id.uuid())
+                    .with_num_partitions(topic.partition_count)
+                    .with_replication_factor(replication_factor as i16)
+                    .with_configs(Some(TOPIC_SETTINGS.iter().map(|setting| describe(call, &topic, setting)).collect())),
+                Err(error) => result.with_error_code(error.wire_code()).with_error_message(error.wire_message()),
+            }
+        });
+        CreateTopicsResponse::default().with_topics(results.collect())
+    }
+}
+
+fn decision(call: &Call<'_>, asked: &CreatableTopic, validate_only: bool) -> Result<CreateTopic, ApiError> {
+    let overrides = asked.configs.iter().map(|config| match &config.value {
+        Some(value) => Ok((config.name.to_string(), value.to_string())),
+        None => Err(ApiError::new(
+            ErrorCode::InvalidConfig,
+            format!("Null value not supported for topic configs: {}", config.name),
+        )),
+    });
+    let (id, name) = (TopicId::random(&call.broker.host), asked.name.to_string());
+    Ok(CreateTopic {
+        id,
+        name,
+        layout: layout(call, asked)?,
+        overrides: overrides.collect::<Result<_, _>>()?,
+        validate_only,
+    })
+}
+
+fn layout(call: &Call<'_>, asked: &CreatableTopic) -> Result<Layout, ApiError> {
+    let config = &call.broker.config;
+    if asked.assignments.is_empty() {
+        return Ok(Layout::Spread {
+            partitions: if asked.num_partitions == -1 { config.default_partitions } else { asked.num_partitions },
+            replication_factor: if asked.replication_factor == -1 {
+                config.default_replication_factor
+            } else {
+                asked.replication_factor
+            },
+        });
+    }
+    if asked.num_partitions != -1 || asked.replication_factor != -1 {
+        let problem = "With a manual partition assignment, the partition count and the replication factor must be -1.";
+        return Err(ApiError::new(ErrorCode::InvalidRequest, problem));
+    }
+    let by_index: BTreeMap<_, _> =
+        asked.assignments.iter().map(|each| (each.partition_index, node_ids(&each.broker_ids))).collect();
+    if !by_index.keys().copied().eq(0..asked.assignments.len() as i32) {
+        let problem = "The partitions of a manual assignment must be numbered from 0, each once and with no gap.";
+        return Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, problem));
+    }
+    Ok(Layout::Assigned(by_index.into_values().collect()))
+}
+
+fn describe(call: &Call<'_>, topic: &Topic, setting: &TopicSetting) -> CreatableTopicConfigs {
+    let (value, synonyms) = setting.resolve(&call.broker.config.values, &topic.overrides);
+    CreatableTopicConfigs::default()
+        .with_name(setting.setting.name.into())
+        .with_value(Some(value.into()))
+        .with_config_source(synonyms.first().map_or(Source::Default, |winner| winner.source) as i8)
+}

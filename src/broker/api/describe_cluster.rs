@@ -1,0 +1,41 @@
+//! DescribeCluster. v1 says which kind of endpoint is meant, and v2 can include fenced brokers.
+
+use floodmark_metadata::BrokerState;
+use floodmark_wire::ErrorCode;
+use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
+use kafka_protocol::messages::{BrokerId, DescribeClusterRequest, DescribeClusterResponse};
+
+use super::shared::{Reachable, cluster_operations};
+use super::{Call, Handler};
+
+const BROKER_ENDPOINTS: i8 = 1;
+const CONTROLLER_ENDPOINTS: i8 = 2;
+
+impl Handler for DescribeClusterRequest {
+    async fn handle(self, call: &Call<'_>) -> DescribeClusterResponse {
+        if self.endpoint_type != BROKER_ENDPOINTS {
+            let is_known = self.endpoint_type == CONTROLLER_ENDPOINTS;
+            let error = if is_known { ErrorCode::MismatchedEndpointType } else { ErrorCode::UnsupportedEndpointType };
+            let problem = format!("The endpoint type is {}, and this is a broker's endpoint.", self.endpoint_type);
+            return DescribeClusterResponse::default()
+                .with_error_code(error.code())
+                .with_error_message(Some(problem.into()));
+        }
+        let image = call.broker.replicas.image();
+        let listed =
+            image.brokers().filter(|broker| self.include_fenced_brokers || broker.state == BrokerState::Active);
+        let brokers = listed.filter_map(|broker| Reachable::on(broker, &call.client.listener)).map(|each| {
+            DescribeClusterBroker::default()
+                .with_broker_id(each.id())
+                .with_host(each.host())
+                .with_port(each.port())
+                .with_rack(each.rack())
+                .with_is_fenced(each.broker.state != BrokerState::Active)
+        });
+        DescribeClusterResponse::default()
+            .with_cluster_id(image.cluster_id.unwrap_or_default().to_string().into())
+            .with_controller_id(BrokerId(call.broker.controller_for_clients(&image).0))
+            .with_brokers(brokers.collect())
+            .with_cluster_authorized_operations(cluster_operations(self.include_cluster_authorized_operations))
+    }
+}

@@ -1,0 +1,116 @@
+//! DescribeConfigs, for topics and for this broker. v3 adds types and documentation.
+
+use floodmark_config::table::{TOPIC_SETTINGS, node_names};
+use floodmark_config::{Kind, Setting, Source, Synonym};
+use floodmark_metadata::decide::check_topic_name;
+use floodmark_wire::{ApiError, ErrorCode};
+use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::describe_configs_response::{
+    DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
+};
+use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
+
+use super::shared::distinct;
+use super::{Call, Handler};
+use crate::broker::find_topic;
+
+const TOPIC: i8 = 2;
+const BROKER: i8 = 4;
+
+struct Described {
+    name: &'static str,
+    setting: &'static Setting,
+    value: Option<String>,
+    /// The winner first.
+    synonyms: Vec<Synonym>,
+}
+
+impl Handler for DescribeConfigsRequest {
+    async fn handle(mut self, call: &Call<'_>) -> DescribeConfigsResponse {
+        let resources =
+            distinct(std::mem::take(&mut self.resources), |each| (each.resource_type, each.resource_name.clone()));
+        let results = resources.into_iter().map(|resource| {
+            let keys = resource.configuration_keys.as_deref().unwrap_or_default();
+            let is_wanted = |described: &Described| keys.is_empty() || keys.iter().any(|key| key == described.name);
+            let result = DescribeConfigsResult::default()
+                .with_resource_type(resource.resource_type)
+                .with_resource_name(resource.resource_name.clone());
+            match describe(call, &resource) {
+                Ok(all) => result.with_configs(
+                    all.into_iter().filter(is_wanted).map(|each| entry(each, &self, &resource)).collect(),
+                ),
+                Err(error) => result.with_error_code(error.wire_code()).with_error_message(error.wire_message()),
+            }
+        });
+        DescribeConfigsResponse::default().with_results(results.collect())
+    }
+}
+
+fn describe(call: &Call<'_>, resource: &DescribeConfigsResource) -> Result<Vec<Described>, ApiError> {
+    let (values, id, name) = (&call.broker.config.values, call.broker.id, resource.resource_name.as_str());
+    match resource.resource_type {
+        TOPIC => {
+            check_topic_name(name)?;
+            let topic = find_topic(&call.broker.replicas.image(), name)?.clone();
+            let described = TOPIC_SETTINGS.iter().map(|each| {
+                let (value, synonyms) = each.resolve(values, &topic.overrides);
+                Described { name: each.setting.name, setting: &each.setting, value: Some(value), synonyms }
+            });
+            Ok(described.collect())
+        }
+        // The empty name asks for the defaults that were set at run time for all brokers.
+        BROKER if name.is_empty() => Ok(Vec::new()),
+        BROKER if name.parse() == Ok(id.0) => {
+            let described = node_names().map(|(name, setting)| {
+                let explicit = call.broker.config.in_force(name, id);
+                let places = [(explicit, Source::NodeFile), (setting.default.map(str::to_owned), Source::Default)];
+                let synonyms: Vec<_> = places
+                    .into_iter()
+                    .filter_map(|(value, source)| Some(Synonym { name, value: value?, source }))
+                    .collect();
+                Described { name, setting, value: synonyms.first().map(|winner| winner.value.clone()), synonyms }
+            });
+            Ok(described.collect())
+        }
+        BROKER => Err(ApiError::new(
+            ErrorCode::InvalidRequest,
+            format!("Unexpected broker id, expected {id} or empty string, but received {name}"),
+        )),
+        other => Err(ApiError::new(ErrorCode::InvalidRequest, format!("Unsupported resource type: {other}"))),
+    }
+}
+
+fn entry(
+    described: Described,
+    request: &DescribeConfigsRequest,
+    resource: &DescribeConfigsResource,
+) -> DescribeConfigsResourceResult {
+    let Described { name, setting, value, synonyms } = described;
+    let source = synonyms.first().map_or(Source::Default, |winner| winner.source);
+    let synonyms = synonyms.into_iter().filter(|_| request.include_synonyms).map(|Synonym { name, value, source }| {
+        DescribeConfigsSynonym::default()
+            .with_name(name.into())
+            .with_value(Some(value.into()))
+            .with_source(source as i8)
+    });
+    DescribeConfigsResourceResult::default()
+        .with_name(name.into())
+        .with_value(value.map(Into::into))
+        .with_read_only(resource.resource_type == BROKER)
+        .with_config_source(source as i8)
+        .with_synonyms(synonyms.collect())
+        .with_config_type(type_id(setting.kind))
+        .with_documentation(request.include_documentation.then(|| setting.doc.into()))
+}
+
+fn type_id(kind: Kind) -> i8 {
+    match kind {
+        Kind::Bool => 1,
+        Kind::Text | Kind::OneOf(_) => 2,
+        Kind::Int(_) => 3,
+        Kind::Short(_) => 4,
+        Kind::Long(_) => 5,
+        Kind::Ratio => 6,
+        Kind::List | Kind::ListOf(_) => 7,
+    }
+}

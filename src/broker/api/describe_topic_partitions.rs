@@ -1,0 +1,77 @@
+//! DescribeTopicPartitions: Metadata in pages, in order of name, with the eligible leader replicas (KIP-966).
+
+use std::collections::BTreeSet;
+
+use floodmark_metadata::decide::check_topic_name;
+use floodmark_metadata::{Image, Partition, is_internal_topic};
+use floodmark_wire::{ErrorCode, text};
+use kafka_protocol::messages::describe_topic_partitions_response::{
+    Cursor, DescribeTopicPartitionsResponsePartition as PartitionEntry,
+    DescribeTopicPartitionsResponseTopic as TopicEntry,
+};
+use kafka_protocol::messages::{BrokerId, DescribeTopicPartitionsRequest, DescribeTopicPartitionsResponse};
+
+use super::shared::{Reachable, broker_ids, offline_replicas, topic_operations};
+use super::{Call, Handler};
+
+impl Handler for DescribeTopicPartitionsRequest {
+    async fn handle(self, call: &Call<'_>) -> DescribeTopicPartitionsResponse {
+        let (image, mut response) = (call.broker.replicas.image(), DescribeTopicPartitionsResponse::default());
+        let mut names: BTreeSet<&str> = self.topics.iter().map(|topic| topic.name.as_str()).collect();
+        let (first_name, first_index) =
+            self.cursor.as_ref().map_or(("", 0), |cursor| (cursor.topic_name.as_str(), cursor.partition_index));
+        if first_index < 0 || self.cursor.is_some() && !names.is_empty() && !names.contains(first_name) {
+            return response
+                .with_topics(names.into_iter().map(|name| refuse(name, ErrorCode::InvalidRequest)).collect());
+        }
+        if names.is_empty() {
+            names.extend(image.topics().map(|topic| &*topic.name));
+        }
+
+        let mut room = (self.response_partition_limit.max(1) as usize).min(call.broker.config.partition_page_limit);
+        let continue_at = |name, index| Some(Cursor::default().with_topic_name(text(name)).with_partition_index(index));
+        for &name in names.range(first_name..) {
+            if room == 0 {
+                return response.with_next_cursor(continue_at(name, 0));
+            }
+            let Some(topic) = image.topic_named(name) else {
+                let error =
+                    check_topic_name(name).map_or_else(|error| error.code(), |()| ErrorCode::UnknownTopicOrPartition);
+                response.topics.push(refuse(name, error));
+                continue;
+            };
+            let mut rest = image.partitions_of(topic.id, if name == first_name { first_index } else { 0 });
+            let page: Vec<_> =
+                rest.by_ref().take(room).map(|(index, partition)| describe(&image, index, partition, call)).collect();
+            room -= page.len();
+            response.topics.push(entry(name).with_topic_id(topic.id.uuid()).with_partitions(page));
+            if let Some((index, _)) = rest.next() {
+                return response.with_next_cursor(continue_at(name, index));
+            }
+        }
+        response
+    }
+}
+
+fn entry(name: &str) -> TopicEntry {
+    let entry = TopicEntry::default().with_name(Some(text(name))).with_is_internal(is_internal_topic(name));
+    entry.with_topic_authorized_operations(topic_operations(true))
+}
+
+fn refuse(name: &str, error: ErrorCode) -> TopicEntry {
+    entry(name).with_error_code(error.code())
+}
+
+fn describe(image: &Image, index: i32, partition: &Partition, call: &Call<'_>) -> PartitionEntry {
+    PartitionEntry::default()
+        .with_partition_index(index)
+        .with_leader_id(
+            Reachable::leader_of(image, partition, &call.client.listener).map_or(BrokerId(-1), |leader| leader.id()),
+        )
+        .with_leader_epoch(partition.leader_epoch.0)
+        .with_replica_nodes(broker_ids(&partition.replicas))
+        .with_isr_nodes(broker_ids(&partition.in_sync_replicas))
+        .with_eligible_leader_replicas(Some(broker_ids(&partition.eligible_replicas)))
+        .with_last_known_elr(Some(broker_ids(&partition.last_known_replicas)))
+        .with_offline_replicas(offline_replicas(image, partition, &call.client.listener))
+}

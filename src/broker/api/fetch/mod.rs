@@ -1,0 +1,91 @@
+//! Fetch, for consumers; followers have a protocol of their own. v7 adds sessions, v11 allows reading from a follower,
+//! v13 names topics by id, and v16 adds leader hints.
+
+mod response;
+mod session;
+
+use bytes::Bytes;
+use floodmark_replication::{Consumed, FetchFrom};
+use floodmark_wire::{ErrorCode, PartitionId, decode_request};
+use kafka_protocol::messages::FetchRequest;
+use tokio::time::{Instant, timeout_at};
+
+pub use session::FetchSessions;
+use session::{Key, Session};
+
+use super::shared::millis;
+use super::{Call, PendingReply};
+
+const READ_COMMITTED: i8 = 1;
+
+/// What one partition has to say.
+struct Answer {
+    key: Key,
+    partition: Option<PartitionId>,
+    result: Result<Consumed, ErrorCode>,
+}
+
+pub fn serve(call: Call<'_>, body: Bytes) -> PendingReply<'_> {
+    Box::pin(async move {
+        let request: FetchRequest = decode_request(body, call.head.version)?;
+        let reply = response::Reply { call: &call, lists_aborts: request.isolation_level == READ_COMMITTED };
+        let sessions = &call.broker.fetch_sessions;
+        let mut session = match sessions.check_out(&request, &call) {
+            Ok(session) => session,
+            Err(error) => return Ok(reply.encode(Err(error), Vec::new())),
+        };
+        let max_bytes = (request.max_bytes.max(0) as usize).min(call.broker.config.max_fetch_bytes);
+        let min_bytes = (request.min_bytes.max(0) as usize).min(max_bytes.max(1));
+        let deadline = Instant::now() + millis(request.max_wait_ms);
+        let waker = session.waker.clone();
+        let mut answers = loop {
+            let answers = read_due(&call, &mut session, max_bytes).await;
+            if session.is_empty()
+                || is_enough(&answers, min_bytes)
+                || deadline <= Instant::now()
+                || timeout_at(deadline, waker.wait()).await.is_err()
+            {
+                break answers;
+            }
+        };
+        session.settle(&mut answers);
+        let id = sessions.check_in(session, &call);
+        Ok(reply.encode(Ok(id), answers))
+    })
+}
+
+async fn read_due(call: &Call<'_>, session: &mut Session, mut bytes_left: usize) -> Vec<Answer> {
+    let (image, mut answers, mut has_records) = (call.broker.replicas.image(), Vec::new(), false);
+    for (key, from) in session.due() {
+        let replica = key.topic.find(&image).and_then(|topic| call.broker.replica(topic, key.index));
+        let partition = key.topic.find(&image).ok().map(|topic| PartitionId::new(topic.id, key.index));
+        // The first batch of a reply may break every limit, or a consumer could be stuck behind it for good.
+        let from = FetchFrom { max_bytes: from.max_bytes.min(bytes_left), at_least_one: !has_records, ..from };
+        let result = match replica {
+            Ok(replica) => replica.fetch(from, &session.waker).await,
+            Err(error) => Err(error),
+        };
+        let answer = Answer { key, partition, result };
+        bytes_left = bytes_left.saturating_sub(answer.record_bytes());
+        has_records |= answer.record_bytes() > 0;
+        if session.take_note(&answer) {
+            answers.push(answer);
+        }
+    }
+    answers
+}
+
+fn is_enough(answers: &[Answer], min_bytes: usize) -> bool {
+    answers.iter().any(Answer::is_urgent) || answers.iter().map(Answer::record_bytes).sum::<usize>() >= min_bytes
+}
+
+impl Answer {
+    fn record_bytes(&self) -> usize {
+        self.result.as_ref().map_or(0, |consumed| consumed.fetched.records.len())
+    }
+
+    /// Whether waiting could not make it any better.
+    fn is_urgent(&self) -> bool {
+        !self.result.as_ref().is_ok_and(|consumed| consumed.diverges_at.is_none() && !consumed.fetched.more)
+    }
+}

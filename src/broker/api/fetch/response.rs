@@ -1,0 +1,148 @@
+//! The Fetch response, written by hand because `kafka-protocol` would copy the records into it.
+
+use std::collections::BTreeMap;
+
+use bytes::{BufMut, BytesMut};
+use floodmark_host::Payload;
+use floodmark_metadata::Image;
+use floodmark_replication::Consumed;
+use floodmark_wire::{ErrorCode, FrameWriter, LeaderEpoch, NodeId, Offset, PutExt, error_code};
+
+use super::Answer;
+use crate::api::Call;
+use crate::api::shared::{Reachable, leader_hint};
+use crate::broker::TopicRef;
+
+const DIVERGING_EPOCH_TAG: u8 = 0;
+const CURRENT_LEADER_TAG: u8 = 1;
+const NODE_ENDPOINTS_TAG: u8 = 0;
+
+pub struct Reply<'a> {
+    pub call: &'a Call<'a>,
+    /// Only a read_committed fetch gets a list of aborted transactions. Some clients apply it whatever they asked for.
+    pub lists_aborts: bool,
+}
+
+impl Reply<'_> {
+    pub(super) fn encode(&self, session: Result<i32, ErrorCode>, answers: Vec<Answer>) -> Payload {
+        let (image, mut leaders) = (self.call.broker.replicas.image(), BTreeMap::new());
+        let mut frame = FrameWriter::default();
+        frame.fields.put_i32(self.call.head.correlation_id);
+        self.put_tag(&mut frame.fields, None);
+        let throttle_ms = 0;
+        frame.fields.put_i32(throttle_ms);
+        if self.version() >= 7 {
+            frame.fields.put_i16(error_code(&session));
+            frame.fields.put_i32(session.unwrap_or(0));
+        }
+        let topics = answers.chunk_by(|one, next| one.key.topic == next.key.topic);
+        let topics: Vec<_> = topics.map(|answers| (answers[0].key.topic.clone(), answers.len())).collect();
+        self.put_length(&mut frame.fields, Some(topics.len()));
+        let mut answers = answers.into_iter();
+        for (topic, count) in topics {
+            match topic {
+                TopicRef::WithId(id) => frame.fields.put_u128(id.0),
+                TopicRef::Named(name) if self.is_flexible() => frame.fields.put_compact_string(&name),
+                TopicRef::Named(name) => frame.fields.put_string(&name),
+            }
+            self.put_length(&mut frame.fields, Some(count));
+            answers
+                .by_ref()
+                .take(count)
+                .for_each(|answer| self.put_partition(&mut frame, answer, &image, &mut leaders));
+            self.put_tag(&mut frame.fields, None);
+        }
+        self.put_tag(&mut frame.fields, (!leaders.is_empty()).then(|| (NODE_ENDPOINTS_TAG, self.endpoints(&leaders))));
+        frame.finish()
+    }
+
+    fn put_partition<'a>(
+        &self,
+        frame: &mut FrameWriter,
+        answer: Answer,
+        image: &'a Image,
+        leaders: &mut BTreeMap<NodeId, Reachable<'a>>,
+    ) {
+        let error = answer.result.as_ref().err().copied();
+        frame.fields.put_i32(answer.key.index);
+        frame.fields.put_i16(error_code(&answer.result));
+        let consumed = answer.result.unwrap_or(Consumed {
+            high_watermark: Offset(-1),
+            log_start: Offset(-1),
+            ..Consumed::default()
+        });
+        let last_stable_offset = consumed.high_watermark;
+        frame.fields.put_i64(consumed.high_watermark.0);
+        frame.fields.put_i64(last_stable_offset.0);
+        if self.version() >= 5 {
+            frame.fields.put_i64(consumed.log_start.0);
+        }
+        self.put_length(&mut frame.fields, self.lists_aborts.then_some(0));
+        if self.version() >= 11 {
+            let preferred_replica = None;
+            frame.fields.put_i32(NodeId::to_wire(preferred_replica));
+        }
+        // Never null, even with an error: librdkafka takes that for a protocol fault.
+        self.put_length(&mut frame.fields, Some(consumed.fetched.records.len()));
+        frame.splice(consumed.fetched.records);
+
+        let diverging = consumed.diverges_at.map(|end| {
+            (
+                DIVERGING_EPOCH_TAG,
+                [&LeaderEpoch::to_wire(end.epoch).to_be_bytes()[..], &end.end_offset.0.to_be_bytes(), &[0]].concat(),
+            )
+        });
+        let hint = answer.partition.zip(error).filter(|_| self.version() >= 16);
+        let hint = hint.and_then(|(id, error)| leader_hint(image, id, error, &self.call.client.listener)).map(
+            |(leader, epoch)| {
+                leaders.insert(leader.broker.id, leader);
+                (CURRENT_LEADER_TAG, [&leader.id().0.to_be_bytes()[..], &epoch.0.to_be_bytes(), &[0]].concat())
+            },
+        );
+        self.put_tag(&mut frame.fields, diverging.or(hint));
+    }
+
+    fn endpoints(&self, leaders: &BTreeMap<NodeId, Reachable<'_>>) -> Vec<u8> {
+        let mut out = BytesMut::new();
+        self.put_length(&mut out, Some(leaders.len()));
+        for (id, leader) in leaders {
+            out.put_i32(id.0);
+            out.put_compact_string(&leader.address.host);
+            out.put_i32(leader.port());
+            match &leader.broker.rack {
+                Some(rack) => out.put_compact_string(rack),
+                None => self.put_length(&mut out, None),
+            }
+            self.put_tag(&mut out, None);
+        }
+        out.into()
+    }
+
+    /// The length of an array or of bytes, where `None` is null.
+    fn put_length(&self, out: &mut BytesMut, len: Option<usize>) {
+        match self.is_flexible() {
+            true => out.put_unsigned_varint(len.map_or(0, |len| len as u64 + 1)),
+            false => out.put_i32(len.map_or(-1, |len| len as i32)),
+        }
+    }
+
+    /// Ends a struct. None here ever has more than one tagged field.
+    fn put_tag(&self, out: &mut BytesMut, field: Option<(u8, Vec<u8>)>) {
+        if self.is_flexible() {
+            out.put_u8(field.is_some().into());
+            if let Some((tag, content)) = field {
+                out.put_u8(tag);
+                out.put_unsigned_varint(content.len() as u64);
+                out.put_slice(&content);
+            }
+        }
+    }
+
+    fn version(&self) -> i16 {
+        self.call.head.version
+    }
+
+    fn is_flexible(&self) -> bool {
+        self.version() >= 12
+    }
+}

@@ -1,0 +1,18 @@
+//! Heartbeat. v3 has static members.
+
+use floodmark_wire::{ErrorCode, error_code};
+use kafka_protocol::messages::{HeartbeatRequest, HeartbeatResponse};
+
+use super::shared::identity;
+use super::{Call, Handler};
+
+impl Handler for HeartbeatRequest {
+    async fn handle(self, call: &Call<'_>) -> HeartbeatResponse {
+        let member = identity(&self.member_id, &self.group_instance_id);
+        match call.broker.groups.heartbeat(&self.group_id, &member, self.generation_id).await {
+            // Sessions start afresh after a load, so the member need not be alarmed.
+            Err(ErrorCode::CoordinatorLoadInProgress) => HeartbeatResponse::default(),
+            outcome => HeartbeatResponse::default().with_error_code(error_code(&outcome)),
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! JoinGroup. v1 adds the rebalance timeout, v4 hands out the member id first, v5 has static members, and v9 lets a
+//! returning static leader skip the assignment.
+
+use bytes::Bytes;
+use floodmark_coordinator::{Join, JoinRefusal, Protocol};
+use floodmark_wire::ErrorCode;
+use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
+use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
+
+use super::shared::{identity, millis};
+use super::{Call, Handler};
+
+/// Choosing among protocols takes time with the square of their number, under the coordinator's lock.
+const MAX_PROTOCOLS: usize = 256;
+
+impl Handler for JoinGroupRequest {
+    async fn handle(self, call: &Call<'_>) -> JoinGroupResponse {
+        let version = call.head.version;
+        // Copied, so that the group does not keep the connection's buffers alive.
+        let protocols = self
+            .protocols
+            .iter()
+            .map(|each| Protocol { name: each.name.to_string(), metadata: Bytes::copy_from_slice(&each.metadata) });
+        let join = Join {
+            identity: identity(&self.member_id, &self.group_instance_id),
+            client_id: call.head.client_id.to_string(),
+            client_host: format!("/{}", call.client.remote.ip()),
+            session_timeout: millis(self.session_timeout_ms),
+            rebalance_timeout: millis(if version == 0 { self.session_timeout_ms } else { self.rebalance_timeout_ms }),
+            protocol_type: self.protocol_type.to_string(),
+            protocols: protocols.collect(),
+            takes_id_first: version >= 4,
+            can_skip_assignment: version >= 9,
+        };
+        let outcome = match join.protocols.len() > MAX_PROTOCOLS {
+            true => Err(ErrorCode::InvalidRequest.into()),
+            false => call.broker.groups.join(&self.group_id, join).await,
+        };
+        let refusal = JoinGroupResponse::default().with_protocol_name((version < 7).then(Default::default));
+        let joined = match outcome {
+            Ok(joined) => joined,
+            Err(JoinRefusal::MemberIdRequired(id)) => {
+                return refusal.with_error_code(ErrorCode::MemberIdRequired.code()).with_member_id(id.into());
+            }
+            Err(JoinRefusal::Error(error)) => {
+                return refusal.with_error_code(error.code()).with_member_id(self.member_id);
+            }
+        };
+        let members = joined.members.into_iter().map(|member| {
+            JoinGroupResponseMember::default()
+                .with_member_id(member.identity.member_id.into())
+                .with_group_instance_id(member.identity.instance_id.filter(|_| version >= 5).map(Into::into))
+                .with_metadata(member.metadata)
+        });
+        JoinGroupResponse::default()
+            .with_generation_id(joined.generation)
+            .with_protocol_type(Some(joined.protocol_type.into()))
+            .with_protocol_name(Some(joined.protocol.into()))
+            .with_leader(joined.leader.into())
+            .with_skip_assignment(joined.skip_assignment)
+            .with_member_id(joined.member_id.into())
+            .with_members(members.collect())
+    }
+}

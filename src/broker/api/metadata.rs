@@ -1,0 +1,103 @@
+//! Metadata. In v0 an empty list means every topic, before v4 auto-creation cannot be declined, and from v12 a topic
+//! may be asked for by id.
+
+use floodmark_metadata::decide::check_topic_name;
+use floodmark_metadata::{Image, OFFSETS_TOPIC, Topic, is_internal_topic};
+use floodmark_wire::{ErrorCode, TopicId, text};
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::metadata_response::{
+    MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
+};
+use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse};
+
+use super::shared::{Reachable, broker_ids, cluster_operations, distinct, offline_replicas, topic_operations};
+use super::{Call, Handler};
+
+impl Handler for MetadataRequest {
+    async fn handle(self, call: &Call<'_>) -> MetadataResponse {
+        let (broker, listener) = (call.broker, &*call.client.listener);
+        let asked = self.topics.filter(|topics| call.head.version > 0 || !topics.is_empty());
+        let asked = asked.map(|topics| distinct(topics, |topic| (topic.name.clone(), topic.topic_id)));
+        if self.allow_auto_topic_creation && broker.config.auto_create_topics {
+            let image = broker.replicas.image();
+            let names = asked.iter().flatten().filter_map(|topic| Some(topic.name.as_ref()?.as_str()));
+            let may_create =
+                |name: &&str| check_topic_name(name).is_ok() && (*name == OFFSETS_TOPIC || !is_internal_topic(name));
+            broker
+                .auto_create(
+                    &names.filter(|name| image.topic_named(name).is_none()).filter(may_create).collect::<Vec<_>>(),
+                )
+                .await;
+        }
+
+        let image = broker.replicas.image();
+        let describe = |topic: &Topic| {
+            describe_topic(&image, topic, call)
+                .with_topic_authorized_operations(topic_operations(self.include_topic_authorized_operations))
+        };
+        let topics = match asked {
+            None => image.topics().map(|topic| describe(topic)).collect(),
+            Some(asked) => asked
+                .into_iter()
+                .map(|asked| find(&image, &asked).map_or_else(|error| refuse(asked, error, call), describe))
+                .collect(),
+        };
+        let brokers = image.active_brokers().filter_map(|broker| Reachable::on(broker, listener)).map(|broker| {
+            MetadataResponseBroker::default()
+                .with_node_id(broker.id())
+                .with_host(broker.host())
+                .with_port(broker.port())
+                .with_rack(broker.rack())
+        });
+        MetadataResponse::default()
+            .with_brokers(brokers.collect())
+            .with_cluster_id(image.cluster_id.map(|id| id.to_string().into()))
+            .with_controller_id(BrokerId(broker.controller_for_clients(&image).0))
+            .with_topics(topics)
+            .with_cluster_authorized_operations(cluster_operations(self.include_cluster_authorized_operations))
+    }
+}
+
+fn find<'a>(image: &'a Image, asked: &MetadataRequestTopic) -> Result<&'a Topic, ErrorCode> {
+    match &asked.name {
+        Some(name) if asked.topic_id.is_nil() => {
+            check_topic_name(name).map_err(|error| error.code())?;
+            Ok(crate::broker::find_topic(image, name)?)
+        }
+        _ => Ok(image.topic(TopicId::from(asked.topic_id)).ok_or(ErrorCode::UnknownTopicId)?),
+    }
+}
+
+fn refuse(asked: MetadataRequestTopic, error: ErrorCode, call: &Call<'_>) -> MetadataResponseTopic {
+    let name =
+        asked.name.filter(|_| asked.topic_id.is_nil()).or_else(|| (call.head.version < 12).then(Default::default));
+    MetadataResponseTopic::default()
+        .with_error_code(error.code())
+        .with_is_internal(name.as_ref().is_some_and(|name| is_internal_topic(name)))
+        .with_name(name)
+        .with_topic_id(asked.topic_id)
+}
+
+fn describe_topic(image: &Image, topic: &Topic, call: &Call<'_>) -> MetadataResponseTopic {
+    let listener = &*call.client.listener;
+    let partitions = image.partitions_of(topic.id, 0).map(|(index, partition)| {
+        let (leader, error) = match Reachable::leader_of(image, partition, listener) {
+            Ok(leader) => (leader.id(), 0),
+            Err(_) if call.head.version < 6 => (BrokerId(-1), ErrorCode::LeaderNotAvailable.code()),
+            Err(error) => (BrokerId(-1), error.code()),
+        };
+        MetadataResponsePartition::default()
+            .with_error_code(error)
+            .with_partition_index(index)
+            .with_leader_id(leader)
+            .with_leader_epoch(partition.leader_epoch.0)
+            .with_replica_nodes(broker_ids(&partition.replicas))
+            .with_isr_nodes(broker_ids(&partition.in_sync_replicas))
+            .with_offline_replicas(offline_replicas(image, partition, listener))
+    });
+    MetadataResponseTopic::default()
+        .with_name(Some(text(&topic.name)))
+        .with_topic_id(topic.id.uuid())
+        .with_is_internal(is_internal_topic(&topic.name))
+        .with_partitions(partitions.collect())
+}

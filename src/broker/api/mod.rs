@@ -1,0 +1,120 @@
+//! Kafka's APIs, a file each. Dispatch and the ApiVersions reply both come from [`APIS`].
+
+mod api_versions;
+mod create_partitions;
+mod create_topics;
+mod delete_topics;
+mod describe_cluster;
+mod describe_configs;
+mod describe_topic_partitions;
+mod fetch;
+mod find_coordinator;
+mod heartbeat;
+mod init_producer_id;
+mod join_group;
+mod leave_group;
+mod list_offsets;
+mod metadata;
+mod offset_commit;
+mod offset_fetch;
+mod offset_for_leader_epoch;
+mod produce;
+mod refused_batches;
+mod shared;
+mod sync_group;
+
+use std::ops::RangeInclusive;
+
+use bytes::Bytes;
+use floodmark_host::Payload;
+use floodmark_wire::guard::Guarded;
+use floodmark_wire::{Malformed, RequestHead, decode_request, encode_response};
+use futures_util::future::BoxFuture;
+use kafka_protocol::messages::*;
+use kafka_protocol::protocol::Request;
+
+pub use fetch::FetchSessions;
+pub use refused_batches::RefusedBatches;
+pub use shared::concurrently;
+
+use crate::broker::Broker;
+use crate::connection::{Client, Closed};
+
+/// Each is served at every version that `kafka-protocol` can code.
+const APIS: &[Api] = &[
+    Api::of::<ProduceRequest>(Serve::Pipelined(produce::serve)),
+    Api::of::<FetchRequest>(Serve::InTurn(fetch::serve)),
+    Api::handled::<ListOffsetsRequest>(),
+    Api::handled::<MetadataRequest>(),
+    Api::handled::<OffsetCommitRequest>(),
+    Api::handled::<OffsetFetchRequest>(),
+    Api::handled::<FindCoordinatorRequest>(),
+    Api::handled::<JoinGroupRequest>(),
+    Api::handled::<HeartbeatRequest>(),
+    Api::handled::<LeaveGroupRequest>(),
+    Api::handled::<SyncGroupRequest>(),
+    Api::handled::<ApiVersionsRequest>(),
+    Api::handled::<CreateTopicsRequest>(),
+    Api::handled::<DeleteTopicsRequest>(),
+    Api::handled::<InitProducerIdRequest>(),
+    Api::handled::<OffsetForLeaderEpochRequest>(),
+    Api::handled::<DescribeConfigsRequest>(),
+    Api::handled::<CreatePartitionsRequest>(),
+    Api::handled::<DescribeClusterRequest>(),
+    Api::handled::<DescribeTopicPartitionsRequest>(),
+];
+
+struct Api {
+    key: i16,
+    versions: RangeInclusive<i16>,
+    serve: Serve,
+}
+
+pub type PendingReply<'a> = BoxFuture<'a, Result<Payload, Malformed>>;
+
+#[derive(Clone, Copy)]
+pub enum Serve {
+    /// Does its work at once, and leaves its reply, if it has one, to come later.
+    Pipelined(fn(Call<'_>, Bytes, &mut RefusedBatches) -> Result<Option<PendingReply<'static>>, Closed>),
+    InTurn(for<'a> fn(Call<'a>, Bytes) -> PendingReply<'a>),
+}
+
+/// One request's circumstances.
+pub struct Call<'a> {
+    pub broker: &'a Broker,
+    pub client: &'a Client,
+    pub head: RequestHead,
+}
+
+trait Handler: Guarded + Send + 'static {
+    fn handle(self, call: &Call<'_>) -> impl Future<Output = Self::Response> + Send;
+}
+
+impl Api {
+    const fn of<R: Request>(serve: Serve) -> Self {
+        Self { key: R::KEY, versions: R::VERSIONS.min..=R::VERSIONS.max, serve }
+    }
+
+    const fn handled<R: Handler>() -> Self {
+        Self::of::<R>(Serve::InTurn(|call, body| {
+            Box::pin(async move {
+                let RequestHead { version, correlation_id, .. } = call.head;
+                encode_response(&decode_request::<R>(body, version)?.handle(&call).await, version, correlation_id)
+            })
+        }))
+    }
+}
+
+pub fn route(head: &RequestHead) -> Result<Serve, Malformed> {
+    let RequestHead { api_key, version, .. } = *head;
+    match APIS.iter().find(|api| api.key == api_key) {
+        Some(api) if api.versions.contains(&version) => Ok(api.serve),
+        Some(_) if api_key == ApiVersionsRequest::KEY => Ok(Serve::InTurn(api_versions::refuse_version)),
+        _ => Err(Malformed::new(format!("API {api_key} is not served at version {version}"))),
+    }
+}
+
+/// The key and the versions of each API that is served.
+pub fn served_versions() -> impl Iterator<Item = (i16, RangeInclusive<i16>)> {
+    APIS.iter().map(|api| (api.key, api.versions.clone()))
+}

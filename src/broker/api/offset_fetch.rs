@@ -1,0 +1,118 @@
+//! OffsetFetch. v1 has errors only on partitions, from v2 no list means every topic, and v8 takes several groups.
+
+use std::collections::BTreeSet;
+
+use floodmark_coordinator::{CommittedOffset, TopicPartition};
+use floodmark_wire::{ErrorCode, error_code, text};
+use kafka_protocol::messages::offset_fetch_response::*;
+use kafka_protocol::messages::{OffsetFetchRequest, OffsetFetchResponse, TopicName};
+
+use super::shared::distinct;
+use super::{Call, Handler};
+
+/// Partitions by topic.
+type Asked = Vec<(TopicName, Vec<i32>)>;
+type Found = Vec<(TopicName, Vec<(i32, Option<CommittedOffset>)>)>;
+
+/// The two layouts differ only in the names of their types.
+macro_rules! topics {
+    ($found:expr, $topic:ident, $partition:ident, $error_code:expr) => {
+        $found
+            .into_iter()
+            .map(|(name, partitions)| {
+                let partitions = partitions.into_iter().map(|(index, committed)| {
+                    let entry = $partition::default().with_partition_index(index).with_error_code($error_code);
+                    match committed {
+                        Some(CommittedOffset { offset, leader_epoch, metadata, .. }) => entry
+                            .with_committed_offset(offset)
+                            .with_committed_leader_epoch(leader_epoch)
+                            .with_metadata(Some(metadata.into())),
+                        None => entry.with_committed_offset(-1),
+                    }
+                });
+                $topic::default().with_name(name).with_partitions(partitions.collect())
+            })
+            .collect()
+    };
+}
+
+impl Handler for OffsetFetchRequest {
+    async fn handle(self, call: &Call<'_>) -> OffsetFetchResponse {
+        let mut response = OffsetFetchResponse::default();
+        if call.head.version < 8 {
+            let asked: Option<Asked> = self
+                .topics
+                .map(|topics| topics.into_iter().map(|topic| (topic.name, topic.partition_indexes)).collect());
+            return match find(call, &self.group_id, asked.clone()).await {
+                Ok(found) => {
+                    response.with_topics(topics!(found, OffsetFetchResponseTopic, OffsetFetchResponsePartition, 0))
+                }
+                Err(error) if call.head.version >= 2 => response.with_error_code(error.code()),
+                Err(error) => {
+                    let nothing = look_up(asked.unwrap_or_default(), |_| None);
+                    response.with_topics(topics!(
+                        nothing,
+                        OffsetFetchResponseTopic,
+                        OffsetFetchResponsePartition,
+                        error.code()
+                    ))
+                }
+            };
+        }
+        for group in distinct(self.groups, |group| group.group_id.clone()) {
+            let asked = group
+                .topics
+                .map(|topics| topics.into_iter().map(|topic| (topic.name, topic.partition_indexes)).collect());
+            let found = find(call, &group.group_id, asked).await;
+            let entry =
+                OffsetFetchResponseGroup::default().with_group_id(group.group_id).with_error_code(error_code(&found));
+            response.groups.push(entry.with_topics(topics!(
+                found.unwrap_or_default(),
+                OffsetFetchResponseTopics,
+                OffsetFetchResponsePartitions,
+                0
+            )));
+        }
+        response
+    }
+}
+
+async fn find(call: &Call<'_>, group: &str, asked: Option<Asked>) -> Result<Found, ErrorCode> {
+    let image = call.broker.replicas.image();
+    // Offsets go with their topic: one of the same name that is created later starts with none.
+    let is_current = |partition: &TopicPartition, committed: &CommittedOffset| {
+        image.topic_named(&partition.topic).is_some_and(|topic| topic.id == committed.topic_id)
+    };
+    let found = call.broker.groups.read_offsets(group, |offsets| {
+        let asked = asked.unwrap_or_else(|| {
+            let all: Vec<_> = offsets
+                .iter()
+                .filter(|(partition, committed)| is_current(partition, committed))
+                .map(|(partition, _)| partition)
+                .collect();
+            let topics = all.chunk_by(|one, next| one.topic == next.topic);
+            topics
+                .map(|partitions| {
+                    (text(&partitions[0].topic), partitions.iter().map(|partition| partition.index).collect())
+                })
+                .collect()
+        });
+        look_up(asked, |partition| offsets.get(partition).filter(|committed| is_current(partition, committed)).cloned())
+    });
+    found.await
+}
+
+/// Answers once for each partition, however often it is named.
+fn look_up(asked: Asked, committed: impl Fn(&TopicPartition) -> Option<CommittedOffset>) -> Found {
+    let mut seen = BTreeSet::new();
+    let topics = asked.into_iter().map(|(name, indexes)| {
+        let mut partition = TopicPartition { topic: name.to_string(), index: 0 };
+        let partitions = indexes.into_iter().filter(|&index| seen.insert((name.clone(), index))).map(|index| {
+            partition.index = index;
+            (index, committed(&partition))
+        });
+        let partitions = partitions.collect();
+        (name, partitions)
+    });
+    topics.collect()
+}

@@ -1,0 +1,33 @@
+//! OffsetForLeaderEpoch, by which a consumer finds out that the log was truncated under it (KIP-320).
+
+use floodmark_wire::{LeaderEpoch, error_code};
+use kafka_protocol::messages::offset_for_leader_epoch_request::OffsetForLeaderPartition;
+use kafka_protocol::messages::offset_for_leader_epoch_response::{EpochEndOffset, OffsetForLeaderTopicResult};
+use kafka_protocol::messages::{OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse};
+
+use super::{Call, Handler};
+use crate::broker::find_topic;
+
+impl Handler for OffsetForLeaderEpochRequest {
+    async fn handle(self, call: &Call<'_>) -> OffsetForLeaderEpochResponse {
+        let topics = self.topics.into_iter().map(|topic| {
+            let partitions = topic.partitions.iter().map(|asked| answer(call, &topic.topic, asked)).collect();
+            OffsetForLeaderTopicResult::default().with_topic(topic.topic).with_partitions(partitions)
+        });
+        OffsetForLeaderEpochResponse::default().with_topics(topics.collect())
+    }
+}
+
+fn answer(call: &Call<'_>, topic: &str, asked: &OffsetForLeaderPartition) -> EpochEndOffset {
+    let replica =
+        find_topic(&call.broker.replicas.image(), topic).and_then(|topic| call.broker.replica(topic, asked.partition));
+    let believed = LeaderEpoch::from_wire(asked.current_leader_epoch);
+    let end = replica.and_then(|replica| replica.end_of_epoch(LeaderEpoch(asked.leader_epoch), believed));
+    let answer = EpochEndOffset::default().with_partition(asked.partition).with_error_code(error_code(&end));
+    match end {
+        Ok(Some(end)) if asked.leader_epoch >= 0 => {
+            answer.with_leader_epoch(LeaderEpoch::to_wire(end.epoch)).with_end_offset(end.end_offset.0)
+        }
+        _ => answer,
+    }
+}

@@ -1,0 +1,161 @@
+//! Produce. v7 allows zstd, v10 adds leader hints, and v13 names topics by id.
+
+use bytes::Bytes;
+use floodmark_metadata::{Image, Topic, is_internal_topic};
+use floodmark_replication::{Appended, Commit, WriteTerms};
+use floodmark_wire::records::{BatchHeader, Codec, Refusal, TimestampType, validate};
+use floodmark_wire::{ApiError, ErrorCode, PartitionId, RequestHead, decode_request, encode_response};
+use kafka_protocol::messages::produce_response::*;
+use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
+use tokio::time::{Instant, timeout_at};
+
+use super::shared::{leader_hint, millis};
+use super::{Call, PendingReply, RefusedBatches};
+use crate::broker::TopicRef;
+use crate::connection::Closed;
+
+const ACKS_ALL: i16 = -1;
+
+/// What has become of one partition's batch so far.
+struct Outcome {
+    /// Its place in the response.
+    at: (usize, usize),
+    partition: PartitionId,
+    result: Result<Commit, ErrorCode>,
+}
+
+pub fn serve(
+    call: Call<'_>,
+    body: Bytes,
+    refused: &mut RefusedBatches,
+) -> Result<Option<PendingReply<'static>>, Closed> {
+    let RequestHead { version, correlation_id, .. } = call.head;
+    let ProduceRequest { acks, timeout_ms, topic_data, .. } = decode_request(body, version)?;
+    let (image, mut response, mut outcomes) = (call.broker.replicas.image(), ProduceResponse::default(), Vec::new());
+    for data in topic_data {
+        let named = TopicRef::new(&data.name, data.topic_id, version >= 13);
+        let topic = named.find(&image);
+        let mut partitions = Vec::with_capacity(data.partition_data.len());
+        for data in data.partition_data {
+            let (partition, records) = (
+                PartitionId::new(topic.map(|topic| topic.id).unwrap_or_default(), data.index),
+                data.records.unwrap_or_default(),
+            );
+            let producer = BatchHeader::parse(&records).ok().and_then(|header| header.producer);
+            let terms = WriteTerms {
+                needs_commit: acks == ACKS_ALL,
+                leader_epoch: None,
+                sequence_if_unknown: refused.first(&named, data.index, producer),
+            };
+            let appended = match topic {
+                _ if !(ACKS_ALL..=1).contains(&acks) => Err(ErrorCode::InvalidRequiredAcks.into()),
+                Ok(topic) => append(&call, topic, data.index, records, terms),
+                Err(error) => Err(error.into()),
+            };
+            let (answer, result) = describe(data.index, appended);
+            refused.note(&named, data.index, producer, result.as_ref().err().copied());
+            outcomes.push(Outcome { at: (response.responses.len(), partitions.len()), partition, result });
+            partitions.push(answer);
+        }
+        // A copy, so that a waiting reply does not keep the request's records in memory.
+        let topic =
+            TopicProduceResponse::default().with_name(floodmark_wire::text(&data.name)).with_topic_id(data.topic_id);
+        response.responses.push(topic.with_partition_responses(partitions));
+    }
+
+    if acks == 0 {
+        // Closing is the only way to tell such a client that its metadata is stale.
+        let error = outcomes.into_iter().find_map(|outcome| outcome.result.err());
+        return error
+            .map_or(Ok(None), |error| Err(Closed::Quietly(format!("a write with acks=0 failed with {error:?}"))));
+    }
+    let (replicas, listener, deadline) =
+        (call.broker.replicas.clone(), call.client.listener.clone(), Instant::now() + millis(timeout_ms));
+    Ok(Some(Box::pin(async move {
+        for Outcome { at, partition, result } in outcomes {
+            let result = match result {
+                Ok(commit) => timeout_at(deadline, commit.wait()).await.unwrap_or(Err(ErrorCode::RequestTimedOut)),
+                Err(error) => Err(error),
+            };
+            if let Err(error) = result {
+                response.responses[at.0].partition_responses[at.1].error_code = error.code();
+                if version >= 10 {
+                    add_hint(&mut response, at, &replicas.image(), partition, error, &listener);
+                }
+            }
+        }
+        encode_response(&response, version, correlation_id)
+    })))
+}
+
+/// Also says whether the records now carry the broker's time.
+fn append(
+    call: &Call<'_>,
+    topic: &Topic,
+    index: i32,
+    records: Bytes,
+    terms: WriteTerms,
+) -> Result<(Appended, bool), Refusal> {
+    if is_internal_topic(&topic.name) {
+        return Err(ApiError::new(
+            ErrorCode::InvalidTopicException,
+            format!("Cannot append to internal topic {}", topic.name),
+        )
+        .into());
+    }
+    let replica = call.broker.replica(topic, index)?;
+    let rules = &replica.config().produce;
+    let batch = validate(records, rules, call.broker.host.wall_clock_ms())?;
+    if call.head.version < 7 && batch.header().codec() == Ok(Codec::Zstd) {
+        return Err(ErrorCode::UnsupportedCompressionType.into());
+    }
+    if batch.header().is_transactional() {
+        return Err(ApiError::new(ErrorCode::InvalidTxnState, "Floodmark does not support transactions.").into());
+    }
+    Ok((replica.append(batch, terms)?, rules.timestamp_type == TimestampType::LogAppendTime))
+}
+
+fn describe(
+    index: i32,
+    appended: Result<(Appended, bool), Refusal>,
+) -> (PartitionProduceResponse, Result<Commit, ErrorCode>) {
+    let answer = PartitionProduceResponse::default().with_index(index);
+    match appended {
+        Ok((Appended { written, log_start, commit }, has_log_append_time)) => {
+            let answer = answer.with_base_offset(written.base_offset.0).with_log_start_offset(log_start.0);
+            (answer.with_log_append_time_ms(if has_log_append_time { written.max_timestamp } else { -1 }), Ok(commit))
+        }
+        Err(Refusal { error, records }) => {
+            let record_errors = records.into_iter().map(|(index, problem)| {
+                BatchIndexAndErrorMessage::default()
+                    .with_batch_index(index)
+                    .with_batch_index_error_message(Some(problem.into()))
+            });
+            (
+                answer
+                    .with_base_offset(-1)
+                    .with_error_message(error.wire_message())
+                    .with_record_errors(record_errors.collect()),
+                Err(error.code()),
+            )
+        }
+    }
+}
+
+fn add_hint(
+    response: &mut ProduceResponse,
+    at: (usize, usize),
+    image: &Image,
+    id: PartitionId,
+    error: ErrorCode,
+    listener: &str,
+) {
+    let Some((leader, epoch)) = leader_hint(image, id, error, listener) else { return };
+    let hint = LeaderIdAndEpoch::default().with_leader_id(leader.id()).with_leader_epoch(epoch.0);
+    response.responses[at.0].partition_responses[at.1].current_leader = hint;
+    if response.node_endpoints.iter().all(|known| known.node_id != leader.id()) {
+        let endpoint =
+            NodeEndpoint::default().with_node_id(leader.id()).with_host(leader.host()).with_port(leader.port());
+        response.node_endpoints.push(endpoint.with_rack(leader.rack()));
+    }
+}

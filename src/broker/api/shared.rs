@@ -1,0 +1,124 @@
+//! The translations that several handlers need.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use floodmark_coordinator::Identity;
+use floodmark_host::Address;
+use floodmark_metadata::{Broker, Image, Partition};
+use floodmark_wire::{ErrorCode, LeaderEpoch, NodeId, PartitionId};
+use futures_util::{StreamExt, stream};
+use kafka_protocol::messages::BrokerId;
+use kafka_protocol::protocol::StrBytes;
+use tokio::time::Instant;
+
+/// With no authorizer everything is allowed. These are the bits of every operation that applies.
+const ALL_TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
+const ALL_CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
+const OPERATIONS_NOT_ASKED_FOR: i32 = i32::MIN;
+/// For an admin request that gives no time of its own.
+const DEFAULT_ADMIN_TIMEOUT: Duration = Duration::from_secs(30);
+/// How many decisions of one request are with the controller at a time. Those share a commit.
+const CONCURRENT_DECISIONS: usize = 8;
+
+pub fn topic_operations(asked_for: bool) -> i32 {
+    if asked_for { ALL_TOPIC_OPERATIONS } else { OPERATIONS_NOT_ASKED_FOR }
+}
+
+pub fn cluster_operations(asked_for: bool) -> i32 {
+    if asked_for { ALL_CLUSTER_OPERATIONS } else { OPERATIONS_NOT_ASKED_FOR }
+}
+
+pub fn millis(ms: i32) -> Duration {
+    Duration::from_millis(ms.max(0) as u64)
+}
+
+pub fn admin_deadline(timeout_ms: i32) -> Instant {
+    Instant::now() + if timeout_ms > 0 { millis(timeout_ms) } else { DEFAULT_ADMIN_TIMEOUT }
+}
+
+/// The results of `work`, in order.
+pub async fn concurrently<F: Future>(work: Vec<F>) -> Vec<F::Output> {
+    stream::iter(work).buffered(CONCURRENT_DECISIONS).collect().await
+}
+
+/// The items that occur more than once.
+pub fn repeated<T: Ord + Clone>(items: impl Iterator<Item = T>) -> BTreeSet<T> {
+    let mut seen = BTreeSet::new();
+    items.filter(|item| !seen.insert(item.clone())).collect()
+}
+
+/// Keeps the first item with each key. A small request must not be able to ask for the same large answer many times.
+pub fn distinct<T, K: Ord>(mut items: Vec<T>, key: impl Fn(&T) -> K) -> Vec<T> {
+    let mut seen = BTreeSet::new();
+    items.retain(|item| seen.insert(key(item)));
+    items
+}
+
+pub fn broker_ids(ids: &[NodeId]) -> Vec<BrokerId> {
+    ids.iter().map(|id| BrokerId(id.0)).collect()
+}
+
+pub fn node_ids(ids: &[BrokerId]) -> Vec<NodeId> {
+    ids.iter().map(|id| NodeId(id.0)).collect()
+}
+
+pub fn identity(member_id: &StrBytes, instance_id: &Option<StrBytes>) -> Identity {
+    Identity { member_id: member_id.to_string(), instance_id: instance_id.as_ref().map(StrBytes::to_string) }
+}
+
+/// A broker as a client on one listener can reach it.
+#[derive(Clone, Copy)]
+pub struct Reachable<'a> {
+    pub broker: &'a Broker,
+    pub address: &'a Address,
+}
+
+impl<'a> Reachable<'a> {
+    pub fn on(broker: &'a Broker, listener: &str) -> Option<Self> {
+        Some(Self { broker, address: broker.endpoints.get(listener)? })
+    }
+
+    pub fn active(image: &'a Image, id: NodeId, listener: &str) -> Option<Self> {
+        Self::on(image.active_broker(id)?, listener)
+    }
+
+    pub fn leader_of(image: &'a Image, partition: &Partition, listener: &str) -> Result<Self, ErrorCode> {
+        let leader = partition.leader.and_then(|id| image.active_broker(id)).ok_or(ErrorCode::LeaderNotAvailable)?;
+        Self::on(leader, listener).ok_or(ErrorCode::ListenerNotFound)
+    }
+
+    pub fn id(&self) -> BrokerId {
+        BrokerId(self.broker.id.0)
+    }
+
+    pub fn host(&self) -> StrBytes {
+        self.address.host.clone().into()
+    }
+
+    pub fn port(&self) -> i32 {
+        self.address.port.into()
+    }
+
+    pub fn rack(&self) -> Option<StrBytes> {
+        self.broker.rack.clone().map(Into::into)
+    }
+}
+
+pub fn offline_replicas(image: &Image, partition: &Partition, listener: &str) -> Vec<BrokerId> {
+    let offline = partition.replicas.iter().filter(|&&id| Reachable::active(image, id, listener).is_none());
+    offline.map(|id| BrokerId(id.0)).collect()
+}
+
+/// Where a client that got `error` should go instead, which spares it a back-off and a Metadata request (KIP-951).
+pub fn leader_hint<'a>(
+    image: &'a Image,
+    id: PartitionId,
+    error: ErrorCode,
+    listener: &str,
+) -> Option<(Reachable<'a>, LeaderEpoch)> {
+    let partition = image
+        .partition(id)
+        .filter(|_| matches!(error, ErrorCode::NotLeaderOrFollower | ErrorCode::FencedLeaderEpoch))?;
+    Some((Reachable::leader_of(image, partition, listener).ok()?, partition.leader_epoch))
+}

@@ -1,0 +1,31 @@
+//! SyncGroup. v3 has static members, and v5 repeats the protocol as a check.
+
+use bytes::Bytes;
+use floodmark_coordinator::Sync;
+use kafka_protocol::messages::{SyncGroupRequest, SyncGroupResponse};
+
+use super::shared::identity;
+use super::{Call, Handler};
+
+impl Handler for SyncGroupRequest {
+    async fn handle(self, call: &Call<'_>) -> SyncGroupResponse {
+        let sync = Sync {
+            identity: identity(&self.member_id, &self.group_instance_id),
+            generation: self.generation_id,
+            protocol_type: self.protocol_type.map(|claimed| claimed.to_string()),
+            protocol: self.protocol_name.map(|claimed| claimed.to_string()),
+            assignments: self
+                .assignments
+                .iter()
+                .map(|each| (each.member_id.to_string(), Bytes::copy_from_slice(&each.assignment)))
+                .collect(),
+        };
+        match call.broker.groups.sync(&self.group_id, sync).await {
+            Ok(synced) => SyncGroupResponse::default()
+                .with_protocol_type(Some(synced.protocol_type.into()))
+                .with_protocol_name(Some(synced.protocol.into()))
+                .with_assignment(synced.assignment),
+            Err(error) => SyncGroupResponse::default().with_error_code(error.code()),
+        }
+    }
+}

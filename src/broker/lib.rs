@@ -1,0 +1,12 @@
+//! A whole node: its listeners, its connections, a handler for each of Kafka's APIs, and the wiring of the rest.
+//!
+//! Handlers translate and delegate. What is true of a partition, a group or the cluster is decided in the crates
+//! below this one.
+
+mod api;
+mod broker;
+mod connection;
+mod node;
+
+pub use api::served_versions;
+pub use node::{NodeError, NodeOptions, Ready, run};

@@ -1,0 +1,94 @@
+//! Which node this is, and of which cluster.
+
+use std::sync::Arc;
+
+use floodmark_controller::{Control, Link};
+use floodmark_metadata::decide::GenerateNodeId;
+use floodmark_storage::DataDirs;
+use floodmark_wire::{ClusterId, DirectoryId, NodeId};
+use parking_lot::Mutex;
+
+use super::NodeError;
+
+/// Holds the locks of the node's directories.
+pub struct Identity {
+    control: Control,
+    directories: Arc<Mutex<DataDirs>>,
+}
+
+impl Identity {
+    pub async fn open(control: &Control) -> Result<Self, NodeError> {
+        let (host, config) = (control.host.clone(), control.config.clone());
+        let open = move || -> Result<DataDirs, NodeError> {
+            let mut paths = if config.roles.broker { config.log_dirs.clone() } else { Vec::new() };
+            if config.roles.controller && !paths.contains(&config.metadata_dir) {
+                paths.push(config.metadata_dir.clone());
+            }
+            let mut directories = DataDirs::open(&host, &paths, config.node_id)?;
+            // A controller without an id is its own quorum, so there is nobody to ask for one.
+            if directories.node_id().is_none() && config.roles.controller {
+                directories.record(config.reserved_max_id.next(), None)?;
+            }
+            Ok(directories)
+        };
+        let directories = control.host.blocking(open).await?;
+        if let Some(id) = directories.cluster_id() {
+            control.peers.join_cluster(id);
+        }
+        Ok(Self { control: control.clone(), directories: Arc::new(Mutex::new(directories)) })
+    }
+
+    pub fn node_id(&self) -> Option<NodeId> {
+        self.directories.lock().node_id()
+    }
+
+    pub fn metadata_directory_id(&self) -> DirectoryId {
+        self.directories.lock().id_of(&self.control.config.metadata_dir)
+    }
+
+    pub fn log_directory_ids(&self) -> Vec<DirectoryId> {
+        let directories = self.directories.lock();
+        self.control.config.log_dirs.iter().map(|path| directories.id_of(path)).collect()
+    }
+
+    /// Ties the directories to the cluster that the quorum has turned out to be, and gets an id if there is none.
+    pub async fn settle(&mut self, cluster_id: ClusterId, link: &Link) -> Result<NodeId, NodeError> {
+        if let Some(ours) = self.control.peers.cluster_id().filter(|&ours| ours != cluster_id) {
+            return Err(NodeError::Fatal(foreign_cluster(&self.control, ours, cluster_id)));
+        }
+        self.control.peers.join_cluster(cluster_id);
+        let id = match self.node_id() {
+            Some(id) => id,
+            None => {
+                link.submit(GenerateNodeId {
+                    directory: self.log_directory_ids()[0],
+                    above: self.control.config.reserved_max_id,
+                })
+                .await?
+                .0
+            }
+        };
+        let directories = self.directories.clone();
+        self.control.host.blocking(move || directories.lock().record(id, Some(cluster_id))).await?;
+        Ok(id)
+    }
+}
+
+/// Stops the node once most of its founders prove to be of another cluster. A lone stranger stops only itself.
+pub async fn leave_foreign_cluster(control: Control) {
+    let (seeds, mut strangers) = (&control.config.seeds, control.peers.strangers());
+    let theirs = strangers.wait_for(|strangers| {
+        let ids: Vec<_> = seeds.iter().filter_map(|seed| strangers.get(&seed.address)).collect();
+        ids.iter().find(|&id| 2 * ids.iter().filter(|&other| other == id).count() > seeds.len()).map(|&&id| id)
+    });
+    let theirs = theirs.await;
+    control.fatal.raise(foreign_cluster(&control, control.peers.cluster_id().unwrap_or_default(), theirs));
+}
+
+fn foreign_cluster(control: &Control, ours: ClusterId, theirs: ClusterId) -> String {
+    let config = &control.config;
+    let path = if config.roles.broker { &config.log_dirs[0] } else { &config.metadata_dir }.display();
+    format!(
+        "the data directory {path} belongs to cluster {ours}, and the quorum is that of cluster {theirs}; nothing was deleted"
+    )
+}

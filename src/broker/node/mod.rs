@@ -1,0 +1,163 @@
+//! A node's life, from binding its ports to its clean stop.
+
+mod broker_role;
+mod identity;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use floodmark_config::{Endpoint, NodeConfig};
+use floodmark_controller::{Control, Link, Voter, VoterOptions, explain_wait};
+use floodmark_host::{Address, DiskError, Fatal, Host, Listener, Plane, Task};
+use floodmark_peer::Peers;
+use floodmark_raft::{OpenStore, QuorumError};
+use floodmark_storage::DirectoryError;
+use floodmark_wire::{ApiError, ClusterId, NodeId};
+
+use broker_role::BrokerRole;
+use identity::Identity;
+
+pub struct NodeOptions {
+    pub host: Host,
+    pub config: NodeConfig,
+    pub open_store: OpenStore,
+}
+
+/// What a node knows once it is serving.
+pub struct Ready {
+    pub id: NodeId,
+    pub cluster_id: ClusterId,
+    /// The advertised address of each listener, by name.
+    pub endpoints: BTreeMap<String, Address>,
+}
+
+/// One line that says why the node could not start, or could not go on.
+#[derive(Debug, thiserror::Error)]
+pub enum NodeError {
+    #[error("listener {name} cannot use {address}: {cause}")]
+    Listen { name: String, address: Address, cause: std::io::Error },
+    #[error(transparent)]
+    Directory(#[from] DirectoryError),
+    #[error(transparent)]
+    Disk(#[from] DiskError),
+    #[error(transparent)]
+    Quorum(#[from] QuorumError),
+    #[error("the controller refused this broker: {0}")]
+    Refused(#[from] ApiError),
+    #[error("{0}")]
+    Fatal(String),
+}
+
+/// A listener that holds its port, and accepts nobody yet.
+struct Bound {
+    name: String,
+    advertised: Address,
+    listener: Box<dyn Listener>,
+}
+
+/// Runs a node until `stop` ends, and then shuts it down in order.
+pub async fn run(
+    options: NodeOptions,
+    on_ready: impl FnOnce(Ready),
+    stop: impl Future<Output = ()>,
+) -> Result<(), NodeError> {
+    let NodeOptions { host, config, open_store } = options;
+    let control = Control {
+        host: host.on(Plane::Control),
+        config: Arc::new(config),
+        peers: Arc::new(Peers::new(host.on(Plane::Control))),
+        feed: Arc::default(),
+        fatal: Fatal::default(),
+    };
+    let config = &control.config;
+    let broker_listeners = bind(&host, &config.listeners.broker).await?;
+    let controller_listeners = bind(&control.host, &config.listeners.controller).await?;
+    let endpoints = advertised(broker_listeners.iter().chain(&controller_listeners));
+    let mut identity = Identity::open(&control).await?;
+    let _watchdog = control.host.spawn(identity::leave_foreign_cluster(control.clone()));
+
+    let (voter, link, mut control_tasks) =
+        start_control_plane(&control, &identity, controller_listeners, open_store).await?;
+    let mut broker = None;
+    if config.roles.broker {
+        broker = Some(BrokerRole::recover(&host, &control, &link).await?);
+    }
+    let serve = async {
+        let mut images = control.feed.images();
+        let cluster_id = images.wait_for(|image| image.cluster_id);
+        // A voter says for itself what it is waiting for.
+        let cluster_id =
+            if voter.is_some() { cluster_id.await } else { explain_wait(cluster_id, || link.describe_search()).await };
+        let id = identity.settle(cluster_id, &link).await?;
+        if let Some(broker) = &mut broker {
+            broker.start(id, identity.log_directory_ids(), broker_listeners).await?;
+        }
+        on_ready(Ready { id, cluster_id, endpoints });
+        std::future::pending().await
+    };
+    tokio::select! {
+        biased;
+        reason = control.fatal.raised() => return Err(NodeError::Fatal(reason)),
+        () = stop => {}
+        failed = serve => return failed,
+    }
+
+    if let Some(broker) = &mut broker {
+        broker.hand_over().await;
+    }
+    if let Some(voter) = voter.clone() {
+        control.host.spawn(async move { voter.hand_over().await }).await;
+    }
+    if let Some(broker) = broker {
+        broker.stop().await?;
+    }
+    control_tasks.clear();
+    match voter {
+        Some(voter) => Ok(control.host.spawn(async move { voter.stop().await }).await?),
+        None => Ok(()),
+    }
+}
+
+async fn start_control_plane(
+    control: &Control,
+    identity: &Identity,
+    listeners: Vec<Bound>,
+    open_store: OpenStore,
+) -> Result<(Option<Arc<Voter>>, Link, Vec<Task>), NodeError> {
+    let Some(node) = identity.node_id().filter(|_| control.config.roles.controller) else {
+        let link = Link::new(control, None);
+        return Ok((None, link.clone(), vec![control.host.spawn(link.follow_metadata())]));
+    };
+    let listed = control.config.seeds.iter().find(|seed| seed.id == Some(node)).map(|seed| &seed.address);
+    let address = listed.or(listeners.first().map(|first| &first.advertised)).cloned().unwrap_or_default();
+    let (options, starter) =
+        (VoterOptions { node, directory: identity.metadata_directory_id(), address, open_store }, control.clone());
+    let voter = control.host.spawn(async move { Voter::start(&starter, options).await }).await?;
+    let link = Link::new(control, Some(voter.clone()));
+    let mut tasks: Vec<_> = listeners.into_iter().map(|bound| voter.serve(bound.listener)).collect();
+    let (seat_taker, seat_link) = (voter.clone(), link.clone());
+    tasks.push(control.host.spawn(async move { seat_taker.take_seat(&seat_link).await }));
+    Ok((Some(voter), link, tasks))
+}
+
+/// Binds on the plane of `host`, which will then drive the connections.
+async fn bind(host: &Host, endpoints: &[Endpoint]) -> Result<Vec<Bound>, NodeError> {
+    let mut bound = Vec::new();
+    for Endpoint { name, bind, mut advertised } in endpoints.iter().cloned() {
+        let (network, address) = (host.network.clone(), bind.clone());
+        let listener = host.spawn(async move { network.listen(&address).await }).await;
+        let listener = listener.map_err(|cause| NodeError::Listen { name: name.clone(), address: bind, cause })?;
+        if advertised.host.is_empty() {
+            advertised.host = host.host_name();
+        }
+        if advertised.port == 0 {
+            advertised.port = listener.port();
+        }
+        bound.push(Bound { name, advertised, listener });
+    }
+    Ok(bound)
+}
+
+fn advertised<'a>(listeners: impl Iterator<Item = &'a Bound>) -> BTreeMap<String, Address> {
+    listeners.map(|bound| (bound.name.clone(), bound.advertised.clone())).collect()
+}

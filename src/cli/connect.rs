@@ -1,0 +1,66 @@
+//! The flags of every command that talks to a cluster.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use clap::Args;
+use floodmark_client::{Client, ClientOptions};
+use floodmark_config::Property;
+use floodmark_host::{Address, os};
+
+use super::note;
+use super::settings::read_properties;
+
+#[derive(Args)]
+pub struct Connect {
+    /// Brokers to ask first, separated by commas [default: localhost:9092]
+    #[arg(long, short, global = true, value_name = "HOST:PORT", value_delimiter = ',')]
+    bootstrap_server: Vec<Address>,
+    /// A Kafka client's properties file
+    #[arg(long, global = true, value_name = "FILE")]
+    command_config: Option<PathBuf>,
+    /// Print JSON, for scripts
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+impl Connect {
+    /// A client that has reached a broker. A wrong address fails here, at once, and not after many retries.
+    pub async fn client(&self) -> Result<Client> {
+        let mut options = ClientOptions::new(vec![Address::new("localhost", 9092)]);
+        for property in self.command_config.as_deref().map(read_properties).transpose()?.unwrap_or_default().iter() {
+            let Property { key, value, origin } = property;
+            apply(&mut options, property).map_err(|problem| anyhow!("{origin}: {key}={value}: {problem}"))?;
+        }
+        if !self.bootstrap_server.is_empty() {
+            options.bootstrap.clone_from(&self.bootstrap_server);
+        }
+        let client = Client::new(os::current(), options);
+        client.cluster(Some(&[]), false).await?;
+        Ok(client)
+    }
+}
+
+fn apply(options: &mut ClientOptions, Property { key, value, origin }: &Property) -> Result<()> {
+    let millis = || {
+        value.parse::<u32>().map(|ms| Duration::from_millis(ms.into())).map_err(|_| anyhow!("expected milliseconds"))
+    };
+    match key.as_str() {
+        "bootstrap.servers" => {
+            options.bootstrap = value
+                .split(',')
+                .map(|address| address.trim().parse())
+                .collect::<Result<_, String>>()
+                .map_err(|problem| anyhow!(problem))?;
+        }
+        "client.id" if value.len() > i16::MAX as usize => bail!("it is too long"),
+        "client.id" => options.client_id.clone_from(value),
+        "request.timeout.ms" => options.request_timeout = millis()?,
+        "default.api.timeout.ms" => options.retry_timeout = millis()?,
+        "security.protocol" if value.eq_ignore_ascii_case("PLAINTEXT") => {}
+        "security.protocol" => bail!("Floodmark has only PLAINTEXT"),
+        _ => note(format_args!("note: {origin}: {key:?} has no effect on this command")),
+    }
+    Ok(())
+}

@@ -1,0 +1,209 @@
+//! `floodmark topics`.
+
+use std::io::{self, IsTerminal, Write};
+
+use anyhow::{Result, ensure};
+use clap::{Args, Subcommand};
+use comfy_table::{Table, presets};
+use floodmark_client::{Client, NewTopic, ReplicaDescription, TopicDescription};
+use floodmark_wire::{ErrorCode, NodeId};
+use serde_json::json;
+
+use super::connect::Connect;
+use super::settings::{KeyValue, parse_key_value};
+use super::{print, print_json};
+
+/// Create, list, describe, grow and delete topics.
+#[derive(Args)]
+#[command(after_help = "Example:\n  floodmark topics create orders --partitions 6")]
+pub struct Topics {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    connect: Connect,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Create a topic
+    #[command(after_help = "Example:\n  floodmark topics create orders --partitions 6 --config min.insync.replicas=2")]
+    Create {
+        topic: String,
+        /// [default: the broker's num.partitions]
+        #[arg(long, value_name = "COUNT")]
+        partitions: Option<i32>,
+        /// [default: the broker's default.replication.factor]
+        #[arg(long, value_name = "COUNT")]
+        replication_factor: Option<i16>,
+        /// The brokers of each partition, in place of the two counts, such as 1:2:3,2:3:1
+        #[arg(long, value_name = "IDS", value_delimiter = ',', value_parser = parse_replicas, conflicts_with_all = ["partitions", "replication_factor"])]
+        replica_assignment: Vec<Replicas>,
+        /// A topic setting. May be repeated
+        #[arg(long = "config", value_name = "KEY=VALUE", value_parser = parse_key_value)]
+        settings: Vec<KeyValue>,
+        /// Succeed if the topic is there already
+        #[arg(long)]
+        if_not_exists: bool,
+    },
+    /// List the topics' names
+    #[command(after_help = "Example:\n  floodmark topics list --json")]
+    List {
+        /// Include internal topics
+        #[arg(long)]
+        internal: bool,
+    },
+    /// Show each partition's leader and replicas, and how far each replica has come
+    #[command(after_help = "Example:\n  floodmark topics describe orders")]
+    Describe {
+        /// [default: all but the internal ones]
+        topics: Vec<String>,
+    },
+    /// Add partitions to a topic
+    #[command(
+        visible_alias = "add-partitions",
+        after_help = "Example:\n  floodmark topics alter orders --partitions 12"
+    )]
+    Alter {
+        topic: String,
+        /// The new total, which can only grow. Keys will then map to other partitions
+        #[arg(long, value_name = "COUNT")]
+        partitions: i32,
+    },
+    /// Delete a topic with all its records
+    #[command(after_help = "Example:\n  floodmark topics delete orders --yes")]
+    Delete {
+        topic: String,
+        /// Do not ask first
+        #[arg(long, short)]
+        yes: bool,
+    },
+}
+
+#[derive(Clone)]
+struct Replicas(Vec<NodeId>);
+
+fn parse_replicas(text: &str) -> Result<Replicas, String> {
+    let ids = text.split(':').map(|id| id.trim().parse().map(NodeId).map_err(|_| format!("{id:?} is not a broker id")));
+    ids.collect::<Result<_, _>>().map(Replicas)
+}
+
+impl Topics {
+    pub async fn run(self) -> Result<()> {
+        let (client, json) = (self.connect.client().await?, self.connect.json);
+        let report =
+            |value: serde_json::Value, sentence: String| if json { print_json(&value) } else { print(sentence) };
+        match self.action {
+            Action::Create { topic, partitions, replication_factor, replica_assignment, settings, if_not_exists } => {
+                let assignment = replica_assignment.into_iter().map(|replicas| replicas.0).collect();
+                match client
+                    .create_topic(&NewTopic {
+                        name: topic.clone(),
+                        partitions,
+                        replication_factor,
+                        assignment,
+                        settings,
+                    })
+                    .await
+                {
+                    Err(error) if if_not_exists && error.code() == Some(ErrorCode::TopicAlreadyExists) => {
+                        report(json!({ "topic": topic, "created": false }), format!("Topic {topic} already exists."))
+                    }
+                    Err(error) => Err(error.into()),
+                    Ok(()) => report(json!({ "topic": topic, "created": true }), format!("Created topic {topic}.")),
+                }
+            }
+            Action::List { internal } => {
+                let topics = client
+                    .cluster(None, false)
+                    .await?
+                    .topics
+                    .into_iter()
+                    .filter(|topic| internal || !topic.is_internal);
+                let mut names: Vec<_> = topics.map(|topic| topic.name).collect();
+                names.sort();
+                if json { print_json(&names) } else { names.iter().try_for_each(print) }
+            }
+            Action::Describe { topics } => {
+                let described = describe(&client, &topics).await?;
+                if json { print_json(&described) } else { described.iter().map(render).try_for_each(print) }
+            }
+            Action::Alter { topic, partitions } => {
+                client.create_partitions(&topic, partitions).await?;
+                report(
+                    json!({ "topic": topic, "partitions": partitions }),
+                    format!("Topic {topic} now has {partitions} partitions."),
+                )
+            }
+            Action::Delete { topic, yes } => {
+                client.topic(&topic).await?;
+                ensure!(
+                    yes || confirm(&format!("Delete the topic {topic} and all its records?"))?,
+                    "nothing was deleted"
+                );
+                client.delete_topic(&topic).await?;
+                report(json!({ "topic": topic, "deleted": true }), format!("Deleted topic {topic}."))
+            }
+        }
+    }
+}
+
+fn confirm(question: &str) -> Result<bool> {
+    ensure!(io::stdin().is_terminal(), "there is no terminal to ask on, so give --yes to go ahead");
+    write!(io::stderr(), "{question} [y/N] ")?;
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
+}
+
+async fn describe(client: &Client, names: &[String]) -> Result<Vec<TopicDescription>> {
+    let names: Vec<&str> = names.iter().map(String::as_str).collect();
+    let (cluster, mut described) = (client.cluster((!names.is_empty()).then_some(&names), false).await?, Vec::new());
+    for topic in cluster.topics.iter().filter(|topic| !names.is_empty() || !topic.is_internal) {
+        described.push(client.describe_topic(&cluster, topic).await?);
+    }
+    Ok(described)
+}
+
+fn render(topic: &TopicDescription) -> String {
+    let or_dash = |text: String| if text.is_empty() { "-".to_owned() } else { text };
+    let ids = |ids: &[NodeId]| or_dash(ids.iter().map(NodeId::to_string).collect::<Vec<_>>().join(","));
+    let offsets = |logs: &[ReplicaDescription], pick: fn(&ReplicaDescription) -> Option<i64>| {
+        let of = |log: &ReplicaDescription| {
+            format!("{}:{}", log.broker, pick(log).map_or("?".to_owned(), |offset| offset.to_string()))
+        };
+        logs.iter().map(of).collect::<Vec<_>>().join(" ")
+    };
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header([
+        "PARTITION",
+        "LEADER",
+        "EPOCH",
+        "REPLICAS",
+        "ISR",
+        "OUT OF SYNC",
+        "LOG END",
+        "HIGH WATERMARK",
+    ]);
+    for each in &topic.partitions {
+        table.add_row([
+            each.partition.to_string(),
+            each.leader.map_or("none".to_owned(), |id| id.to_string()),
+            each.leader_epoch.to_string(),
+            ids(&each.replicas),
+            ids(&each.isr),
+            ids(&each.out_of_sync),
+            offsets(&each.logs, |log| log.log_end),
+            offsets(&each.logs, |log| log.high_watermark),
+        ]);
+    }
+    let configs: Vec<_> =
+        topic.configs.iter().map(|(name, value)| format!("  {name}={}", value.escape_debug())).collect();
+    format!(
+        "Topic {}  id {}  partitions {}{}\n{}",
+        topic.name,
+        topic.id,
+        topic.partitions.len(),
+        configs.concat(),
+        table.trim_fmt()
+    )
+}

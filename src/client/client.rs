@@ -1,0 +1,238 @@
+//! Connections to a cluster, its metadata, and retrying.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use floodmark_host::{Address, Host};
+use floodmark_wire::guard::Guarded;
+use floodmark_wire::{ApiError, ErrorCode, NodeId, TopicId, text};
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
+use kafka_protocol::messages::{BrokerId, MetadataRequest};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::connection::unreachable;
+use crate::{ClientError, Connection, Result, only};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(5);
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Debug)]
+pub struct ClientOptions {
+    pub bootstrap: Vec<Address>,
+    pub client_id: String,
+    /// For one request.
+    pub request_timeout: Duration,
+    /// For one operation, with all its retries.
+    pub retry_timeout: Duration,
+}
+
+impl ClientOptions {
+    pub fn new(bootstrap: Vec<Address>) -> Self {
+        Self {
+            bootstrap,
+            client_id: "floodmark".to_owned(),
+            request_timeout: Duration::from_secs(10),
+            retry_timeout: Duration::from_secs(30),
+        }
+    }
+}
+
+/// Clones share their connections.
+#[derive(Clone)]
+pub struct Client {
+    pub(crate) host: Host,
+    pub(crate) options: Arc<ClientOptions>,
+    state: Arc<Mutex<State>>,
+}
+
+struct State {
+    idle: BTreeMap<Address, Vec<Connection>>,
+    /// Where to ask for metadata, the one that last answered first.
+    known: Vec<Address>,
+    brokers: BTreeMap<NodeId, Address>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Cluster {
+    pub brokers: BTreeMap<NodeId, Address>,
+    pub controller: Option<NodeId>,
+    pub topics: Vec<TopicInfo>,
+}
+
+#[derive(Clone, Debug)]
+pub struct TopicInfo {
+    pub name: String,
+    pub id: TopicId,
+    pub is_internal: bool,
+    pub partitions: BTreeMap<i32, PartitionInfo>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PartitionInfo {
+    pub leader: Option<NodeId>,
+    pub leader_epoch: i32,
+    pub replicas: Vec<NodeId>,
+    pub in_sync_replicas: Vec<NodeId>,
+}
+
+impl Client {
+    pub fn new(host: Host, options: ClientOptions) -> Self {
+        let state = State { idle: BTreeMap::new(), known: options.bootstrap.clone(), brokers: BTreeMap::new() };
+        Self { host, options: Arc::new(options), state: Arc::new(Mutex::new(state)) }
+    }
+
+    /// The brokers, and the named topics or else all of them. It asks once, and a missing topic is an error.
+    pub async fn cluster(&self, topics: Option<&[&str]>, auto_create: bool) -> Result<Cluster> {
+        let topics = topics.map(|names| {
+            names.iter().map(|name| MetadataRequestTopic::default().with_name(Some(text(name)))).collect()
+        });
+        let response = self
+            .call_any(
+                &MetadataRequest::default().with_topics(topics).with_allow_auto_topic_creation(auto_create),
+                4..=12,
+            )
+            .await?;
+        let brokers: BTreeMap<_, _> = response
+            .brokers
+            .iter()
+            .map(|broker| (NodeId(broker.node_id.0), Address::new(broker.host.as_str(), broker.port as u16)))
+            .collect();
+        let mut state = self.state.lock();
+        let unknown: Vec<_> = brokers.values().filter(|address| !state.known.contains(address)).cloned().collect();
+        state.known.extend(unknown);
+        state.brokers.extend(brokers.clone());
+        let topics = response.topics.iter().map(topic_info).collect::<Result<_>>()?;
+        Ok(Cluster { brokers, controller: NodeId::from_wire(response.controller_id.0), topics })
+    }
+
+    pub async fn topic(&self, name: &str) -> Result<TopicInfo> {
+        only(self.cluster(Some(&[name]), false).await?.topics)
+    }
+
+    pub(crate) fn address_of(&self, broker: Option<NodeId>) -> Result<Address> {
+        let address = broker.and_then(|id| self.state.lock().brokers.get(&id).cloned());
+        Ok(address.ok_or(ErrorCode::LeaderNotAvailable)?)
+    }
+
+    /// Asks whichever broker answers.
+    pub(crate) async fn call_any<R: Guarded>(&self, request: &R, versions: RangeInclusive<i16>) -> Result<R::Response> {
+        let (known, mut failure) = (self.state.lock().known.clone(), None);
+        for address in known {
+            match self.call(&address, request, versions.clone()).await {
+                Err(error @ ClientError::Unreachable { .. }) => drop(failure.get_or_insert(error)),
+                answered => {
+                    self.state.lock().known.sort_by_key(|other| *other != address);
+                    return answered;
+                }
+            }
+        }
+        Err(failure.unwrap_or_else(|| ApiError::new(ErrorCode::InvalidConfig, "no bootstrap server is given").into()))
+    }
+
+    pub(crate) async fn call<R: Guarded>(
+        &self,
+        address: &Address,
+        request: &R,
+        versions: RangeInclusive<i16>,
+    ) -> Result<R::Response> {
+        self.call_slow(address, request, versions, Duration::ZERO).await
+    }
+
+    /// For a request that the broker may rightly hold for `wait`.
+    pub(crate) async fn call_slow<R: Guarded>(
+        &self,
+        address: &Address,
+        request: &R,
+        versions: RangeInclusive<i16>,
+        wait: Duration,
+    ) -> Result<R::Response> {
+        let exchange = async {
+            let mut connection = self.check_out(address).await?;
+            let response = connection.call(request, connection.version::<R>(versions)?).await?;
+            self.check_in(address, connection);
+            Ok(response)
+        };
+        let outcome = timeout(self.options.request_timeout + wait, exchange).await;
+        outcome
+            .unwrap_or_else(|_| Err(unreachable(address, "it did not answer in time")))
+            .inspect_err(|_| drop(self.state.lock().idle.remove(address)))
+    }
+
+    pub(crate) async fn check_out(&self, address: &Address) -> Result<Connection> {
+        let idle = self.state.lock().idle.get_mut(address).and_then(Vec::pop);
+        match idle {
+            Some(connection) => Ok(connection),
+            None => Connection::open(&self.host, address, &self.options.client_id).await,
+        }
+    }
+
+    pub(crate) fn check_in(&self, address: &Address, connection: Connection) {
+        self.state.lock().idle.entry(address.clone()).or_default().push(connection);
+    }
+
+    pub fn backoff(&self) -> Backoff {
+        Backoff { deadline: Instant::now() + self.options.retry_timeout, pause: FIRST_PAUSE }
+    }
+}
+
+/// The pauses between the attempts of one operation.
+pub struct Backoff {
+    deadline: Instant,
+    pause: Duration,
+}
+
+impl Backoff {
+    /// Pauses if the operation should be tried again after `error`, and otherwise returns it.
+    pub async fn after(&mut self, error: ClientError) -> Result<()> {
+        if !error.is_retriable() || Instant::now() >= self.deadline {
+            return Err(error);
+        }
+        sleep(self.pause).await;
+        self.pause = LONGEST_PAUSE.min(2 * self.pause);
+        Ok(())
+    }
+
+    pub async fn retry<T, F: Future<Output = Result<T>>>(mut self, mut attempt: impl FnMut() -> F) -> Result<T> {
+        loop {
+            match attempt().await {
+                Err(error) => self.after(error).await?,
+                done => return done,
+            }
+        }
+    }
+}
+
+fn topic_info(topic: &MetadataResponseTopic) -> Result<TopicInfo> {
+    let name = topic.name.as_ref().map(|name| name.to_string()).unwrap_or_default();
+    let is_missing = topic.error_code == ErrorCode::UnknownTopicOrPartition.code();
+    ApiError::check(
+        topic.error_code,
+        Some(&format!("the topic {name:?} {}", if is_missing { "does not exist" } else { "cannot be used" })),
+    )?;
+    let ids = |ids: &[BrokerId]| ids.iter().map(|id| NodeId(id.0)).collect();
+    let partitions = topic.partitions.iter().map(|partition| {
+        let (replicas, in_sync_replicas) = (ids(&partition.replica_nodes), ids(&partition.isr_nodes));
+        let info = PartitionInfo {
+            leader: NodeId::from_wire(partition.leader_id.0),
+            leader_epoch: partition.leader_epoch,
+            replicas,
+            in_sync_replicas,
+        };
+        (partition.partition_index, info)
+    });
+    Ok(TopicInfo { name, id: topic.topic_id.into(), is_internal: topic.is_internal, partitions: partitions.collect() })
+}
+
+impl TopicInfo {
+    pub fn partition(&self, index: i32) -> Result<&PartitionInfo> {
+        self.partitions.get(&index).ok_or_else(|| {
+            let problem =
+                format!("the topic {:?} has no partition {index}; it has {}", self.name, self.partitions.len());
+            ApiError::new(ErrorCode::InvalidPartitions, problem).into()
+        })
+    }
+}

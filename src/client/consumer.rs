@@ -1,0 +1,192 @@
+//! Reading chosen partitions of one topic.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use bytes::Bytes;
+use floodmark_wire::records::Batches;
+use floodmark_wire::{ApiError, NodeId, text};
+use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use kafka_protocol::messages::fetch_response::PartitionData;
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::{BrokerId, FetchRequest, FetchResponse, ListOffsetsRequest};
+
+use crate::{Client, Result, TopicInfo, check, only};
+
+pub(crate) const LATEST: i64 = -1;
+const EARLIEST: i64 = -2;
+const MAX_WAIT: Duration = Duration::from_millis(500);
+const PARTITION_FETCH_BYTES: i32 = 1 << 20;
+const MAX_DECOMPRESSED_BYTES: usize = 512 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StartAt {
+    Earliest,
+    Latest,
+    Offset(i64),
+    /// The first record at or after this many milliseconds since the Unix epoch.
+    Time(i64),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Record {
+    pub partition: i32,
+    pub offset: i64,
+    pub timestamp: i64,
+    pub key: Option<Bytes>,
+    pub value: Option<Bytes>,
+    pub headers: Vec<(Bytes, Option<Bytes>)>,
+}
+
+/// The next offset to read, by partition.
+pub(crate) type Positions = BTreeMap<i32, i64>;
+
+pub struct Consumer {
+    client: Client,
+    topic: TopicInfo,
+    positions: Positions,
+    /// At most one for each leader, so that a quiet one never holds up a busy one.
+    fetches: FuturesUnordered<BoxFuture<'static, (Positions, Result<FetchResponse>)>>,
+    being_fetched: BTreeSet<i32>,
+}
+
+impl Consumer {
+    /// Reads `partitions`, or all of them if that is `None`.
+    pub async fn new(client: Client, topic: &str, partitions: Option<&[i32]>, start: StartAt) -> Result<Self> {
+        let topic = client.topic(topic).await?;
+        let partitions = partitions.map_or_else(|| topic.partitions.keys().copied().collect(), <[i32]>::to_vec);
+        let positions = client.offsets(&topic.name, &partitions, start).await?;
+        Ok(Self::at(client, topic, positions))
+    }
+
+    pub(crate) fn at(client: Client, topic: TopicInfo, positions: Positions) -> Self {
+        Self { client, topic, positions, fetches: FuturesUnordered::new(), being_fetched: BTreeSet::new() }
+    }
+
+    pub fn positions(&self) -> &BTreeMap<i32, i64> {
+        &self.positions
+    }
+
+    /// The next records, or none after half a second of quiet. Nothing is lost if this is cancelled.
+    pub async fn poll(&mut self) -> Result<Vec<Record>> {
+        let mut backoff = self.client.backoff();
+        loop {
+            self.start_fetches()?;
+            let Some((asked, response)) = self.fetches.next().await else {
+                tokio::time::sleep(MAX_WAIT).await;
+                return Ok(Vec::new());
+            };
+            self.being_fetched.retain(|partition| !asked.contains_key(partition));
+            match response.and_then(|response| self.take(&asked, response)) {
+                Ok(records) => return Ok(records),
+                Err(error) => backoff.after(error).await?,
+            }
+            match self.client.topic(&self.topic.name).await {
+                Ok(topic) => self.topic = topic,
+                Err(error) => backoff.after(error).await?,
+            }
+        }
+    }
+
+    fn start_fetches(&mut self) -> Result<()> {
+        let mut by_leader: BTreeMap<Option<NodeId>, Positions> = BTreeMap::new();
+        for (&partition, &offset) in &self.positions {
+            if self.being_fetched.insert(partition) {
+                by_leader.entry(self.topic.partition(partition)?.leader).or_default().insert(partition, offset);
+            }
+        }
+        for (leader, asked) in by_leader {
+            let (client, request) =
+                (self.client.clone(), fetch_request(&self.topic.name, &asked, MAX_WAIT.as_millis() as i32));
+            // Before v11 only a leader answers, so a broker that has stopped leading says so.
+            let fetch = async move { client.call_slow(&client.address_of(leader)?, &request, 4..=10, MAX_WAIT).await };
+            self.fetches.push(Box::pin(async move { (asked, fetch.await) }));
+        }
+        Ok(())
+    }
+
+    /// A partition's error is reported once no other partition in the reply has records.
+    fn take(&mut self, asked: &Positions, response: FetchResponse) -> Result<Vec<Record>> {
+        let (mut records, mut outcome) = (Vec::new(), check(response.error_code));
+        for data in response.responses.into_iter().flat_map(|topic| topic.partitions) {
+            let Some(&from) = asked.get(&data.partition_index) else { continue };
+            let problem = format!("cannot read {}-{} at offset {from}", self.topic.name, data.partition_index);
+            outcome = outcome.and(ApiError::check(data.error_code, Some(&problem)).map_err(Into::into));
+            self.positions.insert(data.partition_index, decode(data, from, &mut records)?);
+        }
+        if records.is_empty() { outcome.map(|()| records) } else { Ok(records) }
+    }
+}
+
+/// Adds the records from `next` on to `records`, and returns the offset after them.
+fn decode(data: PartitionData, mut next: i64, records: &mut Vec<Record>) -> Result<i64> {
+    for batch in Batches(data.records.unwrap_or_default()) {
+        let batch = batch?;
+        let reader = batch.records(MAX_DECOMPRESSED_BYTES)?;
+        for record in reader.iter().filter(|_| !batch.header().is_control()) {
+            let (record, share) = (record?, |bytes| reader.share(bytes));
+            if record.offset.0 >= next {
+                let headers = record.headers().map(|(name, value)| (share(name), value.map(share))).collect();
+                let (key, value) = (record.key.map(share), record.value.map(share));
+                records.push(Record {
+                    partition: data.partition_index,
+                    offset: record.offset.0,
+                    timestamp: record.timestamp,
+                    key,
+                    value,
+                    headers,
+                });
+            }
+        }
+        next = next.max(batch.header().end_offset().0);
+    }
+    Ok(next)
+}
+
+pub(crate) fn fetch_request(topic: &str, positions: &Positions, max_wait_ms: i32) -> FetchRequest {
+    let partitions = positions.iter().map(|(&partition, &offset)| {
+        FetchPartition::default()
+            .with_partition(partition)
+            .with_fetch_offset(offset)
+            .with_partition_max_bytes(PARTITION_FETCH_BYTES)
+    });
+    let topic = FetchTopic::default().with_topic(text(topic)).with_partitions(partitions.collect());
+    FetchRequest::default().with_max_wait_ms(max_wait_ms).with_min_bytes(1).with_topics(vec![topic])
+}
+
+impl Client {
+    /// The offset that `start` stands for in each of `partitions`.
+    pub async fn offsets(&self, topic: &str, partitions: &[i32], start: StartAt) -> Result<BTreeMap<i32, i64>> {
+        let attempt = || async {
+            let (topic, mut offsets) = (self.topic(topic).await?, Positions::new());
+            for &partition in partitions {
+                let leader = topic.partition(partition)?.leader;
+                let look_up = |timestamp| self.list_offset(&topic.name, partition, leader, timestamp);
+                let offset = match start {
+                    StartAt::Offset(offset) => offset,
+                    StartAt::Earliest => look_up(EARLIEST).await?,
+                    StartAt::Latest => look_up(LATEST).await?,
+                    // The end is asked for first, or a record written between the two questions would be missed.
+                    StartAt::Time(time) => match (look_up(LATEST).await?, look_up(time.max(0)).await?) {
+                        (end, ..0) => end,
+                        (_, found) => found,
+                    },
+                };
+                offsets.insert(partition, offset);
+            }
+            Ok(offsets)
+        };
+        self.backoff().retry(attempt).await
+    }
+
+    async fn list_offset(&self, topic: &str, partition: i32, leader: Option<NodeId>, timestamp: i64) -> Result<i64> {
+        let partition = ListOffsetsPartition::default().with_partition_index(partition).with_timestamp(timestamp);
+        let topic = ListOffsetsTopic::default().with_name(text(topic)).with_partitions(vec![partition]);
+        let request = ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(vec![topic]);
+        let answer = only(only(self.call(&self.address_of(leader)?, &request, 1..=7).await?.topics)?.partitions)?;
+        check(answer.error_code).map(|()| answer.offset)
+    }
+}

@@ -1,0 +1,269 @@
+//! Reading one topic as a member of a classic consumer group, beside any other client that uses the range assignor.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::{BufMut, Bytes};
+use floodmark_host::Address;
+use floodmark_wire::{Cursor, ErrorCode, Malformed, PutExt, text};
+use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
+use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
+use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
+use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopic;
+use kafka_protocol::messages::sync_group_request::SyncGroupRequestAssignment;
+use kafka_protocol::messages::*;
+use kafka_protocol::protocol::StrBytes;
+use tokio::time::Instant;
+
+use crate::consumer::Positions;
+use crate::{Client, ClientError, Consumer, Record, Result, StartAt, check};
+
+const SESSION_TIMEOUT: Duration = Duration::from_secs(10);
+const REBALANCE_TIMEOUT: Duration = Duration::from_secs(60);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Each record is delivered at least once: a position is committed only after [`Self::mark_done`].
+pub struct GroupConsumer {
+    client: Client,
+    group: GroupId,
+    topic: String,
+    /// For partitions in which the group has no offset.
+    start: StartAt,
+    coordinator: Option<Address>,
+    member_id: StrBytes,
+    generation: i32,
+    /// `None` between generations.
+    consumer: Option<Consumer>,
+    uncommitted: Positions,
+    next_heartbeat: Instant,
+}
+
+impl GroupConsumer {
+    pub fn new(client: Client, group: &str, topic: &str, start: StartAt) -> Self {
+        Self {
+            client,
+            group: text(group),
+            topic: topic.to_owned(),
+            start,
+            coordinator: None,
+            member_id: StrBytes::new(),
+            generation: -1,
+            consumer: None,
+            uncommitted: Positions::new(),
+            next_heartbeat: Instant::now(),
+        }
+    }
+
+    /// The next offset to read in each partition that this member has, once it has joined.
+    pub fn positions(&self) -> Option<&BTreeMap<i32, i64>> {
+        self.consumer.as_ref().map(Consumer::positions)
+    }
+
+    pub async fn poll(&mut self) -> Result<Vec<Record>> {
+        let mut backoff = self.client.backoff();
+        loop {
+            match (self.keep_membership().await, &mut self.consumer) {
+                (Ok(()), Some(consumer)) => return consumer.poll().await,
+                (Ok(()), None) => {}
+                (Err(error), _) => self.recover(error, &mut backoff).await?,
+            }
+        }
+    }
+
+    pub fn mark_done(&mut self, record: &Record) {
+        self.uncommitted.insert(record.partition, record.offset + 1);
+    }
+
+    /// Commits what is done, and leaves the group.
+    pub async fn close(mut self) -> Result<()> {
+        let mut backoff = self.client.backoff();
+        while let Err(error) = self.commit().await {
+            self.coordinator = None;
+            backoff.after(error).await?;
+        }
+        if let Some(coordinator) = self.coordinator.as_ref().filter(|_| !self.member_id.is_empty()) {
+            let request = LeaveGroupRequest::default().with_group_id(self.group).with_member_id(self.member_id);
+            // If this is lost, the session runs out instead.
+            let _ = self.client.call(coordinator, &request, 0..=2).await;
+        }
+        Ok(())
+    }
+
+    async fn keep_membership(&mut self) -> Result<()> {
+        if self.consumer.is_none() {
+            return self.join().await;
+        }
+        if self.next_heartbeat <= Instant::now() {
+            self.commit().await?;
+            let (coordinator, request) =
+                (self.coordinator().await?, HeartbeatRequest::default().with_group_id(self.group.clone()));
+            let request = request.with_generation_id(self.generation).with_member_id(self.member_id.clone());
+            check(self.client.call(&coordinator, &request, 0..=4).await?.error_code)?;
+            self.next_heartbeat = Instant::now() + HEARTBEAT_INTERVAL;
+        }
+        Ok(())
+    }
+
+    async fn recover(&mut self, error: ClientError, backoff: &mut crate::Backoff) -> Result<()> {
+        match error.code() {
+            Some(ErrorCode::UnknownMemberId) => self.member_id = StrBytes::new(),
+            Some(ErrorCode::RebalanceInProgress | ErrorCode::IllegalGeneration | ErrorCode::MemberIdRequired) => {}
+            _ => {
+                self.coordinator = None;
+                return backoff.after(error).await;
+            }
+        }
+        (self.consumer, self.uncommitted) = (None, Positions::new());
+        Ok(())
+    }
+
+    async fn coordinator(&mut self) -> Result<Address> {
+        if let Some(known) = &self.coordinator {
+            return Ok(known.clone());
+        }
+        let found =
+            self.client.call_any(&FindCoordinatorRequest::default().with_key(self.group.0.clone()), 0..=3).await?;
+        check(found.error_code)?;
+        Ok(self.coordinator.insert(Address::new(found.host.as_str(), found.port as u16)).clone())
+    }
+
+    async fn join(&mut self) -> Result<()> {
+        let coordinator = self.coordinator().await?;
+        let protocol = JoinGroupRequestProtocol::default()
+            .with_name("range".into())
+            .with_metadata(encode_subscription(&self.topic));
+        let request = JoinGroupRequest::default()
+            .with_group_id(self.group.clone())
+            .with_session_timeout_ms(SESSION_TIMEOUT.as_millis() as i32)
+            .with_rebalance_timeout_ms(REBALANCE_TIMEOUT.as_millis() as i32)
+            .with_member_id(self.member_id.clone())
+            .with_protocol_type("consumer".into())
+            .with_protocols(vec![protocol]);
+        let joined = self.client.call_slow(&coordinator, &request, 2..=6, REBALANCE_TIMEOUT).await?;
+        if !joined.member_id.is_empty() {
+            self.member_id = joined.member_id;
+        }
+        check(joined.error_code)?;
+        self.generation = joined.generation_id;
+
+        let request = SyncGroupRequest::default()
+            .with_group_id(self.group.clone())
+            .with_generation_id(self.generation)
+            .with_member_id(self.member_id.clone())
+            .with_assignments(self.assign(joined.members).await?);
+        let synced = self.client.call_slow(&coordinator, &request, 0..=4, REBALANCE_TIMEOUT).await?;
+        check(synced.error_code)?;
+        let positions =
+            self.starting_positions(&coordinator, decode_assignment(&synced.assignment, &self.topic)?).await?;
+        self.uncommitted.clone_from(&positions);
+        self.consumer = Some(Consumer::at(self.client.clone(), self.client.topic(&self.topic).await?, positions));
+        Ok(())
+    }
+
+    /// Gives each subscriber of each topic a run of its partitions. Only the leader is told of any members.
+    async fn assign(&self, members: Vec<JoinGroupResponseMember>) -> Result<Vec<SyncGroupRequestAssignment>> {
+        let mut subscribers: BTreeMap<&str, Vec<&StrBytes>> = BTreeMap::new();
+        for member in &members {
+            decode_subscription(&member.metadata)?
+                .into_iter()
+                .for_each(|topic| subscribers.entry(topic).or_default().push(&member.member_id));
+        }
+        let mut shares: BTreeMap<&StrBytes, Vec<(&str, Vec<i32>)>> = BTreeMap::new();
+        for (topic, mut ids) in subscribers {
+            let count = match self.client.topic(topic).await {
+                Err(error) if error.code() == Some(ErrorCode::UnknownTopicOrPartition) => 0,
+                found => found?.partitions.len(),
+            };
+            ids.sort();
+            let (mut partitions, members) = (0.., ids.len());
+            for (rank, id) in ids.into_iter().enumerate() {
+                let share = partitions.by_ref().take(count / members + usize::from(rank < count % members));
+                shares.entry(id).or_default().push((topic, share.collect()));
+            }
+        }
+        let assignment = |(id, share): (&StrBytes, Vec<_>)| {
+            SyncGroupRequestAssignment::default().with_member_id(id.clone()).with_assignment(encode_assignment(&share))
+        };
+        Ok(shares.into_iter().map(assignment).collect())
+    }
+
+    async fn starting_positions(&self, coordinator: &Address, partitions: Vec<i32>) -> Result<Positions> {
+        let topic =
+            OffsetFetchRequestTopic::default().with_name(text(&self.topic)).with_partition_indexes(partitions.clone());
+        let request = OffsetFetchRequest::default().with_group_id(self.group.clone()).with_topics(Some(vec![topic]));
+        let (response, mut positions) = (self.client.call(coordinator, &request, 2..=7).await?, Positions::new());
+        check(response.error_code)?;
+        for answer in response.topics.iter().flat_map(|topic| &topic.partitions) {
+            check(answer.error_code)?;
+            positions
+                .extend((answer.committed_offset >= 0).then_some((answer.partition_index, answer.committed_offset)));
+        }
+        let fresh: Vec<_> = partitions.into_iter().filter(|partition| !positions.contains_key(partition)).collect();
+        positions.extend(self.client.offsets(&self.topic, &fresh, self.start).await?);
+        Ok(positions)
+    }
+
+    async fn commit(&mut self) -> Result<()> {
+        if self.uncommitted.is_empty() {
+            return Ok(());
+        }
+        let coordinator = self.coordinator().await?;
+        let partitions = self.uncommitted.iter().map(|(&index, &offset)| {
+            OffsetCommitRequestPartition::default().with_partition_index(index).with_committed_offset(offset)
+        });
+        let request = OffsetCommitRequest::default()
+            .with_group_id(self.group.clone())
+            .with_generation_id_or_member_epoch(self.generation)
+            .with_member_id(self.member_id.clone())
+            .with_topics(vec![
+                OffsetCommitRequestTopic::default().with_name(text(&self.topic)).with_partitions(partitions.collect()),
+            ]);
+        let response = self.client.call(&coordinator, &request, 2..=8).await?;
+        response.topics.iter().flat_map(|topic| &topic.partitions).try_for_each(|answer| check(answer.error_code))?;
+        self.uncommitted.clear();
+        Ok(())
+    }
+}
+
+// The consumer protocol's messages, at version 0 and with no user data. Later versions only add fields at the end.
+
+fn encode_subscription(topic: &str) -> Bytes {
+    let mut out = Vec::new();
+    out.put_i16(0);
+    out.put_i32(1);
+    out.put_string(topic);
+    out.put_i32(-1);
+    out.into()
+}
+
+fn decode_subscription(bytes: &[u8]) -> std::result::Result<Vec<&str>, Malformed> {
+    let mut cursor = Cursor(bytes);
+    let (_version, count) = (cursor.i16()?, cursor.i32()?);
+    (0..count).map(|_| cursor.string()).collect()
+}
+
+fn encode_assignment(share: &[(&str, Vec<i32>)]) -> Bytes {
+    let mut out = Vec::new();
+    out.put_i16(0);
+    out.put_i32(share.len() as i32);
+    for (topic, partitions) in share {
+        out.put_string(topic);
+        out.put_i32(partitions.len() as i32);
+        partitions.iter().for_each(|&partition| out.put_i32(partition));
+    }
+    out.put_i32(-1);
+    out.into()
+}
+
+fn decode_assignment(bytes: &[u8], topic: &str) -> std::result::Result<Vec<i32>, Malformed> {
+    let (mut cursor, mut ours) = (Cursor(bytes), Vec::new());
+    let topics = if bytes.is_empty() { 0 } else { cursor.i16().and_then(|_version| cursor.i32())? };
+    for _ in 0..topics {
+        let is_ours = cursor.string()? == topic;
+        for _ in 0..cursor.i32()? {
+            let partition = cursor.i32()?;
+            ours.extend(is_ours.then_some(partition));
+        }
+    }
+    Ok(ours)
+}

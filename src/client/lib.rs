@@ -1,0 +1,61 @@
+//! A small Kafka client for the command line, the simulator and the benchmarks.
+//!
+//! It speaks only Kafka's protocol, so it works against Apache Kafka too, and it knows nothing of a broker's insides.
+//! It shares our reading of that protocol, so it is no judge of compatibility: other people's clients are.
+
+mod admin;
+mod client;
+mod connection;
+mod consumer;
+mod describe;
+mod group;
+mod partitioner;
+mod producer;
+
+pub use admin::NewTopic;
+pub use client::{Backoff, Client, ClientOptions, Cluster, PartitionInfo, TopicInfo};
+pub use connection::Connection;
+pub use consumer::{Consumer, Record, StartAt};
+pub use describe::{PartitionDescription, ReplicaDescription, TopicDescription};
+use floodmark_host::Address;
+use floodmark_wire::{ApiError, ErrorCode, Malformed};
+pub use group::GroupConsumer;
+pub use partitioner::Partitioner;
+pub use producer::{Acks, Delivery, NewRecord, Producer, ProducerOptions};
+
+pub type Result<T> = std::result::Result<T, ClientError>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error("cannot reach {address}: {cause}")]
+    Unreachable { address: Address, cause: String },
+    #[error("{0}")]
+    Refused(#[from] ApiError),
+    #[error("a broker's reply makes no sense: {0}")]
+    Malformed(#[from] Malformed),
+}
+
+impl ClientError {
+    pub fn code(&self) -> Option<ErrorCode> {
+        if let Self::Refused(error) = self { Some(error.code()) } else { None }
+    }
+
+    pub fn is_retriable(&self) -> bool {
+        matches!(self, Self::Unreachable { .. }) || self.code().is_some_and(|code| code.is_retriable())
+    }
+}
+
+impl From<ErrorCode> for ClientError {
+    fn from(code: ErrorCode) -> Self {
+        Self::Refused(code.into())
+    }
+}
+
+fn check(error_code: i16) -> Result<()> {
+    Ok(ApiError::check(error_code, None)?)
+}
+
+/// The one entry that a reply should have.
+fn only<T>(entries: impl IntoIterator<Item = T>) -> Result<T> {
+    Ok(entries.into_iter().next().ok_or(Malformed::new("it lacks what was asked for"))?)
+}

@@ -1,0 +1,180 @@
+//! Writing to one topic. With acks=all the producer is idempotent, so its retries write nothing twice.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use floodmark_wire::records::{BatchBuilder, Codec, Sequenced};
+use floodmark_wire::{ApiError, ErrorCode, NodeId, ProducerEpoch, ProducerId, text};
+use futures_util::future::join_all;
+use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
+use kafka_protocol::messages::{InitProducerIdRequest, ProduceRequest};
+use serde::Serialize;
+
+use crate::partitioner::partition_for_key;
+use crate::{Client, Partitioner, Result, TopicInfo, check, only};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Acks {
+    None = 0,
+    Leader = 1,
+    #[default]
+    All = -1,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ProducerOptions {
+    pub acks: Acks,
+    pub codec: Codec,
+    pub partitioner: Partitioner,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct NewRecord<'a> {
+    pub key: Option<&'a [u8]>,
+    pub value: Option<&'a [u8]>,
+    pub headers: &'a [(&'a [u8], Option<&'a [u8]>)],
+}
+
+/// One batch that was written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Delivery {
+    pub partition: i32,
+    /// Of its first record. Unknown with acks=0.
+    pub offset: Option<i64>,
+    pub records: i32,
+}
+
+pub struct Producer {
+    client: Client,
+    options: ProducerOptions,
+    topic: TopicInfo,
+    identity: Option<(ProducerId, ProducerEpoch)>,
+    next_sequences: BTreeMap<i32, i32>,
+    batches: BTreeMap<i32, BatchBuilder>,
+    /// Counts records for round-robin, and flushes for records without a key.
+    turn: u64,
+}
+
+/// Sealed batches and their record counts, by partition.
+type Sealed = BTreeMap<i32, (Bytes, i32)>;
+
+impl Producer {
+    /// Creates the topic if it is missing and the brokers allow that.
+    pub async fn new(client: Client, topic: &str, options: ProducerOptions) -> Result<Self> {
+        let names = [topic];
+        let topic = only(client.backoff().retry(|| client.cluster(Some(&names), true)).await?.topics)?;
+        topic.partition(if let Partitioner::Fixed(index) = options.partitioner { index } else { 0 })?;
+        let turn = if options.partitioner == Partitioner::RoundRobin { 0 } else { client.host.random() >> 1 };
+        Ok(Self {
+            client,
+            options,
+            topic,
+            identity: None,
+            next_sequences: BTreeMap::new(),
+            batches: BTreeMap::new(),
+            turn,
+        })
+    }
+
+    /// Adds a record to its partition's batch, to be sent by the next [`Self::flush`].
+    pub fn push(&mut self, record: NewRecord<'_>) {
+        let count = self.topic.partitions.len() as u64;
+        let partition = match (self.options.partitioner, record.key) {
+            (Partitioner::Fixed(index), _) => index as u64,
+            (Partitioner::Key, Some(key)) => partition_for_key(key, count as u32).into(),
+            (Partitioner::Key | Partitioner::RoundRobin, _) => self.turn % count,
+            (Partitioner::Random, _) => self.client.host.random() % count,
+        };
+        self.turn += u64::from(self.options.partitioner == Partitioner::RoundRobin);
+        let now_ms = self.client.host.wall_clock_ms();
+        self.batches.entry(partition as i32).or_default().push_with_headers(
+            now_ms,
+            record.key,
+            record.value,
+            record.headers,
+        );
+    }
+
+    /// Sends all that was pushed. After an error some of it may have been written, and the rest is dropped.
+    pub async fn flush(&mut self) -> Result<Vec<Delivery>> {
+        let batches = std::mem::take(&mut self.batches);
+        if self.options.acks == Acks::All && self.identity.is_none() && !batches.is_empty() {
+            self.identity = Some(self.client.backoff().retry(|| new_identity(&self.client)).await?);
+            self.next_sequences.clear();
+        }
+        self.turn += u64::from(self.options.partitioner == Partitioner::Key);
+        let sealed =
+            batches.into_iter().map(|(partition, builder)| (partition, self.seal(partition, builder))).collect();
+        // Nobody knows which sequences were used, so the next batch goes out under a new id.
+        self.deliver(sealed).await.inspect_err(|_| self.identity = None)
+    }
+
+    fn seal(&mut self, partition: i32, mut builder: BatchBuilder) -> (Bytes, i32) {
+        let (count, next) = (builder.count(), self.next_sequences.entry(partition).or_default());
+        let producer = self.identity.map(|(id, epoch)| Sequenced { id, epoch, base_sequence: *next });
+        *next = producer.map_or(0, |producer| producer.sequence_after(count));
+        (builder.finish(self.options.codec, producer).to_bytes(), count)
+    }
+
+    async fn deliver(&mut self, mut unsent: Sealed) -> Result<Vec<Delivery>> {
+        let (mut deliveries, mut backoff) = (Vec::new(), self.client.backoff());
+        while !unsent.is_empty() {
+            let mut by_leader: BTreeMap<Option<NodeId>, Sealed> = BTreeMap::new();
+            for (&partition, batch) in &unsent {
+                by_leader.entry(self.topic.partition(partition)?.leader).or_default().insert(partition, batch.clone());
+            }
+            let mut failure = None;
+            for outcomes in join_all(by_leader.iter().map(|(&leader, batches)| self.send(leader, batches))).await {
+                for outcome in outcomes.unwrap_or_else(|error| vec![Err(error)]) {
+                    match outcome {
+                        Ok(delivery) => deliveries.extend(unsent.remove(&delivery.partition).map(|_| delivery)),
+                        Err(error) if error.is_retriable() => failure = Some(error),
+                        Err(error) => return Err(error),
+                    }
+                }
+            }
+            if !unsent.is_empty() {
+                backoff.after(failure.unwrap_or(ErrorCode::UnknownServerError.into())).await?;
+                if let Ok(topic) = self.client.topic(&self.topic.name).await {
+                    self.topic = topic;
+                }
+            }
+        }
+        Ok(deliveries)
+    }
+
+    async fn send(&self, leader: Option<NodeId>, batches: &Sealed) -> Result<Vec<Result<Delivery>>> {
+        let partitions = batches.iter().map(|(&index, (bytes, _))| {
+            PartitionProduceData::default().with_index(index).with_records(Some(bytes.clone()))
+        });
+        let topic =
+            TopicProduceData::default().with_name(text(&self.topic.name)).with_partition_data(partitions.collect());
+        let request = ProduceRequest::default()
+            .with_acks(self.options.acks as i16)
+            .with_timeout_ms(self.client.broker_timeout_ms())
+            .with_topic_data(vec![topic]);
+        let (address, versions) = (self.client.address_of(leader)?, 7..=12);
+        let delivery = |partition, offset| Delivery {
+            partition,
+            offset,
+            records: batches.get(&partition).map_or(0, |batch| batch.1),
+        };
+        if self.options.acks == Acks::None {
+            let mut connection = self.client.check_out(&address).await?;
+            connection.send(&request, connection.version::<ProduceRequest>(versions)?).await?;
+            self.client.check_in(&address, connection);
+            return Ok(batches.keys().map(|&partition| Ok(delivery(partition, None))).collect());
+        }
+        let answers = only(self.client.call(&address, &request, versions).await?.responses)?.partition_responses;
+        let outcomes = answers.iter().map(|answer| {
+            ApiError::check(answer.error_code, answer.error_message.as_deref())?;
+            Ok(delivery(answer.index, Some(answer.base_offset)))
+        });
+        Ok(outcomes.collect())
+    }
+}
+
+async fn new_identity(client: &Client) -> Result<(ProducerId, ProducerEpoch)> {
+    let response = client.call_any(&InitProducerIdRequest::default().with_transactional_id(None), 0..=4).await?;
+    check(response.error_code).map(|()| (ProducerId(response.producer_id.0), ProducerEpoch(response.producer_epoch)))
+}

@@ -1,0 +1,27 @@
+//! Node and topic settings, under Kafka's names: one table of them, and the properties files that set them.
+//!
+//! Text is checked against the table once, on its way into [`Values`]; the typed [`NodeConfig`] and [`TopicConfig`]
+//! are read from there. This crate opens no file and knows nothing of how a setting is put to use.
+
+mod foreign;
+mod listeners;
+mod node;
+mod properties;
+mod quorum;
+mod setting;
+pub mod table;
+mod topic;
+mod values;
+
+pub use listeners::{Endpoint, Listeners};
+pub use node::{GroupConfig, NodeConfig, ReplicationConfig, Timers};
+pub use properties::{Properties, Property};
+pub use quorum::{Roles, Seed};
+pub use setting::{Kind, Setting, Support};
+pub use topic::{Source, Synonym, TopicConfig, TopicOverrides, TopicSetting, check_topic_setting};
+pub use values::Values;
+
+/// One line that names the setting, its value and what is wrong.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct ConfigError(pub String);

@@ -1,0 +1,174 @@
+//! A node's settings, typed.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use floodmark_wire::NodeId;
+
+use crate::table::*;
+use crate::{ConfigError, Listeners, Properties, Roles, Seed, Values, quorum};
+
+/// The table in [`crate::table`] says what each field means.
+#[derive(Clone, Debug)]
+pub struct NodeConfig {
+    pub node_id: Option<NodeId>,
+    pub reserved_max_id: NodeId,
+    pub rack: Option<String>,
+    pub roles: Roles,
+    /// Empty for a node that is its own quorum.
+    pub seeds: Vec<Seed>,
+    pub listeners: Listeners,
+    pub log_dirs: Vec<PathBuf>,
+    pub metadata_dir: PathBuf,
+    pub snapshot_bytes: u64,
+    pub timers: Timers,
+    pub controlled_shutdown: bool,
+    pub replication: ReplicationConfig,
+    pub groups: GroupConfig,
+    pub auto_create_topics: bool,
+    pub delete_topics: bool,
+    pub default_partitions: i32,
+    pub default_replication_factor: i16,
+    pub max_request_bytes: usize,
+    pub max_connection_idle: Duration,
+    pub max_fetch_bytes: usize,
+    pub fetch_session_slots: usize,
+    pub partition_page_limit: usize,
+    pub values: Values,
+    /// A line for each key that nobody knows.
+    pub warnings: Vec<String>,
+    /// The keys that were set, are Kafka's, and do nothing here.
+    pub without_effect: Vec<String>,
+}
+
+/// Failure detection. Everything scales with the session timeout, so a noisy host needs one setting.
+#[derive(Clone, Copy, Debug)]
+pub struct Timers {
+    pub session_timeout: Duration,
+    pub heartbeat_interval: Duration,
+    /// The shortest wait before a voter campaigns. The longest is twice this.
+    pub election_timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ReplicationConfig {
+    pub max_lag: Duration,
+    pub fetch_partition_bytes: usize,
+    pub fetch_reply_bytes: usize,
+    pub checkpoint_interval: Duration,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct GroupConfig {
+    pub topic_partitions: i32,
+    pub topic_replication_factor: i16,
+    pub topic_segment_bytes: i32,
+    pub commit_timeout: Duration,
+    pub max_offset_metadata_bytes: usize,
+    pub initial_rebalance_delay: Duration,
+    pub min_session_timeout: Duration,
+    pub max_session_timeout: Duration,
+    pub max_size: usize,
+}
+
+impl NodeConfig {
+    pub fn new(properties: &Properties) -> Result<Self, ConfigError> {
+        let mut warnings = Vec::new();
+        let (values, without_effect) = Values::check(properties, &mut warnings)?;
+        let node_id = quorum::read_node_id(&values)?;
+        let seeds = quorum::read_seeds(&values)?;
+        let listeners = Listeners::read(&values)?;
+        let log_dirs = read_log_dirs(&values)?;
+        let is_alone_for_good = seeds.is_empty() && listeners.controller.is_empty();
+        Ok(Self {
+            node_id,
+            reserved_max_id: NodeId(values.get(&RESERVED_BROKER_MAX_ID)),
+            rack: values.text(&BROKER_RACK).map(str::to_owned),
+            roles: quorum::read_roles(&values, node_id, &seeds, &listeners)?,
+            seeds,
+            listeners,
+            metadata_dir: values.text(&METADATA_LOG_DIR).map_or_else(|| log_dirs[0].clone(), PathBuf::from),
+            log_dirs,
+            snapshot_bytes: values.get(&SNAPSHOT_BYTES),
+            timers: Timers::read(&values)?,
+            controlled_shutdown: values.get(&CONTROLLED_SHUTDOWN_ENABLE),
+            replication: ReplicationConfig {
+                max_lag: values.millis(&REPLICA_LAG_TIME_MAX_MS),
+                fetch_partition_bytes: values.get(&REPLICA_FETCH_MAX_BYTES),
+                fetch_reply_bytes: values.get(&REPLICA_FETCH_RESPONSE_MAX_BYTES),
+                checkpoint_interval: values.millis(&CHECKPOINT_INTERVAL_MS),
+            },
+            groups: GroupConfig::read(&values, is_alone_for_good),
+            auto_create_topics: values.get(&AUTO_CREATE_TOPICS_ENABLE),
+            delete_topics: values.get(&DELETE_TOPIC_ENABLE),
+            default_partitions: values.get(&NUM_PARTITIONS),
+            default_replication_factor: values.get(&DEFAULT_REPLICATION_FACTOR),
+            max_request_bytes: values.get(&SOCKET_REQUEST_MAX_BYTES),
+            max_connection_idle: values.millis(&CONNECTIONS_MAX_IDLE_MS),
+            max_fetch_bytes: values.get(&FETCH_MAX_BYTES),
+            fetch_session_slots: values.get(&FETCH_SESSION_SLOTS),
+            partition_page_limit: values.get(&PARTITION_PAGE_LIMIT),
+            values,
+            warnings,
+            without_effect,
+        })
+    }
+
+    /// The value of `name` on node `id` if that is not simply its default: what the user set, or what was worked out.
+    pub fn in_force(&self, name: &str, id: NodeId) -> Option<String> {
+        let derived = [
+            (&NODE_ID, id.to_string()),
+            (&BROKER_ID, id.to_string()),
+            (&BROKER_SESSION_TIMEOUT_MS, self.timers.session_timeout.as_millis().to_string()),
+            (&OFFSETS_TOPIC_REPLICATION_FACTOR, self.groups.topic_replication_factor.to_string()),
+        ];
+        let derived =
+            derived.into_iter().find(|(setting, value)| setting.name == name && setting.default != Some(value));
+        derived.map(|(_, value)| value).or_else(|| self.values.explicit(name).map(str::to_owned))
+    }
+}
+
+/// Never empty.
+fn read_log_dirs(values: &Values) -> Result<Vec<PathBuf>, ConfigError> {
+    let setting = if values.is_set(&LOG_DIRS) { &LOG_DIRS } else { &LOG_DIR };
+    let directories: Vec<PathBuf> = values.list(setting).map(PathBuf::from).collect();
+    if directories.is_empty() || (1..directories.len()).any(|at| directories[..at].contains(&directories[at])) {
+        return Err(values.error(setting, "expected one or more directories, each named once"));
+    }
+    Ok(directories)
+}
+
+impl Timers {
+    fn read(values: &Values) -> Result<Self, ConfigError> {
+        let mut session_timeout = values.millis(&BROKER_SESSION_TIMEOUT_MS);
+        let mut heartbeat_interval = (session_timeout / 10).min(Duration::from_millis(200));
+        if values.is_set(&BROKER_HEARTBEAT_INTERVAL_MS) {
+            heartbeat_interval = values.millis(&BROKER_HEARTBEAT_INTERVAL_MS);
+            if !values.is_set(&BROKER_SESSION_TIMEOUT_MS) {
+                session_timeout = session_timeout.max(heartbeat_interval * 9 / 2);
+            } else if heartbeat_interval >= session_timeout {
+                return Err(
+                    values.error(&BROKER_HEARTBEAT_INTERVAL_MS, "it must be less than broker.session.timeout.ms")
+                );
+            }
+        }
+        Ok(Self { session_timeout, heartbeat_interval, election_timeout: session_timeout / 10 })
+    }
+}
+
+impl GroupConfig {
+    fn read(values: &Values, is_alone_for_good: bool) -> Self {
+        let single_copy = is_alone_for_good && !values.is_set(&OFFSETS_TOPIC_REPLICATION_FACTOR);
+        Self {
+            topic_partitions: values.get(&OFFSETS_TOPIC_PARTITIONS),
+            topic_replication_factor: if single_copy { 1 } else { values.get(&OFFSETS_TOPIC_REPLICATION_FACTOR) },
+            topic_segment_bytes: values.get(&OFFSETS_TOPIC_SEGMENT_BYTES),
+            commit_timeout: values.millis(&OFFSETS_COMMIT_TIMEOUT_MS),
+            max_offset_metadata_bytes: values.get(&OFFSET_METADATA_MAX_BYTES),
+            initial_rebalance_delay: values.millis(&GROUP_INITIAL_REBALANCE_DELAY_MS),
+            min_session_timeout: values.millis(&GROUP_MIN_SESSION_TIMEOUT_MS),
+            max_session_timeout: values.millis(&GROUP_MAX_SESSION_TIMEOUT_MS),
+            max_size: values.get(&GROUP_MAX_SIZE),
+        }
+    }
+}

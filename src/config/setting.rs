@@ -1,0 +1,97 @@
+//! What is known about one setting.
+
+#[derive(Debug)]
+pub struct Setting {
+    pub name: &'static str,
+    pub kind: Kind,
+    pub default: Option<&'static str>,
+    pub support: Support,
+    pub doc: &'static str,
+}
+
+/// A type with its range. Numbers carry their least value.
+#[derive(Clone, Copy, Debug)]
+pub enum Kind {
+    Bool,
+    Short(i16),
+    Int(i32),
+    Long(i64),
+    /// From 0 to 1.
+    Ratio,
+    Text,
+    OneOf(&'static [&'static str]),
+    List,
+    ListOf(&'static [&'static str]),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Support {
+    Full,
+    /// Checked, stored and reported, but without effect. Setting it earns a notice.
+    NoEffect,
+    /// Anything but the default would be a promise of safety that is not kept, so it is refused.
+    DefaultOnly,
+}
+
+impl Setting {
+    /// The value in its usual spelling, or what is wrong with it.
+    pub(crate) fn check(&self, value: &str) -> Result<String, String> {
+        let value = self.kind.check(value.trim())?;
+        match self.default {
+            Some(default) if self.support == Support::DefaultOnly && value != default => {
+                Err(format!("Floodmark supports only the default, {default}"))
+            }
+            _ => Ok(value),
+        }
+    }
+}
+
+impl Kind {
+    fn check(self, value: &str) -> Result<String, String> {
+        let whole = |least: i64, most: i64| match value.parse::<i64>() {
+            Ok(number) if (least..=most).contains(&number) => Ok(number.to_string()),
+            _ if least == i64::MIN => Err("expected a whole number".to_owned()),
+            _ => Err(format!("expected a whole number from {least} to {most}")),
+        };
+        let one_of = |choices: &[&str], value: &str| match choices.contains(&value) {
+            true => Ok(value.to_owned()),
+            false => Err(format!("expected one of {}", choices.join(", "))),
+        };
+        match self {
+            Self::Bool => one_of(&["true", "false"], &value.to_ascii_lowercase()),
+            Self::Short(least) => whole(least.into(), i16::MAX.into()),
+            Self::Int(least) => whole(least.into(), i32::MAX.into()),
+            Self::Long(least) => whole(least, i64::MAX),
+            Self::Ratio => match value.parse::<f64>() {
+                Ok(0.0..=1.0) => Ok(value.to_owned()),
+                _ => Err("expected a number from 0 to 1".to_owned()),
+            },
+            Self::OneOf(choices) => one_of(choices, value),
+            Self::ListOf(choices) => {
+                Ok(split_list(value).map(|item| one_of(choices, item)).collect::<Result<Vec<_>, _>>()?.join(","))
+            }
+            // Taken literally, either of these would quietly name some other directory or host.
+            Self::Text | Self::List if value.starts_with(['"', '\'', '“', '‘']) => {
+                Err("quotes would become part of the value; remove them".to_owned())
+            }
+            Self::Text | Self::List if value.contains(" #") || value.contains("\t#") => {
+                Err("a comment must be on a line of its own".to_owned())
+            }
+            Self::Text | Self::List => Ok(value.to_owned()),
+        }
+    }
+}
+
+pub(crate) fn split_list(value: &str) -> impl Iterator<Item = &str> {
+    value.split(',').map(str::trim).filter(|item| !item.is_empty())
+}
+
+/// "; did you mean …?" if one of `names` is a likely spelling of `key`, and otherwise nothing.
+pub(crate) fn suggestion<'a>(key: &str, names: impl Iterator<Item = &'a str>) -> String {
+    let key = key.to_ascii_lowercase().replace(['_', '-'], ".");
+    let within_reach = names.filter(|name| name.len().abs_diff(key.len()) <= 3);
+    match within_reach.map(|name| (strsim::damerau_levenshtein(&key, name), name)).min() {
+        Some((distance, name)) if distance <= (key.len() / 4).clamp(1, 3) => format!("; did you mean {name}?"),
+        _ => String::new(),
+    }
+}

@@ -1,0 +1,129 @@
+//! This node's view of the committed metadata, and those who want to hear when it changes.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use floodmark_host::watch;
+use floodmark_metadata::{Change, Image};
+use floodmark_raft::{self as raft, Batch, Subscriber};
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+
+use crate::protocol::News;
+
+/// A node outside the quorum that falls further behind than this is sent the whole image.
+const MAX_RECENT_BYTES: usize = 2 << 20;
+const BATCH_OVERHEAD_BYTES: usize = 128;
+
+pub struct Feed {
+    image: watch::Sender<Arc<Image>>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    recent: VecDeque<Batch>,
+    recent_bytes: usize,
+    listeners: Vec<mpsc::UnboundedSender<Update>>,
+}
+
+#[derive(Clone)]
+pub struct Update {
+    pub image: Arc<Image>,
+    /// What led here from the image before, or `None` if anything may have changed.
+    pub changes: Option<Arc<[Change]>>,
+}
+
+impl Default for Feed {
+    fn default() -> Self {
+        Self { image: watch::Sender::new(Arc::default()), state: Mutex::default() }
+    }
+}
+
+impl Feed {
+    pub fn image(&self) -> Arc<Image> {
+        self.image.borrow().clone()
+    }
+
+    pub fn images(&self) -> watch::Receiver<Arc<Image>> {
+        self.image.subscribe()
+    }
+
+    /// The current image, and then every update in order. The control plane never waits for the listener.
+    pub fn updates(&self) -> (Arc<Image>, mpsc::UnboundedReceiver<Update>) {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        let mut state = self.state.lock();
+        state.listeners.push(sender);
+        (self.image(), receiver)
+    }
+
+    pub(crate) fn news_after(&self, version: u64) -> News {
+        let (state, image) = (self.state.lock(), self.image());
+        match state.recent.len().checked_sub(image.version.saturating_sub(version) as usize) {
+            Some(first) => News::Batches(state.recent.range(first..).cloned().collect()),
+            None => {
+                let records = image.records().map(|record| encode(&Change::Put(record))).collect();
+                News::Everything { version: image.version, records }
+            }
+        }
+    }
+
+    pub(crate) fn take_news(&self, news: News) -> Result<(), String> {
+        match news {
+            News::Batches(batches) => batches.iter().try_for_each(|batch| self.apply(batch)),
+            News::Everything { version, records } => self.reset(version, &records),
+        }
+    }
+
+    fn publish(&self, state: &mut State, image: Image, changes: Option<Arc<[Change]>>) {
+        let update = Update { image: Arc::new(image), changes };
+        self.image.send(update.image.clone());
+        state.listeners.retain(|listener| listener.send(update.clone()).is_ok());
+    }
+}
+
+impl Subscriber for Feed {
+    fn reset(&self, version: u64, records: &[raft::Change]) -> Result<(), String> {
+        let mut image = Image::default();
+        image.version = version;
+        for record in records {
+            image.apply(&decode(record)?);
+        }
+        let mut state = self.state.lock();
+        (state.recent, state.recent_bytes) = (VecDeque::new(), 0);
+        self.publish(&mut state, image, None);
+        Ok(())
+    }
+
+    fn apply(&self, batch: &Batch) -> Result<(), String> {
+        let changes: Arc<[Change]> = batch.changes.iter().map(decode).collect::<Result<_, _>>()?;
+        let mut image = Image::clone(&self.image());
+        if batch.based_on != image.version {
+            return Err(format!("metadata for version {} arrived at version {}", batch.based_on, image.version));
+        }
+        changes.iter().for_each(|change| image.apply(change));
+        image.version += 1;
+
+        let mut state = self.state.lock();
+        state.recent_bytes += batch.size_bytes() + BATCH_OVERHEAD_BYTES;
+        state.recent.push_back(batch.clone());
+        while state.recent_bytes > MAX_RECENT_BYTES
+            && let Some(oldest) = state.recent.pop_front()
+        {
+            state.recent_bytes -= oldest.size_bytes() + BATCH_OVERHEAD_BYTES;
+        }
+        self.publish(&mut state, image, Some(changes));
+        Ok(())
+    }
+}
+
+pub(crate) fn encode(change: &Change) -> raft::Change {
+    let (key, value) = change.encode();
+    raft::Change { key: key.into(), value: value.map(Into::into) }
+}
+
+fn decode(change: &raft::Change) -> Result<Change, String> {
+    Change::decode(&change.key, change.value.as_deref()).map_err(|problem| {
+        format!("a metadata record cannot be read, perhaps because a newer version wrote it: {problem}")
+    })
+}

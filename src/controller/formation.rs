@@ -1,0 +1,147 @@
+//! How a voter comes to be in the quorum, with no format step.
+//!
+//! The founders form the quorum only when every one of them says that it is empty. Otherwise two wiped nodes out of
+//! three could found a new cluster, and the survivor would delete its data to match. Everyone else joins.
+
+use std::time::Duration;
+
+use floodmark_config::Seed;
+use floodmark_host::Address;
+use floodmark_raft::Status;
+use floodmark_wire::{NodeId, compact};
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
+
+use crate::protocol::{History, Reply, Request, Standing};
+use crate::{Link, Voter, explain_wait};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(5);
+
+/// What the founders' answers call for.
+#[derive(Debug, PartialEq, Eq)]
+enum Step {
+    Found,
+    Join,
+    Wait(String),
+    Fail(String),
+}
+
+impl Voter {
+    /// Ends once this voter is in a quorum that has a leader, or can never be.
+    pub async fn take_seat(&self, link: &Link) {
+        let reason = Mutex::new("the other founders of the quorum".to_owned());
+        explain_wait(self.found_or_join(link, &reason), || reason.lock().clone()).await;
+        explain_wait(self.seek_leader(), || link.describe_search()).await;
+    }
+
+    async fn found_or_join(&self, link: &Link, reason: &Mutex<String>) {
+        let (me, mut status, mut pause) = (self.quorum.voter(), self.quorum.status(), FIRST_PAUSE);
+        let is_seated = |status: &Status| {
+            status.addresses.contains_key(&me)
+                && status.voters.iter().all(|voter| voter.node != me.node || *voter == me)
+        };
+        while !is_seated(&status.borrow()) {
+            let answers = self.probe_founders().await;
+            match next_step(self.standing(), &answers) {
+                Step::Found => {
+                    let founders = answers
+                        .into_iter()
+                        .filter_map(|(seed, answer)| Some((answer.ok()?.voter, seed.address.to_string())));
+                    if let Err(error) = self.quorum.found(founders.collect()).await {
+                        *reason.lock() = format!("a chance to found the quorum: {error}");
+                    }
+                }
+                Step::Join => {
+                    *reason.lock() = "the quorum to admit this node, which takes a majority of its voters".to_owned();
+                    let outcome = link
+                        .call::<()>(Request::Join(me, self.address.clone()), self.control.config.timers.session_timeout)
+                        .await;
+                    tracing::debug!("asked to join the quorum: {outcome:?}");
+                }
+                Step::Wait(what) => *reason.lock() = what,
+                Step::Fail(problem) => return self.control.fatal.raise(problem),
+            }
+            let _ = timeout(pause, status.wait_until(is_seated)).await;
+            pause = (pause * 3 / 2).min(self.control.config.timers.heartbeat_interval);
+        }
+    }
+
+    /// When a whole cluster starts there is no leader to wait for, so campaign early, the lowest id first.
+    async fn seek_leader(&self) {
+        let (me, mut status) = (self.quorum.voter(), self.quorum.status());
+        let rank = status.borrow().voters.iter().position(|&voter| voter == me);
+        let campaign = async {
+            let interval = self.control.config.timers.election_timeout / 5;
+            for _ in 0..10 {
+                let Some(rank) = rank else { break };
+                sleep(interval * (rank as u32 + 1)).await;
+                let _ = self.quorum.campaign().await;
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            () = status.wait_until(|status| status.leader.is_some()) => {}
+            () = campaign => {}
+        }
+    }
+
+    async fn probe_founders(&self) -> Vec<(Seed, Result<Standing, String>)> {
+        let (me, seeds) = (self.standing(), &self.control.config.seeds);
+        if seeds.is_empty() {
+            return vec![(Seed { id: None, address: self.address.clone() }, Ok(me))];
+        }
+        let probe = |seed: Seed| async move {
+            let answer = if seed.id == Some(NodeId(me.voter.node)) { Ok(me) } else { self.probe(&seed.address).await };
+            (seed, answer)
+        };
+        join_all(seeds.iter().cloned().map(probe)).await
+    }
+
+    async fn probe(&self, address: &Address) -> Result<Standing, String> {
+        let call = self.control.peers.call(address, &Request::Probe);
+        match timeout(self.control.config.timers.session_timeout, call).await {
+            Ok(Ok(Reply::Done { result: Ok(standing), .. })) => {
+                compact::decode(&standing).map_err(|error| error.to_string())
+            }
+            Ok(Err(error)) => Err(error.to_string()),
+            _ => Err("no answer".to_owned()),
+        }
+    }
+}
+
+fn next_step(me: Standing, answers: &[(Seed, Result<Standing, String>)]) -> Step {
+    let standings = || answers.iter().filter_map(|(_, answer)| answer.as_ref().ok());
+    if me.history == History::InQuorum || standings().any(|founder| founder.history == History::InQuorum) {
+        return Step::Join;
+    }
+    let obstacle = |(seed, answer): &(Seed, Result<Standing, String>)| {
+        let problem = match answer {
+            Err(error) => error.clone(),
+            Ok(founder) if seed.id.is_some_and(|id| id.0 != founder.voter.node) => {
+                format!("node {} answers there", founder.voter)
+            }
+            Ok(founder) if founder.history == History::Lost => "it has data, and its quorum files are gone".to_owned(),
+            Ok(founder) if standings().filter(|other| other.voter.node == founder.voter.node).count() > 1 => {
+                format!("another founder has the id {} too", founder.voter)
+            }
+            Ok(_) => return None,
+        };
+        Some(format!("{}{} ({problem})", seed.id.map_or(String::new(), |id| format!("node {id} at ")), seed.address))
+    };
+    let obstacles: Vec<String> = answers.iter().filter_map(obstacle).collect();
+    if me.history == History::Lost
+        && standings().filter(|founder| founder.history == History::Lost).count() == answers.len()
+    {
+        Step::Fail(
+            "the data directories belong to a cluster whose quorum files are gone; check metadata.log.dir".to_owned(),
+        )
+    } else if !obstacles.is_empty() {
+        Step::Wait(format!("every founder, to form the quorum; not ready: {}", obstacles.join(", ")))
+    } else if standings().map(|founder| founder.voter).min() == Some(me.voter) {
+        Step::Found
+    } else {
+        Step::Wait("the founder with the lowest id to form the quorum".to_owned())
+    }
+}

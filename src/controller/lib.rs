@@ -1,0 +1,36 @@
+//! The control plane: the decisions of `floodmark-metadata` run on the quorum, and each node's link to whichever
+//! voter is the active controller.
+//!
+//! All of it runs on the control plane's thread. It hands the data path immutable images and shares no lock with it.
+//! This crate knows nothing of logs or of clients.
+
+mod active;
+mod feed;
+mod formation;
+mod link;
+mod liveness;
+mod protocol;
+mod voter;
+mod waiting;
+
+use std::sync::Arc;
+
+use floodmark_config::NodeConfig;
+use floodmark_host::{Fatal, Host};
+use floodmark_peer::Peers;
+
+pub use feed::{Feed, Update};
+pub use link::Link;
+pub use voter::{Voter, VoterOptions};
+pub use waiting::explain_wait;
+
+/// What every part of a node's control plane shares.
+#[derive(Clone)]
+pub struct Control {
+    /// Spawns onto the control plane.
+    pub host: Host,
+    pub config: Arc<NodeConfig>,
+    pub peers: Arc<Peers>,
+    pub feed: Arc<Feed>,
+    pub fatal: Fatal,
+}

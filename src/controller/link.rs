@@ -1,0 +1,154 @@
+//! A node's link to the active controller, wherever that is.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use floodmark_host::{Address, watch};
+use floodmark_metadata::decide::{BrokerLife, Decision};
+use floodmark_wire::{ApiError, ErrorCode, NodeId, compact};
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use tokio::time::{sleep, timeout};
+
+use crate::protocol::{Reply, Request};
+use crate::voter::FOLLOW_WAIT;
+use crate::{Control, Voter};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+
+/// Every call keeps trying until a controller answers; callers that cannot wait for ever add a timeout. Clones are
+/// cheap.
+#[derive(Clone)]
+pub struct Link(Arc<Inner>);
+
+struct Inner {
+    control: Control,
+    /// This node's own seat, if it has one. It knows the leader sooner than anyone could say.
+    voter: Option<Arc<Voter>>,
+    /// Where a controller last answered, or was last said to be.
+    hint: watch::Sender<Option<Address>>,
+    /// Why each address last failed.
+    failures: Mutex<BTreeMap<Address, String>>,
+}
+
+impl Link {
+    pub fn new(control: &Control, voter: Option<Arc<Voter>>) -> Self {
+        Self(Arc::new(Inner {
+            control: control.clone(),
+            voter,
+            hint: watch::Sender::new(None),
+            failures: Mutex::default(),
+        }))
+    }
+
+    /// Has the controller decide. Returns its reply, and the version of an image that holds the outcome.
+    pub async fn submit<D: Decision<Reply: Send + 'static>>(&self, decision: D) -> Result<(D::Reply, u64), ApiError> {
+        let (link, request) = (self.clone(), Request::Decide(decision.into()));
+        let patience = 3 * self.0.control.config.timers.session_timeout;
+        // On the control plane, so that no pooled connection depends on a busy data thread.
+        self.0.control.host.spawn(async move { link.call(request, patience).await }).await
+    }
+
+    /// Keeps `broker` active. Ends only if another process has taken its id.
+    pub async fn send_heartbeats(self, broker: BrokerLife) {
+        let timers = self.0.control.config.timers;
+        loop {
+            if let Err(error) = self.call::<()>(Request::Heartbeat(broker), timers.session_timeout / 3).await {
+                return self.0.control.fatal.raise(error);
+            }
+            sleep(timers.heartbeat_interval).await;
+        }
+    }
+
+    /// Keeps the feed of a node outside the quorum up to date.
+    pub async fn follow_metadata(self) {
+        let Control { feed, config, fatal, .. } = &self.0.control;
+        loop {
+            let news =
+                self.call(Request::Follow(feed.image().version), FOLLOW_WAIT + config.timers.session_timeout).await;
+            if let Err(problem) = news.map_err(|error| error.to_string()).and_then(|(news, _)| feed.take_news(news)) {
+                return fatal.raise(problem);
+            }
+        }
+    }
+
+    /// The active controller, as far as this node knows. Only voters do.
+    pub fn controller_id(&self) -> Option<NodeId> {
+        let leader = self.0.voter.as_ref()?.quorum.status().borrow().leader?;
+        Some(NodeId(leader.node))
+    }
+
+    /// Completes "waiting for …" when no controller answers.
+    pub fn describe_search(&self) -> String {
+        let failures: Vec<_> =
+            self.0.failures.lock().iter().map(|(address, why)| format!("; {address}: {why}")).collect();
+        format!("a controller, which takes a majority of the voters{}", failures.concat())
+    }
+
+    /// An attempt that gets no answer within `patience` is made again, so `request` may arrive more than once.
+    pub(crate) async fn call<T: DeserializeOwned>(
+        &self,
+        request: Request,
+        patience: Duration,
+    ) -> Result<(T, u64), ApiError> {
+        let Inner { control, hint, failures, .. } = &*self.0;
+        let seeds = control.config.seeds.iter().map(|seed| seed.address.clone());
+        let (mut guesses, mut pause) = (seeds.cycle().skip(control.host.random() as usize % 64), FIRST_PAUSE);
+        loop {
+            let target = self.believed_controller().or_else(|| guesses.next());
+            if let Some(target) = &target {
+                let reply = tokio::select! {
+                    biased;
+                    reply = timeout(patience, self.send(target, &request)) => reply.unwrap_or(Err("no answer".to_owned())),
+                    () = self.controller_moved_from(Some(target)) => continue,
+                };
+                let (next, why) = match reply {
+                    Ok(Reply::Done { result, version }) => {
+                        hint.send_if_different(Some(target.clone()));
+                        failures.lock().clear();
+                        let unreadable = |problem| {
+                            ApiError::new(
+                                ErrorCode::UnknownServerError,
+                                format!("the controller's reply is unreadable: {problem}"),
+                            )
+                        };
+                        return Ok((compact::decode(&result?).map_err(unreadable)?, version));
+                    }
+                    Ok(Reply::NotController(next)) => (next, "it is up, and not the controller".to_owned()),
+                    Err(why) => (None, why),
+                };
+                hint.send_if_modified(|hint| {
+                    (hint.is_none() || hint.as_ref() == Some(target)) && std::mem::replace(hint, next) != *hint
+                });
+                failures.lock().insert(target.clone(), why);
+            }
+            let _ = timeout(pause, self.controller_moved_from(self.believed_controller().as_ref())).await;
+            pause = (2 * pause).min(control.config.timers.election_timeout / 5);
+        }
+    }
+
+    async fn send(&self, target: &Address, request: &Request) -> Result<Reply, String> {
+        match &self.0.voter {
+            Some(voter) if voter.address == *target => Ok(voter.handle(request.clone()).await),
+            _ => self.0.control.peers.call(target, request).await.map_err(|error| error.to_string()),
+        }
+    }
+
+    fn believed_controller(&self) -> Option<Address> {
+        self.0.voter.as_ref().and_then(|voter| voter.leader_address()).or_else(|| self.0.hint.borrow().clone())
+    }
+
+    /// Ends when the controller is believed to be somewhere other than `known`.
+    async fn controller_moved_from(&self, known: Option<&Address>) {
+        let (mut hint, mut status) =
+            (self.0.hint.subscribe(), self.0.voter.as_ref().map(|voter| voter.quorum.status()));
+        while self.believed_controller().is_none_or(|believed| Some(&believed) == known) {
+            tokio::select! {
+                biased;
+                () = hint.next_change() => {}
+                Some(()) = async { Some(status.as_mut()?.next_change().await) } => {}
+            }
+        }
+    }
+}

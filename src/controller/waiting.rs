@@ -1,0 +1,18 @@
+//! Saying what a node is waiting for, without a word when the wait is short.
+
+use std::time::Duration;
+
+const FIRST_NOTICE: Duration = Duration::from_secs(1);
+const LONGEST_SILENCE: Duration = Duration::from_secs(60);
+
+/// Awaits `future`, and logs "waiting for `reason`" at growing intervals meanwhile.
+pub async fn explain_wait<T>(future: impl Future<Output = T>, reason: impl Fn() -> String) -> T {
+    let (mut future, mut silence) = (std::pin::pin!(future), FIRST_NOTICE);
+    loop {
+        match tokio::time::timeout(silence, &mut future).await {
+            Ok(value) => return value,
+            Err(_) => tracing::info!("waiting for {}", reason()),
+        }
+        silence = LONGEST_SILENCE.min(4 * silence);
+    }
+}

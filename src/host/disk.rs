@@ -1,0 +1,132 @@
+//! Files and directories. Every call may block; syncs belong in [`Host::blocking`](crate::Host::blocking).
+
+use std::any::Any;
+use std::fmt;
+use std::io::{self, IoSlice};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub trait Disk: Send + Sync {
+    /// Opens a file for reading and writing.
+    fn open(&self, path: &Path, mode: OpenMode) -> io::Result<Arc<dyn File>>;
+    fn create_dir_all(&self, path: &Path) -> io::Result<()>;
+    /// The names in a directory, sorted.
+    fn list(&self, directory: &Path) -> io::Result<Vec<String>>;
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+    fn remove_file(&self, path: &Path) -> io::Result<()>;
+    fn remove_dir_all(&self, path: &Path) -> io::Result<()>;
+    /// Makes the creations, renames and removals in a directory durable.
+    fn sync_dir(&self, path: &Path) -> io::Result<()>;
+    /// Takes an exclusive lock, or fails with [`io::ErrorKind::WouldBlock`] if another process holds it.
+    fn lock(&self, path: &Path) -> io::Result<FileLock>;
+}
+
+pub trait File: Any + Send + Sync {
+    fn size(&self) -> io::Result<u64>;
+    fn read_exact_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
+    /// Like `read_exact_at`, but fails with [`io::ErrorKind::WouldBlock`] instead of waiting for the device.
+    fn read_cached_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
+    fn write_all_at(&self, parts: &mut [IoSlice<'_>], position: u64) -> io::Result<()>;
+    fn truncate(&self, size: u64) -> io::Result<()>;
+    fn sync(&self) -> io::Result<()>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OpenMode {
+    Existing,
+    CreateIfMissing,
+    /// Creates the file, or empties it.
+    Replace,
+}
+
+/// Held for as long as the lock should be.
+pub type FileLock = Box<dyn Any + Send + Sync>;
+
+impl dyn Disk {
+    /// The whole of a file that cannot rightly exceed `limit` bytes, or `None` if there is no such file.
+    pub fn read(&self, path: &Path, limit: u64) -> DiskResult<Option<Vec<u8>>> {
+        let file = match self.open(path, OpenMode::Existing) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            opened => opened.during("open", path)?,
+        };
+        let size = file.size().during("read", path)?;
+        if size > limit {
+            return Err(DiskError::damaged(path, format!("it holds {size} bytes, over the limit of {limit}")));
+        }
+        let mut content = vec![0; size as usize];
+        file.read_exact_at(&mut content, 0).during("read", path)?;
+        Ok(Some(content))
+    }
+
+    /// Replaces a file so that a crash at any point leaves either the old content or the new.
+    pub fn replace(&self, path: &Path, content: &[u8]) -> DiskResult<()> {
+        let mut temporary = path.as_os_str().to_owned();
+        temporary.push(".tmp");
+        let temporary = PathBuf::from(temporary);
+        let file = self.open(&temporary, OpenMode::Replace).during("create", &temporary)?;
+        file.write_all_at(&mut [IoSlice::new(content)], 0).during("write", &temporary)?;
+        file.sync().during("sync", &temporary)?;
+        self.rename(&temporary, path).during("replace", path)?;
+        self.sync_parent(path)
+    }
+
+    /// Removes a file that may not exist.
+    pub fn discard(&self, path: &Path) -> DiskResult<()> {
+        match self.remove_file(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed.during("remove", path),
+        }
+    }
+
+    pub fn sync_parent(&self, path: &Path) -> DiskResult<()> {
+        let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        self.sync_dir(parent).during("sync", parent)
+    }
+}
+
+pub type DiskResult<T> = Result<T, DiskError>;
+
+/// A failed disk operation, with the file that it was for.
+#[derive(Debug)]
+pub struct DiskError {
+    action: &'static str,
+    path: PathBuf,
+    cause: io::Error,
+}
+
+impl DiskError {
+    /// The file could be read, but does not hold what it should.
+    pub fn damaged(path: &Path, problem: impl fmt::Display) -> Self {
+        let cause = io::Error::new(io::ErrorKind::InvalidData, problem.to_string());
+        Self { action: "use", path: path.to_owned(), cause }
+    }
+
+    pub fn kind(&self) -> io::ErrorKind {
+        self.cause.kind()
+    }
+}
+
+impl fmt::Display for DiskError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "cannot {} {}: {}", self.action, self.path.display(), self.cause)
+    }
+}
+
+impl std::error::Error for DiskError {}
+
+impl From<DiskError> for io::Error {
+    fn from(error: DiskError) -> Self {
+        Self::new(error.kind(), error)
+    }
+}
+
+pub trait IoContext<T> {
+    /// Names the action, as a verb, and the file behind a failure.
+    fn during(self, action: &'static str, path: &Path) -> DiskResult<T>;
+}
+
+impl<T> IoContext<T> for io::Result<T> {
+    fn during(self, action: &'static str, path: &Path) -> DiskResult<T> {
+        self.map_err(|cause| DiskError { action, path: path.to_owned(), cause })
+    }
+}

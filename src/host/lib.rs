@@ -1,0 +1,102 @@
+//! All that a node needs from its machine: disk, network, wall clock, randomness and spawning.
+//!
+//! Everything else in a node reaches the outside through a [`Host`], which is what lets the simulator run whole
+//! nodes and replay them from a seed. Monotonic time is tokio's. This crate knows nothing of Kafka or Raft.
+//!
+//! For the same reason, every `select!` in a node is `biased`, and [`watch`] stands in for tokio's.
+
+mod disk;
+mod fatal;
+mod network;
+pub mod os;
+mod payload;
+mod task;
+pub mod watch;
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use tokio::sync::oneshot;
+
+pub use disk::{Disk, DiskError, DiskResult, File, FileLock, IoContext, OpenMode};
+pub use fatal::Fatal;
+pub use network::{Address, Listener, Network, Socket, SocketReader, SocketWriter};
+pub use payload::{Chunk, FileRange, Payload};
+pub use task::{Task, TaskSet};
+
+/// A handle to one machine. Clones are cheap.
+#[derive(Clone)]
+pub struct Host {
+    pub disk: Arc<dyn Disk>,
+    pub network: Arc<dyn Network>,
+    machine: Arc<dyn Machine>,
+    plane: Plane,
+}
+
+/// The part of a machine that is neither disk nor network.
+pub trait Machine: Send + Sync {
+    fn spawn(&self, plane: Plane, task: BoxFuture<'static, ()>);
+    fn spawn_blocking(&self, plane: Plane, job: Box<dyn FnOnce() + Send>);
+    fn wall_clock_ms(&self) -> i64;
+    fn random(&self) -> u64;
+    fn host_name(&self) -> String;
+}
+
+/// Where a task runs. The control plane has a thread of its own, so that load cannot delay a heartbeat.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Plane {
+    Control,
+    Data,
+}
+
+impl Host {
+    pub fn new(disk: Arc<dyn Disk>, network: Arc<dyn Network>, machine: Arc<dyn Machine>) -> Self {
+        Self { disk, network, machine, plane: Plane::Data }
+    }
+
+    /// The same machine, spawning onto `plane`.
+    pub fn on(&self, plane: Plane) -> Self {
+        Self { plane, ..self.clone() }
+    }
+
+    /// Runs `future` until it ends or the returned task is dropped.
+    pub fn spawn<T: Send + 'static>(&self, future: impl Future<Output = T> + Send + 'static) -> Task<T> {
+        let (task, driver) = Task::new(future);
+        self.machine.spawn(self.plane, Box::pin(driver));
+        task
+    }
+
+    /// Runs a job that waits for the disk. It starts at once, and runs to its end even if nobody awaits it.
+    pub fn blocking<T, F>(&self, job: F) -> impl Future<Output = T> + Send + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce() -> T + Send + 'static,
+    {
+        let (sender, receiver) = oneshot::channel();
+        self.machine.spawn_blocking(self.plane, Box::new(move || drop(sender.send(job()))));
+        async {
+            match receiver.await {
+                Ok(result) => result,
+                // The machine is going down, and the caller with it.
+                Err(_) => std::future::pending().await,
+            }
+        }
+    }
+
+    /// Milliseconds since the Unix epoch. It may jump; measure durations with `tokio::time::Instant`.
+    pub fn wall_clock_ms(&self) -> i64 {
+        self.machine.wall_clock_ms()
+    }
+
+    pub fn random(&self) -> u64 {
+        self.machine.random()
+    }
+
+    pub fn random_u128(&self) -> u128 {
+        u128::from(self.random()) << 64 | u128::from(self.random())
+    }
+
+    pub fn host_name(&self) -> String {
+        self.machine.host_name()
+    }
+}

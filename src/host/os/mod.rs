@@ -1,0 +1,96 @@
+//! The real machine.
+
+#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "this is the code that the rest must use")]
+
+mod disk;
+mod network;
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use futures_util::future::BoxFuture;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::runtime::{Builder, Handle, Runtime};
+
+pub use disk::OsDisk;
+
+use crate::{Host, Machine, Plane};
+
+/// Enough for the syncs and cold reads that one machine's disks can usefully serve at once.
+const MAX_BLOCKING_THREADS: usize = 32;
+
+/// The threads of a node: one per core for data, one for control, and a pool for jobs that wait for the disk.
+pub struct Runtimes {
+    data: Runtime,
+    control: Runtime,
+}
+
+impl Runtimes {
+    pub fn start() -> io::Result<Self> {
+        // Connections and log files both count against this limit, and its soft default is often 1,024.
+        let hard_limit = getrlimit(Resource::Nofile).maximum;
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: hard_limit, maximum: hard_limit });
+        let data = Builder::new_multi_thread()
+            .thread_name("data")
+            .max_blocking_threads(MAX_BLOCKING_THREADS)
+            .enable_all()
+            .build()?;
+        let control = Builder::new_multi_thread().thread_name("control").worker_threads(1).enable_all().build()?;
+        Ok(Self { data, control })
+    }
+
+    /// Runs `main` on the calling thread, then abandons whatever is still running.
+    pub fn run<T>(self, main: impl AsyncFnOnce(Host) -> T) -> T {
+        let host = host(self.data.handle().clone(), self.control.handle().clone());
+        let result = self.data.block_on(main(host));
+        self.data.shutdown_background();
+        self.control.shutdown_background();
+        result
+    }
+}
+
+/// A host on the caller's runtime, for clients and tests.
+pub fn current() -> Host {
+    host(Handle::current(), Handle::current())
+}
+
+fn host(data: Handle, control: Handle) -> Host {
+    Host::new(Arc::new(OsDisk), Arc::new(network::OsNetwork), Arc::new(OsMachine { data, control }))
+}
+
+struct OsMachine {
+    data: Handle,
+    control: Handle,
+}
+
+impl OsMachine {
+    fn runtime(&self, plane: Plane) -> &Handle {
+        match plane {
+            Plane::Control => &self.control,
+            Plane::Data => &self.data,
+        }
+    }
+}
+
+impl Machine for OsMachine {
+    fn spawn(&self, plane: Plane, task: BoxFuture<'static, ()>) {
+        self.runtime(plane).spawn(task);
+    }
+
+    fn spawn_blocking(&self, plane: Plane, job: Box<dyn FnOnce() + Send>) {
+        self.runtime(plane).spawn_blocking(job);
+    }
+
+    fn wall_clock_ms(&self) -> i64 {
+        SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or(Duration::ZERO).as_millis() as i64
+    }
+
+    fn random(&self) -> u64 {
+        rand::random()
+    }
+
+    fn host_name(&self) -> String {
+        rustix::system::uname().nodename().to_string_lossy().into_owned()
+    }
+}

@@ -1,0 +1,86 @@
+//! Bytes on their way to a socket, gathered without copying.
+
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::File;
+
+#[derive(Clone, Default)]
+pub struct Payload {
+    chunks: Vec<Chunk>,
+    len: usize,
+}
+
+#[derive(Clone)]
+pub enum Chunk {
+    Memory(Bytes),
+    /// Read by the kernel as it is sent, so the range must not change in the meantime.
+    File(FileRange),
+}
+
+#[derive(Clone)]
+pub struct FileRange {
+    pub file: Arc<dyn File>,
+    pub position: u64,
+    pub len: usize,
+}
+
+impl Payload {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub fn push(&mut self, bytes: Bytes) {
+        if !bytes.is_empty() {
+            self.len += bytes.len();
+            self.chunks.push(Chunk::Memory(bytes));
+        }
+    }
+
+    pub fn push_file(&mut self, range: FileRange) {
+        self.len += range.len;
+        self.chunks.push(Chunk::File(range));
+    }
+
+    pub fn append(&mut self, mut other: Self) {
+        self.len += other.len;
+        self.chunks.append(&mut other.chunks);
+    }
+
+    pub fn chunks(&self) -> &[Chunk] {
+        &self.chunks
+    }
+
+    /// Everything in one buffer. This copies, and may wait for the disk.
+    pub fn to_bytes(&self) -> io::Result<Bytes> {
+        if let [Chunk::Memory(only)] = self.chunks() {
+            return Ok(only.clone());
+        }
+        let mut all = Vec::with_capacity(self.len);
+        for chunk in &self.chunks {
+            match chunk {
+                Chunk::Memory(bytes) => all.extend_from_slice(bytes),
+                Chunk::File(range) => {
+                    let start = all.len();
+                    all.resize(start + range.len, 0);
+                    range.file.read_exact_at(&mut all[start..], range.position)?;
+                }
+            }
+        }
+        Ok(all.into())
+    }
+}
+
+impl From<Bytes> for Payload {
+    fn from(bytes: Bytes) -> Self {
+        let mut payload = Self::default();
+        payload.push(bytes);
+        payload
+    }
+}

@@ -1,0 +1,148 @@
+//! Brokers: their ids, their lives, and their share of the producer ids.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use floodmark_host::Address;
+use floodmark_wire::{ApiError, BrokerEpoch, DirectoryId, ErrorCode, IncarnationId, NodeId, ProducerId};
+use serde::{Deserialize, Serialize};
+
+use super::{Decision, Draft};
+use crate::{Broker, BrokerState, Image, Loss, Record};
+
+const PRODUCER_ID_BLOCK: i64 = 1000;
+
+/// One life of one broker's process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BrokerLife {
+    pub id: NodeId,
+    pub epoch: BrokerEpoch,
+}
+
+impl BrokerLife {
+    /// The broker's record, if this is still the life that is registered.
+    pub fn find(self, image: &Image) -> Result<&Arc<Broker>, ApiError> {
+        image.broker(self.id).filter(|broker| broker.epoch == self.epoch).ok_or_else(|| {
+            ApiError::new(ErrorCode::StaleBrokerEpoch, format!("another process has registered as broker {}", self.id))
+        })
+    }
+
+    pub fn is_active(self, image: &Image) -> bool {
+        image.active_broker(self.id).is_some_and(|broker| broker.epoch == self.epoch)
+    }
+}
+
+impl Broker {
+    pub fn life(&self) -> BrokerLife {
+        BrokerLife { id: self.id, epoch: self.epoch }
+    }
+}
+
+/// Gives an id to a broker that has none. Asking again for the same directory gives the same id.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GenerateNodeId {
+    pub directory: DirectoryId,
+    pub above: NodeId,
+}
+
+impl Decision for GenerateNodeId {
+    type Reply = NodeId;
+
+    fn decide(self, draft: &mut Draft<'_>) -> Result<NodeId, ApiError> {
+        let image = draft.image();
+        if let Some(&id) = image.generated_node_ids.get(&self.directory) {
+            return Ok(id);
+        }
+        let taken = image.generated_node_ids.values().copied().chain(image.brokers().map(|broker| broker.id));
+        let highest = taken.fold(self.above, NodeId::max);
+        if highest.next() == highest {
+            return Err(ApiError::new(ErrorCode::InvalidRequest, format!("there is no id above {highest}")));
+        }
+        draft.put(Record::GeneratedNodeId(self.directory, highest.next()));
+        Ok(highest.next())
+    }
+}
+
+/// Begins a broker's new life, fenced. The sweep then takes away every leadership and ISR seat of the old one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Register {
+    pub id: NodeId,
+    pub incarnation: IncarnationId,
+    pub directories: Vec<DirectoryId>,
+    pub endpoints: BTreeMap<String, Address>,
+    pub rack: Option<String>,
+    pub default_min_isr: u32,
+    /// The epoch of the last life, if that ended with everything synced.
+    pub clean_stop_epoch: Option<BrokerEpoch>,
+}
+
+impl Decision for Register {
+    type Reply = BrokerEpoch;
+
+    fn decide(self, draft: &mut Draft<'_>) -> Result<BrokerEpoch, ApiError> {
+        let Self { id, incarnation, directories, endpoints, rack, default_min_isr, clean_stop_epoch } = self;
+        let mut epoch = BrokerEpoch(draft.image().version as i64 + 1);
+        let mut loss = None;
+        if let Some(previous) = draft.image().broker(id) {
+            if previous.incarnation == incarnation {
+                return Ok(previous.epoch);
+            }
+            // A directory's lock admits one process, so holding the same ones proves that the last life is over.
+            let has_same_disks = previous.directories.iter().all(|directory| directories.contains(directory));
+            if !has_same_disks && previous.state == BrokerState::Active {
+                let problem = format!("a live broker with other data directories already has the id {id}");
+                return Err(ApiError::new(ErrorCode::DuplicateBrokerRegistration, problem));
+            }
+            let new_loss = match has_same_disks {
+                true => (clean_stop_epoch != Some(previous.epoch)).then_some(Loss::Unsynced),
+                false => Some(Loss::Everything),
+            };
+            (epoch, loss) = (epoch.max(previous.epoch.next()), previous.loss.max(new_loss));
+        }
+        let (state, is_swept) = (BrokerState::Fenced, false);
+        let broker =
+            Broker { id, epoch, incarnation, directories, endpoints, rack, default_min_isr, state, loss, is_swept };
+        draft.put(Record::Broker(Arc::new(broker)));
+        Ok(epoch)
+    }
+}
+
+/// Activates, fences or stops a broker. A change that is not possible yet, or any more, is passed over.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SetBrokerState {
+    pub broker: BrokerLife,
+    pub state: BrokerState,
+}
+
+impl Decision for SetBrokerState {
+    type Reply = ();
+
+    fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
+        let broker = self.broker.find(draft.image())?;
+        let is_possible = match (broker.state, self.state) {
+            // Until the sweep ends, some partition may still name it as leader in an epoch that it has lost.
+            (BrokerState::Fenced, BrokerState::Active) => broker.is_swept,
+            (BrokerState::Stopped, _) => false,
+            (old, new) => old != new,
+        };
+        if is_possible {
+            draft.put(Record::Broker(Arc::new(Broker { state: self.state, is_swept: false, ..Broker::clone(broker) })));
+        }
+        Ok(())
+    }
+}
+
+/// A block of producer ids that nobody else will ever be given.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AllocateProducerIds;
+
+impl Decision for AllocateProducerIds {
+    type Reply = Range<i64>;
+
+    fn decide(self, draft: &mut Draft<'_>) -> Result<Range<i64>, ApiError> {
+        let first = draft.image().next_producer_id.0;
+        draft.put(Record::NextProducerId(ProducerId(first + PRODUCER_ID_BLOCK)));
+        Ok(first..first + PRODUCER_ID_BLOCK)
+    }
+}

@@ -1,0 +1,50 @@
+//! A leader's changes to its partition's ISR (KIP-497).
+
+use floodmark_wire::{ApiError, LeaderEpoch, NodeId, PartitionEpoch, PartitionId};
+use serde::{Deserialize, Serialize};
+
+use super::{BrokerLife, Decision, Draft};
+use crate::Partition;
+
+/// There is no verdict in the reply: the leader learns the outcome from the partition's next record.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AlterIsr {
+    pub leader: BrokerLife,
+    pub proposals: Vec<(PartitionId, IsrProposal)>,
+}
+
+/// A compare-and-set on the two epochs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct IsrProposal {
+    pub leader_epoch: LeaderEpoch,
+    pub partition_epoch: PartitionEpoch,
+    /// Each in the life that was seen to catch up: a later one may have come back with less (KIP-903).
+    pub add: Vec<BrokerLife>,
+    pub remove: Vec<NodeId>,
+}
+
+impl Decision for AlterIsr {
+    type Reply = ();
+
+    fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
+        self.leader.find(draft.image())?;
+        for (id, proposal) in self.proposals {
+            let Some(old) = draft.image().partition(id).cloned() else { continue };
+            let assumed = (Some(self.leader.id), proposal.leader_epoch, proposal.partition_epoch);
+            if assumed != (old.leader, old.leader_epoch, old.partition_epoch) {
+                continue;
+            }
+            let may_join = |broker: &BrokerLife| broker.is_active(draft.image()) && old.replicas.contains(&broker.id);
+            let mut new = Partition::clone(&old);
+            if proposal.add.iter().all(may_join) && !proposal.remove.contains(&self.leader.id) {
+                let is_added = |id: &NodeId| proposal.add.iter().any(|broker| broker.id == *id);
+                let stays = |id: &NodeId| old.in_sync_replicas.contains(id) && !proposal.remove.contains(id);
+                new.set_in_sync_replicas(old.replicas.iter().copied().filter(|id| stays(id) || is_added(id)).collect());
+            }
+            // A refusal raises the partition epoch too, or a copy still in flight could be accepted after the leader
+            // had stopped waiting for the replicas in it.
+            draft.update_partition(id, &old, new);
+        }
+        Ok(())
+    }
+}

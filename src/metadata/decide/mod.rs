@@ -1,0 +1,116 @@
+//! The controller's decisions. Each is a request that works on a [`Draft`] and gives a reply, which its caller holds
+//! back until the draft's changes have committed.
+
+mod brokers;
+mod elections;
+mod isr;
+mod placement;
+#[cfg(test)]
+mod tests;
+mod topics;
+
+use std::sync::Arc;
+
+use floodmark_wire::{ApiError, PartitionId, compact};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub use brokers::{AllocateProducerIds, BrokerLife, GenerateNodeId, Register, SetBrokerState};
+pub use elections::{LogReports, ReportLogs, awaits_log_comparison, sweep};
+pub use isr::{AlterIsr, IsrProposal};
+pub use topics::{CreatePartitions, CreateTopic, DeleteTopic, Layout, check_topic_name};
+
+use crate::{Change, Image, Partition, Record};
+
+/// Decisions stop being added to a batch at this size, so that committing one never holds up the quorum for long.
+const FULL_BATCH_BYTES: usize = 512 << 10;
+
+/// The next batch: its changes, and the image as it will be if they commit.
+pub struct Draft<'a> {
+    image: Image,
+    changes: Vec<Change>,
+    bytes: usize,
+    reports: &'a mut LogReports,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(image: Image, reports: &'a mut LogReports) -> Self {
+        Self { image, changes: Vec::new(), bytes: 0, reports }
+    }
+
+    pub fn image(&self) -> &Image {
+        &self.image
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.bytes >= FULL_BATCH_BYTES
+    }
+
+    pub fn into_changes(self) -> Vec<Change> {
+        self.changes
+    }
+
+    pub fn put(&mut self, record: Record) {
+        self.push(Change::Put(record));
+    }
+
+    fn push(&mut self, change: Change) {
+        let (key, value) = change.encode();
+        self.bytes += key.len() + value.map_or(0, |value| value.len());
+        self.image.apply(&change);
+        self.changes.push(change);
+    }
+
+    /// Replaces a partition's record, raising the epochs that the difference calls for.
+    fn update_partition(&mut self, id: PartitionId, old: &Partition, mut new: Partition) {
+        new.partition_epoch = old.partition_epoch.next();
+        if new.leader != old.leader {
+            new.leader_epoch = old.leader_epoch.next();
+        }
+        self.put(Record::Partition(id, Arc::new(new)));
+    }
+}
+
+pub trait Decision: Into<Command> {
+    type Reply: Serialize + DeserializeOwned;
+
+    /// A refusal leaves the draft as it was.
+    fn decide(self, draft: &mut Draft<'_>) -> Result<Self::Reply, ApiError>;
+}
+
+macro_rules! commands {
+    ($($name:ident),* $(,)?) => {
+        /// Any decision, on its way to the controller. Nodes exchange these, so new ones go at the end.
+        #[derive(Clone, Debug, Serialize, Deserialize)]
+        pub enum Command {
+            $($name($name)),*
+        }
+
+        $(impl From<$name> for Command {
+            fn from(decision: $name) -> Self {
+                Self::$name(decision)
+            }
+        })*
+
+        impl Command {
+            /// The reply is that of the decision, encoded.
+            pub fn decide(self, draft: &mut Draft<'_>) -> Result<Vec<u8>, ApiError> {
+                match self {
+                    $(Self::$name(decision) => decision.decide(draft).map(|reply| compact::encode(&reply))),*
+                }
+            }
+        }
+    };
+}
+
+commands!(
+    GenerateNodeId,
+    Register,
+    SetBrokerState,
+    AllocateProducerIds,
+    AlterIsr,
+    ReportLogs,
+    CreateTopic,
+    DeleteTopic,
+    CreatePartitions,
+);

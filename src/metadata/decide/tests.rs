@@ -1,0 +1,293 @@
+use std::collections::BTreeMap;
+
+use floodmark_wire::*;
+
+use super::*;
+use crate::{BrokerState, Change};
+
+const FIRST: PartitionId = PartitionId { topic: TopicId(1), index: 0 };
+
+/// A controller with no quorum: each batch commits at once.
+#[derive(Default)]
+struct Cluster {
+    image: Image,
+    reports: LogReports,
+    lives: u128,
+    largest_batch: usize,
+}
+
+enum Stop {
+    Clean,
+    Killed,
+    Wiped,
+}
+
+fn ids(nodes: &[NodeId]) -> Vec<i32> {
+    nodes.iter().map(|id| id.0).collect()
+}
+
+impl Cluster {
+    fn with_brokers(count: i32) -> Self {
+        let mut cluster = Self::default();
+        (1..=count).for_each(|id| cluster.restart(id, Stop::Clean));
+        cluster
+    }
+
+    /// Brokers 1, 2 and 3 hold one partition, whose min ISR is 2.
+    fn with_partition() -> Self {
+        let mut cluster = Self::with_brokers(3);
+        cluster.create("t", 1, 3).unwrap();
+        cluster
+    }
+
+    fn commit<T>(&mut self, work: impl FnOnce(&mut Draft<'_>) -> T) -> T {
+        let mut draft = Draft::new(self.image.clone(), &mut self.reports);
+        let reply = work(&mut draft);
+        sweep(&mut draft);
+        self.largest_batch = self.largest_batch.max(draft.bytes);
+        draft.into_changes().iter().for_each(|change| self.image.apply(change));
+        self.image.version += 1;
+        reply
+    }
+
+    fn decide<D: Decision>(&mut self, decision: D) -> Result<D::Reply, ErrorCode> {
+        self.commit(|draft| decision.decide(draft)).map_err(|error| error.code())
+    }
+
+    fn life(&self, id: i32) -> BrokerLife {
+        self.image.broker(NodeId(id)).unwrap().life()
+    }
+
+    fn registration(&mut self, id: i32, stop: Stop) -> Register {
+        self.lives += 1;
+        let previous = self.image.broker(NodeId(id));
+        let kept = previous.filter(|_| !matches!(stop, Stop::Wiped)).map(|broker| broker.directories.clone());
+        Register {
+            id: NodeId(id),
+            incarnation: IncarnationId(self.lives),
+            directories: kept.unwrap_or(vec![DirectoryId(self.lives)]),
+            endpoints: BTreeMap::new(),
+            rack: None,
+            default_min_isr: 2,
+            clean_stop_epoch: previous.filter(|_| matches!(stop, Stop::Clean)).map(|broker| broker.epoch),
+        }
+    }
+
+    fn restart(&mut self, id: i32, stop: Stop) {
+        let registration = self.registration(id, stop);
+        self.decide(registration).unwrap();
+        self.set(id, BrokerState::Active);
+    }
+
+    fn set(&mut self, id: i32, state: BrokerState) {
+        self.decide(SetBrokerState { broker: self.life(id), state }).unwrap();
+    }
+
+    fn fence(&mut self, brokers: &[i32]) {
+        brokers.iter().for_each(|&id| self.set(id, BrokerState::Fenced));
+    }
+
+    fn create(&mut self, name: &str, partitions: i32, replication_factor: i16) -> Result<(), ErrorCode> {
+        let (id, layout) =
+            (TopicId(self.image.topics().count() as u128 + 1), Layout::Spread { partitions, replication_factor });
+        self.decide(CreateTopic { id, name: name.into(), layout, overrides: [].into(), validate_only: false }).map(drop)
+    }
+
+    fn partition(&self) -> &Partition {
+        self.image.partition(FIRST).unwrap()
+    }
+
+    /// The leader, the ISR and the eligible replicas.
+    fn standing(&self) -> (i32, Vec<i32>, Vec<i32>) {
+        let partition = self.partition();
+        (NodeId::to_wire(partition.leader), ids(&partition.in_sync_replicas), ids(&partition.eligible_replicas))
+    }
+
+    fn proposal(&self, add: &[i32], remove: &[i32]) -> AlterIsr {
+        let Partition { leader, leader_epoch, partition_epoch, .. } = *self.partition();
+        let (add, remove) =
+            (add.iter().map(|&id| self.life(id)).collect(), remove.iter().copied().map(NodeId).collect());
+        let proposal = IsrProposal { leader_epoch, partition_epoch, add, remove };
+        AlterIsr { leader: self.life(leader.unwrap().0), proposals: vec![(FIRST, proposal)] }
+    }
+
+    fn report(&mut self, id: i32, end_offset: i64) {
+        let end = EpochEnd { epoch: Some(LeaderEpoch(0)), end_offset: Offset(end_offset) };
+        self.decide(ReportLogs { broker: self.life(id), logs: vec![(FIRST, self.partition().leader_epoch, end)] })
+            .unwrap();
+    }
+}
+
+#[test]
+fn the_first_eligible_replica_in_assignment_order_is_elected() {
+    let mut cluster = Cluster::with_brokers(4);
+    let layout = Layout::Assigned(vec![[2, 4, 3, 1].map(NodeId).into()]);
+    cluster
+        .decide(CreateTopic { id: FIRST.topic, name: "t".into(), layout, overrides: [].into(), validate_only: false })
+        .unwrap();
+    cluster.fence(&[4]);
+    assert_eq!(cluster.partition().leader_epoch, LeaderEpoch(0));
+    cluster.set(4, BrokerState::Active);
+    cluster.fence(&[2]);
+    assert_eq!((cluster.standing(), cluster.partition().leader_epoch), ((3, vec![3, 1], vec![]), LeaderEpoch(1)));
+}
+
+#[test]
+fn leaders_and_replicas_spread_evenly_across_small_topics() {
+    let mut cluster = Cluster::with_brokers(5);
+    (0..20).for_each(|topic| cluster.create(&format!("t{topic}"), 2, 3).unwrap());
+    let count = |cluster: &Cluster, test: &dyn Fn(&Partition) -> bool| {
+        cluster.image.partitions().filter(|(_, each)| test(each)).count()
+    };
+    for id in (1..=5).map(NodeId) {
+        assert_eq!(count(&cluster, &|partition| partition.leader == Some(id)), 8);
+        assert_eq!(count(&cluster, &|partition| partition.replicas.contains(&id)), 24);
+    }
+    cluster.fence(&[1]);
+    (2..=5).for_each(|id| assert_eq!(count(&cluster, &|partition| partition.leader == Some(NodeId(id))), 10));
+}
+
+#[test]
+fn a_fenced_broker_makes_up_the_replication_factor_but_not_the_isr() {
+    let mut cluster = Cluster::with_brokers(3);
+    cluster.fence(&[1]);
+    assert_eq!(cluster.create("t", 1, 4), Err(ErrorCode::InvalidReplicationFactor));
+    cluster.create("t", 1, 3).unwrap();
+    assert_eq!((ids(&cluster.partition().replicas), cluster.standing()), (vec![2, 3, 1], (2, vec![2, 3], vec![])));
+}
+
+#[test]
+fn a_new_life_ends_the_old_ones_leadership_and_a_retry_keeps_its_epoch() {
+    let mut cluster = Cluster::with_partition();
+    let (old, registration) = (cluster.life(1), cluster.registration(1, Stop::Killed));
+    let epoch = cluster.decide(registration.clone()).unwrap();
+    assert!(epoch > old.epoch);
+    assert_eq!(cluster.decide(registration), Ok(epoch));
+    assert_eq!(cluster.standing(), (2, vec![2, 3], vec![]));
+    assert_eq!(
+        cluster.decide(SetBrokerState { broker: old, state: BrokerState::Active }),
+        Err(ErrorCode::StaleBrokerEpoch)
+    );
+}
+
+#[test]
+fn a_second_broker_cannot_take_a_live_ones_id() {
+    let mut cluster = Cluster::with_brokers(1);
+    let twin = cluster.registration(1, Stop::Wiped);
+    assert_eq!(cluster.decide(twin), Err(ErrorCode::DuplicateBrokerRegistration));
+}
+
+#[test]
+fn a_deposed_leaders_delayed_shrink_is_ignored() {
+    let mut cluster = Cluster::with_partition();
+    let delayed = cluster.proposal(&[], &[2, 3]);
+    cluster.fence(&[1]);
+    cluster.decide(delayed).unwrap();
+    assert_eq!(cluster.standing(), (2, vec![2, 3], vec![]));
+}
+
+#[test]
+fn a_refused_proposal_cannot_land_later() {
+    let mut cluster = Cluster::with_partition();
+    cluster.fence(&[3]);
+    let add = cluster.proposal(&[3], &[]);
+    cluster.decide(add.clone()).unwrap();
+    cluster.set(3, BrokerState::Active);
+    cluster.decide(add).unwrap();
+    assert_eq!(cluster.standing(), (1, vec![1, 2], vec![]));
+    cluster.decide(cluster.proposal(&[3], &[])).unwrap();
+    assert_eq!(cluster.standing(), (1, vec![1, 2, 3], vec![]));
+}
+
+#[test]
+fn a_replica_that_restarted_after_catching_up_is_not_admitted() {
+    let mut cluster = Cluster::with_partition();
+    cluster.decide(cluster.proposal(&[], &[3])).unwrap();
+    let add = cluster.proposal(&[3], &[]);
+    cluster.restart(3, Stop::Killed);
+    cluster.decide(add).unwrap();
+    assert_eq!(cluster.standing(), (1, vec![1, 2], vec![]));
+}
+
+#[test]
+fn the_last_replica_standing_does_not_lead_after_losing_its_page_cache() {
+    let mut cluster = Cluster::with_partition();
+    cluster.fence(&[3, 2, 1]);
+    assert_eq!(cluster.standing(), (-1, vec![], vec![2, 1]));
+    cluster.restart(1, Stop::Killed);
+    cluster.restart(3, Stop::Clean);
+    assert_eq!(cluster.standing(), (-1, vec![], vec![2]));
+    cluster.restart(2, Stop::Clean);
+    assert_eq!((cluster.standing(), cluster.partition().lossy_epoch), ((2, vec![2], vec![]), None));
+}
+
+#[test]
+fn with_nobody_eligible_the_longest_log_leads_once_all_have_reported() {
+    let mut cluster = Cluster::with_partition();
+    (1..=3).for_each(|id| cluster.restart(id, Stop::Killed));
+    cluster.report(1, 90);
+    cluster.report(3, 95);
+    assert_eq!(cluster.standing().0, -1);
+    cluster.report(2, 100);
+    assert_eq!(cluster.standing(), (2, vec![2], vec![]));
+    assert_eq!(cluster.partition().lossy_epoch, Some(cluster.partition().leader_epoch));
+}
+
+#[test]
+fn a_stale_replica_does_not_lead_when_the_complete_ones_were_wiped() {
+    let mut cluster = Cluster::with_partition();
+    cluster.fence(&[3, 2, 1]);
+    (1..=2).for_each(|id| cluster.restart(id, Stop::Wiped));
+    cluster.restart(3, Stop::Clean);
+    (1..=3).for_each(|id| cluster.report(id, 0));
+    assert_eq!(cluster.standing().0, -1);
+}
+
+#[test]
+fn a_large_sweep_goes_in_chunks_and_the_broker_returns_only_after_it() {
+    let mut cluster = Cluster::with_brokers(3);
+    (0..3).for_each(|topic| cluster.create(&format!("t{topic}"), 8000, 3).unwrap());
+    cluster.fence(&[1]);
+    assert!(!cluster.image.broker(NodeId(1)).unwrap().is_swept);
+    cluster.set(1, BrokerState::Active);
+    assert!(cluster.image.active_broker(NodeId(1)).is_none());
+    while !cluster.image.broker(NodeId(1)).unwrap().is_swept {
+        cluster.commit(|_| ());
+    }
+    assert!(cluster.image.partitions().all(|(_, partition)| !partition.in_sync_replicas.contains(&NodeId(1))));
+    assert!(cluster.largest_batch < 1 << 20);
+}
+
+#[test]
+fn topic_names_are_checked_as_kafka_checks_them() {
+    let mut cluster = Cluster::with_brokers(1);
+    cluster.create("a.b", 1, 1).unwrap();
+    assert_eq!(cluster.create("a.b", 1, 1), Err(ErrorCode::TopicAlreadyExists));
+    for name in ["", "..", "../x", "a b", "a_b", &"x".repeat(250)] {
+        assert_eq!(cluster.create(name, 1, 1), Err(ErrorCode::InvalidTopicException), "{name}");
+    }
+    assert_eq!(cluster.create("huge", i32::MAX, 1), Err(ErrorCode::PolicyViolation));
+}
+
+#[test]
+fn generated_ids_and_producer_ids_are_never_given_twice() {
+    let mut cluster = Cluster::with_brokers(1);
+    let mut generate =
+        |directory| cluster.decide(GenerateNodeId { directory: DirectoryId(directory), above: NodeId(1000) });
+    assert_eq!([generate(7), generate(8), generate(7)], [1001, 1002, 1001].map(NodeId).map(Ok));
+    assert_eq!(
+        [cluster.decide(AllocateProducerIds), cluster.decide(AllocateProducerIds)],
+        [Ok(0..1000), Ok(1000..2000)]
+    );
+}
+
+#[test]
+fn an_image_is_rebuilt_from_its_records() {
+    let mut cluster = Cluster::with_partition();
+    cluster.create("gone", 4, 1).unwrap();
+    cluster.decide(DeleteTopic::Named("gone".into())).unwrap();
+    let mut rebuilt = Image::default();
+    rebuilt.version = cluster.image.version;
+    cluster.image.records().for_each(|record| rebuilt.apply(&Change::Put(record)));
+    assert_eq!((rebuilt.partition_count(), &rebuilt), (1, &cluster.image));
+}

@@ -1,0 +1,209 @@
+//! Creating, growing and deleting topics.
+
+use std::sync::Arc;
+
+use floodmark_config::{TopicOverrides, check_topic_setting};
+use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, NodeId, PartitionEpoch, PartitionId, TopicId};
+use serde::{Deserialize, Serialize};
+
+use super::elections::effective_min_isr;
+use super::{Decision, Draft, placement};
+use crate::{Change, Partition, Record, Topic};
+
+const MAX_NAME_LENGTH: usize = 249;
+/// Kafka's limit too. It keeps one decision within one batch.
+const MAX_NEW_PARTITIONS: usize = 10_000;
+
+/// Replies with the topic and its replication factor. A retry, known by its id, succeeds again.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CreateTopic {
+    pub id: TopicId,
+    pub name: String,
+    pub layout: Layout,
+    pub overrides: TopicOverrides,
+    pub validate_only: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Layout {
+    Spread {
+        partitions: i32,
+        replication_factor: i16,
+    },
+    /// The replicas of each partition.
+    Assigned(Vec<Vec<NodeId>>),
+}
+
+impl Decision for CreateTopic {
+    type Reply = (Topic, usize);
+
+    fn decide(self, draft: &mut Draft<'_>) -> Result<Self::Reply, ApiError> {
+        let Self { id, name, layout, mut overrides, validate_only } = self;
+        let image = draft.image();
+        check_topic_name(&name)?;
+        match (image.topic_named(&name), image.topic_colliding_with(&name)) {
+            (Some(topic), _) if topic.id == id => return Ok((Topic::clone(topic), replication_factor(draft, id))),
+            (Some(_), _) => return refuse(ErrorCode::TopicAlreadyExists, format!("Topic '{name}' already exists.")),
+            (None, Some(other)) => {
+                return refuse(
+                    ErrorCode::InvalidTopicException,
+                    format!("Topic '{name}' collides with existing topic: {other}"),
+                );
+            }
+            (None, None) => {}
+        }
+        for (key, value) in &mut overrides {
+            (_, *value) = check_topic_setting(key, value).or_else(|error| refuse(ErrorCode::InvalidConfig, error.0))?;
+        }
+        let assignment = match layout {
+            Layout::Spread { replication_factor: factor @ ..=0, .. } => {
+                return refuse(
+                    ErrorCode::InvalidReplicationFactor,
+                    format!("The replication factor is {factor}, and must be larger than 0."),
+                );
+            }
+            Layout::Spread { partitions: count @ ..=0, .. } => {
+                return refuse(
+                    ErrorCode::InvalidPartitions,
+                    format!("The number of partitions is {count}, and must be larger than 0."),
+                );
+            }
+            Layout::Spread { partitions, replication_factor } => {
+                placement::place(image, check_count(partitions as usize)?, replication_factor as usize)?
+            }
+            Layout::Assigned(assignment) => {
+                check_count(assignment.len())?;
+                placement::check(image, &assignment, assignment.first().map_or(0, Vec::len))?;
+                assignment
+            }
+        };
+        let topic = Topic { id, name: name.into(), partition_count: assignment.len() as i32, overrides };
+        let reply = (topic.clone(), assignment.first().map_or(0, Vec::len));
+        if !validate_only {
+            put_with_last_partitions(draft, topic, assignment);
+        }
+        Ok(reply)
+    }
+}
+
+/// Grows a topic to `count` partitions.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CreatePartitions {
+    pub name: String,
+    pub count: i32,
+    /// The replicas of each new partition.
+    pub assignment: Option<Vec<Vec<NodeId>>>,
+    pub validate_only: bool,
+}
+
+impl Decision for CreatePartitions {
+    type Reply = ();
+
+    fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
+        let Self { name, count, assignment, validate_only } = self;
+        let topic = Topic::clone(draft.image().topic_named(&name).ok_or_else(|| unknown_topic(&name))?);
+        let current = topic.partition_count;
+        // Groups are found by hashing into the partition count, so changing it would lose every committed offset.
+        if crate::is_internal_topic(&name) {
+            return refuse(
+                ErrorCode::InvalidTopicException,
+                format!("The partition count of {name} cannot be changed."),
+            );
+        }
+        if count <= current {
+            let problem =
+                format!("The topic {name} currently has {current} partition(s); {count} would not be an increase.");
+            return refuse(ErrorCode::InvalidPartitions, problem);
+        }
+        let (added, factor) = (check_count((count - current) as usize)?, replication_factor(draft, topic.id));
+        let assignment = match assignment {
+            None => placement::place(draft.image(), added, factor)?,
+            Some(given) if given.len() == added => placement::check(draft.image(), &given, factor).map(|()| given)?,
+            Some(given) => {
+                let problem =
+                    format!("Attempted to add {added} partition(s), but {} assignment(s) were given.", given.len());
+                return refuse(ErrorCode::InvalidReplicaAssignment, problem);
+            }
+        };
+        if !validate_only {
+            put_with_last_partitions(draft, Topic { partition_count: count, ..topic }, assignment);
+        }
+        Ok(())
+    }
+}
+
+/// Replies with the topic that is gone.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum DeleteTopic {
+    Named(String),
+    WithId(TopicId),
+}
+
+impl Decision for DeleteTopic {
+    type Reply = Topic;
+
+    fn decide(self, draft: &mut Draft<'_>) -> Result<Topic, ApiError> {
+        let topic = Topic::clone(match self {
+            Self::Named(name) => draft.image().topic_named(&name).ok_or_else(|| unknown_topic(&name))?,
+            Self::WithId(id) => draft.image().topic(id).ok_or(ErrorCode::UnknownTopicId)?,
+        });
+        draft.push(Change::RemoveTopic(topic.id));
+        Ok(topic)
+    }
+}
+
+/// A name that passes is also safe as part of a path.
+pub fn check_topic_name(name: &str) -> Result<(), ApiError> {
+    let problem = if name.is_empty() || name == "." || name == ".." || name == "__cluster_metadata" {
+        "is not allowed"
+    } else if name.len() > MAX_NAME_LENGTH {
+        "is longer than the max allowed length 249"
+    } else if !name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c)) {
+        "contains one or more characters other than ASCII alphanumerics, '.', '_' and '-'"
+    } else {
+        return Ok(());
+    };
+    refuse(ErrorCode::InvalidTopicException, format!("Topic name is invalid: {name:?} {problem}"))
+}
+
+fn put_with_last_partitions(draft: &mut Draft<'_>, topic: Topic, assignment: Vec<Vec<NodeId>>) {
+    let topic = Arc::new(topic);
+    draft.put(Record::Topic(topic.clone()));
+    for (index, replicas) in (topic.partition_count - assignment.len() as i32..).zip(assignment) {
+        let live: Vec<_> = replicas.iter().copied().filter(|&id| draft.image().active_broker(id).is_some()).collect();
+        let partition = Partition {
+            leader: live.first().copied(),
+            leader_epoch: LeaderEpoch(0),
+            partition_epoch: PartitionEpoch(0),
+            in_sync_replicas: live,
+            eligible_replicas: Vec::new(),
+            last_known_replicas: Vec::new(),
+            min_isr: effective_min_isr(draft.image(), &topic, &replicas),
+            lossy_epoch: None,
+            replicas,
+        };
+        draft.put(Record::Partition(PartitionId::new(topic.id, index), Arc::new(partition)));
+    }
+}
+
+fn replication_factor(draft: &Draft<'_>, topic: TopicId) -> usize {
+    draft.image().partition(PartitionId::new(topic, 0)).map_or(0, |first| first.replicas.len())
+}
+
+fn check_count(count: usize) -> Result<usize, ApiError> {
+    if count > MAX_NEW_PARTITIONS {
+        return refuse(
+            ErrorCode::PolicyViolation,
+            format!("{count} partitions are over the limit of {MAX_NEW_PARTITIONS} per request."),
+        );
+    }
+    Ok(count)
+}
+
+fn unknown_topic(name: &str) -> ApiError {
+    ApiError::new(ErrorCode::UnknownTopicOrPartition, format!("There is no topic named {name:?}."))
+}
+
+fn refuse<T>(code: ErrorCode, problem: String) -> Result<T, ApiError> {
+    Err(ApiError::new(code, problem))
+}

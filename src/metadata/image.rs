@@ -1,0 +1,111 @@
+//! All the records at one version, arranged for lookup.
+
+use std::sync::Arc;
+
+use floodmark_wire::{ClusterId, DirectoryId, NodeId, PartitionId, ProducerId, TopicId};
+use rpds::RedBlackTreeMapSync as Map;
+
+use crate::{Broker, BrokerState, Change, Partition, Record, Topic};
+
+/// The maps share structure: a clone costs nothing, and a change costs what it touches.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Image {
+    /// How many batches of changes have been applied.
+    pub version: u64,
+    pub cluster_id: Option<ClusterId>,
+    pub(crate) next_producer_id: ProducerId,
+    pub(crate) generated_node_ids: Map<DirectoryId, NodeId>,
+    brokers: Map<NodeId, Arc<Broker>>,
+    topics: Map<TopicId, Arc<Topic>>,
+    topics_by_name: Map<Arc<str>, Arc<Topic>>,
+    /// Kafka treats `.` and `_` as the same in topic names, because its metrics do.
+    names_by_underscored: Map<String, Arc<str>>,
+    partitions: Map<PartitionId, Arc<Partition>>,
+}
+
+impl Image {
+    pub fn apply(&mut self, change: &Change) {
+        match change.clone() {
+            Change::Put(Record::ClusterId(id)) => self.cluster_id = Some(id),
+            Change::Put(Record::NextProducerId(id)) => self.next_producer_id = id,
+            Change::Put(Record::GeneratedNodeId(directory, id)) => self.generated_node_ids.insert_mut(directory, id),
+            Change::Put(Record::Broker(broker)) => self.brokers.insert_mut(broker.id, broker),
+            Change::Put(Record::Topic(topic)) => {
+                self.names_by_underscored.insert_mut(topic.name.replace('.', "_"), topic.name.clone());
+                self.topics_by_name.insert_mut(topic.name.clone(), topic.clone());
+                self.topics.insert_mut(topic.id, topic);
+            }
+            Change::Put(Record::Partition(id, partition)) => self.partitions.insert_mut(id, partition),
+            Change::RemoveTopic(id) => {
+                let Some(topic) = self.topics.get(&id).cloned() else { return };
+                self.topics.remove_mut(&id);
+                self.topics_by_name.remove_mut(&topic.name);
+                self.names_by_underscored.remove_mut(&topic.name.replace('.', "_"));
+                for index in 0..topic.partition_count {
+                    self.partitions.remove_mut(&PartitionId::new(id, index));
+                }
+            }
+        }
+    }
+
+    /// The records that, applied to an empty image, give this one.
+    pub fn records(&self) -> impl Iterator<Item = Record> {
+        (self.cluster_id.map(Record::ClusterId).into_iter())
+            .chain([Record::NextProducerId(self.next_producer_id)])
+            .chain(self.generated_node_ids.iter().map(|(&directory, &id)| Record::GeneratedNodeId(directory, id)))
+            .chain(self.brokers().cloned().map(Record::Broker))
+            .chain(self.topics().cloned().map(Record::Topic))
+            .chain(self.partitions().map(|(id, partition)| Record::Partition(id, partition.clone())))
+    }
+
+    pub fn broker(&self, id: NodeId) -> Option<&Arc<Broker>> {
+        self.brokers.get(&id)
+    }
+
+    pub fn brokers(&self) -> impl Iterator<Item = &Arc<Broker>> {
+        self.brokers.values()
+    }
+
+    pub fn active_broker(&self, id: NodeId) -> Option<&Arc<Broker>> {
+        self.broker(id).filter(|broker| broker.state == BrokerState::Active)
+    }
+
+    pub fn active_brokers(&self) -> impl Iterator<Item = &Arc<Broker>> {
+        self.brokers().filter(|broker| broker.state == BrokerState::Active)
+    }
+
+    pub fn topic(&self, id: TopicId) -> Option<&Arc<Topic>> {
+        self.topics.get(&id)
+    }
+
+    pub fn topic_named(&self, name: &str) -> Option<&Arc<Topic>> {
+        self.topics_by_name.get(name)
+    }
+
+    pub(crate) fn topic_colliding_with(&self, name: &str) -> Option<&str> {
+        self.names_by_underscored.get(&name.replace('.', "_")).map(|name| &**name)
+    }
+
+    /// In order of name.
+    pub fn topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
+        self.topics_by_name.values()
+    }
+
+    pub fn partition(&self, id: PartitionId) -> Option<&Arc<Partition>> {
+        self.partitions.get(&id)
+    }
+
+    pub fn partitions(&self) -> impl Iterator<Item = (PartitionId, &Arc<Partition>)> {
+        self.partitions.iter().map(|(&id, partition)| (id, partition))
+    }
+
+    /// A topic's partitions, from the index `first` on.
+    pub fn partitions_of(&self, topic: TopicId, first: i32) -> impl Iterator<Item = (i32, &Arc<Partition>)> {
+        let range = PartitionId::new(topic, first)..=PartitionId::new(topic, i32::MAX);
+        self.partitions.range(range).map(|(id, partition)| (id.index, partition))
+    }
+
+    pub fn partition_count(&self) -> usize {
+        self.partitions.size()
+    }
+}

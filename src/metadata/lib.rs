@@ -1,0 +1,20 @@
+//! What the cluster knows about itself, and the decisions that change it.
+//!
+//! Metadata is a set of keyed [`Record`]s. A decision reads an [`Image`] and yields [`Change`]s; the same changes are
+//! committed, stored, and applied on every node. Nothing here has a clock, randomness or I/O, and nothing here knows
+//! of Raft.
+
+pub mod decide;
+mod image;
+mod record;
+
+pub use image::Image;
+pub use record::{Broker, BrokerState, Change, Loss, Partition, Record, Topic};
+
+/// Where consumer groups keep their offsets.
+pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
+
+/// Whether clients are barred from writing to this topic.
+pub fn is_internal_topic(name: &str) -> bool {
+    [OFFSETS_TOPIC, "__transaction_state", "__share_group_state"].contains(&name)
+}

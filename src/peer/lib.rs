@@ -1,0 +1,91 @@
+//! Connections between nodes: the handshake, and requests over a pool of connections.
+//!
+//! Nodes use Kafka's framing and Kafka's listeners, so a Kafka file needs no extra port, but what the frames hold is
+//! our own. This crate carries messages without knowing what they mean.
+
+mod connection;
+mod handshake;
+
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+
+use floodmark_host::{Address, Host, watch};
+use floodmark_wire::{ClusterId, FrameError, Malformed};
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub use connection::{Connection, message_frame};
+pub use handshake::{Lane, MAX_HELLO_BYTES, is_hello};
+
+/// More than this many idle connections to one node are closed.
+const MAX_IDLE_CONNECTIONS: usize = 8;
+
+/// One node's dealings with the others.
+pub struct Peers {
+    host: Host,
+    cluster_id: OnceLock<ClusterId>,
+    idle: Mutex<BTreeMap<Address, Vec<Connection>>>,
+    strangers: watch::Sender<BTreeMap<Address, ClusterId>>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum PeerError {
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error(transparent)]
+    Frame(#[from] FrameError),
+    #[error("it does not speak Floodmark's protocol: {0}")]
+    Malformed(#[from] Malformed),
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl Peers {
+    pub fn new(host: Host) -> Self {
+        Self {
+            host,
+            cluster_id: OnceLock::new(),
+            idle: Mutex::default(),
+            strangers: watch::Sender::new(BTreeMap::new()),
+        }
+    }
+
+    /// From now on, nodes of any other cluster are refused. A node that has never been in one accepts any.
+    pub fn join_cluster(&self, id: ClusterId) {
+        self.cluster_id.get_or_init(|| id);
+    }
+
+    pub fn cluster_id(&self) -> Option<ClusterId> {
+        self.cluster_id.get().copied()
+    }
+
+    /// The nodes that, when last dialled, belonged to another cluster.
+    pub fn strangers(&self) -> watch::Receiver<BTreeMap<Address, ClusterId>> {
+        self.strangers.subscribe()
+    }
+
+    /// One request and its reply, on the control lane. Each call has a connection to itself for as long as it lasts,
+    /// so a slow one holds up no other, and cancelling it closes that connection.
+    pub async fn call<T: DeserializeOwned>(&self, address: &Address, request: &impl Serialize) -> Result<T, PeerError> {
+        let pooled = self.idle.lock().get_mut(address).and_then(Vec::pop);
+        let mut connection = match pooled {
+            Some(connection) => connection,
+            None => self.dial(address, Lane::Control).await?,
+        };
+        let reply = async {
+            connection.send(request).await?;
+            connection.receive().await
+        }
+        .await;
+        let mut pools = self.idle.lock();
+        let pool = pools.entry(address.clone()).or_default();
+        match reply {
+            Ok(_) if pool.len() < MAX_IDLE_CONNECTIONS => pool.push(connection),
+            Ok(_) => {}
+            // Whatever broke this connection has most likely broken its fellows.
+            Err(_) => pool.clear(),
+        }
+        reply
+    }
+}

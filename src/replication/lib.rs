@@ -1,0 +1,20 @@
+//! Leaders and followers: the ISR, the high watermark, the requests that wait for it, and fetching between brokers.
+//!
+//! A [`Replica`] is a log, a role and its waiters behind one mutex, with no task of its own. A few tasks per broker
+//! drive them all, and each looks only at the replicas that have changed. This crate knows nothing of Kafka's
+//! requests, or of what the records mean.
+
+mod change_set;
+mod fetcher;
+mod isr;
+mod leadership;
+mod protocol;
+mod replica;
+mod replicas;
+mod roles;
+mod session;
+mod upkeep;
+
+pub use change_set::ChangeSet;
+pub use replica::{Appended, Commit, Consumed, FetchFrom, OffsetQuery, Replica, WriteTerms};
+pub use replicas::{Replicas, ReplicasOptions, Running};

@@ -1,0 +1,153 @@
+//! What clients read from a replica. They see nothing past the high watermark.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use floodmark_storage::{Fetched, ReadRange, TimedOffset};
+use floodmark_wire::records::NO_TIMESTAMP;
+use floodmark_wire::{EpochEnd, ErrorCode, LeaderEpoch, Offset};
+
+use super::{Replica, Role, State};
+use crate::ChangeSet;
+
+const LOAD_CHUNK_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub struct FetchFrom {
+    pub offset: Offset,
+    /// The partition's epoch, as the client believes.
+    pub leader_epoch: Option<LeaderEpoch>,
+    /// The epoch of the last record that the client read.
+    pub last_epoch: Option<LeaderEpoch>,
+    pub max_bytes: usize,
+    pub at_least_one: bool,
+    pub allow_follower: bool,
+}
+
+#[derive(Default)]
+pub struct Consumed {
+    pub fetched: Fetched,
+    pub high_watermark: Offset,
+    pub log_start: Offset,
+    /// Set if the client has read records that the log no longer holds.
+    pub diverges_at: Option<EpochEnd>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OffsetQuery {
+    Earliest,
+    Latest,
+    /// The end of this replica's log, committed or not, whatever its role. It is for tools.
+    LogEnd,
+    AtOrAfter(i64),
+    MaxTimestamp,
+    /// The last offset in tiered storage, of which there is none.
+    LatestTiered,
+}
+
+impl Replica {
+    /// Reads committed records. `waker` is marked when the answer may have changed.
+    pub async fn fetch(&self, from: FetchFrom, waker: &Arc<ChangeSet>) -> Result<Consumed, ErrorCode> {
+        let (read, mut consumed) = {
+            let mut state = self.state.lock();
+            if from.allow_follower {
+                state.check_epoch(from.leader_epoch)?
+            } else {
+                state.leading(from.leader_epoch).map(drop)?
+            }
+            let (high_watermark, log_start) = (state.high_watermark, state.log.start_offset());
+            let mut consumed = Consumed { high_watermark, log_start, ..Consumed::default() };
+            if let Some(last_epoch) = from.last_epoch {
+                let ours = state.end_of_epoch(last_epoch).ok_or(ErrorCode::OffsetOutOfRange)?;
+                if ours.epoch < Some(last_epoch) || ours.end_offset < from.offset {
+                    consumed.diverges_at = Some(ours);
+                    return Ok(consumed);
+                }
+            }
+            // Past the high watermark is not out of range: an earlier leader may already have shown those records.
+            if !(log_start..=state.log.end_offset()).contains(&from.offset) {
+                return Err(ErrorCode::OffsetOutOfRange);
+            }
+            state.consumers.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(waker));
+            state.consumers.push(Arc::downgrade(waker));
+            let FetchFrom { offset, max_bytes, at_least_one, .. } = from;
+            (state.plan_read(ReadRange { from: offset, until: high_watermark, max_bytes, at_least_one }), consumed)
+        };
+        consumed.fetched = self.finish_read(read).await?;
+        Ok(consumed)
+    }
+
+    /// The next batches from `offset`, committed or not, for a coordinator that leads this replica in `epoch`.
+    pub async fn load(&self, offset: Option<Offset>, epoch: LeaderEpoch) -> Result<Bytes, ErrorCode> {
+        let read = {
+            let state = self.state.lock();
+            state.leading(Some(epoch))?;
+            let (from, until) = (offset.unwrap_or(state.log.start_offset()), state.log.end_offset());
+            state.plan_copy(ReadRange { from, until, max_bytes: LOAD_CHUNK_BYTES, at_least_one: true })
+        };
+        self.finish_read(read).await?.records.to_bytes().map_err(|_| ErrorCode::KafkaStorageError)
+    }
+
+    pub async fn find_offset(
+        &self,
+        query: OffsetQuery,
+        believed: Option<LeaderEpoch>,
+    ) -> Result<Option<TimedOffset>, ErrorCode> {
+        let (lookup, high_watermark, is_behind, truncations) = {
+            let state = self.state.lock();
+            let untimed =
+                |offset, leader_epoch| Ok(Some(TimedOffset { offset, timestamp: NO_TIMESTAMP, leader_epoch }));
+            if query == OffsetQuery::LogEnd {
+                state.check_epoch(believed)?;
+                return untimed(state.log.end_offset(), state.log.end().epoch);
+            }
+            let leadership = &state.leading(believed)?.leadership;
+            let (epoch, start) = (leadership.partition.leader_epoch, state.log.start_offset());
+            // Until then the last leader may have given out a higher offset, and offsets must not go back (KIP-207).
+            let is_behind = state.high_watermark < leadership.epoch_start;
+            let timestamp = match query {
+                OffsetQuery::Earliest => return untimed(start, state.log.epoch_at(start).or(Some(epoch))),
+                OffsetQuery::Latest | OffsetQuery::LogEnd if is_behind => return Err(ErrorCode::OffsetNotAvailable),
+                OffsetQuery::Latest | OffsetQuery::LogEnd => return untimed(state.high_watermark, Some(epoch)),
+                OffsetQuery::LatestTiered => return Ok(None),
+                OffsetQuery::AtOrAfter(timestamp) => Some(timestamp),
+                OffsetQuery::MaxTimestamp => state.log.max_timestamp(),
+            };
+            let lookup = timestamp.and_then(|timestamp| state.log.find_by_time(timestamp));
+            (lookup, state.high_watermark, is_behind, state.log.truncations())
+        };
+        let found = match lookup {
+            Some(lookup) => self.checked(self.shared.host.blocking(move || lookup.run()).await, truncations)?,
+            None => None,
+        };
+        match found.filter(|found| found.offset < high_watermark) {
+            None if is_behind => Err(ErrorCode::OffsetNotAvailable),
+            found => Ok(found),
+        }
+    }
+
+    /// Where `epoch` ends, or `None` if it has not begun.
+    pub fn end_of_epoch(
+        &self,
+        epoch: LeaderEpoch,
+        believed: Option<LeaderEpoch>,
+    ) -> Result<Option<EpochEnd>, ErrorCode> {
+        let state = self.state.lock();
+        state.leading(believed)?;
+        Ok(state.end_of_epoch(epoch))
+    }
+}
+
+impl State {
+    /// As Kafka answers: a leader's own epoch counts even while it is empty, and an epoch from before the log's
+    /// first ends where that begins.
+    fn end_of_epoch(&self, epoch: LeaderEpoch) -> Option<EpochEnd> {
+        let latest = match &self.role {
+            Role::Leader(leading) => leading.leadership.partition.leader_epoch,
+            _ => self.log.end().epoch?,
+        };
+        let in_log = self.log.end_of_epoch(Some(epoch));
+        let known = if epoch == latest { None } else { in_log.epoch };
+        (epoch <= latest).then_some(EpochEnd { epoch: known.or(Some(epoch)), ..in_log })
+    }
+}

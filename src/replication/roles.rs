@@ -1,0 +1,138 @@
+//! Turning metadata into replicas: creating them, deleting them, and telling each whom to follow.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use floodmark_config::{NodeConfig, TopicConfig};
+use floodmark_controller::Update;
+use floodmark_host::DiskResult;
+use floodmark_metadata::decide::awaits_log_comparison;
+use floodmark_metadata::{BrokerState, Change, Image, Partition, Record, Topic};
+use floodmark_storage::LogName;
+use floodmark_wire::{LeaderEpoch, NodeId, Offset, PartitionId, TopicId};
+use tokio::sync::mpsc;
+
+use crate::fetcher::Fetcher;
+use crate::{Replica, Replicas};
+
+pub struct Roles {
+    replicas: Replicas,
+    config: Arc<NodeConfig>,
+    /// Shared by every topic that overrides nothing.
+    default_topic_config: Arc<TopicConfig>,
+    fetchers: BTreeMap<NodeId, Fetcher>,
+    /// Whom each follower fetches from, and in which epoch.
+    leaders: BTreeMap<PartitionId, (NodeId, LeaderEpoch)>,
+}
+
+impl Roles {
+    pub fn new(replicas: &Replicas, config: Arc<NodeConfig>) -> Self {
+        let default_topic_config = Arc::new(TopicConfig::new(&config.values, &BTreeMap::new()));
+        Self {
+            replicas: replicas.clone(),
+            config,
+            default_topic_config,
+            fetchers: BTreeMap::new(),
+            leaders: BTreeMap::new(),
+        }
+    }
+
+    pub async fn follow(mut self, mut updates: mpsc::UnboundedReceiver<Update>) {
+        while let Some(Update { image, changes }) = updates.recv().await {
+            if let Err(error) = self.apply(image, changes.as_deref()).await {
+                return self.replicas.shared.fatal.raise(error);
+            }
+        }
+    }
+
+    /// With `changes`, this costs what they do. Without, everything is looked at.
+    pub async fn apply(&mut self, image: Arc<Image>, changes: Option<&[Change]>) -> DiskResult<()> {
+        let (shared, touched) = (self.replicas.shared.clone(), self.touched(&image, changes));
+        let ours = |id: PartitionId| {
+            let partition = image.partition(id).filter(|partition| partition.replicas.contains(&shared.broker.id))?;
+            Some((image.topic(id.topic)?, partition))
+        };
+
+        // First, so that a topic which is created again finds its directory's name free.
+        let gone = touched.iter().filter(|&&id| ours(id).is_none());
+        let gone: Vec<_> = gone.filter_map(|id| self.replicas.table.write().remove(id)).collect();
+        if !gone.is_empty() {
+            gone.iter().for_each(|replica| self.set_leader(replica.id(), None));
+            shared.host.blocking(move || gone.iter().try_for_each(|replica| replica.delete())).await?;
+        }
+
+        let mut configs: BTreeMap<TopicId, Arc<TopicConfig>> = BTreeMap::new();
+        for (id, (topic, partition)) in touched.iter().filter_map(|&id| Some((id, ours(id)?))) {
+            let config = configs.entry(topic.id).or_insert_with(|| self.topic_config(topic)).clone();
+            self.find_or_create(id, topic, &config).assume(partition, config, &image);
+            self.set_leader(id, leader_to_follow(partition, shared.broker.id));
+            if awaits_log_comparison(partition) {
+                shared.to_report.mark(id);
+            }
+        }
+
+        shared.image.send(image.clone());
+        let activates = |change: &Change| matches!(change, Change::Put(Record::Broker(broker)) if broker.state == BrokerState::Active);
+        if changes.is_none_or(|changes| changes.iter().any(activates)) {
+            self.replicas.all().iter().for_each(|replica| replica.review_isr(&image));
+        }
+        Ok(())
+    }
+
+    fn touched(&self, image: &Image, changes: Option<&[Change]>) -> BTreeSet<PartitionId> {
+        let table = self.replicas.table.read();
+        let Some(changes) = changes else {
+            return table.keys().copied().chain(image.partitions().map(|(id, _)| id)).collect();
+        };
+        let held_of =
+            |topic| table.range(PartitionId::new(topic, 0)..=PartitionId::new(topic, i32::MAX)).map(|(&id, _)| id);
+        let mut touched = BTreeSet::new();
+        for change in changes {
+            match change {
+                Change::Put(Record::Partition(id, _)) => touched.extend([*id]),
+                Change::Put(Record::Topic(topic)) => touched.extend(held_of(topic.id)),
+                Change::RemoveTopic(topic) => touched.extend(held_of(*topic)),
+                Change::Put(_) => {}
+            }
+        }
+        touched
+    }
+
+    fn topic_config(&self, topic: &Topic) -> Arc<TopicConfig> {
+        match topic.overrides.is_empty() {
+            true => self.default_topic_config.clone(),
+            false => Arc::new(TopicConfig::new(&self.config.values, &topic.overrides)),
+        }
+    }
+
+    fn find_or_create(&self, id: PartitionId, topic: &Topic, config: &Arc<TopicConfig>) -> Arc<Replica> {
+        let shared = &self.replicas.shared;
+        let create = || {
+            let log = shared.store.create(LogName { id, topic: topic.name.clone() }, config.clone());
+            Arc::new(Replica::new(shared.clone(), log, Offset(0)))
+        };
+        self.replicas.table.write().entry(id).or_insert_with(create).clone()
+    }
+
+    fn set_leader(&mut self, id: PartitionId, leader: Option<(NodeId, LeaderEpoch)>) {
+        let old = match leader {
+            Some(leader) => self.leaders.insert(id, leader),
+            None => self.leaders.remove(&id),
+        };
+        if old == leader {
+            return;
+        }
+        if let Some((old, _)) = old
+            && self.fetchers.get(&old).is_some_and(|fetcher| !fetcher.remove(id))
+        {
+            self.fetchers.remove(&old);
+        }
+        if let Some((new, _)) = leader {
+            self.fetchers.entry(new).or_insert_with(|| Fetcher::start(&self.replicas, new)).add(id);
+        }
+    }
+}
+
+fn leader_to_follow(partition: &Partition, me: NodeId) -> Option<(NodeId, LeaderEpoch)> {
+    partition.leader.filter(|&leader| leader != me).map(|leader| (leader, partition.leader_epoch))
+}

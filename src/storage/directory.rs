@@ -1,0 +1,137 @@
+//! A node's data directories: their locks, and the `meta.properties` that says whose they are.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::sync::Arc;
+
+use floodmark_config::Properties;
+use floodmark_host::{Disk, DiskError, FileLock, Host, IoContext};
+use floodmark_wire::{ClusterId, DirectoryId, NodeId};
+
+const IDENTITY_FILE: &str = "meta.properties";
+/// Covers the layout of a data directory and every file in it. Kafka's own directories lack the key.
+const FORMAT_KEY: &str = "floodmark.format";
+const FORMAT: &str = "1";
+
+/// Every directory that a node uses, locked for as long as this lives.
+pub struct DataDirs {
+    disk: Arc<dyn Disk>,
+    directories: Vec<(PathBuf, DirectoryId)>,
+    node_id: Option<NodeId>,
+    cluster_id: Option<ClusterId>,
+    _locks: Vec<FileLock>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DirectoryError {
+    #[error("the data directory {} is in use by another process", .0.display())]
+    Locked(PathBuf),
+    #[error("the data directory {} {problem}; nothing in it was changed", path.display())]
+    Foreign { path: PathBuf, problem: String },
+    #[error(transparent)]
+    Disk(#[from] DiskError),
+}
+
+impl DataDirs {
+    /// Locks the directories, makes sure that they all belong to this node, and adopts those that are new.
+    pub fn open(host: &Host, paths: &[PathBuf], node_id: Option<NodeId>) -> Result<Self, DirectoryError> {
+        let disk = host.disk.clone();
+        let mut all = Self { disk, directories: Vec::new(), node_id, cluster_id: None, _locks: Vec::new() };
+        for path in paths {
+            all.disk.create_dir_all(path).during("create", path)?;
+            // Once before the lock, whose file does not belong in a stranger's directory, and once under it.
+            all.identify(path)?;
+            all._locks.push(match all.disk.lock(&path.join(".lock")) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    return Err(DirectoryError::Locked(path.clone()));
+                }
+                lock => lock.during("lock", path)?,
+            });
+            let id = all.identify(path)?.unwrap_or_else(|| DirectoryId::random(host));
+            all.directories.push((path.clone(), id));
+        }
+        all.save()?;
+        Ok(all)
+    }
+
+    pub fn node_id(&self) -> Option<NodeId> {
+        self.node_id
+    }
+
+    /// Known once the node has been part of a cluster.
+    pub fn cluster_id(&self) -> Option<ClusterId> {
+        self.cluster_id
+    }
+
+    /// The id of one of the directories that were opened.
+    pub fn id_of(&self, path: &Path) -> DirectoryId {
+        self.directories.iter().find(|(opened, _)| opened == path).expect("only opened directories are asked for").1
+    }
+
+    /// Writes down what the node has learnt about itself.
+    pub fn record(&mut self, node_id: NodeId, cluster_id: Option<ClusterId>) -> Result<(), DiskError> {
+        self.node_id = Some(node_id);
+        self.cluster_id = self.cluster_id.or(cluster_id);
+        self.save()
+    }
+
+    /// The directory's id, or `None` if it is new.
+    fn identify(&mut self, path: &Path) -> Result<Option<DirectoryId>, DirectoryError> {
+        let foreign = |problem: String| DirectoryError::Foreign { path: path.to_owned(), problem };
+        let Some(content) = self.disk.read(&path.join(IDENTITY_FILE), 1 << 16)? else {
+            // A folder named like a partition would be taken for a stale one, and deleted.
+            let names = self.disk.list(path).during("list", path)?;
+            return match names.iter().find(|name| crate::store::parse_log_directory(name).is_some()) {
+                Some(name) => Err(foreign(format!("holds {name:?} but no {IDENTITY_FILE}, so its owner is unknown"))),
+                None => Ok(None),
+            };
+        };
+        let identity =
+            Properties::parse(&content, IDENTITY_FILE).map_err(|error| foreign(format!("is unreadable: {error}")))?;
+        match identity.get(FORMAT_KEY) {
+            Some(FORMAT) => {}
+            Some(other) => return Err(foreign(format!("has format {other:?}, and this version reads {FORMAT}"))),
+            None => return Err(foreign("belongs to Apache Kafka, not to Floodmark".to_owned())),
+        }
+        let node_id = field(&identity, "node.id").map_err(foreign)?.map(NodeId);
+        agree(&mut self.node_id, node_id, "node").map_err(foreign)?;
+        agree(&mut self.cluster_id, field(&identity, "cluster.id").map_err(foreign)?, "cluster").map_err(foreign)?;
+        let id = field(&identity, "directory.id").map_err(foreign)?;
+        id.map(Some).ok_or_else(|| foreign(format!("has no directory.id in its {IDENTITY_FILE}")))
+    }
+
+    fn save(&self) -> Result<(), DiskError> {
+        for (path, id) in &self.directories {
+            let mut content = format!("version=1\n{FORMAT_KEY}={FORMAT}\ndirectory.id={id}\n");
+            content.extend(self.node_id.map(|id| format!("node.id={id}\n")));
+            content.extend(self.cluster_id.map(|id| format!("cluster.id={id}\n")));
+            let file = path.join(IDENTITY_FILE);
+            if self.disk.read(&file, 1 << 16)?.as_deref() != Some(content.as_bytes()) {
+                self.disk.replace(&file, content.as_bytes())?;
+                self.disk.sync_parent(path)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn field<T: FromStr>(identity: &Properties, key: &str) -> Result<Option<T>, String> {
+    let parse =
+        |text: &str| text.parse().map_err(|_| format!("has the unreadable {key} {text:?} in its {IDENTITY_FILE}"));
+    identity.get(key).map(parse).transpose()
+}
+
+fn agree<T: Copy + PartialEq + std::fmt::Display>(
+    ours: &mut Option<T>,
+    found: Option<T>,
+    what: &str,
+) -> Result<(), String> {
+    match (*ours, found) {
+        (Some(ours), Some(found)) if ours != found => Err(format!("belongs to {what} {found}, not to {what} {ours}")),
+        _ => {
+            *ours = ours.or(found);
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Where each leader epoch begins in a log (KIP-101).
+//!
+//! Only epochs that have a batch are listed, so the history is a function of the log: a leader change writes nothing,
+//! and a lost file can be rebuilt from batch headers. A leader adds its own, possibly empty, epoch when it answers.
+
+use floodmark_wire::{EpochEnd, LeaderEpoch, Offset};
+
+use crate::checkpoint;
+
+pub(crate) const FILE_NAME: &str = "leader-epoch-checkpoint";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Epochs {
+    starts: Vec<(LeaderEpoch, Offset)>,
+    /// Whether the file is behind.
+    pub changed: bool,
+}
+
+impl Epochs {
+    pub fn last(&self) -> Option<LeaderEpoch> {
+        self.starts.last().map(|&(epoch, _)| epoch)
+    }
+
+    pub fn observe(&mut self, epoch: LeaderEpoch, base_offset: Offset) {
+        if self.last() < Some(epoch) {
+            self.starts.push((epoch, base_offset));
+            self.changed = true;
+        }
+    }
+
+    pub fn truncate(&mut self, end_offset: Offset) {
+        let kept = self.starts.partition_point(|&(_, start)| start < end_offset);
+        self.changed |= kept < self.starts.len();
+        self.starts.truncate(kept);
+    }
+
+    /// The largest epoch not above `epoch`, and where it ends.
+    pub fn end_of(&self, epoch: Option<LeaderEpoch>, log_end: Offset) -> EpochEnd {
+        let (earlier, later) = self.starts.split_at(self.starts.partition_point(|&(known, _)| Some(known) <= epoch));
+        EpochEnd {
+            epoch: earlier.last().map(|&(epoch, _)| epoch),
+            end_offset: later.first().map_or(log_end, |&(_, start)| start),
+        }
+    }
+
+    pub fn at(&self, offset: Offset) -> Option<LeaderEpoch> {
+        self.starts[..self.starts.partition_point(|&(_, start)| start <= offset)].last().map(|&(epoch, _)| epoch)
+    }
+
+    pub fn render(&self) -> String {
+        checkpoint::render(self.starts.iter().map(|(epoch, start)| format!("{epoch} {start}")))
+    }
+
+    pub fn parse(content: &[u8]) -> Option<Self> {
+        let entry = |[epoch, start]: [&str; 2]| Some((LeaderEpoch(epoch.parse().ok()?), Offset(start.parse().ok()?)));
+        let starts = checkpoint::parse(content, entry)?;
+        starts.is_sorted_by(|one, next| one.0 < next.0 && one.1 < next.1).then_some(Self { starts, changed: false })
+    }
+}

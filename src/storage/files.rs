@@ -1,0 +1,105 @@
+//! Files that are open only while they are in use, and the other limits that all of a node's logs share.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Weak};
+
+use floodmark_host::{Disk, DiskResult, File, IoContext, OpenMode};
+use parking_lot::Mutex;
+
+const MAX_OPEN_FILES: usize = 2048;
+
+pub struct Resources {
+    pub(crate) disk: Arc<dyn Disk>,
+    /// The memory that all tails together hold.
+    pub(crate) tail_bytes: AtomicUsize,
+    /// Oldest first. These references are what keeps a file open between uses.
+    open_files: Mutex<VecDeque<Arc<dyn File>>>,
+}
+
+impl Resources {
+    pub fn new(disk: Arc<dyn Disk>) -> Arc<Self> {
+        Arc::new(Self { disk, tail_bytes: AtomicUsize::new(0), open_files: Mutex::default() })
+    }
+
+    /// Closes every file that is not in use at this moment. The busy ones are soon opened again.
+    pub fn close_files(&self) {
+        let files = std::mem::take(&mut *self.open_files.lock());
+        drop(files);
+    }
+
+    fn keep_open(&self, file: Arc<dyn File>) {
+        let mut files = self.open_files.lock();
+        let evicted = if files.len() == MAX_OPEN_FILES { files.pop_front() } else { None };
+        files.push_back(file);
+        drop((files, evicted));
+    }
+}
+
+/// Whether a read may wait for the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Fails with [`std::io::ErrorKind::WouldBlock`] instead, so it is safe on a runtime thread.
+    CachedOnly,
+    Blocking,
+}
+
+pub(crate) struct LazyFile {
+    path: PathBuf,
+    resources: Arc<Resources>,
+    open: Mutex<Option<Weak<dyn File>>>,
+}
+
+impl LazyFile {
+    pub fn new(resources: &Arc<Resources>, path: PathBuf) -> Arc<Self> {
+        Arc::new(Self { path, resources: resources.clone(), open: Mutex::new(None) })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn open(&self, mode: OpenMode) -> DiskResult<Arc<dyn File>> {
+        let mut open = self.open.lock();
+        if let Some(file) = open.as_ref().and_then(Weak::upgrade).filter(|_| mode != OpenMode::Replace) {
+            return Ok(file);
+        }
+        let file = self.resources.disk.open(&self.path, mode).during("open", &self.path)?;
+        *open = Some(Arc::downgrade(&file));
+        self.resources.keep_open(file.clone());
+        Ok(file)
+    }
+
+    pub fn size(&self) -> DiskResult<u64> {
+        self.open(OpenMode::Existing)?.size().during("read", &self.path)
+    }
+
+    pub fn read(&self, position: u64, len: usize, access: Access) -> DiskResult<Vec<u8>> {
+        let file = self.open(OpenMode::Existing)?;
+        let mut content = vec![0; len];
+        match access {
+            Access::CachedOnly => file.read_cached_at(&mut content, position),
+            Access::Blocking => file.read_exact_at(&mut content, position),
+        }
+        .during("read", &self.path)?;
+        Ok(content)
+    }
+
+    pub fn write(&self, parts: &mut [IoSlice<'_>], position: u64) -> DiskResult<()> {
+        self.open(OpenMode::Existing)?.write_all_at(parts, position).during("write", &self.path)
+    }
+
+    pub fn truncate(&self, size: u64) -> DiskResult<()> {
+        self.open(OpenMode::CreateIfMissing)?.truncate(size).during("truncate", &self.path)
+    }
+
+    pub fn sync(&self) -> DiskResult<()> {
+        self.open(OpenMode::Existing)?.sync().during("sync", &self.path)
+    }
+
+    pub fn remove(&self) -> DiskResult<()> {
+        self.resources.disk.discard(&self.path)
+    }
+}

@@ -1,0 +1,162 @@
+//! The sparse offset and time indexes of a segment: sorted fixed-size entries, searched by bisection.
+
+use std::io::IoSlice;
+use std::sync::Arc;
+
+use bytes::{Buf, BufMut};
+use floodmark_host::DiskResult;
+
+use crate::files::{Access, LazyFile};
+
+/// New entries are written out this many at a time, and a search reads the last of its range in a block this long.
+const BLOCK_ENTRIES: usize = 256;
+
+pub(crate) trait Entry: Copy {
+    const BYTES: usize;
+    fn decode(bytes: &[u8]) -> Self;
+    fn encode(&self, out: &mut Vec<u8>);
+    fn may_follow(&self, previous: &Self) -> bool;
+}
+
+/// The batch that starts at `position` ends with the record at `relative_offset`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct OffsetEntry {
+    pub relative_offset: u32,
+    pub position: u32,
+}
+
+/// The batch that ends with the record at `relative_offset` is the first of the segment to reach `timestamp`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct TimeEntry {
+    pub timestamp: i64,
+    pub relative_offset: u32,
+}
+
+/// A clone can be searched while the original grows.
+#[derive(Clone)]
+pub(crate) struct Index<E> {
+    pub file: Arc<LazyFile>,
+    /// How many entries are in the file. `pending` follows them.
+    stored: usize,
+    pending: Arc<Vec<E>>,
+    last: Option<E>,
+}
+
+impl<E: Entry> Index<E> {
+    pub fn empty(file: Arc<LazyFile>) -> Self {
+        Self { file, stored: 0, pending: Arc::default(), last: None }
+    }
+
+    /// Takes a synced file as it is, or gives `None` if it is missing or of an impossible size.
+    pub fn open(file: Arc<LazyFile>) -> DiskResult<Option<Self>> {
+        let size = match file.size() {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
+            size => size? as usize,
+        };
+        let mut index = Self { stored: size / E::BYTES, ..Self::empty(file) };
+        if let Some(last) = index.stored.checked_sub(1) {
+            index.last = index.read(last, 1, Access::Blocking)?.pop();
+        }
+        Ok((size % E::BYTES == 0).then_some(index))
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        ((self.stored + self.pending.len()) * E::BYTES) as u64
+    }
+
+    pub fn last(&self) -> Option<E> {
+        self.last
+    }
+
+    pub fn push(&mut self, entry: E) {
+        Arc::make_mut(&mut self.pending).push(entry);
+        self.last = Some(entry);
+        if self.pending.len().is_multiple_of(BLOCK_ENTRIES) {
+            // On failure the entries stay pending, and the next sync reports the fault.
+            let _ = self.write_pending();
+        }
+    }
+
+    pub fn write_pending(&mut self) -> DiskResult<()> {
+        if !self.pending.is_empty() {
+            let mut encoded = Vec::with_capacity(self.pending.len() * E::BYTES);
+            self.pending.iter().for_each(|entry| entry.encode(&mut encoded));
+            self.file.write(&mut [IoSlice::new(&encoded)], (self.stored * E::BYTES) as u64)?;
+            self.stored += std::mem::take(&mut self.pending).len();
+        }
+        Ok(())
+    }
+
+    /// The last entry that passes `test`, which must hold for a prefix of the entries.
+    pub fn last_where(&self, access: Access, test: impl Fn(&E) -> bool) -> DiskResult<Option<E>> {
+        let last_of = |entries: &[E]| entries[..entries.partition_point(&test)].last().copied();
+        if let Some(found) = self.last.filter(&test).or_else(|| last_of(&self.pending)) {
+            return Ok(Some(found));
+        }
+        let (mut low, mut high) = (0, self.stored);
+        while high - low > BLOCK_ENTRIES {
+            let middle = low + (high - low) / 2;
+            if self.read(middle, 1, access)?.iter().all(&test) { low = middle } else { high = middle }
+        }
+        Ok(last_of(&self.read(low, high - low, access)?))
+    }
+
+    /// Keeps the leading entries that are in order and pass `test`. What a crash left behind them may be anything,
+    /// so this reads from the start and does not bisect.
+    pub fn keep_while(&mut self, test: impl Fn(&E) -> bool) -> DiskResult<()> {
+        self.write_pending()?;
+        let (mut kept, mut last) = (0, None);
+        'entries: while kept < self.stored {
+            for entry in self.read(kept, (self.stored - kept).min(32 * BLOCK_ENTRIES), Access::Blocking)? {
+                if !test(&entry) || last.is_some_and(|previous| !entry.may_follow(&previous)) {
+                    break 'entries;
+                }
+                (kept, last) = (kept + 1, Some(entry));
+            }
+        }
+        (self.stored, self.last) = (kept, last);
+        self.file.truncate(self.size_bytes())
+    }
+
+    fn read(&self, first: usize, count: usize, access: Access) -> DiskResult<Vec<E>> {
+        if count == 0 {
+            return Ok(Vec::new());
+        }
+        let bytes = self.file.read((first * E::BYTES) as u64, count * E::BYTES, access)?;
+        Ok(bytes.chunks_exact(E::BYTES).map(E::decode).collect())
+    }
+}
+
+impl Entry for OffsetEntry {
+    const BYTES: usize = 8;
+
+    fn decode(mut bytes: &[u8]) -> Self {
+        Self { relative_offset: bytes.get_u32(), position: bytes.get_u32() }
+    }
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        out.put_u32(self.relative_offset);
+        out.put_u32(self.position);
+    }
+
+    fn may_follow(&self, previous: &Self) -> bool {
+        self.relative_offset > previous.relative_offset && self.position > previous.position
+    }
+}
+
+impl Entry for TimeEntry {
+    const BYTES: usize = 12;
+
+    fn decode(mut bytes: &[u8]) -> Self {
+        Self { timestamp: bytes.get_i64(), relative_offset: bytes.get_u32() }
+    }
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        out.put_i64(self.timestamp);
+        out.put_u32(self.relative_offset);
+    }
+
+    fn may_follow(&self, previous: &Self) -> bool {
+        self.timestamp > previous.timestamp && self.relative_offset > previous.relative_offset
+    }
+}

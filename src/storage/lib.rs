@@ -1,0 +1,28 @@
+//! One partition's log in Kafka's files, and the directories that hold many of them.
+//!
+//! A [`Log`] is plain data that its owner keeps behind a lock. It writes only to the page cache. Whatever may wait for
+//! the device leaves it as a job ([`DiskRead`], [`TimeLookup`], [`SyncJob`]) to be run with that lock released.
+//! This crate knows nothing of leaders, followers or the controller.
+
+mod checkpoint;
+mod directory;
+mod epochs;
+mod files;
+mod index;
+mod log;
+mod producers;
+mod read;
+mod recovery;
+mod segment;
+mod store;
+mod sync;
+mod tail;
+
+pub use checkpoint::Checkpoint;
+pub use directory::{DataDirs, DirectoryError};
+pub use files::{Access, Resources};
+pub use log::{Log, LogName};
+pub use producers::{Sequence, Written};
+pub use read::{DiskRead, Fetched, Read, ReadRange, TimeLookup, TimedOffset};
+pub use store::{LogStore, Recovered};
+pub use sync::SyncJob;

@@ -1,0 +1,225 @@
+//! One partition's log: appending and truncating.
+
+use std::fmt;
+use std::io::IoSlice;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use floodmark_config::TopicConfig;
+use floodmark_host::{DiskResult, IoContext, OpenMode};
+use floodmark_wire::records::{Batch, BatchHeader};
+use floodmark_wire::{ApiError, EpochEnd, LeaderEpoch, Offset, PartitionId, TopicId};
+
+use crate::epochs::Epochs;
+use crate::producers::Producers;
+use crate::segment::Segment;
+use crate::sync::Unsynced;
+use crate::tail::Tail;
+use crate::{Resources, Sequence, Written};
+
+pub(crate) const TOPIC_ID_FILE: &str = "partition.metadata";
+const TOPIC_ID_PREFIX: &str = "version: 0\ntopic_id: ";
+/// How much committed data stays in memory for the consumers that are about to fetch it.
+const COMMITTED_TAIL_BYTES: usize = 64 << 10;
+
+/// Until its first append a log has no directory, so creating a topic costs no disk work.
+pub struct Log {
+    pub(crate) name: LogName,
+    pub(crate) directory: PathBuf,
+    pub(crate) resources: Arc<Resources>,
+    pub(crate) config: Arc<TopicConfig>,
+    /// Oldest first, with no gap between them. The last is the one appended to.
+    pub(crate) segments: Vec<Segment>,
+    pub(crate) epochs: Epochs,
+    pub(crate) producers: Producers,
+    /// The offsets at which the producers have a snapshot on disk, ascending.
+    pub(crate) snapshots: Vec<Offset>,
+    pub(crate) tail: Tail,
+    pub(crate) unsynced: Unsynced,
+    truncations: u64,
+}
+
+/// Prints as the name of the log's directory.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LogName {
+    pub id: PartitionId,
+    pub topic: Arc<str>,
+}
+
+impl fmt::Display for LogName {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}-{}", self.topic, self.id.index)
+    }
+}
+
+impl Log {
+    /// An empty log that will live in `data_directory`.
+    pub fn new(resources: &Arc<Resources>, data_directory: &Path, name: LogName, config: Arc<TopicConfig>) -> Self {
+        Self {
+            directory: data_directory.join(name.to_string()),
+            name,
+            resources: resources.clone(),
+            config,
+            segments: Vec::new(),
+            epochs: Epochs::default(),
+            producers: Producers::default(),
+            snapshots: Vec::new(),
+            tail: Tail::new(resources.clone()),
+            unsynced: Unsynced::default(),
+            truncations: 0,
+        }
+    }
+
+    pub fn name(&self) -> &LogName {
+        &self.name
+    }
+
+    pub fn config(&self) -> &Arc<TopicConfig> {
+        &self.config
+    }
+
+    pub fn set_config(&mut self, config: Arc<TopicConfig>) {
+        self.config = config;
+    }
+
+    /// False until the first append, and again after deletion.
+    pub fn has_directory(&self) -> bool {
+        !self.segments.is_empty()
+    }
+
+    pub fn start_offset(&self) -> Offset {
+        self.segments.first().map_or(Offset(0), |segment| segment.base_offset)
+    }
+
+    pub fn end_offset(&self) -> Offset {
+        self.segments.last().map_or(Offset(0), |segment| segment.end_offset)
+    }
+
+    /// The epoch of the last batch, and the end of the log.
+    pub fn end(&self) -> EpochEnd {
+        EpochEnd { epoch: self.epochs.last(), end_offset: self.end_offset() }
+    }
+
+    /// The largest epoch in this log that is not above `epoch`, and where it ends.
+    pub fn end_of_epoch(&self, epoch: Option<LeaderEpoch>) -> EpochEnd {
+        self.epochs.end_of(epoch, self.end_offset())
+    }
+
+    pub fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
+        self.epochs.at(offset)
+    }
+
+    /// Rises whenever bytes that were in the log may have changed.
+    pub fn truncations(&self) -> u64 {
+        self.truncations
+    }
+
+    pub fn check_sequence(&self, header: &BatchHeader, now_ms: i64) -> Result<Sequence, ApiError> {
+        self.producers.check(header, now_ms - self.config.producer_expiration_ms)
+    }
+
+    /// Gives `batch` the next offsets and appends it, as a leader does.
+    pub fn append(&mut self, mut batch: Batch, epoch: LeaderEpoch, now_ms: i64) -> DiskResult<Written> {
+        batch.stamp(self.end_offset(), epoch);
+        self.write(std::slice::from_ref(&batch), now_ms)?;
+        let written = batch.header().into();
+        self.tail.push(batch);
+        Ok(written)
+    }
+
+    /// Appends batches just as a leader stamped them. Each must pass [`Self::may_follow`].
+    pub fn append_copies(&mut self, batches: &[Batch], now_ms: i64) -> DiskResult<()> {
+        self.tail.clear();
+        self.write(batches, now_ms)
+    }
+
+    /// Whether a batch can come next in a log that ends at `end`. Its checksum covers neither field.
+    pub fn may_follow(end: EpochEnd, header: &BatchHeader) -> bool {
+        header.base_offset == end.end_offset
+            && header.last_offset_delta >= 0
+            && header.leader_epoch >= end.epoch.unwrap_or_default()
+    }
+
+    fn write(&mut self, mut batches: &[Batch], now_ms: i64) -> DiskResult<()> {
+        while let Some(first) = batches.first() {
+            assert!(Self::may_follow(self.end(), first.header()), "{}: {first:?} after {:?}", self.name, self.end());
+            let room = self.segments.last().map_or(0, |active| active.room_for(batches, &self.config, now_ms));
+            let Some(active) = self.segments.last_mut().filter(|_| room > 0) else {
+                self.roll()?;
+                continue;
+            };
+            let (fitting, rest) = batches.split_at(room);
+            active.append(fitting, &self.config, now_ms)?;
+            for header in fitting.iter().map(Batch::header) {
+                self.epochs.observe(header.leader_epoch, header.base_offset);
+                self.producers.observe(header, now_ms);
+            }
+            self.unsynced.note_appends(fitting.len());
+            batches = rest;
+        }
+        Ok(())
+    }
+
+    fn roll(&mut self) -> DiskResult<()> {
+        if self.segments.is_empty() {
+            self.create_directory()?;
+        }
+        let next = Segment::at(&self.resources, &self.directory, self.end_offset());
+        next.create_files()?;
+        if let Some(previous) = self.segments.last_mut() {
+            previous.index_newest();
+        }
+        self.segments.push(next);
+        self.unsynced.file_names = true;
+        Ok(())
+    }
+
+    fn create_directory(&mut self) -> DiskResult<()> {
+        let (disk, path) = (&self.resources.disk, self.directory.join(TOPIC_ID_FILE));
+        disk.create_dir_all(&self.directory).during("create", &self.directory)?;
+        let content = format!("{TOPIC_ID_PREFIX}{}", self.name.id.topic);
+        let file = disk.open(&path, OpenMode::CreateIfMissing).during("create", &path)?;
+        self.unsynced.directory = true;
+        file.write_all_at(&mut [IoSlice::new(content.as_bytes())], 0).during("write", &path)
+    }
+
+    pub(crate) fn parse_topic_id(content: &[u8]) -> Option<TopicId> {
+        str::from_utf8(content).ok()?.strip_prefix(TOPIC_ID_PREFIX)?.trim_end().parse().ok()
+    }
+
+    /// Removes every batch that reaches `offset`. This reads the log, so it may wait for the device, and it must
+    /// not overlap a [`SyncJob`](crate::SyncJob).
+    pub fn truncate(&mut self, offset: Offset, now_ms: i64) -> DiskResult<()> {
+        if offset >= self.end_offset() {
+            return Ok(());
+        }
+        self.void_reads();
+        // Newest first, so that a crash halfway leaves a prefix of the log.
+        while self.segments.len() > 1
+            && let Some(newest) = self.segments.pop_if(|newest| newest.base_offset >= offset)
+        {
+            newest.files().iter().try_for_each(|file| file.remove())?;
+        }
+        if let Some(active) = self.segments.last_mut() {
+            active.truncate(offset, &self.config, now_ms)?;
+        }
+        let end_offset = self.end_offset();
+        self.unsynced.note_cut(end_offset);
+        self.restore_state(end_offset, now_ms)
+    }
+
+    pub(crate) fn void_reads(&mut self) {
+        self.truncations += 1;
+        self.tail.clear();
+    }
+
+    /// Lets go of the memory that only followers needed.
+    pub fn note_committed(&mut self, high_watermark: Offset) {
+        self.tail.shrink_to(COMMITTED_TAIL_BYTES, high_watermark);
+    }
+
+    /// Lets go of every batch that is held in memory.
+    pub fn drop_tail(&mut self) {
+        self.tail.clear();
+    }
+}

@@ -1,0 +1,177 @@
+//! Opening a log that is on disk: keeping its valid prefix, and rebuilding what is derived from it.
+
+use std::io::{ErrorKind, IoSlice};
+
+use floodmark_host::{DiskError, DiskResult, IoContext, OpenMode};
+use floodmark_wire::{EpochEnd, Offset};
+
+use crate::checkpoint::MAX_FILE_BYTES;
+use crate::epochs::{self, Epochs};
+use crate::files::LazyFile;
+use crate::index::Index;
+use crate::producers::{Producers, SNAPSHOT_EXTENSION};
+use crate::segment::{Scan, Segment, damaged_at, offset_file, offsets_of_files};
+use crate::{Access, Log};
+
+const COPY_CHUNK_BYTES: u64 = 1 << 20;
+
+impl Log {
+    /// Loads this log's directory. Batches from `recovery_point` on are checked, and the log is cut at the first bad
+    /// one. If that leaves it short of `recovery_point`, synced data was damaged, and what was cut is kept aside.
+    pub fn recover(&mut self, recovery_point: Offset, now_ms: i64) -> DiskResult<()> {
+        let disk = self.resources.disk.clone();
+        let names = disk.list(&self.directory).during("list", &self.directory)?;
+        self.snapshots = offsets_of_files(&names, SNAPSHOT_EXTENSION);
+        let saved_epochs = disk.read(&self.directory.join(epochs::FILE_NAME), MAX_FILE_BYTES)?;
+        let saved_epochs = saved_epochs.and_then(|content| Epochs::parse(&content));
+        let epochs_known_until = if saved_epochs.is_some() { recovery_point } else { Offset(0) };
+        self.epochs = saved_epochs.unwrap_or_default();
+
+        let bases = offsets_of_files(&names, "log");
+        let mut fault = None;
+        for (at, &base) in bases.iter().enumerate() {
+            let mut segment = Segment::at(&self.resources, &self.directory, base);
+            // Every checksum can pass in a log that has lost the end of one segment and kept the next.
+            if fault.is_none() && at > 0 && base != self.end_offset() {
+                let gap = format!("the segment before it ends at offset {}", self.end_offset());
+                fault = Some(DiskError::damaged(segment.log.path(), gap));
+            }
+            if fault.is_some() {
+                self.cut(&segment, recovery_point)?;
+                segment.files().iter().try_for_each(|file| file.remove())?;
+                continue;
+            }
+            let next_base = bases.get(at + 1).copied();
+            match (open_indexes(&mut segment)?, next_base) {
+                (true, Some(end)) if end < recovery_point => {
+                    (segment.size, segment.end_offset) = (segment.log.size()?, end);
+                    segment.newest = segment.times.last();
+                }
+                _ => fault = self.check_batches(&mut segment, recovery_point, now_ms)?,
+            }
+            let is_rolled = next_base == Some(segment.end_offset) && fault.is_none();
+            if is_rolled {
+                segment.index_newest();
+            }
+            segment.offsets.write_pending()?;
+            segment.times.write_pending()?;
+            self.segments.push(segment);
+            if let Some(cut_short) = self.segments.last().filter(|_| fault.is_some()) {
+                self.cut(cut_short, recovery_point)?;
+            }
+        }
+
+        let end_offset = self.end_offset();
+        self.unsynced.from = recovery_point;
+        // What survived a crash of the process may be in the page cache alone.
+        if fault.is_some() || end_offset != recovery_point {
+            self.unsynced.note_cut(end_offset);
+            self.unsynced.directory = true;
+        }
+        match fault {
+            Some(fault) if end_offset < recovery_point => tracing::error!(
+                "{fault}; {} now ends at offset {end_offset}, and what followed is kept in .damaged files",
+                self.name
+            ),
+            Some(fault) => tracing::info!("{fault}; {} was cut to its last whole batch, at {end_offset}", self.name),
+            None => {}
+        }
+        self.restore_state(epochs_known_until.min(end_offset), now_ms)
+    }
+
+    /// Accounts for the segment's valid batches, and returns what is wrong with the first that is not.
+    fn check_batches(&self, segment: &mut Segment, from: Offset, now_ms: i64) -> DiskResult<Option<DiskError>> {
+        let (file, file_size) = (segment.log.clone(), segment.log.size()?);
+        segment.rewind_before(from, file_size, now_ms)?;
+        let mut epoch = None;
+        for found in Scan::new(&file, segment.size, file_size, Access::Blocking) {
+            let checked = found.and_then(|(position, header)| {
+                if !Self::may_follow(EpochEnd { epoch, end_offset: segment.end_offset }, &header) {
+                    let problem =
+                        format!("a batch claims offset {} in epoch {}", header.base_offset, header.leader_epoch);
+                    return Err(damaged_at(&file, position, problem));
+                }
+                segment.read_batch(position, &header).map(|_| header)
+            });
+            match checked {
+                Ok(header) => {
+                    epoch = Some(header.leader_epoch);
+                    segment.account_for(&header, &self.config, now_ms);
+                }
+                Err(error) if error.kind() == ErrorKind::InvalidData => return Ok(Some(error)),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(None)
+    }
+
+    /// Cuts off the part of the segment's file that has not been accounted for.
+    fn cut(&self, segment: &Segment, recovery_point: Offset) -> DiskResult<()> {
+        if self.end_offset() < recovery_point {
+            let extension = format!("{}.damaged", segment.size);
+            let copy = LazyFile::new(&self.resources, offset_file(&self.directory, segment.base_offset, &extension));
+            copy.open(OpenMode::CreateIfMissing)?;
+            let (start, end, copied_before) = (segment.size, segment.log.size()?, copy.size()?);
+            for position in (start..end).step_by(COPY_CHUNK_BYTES as usize) {
+                let chunk =
+                    segment.log.read(position, COPY_CHUNK_BYTES.min(end - position) as usize, Access::Blocking)?;
+                copy.write(&mut [IoSlice::new(&chunk)], copied_before + position - start)?;
+            }
+            copy.sync()?;
+            self.resources.disk.sync_parent(copy.path())?;
+        }
+        segment.log.truncate(segment.size)
+    }
+
+    /// Makes the epochs and the producers match the log again. The epochs are right up to `epochs_known_until`.
+    pub(crate) fn restore_state(&mut self, epochs_known_until: Offset, now_ms: i64) -> DiskResult<()> {
+        self.epochs.truncate(epochs_known_until);
+        let snapshot_offset = self.load_producers(now_ms)?;
+        self.unsynced.batches_since_snapshot = 0;
+        let from = snapshot_offset.min(epochs_known_until);
+        for segment in self.segments.iter().filter(|segment| segment.end_offset > from) {
+            for found in segment.scan_from(from, Access::Blocking)? {
+                let (_, header) = found?;
+                self.epochs.observe(header.leader_epoch, header.base_offset);
+                if header.base_offset >= snapshot_offset {
+                    self.producers.observe(&header, now_ms);
+                    self.unsynced.batches_since_snapshot += 1;
+                }
+            }
+        }
+        self.unsynced.content |= self.epochs.changed;
+        Ok(())
+    }
+
+    /// Loads the newest valid snapshot that the log reaches, removes any newer, and returns its offset.
+    fn load_producers(&mut self, now_ms: i64) -> DiskResult<Offset> {
+        self.producers = Producers::default();
+        while let Some(&offset) = self.snapshots.last() {
+            let path = offset_file(&self.directory, offset, SNAPSHOT_EXTENSION);
+            if offset <= self.end_offset() {
+                match Producers::decode(&self.resources.disk.read(&path, MAX_FILE_BYTES)?.unwrap_or_default(), now_ms) {
+                    Ok(producers) => {
+                        self.producers = producers;
+                        return Ok(offset);
+                    }
+                    Err(problem) => tracing::warn!("rebuilding {} from the log: {problem}", path.display()),
+                }
+            }
+            self.resources.disk.discard(&path)?;
+            self.snapshots.pop();
+        }
+        Ok(Offset(0))
+    }
+}
+
+/// Adopts the segment's index files if both look sound. Otherwise they stay empty, to be rebuilt.
+fn open_indexes(segment: &mut Segment) -> DiskResult<bool> {
+    let size = segment.log.size()?;
+    match Index::open(segment.offsets.file.clone())?.zip(Index::open(segment.times.file.clone())?) {
+        Some((offsets, times)) => {
+            (segment.offsets, segment.times) = (offsets, times);
+            Ok(segment.offsets.last().is_none_or(|last| last.position > 0 && u64::from(last.position) < size))
+        }
+        None => Ok(false),
+    }
+}

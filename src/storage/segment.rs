@@ -1,0 +1,238 @@
+//! One `.log` file with its `.index` and `.timeindex`.
+
+use std::io::IoSlice;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use floodmark_config::TopicConfig;
+use floodmark_host::{DiskError, DiskResult, OpenMode};
+use floodmark_wire::Offset;
+use floodmark_wire::records::{Batch, BatchHeader, HEADER_BYTES, NO_TIMESTAMP};
+
+use crate::files::{Access, LazyFile, Resources};
+use crate::index::{Entry, Index, OffsetEntry, TimeEntry};
+
+/// A scan reads this much at a time: by default, all the headers between two index entries.
+const SCAN_WINDOW_BYTES: u64 = 4096 + 2 * HEADER_BYTES as u64;
+
+/// A clone is a snapshot, which can be read while the original is appended to.
+#[derive(Clone)]
+pub(crate) struct Segment {
+    pub base_offset: Offset,
+    pub end_offset: Offset,
+    pub size: u64,
+    pub log: Arc<LazyFile>,
+    pub offsets: Index<OffsetEntry>,
+    pub times: Index<TimeEntry>,
+    /// The largest timestamp so far.
+    pub newest: Option<TimeEntry>,
+    /// The time from which the segment's age is counted: that of its first batch.
+    pub started_ms: Option<i64>,
+}
+
+/// The path of one of the files that are named for an offset.
+pub(crate) fn offset_file(directory: &Path, offset: Offset, extension: &str) -> PathBuf {
+    directory.join(format!("{:020}.{extension}", offset.0))
+}
+
+/// The offsets of the files among `names` that have `extension`.
+pub(crate) fn offsets_of_files(names: &[String], extension: &str) -> Vec<Offset> {
+    let offset = |name: &String| {
+        let (digits, _) = name.split_once('.').filter(|&(digits, rest)| digits.len() == 20 && rest == extension)?;
+        Offset::from_wire(digits.parse().ok()?)
+    };
+    names.iter().filter_map(offset).collect()
+}
+
+impl Segment {
+    /// An empty segment. Its files are neither made nor read.
+    pub fn at(resources: &Arc<Resources>, directory: &Path, base_offset: Offset) -> Self {
+        let file = |extension| LazyFile::new(resources, offset_file(directory, base_offset, extension));
+        Self {
+            base_offset,
+            end_offset: base_offset,
+            size: 0,
+            log: file("log"),
+            offsets: Index::empty(file("index")),
+            times: Index::empty(file("timeindex")),
+            newest: None,
+            started_ms: None,
+        }
+    }
+
+    pub fn files(&self) -> [&Arc<LazyFile>; 3] {
+        [&self.log, &self.offsets.file, &self.times.file]
+    }
+
+    pub fn create_files(&self) -> DiskResult<()> {
+        self.files().iter().rev().try_for_each(|file| file.open(OpenMode::Replace).map(drop))
+    }
+
+    /// How many of `batches` go into this segment before it must be rolled.
+    pub fn room_for(&self, batches: &[Batch], config: &TopicConfig, now_ms: i64) -> usize {
+        let time_of = |header: &BatchHeader| if header.max_timestamp >= 0 { header.max_timestamp } else { now_ms };
+        let indexes_are_full = self.offsets.size_bytes() + OffsetEntry::BYTES as u64 > config.max_index_bytes
+            || self.times.size_bytes() + 2 * TimeEntry::BYTES as u64 > config.max_index_bytes;
+        let (mut size, mut started_ms) = (self.size, self.started_ms);
+        let fits = |header: &&BatchHeader| {
+            let age_ms = time_of(header).saturating_sub(*started_ms.get_or_insert(time_of(header)));
+            let is_first = size == 0;
+            size += header.size as u64;
+            let is_addressable = header.last_offset() - self.base_offset <= i32::MAX.into();
+            is_first
+                || size <= config.segment_bytes && age_ms <= config.segment_ms && is_addressable && !indexes_are_full
+        };
+        batches.iter().map(Batch::header).take_while(fits).count()
+    }
+
+    /// Writes all of `batches` in one call, or none of them.
+    pub fn append(&mut self, batches: &[Batch], config: &TopicConfig, now_ms: i64) -> DiskResult<()> {
+        let mut parts: Vec<_> = batches.iter().flat_map(Batch::parts).map(|part| IoSlice::new(part)).collect();
+        if let Err(error) = self.log.write(&mut parts, self.size) {
+            // Should this fail too, the next append overwrites the fragment, or recovery cuts it.
+            let _ = self.log.truncate(self.size);
+            return Err(error);
+        }
+        batches.iter().for_each(|batch| self.account_for(batch.header(), config, now_ms));
+        Ok(())
+    }
+
+    /// Takes note of a batch that the file holds at `self.size`.
+    pub fn account_for(&mut self, header: &BatchHeader, config: &TopicConfig, now_ms: i64) {
+        let relative_offset = self.relative(header.last_offset());
+        if header.max_timestamp > self.max_timestamp() {
+            self.newest = Some(TimeEntry { timestamp: header.max_timestamp, relative_offset });
+        }
+        let last_indexed = self.offsets.last().map_or(0, |entry| u64::from(entry.position));
+        if self.size - last_indexed > config.index_interval_bytes {
+            self.offsets.push(OffsetEntry { relative_offset, position: self.size as u32 });
+            self.index_newest();
+        }
+        self.note_start(header, now_ms);
+        self.size += header.size as u64;
+        self.end_offset = header.end_offset();
+    }
+
+    fn note_start(&mut self, first: &BatchHeader, now_ms: i64) {
+        self.started_ms.get_or_insert(if first.max_timestamp >= 0 { first.max_timestamp } else { now_ms });
+    }
+
+    /// In a rolled segment the time index ends with the largest timestamp, so that reopening it needs no scan.
+    pub fn index_newest(&mut self) {
+        if let Some(newest) = self.newest.filter(|&newest| self.times.last() != Some(newest)) {
+            self.times.push(newest);
+        }
+    }
+
+    /// Forgets everything after the last indexed batch that ends before `offset`, and cuts the indexes to match.
+    /// The log file is untouched: the caller accounts again for those of its batches that stay.
+    pub fn rewind_before(&mut self, offset: Offset, file_size: u64, now_ms: i64) -> DiskResult<()> {
+        let limit = self.relative(offset);
+        self.offsets.keep_while(|entry| entry.relative_offset < limit && entry.position > 0)?;
+        let header_at = |position| Scan::new(&self.log, position, file_size, Access::Blocking).next()?.ok();
+        let indexed_batch = |entry: OffsetEntry| {
+            let found = header_at(entry.position.into());
+            found.filter(|(_, header)| self.relative(header.last_offset()) == entry.relative_offset)
+        };
+        let (first, resume) = (header_at(0), self.offsets.last().and_then(indexed_batch));
+        (self.size, self.end_offset, self.started_ms) = (0, self.base_offset, None);
+        match resume.zip(first) {
+            Some(((position, header), (_, first))) => {
+                (self.size, self.end_offset) = (position + header.size as u64, header.end_offset());
+                self.note_start(&first, now_ms);
+            }
+            None => self.offsets.keep_while(|_| false)?,
+        }
+        let limit = self.relative(self.end_offset);
+        self.times.keep_while(|entry| entry.relative_offset < limit)?;
+        self.newest = self.times.last();
+        Ok(())
+    }
+
+    /// Removes every batch that reaches `offset`.
+    pub fn truncate(&mut self, offset: Offset, config: &TopicConfig, now_ms: i64) -> DiskResult<()> {
+        let (log, file_size) = (self.log.clone(), self.size);
+        self.rewind_before(offset, file_size, now_ms)?;
+        for found in Scan::new(&log, self.size, file_size, Access::Blocking) {
+            let (_, header) = found?;
+            if header.last_offset() >= offset {
+                break;
+            }
+            self.account_for(&header, config, now_ms);
+        }
+        self.log.truncate(self.size)
+    }
+
+    pub fn max_timestamp(&self) -> i64 {
+        self.newest.map_or(NO_TIMESTAMP, |newest| newest.timestamp)
+    }
+
+    /// The batches from the one that holds `offset` on, found through the index.
+    pub fn scan_from(
+        &self,
+        offset: Offset,
+        access: Access,
+    ) -> DiskResult<impl Iterator<Item = DiskResult<(u64, BatchHeader)>>> {
+        let relative_offset = self.relative(offset);
+        let entry = self.offsets.last_where(access, |entry| entry.relative_offset <= relative_offset)?;
+        let scan = Scan::new(&self.log, entry.map_or(0, |entry| entry.position.into()), self.size, access);
+        Ok(scan.skip_while(move |found| found.as_ref().is_ok_and(|(_, header)| header.last_offset() < offset)))
+    }
+
+    pub fn read_batch(&self, position: u64, header: &BatchHeader) -> DiskResult<Batch> {
+        let mut bytes = self.log.read(position, header.size, Access::Blocking)?.into();
+        Batch::take(&mut bytes).map_err(|problem| damaged_at(&self.log, position, problem))
+    }
+
+    pub fn relative(&self, offset: Offset) -> u32 {
+        (offset - self.base_offset).clamp(0, u32::MAX.into()) as u32
+    }
+}
+
+pub(crate) fn damaged_at(file: &LazyFile, position: u64, problem: impl std::fmt::Display) -> DiskError {
+    DiskError::damaged(file.path(), format!("at byte {position}, {problem}"))
+}
+
+/// The position and header of each batch in part of a file. An error is the last item.
+pub(crate) struct Scan<'a> {
+    file: &'a LazyFile,
+    position: u64,
+    end: u64,
+    access: Access,
+    window: Vec<u8>,
+    window_start: u64,
+}
+
+impl<'a> Scan<'a> {
+    pub fn new(file: &'a LazyFile, position: u64, end: u64, access: Access) -> Self {
+        Self { file, position, end, access, window: Vec::new(), window_start: position }
+    }
+
+    fn read_header(&mut self) -> DiskResult<BatchHeader> {
+        let left = self.end - self.position;
+        if self.position + HEADER_BYTES as u64 > self.window_start + self.window.len() as u64 {
+            self.window = self.file.read(self.position, left.min(SCAN_WINDOW_BYTES) as usize, self.access)?;
+            self.window_start = self.position;
+        }
+        match BatchHeader::parse(&self.window[(self.position - self.window_start) as usize..]) {
+            Ok(header) if header.size as u64 <= left => Ok(header),
+            Ok(header) => {
+                Err(damaged_at(self.file, self.position, format!("a batch of {} bytes is cut off", header.size)))
+            }
+            Err(problem) => Err(damaged_at(self.file, self.position, problem)),
+        }
+    }
+}
+
+impl Iterator for Scan<'_> {
+    type Item = DiskResult<(u64, BatchHeader)>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let position = self.position;
+        (position < self.end).then(|| {
+            let header = self.read_header();
+            self.position = header.as_ref().map_or(self.end, |header| position + header.size as u64);
+            Ok((position, header?))
+        })
+    }
+}

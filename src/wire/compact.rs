@@ -1,0 +1,41 @@
+//! bincode, for what nodes store and say to each other.
+//!
+//! The format is positional: a stored type never changes, and a new version of it is a new enum variant at the end.
+
+use bincode::config;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::Malformed;
+
+/// The most memory that decoding one value may claim.
+const LIMIT: usize = 256 << 20;
+
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    bincode::serde::encode_to_vec(value, config::standard()).expect("our types all have a known length")
+}
+
+/// Decodes a value that fills `bytes` exactly.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Malformed> {
+    match decode_prefix(bytes)? {
+        (value, used) if used == bytes.len() => Ok(value),
+        (_, used) => Err(Malformed::new(format!("{} bytes follow the value", bytes.len() - used))),
+    }
+}
+
+/// Decodes a value from the start of `bytes`, and says how many it took.
+pub fn decode_prefix<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, usize), Malformed> {
+    bincode::serde::decode_from_slice(bytes, config::standard().with_limit::<LIMIT>()).map_err(Malformed::from_error)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_claimed_terabyte_and_a_tail_are_refused() {
+        assert!(decode::<String>(&encode(&(1u64 << 40))).is_err());
+        assert!(decode::<u8>(&[1, 2]).is_err());
+        assert_eq!(decode::<String>(&encode(&"fine")).unwrap(), "fine");
+    }
+}

@@ -1,0 +1,139 @@
+//! The guard: a walk over a message that checks every count and length before the message is decoded.
+//!
+//! `kafka-protocol` reserves memory for an array from the count on the wire, so four bytes could abort the process,
+//! and honest counts still turn two bytes into seventy. The walk allocates nothing, proves that each element is
+//! really there, and bounds how many there are.
+
+mod shapes;
+
+use kafka_protocol::protocol::Request;
+
+use crate::{Cursor, Malformed};
+
+/// The most array elements and tagged fields in one request: room to name 100,000 topics and their partitions.
+pub const MAX_REQUEST_ELEMENTS: usize = 1 << 18;
+const MAX_RESPONSE_ELEMENTS: usize = 1 << 24;
+
+/// A request whose shape, and whose response's, the guard knows.
+pub trait Guarded: Request {
+    const REQUEST: &[Field];
+    const RESPONSE: &[Field];
+
+    /// Whether this version uses compact lengths and tagged fields (KIP-482).
+    fn is_flexible(version: i16) -> bool {
+        Self::header_version(version) >= 2
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Field {
+    pub kind: Kind,
+    pub first_version: i16,
+    pub last_version: i16,
+    pub tag: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Kind {
+    /// This many bytes: a number, a flag, an id, or a run of them.
+    Fixed(usize),
+    String,
+    Bytes,
+    Array(&'static Kind),
+    Struct(&'static [Field]),
+    /// A struct behind a byte that says whether it is present.
+    Optional(&'static [Field]),
+}
+
+impl Field {
+    pub fn is_in(&self, version: i16) -> bool {
+        (self.first_version..=self.last_version).contains(&version)
+    }
+}
+
+/// Checks a request's body, and returns how many bytes of it the decoder will read. Like Kafka, it allows a tail.
+pub fn check_request<R: Guarded>(body: &[u8], version: i16) -> Result<usize, Malformed> {
+    Walk { version, flexible: R::is_flexible(version), elements_left: MAX_REQUEST_ELEMENTS }.message(R::REQUEST, body)
+}
+
+pub fn check_response<R: Guarded>(body: &[u8], version: i16) -> Result<usize, Malformed> {
+    Walk { version, flexible: R::is_flexible(version), elements_left: MAX_RESPONSE_ELEMENTS }.message(R::RESPONSE, body)
+}
+
+struct Walk {
+    version: i16,
+    flexible: bool,
+    elements_left: usize,
+}
+
+impl Walk {
+    fn message(mut self, fields: &[Field], body: &[u8]) -> Result<usize, Malformed> {
+        let mut cursor = Cursor(body);
+        self.fields(fields, &mut cursor)?;
+        Ok(body.len() - cursor.remaining())
+    }
+
+    fn fields(&mut self, fields: &[Field], cursor: &mut Cursor<'_>) -> Result<(), Malformed> {
+        for field in fields {
+            if field.tag.is_none() && field.is_in(self.version) {
+                self.value(&field.kind, cursor)?;
+            }
+        }
+        if self.flexible { self.tagged_fields(fields, cursor) } else { Ok(()) }
+    }
+
+    fn tagged_fields(&mut self, fields: &[Field], cursor: &mut Cursor<'_>) -> Result<(), Malformed> {
+        let count = cursor.unsigned_varint()?;
+        for _ in 0..self.spend(count.into())? {
+            let (tag, len) = (cursor.unsigned_varint()?, cursor.unsigned_varint()?);
+            let mut content = Cursor(cursor.take(len as usize)?);
+            // The decoder ignores the declared size of a tag that it knows, so the two must agree.
+            if let Some(field) = fields.iter().find(|field| field.tag == Some(tag)) {
+                self.value(&field.kind, &mut content)?;
+                content.finish()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn value(&mut self, kind: &Kind, cursor: &mut Cursor<'_>) -> Result<(), Malformed> {
+        match kind {
+            Kind::Fixed(len) => cursor.take(*len).map(drop),
+            Kind::String => match self.length(cursor, |cursor| cursor.i16().map(i64::from))? {
+                len if len > i16::MAX.into() => Err(Malformed::new(format!("a string of {len} bytes is too long"))),
+                len => cursor.nullable(len).map(drop),
+            },
+            Kind::Bytes => {
+                let len = self.length(cursor, |cursor| cursor.i32().map(i64::from))?;
+                cursor.nullable(len).map(drop)
+            }
+            Kind::Array(element) => {
+                let count = self.length(cursor, |cursor| cursor.i32().map(i64::from))?;
+                (0..self.spend(count)?).try_for_each(|_| self.value(element, cursor))
+            }
+            Kind::Struct(fields) => self.fields(fields, cursor),
+            Kind::Optional(fields) => match cursor.i8()? {
+                -1 => Ok(()),
+                1 => self.fields(fields, cursor),
+                marker => Err(Malformed::new(format!("an optional struct is marked {marker}"))),
+            },
+        }
+    }
+
+    fn length(
+        &self,
+        cursor: &mut Cursor<'_>,
+        classic: impl FnOnce(&mut Cursor<'_>) -> Result<i64, Malformed>,
+    ) -> Result<i64, Malformed> {
+        if self.flexible { Ok(i64::from(cursor.unsigned_varint()?) - 1) } else { classic(cursor) }
+    }
+
+    fn spend(&mut self, count: i64) -> Result<usize, Malformed> {
+        let elements = if count == -1 { Some(0) } else { usize::try_from(count).ok() };
+        let elements = elements.filter(|&elements| elements <= self.elements_left).ok_or_else(|| {
+            Malformed::new(format!("an array claims {count} elements, with room for {}", self.elements_left))
+        })?;
+        self.elements_left -= elements;
+        Ok(elements)
+    }
+}

@@ -1,0 +1,186 @@
+//! The shape of each message: only as much as it takes to find its counts and lengths.
+//!
+//! `tests/guard.rs` holds every shape to `kafka-protocol` at every version.
+
+use kafka_protocol::messages::*;
+
+use super::{Field, Guarded, Kind};
+
+const BOOL: Kind = Kind::Fixed(1);
+const I8: Kind = Kind::Fixed(1);
+const I16: Kind = Kind::Fixed(2);
+const I32: Kind = Kind::Fixed(4);
+const I64: Kind = Kind::Fixed(8);
+const UUID: Kind = Kind::Fixed(16);
+const STR: Kind = Kind::String;
+const BYTES: Kind = Kind::Bytes;
+const I32S: Kind = Kind::Array(&I32);
+const STRS: Kind = Kind::Array(&STR);
+
+const fn within(first_version: i16, last_version: i16, kind: Kind) -> Field {
+    Field { kind, first_version, last_version, tag: None }
+}
+
+const fn all(kind: Kind) -> Field {
+    within(0, i16::MAX, kind)
+}
+
+const fn since(version: i16, kind: Kind) -> Field {
+    within(version, i16::MAX, kind)
+}
+
+const fn until(version: i16, kind: Kind) -> Field {
+    within(0, version, kind)
+}
+
+const fn tagged(tag: u32, field: Field) -> Field {
+    Field { tag: Some(tag), ..field }
+}
+
+/// An array of structs.
+macro_rules! each {
+    ($($field:expr),* $(,)?) => { Kind::Array(&const { Kind::Struct(&const { [$($field),*] }) }) };
+}
+
+macro_rules! one {
+    ($($field:expr),* $(,)?) => { Kind::Struct(&const { [$($field),*] }) };
+}
+
+macro_rules! shapes {
+    ($($request:ident: $asked:tt => $answered:tt)*) => {
+        $(impl Guarded for $request {
+            const REQUEST: &[Field] = &$asked;
+            const RESPONSE: &[Field] = &$answered;
+        })*
+    };
+}
+
+const LEADER_HINT: Kind = one![all(I32), all(I32)];
+const ENDPOINTS: Kind = each![all(I32), all(STR), all(I32), all(STR)];
+const PAGE_CURSOR: Kind = Kind::Optional(&[all(STR), all(I32)]);
+const TOPIC_PARTITIONS: Kind = each![all(STR), all(I32S)];
+const COMMITTED_OFFSETS: Kind = each![all(STR), all(each![all(I32), all(I64), since(5, I32), all(STR), all(I16)])];
+
+shapes! {
+    ApiVersionsRequest: [since(3, STR), since(3, STR)] => [
+        all(I16), all(each![all(I16), all(I16), all(I16)]), since(1, I32),
+        tagged(0, all(each![all(STR), all(I16), all(I16)])), tagged(1, all(I64)),
+        tagged(2, all(each![all(STR), all(I16), all(I16)])), tagged(3, all(BOOL)),
+    ]
+    MetadataRequest: [all(each![since(10, UUID), all(STR)]), since(4, BOOL), within(8, 10, BOOL), since(8, BOOL)] => [
+        since(3, I32), all(each![all(I32), all(STR), all(I32), since(1, STR)]), since(2, STR), since(1, I32),
+        all(each![
+            all(I16), all(STR), since(10, UUID), since(1, BOOL),
+            all(each![all(I16), all(I32), all(I32), since(7, I32), all(I32S), all(I32S), since(5, I32S)]),
+            since(8, I32),
+        ]),
+        within(8, 10, I32), since(13, I16),
+    ]
+    ProduceRequest: [
+        all(STR), all(I16), all(I32), all(each![until(12, STR), since(13, UUID), all(each![all(I32), all(BYTES)])]),
+    ] => [
+        all(each![until(12, STR), since(13, UUID), all(each![
+            all(I32), all(I16), all(I64), all(I64), since(5, I64), since(8, each![all(I32), all(STR)]), since(8, STR),
+            tagged(0, since(10, LEADER_HINT)),
+        ])]),
+        all(I32), tagged(0, since(10, ENDPOINTS)),
+    ]
+    FetchRequest: [
+        until(14, I32), all(I32), all(I32), all(I32), all(I8), since(7, I32), since(7, I32),
+        all(each![until(12, STR), since(13, UUID), all(each![
+            all(I32), since(9, I32), all(I64), since(12, I32), since(5, I64), all(I32),
+            tagged(0, since(17, UUID)), tagged(1, since(18, I64)),
+        ])]),
+        since(7, each![until(12, STR), since(13, UUID), all(I32S)]), since(11, STR),
+        tagged(0, all(STR)), tagged(1, since(15, one![all(I32), all(I64)])),
+    ] => [
+        all(I32), since(7, I16), since(7, I32),
+        all(each![until(12, STR), since(13, UUID), all(each![
+            all(I32), all(I16), all(I64), all(I64), since(5, I64), all(each![all(I64), all(I64)]), since(11, I32),
+            all(BYTES),
+            tagged(0, all(one![all(I32), all(I64)])), tagged(1, all(LEADER_HINT)),
+            tagged(2, all(one![all(I64), all(I32)])),
+        ])]),
+        tagged(0, since(16, ENDPOINTS)),
+    ]
+    ListOffsetsRequest: [
+        all(I32), since(2, I8), all(each![all(STR), all(each![all(I32), since(4, I32), all(I64)])]), since(10, I32),
+    ] => [
+        since(2, I32), all(each![all(STR), all(each![all(I32), all(I16), all(I64), all(I64), since(4, I32)])]),
+    ]
+    OffsetForLeaderEpochRequest: [since(3, I32), all(each![all(STR), all(each![all(I32), all(I32), all(I32)])])] => [
+        all(I32), all(each![all(STR), all(each![all(I16), all(I32), all(I32), all(I64)])]),
+    ]
+    CreateTopicsRequest: [
+        all(each![all(STR), all(I32), all(I16), all(each![all(I32), all(I32S)]), all(each![all(STR), all(STR)])]),
+        all(I32), all(BOOL),
+    ] => [
+        all(I32),
+        all(each![
+            all(STR), since(7, UUID), all(I16), all(STR), since(5, I32), since(5, I16),
+            since(5, each![all(STR), all(STR), all(BOOL), all(I8), all(BOOL)]), tagged(0, all(I16)),
+        ]),
+    ]
+    DeleteTopicsRequest: [since(6, each![all(STR), all(UUID)]), until(5, STRS), all(I32)] => [
+        all(I32), all(each![all(STR), since(6, UUID), all(I16), since(5, STR)]),
+    ]
+    CreatePartitionsRequest: [all(each![all(STR), all(I32), all(each![all(I32S)])]), all(I32), all(BOOL)] => [
+        all(I32), all(each![all(STR), all(I16), all(STR)]),
+    ]
+    DescribeClusterRequest: [all(BOOL), since(1, I8), since(2, BOOL)] => [
+        all(I32), all(I16), all(STR), since(1, I8), all(STR), all(I32),
+        all(each![all(I32), all(STR), all(I32), all(STR), since(2, BOOL)]), all(I32),
+    ]
+    DescribeTopicPartitionsRequest: [all(each![all(STR)]), all(I32), all(PAGE_CURSOR)] => [
+        all(I32),
+        all(each![
+            all(I16), all(STR), all(UUID), all(BOOL),
+            all(each![all(I16), all(I32), all(I32), all(I32), all(I32S), all(I32S), all(I32S), all(I32S), all(I32S)]),
+            all(I32),
+        ]),
+        all(PAGE_CURSOR),
+    ]
+    DescribeConfigsRequest: [all(each![all(I8), all(STR), all(STRS)]), all(BOOL), since(3, BOOL)] => [
+        all(I32),
+        all(each![all(I16), all(STR), all(I8), all(STR), all(each![
+            all(STR), all(STR), all(BOOL), all(I8), all(BOOL), all(each![all(STR), all(STR), all(I8)]),
+            since(3, I8), since(3, STR),
+        ])]),
+    ]
+    InitProducerIdRequest: [all(STR), all(I32), since(3, I64), since(3, I16)] => [
+        all(I32), all(I16), all(I64), all(I16),
+    ]
+    FindCoordinatorRequest: [until(3, STR), since(1, I8), since(4, STRS)] => [
+        since(1, I32), until(3, I16), within(1, 3, STR), until(3, I32), until(3, STR), until(3, I32),
+        since(4, each![all(STR), all(I32), all(STR), all(I32), all(I16), all(STR)]),
+    ]
+    JoinGroupRequest: [
+        all(STR), all(I32), since(1, I32), all(STR), since(5, STR), all(STR), all(each![all(STR), all(BYTES)]),
+        since(8, STR),
+    ] => [
+        since(2, I32), all(I16), all(I32), since(7, STR), all(STR), all(STR), since(9, BOOL), all(STR),
+        all(each![all(STR), since(5, STR), all(BYTES)]),
+    ]
+    SyncGroupRequest: [
+        all(STR), all(I32), all(STR), since(3, STR), since(5, STR), since(5, STR), all(each![all(STR), all(BYTES)]),
+    ] => [
+        since(1, I32), all(I16), since(5, STR), since(5, STR), all(BYTES),
+    ]
+    HeartbeatRequest: [all(STR), all(I32), all(STR), since(3, STR)] => [since(1, I32), all(I16)]
+    LeaveGroupRequest: [all(STR), until(2, STR), since(3, each![all(STR), all(STR), since(5, STR)])] => [
+        since(1, I32), all(I16), since(3, each![all(STR), all(STR), all(I16)]),
+    ]
+    OffsetCommitRequest: [
+        all(STR), all(I32), all(STR), since(7, STR), until(4, I64),
+        all(each![all(STR), all(each![all(I32), all(I64), since(6, I32), all(STR)])]),
+    ] => [
+        since(3, I32), all(each![all(STR), all(each![all(I32), all(I16)])]),
+    ]
+    OffsetFetchRequest: [
+        until(7, STR), until(7, TOPIC_PARTITIONS),
+        since(8, each![all(STR), since(9, STR), since(9, I32), all(TOPIC_PARTITIONS)]), since(7, BOOL),
+    ] => [
+        since(3, I32), until(7, COMMITTED_OFFSETS), within(2, 7, I16),
+        since(8, each![all(STR), all(COMMITTED_OFFSETS), all(I16)]),
+    ]
+}

@@ -1,0 +1,157 @@
+//! The many numbers that are all plain integers on the wire, each with a type of its own.
+
+use std::fmt;
+use std::ops::{Add, Sub};
+use std::str::FromStr;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use floodmark_host::Host;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+macro_rules! number {
+    ($(#[$doc:meta])* $name:ident($inner:ty)) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub struct $name(pub $inner);
+
+        impl $name {
+            /// The wire says "none" with a negative number.
+            pub fn from_wire(value: $inner) -> Option<Self> {
+                (value >= 0).then_some(Self(value))
+            }
+
+            pub fn to_wire(value: Option<Self>) -> $inner {
+                value.map_or(-1, |value| value.0)
+            }
+
+            pub fn next(self) -> Self {
+                Self(self.0.saturating_add(1))
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(formatter)
+            }
+        }
+    };
+}
+
+number!(NodeId(i32));
+number!(
+    /// The position of a record in its partition.
+    Offset(i64)
+);
+number!(
+    /// Names one life of a broker's process.
+    BrokerEpoch(i64)
+);
+number!(
+    /// Rises with each change of a partition's leader.
+    LeaderEpoch(i32)
+);
+number!(
+    /// Rises with each change of any kind to a partition's record.
+    PartitionEpoch(i32)
+);
+number!(ProducerId(i64));
+number!(ProducerEpoch(i16));
+
+impl Add<i64> for Offset {
+    type Output = Self;
+
+    fn add(self, records: i64) -> Self {
+        Self(self.0.saturating_add(records))
+    }
+}
+
+impl Sub for Offset {
+    type Output = i64;
+
+    fn sub(self, other: Self) -> i64 {
+        self.0.saturating_sub(other.0)
+    }
+}
+
+macro_rules! random_id {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub struct $name(pub u128);
+
+        impl $name {
+            /// A fresh id. Its text never starts with a dash, which a command line would take for a flag.
+            pub fn random(host: &Host) -> Self {
+                Self(host.random_u128() >> 1 | 1 << 64)
+            }
+
+            pub fn uuid(self) -> Uuid {
+                Uuid::from_u128(self.0)
+            }
+        }
+
+        impl From<Uuid> for $name {
+            fn from(uuid: Uuid) -> Self {
+                Self(uuid.as_u128())
+            }
+        }
+
+        /// As Kafka prints ids: URL-safe base64.
+        impl fmt::Display for $name {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str(&URL_SAFE_NO_PAD.encode(self.0.to_be_bytes()))
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                fmt::Display::fmt(self, formatter)
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = String;
+
+            fn from_str(text: &str) -> Result<Self, String> {
+                let bytes = URL_SAFE_NO_PAD.decode(text).ok().and_then(|bytes| bytes.try_into().ok());
+                bytes.map(u128::from_be_bytes).map(Self).ok_or_else(|| format!("{text:?} is not a 22-character id"))
+            }
+        }
+    };
+}
+
+random_id!(ClusterId);
+random_id!(
+    /// A topic that is deleted and created again keeps its name, but not its id.
+    TopicId
+);
+random_id!(
+    /// Given to a data directory when it is first used, so that a wiped disk cannot pass for the old one.
+    DirectoryId
+);
+random_id!(
+    /// Drawn by a broker each time its process starts.
+    IncarnationId
+);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct PartitionId {
+    pub topic: TopicId,
+    pub index: i32,
+}
+
+impl PartitionId {
+    pub fn new(topic: TopicId, index: i32) -> Self {
+        Self { topic, index }
+    }
+}
+
+/// Where a leader epoch ends in one replica's log. Of two logs, the one with the greater end is the more complete.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct EpochEnd {
+    /// `None` stands for the time before the log's first batch.
+    pub epoch: Option<LeaderEpoch>,
+    pub end_offset: Offset,
+}

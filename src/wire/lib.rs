@@ -1,0 +1,19 @@
+//! Kafka's wire protocol: typed ids and epochs, framing, the request guard, and record batches.
+//!
+//! Everything here is fed bytes from sockets and disks, so nothing here may panic on them, or allocate more than a
+//! bound because of them. This crate knows nothing of logs, replicas or the controller.
+
+pub mod compact;
+mod cursor;
+mod error;
+mod frame;
+pub mod guard;
+mod ids;
+mod message;
+pub mod records;
+
+pub use cursor::{Cursor, Malformed, PutExt};
+pub use error::{ApiError, ErrorCode, error_code};
+pub use frame::{FrameError, FrameReader, FrameWriter};
+pub use ids::*;
+pub use message::{RequestHead, decode_request, decode_response, encode_request, encode_response, text};

@@ -1,0 +1,124 @@
+//! The fixed-size header of a batch.
+
+use bytes::BufMut;
+
+use super::Codec;
+use crate::{Cursor, LeaderEpoch, Malformed, Offset, ProducerEpoch, ProducerId};
+
+pub const HEADER_BYTES: usize = 61;
+/// The checksum covers everything from here on. The base offset and leader epoch come before it.
+pub(super) const CHECKSUMMED_FROM: usize = 21;
+pub(super) const MAGIC_AT: usize = 16;
+pub(super) const MAGIC: i8 = 2;
+/// The base offset and the length, which the length does not count.
+const UNCOUNTED_BYTES: usize = 12;
+
+const CODEC_MASK: i16 = 0x07;
+pub(super) const LOG_APPEND_TIME: i16 = 0x08;
+const TRANSACTIONAL: i16 = 0x10;
+const CONTROL: i16 = 0x20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BatchHeader {
+    pub base_offset: Offset,
+    /// Of the whole batch, this header included.
+    pub size: usize,
+    pub leader_epoch: LeaderEpoch,
+    pub checksum: u32,
+    pub attributes: i16,
+    pub last_offset_delta: i32,
+    pub base_timestamp: i64,
+    pub max_timestamp: i64,
+    pub producer: Option<Sequenced>,
+    pub record_count: i32,
+}
+
+/// Who wrote an idempotent batch, and where it stands among that producer's batches for the partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sequenced {
+    pub id: ProducerId,
+    pub epoch: ProducerEpoch,
+    pub base_sequence: i32,
+}
+
+impl Sequenced {
+    /// The sequence `records` further on. Sequences wrap from `i32::MAX` to 0.
+    pub fn sequence_after(&self, records: i32) -> i32 {
+        self.base_sequence.wrapping_add(records) & i32::MAX
+    }
+}
+
+impl BatchHeader {
+    /// Reads the header at the start of `bytes`, which need not hold the rest of the batch.
+    pub fn parse(bytes: &[u8]) -> Result<Self, Malformed> {
+        let mut cursor = Cursor(bytes);
+        let (base_offset, length, leader_epoch, magic) = (cursor.i64()?, cursor.i32()?, cursor.i32()?, cursor.i8()?);
+        if magic != MAGIC {
+            return Err(Malformed::new(format!("a batch has the format {magic}, and only {MAGIC} is supported")));
+        }
+        let size = usize::try_from(length).map_or(0, |length| length + UNCOUNTED_BYTES);
+        if size < HEADER_BYTES {
+            return Err(Malformed::new(format!("a batch has the length {length}, too short for its header")));
+        }
+        let (checksum, attributes, last_offset_delta) = (cursor.i32()? as u32, cursor.i16()?, cursor.i32()?);
+        let (base_timestamp, max_timestamp) = (cursor.i64()?, cursor.i64()?);
+        let (id, epoch, base_sequence) = (cursor.i64()?, ProducerEpoch(cursor.i16()?), cursor.i32()?);
+        Ok(Self {
+            base_offset: Offset(base_offset),
+            size,
+            leader_epoch: LeaderEpoch(leader_epoch),
+            checksum,
+            attributes,
+            last_offset_delta,
+            base_timestamp,
+            max_timestamp,
+            producer: ProducerId::from_wire(id).map(|id| Sequenced { id, epoch, base_sequence }),
+            record_count: cursor.i32()?,
+        })
+    }
+
+    pub fn encode(&self) -> [u8; HEADER_BYTES] {
+        let mut encoded = [0; HEADER_BYTES];
+        let mut out = &mut encoded[..];
+        out.put_i64(self.base_offset.0);
+        out.put_i32((self.size - UNCOUNTED_BYTES) as i32);
+        out.put_i32(self.leader_epoch.0);
+        out.put_i8(MAGIC);
+        out.put_u32(self.checksum);
+        out.put_i16(self.attributes);
+        out.put_i32(self.last_offset_delta);
+        out.put_i64(self.base_timestamp);
+        out.put_i64(self.max_timestamp);
+        out.put_i64(self.producer.map_or(-1, |producer| producer.id.0));
+        out.put_i16(self.producer.map_or(-1, |producer| producer.epoch.0));
+        out.put_i32(self.producer.map_or(-1, |producer| producer.base_sequence));
+        out.put_i32(self.record_count);
+        encoded
+    }
+
+    pub fn last_offset(&self) -> Offset {
+        self.base_offset + self.last_offset_delta.into()
+    }
+
+    /// The offset after the last.
+    pub fn end_offset(&self) -> Offset {
+        self.last_offset() + 1
+    }
+
+    pub fn codec(&self) -> Result<Codec, Malformed> {
+        Codec::from_id(self.attributes & CODEC_MASK)
+    }
+
+    /// Whether every record counts as stamped with `max_timestamp`, whatever its own field says.
+    pub fn has_log_append_time(&self) -> bool {
+        self.attributes & LOG_APPEND_TIME != 0
+    }
+
+    pub fn is_transactional(&self) -> bool {
+        self.attributes & TRANSACTIONAL != 0
+    }
+
+    pub fn is_control(&self) -> bool {
+        self.attributes & CONTROL != 0
+    }
+}

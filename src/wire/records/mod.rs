@@ -1,0 +1,25 @@
+//! Record batches in Kafka's format (magic 2), the same on the wire and on disk.
+//!
+//! A batch is checked once, when it is produced. After that only its header is read, and it is never re-encoded.
+
+mod batch;
+mod builder;
+mod compression;
+mod header;
+mod record;
+mod validate;
+
+pub use batch::{Batch, Batches};
+pub use builder::BatchBuilder;
+pub use compression::Codec;
+pub use header::{BatchHeader, HEADER_BYTES, Sequenced};
+pub use record::{Record, RecordReader};
+pub use validate::{ProduceRules, Refusal, TimestampType, validate};
+
+/// The timestamp of a record that has none.
+pub const NO_TIMESTAMP: i64 = -1;
+
+/// CRC-32C, on the processor's own instructions where it has them.
+pub fn checksum(bytes: &[u8]) -> u32 {
+    crc_fast::crc32_iscsi(bytes)
+}

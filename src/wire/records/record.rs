@@ -1,0 +1,76 @@
+//! The records inside a batch.
+
+use bytes::Bytes;
+
+use super::BatchHeader;
+use crate::{Cursor, Malformed, Offset};
+
+#[derive(Clone, Debug)]
+pub struct Record<'a> {
+    pub offset: Offset,
+    pub timestamp: i64,
+    pub key: Option<&'a [u8]>,
+    pub value: Option<&'a [u8]>,
+    headers: Cursor<'a>,
+}
+
+/// The uncompressed records of one batch.
+pub struct RecordReader {
+    header: BatchHeader,
+    bytes: Bytes,
+}
+
+impl RecordReader {
+    pub(super) fn new(header: BatchHeader, bytes: Bytes) -> Self {
+        Self { header, bytes }
+    }
+
+    /// A field of one of these records, as a buffer that can outlive the reader without a copy.
+    pub fn share(&self, field: &[u8]) -> Bytes {
+        self.bytes.slice_ref(field)
+    }
+
+    /// Every record, checked as it is read. An error is the last item.
+    pub fn iter(&self) -> impl Iterator<Item = Result<Record<'_>, Malformed>> {
+        let mut cursor = Cursor(&self.bytes);
+        std::iter::from_fn(move || {
+            (cursor.remaining() > 0).then(|| Record::read(&self.header, &mut cursor).inspect_err(|_| cursor.0 = &[]))
+        })
+    }
+}
+
+impl<'a> Record<'a> {
+    #[inline]
+    fn read(batch: &BatchHeader, records: &mut Cursor<'a>) -> Result<Self, Malformed> {
+        let mut cursor = Cursor(field(records)?.unwrap_or_default());
+        let (_attributes, timestamp_delta, offset_delta) = (cursor.i8()?, cursor.varlong()?, cursor.varint()?);
+        let (key, value) = (field(&mut cursor)?, field(&mut cursor)?);
+        let header_count = u32::try_from(cursor.varint()?).map_err(|_| Malformed::new("a header count is negative"))?;
+        let headers = cursor.clone();
+        for _ in 0..header_count {
+            header(&mut cursor)?;
+        }
+        cursor.finish()?;
+        let timestamp = match batch.has_log_append_time() {
+            true => batch.max_timestamp,
+            false => batch.base_timestamp.wrapping_add(timestamp_delta),
+        };
+        Ok(Self { offset: batch.base_offset + offset_delta.into(), timestamp, key, value, headers })
+    }
+
+    /// Each header's name and value, in order.
+    pub fn headers(&self) -> impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)> + use<'a> {
+        let mut cursor = self.headers.clone();
+        std::iter::from_fn(move || header(&mut cursor).ok())
+    }
+}
+
+#[inline]
+fn field<'a>(cursor: &mut Cursor<'a>) -> Result<Option<&'a [u8]>, Malformed> {
+    let len = cursor.varint()?;
+    cursor.nullable(len.into())
+}
+
+fn header<'a>(cursor: &mut Cursor<'a>) -> Result<(&'a [u8], Option<&'a [u8]>), Malformed> {
+    Ok((field(cursor)?.ok_or(Malformed::new("a header has a null name"))?, field(cursor)?))
+}

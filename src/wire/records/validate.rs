@@ -1,0 +1,140 @@
+//! What a leader checks before it appends a client's batch.
+
+use bytes::Bytes;
+
+use super::header::{LOG_APPEND_TIME, MAGIC, MAGIC_AT};
+use super::{Batch, BatchHeader, NO_TIMESTAMP, Record};
+use crate::{ApiError, ErrorCode, Malformed};
+
+/// How many bad records of one batch are named in the reply.
+const MAX_RECORD_ERRORS: usize = 100;
+
+/// A topic's settings for what may be written to it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ProduceRules {
+    pub max_batch_bytes: usize,
+    pub max_decompressed_bytes: usize,
+    pub require_keys: bool,
+    pub timestamp_type: TimestampType,
+    pub max_past_ms: i64,
+    pub max_future_ms: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TimestampType {
+    CreateTime,
+    LogAppendTime,
+}
+
+/// Why a batch was refused.
+#[derive(Debug)]
+pub struct Refusal {
+    pub error: ApiError,
+    /// The index of each record at fault, and what is wrong with it (KIP-467).
+    pub records: Vec<(i32, String)>,
+}
+
+impl<E: Into<ApiError>> From<E> for Refusal {
+    fn from(error: E) -> Self {
+        Self { error: error.into(), records: Vec::new() }
+    }
+}
+
+/// Checks one partition's records from a Produce request. The result shares its records with `bytes`.
+pub fn validate(mut bytes: Bytes, rules: &ProduceRules, now_ms: i64) -> Result<Batch, Refusal> {
+    if bytes.get(MAGIC_AT).is_none_or(|&magic| magic as i8 != MAGIC) {
+        return Err(invalid(format!("A produce request must hold a record batch with magic version {MAGIC}.")));
+    }
+    let size = BatchHeader::parse(&bytes).map_err(corrupt)?.size;
+    if size != bytes.len() {
+        return Err(invalid("A produce request must hold exactly one whole record batch for each partition."));
+    }
+    if size > rules.max_batch_bytes {
+        let problem = format!("The batch has {size} bytes, and max.message.bytes is {}.", rules.max_batch_bytes);
+        return Err(ApiError::new(ErrorCode::MessageTooLarge, problem).into());
+    }
+    let batch = Batch::take(&mut bytes).map_err(corrupt)?;
+    let header = *batch.header();
+    check_header(&header)?;
+    let max_timestamp = check_records(&batch, rules, now_ms)?;
+    // Some clients leave the largest timestamp unset, and lookups by time depend on it.
+    let settled = match rules.timestamp_type {
+        TimestampType::CreateTime => BatchHeader { max_timestamp, ..header },
+        TimestampType::LogAppendTime => {
+            BatchHeader { max_timestamp: now_ms, attributes: header.attributes | LOG_APPEND_TIME, ..header }
+        }
+    };
+    Ok(if settled == header { batch } else { Batch::seal(settled, batch.parts()[1].clone()) })
+}
+
+fn check_header(header: &BatchHeader) -> Result<(), Refusal> {
+    let BatchHeader { record_count, last_offset_delta, .. } = *header;
+    if record_count <= 0 || last_offset_delta != record_count - 1 {
+        return Err(invalid(format!("The batch claims {record_count} records, the last at {last_offset_delta}.")));
+    }
+    if header.is_control() {
+        return Err(invalid("Clients may not write control records."));
+    }
+    if let Some(producer) = header.producer.filter(|producer| producer.base_sequence < 0) {
+        return Err(invalid(format!("Producer {} sent the sequence {}.", producer.id, producer.base_sequence)));
+    }
+    if header.has_log_append_time() {
+        return Err(ApiError::new(ErrorCode::InvalidTimestamp, "A producer may not set LogAppendTime.").into());
+    }
+    Ok(())
+}
+
+/// Returns the largest timestamp.
+fn check_records(batch: &Batch, rules: &ProduceRules, now_ms: i64) -> Result<i64, Refusal> {
+    let header = batch.header();
+    let records = batch.records(rules.max_decompressed_bytes).map_err(corrupt)?;
+    let (mut count, mut max_timestamp) = (0, NO_TIMESTAMP);
+    let mut refusal: Option<Refusal> = None;
+    for record in records.iter() {
+        let record = record.map_err(|problem| invalid(format!("Record {count} is malformed: {problem}.")))?;
+        if record.offset != header.base_offset + count.into() {
+            return Err(invalid(format!(
+                "Record {count} has the offset delta {}.",
+                record.offset - header.base_offset
+            )));
+        }
+        if let Err((code, problem)) = check_record(&record, rules, now_ms) {
+            let summary = || ApiError::new(code, format!("Record {count} was refused: {problem}")).into();
+            let refusal = refusal.get_or_insert_with(summary);
+            refusal.records.push((count, problem));
+            if refusal.records.len() == MAX_RECORD_ERRORS {
+                break;
+            }
+        }
+        max_timestamp = max_timestamp.max(record.timestamp);
+        count += 1;
+    }
+    match refusal {
+        Some(refusal) => Err(refusal),
+        None if count == header.record_count => Ok(max_timestamp),
+        None => Err(invalid(format!("The batch claims {} records and holds {count}.", header.record_count))),
+    }
+}
+
+#[inline]
+fn check_record(record: &Record<'_>, rules: &ProduceRules, now_ms: i64) -> Result<(), (ErrorCode, String)> {
+    if rules.require_keys && record.key.is_none() {
+        return Err((ErrorCode::InvalidRecord, "Compacted topic cannot accept message without key.".to_owned()));
+    }
+    let (earliest, latest) = (now_ms.saturating_sub(rules.max_past_ms), now_ms.saturating_add(rules.max_future_ms));
+    let checked = rules.timestamp_type == TimestampType::CreateTime && record.timestamp != NO_TIMESTAMP;
+    if checked && !(earliest..=latest).contains(&record.timestamp) {
+        let problem =
+            format!("Timestamp {} is out of range; it should be within [{earliest}, {latest}].", record.timestamp);
+        return Err((ErrorCode::InvalidTimestamp, problem));
+    }
+    Ok(())
+}
+
+fn invalid(problem: impl Into<String>) -> Refusal {
+    ApiError::new(ErrorCode::InvalidRecord, problem).into()
+}
+
+fn corrupt(problem: Malformed) -> Refusal {
+    ApiError::new(ErrorCode::CorruptMessage, problem.to_string()).into()
+}

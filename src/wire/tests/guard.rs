@@ -1,0 +1,135 @@
+//! Holds the guard's shapes to `kafka-protocol`, at every version of every message.
+
+use std::alloc::System;
+use std::fmt::Debug;
+
+use bytes::{BufMut, Bytes, BytesMut};
+use floodmark_wire::guard::{self, Field, Guarded, Kind};
+use floodmark_wire::{Malformed, PutExt};
+use kafka_protocol::messages::*;
+use kafka_protocol::protocol::{Decodable, Encodable};
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+/// Writes a random message of a given shape.
+struct Generator {
+    random: SmallRng,
+    version: i16,
+    flexible: bool,
+}
+
+impl Generator {
+    fn fields(&mut self, fields: &[Field], out: &mut Vec<u8>) {
+        let present: Vec<_> = fields.iter().filter(|field| field.is_in(self.version)).collect();
+        present.iter().filter(|field| field.tag.is_none()).for_each(|field| self.value(&field.kind, out));
+        if self.flexible {
+            let mut tags: Vec<_> = present.iter().filter_map(|field| Some((field.tag?, field.kind))).collect();
+            tags.push((99, Kind::Fixed(3)));
+            tags.retain(|_| self.random.random());
+            out.put_unsigned_varint(tags.len() as u64);
+            for (tag, kind) in tags {
+                let mut content = Vec::new();
+                self.value(&kind, &mut content);
+                out.put_unsigned_varint(tag.into());
+                out.put_unsigned_varint(content.len() as u64);
+                out.put_slice(&content);
+            }
+        }
+    }
+
+    fn value(&mut self, kind: &Kind, out: &mut Vec<u8>) {
+        let count = self.random.random_range(0..4);
+        match (kind, self.flexible) {
+            (Kind::String | Kind::Bytes | Kind::Array(_), true) => out.put_u8(count + 1),
+            (Kind::String, false) => out.put_i16(count.into()),
+            (Kind::Bytes | Kind::Array(_), false) => out.put_i32(count.into()),
+            (Kind::Optional(_), _) => out.put_i8(if count == 0 { -1 } else { 1 }),
+            _ => {}
+        }
+        match kind {
+            Kind::Fixed(len) => out.extend((0..*len).map(|_| self.random.random::<u8>())),
+            Kind::String | Kind::Bytes => out.put_bytes(b'x', count.into()),
+            Kind::Array(element) => (0..count).for_each(|_| self.value(element, out)),
+            Kind::Optional(_) if count == 0 => {}
+            Kind::Struct(fields) | Kind::Optional(fields) => self.fields(fields, out),
+        }
+    }
+}
+
+type Check = fn(&[u8], i16) -> Result<usize, Malformed>;
+
+fn hold<M: Encodable + Decodable + Default + Debug>(shape: &[Field], check: Check, generator: &mut Generator) {
+    let version = generator.version;
+    let context = format!("{} v{version}", std::any::type_name::<M>());
+    let walks_exactly = |message: &M| {
+        let mut encoded = BytesMut::new();
+        message.encode(&mut encoded, version).expect(&context);
+        assert_eq!(check(&encoded, version), Ok(encoded.len()), "{context}: {message:?}");
+    };
+    walks_exactly(&M::default());
+    for _ in 0..30 {
+        let mut body = Vec::new();
+        generator.fields(shape, &mut body);
+        let mut unread = Bytes::from(body.clone());
+        walks_exactly(&M::decode(&mut unread, version).expect(&context));
+        assert!(unread.is_empty(), "{context}: the decoder left {unread:?}");
+
+        for _ in 0..if body.is_empty() { 0 } else { 20 } {
+            let mut mutated = body.clone();
+            for _ in 0..generator.random.random_range(1..4) {
+                let value = [0, 1, 2, 0x7f, 0x80, 0xff, generator.random.random()][generator.random.random_range(0..7)];
+                mutated[generator.random.random_range(0..body.len())] = value;
+            }
+            let Ok(walked) = check(&mutated, version) else { continue };
+            let mut unread = Bytes::from(mutated);
+            let region = Region::new(ALLOCATOR);
+            if M::decode(&mut unread, version).is_ok() {
+                assert_eq!(body.len() - unread.len(), walked, "{context}: the guard and the decoder parted ways");
+            }
+            let allocated = region.change().bytes_allocated;
+            assert!(allocated <= 256 * body.len() + 65536, "{context}: {allocated} bytes allocated");
+        }
+    }
+}
+
+fn hold_api<R: Guarded<Response: Default + Debug> + Default + Debug>() {
+    for version in R::VERSIONS.min..=R::VERSIONS.max {
+        let random = SmallRng::seed_from_u64(version as u64);
+        let mut generator = Generator { random, version, flexible: R::is_flexible(version) };
+        hold::<R>(R::REQUEST, guard::check_request::<R>, &mut generator);
+        hold::<R::Response>(R::RESPONSE, guard::check_response::<R>, &mut generator);
+    }
+}
+
+// One test, because the allocation count is the whole process's.
+#[test]
+fn the_guard_reads_what_the_decoder_reads_and_bounds_what_it_allocates() {
+    hold_api::<ApiVersionsRequest>();
+    hold_api::<CreatePartitionsRequest>();
+    hold_api::<CreateTopicsRequest>();
+    hold_api::<DeleteTopicsRequest>();
+    hold_api::<DescribeClusterRequest>();
+    hold_api::<DescribeConfigsRequest>();
+    hold_api::<DescribeTopicPartitionsRequest>();
+    hold_api::<FetchRequest>();
+    hold_api::<FindCoordinatorRequest>();
+    hold_api::<HeartbeatRequest>();
+    hold_api::<InitProducerIdRequest>();
+    hold_api::<JoinGroupRequest>();
+    hold_api::<LeaveGroupRequest>();
+    hold_api::<ListOffsetsRequest>();
+    hold_api::<MetadataRequest>();
+    hold_api::<OffsetCommitRequest>();
+    hold_api::<OffsetFetchRequest>();
+    hold_api::<OffsetForLeaderEpochRequest>();
+    hold_api::<ProduceRequest>();
+    hold_api::<SyncGroupRequest>();
+
+    assert!(guard::check_request::<MetadataRequest>(&i32::MAX.to_be_bytes(), 1).is_err());
+    let honest_but_huge = [&(1i32 << 20).to_be_bytes()[..], &vec![0; 2 << 20]].concat();
+    assert!(guard::check_request::<MetadataRequest>(&honest_but_huge, 1).is_err());
+}

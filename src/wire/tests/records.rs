@@ -1,0 +1,116 @@
+//! Building, validating and reading batches.
+
+use bytes::Bytes;
+use floodmark_wire::records::*;
+use floodmark_wire::{ErrorCode, LeaderEpoch, Offset};
+use kafka_protocol::records::RecordBatchDecoder;
+use proptest::prelude::*;
+
+const NOW: i64 = 1_000_000;
+const RULES: ProduceRules = ProduceRules {
+    max_batch_bytes: 1 << 20,
+    max_decompressed_bytes: 1 << 20,
+    require_keys: false,
+    timestamp_type: TimestampType::CreateTime,
+    max_past_ms: i64::MAX,
+    max_future_ms: 1000,
+};
+
+fn sample(codec: Codec) -> Bytes {
+    let mut builder = BatchBuilder::default();
+    builder.push_with_headers(100, None, Some(b""), &[(b"a", None), (b"", Some(b""))]);
+    builder.push(400, Some(b""), None).push(200, Some(b"key"), Some(b"value")).finish(codec, None).to_bytes()
+}
+
+/// Changes a batch and gives it a matching checksum, as a faulty client would.
+fn edited(batch: &[u8], edit: impl FnOnce(&mut Vec<u8>)) -> Bytes {
+    let mut batch = batch.to_vec();
+    edit(&mut batch);
+    let crc = checksum(&batch[21..]);
+    batch[17..21].copy_from_slice(&crc.to_be_bytes());
+    batch.into()
+}
+
+fn refusal(bytes: Bytes, rules: &ProduceRules) -> ErrorCode {
+    validate(bytes, rules, NOW).expect_err("the batch should be refused").error.code()
+}
+
+#[test]
+fn timestamps_headers_and_null_against_empty_survive_every_codec() {
+    for codec in Codec::ALL {
+        let records = validate(sample(codec), &RULES, NOW).unwrap().records(1000).unwrap();
+        let records: Vec<_> = records.iter().map(Result::unwrap).collect();
+        let fields: Vec<_> = records.iter().map(|record| (record.timestamp, record.key, record.value)).collect();
+        let (empty, key, value) = (Some(&b""[..]), Some(&b"key"[..]), Some(&b"value"[..]));
+        assert_eq!(fields, [(100, None, empty), (400, empty, None), (200, key, value)]);
+        assert_eq!(records[0].headers().collect::<Vec<_>>(), [(&b"a"[..], None), (&b""[..], empty)]);
+    }
+}
+
+#[test]
+fn stamping_leaves_the_records_in_their_frame_and_the_checksum_valid() {
+    let frame = sample(Codec::None);
+    let mut batch = validate(frame.clone(), &RULES, NOW).unwrap();
+    batch.stamp(Offset(70), LeaderEpoch(3));
+    assert_eq!(batch.parts()[1].as_ptr(), frame[HEADER_BYTES..].as_ptr());
+    let decoded = RecordBatchDecoder::decode(&mut batch.to_bytes()).unwrap().records;
+    let places: Vec<_> = decoded.iter().map(|record| (record.offset, record.partition_leader_epoch)).collect();
+    assert_eq!(places, [(70, 3), (71, 3), (72, 3)]);
+}
+
+#[test]
+fn every_codec_stops_at_the_decompressed_bound() {
+    for codec in &Codec::ALL[1..] {
+        let bomb = BatchBuilder::default().push(1, None, Some(&vec![0; 2 << 20])).finish(*codec, None).to_bytes();
+        let error = validate(bomb, &RULES, NOW).unwrap_err().error;
+        assert!(error.to_string().contains("more than 1048576 bytes"), "{error}");
+    }
+}
+
+#[test]
+fn a_wrong_largest_timestamp_is_corrected() {
+    let unset = edited(&sample(Codec::Lz4), |batch| batch[35..43].fill(0xff));
+    let mut stored = validate(unset, &RULES, NOW).unwrap().to_bytes();
+    assert_eq!(Batch::take(&mut stored).unwrap().header().max_timestamp, 400);
+}
+
+#[test]
+fn log_append_time_replaces_every_timestamp() {
+    let rules = ProduceRules { timestamp_type: TimestampType::LogAppendTime, ..RULES };
+    let mut stored = validate(sample(Codec::Gzip), &rules, NOW).unwrap().to_bytes();
+    let records = Batch::take(&mut stored).unwrap().records(1000).unwrap();
+    assert_eq!(records.iter().map(|record| record.unwrap().timestamp).collect::<Vec<_>>(), [NOW; 3]);
+}
+
+#[test]
+fn each_fault_gets_its_own_error() {
+    let good = sample(Codec::None);
+    let mut flipped = good.to_vec();
+    flipped[70] ^= 1;
+    assert_eq!(refusal(flipped.into(), &RULES), ErrorCode::CorruptMessage);
+    assert_eq!(refusal(Bytes::new(), &RULES), ErrorCode::InvalidRecord);
+    assert_eq!(refusal([&good[..], &good].concat().into(), &RULES), ErrorCode::InvalidRecord);
+    assert_eq!(refusal(edited(&good, |batch| batch[22] |= 0x20), &RULES), ErrorCode::InvalidRecord);
+    assert_eq!(refusal(edited(&good, |batch| (batch[26], batch[60]) = (3, 4)), &RULES), ErrorCode::InvalidRecord);
+    assert_eq!(refusal(good.clone(), &ProduceRules { max_batch_bytes: 70, ..RULES }), ErrorCode::MessageTooLarge);
+    assert_eq!(refusal(good.clone(), &ProduceRules { max_past_ms: 10, ..RULES }), ErrorCode::InvalidTimestamp);
+    let keyless = validate(good, &ProduceRules { require_keys: true, ..RULES }, NOW).unwrap_err();
+    assert_eq!((keyless.error.code(), keyless.records.len(), keyless.records[0].0), (ErrorCode::InvalidRecord, 1, 0));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 3000, failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn whatever_is_accepted_reads_back_whole(
+        codec in prop::sample::select(&Codec::ALL[..]),
+        edits in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4),
+    ) {
+        let mutated = edited(&sample(codec), |batch| edits.iter().for_each(|(at, byte)| *at.get_mut(batch) = *byte));
+        if let Ok(batch) = validate(mutated, &RULES, NOW) {
+            let stored = Batch::take(&mut batch.to_bytes()).unwrap();
+            let readable = stored.records(1 << 20).unwrap().iter().map(Result::unwrap).count();
+            prop_assert_eq!(readable as i32, stored.header().record_count);
+        }
+    }
+}
