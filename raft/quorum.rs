@@ -80,7 +80,16 @@ impl Quorum {
         let network = Network::new(transport, 10 * election_timeout);
         let raft = Raft::new(voter, config(election_timeout)?, network, log_store, state_machine);
         let raft = HOST.scope(host.clone(), raft).await.map_err(failed)?;
-        let status = watch::Sender::new(Status::from(&*raft.server_metrics().borrow_watched()));
+        // The metrics are blank until the core has run once, and a voter must never pass for an empty one.
+        let stored = raft
+            .with_raft_state(|state| state.membership_state.effective().log_id().is_some())
+            .await
+            .map_err(failed)?;
+        let mut metrics = raft.server_metrics();
+        while stored && metrics.borrow_and_update().membership_config.log_id().is_none() {
+            metrics.changed().await.map_err(failed)?;
+        }
+        let status = watch::Sender::new(Status::from(&*metrics.borrow_watched()));
         Ok(Self {
             host: host.clone(),
             storage,

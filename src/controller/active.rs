@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use floodmark_metadata::decide::{self, BrokerLife, Command, Draft, LogReports, SetBrokerState};
-use floodmark_metadata::{BrokerState, Change, Image, Record};
+use floodmark_metadata::{BrokerState, Image, Record};
 use floodmark_raft::{Batch, Quorum, QuorumError};
 use floodmark_wire::{ClusterId, NodeId};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, sleep_until};
 
+use crate::announce::announce;
 use crate::liveness::Liveness;
 use crate::protocol::Reply;
 use crate::{Control, feed};
@@ -110,7 +111,7 @@ impl<'a> Controller<'a> {
                 .commit(Batch { based_on: version, changes: changes.iter().map(feed::encode).collect() })
                 .await?;
             version += 1;
-            announce(image, &changes);
+            announce(image, &self.control.feed.image(), &changes);
         }
         for (reply, result) in replies {
             drop(reply.send(Reply::Done { result: result.map(Into::into), version }));
@@ -122,41 +123,4 @@ impl<'a> Controller<'a> {
 fn fence(broker: BrokerLife, draft: &mut Draft<'_>) {
     let fenced = Command::from(SetBrokerState { broker, state: BrokerState::Fenced }).decide(draft);
     assert!(fenced.is_ok(), "{broker:?} was active a moment ago: {fenced:?}");
-}
-
-/// Logs what an operator would want to know of a committed batch.
-fn announce(before: &Image, changes: &[Change]) {
-    for change in changes {
-        match change {
-            Change::Put(Record::Broker(new)) => {
-                let was_active = new.life().is_active(before);
-                match new.state {
-                    BrokerState::Fenced if was_active => {
-                        tracing::warn!("broker {} has gone silent, and is fenced", new.id)
-                    }
-                    BrokerState::Stopped if was_active => tracing::info!("broker {} is stopping", new.id),
-                    BrokerState::Active if !was_active && new.is_swept => tracing::info!("broker {} is active", new.id),
-                    _ => {}
-                }
-            }
-            Change::Put(Record::Topic(topic))
-                if before.topic(topic.id).is_none() && !floodmark_metadata::is_internal_topic(&topic.name) =>
-            {
-                let has_no_effect = |(name, value): &(&String, &String)| {
-                    floodmark_config::check_topic_setting(name, value)
-                        .is_ok_and(|(setting, _)| setting.support == floodmark_config::Support::NoEffect)
-                };
-                let names: Vec<&str> =
-                    topic.overrides.iter().filter(has_no_effect).map(|(name, _)| name.as_str()).collect();
-                if !names.is_empty() {
-                    tracing::warn!(
-                        "topic {} sets {}, which Floodmark stores but does not act on",
-                        topic.name,
-                        names.join(", ")
-                    );
-                }
-            }
-            _ => {}
-        }
-    }
 }

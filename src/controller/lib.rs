@@ -5,6 +5,7 @@
 //! This crate knows nothing of logs or of clients.
 
 mod active;
+mod announce;
 mod feed;
 mod formation;
 mod link;

@@ -1,1 +1,19 @@
+//! Whole nodes, real openraft included, on one seeded and paused runtime.
+//!
+//! Time moves only when every task waits, so a minute of cluster life takes a fraction of a second, and a seed replays
+//! exactly. The nodes run the product's own code on a simulated [`floodmark_host::Host`]. What stays outside is
+//! sendfile, sled and real thread races, which the tests in `tests/cluster` cover.
 
+#![allow(clippy::disallowed_methods, reason = "this is the machine that the rest runs on")]
+#![allow(clippy::unwrap_used, reason = "a simulation fails by panicking")]
+
+mod chaos;
+mod cluster;
+mod disk;
+mod network;
+mod process;
+mod world;
+
+pub use chaos::{ChaosReport, chaos};
+pub use cluster::{BROKER_PORT, CONTROLLER_PORT, Cluster, eventually};
+pub use world::{World, simulate};

@@ -1,0 +1,147 @@
+//! A network whose links behave as TCP's do: a blocked one goes silent, and delivers what it held once it is open.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use floodmark_host::{Address, Listener, Network, Payload, Socket, SocketReader, SocketWriter, watch};
+use parking_lot::Mutex;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::mpsc;
+use tokio::task::AbortHandle;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::World;
+
+const LATENCY_MS: std::ops::Range<u64> = 0..3;
+const SOCKET_BUFFER_BYTES: usize = 64 << 10;
+
+/// One direction between two hosts, for the connections to one port.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Route {
+    pub from: String,
+    pub to: String,
+    pub port: u16,
+}
+
+pub struct SimNetwork {
+    world: Arc<World>,
+    listeners: Mutex<BTreeMap<Address, mpsc::UnboundedSender<Socket>>>,
+    pub blocked: watch::Sender<BTreeSet<Route>>,
+    streams: Mutex<Vec<(Route, AbortHandle)>>,
+}
+
+impl SimNetwork {
+    pub fn new(world: &Arc<World>) -> Arc<Self> {
+        Arc::new(Self {
+            world: world.clone(),
+            listeners: Mutex::default(),
+            blocked: watch::Sender::new(BTreeSet::new()),
+            streams: Mutex::default(),
+        })
+    }
+
+    pub fn interface(self: &Arc<Self>, host: &str) -> Arc<dyn Network> {
+        Arc::new(Interface { network: self.clone(), host: host.to_owned() })
+    }
+
+    /// Breaks every connection of `host`, and drops what they held.
+    pub fn reset(&self, host: &str) {
+        let mut streams = self.streams.lock();
+        streams
+            .extract_if(.., |(route, _)| route.from == host || route.to == host)
+            .for_each(|(_, stream)| stream.abort());
+    }
+
+    async fn until_open(&self, route: &Route) {
+        self.blocked.subscribe().wait_until(|blocked| !blocked.contains(route)).await;
+    }
+
+    /// One direction of a connection.
+    fn stream(self: &Arc<Self>, route: Route) -> (Box<dyn SocketWriter>, SocketReader) {
+        let (sender, mut in_flight) = mpsc::channel::<(Instant, Bytes)>(16);
+        let (mut arrived, reader) = tokio::io::duplex(SOCKET_BUFFER_BYTES);
+        let (network, carried) = (self.clone(), route.clone());
+        let carrier = tokio::spawn(async move {
+            while let Some((due, bytes)) = in_flight.recv().await {
+                sleep_until(due).await;
+                network.until_open(&carried).await;
+                network.world.trace((&carried, &bytes));
+                if arrived.write_all(&bytes).await.is_err() {
+                    return;
+                }
+            }
+            // The close travels as data does.
+            network.until_open(&carried).await;
+        });
+        let mut streams = self.streams.lock();
+        streams.retain(|(_, stream)| !stream.is_finished());
+        streams.push((route, carrier.abort_handle()));
+        (Box::new(Writer { world: self.world.clone(), sender }), Box::new(reader))
+    }
+}
+
+struct Interface {
+    network: Arc<SimNetwork>,
+    host: String,
+}
+
+#[async_trait]
+impl Network for Interface {
+    async fn listen(&self, address: &Address) -> io::Result<Box<dyn Listener>> {
+        let (sender, backlog) = mpsc::unbounded_channel();
+        let (mut listeners, address) = (self.network.listeners.lock(), Address::new(&self.host, address.port));
+        if listeners.get(&address).is_some_and(|other| !other.is_closed()) {
+            return Err(ErrorKind::AddrInUse.into());
+        }
+        listeners.insert(address.clone(), sender);
+        Ok(Box::new(Backlog { port: address.port, backlog }))
+    }
+
+    async fn connect(&self, address: &Address) -> io::Result<Socket> {
+        let there = Route { from: self.host.clone(), to: address.host.clone(), port: address.port };
+        let back = Route { from: there.to.clone(), to: there.from.clone(), port: there.port };
+        self.network.until_open(&there).await;
+        sleep(self.network.world.random_millis(LATENCY_MS)).await;
+        self.network.until_open(&back).await;
+        let ((our_writer, their_reader), (their_writer, our_reader)) =
+            (self.network.stream(there), self.network.stream(back));
+        let remote = ([127, 0, 0, 1], address.port).into();
+        let listener = self.network.listeners.lock().get(address).cloned().ok_or(ErrorKind::ConnectionRefused)?;
+        listener
+            .send(Socket { reader: their_reader, writer: their_writer, remote })
+            .map_err(|_| ErrorKind::ConnectionRefused)?;
+        Ok(Socket { reader: our_reader, writer: our_writer, remote })
+    }
+}
+
+struct Backlog {
+    port: u16,
+    backlog: mpsc::UnboundedReceiver<Socket>,
+}
+
+#[async_trait]
+impl Listener for Backlog {
+    async fn accept(&mut self) -> io::Result<Socket> {
+        Ok(self.backlog.recv().await.ok_or(ErrorKind::NotConnected)?)
+    }
+
+    fn port(&self) -> u16 {
+        self.port
+    }
+}
+
+struct Writer {
+    world: Arc<World>,
+    sender: mpsc::Sender<(Instant, Bytes)>,
+}
+
+#[async_trait]
+impl SocketWriter for Writer {
+    async fn send(&mut self, payload: Payload) -> io::Result<()> {
+        let due = Instant::now() + self.world.random_millis(LATENCY_MS);
+        Ok(self.sender.send((due, payload.to_bytes()?)).await.map_err(|_| ErrorKind::BrokenPipe)?)
+    }
+}

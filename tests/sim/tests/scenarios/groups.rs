@@ -1,0 +1,102 @@
+//! Consumer groups on the replicated offsets topic.
+
+use floodmark_client::{GroupConsumer, StartAt};
+use floodmark_sim::{BROKER_PORT, Cluster, eventually};
+use floodmark_wire::{ErrorCode, text};
+use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
+use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopic;
+use kafka_protocol::messages::{FindCoordinatorRequest, OffsetCommitRequest, OffsetFetchRequest};
+
+use crate::on_cluster;
+use crate::requests::*;
+
+/// The coordinator of the group `g`, once node `asked` names one that is running.
+pub async fn coordinator(cluster: &Cluster, asked: i32) -> i32 {
+    let request = FindCoordinatorRequest::default().with_key(text("g"));
+    eventually("there is a coordinator", async || {
+        let found = cluster.connect(asked).await.call(&request, 3).await.unwrap();
+        (found.error_code == 0 && cluster.is_running(found.node_id.0)).then_some(found.node_id.0)
+    })
+    .await
+}
+
+pub fn commit_request(offset: i64) -> OffsetCommitRequest {
+    let partitions = vec![OffsetCommitRequestPartition::default().with_committed_offset(offset)];
+    let topics = vec![OffsetCommitRequestTopic::default().with_name(text("t")).with_partitions(partitions)];
+    OffsetCommitRequest::default().with_group_id(text("g")).with_topics(topics)
+}
+
+async fn commit(cluster: &Cluster, node: i32, offset: i64) -> Result<(), ErrorCode> {
+    let response = cluster.connect(node).await.call(&commit_request(offset), 8).await.unwrap();
+    ErrorCode::try_from_code(response.topics[0].partitions[0].error_code).map_or(Ok(()), Err)
+}
+
+async fn committed(cluster: &Cluster, node: i32) -> Result<i64, ErrorCode> {
+    let topics = vec![OffsetFetchRequestTopic::default().with_name(text("t")).with_partition_indexes(vec![0])];
+    let request = OffsetFetchRequest::default().with_group_id(text("g")).with_topics(Some(topics));
+    let response = cluster.connect(node).await.call(&request, 7).await.unwrap();
+    ErrorCode::try_from_code(response.error_code)
+        .map_or_else(|| Ok(response.topics[0].partitions[0].committed_offset), Err)
+}
+
+#[test]
+fn an_offset_is_neither_acknowledged_nor_shown_until_it_is_replicated() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        let first = coordinator(cluster, 1).await;
+        assert_eq!(eventually("it has loaded", async || committed(cluster, first).await.ok()).await, -1);
+        assert_eq!(commit(cluster, first, 10).await, Ok(()));
+        assert_eq!(commit(cluster, first % 3 + 1, 10).await, Err(ErrorCode::NotCoordinator));
+        cluster.block(first, first % 3 + 1, BROKER_PORT);
+        assert_eq!(commit(cluster, first, 20).await, Err(ErrorCode::CoordinatorNotAvailable));
+        assert_eq!(committed(cluster, first).await, Err(ErrorCode::CoordinatorNotAvailable));
+    });
+}
+
+#[test]
+fn a_new_coordinator_serves_nothing_older_than_the_last_acknowledged_commit() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        let first = coordinator(cluster, 1).await;
+        eventually("it has loaded", async || commit(cluster, first, 10).await.ok()).await;
+        commit(cluster, first, 20).await.unwrap();
+        // Its followers have the commit, and a high watermark from before it.
+        let others = [first % 3 + 1, (first + 1) % 3 + 1];
+        cluster.block(others[0], others[1], BROKER_PORT);
+        cluster.kill(first).await;
+        let second = coordinator(cluster, others[0]).await;
+        tokio::time::sleep(A_WHILE).await;
+        assert_eq!(committed(cluster, second).await, Err(ErrorCode::CoordinatorLoadInProgress));
+        cluster.heal();
+        assert_eq!(eventually("it has loaded", async || committed(cluster, second).await.ok()).await, 20);
+    });
+}
+
+#[test]
+fn offsets_go_with_their_deleted_topic() {
+    on_cluster(1, &[], async |cluster| {
+        create(cluster, &[&[1]]).await;
+        coordinator(cluster, 1).await;
+        commit(cluster, 1, 10).await.unwrap();
+        cluster.client().delete_topic("t").await.unwrap();
+        assert_eq!(commit(cluster, 1, 11).await, Err(ErrorCode::UnknownTopicOrPartition));
+        create(cluster, &[&[1]]).await;
+        assert_eq!(committed(cluster, 1).await, Ok(-1));
+    });
+}
+
+#[test]
+fn members_share_the_partitions_even_if_the_group_is_first_used_with_a_node_down() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3], &[2, 3, 1], &[3, 1, 2]]).await;
+        cluster.kill(3).await;
+        let share = async || {
+            let mut member = GroupConsumer::new(cluster.client(), "g", "t", StartAt::Earliest);
+            member.poll().await.unwrap();
+            member.positions().unwrap().keys().copied().collect::<Vec<_>>()
+        };
+        let mut shares: [_; 2] = tokio::join!(biased; share(), share()).into();
+        shares.sort();
+        assert_eq!(shares, [vec![0, 1], vec![2]]);
+    });
+}

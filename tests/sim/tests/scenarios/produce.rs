@@ -1,0 +1,132 @@
+//! Acknowledgements, pipelining and idempotence.
+
+use floodmark_sim::{BROKER_PORT, eventually};
+use floodmark_wire::ErrorCode;
+use kafka_protocol::messages::{ApiVersionsRequest, InitProducerIdRequest, ProduceRequest};
+use tokio::time::timeout;
+
+use crate::on_cluster;
+use crate::requests::*;
+
+#[test]
+fn acks_0_gets_no_reply() {
+    on_cluster(1, &[], async |cluster| {
+        create(cluster, &[&[1]]).await;
+        let connection = &mut cluster.connect(1).await;
+        let sent = connection.send(&produce_request(0, batch(&["quiet"])), 9).await.unwrap();
+        assert!(timeout(A_WHILE, connection.receive::<ProduceRequest>(9, sent)).await.is_err());
+        assert_eq!(fetch(connection, 0).await.unwrap(), "quiet");
+
+        connection.send(&produce_request(0, "not a batch".into()), 9).await.unwrap();
+        assert!(connection.call(&ApiVersionsRequest::default(), 0).await.is_err(), "a failure closes the connection");
+        assert_eq!(produce(&mut cluster.connect(1).await, 2, batch(&["x"])).await, Err(ErrorCode::InvalidRequiredAcks));
+    });
+}
+
+#[test]
+fn later_writes_are_appended_while_earlier_ones_wait_and_replies_keep_their_order() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        cluster.block(1, 3, BROKER_PORT);
+        let (mut connection, mut sent) = (cluster.connect(1).await, Vec::new());
+        for acks in [ALL, 1, ALL] {
+            sent.push(connection.send(&produce_request(acks, batch(&["x"])), 9).await.unwrap());
+        }
+        let barrier = connection.send(&ApiVersionsRequest::default(), 0).await.unwrap();
+        until_replica_offsets(cluster, &[(3, 0), (3, 0), (0, 0)]).await;
+        cluster.heal();
+        for (offset, id) in (0..).zip(sent) {
+            assert_eq!(offset_written(&connection.receive::<ProduceRequest>(9, id).await.unwrap()), Ok(offset));
+        }
+        connection.receive::<ApiVersionsRequest>(0, barrier).await.unwrap();
+    });
+}
+
+#[test]
+fn a_retried_batch_is_written_once_across_a_leader_change_and_a_restart() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        let numbered = |sequence: i32| sequenced_batch(&["x", "y"], Some((0, 2 * sequence)));
+        let send_all = async |cluster: &floodmark_sim::Cluster, leader| {
+            let connection = &mut cluster.connect(leader).await;
+            for sequence in 0..5 {
+                assert_eq!(produce(connection, ALL, numbered(sequence)).await, Ok(2 * i64::from(sequence)));
+            }
+        };
+        send_all(cluster, 1).await;
+        cluster.kill(1).await;
+        until_standing(cluster, 2, 2, &[2, 3]).await;
+        send_all(cluster, 2).await;
+        for id in [3, 2] {
+            cluster.stop(id).await;
+        }
+        (2..=3).for_each(|id| cluster.start(id));
+        let leader = async || {
+            let partition = cluster.client().topic("t").await.ok()?.partitions.remove(&0)?;
+            partition.leader.filter(|_| partition.in_sync_replicas.len() == 2)
+        };
+        send_all(cluster, eventually("both are back", leader).await.0).await;
+        assert_eq!(replica_offsets(cluster).await[1], (10, 10));
+    });
+}
+
+#[test]
+fn the_reply_to_a_duplicate_waits_for_the_high_watermark_too() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        cluster.block(1, 3, BROKER_PORT);
+        let (connection, first) = (&mut cluster.connect(1).await, sequenced_batch(&["x"], Some((0, 0))));
+        assert_eq!(produce(connection, 1, first.clone()).await, Ok(0));
+        let response = connection.call(&produce_request(ALL, first).with_timeout_ms(2000), 9).await.unwrap();
+        assert_eq!(offset_written(&response), Err(ErrorCode::RequestTimedOut));
+    });
+}
+
+#[test]
+fn sequences_must_follow_on_and_epochs_must_not_go_back() {
+    on_cluster(1, &[], async |cluster| {
+        create(cluster, &[&[1]]).await;
+        let connection = &mut cluster.connect(1).await;
+        let mut send = async |epoch, sequence| {
+            produce(connection, ALL, sequenced_batch(&["x", "y"], Some((epoch, sequence)))).await
+        };
+        assert_eq!(send(1, i32::MAX).await, Ok(0), "an unknown producer may start anywhere");
+        assert_eq!(send(1, 2).await, Err(ErrorCode::OutOfOrderSequenceNumber));
+        assert_eq!(send(1, 1).await, Ok(2), "sequences wrap");
+        assert_eq!(send(0, 3).await, Err(ErrorCode::InvalidProducerEpoch));
+        assert_eq!(send(2, 3).await, Err(ErrorCode::OutOfOrderSequenceNumber));
+        assert_eq!(send(2, 0).await, Ok(4));
+    });
+}
+
+#[test]
+fn a_batch_cannot_overtake_one_that_was_refused_before_the_topic_existed() {
+    on_cluster(1, &[], async |cluster| {
+        let (connection, numbered) =
+            (&mut cluster.connect(1).await, |sequence| sequenced_batch(&["x"], Some((0, sequence))));
+        assert_eq!(produce(connection, ALL, numbered(0)).await, Err(ErrorCode::UnknownTopicOrPartition));
+        create(cluster, &[&[1]]).await;
+        assert_eq!(produce(connection, ALL, numbered(1)).await, Err(ErrorCode::OutOfOrderSequenceNumber));
+        assert_eq!(
+            [produce(connection, ALL, numbered(0)).await, produce(connection, ALL, numbered(1)).await],
+            [Ok(0), Ok(1)]
+        );
+    });
+}
+
+#[test]
+fn no_producer_id_is_given_twice_by_any_broker_in_any_life() {
+    on_cluster(3, &[], async |cluster| {
+        let (request, mut ids) = (InitProducerIdRequest::default().with_transactional_id(None), Vec::new());
+        for id in [1, 2, 1, 3] {
+            for _ in 0..2 {
+                let response = cluster.connect(id).await.call(&request, 4).await.unwrap();
+                assert!(response.error_code == 0 && !ids.contains(&response.producer_id), "{response:?} after {ids:?}");
+                ids.push(response.producer_id);
+            }
+            cluster.cut_power(id).await;
+            cluster.start(id);
+            cluster.until_all_active().await;
+        }
+    });
+}

@@ -1,0 +1,169 @@
+//! Forming the quorum, and keeping it.
+
+use std::path::Path;
+use std::time::Duration;
+
+use floodmark_client::NewTopic;
+use floodmark_sim::{Cluster, eventually, simulate};
+use floodmark_wire::NodeId;
+use tokio::time::sleep;
+
+use crate::on_cluster;
+use crate::requests::*;
+
+const LONG: Duration = Duration::from_secs(30);
+
+async fn is_serving(cluster: &Cluster, id: i32) -> bool {
+    cluster.client_of(&[id]).cluster(None, false).await.is_ok()
+}
+
+async fn controller(cluster: &Cluster, asked: i32) -> i32 {
+    cluster.client_of(&[asked]).cluster(None, false).await.unwrap().controller.unwrap().0
+}
+
+#[test]
+fn nodes_start_in_any_order_and_form_the_quorum_only_once_all_founders_are_there() {
+    for order in [[4, 1, 2, 3], [3, 2, 4, 1], [1, 3, 4, 2]] {
+        simulate(1, async |world| {
+            let mut cluster = Cluster::new(&world, 4, &[]);
+            for id in order {
+                assert!(!is_serving(&cluster, order[0]).await);
+                cluster.start(id);
+                sleep(A_WHILE).await;
+            }
+            cluster.until_all_active().await;
+        });
+    }
+}
+
+#[test]
+fn a_crash_at_any_point_of_the_first_start_is_harmless() {
+    for crash_ms in (0..150).step_by(6) {
+        simulate(crash_ms, async |world| {
+            let mut cluster = Cluster::new(&world, 3, &[]);
+            (1..=3).for_each(|id| cluster.start(id));
+            sleep(Duration::from_millis(crash_ms)).await;
+            for id in 1..=3 {
+                cluster.cut_power(id).await;
+            }
+            (1..=3).for_each(|id| cluster.start(id));
+            cluster.until_all_active().await;
+        });
+    }
+}
+
+#[test]
+fn founders_may_be_given_by_address_alone() {
+    let settings =
+        [("controller.quorum.voters", ""), ("controller.quorum.bootstrap.servers", "n1:9093,n2:9093,n3:9093")];
+    on_cluster(4, &settings, async |cluster| {
+        cluster.kill(1).await;
+        eventually("the other founders elect a controller", async || {
+            cluster.client_of(&[4]).create_topic(&NewTopic { name: "t".to_owned(), ..NewTopic::default() }).await.ok()
+        })
+        .await;
+    });
+}
+
+#[test]
+fn a_broker_without_an_id_is_given_one_above_the_reserved_ids_and_keeps_it() {
+    simulate(1, async |world| {
+        let mut cluster = Cluster::new(&world, 4, &[("reserved.broker.max.id", "500")]);
+        cluster.set(4, "node.id", "-1");
+        (1..=3).for_each(|id| cluster.start(id));
+        for _ in 0..2 {
+            cluster.start(4);
+            cluster.until_all_active().await;
+            assert_eq!(cluster.client().cluster(None, false).await.unwrap().brokers[&NodeId(501)].host, "n4");
+            cluster.stop(4).await;
+        }
+    });
+}
+
+#[test]
+fn a_voter_that_fell_behind_the_purged_log_catches_up_from_a_snapshot() {
+    on_cluster(3, &[("metadata.log.max.record.bytes.between.snapshots", "2000")], async |cluster| {
+        cluster.kill(3).await;
+        for number in 0..100 {
+            cluster
+                .client()
+                .create_topic(&NewTopic { name: format!("topic-{number}"), ..NewTopic::default() })
+                .await
+                .unwrap();
+        }
+        let journal = cluster.disk(1).read(Path::new("/data/quorum/journal"), u64::MAX).unwrap().unwrap();
+        assert!(!journal.windows(8).any(|bytes| bytes == b"topic-10"), "the log has been purged");
+        cluster.start(3);
+        cluster.until_all_active().await;
+        assert_eq!(cluster.client_of(&[3]).cluster(None, false).await.unwrap().topics.len(), 100);
+    });
+}
+
+#[test]
+fn a_voter_that_was_cut_off_does_not_unseat_the_controller_when_it_returns() {
+    on_cluster(3, &[], async |cluster| {
+        let before = controller(cluster, 1).await;
+        let journal_size =
+            || cluster.disk(before).read(Path::new("/data/quorum/journal"), u64::MAX).unwrap().unwrap().len();
+        let (outsider, size) = (before % 3 + 1, journal_size());
+        cluster.isolate(outsider);
+        // Several election timeouts, and less than a broker's session.
+        sleep(Duration::from_millis(2200)).await;
+        cluster.heal();
+        sleep(LONG).await;
+        assert_eq!((controller(cluster, outsider).await, journal_size()), (before, size), "no new term was recorded");
+    });
+}
+
+#[test]
+fn a_wiped_voter_rejoins_under_a_new_identity_and_counts_again() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
+        cluster.kill(2).await;
+        cluster.wipe(2);
+        cluster.start(2);
+        sleep(LONG).await;
+        until_standing(cluster, 1, 1, &[1, 2, 3]).await;
+        cluster.kill(1).await;
+        until_standing(cluster, 2, 2, &[2, 3]).await;
+        assert_eq!(fetch(&mut cluster.connect(2).await, 0).await.unwrap(), "a");
+    });
+}
+
+#[test]
+fn two_wiped_voters_do_not_found_a_new_cluster_over_the_survivor() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
+        let last_copy = cluster.log_bytes(3, "t-0");
+        for id in 1..=3 {
+            cluster.kill(id).await;
+        }
+        (1..=2).for_each(|id| cluster.wipe(id));
+        for id in 1..=3 {
+            cluster.start(id);
+            sleep(LONG).await;
+            assert!(!is_serving(cluster, 1).await);
+        }
+        assert_eq!(cluster.log_bytes(3, "t-0"), last_copy);
+    });
+}
+
+#[test]
+fn a_node_with_another_clusters_disk_exits_and_deletes_nothing() {
+    on_cluster(3, &[], async |cluster| {
+        let mut other = Cluster::started(&cluster.world, 3, &[]).await;
+        create(&other, &[&[3]]).await;
+        produce_each(&mut other.connect(3).await, ALL, &["theirs"]).await;
+        other.stop(3).await;
+        let theirs = other.log_bytes(3, "t-0");
+        cluster.stop(3).await;
+        cluster.swap_disk(3, &mut other);
+        cluster.start(3);
+        let reason = cluster.failure(3).await;
+        assert!(reason.contains("/data belongs to cluster"), "{reason}");
+        assert_eq!(cluster.log_bytes(3, "t-0"), theirs);
+        assert!(is_serving(cluster, 1).await && is_serving(cluster, 2).await);
+    });
+}

@@ -1,0 +1,191 @@
+//! The high watermark, the ISR, and changes of leader.
+
+use floodmark_sim::{BROKER_PORT, eventually};
+use floodmark_wire::{ErrorCode, text};
+use kafka_protocol::messages::offset_for_leader_epoch_request::{OffsetForLeaderPartition, OffsetForLeaderTopic};
+use kafka_protocol::messages::{OffsetForLeaderEpochRequest, ProduceRequest};
+use tokio::time::{Duration, Instant, timeout};
+
+use crate::on_cluster;
+use crate::requests::*;
+
+#[test]
+fn log_ends_10_5_and_3_give_a_high_watermark_of_3_and_a_consumer_reads_offsets_0_to_2() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        let leader = &mut cluster.connect(1).await;
+        produce_each(leader, ALL, &["0", "1", "2"]).await;
+        until_replica_offsets(cluster, &[(3, 3); 3]).await;
+        cluster.block(1, 3, BROKER_PORT);
+        produce_each(leader, 1, &["3", "4"]).await;
+        until_replica_offsets(cluster, &[(5, 3), (5, 3), (3, 3)]).await;
+        cluster.block(1, 2, BROKER_PORT);
+        produce_each(leader, 1, &["5", "6", "7", "8", "9"]).await;
+
+        assert_eq!(replica_offsets(cluster).await, [(10, 3), (5, 3), (3, 3)]);
+        assert_eq!(fetch(leader, 0).await.unwrap(), "012");
+        assert_eq!(list_offset(leader, LATEST).await, Ok((3, -1)));
+        assert_eq!(fetch(leader, 7).await.unwrap(), "", "between the high watermark and the end is not out of range");
+        cluster.heal();
+        until_replica_offsets(cluster, &[(10, 10); 3]).await;
+        assert_eq!(fetch(leader, 0).await.unwrap(), "0123456789");
+    });
+}
+
+#[test]
+fn with_five_replicas_in_the_isr_and_min_isr_2_acks_all_waits_for_all_five() {
+    on_cluster(5, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3, 4, 5]]).await;
+        cluster.block(1, 5, BROKER_PORT);
+        let mut leader = cluster.connect(1).await;
+        let sent = leader.send(&produce_request(ALL, batch(&["x"])), 9).await.unwrap();
+        until_replica_offsets(cluster, &[(1, 0), (1, 0), (1, 0), (1, 0), (0, 0)]).await;
+        assert!(timeout(5 * A_WHILE, leader.receive::<ProduceRequest>(9, sent)).await.is_err());
+        cluster.heal();
+        assert_eq!(offset_written(&leader.receive::<ProduceRequest>(9, sent).await.unwrap()), Ok(0));
+        until_standing(cluster, 1, 1, &[1, 2, 3, 4, 5]).await;
+    });
+}
+
+#[test]
+fn an_acknowledged_record_is_readable_at_once_and_stays_visible_after_a_leader_change() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        let (writer, reader) = (&mut cluster.connect(1).await, &mut cluster.connect(1).await);
+        for (offset, value) in (0..).zip(["a", "b", "c"]) {
+            assert_eq!(produce(writer, ALL, batch(&[value])).await, Ok(offset));
+            assert_eq!(fetch(reader, offset).await.unwrap(), value);
+        }
+        // The followers have not heard that "c" is committed, and the new leader cannot find out yet.
+        cluster.block(2, 3, BROKER_PORT);
+        cluster.kill(1).await;
+        until_standing(cluster, 2, 2, &[2, 3]).await;
+        let reader = &mut cluster.connect(2).await;
+        assert_eq!(list_offset(reader, LATEST).await, Err(ErrorCode::OffsetNotAvailable));
+        assert_eq!(fetch(reader, 3).await.unwrap(), "");
+        cluster.heal();
+        assert_eq!(eventually("the end is known", async || list_offset(reader, LATEST).await.ok()).await, (3, -1));
+        assert_eq!(fetch(reader, 0).await.unwrap(), "abc");
+    });
+}
+
+#[test]
+fn a_lagging_follower_leaves_the_isr_after_replica_lag_time_and_returns_once_caught_up() {
+    on_cluster(3, &[("replica.lag.time.max.ms", "8000")], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        let leader = &mut cluster.connect(1).await;
+        produce_each(leader, ALL, &["a"]).await;
+        cluster.block(1, 3, BROKER_PORT);
+        tokio::time::sleep(Duration::from_secs(30)).await;
+        let start = Instant::now();
+        produce_each(leader, ALL, &["b"]).await;
+        assert!((8000..9000).contains(&start.elapsed().as_millis()), "{:?}", start.elapsed());
+        until_standing(cluster, 1, 1, &[1, 2]).await;
+        cluster.heal();
+        until_standing(cluster, 1, 1, &[1, 2, 3]).await;
+    });
+}
+
+#[test]
+fn under_min_isr_acks_all_is_refused_and_acks_1_stays_hidden() {
+    on_cluster(3, &[("replica.lag.time.max.ms", "1000")], async |cluster| {
+        create(cluster, &[&[1, 2]]).await;
+        cluster.block(1, 2, BROKER_PORT);
+        let leader = &mut cluster.connect(1).await;
+        assert_eq!(produce(leader, ALL, batch(&["a"])).await, Err(ErrorCode::NotEnoughReplicasAfterAppend));
+        assert_eq!(produce(leader, ALL, batch(&["-"])).await, Err(ErrorCode::NotEnoughReplicas));
+        assert_eq!(produce(leader, 1, batch(&["b"])).await, Ok(1));
+        assert_eq!(fetch(leader, 0).await.unwrap(), "");
+        cluster.heal();
+        until_replica_offsets(cluster, &[(2, 2); 2]).await;
+        assert_eq!(fetch(leader, 0).await.unwrap(), "ab");
+    });
+}
+
+#[test]
+fn a_dead_leader_is_replaced_and_returns_as_a_follower_without_its_uncommitted_tail() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        let old = &mut cluster.connect(1).await;
+        produce_each(old, ALL, &["a", "b"]).await;
+        cluster.isolate(1);
+        produce_each(old, 1, &["lost", "lost", "lost"]).await;
+        cluster.kill(1).await;
+        cluster.reset_connections(1);
+        cluster.heal();
+        until_standing(cluster, 2, 2, &[2, 3]).await;
+        let new = &mut cluster.connect(2).await;
+        produce_each(new, ALL, &["c"]).await;
+
+        cluster.start(1);
+        until_standing(cluster, 2, 2, &[1, 2, 3]).await;
+        assert_eq!(cluster.log_bytes(1, "t-0"), cluster.log_bytes(2, "t-0"));
+        assert_eq!(fetch(new, 0).await.unwrap(), "abc");
+
+        let mut end_of = async |epoch, believed| {
+            let partition =
+                OffsetForLeaderPartition::default().with_leader_epoch(epoch).with_current_leader_epoch(believed);
+            let topics = vec![OffsetForLeaderTopic::default().with_topic(text("t")).with_partitions(vec![partition])];
+            let answer = new
+                .call(&OffsetForLeaderEpochRequest::default().with_topics(topics), 4)
+                .await
+                .unwrap()
+                .topics
+                .remove(0)
+                .partitions
+                .remove(0);
+            (ErrorCode::try_from_code(answer.error_code), answer.leader_epoch, answer.end_offset)
+        };
+        assert_eq!(
+            [end_of(0, 1).await, end_of(1, 1).await, end_of(2, 1).await],
+            [(None, 0, 2), (None, 1, 3), (None, -1, -1)]
+        );
+        assert_eq!(
+            [end_of(0, 0).await.0, end_of(0, 2).await.0],
+            [Some(ErrorCode::FencedLeaderEpoch), Some(ErrorCode::UnknownLeaderEpoch)]
+        );
+    });
+}
+
+#[test]
+fn a_deposed_leader_fails_its_waiting_writes_and_says_who_leads() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        let mut old = cluster.connect(1).await;
+        cluster.isolate(1);
+        let sent = old.send(&produce_request(ALL, batch(&["x"])), 12).await.unwrap();
+        until_standing(cluster, 2, 2, &[2, 3]).await;
+        produce_each(&mut cluster.connect(2).await, ALL, &["y"]).await;
+        cluster.heal();
+        let response = old.receive::<ProduceRequest>(12, sent).await.unwrap();
+        assert_eq!(offset_written(&response), Err(ErrorCode::NotLeaderOrFollower));
+        let hint = &response.responses[0].partition_responses[0].current_leader;
+        assert_eq!((hint.leader_id.0, hint.leader_epoch, response.node_endpoints[0].host.as_str()), (2, 1, "n2"));
+
+        let mut request = fetch_request(&[(0, 0)]);
+        request.topics[0].topic_id = cluster.client().topic("t").await.unwrap().id.uuid();
+        request.topics[0].partitions[0].current_leader_epoch = 0;
+        let response = old.call(&request, 16).await.unwrap();
+        assert_eq!(fetched(&response), [(0, Err(ErrorCode::FencedLeaderEpoch))]);
+        assert_eq!(
+            (response.responses[0].partitions[0].current_leader.leader_id.0, response.node_endpoints[0].port),
+            (2, 9092)
+        );
+    });
+}
+
+#[test]
+fn a_stopping_leader_hands_over_at_once() {
+    on_cluster(3, &[("broker.session.timeout.ms", "20000")], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        let start = Instant::now();
+        cluster.stop(1).await;
+        until_standing(cluster, 2, 2, &[2, 3]).await;
+        cluster.client_of(&[3]).create_partitions("t", 2).await.unwrap();
+        assert!(
+            start.elapsed() < Duration::from_secs(1),
+            "neither a session nor an election timed out: {:?}",
+            start.elapsed()
+        );
+    });
+}

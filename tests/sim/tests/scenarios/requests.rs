@@ -1,0 +1,150 @@
+//! Single requests to partition 0 of the topic `t`, with no retries.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use floodmark_client::{Connection, NewTopic};
+use floodmark_sim::{Cluster, eventually};
+use floodmark_wire::records::{BatchBuilder, Batches, Codec, Sequenced};
+use floodmark_wire::{ErrorCode, NodeId, ProducerEpoch, ProducerId, text};
+use kafka_protocol::error::ParseResponseErrorCode;
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
+use kafka_protocol::messages::{
+    BrokerId, FetchRequest, FetchResponse, ListOffsetsRequest, ProduceRequest, ProduceResponse,
+};
+
+pub const ALL: i16 = -1;
+pub const LATEST: i64 = -1;
+/// Long enough for anything that is going to happen without a timer to have happened.
+pub const A_WHILE: Duration = Duration::from_secs(2);
+
+/// Creates `t`, with a partition for each list of replicas, and waits until its brokers know.
+pub async fn create(cluster: &Cluster, assignment: &[&[i32]]) {
+    let replicas = assignment.iter().map(|ids| ids.iter().copied().map(NodeId).collect()).collect();
+    cluster
+        .client()
+        .create_topic(&NewTopic { name: "t".to_owned(), assignment: replicas, ..NewTopic::default() })
+        .await
+        .unwrap();
+    for &id in assignment.concat().iter().filter(|&&id| cluster.is_running(id)) {
+        eventually("the topic is known", async || cluster.client_of(&[id]).topic("t").await.ok()).await;
+    }
+}
+
+/// Waits until node `asked` reports this leader and ISR.
+pub async fn until_standing(cluster: &Cluster, asked: i32, leader: i32, in_sync: &[i32]) {
+    let client = cluster.client_of(&[asked]);
+    eventually(&format!("{leader} leads {in_sync:?}"), async || {
+        let partition = client.topic("t").await.ok()?.partitions.remove(&0)?;
+        (NodeId::to_wire(partition.leader) == leader
+            && partition.in_sync_replicas.iter().map(|id| id.0).eq(in_sync.iter().copied()))
+        .then_some(())
+    })
+    .await;
+}
+
+pub fn batch(values: &[&str]) -> Bytes {
+    sequenced_batch(values, None)
+}
+
+/// A batch of producer 7, with its epoch and first sequence.
+pub fn sequenced_batch(values: &[&str], sequence: Option<(i16, i32)>) -> Bytes {
+    let mut builder = BatchBuilder::default();
+    for value in values {
+        builder.push(1, None, Some(value.as_bytes()));
+    }
+    let producer = sequence.map(|(epoch, base_sequence)| Sequenced {
+        id: ProducerId(7),
+        epoch: ProducerEpoch(epoch),
+        base_sequence,
+    });
+    builder.finish(Codec::None, producer).to_bytes()
+}
+
+pub fn produce_request(acks: i16, records: Bytes) -> ProduceRequest {
+    let partition = PartitionProduceData::default().with_records(Some(records));
+    let topic = TopicProduceData::default().with_name(text("t")).with_partition_data(vec![partition]);
+    ProduceRequest::default().with_acks(acks).with_timeout_ms(60_000).with_topic_data(vec![topic])
+}
+
+pub fn offset_written(response: &ProduceResponse) -> Result<i64, ErrorCode> {
+    let answer = &response.responses[0].partition_responses[0];
+    answer.error_code.err().map_or(Ok(answer.base_offset), Err)
+}
+
+pub async fn produce(connection: &mut Connection, acks: i16, records: Bytes) -> Result<i64, ErrorCode> {
+    offset_written(&connection.call(&produce_request(acks, records), 9).await.unwrap())
+}
+
+/// Writes each value in a batch of its own.
+pub async fn produce_each(connection: &mut Connection, acks: i16, values: &[&str]) {
+    for value in values {
+        produce(connection, acks, batch(&[value])).await.unwrap();
+    }
+}
+
+/// From each of these partitions and offsets.
+pub fn fetch_request(positions: &[(i32, i64)]) -> FetchRequest {
+    let partitions = positions.iter().map(|&(index, offset)| {
+        FetchPartition::default().with_partition(index).with_fetch_offset(offset).with_partition_max_bytes(1 << 20)
+    });
+    let topic = FetchTopic::default().with_topic(text("t")).with_partitions(partitions.collect());
+    FetchRequest::default().with_min_bytes(1).with_topics(if positions.is_empty() { vec![] } else { vec![topic] })
+}
+
+/// Each partition in a reply, with its values or its error.
+pub fn fetched(response: &FetchResponse) -> Vec<(i32, Result<Vec<String>, ErrorCode>)> {
+    let values = |records: Bytes| {
+        let readers: Vec<_> = Batches(records).map(|batch| batch.unwrap().records(1 << 20).unwrap()).collect();
+        readers
+            .iter()
+            .flat_map(|reader| reader.iter())
+            .map(|record| String::from_utf8(record.unwrap().value.unwrap().to_vec()).unwrap())
+            .collect()
+    };
+    let partitions = response.responses.iter().flat_map(|topic| &topic.partitions);
+    partitions
+        .map(|data| {
+            (data.partition_index, data.error_code.err().map_or(Ok(values(data.records.clone().unwrap())), Err))
+        })
+        .collect()
+}
+
+/// The values from `offset` on, joined.
+pub async fn fetch(connection: &mut Connection, offset: i64) -> Result<String, ErrorCode> {
+    fetched(&connection.call(&fetch_request(&[(0, offset)]), 12).await.unwrap())
+        .remove(0)
+        .1
+        .map(|values| values.concat())
+}
+
+pub fn list_offsets_request(timestamp: i64) -> ListOffsetsRequest {
+    let topic = ListOffsetsTopic::default()
+        .with_name(text("t"))
+        .with_partitions(vec![ListOffsetsPartition::default().with_timestamp(timestamp)]);
+    ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(vec![topic])
+}
+
+/// An offset and its timestamp.
+pub async fn list_offset(connection: &mut Connection, timestamp: i64) -> Result<(i64, i64), ErrorCode> {
+    let answer =
+        connection.call(&list_offsets_request(timestamp), 7).await.unwrap().topics.remove(0).partitions.remove(0);
+    answer.error_code.err().map_or(Ok((answer.offset, answer.timestamp)), Err)
+}
+
+/// Each replica's log end and high watermark.
+pub async fn replica_offsets(cluster: &Cluster) -> Vec<(i64, i64)> {
+    let client = cluster.client();
+    let seen = client.cluster(Some(&["t"]), false).await.unwrap();
+    let logs = client.describe_topic(&seen, &seen.topics[0]).await.unwrap().partitions.remove(0).logs;
+    logs.iter().map(|log| (log.log_end.unwrap_or(-1), log.high_watermark.unwrap_or(-1))).collect()
+}
+
+pub async fn until_replica_offsets(cluster: &Cluster, expected: &[(i64, i64)]) {
+    eventually(&format!("the replicas are at {expected:?}"), async || {
+        (replica_offsets(cluster).await == expected).then_some(())
+    })
+    .await;
+}
