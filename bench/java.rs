@@ -1,0 +1,54 @@
+//! Apache Kafka's broker and tools.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+/// The heap and collector that Kafka's start script gives a broker.
+const BROKER_FLAGS: &str = "-Xms1G -Xmx1G -server -XX:+UseG1GC -XX:MaxGCPauseMillis=20 \
+    -XX:InitiatingHeapOccupancyPercent=35 -XX:+ExplicitGCInvokesConcurrent -XX:MaxInlineLevel=15";
+const CLUSTER_ID: &str = "Zmxvb2RtYXJrLWJlbmNoAA";
+
+pub struct Java {
+    class_path: String,
+}
+
+impl Java {
+    pub fn with_kafka(root: &Path) -> Result<Self> {
+        let class_path = output_of(Command::new(root.join("tests/clients/kafka/classpath")).stderr(Stdio::inherit()))?;
+        Ok(Self { class_path: class_path.trim().to_owned() })
+    }
+
+    pub fn broker(&self, settings: &Path) -> Command {
+        let mut command = self.command(BROKER_FLAGS, "kafka.Kafka");
+        command.arg(settings);
+        command
+    }
+
+    pub fn format(&self, settings: &Path) -> Result<()> {
+        output_of(self.tool("kafka.tools.StorageTool").args(["format", "-t", CLUSTER_ID, "-c"]).arg(settings)).map(drop)
+    }
+
+    pub fn tool(&self, class: &str) -> Command {
+        self.command("-Xmx512M", class)
+    }
+
+    fn command(&self, flags: &str, class: &str) -> Command {
+        let mut command = Command::new("java");
+        command.args(flags.split_whitespace()).args([
+            "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
+            "-cp",
+            &self.class_path,
+            class,
+        ]);
+        command
+    }
+}
+
+pub fn output_of(command: &mut Command) -> Result<String> {
+    let output = command.output().with_context(|| format!("cannot run {:?}", command.get_program()))?;
+    let (printed, complaints) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    ensure!(output.status.success(), "{command:?} failed:\n{printed}{complaints}");
+    Ok(printed.into_owned())
+}

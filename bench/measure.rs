@@ -1,0 +1,148 @@
+//! One system's turn.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use floodmark_client::NewTopic;
+use tokio::time::sleep;
+
+use crate::cluster::Cluster;
+use crate::java::output_of;
+use crate::report::{Better, Figures};
+use crate::usage::{cpu_seconds, resident_megabytes};
+use crate::{Options, Programs, System};
+
+const RECORD_BYTES: u64 = 1000;
+const PARTITIONS: i32 = 6;
+/// A node counts as idle this long after its last request.
+const SETTLING_TIME: Duration = Duration::from_secs(15);
+/// Floodmark syncs a few seconds behind its writes. That work is waited for, so that it is counted.
+const BACKGROUND_WORK_TIME: Duration = Duration::from_secs(6);
+/// Kafka's default `batch.size`, and one that people tune to.
+const WORKLOADS: [(&str, u32); 2] = [("16 KB batches", 16 << 10), ("256 KB batches", 256 << 10)];
+
+struct Turn<'a> {
+    programs: &'a Programs,
+    cluster: Cluster,
+    topics: u32,
+}
+
+pub async fn measure(system: System, programs: &Programs, options: &Options) -> Result<Figures> {
+    let (cluster, first_write) = Cluster::start(system, programs).await?;
+    let (mut turn, mut figures) = (Turn { programs, cluster, topics: 0 }, Figures::default());
+    figures.add("launch to first acknowledged write, s", Better::Lower, first_write.as_secs_f64());
+    sleep(SETTLING_TIME).await;
+    figures.add("resident per idle node, MB", Better::Lower, resident_megabytes(turn.cluster.pids(), "VmRSS")?);
+
+    eprintln!("{system:?}: warming up for {} s", options.warm_up);
+    turn.write_payloads()?;
+    turn.warm_up(Duration::from_secs(options.warm_up)).await?;
+    for round in 1..=options.rounds {
+        for (workload, batch_bytes) in WORKLOADS {
+            let [written, read, cpu] = turn.round(options.records, batch_bytes).await?;
+            eprintln!(
+                "{system:?}: round {round}, {workload}: {written:.0} MB/s in, {read:.0} MB/s out, {cpu:.2} CPU-s/GB"
+            );
+            figures.add(&format!("{workload}: produce, MB/s"), Better::Higher, written);
+            figures.add(&format!("{workload}: consume, MB/s"), Better::Higher, read);
+            figures.add(&format!("{workload}: broker CPU, s/GB"), Better::Lower, cpu);
+        }
+    }
+
+    sleep(SETTLING_TIME).await;
+    figures.add(
+        "resident per idle node after the load, MB",
+        Better::Lower,
+        resident_megabytes(turn.cluster.pids(), "VmRSS")?,
+    );
+    figures.add("peak resident per node, MB", Better::Lower, resident_megabytes(turn.cluster.pids(), "VmHWM")?);
+    Ok(figures)
+}
+
+impl Turn<'_> {
+    /// Without a file the tool draws each record byte by byte, and is itself the limit.
+    fn write_payloads(&self) -> Result<()> {
+        let line = |number: u64| format!("{number:0width$}\n", width = RECORD_BYTES as usize);
+        Ok(fs::write(self.cluster.directory.path().join("payloads"), (0..1000).map(line).collect::<String>())?)
+    }
+
+    /// Batches of a few records, because it is the number of requests that warms a compiler.
+    async fn warm_up(&mut self, duration: Duration) -> Result<()> {
+        let start = Instant::now();
+        while start.elapsed() < duration {
+            let topic = self.new_topic().await?;
+            self.produce(&topic, 300_000, 4096)?;
+            self.consume(&topic, 300_000)?;
+            self.cluster.discard(&topic).await?;
+        }
+        Ok(())
+    }
+
+    /// Writes and then reads. Returns both rates, and the CPU time that all three nodes spent for each GB.
+    async fn round(&mut self, records: u64, batch_bytes: u32) -> Result<[f64; 3]> {
+        let topic = self.new_topic().await?;
+        let cpu_before = cpu_seconds(self.cluster.pids())?;
+        let written = self.produce(&topic, records, batch_bytes)?;
+        let settled = sleep(BACKGROUND_WORK_TIME);
+        let read = self.consume(&topic, records)?;
+        settled.await;
+        let cpu = cpu_seconds(self.cluster.pids())? - cpu_before;
+        self.cluster.until_replicated(&topic, records).await?;
+        self.cluster.discard(&topic).await?;
+        let megabytes = |records: f64| records * RECORD_BYTES as f64 / 1e6;
+        Ok([megabytes(written), megabytes(read), cpu / (megabytes(records as f64) / 1e3)])
+    }
+
+    async fn new_topic(&mut self) -> Result<String> {
+        self.topics += 1;
+        let name = format!("load{}", self.topics);
+        self.cluster
+            .client
+            .create_topic(&NewTopic { name: name.clone(), partitions: Some(PARTITIONS), ..NewTopic::default() })
+            .await?;
+        self.cluster.until_replicated(&name, 0).await?;
+        Ok(name)
+    }
+
+    /// Returns records a second.
+    fn produce(&self, topic: &str, records: u64, batch_bytes: u32) -> Result<f64> {
+        let mut tool = self.programs.java.tool("org.apache.kafka.tools.ProducerPerformance");
+        tool.args([
+            "--bootstrap-server",
+            &self.cluster.bootstrap(),
+            "--topic",
+            topic,
+            "--num-records",
+            &records.to_string(),
+        ]);
+        tool.args(["--throughput", "-1", "--command-property", "acks=all", &format!("batch.size={batch_bytes}")]);
+        let output = output_of(tool.arg("--payload-file").arg(self.cluster.directory.path().join("payloads")))?;
+        let summary = output.lines().last().and_then(|line| line.strip_prefix(&format!("{records} records sent, ")));
+        Ok(summary
+            .and_then(|rest| rest.split(' ').next())
+            .with_context(|| format!("not every record was sent:\n{output}"))?
+            .parse()?)
+    }
+
+    /// Returns records a second, leaving out the time it took to join the group.
+    fn consume(&self, topic: &str, records: u64) -> Result<f64> {
+        let mut tool = self.programs.java.tool("org.apache.kafka.tools.ConsumerPerformance");
+        tool.args([
+            "--bootstrap-server",
+            &self.cluster.bootstrap(),
+            "--topic",
+            topic,
+            "--num-records",
+            &records.to_string(),
+        ]);
+        let output = output_of(tool.args(["--timeout", "60000"]))?;
+        let column = |name: &str| -> Result<f64> {
+            let (header, values) = output.lines().rev().nth(1).zip(output.lines().last()).unwrap_or_default();
+            let found = header.split(", ").zip(values.split(", ")).find(|&(column, _)| column == name);
+            Ok(found.with_context(|| format!("there is no {name} in:\n{output}"))?.1.parse()?)
+        };
+        ensure!(column("data.consumed.in.nMsg")? == records as f64, "not every record was read:\n{output}");
+        column("fetch.nMsg.sec")
+    }
+}

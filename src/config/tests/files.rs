@@ -1,0 +1,144 @@
+//! Properties files as people save them, and what is said when they are wrong.
+
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+use floodmark_config::table::{NODE_SETTINGS, TOPIC_SETTINGS, node_names};
+use floodmark_config::*;
+use floodmark_wire::NodeId;
+
+const PLAIN: &str = "node.id=4\nlisteners=PLAINTEXT://:1234,OUTSIDE://:1235\nlog.dirs=/données\nnum.partitions=6\n";
+
+fn load(content: impl AsRef<[u8]>) -> Result<NodeConfig, String> {
+    Properties::parse(content.as_ref(), "file")
+        .and_then(|properties| NodeConfig::new(&properties))
+        .map_err(|error| error.0)
+}
+
+#[test]
+fn every_way_of_saving_a_file_reads_the_same() {
+    let utf16 = |bytes: fn(u16) -> [u8; 2]| format!("\u{feff}{PLAIN}").encode_utf16().flat_map(bytes).collect();
+    let saved: [Vec<u8>; 12] = [
+        PLAIN.into(),
+        PLAIN.replace('\n', "\r\n").into(),
+        PLAIN.replace('\n', "\r").into(),
+        format!("\u{feff}{PLAIN}").into(),
+        utf16(u16::to_le_bytes),
+        utf16(u16::to_be_bytes),
+        PLAIN.chars().map(|c| c as u8).collect(),
+        PLAIN.replace('=', ": ").into(),
+        PLAIN.replace('=', " = ").replace('\n', " \t\n\n  ").trim_end().into(),
+        PLAIN.replace(',', ", \\ \r\n    ").into(),
+        PLAIN.replace('é', "\\u00e9").replace("node.id", "broker.id").replace("log.dirs", "log.dir").into(),
+        format!("# num.partitions=9 \\\n! so is this\nnum.partitions=2\n{PLAIN}").into(),
+    ];
+    for content in saved {
+        let config = load(&content).unwrap();
+        let ports: Vec<_> = config.listeners.broker.iter().map(|endpoint| endpoint.bind.port).collect();
+        let read = (config.node_id, ports, config.log_dirs, config.default_partitions, config.warnings);
+        assert_eq!(
+            read,
+            (Some(NodeId(4)), vec![1234, 1235], vec!["/données".into()], 6, vec![]),
+            "{:?}",
+            String::from_utf8_lossy(&content)
+        );
+    }
+}
+
+#[test]
+fn a_rendered_file_reads_back() {
+    let mut properties = Properties::default();
+    properties.set("odd key=:", "C:\\dir é\nnode.id=9", "test");
+    let read = Properties::parse(properties.render().as_bytes(), "file").unwrap();
+    assert_eq!((read.get("odd key=:"), read.get("node.id")), (properties.get("odd key=:"), None));
+}
+
+#[test]
+fn a_misspelt_key_gets_a_suggestion_and_kafkas_own_get_one_notice() {
+    let config = load(
+        "num.partition=3\nmin_insync_replicas=2\nnum.io.threads=8\nlog.retention.hours=1\nssl.protocol=TLS\nwhatever=1",
+    )
+    .unwrap();
+    assert_eq!(config.without_effect, ["num.io.threads", "log.retention.hours", "ssl.protocol"]);
+    let expected = [
+        "file:1: unknown setting \"num.partition\" is ignored; did you mean num.partitions?",
+        "file:2: unknown setting \"min_insync_replicas\" is ignored; did you mean min.insync.replicas?",
+        "file:6: unknown setting \"whatever\" is ignored",
+    ];
+    assert_eq!(config.warnings, expected);
+}
+
+#[test]
+fn each_mistake_gets_one_line_that_names_the_value_and_the_cause() {
+    for (content, expected) in [
+        ("\nnum.partitions=three", "file:2: num.partitions=three: expected a whole number from 1 to 2147483647"),
+        ("auto.create.topics.enable=yes", "expected one of true, false"),
+        ("log.dirs=\"/data\"", "quotes would become part of the value"),
+        ("log.dirs=/data # here", "a comment must be on a line of its own"),
+        ("log.dirs=,", "expected one or more directories"),
+        ("zookeeper.connect=zk:2181", "does not use ZooKeeper"),
+        ("authorizer.class.name=x", "no ACLs"),
+        ("log.flush.interval.messages=1", "supports only the default"),
+        ("node.id=1\nbroker.id=2", "broker.id=2: node.id is 1"),
+        ("listeners=localhost:9092", "is not NAME://HOST:PORT"),
+        ("listeners=PLAINTEXT://:99999", "not a number from 0 to 65535"),
+        ("listeners=SSL://:9093", "listener SSL would use SSL"),
+        ("listeners=A://:1\nlistener.security.protocol.map=A:SASL_SSL", "listener A would use SASL_SSL"),
+        ("listeners=PLAINTEXT://0.0.0.0:9092", "clients cannot connect to 0.0.0.0:9092"),
+        ("advertised.listeners=OTHER://a:1", "listeners has none named OTHER"),
+        ("process.roles=broker", "a broker must be told where its controllers are"),
+        ("node.id=1\ncontroller.quorum.voters=a:9093", "is not ID@HOST:PORT"),
+        ("node.id=1\ncontroller.quorum.voters=1@a:9093", "a controller needs a listener"),
+        ("node.id=2\nprocess.roles=controller\ncontroller.quorum.voters=1@a:9093", "its node.id is not among them"),
+    ] {
+        let error = load(content).err().unwrap_or_else(|| panic!("{content:?} was accepted"));
+        assert!(error.contains(expected) && !error.contains('\n'), "{error}");
+    }
+}
+
+#[test]
+fn a_topic_setting_comes_from_the_topic_then_the_finest_unit_in_the_file() {
+    let segment_ms = |content, overrides: &[(&str, &str)]| {
+        let overrides = overrides.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect();
+        TopicConfig::new(&load(content).unwrap().values, &overrides).segment_ms
+    };
+    assert_eq!(segment_ms("", &[]), 604_800_000);
+    assert_eq!(segment_ms("log.roll.hours=2", &[]), 7_200_000);
+    assert_eq!(segment_ms("log.roll.hours=2\nlog.roll.ms=5", &[]), 5);
+    assert_eq!(segment_ms("log.roll.ms=5", &[("segment.ms", "7")]), 7);
+}
+
+#[test]
+fn every_default_passes_its_own_check_and_no_extreme_value_panics() {
+    for (name, setting) in node_names() {
+        if let Some(default) = setting.default {
+            load(format!("{name}={default}")).unwrap();
+        }
+        for extreme in [i64::MIN, -1, 0, i16::MAX.into(), i32::MAX.into(), i64::MAX] {
+            drop(
+                load(format!("{name}={extreme}"))
+                    .map(|config| TopicConfig::new(&config.values, &TopicOverrides::new())),
+            );
+        }
+    }
+}
+
+#[test]
+fn the_manual_lists_every_setting_as_the_table_has_it() {
+    let effect = |setting: &Setting| match setting.support {
+        Support::Full => "",
+        Support::NoEffect => " **No effect.**",
+        Support::DefaultOnly => " **Default only.**",
+    };
+    let default = |setting: &Setting| {
+        setting.default.filter(|text| !text.is_empty()).map_or(String::new(), |text| format!("`{text}`"))
+    };
+    let row = |setting: &Setting, more: String| {
+        format!("| `{}` |{more} {} | {}{} |", setting.name, default(setting), setting.doc, effect(setting))
+    };
+    let of_topics = TOPIC_SETTINGS
+        .iter()
+        .map(|topic| row(&topic.setting, topic.node_name.map_or(" |".to_owned(), |name| format!(" `{name}` |"))));
+    let rows = NODE_SETTINGS.iter().map(|setting| row(setting, String::new())).chain(of_topics);
+    let missing: Vec<_> = rows.filter(|row| !include_str!("../../../docs/configuration.md").contains(row)).collect();
+    assert!(missing.is_empty(), "docs/configuration.md lacks:\n{}", missing.join("\n"));
+}

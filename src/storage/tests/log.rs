@@ -1,0 +1,311 @@
+//! A log on the real file system: appending, finding, cutting and recovering.
+
+#![allow(clippy::unwrap_used, clippy::disallowed_methods, reason = "these tests damage real files")]
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use floodmark_config::TopicConfig;
+use floodmark_host::os::OsDisk;
+use floodmark_host::{Chunk, Payload};
+use floodmark_storage::*;
+use floodmark_wire::records::{Batch, BatchBuilder, Batches, Codec, Sequenced};
+use floodmark_wire::*;
+use proptest::prelude::*;
+use tempfile::TempDir;
+
+const FIRST_SEGMENT: &str = "00000000000000000000.log";
+
+struct Disk {
+    directory: TempDir,
+    config: Arc<TopicConfig>,
+}
+
+fn name() -> LogName {
+    LogName { id: PartitionId::new(TopicId(1), 0), topic: "t".into() }
+}
+
+/// Records of 100 bytes.
+fn batch(count: i64, timestamp: i64, sequence: Option<i32>) -> Batch {
+    let mut builder = BatchBuilder::default();
+    for _ in 0..count {
+        builder.push(timestamp, None, Some(&[b'x'; 100]));
+    }
+    builder.finish(
+        Codec::None,
+        sequence.map(|base_sequence| Sequenced { id: ProducerId(7), epoch: ProducerEpoch(0), base_sequence }),
+    )
+}
+
+fn append(log: &mut Log, batches: i64, records_each: i64) {
+    for _ in 0..batches {
+        log.append(batch(records_each, log.end_offset().0, None), LeaderEpoch(0), 0).unwrap();
+    }
+}
+
+fn sync(log: &mut Log, closing: bool) {
+    if let Some(job) = log.begin_sync(log.end_offset(), closing, 0).unwrap() {
+        log.finish_sync(job.run().unwrap());
+    }
+    log.drop_tail();
+}
+
+fn read_payload(log: &Log, from: i64, until: i64, max_bytes: usize, committed: i64) -> Payload {
+    match log
+        .read(ReadRange { from: Offset(from), until: Offset(until), max_bytes, at_least_one: true }, Offset(committed))
+    {
+        Read::Ready(fetched) => fetched.records,
+        Read::FromDisk(read) => read.run(Access::CachedOnly).or_else(|_| read.run(Access::Blocking)).unwrap().records,
+    }
+}
+
+/// The base offset of each batch that one read returns.
+fn read(log: &Log, from: i64, until: i64, max_bytes: usize) -> Vec<i64> {
+    Batches(read_payload(log, from, until, max_bytes, 0).to_bytes().unwrap())
+        .map(|batch| batch.unwrap().header().base_offset.0)
+        .collect()
+}
+
+fn edit(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
+    let mut content = fs::read(path).unwrap();
+    change(&mut content);
+    fs::write(path, content).unwrap();
+}
+
+impl Disk {
+    fn new(change: impl FnOnce(&mut TopicConfig)) -> Self {
+        let mut config = TopicConfig::default();
+        change(&mut config);
+        Self { directory: TempDir::new().unwrap(), config: Arc::new(config) }
+    }
+
+    fn log(&self) -> Log {
+        Log::new(&Resources::new(Arc::new(OsDisk)), self.directory.path(), name(), self.config.clone())
+    }
+
+    fn recover(&self, recovery_point: i64) -> Log {
+        let mut log = self.log();
+        log.recover(Offset(recovery_point), 0).unwrap();
+        log
+    }
+
+    fn store(&self) -> (LogStore, Recovered) {
+        LogStore::open(Resources::new(Arc::new(OsDisk)), &[self.directory.path().to_owned()], &self.config, 0).unwrap()
+    }
+
+    fn path(&self, file: &str) -> PathBuf {
+        self.directory.path().join("t-0").join(file)
+    }
+
+    fn files(&self, extension: &str) -> Vec<String> {
+        let names = fs::read_dir(self.path("")).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+        let mut names: Vec<_> = names.filter(|name| name.ends_with(extension)).collect();
+        names.sort();
+        names
+    }
+}
+
+#[test]
+fn offset_170413_is_found_in_the_segment_with_base_170410_through_its_index() {
+    let disk = Disk::new(|config| (config.segment_ms, config.index_interval_bytes) = (1_000_000, 0));
+    let mut log = disk.log();
+    append(&mut log, 10, 17_041);
+    for _ in 0..8 {
+        log.append(batch(1, 5_000_000, None), LeaderEpoch(0), 0).unwrap();
+    }
+    sync(&mut log, true);
+    assert_eq!(disk.files(".log"), [FIRST_SEGMENT, "00000000000000170410.log"]);
+    let position = 3 * batch(1, 0, None).header().size;
+    let entry = [3u32.to_be_bytes(), (position as u32).to_be_bytes()].concat();
+    assert!(fs::read(disk.path("00000000000000170410.index")).unwrap().chunks(8).any(|each| each == entry));
+
+    // Only a search that goes straight to the indexed position can get past this.
+    edit(&disk.path("00000000000000170410.log"), |segment| segment[..position].fill(0xff));
+    assert_eq!(read(&log, 170_413, 170_418, 1), [170_413]);
+}
+
+#[test]
+fn a_log_has_no_files_until_its_first_append_and_then_rolls_by_size() {
+    let disk = Disk::new(|config| config.segment_bytes = 1000);
+    let mut log = disk.log();
+    sync(&mut log, true);
+    assert!(!disk.path("").exists());
+    append(&mut log, 12, 1);
+    assert_eq!(disk.files(".log"), [FIRST_SEGMENT, "00000000000000000005.log", "00000000000000000010.log"]);
+    sync(&mut log, false);
+    assert_eq!(fs::read_to_string(disk.path("leader-epoch-checkpoint")).unwrap(), "0\n1\n0 0\n");
+}
+
+#[test]
+fn the_tail_comes_from_memory_and_only_committed_ranges_go_to_sendfile() {
+    let disk = Disk::new(|_| {});
+    let (mut log, produced) = (disk.log(), batch(500, 0, None));
+    let body = produced.parts()[1].as_ptr();
+    log.append(produced, LeaderEpoch(0), 0).unwrap();
+    assert!(matches!(read_payload(&log, 0, 500, 1, 0).chunks(), [_, Chunk::Memory(bytes)] if bytes.as_ptr() == body));
+    log.drop_tail();
+    assert!(matches!(read_payload(&log, 0, 500, 1, 499).chunks(), [Chunk::Memory(_)]));
+    assert_eq!(matches!(read_payload(&log, 0, 500, 1, 500).chunks(), [Chunk::File(_)]), cfg!(target_os = "linux"));
+}
+
+#[test]
+fn a_large_index_is_bisected_on_disk() {
+    let disk = Disk::new(|config| config.index_interval_bytes = 0);
+    let mut log = disk.log();
+    append(&mut log, 3000, 2);
+    sync(&mut log, true);
+    let log = disk.recover(6000);
+    for offset in (0..6000).step_by(97) {
+        assert_eq!(read(&log, offset, 6000, 1), [offset / 2 * 2]);
+        assert_eq!(log.find_by_time(offset / 2 * 2).unwrap().run().unwrap().unwrap().offset, Offset(offset / 2 * 2));
+    }
+}
+
+#[test]
+fn recovery_cuts_a_torn_or_garbled_tail_at_the_last_whole_batch() {
+    let size = batch(1, 0, None).header().size;
+    let damages: [(&dyn Fn(&mut Vec<u8>), i64); 5] = [
+        (&|segment| segment.truncate(10 * size - 1), 9),
+        (&|segment| segment.extend([0; 500]), 10),
+        (&|segment| segment[7 * size + 100] ^= 1, 7),
+        (&|segment| segment[7 * size + 7] ^= 1, 7),
+        (&|segment| segment[7 * size + 8] = 0x7f, 7),
+    ];
+    for (damage, end) in damages {
+        let disk = Disk::new(|config| config.index_interval_bytes = 300);
+        append(&mut disk.log(), 10, 1);
+        edit(&disk.path(FIRST_SEGMENT), damage);
+        let mut log = disk.recover(5);
+        assert_eq!((log.end_offset(), disk.files(".damaged").len()), (Offset(end), 0));
+        append(&mut log, 1, 1);
+        assert_eq!(read(&disk.recover(0), 0, 99, 1 << 20), (0..=end).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn recovery_does_not_keep_the_segments_after_a_hole() {
+    let disk = Disk::new(|config| config.segment_bytes = 1000);
+    append(&mut disk.log(), 12, 1);
+    edit(&disk.path(FIRST_SEGMENT), |segment| segment.truncate(segment.len() / 5 * 3));
+    assert_eq!((disk.recover(0).end_offset(), disk.files(".log").len()), (Offset(3), 1));
+}
+
+#[test]
+fn lost_and_garbled_indexes_epochs_and_snapshots_are_rebuilt() {
+    let disk = Disk::new(|config| (config.segment_bytes, config.index_interval_bytes) = (1000, 100));
+    let mut log = disk.log();
+    for sequence in 0..12 {
+        log.append(batch(1, sequence.into(), Some(sequence)), LeaderEpoch(sequence / 4), 0).unwrap();
+    }
+    sync(&mut log, true);
+    let derived = [disk.files("index"), disk.files("checkpoint"), disk.files(".snapshot")].concat();
+    let contents = || derived.iter().map(|file| fs::read(disk.path(file)).unwrap()).collect::<Vec<_>>();
+    let intact = contents();
+    for garble in [false, true] {
+        for file in derived.iter().map(|file| disk.path(file)) {
+            if garble { edit(&file, |content| content.fill(0xee)) } else { fs::remove_file(file).unwrap() }
+        }
+        sync(&mut disk.recover(12), true);
+        assert_eq!(contents(), intact);
+    }
+}
+
+#[test]
+fn damage_to_synced_data_is_kept_aside_and_voids_a_clean_stop() {
+    let disk = Disk::new(|_| {});
+    let (store, _) = disk.store();
+    let mut log = store.create(name(), disk.config.clone());
+    append(&mut log, 10, 1);
+    sync(&mut log, true);
+    store.note_checkpoint(&log, Offset(8));
+    store.mark_clean_stop(BrokerEpoch(3)).unwrap();
+    assert_eq!(
+        fs::read_to_string(disk.directory.path().join("replication-offset-checkpoint")).unwrap(),
+        "0\n1\nt 0 8\n"
+    );
+
+    let (store, Recovered { logs, clean_stop_epoch }) = disk.store();
+    assert_eq!((logs[0].0.end_offset(), logs[0].1, clean_stop_epoch), (Offset(10), Offset(8), Some(BrokerEpoch(3))));
+    store.mark_clean_stop(BrokerEpoch(4)).unwrap();
+    edit(&disk.path(FIRST_SEGMENT), |segment| segment[100] ^= 1);
+    let damaged = fs::read(disk.path(FIRST_SEGMENT)).unwrap();
+    assert_eq!(disk.store().1.clean_stop_epoch, None);
+    assert_eq!(fs::read(disk.path(&disk.files(".damaged")[0])).unwrap(), damaged);
+}
+
+#[test]
+fn the_clean_stop_mark_counts_once() {
+    let disk = Disk::new(|_| {});
+    disk.store().0.mark_clean_stop(BrokerEpoch(3)).unwrap();
+    assert_eq!([disk.store().1.clean_stop_epoch, disk.store().1.clean_stop_epoch], [Some(BrokerEpoch(3)), None]);
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Append { records: i64, timestamp: i64, is_new_epoch: bool },
+    Truncate(prop::sample::Index),
+    Sync { closing: bool },
+    Crash,
+}
+
+fn steps() -> impl Strategy<Value = Vec<Step>> {
+    let append = (1..4i64, 0..50i64, prop::bool::weighted(0.2));
+    let step = prop_oneof![
+        8 => append.prop_map(|(records, timestamp, is_new_epoch)| Step::Append { records, timestamp, is_new_epoch }),
+        1 => any::<prop::sample::Index>().prop_map(Step::Truncate),
+        1 => any::<bool>().prop_map(|closing| Step::Sync { closing }),
+        1 => Just(Step::Crash),
+    ];
+    prop::collection::vec(step, 1..60)
+}
+
+/// Everything that can be asked of `log` agrees with a plain list of its batches.
+fn check_against(log: &Log, model: &[records::BatchHeader]) {
+    let end = model.last().map_or(0, |last| last.end_offset().0);
+    assert_eq!(log.end(), EpochEnd { epoch: model.last().map(|last| last.leader_epoch), end_offset: Offset(end) });
+    for (at, header) in model.iter().enumerate() {
+        let (base, last) = (header.base_offset.0, header.last_offset().0);
+        assert_eq!(
+            (read(log, last, end, 1), read(log, base, last + 1, 9999), read(log, base, last, 9999)),
+            (vec![base], vec![base], vec![])
+        );
+        assert_eq!(log.epoch_at(header.last_offset()), Some(header.leader_epoch));
+        let is_remembered = log.check_sequence(header, 0) == Ok(Sequence::Duplicate(header.into()));
+        assert_eq!(is_remembered, at + 5 >= model.len());
+    }
+    for time in (0..55).step_by(6) {
+        let found = log.find_by_time(time).and_then(|lookup| lookup.run().unwrap()).map(|found| found.offset);
+        assert_eq!(found, model.iter().find(|header| header.max_timestamp >= time).map(|header| header.base_offset));
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 60, failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn indexes_epochs_and_producers_follow_the_log_through_cuts_and_crashes(steps in steps()) {
+        let disk = Disk::new(|config| (config.segment_bytes, config.index_interval_bytes) = (2500, 400));
+        let (mut log, mut model, mut epoch) = (disk.log(), Vec::new(), LeaderEpoch(0));
+        for step in steps {
+            match step {
+                Step::Append { records, timestamp, is_new_epoch } => {
+                    epoch.0 += i32::from(is_new_epoch);
+                    let mut batch = batch(records, timestamp, Some(log.end_offset().0 as i32));
+                    batch.stamp(log.end_offset(), epoch);
+                    model.push(*batch.header());
+                    log.append(batch, epoch, 0).unwrap();
+                }
+                Step::Truncate(at) => {
+                    let cut = Offset(at.index(log.end_offset().0 as usize + 1) as i64);
+                    model.retain(|header| header.last_offset() < cut);
+                    log.truncate(cut, 0).unwrap();
+                }
+                Step::Sync { closing } => sync(&mut log, closing),
+                Step::Crash if log.has_directory() => log = disk.recover(log.synced_end().0),
+                Step::Crash => {}
+            }
+            check_against(&log, &model);
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Apache Kafka's own producer, consumer, topic tool and log reader.
+
+use std::process::Command;
+use std::sync::LazyLock;
+
+use crate::harness::{Cluster, Process};
+use crate::{numbered_lines, sorted};
+
+static CLASS_PATH: LazyLock<String> = LazyLock::new(|| {
+    let found = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients/kafka/classpath")).output().unwrap();
+    assert!(found.status.success(), "{}", String::from_utf8_lossy(&found.stderr));
+    String::from_utf8(found.stdout).unwrap().trim().to_owned()
+});
+
+fn java(tool: &str, words: &str) -> Command {
+    let mut java = Command::new("java");
+    java.args([
+        "-Xmx256M",
+        "-XX:TieredStopAtLevel=1",
+        "-Dorg.slf4j.simpleLogger.defaultLogLevel=error",
+        "-cp",
+        &CLASS_PATH,
+    ]);
+    java.arg(format!("org.apache.kafka.tools.{tool}")).args(words.split(' '));
+    java
+}
+
+fn run(cluster: &Cluster, tool: &str, words: &str, input: &str) -> String {
+    let mut process = Process::with_input(java(tool, words).args(["--bootstrap-server", &cluster.bootstrap()]), input);
+    let output = process.output();
+    assert!(!process.stderr().contains("ERROR"), "{}", process.stderr());
+    output
+}
+
+#[test]
+#[ignore = "needs Java and Maven"]
+fn the_topic_tool_creates_grows_describes_and_deletes() {
+    let cluster = Cluster::start(3, &[]);
+    let topics = |words: &str| run(&cluster, "TopicCommand", words, "");
+    topics("--create --topic t --partitions 2 --replication-factor 3 --config max.message.bytes=5000");
+    topics("--alter --topic t --partitions 3");
+    let described = topics("--describe --topic t");
+    for expected in [
+        "PartitionCount: 3",
+        "max.message.bytes=5000",
+        "min.insync.replicas=2",
+        "Partition: 2\tLeader: 3\tReplicas: 3,1,2\tIsr: 3,1,2",
+    ] {
+        assert!(described.contains(expected), "{described}");
+    }
+    topics("--delete --topic t");
+    assert_eq!(topics("--list").trim(), "");
+}
+
+#[test]
+#[ignore = "needs Java and Maven"]
+fn the_producer_writes_with_every_codec_and_a_group_resumes_with_a_node_killed() {
+    let mut cluster = Cluster::start(3, &[]);
+    cluster.create("t", "--partitions 3");
+    for (part, codec) in (0..).zip(["none", "gzip", "snappy", "lz4", "zstd"]) {
+        let words = format!(
+            "--topic t --compression-codec {codec} --request-required-acks all --message-send-max-retries 1000"
+        );
+        run(&cluster, "ConsoleProducer", &words, &numbered_lines(10_000 * part..10_000 * (part + 1)));
+    }
+    let consume = |cluster: &Cluster| {
+        run(cluster, "consumer.ConsoleConsumer", "--topic t --group g --from-beginning --max-messages 25000", "")
+    };
+    let first_half = consume(&cluster);
+    cluster.kill_node(1);
+    assert!(sorted(&(first_half + &consume(&cluster))) == numbered_lines(0..50_000));
+}
+
+#[test]
+#[ignore = "needs Java and Maven"]
+fn dump_log_segments_reads_our_segments_indexes_snapshots_and_offsets() {
+    let mut cluster = Cluster::start(1, &["log.segment.bytes=1048576", "offsets.topic.num.partitions=1"]);
+    cluster.command("produce t --batch-size 20000 -H h=v", &numbered_lines(0..80_000)).output();
+    cluster.run("consume t --group readers --from-beginning -n 7");
+    cluster.process.stop();
+    let dump = |partition: &str, extension: &str, flags: &str| {
+        let files = std::fs::read_dir(cluster.data(1).join(partition))
+            .unwrap()
+            .map(|entry| entry.unwrap().path().display().to_string());
+        let files: Vec<_> = files.filter(|file| file.ends_with(extension)).collect();
+        let mut tool = Process::start(java("DumpLogSegments", flags).args(["--files", &files.join(",")]));
+        let output = tool.output();
+        assert_eq!(tool.stderr(), "", "mismatches and faults go to standard error");
+        (files.len(), output)
+    };
+    let (segments, records) = dump("t-0", ".log", "--print-data-log");
+    assert_eq!(
+        (segments, records.matches("headerKeys: [h] payload: ").count(), records.contains("isvalid: false")),
+        (2, 80_000, false)
+    );
+    assert!(dump("t-0", ".index", "--deep-iteration").1.matches(" position: ").count() > 50);
+    assert!(dump("t-0", ".timeindex", "--deep-iteration").1.contains("timestamp: "));
+    assert_eq!(dump("t-0", "index", "--index-sanity-check").1.matches("passed sanity check").count(), 2);
+    assert_eq!(dump("t-0", ".snapshot", "--deep-iteration").1.matches("producerId: 0 ").count(), 5);
+    let (_, offsets) = dump("__consumer_offsets-0", ".log", "--offsets-decoder");
+    assert!(offsets.contains(r#""offset":7"#) && offsets.contains(r#""protocolType":"consumer""#), "{offsets}");
+}

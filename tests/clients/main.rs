@@ -1,0 +1,24 @@
+//! Other people's programs against a cluster: kcat, Kafka's Java tools, and tshark.
+//!
+//! They need more than Rust, so they run only when asked for: `cargo test --test clients -- --ignored`.
+
+#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "these tests run on the real machine")]
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+#[path = "../harness/mod.rs"]
+mod harness;
+mod java;
+mod kcat;
+#[path = "../harness/session.rs"]
+mod session;
+mod tshark;
+
+fn numbered_lines(numbers: std::ops::Range<u32>) -> String {
+    numbers.map(|number| format!("{number:08}\n")).collect()
+}
+
+fn sorted(lines: &str) -> String {
+    let mut lines: Vec<_> = lines.split_inclusive('\n').collect();
+    lines.sort_unstable();
+    lines.concat()
+}

@@ -1,0 +1,120 @@
+//! `topics`, `produce` and `consume`.
+
+use serde_json::{Value, json};
+
+use crate::harness::{Cluster, Process, eventually, floodmark, free_ports};
+
+fn json_lines(output: &str) -> Vec<Value> {
+    output.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+fn topics_are_created_listed_grown_and_deleted() {
+    let cluster = Cluster::start(1, &[]);
+    assert_eq!(cluster.run("topics create b --partitions 2 --config segment.ms=5000"), "Created topic b.\n");
+    cluster.run("topics create a");
+    cluster.run("topics create a --if-not-exists");
+    assert!(cluster.command("topics create a", "").error_line().contains("Topic 'a' already exists"));
+    assert!(cluster.command("topics create c --replication-factor 2", "").error_line().contains("only 1 broker(s)"));
+    assert_eq!(cluster.run("topics list"), "a\nb\n");
+
+    cluster.run("topics alter b --partitions 3");
+    assert!(
+        cluster
+            .command("topics add-partitions b --partitions 1", "")
+            .error_line()
+            .contains("currently has 3 partition(s)")
+    );
+    assert!(cluster.run("topics describe b").contains("partitions 3  segment.ms=5000"));
+
+    assert!(cluster.command("topics delete a", "").error_line().contains("--yes"));
+    cluster.run("topics delete a --yes");
+    assert_eq!(cluster.run("topics list --json"), "[\"b\"]\n");
+    assert!(cluster.command("topics describe a", "").error_line().contains("the topic \"a\" does not exist"));
+    let nobody = format!("127.0.0.1:{}", free_ports(1));
+    assert!(
+        Process::start(floodmark().args(["topics", "list", "-b", &nobody]))
+            .error_line()
+            .contains(&format!("cannot reach {nobody}"))
+    );
+}
+
+#[test]
+fn describe_shows_each_replicas_offsets_and_who_is_out_of_sync() {
+    let mut cluster = Cluster::start(3, &[]);
+    cluster.create("t", "--replica-assignment 2:3:1");
+    cluster.run("produce t a b");
+    cluster.kill_node(3);
+    cluster.run("produce t c");
+    let log = |broker, offset: Option<i64>| json!({ "broker": broker, "log_end": offset, "high_watermark": offset });
+    let expected = json!({
+        "partition": 0, "leader": 2, "leader_epoch": 0, "replicas": [2, 3, 1], "isr": [2, 1], "out_of_sync": [3],
+        "logs": [log(2, Some(3)), log(3, None), log(1, Some(3))],
+    });
+    eventually("the description is as expected", || (cluster.partitions("t")[0] == expected).then_some(()));
+    let table = cluster.run("topics describe t");
+    assert_eq!(
+        table.lines().last().unwrap().split_whitespace().collect::<Vec<_>>().join(" "),
+        "0 2 0 2,3,1 2,1 3 2:3 3:? 1:3 2:3 3:? 1:3"
+    );
+}
+
+#[test]
+fn records_go_where_and_how_they_are_told() {
+    let cluster = Cluster::start(1, &["num.partitions=3"]);
+    let batches = |words: &str, input: &str| {
+        let deliveries = json_lines(&cluster.command(&format!("{words} --json"), input).output());
+        deliveries
+            .iter()
+            .map(|each| (each["partition"].as_i64().unwrap(), each["records"].as_i64().unwrap()))
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(batches("produce t --partitioner round-robin", "1\n2\n3\n4\n"), [(0, 2), (1, 1), (2, 1)]);
+    assert_eq!(batches("produce t --partition 2", "1\n2\n"), [(2, 2)]);
+    assert_eq!(batches("produce t --partition 1 --one-at-a-time --acks 1", "1\n2\n"), [(1, 1), (1, 1)]);
+    assert_eq!(batches("produce t --key same", "1\n2\n3\n").len(), 1);
+    assert_eq!(batches("produce t --partitioner random --acks 0", &"x\n".repeat(300)).len(), 3);
+    assert!(cluster.command("produce t --partition 3 x", "").error_line().contains("has no partition 3"));
+    assert!(
+        cluster
+            .command("produce t --key-separator :", "a:1\nb\n")
+            .error_line()
+            .contains("after writing 1 records: line 2 has no key separator")
+    );
+}
+
+#[test]
+fn records_are_read_with_keys_and_headers_from_an_offset_or_a_time() {
+    let cluster = Cluster::start(1, &[]);
+    cluster.command("produce t --key-separator : -H from=shop", "ann:paid\r\n:a:b\n").output();
+    assert_eq!(
+        cluster.run("consume t --from-beginning -e --print-offset --print-headers --print-key"),
+        "0:0\tfrom=shop\tann\tpaid\n0:1\tfrom=shop\t\ta:b\n"
+    );
+    let second = json_lines(&cluster.run("consume t --from-offset 1 -n 1 --json")).remove(0);
+    assert_eq!(
+        (&second["key"], &second["value"], &second["headers"]),
+        (&json!(""), &json!("a:b"), &json!([{ "name": "from", "value": "shop" }]))
+    );
+
+    let after = second["timestamp"].as_i64().unwrap() + 1;
+    eventually("the clock has moved on", || (jiff::Timestamp::now().as_millisecond() >= after).then_some(()));
+    cluster.run("produce t later");
+    assert_eq!(cluster.run(&format!("consume t --from-time {after} -e --print-key")), "null\tlater\n");
+    assert_eq!(cluster.run("consume t --from-time 1h -e").lines().count(), 3);
+    assert_eq!(cluster.run("consume t --from-time 2999-01-01T00:00:00Z --timeout-ms 1"), "");
+    assert!(cluster.command("consume t --from-offset 99", "").error_line().contains("cannot read t-0 at offset 99"));
+}
+
+#[test]
+fn a_group_resumes_after_exactly_the_records_that_were_printed() {
+    let cluster = Cluster::start(1, &[]);
+    cluster.run("produce t a b c d");
+    assert_eq!(cluster.run("consume t --group g --from-beginning -n 1"), "a\n");
+    let mut interrupted = cluster.command("consume t --group g", "");
+    interrupted.until_it_says("d\n");
+    interrupted.stop();
+    assert_eq!(interrupted.stdout(), "b\nc\nd\n");
+    cluster.run("produce t e");
+    assert_eq!(cluster.run("consume t --group g --until-end"), "e\n");
+}

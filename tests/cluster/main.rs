@@ -1,0 +1,14 @@
+//! Real processes, real sockets and real files.
+
+#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "these tests run on the real machine")]
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod command_line;
+#[path = "../harness/mod.rs"]
+mod harness;
+mod librdkafka;
+mod lifecycle;
+mod raw_frames;
+#[path = "../harness/session.rs"]
+mod session;
+mod startup;

@@ -1,0 +1,138 @@
+//! `floodmark serve`, from the files that people have.
+
+use std::fs;
+use std::path::Path;
+
+use tempfile::TempDir;
+
+use crate::harness::{Process, floodmark, free_ports};
+
+/// Runs in `directory`, so that relative paths land there.
+fn serve(directory: &Path, file_name: &str, content: &str) -> Process {
+    fs::write(directory.join(file_name), content).unwrap();
+    Process::start(floodmark().current_dir(directory).args(["serve", file_name]))
+}
+
+fn round_trip(port: u16) {
+    let run = |words: &str| {
+        Process::start(floodmark().args(words.split(' ')).args(["-b", &format!("localhost:{port}")])).output()
+    };
+    run("produce t hello");
+    assert_eq!(run("consume t --group g --from-beginning -n 1"), "hello\n");
+}
+
+/// A shipped file with its ports moved to the six from `first`.
+fn on_free_ports(shipped: &str, first: u16) -> String {
+    let ports = [":9092", ":9093", ":9094", ":9192", ":9193", ":9194"].into_iter().zip(first..);
+    ports.fold(shipped.to_owned(), |text, (old, new)| text.replace(old, &format!(":{new}")))
+        + "group.initial.rebalance.delay.ms=0\n"
+}
+
+#[test]
+fn with_no_file_it_is_a_single_node_where_groups_work_and_the_log_is_quiet() {
+    let (directory, port) = (TempDir::new().unwrap(), free_ports(1));
+    let overrides = [
+        format!("--override=listeners=PLAINTEXT://localhost:{port}"),
+        "--override=group.initial.rebalance.delay.ms=0".to_owned(),
+    ];
+    let mut node = Process::start(floodmark().current_dir(&directory).arg("serve").args(overrides));
+    node.until_it_says("node 1 of cluster");
+    round_trip(port);
+    node.stop();
+    assert!(
+        node.stderr().lines().all(|line| line.contains(" INFO ")) && node.stderr().lines().count() < 10,
+        "{}",
+        node.stderr()
+    );
+}
+
+#[test]
+fn the_shipped_single_node_file_works() {
+    let (directory, port) = (TempDir::new().unwrap(), free_ports(6));
+    let mut node =
+        serve(directory.path(), "node", &on_free_ports(include_str!("../../config/single-node.properties"), port));
+    node.until_it_says("is ready");
+    round_trip(port);
+}
+
+#[test]
+fn the_shipped_three_node_files_start_in_any_order_and_say_what_they_wait_for() {
+    let (directory, port) = (TempDir::new().unwrap(), free_ports(6));
+    let start = |name, shipped| serve(directory.path(), name, &on_free_ports(shipped, port));
+    let mut third = start("3", include_str!("../../config/node-3.properties"));
+    third.until_it_says(&format!(
+        "waiting for every founder, to form the quorum; not ready: node 1 at localhost:{}",
+        port + 3
+    ));
+    let mut others = [
+        start("1", include_str!("../../config/node-1.properties")),
+        start("2", include_str!("../../config/node-2.properties")),
+    ];
+    others.iter_mut().chain([&mut third]).for_each(|node| node.until_it_says("is ready"));
+    round_trip(port + 2);
+}
+
+#[test]
+fn a_file_with_the_settings_of_kafka_4s_sample_starts_a_node() {
+    let (directory, port) = (TempDir::new().unwrap(), free_ports(6));
+    let sample = "process.roles=broker,controller\nnode.id=1\ncontroller.quorum.bootstrap.servers=localhost:9093\n\
+        listeners=PLAINTEXT://:9092,CONTROLLER://:9093\ninter.broker.listener.name=PLAINTEXT\n\
+        advertised.listeners=PLAINTEXT://localhost:9092,CONTROLLER://localhost:9093\ncontroller.listener.names=CONTROLLER\n\
+        listener.security.protocol.map=CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,SSL:SSL,SASL_PLAINTEXT:SASL_PLAINTEXT,SASL_SSL:SASL_SSL\n\
+        num.network.threads=3\nnum.io.threads=8\nsocket.send.buffer.bytes=102400\nsocket.receive.buffer.bytes=102400\n\
+        socket.request.max.bytes=104857600\nlog.dirs=logs\nnum.partitions=1\nnum.recovery.threads.per.data.dir=1\n\
+        offsets.topic.replication.factor=1\nshare.coordinator.state.topic.replication.factor=1\n\
+        share.coordinator.state.topic.min.isr=1\ntransaction.state.log.replication.factor=1\ntransaction.state.log.min.isr=1\n\
+        log.retention.hours=168\nlog.segment.bytes=1073741824\nlog.retention.check.interval.ms=300000\n";
+    let mut node = serve(directory.path(), "server.properties", &on_free_ports(sample, port));
+    node.until_it_says("is ready");
+    round_trip(port);
+    assert_eq!(
+        (node.stderr().matches("no effect").count(), node.stderr().matches("WARN").count()),
+        (1, 0),
+        "{}",
+        node.stderr()
+    );
+}
+
+#[test]
+fn an_old_style_file_with_no_id_gets_one_and_advertises_what_it_says() {
+    let (directory, port) = (TempDir::new().unwrap(), free_ports(1));
+    let file = format!(
+        "\u{feff}listeners: PLAINTEXT://127.0.0.1:{port} \r\nadvertised.listeners = \\\r\n  PLAINTEXT://localhost:{port}\r\nlog.dir=data\r\nnum.partitons=3\r\n"
+    );
+    let mut node = serve(directory.path(), "old", &file);
+    node.until_it_says("node 1001 of cluster");
+    node.until_it_says(&format!("PLAINTEXT://localhost:{port}"));
+    node.until_it_says("old:5: unknown setting \"num.partitons\" is ignored; did you mean num.partitions?");
+}
+
+#[test]
+fn a_node_that_cannot_start_says_why_in_one_line_and_changes_nothing() {
+    let (directory, port) = (TempDir::new().unwrap(), free_ports(2));
+    let file =
+        |port: u16, more: &str| format!("node.id=1\nlisteners=PLAINTEXT://127.0.0.1:{port}\nlog.dirs=data\n{more}");
+    let fails_with = |content: String, expected: &str| {
+        let line = serve(directory.path(), "second", &content).error_line();
+        assert!(line.contains(expected), "{line}");
+    };
+    let mut first = serve(directory.path(), "first", &file(port, ""));
+    first.until_it_says("is ready");
+    fails_with(file(port, "log.dirs=other"), &format!("cannot use 127.0.0.1:{port}: Address already in use"));
+    fails_with(file(port + 1, ""), "the data directory data is in use by another process");
+    first.stop();
+    fails_with(file(port, "node.id=2"), "data belongs to node 1, not to node 2");
+    fails_with(file(port, "num.partitions=many"), "second:4: num.partitions=many: expected a whole number");
+    fails_with(file(port, "zookeeper.connect=localhost:2181"), "does not use ZooKeeper");
+    fails_with(file(port, "metadata.log.dir=elsewhere"), "quorum files are gone");
+    assert!(
+        Process::start(floodmark().args(["serve", "no-such-file"])).error_line().contains("cannot read no-such-file")
+    );
+
+    let foreign = directory.path().join("foreign");
+    fs::create_dir_all(foreign.join("photos-2024")).unwrap();
+    fails_with(file(port, "log.dirs=foreign"), "holds \"photos-2024\" but no meta.properties");
+    fs::write(foreign.join("meta.properties"), "version=1\nnode.id=1\ncluster.id=a2Fma2EtcGVlci0wMDAwMA\n").unwrap();
+    fails_with(file(port, "log.dirs=foreign"), "belongs to Apache Kafka");
+    assert_eq!(fs::read_dir(foreign).unwrap().count(), 2);
+}

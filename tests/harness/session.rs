@@ -1,0 +1,121 @@
+//! A client that is only a socket and `kafka-protocol`, and one textbook conversation over it.
+
+#![allow(dead_code, reason = "each test binary uses its own part of this")]
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use bytes::{Bytes, BytesMut};
+use floodmark_wire::records::{BatchBuilder, Codec};
+use floodmark_wire::text;
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
+use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
+use kafka_protocol::messages::*;
+use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request};
+use kafka_protocol::records::RecordBatchDecoder;
+
+use crate::harness::PATIENCE;
+
+pub struct Socket(pub TcpStream);
+
+impl Socket {
+    pub fn connect(port: u16) -> Self {
+        let stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        Self(stream)
+    }
+
+    pub fn send_frame(&mut self, frame: &[u8]) {
+        self.0.write_all(&[&(frame.len() as i32).to_be_bytes(), frame].concat()).unwrap();
+    }
+
+    pub fn read_frame(&mut self) -> Bytes {
+        let mut size = [0; 4];
+        self.0.read_exact(&mut size).unwrap();
+        let mut frame = vec![0; i32::from_be_bytes(size) as usize];
+        self.0.read_exact(&mut frame).unwrap();
+        frame.into()
+    }
+
+    /// Requires the reply to echo `correlation_id`, and to hold nothing more than the response.
+    pub fn call<R: Request>(&mut self, request: &R, version: i16, correlation_id: i32) -> R::Response {
+        let header = RequestHeader::default().with_request_api_key(R::KEY).with_request_api_version(version);
+        let (header, mut frame) =
+            (header.with_correlation_id(correlation_id).with_client_id(Some(text("test"))), BytesMut::new());
+        header.encode(&mut frame, R::header_version(version)).unwrap();
+        request.encode(&mut frame, version).unwrap();
+        self.send_frame(&frame);
+        let mut reply = self.read_frame();
+        assert_eq!(
+            ResponseHeader::decode(&mut reply, R::Response::header_version(version)).unwrap().correlation_id,
+            correlation_id
+        );
+        let response = R::Response::decode(&mut reply, version).unwrap();
+        assert!(reply.is_empty());
+        response
+    }
+}
+
+/// The API key, version and correlation id of the steps of [`run`] that matter.
+pub const STEPS: [(i16, i16, i32); 5] = [(3, 9, 1001), (0, 8, 7), (1, 11, i32::MAX), (12, 4, 0), (8, 8, 42)];
+
+/// Metadata v9, Produce v8, Fetch v11, Heartbeat v4 and OffsetCommit v8, with what it takes to join a group.
+pub fn run(port: u16) {
+    let [metadata, produce, fetch, heartbeat, commit] = STEPS;
+    let mut socket = Socket::connect(port);
+    let topics = vec![MetadataRequestTopic::default().with_name(Some(text("session")))];
+    assert_eq!(
+        socket.call(&MetadataRequest::default().with_topics(Some(topics)), metadata.1, metadata.2).topics[0].error_code,
+        0
+    );
+
+    let batch = BatchBuilder::default().push(1, Some(b"key"), Some(b"value")).finish(Codec::None, None).to_bytes();
+    let topic = TopicProduceData::default()
+        .with_name(text("session"))
+        .with_partition_data(vec![PartitionProduceData::default().with_records(Some(batch))]);
+    let request = ProduceRequest::default().with_acks(-1).with_timeout_ms(60_000).with_topic_data(vec![topic]);
+    assert_eq!(socket.call(&request, produce.1, produce.2).responses[0].partition_responses[0].error_code, 0);
+
+    let topic = FetchTopic::default()
+        .with_topic(text("session"))
+        .with_partitions(vec![FetchPartition::default().with_partition_max_bytes(1 << 20)]);
+    let mut records = socket.call(&FetchRequest::default().with_topics(vec![topic]), fetch.1, fetch.2).responses[0]
+        .partitions[0]
+        .records
+        .clone()
+        .unwrap();
+    assert_eq!(RecordBatchDecoder::decode(&mut records).unwrap().records[0].value, Some("value".into()));
+
+    crate::harness::eventually("there is a coordinator", || {
+        (socket.call(&FindCoordinatorRequest::default().with_key(text("g")), 2, 50).error_code == 0).then_some(())
+    });
+    let join = JoinGroupRequest::default()
+        .with_group_id(text("g"))
+        .with_session_timeout_ms(600_000)
+        .with_rebalance_timeout_ms(600_000);
+    let protocols =
+        vec![JoinGroupRequestProtocol::default().with_name(text("range")).with_metadata(vec![0; 10].into())];
+    let member = socket.call(&join.with_protocol_type(text("consumer")).with_protocols(protocols), 3, 51).member_id;
+    let sync =
+        SyncGroupRequest::default().with_group_id(text("g")).with_generation_id(1).with_member_id(member.clone());
+    assert_eq!(socket.call(&sync, 3, 52).error_code, 0);
+
+    let request =
+        HeartbeatRequest::default().with_group_id(text("g")).with_generation_id(1).with_member_id(member.clone());
+    assert_eq!(socket.call(&request, heartbeat.1, heartbeat.2).error_code, 0);
+
+    let topic = OffsetCommitRequestTopic::default()
+        .with_name(text("session"))
+        .with_partitions(vec![OffsetCommitRequestPartition::default().with_committed_offset(1)]);
+    let request = OffsetCommitRequest::default()
+        .with_group_id(text("g"))
+        .with_generation_id_or_member_epoch(1)
+        .with_member_id(member);
+    assert_eq!(
+        socket.call(&request.with_topics(vec![topic]), commit.1, commit.2).topics[0].partitions[0].error_code,
+        0
+    );
+}
