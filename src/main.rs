@@ -12,6 +12,11 @@ use clap::Parser;
 #[global_allocator]
 static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 
+/// Large zeroed blocks, of which sled reserves 27 MB, stay untouched; and freed memory is given back within seconds.
+#[allow(unsafe_code, reason = "jemalloc reads its options from this symbol, a pointer to a C string")]
+#[unsafe(export_name = "_rjem_malloc_conf")]
+static ALLOCATOR_OPTIONS: &[u8; 52] = b"calloc_madvise_threshold:524288,dirty_decay_ms:4000\0";
+
 fn main() -> ExitCode {
     // A broken invariant ends the process, not merely its task: we hold people's data.
     let report = std::panic::take_hook();

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use floodmark_host::{Address, Host};
 use floodmark_wire::guard::Guarded;
-use floodmark_wire::{ApiError, ErrorCode, NodeId, TopicId, text};
+use floodmark_wire::{ApiError, ErrorCode, NodeId, PartitionId, TopicId, text};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
 use kafka_protocol::messages::{BrokerId, MetadataRequest};
@@ -49,11 +49,13 @@ pub struct Client {
     state: Arc<Mutex<State>>,
 }
 
+#[derive(Default)]
 struct State {
     idle: BTreeMap<Address, Vec<Connection>>,
     /// Where to ask for metadata, the one that last answered first.
     known: Vec<Address>,
     brokers: BTreeMap<NodeId, Address>,
+    leader_epochs: BTreeMap<PartitionId, i32>,
 }
 
 #[derive(Clone, Debug)]
@@ -81,7 +83,7 @@ pub struct PartitionInfo {
 
 impl Client {
     pub fn new(host: Host, options: ClientOptions) -> Self {
-        let state = State { idle: BTreeMap::new(), known: options.bootstrap.clone(), brokers: BTreeMap::new() };
+        let state = State { known: options.bootstrap.clone(), ..State::default() };
         Self { host, options: Arc::new(options), state: Arc::new(Mutex::new(state)) }
     }
 
@@ -110,7 +112,23 @@ impl Client {
     }
 
     pub async fn topic(&self, name: &str) -> Result<TopicInfo> {
-        only(self.cluster(Some(&[name]), false).await?.topics)
+        self.unless_stale(only(self.cluster(Some(&[name]), false).await?.topics)?)
+    }
+
+    /// Never goes back to an earlier leader epoch (KIP-320). A deposed leader that is cut off still names itself, and
+    /// would take a producer's next batch for one that is out of order.
+    pub(crate) fn unless_stale(&self, topic: TopicInfo) -> Result<TopicInfo> {
+        let (mut state, mut is_stale) = (self.state.lock(), false);
+        for (&index, partition) in &topic.partitions {
+            let newest = state.leader_epochs.entry(PartitionId::new(topic.id, index)).or_insert(partition.leader_epoch);
+            is_stale |= partition.leader_epoch < *newest;
+            *newest = partition.leader_epoch.max(*newest);
+        }
+        if is_stale {
+            state.known.rotate_left(1);
+            return Err(ApiError::new(ErrorCode::FencedLeaderEpoch, "a broker's metadata is out of date").into());
+        }
+        Ok(topic)
     }
 
     pub(crate) fn address_of(&self, broker: Option<NodeId>) -> Result<Address> {

@@ -48,8 +48,7 @@ pub struct ReplicaDescription {
 impl Client {
     pub async fn describe_topic(&self, cluster: &Cluster, topic: &TopicInfo) -> Result<TopicDescription> {
         let ask = async |&broker: &NodeId| (broker, self.replica_offsets(broker, topic).await.unwrap_or_default());
-        let offsets: BTreeMap<_, _> =
-            join_all(cluster.brokers.keys().map(|broker| ask(broker))).await.into_iter().collect();
+        let offsets: BTreeMap<_, _> = join_all(cluster.brokers.keys().map(ask)).await.into_iter().collect();
         let partitions = topic.partitions.iter().map(|(&partition, info)| {
             let unknown = |broker| ReplicaDescription { broker, log_end: None, high_watermark: None };
             let log_of = |&broker| {

@@ -62,7 +62,8 @@ impl Producer {
     /// Creates the topic if it is missing and the brokers allow that.
     pub async fn new(client: Client, topic: &str, options: ProducerOptions) -> Result<Self> {
         let names = [topic];
-        let topic = only(client.backoff().retry(|| client.cluster(Some(&names), true)).await?.topics)?;
+        let find = || async { client.unless_stale(only(client.cluster(Some(&names), true).await?.topics)?) };
+        let topic = client.backoff().retry(find).await?;
         topic.partition(if let Partitioner::Fixed(index) = options.partitioner { index } else { 0 })?;
         let turn = if options.partitioner == Partitioner::RoundRobin { 0 } else { client.host.random() >> 1 };
         Ok(Self {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use floodmark_host::{Address, watch};
 use floodmark_metadata::decide::{BrokerLife, Decision};
 use floodmark_wire::{ApiError, ErrorCode, NodeId, compact};
+use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::time::{sleep, timeout};
@@ -147,7 +148,7 @@ impl Link {
             tokio::select! {
                 biased;
                 () = hint.next_change() => {}
-                Some(()) = async { Some(status.as_mut()?.next_change().await) } => {}
+                Some(()) = OptionFuture::from(status.as_mut().map(watch::Receiver::next_change)) => {}
             }
         }
     }

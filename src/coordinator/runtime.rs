@@ -48,8 +48,11 @@ pub struct Runtime<M: Machine> {
     topic: &'static str,
     machine: M,
     commit_timeout: Duration,
-    shards: Mutex<BTreeMap<i32, (Arc<Shard<M>>, Task)>>,
+    shards: Mutex<BTreeMap<i32, RunningShard<M>>>,
 }
+
+/// A shard, and the task that loads it and runs its timers.
+type RunningShard<M> = (Arc<Shard<M>>, Task);
 
 /// One partition, for one leader epoch.
 pub struct Shard<M: Machine> {

@@ -63,13 +63,13 @@ impl Producers {
             let problem = format!("Producer {id} sent epoch {epoch}, and epoch {} has written here.", known.epoch);
             return Err(ApiError::new(ErrorCode::InvalidProducerEpoch, problem));
         }
-        let earlier = known.batches.iter().filter(|_| epoch == known.epoch);
+        let mut earlier = known.batches.iter().filter(|_| epoch == known.epoch);
         let last_sequence = batch.sequence_after(header.last_offset_delta);
         let is_same = |old: &&Remembered| old.last_sequence == last_sequence && old.delta() == header.last_offset_delta;
         if let Some(original) = earlier.clone().find(is_same) {
             return Ok(Sequence::Duplicate(original.written));
         }
-        let expected = earlier.rev().next().map_or(0, |last| last.last_sequence.wrapping_add(1) & i32::MAX);
+        let expected = earlier.next_back().map_or(0, |last| last.last_sequence.wrapping_add(1) & i32::MAX);
         if base_sequence != expected {
             let problem =
                 format!("Producer {id} sent sequence {base_sequence} in epoch {epoch}, and {expected} is next.");

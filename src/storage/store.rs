@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use floodmark_config::TopicConfig;
 use floodmark_host::{DiskError, DiskResult, IoContext};
-use floodmark_wire::{BrokerEpoch, Offset, PartitionId};
+use floodmark_wire::{BrokerEpoch, Offset, PartitionId, TopicId};
 use parking_lot::Mutex;
 
 use crate::checkpoint::{self, Checkpoints};
@@ -50,6 +50,11 @@ pub(crate) fn parse_log_directory(name: &str) -> Option<(&str, i32)> {
     (!topic.is_empty() && index.to_string() == digits).then_some((topic, index))
 }
 
+fn is_trash(name: &str) -> bool {
+    let parts = name.strip_suffix(TRASH_SUFFIX).and_then(|rest| rest.split_once('.'));
+    parts.is_some_and(|(topic, index)| topic.parse::<TopicId>().is_ok() && index.parse::<i32>().is_ok())
+}
+
 impl LogStore {
     /// Recovers every log under `paths`. Indexes are rebuilt as `defaults` says, since no topic is known yet.
     pub fn open(
@@ -84,7 +89,7 @@ impl LogStore {
         let durable_end = |saved: &Checkpoint| clean_stop_epoch.map_or(saved.recovery_point(), |_| saved.synced_end);
 
         for entry in disk.list(path).during("list", path)? {
-            if entry.ends_with(TRASH_SUFFIX) {
+            if is_trash(&entry) {
                 state.trash.push(path.join(&entry));
             }
             let Some(name) = self.identify_log(path, &entry, &saved)? else { continue };

@@ -128,6 +128,7 @@ impl FrameWriter {
 }
 
 #[cfg(test)]
+#[allow(clippy::disallowed_methods, reason = "an async test blocks on its runtime")]
 mod tests {
     use super::*;
 

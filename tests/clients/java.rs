@@ -85,7 +85,10 @@ fn dump_log_segments_reads_our_segments_indexes_snapshots_and_offsets() {
         let files: Vec<_> = files.filter(|file| file.ends_with(extension)).collect();
         let mut tool = Process::start(java("DumpLogSegments", flags).args(["--files", &files.join(",")]));
         let output = tool.output();
-        assert_eq!(tool.stderr(), "", "mismatches and faults go to standard error");
+        // The tool says this of any segment that does not start at 0, Kafka's own included.
+        let is_routine =
+            |line: &str| line.starts_with("Non-consecutive offsets") || line.contains(" -1 is followed by ");
+        assert!(tool.stderr().lines().all(is_routine), "{}", tool.stderr());
         (files.len(), output)
     };
     let (segments, records) = dump("t-0", ".log", "--print-data-log");

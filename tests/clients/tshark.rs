@@ -30,7 +30,7 @@ fn tshark_decodes_the_capture_of_a_session_without_a_malformed_field() {
     let replies = || {
         read(
             &format!("kafka && tcp.srcport == {port}"),
-            &["kafka.api_key", "kafka.api_version", "kafka.correlation_id"],
+            &["kafka.response_key", "kafka.response.version", "kafka.correlation_id"],
         )
     };
     let has_all = |replies: &String| {

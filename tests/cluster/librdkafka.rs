@@ -12,9 +12,12 @@ use rdkafka::{ClientConfig, ClientContext, Message, Offset, TopicPartitionList};
 
 use crate::harness::{Cluster, PATIENCE, eventually};
 
-/// The partition and offset of each numbered record, or why it failed.
+/// A partition and an offset.
+type Place = (i32, i64);
+
+/// Where each numbered record went, or why it failed.
 #[derive(Default)]
-struct Deliveries(Mutex<BTreeMap<usize, Result<(i32, i64), String>>>);
+struct Deliveries(Mutex<BTreeMap<usize, Result<Place, String>>>);
 
 impl ClientContext for Deliveries {}
 
@@ -39,7 +42,7 @@ fn producer(cluster: &Cluster, settings: &[(&str, &str)]) -> ThreadedProducer<De
     config(cluster, settings).set("enable.idempotence", "true").create_with_context(Deliveries::default()).unwrap()
 }
 
-fn delivered(producer: &ThreadedProducer<Deliveries>) -> Vec<(i32, i64)> {
+fn delivered(producer: &ThreadedProducer<Deliveries>) -> Vec<Place> {
     producer.flush(PATIENCE).unwrap();
     producer.context().0.lock().unwrap().values().cloned().map(Result::unwrap).collect()
 }

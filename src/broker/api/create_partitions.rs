@@ -31,7 +31,7 @@ impl Handler for CreatePartitionsRequest {
                 Err(error) => result.with_error_code(error.wire_code()).with_error_message(error.wire_message()),
             }
         };
-        let work = distinct(self.topics, |topic| topic.name.clone()).into_iter().map(|asked| grow(asked)).collect();
+        let work = distinct(self.topics, |topic| topic.name.clone()).into_iter().map(grow).collect();
         CreatePartitionsResponse::default().with_results(concurrently(work).await)
     }
 }

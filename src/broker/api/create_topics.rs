@@ -34,7 +34,7 @@ impl Handler for CreateTopicsRequest {
             }
             call.broker.forward(decision(call, asked, self.validate_only)?, deadline).await
         };
-        let outcomes = concurrently(topics.iter().map(|asked| create(asked)).collect()).await;
+        let outcomes = concurrently(topics.iter().map(create).collect()).await;
         let results = topics.into_iter().zip(outcomes).map(|(asked, outcome)| {
             let result = CreatableTopicResult::default().with_name(asked.name).with_error_message(None);
             match outcome {

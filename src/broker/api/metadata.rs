@@ -31,17 +31,14 @@ impl Handler for MetadataRequest {
         }
 
         let image = broker.replicas.image();
-        let describe = |topic: &Topic| {
-            describe_topic(&image, topic, call)
-                .with_topic_authorized_operations(topic_operations(self.include_topic_authorized_operations))
-        };
-        let topics = match asked {
+        let describe = |topic: &Topic| describe_topic(&image, topic, call);
+        let answer = |asked| find(&image, &asked).map_or_else(|error| refuse(asked, error, call), describe);
+        let mut topics: Vec<_> = match asked {
             None => image.topics().map(|topic| describe(topic)).collect(),
-            Some(asked) => asked
-                .into_iter()
-                .map(|asked| find(&image, &asked).map_or_else(|error| refuse(asked, error, call), describe))
-                .collect(),
+            Some(asked) => asked.into_iter().map(answer).collect(),
         };
+        let operations = topic_operations(self.include_topic_authorized_operations);
+        topics.iter_mut().for_each(|topic| topic.topic_authorized_operations = operations);
         let brokers = image.active_brokers().filter_map(|broker| Reachable::on(broker, listener)).map(|broker| {
             MetadataResponseBroker::default()
                 .with_node_id(broker.id())

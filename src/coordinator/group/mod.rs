@@ -221,7 +221,11 @@ impl Member {
     }
 
     fn refuse_waiting(&mut self, error: ErrorCode) {
-        drop(self.joining.take().map(|reply| reply.send(Err(error.into()))));
-        drop(self.syncing.take().map(|reply| reply.send(Err(error))));
+        if let Some(reply) = self.joining.take() {
+            drop(reply.send(Err(error.into())));
+        }
+        if let Some(reply) = self.syncing.take() {
+            drop(reply.send(Err(error)));
+        }
     }
 }

@@ -165,7 +165,8 @@ fn a_large_index_is_bisected_on_disk() {
 #[test]
 fn recovery_cuts_a_torn_or_garbled_tail_at_the_last_whole_batch() {
     let size = batch(1, 0, None).header().size;
-    let damages: [(&dyn Fn(&mut Vec<u8>), i64); 5] = [
+    type Damage<'a> = &'a dyn Fn(&mut Vec<u8>);
+    let damages: [(Damage<'_>, i64); 5] = [
         (&|segment| segment.truncate(10 * size - 1), 9),
         (&|segment| segment.extend([0; 500]), 10),
         (&|segment| segment[7 * size + 100] ^= 1, 7),
@@ -239,6 +240,22 @@ fn the_clean_stop_mark_counts_once() {
     let disk = Disk::new(|_| {});
     disk.store().0.mark_clean_stop(BrokerEpoch(3)).unwrap();
     assert_eq!([disk.store().1.clean_stop_epoch, disk.store().1.clean_stop_epoch], [Some(BrokerEpoch(3)), None]);
+}
+
+#[test]
+fn a_deleted_log_is_removed_even_after_a_crash_and_nothing_else_is() {
+    let disk = Disk::new(|_| {});
+    fs::create_dir(disk.directory.path().join("notes.to-delete")).unwrap();
+    let (store, _) = disk.store();
+    let mut log = store.create(name(), disk.config.clone());
+    append(&mut log, 1, 1);
+    store.delete(&mut log).unwrap();
+    disk.store().0.empty_trash().unwrap();
+    let entries = fs::read_dir(disk.directory.path()).unwrap().map(|entry| entry.unwrap().path());
+    assert_eq!(
+        entries.filter(|path| path.is_dir()).collect::<Vec<_>>(),
+        [disk.directory.path().join("notes.to-delete")]
+    );
 }
 
 #[derive(Clone, Debug)]

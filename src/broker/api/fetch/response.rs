@@ -77,7 +77,7 @@ impl Reply<'_> {
         if self.version() >= 5 {
             frame.fields.put_i64(consumed.log_start.0);
         }
-        self.put_length(&mut frame.fields, self.lists_aborts.then_some(0));
+        self.put_length(&mut frame.fields, (self.lists_aborts || answer.partition.is_none()).then_some(0));
         if self.version() >= 11 {
             let preferred_replica = None;
             frame.fields.put_i32(NodeId::to_wire(preferred_replica));

@@ -195,6 +195,7 @@ impl Sweep {
             .with_group_id(group.clone())
             .with_generation_id(1)
             .with_member_id(member.clone());
+        let sync = sync.with_protocol_type(Some(text("consumer"))).with_protocol_name(joined.protocol_name);
         assert_eq!(self.call(&sync.with_assignments(assignments), version.min(5)).await.assignment, "all");
         let heartbeat = HeartbeatRequest::default()
             .with_group_id(group.clone())
