@@ -94,6 +94,10 @@ impl Cluster {
             Ok(!names.any(|name| name.starts_with(topic) || name.ends_with("-delete")))
         })
         .await?;
+        self.until_written_out()
+    }
+
+    pub fn until_written_out(&self) -> Result<()> {
         Ok(rustix::fs::syncfs(File::open(self.directory.path())?)?)
     }
 }

@@ -17,7 +17,8 @@ const RECORD_BYTES: u64 = 1000;
 const PARTITIONS: i32 = 6;
 /// A node counts as idle this long after its last request.
 const SETTLING_TIME: Duration = Duration::from_secs(15);
-/// Floodmark syncs a few seconds behind its writes. That work is waited for, so that it is counted.
+/// Floodmark syncs a few seconds behind its writes. That work is waited for, so that it counts as its CPU
+/// time, and reading is measured by itself.
 const BACKGROUND_WORK_TIME: Duration = Duration::from_secs(6);
 /// Kafka's default `batch.size`, and one that people tune to.
 const WORKLOADS: [(&str, u32); 2] = [("16 KB batches", 16 << 10), ("256 KB batches", 256 << 10)];
@@ -84,9 +85,9 @@ impl Turn<'_> {
         let topic = self.new_topic().await?;
         let cpu_before = cpu_seconds(self.cluster.pids())?;
         let written = self.produce(&topic, records, batch_bytes)?;
-        let settled = sleep(BACKGROUND_WORK_TIME);
+        sleep(BACKGROUND_WORK_TIME).await;
+        self.cluster.until_written_out()?;
         let read = self.consume(&topic, records)?;
-        settled.await;
         let cpu = cpu_seconds(self.cluster.pids())? - cpu_before;
         self.cluster.until_replicated(&topic, records).await?;
         self.cluster.discard(&topic).await?;

@@ -24,8 +24,18 @@ const HOST: &str = "127.0.0.1";
 const MAX_VOTERS: u16 = 5;
 const SLOW_START: Duration = Duration::from_secs(10);
 /// What tells the nodes apart, and so cannot be set for all of them.
-const OWN_SETTINGS: [&str; 6] =
-    ["node.id", "broker.id", "listeners", "log.dirs", "log.dir", "controller.quorum.voters"];
+const OWN_SETTINGS: [&str; 10] = [
+    "process.roles",
+    "advertised.listeners",
+    "metadata.log.dir",
+    "controller.quorum.bootstrap.servers",
+    "node.id",
+    "broker.id",
+    "listeners",
+    "log.dirs",
+    "log.dir",
+    "controller.quorum.voters",
+];
 
 /// Run a local quorum as child processes, until SIGTERM or Ctrl-C.
 #[derive(Args)]

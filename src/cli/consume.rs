@@ -1,7 +1,8 @@
 //! `floodmark consume`.
 
 use std::collections::BTreeMap;
-use std::io::{self, BufWriter, IsTerminal, Write};
+use std::convert::Infallible;
+use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -11,10 +12,14 @@ use clap::Args;
 use floodmark_client::{Consumer, GroupConsumer, Record, StartAt};
 use jiff::{SignedDuration, Timestamp, civil, tz};
 use serde_json::{Value, json};
-use tokio::time::Instant;
+use tokio::io::AsyncWriteExt;
+use tokio::time::{Instant, sleep};
 
 use super::connect::Connect;
 use super::signals::stop_requested;
+
+/// After Ctrl-C, output that is under way gets this long, so that what was printed is also committed.
+const OUTPUT_GRACE: Duration = Duration::from_secs(1);
 
 /// Print a topic's records, from its end unless told otherwise, until Ctrl-C.
 #[derive(Args)]
@@ -39,7 +44,7 @@ pub struct Consume {
     /// Stop after this many records
     #[arg(long, short = 'n', value_name = "COUNT")]
     max_messages: Option<u64>,
-    /// Stop after the records that were there at the start
+    /// Stop after the records that were there at the start. Implies --from-beginning, unless told otherwise
     #[arg(long, short = 'e')]
     until_end: bool,
     /// Stop after this long without a record
@@ -77,14 +82,12 @@ impl Consume {
         };
         let ends =
             if self.until_end { Some(client.offsets(&self.topic, &partitions, StartAt::Latest).await?) } else { None };
+        let chosen = (!self.partitions.is_empty()).then_some(&self.partitions[..]);
         let mut reader = match &self.group {
             Some(group) => Reader::InGroup(GroupConsumer::new(client, group, &self.topic, self.start()).into()),
-            None => Reader::Alone(Consumer::new(client, &self.topic, Some(&partitions), self.start()).await?.into()),
+            None => Reader::Alone(Consumer::new(client, &self.topic, chosen, self.start()).await?.into()),
         };
-        let outcome = tokio::select! {
-            () = stop_requested()? => Ok(()),
-            outcome = self.print_records(&mut reader, ends.as_ref()) => outcome,
-        };
+        let outcome = self.print_records(&mut reader, ends.as_ref()).await;
         if let Reader::InGroup(member) = reader {
             member.close().await?;
         }
@@ -93,28 +96,43 @@ impl Consume {
 
     fn start(&self) -> StartAt {
         let given = self.from_offset.map(StartAt::Offset).or(self.from_time.map(StartAt::Time));
-        given.unwrap_or(if self.from_beginning { StartAt::Earliest } else { StartAt::Latest })
+        given.unwrap_or(if self.from_beginning || self.until_end { StartAt::Earliest } else { StartAt::Latest })
     }
 
     async fn print_records(&self, reader: &mut Reader, ends: Option<&BTreeMap<i32, i64>>) -> Result<()> {
-        let (mut output, is_terminal) = (BufWriter::with_capacity(1 << 16, io::stdout()), io::stdout().is_terminal());
+        let (mut stdout, is_terminal) = (tokio::io::stdout(), io::stdout().is_terminal());
+        let (mut stop, mut is_stopping) = (std::pin::pin!(stop_requested()?), false);
         let (mut left, mut quiet_since) = (self.max_messages.unwrap_or(u64::MAX), None);
         let is_before_end =
             |partition: i32, offset: i64| ends.is_none_or(|ends| ends.get(&partition).is_some_and(|&end| offset < end));
         let has_reached_end = |positions: &BTreeMap<i32, i64>| {
             ends.is_some() && positions.iter().all(|(&partition, &next)| !is_before_end(partition, next))
         };
-        while left > 0 && !reader.positions().is_some_and(has_reached_end) {
-            let mut records = reader.poll().await?;
+        while left > 0 && !is_stopping && !reader.positions().is_some_and(has_reached_end) {
+            let mut records = tokio::select! {
+             () = &mut stop => break,
+             records = reader.poll() => records?,
+            };
             records.retain(|record| is_before_end(record.partition, record.offset));
             records.truncate(left.try_into().unwrap_or(usize::MAX));
+            let mut output = Vec::new();
             for record in &records {
                 match self.connect.json {
                     true => writeln!(output, "{}", to_json(record))?,
                     false => self.write_text(&mut output, record, is_terminal)?,
                 }
             }
-            output.flush()?;
+            // A slow reader of the output must cost neither the place in the group nor the answer to a signal.
+            let give_up = async {
+                stop.as_mut().await;
+                is_stopping = true;
+                sleep(OUTPUT_GRACE).await;
+            };
+            tokio::select! {
+                written = async { stdout.write_all(&output).await.and(stdout.flush().await) } => written?,
+                () = give_up => break,
+                never = reader.stay_alive() => match never {},
+            }
             if let Reader::InGroup(member) = reader {
                 records.iter().for_each(|record| member.mark_done(record));
             }
@@ -169,6 +187,13 @@ impl Reader {
         match self {
             Self::Alone(consumer) => consumer.poll().await,
             Self::InGroup(member) => member.poll().await,
+        }
+    }
+
+    async fn stay_alive(&mut self) -> Infallible {
+        match self {
+            Self::Alone(_) => std::future::pending().await,
+            Self::InGroup(member) => member.stay_alive().await,
         }
     }
 

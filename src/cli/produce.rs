@@ -164,13 +164,15 @@ impl Writer<'_> {
         if std::mem::take(&mut self.pending_bytes) == 0 {
             return Ok(());
         }
-        for delivery in self.producer.flush().await? {
+        let mut deliveries = Vec::new();
+        let outcome = self.producer.flush_into(&mut deliveries).await;
+        for delivery in deliveries {
             self.written += delivery.records as u64;
             if self.command.connect.json {
                 // Not passed on as it is: a closed output must not look as if all the input had been written.
                 print_json(&delivery).map_err(|error| anyhow::anyhow!("cannot print: {error}"))?;
             }
         }
-        Ok(())
+        Ok(outcome?)
     }
 }

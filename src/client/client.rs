@@ -204,6 +204,10 @@ pub struct Backoff {
 }
 
 impl Backoff {
+    pub(crate) fn within(self, limit: Duration) -> Self {
+        Self { deadline: self.deadline.min(Instant::now() + limit), ..self }
+    }
+
     /// Pauses if the operation should be tried again after `error`, and otherwise returns it.
     pub async fn after(&mut self, error: ClientError) -> Result<()> {
         if !error.is_retriable() || Instant::now() >= self.deadline {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use floodmark_wire::records::Batches;
-use floodmark_wire::{ApiError, NodeId, text};
+use floodmark_wire::{ApiError, ErrorCode, NodeId, text};
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
@@ -14,11 +14,14 @@ use kafka_protocol::messages::fetch_response::PartitionData;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::{BrokerId, FetchRequest, FetchResponse, ListOffsetsRequest};
 
+use tokio::time::Instant;
+
 use crate::{Client, Result, TopicInfo, check, only};
 
 pub(crate) const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
 const MAX_WAIT: Duration = Duration::from_millis(500);
+const REFRESH_INTERVAL: Duration = Duration::from_secs(3);
 const PARTITION_FETCH_BYTES: i32 = 1 << 20;
 const MAX_DECOMPRESSED_BYTES: usize = 512 << 20;
 
@@ -51,19 +54,30 @@ pub struct Consumer {
     /// At most one for each leader, so that a quiet one never holds up a busy one.
     fetches: FuturesUnordered<BoxFuture<'static, (Positions, Result<FetchResponse>)>>,
     being_fetched: BTreeSet<i32>,
+    /// Whether partitions that are added later are read too.
+    reads_all: bool,
+    next_refresh: Instant,
 }
 
 impl Consumer {
     /// Reads `partitions`, or all of them if that is `None`.
     pub async fn new(client: Client, topic: &str, partitions: Option<&[i32]>, start: StartAt) -> Result<Self> {
         let topic = client.topic(topic).await?;
-        let partitions = partitions.map_or_else(|| topic.partitions.keys().copied().collect(), <[i32]>::to_vec);
-        let positions = client.offsets(&topic.name, &partitions, start).await?;
-        Ok(Self::at(client, topic, positions))
+        let chosen = partitions.map_or_else(|| topic.partitions.keys().copied().collect(), <[i32]>::to_vec);
+        let positions = client.offsets(&topic.name, &chosen, start).await?;
+        Ok(Self { reads_all: partitions.is_none(), ..Self::at(client, topic, positions) })
     }
 
     pub(crate) fn at(client: Client, topic: TopicInfo, positions: Positions) -> Self {
-        Self { client, topic, positions, fetches: FuturesUnordered::new(), being_fetched: BTreeSet::new() }
+        Self {
+            client,
+            topic,
+            positions,
+            fetches: FuturesUnordered::new(),
+            being_fetched: BTreeSet::new(),
+            reads_all: false,
+            next_refresh: Instant::now() + REFRESH_INTERVAL,
+        }
     }
 
     pub fn positions(&self) -> &BTreeMap<i32, i64> {
@@ -74,6 +88,11 @@ impl Consumer {
     pub async fn poll(&mut self) -> Result<Vec<Record>> {
         let mut backoff = self.client.backoff();
         loop {
+            if self.next_refresh <= Instant::now()
+                && let Err(error) = self.refresh().await
+            {
+                backoff.after(error).await?;
+            }
             self.start_fetches()?;
             let Some((asked, response)) = self.fetches.next().await else {
                 tokio::time::sleep(MAX_WAIT).await;
@@ -84,11 +103,21 @@ impl Consumer {
                 Ok(records) => return Ok(records),
                 Err(error) => backoff.after(error).await?,
             }
-            match self.client.topic(&self.topic.name).await {
-                Ok(topic) => self.topic = topic,
-                Err(error) => backoff.after(error).await?,
-            }
+            self.next_refresh = Instant::now();
         }
+    }
+
+    pub(crate) fn partition_count(&self) -> usize {
+        self.topic.partitions.len()
+    }
+
+    async fn refresh(&mut self) -> Result<()> {
+        self.topic = self.client.topic(&self.topic.name).await?;
+        self.next_refresh = Instant::now() + REFRESH_INTERVAL;
+        for &partition in self.topic.partitions.keys().filter(|_| self.reads_all) {
+            self.positions.entry(partition).or_insert(0);
+        }
+        Ok(())
     }
 
     fn start_fetches(&mut self) -> Result<()> {
@@ -166,7 +195,14 @@ impl Client {
                 let leader = topic.partition(partition)?.leader;
                 let look_up = |timestamp| self.list_offset(&topic.name, partition, leader, timestamp);
                 let offset = match start {
-                    StartAt::Offset(offset) => offset,
+                    StartAt::Offset(offset) => match look_up(EARLIEST).await?..=look_up(LATEST).await? {
+                        range if range.contains(&offset) => offset,
+                        range => {
+                            let problem =
+                                format!("cannot read {}-{partition} at offset {offset}, outside {range:?}", topic.name);
+                            return Err(ApiError::new(ErrorCode::OffsetOutOfRange, problem).into());
+                        }
+                    },
                     StartAt::Earliest => look_up(EARLIEST).await?,
                     StartAt::Latest => look_up(LATEST).await?,
                     // The end is asked for first, or a record written between the two questions would be missed.

@@ -1,6 +1,7 @@
 //! Reading one topic as a member of a classic consumer group, beside any other client that uses the range assignor.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
@@ -13,7 +14,7 @@ use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopic;
 use kafka_protocol::messages::sync_group_request::SyncGroupRequestAssignment;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::StrBytes;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use crate::consumer::Positions;
 use crate::{Client, ClientError, Consumer, Record, Result, StartAt, check};
@@ -35,6 +36,10 @@ pub struct GroupConsumer {
     /// `None` between generations.
     consumer: Option<Consumer>,
     uncommitted: Positions,
+    /// At the last join, and at the first. A partition that is added later is read from its start.
+    partition_count: Option<usize>,
+    first_partition_count: Option<usize>,
+
     next_heartbeat: Instant,
 }
 
@@ -50,6 +55,8 @@ impl GroupConsumer {
             generation: -1,
             consumer: None,
             uncommitted: Positions::new(),
+            partition_count: None,
+            first_partition_count: None,
             next_heartbeat: Instant::now(),
         }
     }
@@ -90,9 +97,25 @@ impl GroupConsumer {
     }
 
     async fn keep_membership(&mut self) -> Result<()> {
+        if self.consumer.as_ref().is_some_and(|consumer| Some(consumer.partition_count()) != self.partition_count) {
+            self.commit().await?;
+            self.consumer = None;
+        }
         if self.consumer.is_none() {
             return self.join().await;
         }
+        self.heartbeat_if_due().await
+    }
+
+    /// Keeps the session alive while the caller is too busy to poll. The next poll deals with whatever goes wrong.
+    pub async fn stay_alive(&mut self) -> Infallible {
+        loop {
+            sleep(HEARTBEAT_INTERVAL).await;
+            let _ = self.heartbeat_if_due().await;
+        }
+    }
+
+    async fn heartbeat_if_due(&mut self) -> Result<()> {
         if self.next_heartbeat <= Instant::now() {
             self.commit().await?;
             let (coordinator, request) =
@@ -128,7 +151,8 @@ impl GroupConsumer {
     }
 
     async fn join(&mut self) -> Result<()> {
-        let coordinator = self.coordinator().await?;
+        let (coordinator, topic) = (self.coordinator().await?, self.client.topic(&self.topic).await?);
+        self.first_partition_count.get_or_insert(*self.partition_count.insert(topic.partitions.len()));
         let protocol = JoinGroupRequestProtocol::default()
             .with_name("range".into())
             .with_metadata(encode_subscription(&self.topic));
@@ -198,8 +222,13 @@ impl GroupConsumer {
             positions
                 .extend((answer.committed_offset >= 0).then_some((answer.partition_index, answer.committed_offset)));
         }
-        let fresh: Vec<_> = partitions.into_iter().filter(|partition| !positions.contains_key(partition)).collect();
-        positions.extend(self.client.offsets(&self.topic, &fresh, self.start).await?);
+        let ends = self.client.offsets(&self.topic, &partitions, StartAt::Latest).await?;
+        positions.retain(|partition, committed| ends.get(partition).is_some_and(|end| *committed <= *end));
+        let fresh = partitions.into_iter().filter(|partition| !positions.contains_key(partition));
+        let (old, added): (Vec<_>, Vec<_>) =
+            fresh.partition(|&partition| Some(partition as usize) < self.first_partition_count);
+        positions.extend(self.client.offsets(&self.topic, &old, self.start).await?);
+        positions.extend(self.client.offsets(&self.topic, &added, StartAt::Earliest).await?);
         Ok(positions)
     }
 

@@ -1,6 +1,7 @@
 //! Writing to one topic. With acks=all the producer is idempotent, so its retries write nothing twice.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use bytes::Bytes;
 use floodmark_wire::records::{BatchBuilder, Codec, Sequenced};
@@ -11,7 +12,10 @@ use kafka_protocol::messages::{InitProducerIdRequest, ProduceRequest};
 use serde::Serialize;
 
 use crate::partitioner::partition_for_key;
-use crate::{Client, Partitioner, Result, TopicInfo, check, only};
+use crate::{Client, ClientError, Partitioner, Result, TopicInfo, check, only};
+
+/// Long enough for a topic to be created, and short enough to report soon that it will not be.
+const TOPIC_PATIENCE: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Acks {
@@ -63,7 +67,7 @@ impl Producer {
     pub async fn new(client: Client, topic: &str, options: ProducerOptions) -> Result<Self> {
         let names = [topic];
         let find = || async { client.unless_stale(only(client.cluster(Some(&names), true).await?.topics)?) };
-        let topic = client.backoff().retry(find).await?;
+        let topic = client.backoff().within(TOPIC_PATIENCE).retry(find).await?;
         topic.partition(if let Partitioner::Fixed(index) = options.partitioner { index } else { 0 })?;
         let turn = if options.partitioner == Partitioner::RoundRobin { 0 } else { client.host.random() >> 1 };
         Ok(Self {
@@ -96,8 +100,14 @@ impl Producer {
         );
     }
 
-    /// Sends all that was pushed. After an error some of it may have been written, and the rest is dropped.
+    /// Sends all that was pushed.
     pub async fn flush(&mut self) -> Result<Vec<Delivery>> {
+        let mut deliveries = Vec::new();
+        self.flush_into(&mut deliveries).await.map(|()| deliveries)
+    }
+
+    /// After an error, `deliveries` has what is known to have been written, and the rest is dropped.
+    pub async fn flush_into(&mut self, deliveries: &mut Vec<Delivery>) -> Result<()> {
         let batches = std::mem::take(&mut self.batches);
         if self.options.acks == Acks::All && self.identity.is_none() && !batches.is_empty() {
             self.identity = Some(self.client.backoff().retry(|| new_identity(&self.client)).await?);
@@ -107,7 +117,7 @@ impl Producer {
         let sealed =
             batches.into_iter().map(|(partition, builder)| (partition, self.seal(partition, builder))).collect();
         // Nobody knows which sequences were used, so the next batch goes out under a new id.
-        self.deliver(sealed).await.inspect_err(|_| self.identity = None)
+        self.deliver(sealed, deliveries).await.inspect_err(|_| self.identity = None)
     }
 
     fn seal(&mut self, partition: i32, mut builder: BatchBuilder) -> (Bytes, i32) {
@@ -117,8 +127,8 @@ impl Producer {
         (builder.finish(self.options.codec, producer).to_bytes(), count)
     }
 
-    async fn deliver(&mut self, mut unsent: Sealed) -> Result<Vec<Delivery>> {
-        let (mut deliveries, mut backoff) = (Vec::new(), self.client.backoff());
+    async fn deliver(&mut self, mut unsent: Sealed, deliveries: &mut Vec<Delivery>) -> Result<()> {
+        let mut backoff = self.client.backoff();
         while !unsent.is_empty() {
             let mut by_leader: BTreeMap<Option<NodeId>, Sealed> = BTreeMap::new();
             for (&partition, batch) in &unsent {
@@ -129,8 +139,9 @@ impl Producer {
                 for outcome in outcomes.unwrap_or_else(|error| vec![Err(error)]) {
                     match outcome {
                         Ok(delivery) => deliveries.extend(unsent.remove(&delivery.partition).map(|_| delivery)),
-                        Err(error) if error.is_retriable() => failure = Some(error),
-                        Err(error) => return Err(error),
+                        Err(error) => {
+                            failure = failure.filter(|first: &ClientError| !first.is_retriable()).or(Some(error))
+                        }
                     }
                 }
             }
@@ -141,7 +152,7 @@ impl Producer {
                 }
             }
         }
-        Ok(deliveries)
+        Ok(())
     }
 
     async fn send(&self, leader: Option<NodeId>, batches: &Sealed) -> Result<Vec<Result<Delivery>>> {

@@ -35,7 +35,7 @@ pub struct NodeConfig {
     pub fetch_session_slots: usize,
     pub partition_page_limit: usize,
     pub values: Values,
-    /// A line for each key that nobody knows.
+    /// A line for each key that nobody knows, or that another overrules.
     pub warnings: Vec<String>,
     /// The keys that were set, are Kafka's, and do nothing here.
     pub without_effect: Vec<String>,
@@ -75,6 +75,11 @@ impl NodeConfig {
     pub fn new(properties: &Properties) -> Result<Self, ConfigError> {
         let mut warnings = Vec::new();
         let (values, without_effect) = Values::check(properties, &mut warnings)?;
+        for (winner, loser) in [(&LOG_DIRS, &LOG_DIR), (&QUORUM_VOTERS, &QUORUM_BOOTSTRAP_SERVERS)] {
+            if values.is_set(winner) && values.is_set(loser) {
+                warnings.push(values.error(loser, format!("ignored, because {} is set", winner.name)).0);
+            }
+        }
         let node_id = quorum::read_node_id(&values)?;
         let seeds = quorum::read_seeds(&values)?;
         let listeners = Listeners::read(&values)?;

@@ -22,7 +22,12 @@ impl Values {
         for property in properties.iter() {
             let Property { key, value, origin } = property;
             if let Some((name, setting)) = table::node_names().find(|(name, _)| name == key) {
-                if value.is_empty() && (setting.default.is_none() || matches!(setting.kind, Kind::List)) {
+                // An empty value means unset, except where that would put the data somewhere unexpected.
+                let is_directory = [table::LOG_DIRS.name, table::LOG_DIR.name].contains(&name);
+                if value.is_empty()
+                    && !is_directory
+                    && (setting.default.is_none() || matches!(setting.kind, Kind::List))
+                {
                     continue;
                 }
                 let value = setting.check(value).map_err(|problem| describe(property, problem))?;

@@ -19,6 +19,10 @@ impl Fatal {
         self.0.send_if_modified(|first| first.is_none() && first.replace(reason.to_string()).is_none());
     }
 
+    pub fn reason(&self) -> Option<String> {
+        self.0.borrow().clone()
+    }
+
     pub async fn raised(&self) -> String {
         self.0.subscribe().wait_for(Option::clone).await
     }

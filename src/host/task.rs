@@ -30,6 +30,14 @@ impl<T> Task<T> {
         self.abort = None;
     }
 
+    /// Cancels the task, and waits until it has really stopped.
+    pub async fn cancel(mut self) {
+        self.abort.iter().for_each(AbortHandle::abort);
+        if !self.result.is_terminated() {
+            drop((&mut self.result).await);
+        }
+    }
+
     pub fn is_finished(&self) -> bool {
         !self.result.is_empty() || self.result.is_terminated()
     }

@@ -129,11 +129,12 @@ impl Fetching {
                         let records = frame.split_to(record_bytes);
                         replica.map_or(Ok(false), |replica| replica.copy(position, records, high_watermark))
                     }
-                    Outcome::Diverges(end) => {
-                        let cut = shared
-                            .host
-                            .blocking(move || replica.map_or(Ok(false), |replica| replica.cut(position, end)));
-                        cut.await.inspect_err(|error| shared.fatal.raise(error)).map_err(|error| error.to_string())
+                    Outcome::Mismatch(mismatch) => {
+                        if let Some(replica) = replica {
+                            shared.host.blocking(move || replica.reconcile(position, mismatch)).await;
+                        }
+                        // Even if this job had nothing to do: one from an earlier connection may have moved the replica.
+                        Ok(true)
                     }
                 };
                 match has_moved {

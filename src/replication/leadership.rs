@@ -65,7 +65,9 @@ impl Leadership {
         } else if offset >= end_then {
             follower.caught_up_at = follower.caught_up_at.max(then);
         }
-        follower.position = Some((offset, broker));
+        // Within one life and epoch a log only grows, so anything less is an old connection's late word.
+        let known = follower.position.filter(|&(_, known)| known == broker).map_or(offset, |(end, _)| end);
+        follower.position = Some((offset.max(known), broker));
         true
     }
 
@@ -205,10 +207,11 @@ mod tests {
     }
 
     #[test]
-    fn an_earlier_life_reports_no_progress() {
+    fn an_earlier_life_or_an_old_connection_changes_nothing() {
         let now = Instant::now();
         let mut leadership = leading(&[1, 2, 3], [10, 3], now);
         assert!(!leadership.record_fetch(BrokerLife { epoch: BrokerEpoch(4), ..life(3) }, END, END, now));
+        leadership.record_fetch(life(3), Offset(1), END, now);
         assert_eq!(leadership.high_watermark(END), Some(Offset(3)));
     }
 

@@ -44,7 +44,17 @@ pub struct Answer {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Outcome {
     /// With no records this only brings the high watermark, and the position stands.
-    Matches { high_watermark: Offset, record_bytes: usize },
+    Matches {
+        high_watermark: Offset,
+        record_bytes: usize,
+    },
+    Mismatch(Mismatch),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Mismatch {
     /// The leader's largest epoch not above the follower's last, and where it ends (KIP-595).
     Diverges(EpochEnd),
+    /// The follower's log ends before the leader's begins.
+    StartsAt(Offset),
 }

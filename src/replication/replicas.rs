@@ -126,9 +126,13 @@ impl Running {
     /// Takes every replica offline, syncs it, and marks the stop as clean.
     pub async fn stop(self) -> DiskResult<()> {
         let Self { replicas, tasks, upkeep } = self;
-        drop(tasks);
-        let all = std::mem::take(&mut *replicas.table.write());
-        all.values().for_each(|replica| replica.retire());
-        upkeep.finish(all.into_values().filter(|replica| replica.has_data()).collect()).await
+        // To their very end: one that was still running could give a role to a replica that is already closed.
+        for task in tasks {
+            task.cancel().await;
+        }
+
+        let all = replicas.all();
+        all.iter().for_each(|replica| replica.retire());
+        upkeep.finish(all.into_iter().filter(|replica| replica.has_data()).collect()).await
     }
 }

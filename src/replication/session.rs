@@ -123,8 +123,8 @@ impl Session<'_> {
                     answer(*position, Outcome::Matches { high_watermark, record_bytes: 0 });
                 }
                 Served::Parked { .. } => self.wakers.committed.mark(partition),
-                Served::Diverges(end) => {
-                    answer(*position, Outcome::Diverges(end));
+                Served::Mismatch(mismatch) => {
+                    answer(*position, Outcome::Mismatch(mismatch));
                     self.positions.remove(&partition);
                 }
                 Served::Records { high_watermark, read } => match replica.finish_read(read).await {

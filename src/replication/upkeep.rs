@@ -36,6 +36,10 @@ impl Upkeep {
         drop(stop);
         task.await?;
         sync_all(&shared, replicas, true).await?;
+        // A sync that failed elsewhere may since have been repeated with success, and that proves nothing.
+        if shared.fatal.reason().is_some() {
+            return Ok(());
+        }
         let (store, epoch) = (shared.store.clone(), shared.broker.epoch);
         shared.host.blocking(move || store.mark_clean_stop(epoch)).await
     }

@@ -102,7 +102,8 @@ impl Log {
 
     /// The largest epoch in this log that is not above `epoch`, and where it ends.
     pub fn end_of_epoch(&self, epoch: Option<LeaderEpoch>) -> EpochEnd {
-        self.epochs.end_of(epoch, self.end_offset())
+        let end = self.epochs.end_of(epoch, self.end_offset());
+        EpochEnd { end_offset: end.end_offset.max(self.start_offset()), ..end }
     }
 
     pub fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
@@ -145,7 +146,7 @@ impl Log {
             assert!(Self::may_follow(self.end(), first.header()), "{}: {first:?} after {:?}", self.name, self.end());
             let room = self.segments.last().map_or(0, |active| active.room_for(batches, &self.config, now_ms));
             let Some(active) = self.segments.last_mut().filter(|_| room > 0) else {
-                self.roll()?;
+                self.roll(self.end_offset())?;
                 continue;
             };
             let (fitting, rest) = batches.split_at(room);
@@ -160,11 +161,11 @@ impl Log {
         Ok(())
     }
 
-    fn roll(&mut self) -> DiskResult<()> {
+    fn roll(&mut self, base_offset: Offset) -> DiskResult<()> {
         if self.segments.is_empty() {
             self.create_directory()?;
         }
-        let next = Segment::at(&self.resources, &self.directory, self.end_offset());
+        let next = Segment::at(&self.resources, &self.directory, base_offset);
         next.create_files()?;
         if let Some(previous) = self.segments.last_mut() {
             previous.index_newest();
@@ -206,6 +207,17 @@ impl Log {
         let end_offset = self.end_offset();
         self.unsynced.note_cut(end_offset);
         self.restore_state(end_offset, now_ms)
+    }
+
+    /// Empties the log, so that it begins at `offset`. The terms are those of [`Self::truncate`].
+    pub fn restart_at(&mut self, offset: Offset, now_ms: i64) -> DiskResult<()> {
+        self.void_reads();
+        while let Some(newest) = self.segments.pop() {
+            newest.files().iter().try_for_each(|file| file.remove())?;
+        }
+        self.restore_state(Offset(0), now_ms)?;
+        self.unsynced.note_cut(Offset(0));
+        self.roll(offset)
     }
 
     pub(crate) fn void_reads(&mut self) {

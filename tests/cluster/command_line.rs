@@ -118,3 +118,32 @@ fn a_group_resumes_after_exactly_the_records_that_were_printed() {
     cluster.run("produce t e");
     assert_eq!(cluster.run("consume t --group g --until-end"), "e\n");
 }
+
+#[test]
+fn a_start_out_of_range_does_not_spoil_the_group() {
+    let cluster = Cluster::start(1, &[]);
+    cluster.run("produce t a");
+    assert!(cluster.command("consume t -g g --from-offset 999", "").error_line().contains("outside 0..=1"));
+    assert_eq!(cluster.run("consume t -g g --until-end"), "a\n");
+}
+
+#[test]
+fn running_consumers_read_partitions_that_are_added() {
+    let cluster = Cluster::start(1, &[]);
+    cluster.run("produce t first");
+    let mut consumers = ["consume t --from-beginning -n 2", "consume t --from-beginning -n 2 -g g"]
+        .map(|words| cluster.command(words, ""));
+    consumers.iter_mut().for_each(|consumer| consumer.until_it_says("first"));
+    cluster.run("topics alter t --partitions 2");
+    cluster.run("produce t second --partition 1");
+    consumers.iter_mut().for_each(|consumer| assert_eq!(consumer.output(), "first\nsecond\n"));
+}
+
+#[test]
+fn a_partly_refused_write_says_how_much_was_written() {
+    let cluster = Cluster::start(1, &[]);
+    cluster.create("t", "--partitions 2 --config max.message.bytes=1000");
+    let error =
+        cluster.command("produce t --partitioner round-robin", &format!("{}\nshort\n", "x".repeat(2000))).error_line();
+    assert!(error.contains("after writing 1 records") && error.contains("max.message.bytes is 1000"), "{error}");
+}

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use floodmark_config::table::TOPIC_SETTINGS;
 use floodmark_config::{Source, TopicSetting};
 use floodmark_metadata::Topic;
-use floodmark_metadata::decide::{CreateTopic, Layout};
+use floodmark_metadata::decide::{CreateTopic, Layout, check_new_partitions};
 use floodmark_wire::{ApiError, ErrorCode, TopicId};
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{CreatableTopicConfigs, CreatableTopicResult};
@@ -14,21 +14,19 @@ use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
 use super::shared::{admin_deadline, concurrently, distinct, node_ids, repeated};
 use super::{Call, Handler};
 
-/// Kafka's limit too. It also bounds the reply, which lists every setting of each topic.
-const MAX_TOPICS: usize = 10_000;
-
 impl Handler for CreateTopicsRequest {
     async fn handle(self, call: &Call<'_>) -> CreateTopicsResponse {
         let (deadline, repeated) =
             (admin_deadline(self.timeout_ms), repeated(self.topics.iter().map(|topic| topic.name.clone())));
         let topics = distinct(self.topics, |topic| topic.name.clone());
+        // The limit also bounds the reply, which lists every setting of each topic.
+        let size = |asked: &CreatableTopic| match asked.num_partitions {
+            -1 if asked.assignments.is_empty() => call.broker.config.default_partitions as usize,
+            count => asked.assignments.len().max(count.max(1) as usize),
+        };
+        let within_limit = check_new_partitions(topics.iter().map(size).sum());
         let create = async |asked: &CreatableTopic| {
-            if topics.len() > MAX_TOPICS {
-                return Err(ApiError::new(
-                    ErrorCode::PolicyViolation,
-                    "Excessively large number of topics per request.",
-                ));
-            }
+            within_limit.clone()?;
             if repeated.contains(&asked.name) {
                 return Err(ApiError::new(ErrorCode::InvalidRequest, "Duplicate topic name."));
             }

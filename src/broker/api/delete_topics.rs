@@ -1,6 +1,6 @@
 //! DeleteTopics. From v6 a topic may be named by its id.
 
-use floodmark_metadata::decide::DeleteTopic;
+use floodmark_metadata::decide::{DeleteTopic, FindTopic};
 use floodmark_wire::{ApiError, ErrorCode, text};
 use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
 use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
@@ -18,17 +18,18 @@ impl Handler for DeleteTopicsRequest {
             (admin_deadline(self.timeout_ms), repeated(topics.iter().map(key)), distinct(topics, key));
         let delete = async |asked: &DeleteTopicState| {
             let invalid = |problem| Err(ApiError::new(ErrorCode::InvalidRequest, problem));
-            let decision = match (&asked.name, asked.topic_id.is_nil()) {
+            let find = match (&asked.name, asked.topic_id.is_nil()) {
                 _ if !call.broker.config.delete_topics && call.head.version < 3 => {
                     return invalid("Topic deletion is disabled.");
                 }
                 _ if !call.broker.config.delete_topics => return Err(ErrorCode::TopicDeletionDisabled.into()),
                 _ if repeated.contains(&key(asked)) => return invalid("Duplicate topic."),
-                (Some(name), true) => DeleteTopic::Named(name.to_string()),
-                (None, false) => DeleteTopic::WithId(asked.topic_id.into()),
+                (Some(name), true) => FindTopic::Named(name.to_string()),
+                (None, false) => FindTopic::WithId(asked.topic_id.into()),
                 _ => return invalid("Give either a topic's name or its id."),
             };
-            call.broker.forward(decision, deadline).await
+            let topic = call.broker.forward(find, deadline).await?;
+            call.broker.forward(DeleteTopic(topic.id), deadline).await.map(|()| topic)
         };
         let outcomes = concurrently(topics.iter().map(|asked| delete(asked)).collect()).await;
         let results = topics.into_iter().zip(outcomes).map(|(asked, outcome)| match outcome {

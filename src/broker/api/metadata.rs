@@ -8,7 +8,7 @@ use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
-use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse};
+use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
 
 use super::shared::{Reachable, broker_ids, cluster_operations, distinct, offline_replicas, topic_operations};
 use super::{Call, Handler};
@@ -17,10 +17,10 @@ impl Handler for MetadataRequest {
     async fn handle(self, call: &Call<'_>) -> MetadataResponse {
         let (broker, listener) = (call.broker, &*call.client.listener);
         let asked = self.topics.filter(|topics| call.head.version > 0 || !topics.is_empty());
-        let asked = asked.map(|topics| distinct(topics, |topic| (topic.name.clone(), topic.topic_id)));
+        let asked = asked.map(|topics| distinct(topics, |topic| (name_of(topic).cloned(), topic.topic_id)));
         if self.allow_auto_topic_creation && broker.config.auto_create_topics {
             let image = broker.replicas.image();
-            let names = asked.iter().flatten().filter_map(|topic| Some(topic.name.as_ref()?.as_str()));
+            let names = asked.iter().flatten().filter_map(|topic| Some(name_of(topic)?.as_str()));
             let may_create =
                 |name: &&str| check_topic_name(name).is_ok() && (*name == OFFSETS_TOPIC || !is_internal_topic(name));
             broker
@@ -55,19 +55,23 @@ impl Handler for MetadataRequest {
     }
 }
 
+/// An id wins over a name.
+fn name_of(asked: &MetadataRequestTopic) -> Option<&TopicName> {
+    asked.name.as_ref().filter(|_| asked.topic_id.is_nil())
+}
+
 fn find<'a>(image: &'a Image, asked: &MetadataRequestTopic) -> Result<&'a Topic, ErrorCode> {
-    match &asked.name {
-        Some(name) if asked.topic_id.is_nil() => {
+    match name_of(asked) {
+        Some(name) => {
             check_topic_name(name).map_err(|error| error.code())?;
             Ok(crate::broker::find_topic(image, name)?)
         }
-        _ => Ok(image.topic(TopicId::from(asked.topic_id)).ok_or(ErrorCode::UnknownTopicId)?),
+        None => Ok(image.topic(TopicId::from(asked.topic_id)).ok_or(ErrorCode::UnknownTopicId)?),
     }
 }
 
 fn refuse(asked: MetadataRequestTopic, error: ErrorCode, call: &Call<'_>) -> MetadataResponseTopic {
-    let name =
-        asked.name.filter(|_| asked.topic_id.is_nil()).or_else(|| (call.head.version < 12).then(Default::default));
+    let name = name_of(&asked).cloned().or_else(|| (call.head.version < 12).then(Default::default));
     MetadataResponseTopic::default()
         .with_error_code(error.code())
         .with_is_internal(name.as_ref().is_some_and(|name| is_internal_topic(name)))

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use floodmark_metadata::{Image, Topic, is_internal_topic};
 use floodmark_replication::{Appended, Commit, WriteTerms};
-use floodmark_wire::records::{BatchHeader, Codec, Refusal, TimestampType, validate};
+use floodmark_wire::records::{Allowance, BatchHeader, Codec, Refusal, TimestampType, validate};
 use floodmark_wire::{ApiError, ErrorCode, PartitionId, RequestHead, decode_request, encode_response};
 use kafka_protocol::messages::produce_response::*;
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
@@ -30,6 +30,7 @@ pub fn serve(
     refused: &mut RefusedBatches,
 ) -> Result<Option<PendingReply<'static>>, Closed> {
     let RequestHead { version, correlation_id, .. } = call.head;
+    let mut allowance = Allowance::for_request(body.len());
     let ProduceRequest { acks, timeout_ms, topic_data, .. } = decode_request(body, version)?;
     let (image, mut response, mut outcomes) = (call.broker.replicas.image(), ProduceResponse::default(), Vec::new());
     for data in topic_data {
@@ -49,7 +50,7 @@ pub fn serve(
             };
             let appended = match topic {
                 _ if !(ACKS_ALL..=1).contains(&acks) => Err(ErrorCode::InvalidRequiredAcks.into()),
-                Ok(topic) => append(&call, topic, data.index, records, terms),
+                Ok(topic) => append(&call, topic, data.index, records, terms, &mut allowance),
                 Err(error) => Err(error.into()),
             };
             let (answer, result) = describe(data.index, appended);
@@ -95,6 +96,7 @@ fn append(
     index: i32,
     records: Bytes,
     terms: WriteTerms,
+    allowance: &mut Allowance,
 ) -> Result<(Appended, bool), Refusal> {
     if is_internal_topic(&topic.name) {
         return Err(ApiError::new(
@@ -105,7 +107,7 @@ fn append(
     }
     let replica = call.broker.replica(topic, index)?;
     let rules = &replica.config().produce;
-    let batch = validate(records, rules, call.broker.host.wall_clock_ms())?;
+    let batch = validate(records, rules, allowance, call.broker.host.wall_clock_ms())?;
     if call.head.version < 7 && batch.header().codec() == Ok(Codec::Zstd) {
         return Err(ErrorCode::UnsupportedCompressionType.into());
     }

@@ -112,10 +112,10 @@ pub async fn run(
         broker.stop().await?;
     }
     control_tasks.clear();
-    match voter {
-        Some(voter) => Ok(control.host.spawn(async move { voter.stop().await }).await?),
-        None => Ok(()),
+    if let Some(voter) = voter {
+        control.host.spawn(async move { voter.stop().await }).await?;
     }
+    control.fatal.reason().map_or(Ok(()), |reason| Err(NodeError::Fatal(reason)))
 }
 
 async fn start_control_plane(

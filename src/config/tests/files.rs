@@ -65,6 +65,10 @@ fn a_misspelt_key_gets_a_suggestion_and_kafkas_own_get_one_notice() {
         "file:6: unknown setting \"whatever\" is ignored",
     ];
     assert_eq!(config.warnings, expected);
+    assert_eq!(
+        load("log.dirs=a\nlog.dir=b").unwrap().warnings,
+        ["file:2: log.dir=b: ignored, because log.dirs is set"]
+    );
 }
 
 #[test]
@@ -74,7 +78,7 @@ fn each_mistake_gets_one_line_that_names_the_value_and_the_cause() {
         ("auto.create.topics.enable=yes", "expected one of true, false"),
         ("log.dirs=\"/data\"", "quotes would become part of the value"),
         ("log.dirs=/data # here", "a comment must be on a line of its own"),
-        ("log.dirs=,", "expected one or more directories"),
+        ("log.dirs=", "expected one or more directories"),
         ("zookeeper.connect=zk:2181", "does not use ZooKeeper"),
         ("authorizer.class.name=x", "no ACLs"),
         ("log.flush.interval.messages=1", "supports only the default"),

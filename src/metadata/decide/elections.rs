@@ -138,5 +138,9 @@ fn most_complete(image: &Image, partition: &Partition, reports: &[Report]) -> Op
     let must_report = |id: &NodeId| partition.last_known_replicas.contains(id) || image.active_broker(*id).is_some();
     let end_of = |id| reports.iter().find(|report| report.broker.id == id).map(|report| (report.end, id));
     let ends: Vec<_> = partition.replicas.iter().copied().filter(must_report).map(end_of).collect::<Option<_>>()?;
-    ends.into_iter().rev().max_by_key(|&(end, _)| end).map(|(_, id)| id)
+    // Another replica's later epoch proves nothing: it may be a dead branch, beside records that were committed since.
+    let last_known = ends.iter().filter(|(_, id)| partition.last_known_replicas.contains(id));
+    let trusted_epoch = last_known.map(|(end, _)| end.epoch).max();
+    let candidates = ends.into_iter().filter(|(end, _)| trusted_epoch.is_none_or(|epoch| end.epoch == epoch));
+    candidates.rev().max_by_key(|&(end, _)| end).map(|(_, id)| id)
 }

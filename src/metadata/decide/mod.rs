@@ -18,7 +18,10 @@ use serde::{Deserialize, Serialize};
 pub use brokers::{AllocateProducerIds, BrokerLife, GenerateNodeId, Register, SetBrokerState};
 pub use elections::{LogReports, ReportLogs, awaits_log_comparison, sweep};
 pub use isr::{AlterIsr, IsrProposal};
-pub use topics::{CreatePartitions, CreateTopic, DeleteTopic, Layout, check_topic_name};
+pub use topics::{
+    CreatePartitions, CreateTopic, DeleteTopic, FindTopic, Layout, MAX_TOPIC_NAME_LENGTH, check_new_partitions,
+    check_topic_name,
+};
 
 use crate::{Change, Image, Partition, Record};
 
@@ -111,6 +114,7 @@ commands!(
     AlterIsr,
     ReportLogs,
     CreateTopic,
+    FindTopic,
     DeleteTopic,
     CreatePartitions,
 );

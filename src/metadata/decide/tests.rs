@@ -13,6 +13,7 @@ struct Cluster {
     image: Image,
     reports: LogReports,
     lives: u128,
+    topics: u128,
     largest_batch: usize,
 }
 
@@ -88,8 +89,8 @@ impl Cluster {
     }
 
     fn create(&mut self, name: &str, partitions: i32, replication_factor: i16) -> Result<(), ErrorCode> {
-        let (id, layout) =
-            (TopicId(self.image.topics().count() as u128 + 1), Layout::Spread { partitions, replication_factor });
+        self.topics += 1;
+        let (id, layout) = (TopicId(self.topics), Layout::Spread { partitions, replication_factor });
         self.decide(CreateTopic { id, name: name.into(), layout, overrides: [].into(), validate_only: false }).map(drop)
     }
 
@@ -112,7 +113,11 @@ impl Cluster {
     }
 
     fn report(&mut self, id: i32, end_offset: i64) {
-        let end = EpochEnd { epoch: Some(LeaderEpoch(0)), end_offset: Offset(end_offset) };
+        self.report_in_epoch(id, 0, end_offset);
+    }
+
+    fn report_in_epoch(&mut self, id: i32, epoch: i32, end_offset: i64) {
+        let end = EpochEnd { epoch: Some(LeaderEpoch(epoch)), end_offset: Offset(end_offset) };
         self.decide(ReportLogs { broker: self.life(id), logs: vec![(FIRST, self.partition().leader_epoch, end)] })
             .unwrap();
     }
@@ -151,8 +156,8 @@ fn leaders_and_replicas_spread_evenly_across_small_topics() {
 fn a_fenced_broker_makes_up_the_replication_factor_but_not_the_isr() {
     let mut cluster = Cluster::with_brokers(3);
     cluster.fence(&[1]);
-    assert_eq!(cluster.create("t", 1, 4), Err(ErrorCode::InvalidReplicationFactor));
-    cluster.create("t", 1, 3).unwrap();
+    assert_eq!(cluster.create("t", 1, 3), Ok(()));
+    assert_eq!(cluster.create("u", 1, 4), Err(ErrorCode::InvalidReplicationFactor));
     assert_eq!((ids(&cluster.partition().replicas), cluster.standing()), (vec![2, 3, 1], (2, vec![2, 3], vec![])));
 }
 
@@ -234,6 +239,29 @@ fn with_nobody_eligible_the_longest_log_leads_once_all_have_reported() {
 }
 
 #[test]
+fn a_dead_branch_in_a_later_epoch_does_not_win_the_comparison() {
+    let mut cluster = Cluster::with_partition();
+    [2, 1, 3].into_iter().for_each(|id| cluster.restart(id, Stop::Killed));
+    cluster.report_in_epoch(2, 2, 11);
+    cluster.report_in_epoch(1, 1, 11);
+    cluster.report_in_epoch(3, 1, 11);
+    assert_eq!(cluster.standing().0, 1);
+}
+
+#[test]
+fn a_repeated_delete_or_growth_succeeds_and_spares_a_re_created_topic() {
+    let mut cluster = Cluster::with_partition();
+    let seen = cluster.decide(FindTopic::Named("t".into())).unwrap();
+    let grow = CreatePartitions { seen: seen.clone(), count: 2, assignment: None, validate_only: false };
+    assert_eq!([cluster.decide(grow.clone()), cluster.decide(grow)], [Ok(()), Ok(())]);
+    cluster.decide(DeleteTopic(seen.id)).unwrap();
+    cluster.create("other", 1, 1).unwrap();
+    cluster.create("t", 1, 1).unwrap();
+    cluster.decide(DeleteTopic(seen.id)).unwrap();
+    assert_eq!(cluster.image.topics().count(), 2);
+}
+
+#[test]
 fn a_stale_replica_does_not_lead_when_the_complete_ones_were_wiped() {
     let mut cluster = Cluster::with_partition();
     cluster.fence(&[3, 2, 1]);
@@ -285,7 +313,7 @@ fn generated_ids_and_producer_ids_are_never_given_twice() {
 fn an_image_is_rebuilt_from_its_records() {
     let mut cluster = Cluster::with_partition();
     cluster.create("gone", 4, 1).unwrap();
-    cluster.decide(DeleteTopic::Named("gone".into())).unwrap();
+    cluster.decide(DeleteTopic(TopicId(2))).unwrap();
     let mut rebuilt = Image::default();
     rebuilt.version = cluster.image.version;
     cluster.image.records().for_each(|record| rebuilt.apply(&Change::Put(record)));

@@ -10,8 +10,8 @@ use super::elections::effective_min_isr;
 use super::{Decision, Draft, placement};
 use crate::{Change, Partition, Record, Topic};
 
-const MAX_NAME_LENGTH: usize = 249;
-/// Kafka's limit too. It keeps one decision within one batch.
+pub const MAX_TOPIC_NAME_LENGTH: usize = 249;
+/// For one request, as in Kafka. It keeps a decision within one batch.
 const MAX_NEW_PARTITIONS: usize = 10_000;
 
 /// Replies with the topic and its replication factor. A retry, known by its id, succeeds again.
@@ -69,10 +69,10 @@ impl Decision for CreateTopic {
                 );
             }
             Layout::Spread { partitions, replication_factor } => {
-                placement::place(image, check_count(partitions as usize)?, replication_factor as usize)?
+                placement::place(image, check_new_partitions(partitions as usize)?, replication_factor as usize)?
             }
             Layout::Assigned(assignment) => {
-                check_count(assignment.len())?;
+                check_new_partitions(assignment.len())?;
                 placement::check(image, &assignment, assignment.first().map_or(0, Vec::len))?;
                 assignment
             }
@@ -89,7 +89,8 @@ impl Decision for CreateTopic {
 /// Grows a topic to `count` partitions.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CreatePartitions {
-    pub name: String,
+    /// As [`FindTopic`] gave it.
+    pub seen: Topic,
     pub count: i32,
     /// The replicas of each new partition.
     pub assignment: Option<Vec<Vec<NodeId>>>,
@@ -100,9 +101,12 @@ impl Decision for CreatePartitions {
     type Reply = ();
 
     fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
-        let Self { name, count, assignment, validate_only } = self;
-        let topic = Topic::clone(draft.image().topic_named(&name).ok_or_else(|| unknown_topic(&name))?);
+        let Self { seen: Topic { id, name, partition_count: seen_count, .. }, count, assignment, validate_only } = self;
+        let topic = Topic::clone(draft.image().topic(id).ok_or_else(|| unknown_topic(&name))?);
         let current = topic.partition_count;
+        if seen_count < count && count == current {
+            return Ok(());
+        }
         // Groups are found by hashing into the partition count, so changing it would lose every committed offset.
         if crate::is_internal_topic(&name) {
             return refuse(
@@ -115,7 +119,7 @@ impl Decision for CreatePartitions {
                 format!("The topic {name} currently has {current} partition(s); {count} would not be an increase.");
             return refuse(ErrorCode::InvalidPartitions, problem);
         }
-        let (added, factor) = (check_count((count - current) as usize)?, replication_factor(draft, topic.id));
+        let (added, factor) = (check_new_partitions((count - current) as usize)?, replication_factor(draft, topic.id));
         let assignment = match assignment {
             None => placement::place(draft.image(), added, factor)?,
             Some(given) if given.len() == added => placement::check(draft.image(), &given, factor).map(|()| given)?,
@@ -132,23 +136,35 @@ impl Decision for CreatePartitions {
     }
 }
 
-/// Replies with the topic that is gone.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum DeleteTopic {
+/// The first step of changing a topic. The second names it by id, so that sending that twice does no harm.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum FindTopic {
     Named(String),
     WithId(TopicId),
 }
 
-impl Decision for DeleteTopic {
+impl Decision for FindTopic {
     type Reply = Topic;
 
     fn decide(self, draft: &mut Draft<'_>) -> Result<Topic, ApiError> {
-        let topic = Topic::clone(match self {
+        Ok(Topic::clone(match self {
             Self::Named(name) => draft.image().topic_named(&name).ok_or_else(|| unknown_topic(&name))?,
             Self::WithId(id) => draft.image().topic(id).ok_or(ErrorCode::UnknownTopicId)?,
-        });
-        draft.push(Change::RemoveTopic(topic.id));
-        Ok(topic)
+        }))
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DeleteTopic(pub TopicId);
+
+impl Decision for DeleteTopic {
+    type Reply = ();
+
+    fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
+        if draft.image().topic(self.0).is_some() {
+            draft.push(Change::RemoveTopic(self.0));
+        }
+        Ok(())
     }
 }
 
@@ -156,7 +172,7 @@ impl Decision for DeleteTopic {
 pub fn check_topic_name(name: &str) -> Result<(), ApiError> {
     let problem = if name.is_empty() || name == "." || name == ".." || name == "__cluster_metadata" {
         "is not allowed"
-    } else if name.len() > MAX_NAME_LENGTH {
+    } else if name.len() > MAX_TOPIC_NAME_LENGTH {
         "is longer than the max allowed length 249"
     } else if !name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c)) {
         "contains one or more characters other than ASCII alphanumerics, '.', '_' and '-'"
@@ -190,7 +206,7 @@ fn replication_factor(draft: &Draft<'_>, topic: TopicId) -> usize {
     draft.image().partition(PartitionId::new(topic, 0)).map_or(0, |first| first.replicas.len())
 }
 
-fn check_count(count: usize) -> Result<usize, ApiError> {
+pub fn check_new_partitions(count: usize) -> Result<usize, ApiError> {
     if count > MAX_NEW_PARTITIONS {
         return refuse(
             ErrorCode::PolicyViolation,

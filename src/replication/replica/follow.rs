@@ -7,7 +7,7 @@ use floodmark_wire::records::Batch;
 use floodmark_wire::{EpochEnd, LeaderEpoch, NodeId, Offset};
 
 use super::{Replica, Role, State};
-use crate::protocol::Position;
+use crate::protocol::{Mismatch, Position};
 
 impl Replica {
     /// Where this replica stands, if it follows `leader`, or follows nobody and `leader` is `None`.
@@ -50,43 +50,56 @@ impl Replica {
         Ok(!batches.is_empty())
     }
 
-    /// Cuts the log back towards where it last agrees with the leader's; it may take several rounds. Returns whether
-    /// the replica has moved. Blocks.
-    pub(crate) fn cut(&self, position: Position, leaders_end: EpochEnd) -> DiskResult<bool> {
+    /// Takes one step towards a log that matches the leader's, unless the replica has moved from `position`. Blocks.
+    pub(crate) fn reconcile(&self, position: Position, mismatch: Mismatch) {
         let _turn = self.disk_turn.lock();
-        let mut state = self.state.lock();
-        let Some(lossy_epoch) = state.following_at(position) else { return Ok(false) };
-        let cut = leaders_end.end_offset.min(state.log.end_of_epoch(leaders_end.epoch).end_offset);
-        let (old_end, high_watermark) = (state.log.end_offset(), state.high_watermark);
-        if cut < high_watermark {
-            // Only a bug could ask for this without a recorded loss, and obeying would destroy the evidence.
-            if lossy_epoch <= state.log.epoch_at(cut) {
-                tracing::error!(
-                    "{} stops following: its leader lacks the committed offsets from {cut} to {high_watermark}",
-                    self.name
-                );
-                self.change_role(&mut state, Role::Retired);
-                return Ok(true);
-            }
-            tracing::warn!(
-                "{}: the committed offsets from {cut} to {high_watermark} were lost with an unclean stop",
-                self.name
-            );
+        // Raised here, since whoever started this job may no longer be waiting for it.
+        if let Err(error) = self.try_reconcile(position, mismatch) {
+            self.shared.fatal.raise(error);
         }
-        state.log.truncate(cut, self.shared.host.wall_clock_ms())?;
-        state.high_watermark = high_watermark.min(state.log.end_offset());
-        tracing::info!(
-            "{} was truncated from offset {old_end} to {}, to match its leader",
-            self.name,
-            state.log.end_offset()
-        );
+    }
+
+    fn try_reconcile(&self, position: Position, mismatch: Mismatch) -> DiskResult<()> {
+        let mut state = self.state.lock();
+        let Some(lossy_epoch) = state.following_at(position) else { return Ok(()) };
+        let (old_end, high_watermark, now_ms) =
+            (state.log.end_offset(), state.high_watermark, self.shared.host.wall_clock_ms());
+        match mismatch {
+            Mismatch::StartsAt(offset) => {
+                state.log.restart_at(offset, now_ms)?;
+                tracing::warn!("{} starts afresh at offset {offset}, where its leader's log begins", self.name);
+            }
+            Mismatch::Diverges(leaders_end) => {
+                let cut = leaders_end.end_offset.min(state.log.end_of_epoch(leaders_end.epoch).end_offset);
+                if cut < high_watermark {
+                    // Only a bug could ask for this without a recorded loss, and obeying would destroy the evidence.
+                    if lossy_epoch <= state.log.epoch_at(cut) {
+                        tracing::error!(
+                            "{} stops following: its leader lacks the committed offsets from {cut} to {high_watermark}",
+                            self.name
+                        );
+                        self.change_role(&mut state, Role::Retired);
+                        return Ok(());
+                    }
+                    tracing::warn!(
+                        "{}: the committed offsets from {cut} to {high_watermark} were lost with an unclean stop",
+                        self.name
+                    );
+                }
+                state.log.truncate(cut, now_ms)?;
+                tracing::info!(
+                    "{} was truncated from offset {old_end} to {}, to match its leader",
+                    self.name,
+                    state.log.end_offset()
+                );
+            }
+        }
+        let new_end = state.log.end_offset();
+        state.high_watermark = high_watermark.clamp(state.log.start_offset(), new_end);
         drop(state);
         self.sync_in_turn(false)?;
-        if cut < high_watermark {
-            // The recovery point must come down before anything is written above it.
-            self.shared.store.save_checkpoints()?;
-        }
-        Ok(true)
+        // The recovery point must come down before anything is written above it.
+        if new_end < high_watermark { self.shared.store.save_checkpoints() } else { Ok(()) }
     }
 }
 

@@ -1,18 +1,18 @@
 //! A replica as leader: taking writes, hearing from followers, and moving the high watermark.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use floodmark_metadata::Image;
 use floodmark_metadata::decide::{BrokerLife, IsrProposal};
 use floodmark_storage::{ReadRange, Sequence, Written};
 use floodmark_wire::records::Batch;
-use floodmark_wire::{ApiError, EpochEnd, ErrorCode, LeaderEpoch, Offset};
+use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, Offset};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::disk::PlannedRead;
 use super::{Leading, Replica, Role, State};
-use crate::protocol::Position;
+use crate::protocol::{Mismatch, Position};
 use crate::session::Wakers;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -52,7 +52,7 @@ impl Commit {
 pub(crate) enum Served {
     /// This replica does not lead in that epoch.
     NotLeading,
-    Diverges(EpochEnd),
+    Mismatch(Mismatch),
     /// The follower holds everything, and will be woken.
     Parked {
         high_watermark: Offset,
@@ -125,8 +125,11 @@ impl Replica {
         let Ok(leading) = lead(&mut state.role, Some(position.leader_epoch)) else { return Served::NotLeading };
         let (ours, theirs, log_end) =
             (state.log.end_of_epoch(position.end.epoch), position.end, state.log.end_offset());
+        if theirs.end_offset < state.log.start_offset() {
+            return Served::Mismatch(Mismatch::StartsAt(state.log.start_offset()));
+        }
         if ours.epoch < theirs.epoch || ours.end_offset < theirs.end_offset {
-            return Served::Diverges(ours);
+            return Served::Mismatch(Mismatch::Diverges(ours));
         }
         if !leading.leadership.record_fetch(follower, theirs.end_offset, log_end, now) {
             return Served::NotLeading;
@@ -136,8 +139,9 @@ impl Replica {
             self.announce_proposal(leading);
         }
         if theirs.end_offset == log_end {
-            leading.parked.retain(|(id, _)| *id != follower.id);
-            leading.parked.push((follower.id, wakers.clone()));
+            // By session, not by follower: a dying session must not take its successor's place.
+            leading.parked.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(wakers));
+            leading.parked.push(Arc::downgrade(wakers));
         }
         self.advance_high_watermark(state);
         let high_watermark = state.high_watermark;
@@ -201,7 +205,7 @@ impl Replica {
         let Role::Leader(leading) = &mut state.role else { return };
         let Some(offset) = leading.leadership.high_watermark(state.log.end_offset()) else { return };
         if offset > state.high_watermark {
-            leading.parked.iter().for_each(|(_, wakers)| wakers.committed.mark(self.id()));
+            leading.parked.iter().filter_map(Weak::upgrade).for_each(|wakers| wakers.committed.mark(self.id()));
             let released = leading.waiters.partition_point(|&(awaited, _)| awaited <= offset);
             // A writer that acts on this at once still finds the new high watermark, because the lock is held.
             for (_, waiter) in leading.waiters.drain(..released) {

@@ -11,7 +11,7 @@ use std::sync::{Arc, Weak};
 use floodmark_config::TopicConfig;
 use floodmark_metadata::{Image, Partition};
 use floodmark_storage::{Log, LogName};
-use floodmark_wire::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId};
+use floodmark_wire::{ErrorCode, LeaderEpoch, Offset, PartitionId};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -61,7 +61,7 @@ struct Leading {
     /// Writes that wait for the high watermark, in order of the offset that it must reach.
     waiters: VecDeque<(Offset, oneshot::Sender<Result<(), ErrorCode>>)>,
     /// The followers that hold all of the log, to be woken by the next append.
-    parked: Vec<(NodeId, Arc<Wakers>)>,
+    parked: Vec<Weak<Wakers>>,
     /// Whether this replica is in [`Shared::unsettled`].
     is_unsettled: bool,
 }
@@ -104,6 +104,14 @@ impl Replica {
         state.log.set_config(config);
         match &mut state.role {
             Role::Retired => return,
+            // No checksum covers a batch's epoch, and such a log would win any comparison and then refuse every write.
+            _ if state.log.end().epoch > Some(partition.leader_epoch) => {
+                tracing::error!(
+                    "{} is damaged and out of service: it claims a leader epoch that has not begun",
+                    self.name
+                );
+                return self.change_role(state, Role::Retired);
+            }
             Role::Leader(leading) if leading.leadership.partition.leader_epoch == partition.leader_epoch => {
                 leading.leadership.update(partition.clone());
             }
@@ -191,6 +199,6 @@ impl Leading {
     }
 
     fn wake_followers(&mut self, partition: PartitionId) {
-        self.parked.drain(..).for_each(|(_, wakers)| wakers.changed.mark(partition));
+        self.parked.drain(..).filter_map(|wakers| wakers.upgrade()).for_each(|wakers| wakers.changed.mark(partition));
     }
 }

@@ -53,17 +53,24 @@ impl Field {
 
 /// Checks a request's body, and returns how many bytes of it the decoder will read. Like Kafka, it allows a tail.
 pub fn check_request<R: Guarded>(body: &[u8], version: i16) -> Result<usize, Malformed> {
-    Walk { version, flexible: R::is_flexible(version), elements_left: MAX_REQUEST_ELEMENTS }.message(R::REQUEST, body)
+    Walk { version, flexible: R::is_flexible(version), elements_left: MAX_REQUEST_ELEMENTS, weight: 1 }
+        .message(R::REQUEST, body)
 }
 
 pub fn check_response<R: Guarded>(body: &[u8], version: i16) -> Result<usize, Malformed> {
-    Walk { version, flexible: R::is_flexible(version), elements_left: MAX_RESPONSE_ELEMENTS }.message(R::RESPONSE, body)
+    Walk { version, flexible: R::is_flexible(version), elements_left: MAX_RESPONSE_ELEMENTS, weight: 1 }
+        .message(R::RESPONSE, body)
 }
+
+/// A long name is compared or copied for each element under it, so each counts once more for this much of the name.
+const NAME_BYTES_PER_ELEMENT: usize = 256;
 
 struct Walk {
     version: i16,
     flexible: bool,
     elements_left: usize,
+    /// What an element costs, given the strings before it in the structs around it.
+    weight: usize,
 }
 
 impl Walk {
@@ -74,11 +81,17 @@ impl Walk {
     }
 
     fn fields(&mut self, fields: &[Field], cursor: &mut Cursor<'_>) -> Result<(), Malformed> {
+        let outer_weight = self.weight;
         for field in fields {
             if field.tag.is_none() && field.is_in(self.version) {
+                let before = cursor.remaining();
                 self.value(&field.kind, cursor)?;
+                if matches!(field.kind, Kind::String) {
+                    self.weight += (before - cursor.remaining()) / NAME_BYTES_PER_ELEMENT;
+                }
             }
         }
+        self.weight = outer_weight;
         if self.flexible { self.tagged_fields(fields, cursor) } else { Ok(()) }
     }
 
@@ -130,10 +143,13 @@ impl Walk {
 
     fn spend(&mut self, count: i64) -> Result<usize, Malformed> {
         let elements = if count == -1 { Some(0) } else { usize::try_from(count).ok() };
-        let elements = elements.filter(|&elements| elements <= self.elements_left).ok_or_else(|| {
-            Malformed::new(format!("an array claims {count} elements, with room for {}", self.elements_left))
+        let elements = elements.filter(|&elements| elements <= self.elements_left / self.weight).ok_or_else(|| {
+            Malformed::new(format!(
+                "an array claims {count} elements, with room for {}",
+                self.elements_left / self.weight
+            ))
         })?;
-        self.elements_left -= elements;
+        self.elements_left -= elements * self.weight;
         Ok(elements)
     }
 }

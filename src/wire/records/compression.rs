@@ -21,6 +21,8 @@ pub enum Codec {
 
 /// Java's clients wrap snappy blocks in this stream format; librdkafka sends one bare block.
 const SNAPPY_STREAM_MAGIC: &[u8] = b"\x82SNAPPY\0";
+/// The format cannot do better than 64 bytes for 3.
+const MAX_SNAPPY_RATIO: usize = 32;
 /// A context that some frame has grown beyond this is not kept for the next one.
 const MAX_KEPT_ZSTD_CONTEXT_BYTES: usize = 4 << 20;
 
@@ -45,9 +47,11 @@ impl Codec {
             Self::None => return Ok(input.clone()),
             Self::Gzip => read_bounded(flate2::bufread::MultiGzDecoder::new(&input[..]), input, max_bytes),
             Self::Snappy => decompress_snappy(input, max_bytes),
-            Self::Lz4 => read_bounded(lz4_flex::frame::FrameDecoder::new(&input[..]), input, max_bytes),
+            Self::Lz4 => super::lz4::decompress(input, max_bytes).map_err(io::Error::other),
             Self::Zstd => decompress_zstd(input, max_bytes),
         };
+        let output =
+            output.and_then(|output| if output.len() > max_bytes { Err(too_large(max_bytes)) } else { Ok(output) });
         output.map(Bytes::from).map_err(|error| Malformed::new(format!("cannot decompress {}: {error}", self.name())))
     }
 
@@ -82,10 +86,11 @@ fn too_large(max_bytes: usize) -> io::Error {
     io::Error::other(format!("the records come to more than {max_bytes} bytes"))
 }
 
+/// Stops one byte past `max_bytes`.
 fn read_bounded(decoder: impl Read, input: &[u8], max_bytes: usize) -> io::Result<Vec<u8>> {
     let mut output = Vec::with_capacity(max_bytes.min(4 * input.len()));
     decoder.take((max_bytes as u64).saturating_add(1)).read_to_end(&mut output)?;
-    if output.len() > max_bytes { Err(too_large(max_bytes)) } else { Ok(output) }
+    Ok(output)
 }
 
 fn decompress_zstd(input: &[u8], max_bytes: usize) -> io::Result<Vec<u8>> {
@@ -103,6 +108,9 @@ fn decompress_snappy(input: &[u8], max_bytes: usize) -> io::Result<Vec<u8>> {
         let (start, len) = (output.len(), snap::raw::decompress_len(block)?);
         if len > max_bytes - start {
             return Err(too_large(max_bytes));
+        }
+        if len > MAX_SNAPPY_RATIO * block.len() {
+            return Err(io::Error::other(format!("a block of {} bytes claims to hold {len}", block.len())));
         }
         output.resize(start + len, 0);
         Ok(snap::raw::Decoder::new().decompress(block, &mut output[start..]).map(drop)?)

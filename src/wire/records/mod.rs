@@ -6,6 +6,7 @@ mod batch;
 mod builder;
 mod compression;
 mod header;
+mod lz4;
 mod record;
 mod validate;
 
@@ -14,7 +15,7 @@ pub use builder::BatchBuilder;
 pub use compression::Codec;
 pub use header::{BatchHeader, HEADER_BYTES, Sequenced};
 pub use record::{Record, RecordReader};
-pub use validate::{ProduceRules, Refusal, TimestampType, validate};
+pub use validate::{Allowance, ProduceRules, Refusal, TimestampType, validate};
 
 /// The timestamp of a record that has none.
 pub const NO_TIMESTAMP: i64 = -1;

@@ -11,6 +11,7 @@ pub struct Record<'a> {
     pub timestamp: i64,
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
+    pub(super) offset_delta: i32,
     headers: Cursor<'a>,
 }
 
@@ -23,6 +24,10 @@ pub struct RecordReader {
 impl RecordReader {
     pub(super) fn new(header: BatchHeader, bytes: Bytes) -> Self {
         Self { header, bytes }
+    }
+
+    pub fn size(&self) -> usize {
+        self.bytes.len()
     }
 
     /// A field of one of these records, as a buffer that can outlive the reader without a copy.
@@ -55,7 +60,7 @@ impl<'a> Record<'a> {
             true => batch.max_timestamp,
             false => batch.base_timestamp.wrapping_add(timestamp_delta),
         };
-        Ok(Self { offset: batch.base_offset + offset_delta.into(), timestamp, key, value, headers })
+        Ok(Self { offset: batch.base_offset + offset_delta.into(), timestamp, key, value, offset_delta, headers })
     }
 
     /// Each header's name and value, in order.

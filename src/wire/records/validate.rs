@@ -6,8 +6,18 @@ use super::header::{LOG_APPEND_TIME, MAGIC, MAGIC_AT};
 use super::{Batch, BatchHeader, NO_TIMESTAMP, Record};
 use crate::{ApiError, ErrorCode, Malformed};
 
-/// How many bad records of one batch are named in the reply.
-const MAX_RECORD_ERRORS: usize = 100;
+/// What the batches of one request may cost together, so that the work stays in proportion to the bytes that were sent.
+pub struct Allowance {
+    decompressed_bytes: usize,
+    /// How many more bad records may be named in the reply.
+    record_errors: usize,
+}
+
+impl Allowance {
+    pub fn for_request(request_bytes: usize) -> Self {
+        Self { decompressed_bytes: (256 << 20) + 200 * request_bytes, record_errors: 1000 }
+    }
+}
 
 /// A topic's settings for what may be written to it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,7 +51,12 @@ impl<E: Into<ApiError>> From<E> for Refusal {
 }
 
 /// Checks one partition's records from a Produce request. The result shares its records with `bytes`.
-pub fn validate(mut bytes: Bytes, rules: &ProduceRules, now_ms: i64) -> Result<Batch, Refusal> {
+pub fn validate(
+    mut bytes: Bytes,
+    rules: &ProduceRules,
+    allowance: &mut Allowance,
+    now_ms: i64,
+) -> Result<Batch, Refusal> {
     if bytes.get(MAGIC_AT).is_none_or(|&magic| magic as i8 != MAGIC) {
         return Err(invalid(format!("A produce request must hold a record batch with magic version {MAGIC}.")));
     }
@@ -56,7 +71,7 @@ pub fn validate(mut bytes: Bytes, rules: &ProduceRules, now_ms: i64) -> Result<B
     let batch = Batch::take(&mut bytes).map_err(corrupt)?;
     let header = *batch.header();
     check_header(&header)?;
-    let max_timestamp = check_records(&batch, rules, now_ms)?;
+    let max_timestamp = check_records(&batch, rules, allowance, now_ms)?;
     // Some clients leave the largest timestamp unset, and lookups by time depend on it.
     let settled = match rules.timestamp_type {
         TimestampType::CreateTime => BatchHeader { max_timestamp, ..header },
@@ -85,26 +100,27 @@ fn check_header(header: &BatchHeader) -> Result<(), Refusal> {
 }
 
 /// Returns the largest timestamp.
-fn check_records(batch: &Batch, rules: &ProduceRules, now_ms: i64) -> Result<i64, Refusal> {
+fn check_records(batch: &Batch, rules: &ProduceRules, allowance: &mut Allowance, now_ms: i64) -> Result<i64, Refusal> {
     let header = batch.header();
-    let records = batch.records(rules.max_decompressed_bytes).map_err(corrupt)?;
+    let limit = rules.max_decompressed_bytes.min(allowance.decompressed_bytes);
+    let records = batch.records(limit);
+    allowance.decompressed_bytes -= records.as_ref().map_or(limit, |records| records.size().min(limit));
+    let records = records.map_err(corrupt)?;
     let (mut count, mut max_timestamp) = (0, NO_TIMESTAMP);
     let mut refusal: Option<Refusal> = None;
     for record in records.iter() {
         let record = record.map_err(|problem| invalid(format!("Record {count} is malformed: {problem}.")))?;
-        if record.offset != header.base_offset + count.into() {
-            return Err(invalid(format!(
-                "Record {count} has the offset delta {}.",
-                record.offset - header.base_offset
-            )));
+        if record.offset_delta != count {
+            return Err(invalid(format!("Record {count} has the offset delta {}.", record.offset_delta)));
         }
         if let Err((code, problem)) = check_record(&record, rules, now_ms) {
             let summary = || ApiError::new(code, format!("Record {count} was refused: {problem}")).into();
             let refusal = refusal.get_or_insert_with(summary);
-            refusal.records.push((count, problem));
-            if refusal.records.len() == MAX_RECORD_ERRORS {
+            if allowance.record_errors == 0 {
                 break;
             }
+            allowance.record_errors -= 1;
+            refusal.records.push((count, problem));
         }
         max_timestamp = max_timestamp.max(record.timestamp);
         count += 1;

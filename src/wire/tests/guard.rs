@@ -130,6 +130,17 @@ fn the_guard_reads_what_the_decoder_reads_and_bounds_what_it_allocates() {
     hold_api::<SyncGroupRequest>();
 
     assert!(guard::check_request::<MetadataRequest>(&i32::MAX.to_be_bytes(), 1).is_err());
+    let under_a_name = |len: usize| {
+        let topic =
+            offset_fetch_request::OffsetFetchRequestTopic::default().with_name(floodmark_wire::text(&"x".repeat(len)));
+        let mut body = BytesMut::new();
+        OffsetFetchRequest::default()
+            .with_topics(Some(vec![topic.with_partition_indexes(vec![0; 100_000])]))
+            .encode(&mut body, 1)
+            .unwrap();
+        guard::check_request::<OffsetFetchRequest>(&body, 1).is_ok()
+    };
+    assert_eq!([249, 32_000].map(under_a_name), [true, false]);
     let honest_but_huge = [&(1i32 << 20).to_be_bytes()[..], &vec![0; 2 << 20]].concat();
     assert!(guard::check_request::<MetadataRequest>(&honest_but_huge, 1).is_err());
 }

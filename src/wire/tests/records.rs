@@ -16,6 +16,10 @@ const RULES: ProduceRules = ProduceRules {
     max_future_ms: 1000,
 };
 
+fn validate(bytes: Bytes, rules: &ProduceRules, now_ms: i64) -> Result<Batch, Refusal> {
+    floodmark_wire::records::validate(bytes, rules, &mut Allowance::for_request(0), now_ms)
+}
+
 fn sample(codec: Codec) -> Bytes {
     let mut builder = BatchBuilder::default();
     builder.push_with_headers(100, None, Some(b""), &[(b"a", None), (b"", Some(b""))]);
@@ -96,6 +100,27 @@ fn each_fault_gets_its_own_error() {
     assert_eq!(refusal(good.clone(), &ProduceRules { max_past_ms: 10, ..RULES }), ErrorCode::InvalidTimestamp);
     let keyless = validate(good, &ProduceRules { require_keys: true, ..RULES }, NOW).unwrap_err();
     assert_eq!((keyless.error.code(), keyless.records.len(), keyless.records[0].0), (ErrorCode::InvalidRecord, 1, 0));
+}
+
+#[test]
+fn a_wrong_offset_delta_cannot_hide_behind_a_huge_base_offset() {
+    let one = BatchBuilder::default().push(1, None, None).finish(Codec::None, None).to_bytes();
+    let hidden = edited(&one, |batch| {
+        batch[..8].copy_from_slice(&i64::MAX.to_be_bytes());
+        batch[HEADER_BYTES + 3] = 40;
+    });
+    assert_eq!(refusal(hidden, &RULES), ErrorCode::InvalidRecord);
+}
+
+#[test]
+fn the_batches_of_one_request_share_one_allowance() {
+    let rules = ProduceRules { max_decompressed_bytes: 128 << 20, max_past_ms: 0, ..RULES };
+    let bomb = BatchBuilder::default().push(NOW, None, Some(&vec![0; 100 << 20])).finish(Codec::Zstd, None).to_bytes();
+    let mut allowance = Allowance::for_request(3 * bomb.len());
+    let mut check = |bytes: &Bytes| floodmark_wire::records::validate(bytes.clone(), &rules, &mut allowance, NOW);
+    assert_eq!([(); 3].map(|()| check(&bomb).is_ok()), [true, true, false]);
+    let stale = sample(Codec::None);
+    assert_eq!((0..1000).map(|_| check(&stale).unwrap_err().records.len()).sum::<usize>(), 1000);
 }
 
 proptest! {

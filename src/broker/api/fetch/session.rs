@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use floodmark_metadata::decide::MAX_TOPIC_NAME_LENGTH;
 use floodmark_replication::{ChangeSet, FetchFrom};
 use floodmark_wire::{ErrorCode, LeaderEpoch, Offset, PartitionId};
 use kafka_protocol::messages::FetchRequest;
@@ -48,6 +49,8 @@ pub struct Session {
     /// Of the request that is being served.
     epoch: i32,
     is_by_id: bool,
+    /// Whether it names a topic that cannot exist, which is not worth its memory either.
+    has_absurd_name: bool,
     entries: BTreeMap<Key, Entry>,
     keys: BTreeMap<PartitionId, Key>,
     /// The entries to read, by turn. One that returns records goes to the back, so that none is starved.
@@ -89,6 +92,7 @@ impl FetchSessions {
         };
         for topic in &request.topics {
             let named = TopicRef::new(&topic.topic, topic.topic_id, is_by_id);
+            session.has_absurd_name |= topic.topic.len() > MAX_TOPIC_NAME_LENGTH;
             for partition in &topic.partitions {
                 let from = FetchFrom {
                     offset: Offset(partition.fetch_offset),
@@ -120,7 +124,7 @@ impl FetchSessions {
         }
         let max_entries = call.broker.replicas.image().partition_count() + MAX_UNKNOWN_PARTITIONS;
         let (mut slots, now) = (self.slots.lock(), Instant::now());
-        if session.is_empty() || session.entries.len() > max_entries {
+        if session.is_empty() || session.has_absurd_name || session.entries.len() > max_entries {
             slots.remove(&session.id);
             return NO_SESSION;
         }

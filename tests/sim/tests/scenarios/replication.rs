@@ -1,5 +1,9 @@
 //! The high watermark, the ISR, and changes of leader.
 
+use std::io::IoSlice;
+use std::path::Path;
+
+use floodmark_host::OpenMode;
 use floodmark_sim::{BROKER_PORT, eventually};
 use floodmark_wire::{ErrorCode, text};
 use kafka_protocol::messages::offset_for_leader_epoch_request::{OffsetForLeaderPartition, OffsetForLeaderTopic};
@@ -186,6 +190,45 @@ fn a_stopping_leader_hands_over_at_once() {
             start.elapsed() < Duration::from_secs(1),
             "neither a session nor an election timed out: {:?}",
             start.elapsed()
+        );
+    });
+}
+
+#[test]
+fn a_follower_behind_the_start_of_its_leaders_log_starts_there() {
+    on_cluster(3, &[("log.index.size.max.bytes", "4"), ("min.insync.replicas", "1")], async |cluster| {
+        create(cluster, &[&[1, 2]]).await;
+        cluster.stop(2).await;
+        produce_each(&mut cluster.connect(1).await, ALL, &["a", "b", "c"]).await;
+        cluster.stop(1).await;
+        cluster.disk(1).remove_file(Path::new("/data/t-0/00000000000000000000.log")).unwrap();
+        (1..=2).for_each(|id| cluster.start(id));
+        until_standing(cluster, 3, 1, &[1, 2]).await;
+        assert_eq!(cluster.log_bytes(2, "t-0"), cluster.log_bytes(1, "t-0"));
+        cluster.stop(1).await;
+        let reader = &mut cluster.connect(2).await;
+        assert_eq!(
+            (fetch(reader, 0).await, fetch(reader, 1).await),
+            (Err(ErrorCode::OffsetOutOfRange), Ok("b".to_owned()))
+        );
+    });
+}
+
+#[test]
+fn a_damaged_leader_epoch_takes_the_replica_out_of_service_and_not_the_node() {
+    on_cluster(1, &[], async |cluster| {
+        create(cluster, &[&[1]]).await;
+        produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
+        cluster.kill(1).await;
+        let segment =
+            cluster.disk(1).open(Path::new("/data/t-0/00000000000000000000.log"), OpenMode::Existing).unwrap();
+        segment.write_all_at(&mut [IoSlice::new(&[0x40])], 12).unwrap();
+        cluster.start(1);
+        cluster.until_all_active().await;
+        tokio::time::sleep(A_WHILE).await;
+        assert_eq!(
+            produce(&mut cluster.connect(1).await, ALL, batch(&["b"])).await,
+            Err(ErrorCode::NotLeaderOrFollower)
         );
     });
 }

@@ -5,9 +5,13 @@ use std::path::Path;
 use floodmark_client::NewTopic;
 use floodmark_sim::eventually;
 use floodmark_wire::{ErrorCode, text};
+use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_topic_partitions_request::Cursor;
-use kafka_protocol::messages::{DescribeConfigsRequest, DescribeTopicPartitionsRequest};
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::{
+    CreateTopicsRequest, DescribeConfigsRequest, DescribeTopicPartitionsRequest, MetadataRequest,
+};
 
 use crate::on_cluster;
 use crate::requests::*;
@@ -109,6 +113,33 @@ fn a_topics_settings_are_checked_applied_and_described_with_their_sources() {
             synonyms.collect::<Vec<_>>(),
             [("max.message.bytes", "100", 1), ("message.max.bytes", "5000", 4), ("message.max.bytes", "1048588", 5)]
         );
+    });
+}
+
+#[test]
+fn a_small_request_cannot_ask_for_a_huge_amount() {
+    on_cluster(1, &[], async |cluster| {
+        create(cluster, &[&[1]]).await;
+        let (connection, id) = (&mut cluster.connect(1).await, cluster.client().topic("t").await.unwrap().id.uuid());
+        let aliases =
+            ["a", "b"].map(|name| MetadataRequestTopic::default().with_topic_id(id).with_name(Some(text(name))));
+        assert_eq!(
+            connection
+                .call(&MetadataRequest::default().with_topics(Some(aliases.into())), 12)
+                .await
+                .unwrap()
+                .topics
+                .len(),
+            1
+        );
+
+        let large = ["a", "b"].map(|name| {
+            CreatableTopic::default().with_name(text(name)).with_num_partitions(6000).with_replication_factor(1)
+        });
+        let results =
+            connection.call(&CreateTopicsRequest::default().with_topics(large.into()), 7).await.unwrap().topics;
+        assert!(results.iter().all(|result| result.error_code == ErrorCode::PolicyViolation.code()));
+        assert_eq!(cluster.client().cluster(None, false).await.unwrap().topics.len(), 1);
     });
 }
 
