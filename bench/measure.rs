@@ -1,6 +1,7 @@
 //! One system's turn.
 
 use std::fs;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -106,9 +107,8 @@ impl Turn<'_> {
         Ok(name)
     }
 
-    /// Returns records a second.
-    fn produce(&self, topic: &str, records: u64, batch_bytes: u32) -> Result<f64> {
-        let mut tool = self.programs.java.tool("org.apache.kafka.tools.ProducerPerformance");
+    fn tool(&self, class: &str, topic: &str, records: u64) -> Command {
+        let mut tool = self.programs.java.tool(&format!("org.apache.kafka.tools.{class}"));
         tool.args([
             "--bootstrap-server",
             &self.cluster.bootstrap(),
@@ -117,6 +117,12 @@ impl Turn<'_> {
             "--num-records",
             &records.to_string(),
         ]);
+        tool
+    }
+
+    /// Returns records a second.
+    fn produce(&self, topic: &str, records: u64, batch_bytes: u32) -> Result<f64> {
+        let mut tool = self.tool("ProducerPerformance", topic, records);
         tool.args(["--throughput", "-1", "--command-property", "acks=all", &format!("batch.size={batch_bytes}")]);
         let output = output_of(tool.arg("--payload-file").arg(self.cluster.directory.path().join("payloads")))?;
         let summary = output.lines().last().and_then(|line| line.strip_prefix(&format!("{records} records sent, ")));
@@ -128,15 +134,7 @@ impl Turn<'_> {
 
     /// Returns records a second, leaving out the time it took to join the group.
     fn consume(&self, topic: &str, records: u64) -> Result<f64> {
-        let mut tool = self.programs.java.tool("org.apache.kafka.tools.ConsumerPerformance");
-        tool.args([
-            "--bootstrap-server",
-            &self.cluster.bootstrap(),
-            "--topic",
-            topic,
-            "--num-records",
-            &records.to_string(),
-        ]);
+        let mut tool = self.tool("ConsumerPerformance", topic, records);
         let output = output_of(tool.args(["--timeout", "60000"]))?;
         let column = |name: &str| -> Result<f64> {
             let (header, values) = output.lines().rev().nth(1).zip(output.lines().last()).unwrap_or_default();

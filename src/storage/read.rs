@@ -9,7 +9,7 @@ use crate::{Access, Log};
 
 /// Below this, a copy is cheaper than the extra system call that sendfile takes.
 const MIN_SENDFILE_BYTES: usize = 32 << 10;
-/// The most that one read takes from a segment, since a cold one is held in memory.
+/// The most that one read takes from a segment, since an uncommitted one is held in memory.
 const MAX_DISK_READ_BYTES: usize = 8 << 20;
 
 /// Whole batches, from the one that holds `from` to the last that ends before `until`.
@@ -101,9 +101,8 @@ impl DiskRead {
         let (end, end_offset) = self.find_end(start, access)?;
         let len = (end - start) as usize;
         let mut records = Payload::default();
-        if access == Access::CachedOnly && len >= MIN_SENDFILE_BYTES && end_offset <= self.committed_end {
-            // The start of the range has proved to be cached. If its end is too, sendfile is unlikely to wait.
-            segment.log.read(end - 1, 1, access)?;
+        if len >= MIN_SENDFILE_BYTES && end_offset <= self.committed_end {
+            segment.log.ensure_cached(start..end, access)?;
             records.push_file(FileRange { file: segment.log.open(OpenMode::Existing)?, position: start, len });
         } else if len > 0 {
             records.push(Bytes::from(segment.log.read(start, len, access)?));

@@ -73,7 +73,9 @@ impl Log {
                 "{fault}; {} now ends at offset {end_offset}, and what followed is kept in .damaged files",
                 self.name
             ),
-            Some(fault) => tracing::info!("{fault}; {} was cut to its last whole batch, at {end_offset}", self.name),
+            Some(fault) => {
+                tracing::info!("{} was cut back to its last whole batch, at offset {end_offset} ({fault})", self.name)
+            }
             None => {}
         }
         self.restore_state(epochs_known_until.min(end_offset), now_ms)

@@ -136,3 +136,23 @@ fn a_node_that_cannot_start_says_why_in_one_line_and_changes_nothing() {
     fails_with(file(port, "log.dirs=foreign"), "belongs to Apache Kafka");
     assert_eq!(fs::read_dir(foreign).unwrap().count(), 2);
 }
+
+#[test]
+fn a_controller_and_a_broker_run_apart_and_partitions_spread_over_log_dirs() {
+    let (directory, port) = (TempDir::new().unwrap(), free_ports(2));
+    let shared = format!("controller.quorum.voters=1@127.0.0.1:{}\ncontroller.listener.names=QUORUM\n", port + 1);
+    let broker_file = format!(
+        "{shared}process.roles=broker\nlisteners=PLAINTEXT://127.0.0.1:{port}\nlog.dirs=a,b\n\
+         offsets.topic.replication.factor=1\noffsets.topic.num.partitions=1\ngroup.initial.rebalance.delay.ms=0\n"
+    );
+    let mut broker = serve(directory.path(), "broker", &broker_file);
+    broker.until_it_says("waiting for a controller");
+    let controller_file =
+        format!("{shared}process.roles=controller\nnode.id=1\nlisteners=QUORUM://127.0.0.1:{}\nlog.dirs=c\n", port + 1);
+    let mut controller = serve(directory.path(), "controller", &controller_file);
+    broker.until_it_says("node 1001 of cluster");
+    round_trip(port);
+    broker.stop();
+    controller.stop();
+    assert!(["a/t-0", "b/__consumer_offsets-0", "c/quorum"].iter().all(|path| directory.path().join(path).is_dir()));
+}

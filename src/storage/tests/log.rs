@@ -146,7 +146,10 @@ fn the_tail_comes_from_memory_and_only_committed_ranges_go_to_sendfile() {
     assert!(matches!(read_payload(&log, 0, 500, 1, 0).chunks(), [_, Chunk::Memory(bytes)] if bytes.as_ptr() == body));
     log.drop_tail();
     assert!(matches!(read_payload(&log, 0, 500, 1, 499).chunks(), [Chunk::Memory(_)]));
-    assert_eq!(matches!(read_payload(&log, 0, 500, 1, 500).chunks(), [Chunk::File(_)]), cfg!(target_os = "linux"));
+    assert!(matches!(read_payload(&log, 0, 500, 1, 500).chunks(), [Chunk::File(_)]));
+    let range = ReadRange { from: Offset(0), until: Offset(500), max_bytes: 1, at_least_one: true };
+    let Read::FromDisk(cold) = log.read(range, Offset(500)) else { panic!("the tail is gone") };
+    assert!(matches!(cold.run(Access::Blocking).unwrap().records.chunks(), [Chunk::File(_)]));
 }
 
 #[test]
