@@ -98,7 +98,7 @@ fn dump_log_segments_reads_our_segments_indexes_snapshots_and_offsets() {
     );
     assert!(dump("t-0", ".index", "--deep-iteration").1.matches(" position: ").count() > 50);
     assert!(dump("t-0", ".timeindex", "--deep-iteration").1.contains("timestamp: "));
-    assert_eq!(dump("t-0", "index", "--index-sanity-check").1.matches("passed sanity check").count(), 2);
+    assert_eq!(dump("t-0", "index", "--index-sanity-check").1.matches("passed sanity check").count(), 4);
     assert_eq!(dump("t-0", ".snapshot", "--deep-iteration").1.matches("producerId: 0 ").count(), 5);
     let (_, offsets) = dump("__consumer_offsets-0", ".log", "--offsets-decoder");
     assert!(offsets.contains(r#""offset":7"#) && offsets.contains(r#""protocolType":"consumer""#), "{offsets}");

@@ -98,10 +98,13 @@ pub fn run(port: u16) {
         .with_rebalance_timeout_ms(600_000);
     let protocols =
         vec![JoinGroupRequestProtocol::default().with_name(text("range")).with_metadata(vec![0; 10].into())];
-    let member = socket.call(&join.with_protocol_type(text("consumer")).with_protocols(protocols), 3, 51).member_id;
+    // At flexible versions, because Wireshark 4.0 misreads the older form of these two, in requests as well as replies.
+    let join = join.with_protocol_type(text("consumer")).with_protocols(protocols);
+    let member = socket.call(&join, 6, 51).member_id;
+    assert_eq!(socket.call(&join.with_member_id(member.clone()), 6, 52).error_code, 0);
     let sync =
         SyncGroupRequest::default().with_group_id(text("g")).with_generation_id(1).with_member_id(member.clone());
-    assert_eq!(socket.call(&sync, 3, 52).error_code, 0);
+    assert_eq!(socket.call(&sync, 4, 53).error_code, 0);
 
     let request =
         HeartbeatRequest::default().with_group_id(text("g")).with_generation_id(1).with_member_id(member.clone());
