@@ -7,7 +7,7 @@ use floodmark_storage::{Fetched, ReadRange, TimedOffset};
 use floodmark_wire::records::NO_TIMESTAMP;
 use floodmark_wire::{EpochEnd, ErrorCode, LeaderEpoch, Offset};
 
-use super::{Replica, Role, State};
+use super::{Replica, Role, State, enlist};
 use crate::ChangeSet;
 
 const LOAD_CHUNK_BYTES: usize = 1 << 20;
@@ -68,8 +68,7 @@ impl Replica {
             if !(log_start..=state.log.end_offset()).contains(&from.offset) {
                 return Err(ErrorCode::OffsetOutOfRange);
             }
-            state.consumers.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(waker));
-            state.consumers.push(Arc::downgrade(waker));
+            enlist(&mut state.consumers, waker);
             let FetchFrom { offset, max_bytes, at_least_one, .. } = from;
             (state.plan_read(ReadRange { from: offset, until: high_watermark, max_bytes, at_least_one }), consumed)
         };

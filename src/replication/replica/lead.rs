@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::disk::PlannedRead;
-use super::{Leading, Replica, Role, State};
+use super::{Leading, Replica, Role, State, enlist};
 use crate::protocol::{Mismatch, Position};
 use crate::session::Wakers;
 
@@ -140,8 +140,7 @@ impl Replica {
         }
         if theirs.end_offset == log_end {
             // By session, not by follower: a dying session must not take its successor's place.
-            leading.parked.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(wakers));
-            leading.parked.push(Arc::downgrade(wakers));
+            enlist(&mut leading.parked, wakers);
         }
         self.advance_high_watermark(state);
         let high_watermark = state.high_watermark;

@@ -202,3 +202,9 @@ impl Leading {
         self.parked.drain(..).filter_map(|wakers| wakers.upgrade()).for_each(|wakers| wakers.changed.mark(partition));
     }
 }
+
+/// Puts `waker` on a list once, and drops from the list those whose owners have gone.
+fn enlist<T>(list: &mut Vec<Weak<T>>, waker: &Arc<T>) {
+    list.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(waker));
+    list.push(Arc::downgrade(waker));
+}
