@@ -4,18 +4,15 @@ use std::collections::BTreeMap;
 
 use floodmark_wire::{NodeId, text};
 use futures_util::future::join_all;
-use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
-use kafka_protocol::messages::{BrokerId, DescribeConfigsRequest, ListOffsetsRequest};
+use kafka_protocol::messages::{BrokerId, ListOffsetsRequest};
 use serde::Serialize;
 
 use crate::consumer::{LATEST, fetch_request};
-use crate::{Client, Cluster, Result, TopicInfo, check, only};
+use crate::{Client, Cluster, Result, TopicInfo};
 
 /// With this as its replica id, a client may ask a follower for the end of its log.
 const DEBUGGING_REPLICA: BrokerId = BrokerId(-2);
-const TOPIC_RESOURCE: i8 = 2;
-const SET_ON_TOPIC: i8 = 1;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct TopicDescription {
@@ -66,16 +63,6 @@ impl Client {
         });
         let (partitions, configs) = (partitions.collect(), self.topic_overrides(&topic.name).await?);
         Ok(TopicDescription { name: topic.name.clone(), id: topic.id.to_string(), configs, partitions })
-    }
-
-    async fn topic_overrides(&self, name: &str) -> Result<BTreeMap<String, String>> {
-        let resource =
-            DescribeConfigsResource::default().with_resource_type(TOPIC_RESOURCE).with_resource_name(text(name));
-        let request = DescribeConfigsRequest::default().with_resources(vec![resource.with_configuration_keys(None)]);
-        let result = only(self.call_any(&request, 1..=4).await?.results)?;
-        check(result.error_code)?;
-        let own = result.configs.into_iter().filter(|config| config.config_source == SET_ON_TOPIC);
-        Ok(own.map(|config| (config.name.to_string(), config.value.unwrap_or_default().to_string())).collect())
     }
 
     /// A fetch at the end of a replica's log returns no records, and says where its high watermark is.

@@ -8,20 +8,26 @@ mod client;
 mod connection;
 mod consumer;
 mod describe;
+mod election;
 mod group;
 mod partitioner;
 mod producer;
+mod quorum;
+mod settings;
 
 pub use admin::NewTopic;
 pub use client::{Backoff, Client, ClientOptions, Cluster, PartitionInfo, TopicInfo};
 pub use connection::Connection;
 pub use consumer::{Consumer, Record, StartAt};
 pub use describe::{PartitionDescription, ReplicaDescription, TopicDescription};
+pub use election::{Election, ElectionResult};
 use floodmark_host::Address;
 use floodmark_wire::{ApiError, ErrorCode, Malformed};
 pub use group::GroupConsumer;
 pub use partitioner::Partitioner;
 pub use producer::{Acks, Delivery, NewRecord, Producer, ProducerOptions};
+pub use quorum::{QuorumDescription, QuorumReplica};
+pub use settings::SettingsOf;
 
 pub type Result<T> = std::result::Result<T, ClientError>;
 

@@ -60,6 +60,7 @@ const ENDPOINTS: Kind = each![all(I32), all(STR), all(I32), all(STR)];
 const PAGE_CURSOR: Kind = Kind::Optional(&[all(STR), all(I32)]);
 const TOPIC_PARTITIONS: Kind = each![all(STR), all(I32S)];
 const COMMITTED_OFFSETS: Kind = each![all(STR), all(each![all(I32), all(I64), since(5, I32), all(STR), all(I16)])];
+const QUORUM_REPLICAS: Kind = each![all(I32), since(2, UUID), all(I64), since(1, I64), since(1, I64)];
 
 shapes! {
     ApiVersionsRequest: [since(3, STR), since(3, STR)] => [
@@ -146,6 +147,21 @@ shapes! {
             all(STR), all(STR), all(BOOL), all(I8), all(BOOL), all(each![all(STR), all(STR), all(I8)]),
             since(3, I8), since(3, STR),
         ])]),
+    ]
+    IncrementalAlterConfigsRequest: [
+        all(each![all(I8), all(STR), all(each![all(STR), all(I8), all(STR)])]), all(BOOL),
+    ] => [
+        all(I32), all(each![all(I16), all(STR), all(I8), all(STR)]),
+    ]
+    ElectLeadersRequest: [since(1, I8), all(TOPIC_PARTITIONS), all(I32)] => [
+        all(I32), since(1, I16), all(each![all(STR), all(each![all(I32), all(I16), all(STR)])]),
+    ]
+    DescribeQuorumRequest: [all(each![all(STR), all(each![all(I32)])])] => [
+        all(I16), since(2, STR),
+        all(each![all(STR), all(each![
+            all(I32), all(I16), since(2, STR), all(I32), all(I32), all(I64), all(QUORUM_REPLICAS), all(QUORUM_REPLICAS),
+        ])]),
+        since(2, each![all(I32), all(each![all(STR), all(STR), all(I16)])]),
     ]
     InitProducerIdRequest: [all(STR), all(I32), since(3, I64), since(3, I16)] => [
         all(I32), all(I16), all(I64), all(I16),

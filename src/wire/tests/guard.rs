@@ -114,10 +114,13 @@ fn the_guard_reads_what_the_decoder_reads_and_bounds_what_it_allocates() {
     hold_api::<DeleteTopicsRequest>();
     hold_api::<DescribeClusterRequest>();
     hold_api::<DescribeConfigsRequest>();
+    hold_api::<DescribeQuorumRequest>();
     hold_api::<DescribeTopicPartitionsRequest>();
+    hold_api::<ElectLeadersRequest>();
     hold_api::<FetchRequest>();
     hold_api::<FindCoordinatorRequest>();
     hold_api::<HeartbeatRequest>();
+    hold_api::<IncrementalAlterConfigsRequest>();
     hold_api::<InitProducerIdRequest>();
     hold_api::<JoinGroupRequest>();
     hold_api::<LeaveGroupRequest>();
