@@ -35,10 +35,10 @@ pub type Result<T> = std::result::Result<T, ClientError>;
 pub enum ClientError {
     #[error("cannot reach {address}: {cause}")]
     Unreachable { address: Address, cause: String },
-    #[error("{0}")]
+    #[error(transparent)]
     Refused(#[from] ApiError),
     #[error("a broker's reply makes no sense: {0}")]
-    Malformed(#[from] Malformed),
+    Malformed(Malformed),
 }
 
 impl ClientError {
@@ -54,6 +54,13 @@ impl ClientError {
 impl From<ErrorCode> for ClientError {
     fn from(code: ErrorCode) -> Self {
         Self::Refused(code.into())
+    }
+}
+
+// Not `#[from]`, which would also make it the source, so that a chain of errors would print it twice.
+impl From<Malformed> for ClientError {
+    fn from(problem: Malformed) -> Self {
+        Self::Malformed(problem)
     }
 }
 
