@@ -2,10 +2,10 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use comfy_table::{Table, presets};
-use floodmark_client::{Client, NewTopic, ReplicaDescription, TopicDescription};
+use floodmark_client::{Client, NewTopic, ReplicaDescription, SettingsOf, TopicDescription};
 use floodmark_wire::{ErrorCode, NodeId};
 use serde_json::json;
 
@@ -13,7 +13,7 @@ use super::connect::Connect;
 use super::settings::{KeyValue, parse_key_value};
 use super::{print, print_json};
 
-/// Create, list, describe, grow and delete topics.
+/// Create, list, describe, alter and delete topics.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark topics create orders --partitions 6")]
 pub struct Topics {
@@ -58,16 +58,15 @@ enum Action {
         /// [default: all but the internal ones]
         topics: Vec<String>,
     },
-    /// Add partitions to a topic
+    /// Add partitions to a topic, or change its settings
     #[command(
         visible_alias = "add-partitions",
-        after_help = "Example:\n  floodmark topics alter orders --partitions 12"
+        after_help = "Example:\n  floodmark topics alter orders --partitions 12 --config min.insync.replicas=2"
     )]
     Alter {
         topic: String,
-        /// The new total, which can only grow. Keys will then map to other partitions
-        #[arg(long, value_name = "COUNT")]
-        partitions: i32,
+        #[command(flatten)]
+        changes: Changes,
     },
     /// Delete a topic with all its records
     #[command(after_help = "Example:\n  floodmark topics delete orders --yes")]
@@ -77,6 +76,20 @@ enum Action {
         #[arg(long, short)]
         yes: bool,
     },
+}
+
+#[derive(Args)]
+#[group(required = true)]
+struct Changes {
+    /// The new total, which can only grow. Keys will then map to other partitions
+    #[arg(long, value_name = "COUNT")]
+    partitions: Option<i32>,
+    /// A topic setting to set. May be repeated
+    #[arg(long = "config", value_name = "KEY=VALUE", value_parser = parse_key_value)]
+    settings: Vec<KeyValue>,
+    /// A topic setting to delete, so that the broker's applies again. May be repeated
+    #[arg(long = "delete-config", value_name = "KEY")]
+    deleted_settings: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -127,12 +140,9 @@ impl Topics {
                 let described = describe(&client, &topics).await?;
                 if json { print_json(&described) } else { described.iter().map(render).try_for_each(print) }
             }
-            Action::Alter { topic, partitions } => {
-                client.create_partitions(&topic, partitions).await?;
-                report(
-                    json!({ "topic": topic, "partitions": partitions }),
-                    format!("Topic {topic} now has {partitions} partitions."),
-                )
+            Action::Alter { topic, changes } => {
+                changes.apply(&client, &topic).await?;
+                report(changes.to_json(&topic), changes.to_sentences(&topic))
             }
             Action::Delete { topic, yes } => {
                 client.topic(&topic).await?;
@@ -144,6 +154,46 @@ impl Topics {
                 report(json!({ "topic": topic, "deleted": true }), format!("Deleted topic {topic}."))
             }
         }
+    }
+}
+
+impl Changes {
+    /// The settings go first, so that a mistake in one stops the command before the step that cannot be undone.
+    async fn apply(&self, client: &Client, topic: &str) -> Result<()> {
+        let set = self.settings.iter().map(|(key, value)| (key.as_str(), Some(value.as_str())));
+        let settings: Vec<_> = set.chain(self.deleted_settings.iter().map(|key| (key.as_str(), None))).collect();
+        if !settings.is_empty() {
+            client.alter_settings(SettingsOf::Topic(topic), &settings).await?;
+        }
+        let Some(count) = self.partitions else { return Ok(()) };
+        let grown = client.create_partitions(topic, count).await;
+        if settings.is_empty() {
+            Ok(grown?)
+        } else {
+            grown.context("the settings were changed, but adding partitions failed")
+        }
+    }
+
+    fn to_json(&self, topic: &str) -> serde_json::Value {
+        let mut report = json!({ "topic": topic });
+        if let Some(count) = self.partitions {
+            report["partitions"] = json!(count);
+        }
+        for (key, value) in &self.settings {
+            report["configs"][key] = json!(value);
+        }
+        if !self.deleted_settings.is_empty() {
+            report["deleted_configs"] = json!(self.deleted_settings);
+        }
+        report
+    }
+
+    fn to_sentences(&self, topic: &str) -> String {
+        let set =
+            self.settings.iter().map(|(key, value)| format!("Topic {topic} now has {key}={}.", value.escape_debug()));
+        let deleted = self.deleted_settings.iter().map(|key| format!("Topic {topic} no longer sets {key}."));
+        let grown = self.partitions.map(|count| format!("Topic {topic} now has {count} partitions."));
+        set.chain(deleted).chain(grown).collect::<Vec<_>>().join("\n")
     }
 }
 
@@ -185,9 +235,14 @@ fn render(topic: &TopicDescription) -> String {
         "HIGH WATERMARK",
     ]);
     for each in &topic.partitions {
+        let leader = match each.leader {
+            Some(id) => id.to_string(),
+            None if each.waiting_for.is_empty() => "none".to_owned(),
+            None => format!("none, waiting for {}", ids(&each.waiting_for)),
+        };
         table.add_row([
             each.partition.to_string(),
-            each.leader.map_or("none".to_owned(), |id| id.to_string()),
+            leader,
             each.leader_epoch.to_string(),
             ids(&each.replicas),
             ids(&each.isr),

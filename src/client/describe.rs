@@ -1,15 +1,16 @@
 //! A topic as each of its replicas sees it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use floodmark_wire::{NodeId, text};
+use floodmark_wire::{ErrorCode, NodeId, text};
 use futures_util::future::join_all;
+use kafka_protocol::messages::describe_topic_partitions_request::{Cursor, TopicRequest};
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
-use kafka_protocol::messages::{BrokerId, ListOffsetsRequest};
+use kafka_protocol::messages::{BrokerId, DescribeTopicPartitionsRequest, ListOffsetsRequest};
 use serde::Serialize;
 
 use crate::consumer::{LATEST, fetch_request};
-use crate::{Client, Cluster, Result, TopicInfo};
+use crate::{Client, Cluster, Result, TopicInfo, check, only};
 
 /// With this as its replica id, a client may ask a follower for the end of its log.
 const DEBUGGING_REPLICA: BrokerId = BrokerId(-2);
@@ -27,6 +28,9 @@ pub struct TopicDescription {
 pub struct PartitionDescription {
     pub partition: i32,
     pub leader: Option<NodeId>,
+    /// With no leader, the brokers whose return can bring one: the eligible leader replicas and the last-known ones.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub waiting_for: Vec<NodeId>,
     pub leader_epoch: i32,
     pub replicas: Vec<NodeId>,
     pub isr: Vec<NodeId>,
@@ -46,6 +50,11 @@ impl Client {
     pub async fn describe_topic(&self, cluster: &Cluster, topic: &TopicInfo) -> Result<TopicDescription> {
         let ask = async |&broker: &NodeId| (broker, self.replica_offsets(broker, topic).await.unwrap_or_default());
         let offsets: BTreeMap<_, _> = join_all(cluster.brokers.keys().map(ask)).await.into_iter().collect();
+        let mut awaited = match self.awaited_brokers(topic).await {
+            // An older Kafka cannot say.
+            Err(error) if error.code() == Some(ErrorCode::UnsupportedVersion) => BTreeMap::new(),
+            awaited => awaited?,
+        };
         let partitions = topic.partitions.iter().map(|(&partition, info)| {
             let unknown = |broker| ReplicaDescription { broker, log_end: None, high_watermark: None };
             let log_of = |&broker| {
@@ -54,6 +63,7 @@ impl Client {
             PartitionDescription {
                 partition,
                 leader: info.leader,
+                waiting_for: awaited.remove(&partition).into_iter().flatten().collect(),
                 leader_epoch: info.leader_epoch,
                 replicas: info.replicas.clone(),
                 isr: info.in_sync_replicas.clone(),
@@ -63,6 +73,27 @@ impl Client {
         });
         let (partitions, configs) = (partitions.collect(), self.topic_overrides(&topic.name).await?);
         Ok(TopicDescription { name: topic.name.clone(), id: topic.id.to_string(), configs, partitions })
+    }
+
+    /// Whom each leaderless partition waits for (KIP-966). Each page of the reply is asked to start at one of them.
+    async fn awaited_brokers(&self, topic: &TopicInfo) -> Result<BTreeMap<i32, BTreeSet<NodeId>>> {
+        let is_leaderless = |index: &i32| topic.partitions.get(index).is_some_and(|info| info.leader.is_none());
+        let mut awaited = BTreeMap::new();
+        for index in topic.partitions.keys().copied().filter(is_leaderless) {
+            if awaited.contains_key(&index) {
+                continue;
+            }
+            let request = DescribeTopicPartitionsRequest::default()
+                .with_topics(vec![TopicRequest::default().with_name(text(&topic.name))])
+                .with_cursor(Some(Cursor::default().with_topic_name(text(&topic.name)).with_partition_index(index)));
+            let page = only(self.call_any(&request, 0..=0).await?.topics)?;
+            check(page.error_code)?;
+            for partition in page.partitions.into_iter().filter(|partition| is_leaderless(&partition.partition_index)) {
+                let brokers = partition.eligible_leader_replicas.into_iter().chain(partition.last_known_elr).flatten();
+                awaited.insert(partition.partition_index, brokers.map(|id| NodeId(id.0)).collect());
+            }
+        }
+        Ok(awaited)
     }
 
     /// A fetch at the end of a replica's log returns no records, and says where its high watermark is.
