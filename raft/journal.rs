@@ -1,7 +1,7 @@
 //! The file that holds the vote and the log: a series of checksummed frames, each synced before the next is written.
 
 use std::collections::BTreeMap;
-use std::io::IoSlice;
+use std::io::{self, IoSlice};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,6 +11,9 @@ use serde::{Deserialize, Serialize};
 use crate::format::{self, Entry, LogId, Vote};
 
 const MAX_FILE_BYTES: u64 = 4 * format::MAX_BYTES as u64;
+
+/// Kept free past the end of the file, so that on a full disk leaders can still be elected and topics deleted.
+const RESERVE_BYTES: u64 = 2 << 20;
 
 /// A frame holds a list of these.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -60,10 +63,15 @@ pub struct Journal {
     path: PathBuf,
     file: Arc<dyn File>,
     size: u64,
+    /// The size at which more space is set aside.
+    next_reservation: u64,
 }
 
 impl Journal {
     pub fn open(disk: Arc<dyn Disk>, path: &Path) -> DiskResult<(Self, Content)> {
+        let file = disk.open(path, OpenMode::CreateIfMissing).during("open", path)?;
+        // After a failed sync the cache holds a frame that the disk never will.
+        file.drop_cache().during("read", path)?;
         let bytes = disk.read(path, MAX_FILE_BYTES)?.unwrap_or_default();
         let (mut content, mut rest) = (Content::default(), &bytes[..]);
         while let Some((frame, after)) = format::unframe(rest) {
@@ -78,26 +86,44 @@ impl Journal {
             );
             return Err(DiskError::damaged(path, problem));
         }
-        let file = disk.open(path, OpenMode::CreateIfMissing).during("open", path)?;
-        file.truncate(size).and_then(|()| file.sync()).during("sync", path)?;
+        // Cutting also gives up the space that was set aside, which a full disk would not grant again.
+        if !rest.is_empty() {
+            file.truncate(size).during("truncate", path)?;
+        }
+        file.sync().during("sync", path)?;
         disk.sync_parent(path)?;
-        Ok((Self { disk, path: path.to_owned(), file, size }, content))
+        let mut journal = Self { disk, path: path.to_owned(), file, size, next_reservation: 0 };
+        journal.reserve();
+        Ok((journal, content))
     }
 
-    pub fn append(&mut self, steps: &[Step]) -> DiskResult<()> {
+    /// Nothing has changed after a failure for lack of room. Any other failure is final.
+    pub fn append(&mut self, steps: &[Step]) -> io::Result<()> {
         let frame = format::frame(&steps);
         self.file.write_all_at(&mut [IoSlice::new(&frame)], self.size).during("write", &self.path)?;
         self.size += frame.len() as u64;
-        self.file.sync().during("sync", &self.path)
+        self.reserve();
+        self.file.sync().during("sync", &self.path).map_err(io::Error::other)
     }
 
-    /// Replaces the file with one that holds only `steps`.
-    pub fn rewrite(&mut self, steps: &[Step]) -> DiskResult<()> {
+    /// Replaces the file with one that holds only `steps`. Returns false, and changes nothing, if there is no room.
+    pub fn rewrite(&mut self, steps: &[Step]) -> DiskResult<bool> {
         // The empty frame keeps damage to the first from ever passing for a torn write.
         let frames = [format::frame(&steps), format::frame(&Vec::<Step>::new())].concat();
-        self.disk.replace(&self.path, &frames)?;
+        match self.disk.replace(&self.path, &frames) {
+            Err(error) if error.is_full() && !error.is_failed_sync() => return Ok(false),
+            replaced => replaced?,
+        }
         self.file = self.disk.open(&self.path, OpenMode::Existing).during("open", &self.path)?;
-        self.size = frames.len() as u64;
-        Ok(())
+        (self.size, self.next_reservation) = (frames.len() as u64, 0);
+        self.reserve();
+        Ok(true)
+    }
+
+    /// It is only a precaution, so a failure is left for the next write to try again.
+    fn reserve(&mut self) {
+        if self.size >= self.next_reservation && self.file.reserve(self.size + RESERVE_BYTES).is_ok() {
+            self.next_reservation = self.size + RESERVE_BYTES / 8;
+        }
     }
 }

@@ -9,11 +9,13 @@
 //! ```
 
 mod applied;
+mod campaign;
 mod format;
 mod journal;
 mod log_store;
 mod network;
 mod quorum;
+mod room;
 mod runtime;
 mod sled_store;
 mod state_machine;
@@ -27,7 +29,7 @@ use serde::{Deserialize, Serialize};
 
 pub use applied::{AppliedStore, MemoryStore, OpenStore};
 pub use network::Transport;
-pub use quorum::{Quorum, QuorumError, QuorumOptions, Status};
+pub use quorum::{Progress, Quorum, QuorumError, QuorumOptions, Status};
 pub use sled_store::SledStore;
 
 use types::Types;
@@ -70,6 +72,8 @@ pub trait Subscriber: Send + Sync {
     fn reset(&self, version: u64, records: &[Change]) -> Result<(), String>;
     /// The map has moved to the version after `batch.based_on`.
     fn apply(&self, batch: &Batch) -> Result<(), String>;
+    /// The map as the subscriber holds it, for when the applied store has failed.
+    fn records(&self) -> Vec<Change>;
 }
 
 impl Batch {

@@ -14,6 +14,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::Types;
 use crate::journal::{Content, Journal, Step};
+use crate::room::with_room;
 
 /// One message to a follower carries about this much, so that it arrives well within an election timeout.
 const MAX_REPLICATED_BYTES: usize = 1 << 20;
@@ -29,8 +30,8 @@ type Done = Box<dyn FnOnce(io::Result<()>) + Send>;
 
 struct Write {
     steps: Vec<Step>,
-    /// Whether `steps` stand for the whole content, in place of what the file holds.
-    is_rewrite: bool,
+    /// The whole content once `steps` are done, if that is worth writing in place of what the file holds.
+    rewrite: Option<Vec<Step>>,
     done: Done,
 }
 
@@ -44,9 +45,8 @@ impl LogStore {
     fn submit(&self, steps: Vec<Step>, done: Done) {
         let mut content = self.content.lock();
         steps.iter().for_each(|step| content.apply(step.clone()));
-        let is_rewrite = matches!(steps[..], [Step::Purge(_)]);
-        let steps = if is_rewrite { content.steps() } else { steps };
-        if let Err(unsent) = self.writes.send(Write { steps, is_rewrite, done }) {
+        let rewrite = matches!(steps[..], [Step::Purge(_)]).then(|| content.steps());
+        if let Err(unsent) = self.writes.send(Write { steps, rewrite, done }) {
             (unsent.0.done)(Err(closed()));
         }
     }
@@ -66,12 +66,18 @@ fn closed() -> io::Error {
 async fn write_journal(host: Host, mut journal: Journal, mut queue: mpsc::UnboundedReceiver<Write>) {
     let mut writes = Vec::new();
     while queue.recv_many(&mut writes, usize::MAX).await > 0 {
-        let rewrite = writes.iter().rposition(|write| write.is_rewrite);
-        let needed = writes[rewrite.unwrap_or(0)..].iter_mut();
-        let steps: Vec<Step> = needed.flat_map(|write| std::mem::take(&mut write.steps)).collect();
-        let job = move || (if rewrite.is_some() { journal.rewrite(&steps) } else { journal.append(&steps) }, journal);
+        let (mut steps, mut rewrite) = (Vec::new(), None::<Vec<Step>>);
+        for write in &mut writes {
+            rewrite.iter_mut().for_each(|content| content.extend_from_slice(&write.steps));
+            rewrite = write.rewrite.take().or(rewrite);
+            steps.append(&mut write.steps);
+        }
         let result;
-        (result, journal) = host.blocking(job).await;
+        (result, (journal, ..)) = with_room(&host, (journal, steps, rewrite), |(journal, steps, rewrite)| {
+            let is_rewritten = rewrite.take().map(|content| journal.rewrite(&content).map_err(io::Error::other));
+            if is_rewritten.transpose()? == Some(true) { Ok(()) } else { journal.append(steps) }
+        })
+        .await;
         for write in writes.drain(..) {
             (write.done)(result.as_ref().copied().map_err(|error| io::Error::other(error.to_string())));
         }

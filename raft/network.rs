@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use openraft::async_runtime::watch::WatchReceiver;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
 use openraft::raft::{
@@ -16,6 +17,7 @@ use openraft::{Raft, RaftNetworkFactory, RaftNetworkV2};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::campaign::Vigil;
 use crate::format::{self, Entry, LogId, Snapshot, Vote};
 use crate::state_machine::{StateMachine, with_meta};
 use crate::{Types, VoterId};
@@ -63,12 +65,16 @@ struct Voted {
     is_granted: bool,
 }
 
-pub async fn receive(raft: &Raft<Types, StateMachine>, bytes: &[u8]) -> io::Result<Vec<u8>> {
+pub async fn receive(raft: &Raft<Types, StateMachine>, vigil: &Vigil, bytes: &[u8]) -> io::Result<Vec<u8>> {
     let Envelope { to, vote, message } = format::decode(bytes)?;
     if to != *raft.node_id() {
         return Err(io::Error::other(format!("this is not the voter {to} that joined; its directory has changed")));
     }
-    let vote = vote.into();
+    let vote: VoteOf<Types> = vote.into();
+    // Before the message is handled, which may wait for a slow disk.
+    if vote.committed && vote >= raft.server_metrics().borrow_watched().vote {
+        vigil.note_contact();
+    }
     Ok(match message {
         Message::Append { previous, entries, committed } => {
             let entries = entries.into_iter().map(Into::into).collect();
@@ -85,6 +91,9 @@ pub async fn receive(raft: &Raft<Types, StateMachine>, bytes: &[u8]) -> io::Resu
             let request = VoteRequest { vote, last_log_id: last.map(Into::into), leadership_transfer: is_transfer };
             let response = if is_pre_vote { raft.pre_vote(request).await } else { raft.vote(request).await };
             let VoteResponse { vote, vote_granted, last_log_id } = response.map_err(io::Error::other)?;
+            if vote_granted && !is_pre_vote {
+                vigil.note_contact();
+            }
             format::encode(&Voted { vote: vote.into(), last: last_log_id.map(Into::into), is_granted: vote_granted })
         }
         Message::Snapshot(snapshot) => {

@@ -9,14 +9,17 @@ use std::time::Duration;
 use floodmark_host::{Fatal, Host, IoContext, Task, watch};
 use openraft::async_runtime::watch::WatchReceiver;
 use openraft::metrics::RaftServerMetrics;
-use openraft::{ChangeMembers, Config, Raft, ReadPolicy, SnapshotPolicy};
+use openraft::raft::TransferLeaderRequest;
+use openraft::type_config::alias::LogIdOf;
+use openraft::{ChangeMembers, Config, Instant, Raft, ReadPolicy, SnapshotPolicy};
 
+use crate::campaign::{Campaigner, Vigil};
 use crate::journal::Journal;
 use crate::log_store::LogStore;
 use crate::network::{self, Network};
 use crate::runtime::HOST;
 use crate::state_machine::{StateMachine, Storage};
-use crate::{Batch, OpenStore, Subscriber, Transport, Types, VoterId};
+use crate::{Batch, MemoryStore, OpenStore, Subscriber, Transport, Types, VoterId};
 
 /// A follower that is only this far behind a snapshot catches up from the log instead.
 const ENTRIES_KEPT_BEHIND_SNAPSHOT: u64 = 8;
@@ -25,8 +28,8 @@ pub struct QuorumOptions {
     pub voter: VoterId,
     /// Holds `journal`, `snapshot` and the folder `sled`.
     pub directory: PathBuf,
-    /// The shortest wait before campaigning. The longest, which is also the leader's lease, is twice this.
-    pub election_timeout: Duration,
+    /// How long a leader counts as one after a majority last confirmed it. Every other timer scales with this.
+    pub lease: Duration,
     pub snapshot_bytes: u64,
     pub open_store: OpenStore,
     pub transport: Arc<dyn Transport>,
@@ -39,7 +42,8 @@ pub struct Quorum {
     raft: Raft<Types, StateMachine>,
     storage: Arc<Storage>,
     status: watch::Receiver<Status>,
-    _tasks: [Task; 2],
+    vigil: Arc<Vigil>,
+    _tasks: [Task; 3],
 }
 
 /// What this node believes. A leader that is cut off goes on believing that it leads; see [`Quorum::holds_lease`].
@@ -52,6 +56,14 @@ pub struct Status {
     pub addresses: BTreeMap<VoterId, String>,
 }
 
+/// Ends are counted in log entries.
+pub struct Progress {
+    pub committed_end: u64,
+    pub log_ends: BTreeMap<VoterId, u64>,
+    /// The time since each last answered.
+    pub silences: BTreeMap<VoterId, Duration>,
+}
+
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct QuorumError(String);
@@ -62,23 +74,15 @@ fn failed(error: impl ToString) -> QuorumError {
 
 impl Quorum {
     pub async fn start(host: &Host, options: QuorumOptions) -> Result<Self, QuorumError> {
-        let QuorumOptions {
-            voter,
-            directory,
-            election_timeout,
-            snapshot_bytes,
-            open_store,
-            transport,
-            subscriber,
-            fatal,
-        } = options;
+        let QuorumOptions { voter, directory, lease, snapshot_bytes, open_store, transport, subscriber, fatal } =
+            options;
         let opener = host.clone();
         let open = move || open_storage(&opener, voter, &directory, open_store, subscriber);
         let (log_store, state_machine) = host.blocking(open).await.map_err(failed)?;
         let (storage, backlog_bytes) = (state_machine.storage.clone(), state_machine.backlog_bytes.subscribe());
 
-        let network = Network::new(transport, 10 * election_timeout);
-        let raft = Raft::new(voter, config(election_timeout)?, network, log_store, state_machine);
+        let network = Network::new(transport, 5 * lease);
+        let raft = Raft::new(voter, config(lease)?, network, log_store, state_machine);
         let raft = HOST.scope(host.clone(), raft).await.map_err(failed)?;
         // The metrics are blank until the core has run once, and a voter must never pass for an empty one.
         let stored = raft
@@ -90,11 +94,15 @@ impl Quorum {
             metrics.changed().await.map_err(failed)?;
         }
         let status = watch::Sender::new(Status::from(&*metrics.borrow_watched()));
+        let campaigner = Campaigner { host: host.clone(), raft: raft.clone(), status: status.subscribe(), lease };
+        let vigil = Arc::<Vigil>::default();
         Ok(Self {
             host: host.clone(),
             storage,
             status: status.subscribe(),
+            vigil: vigil.clone(),
             _tasks: [
+                host.spawn(async move { campaigner.run(&vigil).await }),
                 host.spawn(publish_status(raft.clone(), status, fatal)),
                 host.spawn(take_snapshots(raft.clone(), backlog_bytes, snapshot_bytes)),
             ],
@@ -117,7 +125,7 @@ impl Quorum {
 
     /// Answers a message that another voter gave to its [`Transport`].
     pub async fn receive(&self, message: &[u8]) -> io::Result<Vec<u8>> {
-        network::receive(&self.raft, message).await
+        network::receive(&self.raft, &self.vigil, message).await
     }
 
     /// Succeeds on the leader, once its subscriber has heard of everything that was ever committed.
@@ -154,9 +162,25 @@ impl Quorum {
         Ok(())
     }
 
-    /// Asks for votes now instead of at the election timeout. A quorum that has a leader is not disturbed.
-    pub async fn campaign(&self) -> Result<(), QuorumError> {
-        self.raft.trigger().elect(true).await.map_err(failed)
+    /// For when the process of `node` is known to be gone. If it led, its lease is not waited for.
+    pub async fn note_death(&self, node: i32) {
+        let vote = self.raft.server_metrics().borrow_watched().vote;
+        if vote.committed && vote.leader_id.node_id.node == node && node != self.voter().node {
+            // A transfer to anyone else ends the lease here. It still takes a majority that has done so to elect.
+            let _ =
+                self.raft.handle_transfer_leader(TransferLeaderRequest::new(vote, vote.leader_id.node_id, None)).await;
+            self.vigil.leader_died.notify_one();
+        }
+    }
+
+    /// How far the log has come. Only the leader knows that of the others.
+    pub fn progress(&self) -> Progress {
+        let metrics = self.raft.metrics().borrow_watched().clone();
+        let end_after = |id: Option<LogIdOf<Types>>| id.map_or(0, |id| id.index + 1);
+        let ends = metrics.replication.into_iter().flatten().map(|(voter, matched)| (voter, end_after(matched)));
+        let heard =
+            metrics.heartbeat.into_iter().flatten().filter_map(|(voter, at)| Some((voter, at?.into_inner().elapsed())));
+        Progress { committed_end: end_after(metrics.last_applied), log_ends: ends.collect(), silences: heard.collect() }
     }
 
     /// If this node leads, passes that to the most up-to-date voter that `is_fit`, and waits for it to take over.
@@ -173,7 +197,8 @@ impl Quorum {
     pub async fn stop(&self) -> Result<(), QuorumError> {
         self.raft.shutdown().await.map_err(failed)?;
         let storage = self.storage.clone();
-        self.host.blocking(move || storage.close()).await.map_err(failed)
+        self.host.blocking(move || storage.close()).await;
+        Ok(())
     }
 
     fn matched_index(&self, voter: VoterId) -> Option<u64> {
@@ -192,18 +217,22 @@ pub(crate) fn open_storage(
     host.disk.sync_parent(directory)?;
     let (journal, content) = Journal::open(host.disk.clone(), &directory.join("journal"))?;
     let folder = directory.join("sled");
-    let store = open_store(&folder).during("open", &folder)?;
+    let store = match open_store(&folder).during("open", &folder) {
+        Err(error) if error.is_full() => Box::new(MemoryStore::default()),
+        opened => opened?,
+    };
     let state_machine = StateMachine::open(host, voter, &directory.join("snapshot"), store, &content, subscriber)?;
     Ok((LogStore::start(host, journal, content), state_machine))
 }
 
-fn config(election_timeout: Duration) -> Result<Arc<Config>, QuorumError> {
-    let election_ms = election_timeout.as_millis() as u64;
+fn config(lease: Duration) -> Result<Arc<Config>, QuorumError> {
+    let lease_ms = lease.as_millis() as u64;
     let config = Config {
-        heartbeat_interval: election_ms / 3,
-        election_timeout_min: election_ms,
-        election_timeout_max: 2 * election_ms,
-        backoff: format!("{}ms", (election_ms / 6).max(1)),
+        heartbeat_interval: lease_ms / 6,
+        election_timeout_min: lease_ms / 2,
+        election_timeout_max: lease_ms,
+        backoff: format!("{}ms", (lease_ms / 12).max(1)),
+        enable_elect: false,
         enable_pre_vote: Some(true),
         // A restarted leader would resume without an election, perhaps on a state machine that has rolled back.
         enable_leader_restore: Some(false),

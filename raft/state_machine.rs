@@ -14,7 +14,8 @@ use parking_lot::Mutex;
 
 use crate::format::{self, Entry, Payload, Progress, Snapshot};
 use crate::journal::Content;
-use crate::{AppliedStore, Change, Subscriber, Types, VoterId};
+use crate::room::with_room;
+use crate::{AppliedStore, Change, MemoryStore, Subscriber, Types, VoterId};
 
 /// The store's first key. It holds the voter that the store belongs to, and the [`Progress`] that it reflects.
 const PROGRESS_KEY: &[u8] = &[0];
@@ -95,7 +96,7 @@ impl StateMachine {
 
 impl Storage {
     fn with_store<T>(&self, job: impl FnOnce(&mut dyn AppliedStore) -> io::Result<T>) -> io::Result<T> {
-        job(self.store.lock().as_deref_mut().ok_or_else(|| io::Error::other("the applied store is closed"))?)
+        job(self.store.lock().as_deref_mut().ok_or_else(closed)?)
     }
 
     fn read_store(&self) -> io::Result<Snapshot> {
@@ -110,14 +111,29 @@ impl Storage {
     }
 
     fn write_store(&self, progress: &Progress, changes: impl Iterator<Item = Change>) -> io::Result<()> {
-        let prefixed = changes.map(|change| Change { key: [RECORD_PREFIX, &change.key].concat().into(), ..change });
-        let head = Change { key: PROGRESS_KEY.into(), value: Some(format::encode(&(self.voter, progress)).into()) };
-        self.with_store(|store| store.apply(&prefixed.chain([head]).collect::<Vec<_>>()))
+        self.with_store(|store| store.apply(&self.stored_form(progress, changes)))
     }
 
-    fn fill_store(&self, Snapshot::V1 { progress, records }: &Snapshot) -> io::Result<()> {
+    fn stored_form(&self, progress: &Progress, changes: impl Iterator<Item = Change>) -> Vec<Change> {
+        let prefixed = changes.map(|change| Change { key: [RECORD_PREFIX, &change.key].concat().into(), ..change });
+        let head = Change { key: PROGRESS_KEY.into(), value: Some(format::encode(&(self.voter, progress)).into()) };
+        prefixed.chain([head]).collect()
+    }
+
+    fn fill_store(&self, snapshot @ Snapshot::V1 { progress, records }: &Snapshot) -> io::Result<()> {
         let remove_all = Change { key: Bytes::new(), value: None };
-        self.write_store(progress, std::iter::once(remove_all).chain(records.iter().cloned()))
+        let filled = self.write_store(progress, std::iter::once(remove_all).chain(records.iter().cloned()));
+        filled.or_else(|error| self.move_store_to_memory(&error, snapshot))
+    }
+
+    /// The store only spares the next start a replay, so its failure, as on a full disk, need not stop the node.
+    fn move_store_to_memory(&self, cause: &io::Error, Snapshot::V1 { progress, records }: &Snapshot) -> io::Result<()> {
+        let mut memory = MemoryStore::default();
+        memory.apply(&self.stored_form(progress, records.iter().cloned()))?;
+        let mut store = self.store.lock();
+        *store.as_mut().ok_or_else(closed)? = Box::new(memory);
+        tracing::warn!("the applied metadata stays in memory until this node restarts: {cause}");
+        Ok(())
     }
 
     fn read_snapshot(&self) -> DiskResult<Option<Snapshot>> {
@@ -137,9 +153,15 @@ impl Storage {
         Ok(())
     }
 
-    pub fn close(&self) -> io::Result<()> {
-        self.store.lock().take().map_or(Ok(()), |store| store.close())
+    pub fn close(&self) {
+        if let Some(Err(error)) = self.store.lock().take().map(|store| store.close()) {
+            tracing::warn!("the next start will replay the quorum's journal: {error}");
+        }
     }
+}
+
+fn closed() -> io::Error {
+    io::Error::other("the applied store is closed")
 }
 
 impl RaftStateMachine<Types> for StateMachine {
@@ -177,8 +199,14 @@ impl RaftStateMachine<Types> for StateMachine {
                 responder.send(is_applied);
             }
         }
-        let progress = self.progress.clone();
-        self.with_storage(move |storage| storage.write_store(&progress, changes.into_iter())).await?;
+        let (progress, subscriber) = (self.progress.clone(), self.subscriber.clone());
+        self.with_storage(move |storage| {
+            let written = storage.write_store(&progress, changes.into_iter());
+            written.or_else(|error| {
+                storage.move_store_to_memory(&error, &Snapshot::V1 { progress, records: subscriber.records() })
+            })
+        })
+        .await?;
         self.backlog_bytes.send_if_modified(|backlog| {
             *backlog += bytes;
             true
@@ -192,11 +220,13 @@ impl RaftStateMachine<Types> for StateMachine {
     }
 
     async fn install_snapshot(&mut self, _: &SnapshotMetaOf<Types>, snapshot: Snapshot) -> io::Result<()> {
-        let save = move |storage: &Storage| {
-            storage.write_snapshot(&snapshot)?;
-            storage.fill_store(&snapshot).map(|()| snapshot)
-        };
-        let Snapshot::V1 { progress, records } = self.with_storage(save).await?;
+        let (saved, (_, Snapshot::V1 { progress, records })) =
+            with_room(&self.host, (self.storage.clone(), snapshot), |(storage, snapshot)| {
+                storage.write_snapshot(snapshot)?;
+                storage.fill_store(snapshot)
+            })
+            .await;
+        saved?;
         self.progress = progress;
         self.backlog_bytes.send(0);
         self.subscriber.reset(self.progress.version, &records).map_err(io::Error::other)
@@ -215,13 +245,12 @@ impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
     type SnapshotData = Snapshot;
 
     async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, Snapshot>> {
-        let storage = self.storage.clone();
-        let build = move || {
+        let build = |storage: &mut Arc<Storage>| {
             let snapshot = storage.read_store()?;
             storage.write_snapshot(&snapshot)?;
             Ok(with_meta(snapshot))
         };
-        self.storage.host.blocking(build).await
+        with_room(&self.storage.host, self.storage.clone(), build).await.0
     }
 }
 

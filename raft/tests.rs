@@ -38,6 +38,10 @@ impl Subscriber for Seen {
     fn apply(&self, batch: &Batch) -> Result<(), String> {
         self.0.lock().0.apply(&batch.changes).map_err(|error| error.to_string())
     }
+
+    fn records(&self) -> Vec<Change> {
+        self.0.lock().0.records().unwrap()
+    }
 }
 
 struct Alone;
@@ -70,7 +74,7 @@ async fn start(directory: &Path) -> Result<(Quorum, Arc<Seen>), QuorumError> {
     let options = QuorumOptions {
         voter: VOTER,
         directory: directory.to_owned(),
-        election_timeout: Duration::from_millis(30),
+        lease: Duration::from_millis(60),
         snapshot_bytes: 5000,
         open_store: Box::new(SledStore::open),
         transport: Arc::new(Alone),

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_config::table::{CLEANUP_POLICY, COMPRESSION_TYPE, SEGMENT_BYTES};
-use floodmark_config::{NodeConfig, TopicOverrides};
-use floodmark_controller::{Control, Link};
+use floodmark_config::{NodeConfig, Overrides};
+use floodmark_controller::{Control, Link, Pulse};
 use floodmark_coordinator::Groups;
 use floodmark_host::Host;
 use floodmark_metadata::decide::{AllocateProducerIds, CreateTopic, Decision, Layout};
@@ -29,6 +29,7 @@ pub struct Broker {
     pub config: Arc<NodeConfig>,
     pub peers: Arc<Peers>,
     pub link: Link,
+    pub pulse: Arc<Pulse>,
     pub replicas: Replicas,
     pub groups: Groups,
     pub fetch_sessions: FetchSessions,
@@ -75,6 +76,7 @@ impl Broker {
             id,
             config: control.config.clone(),
             peers: control.peers.clone(),
+            pulse: control.pulse.clone(),
             link,
             replicas,
             producer_ids: tokio::sync::Mutex::new(0..0),
@@ -134,7 +136,7 @@ impl Broker {
                     overrides.map(|(name, value)| (name.to_owned(), value)).into(),
                 )
             }
-            _ => (default_partitions, default_replication_factor, TopicOverrides::new()),
+            _ => (default_partitions, default_replication_factor, Overrides::new()),
         };
         let (id, layout) = (TopicId::random(&self.host), Layout::Spread { partitions, replication_factor });
         CreateTopic { id, name: name.to_owned(), layout, overrides, validate_only: false }

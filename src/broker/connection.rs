@@ -91,10 +91,19 @@ impl Conversation {
                 Closed::Quietly(error.to_string())
             }
             Ok(Ok(first)) => {
-                let Err(closed) = self.serve_client(first).await;
-                // What was accepted before the trouble still gets its answer.
-                let _ = self.drain_pipeline().await;
-                closed
+                let mut is_cut_off = broker.replicas.is_cut_off();
+                let serve = async {
+                    let Err(closed) = self.serve_client(first).await;
+                    // What was accepted before the trouble still gets its answer.
+                    let _ = self.drain_pipeline().await;
+                    closed
+                };
+                // Closing is the one answer that makes every client look for another broker.
+                tokio::select! {
+                    biased;
+                    () = is_cut_off.wait_until(|&is_cut_off| is_cut_off) => Closed::Quietly("this broker is cut off".to_owned()),
+                    closed = serve => closed,
+                }
             }
             Ok(Err(error)) => error.into(),
             Err(_) => Closed::Quietly("it never spoke".to_owned()),

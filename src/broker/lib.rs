@@ -6,6 +6,7 @@
 mod api;
 mod broker;
 mod connection;
+mod failover;
 mod node;
 
 pub use api::served_versions;

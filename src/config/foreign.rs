@@ -36,11 +36,11 @@ const FAMILIES: &str = "
 ";
 
 const NAMES: &str = "
-    allow.everyone.if.no.acl.found auto.leader.rebalance.enable background.threads client.quota.callback.class
+    allow.everyone.if.no.acl.found background.threads client.quota.callback.class
     connection.failed.authentication.delay.ms connections.max.reauth.ms controller.socket.timeout.ms cordoned.log.dirs
     delete.records.purgatory.purge.interval.requests early.start.listeners fetch.purgatory.purge.interval.requests
     follower.fetch.last.tiered.offset.enable initial.broker.registration.timeout.ms inter.broker.protocol.version
-    leader.imbalance.check.interval.seconds leader.imbalance.per.broker.percentage log.dir.failure.timeout.ms
+    leader.imbalance.per.broker.percentage log.dir.failure.timeout.ms
     log.flush.offset.checkpoint.interval.ms log.flush.scheduler.interval.ms
     log.flush.start.offset.checkpoint.interval.ms log.message.format.version log.retention.check.interval.ms
     log.roll.jitter.hours max.connection.creation.rate max.connections max.connections.per.ip

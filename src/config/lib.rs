@@ -14,11 +14,11 @@ mod topic;
 mod values;
 
 pub use listeners::{Endpoint, Listeners};
-pub use node::{GroupConfig, NodeConfig, ReplicationConfig, Timers};
+pub use node::{GroupConfig, LagLimits, NodeConfig, ReplicationConfig, Timers};
 pub use properties::{Properties, Property};
 pub use quorum::{Roles, Seed};
-pub use setting::{Kind, Setting, Support};
-pub use topic::{Source, Synonym, TopicConfig, TopicOverrides, TopicSetting, check_topic_setting};
+pub use setting::{Kind, Setting, Support, split_list};
+pub use topic::{Overrides, Scope, Source, Sources, Synonym, TopicConfig, TopicSetting};
 pub use values::Values;
 
 /// One line that names the setting, its value and what is wrong.

@@ -3,10 +3,14 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use floodmark_host::Attention;
 use floodmark_wire::NodeId;
+use tokio::time::Instant;
 
 use crate::table::*;
 use crate::{ConfigError, Listeners, Properties, Roles, Seed, Values, quorum};
+
+const KAFKA_SESSION_TIMEOUT: Duration = Duration::from_secs(9);
 
 /// The table in [`crate::table`] says what each field means.
 #[derive(Clone, Debug)]
@@ -23,6 +27,8 @@ pub struct NodeConfig {
     pub snapshot_bytes: u64,
     pub timers: Timers,
     pub controlled_shutdown: bool,
+    /// How long a broker must have been steady before it gets its leaderships back, if it ever does.
+    pub leader_return_delay: Option<Duration>,
     pub replication: ReplicationConfig,
     pub groups: GroupConfig,
     pub auto_create_topics: bool,
@@ -45,14 +51,26 @@ pub struct NodeConfig {
 #[derive(Clone, Copy, Debug)]
 pub struct Timers {
     pub session_timeout: Duration,
+    /// The most silence that is borne where haste could do harm. It is Kafka's session timeout, unless ours was set.
+    pub longest_silence: Duration,
     pub heartbeat_interval: Duration,
-    /// The shortest wait before a voter campaigns. The longest is twice this.
-    pub election_timeout: Duration,
+    /// How long a controller counts as one after a majority last confirmed it.
+    pub controller_lease: Duration,
+}
+
+/// How long a follower may hold up the high watermark.
+#[derive(Clone, Copy, Debug)]
+pub struct LagLimits {
+    /// While its leader hears nothing from it.
+    pub silent: Duration,
+    pub slow: Duration,
+    /// When the ISR cannot spare it.
+    pub longest: Duration,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct ReplicationConfig {
-    pub max_lag: Duration,
+    pub lag: LagLimits,
     pub fetch_partition_bytes: usize,
     pub fetch_reply_bytes: usize,
     pub checkpoint_interval: Duration,
@@ -85,6 +103,7 @@ impl NodeConfig {
         let listeners = Listeners::read(&values)?;
         let log_dirs = read_log_dirs(&values)?;
         let is_alone_for_good = seeds.is_empty() && listeners.controller.is_empty();
+        let timers = Timers::read(&values)?;
         Ok(Self {
             node_id,
             reserved_max_id: NodeId(values.get(&RESERVED_BROKER_MAX_ID)),
@@ -95,10 +114,13 @@ impl NodeConfig {
             metadata_dir: values.text(&METADATA_LOG_DIR).map_or_else(|| log_dirs[0].clone(), PathBuf::from),
             log_dirs,
             snapshot_bytes: values.get(&SNAPSHOT_BYTES),
-            timers: Timers::read(&values)?,
+            timers,
             controlled_shutdown: values.get(&CONTROLLED_SHUTDOWN_ENABLE),
+            leader_return_delay: values
+                .get::<bool>(&AUTO_LEADER_REBALANCE_ENABLE)
+                .then(|| Duration::from_secs(values.get(&LEADER_RETURN_SECONDS))),
             replication: ReplicationConfig {
-                max_lag: values.millis(&REPLICA_LAG_TIME_MAX_MS),
+                lag: LagLimits::read(&values, timers),
                 fetch_partition_bytes: values.get(&REPLICA_FETCH_MAX_BYTES),
                 fetch_reply_bytes: values.get(&REPLICA_FETCH_RESPONSE_MAX_BYTES),
                 checkpoint_interval: values.millis(&CHECKPOINT_INTERVAL_MS),
@@ -157,7 +179,30 @@ impl Timers {
                 );
             }
         }
-        Ok(Self { session_timeout, heartbeat_interval, election_timeout: session_timeout / 10 })
+        let least = if values.is_set(&BROKER_SESSION_TIMEOUT_MS) { Duration::ZERO } else { KAFKA_SESSION_TIMEOUT };
+        let (longest_silence, controller_lease) = (session_timeout.max(least), session_timeout * 3 / 5);
+        Ok(Self { session_timeout, longest_silence, heartbeat_interval, controller_lease })
+    }
+
+    /// How often a failure detector looks at the clock.
+    pub fn tick(&self) -> Duration {
+        self.session_timeout / 20
+    }
+
+    /// For a failure detector that runs every [`Self::tick`].
+    pub fn attention(&self, now: Instant) -> Attention {
+        Attention::new(self.session_timeout / 3, now)
+    }
+}
+
+impl LagLimits {
+    fn read(values: &Values, timers: Timers) -> Self {
+        let longest = values.millis(&REPLICA_LAG_TIME_MAX_MS);
+        let sessions = |count: u32| match values.is_set(&REPLICA_LAG_TIME_MAX_MS) {
+            true => longest,
+            false => longest.min(count * timers.session_timeout),
+        };
+        Self { silent: sessions(1), slow: sessions(10), longest }
     }
 }
 

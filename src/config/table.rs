@@ -77,13 +77,17 @@ node_settings! {
     METADATA_LOG_DIR: "metadata.log.dir", Text;
     /// How much the quorum's log grows before a snapshot replaces it.
     SNAPSHOT_BYTES: "metadata.log.max.record.bytes.between.snapshots", Long(1), "2097152";
-    /// How long a broker may be silent before it is fenced. The quorum's election timeouts scale with it.
-    BROKER_SESSION_TIMEOUT_MS: "broker.session.timeout.ms", Int(100), "3000";
-    /// The time between a broker's heartbeats. If unset: a tenth of the session timeout, and 200 at most.
+    /// How long a broker may be silent before it is fenced. Every other timer of failure detection scales with it.
+    BROKER_SESSION_TIMEOUT_MS: "broker.session.timeout.ms", Int(100), "1000";
+    /// The time between a node's heartbeats. If unset: a tenth of the session timeout, and 200 at most.
     BROKER_HEARTBEAT_INTERVAL_MS: "broker.heartbeat.interval.ms", Int(1);
     /// Whether a stopping broker first has its leaderships moved.
     CONTROLLED_SHUTDOWN_ENABLE: "controlled.shutdown.enable", Bool, "true";
-    /// How long a follower may stay behind before it leaves the ISR.
+    /// Whether leadership returns by itself to the first replica of each partition.
+    AUTO_LEADER_REBALANCE_ENABLE: "auto.leader.rebalance.enable", Bool, "true";
+    /// How long a broker must have been steady before leadership returns to it. Kafka's default is 300.
+    LEADER_RETURN_SECONDS: "leader.imbalance.check.interval.seconds", Int(1), "30";
+    /// How long a follower may stay behind before it leaves the ISR. If unset, it leaves sooner while two others stay.
     REPLICA_LAG_TIME_MAX_MS: "replica.lag.time.max.ms", Long(1), "30000";
     /// The most that a follower fetches from one partition at a time, unless a single batch is larger.
     REPLICA_FETCH_MAX_BYTES: "replica.fetch.max.bytes", Int(0), "1048576";
@@ -153,10 +157,10 @@ topic_settings! {
     DELETE_RETENTION_MS: "delete.retention.ms" from "log.cleaner.delete.retention.ms", Long(0), "86400000" => NoEffect;
     /// How long a deleted segment stays on disk.
     FILE_DELETE_DELAY_MS: "file.delete.delay.ms" from "log.segment.delete.delay.ms", Long(0), "60000" => NoEffect;
-    /// How many records may be written between syncs.
-    FLUSH_MESSAGES: "flush.messages" from "log.flush.interval.messages", Long(1), NEVER => DefaultOnly;
-    /// How long a record may stay unsynced.
-    FLUSH_MS: "flush.ms" from "log.flush.interval.ms", Long(0), NEVER => DefaultOnly;
+    /// How many records may be written between syncs. With 1, a record is synced before it is acknowledged or shown.
+    FLUSH_MESSAGES: "flush.messages" from "log.flush.interval.messages", Long(1), NEVER;
+    /// How long a record waits for its sync to begin. That is never much over five seconds, whatever is set.
+    FLUSH_MS: "flush.ms" from "log.flush.interval.ms", Long(0), NEVER;
     /// The followers to throttle.
     FOLLOWER_THROTTLED_REPLICAS: "follower.replication.throttled.replicas", List, "" => NoEffect;
     /// How many bytes of log lie between index entries.
@@ -203,8 +207,8 @@ topic_settings! {
     SEGMENT_JITTER_MS: "segment.jitter.ms" from "log.roll.jitter.ms", Long(0), "0" => NoEffect;
     /// The age at which a segment is rolled.
     SEGMENT_MS: "segment.ms" from "log.roll.ms" or LOG_ROLL_HOURS * 3_600_000, Long(1), "604800000";
-    /// Whether a replica that may lack acknowledged records can be elected.
-    UNCLEAN_ELECTION: "unclean.leader.election.enable" from "unclean.leader.election.enable", Bool, "false" => NoEffect;
+    /// Whether the best live replica is elected when none is known to hold every committed record.
+    UNCLEAN_ELECTION: "unclean.leader.election.enable" from "unclean.leader.election.enable", Bool, "false";
 }
 
 /// Every name that a node's file may use, with the setting behind it.

@@ -1,27 +1,26 @@
 //! The active controller: decides, commits, and only then replies.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use floodmark_metadata::decide::{self, BrokerLife, Command, Draft, LogReports, SetBrokerState};
-use floodmark_metadata::{BrokerState, Image, Record};
+use floodmark_config::{Sources, TopicConfig};
+use floodmark_metadata::decide::{self, Command, Decision, Draft, LogReports};
+use floodmark_metadata::{Image, Record, Settings};
 use floodmark_raft::{Batch, Quorum, QuorumError};
 use floodmark_wire::{ClusterId, NodeId};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::announce::announce;
-use crate::liveness::Liveness;
+use crate::monitor::Monitor;
 use crate::protocol::Reply;
 use crate::{Control, feed};
 
-/// Work for the active controller. If this node is not, or stops being, that, the reply is dropped.
-pub enum Work {
-    Heard(NodeId),
-    Decide(Command, oneshot::Sender<Reply>),
-}
+/// If this node is not, or stops being, the active controller, the reply is dropped.
+pub type Work = (Command, oneshot::Sender<Reply>);
 
 /// Acts as the controller whenever this node leads the quorum.
-pub async fn run(control: Control, quorum: Arc<Quorum>, mut queue: mpsc::Receiver<Work>) {
+pub async fn run(control: Control, quorum: Arc<Quorum>, monitor: Arc<Monitor>, mut queue: mpsc::Receiver<Work>) {
     let (me, mut status) = (Some(quorum.voter()), quorum.status());
     loop {
         let term = tokio::select! {
@@ -29,12 +28,20 @@ pub async fn run(control: Control, quorum: Arc<Quorum>, mut queue: mpsc::Receive
             term = status.wait_for(|status| (status.leader == me).then_some(status.term)) => term,
             _ = async { while queue.recv().await.is_some() {} } => return,
         };
+        let controller = Controller {
+            control: &control,
+            quorum: &quorum,
+            monitor: &monitor,
+            allows_unclean_election: TopicConfig::new(Sources::of_node(&control.config.values)).allows_unclean_election,
+            reports: LogReports::default(),
+            active_since: BTreeMap::new(),
+        };
         tokio::select! {
             biased;
             () = status.wait_until(|status| status.leader != me || status.term != term) => {}
-            Err(error) = Controller::lead(&control, &quorum, term, &mut queue) => {
+            Err(error) = controller.lead(term, &mut queue) => {
                 tracing::debug!("the controller pauses: {error}");
-                sleep(control.config.timers.election_timeout / 10).await;
+                sleep(control.config.timers.tick() / 2).await;
             }
         }
     }
@@ -43,67 +50,71 @@ pub async fn run(control: Control, quorum: Arc<Quorum>, mut queue: mpsc::Receive
 struct Controller<'a> {
     control: &'a Control,
     quorum: &'a Quorum,
-    liveness: Liveness,
+    monitor: &'a Monitor,
+    /// As this node's file has it.
+    allows_unclean_election: bool,
     reports: LogReports,
+    /// How long each active broker has been so, as far as this controller has seen.
+    active_since: BTreeMap<NodeId, Instant>,
 }
 
-impl<'a> Controller<'a> {
-    async fn lead(
-        control: &'a Control,
-        quorum: &'a Quorum,
-        term: u64,
-        queue: &mut mpsc::Receiver<Work>,
-    ) -> Result<(), QuorumError> {
-        quorum.catch_up_as_leader().await?;
-        tracing::info!("node {} is the active controller, in term {term}", quorum.voter());
-        let liveness = Liveness::new(control.config.timers.session_timeout, Instant::now());
-        let mut controller = Self { control, quorum, liveness, reports: LogReports::default() };
-        let mut next_check = Instant::now();
+impl Controller<'_> {
+    async fn lead(mut self, term: u64, queue: &mut mpsc::Receiver<Work>) -> Result<(), QuorumError> {
+        self.quorum.catch_up_as_leader().await?;
+        tracing::info!("node {} is the active controller, in term {term}", self.quorum.voter());
+        let (mut accusations, mut first) = (self.monitor.accusations.subscribe(), None);
+        let (return_delay, mut next_return) = (self.control.config.leader_return_delay, Instant::now());
         loop {
-            let image = control.feed.image();
-            let has_work = image.cluster_id.is_none() || image.brokers().any(|broker| !broker.is_swept);
-            let first = tokio::select! {
-                biased;
-                Some(work) = queue.recv() => Some(work),
-                () = std::future::ready(()), if has_work => None,
-                () = sleep_until(next_check) => None,
-            };
-            let is_check_due = next_check <= Instant::now();
-            if is_check_due {
-                next_check = Instant::now() + controller.liveness.check_interval();
+            let is_return_due = next_return <= Instant::now();
+            if let Some(delay) = return_delay.filter(|_| is_return_due) {
+                next_return = Instant::now() + delay / 6;
             }
             let work = first.into_iter().chain(std::iter::from_fn(|| queue.try_recv().ok()));
-            controller.run_batch(&image, work, is_check_due).await?;
+            self.run_batch(work, is_return_due).await?;
+            first = tokio::select! {
+                biased;
+                Some(work) = queue.recv() => Some(work),
+                () = std::future::ready(()), if self.control.feed.image().needs_sweep() => None,
+                () = accusations.next_change() => None,
+                () = sleep_until(next_return), if return_delay.is_some() => None,
+            };
         }
     }
 
     /// One batch is in flight at a time. All that queues behind it goes into the next.
     async fn run_batch(
         &mut self,
-        image: &Image,
         mut queued: impl Iterator<Item = Work>,
-        is_check_due: bool,
+        is_return_due: bool,
     ) -> Result<(), QuorumError> {
-        let mut draft = Draft::new(image.clone(), &mut self.reports);
+        let (Control { feed, host, config, .. }, image) = (self.control, self.control.feed.image());
+        self.note_active_brokers(&image);
+        let mut draft = Draft::new(Image::clone(&image), &mut self.reports, host.planted());
         if image.cluster_id.is_none() {
-            draft.put(Record::ClusterId(ClusterId::random(&self.control.host)));
+            draft.put(Record::ClusterId(ClusterId::random(host)));
+        }
+        let controller_allows_unclean_election = self.allows_unclean_election;
+        if image.settings.controller_allows_unclean_election != controller_allows_unclean_election {
+            let settings = Settings { controller_allows_unclean_election, ..Settings::clone(&image.settings) };
+            draft.put(Record::Settings(Arc::new(settings)));
+        }
+        for accusation in self.monitor.accusations.borrow().iter() {
+            // It is refused only if the broker has begun a new life, which makes it moot.
+            let _ = accusation.decide(&mut draft);
         }
         let mut replies = Vec::new();
         while !draft.is_full()
-            && let Some(work) = queued.next()
+            && let Some((command, reply)) = queued.next()
         {
-            match work {
-                Work::Heard(broker) => self.liveness.hear(broker, Instant::now()),
-                Work::Decide(_, reply) if reply.is_closed() => {}
-                Work::Decide(command, reply) => replies.push((reply, command.decide(&mut draft))),
+            if !reply.is_closed() {
+                replies.push((reply, command.decide(&mut draft)));
             }
         }
-        // In a full draft, heartbeats may still be waiting in the queue.
-        if is_check_due && !draft.is_full() {
-            let active = draft.image().active_brokers().map(|broker| broker.life());
-            self.liveness.silent(active, Instant::now()).into_iter().for_each(|broker| fence(broker, &mut draft));
-        }
         decide::sweep(&mut draft);
+        if let Some(delay) = config.leader_return_delay.filter(|_| is_return_due) {
+            let is_steady = |id| self.active_since.get(&id).is_some_and(|since| since.elapsed() >= delay);
+            decide::return_leaderships(&mut draft, is_steady);
+        }
 
         let (changes, mut version) = (draft.into_changes(), image.version);
         if !changes.is_empty() {
@@ -111,16 +122,18 @@ impl<'a> Controller<'a> {
                 .commit(Batch { based_on: version, changes: changes.iter().map(feed::encode).collect() })
                 .await?;
             version += 1;
-            announce(image, &self.control.feed.image(), &changes);
+            let after = feed.image();
+            announce(&image, &after, &changes);
+            self.note_active_brokers(&after);
         }
         for (reply, result) in replies {
             drop(reply.send(Reply::Done { result: result.map(Into::into), version }));
         }
         Ok(())
     }
-}
 
-fn fence(broker: BrokerLife, draft: &mut Draft<'_>) {
-    let fenced = Command::from(SetBrokerState { broker, state: BrokerState::Fenced }).decide(draft);
-    assert!(fenced.is_ok(), "{broker:?} was active a moment ago: {fenced:?}");
+    fn note_active_brokers(&mut self, image: &Image) {
+        let since = |id| self.active_since.get(&id).copied().unwrap_or_else(Instant::now);
+        self.active_since = image.active_brokers().map(|broker| (broker.id, since(broker.id))).collect();
+    }
 }

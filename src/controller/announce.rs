@@ -1,40 +1,61 @@
 //! What an operator would want to hear of a committed batch.
 
-use floodmark_config::{Support, check_topic_setting};
-use floodmark_metadata::{BrokerState, Change, Image, Record, Topic, is_internal_topic};
+use floodmark_config::{Overrides, Scope, Support};
+use floodmark_metadata::{BrokerState, Change, Image, Record, is_internal_topic};
+
+/// One batch names this many of the partitions that it leaves without a leader.
+const MAX_NAMED_PARTITIONS: usize = 10;
 
 pub fn announce(before: &Image, after: &Image, changes: &[Change]) {
     for broker in after.brokers() {
         match (broker.life().is_active(before), broker.state) {
             (false, BrokerState::Active) => tracing::info!("broker {} is active", broker.id),
             (true, BrokerState::Stopped) => tracing::info!("broker {} is stopping", broker.id),
-            (true, BrokerState::Fenced) => tracing::warn!("broker {} has gone silent, and is fenced", broker.id),
+            (true, BrokerState::Silent) => tracing::warn!("broker {} has gone silent, and is fenced", broker.id),
+            (true, BrokerState::Fenced) => tracing::warn!("broker {} is gone, and is fenced", broker.id),
             _ => {}
         }
     }
-    let mut leaderless = 0;
+    let mut waiting = Vec::new();
     for change in changes {
         match change {
-            Change::Put(Record::Topic(topic)) if before.topic(topic.id).is_none() => {
-                note_settings_without_effect(topic)
+            Change::Put(Record::Topic(topic)) if !is_internal_topic(&topic.name) => {
+                let old = before.topic(topic.id).map(|old| &old.overrides);
+                note_settings_without_effect(&format!("topic {}", topic.name), Scope::Topic, old, &topic.overrides);
+            }
+            Change::Put(Record::Settings(new)) => {
+                note_settings_without_effect(
+                    "the cluster",
+                    Scope::Cluster,
+                    Some(&before.settings.overrides),
+                    &new.overrides,
+                );
             }
             Change::Put(Record::Partition(id, new)) if new.leader.is_none() => {
-                leaderless += usize::from(before.partition(*id).is_some_and(|old| old.leader.is_some()));
+                waiting.extend(after.topic(id.topic).map(|topic| (&topic.name, id.index, new)));
             }
             _ => {}
         }
     }
     // With no broker active, the whole cluster is starting or stopping.
-    if leaderless > 0 && after.active_brokers().next().is_some() {
-        tracing::warn!("{leaderless} partition(s) have no leader until a replica with all their records is back");
+    if after.active_brokers().next().is_some() {
+        for (topic, index, partition) in waiting.iter().take(MAX_NAMED_PARTITIONS) {
+            tracing::warn!("{topic}-{index} has no leader, and waits {}", partition.describe_wait());
+        }
+        if let Some(more @ 1..) = waiting.len().checked_sub(MAX_NAMED_PARTITIONS) {
+            tracing::warn!(
+                "{more} more partitions have no leader; `floodmark topics describe` says whom they wait for"
+            );
+        }
     }
 }
 
-fn note_settings_without_effect(topic: &Topic) {
-    let settings = topic.overrides.iter().filter_map(|(name, value)| check_topic_setting(name, value).ok());
-    let names: Vec<_> =
-        settings.filter(|(setting, _)| setting.support == Support::NoEffect).map(|(setting, _)| setting.name).collect();
-    if !names.is_empty() && !is_internal_topic(&topic.name) {
-        tracing::warn!("topic {} sets {}, which Floodmark stores but does not act on", topic.name, names.join(", "));
+fn note_settings_without_effect(owner: &str, scope: Scope, old: Option<&Overrides>, new: &Overrides) {
+    let is_new = |name: &&String| old.is_none_or(|old| old.get(*name) != new.get(*name));
+    let is_without_effect =
+        |name: &&String| scope.find(name).is_ok_and(|found| found.setting.support == Support::NoEffect);
+    let names: Vec<&str> = new.keys().filter(is_new).filter(is_without_effect).map(String::as_str).collect();
+    if !names.is_empty() {
+        tracing::warn!("{owner} sets {}, which Floodmark stores but does not act on", names.join(", "));
     }
 }

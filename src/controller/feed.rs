@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use floodmark_host::watch;
+use floodmark_host::{Host, watch};
 use floodmark_metadata::{Change, Image};
 use floodmark_raft::{self as raft, Batch, Subscriber};
 use parking_lot::Mutex;
@@ -16,6 +16,7 @@ const MAX_RECENT_BYTES: usize = 2 << 20;
 const BATCH_OVERHEAD_BYTES: usize = 128;
 
 pub struct Feed {
+    host: Host,
     image: watch::Sender<Arc<Image>>,
     state: Mutex<State>,
 }
@@ -34,13 +35,11 @@ pub struct Update {
     pub changes: Option<Arc<[Change]>>,
 }
 
-impl Default for Feed {
-    fn default() -> Self {
-        Self { image: watch::Sender::new(Arc::default()), state: Mutex::default() }
-    }
-}
-
 impl Feed {
+    pub(crate) fn new(host: Host) -> Self {
+        Self { host, image: watch::Sender::new(Arc::default()), state: Mutex::default() }
+    }
+
     pub fn image(&self) -> Arc<Image> {
         self.image.borrow().clone()
     }
@@ -61,10 +60,7 @@ impl Feed {
         let (state, image) = (self.state.lock(), self.image());
         match state.recent.len().checked_sub(image.version.saturating_sub(version) as usize) {
             Some(first) => News::Batches(state.recent.range(first..).cloned().collect()),
-            None => {
-                let records = image.records().map(|record| encode(&Change::Put(record))).collect();
-                News::Everything { version: image.version, records }
-            }
+            None => News::Everything { version: image.version, records: encode_all(&image) },
         }
     }
 
@@ -77,6 +73,7 @@ impl Feed {
 
     fn publish(&self, state: &mut State, image: Image, changes: Option<Arc<[Change]>>) {
         let update = Update { image: Arc::new(image), changes };
+        self.host.witness(&update.image);
         self.image.send(update.image.clone());
         state.listeners.retain(|listener| listener.send(update.clone()).is_ok());
     }
@@ -115,6 +112,14 @@ impl Subscriber for Feed {
         self.publish(&mut state, image, Some(changes));
         Ok(())
     }
+
+    fn records(&self) -> Vec<raft::Change> {
+        encode_all(&self.image())
+    }
+}
+
+fn encode_all(image: &Image) -> Vec<raft::Change> {
+    image.records().map(|record| encode(&Change::Put(record))).collect()
 }
 
 pub(crate) fn encode(change: &Change) -> raft::Change {

@@ -11,7 +11,7 @@ use floodmark_raft::Status;
 use floodmark_wire::{NodeId, compact};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use crate::protocol::{History, Reply, Request, Standing};
 use crate::{Link, Voter, explain_wait};
@@ -32,7 +32,8 @@ impl Voter {
     pub async fn take_seat(&self, link: &Link) {
         let reason = Mutex::new("the other founders of the quorum".to_owned());
         explain_wait(self.found_or_join(link, &reason), || reason.lock().clone()).await;
-        explain_wait(self.seek_leader(), || link.describe_search()).await;
+        let mut status = self.quorum.status();
+        explain_wait(status.wait_until(|status| status.leader.is_some()), || link.describe_search()).await;
     }
 
     async fn found_or_join(&self, link: &Link, reason: &Mutex<String>) {
@@ -55,7 +56,10 @@ impl Voter {
                 Step::Join => {
                     *reason.lock() = "the quorum to admit this node, which takes a majority of its voters".to_owned();
                     let outcome = link
-                        .call::<()>(Request::Join(me, self.address.clone()), self.control.config.timers.session_timeout)
+                        .call::<()>(
+                            Request::Join(me, self.address.clone()),
+                            3 * self.control.config.timers.session_timeout,
+                        )
                         .await;
                     tracing::debug!("asked to join the quorum: {outcome:?}");
                 }
@@ -64,26 +68,6 @@ impl Voter {
             }
             let _ = timeout(pause, status.wait_until(is_seated)).await;
             pause = (pause * 3 / 2).min(self.control.config.timers.heartbeat_interval);
-        }
-    }
-
-    /// When a whole cluster starts there is no leader to wait for, so campaign early, the lowest id first.
-    async fn seek_leader(&self) {
-        let (me, mut status) = (self.quorum.voter(), self.quorum.status());
-        let rank = status.borrow().voters.iter().position(|&voter| voter == me);
-        let campaign = async {
-            let interval = self.control.config.timers.election_timeout / 5;
-            for _ in 0..10 {
-                let Some(rank) = rank else { break };
-                sleep(interval * (rank as u32 + 1)).await;
-                let _ = self.quorum.campaign().await;
-            }
-            std::future::pending().await
-        };
-        tokio::select! {
-            biased;
-            () = status.wait_until(|status| status.leader.is_some()) => {}
-            () = campaign => {}
         }
     }
 

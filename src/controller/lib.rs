@@ -6,22 +6,29 @@
 
 mod active;
 mod announce;
+mod describe;
 mod feed;
 mod formation;
 mod link;
 mod liveness;
+mod monitor;
 mod protocol;
+mod pulse;
+mod vitals;
 mod voter;
 mod waiting;
 
 use std::sync::Arc;
 
 use floodmark_config::NodeConfig;
-use floodmark_host::{Fatal, Host};
+use floodmark_host::{Fatal, Host, Plane};
 use floodmark_peer::Peers;
 
 pub use feed::{Feed, Update};
 pub use link::Link;
+pub use protocol::{Introduction, Member, QuorumReport};
+pub use pulse::{Heart, Outlook, Pulse};
+pub use vitals::Vitals;
 pub use voter::{Voter, VoterOptions};
 pub use waiting::explain_wait;
 
@@ -33,5 +40,22 @@ pub struct Control {
     pub config: Arc<NodeConfig>,
     pub peers: Arc<Peers>,
     pub feed: Arc<Feed>,
+    pub pulse: Arc<Pulse>,
+    pub vitals: Arc<Vitals>,
     pub fatal: Fatal,
+}
+
+impl Control {
+    pub fn new(host: &Host, config: NodeConfig) -> Self {
+        let host = host.on(Plane::Control);
+        Self {
+            peers: Arc::new(Peers::new(host.clone())),
+            feed: Arc::new(Feed::new(host.clone())),
+            pulse: Arc::new(Pulse::new(config.timers)),
+            vitals: Arc::default(),
+            fatal: Fatal::default(),
+            config: Arc::new(config),
+            host,
+        }
+    }
 }

@@ -10,11 +10,11 @@ use floodmark_wire::{ApiError, ErrorCode, NodeId, compact};
 use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use crate::protocol::{Reply, Request};
 use crate::voter::FOLLOW_WAIT;
-use crate::{Control, Voter};
+use crate::{Control, QuorumReport, Voter};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 
@@ -45,20 +45,33 @@ impl Link {
 
     /// Has the controller decide. Returns its reply, and the version of an image that holds the outcome.
     pub async fn submit<D: Decision<Reply: Send + 'static>>(&self, decision: D) -> Result<(D::Reply, u64), ApiError> {
-        let (link, request) = (self.clone(), Request::Decide(decision.into()));
-        let patience = 3 * self.0.control.config.timers.session_timeout;
-        // On the control plane, so that no pooled connection depends on a busy data thread.
-        self.0.control.host.spawn(async move { link.call(request, patience).await }).await
+        self.ask(Request::Decide(decision.into())).await
     }
 
-    /// Keeps `broker` active. Ends only if another process has taken its id.
-    pub async fn send_heartbeats(self, broker: BrokerLife) {
-        let timers = self.0.control.config.timers;
+    /// The version of an image that holds all that was decided before this call.
+    pub async fn newest_version(&self) -> Result<u64, ApiError> {
+        Ok(self.ask(Request::NewestVersion).await?.0)
+    }
+
+    pub async fn describe_quorum(&self) -> Result<QuorumReport, ApiError> {
+        Ok(self.ask(Request::Describe).await?.0)
+    }
+
+    /// Has `broker` made active whenever it is fenced and fit to serve. Ends only if another process has taken its id.
+    pub async fn stay_active(self, broker: BrokerLife) {
+        let (Control { config, vitals, fatal, .. }, mut images) = (&self.0.control, self.0.control.feed.images());
         loop {
-            if let Err(error) = self.call::<()>(Request::Heartbeat(broker), timers.session_timeout / 3).await {
-                return self.0.control.fatal.raise(error);
+            images
+                .wait_until(|image| {
+                    broker.find(image).map_or(true, |record| record.is_swept && record.state.is_fenced())
+                })
+                .await;
+            if !vitals.is_stuck()
+                && let Err(error) = self.call::<()>(Request::Activate(broker), config.timers.session_timeout).await
+            {
+                return fatal.raise(error);
             }
-            sleep(timers.heartbeat_interval).await;
+            let _ = timeout(config.timers.heartbeat_interval, images.wait_until(|image| broker.is_active(image))).await;
         }
     }
 
@@ -85,6 +98,12 @@ impl Link {
         let failures: Vec<_> =
             self.0.failures.lock().iter().map(|(address, why)| format!("; {address}: {why}")).collect();
         format!("a controller, which takes a majority of the voters{}", failures.concat())
+    }
+
+    /// On the control plane, so that no pooled connection depends on a busy data thread.
+    async fn ask<T: DeserializeOwned + Send + 'static>(&self, request: Request) -> Result<(T, u64), ApiError> {
+        let (link, patience) = (self.clone(), 3 * self.0.control.config.timers.session_timeout);
+        self.0.control.host.spawn(async move { link.call(request, patience).await }).await
     }
 
     /// An attempt that gets no answer within `patience` is made again, so `request` may arrive more than once.
@@ -125,7 +144,7 @@ impl Link {
                 failures.lock().insert(target.clone(), why);
             }
             let _ = timeout(pause, self.controller_moved_from(self.believed_controller().as_ref())).await;
-            pause = (2 * pause).min(control.config.timers.election_timeout / 5);
+            pause = (2 * pause).min(control.config.timers.tick());
         }
     }
 
@@ -136,18 +155,22 @@ impl Link {
         }
     }
 
-    fn believed_controller(&self) -> Option<Address> {
-        self.0.voter.as_ref().and_then(|voter| voter.leader_address()).or_else(|| self.0.hint.borrow().clone())
+    pub(crate) fn believed_controller(&self) -> Option<Address> {
+        let by_own_seat = self.0.voter.as_ref().and_then(|voter| voter.leader_address());
+        let by_heartbeats = || self.0.control.pulse.outlook().controller.clone();
+        by_own_seat.or_else(by_heartbeats).or_else(|| self.0.hint.borrow().clone())
     }
 
     /// Ends when the controller is believed to be somewhere other than `known`.
     async fn controller_moved_from(&self, known: Option<&Address>) {
         let (mut hint, mut status) =
             (self.0.hint.subscribe(), self.0.voter.as_ref().map(|voter| voter.quorum.status()));
+        let mut outlooks = self.0.control.pulse.outlooks();
         while self.believed_controller().is_none_or(|believed| Some(&believed) == known) {
             tokio::select! {
                 biased;
                 () = hint.next_change() => {}
+                () = outlooks.next_change() => {}
                 Some(()) = OptionFuture::from(status.as_mut().map(watch::Receiver::next_change)) => {}
             }
         }

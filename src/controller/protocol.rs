@@ -1,10 +1,13 @@
 //! What nodes say on the control lane. The encoding is positional, so enums grow only at the end.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use floodmark_host::Address;
 use floodmark_metadata::decide::{BrokerLife, Command};
+use floodmark_peer::Lane;
 use floodmark_raft::{Batch, Change, VoterId};
-use floodmark_wire::{ApiError, compact};
+use floodmark_wire::{ApiError, DirectoryId, IncarnationId, NodeId, compact};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -13,13 +16,19 @@ pub enum Request {
     Raft(Bytes),
     /// For any voter. Answered with its [`Standing`].
     Probe,
+    /// For any voter. From here on the connection carries [`Beat`]s one way, and [`View`]s the other.
+    Heartbeats(Introduction),
     /// Asks to be brought into the quorum. This and the rest are for the active controller.
     Join(VoterId, Address),
-    /// Says that the broker is alive and ready to serve.
-    Heartbeat(BrokerLife),
+    /// Says that a fenced broker is alive and ready to serve.
+    Activate(BrokerLife),
     Decide(Command),
     /// Answered with [`News`], as soon as there is any after this version.
     Follow(u64),
+    /// Answered, once a majority has confirmed the controller, with a version that holds all that has been decided.
+    NewestVersion,
+    /// Answered with a [`QuorumReport`].
+    Describe,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -60,4 +69,57 @@ pub enum History {
 pub enum News {
     Batches(Vec<Batch>),
     Everything { version: u64, records: Vec<Change> },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Introduction {
+    pub process: IncarnationId,
+    /// Its id, if it is a voter.
+    pub voter: Option<NodeId>,
+    /// Where to dial it, to find out whether it has died.
+    pub address: Address,
+    pub lane: Lane,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Beat {
+    /// The newest metadata that its replicas act on.
+    pub applied_version: u64,
+}
+
+/// One voter's opinion of the brokers.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct View {
+    pub voter: NodeId,
+    pub is_controller: bool,
+    /// That of its image.
+    pub version: u64,
+    /// The active brokers that it does not hear.
+    pub suspected: Vec<BrokerLife>,
+    pub inactive: Vec<BrokerLife>,
+    pub applied_by_all: u64,
+}
+
+/// The quorum as its leader sees it. Ends are counted in log entries.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct QuorumReport {
+    pub leader: NodeId,
+    pub term: u64,
+    pub committed_end: u64,
+    /// That of the leader's controller listener, if it has one.
+    pub listener_name: String,
+    pub voters: Vec<Member>,
+    /// Learners, and the brokers that follow the metadata from outside the quorum.
+    pub observers: Vec<Member>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Member {
+    pub id: NodeId,
+    pub directory: DirectoryId,
+    /// Only those in the quorum have one.
+    pub address: Option<Address>,
+    pub log_end: Option<u64>,
+    /// The time since it was last heard.
+    pub silence: Option<Duration>,
 }

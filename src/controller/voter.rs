@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use floodmark_host::{Address, Listener, Socket, Task};
+use floodmark_host::{Address, Bug, Listener, Socket, Task};
 use floodmark_metadata::BrokerState;
-use floodmark_metadata::decide::{BrokerLife, Command, SetBrokerState};
+use floodmark_metadata::decide::{Command, SetBrokerState};
 use floodmark_peer::{Connection, Lane, MAX_HELLO_BYTES, PeerError};
 use floodmark_raft::{OpenStore, Quorum, QuorumError, QuorumOptions, Transport, VoterId};
 use floodmark_wire::{ApiError, DirectoryId, ErrorCode, FrameReader, NodeId};
@@ -16,7 +16,8 @@ use tokio::time::timeout;
 
 use crate::Control;
 use crate::active::{self, Work};
-use crate::protocol::{History, Reply, Request, Standing};
+use crate::monitor::Monitor;
+use crate::protocol::{History, Reply, Request, Standing, View};
 
 const QUEUE_LENGTH: usize = 1024;
 /// How long a request for news is held when there is none.
@@ -35,17 +36,19 @@ pub struct Voter {
     pub(crate) control: Control,
     pub(crate) quorum: Arc<Quorum>,
     pub(crate) address: Address,
+    pub(crate) monitor: Arc<Monitor>,
     work: mpsc::Sender<Work>,
-    _controller: Task,
+    _tasks: [Task; 2],
 }
 
 impl Voter {
     pub async fn start(control: &Control, options: VoterOptions) -> Result<Arc<Self>, QuorumError> {
         let Control { host, config, .. } = control;
+        let directory = if host.planted().has(Bug::VoterKeepsIdentity) { 0 } else { options.directory.0 };
         let quorum = QuorumOptions {
-            voter: VoterId { node: options.node.0, directory: options.directory.0 },
+            voter: VoterId { node: options.node.0, directory },
             directory: config.metadata_dir.join("quorum"),
-            election_timeout: config.timers.election_timeout,
+            lease: config.timers.controller_lease,
             snapshot_bytes: config.snapshot_bytes,
             open_store: options.open_store,
             transport: Arc::new(control.clone()),
@@ -54,8 +57,16 @@ impl Voter {
         };
         let quorum = Arc::new(Quorum::start(host, quorum).await?);
         let (work, queue) = mpsc::channel(QUEUE_LENGTH);
-        let controller = host.spawn(active::run(control.clone(), quorum.clone(), queue));
-        Ok(Arc::new(Self { control: control.clone(), quorum, address: options.address, work, _controller: controller }))
+        let monitor = Arc::new(Monitor::new(control, quorum.clone()));
+        let (controller, watcher) =
+            (active::run(control.clone(), quorum.clone(), monitor.clone(), queue), monitor.clone());
+        let tasks = [host.spawn(controller), host.spawn(async move { watcher.run().await })];
+        Ok(Arc::new(Self { control: control.clone(), quorum, address: options.address, monitor, work, _tasks: tasks }))
+    }
+
+    /// Where the other nodes reach this one.
+    pub fn address(&self) -> &Address {
+        &self.address
     }
 
     /// Serves a controller listener until the task is dropped.
@@ -74,10 +85,9 @@ impl Voter {
 
     /// Passes on the quorum's leadership, if this node has it, so that stopping costs no election timeout.
     pub async fn hand_over(&self) {
-        let image = self.control.feed.image();
-        let is_fit =
-            |voter: VoterId| image.broker(NodeId(voter.node)).is_none_or(|broker| broker.state == BrokerState::Active);
-        let outcome = timeout(self.control.config.timers.election_timeout, self.quorum.hand_over(is_fit)).await;
+        let View { suspected, inactive, .. } = self.monitor.view.borrow().clone();
+        let is_fit = |voter: VoterId| suspected.iter().chain(&inactive).all(|broker| broker.id.0 != voter.node);
+        let outcome = timeout(self.control.config.timers.controller_lease, self.quorum.hand_over(is_fit)).await;
         tracing::debug!("handing over the quorum: {outcome:?}");
     }
 
@@ -92,6 +102,9 @@ impl Voter {
         self.control.peers.accept(&mut connection, &hello, Some(Lane::Control)).await?;
         loop {
             let request = connection.receive().await?;
+            if let Request::Heartbeats(node) = request {
+                return Err(self.monitor.listen(connection, node).await);
+            }
             let reply = tokio::select! {
                 biased;
                 reply = self.handle(request) => reply,
@@ -109,13 +122,22 @@ impl Voter {
                 Err(error) => failure(error.to_string()),
             }),
             Request::Probe => Some(Reply::value(&self.standing())),
+            Request::Heartbeats(_) => Some(failure("heartbeats need a connection of their own".to_owned())),
             // A leader that is cut off must not go on reassuring the brokers on its side.
             _ if !self.quorum.holds_lease().await => None,
             Request::Join(newcomer, address) => Some(match self.quorum.admit(newcomer, address.to_string()).await {
                 Ok(()) => Reply::value(&()),
                 Err(error) => failure(error.to_string()),
             }),
-            Request::Heartbeat(broker) => self.heartbeat(broker).await,
+            Request::Activate(broker) => {
+                self.monitor.acquit(broker);
+                self.decide(SetBrokerState { broker, state: BrokerState::Active }.into()).await
+            }
+            Request::NewestVersion => {
+                let is_confirmed = self.quorum.catch_up_as_leader().await.is_ok();
+                is_confirmed.then(|| Reply::value(&self.control.feed.image().version))
+            }
+            Request::Describe => Some(Reply::value(&self.describe())),
             Request::Decide(command) => self.decide(command).await,
             Request::Follow(version) => {
                 let mut images = self.control.feed.images();
@@ -126,20 +148,9 @@ impl Voter {
         reply.unwrap_or_else(|| Reply::NotController(self.leader_address().filter(|leader| *leader != self.address)))
     }
 
-    async fn heartbeat(&self, broker: BrokerLife) -> Option<Reply> {
-        let image = self.control.feed.image();
-        if broker.find(&image).is_ok() {
-            self.work.send(Work::Heard(broker.id)).await.ok()?;
-        }
-        match broker.is_active(&image) {
-            true => Some(Reply::value(&())),
-            false => self.decide(SetBrokerState { broker, state: BrokerState::Active }.into()).await,
-        }
-    }
-
     async fn decide(&self, command: Command) -> Option<Reply> {
         let (sender, reply) = oneshot::channel();
-        self.work.send(Work::Decide(command, sender)).await.ok()?;
+        self.work.send((command, sender)).await.ok()?;
         reply.await.ok()
     }
 
@@ -164,7 +175,7 @@ impl Voter {
 
 impl Control {
     /// `controller.quorum.voters` wins over the address that a voter joined with, so that voters can be moved.
-    fn address_of(&self, voter: VoterId, joined_with: &str) -> Option<Address> {
+    pub(crate) fn address_of(&self, voter: VoterId, joined_with: &str) -> Option<Address> {
         let listed = self.config.seeds.iter().find(|seed| seed.id == Some(NodeId(voter.node)));
         listed.map(|seed| seed.address.clone()).or_else(|| joined_with.parse().ok())
     }

@@ -98,7 +98,7 @@ impl Groups {
         shard.committed().await
     }
 
-    /// Lets `read` look at a group's offsets. What it finds is returned once that is committed.
+    /// Lets `read` look at a group's offsets. What it finds is returned once that is committed, and known to be the latest.
     pub async fn read_offsets<T>(
         &self,
         group: &str,
@@ -106,7 +106,7 @@ impl Groups {
     ) -> Result<T, ErrorCode> {
         let shard = self.runtime.shard_for(group).await?;
         let found = self.with_group(&shard, group, |group, _| read(group.offsets()))?;
-        shard.committed().await.map(|()| found)
+        self.runtime.confirm(&shard).await.map(|()| found)
     }
 
     async fn shard_for_members(&self, group: &str) -> Result<Arc<Shard<GroupMachine>>, ErrorCode> {

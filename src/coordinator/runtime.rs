@@ -101,6 +101,13 @@ impl<M: Machine> Runtime<M> {
         loaded.map(|()| shard).map_err(|_| ErrorCode::CoordinatorLoadInProgress)
     }
 
+    /// Waits until all that `shard` has shown is committed, and makes sure that no successor could have shown more.
+    pub async fn confirm(&self, shard: &Shard<M>) -> Result<(), ErrorCode> {
+        let confirmed = self.replicas.confirm_leadership(std::slice::from_ref(&shard.replica)).await;
+        confirmed.into_iter().collect::<Result<(), _>>().map_err(for_client)?;
+        shard.committed().await
+    }
+
     /// The shard for the epoch in which this broker leads `id` now, if it does.
     fn reconcile(&self, id: PartitionId) -> Option<Arc<Shard<M>>> {
         let mut shards = self.shards.lock();

@@ -29,6 +29,10 @@ pub trait File: Any + Send + Sync {
     fn write_all_at(&self, parts: &mut [IoSlice<'_>], position: u64) -> io::Result<()>;
     fn truncate(&self, size: u64) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
+    /// Sets space aside so that the file can grow to `size` on a full disk, where the system allows that.
+    fn reserve(&self, size: u64) -> io::Result<()>;
+    /// Forgets the cached pages that count as written, so that the next read shows what the device holds.
+    fn drop_cache(&self) -> io::Result<()>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,6 +107,22 @@ impl DiskError {
 
     pub fn kind(&self) -> io::ErrorKind {
         self.cause.kind()
+    }
+
+    pub fn is_full(&self) -> bool {
+        matches!(self.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+    }
+
+    /// Whether stored bytes are wrong, missing or unreadable, as opposed to the system being short of something.
+    pub fn is_damage(&self) -> bool {
+        matches!(self.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof | io::ErrorKind::NotFound)
+            || self.cause.raw_os_error() == Some(rustix::io::Errno::IO.raw_os_error())
+    }
+
+    /// Such a failure is final. The kernel may have marked the pages clean, so that a second sync would succeed
+    /// without writing them.
+    pub fn is_failed_sync(&self) -> bool {
+        self.action == "sync"
     }
 }
 

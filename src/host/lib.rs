@@ -5,23 +5,28 @@
 //!
 //! For the same reason, every `select!` in a node is `biased`, and [`watch`] stands in for tokio's.
 
+mod attention;
 mod disk;
 mod fatal;
 mod network;
 pub mod os;
 mod payload;
+mod planted;
 mod task;
 pub mod watch;
 
+use std::any::Any;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
 
+pub use attention::Attention;
 pub use disk::{Disk, DiskError, DiskResult, File, FileLock, IoContext, OpenMode};
 pub use fatal::Fatal;
 pub use network::{Address, Listener, Network, Socket, SocketReader, SocketWriter};
-pub use payload::{Chunk, FileRange, Payload};
+pub use payload::{Chunk, FileRange, Loan, Payload};
+pub use planted::{Bug, Planted};
 pub use task::{Task, TaskSet};
 
 /// A handle to one machine. Clones are cheap.
@@ -40,6 +45,14 @@ pub trait Machine: Send + Sync {
     fn wall_clock_ms(&self) -> i64;
     fn random(&self) -> u64;
     fn host_name(&self) -> String;
+    /// Changes whenever the page cache may have been lost. `None` if the system does not say.
+    fn boot_id(&self) -> Option<String>;
+
+    fn planted(&self) -> Planted {
+        Planted::default()
+    }
+
+    fn witness(&self, _event: &dyn Any) {}
 }
 
 /// Where a task runs. The control plane has a thread of its own, so that load cannot delay a heartbeat.
@@ -98,5 +111,18 @@ impl Host {
 
     pub fn host_name(&self) -> String {
         self.machine.host_name()
+    }
+
+    pub fn boot_id(&self) -> Option<String> {
+        self.machine.boot_id()
+    }
+
+    pub fn planted(&self) -> Planted {
+        self.machine.planted()
+    }
+
+    /// Tells the simulator of something that it checks or counts. A real machine takes no notice.
+    pub fn witness(&self, event: &dyn Any) {
+        self.machine.witness(event);
     }
 }

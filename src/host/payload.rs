@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use bytes::Bytes;
 
@@ -16,7 +17,7 @@ pub struct Payload {
 #[derive(Clone)]
 pub enum Chunk {
     Memory(Bytes),
-    /// Read by the kernel as it is sent, so the range must not change in the meantime.
+    /// Read by the kernel as it is sent.
     File(FileRange),
 }
 
@@ -25,6 +26,26 @@ pub struct FileRange {
     pub file: Arc<dyn File>,
     pub position: u64,
     pub len: usize,
+    pub loan: Loan,
+}
+
+/// The terms on which ranges of a file wait to be sent. The file's owner recalls them before it changes their bytes.
+#[derive(Clone, Default)]
+pub struct Loan(Arc<AtomicBool>);
+
+impl Loan {
+    /// Voids every range that was lent so far.
+    pub fn recall(&mut self) {
+        std::mem::take(self).0.store(true, SeqCst);
+    }
+
+    pub(crate) fn check(&self) -> io::Result<()> {
+        if self.0.load(SeqCst) {
+            Err(io::Error::other("records were cut while they waited to be sent"))
+        } else {
+            Ok(())
+        }
+    }
 }
 
 impl Payload {
@@ -70,6 +91,7 @@ impl Payload {
                     let start = all.len();
                     all.resize(start + range.len, 0);
                     range.file.read_exact_at(&mut all[start..], range.position)?;
+                    range.loan.check()?;
                 }
             }
         }

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use floodmark_config::table::{MIN_INSYNC_REPLICAS, UNCLEAN_ELECTION};
 use floodmark_wire::{ClusterId, DirectoryId, NodeId, PartitionId, ProducerId, TopicId};
 use rpds::RedBlackTreeMapSync as Map;
 
-use crate::{Broker, BrokerState, Change, Partition, Record, Topic};
+use crate::{Broker, BrokerState, Change, Partition, Record, Settings, Topic};
 
 /// The maps share structure: a clone costs nothing, and a change costs what it touches.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -13,6 +14,7 @@ pub struct Image {
     /// How many batches of changes have been applied.
     pub version: u64,
     pub cluster_id: Option<ClusterId>,
+    pub settings: Arc<Settings>,
     pub(crate) next_producer_id: ProducerId,
     pub(crate) generated_node_ids: Map<DirectoryId, NodeId>,
     brokers: Map<NodeId, Arc<Broker>>,
@@ -36,6 +38,7 @@ impl Image {
                 self.topics.insert_mut(topic.id, topic);
             }
             Change::Put(Record::Partition(id, partition)) => self.partitions.insert_mut(id, partition),
+            Change::Put(Record::Settings(settings)) => self.settings = settings,
             Change::RemoveTopic(id) => {
                 let Some(topic) = self.topics.get(&id).cloned() else { return };
                 self.topics.remove_mut(&id);
@@ -56,6 +59,7 @@ impl Image {
             .chain(self.brokers().cloned().map(Record::Broker))
             .chain(self.topics().cloned().map(Record::Topic))
             .chain(self.partitions().map(|(id, partition)| Record::Partition(id, partition.clone())))
+            .chain([Record::Settings(self.settings.clone())])
     }
 
     pub fn broker(&self, id: NodeId) -> Option<&Arc<Broker>> {
@@ -107,5 +111,25 @@ impl Image {
 
     pub fn partition_count(&self) -> usize {
         self.partitions.size()
+    }
+
+    /// Whether some partition may not yet reflect a change to a broker or a setting.
+    pub fn needs_sweep(&self) -> bool {
+        self.settings.needs_sweep || self.brokers().any(|broker| !broker.is_swept)
+    }
+
+    /// What was set at run time, or else the strictest of the replicas' files; and never more than there are replicas.
+    pub(crate) fn min_isr(&self, topic: &Topic, replicas: &[NodeId]) -> u32 {
+        let of_brokers = || replicas.iter().filter_map(|&id| Some(self.broker(id)?.default_min_isr)).max();
+        let overridden = MIN_INSYNC_REPLICAS.overridden(&topic.overrides, &self.settings.overrides);
+        overridden.or_else(of_brokers).unwrap_or(1).min(replicas.len() as u32)
+    }
+
+    /// What was set at run time. Failing that, it takes the controller's file, or those of all the replicas.
+    pub fn allows_unclean_election(&self, topic: TopicId, replicas: &[NodeId]) -> bool {
+        let overridden = |topic: &Arc<Topic>| UNCLEAN_ELECTION.overridden(&topic.overrides, &self.settings.overrides);
+        let allows = |&id| self.broker(id).is_some_and(|broker| broker.allows_unclean_election);
+        let by_files = || self.settings.controller_allows_unclean_election || replicas.iter().all(allows);
+        self.topic(topic).and_then(overridden).unwrap_or_else(by_files)
     }
 }

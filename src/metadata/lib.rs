@@ -6,10 +6,11 @@
 
 pub mod decide;
 mod image;
+mod partition;
 mod record;
 
 pub use image::Image;
-pub use record::{Broker, BrokerState, Change, Loss, Partition, Record, Topic};
+pub use record::{Broker, BrokerState, Change, Loss, Losses, Partition, Record, Settings, Topic};
 
 /// Where consumer groups keep their offsets.
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";

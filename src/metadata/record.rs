@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use floodmark_config::TopicOverrides;
+use floodmark_config::Overrides;
 use floodmark_host::Address;
 use floodmark_wire::*;
 use serde::{Deserialize, Serialize};
@@ -21,6 +21,17 @@ pub enum Record {
     Broker(Arc<Broker>),
     Topic(Arc<Topic>),
     Partition(PartitionId, Arc<Partition>),
+    Settings(Arc<Settings>),
+}
+
+/// What holds for the whole cluster.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Settings {
+    pub overrides: Overrides,
+    /// `unclean.leader.election.enable` in the active controller's file.
+    pub controller_allows_unclean_election: bool,
+    /// Whether some `min.insync.replicas` has changed, and not every partition reflects that yet.
+    pub needs_sweep: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,28 +46,65 @@ pub struct Broker {
     pub rack: Option<String>,
     /// This broker's `min.insync.replicas`, for the topics that set none.
     pub default_min_isr: u32,
+    /// This broker's `unclean.leader.election.enable`, likewise.
+    pub allows_unclean_election: bool,
     pub state: BrokerState,
-    /// What this life may have lost of the last one's data, until every partition has taken that into account.
-    pub loss: Option<Loss>,
+    /// What this life may lack of the last one's data, until every partition has taken that into account.
+    pub losses: Losses,
     /// Whether every partition reflects this record. That can take several batches, and a new controller resumes it.
     pub is_swept: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum BrokerState {
-    /// Starting, or not heard from. A heartbeat makes it active.
+    /// Starting, dead, or long unheard. It can ask to be active.
     Fenced,
     Active,
     /// Shutting down, or gone. Only a new life brings it back.
     Stopped,
+    /// Briefly unheard. It is as if fenced, except that it keeps its place in an ISR that has no other follower.
+    Silent,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Losses {
+    /// `None` after a clean stop.
+    pub of_all_logs: Option<Loss>,
+    /// The logs that fared worse.
+    pub of_some_logs: BTreeMap<PartitionId, Loss>,
+}
+
+/// The most that a log may have lost, least first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Loss {
-    /// It did not stop cleanly.
+    /// The process died, and the machine kept its page cache.
+    Unlikely,
+    /// The machine restarted.
     Unsynced,
-    /// A data directory is not the one that it had.
-    Everything,
+    /// Recovery cut off a tail that may have been synced, or nothing is known of how the last life ended.
+    Unknown,
+    /// Synced data is damaged or gone, or the disk is another one.
+    Certain,
+}
+
+impl BrokerState {
+    /// Whether it is out of service, and can return in the same life.
+    pub fn is_fenced(self) -> bool {
+        matches!(self, Self::Fenced | Self::Silent)
+    }
+}
+
+impl Losses {
+    pub fn of(&self, partition: PartitionId) -> Option<Loss> {
+        self.of_all_logs.max(self.of_some_logs.get(&partition).copied())
+    }
+
+    pub(crate) fn add(&mut self, other: &Self) {
+        self.of_all_logs = self.of_all_logs.max(other.of_all_logs);
+        for (&partition, &loss) in &other.of_some_logs {
+            self.of_some_logs.entry(partition).and_modify(|ours| *ours = loss.max(*ours)).or_insert(loss);
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,10 +112,10 @@ pub struct Topic {
     pub id: TopicId,
     pub name: Arc<str>,
     pub partition_count: i32,
-    pub overrides: TopicOverrides,
+    pub overrides: Overrides,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Partition {
     /// In order of preference for leadership.
     pub replicas: Vec<NodeId>,
@@ -79,8 +127,12 @@ pub struct Partition {
     pub eligible_replicas: Vec<NodeId>,
     /// Those that were eligible until they stopped uncleanly.
     pub last_known_replicas: Vec<NodeId>,
+    /// Those of the last known replicas whose stop, though unclean, can have cost no committed record.
+    pub intact_replicas: Vec<NodeId>,
     /// The effective `min.insync.replicas`. It is kept here so that leader and controller cannot disagree on it.
     pub min_isr: u32,
+    /// Whether every committed record is synced on every replica that could be elected.
+    pub is_durable: bool,
     /// The last epoch whose leader could not be proved to hold every committed record.
     pub lossy_epoch: Option<LeaderEpoch>,
 }
@@ -108,6 +160,7 @@ impl Record {
             Self::Broker(broker) => key(3, &[&broker.id.0.to_be_bytes()]),
             Self::Topic(topic) => key(TOPIC_KEY, &[&topic.id.0.to_be_bytes()]),
             Self::Partition(id, _) => key(TOPIC_KEY, &[&id.topic.0.to_be_bytes(), &id.index.to_be_bytes()]),
+            Self::Settings(_) => key(5, &[]),
         }
     }
 }
@@ -144,8 +197,12 @@ mod tests {
             endpoints: [("L".to_owned(), Address::new("h", 5))].into(),
             rack: Some("r".to_owned()),
             default_min_isr: 6,
+            allows_unclean_election: false,
             state: BrokerState::Stopped,
-            loss: Some(Loss::Everything),
+            losses: Losses {
+                of_all_logs: Some(Loss::Unsynced),
+                of_some_logs: [(PartitionId::new(TopicId(7), 0), Loss::Certain)].into(),
+            },
             is_swept: true,
         };
         let topic = Topic {
@@ -162,18 +219,29 @@ mod tests {
             in_sync_replicas: vec![NodeId(1)],
             eligible_replicas: vec![NodeId(2)],
             last_known_replicas: vec![NodeId(3)],
+            intact_replicas: vec![NodeId(3)],
             min_isr: 2,
+            is_durable: true,
             lossy_epoch: Some(LeaderEpoch(3)),
         };
-        let pinned: [(Record, &[u8]); 6] = [
+        let settings = Settings {
+            overrides: topic.overrides.clone(),
+            controller_allows_unclean_election: true,
+            needs_sweep: false,
+        };
+        let pinned: [(Record, &[u8]); 7] = [
+            (Record::Settings(settings.into()), b"\x06\x01\x01k\x01v\x01\x00"),
             (Record::ClusterId(ClusterId(9)), &[0, 9]),
             (Record::NextProducerId(ProducerId(9)), &[1, 18]),
             (Record::GeneratedNodeId(DirectoryId(9), NodeId(1)), &[2, 9, 2]),
-            (Record::Broker(broker.into()), b"\x03\x02\x04\x03\x01\x04\x01\x01L\x01h\x05\x01\x01r\x06\x02\x01\x01\x01"),
+            (
+                Record::Broker(broker.into()),
+                b"\x03\x02\x04\x03\x01\x04\x01\x01L\x01h\x05\x01\x01r\x06\x00\x02\x01\x01\x01\x07\x00\x03\x01",
+            ),
             (Record::Topic(topic.into()), b"\x04\x07\x01t\x02\x01\x01k\x01v"),
             (
                 Record::Partition(PartitionId::new(TopicId(7), 0), partition.into()),
-                &[5, 7, 0, 3, 2, 4, 6, 1, 2, 8, 10, 1, 2, 1, 4, 1, 6, 2, 1, 6],
+                &[5, 7, 0, 3, 2, 4, 6, 1, 2, 8, 10, 1, 2, 1, 4, 1, 6, 1, 6, 2, 1, 1, 6],
             ),
         ];
         for (record, bytes) in pinned {

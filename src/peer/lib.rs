@@ -7,6 +7,7 @@ mod connection;
 mod handshake;
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::sync::OnceLock;
 
 use floodmark_host::{Address, Host, watch};
@@ -39,6 +40,22 @@ pub enum PeerError {
     Malformed(#[from] Malformed),
     #[error("{0}")]
     Refused(String),
+}
+
+impl PeerError {
+    /// Whether the machine is there, and nothing listens on the port.
+    pub fn is_connection_refused(&self) -> bool {
+        matches!(self, Self::Io(error) if error.kind() == ErrorKind::ConnectionRefused)
+    }
+
+    /// Whether the other end accepted the connection, and then closed or reset it.
+    pub fn is_hang_up(&self) -> bool {
+        match self {
+            Self::Io(error) => matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe),
+            Self::Frame(error) => !matches!(error, FrameError::BadSize { .. }),
+            Self::Malformed(_) | Self::Refused(_) => false,
+        }
+    }
 }
 
 impl Peers {

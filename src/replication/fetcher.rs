@@ -1,7 +1,8 @@
 //! The follower's end of its connection to one leader.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::convert::Infallible;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,16 +11,14 @@ use floodmark_host::{SocketWriter, Task};
 use floodmark_peer::{Lane, PeerError, message_frame};
 use floodmark_wire::{FrameReader, Malformed, NodeId, PartitionId, compact};
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use crate::protocol::{Answer, KEEPALIVE, Open, Outcome, Positions};
+use crate::protocol::{self, Answer, Open, Outcome, Statement, Statements};
 use crate::{ChangeSet, Replicas};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-const RETRY_PAUSE: Duration = Duration::from_secs(5);
-/// A connection that brings no reply for this long is given up.
-const PATIENCE: Duration = KEEPALIVE.saturating_mul(10);
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// Dropping this ends the task.
 pub struct Fetcher {
@@ -31,8 +30,18 @@ struct Fetching {
     replicas: Replicas,
     leader: NodeId,
     partitions: Mutex<BTreeSet<PartitionId>>,
-    /// Those whose position the leader has yet to hear.
-    moved: ChangeSet,
+    outbox: Arc<Outbox>,
+}
+
+/// The partitions of which the leader has something to hear.
+#[derive(Default)]
+pub struct Outbox {
+    /// They have a new position.
+    pub moved: ChangeSet,
+    /// They have met a demand.
+    pub progressed: ChangeSet,
+    /// They are in trouble, and wait to try again without holding up the others.
+    later: ChangeSet,
 }
 
 impl Fetcher {
@@ -41,7 +50,7 @@ impl Fetcher {
             replicas: replicas.clone(),
             leader,
             partitions: Mutex::default(),
-            moved: ChangeSet::default(),
+            outbox: Arc::default(),
         });
         Self { _task: replicas.shared.host.spawn(state.clone().run()), state }
     }
@@ -49,14 +58,14 @@ impl Fetcher {
     /// Starts following `partition`, or starts again in a new epoch.
     pub fn add(&self, partition: PartitionId) {
         self.state.partitions.lock().insert(partition);
-        self.state.moved.mark(partition);
+        self.state.outbox.moved.mark(partition);
     }
 
     /// Returns whether any partition is left.
     pub fn remove(&self, partition: PartitionId) -> bool {
         let mut partitions = self.state.partitions.lock();
         partitions.remove(&partition);
-        self.state.moved.mark(partition);
+        self.state.outbox.moved.mark(partition);
         !partitions.is_empty()
     }
 }
@@ -82,74 +91,90 @@ impl Fetching {
     }
 
     async fn converse(&self) -> Result<Infallible, PeerError> {
-        let shared = &self.replicas.shared;
-        let address = self
-            .replicas
-            .image()
-            .broker(self.leader)
-            .and_then(|broker| broker.endpoints.get(&shared.listener).cloned());
-        let address =
-            address.ok_or_else(|| PeerError::Refused(format!("it has no listener named {}", shared.listener)))?;
-        let dialled = timeout(2 * KEEPALIVE, shared.peers.dial(&address, Lane::Replication)).await;
-        let mut connection = dialled.map_err(std::io::Error::from)??;
+        let (shared, image) = (&self.replicas.shared, self.replicas.image());
+        let (config, listener) = (&shared.control.config, &shared.control.config.listeners.inter_broker);
+        let address = image.broker(self.leader).and_then(|broker| broker.endpoints.get(listener)).cloned();
+        let address = address.ok_or_else(|| PeerError::Refused(format!("it has no listener named {listener}")))?;
+        drop(image);
+        let dialled =
+            timeout(config.timers.session_timeout, shared.control.peers.dial(&address, Lane::Replication)).await;
+        let mut connection = dialled.map_err(io::Error::from)??;
         let (max_partition_bytes, max_reply_bytes) =
-            (shared.config.fetch_partition_bytes, shared.config.fetch_reply_bytes);
+            (config.replication.fetch_partition_bytes, config.replication.fetch_reply_bytes);
         connection.send(&Open { follower: shared.broker, max_partition_bytes, max_reply_bytes }).await?;
-        self.partitions.lock().iter().for_each(|&partition| self.moved.mark(partition));
+        self.partitions.lock().iter().for_each(|&partition| self.outbox.moved.mark(partition));
         // At the same time, or each side could be stuck writing to the other.
         tokio::select! {
             biased;
+            ended = self.make_statements(&mut *connection.writer) => ended,
             ended = self.take_answers(&mut connection.frames) => ended,
-            ended = self.state_positions(&mut *connection.writer) => ended,
         }
     }
 
-    async fn state_positions(&self, writer: &mut dyn SocketWriter) -> Result<Infallible, PeerError> {
+    async fn make_statements(&self, writer: &mut dyn SocketWriter) -> Result<Infallible, PeerError> {
+        let (Outbox { moved, progressed, later }, interval) =
+            (&*self.outbox, protocol::keepalive(self.replicas.shared.timers()));
+        let (mut keepalive, mut last_retry) = (Box::pin(sleep(interval)), Instant::now());
         loop {
-            self.moved.wait().await;
-            let position = |id| (id, self.replicas.get(id).and_then(|replica| replica.position(Some(self.leader))));
-            let positions: Positions = self.moved.take().into_iter().map(position).collect();
-            writer.send(message_frame(&positions).finish()).await?;
+            tokio::select! {
+                biased;
+                () = &mut keepalive => {
+                    keepalive.as_mut().reset(Instant::now() + interval);
+                    if last_retry.elapsed() >= RETRY_PAUSE {
+                        later.take().into_iter().for_each(|partition| moved.mark(partition));
+                        last_retry = Instant::now();
+                    }
+                }
+                () = moved.wait() => {}
+                () = progressed.wait() => {}
+            }
+            writer.send(message_frame(&self.statements()).finish()).await?;
         }
+    }
+
+    fn statements(&self) -> Statements {
+        let (moved, progressed) = (self.outbox.moved.take(), self.outbox.progressed.take());
+        let statement = |&id: &PartitionId| {
+            let replica = self.replicas.get(id);
+            let statement = replica.map_or(Statement::Withdraw, |replica| replica.statement(self.leader, &self.outbox));
+            match statement {
+                Statement::Fetch(position) if !moved.contains(&id) => return (id, Statement::Progress(position)),
+                Statement::CannotWrite(_) => self.outbox.later.mark(id),
+                _ => {}
+            }
+            (id, statement)
+        };
+        moved.union(&progressed).map(statement).collect()
     }
 
     async fn take_answers(&self, frames: &mut FrameReader) -> Result<Infallible, PeerError> {
-        let (shared, mut failed) = (&self.replicas.shared, VecDeque::new());
+        let shared = &self.replicas.shared;
         loop {
-            let mut frame = timeout(PATIENCE, frames.next()).await.map_err(std::io::Error::from)??;
+            let mut frame =
+                timeout(protocol::patience(shared.timers()), frames.next()).await.map_err(io::Error::from)??;
+            shared.contacts.lock().hear_leader();
             let (answers, used): (Vec<Answer>, _) = compact::decode_prefix(&frame)?;
             frame.advance(used);
-            for Answer { partition, position, outcome } in answers {
+            for Answer { partition, asked, outcome } in answers {
                 let replica = self.replicas.get(partition);
-                let has_moved = match outcome {
+                match outcome {
                     Outcome::Matches { record_bytes, .. } if record_bytes > frame.len() => {
                         return Err(Malformed::new("a reply is shorter than its records").into());
                     }
-                    Outcome::Matches { high_watermark, record_bytes } => {
+                    Outcome::Matches { notice, record_bytes } => {
                         let records = frame.split_to(record_bytes);
-                        replica.map_or(Ok(false), |replica| replica.copy(position, records, high_watermark))
+                        if replica.is_some_and(|replica| replica.copy(asked, records, notice).is_err()) {
+                            self.outbox.later.mark(partition);
+                        }
                     }
                     Outcome::Mismatch(mismatch) => {
                         if let Some(replica) = replica {
-                            shared.host.blocking(move || replica.reconcile(position, mismatch)).await;
+                            shared.host.blocking(move || replica.reconcile(asked, mismatch)).await;
                         }
                         // Even if this job had nothing to do: one from an earlier connection may have moved the replica.
-                        Ok(true)
-                    }
-                };
-                match has_moved {
-                    Ok(true) => self.moved.mark(partition),
-                    // Whatever moved the replica has had its new position stated.
-                    Ok(false) => {}
-                    // One partition's trouble must not hold up the others, so it alone waits to be asked for again.
-                    Err(problem) => {
-                        tracing::warn!("cannot copy from broker {}: {problem}", self.leader);
-                        failed.push_back((Instant::now() + RETRY_PAUSE, partition));
+                        self.outbox.moved.mark(partition);
                     }
                 }
-            }
-            while let Some((_, partition)) = failed.pop_front_if(|(retry, _)| *retry <= Instant::now()) {
-                self.moved.mark(partition);
             }
         }
     }

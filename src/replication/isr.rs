@@ -1,70 +1,95 @@
-//! The tasks that speak to the controller for a broker's replicas.
+//! The tasks that watch the clock and speak to the controller for a broker's replicas.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_controller::Link;
-use floodmark_metadata::decide::{AlterIsr, ReportLogs, awaits_log_comparison};
+use floodmark_metadata::decide::{AlterIsr, ForfeitLogs, MAX_PARTITIONS_PER_DECISION, ReportLogs};
+use floodmark_wire::ApiError;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::Replicas;
+use crate::leadership::Scene;
+use crate::{Replica, Replicas};
 
-/// The most partitions in one request, which keeps its decision within one batch.
-const MAX_PARTITIONS_PER_REQUEST: usize = 5000;
-const LONGEST_REVIEW_INTERVAL: Duration = Duration::from_millis(500);
 const REPORT_INTERVAL: Duration = Duration::from_millis(500);
 
-pub async fn review_lag(replicas: Replicas) {
-    let shared = &replicas.shared;
-    let interval = (shared.config.max_lag / 4).clamp(Duration::from_millis(1), LONGEST_REVIEW_INTERVAL);
+/// Looks at the leaderships that are unsettled, and at whether the whole broker is cut off.
+pub async fn review(replicas: Replicas) {
+    let (shared, timers) = (&replicas.shared, replicas.shared.timers());
+    let (limits, mut attention) = (shared.control.config.replication.lag, timers.attention(Instant::now()));
     loop {
-        shared.unsettled.wait().await;
-        let before = Instant::now();
-        sleep(interval).await;
-        // A leader that was itself paused has fetches waiting in its sockets, and reads those before it blames anyone.
-        if before.elapsed() < 2 * interval + LONGEST_REVIEW_INTERVAL {
-            replicas.take_marked(&shared.unsettled).iter().for_each(|replica| replica.review_lag(Instant::now()));
+        sleep((2 * timers.tick()).min(limits.silent / 4).max(Duration::from_millis(1))).await;
+        attention.tick(Instant::now());
+        let (contacts, image) = (shared.contacts.lock().clone(), replicas.image());
+        let outlook = shared.control.pulse.outlook().clone();
+        let scene = Scene {
+            attention,
+            limits,
+            session_timeout: timers.session_timeout,
+            heard: &contacts.followers,
+            is_active: &|id| image.active_broker(id).is_some(),
+            has_lost_controller: outlook.has_lost_controller,
+        };
+        replicas.take_marked(&shared.unsettled).iter().for_each(|replica| replica.review(&scene));
+
+        // With no partition that another broker could take over, there is nothing to send its clients away for.
+        let is_alone = outlook.is_alone
+            && attention.since(contacts.anyone) > timers.session_timeout * 3 / 2
+            && image.partitions().any(|(_, each)| each.replicas.len() > 1 && each.replicas.contains(&shared.broker.id));
+        let is_cut_off = is_alone || outlook.has_lost_controller && outlook.inactive.contains(&shared.broker);
+        match (shared.is_cut_off.send_if_different(is_cut_off), is_cut_off) {
+            (true, true) => tracing::warn!("this broker is cut off from the cluster, and turns its clients away"),
+            (true, false) => tracing::info!("this broker has found the cluster again"),
+            (false, _) => {}
         }
     }
 }
 
 /// A proposal that is lost here is marked again by the next review.
-pub async fn send_proposals(replicas: Replicas, link: Link) {
+pub async fn send_proposals(replicas: Replicas) -> Result<(), ApiError> {
     let shared = &replicas.shared;
     loop {
         shared.proposing.wait().await;
-        for some in replicas.take_marked(&shared.proposing).chunks(MAX_PARTITIONS_PER_REQUEST) {
+        for some in replicas.take_marked(&shared.proposing).chunks(MAX_PARTITIONS_PER_DECISION) {
             let proposals: Vec<_> =
                 some.iter().filter_map(|replica| Some((replica.id(), replica.proposal()?))).collect();
-            if !proposals.is_empty()
-                && let Err(error) = link.submit(AlterIsr { leader: shared.broker, proposals }).await
-            {
-                return shared.fatal.raise(error);
+            if !proposals.is_empty() {
+                shared.link.submit(AlterIsr { leader: shared.broker, proposals }).await?;
             }
         }
     }
 }
 
 /// Repeats each report until its partition has a leader, since a new controller has heard none.
-pub async fn report_logs(replicas: Replicas, link: Link) {
+pub async fn report_logs(replicas: Replicas) -> Result<(), ApiError> {
     let (shared, mut images) = (&replicas.shared, replicas.images());
     loop {
-        shared.to_report.wait().await;
+        shared.leaderless.wait().await;
         images.wait_until(|image| shared.broker.is_active(image)).await;
-        let report = |replica: &std::sync::Arc<crate::Replica>| {
-            let position = replica.position(None)?;
-            Some((replica.id(), position.leader_epoch, position.end))
-        };
-        let logs: Vec<_> = replicas.take_marked(&shared.to_report).iter().filter_map(report).collect();
-        for some in logs.chunks(MAX_PARTITIONS_PER_REQUEST) {
-            if let Err(error) = link.submit(ReportLogs { broker: shared.broker, logs: some.to_vec() }).await {
-                return shared.fatal.raise(error);
-            }
+        let marked = replicas.take_marked(&shared.leaderless);
+        let logs: Vec<_> = marked.iter().filter_map(|replica| replica.report()).collect();
+        for some in logs.chunks(MAX_PARTITIONS_PER_DECISION) {
+            shared.link.submit(ReportLogs { broker: shared.broker, logs: some.to_vec() }).await?;
         }
         let _ = timeout(REPORT_INTERVAL, images.next_change()).await;
         let image = replicas.image();
-        let still_waiting = logs
-            .iter()
-            .filter(|(id, ..)| image.partition(*id).is_some_and(|partition| awaits_log_comparison(partition)));
-        still_waiting.for_each(|(id, ..)| shared.to_report.mark(*id));
+        let is_waiting = |id: &_| image.partition(*id).is_some_and(|partition| partition.leader.is_none());
+        marked.iter().map(|replica| replica.id()).filter(is_waiting).for_each(|id| shared.leaderless.mark(id));
+    }
+}
+
+/// A damaged replica is cut only once the controller has agreed that it cannot be elected.
+pub async fn repair(replicas: Replicas) -> Result<(), ApiError> {
+    let shared = &replicas.shared;
+    loop {
+        shared.damaged.wait().await;
+        for some in replicas.take_marked(&shared.damaged).chunks(MAX_PARTITIONS_PER_DECISION) {
+            let claim = |replica: &Arc<Replica>| Some((replica.id(), replica.damage()?.is_usable));
+            let logs = some.iter().filter_map(claim).collect();
+            let (forfeited, version) = shared.link.submit(ForfeitLogs { broker: shared.broker, logs }).await?;
+            replicas.images().wait_until(|image| image.version >= version).await;
+            for replica in forfeited.into_iter().filter_map(|id| replicas.get(id)) {
+                shared.host.blocking(move || replica.cut_damage()).await;
+            }
+        }
     }
 }

@@ -5,6 +5,8 @@
 //! requests, or of what the records mean.
 
 mod change_set;
+mod confirm;
+mod contacts;
 mod fetcher;
 mod isr;
 mod leadership;
@@ -16,5 +18,5 @@ mod session;
 mod upkeep;
 
 pub use change_set::ChangeSet;
-pub use replica::{Appended, Commit, Consumed, FetchFrom, OffsetQuery, Replica, WriteTerms};
+pub use replica::{Appended, Commit, Consumed, Event, FetchFrom, OffsetQuery, Replica, WriteTerms};
 pub use replicas::{Replicas, ReplicasOptions, Running};

@@ -7,12 +7,20 @@
 
 use std::time::Duration;
 
+use floodmark_config::Timers;
 use floodmark_metadata::decide::BrokerLife;
 use floodmark_wire::{EpochEnd, LeaderEpoch, Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
-/// A leader with nothing to say sends an empty reply this often, so that silence means a dead connection.
-pub const KEEPALIVE: Duration = Duration::from_secs(1);
+/// Each side sends a message this often, even an empty one, so that silence means trouble.
+pub fn keepalive(timers: Timers) -> Duration {
+    timers.session_timeout / 4
+}
+
+/// A connection that brings nothing for this long is given up.
+pub fn patience(timers: Timers) -> Duration {
+    2 * timers.longest_silence
+}
 
 /// The follower's first message.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -22,39 +30,70 @@ pub struct Open {
     pub max_reply_bytes: usize,
 }
 
-/// Each of the follower's later messages. `None` withdraws a position.
-pub type Positions = Vec<(PartitionId, Option<Position>)>;
+/// Each of the follower's later messages.
+pub type Statements = Vec<(PartitionId, Statement)>;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Statement {
+    Fetch(Position),
+    /// It has met a demand. The position that it last asked to have answered still stands.
+    Progress(Position),
+    Withdraw,
+    /// Withdraws, and asks not to be waited for.
+    CannotWrite(LeaderEpoch),
+}
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Position {
     pub leader_epoch: LeaderEpoch,
     pub end: EpochEnd,
+    pub durable_end: Offset,
     pub high_watermark: Offset,
+    /// The last that it has heard in this epoch.
+    pub demands: Demands,
+    /// The last answer was corrupt, so the leader should check its own copy.
+    pub doubts_leader: bool,
+}
+
+/// What a leader wants of its followers besides copying. Both only grow within an epoch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Demands {
+    pub sync_through: Offset,
+    /// A follower that repeats this number was still in the leader's epoch after it was called.
+    pub roll_call: u64,
 }
 
 /// A reply is a list of these, followed in the same frame by the records of each.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Answer {
     pub partition: PartitionId,
-    /// The position that this answers. It is void if the follower has moved since.
-    pub position: Position,
+    /// Those of the position that this answers. It is void if the follower has moved since.
+    pub asked: (LeaderEpoch, EpochEnd),
     pub outcome: Outcome,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Outcome {
-    /// With no records this only brings the high watermark, and the position stands.
+    /// With no records this only brings the notice, and the position stands.
     Matches {
-        high_watermark: Offset,
+        notice: Notice,
         record_bytes: usize,
     },
     Mismatch(Mismatch),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Notice {
+    pub high_watermark: Offset,
+    pub demands: Demands,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Mismatch {
     /// The leader's largest epoch not above the follower's last, and where it ends (KIP-595).
     Diverges(EpochEnd),
-    /// The follower's log ends before the leader's begins.
+    /// Nothing that the follower holds can be continued from, so it begins again where the leader's log does.
     StartsAt(Offset),
+    /// The follower's last epoch predates the leader's history, so it can trust only what it knows to be committed.
+    Unplaced,
 }

@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use floodmark_config::{NodeConfig, ReplicationConfig};
+use floodmark_config::Timers;
 use floodmark_controller::{Control, Link};
-use floodmark_host::{DiskResult, Fatal, Host, Task, watch};
+use floodmark_host::{Bug, DiskResult, Host, Task, watch};
 use floodmark_metadata::Image;
 use floodmark_metadata::decide::BrokerLife;
-use floodmark_peer::Peers;
 use floodmark_storage::{Log, LogStore};
-use floodmark_wire::{Offset, PartitionId};
-use parking_lot::RwLock;
+use floodmark_wire::{ApiError, Offset, PartitionId};
+use parking_lot::{Mutex, RwLock};
 
+use crate::contacts::Contacts;
 use crate::roles::Roles;
 use crate::{ChangeSet, Replica, isr, upkeep};
 
@@ -25,24 +25,26 @@ pub struct Replicas {
 
 /// What each replica needs of its broker.
 pub(crate) struct Shared {
+    /// Spawns onto the data plane.
     pub host: Host,
     pub broker: BrokerLife,
-    pub config: ReplicationConfig,
-    /// The name of the listener on which leaders are dialled.
-    pub listener: String,
+    pub control: Control,
+    pub link: Link,
     pub store: Arc<LogStore>,
-    pub peers: Arc<Peers>,
-    pub fatal: Fatal,
     /// The newest image that the replicas have taken their roles from.
     pub image: watch::Sender<Arc<Image>>,
+    pub contacts: Mutex<Contacts>,
+    pub is_cut_off: watch::Sender<bool>,
+    /// From a failed write until the disk takes one again.
+    pub lacks_room: watch::Sender<bool>,
     /// Replicas with something to sync or to checkpoint.
     pub unsaved: ChangeSet,
     /// Leaders with a follower behind, or a proposal outstanding.
     pub unsettled: ChangeSet,
     /// Leaders with a proposal to send now.
     pub proposing: ChangeSet,
-    /// Replicas whose partition will have no leader until the logs have been compared.
-    pub to_report: ChangeSet,
+    pub leaderless: ChangeSet,
+    pub damaged: ChangeSet,
 }
 
 pub struct ReplicasOptions {
@@ -61,41 +63,46 @@ pub struct ReplicasOptions {
 /// The tasks behind [`Replicas`].
 pub struct Running {
     replicas: Replicas,
-    tasks: [Task; 4],
+    tasks: [Task; 6],
     upkeep: upkeep::Upkeep,
 }
 
 impl Replicas {
     pub async fn start(options: ReplicasOptions) -> DiskResult<(Self, Running)> {
-        let ReplicasOptions { host, control, link, broker, store, logs } = options;
-        let NodeConfig { replication, listeners, .. } = &*control.config;
+        let ReplicasOptions { host, control, link, broker, store, mut logs } = options;
+        if host.planted().has(Bug::CutsToHighWatermarkAtStart) {
+            logs.iter_mut().try_for_each(|(log, high_watermark)| log.truncate(*high_watermark, 0))?;
+        }
         let (image, updates) = control.feed.updates();
         let shared = Arc::new(Shared {
             host: host.clone(),
             broker,
-            config: *replication,
-            listener: listeners.inter_broker.clone(),
+            control,
+            link,
             store,
-            peers: control.peers,
-            fatal: control.fatal,
             image: watch::Sender::new(image.clone()),
+            contacts: Mutex::new(Contacts::new()),
+            is_cut_off: watch::Sender::new(false),
+            lacks_room: watch::Sender::new(false),
             unsaved: ChangeSet::default(),
             unsettled: ChangeSet::default(),
             proposing: ChangeSet::default(),
-            to_report: ChangeSet::default(),
+            leaderless: ChangeSet::default(),
+            damaged: ChangeSet::default(),
         });
-        let replica = |(log, high_watermark): (Log, Offset)| {
-            (log.name().id, Arc::new(Replica::new(shared.clone(), log, high_watermark)))
-        };
+        let replica =
+            |(log, high_watermark): (Log, Offset)| (log.name().id, Replica::new(shared.clone(), log, high_watermark));
         let replicas = Self { table: Arc::new(RwLock::new(logs.into_iter().map(replica).collect())), shared };
 
-        let mut roles = Roles::new(&replicas, control.config);
+        let mut roles = Roles::new(&replicas);
         roles.apply(image, None).await?;
         let tasks = [
             host.spawn(roles.follow(updates)),
-            host.spawn(isr::review_lag(replicas.clone())),
-            host.spawn(isr::send_proposals(replicas.clone(), link.clone())),
-            host.spawn(isr::report_logs(replicas.clone(), link)),
+            host.spawn(isr::review(replicas.clone())),
+            host.spawn(upkeep::watch_for_room(replicas.shared.clone())),
+            replicas.spawn_until_refused(isr::send_proposals(replicas.clone())),
+            replicas.spawn_until_refused(isr::report_logs(replicas.clone())),
+            replicas.spawn_until_refused(isr::repair(replicas.clone())),
         ];
         Ok((replicas.clone(), Running { tasks, upkeep: upkeep::Upkeep::start(&replicas), replicas }))
     }
@@ -113,12 +120,29 @@ impl Replicas {
         self.shared.image.subscribe()
     }
 
+    /// Whether the cluster has gone on without this broker, so that all it could tell a client is stale.
+    pub fn is_cut_off(&self) -> watch::Receiver<bool> {
+        self.shared.is_cut_off.subscribe()
+    }
+
+    /// The controller refuses only a broker whose id another process has taken.
+    fn spawn_until_refused(&self, task: impl Future<Output = Result<(), ApiError>> + Send + 'static) -> Task {
+        let fatal = self.shared.control.fatal.clone();
+        self.shared.host.spawn(async move { task.await.unwrap_or_else(|refusal| fatal.raise(refusal)) })
+    }
+
     pub(crate) fn all(&self) -> Vec<Arc<Replica>> {
         self.table.read().values().cloned().collect()
     }
 
     pub(crate) fn take_marked(&self, marked: &ChangeSet) -> Vec<Arc<Replica>> {
         marked.take().into_iter().filter_map(|id| self.get(id)).collect()
+    }
+}
+
+impl Shared {
+    pub fn timers(&self) -> Timers {
+        self.control.config.timers
     }
 }
 

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use floodmark_config::{NodeConfig, TopicConfig};
+use floodmark_config::{Overrides, Sources, TopicConfig};
 use floodmark_controller::Update;
 use floodmark_host::DiskResult;
-use floodmark_metadata::decide::awaits_log_comparison;
-use floodmark_metadata::{BrokerState, Change, Image, Partition, Record, Topic};
+
+use floodmark_metadata::{BrokerState, Change, Image, Partition, Record, Topic, is_internal_topic};
 use floodmark_storage::LogName;
 use floodmark_wire::{LeaderEpoch, NodeId, Offset, PartitionId, TopicId};
 use tokio::sync::mpsc;
@@ -17,21 +17,21 @@ use crate::{Replica, Replicas};
 
 pub struct Roles {
     replicas: Replicas,
-    config: Arc<NodeConfig>,
     /// Shared by every topic that overrides nothing.
     default_topic_config: Arc<TopicConfig>,
+    /// Wherever they are held.
+    durable_topics: BTreeSet<TopicId>,
     fetchers: BTreeMap<NodeId, Fetcher>,
     /// Whom each follower fetches from, and in which epoch.
     leaders: BTreeMap<PartitionId, (NodeId, LeaderEpoch)>,
 }
 
 impl Roles {
-    pub fn new(replicas: &Replicas, config: Arc<NodeConfig>) -> Self {
-        let default_topic_config = Arc::new(TopicConfig::new(&config.values, &BTreeMap::new()));
+    pub fn new(replicas: &Replicas) -> Self {
         Self {
             replicas: replicas.clone(),
-            config,
-            default_topic_config,
+            default_topic_config: Arc::default(),
+            durable_topics: BTreeSet::new(),
             fetchers: BTreeMap::new(),
             leaders: BTreeMap::new(),
         }
@@ -40,14 +40,20 @@ impl Roles {
     pub async fn follow(mut self, mut updates: mpsc::UnboundedReceiver<Update>) {
         while let Some(Update { image, changes }) = updates.recv().await {
             if let Err(error) = self.apply(image, changes.as_deref()).await {
-                return self.replicas.shared.fatal.raise(error);
+                return self.replicas.shared.control.fatal.raise(error);
             }
         }
     }
 
     /// With `changes`, this costs what they do. Without, everything is looked at.
     pub async fn apply(&mut self, image: Arc<Image>, changes: Option<&[Change]>) -> DiskResult<()> {
-        let (shared, touched) = (self.replicas.shared.clone(), self.touched(&image, changes));
+        let shared = self.replicas.shared.clone();
+        let _job = shared.control.vitals.begin("a change of roles");
+        let changes = changes.filter(|changes| !self.changes_defaults(&image, changes));
+        if changes.is_none() {
+            self.read_defaults(&image);
+        }
+        let touched = self.touched(&image, changes);
         let ours = |id: PartitionId| {
             let partition = image.partition(id).filter(|partition| partition.replicas.contains(&shared.broker.id))?;
             Some((image.topic(id.topic)?, partition))
@@ -63,15 +69,16 @@ impl Roles {
 
         let mut configs: BTreeMap<TopicId, Arc<TopicConfig>> = BTreeMap::new();
         for (id, (topic, partition)) in touched.iter().filter_map(|&id| Some((id, ours(id)?))) {
-            let config = configs.entry(topic.id).or_insert_with(|| self.topic_config(topic)).clone();
+            let config = configs.entry(topic.id).or_insert_with(|| self.topic_config(&image, topic)).clone();
             self.find_or_create(id, topic, &config).assume(partition, config, &image);
             self.set_leader(id, leader_to_follow(partition, shared.broker.id));
-            if awaits_log_comparison(partition) {
-                shared.to_report.mark(id);
+            if partition.leader.is_none() {
+                shared.leaderless.mark(id);
             }
         }
 
         shared.image.send(image.clone());
+        shared.control.vitals.note_applied(image.version);
         let activates = |change: &Change| matches!(change, Change::Put(Record::Broker(broker)) if broker.state == BrokerState::Active);
         if changes.is_none_or(|changes| changes.iter().any(activates)) {
             self.replicas.all().iter().for_each(|replica| replica.review_isr(&image));
@@ -98,18 +105,53 @@ impl Roles {
         touched
     }
 
-    fn topic_config(&self, topic: &Topic) -> Arc<TopicConfig> {
+    /// Follows which topics are durable, and returns whether replicas that `changes` do not name may be affected.
+    fn changes_defaults(&mut self, image: &Image, changes: &[Change]) -> bool {
+        let had_durable_topics = !self.durable_topics.is_empty();
+        for change in changes {
+            let (id, is_durable) = match change {
+                Change::Put(Record::Settings(_)) => return true,
+                Change::Put(Record::Topic(topic)) => (topic.id, self.is_durable(image, topic)),
+                Change::RemoveTopic(id) => (*id, false),
+                Change::Put(_) => continue,
+            };
+            self.durable_topics.remove(&id);
+            self.durable_topics.extend(is_durable.then_some(id));
+        }
+        had_durable_topics == self.durable_topics.is_empty()
+    }
+
+    fn read_defaults(&mut self, image: &Image) {
+        self.default_topic_config = Arc::new(self.resolve(image, &Overrides::new()));
+        self.durable_topics =
+            image.topics().filter(|topic| self.is_durable(image, topic)).map(|topic| topic.id).collect();
+    }
+
+    fn is_durable(&self, image: &Image, topic: &Topic) -> bool {
+        !is_internal_topic(&topic.name) && self.topic_config(image, topic).is_durable()
+    }
+
+    fn topic_config(&self, image: &Image, topic: &Topic) -> Arc<TopicConfig> {
+        // After a power loss, a group's offsets must not be older than what it was told that it had committed.
+        if is_internal_topic(&topic.name) && !self.durable_topics.is_empty() {
+            return Arc::new(TopicConfig { flush_messages: 1, ..self.resolve(image, &topic.overrides) });
+        }
         match topic.overrides.is_empty() {
             true => self.default_topic_config.clone(),
-            false => Arc::new(TopicConfig::new(&self.config.values, &topic.overrides)),
+            false => Arc::new(self.resolve(image, &topic.overrides)),
         }
+    }
+
+    fn resolve(&self, image: &Image, topic: &Overrides) -> TopicConfig {
+        let node = &self.replicas.shared.control.config.values;
+        TopicConfig::new(Sources { topic, cluster: &image.settings.overrides, node })
     }
 
     fn find_or_create(&self, id: PartitionId, topic: &Topic, config: &Arc<TopicConfig>) -> Arc<Replica> {
         let shared = &self.replicas.shared;
         let create = || {
             let log = shared.store.create(LogName { id, topic: topic.name.clone() }, config.clone());
-            Arc::new(Replica::new(shared.clone(), log, Offset(0)))
+            Replica::new(shared.clone(), log, Offset(0))
         };
         self.replicas.table.write().entry(id).or_insert_with(create).clone()
     }

@@ -2,25 +2,28 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::convert::Infallible;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_host::Payload;
+use floodmark_host::{Payload, SocketWriter};
 use floodmark_peer::{Connection, PeerError, message_frame};
-use floodmark_wire::PartitionId;
-use tokio::time::{Instant, sleep};
+use floodmark_wire::{PartitionId, compact};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, timeout};
 
-use crate::protocol::{Answer, KEEPALIVE, Open, Outcome, Position, Positions};
+use crate::protocol::{self, Answer, Notice, Open, Outcome, Position, Statement, Statements};
 use crate::replica::Served;
 use crate::{ChangeSet, Replicas};
 
 /// A new high watermark waits this long for records to travel with, before it is sent by itself.
 const HIGH_WATERMARK_LINGER: Duration = Duration::from_millis(20);
+const MAX_QUEUED_MESSAGES: usize = 256;
 
 /// How a replica reaches the session of a follower that is parked on it.
 #[derive(Default)]
 pub struct Wakers {
-    /// There are new records, or a new role.
+    /// There are new records, new demands, or a new role.
     pub changed: ChangeSet,
     /// There is only a new high watermark.
     pub committed: ChangeSet,
@@ -30,8 +33,7 @@ struct Session<'a> {
     replicas: &'a Replicas,
     open: Open,
     wakers: Arc<Wakers>,
-    /// The positions that have not been answered.
-    positions: BTreeMap<PartitionId, Position>,
+    standing: BTreeMap<PartitionId, Standing>,
     /// Those to look at, oldest first so that none is starved.
     due: VecDeque<PartitionId>,
     /// Those that this broker does not lead in the follower's epoch, to be looked at again when the metadata changes.
@@ -40,64 +42,103 @@ struct Session<'a> {
     failed: Vec<PartitionId>,
 }
 
+/// A position that has not been answered, and the last notice that the follower has had or been sent.
+struct Standing {
+    position: Position,
+    told: Notice,
+}
+
 impl Replicas {
     /// Serves a follower until its connection fails.
     pub async fn serve_follower(&self, mut connection: Connection) -> Result<Infallible, PeerError> {
-        let mut images = self.images();
-        let mut session = Session {
+        let patience = protocol::patience(self.shared.timers());
+        let open: Open = timeout(patience, connection.receive()).await.map_err(io::Error::from)??;
+        let (queue, queued) = mpsc::channel(MAX_QUEUED_MESSAGES);
+        // Apart from the answering, so that a long read or send on this side is not taken for the follower's silence.
+        let listen = async {
+            loop {
+                let frame = timeout(patience, connection.frames.next()).await.map_err(io::Error::from)??;
+                if self.image().broker(open.follower.id).is_some() {
+                    self.shared.contacts.lock().hear_follower(open.follower.id);
+                }
+                drop(queue.send(compact::decode(&frame)?).await);
+            }
+        };
+        let session = Session {
             replicas: self,
-            open: connection.receive().await?,
+            open,
             wakers: Arc::default(),
-            positions: BTreeMap::new(),
+            standing: BTreeMap::new(),
             due: VecDeque::new(),
             unplaced: BTreeSet::new(),
             failed: Vec::new(),
         };
-        let wakers = session.wakers.clone();
-        let (mut keepalive, mut linger) = (Box::pin(sleep(KEEPALIVE)), Box::pin(sleep(Duration::ZERO)));
+        tokio::select! {
+            biased;
+            ended = listen => ended,
+            ended = session.run(queued, &mut *connection.writer) => ended,
+        }
+    }
+}
+
+impl Session<'_> {
+    async fn run(
+        mut self,
+        mut queued: mpsc::Receiver<Statements>,
+        writer: &mut dyn SocketWriter,
+    ) -> Result<Infallible, PeerError> {
+        let (wakers, mut images) = (self.wakers.clone(), self.replicas.images());
+        let interval = protocol::keepalive(self.replicas.shared.timers());
+        let (mut keepalive, mut linger) = (Box::pin(sleep(interval)), Box::pin(sleep(Duration::ZERO)));
         let mut is_lingering = false;
         loop {
             let (mut must_reply, mut must_tell) = (false, false);
             tokio::select! {
                 biased;
                 () = &mut keepalive => {
-                    keepalive.as_mut().reset(Instant::now() + KEEPALIVE);
-                    session.due.extend(session.failed.drain(..));
+                    keepalive.as_mut().reset(Instant::now() + interval);
+                    self.due.extend(self.failed.drain(..));
                     must_reply = true;
                 }
                 () = &mut linger, if is_lingering => {
-                    session.due.extend(wakers.committed.take());
+                    self.due.extend(wakers.committed.take());
                     (is_lingering, must_tell) = (false, true);
                 }
-                () = images.next_change() => session.due.extend(std::mem::take(&mut session.unplaced)),
+                () = images.next_change() => self.due.extend(std::mem::take(&mut self.unplaced)),
                 () = wakers.committed.wait(), if !is_lingering => {
                     linger.as_mut().reset(Instant::now() + HIGH_WATERMARK_LINGER);
                     is_lingering = true;
                 }
-                positions = connection.receive() => session.take_positions(positions?),
+                Some(statements) = queued.recv() => self.take(statements),
                 () = wakers.changed.wait() => {}
-                () = std::future::ready(()), if !session.due.is_empty() => {}
+                () = std::future::ready(()), if !self.due.is_empty() => {}
             }
-            session.due.extend(wakers.changed.take());
-            let (answers, records) = session.answer_due(must_tell).await;
+            self.due.extend(wakers.changed.take());
+            let (answers, records) = self.answer_due(must_tell).await;
             if must_reply || !answers.is_empty() {
                 let mut frame = message_frame(&answers);
                 frame.splice(records);
-                connection.writer.send(frame.finish()).await?;
+                writer.send(frame.finish()).await?;
             }
         }
     }
-}
 
-impl Session<'_> {
-    fn take_positions(&mut self, positions: Positions) {
-        for (id, position) in positions {
-            match position {
-                Some(position) => {
-                    self.positions.insert(id, position);
+    fn take(&mut self, statements: Statements) {
+        let follower = self.open.follower;
+        for (id, statement) in statements {
+            match statement {
+                Statement::Fetch(position @ Position { high_watermark, demands, .. }) => {
+                    self.standing.insert(id, Standing { position, told: Notice { high_watermark, demands } });
                     self.due.push_back(id);
                 }
-                None => drop(self.positions.remove(&id)),
+                Statement::Progress(position) => {
+                    self.replicas.get(id).inspect(|replica| replica.hear(follower, position));
+                }
+                Statement::Withdraw => drop(self.standing.remove(&id)),
+                Statement::CannotWrite(epoch) => {
+                    self.standing.remove(&id);
+                    self.replicas.get(id).inspect(|replica| replica.note_cannot_write(follower.id, epoch));
+                }
             }
         }
     }
@@ -109,29 +150,33 @@ impl Session<'_> {
         while records.len() < max_reply_bytes.max(1)
             && let Some(partition) = self.due.pop_front()
         {
-            let Some(position) = self.positions.get_mut(&partition) else { continue };
-            let mut answer = |position, outcome| answers.push(Answer { partition, position, outcome });
+            let Some(Standing { position, told }) = self.standing.get_mut(&partition) else { continue };
+            let asked = (position.leader_epoch, position.end);
+            let mut answer = |outcome| answers.push(Answer { partition, asked, outcome });
             let Some(replica) = self.replicas.get(partition) else {
                 self.unplaced.insert(partition);
                 continue;
             };
             match replica.serve(follower, *position, max_partition_bytes, &self.wakers) {
                 Served::NotLeading => drop(self.unplaced.insert(partition)),
-                Served::Parked { high_watermark } if high_watermark <= position.high_watermark => {}
-                Served::Parked { high_watermark } if must_tell => {
-                    position.high_watermark = high_watermark;
-                    answer(*position, Outcome::Matches { high_watermark, record_bytes: 0 });
+                Served::Parked(notice) => {
+                    let has_committed = notice.high_watermark > told.high_watermark;
+                    if notice.demands != told.demands || has_committed && must_tell {
+                        *told = notice;
+                        answer(Outcome::Matches { notice, record_bytes: 0 });
+                    } else if has_committed {
+                        self.wakers.committed.mark(partition);
+                    }
                 }
-                Served::Parked { .. } => self.wakers.committed.mark(partition),
                 Served::Mismatch(mismatch) => {
-                    answer(*position, Outcome::Mismatch(mismatch));
-                    self.positions.remove(&partition);
+                    answer(Outcome::Mismatch(mismatch));
+                    self.standing.remove(&partition);
                 }
-                Served::Records { high_watermark, read } => match replica.finish_read(read).await {
+                Served::Records(notice, read) => match replica.finish_read(read).await {
                     Ok(fetched) if !fetched.records.is_empty() => {
-                        answer(*position, Outcome::Matches { high_watermark, record_bytes: fetched.records.len() });
+                        answer(Outcome::Matches { notice, record_bytes: fetched.records.len() });
                         records.append(fetched.records);
-                        self.positions.remove(&partition);
+                        self.standing.remove(&partition);
                     }
                     _ => self.failed.push(partition),
                 },

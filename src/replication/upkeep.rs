@@ -4,57 +4,58 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_host::{DiskResult, Task};
-use futures_util::{StreamExt, TryStreamExt, stream};
+use floodmark_storage::Depth;
+use futures_util::{FutureExt, StreamExt, stream};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
 use crate::replicas::Shared;
 use crate::{Replica, Replicas};
 
-const SYNC_INTERVAL: Duration = Duration::from_secs(5);
+pub const SYNC_INTERVAL: Duration = Duration::from_secs(5);
 const CONCURRENT_SYNCS: usize = 4;
 
 pub struct Upkeep {
     shared: Arc<Shared>,
     stop: oneshot::Sender<()>,
-    task: Task<DiskResult<()>>,
+    task: Task,
 }
 
 impl Upkeep {
     pub fn start(replicas: &Replicas) -> Self {
         let (shared, replicas, (stop, stopped)) = (replicas.shared.clone(), replicas.clone(), oneshot::channel());
-        // A failed sync is final: the kernel may have dropped the pages, so the node stops without its clean mark.
-        let task = shared.host.spawn(async move {
-            run(&replicas, stopped).await.inspect_err(|error| replicas.shared.fatal.raise(error))
-        });
+        let task = shared.host.spawn(run(replicas, stopped));
         Self { shared, stop, task }
     }
 
-    /// Syncs `replicas`, which are retired, for the last time. A round that is under way must succeed first.
+    /// Syncs `replicas`, which are retired, for the last time. A round that is under way ends first.
     pub async fn finish(self, replicas: Vec<Arc<Replica>>) -> DiskResult<()> {
         let Self { shared, stop, task } = self;
         drop(stop);
-        task.await?;
-        sync_all(&shared, replicas, true).await?;
-        // A sync that failed elsewhere may since have been repeated with success, and that proves nothing.
-        if shared.fatal.reason().is_some() {
+        task.await;
+        let synced = sync_all(&shared, replicas, Depth::Closing).await;
+        if shared.control.fatal.reason().is_some() {
             return Ok(());
         }
         let (store, epoch) = (shared.store.clone(), shared.broker.epoch);
-        shared.host.blocking(move || store.mark_clean_stop(epoch)).await
+        match shared.host.blocking(move || synced.and_then(|()| store.mark_clean_stop(epoch))).await {
+            Err(error) if error.is_full() => tracing::warn!("the next start will check the logs: {error}"),
+            marked => marked?,
+        }
+        Ok(())
     }
 }
 
-async fn run(replicas: &Replicas, mut stopped: oneshot::Receiver<()>) -> DiskResult<()> {
-    let (shared, checkpoint_interval) = (&replicas.shared, replicas.shared.config.checkpoint_interval);
-    let mut last_checkpoint = Instant::now();
+async fn run(replicas: Replicas, mut stopped: oneshot::Receiver<()>) {
+    let (shared, mut last_checkpoint) = (&replicas.shared, Instant::now());
+    let (checkpoint_interval, mut was_failing) = (shared.control.config.replication.checkpoint_interval, false);
     loop {
         tokio::select! {
             biased;
-            _ = &mut stopped => return Ok(()),
+            _ = &mut stopped => return,
             () = sleep(SYNC_INTERVAL.min(checkpoint_interval)) => {}
         }
-        sync_all(shared, replicas.take_marked(&shared.unsaved), false).await?;
+        let synced = sync_all(shared, replicas.take_marked(&shared.unsaved), Depth::Everything).await;
         let is_checkpoint_due = last_checkpoint.elapsed() >= checkpoint_interval;
         if is_checkpoint_due {
             last_checkpoint = Instant::now();
@@ -66,14 +67,37 @@ async fn run(replicas: &Replicas, mut stopped: oneshot::Receiver<()>) -> DiskRes
             if is_checkpoint_due { store.save_checkpoints() } else { Ok(()) }
         };
         // An old checkpoint is safe, and only makes a recovery longer.
-        if let Err(error) = shared.host.blocking(tidy).await {
+        let outcome = shared.host.blocking(tidy).await.and(synced);
+        if let (false, Err(error)) = (std::mem::replace(&mut was_failing, outcome.is_err()), outcome) {
             tracing::warn!("{error}");
         }
     }
 }
 
-async fn sync_all(shared: &Shared, replicas: Vec<Arc<Replica>>, closing: bool) -> DiskResult<()> {
-    let host = shared.host.clone();
-    let syncs = stream::iter(replicas).map(move |replica| host.blocking(move || replica.sync(closing)));
-    syncs.buffer_unordered(CONCURRENT_SYNCS).boxed().try_collect().await
+/// One log's failure does not keep the others from their turn.
+async fn sync_all(shared: &Shared, replicas: Vec<Arc<Replica>>, depth: Depth) -> DiskResult<()> {
+    let (host, vitals) = (shared.host.clone(), shared.control.vitals.clone());
+let syncs = stream::iter(replicas).map(move |replica| {
+ let job = vitals.begin("a sync");
+ host.blocking(move || replica.sync(depth)).inspect(|_| drop(job))
+});
+    syncs.buffer_unordered(CONCURRENT_SYNCS).boxed().fold(Ok(()), async |first, next| first.and(next)).await
+}
+
+/// Lets the replicas that could not write try again, once there is reason to think that they can.
+pub async fn watch_for_room(shared: Arc<Shared>) {
+    let mut lacks_room = shared.lacks_room.subscribe();
+    loop {
+        lacks_room.wait_until(|&lacks_room| lacks_room).await;
+        sleep(shared.timers().session_timeout).await;
+        let store = shared.store.clone();
+        let probe = move || {
+            store.close_files();
+            store.empty_trash().is_ok() && store.has_room()
+        };
+        if shared.host.blocking(probe).await {
+            tracing::info!("the disk takes writes again");
+            shared.lacks_room.send(false);
+        }
+    }
 }

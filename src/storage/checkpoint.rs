@@ -44,6 +44,11 @@ pub(crate) fn save(disk: &(dyn Disk + 'static), directory: &Path, checkpoints: &
     disk.replace(&directory.join(HIGH_WATERMARKS), render(checkpoints.iter().map(high_watermark)).as_bytes())
 }
 
+pub(crate) fn discard(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<()> {
+    let path = directory.join(RECOVERY_POINTS);
+    disk.discard(&path).and_then(|()| disk.sync_parent(&path))
+}
+
 /// `None` if the file is missing or unreadable; every log is then checked from its start.
 pub(crate) fn load(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<Option<Checkpoints>> {
     let entry = |[topic, id, index, synced_end, high_watermark]: [&str; 5]| {

@@ -3,6 +3,8 @@
 //! Only epochs that have a batch are listed, so the history is a function of the log: a leader change writes nothing,
 //! and a lost file can be rebuilt from batch headers. A leader adds its own, possibly empty, epoch when it answers.
 
+use std::sync::Arc;
+
 use floodmark_wire::{EpochEnd, LeaderEpoch, Offset};
 
 use crate::checkpoint;
@@ -11,7 +13,8 @@ pub(crate) const FILE_NAME: &str = "leader-epoch-checkpoint";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Epochs {
-    starts: Vec<(LeaderEpoch, Offset)>,
+    /// Shared with the reads that are under way.
+    starts: Arc<Vec<(LeaderEpoch, Offset)>>,
     /// Whether the file is behind.
     pub changed: bool,
 }
@@ -23,7 +26,7 @@ impl Epochs {
 
     pub fn observe(&mut self, epoch: LeaderEpoch, base_offset: Offset) {
         if self.last() < Some(epoch) {
-            self.starts.push((epoch, base_offset));
+            Arc::make_mut(&mut self.starts).push((epoch, base_offset));
             self.changed = true;
         }
     }
@@ -31,7 +34,7 @@ impl Epochs {
     pub fn truncate(&mut self, end_offset: Offset) {
         let kept = self.starts.partition_point(|&(_, start)| start < end_offset);
         self.changed |= kept < self.starts.len();
-        self.starts.truncate(kept);
+        Arc::make_mut(&mut self.starts).truncate(kept);
     }
 
     /// The largest epoch not above `epoch`, and where it ends.
@@ -54,6 +57,8 @@ impl Epochs {
     pub fn parse(content: &[u8]) -> Option<Self> {
         let entry = |[epoch, start]: [&str; 2]| Some((LeaderEpoch(epoch.parse().ok()?), Offset(start.parse().ok()?)));
         let starts = checkpoint::parse(content, entry)?;
-        starts.is_sorted_by(|one, next| one.0 < next.0 && one.1 < next.1).then_some(Self { starts, changed: false })
+        starts
+            .is_sorted_by(|one, next| one.0 < next.0 && one.1 < next.1)
+            .then_some(Self { starts: starts.into(), changed: false })
     }
 }

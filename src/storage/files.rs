@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
-use std::ops::Range;
+
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
@@ -11,8 +11,6 @@ use floodmark_host::{Disk, DiskResult, File, IoContext, OpenMode};
 use parking_lot::Mutex;
 
 const MAX_OPEN_FILES: usize = 2048;
-/// A cold range is brought into the page cache through a buffer of this size, which stays in the processor's.
-const WARMING_BYTES: usize = 128 << 10;
 
 pub struct Resources {
     pub(crate) disk: Arc<dyn Disk>,
@@ -90,20 +88,8 @@ impl LazyFile {
         Ok(content)
     }
 
-    /// Makes it unlikely that sendfile will wait for the device. Without waiting, only the ends can be checked.
-    pub fn ensure_cached(&self, range: Range<u64>, access: Access) -> DiskResult<()> {
-        if access == Access::CachedOnly {
-            return [range.start, range.end - 1]
-                .into_iter()
-                .try_for_each(|position| self.read(position, 1, access).map(drop));
-        }
-        let (file, mut scratch) = (self.open(OpenMode::Existing)?, vec![0; WARMING_BYTES]);
-        let mut steps = range.clone().step_by(WARMING_BYTES);
-        steps
-            .try_for_each(|position| {
-                file.read_exact_at(&mut scratch[..WARMING_BYTES.min((range.end - position) as usize)], position)
-            })
-            .during("read", &self.path)
+    pub fn read_into(&self, buffer: &mut [u8], position: u64) -> DiskResult<()> {
+        self.open(OpenMode::Existing)?.read_exact_at(buffer, position).during("read", &self.path)
     }
 
     pub fn write(&self, parts: &mut [IoSlice<'_>], position: u64) -> DiskResult<()> {

@@ -102,20 +102,25 @@ impl<E: Entry> Index<E> {
     }
 
     /// Keeps the leading entries that are in order and pass `test`. What a crash left behind them may be anything,
-    /// so this reads from the start and does not bisect.
+    /// so this reads from the start and does not bisect. It writes nothing, and so works on a full disk.
     pub fn keep_while(&mut self, test: impl Fn(&E) -> bool) -> DiskResult<()> {
-        self.write_pending()?;
         let (mut kept, mut last) = (0, None);
-        'entries: while kept < self.stored {
-            for entry in self.read(kept, (self.stored - kept).min(32 * BLOCK_ENTRIES), Access::Blocking)? {
-                if !test(&entry) || last.is_some_and(|previous| !entry.may_follow(&previous)) {
-                    break 'entries;
-                }
-                (kept, last) = (kept + 1, Some(entry));
+        let mut keeps = |entry: &E| {
+            let is_kept = test(entry) && last.is_none_or(|previous| entry.may_follow(&previous));
+            last = if is_kept { Some(*entry) } else { last };
+            is_kept
+        };
+        while kept < self.stored {
+            let block = self.read(kept, (self.stored - kept).min(32 * BLOCK_ENTRIES), Access::Blocking)?;
+            let sound = block.iter().take_while(|entry| keeps(entry)).count();
+            kept += sound;
+            if sound < block.len() {
+                (self.stored, self.pending) = (kept, Arc::default());
             }
         }
-        (self.stored, self.last) = (kept, last);
-        self.file.truncate(self.size_bytes())
+        self.pending = Arc::new(self.pending.iter().copied().take_while(keeps).collect());
+        self.last = last;
+        self.file.truncate((self.stored * E::BYTES) as u64)
     }
 
     fn read(&self, first: usize, count: usize, access: Access) -> DiskResult<Vec<E>> {

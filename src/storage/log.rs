@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use floodmark_config::TopicConfig;
-use floodmark_host::{DiskResult, IoContext, OpenMode};
+use floodmark_host::{DiskResult, IoContext, Loan, OpenMode};
 use floodmark_wire::records::{Batch, BatchHeader};
 use floodmark_wire::{ApiError, EpochEnd, LeaderEpoch, Offset, PartitionId, TopicId};
 
@@ -36,6 +36,7 @@ pub struct Log {
     pub(crate) snapshots: Vec<Offset>,
     pub(crate) tail: Tail,
     pub(crate) unsynced: Unsynced,
+    pub(crate) loan: Loan,
     truncations: u64,
 }
 
@@ -66,6 +67,7 @@ impl Log {
             snapshots: Vec::new(),
             tail: Tail::new(resources.clone()),
             unsynced: Unsynced::default(),
+            loan: Loan::default(),
             truncations: 0,
         }
     }
@@ -218,6 +220,11 @@ impl Log {
         self.restore_state(Offset(0), now_ms)?;
         self.unsynced.note_cut(Offset(0));
         self.roll(offset)
+    }
+
+    /// For before committed records are cut: a reply that still refers to them must not carry what takes their place.
+    pub fn recall_committed(&mut self) {
+        self.loan.recall();
     }
 
     pub(crate) fn void_reads(&mut self) {

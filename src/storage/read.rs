@@ -1,10 +1,14 @@
 //! Reading a log, by offset and by time.
 
+use std::io::ErrorKind;
+
 use bytes::Bytes;
-use floodmark_host::{DiskResult, FileRange, OpenMode, Payload};
+use floodmark_host::{DiskResult, FileRange, IoContext, Loan, OpenMode, Payload};
 use floodmark_wire::{LeaderEpoch, Offset};
 
+use crate::epochs::Epochs;
 use crate::segment::{Scan, Segment, damaged_at};
+use crate::verify::Verifier;
 use crate::{Access, Log};
 
 /// Below this, a copy is cheaper than the extra system call that sendfile takes.
@@ -45,6 +49,8 @@ pub struct DiskRead {
     segment: Segment,
     range: ReadRange,
     committed_end: Offset,
+    epochs: Epochs,
+    loan: Loan,
 }
 
 /// A search by time, under the same terms as a [`DiskRead`].
@@ -73,7 +79,8 @@ impl Log {
         }
         self.tail.read(&range).map(Read::Ready).unwrap_or_else(|| {
             let range = ReadRange { max_bytes: range.max_bytes.min(MAX_DISK_READ_BYTES), ..range };
-            Read::FromDisk(Box::new(DiskRead { segment: segment.clone(), range, committed_end }))
+            let (segment, epochs, loan) = (segment.clone(), self.epochs.clone(), self.loan.clone());
+            Read::FromDisk(Box::new(DiskRead { segment, range, committed_end, epochs, loan }))
         })
     }
 
@@ -93,21 +100,45 @@ impl Log {
 }
 
 impl DiskRead {
+    /// All that is returned has been verified, except large ranges that this process wrote and the cache still holds.
     pub fn run(&self, access: Access) -> DiskResult<Fetched> {
         let Self { segment, range, .. } = self;
-        let Some((start, _)) = segment.scan_from(range.from, access)?.next().transpose()? else {
+        let Some((start, first)) = segment.scan_from(range.from, access)?.next().transpose()? else {
             return Err(damaged_at(&segment.log, segment.size, format!("offset {} is still not found", range.from)));
         };
-        let (end, end_offset) = self.find_end(start, access)?;
-        let len = (end - start) as usize;
-        let mut records = Payload::default();
-        if len >= MIN_SENDFILE_BYTES && end_offset <= self.committed_end {
-            segment.log.ensure_cached(start..end, access)?;
-            records.push_file(FileRange { file: segment.log.open(OpenMode::Existing)?, position: start, len });
-        } else if len > 0 {
-            records.push(Bytes::from(segment.log.read(start, len, access)?));
+        let (end, end_offset) = match self.find_end(start, access) {
+            Err(error) if error.is_damage() => (start + first.size as u64, first.end_offset()),
+            found => found?,
+        };
+        let (len, mut verifier) =
+            ((end - start) as usize, Verifier::new(&segment.log, &self.epochs, start, range.from));
+        let fetched = |records, end_offset| Ok(Fetched { records, more: end_offset < range.until });
+        if len == 0 {
+            // A damaged header can claim to end anywhere, and must not pass for a batch that is yet to commit.
+            if first.last_offset() >= range.until {
+                verifier.check_memory(&segment.log.read(start, first.size, access)?)?;
+            }
+            fetched(Payload::default(), range.from)
+        } else if len < MIN_SENDFILE_BYTES || end_offset > self.committed_end {
+            let bytes = Bytes::from(segment.log.read(start, len, access)?);
+            verifier.check_memory(&bytes)?;
+            fetched(bytes.slice(..verifier.bytes).into(), verifier.next_offset)
+        } else if access == Access::Blocking {
+            verifier.check_file(len)?;
+            fetched(self.lend(start, verifier.bytes)?, verifier.next_offset)
+        } else if start < segment.unchecked_bytes {
+            Err(ErrorKind::WouldBlock.into()).during("read", segment.log.path())
+        } else {
+            // sendfile must not wait for the device. Without waiting, only the ends of its range can be checked.
+            [start, end - 1].into_iter().try_for_each(|position| segment.log.read(position, 1, access).map(drop))?;
+            fetched(self.lend(start, len)?, end_offset)
         }
-        Ok(Fetched { records, more: end_offset < range.until })
+    }
+
+    fn lend(&self, position: u64, len: usize) -> DiskResult<Payload> {
+        let (file, mut records) = (self.segment.log.open(OpenMode::Existing)?, Payload::default());
+        records.push_file(FileRange { file, position, len, loan: self.loan.clone() });
+        Ok(records)
     }
 
     /// The position and the offset at which the read stops.
@@ -132,6 +163,11 @@ impl DiskRead {
 }
 
 impl TimeLookup {
+    /// That of the segment to be searched.
+    pub fn base_offset(&self) -> Offset {
+        self.segment.base_offset
+    }
+
     /// May wait for the device.
     pub fn run(&self) -> DiskResult<Option<TimedOffset>> {
         let segment = &self.segment;

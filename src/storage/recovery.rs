@@ -16,15 +16,43 @@ use crate::{Access, Log};
 const COPY_CHUNK_BYTES: u64 = 1 << 20;
 
 impl Log {
-    /// Loads this log's directory. Batches from `recovery_point` on are checked, and the log is cut at the first bad
-    /// one. If that leaves it short of `recovery_point`, synced data was damaged, and what was cut is kept aside.
-    pub fn recover(&mut self, recovery_point: Offset, now_ms: i64) -> DiskResult<()> {
+    /// Loads this log's directory, and returns whether anything was cut. Batches from `recovery_point` on are checked,
+    /// and the log is cut at the first bad one. If that leaves it short of `recovery_point`, synced data was damaged,
+    /// and what was cut is kept aside.
+    pub fn recover(&mut self, recovery_point: Offset, now_ms: i64) -> DiskResult<bool> {
+        match self.load(recovery_point, recovery_point, now_ms) {
+            // Rebuilding the producers or the epochs has come upon damage further back.
+            Err(error) if error.is_damage() => {
+                self.segments.clear();
+                self.load(Offset(0), recovery_point, now_ms).map(|_| true)
+            }
+            loaded => loaded,
+        }
+    }
+
+    /// Makes the next reads of this log's files show what the device holds.
+    pub(crate) fn drop_cache(&self) -> DiskResult<()> {
+        let disk = &self.resources.disk;
+        for path in
+            disk.list(&self.directory).during("list", &self.directory)?.iter().map(|name| self.directory.join(name))
+        {
+            if path
+                .extension()
+                .is_some_and(|extension| ["log", "index", "timeindex"].iter().any(|ours| extension == *ours))
+            {
+                disk.open(&path, OpenMode::Existing).and_then(|file| file.drop_cache()).during("read", &path)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn load(&mut self, check_from: Offset, recovery_point: Offset, now_ms: i64) -> DiskResult<bool> {
         let disk = self.resources.disk.clone();
         let names = disk.list(&self.directory).during("list", &self.directory)?;
         self.snapshots = offsets_of_files(&names, SNAPSHOT_EXTENSION);
         let saved_epochs = disk.read(&self.directory.join(epochs::FILE_NAME), MAX_FILE_BYTES)?;
         let saved_epochs = saved_epochs.and_then(|content| Epochs::parse(&content));
-        let epochs_known_until = if saved_epochs.is_some() { recovery_point } else { Offset(0) };
+        let epochs_known_until = if saved_epochs.is_some() { check_from } else { Offset(0) };
         self.epochs = saved_epochs.unwrap_or_default();
 
         let bases = offsets_of_files(&names, "log");
@@ -37,38 +65,40 @@ impl Log {
                 fault = Some(DiskError::damaged(segment.log.path(), gap));
             }
             if fault.is_some() {
-                self.cut(&segment, recovery_point)?;
+                if self.end_offset() < recovery_point {
+                    self.set_aside(&segment, now_ms)?;
+                }
                 segment.files().iter().try_for_each(|file| file.remove())?;
                 continue;
             }
             let next_base = bases.get(at + 1).copied();
             match (open_indexes(&mut segment)?, next_base) {
-                (true, Some(end)) if end < recovery_point => {
+                (true, Some(end)) if end < check_from => {
                     (segment.size, segment.end_offset) = (segment.log.size()?, end);
-                    segment.newest = segment.times.last();
+                    (segment.newest, segment.unchecked_bytes) = (segment.times.last(), segment.size);
                 }
-                _ => fault = self.check_batches(&mut segment, recovery_point, now_ms)?,
+                _ => fault = self.check_batches(&mut segment, check_from, now_ms)?,
             }
             let is_rolled = next_base == Some(segment.end_offset) && fault.is_none();
             if is_rolled {
                 segment.index_newest();
+                segment.offsets.write_pending()?;
+                segment.times.write_pending()?;
             }
-            segment.offsets.write_pending()?;
-            segment.times.write_pending()?;
             self.segments.push(segment);
             if let Some(cut_short) = self.segments.last().filter(|_| fault.is_some()) {
-                self.cut(cut_short, recovery_point)?;
+                self.cut(cut_short, recovery_point, now_ms)?;
             }
         }
 
         let end_offset = self.end_offset();
-        self.unsynced.from = recovery_point;
+        (self.unsynced.from, self.unsynced.records_from) = (check_from, check_from);
         // What survived a crash of the process may be in the page cache alone.
-        if fault.is_some() || end_offset != recovery_point {
+        if fault.is_some() || end_offset != check_from {
             self.unsynced.note_cut(end_offset);
             self.unsynced.directory = true;
         }
-        match fault {
+        match &fault {
             Some(fault) if end_offset < recovery_point => tracing::error!(
                 "{fault}; {} now ends at offset {end_offset}, and what followed is kept in .damaged files",
                 self.name
@@ -78,13 +108,15 @@ impl Log {
             }
             None => {}
         }
-        self.restore_state(epochs_known_until.min(end_offset), now_ms)
+        self.restore_state(epochs_known_until.min(end_offset), now_ms)?;
+        Ok(fault.is_some())
     }
 
     /// Accounts for the segment's valid batches, and returns what is wrong with the first that is not.
     fn check_batches(&self, segment: &mut Segment, from: Offset, now_ms: i64) -> DiskResult<Option<DiskError>> {
         let (file, file_size) = (segment.log.clone(), segment.log.size()?);
         segment.rewind_before(from, file_size, now_ms)?;
+        segment.unchecked_bytes = segment.size;
         let mut epoch = None;
         for found in Scan::new(&file, segment.size, file_size, Access::Blocking) {
             let checked = found.and_then(|(position, header)| {
@@ -108,9 +140,9 @@ impl Log {
     }
 
     /// Cuts off the part of the segment's file that has not been accounted for.
-    fn cut(&self, segment: &Segment, recovery_point: Offset) -> DiskResult<()> {
+    fn cut(&self, segment: &Segment, recovery_point: Offset, now_ms: i64) -> DiskResult<()> {
         if self.end_offset() < recovery_point {
-            let extension = format!("{}.damaged", segment.size);
+            let extension = format!("{}.{now_ms}.damaged", segment.size);
             let copy = LazyFile::new(&self.resources, offset_file(&self.directory, segment.base_offset, &extension));
             copy.open(OpenMode::CreateIfMissing)?;
             let (start, end, copied_before) = (segment.size, segment.log.size()?, copy.size()?);
@@ -123,6 +155,37 @@ impl Log {
             self.resources.disk.sync_parent(copy.path())?;
         }
         segment.log.truncate(segment.size)
+    }
+
+    /// Takes the segment that holds `offset`, and all after it, out of the log. Their records stay in `.damaged` files.
+    /// The terms are those of [`Self::truncate`].
+    pub fn set_aside_from(&mut self, offset: Offset, now_ms: i64) -> DiskResult<()> {
+        let first = self.segments.partition_point(|segment| segment.base_offset <= offset).saturating_sub(1);
+        let Some(base_offset) = self.segments.get(first).map(|segment| segment.base_offset) else { return Ok(()) };
+        self.void_reads();
+        while self.segments.len() > first
+            && let Some(newest) = self.segments.pop()
+        {
+            self.set_aside(&newest, now_ms)?;
+            newest.files().iter().try_for_each(|file| file.remove())?;
+        }
+        if self.segments.is_empty() {
+            return self.restart_at(base_offset, now_ms);
+        }
+        self.unsynced.note_cut(base_offset);
+        match self.restore_state(base_offset, now_ms) {
+            Err(error) if error.is_damage() => self.set_aside_from(base_offset + -1, now_ms),
+            restored => restored,
+        }
+    }
+
+    fn set_aside(&self, segment: &Segment, now_ms: i64) -> DiskResult<()> {
+        let (path, aside) =
+            (segment.log.path(), offset_file(&self.directory, segment.base_offset, &format!("0.{now_ms}.damaged")));
+        match self.resources.disk.rename(path, &aside) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            renamed => renamed.during("rename", path),
+        }
     }
 
     /// Makes the epochs and the producers match the log again. The epochs are right up to `epochs_known_until`.

@@ -21,6 +21,8 @@ pub(crate) struct Segment {
     pub base_offset: Offset,
     pub end_offset: Offset,
     pub size: u64,
+    /// How much of its start is from an earlier life, and was not read during recovery.
+    pub unchecked_bytes: u64,
     pub log: Arc<LazyFile>,
     pub offsets: Index<OffsetEntry>,
     pub times: Index<TimeEntry>,
@@ -52,6 +54,7 @@ impl Segment {
             base_offset,
             end_offset: base_offset,
             size: 0,
+            unchecked_bytes: 0,
             log: file("log"),
             offsets: Index::empty(file("index")),
             times: Index::empty(file("timeindex")),
@@ -160,6 +163,7 @@ impl Segment {
             }
             self.account_for(&header, config, now_ms);
         }
+        self.unchecked_bytes = self.unchecked_bytes.min(self.size);
         self.log.truncate(self.size)
     }
 

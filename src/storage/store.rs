@@ -1,24 +1,29 @@
 //! All of a broker's logs: finding them at start, placing new ones, deleting them, and their checkpoints.
 
+use std::collections::BTreeMap;
+use std::io::IoSlice;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use floodmark_config::TopicConfig;
-use floodmark_host::{DiskError, DiskResult, IoContext};
+use floodmark_host::{Disk, DiskError, DiskResult, IoContext, OpenMode};
 use floodmark_wire::{BrokerEpoch, Offset, PartitionId, TopicId};
 use parking_lot::Mutex;
 
 use crate::checkpoint::{self, Checkpoints};
+use crate::last_life::{self, Ending, LastLife};
 use crate::log::TOPIC_ID_FILE;
 use crate::{Checkpoint, Log, LogName, Resources};
 
-/// Holds the broker's epoch. It is written after everything else is synced, and removed before anything is touched.
-const CLEAN_STOP_FILE: &str = "clean-stop";
 const TRASH_SUFFIX: &str = "-delete";
+const PROBE_FILE: &str = "room-probe";
+/// A full disk counts as having room again once it takes this much.
+const PROBE_BYTES: usize = 1 << 20;
 
 pub struct LogStore {
     resources: Arc<Resources>,
     directories: Vec<Directory>,
+    boot_id: Option<String>,
     /// Held while checkpoint files are written.
     saving: Mutex<()>,
 }
@@ -36,11 +41,21 @@ struct DirectoryState {
     trash: Vec<PathBuf>,
 }
 
+#[derive(Default)]
 pub struct Recovered {
     /// Each log that has a directory, with its checkpointed high watermark.
     pub logs: Vec<(Log, Offset)>,
-    /// The broker's last epoch, if it stopped cleanly and every log is as it was left.
-    pub clean_stop_epoch: Option<BrokerEpoch>,
+    pub last_life: Option<LastLife>,
+    pub shortfalls: BTreeMap<LogName, Shortfall>,
+}
+
+/// How a log came back shorter than it was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shortfall {
+    /// A bad batch was cut off, past all that is known to have been synced.
+    Torn,
+    /// It ends at `found`, or is gone, and was synced up to `expected`.
+    Lost { expected: Offset, found: Offset },
 }
 
 /// The topic and the partition that a directory's name stands for.
@@ -61,18 +76,18 @@ impl LogStore {
         resources: Arc<Resources>,
         paths: &[PathBuf],
         defaults: &Arc<TopicConfig>,
+        boot_id: Option<String>,
         now_ms: i64,
     ) -> DiskResult<(Self, Recovered)> {
         let directories = paths.iter().map(|path| Directory { path: path.clone(), state: Mutex::default() }).collect();
-        let store = Self { resources, directories, saving: Mutex::default() };
-        let (mut logs, mut epochs) = (Vec::new(), Vec::new());
+        let store = Self { resources, directories, boot_id, saving: Mutex::default() };
+        let (mut recovered, mut lives) = (Recovered::default(), Vec::new());
         for directory in &store.directories {
-            epochs.push(store.recover_directory(directory, defaults, now_ms, &mut logs)?);
+            lives.push(store.recover_directory(directory, defaults, now_ms, &mut recovered)?);
         }
-        store.save_checkpoints()?;
         store.resources.close_files();
-        let clean_stop_epoch = epochs.iter().copied().reduce(|one, other| one.filter(|_| one == other)).flatten();
-        Ok((store, Recovered { logs, clean_stop_epoch }))
+        recovered.last_life = lives.into_iter().reduce(LastLife::combine).flatten();
+        Ok((store, recovered))
     }
 
     fn recover_directory(
@@ -80,13 +95,13 @@ impl LogStore {
         Directory { path, state }: &Directory,
         defaults: &Arc<TopicConfig>,
         now_ms: i64,
-        logs: &mut Vec<(Log, Offset)>,
-    ) -> DiskResult<Option<BrokerEpoch>> {
+        recovered: &mut Recovered,
+    ) -> DiskResult<Option<LastLife>> {
         let (disk, state) = (&self.resources.disk, &mut *state.lock());
         let saved = checkpoint::load(&**disk, path)?;
-        let clean_stop_epoch = self.take_clean_stop(path)?.filter(|_| saved.is_some());
-        let saved = saved.unwrap_or_default();
-        let durable_end = |saved: &Checkpoint| clean_stop_epoch.map_or(saved.recovery_point(), |_| saved.synced_end);
+        let last_life = LastLife::take(&**disk, path, self.boot_id.as_deref())?.filter(|_| saved.is_some());
+        let (saved, is_clean) = (saved.unwrap_or_default(), last_life.is_some_and(|life| life.ending == Ending::Clean));
+        let durable_end = |saved: &Checkpoint| if is_clean { saved.synced_end } else { saved.recovery_point() };
 
         for entry in disk.list(path).during("list", path)? {
             if is_trash(&entry) {
@@ -95,31 +110,28 @@ impl LogStore {
             let Some(name) = self.identify_log(path, &entry, &saved)? else { continue };
             let saved = saved.get(&name).copied().unwrap_or_default();
             let mut log = Log::new(&self.resources, path, name.clone(), defaults.clone());
-            log.recover(durable_end(&saved), now_ms)?;
+            // The last life may have ended in a failed sync, which leaves pages in the cache that the disk never got.
+            if last_life.is_none() {
+                log.drop_cache()?;
+            }
+            if log.recover(durable_end(&saved), now_ms)? {
+                recovered.shortfalls.insert(name.clone(), Shortfall::Torn);
+            }
             let high_watermark = saved.high_watermark.clamp(log.start_offset(), log.end_offset());
             state.logs += 1;
             state.checkpoints.insert(name, Checkpoint { synced_end: log.synced_end(), high_watermark });
-            logs.push((log, high_watermark));
+            recovered.logs.push((log, high_watermark));
         }
 
-        let mut is_whole = true;
-        for (name, saved) in &saved {
-            let found = state.checkpoints.get(name).map_or(Offset(0), |found| found.synced_end);
-            if found < durable_end(saved) && clean_stop_epoch.is_some() {
-                tracing::error!("{name} held records up to offset {}, and now ends at {found}", durable_end(saved));
-                is_whole = false;
+        let ends: BTreeMap<_, _> = recovered.logs.iter().map(|(log, _)| (log.name(), log.end_offset())).collect();
+        for (name, expected) in saved.iter().map(|(name, saved)| (name, durable_end(saved))) {
+            let found = ends.get(name).copied().unwrap_or_default();
+            if found < expected {
+                recovered.shortfalls.insert(name.clone(), Shortfall::Lost { expected, found });
             }
         }
         state.checkpoints_changed = state.checkpoints != saved || saved.is_empty();
-        Ok(clean_stop_epoch.filter(|_| is_whole))
-    }
-
-    fn take_clean_stop(&self, directory: &Path) -> DiskResult<Option<BrokerEpoch>> {
-        let (disk, marker) = (&self.resources.disk, directory.join(CLEAN_STOP_FILE));
-        let Some(content) = disk.read(&marker, 1 << 16)? else { return Ok(None) };
-        disk.discard(&marker)?;
-        disk.sync_parent(&marker)?;
-        Ok(String::from_utf8_lossy(&content).trim().parse().ok().map(BrokerEpoch))
+        Ok(last_life)
     }
 
     /// Which log an entry of a data directory is, if any.
@@ -169,6 +181,10 @@ impl LogStore {
         state.checkpoints_changed |= state.checkpoints.remove(&log.name).is_some();
         match renamed {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+            // Even a new name can take room, and deleting is how a full disk gets some.
+            Err(error) if error.kind() == std::io::ErrorKind::StorageFull => {
+                self.resources.disk.remove_dir_all(&log.directory).during("remove", &log.directory)
+            }
             renamed => renamed.during("rename", &log.directory).map(|()| state.trash.push(trash)),
         }
     }
@@ -210,13 +226,47 @@ impl LogStore {
         self.resources.close_files();
     }
 
+    /// Makes sure that no checkpoint on disk is ahead of its log, as it must before that log is written to again.
+    pub fn lower_checkpoints(&self) -> DiskResult<()> {
+        match self.save_checkpoints() {
+            // With none at all, the next start checks everything.
+            Err(error) if error.is_full() => self.each_directory(checkpoint::discard),
+            saved => saved,
+        }
+    }
+
+    /// The first step after the controller has heard what recovery found. Until then the evidence stays on disk.
+    pub fn mark_running(&self, epoch: BrokerEpoch) -> DiskResult<()> {
+        self.lower_checkpoints()?;
+        let marked =
+            self.each_directory(|disk, path| last_life::mark_running(disk, path, epoch, self.boot_id.as_deref()));
+        marked.or_else(|error| if error.is_full() { Ok(()) } else { Err(error) })
+    }
+
+    /// After a failed sync, so that the next start trusts nothing about this life.
+    pub fn unmark_running(&self) -> DiskResult<()> {
+        self.each_directory(last_life::unmark_running)
+    }
+
     /// The last step of a clean stop: every log has been synced and noted, and none will be written again.
     pub fn mark_clean_stop(&self, epoch: BrokerEpoch) -> DiskResult<()> {
         self.save_checkpoints()?;
-        let mark = |directory: &Directory| {
-            self.resources.disk.replace(&directory.path.join(CLEAN_STOP_FILE), format!("{epoch}\n").as_bytes())
+        self.each_directory(|disk, path| last_life::mark_clean_stop(disk, path, epoch))
+    }
+
+    /// Whether every directory takes a write of some size.
+    pub fn has_room(&self) -> bool {
+        let probe = |disk: &(dyn Disk + 'static), directory: &Path| {
+            let path = directory.join(PROBE_FILE);
+            let file = disk.open(&path, OpenMode::Replace).during("create", &path)?;
+            let written = file.write_all_at(&mut [IoSlice::new(&vec![0; PROBE_BYTES])], 0).during("write", &path);
+            disk.discard(&path).and(written)
         };
-        self.directories.iter().try_for_each(mark)
+        self.each_directory(probe).is_ok()
+    }
+
+    fn each_directory(&self, job: impl Fn(&(dyn Disk + 'static), &Path) -> DiskResult<()>) -> DiskResult<()> {
+        self.directories.iter().try_for_each(|directory| job(&*self.resources.disk, &directory.path))
     }
 
     fn directory_of(&self, log: &Log) -> &Directory {

@@ -18,8 +18,10 @@ const BATCHES_BETWEEN_SNAPSHOTS: usize = 10_000;
 /// What a power loss could still take from a log.
 #[derive(Debug, Default)]
 pub(crate) struct Unsynced {
-    /// Everything before this offset is durable.
+    /// Everything before this offset is durable, with its indexes and epochs.
     pub from: Offset,
+    /// The records before this offset are durable. It is never below `from`.
+    pub records_from: Offset,
     pub content: bool,
     /// Files were created in, or removed from, the log's directory.
     pub file_names: bool,
@@ -35,19 +37,34 @@ impl Unsynced {
     }
 
     pub fn note_cut(&mut self, end_offset: Offset) {
-        self.from = self.from.min(end_offset);
+        (self.from, self.records_from) = (self.from.min(end_offset), self.records_from.min(end_offset));
         (self.content, self.file_names) = (true, true);
     }
 }
 
-/// One log runs one of these at a time. After a failure nothing more can be assumed of the log: the kernel may have
-/// marked the pages clean, so a second attempt could succeed without writing them.
+/// How much a sync makes durable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Depth {
+    /// The records alone, from which recovery can rebuild the rest. That takes one sync, and no room.
+    Records,
+    Everything,
+    /// Also saves what spares the next start a scan.
+    Closing,
+}
+
+/// What a job vouches for: the log as it was when the job was made.
+#[derive(Clone, Copy, Debug)]
+pub struct Synced {
+    end_offset: Offset,
+    depth: Depth,
+}
+
+/// One log runs one of these at a time.
 #[must_use]
 pub struct SyncJob {
     resources: Arc<Resources>,
     directory: PathBuf,
-    /// The end of the log when the job was made, which is all that it vouches for.
-    end_offset: Offset,
+    promise: Synced,
     files: Vec<Arc<LazyFile>>,
     epochs: Option<String>,
     snapshot: Option<Vec<u8>>,
@@ -57,59 +74,80 @@ pub struct SyncJob {
 }
 
 impl Log {
-    /// Everything before this offset survives a power loss.
+    /// Recovery need not look at anything before this offset.
     pub fn synced_end(&self) -> Offset {
         self.unsynced.from
     }
 
-    /// `None` if there is nothing to do. With `closing`, the job also saves what spares the next start a scan.
-    pub fn begin_sync(&mut self, high_watermark: Offset, closing: bool, now_ms: i64) -> DiskResult<Option<SyncJob>> {
-        let allowance = if closing { 1 } else { BATCHES_BETWEEN_SNAPSHOTS.max(self.producers.len()) };
-        let needs_snapshot = self.unsynced.batches_since_snapshot >= allowance;
-        if !self.unsynced.content && !needs_snapshot {
+    /// The records before this offset survive a power loss.
+    pub fn durable_end(&self) -> Offset {
+        self.unsynced.records_from
+    }
+
+    /// `None` if there is nothing to do.
+    pub fn begin_sync(&mut self, depth: Depth, high_watermark: Offset, now_ms: i64) -> DiskResult<Option<SyncJob>> {
+        let (is_deep, end_offset) = (depth > Depth::Records, self.end_offset());
+        let allowance = if depth == Depth::Closing { 1 } else { BATCHES_BETWEEN_SNAPSHOTS.max(self.producers.len()) };
+        let needs_snapshot = is_deep && self.unsynced.batches_since_snapshot >= allowance;
+        let (from, has_work) = match is_deep {
+            true => (self.unsynced.from, self.unsynced.content || needs_snapshot),
+            false => (self.unsynced.records_from, self.unsynced.records_from < end_offset || self.unsynced.file_names),
+        };
+        if !has_work {
             return Ok(None);
         }
         let mut files = Vec::new();
-        for segment in self.segments.iter_mut().rev().take_while(|segment| segment.end_offset >= self.unsynced.from) {
-            segment.offsets.write_pending()?;
-            segment.times.write_pending()?;
-            files.extend(segment.files().map(Arc::clone));
+        for segment in self.segments.iter_mut().rev().take_while(|segment| segment.end_offset >= from) {
+            files.push(segment.log.clone());
+            if is_deep {
+                segment.offsets.write_pending()?;
+                segment.times.write_pending()?;
+                files.extend([&segment.offsets.file, &segment.times.file].map(Arc::clone));
+            }
         }
         let mut job = SyncJob {
             resources: self.resources.clone(),
             directory: self.directory.clone(),
-            end_offset: self.end_offset(),
+            promise: Synced { end_offset, depth },
             files,
-            epochs: std::mem::take(&mut self.epochs.changed).then(|| self.epochs.render()),
+            epochs: (is_deep && std::mem::take(&mut self.epochs.changed)).then(|| self.epochs.render()),
             snapshot: None,
             obsolete_snapshots: Vec::new(),
             has_new_file_names: std::mem::take(&mut self.unsynced.file_names),
             is_new_directory: std::mem::take(&mut self.unsynced.directory),
         };
-        self.unsynced.content = false;
+        self.unsynced.content &= !is_deep;
         if needs_snapshot {
             self.producers.expire(now_ms - self.config.producer_expiration_ms);
             job.snapshot = Some(self.producers.encode());
             self.unsynced.batches_since_snapshot = 0;
-            self.snapshots.retain(|&offset| offset < job.end_offset);
+            self.snapshots.retain(|&offset| offset < end_offset);
             // A truncation stops at the high watermark, so the newest snapshot at or below it is the oldest needed.
             let committed = self.snapshots.partition_point(|&offset| offset <= high_watermark);
             job.obsolete_snapshots = self.snapshots.drain(..committed.saturating_sub(1)).collect();
-            self.snapshots.push(job.end_offset);
+            self.snapshots.push(end_offset);
         }
         Ok(Some(job))
     }
 
     /// Takes note of what [`SyncJob::run`] returned.
-    pub fn finish_sync(&mut self, synced_end: Offset) {
-        assert!(synced_end <= self.end_offset(), "{} was truncated during a sync", self.name);
-        self.unsynced.from = synced_end;
+    pub fn finish_sync(&mut self, Synced { end_offset, depth }: Synced) {
+        assert!(end_offset <= self.end_offset(), "{} was truncated during a sync", self.name);
+        self.unsynced.records_from = end_offset;
+        if depth > Depth::Records {
+            self.unsynced.from = end_offset;
+        }
+    }
+
+    /// Leaves to the next job what one has failed to write. There is no such remedy for a sync that failed.
+    pub fn abandon_sync(&mut self) {
+        (self.unsynced.content, self.unsynced.file_names, self.unsynced.directory) = (true, true, true);
+        self.epochs.changed = true;
     }
 }
 
 impl SyncJob {
-    /// Returns the offset before which the log is now durable.
-    pub fn run(self) -> DiskResult<Offset> {
+    pub fn run(self) -> DiskResult<Synced> {
         let Self { resources, directory, .. } = &self;
         let disk = &resources.disk;
         self.files.iter().try_for_each(|file| file.sync())?;
@@ -124,11 +162,11 @@ impl SyncJob {
             disk.replace(&directory.join(epochs::FILE_NAME), epochs.as_bytes())?;
         }
         if let Some(snapshot) = &self.snapshot {
-            disk.replace(&offset_file(directory, self.end_offset, SNAPSHOT_EXTENSION), snapshot)?;
+            disk.replace(&offset_file(directory, self.promise.end_offset, SNAPSHOT_EXTENSION), snapshot)?;
         }
         for &offset in &self.obsolete_snapshots {
             disk.discard(&offset_file(directory, offset, SNAPSHOT_EXTENSION))?;
         }
-        Ok(self.end_offset)
+        Ok(self.promise)
     }
 }

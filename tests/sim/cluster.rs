@@ -1,4 +1,4 @@
-//! A cluster of simulated machines, and the things that can be done to it.
+//! A cluster of simulated machines: starting and stopping its nodes, and looking at them.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -9,17 +9,20 @@ use floodmark_broker::{NodeOptions, run};
 use floodmark_client::{Client, ClientOptions, Connection};
 use floodmark_config::{NodeConfig, Properties};
 use floodmark_host::{Address, Disk, Host, Task};
+use floodmark_metadata::Image;
+use floodmark_wire::NodeId;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
-use crate::World;
 use crate::disk::SimDisk;
-use crate::network::{Route, SimNetwork};
-use crate::process::Process;
+use crate::invariants::Checker;
+use crate::network::SimNetwork;
+use crate::process::{Computer, Process};
+use crate::{Counts, World};
 
 pub const BROKER_PORT: u16 = 9092;
 pub const CONTROLLER_PORT: u16 = 9093;
-const DATA_DIRECTORY: &str = "/data";
+pub(crate) const DATA_DIRECTORY: &str = "/data";
 const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Node `n` runs on the host `n<n>`. Up to the first three are voters, and any others are brokers alone.
@@ -27,23 +30,27 @@ pub struct Cluster {
     pub world: Arc<World>,
     /// The machine that clients run on. No fault cuts it off.
     pub client_host: Host,
-    network: Arc<SimNetwork>,
-    nodes: BTreeMap<i32, Node>,
+    pub(crate) network: Arc<SimNetwork>,
+    pub(crate) checker: Arc<Checker>,
+    pub(crate) nodes: BTreeMap<i32, Node>,
 }
 
-struct Node {
+pub(crate) struct Node {
     properties: Properties,
-    disk: Arc<SimDisk>,
-    life: Option<Life>,
+    pub computer: Arc<Computer>,
+    pub disk: Arc<SimDisk>,
+    /// Its next recovery may cut committed records.
+    pub has_bad_bytes: bool,
+    pub life: Option<Life>,
 }
 
-struct Life {
-    process: Arc<Process>,
+pub(crate) struct Life {
+    pub process: Arc<Process>,
     stop: oneshot::Sender<()>,
     exit: Task<Result<(), String>>,
 }
 
-fn host_name(id: i32) -> String {
+pub(crate) fn host_name(id: i32) -> String {
     format!("n{id}")
 }
 
@@ -69,11 +76,16 @@ impl Cluster {
                 .map(|(key, value)| (*key, value.as_str()))
                 .chain(overrides.iter().copied())
                 .for_each(|(key, value)| properties.set(key, value, "test"));
-            (id, Node { properties, disk: SimDisk::new(world), life: None })
+            let (computer, disk) = (Computer::new(&host_name(id)), SimDisk::new(world));
+            (id, Node { properties, computer, disk, has_bad_bytes: false, life: None })
         };
-        let network = SimNetwork::new(world);
-        let client_host = Host::new(SimDisk::new(world), network.interface("client"), Process::new(world, "client"));
-        Self { world: world.clone(), client_host, network, nodes: (1..=size).map(node).collect() }
+        let (network, checker) = (SimNetwork::new(world), Checker::new(world));
+        let client = Process::new(world, &Computer::new("client"), &checker);
+        let client_host = Host::new(SimDisk::new(world), network.interface("client"), client);
+        let cluster =
+            Self { world: world.clone(), client_host, network, checker, nodes: (1..=size).map(node).collect() };
+        cluster.show_disks_to_checker();
+        cluster
     }
 
     /// A cluster in which every node knows that every node is serving.
@@ -98,12 +110,23 @@ impl Cluster {
         self.node(id).properties.set(key, value, "test");
     }
 
+    pub fn ids(&self) -> Vec<i32> {
+        self.nodes.keys().copied().collect()
+    }
+
     pub fn is_running(&self, id: i32) -> bool {
         self.nodes[&id].life.is_some()
     }
 
     pub fn start(&mut self, id: i32) {
-        let (process, network) = (Process::new(&self.world, &host_name(id)), self.network.interface(&host_name(id)));
+        if self.network.faults.send_if_modified(|faults| faults.dark.remove(&host_name(id))) {
+            self.reset_connections(id);
+        }
+        if self.nodes[&id].has_bad_bytes {
+            self.checker.note_loss(NodeId(id));
+        }
+        let process = Process::new(&self.world, &self.nodes[&id].computer, &self.checker);
+        let network = self.network.interface(&host_name(id));
         let node = self.node(id);
         let (host, store) = (Host::new(node.disk.clone(), network, process.clone()), node.disk.open_applied_store());
         let config = NodeConfig::new(&node.properties).unwrap();
@@ -133,6 +156,10 @@ impl Cluster {
         process.kill().await;
     }
 
+    pub fn has_stopped_by_itself(&self, id: i32) -> bool {
+        self.nodes[&id].life.as_ref().is_some_and(|life| life.exit.is_finished())
+    }
+
     /// Waits for a node to stop by itself, and returns why.
     pub async fn failure(&mut self, id: i32) -> String {
         let Life { process, stop: _never_sent, exit } = self.node(id).life.take().unwrap();
@@ -141,49 +168,18 @@ impl Cluster {
         reason
     }
 
-    pub async fn cut_power(&mut self, id: i32) {
-        self.kill(id).await;
-        self.reset_connections(id);
-        self.node(id).disk.lose_power();
+    /// The newest metadata that any node has.
+    pub fn image(&self) -> Arc<Image> {
+        self.checker.state.lock().image.clone()
     }
 
-    /// Gives a stopped node a new, empty disk.
-    pub fn wipe(&mut self, id: i32) {
-        self.node(id).disk = SimDisk::new(&self.world);
+    pub fn counts(&self) -> Counts {
+        self.checker.state.lock().counts
     }
 
-    /// Exchanges a stopped node's disk with that of the same node in `other`.
-    pub fn swap_disk(&mut self, id: i32, other: &mut Self) {
-        std::mem::swap(&mut self.node(id).disk, &mut other.node(id).disk);
-    }
-
-    pub fn pause(&self, id: i32) {
-        self.nodes[&id].life.as_ref().unwrap().process.pause();
-    }
-
-    /// Silences, both ways, the connections between two nodes that go to `port`.
-    pub fn block(&self, one: i32, other: i32, port: u16) {
-        let route = |from, to| Route { from: host_name(from), to: host_name(to), port };
-        self.network
-            .blocked
-            .send_if_modified(|blocked| blocked.insert(route(one, other)) | blocked.insert(route(other, one)));
-    }
-
-    /// Cuts a node off from the other nodes. Clients still reach it.
-    pub fn isolate(&self, id: i32) {
-        for &other in self.nodes.keys().filter(|&&other| other != id) {
-            [BROKER_PORT, CONTROLLER_PORT].into_iter().for_each(|port| self.block(id, other, port));
-        }
-    }
-
-    pub fn reset_connections(&self, id: i32) {
-        self.network.reset(&host_name(id));
-    }
-
-    /// Opens every link, and resumes every paused node.
-    pub fn heal(&self) {
-        self.network.blocked.send(Default::default());
-        self.nodes.values().filter_map(|node| node.life.as_ref()).for_each(|life| life.process.resume());
+    pub(crate) fn show_disks_to_checker(&self) {
+        self.checker.state.lock().disks =
+            self.nodes.iter().map(|(&id, node)| (NodeId(id), node.disk.clone())).collect();
     }
 
     pub fn disk(&self, id: i32) -> Arc<dyn Disk> {
@@ -198,25 +194,38 @@ impl Cluster {
     }
 
     pub fn client(&self) -> Client {
-        self.client_of(&self.nodes.keys().copied().collect::<Vec<_>>())
+        self.client_of(&self.ids())
     }
 
     /// A client that asks these nodes first.
     pub fn client_of(&self, ids: &[i32]) -> Client {
-        let options = ClientOptions::new(ids.iter().map(|&id| Address::new(host_name(id), BROKER_PORT)).collect());
-        Client::new(
-            self.client_host.clone(),
-            ClientOptions { request_timeout: Duration::from_secs(2), retry_timeout: PATIENCE, ..options },
-        )
+        new_client(&self.client_host, ids)
+    }
+
+    /// Each client that it makes asks the nodes in an order of its own.
+    pub(crate) fn client_maker(&self) -> Box<dyn Fn() -> Client> {
+        let (host, ids) = (self.client_host.clone(), self.ids());
+        Box::new(move || {
+            let (before, after) = ids.split_at(host.random() as usize % ids.len());
+            new_client(&host, &[after, before].concat())
+        })
     }
 
     pub async fn connect(&self, id: i32) -> Connection {
         Connection::open(&self.client_host, &Address::new(host_name(id), BROKER_PORT), "test").await.unwrap()
     }
 
-    fn node(&mut self, id: i32) -> &mut Node {
+    pub(crate) fn node(&mut self, id: i32) -> &mut Node {
         self.nodes.get_mut(&id).unwrap()
     }
+}
+
+fn new_client(host: &Host, ids: &[i32]) -> Client {
+    let options = ClientOptions::new(ids.iter().map(|&id| Address::new(host_name(id), BROKER_PORT)).collect());
+    Client::new(
+        host.clone(),
+        ClientOptions { request_timeout: Duration::from_secs(2), retry_timeout: PATIENCE, ..options },
+    )
 }
 
 /// Asks until there is an answer, and panics if two simulated minutes bring none.

@@ -10,10 +10,15 @@
 mod chaos;
 mod cluster;
 mod disk;
+mod faults;
+mod invariants;
+mod ledger;
 mod network;
 mod process;
 mod world;
 
 pub use chaos::{ChaosReport, chaos};
 pub use cluster::{BROKER_PORT, CONTROLLER_PORT, Cluster, eventually};
-pub use world::{World, simulate};
+pub use disk::Device;
+pub use invariants::Counts;
+pub use world::{World, simulate, try_simulate};

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -15,7 +16,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::World;
 
-const LATENCY_MS: std::ops::Range<u64> = 0..3;
+const LATENCY_MS: u64 = 3;
 const SOCKET_BUFFER_BYTES: usize = 64 << 10;
 
 /// One direction between two hosts, for the connections to one port.
@@ -26,10 +27,21 @@ pub struct Route {
     pub port: u16,
 }
 
+#[derive(Default)]
+pub struct Faults {
+    pub blocked: BTreeSet<Route>,
+    /// The hosts that have no power.
+    pub dark: BTreeSet<String>,
+    /// The most that each host's traffic is held up, in milliseconds.
+    pub delays: BTreeMap<String, u64>,
+    /// The hosts behind a proxy, which accepts for a dead process and then closes.
+    pub proxied: BTreeSet<String>,
+}
+
 pub struct SimNetwork {
     world: Arc<World>,
     listeners: Mutex<BTreeMap<Address, mpsc::UnboundedSender<Socket>>>,
-    pub blocked: watch::Sender<BTreeSet<Route>>,
+    pub faults: watch::Sender<Faults>,
     streams: Mutex<Vec<(Route, AbortHandle)>>,
 }
 
@@ -38,7 +50,7 @@ impl SimNetwork {
         Arc::new(Self {
             world: world.clone(),
             listeners: Mutex::default(),
-            blocked: watch::Sender::new(BTreeSet::new()),
+            faults: watch::Sender::new(Faults::default()),
             streams: Mutex::default(),
         })
     }
@@ -56,7 +68,15 @@ impl SimNetwork {
     }
 
     async fn until_open(&self, route: &Route) {
-        self.blocked.subscribe().wait_until(|blocked| !blocked.contains(route)).await;
+        let is_open = |faults: &Faults| {
+            !(faults.blocked.contains(route) || faults.dark.contains(&route.from) || faults.dark.contains(&route.to))
+        };
+        self.faults.subscribe().wait_until(is_open).await;
+    }
+
+    fn latency(&self, route: &Route) -> Duration {
+        let delays = &self.faults.borrow().delays;
+        self.world.random_millis(0..LATENCY_MS + delays.get(&route.from).max(delays.get(&route.to)).unwrap_or(&0))
     }
 
     /// One direction of a connection.
@@ -78,8 +98,8 @@ impl SimNetwork {
         });
         let mut streams = self.streams.lock();
         streams.retain(|(_, stream)| !stream.is_finished());
-        streams.push((route, carrier.abort_handle()));
-        (Box::new(Writer { world: self.world.clone(), sender }), Box::new(reader))
+        streams.push((route.clone(), carrier.abort_handle()));
+        (Box::new(Writer { network: self.clone(), route, sender }), Box::new(reader))
     }
 }
 
@@ -104,15 +124,20 @@ impl Network for Interface {
         let there = Route { from: self.host.clone(), to: address.host.clone(), port: address.port };
         let back = Route { from: there.to.clone(), to: there.from.clone(), port: there.port };
         self.network.until_open(&there).await;
-        sleep(self.network.world.random_millis(LATENCY_MS)).await;
+        sleep(self.network.latency(&there)).await;
         self.network.until_open(&back).await;
         let ((our_writer, their_reader), (their_writer, our_reader)) =
             (self.network.stream(there), self.network.stream(back));
         let remote = ([127, 0, 0, 1], address.port).into();
-        let listener = self.network.listeners.lock().get(address).cloned().ok_or(ErrorKind::ConnectionRefused)?;
-        listener
-            .send(Socket { reader: their_reader, writer: their_writer, remote })
-            .map_err(|_| ErrorKind::ConnectionRefused)?;
+        let (listener, theirs) = (
+            self.network.listeners.lock().get(address).cloned(),
+            Socket { reader: their_reader, writer: their_writer, remote },
+        );
+        if listener.is_none_or(|listener| listener.send(theirs).is_err())
+            && !self.network.faults.borrow().proxied.contains(&address.host)
+        {
+            return Err(ErrorKind::ConnectionRefused.into());
+        }
         Ok(Socket { reader: our_reader, writer: our_writer, remote })
     }
 }
@@ -134,14 +159,15 @@ impl Listener for Backlog {
 }
 
 struct Writer {
-    world: Arc<World>,
+    network: Arc<SimNetwork>,
+    route: Route,
     sender: mpsc::Sender<(Instant, Bytes)>,
 }
 
 #[async_trait]
 impl SocketWriter for Writer {
     async fn send(&mut self, payload: Payload) -> io::Result<()> {
-        let due = Instant::now() + self.world.random_millis(LATENCY_MS);
+        let due = Instant::now() + self.network.latency(&self.route);
         Ok(self.sender.send((due, payload.to_bytes()?)).await.map_err(|_| ErrorKind::BrokenPipe)?)
     }
 }

@@ -1,10 +1,11 @@
 //! One life of one process: its tasks, which can be paused or killed together.
 
+use std::any::Any;
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
 
-use floodmark_host::{Machine, Plane};
+use floodmark_host::{Machine, Plane, Planted, watch};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -12,11 +13,30 @@ use tokio::task::JoinSet;
 use tracing::{Instrument, Span};
 
 use crate::World;
+use crate::invariants::Checker;
+use crate::world::describe_panic;
+
+/// What outlives a process.
+pub struct Computer {
+    pub name: String,
+    pub boots: Mutex<u32>,
+    pub clock_error_ms: Mutex<i64>,
+    /// While this is set, no blocking job of the data plane gets anywhere.
+    pub is_disk_stuck: watch::Sender<bool>,
+}
+
+impl Computer {
+    pub fn new(name: &str) -> Arc<Self> {
+        let (boots, clock_error_ms) = Default::default();
+        Arc::new(Self { name: name.to_owned(), boots, clock_error_ms, is_disk_stuck: watch::Sender::new(false) })
+    }
+}
 
 pub struct Process {
     this: Weak<Self>,
     world: Arc<World>,
-    name: String,
+    computer: Arc<Computer>,
+    checker: Arc<Checker>,
     span: Span,
     /// `None` once killed.
     tasks: Mutex<Option<JoinSet<()>>>,
@@ -25,12 +45,13 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn new(world: &Arc<World>, name: &str) -> Arc<Self> {
+    pub fn new(world: &Arc<World>, computer: &Arc<Computer>, checker: &Arc<Checker>) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
             world: world.clone(),
-            name: name.to_owned(),
-            span: tracing::error_span!(parent: None, "on", host = name),
+            computer: computer.clone(),
+            checker: checker.clone(),
+            span: tracing::error_span!(parent: None, "on", host = computer.name),
             tasks: Mutex::new(Some(JoinSet::new())),
             held: Mutex::new(None),
         })
@@ -59,7 +80,11 @@ impl Machine for Process {
                 held.push(context.waker().clone());
                 return Poll::Pending;
             }
-            task.poll_unpin(context).map(|outcome| outcome.unwrap_or_else(|_| process.world.note_panic()))
+            task.poll_unpin(context).map(|outcome| {
+                outcome.unwrap_or_else(|panic| {
+                    process.world.fail(format!("{} panicked: {}", process.computer.name, describe_panic(&panic)))
+                })
+            })
         });
         if let Some(tasks) = &mut *self.tasks.lock() {
             while tasks.try_join_next().is_some() {}
@@ -68,11 +93,16 @@ impl Machine for Process {
     }
 
     fn spawn_blocking(&self, plane: Plane, job: Box<dyn FnOnce() + Send>) {
-        self.spawn(plane, tokio::time::sleep(self.world.random_millis(0..3)).map(|()| job()).boxed());
+        let (delay, mut is_stuck) = (self.world.random_millis(0..3), self.computer.is_disk_stuck.subscribe());
+        let wait = async move {
+            tokio::time::sleep(delay).await;
+            is_stuck.wait_until(|&is_stuck| !is_stuck || plane == Plane::Control).await;
+        };
+        self.spawn(plane, wait.map(|()| job()).boxed());
     }
 
     fn wall_clock_ms(&self) -> i64 {
-        self.world.wall_clock_ms()
+        self.world.wall_clock_ms() + *self.computer.clock_error_ms.lock()
     }
 
     fn random(&self) -> u64 {
@@ -80,6 +110,18 @@ impl Machine for Process {
     }
 
     fn host_name(&self) -> String {
-        self.name.clone()
+        self.computer.name.clone()
+    }
+
+    fn boot_id(&self) -> Option<String> {
+        Some(self.computer.boots.lock().to_string())
+    }
+
+    fn planted(&self) -> Planted {
+        self.world.planted()
+    }
+
+    fn witness(&self, event: &dyn Any) {
+        self.checker.witness(event);
     }
 }

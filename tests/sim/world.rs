@@ -1,10 +1,14 @@
 //! What all the machines of one run share: the seed's randomness, the clock, and the trace.
 
+use std::any::Any;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
+use floodmark_host::{Fatal, Planted};
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
@@ -21,26 +25,40 @@ pub struct World {
     start: Instant,
     random: Mutex<SmallRng>,
     trace: Mutex<DefaultHasher>,
-    has_panicked: Mutex<bool>,
+    planted: Mutex<Planted>,
+    /// The first thing to go wrong, which ends the run.
+    failure: Fatal,
 }
 
 /// Runs `scenario`, and returns its result with a digest of every byte sent and when. `RUST_LOG` shows the nodes' logs.
 pub fn simulate<T>(seed: u64, scenario: impl AsyncFnOnce(Arc<World>) -> T) -> (T, u64) {
+    try_simulate(seed, Planted::default(), scenario).unwrap_or_else(|failure| panic!("with seed {seed}: {failure}"))
+}
+
+/// The same with bugs planted in every node. An error says which check failed.
+pub fn try_simulate<T>(
+    seed: u64,
+    planted: Planted,
+    scenario: impl AsyncFnOnce(Arc<World>) -> T,
+) -> Result<(T, u64), String> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     runtime.block_on(async {
-        let random = Mutex::new(SmallRng::seed_from_u64(seed));
-        let world =
-            Arc::new(World { start: Instant::now(), random, trace: Mutex::default(), has_panicked: Mutex::new(false) });
+        let (random, planted) = (Mutex::new(SmallRng::seed_from_u64(seed)), Mutex::new(planted));
+        let world = Arc::new(World { start: Instant::now(), random, trace: Mutex::default(), planted, failure: Fatal::default() });
         let filter: Targets =
             std::env::var("RUST_LOG").map_or_else(|_| Targets::new(), |wanted| wanted.parse().unwrap());
         let format =
             tracing_subscriber::fmt::layer().with_timer(Clock(world.start)).with_target(false).with_test_writer();
         let _logging = tracing_subscriber::registry().with(format).with(filter).set_default();
 
-        let result = tokio::time::timeout(LONGEST_RUN, scenario(world.clone())).await;
-        assert!(!*world.has_panicked.lock(), "a node panicked with seed {seed}");
+        let result = tokio::select! {
+            biased;
+            failure = world.failure.raised() => Err(failure),
+            result = AssertUnwindSafe(scenario(world.clone())).catch_unwind() => result.map_err(|panic| describe_panic(&panic)),
+            () = tokio::time::sleep(LONGEST_RUN) => Err("the run is stuck".to_owned()),
+        };
         let trace = world.trace.lock().finish();
-        (result.unwrap_or_else(|_| panic!("the run with seed {seed} is stuck")), trace)
+        world.failure.reason().map_or(result, Err).map(|result| (result, trace))
     })
 }
 
@@ -61,9 +79,23 @@ impl World {
         (self.start.elapsed(), event).hash(&mut *self.trace.lock());
     }
 
-    pub(crate) fn note_panic(&self) {
-        *self.has_panicked.lock() = true;
+    pub fn planted(&self) -> Planted {
+        *self.planted.lock()
     }
+
+    pub fn plant(&self, planted: Planted) {
+        *self.planted.lock() = planted;
+    }
+
+    pub(crate) fn fail(&self, failure: String) {
+        tracing::error!("{failure}");
+        self.failure.raise(format_args!("at {:.3} s, {failure}", self.start.elapsed().as_secs_f64()));
+    }
+}
+
+pub(crate) fn describe_panic(panic: &Box<dyn Any + Send>) -> String {
+    let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+    text.unwrap_or("a panic").to_owned()
 }
 
 struct Clock(Instant);

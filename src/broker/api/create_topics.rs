@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use floodmark_config::table::TOPIC_SETTINGS;
-use floodmark_config::{Source, TopicSetting};
+use floodmark_config::{Source, Sources, TopicSetting};
 use floodmark_metadata::Topic;
 use floodmark_metadata::decide::{CreateTopic, Layout, check_new_partitions};
 use floodmark_wire::{ApiError, ErrorCode, TopicId};
@@ -92,7 +92,9 @@ fn layout(call: &Call<'_>, asked: &CreatableTopic) -> Result<Layout, ApiError> {
 }
 
 fn describe(call: &Call<'_>, topic: &Topic, setting: &TopicSetting) -> CreatableTopicConfigs {
-    let (value, synonyms) = setting.resolve(&call.broker.config.values, &topic.overrides);
+    let cluster = &call.broker.replicas.image().settings.overrides;
+    let (value, synonyms) =
+        setting.resolve(Sources { topic: &topic.overrides, cluster, node: &call.broker.config.values });
     CreatableTopicConfigs::default()
         .with_name(setting.setting.name.into())
         .with_value(Some(value.into()))

@@ -1,7 +1,7 @@
 //! DescribeConfigs, for topics and for this broker. v3 adds types and documentation.
 
 use floodmark_config::table::{TOPIC_SETTINGS, node_names};
-use floodmark_config::{Kind, Setting, Source, Synonym};
+use floodmark_config::{Kind, Scope, Setting, Source, Sources, Synonym};
 use floodmark_metadata::decide::check_topic_name;
 use floodmark_wire::{ApiError, ErrorCode};
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
@@ -10,12 +10,9 @@ use kafka_protocol::messages::describe_configs_response::{
 };
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 
-use super::shared::distinct;
+use super::shared::{BROKER_RESOURCE, TOPIC_RESOURCE, distinct};
 use super::{Call, Handler};
 use crate::broker::find_topic;
-
-const TOPIC: i8 = 2;
-const BROKER: i8 = 4;
 
 struct Described {
     name: &'static str,
@@ -48,22 +45,34 @@ impl Handler for DescribeConfigsRequest {
 
 fn describe(call: &Call<'_>, resource: &DescribeConfigsResource) -> Result<Vec<Described>, ApiError> {
     let (values, id, name) = (&call.broker.config.values, call.broker.id, resource.resource_name.as_str());
+    let image = call.broker.replicas.image();
+    let cluster = &image.settings.overrides;
     match resource.resource_type {
-        TOPIC => {
+        TOPIC_RESOURCE => {
             check_topic_name(name)?;
-            let topic = find_topic(&call.broker.replicas.image(), name)?.clone();
+            let topic = find_topic(&image, name)?;
             let described = TOPIC_SETTINGS.iter().map(|each| {
-                let (value, synonyms) = each.resolve(values, &topic.overrides);
+                let (value, synonyms) = each.resolve(Sources { topic: &topic.overrides, cluster, node: values });
                 Described { name: each.setting.name, setting: &each.setting, value: Some(value), synonyms }
             });
             Ok(described.collect())
         }
         // The empty name asks for the defaults that were set at run time for all brokers.
-        BROKER if name.is_empty() => Ok(Vec::new()),
-        BROKER if name.parse() == Ok(id.0) => {
+        BROKER_RESOURCE if name.is_empty() => {
+            let described = node_names().filter_map(|(name, setting)| {
+                let synonym = Synonym { name, value: cluster.get(name)?.clone(), source: Source::Cluster };
+                Some(Described { name, setting, value: Some(synonym.value.clone()), synonyms: vec![synonym] })
+            });
+            Ok(described.collect())
+        }
+        BROKER_RESOURCE if name.parse() == Ok(id.0) => {
             let described = node_names().map(|(name, setting)| {
                 let explicit = call.broker.config.in_force(name, id);
-                let places = [(explicit, Source::NodeFile), (setting.default.map(str::to_owned), Source::Default)];
+                let places = [
+                    (cluster.get(name).cloned(), Source::Cluster),
+                    (explicit, Source::NodeFile),
+                    (setting.default.map(str::to_owned), Source::Default),
+                ];
                 let synonyms: Vec<_> = places
                     .into_iter()
                     .filter_map(|(value, source)| Some(Synonym { name, value: value?, source }))
@@ -72,7 +81,7 @@ fn describe(call: &Call<'_>, resource: &DescribeConfigsResource) -> Result<Vec<D
             });
             Ok(described.collect())
         }
-        BROKER => Err(ApiError::new(
+        BROKER_RESOURCE => Err(ApiError::new(
             ErrorCode::InvalidRequest,
             format!("Unexpected broker id, expected {id} or empty string, but received {name}"),
         )),
@@ -96,7 +105,9 @@ fn entry(
     DescribeConfigsResourceResult::default()
         .with_name(name.into())
         .with_value(value.map(Into::into))
-        .with_read_only(resource.resource_type == BROKER)
+        .with_read_only(
+            resource.resource_type == BROKER_RESOURCE && Scope::Cluster.settings().all(|(known, _)| known != name),
+        )
         .with_config_source(source as i8)
         .with_synonyms(synonyms.collect())
         .with_config_type(type_id(setting.kind))

@@ -1,6 +1,6 @@
 //! FindCoordinator, which also creates the offsets topic on first use. From v4 it takes several keys.
 
-use floodmark_metadata::OFFSETS_TOPIC;
+use floodmark_metadata::{Image, OFFSETS_TOPIC};
 use floodmark_wire::{ApiError, ErrorCode};
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, FindCoordinatorResponse};
@@ -16,6 +16,12 @@ impl Handler for FindCoordinatorRequest {
         if self.key_type == GROUP && call.broker.replicas.image().topic_named(OFFSETS_TOPIC).is_none() {
             call.broker.auto_create(&[OFFSETS_TOPIC]).await;
         }
+        let keys = if call.head.version >= 4 { &self.coordinator_keys[..] } else { std::slice::from_ref(&self.key) };
+        let coordinates = |image: &Image, id| {
+            let mut partitions = keys.iter().filter_map(|key| image.partition(call.broker.groups.partition_for(key)?));
+            partitions.any(|partition| partition.leader == Some(id))
+        };
+        call.broker.outwait_failover(coordinates).await;
         let response = FindCoordinatorResponse::default();
         if call.head.version >= 4 {
             return response.with_coordinators(

@@ -1,8 +1,10 @@
 //! ListOffsets. v4 adds leader epochs, v5 OFFSET_NOT_AVAILABLE, and v7 to v9 a special timestamp each.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use floodmark_replication::OffsetQuery;
 use floodmark_storage::TimedOffset;
-use floodmark_wire::{ErrorCode, LeaderEpoch};
+use floodmark_wire::{ErrorCode, LeaderEpoch, PartitionId};
 use kafka_protocol::messages::list_offsets_request::ListOffsetsPartition;
 use kafka_protocol::messages::list_offsets_response::{ListOffsetsPartitionResponse, ListOffsetsTopicResponse};
 use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
@@ -10,12 +12,26 @@ use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 use super::shared::repeated;
 use super::{Call, Handler};
 use crate::broker::find_topic;
+use crate::failover::is_later_epoch;
 
 /// A tool that gives this as its replica id may ask any replica for the end of its log.
 const DEBUGGING_REPLICA: i32 = -2;
+const LATEST: i64 = -1;
 
 impl Handler for ListOffsetsRequest {
     async fn handle(self, call: &Call<'_>) -> ListOffsetsResponse {
+        let is_behind = |image: &_| {
+            self.topics.iter().any(|asked| {
+                let topic = find_topic(image, &asked.name);
+                asked
+                    .partitions
+                    .iter()
+                    .any(|asked| is_later_epoch(image, topic, asked.partition_index, asked.current_leader_epoch))
+            })
+        };
+        call.broker.catch_up(is_behind).await;
+        let is_debugging = self.replica_id.0 == DEBUGGING_REPLICA;
+        let unconfirmed = if is_debugging { BTreeSet::new() } else { confirm_ends(call, &self).await };
         let asked = self
             .topics
             .iter()
@@ -26,7 +42,7 @@ impl Handler for ListOffsetsRequest {
             for asked in &topic.partitions {
                 let found = match repeated.contains(&(&topic.name, asked.partition_index)) {
                     true => Err(ErrorCode::InvalidRequest),
-                    false => find(call, &topic.name, asked, self.replica_id.0 == DEBUGGING_REPLICA).await,
+                    false => find(call, &topic.name, asked, is_debugging, &unconfirmed).await,
                 };
                 let answer = ListOffsetsPartitionResponse::default().with_partition_index(asked.partition_index);
                 partitions.push(match found {
@@ -47,16 +63,31 @@ impl Handler for ListOffsetsRequest {
     }
 }
 
+/// A deposed leader's end is stale, so each that is asked for one first makes sure that it has no successor. Returns
+/// those that could not.
+async fn confirm_ends(call: &Call<'_>, request: &ListOffsetsRequest) -> BTreeSet<PartitionId> {
+    let (image, mut replicas) = (call.broker.replicas.image(), BTreeMap::new());
+    for (topic, asked) in request.topics.iter().filter_map(|asked| Some((image.topic_named(&asked.name)?, asked))) {
+        let latest = asked.partitions.iter().filter(|asked| asked.timestamp == LATEST);
+        let held = latest.filter_map(|asked| call.broker.replica(topic, asked.partition_index).ok());
+        replicas.extend(held.map(|replica| (replica.id(), replica)));
+    }
+    let replicas: Vec<_> = replicas.into_values().collect();
+    let outcomes = call.broker.replicas.confirm_leadership(&replicas).await;
+    replicas.iter().zip(outcomes).filter(|(_, outcome)| outcome.is_err()).map(|(replica, _)| replica.id()).collect()
+}
+
 async fn find(
     call: &Call<'_>,
     topic: &str,
     asked: &ListOffsetsPartition,
     is_debugging: bool,
+    unconfirmed: &BTreeSet<PartitionId>,
 ) -> Result<Option<TimedOffset>, ErrorCode> {
     let query = match (asked.timestamp, call.head.version) {
         (time @ 0.., _) => OffsetQuery::AtOrAfter(time),
-        (-1, _) if is_debugging => OffsetQuery::LogEnd,
-        (-1, _) => OffsetQuery::Latest,
+        (LATEST, _) if is_debugging => OffsetQuery::LogEnd,
+        (LATEST, _) => OffsetQuery::Latest,
         // -4 asks for the earliest local offset, and nothing here is anywhere else.
         (-2, _) | (-4, 8..) => OffsetQuery::Earliest,
         (-3, 7..) => OffsetQuery::MaxTimestamp,
@@ -64,5 +95,6 @@ async fn find(
         _ => return Err(ErrorCode::UnsupportedVersion),
     };
     let replica = call.broker.replica(find_topic(&call.broker.replicas.image(), topic)?, asked.partition_index)?;
-    replica.find_offset(query, LeaderEpoch::from_wire(asked.current_leader_epoch)).await
+    let found = replica.find_offset(query, LeaderEpoch::from_wire(asked.current_leader_epoch)).await?;
+    if unconfirmed.contains(&replica.id()) { Err(ErrorCode::NotLeaderOrFollower) } else { Ok(found) }
 }

@@ -12,6 +12,7 @@ use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, Topi
 
 use super::shared::{Reachable, broker_ids, cluster_operations, distinct, offline_replicas, topic_operations};
 use super::{Call, Handler};
+use crate::failover::leads_any_of;
 
 impl Handler for MetadataRequest {
     async fn handle(self, call: &Call<'_>) -> MetadataResponse {
@@ -29,6 +30,14 @@ impl Handler for MetadataRequest {
                 )
                 .await;
         }
+
+        let names_as_leader = |image: &Image, id| match &asked {
+            None => image.partitions().any(|(_, partition)| partition.leader == Some(id)),
+            Some(asked) => {
+                asked.iter().any(|asked| find(image, asked).is_ok_and(|topic| leads_any_of(image, topic, id)))
+            }
+        };
+        broker.outwait_failover(names_as_leader).await;
 
         let image = broker.replicas.image();
         let describe = |topic: &Topic| describe_topic(&image, topic, call);

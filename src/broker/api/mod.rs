@@ -6,10 +6,13 @@ mod create_topics;
 mod delete_topics;
 mod describe_cluster;
 mod describe_configs;
+mod describe_quorum;
 mod describe_topic_partitions;
+mod elect_leaders;
 mod fetch;
 mod find_coordinator;
 mod heartbeat;
+mod incremental_alter_configs;
 mod init_producer_id;
 mod join_group;
 mod leave_group;
@@ -60,6 +63,9 @@ const APIS: &[Api] = &[
     Api::handled::<OffsetForLeaderEpochRequest>(),
     Api::handled::<DescribeConfigsRequest>(),
     Api::handled::<CreatePartitionsRequest>(),
+    Api::handled::<ElectLeadersRequest>(),
+    Api::handled::<IncrementalAlterConfigsRequest>(),
+    Api::handled::<DescribeQuorumRequest>(),
     Api::handled::<DescribeClusterRequest>(),
     Api::handled::<DescribeTopicPartitionsRequest>(),
 ];

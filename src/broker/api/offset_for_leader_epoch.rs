@@ -7,9 +7,20 @@ use kafka_protocol::messages::{OffsetForLeaderEpochRequest, OffsetForLeaderEpoch
 
 use super::{Call, Handler};
 use crate::broker::find_topic;
+use crate::failover::is_later_epoch;
 
 impl Handler for OffsetForLeaderEpochRequest {
     async fn handle(self, call: &Call<'_>) -> OffsetForLeaderEpochResponse {
+        let is_behind = |image: &_| {
+            self.topics.iter().any(|asked| {
+                let topic = find_topic(image, &asked.topic);
+                asked
+                    .partitions
+                    .iter()
+                    .any(|asked| is_later_epoch(image, topic, asked.partition, asked.current_leader_epoch))
+            })
+        };
+        call.broker.catch_up(is_behind).await;
         let topics = self.topics.into_iter().map(|topic| {
             let partitions = topic.partitions.iter().map(|asked| answer(call, &topic.topic, asked)).collect();
             OffsetForLeaderTopicResult::default().with_topic(topic.topic).with_partitions(partitions)

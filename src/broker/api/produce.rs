@@ -1,15 +1,15 @@
 //! Produce. v7 allows zstd, v10 adds leader hints, and v13 names topics by id.
 
 use bytes::Bytes;
-use floodmark_metadata::{Image, Topic, is_internal_topic};
+use floodmark_metadata::{Topic, is_internal_topic};
 use floodmark_replication::{Appended, Commit, WriteTerms};
 use floodmark_wire::records::{Allowance, BatchHeader, Codec, Refusal, TimestampType, validate};
-use floodmark_wire::{ApiError, ErrorCode, PartitionId, RequestHead, decode_request, encode_response};
+use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, PartitionId, RequestHead, decode_request, encode_response};
 use kafka_protocol::messages::produce_response::*;
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 use tokio::time::{Instant, timeout_at};
 
-use super::shared::{leader_hint, millis};
+use super::shared::{Reachable, leader_hint, millis};
 use super::{Call, PendingReply, RefusedBatches};
 use crate::broker::TopicRef;
 use crate::connection::Closed;
@@ -72,16 +72,25 @@ pub fn serve(
     }
     let (replicas, listener, deadline) =
         (call.broker.replicas.clone(), call.client.listener.clone(), Instant::now() + millis(timeout_ms));
+    let me = call.broker.id;
     Ok(Some(Box::pin(async move {
         for Outcome { at, partition, result } in outcomes {
             let result = match result {
                 Ok(commit) => timeout_at(deadline, commit.wait()).await.unwrap_or(Err(ErrorCode::RequestTimedOut)),
+                // A deposed leader has not seen what its successor took, and clients treat this refusal as final.
+                Err(error @ ErrorCode::OutOfOrderSequenceNumber) => {
+                    let replica = Vec::from_iter(replicas.get(partition));
+                    replicas.confirm_leadership(&replica).await.into_iter().collect::<Result<(), _>>().and(Err(error))
+                }
                 Err(error) => Err(error),
             };
             if let Err(error) = result {
                 response.responses[at.0].partition_responses[at.1].error_code = error.code();
                 if version >= 10 {
-                    add_hint(&mut response, at, &replicas.image(), partition, error, &listener);
+                    let image = replicas.image();
+                    let hint =
+                        leader_hint(&image, partition, error, &listener).filter(|(leader, _)| leader.broker.id != me);
+                    hint.inspect(|&(leader, epoch)| add_hint(&mut response, at, leader, epoch));
                 }
             }
         }
@@ -144,15 +153,7 @@ fn describe(
     }
 }
 
-fn add_hint(
-    response: &mut ProduceResponse,
-    at: (usize, usize),
-    image: &Image,
-    id: PartitionId,
-    error: ErrorCode,
-    listener: &str,
-) {
-    let Some((leader, epoch)) = leader_hint(image, id, error, listener) else { return };
+fn add_hint(response: &mut ProduceResponse, at: (usize, usize), leader: Reachable<'_>, epoch: LeaderEpoch) {
     let hint = LeaderIdAndEpoch::default().with_leader_id(leader.id()).with_leader_epoch(epoch.0);
     response.responses[at.0].partition_responses[at.1].current_leader = hint;
     if response.node_endpoints.iter().all(|known| known.node_id != leader.id()) {

@@ -12,6 +12,9 @@ use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::StrBytes;
 use tokio::time::Instant;
 
+/// What settings belong to.
+pub const TOPIC_RESOURCE: i8 = 2;
+pub const BROKER_RESOURCE: i8 = 4;
 /// With no authorizer everything is allowed. These are the bits of every operation that applies.
 const ALL_TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
 const ALL_CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_config::{TopicConfig, TopicOverrides};
+use floodmark_config::{Sources, TopicConfig};
 use floodmark_controller::{Control, Link, explain_wait};
 use floodmark_host::{Host, Task};
-use floodmark_metadata::BrokerState;
-use floodmark_metadata::decide::{BrokerLife, Register, SetBrokerState};
+use floodmark_metadata::decide::{BrokerLife, MAX_PARTITIONS_PER_DECISION, Register, SetBrokerState};
+use floodmark_metadata::{BrokerState, Image, Loss, Losses};
 use floodmark_replication::{Replicas, ReplicasOptions, Running};
-use floodmark_storage::{LogStore, Recovered, Resources};
+use floodmark_storage::{Ending, LogStore, Recovered, Resources, Shortfall};
 use floodmark_wire::{BrokerEpoch, DirectoryId, ErrorCode, IncarnationId, NodeId};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -24,33 +24,40 @@ pub struct BrokerRole {
     host: Host,
     control: Control,
     link: Link,
+    incarnation: IncarnationId,
     store: Arc<LogStore>,
     recovered: Recovered,
     defaults: Arc<TopicConfig>,
     life: Option<BrokerLife>,
     replication: Option<Running>,
-    heartbeats: Option<Task>,
+    activation: Option<Task>,
     serving: Vec<Task>,
 }
 
 impl BrokerRole {
-    pub async fn recover(host: &Host, control: &Control, link: &Link) -> Result<Self, NodeError> {
-        let defaults = Arc::new(TopicConfig::new(&control.config.values, &TopicOverrides::new()));
+    pub async fn recover(
+        host: &Host,
+        control: &Control,
+        link: &Link,
+        incarnation: IncarnationId,
+    ) -> Result<Self, NodeError> {
+        let defaults = Arc::new(TopicConfig::new(Sources::of_node(&control.config.values)));
         let (resources, config, now_ms) =
             (Resources::new(host.disk.clone()), control.config.clone(), host.wall_clock_ms());
-        let log_defaults = defaults.clone();
-        let open = host.blocking(move || LogStore::open(resources, &config.log_dirs, &log_defaults, now_ms));
+        let (log_defaults, boot_id) = (defaults.clone(), host.boot_id());
+        let open = host.blocking(move || LogStore::open(resources, &config.log_dirs, &log_defaults, boot_id, now_ms));
         let (store, recovered) = explain_wait(open, || "the logs to be checked".to_owned()).await?;
         Ok(Self {
             host: host.clone(),
             control: control.clone(),
             link: link.clone(),
+            incarnation,
             store: Arc::new(store),
             recovered,
             defaults,
             life: None,
             replication: None,
-            heartbeats: None,
+            activation: None,
             serving: Vec::new(),
         })
     }
@@ -64,12 +71,14 @@ impl BrokerRole {
     ) -> Result<(), NodeError> {
         let registration = Register {
             id,
-            incarnation: IncarnationId::random(&self.host),
+            incarnation: self.incarnation,
             directories,
             endpoints: advertised(listeners.iter()),
             rack: self.control.config.rack.clone(),
             default_min_isr: self.defaults.min_insync_replicas,
-            clean_stop_epoch: self.recovered.clean_stop_epoch,
+            allows_unclean_election: self.defaults.allows_unclean_election,
+            last_epoch: self.recovered.last_life.map(|life| life.epoch),
+            losses: losses(&self.recovered),
         };
         let epoch = explain_wait(self.register(registration), || format!("broker {id} to be registered")).await?;
         let life = *self.life.insert(BrokerLife { id, epoch });
@@ -77,15 +86,20 @@ impl BrokerRole {
         let swept = images.wait_until(|image| life.find(image).is_ok_and(|broker| broker.is_swept));
         explain_wait(swept, || "this node's metadata to catch up".to_owned()).await;
 
+        report_lost_logs(&self.recovered, &self.control.feed.image());
+        let store = self.store.clone();
+        // From here the logs may change, and only a full stop of replication can vouch for them.
+        self.recovered.last_life = None;
+        self.host.blocking(move || store.mark_running(epoch)).await?;
+
         let (host, control, link, store) =
             (self.host.clone(), self.control.clone(), self.link.clone(), self.store.clone());
         let logs = std::mem::take(&mut self.recovered.logs);
-        // From here the logs may change, and only a full stop of replication can vouch for them.
-        self.recovered.clean_stop_epoch = None;
+
         let (replicas, running) =
             Replicas::start(ReplicasOptions { host, control, link, broker: life, store, logs }).await?;
         self.replication = Some(running);
-        self.heartbeats = Some(self.control.host.spawn(self.link.clone().send_heartbeats(life)));
+        self.activation = Some(self.control.host.spawn(self.link.clone().stay_active(life)));
         let mut images = replicas.images();
         explain_wait(images.wait_until(|image| life.is_active(image)), || self.link.describe_search()).await;
 
@@ -104,43 +118,75 @@ impl BrokerRole {
             match self.link.submit(registration.clone()).await {
                 Err(error)
                     if error.code() == ErrorCode::DuplicateBrokerRegistration
-                        && Instant::now() < *give_up.get_or_insert(Instant::now() + 5 * timers.session_timeout) => {}
+                        && Instant::now() < *give_up.get_or_insert(Instant::now() + 2 * timers.longest_silence) => {}
                 outcome => return Ok(outcome?.0),
             }
             sleep(timers.heartbeat_interval).await;
         }
     }
 
-    /// Has this broker's leaderships moved. Without a controller it gives up soon: the others will time it out.
+    /// Has this broker's leaderships moved, and waits until the others act on that. Without a controller it gives up
+    /// soon: they will find it gone.
     pub async fn hand_over(&mut self) {
         let (Some(life), true) = (self.life, self.control.config.controlled_shutdown) else { return };
-        let mut images = self.control.feed.images();
+        let Control { feed, pulse, config, .. } = &self.control;
+        let (mut images, mut outlooks, mut losing) = (feed.images(), pulse.outlooks(), pulse.outlooks());
         let hand_over = async {
             self.link.submit(SetBrokerState { broker: life, state: BrokerState::Stopped }).await.ok()?;
-            images
-                .wait_until(|image| {
-                    life.find(image).is_ok_and(|broker| broker.state == BrokerState::Stopped && broker.is_swept)
-                })
-                .await;
-            self.control.feed.image().active_brokers().next().map(drop)
+            let is_over = |image: &Image| {
+                life.find(image).is_ok_and(|broker| broker.state == BrokerState::Stopped && broker.is_swept)
+            };
+            let image = images.wait_for(|image| is_over(image).then(|| image.clone())).await;
+            image.active_brokers().next()?;
+            tokio::join!(biased; sleep(HINT_PERIOD), outlooks.wait_until(|outlook| outlook.applied_by_all >= image.version));
+            Some(())
         };
-        let has_successors = timeout(self.control.config.timers.session_timeout / 2, hand_over).await.ok().flatten();
-        self.heartbeats = None;
-        if has_successors.is_some() {
-            sleep(HINT_PERIOD).await;
+        tokio::select! {
+            biased;
+            _ = timeout(config.timers.longest_silence / 2, hand_over) => {}
+            () = losing.wait_until(|outlook| outlook.has_lost_controller) => {}
         }
+        self.activation = None;
     }
 
     pub async fn stop(mut self) -> Result<(), NodeError> {
         self.serving.clear();
-        match (self.replication, self.recovered.clean_stop_epoch) {
+        let is_whole = self.recovered.shortfalls.is_empty();
+        match (self.replication, self.recovered.last_life) {
             (Some(replication), _) => Ok(replication.stop().await?),
             // The logs are untouched, and so still as the last clean stop left them.
-            (None, Some(last_epoch)) => {
-                let (store, epoch) = (self.store, self.life.map_or(last_epoch, |life| life.epoch));
+            (None, Some(last)) if last.ending == Ending::Clean && is_whole => {
+                let (store, epoch) = (self.store, self.life.map_or(last.epoch, |life| life.epoch));
                 Ok(self.host.blocking(move || store.mark_clean_stop(epoch)).await?)
             }
-            (None, None) => Ok(()),
+            (None, _) => Ok(()),
+        }
+    }
+}
+
+fn losses(recovered: &Recovered) -> Losses {
+    let mut of_all_logs = match recovered.last_life.map(|life| life.ending) {
+        Some(Ending::Clean) => None,
+        Some(Ending::Killed) => Some(Loss::Unlikely),
+        Some(Ending::Rebooted) => Some(Loss::Unsynced),
+        None => Some(Loss::Unknown),
+    };
+    let mut some: Vec<_> = (recovered.shortfalls.iter())
+        .map(|(name, shortfall)| (name.id, if *shortfall == Shortfall::Torn { Loss::Unknown } else { Loss::Certain }))
+        .collect();
+    // One record names only so many. The rest are taken to be no better than the worst of them.
+    some.sort_by_key(|&(_, loss)| std::cmp::Reverse(loss));
+    of_all_logs = of_all_logs.max(some.get(MAX_PARTITIONS_PER_DECISION).map(|&(_, loss)| loss));
+    Losses { of_all_logs, of_some_logs: some.into_iter().take(MAX_PARTITIONS_PER_DECISION).collect() }
+}
+
+/// Only now is it known which of them were simply deleted.
+fn report_lost_logs(recovered: &Recovered, image: &Image) {
+    for (name, shortfall) in recovered.shortfalls.iter().filter(|(name, _)| image.partition(name.id).is_some()) {
+        if let Shortfall::Lost { expected, found } = shortfall {
+            tracing::error!(
+                "{name} held records up to offset {expected}, and now ends at {found}; it cannot be elected until it has them again"
+            );
         }
     }
 }

@@ -7,12 +7,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use floodmark_config::{Endpoint, NodeConfig};
-use floodmark_controller::{Control, Link, Voter, VoterOptions, explain_wait};
-use floodmark_host::{Address, DiskError, Fatal, Host, Listener, Plane, Task};
-use floodmark_peer::Peers;
+use floodmark_controller::{Control, Heart, Introduction, Link, Voter, VoterOptions, explain_wait};
+use floodmark_host::{Address, DiskError, Host, Listener, Task};
+use floodmark_peer::Lane;
 use floodmark_raft::{OpenStore, QuorumError};
 use floodmark_storage::DirectoryError;
-use floodmark_wire::{ApiError, ClusterId, NodeId};
+use floodmark_wire::{ApiError, ClusterId, IncarnationId, NodeId};
 
 use broker_role::BrokerRole;
 use identity::Identity;
@@ -62,13 +62,7 @@ pub async fn run(
     stop: impl Future<Output = ()>,
 ) -> Result<(), NodeError> {
     let NodeOptions { host, config, open_store } = options;
-    let control = Control {
-        host: host.on(Plane::Control),
-        config: Arc::new(config),
-        peers: Arc::new(Peers::new(host.on(Plane::Control))),
-        feed: Arc::default(),
-        fatal: Fatal::default(),
-    };
+    let control = Control::new(&host, config);
     let config = &control.config;
     let broker_listeners = bind(&host, &config.listeners.broker).await?;
     let controller_listeners = bind(&control.host, &config.listeners.controller).await?;
@@ -78,9 +72,22 @@ pub async fn run(
 
     let (voter, link, mut control_tasks) =
         start_control_plane(&control, &identity, controller_listeners, open_store).await?;
+    let process = IncarnationId::random(&host);
+    let introduction = match &voter {
+        Some(voter) => {
+            Introduction { process, voter: identity.node_id(), address: voter.address().clone(), lane: Lane::Control }
+        }
+        None => {
+            let address = endpoints.get(&config.listeners.inter_broker).cloned().unwrap_or_default();
+            Introduction { process, voter: None, address, lane: Lane::Replication }
+        }
+    };
+    let heart = Heart { control: control.clone(), link: link.clone(), voter: voter.clone(), introduction };
+    control_tasks.push(control.host.spawn(heart.run()));
     let mut broker = None;
     if config.roles.broker {
-        broker = Some(BrokerRole::recover(&host, &control, &link).await?);
+        control_tasks.push(control.host.spawn(control.vitals.clone().watch(host.clone(), config.timers)));
+        broker = Some(BrokerRole::recover(&host, &control, &link, process).await?);
     }
     let serve = async {
         let mut images = control.feed.images();
@@ -102,11 +109,16 @@ pub async fn run(
         failed = serve => return failed,
     }
 
+    let give_up_control = async || {
+        if let Some(voter) = voter.clone() {
+            control.host.spawn(async move { voter.hand_over().await }).await;
+        }
+    };
+    give_up_control().await;
     if let Some(broker) = &mut broker {
         broker.hand_over().await;
-    }
-    if let Some(voter) = voter.clone() {
-        control.host.spawn(async move { voter.hand_over().await }).await;
+        // Another node that was stopping may have passed the quorum to this one meanwhile.
+        give_up_control().await;
     }
     if let Some(broker) = broker {
         broker.stop().await?;

@@ -81,7 +81,7 @@ fn each_mistake_gets_one_line_that_names_the_value_and_the_cause() {
         ("log.dirs=", "expected one or more directories"),
         ("zookeeper.connect=zk:2181", "does not use ZooKeeper"),
         ("authorizer.class.name=x", "no ACLs"),
-        ("log.flush.interval.messages=1", "supports only the default"),
+        ("security.inter.broker.protocol=SSL", "supports only the default"),
         ("node.id=1\nbroker.id=2", "broker.id=2: node.id is 1"),
         ("listeners=localhost:9092", "is not NAME://HOST:PORT"),
         ("listeners=PLAINTEXT://:99999", "not a number from 0 to 65535"),
@@ -103,7 +103,7 @@ fn each_mistake_gets_one_line_that_names_the_value_and_the_cause() {
 fn a_topic_setting_comes_from_the_topic_then_the_finest_unit_in_the_file() {
     let segment_ms = |content, overrides: &[(&str, &str)]| {
         let overrides = overrides.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect();
-        TopicConfig::new(&load(content).unwrap().values, &overrides).segment_ms
+        TopicConfig::new(Sources { topic: &overrides, ..Sources::of_node(&load(content).unwrap().values) }).segment_ms
     };
     assert_eq!(segment_ms("", &[]), 604_800_000);
     assert_eq!(segment_ms("log.roll.hours=2", &[]), 7_200_000);
@@ -118,10 +118,7 @@ fn every_default_passes_its_own_check_and_no_extreme_value_panics() {
             load(format!("{name}={default}")).unwrap();
         }
         for extreme in [i64::MIN, -1, 0, i16::MAX.into(), i32::MAX.into(), i64::MAX] {
-            drop(
-                load(format!("{name}={extreme}"))
-                    .map(|config| TopicConfig::new(&config.values, &TopicOverrides::new())),
-            );
+            drop(load(format!("{name}={extreme}")).map(|config| TopicConfig::new(Sources::of_node(&config.values))));
         }
     }
 }

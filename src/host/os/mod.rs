@@ -93,4 +93,9 @@ impl Machine for OsMachine {
     fn host_name(&self) -> String {
         rustix::system::uname().nodename().to_string_lossy().into_owned()
     }
+
+    fn boot_id(&self) -> Option<String> {
+        let id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+        Some(id.trim().to_owned()).filter(|id| !id.is_empty())
+    }
 }

@@ -118,7 +118,10 @@ impl OsWriter {
         let stream: &TcpStream = self.0.as_ref();
         let (mut position, mut left) = (range.position, range.len);
         while left > 0 {
-            let send = || Ok(rustix::fs::sendfile(stream, file, Some(&mut position), left)?);
+            let send = || {
+                range.loan.check()?;
+                Ok(rustix::fs::sendfile(stream, file, Some(&mut position), left)?)
+            };
             match stream.async_io(tokio::io::Interest::WRITABLE, send).await? {
                 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
                 sent => left -= sent,
@@ -131,6 +134,7 @@ impl OsWriter {
     async fn send_file(&mut self, range: &FileRange) -> io::Result<()> {
         let mut content = vec![0; range.len];
         range.file.read_exact_at(&mut content, range.position)?;
+        range.loan.check()?;
         self.0.write_all(&content).await
     }
 }

@@ -9,12 +9,12 @@ use floodmark_wire::{ApiError, BrokerEpoch, DirectoryId, ErrorCode, IncarnationI
 use serde::{Deserialize, Serialize};
 
 use super::{Decision, Draft};
-use crate::{Broker, BrokerState, Image, Loss, Record};
+use crate::{Broker, BrokerState, Image, Loss, Losses, Record};
 
 const PRODUCER_ID_BLOCK: i64 = 1000;
 
 /// One life of one broker's process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct BrokerLife {
     pub id: NodeId,
     pub epoch: BrokerEpoch,
@@ -73,17 +73,18 @@ pub struct Register {
     pub endpoints: BTreeMap<String, Address>,
     pub rack: Option<String>,
     pub default_min_isr: u32,
-    /// The epoch of the last life, if that ended with everything synced.
-    pub clean_stop_epoch: Option<BrokerEpoch>,
+    pub allows_unclean_election: bool,
+    /// The life that `losses` are measured from, if the disk says which that was.
+    pub last_epoch: Option<BrokerEpoch>,
+    pub losses: Losses,
 }
 
 impl Decision for Register {
     type Reply = BrokerEpoch;
 
     fn decide(self, draft: &mut Draft<'_>) -> Result<BrokerEpoch, ApiError> {
-        let Self { id, incarnation, directories, endpoints, rack, default_min_isr, clean_stop_epoch } = self;
-        let mut epoch = BrokerEpoch(draft.image().version as i64 + 1);
-        let mut loss = None;
+        let Self { id, incarnation, directories, endpoints, rack, default_min_isr, allows_unclean_election, .. } = self;
+        let (mut epoch, mut losses) = (BrokerEpoch(draft.image().version as i64 + 1), self.losses);
         if let Some(previous) = draft.image().broker(id) {
             if previous.incarnation == incarnation {
                 return Ok(previous.epoch);
@@ -94,22 +95,35 @@ impl Decision for Register {
                 let problem = format!("a live broker with other data directories already has the id {id}");
                 return Err(ApiError::new(ErrorCode::DuplicateBrokerRegistration, problem));
             }
-            let new_loss = match has_same_disks {
-                true => (clean_stop_epoch != Some(previous.epoch)).then_some(Loss::Unsynced),
-                false => Some(Loss::Everything),
+            let unaccounted = match has_same_disks {
+                true => (self.last_epoch != Some(previous.epoch)).then_some(Loss::Unknown),
+                false => Some(Loss::Certain),
             };
-            (epoch, loss) = (epoch.max(previous.epoch.next()), previous.loss.max(new_loss));
+            losses.of_all_logs = losses.of_all_logs.max(unaccounted);
+            losses.add(&previous.losses);
+            epoch = epoch.max(previous.epoch.next());
         }
         let (state, is_swept) = (BrokerState::Fenced, false);
-        let broker =
-            Broker { id, epoch, incarnation, directories, endpoints, rack, default_min_isr, state, loss, is_swept };
+        let broker = Broker {
+            id,
+            epoch,
+            incarnation,
+            directories,
+            endpoints,
+            rack,
+            default_min_isr,
+            allows_unclean_election,
+            state,
+            losses,
+            is_swept,
+        };
         draft.put(Record::Broker(Arc::new(broker)));
         Ok(epoch)
     }
 }
 
 /// Activates, fences or stops a broker. A change that is not possible yet, or any more, is passed over.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SetBrokerState {
     pub broker: BrokerLife,
     pub state: BrokerState,
@@ -122,8 +136,8 @@ impl Decision for SetBrokerState {
         let broker = self.broker.find(draft.image())?;
         let is_possible = match (broker.state, self.state) {
             // Until the sweep ends, some partition may still name it as leader in an epoch that it has lost.
-            (BrokerState::Fenced, BrokerState::Active) => broker.is_swept,
-            (BrokerState::Stopped, _) => false,
+            (BrokerState::Fenced | BrokerState::Silent, BrokerState::Active) => broker.is_swept,
+            (BrokerState::Stopped, _) | (BrokerState::Fenced, BrokerState::Silent) => false,
             (old, new) => old != new,
         };
         if is_possible {

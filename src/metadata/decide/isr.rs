@@ -1,5 +1,6 @@
 //! A leader's changes to its partition's ISR (KIP-497).
 
+use floodmark_host::Bug;
 use floodmark_wire::{ApiError, LeaderEpoch, NodeId, PartitionEpoch, PartitionId};
 use serde::{Deserialize, Serialize};
 
@@ -14,13 +15,16 @@ pub struct AlterIsr {
 }
 
 /// A compare-and-set on the two epochs.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IsrProposal {
     pub leader_epoch: LeaderEpoch,
     pub partition_epoch: PartitionEpoch,
     /// Each in the life that was seen to catch up: a later one may have come back with less (KIP-903).
     pub add: Vec<BrokerLife>,
     pub remove: Vec<NodeId>,
+    /// A member that is to lead instead.
+    pub successor: Option<NodeId>,
+    pub is_durable: bool,
 }
 
 impl Decision for AlterIsr {
@@ -34,12 +38,17 @@ impl Decision for AlterIsr {
             if assumed != (old.leader, old.leader_epoch, old.partition_epoch) {
                 continue;
             }
-            let may_join = |broker: &BrokerLife| broker.is_active(draft.image()) && old.replicas.contains(&broker.id);
-            let mut new = Partition::clone(&old);
-            if proposal.add.iter().all(may_join) && !proposal.remove.contains(&self.leader.id) {
-                let is_added = |id: &NodeId| proposal.add.iter().any(|broker| broker.id == *id);
-                let stays = |id: &NodeId| old.in_sync_replicas.contains(id) && !proposal.remove.contains(id);
+            let is_active = |id| draft.image().active_broker(id).is_some();
+            let is_current =
+                |broker: &BrokerLife| broker.is_active(draft.image()) || draft.planted.has(Bug::AdmitsEarlierLife);
+            let may_join =
+                |broker: &BrokerLife| is_active(broker.id) && is_current(broker) && old.replicas.contains(&broker.id);
+            let is_added = |id: &NodeId| proposal.add.iter().any(|broker| broker.id == *id);
+            let stays = |id: &NodeId| old.in_sync_replicas.contains(id) && !proposal.remove.contains(id);
+            let (leader, mut new) = (proposal.successor.unwrap_or(self.leader.id), Partition::clone(&old));
+            if proposal.add.iter().all(may_join) && stays(&leader) && is_active(leader) {
                 new.set_in_sync_replicas(old.replicas.iter().copied().filter(|id| stays(id) || is_added(id)).collect());
+                (new.leader, new.is_durable) = (Some(leader), proposal.is_durable);
             }
             // A refusal raises the partition epoch too, or a copy still in flight could be accepted after the leader
             // had stopped waiting for the replicas in it.

@@ -5,19 +5,24 @@ mod brokers;
 mod elections;
 mod isr;
 mod placement;
+mod recovery;
+mod settings;
 #[cfg(test)]
 mod tests;
 mod topics;
 
 use std::sync::Arc;
 
+use floodmark_host::Planted;
 use floodmark_wire::{ApiError, PartitionId, compact};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use brokers::{AllocateProducerIds, BrokerLife, GenerateNodeId, Register, SetBrokerState};
-pub use elections::{LogReports, ReportLogs, awaits_log_comparison, sweep};
+pub use elections::{ForfeitLogs, return_leaderships, sweep};
 pub use isr::{AlterIsr, IsrProposal};
+pub use recovery::{ElectLeaders, LogReports, ReportLogs};
+pub use settings::{AlterSettings, Edit};
 pub use topics::{
     CreatePartitions, CreateTopic, DeleteTopic, FindTopic, Layout, MAX_TOPIC_NAME_LENGTH, check_new_partitions,
     check_topic_name,
@@ -28,17 +33,21 @@ use crate::{Change, Image, Partition, Record};
 /// Decisions stop being added to a batch at this size, so that committing one never holds up the quorum for long.
 const FULL_BATCH_BYTES: usize = 512 << 10;
 
+/// The most partitions that one decision should name, which keeps it within one batch.
+pub const MAX_PARTITIONS_PER_DECISION: usize = 5000;
+
 /// The next batch: its changes, and the image as it will be if they commit.
 pub struct Draft<'a> {
     image: Image,
     changes: Vec<Change>,
     bytes: usize,
     reports: &'a mut LogReports,
+    planted: Planted,
 }
 
 impl<'a> Draft<'a> {
-    pub fn new(image: Image, reports: &'a mut LogReports) -> Self {
-        Self { image, changes: Vec::new(), bytes: 0, reports }
+    pub fn new(image: Image, reports: &'a mut LogReports, planted: Planted) -> Self {
+        Self { image, changes: Vec::new(), bytes: 0, reports, planted }
     }
 
     pub fn image(&self) -> &Image {
@@ -117,4 +126,7 @@ commands!(
     FindTopic,
     DeleteTopic,
     CreatePartitions,
+    ForfeitLogs,
+    ElectLeaders,
+    AlterSettings,
 );

@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use floodmark_wire::*;
 
 use super::*;
-use crate::{BrokerState, Change};
+use crate::{BrokerState, Change, Loss, Losses};
 
 const FIRST: PartitionId = PartitionId { topic: TopicId(1), index: 0 };
 
@@ -20,6 +20,7 @@ struct Cluster {
 enum Stop {
     Clean,
     Killed,
+    PowerCut,
     Wiped,
 }
 
@@ -42,7 +43,7 @@ impl Cluster {
     }
 
     fn commit<T>(&mut self, work: impl FnOnce(&mut Draft<'_>) -> T) -> T {
-        let mut draft = Draft::new(self.image.clone(), &mut self.reports);
+        let mut draft = Draft::new(self.image.clone(), &mut self.reports, Default::default());
         let reply = work(&mut draft);
         sweep(&mut draft);
         self.largest_batch = self.largest_batch.max(draft.bytes);
@@ -63,6 +64,11 @@ impl Cluster {
         self.lives += 1;
         let previous = self.image.broker(NodeId(id));
         let kept = previous.filter(|_| !matches!(stop, Stop::Wiped)).map(|broker| broker.directories.clone());
+        let loss = match stop {
+            Stop::Clean => None,
+            Stop::Killed => Some(Loss::Unlikely),
+            Stop::PowerCut | Stop::Wiped => Some(Loss::Unsynced),
+        };
         Register {
             id: NodeId(id),
             incarnation: IncarnationId(self.lives),
@@ -70,7 +76,9 @@ impl Cluster {
             endpoints: BTreeMap::new(),
             rack: None,
             default_min_isr: 2,
-            clean_stop_epoch: previous.filter(|_| matches!(stop, Stop::Clean)).map(|broker| broker.epoch),
+            allows_unclean_election: false,
+            last_epoch: previous.map(|broker| broker.epoch),
+            losses: Losses { of_all_logs: loss, ..Losses::default() },
         }
     }
 
@@ -108,7 +116,7 @@ impl Cluster {
         let Partition { leader, leader_epoch, partition_epoch, .. } = *self.partition();
         let (add, remove) =
             (add.iter().map(|&id| self.life(id)).collect(), remove.iter().copied().map(NodeId).collect());
-        let proposal = IsrProposal { leader_epoch, partition_epoch, add, remove };
+        let proposal = IsrProposal { leader_epoch, partition_epoch, add, remove, ..IsrProposal::default() };
         AlterIsr { leader: self.life(leader.unwrap().0), proposals: vec![(FIRST, proposal)] }
     }
 
@@ -219,8 +227,9 @@ fn the_last_replica_standing_does_not_lead_after_losing_its_page_cache() {
     let mut cluster = Cluster::with_partition();
     cluster.fence(&[3, 2, 1]);
     assert_eq!(cluster.standing(), (-1, vec![], vec![2, 1]));
-    cluster.restart(1, Stop::Killed);
+    cluster.restart(1, Stop::PowerCut);
     cluster.restart(3, Stop::Clean);
+    [1, 3].into_iter().for_each(|id| cluster.report(id, 5));
     assert_eq!(cluster.standing(), (-1, vec![], vec![2]));
     cluster.restart(2, Stop::Clean);
     assert_eq!((cluster.standing(), cluster.partition().lossy_epoch), ((2, vec![2], vec![]), None));
@@ -229,7 +238,7 @@ fn the_last_replica_standing_does_not_lead_after_losing_its_page_cache() {
 #[test]
 fn with_nobody_eligible_the_longest_log_leads_once_all_have_reported() {
     let mut cluster = Cluster::with_partition();
-    (1..=3).for_each(|id| cluster.restart(id, Stop::Killed));
+    (1..=3).for_each(|id| cluster.restart(id, Stop::PowerCut));
     cluster.report(1, 90);
     cluster.report(3, 95);
     assert_eq!(cluster.standing().0, -1);
@@ -246,6 +255,83 @@ fn a_dead_branch_in_a_later_epoch_does_not_win_the_comparison() {
     cluster.report_in_epoch(1, 1, 11);
     cluster.report_in_epoch(3, 1, 11);
     assert_eq!(cluster.standing().0, 1);
+}
+
+#[test]
+fn a_page_cache_counts_only_with_a_majority_and_not_if_an_earlier_life_lost_one() {
+    for (first_stop, leader) in [(Stop::Killed, 2), (Stop::PowerCut, -1)] {
+        let mut cluster = Cluster::with_partition();
+        cluster.fence(&[1, 2, 3]);
+        cluster.restart(2, first_stop);
+        cluster.restart(2, Stop::Killed);
+        cluster.report(2, 100);
+        assert_eq!(cluster.standing().0, -1);
+        cluster.restart(1, Stop::Killed);
+        cluster.report(1, 90);
+        assert_eq!((cluster.standing().0, cluster.partition().lossy_epoch), (leader, None));
+    }
+}
+
+#[test]
+fn a_start_that_cannot_name_its_last_life_is_not_trusted() {
+    let mut cluster = Cluster::with_partition();
+    cluster.fence(&[1, 2, 3]);
+    let registration = Register { last_epoch: Some(BrokerEpoch(0)), ..cluster.registration(2, Stop::Clean) };
+    cluster.decide(registration).unwrap();
+    assert_eq!(
+        (ids(&cluster.partition().last_known_replicas), ids(&cluster.partition().intact_replicas)),
+        (vec![2], vec![])
+    );
+}
+
+#[test]
+fn an_unclean_election_takes_the_best_live_log_and_ends_all_eligibility() {
+    let mut cluster = Cluster::with_brokers(4);
+    cluster.create("t", 1, 4).unwrap();
+    cluster.fence(&[3, 4, 2, 1]);
+    let elect = ElectLeaders { is_unclean: true, partitions: vec![FIRST] };
+    assert_eq!(cluster.decide(elect.clone()), Ok(vec![Some(Err(ErrorCode::EligibleLeadersNotAvailable.into()))]));
+    (3..=4).for_each(|id| cluster.set(id, BrokerState::Active));
+    cluster.report(3, 5);
+    assert_eq!(cluster.decide(elect.clone()), Ok(vec![None]));
+    cluster.report(4, 7);
+    assert_eq!(cluster.standing(), (-1, vec![], vec![2, 1]));
+    assert_eq!(cluster.decide(elect), Ok(vec![Some(Ok(()))]));
+    assert_eq!(cluster.standing(), (4, vec![4], vec![]));
+    assert_eq!(cluster.partition().lossy_epoch, Some(cluster.partition().leader_epoch));
+}
+
+#[test]
+fn lowering_min_isr_ends_the_eligibility_that_rested_on_it() {
+    let mut cluster = Cluster::with_partition();
+    cluster.fence(&[3, 2]);
+    let before = cluster.partition().clone();
+    assert_eq!(cluster.standing(), (1, vec![1], vec![2]));
+    let edits = vec![("min.insync.replicas".to_owned(), Edit::Set("1".to_owned()))];
+    cluster.decide(AlterSettings { topic: None, edits, validate_only: false }).unwrap();
+    assert_eq!((cluster.standing(), cluster.partition().min_isr), ((1, vec![1], vec![]), 1));
+    assert!(cluster.partition().partition_epoch > before.partition_epoch && !cluster.image.needs_sweep());
+}
+
+#[test]
+fn a_broker_that_is_fenced_or_stopping_in_the_same_batch_is_not_admitted() {
+    for state in [BrokerState::Fenced, BrokerState::Silent, BrokerState::Stopped] {
+        let mut cluster = Cluster::with_partition();
+        cluster.decide(cluster.proposal(&[], &[3])).unwrap();
+        let (add, leave) = (cluster.proposal(&[3], &[]), SetBrokerState { broker: cluster.life(3), state });
+        cluster.commit(|draft| leave.decide(draft).and_then(|()| add.decide(draft))).unwrap();
+        assert_eq!(cluster.standing(), (1, vec![1, 2], vec![]));
+    }
+}
+
+#[test]
+fn a_damaged_replica_forfeits_its_place_unless_it_is_the_last_that_is_complete() {
+    let mut cluster = Cluster::with_partition();
+    cluster.fence(&[3]);
+    let forfeit =
+        |cluster: &mut Cluster, id| cluster.decide(ForfeitLogs { broker: cluster.life(id), logs: vec![(FIRST, true)] });
+    assert_eq!((forfeit(&mut cluster, 1), cluster.standing()), (Ok(vec![FIRST]), (2, vec![2], vec![])));
+    assert_eq!((forfeit(&mut cluster, 2), cluster.standing()), (Ok(vec![]), (2, vec![2], vec![])));
 }
 
 #[test]

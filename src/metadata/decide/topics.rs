@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use floodmark_config::{TopicOverrides, check_topic_setting};
-use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, NodeId, PartitionEpoch, PartitionId, TopicId};
+use floodmark_config::{Overrides, Scope};
+use floodmark_wire::{ApiError, ErrorCode, NodeId, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
-use super::elections::effective_min_isr;
 use super::{Decision, Draft, placement};
 use crate::{Change, Partition, Record, Topic};
 
@@ -20,7 +19,7 @@ pub struct CreateTopic {
     pub id: TopicId,
     pub name: String,
     pub layout: Layout,
-    pub overrides: TopicOverrides,
+    pub overrides: Overrides,
     pub validate_only: bool,
 }
 
@@ -53,7 +52,7 @@ impl Decision for CreateTopic {
             (None, None) => {}
         }
         for (key, value) in &mut overrides {
-            (_, *value) = check_topic_setting(key, value).or_else(|error| refuse(ErrorCode::InvalidConfig, error.0))?;
+            *value = Scope::Topic.check(key, value).or_else(|error| refuse(ErrorCode::InvalidConfig, error.0))?;
         }
         let assignment = match layout {
             Layout::Spread { replication_factor: factor @ ..=0, .. } => {
@@ -189,14 +188,10 @@ fn put_with_last_partitions(draft: &mut Draft<'_>, topic: Topic, assignment: Vec
         let live: Vec<_> = replicas.iter().copied().filter(|&id| draft.image().active_broker(id).is_some()).collect();
         let partition = Partition {
             leader: live.first().copied(),
-            leader_epoch: LeaderEpoch(0),
-            partition_epoch: PartitionEpoch(0),
             in_sync_replicas: live,
-            eligible_replicas: Vec::new(),
-            last_known_replicas: Vec::new(),
-            min_isr: effective_min_isr(draft.image(), &topic, &replicas),
-            lossy_epoch: None,
+            min_isr: draft.image().min_isr(&topic, &replicas),
             replicas,
+            ..Partition::default()
         };
         draft.put(Record::Partition(PartitionId::new(topic.id, index), Arc::new(partition)));
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use floodmark_host::Bug;
 use floodmark_storage::{Fetched, ReadRange, TimedOffset};
 use floodmark_wire::records::NO_TIMESTAMP;
 use floodmark_wire::{EpochEnd, ErrorCode, LeaderEpoch, Offset};
@@ -70,7 +71,9 @@ impl Replica {
             }
             enlist(&mut state.consumers, waker);
             let FetchFrom { offset, max_bytes, at_least_one, .. } = from;
-            (state.plan_read(ReadRange { from: offset, until: high_watermark, max_bytes, at_least_one }), consumed)
+            let reads_ahead = self.shared.host.planted().has(Bug::ReadsPastHighWatermark);
+            let until = if reads_ahead { state.log.end_offset() } else { high_watermark };
+            (state.plan_read(ReadRange { from: offset, until, max_bytes, at_least_one }), consumed)
         };
         consumed.fetched = self.finish_read(read).await?;
         Ok(consumed)
@@ -116,7 +119,10 @@ impl Replica {
             (lookup, state.high_watermark, is_behind, state.log.truncations())
         };
         let found = match lookup {
-            Some(lookup) => self.checked(self.shared.host.blocking(move || lookup.run()).await, truncations)?,
+            Some(lookup) => {
+                let from = lookup.base_offset();
+                self.checked(self.shared.host.blocking(move || lookup.run()).await, from, truncations)?
+            }
             None => None,
         };
         match found.filter(|found| found.offset < high_watermark) {

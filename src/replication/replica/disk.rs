@@ -1,4 +1,4 @@
-//! A replica's dealings with the disk that happen outside its lock.
+//! A replica's reads, which happen outside its lock, and what follows from a read or a write that fails.
 
 use std::io::ErrorKind;
 
@@ -6,21 +6,26 @@ use floodmark_host::DiskResult;
 use floodmark_storage::{Access, Fetched, Read, ReadRange};
 use floodmark_wire::{ApiError, ErrorCode, Offset};
 
-use super::{Replica, Role, State};
+use super::{Damage, Replica, Role, State};
 
 pub(crate) struct PlannedRead {
     read: Read,
+    from: Offset,
     truncations: u64,
 }
 
 impl State {
     pub(super) fn plan_read(&self, range: ReadRange) -> PlannedRead {
-        PlannedRead { read: self.log.read(range, self.high_watermark), truncations: self.log.truncations() }
+        PlannedRead {
+            read: self.log.read(range, self.high_watermark),
+            from: range.from,
+            truncations: self.log.truncations(),
+        }
     }
 
     /// A read whose result is all in memory.
     pub(super) fn plan_copy(&self, range: ReadRange) -> PlannedRead {
-        PlannedRead { read: self.log.read(range, Offset(0)), truncations: self.log.truncations() }
+        PlannedRead { read: self.log.read(range, Offset(0)), from: range.from, truncations: self.log.truncations() }
     }
 }
 
@@ -28,7 +33,7 @@ impl Replica {
     /// Reads on this thread what is cached, and as a blocking job what is not.
     pub(crate) async fn finish_read(
         &self,
-        PlannedRead { read, truncations }: PlannedRead,
+        PlannedRead { read, from, truncations }: PlannedRead,
     ) -> Result<Fetched, ErrorCode> {
         let read = match read {
             Read::Ready(fetched) => return Ok(fetched),
@@ -40,51 +45,38 @@ impl Replica {
             }
             result => result,
         };
-        self.checked(result, truncations)
+        self.checked(result, from, truncations)
     }
 
-    /// Voids what was read while the log was being cut.
-    pub(super) fn checked<T>(&self, result: DiskResult<T>, truncations: u64) -> Result<T, ErrorCode> {
-        if self.state.lock().log.truncations() != truncations {
+    /// Voids what was read while the log was being cut, and takes note of damage at or after `from`.
+    pub(super) fn checked<T>(&self, result: DiskResult<T>, from: Offset, truncations: u64) -> Result<T, ErrorCode> {
+        let state = &mut *self.state.lock();
+        if state.log.truncations() != truncations {
             return Err(ErrorCode::NotLeaderOrFollower);
         }
         result.map_err(|error| {
-            tracing::error!("{error}");
+            match error.is_damage() {
+                true => self.note_damage(state, Damage { from, is_usable: true }, &error),
+                false => tracing::error!("{error}"),
+            }
             ErrorCode::KafkaStorageError
         })
     }
 
     pub(super) fn after_write<T>(&self, state: &mut State, result: DiskResult<T>) -> Result<T, ApiError> {
         self.mark_unsaved(state);
-        let was_failing = std::mem::replace(&mut state.is_failing, result.is_err());
+        self.start_flush_timer(state);
+        state.has_write_failed = result.is_err();
         result.map_err(|error| {
-            if !was_failing {
+            if self.shared.lacks_room.send_if_different(true) {
                 tracing::error!("{error}");
             }
             ApiError::new(ErrorCode::KafkaStorageError, format!("{} cannot be written: {}", self.name, error.kind()))
         })
     }
 
-    /// Syncs the log, and notes it for the next checkpoint. Blocks.
-    pub(crate) fn sync(&self, closing: bool) -> DiskResult<()> {
-        let _turn = self.disk_turn.lock();
-        self.sync_in_turn(closing)
-    }
-
-    pub(super) fn sync_in_turn(&self, closing: bool) -> DiskResult<()> {
-        let job = {
-            let state = &mut *self.state.lock();
-            state.is_unsaved = false;
-            state.log.drop_tail();
-            state.log.begin_sync(state.high_watermark, closing, self.shared.host.wall_clock_ms())?
-        };
-        let synced_end = job.map(|job| job.run()).transpose()?;
-        let mut state = self.state.lock();
-        if let Some(synced_end) = synced_end {
-            state.log.finish_sync(synced_end);
-        }
-        self.shared.store.note_checkpoint(&state.log, state.high_watermark);
-        Ok(())
+    pub(super) fn cannot_write(&self, state: &State) -> bool {
+        state.has_write_failed && *self.shared.lacks_room.borrow()
     }
 
     /// Whether a clean stop has anything to do here.

@@ -1,118 +1,153 @@
 //! A replica as follower: copying what the leader sends, and cutting what the leader does not have.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use floodmark_host::DiskResult;
-use floodmark_storage::Log;
+use floodmark_storage::{Depth, Log};
 use floodmark_wire::records::Batch;
-use floodmark_wire::{EpochEnd, LeaderEpoch, NodeId, Offset};
+use floodmark_wire::{EpochEnd, LeaderEpoch, Malformed, NodeId, Offset, PartitionId};
+use parking_lot::MutexGuard;
 
-use super::{Replica, Role, State};
-use crate::protocol::{Mismatch, Position};
+use super::{Damage, Event, Following, Replica, Role, State};
+use crate::fetcher::Outbox;
+use crate::protocol::{Mismatch, Notice, Position, Statement};
+
+/// The epoch and the log end that an answer is for.
+type Asked = (LeaderEpoch, EpochEnd);
 
 impl Replica {
-    /// Where this replica stands, if it follows `leader`, or follows nobody and `leader` is `None`.
-    pub(crate) fn position(&self, leader: Option<NodeId>) -> Option<Position> {
-        let state = self.state.lock();
-        match &state.role {
-            Role::Follower(partition) if partition.leader == leader => Some(Position {
-                leader_epoch: partition.leader_epoch,
-                end: state.log.end(),
-                high_watermark: state.high_watermark,
-            }),
-            _ => None,
+    /// What this replica has to say to `leader`. It will use `outbox` when it has more.
+    pub(crate) fn statement(&self, leader: NodeId, outbox: &Arc<Outbox>) -> Statement {
+        let state = &mut *self.state.lock();
+        let cannot_write = self.cannot_write(state);
+        let Role::Follower(following) = &mut state.role else { return Statement::Withdraw };
+        if following.partition.leader != Some(leader) {
+            return Statement::Withdraw;
+        }
+        following.outbox = Arc::downgrade(outbox);
+        let Following { demands, doubts_leader, .. } = *following;
+        let (leader_epoch, end, durable_end) =
+            (following.partition.leader_epoch, state.log.end(), state.log.durable_end());
+        match state.damage {
+            Some(_) => Statement::Withdraw,
+            None if cannot_write => Statement::CannotWrite(leader_epoch),
+            None => {
+                let high_watermark = state.high_watermark;
+                Statement::Fetch(Position { leader_epoch, end, durable_end, high_watermark, demands, doubts_leader })
+            }
         }
     }
 
-    /// Appends the leader's answer to `position`, unless the replica has moved since. Returns whether it has now.
-    pub(crate) fn copy(&self, position: Position, mut records: Bytes, high_watermark: Offset) -> Result<bool, String> {
-        let (mut batches, mut end) = (Vec::new(), position.end);
-        while !records.is_empty() {
-            let batch = Batch::take(&mut records)
-                .map_err(|problem| format!("{} at {}: {problem}", self.name, end.end_offset))?;
-            let header = batch.header();
-            if !Log::may_follow(end, header) || header.leader_epoch > position.leader_epoch {
-                return Err(format!("{}: {header:?} cannot follow {end:?}", self.name));
-            }
-            end = EpochEnd { epoch: Some(header.leader_epoch), end_offset: header.end_offset() };
-            batches.push(batch);
-        }
+    /// Where the log ends, if the partition has no leader.
+    pub(crate) fn report(&self) -> Option<(PartitionId, LeaderEpoch, EpochEnd)> {
+        let state = self.state.lock();
+        let Role::Follower(Following { partition, .. }) = &state.role else { return None };
+        (partition.leader.is_none() && state.is_usable()).then(|| (self.id(), partition.leader_epoch, state.log.end()))
+    }
 
-        let now_ms = self.shared.host.wall_clock_ms();
+    /// Appends the leader's answer, unless the replica has moved since it asked.
+    pub(crate) fn copy(&self, asked: Asked, records: Bytes, notice: Notice) -> Result<(), Malformed> {
+        let (batches, now_ms) = (check_batches(asked, records), self.shared.host.wall_clock_ms());
         let state = &mut *self.state.lock();
-        if state.following_at(position).is_none() {
-            return Ok(false);
+        let Some(following) = state.following_at(asked) else { return Ok(()) };
+        if let (false, Err(problem)) = (std::mem::replace(&mut following.doubts_leader, batches.is_err()), &batches) {
+            tracing::warn!("{}: the leader sent a bad batch after offset {}: {problem}", self.name, asked.1.end_offset);
         }
+        let (batches, outbox) = (batches?, following.outbox.upgrade());
+        let has_new_demands = std::mem::replace(&mut following.demands, notice.demands) != notice.demands;
         if !batches.is_empty() {
             let appended = state.log.append_copies(&batches, now_ms);
-            self.after_write(state, appended).map_err(|error| error.to_string())?;
+            // After a failure its next statement says so.
+            drop(self.after_write(state, appended));
+            outbox.inspect(|outbox| outbox.moved.mark(self.id()));
+        } else if has_new_demands {
+            outbox.inspect(|outbox| outbox.progressed.mark(self.id()));
         }
-        self.raise_high_watermark(state, high_watermark.min(end.end_offset));
-        Ok(!batches.is_empty())
+        self.raise_high_watermark(state, notice.high_watermark.min(state.log.end_offset()));
+        self.meet_sync_demand(state);
+        Ok(())
     }
 
-    /// Takes one step towards a log that matches the leader's, unless the replica has moved from `position`. Blocks.
-    pub(crate) fn reconcile(&self, position: Position, mismatch: Mismatch) {
-        let _turn = self.disk_turn.lock();
-        // Raised here, since whoever started this job may no longer be waiting for it.
-        if let Err(error) = self.try_reconcile(position, mismatch) {
-            self.shared.fatal.raise(error);
-        }
-    }
-
-    fn try_reconcile(&self, position: Position, mismatch: Mismatch) -> DiskResult<()> {
-        let mut state = self.state.lock();
-        let Some(lossy_epoch) = state.following_at(position) else { return Ok(()) };
+    /// Takes one step towards a log that matches the leader's, unless the replica has moved since it asked. Blocks.
+    pub(crate) fn reconcile(&self, asked: Asked, mismatch: Mismatch) {
+        let (_turn, mut state) = (self.disk_turn.lock(), self.state.lock());
+        let Some(lossy_epoch) = state.following_at(asked).map(|following| following.partition.lossy_epoch) else {
+            return;
+        };
         let (old_end, high_watermark, now_ms) =
             (state.log.end_offset(), state.high_watermark, self.shared.host.wall_clock_ms());
-        match mismatch {
+        let cut = match mismatch {
+            Mismatch::Diverges(leaders) => leaders.end_offset.min(state.log.end_of_epoch(leaders.epoch).end_offset),
+            Mismatch::Unplaced => high_watermark,
             Mismatch::StartsAt(offset) => {
-                state.log.restart_at(offset, now_ms)?;
                 tracing::warn!("{} starts afresh at offset {offset}, where its leader's log begins", self.name);
+                let restarted = state.log.restart_at(offset, now_ms);
+                return self.after_cut(state, restarted);
             }
-            Mismatch::Diverges(leaders_end) => {
-                let cut = leaders_end.end_offset.min(state.log.end_of_epoch(leaders_end.epoch).end_offset);
-                if cut < high_watermark {
-                    // Only a bug could ask for this without a recorded loss, and obeying would destroy the evidence.
-                    if lossy_epoch <= state.log.epoch_at(cut) {
-                        tracing::error!(
-                            "{} stops following: its leader lacks the committed offsets from {cut} to {high_watermark}",
-                            self.name
-                        );
-                        self.change_role(&mut state, Role::Retired);
-                        return Ok(());
-                    }
-                    tracing::warn!(
-                        "{}: the committed offsets from {cut} to {high_watermark} were lost with an unclean stop",
-                        self.name
-                    );
-                }
-                state.log.truncate(cut, now_ms)?;
-                tracing::info!(
-                    "{} was truncated from offset {old_end} to {}, to match its leader",
-                    self.name,
-                    state.log.end_offset()
-                );
+        };
+        if cut < high_watermark {
+            let lacking =
+                format!("{}: its leader lacks the committed offsets {cut} to {}", self.name, high_watermark + -1);
+            // Only a bug could ask for this without a recorded loss, and obeying would destroy the evidence.
+            if lossy_epoch <= state.log.epoch_at(cut) {
+                tracing::error!("{lacking}, for no known reason; this replica keeps them, and stops following");
+                return self.change_role(&mut state, Role::Retired);
             }
+            tracing::warn!("{lacking}, which are lost with an unclean election or recovery");
+            state.log.recall_committed();
         }
-        let new_end = state.log.end_offset();
-        state.high_watermark = high_watermark.clamp(state.log.start_offset(), new_end);
-        drop(state);
-        self.sync_in_turn(false)?;
-        // The recovery point must come down before anything is written above it.
-        if new_end < high_watermark { self.shared.store.save_checkpoints() } else { Ok(()) }
+        let truncated = state.log.truncate(cut, now_ms);
+        let goal = if mismatch == Mismatch::Unplaced { "its last known high watermark" } else { "to match its leader" };
+        tracing::info!("{} was truncated from offset {old_end} to {}, {goal}", self.name, state.log.end_offset());
+        self.shared.host.witness(&Event::Truncated);
+        self.after_cut(state, truncated);
+    }
+
+    /// Makes a cut durable before anything is written in its place. The disk turn is held.
+    pub(super) fn after_cut(&self, mut state: MutexGuard<'_, State>, cut: DiskResult<()>) {
+        let (start, end) = (state.log.start_offset(), state.log.end_offset());
+        let was_committed = end < state.high_watermark;
+        state.high_watermark = state.high_watermark.clamp(start, end);
+        match cut {
+            // It may be half done, so none of the log can be trusted.
+            Err(error) if error.is_damage() || error.is_full() => {
+                return self.note_damage(&mut state, Damage { from: Offset(0), is_usable: false }, &error);
+            }
+            Err(error) => return self.shared.control.fatal.raise(error),
+            Ok(()) => drop(state),
+        }
+        // A failure that matters has stopped the node. After any other the records are synced, and the rest follows.
+        drop(self.sync_in_turn(Depth::Everything));
+        if was_committed {
+            let state = self.state.lock();
+            self.shared.store.note_checkpoint(&state.log, state.high_watermark);
+            drop(state);
+            self.shared.store.lower_checkpoints().unwrap_or_else(|error| self.shared.control.fatal.raise(error));
+        }
     }
 }
 
 impl State {
-    /// The partition's last lossy epoch, if the replica is still a follower at `position`.
-    fn following_at(&self, position: Position) -> Option<Option<LeaderEpoch>> {
-        match &self.role {
-            Role::Follower(partition)
-                if (partition.leader_epoch, self.log.end()) == (position.leader_epoch, position.end) =>
-            {
-                Some(partition.lossy_epoch)
-            }
+    fn following_at(&mut self, asked: Asked) -> Option<&mut Following> {
+        match &mut self.role {
+            Role::Follower(following) if (following.partition.leader_epoch, self.log.end()) == asked => Some(following),
             _ => None,
         }
+        .filter(|_| self.damage.is_none())
     }
+}
+
+fn check_batches((leader_epoch, mut end): Asked, mut records: Bytes) -> Result<Vec<Batch>, Malformed> {
+    let mut batches = Vec::new();
+    while !records.is_empty() {
+        let batch = Batch::take(&mut records)?;
+        let header = batch.header();
+        if !Log::may_follow(end, header) || header.leader_epoch > leader_epoch {
+            return Err(Malformed::new(format!("{header:?} cannot follow {end:?}")));
+        }
+        end = EpochEnd { epoch: Some(header.leader_epoch), end_offset: header.end_offset() };
+        batches.push(batch);
+    }
+    Ok(batches)
 }

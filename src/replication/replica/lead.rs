@@ -1,19 +1,17 @@
-//! A replica as leader: taking writes, hearing from followers, and moving the high watermark.
+//! A replica as leader: taking writes, moving the high watermark, and keeping its ISR in order.
 
-use std::sync::{Arc, Weak};
+use std::sync::Weak;
 
+use floodmark_host::Bug;
 use floodmark_metadata::Image;
-use floodmark_metadata::decide::{BrokerLife, IsrProposal};
-use floodmark_storage::{ReadRange, Sequence, Written};
-use floodmark_wire::records::Batch;
-use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, Offset};
-use tokio::sync::oneshot;
+use floodmark_metadata::decide::IsrProposal;
+use floodmark_storage::{Sequence, Written};
+use floodmark_wire::records::{Batch, BatchHeader};
+use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, NodeId, Offset};
 use tokio::time::Instant;
 
-use super::disk::PlannedRead;
-use super::{Leading, Replica, Role, State, enlist};
-use crate::protocol::{Mismatch, Position};
-use crate::session::Wakers;
+use super::{Commit, Event, Leading, Replica, Role, State, reach_of};
+use crate::leadership::{Cause, Scene};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct WriteTerms {
@@ -32,78 +30,63 @@ pub struct Appended {
     pub commit: Commit,
 }
 
-/// The wait for the high watermark to reach an offset, within one leader epoch. After an error the records may be
-/// committed all the same.
-pub struct Commit(Option<oneshot::Receiver<Result<(), ErrorCode>>>);
-
-impl Commit {
-    /// Whether there is anything to wait for.
-    pub fn is_pending(&self) -> bool {
-        self.0.is_some()
-    }
-
-    pub async fn wait(self) -> Result<(), ErrorCode> {
-        let Some(outcome) = self.0 else { return Ok(()) };
-        outcome.await.unwrap_or(Err(ErrorCode::NotLeaderOrFollower))
-    }
-}
-
-/// What a leader has for a follower's position.
-pub(crate) enum Served {
-    /// This replica does not lead in that epoch.
-    NotLeading,
-    Mismatch(Mismatch),
-    /// The follower holds everything, and will be woken.
-    Parked {
-        high_watermark: Offset,
-    },
-    Records {
-        high_watermark: Offset,
-        read: PlannedRead,
-    },
-}
-
 impl Replica {
     /// Appends a batch that has been validated.
     pub fn append(&self, batch: Batch, terms: WriteTerms) -> Result<Appended, ApiError> {
-        let (now_ms, header) = (self.shared.host.wall_clock_ms(), *batch.header());
-        let state = &mut *self.state.lock();
-        let leading = lead(&mut state.role, terms.leader_epoch)?;
-        let partition = &leading.leadership.partition;
-        if terms.needs_commit && partition.is_under_min_isr() {
-            let (size, min) = (partition.in_sync_replicas.len(), partition.min_isr);
-            let problem = format!("The ISR of {} has {size} replica(s), and min.insync.replicas is {min}.", self.name);
-            return Err(ApiError::new(ErrorCode::NotEnoughReplicas, problem));
-        }
-        if header.size as u64 > state.log.config().segment_bytes {
-            let problem = format!(
-                "The batch has {} bytes, and segment.bytes is {}.",
-                header.size,
-                state.log.config().segment_bytes
-            );
-            return Err(ApiError::new(ErrorCode::RecordListTooLarge, problem));
-        }
-        let written = match (state.log.check_sequence(&header, now_ms)?, terms.sequence_if_unknown) {
-            (Sequence::Duplicate(original), _) => original,
+        let (host, header) = (&self.shared.host, *batch.header());
+        let (now_ms, state) = (host.wall_clock_ms(), &mut *self.state.lock());
+        self.check_terms(state, &header, terms)?;
+        let (written, is_retry) = match (state.log.check_sequence(&header, now_ms)?, terms.sequence_if_unknown) {
+            (Sequence::Duplicate(original), _) if !host.planted().has(Bug::WritesRetriesAgain) => {
+                host.witness(&Event::Deduplicated);
+                (original, true)
+            }
             (Sequence::Unknown, Some(expected))
                 if header.producer.is_some_and(|batch| batch.base_sequence != expected) =>
             {
                 let problem = format!("The batch with sequence {expected} was refused, and must be sent again first.");
                 return Err(ApiError::new(ErrorCode::OutOfOrderSequenceNumber, problem));
             }
-            (Sequence::Next | Sequence::Unknown, _) => {
-                let epoch = partition.leader_epoch;
-                leading.leadership.before_append(state.log.end_offset(), Instant::now());
-                leading.wake_followers(self.id());
-                self.mark_unsettled(leading);
-                let appended = state.log.append(batch, epoch, now_ms);
-                let written = self.after_write(state, appended)?;
-                self.advance_high_watermark(state);
-                written
-            }
+            _ => (self.write(state, batch, now_ms)?, false),
         };
-        let commit = if terms.needs_commit { state.commit(written.end_offset, None)? } else { Commit(None) };
+        let commit = match terms.needs_commit {
+            _ if is_retry && host.planted().has(Bug::AcknowledgesRetriesAtOnce) => Commit::default(),
+            true => state.commit(written.end_offset, None)?,
+            false => state.own_sync(written.end_offset)?,
+        };
         Ok(Appended { written, log_start: state.log.start_offset(), commit })
+    }
+
+    fn check_terms(&self, state: &mut State, header: &BatchHeader, terms: WriteTerms) -> Result<(), ApiError> {
+        let leading = state.role.lead(terms.leader_epoch)?;
+        let (partition, segment_bytes) = (&leading.leadership.partition, state.log.config().segment_bytes);
+        let (code, problem) = if leading.is_stranded {
+            (
+                ErrorCode::NotLeaderOrFollower,
+                format!("The leader of {} has lost a follower and the controller.", self.name),
+            )
+        } else if terms.needs_commit && partition.is_under_min_isr() {
+            let (size, min) = (partition.in_sync_replicas.len(), partition.min_isr);
+            let problem = format!("The ISR of {} has {size} replica(s), and min.insync.replicas is {min}.", self.name);
+            (ErrorCode::NotEnoughReplicas, problem)
+        } else if header.size as u64 > segment_bytes {
+            let problem = format!("The batch has {} bytes, and segment.bytes is {segment_bytes}.", header.size);
+            (ErrorCode::RecordListTooLarge, problem)
+        } else {
+            return Ok(());
+        };
+        Err(ApiError::new(code, problem))
+    }
+
+    fn write(&self, state: &mut State, batch: Batch, now_ms: i64) -> Result<Written, ApiError> {
+        let leading = state.role.lead(None)?;
+        leading.leadership.before_append(state.log.end_offset(), Instant::now());
+        leading.wake_followers(self.id());
+        self.mark_unsettled(leading);
+        let appended = state.log.append(batch, leading.leadership.partition.leader_epoch, now_ms);
+        let written = self.after_write(state, appended)?;
+        self.advance(state);
+        Ok(written)
     }
 
     /// The wait for all that the log holds now.
@@ -113,67 +96,58 @@ impl Replica {
         state.commit(end_offset, Some(epoch))
     }
 
-    /// Counts `position` as the follower's progress, if it is in this epoch and its log matches, and says what to send.
-    pub(crate) fn serve(
+    /// The epoch in which this replica leads, if it does, and the wait for its followers to confirm that. There is no
+    /// such wait if a replica outside the ISR could have been elected.
+    pub(crate) fn call_roll(
         &self,
-        follower: BrokerLife,
-        position: Position,
-        max_bytes: usize,
-        wakers: &Arc<Wakers>,
-    ) -> Served {
-        let (state, now) = (&mut *self.state.lock(), Instant::now());
-        let Ok(leading) = lead(&mut state.role, Some(position.leader_epoch)) else { return Served::NotLeading };
-        let (ours, theirs, log_end) =
-            (state.log.end_of_epoch(position.end.epoch), position.end, state.log.end_offset());
-        if theirs.end_offset < state.log.start_offset() {
-            return Served::Mismatch(Mismatch::StartsAt(state.log.start_offset()));
+        image: &Image,
+    ) -> Option<(LeaderEpoch, Option<impl Future<Output = Result<(), ErrorCode>> + use<>>)> {
+        let mut state = self.state.lock();
+        let leading = state.role.lead(None).ok()?;
+        let partition = leading.leadership.partition.clone();
+        let has_outsiders = partition.in_sync_replicas.len() < partition.replicas.len();
+        if has_outsiders
+            && (partition.is_under_min_isr() || image.allows_unclean_election(self.id().topic, &partition.replicas))
+        {
+            return Some((partition.leader_epoch, None));
         }
-        if ours.epoch < theirs.epoch || ours.end_offset < theirs.end_offset {
-            return Served::Mismatch(Mismatch::Diverges(ours));
-        }
-        if !leading.leadership.record_fetch(follower, theirs.end_offset, log_end, now) {
-            return Served::NotLeading;
-        }
-        let may_join = |broker: BrokerLife| broker == follower && broker.is_active(&self.shared.image.borrow());
-        if leading.leadership.propose_additions(state.high_watermark, now, may_join) {
-            self.announce_proposal(leading);
-        }
-        if theirs.end_offset == log_end {
-            // By session, not by follower: a dying session must not take its successor's place.
-            enlist(&mut leading.parked, wakers);
-        }
-        self.advance_high_watermark(state);
-        let high_watermark = state.high_watermark;
-        if theirs.end_offset == log_end {
-            return Served::Parked { high_watermark };
-        }
-        let range = ReadRange { from: theirs.end_offset, until: log_end, max_bytes, at_least_one: true };
-        Served::Records { high_watermark, read: state.plan_read(range) }
+        leading.leadership.demands.roll_call += 1;
+        let answered = leading.roll_calls.add(leading.leadership.demands.roll_call);
+        leading.wake_followers(self.id());
+        self.advance(&mut state);
+        Some((partition.leader_epoch, Some(answered.wait())))
     }
 
-    /// Proposes to drop the followers that have lagged too long, and stays on the list while any may yet.
-    pub(crate) fn review_lag(&self, now: Instant) {
+    /// Makes the proposals that time calls for, and stays on the list while it may yet call for any.
+    pub(crate) fn review(&self, scene: &Scene<'_>) {
         let state = &mut *self.state.lock();
+        let (own, cannot_write) = (reach_of(&state.log), self.cannot_write(state));
         let Role::Leader(leading) = &mut state.role else { return };
-        let log_end = state.log.end_offset();
-        leading.is_unsettled = false;
-        if leading.leadership.propose_removals(log_end, self.shared.config.max_lag, now) {
-            let late = leading
-                .leadership
-                .proposal()
-                .iter()
-                .flat_map(|proposal| &proposal.remove)
-                .map(|id| id.0)
-                .collect::<Vec<_>>();
-            tracing::warn!(
-                "{}: brokers {late:?} have lagged for over replica.lag.time.max.ms, and leave the ISR",
-                self.name
-            );
+        (leading.is_unsettled, leading.is_stranded) = (false, leading.leadership.is_stranded(own, scene));
+        if leading.is_stranded {
+            leading.commits.fail(ErrorCode::NotLeaderOrFollower);
         }
-        if leading.leadership.proposal().is_some() {
-            self.announce_proposal(leading);
-        } else if !leading.leadership.is_settled(log_end) {
-            self.mark_unsettled(leading);
+        let cause = leading.leadership.review(own, state.high_watermark, cannot_write, scene);
+        match leading.leadership.proposal() {
+            Some(proposal) => {
+                cause.inspect(|&cause| self.explain(cause, proposal));
+                self.announce_proposal(leading);
+            }
+            None if leading.leadership.is_settled(own) => {}
+            None => self.mark_unsettled(leading),
+        }
+    }
+
+    fn explain(&self, cause: Cause, IsrProposal { remove, successor, .. }: &IsrProposal) {
+        let (name, successor) = (&self.name, NodeId::to_wire(*successor));
+        match cause {
+            Cause::LeaderCannotWrite => tracing::warn!("{name} cannot be written here, and goes to broker {successor}"),
+            Cause::NoFollowerIsHeard => tracing::warn!("{name} hears from no follower, and goes to broker {successor}"),
+            Cause::FollowersLag => {
+                let late: Vec<_> = remove.iter().map(|id| id.0).collect();
+                tracing::warn!("{name}: brokers {late:?} do not keep up, and leave the ISR");
+            }
+            Cause::DurabilityChanged => {}
         }
     }
 
@@ -187,34 +161,40 @@ impl Replica {
     }
 
     pub(super) fn after_isr_change(&self, state: &mut State, image: &Image) {
-        self.advance_high_watermark(state);
         let Role::Leader(leading) = &mut state.role else { return };
+        leading.leadership.flush_messages = state.log.config().flush_messages;
         if leading.leadership.partition.is_under_min_isr() {
-            leading.fail_waiters(ErrorCode::NotEnoughReplicasAfterAppend);
+            leading.commits.fail(ErrorCode::NotEnoughReplicasAfterAppend);
+            // Those that have just left may be elected, and have not answered.
+            leading.roll_calls.fail(ErrorCode::NotEnoughReplicas);
         }
-        let log_end = state.log.end_offset();
-        if leading.leadership.propose_additions(log_end, Instant::now(), |broker| broker.is_active(image)) {
+        self.advance(state);
+        let (own, Role::Leader(leading)) = (reach_of(&state.log), &mut state.role) else { return };
+        if leading.leadership.propose_additions(own.end, Instant::now(), |broker| broker.is_active(image)) {
             self.announce_proposal(leading);
-        } else if !leading.leadership.is_settled(log_end) {
+        } else if !leading.leadership.is_settled(own) {
             self.mark_unsettled(leading);
         }
     }
 
-    fn advance_high_watermark(&self, state: &mut State) {
-        let Role::Leader(leading) = &mut state.role else { return };
-        let Some(offset) = leading.leadership.high_watermark(state.log.end_offset()) else { return };
-        if offset > state.high_watermark {
+    /// Acts on whatever has changed in the log, the followers or the settings.
+    pub(super) fn advance(&self, state: &mut State) {
+        let (own, Role::Leader(leading)) = (reach_of(&state.log), &mut state.role) else { return };
+        if leading.leadership.demand_sync(own) {
+            leading.wake_followers(self.id());
+        }
+        leading.syncs.release(own.durable_end);
+        leading.roll_calls.release(leading.leadership.roll_call_answered());
+        if let Some(offset) = leading.leadership.high_watermark(own).filter(|&offset| offset > state.high_watermark) {
             leading.parked.iter().filter_map(Weak::upgrade).for_each(|wakers| wakers.committed.mark(self.id()));
-            let released = leading.waiters.partition_point(|&(awaited, _)| awaited <= offset);
             // A writer that acts on this at once still finds the new high watermark, because the lock is held.
-            for (_, waiter) in leading.waiters.drain(..released) {
-                let _ = waiter.send(Ok(()));
-            }
+            leading.commits.release(offset);
             self.raise_high_watermark(state, offset);
         }
+        self.meet_sync_demand(state);
     }
 
-    fn announce_proposal(&self, leading: &mut Leading) {
+    pub(super) fn announce_proposal(&self, leading: &mut Leading) {
         self.shared.proposing.mark(self.id());
         self.mark_unsettled(leading);
     }
@@ -226,30 +206,20 @@ impl Replica {
     }
 }
 
-fn lead(role: &mut Role, epoch: Option<LeaderEpoch>) -> Result<&mut Leading, ErrorCode> {
-    match role {
-        Role::Leader(leading) if epoch.is_none_or(|epoch| epoch == leading.leadership.partition.leader_epoch) => {
-            Ok(leading)
-        }
-        _ => Err(ErrorCode::NotLeaderOrFollower),
-    }
-}
-
 impl State {
     fn commit(&mut self, offset: Offset, epoch: Option<LeaderEpoch>) -> Result<Commit, ErrorCode> {
-        let leading = lead(&mut self.role, epoch)?;
-        if offset <= self.high_watermark {
-            return Ok(Commit(None));
+        let leading = self.role.lead(epoch)?;
+        match offset <= self.high_watermark {
+            true => Ok(Commit::default()),
+            false if leading.leadership.partition.is_under_min_isr() => Err(ErrorCode::NotEnoughReplicasAfterAppend),
+            false => Ok(leading.commits.add(offset)),
         }
-        if leading.leadership.partition.is_under_min_isr() {
-            return Err(ErrorCode::NotEnoughReplicasAfterAppend);
-        }
-        // While the high watermark is stuck, those that have given up must not pile up.
-        if leading.waiters.len() == leading.waiters.capacity() {
-            leading.waiters.retain(|(_, waiter)| !waiter.is_closed());
-        }
-        let (sender, receiver) = oneshot::channel();
-        leading.waiters.insert(leading.waiters.partition_point(|&(awaited, _)| awaited <= offset), (offset, sender));
-        Ok(Commit(Some(receiver)))
+    }
+
+    /// With acks=1, a write waits only for a sync that `flush.messages` has called for.
+    fn own_sync(&mut self, offset: Offset) -> Result<Commit, ErrorCode> {
+        let leading = self.role.lead(None)?;
+        let is_owed = self.log.durable_end() < offset && offset <= leading.leadership.demands.sync_through;
+        Ok(if is_owed { leading.syncs.add(offset) } else { Commit::default() })
     }
 }

@@ -1,33 +1,43 @@
 //! One broker's copy of one partition.
 
 mod consume;
+mod damage;
 mod disk;
 mod follow;
 mod lead;
+mod serve;
+mod sync;
+mod waiters;
 
-use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
 use floodmark_config::TopicConfig;
+use floodmark_host::Bug;
 use floodmark_metadata::{Image, Partition};
 use floodmark_storage::{Log, LogName};
-use floodmark_wire::{ErrorCode, LeaderEpoch, Offset, PartitionId};
+use floodmark_wire::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId};
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 pub use consume::{Consumed, FetchFrom, OffsetQuery};
-pub(crate) use lead::Served;
-pub use lead::{Appended, Commit, WriteTerms};
+use damage::Damage;
+pub use lead::{Appended, WriteTerms};
+pub(crate) use serve::Served;
+pub use waiters::Commit;
+use waiters::Waiters;
 
 use crate::ChangeSet;
-use crate::leadership::Leadership;
+use crate::fetcher::Outbox;
+use crate::leadership::{Leadership, Reach};
+use crate::protocol::Demands;
 use crate::replicas::Shared;
 use crate::session::Wakers;
 
 pub struct Replica {
     name: LogName,
     shared: Arc<Shared>,
+    /// For the jobs that it starts.
+    this: Weak<Self>,
     state: Mutex<State>,
     /// Held by the blocking jobs that sync, cut or delete the log, so that they never overlap. Taken before `state`.
     disk_turn: Mutex<()>,
@@ -39,16 +49,18 @@ struct State {
     role: Role,
     /// The fetches to wake, once, when the high watermark or the role changes.
     consumers: Vec<Weak<ChangeSet>>,
+    damage: Option<Damage>,
     /// Whether this replica is in [`Shared::unsaved`].
     is_unsaved: bool,
-    /// Whether the last write failed, so that a full disk is logged once and not for each request.
-    is_failing: bool,
+    /// Whether a sync is on its way because one was demanded, and whether one is because of `flush.ms`.
+    is_syncing: bool,
+    is_sync_timed: bool,
+    has_write_failed: bool,
 }
 
 enum Role {
     Leader(Leading),
-    /// There may be nobody to follow at the moment.
-    Follower(Arc<Partition>),
+    Follower(Following),
     /// Before the first record has been applied.
     Unassigned,
     /// Deleted, stopped, or taken out of service. This is final.
@@ -58,26 +70,57 @@ enum Role {
 /// Whatever belongs to one leader epoch, and so goes when that epoch does.
 struct Leading {
     leadership: Leadership,
-    /// Writes that wait for the high watermark, in order of the offset that it must reach.
-    waiters: VecDeque<(Offset, oneshot::Sender<Result<(), ErrorCode>>)>,
+    /// Writes that wait for the high watermark, writes that wait for this log's sync, and reads that wait for a roll call.
+    commits: Waiters<Offset>,
+    syncs: Waiters<Offset>,
+    roll_calls: Waiters<u64>,
     /// The followers that hold all of the log, to be woken by the next append.
     parked: Vec<Weak<Wakers>>,
     /// Whether this replica is in [`Shared::unsettled`].
     is_unsettled: bool,
+    /// Whether it has lost both a follower and the controller, and refuses writes so that clients look elsewhere.
+    is_stranded: bool,
+}
+
+/// The same for a follower. There may be nobody to follow at the moment.
+struct Following {
+    partition: Arc<Partition>,
+    demands: Demands,
+    outbox: Weak<Outbox>,
+    doubts_leader: bool,
+}
+
+/// What the simulator is told.
+#[derive(Clone, Copy, Debug)]
+pub enum Event {
+    /// A replica's high watermark has risen to `end`.
+    Committed {
+        node: NodeId,
+        partition: PartitionId,
+        leader_epoch: LeaderEpoch,
+        is_leader: bool,
+        end: Offset,
+    },
+    Truncated,
+    Deduplicated,
+    Repaired,
 }
 
 impl Replica {
-    pub(crate) fn new(shared: Arc<Shared>, log: Log, high_watermark: Offset) -> Self {
+    pub(crate) fn new(shared: Arc<Shared>, log: Log, high_watermark: Offset) -> Arc<Self> {
         let name = log.name().clone();
-        let state = State {
+        let state = Mutex::new(State {
             log,
             high_watermark,
             role: Role::Unassigned,
             consumers: Vec::new(),
+            damage: None,
             is_unsaved: false,
-            is_failing: false,
-        };
-        Self { name, shared, state: Mutex::new(state), disk_turn: Mutex::new(()) }
+            is_syncing: false,
+            is_sync_timed: false,
+            has_write_failed: false,
+        });
+        Arc::new_cyclic(|this| Self { name, shared, this: this.clone(), state, disk_turn: Mutex::new(()) })
     }
 
     pub fn id(&self) -> PartitionId {
@@ -102,32 +145,52 @@ impl Replica {
     pub(crate) fn assume(&self, partition: &Arc<Partition>, config: Arc<TopicConfig>, image: &Image) {
         let state = &mut *self.state.lock();
         state.log.set_config(config);
+        self.check_for_damage(state, partition);
+        let may_lead = partition.leader == Some(self.shared.broker.id) && state.is_usable();
         match &mut state.role {
             Role::Retired => return,
-            // No checksum covers a batch's epoch, and such a log would win any comparison and then refuse every write.
-            _ if state.log.end().epoch > Some(partition.leader_epoch) => {
-                tracing::error!(
-                    "{} is damaged and out of service: it claims a leader epoch that has not begun",
-                    self.name
-                );
-                return self.change_role(state, Role::Retired);
-            }
             Role::Leader(leading) if leading.leadership.partition.leader_epoch == partition.leader_epoch => {
                 leading.leadership.update(partition.clone());
             }
-            Role::Follower(old) if old.leader_epoch == partition.leader_epoch => *old = partition.clone(),
-            _ if partition.leader == Some(self.shared.broker.id) => {
-                let leadership = Leadership::new(partition.clone(), state.log.end_offset(), Instant::now());
-                let leading = Leading { leadership, waiters: VecDeque::new(), parked: Vec::new(), is_unsettled: false };
-                self.change_role(state, Role::Leader(leading));
+            Role::Follower(following) if following.partition.leader_epoch == partition.leader_epoch => {
+                following.partition = partition.clone();
             }
-            _ => self.change_role(state, Role::Follower(partition.clone())),
+            _ if may_lead => self.take_the_lead(state, partition),
+            _ => {
+                let (partition, demands) = (partition.clone(), Demands::default());
+                self.change_role(
+                    state,
+                    Role::Follower(Following { partition, demands, outbox: Weak::new(), doubts_leader: false }),
+                );
+            }
         }
         self.after_isr_change(state, image);
         // Recovery may have left something to sync.
         if state.log.synced_end() < state.log.end_offset() {
             self.mark_unsaved(state);
         }
+    }
+
+    fn take_the_lead(&self, state: &mut State, partition: &Arc<Partition>) {
+        let log_end = state.log.end_offset();
+        if partition.lossy_epoch == Some(partition.leader_epoch) {
+            tracing::warn!(
+                "{}: this broker leads from epoch {} without proof that it holds every committed record; any from \
+                 offset {log_end} on are lost",
+                self.name,
+                partition.leader_epoch
+            );
+        }
+        let leading = Leading {
+            leadership: Leadership::new(partition.clone(), log_end, Instant::now(), self.shared.host.planted()),
+            commits: Waiters::default(),
+            syncs: Waiters::default(),
+            roll_calls: Waiters::default(),
+            parked: Vec::new(),
+            is_unsettled: false,
+            is_stranded: false,
+        };
+        self.change_role(state, Role::Leader(leading));
     }
 
     pub(crate) fn retire(&self) {
@@ -137,22 +200,23 @@ impl Replica {
     /// The old epoch's waiters fail here, before anything can be cut or copied over the offsets that they wait for.
     fn change_role(&self, state: &mut State, role: Role) {
         if let Role::Leader(mut leading) = std::mem::replace(&mut state.role, role) {
-            leading.fail_waiters(ErrorCode::NotLeaderOrFollower);
+            if self.shared.host.planted().has(Bug::AcknowledgesWhenDeposed) {
+                leading.commits.release(state.log.end_offset());
+            }
             leading.wake_followers(self.id());
         }
         self.wake_consumers(state);
     }
 
-    fn raise_high_watermark(&self, state: &mut State, offset: Offset) -> bool {
-        let is_higher = offset > state.high_watermark;
-        if is_higher {
-            assert!(offset <= state.log.end_offset(), "{}: the high watermark {offset} is past the log", self.name);
-            state.high_watermark = offset;
-            state.log.note_committed(offset);
-            self.wake_consumers(state);
-            self.mark_unsaved(state);
-        }
-        is_higher
+    fn raise_high_watermark(&self, state: &mut State, end: Offset) {
+        let Some(leader_epoch) = state.leader_epoch().filter(|_| end > state.high_watermark) else { return };
+        assert!(end <= state.log.end_offset(), "{}: the high watermark {end} is past the log", self.name);
+        state.high_watermark = end;
+        let (node, is_leader) = (self.shared.broker.id, matches!(state.role, Role::Leader(_)));
+        self.shared.host.witness(&Event::Committed { node, partition: self.id(), leader_epoch, is_leader, end });
+        state.log.note_committed(end);
+        self.wake_consumers(state);
+        self.mark_unsaved(state);
     }
 
     fn wake_consumers(&self, state: &mut State) {
@@ -171,13 +235,17 @@ impl Replica {
 }
 
 impl State {
+    fn leader_epoch(&self) -> Option<LeaderEpoch> {
+        match &self.role {
+            Role::Leader(leading) => Some(leading.leadership.partition.leader_epoch),
+            Role::Follower(following) => Some(following.partition.leader_epoch),
+            Role::Unassigned | Role::Retired => None,
+        }
+    }
+
     /// Checks the epoch that a client believes in against the replica's (KIP-320).
     fn check_epoch(&self, believed: Option<LeaderEpoch>) -> Result<(), ErrorCode> {
-        let current = match &self.role {
-            Role::Leader(leading) => leading.leadership.partition.leader_epoch,
-            Role::Follower(partition) => partition.leader_epoch,
-            Role::Unassigned | Role::Retired => return Err(ErrorCode::NotLeaderOrFollower),
-        };
+        let current = self.leader_epoch().ok_or(ErrorCode::NotLeaderOrFollower)?;
         match believed {
             Some(epoch) if epoch < current => Err(ErrorCode::FencedLeaderEpoch),
             Some(epoch) if epoch > current => Err(ErrorCode::UnknownLeaderEpoch),
@@ -191,16 +259,25 @@ impl State {
     }
 }
 
-impl Leading {
-    fn fail_waiters(&mut self, error: ErrorCode) {
-        for (_, waiter) in self.waiters.drain(..) {
-            let _ = waiter.send(Err(error));
+impl Role {
+    fn lead(&mut self, epoch: Option<LeaderEpoch>) -> Result<&mut Leading, ErrorCode> {
+        match self {
+            Self::Leader(leading) if epoch.is_none_or(|epoch| epoch == leading.leadership.partition.leader_epoch) => {
+                Ok(leading)
+            }
+            _ => Err(ErrorCode::NotLeaderOrFollower),
         }
     }
+}
 
+impl Leading {
     fn wake_followers(&mut self, partition: PartitionId) {
         self.parked.drain(..).filter_map(|wakers| wakers.upgrade()).for_each(|wakers| wakers.changed.mark(partition));
     }
+}
+
+fn reach_of(log: &Log) -> Reach {
+    Reach { end: log.end_offset(), durable_end: log.durable_end() }
 }
 
 /// Puts `waker` on a list once, and drops from the list those whose owners have gone.

@@ -45,7 +45,9 @@ fn append(log: &mut Log, batches: i64, records_each: i64) {
 }
 
 fn sync(log: &mut Log, closing: bool) {
-    if let Some(job) = log.begin_sync(log.end_offset(), closing, 0).unwrap() {
+    if let Some(job) =
+        log.begin_sync(if closing { Depth::Closing } else { Depth::Everything }, log.end_offset(), 0).unwrap()
+    {
         log.finish_sync(job.run().unwrap());
     }
     log.drop_tail();
@@ -91,7 +93,14 @@ impl Disk {
     }
 
     fn store(&self) -> (LogStore, Recovered) {
-        LogStore::open(Resources::new(Arc::new(OsDisk)), &[self.directory.path().to_owned()], &self.config, 0).unwrap()
+        LogStore::open(
+            Resources::new(Arc::new(OsDisk)),
+            &[self.directory.path().to_owned()],
+            &self.config,
+            Some("boot".to_owned()),
+            0,
+        )
+        .unwrap()
     }
 
     fn path(&self, file: &str) -> PathBuf {
@@ -216,7 +225,7 @@ fn lost_and_garbled_indexes_epochs_and_snapshots_are_rebuilt() {
 }
 
 #[test]
-fn damage_to_synced_data_is_kept_aside_and_voids_a_clean_stop() {
+fn damage_to_synced_data_is_kept_aside_and_reported_until_the_controller_has_heard() {
     let disk = Disk::new(|_| {});
     let (store, _) = disk.store();
     let mut log = store.create(name(), disk.config.clone());
@@ -229,20 +238,86 @@ fn damage_to_synced_data_is_kept_aside_and_voids_a_clean_stop() {
         "0\n1\nt 0 8\n"
     );
 
-    let (store, Recovered { logs, clean_stop_epoch }) = disk.store();
-    assert_eq!((logs[0].0.end_offset(), logs[0].1, clean_stop_epoch), (Offset(10), Offset(8), Some(BrokerEpoch(3))));
+    let (store, Recovered { logs, last_life, shortfalls }) = disk.store();
+    assert_eq!((logs[0].0.end_offset(), logs[0].1, shortfalls.len()), (Offset(10), Offset(8), 0));
+    assert_eq!(last_life, Some(LastLife { epoch: BrokerEpoch(3), ending: Ending::Clean }));
     store.mark_clean_stop(BrokerEpoch(4)).unwrap();
     edit(&disk.path(FIRST_SEGMENT), |segment| segment[100] ^= 1);
     let damaged = fs::read(disk.path(FIRST_SEGMENT)).unwrap();
-    assert_eq!(disk.store().1.clean_stop_epoch, None);
+    assert_eq!(disk.store().1.shortfalls[&name()], Shortfall::Lost { expected: Offset(10), found: Offset(0) });
     assert_eq!(fs::read(disk.path(&disk.files(".damaged")[0])).unwrap(), damaged);
+    let (store, recovered) = disk.store();
+    assert_eq!(recovered.shortfalls[&name()], Shortfall::Lost { expected: Offset(8), found: Offset(0) });
+    store.mark_running(BrokerEpoch(5)).unwrap();
+    assert!(disk.store().1.shortfalls.is_empty());
 }
 
 #[test]
-fn the_clean_stop_mark_counts_once() {
+fn the_mark_of_the_last_life_counts_once_and_says_how_it_ended() {
     let disk = Disk::new(|_| {});
+    let ending = || disk.store().1.last_life.map(|life| life.ending);
     disk.store().0.mark_clean_stop(BrokerEpoch(3)).unwrap();
-    assert_eq!([disk.store().1.clean_stop_epoch, disk.store().1.clean_stop_epoch], [Some(BrokerEpoch(3)), None]);
+    assert_eq!([ending(), ending()], [Some(Ending::Clean), None]);
+    disk.store().0.mark_running(BrokerEpoch(4)).unwrap();
+    assert_eq!([ending(), ending()], [Some(Ending::Killed), None]);
+    fs::write(disk.directory.path().join("running"), "5 another-boot\n").unwrap();
+    assert_eq!(ending(), Some(Ending::Rebooted));
+}
+
+#[test]
+fn a_sync_vouches_only_for_what_was_written_before_it_began() {
+    let disk = Disk::new(|_| {});
+    let mut log = disk.log();
+    append(&mut log, 10, 1);
+    let job = log.begin_sync(Depth::Records, Offset(0), 0).unwrap().unwrap();
+    append(&mut log, 1, 1);
+    log.finish_sync(job.run().unwrap());
+    assert_eq!((log.durable_end(), log.synced_end()), (Offset(10), Offset(0)));
+    log.truncate(Offset(4), 0).unwrap();
+    assert_eq!(log.durable_end(), Offset(4));
+}
+
+#[test]
+fn a_range_that_waits_to_be_sent_is_void_once_committed_records_are_cut() {
+    let disk = Disk::new(|_| {});
+    let mut log = disk.log();
+    append(&mut log, 1, 500);
+    log.drop_tail();
+    let waiting = read_payload(&log, 0, 500, 1, 500);
+    log.recall_committed();
+    log.truncate(Offset(0), 0).unwrap();
+    append(&mut log, 1, 500);
+    log.drop_tail();
+    assert!(waiting.to_bytes().is_err() && read_payload(&log, 0, 500, 1, 500).to_bytes().is_ok());
+}
+
+#[test]
+fn old_data_is_verified_before_it_goes_to_sendfile_and_a_read_stops_short_of_damage() {
+    let disk = Disk::new(|_| {});
+    let (mut log, size) = (disk.log(), batch(500, 0, None).header().size);
+    append(&mut log, 8, 500);
+    sync(&mut log, true);
+    edit(&disk.path(FIRST_SEGMENT), |segment| segment[5 * size + 1000] ^= 1);
+    let mut log = disk.recover(4000);
+    assert!(
+        matches!(read_payload(&log, 0, 4000, 1 << 20, 4000).chunks(), [Chunk::File(range)] if range.len == 5 * size)
+    );
+    let range = ReadRange { from: Offset(2500), until: Offset(4000), max_bytes: 1 << 20, at_least_one: true };
+    assert!(
+        matches!(log.read(range, Offset(4000)), Read::FromDisk(read) if read.run(Access::Blocking).is_err_and(|error| error.is_damage()))
+    );
+    log.set_aside_from(Offset(2500), 0).unwrap();
+    assert_eq!((log.end_offset(), disk.files(".damaged").len()), (Offset(0), 1));
+}
+
+#[test]
+fn damage_below_the_recovery_point_that_is_met_while_rebuilding_does_not_keep_the_log_from_opening() {
+    let disk = Disk::new(|config| config.segment_bytes = 1000);
+    let mut log = disk.log();
+    append(&mut log, 12, 1);
+    sync(&mut log, false);
+    edit(&disk.path(FIRST_SEGMENT), |segment| segment[batch(1, 0, None).header().size + 16] ^= 1);
+    assert_eq!((disk.recover(12).end_offset(), disk.files(".damaged").len()), (Offset(1), 3));
 }
 
 #[test]

@@ -16,19 +16,26 @@ pub struct Batch {
     body: Bytes,
 }
 
+impl BatchHeader {
+    /// Checks the batch that has this header, and that `bytes` start with, against its checksum.
+    pub fn verify(&self, bytes: &[u8]) -> Result<(), Malformed> {
+        let Some(whole) = bytes.get(..self.size) else {
+            return Err(Malformed::new(format!("a batch of {} bytes is cut off at {}", self.size, bytes.len())));
+        };
+        match (self.checksum, checksum(&whole[CHECKSUMMED_FROM..])) {
+            (stored, computed) if stored == computed => Ok(()),
+            (stored, computed) => {
+                Err(Malformed::new(format!("a batch is corrupt (stored crc = {stored}, computed crc = {computed})")))
+            }
+        }
+    }
+}
+
 impl Batch {
     /// Takes one batch off the front of `bytes`.
     pub fn take(bytes: &mut Bytes) -> Result<Self, Malformed> {
         let header = BatchHeader::parse(bytes)?;
-        let Some(whole) = bytes.get(..header.size) else {
-            return Err(Malformed::new(format!("a batch of {} bytes is cut off at {}", header.size, bytes.len())));
-        };
-        let (stored, computed) = (header.checksum, checksum(&whole[CHECKSUMMED_FROM..]));
-        if stored != computed {
-            return Err(Malformed::new(format!(
-                "a batch is corrupt (stored crc = {stored}, computed crc = {computed})"
-            )));
-        }
+        header.verify(bytes)?;
         let (encoded_header, body) = (bytes.slice(..HEADER_BYTES), bytes.slice(HEADER_BYTES..header.size));
         bytes.advance(header.size);
         Ok(Self { header, encoded_header, body })

@@ -5,6 +5,7 @@ mod response;
 mod session;
 
 use bytes::Bytes;
+use floodmark_metadata::Image;
 use floodmark_replication::{Consumed, FetchFrom};
 use floodmark_wire::{ErrorCode, PartitionId, decode_request};
 use kafka_protocol::messages::FetchRequest;
@@ -15,6 +16,8 @@ use session::{Key, Session};
 
 use super::shared::millis;
 use super::{Call, PendingReply};
+use crate::broker::TopicRef;
+use crate::failover::is_later_epoch;
 
 const READ_COMMITTED: i8 = 1;
 
@@ -28,6 +31,7 @@ struct Answer {
 pub fn serve(call: Call<'_>, body: Bytes) -> PendingReply<'_> {
     Box::pin(async move {
         let request: FetchRequest = decode_request(body, call.head.version)?;
+        call.broker.catch_up(|image| names_later_epoch(image, &request, call.head.version)).await;
         let reply = response::Reply { call: &call, lists_aborts: request.isolation_level == READ_COMMITTED };
         let sessions = &call.broker.fetch_sessions;
         let mut session = match sessions.check_out(&request, &call) {
@@ -51,6 +55,13 @@ pub fn serve(call: Call<'_>, body: Bytes) -> PendingReply<'_> {
         session.settle(&mut answers);
         let id = sessions.check_in(session, &call);
         Ok(reply.encode(Ok(id), answers))
+    })
+}
+
+fn names_later_epoch(image: &Image, request: &FetchRequest, version: i16) -> bool {
+    request.topics.iter().any(|asked| {
+        let topic = TopicRef::new(&asked.topic, asked.topic_id, version >= 13).find(image);
+        asked.partitions.iter().any(|asked| is_later_epoch(image, topic, asked.partition, asked.current_leader_epoch))
     })
 }
 

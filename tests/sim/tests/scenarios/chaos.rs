@@ -1,30 +1,61 @@
-//! Random faults. `SEEDS=100..2000` runs other seeds than the usual few.
+//! Random faults. `SEEDS=100..2000` runs other seeds than the usual few, on every core.
 
-use floodmark_sim::{chaos, simulate};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use floodmark_host::Planted;
+use floodmark_sim::{ChaosReport, chaos, simulate, try_simulate};
 
 #[test]
-fn a_run_of_three_whole_nodes_replays_exactly_from_its_seed() {
+fn a_run_of_whole_nodes_replays_exactly_from_its_seed() {
     let first = simulate(7, chaos);
     assert_eq!(simulate(7, chaos), first);
     assert_ne!(simulate(8, chaos).1, first.1);
 }
 
 #[test]
-fn nothing_acknowledged_or_shown_is_lost_under_random_faults() {
-    let seeds = std::env::var("SEEDS").unwrap_or_else(|_| "0..6".to_owned());
-    let (first, end) =
-        seeds.split_once("..").map(|(first, end)| (first.parse().unwrap(), end.parse().unwrap())).unwrap();
-    let (mut acknowledged, mut leader_changes, mut failed) = (0, 0, Vec::new());
-    for seed in first..end {
-        match std::panic::catch_unwind(|| simulate(seed, chaos).0) {
-            Ok(report) => {
-                (acknowledged, leader_changes) =
-                    (acknowledged + report.acknowledged, leader_changes + report.leader_changes)
+#[allow(clippy::disallowed_methods, reason = "each run has a thread to itself")]
+fn every_promise_is_kept_under_random_faults() {
+    let range = std::env::var("SEEDS").unwrap_or_else(|_| "0..12".to_owned());
+    let (first, end): (u64, u64) = match range.split_once("..") {
+        Some((first, end)) => (first.parse().unwrap(), end.parse().unwrap()),
+        None => (range.parse().unwrap(), range.parse::<u64>().unwrap() + 1),
+    };
+    let (seeds, reports, failures) = (Mutex::new(first..end), Mutex::new(Vec::new()), Mutex::new(Vec::new()));
+    let work = || {
+        for seed in std::iter::from_fn(|| seeds.lock().unwrap().next()) {
+            match try_simulate(seed, Planted::default(), chaos) {
+                Ok((report, _)) => reports.lock().unwrap().push(report),
+                Err(failure) => failures.lock().unwrap().push(format!("SEEDS={seed}: {failure}")),
             }
-            Err(_) => failed.push(format!("SEEDS={seed}..{}", seed + 1)),
         }
-    }
-    assert!(failed.is_empty(), "replay with one of {failed:?}");
-    println!("seeds {seeds}: {acknowledged} records acknowledged through {leader_changes} leader changes");
-    assert!(acknowledged > 0 && leader_changes > 0, "the runs prove nothing");
+    };
+    std::thread::scope(|scope| {
+        (0..std::thread::available_parallelism().unwrap().get()).for_each(|_| drop(scope.spawn(work)))
+    });
+    let (reports, failures) = (reports.into_inner().unwrap(), failures.into_inner().unwrap());
+    assert!(failures.is_empty(), "{} seeds failed; each replays alone:\n{}", failures.len(), failures.join("\n"));
+
+    let total = |count: fn(&ChaosReport) -> usize| reports.iter().map(count).sum::<usize>();
+    let evidence = [
+        ("faults", total(|report| report.faults)),
+        ("records acknowledged", total(|report| report.acknowledged)),
+        ("elections", total(|report| report.counts.elections)),
+        ("elections by comparing logs", total(|report| report.counts.comparisons)),
+        ("truncations", total(|report| report.counts.truncations)),
+        ("retries deduplicated", total(|report| report.counts.deduplicated)),
+    ];
+    let rare = [
+        ("possibly lossy elections", total(|report| report.counts.lossy_elections)),
+        ("repairs", total(|report| report.counts.repairs)),
+    ];
+    let shortest = reports.iter().map(|report| report.duration).min().unwrap();
+    println!("seeds {range} are clean, the shortest under faults for {shortest:.1?}");
+    evidence.iter().chain(&rare).for_each(|(what, count)| println!("{count:>12} {what}"));
+    assert!(shortest >= Duration::from_secs(30));
+    // A few seeds that are being replayed may well lack one kind of event.
+    assert!(
+        reports.len() < 10 || evidence.iter().all(|&(_, count)| 2 * count >= reports.len()),
+        "the runs prove too little"
+    );
 }

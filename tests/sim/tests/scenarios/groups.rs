@@ -26,12 +26,12 @@ pub fn commit_request(offset: i64) -> OffsetCommitRequest {
     OffsetCommitRequest::default().with_group_id(text("g")).with_topics(topics)
 }
 
-async fn commit(cluster: &Cluster, node: i32, offset: i64) -> Result<(), ErrorCode> {
+pub async fn commit(cluster: &Cluster, node: i32, offset: i64) -> Result<(), ErrorCode> {
     let response = cluster.connect(node).await.call(&commit_request(offset), 8).await.unwrap();
     ErrorCode::try_from_code(response.topics[0].partitions[0].error_code).map_or(Ok(()), Err)
 }
 
-async fn committed(cluster: &Cluster, node: i32) -> Result<i64, ErrorCode> {
+pub async fn committed(cluster: &Cluster, node: i32) -> Result<i64, ErrorCode> {
     let topics = vec![OffsetFetchRequestTopic::default().with_name(text("t")).with_partition_indexes(vec![0])];
     let request = OffsetFetchRequest::default().with_group_id(text("g")).with_topics(Some(topics));
     let response = cluster.connect(node).await.call(&request, 7).await.unwrap();
@@ -41,7 +41,7 @@ async fn committed(cluster: &Cluster, node: i32) -> Result<i64, ErrorCode> {
 
 #[test]
 fn an_offset_is_neither_acknowledged_nor_shown_until_it_is_replicated() {
-    on_cluster(3, &[], async |cluster| {
+    on_cluster(3, &crate::PATIENT, async |cluster| {
         create(cluster, &[&[1, 2, 3]]).await;
         let first = coordinator(cluster, 1).await;
         assert_eq!(eventually("it has loaded", async || committed(cluster, first).await.ok()).await, -1);
@@ -50,6 +50,26 @@ fn an_offset_is_neither_acknowledged_nor_shown_until_it_is_replicated() {
         cluster.block(first, first % 3 + 1, BROKER_PORT);
         assert_eq!(commit(cluster, first, 20).await, Err(ErrorCode::CoordinatorNotAvailable));
         assert_eq!(committed(cluster, first).await, Err(ErrorCode::CoordinatorNotAvailable));
+    });
+}
+
+#[test]
+fn a_deposed_coordinator_does_not_report_an_offset_that_its_successor_has_passed() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        let first = coordinator(cluster, 1).await;
+        eventually("it has loaded", async || commit(cluster, first, 10).await.ok()).await;
+        cluster.pause(first);
+        cluster.isolate(first);
+        let second = eventually("another coordinates", async || {
+            Some(coordinator(cluster, first % 3 + 1).await).filter(|&id| id != first)
+        })
+        .await;
+        eventually("it has loaded", async || commit(cluster, second, 20).await.ok()).await;
+        // It hears the others, so it does not know itself to be cut off, and it has no news of the controller.
+        (1..=3).for_each(|other| cluster.unblock(first, other, BROKER_PORT));
+        cluster.resume(first);
+        assert_eq!(committed(cluster, first).await, Err(ErrorCode::NotCoordinator));
     });
 }
 

@@ -2,19 +2,38 @@
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod admin;
 mod chaos;
+mod disks;
+mod durability;
+mod failover;
 mod fetch;
 mod groups;
 mod produce;
 mod quorum;
 mod replication;
 mod requests;
+mod safety;
 mod topics;
+mod truncation;
+mod unclean;
 mod versions;
 
-use floodmark_sim::{Cluster, simulate};
+use floodmark_host::{Bug, Planted};
+use floodmark_sim::{Cluster, simulate, try_simulate};
+
+/// For a script that cuts links and wants nobody to act on the silence. A dead process is still noticed at once.
+const PATIENT: [(&str, &str); 2] = [("broker.session.timeout.ms", "20000"), ("auto.leader.rebalance.enable", "false")];
 
 /// Runs `scenario` on a new cluster of `size` nodes.
 fn on_cluster(size: i32, settings: &[(&str, &str)], scenario: impl AsyncFnOnce(&mut Cluster)) {
     simulate(1, async |world| scenario(&mut Cluster::started(&world, size, settings).await).await);
+}
+
+/// Runs `scenario` as [`on_cluster`] does, and then with `bug` planted, when it must fail with `anomaly`.
+fn catching(bug: Bug, anomaly: &str, size: i32, settings: &[(&str, &str)], scenario: impl AsyncFn(&mut Cluster)) {
+    on_cluster(size, settings, &scenario);
+    let run = async |world| scenario(&mut Cluster::started(&world, size, settings).await).await;
+    let failure = try_simulate(1, Planted::default().with(bug), run).expect_err("the planted bug went unnoticed");
+    assert!(failure.contains(anomaly), "{bug:?} caused something else: {failure}");
 }

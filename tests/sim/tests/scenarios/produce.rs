@@ -71,18 +71,6 @@ fn a_retried_batch_is_written_once_across_a_leader_change_and_a_restart() {
 }
 
 #[test]
-fn the_reply_to_a_duplicate_waits_for_the_high_watermark_too() {
-    on_cluster(3, &[], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
-        cluster.block(1, 3, BROKER_PORT);
-        let (connection, first) = (&mut cluster.connect(1).await, sequenced_batch(&["x"], Some((0, 0))));
-        assert_eq!(produce(connection, 1, first.clone()).await, Ok(0));
-        let response = connection.call(&produce_request(ALL, first).with_timeout_ms(2000), 9).await.unwrap();
-        assert_eq!(offset_written(&response), Err(ErrorCode::RequestTimedOut));
-    });
-}
-
-#[test]
 fn sequences_must_follow_on_and_epochs_must_not_go_back() {
     on_cluster(1, &[], async |cluster| {
         create(cluster, &[&[1]]).await;

@@ -4,21 +4,18 @@ use std::path::Path;
 use std::time::Duration;
 
 use floodmark_client::NewTopic;
+use floodmark_host::Bug;
 use floodmark_sim::{Cluster, eventually, simulate};
 use floodmark_wire::NodeId;
 use tokio::time::sleep;
 
-use crate::on_cluster;
 use crate::requests::*;
+use crate::{catching, on_cluster};
 
 const LONG: Duration = Duration::from_secs(30);
 
 async fn is_serving(cluster: &Cluster, id: i32) -> bool {
     cluster.client_of(&[id]).cluster(None, false).await.is_ok()
-}
-
-async fn controller(cluster: &Cluster, asked: i32) -> i32 {
-    cluster.client_of(&[asked]).cluster(None, false).await.unwrap().controller.unwrap().0
 }
 
 #[test]
@@ -102,16 +99,14 @@ fn a_voter_that_fell_behind_the_purged_log_catches_up_from_a_snapshot() {
 #[test]
 fn a_voter_that_was_cut_off_does_not_unseat_the_controller_when_it_returns() {
     on_cluster(3, &[], async |cluster| {
-        let before = controller(cluster, 1).await;
-        let journal_size =
-            || cluster.disk(before).read(Path::new("/data/quorum/journal"), u64::MAX).unwrap().unwrap().len();
-        let (outsider, size) = (before % 3 + 1, journal_size());
+        let term = async |asked| cluster.client_of(&[asked]).describe_quorum().await.unwrap().leader_epoch;
+        let (before, outsider) = (term(1).await, controller(cluster, 1).await % 3 + 1);
         cluster.isolate(outsider);
-        // Several election timeouts, and less than a broker's session.
-        sleep(Duration::from_millis(2200)).await;
-        cluster.heal();
         sleep(LONG).await;
-        assert_eq!((controller(cluster, outsider).await, journal_size()), (before, size), "no new term was recorded");
+        cluster.heal();
+        cluster.until_all_active().await;
+        sleep(LONG).await;
+        assert_eq!(term(outsider).await, before);
     });
 }
 
@@ -128,6 +123,25 @@ fn a_wiped_voter_rejoins_under_a_new_identity_and_counts_again() {
         cluster.kill(1).await;
         until_standing(cluster, 2, 2, &[2, 3]).await;
         assert_eq!(fetch(&mut cluster.connect(2).await, 0).await.unwrap(), "a");
+    });
+}
+
+#[test]
+fn a_wiped_voter_does_not_help_to_forget_what_it_had_stored() {
+    catching(Bug::VoterKeepsIdentity, "the metadata has forked", 3, &[], async |cluster| {
+        assert_eq!(controller(cluster, 1).await, 1);
+        cluster.isolate(3);
+        create(cluster, &[&[1]]).await;
+        cluster.kill(2).await;
+        cluster.wipe(2);
+        cluster.kill(1).await;
+        cluster.reset_connections(3);
+        cluster.heal();
+        cluster.start(2);
+        sleep(LONG).await;
+        cluster.start(1);
+        cluster.until_all_active().await;
+        cluster.client_of(&[3]).topic("t").await.unwrap();
     });
 }
 

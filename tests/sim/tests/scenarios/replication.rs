@@ -1,21 +1,20 @@
 //! The high watermark, the ISR, and changes of leader.
 
-use std::io::IoSlice;
 use std::path::Path;
 
-use floodmark_host::OpenMode;
+use floodmark_host::Bug;
 use floodmark_sim::{BROKER_PORT, eventually};
 use floodmark_wire::{ErrorCode, text};
 use kafka_protocol::messages::offset_for_leader_epoch_request::{OffsetForLeaderPartition, OffsetForLeaderTopic};
 use kafka_protocol::messages::{OffsetForLeaderEpochRequest, ProduceRequest};
 use tokio::time::{Duration, Instant, timeout};
 
-use crate::on_cluster;
 use crate::requests::*;
+use crate::{PATIENT, catching, on_cluster};
 
 #[test]
 fn log_ends_10_5_and_3_give_a_high_watermark_of_3_and_a_consumer_reads_offsets_0_to_2() {
-    on_cluster(3, &[], async |cluster| {
+    catching(Bug::ReadsPastHighWatermark, "a consumer was shown", 3, &PATIENT, async |cluster| {
         create(cluster, &[&[1, 2, 3]]).await;
         let leader = &mut cluster.connect(1).await;
         produce_each(leader, ALL, &["0", "1", "2"]).await;
@@ -27,7 +26,7 @@ fn log_ends_10_5_and_3_give_a_high_watermark_of_3_and_a_consumer_reads_offsets_0
         produce_each(leader, 1, &["5", "6", "7", "8", "9"]).await;
 
         assert_eq!(replica_offsets(cluster).await, [(10, 3), (5, 3), (3, 3)]);
-        assert_eq!(fetch(leader, 0).await.unwrap(), "012");
+        assert_eq!(fetch(leader, 0).await.unwrap(), "012", "a consumer was shown what is not committed");
         assert_eq!(list_offset(leader, LATEST).await, Ok((3, -1)));
         assert_eq!(fetch(leader, 7).await.unwrap(), "", "between the high watermark and the end is not out of range");
         cluster.heal();
@@ -38,7 +37,7 @@ fn log_ends_10_5_and_3_give_a_high_watermark_of_3_and_a_consumer_reads_offsets_0
 
 #[test]
 fn with_five_replicas_in_the_isr_and_min_isr_2_acks_all_waits_for_all_five() {
-    on_cluster(5, &[], async |cluster| {
+    on_cluster(5, &PATIENT, async |cluster| {
         create(cluster, &[&[1, 2, 3, 4, 5]]).await;
         cluster.block(1, 5, BROKER_PORT);
         let mut leader = cluster.connect(1).await;
@@ -53,7 +52,7 @@ fn with_five_replicas_in_the_isr_and_min_isr_2_acks_all_waits_for_all_five() {
 
 #[test]
 fn an_acknowledged_record_is_readable_at_once_and_stays_visible_after_a_leader_change() {
-    on_cluster(3, &[], async |cluster| {
+    on_cluster(3, &PATIENT, async |cluster| {
         create(cluster, &[&[1, 2, 3]]).await;
         let (writer, reader) = (&mut cluster.connect(1).await, &mut cluster.connect(1).await);
         for (offset, value) in (0..).zip(["a", "b", "c"]) {
@@ -156,7 +155,7 @@ fn a_deposed_leader_fails_its_waiting_writes_and_says_who_leads() {
     on_cluster(3, &[], async |cluster| {
         create(cluster, &[&[1, 2, 3]]).await;
         let mut old = cluster.connect(1).await;
-        cluster.isolate(1);
+        cluster.pause(1);
         let sent = old.send(&produce_request(ALL, batch(&["x"])), 12).await.unwrap();
         until_standing(cluster, 2, 2, &[2, 3]).await;
         produce_each(&mut cluster.connect(2).await, ALL, &["y"]).await;
@@ -210,25 +209,6 @@ fn a_follower_behind_the_start_of_its_leaders_log_starts_there() {
         assert_eq!(
             (fetch(reader, 0).await, fetch(reader, 1).await),
             (Err(ErrorCode::OffsetOutOfRange), Ok("b".to_owned()))
-        );
-    });
-}
-
-#[test]
-fn a_damaged_leader_epoch_takes_the_replica_out_of_service_and_not_the_node() {
-    on_cluster(1, &[], async |cluster| {
-        create(cluster, &[&[1]]).await;
-        produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
-        cluster.kill(1).await;
-        let segment =
-            cluster.disk(1).open(Path::new("/data/t-0/00000000000000000000.log"), OpenMode::Existing).unwrap();
-        segment.write_all_at(&mut [IoSlice::new(&[0x40])], 12).unwrap();
-        cluster.start(1);
-        cluster.until_all_active().await;
-        tokio::time::sleep(A_WHILE).await;
-        assert_eq!(
-            produce(&mut cluster.connect(1).await, ALL, batch(&["b"])).await,
-            Err(ErrorCode::NotLeaderOrFollower)
         );
     });
 }

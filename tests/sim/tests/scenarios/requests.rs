@@ -1,12 +1,16 @@
 //! Single requests to partition 0 of the topic `t`, with no retries.
 
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use floodmark_client::{Connection, NewTopic};
+use floodmark_client::{Connection, NewTopic, SettingsOf};
+use floodmark_host::OpenMode;
+use floodmark_metadata::Partition;
 use floodmark_sim::{Cluster, eventually};
 use floodmark_wire::records::{BatchBuilder, Batches, Codec, Sequenced};
-use floodmark_wire::{ErrorCode, NodeId, ProducerEpoch, ProducerId, text};
+use floodmark_wire::{ErrorCode, NodeId, PartitionId, ProducerEpoch, ProducerId, text};
 use kafka_protocol::error::ParseResponseErrorCode;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
@@ -45,6 +49,49 @@ pub async fn until_standing(cluster: &Cluster, asked: i32, leader: i32, in_sync:
     .await;
 }
 
+/// The partition's newest record.
+pub fn partition(cluster: &Cluster) -> Arc<Partition> {
+    let image = cluster.image();
+    image.partition(PartitionId::new(image.topic_named("t").unwrap().id, 0)).unwrap().clone()
+}
+
+/// Waits until the controller has decided on this leader and ISR, whoever has heard of that.
+pub async fn until_decided(cluster: &Cluster, leader: i32, in_sync: &[i32]) {
+    let is_so = |partition: &Partition| {
+        NodeId::to_wire(partition.leader) == leader
+            && partition.in_sync_replicas.iter().map(|id| id.0).eq(in_sync.iter().copied())
+    };
+    eventually(&format!("{leader} is to lead {in_sync:?}"), async || is_so(&partition(cluster)).then_some(())).await;
+}
+
+pub async fn controller(cluster: &Cluster, asked: i32) -> i32 {
+    cluster.client_of(&[asked]).describe_quorum().await.unwrap().leader.0
+}
+
+pub async fn set(cluster: &Cluster, name: &str, value: &str) {
+    cluster.client().alter_settings(SettingsOf::Topic("t"), &[(name, Some(value))]).await.unwrap();
+}
+
+pub const FIRST_SEGMENT: &str = "/data/t-0/00000000000000000000.log";
+
+/// Cuts a node's power, with the worst luck: its first segment keeps only this many batches of one letter.
+pub async fn cut_power_keeping(cluster: &mut Cluster, id: i32, batches: usize) {
+    cluster.kill(id).await;
+    let segment = cluster.disk(id).open(Path::new(FIRST_SEGMENT), OpenMode::Existing).unwrap();
+    segment.truncate((batches * batch(&["a"]).len()) as u64).and_then(|()| segment.sync()).unwrap();
+    ["/data/t-0", "/data"].into_iter().for_each(|directory| cluster.disk(id).sync_dir(Path::new(directory)).unwrap());
+    cluster.disk(id).open(Path::new("/data/t-0/partition.metadata"), OpenMode::Existing).unwrap().sync().unwrap();
+    cluster.cut_power(id).await;
+}
+
+pub fn assert_same_bytes(cluster: &Cluster, ids: &[i32]) {
+    let first = cluster.log_bytes(ids[0], "t-0");
+    assert!(
+        !first.is_empty() && ids.iter().all(|&id| cluster.log_bytes(id, "t-0") == first),
+        "the logs of {ids:?} differ"
+    );
+}
+
 pub fn batch(values: &[&str]) -> Bytes {
     sequenced_batch(values, None)
 }
@@ -76,6 +123,11 @@ pub fn offset_written(response: &ProduceResponse) -> Result<i64, ErrorCode> {
 
 pub async fn produce(connection: &mut Connection, acks: i16, records: Bytes) -> Result<i64, ErrorCode> {
     offset_written(&connection.call(&produce_request(acks, records), 9).await.unwrap())
+}
+
+/// A write that is given two seconds.
+pub async fn try_produce(connection: &mut Connection, records: Bytes) -> Result<i64, ErrorCode> {
+    offset_written(&connection.call(&produce_request(ALL, records).with_timeout_ms(2000), 9).await.unwrap())
 }
 
 /// Writes each value in a batch of its own.

@@ -90,7 +90,7 @@ fn a_topics_settings_are_checked_applied_and_described_with_their_sources() {
         for (name, value, hint) in [
             ("segment.byte", "1", "did you mean segment.bytes"),
             ("segment.ms", "soon", "soon"),
-            ("flush.messages", "1", "only the default"),
+            ("remote.storage.enable", "true", "only the default"),
         ] {
             let error = cluster.client().create_topic(&with(name, value)).await.unwrap_err();
             assert!(error.code() == Some(ErrorCode::InvalidConfig) && error.to_string().contains(hint), "{error}");

@@ -10,6 +10,8 @@ use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::describe_quorum_request::TopicData;
+use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
 use kafka_protocol::messages::leave_group_request::MemberIdentity;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
@@ -18,6 +20,7 @@ use kafka_protocol::messages::offset_for_leader_epoch_request::{OffsetForLeaderP
 use kafka_protocol::messages::sync_group_request::SyncGroupRequestAssignment;
 use kafka_protocol::messages::*;
 
+use crate::admin::alter_request;
 use crate::groups::{commit_request, coordinator};
 use crate::on_cluster;
 use crate::requests::*;
@@ -172,6 +175,25 @@ impl Sweep {
         self.each(fetch, |_, reply| offset(reply) == 9).await;
     }
 
+    async fn operations(&mut self) {
+        let alter = |version: i16| alter_request((2, "t"), &[("flush.ms", 0, Some(&version.to_string()))]);
+        self.each(alter, |_, reply| reply.responses[0].error_code == 0).await;
+        let first = vec![TopicPartitions::default().with_topic(text("t")).with_partitions(vec![0])];
+        let code = |reply: &ElectLeadersResponse| reply.replica_election_results[0].partition_result[0].error_code;
+        self.each(
+            |_| ElectLeadersRequest::default().with_topic_partitions(Some(first.clone())),
+            |_, reply| code(reply) == ErrorCode::ElectionNotNeeded.code(),
+        )
+        .await;
+        let quorum = vec![
+            TopicData::default().with_topic_name(text("__cluster_metadata")).with_partitions(vec![Default::default()]),
+        ];
+        let is_right = |version, reply: &DescribeQuorumResponse| {
+            reply.topics[0].partitions[0].leader_id.0 == 1 && reply.nodes.len() == usize::from(version >= 2)
+        };
+        self.each(|_| DescribeQuorumRequest::default().with_topics(quorum.clone()), is_right).await;
+    }
+
     /// One member's whole life, at `version` of each API or its newest.
     async fn membership(&mut self, version: i16) {
         let group: GroupId = text(&format!("members-{version}"));
@@ -219,6 +241,7 @@ fn every_advertised_version_is_served() {
         sweep.data(cluster.client().topic("t").await.unwrap().id.uuid()).await;
         sweep.discovery().await;
         sweep.topics().await;
+        sweep.operations().await;
         coordinator(cluster, 1).await;
         sweep.offsets().await;
         for version in 0..=9 {

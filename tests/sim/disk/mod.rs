@@ -1,7 +1,9 @@
-//! A disk that, when the power fails, loses and tears whatever was not synced.
+//! A disk that can lose power, fill up, fail a sync, flip a bit, or die between any two operations.
+
+mod file;
 
 use std::collections::BTreeMap;
-use std::io::{self, ErrorKind, IoSlice};
+use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -9,13 +11,54 @@ use floodmark_host::{Disk, File, FileLock, OpenMode};
 use floodmark_raft::{AppliedStore, Change, MemoryStore};
 use parking_lot::Mutex;
 
+pub use file::SimFile;
+
 use crate::World;
 
 pub struct SimDisk {
     world: Arc<World>,
     root: Arc<Directory>,
+    pub device: Arc<Mutex<Device>>,
     /// Stands in for sled's folder. It is saved only now and then, so it comes back stale.
     applied: Arc<Mutex<MemoryStore>>,
+}
+
+/// The faults that are armed, and what has been done.
+#[derive(Default)]
+pub struct Device {
+    /// `None` for no limit.
+    pub free_bytes: Option<usize>,
+    pub fails_next_sync: bool,
+    pub bytes_read: usize,
+    pub syncs: usize,
+    /// How many more changes it takes. After that it takes none, and calls `on_death`.
+    pub(crate) changes_left: Option<u64>,
+    pub(crate) on_death: Option<Box<dyn FnOnce() + Send>>,
+}
+
+impl Device {
+    fn begin_change(&mut self) -> io::Result<()> {
+        match &mut self.changes_left {
+            None => {}
+            Some(0) => {
+                self.on_death.take().into_iter().for_each(|call| call());
+                return Err(io::Error::other("the process has died"));
+            }
+            Some(left) => *left -= 1,
+        }
+        Ok(())
+    }
+
+    /// Grants as many of `bytes` as there is room for.
+    fn allocate(&mut self, bytes: usize) -> usize {
+        let granted = bytes.min(self.free_bytes.unwrap_or(usize::MAX));
+        self.free_bytes = self.free_bytes.map(|free| free - granted);
+        granted
+    }
+
+    fn release(&mut self, bytes: usize) {
+        self.free_bytes = self.free_bytes.map(|free| free + bytes);
+    }
 }
 
 /// What programs see, and what the device holds.
@@ -33,23 +76,39 @@ enum Entry {
     File(Arc<SimFile>),
 }
 
-struct SimFile {
-    world: Arc<World>,
-    content: Mutex<Cached<Vec<u8>>>,
+impl Entry {
+    fn allocated_bytes(&self) -> usize {
+        match self {
+            Self::Directory(directory) => directory.lock().current.values().map(Self::allocated_bytes).sum(),
+            Self::File(file) => file.allocated_bytes(),
+        }
+    }
 }
 
 impl SimDisk {
     pub fn new(world: &Arc<World>) -> Arc<Self> {
-        Arc::new(Self { world: world.clone(), root: Arc::default(), applied: Arc::default() })
+        Arc::new(Self { world: world.clone(), root: Arc::default(), device: Arc::default(), applied: Arc::default() })
     }
 
     pub fn lose_power(&self) {
         self.forget_unsynced(&self.root);
     }
 
+    /// The files in a directory, without counting as a read.
+    pub fn files_in(&self, path: &Path) -> BTreeMap<String, Arc<SimFile>> {
+        let file = |(name, entry): (&String, &Entry)| match entry {
+            Entry::File(file) => Some((name.clone(), file.clone())),
+            Entry::Directory(_) => None,
+        };
+        self.directory(path)
+            .map(|directory| directory.lock().current.iter().filter_map(file).collect())
+            .unwrap_or_default()
+    }
+
     pub fn open_applied_store(&self) -> Box<dyn AppliedStore> {
         Box::new(ForgetfulStore {
             world: self.world.clone(),
+            device: self.device.clone(),
             current: self.applied.lock().clone(),
             saved: self.applied.clone(),
         })
@@ -65,7 +124,7 @@ impl SimDisk {
         for entry in names.current.values() {
             match entry {
                 Entry::Directory(inner) => self.forget_unsynced(inner),
-                Entry::File(file) => file.tear(),
+                Entry::File(file) => file.lose_power(),
             }
         }
     }
@@ -82,7 +141,14 @@ impl SimDisk {
         Ok((self.directory(path.parent().unwrap())?, names_in(path).last().unwrap()))
     }
 
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        let bytes = self.take(path)?.allocated_bytes();
+        self.device.lock().release(bytes);
+        Ok(())
+    }
+
     fn take(&self, path: &Path) -> io::Result<Entry> {
+        self.device.lock().begin_change()?;
         let (directory, name) = self.place(path)?;
         Ok(directory.lock().current.remove(&name).ok_or(ErrorKind::NotFound)?)
     }
@@ -96,10 +162,12 @@ impl Disk for SimDisk {
     fn open(&self, path: &Path, mode: OpenMode) -> io::Result<Arc<dyn File>> {
         let (directory, name) = self.place(path)?;
         let names = &mut directory.lock().current;
-        if mode == OpenMode::Existing && !names.contains_key(&name) {
-            return Err(ErrorKind::NotFound.into());
+        match mode {
+            _ if names.contains_key(&name) => {}
+            OpenMode::Existing => return Err(ErrorKind::NotFound.into()),
+            _ => self.device.lock().begin_change()?,
         }
-        let new_file = || Entry::File(Arc::new(SimFile { world: self.world.clone(), content: Mutex::default() }));
+        let new_file = || Entry::File(SimFile::new(&self.world, &self.device));
         let Entry::File(file) = names.entry(name).or_insert_with(new_file) else {
             return Err(ErrorKind::IsADirectory.into());
         };
@@ -112,6 +180,7 @@ impl Disk for SimDisk {
     fn create_dir_all(&self, path: &Path) -> io::Result<()> {
         if self.directory(path).is_err() {
             self.create_dir_all(path.parent().unwrap())?;
+            self.device.lock().begin_change()?;
             let (parent, name) = self.place(path)?;
             parent.lock().current.entry(name).or_insert_with(|| Entry::Directory(Arc::default()));
         }
@@ -124,19 +193,21 @@ impl Disk for SimDisk {
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         let ((directory, name), entry) = (self.place(to)?, self.take(from)?);
-        directory.lock().current.insert(name, entry);
+        let replaced = directory.lock().current.insert(name, entry).map_or(0, |old| old.allocated_bytes());
+        self.device.lock().release(replaced);
         Ok(())
     }
 
     fn remove_file(&self, path: &Path) -> io::Result<()> {
-        self.take(path).map(drop)
+        self.remove(path)
     }
 
     fn remove_dir_all(&self, path: &Path) -> io::Result<()> {
-        self.take(path).map(drop)
+        self.remove(path)
     }
 
     fn sync_dir(&self, path: &Path) -> io::Result<()> {
+        self.device.lock().begin_change()?;
         let directory = self.directory(path)?;
         let names = &mut *directory.lock();
         names.durable.clone_from(&names.current);
@@ -149,62 +220,9 @@ impl Disk for SimDisk {
     }
 }
 
-impl SimFile {
-    /// Some of what was written since the last sync reached the device, and the file may have grown with zeros.
-    fn tear(&self) {
-        let Cached { current, durable } = &mut *self.content.lock();
-        let agreed = current.iter().zip(&*durable).take_while(|(new, old)| new == old).count();
-        let written = self.world.random(agreed as u64..current.len() as u64 + 1) as usize;
-        let size = [durable.len(), written, current.len()][self.world.random(0..3) as usize].max(written);
-        durable.resize(size, 0);
-        durable[..written].copy_from_slice(&current[..written]);
-        current.clone_from(durable);
-    }
-}
-
-impl File for SimFile {
-    fn size(&self) -> io::Result<u64> {
-        Ok(self.content.lock().current.len() as u64)
-    }
-
-    fn read_exact_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
-        let (content, start) = (self.content.lock(), position as usize);
-        buffer.copy_from_slice(content.current.get(start..start + buffer.len()).ok_or(ErrorKind::UnexpectedEof)?);
-        Ok(())
-    }
-
-    fn read_cached_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
-        if self.world.random(0..10) == 0 {
-            Err(ErrorKind::WouldBlock.into())
-        } else {
-            self.read_exact_at(buffer, position)
-        }
-    }
-
-    fn write_all_at(&self, parts: &mut [IoSlice<'_>], position: u64) -> io::Result<()> {
-        let (content, mut start) = (&mut self.content.lock().current, position as usize);
-        for part in parts {
-            content.resize(content.len().max(start + part.len()), 0);
-            content[start..start + part.len()].copy_from_slice(part);
-            start += part.len();
-        }
-        Ok(())
-    }
-
-    fn truncate(&self, size: u64) -> io::Result<()> {
-        self.content.lock().current.resize(size as usize, 0);
-        Ok(())
-    }
-
-    fn sync(&self) -> io::Result<()> {
-        let Cached { current, durable } = &mut *self.content.lock();
-        durable.clone_from(current);
-        Ok(())
-    }
-}
-
 struct ForgetfulStore {
     world: Arc<World>,
+    device: Arc<Mutex<Device>>,
     current: MemoryStore,
     saved: Arc<Mutex<MemoryStore>>,
 }
@@ -215,6 +233,9 @@ impl AppliedStore for ForgetfulStore {
     }
 
     fn apply(&mut self, changes: &[Change]) -> io::Result<()> {
+        if self.device.lock().free_bytes == Some(0) {
+            return Err(ErrorKind::StorageFull.into());
+        }
         self.current.apply(changes)?;
         if self.world.random(0..5) == 0 {
             self.saved.lock().clone_from(&self.current);

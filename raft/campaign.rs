@@ -1,0 +1,87 @@
+//! When a voter campaigns.
+//!
+//! openraft's own timer is off. It would count the time for which this node was paused against the leader, and it
+//! would sit out the lease of a leader that is known to be dead.
+
+use std::time::Duration;
+
+use floodmark_host::{Attention, Host, watch};
+use openraft::Raft;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::state_machine::StateMachine;
+use crate::{Status, Types, VoterId};
+
+/// The reasons to campaign, or not to.
+#[derive(Default)]
+pub struct Vigil {
+    /// When this voter last heard from a leader, or gave a candidate its vote.
+    last_contact: Mutex<Option<Instant>>,
+    pub leader_died: Notify,
+}
+
+pub struct Campaigner {
+    pub host: Host,
+    pub raft: Raft<Types, StateMachine>,
+    pub status: watch::Receiver<Status>,
+    pub lease: Duration,
+}
+
+impl Vigil {
+    pub fn note_contact(&self) {
+        *self.last_contact.lock() = Some(Instant::now());
+    }
+
+    fn last_contact(&self) -> Option<Instant> {
+        *self.last_contact.lock()
+    }
+}
+
+impl Campaigner {
+    /// Begins with a campaign, since a cluster that is starting has no leader to wait for. Pre-vote keeps a campaign
+    /// from disturbing a quorum that has one.
+    pub async fn run(self, vigil: &Vigil) {
+        loop {
+            self.campaign_until_contact(vigil).await;
+            self.until_leader_is_lost(vigil).await;
+        }
+    }
+
+    async fn campaign_until_contact(&self, vigil: &Vigil) {
+        let (before, mut pause) = (vigil.last_contact(), self.lease / 20);
+        sleep(pause * self.rank()).await;
+        while vigil.last_contact() == before && !self.is_leader() {
+            let _ = self.raft.trigger().elect(true).await;
+            // The pauses grow, so that an election on slow disks or links gets the time that it needs.
+            pause = self.lease.min(2 * pause);
+            sleep(pause + pause.mul_f64((self.host.random() % 100) as f64 / 200.0)).await;
+        }
+    }
+
+    /// The other voters refuse to vote until their leases have run out, so this waits a little longer than one.
+    async fn until_leader_is_lost(&self, vigil: &Vigil) {
+        let mut attention = Attention::new(self.lease / 2, Instant::now());
+        while timeout(self.lease / 10, vigil.leader_died.notified()).await.is_err() {
+            attention.tick(Instant::now());
+            if self.is_leader() {
+                vigil.note_contact();
+            }
+            if vigil.last_contact().is_none_or(|contact| attention.since(contact) > self.lease * 4 / 3) {
+                return;
+            }
+        }
+    }
+
+    /// Voters take turns, so that they do not split the vote.
+    fn rank(&self) -> u32 {
+        let status = self.status.borrow();
+        let goes_first = |voter: &&VoterId| *voter < self.raft.node_id() && Some(**voter) != status.leader;
+        status.voters.iter().filter(goes_first).count() as u32
+    }
+
+    fn is_leader(&self) -> bool {
+        self.status.borrow().leader == Some(*self.raft.node_id())
+    }
+}

@@ -1,0 +1,49 @@
+//! Holding a request for the moment that a failover takes, where an answer now would cost its client a back-off.
+
+use std::sync::Arc;
+
+use floodmark_metadata::decide::BrokerLife;
+use floodmark_metadata::{Image, Topic};
+use floodmark_wire::{ErrorCode, LeaderEpoch, NodeId, PartitionId};
+use tokio::time::{Instant, sleep_until, timeout};
+
+use crate::broker::Broker;
+
+impl Broker {
+    /// Waits while the reply would name a leader that is probably dead, which `names` says of a broker. A dead leader
+    /// gives no hint, so a client's first refresh has to be right: its next may be seconds away.
+    pub async fn outwait_failover(&self, names: impl Fn(&Image, NodeId) -> bool) {
+        let (mut outlooks, mut images) = (self.pulse.outlooks(), self.replicas.images());
+        loop {
+            let (image, now) = (images.borrow_and_update().clone(), Instant::now());
+            let doubted = outlooks.borrow_and_update().doubted.clone();
+            let is_named = |broker: BrokerLife| broker.find(&image).is_ok() && names(&image, broker.id);
+            let ends = doubted.into_iter().map(|(broker, since)| (since + self.config.timers.session_timeout, broker));
+            let Some((end, _)) = ends.filter(|&(end, broker)| end > now && is_named(broker)).max() else { return };
+            tokio::select! {
+                biased;
+                () = images.next_change() => {}
+                () = outlooks.next_change() => {}
+                () = sleep_until(end) => {}
+            }
+        }
+    }
+
+    /// Waits briefly while `is_behind`, for a client that has heard of a leader before this broker has.
+    pub async fn catch_up(&self, is_behind: impl Fn(&Image) -> bool) {
+        if is_behind(&self.replicas.image()) {
+            let patience = self.config.timers.session_timeout / 4;
+            let _ = timeout(patience, self.replicas.images().wait_until(|image| !is_behind(image))).await;
+        }
+    }
+}
+
+/// Whether a client's epoch for a partition is one that `image` does not have yet.
+pub fn is_later_epoch(image: &Image, topic: Result<&Arc<Topic>, ErrorCode>, index: i32, epoch: i32) -> bool {
+    let partition = topic.ok().and_then(|topic| image.partition(PartitionId::new(topic.id, index)));
+    partition.is_some_and(|partition| LeaderEpoch(epoch) > partition.leader_epoch)
+}
+
+pub fn leads_any_of(image: &Image, topic: &Topic, broker: NodeId) -> bool {
+    image.partitions_of(topic.id, 0).any(|(_, partition)| partition.leader == Some(broker))
+}

@@ -1,0 +1,161 @@
+//! A voter's end of the heartbeats: it hears every node, and tells them what it makes of each other.
+
+use std::convert::Infallible;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use floodmark_host::{Bug, watch};
+use floodmark_metadata::BrokerState;
+use floodmark_metadata::decide::{BrokerLife, SetBrokerState};
+use floodmark_peer::{Connection, PeerError, message_frame};
+use floodmark_raft::Quorum;
+use floodmark_wire::{IncarnationId, NodeId, compact};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::Control;
+use crate::liveness::{Liveness, Verdict};
+use crate::protocol::{Beat, Introduction, View};
+
+/// A proxy accepts for a dead process and then closes, so this many failed handshakes count as a refusal.
+const FAILED_HANDSHAKES: usize = 3;
+
+pub struct Monitor {
+    control: Control,
+    quorum: Arc<Quorum>,
+    liveness: Mutex<Liveness>,
+    pub view: watch::Sender<View>,
+    /// What the active controller should do about the brokers that this voter has lost.
+    pub accusations: watch::Sender<Vec<SetBrokerState>>,
+}
+
+impl Monitor {
+    pub fn new(control: &Control, quorum: Arc<Quorum>) -> Self {
+        Self {
+            liveness: Mutex::new(Liveness::new(control.config.timers, Instant::now())),
+            view: watch::Sender::new(View { voter: NodeId(quorum.voter().node), ..View::default() }),
+            accusations: watch::Sender::new(Vec::new()),
+            control: control.clone(),
+            quorum,
+        }
+    }
+
+    pub async fn run(&self) {
+        let tick = self.control.config.timers.tick();
+        loop {
+            // The quorum may be waiting for its disk, and the judging must go on meanwhile.
+            let (is_controller, ()) = tokio::join!(biased; timeout(4 * tick, self.quorum.holds_lease()), sleep(tick));
+            let is_controller = is_controller.unwrap_or(false);
+            self.view
+                .send_if_modified(|view| std::mem::replace(&mut view.is_controller, is_controller) != is_controller);
+            self.judge();
+        }
+    }
+
+    pub fn hear(&self, process: IncarnationId, Beat { applied_version }: Beat) {
+        self.liveness.lock().hear(process, applied_version, Instant::now());
+    }
+
+    /// The metadata version that a process last gave, and how long ago.
+    pub fn last_beat(&self, process: IncarnationId) -> Option<(u64, Duration)> {
+        self.liveness.lock().last_beat(process).map(|(version, heard)| (version, heard.elapsed()))
+    }
+
+    /// Brings the view and the accusations up to date.
+    pub fn judge(&self) {
+        let (Control { feed, pulse, host, .. }, now) = (&self.control, Instant::now());
+        let (image, mut liveness) = (feed.image(), self.liveness.lock());
+        liveness.tick(now, |process| image.brokers().any(|broker| broker.incarnation == process));
+        let is_controller = self.view.borrow().is_controller;
+        let mut view = View {
+            voter: NodeId(self.quorum.voter().node),
+            is_controller,
+            version: image.version,
+            applied_by_all: image.version,
+            ..View::default()
+        };
+        let mut accusations = Vec::new();
+        for broker in image.brokers() {
+            let mut verdict = liveness.judge(broker.incarnation, pulse.is_vouched_for(broker.life()), now);
+            if host.planted().has(Bug::AccusesAtRandom) && host.random().is_multiple_of(16) {
+                verdict = [Verdict::Silent, Verdict::Gone][host.random() as usize % 2];
+            }
+            match (broker.state, verdict) {
+                (BrokerState::Active, Verdict::Alive) => {
+                    let applied = liveness.last_beat(broker.incarnation).map_or(0, |(version, _)| version);
+                    view.applied_by_all = view.applied_by_all.min(applied);
+                }
+                (BrokerState::Active, _) => view.suspected.push(broker.life()),
+                _ => view.inactive.push(broker.life()),
+            }
+            let state = match (broker.state, verdict) {
+                (BrokerState::Active, Verdict::Silent) => BrokerState::Silent,
+                (BrokerState::Active | BrokerState::Silent, Verdict::Gone) => BrokerState::Fenced,
+                _ => continue,
+            };
+            accusations.push(SetBrokerState { broker: broker.life(), state });
+        }
+        self.view.send_if_different(view);
+        self.accusations.send_if_different(accusations);
+    }
+
+    /// For a broker that asks to be active, which is proof of life.
+    pub fn acquit(&self, broker: BrokerLife) {
+        if let Ok(broker) = broker.find(&self.control.feed.image()) {
+            self.hear(broker.incarnation, Beat::default());
+            self.judge();
+        }
+    }
+
+    /// Hears one node until its connection ends, and then finds out whether the node has.
+    pub async fn listen(&self, mut connection: Connection, node: Introduction) -> PeerError {
+        self.liveness.lock().meet(node.process, &node.address, Instant::now());
+        let Err(error) = self.converse(&mut connection, node.process).await;
+        drop(connection);
+        self.liveness.lock().note_close(node.process);
+        self.judge();
+        if self.is_refused_by(&node).await && self.liveness.lock().note_refusal(node.process) {
+            self.judge();
+            if let Some(voter) = node.voter {
+                self.quorum.note_death(voter.0).await;
+            }
+        }
+        error
+    }
+
+    async fn converse(&self, connection: &mut Connection, process: IncarnationId) -> Result<Infallible, PeerError> {
+        let (timers, mut views) = (self.control.config.timers, self.view.subscribe());
+        let (frames, writer) = (&mut connection.frames, &mut connection.writer);
+        let hear = async {
+            loop {
+                let frame = timeout(2 * timers.longest_silence, frames.next()).await.map_err(io::Error::from)??;
+                self.hear(process, compact::decode(&frame)?);
+            }
+        };
+        let tell = async {
+            loop {
+                let frame = message_frame(&*views.borrow_and_update());
+                writer.send(frame.finish()).await?;
+                let _ = timeout(timers.heartbeat_interval, views.next_change()).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            ended = hear => ended,
+            ended = tell => ended,
+        }
+    }
+
+    async fn is_refused_by(&self, node: &Introduction) -> bool {
+        let Control { peers, config, .. } = &self.control;
+        for _ in 0..FAILED_HANDSHAKES {
+            match timeout(config.timers.session_timeout, peers.dial(&node.address, node.lane)).await {
+                Ok(Err(error)) if error.is_connection_refused() => return true,
+                Ok(Err(error)) if error.is_hang_up() => {}
+                _ => return false,
+            }
+        }
+        true
+    }
+}

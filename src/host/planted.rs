@@ -1,0 +1,44 @@
+//! Bugs that the simulator plants, to prove that its checks can fail. A real machine has no way to arm one.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bug {
+    /// The high watermark does not wait for a replica that has been proposed for the ISR.
+    IgnoresProposedReplicas,
+    CommitsUnderMinIsr,
+    /// Writes that are waiting when their leader is deposed succeed.
+    AcknowledgesWhenDeposed,
+    /// A follower joins the ISR at a new leader's high watermark, short of the start of its epoch.
+    JoinsBeforeEpochStart,
+    /// A leader takes a follower's log end on trust, whatever its epoch.
+    IgnoresDivergence,
+    CutsToHighWatermarkAtStart,
+    /// The controller admits to the ISR a broker that has restarted since it caught up.
+    AdmitsEarlierLife,
+    /// A broker stays eligible to lead after an unclean stop.
+    TrustsUncleanStop,
+    /// A voter with a new disk votes as its old self.
+    VoterKeepsIdentity,
+    /// `flush.messages` does not hold back the high watermark.
+    CommitsBeforeSync,
+    /// A retried batch is acknowledged without waiting for the original to commit.
+    AcknowledgesRetriesAtOnce,
+    WritesRetriesAgain,
+    ReadsPastHighWatermark,
+    /// The controller fences brokers at random. This one must do no harm.
+    AccusesAtRandom,
+}
+
+/// A set of bugs, empty by default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Planted(u32);
+
+impl Planted {
+    #[must_use]
+    pub fn with(self, bug: Bug) -> Self {
+        Self(self.0 | 1 << bug as u32)
+    }
+
+    pub fn has(self, bug: Bug) -> bool {
+        self.with(bug) == self
+    }
+}

@@ -1,0 +1,128 @@
+//! Who leads a partition when no live replica is known to hold every committed record: their logs must decide.
+//!
+//! That is how a cluster returns after all of its nodes were killed, and how an unclean election finds its winner.
+
+use std::collections::BTreeMap;
+
+use floodmark_wire::{ApiError, EpochEnd, ErrorCode, LeaderEpoch, NodeId, PartitionId};
+use serde::{Deserialize, Serialize};
+
+use super::elections::{elect_preferred, fill_vacancy};
+use super::{BrokerLife, Decision, Draft};
+use crate::{Image, Partition};
+
+/// The reports that a controller has heard. They are not stored: brokers repeat them until there is a leader.
+#[derive(Default)]
+pub struct LogReports(BTreeMap<PartitionId, Vec<Report>>);
+
+struct Report {
+    broker: BrokerLife,
+    leader_epoch: LeaderEpoch,
+    end: EpochEnd,
+}
+
+/// Where a broker's logs end, for the partitions that have no leader in the given epochs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ReportLogs {
+    pub broker: BrokerLife,
+    pub logs: Vec<(PartitionId, LeaderEpoch, EpochEnd)>,
+}
+
+impl Decision for ReportLogs {
+    type Reply = ();
+
+    fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
+        let image = draft.image().clone();
+        for (id, leader_epoch, end) in self.logs {
+            let Some(old) = image.partition(id).filter(|old| old.leader_epoch == leader_epoch && old.leader.is_none())
+            else {
+                continue;
+            };
+            let reports = draft.reports.0.entry(id).or_default();
+            reports.retain(|report| report.broker != self.broker);
+            reports.push(Report { broker: self.broker, leader_epoch, end });
+            compare_logs(draft, id, old, image.allows_unclean_election(id.topic, &old.replicas));
+        }
+        Ok(())
+    }
+}
+
+/// An operator's elections. The reply has an outcome for each partition, or `None` where logs are still to be reported.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ElectLeaders {
+    pub is_unclean: bool,
+    pub partitions: Vec<PartitionId>,
+}
+
+impl Decision for ElectLeaders {
+    type Reply = Vec<Option<Result<(), ApiError>>>;
+
+    fn decide(self, draft: &mut Draft<'_>) -> Result<Self::Reply, ApiError> {
+        let elect = |id| {
+            let image = draft.image().clone();
+            let Some(old) = image.partition(id) else { return Some(Err(ErrorCode::UnknownTopicOrPartition.into())) };
+            if !self.is_unclean {
+                Some(elect_preferred(draft, id, old))
+            } else if old.leader.is_some() {
+                Some(Err(ErrorCode::ElectionNotNeeded.into()))
+            } else if old.replicas.iter().all(|&id| image.active_broker(id).is_none()) {
+                Some(Err(ErrorCode::EligibleLeadersNotAvailable.into()))
+            } else {
+                compare_logs(draft, id, old, true).then_some(Ok(()))
+            }
+        };
+        Ok(self.partitions.iter().copied().map(elect).collect())
+    }
+}
+
+/// Elects the best log, if every live replica has reported and waiting for the others could not give a better one, or
+/// is not wanted. Returns whether it did.
+fn compare_logs(draft: &mut Draft<'_>, id: PartitionId, old: &Partition, allows_unclean: bool) -> bool {
+    // An eligible replica that has just returned may be one chunk of a sweep away from leading.
+    let reports = draft.reports.0.get(&id).filter(|_| !draft.image.needs_sweep());
+    let ends = reports.and_then(|reports| ends_of_live_logs(&draft.image, old, reports)).unwrap_or_default();
+    let Some(leader) = most_complete(old, &ends) else { return false };
+
+    let has_reported = |id: &NodeId| ends.iter().any(|(_, reporter)| reporter == id);
+    // A page cache is weaker evidence than a sync, so a majority must have had the chance to show more.
+    let is_complete =
+        old.intact_replicas.iter().any(has_reported) && (old.is_durable || 2 * ends.len() > old.replicas.len());
+    let is_best_left = old.eligible_replicas.is_empty()
+        && !old.last_known_replicas.is_empty()
+        && old.last_known_replicas.iter().all(has_reported);
+    if !(is_complete || is_best_left || allows_unclean) {
+        return false;
+    }
+
+    let mut new = Partition { leader: Some(leader), ..old.clone() };
+    new.set_in_sync_replicas(vec![leader]);
+    new.is_durable &= old.intact_replicas.contains(&leader);
+    if !is_complete && !is_best_left {
+        // Or one of them could later be elected as if it were complete, and silently erase this leader's records.
+        new.forget_outsiders();
+    }
+    if !is_complete && (!is_best_left || old.intact_replicas.is_empty()) {
+        new.lossy_epoch = Some(old.leader_epoch.next());
+    }
+    fill_vacancy(draft.image(), id, &mut new);
+    draft.reports.0.remove(&id);
+    draft.update_partition(id, old, new);
+    true
+}
+
+/// `None` unless every live replica has reported.
+fn ends_of_live_logs(image: &Image, partition: &Partition, reports: &[Report]) -> Option<Vec<(EpochEnd, NodeId)>> {
+    let end_of = |broker: BrokerLife| {
+        let is_current = |report: &&Report| (report.broker, report.leader_epoch) == (broker, partition.leader_epoch);
+        Some((reports.iter().find(is_current)?.end, broker.id))
+    };
+    partition.replicas.iter().filter_map(|&id| image.active_broker(id)).map(|broker| end_of(broker.life())).collect()
+}
+
+fn most_complete(partition: &Partition, ends: &[(EpochEnd, NodeId)]) -> Option<NodeId> {
+    // Another replica's later epoch proves nothing: it may be a dead branch, beside records that were committed since.
+    let last_known = ends.iter().filter(|(_, id)| partition.last_known_replicas.contains(id));
+    let trusted_epoch = last_known.map(|(end, _)| end.epoch).max();
+    let candidates = ends.iter().filter(|(end, _)| trusted_epoch.is_none_or(|epoch| end.epoch == epoch));
+    candidates.rev().max_by_key(|&&(end, _)| end).map(|&(_, id)| id)
+}

@@ -1,0 +1,209 @@
+//! A leader's arithmetic for one epoch: where the followers are, how far the high watermark may go, and who should
+//! join or leave the ISR. It has no clock and does no I/O.
+
+mod review;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use floodmark_host::{Bug, Planted};
+use floodmark_metadata::Partition;
+use floodmark_metadata::decide::{BrokerLife, IsrProposal};
+use floodmark_wire::{NodeId, Offset};
+use tokio::time::Instant;
+
+pub use review::{Cause, Scene};
+
+use crate::protocol::Demands;
+
+#[derive(Debug)]
+pub struct Leadership {
+    /// As the controller last committed it.
+    pub partition: Arc<Partition>,
+    /// The end of the log when this epoch began.
+    pub epoch_start: Offset,
+    pub flush_messages: i64,
+    pub demands: Demands,
+    followers: Vec<Follower>,
+    /// Stays, answered or not, until a higher partition epoch shows that it can no longer be accepted.
+    proposal: Option<IsrProposal>,
+    planted: Planted,
+}
+
+/// How far one replica's log goes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reach {
+    pub end: Offset,
+    pub durable_end: Offset,
+}
+
+#[derive(Debug)]
+struct Follower {
+    id: NodeId,
+    /// `None` until it has fetched in this epoch.
+    progress: Option<Progress>,
+    /// The last moment at which it is known to have held all that the leader did.
+    caught_up_at: Instant,
+    /// An end that the leader's log had, and when. Reaching it shows that the follower was no further behind than that.
+    milestone: (Offset, Instant),
+    cannot_write: bool,
+}
+
+/// What one life of a follower has said.
+#[derive(Clone, Copy, Debug)]
+pub struct Progress {
+    pub broker: BrokerLife,
+    pub reach: Reach,
+    /// The last roll call that it has answered.
+    pub roll_call: u64,
+}
+
+impl Leadership {
+    pub fn new(partition: Arc<Partition>, log_end: Offset, now: Instant, planted: Planted) -> Self {
+        let follower =
+            |&id| Follower { id, progress: None, caught_up_at: now, milestone: (log_end, now), cannot_write: false };
+        let followers = partition.replicas.iter().filter(|&&id| Some(id) != partition.leader).map(follower).collect();
+        let (flush_messages, demands) = (i64::MAX, Demands::default());
+        Self { partition, epoch_start: log_end, flush_messages, demands, followers, proposal: None, planted }
+    }
+
+    /// Takes a newer record of the same leader epoch.
+    pub fn update(&mut self, partition: Arc<Partition>) {
+        self.proposal.take_if(|proposal| proposal.partition_epoch < partition.partition_epoch);
+        self.partition = partition;
+    }
+
+    /// Called before the log grows past `log_end`. A follower that is waiting there starts to lag only now.
+    pub fn before_append(&mut self, log_end: Offset, now: Instant) {
+        let demands = self.demands;
+        for follower in self.followers.iter_mut().filter(|follower| follower.held(demands) == Some(log_end)) {
+            follower.caught_up_at = now;
+        }
+    }
+
+    /// Demands a sync of every replica if `flush.messages` calls for one, and returns whether it did.
+    pub fn demand_sync(&mut self, own: Reach) -> bool {
+        // For as long as the controller may believe that every committed record is synced, that must stay true.
+        let is_durable = self.flush_messages == 1
+            || self.partition.is_durable
+            || self.proposal.as_ref().is_some_and(|proposal| proposal.is_durable);
+        let is_due = match is_durable {
+            true => own.end > self.demands.sync_through,
+            false => own.end - self.demands.sync_through.max(own.durable_end) >= self.flush_messages,
+        };
+        if is_due {
+            self.demands.sync_through = own.end;
+        }
+        is_due
+    }
+
+    /// Takes note of how far a follower's log matches the leader's. Returns false for one that is no replica, or is an
+    /// earlier life of one.
+    pub fn record(&mut self, mut progress: Progress, log_end: Offset, now: Instant) -> bool {
+        let is_current = |follower: &&mut Follower| {
+            follower.id == progress.broker.id && follower.progress.is_none_or(|known| known.broker <= progress.broker)
+        };
+        let Some(follower) = self.followers.iter_mut().find(is_current) else { return false };
+        // Within one life and epoch a log only grows, so anything less is an old connection's late word.
+        if let Some(known) = follower.progress.filter(|known| known.broker == progress.broker) {
+            progress.reach.end = progress.reach.end.max(known.reach.end);
+            progress.reach.durable_end = progress.reach.durable_end.max(known.reach.durable_end);
+            progress.roll_call = progress.roll_call.max(known.roll_call);
+        }
+        (follower.progress, follower.cannot_write) = (Some(progress), false);
+        // Under steady load a follower is never at the very end, but it keeps reaching where the end once was.
+        let (held, (end_then, then)) = (progress.reach.held(self.demands), follower.milestone);
+        if held >= end_then {
+            follower.caught_up_at = if held >= log_end { now } else { follower.caught_up_at.max(then) };
+            follower.milestone = (log_end, now);
+        }
+        true
+    }
+
+    pub fn note_cannot_write(&mut self, id: NodeId) {
+        self.followers
+            .iter_mut()
+            .filter(|follower| follower.id == id)
+            .for_each(|follower| follower.cannot_write = true);
+    }
+
+    /// The least that any replica which could be elected holds, or `None` if the high watermark may not move.
+    ///
+    /// Under the minimum nothing commits, which is what keeps the replicas that have left the ISR eligible (KIP-966).
+    pub fn high_watermark(&self, own: Reach) -> Option<Offset> {
+        let demands = if self.planted.has(Bug::CommitsBeforeSync) { Demands::default() } else { self.demands };
+        let lowest = self
+            .maximal_isr()
+            .try_fold(own.held(demands), |lowest, follower| Some(lowest.min(follower.held(demands)?)));
+        lowest.filter(|_| !self.partition.is_under_min_isr() || self.planted.has(Bug::CommitsUnderMinIsr))
+    }
+
+    /// The last roll call that every possible successor has answered in this epoch.
+    pub fn roll_call_answered(&self) -> u64 {
+        let answered = self.maximal_isr().map(|follower| follower.progress.map_or(0, |progress| progress.roll_call));
+        answered.fold(self.demands.roll_call, u64::min)
+    }
+
+    /// Proposes the followers outside the ISR that `may_join` and have reached `offset`, which is at least the high
+    /// watermark. They must have reached the epoch's start too: a new leader's high watermark may lag what was
+    /// committed.
+    pub fn propose_additions(&mut self, offset: Offset, now: Instant, may_join: impl Fn(BrokerLife) -> bool) -> bool {
+        let offset = if self.planted.has(Bug::JoinsBeforeEpochStart) { offset } else { offset.max(self.epoch_start) };
+        let outsiders = self.followers.iter().filter(|follower| !self.is_in_sync(follower) && !follower.cannot_write);
+        let ready =
+            outsiders.filter_map(|follower| follower.progress).filter(|known| known.reach.held(self.demands) >= offset);
+        let add: Vec<_> = ready.map(|progress| progress.broker).filter(|&broker| may_join(broker)).collect();
+        for follower in self.followers.iter_mut().filter(|follower| add.iter().any(|broker| broker.id == follower.id)) {
+            follower.caught_up_at = now;
+        }
+        self.propose(IsrProposal { add, ..self.no_change() })
+    }
+
+    pub fn proposal(&self) -> Option<&IsrProposal> {
+        self.proposal.as_ref()
+    }
+
+    /// Whether the controller could elect `id` without further proof.
+    pub fn may_be_elected(&self, id: NodeId) -> bool {
+        self.partition.is_electable(id) || self.maximal_isr().any(|follower| follower.id == id)
+    }
+
+    fn no_change(&self) -> IsrProposal {
+        let Partition { leader_epoch, partition_epoch, is_durable, .. } = *self.partition;
+        IsrProposal { leader_epoch, partition_epoch, is_durable, ..IsrProposal::default() }
+    }
+
+    fn propose(&mut self, proposal: IsrProposal) -> bool {
+        let is_new = self.proposal.is_none() && proposal != self.no_change();
+        if is_new {
+            self.proposal = Some(proposal);
+        }
+        is_new
+    }
+
+    /// A follower counts from the moment that it is proposed until its removal is committed, since the controller may
+    /// elect it at any time in between (KIP-497).
+    fn maximal_isr(&self) -> impl Iterator<Item = &Follower> {
+        let proposed = self.proposal.as_ref().filter(|_| !self.planted.has(Bug::IgnoresProposedReplicas));
+        let is_proposed = move |id| proposed.is_some_and(|proposal| proposal.add.iter().any(|broker| broker.id == id));
+        self.followers.iter().filter(move |follower| self.is_in_sync(follower) || is_proposed(follower.id))
+    }
+
+    fn is_in_sync(&self, follower: &Follower) -> bool {
+        self.partition.in_sync_replicas.contains(&follower.id)
+    }
+}
+
+impl Reach {
+    /// What counts towards the high watermark: while a sync is owed, only what is synced.
+    pub fn held(self, demands: Demands) -> Offset {
+        if self.durable_end < demands.sync_through { self.durable_end } else { self.end }
+    }
+}
+
+impl Follower {
+    fn held(&self, demands: Demands) -> Option<Offset> {
+        self.progress.map(|progress| progress.reach.held(demands))
+    }
+}

@@ -1,0 +1,144 @@
+//! What time calls for: dropping a follower, handing the partition over, or giving up on it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use floodmark_config::LagLimits;
+use floodmark_host::Attention;
+use floodmark_metadata::decide::IsrProposal;
+use floodmark_wire::{NodeId, Offset};
+use tokio::time::Instant;
+
+use super::{Follower, Leadership, Reach};
+
+/// The broker's circumstances, for one review of all its leaderships.
+pub struct Scene<'a> {
+    pub attention: Attention,
+    pub limits: LagLimits,
+    pub session_timeout: Duration,
+    /// When each follower last said anything, of any partition.
+    pub heard: &'a BTreeMap<NodeId, Instant>,
+    pub is_active: &'a (dyn Fn(NodeId) -> bool + Sync),
+    pub has_lost_controller: bool,
+}
+
+/// Why a review has made a proposal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    LeaderCannotWrite,
+    NoFollowerIsHeard,
+    FollowersLag,
+    DurabilityChanged,
+}
+
+impl Leadership {
+    /// Whether time alone could call for a change.
+    pub fn is_settled(&self, own: Reach) -> bool {
+        let is_flag_due = self.partition.is_durable != (self.flush_messages == 1) && !self.partition.is_under_min_isr();
+        self.proposal.is_none() && self.behind(own).next().is_none() && !is_flag_due
+    }
+
+    /// Whether nothing can commit, and nothing can be done about it from here.
+    pub fn is_stranded(&self, own: Reach, scene: &Scene<'_>) -> bool {
+        scene.has_lost_controller
+            && self.behind(own).any(|follower| scene.stall(follower) > scene.session_timeout * 3 / 2)
+    }
+
+    pub fn review(
+        &mut self,
+        own: Reach,
+        high_watermark: Offset,
+        cannot_write: bool,
+        scene: &Scene<'_>,
+    ) -> Option<Cause> {
+        let successor = self
+            .followers
+            .iter()
+            .find(|follower| self.is_in_sync(follower) && (scene.is_active)(follower.id) && !follower.cannot_write);
+        let hand_over = IsrProposal { successor: successor.map(|follower| follower.id), ..self.no_change() };
+        let is_unheard = self.is_unheard(own, scene);
+        if cannot_write && successor.is_some() && self.spare_members() > 0 {
+            let remove = self.partition.leader.into_iter().collect();
+            return self.propose(IsrProposal { remove, ..hand_over }).then_some(Cause::LeaderCannotWrite);
+        }
+        if is_unheard && successor.is_some_and(|follower| scene.stall(follower) > self.patience_unheard(scene)) {
+            return self.propose(hand_over).then_some(Cause::NoFollowerIsHeard);
+        }
+        let remove = self.laggards(own, if is_unheard { 0 } else { self.spare_members() }, scene);
+        if self.propose(IsrProposal { remove, ..self.no_change() }) {
+            return Some(Cause::FollowersLag);
+        }
+        let is_durable = self.flush_messages == 1 && (self.partition.is_durable || self.is_synced(own, high_watermark));
+        self.propose(IsrProposal { is_durable, ..self.no_change() }).then_some(Cause::DurabilityChanged)
+    }
+
+    /// How many could leave the ISR at no cost in writes, and leave it more than one copy.
+    fn spare_members(&self) -> usize {
+        self.partition.in_sync_replicas.len().saturating_sub(self.fewest_wanted())
+    }
+
+    fn fewest_wanted(&self) -> usize {
+        (self.partition.min_isr as usize).max(2)
+    }
+
+    /// Up to `spare` go early. The rest get as long as they would in Kafka.
+    fn laggards(&self, own: Reach, spare: usize, scene: &Scene<'_>) -> Vec<NodeId> {
+        let (overdue, others): (Vec<_>, Vec<_>) =
+            self.behind(own).partition(|follower| scene.lag(follower) > scene.limits.longest);
+        let is_late = |follower: &&Follower| {
+            follower.cannot_write
+                || scene.stall(follower) > scene.limits.silent
+                || scene.lag(follower) > scene.limits.slow
+        };
+        let early = others.into_iter().filter(is_late).take(spare.saturating_sub(overdue.len()));
+        overdue.iter().copied().chain(early).map(|follower| follower.id).collect()
+    }
+
+    /// Whether the fault is likely this leader's: enough followers are alive to do without it, and it hears none.
+    fn is_unheard(&self, own: Reach, scene: &Scene<'_>) -> bool {
+        let active = || self.followers.iter().filter(|follower| (scene.is_active)(follower.id));
+        // Leadership must not go round for ever where nobody reaches anybody, and a leader could write by itself.
+        let could_help = self.partition.min_isr > 1 || self.has_had_followers();
+        could_help
+            && self.behind(own).next().is_some()
+            && active().count() >= self.fewest_wanted()
+            && active().all(|follower| scene.silence(follower) > scene.session_timeout.min(scene.limits.silent) / 2)
+    }
+
+    /// Longer than a session, so that followers that are simply dead are fenced first.
+    fn patience_unheard(&self, scene: &Scene<'_>) -> Duration {
+        let LagLimits { silent, slow, .. } = scene.limits;
+        if self.has_had_followers() { slow.min(silent * 3 / 2) } else { slow }
+    }
+
+    fn has_had_followers(&self) -> bool {
+        self.followers.iter().any(|follower| follower.progress.is_some())
+    }
+
+    /// Whether every electable replica has synced all that may have been committed.
+    fn is_synced(&self, own: Reach, high_watermark: Offset) -> bool {
+        let has_synced = |reach: Reach| reach.durable_end >= high_watermark.max(self.epoch_start);
+        !self.partition.is_under_min_isr()
+            && has_synced(own)
+            && self.maximal_isr().all(|follower| follower.progress.is_some_and(|progress| has_synced(progress.reach)))
+    }
+
+    fn behind(&self, own: Reach) -> impl Iterator<Item = &Follower> {
+        self.maximal_isr().filter(move |follower| follower.held(self.demands) != Some(own.end))
+    }
+}
+
+impl Scene<'_> {
+    fn lag(&self, follower: &Follower) -> Duration {
+        self.attention.since(follower.caught_up_at)
+    }
+
+    fn silence(&self, follower: &Follower) -> Duration {
+        self.attention.since(self.heard.get(&follower.id).copied().unwrap_or(follower.caught_up_at))
+    }
+
+    /// How long data has waited for it without a word from it.
+    fn stall(&self, follower: &Follower) -> Duration {
+        self.lag(follower).min(self.silence(follower))
+    }
+}

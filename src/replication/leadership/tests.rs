@@ -1,0 +1,147 @@
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use floodmark_config::LagLimits;
+use floodmark_host::Attention;
+use floodmark_wire::{BrokerEpoch, PartitionEpoch};
+
+use super::*;
+
+const END: Offset = Offset(10);
+const OWN: Reach = reach(10, 0);
+
+const fn reach(end: i64, durable_end: i64) -> Reach {
+    Reach { end: Offset(end), durable_end: Offset(durable_end) }
+}
+
+fn at(id: i32, reach: Reach) -> Progress {
+    Progress { broker: BrokerLife { id: NodeId(id), epoch: BrokerEpoch(5) }, reach, roll_call: 0 }
+}
+
+/// Broker 1 leads 1, 2 and 3, with a min ISR of 2.
+fn record(partition_epoch: i32, in_sync: &[i32]) -> Arc<Partition> {
+    Arc::new(Partition {
+        replicas: [1, 2, 3].map(NodeId).into(),
+        leader: Some(NodeId(1)),
+        partition_epoch: PartitionEpoch(partition_epoch),
+        in_sync_replicas: in_sync.iter().copied().map(NodeId).collect(),
+        min_isr: 2,
+        ..Partition::default()
+    })
+}
+
+fn leading(in_sync: &[i32], ends: [i64; 2], now: Instant) -> Leadership {
+    let mut leadership = Leadership::new(record(0, in_sync), Offset(0), now, Planted::default());
+    for (id, end) in (2..).zip(ends) {
+        leadership.record(at(id, reach(end, 0)), END, now);
+    }
+    leadership
+}
+
+/// Reviews `seconds` after `start`, when the followers in `heard` have just spoken and the others not since `start`.
+fn review(leadership: &mut Leadership, own: Reach, start: Instant, seconds: f64, heard: &[i32]) -> Option<Cause> {
+    let (now, mut attention) = (start + Duration::from_secs_f64(seconds), Attention::new(Duration::MAX, start));
+    attention.tick(now);
+    let [silent, slow, longest] = [1, 10, 30].map(Duration::from_secs);
+    let scene = Scene {
+        attention,
+        limits: LagLimits { silent, slow, longest },
+        session_timeout: silent,
+        heard: &BTreeMap::from_iter(heard.iter().map(|&id| (NodeId(id), now))),
+        is_active: &|_| true,
+        has_lost_controller: false,
+    };
+    leadership.review(own, Offset(0), false, &scene)
+}
+
+#[test]
+fn a_replica_counts_from_its_proposal_until_its_removal_commits() {
+    let now = Instant::now();
+    let mut leadership = leading(&[1, 2], [10, 4], now);
+    assert_eq!(leadership.high_watermark(OWN), Some(END));
+    assert!(leadership.propose_additions(Offset(4), now, |_| true));
+    assert_eq!(leadership.high_watermark(OWN), Some(Offset(4)));
+
+    leadership.update(record(1, &[1, 2, 3]));
+    assert_eq!(review(&mut leadership, OWN, now, 60.0, &[2]), Some(Cause::FollowersLag));
+    leadership.update(record(1, &[1, 2, 3]));
+    assert_eq!(leadership.high_watermark(OWN), Some(Offset(4)));
+    leadership.update(record(2, &[1, 2]));
+    assert_eq!(leadership.high_watermark(OWN), Some(END));
+}
+
+#[test]
+fn the_high_watermark_stands_still_under_the_minimum_whatever_is_proposed() {
+    let now = Instant::now();
+    let mut leadership = leading(&[1], [10, 10], now);
+    assert!(leadership.propose_additions(END, now, |_| true));
+    assert_eq!(leadership.high_watermark(OWN), None);
+}
+
+#[test]
+fn a_follower_joins_only_from_the_start_of_the_epoch() {
+    let now = Instant::now();
+    let mut leadership = Leadership::new(record(0, &[1, 2]), END, now, Planted::default());
+    leadership.record(at(3, reach(5, 0)), END, now);
+    assert!(!leadership.propose_additions(Offset(5), now, |_| true));
+    leadership.record(at(3, OWN), END, now);
+    assert!(leadership.propose_additions(Offset(5), now, |_| true));
+}
+
+#[test]
+fn an_earlier_life_or_an_old_connection_changes_nothing() {
+    let now = Instant::now();
+    let mut leadership = leading(&[1, 2, 3], [10, 3], now);
+    let earlier = Progress { broker: BrokerLife { id: NodeId(3), epoch: BrokerEpoch(4) }, ..at(3, OWN) };
+    assert!(!leadership.record(earlier, END, now));
+    leadership.record(at(3, reach(1, 0)), END, now);
+    assert_eq!(leadership.high_watermark(OWN), Some(Offset(3)));
+}
+
+#[test]
+fn lag_is_counted_from_when_data_began_to_wait() {
+    let start = Instant::now();
+    let mut leadership = leading(&[1, 2, 3], [10, 10], start);
+    let (append, own) = (start + Duration::from_secs(100), reach(11, 0));
+    assert!(leadership.is_settled(OWN));
+    leadership.before_append(END, append);
+    leadership.record(at(2, own), own.end, append);
+    assert_eq!(review(&mut leadership, own, start, 100.9, &[2]), None);
+    assert_eq!(review(&mut leadership, own, start, 101.1, &[2]), Some(Cause::FollowersLag));
+    assert_eq!(leadership.proposal().unwrap().remove, [NodeId(3)]);
+}
+
+#[test]
+fn a_silent_follower_gets_one_second_a_slow_one_ten_and_the_last_one_thirty() {
+    let now = Instant::now();
+    let seconds_until_dropped = |in_sync: &[i32], heard: &[i32]| {
+        let mut leadership = leading(in_sync, [0, 0], now);
+        leadership.record(at(3, if in_sync.contains(&3) { OWN } else { reach(0, 0) }), END, now);
+        (0..).find(|&seconds| review(&mut leadership, OWN, now, f64::from(seconds) + 0.1, heard).is_some())
+    };
+    assert_eq!(seconds_until_dropped(&[1, 2, 3], &[3]), Some(1));
+    assert_eq!(seconds_until_dropped(&[1, 2, 3], &[2, 3]), Some(10));
+    assert_eq!(seconds_until_dropped(&[1, 2], &[3]), Some(30));
+}
+
+#[test]
+fn in_durable_mode_only_what_is_synced_everywhere_commits_and_the_leader_counts_too() {
+    let now = Instant::now();
+    let mut leadership = leading(&[1, 2], [10, 10], now);
+    leadership.flush_messages = 1;
+    assert!(leadership.demand_sync(OWN));
+    leadership.record(at(2, reach(10, 7)), END, now);
+    assert_eq!([5, 10].map(|synced| leadership.high_watermark(reach(10, synced))), [5, 7].map(Offset).map(Some));
+    leadership.record(at(3, reach(10, 6)), END, now);
+    assert!(!leadership.propose_additions(Offset(7), now, |_| true));
+}
+
+#[test]
+fn other_values_of_flush_messages_hold_back_only_the_write_that_reaches_them() {
+    let mut leadership = leading(&[1, 2, 3], [10, 10], Instant::now());
+    leadership.flush_messages = 11;
+    assert!(!leadership.demand_sync(OWN));
+    assert_eq!(leadership.high_watermark(OWN), Some(END));
+    assert!(leadership.demand_sync(reach(11, 0)));
+    assert_eq!(leadership.high_watermark(reach(11, 11)), Some(Offset(0)));
+}

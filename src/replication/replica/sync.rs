@@ -1,0 +1,122 @@
+//! Syncing a replica's log: on demand, on a timer, and for the background round.
+//!
+//! One sync runs at a time, and vouches only for what was written when it began. All that arrives meanwhile shares the
+//! next, which is what makes `flush.messages=1` a group commit.
+
+use std::time::Duration;
+
+use floodmark_host::DiskResult;
+use floodmark_storage::Depth;
+use tokio::time::sleep;
+
+use super::{Replica, Role, State};
+use crate::upkeep::SYNC_INTERVAL;
+
+/// After a sync could not even begin, as when the process is out of file descriptors.
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+impl Replica {
+    /// Starts a sync if the leader has demanded one that this log owes.
+    pub(super) fn meet_sync_demand(&self, state: &mut State) {
+        let demands = match &state.role {
+            Role::Leader(leading) => leading.leadership.demands,
+            Role::Follower(following) => following.demands,
+            Role::Unassigned | Role::Retired => return,
+        };
+        let is_owed = state.log.durable_end() < demands.sync_through.min(state.log.end_offset());
+        if is_owed
+            && !state.is_syncing
+            && let Some(this) = self.this.upgrade()
+        {
+            state.is_syncing = true;
+            // A job for each sync, so that a busy log cannot keep a thread from the others.
+            drop(self.shared.host.blocking(move || {
+                let is_done = this.sync(Depth::Records).is_ok();
+                let state = &mut *this.state.lock();
+                state.is_syncing = false;
+                if is_done { this.meet_sync_demand(state) } else { this.sync_after(state, RETRY_PAUSE) }
+            }));
+        }
+    }
+
+    /// For each write, in case `flush.ms` is sooner than the background round.
+    pub(super) fn start_flush_timer(&self, state: &mut State) {
+        let delay = Duration::from_millis(state.log.config().flush_ms);
+        if delay < SYNC_INTERVAL {
+            self.sync_after(state, delay);
+        }
+    }
+
+    fn sync_after(&self, state: &mut State, delay: Duration) {
+        if std::mem::replace(&mut state.is_sync_timed, true) {
+            return;
+        }
+        let (host, this) = (self.shared.host.clone(), self.this.clone());
+        let timer = async move {
+            sleep(delay).await;
+            let Some(this) = this.upgrade() else { return };
+            this.state.lock().is_sync_timed = false;
+            drop(host.blocking(move || {
+                drop(this.sync(Depth::Records));
+                this.meet_sync_demand(&mut this.state.lock());
+            }));
+        };
+        self.shared.host.spawn(timer).detach();
+    }
+
+    /// Blocks.
+    pub(crate) fn sync(&self, depth: Depth) -> DiskResult<()> {
+        let _turn = self.disk_turn.lock();
+        self.sync_in_turn(depth)
+    }
+
+    pub(super) fn sync_in_turn(&self, depth: Depth) -> DiskResult<()> {
+        
+        let Err(error) = self.try_sync(depth) else { return Ok(()) };
+        let mut state = self.state.lock();
+        if error.is_failed_sync() {
+            self.change_role(&mut state, Role::Retired);
+            drop(self.shared.store.unmark_running());
+            self.shared.control.fatal.raise(&error);
+        } else {
+            state.log.abandon_sync();
+            self.mark_unsaved(&mut state);
+            drop(state);
+            // Indexes and snapshots take room, and the records must not wait for that.
+            if depth > Depth::Records {
+                self.sync_in_turn(Depth::Records)?;
+            }
+        }
+        Err(error)
+    }
+
+    fn try_sync(&self, depth: Depth) -> DiskResult<()> {
+        // After a failed sync, the success of another would prove nothing.
+        if self.shared.control.fatal.reason().is_some() {
+            return Ok(());
+        }
+        let job = {
+            let state = &mut *self.state.lock();
+            if depth > Depth::Records {
+                state.is_unsaved = false;
+                state.log.drop_tail();
+            }
+            state.log.begin_sync(depth, state.high_watermark, self.shared.host.wall_clock_ms())?
+        };
+        let synced = job.map(|job| job.run()).transpose()?;
+        let state = &mut *self.state.lock();
+        let before = state.log.durable_end();
+        synced.inspect(|&synced| state.log.finish_sync(synced));
+        if depth > Depth::Records {
+            self.shared.store.note_checkpoint(&state.log, state.high_watermark);
+        }
+        match &state.role {
+            Role::Follower(following) if before < following.demands.sync_through.min(state.log.durable_end()) => {
+                following.outbox.upgrade().inspect(|outbox| outbox.progressed.mark(self.id()));
+            }
+            Role::Leader(_) if before < state.log.durable_end() => self.advance(state),
+            _ => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,75 @@
+//! How a broker's last life ended, from the marker that it left in a data directory.
+//!
+//! Markers are removed before any log is touched. So a start that ends before its registration leaves none, and
+//! whatever its recovery cut cannot go unreported.
+
+use std::path::Path;
+
+use floodmark_host::{Disk, DiskResult};
+use floodmark_wire::BrokerEpoch;
+
+/// Holds the broker's epoch. It is written after everything else is synced.
+const CLEAN_STOP_FILE: &str = "clean-stop";
+/// Holds the broker's epoch and the kernel's boot id. It is written after the registration.
+const RUNNING_FILE: &str = "running";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LastLife {
+    pub epoch: BrokerEpoch,
+    pub ending: Ending,
+}
+
+/// Best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Ending {
+    Clean,
+    /// The process died with no failed sync, and the machine has been running since.
+    Killed,
+    Rebooted,
+}
+
+impl LastLife {
+    pub(crate) fn take(
+        disk: &(dyn Disk + 'static),
+        directory: &Path,
+        boot_id: Option<&str>,
+    ) -> DiskResult<Option<Self>> {
+        let take = |name| -> DiskResult<Option<String>> {
+            let path = directory.join(name);
+            let Some(content) = disk.read(&path, 1 << 16)? else { return Ok(None) };
+            disk.discard(&path)?;
+            disk.sync_parent(&path)?;
+            Ok(Some(String::from_utf8_lossy(&content).into_owned()))
+        };
+        let (running, clean) = (take(RUNNING_FILE)?, take(CLEAN_STOP_FILE)?);
+        let life = |epoch: &str, ending| Some(Self { epoch: BrokerEpoch(epoch.trim().parse().ok()?), ending });
+        Ok(clean.and_then(|epoch| life(&epoch, Ending::Clean)).or_else(|| {
+            let (epoch, boot) = running.as_ref()?.split_once(' ')?;
+            life(epoch, if Some(boot.trim()) == boot_id { Ending::Killed } else { Ending::Rebooted })
+        }))
+    }
+
+    /// What two directories together show.
+    pub(crate) fn combine(one: Option<Self>, other: Option<Self>) -> Option<Self> {
+        let (one, other) = one.zip(other).filter(|(one, other)| one.epoch == other.epoch)?;
+        Some(Self { ending: one.ending.max(other.ending), ..one })
+    }
+}
+
+pub(crate) fn mark_running(
+    disk: &(dyn Disk + 'static),
+    directory: &Path,
+    epoch: BrokerEpoch,
+    boot_id: Option<&str>,
+) -> DiskResult<()> {
+    disk.replace(&directory.join(RUNNING_FILE), format!("{epoch} {}\n", boot_id.unwrap_or_default()).as_bytes())
+}
+
+pub(crate) fn unmark_running(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<()> {
+    disk.discard(&directory.join(RUNNING_FILE))
+}
+
+pub(crate) fn mark_clean_stop(disk: &(dyn Disk + 'static), directory: &Path, epoch: BrokerEpoch) -> DiskResult<()> {
+    disk.replace(&directory.join(CLEAN_STOP_FILE), format!("{epoch}\n").as_bytes())?;
+    unmark_running(disk, directory)
+}

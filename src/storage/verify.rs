@@ -1,0 +1,80 @@
+//! Checking stored batches on their way out, so that damage is found by the broker and not by its clients.
+
+use floodmark_host::DiskResult;
+use floodmark_wire::records::{BatchHeader, HEADER_BYTES};
+use floodmark_wire::{Malformed, Offset};
+
+use crate::epochs::Epochs;
+use crate::files::LazyFile;
+use crate::segment::damaged_at;
+
+/// A range is read through a buffer of this size, which stays in the processor's cache.
+const WINDOW_BYTES: usize = 128 << 10;
+
+/// Follows a run of batches. It stops quietly at damage, unless that is in the very first.
+pub(crate) struct Verifier<'a> {
+    file: &'a LazyFile,
+    epochs: &'a Epochs,
+    start: u64,
+    /// What has passed so far.
+    pub bytes: usize,
+    /// The first batch must hold this offset, and each later one must begin with it.
+    pub next_offset: Offset,
+}
+
+impl<'a> Verifier<'a> {
+    pub fn new(file: &'a LazyFile, epochs: &'a Epochs, start: u64, from: Offset) -> Self {
+        Self { file, epochs, start, bytes: 0, next_offset: from }
+    }
+
+    /// Checks `batches`, which are all that is to be read.
+    pub fn check_memory(&mut self, batches: &[u8]) -> DiskResult<()> {
+        let outcome = self.check_whole(batches, batches.len());
+        self.conclude(outcome.map(drop))
+    }
+
+    /// Checks `len` bytes of the file, which also brings them into the page cache.
+    pub fn check_file(&mut self, len: usize) -> DiskResult<()> {
+        let (mut window, mut needed) = (Vec::new(), 0);
+        while self.bytes < len {
+            window.resize(WINDOW_BYTES.max(needed).min(len - self.bytes), 0);
+            self.file.read_into(&mut window, self.start + self.bytes as u64)?;
+            match self.check_whole(&window, len) {
+                Ok(size_of_next) => needed = size_of_next,
+                Err(problem) => return self.conclude(Err(problem)),
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks the whole batches in `window`, of `len` bytes in all. Returns what the next window must hold.
+    fn check_whole(&mut self, mut window: &[u8], len: usize) -> Result<usize, Malformed> {
+        while !window.is_empty() {
+            let has_more = self.bytes + window.len() < len;
+            if has_more && window.len() < HEADER_BYTES {
+                break;
+            }
+            let header = BatchHeader::parse(window)?;
+            if has_more && header.size > window.len() {
+                return Ok(header.size);
+            }
+            header.verify(window)?;
+            // The checksum covers neither the offset nor the epoch.
+            let is_in_place = match self.bytes {
+                0 => (header.base_offset..header.end_offset()).contains(&self.next_offset),
+                _ => header.base_offset == self.next_offset,
+            };
+            if !is_in_place || self.epochs.at(header.base_offset) != Some(header.leader_epoch) {
+                let BatchHeader { base_offset, leader_epoch, .. } = header;
+                return Err(Malformed::new(format!("a batch claims offset {base_offset} in epoch {leader_epoch}")));
+            }
+            (self.bytes, self.next_offset, window) =
+                (self.bytes + header.size, header.end_offset(), &window[header.size..]);
+        }
+        Ok(0)
+    }
+
+    fn conclude(&self, outcome: Result<(), Malformed>) -> DiskResult<()> {
+        outcome.or_else(|problem| if self.bytes > 0 { Ok(()) } else { Err(damaged_at(self.file, self.start, problem)) })
+    }
+}

@@ -1,0 +1,118 @@
+//! One run of random faults under load, and the checks at its end.
+
+mod nemesis;
+mod workload;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use floodmark_client::{NewTopic, TopicInfo};
+use floodmark_host::Bug;
+use floodmark_wire::PartitionId;
+use tokio::time::Instant;
+
+use crate::{Cluster, Counts, World, eventually};
+use nemesis::Nemesis;
+use workload::{PARTITIONS, TOPIC, Workload};
+
+const REPLICAS: usize = 3;
+
+/// What the seed has chosen to set up.
+#[derive(Clone, Copy, Debug)]
+struct Profile {
+    nodes: i32,
+    /// `flush.messages=1`, under which any number of machines may lose power.
+    is_durable: bool,
+    /// Unclean elections, and faults that go beyond every promise.
+    is_reckless: bool,
+    accuses_at_random: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ChaosReport {
+    pub faults: usize,
+    /// From the first fault to the last healing.
+    pub duration: Duration,
+    pub acknowledged: usize,
+    pub counts: Counts,
+}
+
+/// Writes and reads through random faults, heals the cluster, and panics unless every promise was kept.
+pub async fn chaos(world: Arc<World>) -> ChaosReport {
+    let one_in = |count| world.random(0..count) == 0;
+    let profile = Profile {
+        nodes: if one_in(4) { 5 } else { 3 },
+        is_durable: one_in(3),
+        is_reckless: one_in(6),
+        accuses_at_random: one_in(5),
+    };
+    tracing::info!("{profile:?}");
+    let mut cluster = set_up(&world, profile).await;
+    let (planted, start) = (world.planted(), Instant::now());
+    if profile.accuses_at_random {
+        world.plant(planted.with(Bug::AccusesAtRandom));
+    }
+
+    let workload = Workload::new(&cluster, profile.is_reckless);
+    let trouble = async {
+        let faults = Nemesis::new(&mut cluster, profile).run().await;
+        let duration = start.elapsed();
+        world.plant(planted);
+        cluster.until_all_active().await;
+        workload.wind_down();
+        (faults, duration)
+    };
+    let ((faults, duration), ()) = tokio::join!(biased; trouble, workload.run());
+
+    let acknowledged = check_at_rest(&cluster, &workload).await;
+    for id in cluster.ids() {
+        cluster.stop(id).await;
+    }
+    ChaosReport { faults, duration, acknowledged, counts: cluster.counts() }
+}
+
+async fn set_up(world: &Arc<World>, profile: Profile) -> Cluster {
+    let mut settings = vec![
+        ("metadata.log.max.record.bytes.between.snapshots", "3000"),
+        ("log.roll.ms", "3000"),
+        ("log.index.interval.bytes", "300"),
+        ("leader.imbalance.check.interval.seconds", "4"),
+        ("group.initial.rebalance.delay.ms", "0"),
+    ];
+    settings.extend((world.random(0..2) == 0).then_some(("replica.lag.time.max.ms", "2000")));
+    settings.extend(profile.is_durable.then_some(("log.flush.interval.messages", "1")));
+    settings.extend(profile.is_reckless.then_some(("unclean.leader.election.enable", "true")));
+    let cluster = Cluster::started(world, profile.nodes, &settings).await;
+    if profile.is_reckless {
+        cluster.accept_losses();
+    }
+    let topic = NewTopic { name: TOPIC.to_owned(), partitions: Some(PARTITIONS), ..NewTopic::default() };
+    cluster.client().create_topic(&topic).await.unwrap();
+    for id in cluster.ids() {
+        eventually("the topic is known", async || cluster.client_of(&[id]).topic(TOPIC).await.ok()).await;
+    }
+    cluster
+}
+
+/// Returns how many records were acknowledged.
+async fn check_at_rest(cluster: &Cluster, workload: &Workload) -> usize {
+    let client = cluster.client();
+    let is_in_sync = |topic: &TopicInfo| topic.partitions.values().all(|each| each.in_sync_replicas.len() == REPLICAS);
+    let in_sync = async || {
+        eventually("every replica is in sync", async || client.topic(TOPIC).await.ok().filter(is_in_sync)).await
+    };
+    in_sync().await;
+    let (log, topic) = (workload::read_all(&client).await, in_sync().await);
+    let bereaved = cluster.checker.state.lock().bereaved.clone();
+    let (acknowledged, shown) = (workload.acknowledged.borrow(), workload.shown.borrow());
+    let is_promised = |&(index, _): &(i32, i64)| !bereaved.contains(&PartitionId::new(topic.id, index));
+    for (value, place) in acknowledged.iter().chain(shown.iter().map(|(place, value)| (value, place))) {
+        assert!(
+            !is_promised(place) || log.get(place) == Some(value),
+            "a record is gone that was acknowledged or shown at {place:?}"
+        );
+    }
+    assert_eq!(log.values().collect::<BTreeSet<_>>().len(), log.len(), "a record was written twice");
+    acknowledged.len()
+}

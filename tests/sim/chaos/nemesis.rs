@@ -1,0 +1,207 @@
+//! The faults of a random run.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::Profile;
+use super::workload::{PARTITIONS, TOPIC};
+use crate::{BROKER_PORT, CONTROLLER_PORT, Cluster};
+
+const SHORTEST_RUN: Duration = Duration::from_secs(30);
+const FEWEST_FAULTS: usize = 10;
+/// Less than the limits on a record's timestamp and on a producer's idle time, which rightly depend on the clock.
+const MAX_CLOCK_ERROR_MS: u64 = 1_800_000;
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    Stop,
+    Kill,
+    KillAtWork,
+    KillAll,
+    CutPower,
+    CutAllPower,
+    Wipe,
+    FlipBit,
+    FailSync,
+    FillDisk,
+    StickDisk,
+    Pause,
+    PauseAll,
+    Isolate,
+    Bridge,
+    OneWay,
+    CutReplication,
+    CutControl,
+    Delay,
+    Reset,
+    JumpClock,
+}
+
+use Fault::*;
+
+const FAULTS: [Fault; 24] = [
+    Stop,
+    Kill,
+    Kill,
+    KillAtWork,
+    KillAll,
+    CutPower,
+    CutPower,
+    CutAllPower,
+    Wipe,
+    FlipBit,
+    FailSync,
+    FillDisk,
+    StickDisk,
+    Pause,
+    PauseAll,
+    Isolate,
+    Isolate,
+    Bridge,
+    OneWay,
+    CutReplication,
+    CutControl,
+    Delay,
+    Reset,
+    JumpClock,
+];
+
+pub struct Nemesis<'a> {
+    cluster: &'a mut Cluster,
+    profile: Profile,
+    /// With a min ISR of 2, one replica may lose what it had acknowledged.
+    may_destroy: bool,
+}
+
+impl<'a> Nemesis<'a> {
+    pub fn new(cluster: &'a mut Cluster, profile: Profile) -> Self {
+        Self { cluster, profile, may_destroy: true }
+    }
+
+    /// Ends with every fault healed and every node started. Returns how many faults there were.
+    pub async fn run(mut self) -> usize {
+        let (start, mut faults) = (Instant::now(), 0);
+        while faults < FEWEST_FAULTS || start.elapsed() < SHORTEST_RUN {
+            self.wait(0..1500).await;
+            let (fault, id) = (self.pick(&FAULTS), self.pick(&self.cluster.ids()));
+            if !self.cluster.is_running(id) {
+                self.cluster.start(id);
+            } else if self.is_allowed(fault) {
+                tracing::info!("{fault:?}, aimed at node {id}");
+                self.inject(fault, id).await;
+                faults += 1;
+                // A quarter are over before anyone can have acted on them.
+                self.wait(0..self.pick(&[100, 3000, 3000, 4000])).await;
+                if self.pick(&[true, true, false]) {
+                    self.heal().await;
+                }
+            }
+        }
+        self.heal().await;
+        faults
+    }
+
+    fn is_allowed(&mut self, fault: Fault) -> bool {
+        let may_cut_power = self.profile.is_durable || self.profile.is_reckless;
+        match fault {
+            CutPower | CutAllPower if may_cut_power => true,
+            CutAllPower => false,
+            // An unclean election may well make a damaged replica the only one, and then nobody can read past the damage.
+            FlipBit if self.profile.is_reckless => false,
+            CutPower | Wipe | FlipBit | FailSync => std::mem::take(&mut self.may_destroy),
+            _ => true,
+        }
+    }
+
+    async fn inject(&mut self, fault: Fault, id: i32) {
+        let (others, running): (Vec<_>, Vec<_>) = (
+            self.cluster.ids().into_iter().filter(|&other| other != id).collect(),
+            self.cluster.ids().into_iter().filter(|&id| self.cluster.is_running(id)).collect(),
+        );
+        let (other, world, cluster) = (self.pick(&others), self.cluster.world.clone(), &mut *self.cluster);
+        match fault {
+            Stop => {
+                cluster.unstick_disk(id);
+                cluster.stop(id).await;
+            }
+            Kill => cluster.kill(id).await,
+            KillAtWork => cluster.kill_at_work(id).await,
+            KillAll => {
+                for id in running {
+                    cluster.kill(id).await;
+                }
+            }
+            CutPower => {
+                cluster.kill_at_work(id).await;
+                cluster.cut_power(id).await;
+            }
+            CutAllPower => {
+                for id in cluster.ids() {
+                    cluster.cut_power(id).await;
+                }
+            }
+            Wipe => {
+                cluster.kill(id).await;
+                cluster.wipe(id);
+            }
+            FlipBit => {
+                let partition = format!("{TOPIC}-{}", world.random(0..PARTITIONS as u64));
+                let position = world.random(0..cluster.log_bytes(id, &partition).len() as u64 + 1);
+                cluster.flip_bit(id, &partition, position as usize, world.random(0..8) as u8);
+            }
+            FailSync => {
+                cluster.fail_next_sync(id);
+                sleep(Duration::from_secs(5)).await;
+                cluster.device(id).fails_next_sync = false;
+                cluster.unstick_disk(id);
+                cluster.resume(id);
+                sleep(Duration::from_millis(100)).await;
+                if cluster.has_stopped_by_itself(id) {
+                    assert!(cluster.failure(id).await.contains("cannot sync"));
+                }
+            }
+            FillDisk => cluster.device(id).free_bytes = Some(world.random(0..500) as usize),
+            StickDisk => cluster.stick_disk(id),
+            Pause => cluster.pause(id),
+            PauseAll => running.into_iter().for_each(|id| cluster.pause(id)),
+            Isolate => cluster.isolate(id),
+            Bridge => cluster.separate(id, other),
+            OneWay => {
+                [BROKER_PORT, CONTROLLER_PORT].into_iter().for_each(|port| cluster.block_one_way(id, other, port))
+            }
+            CutReplication => others
+                .into_iter()
+                .skip(world.random(0..2) as usize)
+                .for_each(|other| cluster.block(id, other, BROKER_PORT)),
+            CutControl => others
+                .into_iter()
+                .skip(world.random(0..2) as usize)
+                .for_each(|other| cluster.block(id, other, CONTROLLER_PORT)),
+            Delay => cluster.delay(id, world.random(10..600)),
+            Reset => cluster.reset_connections(id),
+            JumpClock => {
+                cluster.jump_clock(id, world.random(0..2 * MAX_CLOCK_ERROR_MS) as i64 - MAX_CLOCK_ERROR_MS as i64)
+            }
+        }
+    }
+
+    async fn heal(&mut self) {
+        tracing::info!("healing");
+        self.cluster.heal();
+        for id in self.cluster.ids() {
+            if !self.cluster.is_running(id) {
+                self.cluster.start(id);
+                self.wait(0..self.pick(&[1, 1, 1500])).await;
+            }
+        }
+    }
+
+    fn pick<T: Copy>(&self, choices: &[T]) -> T {
+        choices[self.cluster.world.random(0..choices.len() as u64) as usize]
+    }
+
+    async fn wait(&self, ms: std::ops::Range<u64>) {
+        sleep(self.cluster.world.random_millis(ms)).await;
+    }
+}

@@ -1,0 +1,165 @@
+//! The clients of a random run. Each checks what it can as it goes.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use floodmark_client::{
+    Client, Consumer, Election, GroupConsumer, NewRecord, NewTopic, Partitioner, Producer, ProducerOptions, SettingsOf,
+    StartAt,
+};
+use futures_util::future::join_all;
+use tokio::time::{sleep, timeout};
+
+use crate::{Cluster, World};
+
+pub const TOPIC: &str = "chaos";
+pub const PARTITIONS: i32 = 3;
+const SHORT_LIVED_TOPIC: &str = "passing";
+
+/// A partition and an offset.
+type Place = (i32, i64);
+
+pub struct Workload {
+    world: Arc<World>,
+    new_client: Box<dyn Fn() -> Client>,
+    /// With unclean elections, offsets may go back and a producer may be refused.
+    is_reckless: bool,
+    is_over: Cell<bool>,
+    pub acknowledged: RefCell<BTreeMap<Bytes, Place>>,
+    pub shown: RefCell<BTreeMap<Place, Bytes>>,
+    /// One past the last acknowledged offset of each partition.
+    ends: RefCell<BTreeMap<i32, i64>>,
+}
+
+impl Workload {
+    pub fn new(cluster: &Cluster, is_reckless: bool) -> Self {
+        Self {
+            world: cluster.world.clone(),
+            new_client: cluster.client_maker(),
+            is_reckless,
+            is_over: Cell::new(false),
+            acknowledged: RefCell::default(),
+            shown: RefCell::default(),
+            ends: RefCell::default(),
+        }
+    }
+
+    /// Each writer goes on until a write that began after this has been acknowledged.
+    pub fn wind_down(&self) {
+        self.is_over.set(true);
+    }
+
+    pub async fn run(&self) {
+        let readers = async { tokio::join!(biased; self.read_in_group(), self.watch_ends()) };
+        tokio::select! {
+            biased;
+            _ = join_all((0..PARTITIONS).map(|partition| self.write(partition))) => {}
+            _ = readers, if !self.is_reckless => {}
+            () = self.administer() => {}
+        }
+    }
+
+    /// Every write must be acknowledged in the end, since the faults all pass.
+    async fn write(&self, partition: i32) {
+        let options = ProducerOptions { partitioner: Partitioner::Fixed(partition), ..ProducerOptions::default() };
+        let (mut producer, mut next) = (Producer::new((self.new_client)(), TOPIC, options).await.unwrap(), 0);
+        loop {
+            let (is_last, numbers) = (self.is_over.get(), next..next + self.world.random(1..4) as i64);
+            let values: Vec<Bytes> = numbers.clone().map(|number| format!("{partition}/{number}").into()).collect();
+            values.iter().for_each(|value| producer.push(NewRecord { value: Some(value), ..NewRecord::default() }));
+            next = numbers.end;
+            let first = match producer.flush().await {
+                Ok(deliveries) => deliveries[0].offset.unwrap(),
+                Err(_) if self.is_reckless => continue,
+                Err(error) => panic!("a write to partition {partition} has failed: {error}"),
+            };
+            assert!(
+                self.is_reckless || first == numbers.start,
+                "partition {partition} has lost or repeated a record: {first} is not {}",
+                numbers.start
+            );
+            self.ends.borrow_mut().insert(partition, first + values.len() as i64);
+            self.acknowledged.borrow_mut().extend(values.into_iter().zip((first..).map(|offset| (partition, offset))));
+            if is_last {
+                return;
+            }
+            sleep(self.world.random_millis(0..100)).await;
+        }
+    }
+
+    async fn read_in_group(&self) {
+        let mut member = GroupConsumer::new((self.new_client)(), "readers", TOPIC, StartAt::Earliest);
+        loop {
+            for record in member.poll().await.unwrap() {
+                member.mark_done(&record);
+                let (place, value, mut shown) =
+                    ((record.partition, record.offset), record.value.unwrap(), self.shown.borrow_mut());
+                assert!(place.1 == 0 || shown.contains_key(&(place.0, place.1 - 1)), "the group skipped to {place:?}");
+                assert_eq!(*shown.entry(place).or_insert(value.clone()), value, "{place:?} was shown with two values");
+            }
+        }
+    }
+
+    /// A new client has no memory of epochs, and so believes whichever node it asks first.
+    async fn watch_ends(&self) {
+        loop {
+            sleep(self.world.random_millis(100..600)).await;
+            let partition = self.world.random(0..PARTITIONS as u64) as i32;
+            let (client, known) = ((self.new_client)(), self.ends.borrow().get(&partition).copied().unwrap_or(0));
+            if let Ok(Ok(ends)) =
+                timeout(Duration::from_secs(3), client.offsets(TOPIC, &[partition], StartAt::Latest)).await
+            {
+                assert!(
+                    ends[&partition] >= known,
+                    "the end of partition {partition} went back from {known} to {ends:?}"
+                );
+            }
+        }
+    }
+
+    /// Re-creates a topic over and over, and makes other changes that must do no harm. Any of them may fail.
+    async fn administer(&self) {
+        let client = (self.new_client)();
+        loop {
+            sleep(self.world.random_millis(500..5000)).await;
+            match self.world.random(0..4) {
+                0 => drop(client.elect_leaders(Election::Preferred, None).await),
+                1 => {
+                    let flush_messages = [Some("1"), Some("7"), None][self.world.random(0..3) as usize];
+                    drop(
+                        client
+                            .alter_settings(SettingsOf::Topic(SHORT_LIVED_TOPIC), &[("flush.messages", flush_messages)])
+                            .await,
+                    );
+                }
+                _ => {
+                    drop(client.delete_topic(SHORT_LIVED_TOPIC).await);
+                    drop(
+                        client
+                            .create_topic(&NewTopic { name: SHORT_LIVED_TOPIC.to_owned(), ..NewTopic::default() })
+                            .await,
+                    );
+                }
+            }
+            if let Ok(mut producer) = Producer::new(client.clone(), SHORT_LIVED_TOPIC, ProducerOptions::default()).await
+            {
+                producer.push(NewRecord { value: Some(b"passing"), ..NewRecord::default() });
+                drop(timeout(Duration::from_secs(3), producer.flush()).await);
+            }
+        }
+    }
+}
+
+pub async fn read_all(client: &Client) -> BTreeMap<Place, Bytes> {
+    let ends = client.offsets(TOPIC, &Vec::from_iter(0..PARTITIONS), StartAt::Latest).await.unwrap();
+    let (mut consumer, mut log) =
+        (Consumer::new(client.clone(), TOPIC, None, StartAt::Earliest).await.unwrap(), BTreeMap::new());
+    while *consumer.positions() != ends {
+        let records = consumer.poll().await.unwrap().into_iter();
+        log.extend(records.map(|record| ((record.partition, record.offset), record.value.unwrap())));
+    }
+    log
+}

@@ -1,0 +1,169 @@
+//! The things that can be done to a cluster's machines and links.
+
+use std::path::Path;
+use std::time::Duration;
+
+use floodmark_wire::NodeId;
+use parking_lot::MutexGuard;
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+use crate::cluster::{DATA_DIRECTORY, host_name};
+use crate::disk::{Device, SimDisk};
+use crate::network::{Faults, Route};
+use crate::{BROKER_PORT, CONTROLLER_PORT, Cluster};
+
+const PORTS: [u16; 2] = [BROKER_PORT, CONTROLLER_PORT];
+
+impl Cluster {
+    /// From here on an election that records a possible loss may really lose committed records.
+    pub fn accept_losses(&self) {
+        self.checker.state.lock().may_lose_records = true;
+    }
+
+    /// For a test of what nodes do once an invariant has been broken.
+    pub fn ignore_violations(&self) {
+        self.checker.state.lock().is_off = true;
+    }
+
+    /// For a test that damages a stopped node's files by itself.
+    pub fn note_loss(&self, id: i32) {
+        self.checker.note_loss(NodeId(id));
+    }
+
+    /// Kills a node between two of its next few changes to the disk, even in the middle of a blocking job.
+    pub async fn kill_at_work(&mut self, id: i32) {
+        let (process, (died, death)) = (self.nodes[&id].life.as_ref().unwrap().process.clone(), oneshot::channel());
+        self.device(id).changes_left = Some(self.world.random(0..40));
+        self.device(id).on_death = Some(Box::new(move || {
+            process.pause();
+            let _ = died.send(());
+        }));
+        let _ = timeout(Duration::from_secs(3), death).await;
+        self.node(id).life.take().unwrap().process.kill().await;
+        let mut device = self.device(id);
+        (device.changes_left, device.on_death) = (None, None);
+    }
+
+    /// The machine says nothing more, not even that its connections are closed, until the node is started again.
+    pub async fn cut_power(&mut self, id: i32) {
+        self.change_network(|faults| faults.dark.insert(host_name(id)));
+        if self.is_running(id) {
+            self.kill(id).await;
+        }
+        self.note_loss(id);
+        self.node(id).disk.lose_power();
+        *self.node(id).computer.boots.lock() += 1;
+    }
+
+    /// Gives a stopped node a new, empty disk.
+    pub fn wipe(&mut self, id: i32) {
+        self.note_loss(id);
+        self.node(id).disk = SimDisk::new(&self.world);
+        self.show_disks_to_checker();
+    }
+
+    /// Exchanges a stopped node's disk with that of the same node in `other`.
+    pub fn swap_disk(&mut self, id: i32, other: &mut Self) {
+        std::mem::swap(&mut self.node(id).disk, &mut other.node(id).disk);
+    }
+
+    pub fn device(&self, id: i32) -> MutexGuard<'_, Device> {
+        self.nodes[&id].disk.device.lock()
+    }
+
+    pub fn fail_next_sync(&mut self, id: i32) {
+        self.device(id).fails_next_sync = true;
+        self.node(id).has_bad_bytes = true;
+    }
+
+    /// `position` counts through all the segments of a partition, such as `orders-0`.
+    pub fn flip_bit(&mut self, id: i32, partition: &str, mut position: usize, bit: u8) {
+        self.node(id).has_bad_bytes = true;
+        let files = self.nodes[&id].disk.files_in(&Path::new(DATA_DIRECTORY).join(partition));
+        for (_, segment) in files.iter().filter(|(name, _)| name.ends_with(".log")) {
+            match position.checked_sub(segment.inspect(false, <[u8]>::len)) {
+                Some(rest) => position = rest,
+                None => return segment.flip_bit(position, bit),
+            }
+        }
+    }
+
+    pub fn stick_disk(&self, id: i32) {
+        self.nodes[&id].computer.is_disk_stuck.send(true);
+    }
+
+    pub fn unstick_disk(&self, id: i32) {
+        self.nodes[&id].computer.is_disk_stuck.send_if_different(false);
+    }
+
+    pub fn jump_clock(&self, id: i32, error_ms: i64) {
+        *self.nodes[&id].computer.clock_error_ms.lock() = error_ms;
+    }
+
+    pub fn pause(&self, id: i32) {
+        self.nodes[&id].life.as_ref().unwrap().process.pause();
+    }
+
+    pub fn resume(&self, id: i32) {
+        self.nodes[&id].life.iter().for_each(|life| life.process.resume());
+    }
+
+    /// Silences, both ways, the connections between two nodes that go to `port`.
+    pub fn block(&self, one: i32, other: i32, port: u16) {
+        self.block_one_way(one, other, port);
+        self.block_one_way(other, one, port);
+    }
+
+    pub fn block_one_way(&self, from: i32, to: i32, port: u16) {
+        self.change_network(|faults| {
+            faults.blocked.insert(Route { from: host_name(from), to: host_name(to), port })
+        });
+    }
+
+    pub fn unblock(&self, one: i32, other: i32, port: u16) {
+        let ends = [host_name(one), host_name(other)];
+        let is_between = |route: &Route| route.port == port && ends.contains(&route.from) && ends.contains(&route.to);
+        self.change_network(|faults| faults.blocked.retain(|route| !is_between(route)));
+    }
+
+    /// Cuts every link between two nodes.
+    pub fn separate(&self, one: i32, other: i32) {
+        PORTS.into_iter().for_each(|port| self.block(one, other, port));
+    }
+
+    /// Cuts a node off from the other nodes. Clients still reach it.
+    pub fn isolate(&self, id: i32) {
+        self.nodes.keys().filter(|&&other| other != id).for_each(|&other| self.separate(id, other));
+    }
+
+    /// Holds up each message to or from a node by up to `ms`.
+    pub fn delay(&self, id: i32, ms: u64) {
+        self.change_network(|faults| faults.delays.insert(host_name(id), ms));
+    }
+
+    pub fn put_behind_proxy(&self, id: i32) {
+        self.change_network(|faults| faults.proxied.insert(host_name(id)));
+    }
+
+    pub fn reset_connections(&self, id: i32) {
+        self.network.reset(&host_name(id));
+    }
+
+    /// Opens every link, mends every disk, and resumes every paused node. It starts none.
+    pub fn heal(&self) {
+        self.change_network(|faults| *faults = Faults { dark: std::mem::take(&mut faults.dark), ..Faults::default() });
+        for id in self.ids() {
+            self.unstick_disk(id);
+            self.device(id).free_bytes = None;
+            self.resume(id);
+        }
+    }
+
+    fn change_network<T>(&self, change: impl FnOnce(&mut Faults) -> T) {
+        self.network.faults.send_if_modified(|faults| {
+            change(faults);
+            true
+        });
+    }
+}

@@ -1,0 +1,190 @@
+//! What survives a power cut, under each setting.
+
+use std::path::Path;
+use std::time::Duration;
+
+use floodmark_host::{Bug, OpenMode};
+use floodmark_sim::{Cluster, eventually, simulate};
+use kafka_protocol::messages::ProduceRequest;
+use tokio::time::sleep;
+
+use crate::groups::{commit, committed, coordinator};
+use crate::requests::*;
+use crate::{catching, on_cluster};
+
+const DURABLE: [(&str, &str); 1] = [("log.flush.interval.messages", "1")];
+
+async fn until_known_durable(cluster: &Cluster) {
+    eventually("the controller knows it to be durable", async || partition(cluster).is_durable.then_some(())).await;
+}
+
+async fn cut_all_power(cluster: &mut Cluster) {
+    cluster.ids().into_iter().filter(|&id| cluster.is_running(id)).for_each(|id| cluster.pause(id));
+    for id in cluster.ids() {
+        cluster.cut_power(id).await;
+    }
+}
+
+async fn restart_and_read(cluster: &mut Cluster, ids: &[i32]) -> String {
+    ids.iter().for_each(|&id| cluster.start(id));
+    let client = cluster.client_of(&ids[..1]);
+    let is_whole = |each: &floodmark_client::PartitionInfo| each.in_sync_replicas.len() == ids.len();
+    let leader =
+        eventually("it is back", async || client.topic("t").await.ok()?.partitions.remove(&0).filter(is_whole)?.leader)
+            .await;
+    fetch(&mut cluster.connect(leader.0).await, 0).await.unwrap()
+}
+
+/// How many of 20 power cuts, each `delay` after writing "abc" with `acks`, lose some of it.
+fn losses(size: i32, settings: &[(&str, &str)], acks: i16, delay: Duration) -> usize {
+    let loses = |&seed: &u64| {
+        let run = async |world| {
+            let cluster = &mut Cluster::started(&world, size, settings).await;
+            cluster.accept_losses();
+            create(cluster, &[&cluster.ids()]).await;
+            produce_each(&mut cluster.connect(1).await, acks, &["a", "b", "c"]).await;
+            sleep(delay).await;
+            cut_all_power(cluster).await;
+            restart_and_read(cluster, &cluster.ids()).await != "abc"
+        };
+        simulate(seed, run).0
+    };
+    (0..20).filter(loses).count()
+}
+
+#[test]
+fn a_power_cut_everywhere_loses_records_by_default_and_none_with_flush_messages_1() {
+    assert!(losses(3, &[], ALL, Duration::ZERO) > 0);
+    assert_eq!(losses(3, &DURABLE, ALL, Duration::ZERO), 0);
+}
+
+#[test]
+fn acks_1_waits_for_the_leaders_sync_whenever_flush_messages_calls_for_one() {
+    let lost_with = |count| losses(1, &[("log.flush.interval.messages", count)], 1, Duration::ZERO);
+    assert_eq!([lost_with("1"), lost_with("3")], [0, 0]);
+    assert!(lost_with("4") > 0);
+}
+
+#[test]
+fn the_unsynced_window_is_bounded_by_default_and_by_flush_ms() {
+    let moment = Duration::from_millis(150);
+    assert!(losses(1, &[], ALL, moment) > 0);
+    assert_eq!(losses(1, &[], ALL, Duration::from_millis(5100)), 0);
+    assert_eq!(losses(1, &[("log.flush.interval.ms", "100")], ALL, moment), 0);
+}
+
+#[test]
+fn nothing_is_acknowledged_or_shown_before_it_is_synced_on_the_whole_isr() {
+    catching(Bug::CommitsBeforeSync, "a high watermark moved too soon", 3, &DURABLE, async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        until_known_durable(cluster).await;
+        cluster.stick_disk(3);
+        let leader = &mut cluster.connect(1).await;
+        assert!(try_produce(leader, batch(&["x"])).await.is_err());
+        assert_eq!((replica_offsets(cluster).await, fetch(leader, 0).await.unwrap()), (vec![(1, 0); 3], String::new()));
+        until_standing(cluster, 1, 1, &[1, 2]).await;
+        assert_eq!(fetch(leader, 0).await.unwrap(), "x");
+    });
+}
+
+#[test]
+fn writes_that_arrive_together_share_a_sync() {
+    on_cluster(3, &DURABLE, async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        let mut leader = cluster.connect(1).await;
+        produce_each(&mut leader, ALL, &["a"]).await;
+        until_known_durable(cluster).await;
+        let (before, mut sent) = ([1, 2, 3].map(|id| cluster.device(id).syncs), Vec::new());
+        for _ in 0..200 {
+            sent.push(leader.send(&produce_request(ALL, batch(&["x"])), 9).await.unwrap());
+        }
+        for sent in sent {
+            offset_written(&leader.receive::<ProduceRequest>(9, sent).await.unwrap()).unwrap();
+        }
+        let syncs = [1, 2, 3].map(|id| cluster.device(id).syncs - before[id as usize - 1]);
+        assert!(syncs.iter().all(|count| (1..50).contains(count)), "{syncs:?}");
+    });
+}
+
+#[test]
+fn what_survived_a_kill_in_the_page_cache_is_synced_before_it_counts() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
+        cluster.kill(3).await;
+        set(cluster, "flush.messages", "1").await;
+        until_known_durable(cluster).await;
+        cluster.start(3);
+        until_decided(cluster, 1, &[1, 2, 3]).await;
+        cut_all_power(cluster).await;
+        assert!(!cluster.log_bytes(3, "t-0").is_empty());
+        assert_same_bytes(cluster, &[1, 2, 3]);
+    });
+}
+
+#[test]
+fn a_durable_partition_does_not_wait_for_a_node_that_never_returns() {
+    for absent in 1..=3 {
+        on_cluster(3, &DURABLE, async |cluster| {
+            create(cluster, &[&[1, 2, 3]]).await;
+            produce_each(&mut cluster.connect(1).await, ALL, &["a", "b"]).await;
+            until_known_durable(cluster).await;
+            cut_all_power(cluster).await;
+            let present: Vec<_> = (1..=3).filter(|&id| id != absent).collect();
+            assert_eq!(
+                (restart_and_read(cluster, &present).await, partition(cluster).lossy_epoch),
+                ("ab".to_owned(), None)
+            );
+        });
+    }
+}
+
+#[test]
+fn a_durable_replica_whose_recovery_cut_something_is_not_taken_to_be_complete() {
+    on_cluster(6, &DURABLE, async |cluster| {
+        create(cluster, &[&[4, 5]]).await;
+        produce_each(&mut cluster.connect(4).await, ALL, &["a", "b"]).await;
+        until_known_durable(cluster).await;
+        cluster.cut_power(4).await;
+        cluster.cut_power(5).await;
+        let segment = cluster.disk(4).open(Path::new(FIRST_SEGMENT), OpenMode::Existing).unwrap();
+        segment.truncate(segment.size().unwrap() - 1).unwrap();
+        cluster.start(4);
+        sleep(10 * A_WHILE).await;
+        assert_eq!(partition(cluster).leader, None);
+        cluster.start(5);
+        until_standing(cluster, 5, 5, &[4, 5]).await;
+    });
+}
+
+#[test]
+fn committed_offsets_are_synced_too_once_any_topic_is_durable() {
+    for seed in 0..8 {
+        simulate(seed, async |world| {
+            let cluster = &mut Cluster::started(&world, 1, &[]).await;
+            create(cluster, &[&[1]]).await;
+            coordinator(cluster, 1).await;
+            set(cluster, "flush.messages", "1").await;
+            eventually("it has loaded", async || commit(cluster, 1, 10).await.ok()).await;
+            cut_all_power(cluster).await;
+            restart_and_read(cluster, &[1]).await;
+            assert_eq!(eventually("it has loaded", async || committed(cluster, 1).await.ok()).await, 10);
+        });
+    }
+}
+
+#[test]
+fn recovery_reads_only_what_was_written_since_the_last_checkpoint() {
+    on_cluster(1, &[], async |cluster| {
+        create(cluster, &[&[1]]).await;
+        let (leader, large) = (&mut cluster.connect(1).await, "x".repeat(100_000));
+        produce_each(leader, ALL, &[large.as_str(); 100]).await;
+        sleep(3 * A_WHILE).await;
+        produce_each(leader, ALL, &[&large]).await;
+        cluster.kill(1).await;
+        cluster.device(1).bytes_read = 0;
+        cluster.start(1);
+        until_standing(cluster, 1, 1, &[1]).await;
+        assert!((100_000..1_000_000).contains(&cluster.device(1).bytes_read), "of 10 MB");
+    });
+}

@@ -1,0 +1,290 @@
+//! Failure detection: how soon it acts, and when it must not. The times are simulated, so they show which timers lie
+//! on a path and say nothing of a real machine.
+
+use std::time::Duration;
+
+use floodmark_sim::{BROKER_PORT, CONTROLLER_PORT, Cluster, eventually};
+use floodmark_wire::{ErrorCode, NodeId};
+use kafka_protocol::messages::{MetadataRequest, ProduceRequest};
+use tokio::time::{Instant, sleep};
+
+use crate::requests::*;
+use crate::{PATIENT, on_cluster};
+
+fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+/// The milliseconds until node `id` acknowledges a write.
+async fn until_written_to(cluster: &Cluster, id: i32) -> u128 {
+    let (start, connection) = (Instant::now(), &mut cluster.connect(id).await);
+    eventually("a write is acknowledged", async || produce(connection, ALL, batch(&["x"])).await.ok()).await;
+    start.elapsed().as_millis()
+}
+
+/// Requires that `trouble` leaves the metadata and the controller's term as they were.
+async fn assert_unmoved_by(cluster: &Cluster, trouble: impl Future<Output = ()>) {
+    let standing = async || (cluster.client().describe_quorum().await.unwrap().leader_epoch, cluster.image().version);
+    sleep(A_WHILE).await;
+    let before = standing().await;
+    trouble.await;
+    sleep(10 * A_WHILE).await;
+    assert_eq!(standing().await, before);
+}
+
+#[test]
+fn a_killed_leader_is_replaced_with_no_timer_even_if_it_was_the_controller_or_is_behind_a_proxy() {
+    for (victim, is_proxied) in [(1, false), (2, false), (4, false), (1, true), (4, true)] {
+        on_cluster(4, &[], async |cluster| {
+            assert_eq!(controller(cluster, 1).await, 1);
+            create(cluster, &[&[victim, 3, if victim == 2 { 1 } else { 2 }]]).await;
+            if is_proxied {
+                cluster.put_behind_proxy(victim);
+            }
+            cluster.kill(victim).await;
+            let gap = until_written_to(cluster, 3).await;
+            assert!(gap < 200, "{gap} ms for node {victim}");
+        });
+    }
+}
+
+#[test]
+fn a_frozen_or_cut_off_node_costs_one_session_even_if_it_was_the_controller() {
+    for (victim, replicas) in [(1, [1, 3, 2]), (2, [2, 3, 1]), (1, [3, 1, 2]), (2, [3, 2, 1])] {
+        for fault in [Cluster::pause, Cluster::isolate] {
+            on_cluster(3, &[], async |cluster| {
+                create(cluster, &[&replicas]).await;
+                fault(cluster, victim);
+                let gap = until_written_to(cluster, 3).await;
+                assert!((850..1250).contains(&gap), "{gap} ms for node {victim} of {replicas:?}");
+            });
+        }
+    }
+}
+
+#[test]
+fn a_follower_that_only_its_leader_cannot_reach_leaves_the_isr_after_one_session() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        cluster.block(1, 3, BROKER_PORT);
+        assert!((1000..1250).contains(&until_written_to(cluster, 1).await));
+        assert!(cluster.image().active_broker(NodeId(3)).is_some());
+    });
+}
+
+#[test]
+fn silence_does_not_leave_a_leader_as_the_only_copy_sooner_than_it_would_in_kafka() {
+    on_cluster(3, &[("min.insync.replicas", "1")], async |cluster| {
+        create(cluster, &[&[1, 3]]).await;
+        cluster.pause(3);
+        assert!((8900..9300).contains(&until_written_to(cluster, 1).await));
+    });
+}
+
+#[test]
+fn dropped_connections_move_nothing() {
+    on_cluster(4, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3], &[4, 2, 3]]).await;
+        let resets = async {
+            for id in (1..=4).cycle().take(40) {
+                cluster.reset_connections(id);
+                sleep(ms(300)).await;
+            }
+        };
+        assert_unmoved_by(cluster, resets).await;
+    });
+}
+
+#[test]
+fn pausing_the_whole_cluster_moves_nothing_even_with_writes_waiting() {
+    on_cluster(4, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        let pauses = async {
+            for (length, first) in [(500, 1), (2000, 2), (60_000, 3), (2000, 4)] {
+                let mut leader = cluster.connect(1).await;
+                (2..=4).for_each(|id| cluster.pause(id));
+                let sent = leader.send(&produce_request(ALL, batch(&["x"])).with_timeout_ms(100_000), 9).await.unwrap();
+                sleep(ms(10)).await;
+                cluster.pause(1);
+                sleep(ms(length)).await;
+                for id in (1..=4).cycle().skip(first - 1).take(4) {
+                    cluster.resume(id);
+                    sleep(ms(50)).await;
+                }
+                offset_written(&leader.receive::<ProduceRequest>(9, sent).await.unwrap()).unwrap();
+                sleep(A_WHILE).await;
+            }
+        };
+        assert_unmoved_by(cluster, pauses).await;
+    });
+}
+
+#[test]
+fn a_controller_that_was_paused_accuses_nobody() {
+    on_cluster(4, &[], async |cluster| {
+        let lives = cluster.image();
+        create(cluster, &[&[2, 3, 4]]).await;
+        cluster.pause(1);
+        sleep(A_WHILE).await;
+        cluster.heal();
+        sleep(A_WHILE).await;
+        assert_eq!(
+            (partition(cluster).partition_epoch.0, cluster.image().active_brokers().count()),
+            (0, lives.brokers().count())
+        );
+    });
+}
+
+#[test]
+fn a_broker_that_only_the_controller_cannot_hear_is_vouched_for_and_in_the_end_told_that_it_was_replaced() {
+    on_cluster(4, &[], async |cluster| {
+        create(cluster, &[&[4, 2, 3]]).await;
+        let mut client = cluster.connect(4).await;
+        cluster.block(1, 4, CONTROLLER_PORT);
+        sleep(4 * A_WHILE).await;
+        produce_each(&mut client, ALL, &["a"]).await;
+        until_standing(cluster, 2, 2, &[2, 3]).await;
+        sleep(ms(500)).await;
+        assert!(client.call(&MetadataRequest::default(), 12).await.is_err(), "it would still name itself");
+    });
+}
+
+#[test]
+fn a_metadata_request_during_a_failover_waits_for_the_new_leader() {
+    for asked in [2, 4] {
+        on_cluster(4, &[], async |cluster| {
+            create(cluster, &[&[1, 3, 2]]).await;
+            let client = cluster.client_of(&[asked]);
+            client.topic("t").await.unwrap();
+            cluster.kill(1).await;
+            sleep(ms(6)).await;
+            assert_eq!(partition(cluster).leader, Some(NodeId(1)));
+            assert_eq!(client.topic("t").await.unwrap().partitions[&0].leader, Some(NodeId(3)));
+        });
+    }
+}
+
+#[test]
+fn a_fetch_that_names_an_epoch_which_is_on_its_way_is_held_for_it() {
+    on_cluster(4, &[], async |cluster| {
+        create(cluster, &[&[3, 4, 2]]).await;
+        let mut next = cluster.connect(4).await;
+        cluster.block_one_way(1, 4, CONTROLLER_PORT);
+        cluster.kill(3).await;
+        until_decided(cluster, 4, &[4, 2]).await;
+        let mut request = fetch_request(&[(0, 0)]);
+        request.topics[0].partitions[0].current_leader_epoch = 1;
+        let (response, ()) = tokio::join!(biased; next.call(&request, 12), async {
+            sleep(ms(50)).await;
+            cluster.heal();
+        });
+        assert_eq!(fetched(&response.unwrap()), [(0, Ok(vec![]))]);
+    });
+}
+
+#[test]
+fn a_leader_that_has_lost_a_follower_and_the_controller_fails_its_writes() {
+    on_cluster(6, &[], async |cluster| {
+        create(cluster, &[&[4, 5, 6]]).await;
+        let leader = &mut cluster.connect(4).await;
+        for voter in 1..=3 {
+            cluster.kill(voter).await;
+        }
+        sleep(10 * A_WHILE).await;
+        produce_each(leader, ALL, &["the loss of the controller alone stops nothing"]).await;
+        cluster.pause(6);
+        let start = Instant::now();
+        assert_eq!(produce(leader, ALL, batch(&["x"])).await, Err(ErrorCode::NotLeaderOrFollower));
+        assert_eq!(produce(leader, 1, batch(&["y"])).await, Err(ErrorCode::NotLeaderOrFollower));
+        assert!(start.elapsed() < A_WHILE);
+        cluster.resume(6);
+        until_written_to(cluster, 4).await;
+    });
+}
+
+#[test]
+fn a_node_that_hears_nobody_turns_its_clients_away_but_a_lone_survivor_does_not() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        let mut client = cluster.connect(1).await;
+        produce_each(&mut client, ALL, &["a"]).await;
+        cluster.isolate(1);
+        sleep(A_WHILE).await;
+        assert!(client.call(&MetadataRequest::default(), 12).await.is_err());
+        cluster.heal();
+        until_standing(cluster, 2, 2, &[1, 2, 3]).await;
+
+        cluster.pause(3);
+        cluster.kill(1).await;
+        cluster.kill(3).await;
+        sleep(10 * A_WHILE).await;
+        assert_eq!(fetch(&mut cluster.connect(2).await, 0).await.unwrap(), "a");
+    });
+}
+
+#[test]
+fn a_leader_that_reaches_the_controller_and_no_follower_hands_over() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        let old = &mut cluster.connect(1).await;
+        produce_each(old, ALL, &["a"]).await;
+        (2..=3).for_each(|follower| cluster.block(1, follower, BROKER_PORT));
+        assert_eq!(try_produce(old, batch(&["x"])).await, Err(ErrorCode::NotLeaderOrFollower));
+        assert!(until_written_to(cluster, 2).await < 1250);
+        until_standing(cluster, 2, 2, &[2, 3]).await;
+    });
+}
+
+#[test]
+fn a_deposed_leader_gives_no_stale_end_and_blames_no_producer() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[3, 2, 1]]).await;
+        let (reader, writer) = (&mut cluster.connect(3).await, &mut cluster.connect(3).await);
+        let numbered = |sequence| sequenced_batch(&["x"], Some((0, sequence)));
+        produce(writer, ALL, numbered(0)).await.unwrap();
+        cluster.pause(3);
+        cluster.isolate(3);
+        until_standing(cluster, 2, 2, &[2, 1]).await;
+        produce(&mut cluster.connect(2).await, ALL, numbered(1)).await.unwrap();
+        cluster.resume(3);
+        let news = async {
+            sleep(ms(1000)).await;
+            cluster.heal();
+        };
+        let (end, written, ()) =
+            tokio::join!(biased; list_offset(reader, LATEST), produce(writer, ALL, numbered(2)), news);
+        assert_eq!((end, written), (Err(ErrorCode::NotLeaderOrFollower), Err(ErrorCode::NotLeaderOrFollower)));
+    });
+}
+
+#[test]
+fn a_stopping_leader_stays_until_the_other_brokers_know_its_successor() {
+    on_cluster(4, &PATIENT, async |cluster| {
+        create(cluster, &[&[3, 2, 1]]).await;
+        cluster.delay(4, 1000);
+        cluster.stop(3).await;
+        cluster.heal();
+        (1..=3).for_each(|voter| cluster.block(4, voter, CONTROLLER_PORT));
+        assert_eq!(cluster.client_of(&[4]).topic("t").await.unwrap().partitions[&0].leader, Some(NodeId(2)));
+    });
+}
+
+#[test]
+fn leadership_returns_to_the_preferred_replica_once_it_has_been_steady_unless_that_is_turned_off() {
+    for (is_on, leader) in [("true", 3), ("false", 2)] {
+        on_cluster(3, &[("auto.leader.rebalance.enable", is_on)], async |cluster| {
+            create(cluster, &[&[3, 2, 1]]).await;
+            for _ in 0..3 {
+                cluster.kill(3).await;
+                cluster.start(3);
+                sleep(Duration::from_secs(25)).await;
+                assert_eq!(
+                    (partition(cluster).leader, partition(cluster).in_sync_replicas.len()),
+                    (Some(NodeId(2)), 3)
+                );
+            }
+            sleep(Duration::from_secs(15)).await;
+            assert_eq!(partition(cluster).leader, Some(NodeId(leader)));
+        });
+    }
+}
