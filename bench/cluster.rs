@@ -1,54 +1,57 @@
 //! Three nodes of either system, from the same three files.
 
+use std::cell::{RefCell, RefMut};
 use std::fs::{self, File};
-use std::net::TcpListener;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result};
 use floodmark_client::{Client, ClientOptions, NewRecord, NewTopic, Producer, ProducerOptions};
 use floodmark_host::{Address, os};
+use floodmark_wire::{ErrorCode, NodeId};
 use tempfile::TempDir;
 
-use crate::{Programs, System};
+use crate::network::{Listeners, Network};
+use crate::process::Process;
+use crate::system::System;
+use crate::wait::until;
 
-const NODES: usize = 3;
-const PATIENCE: Duration = Duration::from_secs(120);
+pub const NODES: [NodeId; 3] = [NodeId(1), NodeId(2), NodeId(3)];
 
 /// The nodes are killed, and their data deleted, when this is dropped.
-pub struct Cluster {
-    nodes: Vec<Child>,
+pub struct Cluster<'a> {
+    system: System<'a>,
+    pub network: &'a Network,
+    nodes: Vec<RefCell<Node>>,
     servers: Vec<Address>,
     pub client: Client,
     pub directory: TempDir,
 }
 
-impl Cluster {
-    /// Also returns the time from launching the nodes to the first write that all three acknowledged. Kafka's format
-    /// step comes before that.
-    pub async fn start(system: System, programs: &Programs) -> Result<(Self, Duration)> {
-        let directory = TempDir::with_prefix("floodmark-bench-")?;
-        let (files, servers) = write_settings(directory.path())?;
-        if system == System::Kafka {
-            files.iter().try_for_each(|file| programs.java.format(file))?;
-        }
+struct Node {
+    command: Command,
+    process: Process,
+}
+
+impl<'a> Cluster<'a> {
+    /// `settings` are lines to add to every node's file. Also returns the time from launching the nodes to the first
+    /// write that all three acknowledged. Kafka's format step comes before that.
+    pub async fn start(system: System<'a>, network: &'a Network, settings: &str) -> Result<(Self, Duration)> {
+        let (directory, listeners) = (TempDir::with_prefix("floodmark-bench-")?, network.listeners()?);
+        let files = write_settings(directory.path(), &listeners, settings)?;
+        files.iter().try_for_each(|file| system.format(file))?;
+        let servers: Vec<_> = listeners.into_iter().map(|listeners| listeners.broker).collect();
         let client = Client::new(os::current(), ClientOptions::new(servers.clone()));
-        let (mut cluster, launched) = (Self { nodes: Vec::new(), servers, client, directory }, Instant::now());
-        for file in files {
-            let mut command = match system {
-                System::Kafka => programs.java.broker(&file),
-                System::Floodmark => {
-                    let mut command = Command::new(&programs.floodmark);
-                    command.arg("serve").arg(&file);
-                    command
-                }
-            };
-            let log = File::create(file.with_extension("log"))?;
-            cluster.nodes.push(command.stdout(log.try_clone()?).stderr(log).spawn()?);
+        let (mut cluster, launched) =
+            (Self { system, network, nodes: Vec::new(), servers, client, directory }, Instant::now());
+        for (id, file) in NODES.into_iter().zip(files) {
+            let (mut command, log) = (network.place(id, system.node(&file)), File::create(file.with_extension("log"))?);
+            let process = Process::start(command.stdout(log.try_clone()?).stderr(log))?;
+            cluster.nodes.push(RefCell::new(Node { command, process }));
         }
         until("every broker is up", async || {
-            Ok(cluster.client.cluster(Some(&[]), false).await.is_ok_and(|seen| seen.brokers.len() == NODES))
+            Ok(cluster.client.cluster(Some(&[]), false).await.is_ok_and(|seen| seen.brokers.len() == NODES.len()))
         })
         .await?;
         cluster.client.create_topic(&NewTopic { name: "first".to_owned(), ..NewTopic::default() }).await?;
@@ -62,21 +65,74 @@ impl Cluster {
         self.servers.iter().map(Address::to_string).collect::<Vec<_>>().join(",")
     }
 
+    /// A client that asks `node` for as long as that answers.
+    pub fn client_of(&self, node: NodeId) -> Client {
+        Client::new(os::current(), ClientOptions::new(vec![self.servers[index(node)].clone()]))
+    }
+
     pub fn pids(&self) -> impl Iterator<Item = u32> {
-        self.nodes.iter().map(Child::id)
+        self.nodes.iter().map(|node| node.borrow().process.id())
+    }
+
+    pub fn process(&self, node: NodeId) -> RefMut<'_, Process> {
+        RefMut::map(self.nodes[index(node)].borrow_mut(), |node| &mut node.process)
+    }
+
+    /// Starts a node that has ended, and does not wait for it.
+    pub fn restart(&self, node: NodeId) -> Result<()> {
+        let mut node = self.nodes[index(node)].borrow_mut();
+        node.process = Process::start(&mut node.command)?;
+        Ok(())
+    }
+
+    /// All that `node` has printed.
+    pub fn log(&self, node: NodeId) -> Result<String> {
+        Ok(String::from_utf8_lossy(&fs::read(self.directory.path().join(format!("{node}.log")))?).into_owned())
+    }
+
+    /// Waits for an election that is under way.
+    pub async fn controller(&self) -> Result<NodeId> {
+        let ask = || async {
+            match self.system {
+                System::Floodmark(_) => {
+                    Ok(self.client.cluster(Some(&[]), false).await?.controller.ok_or(ErrorCode::NotController)?)
+                }
+                // Kafka's Metadata names a broker at random.
+                System::Kafka(_) => Ok(self.client.describe_quorum().await?.leader),
+            }
+        };
+        self.client.backoff().retry(ask).await.context("cannot find the controller")
+    }
+
+    /// Rides out an election or a pause, after which an earlier attempt may turn out to have worked.
+    pub async fn create_topic(&self, topic: &NewTopic) -> Result<()> {
+        match self.client.backoff().retry(|| self.client.create_topic(topic)).await {
+            Err(error) if error.code() == Some(ErrorCode::TopicAlreadyExists) => Ok(()),
+            outcome => outcome.with_context(|| format!("cannot create {}", topic.name)),
+        }
+    }
+
+    /// Rides out the same as [`Self::create_topic`].
+    pub async fn delete_topic(&self, topic: &str) -> Result<()> {
+        let attempt = || async {
+            match self.client.delete_topic(topic).await {
+                Err(error) if error.code() == Some(ErrorCode::UnknownTopicOrPartition) => Ok(()),
+                outcome => outcome,
+            }
+        };
+        self.client.backoff().retry(attempt).await.with_context(|| format!("cannot delete {topic}"))
     }
 
     /// Waits until every replica of `topic` is in the ISR and holds all of its `records`.
     pub async fn until_replicated(&self, topic: &str, records: u64) -> Result<()> {
         until(&format!("all replicas of {topic} hold {records} records"), async || {
             let Ok(seen) = self.client.cluster(Some(&[topic]), false).await else { return Ok(false) };
-            let partitions = self.client.describe_topic(&seen, &seen.topics[0]).await?.partitions;
-            let ends = partitions
-                .iter()
-                .filter(|partition| partition.isr.len() == NODES)
-                .flat_map(|partition| &partition.logs);
-            let ends: Vec<i64> = ends.filter_map(|log| log.log_end).collect();
-            Ok(ends.len() == NODES * partitions.len() && ends.iter().sum::<i64>() as u64 == NODES as u64 * records)
+            let Ok(described) = self.client.describe_topic(&seen, &seen.topics[0]).await else { return Ok(false) };
+            let (partitions, replicas) = (described.partitions, NODES.len());
+            let logs = partitions.iter().filter(|partition| partition.isr.len() == replicas);
+            let ends: Vec<i64> = logs.flat_map(|partition| &partition.logs).filter_map(|log| log.log_end).collect();
+            Ok(ends.len() == replicas * partitions.len()
+                && ends.iter().sum::<i64>() as u64 == replicas as u64 * records)
         })
         .await
     }
@@ -84,17 +140,22 @@ impl Cluster {
     /// Deletes `topic`, and waits until its files are gone and nothing is left to write out, so that no round pays
     /// for the one before.
     pub async fn discard(&self, topic: &str) -> Result<()> {
-        self.client.delete_topic(topic).await?;
+        self.delete_topic(topic).await?;
+        self.until_files_are_gone(topic).await?;
+        self.until_written_out()
+    }
+
+    pub async fn until_files_are_gone(&self, topic: &str) -> Result<()> {
         until("the topic's files are gone", async || {
-            let entries = (1..=NODES)
+            let entries = NODES
+                .iter()
                 .map(|id| fs::read_dir(self.directory.path().join(id.to_string())))
                 .collect::<Result<Vec<_>, _>>()?;
             let mut names =
                 entries.into_iter().flatten().flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
             Ok(!names.any(|name| name.starts_with(topic) || name.ends_with("-delete")))
         })
-        .await?;
-        self.until_written_out()
+        .await
     }
 
     pub fn until_written_out(&self) -> Result<()> {
@@ -102,46 +163,31 @@ impl Cluster {
     }
 }
 
-impl Drop for Cluster {
-    fn drop(&mut self) {
-        for node in &mut self.nodes {
-            let _ = node.kill();
-            let _ = node.wait();
-        }
-    }
+/// The two nodes that are not `node`.
+pub fn others(node: NodeId) -> [NodeId; 2] {
+    [1, 2].map(|step| NODES[(index(node) + step) % NODES.len()])
 }
 
-fn write_settings(directory: &Path) -> Result<(Vec<PathBuf>, Vec<Address>)> {
-    let listeners = (0..2 * NODES).map(|_| TcpListener::bind("127.0.0.1:0")).collect::<Result<Vec<_>, _>>()?;
-    let addresses = listeners
-        .iter()
-        .map(|listener| Ok(Address::new("127.0.0.1", listener.local_addr()?.port())))
-        .collect::<Result<Vec<_>>>()?;
-    let (servers, controllers) = addresses.split_at(NODES);
-    let voters = (1..).zip(controllers).map(|(id, address)| format!("{id}@{address}")).collect::<Vec<_>>().join(",");
+/// The place of `node` in [`NODES`].
+pub fn index(node: NodeId) -> usize {
+    node.0 as usize - 1
+}
+
+fn write_settings(directory: &Path, listeners: &[Listeners], more: &str) -> Result<Vec<PathBuf>> {
+    let nodes = NODES.iter().zip(listeners);
+    let voters = nodes.clone().map(|(id, node)| format!("{id}@{}", node.controller)).collect::<Vec<_>>().join(",");
     let mut files = Vec::new();
-    for (id, (server, controller)) in (1..).zip(servers.iter().zip(controllers)) {
+    for (id, Listeners { broker, controller }) in nodes {
         let data = directory.join(id.to_string());
         let settings = format!(
-            "node.id={id}\nprocess.roles=broker,controller\nlisteners=PLAINTEXT://{server},CONTROLLER://{controller}\n\
+            "node.id={id}\nprocess.roles=broker,controller\nlisteners=PLAINTEXT://{broker},CONTROLLER://{controller}\n\
              controller.listener.names=CONTROLLER\ncontroller.quorum.voters={voters}\nlog.dirs={}\n\
              default.replication.factor=3\nmin.insync.replicas=2\ngroup.initial.rebalance.delay.ms=0\n\
-             log.segment.delete.delay.ms=1000\n",
+             log.segment.delete.delay.ms=1000\n{more}",
             data.display()
         );
         files.push(data.with_extension("properties"));
         fs::write(data.with_extension("properties"), settings)?;
     }
-    Ok((files, servers.to_vec()))
-}
-
-async fn until(what: &str, mut holds: impl AsyncFnMut() -> Result<bool>) -> Result<()> {
-    let start = Instant::now();
-    while !holds().await? {
-        if start.elapsed() > PATIENCE {
-            bail!("it never came about that {what}");
-        }
-        tokio::time::sleep(Duration::from_millis(5).max(start.elapsed() / 100)).await;
-    }
-    Ok(())
+    Ok(files)
 }

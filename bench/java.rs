@@ -3,7 +3,10 @@
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
+
+use crate::process::output_of;
+use crate::programs::source;
 
 /// The heap and collector that Kafka's start script gives a broker.
 const BROKER_FLAGS: &str = "-Xms1G -Xmx1G -server -XX:+UseG1GC -XX:MaxGCPauseMillis=20 \
@@ -15,8 +18,8 @@ pub struct Java {
 }
 
 impl Java {
-    pub fn with_kafka(root: &Path) -> Result<Self> {
-        let class_path = output_of(Command::new(root.join("tests/clients/kafka/classpath")).stderr(Stdio::inherit()))?;
+    pub fn with_kafka() -> Result<Self> {
+        let class_path = output_of(Command::new(source("../tests/clients/kafka/classpath")).stderr(Stdio::inherit()))?;
         Ok(Self { class_path: class_path.trim().to_owned() })
     }
 
@@ -30,6 +33,7 @@ impl Java {
         output_of(self.tool("kafka.tools.StorageTool").args(["format", "-t", CLUSTER_ID, "-c"]).arg(settings)).map(drop)
     }
 
+    /// `class` may also be the path of a source file.
     pub fn tool(&self, class: &str) -> Command {
         self.command("-Xmx512M", class)
     }
@@ -44,11 +48,4 @@ impl Java {
         ]);
         command
     }
-}
-
-pub fn output_of(command: &mut Command) -> Result<String> {
-    let output = command.output().with_context(|| format!("cannot run {:?}", command.get_program()))?;
-    let (printed, complaints) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
-    ensure!(output.status.success(), "{command:?} failed:\n{printed}{complaints}");
-    Ok(printed.into_owned())
 }

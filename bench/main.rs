@@ -1,75 +1,58 @@
-//! Floodmark beside Apache Kafka: each in turn, from the same settings, driven by Kafka's own performance tools.
+//! Floodmark beside Apache Kafka: three nodes of each in turn, from the same settings, on this machine.
 
 #![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "benchmarks run on the real machine")]
 
 mod cluster;
+mod failover;
+mod flapping;
 mod java;
-mod measure;
-mod report;
-mod usage;
+mod network;
+mod process;
+mod programs;
+mod samples;
+mod system;
+mod throughput;
+mod wait;
 
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-use clap::{Parser, ValueEnum};
+use anyhow::Result;
+use clap::{Parser, Subcommand};
 
-use crate::java::Java;
+use crate::programs::floodmark;
+use crate::wait::unless_interrupted;
 
-/// Runs three nodes of each system on this machine, and prints their figures side by side. Needs Linux, Java 17 and
-/// Maven.
+/// Measures three nodes of Floodmark, and of Apache Kafka, on this machine. Needs Linux.
 #[derive(Parser)]
-pub struct Options {
-    /// Run one system alone
-    #[arg(long)]
-    only: Option<System>,
-    /// How long each system is driven before it is measured. Kafka's compiler needs about three minutes on two cores
-    #[arg(long, value_name = "SECONDS", default_value_t = 180)]
-    warm_up: u64,
-    /// How often each workload is measured
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
-    rounds: u32,
-    /// How many records of 1,000 bytes one round writes and reads. The disk must hold three copies
-    #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u64).range(1..))]
-    records: u64,
+#[command(args_override_self = true)]
+struct Options {
+    #[command(subcommand)]
+    benchmark: Benchmark,
+    /// Use this floodmark program, instead of building one for release
+    #[arg(long, global = true, value_name = "PATH")]
+    binary: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum System {
-    Floodmark,
-    Kafka,
-}
-
-/// The programs that a run starts.
-pub struct Programs {
-    floodmark: PathBuf,
-    java: Java,
+#[derive(Subcommand)]
+enum Benchmark {
+    /// Speed, CPU time and memory under Kafka's own performance tools. Needs Java 17 and Maven
+    Throughput(throughput::Options),
+    /// How long writes stall when a node fails. Needs a JDK 17, Maven, Go, iproute2 and util-linux
+    Failover(failover::Options),
+    /// Checks that neither a busy machine nor a pause of the whole cluster makes Floodmark fail over
+    Flapping(flapping::Options),
+    /// One of the producers that `failover` starts
+    #[command(hide = true)]
+    LibrdkafkaProducer,
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let options = Options::parse();
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().context("bench/ has no parent")?;
-    let programs = Programs { floodmark: build_floodmark(root)?, java: Java::with_kafka(root)? };
-    let mut results = Vec::new();
-    for system in
-        [System::Floodmark, System::Kafka].into_iter().filter(|&system| options.only.is_none_or(|only| only == system))
-    {
-        results.push((
-            system,
-            measure::measure(system, &programs, &options).await.with_context(|| format!("{system:?}"))?,
-        ));
+    let Options { benchmark, binary } = Options::parse();
+    match benchmark {
+        Benchmark::Throughput(options) => throughput::run(&floodmark(binary)?, &options).await,
+        Benchmark::Failover(options) => unless_interrupted(failover::run(&floodmark(binary)?, &options)).await,
+        Benchmark::Flapping(options) => unless_interrupted(flapping::run(&floodmark(binary)?, &options)).await,
+        Benchmark::LibrdkafkaProducer => failover::producers::librdkafka::run(),
     }
-    println!("{}", report::table(&results));
-    Ok(())
-}
-
-fn build_floodmark(root: &Path) -> Result<PathBuf> {
-    let status = Command::new(env!("CARGO"))
-        .current_dir(root)
-        .args(["build", "--release", "--locked", "-p", "floodmark"])
-        .status()?;
-    ensure!(status.success(), "Floodmark does not build");
-    let this_program = std::env::current_exe()?;
-    Ok(this_program.ancestors().nth(2).context("this program is not in a target directory")?.join("release/floodmark"))
 }

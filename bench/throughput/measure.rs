@@ -8,11 +8,14 @@ use anyhow::{Context, Result, ensure};
 use floodmark_client::NewTopic;
 use tokio::time::sleep;
 
+use super::Options;
+use super::report::{Better, Figures};
+use super::usage::{cpu_seconds, resident_megabytes};
 use crate::cluster::Cluster;
-use crate::java::output_of;
-use crate::report::{Better, Figures};
-use crate::usage::{cpu_seconds, resident_megabytes};
-use crate::{Options, Programs, System};
+use crate::java::Java;
+use crate::network::Network;
+use crate::process::output_of;
+use crate::system::System;
 
 const RECORD_BYTES: u64 = 1000;
 const PARTITIONS: i32 = 6;
@@ -25,26 +28,26 @@ const BACKGROUND_WORK_TIME: Duration = Duration::from_secs(6);
 const WORKLOADS: [(&str, u32); 2] = [("16 KB batches", 16 << 10), ("256 KB batches", 256 << 10)];
 
 struct Turn<'a> {
-    programs: &'a Programs,
-    cluster: Cluster,
+    java: &'a Java,
+    cluster: Cluster<'a>,
     topics: u32,
 }
 
-pub async fn measure(system: System, programs: &Programs, options: &Options) -> Result<Figures> {
-    let (cluster, first_write) = Cluster::start(system, programs).await?;
-    let (mut turn, mut figures) = (Turn { programs, cluster, topics: 0 }, Figures::default());
+pub async fn measure(system: System<'_>, java: &Java, options: &Options) -> Result<Figures> {
+    let (cluster, first_write) = Cluster::start(system, &Network::Loopback, "").await?;
+    let (mut turn, mut figures) = (Turn { java, cluster, topics: 0 }, Figures::default());
     figures.add("launch to first acknowledged write, s", Better::Lower, first_write.as_secs_f64());
     sleep(SETTLING_TIME).await;
     figures.add("resident per idle node, MB", Better::Lower, resident_megabytes(turn.cluster.pids(), "VmRSS")?);
 
-    eprintln!("{system:?}: warming up for {} s", options.warm_up);
+    eprintln!("{system}: warming up for {} s", options.warm_up);
     turn.write_payloads()?;
     turn.warm_up(Duration::from_secs(options.warm_up)).await?;
     for round in 1..=options.rounds {
         for (workload, batch_bytes) in WORKLOADS {
             let [written, read, cpu] = turn.round(options.records, batch_bytes).await?;
             eprintln!(
-                "{system:?}: round {round}, {workload}: {written:.0} MB/s in, {read:.0} MB/s out, {cpu:.2} CPU-s/GB"
+                "{system}: round {round}, {workload}: {written:.0} MB/s in, {read:.0} MB/s out, {cpu:.2} CPU-s/GB"
             );
             figures.add(&format!("{workload}: produce, MB/s"), Better::Higher, written);
             figures.add(&format!("{workload}: consume, MB/s"), Better::Higher, read);
@@ -108,7 +111,7 @@ impl Turn<'_> {
     }
 
     fn tool(&self, class: &str, topic: &str, records: u64) -> Command {
-        let mut tool = self.programs.java.tool(&format!("org.apache.kafka.tools.{class}"));
+        let mut tool = self.java.tool(&format!("org.apache.kafka.tools.{class}"));
         tool.args([
             "--bootstrap-server",
             &self.cluster.bootstrap(),

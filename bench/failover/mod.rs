@@ -1,0 +1,109 @@
+//! How long writes stall when a node fails, as three real clients see it.
+
+mod acknowledgements;
+mod fault;
+mod metadata;
+pub mod producers;
+mod report;
+mod topics;
+mod trial;
+mod turn;
+
+use std::fmt;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum, value_parser};
+
+use self::fault::Fault;
+use self::producers::Library;
+use self::report::{Results, report};
+use crate::java::Java;
+use crate::network::Network;
+use crate::system::System;
+
+/// Leaders would otherwise move back in the middle of a later trial.
+const NO_REBALANCING: &str = "auto.leader.rebalance.enable=false\n";
+const SHORT_TIMEOUTS: &str = "broker.session.timeout.ms=1000\nbroker.heartbeat.interval.ms=200\n\
+    controller.quorum.fetch.timeout.ms=1000\ncontroller.quorum.request.timeout.ms=1000\n\
+    controller.quorum.election.timeout.ms=500\ncontroller.quorum.election.backoff.max.ms=500\n\
+    replica.lag.time.max.ms=1000\n";
+
+#[derive(Args)]
+pub struct Options {
+    /// The systems to run
+    #[arg(long, value_delimiter = ',', default_values_t = Contender::value_variants().to_vec(), value_enum)]
+    only: Vec<Contender>,
+    /// The faults to cause. Without a value, none
+    #[arg(long, value_delimiter = ',', num_args = 0.., default_values_t = Fault::value_variants().to_vec(), value_enum)]
+    faults: Vec<Fault>,
+    /// The clients that write, all at the same time
+    #[arg(long, value_delimiter = ',', default_values_t = Library::value_variants().to_vec(), value_enum)]
+    clients: Vec<Library>,
+    /// How often each fault is measured
+    #[arg(long, default_value_t = 10, value_parser = value_parser!(u32).range(1..))]
+    trials: u32,
+    /// The same for Kafka, whose trials are slow [default: as --trials]
+    #[arg(long, value_name = "TRIALS", value_parser = value_parser!(u32).range(1..))]
+    kafka_trials: Option<u32>,
+    /// How long each system is written to before it is measured [default: 180 for Kafka, 10 for Floodmark]
+    #[arg(long, value_name = "SECONDS")]
+    warm_up: Option<u64>,
+    /// How long a trial waits for writes to resume
+    #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = value_parser!(u64).range(1..))]
+    patience: u64,
+    /// The partition counts at which the time until Metadata shows new leaders is measured. Without a value, none
+    #[arg(long, value_name = "PARTITIONS", value_delimiter = ',', num_args = 0.., default_values_t = [12, 10_000])]
+    #[arg(value_parser = value_parser!(u32).range(3..))]
+    metadata: Vec<u32>,
+    /// The most trials for each of those counts
+    #[arg(long, value_name = "TRIALS", default_value_t = 3, value_parser = value_parser!(u32).range(1..))]
+    metadata_trials: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Contender {
+    Floodmark,
+    Kafka,
+    KafkaShortTimeouts,
+}
+
+pub async fn run(floodmark: &Path, options: &Options) -> Result<()> {
+    let java = Java::with_kafka()?;
+    // Whatever has to be downloaded is, before the way out is gone.
+    options.clients.iter().try_for_each(|library| library.command(&java).map(drop))?;
+    let network = Network::namespaces_if_possible(floodmark)?;
+
+    let mut all = Vec::new();
+    for &contender in &options.only {
+        let system =
+            if contender == Contender::Floodmark { System::Floodmark(floodmark) } else { System::Kafka(&java) };
+        let mut results = Results::new(contender);
+        if let Err(error) = turn::take(system, &java, &network, options, &mut results).await {
+            results.break_off(&error);
+        }
+        println!("{}", report(std::slice::from_ref(&results)));
+        all.push(results);
+    }
+    if all.len() > 1 {
+        println!("{}", report(&all));
+    }
+    ensure!(!all.iter().any(Results::broke_off), "not everything was measured");
+    Ok(())
+}
+
+impl Contender {
+    fn settings(self) -> String {
+        [NO_REBALANCING, if self == Self::KafkaShortTimeouts { SHORT_TIMEOUTS } else { "" }].concat()
+    }
+}
+
+impl fmt::Display for Contender {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Floodmark => "Floodmark",
+            Self::Kafka => "Kafka",
+            Self::KafkaShortTimeouts => "Kafka, short timeouts",
+        })
+    }
+}

@@ -1,0 +1,140 @@
+//! The figures beside their targets.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::time::Duration;
+
+use comfy_table::{Table, presets};
+
+use super::Contender;
+use super::fault::Fault;
+use super::producers::Library;
+use crate::samples::Samples;
+
+/// No trial may take longer than this many times the target.
+const WORST_TO_TARGET: f64 = 3.0;
+
+pub struct Results {
+    pub contender: Contender,
+    /// `None` where not even one trial could be finished.
+    cells: BTreeMap<Row, Option<Cell>>,
+    notes: Vec<String>,
+    broke_off: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Row {
+    Gap(Fault, Library),
+    Metadata(u32),
+}
+
+struct Cell {
+    /// Infinite for a trial in which writes did not resume.
+    milliseconds: Samples,
+    failed_deliveries: u64,
+}
+
+impl Results {
+    pub fn new(contender: Contender) -> Self {
+        Self { contender, cells: BTreeMap::new(), notes: Vec::new(), broke_off: false }
+    }
+
+    /// `time` is `None` if writes did not resume.
+    pub fn add(&mut self, row: Row, time: Option<Duration>, failed_deliveries: u64) {
+        let sample = time.map_or(f64::INFINITY, milliseconds);
+        match self.cells.entry(row).or_default() {
+            Some(cell) => {
+                cell.milliseconds.add(sample);
+                cell.failed_deliveries += failed_deliveries;
+            }
+            empty => *empty = Some(Cell { milliseconds: Samples::new(sample), failed_deliveries }),
+        }
+    }
+
+    /// Printed at once, and again under the table.
+    pub fn note(&mut self, note: String) {
+        eprintln!("{}: {note}", self.contender);
+        self.notes.push(note);
+    }
+
+    /// The system cannot manage `row`, which is a result in itself.
+    pub fn give_up(&mut self, row: Row, cause: &anyhow::Error) {
+        self.cells.entry(row).or_default();
+        self.note(format!("gave up on \"{row}\": {cause:#}"));
+    }
+
+    pub fn break_off(&mut self, cause: &anyhow::Error) {
+        self.broke_off = true;
+        self.note(format!("the run broke off: {cause:#}"));
+    }
+
+    pub fn broke_off(&self) -> bool {
+        self.broke_off
+    }
+}
+
+impl Row {
+    fn target(self) -> Option<f64> {
+        let Self::Gap(fault, library) = self else { return None };
+        Some(milliseconds(fault.target() + library.allowance()))
+    }
+}
+
+impl fmt::Display for Row {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Gap(fault, _) => fault.fmt(formatter),
+            Self::Metadata(partitions) => write!(formatter, "kill -9 to Metadata, {partitions} partitions"),
+        }
+    }
+}
+
+impl Cell {
+    fn meets(&self, target: f64) -> bool {
+        self.milliseconds.median() <= target
+            && self.milliseconds.highest() <= WORST_TO_TARGET * target
+            && self.failed_deliveries == 0
+    }
+
+    fn describe(&self) -> String {
+        let number = |value: f64| if value.is_finite() { format!("{value:.0}") } else { "stalled".to_owned() };
+        let (median, worst) = (number(self.milliseconds.median()), number(self.milliseconds.highest()));
+        let times = format!("{median} / {worst} ({})", self.milliseconds.count());
+        if self.failed_deliveries == 0 { times } else { format!("{times}, {} failed", self.failed_deliveries) }
+    }
+}
+
+/// A Markdown table, with its legend and notes.
+pub fn report(all: &[Results]) -> String {
+    let floodmark = all.iter().find(|results| results.contender == Contender::Floodmark);
+    let mut header = ["Fault", "Client", "Target"].map(str::to_owned).to_vec();
+    header.extend(all.iter().map(|results| results.contender.to_string()));
+    header.extend(floodmark.map(|_| "Floodmark met it".to_owned()));
+    let mut table = Table::new();
+    table.load_style(presets::ASCII_MARKDOWN).set_header(header);
+    for &row in all.iter().flat_map(|results| results.cells.keys()).collect::<BTreeSet<_>>() {
+        let client = if let Row::Gap(_, library) = row { library.to_string() } else { String::new() };
+        let mut cells = vec![row.to_string(), client, row.target().map(|ms| format!("{ms:.0}")).unwrap_or_default()];
+        cells.extend(all.iter().map(|results| match results.cells.get(&row) {
+            Some(Some(cell)) => cell.describe(),
+            Some(None) => "not managed".to_owned(),
+            None => "not measured".to_owned(),
+        }));
+        cells.extend(floodmark.map(|results| match (results.cells.get(&row), row.target()) {
+            (Some(Some(cell)), Some(target)) => if cell.meets(target) { "yes" } else { "no" }.to_owned(),
+            _ => String::new(),
+        }));
+        table.add_row(cells);
+    }
+    let notes = all.iter().flat_map(|each| each.notes.iter().map(|note| format!("- {}: {note}\n", each.contender)));
+    format!(
+        "{table}\n\nMilliseconds: median / worst (trials). In a stalled trial, writes did not resume in time.\n\
+         A target is met if the median is within it, no trial is over {WORST_TO_TARGET} times it, and no delivery \
+         failed.\n{}",
+        notes.collect::<String>()
+    )
+}
+
+pub fn milliseconds(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}

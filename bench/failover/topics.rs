@@ -1,0 +1,80 @@
+//! Topics whose leaders are known beforehand, and bringing a cluster back to that state.
+
+use anyhow::{Result, bail};
+use floodmark_client::{Election, NewTopic, PartitionInfo};
+use floodmark_wire::NodeId;
+
+use crate::cluster::{Cluster, NODES, others};
+use crate::wait::until;
+
+/// Every node has a replica of every partition. The `leaders` take turns, and so do their successors.
+pub async fn create(cluster: &Cluster<'_>, name: &str, partitions: usize, leaders: &[NodeId]) -> Result<()> {
+    let replicas = |partition: usize| {
+        let leader = leaders[partition % leaders.len()];
+        let mut followers = others(leader);
+        followers.rotate_left(partition / leaders.len() % 2);
+        [&[leader], &followers[..]].concat()
+    };
+    let assignment = (0..partitions).map(replicas).collect();
+    cluster.create_topic(&NewTopic { name: name.to_owned(), assignment, ..NewTopic::default() }).await
+}
+
+/// Whether each node sees all three, and `topics` as they were created: in sync, and led by their first replicas.
+pub async fn are_whole(cluster: &Cluster<'_>, topics: &[String]) -> bool {
+    all_nodes_see(cluster, topics, |partition| is_in_sync(partition) && has_preferred_leader(partition)).await
+}
+
+/// Waits until every node has rejoined the cluster, and the ISRs of `topics`.
+pub async fn until_in_sync(cluster: &Cluster<'_>, topics: &[String]) -> Result<()> {
+    until("every replica is in sync", async || {
+        ensure_running(cluster)?;
+        Ok(all_nodes_see(cluster, topics, is_in_sync).await)
+    })
+    .await
+}
+
+/// Waits for the ISRs, and hands each partition back to its first replica.
+pub async fn make_whole(cluster: &Cluster<'_>, topics: &[String]) -> Result<()> {
+    until_in_sync(cluster, topics).await?;
+    until("every partition has its preferred leader", async || {
+        if are_whole(cluster, topics).await {
+            return Ok(true);
+        }
+        match cluster.client.elect_leaders(Election::Preferred, None).await {
+            Err(error) if !error.is_retriable() => Err(error.into()),
+            _ => Ok(false),
+        }
+    })
+    .await
+}
+
+async fn all_nodes_see(cluster: &Cluster<'_>, topics: &[String], holds: impl Fn(&PartitionInfo) -> bool) -> bool {
+    let names: Vec<_> = topics.iter().map(String::as_str).collect();
+    for node in NODES {
+        let Ok(seen) = cluster.client_of(node).cluster(Some(&names), false).await else { return false };
+        let mut partitions = seen.topics.iter().flat_map(|topic| topic.partitions.values());
+        if seen.brokers.len() < NODES.len() || !partitions.all(&holds) {
+            return false;
+        }
+    }
+    true
+}
+
+fn is_in_sync(partition: &PartitionInfo) -> bool {
+    partition.in_sync_replicas.len() == NODES.len()
+}
+
+fn has_preferred_leader(partition: &PartitionInfo) -> bool {
+    partition.leader == partition.replicas.first().copied()
+}
+
+fn ensure_running(cluster: &Cluster<'_>) -> Result<()> {
+    for node in NODES {
+        if cluster.process(node).has_ended()? {
+            let log = cluster.log(node)?;
+            let lines: Vec<_> = log.lines().collect();
+            bail!("node {node} has ended. Its last words:\n{}", lines[lines.len().saturating_sub(20)..].join("\n"));
+        }
+    }
+    Ok(())
+}

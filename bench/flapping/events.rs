@@ -1,0 +1,55 @@
+//! Signs of a failover in the nodes' logs.
+
+use std::fmt;
+
+use anyhow::Result;
+use rustix::process::Signal;
+
+use crate::cluster::{Cluster, NODES};
+use crate::wait::until;
+
+#[derive(Clone, Copy)]
+pub struct Events {
+    pub controller_elections: u64,
+    pub fencings: u64,
+    pub isr_shrinks: u64,
+}
+
+impl Events {
+    pub fn logged_by(cluster: &Cluster<'_>) -> Result<Self> {
+        let logs = NODES.into_iter().map(|node| cluster.log(node)).collect::<Result<String>>()?;
+        let count = |words| logs.lines().filter(|line| line.contains(words)).count() as u64;
+        Ok(Self {
+            controller_elections: count("is the active controller"),
+            fencings: count("is fenced"),
+            isr_shrinks: count("leave the ISR"),
+        })
+    }
+
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            controller_elections: self.controller_elections - earlier.controller_elections,
+            fencings: self.fencings - earlier.fencings,
+            isr_shrinks: self.isr_shrinks - earlier.isr_shrinks,
+        }
+    }
+
+    /// Freezes the controller for good. Without this, a reworded log line would pass for a cluster that never flaps.
+    pub async fn ensure_they_are_logged(cluster: &Cluster<'_>) -> Result<()> {
+        let before = Self::logged_by(cluster)?;
+        let controller = cluster.controller().await?;
+        cluster.process(controller).signal(Signal::STOP)?;
+        until("a real failure shows in the logs as an election and a fencing", async || {
+            let events = Self::logged_by(cluster)?.since(before);
+            Ok(events.controller_elections > 0 && events.fencings > 0)
+        })
+        .await
+    }
+}
+
+impl fmt::Display for Events {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { controller_elections, fencings, isr_shrinks } = self;
+        write!(formatter, "{controller_elections} controller elections, {fencings} fencings, {isr_shrinks} ISR shrinks")
+    }
+}

@@ -1,0 +1,154 @@
+//! Where the nodes listen: on loopback, or each in a network namespace where it can be cut off from the others.
+//!
+//! For the second, this program moves to a namespace of its own, which holds the clients and routes between the
+//! nodes. The host's network is never changed, and as no namespace has a name, each ends with its last process.
+
+use std::ffi::OsStr;
+use std::io::Read;
+use std::net::TcpListener;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+use floodmark_host::Address;
+use floodmark_wire::NodeId;
+
+use crate::cluster::{NODES, index, others};
+use crate::process::{Process, output_of};
+
+/// Tells this program, once it has been started anew, which namespace it has left.
+const OUTER_NAMESPACE: &str = "FLOODMARK_BENCH_OUTER_NAMESPACE";
+/// Tries every tool and kernel feature that is used below.
+const PROBE: &str = "set -e; ip link add name near type veth peer name far; ip rule add blackhole; \
+    echo 1 >/proc/sys/net/ipv4/ip_forward; unshare --net true; nsenter --net=/proc/self/ns/net true";
+
+pub enum Network {
+    Loopback,
+    /// An idle process holds each node's namespace, so that it outlives the node.
+    Namespaces(Vec<Process>),
+}
+
+pub struct Listeners {
+    pub broker: Address,
+    pub controller: Address,
+}
+
+impl Network {
+    /// Starts this program anew in a namespace, and returns when that gets here. Nothing can be downloaded from then
+    /// on, so it is handed `floodmark` ready built. If the machine cannot do this, it says why and uses loopback.
+    pub fn namespaces_if_possible(floodmark: &Path) -> Result<Self> {
+        let current = fs::read_link("/proc/self/ns/net")?;
+        if env::var_os(OUTER_NAMESPACE).is_some_and(|outer| outer != current) {
+            fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
+            shell(Command::new("sh"), "ip link set lo up")?;
+            return Ok(Self::Namespaces(NODES.into_iter().map(attach_namespace).collect::<Result<_>>()?));
+        }
+        if let Err(error) = output_of(in_new_namespace().args(["sh", "-c", PROBE])) {
+            eprintln!(
+                "No node can be cut off here. That takes ip, unshare and nsenter, a kernel with veth and policy \
+                 routing, and root or user namespaces: {error:#}"
+            );
+            return Ok(Self::Loopback);
+        }
+        let mut again = in_new_namespace();
+        again.arg(env::current_exe()?).args(env::args_os().skip(1)).arg("--binary").arg(floodmark);
+        Err(again.env(OUTER_NAMESPACE, current).exec()).context("cannot move to a network namespace")
+    }
+
+    /// For each of [`NODES`].
+    pub fn listeners(&self) -> Result<Vec<Listeners>> {
+        // Every port stays taken until all are chosen, so that none is chosen twice.
+        let mut taken = Vec::new();
+        let mut address = |node, usual_port| -> Result<Address> {
+            if self.can_cut() {
+                return Ok(Address::new(host_of(node), usual_port));
+            }
+            let listener = TcpListener::bind("127.0.0.1:0")?;
+            let port = listener.local_addr()?.port();
+            taken.push(listener);
+            Ok(Address::new("127.0.0.1", port))
+        };
+        let listeners = |node| Ok(Listeners { broker: address(node, 9092)?, controller: address(node, 9093)? });
+        NODES.into_iter().map(listeners).collect()
+    }
+
+    /// Has `command` run where `node` lives. The process that it starts is the program itself, not a parent of it.
+    pub fn place(&self, node: NodeId, command: Command) -> Command {
+        let Self::Namespaces(holders) = self else { return command };
+        let mut placed = beside(&holders[index(node)], command.get_program());
+        placed.args(command.get_args());
+        placed
+    }
+
+    pub fn can_cut(&self) -> bool {
+        matches!(self, Self::Namespaces(_))
+    }
+
+    /// Packets between `node` and the other nodes vanish, without a reset or an ICMP error. Clients still reach it.
+    pub fn cut_off(&self, node: NodeId) -> Result<()> {
+        self.change_black_holes("add", node)
+    }
+
+    pub fn reconnect(&self, node: NodeId) -> Result<()> {
+        self.change_black_holes("delete", node)
+    }
+
+    fn change_black_holes(&self, change: &str, node: NodeId) -> Result<()> {
+        assert!(self.can_cut(), "these would be the host's routing rules");
+        let rules = others(node)
+            .into_iter()
+            .flat_map(|other| [(node, other), (other, node)])
+            .map(|(from, to)| format!("rule {change} from {} to {} blackhole\n", host_of(from), host_of(to)));
+        shell(Command::new("sh"), &format!("ip -batch - <<END\n{}END", rules.collect::<String>()))
+    }
+}
+
+fn host_of(node: NodeId) -> String {
+    format!("10.0.{node}.2")
+}
+
+/// Makes a namespace for `node`, with a link to this one. Returns the process that holds it.
+fn attach_namespace(node: NodeId) -> Result<Process> {
+    let mut command = Command::new("unshare");
+    let (holder, _, mut output) =
+        Process::start_with_pipes(command.args(["--net", "sh", "-c", "echo; exec sleep infinity"]))?;
+    output.read_exact(&mut [0]).context("cannot make a network namespace")?;
+    let (link, router, host) = (format!("node{node}"), format!("10.0.{node}.1"), host_of(node));
+    let near_end = format!(
+        "ip link add name {link} type veth peer name uplink netns {}
+         ip address add {router}/24 dev {link}
+         ip link set {link} up",
+        holder.id()
+    );
+    let far_end = format!(
+        "ip link set lo up
+         ip address add {host}/24 dev uplink
+         ip link set uplink up
+         ip route add default via {router}"
+    );
+    shell(Command::new("sh"), &near_end)?;
+    shell(beside(&holder, "sh"), &far_end)?;
+    Ok(holder)
+}
+
+fn in_new_namespace() -> Command {
+    let mut command = Command::new("unshare");
+    if !rustix::process::geteuid().is_root() {
+        command.arg("--map-root-user");
+    }
+    // Debian leaves ip's directory out of an ordinary user's path.
+    command.arg("--net").env("PATH", format!("{}:/usr/sbin:/sbin", env::var("PATH").unwrap_or_default()));
+    command
+}
+
+fn beside(holder: &Process, program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new("nsenter");
+    command.arg(format!("--net=/proc/{}/ns/net", holder.id())).arg(program);
+    command
+}
+
+fn shell(mut sh: Command, script: &str) -> Result<()> {
+    output_of(sh.args(["-ec", script])).map(drop)
+}

@@ -1,0 +1,38 @@
+//! Waiting, and giving up.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use tokio::signal::unix::{SignalKind, signal};
+
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+pub async fn until(what: &str, holds: impl AsyncFnMut() -> Result<bool>) -> Result<()> {
+    if !comes_about_within(PATIENCE, holds).await? {
+        bail!("it never came about that {what}");
+    }
+    Ok(())
+}
+
+/// Looks every 5 ms at first, and later at intervals of a hundredth of the time waited.
+pub async fn comes_about_within(limit: Duration, mut holds: impl AsyncFnMut() -> Result<bool>) -> Result<bool> {
+    let start = Instant::now();
+    while !holds().await? {
+        if start.elapsed() > limit {
+            return Ok(false);
+        }
+        tokio::time::sleep(Duration::from_millis(5).max(start.elapsed() / 100)).await;
+    }
+    Ok(true)
+}
+
+/// On SIGINT or SIGTERM it drops `work`, and with it the nodes and their data. A frozen node would not end by itself.
+pub async fn unless_interrupted(work: impl Future<Output = Result<()>>) -> Result<()> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    tokio::select! {
+        biased;
+        _ = interrupt.recv() => bail!("interrupted"),
+        _ = terminate.recv() => bail!("terminated"),
+        outcome = work => outcome,
+    }
+}
