@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use floodmark_host::{Attention, Host, watch};
-use openraft::Raft;
+use openraft::{Raft, ReadPolicy};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
@@ -62,15 +62,32 @@ impl Campaigner {
 
     /// The other voters refuse to vote until their leases have run out, so this waits a little longer than one.
     async fn until_leader_is_lost(&self, vigil: &Vigil) {
-        let mut attention = Attention::new(self.lease / 2, Instant::now());
+        let (mut attention, mut confirmed) = (Attention::new(self.lease / 2, Instant::now()), Instant::now());
         while timeout(self.lease / 10, vigil.leader_died.notified()).await.is_err() {
             attention.tick(Instant::now());
             if self.is_leader() {
                 vigil.note_contact();
+                self.make_way_if_unconfirmed(&attention, &mut confirmed).await;
+            } else {
+                confirmed = Instant::now();
             }
             if vigil.last_contact().is_none_or(|contact| attention.since(contact) > self.lease * 4 / 3) {
                 return;
             }
+        }
+    }
+
+    /// A leader whose heartbeats arrive and are never answered can decide nothing, and would keep the others from
+    /// electing one that can. So it falls silent for long enough that they do.
+    async fn make_way_if_unconfirmed(&self, attention: &Attention, confirmed: &mut Instant) {
+        if self.raft.get_read_linearizer(ReadPolicy::LeaseRead).await.is_ok() {
+            *confirmed = Instant::now();
+        } else if attention.since(*confirmed) > 2 * self.lease {
+            self.raft.runtime_config().heartbeat(false);
+            let me = Some(*self.raft.node_id());
+            let _ = timeout(2 * self.lease, self.status.clone().wait_until(|status| status.leader != me)).await;
+            self.raft.runtime_config().heartbeat(true);
+            *confirmed = Instant::now();
         }
     }
 

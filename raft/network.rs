@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use floodmark_host::Host;
 use openraft::async_runtime::watch::WatchReceiver;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
@@ -16,6 +17,7 @@ use openraft::type_config::alias::{SnapshotOf, VoteOf};
 use openraft::{Raft, RaftNetworkFactory, RaftNetworkV2};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
 
 use crate::campaign::Vigil;
 use crate::format::{self, Entry, LogId, Snapshot, Vote};
@@ -110,6 +112,7 @@ pub async fn receive(raft: &Raft<Types, StateMachine>, vigil: &Vigil, bytes: &[u
 /// Serves as the factory, and with a `peer` set as the connection to it.
 #[derive(Clone)]
 pub struct Network {
+    host: Host,
     transport: Arc<dyn Transport>,
     /// openraft allows an append no longer than a heartbeat, which a sync on a busy disk can outlast.
     timeout: Duration,
@@ -117,15 +120,21 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn new(transport: Arc<dyn Transport>, timeout: Duration) -> Self {
-        Self { transport, timeout, peer: Default::default() }
+    pub fn new(host: Host, transport: Arc<dyn Transport>, timeout: Duration) -> Self {
+        Self { host, transport, timeout, peer: Default::default() }
     }
 
     async fn call<T: DeserializeOwned>(&self, vote: VoteOf<Types>, message: Message) -> Result<T, Unreachable<Types>> {
-        let (to, address) = (self.peer.0, &self.peer.1);
+        let (transport, (to, address)) = (self.transport.clone(), self.peer.clone());
         let timeout = if matches!(message, Message::Snapshot(_)) { SNAPSHOT_TIMEOUT } else { self.timeout };
-        let call = self.transport.call(to, address, format::encode(&Envelope { to, vote: vote.into(), message }));
-        let reply = tokio::time::timeout(timeout, call).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+        let (message, (sender, reply)) =
+            (format::encode(&Envelope { to, vote: vote.into(), message }), oneshot::channel());
+        // openraft abandons a late heartbeat. If that closed its connection, the next would be later still.
+        let call = async move {
+            drop(sender.send(tokio::time::timeout(timeout, transport.call(to, &address, message)).await))
+        };
+        self.host.spawn(call).detach();
+        let reply = reply.await.ok().and_then(Result::ok).unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()));
         reply.and_then(|reply| format::decode(&reply)).map_err(|error| Unreachable::new(&error))
     }
 

@@ -42,6 +42,7 @@ pub struct Quorum {
     raft: Raft<Types, StateMachine>,
     storage: Arc<Storage>,
     status: watch::Receiver<Status>,
+    lease: Duration,
     vigil: Arc<Vigil>,
     _tasks: [Task; 3],
 }
@@ -81,7 +82,7 @@ impl Quorum {
         let (log_store, state_machine) = host.blocking(open).await.map_err(failed)?;
         let (storage, backlog_bytes) = (state_machine.storage.clone(), state_machine.backlog_bytes.subscribe());
 
-        let network = Network::new(transport, 5 * lease);
+        let network = Network::new(host.clone(), transport, 5 * lease);
         let raft = Raft::new(voter, config(lease)?, network, log_store, state_machine);
         let raft = HOST.scope(host.clone(), raft).await.map_err(failed)?;
         // The metrics are blank until the core has run once, and a voter must never pass for an empty one.
@@ -100,6 +101,7 @@ impl Quorum {
             host: host.clone(),
             storage,
             status: status.subscribe(),
+            lease,
             vigil: vigil.clone(),
             _tasks: [
                 host.spawn(async move { campaigner.run(&vigil).await }),
@@ -186,7 +188,10 @@ impl Quorum {
     /// If this node leads, passes that to the most up-to-date voter that `is_fit`, and waits for it to take over.
     pub async fn hand_over(&self, is_fit: impl Fn(VoterId) -> bool) -> Result<(), QuorumError> {
         let (me, Status { leader, voters, .. }) = (self.voter(), self.status.borrow().clone());
-        let candidates = voters.into_iter().filter(|&voter| leader == Some(me) && voter != me && is_fit(voter));
+        let silences = self.progress().silences;
+        let is_heard = |voter| silences.get(&voter).is_some_and(|&silence| silence < self.lease / 2);
+        let candidates =
+            voters.into_iter().filter(|&voter| leader == Some(me) && voter != me && is_heard(voter) && is_fit(voter));
         if let Some(successor) = candidates.max_by_key(|&voter| self.matched_index(voter)) {
             self.raft.trigger().transfer_leader(successor).await.map_err(failed)?;
             self.status().wait_until(|status| status.leader.is_some_and(|leader| leader != me)).await;

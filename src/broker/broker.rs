@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use floodmark_config::table::{CLEANUP_POLICY, COMPRESSION_TYPE, SEGMENT_BYTES};
 use floodmark_config::{NodeConfig, Overrides};
-use floodmark_controller::{Control, Link, Pulse};
+use floodmark_controller::{Control, Feed, Link, Pulse};
 use floodmark_coordinator::Groups;
 use floodmark_host::Host;
 use floodmark_metadata::decide::{AllocateProducerIds, CreateTopic, Decision, Layout};
@@ -29,6 +29,7 @@ pub struct Broker {
     pub config: Arc<NodeConfig>,
     pub peers: Arc<Peers>,
     pub link: Link,
+    pub feed: Arc<Feed>,
     pub pulse: Arc<Pulse>,
     pub replicas: Replicas,
     pub groups: Groups,
@@ -76,6 +77,7 @@ impl Broker {
             id,
             config: control.config.clone(),
             peers: control.peers.clone(),
+            feed: control.feed.clone(),
             pulse: control.pulse.clone(),
             link,
             replicas,

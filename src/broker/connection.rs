@@ -147,10 +147,9 @@ impl Conversation {
     async fn serve(&mut self, mut frame: Bytes) -> Result<(), Closed> {
         let (size, head) = (frame.len(), RequestHead::take(&mut frame)?);
         match api::route(&head)? {
-            Serve::Pipelined(serve) => {
-                if let Some(reply) =
-                    serve(Call { broker: &self.broker, client: &self.client, head }, frame, &mut self.refused)?
-                {
+            Serve::Produce => {
+                let call = Call { broker: &self.broker, client: &self.client, head };
+                if let Some(reply) = api::produce(call, frame, &mut self.refused).await? {
                     self.pipeline.push(reply, size.max(MIN_REQUEST_BYTES));
                 }
                 Ok(())

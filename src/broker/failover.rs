@@ -13,6 +13,21 @@ impl Broker {
     /// Waits while the reply would name a leader that is probably dead, which `names` says of a broker. A dead leader
     /// gives no hint, so a client's first refresh has to be right: its next may be seconds away.
     pub async fn outwait_failover(&self, names: impl Fn(&Image, NodeId) -> bool) {
+        // A dying process may close its clients' connections before any of the cluster's.
+        let image = self.replicas.image();
+        let _ = timeout(2 * self.config.timers.tick(), self.replicas.ping_leaders(|id| names(&image, id))).await;
+        self.outwait_doubts(names).await;
+    }
+
+    /// For a write that has come to a follower. Its client may have heard of an election before this broker has.
+    pub async fn outwait_election(&self, partitions: &[PartitionId]) {
+        let leader_of = |image: &Image, id: &PartitionId| image.partition(*id)?.leader;
+        self.outwait_doubts(|image, broker| partitions.iter().any(|id| leader_of(image, id) == Some(broker))).await;
+        let newest = self.feed.image().version;
+        self.catch_up(|image| image.version < newest).await;
+    }
+
+    async fn outwait_doubts(&self, names: impl Fn(&Image, NodeId) -> bool) {
         let (mut outlooks, mut images) = (self.pulse.outlooks(), self.replicas.images());
         loop {
             let (image, now) = (images.borrow_and_update().clone(), Instant::now());

@@ -51,8 +51,10 @@ pub struct NodeConfig {
 #[derive(Clone, Copy, Debug)]
 pub struct Timers {
     pub session_timeout: Duration,
-    /// The most silence that is borne where haste could do harm. It is Kafka's session timeout, unless ours was set.
+    /// The most silence that is borne where haste could do harm. It is at least Kafka's session timeout.
     pub longest_silence: Duration,
+    /// Whether a leader's only follower gets the longest silence. It does not if the session timeout was set.
+    pub spares_last_follower: bool,
     pub heartbeat_interval: Duration,
     /// How long a controller counts as one after a majority last confirmed it.
     pub controller_lease: Duration,
@@ -179,14 +181,23 @@ impl Timers {
                 );
             }
         }
-        let least = if values.is_set(&BROKER_SESSION_TIMEOUT_MS) { Duration::ZERO } else { KAFKA_SESSION_TIMEOUT };
-        let (longest_silence, controller_lease) = (session_timeout.max(least), session_timeout * 3 / 5);
-        Ok(Self { session_timeout, longest_silence, heartbeat_interval, controller_lease })
+        Ok(Self {
+            session_timeout,
+            longest_silence: session_timeout.max(KAFKA_SESSION_TIMEOUT),
+            spares_last_follower: !values.is_set(&BROKER_SESSION_TIMEOUT_MS),
+            heartbeat_interval,
+            controller_lease: session_timeout * 3 / 5,
+        })
     }
 
     /// How often a failure detector looks at the clock.
     pub fn tick(&self) -> Duration {
         self.session_timeout / 20
+    }
+
+    /// How long a broker may beat while getting nowhere with a job. A busy disk can rightly take a good many sessions.
+    pub fn longest_stall(&self) -> Duration {
+        self.longest_silence.max(30 * self.session_timeout)
     }
 
     /// For a failure detector that runs every [`Self::tick`].

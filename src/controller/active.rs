@@ -16,6 +16,9 @@ use crate::monitor::Monitor;
 use crate::protocol::Reply;
 use crate::{Control, feed};
 
+/// A broker that had to hand a partition over may well have to again, so it waits this much longer to get it back.
+const DELAYS_AFTER_HANDOVER: u32 = 10;
+
 /// If this node is not, or stops being, the active controller, the reply is dropped.
 pub type Work = (Command, oneshot::Sender<Reply>);
 
@@ -34,7 +37,7 @@ pub async fn run(control: Control, quorum: Arc<Quorum>, monitor: Arc<Monitor>, m
             monitor: &monitor,
             allows_unclean_election: TopicConfig::new(Sources::of_node(&control.config.values)).allows_unclean_election,
             reports: LogReports::default(),
-            active_since: BTreeMap::new(),
+            steady_since: BTreeMap::new(),
         };
         tokio::select! {
             biased;
@@ -54,8 +57,8 @@ struct Controller<'a> {
     /// As this node's file has it.
     allows_unclean_election: bool,
     reports: LogReports,
-    /// How long each active broker has been so, as far as this controller has seen.
-    active_since: BTreeMap<NodeId, Instant>,
+    /// Since when each active broker counts as steady, as far as this controller has seen.
+    steady_since: BTreeMap<NodeId, Instant>,
 }
 
 impl Controller<'_> {
@@ -106,13 +109,18 @@ impl Controller<'_> {
         while !draft.is_full()
             && let Some((command, reply)) = queued.next()
         {
+            if let (Command::AlterIsr(change), Some(delay)) = (&command, config.leader_return_delay)
+                && change.proposals.iter().any(|(_, proposal)| proposal.successor.is_some())
+            {
+                self.steady_since.insert(change.leader.id, Instant::now() + DELAYS_AFTER_HANDOVER * delay);
+            }
             if !reply.is_closed() {
                 replies.push((reply, command.decide(&mut draft)));
             }
         }
         decide::sweep(&mut draft);
         if let Some(delay) = config.leader_return_delay.filter(|_| is_return_due) {
-            let is_steady = |id| self.active_since.get(&id).is_some_and(|since| since.elapsed() >= delay);
+            let is_steady = |id| self.steady_since.get(&id).is_some_and(|since| since.elapsed() >= delay);
             decide::return_leaderships(&mut draft, is_steady);
         }
 
@@ -133,7 +141,7 @@ impl Controller<'_> {
     }
 
     fn note_active_brokers(&mut self, image: &Image) {
-        let since = |id| self.active_since.get(&id).copied().unwrap_or_else(Instant::now);
-        self.active_since = image.active_brokers().map(|broker| (broker.id, since(broker.id))).collect();
+        let since = |id| self.steady_since.get(&id).copied().unwrap_or_else(Instant::now);
+        self.steady_since = image.active_brokers().map(|broker| (broker.id, since(broker.id))).collect();
     }
 }

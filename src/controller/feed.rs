@@ -60,7 +60,10 @@ impl Feed {
         let (state, image) = (self.state.lock(), self.image());
         match state.recent.len().checked_sub(image.version.saturating_sub(version) as usize) {
             Some(first) => News::Batches(state.recent.range(first..).cloned().collect()),
-            None => News::Everything { version: image.version, records: encode_all(&image) },
+            None => {
+                drop(state);
+                News::Everything { version: image.version, records: encode_all(&image) }
+            }
         }
     }
 

@@ -25,7 +25,7 @@ pub struct Link(Arc<Inner>);
 
 struct Inner {
     control: Control,
-    /// This node's own seat, if it has one. It knows the leader sooner than anyone could say.
+    /// This node's own seat, if it has one. It hears of a new leader sooner than the heartbeats could say.
     voter: Option<Arc<Voter>>,
     /// Where a controller last answered, or was last said to be.
     hint: watch::Sender<Option<Address>>,
@@ -156,9 +156,9 @@ impl Link {
     }
 
     pub(crate) fn believed_controller(&self) -> Option<Address> {
-        let by_own_seat = self.0.voter.as_ref().and_then(|voter| voter.leader_address());
-        let by_heartbeats = || self.0.control.pulse.outlook().controller.clone();
-        by_own_seat.or_else(by_heartbeats).or_else(|| self.0.hint.borrow().clone())
+        let by_heartbeats = self.0.control.pulse.outlook().controller.clone();
+        let by_own_seat = || self.0.voter.as_ref().and_then(|voter| voter.leader_address());
+        by_heartbeats.or_else(by_own_seat).or_else(|| self.0.hint.borrow().clone())
     }
 
     /// Ends when the controller is believed to be somewhere other than `known`.

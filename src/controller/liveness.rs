@@ -25,6 +25,8 @@ struct Process {
     /// The silence that it is allowed, and when that last changed.
     limit: (Duration, Instant),
     applied_version: u64,
+    /// When it was last level with this voter, or came closer.
+    progressed: Instant,
 }
 
 /// What has happened to a process's connection since it was last heard.
@@ -69,15 +71,32 @@ impl Liveness {
     }
 
     pub fn hear(&mut self, id: IncarnationId, applied_version: u64, now: Instant) {
-        let (attention, longest) = (self.attention, self.timers.longest_silence);
-        let process = self.process(id, now);
+        let (heard, longest) = (self.process(id, now).heard, self.timers.longest_silence);
+        let (silence, process) = (self.attention.since(heard), self.process(id, now));
         // A little more patience would have spared it. A longer silence was a real outage, and teaches nothing.
-        let (silence, (limit, _)) = (attention.since(process.heard), process.limit);
+        let (limit, _) = process.limit;
         if limit < silence && silence <= 2 * limit {
             process.limit = (longest.min(2 * limit), now);
         }
         (process.heard, process.line) = (now, Line::Open);
-        process.applied_version = applied_version.max(process.applied_version);
+        if applied_version > process.applied_version {
+            (process.applied_version, process.progressed) = (applied_version, now);
+        }
+    }
+
+    /// For a voter that hears too few of the others to tell their silence from its own deafness.
+    pub fn start_over(&mut self, now: Instant) {
+        self.attention.start_over(now);
+    }
+
+    /// Whether a process has long been stuck short of `version`. It could be given a partition and never know.
+    pub fn is_stale(&mut self, id: IncarnationId, version: u64, now: Instant) -> bool {
+        let process = self.process(id, now);
+        if process.applied_version >= version {
+            process.progressed = now;
+        }
+        let progressed = process.progressed;
+        self.attention.since(progressed) > self.timers.longest_stall()
     }
 
     pub fn note_close(&mut self, id: IncarnationId) {
@@ -91,10 +110,9 @@ impl Liveness {
 
     /// A process that another voter still hears is vouched for, and gets the longest silence.
     pub fn judge(&mut self, id: IncarnationId, is_vouched_for: bool, now: Instant) -> Verdict {
-        let (attention, Timers { session_timeout, longest_silence, heartbeat_interval, .. }) =
-            (self.attention, self.timers);
+        let Timers { session_timeout, longest_silence, heartbeat_interval, .. } = self.timers;
         let Process { heard, line, limit: (limit, _), .. } = *self.process(id, now);
-        let silence = attention.since(heard);
+        let silence = self.attention.since(heard);
         if line == Line::Refused || silence > longest_silence {
             Verdict::Gone
         } else if silence > limit && !is_vouched_for {
@@ -124,6 +142,7 @@ impl Liveness {
             line: Line::Open,
             limit,
             applied_version: 0,
+            progressed: now,
         })
     }
 }

@@ -9,14 +9,14 @@ use floodmark_host::{Bug, watch};
 use floodmark_metadata::BrokerState;
 use floodmark_metadata::decide::{BrokerLife, SetBrokerState};
 use floodmark_peer::{Connection, PeerError, message_frame};
-use floodmark_raft::Quorum;
+use floodmark_raft::{Quorum, Status, VoterId};
 use floodmark_wire::{IncarnationId, NodeId, compact};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::Control;
 use crate::liveness::{Liveness, Verdict};
-use crate::protocol::{Beat, Introduction, View};
+use crate::protocol::{Beat, Introduction, View, shared_interval};
 
 /// A proxy accepts for a dead process and then closes, so this many failed handshakes count as a refusal.
 const FAILED_HANDSHAKES: usize = 3;
@@ -34,7 +34,11 @@ impl Monitor {
     pub fn new(control: &Control, quorum: Arc<Quorum>) -> Self {
         Self {
             liveness: Mutex::new(Liveness::new(control.config.timers, Instant::now())),
-            view: watch::Sender::new(View { voter: NodeId(quorum.voter().node), ..View::default() }),
+            view: watch::Sender::new(View {
+                voter: NodeId(quorum.voter().node),
+                heartbeat_interval: control.config.timers.heartbeat_interval,
+                ..View::default()
+            }),
             accusations: watch::Sender::new(Vec::new()),
             control: control.clone(),
             quorum,
@@ -64,20 +68,32 @@ impl Monitor {
 
     /// Brings the view and the accusations up to date.
     pub fn judge(&self) {
-        let (Control { feed, pulse, host, .. }, now) = (&self.control, Instant::now());
+        let (Control { feed, pulse, host, config, .. }, now) = (&self.control, Instant::now());
         let (image, mut liveness) = (feed.image(), self.liveness.lock());
         liveness.tick(now, |process| image.brokers().any(|broker| broker.incarnation == process));
+        let Status { voters, addresses, .. } = self.quorum.status().borrow().clone();
+        if voters.len() > 1 && 2 * pulse.count_heard(|id| voters.iter().any(|voter| voter.node == id.0)) <= voters.len()
+        {
+            liveness.start_over(now);
+        }
         let is_controller = self.view.borrow().is_controller;
+        let address = |voter: &VoterId| self.control.address_of(*voter, addresses.get(voter)?);
         let mut view = View {
             voter: NodeId(self.quorum.voter().node),
             is_controller,
             version: image.version,
             applied_by_all: image.version,
+            voters: voters.iter().filter_map(address).collect(),
+            heartbeat_interval: config.timers.heartbeat_interval,
             ..View::default()
         };
         let mut accusations = Vec::new();
         for broker in image.brokers() {
             let mut verdict = liveness.judge(broker.incarnation, pulse.is_vouched_for(broker.life()), now);
+            let expected_version = if broker.state == BrokerState::Active { image.version } else { 0 };
+            if liveness.is_stale(broker.incarnation, expected_version, now) {
+                verdict = Verdict::Gone;
+            }
             if host.planted().has(Bug::AccusesAtRandom) && host.random().is_multiple_of(16) {
                 verdict = [Verdict::Silent, Verdict::Gone][host.random() as usize % 2];
             }
@@ -90,8 +106,10 @@ impl Monitor {
                 _ => view.inactive.push(broker.life()),
             }
             let state = match (broker.state, verdict) {
-                (BrokerState::Active, Verdict::Silent) => BrokerState::Silent,
-                (BrokerState::Active | BrokerState::Silent, Verdict::Gone) => BrokerState::Fenced,
+                (BrokerState::Active, Verdict::Silent) if config.timers.spares_last_follower => BrokerState::Silent,
+                (BrokerState::Active, Verdict::Silent | Verdict::Gone) | (BrokerState::Silent, Verdict::Gone) => {
+                    BrokerState::Fenced
+                }
                 _ => continue,
             };
             accusations.push(SetBrokerState { broker: broker.life(), state });
@@ -111,7 +129,7 @@ impl Monitor {
     /// Hears one node until its connection ends, and then finds out whether the node has.
     pub async fn listen(&self, mut connection: Connection, node: Introduction) -> PeerError {
         self.liveness.lock().meet(node.process, &node.address, Instant::now());
-        let Err(error) = self.converse(&mut connection, node.process).await;
+        let Err(error) = self.converse(&mut connection, &node).await;
         drop(connection);
         self.liveness.lock().note_close(node.process);
         self.judge();
@@ -124,20 +142,20 @@ impl Monitor {
         error
     }
 
-    async fn converse(&self, connection: &mut Connection, process: IncarnationId) -> Result<Infallible, PeerError> {
+    async fn converse(&self, connection: &mut Connection, node: &Introduction) -> Result<Infallible, PeerError> {
         let (timers, mut views) = (self.control.config.timers, self.view.subscribe());
         let (frames, writer) = (&mut connection.frames, &mut connection.writer);
         let hear = async {
             loop {
                 let frame = timeout(2 * timers.longest_silence, frames.next()).await.map_err(io::Error::from)??;
-                self.hear(process, compact::decode(&frame)?);
+                self.hear(node.process, compact::decode(&frame)?);
             }
         };
         let tell = async {
             loop {
                 let frame = message_frame(&*views.borrow_and_update());
                 writer.send(frame.finish()).await?;
-                let _ = timeout(timers.heartbeat_interval, views.next_change()).await;
+                let _ = timeout(shared_interval(timers, node.heartbeat_interval), views.next_change()).await;
             }
         };
         tokio::select! {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use floodmark_config::Timers;
 use floodmark_host::Address;
 use floodmark_metadata::decide::{BrokerLife, Command};
 use floodmark_peer::Lane;
@@ -79,6 +80,7 @@ pub struct Introduction {
     /// Where to dial it, to find out whether it has died.
     pub address: Address,
     pub lane: Lane,
+    pub heartbeat_interval: Duration,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -98,6 +100,14 @@ pub struct View {
     pub suspected: Vec<BrokerLife>,
     pub inactive: Vec<BrokerLife>,
     pub applied_by_all: u64,
+    /// So that a node which was told of only some of them can do without those.
+    pub voters: Vec<Address>,
+    pub heartbeat_interval: Duration,
+}
+
+/// Each side judges the other by its own timers, so both keep to the shorter interval.
+pub fn shared_interval(ours: Timers, theirs: Duration) -> Duration {
+    ours.heartbeat_interval.min(theirs.max(Duration::from_millis(10)))
 }
 
 /// The quorum as its leader sees it. Ends are counted in log entries.

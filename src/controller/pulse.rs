@@ -1,6 +1,6 @@
 //! A node's end of the heartbeats: it beats to every voter, and learns from their views how it stands.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use floodmark_wire::{NodeId, compact};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::protocol::{Beat, Introduction, Request, View};
+use crate::protocol::{Beat, Introduction, Request, View, shared_interval};
 use crate::{Control, Link, Voter};
 
 pub struct Pulse {
@@ -27,6 +27,8 @@ struct State {
     /// This node's id, if it is a voter itself.
     seat: Option<NodeId>,
     voters: BTreeMap<Address, Contact>,
+    /// Where the controller last said that the voters are.
+    named_voters: Vec<Address>,
     controller_heard: Instant,
 }
 
@@ -56,8 +58,13 @@ pub struct Outlook {
 impl Pulse {
     pub fn new(timers: Timers) -> Self {
         let now = Instant::now();
-        let state =
-            State { attention: timers.attention(now), seat: None, voters: BTreeMap::new(), controller_heard: now };
+        let state = State {
+            attention: timers.attention(now),
+            seat: None,
+            voters: BTreeMap::new(),
+            named_voters: Vec::new(),
+            controller_heard: now,
+        };
         Self { timers, state: Mutex::new(state), outlook: watch::Sender::new(Outlook::default()) }
     }
 
@@ -77,10 +84,17 @@ impl Pulse {
         state.fresh_views(self.timers).map(|(_, view)| view).filter(is_third_party).any(hears)
     }
 
+    pub(crate) fn count_heard(&self, is_voter: impl Fn(NodeId) -> bool) -> usize {
+        let state = self.state.lock();
+        let heard = state.fresh_views(self.timers).map(|(_, view)| view.voter).chain(state.seat);
+        heard.filter(|&id| is_voter(id)).collect::<BTreeSet<_>>().len()
+    }
+
     fn note(&self, control: &Control, address: &Address, view: Option<View>) {
         let (mut state, now) = (self.state.lock(), Instant::now());
-        if view.as_ref().is_some_and(|view| view.is_controller) {
+        if let Some(view) = view.as_ref().filter(|view| view.is_controller) {
             state.controller_heard = now;
+            state.named_voters.clone_from(&view.voters);
         }
         let is_own_seat = view.as_ref().map(|view| Some(view.voter) == state.seat);
         let Some(contact) = state.voters.get_mut(address) else { return };
@@ -133,14 +147,15 @@ pub struct Heart {
 }
 
 impl Heart {
-    /// Beats to the founders, and to the controller if that is none of them.
+    /// Beats to every voter that it knows of.
     pub async fn run(self) {
         let (Control { config, pulse, host, .. }, mut tasks) = (&self.control, BTreeMap::<Address, Task>::new());
         pulse.state.lock().seat = self.introduction.voter;
         loop {
             let seeds = config.seeds.iter().map(|seed| seed.address.clone());
             let own = self.voter.as_ref().map(|voter| voter.address.clone());
-            let wanted: Vec<_> = seeds.chain(own).chain(self.link.believed_controller()).collect();
+            let named = pulse.state.lock().named_voters.clone();
+            let wanted: Vec<_> = seeds.chain(own).chain(named).chain(self.link.believed_controller()).collect();
             tasks.retain(|address, _| wanted.contains(address));
             pulse.state.lock().voters.retain(|address, _| wanted.contains(address));
             for address in wanted {
@@ -176,7 +191,8 @@ impl Heart {
 
     async fn converse(&self, address: &Address) -> Result<Infallible, PeerError> {
         let Control { config, peers, pulse, .. } = &self.control;
-        let Timers { session_timeout, heartbeat_interval, .. } = config.timers;
+        let (session_timeout, interval) =
+            (config.timers.session_timeout, watch::Sender::new(config.timers.heartbeat_interval));
         let dialled = timeout(session_timeout, peers.dial(address, Lane::Control)).await;
         let mut connection = dialled.map_err(io::Error::from)??;
         connection.send(&Request::Heartbeats(self.introduction.clone())).await?;
@@ -184,7 +200,9 @@ impl Heart {
         let listen = async {
             loop {
                 let frame = timeout(2 * session_timeout, frames.next()).await.map_err(io::Error::from)??;
-                pulse.note(&self.control, address, Some(compact::decode(&frame)?));
+                let view: View = compact::decode(&frame)?;
+                interval.send_if_different(shared_interval(config.timers, view.heartbeat_interval));
+                pulse.note(&self.control, address, Some(view));
             }
         };
         let beat = async {
@@ -192,7 +210,8 @@ impl Heart {
                 if let Some(beat) = self.beat() {
                     writer.send(message_frame(&beat).finish()).await?;
                 }
-                sleep(heartbeat_interval).await;
+                let (mut changes, pause) = (interval.subscribe(), *interval.borrow());
+                let _ = timeout(pause, changes.next_change()).await;
             }
         };
         tokio::select! {

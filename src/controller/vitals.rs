@@ -9,9 +9,6 @@ use floodmark_host::{Attention, Host, Plane, Task};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-/// A job counts as stuck after this many session timeouts. A busy disk can rightly take a good many.
-const STUCK_SESSIONS: u32 = 30;
-
 #[derive(Default)]
 pub struct Vitals {
     applied_version: AtomicU64,
@@ -57,7 +54,7 @@ impl Vitals {
             sleep(timers.session_timeout).await;
             attention.tick(Instant::now());
             let oldest = self.jobs.lock().values().next().copied();
-            let stuck = oldest.filter(|&(_, start)| attention.since(start) > STUCK_SESSIONS * timers.session_timeout);
+            let stuck = oldest.filter(|&(_, start)| attention.since(start) > timers.longest_stall());
             if let (false, Some((what, start))) = (self.is_stuck.swap(stuck.is_some(), Relaxed), stuck) {
                 tracing::error!(
                     "{what} has been stuck for {:.0?}, so this broker lets itself be fenced",

@@ -142,7 +142,9 @@ impl Voter {
             Request::Follow(version) => {
                 let mut images = self.control.feed.images();
                 let _ = timeout(FOLLOW_WAIT, images.wait_until(|image| image.version > version)).await;
-                Some(Reply::value(&self.control.feed.news_after(version)))
+                // The whole image of a large cluster takes longer to encode than a heartbeat can wait.
+                let feed = self.control.feed.clone();
+                Some(self.control.host.blocking(move || Reply::value(&feed.news_after(version))).await)
             }
         };
         reply.unwrap_or_else(|| Reply::NotController(self.leader_address().filter(|leader| *leader != self.address)))

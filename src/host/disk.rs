@@ -6,6 +6,8 @@ use std::io::{self, IoSlice};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use rustix::io::Errno;
+
 pub trait Disk: Send + Sync {
     /// Opens a file for reading and writing.
     fn open(&self, path: &Path, mode: OpenMode) -> io::Result<Arc<dyn File>>;
@@ -116,13 +118,15 @@ impl DiskError {
     /// Whether stored bytes are wrong, missing or unreadable, as opposed to the system being short of something.
     pub fn is_damage(&self) -> bool {
         matches!(self.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof | io::ErrorKind::NotFound)
-            || self.cause.raw_os_error() == Some(rustix::io::Errno::IO.raw_os_error())
+            || Errno::from_io_error(&self.cause) == Some(Errno::IO)
     }
 
     /// Such a failure is final. The kernel may have marked the pages clean, so that a second sync would succeed
     /// without writing them.
     pub fn is_failed_sync(&self) -> bool {
-        self.action == "sync"
+        // Syncing a directory begins by opening it.
+        let never_began = matches!(Errno::from_io_error(&self.cause), Some(Errno::MFILE | Errno::NFILE | Errno::NOENT));
+        self.action == "sync" && !never_began
     }
 }
 

@@ -13,6 +13,7 @@ use floodmark_wire::{FrameReader, Malformed, NodeId, PartitionId, compact};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::contacts::Pings;
 use crate::protocol::{self, Answer, Open, Outcome, Statement, Statements};
 use crate::{ChangeSet, Replicas};
 
@@ -31,6 +32,7 @@ struct Fetching {
     leader: NodeId,
     partitions: Mutex<BTreeSet<PartitionId>>,
     outbox: Arc<Outbox>,
+    pings: Arc<Pings>,
 }
 
 /// The partitions of which the leader has something to hear.
@@ -46,12 +48,9 @@ pub struct Outbox {
 
 impl Fetcher {
     pub fn start(replicas: &Replicas, leader: NodeId) -> Self {
-        let state = Arc::new(Fetching {
-            replicas: replicas.clone(),
-            leader,
-            partitions: Mutex::default(),
-            outbox: Arc::default(),
-        });
+        let (partitions, outbox, pings) = (Mutex::default(), Arc::default(), Arc::<Pings>::default());
+        replicas.shared.contacts.lock().leaders.insert(leader, Arc::downgrade(&pings));
+        let state = Arc::new(Fetching { replicas: replicas.clone(), leader, partitions, outbox, pings });
         Self { _task: replicas.shared.host.spawn(state.clone().run()), state }
     }
 
@@ -114,6 +113,7 @@ impl Fetching {
     async fn make_statements(&self, writer: &mut dyn SocketWriter) -> Result<Infallible, PeerError> {
         let (Outbox { moved, progressed, later }, interval) =
             (&*self.outbox, protocol::keepalive(self.replicas.shared.timers()));
+        let mut pings = self.pings.sent.subscribe();
         let (mut keepalive, mut last_retry) = (Box::pin(sleep(interval)), Instant::now());
         loop {
             tokio::select! {
@@ -127,6 +127,7 @@ impl Fetching {
                 }
                 () = moved.wait() => {}
                 () = progressed.wait() => {}
+                () = pings.next_change() => {}
             }
             writer.send(message_frame(&self.statements()).finish()).await?;
         }
@@ -144,7 +145,8 @@ impl Fetching {
             }
             (id, statement)
         };
-        moved.union(&progressed).map(statement).collect()
+        let ping = *self.pings.sent.borrow();
+        Statements { ping, partitions: moved.union(&progressed).map(statement).collect() }
     }
 
     async fn take_answers(&self, frames: &mut FrameReader) -> Result<Infallible, PeerError> {
@@ -153,7 +155,8 @@ impl Fetching {
             let mut frame =
                 timeout(protocol::patience(shared.timers()), frames.next()).await.map_err(io::Error::from)??;
             shared.contacts.lock().hear_leader();
-            let (answers, used): (Vec<Answer>, _) = compact::decode_prefix(&frame)?;
+            let ((ping, answers), used): ((u64, Vec<Answer>), _) = compact::decode_prefix(&frame)?;
+            self.pings.repeated.send_if_different(ping);
             frame.advance(used);
             for Answer { partition, asked, outcome } in answers {
                 let replica = self.replicas.get(partition);
@@ -171,8 +174,6 @@ impl Fetching {
                         if let Some(replica) = replica {
                             shared.host.blocking(move || replica.reconcile(asked, mismatch)).await;
                         }
-                        // Even if this job had nothing to do: one from an earlier connection may have moved the replica.
-                        self.outbox.moved.mark(partition);
                     }
                 }
             }

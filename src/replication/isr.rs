@@ -22,7 +22,7 @@ pub async fn review(replicas: Replicas) {
         let (contacts, image) = (shared.contacts.lock().clone(), replicas.image());
         let outlook = shared.control.pulse.outlook().clone();
         let scene = Scene {
-            attention,
+            attention: &attention,
             limits,
             session_timeout: timers.session_timeout,
             heard: &contacts.followers,
@@ -91,5 +91,7 @@ pub async fn repair(replicas: Replicas) -> Result<(), ApiError> {
                 shared.host.blocking(move || replica.cut_damage()).await;
             }
         }
+        // Each attempt costs the healthy leader its epoch, so one that keeps failing must not be quick to come again.
+        sleep(shared.timers().session_timeout).await;
     }
 }

@@ -31,7 +31,12 @@ pub struct Open {
 }
 
 /// Each of the follower's later messages.
-pub type Statements = Vec<(PartitionId, Statement)>;
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Statements {
+    /// The leader repeats a new one at once, which shows that it is alive.
+    pub ping: u64,
+    pub partitions: Vec<(PartitionId, Statement)>,
+}
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Statement {
@@ -63,7 +68,7 @@ pub struct Demands {
     pub roll_call: u64,
 }
 
-/// A reply is a list of these, followed in the same frame by the records of each.
+/// A reply is the last ping and a list of these, followed in the same frame by the records of each.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Answer {
     pub partition: PartitionId,

@@ -64,21 +64,26 @@ impl Roles {
         let gone: Vec<_> = gone.filter_map(|id| self.replicas.table.write().remove(id)).collect();
         if !gone.is_empty() {
             gone.iter().for_each(|replica| self.set_leader(replica.id(), None));
-            shared.host.blocking(move || gone.iter().try_for_each(|replica| replica.delete())).await?;
+            // A checkpoint must not speak of the old log once a new one can have its directory's name.
+            let store = shared.store.clone();
+            let delete =
+                move || gone.iter().try_for_each(|replica| replica.delete()).and_then(|()| store.lower_checkpoints());
+            shared.host.blocking(delete).await?;
         }
 
+        let mut leaderless = Vec::new();
         let mut configs: BTreeMap<TopicId, Arc<TopicConfig>> = BTreeMap::new();
         for (id, (topic, partition)) in touched.iter().filter_map(|&id| Some((id, ours(id)?))) {
             let config = configs.entry(topic.id).or_insert_with(|| self.topic_config(&image, topic)).clone();
             self.find_or_create(id, topic, &config).assume(partition, config, &image);
             self.set_leader(id, leader_to_follow(partition, shared.broker.id));
-            if partition.leader.is_none() {
-                shared.leaderless.mark(id);
-            }
+            leaderless.extend(partition.leader.is_none().then_some(id));
         }
 
         shared.image.send(image.clone());
         shared.control.vitals.note_applied(image.version);
+        // Only now, since whoever takes a mark drops it if the image shows a leader.
+        leaderless.into_iter().for_each(|id| shared.leaderless.mark(id));
         let activates = |change: &Change| matches!(change, Change::Put(Record::Broker(broker)) if broker.state == BrokerState::Active);
         if changes.is_none_or(|changes| changes.iter().any(activates)) {
             self.replicas.all().iter().for_each(|replica| replica.review_isr(&image));

@@ -90,7 +90,7 @@ impl Session<'_> {
         let (wakers, mut images) = (self.wakers.clone(), self.replicas.images());
         let interval = protocol::keepalive(self.replicas.shared.timers());
         let (mut keepalive, mut linger) = (Box::pin(sleep(interval)), Box::pin(sleep(Duration::ZERO)));
-        let mut is_lingering = false;
+        let (mut is_lingering, mut last_ping) = (false, 0);
         loop {
             let (mut must_reply, mut must_tell) = (false, false);
             tokio::select! {
@@ -109,21 +109,24 @@ impl Session<'_> {
                     linger.as_mut().reset(Instant::now() + HIGH_WATERMARK_LINGER);
                     is_lingering = true;
                 }
-                Some(statements) = queued.recv() => self.take(statements),
+                Some(Statements { ping, partitions }) = queued.recv() => {
+                    must_reply = std::mem::replace(&mut last_ping, ping) != ping;
+                    self.take(partitions);
+                }
                 () = wakers.changed.wait() => {}
                 () = std::future::ready(()), if !self.due.is_empty() => {}
             }
             self.due.extend(wakers.changed.take());
             let (answers, records) = self.answer_due(must_tell).await;
             if must_reply || !answers.is_empty() {
-                let mut frame = message_frame(&answers);
+                let mut frame = message_frame(&(last_ping, answers));
                 frame.splice(records);
                 writer.send(frame.finish()).await?;
             }
         }
     }
 
-    fn take(&mut self, statements: Statements) {
+    fn take(&mut self, statements: Vec<(PartitionId, Statement)>) {
         let follower = self.open.follower;
         for (id, statement) in statements {
             match statement {

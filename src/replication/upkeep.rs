@@ -60,8 +60,9 @@ async fn run(replicas: Replicas, mut stopped: oneshot::Receiver<()>) {
         if is_checkpoint_due {
             last_checkpoint = Instant::now();
         }
-        let store = shared.store.clone();
+        let (store, job) = (shared.store.clone(), shared.control.vitals.begin("a checkpoint"));
         let tidy = move || {
+            let _job = job;
             store.close_files();
             store.empty_trash()?;
             if is_checkpoint_due { store.save_checkpoints() } else { Ok(()) }
@@ -77,10 +78,10 @@ async fn run(replicas: Replicas, mut stopped: oneshot::Receiver<()>) {
 /// One log's failure does not keep the others from their turn.
 async fn sync_all(shared: &Shared, replicas: Vec<Arc<Replica>>, depth: Depth) -> DiskResult<()> {
     let (host, vitals) = (shared.host.clone(), shared.control.vitals.clone());
-let syncs = stream::iter(replicas).map(move |replica| {
- let job = vitals.begin("a sync");
- host.blocking(move || replica.sync(depth)).inspect(|_| drop(job))
-});
+    let syncs = stream::iter(replicas).map(move |replica| {
+        let job = vitals.begin("a sync");
+        host.blocking(move || replica.sync(depth)).inspect(|_| drop(job))
+    });
     syncs.buffer_unordered(CONCURRENT_SYNCS).boxed().fold(Ok(()), async |first, next| first.and(next)).await
 }
 

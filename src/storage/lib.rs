@@ -27,5 +27,6 @@ pub use last_life::{Ending, LastLife};
 pub use log::{Log, LogName};
 pub use producers::{Sequence, Written};
 pub use read::{DiskRead, Fetched, Read, ReadRange, TimeLookup, TimedOffset};
+pub use recovery::Condition;
 pub use store::{LogStore, Recovered, Shortfall};
 pub use sync::{Depth, SyncJob, Synced};

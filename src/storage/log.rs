@@ -163,7 +163,7 @@ impl Log {
         Ok(())
     }
 
-    fn roll(&mut self, base_offset: Offset) -> DiskResult<()> {
+    pub(crate) fn roll(&mut self, base_offset: Offset) -> DiskResult<()> {
         if self.segments.is_empty() {
             self.create_directory()?;
         }

@@ -3,7 +3,7 @@
 use std::io::{ErrorKind, IoSlice};
 
 use floodmark_host::{DiskError, DiskResult, IoContext, OpenMode};
-use floodmark_wire::{EpochEnd, Offset};
+use floodmark_wire::{EpochEnd, LeaderEpoch, Offset};
 
 use crate::checkpoint::MAX_FILE_BYTES;
 use crate::epochs::{self, Epochs};
@@ -15,18 +15,27 @@ use crate::{Access, Log};
 
 const COPY_CHUNK_BYTES: u64 = 1 << 20;
 
+/// How recovery found a log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition {
+    Whole,
+    Cut,
+    /// Its files were damaged or at odds before the recovery point, so all that is derived was made anew.
+    Rebuilt,
+}
+
 impl Log {
-    /// Loads this log's directory, and returns whether anything was cut. Batches from `recovery_point` on are checked,
-    /// and the log is cut at the first bad one. If that leaves it short of `recovery_point`, synced data was damaged,
-    /// and what was cut is kept aside.
-    pub fn recover(&mut self, recovery_point: Offset, now_ms: i64) -> DiskResult<bool> {
+    /// Loads this log's directory. Batches from `recovery_point` on are checked, and the log is cut at the first bad
+    /// one. If that leaves it short of `recovery_point`, synced data was damaged, and what was cut is kept aside.
+    pub fn recover(&mut self, recovery_point: Offset, now_ms: i64) -> DiskResult<Condition> {
         match self.load(recovery_point, recovery_point, now_ms) {
             // Rebuilding the producers or the epochs has come upon damage further back.
             Err(error) if error.is_damage() => {
                 self.segments.clear();
-                self.load(Offset(0), recovery_point, now_ms).map(|_| true)
+                tracing::warn!("all of {} is checked: {error}", self.name);
+                self.load(Offset(0), recovery_point, now_ms).map(|_| Condition::Rebuilt)
             }
-            loaded => loaded,
+            loaded => loaded.map(|was_cut| if was_cut { Condition::Cut } else { Condition::Whole }),
         }
     }
 
@@ -46,6 +55,7 @@ impl Log {
         Ok(())
     }
 
+    /// Returns whether anything was cut.
     fn load(&mut self, check_from: Offset, recovery_point: Offset, now_ms: i64) -> DiskResult<bool> {
         let disk = self.resources.disk.clone();
         let names = disk.list(&self.directory).during("list", &self.directory)?;
@@ -82,12 +92,19 @@ impl Log {
             let is_rolled = next_base == Some(segment.end_offset) && fault.is_none();
             if is_rolled {
                 segment.index_newest();
-                segment.offsets.write_pending()?;
-                segment.times.write_pending()?;
+                // On a full disk the entries stay in memory, and the log can still be read and deleted.
+                let written = segment.offsets.write_pending().and_then(|()| segment.times.write_pending());
+                written.or_else(|error| if error.is_full() { Ok(()) } else { Err(error) })?;
             }
             self.segments.push(segment);
             if let Some(cut_short) = self.segments.last().filter(|_| fault.is_some()) {
-                self.cut(cut_short, recovery_point, now_ms)?;
+                match self.cut(cut_short, recovery_point, now_ms) {
+                    // What is to be kept aside cannot be copied, so all of the segment goes.
+                    Err(error) if error.is_full() || error.is_damage() => {
+                        self.take_out_from(self.segments.len() - 1, true, now_ms)?
+                    }
+                    cut => cut?,
+                }
             }
         }
 
@@ -109,6 +126,7 @@ impl Log {
             None => {}
         }
         self.restore_state(epochs_known_until.min(end_offset), now_ms)?;
+        self.check_last_epoch()?;
         Ok(fault.is_some())
     }
 
@@ -132,7 +150,7 @@ impl Log {
                     epoch = Some(header.leader_epoch);
                     segment.account_for(&header, &self.config, now_ms);
                 }
-                Err(error) if error.kind() == ErrorKind::InvalidData => return Ok(Some(error)),
+                Err(error) if error.is_damage() => return Ok(Some(error)),
                 Err(error) => return Err(error),
             }
         }
@@ -146,37 +164,62 @@ impl Log {
             let copy = LazyFile::new(&self.resources, offset_file(&self.directory, segment.base_offset, &extension));
             copy.open(OpenMode::CreateIfMissing)?;
             let (start, end, copied_before) = (segment.size, segment.log.size()?, copy.size()?);
-            for position in (start..end).step_by(COPY_CHUNK_BYTES as usize) {
+            let copy_chunk = |position: u64| {
                 let chunk =
                     segment.log.read(position, COPY_CHUNK_BYTES.min(end - position) as usize, Access::Blocking)?;
-                copy.write(&mut [IoSlice::new(&chunk)], copied_before + position - start)?;
-            }
+                copy.write(&mut [IoSlice::new(&chunk)], copied_before + position - start)
+            };
+            (start..end)
+                .step_by(COPY_CHUNK_BYTES as usize)
+                .try_for_each(copy_chunk)
+                .inspect_err(|_| drop(copy.truncate(copied_before)))?;
             copy.sync()?;
             self.resources.disk.sync_parent(copy.path())?;
         }
         segment.log.truncate(segment.size)
     }
 
-    /// Takes the segment that holds `offset`, and all after it, out of the log. Their records stay in `.damaged` files.
-    /// The terms are those of [`Self::truncate`].
-    pub fn set_aside_from(&mut self, offset: Offset, now_ms: i64) -> DiskResult<()> {
+    /// The file of epochs has no checksum, and its last line decides elections and truncations.
+    fn check_last_epoch(&self) -> DiskResult<()> {
+        let start = self.end_of_epoch(self.epochs.last().map(|last| LeaderEpoch(last.0.saturating_sub(1)))).end_offset;
+        for offset in [start, self.end_offset() + -1] {
+            let Some(segment) =
+                self.segments.iter().find(|segment| (segment.base_offset..segment.end_offset).contains(&offset))
+            else {
+                continue;
+            };
+            let found = segment.scan_from(offset, Access::Blocking)?.next().transpose()?;
+            if found.map(|(_, header)| header.leader_epoch) != self.epochs.last() {
+                return Err(DiskError::damaged(&self.directory.join(epochs::FILE_NAME), "it does not match the log"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes the segment that holds `offset`, and all after it, out of the log. That one stays as a `.damaged` file, and
+    /// with `keeps_later` so do the rest. The terms are those of [`Self::truncate`].
+    pub fn set_aside_from(&mut self, offset: Offset, keeps_later: bool, now_ms: i64) -> DiskResult<()> {
         let first = self.segments.partition_point(|segment| segment.base_offset <= offset).saturating_sub(1);
-        let Some(base_offset) = self.segments.get(first).map(|segment| segment.base_offset) else { return Ok(()) };
         self.void_reads();
-        while self.segments.len() > first
-            && let Some(newest) = self.segments.pop()
-        {
-            self.set_aside(&newest, now_ms)?;
-            newest.files().iter().try_for_each(|file| file.remove())?;
-        }
-        if self.segments.is_empty() {
-            return self.restart_at(base_offset, now_ms);
-        }
-        self.unsynced.note_cut(base_offset);
-        match self.restore_state(base_offset, now_ms) {
-            Err(error) if error.is_damage() => self.set_aside_from(base_offset + -1, now_ms),
+        self.take_out_from(first, keeps_later, now_ms)?;
+        let end_offset = self.end_offset();
+        self.unsynced.note_cut(end_offset);
+        match self.restore_state(if first == 0 { Offset(0) } else { end_offset }, now_ms) {
+            Err(error) if error.is_damage() && first > 0 => self.set_aside_from(end_offset + -1, keeps_later, now_ms),
             restored => restored,
         }
+    }
+
+    fn take_out_from(&mut self, first: usize, keeps_later: bool, now_ms: i64) -> DiskResult<()> {
+        let start_offset = self.start_offset();
+        while let Some(newest) = self.segments[first..].last() {
+            if keeps_later || self.segments.len() == first + 1 {
+                self.set_aside(newest, now_ms)?;
+            }
+            newest.files().iter().try_for_each(|file| file.remove())?;
+            self.segments.pop();
+        }
+        if self.segments.is_empty() { self.roll(start_offset) } else { Ok(()) }
     }
 
     fn set_aside(&self, segment: &Segment, now_ms: i64) -> DiskResult<()> {
@@ -197,7 +240,9 @@ impl Log {
         for segment in self.segments.iter().filter(|segment| segment.end_offset > from) {
             for found in segment.scan_from(from, Access::Blocking)? {
                 let (_, header) = found?;
-                self.epochs.observe(header.leader_epoch, header.base_offset);
+                if header.base_offset >= epochs_known_until {
+                    self.epochs.observe(header.leader_epoch, header.base_offset);
+                }
                 if header.base_offset >= snapshot_offset {
                     self.producers.observe(&header, now_ms);
                     self.unsynced.batches_since_snapshot += 1;

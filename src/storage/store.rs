@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use floodmark_config::TopicConfig;
-use floodmark_host::{Disk, DiskError, DiskResult, IoContext, OpenMode};
+use floodmark_host::{Disk, DiskResult, IoContext, OpenMode};
 use floodmark_wire::{BrokerEpoch, Offset, PartitionId, TopicId};
 use parking_lot::Mutex;
 
 use crate::checkpoint::{self, Checkpoints};
 use crate::last_life::{self, Ending, LastLife};
 use crate::log::TOPIC_ID_FILE;
-use crate::{Checkpoint, Log, LogName, Resources};
+use crate::{Checkpoint, Condition, Log, LogName, Resources};
 
 const TRASH_SUFFIX: &str = "-delete";
 const PROBE_FILE: &str = "room-probe";
@@ -52,7 +52,7 @@ pub struct Recovered {
 /// How a log came back shorter than it was.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shortfall {
-    /// A bad batch was cut off, past all that is known to have been synced.
+    /// Something was wrong with it, and it still reaches as far as is known to have been synced.
     Torn,
     /// It ends at `found`, or is gone, and was synced up to `expected`.
     Lost { expected: Offset, found: Offset },
@@ -114,10 +114,13 @@ impl LogStore {
             if last_life.is_none() {
                 log.drop_cache()?;
             }
-            if log.recover(durable_end(&saved), now_ms)? {
+            let condition = log.recover(durable_end(&saved), now_ms)?;
+            if condition != Condition::Whole {
                 recovered.shortfalls.insert(name.clone(), Shortfall::Torn);
             }
-            let high_watermark = saved.high_watermark.clamp(log.start_offset(), log.end_offset());
+            // A rebuilt log may have a wrong epoch anywhere, and must let its leader cut there.
+            let high_watermark = if condition == Condition::Rebuilt { Offset(0) } else { saved.high_watermark };
+            let high_watermark = high_watermark.clamp(log.start_offset(), log.end_offset());
             state.logs += 1;
             state.checkpoints.insert(name, Checkpoint { synced_end: log.synced_end(), high_watermark });
             recovered.logs.push((log, high_watermark));
@@ -142,19 +145,19 @@ impl LogStore {
             Err(error) if error.kind() == std::io::ErrorKind::NotADirectory => return Ok(None),
             content => content?,
         };
-        if let Some(id) = content.and_then(|content| Log::parse_topic_id(&content)) {
-            return Ok(Some(LogName { id: PartitionId::new(id, index), topic: topic.into() }));
+        let name = content.and_then(|content| Log::parse_topic_id(&content));
+        let name = name.map(|id| LogName { id: PartitionId::new(id, index), topic: topic.into() });
+        let is_contradicted = |name: &LogName| {
+            !saved.contains_key(name) && saved.keys().any(|other| other.id.index == index && *other.topic == *topic)
+        };
+        if let Some(name) = name.filter(|name| !is_contradicted(name)) {
+            return Ok(Some(name));
         }
-        if let Some((name, _)) =
-            saved.iter().find(|(name, saved)| name.to_string() == entry && saved.synced_end > Offset(0))
-        {
-            let problem = format!("it should hold the lines \"version: 0\" and \"topic_id: {}\"", name.id.topic);
-            return Err(DiskError::damaged(&path.join(TOPIC_ID_FILE), problem));
-        }
-        // Most likely the power failed before this log's first sync. Nothing says whose it is, so it is not deleted.
+        // The power failed before this log's first sync, or a file is damaged. With a wrong id it would be taken for
+        // a deleted topic's.
         let taken = disk.list(directory).during("list", directory)?;
         let free = (0..).map(|number| format!("{number}.stray")).find(|name| !taken.contains(name)).unwrap_or_default();
-        tracing::warn!("{} has no readable {TOPIC_ID_FILE}, and is set aside as {free}", path.display());
+        tracing::warn!("{} has no {TOPIC_ID_FILE} that can be believed, and is set aside as {free}", path.display());
         disk.rename(&path, &directory.join(free)).during("rename", &path)?;
         Ok(None)
     }

@@ -21,7 +21,8 @@ fn java(tool: &str, words: &str) -> Command {
         "-cp",
         &CLASS_PATH,
     ]);
-    java.arg(format!("org.apache.kafka.tools.{tool}")).args(words.split(' '));
+    let package = if tool == "ConfigCommand" { "kafka.admin" } else { "org.apache.kafka.tools" };
+    java.arg(format!("{package}.{tool}")).args(words.split(' '));
     java
 }
 
@@ -69,6 +70,39 @@ fn the_producer_writes_with_every_codec_and_a_group_resumes_with_a_node_killed()
     let first_half = consume(&cluster);
     cluster.kill_node(1);
     assert!(sorted(&(first_half + &consume(&cluster))) == numbered_lines(0..50_000));
+}
+
+#[test]
+#[ignore = "needs Java and Maven"]
+fn the_operators_tools_change_settings_elect_leaders_and_describe_the_quorum() {
+    let mut cluster = Cluster::start(3, &["auto.leader.rebalance.enable=false"]);
+    cluster.create("t", "--replica-assignment 3:2:1");
+    for entity in ["topics --entity-name t", "brokers --entity-default"] {
+        let configs = |words: &str| run(&cluster, "ConfigCommand", &format!("--entity-type {entity} {words}"), "");
+        configs("--alter --add-config unclean.leader.election.enable=true");
+        assert!(configs("--describe").contains("  unclean.leader.election.enable=true sensitive=false"));
+    }
+
+    cluster.kill_node(3);
+    let _returned = cluster.bring_back(3);
+    cluster.until_in_sync("t");
+    let elected = run(&cluster, "LeaderElectionCommand", "--election-type preferred --all-topic-partitions", "");
+    assert!(elected.contains("Successfully completed leader election (PREFERRED) for partitions t-0"), "{elected}");
+
+    let describe = |words: &str| {
+        Process::start(&mut java(
+            "MetadataQuorumCommand",
+            &format!("--bootstrap-server {} describe {words}", cluster.bootstrap()),
+        ))
+        .output()
+    };
+    assert!(describe("--status").contains("CONTROLLER://127.0.0.1:"));
+    let replication = describe("--replication");
+    assert_eq!(
+        (replication.matches("Leader").count(), replication.matches("Follower").count()),
+        (1, 2),
+        "{replication}"
+    );
 }
 
 #[test]

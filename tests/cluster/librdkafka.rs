@@ -13,11 +13,11 @@ use rdkafka::{ClientConfig, ClientContext, Message, Offset, TopicPartitionList};
 use crate::harness::{Cluster, PATIENCE, eventually};
 
 /// A partition and an offset.
-type Place = (i32, i64);
+pub type Place = (i32, i64);
 
 /// Where each numbered record went, or why it failed.
 #[derive(Default)]
-struct Deliveries(Mutex<BTreeMap<usize, Result<Place, String>>>);
+pub struct Deliveries(pub Mutex<BTreeMap<usize, Result<Place, String>>>);
 
 impl ClientContext for Deliveries {}
 
@@ -30,7 +30,7 @@ impl ProducerContext for Deliveries {
     }
 }
 
-fn config(cluster: &Cluster, settings: &[(&str, &str)]) -> ClientConfig {
+pub fn config(cluster: &Cluster, settings: &[(&str, &str)]) -> ClientConfig {
     let mut config = ClientConfig::new();
     config
         .set("bootstrap.servers", cluster.bootstrap())
@@ -38,16 +38,16 @@ fn config(cluster: &Cluster, settings: &[(&str, &str)]) -> ClientConfig {
     config
 }
 
-fn producer(cluster: &Cluster, settings: &[(&str, &str)]) -> ThreadedProducer<Deliveries> {
+pub fn producer(cluster: &Cluster, settings: &[(&str, &str)]) -> ThreadedProducer<Deliveries> {
     config(cluster, settings).set("enable.idempotence", "true").create_with_context(Deliveries::default()).unwrap()
 }
 
-fn delivered(producer: &ThreadedProducer<Deliveries>) -> Vec<Place> {
+pub fn delivered(producer: &ThreadedProducer<Deliveries>) -> Vec<Place> {
     producer.flush(PATIENCE).unwrap();
     producer.context().0.lock().unwrap().values().cloned().map(Result::unwrap).collect()
 }
 
-fn group_member(cluster: &Cluster, topic: &str) -> BaseConsumer {
+pub fn group_member(cluster: &Cluster, topic: &str) -> BaseConsumer {
     let settings = [
         ("group.id", "readers"),
         ("auto.offset.reset", "earliest"),
@@ -60,7 +60,7 @@ fn group_member(cluster: &Cluster, topic: &str) -> BaseConsumer {
 }
 
 /// librdkafka reports a lost connection as an error, and carries on.
-fn take(consumer: &BaseConsumer, count: usize) -> Vec<OwnedMessage> {
+pub fn take(consumer: &BaseConsumer, count: usize) -> Vec<OwnedMessage> {
     let next = || eventually("a record arrives", || Some(consumer.poll(Duration::from_secs(1))?.ok()?.detach()));
     std::iter::repeat_with(next).take(count).collect()
 }

@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod command_line;
+mod failover;
 #[path = "../harness/mod.rs"]
 mod harness;
 mod librdkafka;
@@ -12,3 +13,4 @@ mod raw_frames;
 #[path = "../harness/session.rs"]
 mod session;
 mod startup;
+mod stress;

@@ -163,6 +163,15 @@ impl Cluster {
         fs::read_to_string(self.data(id).with_extension("log")).unwrap()
     }
 
+    /// The content of a partition's segments on one node, such as that of `orders-0`.
+    pub fn segments(&self, id: u16, partition: &str) -> Vec<u8> {
+        let mut files: Vec<_> =
+            fs::read_dir(self.data(id).join(partition)).unwrap().map(|entry| entry.unwrap().path()).collect();
+        files.retain(|path| path.extension().is_some_and(|extension| extension == "log"));
+        files.sort();
+        files.iter().flat_map(|path| fs::read(path).unwrap()).collect()
+    }
+
     pub fn pid(&self, id: u16) -> u32 {
         let (said, prefix) = (self.process.stdout(), format!("node {id}  pid "));
         said.lines().find_map(|line| line.strip_prefix(&prefix)?.split(' ').next()?.parse().ok()).unwrap()
@@ -175,11 +184,16 @@ impl Cluster {
 
     /// Runs the command that the cluster printed when the node went down.
     pub fn bring_back(&self, id: u16) -> Process {
-        let said = self.process.stdout();
-        let command = said.lines().skip_while(|line| !line.starts_with(&format!("node {id} is down"))).nth(1).unwrap();
-        let mut node = Process::start(Command::new("sh").arg("-c").arg(format!("exec {command}")));
+        let mut node = self.start_node(id);
         node.until_it_says("is ready");
         node
+    }
+
+    /// The same without waiting, for a node that cannot be ready before another is back.
+    pub fn start_node(&self, id: u16) -> Process {
+        let said = self.process.stdout();
+        let command = said.lines().skip_while(|line| !line.starts_with(&format!("node {id} is down"))).nth(1).unwrap();
+        Process::start(Command::new("sh").arg("-c").arg(format!("exec {command}")))
     }
 
     /// Starts a `floodmark` command against the cluster. The words are separated by single spaces.
@@ -204,6 +218,10 @@ impl Cluster {
             let list = || Process::start(floodmark().args(["topics", "list", "-b", server])).output();
             eventually("the topic is known", || list().lines().any(|name| name == topic).then_some(()));
         }
+    }
+
+    pub fn until_partition(&self, topic: &str, field: &str, value: Value) {
+        eventually(&format!("{field} is {value}"), || (self.partitions(topic)[0][field] == value).then_some(()));
     }
 
     pub fn until_in_sync(&self, topic: &str) {

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
+use floodmark_host::Plane;
 use floodmark_wire::NodeId;
 use parking_lot::MutexGuard;
 use tokio::sync::oneshot;
@@ -90,11 +91,15 @@ impl Cluster {
     }
 
     pub fn stick_disk(&self, id: i32) {
-        self.nodes[&id].computer.is_disk_stuck.send(true);
+        self.nodes[&id].computer.stuck_disk.send(Some(Plane::Data));
+    }
+
+    pub fn stick_metadata_disk(&self, id: i32) {
+        self.nodes[&id].computer.stuck_disk.send(Some(Plane::Control));
     }
 
     pub fn unstick_disk(&self, id: i32) {
-        self.nodes[&id].computer.is_disk_stuck.send_if_different(false);
+        self.nodes[&id].computer.stuck_disk.send_if_different(None);
     }
 
     pub fn jump_clock(&self, id: i32, error_ms: i64) {
@@ -116,9 +121,7 @@ impl Cluster {
     }
 
     pub fn block_one_way(&self, from: i32, to: i32, port: u16) {
-        self.change_network(|faults| {
-            faults.blocked.insert(Route { from: host_name(from), to: host_name(to), port })
-        });
+        self.change_network(|faults| faults.blocked.insert(Route { from: host_name(from), to: host_name(to), port }));
     }
 
     pub fn unblock(&self, one: i32, other: i32, port: u16) {

@@ -21,14 +21,14 @@ pub struct Computer {
     pub name: String,
     pub boots: Mutex<u32>,
     pub clock_error_ms: Mutex<i64>,
-    /// While this is set, no blocking job of the data plane gets anywhere.
-    pub is_disk_stuck: watch::Sender<bool>,
+    /// The plane whose blocking jobs get nowhere.
+    pub stuck_disk: watch::Sender<Option<Plane>>,
 }
 
 impl Computer {
     pub fn new(name: &str) -> Arc<Self> {
         let (boots, clock_error_ms) = Default::default();
-        Arc::new(Self { name: name.to_owned(), boots, clock_error_ms, is_disk_stuck: watch::Sender::new(false) })
+        Arc::new(Self { name: name.to_owned(), boots, clock_error_ms, stuck_disk: watch::Sender::new(None) })
     }
 }
 
@@ -93,10 +93,10 @@ impl Machine for Process {
     }
 
     fn spawn_blocking(&self, plane: Plane, job: Box<dyn FnOnce() + Send>) {
-        let (delay, mut is_stuck) = (self.world.random_millis(0..3), self.computer.is_disk_stuck.subscribe());
+        let (delay, mut stuck) = (self.world.random_millis(0..3), self.computer.stuck_disk.subscribe());
         let wait = async move {
             tokio::time::sleep(delay).await;
-            is_stuck.wait_until(|&is_stuck| !is_stuck || plane == Plane::Control).await;
+            stuck.wait_until(|&stuck| stuck != Some(plane)).await;
         };
         self.spawn(plane, wait.map(|()| job()).boxed());
     }

@@ -51,9 +51,13 @@ impl Handler for ElectLeadersRequest {
             });
             ReplicaElectionResult::default().with_partition_result(partitions.collect()).with_topic(topic.clone())
         });
+        let timed_out = outcomes
+            .values()
+            .filter_map(|outcome| outcome.as_ref().err())
+            .find(|error| error.code() == ErrorCode::RequestTimedOut);
         ElectLeadersResponse::default()
             .with_replica_election_results(results.collect())
-            .with_error_code(refusal.as_ref().map_or(0, ApiError::wire_code))
+            .with_error_code(refusal.as_ref().or(timed_out).map_or(0, ApiError::wire_code))
     }
 }
 

@@ -37,15 +37,16 @@ use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
 
 pub use fetch::FetchSessions;
+pub use produce::serve as produce;
 pub use refused_batches::RefusedBatches;
 pub use shared::concurrently;
 
 use crate::broker::Broker;
-use crate::connection::{Client, Closed};
+use crate::connection::Client;
 
 /// Each is served at every version that `kafka-protocol` can code.
 const APIS: &[Api] = &[
-    Api::of::<ProduceRequest>(Serve::Pipelined(produce::serve)),
+    Api::of::<ProduceRequest>(Serve::Produce),
     Api::of::<FetchRequest>(Serve::InTurn(fetch::serve)),
     Api::handled::<ListOffsetsRequest>(),
     Api::handled::<MetadataRequest>(),
@@ -80,8 +81,8 @@ pub type PendingReply<'a> = BoxFuture<'a, Result<Payload, Malformed>>;
 
 #[derive(Clone, Copy)]
 pub enum Serve {
-    /// Does its work at once, and leaves its reply, if it has one, to come later.
-    Pipelined(fn(Call<'_>, Bytes, &mut RefusedBatches) -> Result<Option<PendingReply<'static>>, Closed>),
+    /// By [`produce()`], which does its work and leaves its reply, if it has one, to come later.
+    Produce,
     InTurn(for<'a> fn(Call<'a>, Bytes) -> PendingReply<'a>),
 }
 

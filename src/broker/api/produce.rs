@@ -5,6 +5,7 @@ use floodmark_metadata::{Topic, is_internal_topic};
 use floodmark_replication::{Appended, Commit, WriteTerms};
 use floodmark_wire::records::{Allowance, BatchHeader, Codec, Refusal, TimestampType, validate};
 use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, PartitionId, RequestHead, decode_request, encode_response};
+use kafka_protocol::messages::produce_request::TopicProduceData;
 use kafka_protocol::messages::produce_response::*;
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 use tokio::time::{Instant, timeout_at};
@@ -24,7 +25,7 @@ struct Outcome {
     result: Result<Commit, ErrorCode>,
 }
 
-pub fn serve(
+pub async fn serve(
     call: Call<'_>,
     body: Bytes,
     refused: &mut RefusedBatches,
@@ -32,6 +33,10 @@ pub fn serve(
     let RequestHead { version, correlation_id, .. } = call.head;
     let mut allowance = Allowance::for_request(body.len());
     let ProduceRequest { acks, timeout_ms, topic_data, .. } = decode_request(body, version)?;
+    let followed = followed_partitions(&call, &topic_data);
+    if !followed.is_empty() {
+        call.broker.outwait_election(&followed).await;
+    }
     let (image, mut response, mut outcomes) = (call.broker.replicas.image(), ProduceResponse::default(), Vec::new());
     for data in topic_data {
         let named = TopicRef::new(&data.name, data.topic_id, version >= 13);
@@ -96,6 +101,22 @@ pub fn serve(
         }
         encode_response(&response, version, correlation_id)
     })))
+}
+
+/// Those of the request that this broker does not lead, and could be about to.
+fn followed_partitions(call: &Call<'_>, topics: &[TopicProduceData]) -> Vec<PartitionId> {
+    let (image, me, mut followed) = (call.broker.replicas.image(), call.broker.id, Vec::new());
+    for data in topics {
+        let Ok(topic) = TopicRef::new(&data.name, data.topic_id, call.head.version >= 13).find(&image) else {
+            continue;
+        };
+        let is_followed = |id: &PartitionId| {
+            image.partition(*id).is_some_and(|each| each.leader != Some(me) && each.is_electable(me))
+        };
+        followed
+            .extend(data.partition_data.iter().map(|data| PartitionId::new(topic.id, data.index)).filter(is_followed));
+    }
+    followed
 }
 
 /// Also says whether the records now carry the broker's time.

@@ -73,15 +73,12 @@ pub async fn run(
     let (voter, link, mut control_tasks) =
         start_control_plane(&control, &identity, controller_listeners, open_store).await?;
     let process = IncarnationId::random(&host);
-    let introduction = match &voter {
-        Some(voter) => {
-            Introduction { process, voter: identity.node_id(), address: voter.address().clone(), lane: Lane::Control }
-        }
-        None => {
-            let address = endpoints.get(&config.listeners.inter_broker).cloned().unwrap_or_default();
-            Introduction { process, voter: None, address, lane: Lane::Replication }
-        }
+    let (address, lane) = match &voter {
+        Some(voter) => (voter.address().clone(), Lane::Control),
+        None => (endpoints.get(&config.listeners.inter_broker).cloned().unwrap_or_default(), Lane::Replication),
     };
+    let (seat, heartbeat_interval) = (voter.as_ref().and(identity.node_id()), config.timers.heartbeat_interval);
+    let introduction = Introduction { process, voter: seat, address, lane, heartbeat_interval };
     let heart = Heart { control: control.clone(), link: link.clone(), voter: voter.clone(), introduction };
     control_tasks.push(control.host.spawn(heart.run()));
     let mut broker = None;

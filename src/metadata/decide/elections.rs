@@ -18,7 +18,10 @@ pub fn sweep(draft: &mut Draft<'_>) {
     }
     let mut losses = BTreeMap::from_iter(image.brokers().map(|broker| (broker.id, &broker.losses)));
     losses.retain(|_, losses| **losses != Losses::default() && !draft.planted.has(Bug::TrustsUncleanStop));
-    for (id, old) in image.partitions() {
+    let unswept: Vec<_> = image.brokers().filter(|broker| !broker.is_swept).map(|broker| broker.id).collect();
+    let is_affected =
+        |partition: &Partition| image.settings.needs_sweep || partition.replicas.iter().any(|id| unswept.contains(id));
+    for (id, old) in image.partitions().filter(|(_, partition)| is_affected(partition)) {
         if draft.is_full() {
             return;
         }
@@ -102,10 +105,10 @@ pub fn return_leaderships(draft: &mut Draft<'_>, is_steady: impl Fn(NodeId) -> b
 pub(super) fn elect_preferred(draft: &mut Draft<'_>, id: PartitionId, old: &Partition) -> Result<(), ApiError> {
     let preferred = old.replicas.first().copied();
     if old.leader == preferred {
-        return Err(ErrorCode::ElectionNotNeeded.into());
+        return Err(ApiError::new(ErrorCode::ElectionNotNeeded, "The preferred replica already leads."));
     }
     if preferred.is_none_or(|id| draft.image().active_broker(id).is_none() || !old.in_sync_replicas.contains(&id)) {
-        return Err(ErrorCode::PreferredLeaderNotAvailable.into());
+        return Err(ApiError::new(ErrorCode::PreferredLeaderNotAvailable, "The preferred replica is not in the ISR."));
     }
     draft.update_partition(id, old, Partition { leader: preferred, ..old.clone() });
     Ok(())

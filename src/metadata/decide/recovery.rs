@@ -64,9 +64,9 @@ impl Decision for ElectLeaders {
             if !self.is_unclean {
                 Some(elect_preferred(draft, id, old))
             } else if old.leader.is_some() {
-                Some(Err(ErrorCode::ElectionNotNeeded.into()))
+                Some(Err(ApiError::new(ErrorCode::ElectionNotNeeded, "The partition has a leader.")))
             } else if old.replicas.iter().all(|&id| image.active_broker(id).is_none()) {
-                Some(Err(ErrorCode::EligibleLeadersNotAvailable.into()))
+                Some(Err(ApiError::new(ErrorCode::EligibleLeadersNotAvailable, "No replica is alive.")))
             } else {
                 compare_logs(draft, id, old, true).then_some(Ok(()))
             }
@@ -121,8 +121,11 @@ fn ends_of_live_logs(image: &Image, partition: &Partition, reports: &[Report]) -
 
 fn most_complete(partition: &Partition, ends: &[(EpochEnd, NodeId)]) -> Option<NodeId> {
     // Another replica's later epoch proves nothing: it may be a dead branch, beside records that were committed since.
-    let last_known = ends.iter().filter(|(_, id)| partition.last_known_replicas.contains(id));
-    let trusted_epoch = last_known.map(|(end, _)| end.epoch).max();
+    // In a log that recovery has cut, it may even be a flipped bit.
+    let newest_among =
+        |trusted: &[NodeId]| ends.iter().filter(|(_, id)| trusted.contains(id)).map(|(end, _)| end.epoch).max();
+    let trusted_epoch =
+        newest_among(&partition.intact_replicas).or_else(|| newest_among(&partition.last_known_replicas));
     let candidates = ends.iter().filter(|(end, _)| trusted_epoch.is_none_or(|epoch| end.epoch == epoch));
     candidates.rev().max_by_key(|&&(end, _)| end).map(|&(_, id)| id)
 }

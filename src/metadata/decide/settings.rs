@@ -1,5 +1,6 @@
 //! Changing settings at run time.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use floodmark_config::table::MIN_INSYNC_REPLICAS;
@@ -9,6 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Decision, Draft};
 use crate::{Record, Settings, Topic};
+
+/// The longest string that every version of DescribeConfigs can carry.
+const MAX_VALUE_BYTES: usize = i16::MAX as usize;
 
 /// Makes all of the edits or none. Making them twice changes nothing more.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -72,18 +76,22 @@ impl Edit {
             Self::Set(value) => value,
             Self::Delete => return Ok(drop(overrides.remove(&name))),
             Self::Append(added) => {
-                let mut all = current_items()?;
-                for item in items(&added) {
-                    all.extend((!all.contains(&item)).then_some(item));
-                }
+                let (mut all, mut seen) = ([current_items()?, items(&added)].concat(), BTreeSet::new());
+                all.retain(|item| seen.insert(item.clone()));
                 all.join(",")
             }
             Self::Subtract(taken) => {
-                let (mut all, taken) = (current_items()?, items(&taken));
+                let (mut all, taken) = (current_items()?, BTreeSet::from_iter(items(&taken)));
                 all.retain(|item| !taken.contains(item));
                 all.join(",")
             }
         };
+        if value.len() > MAX_VALUE_BYTES {
+            return Err(format!(
+                "The value of {name} would have {} bytes, and the limit is {MAX_VALUE_BYTES}.",
+                value.len()
+            ));
+        }
         let value = scope.check(&name, &value).map_err(|error| error.0)?;
         overrides.insert(name, value);
         Ok(())

@@ -258,6 +258,17 @@ fn a_dead_branch_in_a_later_epoch_does_not_win_the_comparison() {
 }
 
 #[test]
+fn a_later_epoch_in_a_log_that_lost_its_tail_does_not_beat_an_intact_log() {
+    let mut cluster = Cluster::with_partition();
+    cluster.fence(&[3, 2, 1]);
+    cluster.restart(1, Stop::PowerCut);
+    cluster.restart(2, Stop::Killed);
+    cluster.report_in_epoch(1, 3, 51);
+    cluster.report_in_epoch(2, 2, 100);
+    assert_eq!(cluster.standing().0, 2);
+}
+
+#[test]
 fn a_page_cache_counts_only_with_a_majority_and_not_if_an_earlier_life_lost_one() {
     for (first_stop, leader) in [(Stop::Killed, 2), (Stop::PowerCut, -1)] {
         let mut cluster = Cluster::with_partition();
@@ -290,7 +301,8 @@ fn an_unclean_election_takes_the_best_live_log_and_ends_all_eligibility() {
     cluster.create("t", 1, 4).unwrap();
     cluster.fence(&[3, 4, 2, 1]);
     let elect = ElectLeaders { is_unclean: true, partitions: vec![FIRST] };
-    assert_eq!(cluster.decide(elect.clone()), Ok(vec![Some(Err(ErrorCode::EligibleLeadersNotAvailable.into()))]));
+    let refusal = cluster.decide(elect.clone()).unwrap().remove(0).unwrap().unwrap_err();
+    assert_eq!(refusal.code(), ErrorCode::EligibleLeadersNotAvailable);
     (3..=4).for_each(|id| cluster.set(id, BrokerState::Active));
     cluster.report(3, 5);
     assert_eq!(cluster.decide(elect.clone()), Ok(vec![None]));

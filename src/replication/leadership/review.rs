@@ -13,7 +13,7 @@ use super::{Follower, Leadership, Reach};
 
 /// The broker's circumstances, for one review of all its leaderships.
 pub struct Scene<'a> {
-    pub attention: Attention,
+    pub attention: &'a Attention,
     pub limits: LagLimits,
     pub session_timeout: Duration,
     /// When each follower last said anything, of any partition.
@@ -57,14 +57,14 @@ impl Leadership {
             .find(|follower| self.is_in_sync(follower) && (scene.is_active)(follower.id) && !follower.cannot_write);
         let hand_over = IsrProposal { successor: successor.map(|follower| follower.id), ..self.no_change() };
         let is_unheard = self.is_unheard(own, scene);
-        if cannot_write && successor.is_some() && self.spare_members() > 0 {
+        if cannot_write && successor.is_some() && self.members_over(self.partition.min_isr as usize) > 0 {
             let remove = self.partition.leader.into_iter().collect();
             return self.propose(IsrProposal { remove, ..hand_over }).then_some(Cause::LeaderCannotWrite);
         }
         if is_unheard && successor.is_some_and(|follower| scene.stall(follower) > self.patience_unheard(scene)) {
             return self.propose(hand_over).then_some(Cause::NoFollowerIsHeard);
         }
-        let remove = self.laggards(own, if is_unheard { 0 } else { self.spare_members() }, scene);
+        let remove = self.laggards(own, is_unheard, scene);
         if self.propose(IsrProposal { remove, ..self.no_change() }) {
             return Some(Cause::FollowersLag);
         }
@@ -72,26 +72,27 @@ impl Leadership {
         self.propose(IsrProposal { is_durable, ..self.no_change() }).then_some(Cause::DurabilityChanged)
     }
 
-    /// How many could leave the ISR at no cost in writes, and leave it more than one copy.
-    fn spare_members(&self) -> usize {
-        self.partition.in_sync_replicas.len().saturating_sub(self.fewest_wanted())
+    fn members_over(&self, count: usize) -> usize {
+        self.partition.in_sync_replicas.len().saturating_sub(count)
     }
 
+    /// Enough for writes, and more than one copy.
     fn fewest_wanted(&self) -> usize {
         (self.partition.min_isr as usize).max(2)
     }
 
-    /// Up to `spare` go early. The rest get as long as they would in Kafka.
-    fn laggards(&self, own: Reach, spare: usize, scene: &Scene<'_>) -> Vec<NodeId> {
-        let (overdue, others): (Vec<_>, Vec<_>) =
+    /// Those that the ISR can spare go early. The rest get as long as they would in Kafka.
+    fn laggards(&self, own: Reach, is_unheard: bool, scene: &Scene<'_>) -> Vec<NodeId> {
+        let (mut leaving, others): (Vec<_>, Vec<_>) =
             self.behind(own).partition(|follower| scene.lag(follower) > scene.limits.longest);
-        let is_late = |follower: &&Follower| {
-            follower.cannot_write
-                || scene.stall(follower) > scene.limits.silent
-                || scene.lag(follower) > scene.limits.slow
-        };
-        let early = others.into_iter().filter(is_late).take(spare.saturating_sub(overdue.len()));
-        overdue.iter().copied().chain(early).map(|follower| follower.id).collect()
+        for follower in others {
+            let is_late = scene.stall(follower) > scene.limits.silent || scene.lag(follower) > scene.limits.slow;
+            let fewest = if follower.cannot_write { self.partition.min_isr as usize } else { self.fewest_wanted() };
+            if (follower.cannot_write || is_late && !is_unheard) && self.members_over(fewest) > leaving.len() {
+                leaving.push(follower);
+            }
+        }
+        leaving.into_iter().map(|follower| follower.id).collect()
     }
 
     /// Whether the fault is likely this leader's: enough followers are alive to do without it, and it hears none.

@@ -44,7 +44,7 @@ fn review(leadership: &mut Leadership, own: Reach, start: Instant, seconds: f64,
     attention.tick(now);
     let [silent, slow, longest] = [1, 10, 30].map(Duration::from_secs);
     let scene = Scene {
-        attention,
+        attention: &attention,
         limits: LagLimits { silent, slow, longest },
         session_timeout: silent,
         heard: &BTreeMap::from_iter(heard.iter().map(|&id| (NodeId(id), now))),

@@ -2,7 +2,9 @@
 //! then sets the damaged part aside and fetches it again. The last complete copy is never cut.
 
 use std::fmt::Display;
+use std::io::ErrorKind;
 
+use floodmark_host::DiskError;
 use floodmark_metadata::Partition;
 use floodmark_wire::Offset;
 
@@ -33,6 +35,13 @@ impl Replica {
         self.shared.damaged.mark(self.id());
     }
 
+    /// A write or a sync that finds one of the log's files gone will never succeed by trying again.
+    pub(super) fn note_missing_file(&self, state: &mut State, error: &DiskError) {
+        if error.kind() == ErrorKind::NotFound {
+            self.note_damage(state, Damage { from: Offset(0), is_usable: true }, error);
+        }
+    }
+
     /// For each new record of the partition, which may also be what lets a repair begin.
     pub(super) fn check_for_damage(&self, state: &mut State, partition: &Partition) {
         // No checksum covers a batch's epoch, and such a log would win any comparison and then refuse every write.
@@ -48,21 +57,20 @@ impl Replica {
     /// For once the controller has taken away this replica's standing. Blocks.
     pub(crate) fn cut_damage(&self) {
         let (_turn, mut state) = (self.disk_turn.lock(), self.state.lock());
-        let (Some(damage), Role::Follower(Following { partition, outbox, .. })) = (state.damage, &state.role) else {
+        let (Some(damage), Role::Follower(Following { partition, .. })) = (state.damage, &state.role) else {
             return;
         };
         // The replica that stood in may have died since.
         if partition.is_electable(self.shared.broker.id) || damage.is_usable && partition.leader.is_none() {
             return;
         }
-        let outbox = outbox.upgrade();
+        let has_no_source = partition.leader.is_none();
         state.damage = None;
-        let cut = state.log.set_aside_from(damage.from, self.shared.host.wall_clock_ms());
+        let cut = state.log.set_aside_from(damage.from, has_no_source, self.shared.host.wall_clock_ms());
         let end = state.log.end_offset();
-        tracing::warn!("{} is fetched again from offset {end}; what was there is kept in .damaged files", self.name);
+        tracing::warn!("{} is fetched again from offset {end}; the damaged segment is kept beside it", self.name);
         self.shared.host.witness(&Event::Repaired);
         self.after_cut(state, cut);
-        outbox.inspect(|outbox| outbox.moved.mark(self.id()));
     }
 }
 

@@ -68,6 +68,7 @@ impl Replica {
         self.start_flush_timer(state);
         state.has_write_failed = result.is_err();
         result.map_err(|error| {
+            self.note_missing_file(state, &error);
             if self.shared.lacks_room.send_if_different(true) {
                 tracing::error!("{error}");
             }

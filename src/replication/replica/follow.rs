@@ -22,20 +22,20 @@ impl Replica {
         let state = &mut *self.state.lock();
         let cannot_write = self.cannot_write(state);
         let Role::Follower(following) = &mut state.role else { return Statement::Withdraw };
-        if following.partition.leader != Some(leader) {
+        if following.partition.leader != Some(leader) || following.is_halted {
             return Statement::Withdraw;
         }
         following.outbox = Arc::downgrade(outbox);
         let Following { demands, doubts_leader, .. } = *following;
         let (leader_epoch, end, durable_end) =
             (following.partition.leader_epoch, state.log.end(), state.log.durable_end());
-        match state.damage {
-            Some(_) => Statement::Withdraw,
-            None if cannot_write => Statement::CannotWrite(leader_epoch),
-            None => {
-                let high_watermark = state.high_watermark;
-                Statement::Fetch(Position { leader_epoch, end, durable_end, high_watermark, demands, doubts_leader })
-            }
+        let high_watermark = state.high_watermark;
+        if state.damage.is_some() || state.is_cutting {
+            Statement::Withdraw
+        } else if cannot_write {
+            Statement::CannotWrite(leader_epoch)
+        } else {
+            Statement::Fetch(Position { leader_epoch, end, durable_end, high_watermark, demands, doubts_leader })
         }
     }
 
@@ -92,7 +92,7 @@ impl Replica {
             // Only a bug could ask for this without a recorded loss, and obeying would destroy the evidence.
             if lossy_epoch <= state.log.epoch_at(cut) {
                 tracing::error!("{lacking}, for no known reason; this replica keeps them, and stops following");
-                return self.change_role(&mut state, Role::Retired);
+                return state.following_at(asked).into_iter().for_each(|following| following.is_halted = true);
             }
             tracing::warn!("{lacking}, which are lost with an unclean election or recovery");
             state.log.recall_committed();
@@ -115,8 +115,9 @@ impl Replica {
                 return self.note_damage(&mut state, Damage { from: Offset(0), is_usable: false }, &error);
             }
             Err(error) => return self.shared.control.fatal.raise(error),
-            Ok(()) => drop(state),
+            Ok(()) => state.is_cutting = true,
         }
+        drop(state);
         // A failure that matters has stopped the node. After any other the records are synced, and the rest follows.
         drop(self.sync_in_turn(Depth::Everything));
         if was_committed {
@@ -124,6 +125,11 @@ impl Replica {
             self.shared.store.note_checkpoint(&state.log, state.high_watermark);
             drop(state);
             self.shared.store.lower_checkpoints().unwrap_or_else(|error| self.shared.control.fatal.raise(error));
+        }
+        let state = &mut *self.state.lock();
+        state.is_cutting = false;
+        if let Role::Follower(following) = &state.role {
+            following.outbox.upgrade().inspect(|outbox| outbox.moved.mark(self.id()));
         }
     }
 }
@@ -134,7 +140,7 @@ impl State {
             Role::Follower(following) if (following.partition.leader_epoch, self.log.end()) == asked => Some(following),
             _ => None,
         }
-        .filter(|_| self.damage.is_none())
+        .filter(|_| self.damage.is_none() && !self.is_cutting)
     }
 }
 

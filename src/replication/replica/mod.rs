@@ -56,6 +56,8 @@ struct State {
     is_syncing: bool,
     is_sync_timed: bool,
     has_write_failed: bool,
+    /// From a cut until that is durable, which it must be before anything is copied in its place.
+    is_cutting: bool,
 }
 
 enum Role {
@@ -63,7 +65,7 @@ enum Role {
     Follower(Following),
     /// Before the first record has been applied.
     Unassigned,
-    /// Deleted, stopped, or taken out of service. This is final.
+    /// Deleted, stopped, or behind a failed sync. This is final.
     Retired,
 }
 
@@ -88,6 +90,8 @@ struct Following {
     demands: Demands,
     outbox: Weak<Outbox>,
     doubts_leader: bool,
+    /// Whether it was told to cut committed records, and fetches nothing more from this leader.
+    is_halted: bool,
 }
 
 /// What the simulator is told.
@@ -119,6 +123,7 @@ impl Replica {
             is_syncing: false,
             is_sync_timed: false,
             has_write_failed: false,
+            is_cutting: false,
         });
         Arc::new_cyclic(|this| Self { name, shared, this: this.clone(), state, disk_turn: Mutex::new(()) })
     }
@@ -144,11 +149,13 @@ impl Replica {
     /// gone away and come back since the last record that this broker saw.
     pub(crate) fn assume(&self, partition: &Arc<Partition>, config: Arc<TopicConfig>, image: &Image) {
         let state = &mut *self.state.lock();
+        if matches!(state.role, Role::Retired) {
+            return;
+        }
         state.log.set_config(config);
         self.check_for_damage(state, partition);
         let may_lead = partition.leader == Some(self.shared.broker.id) && state.is_usable();
         match &mut state.role {
-            Role::Retired => return,
             Role::Leader(leading) if leading.leadership.partition.leader_epoch == partition.leader_epoch => {
                 leading.leadership.update(partition.clone());
             }
@@ -160,7 +167,13 @@ impl Replica {
                 let (partition, demands) = (partition.clone(), Demands::default());
                 self.change_role(
                     state,
-                    Role::Follower(Following { partition, demands, outbox: Weak::new(), doubts_leader: false }),
+                    Role::Follower(Following {
+                        partition,
+                        demands,
+                        outbox: Weak::new(),
+                        doubts_leader: false,
+                        is_halted: false,
+                    }),
                 );
             }
         }

@@ -31,7 +31,7 @@ impl Replica {
             state.is_syncing = true;
             // A job for each sync, so that a busy log cannot keep a thread from the others.
             drop(self.shared.host.blocking(move || {
-                let is_done = this.sync(Depth::Records).is_ok();
+                let is_done = this.sync(Depth::Records).is_ok() && this.shared.control.fatal.reason().is_none();
                 let state = &mut *this.state.lock();
                 state.is_syncing = false;
                 if is_done { this.meet_sync_demand(state) } else { this.sync_after(state, RETRY_PAUSE) }
@@ -71,7 +71,6 @@ impl Replica {
     }
 
     pub(super) fn sync_in_turn(&self, depth: Depth) -> DiskResult<()> {
-        
         let Err(error) = self.try_sync(depth) else { return Ok(()) };
         let mut state = self.state.lock();
         if error.is_failed_sync() {
@@ -80,6 +79,7 @@ impl Replica {
             self.shared.control.fatal.raise(&error);
         } else {
             state.log.abandon_sync();
+            self.note_missing_file(&mut state, &error);
             self.mark_unsaved(&mut state);
             drop(state);
             // Indexes and snapshots take room, and the records must not wait for that.

@@ -306,7 +306,7 @@ fn old_data_is_verified_before_it_goes_to_sendfile_and_a_read_stops_short_of_dam
     assert!(
         matches!(log.read(range, Offset(4000)), Read::FromDisk(read) if read.run(Access::Blocking).is_err_and(|error| error.is_damage()))
     );
-    log.set_aside_from(Offset(2500), 0).unwrap();
+    log.set_aside_from(Offset(2500), false, 0).unwrap();
     assert_eq!((log.end_offset(), disk.files(".damaged").len()), (Offset(0), 1));
 }
 
@@ -318,6 +318,34 @@ fn damage_below_the_recovery_point_that_is_met_while_rebuilding_does_not_keep_th
     sync(&mut log, false);
     edit(&disk.path(FIRST_SEGMENT), |segment| segment[batch(1, 0, None).header().size + 16] ^= 1);
     assert_eq!((disk.recover(12).end_offset(), disk.files(".damaged").len()), (Offset(1), 3));
+}
+
+#[test]
+fn a_file_of_epochs_that_is_well_formed_and_wrong_is_rebuilt() {
+    for wrong in ["0\n2\n1 0\n3 900\n", "0\n2\n1 0\n7 5\n", "0\n2\n1 0\n3 4\n"] {
+        let disk = Disk::new(|_| {});
+        let mut log = disk.log();
+        [1, 3].into_iter().for_each(|epoch| drop(log.append(batch(5, 0, None), LeaderEpoch(epoch), 0)));
+        sync(&mut log, true);
+        fs::write(disk.path("leader-epoch-checkpoint"), wrong).unwrap();
+        let log = disk.recover(10);
+        assert_eq!([4, 5, 9].map(|offset| log.epoch_at(Offset(offset)).unwrap().0), [1, 3, 3]);
+    }
+}
+
+#[test]
+fn a_log_whose_topic_id_contradicts_the_checkpoint_is_set_aside_and_reported() {
+    let disk = Disk::new(|_| {});
+    let (store, _) = disk.store();
+    let mut log = store.create(name(), disk.config.clone());
+    append(&mut log, 1, 1);
+    sync(&mut log, true);
+    store.note_checkpoint(&log, Offset(1));
+    store.mark_clean_stop(BrokerEpoch(3)).unwrap();
+    edit(&disk.path("partition.metadata"), |content| content[25] ^= 2);
+    let (_, recovered) = disk.store();
+    assert!(recovered.logs.is_empty() && recovered.shortfalls.contains_key(&name()));
+    assert!(disk.directory.path().join("0.stray").join(FIRST_SEGMENT).exists());
 }
 
 #[test]

@@ -161,7 +161,11 @@ impl<'a> Nemesis<'a> {
                     assert!(cluster.failure(id).await.contains("cannot sync"));
                 }
             }
-            FillDisk => cluster.device(id).free_bytes = Some(world.random(0..500) as usize),
+            FillDisk => {
+                let mut device = cluster.device(id);
+                (device.free_bytes, device.is_freed_room_taken) =
+                    (Some(world.random(0..500) as usize), world.random(0..2) == 0);
+            }
             StickDisk => cluster.stick_disk(id),
             Pause => cluster.pause(id),
             PauseAll => running.into_iter().for_each(|id| cluster.pause(id)),

@@ -28,6 +28,8 @@ pub struct SimDisk {
 pub struct Device {
     /// `None` for no limit.
     pub free_bytes: Option<usize>,
+    /// Whether something else on the machine takes all the room that is freed.
+    pub is_freed_room_taken: bool,
     pub fails_next_sync: bool,
     pub bytes_read: usize,
     pub syncs: usize,
@@ -57,7 +59,7 @@ impl Device {
     }
 
     fn release(&mut self, bytes: usize) {
-        self.free_bytes = self.free_bytes.map(|free| free + bytes);
+        self.free_bytes = self.free_bytes.map(|free| if self.is_freed_room_taken { free } else { free + bytes });
     }
 }
 

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use floodmark_client::{Election, NewTopic};
-use floodmark_sim::{Cluster, eventually};
-use floodmark_wire::ErrorCode;
+use floodmark_sim::{Cluster, eventually, simulate};
+use floodmark_wire::{ErrorCode, NodeId};
 use tokio::time::sleep;
 
 use crate::on_cluster;
@@ -75,6 +75,70 @@ fn the_other_nodes_go_on_without_a_full_leader_or_follower_and_it_returns_when_t
             cluster.heal();
             until_standing(cluster, leader, leader, &[1, 2, 3]).await;
             assert_same_bytes(cluster, &[1, 2, 3]);
+        });
+    }
+}
+
+#[test]
+fn with_a_min_isr_of_1_the_only_other_replica_goes_on_alone() {
+    for replicas in [[1, 2], [2, 1]] {
+        on_cluster(3, &[("min.insync.replicas", "1")], async |cluster| {
+            create(cluster, &[&replicas]).await;
+            cluster.device(1).free_bytes = Some(0);
+            let _ = try_produce(&mut cluster.connect(replicas[0]).await, batch(&["a"])).await;
+            sleep(A_WHILE).await;
+            assert_eq!(partition(cluster).in_sync_replicas, [NodeId(2)]);
+        });
+    }
+}
+
+#[test]
+fn a_node_starts_on_a_full_disk_that_its_indexes_never_reached() {
+    on_cluster(1, &[EVERY_BATCH_ROLLS], async |cluster| {
+        create(cluster, &[&[1]]).await;
+        produce_each(&mut cluster.connect(1).await, ALL, &["a", "b"]).await;
+        cluster.kill(1).await;
+        cluster.device(1).free_bytes = Some(0);
+        cluster.device(1).is_freed_room_taken = true;
+        cluster.start(1);
+        cluster.until_all_active().await;
+        assert_eq!(read_through(cluster, 2).await, "ab");
+    });
+}
+
+#[test]
+fn a_replica_whose_files_vanish_under_it_fetches_them_again() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        let leader = &mut cluster.connect(1).await;
+        produce_each(leader, ALL, &["a"]).await;
+        sleep(6 * A_WHILE).await;
+        cluster.ignore_violations();
+        cluster.disk(3).remove_dir_all(Path::new("/data/t-0")).unwrap();
+        cluster.disk(3).sync_dir(Path::new("/data")).unwrap();
+        let _ = produce(leader, ALL, batch(&["b"])).await;
+        until_replica_offsets(cluster, &[(2, 2); 3]).await;
+        assert_same_bytes(cluster, &[1, 2, 3]);
+    });
+}
+
+#[test]
+fn a_power_cut_just_after_a_topic_is_re_created_does_not_keep_the_node_from_starting() {
+    for seed in 0..10 {
+        simulate(seed, async |world| {
+            let cluster = &mut Cluster::started(&world, 1, &[]).await;
+            cluster.accept_losses();
+            for is_first in [true, false] {
+                create(cluster, &[&[1]]).await;
+                produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
+                if is_first {
+                    sleep(3 * A_WHILE).await;
+                    cluster.client().delete_topic("t").await.unwrap();
+                }
+            }
+            cluster.cut_power(1).await;
+            cluster.start(1);
+            until_standing(cluster, 1, 1, &[1]).await;
         });
     }
 }

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use floodmark_sim::{BROKER_PORT, CONTROLLER_PORT, Cluster, eventually};
+use floodmark_sim::{BROKER_PORT, CONTROLLER_PORT, Cluster, eventually, simulate};
 use floodmark_wire::{ErrorCode, NodeId};
 use kafka_protocol::messages::{MetadataRequest, ProduceRequest};
 use tokio::time::{Instant, sleep};
@@ -165,6 +165,37 @@ fn a_metadata_request_during_a_failover_waits_for_the_new_leader() {
 }
 
 #[test]
+fn a_client_that_notices_a_death_before_the_cluster_does_is_not_sent_back_to_the_dead_leader() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[3, 2, 1]]).await;
+        let client = cluster.client_of(&[1]);
+        client.topic("t").await.unwrap();
+        cluster.pause(3);
+        let (topic, ()) = tokio::join!(biased; client.topic("t"), async {
+            sleep(ms(20)).await;
+            cluster.kill(3).await;
+        });
+        assert_eq!(topic.unwrap().partitions[&0].leader, Some(NodeId(2)));
+    });
+}
+
+#[test]
+fn a_write_that_reaches_the_successor_ahead_of_its_election_is_taken() {
+    on_cluster(4, &[], async |cluster| {
+        create(cluster, &[&[3, 4, 2]]).await;
+        let mut next = cluster.connect(4).await;
+        cluster.block_one_way(1, 4, CONTROLLER_PORT);
+        cluster.kill(3).await;
+        until_decided(cluster, 4, &[4, 2]).await;
+        let (written, ()) = tokio::join!(biased; produce(&mut next, ALL, batch(&["x"])), async {
+            sleep(ms(50)).await;
+            cluster.heal();
+        });
+        assert_eq!(written, Ok(0));
+    });
+}
+
+#[test]
 fn a_fetch_that_names_an_epoch_which_is_on_its_way_is_held_for_it() {
     on_cluster(4, &[], async |cluster| {
         create(cluster, &[&[3, 4, 2]]).await;
@@ -287,4 +318,77 @@ fn leadership_returns_to_the_preferred_replica_once_it_has_been_steady_unless_th
             assert_eq!(partition(cluster).leader, Some(NodeId(leader)));
         });
     }
+}
+
+#[test]
+fn a_partition_that_was_handed_over_is_not_soon_given_back() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        sleep(Duration::from_secs(60)).await;
+        (2..=3).for_each(|follower| cluster.block(1, follower, BROKER_PORT));
+        produce(&mut cluster.connect(1).await, ALL, batch(&["x"])).await.unwrap_err();
+        cluster.heal();
+        sleep(Duration::from_secs(60)).await;
+        assert_eq!((partition(cluster).leader, partition(cluster).leader_epoch.0), (Some(NodeId(2)), 1));
+    });
+}
+
+#[test]
+fn an_outage_of_the_whole_network_fences_nobody() {
+    for seed in 0..5 {
+        simulate(seed, async |world| {
+            let cluster = Cluster::started(&world, 4, &[]).await;
+            let before = cluster.image().version;
+            (1..=4).for_each(|id| cluster.isolate(id));
+            sleep(10 * A_WHILE).await;
+            for other in 2..=4 {
+                (1..other).for_each(|id| cluster.unblock(id, other, CONTROLLER_PORT));
+                sleep(ms(300)).await;
+            }
+            sleep(A_WHILE).await;
+            assert_eq!(cluster.image().version, before);
+        });
+    }
+}
+
+#[test]
+fn a_broker_that_beats_and_gets_no_metadata_is_fenced() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[3]]).await;
+        produce_each(&mut cluster.connect(3).await, ALL, &["a"]).await;
+        cluster.stick_metadata_disk(3);
+        cluster.client_of(&[1]).create_partitions("t", 2).await.unwrap();
+        cluster.client_of(&[1]).create_partitions("t", 3).await.unwrap();
+        until_decided(cluster, -1, &[]).await;
+        cluster.heal();
+        until_decided(cluster, 3, &[3]).await;
+    });
+}
+
+#[test]
+fn nodes_with_different_timers_and_only_some_of_the_voters_in_their_files_stay_in_service() {
+    simulate(1, async |world| {
+        let cluster = &mut Cluster::new(&world, 4, &[]);
+        cluster.set(4, "broker.heartbeat.interval.ms", "2000");
+        cluster.set(4, "controller.quorum.voters", "");
+        cluster.set(4, "controller.quorum.bootstrap.servers", "n1:9093");
+        (1..=4).for_each(|id| cluster.start(id));
+        cluster.until_all_active().await;
+        create(cluster, &[&[4]]).await;
+        sleep(10 * A_WHILE).await;
+        cluster.kill(1).await;
+        sleep(10 * A_WHILE).await;
+        assert_eq!((partition(cluster).leader, partition(cluster).leader_epoch.0), (Some(NodeId(4)), 0));
+    });
+}
+
+#[test]
+fn a_controller_that_is_heard_and_never_answered_in_time_makes_way() {
+    on_cluster(3, &[], async |cluster| {
+        cluster.delay(1, 400);
+        eventually("another is the controller", async || {
+            Some(cluster.client_of(&[2]).describe_quorum().await.ok()?).filter(|quorum| quorum.leader != NodeId(1))
+        })
+        .await;
+    });
 }

@@ -140,6 +140,10 @@ fn a_follower_keeps_committed_records_that_its_leader_lacks_for_no_recorded_reas
         sleep(A_WHILE).await;
         until_decided(cluster, 4, &[4]).await;
         assert_eq!(cluster.log_bytes(5, "t-0"), evidence);
+
+        cluster.stop(4).await;
+        until_standing(cluster, 5, 5, &[5]).await;
+        assert_eq!(fetch(&mut cluster.connect(5).await, 0).await.unwrap(), "ab");
     });
 }
 
@@ -161,7 +165,7 @@ fn a_follower_that_slept_while_leadership_went_away_and_came_back_still_reconcil
     on_cluster(6, &PATIENT, async |cluster| {
         create(cluster, &[&[4, 5, 3, 6]]).await;
         produce_each(&mut cluster.connect(4).await, ALL, &["a"]).await;
-until_replica_offsets(cluster, &[(1, 1); 4]).await;
+        until_replica_offsets(cluster, &[(1, 1); 4]).await;
         [5, 3].into_iter().for_each(|follower| cluster.block(4, follower, BROKER_PORT));
         produce_each(&mut cluster.connect(4).await, 1, &["x"]).await;
         until_replica_offsets(cluster, &[(2, 1), (1, 1), (1, 1), (2, 1)]).await;

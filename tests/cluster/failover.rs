@@ -1,0 +1,73 @@
+//! Truncation and unclean elections, with real files and a real client.
+
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::{Message, Offset, TopicPartitionList};
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::harness::{Cluster, eventually, send_signal};
+use crate::librdkafka::{config, take};
+
+const LEADERS_STAY: &str = "auto.leader.rebalance.enable=false";
+
+#[test]
+fn a_leader_that_died_with_an_uncommitted_tail_cuts_back_to_the_high_watermark_and_rejoins() {
+    let mut cluster = Cluster::start(3, &[LEADERS_STAY]);
+    cluster.create("t", "--replica-assignment 1:2:3");
+    cluster.run("produce t a b");
+    cluster.until_in_sync("t");
+    (2..=3).for_each(|id| cluster.kill_node(id));
+    cluster.run("produce t --acks 1 x y z");
+    let log = &cluster.partitions("t")[0]["logs"][0];
+    assert_eq!((&log["high_watermark"], &log["log_end"]), (&json!(2), &json!(5)));
+    cluster.kill_node(1);
+
+    let _followers = [2, 3].map(|id| cluster.start_node(id)).map(|mut node| {
+        node.until_it_says("is ready");
+        node
+    });
+    cluster.run("produce t c d e f");
+    let mut old_leader = cluster.bring_back(1);
+    old_leader.until_it_says("t-0 was truncated from offset 5 to 2");
+    cluster.until_in_sync("t");
+    assert!((2..=3).all(|id| cluster.segments(id, "t-0") == cluster.segments(1, "t-0")));
+    assert_eq!(cluster.run("consume t --from-beginning --until-end"), "a\nb\nc\nd\ne\nf\n");
+}
+
+#[test]
+fn a_partition_says_whom_it_waits_for_until_an_unclean_election_whose_loss_is_logged_and_noticed() {
+    let mut cluster = Cluster::start(5, &[LEADERS_STAY]);
+    cluster.create("t", "--replica-assignment 4:5 --config min.insync.replicas=1");
+    cluster.run("produce t a");
+    cluster.kill_node(5);
+    cluster.run("produce t lost");
+    let consumer: BaseConsumer =
+        config(&cluster, &[("group.id", "g"), ("enable.auto.commit", "false")]).create().unwrap();
+    let mut start = TopicPartitionList::new();
+    start.add_partition_offset("t", 0, Offset::Beginning).unwrap();
+    consumer.assign(&start).unwrap();
+    let read = |count| {
+        Vec::from_iter(
+            take(&consumer, count).iter().map(|record| (record.offset(), record.payload().unwrap().to_vec())),
+        )
+    };
+    assert_eq!(read(2), [(0, b"a".to_vec()), (1, b"lost".to_vec())]);
+
+    send_signal(cluster.pid(4), Signal::TERM);
+    cluster.process.until_it_says("node 4 is down");
+    let mut stale = cluster.bring_back(5);
+    cluster.until_partition("t", "waiting_for", json!([4]));
+    assert!(cluster.run("topics describe t").contains("none, waiting for 4"));
+    let is_logged = |id| cluster.log(id).contains("t-0 has no leader, and waits for broker 4");
+    eventually("the controller says so", || (1..=5).any(is_logged).then_some(()));
+
+    cluster.run("topics alter t --config unclean.leader.election.enable=true");
+    stale.until_it_says("any from offset 1 on are lost");
+    cluster.run("produce t x y");
+    assert_eq!(read(2), [(1, b"x".to_vec()), (2, b"y".to_vec())], "it goes back to where the logs part");
+
+    let mut old_leader = cluster.bring_back(4);
+    old_leader.until_it_says("lacks the committed offsets 1 to 1");
+    cluster.until_in_sync("t");
+    assert_eq!(cluster.segments(4, "t-0"), cluster.segments(5, "t-0"));
+}
