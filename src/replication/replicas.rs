@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use floodmark_config::Timers;
 use floodmark_controller::{Control, Link};
@@ -9,8 +10,9 @@ use floodmark_host::{Bug, DiskResult, Host, Task, watch};
 use floodmark_metadata::Image;
 use floodmark_metadata::decide::BrokerLife;
 use floodmark_storage::{Log, LogStore};
-use floodmark_wire::{ApiError, Offset, PartitionId};
+use floodmark_wire::{ApiError, NodeId, Offset, PartitionId};
 use parking_lot::{Mutex, RwLock};
+use tokio::time::Instant;
 
 use crate::contacts::Contacts;
 use crate::roles::Roles;
@@ -33,6 +35,8 @@ pub(crate) struct Shared {
     pub store: Arc<LogStore>,
     /// The newest image that the replicas have taken their roles from.
     pub image: watch::Sender<Arc<Image>>,
+    /// When each broker was last seen to stop or die.
+    pub departures: Mutex<BTreeMap<NodeId, (BrokerLife, Instant)>>,
     pub contacts: Mutex<Contacts>,
     pub is_cut_off: watch::Sender<bool>,
     /// From a failed write until the disk takes one again.
@@ -81,6 +85,7 @@ impl Replicas {
             link,
             store,
             image: watch::Sender::new(image.clone()),
+            departures: Mutex::default(),
             contacts: Mutex::new(Contacts::new()),
             is_cut_off: watch::Sender::new(false),
             lacks_room: watch::Sender::new(false),
@@ -118,6 +123,12 @@ impl Replicas {
 
     pub fn images(&self) -> watch::Receiver<Arc<Image>> {
         self.shared.image.subscribe()
+    }
+
+    /// How long ago `broker` went straight from being active to having stopped or died, if it did.
+    pub fn time_since_departure(&self, broker: BrokerLife) -> Option<Duration> {
+        let (life, at) = *self.shared.departures.lock().get(&broker.id)?;
+        (life == broker).then(|| at.elapsed())
     }
 
     /// Whether the cluster has gone on without this broker, so that all it could tell a client is stale.

@@ -11,6 +11,7 @@ use floodmark_metadata::{BrokerState, Change, Image, Partition, Record, Topic, i
 use floodmark_storage::LogName;
 use floodmark_wire::{LeaderEpoch, NodeId, Offset, PartitionId, TopicId};
 use tokio::sync::mpsc;
+use tokio::time::Instant;
 
 use crate::fetcher::Fetcher;
 use crate::{Replica, Replicas};
@@ -80,6 +81,7 @@ impl Roles {
             leaderless.extend(partition.leader.is_none().then_some(id));
         }
 
+        self.note_departures(&image);
         shared.image.send(image.clone());
         shared.control.vitals.note_applied(image.version);
         // Only now, since whoever takes a mark drops it if the image shows a leader.
@@ -89,6 +91,13 @@ impl Roles {
             self.replicas.all().iter().for_each(|replica| replica.review_isr(&image));
         }
         Ok(())
+    }
+
+    fn note_departures(&self, image: &Image) {
+        let before = self.replicas.image();
+        let gone = image.brokers().filter(|broker| matches!(broker.state, BrokerState::Fenced | BrokerState::Stopped));
+        let departed = gone.map(|broker| broker.life()).filter(|life| life.is_active(&before));
+        self.replicas.shared.departures.lock().extend(departed.map(|life| (life.id, (life, Instant::now()))));
     }
 
     fn touched(&self, image: &Image, changes: Option<&[Change]>) -> BTreeSet<PartitionId> {

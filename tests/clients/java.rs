@@ -21,8 +21,7 @@ fn java(tool: &str, words: &str) -> Command {
         "-cp",
         &CLASS_PATH,
     ]);
-    let package = if tool == "ConfigCommand" { "kafka.admin" } else { "org.apache.kafka.tools" };
-    java.arg(format!("{package}.{tool}")).args(words.split(' '));
+    java.arg(format!("org.apache.kafka.tools.{tool}")).args(words.split(' '));
     java
 }
 

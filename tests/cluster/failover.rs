@@ -62,7 +62,7 @@ fn a_partition_says_whom_it_waits_for_until_an_unclean_election_whose_loss_is_lo
     eventually("the controller says so", || (1..=5).any(is_logged).then_some(()));
 
     cluster.run("topics alter t --config unclean.leader.election.enable=true");
-    stale.until_it_says("any from offset 1 on are lost");
+    stale.until_it_says("from offset 1 on may be lost");
     cluster.run("produce t x y");
     assert_eq!(read(2), [(1, b"x".to_vec()), (2, b"y".to_vec())], "it goes back to where the logs part");
 

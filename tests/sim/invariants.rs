@@ -109,7 +109,9 @@ impl State {
         let (log, name) = (self.segments(node, id), self.name(id));
         let ledger = self.ledgers.entry(id).or_insert_with(Ledger::new);
         let (agreed, committed) = (ledger.agreement(&log, false), ledger.end());
-        if agreed < end.min(committed) || end > committed && !is_leader {
+        // The winner of a later unclean election may bring back, with its high watermark, what an earlier one gave up.
+        let may_extend = is_leader || self.bereaved.contains(&id);
+        if agreed < end.min(committed) || end > committed && !may_extend {
             return Err(format!(
                 "replicas disagree: {name} on node {node} has the high watermark {end}, and what was committed only up to {agreed}"
             ));
@@ -118,6 +120,9 @@ impl State {
             return Ok(());
         }
         ledger.extend(&log, end);
+        if !is_leader {
+            return Ok(());
+        }
         self.check_electable(id).map_err(|lack| format!("a high watermark moved too soon: {lack}"))
     }
 

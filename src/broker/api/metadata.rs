@@ -1,8 +1,11 @@
 //! Metadata. In v0 an empty list means every topic, before v4 auto-creation cannot be declined, and from v12 a topic
 //! may be asked for by id.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use floodmark_metadata::decide::check_topic_name;
-use floodmark_metadata::{Image, OFFSETS_TOPIC, Topic, is_internal_topic};
+use floodmark_metadata::{Broker, BrokerState, Image, OFFSETS_TOPIC, Topic, is_internal_topic};
 use floodmark_wire::{ErrorCode, TopicId, text};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::{
@@ -13,6 +16,9 @@ use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, Topi
 use super::shared::{Reachable, broker_ids, cluster_operations, distinct, offline_replicas, topic_operations};
 use super::{Call, Handler};
 use crate::failover::leads_any_of;
+
+/// If one reply both drops a broker and moves its partitions, librdkafka can forget their new leaders for up to a second.
+const LISTED_AFTER_DEPARTURE: Duration = Duration::from_millis(500);
 
 impl Handler for MetadataRequest {
     async fn handle(self, call: &Call<'_>) -> MetadataResponse {
@@ -48,13 +54,18 @@ impl Handler for MetadataRequest {
         };
         let operations = topic_operations(self.include_topic_authorized_operations);
         topics.iter_mut().for_each(|topic| topic.topic_authorized_operations = operations);
-        let brokers = image.active_brokers().filter_map(|broker| Reachable::on(broker, listener)).map(|broker| {
-            MetadataResponseBroker::default()
-                .with_node_id(broker.id())
-                .with_host(broker.host())
-                .with_port(broker.port())
-                .with_rack(broker.rack())
-        });
+        let is_listed = |each: &&Arc<Broker>| {
+            each.state == BrokerState::Active
+                || broker.replicas.time_since_departure(each.life()).is_some_and(|time| time < LISTED_AFTER_DEPARTURE)
+        };
+        let brokers =
+            image.brokers().filter(is_listed).filter_map(|broker| Reachable::on(broker, listener)).map(|broker| {
+                MetadataResponseBroker::default()
+                    .with_node_id(broker.id())
+                    .with_host(broker.host())
+                    .with_port(broker.port())
+                    .with_rack(broker.rack())
+            });
         MetadataResponse::default()
             .with_brokers(brokers.collect())
             .with_cluster_id(image.cluster_id.map(|id| id.to_string().into()))

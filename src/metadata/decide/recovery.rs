@@ -126,6 +126,10 @@ fn most_complete(partition: &Partition, ends: &[(EpochEnd, NodeId)]) -> Option<N
         |trusted: &[NodeId]| ends.iter().filter(|(_, id)| trusted.contains(id)).map(|(end, _)| end.epoch).max();
     let trusted_epoch =
         newest_among(&partition.intact_replicas).or_else(|| newest_among(&partition.last_known_replicas));
-    let candidates = ends.iter().filter(|(end, _)| trusted_epoch.is_none_or(|epoch| end.epoch == epoch));
+    // Nor does its greater length, if a loss has been recorded since: that part may have been given up.
+    let is_current =
+        |end: &EpochEnd, id| partition.last_known_replicas.contains(id) || partition.lossy_epoch <= end.epoch;
+    let candidates =
+        ends.iter().filter(|(end, id)| trusted_epoch.is_none_or(|epoch| end.epoch == epoch && is_current(end, id)));
     candidates.rev().max_by_key(|&&(end, _)| end).map(|&(_, id)| id)
 }

@@ -74,7 +74,10 @@ impl Edit {
         };
         let value = match self {
             Self::Set(value) => value,
-            Self::Delete => return Ok(drop(overrides.remove(&name))),
+            Self::Delete => {
+                overrides.remove(&name);
+                return Ok(());
+            }
             Self::Append(added) => {
                 let (mut all, mut seen) = ([current_items()?, items(&added)].concat(), BTreeSet::new());
                 all.retain(|item| seen.insert(item.clone()));

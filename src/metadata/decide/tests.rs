@@ -269,6 +269,19 @@ fn a_later_epoch_in_a_log_that_lost_its_tail_does_not_beat_an_intact_log() {
 }
 
 #[test]
+fn records_that_an_unclean_election_gave_up_do_not_win_a_later_comparison() {
+    let mut cluster = Cluster::with_partition();
+    cluster.fence(&[3, 2, 1]);
+    cluster.set(3, BrokerState::Active);
+    cluster.report(3, 5);
+    cluster.decide(ElectLeaders { is_unclean: true, partitions: vec![FIRST] }).unwrap();
+    [3, 1].into_iter().for_each(|id| cluster.restart(id, Stop::Killed));
+    cluster.report(1, 100);
+    cluster.report(3, 5);
+    assert_eq!(cluster.standing().0, 3);
+}
+
+#[test]
 fn a_page_cache_counts_only_with_a_majority_and_not_if_an_earlier_life_lost_one() {
     for (first_stop, leader) in [(Stop::Killed, 2), (Stop::PowerCut, -1)] {
         let mut cluster = Cluster::with_partition();

@@ -61,7 +61,7 @@ struct State {
 }
 
 enum Role {
-    Leader(Leading),
+    Leader(Box<Leading>),
     Follower(Following),
     /// Before the first record has been applied.
     Unassigned,
@@ -188,8 +188,8 @@ impl Replica {
         let log_end = state.log.end_offset();
         if partition.lossy_epoch == Some(partition.leader_epoch) {
             tracing::warn!(
-                "{}: this broker leads from epoch {} without proof that it holds every committed record; any from \
-                 offset {log_end} on are lost",
+                "{}: this broker leads from epoch {} without proof that it holds every committed record; some \
+                 from offset {log_end} on may be lost",
                 self.name,
                 partition.leader_epoch
             );
@@ -203,7 +203,7 @@ impl Replica {
             is_unsettled: false,
             is_stranded: false,
         };
-        self.change_role(state, Role::Leader(leading));
+        self.change_role(state, Role::Leader(Box::new(leading)));
     }
 
     pub(crate) fn retire(&self) {

@@ -24,7 +24,7 @@ struct Profile {
     nodes: i32,
     /// `flush.messages=1`, under which any number of machines may lose power.
     is_durable: bool,
-    /// Unclean elections, and faults that go beyond every promise.
+    /// Unclean elections, and faults that go beyond every promise. Offsets may go back, and a producer may be refused.
     is_reckless: bool,
     accuses_at_random: bool,
 }
@@ -54,7 +54,7 @@ pub async fn chaos(world: Arc<World>) -> ChaosReport {
         world.plant(planted.with(Bug::AccusesAtRandom));
     }
 
-    let workload = Workload::new(&cluster, profile.is_reckless);
+    let workload = Workload::new(&cluster, profile);
     let trouble = async {
         let faults = Nemesis::new(&mut cluster, profile).run().await;
         let duration = start.elapsed();

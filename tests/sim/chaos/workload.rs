@@ -13,6 +13,7 @@ use floodmark_client::{
 use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
+use super::Profile;
 use crate::{Cluster, World};
 
 pub const TOPIC: &str = "chaos";
@@ -25,8 +26,7 @@ type Place = (i32, i64);
 pub struct Workload {
     world: Arc<World>,
     new_client: Box<dyn Fn() -> Client>,
-    /// With unclean elections, offsets may go back and a producer may be refused.
-    is_reckless: bool,
+    profile: Profile,
     is_over: Cell<bool>,
     pub acknowledged: RefCell<BTreeMap<Bytes, Place>>,
     pub shown: RefCell<BTreeMap<Place, Bytes>>,
@@ -35,11 +35,11 @@ pub struct Workload {
 }
 
 impl Workload {
-    pub fn new(cluster: &Cluster, is_reckless: bool) -> Self {
+    pub fn new(cluster: &Cluster, profile: Profile) -> Self {
         Self {
             world: cluster.world.clone(),
             new_client: cluster.client_maker(),
-            is_reckless,
+            profile,
             is_over: Cell::new(false),
             acknowledged: RefCell::default(),
             shown: RefCell::default(),
@@ -57,7 +57,7 @@ impl Workload {
         tokio::select! {
             biased;
             _ = join_all((0..PARTITIONS).map(|partition| self.write(partition))) => {}
-            _ = readers, if !self.is_reckless => {}
+            _ = readers, if !self.profile.is_reckless => {}
             () = self.administer() => {}
         }
     }
@@ -73,11 +73,11 @@ impl Workload {
             next = numbers.end;
             let first = match producer.flush().await {
                 Ok(deliveries) => deliveries[0].offset.unwrap(),
-                Err(_) if self.is_reckless => continue,
+                Err(_) if self.profile.is_reckless => continue,
                 Err(error) => panic!("a write to partition {partition} has failed: {error}"),
             };
             assert!(
-                self.is_reckless || first == numbers.start,
+                self.profile.is_reckless || first == numbers.start,
                 "partition {partition} has lost or repeated a record: {first} is not {}",
                 numbers.start
             );
@@ -127,7 +127,8 @@ impl Workload {
             sleep(self.world.random_millis(500..5000)).await;
             match self.world.random(0..4) {
                 0 => drop(client.elect_leaders(Election::Preferred, None).await),
-                1 => {
+                // A durable run cuts more power than a topic with any other setting survives.
+                1 if !self.profile.is_durable => {
                     let flush_messages = [Some("1"), Some("7"), None][self.world.random(0..3) as usize];
                     drop(
                         client

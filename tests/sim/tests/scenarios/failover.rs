@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use floodmark_client::Connection;
 use floodmark_sim::{BROKER_PORT, CONTROLLER_PORT, Cluster, eventually, simulate};
 use floodmark_wire::{ErrorCode, NodeId};
 use kafka_protocol::messages::{MetadataRequest, ProduceRequest};
@@ -180,36 +181,50 @@ fn a_client_that_notices_a_death_before_the_cluster_does_is_not_sent_back_to_the
 }
 
 #[test]
+fn a_dead_broker_is_dropped_from_metadata_only_after_its_partitions_have_moved() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[3, 2, 1]]).await;
+        let listed =
+            async |cluster: &Cluster| cluster.client_of(&[1]).cluster(None, false).await.unwrap().brokers.len();
+        cluster.kill(3).await;
+        until_standing(cluster, 1, 2, &[2, 1]).await;
+        assert_eq!(listed(cluster).await, 3);
+        sleep(A_WHILE).await;
+        assert_eq!(listed(cluster).await, 2);
+    });
+}
+
+/// Makes `request` of a node that has been elected, and hears of that only a moment later.
+async fn ahead_of_election<T>(cluster: &mut Cluster, request: impl AsyncFnOnce(&mut Connection) -> T) -> T {
+    create(cluster, &[&[3, 4, 2]]).await;
+    let mut successor = cluster.connect(4).await;
+    cluster.block_one_way(1, 4, CONTROLLER_PORT);
+    cluster.kill(3).await;
+    until_decided(cluster, 4, &[4, 2]).await;
+    let news = async {
+        sleep(ms(50)).await;
+        cluster.heal();
+    };
+    tokio::join!(biased; request(&mut successor), news).0
+}
+
+#[test]
 fn a_write_that_reaches_the_successor_ahead_of_its_election_is_taken() {
     on_cluster(4, &[], async |cluster| {
-        create(cluster, &[&[3, 4, 2]]).await;
-        let mut next = cluster.connect(4).await;
-        cluster.block_one_way(1, 4, CONTROLLER_PORT);
-        cluster.kill(3).await;
-        until_decided(cluster, 4, &[4, 2]).await;
-        let (written, ()) = tokio::join!(biased; produce(&mut next, ALL, batch(&["x"])), async {
-            sleep(ms(50)).await;
-            cluster.heal();
-        });
-        assert_eq!(written, Ok(0));
+        assert_eq!(
+            ahead_of_election(cluster, async |successor| produce(successor, ALL, batch(&["x"])).await).await,
+            Ok(0)
+        );
     });
 }
 
 #[test]
 fn a_fetch_that_names_an_epoch_which_is_on_its_way_is_held_for_it() {
     on_cluster(4, &[], async |cluster| {
-        create(cluster, &[&[3, 4, 2]]).await;
-        let mut next = cluster.connect(4).await;
-        cluster.block_one_way(1, 4, CONTROLLER_PORT);
-        cluster.kill(3).await;
-        until_decided(cluster, 4, &[4, 2]).await;
         let mut request = fetch_request(&[(0, 0)]);
         request.topics[0].partitions[0].current_leader_epoch = 1;
-        let (response, ()) = tokio::join!(biased; next.call(&request, 12), async {
-            sleep(ms(50)).await;
-            cluster.heal();
-        });
-        assert_eq!(fetched(&response.unwrap()), [(0, Ok(vec![]))]);
+        let response = ahead_of_election(cluster, async |successor| successor.call(&request, 12).await.unwrap()).await;
+        assert_eq!(fetched(&response), [(0, Ok(vec![]))]);
     });
 }
 

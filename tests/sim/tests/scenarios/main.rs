@@ -3,7 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod admin;
-mod chaos;
+
 mod disks;
 mod durability;
 mod failover;

@@ -1,5 +1,7 @@
 //! Random faults. `SEEDS=100..2000` runs other seeds than the usual few, on every core.
 
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
 use std::sync::Mutex;
 use std::time::Duration;
 
