@@ -1,20 +1,16 @@
-//! A node's end of the heartbeats: it beats to every voter, and learns from their views how it stands.
+//! How the cluster looks from one node, going by the views that the voters send it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::convert::Infallible;
-use std::io;
-use std::sync::Arc;
 
 use floodmark_config::Timers;
-use floodmark_host::{Address, Attention, Task, watch};
+use floodmark_host::{Address, Attention, watch};
 use floodmark_metadata::decide::BrokerLife;
-use floodmark_peer::{Lane, PeerError, message_frame};
-use floodmark_wire::{NodeId, compact};
+use floodmark_wire::NodeId;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::Instant;
 
-use crate::protocol::{Beat, Introduction, Request, View, shared_interval};
-use crate::{Control, Link, Voter};
+use crate::Control;
+use crate::protocol::View;
 
 pub struct Pulse {
     timers: Timers,
@@ -90,7 +86,24 @@ impl Pulse {
         heard.filter(|&id| is_voter(id)).collect::<BTreeSet<_>>().len()
     }
 
-    fn note(&self, control: &Control, address: &Address, view: Option<View>) {
+    /// Expects views from `known` and from the voters that the controller has named, and returns all of those.
+    pub(crate) fn expect_voters(&self, mut known: Vec<Address>, seat: Option<NodeId>) -> Vec<Address> {
+        let state = &mut *self.state.lock();
+        known.extend_from_slice(&state.named_voters);
+        state.seat = seat;
+        state.voters.retain(|address, _| known.contains(address));
+        for address in &known {
+            state.voters.entry(address.clone()).or_insert(Contact {
+                answered: Instant::now(),
+                view: None,
+                is_own_seat: false,
+            });
+        }
+        known
+    }
+
+    /// With no view, the voter has refused a connection.
+    pub(crate) fn note(&self, control: &Control, address: &Address, view: Option<View>) {
         let (mut state, now) = (self.state.lock(), Instant::now());
         if let Some(view) = view.as_ref().filter(|view| view.is_controller) {
             state.controller_heard = now;
@@ -106,7 +119,7 @@ impl Pulse {
         }
     }
 
-    fn reconsider(&self, control: &Control) {
+    pub(crate) fn reconsider(&self, control: &Control) {
         let (mut state, now, session) = (self.state.lock(), Instant::now(), self.timers.session_timeout);
         state.attention.tick(now);
         let (views, version) = (|| state.fresh_views(self.timers).map(|(_, view)| view), control.feed.image().version);
@@ -134,96 +147,5 @@ impl State {
         let fresh_for = (timers.session_timeout + timers.heartbeat_interval) / 2;
         let fresh = self.voters.iter().filter(move |(_, contact)| self.attention.since(contact.answered) <= fresh_for);
         fresh.filter_map(|(address, contact)| Some((address, contact.view.as_ref()?)))
-    }
-}
-
-/// Sends this node's heartbeats.
-#[derive(Clone)]
-pub struct Heart {
-    pub control: Control,
-    pub link: Link,
-    pub voter: Option<Arc<Voter>>,
-    pub introduction: Introduction,
-}
-
-impl Heart {
-    /// Beats to every voter that it knows of.
-    pub async fn run(self) {
-        let (Control { config, pulse, host, .. }, mut tasks) = (&self.control, BTreeMap::<Address, Task>::new());
-        pulse.state.lock().seat = self.introduction.voter;
-        loop {
-            let seeds = config.seeds.iter().map(|seed| seed.address.clone());
-            let own = self.voter.as_ref().map(|voter| voter.address.clone());
-            let named = pulse.state.lock().named_voters.clone();
-            let wanted: Vec<_> = seeds.chain(own).chain(named).chain(self.link.believed_controller()).collect();
-            tasks.retain(|address, _| wanted.contains(address));
-            pulse.state.lock().voters.retain(|address, _| wanted.contains(address));
-            for address in wanted {
-                let contact = Contact { answered: Instant::now(), view: None, is_own_seat: false };
-                pulse.state.lock().voters.entry(address.clone()).or_insert(contact);
-                tasks.entry(address.clone()).or_insert_with(|| host.spawn(self.clone().beat_to(address)));
-            }
-            pulse.reconsider(&self.control);
-            sleep(2 * config.timers.tick()).await;
-        }
-    }
-
-    async fn beat_to(self, address: Address) {
-        let Control { config, pulse, .. } = &self.control;
-        if let Some(voter) = self.voter.as_ref().filter(|voter| voter.address == address) {
-            let mut views = voter.monitor.view.subscribe();
-            loop {
-                self.beat().inspect(|&beat| voter.monitor.hear(self.introduction.process, beat));
-                let view = views.borrow_and_update().clone();
-                pulse.note(&self.control, &address, Some(view));
-                let _ = timeout(config.timers.heartbeat_interval, views.next_change()).await;
-            }
-        }
-        loop {
-            let started = Instant::now();
-            let Err(error) = self.converse(&address).await;
-            if error.is_connection_refused() {
-                pulse.note(&self.control, &address, None);
-            }
-            tokio::time::sleep_until(started + config.timers.tick()).await;
-        }
-    }
-
-    async fn converse(&self, address: &Address) -> Result<Infallible, PeerError> {
-        let Control { config, peers, pulse, .. } = &self.control;
-        let (session_timeout, interval) =
-            (config.timers.session_timeout, watch::Sender::new(config.timers.heartbeat_interval));
-        let dialled = timeout(session_timeout, peers.dial(address, Lane::Control)).await;
-        let mut connection = dialled.map_err(io::Error::from)??;
-        connection.send(&Request::Heartbeats(self.introduction.clone())).await?;
-        let (frames, writer) = (&mut connection.frames, &mut connection.writer);
-        let listen = async {
-            loop {
-                let frame = timeout(2 * session_timeout, frames.next()).await.map_err(io::Error::from)??;
-                let view: View = compact::decode(&frame)?;
-                interval.send_if_different(shared_interval(config.timers, view.heartbeat_interval));
-                pulse.note(&self.control, address, Some(view));
-            }
-        };
-        let beat = async {
-            loop {
-                if let Some(beat) = self.beat() {
-                    writer.send(message_frame(&beat).finish()).await?;
-                }
-                let (mut changes, pause) = (interval.subscribe(), *interval.borrow());
-                let _ = timeout(pause, changes.next_change()).await;
-            }
-        };
-        tokio::select! {
-            biased;
-            ended = listen => ended,
-            ended = beat => ended,
-        }
-    }
-
-    /// A node whose disk or data threads are stuck keeps silent, and is fenced like a frozen one.
-    fn beat(&self) -> Option<Beat> {
-        let vitals = &self.control.vitals;
-        (!vitals.is_stuck()).then(|| Beat { applied_version: vitals.applied_version() })
     }
 }
