@@ -12,7 +12,7 @@ use floodmark_peer::{Connection, PeerError, message_frame};
 use floodmark_raft::{Quorum, Status, VoterId};
 use floodmark_wire::{IncarnationId, NodeId, compact};
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use crate::Control;
 use crate::liveness::{Liveness, Verdict};
@@ -46,19 +46,23 @@ impl Monitor {
     }
 
     pub async fn run(&self) {
-        let tick = self.control.config.timers.tick();
+        let (tick, mut status) = (self.control.config.timers.tick(), self.quorum.status());
         loop {
             // The quorum may be waiting for its disk, and the judging must go on meanwhile.
-            let (is_controller, ()) = tokio::join!(biased; timeout(4 * tick, self.quorum.holds_lease()), sleep(tick));
-            let is_controller = is_controller.unwrap_or(false);
+            let is_controller = timeout(2 * tick, self.quorum.holds_lease()).await.unwrap_or(false);
             self.view
                 .send_if_modified(|view| std::mem::replace(&mut view.is_controller, is_controller) != is_controller);
             self.judge();
+            let _ = timeout(tick, status.next_change()).await;
         }
     }
 
     pub fn hear(&self, process: IncarnationId, Beat { applied_version }: Beat) {
         self.liveness.lock().hear(process, applied_version, Instant::now());
+        // A stopping broker may be waiting to hear just this.
+        if applied_version > self.view.borrow().applied_by_all {
+            self.judge();
+        }
     }
 
     /// The metadata version that a process last gave, and how long ago.

@@ -7,7 +7,7 @@ use floodmark_sim::{BROKER_PORT, eventually};
 use floodmark_wire::{ErrorCode, text};
 use kafka_protocol::messages::offset_for_leader_epoch_request::{OffsetForLeaderPartition, OffsetForLeaderTopic};
 use kafka_protocol::messages::{OffsetForLeaderEpochRequest, ProduceRequest};
-use tokio::time::{Duration, Instant, timeout};
+use tokio::time::{Duration, Instant, sleep, timeout};
 
 use crate::requests::*;
 use crate::{PATIENT, catching, on_cluster};
@@ -179,18 +179,18 @@ fn a_deposed_leader_fails_its_waiting_writes_and_says_who_leads() {
 
 #[test]
 fn a_stopping_leader_hands_over_at_once() {
-    on_cluster(3, &[("broker.session.timeout.ms", "20000")], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
-        let start = Instant::now();
-        cluster.stop(1).await;
-        until_standing(cluster, 2, 2, &[2, 3]).await;
-        cluster.client_of(&[3]).create_partitions("t", 2).await.unwrap();
-        assert!(
-            start.elapsed() < Duration::from_secs(1),
-            "neither a session nor an election timed out: {:?}",
-            start.elapsed()
-        );
-    });
+    // The nodes' own timers tick once a second here, and a stop must not wait for one.
+    for phase in [0, 250, 500, 750].map(Duration::from_millis) {
+        on_cluster(3, &[("broker.session.timeout.ms", "20000")], async |cluster| {
+            create(cluster, &[&[1, 2, 3]]).await;
+            sleep(phase).await;
+            let start = Instant::now();
+            cluster.stop(1).await;
+            until_standing(cluster, 2, 2, &[2, 3]).await;
+            cluster.client_of(&[3]).create_partitions("t", 2).await.unwrap();
+            assert!(start.elapsed() < Duration::from_millis(700), "it took {:?}", start.elapsed());
+        });
+    }
 }
 
 #[test]
