@@ -1,9 +1,9 @@
 //! Waiting out a full disk. To openraft every storage error is fatal, and this one passes.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::time::Duration;
 
-use floodmark_host::Host;
+use floodmark_host::{Host, means_full};
 use tokio::time::sleep;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
@@ -19,7 +19,7 @@ where
         let result;
         (result, state) = host.blocking(move || (job(&mut state), state)).await;
         match result {
-            Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+            Err(error) if means_full(error.kind()) => {
                 if !std::mem::replace(&mut is_reported, true) {
                     tracing::error!("this voter waits for room on its disk: {error}");
                 }

@@ -90,6 +90,11 @@ impl dyn Disk {
     }
 }
 
+/// Whether an error of this kind passes once there is room on the disk.
+pub fn means_full(kind: io::ErrorKind) -> bool {
+    matches!(kind, io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
 pub type DiskResult<T> = Result<T, DiskError>;
 
 /// A failed disk operation, with the file that it was for.
@@ -112,7 +117,7 @@ impl DiskError {
     }
 
     pub fn is_full(&self) -> bool {
-        matches!(self.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+        means_full(self.kind())
     }
 
     /// Whether stored bytes are wrong, missing or unreadable, as opposed to the system being short of something.

@@ -178,17 +178,17 @@ impl LogStore {
         log.unsynced = Default::default();
         let PartitionId { topic, index } = log.name.id;
         let trash = directory.path.join(format!("{topic}.{index}{TRASH_SUFFIX}"));
-        let renamed = self.resources.disk.rename(&log.directory, &trash);
+        let renamed = self.resources.disk.rename(&log.directory, &trash).during("rename", &log.directory);
         let mut state = directory.state.lock();
         state.logs -= 1;
         state.checkpoints_changed |= state.checkpoints.remove(&log.name).is_some();
         match renamed {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
             // Even a new name can take room, and deleting is how a full disk gets some.
-            Err(error) if error.kind() == std::io::ErrorKind::StorageFull => {
+            Err(error) if error.is_full() => {
                 self.resources.disk.remove_dir_all(&log.directory).during("remove", &log.directory)
             }
-            renamed => renamed.during("rename", &log.directory).map(|()| state.trash.push(trash)),
+            renamed => renamed.map(|()| state.trash.push(trash)),
         }
     }
 
