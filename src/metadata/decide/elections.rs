@@ -131,8 +131,9 @@ impl Decision for ForfeitLogs {
         self.broker.find(&image)?;
         for (id, is_usable) in self.logs {
             let Some(old) = image.partition(id) else { continue };
+            let is_complete = |other| old.is_electable(other) || old.intact_replicas.contains(&other);
             let can_stand_in =
-                |&other| other != self.broker.id && old.is_electable(other) && image.active_broker(other).is_some();
+                |&other| other != self.broker.id && is_complete(other) && image.active_broker(other).is_some();
             if !is_usable || old.replicas.iter().any(can_stand_in) {
                 // In a new epoch the leader forgets how far this replica had come, and so cannot propose it again.
                 let mut new = Partition { leader_epoch: old.leader_epoch.next(), ..Partition::clone(old) };

@@ -43,7 +43,10 @@ impl Replica {
     pub(crate) fn report(&self) -> Option<(PartitionId, LeaderEpoch, EpochEnd)> {
         let state = self.state.lock();
         let Role::Follower(Following { partition, .. }) = &state.role else { return None };
-        (partition.leader.is_none() && state.is_usable()).then(|| (self.id(), partition.leader_epoch, state.log.end()))
+        // A damaged log that has given way to another must not win again by its length: nobody can copy all of it.
+        let has_given_way = state.damage.is_some() && !partition.last_known_replicas.contains(&self.shared.broker.id);
+        let end = if has_given_way { EpochEnd::default() } else { state.log.end() };
+        (partition.leader.is_none() && state.is_usable()).then(|| (self.id(), partition.leader_epoch, end))
     }
 
     /// Appends the leader's answer, unless the replica has moved since it asked.

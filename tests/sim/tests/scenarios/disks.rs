@@ -7,8 +7,8 @@ use floodmark_sim::{Cluster, eventually, simulate};
 use floodmark_wire::{ErrorCode, NodeId};
 use tokio::time::sleep;
 
-use crate::on_cluster;
 use crate::requests::*;
+use crate::{PATIENT, on_cluster};
 
 /// Where a batch has the last byte of its offset, its length, its epoch and its checksum, and a record's value.
 const FIELDS: [usize; 5] = [7, 11, 15, 20, 67];
@@ -221,6 +221,27 @@ fn damage_that_recovery_finds_makes_the_replica_wait_for_a_complete_one() {
             assert_same_bytes(cluster, &[4, 5]);
         });
     }
+}
+
+#[test]
+fn damage_in_the_tail_that_won_a_comparison_does_not_hold_up_an_intact_replica() {
+    on_cluster(6, &PATIENT, async |cluster| {
+        create(cluster, &[&[4, 5]]).await;
+        produce_each(&mut cluster.connect(4).await, ALL, &["a"]).await;
+        cluster.separate(4, 5);
+        produce_each(&mut cluster.connect(4).await, 1, &["x", "y"]).await;
+        sleep(3 * A_WHILE).await;
+        cluster.kill(4).await;
+        cluster.kill(5).await;
+        [4, 5].into_iter().for_each(|id| cluster.start(id));
+        until_decided(cluster, 4, &[4]).await;
+        cluster.flip_bit(4, "t-0", batch(&["a"]).len() + 67, 0);
+        cluster.heal();
+        until_standing(cluster, 5, 5, &[4, 5]).await;
+        produce_each(&mut cluster.connect(5).await, ALL, &["b"]).await;
+        assert_eq!(read_through(cluster, 2).await, "ab");
+        assert_same_bytes(cluster, &[4, 5]);
+    });
 }
 
 #[test]
