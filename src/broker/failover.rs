@@ -13,9 +13,10 @@ impl Broker {
     /// Waits while the reply would name a leader that is probably dead, which `names` says of a broker. A dead leader
     /// gives no hint, so a client's first refresh has to be right: its next may be seconds away.
     pub async fn outwait_failover(&self, names: impl Fn(&Image, NodeId) -> bool) {
-        // A dying process may close its clients' connections before any of the cluster's.
-        let image = self.replicas.image();
-        let _ = timeout(2 * self.config.timers.tick(), self.replicas.ping_leaders(|id| names(&image, id))).await;
+        // A client may notice first: a dying process can close its connections before the cluster's, and its timeout
+        // can be shorter than a session. In this time the leader is replaced, or this broker finds itself cut off.
+        let (image, patience) = (self.replicas.image(), self.config.timers.session_timeout * 3 / 2);
+        self.replicas.ping_leaders(patience, |id| names(&image, id)).await;
         self.outwait_doubts(names).await;
     }
 

@@ -6,7 +6,8 @@ use std::sync::{Arc, Weak};
 use floodmark_host::watch;
 use floodmark_wire::NodeId;
 use futures_util::future::join_all;
-use tokio::time::Instant;
+use parking_lot::Mutex;
+use tokio::time::{Duration, Instant, timeout_at};
 
 use crate::Replicas;
 
@@ -21,28 +22,40 @@ pub struct Contacts {
 pub struct Pings {
     pub sent: watch::Sender<u64>,
     pub repeated: watch::Sender<u64>,
+    /// A number and when it was sent: the first after the last that is known to have come back.
+    oldest: Mutex<(u64, Instant)>,
 }
 
 impl Default for Pings {
     fn default() -> Self {
-        Self { sent: watch::Sender::new(0), repeated: watch::Sender::new(0) }
+        Self { sent: watch::Sender::new(0), repeated: watch::Sender::new(0), oldest: Mutex::new((0, Instant::now())) }
+    }
+}
+
+impl Pings {
+    /// Returns its number, and since when the leader has owed an answer.
+    fn send(&self) -> (u64, Instant) {
+        let (mut oldest, number) = (self.oldest.lock(), *self.sent.borrow() + 1);
+        if oldest.0 <= *self.repeated.borrow() {
+            *oldest = (number, Instant::now());
+        }
+        self.sent.send(number);
+        (number, oldest.1)
     }
 }
 
 impl Replicas {
     /// Waits for a sign of life, given after this call, from each broker that this one follows and that `is_wanted`.
-    pub async fn ping_leaders(&self, is_wanted: impl Fn(NodeId) -> bool) {
+    /// One silence gets `patience` only once, so a broken link does not slow every caller.
+    pub async fn ping_leaders(&self, patience: Duration, is_wanted: impl Fn(NodeId) -> bool) {
         let leaders = self.shared.contacts.lock().leaders.clone();
         let wanted = leaders.into_iter().filter_map(|(id, pings)| pings.upgrade().filter(|_| is_wanted(id)));
         let ping = async |pings: Arc<Pings>| {
-            pings.sent.send_if_modified(|number| {
-                *number += 1;
-                true
-            });
-            let (number, mut repeated) = (*pings.sent.borrow(), pings.repeated.subscribe());
+            let ((number, since), mut repeated) = (pings.send(), pings.repeated.subscribe());
             drop(pings);
             // The sender goes when the broker is no longer followed.
-            while *repeated.borrow_and_update() < number && repeated.changed().await.is_ok() {}
+            let answer = async { while *repeated.borrow_and_update() < number && repeated.changed().await.is_ok() {} };
+            let _ = timeout_at(since + patience, answer).await;
         };
         join_all(wanted.map(ping)).await;
     }

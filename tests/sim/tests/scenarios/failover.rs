@@ -181,6 +181,32 @@ fn a_client_that_notices_a_death_before_the_cluster_does_is_not_sent_back_to_the
 }
 
 #[test]
+fn a_client_that_gives_up_on_a_silent_leader_before_the_cluster_does_is_not_sent_back_to_it() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[3, 2, 1]]).await;
+        let client = cluster.client_of(&[1]);
+        client.topic("t").await.unwrap();
+        cluster.isolate(3);
+        sleep(ms(300)).await;
+        assert_eq!(client.topic("t").await.unwrap().partitions[&0].leader, Some(NodeId(2)));
+    });
+}
+
+#[test]
+fn a_broken_link_to_a_leader_that_stays_in_office_holds_up_metadata_only_once() {
+    on_cluster(5, &[], async |cluster| {
+        create(cluster, &[&[4, 5, 3]]).await;
+        let client = cluster.client_of(&[5]);
+        client.topic("t").await.unwrap();
+        cluster.separate(4, 5);
+        client.topic("t").await.unwrap();
+        let start = Instant::now();
+        assert_eq!(client.topic("t").await.unwrap().partitions[&0].leader, Some(NodeId(4)));
+        assert!(start.elapsed() < ms(50), "it took {:?}", start.elapsed());
+    });
+}
+
+#[test]
 fn a_dead_broker_is_dropped_from_metadata_only_after_its_partitions_have_moved() {
     on_cluster(3, &[], async |cluster| {
         create(cluster, &[&[3, 2, 1]]).await;
