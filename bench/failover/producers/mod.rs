@@ -112,9 +112,10 @@ impl Library {
         if self == Self::FranzGo { Duration::from_millis(400) } else { Duration::ZERO }
     }
 
-    /// franz-go lets 5 s pass between requests for metadata. A fault any sooner would measure the client's youth.
+    /// franz-go lets 5 s pass between requests for metadata, and now and then queues a second one as it starts. A fault
+    /// any sooner would measure the client's youth.
     pub fn time_until_it_can_refresh(self) -> Duration {
-        if self == Self::FranzGo { Duration::from_secs(5) } else { Duration::ZERO }
+        if self == Self::FranzGo { Duration::from_secs(10) } else { Duration::ZERO }
     }
 }
 
