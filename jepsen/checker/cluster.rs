@@ -1,0 +1,120 @@
+//! Who may serve and who must, that everything recovers and the replicas agree, and that the run has tested anything.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+
+use super::{Anomaly, Case, Cause, Findings};
+use crate::clients::Fatal;
+use crate::cluster::segments::Replica;
+use crate::history::{Entry, Outcome, seconds};
+use crate::nemesis::Fault;
+use crate::watch::Crash;
+
+const FEWEST_ACKNOWLEDGEMENTS: usize = 50;
+
+pub const MINORITY_ACKNOWLEDGEMENT: Anomaly = Anomaly {
+    name: "minority-acknowledgement",
+    meaning: "A node acknowledged a change while it was cut off from too many others to commit it.",
+    cause: Cause::Bug,
+};
+const MAJORITY_STALL: Anomaly = Anomaly {
+    name: "majority-stall",
+    meaning: "A majority with enough replicas of a partition never took a write to it while a fault lasted.",
+    cause: Cause::Bug,
+};
+const NO_RECOVERY: Anomaly = Anomaly {
+    name: "no-recovery",
+    meaning: "The cluster did not become whole again after a fault.",
+    cause: Cause::Bug,
+};
+const CRASH: Anomaly =
+    Anomaly { name: "crash", meaning: "A node ended unasked, or failed while it was stopping.", cause: Cause::Bug };
+const FATAL_ERROR: Anomaly =
+    Anomaly { name: "fatal-error", meaning: "A producer got an error that it cannot go on from.", cause: Cause::Loss };
+const DIVERGENT_REPLICAS: Anomaly = Anomaly {
+    name: "divergent-replicas",
+    meaning: "Two replicas of a partition hold different bytes at the end.",
+    cause: Cause::Bug,
+};
+
+pub fn check(case: &Case, findings: &mut Findings) -> Result<()> {
+    check_minorities(case, findings);
+    check_majorities(case, findings);
+    for (round, complaint) in case.rounds.iter().filter_map(|round| Some((round, round.complaint.clone()?))) {
+        findings.add(&NO_RECOVERY, complaint, [round.line]);
+    }
+    for crash in case.history.of::<Crash>()? {
+        findings.add(&CRASH, format!("node {} ended with {}", crash.node, crash.status), [crash.line]);
+    }
+    for fatal in case.history.of::<Fatal>()? {
+        findings.add(&FATAL_ERROR, format!("{}: {}", fatal.client, fatal.error), [fatal.line]);
+    }
+    check_replicas(case, &case.history.of()?, findings);
+    require_substance(case, findings);
+    Ok(())
+}
+
+fn check_minorities(case: &Case, findings: &mut Findings) {
+    for sent in case.sends.iter().filter(|sent| sent.outcome == Outcome::Ok) {
+        let (Some(via), Some(replicas)) = (sent.via, case.placements.get(&sent.partition)) else { continue };
+        // Two nodes of five may hold a whole ISR, which needs no quorum for as long as it stays as it is.
+        if let Some(cut) =
+            case.cuts_around(via, sent.began_us, sent.at).find(|cut| !case.setup.suffices(&cut.minority, replicas))
+        {
+            let text = format!("node {via} acknowledged {} to {}", sent.value, sent.partition);
+            findings.add(&MINORITY_ACKNOWLEDGEMENT, text, [sent.line, cut.line]);
+        }
+    }
+}
+
+fn check_majorities(case: &Case, findings: &mut Findings) {
+    for blow in &case.blows {
+        let during = case.sends.iter().filter(|sent| blow.began_us <= sent.began_us && sent.at <= blow.ended_us);
+        let by_majority = during
+            .filter(|sent| sent.outcome == Outcome::Ok && sent.via.is_none_or(|via| blow.majority.contains(&via)));
+        let served: BTreeSet<_> = by_majority.map(|sent| &sent.partition).collect();
+        for partition in case.servable_by(&blow.majority).filter(|partition| !served.contains(partition)) {
+            let length = seconds(blow.ended_us.saturating_sub(blow.began_us));
+            findings.add(
+                &MAJORITY_STALL,
+                format!("{partition} took no write in {length:.1} s of {}", blow.fault),
+                [blow.line],
+            );
+        }
+    }
+}
+
+fn check_replicas(case: &Case, replicas: &[Entry<Replica>], findings: &mut Findings) {
+    findings.require("replicas compared on disk", replicas.len(), case.placements.values().map(Vec::len).sum());
+    let mut firsts = BTreeMap::new();
+    for other in replicas {
+        let one = *firsts.entry(&other.partition).or_insert(other);
+        let shared = one.batches.iter().zip(&other.batches).take_while(|(one, other)| one == other).count();
+        if let Some((offset, _)) = one.batches.get(shared).or(other.batches.get(shared)) {
+            let text =
+                format!("nodes {} and {} differ on {} from offset {offset}", one.node, other.node, one.partition);
+            findings.add(&DIVERGENT_REPLICAS, text, [one.line, other.line]);
+        }
+    }
+    // Logs that are not where the harness looks would be equally empty.
+    let found = firsts.values().filter(|replica| !replica.batches.is_empty()).count();
+    findings.require("partitions found on disk", found, case.placements.len());
+}
+
+fn require_substance(case: &Case, findings: &mut Findings) {
+    findings.require("lines that say the run has ended", case.is_whole.into(), 1);
+    for partition in case.placements.keys() {
+        let acknowledged = case.sends.iter().filter(|sent| sent.partition == *partition && sent.outcome == Outcome::Ok);
+        findings.require(&format!("acknowledged writes to {partition}"), acknowledged.count(), FEWEST_ACKNOWLEDGEMENTS);
+    }
+    let hits = |fault| case.blows.iter().filter(|blow| blow.fault == fault && blow.hits > 0).count();
+    findings.require("faults that hit anything", Fault::all().map(hits).sum(), 1);
+    for fault in BTreeSet::from_iter(case.setup.faults.iter().flat_map(|round| round.faults())) {
+        findings.require(&format!("hits by {fault}"), hits(*fault), 1);
+    }
+    // A cluster may well ride these out, and is all the better for it.
+    if case.blows.iter().any(|blow| !matches!(blow.fault, Fault::PacketLoss | Fault::Flapping | Fault::Bridge)) {
+        findings.require("elections", case.elections(), 1);
+    }
+}

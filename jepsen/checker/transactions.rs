@@ -1,0 +1,83 @@
+//! What a transaction may read, and that it commits as a whole. Writes of different ones may interleave, as in Kafka.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Anomaly, Case, Cause, Findings};
+use crate::clients::Reading;
+use crate::history::{Line, Outcome};
+use crate::setup::list;
+
+const PRECOMMITTED_READ: Anomaly = Anomaly {
+    name: "precommitted-read",
+    meaning: "A transaction was shown a value that it had sent itself.",
+    cause: Cause::Bug,
+};
+const READ_CYCLE: Anomaly =
+    Anomaly { name: "G1c", meaning: "Transactions have read each other's writes in a cycle.", cause: Cause::Bug };
+const TORN: Anomaly = Anomaly {
+    name: "torn-transaction",
+    meaning: "Some of a transaction's values are there at the end, and some are not.",
+    cause: Cause::Loss,
+};
+
+/// For each transaction, those that it has read from, with the send and the poll that show it.
+type Reads = BTreeMap<u64, BTreeMap<u64, [Line; 2]>>;
+
+pub fn check(case: &Case, findings: &mut Findings) {
+    let mut reads = Reads::new();
+    for (poll, sent) in case.polled().filter_map(|(poll, _, value)| Some((poll, case.sent(value)?))) {
+        let (Some(reader), Some(writer)) = (poll.transaction, sent.transaction) else { continue };
+        if reader == writer {
+            findings.add(
+                &PRECOMMITTED_READ,
+                format!("transaction {reader} read its own {}", sent.value),
+                [sent.line, poll.line],
+            );
+        } else {
+            reads.entry(reader).or_default().entry(writer).or_insert([sent.line, poll.line]);
+        }
+    }
+    for cycle in cycles(&reads) {
+        let lines = cycle.iter().zip(cycle.iter().cycle().skip(1)).flat_map(|(reader, writer)| reads[reader][writer]);
+        findings.add(&READ_CYCLE, format!("each of the transactions {} read from the next", list(&cycle, ", ")), lines);
+    }
+    if case.is_whole {
+        check_wholeness(case, findings);
+    }
+}
+
+/// At least one, if there is any: a depth-first search, which closes a cycle whenever it meets its own path.
+fn cycles(reads: &Reads) -> Vec<Vec<u64>> {
+    let sources = |reader: u64| reads.get(&reader).into_iter().flat_map(BTreeMap::keys).copied();
+    let (mut visited, mut cycles) = (BTreeSet::new(), Vec::new());
+    for &start in reads.keys() {
+        let mut path = Vec::from_iter(visited.insert(start).then(|| (start, sources(start))));
+        while let Some((_, unexplored)) = path.last_mut() {
+            match unexplored.next() {
+                None => drop(path.pop()),
+                Some(next) if visited.insert(next) => path.push((next, sources(next))),
+                Some(next) => {
+                    let cycle = path.iter().map(|(id, _)| *id).skip_while(|id| *id != next);
+                    cycles.extend(Some(Vec::from_iter(cycle)).filter(|cycle| !cycle.is_empty()));
+                }
+            }
+        }
+    }
+    cycles
+}
+
+fn check_wholeness(case: &Case, findings: &mut Findings) {
+    let at_end = case.polled().filter(|(poll, ..)| poll.reading == Reading::Final);
+    let at_end: BTreeMap<u64, Line> = at_end.map(|(poll, _, value)| (value, poll.line)).collect();
+    let present: BTreeMap<u64, (u64, Line)> =
+        at_end.iter().filter_map(|(value, line)| Some((case.sent(*value)?.transaction?, (*value, *line)))).collect();
+    for sent in case.sends.iter().filter(|sent| sent.outcome == Outcome::Ok && !at_end.contains_key(&sent.value)) {
+        if let Some((id, (other, line))) = sent.transaction.and_then(|id| present.get_key_value(&id)) {
+            findings.add(
+                &TORN,
+                format!("of transaction {id}, {other} is there and {} is not", sent.value),
+                [sent.line, *line],
+            );
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! librdkafka's administrator.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use futures_executor::block_on;
+use kafka_protocol::messages::FindCoordinatorRequest;
+use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, NewTopic, TopicReplication, TopicResult};
+use rdkafka::client::DefaultClientContext;
+use rdkafka::error::{KafkaResult, RDKafkaErrorCode};
+
+use super::socket::{Socket, text};
+use crate::run::{Run, wait_until};
+
+pub struct Admin {
+    client: AdminClient<DefaultClientContext>,
+    options: AdminOptions,
+}
+
+impl Admin {
+    pub fn new(run: &Run) -> Result<Self> {
+        let timeout = Some(Duration::from_secs(2));
+        let options = AdminOptions::new().request_timeout(timeout).operation_timeout(timeout);
+        Ok(Self { client: super::config(run, "admin").create()?, options })
+    }
+
+    pub fn create(&self, name: &str, partitions: i32, settings: &[(&str, &str)]) -> Result<(), RDKafkaErrorCode> {
+        let topic =
+            NewTopic { config: settings.to_vec(), ..NewTopic::new(name, partitions, TopicReplication::Fixed(-1)) };
+        outcome(block_on(self.client.create_topics([&topic], &self.options)))
+    }
+
+    pub fn grow(&self, name: &str, partitions: i32) -> Result<(), RDKafkaErrorCode> {
+        outcome(block_on(
+            self.client.create_partitions([&NewPartitions::new(name, partitions as usize)], &self.options),
+        ))
+    }
+
+    pub fn delete(&self, name: &str) -> Result<(), RDKafkaErrorCode> {
+        outcome(block_on(self.client.delete_topics(&[name], &self.options)))
+    }
+}
+
+fn outcome(results: KafkaResult<Vec<TopicResult>>) -> Result<(), RDKafkaErrorCode> {
+    let mut results = results.map_err(|error| error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Fail))?;
+    results.pop().ok_or(RDKafkaErrorCode::BadMessage)?.map(drop).map_err(|(_, code)| code)
+}
+
+/// The workloads' lasting topics, and the one for offsets, so that there is always a coordinator to aim at.
+pub fn create_topics(run: &Run) -> Result<()> {
+    let admin = Admin::new(run)?;
+    for topic in run.setup.chosen_workloads().flat_map(|workload| workload.topics) {
+        let mut outcome = Ok(());
+        let exists = wait_until(run.setup.patience(), || {
+            outcome = admin.create(topic.name, topic.partitions, topic.settings);
+            matches!(outcome, Ok(()) | Err(RDKafkaErrorCode::TopicAlreadyExists))
+        });
+        ensure!(exists, "cannot create the topic {}: {outcome:?}", topic.name);
+    }
+    let (mut socket, request) = (Socket::to(run, 1), FindCoordinatorRequest::default().with_key(text("any")));
+    let has_coordinator = || socket.call(&request, 3).is_ok_and(|response| response.error_code == 0);
+    ensure!(wait_until(run.setup.patience(), has_coordinator), "there is no group coordinator");
+    Ok(())
+}

@@ -1,0 +1,106 @@
+//! librdkafka's consumer, with all that it is shown written to the history.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, Rebalance};
+use rdkafka::error::KafkaError;
+use rdkafka::{ClientContext, Message, Offset, TopicPartitionList};
+
+use super::{Poll, Reading};
+use crate::run::Run;
+use crate::workloads::Topic;
+
+const POLL_TIME: Duration = Duration::from_millis(50);
+
+pub struct Reader<'a> {
+    run: &'a Run,
+    topic: &'a Topic,
+    name: String,
+    reading: Reading,
+    pub consumer: BaseConsumer<Rebalances>,
+    /// The partitions whose end it has reached, in a final reading.
+    finished: BTreeSet<i32>,
+}
+
+#[derive(Default)]
+pub struct Rebalances(AtomicUsize);
+
+impl ClientContext for Rebalances {}
+
+impl ConsumerContext for Rebalances {
+    fn pre_rebalance(&self, _: &BaseConsumer<Self>, _: &Rebalance<'_>) {
+        self.0.fetch_add(1, Relaxed);
+    }
+}
+
+impl<'a> Reader<'a> {
+    /// One that subscribes does so in a group named after the topic.
+    pub fn new(run: &'a Run, name: &str, topic: &'a Topic, reading: Reading) -> Result<Self> {
+        let mut config = super::config(run, name);
+        config.set("group.id", if reading == Reading::Subscribed { topic.name } else { name });
+        config.set("session.timeout.ms", "3000").set("heartbeat.interval.ms", "300");
+        config.set("max.poll.interval.ms", "10000").set("coordinator.query.interval.ms", "1000");
+        config.set("enable.auto.commit", "false").set("auto.offset.reset", "earliest");
+        config.set("isolation.level", "read_committed").set("check.crcs", "true");
+        config.set("fetch.wait.max.ms", "100").set("fetch.error.backoff.ms", "100");
+        config.set("enable.partition.eof", (reading == Reading::Final).to_string());
+        let consumer: BaseConsumer<_> = config.create_with_context(Rebalances::default())?;
+        if reading == Reading::Subscribed {
+            consumer.subscribe(&[topic.name])?;
+        }
+        Ok(Self { run, topic, name: name.to_owned(), reading, consumer, finished: BTreeSet::new() })
+    }
+
+    pub fn assign(&self, partitions: impl IntoIterator<Item = i32>, from: Offset) -> Result<()> {
+        let mut assignment = TopicPartitionList::new();
+        partitions.into_iter().try_for_each(|index| assignment.add_partition_offset(self.topic.name, index, from))?;
+        Ok(self.consumer.assign(&assignment)?)
+    }
+
+    /// Returns the position that it has reached in each partition that gave records, and is certainly still its own.
+    pub fn poll(&mut self) -> BTreeMap<i32, i64> {
+        let (deadline, mut polled) = (Instant::now() + POLL_TIME, BTreeMap::<i32, Vec<_>>::new());
+        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+            let event = self.consumer.poll(left);
+            if self.consumer.context().0.swap(0, Relaxed) > 0 {
+                self.record(std::mem::take(&mut polled));
+            }
+            match event {
+                Some(Ok(record)) => {
+                    let value = record.payload_view::<str>().and_then(|payload| payload.ok()?.parse().ok());
+                    polled.entry(record.partition()).or_default().push((record.offset(), value.unwrap_or(0)));
+                }
+                Some(Err(KafkaError::PartitionEOF(partition))) => drop(self.finished.insert(partition)),
+                // librdkafka goes on by itself. An error that lasts shows as records that are never seen.
+                Some(Err(_)) | None => {}
+            }
+        }
+        let positions = polled.iter().filter_map(|(index, records)| Some((*index, records.last()?.0 + 1))).collect();
+        self.record(polled);
+        positions
+    }
+
+    fn record(&self, polled: BTreeMap<i32, Vec<(i64, u64)>>) {
+        for (index, records) in polled {
+            let (client, partition) = (self.name.clone(), self.topic.partition(index));
+            self.run.history.record(&Poll { client, reading: self.reading, partition, records, transaction: None });
+        }
+    }
+}
+
+/// Reads every partition from its start to its end, or until it has long made no progress.
+pub fn read_everything(run: &Run) -> Result<()> {
+    for topic in run.setup.chosen_workloads().flat_map(|workload| workload.topics) {
+        let (mut reader, mut progressed) = (Reader::new(run, "final", topic, Reading::Final)?, Instant::now());
+        reader.assign(0..topic.partitions, Offset::Beginning)?;
+        while reader.finished.len() < topic.partitions as usize && progressed.elapsed() < run.setup.patience() {
+            if !reader.poll().is_empty() {
+                progressed = Instant::now();
+            }
+        }
+    }
+    Ok(())
+}

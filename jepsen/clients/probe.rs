@@ -1,0 +1,128 @@
+//! Writes to one node, and asks it for the latest offset, in each partition that it last claimed to lead.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::Result;
+use bytes::BytesMut;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
+use kafka_protocol::messages::{BrokerId, ListOffsetsRequest, ProduceRequest};
+use kafka_protocol::records::{Compression, Record, RecordBatchEncoder, RecordEncodeOptions, TimestampType};
+use serde::{Deserialize, Serialize};
+
+use super::producer;
+use super::socket::{Socket, text};
+use crate::Node;
+use crate::history::{Event, Micros, Outcome};
+use crate::run::Run;
+use crate::setup::Acks;
+use crate::workloads::Topic;
+
+const INTERVAL: Duration = Duration::from_millis(50);
+const LATEST: i64 = -1;
+
+/// A node's answer for the end of a partition.
+#[derive(Serialize, Deserialize)]
+pub struct Latest {
+    pub via: Node,
+    pub partition: String,
+    pub began_us: Micros,
+    pub offset: i64,
+}
+
+impl Event for Latest {
+    const KIND: &str = "latest";
+}
+
+pub struct Probe<'a> {
+    run: &'a Run,
+    node: Node,
+    topic: &'a Topic,
+    socket: Socket,
+}
+
+impl<'a> Probe<'a> {
+    pub fn new(run: &'a Run, node: Node, topic: &'a Topic) -> Self {
+        Self { run, node, topic, socket: Socket::to(run, node) }
+    }
+
+    /// Takes `step` again and again, for as long as the run is under load.
+    pub fn repeat(mut self, step: fn(&mut Self, i32) -> Result<()>) -> Result<()> {
+        while self.run.is_under_load() {
+            let claims = |index: &i32| {
+                let board = self.run.board.lock();
+                board
+                    .partition(self.node, &self.topic.partition(*index))
+                    .is_some_and(|seen| seen.leader == Some(self.node))
+            };
+            let claimed: Vec<_> = (0..self.topic.partitions).filter(claims).collect();
+            if let Some(index) = fastrand::choice(claimed).filter(|_| self.socket.is_up()) {
+                step(&mut self, index)?;
+            }
+            sleep(INTERVAL);
+        }
+        Ok(())
+    }
+
+    pub fn write(&mut self, index: i32) -> Result<()> {
+        let mut sent = producer::begin(self.run, &format!("probe-{}", self.node), self.topic.partition(index));
+        sent.via = Some(self.node);
+        let partition =
+            PartitionProduceData::default().with_index(index).with_records(Some(batch_of(sent.value)?.freeze()));
+        let topic = TopicProduceData::default().with_name(text(self.topic.name)).with_partition_data(vec![partition]);
+        let request = ProduceRequest::default().with_acks(if self.run.setup.acks == Acks::All { -1 } else { 1 });
+        let response = self.socket.call(&request.with_timeout_ms(300).with_topic_data(vec![topic]), 9);
+        let answer =
+            response.as_ref().ok().and_then(|response| response.responses.first()?.partition_responses.first());
+        match answer.map(|answer| (ResponseError::try_from_code(answer.error_code), answer.base_offset)) {
+            Some((None, offset)) => (sent.outcome, sent.offset) = (Outcome::Ok, Some(offset)),
+            // The only refusal that a broker never gives after appending.
+            Some((Some(error @ ResponseError::NotEnoughReplicas), _)) => {
+                (sent.outcome, sent.error) = (Outcome::Failed, Some(error.to_string()));
+            }
+            Some((Some(error), _)) => sent.error = Some(error.to_string()),
+            None => sent.error = Some("no answer".to_owned()),
+        }
+        producer::note(self.run, &sent);
+        Ok(())
+    }
+
+    pub fn ask_for_latest(&mut self, index: i32) -> Result<()> {
+        let partition = ListOffsetsPartition::default().with_partition_index(index).with_timestamp(LATEST);
+        let topic = ListOffsetsTopic::default().with_name(text(self.topic.name)).with_partitions(vec![partition]);
+        let request = ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(vec![topic]);
+        let (began_us, topics) = (self.run.history.now(), self.socket.call(&request, 7).unwrap_or_default().topics);
+        for answer in topics.iter().flat_map(|topic| &topic.partitions).filter(|answer| answer.error_code == 0) {
+            let partition = self.topic.partition(index);
+            self.run.history.record(&Latest { via: self.node, partition, began_us, offset: answer.offset });
+        }
+        Ok(())
+    }
+}
+
+fn batch_of(value: u64) -> Result<BytesMut> {
+    let record = Record {
+        transactional: false,
+        control: false,
+        delete_horizon: false,
+        partition_leader_epoch: -1,
+        producer_id: -1,
+        producer_epoch: -1,
+        timestamp_type: TimestampType::Creation,
+        offset: 0,
+        sequence: -1,
+        timestamp: jiff::Timestamp::now().as_millisecond(),
+        key: None,
+        value: Some(value.to_string().into()),
+        headers: Default::default(),
+    };
+    let mut batch = BytesMut::new();
+    RecordBatchEncoder::encode(
+        &mut batch,
+        [&record],
+        &RecordEncodeOptions { version: 2, compression: Compression::None },
+    )?;
+    Ok(batch)
+}

@@ -1,0 +1,92 @@
+//! librdkafka's producer, writing unique values to every partition of a topic.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use rdkafka::producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, ProducerContext, PurgeConfig};
+use rdkafka::{ClientContext, Message};
+
+use super::{Fatal, Sent};
+use crate::history::Outcome;
+use crate::run::Run;
+use crate::setup::Acks;
+use crate::workloads::Topic;
+
+/// Between two records to one partition.
+const INTERVAL: Duration = Duration::from_millis(25);
+
+struct Deliveries(Arc<Run>);
+
+impl ClientContext for Deliveries {}
+
+impl ProducerContext for Deliveries {
+    type DeliveryOpaque = Box<Sent>;
+
+    /// Any error may come after an attempt that was written, whatever librdkafka says of its persistence (KAFKA-13574).
+    fn delivery(&self, result: &DeliveryResult<'_>, mut sent: Box<Sent>) {
+        match result {
+            Ok(record) => (sent.outcome, sent.offset) = (Outcome::Ok, Some(record.offset()).filter(|at| *at >= 0)),
+            Err((error, _)) => sent.error = Some(error.to_string()),
+        }
+        note(&self.0, &sent);
+    }
+}
+
+pub(super) fn note(run: &Run, sent: &Sent) {
+    run.history.record(sent);
+    if sent.outcome == Outcome::Ok {
+        run.board.lock().note_acknowledged(&sent.partition, sent.began_us);
+    }
+}
+
+/// A send of the next value that begins now.
+pub(super) fn begin(run: &Run, client: &str, partition: String) -> Sent {
+    Sent {
+        client: client.to_owned(),
+        partition,
+        value: run.next_value(),
+        began_us: run.history.now(),
+        outcome: Outcome::Unknown,
+        offset: None,
+        error: None,
+        via: None,
+        transaction: None,
+    }
+}
+
+/// Writes for as long as the run is under load. After a fatal error a new producer takes over.
+pub fn write(run: &Arc<Run>, name: &str, topic: &Topic) -> Result<()> {
+    for life in (1..).take_while(|_| run.is_under_load()) {
+        let (client, waits_for_all) = (format!("{name}.{life}"), run.setup.acks == Acks::All);
+        let mut config = super::config(run, &client);
+        config
+            .set("acks", if waits_for_all { "all" } else { "1" })
+            .set("enable.idempotence", waits_for_all.to_string());
+        config
+            .set("request.timeout.ms", "1500")
+            .set("message.timeout.ms", run.setup.patience().as_millis().to_string());
+        let producer: BaseProducer<_> = config.create_with_context(Deliveries(run.clone()))?;
+        while run.is_under_load() && producer.client().fatal_error().is_none() {
+            (0..topic.partitions).for_each(|index| send(run, &producer, &client, topic, index));
+            producer.poll(INTERVAL);
+        }
+        match producer.client().fatal_error() {
+            Some((code, why)) => run.history.record(&Fatal { client, error: format!("{code}: {why}") }),
+            None => drop(producer.flush(run.setup.patience())),
+        }
+        // What is purged is reported like any other error.
+        producer.purge(PurgeConfig::default().queue().inflight());
+        producer.flush(run.setup.patience())?;
+    }
+    Ok(())
+}
+
+fn send(run: &Run, producer: &BaseProducer<Deliveries>, client: &str, topic: &Topic, index: i32) {
+    let sent = Box::new(begin(run, client, topic.partition(index)));
+    let payload = sent.value.to_string();
+    let record = BaseRecord::<(), _, _>::with_opaque_to(topic.name, sent).partition(index).payload(&payload);
+    if let Err((error, record)) = producer.send(record) {
+        note(run, &Sent { outcome: Outcome::Failed, error: Some(error.to_string()), ..*record.delivery_opaque });
+    }
+}

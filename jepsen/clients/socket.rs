@@ -1,0 +1,70 @@
+//! One connection to one node, with no retries.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use bytes::{BufMut, Bytes, BytesMut};
+use kafka_protocol::messages::{RequestHeader, ResponseHeader};
+use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request, StrBytes};
+
+use crate::Node;
+use crate::run::Run;
+
+const TIMEOUT: Duration = Duration::from_millis(2500);
+const LARGEST_REPLY: usize = 16 << 20;
+
+pub struct Socket {
+    address: SocketAddr,
+    stream: Option<TcpStream>,
+}
+
+impl Socket {
+    pub fn to(run: &Run, node: Node) -> Self {
+        Self { address: run.cluster.address(node), stream: None }
+    }
+
+    /// Connects if need be. A request that cannot even be sent is not worth a line of history.
+    pub fn is_up(&mut self) -> bool {
+        self.stream = self.connection().ok();
+        self.stream.is_some()
+    }
+
+    /// After an error the request may have been carried out all the same.
+    pub fn call<R: Request>(&mut self, request: &R, version: i16) -> Result<R::Response> {
+        let header = RequestHeader::default().with_request_api_key(R::KEY).with_request_api_version(version);
+        let (mut stream, mut body) = (self.connection()?, BytesMut::new());
+        header.with_client_id(Some(text("probe"))).encode(&mut body, R::header_version(version))?;
+        request.encode(&mut body, version)?;
+        let mut frame = (body.len() as u32).to_be_bytes().to_vec();
+        frame.put(body);
+        stream.write_all(&frame)?;
+
+        let mut size = [0; 4];
+        stream.read_exact(&mut size)?;
+        let size = u32::from_be_bytes(size) as usize;
+        ensure!(size <= LARGEST_REPLY, "a reply claims to have {size} bytes");
+        let mut reply = vec![0; size];
+        stream.read_exact(&mut reply)?;
+        let mut reply = Bytes::from(reply);
+        ResponseHeader::decode(&mut reply, R::Response::header_version(version))?;
+        let response = R::Response::decode(&mut reply, version)?;
+        self.stream = Some(stream);
+        Ok(response)
+    }
+
+    /// It is put back only after a whole exchange, so a late reply is never taken for the next one.
+    fn connection(&mut self) -> Result<TcpStream> {
+        if let Some(stream) = self.stream.take() {
+            return Ok(stream);
+        }
+        let stream = TcpStream::connect_timeout(&self.address, Duration::from_millis(500))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
+        Ok(stream)
+    }
+}
+
+pub fn text<T: From<StrBytes>>(text: &str) -> T {
+    StrBytes::from_string(text.to_owned()).into()
+}

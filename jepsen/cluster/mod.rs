@@ -1,0 +1,187 @@
+//! The nodes as processes.
+//!
+//! Faults overlap, so a node counts those that hold it down, and starts again when the last lets go.
+
+pub mod network;
+mod power;
+pub mod segments;
+pub mod settings;
+mod syncs;
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::{Child, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
+use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, kill_process};
+
+use self::network::Network;
+use self::power::Disk;
+use self::segments::Flip;
+use self::syncs::Shim;
+use crate::Node;
+use crate::nemesis::{self, Fault};
+use crate::programs::Program;
+use crate::run::{Plan, wait_until};
+
+/// What a JVM exits with after an orderly stop on SIGTERM.
+const STOPPED_BY_SIGTERM: i32 = 143;
+
+pub struct Cluster {
+    program: Program,
+    pub network: Network,
+    hosts: Vec<Host>,
+    flips: Mutex<Vec<Flip>>,
+}
+
+struct Host {
+    id: Node,
+    address: SocketAddr,
+    settings: PathBuf,
+    data: PathBuf,
+    log: File,
+    /// Only in a run that may cut the power, since watching syncs slows them.
+    power: Option<(Arc<Disk>, Shim)>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    process: Option<Child>,
+    holds: usize,
+}
+
+impl Cluster {
+    /// Does not wait for the nodes to be ready.
+    pub fn start(plan: &Plan) -> Result<Self> {
+        let (setup, network) = (&plan.setup, Network::new(plan)?);
+        let (listeners, mut hosts) = (network.listeners(setup)?, Vec::new());
+        for (id, own) in setup.node_ids().zip(&listeners) {
+            let name = format!("node-{id}");
+            let (data, settings) = (plan.scratch.join(&name), plan.folder.join(format!("{name}.properties")));
+            fs::create_dir(&data)?;
+            fs::write(&settings, settings::file(setup, id, &listeners, &data))?;
+            let mut power = None;
+            if nemesis::may_cause(setup, Fault::cuts_power) {
+                let disk = Arc::new(Disk::new(&data)?);
+                power = Some((disk.clone(), Shim::install(&plan.scratch, &name, disk)?));
+            }
+            let log = File::options().create(true).append(true).open(plan.folder.join(format!("{name}.log")))?;
+            hosts.push(Host { id, address: own.broker, settings, data, log, power, state: Mutex::default() });
+        }
+        let cluster = Self { program: plan.program.clone(), network, hosts, flips: Mutex::default() };
+        cluster.hosts.iter().try_for_each(|host| cluster.format(host))?;
+        cluster.hosts.iter().try_for_each(|host| cluster.launch(host, &mut host.state.lock()))?;
+        Ok(cluster)
+    }
+
+    pub fn address(&self, node: Node) -> SocketAddr {
+        self.host(node).address
+    }
+
+    pub fn bootstrap(&self) -> String {
+        self.hosts.iter().map(|host| host.address.to_string()).collect::<Vec<_>>().join(",")
+    }
+
+    /// Holds the nodes down until [`Self::release`]. Returns how many were running.
+    pub fn kill(&self, nodes: &[Node]) -> Result<u64> {
+        let mut states: Vec<_> =
+            self.hosts.iter().filter(|host| nodes.contains(&host.id)).map(|host| host.state.lock()).collect();
+        states.iter_mut().for_each(|state| state.holds += 1);
+        let mut processes: Vec<_> = states.iter_mut().filter_map(|state| state.process.take()).collect();
+        processes.iter_mut().try_for_each(Child::kill)?;
+        processes.iter_mut().try_for_each(|process| process.wait().map(drop))?;
+        Ok(processes.len() as u64)
+    }
+
+    /// The same by SIGTERM, and by SIGKILL after `patience`. Returns the status, if the node ended with an error.
+    pub fn stop(&self, node: Node, patience: Duration) -> Result<Option<ExitStatus>> {
+        let (state, mut status) = (&self.host(node).state, None);
+        state.lock().holds += 1;
+        self.signal(node, Signal::TERM)?;
+        wait_until(patience, || {
+            let mut state = state.lock();
+            status = state.process.as_mut().and_then(|process| process.try_wait().ok().flatten());
+            status.is_some() || state.process.is_none()
+        });
+        self.kill(&[node])?;
+        state.lock().holds -= 1;
+        Ok(status.filter(|status| status.code().is_some_and(|code| code != 0 && code != STOPPED_BY_SIGTERM)))
+    }
+
+    pub fn release(&self, node: Node) -> Result<()> {
+        let host = self.host(node);
+        let mut state = host.state.lock();
+        state.holds -= 1;
+        if state.holds == 0 { self.launch(host, &mut state) } else { Ok(()) }
+    }
+
+    /// Returns whether the node was running.
+    pub fn signal(&self, node: Node, signal: Signal) -> Result<bool> {
+        let mut state = self.host(node).state.lock();
+        let Some(process) = &mut state.process else { return Ok(false) };
+        // Once it has been waited for, its id may be another's.
+        let is_running = process.try_wait()?.is_none();
+        if is_running {
+            kill_process(Pid::from_child(process), signal)?;
+        }
+        Ok(is_running)
+    }
+
+    pub fn restart_crashed(&self) -> Result<Vec<(Node, ExitStatus)>> {
+        let mut crashed = Vec::new();
+        for host in &self.hosts {
+            let state = &mut *host.state.lock();
+            if let (0, Some(process)) = (state.holds, &mut state.process)
+                && let Some(status) = process.try_wait()?
+            {
+                crashed.push((host.id, status));
+                self.launch(host, state)?;
+            }
+        }
+        Ok(crashed)
+    }
+
+    /// For a node that is held down. Returns how many bytes it loses.
+    pub fn lose_power(&self, node: Node, rng: &mut Rng) -> Result<u64> {
+        let host = self.host(node);
+        let (_turn, (disk, shim)) = (host.state.lock(), host.power.as_ref().context("syncs are not being watched")?);
+        shim.check()?;
+        ensure!(disk.has_seen_a_sync(), "node {node} was never seen to sync: it must call libc, linked dynamically");
+        self.network.change_boot_id(node)?;
+        disk.lose_power(rng).with_context(|| format!("cannot cut the power of node {node}"))
+    }
+
+    /// For a node that is held down.
+    pub fn wipe(&self, node: Node) -> Result<()> {
+        let host = self.host(node);
+        let _turn = host.state.lock();
+        fs::remove_dir_all(&host.data).and_then(|()| fs::create_dir(&host.data))?;
+        self.flips.lock().retain(|flip| flip.node != node);
+        self.format(host)
+    }
+
+    fn format(&self, host: &Host) -> Result<()> {
+        self.program.format(&host.settings)?;
+        Ok(host.power.iter().try_for_each(|(disk, _)| disk.take_as_synced())?)
+    }
+
+    fn launch(&self, host: &Host, state: &mut State) -> Result<()> {
+        let mut command = self.network.place(host.id, self.program.node(&host.settings));
+        host.power.iter().for_each(|(_, shim)| shim.preload_into(&mut command));
+        writeln!(&host.log, "--- started at {}", jiff::Timestamp::now())?;
+        command.stdin(Stdio::null()).stdout(host.log.try_clone()?).stderr(host.log.try_clone()?);
+        state.process = Some(command.spawn().with_context(|| format!("cannot start node {}", host.id))?);
+        Ok(())
+    }
+
+    fn host(&self, node: Node) -> &Host {
+        &self.hosts[node as usize - 1]
+    }
+}

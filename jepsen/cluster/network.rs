@@ -1,0 +1,182 @@
+//! The nodes' namespaces, and the rules that drop packets between them.
+//!
+//! The harness's own namespace holds the clients, and routes between the nodes. So a cut between nodes leaves every
+//! one of them within the clients' reach, which is what tempts a minority to answer.
+
+use std::fs;
+use std::io::Read;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::Node;
+use crate::process::output_of;
+use crate::run::Plan;
+use crate::setup::Setup;
+
+/// `$0` is the file that the node will take for the kernel's boot id.
+const HOLDER: &str = r#"mount --bind "$0" /proc/sys/kernel/random/boot_id; echo; exec sleep infinity"#;
+
+pub struct Network {
+    /// One for each node, or none on loopback.
+    namespaces: Vec<Namespace>,
+    tables_made: AtomicUsize,
+}
+
+struct Namespace {
+    /// An idle process, so that the namespace outlives its node.
+    holder: Child,
+    boot_id: PathBuf,
+}
+
+#[derive(Clone, Copy)]
+pub struct Listeners {
+    pub broker: SocketAddr,
+    pub controller: SocketAddr,
+}
+
+/// Which packets vanish.
+pub enum Rule<'a> {
+    /// All from the first nodes to the second.
+    OneWay(&'a [Node], &'a [Node]),
+    /// This percentage of those to and from the nodes, the clients' included.
+    Share(&'a [Node], u8),
+}
+
+/// Rules in force, in an nftables table of their own so that faults can overlap.
+#[must_use]
+pub struct Cut {
+    table: String,
+}
+
+pub fn current_namespace() -> Result<PathBuf> {
+    fs::read_link("/proc/self/ns/net").context("cannot tell which network namespace this is")
+}
+
+impl Network {
+    pub fn new(plan: &Plan) -> Result<Self> {
+        let mut network = Self { namespaces: Vec::new(), tables_made: AtomicUsize::new(0) };
+        let Some(host_network) = &plan.host_network else { return Ok(network) };
+        let is_sandboxed = std::process::id() == 1 && current_namespace()? != *host_network;
+        ensure!(is_sandboxed, "this is not a sandbox, so its network is left alone");
+        fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
+        output_of(Command::new("ip").args(["link", "set", "lo", "up"]))?;
+        for node in plan.setup.node_ids() {
+            network.namespaces.push(Namespace::attach(node, &plan.scratch.join(format!("node-{node}.boot-id")))?);
+        }
+        Ok(network)
+    }
+
+    pub(super) fn listeners(&self, setup: &Setup) -> Result<Vec<Listeners>> {
+        let mut taken = Vec::new();
+        let mut address = |node, usual_port| -> Result<SocketAddr> {
+            if !self.namespaces.is_empty() {
+                return Ok((host_of(node), usual_port).into());
+            }
+            // Below the ports that the kernel hands out, which a client could be given while its node is down.
+            let mut tries = (0..1000).map(|_| TcpListener::bind((Ipv4Addr::LOCALHOST, fastrand::u16(30_001..32_768))));
+            taken.push(tries.find_map(Result::ok).context("no port is free")?);
+            Ok(taken[taken.len() - 1].local_addr()?)
+        };
+        setup
+            .node_ids()
+            .map(|node| Ok(Listeners { broker: address(node, 9092)?, controller: address(node, 9093)? }))
+            .collect()
+    }
+
+    /// The process that the result starts is the program itself, and not a parent of it.
+    pub(super) fn place(&self, node: Node, command: Command) -> Command {
+        self.namespaces.get(node as usize - 1).map(|namespace| namespace.enter(&command)).unwrap_or(command)
+    }
+
+    pub(super) fn change_boot_id(&self, node: Node) -> Result<()> {
+        write_new_id(
+            &self.namespaces.get(node as usize - 1).context("a node on loopback has the host's boot id")?.boot_id,
+        )
+    }
+
+    /// The rules take effect all at once.
+    pub fn cut(&self, rules: &[Rule<'_>]) -> Result<Cut> {
+        ensure!(!self.namespaces.is_empty(), "nothing can be cut on loopback");
+        let set = |nodes: &[Node]| nodes.iter().map(|node| host_of(*node).to_string()).collect::<Vec<_>>().join(", ");
+        let (mut arriving, mut leaving) = (String::new(), String::new());
+        for rule in rules {
+            match *rule {
+                Rule::OneWay(from, to) => {
+                    arriving += &format!("ip saddr {{ {} }} ip daddr {{ {} }} counter drop; ", set(from), set(to))
+                }
+                Rule::Share(nodes, percent) => {
+                    let some = format!("{{ {} }} numgen random mod 100 <= {} counter drop; ", set(nodes), percent - 1);
+                    arriving += &format!("ip saddr {some}");
+                    leaving += &format!("ip daddr {some}");
+                }
+            }
+        }
+        let table = format!("fault{}", self.tables_made.fetch_add(1, Relaxed));
+        let chain = |hook, rules| format!("chain {hook} {{ type filter hook {hook} priority 0; {rules} }};");
+        nft(&format!("table ip {table} {{ {} {} }}", chain("prerouting", arriving), chain("postrouting", leaving)))?;
+        Ok(Cut { table })
+    }
+}
+
+impl Cut {
+    /// Returns how many packets it dropped.
+    pub fn mend(self) -> Result<u64> {
+        let listing = nft(&format!("list table ip {}", self.table))?;
+        nft(&format!("delete table ip {}", self.table))?;
+        Ok(listing.split("packets ").skip(1).filter_map(|rest| rest.split(' ').next()?.parse::<u64>().ok()).sum())
+    }
+}
+
+impl Namespace {
+    fn attach(node: Node, boot_id: &Path) -> Result<Self> {
+        write_new_id(boot_id)?;
+        let mut unshare = Command::new("unshare");
+        let mut holder =
+            unshare.args(["--net", "--mount", "sh", "-ec", HOLDER]).arg(boot_id).stdout(Stdio::piped()).spawn()?;
+        let is_ready = holder.stdout.take().is_some_and(|mut output| output.read_exact(&mut [0]).is_ok());
+        ensure!(is_ready, "cannot make a namespace for node {node}");
+        let (router, host, holder_id) = (Ipv4Addr::new(10, 0, node as u8, 1), host_of(node), holder.id());
+        let namespace = Self { holder, boot_id: boot_id.to_owned() };
+        output_of(&mut script(&[
+            format!("ip link add name node{node} type veth peer name uplink netns {holder_id}"),
+            format!("ip address add {router}/24 dev node{node}"),
+            format!("ip link set node{node} up"),
+        ]))?;
+        output_of(&mut namespace.enter(&script(&[
+            format!("ip address add {host}/24 dev uplink"),
+            "ip link set lo up; ip link set uplink up".to_owned(),
+            format!("ip route add default via {router}"),
+        ])))?;
+        Ok(namespace)
+    }
+
+    fn enter(&self, command: &Command) -> Command {
+        let mut entered = Command::new("nsenter");
+        entered.args(["--net", "--mount", "--target", &self.holder.id().to_string()]);
+        entered.arg(command.get_program()).args(command.get_args());
+        entered
+    }
+}
+
+fn host_of(node: Node) -> Ipv4Addr {
+    Ipv4Addr::new(10, 0, node as u8, 2)
+}
+
+/// In place, since the mount is of the file and not of its name.
+fn write_new_id(file: &Path) -> Result<()> {
+    Ok(fs::write(file, fs::read("/proc/sys/kernel/random/uuid")?)?)
+}
+
+fn script(lines: &[String]) -> Command {
+    let mut shell = Command::new("sh");
+    shell.arg("-ec").arg(lines.join("\n"));
+    shell
+}
+
+fn nft(command: &str) -> Result<String> {
+    output_of(Command::new("nft").arg(command))
+}

@@ -1,0 +1,141 @@
+//! The nodes' log segments, which both systems keep in Kafka's format: damaging one, and reading them all at the end.
+
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::ErrorKind;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use fastrand::Rng;
+use serde::{Deserialize, Serialize};
+
+use super::Cluster;
+use crate::Node;
+use crate::history::Event;
+use crate::run::{Placement, Run, wait_until};
+
+/// A batch begins with its offset, and the length of the rest.
+const BATCH_PREFIX: usize = 12;
+
+/// What one node holds of a partition at the end.
+#[derive(Serialize, Deserialize)]
+pub struct Replica {
+    pub partition: String,
+    pub node: Node,
+    /// Bits that the harness flipped and the node has not repaired. They are flipped back before the bytes are hashed.
+    #[serde(default)]
+    pub unrepaired_bits: usize,
+    /// The first offset of each batch, and a hash of all its bytes. What is no whole batch has the offset -1.
+    pub batches: Vec<(i64, u32)>,
+}
+
+impl Event for Replica {
+    const KIND: &str = "replica";
+}
+
+pub(super) struct Flip {
+    pub(super) node: Node,
+    partition: String,
+    segment: PathBuf,
+    position: usize,
+    mask: u8,
+    /// The bytes around it, as damaged.
+    around: Vec<u8>,
+}
+
+impl Cluster {
+    /// Flips one bit in a segment of a node that is held down. Returns whether there was one to damage.
+    ///
+    /// Damage may go unnoticed for good, so a partition is only ever damaged on one node at a time.
+    pub fn corrupt(&self, node: Node, placements: &[Placement], rng: &mut Rng) -> Result<bool> {
+        let host = self.host(node);
+        let (_turn, mut flips, mut candidates) = (host.state.lock(), self.flips.lock(), Vec::new());
+        for Placement { partition, .. } in placements {
+            if flips.iter().all(|flip| flip.partition != *partition || flip.node == node) {
+                let segments = self.segments(node, partition)?.into_iter().filter(|(_, bytes)| !bytes.is_empty());
+                candidates.extend(segments.map(|(path, bytes)| (partition.clone(), path, bytes)));
+            }
+        }
+        let Some((partition, segment, bytes)) = rng.choice(candidates) else { return Ok(false) };
+        let (position, bit) = (rng.usize(..bytes.len()), 1 << rng.u8(..8));
+        let damaged = bytes[position] ^ bit;
+        File::options().write(true).open(&segment)?.write_all_at(&[damaged], position as u64)?;
+        host.power.iter().try_for_each(|(disk, _)| disk.note_damage(&segment, position, damaged))?;
+        flips.push(Flip { node, partition, segment, position, mask: bit, around: Vec::new() }.seen_in(bytes));
+        Ok(true)
+    }
+
+    fn segments(&self, node: Node, partition: &str) -> Result<Vec<(PathBuf, Vec<u8>)>> {
+        let read = || {
+            let mut paths = fs::read_dir(self.host(node).data.join(partition))?
+                .map(|entry| Ok(entry?.path()))
+                .collect::<std::io::Result<Vec<_>>>()?;
+            paths.retain(|path| path.extension().is_some_and(|extension| extension == "log"));
+            paths.sort();
+            paths.into_iter().map(|path| fs::read(&path).map(|bytes| (path, bytes))).collect::<std::io::Result<_>>()
+        };
+        match read() {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            segments => Ok(segments?),
+        }
+    }
+
+    fn replica(&self, node: Node, partition: &str) -> Result<Replica> {
+        let mut replica = Replica { partition: partition.to_owned(), node, unrepaired_bits: 0, batches: Vec::new() };
+        for (path, mut bytes) in self.segments(node, partition)? {
+            for flip in self.flips.lock().iter().rev().filter(|flip| flip.segment == path) {
+                replica.unrepaired_bits += usize::from(flip.undo(&mut bytes));
+            }
+            replica.batches.extend(batches(&bytes));
+        }
+        Ok(replica)
+    }
+}
+
+impl Flip {
+    /// Remembers how the place looks once it is damaged, given the segment as it was.
+    fn seen_in(mut self, mut bytes: Vec<u8>) -> Self {
+        bytes[self.position] ^= self.mask;
+        self.around = bytes.into_iter().skip(self.position.saturating_sub(8)).take(16).collect();
+        self
+    }
+
+    /// Returns whether the damage was still there.
+    fn undo(&self, bytes: &mut [u8]) -> bool {
+        let is_there = bytes.get(self.position.saturating_sub(8)..).is_some_and(|rest| rest.starts_with(&self.around));
+        if is_there {
+            bytes[self.position] ^= self.mask;
+        }
+        is_there
+    }
+}
+
+/// Gives followers time for the last batches, and then records what each replica holds, equal or not.
+pub fn record_replicas(run: &Run) -> Result<()> {
+    let read = |Placement { partition, replicas }: &Placement| {
+        replicas.iter().map(|node| run.cluster.replica(*node, partition)).collect::<Result<Vec<_>>>()
+    };
+    let are_equal = |replicas: &Vec<Replica>| replicas.iter().all(|replica| replica.batches == replicas[0].batches);
+    let (placements, mut all) = (run.placements(), Ok(Vec::new()));
+    wait_until(run.setup.patience(), || {
+        all = placements.iter().map(read).collect::<Result<Vec<_>>>();
+        all.as_ref().map_or(true, |all| all.iter().all(are_equal))
+    });
+    all?.iter().flatten().for_each(|replica| run.history.record(replica));
+    Ok(())
+}
+
+fn batches(mut bytes: &[u8]) -> impl Iterator<Item = (i64, u32)> {
+    fn first_batch(bytes: &[u8]) -> Option<(i64, &[u8])> {
+        let (offset, rest) = bytes.split_first_chunk()?;
+        let length = u32::from_be_bytes(*rest.first_chunk()?) as usize;
+        Some((i64::from_be_bytes(*offset), bytes.get(..BATCH_PREFIX + length)?))
+    }
+    std::iter::from_fn(move || {
+        let ((offset, batch), mut hasher) = (first_batch(bytes).unwrap_or((-1, bytes)), DefaultHasher::new());
+        bytes = &bytes[batch.len()..];
+        batch.hash(&mut hasher);
+        (!batch.is_empty()).then(|| (offset, hasher.finish() as u32))
+    })
+}

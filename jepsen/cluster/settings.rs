@@ -1,0 +1,66 @@
+//! A node's properties file, which is the same for both systems.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use super::network::Listeners;
+use crate::Node;
+use crate::setup::Setup;
+
+const OF_EACH_NODE: [&str; 4] = ["node.id", "listeners", "controller.quorum.voters", "log.dirs"];
+/// Small segments, and quick groups. A user's settings replace these.
+const TUNING: &str = "log.roll.ms=5000
+log.index.size.max.bytes=65536
+log.segment.delete.delay.ms=1000
+group.initial.rebalance.delay.ms=0
+group.min.session.timeout.ms=1000
+";
+
+/// What the harness or the checker relies on.
+fn fixed(setup: &Setup) -> [(&'static str, String); 9] {
+    [
+        ("process.roles", "broker,controller".to_owned()),
+        ("controller.listener.names", "CONTROLLER".to_owned()),
+        ("auto.create.topics.enable", false.to_string()),
+        ("default.replication.factor", setup.replicas.to_string()),
+        ("offsets.topic.replication.factor", setup.replicas.to_string()),
+        ("offsets.topic.num.partitions", 1.to_string()),
+        ("min.insync.replicas", setup.min_isr().to_string()),
+        ("unclean.leader.election.enable", setup.unclean.to_string()),
+        ("log.flush.interval.messages", if setup.durable { 1 } else { i64::MAX }.to_string()),
+    ]
+}
+
+pub fn check_additions(setup: &Setup) -> Result<()> {
+    for setting in &setup.settings {
+        let (key, _) = (setting.split_once('=').filter(|_| !setting.contains(['\n', '\r'])))
+            .with_context(|| format!("--set {setting:?} is not one line of the form KEY=VALUE"))?;
+        let mut own = OF_EACH_NODE.into_iter().chain(fixed(setup).map(|(key, _)| key));
+        ensure!(
+            !own.any(|own| own == key.trim()),
+            "--set cannot change {key}: the harness sets it from its other flags"
+        );
+    }
+    Ok(())
+}
+
+pub(super) fn file(setup: &Setup, node: Node, all: &[Listeners], data: &Path) -> String {
+    let Listeners { broker, controller } = all[node as usize - 1];
+    let voters: Vec<_> =
+        setup.node_ids().zip(all).map(|(id, listeners)| format!("{id}@{}", listeners.controller)).collect();
+    let own = [
+        node.to_string(),
+        format!("PLAINTEXT://{broker},CONTROLLER://{controller}"),
+        voters.join(","),
+        data.display().to_string(),
+    ];
+    let is_replaced = |line: &&str| setup.settings.iter().any(|added| key_of(added) == key_of(line));
+    let lines = OF_EACH_NODE.into_iter().zip(own).chain(fixed(setup)).map(|(key, value)| format!("{key}={value}"));
+    let tuning = TUNING.lines().filter(|line| !is_replaced(line)).map(str::to_owned);
+    lines.chain(tuning).chain(setup.settings.clone()).map(|line| line + "\n").collect()
+}
+
+fn key_of(line: &str) -> &str {
+    line.split_once('=').map_or(line, |(key, _)| key).trim()
+}

@@ -1,0 +1,143 @@
+//! The history: one JSON object for each line, in the order in which things ended.
+//!
+//! Each kind of line is a type beside the code that records it, so a new workload brings its own.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::ops::Deref;
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub const FILE: &str = "history.jsonl";
+
+/// Microseconds since the run began.
+pub type Micros = u64;
+
+pub fn seconds(time: Micros) -> f64 {
+    time as f64 / 1e6
+}
+
+pub trait Event: Serialize + DeserializeOwned {
+    const KIND: &'static str;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Outcome {
+    Ok,
+    /// It has certainly not taken effect, and never will.
+    Failed,
+    /// It may take effect at any time after it began.
+    Unknown,
+}
+
+pub struct Recorder {
+    start: Instant,
+    /// The first failure takes the file's place.
+    file: Mutex<io::Result<BufWriter<File>>>,
+}
+
+impl Recorder {
+    pub fn create(path: &Path) -> Result<Self> {
+        let file = File::create_new(path).with_context(|| format!("cannot create {}", path.display()))?;
+        Ok(Self { start: Instant::now(), file: Mutex::new(Ok(BufWriter::new(file))) })
+    }
+
+    pub fn now(&self) -> Micros {
+        self.start.elapsed().as_micros() as Micros
+    }
+
+    pub fn record<E: Event>(&self, event: &E) {
+        #[derive(Serialize)]
+        struct Stamped<'a, E> {
+            at_us: Micros,
+            kind: &'static str,
+            #[serde(flatten)]
+            event: &'a E,
+        }
+        let mut file = self.file.lock();
+        let Ok(writer) = &mut *file else { return };
+        let written = serde_json::to_writer(&mut *writer, &Stamped { at_us: self.now(), kind: E::KIND, event });
+        if let Err(error) = written.map_err(io::Error::from).and_then(|()| writer.write_all(b"\n")) {
+            *file = Err(error);
+        }
+    }
+
+    pub fn flush(&self) -> Result<()> {
+        match &mut *self.file.lock() {
+            Ok(writer) => writer.flush().context("cannot write the history"),
+            Err(error) => anyhow::bail!("cannot write the history: {error}"),
+        }
+    }
+}
+
+pub struct History {
+    lines: Vec<(Stamp, String)>,
+}
+
+#[derive(Deserialize)]
+struct Stamp {
+    at_us: Micros,
+    kind: String,
+}
+
+/// A line's number, from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Line(pub usize);
+
+pub struct Entry<E> {
+    pub line: Line,
+    pub at: Micros,
+    event: E,
+}
+
+impl History {
+    pub fn parse(text: &str) -> Result<Self> {
+        let mut lines: Vec<(Stamp, String)> = Vec::new();
+        for (number, text) in (1..).zip(text.trim_start_matches('\u{feff}').trim_end().lines()) {
+            let stamp: Stamp = serde_json::from_str(text).with_context(|| format!("line {number} is unreadable"))?;
+            let is_in_order = lines.last().is_none_or(|(last, _)| last.at_us <= stamp.at_us);
+            ensure!(is_in_order, "line {number} is at {} us, earlier than the line before it", stamp.at_us);
+            lines.push((stamp, text.to_owned()));
+        }
+        Ok(Self { lines })
+    }
+
+    pub fn of<E: Event>(&self) -> Result<Vec<Entry<E>>> {
+        let lines = (1..).zip(&self.lines).filter(|(_, (stamp, _))| stamp.kind == E::KIND);
+        let parse = |(number, (stamp, text)): (usize, &(Stamp, String))| {
+            let event = serde_json::from_str(text).with_context(|| format!("line {number} is no {}", E::KIND))?;
+            Ok(Entry { line: Line(number), at: stamp.at_us, event })
+        };
+        lines.map(parse).collect()
+    }
+
+    pub fn text(&self, line: Line) -> &str {
+        &self.lines[line.0 - 1].1
+    }
+
+    pub fn kind(&self, line: Line) -> &str {
+        &self.lines[line.0 - 1].0.kind
+    }
+
+    pub fn time(&self, line: Line) -> Micros {
+        self.lines[line.0 - 1].0.at_us
+    }
+
+    pub fn end(&self) -> Micros {
+        self.lines.last().map_or(0, |(stamp, _)| stamp.at_us)
+    }
+}
+
+impl<E> Deref for Entry<E> {
+    type Target = E;
+
+    fn deref(&self) -> &E {
+        &self.event
+    }
+}

@@ -1,0 +1,94 @@
+//! What every fault has in common: its aim, its timing, and its line in the history.
+
+use std::ops::Range;
+use std::thread::sleep;
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::{Blow, Fault, Target};
+use crate::Node;
+use crate::run::{Run, wait_until};
+use crate::setup::list;
+use crate::watch::{CONTROLLER, COORDINATOR};
+
+pub struct Attack<'a> {
+    pub run: &'a Run,
+    pub rng: Rng,
+    /// All the nodes: first the one aimed at, and then the others in a random order.
+    pub order: Vec<Node>,
+    /// The partition whose leader is aimed at, or else the coordinator's.
+    pub partition: String,
+    /// Whether it is the only fault of its round.
+    pub is_alone: bool,
+    pub blow: Blow,
+}
+
+impl<'a> Attack<'a> {
+    pub fn aim(run: &'a Run, fault: Fault, is_alone: bool, mut rng: Rng) -> Self {
+        let (mut order, mut target) =
+            (Vec::from_iter(run.setup.node_ids()), *rng.choice(&run.setup.targets).unwrap_or(&Target::Any));
+        rng.shuffle(&mut order);
+        let partition = rng.choice(run.placements()).filter(|_| target != Target::Coordinator);
+        let partition = partition.map_or(COORDINATOR.to_owned(), |placement| placement.partition);
+        let role = if target == Target::Controller { CONTROLLER } else { &partition };
+        match run.board.lock().leader(role).filter(|_| target != Target::Any) {
+            Some(victim) => order.sort_by_key(|node| *node != victim),
+            None => target = Target::Any,
+        }
+        let (began_us, none) = (run.history.now(), Vec::new);
+        let blow = Blow {
+            fault,
+            target,
+            nodes: none(),
+            began_us,
+            ended_us: began_us,
+            hits: 0,
+            minority: none(),
+            majority: none(),
+        };
+        Self { run, rng, order, partition, is_alone, blow }
+    }
+
+    pub fn victim(&self) -> Node {
+        self.order[0]
+    }
+
+    /// The first `count` nodes of the order, and the rest.
+    pub fn sides(&self, count: usize) -> (Vec<Node>, Vec<Node>) {
+        (self.order[..count].to_vec(), self.order[count..].to_vec())
+    }
+
+    /// For once the fault is in force.
+    pub fn begin(&mut self, nodes: &[Node]) {
+        (self.blow.began_us, self.blow.nodes) = (self.run.history.now(), nodes.to_vec());
+        self.blow.nodes.sort();
+        let Blow { fault, target, nodes, .. } = &self.blow;
+        let aim = if *target == Target::Any { String::new() } else { format!(" ({target} {})", self.victim()) };
+        let (whom, count) = (format!("{}{aim}", list(nodes, ", ")), self.run.board.lock().acknowledgements);
+        self.run
+            .say(&format!("{}{fault:<16} on {whom:<32}{count:>7} acknowledged", if self.is_alone { " " } else { "+" }));
+    }
+
+    /// Lets the fault last for some time in this range of milliseconds.
+    pub fn wait(&mut self, range: Range<u64>) {
+        sleep(Duration::from_millis(self.rng.u64(range)));
+        self.blow.ended_us = self.run.history.now();
+    }
+
+    /// Lets the fault last a while. If it is alone, that is at least until all the nodes that it spares serve again.
+    pub fn hold(&mut self) {
+        self.wait(if self.is_alone { 1000..3000 } else { 100..3500 });
+        let Self { run, blow, .. } = self;
+        let spared = Vec::from_iter(run.setup.node_ids().filter(|node| !blow.nodes.contains(node)));
+        if self.is_alone && 2 * spared.len() > run.setup.nodes {
+            wait_until(run.setup.patience(), || run.is_served_since(blow.began_us, &spared));
+            (blow.majority, blow.ended_us) = (spared, run.history.now());
+        }
+    }
+
+    pub fn end(mut self, hits: u64) {
+        self.blow.hits = hits;
+        self.run.history.record(&self.blow);
+    }
+}

@@ -1,0 +1,183 @@
+//! The faults by name, and what each needs and may do.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use super::attack::Attack;
+use super::{disks, links, processes};
+use crate::setup::{Setup, System, list, write_name};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Fault {
+    /// kill -9 of one node
+    Kill,
+    /// kill -9 of every node at once
+    KillAll,
+    /// A follower is held down until it leaves the ISR, and returns when all the rest of that has been killed
+    KillIsr,
+    /// SIGSTOP, and later SIGCONT
+    Pause,
+    /// SIGTERM and a new start, for each node in turn
+    RollingRestart,
+    /// One node is cut off from all the others
+    Isolate,
+    /// The largest minority is cut off from the majority
+    Split,
+    /// Two halves are cut apart, and one node still reaches both
+    Bridge,
+    /// One node's packets to the others vanish, or theirs to it
+    OneWay,
+    /// One node is cut off and let back, again and again
+    Flapping,
+    /// A share of one node's packets vanishes, the clients' too
+    PacketLoss,
+    /// One node goes silent, loses what it has not synced, and gets a new boot id
+    PowerLoss,
+    /// The same for every node at once
+    PowerLossAll,
+    /// One node is killed, and returns with an empty disk
+    Wipe,
+    /// One node is killed, and returns with a flipped bit in a segment
+    Corrupt,
+}
+
+impl Fault {
+    pub fn all() -> impl Iterator<Item = Self> {
+        Self::value_variants().iter().copied()
+    }
+
+    pub(super) fn strike(self, attack: Attack<'_>) -> Result<()> {
+        let strike = match self {
+            Self::Kill => processes::kill,
+            Self::KillAll => processes::kill_all,
+            Self::KillIsr => processes::kill_isr,
+            Self::Pause => processes::pause,
+            Self::RollingRestart => processes::rolling_restart,
+            Self::Isolate => links::isolate,
+            Self::Split => links::split,
+            Self::Bridge => links::bridge,
+            Self::OneWay => links::one_way,
+            Self::Flapping => links::flapping,
+            Self::PacketLoss => links::packet_loss,
+            Self::PowerLoss => disks::power_loss,
+            Self::PowerLossAll => disks::power_loss_all,
+            Self::Wipe => disks::wipe,
+            Self::Corrupt => disks::corrupt,
+        };
+        strike(attack)
+    }
+
+    pub fn cuts_power(self) -> bool {
+        matches!(self, Self::PowerLoss | Self::PowerLossAll)
+    }
+
+    pub fn needs_namespaces(self) -> bool {
+        self.cuts_power()
+            || matches!(
+                self,
+                Self::Isolate | Self::Split | Self::Bridge | Self::OneWay | Self::Flapping | Self::PacketLoss
+            )
+    }
+
+    /// Whether a node that it hits may lose records that were acknowledged.
+    pub fn loses_data(self, setup: &Setup) -> bool {
+        matches!(self, Self::Wipe | Self::Corrupt) || self.cuts_power() && !setup.durable
+    }
+
+    /// Whether even by itself it is more than the system promises to survive. Kafka does not repair a segment.
+    pub fn exceeds_promise(self, setup: &Setup) -> bool {
+        self == Self::PowerLossAll && !setup.durable || self == Self::Corrupt && setup.system == System::Kafka
+    }
+}
+
+/// Whom a fault is aimed at, when it begins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Target {
+    /// The leader of a partition under load
+    Leader,
+    /// The leader of the quorum
+    Controller,
+    /// The groups' coordinator
+    Coordinator,
+    /// Any node
+    Any,
+}
+
+/// The faults of one round.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum Combination {
+    Of(Vec<Fault>),
+    /// A random pair that is within the promise.
+    Mixed,
+}
+
+impl Combination {
+    pub const SHORT_HELP: &str =
+        "The faults, with + between those that overlap, as in kill,isolate+pause [default: all that must be survived]";
+
+    pub fn help() -> String {
+        let values = Fault::value_variants().iter().filter_map(Fault::to_possible_value);
+        let lines =
+            values.map(|value| format!("- {}: {}\n", value.get_name(), value.get_help().cloned().unwrap_or_default()));
+        format!("{}\n\n{}- mixed: A random pair that must be survived", Self::SHORT_HELP, String::from_iter(lines))
+    }
+
+    /// Those that it names.
+    pub fn faults(&self) -> &[Fault] {
+        if let Self::Of(faults) = self { faults } else { &[] }
+    }
+}
+
+impl FromStr for Combination {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let unknown = |name| {
+            format!("{name:?} is no fault; there are {}, and mixed by itself", list(Fault::value_variants(), ", "))
+        };
+        let faults = text.split('+').map(|name| Fault::from_str(name, false).map_err(|_| unknown(name)));
+        if text == "mixed" { Ok(Self::Mixed) } else { faults.collect::<Result<_, _>>().map(Self::Of) }
+    }
+}
+
+impl TryFrom<String> for Combination {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Combination> for String {
+    fn from(combination: Combination) -> Self {
+        combination.to_string()
+    }
+}
+
+impl fmt::Display for Combination {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Of(faults) => formatter.pad(&list(faults, "+")),
+            Self::Mixed => formatter.pad("mixed"),
+        }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write_name(self, formatter)
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write_name(self, formatter)
+    }
+}

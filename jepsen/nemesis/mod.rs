@@ -1,0 +1,126 @@
+//! The nemesis works in rounds: it causes one fault or several at once, ends them, and waits for the cluster to settle.
+
+mod attack;
+mod catalogue;
+mod disks;
+mod links;
+mod processes;
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use fastrand::Rng;
+use serde::{Deserialize, Serialize};
+
+use self::attack::Attack;
+pub use self::catalogue::{Combination, Fault, Target};
+use crate::Node;
+use crate::history::{Event, Micros};
+use crate::run::Run;
+use crate::setup::Setup;
+
+/// How many of the default rounds are random pairs.
+const MIXED_ROUNDS: usize = 5;
+
+/// One fault, recorded when it is over.
+#[derive(Serialize, Deserialize)]
+pub struct Blow {
+    pub fault: Fault,
+    pub target: Target,
+    pub nodes: Vec<Node>,
+    /// The fault was in force for all the time between these two.
+    pub began_us: Micros,
+    pub ended_us: Micros,
+    /// Packets dropped, processes signalled, bits flipped or bytes lost. With none, the fault has tested nothing.
+    pub hits: u64,
+    /// Nodes that were wholly cut off from a majority.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub minority: Vec<Node>,
+    /// A majority that nothing hindered. The fault lasted until that served, or for the run's patience.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub majority: Vec<Node>,
+}
+
+impl Event for Blow {
+    const KIND: &str = "fault";
+}
+
+/// The end of a round.
+#[derive(Serialize, Deserialize)]
+pub struct Settled {
+    /// What was still wrong, if the nemesis gave up waiting.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub complaint: Option<String>,
+}
+
+impl Event for Settled {
+    const KIND: &str = "settled";
+}
+
+pub(crate) fn attack(run: &Run) -> Result<()> {
+    let (deadline, mut deck) = (Instant::now() + Duration::from_secs(run.setup.seconds), Vec::new());
+    let mut rng = Rng::with_seed(run.setup.seed.into());
+    while Instant::now() < deadline {
+        if deck.is_empty() {
+            deck = rounds(&run.setup);
+            rng.shuffle(&mut deck);
+        }
+        let faults = match deck.pop() {
+            Some(Combination::Of(faults)) => faults,
+            _ => random_pair(&run.setup, &mut rng),
+        };
+        strike(run, &faults, &mut rng)?;
+        let complaint = run.why_unsettled_after(4 * run.setup.patience());
+        run.history.record(&Settled { complaint: complaint.clone() });
+        run.check()?;
+        if let Some(complaint) = complaint {
+            run.say(&format!("the cluster does not recover: {complaint}"));
+            break;
+        }
+        thread::sleep(Duration::from_millis(rng.u64(200..800)));
+    }
+    Ok(())
+}
+
+pub(crate) fn may_cause(setup: &Setup, is_meant: fn(Fault) -> bool) -> bool {
+    rounds(setup).into_iter().any(|round| match round {
+        Combination::Of(faults) => faults.into_iter().any(is_meant),
+        Combination::Mixed => tolerable(setup).any(is_meant),
+    })
+}
+
+fn strike(run: &Run, faults: &[Fault], rng: &mut Rng) -> Result<()> {
+    thread::scope(|scope| {
+        let mut attacks = Vec::new();
+        for &fault in faults {
+            // The next is aimed when it begins, often at a successor that has only just been elected.
+            let (own, pause) = (rng.fork(), Duration::from_millis(rng.u64(..1500)));
+            attacks.push(scope.spawn(move || fault.strike(Attack::aim(run, fault, faults.len() == 1, own))));
+            if attacks.len() < faults.len() {
+                thread::sleep(pause);
+            }
+        }
+        attacks.into_iter().try_for_each(|attack| attack.join().map_err(|_| anyhow!("a fault has panicked"))?)
+    })
+}
+
+fn rounds(setup: &Setup) -> Vec<Combination> {
+    if !setup.faults.is_empty() {
+        return setup.faults.clone();
+    }
+    tolerable(setup).map(|fault| Combination::Of(vec![fault])).chain(vec![Combination::Mixed; MIXED_ROUNDS]).collect()
+}
+
+/// The faults that can be caused here, and that the system promises to survive as it is set up.
+fn tolerable(setup: &Setup) -> impl Iterator<Item = Fault> {
+    let is_possible = |fault: &Fault| !(setup.loopback && fault.needs_namespaces());
+    Fault::all().filter(is_possible).filter(|fault| !fault.exceeds_promise(setup))
+}
+
+fn random_pair(setup: &Setup, rng: &mut Rng) -> Vec<Fault> {
+    let pairs = tolerable(setup).flat_map(|first| tolerable(setup).map(move |second| vec![first, second]));
+    let is_tolerable =
+        |pair: &Vec<Fault>| pair.iter().filter(|fault| fault.loses_data(setup)).count() < setup.min_isr();
+    rng.choice(Vec::from_iter(pairs.filter(is_tolerable))).unwrap_or_default()
+}

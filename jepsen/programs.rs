@@ -1,0 +1,79 @@
+//! The two brokers as programs: how each is obtained, and how a node of it is started.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::process::output_of;
+use crate::setup::System;
+
+/// Five of these share a machine and restart often, so they get a small heap and only the quick compiler.
+const JAVA_FLAGS: &str = "-Xmx512M -XX:+UseSerialGC -XX:TieredStopAtLevel=1 -XX:-UsePerfData \
+    -Dorg.slf4j.simpleLogger.showDateTime=true";
+const KAFKA_CLUSTER_ID: &str = "amVwc2VuLWthZmthLXJ1bg";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Program {
+    Floodmark(PathBuf),
+    Kafka { class_path: String },
+}
+
+impl Program {
+    /// Builds or downloads it, unless `binary` is given.
+    pub fn prepare(system: System, binary: Option<&Path>) -> Result<Self> {
+        let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+        match (system, binary) {
+            (System::Floodmark, Some(path)) => {
+                let path = path.canonicalize().with_context(|| format!("cannot use {}", path.display()))?;
+                output_of(Command::new(&path).arg("--version"))?;
+                Ok(Self::Floodmark(path))
+            }
+            (System::Floodmark, None) => build_floodmark(&checkout).map(Self::Floodmark),
+            (System::Kafka, _) => {
+                ensure!(binary.is_none(), "--binary names a floodmark program, and the system is kafka");
+                let mut download = Command::new(checkout.join("tests/clients/kafka/classpath"));
+                let class_path = output_of(Command::new("java").arg("-version"))
+                    .and_then(|_| output_of(download.stderr(Stdio::inherit())))
+                    .context("Kafka needs Java 17 or later, and Maven")?;
+                Ok(Self::Kafka { class_path: class_path.trim().to_owned() })
+            }
+        }
+    }
+
+    /// Prepares an empty data directory, if the system needs that.
+    pub(crate) fn format(&self, settings: &Path) -> Result<()> {
+        let Self::Kafka { class_path } = self else { return Ok(()) };
+        let mut tool = java(class_path, "kafka.tools.StorageTool");
+        output_of(tool.args(["format", "-t", KAFKA_CLUSTER_ID, "-c"]).arg(settings)).map(drop)
+    }
+
+    pub(crate) fn node(&self, settings: &Path) -> Command {
+        let mut command = match self {
+            Self::Floodmark(program) => Command::new(program),
+            Self::Kafka { class_path } => java(class_path, "kafka.Kafka"),
+        };
+        command.args(matches!(self, Self::Floodmark(_)).then_some("serve")).arg(settings);
+        command
+    }
+}
+
+fn build_floodmark(checkout: &Path) -> Result<PathBuf> {
+    #[derive(Deserialize)]
+    struct Artifact {
+        executable: PathBuf,
+    }
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(["build", "--release", "--locked", "-p", "floodmark", "--message-format=json-render-diagnostics"]);
+    let messages =
+        output_of(cargo.current_dir(checkout).stderr(Stdio::inherit())).context("Floodmark does not build")?;
+    let artifact = messages.lines().rev().find_map(|message| serde_json::from_str::<Artifact>(message).ok());
+    Ok(artifact.context("Cargo built no program")?.executable)
+}
+
+fn java(class_path: &str, class: &str) -> Command {
+    let mut command = Command::new("java");
+    command.args(JAVA_FLAGS.split_whitespace()).args(["-cp", class_path, class]);
+    command
+}

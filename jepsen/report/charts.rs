@@ -1,0 +1,162 @@
+//! Charts over the time of a run, as inline SVG, each with the faults shaded behind it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use maud::{Markup, html};
+
+use crate::checker::Case;
+use crate::history::{Micros, Outcome, seconds};
+use crate::setup::list;
+use crate::watch::{CONTROLLER, COORDINATOR};
+
+const WIDTH: f64 = 1100.0;
+/// Room for labels: left of the plot, above it and below it.
+const LEFT: f64 = 84.0;
+const TOP: f64 = 84.0;
+const BOTTOM: f64 = 24.0;
+const PLOT_HEIGHT: f64 = 170.0;
+const LANE_HEIGHT: f64 = 18.0;
+const COLUMNS: u64 = 340;
+/// The latency axis, in powers of ten of a millisecond.
+const DECADES: [&str; 6] = ["1 ms", "10 ms", "100 ms", "1 s", "10 s", "100 s"];
+
+pub struct Charts<'a> {
+    case: &'a Case,
+    start: Micros,
+    end: Micros,
+}
+
+impl<'a> Charts<'a> {
+    /// From the first send or fault to the last.
+    pub fn new(case: &'a Case) -> Self {
+        let times =
+            || case.sends.iter().map(|sent| sent.at).chain(case.blows.iter().flat_map(|blow| [blow.began_us, blow.at]));
+        let start = times().min().unwrap_or(0);
+        Self { case, start, end: times().max().unwrap_or(0).max(start.saturating_add(1_000_000)) }
+    }
+
+    pub fn throughput(&self) -> Markup {
+        let mut counts = BTreeMap::<u64, [u32; 2]>::new();
+        for sent in &self.case.sends {
+            counts.entry(self.column(sent.at)).or_default()[usize::from(sent.outcome != Outcome::Ok)] += 1;
+        }
+        let rate = |count: u32| f64::from(count) / seconds(self.column_time());
+        // The backlog that follows a stall would flatten everything else.
+        let mut totals = Vec::from_iter(counts.values().map(|[ok, other]| rate(ok + other)));
+        totals.sort_by(f64::total_cmp);
+        let top = (totals.get(totals.len() / 2).unwrap_or(&1.0) * 2.5 / 200.0).ceil() * 200.0;
+        let y = |count| PLOT_HEIGHT * (1.0 - (rate(count) / top).min(1.0));
+        let labels = [0.0, 0.5, 1.0].map(|share| (share, format!("{:.0}/s", share * top)));
+        self.frame(
+            "Writes each second",
+            PLOT_HEIGHT,
+            html! {
+                (grid(&labels))
+                @for (&column, &[ok, other]) in &counts {
+                    (self.bar("ok", column, y(ok), PLOT_HEIGHT))
+                    @if other > 0 { (self.bar("bad", column, y(ok + other).min(y(ok) - 2.0).max(0.0), y(ok).max(2.0))) }
+                }
+            },
+        )
+    }
+
+    pub fn latency(&self) -> Markup {
+        let mut latencies = BTreeMap::<u64, Vec<Micros>>::new();
+        for sent in self.case.sends.iter().filter(|sent| sent.outcome == Outcome::Ok && sent.via.is_none()) {
+            latencies.entry(self.column(sent.began_us)).or_default().push(sent.at.saturating_sub(sent.began_us));
+        }
+        latencies.values_mut().for_each(|column| column.sort());
+        let highest = (DECADES.len() - 1) as f64;
+        let y = |latency: Micros| PLOT_HEIGHT * (1.0 - ((latency as f64 / 1e3).log10() / highest).clamp(0.0, 1.0));
+        let labels =
+            Vec::from_iter((0..).zip(DECADES).map(|(power, label)| (f64::from(power) / highest, label.to_owned())));
+        self.frame(
+            "Latency of acknowledged writes",
+            PLOT_HEIGHT,
+            html! {
+                (grid(&labels))
+                @for (&column, sorted) in &latencies {
+                    @let median = y(sorted[sorted.len() / 2]);
+                    (self.bar("faint", column, y(sorted[sorted.len() - 1]), median))
+                    (self.bar("ok", column, median - 1.5, median + 1.5))
+                }
+            },
+        )
+    }
+
+    pub fn leaders(&self) -> Markup {
+        let mut roles = Vec::from_iter(BTreeSet::from_iter(self.case.leaders.iter().map(|change| change.of.as_str())));
+        roles.sort_by_key(|role| *role != CONTROLLER);
+        self.frame("Who led when", LANE_HEIGHT * roles.len() as f64, html! {
+            @for (lane, role) in roles.iter().enumerate() {
+                @let y = LANE_HEIGHT * lane as f64;
+                @let changes = Vec::from_iter(self.case.leaders.iter().filter(|change| change.of == *role));
+                text.end x=(LEFT - 6.0) y=(y + 13.0) { (if *role == COORDINATOR { "coordinator" } else { role }) }
+                @for (at, change) in changes.iter().enumerate() {
+                    @let (left, right) = (self.x(change.at), self.x(changes.get(at + 1).map_or(self.end, |next| next.at)));
+                    @if let Some(node) = change.leader {
+                        rect class={ "node n" (node) } x=(left) y=(y + 2.0) width=(tenths(right - left)) height=(LANE_HEIGHT - 4.0) {
+                            title { "node " (node) ", epoch " (change.epoch) }
+                        }
+                        @if right - left > 12.0 { text.on-node x=(left + 3.0) y=(y + 13.0) { (node) } }
+                    }
+                }
+            }
+        })
+    }
+
+    fn frame(&self, title: &str, height: f64, content: Markup) -> Markup {
+        let step = (self.end - self.start).div_ceil(75_000_000).max(1) * 5_000_000;
+        let ticks = (self.start.div_ceil(step)..=self.end / step).map(|tick| tick * step);
+        html! {
+            svg viewBox={ "0 " (-TOP) " " (WIDTH) " " (TOP + height + BOTTOM) } role="img" aria-label=(title) {
+                @for blow in &self.case.blows {
+                    @let left = self.x(blow.began_us);
+                    rect.fault x=(left) y="0" width=(tenths(self.x(blow.ended_us) - left).max(1.0)) height=(height) {
+                        title { (blow.fault) " on " (list(&blow.nodes, ", ")) }
+                    }
+                    }
+                @for round in self.case.blows.chunk_by(|one, other| self.case.share_a_round(one, other)) {
+                    @let names = list(&Vec::from_iter(round.iter().map(|blow| blow.fault)), " + ");
+                    text transform={ "translate(" (self.x(round[0].began_us) + 6.0) " -4) rotate(-35)" } { (names) }
+                }
+                @for tick in ticks { text.middle x=(self.x(tick)) y=(height + 16.0) { (seconds(tick)) " s" } }
+                (content)
+            }
+        }
+    }
+
+    fn bar(&self, class: &str, column: u64, top: f64, bottom: f64) -> Markup {
+        let [left, right] =
+            [column, column + 1].map(|column| self.x(self.start.saturating_add(column * self.column_time())));
+        html! { rect class=(class) x=(left) y=(tenths(top)) width=(tenths(right - left)) height=(tenths(bottom - top)) {} }
+    }
+
+    fn column_time(&self) -> Micros {
+        (self.end - self.start).div_ceil(COLUMNS).max(200_000)
+    }
+
+    fn column(&self, time: Micros) -> u64 {
+        (time.clamp(self.start, self.end) - self.start) / self.column_time()
+    }
+
+    fn x(&self, time: Micros) -> f64 {
+        let share = (time.clamp(self.start, self.end) - self.start) as f64 / (self.end - self.start).max(1) as f64;
+        tenths(LEFT + share * (WIDTH - LEFT - 50.0))
+    }
+}
+
+/// Each label comes with its share of the plot's height.
+fn grid(labels: &[(f64, String)]) -> Markup {
+    html! {
+        @for (share, label) in labels {
+            @let y = tenths(PLOT_HEIGHT * (1.0 - share));
+            line x1=(LEFT) x2=(WIDTH - 50.0) y1=(y) y2=(y) {}
+            text.end x=(LEFT - 6.0) y=(y + 4.0) { (label) }
+        }
+    }
+}
+
+fn tenths(length: f64) -> f64 {
+    (length * 10.0).round() / 10.0
+}

@@ -1,0 +1,51 @@
+//! What a run has shown, for the terminal and as a page.
+
+mod availability;
+mod charts;
+mod page;
+
+use std::collections::BTreeSet;
+
+pub use self::availability::Availability;
+pub use self::page::page;
+use crate::checker::{Case, Judgement};
+use crate::clients::Reading;
+use crate::history::Outcome;
+
+/// Refusals of a probe that a broker gives only for a record that it has appended.
+const AFTER_APPEND: [&str; 2] = ["RequestTimedOut", "NotEnoughReplicasAfterAppend"];
+
+pub fn summary(case: &Case, judgement: &Judgement) -> String {
+    let figures = figures(case).map(|(what, count)| format!("{count} {what}"));
+    let mut lines = Vec::from_iter(figures.chunks(4).map(|some| some.join(", ")));
+    for found in &judgement.anomalies {
+        let example = found.examples.first().map_or("", |example| &example.text);
+        lines.push(format!("  {} x {}, as in: {example}", found.count, found.anomaly.name));
+        lines.extend(found.excuse.iter().map(|excuse| format!("      allowed: {excuse}")));
+    }
+    lines.extend(judgement.doubts.iter().map(|doubt| format!("  {doubt}")));
+    lines.push(format!("{}: {}.", judgement.verdict, judgement.verdict.meaning()));
+    lines.iter().map(|line| printable(line) + "\n").collect()
+}
+
+/// A history may come from anywhere, and must not be able to drive a terminal.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+fn figures(case: &Case) -> [(&'static str, usize); 7] {
+    let sends = |outcome| case.sends.iter().filter(|sent| sent.outcome == outcome).count();
+    let kept: BTreeSet<_> =
+        case.polled().filter(|(poll, ..)| poll.reading == Reading::Final).map(|(.., value)| value).collect();
+    let appended =
+        case.sends.iter().filter(|sent| sent.error.as_deref().is_some_and(|error| AFTER_APPEND.contains(&error)));
+    [
+        ("writes acknowledged", sends(Outcome::Ok)),
+        ("failed", sends(Outcome::Failed)),
+        ("unknown", sends(Outcome::Unknown)),
+        ("records polled", case.polled().count()),
+        ("faults", case.blows.len()),
+        ("elections", case.elections()),
+        ("probes appended and truncated", appended.filter(|sent| case.is_whole && !kept.contains(&sent.value)).count()),
+    ]
+}

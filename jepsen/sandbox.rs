@@ -1,0 +1,115 @@
+//! Where a run happens, so that it touches nothing of the host's and leaves nothing behind.
+//!
+//! The recording process gets network, mount and process namespaces of its own. None has a name, so each ends with its
+//! last process. A janitor waits on a pipe from this process, and clears up however that comes to be closed.
+
+use std::env;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+use tempfile::TempDir;
+
+use crate::process::output_of;
+use crate::run::Plan;
+
+/// `$0` is the run's process group, and `$1` its scratch directory. A killed process may finish one more system call.
+const JANITOR: &str = r#"read -r _; kill -s KILL -- "-$0" 2>/dev/null && sleep 0.5; rm -rf -- "$1""#;
+const PROGRAMS: [(&str, &str); 5] =
+    [("unshare", "util-linux"), ("nsenter", "util-linux"), ("mount", "mount"), ("ip", "iproute2"), ("nft", "nftables")];
+/// Each kernel feature as a script that tries it, and what to do if that fails.
+const FEATURES: [(&str, &str); 4] = [
+    (
+        "true",
+        "Namespaces are not allowed here. Run as root (in a container, with --privileged), or allow user namespaces: \
+         set user.max_user_namespaces above 0, on Debian kernel.unprivileged_userns_clone=1, and on Ubuntu \
+         kernel.apparmor_restrict_unprivileged_userns=0, all with sysctl -w.",
+    ),
+    (
+        "ip link add name near type veth peer name far; echo 1 >/proc/sys/net/ipv4/ip_forward",
+        "The kernel cannot link and route namespaces. As root, run: modprobe veth",
+    ),
+    (
+        "nft 'table ip probe { chain probe { type filter hook forward priority 0; numgen random mod 2 0 counter drop; }; }'",
+        "The kernel cannot drop packets with nftables. As root, run: modprobe -a nf_tables nft_numgen",
+    ),
+    (
+        "mount --bind /dev/null /proc/sys/kernel/random/boot_id",
+        "A node cannot be given a boot id of its own, since mounts are forbidden even in a namespace. Run as root.",
+    ),
+];
+
+pub struct Sandbox {
+    scratch: TempDir,
+    janitor: Option<Child>,
+}
+
+impl Sandbox {
+    pub fn new() -> Result<Self> {
+        let scratch = TempDir::with_prefix("jepsen-").context("cannot make a directory for the nodes' data")?;
+        Ok(Self { scratch, janitor: None })
+    }
+
+    pub fn scratch(&self) -> &Path {
+        self.scratch.path()
+    }
+
+    /// Returns when the run is over, and its history is written.
+    pub fn record(&mut self, plan: &Plan) -> Result<()> {
+        let program = env::current_exe()?;
+        let mut command = if plan.setup.loopback { Command::new(program) } else { in_namespaces(&program) };
+        // In a group of its own, Ctrl-C does not reach it as a fault that the history knows nothing of.
+        command.arg("record").arg(serde_json::to_string(plan)?).stdin(Stdio::null()).process_group(0);
+        let mut recorder = command.spawn().context("cannot start the run")?;
+        let mut janitor = Command::new("sh");
+        janitor.args(["-c", JANITOR, &recorder.id().to_string()]).arg(self.scratch());
+        let janitor = janitor.stdin(Stdio::piped()).process_group(0).spawn().inspect_err(|_| drop(recorder.kill()));
+        self.janitor = Some(janitor.context("cannot run sh")?);
+        let status = recorder.wait()?;
+        ensure!(status.success(), "the run broke off ({status}); what it recorded is in {}", plan.folder.display());
+        Ok(())
+    }
+
+    pub fn copy_scratch_to(&self, destination: &Path) -> Result<()> {
+        output_of(Command::new("cp").arg("-R").arg(self.scratch()).arg(destination)).map(drop)
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        // Waiting closes its pipe first.
+        drop(self.janitor.as_mut().map(Child::wait));
+    }
+}
+
+/// Says what to install or change, unless this machine can give each node a network of its own.
+pub fn require_namespaces() -> Result<()> {
+    const OFFER: &str = "Or add --loopback, which runs the faults of processes and files alone.";
+    let is_installed = |program: &str| env::split_paths(&search_path()).any(|folder| folder.join(program).is_file());
+    let missing = PROGRAMS.iter().filter(|(program, _)| !is_installed(program));
+    let (programs, mut packages): (Vec<&str>, Vec<&str>) = missing.copied().unzip();
+    packages.dedup();
+    if !programs.is_empty() {
+        let (programs, packages) = (programs.join(", "), packages.join(" "));
+        bail!("network faults need {programs}. On Debian or Ubuntu, run: sudo apt-get install {packages}\n{OFFER}");
+    }
+    for (script, advice) in FEATURES {
+        if let Err(error) = output_of(in_namespaces(Path::new("sh")).args(["-ec", script])) {
+            bail!("{error:#}\n{advice}\n{OFFER}");
+        }
+    }
+    Ok(())
+}
+
+fn in_namespaces(program: &Path) -> Command {
+    let mut command = Command::new("unshare");
+    command.args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"));
+    command.args(["--net", "--pid", "--fork", "--kill-child", "--mount-proc"]).arg(program).env("PATH", search_path());
+    command
+}
+
+/// Debian leaves the directory of ip and nft out of an ordinary user's path.
+fn search_path() -> String {
+    format!("{}:/usr/sbin:/sbin", env::var("PATH").unwrap_or_default())
+}

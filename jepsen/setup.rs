@@ -1,0 +1,111 @@
+//! What a run is asked to do, which is the first line of its history.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use crate::Node;
+use crate::history::Event;
+use crate::nemesis::{Combination, Target};
+use crate::workloads::{WORKLOADS, Workload};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Setup {
+    pub system: System,
+    pub nodes: usize,
+    pub replicas: usize,
+    pub seconds: u64,
+    pub seed: u32,
+    /// With none, all that stay within what the settings promise.
+    pub faults: Vec<Combination>,
+    pub targets: Vec<Target>,
+    pub workloads: Vec<String>,
+    pub acks: Acks,
+    pub durable: bool,
+    pub unclean: bool,
+    pub settings: Vec<String>,
+    pub loopback: bool,
+}
+
+impl Event for Setup {
+    const KIND: &str = "setup";
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum System {
+    Floodmark,
+    Kafka,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+pub enum Acks {
+    #[serde(rename = "all")]
+    All,
+    #[serde(rename = "1")]
+    #[value(name = "1")]
+    Leader,
+}
+
+impl Setup {
+    pub fn node_ids(&self) -> RangeInclusive<Node> {
+        1..=self.nodes as Node
+    }
+
+    pub fn min_isr(&self) -> usize {
+        self.replicas / 2 + 1
+    }
+
+    /// Whether `side` holds enough of a partition's `replicas` to commit without the rest.
+    pub fn suffices(&self, side: &[Node], replicas: &[Node]) -> bool {
+        replicas.iter().filter(|replica| side.contains(replica)).count() >= self.min_isr()
+    }
+
+    pub fn chosen_workloads(&self) -> impl Iterator<Item = &'static Workload> {
+        WORKLOADS.iter().copied().filter(|workload| self.workloads.iter().any(|name| name == workload.name))
+    }
+
+    /// How long a majority may take to serve again. It is well above each system's longest failure detection.
+    pub fn patience(&self) -> Duration {
+        Duration::from_secs(if self.system == System::Kafka { 60 } else { 15 })
+    }
+
+    /// The command that makes the same run.
+    pub fn command(&self) -> String {
+        let Self { nodes, seconds, seed, .. } = self;
+        let mut words =
+            vec![format!("cargo run --release -p jepsen -- --nodes {nodes} --seconds {seconds} --seed {seed}")];
+        let unusual = [
+            (self.system != System::Floodmark, format!("--system {}", self.system)),
+            (self.replicas != 3, format!("--replicas {}", self.replicas)),
+            (!self.faults.is_empty(), format!("--faults {}", list(&self.faults, ","))),
+            (self.targets != Target::value_variants(), format!("--targets {}", list(&self.targets, ","))),
+            (self.workloads.len() != WORKLOADS.len(), format!("--workloads {}", list(&self.workloads, ","))),
+            (self.acks == Acks::Leader, "--acks 1".to_owned()),
+            (self.durable, "--durable".to_owned()),
+            (self.unclean, "--unclean".to_owned()),
+            (self.loopback, "--loopback".to_owned()),
+        ];
+        words.extend(unusual.into_iter().filter_map(|(is_set, flag)| is_set.then_some(flag)));
+        words.extend(self.settings.iter().map(|setting| format!("--set '{}'", setting.replace('\'', r"'\''"))));
+        words.join(" ")
+    }
+}
+
+impl fmt::Display for System {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write_name(self, formatter)
+    }
+}
+
+/// Writes a value as its flag takes it.
+pub(crate) fn write_name(value: &impl ValueEnum, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+    value.to_possible_value().map_or(Ok(()), |value| formatter.pad(value.get_name()))
+}
+
+pub(crate) fn list(items: &[impl ToString], joint: &str) -> String {
+    items.iter().map(ToString::to_string).collect::<Vec<_>>().join(joint)
+}

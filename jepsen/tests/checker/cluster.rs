@@ -1,0 +1,84 @@
+use jepsen::checker::Verdict;
+use serde_json::{Value, json};
+
+use crate::script::{Script, script, script_with};
+
+#[test]
+fn minority_acknowledgement() {
+    let cut = |via: i32, began: u64| {
+        let sent = script().written(1).with(json!({"via": via}));
+        sent.fault("isolate", &[1]).with(json!({"minority": [1], "began_us": began}))
+    };
+    cut(1, 0).shows("minority-acknowledgement");
+    cut(2, 0).is_legal();
+    // The send began just before the cut.
+    cut(1, script().written(1).now).is_legal();
+}
+
+#[test]
+fn a_minority_that_holds_two_replicas_may_acknowledge() {
+    let cut = |minority: [i32; 2]| {
+        let sent = script_with(json!({"nodes": 5})).written(1).with(json!({"via": 1}));
+        sent.fault("split", &minority).with(json!({"minority": minority, "began_us": 0}))
+    };
+    cut([1, 2]).is_legal();
+    cut([1, 4]).shows("minority-acknowledgement");
+}
+
+#[test]
+fn majority_stall() {
+    let cut =
+        |script: Script, majority: Value| script.fault("kill", &[1]).with(json!({"majority": majority, "began_us": 0}));
+    cut(script().unknown(1), json!([2, 3])).shows("majority-stall");
+    cut(script().written(1).with(json!({"via": 1})), json!([2, 3])).shows("majority-stall");
+    cut(script().written(1), json!([2, 3])).is_legal();
+    cut(script_with(json!({"nodes": 5})).unknown(1), json!([3, 4, 5])).is_legal();
+}
+
+#[test]
+fn no_recovery() {
+    script().fault("kill", &[1]).settled().with(json!({"complaint": "node 1 does not answer"})).shows("no-recovery");
+    script().fault("kill", &[1]).settled().is_legal();
+}
+
+#[test]
+fn crash_and_fatal_error() {
+    script().add("crash", json!({"node": 1, "status": "signal: 6"})).shows("crash");
+    script().add("fatal", json!({"client": "writer", "error": "out of order"})).shows("fatal-error");
+    script().fault("kill", &[1]).unknown(1).with(json!({"error": "timed out"})).is_legal();
+}
+
+#[test]
+fn divergent_replicas() {
+    let first = script().replica(1, &[(0, 7), (1, 8)]);
+    first.clone().replica(2, &[(0, 7), (1, 9)]).shows("divergent-replicas");
+    first.clone().replica(2, &[(0, 7)]).shows("divergent-replicas");
+    first.clone().replica(2, &[(0, 7), (1, 8), (2, 9)]).shows("divergent-replicas");
+    first.replica(2, &[(0, 7), (1, 8)]).is_legal();
+}
+
+/// A whole run, with the first `from` in it changed.
+fn verdict_after(from: &str, to: &str) -> Verdict {
+    let elected = json!({"of": "queue-0", "epoch": 1, "leader": 2});
+    let run = script_with(json!({"faults": ["kill"]})).written(50).fault("kill", &[1]).add("leader", elected).settled();
+    let run = (1..=3).fold(run, |run, node| run.replica(node, &[(0, 7)]));
+    let text = run.ends_with(&Vec::from_iter((0..50).zip(1..))).text();
+    assert!(text.contains(from));
+    let history = jepsen::history::History::parse(&text.replacen(from, to, 1)).unwrap();
+    jepsen::checker::judge(&jepsen::checker::Case::new(history).unwrap()).unwrap().verdict
+}
+
+#[test]
+fn a_run_is_valid_only_if_it_has_tested_something() {
+    assert_eq!(verdict_after("", ""), Verdict::Valid);
+    for (from, to) in [
+        (r#""outcome":"ok""#, r#""outcome":"unknown""#),
+        (r#""hits":1"#, r#""hits":0"#),
+        (r#"["kill"]"#, r#"["kill+pause"]"#),
+        (r#""leader":2"#, r#""leader":null"#),
+        (r#""kind":"replica""#, r#""kind":"other""#),
+        (r#""kind":"end""#, r#""kind":"other""#),
+    ] {
+        assert_eq!(verdict_after(from, to), Verdict::Inconclusive, "{to}");
+    }
+}

@@ -1,0 +1,193 @@
+//! Short runs against real nodes. They need namespaces, and the `floodmark` that `--workspace` builds:
+//! `cargo test --workspace --test live -- --ignored`.
+
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use tempfile::TempDir;
+
+const JEPSEN: &str = env!("CARGO_BIN_EXE_jepsen");
+const VALID: i32 = 0;
+const INVALID: i32 = 1;
+const COULD_NOT_RUN: i32 = 2;
+const LOSS: i32 = 4;
+
+/// A directory that stands in for both the working directory and `/tmp`.
+struct Place(TempDir);
+
+impl Place {
+    fn new() -> Self {
+        let place = TempDir::new().unwrap();
+        fs::create_dir(place.path().join("tmp")).unwrap();
+        Self(place)
+    }
+
+    fn command(&self, words: &str) -> Command {
+        let mut command = Command::new(JEPSEN);
+        command.args(words.split(' ')).current_dir(&self.0).env("TMPDIR", self.0.path().join("tmp"));
+        if !words.starts_with("check") && !words.contains("--binary") {
+            command.arg("--binary").arg(floodmark());
+        }
+        command
+    }
+
+    fn run(&self, words: &str, code: i32) -> String {
+        expect(&mut self.command(words), code)
+    }
+
+    fn only_run(&self) -> PathBuf {
+        fs::read_dir(self.0.path().join("jepsen-runs")).unwrap().next().unwrap().unwrap().path()
+    }
+
+    /// Its scratch directories, and the processes that were started from here.
+    fn leftovers(&self) -> Vec<PathBuf> {
+        let list = |path: &Path| fs::read_dir(path).unwrap().flatten().map(|entry| entry.path());
+        let mark = format!("TMPDIR={}", self.0.path().display());
+        let is_ours =
+            |process: &PathBuf| fs::read_to_string(process.join("environ")).is_ok_and(|all| all.contains(&mark));
+        list(&self.0.path().join("tmp")).chain(list(Path::new("/proc")).filter(is_ours)).collect()
+    }
+
+    fn until_nothing_is_left(&self) {
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while !self.leftovers().is_empty() {
+            assert!(Instant::now() < deadline, "{:?}", self.leftovers());
+            std::thread::sleep(Duration::from_millis(50));
+        }
+    }
+}
+
+fn floodmark() -> PathBuf {
+    Path::new(JEPSEN).with_file_name("floodmark")
+}
+
+/// Returns all that it printed.
+fn expect(command: &mut Command, code: i32) -> String {
+    let output = command.output().unwrap();
+    let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert_eq!(output.status.code(), Some(code), "{printed}");
+    printed
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn the_usual_run_is_valid_leaves_only_its_folder_and_checks_the_same_again() {
+    let place = Place::new();
+    let printed = place.run("--seed 1", VALID);
+    place.until_nothing_is_left();
+    let (run, read) = (place.only_run(), |name| fs::read_to_string(place.only_run().join(name)).unwrap());
+    assert!(read("node-3.log").contains("is ready"));
+
+    let page = read("report.html");
+    assert!(!["src=", "href=", "url(", "@import"].iter().any(|reference| page.contains(reference)));
+    fs::remove_file(run.join("report.html")).unwrap();
+    assert!(printed.ends_with(&expect(place.command("check").arg(&run), VALID)));
+    assert_eq!(read("report.html"), page);
+
+    let history = read("history.jsonl");
+    let last_poll = history.lines().rfind(|line| line.contains(r#""reading":"final""#)).unwrap();
+    fs::write(run.join("history.jsonl"), history.replace(&format!("{last_poll}\n"), "")).unwrap();
+    assert!(expect(place.command("check").arg(&run), INVALID).contains("unseen"));
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn five_nodes_are_valid() {
+    Place::new().run("--nodes 5 --seconds 40 --seed 2", VALID);
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn cutting_all_power_loses_records_by_default_and_none_that_were_synced() {
+    assert!(Place::new().run("--faults power-loss-all --seconds 15 --seed 3", LOSS).contains("lost-write"));
+    Place::new().run("--faults power-loss-all --seconds 15 --seed 3 --durable", VALID);
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn a_broker_that_only_claims_to_sync_is_blamed() {
+    let place = Place::new();
+    let (cheat, never) = (place.0.path().join("cheat"), "--override log.flush.interval.messages=1000000");
+    let script = format!("#!/bin/sh\n[ $1 = serve ] || exit 0\nexec '{}' \"$@\" {never}\n", floodmark().display());
+    fs::write(&cheat, script).unwrap();
+    fs::set_permissions(&cheat, fs::Permissions::from_mode(0o755)).unwrap();
+    let printed = place.run("--faults power-loss-all --seconds 10 --seed 3 --durable --binary cheat", INVALID);
+    assert!(printed.contains("lost-write") && place.only_run().join("data/node-1").is_dir(), "{printed}");
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn acks_1_loses_records_under_a_partition() {
+    assert!(
+        Place::new()
+            .run("--acks 1 --faults isolate --targets leader --seconds 10 --seed 4", LOSS)
+            .contains("lost-write")
+    );
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn killing_the_isr_loses_records_only_by_an_unclean_election() {
+    let flags = "--nodes 5 --faults kill-isr --targets leader --workloads queue --seconds 10 --seed 5";
+    assert!(Place::new().run(&format!("{flags} --unclean"), LOSS).contains("lost-write"));
+    Place::new().run(flags, VALID);
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn nothing_is_left_after_ctrl_c_or_a_crash() {
+    for (flags, is_ctrl_c) in [("", true), ("", false), (" --loopback", true), (" --loopback", false)] {
+        let place = Place::new();
+        let mut command = place.command(&format!("--faults pause{flags}"));
+        let mut harness = command.stdout(Stdio::piped()).process_group(0).spawn().unwrap();
+        let mut progress = BufReader::new(harness.stdout.take().unwrap()).lines();
+        assert!(progress.any(|line| line.unwrap().contains("acknowledged")));
+        assert!(place.leftovers().len() > 3);
+        let pid = Pid::from_child(&harness);
+        if is_ctrl_c { kill_process_group(pid, Signal::INT) } else { kill_process(pid, Signal::KILL) }.unwrap();
+        assert!(!harness.wait().unwrap().success());
+        place.until_nothing_is_left();
+    }
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn without_namespaces_it_says_what_to_change_and_offers_loopback() {
+    let place = Place::new();
+    assert!(
+        expect(place.command("--seed 6").env("PATH", "/nowhere"), COULD_NOT_RUN).contains("apt-get install util-linux")
+    );
+    let forbidding = |flags: &str| {
+        let script = format!(r#"echo 0 >/proc/sys/user/max_net_namespaces; exec "$0" --binary "$1" --seed 6 {flags}"#);
+        let mut command = Command::new("unshare");
+        command.args(["--map-root-user", "sh", "-ec", &script, JEPSEN]).arg(floodmark()).current_dir(&place.0);
+        command
+    };
+    let advice = expect(&mut forbidding(""), COULD_NOT_RUN);
+    assert!(advice.contains("sysctl") && advice.contains("--loopback"), "{advice}");
+    expect(&mut forbidding("--loopback --seconds 20"), VALID);
+}
+
+#[test]
+fn a_bad_flag_is_named_before_anything_starts() {
+    for (flags, complaint) in [
+        ("--faults kill+fire", r#""fire" is no fault"#),
+        ("--replicas 5", "--replicas 5 needs as many nodes"),
+        ("--loopback --faults kill+isolate", "isolate needs namespaces"),
+        ("--set min.insync.replicas=1", "cannot change min.insync.replicas"),
+        ("--set verbose", "KEY=VALUE"),
+        ("check absent", "cannot check absent"),
+    ] {
+        let place = Place::new();
+        let printed = place.run(flags, COULD_NOT_RUN);
+        assert!(printed.contains(complaint) && !place.0.path().join("jepsen-runs").exists(), "{printed}");
+    }
+}

@@ -1,0 +1,91 @@
+//! Keeps asking every node how the cluster looks, so that faults can be aimed and their effects awaited.
+
+mod board;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::Result;
+use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
+use kafka_protocol::messages::{DescribeQuorumRequest, MetadataRequest};
+use serde::{Deserialize, Serialize};
+
+pub use self::board::{Board, CONTROLLER, COORDINATOR, TopicView};
+use crate::Node;
+use crate::clients::socket::{Socket, text};
+use crate::history::Event;
+use crate::run::Run;
+
+const INTERVAL: Duration = Duration::from_millis(100);
+
+/// A new leader epoch, as first reported by any node.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Leader {
+    /// A partition, or `controller`.
+    pub of: String,
+    pub epoch: i32,
+    pub leader: Option<Node>,
+}
+
+impl Event for Leader {
+    const KIND: &str = "leader";
+}
+
+/// A node has ended when nobody asked it to, or with an error.
+#[derive(Serialize, Deserialize)]
+pub struct Crash {
+    pub node: Node,
+    pub status: String,
+}
+
+impl Event for Crash {
+    const KIND: &str = "crash";
+}
+
+pub fn start(run: &Arc<Run>) {
+    for node in run.setup.node_ids() {
+        run.spawn(move |run| match watch_metadata(run, node) {});
+        run.spawn(move |run| match watch_quorum(run, node) {});
+    }
+    run.spawn(|run| restart_crashed_nodes(run));
+}
+
+fn watch_metadata(run: &Run, node: Node) -> Infallible {
+    let (mut socket, request) = (Socket::to(run, node), MetadataRequest::default().with_topics(None));
+    loop {
+        let asked = run.history.now();
+        if let Ok(response) = socket.call(&request, 12) {
+            let changes = run.board.lock().note_metadata(&run.setup, node, asked, &response);
+            changes.iter().for_each(|change| run.history.record(change));
+        }
+        sleep(INTERVAL);
+    }
+}
+
+fn watch_quorum(run: &Run, node: Node) -> Infallible {
+    let topic = TopicData::default().with_topic_name(text("__cluster_metadata"));
+    let request =
+        DescribeQuorumRequest::default().with_topics(vec![topic.with_partitions(vec![PartitionData::default()])]);
+    let mut socket = Socket::to(run, node);
+    loop {
+        let (asked, topics) = (run.history.now(), socket.call(&request, 0).unwrap_or_default().topics);
+        for quorum in topics.iter().flat_map(|topic| &topic.partitions).filter(|quorum| quorum.error_code == 0) {
+            let change = run.board.lock().note_quorum(asked, quorum);
+            change.inspect(|change| run.history.record(change));
+        }
+        sleep(run.setup.nodes as u32 * INTERVAL);
+    }
+}
+
+/// As a service manager would.
+fn restart_crashed_nodes(run: &Run) -> Result<()> {
+    loop {
+        for (node, status) in run.cluster.restart_crashed()? {
+            run.say(&format!("node {node} has crashed ({status})"));
+            run.history.record(&Crash { node, status: status.to_string() });
+        }
+        sleep(10 * INTERVAL);
+    }
+}

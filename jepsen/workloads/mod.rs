@@ -1,0 +1,40 @@
+//! What the clients do. A workload is one file, with its clients, its own kinds of history line and their checks, and
+//! an entry in [`WORKLOADS`].
+
+mod groups;
+mod queue;
+mod topics;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use crate::checker::{Case, Findings};
+use crate::run::Run;
+
+pub static WORKLOADS: [&Workload; 3] = [&queue::WORKLOAD, &groups::WORKLOAD, &topics::WORKLOAD];
+
+pub struct Workload {
+    pub name: &'static str,
+    /// These are created first. At the end they are read in full and their replicas compared, and all sends and polls
+    /// are checked alike, whichever workload made them.
+    pub(crate) topics: &'static [Topic],
+    /// Spawns its clients.
+    pub(crate) start: fn(&Arc<Run>),
+    /// For last looks, once the cluster has healed and the clients have ended.
+    pub(crate) finish: fn(&Run) -> Result<()>,
+    pub(crate) check: fn(&Case, &mut Findings) -> Result<()>,
+}
+
+pub(crate) struct Topic {
+    pub name: &'static str,
+    pub partitions: i32,
+    pub settings: &'static [(&'static str, &'static str)],
+}
+
+impl Topic {
+    /// Its name in the history, and that of its directory.
+    pub fn partition(&self, index: i32) -> String {
+        format!("{}-{index}", self.name)
+    }
+}

@@ -1,0 +1,74 @@
+//! Unique values, sent to and polled from assigned partitions, while every node is probed for writes and latest offsets.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use rdkafka::Offset;
+
+use super::{Topic, Workload};
+use crate::checker::{Anomaly, Case, Cause, Findings, Floors, Mark};
+use crate::clients::consumer::Reader;
+use crate::clients::probe::{Latest, Probe};
+use crate::clients::{Reading, producer};
+use crate::history::Outcome;
+use crate::run::Run;
+use crate::setup::Acks;
+
+pub const WORKLOAD: Workload = Workload { name: "queue", topics: &[TOPIC], start, finish: |_| Ok(()), check };
+const TOPIC: Topic = Topic { name: "queue", partitions: 6, settings: &[] };
+
+const STALE_LATEST: Anomaly = Anomaly {
+    name: "stale-latest-offset",
+    meaning: "A node gave a latest offset below one that was known to be committed before it was asked.",
+    cause: Cause::StaleLeader,
+};
+
+fn start(run: &Arc<Run>) {
+    run.spawn_client(|run| producer::write(run, "writer-1", &TOPIC));
+    run.spawn_client(|run| producer::write(run, "writer-2", &TOPIC));
+    run.spawn_client(|run| follow(run));
+    run.spawn_client(|run| look_back(run));
+    for node in run.setup.node_ids() {
+        run.spawn_client(move |run| Probe::new(run, node, &TOPIC).repeat(Probe::write));
+        run.spawn_client(move |run| Probe::new(run, node, &TOPIC).repeat(Probe::ask_for_latest));
+    }
+}
+
+fn follow(run: &Run) -> Result<()> {
+    let mut reader = Reader::new(run, "follower", &TOPIC, Reading::Assigned)?;
+    reader.assign(0..TOPIC.partitions, Offset::Beginning)?;
+    while run.is_under_load() {
+        reader.poll();
+    }
+    Ok(())
+}
+
+/// Reads old records again, from whoever leads by now. Each visit has a new consumer, since one that is assigned a
+/// partition for the second time may fetch once more from where it left off.
+fn look_back(run: &Run) -> Result<()> {
+    for visit in (1..).take_while(|_| run.is_under_load()) {
+        let mut reader = Reader::new(run, &format!("rereader.{visit}"), &TOPIC, Reading::Assigned)?;
+        reader.assign([fastrand::i32(0..TOPIC.partitions)], Offset::OffsetTail(1 << fastrand::u8(4..13)))?;
+        (0..20).for_each(|_| drop(reader.poll()));
+    }
+    Ok(())
+}
+
+fn check(case: &Case, findings: &mut Findings) -> Result<()> {
+    let answers = case.history.of::<Latest>()?;
+    let committed = case.sends.iter().filter(|sent| sent.outcome == Outcome::Ok && case.setup.acks == Acks::All);
+    let floors = Floors::new(
+        (committed.filter_map(|sent| Some(Mark::new(sent, &sent.partition, sent.offset?.saturating_add(1)))))
+            .chain(case.polled().map(|(poll, offset, _)| Mark::new(poll, &poll.partition, offset.saturating_add(1))))
+            .chain(answers.iter().map(|answer| Mark::new(answer, &answer.partition, answer.offset))),
+    );
+    for answer in &answers {
+        let Latest { via, partition, began_us, offset } = &**answer;
+        if let Some(floor) = floors.before(partition, *began_us).filter(|floor| floor.offset > *offset) {
+            let text =
+                format!("{partition} had reached {}, and node {via} then said that it ends at {offset}", floor.offset);
+            findings.add(&STALE_LATEST, text, [floor.line, answer.line]);
+        }
+    }
+    Ok(())
+}
