@@ -86,7 +86,7 @@ impl Tally {
     fn close(mut self) -> Verdict {
         self.verdicts.sort();
         if self.verdicts.len() > 1 {
-            println!("{}\n", self.availability);
+            print!("{}", self.availability);
             self.verdicts.chunk_by(PartialEq::eq).for_each(|same| println!("{:>4} {}", same.len(), same[0]));
         }
         self.verdicts.pop().unwrap_or(Verdict::Inconclusive)

@@ -76,6 +76,6 @@ impl fmt::Display for Availability {
             table.add_row([fault.to_string(), system.clone(), gaps.len().to_string(), median, worst]);
         }
         table.column_iter_mut().skip(2).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
-        table.fmt(formatter)
+        if table.is_empty() { Ok(()) } else { write!(formatter, "{table}\n\n") }
     }
 }

@@ -44,7 +44,7 @@ fn follow(run: &Run) -> Result<()> {
 }
 
 /// Reads old records again, from whoever leads by now. Each visit has a new consumer, since one that is assigned a
-/// partition for the second time may fetch once more from where it left off.
+/// partition for the second time may first be given records from its old position.
 fn look_back(run: &Run) -> Result<()> {
     for visit in (1..).take_while(|_| run.is_under_load()) {
         let mut reader = Reader::new(run, &format!("rereader.{visit}"), &TOPIC, Reading::Assigned)?;
