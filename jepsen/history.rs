@@ -4,7 +4,7 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
-use std::ops::Deref;
+use std::ops::{Deref, RangeInclusive};
 use std::path::Path;
 use std::time::Instant;
 
@@ -17,6 +17,8 @@ pub const FILE: &str = "history.jsonl";
 
 /// Microseconds since the run began.
 pub type Micros = u64;
+
+const LONGEST_RUN: Micros = 86_400_000_000;
 
 pub fn seconds(time: Micros) -> f64 {
     time as f64 / 1e6
@@ -62,8 +64,9 @@ impl Recorder {
         }
         let mut file = self.file.lock();
         let Ok(writer) = &mut *file else { return };
-        let written = serde_json::to_writer(&mut *writer, &Stamped { at_us: self.now(), kind: E::KIND, event });
-        if let Err(error) = written.map_err(io::Error::from).and_then(|()| writer.write_all(b"\n")) {
+        let line = serde_json::to_string(&Stamped { at_us: self.now(), kind: E::KIND, event }).map_err(io::Error::from);
+        // In one piece, so that the file of an interrupted run ends with a whole line.
+        if let Err(error) = line.and_then(|line| writer.write_all((line + "\n").as_bytes())) {
             *file = Err(error);
         }
     }
@@ -82,6 +85,7 @@ pub struct History {
 
 #[derive(Deserialize)]
 struct Stamp {
+    began_us: Option<Micros>,
     at_us: Micros,
     kind: String,
 }
@@ -103,6 +107,7 @@ impl History {
             let stamp: Stamp = serde_json::from_str(text).with_context(|| format!("line {number} is unreadable"))?;
             let is_in_order = lines.last().is_none_or(|(last, _)| last.at_us <= stamp.at_us);
             ensure!(is_in_order, "line {number} is at {} us, earlier than the line before it", stamp.at_us);
+            ensure!(stamp.at_us < LONGEST_RUN, "line {number} is at {} us, which is more than a day", stamp.at_us);
             lines.push((stamp, text.to_owned()));
         }
         Ok(Self { lines })
@@ -125,8 +130,10 @@ impl History {
         &self.lines[line.0 - 1].0.kind
     }
 
-    pub fn time(&self, line: Line) -> Micros {
-        self.lines[line.0 - 1].0.at_us
+    /// From when it began, if it says, to when it ended.
+    pub fn span(&self, line: Line) -> RangeInclusive<Micros> {
+        let Stamp { began_us, at_us, .. } = self.lines[line.0 - 1].0;
+        began_us.unwrap_or(at_us)..=at_us
     }
 
     pub fn end(&self) -> Micros {

@@ -35,7 +35,8 @@ fn run_all(options: &Options) -> Result<Verdict> {
     if !options.loopback {
         sandbox::require_namespaces()?;
     }
-    let (program, mut tally) = (Program::prepare(options.system, options.binary.as_deref())?, Tally::default());
+    let program = Program::prepare(options.system, options.binary.as_deref())?;
+    let mut tally = Tally::default();
     for setup in setups {
         let name = format!("{}-{}-seed-{}", jiff::Zoned::now().strftime("%Y%m%d-%H%M%S"), setup.system, setup.seed);
         let folder = std::path::absolute(options.out.join(name))?;
@@ -44,9 +45,11 @@ fn run_all(options: &Options) -> Result<Verdict> {
             .with_context(|| format!("cannot make {}", folder.display()))?;
         println!("{}", setup.command());
         let mut sandbox = Sandbox::new()?;
-        sandbox.record(&Plan::new(setup, program.clone(), &folder, sandbox.scratch())?)?;
-        if tally.check(&folder.join(history::FILE))? == Verdict::Invalid {
-            sandbox.copy_scratch_to(&folder.join("data"))?;
+        let recorded = sandbox.record(&Plan::new(setup, program.clone(), &folder, sandbox.scratch())?);
+        // A broken broker can be why a run breaks off, and then its history shows that.
+        match tally.check(&folder.join(history::FILE)) {
+            Ok(Verdict::Invalid) => sandbox.copy_scratch_to(&folder.join("data"))?,
+            checked => recorded.and(checked.map(drop))?,
         }
     }
     Ok(tally.close())

@@ -119,6 +119,7 @@ impl Run {
         consumer::read_everything(self)?;
         self.setup.chosen_workloads().try_for_each(|workload| (workload.finish)(self))?;
         segments::record_replicas(self)?;
+        watch::record_crashes(self)?;
         self.check().map(|()| self.history.record(&End {}))
     }
 

@@ -15,7 +15,8 @@ use crate::process::output_of;
 use crate::run::Plan;
 
 /// `$0` is the run's process group, and `$1` its scratch directory. A killed process may finish one more system call.
-const JANITOR: &str = r#"read -r _; kill -s KILL -- "-$0" 2>/dev/null && sleep 0.5; rm -rf -- "$1""#;
+const JANITOR: &str =
+    r#"trap '' HUP INT TERM; read -r _; kill -s KILL -- "-$0" 2>/dev/null && sleep 0.5; rm -rf -- "$1""#;
 const PROGRAMS: [(&str, &str); 5] =
     [("unshare", "util-linux"), ("nsenter", "util-linux"), ("mount", "mount"), ("ip", "iproute2"), ("nft", "nftables")];
 /// Each kernel feature as a script that tries it, and what to do if that fails.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::Node;
 use crate::history::Event;
 use crate::nemesis::{Combination, Target};
-use crate::workloads::{WORKLOADS, Workload};
+use crate::workloads::{Topic, WORKLOADS, Workload};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Setup {
@@ -66,6 +66,17 @@ impl Setup {
 
     pub fn chosen_workloads(&self) -> impl Iterator<Item = &'static Workload> {
         WORKLOADS.iter().copied().filter(|workload| self.workloads.iter().any(|name| name == workload.name))
+    }
+
+    /// The topic and index of a partition that takes records, by its name.
+    pub(crate) fn find_partition(&self, name: &str) -> Option<(&'static Topic, i32)> {
+        let (topic, index) = name.rsplit_once('-')?;
+        Some((self.topics().find(|each| each.name == topic)?, index.parse().ok()?))
+    }
+
+    /// The topics that take records.
+    pub(crate) fn topics(&self) -> impl Iterator<Item = &'static Topic> {
+        self.chosen_workloads().flat_map(|workload| workload.topics)
     }
 
     /// How long a majority may take to serve again. It is well above each system's longest failure detection.

@@ -11,7 +11,7 @@ use crate::history::{Entry, Event, History, Micros, Outcome};
 use crate::nemesis::{Blow, Settled};
 use crate::run::{End, Placement};
 use crate::setup::Setup;
-use crate::watch::Leader;
+use crate::watch::{CONTROLLER, Leader};
 
 /// How a transaction ended. One with no such line has an unknown outcome.
 #[derive(Serialize, Deserialize)]
@@ -126,9 +126,14 @@ impl Case {
         self.settled_after(one.began_us) == self.settled_after(other.began_us)
     }
 
-    /// The leaders that took office once the faults had begun.
+    /// The changes of leader, and the controller's new terms, once the faults had begun.
     pub(crate) fn elections(&self) -> usize {
         let first_blow = self.blows.first().map_or(Micros::MAX, |blow| blow.began_us);
-        self.leaders.iter().filter(|change| change.at > first_blow && change.leader.is_some()).count()
+        let mut leaders = BTreeMap::new();
+        let changes = self
+            .leaders
+            .iter()
+            .filter(|new| leaders.insert(&new.of, new.leader) != Some(new.leader) || new.of == CONTROLLER);
+        changes.filter(|change| change.at > first_blow && change.leader.is_some()).count()
     }
 }

@@ -6,10 +6,10 @@ use anyhow::Result;
 
 use super::{Anomaly, Case, Cause, Findings};
 use crate::clients::Fatal;
+use crate::cluster::Crash;
 use crate::cluster::segments::Replica;
 use crate::history::{Entry, Outcome, seconds};
 use crate::nemesis::Fault;
-use crate::watch::Crash;
 
 const FEWEST_ACKNOWLEDGEMENTS: usize = 50;
 

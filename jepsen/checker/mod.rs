@@ -34,15 +34,16 @@ pub(crate) enum Cause {
     Bug,
     /// Committed records were lost.
     Loss,
-    /// That, or retries without idempotence.
+    /// A loss, or retries without idempotence.
     Retry,
-    /// That, or an answer from a leader that has been deposed.
+    /// A loss, or an answer from a leader that has been deposed.
     StaleLeader,
 }
 
 /// One case of an anomaly, with the fewest lines of history that show it.
 pub struct Finding {
     pub text: String,
+    /// A send comes first only if its acknowledgement is all that says the record was there.
     pub lines: Vec<Line>,
 }
 

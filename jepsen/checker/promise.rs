@@ -54,9 +54,11 @@ impl<'a> Excuses<'a> {
         let of_settings = of_settings.into_iter().filter(|(applies, ..)| *applies);
         let mut all =
             Vec::from_iter(of_settings.map(|(_, scope, why)| Excuse { why: why.to_owned(), scope, during: ALWAYS }));
-        let harmful = Vec::from_iter(case.blows.iter().filter(|blow| blow.fault.loses_data(setup)));
+        let harmful = Vec::from_iter(
+            case.blows.iter().filter(|blow| blow.fault.loses_data(setup) && (blow.hits > 0 || blow.fault.cuts_power())),
+        );
         let rounds = harmful.chunk_by(|one, other| case.share_a_round(one, other));
-        all.extend(rounds.filter_map(|round| excuse_for(case, round)));
+        all.extend(rounds.flat_map(|round| excuses_for(case, round)));
         Self { case, all }
     }
 
@@ -72,15 +74,17 @@ impl<'a> Excuses<'a> {
             Scope::Loss => anomaly.cause != Cause::Bug,
             Scope::Everything => true,
         };
-        let is_timely =
-            |excuse: &&Excuse| finding.lines.iter().any(|line| excuse.during.contains(&history.time(*line)));
+        let is_timely = |Excuse { during, .. }: &&Excuse| {
+            let mut spans = finding.lines.iter().map(|line| history.span(*line));
+            spans.any(|span| span.start() <= during.end() && during.start() <= span.end())
+        };
         self.all.iter().filter(is_timely).find(|excuse| covers(&excuse.scope)).map(|excuse| excuse.why.as_str())
     }
 }
 
 /// A committed record survives as long as fewer nodes than the minimum ISR lose data before all have caught up again.
-fn excuse_for(case: &Case, round: &[&Entry<Blow>]) -> Option<Excuse> {
-    let (setup, began) = (&case.setup, round.first()?.began_us);
+fn excuses_for(case: &Case, round: &[&Entry<Blow>]) -> Vec<Excuse> {
+    let (setup, began) = (&case.setup, round[0].began_us);
     let nodes = |is_meant: fn(&Blow) -> bool| -> BTreeSet<Node> {
         round.iter().filter(|blow| is_meant(blow)).flat_map(|blow| blow.nodes.iter().copied()).collect()
     };
@@ -91,14 +95,18 @@ fn excuse_for(case: &Case, round: &[&Entry<Blow>]) -> Option<Excuse> {
         harmed.len(),
         setup.min_isr()
     );
+    let for_good = |why: &str| {
+        let excuse = |scope, during| Excuse { why: why.to_owned(), scope, during };
+        vec![excuse(Scope::Loss, ALWAYS), excuse(Scope::Everything, began..=Micros::MAX)]
+    };
     if round.iter().any(|blow| !blow.fault.cuts_power() && blow.fault.exceeds_promise(setup)) {
-        let why = "Kafka does not repair a damaged segment".to_owned();
-        Some(Excuse { why, scope: Scope::Everything, during: ALWAYS })
+        for_good("Kafka does not repair a damaged segment")
     } else if lost_synced_data.len() >= setup.min_isr() {
-        Some(Excuse { why, scope: Scope::Everything, during: ALWAYS })
-    } else {
+        for_good(&why)
+    } else if harmed.len() >= setup.min_isr() {
         let from = if setup.system == System::Floodmark { began.saturating_sub(FLOODMARK_UNSYNCED_US) } else { 0 };
-        let during = from..=case.settled_after(began).unwrap_or(Micros::MAX);
-        (harmed.len() >= setup.min_isr()).then_some(Excuse { why, scope: Scope::Loss, during })
+        vec![Excuse { why, scope: Scope::Loss, during: from..=case.settled_after(began).unwrap_or(Micros::MAX) }]
+    } else {
+        Vec::new()
     }
 }

@@ -4,13 +4,16 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use futures_executor::block_on;
-use kafka_protocol::messages::FindCoordinatorRequest;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
+use kafka_protocol::messages::{ElectLeadersRequest, FindCoordinatorRequest};
 use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, NewTopic, TopicReplication, TopicResult};
 use rdkafka::client::DefaultClientContext;
 use rdkafka::error::{KafkaResult, RDKafkaErrorCode};
 
 use super::socket::{Socket, text};
 use crate::run::{Run, wait_until};
+use crate::workloads::Topic;
 
 pub struct Admin {
     client: AdminClient<DefaultClientContext>,
@@ -49,7 +52,7 @@ fn outcome(results: KafkaResult<Vec<TopicResult>>) -> Result<(), RDKafkaErrorCod
 /// The workloads' lasting topics, and the one for offsets, so that there is always a coordinator to aim at.
 pub fn create_topics(run: &Run) -> Result<()> {
     let admin = Admin::new(run)?;
-    for topic in run.setup.chosen_workloads().flat_map(|workload| workload.topics) {
+    for topic in run.setup.topics() {
         let mut outcome = Ok(());
         let exists = wait_until(run.setup.patience(), || {
             outcome = admin.create(topic.name, topic.partitions, topic.settings);
@@ -61,4 +64,15 @@ pub fn create_topics(run: &Run) -> Result<()> {
     let has_coordinator = || socket.call(&request, 3).is_ok_and(|response| response.error_code == 0);
     ensure!(wait_until(run.setup.patience(), has_coordinator), "there is no group coordinator");
     Ok(())
+}
+
+/// Returns whether the partition's first replica has been made its leader, or already was.
+pub fn elect_preferred(run: &Run, topic: &Topic, index: i32) -> bool {
+    let partitions = TopicPartitions::default().with_topic(text(topic.name)).with_partitions(vec![index]);
+    let request = ElectLeadersRequest::default().with_topic_partitions(Some(vec![partitions])).with_timeout_ms(2000);
+    let topics = Socket::to(run, 1).call(&request, 2).unwrap_or_default().replica_election_results;
+    let mut answers = topics.iter().flat_map(|topic| &topic.partition_result);
+    answers.any(|answer| {
+        matches!(ResponseError::try_from_code(answer.error_code), None | Some(ResponseError::ElectionNotNeeded))
+    })
 }

@@ -1,6 +1,7 @@
 //! librdkafka's consumer, with all that it is shown written to the history.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -21,7 +22,7 @@ pub struct Reader<'a> {
     name: String,
     reading: Reading,
     pub consumer: BaseConsumer<Rebalances>,
-    /// The partitions whose end it has reached, in a final reading.
+    /// The partitions whose end it has reached.
     finished: BTreeSet<i32>,
 }
 
@@ -46,7 +47,7 @@ impl<'a> Reader<'a> {
         config.set("enable.auto.commit", "false").set("auto.offset.reset", "earliest");
         config.set("isolation.level", "read_committed").set("check.crcs", "true");
         config.set("fetch.wait.max.ms", "100").set("fetch.error.backoff.ms", "100");
-        config.set("enable.partition.eof", (reading == Reading::Final).to_string());
+        config.set("enable.partition.eof", "true");
         let consumer: BaseConsumer<_> = config.create_with_context(Rebalances::default())?;
         if reading == Reading::Subscribed {
             consumer.subscribe(&[topic.name])?;
@@ -91,16 +92,21 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// Reads every partition from its start to its end, or until it has long made no progress.
 pub fn read_everything(run: &Run) -> Result<()> {
-    for topic in run.setup.chosen_workloads().flat_map(|workload| workload.topics) {
-        let (mut reader, mut progressed) = (Reader::new(run, "final", topic, Reading::Final)?, Instant::now());
-        reader.assign(0..topic.partitions, Offset::Beginning)?;
-        while reader.finished.len() < topic.partitions as usize && progressed.elapsed() < run.setup.patience() {
-            if !reader.poll().is_empty() {
-                progressed = Instant::now();
-            }
+    run.setup
+        .topics()
+        .try_for_each(|topic| read_to_end(run, "final", topic, 0..topic.partitions, Reading::Final).map(drop))
+}
+
+/// Reads from the start. Returns whether it got to the end, and gives up once it has long made no progress.
+pub fn read_to_end(run: &Run, name: &str, topic: &Topic, partitions: Range<i32>, reading: Reading) -> Result<bool> {
+    let mut reader = Reader::new(run, name, topic, reading)?;
+    reader.assign(partitions.clone(), Offset::Beginning)?;
+    let mut progressed = Instant::now();
+    while reader.finished.len() < partitions.len() && progressed.elapsed() < run.setup.patience() {
+        if !reader.poll().is_empty() {
+            progressed = Instant::now();
         }
     }
-    Ok(())
+    Ok(reader.finished.len() == partitions.len())
 }

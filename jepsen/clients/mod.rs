@@ -69,6 +69,8 @@ pub enum Reading {
 #[derive(Serialize, Deserialize)]
 pub struct Fatal {
     pub client: String,
+    /// When the client started. The cause may lie anywhere since.
+    pub began_us: Micros,
     pub error: String,
 }
 

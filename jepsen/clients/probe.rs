@@ -93,7 +93,8 @@ impl<'a> Probe<'a> {
         let partition = ListOffsetsPartition::default().with_partition_index(index).with_timestamp(LATEST);
         let topic = ListOffsetsTopic::default().with_name(text(self.topic.name)).with_partitions(vec![partition]);
         let request = ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(vec![topic]);
-        let (began_us, topics) = (self.run.history.now(), self.socket.call(&request, 7).unwrap_or_default().topics);
+        let began_us = self.run.history.now();
+        let topics = self.socket.call(&request, 7).unwrap_or_default().topics;
         for answer in topics.iter().flat_map(|topic| &topic.partitions).filter(|answer| answer.error_code == 0) {
             let partition = self.topic.partition(index);
             self.run.history.record(&Latest { via: self.node, partition, began_us, offset: answer.offset });

@@ -66,13 +66,14 @@ pub fn write(run: &Arc<Run>, name: &str, topic: &Topic) -> Result<()> {
         config
             .set("request.timeout.ms", "1500")
             .set("message.timeout.ms", run.setup.patience().as_millis().to_string());
+        let began_us = run.history.now();
         let producer: BaseProducer<_> = config.create_with_context(Deliveries(run.clone()))?;
         while run.is_under_load() && producer.client().fatal_error().is_none() {
             (0..topic.partitions).for_each(|index| send(run, &producer, &client, topic, index));
             producer.poll(INTERVAL);
         }
         match producer.client().fatal_error() {
-            Some((code, why)) => run.history.record(&Fatal { client, error: format!("{code}: {why}") }),
+            Some((code, why)) => run.history.record(&Fatal { client, began_us, error: format!("{code}: {why}") }),
             None => drop(producer.flush(run.setup.patience())),
         }
         // What is purged is reported like any other error.

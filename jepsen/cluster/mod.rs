@@ -11,6 +11,7 @@ mod syncs;
 use std::fs::{self, File};
 use std::io::Write;
 use std::net::SocketAddr;
+use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::{Child, ExitStatus, Stdio};
 use std::sync::Arc;
@@ -20,12 +21,14 @@ use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
+use serde::{Deserialize, Serialize};
 
 use self::network::Network;
 use self::power::Disk;
 use self::segments::Flip;
 use self::syncs::Shim;
 use crate::Node;
+use crate::history::Event;
 use crate::nemesis::{self, Fault};
 use crate::programs::Program;
 use crate::run::{Plan, wait_until};
@@ -38,6 +41,7 @@ pub struct Cluster {
     pub network: Network,
     hosts: Vec<Host>,
     flips: Mutex<Vec<Flip>>,
+    crashes: Mutex<Vec<Crash>>,
 }
 
 struct Host {
@@ -55,6 +59,23 @@ struct Host {
 struct State {
     process: Option<Child>,
     holds: usize,
+    is_stopping: bool,
+}
+
+pub struct Stop {
+    pub was_running: bool,
+    pub is_in_time: bool,
+}
+
+/// A node has ended when nobody asked it to, or has failed to stop as asked.
+#[derive(Serialize, Deserialize)]
+pub struct Crash {
+    pub node: Node,
+    pub status: String,
+}
+
+impl Event for Crash {
+    const KIND: &str = "crash";
 }
 
 impl Cluster {
@@ -75,7 +96,8 @@ impl Cluster {
             let log = File::options().create(true).append(true).open(plan.folder.join(format!("{name}.log")))?;
             hosts.push(Host { id, address: own.broker, settings, data, log, power, state: Mutex::default() });
         }
-        let cluster = Self { program: plan.program.clone(), network, hosts, flips: Mutex::default() };
+        let cluster =
+            Self { program: plan.program.clone(), network, hosts, flips: Mutex::default(), crashes: Mutex::default() };
         cluster.hosts.iter().try_for_each(|host| cluster.format(host))?;
         cluster.hosts.iter().try_for_each(|host| cluster.launch(host, &mut host.state.lock()))?;
         Ok(cluster)
@@ -91,28 +113,35 @@ impl Cluster {
 
     /// Holds the nodes down until [`Self::release`]. Returns how many were running.
     pub fn kill(&self, nodes: &[Node]) -> Result<u64> {
-        let mut states: Vec<_> =
-            self.hosts.iter().filter(|host| nodes.contains(&host.id)).map(|host| host.state.lock()).collect();
-        states.iter_mut().for_each(|state| state.holds += 1);
-        let mut processes: Vec<_> = states.iter_mut().filter_map(|state| state.process.take()).collect();
-        processes.iter_mut().try_for_each(Child::kill)?;
-        processes.iter_mut().try_for_each(|process| process.wait().map(drop))?;
-        Ok(processes.len() as u64)
+        let hosts = self.hosts.iter().filter(|host| nodes.contains(&host.id));
+        let mut states: Vec<_> = hosts.map(|host| (host.id, host.state.lock())).collect();
+        for (_, state) in &mut states {
+            state.holds += 1;
+            state.process.iter_mut().try_for_each(Child::kill)?;
+        }
+        let mut killed = 0;
+        for (node, state) in &mut states {
+            let Some(status) = state.process.take().map(|mut process| process.wait()).transpose()? else { continue };
+            if status.signal() == Some(Signal::KILL.as_raw()) {
+                killed += 1;
+            } else if !(state.is_stopping && is_orderly(status)) {
+                self.crashes.lock().push(Crash { node: *node, status: status.to_string() });
+            }
+        }
+        Ok(killed)
     }
 
-    /// The same by SIGTERM, and by SIGKILL after `patience`. Returns the status, if the node ended with an error.
-    pub fn stop(&self, node: Node, patience: Duration) -> Result<Option<ExitStatus>> {
-        let (state, mut status) = (&self.host(node).state, None);
+    /// The same by SIGTERM, and by SIGKILL after `patience`.
+    pub fn stop(&self, node: Node, patience: Duration) -> Result<Stop> {
+        let state = &self.host(node).state;
         state.lock().holds += 1;
-        self.signal(node, Signal::TERM)?;
-        wait_until(patience, || {
-            let mut state = state.lock();
-            status = state.process.as_mut().and_then(|process| process.try_wait().ok().flatten());
-            status.is_some() || state.process.is_none()
-        });
+        state.lock().is_stopping = true;
+        let was_running = self.signal(node, Signal::TERM)?;
+        let has_ended = || state.lock().process.as_mut().is_none_or(|process| !matches!(process.try_wait(), Ok(None)));
+        let is_in_time = wait_until(patience, has_ended);
         self.kill(&[node])?;
         state.lock().holds -= 1;
-        Ok(status.filter(|status| status.code().is_some_and(|code| code != 0 && code != STOPPED_BY_SIGTERM)))
+        Ok(Stop { was_running, is_in_time })
     }
 
     pub fn release(&self, node: Node) -> Result<()> {
@@ -134,24 +163,27 @@ impl Cluster {
         Ok(is_running)
     }
 
-    pub fn restart_crashed(&self) -> Result<Vec<(Node, ExitStatus)>> {
-        let mut crashed = Vec::new();
+    /// Starts the nodes that have ended unasked, as a service manager would. Returns all crashes since the last call.
+    pub fn restart_crashed(&self) -> Result<Vec<Crash>> {
         for host in &self.hosts {
             let state = &mut *host.state.lock();
             if let (0, Some(process)) = (state.holds, &mut state.process)
                 && let Some(status) = process.try_wait()?
             {
-                crashed.push((host.id, status));
+                self.crashes.lock().push(Crash { node: host.id, status: status.to_string() });
                 self.launch(host, state)?;
             }
         }
-        Ok(crashed)
+        // A node aborts if its syncs cannot be observed, which is not its fault.
+        self.hosts.iter().flat_map(|host| &host.power).try_for_each(|(_, shim)| shim.check())?;
+        Ok(std::mem::take(&mut self.crashes.lock()))
     }
 
     /// For a node that is held down. Returns how many bytes it loses.
     pub fn lose_power(&self, node: Node, rng: &mut Rng) -> Result<u64> {
         let host = self.host(node);
-        let (_turn, (disk, shim)) = (host.state.lock(), host.power.as_ref().context("syncs are not being watched")?);
+        let _turn = host.state.lock();
+        let (disk, shim) = host.power.as_ref().context("syncs are not being watched")?;
         shim.check()?;
         ensure!(disk.has_seen_a_sync(), "node {node} was never seen to sync: it must call libc, linked dynamically");
         self.network.change_boot_id(node)?;
@@ -177,6 +209,7 @@ impl Cluster {
         host.power.iter().for_each(|(_, shim)| shim.preload_into(&mut command));
         writeln!(&host.log, "--- started at {}", jiff::Timestamp::now())?;
         command.stdin(Stdio::null()).stdout(host.log.try_clone()?).stderr(host.log.try_clone()?);
+        state.is_stopping = false;
         state.process = Some(command.spawn().with_context(|| format!("cannot start node {}", host.id))?);
         Ok(())
     }
@@ -184,4 +217,9 @@ impl Cluster {
     fn host(&self, node: Node) -> &Host {
         &self.hosts[node as usize - 1]
     }
+}
+
+/// SIGTERM ends a node outright if it comes before the node has set up its handler.
+fn is_orderly(status: ExitStatus) -> bool {
+    matches!(status.code(), Some(0 | STOPPED_BY_SIGTERM)) || status.signal() == Some(Signal::TERM.as_raw())
 }

@@ -17,15 +17,17 @@ use crate::run::{Placement, Run, wait_until};
 
 /// A batch begins with its offset, and the length of the rest.
 const BATCH_PREFIX: usize = 12;
+/// How many bytes on each side of a flipped bit show that it is still there.
+const MARGIN: usize = 8;
 
 /// What one node holds of a partition at the end.
 #[derive(Serialize, Deserialize)]
 pub struct Replica {
     pub partition: String,
     pub node: Node,
-    /// Bits that the harness flipped and the node has not repaired. They are flipped back before the bytes are hashed.
+    /// Bits that the harness flipped and the node may never have read. They are flipped back before the hashing.
     #[serde(default)]
-    pub unrepaired_bits: usize,
+    pub unread_flips: usize,
     /// The first offset of each batch, and a hash of all its bytes. What is no whole batch has the offset -1.
     pub batches: Vec<(i64, u32)>,
 }
@@ -34,6 +36,7 @@ impl Event for Replica {
     const KIND: &str = "replica";
 }
 
+/// Damage that its node need not have noticed yet.
 pub(super) struct Flip {
     pub(super) node: Node,
     partition: String,
@@ -45,25 +48,28 @@ pub(super) struct Flip {
 }
 
 impl Cluster {
-    /// Flips one bit in a segment of a node that is held down. Returns whether there was one to damage.
-    ///
-    /// Damage may go unnoticed for good, so a partition is only ever damaged on one node at a time.
-    pub fn corrupt(&self, node: Node, placements: &[Placement], rng: &mut Rng) -> Result<bool> {
+    /// Flips one bit in a segment of one of `partitions`, on a node that is held down. Returns which partition.
+    pub fn corrupt(&self, node: Node, partitions: &[String], rng: &mut Rng) -> Result<Option<String>> {
         let host = self.host(node);
-        let (_turn, mut flips, mut candidates) = (host.state.lock(), self.flips.lock(), Vec::new());
-        for Placement { partition, .. } in placements {
-            if flips.iter().all(|flip| flip.partition != *partition || flip.node == node) {
-                let segments = self.segments(node, partition)?.into_iter().filter(|(_, bytes)| !bytes.is_empty());
-                candidates.extend(segments.map(|(path, bytes)| (partition.clone(), path, bytes)));
-            }
+        let _turn = host.state.lock();
+        let mut candidates = Vec::new();
+        for partition in partitions {
+            let segments = self.segments(node, partition)?.into_iter().filter(|(_, bytes)| !bytes.is_empty());
+            candidates.extend(segments.map(|(path, bytes)| (partition.clone(), path, bytes)));
         }
-        let Some((partition, segment, bytes)) = rng.choice(candidates) else { return Ok(false) };
-        let (position, bit) = (rng.usize(..bytes.len()), 1 << rng.u8(..8));
-        let damaged = bytes[position] ^ bit;
-        File::options().write(true).open(&segment)?.write_all_at(&[damaged], position as u64)?;
-        host.power.iter().try_for_each(|(disk, _)| disk.note_damage(&segment, position, damaged))?;
-        flips.push(Flip { node, partition, segment, position, mask: bit, around: Vec::new() }.seen_in(bytes));
-        Ok(true)
+        let Some((partition, segment, mut bytes)) = rng.choice(candidates) else { return Ok(None) };
+        let (position, mask) = (rng.usize(..bytes.len()), 1 << rng.u8(..8));
+        bytes[position] ^= mask;
+        File::options().write(true).open(&segment)?.write_all_at(&[bytes[position]], position as u64)?;
+        host.power.iter().try_for_each(|(disk, _)| disk.note_damage(&segment, position, bytes[position]))?;
+        let around = bytes.into_iter().skip(position.saturating_sub(MARGIN)).take(2 * MARGIN).collect();
+        self.flips.lock().push(Flip { node, partition: partition.clone(), segment, position, mask, around });
+        Ok(Some(partition))
+    }
+
+    /// From now on the node has no excuse for it.
+    pub fn note_damage_was_read(&self, partition: &str) {
+        self.flips.lock().retain(|flip| flip.partition != partition);
     }
 
     fn segments(&self, node: Node, partition: &str) -> Result<Vec<(PathBuf, Vec<u8>)>> {
@@ -82,10 +88,10 @@ impl Cluster {
     }
 
     fn replica(&self, node: Node, partition: &str) -> Result<Replica> {
-        let mut replica = Replica { partition: partition.to_owned(), node, unrepaired_bits: 0, batches: Vec::new() };
+        let mut replica = Replica { partition: partition.to_owned(), node, unread_flips: 0, batches: Vec::new() };
         for (path, mut bytes) in self.segments(node, partition)? {
             for flip in self.flips.lock().iter().rev().filter(|flip| flip.segment == path) {
-                replica.unrepaired_bits += usize::from(flip.undo(&mut bytes));
+                replica.unread_flips += usize::from(flip.undo(&mut bytes));
             }
             replica.batches.extend(batches(&bytes));
         }
@@ -94,16 +100,10 @@ impl Cluster {
 }
 
 impl Flip {
-    /// Remembers how the place looks once it is damaged, given the segment as it was.
-    fn seen_in(mut self, mut bytes: Vec<u8>) -> Self {
-        bytes[self.position] ^= self.mask;
-        self.around = bytes.into_iter().skip(self.position.saturating_sub(8)).take(16).collect();
-        self
-    }
-
     /// Returns whether the damage was still there.
     fn undo(&self, bytes: &mut [u8]) -> bool {
-        let is_there = bytes.get(self.position.saturating_sub(8)..).is_some_and(|rest| rest.starts_with(&self.around));
+        let is_there =
+            bytes.get(self.position.saturating_sub(MARGIN)..).is_some_and(|rest| rest.starts_with(&self.around));
         if is_there {
             bytes[self.position] ^= self.mask;
         }

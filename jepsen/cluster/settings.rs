@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::network::Listeners;
 use crate::Node;
@@ -34,13 +34,15 @@ fn fixed(setup: &Setup) -> [(&'static str, String); 9] {
 
 pub fn check_additions(setup: &Setup) -> Result<()> {
     for setting in &setup.settings {
-        let (key, _) = (setting.split_once('=').filter(|_| !setting.contains(['\n', '\r'])))
-            .with_context(|| format!("--set {setting:?} is not one line of the form KEY=VALUE"))?;
-        let mut own = OF_EACH_NODE.into_iter().chain(fixed(setup).map(|(key, _)| key));
         ensure!(
-            !own.any(|own| own == key.trim()),
-            "--set cannot change {key}: the harness sets it from its other flags"
+            setting.contains('=') && !setting.contains(['\n', '\r']),
+            "--set {setting:?} is not one line of the form KEY=VALUE"
         );
+        let key = key_of(setting);
+        let mut own = OF_EACH_NODE.into_iter().chain(fixed(setup).map(|(key, _)| key));
+        ensure!(!own.any(|own| own == key), "--set cannot change {key}: the harness sets it from its other flags");
+        let deletes_records = ["log.retention.", "log.cleanup."].iter().any(|prefix| key.starts_with(prefix));
+        ensure!(!deletes_records, "--set cannot change {key}: the checker expects every record to stay");
     }
     Ok(())
 }

@@ -36,9 +36,14 @@ impl Shim {
         let shim = Self { library, socket: socket.display().to_string(), failure: Arc::default() };
         let (listener, failure) = (UnixListener::bind(&shim.socket)?, shim.failure.clone());
         thread::spawn(move || {
-            for node in listener.incoming().flatten() {
-                let (disk, failure) = (disk.clone(), failure.clone());
-                thread::spawn(move || observe(&node, &disk).map_err(|error| failure.set(error)));
+            loop {
+                match listener.accept() {
+                    Ok((node, _)) => {
+                        let (disk, failure) = (disk.clone(), failure.clone());
+                        thread::spawn(move || observe(&node, &disk).map_err(|error| failure.set(error)));
+                    }
+                    Err(error) => return failure.set(error),
+                }
             }
         });
         Ok(shim)
@@ -51,7 +56,9 @@ impl Shim {
     /// Fails if a sync has been missed.
     pub fn check(&self) -> Result<()> {
         if let Some(error) = self.failure.get() {
-            bail!("a sync could not be observed: {error}");
+            bail!(
+                "a sync could not be observed: {error}. Each file of each node is kept open, so a long run may need a higher ulimit -n"
+            );
         }
         Ok(())
     }

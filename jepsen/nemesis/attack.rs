@@ -87,7 +87,7 @@ impl<'a> Attack<'a> {
         }
     }
 
-    pub fn end(mut self, hits: u64) {
+    pub fn end(&mut self, hits: u64) {
         self.blow.hits = hits;
         self.run.history.record(&self.blow);
     }

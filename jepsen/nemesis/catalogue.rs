@@ -42,7 +42,7 @@ pub enum Fault {
     PowerLossAll,
     /// One node is killed, and returns with an empty disk
     Wipe,
-    /// One node is killed, and returns with a flipped bit in a segment
+    /// One node is killed, and returns with a flipped bit in a segment, which it is then made to serve
     Corrupt,
 }
 

@@ -4,7 +4,9 @@ use anyhow::Result;
 
 use super::attack::Attack;
 use super::processes::while_down;
+use crate::clients::{Reading, admin, consumer};
 use crate::cluster::network::Rule;
+use crate::run::wait_until;
 
 pub fn power_loss(attack: Attack<'_>) -> Result<()> {
     cut_power(attack, 1)
@@ -23,17 +25,45 @@ fn cut_power(mut attack: Attack<'_>, count: usize) -> Result<()> {
     attack.begin(&victims);
     let lost_bytes = victims.iter().map(|node| cluster.lose_power(*node, &mut attack.rng)).sum::<Result<u64>>()?;
     attack.hold();
-    attack.end(killed + lost_bytes);
+    // Where every write is synced, a cut that finds nothing to drop has still tested that.
+    attack.end(if attack.run.setup.durable { killed + lost_bytes } else { lost_bytes });
     silence.mend()?;
     victims.into_iter().try_for_each(|node| cluster.release(node))
 }
 
-pub fn wipe(attack: Attack<'_>) -> Result<()> {
-    while_down(attack, 1, |attack, node| attack.run.cluster.wipe(node).map(|()| 1))
+pub fn wipe(mut attack: Attack<'_>) -> Result<()> {
+    while_down(&mut attack, 1, |attack, _| attack.run.cluster.wipe(attack.victim()).map(|()| 1))
 }
 
-pub fn corrupt(attack: Attack<'_>) -> Result<()> {
-    while_down(attack, 1, |Attack { run, rng, .. }, node| {
-        run.cluster.corrupt(node, &run.placements(), rng).map(u64::from)
-    })
+/// Only a leader is read from, so this damages a partition that the victim can afterwards be given to lead.
+pub fn corrupt(mut attack: Attack<'_>) -> Result<()> {
+    let (run, victim) = (attack.run, attack.victim());
+    let preferring = run.placements().into_iter().filter(|placement| placement.replicas.first() == Some(&victim));
+    let candidates = Vec::from_iter(preferring.map(|placement| placement.partition));
+    let mut damaged = None;
+    while_down(&mut attack, 1, |attack, _| {
+        damaged = run.cluster.corrupt(victim, &candidates, &mut attack.rng)?;
+        Ok(damaged.is_some().into())
+    })?;
+    let Some((topic, index)) = damaged.as_ref().and_then(|partition| run.setup.find_partition(partition)) else {
+        return Ok(());
+    };
+    let partition = topic.partition(index);
+    let leads = || run.board.lock().leader(&partition) == Some(victim);
+    let is_elected = run.settles_within(run.setup.patience())
+        && admin::elect_preferred(run, topic, index)
+        && wait_until(run.setup.patience(), leads);
+    if is_elected
+        && consumer::read_to_end(
+            run,
+            &format!("inspector.{}", run.next_value()),
+            topic,
+            index..index + 1,
+            Reading::Assigned,
+        )?
+        && attack.is_alone
+    {
+        run.cluster.note_damage_was_read(&partition);
+    }
+    Ok(())
 }

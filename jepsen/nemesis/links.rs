@@ -20,9 +20,9 @@ fn cut_off(mut attack: Attack<'_>, count: usize) -> Result<()> {
     let cut = separate(&attack, &minority, &majority)?;
     attack.begin(&minority);
     attack.blow.minority.clone_from(&minority);
-    board.lock().minority = minority;
+    board.lock().minority.extend(&minority);
     attack.hold();
-    board.lock().minority.clear();
+    board.lock().minority.retain(|node| !minority.contains(node));
     cut.mend().map(|dropped| attack.end(dropped))
 }
 

@@ -6,34 +6,35 @@ use anyhow::Result;
 use rustix::process::Signal;
 
 use super::attack::Attack;
-use crate::Node;
+use crate::cluster::Crash;
 use crate::run::wait_until;
-use crate::watch::Crash;
 
-/// A node that is cut off cannot hand anything over, and Kafka would go on trying for minutes.
+/// Beside another fault. A node that is cut off cannot hand anything over, and Kafka would go on trying for minutes.
 const TIME_TO_STOP: Duration = Duration::from_secs(10);
 
-pub fn kill(attack: Attack<'_>) -> Result<()> {
-    while_down(attack, 1, |_, _| Ok(1))
+pub fn kill(mut attack: Attack<'_>) -> Result<()> {
+    while_down(&mut attack, 1, |_, killed| Ok(killed))
 }
 
-pub fn kill_all(attack: Attack<'_>) -> Result<()> {
+pub fn kill_all(mut attack: Attack<'_>) -> Result<()> {
     let count = attack.order.len();
-    while_down(attack, count, |_, _| Ok(1))
+    while_down(&mut attack, count, |_, killed| Ok(killed))
 }
 
-/// Kills the first `count` nodes, does `harm` to each, which returns its hits, and later starts them again.
+/// Kills the first `count` nodes, does `harm`, and later starts them again. `harm` is told how many were running, and
+/// returns the hits.
 pub fn while_down(
-    mut attack: Attack<'_>,
+    attack: &mut Attack<'_>,
     count: usize,
-    harm: impl Fn(&mut Attack<'_>, Node) -> Result<u64>,
+    harm: impl FnOnce(&mut Attack<'_>, u64) -> Result<u64>,
 ) -> Result<()> {
-    let (cluster, (victims, _)) = (&attack.run.cluster, attack.sides(count));
-    let were_running = cluster.kill(&victims)? > 0;
+    let cluster = &attack.run.cluster;
+    let (victims, _) = attack.sides(count);
+    let killed = cluster.kill(&victims)?;
     attack.begin(&victims);
-    let hits = victims.iter().map(|node| harm(&mut attack, *node)).sum::<Result<u64>>()?;
+    let hits = harm(attack, killed)?;
     attack.hold();
-    attack.end(if were_running { hits } else { 0 });
+    attack.end(hits);
     victims.into_iter().try_for_each(|node| cluster.release(node))
 }
 
@@ -80,9 +81,12 @@ pub fn pause(mut attack: Attack<'_>) -> Result<()> {
 pub fn rolling_restart(mut attack: Attack<'_>) -> Result<()> {
     let (run, order) = (attack.run, attack.order.clone());
     attack.begin(&order);
+    let mut hits = 0;
     for &node in &order {
-        if let Some(status) = run.cluster.stop(node, TIME_TO_STOP)? {
-            run.history.record(&Crash { node, status: format!("{status}, after SIGTERM") });
+        let stop = run.cluster.stop(node, if attack.is_alone { run.setup.patience() } else { TIME_TO_STOP })?;
+        hits += u64::from(stop.was_running);
+        if attack.is_alone && !stop.is_in_time {
+            run.history.record(&Crash { node, status: "SIGKILL, since SIGTERM did not stop it".to_owned() });
         }
         run.cluster.release(node)?;
         // As an operator would, unless another fault is there to keep it from settling.
@@ -91,6 +95,6 @@ pub fn rolling_restart(mut attack: Attack<'_>) -> Result<()> {
         }
         attack.wait(100..600);
     }
-    attack.end(order.len() as u64);
+    attack.end(hits);
     Ok(())
 }

@@ -32,7 +32,7 @@ impl<'a> Charts<'a> {
         let times =
             || case.sends.iter().map(|sent| sent.at).chain(case.blows.iter().flat_map(|blow| [blow.began_us, blow.at]));
         let start = times().min().unwrap_or(0);
-        Self { case, start, end: times().max().unwrap_or(0).max(start.saturating_add(1_000_000)) }
+        Self { case, start, end: times().max().unwrap_or(0).min(case.history.end()).max(start + 1_000_000) }
     }
 
     pub fn throughput(&self) -> Markup {
@@ -115,7 +115,7 @@ impl<'a> Charts<'a> {
                     rect.fault x=(left) y="0" width=(tenths(self.x(blow.ended_us) - left).max(1.0)) height=(height) {
                         title { (blow.fault) " on " (list(&blow.nodes, ", ")) }
                     }
-                    }
+                }
                 @for round in self.case.blows.chunk_by(|one, other| self.case.share_a_round(one, other)) {
                     @let names = list(&Vec::from_iter(round.iter().map(|blow| blow.fault)), " + ");
                     text transform={ "translate(" (self.x(round[0].began_us) + 6.0) " -4) rotate(-35)" } { (names) }

@@ -62,7 +62,7 @@ impl Board {
         let topics = response.topics.iter().filter_map(|topic| Some((topic.name.as_ref()?.to_string(), topic.into())));
         let view = View { asked, brokers: response.brokers.len(), topics: topics.collect() };
         let mut changes = Vec::new();
-        let lasting = setup.chosen_workloads().flat_map(|workload| workload.topics).map(|topic| topic.name);
+        let lasting = setup.topics().map(|topic| topic.name);
         for name in lasting.chain(COORDINATOR.strip_suffix("-0")) {
             let Some(TopicView { partitions, .. }) = view.topics.get(name) else { continue };
             self.replicas.insert(name, partitions.iter().map(|partition| partition.replicas.clone()).collect());
@@ -118,7 +118,7 @@ impl Board {
     /// `None` until all of the workloads' lasting topics have been seen.
     pub fn placements(&self, setup: &Setup) -> Option<Vec<Placement>> {
         let mut placements = Vec::new();
-        for topic in setup.chosen_workloads().flat_map(|workload| workload.topics) {
+        for topic in setup.topics() {
             for index in 0..topic.partitions {
                 let replicas = self.replicas.get(topic.name)?.get(index as usize)?.clone();
                 placements.push(Placement { partition: topic.partition(index), replicas });

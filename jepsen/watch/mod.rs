@@ -33,23 +33,12 @@ impl Event for Leader {
     const KIND: &str = "leader";
 }
 
-/// A node has ended when nobody asked it to, or with an error.
-#[derive(Serialize, Deserialize)]
-pub struct Crash {
-    pub node: Node,
-    pub status: String,
-}
-
-impl Event for Crash {
-    const KIND: &str = "crash";
-}
-
 pub fn start(run: &Arc<Run>) {
     for node in run.setup.node_ids() {
         run.spawn(move |run| match watch_metadata(run, node) {});
         run.spawn(move |run| match watch_quorum(run, node) {});
     }
-    run.spawn(|run| restart_crashed_nodes(run));
+    run.spawn(|run| watch_processes(run));
 }
 
 fn watch_metadata(run: &Run, node: Node) -> Infallible {
@@ -70,7 +59,8 @@ fn watch_quorum(run: &Run, node: Node) -> Infallible {
         DescribeQuorumRequest::default().with_topics(vec![topic.with_partitions(vec![PartitionData::default()])]);
     let mut socket = Socket::to(run, node);
     loop {
-        let (asked, topics) = (run.history.now(), socket.call(&request, 0).unwrap_or_default().topics);
+        let asked = run.history.now();
+        let topics = socket.call(&request, 0).unwrap_or_default().topics;
         for quorum in topics.iter().flat_map(|topic| &topic.partitions).filter(|quorum| quorum.error_code == 0) {
             let change = run.board.lock().note_quorum(asked, quorum);
             change.inspect(|change| run.history.record(change));
@@ -79,13 +69,17 @@ fn watch_quorum(run: &Run, node: Node) -> Infallible {
     }
 }
 
-/// As a service manager would.
-fn restart_crashed_nodes(run: &Run) -> Result<()> {
+fn watch_processes(run: &Run) -> Result<()> {
     loop {
-        for (node, status) in run.cluster.restart_crashed()? {
-            run.say(&format!("node {node} has crashed ({status})"));
-            run.history.record(&Crash { node, status: status.to_string() });
-        }
+        record_crashes(run)?;
         sleep(10 * INTERVAL);
     }
+}
+
+pub fn record_crashes(run: &Run) -> Result<()> {
+    for crash in run.cluster.restart_crashed()? {
+        run.say(&format!("node {} has crashed ({})", crash.node, crash.status));
+        run.history.record(&crash);
+    }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! What the clients do. A workload is one file, with its clients, its own kinds of history line and their checks, and
+//! What the clients do. A workload is one module, with its clients, its own kinds of history line and their checks, and
 //! an entry in [`WORKLOADS`].
 
 mod groups;

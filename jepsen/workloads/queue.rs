@@ -17,6 +17,8 @@ use crate::setup::Acks;
 pub const WORKLOAD: Workload = Workload { name: "queue", topics: &[TOPIC], start, finish: |_| Ok(()), check };
 const TOPIC: Topic = Topic { name: "queue", partitions: 6, settings: &[] };
 
+const FEWEST_READS: usize = 50;
+
 const STALE_LATEST: Anomaly = Anomaly {
     name: "stale-latest-offset",
     meaning: "A node gave a latest offset below one that was known to be committed before it was asked.",
@@ -56,6 +58,9 @@ fn look_back(run: &Run) -> Result<()> {
 
 fn check(case: &Case, findings: &mut Findings) -> Result<()> {
     let answers = case.history.of::<Latest>()?;
+    findings.require("answers for the latest offset", answers.len(), 1);
+    let read_under_load = case.polled().filter(|(poll, ..)| poll.reading == Reading::Assigned);
+    findings.require("records read before the end", read_under_load.count(), FEWEST_READS);
     let committed = case.sends.iter().filter(|sent| sent.outcome == Outcome::Ok && case.setup.acks == Acks::All);
     let floors = Floors::new(
         (committed.filter_map(|sent| Some(Mark::new(sent, &sent.partition, sent.offset?.saturating_add(1)))))

@@ -61,8 +61,10 @@ fn divergent_replicas() {
 fn verdict_after(from: &str, to: &str) -> Verdict {
     let elected = json!({"of": "queue-0", "epoch": 1, "leader": 2});
     let run = script_with(json!({"faults": ["kill"]})).written(50).fault("kill", &[1]).add("leader", elected).settled();
+    let records = Vec::from_iter((0..50).zip(1..));
+    let run = run.poll(&records).add("latest", json!({"via": 1, "partition": "queue-0", "offset": 50}));
     let run = (1..=3).fold(run, |run, node| run.replica(node, &[(0, 7)]));
-    let text = run.ends_with(&Vec::from_iter((0..50).zip(1..))).text();
+    let text = run.ends_with(&records).text();
     assert!(text.contains(from));
     let history = jepsen::history::History::parse(&text.replacen(from, to, 1)).unwrap();
     jepsen::checker::judge(&jepsen::checker::Case::new(history).unwrap()).unwrap().verdict
@@ -77,6 +79,8 @@ fn a_run_is_valid_only_if_it_has_tested_something() {
         (r#"["kill"]"#, r#"["kill+pause"]"#),
         (r#""leader":2"#, r#""leader":null"#),
         (r#""kind":"replica""#, r#""kind":"other""#),
+        (r#""kind":"latest""#, r#""kind":"other""#),
+        (r#""kind":"poll""#, r#""kind":"other""#),
         (r#""kind":"end""#, r#""kind":"other""#),
     ] {
         assert_eq!(verdict_after(from, to), Verdict::Inconclusive, "{to}");

@@ -41,6 +41,22 @@ fn nodes_that_lose_data_are_counted_until_the_cluster_has_settled() {
 }
 
 #[test]
+fn two_wiped_disks_excuse_anything_after_them_and_no_crash_before() {
+    let wipes = |script: Script| script.fault("wipe", &[1]).fault("wipe", &[2]);
+    let crash = json!({"node": 1, "status": "signal: 6"});
+    wipes(script_with(json!({}))).add("crash", crash.clone()).shows("(crash)");
+    wipes(script_with(json!({})).add("crash", crash)).shows("crash");
+}
+
+#[test]
+fn a_producer_may_notice_a_loss_after_the_cluster_has_settled() {
+    let fatal =
+        all_power(script_with(json!({}))).settled().add("fatal", json!({"client": "writer", "error": "sequence"}));
+    fatal.shows("fatal-error");
+    fatal.with(json!({"began_us": 0})).shows("(fatal-error)");
+}
+
+#[test]
 fn acks_1_excuses_the_loss_of_a_record_until_it_has_been_read() {
     loss(json!({"acks": "1"}), |script| script).shows("(unseen)");
     loss(json!({"acks": "1"}), |script| script.poll(&[(0, 1)])).shows("unseen");

@@ -54,6 +54,17 @@ fn a_refusal_says_whether_the_topic_exists() {
 }
 
 #[test]
+fn a_change_of_unknown_outcome_must_stay_once_it_has_been_shown() {
+    let shown = topics().create("unknown").shown(1, state("a", 1));
+    shown.clone().at_end(1, 0).shows("lost-topic-change");
+    shown.clone().change(json!("delete"), "unknown").at_end(1, 0).is_legal();
+    shown.clone().shown(2, state("b", 1)).at_end(1, 1).shows("lost-topic-change");
+    let grown = shown.change(json!({"grow": 2}), "unknown").shown(1, state("a", 2));
+    grown.clone().at_end(1, 1).shows("lost-topic-change");
+    grown.at_end(1, 2).is_legal();
+}
+
+#[test]
 fn metadata_fork() {
     let first = topics().shown(1, state("a", 1)).shown(1, state("b", 1));
     first.clone().shown(2, state("b", 1)).shown(2, state("a", 1)).shows("metadata-fork");

@@ -1,0 +1,188 @@
+//! Topics that are created, grown, deleted and created again, of which every node must tell the same history.
+
+mod checks;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::Result;
+use kafka_protocol::messages::CreateTopicsRequest;
+use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use rdkafka::error::RDKafkaErrorCode;
+use serde::{Deserialize, Serialize};
+
+use super::Workload;
+use crate::Node;
+use crate::clients::admin::Admin;
+use crate::clients::socket::{Socket, text};
+use crate::history::{Event, Micros, Outcome};
+use crate::run::{Run, wait_until};
+use crate::watch::TopicView;
+
+pub const WORKLOAD: Workload = Workload { name: "topics", topics: &[], start, finish, check: checks::check };
+const PREFIX: &str = "passing.";
+/// What happens to each name. Few steps, since any that timed out may still take effect, in any order.
+const STEPS: [Change; 6] =
+    [Change::Create(1), Change::Grow(2), Change::Delete, Change::Create(3), Change::Grow(4), Change::Delete];
+const INTERVAL: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Change {
+    /// With this many partitions.
+    Create(usize),
+    /// To this many.
+    Grow(usize),
+    Delete,
+}
+
+/// The changes to one name are asked for one after another.
+#[derive(Serialize, Deserialize)]
+struct Changed {
+    topic: String,
+    change: Change,
+    began_us: Micros,
+    outcome: Outcome,
+    /// Whether the topic exists, if a refusal says so.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    exists: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    via: Option<Node>,
+}
+
+impl Event for Changed {
+    const KIND: &str = "topic-change";
+}
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+struct State {
+    id: String,
+    /// For each partition.
+    replicas: Vec<Vec<Node>>,
+}
+
+/// A node shows a topic differently from before.
+#[derive(Serialize, Deserialize)]
+struct Shown {
+    node: Node,
+    topic: String,
+    state: Option<State>,
+}
+
+impl Event for Shown {
+    const KIND: &str = "topic-shown";
+}
+
+#[derive(Serialize, Deserialize)]
+struct ShownAtEnd {
+    node: Node,
+    topics: BTreeMap<String, State>,
+}
+
+impl Event for ShownAtEnd {
+    const KIND: &str = "topics-at-end";
+}
+
+fn start(run: &Arc<Run>) {
+    run.spawn_client(|run| administer(run));
+    run.spawn_client(|run| {
+        tempt_minorities(run);
+        Ok(())
+    });
+    run.spawn_client(|run| {
+        record_what_is_shown(run);
+        Ok(())
+    });
+}
+
+fn administer(run: &Run) -> Result<()> {
+    let admin = Admin::new(run)?;
+    // Every fourth topic stays, and must still be there at the end.
+    let steps = (0..).flat_map(|number| {
+        STEPS[..STEPS.len() - usize::from(number % 4 == 0)].iter().map(move |change| (number, *change))
+    });
+    for (number, change) in steps.take_while(|_| run.is_under_load()) {
+        let (topic, began_us) = (format!("{PREFIX}{number}"), run.history.now());
+        let result = match change {
+            Change::Create(partitions) => admin.create(&topic, partitions as i32, &[]),
+            Change::Grow(partitions) => admin.grow(&topic, partitions as i32),
+            Change::Delete => admin.delete(&topic),
+        };
+        let exists = match result {
+            Err(RDKafkaErrorCode::TopicAlreadyExists) => Some(true),
+            Err(RDKafkaErrorCode::UnknownTopicOrPartition) => Some(false),
+            _ => None,
+        };
+        // Even those two may answer a broker's second try at forwarding a change that its first try made.
+        let (outcome, error) =
+            result.map_or_else(|code| (Outcome::Unknown, Some(code.to_string())), |()| (Outcome::Ok, None));
+        run.history.record(&Changed { topic, change, began_us, outcome, exists, error, via: None });
+        sleep(INTERVAL);
+    }
+    Ok(())
+}
+
+fn tempt_minorities(run: &Run) {
+    while run.is_under_load() {
+        let minority = run.board.lock().minority.clone();
+        if let Some(node) = fastrand::choice(minority) {
+            let (topic, began_us) = (format!("{PREFIX}minority.{}", run.next_value()), run.history.now());
+            let new =
+                CreatableTopic::default().with_name(text(&topic)).with_num_partitions(1).with_replication_factor(-1);
+            let request = CreateTopicsRequest::default().with_topics(vec![new]).with_timeout_ms(1000);
+            let answers = Socket::to(run, node).call(&request, 7).unwrap_or_default().topics;
+            let is_created = answers.first().is_some_and(|answer| answer.error_code == 0);
+            let (change, outcome) = (Change::Create(1), if is_created { Outcome::Ok } else { Outcome::Unknown });
+            run.history.record(&Changed {
+                topic,
+                change,
+                began_us,
+                outcome,
+                exists: None,
+                error: None,
+                via: Some(node),
+            });
+        }
+        sleep(INTERVAL);
+    }
+}
+
+fn record_what_is_shown(run: &Run) {
+    let mut last = BTreeMap::<Node, BTreeMap<String, State>>::new();
+    while run.is_under_load() {
+        for (node, new) in shown_since(run, 0) {
+            let old = last.insert(node, new.clone()).unwrap_or_default();
+            for topic in BTreeSet::from_iter(old.keys().chain(new.keys()))
+                .into_iter()
+                .filter(|topic| old.get(*topic) != new.get(*topic))
+            {
+                run.history.record(&Shown { node, topic: topic.clone(), state: new.get(topic).cloned() });
+            }
+        }
+        sleep(Duration::from_millis(50));
+    }
+}
+
+fn shown_since(run: &Run, since: Micros) -> BTreeMap<Node, BTreeMap<String, State>> {
+    let state = |(name, topic): (&String, &TopicView)| {
+        let replicas = topic.partitions.iter().map(|partition| partition.replicas.clone()).collect();
+        name.starts_with(PREFIX).then(|| (name.clone(), State { id: topic.id.clone(), replicas }))
+    };
+    let board = run.board.lock();
+    let views = board.views.iter().filter(|(_, view)| view.asked >= since);
+    views.map(|(node, view)| (*node, view.topics.iter().filter_map(state).collect())).collect()
+}
+
+fn finish(run: &Run) -> Result<()> {
+    let (since, mut shown) = (run.history.now(), BTreeMap::new());
+    wait_until(run.setup.patience(), || {
+        shown = shown_since(run, since);
+        shown.len() == run.setup.nodes && shown.values().all(|topics| Some(topics) == shown.values().next())
+    });
+    shown.into_iter().for_each(|(node, topics)| run.history.record(&ShownAtEnd { node, topics }));
+    Ok(())
+}
