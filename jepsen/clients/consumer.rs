@@ -22,7 +22,9 @@ pub struct Reader<'a> {
     name: String,
     reading: Reading,
     pub consumer: BaseConsumer<Rebalances>,
-    /// The partitions whose end it has reached.
+    /// Any greater value was sent after this reader was made.
+    last_old_value: u64,
+    /// The partitions in which it has read all that was there by then. Under load it may never meet their ends.
     finished: BTreeSet<i32>,
 }
 
@@ -52,7 +54,8 @@ impl<'a> Reader<'a> {
         if reading == Reading::Subscribed {
             consumer.subscribe(&[topic.name])?;
         }
-        Ok(Self { run, topic, name: name.to_owned(), reading, consumer, finished: BTreeSet::new() })
+        let last_old_value = run.next_value();
+        Ok(Self { run, topic, name: name.to_owned(), reading, consumer, last_old_value, finished: BTreeSet::new() })
     }
 
     pub fn assign(&self, partitions: impl IntoIterator<Item = i32>, from: Offset) -> Result<()> {
@@ -73,6 +76,7 @@ impl<'a> Reader<'a> {
                 Some(Ok(record)) => {
                     let value = record.payload_view::<str>().and_then(|payload| payload.ok()?.parse().ok());
                     polled.entry(record.partition()).or_default().push((record.offset(), value.unwrap_or(0)));
+                    self.finished.extend((value > Some(self.last_old_value)).then(|| record.partition()));
                 }
                 Some(Err(KafkaError::PartitionEOF(partition))) => drop(self.finished.insert(partition)),
                 // librdkafka goes on by itself. An error that lasts shows as records that are never seen.

@@ -17,7 +17,7 @@ use self::attack::Attack;
 pub use self::catalogue::{Combination, Fault, Target};
 use crate::Node;
 use crate::history::{Event, Micros};
-use crate::run::Run;
+use crate::run::{Run, wait_until};
 use crate::setup::Setup;
 
 /// How many of the default rounds are random pairs.
@@ -78,6 +78,9 @@ pub(crate) fn attack(run: &Run) -> Result<()> {
             run.say(&format!("the cluster does not recover: {complaint}"));
             break;
         }
+        // A group may need a session timeout to form again, and would otherwise never get to commit between faults.
+        let settled = run.history.now();
+        wait_until(run.setup.patience(), || run.board.lock().is_at_work_since(settled));
         thread::sleep(Duration::from_millis(rng.u64(200..800)));
     }
     Ok(())

@@ -31,7 +31,9 @@ impl Place {
     }
 
     fn command(&self, words: &str) -> Command {
-        let mut command = Command::new(JEPSEN);
+        // A shell's background job ignores Ctrl-C, and would pass that on.
+        let mut command = Command::new("/usr/bin/env");
+        command.args(["--default-signal=INT", JEPSEN]);
         command.args(words.split(' ')).current_dir(&self.0).env("TMPDIR", self.0.path().join("tmp"));
         if !words.starts_with("check") && !words.contains("--binary") {
             command.arg("--binary").arg(floodmark());

@@ -24,7 +24,7 @@ pub struct Board {
     replicas: BTreeMap<&'static str, Vec<Vec<Node>>>,
     /// When the quorum was last asked, and showed every voter level with its leader.
     quorum_whole: Option<Micros>,
-    /// For each partition, when the newest of its acknowledged sends began.
+    /// For each partition and the controller, when the newest of its acknowledged requests began.
     acknowledged: BTreeMap<String, Micros>,
     pub acknowledgements: usize,
     /// The nodes that are cut off from a majority just now.
@@ -103,6 +103,11 @@ impl Board {
 
     pub fn has_acknowledged_since(&self, partition: &str, since: Micros) -> bool {
         self.acknowledged.get(partition).is_some_and(|began| *began >= since)
+    }
+
+    /// Whether all that has ever acknowledged anything has done so again.
+    pub fn is_at_work_since(&self, since: Micros) -> bool {
+        self.acknowledged.values().all(|began| *began >= since)
     }
 
     pub fn leader(&self, of: &str) -> Option<Node> {

@@ -19,7 +19,7 @@ use crate::clients::admin::Admin;
 use crate::clients::socket::{Socket, text};
 use crate::history::{Event, Micros, Outcome};
 use crate::run::{Run, wait_until};
-use crate::watch::TopicView;
+use crate::watch::{CONTROLLER, TopicView};
 
 pub const WORKLOAD: Workload = Workload { name: "topics", topics: &[], start, finish, check: checks::check };
 const PREFIX: &str = "passing.";
@@ -121,6 +121,9 @@ fn administer(run: &Run) -> Result<()> {
         let (outcome, error) =
             result.map_or_else(|code| (Outcome::Unknown, Some(code.to_string())), |()| (Outcome::Ok, None));
         run.history.record(&Changed { topic, change, began_us, outcome, exists, error, via: None });
+        if outcome == Outcome::Ok {
+            run.board.lock().note_acknowledged(CONTROLLER, began_us);
+        }
         sleep(INTERVAL);
     }
     Ok(())
