@@ -117,6 +117,6 @@ pub(crate) fn write_name(value: &impl ValueEnum, formatter: &mut fmt::Formatter<
     value.to_possible_value().map_or(Ok(()), |value| formatter.pad(value.get_name()))
 }
 
-pub(crate) fn list(items: &[impl ToString], joint: &str) -> String {
-    items.iter().map(ToString::to_string).collect::<Vec<_>>().join(joint)
+pub(crate) fn list(items: impl IntoIterator<Item: ToString>, joint: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(joint)
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::Node;
-use crate::clients::{Poll, Sent};
+use crate::clients::{Poll, Reading, Sent};
 use crate::history::{Entry, Event, History, Micros, Outcome};
 use crate::nemesis::{Blow, Settled};
 use crate::run::{End, Placement};
@@ -86,6 +86,16 @@ impl Case {
     /// Every record that a consumer was shown: its poll, offset and value.
     pub(crate) fn polled(&self) -> impl Iterator<Item = (&Entry<Poll>, i64, u64)> {
         self.polls.iter().flat_map(|poll| poll.records.iter().map(move |&(offset, value)| (poll, offset, value)))
+    }
+
+    /// The same, for one way of reading.
+    pub(crate) fn polled_by(&self, reading: Reading) -> impl Iterator<Item = (&Entry<Poll>, i64, u64)> {
+        self.polled().filter(move |(poll, ..)| poll.reading == reading)
+    }
+
+    /// The sends that were acknowledged, whatever became of their transactions.
+    pub(crate) fn acknowledged(&self) -> impl Iterator<Item = &Entry<Sent>> {
+        self.sends.iter().filter(|sent| sent.outcome == Outcome::Ok)
     }
 
     pub(crate) fn sent(&self, value: u64) -> Option<&Entry<Sent>> {

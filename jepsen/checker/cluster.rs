@@ -8,7 +8,7 @@ use super::{Anomaly, Case, Cause, Findings};
 use crate::clients::Fatal;
 use crate::cluster::Crash;
 use crate::cluster::segments::Replica;
-use crate::history::{Entry, Outcome, seconds};
+use crate::history::{Entry, seconds};
 use crate::nemesis::Fault;
 
 const FEWEST_ACKNOWLEDGEMENTS: usize = 50;
@@ -56,7 +56,7 @@ pub fn check(case: &Case, findings: &mut Findings) -> Result<()> {
 }
 
 fn check_minorities(case: &Case, findings: &mut Findings) {
-    for sent in case.sends.iter().filter(|sent| sent.outcome == Outcome::Ok) {
+    for sent in case.acknowledged() {
         let (Some(via), Some(replicas)) = (sent.via, case.placements.get(&sent.partition)) else { continue };
         // Two nodes of five may hold a whole ISR, which needs no quorum for as long as it stays as it is.
         if let Some(cut) =
@@ -70,9 +70,8 @@ fn check_minorities(case: &Case, findings: &mut Findings) {
 
 fn check_majorities(case: &Case, findings: &mut Findings) {
     for blow in &case.blows {
-        let during = case.sends.iter().filter(|sent| blow.began_us <= sent.began_us && sent.at <= blow.ended_us);
-        let by_majority = during
-            .filter(|sent| sent.outcome == Outcome::Ok && sent.via.is_none_or(|via| blow.majority.contains(&via)));
+        let during = case.acknowledged().filter(|sent| blow.began_us <= sent.began_us && sent.at <= blow.ended_us);
+        let by_majority = during.filter(|sent| sent.via.is_none_or(|via| blow.majority.contains(&via)));
         let served: BTreeSet<_> = by_majority.map(|sent| &sent.partition).collect();
         for partition in case.servable_by(&blow.majority).filter(|partition| !served.contains(partition)) {
             let length = seconds(blow.ended_us.saturating_sub(blow.began_us));
@@ -105,7 +104,7 @@ fn check_replicas(case: &Case, replicas: &[Entry<Replica>], findings: &mut Findi
 fn require_substance(case: &Case, findings: &mut Findings) {
     findings.require("lines that say the run has ended", case.is_whole.into(), 1);
     for partition in case.placements.keys() {
-        let acknowledged = case.sends.iter().filter(|sent| sent.partition == *partition && sent.outcome == Outcome::Ok);
+        let acknowledged = case.acknowledged().filter(|sent| sent.partition == *partition);
         findings.require(&format!("acknowledged writes to {partition}"), acknowledged.count(), FEWEST_ACKNOWLEDGEMENTS);
     }
     let hits = |fault| case.blows.iter().filter(|blow| blow.fault == fault && blow.hits > 0).count();

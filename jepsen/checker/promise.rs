@@ -89,7 +89,7 @@ fn excuses_for(case: &Case, round: &[&Entry<Blow>]) -> Vec<Excuse> {
         round.iter().filter(|blow| is_meant(blow)).flat_map(|blow| blow.nodes.iter().copied()).collect()
     };
     let (harmed, lost_synced_data) = (nodes(|_| true), nodes(|blow| !blow.fault.cuts_power()));
-    let (faults, when) = (list(&Vec::from_iter(round.iter().map(|blow| blow.fault)), " and "), seconds(began));
+    let (faults, when) = (list(round.iter().map(|blow| blow.fault), " and "), seconds(began));
     let why = format!(
         "{faults} at {when:.1} s cost {} nodes data, with min.insync.replicas={}",
         harmed.len(),

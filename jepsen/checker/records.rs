@@ -110,7 +110,7 @@ fn check_survival(case: &Case, sightings: &Sightings<'_>, findings: &mut Finding
         }
     }
     let mut at_end = BTreeMap::<&str, BTreeMap<i64, Line>>::new();
-    for (poll, offset, value) in case.polled().filter(|(poll, ..)| poll.reading == Reading::Final) {
+    for (poll, offset, value) in case.polled_by(Reading::Final) {
         due.remove(&(&poll.partition, value));
         at_end.entry(&poll.partition).or_default().insert(offset, poll.line);
     }

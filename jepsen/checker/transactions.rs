@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Anomaly, Case, Cause, Findings};
 use crate::clients::Reading;
-use crate::history::{Line, Outcome};
+use crate::history::Line;
 use crate::setup::list;
 
 const PRECOMMITTED_READ: Anomaly = Anomaly {
@@ -67,11 +67,11 @@ fn cycles(reads: &Reads) -> Vec<Vec<u64>> {
 }
 
 fn check_wholeness(case: &Case, findings: &mut Findings) {
-    let at_end = case.polled().filter(|(poll, ..)| poll.reading == Reading::Final);
+    let at_end = case.polled_by(Reading::Final);
     let at_end: BTreeMap<u64, Line> = at_end.map(|(poll, _, value)| (value, poll.line)).collect();
     let present: BTreeMap<u64, (u64, Line)> =
         at_end.iter().filter_map(|(value, line)| Some((case.sent(*value)?.transaction?, (*value, *line)))).collect();
-    for sent in case.sends.iter().filter(|sent| sent.outcome == Outcome::Ok && !at_end.contains_key(&sent.value)) {
+    for sent in case.acknowledged().filter(|sent| !at_end.contains_key(&sent.value)) {
         if let Some((id, (other, line))) = sent.transaction.and_then(|id| present.get_key_value(&id)) {
             findings.add(
                 &TORN,

@@ -32,6 +32,7 @@ use crate::history::Event;
 use crate::nemesis::{self, Fault};
 use crate::programs::Program;
 use crate::run::{Plan, wait_until};
+use crate::setup::list;
 
 /// What a JVM exits with after an orderly stop on SIGTERM.
 const STOPPED_BY_SIGTERM: i32 = 143;
@@ -108,7 +109,7 @@ impl Cluster {
     }
 
     pub fn bootstrap(&self) -> String {
-        self.hosts.iter().map(|host| host.address.to_string()).collect::<Vec<_>>().join(",")
+        list(self.hosts.iter().map(|host| host.address), ",")
     }
 
     /// Holds the nodes down until [`Self::release`]. Returns how many were running.

@@ -15,7 +15,7 @@ use anyhow::{Context, Result, ensure};
 use crate::Node;
 use crate::process::output_of;
 use crate::run::Plan;
-use crate::setup::Setup;
+use crate::setup::{Setup, list};
 
 /// `$0` is the file that the node will take for the kernel's boot id.
 const HOLDER: &str = r#"mount --bind "$0" /proc/sys/kernel/random/boot_id; echo; exec sleep infinity"#;
@@ -101,7 +101,7 @@ impl Network {
     /// The rules take effect all at once.
     pub fn cut(&self, rules: &[Rule<'_>]) -> Result<Cut> {
         ensure!(!self.namespaces.is_empty(), "nothing can be cut on loopback");
-        let set = |nodes: &[Node]| nodes.iter().map(|node| host_of(*node).to_string()).collect::<Vec<_>>().join(", ");
+        let set = |nodes: &[Node]| list(nodes.iter().copied().map(host_of), ", ");
         let (mut arriving, mut leaving) = (String::new(), String::new());
         for rule in rules {
             match *rule {

@@ -6,7 +6,7 @@ use std::fmt;
 use comfy_table::{CellAlignment, Table, presets};
 
 use crate::checker::Case;
-use crate::history::{Entry, Micros, Outcome, seconds};
+use crate::history::{Entry, Micros, seconds};
 use crate::nemesis::{Blow, Fault};
 
 pub struct Cost<'a> {
@@ -22,7 +22,7 @@ pub struct Cost<'a> {
 
 pub fn costs(case: &Case) -> Vec<Cost<'_>> {
     let mut times = BTreeMap::<&String, Vec<Micros>>::new();
-    for sent in case.sends.iter().filter(|sent| sent.outcome == Outcome::Ok && sent.via.is_none()) {
+    for sent in case.acknowledged().filter(|sent| sent.via.is_none()) {
         times.entry(&sent.partition).or_default().push(sent.at);
     }
     let cost = |blow| -> Cost<'_> {

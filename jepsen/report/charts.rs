@@ -62,7 +62,7 @@ impl<'a> Charts<'a> {
 
     pub fn latency(&self) -> Markup {
         let mut latencies = BTreeMap::<u64, Vec<Micros>>::new();
-        for sent in self.case.sends.iter().filter(|sent| sent.outcome == Outcome::Ok && sent.via.is_none()) {
+        for sent in self.case.acknowledged().filter(|sent| sent.via.is_none()) {
             latencies.entry(self.column(sent.began_us)).or_default().push(sent.at.saturating_sub(sent.began_us));
         }
         latencies.values_mut().for_each(|column| column.sort());
@@ -117,7 +117,7 @@ impl<'a> Charts<'a> {
                     }
                 }
                 @for round in self.case.blows.chunk_by(|one, other| self.case.share_a_round(one, other)) {
-                    @let names = list(&Vec::from_iter(round.iter().map(|blow| blow.fault)), " + ");
+                    @let names = list(round.iter().map(|blow| blow.fault), " + ");
                     text transform={ "translate(" (self.x(round[0].began_us) + 6.0) " -4) rotate(-35)" } { (names) }
                 }
                 @for tick in ticks { text.middle x=(self.x(tick)) y=(height + 16.0) { (seconds(tick)) " s" } }

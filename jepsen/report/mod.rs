@@ -35,8 +35,7 @@ fn printable(text: &str) -> String {
 
 fn figures(case: &Case) -> [(&'static str, usize); 7] {
     let sends = |outcome| case.sends.iter().filter(|sent| sent.outcome == outcome).count();
-    let kept: BTreeSet<_> =
-        case.polled().filter(|(poll, ..)| poll.reading == Reading::Final).map(|(.., value)| value).collect();
+    let kept: BTreeSet<_> = case.polled_by(Reading::Final).map(|(.., value)| value).collect();
     let appended =
         case.sends.iter().filter(|sent| sent.error.as_deref().is_some_and(|error| AFTER_APPEND.contains(&error)));
     [

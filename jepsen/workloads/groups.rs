@@ -190,10 +190,10 @@ fn check_answers(commits: &[Entry<Commit>], answers: &[Entry<Committed>], findin
 }
 
 fn check_coverage(case: &Case, commits: &[Entry<Commit>], findings: &mut Findings) {
-    let read = |reading| case.polled().filter(move |(poll, ..)| poll.reading == reading);
-    let given: BTreeSet<_> = read(Reading::Subscribed).map(|(poll, offset, _)| (&poll.partition, offset)).collect();
+    let given: BTreeSet<_> =
+        case.polled_by(Reading::Subscribed).map(|(poll, offset, _)| (&poll.partition, offset)).collect();
     for (poll, offset, _) in
-        read(Reading::Final).filter(|(poll, offset, _)| !given.contains(&(&poll.partition, *offset)))
+        case.polled_by(Reading::Final).filter(|(poll, offset, _)| !given.contains(&(&poll.partition, *offset)))
     {
         let is_past = |commit: &&Entry<Commit>| commit.partition == poll.partition && commit.offset > offset;
         if let Some(commit) = commits.iter().find(is_past) {

@@ -10,7 +10,6 @@ use crate::checker::{Anomaly, Case, Cause, Findings, Floors, Mark};
 use crate::clients::consumer::Reader;
 use crate::clients::probe::{Latest, Probe};
 use crate::clients::{Reading, producer};
-use crate::history::Outcome;
 use crate::run::Run;
 use crate::setup::Acks;
 
@@ -59,9 +58,9 @@ fn look_back(run: &Run) -> Result<()> {
 fn check(case: &Case, findings: &mut Findings) -> Result<()> {
     let answers = case.history.of::<Latest>()?;
     findings.require("answers for the latest offset", answers.len(), 1);
-    let read_under_load = case.polled().filter(|(poll, ..)| poll.reading == Reading::Assigned);
+    let read_under_load = case.polled_by(Reading::Assigned);
     findings.require("records read before the end", read_under_load.count(), FEWEST_READS);
-    let committed = case.sends.iter().filter(|sent| sent.outcome == Outcome::Ok && case.setup.acks == Acks::All);
+    let committed = case.acknowledged().filter(|_| case.setup.acks == Acks::All);
     let floors = Floors::new(
         (committed.filter_map(|sent| Some(Mark::new(sent, &sent.partition, sent.offset?.saturating_add(1)))))
             .chain(case.polled().map(|(poll, offset, _)| Mark::new(poll, &poll.partition, offset.saturating_add(1))))
