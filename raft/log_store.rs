@@ -81,9 +81,16 @@ async fn write_journal(host: Host, mut journal: Journal, mut queue: mpsc::Unboun
         for write in writes.drain(..) {
             (write.done)(result.as_ref().copied().map_err(|error| io::Error::other(error.to_string())));
         }
-        if result.is_err() {
-            return;
+        if let Err(error) = result {
+            return refuse_writes(queue, error).await;
         }
+    }
+}
+
+/// openraft stops with whichever failure reaches it first, so each of them has to name the cause.
+async fn refuse_writes(mut queue: mpsc::UnboundedReceiver<Write>, cause: io::Error) {
+    while let Some(write) = queue.recv().await {
+        (write.done)(Err(io::Error::other(cause.to_string())));
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use floodmark_host::{Fatal, os};
 use openraft::StorageError;
+use openraft::storage::RaftLogStorage;
 use openraft::testing::log::{StoreBuilder, Suite};
 use parking_lot::Mutex;
 use tempfile::TempDir;
@@ -162,6 +163,15 @@ async fn a_torn_journal_is_cut_and_a_damaged_one_is_refused() {
     let error = start(directory.path()).await.err().unwrap().to_string();
     assert!(error.contains("journal: it is damaged at byte 0"), "{error}");
     assert_eq!(fs::read(&journal).unwrap(), damaged);
+}
+
+#[tokio::test]
+async fn every_write_after_a_failed_one_gives_the_first_cause() {
+    let (directory, mut log_store, _) = OnDisk.build().await.unwrap();
+    directory.close().unwrap();
+    let first = log_store.purge(LogId { term: 1, leader: VOTER, index: 0 }.into()).await.unwrap_err().to_string();
+    assert!(first.contains("journal.tmp"), "{first}");
+    assert_eq!(log_store.truncate_after(None).await.unwrap_err().to_string(), first);
 }
 
 #[test]

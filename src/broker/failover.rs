@@ -15,7 +15,7 @@ impl Broker {
     pub async fn outwait_failover(&self, names: impl Fn(&Image, NodeId) -> bool) {
         // A client may notice first: a dying process can close its connections before the cluster's, and its timeout
         // can be shorter than a session. In this time the leader is replaced, or this broker finds itself cut off.
-        let (image, patience) = (self.replicas.image(), self.config.timers.session_timeout * 3 / 2);
+        let (image, patience) = (self.replicas.image(), self.config.timers.isolation_timeout());
         self.replicas.ping_leaders(patience, |id| names(&image, id)).await;
         self.outwait_doubts(names).await;
     }

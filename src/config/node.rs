@@ -190,6 +190,11 @@ impl Timers {
         })
     }
 
+    /// A node that has heard from nobody for this long takes itself to be cut off. By then the others have replaced it.
+    pub fn isolation_timeout(&self) -> Duration {
+        self.session_timeout * 3 / 2
+    }
+
     /// How often a failure detector looks at the clock.
     pub fn tick(&self) -> Duration {
         self.session_timeout / 20

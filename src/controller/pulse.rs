@@ -125,7 +125,7 @@ impl Pulse {
         let (views, version) = (|| state.fresh_views(self.timers).map(|(_, view)| view), control.feed.image().version);
         let has_lost_controller = state.attention.since(state.controller_heard) > session;
         let mut others = state.voters.values().filter(|contact| !contact.is_own_seat).peekable();
-        let is_silent = |contact: &Contact| state.attention.since(contact.answered) > session * 3 / 2;
+        let is_silent = |contact: &Contact| state.attention.since(contact.answered) > self.timers.isolation_timeout();
         let before = self.outlook().doubted.clone();
         let doubted = views().flat_map(|view| view.suspected.iter().chain(&view.inactive));
         self.outlook.send_if_different(Outlook {

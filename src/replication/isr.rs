@@ -33,7 +33,7 @@ pub async fn review(replicas: Replicas) {
 
         // With no partition that another broker could take over, there is nothing to send its clients away for.
         let is_alone = outlook.is_alone
-            && attention.since(contacts.anyone) > timers.session_timeout * 3 / 2
+            && attention.since(contacts.anyone) > timers.isolation_timeout()
             && image.partitions().any(|(_, each)| each.replicas.len() > 1 && each.replicas.contains(&shared.broker.id));
         let is_cut_off = is_alone || outlook.has_lost_controller && outlook.inactive.contains(&shared.broker);
         match (shared.is_cut_off.send_if_different(is_cut_off), is_cut_off) {

@@ -158,7 +158,8 @@ impl<'a> Nemesis<'a> {
                 cluster.resume(id);
                 sleep(Duration::from_millis(100)).await;
                 if cluster.has_stopped_by_itself(id) {
-                    assert!(cluster.failure(id).await.contains("cannot sync"));
+                    let reason = cluster.failure(id).await;
+                    assert!(reason.contains("cannot sync"), "{reason}");
                 }
             }
             FillDisk => {

@@ -14,7 +14,7 @@ use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
 use super::Profile;
-use crate::{Cluster, World};
+use crate::{Cluster, World, eventually};
 
 pub const TOPIC: &str = "chaos";
 pub const PARTITIONS: i32 = 3;
@@ -65,7 +65,9 @@ impl Workload {
     /// Every write must be acknowledged in the end, since the faults all pass.
     async fn write(&self, partition: i32) {
         let options = ProducerOptions { partitioner: Partitioner::Fixed(partition), ..ProducerOptions::default() };
-        let (mut producer, mut next) = (Producer::new((self.new_client)(), TOPIC, options).await.unwrap(), 0);
+        // A client that has never reached the cluster gives up at once, and the first fault may have killed every node.
+        let start = async || Producer::new((self.new_client)(), TOPIC, options).await.ok();
+        let (mut producer, mut next) = (eventually("the producer has started", start).await, 0);
         loop {
             let (is_last, numbers) = (self.is_over.get(), next..next + self.world.random(1..4) as i64);
             let values: Vec<Bytes> = numbers.clone().map(|number| format!("{partition}/{number}").into()).collect();
