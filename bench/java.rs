@@ -1,12 +1,11 @@
 //! Apache Kafka's broker and tools.
 
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::Result;
-
-use crate::process::output_of;
-use crate::programs::source;
+use jepsen::process::output_of;
+use jepsen::programs::kafka_class_path;
 
 /// The heap and collector that Kafka's start script gives a broker.
 const BROKER_FLAGS: &str = "-Xms1G -Xmx1G -server -XX:+UseG1GC -XX:MaxGCPauseMillis=20 \
@@ -19,8 +18,7 @@ pub struct Java {
 
 impl Java {
     pub fn with_kafka() -> Result<Self> {
-        let class_path = output_of(Command::new(source("../tests/clients/kafka/classpath")).stderr(Stdio::inherit()))?;
-        Ok(Self { class_path: class_path.trim().to_owned() })
+        Ok(Self { class_path: kafka_class_path()? })
     }
 
     pub fn broker(&self, settings: &Path) -> Command {

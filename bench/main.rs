@@ -18,8 +18,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+use jepsen::programs::floodmark;
 
-use crate::programs::floodmark;
 use crate::wait::unless_interrupted;
 
 /// Measures three nodes of Floodmark, and of Apache Kafka, on this machine. Needs Linux.
@@ -50,9 +50,13 @@ enum Benchmark {
 async fn main() -> Result<()> {
     let Options { benchmark, binary } = Options::parse();
     match benchmark {
-        Benchmark::Throughput(options) => throughput::run(&floodmark(binary)?, &options).await,
-        Benchmark::Failover(options) => unless_interrupted(failover::run(&floodmark(binary)?, &options)).await,
-        Benchmark::Flapping(options) => unless_interrupted(flapping::run(&floodmark(binary)?, &options)).await,
+        Benchmark::Throughput(options) => throughput::run(&floodmark(binary.as_deref())?, &options).await,
+        Benchmark::Failover(options) => {
+            unless_interrupted(failover::run(&floodmark(binary.as_deref())?, &options)).await
+        }
+        Benchmark::Flapping(options) => {
+            unless_interrupted(flapping::run(&floodmark(binary.as_deref())?, &options)).await
+        }
         Benchmark::LibrdkafkaProducer => failover::producers::librdkafka::run(),
     }
 }

@@ -14,9 +14,10 @@ use std::{env, fs};
 use anyhow::{Context, Result};
 use floodmark_host::Address;
 use floodmark_wire::NodeId;
+use jepsen::process::output_of;
 
 use crate::cluster::{NODES, index, others};
-use crate::process::{Process, output_of};
+use crate::process::Process;
 
 /// Tells this program, once it has been started anew, which namespace it has left.
 const OUTER_NAMESPACE: &str = "FLOODMARK_BENCH_OUTER_NAMESPACE";

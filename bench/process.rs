@@ -40,10 +40,3 @@ impl Drop for Process {
         let _ = self.0.wait();
     }
 }
-
-pub fn output_of(command: &mut Command) -> Result<String> {
-    let output = command.output().with_context(|| format!("cannot run {:?}", command.get_program()))?;
-    let (printed, complaints) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
-    ensure!(output.status.success(), "{command:?} failed:\n{printed}{complaints}");
-    Ok(printed.into_owned())
-}

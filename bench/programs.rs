@@ -4,22 +4,8 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
-
-use crate::process::output_of;
-
-/// The `given` program, or else a release build.
-pub fn floodmark(given: Option<PathBuf>) -> Result<PathBuf> {
-    if let Some(path) = given {
-        return path.canonicalize().with_context(|| format!("cannot use {}", path.display()));
-    }
-    let status = Command::new(env!("CARGO"))
-        .current_dir(source(".."))
-        .args(["build", "--release", "--locked", "-p", "floodmark"])
-        .status()?;
-    ensure!(status.success(), "Floodmark does not build");
-    built("release/floodmark")
-}
+use anyhow::{Context, Result};
+use jepsen::process::output_of;
 
 pub fn franz_go_producer() -> Result<PathBuf> {
     let program = built("franz-go-producer")?;

@@ -10,7 +10,7 @@ mod cluster;
 pub mod history;
 pub mod nemesis;
 pub mod options;
-mod process;
+pub mod process;
 pub mod programs;
 pub mod report;
 pub mod run;

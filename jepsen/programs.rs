@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::process::output_of;
 use crate::setup::System;
 
+const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 /// Five of these share a machine and restart often, so they get a small heap and only the quick compiler.
 const JAVA_FLAGS: &str = "-Xmx512M -XX:+UseSerialGC -XX:TieredStopAtLevel=1 -XX:-UsePerfData \
     -Dorg.slf4j.simpleLogger.showDateTime=true";
@@ -23,21 +24,11 @@ pub enum Program {
 impl Program {
     /// Builds or downloads it, unless `binary` is given.
     pub fn prepare(system: System, binary: Option<&Path>) -> Result<Self> {
-        let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-        match (system, binary) {
-            (System::Floodmark, Some(path)) => {
-                let path = path.canonicalize().with_context(|| format!("cannot use {}", path.display()))?;
-                output_of(Command::new(&path).arg("--version"))?;
-                Ok(Self::Floodmark(path))
-            }
-            (System::Floodmark, None) => build_floodmark(&checkout).map(Self::Floodmark),
-            (System::Kafka, _) => {
+        match system {
+            System::Floodmark => floodmark(binary).map(Self::Floodmark),
+            System::Kafka => {
                 ensure!(binary.is_none(), "--binary names a floodmark program, and the system is kafka");
-                let mut download = Command::new(checkout.join("tests/clients/kafka/classpath"));
-                let class_path = output_of(Command::new("java").arg("-version"))
-                    .and_then(|_| output_of(download.stderr(Stdio::inherit())))
-                    .context("Kafka needs Java 17 or later, and Maven")?;
-                Ok(Self::Kafka { class_path: class_path.trim().to_owned() })
+                Ok(Self::Kafka { class_path: kafka_class_path()? })
             }
         }
     }
@@ -59,7 +50,23 @@ impl Program {
     }
 }
 
-fn build_floodmark(checkout: &Path) -> Result<PathBuf> {
+/// The `given` program, or else a release build of this checkout.
+pub fn floodmark(given: Option<&Path>) -> Result<PathBuf> {
+    let Some(path) = given else { return build_floodmark() };
+    let path = path.canonicalize().with_context(|| format!("cannot use {}", path.display()))?;
+    output_of(Command::new(&path).arg("--version")).map(|_| path)
+}
+
+/// Downloads Kafka the first time.
+pub fn kafka_class_path() -> Result<String> {
+    let mut download = Command::new(Path::new(CHECKOUT).join("tests/clients/kafka/classpath"));
+    let class_path = output_of(Command::new("java").arg("-version"))
+        .and_then(|_| output_of(download.stderr(Stdio::inherit())))
+        .context("Kafka needs Java 17 or later, and Maven")?;
+    Ok(class_path.trim().to_owned())
+}
+
+fn build_floodmark() -> Result<PathBuf> {
     #[derive(Deserialize)]
     struct Artifact {
         executable: PathBuf,
@@ -67,7 +74,7 @@ fn build_floodmark(checkout: &Path) -> Result<PathBuf> {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.args(["build", "--release", "--locked", "-p", "floodmark", "--message-format=json-render-diagnostics"]);
     let messages =
-        output_of(cargo.current_dir(checkout).stderr(Stdio::inherit())).context("Floodmark does not build")?;
+        output_of(cargo.current_dir(CHECKOUT).stderr(Stdio::inherit())).context("Floodmark does not build")?;
     let artifact = messages.lines().rev().find_map(|message| serde_json::from_str::<Artifact>(message).ok());
     Ok(artifact.context("Cargo built no program")?.executable)
 }

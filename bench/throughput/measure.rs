@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use floodmark_client::NewTopic;
+use jepsen::process::output_of;
 use tokio::time::sleep;
 
 use super::Options;
@@ -14,7 +15,6 @@ use super::usage::{cpu_seconds, resident_megabytes};
 use crate::cluster::Cluster;
 use crate::java::Java;
 use crate::network::Network;
-use crate::process::output_of;
 use crate::system::System;
 
 const RECORD_BYTES: u64 = 1000;

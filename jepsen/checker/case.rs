@@ -6,12 +6,16 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::Node;
+use crate::clients::retrier::Retry;
 use crate::clients::{Poll, Reading, Sent};
 use crate::history::{Entry, Event, History, Micros, Outcome};
 use crate::nemesis::{Blow, Settled};
 use crate::run::{End, Placement};
 use crate::setup::Setup;
 use crate::watch::{CONTROLLER, Leader};
+
+/// Refusals of a probe that a broker gives only for a record that it has appended.
+const AFTER_APPEND: [&str; 2] = ["RequestTimedOut", "NotEnoughReplicasAfterAppend"];
 
 /// How a transaction ended. One with no such line has an unknown outcome.
 #[derive(Serialize, Deserialize)]
@@ -30,6 +34,7 @@ pub struct Case {
     /// Whether the run got to its end. If not, nothing is known to be missing.
     pub(crate) is_whole: bool,
     pub(crate) sends: Vec<Entry<Sent>>,
+    pub(crate) retries: Vec<Entry<Retry>>,
     pub(crate) polls: Vec<Entry<Poll>>,
     pub(crate) blows: Vec<Entry<Blow>>,
     pub(crate) rounds: Vec<Entry<Settled>>,
@@ -56,6 +61,7 @@ impl Case {
         blows.sort_by_key(|blow| blow.began_us);
         let mut case = Self {
             is_whole: !history.of::<End>()?.is_empty(),
+            retries: history.of()?,
             polls: history.of()?,
             rounds: history.of()?,
             leaders: history.of()?,
@@ -134,6 +140,19 @@ impl Case {
 
     pub(crate) fn share_a_round(&self, one: &Blow, other: &Blow) -> bool {
         self.settled_after(one.began_us) == self.settled_after(other.began_us)
+    }
+
+    /// The probes that a leader appended, and that are gone at the end.
+    pub(crate) fn truncations(&self) -> usize {
+        let kept: BTreeSet<_> = self.polled_by(Reading::Final).map(|(.., value)| value).collect();
+        let appended =
+            self.sends.iter().filter(|sent| sent.error.as_deref().is_some_and(|error| AFTER_APPEND.contains(&error)));
+        appended.filter(|sent| self.is_whole && !kept.contains(&sent.value)).count()
+    }
+
+    pub(crate) fn deduplicated_retries(&self) -> usize {
+        let first_offset = |retry: &Retry| self.sent(retry.value)?.offset;
+        self.retries.iter().filter(|retry| first_offset(retry) == Some(retry.offset)).count()
     }
 
     /// The changes of leader, and the controller's new terms, once the faults had begun.

@@ -43,10 +43,10 @@ pub fn check(case: &Case, findings: &mut Findings) {
         sightings.entry((&poll.partition, offset, value)).or_insert(Sighting { is_polled: true, line: poll.line });
     }
     check_origins(case, &sightings, findings);
-    for (sent, offset) in case.sends.iter().filter_map(|sent| Some((sent, sent.offset?))) {
-        sightings
-            .entry((&sent.partition, offset, sent.value))
-            .or_insert(Sighting { is_polled: false, line: sent.line });
+    let sent = case.sends.iter().filter_map(|sent| Some(((&*sent.partition, sent.offset?, sent.value), sent.line)));
+    let retried = case.retries.iter().map(|retry| ((&*retry.partition, retry.offset, retry.value), retry.line));
+    for (place, line) in sent.chain(retried) {
+        sightings.entry(place).or_insert(Sighting { is_polled: false, line });
     }
     for ((partition, offset), [(one, first), (other, second)]) in conflicts(&sightings, |offset, value| (offset, value))
     {

@@ -7,6 +7,7 @@ pub mod admin;
 pub mod consumer;
 pub mod probe;
 pub mod producer;
+pub mod retrier;
 pub mod socket;
 
 use rdkafka::ClientConfig;

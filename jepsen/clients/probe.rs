@@ -4,11 +4,11 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::Result;
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
-use kafka_protocol::messages::{BrokerId, ListOffsetsRequest, ProduceRequest};
+use kafka_protocol::messages::{BrokerId, InitProducerIdRequest, ListOffsetsRequest, ProduceRequest};
 use kafka_protocol::records::{Compression, Record, RecordBatchEncoder, RecordEncodeOptions, TimestampType};
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +22,7 @@ use crate::workloads::Topic;
 
 const INTERVAL: Duration = Duration::from_millis(50);
 const LATEST: i64 = -1;
+const NO_PRODUCER: i64 = -1;
 
 /// A node's answer for the end of a partition.
 #[derive(Serialize, Deserialize)]
@@ -67,26 +68,39 @@ impl<'a> Probe<'a> {
     }
 
     pub fn write(&mut self, index: i32) -> Result<()> {
-        let mut sent = producer::begin(self.run, &format!("probe-{}", self.node), self.topic.partition(index));
+        self.write_as(&format!("probe-{}", self.node), NO_PRODUCER, index).map(drop)
+    }
+
+    /// Returns the value and its batch, if it was acknowledged.
+    pub fn write_as(&mut self, client: &str, producer_id: i64, index: i32) -> Result<Option<(u64, Bytes)>> {
+        let mut sent = producer::begin(self.run, client, self.topic.partition(index));
+        let batch = batch_of(sent.value, producer_id)?;
         sent.via = Some(self.node);
-        let partition =
-            PartitionProduceData::default().with_index(index).with_records(Some(batch_of(sent.value)?.freeze()));
-        let topic = TopicProduceData::default().with_name(text(self.topic.name)).with_partition_data(vec![partition]);
-        let request = ProduceRequest::default().with_acks(if self.run.setup.acks == Acks::All { -1 } else { 1 });
-        let response = self.socket.call(&request.with_timeout_ms(300).with_topic_data(vec![topic]), 9);
-        let answer =
-            response.as_ref().ok().and_then(|response| response.responses.first()?.partition_responses.first());
-        match answer.map(|answer| (ResponseError::try_from_code(answer.error_code), answer.base_offset)) {
-            Some((None, offset)) => (sent.outcome, sent.offset) = (Outcome::Ok, Some(offset)),
+        match self.produce(index, batch.clone()) {
+            Ok(offset) => (sent.outcome, sent.offset) = (Outcome::Ok, Some(offset)),
             // The only refusal that a broker never gives after appending.
-            Some((Some(error @ ResponseError::NotEnoughReplicas), _)) => {
+            Err(Some(error @ ResponseError::NotEnoughReplicas)) => {
                 (sent.outcome, sent.error) = (Outcome::Failed, Some(error.to_string()));
             }
-            Some((Some(error), _)) => sent.error = Some(error.to_string()),
-            None => sent.error = Some("no answer".to_owned()),
+            Err(error) => sent.error = Some(error.map_or("no answer".to_owned(), |error| error.to_string())),
         }
         producer::note(self.run, &sent);
-        Ok(())
+        Ok((sent.outcome == Outcome::Ok).then_some((sent.value, batch)))
+    }
+
+    /// Returns the batch's offset, or the node's refusal if it gave one.
+    pub fn produce(&mut self, index: i32, batch: Bytes) -> Result<i64, Option<ResponseError>> {
+        let partition = PartitionProduceData::default().with_index(index).with_records(Some(batch));
+        let topic = TopicProduceData::default().with_name(text(self.topic.name)).with_partition_data(vec![partition]);
+        let request = ProduceRequest::default().with_acks(if self.run.setup.acks == Acks::All { -1 } else { 1 });
+        let response = self.socket.call(&request.with_timeout_ms(300).with_topic_data(vec![topic]), 9).or(Err(None))?;
+        let answer = response.responses.first().and_then(|topic| topic.partition_responses.first()).ok_or(None)?;
+        ResponseError::try_from_code(answer.error_code).map_or(Ok(answer.base_offset), |error| Err(Some(error)))
+    }
+
+    pub fn new_producer_id(&mut self) -> Option<i64> {
+        let response = self.socket.call(&InitProducerIdRequest::default().with_transactional_id(None), 4).ok()?;
+        (response.error_code == 0).then_some(response.producer_id.0)
     }
 
     pub fn ask_for_latest(&mut self, index: i32) -> Result<()> {
@@ -103,17 +117,19 @@ impl<'a> Probe<'a> {
     }
 }
 
-fn batch_of(value: u64) -> Result<BytesMut> {
+/// With a producer id, it is that producer's first batch.
+fn batch_of(value: u64, producer_id: i64) -> Result<Bytes> {
+    let first = if producer_id == NO_PRODUCER { -1 } else { 0 };
     let record = Record {
         transactional: false,
         control: false,
         delete_horizon: false,
         partition_leader_epoch: -1,
-        producer_id: -1,
-        producer_epoch: -1,
+        producer_id,
+        producer_epoch: first,
         timestamp_type: TimestampType::Creation,
         offset: 0,
-        sequence: -1,
+        sequence: first.into(),
         timestamp: jiff::Timestamp::now().as_millisecond(),
         key: None,
         value: Some(value.to_string().into()),
@@ -125,5 +141,5 @@ fn batch_of(value: u64) -> Result<BytesMut> {
         [&record],
         &RecordEncodeOptions { version: 2, compression: Compression::None },
     )?;
-    Ok(batch)
+    Ok(batch.freeze())
 }

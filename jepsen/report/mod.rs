@@ -4,16 +4,11 @@ mod availability;
 mod charts;
 mod page;
 
-use std::collections::BTreeSet;
-
 pub use self::availability::Availability;
 pub use self::page::page;
 use crate::checker::{Case, Judgement};
-use crate::clients::Reading;
-use crate::history::Outcome;
 
-/// Refusals of a probe that a broker gives only for a record that it has appended.
-const AFTER_APPEND: [&str; 2] = ["RequestTimedOut", "NotEnoughReplicasAfterAppend"];
+use crate::history::Outcome;
 
 pub fn summary(case: &Case, judgement: &Judgement) -> String {
     let figures = figures(case).map(|(what, count)| format!("{count} {what}"));
@@ -33,11 +28,8 @@ fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
-fn figures(case: &Case) -> [(&'static str, usize); 7] {
+fn figures(case: &Case) -> [(&'static str, usize); 8] {
     let sends = |outcome| case.sends.iter().filter(|sent| sent.outcome == outcome).count();
-    let kept: BTreeSet<_> = case.polled_by(Reading::Final).map(|(.., value)| value).collect();
-    let appended =
-        case.sends.iter().filter(|sent| sent.error.as_deref().is_some_and(|error| AFTER_APPEND.contains(&error)));
     [
         ("writes acknowledged", sends(Outcome::Ok)),
         ("failed", sends(Outcome::Failed)),
@@ -45,6 +37,7 @@ fn figures(case: &Case) -> [(&'static str, usize); 7] {
         ("records polled", case.polled().count()),
         ("faults", case.blows.len()),
         ("elections", case.elections()),
-        ("probes appended and truncated", appended.filter(|sent| case.is_whole && !kept.contains(&sent.value)).count()),
+        ("probes appended and truncated", case.truncations()),
+        ("retries deduplicated", case.deduplicated_retries()),
     ]
 }

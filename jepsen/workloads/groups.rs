@@ -25,7 +25,7 @@ use crate::watch::COORDINATOR;
 
 pub const WORKLOAD: Workload = Workload { name: "groups", topics: &[TOPIC], start, finish, check };
 const TOPIC: Topic = Topic { name: "groups", partitions: 3, settings: &[] };
-const FEWEST_COMMITS: usize = 5;
+const FEWEST_COMMITS: usize = 20;
 
 const LOST_COMMIT: Anomaly = Anomaly {
     name: "lost-commit",

@@ -9,7 +9,8 @@ use super::{Topic, Workload};
 use crate::checker::{Anomaly, Case, Cause, Findings, Floors, Mark};
 use crate::clients::consumer::Reader;
 use crate::clients::probe::{Latest, Probe};
-use crate::clients::{Reading, producer};
+use crate::clients::{Reading, producer, retrier};
+use crate::history::Micros;
 use crate::run::Run;
 use crate::setup::Acks;
 
@@ -17,6 +18,8 @@ pub const WORKLOAD: Workload = Workload { name: "queue", topics: &[TOPIC], start
 const TOPIC: Topic = Topic { name: "queue", partitions: 6, settings: &[] };
 
 const FEWEST_READS: usize = 50;
+/// A node that has acknowledged a probe this lately still leads a partition.
+const LATELY_US: Micros = 300_000;
 
 const STALE_LATEST: Anomaly = Anomaly {
     name: "stale-latest-offset",
@@ -29,6 +32,9 @@ fn start(run: &Arc<Run>) {
     run.spawn_client(|run| producer::write(run, "writer-2", &TOPIC));
     run.spawn_client(|run| follow(run));
     run.spawn_client(|run| look_back(run));
+    if run.setup.acks == Acks::All {
+        run.spawn_client(|run| retrier::retry_after_elections(run, &TOPIC));
+    }
     for node in run.setup.node_ids() {
         run.spawn_client(move |run| Probe::new(run, node, &TOPIC).repeat(Probe::write));
         run.spawn_client(move |run| Probe::new(run, node, &TOPIC).repeat(Probe::ask_for_latest));
@@ -60,6 +66,7 @@ fn check(case: &Case, findings: &mut Findings) -> Result<()> {
     findings.require("answers for the latest offset", answers.len(), 1);
     let read_under_load = case.polled_by(Reading::Assigned);
     findings.require("records read before the end", read_under_load.count(), FEWEST_READS);
+    require_repairs(case, findings);
     let committed = case.acknowledged().filter(|_| case.setup.acks == Acks::All);
     let floors = Floors::new(
         (committed.filter_map(|sent| Some(Mark::new(sent, &sent.partition, sent.offset?.saturating_add(1)))))
@@ -75,4 +82,21 @@ fn check(case: &Case, findings: &mut Findings) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// A leader that is replaced leaves a retry for its successor to recognise, and one that is cut off a tail to truncate.
+fn require_repairs(case: &Case, findings: &mut Findings) {
+    let was_leading = |node, until: Micros| {
+        let lately = until.saturating_sub(LATELY_US)..until;
+        case.acknowledged().any(|sent| sent.via == Some(node) && lately.contains(&sent.began_us))
+    };
+    let lone = case.blows.iter().filter(|blow| case.setup.acks == Acks::All && !blow.majority.is_empty());
+    let deposing =
+        Vec::from_iter(lone.filter(|blow| matches!(blow.nodes[..], [node] if was_leading(node, blow.began_us))));
+    findings.require("deduplicated retries", case.deduplicated_retries(), deposing.len().min(1));
+    findings.require(
+        "truncated probes",
+        case.truncations(),
+        deposing.iter().any(|blow| !blow.minority.is_empty()).into(),
+    );
 }

@@ -86,3 +86,18 @@ fn a_run_is_valid_only_if_it_has_tested_something() {
         assert_eq!(verdict_after(from, to), Verdict::Inconclusive, "{to}");
     }
 }
+
+#[test]
+fn cutting_off_a_leader_must_bring_a_truncation_and_a_deduplicated_retry() {
+    let doubts = |script: Script| script.ends_with(&[(0, 1), (1, 2)]).judged().1.doubts.join("\n");
+    let cut = |node: i32| {
+        let probed = script().written(1).with(json!({"via": 1})).acknowledged(1, 2);
+        probed.fault("isolate", &[node]).with(json!({"minority": [node], "majority": [3 - node, 3]}))
+    };
+    let repaired = cut(1).unknown(3).with(json!({"via": 1, "error": "RequestTimedOut"}));
+    let repaired = repaired.add("retry", json!({"via": 2, "partition": "queue-0", "value": 1, "offset": 0}));
+    for wanted in ["truncated probes", "deduplicated retries"] {
+        assert!(doubts(cut(1)).contains(wanted));
+        assert!(!doubts(cut(2)).contains(wanted) && !doubts(repaired.clone()).contains(wanted));
+    }
+}

@@ -106,3 +106,12 @@ fn stale_latest_offset() {
     script().written(2).add("latest", latest(2)).is_legal();
     script().written(2).add("latest", latest(0)).with(json!({"began_us": 0})).is_legal();
 }
+
+#[test]
+fn a_retry_must_get_the_offset_that_its_value_has() {
+    let retried = |offset: i64| {
+        script().written(1).add("retry", json!({"via": 2, "partition": "queue-0", "value": 1, "offset": offset}))
+    };
+    retried(1).shows("duplicate");
+    retried(0).is_legal();
+}

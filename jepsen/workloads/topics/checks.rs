@@ -9,7 +9,7 @@ use crate::Node;
 use crate::checker::{Anomaly, Case, Cause, Findings, MINORITY_ACKNOWLEDGEMENT};
 use crate::history::{Entry, Line, Outcome};
 
-const FEWEST_CHANGES: usize = 3;
+const FEWEST_CHANGES: usize = 5;
 const MOST_UNKNOWN: usize = 12;
 
 const LOST_CHANGE: Anomaly = Anomaly {
