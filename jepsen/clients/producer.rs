@@ -63,9 +63,8 @@ pub fn write(run: &Arc<Run>, name: &str, topic: &Topic) -> Result<()> {
         config
             .set("acks", if waits_for_all { "all" } else { "1" })
             .set("enable.idempotence", waits_for_all.to_string());
-        config
-            .set("request.timeout.ms", "1500")
-            .set("message.timeout.ms", run.setup.patience().as_millis().to_string());
+        // When a record times out librdkafka takes a new epoch, and sends again what may have been written in the old.
+        config.set("request.timeout.ms", "1500").set("message.timeout.ms", "0");
         let began_us = run.history.now();
         let producer: BaseProducer<_> = config.create_with_context(Deliveries(run.clone()))?;
         while run.is_under_load() && producer.client().fatal_error().is_none() {

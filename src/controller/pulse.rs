@@ -41,8 +41,8 @@ pub struct Outlook {
     /// A voter that has said just now that it is the controller.
     pub(crate) controller: Option<Address>,
     pub has_lost_controller: bool,
-    /// Whether it has also lost every other voter, in silence.
-    pub is_alone: bool,
+    /// Whether the voters that it has lost in silence are also enough to go on without it.
+    pub is_outnumbered: bool,
     /// The brokers that some voter knows to be out of service, in metadata newer than this node's.
     pub inactive: Vec<BrokerLife>,
     /// The brokers that may be about to lose their leaderships, each with the moment at which that came to be known.
@@ -124,8 +124,9 @@ impl Pulse {
         state.attention.tick(now);
         let (views, version) = (|| state.fresh_views(self.timers).map(|(_, view)| view), control.feed.image().version);
         let has_lost_controller = state.attention.since(state.controller_heard) > session;
-        let mut others = state.voters.values().filter(|contact| !contact.is_own_seat).peekable();
+
         let is_silent = |contact: &Contact| state.attention.since(contact.answered) > self.timers.isolation_timeout();
+        let silent = state.voters.values().filter(|contact| !contact.is_own_seat && is_silent(contact)).count();
         let before = self.outlook().doubted.clone();
         let doubted = views().flat_map(|view| view.suspected.iter().chain(&view.inactive));
         self.outlook.send_if_different(Outlook {
@@ -134,7 +135,7 @@ impl Pulse {
                 .find(|(_, view)| view.is_controller)
                 .map(|(address, _)| address.clone()),
             has_lost_controller,
-            is_alone: has_lost_controller && others.peek().is_some() && others.all(is_silent),
+            is_outnumbered: has_lost_controller && 2 * silent > state.voters.len(),
             inactive: views().filter(|view| view.version > version).flat_map(|view| &view.inactive).copied().collect(),
             doubted: doubted.map(|broker| (*broker, before.get(broker).copied().unwrap_or(now))).collect(),
             applied_by_all: views().map(|view| view.applied_by_all).max().unwrap_or(0),

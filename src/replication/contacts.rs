@@ -1,9 +1,10 @@
 //! When this broker last heard from those that it replicates with.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 
 use floodmark_host::watch;
+use floodmark_metadata::Image;
 use floodmark_wire::NodeId;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
@@ -11,11 +12,12 @@ use tokio::time::{Duration, Instant, timeout_at};
 
 use crate::Replicas;
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Contacts {
     pub followers: BTreeMap<NodeId, Instant>,
     pub leaders: BTreeMap<NodeId, Weak<Pings>>,
-    pub anyone: Instant,
+    /// Whether as a follower or as a leader.
+    pub peers: BTreeMap<NodeId, Instant>,
 }
 
 /// The last number that was sent to one leader, and the last that came back.
@@ -62,16 +64,22 @@ impl Replicas {
 }
 
 impl Contacts {
-    pub fn new() -> Self {
-        Self { followers: BTreeMap::new(), leaders: BTreeMap::new(), anyone: Instant::now() }
-    }
-
     pub fn hear_follower(&mut self, id: NodeId) {
-        self.anyone = Instant::now();
-        self.followers.insert(id, self.anyone);
+        self.followers.insert(id, Instant::now());
+        self.hear_leader(id);
     }
 
-    pub fn hear_leader(&mut self) {
-        self.anyone = Instant::now();
+    pub fn hear_leader(&mut self, id: NodeId) {
+        self.peers.insert(id, Instant::now());
     }
+}
+
+/// The brokers that `me` should be hearing from. `None` if no other broker could take any of its partitions over.
+pub fn partners(image: &Image, me: NodeId) -> Option<BTreeSet<NodeId>> {
+    let shared = image.partitions().map(|(_, each)| each);
+    let mut shared = shared.filter(|each| each.replicas.len() > 1 && each.replicas.contains(&me)).peekable();
+    shared.peek()?;
+    let partners =
+        shared.flat_map(|each| if each.leader == Some(me) { &each.replicas } else { each.leader.as_slice() });
+    Some(partners.copied().filter(|&id| id != me && image.active_broker(id).is_some()).collect())
 }

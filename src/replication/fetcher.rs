@@ -154,7 +154,7 @@ impl Fetching {
         loop {
             let mut frame =
                 timeout(protocol::patience(shared.timers()), frames.next()).await.map_err(io::Error::from)??;
-            shared.contacts.lock().hear_leader();
+            shared.contacts.lock().hear_leader(self.leader);
             let ((ping, answers), used): ((u64, Vec<Answer>), _) = compact::decode_prefix(&frame)?;
             self.pings.repeated.send_if_different(ping);
             frame.advance(used);

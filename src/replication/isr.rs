@@ -7,6 +7,7 @@ use floodmark_metadata::decide::{AlterIsr, ForfeitLogs, MAX_PARTITIONS_PER_DECIS
 use floodmark_wire::ApiError;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::contacts::partners;
 use crate::leadership::Scene;
 use crate::{Replica, Replicas};
 
@@ -16,6 +17,7 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(500);
 pub async fn review(replicas: Replicas) {
     let (shared, timers) = (&replicas.shared, replicas.shared.timers());
     let (limits, mut attention) = (shared.control.config.replication.lag, timers.attention(Instant::now()));
+    let mut known = None;
     loop {
         sleep((2 * timers.tick()).min(limits.silent / 4).max(Duration::from_millis(1))).await;
         attention.tick(Instant::now());
@@ -31,11 +33,17 @@ pub async fn review(replicas: Replicas) {
         };
         replicas.take_marked(&shared.unsettled).iter().for_each(|replica| replica.review(&scene));
 
-        // With no partition that another broker could take over, there is nothing to send its clients away for.
-        let is_alone = outlook.is_alone
-            && attention.since(contacts.anyone) > timers.isolation_timeout()
-            && image.partitions().any(|(_, each)| each.replicas.len() > 1 && each.replicas.contains(&shared.broker.id));
-        let is_cut_off = is_alone || outlook.has_lost_controller && outlook.inactive.contains(&shared.broker);
+        let is_heard =
+            |id| contacts.peers.get(&id).is_some_and(|&at| attention.since(at) <= timers.isolation_timeout());
+        // Without a controller the image stands still. Where only the quorum has gone, the brokers still hear each other.
+        known.take_if(|(version, _)| *version != image.version);
+        let is_in_minority = outlook.is_outnumbered && {
+            let (_, partners) = known.get_or_insert_with(|| (image.version, partners(&image, shared.broker.id)));
+            partners
+                .as_ref()
+                .is_some_and(|partners| 2 * partners.iter().filter(|&&id| is_heard(id)).count() < partners.len().max(1))
+        };
+        let is_cut_off = is_in_minority || outlook.has_lost_controller && outlook.inactive.contains(&shared.broker);
         match (shared.is_cut_off.send_if_different(is_cut_off), is_cut_off) {
             (true, true) => tracing::warn!("this broker is cut off from the cluster, and turns its clients away"),
             (true, false) => tracing::info!("this broker has found the cluster again"),

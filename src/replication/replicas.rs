@@ -86,7 +86,7 @@ impl Replicas {
             store,
             image: watch::Sender::new(image.clone()),
             departures: Mutex::default(),
-            contacts: Mutex::new(Contacts::new()),
+            contacts: Mutex::default(),
             is_cut_off: watch::Sender::new(false),
             lacks_room: watch::Sender::new(false),
             unsaved: ChangeSet::default(),

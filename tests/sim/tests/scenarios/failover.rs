@@ -295,6 +295,29 @@ fn a_node_that_hears_nobody_turns_its_clients_away_but_a_lone_survivor_does_not(
 }
 
 #[test]
+fn two_nodes_that_hear_only_each_other_turn_their_clients_away_but_brokers_without_a_quorum_do_not() {
+    on_cluster(5, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3], &[4, 5, 1], &[2, 4, 5], &[5, 3, 4]]).await;
+        let answers = async |id| cluster.client_of(&[id]).cluster(None, false).await.is_ok();
+        let mut clients = [cluster.connect(1).await, cluster.connect(4).await];
+        [2, 3, 5].into_iter().for_each(|other| [1, 4].into_iter().for_each(|id| cluster.separate(id, other)));
+        sleep(A_WHILE).await;
+        for client in &mut clients {
+            assert!(client.call(&MetadataRequest::default(), 12).await.is_err());
+        }
+        cluster.heal();
+        cluster.until_all_active().await;
+
+        (1..=5).for_each(|id| (1..id).for_each(|other| cluster.block(id, other, CONTROLLER_PORT)));
+        cluster.isolate(3);
+        sleep(3 * A_WHILE).await;
+        for id in [1, 2, 4, 5] {
+            assert!(answers(id).await, "node {id}");
+        }
+    });
+}
+
+#[test]
 fn a_leader_that_reaches_the_controller_and_no_follower_hands_over() {
     on_cluster(3, &[], async |cluster| {
         create(cluster, &[&[1, 2, 3]]).await;
