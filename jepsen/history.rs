@@ -2,6 +2,7 @@
 //!
 //! Each kind of line is a type beside the code that records it, so a new workload brings its own.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::ops::{Deref, RangeInclusive};
@@ -81,6 +82,7 @@ impl Recorder {
 
 pub struct History {
     lines: Vec<(Stamp, String)>,
+    kinds_read: Mutex<BTreeSet<&'static str>>,
 }
 
 #[derive(Deserialize)]
@@ -110,16 +112,26 @@ impl History {
             ensure!(stamp.at_us < LONGEST_RUN, "line {number} is at {} us, which is more than a day", stamp.at_us);
             lines.push((stamp, text.to_owned()));
         }
-        Ok(Self { lines })
+        Ok(Self { lines, kinds_read: Mutex::default() })
     }
 
     pub fn of<E: Event>(&self) -> Result<Vec<Entry<E>>> {
+        self.kinds_read.lock().insert(E::KIND);
         let lines = (1..).zip(&self.lines).filter(|(_, (stamp, _))| stamp.kind == E::KIND);
         let parse = |(number, (stamp, text)): (usize, &(Stamp, String))| {
             let event = serde_json::from_str(text).with_context(|| format!("line {number} is no {}", E::KIND))?;
             Ok(Entry { line: Line(number), at: stamp.at_us, event })
         };
         lines.map(parse).collect()
+    }
+
+    /// For after the checks: a line that none of them has asked for would otherwise be passed over in silence.
+    pub fn require_all_read(&self) -> Result<()> {
+        let read = self.kinds_read.lock();
+        match (1..).zip(&self.lines).find(|(_, (stamp, _))| !read.contains(&*stamp.kind)) {
+            Some((number, (Stamp { kind, .. }, _))) => anyhow::bail!("line {number} is of the unknown kind {kind:?}"),
+            None => Ok(()),
+        }
     }
 
     pub fn text(&self, line: Line) -> &str {

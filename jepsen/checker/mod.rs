@@ -101,6 +101,7 @@ pub fn judge(case: &Case) -> Result<Judgement> {
     transactions::check(case, &mut findings);
     cluster::check(case, &mut findings)?;
     case.setup.chosen_workloads().try_for_each(|workload| (workload.check)(case, &mut findings))?;
+    case.history.require_all_read()?;
 
     let (excuses, mut occurrences) = (Excuses::new(case), BTreeMap::new());
     findings.found.sort_by_key(|(_, finding)| finding.lines.len());

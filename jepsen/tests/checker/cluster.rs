@@ -78,10 +78,10 @@ fn a_run_is_valid_only_if_it_has_tested_something() {
         (r#""hits":1"#, r#""hits":0"#),
         (r#"["kill"]"#, r#"["kill+pause"]"#),
         (r#""leader":2"#, r#""leader":null"#),
-        (r#""kind":"replica""#, r#""kind":"other""#),
-        (r#""kind":"latest""#, r#""kind":"other""#),
-        (r#""kind":"poll""#, r#""kind":"other""#),
-        (r#""kind":"end""#, r#""kind":"other""#),
+        (r#""kind":"replica""#, r#""kind":"settled""#),
+        (r#""kind":"latest""#, r#""kind":"settled""#),
+        (r#""kind":"poll""#, r#""kind":"settled""#),
+        (r#""kind":"end""#, r#""kind":"settled""#),
     ] {
         assert_eq!(verdict_after(from, to), Verdict::Inconclusive, "{to}");
     }
@@ -100,4 +100,11 @@ fn cutting_off_a_leader_must_bring_a_truncation_and_a_deduplicated_retry() {
         assert!(doubts(cut(1)).contains(wanted));
         assert!(!doubts(cut(2)).contains(wanted) && !doubts(repaired.clone()).contains(wanted));
     }
+}
+
+#[test]
+fn a_line_that_no_check_reads_is_refused() {
+    let history = jepsen::history::History::parse(&script().add("Send", json!({})).text()).unwrap();
+    let error = jepsen::checker::judge(&jepsen::checker::Case::new(history).unwrap()).err().unwrap();
+    assert_eq!(error.to_string(), r#"line 3 is of the unknown kind "Send""#);
 }
