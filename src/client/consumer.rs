@@ -101,6 +101,8 @@ impl Consumer {
             self.being_fetched.retain(|partition| !asked.contains_key(partition));
             match response.and_then(|response| self.take(&asked, response)) {
                 Ok(records) => return Ok(records),
+                Err(error)
+                    if error.code() == Some(ErrorCode::OffsetOutOfRange) && self.skip_deleted(&asked).await? => {}
                 Err(error) => backoff.after(error).await?,
             }
             self.next_refresh = Instant::now();
@@ -109,6 +111,23 @@ impl Consumer {
 
     pub(crate) fn partition_count(&self) -> usize {
         self.topic.partitions.len()
+    }
+
+    /// Moves on the partitions that retention has overtaken, and returns whether there were any.
+    async fn skip_deleted(&mut self, asked: &Positions) -> Result<bool> {
+        let partitions = Vec::from_iter(asked.keys().copied());
+        let mut starts = self.client.offsets(&self.topic.name, &partitions, StartAt::Earliest).await?;
+        starts.retain(|partition, start| *start > asked[partition]);
+        for (partition, start) in &starts {
+            tracing::warn!(
+                "{}-{partition} has lost offsets {} to {} to deletion",
+                self.topic.name,
+                asked[partition],
+                start - 1
+            );
+        }
+        self.positions.extend(&starts);
+        Ok(!starts.is_empty())
     }
 
     async fn refresh(&mut self) -> Result<()> {

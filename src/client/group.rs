@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
 use floodmark_host::Address;
-use floodmark_wire::{Cursor, ErrorCode, Malformed, PutExt, text};
+use floodmark_wire::{ApiError, Cursor, ErrorCode, Malformed, PutExt, text};
 use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
 use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
 use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
@@ -167,7 +167,9 @@ impl GroupConsumer {
         if !joined.member_id.is_empty() {
             self.member_id = joined.member_id;
         }
-        check(joined.error_code)?;
+        let is_foreign = joined.error_code == ErrorCode::InconsistentGroupProtocol.code();
+        let problem = "the group has members of another kind, or that do not use the range assignor";
+        ApiError::check(joined.error_code, is_foreign.then_some(problem))?;
         self.generation = joined.generation_id;
 
         let request = SyncGroupRequest::default()

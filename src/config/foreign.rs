@@ -42,13 +42,13 @@ const NAMES: &str = "
     follower.fetch.last.tiered.offset.enable initial.broker.registration.timeout.ms inter.broker.protocol.version
     leader.imbalance.per.broker.percentage log.dir.failure.timeout.ms
     log.flush.offset.checkpoint.interval.ms log.flush.scheduler.interval.ms
-    log.flush.start.offset.checkpoint.interval.ms log.message.format.version log.retention.check.interval.ms
+    log.flush.start.offset.checkpoint.interval.ms log.initial.task.delay.ms log.message.format.version
     log.roll.jitter.hours max.connection.creation.rate max.connections max.connections.per.ip
     max.connections.per.ip.overrides metric.reporters num.io.threads num.network.threads
     num.recovery.threads.per.data.dir num.replica.alter.log.dirs.threads num.replica.fetchers offsets.load.buffer.size
-    offsets.retention.check.interval.ms offsets.retention.minutes offsets.topic.compression.codec
+    offsets.topic.compression.codec
     principal.builder.class producer.purgatory.purge.interval.requests queued.max.request.bytes queued.max.requests
-    replica.fetch.backoff.ms replica.fetch.min.bytes replica.fetch.wait.max.ms replica.selector.class
+    replica.fetch.backoff.ms replica.fetch.min.bytes replica.fetch.wait.max.ms
     replica.socket.receive.buffer.bytes replica.socket.timeout.ms request.timeout.ms security.providers
     socket.listen.backlog.size socket.receive.buffer.bytes socket.send.buffer.bytes super.users telemetry.max.bytes
 ";

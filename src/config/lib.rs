@@ -1,11 +1,13 @@
-//! Node and topic settings, under Kafka's names: one table of them, and the properties files that set them.
+//! Node, topic and group settings, under Kafka's names: one table of them, and the properties files that set them.
 //!
 //! Text is checked against the table once, on its way into [`Values`]; the typed [`NodeConfig`] and [`TopicConfig`]
 //! are read from there. This crate opens no file and knows nothing of how a setting is put to use.
 
 mod foreign;
+mod group;
 mod listeners;
 mod node;
+mod overrides;
 mod properties;
 mod quorum;
 mod setting;
@@ -13,12 +15,14 @@ pub mod table;
 mod topic;
 mod values;
 
+pub use group::{Assignor, ConsumerProtocolConfig, GroupConfig, MemberTimers};
 pub use listeners::{Endpoint, Listeners};
-pub use node::{GroupConfig, LagLimits, NodeConfig, ReplicationConfig, Timers};
+pub use node::{CleaningConfig, LagLimits, NodeConfig, ReplicationConfig, Timers};
+pub use overrides::{Overridable, Overrides, Scope, Source, Sources, Synonym};
 pub use properties::{Properties, Property};
 pub use quorum::{Roles, Seed};
 pub use setting::{Kind, Setting, Support, split_list};
-pub use topic::{Overrides, Scope, Source, Sources, Synonym, TopicConfig, TopicSetting};
+pub use topic::{CompactionRules, Retention, TopicConfig};
 pub use values::Values;
 
 /// One line that names the setting, its value and what is wrong.

@@ -8,7 +8,7 @@ use floodmark_wire::NodeId;
 use tokio::time::Instant;
 
 use crate::table::*;
-use crate::{ConfigError, Listeners, Properties, Roles, Seed, Values, quorum};
+use crate::{ConfigError, GroupConfig, Listeners, Properties, Roles, Seed, Values, quorum};
 
 const KAFKA_SESSION_TIMEOUT: Duration = Duration::from_secs(9);
 
@@ -30,6 +30,8 @@ pub struct NodeConfig {
     /// How long a broker must have been steady before it gets its leaderships back, if it ever does.
     pub leader_return_delay: Option<Duration>,
     pub replication: ReplicationConfig,
+    pub cleaning: CleaningConfig,
+    pub sends_consumers_to_their_rack: bool,
     pub groups: GroupConfig,
     pub auto_create_topics: bool,
     pub delete_topics: bool,
@@ -79,16 +81,11 @@ pub struct ReplicationConfig {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct GroupConfig {
-    pub topic_partitions: i32,
-    pub topic_replication_factor: i16,
-    pub topic_segment_bytes: i32,
-    pub commit_timeout: Duration,
-    pub max_offset_metadata_bytes: usize,
-    pub initial_rebalance_delay: Duration,
-    pub min_session_timeout: Duration,
-    pub max_session_timeout: Duration,
-    pub max_size: usize,
+pub struct CleaningConfig {
+    pub retention_interval: Duration,
+    /// `None` if this broker does not compact.
+    pub compaction_interval: Option<Duration>,
+    pub key_buffer_bytes: usize,
 }
 
 impl NodeConfig {
@@ -127,7 +124,13 @@ impl NodeConfig {
                 fetch_reply_bytes: values.get(&REPLICA_FETCH_RESPONSE_MAX_BYTES),
                 checkpoint_interval: values.millis(&CHECKPOINT_INTERVAL_MS),
             },
-            groups: GroupConfig::read(&values, is_alone_for_good),
+            cleaning: CleaningConfig {
+                retention_interval: values.millis(&RETENTION_CHECK_INTERVAL_MS),
+                compaction_interval: values.get::<bool>(&CLEANER_ENABLE).then(|| values.millis(&CLEANER_BACKOFF_MS)),
+                key_buffer_bytes: values.get(&CLEANER_BUFFER_BYTES),
+            },
+            sends_consumers_to_their_rack: values.is_set(&REPLICA_SELECTOR),
+            groups: GroupConfig::read(&values, is_alone_for_good)?,
             auto_create_topics: values.get(&AUTO_CREATE_TOPICS_ENABLE),
             delete_topics: values.get(&DELETE_TOPIC_ENABLE),
             default_partitions: values.get(&NUM_PARTITIONS),
@@ -219,22 +222,5 @@ impl LagLimits {
             false => longest.min(count * timers.session_timeout),
         };
         Self { silent: sessions(1), slow: sessions(10), longest }
-    }
-}
-
-impl GroupConfig {
-    fn read(values: &Values, is_alone_for_good: bool) -> Self {
-        let single_copy = is_alone_for_good && !values.is_set(&OFFSETS_TOPIC_REPLICATION_FACTOR);
-        Self {
-            topic_partitions: values.get(&OFFSETS_TOPIC_PARTITIONS),
-            topic_replication_factor: if single_copy { 1 } else { values.get(&OFFSETS_TOPIC_REPLICATION_FACTOR) },
-            topic_segment_bytes: values.get(&OFFSETS_TOPIC_SEGMENT_BYTES),
-            commit_timeout: values.millis(&OFFSETS_COMMIT_TIMEOUT_MS),
-            max_offset_metadata_bytes: values.get(&OFFSET_METADATA_MAX_BYTES),
-            initial_rebalance_delay: values.millis(&GROUP_INITIAL_REBALANCE_DELAY_MS),
-            min_session_timeout: values.millis(&GROUP_MIN_SESSION_TIMEOUT_MS),
-            max_session_timeout: values.millis(&GROUP_MAX_SESSION_TIMEOUT_MS),
-            max_size: values.get(&GROUP_MAX_SIZE),
-        }
     }
 }

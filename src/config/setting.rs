@@ -15,6 +15,7 @@ pub enum Kind {
     Bool,
     Short(i16),
     Int(i32),
+    IntUpTo(i32, i32),
     Long(i64),
     /// From 0 to 1.
     Ratio,
@@ -61,6 +62,7 @@ impl Kind {
             Self::Bool => one_of(&["true", "false"], &value.to_ascii_lowercase()),
             Self::Short(least) => whole(least.into(), i16::MAX.into()),
             Self::Int(least) => whole(least.into(), i32::MAX.into()),
+            Self::IntUpTo(least, most) => whole(least.into(), most.into()),
             Self::Long(least) => whole(least, i64::MAX),
             Self::Ratio => match value.parse::<f64>() {
                 Ok(0.0..=1.0) => Ok(value.to_owned()),

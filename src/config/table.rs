@@ -1,7 +1,7 @@
 //! Every setting: its name, type and range, default, and meaning. `docs/configuration.md` is checked against this.
 
-use crate::Kind::{Bool, Int, List, ListOf, Long, OneOf, Ratio, Short, Text};
-use crate::{Setting, Support, TopicSetting};
+use crate::Kind::{Bool, Int, IntUpTo, List, ListOf, Long, OneOf, Ratio, Short, Text};
+use crate::{Overridable, Setting, Support};
 
 macro_rules! setting {
     ($name:literal, $kind:expr, [$($default:expr)?], [$($support:ident)?], $doc:literal) => {
@@ -22,22 +22,23 @@ macro_rules! node_settings {
     };
 }
 
-macro_rules! topic_settings {
-    ($(
+macro_rules! overridable_settings {
+    ($all:ident; $(
         #[doc = $doc:literal]
         $id:ident: $name:literal $(from $node:literal $(or $coarse:ident * $factor:literal)*)?,
         $kind:expr, $default:expr $(=> $support:ident)?;
     )*) => {
-        $(#[doc = $doc] pub const $id: TopicSetting = TopicSetting {
+        $(#[doc = $doc] pub const $id: Overridable = Overridable {
             setting: setting!($name, $kind, [$default], [$($support)?], $doc),
             node_name: [$(Some($node),)? None][0],
             coarser: &[$($((&$coarse, $factor)),*)?],
         };)*
-        pub const TOPIC_SETTINGS: &[TopicSetting] = &[$($id),*];
+        pub const $all: &[Overridable] = &[$($id),*];
     };
 }
 
 const NEVER: &str = "9223372036854775807";
+pub const RACK_AWARE_SELECTOR: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
 const MIB: i32 = 1 << 20;
 
 node_settings! {
@@ -49,7 +50,7 @@ node_settings! {
     RESERVED_BROKER_MAX_ID: "reserved.broker.max.id", Int(0), "1000";
     /// Whether a broker without an id is given one.
     BROKER_ID_GENERATION_ENABLE: "broker.id.generation.enable", Bool, "true";
-    /// The rack that Metadata reports for this broker. Placement does not consider it.
+    /// This broker's rack. A new partition's replicas are spread over as many racks as possible.
     BROKER_RACK: "broker.rack", Text;
     /// broker, controller, or both. If unset: both for a founder of the quorum, and otherwise broker.
     PROCESS_ROLES: "process.roles", ListOf(&["broker", "controller"]);
@@ -95,6 +96,16 @@ node_settings! {
     REPLICA_FETCH_RESPONSE_MAX_BYTES: "replica.fetch.response.max.bytes", Int(0), "10485760";
     /// How often high watermarks and recovery points are saved.
     CHECKPOINT_INTERVAL_MS: "replica.high.watermark.checkpoint.interval.ms", Long(1), "5000";
+    /// With Kafka's RackAwareReplicaSelector, a consumer is sent to an in-sync replica in its client.rack.
+    REPLICA_SELECTOR: "replica.selector.class", OneOf(&[RACK_AWARE_SELECTOR]);
+    /// How often segments are checked against retention.ms and retention.bytes.
+    RETENTION_CHECK_INTERVAL_MS: "log.retention.check.interval.ms", Long(1), "300000";
+    /// Whether this broker compacts.
+    CLEANER_ENABLE: "log.cleaner.enable", Bool, "true";
+    /// The pause after a look at the logs that has found none to compact.
+    CLEANER_BACKOFF_MS: "log.cleaner.backoff.ms", Long(0), "15000";
+    /// The most memory for the keys of one compaction. A log with more of them takes several.
+    CLEANER_BUFFER_BYTES: "log.cleaner.dedupe.buffer.size", Long(1024), "134217728";
     /// Whether asking for a missing topic's metadata creates it.
     AUTO_CREATE_TOPICS_ENABLE: "auto.create.topics.enable", Bool, "true";
     /// Whether topics may be deleted.
@@ -102,7 +113,7 @@ node_settings! {
     /// The partition count of a topic created without one.
     NUM_PARTITIONS: "num.partitions", Int(1), "1";
     /// The replication factor of a topic created without one.
-    DEFAULT_REPLICATION_FACTOR: "default.replication.factor", Short(1), "1";
+    DEFAULT_REPLICATION_FACTOR: "default.replication.factor", IntUpTo(1, 32767), "1";
     /// The largest request. A larger one closes its connection.
     SOCKET_REQUEST_MAX_BYTES: "socket.request.max.bytes", Int(1), "104857600";
     /// How long a client's connection may be idle. A negative value means for ever.
@@ -119,10 +130,14 @@ node_settings! {
     OFFSETS_TOPIC_PARTITIONS: "offsets.topic.num.partitions", Int(1), "50";
     /// The replication factor of __consumer_offsets. It is 1 on a node that has no controller listener and no quorum.
     OFFSETS_TOPIC_REPLICATION_FACTOR: "offsets.topic.replication.factor", Short(1), "3";
-    /// The segment size of __consumer_offsets.
+    /// The segment.bytes of __consumer_offsets. Its segments roll at 8 MiB at most, so that it loads quickly.
     OFFSETS_TOPIC_SEGMENT_BYTES: "offsets.topic.segment.bytes", Int(MIB), "104857600";
     /// How long an offset commit waits for replication.
     OFFSETS_COMMIT_TIMEOUT_MS: "offsets.commit.timeout.ms", Int(1), "5000";
+    /// How long an offset is kept once its group is empty, or no longer reads its topic.
+    OFFSETS_RETENTION_MINUTES: "offsets.retention.minutes", Int(1), "10080";
+    /// How often expired offsets, and groups left with none, are deleted.
+    OFFSETS_RETENTION_CHECK_INTERVAL_MS: "offsets.retention.check.interval.ms", Long(1), "600000";
     /// The most metadata that one committed offset may carry.
     OFFSET_METADATA_MAX_BYTES: "offset.metadata.max.bytes", Int(0), "4096";
     /// How long an empty group waits for more members before its first rebalance.
@@ -131,30 +146,48 @@ node_settings! {
     GROUP_MIN_SESSION_TIMEOUT_MS: "group.min.session.timeout.ms", Int(0), "6000";
     /// The longest session timeout that a member may ask for.
     GROUP_MAX_SESSION_TIMEOUT_MS: "group.max.session.timeout.ms", Int(0), "1800000";
-    /// The most members in one group.
+    /// The most members in one classic group.
     GROUP_MAX_SIZE: "group.max.size", Int(1), "2147483647";
+    /// The most members in one group of the consumer protocol.
+    CONSUMER_GROUP_MAX_SIZE: "group.consumer.max.size", Int(1), "2147483647";
+    /// The assignors that members may ask for. The first is the default.
+    CONSUMER_ASSIGNORS: "group.consumer.assignors", ListOf(&["uniform", "range"]), "uniform,range";
+    /// Which ways a group with members may change between the classic and the consumer protocol.
+    CONSUMER_MIGRATION_POLICY: "group.consumer.migration.policy",
+        OneOf(&["bidirectional", "upgrade", "downgrade", "disabled"]), "bidirectional";
+    /// The least that a group's consumer.session.timeout.ms may be set to.
+    CONSUMER_MIN_SESSION_TIMEOUT_MS: "group.consumer.min.session.timeout.ms", Int(1), "45000";
+    /// The most that a group's consumer.session.timeout.ms may be set to.
+    CONSUMER_MAX_SESSION_TIMEOUT_MS: "group.consumer.max.session.timeout.ms", Int(1), "60000";
+    /// The least that a group's consumer.heartbeat.interval.ms may be set to.
+    CONSUMER_MIN_HEARTBEAT_INTERVAL_MS: "group.consumer.min.heartbeat.interval.ms", Int(1), "5000";
+    /// The most that a group's consumer.heartbeat.interval.ms may be set to.
+    CONSUMER_MAX_HEARTBEAT_INTERVAL_MS: "group.consumer.max.heartbeat.interval.ms", Int(1), "15000";
     /// The default of segment.ms, in hours.
     LOG_ROLL_HOURS: "log.roll.hours", Int(1), "168";
     /// The default of retention.ms, in minutes.
-    LOG_RETENTION_MINUTES: "log.retention.minutes", Int(-1) => NoEffect;
+    LOG_RETENTION_MINUTES: "log.retention.minutes", Int(-1);
     /// The default of retention.ms, in hours.
-    LOG_RETENTION_HOURS: "log.retention.hours", Int(-1), "168" => NoEffect;
+    LOG_RETENTION_HOURS: "log.retention.hours", Int(-1), "168";
 }
 
-topic_settings! {
-    /// With compact, records must have keys. Nothing is deleted or compacted.
-    CLEANUP_POLICY: "cleanup.policy" from "log.cleanup.policy", ListOf(&["compact", "delete"]), "delete" => NoEffect;
-    /// The level for gzip.
-    GZIP_LEVEL: "compression.gzip.level" from "compression.gzip.level", Int(-1), "-1" => NoEffect;
+overridable_settings! {
+    TOPIC_SETTINGS;
+    /// delete drops old segments, compact keeps the last record of each key, and both may be given.
+    CLEANUP_POLICY: "cleanup.policy" from "log.cleanup.policy", ListOf(&["compact", "delete"]), "delete";
+    /// The level at which the broker compresses with gzip.
+    GZIP_LEVEL: "compression.gzip.level" from "compression.gzip.level", IntUpTo(-1, 9), "-1";
     /// The level for lz4.
-    LZ4_LEVEL: "compression.lz4.level" from "compression.lz4.level", Int(1), "9" => NoEffect;
-    /// The codec to store with. Batches keep the producer's.
+    LZ4_LEVEL: "compression.lz4.level" from "compression.lz4.level", IntUpTo(1, 17), "9" => NoEffect;
+    /// The codec to store with. A batch that arrives in another is compressed anew.
     COMPRESSION_TYPE: "compression.type" from "compression.type",
-        OneOf(&["uncompressed", "zstd", "lz4", "snappy", "gzip", "producer"]), "producer" => NoEffect;
-    /// The level for zstd.
-    ZSTD_LEVEL: "compression.zstd.level" from "compression.zstd.level", Int(-131072), "3" => NoEffect;
-    /// How long tombstones are kept.
-    DELETE_RETENTION_MS: "delete.retention.ms" from "log.cleaner.delete.retention.ms", Long(0), "86400000" => NoEffect;
+        OneOf(&["uncompressed", "zstd", "lz4", "snappy", "gzip", "producer"]), "producer";
+    /// The level at which the broker compresses with zstd.
+    ZSTD_LEVEL: "compression.zstd.level" from "compression.zstd.level", IntUpTo(-131072, 22), "3";
+    /// How long a tombstone is kept after its first compaction. It also waits until every replica has compacted it.
+    DELETE_RETENTION_MS: "delete.retention.ms" from "log.cleaner.delete.retention.ms", Long(0), "86400000";
+    /// Whether share groups may use the topic for dead letters.
+    DEAD_LETTERS_ENABLE: "errors.deadletterqueue.group.enable", Bool, "false" => NoEffect;
     /// How long a deleted segment stays on disk.
     FILE_DELETE_DELAY_MS: "file.delete.delay.ms" from "log.segment.delete.delay.ms", Long(0), "60000" => NoEffect;
     /// How many records may be written between syncs. With 1, a record is synced before it is acknowledged or shown.
@@ -172,7 +205,7 @@ topic_settings! {
     /// The local part of retention.ms under tiered storage.
     LOCAL_RETENTION_MS: "local.retention.ms" from "log.local.retention.ms", Long(-2), "-2" => NoEffect;
     /// The longest that a record waits for compaction.
-    MAX_COMPACTION_LAG_MS: "max.compaction.lag.ms" from "log.cleaner.max.compaction.lag.ms", Long(1), NEVER => NoEffect;
+    MAX_COMPACTION_LAG_MS: "max.compaction.lag.ms" from "log.cleaner.max.compaction.lag.ms", Long(1), NEVER;
     /// The most that one batch may decompress to. Kafka's default is 2 GiB.
     MAX_DECOMPRESSED_BYTES: "max.decompressed.message.bytes" from "max.decompressed.message.bytes", Int(1), "134217728";
     /// The largest batch, after compression.
@@ -185,20 +218,28 @@ topic_settings! {
     TIMESTAMP_TYPE: "message.timestamp.type" from "log.message.timestamp.type",
         OneOf(&["CreateTime", "LogAppendTime"]), "CreateTime";
     /// The uncompacted share of a log at which compaction starts.
-    MIN_CLEANABLE_RATIO: "min.cleanable.dirty.ratio" from "log.cleaner.min.cleanable.ratio", Ratio, "0.5" => NoEffect;
+    MIN_CLEANABLE_RATIO: "min.cleanable.dirty.ratio" from "log.cleaner.min.cleanable.ratio", Ratio, "0.5";
     /// The shortest that a record waits for compaction.
-    MIN_COMPACTION_LAG_MS: "min.compaction.lag.ms" from "log.cleaner.min.compaction.lag.ms", Long(0), "0" => NoEffect;
+    MIN_COMPACTION_LAG_MS: "min.compaction.lag.ms" from "log.cleaner.min.compaction.lag.ms", Long(0), "0";
     /// With fewer replicas than this in the ISR, acks=all is refused and the high watermark stands still.
     MIN_INSYNC_REPLICAS: "min.insync.replicas" from "min.insync.replicas", Int(1), "1";
     /// Whether segments are allocated ahead.
     PREALLOCATE: "preallocate" from "log.preallocate", Bool, "false" => NoEffect;
+    /// How much may wait to be copied to tiered storage.
+    REMOTE_COPY_LAG_BYTES: "remote.copy.lag.bytes" from "log.remote.copy.lag.bytes", Long(-1), "-1" => NoEffect;
+    /// How long a segment waits to be copied to tiered storage.
+    REMOTE_COPY_LAG_MS: "remote.copy.lag.ms" from "log.remote.copy.lag.ms", Long(-1), "0" => NoEffect;
+    /// Whether tiered storage is read-only.
+    REMOTE_COPY_DISABLE: "remote.log.copy.disable", Bool, "false" => NoEffect;
+    /// Whether turning tiered storage off deletes what it holds.
+    REMOTE_DELETE_ON_DISABLE: "remote.log.delete.on.disable", Bool, "false" => NoEffect;
     /// Whether tiered storage is used.
     REMOTE_STORAGE_ENABLE: "remote.storage.enable", Bool, "false" => DefaultOnly;
-    /// How much of a partition is kept.
-    RETENTION_BYTES: "retention.bytes" from "log.retention.bytes", Long(i64::MIN), "-1" => NoEffect;
-    /// How long records are kept.
+    /// The size down to which a partition's oldest segments are deleted. A negative value means no limit.
+    RETENTION_BYTES: "retention.bytes" from "log.retention.bytes", Long(i64::MIN), "-1";
+    /// How old a segment's newest record must be for it to be deleted. -1 means never.
     RETENTION_MS: "retention.ms" from "log.retention.ms" or LOG_RETENTION_MINUTES * 60_000
-        or LOG_RETENTION_HOURS * 3_600_000, Long(-1), "604800000" => NoEffect;
+        or LOG_RETENTION_HOURS * 3_600_000, Long(-1), "604800000";
     /// The size at which a segment is rolled.
     SEGMENT_BYTES: "segment.bytes" from "log.segment.bytes", Int(MIB), "1073741824";
     /// The size of index at which a segment is rolled.
@@ -211,8 +252,24 @@ topic_settings! {
     UNCLEAN_ELECTION: "unclean.leader.election.enable" from "unclean.leader.election.enable", Bool, "false";
 }
 
+overridable_settings! {
+    GROUP_SETTINGS;
+    /// How often a member of the consumer protocol is told to send a heartbeat.
+    CONSUMER_HEARTBEAT_INTERVAL_MS: "consumer.heartbeat.interval.ms" from "group.consumer.heartbeat.interval.ms",
+        Int(1), "5000";
+    /// How long such a member may be silent before it is removed.
+    CONSUMER_SESSION_TIMEOUT_MS: "consumer.session.timeout.ms" from "group.consumer.session.timeout.ms", Int(1), "45000";
+}
+
+/// DescribeConfigs shows these as unset, since Kafka has no default under these names.
+pub fn shown_default(name: &str, setting: &Setting) -> Option<&'static str> {
+    let unset = ["log.flush.interval.ms", "log.retention.ms", "log.roll.jitter.ms", "log.roll.ms", "node.id"];
+    setting.default.filter(|_| !unset.contains(&name))
+}
+
 /// Every name that a node's file may use, with the setting behind it.
 pub fn node_names() -> impl Iterator<Item = (&'static str, &'static Setting)> {
-    let topic_defaults = TOPIC_SETTINGS.iter().filter_map(|topic| Some((topic.node_name?, &topic.setting)));
-    NODE_SETTINGS.iter().map(|setting| (setting.name, setting)).chain(topic_defaults)
+    let defaults =
+        TOPIC_SETTINGS.iter().chain(GROUP_SETTINGS).filter_map(|each| Some((each.node_name?, &each.setting)));
+    NODE_SETTINGS.iter().map(|setting| (setting.name, setting)).chain(defaults)
 }

@@ -7,34 +7,22 @@ use floodmark_config::GroupConfig;
 use floodmark_host::Host;
 use floodmark_metadata::OFFSETS_TOPIC;
 use floodmark_replication::Replicas;
-use floodmark_wire::{ErrorCode, Malformed, PartitionId, TopicId};
+use floodmark_wire::{ApiError, ErrorCode, PartitionId, TopicId};
 use tokio::sync::oneshot;
-use tokio::time::Instant;
 
-use crate::group::{self, Group};
-use crate::runtime::{Machine, Runtime, Shard, Step};
-use crate::{CommittedOffset, Identity, Join, JoinRefusal, Joined, Sync, Synced, TopicPartition};
+use crate::consumer::compile_pattern;
+use crate::group::Group;
+use crate::runtime::{Runtime, Shard, Step};
+use crate::table::GroupMachine;
+use crate::{
+    Beat, BeatReply, Claim, CommittedOffset, Description, Identity, Join, JoinRefusal, Joined, Listing, Sync, Synced,
+    TopicPartition,
+};
 
 pub struct Groups {
     host: Host,
     config: GroupConfig,
     runtime: Runtime<GroupMachine>,
-}
-
-#[derive(Clone)]
-struct GroupMachine(GroupConfig);
-
-/// The groups of one partition.
-#[derive(Default)]
-struct Table {
-    groups: BTreeMap<Arc<str>, Entry>,
-    /// When to look at each group next. That may be too early, since a heartbeat does not move it.
-    wake_ups: BTreeSet<(Instant, Arc<str>)>,
-}
-
-struct Entry {
-    group: Group,
-    wake_up: Option<Instant>,
 }
 
 impl Groups {
@@ -61,7 +49,7 @@ impl Groups {
         let (unique, (reply, joined)) = (TopicId::random(&self.host).uuid().to_string(), oneshot::channel());
         self.with_group(&shard, group, |group, step| group.join(join, &unique, reply, step))?;
         let joined = joined.await.map_err(|_| ErrorCode::NotCoordinator)??;
-        // Only a static member's new id is written on the way here.
+
         if joined.was_recorded {
             shard.committed().await?;
         }
@@ -77,40 +65,83 @@ impl Groups {
 
     pub async fn heartbeat(&self, group: &str, member: &Identity, generation: i32) -> Result<(), ErrorCode> {
         let shard = self.shard_for_members(group).await?;
-        self.with_group(&shard, group, |group, step| group.heartbeat(member, generation, step.now))?
+        self.with_group(&shard, group, |group, step| group.heartbeat(member, generation, step))?
     }
 
     pub async fn leave(&self, group: &str, members: &[Identity]) -> Result<Vec<Result<(), ErrorCode>>, ErrorCode> {
-        let shard = self.shard_for_members(group).await?;
-        self.with_group(&shard, group, |group, step| group.leave(members, step))
+        check_id(group)?;
+        self.change(group, |group, step| group.leave(members, step)).await
     }
 
-    /// A negative `generation` with no member is a commit from outside the group, which only an empty one accepts.
+    /// A joiner with no member id is given one.
+    pub async fn consumer_heartbeat(&self, group: &str, mut beat: Beat) -> Result<BeatReply, ApiError> {
+        beat.pattern.as_deref().map(compile_pattern).transpose()?;
+        if beat.identity.member_id.is_empty() {
+            beat.identity.member_id = TopicId::random(&self.host).to_string();
+        }
+        self.change(group, |group, step| group.consumer_heartbeat(beat, step)).await
+    }
+
     pub async fn commit_offsets(
         &self,
         group: &str,
-        member: &Identity,
-        generation: i32,
+        claim: &Claim,
         offsets: Vec<(TopicPartition, CommittedOffset)>,
     ) -> Result<(), ErrorCode> {
-        let shard = self.runtime.shard_for(group).await?;
-        self.with_group(&shard, group, |group, step| group.commit_offsets(member, generation, offsets, step))??;
-        shard.committed().await
+        self.change(group, |group, step| group.commit_offsets(claim, offsets, step)).await
     }
 
     /// Lets `read` look at a group's offsets. What it finds is returned once that is committed, and known to be the latest.
     pub async fn read_offsets<T>(
         &self,
         group: &str,
+        claim: Option<&Claim>,
         read: impl FnOnce(&BTreeMap<TopicPartition, CommittedOffset>) -> T,
     ) -> Result<T, ErrorCode> {
         let shard = self.runtime.shard_for(group).await?;
-        let found = self.with_group(&shard, group, |group, _| read(group.offsets()))?;
-        self.runtime.confirm(&shard).await.map(|()| found)
+        let found = self.with_group(&shard, group, |group, _| group.offsets(claim).map(read))?;
+        self.runtime.confirm(&shard).await.and(found)
+    }
+
+    /// Returns the topics whose offsets have stayed, because the group reads them.
+    pub async fn delete_offsets(
+        &self,
+        group: &str,
+        partitions: &BTreeSet<TopicPartition>,
+    ) -> Result<BTreeSet<String>, ErrorCode> {
+        check_id(group)?;
+        self.change(group, |group, step| group.delete_offsets(partitions, step)).await
+    }
+
+    pub async fn delete(&self, group: &str) -> Result<(), ErrorCode> {
+        self.change(group, Group::delete).await
+    }
+
+    pub async fn describe(&self, group: &str) -> Result<Option<Description>, ErrorCode> {
+        self.change(group, |group, _| Ok(group.describe())).await
+    }
+
+    /// The groups that this broker coordinates.
+    pub async fn list(&self) -> Result<Vec<Listing>, ErrorCode> {
+        let shards = self.runtime.shards().await?;
+        Ok(shards.iter().flat_map(|shard| shard.step(|table, _| table.listings()).unwrap_or_default()).collect())
+    }
+
+    /// Runs `work`, and holds back its outcome until all that it has written or seen is committed.
+    async fn change<T, E: From<ErrorCode>>(
+        &self,
+        id: &str,
+        work: impl FnOnce(&mut Group, &mut Step<'_>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let shard = self.runtime.shard_for(id).await?;
+        let outcome = self.with_group(&shard, id, work)?;
+        shard.committed().await?;
+        outcome
     }
 
     async fn shard_for_members(&self, group: &str) -> Result<Arc<Shard<GroupMachine>>, ErrorCode> {
-        if group.is_empty() { Err(ErrorCode::InvalidGroupId) } else { self.runtime.shard_for(group).await }
+        check_id(group)?;
+        self.runtime.shard_for(group).await
     }
 
     fn with_group<T>(
@@ -123,54 +154,6 @@ impl Groups {
     }
 }
 
-impl Table {
-    /// A group that does not exist is an empty one, which is kept only if `work` gives it something to remember.
-    fn with_group<T>(&mut self, id: &str, config: &GroupConfig, work: impl FnOnce(&mut Group) -> T) -> T {
-        let id = self.groups.get_key_value(id).map_or_else(|| id.into(), |(known, _)| known.clone());
-        let entry = self
-            .groups
-            .entry(id.clone())
-            .or_insert_with(|| Entry { group: Group::new(id.clone(), *config), wake_up: None });
-        let result = work(&mut entry.group);
-        if let Some(deadline) =
-            entry.group.next_deadline().filter(|&deadline| entry.wake_up.is_none_or(|set| deadline < set))
-        {
-            if let Some(later) = entry.wake_up.replace(deadline) {
-                self.wake_ups.remove(&(later, id.clone()));
-            }
-            self.wake_ups.insert((deadline, id));
-        } else if entry.wake_up.is_none() && entry.group.is_blank() {
-            self.groups.remove(&id);
-        }
-        result
-    }
-}
-
-impl Machine for GroupMachine {
-    type State = Table;
-
-    fn replay(&self, table: &mut Table, key: &[u8], value: Option<&[u8]>) -> Result<(), Malformed> {
-        if let Some((id, stored)) = group::decode(key, value)? {
-            table.with_group(id, &self.0, |group| group.restore(stored));
-        }
-        Ok(())
-    }
-
-    fn start(&self, table: &mut Table, now: Instant) {
-        let ids: Vec<_> = table.groups.keys().cloned().collect();
-        ids.iter().for_each(|id| table.with_group(id, &self.0, |group| group.renew_sessions(now)));
-    }
-
-    fn next_deadline(&self, table: &Table) -> Option<Instant> {
-        table.wake_ups.first().map(|&(deadline, _)| deadline)
-    }
-
-    fn expire(&self, table: &mut Table, step: &mut Step<'_>) {
-        while self.next_deadline(table).is_some_and(|deadline| deadline <= step.now)
-            && let Some((_, id)) = table.wake_ups.pop_first()
-        {
-            table.groups.entry(id.clone()).and_modify(|entry| entry.wake_up = None);
-            table.with_group(&id, &self.0, |group| group.expire(step));
-        }
-    }
+fn check_id(group: &str) -> Result<(), ErrorCode> {
+    if group.is_empty() { Err(ErrorCode::InvalidGroupId) } else { Ok(()) }
 }

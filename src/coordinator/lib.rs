@@ -1,14 +1,22 @@
 //! Coordinators: state machines whose state is the content of an internal topic.
 //!
 //! The [`runtime`] loads a partition into a state machine when this broker comes to lead it, and holds each reply
-//! back until what the reply rests on is committed. [`Groups`] runs the classic consumer group protocol on it. This
-//! crate knows nothing of sockets or of request versions.
+//! back until what the reply rests on is committed. [`Groups`] runs groups on it, under the [`classic`] protocol and the
+//! [`consumer`] protocol. This crate knows nothing of sockets or of request versions.
 
+mod classic;
+mod consumer;
+mod description;
+mod embedded;
 mod group;
 mod groups;
+mod messages;
+mod offsets;
 mod runtime;
+mod stored;
+mod table;
 
-pub use group::{
-    CommittedOffset, Identity, Join, JoinRefusal, Joined, JoinedMember, Protocol, Sync, Synced, TopicPartition,
-};
+pub use description::*;
 pub use groups::Groups;
+pub use messages::*;
+pub use offsets::{CommittedOffset, TopicPartition};

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_host::{Host, Task, watch};
+use floodmark_metadata::Image;
 use floodmark_replication::{Replica, Replicas, WriteTerms};
 use floodmark_wire::records::{BatchBuilder, Batches, Codec};
 use floodmark_wire::{ErrorCode, LeaderEpoch, Malformed, PartitionId};
@@ -25,7 +26,7 @@ pub trait Machine: Clone + Send + Sync + 'static {
 
     fn replay(&self, state: &mut Self::State, key: &[u8], value: Option<&[u8]>) -> Result<(), Malformed>;
     /// Called once, after the last replay.
-    fn start(&self, state: &mut Self::State, now: Instant);
+    fn start(&self, state: &mut Self::State, now: Instant, image: &Image);
     fn next_deadline(&self, state: &Self::State) -> Option<Instant>;
     fn expire(&self, state: &mut Self::State, step: &mut Step<'_>);
 }
@@ -34,12 +35,16 @@ pub trait Machine: Clone + Send + Sync + 'static {
 pub struct Step<'a> {
     pub now: Instant,
     pub wall_clock_ms: i64,
+    pub image: &'a Image,
     pub journal: &'a mut dyn Journal,
 }
 
+/// A key with its value, or with none to delete it.
+pub type Entry = (Vec<u8>, Option<Vec<u8>>);
+
 pub trait Journal {
     /// Appends the keys and values as one batch, or none of them.
-    fn append(&mut self, records: &mut dyn Iterator<Item = (Vec<u8>, Vec<u8>)>) -> Result<(), ErrorCode>;
+    fn append(&mut self, records: &mut dyn Iterator<Item = Entry>) -> Result<(), ErrorCode>;
 }
 
 pub struct Runtime<M: Machine> {
@@ -57,6 +62,7 @@ type RunningShard<M> = (Arc<Shard<M>>, Task);
 /// One partition, for one leader epoch.
 pub struct Shard<M: Machine> {
     host: Host,
+    replicas: Replicas,
     machine: M,
     replica: Arc<Replica>,
     epoch: LeaderEpoch,
@@ -96,9 +102,19 @@ impl<M: Machine> Runtime<M> {
 
     pub async fn shard_for(&self, key: &str) -> Result<Arc<Shard<M>>, ErrorCode> {
         let shard = self.partition_for(key).and_then(|id| self.reconcile(id)).ok_or(ErrorCode::NotCoordinator)?;
-        let mut is_loaded = shard.is_loaded.subscribe();
-        let loaded = timeout(LOAD_PATIENCE, is_loaded.wait_until(|&is_loaded| is_loaded)).await;
-        loaded.map(|()| shard).map_err(|_| ErrorCode::CoordinatorLoadInProgress)
+        shard.loaded().await.map(|()| shard)
+    }
+
+    /// All that this broker leads.
+    pub async fn shards(&self) -> Result<Vec<Arc<Shard<M>>>, ErrorCode> {
+        let topic = self.replicas.image().topic_named(self.topic).cloned();
+        let ids =
+            topic.iter().flat_map(|topic| (0..topic.partition_count).map(|index| PartitionId::new(topic.id, index)));
+        let shards = Vec::from_iter(ids.filter_map(|id| self.reconcile(id)));
+        for shard in &shards {
+            shard.loaded().await?;
+        }
+        Ok(shards)
     }
 
     /// Waits until all that `shard` has shown is committed, and makes sure that no successor could have shown more.
@@ -122,6 +138,7 @@ impl<M: Machine> Runtime<M> {
         let (epoch, replica) = leading?;
         let shard = Arc::new(Shard {
             host: self.host.clone(),
+            replicas: self.replicas.clone(),
             machine: self.machine.clone(),
             replica,
             epoch,
@@ -140,10 +157,8 @@ impl<M: Machine> Shard<M> {
         let mut state = self.state.lock();
         let state = state.as_mut().ok_or(ErrorCode::NotCoordinator)?;
         let deadline = self.machine.next_deadline(state);
-        let result = work(
-            state,
-            &mut Step { now: Instant::now(), wall_clock_ms: self.host.wall_clock_ms(), journal: &mut &*self },
-        );
+        let (now, wall_clock_ms, image) = (Instant::now(), self.host.wall_clock_ms(), &*self.replicas.image());
+        let result = work(state, &mut Step { now, wall_clock_ms, image, journal: &mut &*self });
         if self.machine.next_deadline(state) != deadline {
             self.deadline_moved.notify_one();
         }
@@ -156,27 +171,35 @@ impl<M: Machine> Shard<M> {
         timeout(self.commit_timeout, commit.wait()).await.unwrap_or(Err(ErrorCode::RequestTimedOut)).map_err(for_client)
     }
 
+    async fn loaded(&self) -> Result<(), ErrorCode> {
+        let mut is_loaded = self.is_loaded.subscribe();
+        let loaded = timeout(LOAD_PATIENCE, is_loaded.wait_until(|&is_loaded| is_loaded)).await;
+        loaded.map_err(|_| ErrorCode::CoordinatorLoadInProgress)
+    }
+
     fn unload(&self) {
         *self.state.lock() = None;
         self.is_loaded.send(true);
     }
 
     async fn run(self: Arc<Self>) {
-        let mut state = match self.load().await {
-            Ok(state) => state,
-            Err(_) if self.replica.leading_epoch() != Some(self.epoch) => return,
-            Err(problem) => {
-                return tracing::error!(
-                    "{} cannot be loaded, and its clients must wait: {problem}",
-                    self.replica.name()
-                );
+        let mut is_reported = false;
+        let mut state = loop {
+            match self.load().await {
+                Ok(state) => break state,
+                Err(_) if self.replica.leading_epoch() != Some(self.epoch) => return,
+                Err(problem) if !std::mem::replace(&mut is_reported, true) => {
+                    tracing::error!("{} cannot be loaded, and its clients must wait: {problem}", self.replica.name());
+                }
+                Err(_) => {}
             }
+            sleep(LOAD_PATIENCE).await;
         };
         // The last coordinator may have acknowledged more than this replica has heard to be committed.
         while self.committed().await.is_err() {
             sleep(LOAD_RETRY_PAUSE).await;
         }
-        self.machine.start(&mut state, Instant::now());
+        self.machine.start(&mut state, Instant::now(), &self.replicas.image());
         *self.state.lock() = Some(state);
         self.is_loaded.send(true);
 
@@ -214,11 +237,11 @@ impl<M: Machine> Shard<M> {
 }
 
 impl<M: Machine> Journal for &Shard<M> {
-    fn append(&mut self, records: &mut dyn Iterator<Item = (Vec<u8>, Vec<u8>)>) -> Result<(), ErrorCode> {
+    fn append(&mut self, records: &mut dyn Iterator<Item = Entry>) -> Result<(), ErrorCode> {
         let (mut batch, now_ms) = (BatchBuilder::default(), self.host.wall_clock_ms());
         let max_bytes = self.replica.config().produce.max_batch_bytes;
         for (key, value) in records {
-            if batch.push(now_ms, Some(&key), Some(&value)).size() > max_bytes {
+            if batch.push(now_ms, Some(&key), value.as_deref()).size() > max_bytes {
                 return Err(ErrorCode::MessageTooLarge);
             }
         }

@@ -24,6 +24,8 @@ pub enum Bug {
     AcknowledgesRetriesAtOnce,
     WritesRetriesAgain,
     ReadsPastHighWatermark,
+    /// A tombstone goes after `delete.retention.ms`, whether or not every replica has compacted it.
+    RemovesTombstonesByTimer,
     /// The controller fences brokers at random. This one must do no harm.
     AccusesAtRandom,
 }

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use floodmark_config::table::{MIN_INSYNC_REPLICAS, UNCLEAN_ELECTION};
+use floodmark_config::{Overrides, Sources, Values};
 use floodmark_wire::{ClusterId, DirectoryId, NodeId, PartitionId, ProducerId, TopicId};
 use rpds::RedBlackTreeMapSync as Map;
 
-use crate::{Broker, BrokerState, Change, Partition, Record, Settings, Topic};
+use crate::{Broker, BrokerState, Change, Owner, Partition, Record, Settings, Topic};
 
 /// The maps share structure: a clone costs nothing, and a change costs what it touches.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -15,6 +16,8 @@ pub struct Image {
     pub version: u64,
     pub cluster_id: Option<ClusterId>,
     pub settings: Arc<Settings>,
+    /// Changes whenever a topic comes, grows or goes.
+    pub topics_fingerprint: u128,
     pub(crate) next_producer_id: ProducerId,
     pub(crate) generated_node_ids: Map<DirectoryId, NodeId>,
     brokers: Map<NodeId, Arc<Broker>>,
@@ -23,6 +26,7 @@ pub struct Image {
     /// Kafka treats `.` and `_` as the same in topic names, because its metrics do.
     names_by_underscored: Map<String, Arc<str>>,
     partitions: Map<PartitionId, Arc<Partition>>,
+    overrides: Map<Owner, Arc<Overrides>>,
 }
 
 impl Image {
@@ -33,14 +37,19 @@ impl Image {
             Change::Put(Record::GeneratedNodeId(directory, id)) => self.generated_node_ids.insert_mut(directory, id),
             Change::Put(Record::Broker(broker)) => self.brokers.insert_mut(broker.id, broker),
             Change::Put(Record::Topic(topic)) => {
+                self.topics_fingerprint ^=
+                    topic.fingerprint() ^ self.topics.get(&topic.id).map_or(0, |old| old.fingerprint());
                 self.names_by_underscored.insert_mut(topic.name.replace('.', "_"), topic.name.clone());
                 self.topics_by_name.insert_mut(topic.name.clone(), topic.clone());
                 self.topics.insert_mut(topic.id, topic);
             }
             Change::Put(Record::Partition(id, partition)) => self.partitions.insert_mut(id, partition),
             Change::Put(Record::Settings(settings)) => self.settings = settings,
+            Change::Put(Record::Overrides(owner, overrides)) => self.overrides.insert_mut(owner, overrides),
+            Change::RemoveOverrides(owner) => drop(self.overrides.remove_mut(&owner)),
             Change::RemoveTopic(id) => {
                 let Some(topic) = self.topics.get(&id).cloned() else { return };
+                self.topics_fingerprint ^= topic.fingerprint();
                 self.topics.remove_mut(&id);
                 self.topics_by_name.remove_mut(&topic.name);
                 self.names_by_underscored.remove_mut(&topic.name.replace('.', "_"));
@@ -60,6 +69,21 @@ impl Image {
             .chain(self.topics().cloned().map(Record::Topic))
             .chain(self.partitions().map(|(id, partition)| Record::Partition(id, partition.clone())))
             .chain([Record::Settings(self.settings.clone())])
+            .chain(self.overrides.iter().map(|(owner, overrides)| Record::Overrides(owner.clone(), overrides.clone())))
+    }
+
+    pub fn overrides(&self, owner: &Owner) -> &Overrides {
+        const NONE: &Overrides = &Overrides::new();
+        self.overrides.get(owner).map_or(NONE, |overrides| overrides)
+    }
+
+    pub fn owners_of_overrides(&self) -> impl Iterator<Item = &Owner> {
+        self.overrides.keys()
+    }
+
+    /// What gives a topic or a group with the overrides `own` its settings on `broker`, whose file has `node`.
+    pub fn sources<'a>(&'a self, own: &'a Overrides, broker: NodeId, node: &'a Values) -> Sources<'a> {
+        Sources { own, broker: self.overrides(&Owner::Broker(broker)), cluster: &self.settings.overrides, node }
     }
 
     pub fn broker(&self, id: NodeId) -> Option<&Arc<Broker>> {

@@ -10,7 +10,7 @@ mod partition;
 mod record;
 
 pub use image::Image;
-pub use record::{Broker, BrokerState, Change, Loss, Losses, Partition, Record, Settings, Topic};
+pub use record::{Broker, BrokerState, Change, Loss, Losses, Owner, Partition, Record, Settings, Topic};
 
 /// Where consumer groups keep their offsets.
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";

@@ -22,6 +22,15 @@ pub enum Record {
     Topic(Arc<Topic>),
     Partition(PartitionId, Arc<Partition>),
     Settings(Arc<Settings>),
+    /// Never empty.
+    Overrides(Owner, Arc<Overrides>),
+}
+
+/// What has settings of its own and no record to keep them in.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Owner {
+    Broker(NodeId),
+    Group(Arc<str>),
 }
 
 /// What holds for the whole cluster.
@@ -115,6 +124,13 @@ pub struct Topic {
     pub overrides: Overrides,
 }
 
+impl Topic {
+    /// Of its id and its size. Ids are random, so XOR makes one for a set of topics.
+    pub fn fingerprint(&self) -> u128 {
+        (self.id.0 | 1).wrapping_mul(2 * self.partition_count as u128 + 1)
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Partition {
     /// In order of preference for leadership.
@@ -142,9 +158,11 @@ pub enum Change {
     Put(Record),
     /// Removes the topic's partitions too.
     RemoveTopic(TopicId),
+    RemoveOverrides(Owner),
 }
 
 const TOPIC_KEY: u8 = 4;
+const OVERRIDES_KEY: u8 = 6;
 
 fn key(kind: u8, parts: &[&[u8]]) -> Vec<u8> {
     [&[kind][..], &parts.concat()].concat()
@@ -161,6 +179,7 @@ impl Record {
             Self::Topic(topic) => key(TOPIC_KEY, &[&topic.id.0.to_be_bytes()]),
             Self::Partition(id, _) => key(TOPIC_KEY, &[&id.topic.0.to_be_bytes(), &id.index.to_be_bytes()]),
             Self::Settings(_) => key(5, &[]),
+            Self::Overrides(owner, _) => key(OVERRIDES_KEY, &[&compact::encode(owner)]),
         }
     }
 }
@@ -171,6 +190,7 @@ impl Change {
         match self {
             Self::Put(record) => (record.key(), Some(compact::encode(record))),
             Self::RemoveTopic(id) => (key(TOPIC_KEY, &[&id.0.to_be_bytes()]), None),
+            Self::RemoveOverrides(owner) => (key(OVERRIDES_KEY, &[&compact::encode(owner)]), None),
         }
     }
 
@@ -178,6 +198,7 @@ impl Change {
         match (key, value) {
             (_, Some(value)) => compact::decode(value).map(Self::Put),
             ([TOPIC_KEY, id @ ..], None) => Ok(Self::RemoveTopic(TopicId(u128::from_be_bytes(Cursor(id).array()?)))),
+            ([OVERRIDES_KEY, owner @ ..], None) => compact::decode(owner).map(Self::RemoveOverrides),
             _ => Err(Malformed::new(format!("the key {key:?} cannot be removed"))),
         }
     }
@@ -229,7 +250,11 @@ mod tests {
             controller_allows_unclean_election: true,
             needs_sweep: false,
         };
-        let pinned: [(Record, &[u8]); 7] = [
+        let pinned: [(Record, &[u8]); 8] = [
+            (
+                Record::Overrides(Owner::Group("g".into()), topic.overrides.clone().into()),
+                b"\x07\x01\x01g\x01\x01k\x01v",
+            ),
             (Record::Settings(settings.into()), b"\x06\x01\x01k\x01v\x01\x00"),
             (Record::ClusterId(ClusterId(9)), &[0, 9]),
             (Record::NextProducerId(ProducerId(9)), &[1, 18]),

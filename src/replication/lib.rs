@@ -5,6 +5,7 @@
 //! requests, or of what the records mean.
 
 mod change_set;
+mod cleaning;
 mod confirm;
 mod contacts;
 mod fetcher;

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use floodmark_config::Timers;
 use floodmark_metadata::decide::BrokerLife;
+use floodmark_storage::{Cleaned, Origin};
 use floodmark_wire::{EpochEnd, LeaderEpoch, Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
@@ -54,22 +55,27 @@ pub struct Position {
     pub end: EpochEnd,
     pub durable_end: Offset,
     pub high_watermark: Offset,
+    pub cleaned: Cleaned,
     /// The last that it has heard in this epoch.
     pub demands: Demands,
     /// The last answer was corrupt, so the leader should check its own copy.
     pub doubts_leader: bool,
 }
 
-/// What a leader wants of its followers besides copying. Both only grow within an epoch.
+/// What a leader wants of its followers besides copying. Each only grows within an epoch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Demands {
     pub sync_through: Offset,
     /// A follower that repeats this number was still in the leader's epoch after it was called.
     pub roll_call: u64,
+    /// The records before this are deleted, which a follower is to store at once.
+    pub log_start: Offset,
+    /// Every replica has compacted this far, so none can need a tombstone from before it.
+    pub compacted_by_all: Offset,
 }
 
 /// A reply is the last ping and a list of these, followed in the same frame by the records of each.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Answer {
     pub partition: PartitionId,
     /// Those of the position that this answers. It is void if the follower has moved since.
@@ -77,7 +83,7 @@ pub struct Answer {
     pub outcome: Outcome,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum Outcome {
     /// With no records this only brings the notice, and the position stands.
     Matches {
@@ -93,12 +99,12 @@ pub struct Notice {
     pub demands: Demands,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum Mismatch {
     /// The leader's largest epoch not above the follower's last, and where it ends (KIP-595).
     Diverges(EpochEnd),
     /// Nothing that the follower holds can be continued from, so it begins again where the leader's log does.
-    StartsAt(Offset),
+    StartsAt(Origin),
     /// The follower's last epoch predates the leader's history, so it can trust only what it knows to be committed.
     Unplaced,
 }

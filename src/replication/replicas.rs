@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use crate::contacts::Contacts;
 use crate::roles::Roles;
-use crate::{ChangeSet, Replica, isr, upkeep};
+use crate::{ChangeSet, Replica, cleaning, isr, upkeep};
 
 /// Clones are cheap.
 #[derive(Clone)]
@@ -67,7 +67,7 @@ pub struct ReplicasOptions {
 /// The tasks behind [`Replicas`].
 pub struct Running {
     replicas: Replicas,
-    tasks: [Task; 6],
+    tasks: [Task; 8],
     upkeep: upkeep::Upkeep,
 }
 
@@ -104,6 +104,8 @@ impl Replicas {
         let tasks = [
             host.spawn(roles.follow(updates)),
             host.spawn(isr::review(replicas.clone())),
+            host.spawn(cleaning::apply_retention(replicas.clone())),
+            host.spawn(cleaning::compact(replicas.clone())),
             host.spawn(upkeep::watch_for_room(replicas.shared.clone())),
             replicas.spawn_until_refused(isr::send_proposals(replicas.clone())),
             replicas.spawn_until_refused(isr::report_logs(replicas.clone())),

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use floodmark_config::{Overrides, Sources, TopicConfig};
+use floodmark_config::{Overrides, TopicConfig};
 use floodmark_controller::Update;
 use floodmark_host::DiskResult;
 
-use floodmark_metadata::{BrokerState, Change, Image, Partition, Record, Topic, is_internal_topic};
+use floodmark_metadata::{BrokerState, Change, Image, Owner, Partition, Record, Topic, is_internal_topic};
 use floodmark_storage::LogName;
 use floodmark_wire::{LeaderEpoch, NodeId, Offset, PartitionId, TopicId};
 use tokio::sync::mpsc;
@@ -15,6 +15,9 @@ use tokio::time::Instant;
 
 use crate::fetcher::Fetcher;
 use crate::{Replica, Replicas};
+
+/// The active segment is never compacted, and a new coordinator has to replay all of it.
+const MAX_INTERNAL_SEGMENT_BYTES: u64 = 8 << 20;
 
 pub struct Roles {
     replicas: Replicas,
@@ -113,7 +116,7 @@ impl Roles {
                 Change::Put(Record::Partition(id, _)) => touched.extend([*id]),
                 Change::Put(Record::Topic(topic)) => touched.extend(held_of(topic.id)),
                 Change::RemoveTopic(topic) => touched.extend(held_of(*topic)),
-                Change::Put(_) => {}
+                Change::Put(_) | Change::RemoveOverrides(_) => {}
             }
         }
         touched
@@ -124,10 +127,11 @@ impl Roles {
         let had_durable_topics = !self.durable_topics.is_empty();
         for change in changes {
             let (id, is_durable) = match change {
-                Change::Put(Record::Settings(_)) => return true,
+                Change::Put(Record::Settings(_) | Record::Overrides(Owner::Broker(_), _))
+                | Change::RemoveOverrides(Owner::Broker(_)) => return true,
                 Change::Put(Record::Topic(topic)) => (topic.id, self.is_durable(image, topic)),
                 Change::RemoveTopic(id) => (*id, false),
-                Change::Put(_) => continue,
+                Change::Put(_) | Change::RemoveOverrides(_) => continue,
             };
             self.durable_topics.remove(&id);
             self.durable_topics.extend(is_durable.then_some(id));
@@ -146,9 +150,12 @@ impl Roles {
     }
 
     fn topic_config(&self, image: &Image, topic: &Topic) -> Arc<TopicConfig> {
-        // After a power loss, a group's offsets must not be older than what it was told that it had committed.
-        if is_internal_topic(&topic.name) && !self.durable_topics.is_empty() {
-            return Arc::new(TopicConfig { flush_messages: 1, ..self.resolve(image, &topic.overrides) });
+        if is_internal_topic(&topic.name) {
+            let config = self.resolve(image, &topic.overrides);
+            // After a power loss, a group's offsets must not be older than what it was told that it had committed.
+            let flush_messages = if self.durable_topics.is_empty() { config.flush_messages } else { 1 };
+            let segment_bytes = config.segment_bytes.min(MAX_INTERNAL_SEGMENT_BYTES);
+            return Arc::new(TopicConfig { flush_messages, segment_bytes, ..config });
         }
         match topic.overrides.is_empty() {
             true => self.default_topic_config.clone(),
@@ -157,8 +164,8 @@ impl Roles {
     }
 
     fn resolve(&self, image: &Image, topic: &Overrides) -> TopicConfig {
-        let node = &self.replicas.shared.control.config.values;
-        TopicConfig::new(Sources { topic, cluster: &image.settings.overrides, node })
+        let shared = &self.replicas.shared;
+        TopicConfig::new(image.sources(topic, shared.broker.id, &shared.control.config.values))
     }
 
     fn find_or_create(&self, id: PartitionId, topic: &Topic, config: &Arc<TopicConfig>) -> Arc<Replica> {

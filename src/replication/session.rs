@@ -12,7 +12,7 @@ use floodmark_wire::{PartitionId, compact};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::protocol::{self, Answer, Notice, Open, Outcome, Position, Statement, Statements};
+use crate::protocol::{self, Answer, Mismatch, Notice, Open, Outcome, Position, Statement, Statements};
 use crate::replica::Served;
 use crate::{ChangeSet, Replicas};
 
@@ -135,6 +135,7 @@ impl Session<'_> {
                     self.due.push_back(id);
                 }
                 Statement::Progress(position) => {
+                    self.standing.entry(id).and_modify(|standing| standing.position.cleaned = position.cleaned);
                     self.replicas.get(id).inspect(|replica| replica.hear(follower, position));
                 }
                 Statement::Withdraw => drop(self.standing.remove(&id)),
@@ -175,6 +176,13 @@ impl Session<'_> {
                     answer(Outcome::Mismatch(mismatch));
                     self.standing.remove(&partition);
                 }
+                Served::Behind => match self.replicas.shared.host.blocking(move || replica.origin()).await {
+                    Ok(origin) => {
+                        answer(Outcome::Mismatch(Mismatch::StartsAt(origin)));
+                        self.standing.remove(&partition);
+                    }
+                    Err(_) => self.failed.push(partition),
+                },
                 Served::Records(notice, read) => match replica.finish_read(read).await {
                     Ok(fetched) if !fetched.records.is_empty() => {
                         answer(Outcome::Matches { notice, record_bytes: fetched.records.len() });

@@ -1,7 +1,10 @@
 //! Where each leader epoch begins in a log (KIP-101).
 //!
 //! Only epochs that have a batch are listed, so the history is a function of the log: a leader change writes nothing,
-//! and a lost file can be rebuilt from batch headers. A leader adds its own, possibly empty, epoch when it answers.
+//! and a lost file can be rebuilt from batch headers. The one exception is the epoch of the last record that retention
+//! has removed, by which even an empty log can be compared with another.
+//!
+//! A leader adds its own, possibly empty, epoch when it answers.
 
 use std::sync::Arc;
 
@@ -35,6 +38,13 @@ impl Epochs {
         let kept = self.starts.partition_point(|&(_, start)| start < end_offset);
         self.changed |= kept < self.starts.len();
         Arc::make_mut(&mut self.starts).truncate(kept);
+    }
+
+    /// Keeps the epoch that holds `offset`, and all after it.
+    pub fn forget_before(&mut self, offset: Offset) {
+        let forgotten = self.starts.partition_point(|&(_, start)| start <= offset).saturating_sub(1);
+        self.changed |= forgotten > 0;
+        Arc::make_mut(&mut self.starts).drain(..forgotten);
     }
 
     /// The largest epoch not above `epoch`, and where it ends.

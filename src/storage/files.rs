@@ -5,7 +5,7 @@ use std::io::IoSlice;
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use floodmark_host::{Disk, DiskResult, File, IoContext, OpenMode};
 use parking_lot::Mutex;
@@ -51,11 +51,12 @@ pub(crate) struct LazyFile {
     path: PathBuf,
     resources: Arc<Resources>,
     open: Mutex<Option<Weak<dyn File>>>,
+    pinned: OnceLock<Arc<dyn File>>,
 }
 
 impl LazyFile {
     pub fn new(resources: &Arc<Resources>, path: PathBuf) -> Arc<Self> {
-        Arc::new(Self { path, resources: resources.clone(), open: Mutex::new(None) })
+        Arc::new(Self { path, resources: resources.clone(), open: Mutex::new(None), pinned: OnceLock::new() })
     }
 
     pub fn path(&self) -> &Path {
@@ -71,6 +72,11 @@ impl LazyFile {
         *open = Some(Arc::downgrade(&file));
         self.resources.keep_open(file.clone());
         Ok(file)
+    }
+
+    /// Keeps the file open for as long as this lives, so that it can be read after its name has gone.
+    pub fn pin(&self) -> DiskResult<()> {
+        self.open(OpenMode::Existing).map(|file| drop(self.pinned.set(file)))
     }
 
     pub fn size(&self) -> DiskResult<u64> {

@@ -1,19 +1,22 @@
 //! One partition's log in Kafka's files, and the directories that hold many of them.
 //!
 //! A [`Log`] is plain data that its owner keeps behind a lock. It writes only to the page cache. Whatever may wait for
-//! the device leaves it as a job ([`DiskRead`], [`TimeLookup`], [`SyncJob`]) to be run with that lock released.
-//! This crate knows nothing of leaders, followers or the controller.
+//! the device leaves it as a job ([`DiskRead`], [`TimeLookup`], [`SyncJob`], [`Removal`], [`Compaction`]) to be
+//! run with that lock released. This crate knows nothing of leaders, followers or the controller.
 
 mod checkpoint;
+mod compaction;
 mod directory;
 mod epochs;
 mod files;
 mod index;
 mod last_life;
 mod log;
+mod marks;
 mod producers;
 mod read;
 mod recovery;
+mod retention;
 mod segment;
 mod store;
 mod sync;
@@ -21,12 +24,15 @@ mod tail;
 mod verify;
 
 pub use checkpoint::Checkpoint;
+pub use compaction::{Compaction, CompactionBounds, Rewritten};
 pub use directory::{DataDirs, DirectoryError};
 pub use files::{Access, Resources};
 pub use last_life::{Ending, LastLife};
 pub use log::{Log, LogName};
+pub use marks::Cleaned;
 pub use producers::{Sequence, Written};
 pub use read::{DiskRead, Fetched, Read, ReadRange, TimeLookup, TimedOffset};
 pub use recovery::Condition;
+pub use retention::{Origin, Removal};
 pub use store::{LogStore, Recovered, Shortfall};
 pub use sync::{Depth, SyncJob, Synced};

@@ -1,5 +1,6 @@
 //! One partition's log: appending and truncating.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::io::IoSlice;
 use std::path::{Path, PathBuf};
@@ -11,11 +12,12 @@ use floodmark_wire::records::{Batch, BatchHeader};
 use floodmark_wire::{ApiError, EpochEnd, LeaderEpoch, Offset, PartitionId, TopicId};
 
 use crate::epochs::Epochs;
+use crate::marks::Marks;
 use crate::producers::Producers;
 use crate::segment::Segment;
 use crate::sync::Unsynced;
 use crate::tail::Tail;
-use crate::{Resources, Sequence, Written};
+use crate::{Origin, Resources, Sequence, Written};
 
 pub(crate) const TOPIC_ID_FILE: &str = "partition.metadata";
 const TOPIC_ID_PREFIX: &str = "version: 0\ntopic_id: ";
@@ -32,8 +34,12 @@ pub struct Log {
     pub(crate) segments: Vec<Segment>,
     pub(crate) epochs: Epochs,
     pub(crate) producers: Producers,
-    /// The offsets at which the producers have a snapshot on disk, ascending.
-    pub(crate) snapshots: Vec<Offset>,
+    /// The offsets at which the producers have a snapshot on disk.
+    pub(crate) snapshots: BTreeSet<Offset>,
+    pub(crate) marks: Marks,
+    pub(crate) saved_marks: Marks,
+    /// As far as is known, no batch from here on is empty.
+    pub(crate) fillers_end: Offset,
     pub(crate) tail: Tail,
     pub(crate) unsynced: Unsynced,
     pub(crate) loan: Loan,
@@ -64,7 +70,10 @@ impl Log {
             segments: Vec::new(),
             epochs: Epochs::default(),
             producers: Producers::default(),
-            snapshots: Vec::new(),
+            snapshots: BTreeSet::new(),
+            marks: Marks::default(),
+            saved_marks: Marks::default(),
+            fillers_end: Offset(0),
             tail: Tail::new(resources.clone()),
             unsynced: Unsynced::default(),
             loan: Loan::default(),
@@ -89,7 +98,8 @@ impl Log {
         !self.segments.is_empty()
     }
 
-    pub fn start_offset(&self) -> Offset {
+    /// Where the files begin, which is where a follower has to.
+    pub fn first_offset(&self) -> Offset {
         self.segments.first().map_or(Offset(0), |segment| segment.base_offset)
     }
 
@@ -102,10 +112,9 @@ impl Log {
         EpochEnd { epoch: self.epochs.last(), end_offset: self.end_offset() }
     }
 
-    /// The largest epoch in this log that is not above `epoch`, and where it ends.
+    /// The largest epoch in this log that is not above `epoch`, and where it ends, which may be before the start.
     pub fn end_of_epoch(&self, epoch: Option<LeaderEpoch>) -> EpochEnd {
-        let end = self.epochs.end_of(epoch, self.end_offset());
-        EpochEnd { end_offset: end.end_offset.max(self.start_offset()), ..end }
+        self.epochs.end_of(epoch, self.end_offset())
     }
 
     pub fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
@@ -133,6 +142,9 @@ impl Log {
     /// Appends batches just as a leader stamped them. Each must pass [`Self::may_follow`].
     pub fn append_copies(&mut self, batches: &[Batch], now_ms: i64) -> DiskResult<()> {
         self.tail.clear();
+        if let Some(filler) = batches.iter().map(Batch::header).rfind(|header| header.is_empty()) {
+            self.fillers_end = filler.end_offset();
+        }
         self.write(batches, now_ms)
     }
 
@@ -173,11 +185,12 @@ impl Log {
             previous.index_newest();
         }
         self.segments.push(next);
-        self.unsynced.file_names = true;
+        self.unsynced.note_producers(base_offset, &self.producers);
+        (self.unsynced.content, self.unsynced.file_names) = (true, true);
         Ok(())
     }
 
-    fn create_directory(&mut self) -> DiskResult<()> {
+    pub(crate) fn create_directory(&mut self) -> DiskResult<()> {
         let (disk, path) = (&self.resources.disk, self.directory.join(TOPIC_ID_FILE));
         disk.create_dir_all(&self.directory).during("create", &self.directory)?;
         let content = format!("{TOPIC_ID_PREFIX}{}", self.name.id.topic);
@@ -196,6 +209,10 @@ impl Log {
         if offset >= self.end_offset() {
             return Ok(());
         }
+        // What stayed might lack records that had given way to those that go.
+        if offset < self.first_offset().max(self.marks.cleaned.compacted_end) {
+            return self.restart_at(&Origin::default(), now_ms);
+        }
         self.void_reads();
         // Newest first, so that a crash halfway leaves a prefix of the log.
         while self.segments.len() > 1
@@ -209,17 +226,6 @@ impl Log {
         let end_offset = self.end_offset();
         self.unsynced.note_cut(end_offset);
         self.restore_state(end_offset, now_ms)
-    }
-
-    /// Empties the log, so that it begins at `offset`. The terms are those of [`Self::truncate`].
-    pub fn restart_at(&mut self, offset: Offset, now_ms: i64) -> DiskResult<()> {
-        self.void_reads();
-        while let Some(newest) = self.segments.pop() {
-            newest.files().iter().try_for_each(|file| file.remove())?;
-        }
-        self.restore_state(Offset(0), now_ms)?;
-        self.unsynced.note_cut(Offset(0));
-        self.roll(offset)
     }
 
     /// For before committed records are cut: a reply that still refers to them must not carry what takes their place.

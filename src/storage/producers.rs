@@ -101,6 +101,11 @@ impl Producers {
         self.0.retain(|_, producer| producer.last_write_ms >= before_ms);
     }
 
+    /// Where each remembered batch begins.
+    pub fn retriable_batches(&self) -> impl Iterator<Item = Offset> {
+        self.0.values().flat_map(|producer| &producer.batches).map(|batch| batch.written.base_offset)
+    }
+
     pub fn len(&self) -> usize {
         self.0.len()
     }

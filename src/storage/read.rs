@@ -4,6 +4,7 @@ use std::io::ErrorKind;
 
 use bytes::Bytes;
 use floodmark_host::{DiskResult, FileRange, IoContext, Loan, OpenMode, Payload};
+use floodmark_wire::records::BatchHeader;
 use floodmark_wire::{LeaderEpoch, Offset};
 
 use crate::epochs::Epochs;
@@ -37,6 +38,8 @@ pub struct Fetched {
     pub records: Payload,
     /// Whether the range holds more than was returned.
     pub more: bool,
+    /// Set if the batches hold no record at all, and end here.
+    pub empty_until: Option<Offset>,
 }
 
 pub enum Read {
@@ -49,13 +52,16 @@ pub struct DiskRead {
     segment: Segment,
     range: ReadRange,
     committed_end: Offset,
+    hides_fillers: bool,
     epochs: Epochs,
     loan: Loan,
 }
 
 /// A search by time, under the same terms as a [`DiskRead`].
 pub struct TimeLookup {
-    segment: Segment,
+    /// The first may hold only deleted records that match.
+    segments: Vec<Segment>,
+    start: Offset,
     timestamp: i64,
     max_decompressed_bytes: usize,
 }
@@ -75,27 +81,40 @@ impl Log {
             return Read::Ready(Fetched::default());
         };
         if !range.has_room(0, 1) {
-            return Read::Ready(Fetched { records: Payload::default(), more: true });
+            return Read::Ready(Fetched { more: true, ..Fetched::default() });
         }
         self.tail.read(&range).map(Read::Ready).unwrap_or_else(|| {
             let range = ReadRange { max_bytes: range.max_bytes.min(MAX_DISK_READ_BYTES), ..range };
             let (segment, epochs, loan) = (segment.clone(), self.epochs.clone(), self.loan.clone());
-            Read::FromDisk(Box::new(DiskRead { segment, range, committed_end, epochs, loan }))
+            Read::FromDisk(Box::new(DiskRead { segment, range, committed_end, hides_fillers: false, epochs, loan }))
         })
+    }
+
+    /// The same without the batches that compaction has emptied, which some clients stumble over.
+    pub fn read_for_client(&self, range: ReadRange, committed_end: Offset) -> Read {
+        match self.read(range, committed_end) {
+            Read::FromDisk(read) => {
+                Read::FromDisk(DiskRead { hides_fillers: range.from < self.fillers_end, ..*read }.into())
+            }
+            ready => ready,
+        }
     }
 
     /// A search for the first record at or after `timestamp`, unless there is plainly none.
     pub fn find_by_time(&self, timestamp: i64) -> Option<TimeLookup> {
-        let segment = self
-            .segments
-            .iter()
-            .find(|segment| segment.newest.is_some() && segment.max_timestamp() >= timestamp)?
-            .clone();
-        Some(TimeLookup { segment, timestamp, max_decompressed_bytes: self.config.produce.max_decompressed_bytes })
+        let (start, max_decompressed_bytes) = (self.start_offset(), self.config.produce.max_decompressed_bytes);
+        let reaching =
+            self.live_segments().filter(|segment| segment.newest.is_some() && segment.max_timestamp() >= timestamp);
+        let segments = Vec::from_iter(reaching.take(2).cloned());
+        (!segments.is_empty()).then_some(TimeLookup { segments, start, timestamp, max_decompressed_bytes })
+    }
+
+    fn live_segments(&self) -> impl Iterator<Item = &Segment> {
+        self.segments.iter().filter(|segment| segment.end_offset > self.start_offset())
     }
 
     pub fn max_timestamp(&self) -> Option<i64> {
-        self.segments.iter().filter_map(|segment| Some(segment.newest?.timestamp)).max()
+        self.live_segments().filter_map(|segment| Some(segment.newest?.timestamp)).max()
     }
 }
 
@@ -112,17 +131,23 @@ impl DiskRead {
         };
         let (len, mut verifier) =
             ((end - start) as usize, Verifier::new(&segment.log, &self.epochs, start, range.from));
-        let fetched = |records, end_offset| Ok(Fetched { records, more: end_offset < range.until });
+        let fetched = |records, end_offset| Ok(Fetched { records, more: end_offset < range.until, empty_until: None });
         if len == 0 {
             // A damaged header can claim to end anywhere, and must not pass for a batch that is yet to commit.
             if first.last_offset() >= range.until {
                 verifier.check_memory(&segment.log.read(start, first.size, access)?)?;
             }
             fetched(Payload::default(), range.from)
-        } else if len < MIN_SENDFILE_BYTES || end_offset > self.committed_end {
+        } else if len < MIN_SENDFILE_BYTES || end_offset > self.committed_end || self.hides_fillers {
             let bytes = Bytes::from(segment.log.read(start, len, access)?);
             verifier.check_memory(&bytes)?;
-            fetched(bytes.slice(..verifier.bytes).into(), verifier.next_offset)
+            let (bytes, end_offset) = (bytes.slice(..verifier.bytes), verifier.next_offset);
+            match self.hides_fillers.then(|| without_fillers(&bytes)) {
+                // They are all that can move the client on.
+                Some(records) if records.is_empty() => fetched(bytes.into(), end_offset)
+                    .map(|fetched| Fetched { empty_until: Some(end_offset), ..fetched }),
+                records => fetched(records.unwrap_or(bytes).into(), end_offset),
+            }
         } else if access == Access::Blocking {
             verifier.check_file(len)?;
             fetched(self.lend(start, verifier.bytes)?, verifier.next_offset)
@@ -162,18 +187,31 @@ impl DiskRead {
     }
 }
 
+fn without_fillers(mut verified: &[u8]) -> Bytes {
+    let mut kept = Vec::new();
+    while let Ok(header) = BatchHeader::parse(verified)
+        && let Some(batch) = verified.split_off(..header.size)
+    {
+        kept.extend_from_slice(if header.is_empty() { &[] } else { batch });
+    }
+    kept.into()
+}
+
 impl TimeLookup {
-    /// That of the segment to be searched.
+    /// That of the first segment to be searched.
     pub fn base_offset(&self) -> Offset {
-        self.segment.base_offset
+        self.segments[0].base_offset
     }
 
     /// May wait for the device.
     pub fn run(&self) -> DiskResult<Option<TimedOffset>> {
-        let segment = &self.segment;
+        self.segments.iter().find_map(|segment| self.search(segment).transpose()).transpose()
+    }
+
+    fn search(&self, segment: &Segment) -> DiskResult<Option<TimedOffset>> {
         let entry = segment.times.last_where(Access::Blocking, |entry| entry.timestamp <= self.timestamp)?;
         let from = segment.base_offset + entry.map_or(0, |entry| entry.relative_offset.into());
-        for found in segment.scan_from(from, Access::Blocking)? {
+        for found in segment.scan_from(from.max(self.start), Access::Blocking)? {
             let (position, header) = found?;
             if header.max_timestamp < self.timestamp {
                 continue;
@@ -183,7 +221,7 @@ impl TimeLookup {
                 segment.read_batch(position, &header)?.records(self.max_decompressed_bytes).map_err(damaged)?;
             for record in records.iter() {
                 let record = record.map_err(damaged)?;
-                if record.timestamp >= self.timestamp {
+                if record.timestamp >= self.timestamp && record.offset >= self.start {
                     let leader_epoch = Some(header.leader_epoch);
                     return Ok(Some(TimedOffset { offset: record.offset, timestamp: record.timestamp, leader_epoch }));
                 }

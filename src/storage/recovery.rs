@@ -6,12 +6,14 @@ use floodmark_host::{DiskError, DiskResult, IoContext, OpenMode};
 use floodmark_wire::{EpochEnd, LeaderEpoch, Offset};
 
 use crate::checkpoint::MAX_FILE_BYTES;
+use crate::compaction::swap;
 use crate::epochs::{self, Epochs};
 use crate::files::LazyFile;
 use crate::index::Index;
+use crate::marks::{self, Marks};
 use crate::producers::{Producers, SNAPSHOT_EXTENSION};
-use crate::segment::{Scan, Segment, damaged_at, offset_file, offsets_of_files};
-use crate::{Access, Log};
+use crate::segment::{EXTENSIONS, Scan, Segment, damaged_at, offset_file, offsets_of_files};
+use crate::{Access, Cleaned, Log};
 
 const COPY_CHUNK_BYTES: u64 = 1 << 20;
 
@@ -28,12 +30,12 @@ impl Log {
     /// Loads this log's directory. Batches from `recovery_point` on are checked, and the log is cut at the first bad
     /// one. If that leaves it short of `recovery_point`, synced data was damaged, and what was cut is kept aside.
     pub fn recover(&mut self, recovery_point: Offset, now_ms: i64) -> DiskResult<Condition> {
-        match self.load(recovery_point, recovery_point, now_ms) {
+        match self.load(Some(recovery_point), recovery_point, now_ms) {
             // Rebuilding the producers or the epochs has come upon damage further back.
             Err(error) if error.is_damage() => {
                 self.segments.clear();
                 tracing::warn!("all of {} is checked: {error}", self.name);
-                self.load(Offset(0), recovery_point, now_ms).map(|_| Condition::Rebuilt)
+                self.load(None, recovery_point, now_ms).map(|_| Condition::Rebuilt)
             }
             loaded => loaded.map(|was_cut| if was_cut { Condition::Cut } else { Condition::Whole }),
         }
@@ -45,30 +47,35 @@ impl Log {
         for path in
             disk.list(&self.directory).during("list", &self.directory)?.iter().map(|name| self.directory.join(name))
         {
-            if path
-                .extension()
-                .is_some_and(|extension| ["log", "index", "timeindex"].iter().any(|ours| extension == *ours))
-            {
+            if path.extension().is_some_and(|extension| EXTENSIONS.iter().any(|ours| extension == *ours)) {
                 disk.open(&path, OpenMode::Existing).and_then(|file| file.drop_cache()).during("read", &path)?;
             }
         }
         Ok(())
     }
 
-    /// Returns whether anything was cut.
-    fn load(&mut self, check_from: Offset, recovery_point: Offset, now_ms: i64) -> DiskResult<bool> {
-        let disk = self.resources.disk.clone();
-        let names = disk.list(&self.directory).during("list", &self.directory)?;
-        self.snapshots = offsets_of_files(&names, SNAPSHOT_EXTENSION);
+    /// Returns whether anything was cut. With no `trusted_until`, nothing but the batches is believed.
+    fn load(&mut self, trusted_until: Option<Offset>, recovery_point: Offset, now_ms: i64) -> DiskResult<bool> {
+        let (disk, check_from) = (self.resources.disk.clone(), trusted_until.unwrap_or_default());
+        let mut names = disk.list(&self.directory).during("list", &self.directory)?;
+        if swap::recover(&*disk, &self.directory, &names)? {
+            names = disk.list(&self.directory).during("list", &self.directory)?;
+        }
+        self.snapshots = offsets_of_files(&names, SNAPSHOT_EXTENSION).into_iter().collect();
+        self.load_marks(&names)?;
+        let bases = offsets_of_files(&names, "log");
         let saved_epochs = disk.read(&self.directory.join(epochs::FILE_NAME), MAX_FILE_BYTES)?;
-        let saved_epochs = saved_epochs.and_then(|content| Epochs::parse(&content));
-        let epochs_known_until = if saved_epochs.is_some() { check_from } else { Offset(0) };
+        let saved_epochs = saved_epochs.and_then(|content| Epochs::parse(&content)).filter(|_| trusted_until.is_some());
+        // They are saved before a segment is removed, which a checkpoint need not be.
+        let epochs_known_until = match saved_epochs {
+            Some(_) => check_from.max(bases.first().copied().unwrap_or_default()),
+            None => Offset(0),
+        };
         self.epochs = saved_epochs.unwrap_or_default();
 
-        let bases = offsets_of_files(&names, "log");
         let mut fault = None;
         for (at, &base) in bases.iter().enumerate() {
-            let mut segment = Segment::at(&self.resources, &self.directory, base);
+            let mut segment = Segment { written_ms: now_ms, ..Segment::at(&self.resources, &self.directory, base) };
             // Every checksum can pass in a log that has lost the end of one segment and kept the next.
             if fault.is_none() && at > 0 && base != self.end_offset() {
                 let gap = format!("the segment before it ends at offset {}", self.end_offset());
@@ -82,7 +89,8 @@ impl Log {
                 continue;
             }
             let next_base = bases.get(at + 1).copied();
-            match (open_indexes(&mut segment)?, next_base) {
+            let has_indexes = open_indexes(&mut segment)?;
+            match (has_indexes, next_base) {
                 (true, Some(end)) if end < check_from => {
                     (segment.size, segment.end_offset) = (segment.log.size()?, end);
                     (segment.newest, segment.unchecked_bytes) = (segment.times.last(), segment.size);
@@ -94,7 +102,12 @@ impl Log {
                 segment.index_newest();
                 // On a full disk the entries stay in memory, and the log can still be read and deleted.
                 let written = segment.offsets.write_pending().and_then(|()| segment.times.write_pending());
-                written.or_else(|error| if error.is_full() { Ok(()) } else { Err(error) })?;
+                // No later sync goes back this far.
+                let is_new = !has_indexes && segment.end_offset < check_from;
+                let written = written
+                    .and_then(|()| segment.files()[1..].iter().filter(|_| is_new).try_for_each(|file| file.sync()));
+                written
+                    .or_else(|error| if error.is_full() && !error.is_failed_sync() { Ok(()) } else { Err(error) })?;
             }
             self.segments.push(segment);
             if let Some(cut_short) = self.segments.last().filter(|_| fault.is_some()) {
@@ -128,6 +141,34 @@ impl Log {
         self.restore_state(epochs_known_until.min(end_offset), now_ms)?;
         self.check_last_epoch()?;
         Ok(fault.is_some())
+    }
+
+    /// Without them the log starts at its first segment until its leader says otherwise, and is compacted afresh.
+    fn load_marks(&mut self, names: &[String]) -> DiskResult<()> {
+        let path = self.directory.join(marks::FILE_NAME);
+        if names.iter().any(|name| name == marks::FILE_NAME) {
+            let saved = Marks::parse(&self.resources.disk.read(&path, MAX_FILE_BYTES)?.unwrap_or_default());
+            if saved.is_none() {
+                tracing::warn!("{} is damaged, and is ignored", path.display());
+            }
+            self.saved_marks = saved.unwrap_or_default();
+            (self.marks, self.fillers_end) = (self.saved_marks.clone(), self.saved_marks.cleaned.compacted_end);
+        }
+        Ok(())
+    }
+
+    /// At once on disk too, or they would delete the records that are about to take those offsets.
+    fn cut_marks(&mut self, end_offset: Offset) -> DiskResult<()> {
+        self.marks.cut(end_offset);
+        let Cleaned { start, compacted_end } = self.saved_marks.cleaned;
+        if start.max(compacted_end) <= end_offset {
+            return Ok(());
+        }
+        let (disk, path) = (&self.resources.disk, self.directory.join(marks::FILE_NAME));
+        // What stays of them is saved with the next sync. Removing takes no room.
+        disk.discard(&path).and_then(|()| disk.sync_parent(&path))?;
+        self.saved_marks = Marks::default();
+        Ok(())
     }
 
     /// Accounts for the segment's valid batches, and returns what is wrong with the first that is not.
@@ -182,7 +223,7 @@ impl Log {
     /// The file of epochs has no checksum, and its last line decides elections and truncations.
     fn check_last_epoch(&self) -> DiskResult<()> {
         let start = self.end_of_epoch(self.epochs.last().map(|last| LeaderEpoch(last.0.saturating_sub(1)))).end_offset;
-        for offset in [start, self.end_offset() + -1] {
+        for offset in [start.max(self.first_offset()), self.end_offset() + -1] {
             let Some(segment) =
                 self.segments.iter().find(|segment| (segment.base_offset..segment.end_offset).contains(&offset))
             else {
@@ -204,14 +245,14 @@ impl Log {
         self.take_out_from(first, keeps_later, now_ms)?;
         let end_offset = self.end_offset();
         self.unsynced.note_cut(end_offset);
-        match self.restore_state(if first == 0 { Offset(0) } else { end_offset }, now_ms) {
+        match self.restore_state(end_offset, now_ms) {
             Err(error) if error.is_damage() && first > 0 => self.set_aside_from(end_offset + -1, keeps_later, now_ms),
             restored => restored,
         }
     }
 
     fn take_out_from(&mut self, first: usize, keeps_later: bool, now_ms: i64) -> DiskResult<()> {
-        let start_offset = self.start_offset();
+        let first_offset = self.first_offset();
         while let Some(newest) = self.segments[first..].last() {
             if keeps_later || self.segments.len() == first + 1 {
                 self.set_aside(newest, now_ms)?;
@@ -219,7 +260,12 @@ impl Log {
             newest.files().iter().try_for_each(|file| file.remove())?;
             self.segments.pop();
         }
-        if self.segments.is_empty() { self.roll(start_offset) } else { Ok(()) }
+        if self.segments.is_empty() {
+            self.producers = Producers::default();
+            self.roll(first_offset)
+        } else {
+            Ok(())
+        }
     }
 
     fn set_aside(&self, segment: &Segment, now_ms: i64) -> DiskResult<()> {
@@ -231,13 +277,22 @@ impl Log {
         }
     }
 
-    /// Makes the epochs and the producers match the log again. The epochs are right up to `epochs_known_until`.
+    /// Makes the epochs, the marks and the producers match the log again. The epochs are right up to `epochs_known_until`.
     pub(crate) fn restore_state(&mut self, epochs_known_until: Offset, now_ms: i64) -> DiskResult<()> {
+        let end_offset = self.end_offset();
         self.epochs.truncate(epochs_known_until);
+        self.cut_marks(end_offset)?;
+        self.unsynced.snapshots.retain(|&offset, _| offset <= end_offset);
         let snapshot_offset = self.load_producers(now_ms)?;
         self.unsynced.batches_since_snapshot = 0;
         let from = snapshot_offset.min(epochs_known_until);
-        for segment in self.segments.iter().filter(|segment| segment.end_offset > from) {
+        for segment in self.segments.iter().filter(|segment| segment.end_offset >= from) {
+            if segment.base_offset > snapshot_offset {
+                self.unsynced.note_producers(segment.base_offset, &self.producers);
+            }
+            if segment.end_offset == from {
+                continue;
+            }
             for found in segment.scan_from(from, Access::Blocking)? {
                 let (_, header) = found?;
                 if header.base_offset >= epochs_known_until {
@@ -268,7 +323,7 @@ impl Log {
                 }
             }
             self.resources.disk.discard(&path)?;
-            self.snapshots.pop();
+            self.snapshots.pop_last();
         }
         Ok(Offset(0))
     }

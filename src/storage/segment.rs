@@ -4,16 +4,22 @@ use std::io::IoSlice;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use bytes::Bytes;
 use floodmark_config::TopicConfig;
 use floodmark_host::{DiskError, DiskResult, OpenMode};
 use floodmark_wire::Offset;
 use floodmark_wire::records::{Batch, BatchHeader, HEADER_BYTES, NO_TIMESTAMP};
 
+use crate::epochs::Epochs;
 use crate::files::{Access, LazyFile, Resources};
 use crate::index::{Entry, Index, OffsetEntry, TimeEntry};
+use crate::verify::Verifier;
 
 /// A scan reads this much at a time: by default, all the headers between two index entries.
 const SCAN_WINDOW_BYTES: u64 = 4096 + 2 * HEADER_BYTES as u64;
+/// A segment's batches are read this much at a time.
+const READ_AHEAD_BYTES: usize = 256 << 10;
+pub(crate) const EXTENSIONS: [&str; 3] = ["log", "index", "timeindex"];
 
 /// A clone is a snapshot, which can be read while the original is appended to.
 #[derive(Clone)]
@@ -30,6 +36,8 @@ pub(crate) struct Segment {
     pub newest: Option<TimeEntry>,
     /// The time from which the segment's age is counted: that of its first batch.
     pub started_ms: Option<i64>,
+    /// When it was last appended to, or else found on disk. This is its age if no record has a timestamp.
+    pub written_ms: i64,
 }
 
 /// The path of one of the files that are named for an offset.
@@ -49,17 +57,24 @@ pub(crate) fn offsets_of_files(names: &[String], extension: &str) -> Vec<Offset>
 impl Segment {
     /// An empty segment. Its files are neither made nor read.
     pub fn at(resources: &Arc<Resources>, directory: &Path, base_offset: Offset) -> Self {
-        let file = |extension| LazyFile::new(resources, offset_file(directory, base_offset, extension));
+        Self::with_suffix(resources, directory, base_offset, "")
+    }
+
+    pub fn with_suffix(resources: &Arc<Resources>, directory: &Path, base_offset: Offset, suffix: &str) -> Self {
+        let file =
+            |extension| LazyFile::new(resources, offset_file(directory, base_offset, &format!("{extension}{suffix}")));
+        let [log, offsets, times] = EXTENSIONS.map(file);
         Self {
             base_offset,
             end_offset: base_offset,
             size: 0,
             unchecked_bytes: 0,
-            log: file("log"),
-            offsets: Index::empty(file("index")),
-            times: Index::empty(file("timeindex")),
+            log,
+            offsets: Index::empty(offsets),
+            times: Index::empty(times),
             newest: None,
             started_ms: None,
+            written_ms: 0,
         }
     }
 
@@ -78,7 +93,8 @@ impl Segment {
             || self.times.size_bytes() + 2 * TimeEntry::BYTES as u64 > config.max_index_bytes;
         let (mut size, mut started_ms) = (self.size, self.started_ms);
         let fits = |header: &&BatchHeader| {
-            let age_ms = time_of(header).saturating_sub(*started_ms.get_or_insert(time_of(header)));
+            let started_ms = *started_ms.get_or_insert(time_of(header));
+            let age_ms = if header.is_empty() { 0 } else { time_of(header).saturating_sub(started_ms) };
             let is_first = size == 0;
             size += header.size as u64;
             let is_addressable = header.last_offset() - self.base_offset <= i32::MAX.into();
@@ -113,7 +129,7 @@ impl Segment {
         }
         self.note_start(header, now_ms);
         self.size += header.size as u64;
-        self.end_offset = header.end_offset();
+        (self.end_offset, self.written_ms) = (header.end_offset(), now_ms);
     }
 
     fn note_start(&mut self, first: &BatchHeader, now_ms: i64) {
@@ -171,7 +187,46 @@ impl Segment {
         self.newest.map_or(NO_TIMESTAMP, |newest| newest.timestamp)
     }
 
-    /// The batches from the one that holds `offset` on, found through the index.
+    pub fn newest_ms(&self) -> i64 {
+        self.newest.map_or(self.written_ms, |newest| newest.timestamp)
+    }
+
+    /// That of its newest record.
+    pub fn age_ms(&self, now_ms: i64) -> i64 {
+        now_ms.saturating_sub(self.newest_ms())
+    }
+
+    /// Each batch from the one that holds `offset` on, verified. An error is the last item.
+    pub fn batches_from<'a>(
+        &'a self,
+        mut offset: Offset,
+        epochs: &'a Epochs,
+    ) -> impl Iterator<Item = DiskResult<Batch>> + 'a {
+        let mut read = Bytes::new();
+        let mut next = move || {
+            if read.is_empty() && offset < self.end_offset {
+                let found = self.scan_from(offset, Access::Blocking)?.next().transpose()?;
+                let (position, header) = found.ok_or_else(|| self.damaged(format!("offset {offset} is missing")))?;
+                let len = READ_AHEAD_BYTES.max(header.size).min((self.size - position) as usize);
+                read = self.log.read(position, len, Access::Blocking)?.into();
+                let mut verifier = Verifier::new(&self.log, epochs, position, offset);
+                verifier.check_memory(&read)?;
+                read.truncate(verifier.bytes);
+                offset = verifier.next_offset;
+            }
+            (!read.is_empty()).then(|| Batch::take(&mut read).map_err(|problem| self.damaged(problem))).transpose()
+        };
+        let mut has_failed = false;
+        std::iter::from_fn(
+            move || if has_failed { None } else { next().inspect_err(|_| has_failed = true).transpose() },
+        )
+    }
+
+    pub fn damaged(&self, problem: impl std::fmt::Display) -> DiskError {
+        DiskError::damaged(self.log.path(), problem)
+    }
+
+    /// The positions and headers from the batch that holds `offset` on, found through the index.
     pub fn scan_from(
         &self,
         offset: Offset,

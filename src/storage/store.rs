@@ -175,7 +175,7 @@ impl LogStore {
         let directory = self.directory_of(log);
         log.void_reads();
         log.segments.clear();
-        log.unsynced = Default::default();
+        (log.unsynced, log.marks, log.saved_marks) = Default::default();
         let PartitionId { topic, index } = log.name.id;
         let trash = directory.path.join(format!("{topic}.{index}{TRASH_SUFFIX}"));
         let renamed = self.resources.disk.rename(&log.directory, &trash).during("rename", &log.directory);

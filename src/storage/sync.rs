@@ -1,5 +1,6 @@
 //! Making a log durable, without holding its lock meanwhile.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -8,7 +9,8 @@ use floodmark_wire::Offset;
 
 use crate::files::LazyFile;
 use crate::log::TOPIC_ID_FILE;
-use crate::producers::SNAPSHOT_EXTENSION;
+use crate::marks::{self, Marks};
+use crate::producers::{Producers, SNAPSHOT_EXTENSION};
 use crate::segment::offset_file;
 use crate::{Log, Resources, epochs};
 
@@ -28,12 +30,22 @@ pub(crate) struct Unsynced {
     /// The directory itself is new.
     pub directory: bool,
     pub batches_since_snapshot: usize,
+    /// Snapshots of the producers, by offset.
+    pub snapshots: BTreeMap<Offset, Vec<u8>>,
 }
 
 impl Unsynced {
     pub fn note_appends(&mut self, batches: usize) {
         self.content = true;
         self.batches_since_snapshot += batches;
+    }
+
+    /// Each segment begins with one, so that the producers outlive the segments before it. None at all means no producer.
+    pub fn note_producers(&mut self, offset: Offset, producers: &Producers) {
+        if producers.len() > 0 {
+            self.snapshots.insert(offset, producers.encode());
+            self.content = true;
+        }
     }
 
     pub fn note_cut(&mut self, end_offset: Offset) {
@@ -53,10 +65,12 @@ pub enum Depth {
 }
 
 /// What a job vouches for: the log as it was when the job was made.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub struct Synced {
     end_offset: Offset,
     depth: Depth,
+    marks: Option<Marks>,
+    snapshots: BTreeMap<Offset, Vec<u8>>,
 }
 
 /// One log runs one of these at a time.
@@ -67,7 +81,7 @@ pub struct SyncJob {
     promise: Synced,
     files: Vec<Arc<LazyFile>>,
     epochs: Option<String>,
-    snapshot: Option<Vec<u8>>,
+
     obsolete_snapshots: Vec<Offset>,
     has_new_file_names: bool,
     is_new_directory: bool,
@@ -89,8 +103,9 @@ impl Log {
         let (is_deep, end_offset) = (depth > Depth::Records, self.end_offset());
         let allowance = if depth == Depth::Closing { 1 } else { BATCHES_BETWEEN_SNAPSHOTS.max(self.producers.len()) };
         let needs_snapshot = is_deep && self.unsynced.batches_since_snapshot >= allowance;
+        let marks = (is_deep && self.marks != self.saved_marks).then(|| self.marks.clone());
         let (from, has_work) = match is_deep {
-            true => (self.unsynced.from, self.unsynced.content || needs_snapshot),
+            true => (self.unsynced.from, self.unsynced.content || needs_snapshot || marks.is_some()),
             false => (self.unsynced.records_from, self.unsynced.records_from < end_offset || self.unsynced.file_names),
         };
         if !has_work {
@@ -105,38 +120,46 @@ impl Log {
                 files.extend([&segment.offsets.file, &segment.times.file].map(Arc::clone));
             }
         }
-        let mut job = SyncJob {
-            resources: self.resources.clone(),
-            directory: self.directory.clone(),
-            promise: Synced { end_offset, depth },
-            files,
-            epochs: (is_deep && std::mem::take(&mut self.epochs.changed)).then(|| self.epochs.render()),
-            snapshot: None,
-            obsolete_snapshots: Vec::new(),
-            has_new_file_names: std::mem::take(&mut self.unsynced.file_names),
-            is_new_directory: std::mem::take(&mut self.unsynced.directory),
-        };
-        self.unsynced.content &= !is_deep;
         if needs_snapshot {
             self.producers.expire(now_ms - self.config.producer_expiration_ms);
-            job.snapshot = Some(self.producers.encode());
+            self.unsynced.snapshots.insert(end_offset, self.producers.encode());
             self.unsynced.batches_since_snapshot = 0;
-            self.snapshots.retain(|&offset| offset < end_offset);
-            // A truncation stops at the high watermark, so the newest snapshot at or below it is the oldest needed.
-            let committed = self.snapshots.partition_point(|&offset| offset <= high_watermark);
-            job.obsolete_snapshots = self.snapshots.drain(..committed.saturating_sub(1)).collect();
-            self.snapshots.push(end_offset);
         }
-        Ok(Some(job))
+        self.unsynced.content &= !is_deep;
+        let snapshots = if is_deep { self.unsynced.snapshots.clone() } else { BTreeMap::new() };
+        Ok(Some(SyncJob {
+            resources: self.resources.clone(),
+            directory: self.directory.clone(),
+            promise: Synced { end_offset, depth, marks, snapshots },
+            files,
+            epochs: (is_deep && std::mem::take(&mut self.epochs.changed)).then(|| self.epochs.render()),
+            obsolete_snapshots: if is_deep { self.take_obsolete_snapshots(high_watermark) } else { Vec::new() },
+            has_new_file_names: std::mem::take(&mut self.unsynced.file_names),
+            is_new_directory: std::mem::take(&mut self.unsynced.directory),
+        }))
+    }
+
+    /// A truncation stops at the high watermark, so the newest at or below it is the oldest that one could need.
+    fn take_obsolete_snapshots(&mut self, high_watermark: Offset) -> Vec<Offset> {
+        let all = self.snapshots.iter().chain(self.unsynced.snapshots.keys());
+        let needed = all.copied().filter(|&offset| offset <= high_watermark).max().unwrap_or_default();
+        let begins_segment =
+            |offset| self.segments.binary_search_by_key(&offset, |segment| segment.base_offset).is_ok();
+        self.snapshots.extract_if(..needed, |&offset| !begins_segment(offset)).collect()
     }
 
     /// Takes note of what [`SyncJob::run`] returned.
-    pub fn finish_sync(&mut self, Synced { end_offset, depth }: Synced) {
+    pub fn finish_sync(&mut self, Synced { end_offset, depth, marks, snapshots }: Synced) {
         assert!(end_offset <= self.end_offset(), "{} was truncated during a sync", self.name);
         self.unsynced.records_from = end_offset;
         if depth > Depth::Records {
             self.unsynced.from = end_offset;
         }
+        if let Some(marks) = marks {
+            self.saved_marks = marks;
+        }
+        self.unsynced.snapshots.retain(|offset, _| !snapshots.contains_key(offset));
+        self.snapshots.extend(snapshots.into_keys());
     }
 
     /// Leaves to the next job what one has failed to write. There is no such remedy for a sync that failed.
@@ -161,8 +184,11 @@ impl SyncJob {
         if let Some(epochs) = &self.epochs {
             disk.replace(&directory.join(epochs::FILE_NAME), epochs.as_bytes())?;
         }
-        if let Some(snapshot) = &self.snapshot {
-            disk.replace(&offset_file(directory, self.promise.end_offset, SNAPSHOT_EXTENSION), snapshot)?;
+        for (&offset, snapshot) in &self.promise.snapshots {
+            disk.replace(&offset_file(directory, offset, SNAPSHOT_EXTENSION), snapshot)?;
+        }
+        if let Some(marks) = &self.promise.marks {
+            disk.replace(&directory.join(marks::FILE_NAME), marks.render().as_bytes())?;
         }
         for &offset in &self.obsolete_snapshots {
             disk.discard(&offset_file(directory, offset, SNAPSHOT_EXTENSION))?;

@@ -67,11 +67,11 @@ impl Tail {
         let mut records = Payload::default();
         for batch in self.batches.range(first..).take_while(|batch| batch.header().last_offset() < range.until) {
             if !range.has_room(records.len(), batch.header().size) {
-                return Some(Fetched { records, more: true });
+                return Some(Fetched { records, more: true, empty_until: None });
             }
             batch.parts().into_iter().for_each(|part| records.push(part.clone()));
         }
-        Some(Fetched { records, more: false })
+        Some(Fetched { records, more: false, empty_until: None })
     }
 }
 

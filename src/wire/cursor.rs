@@ -1,6 +1,7 @@
 //! Kafka's primitive types, read with every length checked, and written.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
 use bytes::BufMut;
 
@@ -106,9 +107,42 @@ impl<'a> Cursor<'a> {
         self.nullable_string().map(Option::unwrap_or_default)
     }
 
-    pub fn compact_string(&mut self) -> Result<&'a str, Malformed> {
+    pub fn compact_bytes(&mut self) -> Result<Option<&'a [u8]>, Malformed> {
         let len = i64::from(self.unsigned_varint()?) - 1;
-        utf8(self.nullable(len)?.unwrap_or_default())
+        self.nullable(len)
+    }
+
+    pub fn compact_nullable_string(&mut self) -> Result<Option<&'a str>, Malformed> {
+        self.compact_bytes()?.map(utf8).transpose()
+    }
+
+    pub fn compact_string(&mut self) -> Result<&'a str, Malformed> {
+        self.compact_nullable_string().map(Option::unwrap_or_default)
+    }
+
+    /// Null counts as empty. `item` must take at least a byte, which is what bounds the result.
+    pub fn list<T, C: FromIterator<T>>(
+        &mut self,
+        mut item: impl FnMut(&mut Self) -> Result<T, Malformed>,
+    ) -> Result<C, Malformed> {
+        (0..self.i32()?).map(|_| item(self)).collect()
+    }
+
+    pub fn compact_list<T, C: FromIterator<T>>(
+        &mut self,
+        mut item: impl FnMut(&mut Self) -> Result<T, Malformed>,
+    ) -> Result<C, Malformed> {
+        (1..self.unsigned_varint()?).map(|_| item(self)).collect()
+    }
+
+    /// The tagged fields that end a flexible struct.
+    pub fn tagged_fields(&mut self) -> Result<BTreeMap<u32, Self>, Malformed> {
+        let count = self.unsigned_varint()?;
+        let field = |_| {
+            let (tag, len) = (self.unsigned_varint()?, self.unsigned_varint()?);
+            Ok((tag, Self(self.take(len as usize)?)))
+        };
+        (0..count).map(field).collect()
     }
 
     pub fn bytes(&mut self) -> Result<&'a [u8], Malformed> {
@@ -153,9 +187,33 @@ pub trait PutExt: BufMut {
         self.put_nullable_string(Some(text));
     }
 
+    fn put_compact_bytes(&mut self, bytes: Option<&[u8]>) {
+        self.put_unsigned_varint(bytes.map_or(0, |bytes| bytes.len() as u64 + 1));
+        self.put_slice(bytes.unwrap_or_default());
+    }
+
     fn put_compact_string(&mut self, text: &str) {
-        self.put_unsigned_varint(text.len() as u64 + 1);
-        self.put_slice(text.as_bytes());
+        self.put_compact_bytes(Some(text.as_bytes()));
+    }
+
+    fn put_compact_list<T>(
+        &mut self,
+        items: impl IntoIterator<Item = T, IntoIter: ExactSizeIterator>,
+        mut put: impl FnMut(&mut Self, T),
+    ) {
+        let items = items.into_iter();
+        self.put_unsigned_varint(items.len() as u64 + 1);
+        items.for_each(|item| put(self, item));
+    }
+
+    /// Ends a flexible struct. The tags must rise.
+    fn put_tagged_fields(&mut self, fields: &[(u32, &[u8])]) {
+        self.put_unsigned_varint(fields.len() as u64);
+        for &(tag, content) in fields {
+            self.put_unsigned_varint(tag.into());
+            self.put_unsigned_varint(content.len() as u64);
+            self.put_slice(content);
+        }
     }
 
     fn put_sized_bytes(&mut self, bytes: &[u8]) {

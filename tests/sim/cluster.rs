@@ -11,11 +11,14 @@ use floodmark_config::{NodeConfig, Properties};
 use floodmark_host::{Address, Disk, Host, Task};
 use floodmark_metadata::Image;
 use floodmark_wire::NodeId;
+use floodmark_wire::guard::Guarded;
+use floodmark_wire::records::Batches;
 use tokio::sync::oneshot;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::disk::SimDisk;
 use crate::invariants::Checker;
+use crate::ledger::{Stored, records_of};
 use crate::network::SimNetwork;
 use crate::process::{Computer, Process};
 use crate::{Counts, World};
@@ -193,6 +196,11 @@ impl Cluster {
         segments.flat_map(|name| disk.read(&directory.join(name), u64::MAX).unwrap().unwrap()).collect()
     }
 
+    /// The records in those segments.
+    pub fn stored(&self, id: i32, partition: &str) -> Vec<Stored> {
+        Batches(self.log_bytes(id, partition).into()).flat_map(|batch| records_of(&batch.unwrap())).collect()
+    }
+
     pub fn client(&self) -> Client {
         self.client_of(&self.ids())
     }
@@ -212,11 +220,37 @@ impl Cluster {
     }
 
     pub async fn connect(&self, id: i32) -> Connection {
-        Connection::open(&self.client_host, &Address::new(host_name(id), BROKER_PORT), "test").await.unwrap()
+        self.dialer().connect(id).await.unwrap()
+    }
+
+    pub(crate) fn dialer(&self) -> Dialer {
+        Dialer { host: self.client_host.clone(), nodes: self.nodes.len() as i32 }
     }
 
     pub(crate) fn node(&mut self, id: i32) -> &mut Node {
         self.nodes.get_mut(&id).unwrap()
+    }
+}
+
+/// For a client that sends its own requests while the cluster is being harmed.
+pub(crate) struct Dialer {
+    host: Host,
+    nodes: i32,
+}
+
+impl Dialer {
+    async fn connect(&self, id: i32) -> Option<Connection> {
+        Connection::open(&self.host, &Address::new(host_name(id), BROKER_PORT), "test").await.ok()
+    }
+
+    /// One attempt, of two seconds at most.
+    pub async fn call<R: Guarded>(&self, id: i32, request: &R, version: i16) -> Option<R::Response> {
+        let call = async { self.connect(id).await?.call(request, version).await.ok() };
+        timeout(Duration::from_secs(2), call).await.ok()?
+    }
+
+    pub fn any_node(&self) -> i32 {
+        (self.host.random() % self.nodes as u64) as i32 + 1
     }
 }
 

@@ -34,13 +34,18 @@ impl Cluster {
 
     /// Kills a node between two of its next few changes to the disk, even in the middle of a blocking job.
     pub async fn kill_at_work(&mut self, id: i32) {
+        self.kill_after(id, self.world.random(0..40), Duration::from_secs(3)).await;
+    }
+
+    /// After this many changes, or this long if it makes fewer.
+    pub async fn kill_after(&mut self, id: i32, changes: u64, limit: Duration) {
         let (process, (died, death)) = (self.nodes[&id].life.as_ref().unwrap().process.clone(), oneshot::channel());
-        self.device(id).changes_left = Some(self.world.random(0..40));
+        self.device(id).changes_left = Some(changes);
         self.device(id).on_death = Some(Box::new(move || {
             process.pause();
             let _ = died.send(());
         }));
-        let _ = timeout(Duration::from_secs(3), death).await;
+        let _ = timeout(limit, death).await;
         self.node(id).life.take().unwrap().process.kill().await;
         let mut device = self.device(id);
         (device.changes_left, device.on_death) = (None, None);

@@ -53,6 +53,7 @@ pub struct Counts {
     pub truncations: usize,
     pub deduplicated: usize,
     pub repairs: usize,
+    pub compactions: usize,
 }
 
 impl Checker {
@@ -88,6 +89,7 @@ impl State {
             Event::Truncated => self.counts.truncations += 1,
             Event::Deduplicated => self.counts.deduplicated += 1,
             Event::Repaired => self.counts.repairs += 1,
+            Event::Compacted => self.counts.compactions += 1,
         }
         Ok(())
     }

@@ -1,10 +1,12 @@
-//! All that has been committed to one partition, byte for byte, to hold each replica's files against.
+//! All that has been committed to one partition, byte for byte, to hold each replica's files against. A replica may
+//! lack a record only if compaction was free to remove it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use floodmark_wire::records::BatchHeader;
+use bytes::Bytes;
+use floodmark_wire::records::{Batch, BatchHeader, Record};
 use floodmark_wire::{Offset, PartitionId};
 
 use crate::cluster::DATA_DIRECTORY;
@@ -14,6 +16,9 @@ pub struct Ledger {
     bytes: Vec<u8>,
     /// Where each batch begins, and where the last one ends.
     positions: BTreeMap<Offset, usize>,
+    /// The records that are neither tombstones nor followed by another of their key.
+    live: BTreeSet<Offset>,
+    last_of_key: BTreeMap<Vec<u8>, Offset>,
 }
 
 /// One replica's segments, by base offset.
@@ -26,13 +31,28 @@ impl Segments {
         let names_topic = |content: &[u8]| content.ends_with(id.topic.to_string().as_bytes());
         let is_ours = files.get("partition.metadata").is_some_and(|file| file.inspect(false, names_topic));
         let segment = |(name, file): (String, _)| Some((Offset(name.strip_suffix(".log")?.parse().ok()?), file));
-        Self(files.into_iter().filter(|_| is_ours).filter_map(segment).collect())
+        let swap = |(name, file): (&String, &Arc<SimFile>)| {
+            let (base, end) = name.strip_suffix(".swap")?.split_once('.')?;
+            Some((Offset(base.parse().ok()?)..Offset(end.parse().ok()?), file.clone()))
+        };
+        let swap = files.iter().find_map(swap);
+        let mut segments = BTreeMap::from_iter(files.into_iter().filter_map(segment));
+        if let Some((offsets, file)) = swap {
+            segments.retain(|base, _| !offsets.contains(base));
+            segments.insert(offsets.start, file);
+        }
+        Self(segments.into_iter().filter(|_| is_ours).collect())
     }
 }
 
 impl Ledger {
     pub fn new() -> Self {
-        Self { bytes: Vec::new(), positions: [(Offset(0), 0)].into() }
+        Self {
+            bytes: Vec::new(),
+            positions: [(Offset(0), 0)].into(),
+            live: BTreeSet::new(),
+            last_of_key: BTreeMap::new(),
+        }
     }
 
     pub fn end(&self) -> Offset {
@@ -46,9 +66,42 @@ impl Ledger {
             if self.positions.get(base) != Some(&agreed) {
                 break;
             }
-            agreed += file.inspect(is_durable, |bytes| common_prefix(bytes, &self.bytes[agreed..]));
+            agreed = file.inspect(is_durable, |bytes| self.follow(*base, bytes));
         }
         *self.positions.iter().rev().find(|&(_, &position)| position <= agreed).unwrap().0
+    }
+
+    /// The position up to which a segment agrees.
+    fn follow(&self, mut offset: Offset, mut segment: &[u8]) -> usize {
+        let (start, expected) = (self.positions[&offset], &self.bytes[self.positions[&offset]..]);
+        let same = common_prefix(segment, expected);
+        if same == segment.len().min(expected.len()) {
+            return start + same;
+        }
+        while let Ok(header) = BatchHeader::parse(segment)
+            && let Some(batch) = segment.split_off(..header.size)
+            && let Some(&end) = self.positions.get(&header.end_offset()).filter(|_| header.base_offset == offset)
+            && let original = &self.bytes[self.positions[&offset]..end]
+            && (batch == original || self.is_compacted_from(batch, original))
+        {
+            offset = header.end_offset();
+        }
+        self.positions[&offset]
+    }
+
+    fn is_compacted_from(&self, batch: &[u8], original: &[u8]) -> bool {
+        let Ok(batch) = Batch::take(&mut Bytes::copy_from_slice(batch)) else { return false };
+        let (header, epoch) = (*batch.header(), BatchHeader::parse(original).unwrap().leader_epoch);
+        let kept = if header.is_empty() { Vec::new() } else { records_of(&batch) };
+        let originals = if kept.is_empty() {
+            Vec::new()
+        } else {
+            records_of(&Batch::take(&mut Bytes::copy_from_slice(original)).unwrap())
+        };
+        let mut live = self.live.range(header.base_offset..header.end_offset());
+        header.leader_epoch == epoch
+            && kept.iter().all(|record| originals.contains(record))
+            && live.all(|offset| kept.iter().any(|(kept, ..)| kept == offset))
     }
 
     /// Takes the batches of `log`, which agrees with the ledger so far, up to `end`.
@@ -60,6 +113,12 @@ impl Ledger {
                 let header = BatchHeader::parse(rest).unwrap();
                 self.bytes.extend_from_slice(&rest[..header.size]);
                 self.positions.insert(header.end_offset(), self.bytes.len());
+                for (offset, _, key, value) in
+                    records_of(&Batch::take(&mut Bytes::copy_from_slice(&rest[..header.size])).unwrap())
+                {
+                    key.and_then(|key| self.last_of_key.insert(key, offset)).map(|earlier| self.live.remove(&earlier));
+                    self.live.extend(value.map(|_| offset));
+                }
             });
         }
     }
@@ -67,7 +126,18 @@ impl Ledger {
     pub fn truncate(&mut self, end: Offset) {
         self.positions.retain(|&offset, _| offset <= end);
         self.bytes.truncate(self.positions[&end]);
+        self.live.split_off(&end);
+        self.last_of_key.retain(|_, offset| *offset < end);
     }
+}
+
+/// Its offset, timestamp, key and value.
+pub type Stored = (Offset, i64, Option<Vec<u8>>, Option<Vec<u8>>);
+
+pub fn records_of(batch: &Batch) -> Vec<Stored> {
+    let stored =
+        |record: Record<'_>| (record.offset, record.timestamp, record.key.map(Vec::from), record.value.map(Vec::from));
+    batch.records(usize::MAX >> 1).unwrap().iter().map(Result::unwrap).map(stored).collect()
 }
 
 fn common_prefix(one: &[u8], other: &[u8]) -> usize {

@@ -2,11 +2,15 @@
 
 use bytes::Bytes;
 use floodmark_wire::{ErrorCode, encode_response};
-use kafka_protocol::messages::api_versions_response::ApiVersion;
+use kafka_protocol::messages::api_versions_response::{ApiVersion, FinalizedFeatureKey, SupportedFeatureKey};
 use kafka_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse, ProduceRequest};
 use kafka_protocol::protocol::Request;
 
 use super::{Call, Handler, PendingReply, served_versions};
+
+/// Each has one level, for good. `metadata.version` 27 stands for Kafka 4.1, whose versions these are.
+const FEATURES: [(&str, i16); 3] =
+    [("eligible.leader.replicas.version", 1), ("group.version", 1), ("metadata.version", 27)];
 
 impl Handler for ApiVersionsRequest {
     async fn handle(self, call: &Call<'_>) -> ApiVersionsResponse {
@@ -14,7 +18,20 @@ impl Handler for ApiVersionsRequest {
         {
             return ApiVersionsResponse::default().with_error_code(ErrorCode::InvalidRequest.code());
         }
-        ApiVersionsResponse::default().with_api_keys(advertised().collect())
+        let supported = FEATURES.map(|(name, level)| {
+            SupportedFeatureKey::default().with_name(name.into()).with_min_version(level).with_max_version(level)
+        });
+        let finalized = FEATURES.map(|(name, level)| {
+            FinalizedFeatureKey::default()
+                .with_name(name.into())
+                .with_min_version_level(level)
+                .with_max_version_level(level)
+        });
+        ApiVersionsResponse::default()
+            .with_api_keys(advertised().collect())
+            .with_supported_features(supported.into())
+            .with_finalized_features(finalized.into())
+            .with_finalized_features_epoch(call.broker.replicas.image().version as i64)
     }
 }
 

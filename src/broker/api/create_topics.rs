@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use floodmark_config::table::TOPIC_SETTINGS;
-use floodmark_config::{Source, Sources, TopicSetting};
+use floodmark_config::{Overridable, Source};
 use floodmark_metadata::Topic;
 use floodmark_metadata::decide::{CreateTopic, Layout, check_new_partitions};
 use floodmark_wire::{ApiError, ErrorCode, TopicId};
@@ -91,12 +91,14 @@ fn layout(call: &Call<'_>, asked: &CreatableTopic) -> Result<Layout, ApiError> {
     Ok(Layout::Assigned(by_index.into_values().collect()))
 }
 
-fn describe(call: &Call<'_>, topic: &Topic, setting: &TopicSetting) -> CreatableTopicConfigs {
-    let cluster = &call.broker.replicas.image().settings.overrides;
+fn describe(call: &Call<'_>, topic: &Topic, setting: &Overridable) -> CreatableTopicConfigs {
+    let image = call.broker.replicas.image();
     let (value, synonyms) =
-        setting.resolve(Sources { topic: &topic.overrides, cluster, node: &call.broker.config.values });
+        setting.resolve(image.sources(&topic.overrides, call.broker.id, &call.broker.config.values));
+    // Here Kafka does say that a value comes from the file, when that gives it in a coarser unit.
+    let otherwise = if Some(&*value) == setting.setting.default { Source::Default } else { Source::NodeFile };
     CreatableTopicConfigs::default()
         .with_name(setting.setting.name.into())
         .with_value(Some(value.into()))
-        .with_config_source(synonyms.first().map_or(Source::Default, |winner| winner.source) as i8)
+        .with_config_source(synonyms.first().map_or(otherwise, |winner| winner.source) as i8)
 }

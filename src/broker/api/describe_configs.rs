@@ -1,7 +1,8 @@
-//! DescribeConfigs, for topics and for this broker. v3 adds types and documentation.
+//! DescribeConfigs, for topics, groups and this broker. v3 adds types and documentation.
 
-use floodmark_config::table::{TOPIC_SETTINGS, node_names};
-use floodmark_config::{Kind, Scope, Setting, Source, Sources, Synonym};
+use floodmark_config::table::{node_names, shown_default};
+use floodmark_config::{Kind, Overrides, Scope, Setting, Source, Synonym};
+use floodmark_metadata::Owner;
 use floodmark_metadata::decide::check_topic_name;
 use floodmark_wire::{ApiError, ErrorCode};
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
@@ -10,7 +11,7 @@ use kafka_protocol::messages::describe_configs_response::{
 };
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 
-use super::shared::{BROKER_RESOURCE, TOPIC_RESOURCE, distinct};
+use super::shared::{BROKER_RESOURCE, GROUP_RESOURCE, TOPIC_RESOURCE, distinct};
 use super::{Call, Handler};
 use crate::broker::find_topic;
 
@@ -47,16 +48,19 @@ fn describe(call: &Call<'_>, resource: &DescribeConfigsResource) -> Result<Vec<D
     let (values, id, name) = (&call.broker.config.values, call.broker.id, resource.resource_name.as_str());
     let image = call.broker.replicas.image();
     let cluster = &image.settings.overrides;
+    let resolve_all = |scope: Scope, own: &Overrides| {
+        let described = scope.settings().map(|(name, each)| {
+            let (value, synonyms) = each.resolve(image.sources(own, id, values));
+            Described { name, setting: &each.setting, value: Some(value), synonyms }
+        });
+        Ok(described.collect())
+    };
     match resource.resource_type {
         TOPIC_RESOURCE => {
-            check_topic_name(name)?;
-            let topic = find_topic(&image, name)?;
-            let described = TOPIC_SETTINGS.iter().map(|each| {
-                let (value, synonyms) = each.resolve(Sources { topic: &topic.overrides, cluster, node: values });
-                Described { name: each.setting.name, setting: &each.setting, value: Some(value), synonyms }
-            });
-            Ok(described.collect())
+            check_topic_name(name).and_then(|()| resolve_all(Scope::Topic, &find_topic(&image, name)?.overrides))
         }
+        GROUP_RESOURCE if name.is_empty() => Err(ApiError::new(ErrorCode::InvalidRequest, "The group id is empty.")),
+        GROUP_RESOURCE => resolve_all(Scope::Group, image.overrides(&Owner::Group(name.into()))),
         // The empty name asks for the defaults that were set at run time for all brokers.
         BROKER_RESOURCE if name.is_empty() => {
             let described = node_names().filter_map(|(name, setting)| {
@@ -69,9 +73,10 @@ fn describe(call: &Call<'_>, resource: &DescribeConfigsResource) -> Result<Vec<D
             let described = node_names().map(|(name, setting)| {
                 let explicit = call.broker.config.in_force(name, id);
                 let places = [
+                    (image.overrides(&Owner::Broker(id)).get(name).cloned(), Source::Broker),
                     (cluster.get(name).cloned(), Source::Cluster),
                     (explicit, Source::NodeFile),
-                    (setting.default.map(str::to_owned), Source::Default),
+                    (shown_default(name, setting).map(str::to_owned), Source::Default),
                 ];
                 let synonyms: Vec<_> = places
                     .into_iter()
@@ -118,7 +123,7 @@ fn type_id(kind: Kind) -> i8 {
     match kind {
         Kind::Bool => 1,
         Kind::Text | Kind::OneOf(_) => 2,
-        Kind::Int(_) => 3,
+        Kind::Int(_) | Kind::IntUpTo(..) => 3,
         Kind::Short(_) => 4,
         Kind::Long(_) => 5,
         Kind::Ratio => 6,

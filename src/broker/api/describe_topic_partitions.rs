@@ -21,8 +21,15 @@ impl Handler for DescribeTopicPartitionsRequest {
         let (first_name, first_index) =
             self.cursor.as_ref().map_or(("", 0), |cursor| (cursor.topic_name.as_str(), cursor.partition_index));
         if first_index < 0 || self.cursor.is_some() && !names.is_empty() && !names.contains(first_name) {
-            return response
-                .with_topics(names.into_iter().map(|name| refuse(name, ErrorCode::InvalidRequest)).collect());
+            return response.with_topics(
+                names
+                    .into_iter()
+                    .map(|name| {
+                        refuse(name, ErrorCode::InvalidRequest)
+                            .with_topic_authorized_operations(topic_operations(false))
+                    })
+                    .collect(),
+            );
         }
         if names.is_empty() {
             names.extend(image.topics().map(|topic| &*topic.name));

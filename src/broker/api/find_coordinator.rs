@@ -31,7 +31,7 @@ impl Handler for FindCoordinatorRequest {
         let Coordinator { error_code, error_message, node_id, host, port, .. } = find(call, self.key_type, self.key);
         response
             .with_error_code(error_code)
-            .with_error_message(error_message)
+            .with_error_message(if error_code == 0 { Some("NONE".into()) } else { error_message })
             .with_node_id(node_id)
             .with_host(host)
             .with_port(port)
@@ -49,7 +49,7 @@ fn find(call: &Call<'_>, key_type: i8, key: StrBytes) -> Coordinator {
         // Not COORDINATOR_NOT_AVAILABLE, which a client would retry for ever.
         Err(ApiError::new(ErrorCode::InvalidRequest, "Floodmark does not support transactions or share groups."))
     };
-    let answer = Coordinator::default().with_key(key).with_error_message(None);
+    let answer = Coordinator::default().with_key(key);
     match found {
         Ok(leader) => answer.with_node_id(leader.id()).with_host(leader.host()).with_port(leader.port()),
         Err(error) => answer

@@ -24,7 +24,7 @@ impl Handler for JoinGroupRequest {
         let join = Join {
             identity: identity(&self.member_id, &self.group_instance_id),
             client_id: call.head.client_id.to_string(),
-            client_host: format!("/{}", call.client.remote.ip()),
+            client_host: call.client_host(),
             session_timeout: millis(self.session_timeout_ms),
             rebalance_timeout: millis(if version == 0 { self.session_timeout_ms } else { self.rebalance_timeout_ms }),
             protocol_type: self.protocol_type.to_string(),

@@ -36,10 +36,10 @@ impl Handler for ListOffsetsRequest {
             .topics
             .iter()
             .flat_map(|topic| topic.partitions.iter().map(|partition| (&topic.name, partition.partition_index)));
-        let (repeated, mut topics) = (repeated(asked), Vec::new());
+        let (repeated, mut answered, mut topics) = (repeated(asked), BTreeSet::new(), Vec::new());
         for topic in &self.topics {
             let mut partitions = Vec::new();
-            for asked in &topic.partitions {
+            for asked in topic.partitions.iter().filter(|asked| answered.insert((&topic.name, asked.partition_index))) {
                 let found = match repeated.contains(&(&topic.name, asked.partition_index)) {
                     true => Err(ErrorCode::InvalidRequest),
                     false => find(call, &topic.name, asked, is_debugging, &unconfirmed).await,
@@ -59,6 +59,7 @@ impl Handler for ListOffsetsRequest {
             }
             topics.push(ListOffsetsTopicResponse::default().with_name(topic.name.clone()).with_partitions(partitions));
         }
+        topics.retain(|topic| !topic.partitions.is_empty());
         ListOffsetsResponse::default().with_topics(topics)
     }
 }

@@ -1,11 +1,17 @@
 //! Kafka's APIs, a file each. Dispatch and the ApiVersions reply both come from [`APIS`].
 
+mod alter_configs;
 mod api_versions;
+mod consumer_group_describe;
+mod consumer_group_heartbeat;
 mod create_partitions;
 mod create_topics;
+mod delete_groups;
+mod delete_records;
 mod delete_topics;
 mod describe_cluster;
 mod describe_configs;
+mod describe_groups;
 mod describe_quorum;
 mod describe_topic_partitions;
 mod elect_leaders;
@@ -16,9 +22,12 @@ mod incremental_alter_configs;
 mod init_producer_id;
 mod join_group;
 mod leave_group;
+mod list_config_resources;
+mod list_groups;
 mod list_offsets;
 mod metadata;
 mod offset_commit;
+mod offset_delete;
 mod offset_fetch;
 mod offset_for_leader_epoch;
 mod produce;
@@ -57,17 +66,26 @@ const APIS: &[Api] = &[
     Api::handled::<HeartbeatRequest>(),
     Api::handled::<LeaveGroupRequest>(),
     Api::handled::<SyncGroupRequest>(),
+    Api::handled::<DescribeGroupsRequest>(),
+    Api::handled::<ListGroupsRequest>(),
     Api::handled::<ApiVersionsRequest>(),
     Api::handled::<CreateTopicsRequest>(),
     Api::handled::<DeleteTopicsRequest>(),
+    Api::handled::<DeleteRecordsRequest>(),
     Api::handled::<InitProducerIdRequest>(),
     Api::handled::<OffsetForLeaderEpochRequest>(),
     Api::handled::<DescribeConfigsRequest>(),
+    Api::handled::<AlterConfigsRequest>(),
     Api::handled::<CreatePartitionsRequest>(),
+    Api::handled::<DeleteGroupsRequest>(),
     Api::handled::<ElectLeadersRequest>(),
     Api::handled::<IncrementalAlterConfigsRequest>(),
+    Api::handled::<OffsetDeleteRequest>(),
     Api::handled::<DescribeQuorumRequest>(),
     Api::handled::<DescribeClusterRequest>(),
+    Api::handled::<ConsumerGroupHeartbeatRequest>(),
+    Api::handled::<ConsumerGroupDescribeRequest>(),
+    Api::handled::<ListConfigResourcesRequest>(),
     Api::handled::<DescribeTopicPartitionsRequest>(),
 ];
 
@@ -91,6 +109,13 @@ pub struct Call<'a> {
     pub broker: &'a Broker,
     pub client: &'a Client,
     pub head: RequestHead,
+}
+
+impl Call<'_> {
+    /// As Java prints an address.
+    fn client_host(&self) -> String {
+        format!("/{}", self.client.remote.ip())
+    }
 }
 
 trait Handler: Guarded + Send + 'static {

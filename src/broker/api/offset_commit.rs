@@ -1,6 +1,7 @@
-//! OffsetCommit. v6 adds leader epochs, v7 static members, and v9 GROUP_ID_NOT_FOUND.
+//! OffsetCommit. Until v4 it may say how long to keep the offsets. v6 adds leader epochs, v7 static members, and v9
+//! member epochs and GROUP_ID_NOT_FOUND.
 
-use floodmark_coordinator::{CommittedOffset, TopicPartition};
+use floodmark_coordinator::{Claim, CommittedOffset, TopicPartition};
 use floodmark_wire::{ErrorCode, error_code};
 use kafka_protocol::messages::offset_commit_response::{OffsetCommitResponsePartition, OffsetCommitResponseTopic};
 use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
@@ -9,10 +10,15 @@ use super::shared::identity;
 use super::{Call, Handler};
 use crate::broker::{find_partition, find_topic};
 
+const USUAL_RETENTION: i64 = -1;
+
 impl Handler for OffsetCommitRequest {
     async fn handle(self, call: &Call<'_>) -> OffsetCommitResponse {
         let (image, mut offsets, mut response) =
             (call.broker.replicas.image(), Vec::new(), OffsetCommitResponse::default());
+        let committed_ms = call.broker.host.wall_clock_ms();
+        let expires_ms =
+            (self.retention_time_ms != USUAL_RETENTION).then(|| committed_ms.saturating_add(self.retention_time_ms));
         for topic in self.topics {
             let partitions = topic.partitions.iter().map(|asked| {
                 let (index, metadata) =
@@ -24,7 +30,14 @@ impl Handler for OffsetCommitRequest {
                         }
                         let (offset, leader_epoch, metadata) =
                             (asked.committed_offset, asked.committed_leader_epoch, metadata.to_owned());
-                        let committed = CommittedOffset { offset, leader_epoch, metadata, topic_id: id.topic };
+                        let committed = CommittedOffset {
+                            offset,
+                            leader_epoch,
+                            metadata,
+                            topic_id: id.topic,
+                            committed_ms,
+                            expires_ms,
+                        };
                         offsets.push((TopicPartition { topic: topic.name.to_string(), index }, committed));
                         Ok(())
                     });
@@ -40,13 +53,12 @@ impl Handler for OffsetCommitRequest {
         if offsets.is_empty() {
             return response;
         }
-        let member = identity(&self.member_id, &self.group_instance_id);
-        let outcome = match call
-            .broker
-            .groups
-            .commit_offsets(&self.group_id, &member, self.generation_id_or_member_epoch, offsets)
-            .await
-        {
+        let claim = Claim {
+            identity: identity(&self.member_id, &self.group_instance_id),
+            epoch: self.generation_id_or_member_epoch,
+            knows_member_epochs: call.head.version >= 9,
+        };
+        let outcome = match call.broker.groups.commit_offsets(&self.group_id, &claim, offsets).await {
             Err(ErrorCode::GroupIdNotFound) if call.head.version < 9 => Err(ErrorCode::IllegalGeneration),
             outcome => outcome,
         };

@@ -1,13 +1,14 @@
-//! OffsetFetch. v1 has errors only on partitions, from v2 no list means every topic, and v8 takes several groups.
+//! OffsetFetch. v1 has errors only on partitions, from v2 no list means every topic, v8 takes several groups, and
+//! in v9 a member of the consumer protocol says who it is.
 
 use std::collections::BTreeSet;
 
-use floodmark_coordinator::{CommittedOffset, TopicPartition};
+use floodmark_coordinator::{Claim, CommittedOffset, TopicPartition};
 use floodmark_wire::{ErrorCode, error_code, text};
 use kafka_protocol::messages::offset_fetch_response::*;
 use kafka_protocol::messages::{OffsetFetchRequest, OffsetFetchResponse, TopicName};
 
-use super::shared::distinct;
+use super::shared::{distinct, identity};
 use super::{Call, Handler};
 
 /// Partitions by topic.
@@ -43,7 +44,7 @@ impl Handler for OffsetFetchRequest {
             let asked: Option<Asked> = self
                 .topics
                 .map(|topics| topics.into_iter().map(|topic| (topic.name, topic.partition_indexes)).collect());
-            return match find(call, &self.group_id, asked.clone()).await {
+            return match find(call, &self.group_id, None, asked.clone()).await {
                 Ok(found) => {
                     response.with_topics(topics!(found, OffsetFetchResponseTopic, OffsetFetchResponsePartition, 0))
                 }
@@ -63,7 +64,12 @@ impl Handler for OffsetFetchRequest {
             let asked = group
                 .topics
                 .map(|topics| topics.into_iter().map(|topic| (topic.name, topic.partition_indexes)).collect());
-            let found = find(call, &group.group_id, asked).await;
+            let claim = (group.member_id.is_some() || group.member_epoch >= 0).then(|| Claim {
+                identity: identity(&group.member_id.unwrap_or_default(), &None),
+                epoch: group.member_epoch,
+                knows_member_epochs: true,
+            });
+            let found = find(call, &group.group_id, claim, asked).await;
             let entry =
                 OffsetFetchResponseGroup::default().with_group_id(group.group_id).with_error_code(error_code(&found));
             response.groups.push(entry.with_topics(topics!(
@@ -77,17 +83,13 @@ impl Handler for OffsetFetchRequest {
     }
 }
 
-async fn find(call: &Call<'_>, group: &str, asked: Option<Asked>) -> Result<Found, ErrorCode> {
+async fn find(call: &Call<'_>, group: &str, claim: Option<Claim>, asked: Option<Asked>) -> Result<Found, ErrorCode> {
     let image = call.broker.replicas.image();
-    // Offsets go with their topic: one of the same name that is created later starts with none.
-    let is_current = |partition: &TopicPartition, committed: &CommittedOffset| {
-        image.topic_named(&partition.topic).is_some_and(|topic| topic.id == committed.topic_id)
-    };
-    let found = call.broker.groups.read_offsets(group, |offsets| {
+    let found = call.broker.groups.read_offsets(group, claim.as_ref(), |offsets| {
         let asked = asked.unwrap_or_else(|| {
             let all: Vec<_> = offsets
                 .iter()
-                .filter(|(partition, committed)| is_current(partition, committed))
+                .filter(|(_, committed)| committed.is_current(&image))
                 .map(|(partition, _)| partition)
                 .collect();
             let topics = all.chunk_by(|one, next| one.topic == next.topic);
@@ -97,7 +99,7 @@ async fn find(call: &Call<'_>, group: &str, asked: Option<Asked>) -> Result<Foun
                 })
                 .collect()
         });
-        look_up(asked, |partition| offsets.get(partition).filter(|committed| is_current(partition, committed)).cloned())
+        look_up(asked, |partition| offsets.get(partition).filter(|committed| committed.is_current(&image)).cloned())
     });
     found.await
 }

@@ -4,7 +4,9 @@ use bytes::Bytes;
 use floodmark_metadata::{Topic, is_internal_topic};
 use floodmark_replication::{Appended, Commit, WriteTerms};
 use floodmark_wire::records::{Allowance, BatchHeader, Codec, Refusal, TimestampType, validate};
-use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, PartitionId, RequestHead, decode_request, encode_response};
+use floodmark_wire::{
+    ApiError, ErrorCode, LeaderEpoch, Offset, PartitionId, RequestHead, decode_request, encode_response,
+};
 use kafka_protocol::messages::produce_request::TopicProduceData;
 use kafka_protocol::messages::produce_response::*;
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
@@ -16,6 +18,14 @@ use crate::broker::TopicRef;
 use crate::connection::Closed;
 
 const ACKS_ALL: i16 = -1;
+/// From the log's start a producer can tell whether its earlier records were lost, or merely deleted.
+const TELL_LOG_START: [ErrorCode; 5] = [
+    ErrorCode::InvalidRecord,
+    ErrorCode::InvalidTimestamp,
+    ErrorCode::OutOfOrderSequenceNumber,
+    ErrorCode::InvalidProducerEpoch,
+    ErrorCode::NotEnoughReplicas,
+];
 
 /// What has become of one partition's batch so far.
 struct Outcome {
@@ -47,7 +57,8 @@ pub async fn serve(
                 PartitionId::new(topic.map(|topic| topic.id).unwrap_or_default(), data.index),
                 data.records.unwrap_or_default(),
             );
-            let producer = BatchHeader::parse(&records).ok().and_then(|header| header.producer);
+            let header = BatchHeader::parse(&records).ok().filter(|header| header.size == records.len());
+            let producer = header.and_then(|header| header.producer);
             let terms = WriteTerms {
                 needs_commit: acks == ACKS_ALL,
                 leader_epoch: None,
@@ -58,7 +69,11 @@ pub async fn serve(
                 Ok(topic) => append(&call, topic, data.index, records, terms, &mut allowance),
                 Err(error) => Err(error.into()),
             };
-            let (answer, result) = describe(data.index, appended);
+            let (mut answer, result) = describe(data.index, appended);
+            if header.is_some() && result.as_ref().is_err_and(|error| TELL_LOG_START.contains(error)) {
+                answer.log_start_offset =
+                    Offset::to_wire(call.broker.replicas.get(partition).map(|replica| replica.log_start()));
+            }
             refused.note(&named, data.index, producer, result.as_ref().err().copied());
             outcomes.push(Outcome { at: (response.responses.len(), partitions.len()), partition, result });
             partitions.push(answer);
@@ -153,9 +168,16 @@ fn describe(
 ) -> (PartitionProduceResponse, Result<Commit, ErrorCode>) {
     let answer = PartitionProduceResponse::default().with_index(index);
     match appended {
-        Ok((Appended { written, log_start, commit }, has_log_append_time)) => {
+        Ok((Appended { written, is_retry, log_start, commit }, has_log_append_time)) => {
             let answer = answer.with_base_offset(written.base_offset.0).with_log_start_offset(log_start.0);
-            (answer.with_log_append_time_ms(if has_log_append_time { written.max_timestamp } else { -1 }), Ok(commit))
+            (
+                answer.with_log_append_time_ms(if has_log_append_time || is_retry {
+                    written.max_timestamp
+                } else {
+                    -1
+                }),
+                Ok(commit),
+            )
         }
         Err(Refusal { error, records }) => {
             let record_errors = records.into_iter().map(|(index, problem)| {

@@ -15,9 +15,11 @@ use tokio::time::Instant;
 /// What settings belong to.
 pub const TOPIC_RESOURCE: i8 = 2;
 pub const BROKER_RESOURCE: i8 = 4;
+pub const GROUP_RESOURCE: i8 = 32;
 /// With no authorizer everything is allowed. These are the bits of every operation that applies.
 const ALL_TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
 const ALL_CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
+const ALL_GROUP_OPERATIONS: i32 = 0b1101_0100_1000;
 const OPERATIONS_NOT_ASKED_FOR: i32 = i32::MIN;
 /// For an admin request that gives no time of its own.
 const DEFAULT_ADMIN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -30,6 +32,10 @@ pub fn topic_operations(asked_for: bool) -> i32 {
 
 pub fn cluster_operations(asked_for: bool) -> i32 {
     if asked_for { ALL_CLUSTER_OPERATIONS } else { OPERATIONS_NOT_ASKED_FOR }
+}
+
+pub fn group_operations(asked_for: bool) -> i32 {
+    if asked_for { ALL_GROUP_OPERATIONS } else { OPERATIONS_NOT_ASKED_FOR }
 }
 
 pub fn millis(ms: i32) -> Duration {

@@ -2,7 +2,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
-use floodmark_config::table::{NODE_SETTINGS, TOPIC_SETTINGS, node_names};
+use floodmark_config::table::{GROUP_SETTINGS, NODE_SETTINGS, TOPIC_SETTINGS, node_names};
 use floodmark_config::*;
 use floodmark_wire::NodeId;
 
@@ -55,10 +55,10 @@ fn a_rendered_file_reads_back() {
 #[test]
 fn a_misspelt_key_gets_a_suggestion_and_kafkas_own_get_one_notice() {
     let config = load(
-        "num.partition=3\nmin_insync_replicas=2\nnum.io.threads=8\nlog.retention.hours=1\nssl.protocol=TLS\nwhatever=1",
+        "num.partition=3\nmin_insync_replicas=2\nnum.io.threads=8\nlog.preallocate=true\nssl.protocol=TLS\nwhatever=1",
     )
     .unwrap();
-    assert_eq!(config.without_effect, ["num.io.threads", "log.retention.hours", "ssl.protocol"]);
+    assert_eq!(config.without_effect, ["num.io.threads", "log.preallocate", "ssl.protocol"]);
     let expected = [
         "file:1: unknown setting \"num.partition\" is ignored; did you mean num.partitions?",
         "file:2: unknown setting \"min_insync_replicas\" is ignored; did you mean min.insync.replicas?",
@@ -103,7 +103,7 @@ fn each_mistake_gets_one_line_that_names_the_value_and_the_cause() {
 fn a_topic_setting_comes_from_the_topic_then_the_finest_unit_in_the_file() {
     let segment_ms = |content, overrides: &[(&str, &str)]| {
         let overrides = overrides.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect();
-        TopicConfig::new(Sources { topic: &overrides, ..Sources::of_node(&load(content).unwrap().values) }).segment_ms
+        TopicConfig::new(Sources { own: &overrides, ..Sources::of_node(&load(content).unwrap().values) }).segment_ms
     };
     assert_eq!(segment_ms("", &[]), 604_800_000);
     assert_eq!(segment_ms("log.roll.hours=2", &[]), 7_200_000);
@@ -138,6 +138,7 @@ fn the_manual_lists_every_setting_as_the_table_has_it() {
     };
     let of_topics = TOPIC_SETTINGS
         .iter()
+        .chain(GROUP_SETTINGS)
         .map(|topic| row(&topic.setting, topic.node_name.map_or(" |".to_owned(), |name| format!(" `{name}` |"))));
     let rows = NODE_SETTINGS.iter().map(|setting| row(setting, String::new())).chain(of_topics);
     let missing: Vec<_> = rows.filter(|row| !include_str!("../../../docs/configuration.md").contains(row)).collect();

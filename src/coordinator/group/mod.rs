@@ -1,231 +1,179 @@
-//! One consumer group under the classic protocol. It is given the time, and does no I/O but for its journal.
-//!
-//! ```text
-//! Empty ──join──► Preparing ──all joined──► Completing ──leader's sync──► Stable
-//!   ▲                 │ ▲                       │                           │
-//!   └──nobody left────┘ └───────a member comes, changes, leaves or expires──┘
-//! ```
+//! One group: its offsets, and its members under one protocol or the other.
 
-mod join;
-mod messages;
-mod rebalance;
-mod stored;
+mod migration;
+mod offsets;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use floodmark_config::GroupConfig;
-use floodmark_wire::ErrorCode;
-use tokio::sync::oneshot;
+use floodmark_metadata::Image;
+use floodmark_wire::{ApiError, Cursor, ErrorCode, Malformed};
 use tokio::time::Instant;
 
-pub use messages::*;
-pub(crate) use stored::decode;
+use crate::classic::{ClassicGroup, JoinReply, SyncReply};
+use crate::consumer::ConsumerGroup;
+use crate::offsets::Offsets;
+use crate::runtime::{Entry, Step};
+use crate::stored::Kind;
+use crate::{Beat, BeatReply, Description, Identity, Join, Listing, Sync};
 
-use crate::runtime::Step;
+const EXPIRY_RETRY_PAUSE: Duration = Duration::from_secs(1);
 
-type JoinReply = oneshot::Sender<Result<Joined, JoinRefusal>>;
-type SyncReply = oneshot::Sender<Result<Synced, ErrorCode>>;
-
+/// The group is classic unless `consumer` exists, and then `classic` is blank.
 pub(crate) struct Group {
     id: Arc<str>,
     config: GroupConfig,
-    phase: Phase,
-    generation: i32,
-    protocol_type: String,
-    protocol: Option<String>,
-    leader: Option<String>,
-    members: BTreeMap<String, Member>,
-    /// Ids that were handed out for a join to come (KIP-394), and when each lapses.
-    expected: BTreeMap<String, Instant>,
-    offsets: BTreeMap<TopicPartition, CommittedOffset>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Phase {
-    Empty,
-    /// Members are joining. A group that was empty also waits until `not_before`, for more of them.
-    Preparing {
-        deadline: Instant,
-        not_before: Option<Instant>,
-    },
-    /// The leader is working out the assignment.
-    Completing,
-    Stable,
-}
-
-#[derive(Default)]
-struct Member {
-    /// Set for a static member (KIP-345).
-    instance_id: Option<String>,
-    client_id: String,
-    client_host: String,
-    session_timeout: Duration,
-    rebalance_timeout: Duration,
-    /// In order of preference.
-    protocols: Vec<Protocol>,
-    assignment: Bytes,
-    /// `None` while the group is being loaded.
-    session_end: Option<Instant>,
-    /// By when it must ask for its assignment, if it has not yet.
-    sync_by: Option<Instant>,
-    joining: Option<JoinReply>,
-    syncing: Option<SyncReply>,
+    classic: ClassicGroup,
+    consumer: ConsumerGroup,
+    offsets: Offsets,
+    /// Whether its last offsets were deleted one by one, which leaves it standing until the next sweep.
+    lingers: bool,
 }
 
 impl Group {
     pub fn new(id: Arc<str>, config: GroupConfig) -> Self {
-        Self {
-            id,
-            config,
-            phase: Phase::Empty,
-            generation: 0,
-            protocol_type: String::new(),
-            protocol: None,
-            leader: None,
-            members: BTreeMap::new(),
-            expected: BTreeMap::new(),
-            offsets: BTreeMap::new(),
-        }
+        let (classic, consumer) =
+            (ClassicGroup::new(id.clone(), config), ConsumerGroup::new(id.clone(), config.consumers));
+        Self { id, config, classic, consumer, offsets: Offsets::default(), lingers: false }
     }
 
-    /// Whether it is no different from a group that never was.
+    pub fn exists(&self) -> bool {
+        !self.classic.is_blank() || self.consumer.exists() || !self.offsets.all().is_empty() || self.lingers
+    }
+
+    /// In mid-replay, members may be known before their group is.
     pub fn is_blank(&self) -> bool {
-        self.generation == 0 && self.members.is_empty() && self.expected.is_empty() && self.offsets.is_empty()
+        !self.exists() && self.consumer.is_empty()
     }
 
-    pub fn offsets(&self) -> &BTreeMap<TopicPartition, CommittedOffset> {
-        &self.offsets
+    pub fn listing(&self) -> Listing {
+        if self.consumer.exists() { self.consumer.listing() } else { self.classic.listing() }
     }
 
-    pub fn heartbeat(&mut self, identity: &Identity, generation: i32, now: Instant) -> Result<(), ErrorCode> {
-        self.member_of_generation(identity, generation)?.renew_session(now);
-        if matches!(self.phase, Phase::Preparing { .. }) { Err(ErrorCode::RebalanceInProgress) } else { Ok(()) }
+    pub fn describe(&self) -> Option<Description> {
+        self.exists().then(|| if self.consumer.exists() { self.consumer.describe() } else { self.classic.describe() })
     }
 
-    pub fn leave(&mut self, leavers: &[Identity], step: &mut Step<'_>) -> Vec<Result<(), ErrorCode>> {
-        let size = self.members.len();
-        let leave = |identity: &Identity| {
-            let id = match &identity.instance_id {
-                // An administrator may remove a static member by its instance alone.
-                Some(instance) if identity.member_id.is_empty() => {
-                    self.member_id_of(instance).ok_or(ErrorCode::UnknownMemberId)?
-                }
-                _ if self.expected.remove(&identity.member_id).is_some() => return Ok(()),
-                _ => self.member(identity).map(|_| identity.member_id.clone())?,
-            };
-            self.remove_member(&id);
-            Ok(())
-        };
-        let results = leavers.iter().map(leave).collect();
-        self.after_departures(size, step);
-        results
+    /// `unique` is never the same twice.
+    pub fn join(&mut self, join: Join, unique: &str, reply: JoinReply, step: &mut Step<'_>) {
+        if !self.consumer.is_empty() {
+            return drop(reply.send(self.change(step, |group, step| group.consumer.classic_join(join, unique, step))));
+        }
+        match self.drop_consumer_protocol(step) {
+            Ok(()) => self.classic.join(join, unique, reply, step),
+            Err(error) => drop(reply.send(Err(error.into()))),
+        }
     }
 
-    pub fn commit_offsets(
+    pub fn sync(&mut self, sync: Sync, reply: SyncReply, step: &mut Step<'_>) {
+        if self.consumer.exists() {
+            drop(reply.send(self.consumer.classic_sync(sync, step)))
+        } else {
+            self.classic.sync(sync, reply, step)
+        }
+    }
+
+    pub fn heartbeat(&mut self, identity: &Identity, generation: i32, step: &Step<'_>) -> Result<(), ErrorCode> {
+        match self.consumer.exists() {
+            true => self.consumer.classic_heartbeat(identity, generation, step),
+            false => self.classic.heartbeat(identity, generation, step.now),
+        }
+    }
+
+    pub fn leave(
         &mut self,
-        identity: &Identity,
-        generation: i32,
-        offsets: Vec<(TopicPartition, CommittedOffset)>,
+        leavers: &[Identity],
         step: &mut Step<'_>,
-    ) -> Result<(), ErrorCode> {
-        if generation >= 0 && self.is_blank() {
-            return Err(ErrorCode::GroupIdNotFound);
+    ) -> Result<Vec<Result<(), ErrorCode>>, ErrorCode> {
+        match self.consumer.exists() {
+            true => self.change(step, |group, step| Ok(group.consumer.classic_leave(leavers, step.image))),
+            false => Ok(self.classic.leave(leavers, step)),
         }
-        if generation >= 0 || self.phase != Phase::Empty {
-            self.member_of_generation(identity, generation)?.renew_session(step.now);
-            if self.phase == Phase::Completing {
-                return Err(ErrorCode::RebalanceInProgress);
+    }
+
+    pub fn consumer_heartbeat(&mut self, beat: Beat, step: &mut Step<'_>) -> Result<BeatReply, ApiError> {
+        self.change(step, |group, step| {
+            if !group.consumer.exists() {
+                group.take_up_consumer_protocol(&beat, step)?;
             }
+            group.consumer.heartbeat(beat, step)
+        })
+    }
+
+    pub fn delete(&mut self, step: &mut Step<'_>) -> Result<(), ErrorCode> {
+        match (self.exists(), self.is_empty()) {
+            (false, _) => return Err(ErrorCode::GroupIdNotFound),
+            (true, false) => return Err(ErrorCode::NonEmptyGroup),
+            (true, true) => self.offsets.remove_where(&self.id, |_, _| true, step)?,
         }
-        let mut records = offsets
-            .iter()
-            .map(|(partition, offset)| stored::offset_record(&self.id, partition, offset, step.wall_clock_ms));
-        step.journal.append(&mut records).map_err(|error| match error {
-            ErrorCode::MessageTooLarge => ErrorCode::InvalidCommitOffsetSize,
-            other => other,
-        })?;
-        self.offsets.extend(offsets);
+        self.drop_consumer_protocol(step)?;
+        step.journal.append(&mut self.classic.tombstone().into_iter())?;
+        *self = Self::new(self.id.clone(), self.config);
         Ok(())
     }
 
-    pub fn renew_sessions(&mut self, now: Instant) {
-        self.members.values_mut().for_each(|member| member.renew_session(now));
+    /// `key` is what follows the group's name.
+    pub fn replay(&mut self, kind: Kind, key: Cursor<'_>, value: Option<&[u8]>) -> Result<(), Malformed> {
+        match kind {
+            Kind::Offset => self.offsets.replay(key, value),
+            Kind::ClassicGroup => self.classic.replay(value),
+            _ => self.consumer.replay(kind, key, value),
+        }
+    }
+
+    pub fn renew_sessions(&mut self, now: Instant, image: &Image) {
+        self.classic.renew_sessions(now);
+        self.consumer.renew_sessions(now, image);
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        let of_phase = match self.phase {
-            Phase::Preparing { deadline, not_before } => Some(not_before.unwrap_or(deadline)),
-            _ => None,
-        };
-        self.members.values().filter_map(Member::deadline).chain(self.expected.values().copied()).chain(of_phase).min()
+        self.classic.next_deadline().or_else(|| self.consumer.next_deadline())
     }
 
     pub fn expire(&mut self, step: &mut Step<'_>) {
-        let size = self.members.len();
-        self.expected.retain(|_, lapses| *lapses > step.now);
-        self.remove_members_where(|member| member.deadline().is_some_and(|deadline| deadline <= step.now));
-        self.after_departures(size, step);
-    }
-
-    fn member(&mut self, identity: &Identity) -> Result<&mut Member, ErrorCode> {
-        match identity.instance_id.as_ref().map(|instance| self.member_id_of(instance)) {
-            Some(None) => Err(ErrorCode::UnknownMemberId),
-            Some(Some(current)) if current != identity.member_id => Err(ErrorCode::FencedInstanceId),
-            _ => self.members.get_mut(&identity.member_id).ok_or(ErrorCode::UnknownMemberId),
+        if !self.consumer.exists() {
+            return self.classic.expire(step);
+        }
+        let removed: Result<(), ErrorCode> = self.change(step, |group, step| {
+            group.consumer.expire(step);
+            Ok(())
+        });
+        // Nobody can have been heard while the journal takes nothing. A timeout may be zero, and must not fall due again now.
+        if removed.is_err() {
+            self.consumer.renew_sessions(step.now + EXPIRY_RETRY_PAUSE, step.image);
         }
     }
 
-    fn member_of_generation(&mut self, identity: &Identity, generation: i32) -> Result<&mut Member, ErrorCode> {
-        let is_current = generation == self.generation;
-        Some(self.member(identity)?).filter(|_| is_current).ok_or(ErrorCode::IllegalGeneration)
+    fn is_empty(&self) -> bool {
+        self.classic.is_empty() && self.consumer.is_empty()
     }
 
-    fn member_id_of(&self, instance: &str) -> Option<String> {
-        self.members
-            .iter()
-            .find(|(_, member)| member.instance_id.as_deref() == Some(instance))
-            .map(|(id, _)| id.clone())
-    }
-
-    fn remove_member(&mut self, id: &str) {
-        if let Some(mut member) = self.members.remove(id) {
-            member.refuse_waiting(ErrorCode::UnknownMemberId);
+    /// Lets `work` change the consumer group. All that it does is written and kept, or else undone.
+    fn change<T, E: From<ErrorCode>>(
+        &mut self,
+        step: &mut Step<'_>,
+        work: impl FnOnce(&mut Self, &Step<'_>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let done = work(self, step).inspect_err(|_| self.consumer.roll_back())?;
+        self.write_consumer_changes(self.classic.tombstone().filter(|_| self.consumer.exists()), step)?;
+        if self.consumer.exists() {
+            self.classic.dissolve();
+            self.downgrade_if_all_classic(step);
         }
+        Ok(done)
     }
 
-    fn remove_members_where(&mut self, test: impl Fn(&Member) -> bool) {
-        for (_, mut member) in self.members.extract_if(.., |_, member| test(member)) {
-            member.refuse_waiting(ErrorCode::UnknownMemberId);
+    /// In one batch with the classic group's record, if there is one, so that a group never has both protocols.
+    fn write_consumer_changes(&mut self, classic: Option<Entry>, step: &mut Step<'_>) -> Result<(), ErrorCode> {
+        let written = step.journal.append(&mut self.consumer.changes().into_iter().chain(classic));
+        if written.is_ok() {
+            self.consumer.keep_changes()
+        } else {
+            self.consumer.roll_back()
         }
-    }
-}
-
-impl Member {
-    fn renew_session(&mut self, now: Instant) {
-        self.session_end = Some(now + self.session_timeout);
-    }
-
-    /// A member that is waiting for a reply cannot send heartbeats, so its session does not run meanwhile.
-    fn deadline(&self) -> Option<Instant> {
-        let is_waiting = self.joining.is_some() || self.syncing.is_some();
-        self.session_end.into_iter().chain(self.sync_by).min().filter(|_| !is_waiting)
-    }
-
-    fn metadata(&self, protocol: &str) -> Option<&Bytes> {
-        self.protocols.iter().find(|offered| offered.name == protocol).map(|offered| &offered.metadata)
-    }
-
-    fn refuse_waiting(&mut self, error: ErrorCode) {
-        if let Some(reply) = self.joining.take() {
-            drop(reply.send(Err(error.into())));
-        }
-        if let Some(reply) = self.syncing.take() {
-            drop(reply.send(Err(error)));
-        }
+        written.map_err(|error| if error == ErrorCode::MessageTooLarge { ErrorCode::UnknownServerError } else { error })
     }
 }

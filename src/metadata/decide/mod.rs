@@ -22,7 +22,7 @@ pub use brokers::{AllocateProducerIds, BrokerLife, GenerateNodeId, Register, Set
 pub use elections::{ForfeitLogs, return_leaderships, sweep};
 pub use isr::{AlterIsr, IsrProposal};
 pub use recovery::{ElectLeaders, LogReports, ReportLogs};
-pub use settings::{AlterSettings, Edit};
+pub use settings::{AlterSettings, Edit, Subject};
 pub use topics::{
     CreatePartitions, CreateTopic, DeleteTopic, FindTopic, Layout, MAX_TOPIC_NAME_LENGTH, check_new_partitions,
     check_topic_name,

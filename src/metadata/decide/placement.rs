@@ -1,14 +1,18 @@
 //! Which brokers hold a new partition.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use floodmark_wire::{ApiError, ErrorCode, NodeId};
 
-use crate::{BrokerState, Image};
+use crate::{Broker, BrokerState, Image};
 
 /// The replicas of `count` new partitions.
 ///
 /// Leaders go round the active brokers, carrying on from the cluster's earlier partitions, so that many small topics
 /// spread as evenly as one large one. Each lap starts the followers one broker further on, so that a dead broker's
-/// leaderships scatter over all the others. As in Kafka, brokers that are down make up a shortfall.
+/// leaderships scatter over all the others. No rack gets a second replica before every rack has one. As in Kafka,
+/// brokers that are down make up a shortfall.
 pub(super) fn place(image: &Image, count: usize, replication_factor: usize) -> Result<Vec<Vec<NodeId>>, ApiError> {
     let (active, down): (Vec<_>, Vec<_>) = image.brokers().partition(|broker| broker.state == BrokerState::Active);
     let registered = active.len() + down.len();
@@ -20,15 +24,25 @@ pub(super) fn place(image: &Image, count: usize, replication_factor: usize) -> R
         let problem = format!("The replication factor {replication_factor} cannot be reached: {reason}");
         return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, problem));
     }
-    let others = active.len() - 1;
+    let (others, active) = (active.len() - 1, alternating_racks(active));
     let replicas_of = |ordinal: usize| {
         let (lap, leader) = (ordinal / active.len(), ordinal % active.len());
         let followers = (0..others).map(|step| (leader + 1 + (lap + step) % others) % active.len());
-        let live = std::iter::once(leader).chain(followers).map(|position| active[position]);
+        let live = alternating_racks(std::iter::once(leader).chain(followers).map(|position| active[position]));
         let spare = down.iter().copied().cycle().skip(ordinal % down.len().max(1));
-        live.chain(spare).take(replication_factor).map(|broker| broker.id).collect()
+        live.into_iter().chain(spare).take(replication_factor).map(|broker| broker.id).collect()
     };
     Ok((image.partition_count()..).take(count).map(replicas_of).collect())
+}
+
+/// The first broker of each rack, then the second of each, and so on, and otherwise in the order given.
+fn alternating_racks<'a>(brokers: impl IntoIterator<Item = &'a Arc<Broker>>) -> Vec<&'a Arc<Broker>> {
+    let mut counts = BTreeMap::<_, usize>::new();
+    let ranked =
+        |broker: &'a Arc<Broker>| (*counts.entry(&broker.rack).and_modify(|count| *count += 1).or_default(), broker);
+    let mut brokers = Vec::from_iter(brokers.into_iter().map(ranked));
+    brokers.sort_by_key(|&(rank, _)| rank);
+    brokers.into_iter().map(|(_, broker)| broker).collect()
 }
 
 /// Checks replicas that a client chose.

@@ -9,7 +9,7 @@ use floodmark_wire::{ApiError, ErrorCode, TopicId};
 use serde::{Deserialize, Serialize};
 
 use super::{Decision, Draft};
-use crate::{Record, Settings, Topic};
+use crate::{Change, Image, Owner, Record, Settings, Topic};
 
 /// The longest string that every version of DescribeConfigs can carry.
 const MAX_VALUE_BYTES: usize = i16::MAX as usize;
@@ -17,10 +17,18 @@ const MAX_VALUE_BYTES: usize = i16::MAX as usize;
 /// Makes all of the edits or none. Making them twice changes nothing more.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AlterSettings {
-    /// `None` for the whole cluster.
-    pub topic: Option<TopicId>,
+    pub subject: Subject,
+    /// Whether all that the edits do not set goes back to its default.
+    pub replaces_all: bool,
     pub edits: Vec<(String, Edit)>,
     pub validate_only: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Subject {
+    Topic(TopicId),
+    Cluster,
+    Other(Owner),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -32,31 +40,52 @@ pub enum Edit {
     Subtract(String),
 }
 
+impl AlterSettings {
+    /// The subject's overrides as they are in `image`, and as they would be.
+    pub fn preview<'a>(&self, image: &'a Image) -> Result<(&'a Overrides, Overrides), ApiError> {
+        let (scope, old) = match &self.subject {
+            Subject::Topic(id) => {
+                (Scope::Topic, &image.topic(*id).ok_or(ErrorCode::UnknownTopicOrPartition)?.overrides)
+            }
+            Subject::Cluster => (Scope::Cluster, &image.settings.overrides),
+            Subject::Other(owner @ Owner::Broker(_)) => (Scope::Broker, image.overrides(owner)),
+            Subject::Other(owner @ Owner::Group(_)) => (Scope::Group, image.overrides(owner)),
+        };
+        let mut new = if self.replaces_all { Overrides::new() } else { old.clone() };
+        for (name, edit) in self.edits.iter().cloned() {
+            // Kafka's codes.
+            let is_cluster_wide = scope == Scope::Broker && name == MIN_INSYNC_REPLICAS.setting.name;
+            let is_request_blamed =
+                !is_cluster_wide && matches!((scope, &edit), (Scope::Cluster | Scope::Broker, Edit::Set(_)));
+            let code = if is_request_blamed { ErrorCode::InvalidRequest } else { ErrorCode::InvalidConfig };
+            edit.apply(scope, name, &mut new).map_err(|problem| ApiError::new(code, problem))?;
+        }
+        scope.check_together(&new).map_err(|error| ApiError::new(ErrorCode::InvalidConfig, error.0))?;
+        Ok((old, new))
+    }
+}
+
 impl Decision for AlterSettings {
     type Reply = ();
 
     fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
-        let topic = self.topic.map(|id| draft.image().topic(id).cloned().ok_or(ErrorCode::UnknownTopicOrPartition));
-        let (topic, mut settings) = (topic.transpose()?, Settings::clone(&draft.image().settings));
-        let (scope, old) =
-            topic.as_ref().map_or((Scope::Cluster, &settings.overrides), |topic| (Scope::Topic, &topic.overrides));
-        let mut overrides = old.clone();
-        for (name, edit) in self.edits {
-            // Kafka's codes.
-            let is_request_blamed = scope == Scope::Cluster && matches!(edit, Edit::Set(_));
-            let code = if is_request_blamed { ErrorCode::InvalidRequest } else { ErrorCode::InvalidConfig };
-            edit.apply(scope, name, &mut overrides).map_err(|problem| ApiError::new(code, problem))?;
-        }
+        let image = draft.image().clone();
+        let ((old, overrides), mut settings) = (self.preview(&image)?, Settings::clone(&image.settings));
         if self.validate_only || overrides == *old {
             return Ok(());
         }
         let min_isr = MIN_INSYNC_REPLICAS.setting.name;
         settings.needs_sweep |= overrides.get(min_isr) != old.get(min_isr);
-        match topic {
-            Some(topic) => draft.put(Record::Topic(Arc::new(Topic { overrides, ..Topic::clone(&topic) }))),
-            None => settings.overrides = overrides,
+        match self.subject {
+            Subject::Topic(id) => {
+                let topic = image.topic(id).ok_or(ErrorCode::UnknownTopicOrPartition)?;
+                draft.put(Record::Topic(Arc::new(Topic { overrides, ..Topic::clone(topic) })));
+            }
+            Subject::Cluster => settings.overrides = overrides,
+            Subject::Other(owner) if overrides.is_empty() => draft.push(Change::RemoveOverrides(owner)),
+            Subject::Other(owner) => draft.put(Record::Overrides(owner, Arc::new(overrides))),
         }
-        if settings != *draft.image().settings {
+        if settings != *image.settings {
             draft.put(Record::Settings(Arc::new(settings)));
         }
         Ok(())

@@ -333,7 +333,9 @@ fn lowering_min_isr_ends_the_eligibility_that_rested_on_it() {
     let before = cluster.partition().clone();
     assert_eq!(cluster.standing(), (1, vec![1], vec![2]));
     let edits = vec![("min.insync.replicas".to_owned(), Edit::Set("1".to_owned()))];
-    cluster.decide(AlterSettings { topic: None, edits, validate_only: false }).unwrap();
+    cluster
+        .decide(AlterSettings { subject: Subject::Cluster, replaces_all: false, edits, validate_only: false })
+        .unwrap();
     assert_eq!((cluster.standing(), cluster.partition().min_isr), ((1, vec![1], vec![]), 1));
     assert!(cluster.partition().partition_epoch > before.partition_epoch && !cluster.image.needs_sweep());
 }

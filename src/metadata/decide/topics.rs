@@ -10,6 +10,7 @@ use super::{Decision, Draft, placement};
 use crate::{Change, Partition, Record, Topic};
 
 pub const MAX_TOPIC_NAME_LENGTH: usize = 249;
+const QUORUM_TOPIC: &str = "__cluster_metadata";
 /// For one request, as in Kafka. It keeps a decision within one batch.
 const MAX_NEW_PARTITIONS: usize = 10_000;
 
@@ -39,6 +40,9 @@ impl Decision for CreateTopic {
     fn decide(self, draft: &mut Draft<'_>) -> Result<Self::Reply, ApiError> {
         let Self { id, name, layout, mut overrides, validate_only } = self;
         let image = draft.image();
+        if name == QUORUM_TOPIC {
+            return refuse(ErrorCode::InvalidRequest, format!("The name {name} is kept for the quorum."));
+        }
         check_topic_name(&name)?;
         match (image.topic_named(&name), image.topic_colliding_with(&name)) {
             (Some(topic), _) if topic.id == id => return Ok((Topic::clone(topic), replication_factor(draft, id))),
@@ -54,6 +58,7 @@ impl Decision for CreateTopic {
         for (key, value) in &mut overrides {
             *value = Scope::Topic.check(key, value).or_else(|error| refuse(ErrorCode::InvalidConfig, error.0))?;
         }
+        Scope::Topic.check_together(&overrides).map_err(|error| ApiError::new(ErrorCode::InvalidConfig, error.0))?;
         let assignment = match layout {
             Layout::Spread { replication_factor: factor @ ..=0, .. } => {
                 return refuse(
@@ -169,7 +174,7 @@ impl Decision for DeleteTopic {
 
 /// A name that passes is also safe as part of a path.
 pub fn check_topic_name(name: &str) -> Result<(), ApiError> {
-    let problem = if name.is_empty() || name == "." || name == ".." || name == "__cluster_metadata" {
+    let problem = if name.is_empty() || name == "." || name == ".." || name == QUORUM_TOPIC {
         "is not allowed"
     } else if name.len() > MAX_TOPIC_NAME_LENGTH {
         "is longer than the max allowed length 249"

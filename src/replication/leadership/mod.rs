@@ -10,6 +10,7 @@ use std::sync::Arc;
 use floodmark_host::{Bug, Planted};
 use floodmark_metadata::Partition;
 use floodmark_metadata::decide::{BrokerLife, IsrProposal};
+use floodmark_storage::Cleaned;
 use floodmark_wire::{NodeId, Offset};
 use tokio::time::Instant;
 
@@ -55,6 +56,7 @@ struct Follower {
 pub struct Progress {
     pub broker: BrokerLife,
     pub reach: Reach,
+    pub cleaned: Cleaned,
     /// The last roll call that it has answered.
     pub roll_call: u64,
 }
@@ -98,6 +100,21 @@ impl Leadership {
         is_due
     }
 
+    /// Passes on where the log starts, and how far all have compacted. Returns whether either is news.
+    pub fn demand_cleaning(&mut self, log_start: Offset, own: Cleaned) -> bool {
+        let compacted = self.followers.iter().map(|follower| follower.cleaned().compacted_end);
+        let (before, compacted) = (self.demands, compacted.fold(own.compacted_end, Offset::min));
+        self.demands.log_start = before.log_start.max(log_start);
+        self.demands.compacted_by_all = before.compacted_by_all.max(compacted);
+        self.demands != before
+    }
+
+    /// No replica that could be elected would bring back a record from before this.
+    pub fn stored_start(&self, own: Cleaned) -> Offset {
+        let electable = self.followers.iter().filter(|follower| self.may_be_elected(follower.id));
+        electable.map(|follower| follower.cleaned().start).fold(own.start, Offset::min)
+    }
+
     /// Takes note of how far a follower's log matches the leader's. Returns false for one that is no replica, or is an
     /// earlier life of one.
     pub fn record(&mut self, mut progress: Progress, log_end: Offset, now: Instant) -> bool {
@@ -109,6 +126,7 @@ impl Leadership {
         if let Some(known) = follower.progress.filter(|known| known.broker == progress.broker) {
             progress.reach.end = progress.reach.end.max(known.reach.end);
             progress.reach.durable_end = progress.reach.durable_end.max(known.reach.durable_end);
+            progress.cleaned.start = progress.cleaned.start.max(known.cleaned.start);
             progress.roll_call = progress.roll_call.max(known.roll_call);
         }
         (follower.progress, follower.cannot_write) = (Some(progress), false);
@@ -147,12 +165,13 @@ impl Leadership {
 
     /// Proposes the followers outside the ISR that `may_join` and have reached `offset`, which is at least the high
     /// watermark. They must have reached the epoch's start too: a new leader's high watermark may lag what was
-    /// committed.
+    /// committed. And they must have stored the log's start.
     pub fn propose_additions(&mut self, offset: Offset, now: Instant, may_join: impl Fn(BrokerLife) -> bool) -> bool {
         let offset = if self.planted.has(Bug::JoinsBeforeEpochStart) { offset } else { offset.max(self.epoch_start) };
         let outsiders = self.followers.iter().filter(|follower| !self.is_in_sync(follower) && !follower.cannot_write);
-        let ready =
-            outsiders.filter_map(|follower| follower.progress).filter(|known| known.reach.held(self.demands) >= offset);
+        let ready = outsiders
+            .filter_map(|follower| follower.progress)
+            .filter(|known| known.reach.held(self.demands) >= offset && known.cleaned.start >= self.demands.log_start);
         let add: Vec<_> = ready.map(|progress| progress.broker).filter(|&broker| may_join(broker)).collect();
         for follower in self.followers.iter_mut().filter(|follower| add.iter().any(|broker| broker.id == follower.id)) {
             follower.caught_up_at = now;
@@ -162,6 +181,15 @@ impl Leadership {
 
     pub fn proposal(&self) -> Option<&IsrProposal> {
         self.proposal.as_ref()
+    }
+
+    /// Of the in-sync followers that pass `is_near` and hold `offset`, the one that is furthest on.
+    pub fn follower_for_reading(&self, offset: Offset, is_near: impl Fn(NodeId) -> bool) -> Option<NodeId> {
+        let near = self.followers.iter().filter(|follower| self.is_in_sync(follower) && is_near(follower.id));
+        let holders = near
+            .filter_map(|follower| follower.progress)
+            .filter(|known| (known.cleaned.start..=known.reach.end).contains(&offset));
+        holders.max_by_key(|known| known.reach.end).map(|known| known.broker.id)
     }
 
     /// Whether the controller could elect `id` without further proof.
@@ -203,6 +231,10 @@ impl Reach {
 }
 
 impl Follower {
+    fn cleaned(&self) -> Cleaned {
+        self.progress.map(|progress| progress.cleaned).unwrap_or_default()
+    }
+
     fn held(&self, demands: Demands) -> Option<Offset> {
         self.progress.map(|progress| progress.reach.held(demands))
     }

@@ -15,7 +15,12 @@ const fn reach(end: i64, durable_end: i64) -> Reach {
 }
 
 fn at(id: i32, reach: Reach) -> Progress {
-    Progress { broker: BrokerLife { id: NodeId(id), epoch: BrokerEpoch(5) }, reach, roll_call: 0 }
+    Progress {
+        broker: BrokerLife { id: NodeId(id), epoch: BrokerEpoch(5) },
+        reach,
+        cleaned: Cleaned::default(),
+        roll_call: 0,
+    }
 }
 
 /// Broker 1 leads 1, 2 and 3, with a min ISR of 2.

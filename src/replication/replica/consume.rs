@@ -6,7 +6,7 @@ use bytes::Bytes;
 use floodmark_host::Bug;
 use floodmark_storage::{Fetched, ReadRange, TimedOffset};
 use floodmark_wire::records::NO_TIMESTAMP;
-use floodmark_wire::{EpochEnd, ErrorCode, LeaderEpoch, Offset};
+use floodmark_wire::{EpochEnd, ErrorCode, LeaderEpoch, NodeId, Offset};
 
 use super::{Replica, Role, State, enlist};
 use crate::ChangeSet;
@@ -32,6 +32,15 @@ pub struct Consumed {
     pub log_start: Offset,
     /// Set if the client has read records that the log no longer holds.
     pub diverges_at: Option<EpochEnd>,
+    /// Set if the client should read from this follower instead.
+    pub nearer: Option<NodeId>,
+}
+
+impl Consumed {
+    /// Whether the client has to go to another offset or another broker.
+    pub fn sends_elsewhere(&self) -> bool {
+        self.diverges_at.is_some() || self.nearer.is_some()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +57,30 @@ pub enum OffsetQuery {
 
 impl Replica {
     /// Reads committed records. `waker` is marked when the answer may have changed.
-    pub async fn fetch(&self, from: FetchFrom, waker: &Arc<ChangeSet>) -> Result<Consumed, ErrorCode> {
+    pub async fn fetch(&self, mut from: FetchFrom, waker: &Arc<ChangeSet>) -> Result<Consumed, ErrorCode> {
+        loop {
+            let consumed = self.fetch_once(from, waker).await?;
+            match consumed.fetched.empty_until.filter(|_| consumed.fetched.more) {
+                Some(offset) => from = FetchFrom { offset, last_epoch: None, ..from },
+                None => return Ok(consumed),
+            }
+        }
+    }
+
+    /// Sends the client to a follower that `is_near` it, if this replica leads and has one (KIP-392).
+    pub fn redirect(&self, from: FetchFrom, is_near: impl Fn(NodeId) -> bool) -> Option<Consumed> {
+        let state = self.state.lock();
+        let leadership = &state.leading(from.leader_epoch).ok().filter(|_| !is_near(self.shared.broker.id))?.leadership;
+        let nearer = Some(leadership.follower_for_reading(from.offset, is_near)?);
+        Some(Consumed {
+            high_watermark: state.high_watermark,
+            log_start: state.log.start_offset(),
+            nearer,
+            ..Consumed::default()
+        })
+    }
+
+    async fn fetch_once(&self, from: FetchFrom, waker: &Arc<ChangeSet>) -> Result<Consumed, ErrorCode> {
         let (read, mut consumed) = {
             let mut state = self.state.lock();
             if from.allow_follower {
@@ -58,7 +90,7 @@ impl Replica {
             }
             let (high_watermark, log_start) = (state.high_watermark, state.log.start_offset());
             let mut consumed = Consumed { high_watermark, log_start, ..Consumed::default() };
-            if let Some(last_epoch) = from.last_epoch {
+            if let Some(last_epoch) = from.last_epoch.filter(|_| from.offset >= log_start) {
                 let ours = state.end_of_epoch(last_epoch).ok_or(ErrorCode::OffsetOutOfRange)?;
                 if ours.epoch < Some(last_epoch) || ours.end_offset < from.offset {
                     consumed.diverges_at = Some(ours);
@@ -73,7 +105,7 @@ impl Replica {
             let FetchFrom { offset, max_bytes, at_least_one, .. } = from;
             let reads_ahead = self.shared.host.planted().has(Bug::ReadsPastHighWatermark);
             let until = if reads_ahead { state.log.end_offset() } else { high_watermark };
-            (state.plan_read(ReadRange { from: offset, until, max_bytes, at_least_one }), consumed)
+            (state.plan_client_read(ReadRange { from: offset, until, max_bytes, at_least_one }), consumed)
         };
         consumed.fetched = self.finish_read(read).await?;
         Ok(consumed)
@@ -84,7 +116,7 @@ impl Replica {
         let read = {
             let state = self.state.lock();
             state.leading(Some(epoch))?;
-            let (from, until) = (offset.unwrap_or(state.log.start_offset()), state.log.end_offset());
+            let (from, until) = (offset.unwrap_or_default().max(state.log.start_offset()), state.log.end_offset());
             state.plan_copy(ReadRange { from, until, max_bytes: LOAD_CHUNK_BYTES, at_least_one: true })
         };
         self.finish_read(read).await?.records.to_bytes().map_err(|_| ErrorCode::KafkaStorageError)
@@ -108,7 +140,10 @@ impl Replica {
             // Until then the last leader may have given out a higher offset, and offsets must not go back (KIP-207).
             let is_behind = state.high_watermark < leadership.epoch_start;
             let timestamp = match query {
-                OffsetQuery::Earliest => return untimed(start, state.log.epoch_at(start).or(Some(epoch))),
+                OffsetQuery::Earliest => {
+                    let is_own = start >= leadership.epoch_start;
+                    return untimed(start, state.log.epoch_at(start).filter(|_| !is_own).or(Some(epoch)));
+                }
                 OffsetQuery::Latest | OffsetQuery::LogEnd if is_behind => return Err(ErrorCode::OffsetNotAvailable),
                 OffsetQuery::Latest | OffsetQuery::LogEnd => return untimed(state.high_watermark, Some(epoch)),
                 OffsetQuery::LatestTiered => return Ok(None),
@@ -153,6 +188,9 @@ impl State {
         };
         let in_log = self.log.end_of_epoch(Some(epoch));
         let known = if epoch == latest { None } else { in_log.epoch };
-        (epoch <= latest).then_some(EpochEnd { epoch: known.or(Some(epoch)), ..in_log })
+        (epoch <= latest).then_some(EpochEnd {
+            epoch: known.or(Some(epoch)),
+            end_offset: in_log.end_offset.max(self.log.start_offset()),
+        })
     }
 }

@@ -16,16 +16,20 @@ pub(crate) struct PlannedRead {
 
 impl State {
     pub(super) fn plan_read(&self, range: ReadRange) -> PlannedRead {
-        PlannedRead {
-            read: self.log.read(range, self.high_watermark),
-            from: range.from,
-            truncations: self.log.truncations(),
-        }
+        self.planned(range, self.log.read(range, self.high_watermark))
+    }
+
+    pub(super) fn plan_client_read(&self, range: ReadRange) -> PlannedRead {
+        self.planned(range, self.log.read_for_client(range, self.high_watermark))
     }
 
     /// A read whose result is all in memory.
     pub(super) fn plan_copy(&self, range: ReadRange) -> PlannedRead {
-        PlannedRead { read: self.log.read(range, Offset(0)), from: range.from, truncations: self.log.truncations() }
+        self.planned(range, self.log.read(range, Offset(0)))
+    }
+
+    fn planned(&self, range: ReadRange, read: Read) -> PlannedRead {
+        PlannedRead { read, from: range.from, truncations: self.log.truncations() }
     }
 }
 

@@ -29,13 +29,21 @@ impl Replica {
         let Following { demands, doubts_leader, .. } = *following;
         let (leader_epoch, end, durable_end) =
             (following.partition.leader_epoch, state.log.end(), state.log.durable_end());
-        let high_watermark = state.high_watermark;
+        let (high_watermark, cleaned) = (state.high_watermark, state.log.durably_cleaned());
         if state.damage.is_some() || state.is_cutting {
             Statement::Withdraw
         } else if cannot_write {
             Statement::CannotWrite(leader_epoch)
         } else {
-            Statement::Fetch(Position { leader_epoch, end, durable_end, high_watermark, demands, doubts_leader })
+            Statement::Fetch(Position {
+                leader_epoch,
+                end,
+                durable_end,
+                high_watermark,
+                cleaned,
+                demands,
+                doubts_leader,
+            })
         }
     }
 
@@ -68,6 +76,7 @@ impl Replica {
             outbox.inspect(|outbox| outbox.progressed.mark(self.id()));
         }
         self.raise_high_watermark(state, notice.high_watermark.min(state.log.end_offset()));
+        self.delete_before(state, notice.demands.log_start.min(state.high_watermark));
         self.meet_sync_demand(state);
         Ok(())
     }
@@ -80,16 +89,18 @@ impl Replica {
         };
         let (old_end, high_watermark, now_ms) =
             (state.log.end_offset(), state.high_watermark, self.shared.host.wall_clock_ms());
-        let cut = match mismatch {
+        let mut cut = match &mismatch {
             Mismatch::Diverges(leaders) => leaders.end_offset.min(state.log.end_of_epoch(leaders.epoch).end_offset),
             Mismatch::Unplaced => high_watermark,
-            Mismatch::StartsAt(offset) => {
+            Mismatch::StartsAt(origin) => {
+                let offset = origin.end.end_offset;
                 tracing::warn!("{} starts afresh at offset {offset}, where its leader's log begins", self.name);
-                let restarted = state.log.restart_at(offset, now_ms);
+                state.log.recall_committed();
+                let restarted = state.log.restart_at(origin, now_ms);
                 return self.after_cut(state, restarted);
             }
         };
-        if cut < high_watermark {
+        if cut.max(state.log.first_offset()) < high_watermark {
             let lacking =
                 format!("{}: its leader lacks the committed offsets {cut} to {}", self.name, high_watermark + -1);
             // Only a bug could ask for this without a recorded loss, and obeying would destroy the evidence.
@@ -99,9 +110,17 @@ impl Replica {
             }
             tracing::warn!("{lacking}, which are lost with an unclean election or recovery");
             state.log.recall_committed();
+            // What stayed might lack records that had given way to those that are lost.
+            if state.log.may_be_compacted() {
+                cut = Offset(0);
+            }
         }
         let truncated = state.log.truncate(cut, now_ms);
-        let goal = if mismatch == Mismatch::Unplaced { "its last known high watermark" } else { "to match its leader" };
+        let goal = if matches!(mismatch, Mismatch::Unplaced) {
+            "its last known high watermark"
+        } else {
+            "to match its leader"
+        };
         tracing::info!("{} was truncated from offset {old_end} to {}, {goal}", self.name, state.log.end_offset());
         self.shared.host.witness(&Event::Truncated);
         self.after_cut(state, truncated);
@@ -114,6 +133,7 @@ impl Replica {
         state.high_watermark = state.high_watermark.clamp(start, end);
         match cut {
             // It may be half done, so none of the log can be trusted.
+            Err(error) if error.is_failed_sync() => return self.stop_after_failed_sync(&mut state, &error),
             Err(error) if error.is_damage() || error.is_full() => {
                 return self.note_damage(&mut state, Damage { from: Offset(0), is_usable: false }, &error);
             }
@@ -150,7 +170,12 @@ impl State {
 fn check_batches((leader_epoch, mut end): Asked, mut records: Bytes) -> Result<Vec<Batch>, Malformed> {
     let mut batches = Vec::new();
     while !records.is_empty() {
-        let batch = Batch::take(&mut records)?;
+        let mut batch = Batch::take(&mut records)?;
+        let header = *batch.header();
+        // The leader has compacted away records of which this log has the first few.
+        if header.is_empty() && header.base_offset < end.end_offset && end.end_offset < header.end_offset() {
+            batch = Batch::filler(end.end_offset..header.end_offset(), header.leader_epoch);
+        }
         let header = batch.header();
         if !Log::may_follow(end, header) || header.leader_epoch > leader_epoch {
             return Err(Malformed::new(format!("{header:?} cannot follow {end:?}")));

@@ -26,6 +26,7 @@ pub struct WriteTerms {
 pub struct Appended {
     /// For a retried batch, where it went the first time.
     pub written: Written,
+    pub is_retry: bool,
     pub log_start: Offset,
     pub commit: Commit,
 }
@@ -54,7 +55,7 @@ impl Replica {
             true => state.commit(written.end_offset, None)?,
             false => state.own_sync(written.end_offset)?,
         };
-        Ok(Appended { written, log_start: state.log.start_offset(), commit })
+        Ok(Appended { written, is_retry, log_start: state.log.start_offset(), commit })
     }
 
     fn check_terms(&self, state: &mut State, header: &BatchHeader, terms: WriteTerms) -> Result<(), ApiError> {
@@ -180,10 +181,12 @@ impl Replica {
     /// Acts on whatever has changed in the log, the followers or the settings.
     pub(super) fn advance(&self, state: &mut State) {
         let (own, Role::Leader(leading)) = (reach_of(&state.log), &mut state.role) else { return };
-        if leading.leadership.demand_sync(own) {
+        let cleaned = state.log.durably_cleaned();
+        if leading.leadership.demand_sync(own) | leading.leadership.demand_cleaning(state.log.start_offset(), cleaned) {
             leading.wake_followers(self.id());
         }
         leading.syncs.release(own.durable_end);
+        leading.deletions.release(leading.leadership.stored_start(cleaned));
         leading.roll_calls.release(leading.leadership.roll_call_answered());
         if let Some(offset) = leading.leadership.high_watermark(own).filter(|&offset| offset > state.high_watermark) {
             leading.parked.iter().filter_map(Weak::upgrade).for_each(|wakers| wakers.committed.mark(self.id()));

@@ -1,5 +1,6 @@
 //! One broker's copy of one partition.
 
+mod clean;
 mod consume;
 mod damage;
 mod disk;
@@ -19,6 +20,7 @@ use floodmark_wire::{ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+pub(crate) use clean::Pass;
 pub use consume::{Consumed, FetchFrom, OffsetQuery};
 use damage::Damage;
 pub use lead::{Appended, WriteTerms};
@@ -39,7 +41,7 @@ pub struct Replica {
     /// For the jobs that it starts.
     this: Weak<Self>,
     state: Mutex<State>,
-    /// Held by the blocking jobs that sync, cut or delete the log, so that they never overlap. Taken before `state`.
+    /// Held by the blocking jobs that sync, cut, clean or delete the log, so that they never overlap. Taken before `state`.
     disk_turn: Mutex<()>,
 }
 
@@ -58,6 +60,9 @@ struct State {
     has_write_failed: bool,
     /// From a cut until that is durable, which it must be before anything is copied in its place.
     is_cutting: bool,
+    /// Whether a job is on its way to store the log's start and remove what lies before it.
+    is_trimming: bool,
+    is_compacting: bool,
 }
 
 enum Role {
@@ -72,9 +77,11 @@ enum Role {
 /// Whatever belongs to one leader epoch, and so goes when that epoch does.
 struct Leading {
     leadership: Leadership,
-    /// Writes that wait for the high watermark, writes that wait for this log's sync, and reads that wait for a roll call.
+    /// Writes that wait for the high watermark, writes that wait for this log's sync, deletions that wait for every
+    /// replica to store them, and reads that wait for a roll call.
     commits: Waiters<Offset>,
     syncs: Waiters<Offset>,
+    deletions: Waiters<Offset>,
     roll_calls: Waiters<u64>,
     /// The followers that hold all of the log, to be woken by the next append.
     parked: Vec<Weak<Wakers>>,
@@ -108,6 +115,7 @@ pub enum Event {
     Truncated,
     Deduplicated,
     Repaired,
+    Compacted,
 }
 
 impl Replica {
@@ -124,6 +132,8 @@ impl Replica {
             is_sync_timed: false,
             has_write_failed: false,
             is_cutting: false,
+            is_trimming: false,
+            is_compacting: false,
         });
         Arc::new_cyclic(|this| Self { name, shared, this: this.clone(), state, disk_turn: Mutex::new(()) })
     }
@@ -138,6 +148,10 @@ impl Replica {
 
     pub fn config(&self) -> Arc<TopicConfig> {
         self.state.lock().log.config().clone()
+    }
+
+    pub fn log_start(&self) -> Offset {
+        self.state.lock().log.start_offset()
     }
 
     /// The epoch in which this replica leads, if it does.
@@ -198,6 +212,7 @@ impl Replica {
             leadership: Leadership::new(partition.clone(), log_end, Instant::now(), self.shared.host.planted()),
             commits: Waiters::default(),
             syncs: Waiters::default(),
+            deletions: Waiters::default(),
             roll_calls: Waiters::default(),
             parked: Vec::new(),
             is_unsettled: false,
@@ -248,6 +263,14 @@ impl Replica {
 }
 
 impl State {
+    fn demands(&self) -> Option<Demands> {
+        match &self.role {
+            Role::Leader(leading) => Some(leading.leadership.demands),
+            Role::Follower(following) => Some(following.demands),
+            Role::Unassigned | Role::Retired => None,
+        }
+    }
+
     fn leader_epoch(&self) -> Option<LeaderEpoch> {
         match &self.role {
             Role::Leader(leading) => Some(leading.leadership.partition.leader_epoch),

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use floodmark_host::Bug;
+use floodmark_host::{Bug, DiskResult};
 use floodmark_metadata::decide::BrokerLife;
-use floodmark_storage::{Log, ReadRange};
+use floodmark_storage::{Log, Origin, ReadRange};
 use floodmark_wire::{EpochEnd, LeaderEpoch, NodeId, Offset};
 use tokio::time::Instant;
 
@@ -19,6 +19,8 @@ pub(crate) enum Served {
     /// This replica does not lead in that epoch.
     NotLeading,
     Mismatch(Mismatch),
+    /// The follower needs [`Replica::origin`].
+    Behind,
     /// The follower holds everything, and will be woken.
     Parked(Notice),
     Records(Notice, PlannedRead),
@@ -33,8 +35,8 @@ impl Replica {
         wakers: &Arc<Wakers>,
     ) -> Served {
         let state = &mut *self.state.lock();
-        if let Err(mismatch) = self.count(state, follower, position) {
-            return mismatch.map_or(Served::NotLeading, Served::Mismatch);
+        if let Some(refusal) = self.count(state, follower, position) {
+            return refusal;
         }
         let Ok(leading) = state.role.lead(None) else { return Served::NotLeading };
         let notice = Notice { high_watermark: state.high_watermark, demands: leading.leadership.demands };
@@ -50,7 +52,12 @@ impl Replica {
 
     /// For a position that asks for no answer.
     pub(crate) fn hear(&self, follower: BrokerLife, position: Position) {
-        let _ = self.count(&mut self.state.lock(), follower, position);
+        self.count(&mut self.state.lock(), follower, position);
+    }
+
+    /// Blocks.
+    pub(crate) fn origin(&self) -> DiskResult<Origin> {
+        self.state.lock().log.origin()
     }
 
     pub(crate) fn note_cannot_write(&self, follower: NodeId, epoch: LeaderEpoch) {
@@ -59,49 +66,46 @@ impl Replica {
         }
     }
 
-    /// Only a position in this epoch, of a log that matches, is progress.
-    fn count(&self, state: &mut State, follower: BrokerLife, position: Position) -> Result<(), Option<Mismatch>> {
-        let (leading, now) = (state.role.lead(Some(position.leader_epoch)).map_err(|_| None)?, Instant::now());
-        let (end, log_end) = (position.end.end_offset, state.log.end_offset());
+    /// Only a position in this epoch, of a log that matches, is progress. Any other gets its answer here.
+    fn count(&self, state: &mut State, follower: BrokerLife, position: Position) -> Option<Served> {
+        let Ok(leading) = state.role.lead(Some(position.leader_epoch)) else { return Some(Served::NotLeading) };
+        let (end, log_end, now) = (position.end.end_offset, state.log.end_offset(), Instant::now());
         let is_trusted = self.shared.host.planted().has(Bug::IgnoresDivergence) && end <= log_end;
-        if let Some(mismatch) = compare(&state.log, &leading.leadership, follower.id, position).filter(|_| !is_trusted)
-        {
-            return Err(Some(mismatch));
+        if let Some(refusal) = compare(&state.log, &leading.leadership, follower.id, position).filter(|_| !is_trusted) {
+            return Some(refusal);
         }
-        let reach = Reach { end, durable_end: position.durable_end.min(end) };
-        if !leading.leadership.record(
-            Progress { broker: follower, reach, roll_call: position.demands.roll_call },
-            log_end,
-            now,
-        ) {
-            return Err(None);
+        let (reach, cleaned) = (Reach { end, durable_end: position.durable_end.min(end) }, position.cleaned);
+        let progress = Progress { broker: follower, reach, cleaned, roll_call: position.demands.roll_call };
+        if !leading.leadership.record(progress, log_end, now) {
+            return Some(Served::NotLeading);
         }
         let may_join = |broker: BrokerLife| broker == follower && broker.is_active(&self.shared.image.borrow());
         if leading.leadership.propose_additions(state.high_watermark, now, may_join) {
             self.announce_proposal(leading);
         }
         self.advance(state);
-        Ok(())
+        None
     }
 }
 
-fn compare(log: &Log, leadership: &Leadership, follower: NodeId, position: Position) -> Option<Mismatch> {
-    let (start, theirs, ours) = (log.start_offset(), position.end, log.end_of_epoch(position.end.epoch));
-    if theirs.end_offset < start {
-        return Some(Mismatch::StartsAt(start));
+fn compare(log: &Log, leadership: &Leadership, follower: NodeId, position: Position) -> Option<Served> {
+    let (start, theirs, ours) = (log.first_offset(), position.end, log.end_of_epoch(position.end.epoch));
+    let diverges = |end| Served::Mismatch(Mismatch::Diverges(end));
+    if theirs.end_offset < start || theirs.epoch.is_none() && theirs.end_offset > start && start > Offset(0) {
+        return Some(Served::Behind);
     }
-    if ours.epoch.is_some() || theirs.epoch.is_none() || start == Offset(0) {
-        return (ours.epoch < theirs.epoch || ours.end_offset < theirs.end_offset).then_some(Mismatch::Diverges(ours));
+    if ours.epoch.is_some() || start == Offset(0) {
+        return (ours.epoch < theirs.epoch || ours.end_offset < theirs.end_offset).then_some(diverges(ours));
     }
     // All that is in this log is of later epochs, and what came before it is gone. That part was committed, so a
     // follower that could be elected holds it, and must not cut it on the word of a high watermark that may lag.
     if !leadership.may_be_elected(follower) {
         if theirs.end_offset > position.high_watermark {
-            return Some(Mismatch::Unplaced);
+            return Some(Served::Mismatch(Mismatch::Unplaced));
         }
-        if leadership.partition.lossy_epoch > theirs.epoch {
-            return Some(Mismatch::StartsAt(start));
+        if theirs.epoch.is_some() && leadership.partition.lossy_epoch > theirs.epoch {
+            return Some(Served::Behind);
         }
     }
-    (theirs.end_offset > start).then_some(Mismatch::Diverges(EpochEnd { epoch: theirs.epoch, end_offset: start }))
+    (theirs.end_offset > start).then_some(diverges(EpochEnd { epoch: theirs.epoch, end_offset: start }))
 }

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use floodmark_host::DiskResult;
+use floodmark_host::{DiskError, DiskResult};
 use floodmark_storage::Depth;
 use tokio::time::sleep;
 
@@ -18,11 +18,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 impl Replica {
     /// Starts a sync if the leader has demanded one that this log owes.
     pub(super) fn meet_sync_demand(&self, state: &mut State) {
-        let demands = match &state.role {
-            Role::Leader(leading) => leading.leadership.demands,
-            Role::Follower(following) => following.demands,
-            Role::Unassigned | Role::Retired => return,
-        };
+        let Some(demands) = state.demands() else { return };
         let is_owed = state.log.durable_end() < demands.sync_through.min(state.log.end_offset());
         if is_owed
             && !state.is_syncing
@@ -74,9 +70,7 @@ impl Replica {
         let Err(error) = self.try_sync(depth) else { return Ok(()) };
         let mut state = self.state.lock();
         if error.is_failed_sync() {
-            self.change_role(&mut state, Role::Retired);
-            drop(self.shared.store.unmark_running());
-            self.shared.control.fatal.raise(&error);
+            self.stop_after_failed_sync(&mut state, &error);
         } else {
             state.log.abandon_sync();
             self.note_missing_file(&mut state, &error);
@@ -105,18 +99,33 @@ impl Replica {
         };
         let synced = job.map(|job| job.run()).transpose()?;
         let state = &mut *self.state.lock();
-        let before = state.log.durable_end();
-        synced.inspect(|&synced| state.log.finish_sync(synced));
+        let (before, cleaned) = (state.log.durable_end(), state.log.durably_cleaned());
+        synced.into_iter().for_each(|synced| state.log.finish_sync(synced));
         if depth > Depth::Records {
             self.shared.store.note_checkpoint(&state.log, state.high_watermark);
         }
-        match &state.role {
-            Role::Follower(following) if before < following.demands.sync_through.min(state.log.durable_end()) => {
-                following.outbox.upgrade().inspect(|outbox| outbox.progressed.mark(self.id()));
-            }
-            Role::Leader(_) if before < state.log.durable_end() => self.advance(state),
-            _ => {}
+        let is_news = match &state.role {
+            Role::Follower(following) => before < following.demands.sync_through.min(state.log.durable_end()),
+            _ => before < state.log.durable_end(),
+        };
+        if is_news || cleaned != state.log.durably_cleaned() {
+            self.announce_progress(state);
         }
         Ok(())
+    }
+
+    pub(super) fn announce_progress(&self, state: &mut State) {
+        match &state.role {
+            Role::Follower(following) => {
+                drop(following.outbox.upgrade().inspect(|outbox| outbox.progressed.mark(self.id())))
+            }
+            _ => self.advance(state),
+        }
+    }
+
+    pub(super) fn stop_after_failed_sync(&self, state: &mut State, error: &DiskError) {
+        self.change_role(state, Role::Retired);
+        drop(self.shared.store.unmark_running());
+        self.shared.control.fatal.raise(error);
     }
 }

@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use floodmark_config::TopicConfig;
+use floodmark_config::{CompactionRules, Retention, TopicConfig};
 use floodmark_host::os::OsDisk;
 use floodmark_host::{Chunk, Payload};
 use floodmark_storage::*;
@@ -431,4 +431,184 @@ proptest! {
             check_against(&log, &model);
         }
     }
+}
+
+fn compact_all(log: &mut Log, key_bytes: usize, now_ms: i64) -> usize {
+    sync(log, false);
+    let plan = |log: &Log| {
+        log.plan_compaction(
+            CompactionBounds { high_watermark: log.end_offset(), compacted_by_all: log.compacted_end() },
+            now_ms,
+        )
+    };
+    let mut passes = 0;
+    while let Some(mut pass) = plan(log) {
+        pass.note_keys(key_bytes, 7, &|| true).unwrap();
+        while !pass.is_done() {
+            if let Some(rewritten) = pass.rewrite_next(&|| true).unwrap() {
+                rewritten.decide().and_then(|()| rewritten.swap()).unwrap();
+                log.adopt(&rewritten);
+            }
+        }
+        log.finish_compaction(&pass);
+        passes += 1;
+    }
+    sync(log, false);
+    passes
+}
+
+/// An offset, a timestamp, a key, a value, and the value of a header.
+type Kept = (i64, i64, Vec<u8>, Option<Vec<u8>>, Option<Vec<u8>>);
+
+fn all_records(log: &Log) -> Vec<Kept> {
+    let (mut records, mut from) = (Vec::new(), log.start_offset().0);
+    while from < log.end_offset().0 {
+        for batch in
+            Batches(read_payload(log, from, log.end_offset().0, 1000, 0).to_bytes().unwrap()).map(Result::unwrap)
+        {
+            for record in batch.records(1 << 20).unwrap().iter().map(Result::unwrap) {
+                let header = record.headers().next().unwrap().1.map(Vec::from);
+                records.push((
+                    record.offset.0,
+                    record.timestamp,
+                    record.key.unwrap().into(),
+                    record.value.map(Vec::from),
+                    header,
+                ));
+            }
+            from = batch.header().end_offset().0;
+        }
+    }
+    records
+}
+
+/// Each batch has a segment to itself.
+fn compacted_disk(min_dirty_ratio: f64, min_lag_ms: i64) -> Disk {
+    let rules = CompactionRules { min_dirty_ratio, min_lag_ms, max_lag_ms: i64::MAX, tombstone_ms: 100 };
+    Disk::new(|config| (config.compaction, config.max_index_bytes) = (Some(rules), 4))
+}
+
+fn put(log: &mut Log, time: i64, codec: Codec, updates: &[(&[u8], Option<&[u8]>)]) {
+    let mut builder = BatchBuilder::default();
+    for (at, &(key, value)) in (0..).zip(updates) {
+        builder.push_with_headers(time - at, Some(key), value, &[(b"h", value)]);
+    }
+    log.append(builder.finish(codec, None), LeaderEpoch(time as i32 / 1000), 0).unwrap();
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(24))]
+
+    /// Empty keys and values stay apart from null ones, and with room for three keys it takes many passes.
+    #[test]
+    fn compaction_keeps_exactly_the_last_record_of_each_key_in_any_amount_of_memory(
+        batches in prop::collection::vec((0..5usize, prop::collection::vec((0..9usize, 0..4usize), 1..6)), 1..12),
+        key_bytes in prop::sample::select(vec![0, 1 << 20]),
+    ) {
+        let disk = compacted_disk(0.0, 0);
+        let mut log = disk.log();
+        for (at, (codec, updates)) in (1..).zip(&batches) {
+            let updates = updates.iter().map(|&(key, value)| (&b"12345678"[..key], b"vv".get(..value)));
+            put(&mut log, 400 * at, Codec::ALL[*codec], &Vec::from_iter(updates));
+        }
+        put(&mut log, 9000, Codec::None, &[(b"active", Some(b""))]);
+        let written = all_records(&log);
+        let mut expected = written.clone();
+        expected.retain(|kept| written.iter().all(|later| later.0 <= kept.0 || later.2 != kept.2));
+        compact_all(&mut log, key_bytes, 0);
+        prop_assert_eq!(&all_records(&log), &expected);
+
+        let mut log = disk.recover(0);
+        compact_all(&mut log, key_bytes, 99);
+        prop_assert_eq!(&all_records(&log), &expected);
+        compact_all(&mut log, key_bytes, 100);
+        expected.retain(|kept| kept.3.is_some());
+        prop_assert_eq!(&all_records(&disk.recover(log.end_offset().0)), &expected);
+        for (_, time, ..) in &written {
+            let found = log.find_by_time(*time).and_then(|lookup| lookup.run().unwrap()).map(|found| found.offset.0);
+            prop_assert_eq!(found, expected.iter().find(|kept| kept.1 >= *time).map(|kept| kept.0));
+        }
+    }
+}
+
+#[test]
+fn compaction_waits_for_enough_that_is_new_and_for_that_to_be_old_enough() {
+    let disk = compacted_disk(0.4, 500);
+    let mut log = disk.log();
+    [b"a", b"b", b"c", b"a"].iter().for_each(|key| put(&mut log, 100, Codec::None, &[(*key, Some(b"v"))]));
+    assert_eq!([599, 600].map(|now_ms| compact_all(&mut log, 1000, now_ms)), [0, 1]);
+    let passes = [b"b", b"c", b"d"].map(|key| {
+        put(&mut log, 100, Codec::None, &[(key, Some(b"v"))]);
+        compact_all(&mut log, 1000, 600)
+    });
+    assert_eq!((passes, all_records(&log).len()), ([0, 0, 1], 4));
+}
+
+#[test]
+fn retention_deletes_whole_segments_by_size_or_age_and_a_read_under_way_still_ends() {
+    let size = batch(1, 0, None).header().size as u64;
+    for (retention, start) in [
+        (Retention { max_bytes: Some(2 * size - 1), max_age_ms: None }, 3),
+        (Retention { max_bytes: None, max_age_ms: Some(8) }, 2),
+    ] {
+        let disk = Disk::new(|config| (config.retention, config.max_index_bytes) = (Some(retention), 4));
+        let mut log = disk.log();
+        append(&mut log, 5, 1);
+        sync(&mut log, false);
+        let range = ReadRange { from: Offset(0), until: Offset(5), max_bytes: 1000, at_least_one: true };
+        let Read::FromDisk(under_way) = log.read(range, Offset(5)) else { panic!("it is not in memory") };
+        log.apply_retention(Offset(5), 10);
+        while let Some(removal) = log.begin_removal() {
+            removal.run().unwrap();
+            log.finish_removal();
+        }
+        assert_eq!((disk.recover(5).start_offset().0, disk.files(".log").len() as i64), (start, 5 - start));
+        assert_eq!(under_way.run(Access::Blocking).unwrap().records.len() as u64, size);
+    }
+}
+
+#[test]
+fn a_damaged_start_is_not_believed() {
+    let disk = Disk::new(|_| {});
+    let mut log = disk.log();
+    append(&mut log, 9, 1);
+    log.raise_start(Offset(1));
+    sync(&mut log, false);
+    assert_eq!(
+        fs::read_to_string(disk.path("cleaning-marks")).unwrap(),
+        format!("1 0\n{}", records::checksum(b"1 0\n"))
+    );
+    assert_eq!(disk.recover(9).start_offset(), Offset(1));
+    edit(&disk.path("cleaning-marks"), |content| content[0] = b'9');
+    assert_eq!(disk.recover(9).start_offset(), Offset(0));
+}
+
+#[test]
+fn a_start_from_before_a_cut_does_not_delete_what_is_written_afterwards() {
+    let disk = Disk::new(|_| {});
+    let mut log = disk.log();
+    append(&mut log, 9, 1);
+    log.raise_start(Offset(8));
+    sync(&mut log, false);
+    log.restart_at(&Origin::default(), 0).unwrap();
+    append(&mut log, 3, 1);
+    assert_eq!(disk.recover(0).start_offset(), Offset(0));
+}
+
+#[test]
+fn a_copy_that_begins_at_its_leaders_start_knows_what_came_before_even_if_it_crashes_at_once() {
+    let (leader, follower) = (Disk::new(|_| {}), Disk::new(|_| {}));
+    let (mut source, mut copy) = (leader.log(), follower.log());
+    append(&mut copy, 1, 1);
+    sync(&mut copy, false);
+    source.append(batch(5, 1, Some(0)), LeaderEpoch(3), 0).unwrap();
+    source.raise_start(Offset(5));
+    source.roll_if_spent().unwrap();
+    sync(&mut source, false);
+    source.begin_removal().unwrap().run().unwrap();
+    source.finish_removal();
+    copy.restart_at(&source.origin().unwrap(), 0).unwrap();
+    let copy = follower.recover(0);
+    assert_eq!(copy.end(), EpochEnd { epoch: Some(LeaderEpoch(3)), end_offset: Offset(5) });
+    assert!(matches!(copy.check_sequence(batch(5, 1, Some(0)).header(), 0), Ok(Sequence::Duplicate(_))));
 }

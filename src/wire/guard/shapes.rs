@@ -60,6 +60,9 @@ const ENDPOINTS: Kind = each![all(I32), all(STR), all(I32), all(STR)];
 const PAGE_CURSOR: Kind = Kind::Optional(&[all(STR), all(I32)]);
 const TOPIC_PARTITIONS: Kind = each![all(STR), all(I32S)];
 const COMMITTED_OFFSETS: Kind = each![all(STR), all(each![all(I32), all(I64), since(5, I32), all(STR), all(I16)])];
+const ASSIGNED: Kind = each![all(UUID), all(I32S)];
+const DESCRIBED_ASSIGNMENT: Kind = one![all(each![all(UUID), all(STR), all(I32S)])];
+const ALTERED: Kind = each![all(I16), all(STR), all(I8), all(STR)];
 const QUORUM_REPLICAS: Kind = each![all(I32), since(2, UUID), all(I64), since(1, I64), since(1, I64)];
 
 shapes! {
@@ -151,7 +154,14 @@ shapes! {
     IncrementalAlterConfigsRequest: [
         all(each![all(I8), all(STR), all(each![all(STR), all(I8), all(STR)])]), all(BOOL),
     ] => [
-        all(I32), all(each![all(I16), all(STR), all(I8), all(STR)]),
+        all(I32), all(ALTERED),
+    ]
+    AlterConfigsRequest: [all(each![all(I8), all(STR), all(each![all(STR), all(STR)])]), all(BOOL)] => [
+        all(I32), all(ALTERED),
+    ]
+    ListConfigResourcesRequest: [since(1, Kind::Array(&I8))] => [all(I32), all(I16), all(each![all(STR), since(1, I8)])]
+    DeleteRecordsRequest: [all(each![all(STR), all(each![all(I32), all(I64)])]), all(I32)] => [
+        all(I32), all(each![all(STR), all(each![all(I32), all(I64), all(I16)])]),
     ]
     ElectLeadersRequest: [since(1, I8), all(TOPIC_PARTITIONS), all(I32)] => [
         all(I32), since(1, I16), all(each![all(STR), all(each![all(I32), all(I16), all(STR)])]),
@@ -198,5 +208,35 @@ shapes! {
     ] => [
         since(3, I32), until(7, COMMITTED_OFFSETS), within(2, 7, I16),
         since(8, each![all(STR), all(COMMITTED_OFFSETS), all(I16)]),
+    ]
+    OffsetDeleteRequest: [all(STR), all(each![all(STR), all(each![all(I32)])])] => [
+        all(I16), all(I32), all(each![all(STR), all(each![all(I32), all(I16)])]),
+    ]
+    ListGroupsRequest: [since(4, STRS), since(5, STRS)] => [
+        since(1, I32), all(I16), all(each![all(STR), all(STR), since(4, STR), since(5, STR)]),
+    ]
+    DescribeGroupsRequest: [all(STRS), since(3, BOOL)] => [
+        since(1, I32),
+        all(each![
+            all(I16), since(6, STR), all(STR), all(STR), all(STR), all(STR),
+            all(each![all(STR), since(4, STR), all(STR), all(STR), all(BYTES), all(BYTES)]), since(3, I32),
+        ]),
+    ]
+    DeleteGroupsRequest: [all(STRS)] => [all(I32), all(each![all(STR), all(I16)])]
+    ConsumerGroupHeartbeatRequest: [
+        all(STR), all(STR), all(I32), all(STR), all(STR), all(I32), all(STRS), since(1, STR), all(STR), all(ASSIGNED),
+    ] => [
+        all(I32), all(I16), all(STR), all(STR), all(I32), all(I32), all(Kind::Optional(&const { [all(ASSIGNED)] })),
+    ]
+    ConsumerGroupDescribeRequest: [all(STRS), all(BOOL)] => [
+        all(I32),
+        all(each![
+            all(I16), all(STR), all(STR), all(STR), all(I32), all(I32), all(STR),
+            all(each![
+                all(STR), all(STR), all(STR), all(I32), all(STR), all(STR), all(STRS), all(STR),
+                all(DESCRIBED_ASSIGNMENT), all(DESCRIBED_ASSIGNMENT), since(1, I8),
+            ]),
+            all(I32),
+        ]),
     ]
 }

@@ -72,6 +72,12 @@ impl Batch {
         [&self.encoded_header[..], &self.body].concat().into()
     }
 
+    /// The same batch in buffers of its own.
+    pub fn detached(self) -> Self {
+        let mut encoded_header = self.to_bytes();
+        Self { header: self.header, body: encoded_header.split_off(HEADER_BYTES), encoded_header }
+    }
+
     /// Decompresses the records, unless they come to more than `max_bytes`.
     pub fn records(&self, max_bytes: usize) -> Result<RecordReader, Malformed> {
         Ok(RecordReader::new(self.header, self.header.codec()?.decompress(&self.body, max_bytes)?))

@@ -2,7 +2,7 @@
 
 use bytes::BufMut;
 
-use super::{Batch, BatchHeader, Codec, HEADER_BYTES, NO_TIMESTAMP, Sequenced};
+use super::{Batch, BatchHeader, Codec, HEADER_BYTES, Levels, NO_TIMESTAMP, Sequenced};
 use crate::{LeaderEpoch, Offset, PutExt};
 
 #[derive(Default)]
@@ -68,7 +68,7 @@ impl BatchBuilder {
             producer,
             record_count: count,
         };
-        Batch::seal(header, codec.compress(records).into())
+        Batch::seal(header, codec.compress(records, Levels::default()).into())
     }
 }
 

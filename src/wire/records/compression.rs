@@ -19,6 +19,20 @@ pub enum Codec {
     Zstd = 4,
 }
 
+/// How hard the codecs try that have a choice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Levels {
+    /// -1 is the library's default.
+    pub gzip: i32,
+    pub zstd: i32,
+}
+
+impl Default for Levels {
+    fn default() -> Self {
+        Self { gzip: -1, zstd: zstd::DEFAULT_COMPRESSION_LEVEL }
+    }
+}
+
 /// Java's clients wrap snappy blocks in this stream format; librdkafka sends one bare block.
 const SNAPPY_STREAM_MAGIC: &[u8] = b"\x82SNAPPY\0";
 /// The format cannot do better than 64 bytes for 3.
@@ -55,11 +69,12 @@ impl Codec {
         output.map(Bytes::from).map_err(|error| Malformed::new(format!("cannot decompress {}: {error}", self.name())))
     }
 
-    pub(super) fn compress(self, input: Vec<u8>) -> Vec<u8> {
+    pub(super) fn compress(self, input: Vec<u8>, levels: Levels) -> Vec<u8> {
         let output = match self {
             Self::None => return input,
             Self::Gzip => {
-                let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
+                let level = u32::try_from(levels.gzip).map(flate2::Compression::new).unwrap_or_default();
+                let mut encoder = flate2::write::GzEncoder::new(Vec::new(), level);
                 encoder.write_all(&input).and_then(|()| encoder.finish())
             }
             Self::Snappy => snap::raw::Encoder::new().compress_vec(&input).map_err(io::Error::from),
@@ -67,7 +82,7 @@ impl Codec {
                 let mut encoder = lz4_flex::frame::FrameEncoder::new(Vec::new());
                 encoder.write_all(&input).and_then(|()| Ok(encoder.finish()?))
             }
-            Self::Zstd => zstd::bulk::compress(&input, zstd::DEFAULT_COMPRESSION_LEVEL),
+            Self::Zstd => zstd::bulk::compress(&input, levels.zstd),
         };
         output.expect("compressing a batch in memory cannot fail")
     }

@@ -13,7 +13,7 @@ pub(super) const MAGIC: i8 = 2;
 /// The base offset and the length, which the length does not count.
 const UNCOUNTED_BYTES: usize = 12;
 
-const CODEC_MASK: i16 = 0x07;
+pub(super) const CODEC_MASK: i16 = 0x07;
 pub(super) const LOG_APPEND_TIME: i16 = 0x08;
 const TRANSACTIONAL: i16 = 0x10;
 const CONTROL: i16 = 0x20;
@@ -107,6 +107,11 @@ impl BatchHeader {
 
     pub fn codec(&self) -> Result<Codec, Malformed> {
         Codec::from_id(self.attributes & CODEC_MASK)
+    }
+
+    /// Compaction leaves these where it has removed every record.
+    pub fn is_empty(&self) -> bool {
+        self.record_count == 0
     }
 
     /// Whether every record counts as stamped with `max_timestamp`, whatever its own field says.

@@ -1,6 +1,6 @@
 //! Record batches in Kafka's format (magic 2), the same on the wire and on disk.
 //!
-//! A batch is checked once, when it is produced. After that only its header is read, and it is never re-encoded.
+//! A batch is checked once, when it is produced. After that only its header is read, unless it is compacted.
 
 mod batch;
 mod builder;
@@ -8,11 +8,12 @@ mod compression;
 mod header;
 mod lz4;
 mod record;
+mod rewrite;
 mod validate;
 
 pub use batch::{Batch, Batches};
 pub use builder::BatchBuilder;
-pub use compression::Codec;
+pub use compression::{Codec, Levels};
 pub use header::{BatchHeader, HEADER_BYTES, Sequenced};
 pub use record::{Record, RecordReader};
 pub use validate::{Allowance, ProduceRules, Refusal, TimestampType, validate};

@@ -12,13 +12,15 @@ pub struct Record<'a> {
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
     pub(super) offset_delta: i32,
+    /// All of it, as it lies in the batch.
+    pub(super) encoded: &'a [u8],
     headers: Cursor<'a>,
 }
 
 /// The uncompressed records of one batch.
 pub struct RecordReader {
     header: BatchHeader,
-    bytes: Bytes,
+    pub(super) bytes: Bytes,
 }
 
 impl RecordReader {
@@ -47,7 +49,9 @@ impl RecordReader {
 impl<'a> Record<'a> {
     #[inline]
     fn read(batch: &BatchHeader, records: &mut Cursor<'a>) -> Result<Self, Malformed> {
+        let start = records.0;
         let mut cursor = Cursor(field(records)?.unwrap_or_default());
+        let encoded = &start[..start.len() - records.remaining()];
         let (_attributes, timestamp_delta, offset_delta) = (cursor.i8()?, cursor.varlong()?, cursor.varint()?);
         let (key, value) = (field(&mut cursor)?, field(&mut cursor)?);
         let header_count = u32::try_from(cursor.varint()?).map_err(|_| Malformed::new("a header count is negative"))?;
@@ -60,7 +64,15 @@ impl<'a> Record<'a> {
             true => batch.max_timestamp,
             false => batch.base_timestamp.wrapping_add(timestamp_delta),
         };
-        Ok(Self { offset: batch.base_offset + offset_delta.into(), timestamp, key, value, offset_delta, headers })
+        Ok(Self {
+            offset: batch.base_offset + offset_delta.into(),
+            timestamp,
+            key,
+            value,
+            offset_delta,
+            encoded,
+            headers,
+        })
     }
 
     /// Each header's name and value, in order.

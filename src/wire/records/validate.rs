@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::header::{LOG_APPEND_TIME, MAGIC, MAGIC_AT};
-use super::{Batch, BatchHeader, NO_TIMESTAMP, Record};
+use super::{Batch, BatchHeader, Codec, Levels, NO_TIMESTAMP, Record, RecordReader};
 use crate::{ApiError, ErrorCode, Malformed};
 
 /// What the batches of one request may cost together, so that the work stays in proportion to the bytes that were sent.
@@ -25,6 +25,9 @@ pub struct ProduceRules {
     pub max_batch_bytes: usize,
     pub max_decompressed_bytes: usize,
     pub require_keys: bool,
+    /// `None` keeps the producer's.
+    pub codec: Option<Codec>,
+    pub levels: Levels,
     pub timestamp_type: TimestampType,
     pub max_past_ms: i64,
     pub max_future_ms: i64,
@@ -50,7 +53,8 @@ impl<E: Into<ApiError>> From<E> for Refusal {
     }
 }
 
-/// Checks one partition's records from a Produce request. The result shares its records with `bytes`.
+/// Checks one partition's records from a Produce request. Unless the topic has another codec, the result shares
+/// them with `bytes`.
 pub fn validate(
     mut bytes: Bytes,
     rules: &ProduceRules,
@@ -64,14 +68,12 @@ pub fn validate(
     if size != bytes.len() {
         return Err(invalid("A produce request must hold exactly one whole record batch for each partition."));
     }
-    if size > rules.max_batch_bytes {
-        let problem = format!("The batch has {size} bytes, and max.message.bytes is {}.", rules.max_batch_bytes);
-        return Err(ApiError::new(ErrorCode::MessageTooLarge, problem).into());
-    }
+    check_size(size, rules)?;
     let batch = Batch::take(&mut bytes).map_err(corrupt)?;
     let header = *batch.header();
     check_header(&header)?;
-    let max_timestamp = check_records(&batch, rules, allowance, now_ms)?;
+    let records = decompress(&batch, rules, allowance)?;
+    let max_timestamp = check_records(&header, &records, rules, allowance, now_ms)?;
     // Some clients leave the largest timestamp unset, and lookups by time depend on it.
     let settled = match rules.timestamp_type {
         TimestampType::CreateTime => BatchHeader { max_timestamp, ..header },
@@ -79,7 +81,19 @@ pub fn validate(
             BatchHeader { max_timestamp: now_ms, attributes: header.attributes | LOG_APPEND_TIME, ..header }
         }
     };
+    if let Some(codec) = rules.codec.filter(|&codec| header.codec() != Ok(codec)) {
+        let batch = Batch::recompressed(settled, records, codec, rules.levels);
+        return check_size(batch.header().size, rules).map(|()| batch);
+    }
     Ok(if settled == header { batch } else { Batch::seal(settled, batch.parts()[1].clone()) })
+}
+
+fn check_size(size: usize, rules: &ProduceRules) -> Result<(), Refusal> {
+    if size > rules.max_batch_bytes {
+        let problem = format!("The batch has {size} bytes, and max.message.bytes is {}.", rules.max_batch_bytes);
+        return Err(ApiError::new(ErrorCode::MessageTooLarge, problem).into());
+    }
+    Ok(())
 }
 
 fn check_header(header: &BatchHeader) -> Result<(), Refusal> {
@@ -99,13 +113,21 @@ fn check_header(header: &BatchHeader) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Returns the largest timestamp.
-fn check_records(batch: &Batch, rules: &ProduceRules, allowance: &mut Allowance, now_ms: i64) -> Result<i64, Refusal> {
-    let header = batch.header();
+fn decompress(batch: &Batch, rules: &ProduceRules, allowance: &mut Allowance) -> Result<RecordReader, Refusal> {
     let limit = rules.max_decompressed_bytes.min(allowance.decompressed_bytes);
     let records = batch.records(limit);
     allowance.decompressed_bytes -= records.as_ref().map_or(limit, |records| records.size().min(limit));
-    let records = records.map_err(corrupt)?;
+    records.map_err(corrupt)
+}
+
+/// Returns the largest timestamp.
+fn check_records(
+    header: &BatchHeader,
+    records: &RecordReader,
+    rules: &ProduceRules,
+    allowance: &mut Allowance,
+    now_ms: i64,
+) -> Result<i64, Refusal> {
     let (mut count, mut max_timestamp) = (0, NO_TIMESTAMP);
     let mut refusal: Option<Refusal> = None;
     for record in records.iter() {

@@ -108,12 +108,18 @@ fn hold_api<R: Guarded<Response: Default + Debug> + Default + Debug>() {
 // One test, because the allocation count is the whole process's.
 #[test]
 fn the_guard_reads_what_the_decoder_reads_and_bounds_what_it_allocates() {
+    hold_api::<AlterConfigsRequest>();
     hold_api::<ApiVersionsRequest>();
+    hold_api::<ConsumerGroupDescribeRequest>();
+    hold_api::<ConsumerGroupHeartbeatRequest>();
     hold_api::<CreatePartitionsRequest>();
     hold_api::<CreateTopicsRequest>();
+    hold_api::<DeleteGroupsRequest>();
+    hold_api::<DeleteRecordsRequest>();
     hold_api::<DeleteTopicsRequest>();
     hold_api::<DescribeClusterRequest>();
     hold_api::<DescribeConfigsRequest>();
+    hold_api::<DescribeGroupsRequest>();
     hold_api::<DescribeQuorumRequest>();
     hold_api::<DescribeTopicPartitionsRequest>();
     hold_api::<ElectLeadersRequest>();
@@ -124,9 +130,12 @@ fn the_guard_reads_what_the_decoder_reads_and_bounds_what_it_allocates() {
     hold_api::<InitProducerIdRequest>();
     hold_api::<JoinGroupRequest>();
     hold_api::<LeaveGroupRequest>();
+    hold_api::<ListConfigResourcesRequest>();
+    hold_api::<ListGroupsRequest>();
     hold_api::<ListOffsetsRequest>();
     hold_api::<MetadataRequest>();
     hold_api::<OffsetCommitRequest>();
+    hold_api::<OffsetDeleteRequest>();
     hold_api::<OffsetFetchRequest>();
     hold_api::<OffsetForLeaderEpochRequest>();
     hold_api::<ProduceRequest>();

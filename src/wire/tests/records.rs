@@ -11,6 +11,8 @@ const RULES: ProduceRules = ProduceRules {
     max_batch_bytes: 1 << 20,
     max_decompressed_bytes: 1 << 20,
     require_keys: false,
+    codec: None,
+    levels: Levels { gzip: -1, zstd: 3 },
     timestamp_type: TimestampType::CreateTime,
     max_past_ms: i64::MAX,
     max_future_ms: 1000,

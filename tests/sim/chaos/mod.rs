@@ -1,5 +1,7 @@
 //! One run of random faults under load, and the checks at its end.
 
+mod cleaning;
+mod members;
 mod nemesis;
 mod workload;
 
@@ -10,9 +12,12 @@ use std::time::Duration;
 use floodmark_client::{NewTopic, TopicInfo};
 use floodmark_host::Bug;
 use floodmark_wire::PartitionId;
+use futures_util::future::OptionFuture;
 use tokio::time::Instant;
 
 use crate::{Cluster, Counts, World, eventually};
+use cleaning::Cleaning;
+use members::Members;
 use nemesis::Nemesis;
 use workload::{PARTITIONS, TOPIC, Workload};
 
@@ -35,6 +40,8 @@ pub struct ChaosReport {
     /// From the first fault to the last healing.
     pub duration: Duration,
     pub acknowledged: usize,
+    /// How often a member of the consumer protocol was given a partition.
+    pub handovers: usize,
     pub counts: Counts,
 }
 
@@ -54,22 +61,34 @@ pub async fn chaos(world: Arc<World>) -> ChaosReport {
         world.plant(planted.with(Bug::AccusesAtRandom));
     }
 
-    let workload = Workload::new(&cluster, profile);
+    let (workload, members, cleaning) =
+        (Workload::new(&cluster, profile), Members::new(&cluster), Cleaning::new(&cluster));
     let trouble = async {
         let faults = Nemesis::new(&mut cluster, profile).run().await;
         let duration = start.elapsed();
         world.plant(planted);
         cluster.until_all_active().await;
         workload.wind_down();
+        members.wind_down();
         (faults, duration)
     };
-    let ((faults, duration), ()) = tokio::join!(biased; trouble, workload.run());
+    // These two hold the cluster to promises that a reckless run does not make.
+    let work = async {
+        tokio::join!(biased; trouble, workload.run(), OptionFuture::from((!profile.is_reckless).then(|| members.run())))
+            .0
+    };
+    let (faults, duration) = tokio::select! {
+        biased;
+        done = work => done,
+        never = cleaning.run(), if !profile.is_reckless => match never {},
+    };
 
     let acknowledged = check_at_rest(&cluster, &workload).await;
+    cleaning.check(&cluster).await;
     for id in cluster.ids() {
         cluster.stop(id).await;
     }
-    ChaosReport { faults, duration, acknowledged, counts: cluster.counts() }
+    ChaosReport { faults, duration, acknowledged, handovers: members.handovers.get(), counts: cluster.counts() }
 }
 
 async fn set_up(world: &Arc<World>, profile: Profile) -> Cluster {
@@ -79,16 +98,24 @@ async fn set_up(world: &Arc<World>, profile: Profile) -> Cluster {
         ("log.index.interval.bytes", "300"),
         ("leader.imbalance.check.interval.seconds", "4"),
         ("group.initial.rebalance.delay.ms", "0"),
+        ("log.retention.check.interval.ms", "900"),
+        ("log.cleaner.backoff.ms", "900"),
+        ("log.cleaner.dedupe.buffer.size", "1024"),
+        ("replica.high.watermark.checkpoint.interval.ms", ["1000", "5000"][world.random(0..2) as usize]),
     ];
     settings.extend((world.random(0..2) == 0).then_some(("replica.lag.time.max.ms", "2000")));
     settings.extend(profile.is_durable.then_some(("log.flush.interval.messages", "1")));
     settings.extend(profile.is_reckless.then_some(("unclean.leader.election.enable", "true")));
+    // What a loss takes from the ledger may be all that justified a compaction.
+    settings.extend(profile.is_reckless.then_some(("log.cleaner.enable", "false")));
     let cluster = Cluster::started(world, profile.nodes, &settings).await;
     if profile.is_reckless {
         cluster.accept_losses();
     }
     let topic = NewTopic { name: TOPIC.to_owned(), partitions: Some(PARTITIONS), ..NewTopic::default() };
-    cluster.client().create_topic(&topic).await.unwrap();
+    for topic in cleaning::topics().iter().chain([&topic]) {
+        cluster.client().create_topic(topic).await.unwrap();
+    }
     for id in cluster.ids() {
         eventually("the topic is known", async || cluster.client_of(&[id]).topic(TOPIC).await.ok()).await;
     }
@@ -99,11 +126,13 @@ async fn set_up(world: &Arc<World>, profile: Profile) -> Cluster {
 async fn check_at_rest(cluster: &Cluster, workload: &Workload) -> usize {
     let client = cluster.client();
     let is_in_sync = |topic: &TopicInfo| topic.partitions.values().all(|each| each.in_sync_replicas.len() == REPLICAS);
-    let in_sync = async || {
-        eventually("every replica is in sync", async || client.topic(TOPIC).await.ok().filter(is_in_sync)).await
+    let in_sync = async |name| {
+        eventually("every replica is in sync", async || client.topic(name).await.ok().filter(is_in_sync)).await
     };
-    in_sync().await;
-    let (log, topic) = (workload::read_all(&client).await, in_sync().await);
+    for name in [TOPIC, cleaning::TABLE, cleaning::STREAM] {
+        in_sync(name).await;
+    }
+    let (log, topic) = (workload::read_all(&client).await, in_sync(TOPIC).await);
     let bereaved = cluster.checker.state.lock().bereaved.clone();
     let (acknowledged, shown) = (workload.acknowledged.borrow(), workload.shown.borrow());
     let is_promised = |&(index, _): &(i32, i64)| !bereaved.contains(&PartitionId::new(topic.id, index));

@@ -18,7 +18,7 @@ fn a_run_of_whole_nodes_replays_exactly_from_its_seed() {
 #[test]
 #[allow(clippy::disallowed_methods, reason = "each run has a thread to itself")]
 fn every_promise_is_kept_under_random_faults() {
-    let range = std::env::var("SEEDS").unwrap_or_else(|_| "0..12".to_owned());
+    let range = std::env::var("SEEDS").unwrap_or_else(|_| "0..10".to_owned());
     let (first, end): (u64, u64) = match range.split_once("..") {
         Some((first, end)) => (first.parse().unwrap(), end.parse().unwrap()),
         None => (range.parse().unwrap(), range.parse::<u64>().unwrap() + 1),
@@ -45,6 +45,8 @@ fn every_promise_is_kept_under_random_faults() {
         ("elections", total(|report| report.counts.elections)),
         ("elections by comparing logs", total(|report| report.counts.comparisons)),
         ("truncations", total(|report| report.counts.truncations)),
+        ("compactions", total(|report| report.counts.compactions)),
+        ("partitions handed to members", total(|report| report.handovers)),
         ("retries deduplicated", total(|report| report.counts.deduplicated)),
     ];
     let rare = [

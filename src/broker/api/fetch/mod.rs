@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout_at};
 pub use session::FetchSessions;
 use session::{Key, Session};
 
-use super::shared::millis;
+use super::shared::{Reachable, millis};
 use super::{Call, PendingReply};
 use crate::broker::TopicRef;
 use crate::failover::is_later_epoch;
@@ -42,8 +42,10 @@ pub fn serve(call: Call<'_>, body: Bytes) -> PendingReply<'_> {
         let min_bytes = (request.min_bytes.max(0) as usize).min(max_bytes.max(1));
         let deadline = Instant::now() + millis(request.max_wait_ms);
         let waker = session.waker.clone();
+        let rack =
+            Some(&*request.rack_id).filter(|rack| call.broker.config.sends_consumers_to_their_rack && !rack.is_empty());
         let mut answers = loop {
-            let answers = read_due(&call, &mut session, max_bytes).await;
+            let answers = read_due(&call, &mut session, max_bytes, rack).await;
             if session.is_empty()
                 || is_enough(&answers, min_bytes)
                 || deadline <= Instant::now()
@@ -65,15 +67,21 @@ fn names_later_epoch(image: &Image, request: &FetchRequest, version: i16) -> boo
     })
 }
 
-async fn read_due(call: &Call<'_>, session: &mut Session, mut bytes_left: usize) -> Vec<Answer> {
+async fn read_due(call: &Call<'_>, session: &mut Session, mut bytes_left: usize, rack: Option<&str>) -> Vec<Answer> {
     let (image, mut answers, mut has_records) = (call.broker.replicas.image(), Vec::new(), false);
+    let is_near = |id| {
+        Reachable::active(&image, id, &call.client.listener).is_some_and(|near| near.broker.rack.as_deref() == rack)
+    };
     for (key, from) in session.due() {
         let replica = key.topic.find(&image).and_then(|topic| call.broker.replica(topic, key.index));
         let partition = key.topic.find(&image).ok().map(|topic| PartitionId::new(topic.id, key.index));
         // The first batch of a reply may break every limit, or a consumer could be stuck behind it for good.
         let from = FetchFrom { max_bytes: from.max_bytes.min(bytes_left), at_least_one: !has_records, ..from };
         let result = match replica {
-            Ok(replica) => replica.fetch(from, &session.waker).await,
+            Ok(replica) => match rack.and_then(|_| replica.redirect(from, is_near)) {
+                Some(redirection) => Ok(redirection),
+                None => replica.fetch(from, &session.waker).await,
+            },
             Err(error) => Err(error),
         };
         let answer = Answer { key, partition, result };
@@ -97,6 +105,6 @@ impl Answer {
 
     /// Whether waiting could not make it any better.
     fn is_urgent(&self) -> bool {
-        !self.result.as_ref().is_ok_and(|consumed| consumed.diverges_at.is_none() && !consumed.fetched.more)
+        !self.result.as_ref().is_ok_and(|consumed| !consumed.sends_elsewhere() && !consumed.fetched.more)
     }
 }

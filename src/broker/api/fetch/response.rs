@@ -64,6 +64,7 @@ impl Reply<'_> {
         leaders: &mut BTreeMap<NodeId, Reachable<'a>>,
     ) {
         let error = answer.result.as_ref().err().copied();
+        let is_unknown = matches!(error, Some(ErrorCode::UnknownTopicOrPartition | ErrorCode::UnknownTopicId));
         frame.fields.put_i32(answer.key.index);
         frame.fields.put_i16(error_code(&answer.result));
         let consumed = answer.result.unwrap_or(Consumed {
@@ -77,10 +78,9 @@ impl Reply<'_> {
         if self.version() >= 5 {
             frame.fields.put_i64(consumed.log_start.0);
         }
-        self.put_length(&mut frame.fields, (self.lists_aborts || answer.partition.is_none()).then_some(0));
+        self.put_length(&mut frame.fields, (self.lists_aborts || is_unknown).then_some(0));
         if self.version() >= 11 {
-            let preferred_replica = None;
-            frame.fields.put_i32(NodeId::to_wire(preferred_replica));
+            frame.fields.put_i32(NodeId::to_wire(consumed.nearer));
         }
         // Never null, even with an error: librdkafka takes that for a protocol fault.
         self.put_length(&mut frame.fields, Some(consumed.fetched.records.len()));

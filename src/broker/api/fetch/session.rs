@@ -195,7 +195,7 @@ impl Session {
     fn is_news(&self, answer: &Answer) -> bool {
         let told = self.entries.get(&answer.key).and_then(|entry| entry.told);
         let is_known = |consumed: &floodmark_replication::Consumed| {
-            consumed.diverges_at.is_none() && told == Some((consumed.high_watermark, consumed.log_start))
+            !consumed.sends_elsewhere() && told == Some((consumed.high_watermark, consumed.log_start))
         };
         !answer.result.as_ref().is_ok_and(is_known)
     }

@@ -99,7 +99,7 @@ fn a_refused_or_merely_validated_change_leaves_every_setting_as_it_was() {
             ((99, "t"), &[good], InvalidRequest),
             (CLUSTER, &[("log.dirs", SET, Some("/x"))], InvalidRequest),
             (CLUSTER, &[("min.insync.replicas", SET, Some("many"))], InvalidRequest),
-            ((4, "1"), &[("min.insync.replicas", SET, Some("1"))], InvalidRequest),
+            ((4, "1"), &[("min.insync.replicas", SET, Some("1"))], InvalidConfig),
         ];
         for (resource, edits, error) in cases {
             assert_eq!(alter(cluster, alter_request(resource, edits)).await, Some(error), "{resource:?} {edits:?}");

@@ -3,7 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod admin;
-
+mod cleaning;
 mod disks;
 mod durability;
 mod failover;
@@ -11,13 +11,13 @@ mod fetch;
 mod groups;
 mod produce;
 mod quorum;
+mod racks;
 mod replication;
 mod requests;
 mod safety;
 mod topics;
 mod truncation;
 mod unclean;
-mod versions;
 
 use floodmark_host::{Bug, Planted};
 use floodmark_sim::{Cluster, simulate, try_simulate};

@@ -109,9 +109,8 @@ fn a_successor_that_has_written_nothing_still_makes_the_old_leader_cut() {
 
 #[test]
 fn a_follower_whose_epoch_predates_its_leaders_history_falls_back_to_its_checkpointed_high_watermark() {
-    // Every batch has a segment of its own. A stale checkpoint costs the follower what came before the leader's start.
-    for (checkpoint_ms, first_segment) in [("500", "00000000000000000000.log"), ("600000", "00000000000000000002.log")]
-    {
+    // Every batch has a segment of its own. With a stale checkpoint the follower keeps nothing, and starts afresh.
+    for (checkpoint_ms, keeps_committed) in [("500", true), ("600000", false)] {
         let interval = ("replica.high.watermark.checkpoint.interval.ms", checkpoint_ms);
         on_cluster(6, &[PATIENT[0], interval, ("log.index.size.max.bytes", "4")], async |cluster| {
             create(cluster, &[&[4, 5, 6]]).await;
@@ -128,13 +127,11 @@ fn a_follower_whose_epoch_predates_its_leaders_history_falls_back_to_its_checkpo
             }
             (4..=5).for_each(|id| cluster.start(id));
             until_standing(cluster, 5, 5, &[4, 5]).await;
-            eventually("it has caught up", async || {
-                cluster.log_bytes(4, "t-0").ends_with(&cluster.log_bytes(5, "t-0")).then_some(())
-            })
-            .await;
-            let segments =
-                cluster.disk(4).list(Path::new("/data/t-0")).unwrap().into_iter().filter(|name| name.ends_with(".log"));
-            assert_eq!((segments.min().unwrap().as_str(), cluster.counts().truncations), (first_segment, 1));
+            let is_same = async || (cluster.log_bytes(4, "t-0") == cluster.log_bytes(5, "t-0")).then_some(());
+            eventually("it has caught up", is_same).await;
+            // What it kept lay before its leader's start, and so was deleted next.
+            let has_deleted = cluster.disk(4).list(Path::new("/data/t-0")).unwrap().contains(&"cleaning-marks".into());
+            assert_eq!((has_deleted, cluster.counts().truncations), (keeps_committed, 1));
         });
     }
 }

@@ -2,11 +2,9 @@
 
 use floodmark_wire::ErrorCode;
 
-use super::{Group, Identity, Join, JoinRefusal, JoinReply, Joined, JoinedMember, Member, Phase};
+use super::{ClassicGroup, JoinReply, Member, Phase};
 use crate::runtime::Step;
-
-/// A member id starts with at most this much of the client's own name.
-const MAX_ID_PREFIX_BYTES: usize = 255;
+use crate::{Identity, Join, JoinRefusal, Joined, JoinedMember};
 
 enum Admission {
     /// The member waits for the next generation.
@@ -15,7 +13,7 @@ enum Admission {
     Current(Box<Joined>),
 }
 
-impl Group {
+impl ClassicGroup {
     /// `unique` is never the same twice.
     pub fn join(&mut self, join: Join, unique: &str, reply: JoinReply, step: &mut Step<'_>) {
         match self.admit(join, unique, step) {
@@ -45,9 +43,7 @@ impl Group {
             return self.rejoin(join, step);
         }
 
-        let prefix = instance_id.as_ref().unwrap_or(&join.client_id);
-        let new_id = || format!("{}-{unique}", &prefix[..prefix.floor_char_boundary(MAX_ID_PREFIX_BYTES)]);
-        let id = if member_id.is_empty() { new_id() } else { member_id.clone() };
+        let id = if member_id.is_empty() { join.new_member_id(unique) } else { member_id.clone() };
         if let Some(former_id) = former_id {
             return self.replace_static_member(&former_id, id, join, step);
         }
@@ -72,8 +68,8 @@ impl Group {
         let is_leader = self.leader.as_ref() == Some(&id);
         let member = self.member(&join.identity)?;
         // A leader joins again when the topics have changed. Anyone else who has not changed merely missed the reply.
-        let is_repeat =
-            member.protocols == join.protocols && (phase == Phase::Completing || phase == Phase::Stable && !is_leader);
+        let is_repeat = member.seat.protocols == join.protocols
+            && (phase == Phase::Completing || phase == Phase::Stable && !is_leader);
         member.update(join, step);
         Ok(if is_repeat { Admission::Current(self.joined(&id).into()) } else { Admission::Rebalance(id) })
     }
@@ -132,7 +128,7 @@ impl Group {
     pub(super) fn joined(&self, id: &str) -> Joined {
         let (protocol, leader) = (self.protocol.clone().unwrap_or_default(), self.leader.clone().unwrap_or_default());
         let describe = |(id, member): (&String, &Member)| JoinedMember {
-            identity: Identity { member_id: id.clone(), instance_id: member.instance_id.clone() },
+            identity: Identity { member_id: id.clone(), instance_id: member.seat.instance_id.clone() },
             metadata: member.metadata(&protocol).cloned().unwrap_or_default(),
         };
         let members = if leader == id { self.members.iter().map(describe).collect() } else { Vec::new() };
@@ -143,9 +139,10 @@ impl Group {
 
 impl Member {
     fn update(&mut self, join: Join, step: &Step<'_>) {
-        self.instance_id = join.identity.instance_id.or(self.instance_id.take());
-        (self.client_id, self.client_host, self.protocols) = (join.client_id, join.client_host, join.protocols);
-        (self.session_timeout, self.rebalance_timeout) = (join.session_timeout, join.rebalance_timeout);
+        let seat = &mut self.seat;
+        seat.instance_id = join.identity.instance_id.or(seat.instance_id.take());
+        (seat.client_id, seat.client_host, seat.protocols) = (join.client_id, join.client_host, join.protocols);
+        (seat.session_timeout, seat.rebalance_timeout) = (join.session_timeout, join.rebalance_timeout);
         self.renew_session(step.now);
     }
 }

@@ -7,11 +7,12 @@ use bytes::Bytes;
 use floodmark_wire::ErrorCode;
 use tokio::time::Instant;
 
-use super::{Group, Member, Phase, Sync, SyncReply, Synced};
+use super::{ClassicGroup, Member, Phase, SyncReply};
 use crate::runtime::Step;
+use crate::{Sync, Synced};
 
-impl Group {
-    pub(super) fn begin_rebalance(&mut self, now: Instant) {
+impl ClassicGroup {
+    pub fn begin_rebalance(&mut self, now: Instant) {
         if matches!(self.phase, Phase::Preparing { .. }) {
             return;
         }
@@ -43,7 +44,7 @@ impl Group {
             return;
         }
         // A static member keeps its place for as long as its session lasts.
-        self.remove_members_where(|member| member.joining.is_none() && member.instance_id.is_none());
+        self.remove_members_where(|member| member.joining.is_none() && member.seat.instance_id.is_none());
         let joiners = || self.members.iter().filter(|(_, member)| member.joining.is_some()).map(|(id, _)| id);
         let leader = joiners().find(|&id| self.leader.as_ref() == Some(id)).or_else(|| joiners().next()).cloned();
         if leader.is_none() && !self.members.is_empty() {
@@ -73,12 +74,13 @@ impl Group {
 
     /// Each member votes for its favourite among the protocols that all of them offer.
     pub(super) fn choose_protocol(&self) -> Option<String> {
-        let offered_by_first = self.members.values().next()?.protocols.iter().map(|protocol| protocol.name.as_str());
+        let offered_by_first =
+            self.members.values().next()?.seat.protocols.iter().map(|protocol| protocol.name.as_str());
         let shared: Vec<&str> = offered_by_first
             .filter(|name| self.members.values().all(|member| member.metadata(name).is_some()))
             .collect();
         let favourite = |member: &Member| {
-            member.protocols.iter().find_map(|protocol| shared.iter().find(|&&name| name == protocol.name))
+            member.seat.protocols.iter().find_map(|protocol| shared.iter().find(|&&name| name == protocol.name))
         };
         let votes: Vec<_> = self.members.values().filter_map(favourite).collect();
         let winner = shared.iter().rev().max_by_key(|name| votes.iter().filter(|vote| vote == &name).count());
@@ -109,7 +111,9 @@ impl Group {
     }
 
     fn assign(&mut self, mut assignments: BTreeMap<String, Bytes>, step: &mut Step<'_>) {
-        self.members.iter_mut().for_each(|(id, member)| member.assignment = assignments.remove(id).unwrap_or_default());
+        self.members
+            .iter_mut()
+            .for_each(|(id, member)| member.seat.assignment = assignments.remove(id).unwrap_or_default());
         match self.record(step) {
             Ok(()) => self.phase = Phase::Stable,
             Err(error) => {
@@ -125,12 +129,12 @@ impl Group {
             if let Some(reply) = member.syncing.take() {
                 member.renew_session(now);
                 let (protocol_type, protocol) = (self.protocol_type.clone(), self.protocol.clone().unwrap_or_default());
-                drop(reply.send(Ok(Synced { protocol_type, protocol, assignment: member.assignment.clone() })));
+                drop(reply.send(Ok(Synced { protocol_type, protocol, assignment: member.seat.assignment.clone() })));
             }
         }
     }
 
     fn rebalance_timeout(&self) -> Duration {
-        self.members.values().map(|member| member.rebalance_timeout).max().unwrap_or_default()
+        self.members.values().map(|member| member.seat.rebalance_timeout).max().unwrap_or_default()
     }
 }

@@ -1,0 +1,66 @@
+//! ConsumerGroupDescribe. v1 says which members are classic.
+
+use floodmark_coordinator::{ConsumerMember, Description, Partitions, by_topic};
+use floodmark_metadata::Image;
+use floodmark_wire::{ApiError, ErrorCode, text};
+use kafka_protocol::messages::consumer_group_describe_response::{Assignment, DescribedGroup, Member, TopicPartitions};
+use kafka_protocol::messages::{ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, GroupId};
+
+use super::shared::{concurrently, distinct, group_operations};
+use super::{Call, Handler};
+
+impl Handler for ConsumerGroupDescribeRequest {
+    async fn handle(self, call: &Call<'_>) -> ConsumerGroupDescribeResponse {
+        let answer = async |id: GroupId| match describe(call, &id).await {
+            Ok(group) => {
+                group.with_group_id(id).with_authorized_operations(group_operations(self.include_authorized_operations))
+            }
+            Err(error) => DescribedGroup::default()
+                .with_group_id(id)
+                .with_error_code(error.wire_code())
+                .with_error_message(error.wire_message()),
+        };
+        let ids = distinct(self.group_ids.clone(), Clone::clone);
+        ConsumerGroupDescribeResponse::default().with_groups(concurrently(ids.into_iter().map(answer).collect()).await)
+    }
+}
+
+async fn describe(call: &Call<'_>, id: &str) -> Result<DescribedGroup, ApiError> {
+    if id.is_empty() {
+        return Err(ErrorCode::InvalidGroupId.into());
+    }
+    let (described, image) = (call.broker.groups.describe(id).await?, call.broker.replicas.image());
+    let Some(Description::Consumer { listing, epoch, assignment_epoch, assignor, members }) = described else {
+        let why = if described.is_some() { "has the classic protocol" } else { "does not exist" };
+        return Err(ApiError::new(ErrorCode::GroupIdNotFound, format!("Group {id} {why}.")));
+    };
+    Ok(DescribedGroup::default()
+        .with_group_state(listing.state.into())
+        .with_group_epoch(epoch)
+        .with_assignment_epoch(assignment_epoch)
+        .with_assignor_name(assignor.name().into())
+        .with_members(members.into_iter().map(|each| member(each, &image)).collect()))
+}
+
+fn member(member: ConsumerMember, image: &Image) -> Member {
+    Member::default()
+        .with_member_id(member.identity.member_id.into())
+        .with_instance_id(member.identity.instance_id.map(Into::into))
+        .with_rack_id(member.rack.map(Into::into))
+        .with_member_epoch(member.epoch)
+        .with_client_id(member.client_id.into())
+        .with_client_host(member.client_host.into())
+        .with_subscribed_topic_names(member.topics.iter().map(|name| text(name)).collect())
+        .with_subscribed_topic_regex(Some(member.pattern.unwrap_or_default().into()))
+        .with_assignment(assignment(&member.assigned, image))
+        .with_target_assignment(assignment(&member.target, image))
+        .with_member_type((!member.is_classic).into())
+}
+
+fn assignment(partitions: &Partitions, image: &Image) -> Assignment {
+    let topics = by_topic(partitions).into_iter().filter_map(|(id, indexes)| {
+        let topic = TopicPartitions::default().with_topic_id(id.uuid()).with_topic_name(text(&image.topic(id)?.name));
+        Some(topic.with_partitions(indexes))
+    });
+    Assignment::default().with_topic_partitions(topics.collect())
+}

@@ -1,0 +1,19 @@
+//! DeleteGroups.
+
+use floodmark_wire::error_code;
+use kafka_protocol::messages::delete_groups_response::DeletableGroupResult;
+use kafka_protocol::messages::{DeleteGroupsRequest, DeleteGroupsResponse, GroupId};
+
+use super::shared::{concurrently, distinct};
+use super::{Call, Handler};
+
+impl Handler for DeleteGroupsRequest {
+    async fn handle(self, call: &Call<'_>) -> DeleteGroupsResponse {
+        let delete = async |id: GroupId| {
+            let outcome = call.broker.groups.delete(&id).await;
+            DeletableGroupResult::default().with_group_id(id).with_error_code(error_code(&outcome))
+        };
+        let ids = distinct(self.groups_names, Clone::clone);
+        DeleteGroupsResponse::default().with_results(concurrently(ids.into_iter().map(delete).collect()).await)
+    }
+}

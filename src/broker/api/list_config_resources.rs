@@ -1,0 +1,38 @@
+//! ListConfigResources. v0 lists only subscriptions to client metrics, of which there are none.
+
+use floodmark_metadata::Owner;
+use floodmark_wire::{ErrorCode, text};
+use kafka_protocol::messages::list_config_resources_response::ConfigResource;
+use kafka_protocol::messages::{ListConfigResourcesRequest, ListConfigResourcesResponse};
+
+use super::shared::{BROKER_RESOURCE, GROUP_RESOURCE, TOPIC_RESOURCE};
+use super::{Call, Handler};
+
+const BROKER_LOGGER_RESOURCE: i8 = 8;
+const CLIENT_METRICS_RESOURCE: i8 = 16;
+const KNOWN: [i8; 5] =
+    [TOPIC_RESOURCE, BROKER_RESOURCE, BROKER_LOGGER_RESOURCE, CLIENT_METRICS_RESOURCE, GROUP_RESOURCE];
+
+impl Handler for ListConfigResourcesRequest {
+    async fn handle(self, call: &Call<'_>) -> ListConfigResourcesResponse {
+        let (image, response) = (call.broker.replicas.image(), ListConfigResourcesResponse::default());
+        if !self.resource_types.iter().all(|kind| KNOWN.contains(kind)) {
+            return response.with_error_code(ErrorCode::UnsupportedVersion.code());
+        }
+        let is_wanted =
+            |kind: &i8| self.resource_types.is_empty() && call.head.version >= 1 || self.resource_types.contains(kind);
+        let group = |owner: &Owner| if let Owner::Group(id) = owner { Some(id.to_string()) } else { None };
+        let names = |kind| match kind {
+            TOPIC_RESOURCE => image.topics().map(|topic| topic.name.to_string()).collect(),
+            BROKER_RESOURCE => image.active_brokers().map(|broker| broker.id.to_string()).collect(),
+            GROUP_RESOURCE => image.owners_of_overrides().filter_map(group).collect(),
+            _ => Vec::new(),
+        };
+        let resources = KNOWN.into_iter().filter(is_wanted).flat_map(|kind| {
+            names(kind)
+                .into_iter()
+                .map(move |name| ConfigResource::default().with_resource_type(kind).with_resource_name(text(&name)))
+        });
+        response.with_config_resources(resources.collect())
+    }
+}

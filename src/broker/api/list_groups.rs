@@ -1,0 +1,30 @@
+//! ListGroups, for the groups that this broker coordinates. v4 filters by state, and v5 by protocol.
+
+use std::collections::BTreeSet;
+
+use floodmark_wire::{error_code, text};
+use kafka_protocol::messages::list_groups_response::ListedGroup;
+use kafka_protocol::messages::{ListGroupsRequest, ListGroupsResponse};
+use kafka_protocol::protocol::StrBytes;
+
+use super::{Call, Handler};
+
+impl Handler for ListGroupsRequest {
+    async fn handle(self, call: &Call<'_>) -> ListGroupsResponse {
+        let normalized =
+            |filter: &[StrBytes]| BTreeSet::from_iter(filter.iter().map(|name| name.trim().to_ascii_lowercase()));
+        let (states, types) = (normalized(&self.states_filter), normalized(&self.types_filter));
+        let passes =
+            |filter: &BTreeSet<String>, name: &str| filter.is_empty() || filter.contains(&name.to_ascii_lowercase());
+        let listed = call.broker.groups.list().await;
+        let groups = listed.iter().flatten().map(|group| {
+            ListedGroup::default()
+                .with_group_id(text(&group.id))
+                .with_protocol_type(text(&group.protocol_type))
+                .with_group_state(group.state.into())
+                .with_group_type(if group.is_classic { "classic" } else { "consumer" }.into())
+        });
+        let wanted = groups.filter(|group| passes(&states, &group.group_state) && passes(&types, &group.group_type));
+        ListGroupsResponse::default().with_error_code(error_code(&listed)).with_groups(wanted.collect())
+    }
+}

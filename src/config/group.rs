@@ -1,0 +1,138 @@
+//! The group coordinator's settings, typed.
+
+use std::time::Duration;
+
+use crate::table::*;
+use crate::{ConfigError, Overrides, Sources, Values};
+
+#[derive(Clone, Copy, Debug)]
+pub struct GroupConfig {
+    pub topic_partitions: i32,
+    pub topic_replication_factor: i16,
+    pub topic_segment_bytes: i32,
+    pub commit_timeout: Duration,
+    pub max_offset_metadata_bytes: usize,
+    pub offset_retention_ms: i64,
+    pub offset_check_interval: Duration,
+    pub initial_rebalance_delay: Duration,
+    pub min_session_timeout: Duration,
+    pub max_session_timeout: Duration,
+    pub max_size: usize,
+    pub consumers: ConsumerProtocolConfig,
+}
+
+/// For the groups of KIP-848.
+#[derive(Clone, Copy, Debug)]
+pub struct ConsumerProtocolConfig {
+    pub max_size: usize,
+    pub default_assignor: Assignor,
+    pub allows_other_assignor: bool,
+    pub may_upgrade: bool,
+    pub may_downgrade: bool,
+    /// Those of a group that overrides nothing.
+    timers: MemberTimers,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MemberTimers {
+    pub heartbeat_interval: Duration,
+    pub session_timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Assignor {
+    Uniform,
+    Range,
+}
+
+impl Assignor {
+    pub fn named(name: &str) -> Option<Self> {
+        [Self::Uniform, Self::Range].into_iter().find(|assignor| assignor.name() == name)
+    }
+
+    pub fn name(self) -> &'static str {
+        ["uniform", "range"][self as usize]
+    }
+}
+
+impl GroupConfig {
+    pub(crate) fn read(values: &Values, is_alone_for_good: bool) -> Result<Self, ConfigError> {
+        let single_copy = is_alone_for_good && !values.is_set(&OFFSETS_TOPIC_REPLICATION_FACTOR);
+        Ok(Self {
+            topic_partitions: values.get(&OFFSETS_TOPIC_PARTITIONS),
+            topic_replication_factor: if single_copy { 1 } else { values.get(&OFFSETS_TOPIC_REPLICATION_FACTOR) },
+            topic_segment_bytes: values.get(&OFFSETS_TOPIC_SEGMENT_BYTES),
+            commit_timeout: values.millis(&OFFSETS_COMMIT_TIMEOUT_MS),
+            max_offset_metadata_bytes: values.get(&OFFSET_METADATA_MAX_BYTES),
+            offset_retention_ms: values.get::<i64>(&OFFSETS_RETENTION_MINUTES) * 60_000,
+            offset_check_interval: values.millis(&OFFSETS_RETENTION_CHECK_INTERVAL_MS),
+            initial_rebalance_delay: values.millis(&GROUP_INITIAL_REBALANCE_DELAY_MS),
+            min_session_timeout: values.millis(&GROUP_MIN_SESSION_TIMEOUT_MS),
+            max_session_timeout: values.millis(&GROUP_MAX_SESSION_TIMEOUT_MS),
+            max_size: values.get(&GROUP_MAX_SIZE),
+            consumers: ConsumerProtocolConfig::read(values)?,
+        })
+    }
+}
+
+impl ConsumerProtocolConfig {
+    fn read(values: &Values) -> Result<Self, ConfigError> {
+        let assignors = Vec::from_iter(values.list(&CONSUMER_ASSIGNORS).filter_map(Assignor::named));
+        let &default_assignor =
+            assignors.first().ok_or_else(|| values.error(&CONSUMER_ASSIGNORS, "expected uniform, range or both"))?;
+        let allows = |way| [Some(way), Some("bidirectional")].contains(&values.text(&CONSUMER_MIGRATION_POLICY));
+        Ok(Self {
+            max_size: values.get(&CONSUMER_GROUP_MAX_SIZE),
+            default_assignor,
+            allows_other_assignor: assignors.iter().any(|&assignor| assignor != default_assignor),
+            may_upgrade: allows("upgrade"),
+            may_downgrade: allows("downgrade"),
+            timers: MemberTimers::read(Sources::of_node(values))?,
+        })
+    }
+
+    pub fn allows(&self, assignor: Assignor) -> bool {
+        assignor == self.default_assignor || self.allows_other_assignor
+    }
+
+    pub fn timers(&self, overrides: &Overrides) -> MemberTimers {
+        let overridden = |name| overrides.get(name)?.parse().ok().map(Duration::from_millis);
+        MemberTimers {
+            heartbeat_interval: overridden(CONSUMER_HEARTBEAT_INTERVAL_MS.setting.name)
+                .unwrap_or(self.timers.heartbeat_interval),
+            session_timeout: overridden(CONSUMER_SESSION_TIMEOUT_MS.setting.name)
+                .unwrap_or(self.timers.session_timeout),
+        }
+    }
+}
+
+impl MemberTimers {
+    /// Also holds a group's overrides to the bounds that the node sets for them.
+    pub fn read(sources: Sources<'_>) -> Result<Self, ConfigError> {
+        let timers = [
+            (&CONSUMER_HEARTBEAT_INTERVAL_MS, &CONSUMER_MIN_HEARTBEAT_INTERVAL_MS, &CONSUMER_MAX_HEARTBEAT_INTERVAL_MS),
+            (&CONSUMER_SESSION_TIMEOUT_MS, &CONSUMER_MIN_SESSION_TIMEOUT_MS, &CONSUMER_MAX_SESSION_TIMEOUT_MS),
+        ];
+        let [heartbeat_ms, session_ms] = timers.map(|(timer, least, most)| {
+            let (name, ms) = (timer.setting.name, sources.parse::<u64>(timer));
+            let bounds = sources.node.get(least)..=sources.node.get(most);
+            if sources.own.contains_key(name) && !bounds.contains(&ms) {
+                let (from, to) = bounds.into_inner();
+                let bounds = format!("from {from} to {to}, by {} and {}", least.name, most.name);
+                return Err(ConfigError(format!("Invalid value {ms} for configuration {name}: it must be {bounds}")));
+            }
+            Ok(ms)
+        });
+        let (heartbeat_ms, session_ms) = (heartbeat_ms?, session_ms?);
+        if heartbeat_ms >= session_ms {
+            return Err(ConfigError(format!(
+                "consumer.heartbeat.interval.ms is {heartbeat_ms}, and must be less than consumer.session.timeout.ms, \
+                 which is {session_ms}"
+            )));
+        }
+        Ok(Self {
+            heartbeat_interval: Duration::from_millis(heartbeat_ms),
+            session_timeout: Duration::from_millis(session_ms),
+        })
+    }
+}

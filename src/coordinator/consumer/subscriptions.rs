@@ -1,0 +1,121 @@
+//! From what the members subscribe to, by way of the topics that exist, to their targets.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use floodmark_metadata::{Image, Topic};
+use floodmark_wire::{ApiError, ErrorCode};
+use regex_lite::{Regex, RegexBuilder};
+
+use super::assignors::{Subscriber, assign};
+use super::member::{Member, Profile};
+use super::{ConsumerGroup, Epochs};
+
+/// Matching takes time in proportion to the first, and memory to the product of the two.
+const MAX_COMPILED_PATTERN_BYTES: usize = 64 << 10;
+const MAX_CAPTURES: usize = 64;
+
+/// What has been worked out from the members and the cluster's topics.
+#[derive(Default)]
+pub struct Subscriptions {
+    /// The fingerprint of all topics that this is for.
+    of_topics: u128,
+    matches: BTreeMap<String, Vec<Arc<Topic>>>,
+    /// That of the subscribed ones.
+    fingerprint: Option<i64>,
+}
+
+/// It must match the whole of a name.
+pub fn compile_pattern(pattern: &str) -> Result<Regex, ApiError> {
+    // RE2, whose syntax clients use, also has \Q and \E around literal text.
+    let mut pieces = pattern.split(r"\Q");
+    let unquote = |plain: String, piece: &str| {
+        let (literal, rest) = piece.split_once(r"\E").unwrap_or((piece, ""));
+        plain + &regex_lite::escape(literal) + rest
+    };
+    let first = pieces.next().unwrap_or_default().to_owned();
+    let plain = pieces.fold(first, unquote);
+    let build = |text: &str| RegexBuilder::new(text).size_limit(MAX_COMPILED_PATTERN_BYTES).build();
+    let problem = match build(&plain).and_then(|_| build(&format!("^(?:{plain})$"))) {
+        Ok(regex) if regex.captures_len() <= MAX_CAPTURES => return Ok(regex),
+        Ok(_) => format!("it has {MAX_CAPTURES} capturing groups or more"),
+        Err(error) => error.to_string(),
+    };
+    Err(ApiError::new(ErrorCode::InvalidRegularExpression, format!("The pattern is refused ({problem}): {pattern}")))
+}
+
+impl Subscriptions {
+    pub fn invalidate(&mut self) {
+        self.fingerprint = None;
+    }
+
+    /// Returns the fingerprint of the subscribed topics. Patterns are matched anew only when a topic has changed.
+    fn refresh(&mut self, members: &BTreeMap<String, Member>, image: &Image) -> i64 {
+        if self.of_topics != image.topics_fingerprint {
+            *self = Self { of_topics: image.topics_fingerprint, ..Self::default() };
+        }
+        if let Some(fingerprint) = self.fingerprint {
+            return fingerprint;
+        }
+        let patterns = BTreeSet::from_iter(members.values().filter_map(|member| member.profile.pattern.as_ref()));
+        self.matches.retain(|pattern, _| patterns.contains(pattern));
+        for pattern in patterns {
+            let matching = |regex: Regex| image.topics().filter(|topic| regex.is_match(&topic.name)).cloned().collect();
+            self.matches
+                .entry(pattern.clone())
+                .or_insert_with(|| compile_pattern(pattern).map(matching).unwrap_or_default());
+        }
+        let topics = members.values().flat_map(|member| self.topics_of(&member.profile, image));
+        let all =
+            BTreeSet::from_iter(topics.map(|topic| topic.fingerprint())).into_iter().fold(0, |all, one| all ^ one);
+        *self.fingerprint.insert((all ^ all >> 64) as i64)
+    }
+
+    /// Some may come twice.
+    fn topics_of<'a>(&'a self, profile: &'a Profile, image: &'a Image) -> impl Iterator<Item = &'a Arc<Topic>> {
+        let matched = profile.pattern.iter().filter_map(|pattern| self.matches.get(pattern)).flatten();
+        profile.topics.iter().filter_map(|name| image.topic_named(name)).chain(matched)
+    }
+}
+
+impl ConsumerGroup {
+    /// The names that any member subscribes to.
+    pub fn topics(&mut self, image: &Image) -> BTreeSet<String> {
+        self.subscriptions.refresh(&self.members, image);
+        let topics = self.members.values().flat_map(|member| self.subscriptions.topics_of(&member.profile, image));
+        topics.map(|topic| topic.name.to_string()).collect()
+    }
+
+    /// Raises the group's epoch if it must, or if a subscribed topic has come, grown or gone.
+    pub(super) fn review_epoch(&mut self, must_raise: bool, image: &Image) {
+        let (epochs, topics_fingerprint) = (self.epochs(), self.subscriptions.refresh(&self.members, image));
+        if must_raise || topics_fingerprint != epochs.topics_fingerprint {
+            self.epochs = Some(Epochs { group: epochs.group.saturating_add(1), topics_fingerprint, ..epochs });
+        }
+    }
+
+    /// For after [`Self::review_epoch`].
+    pub(super) fn review_targets(&mut self, image: &Image) {
+        let epochs = self.epochs();
+        if epochs.assignment == epochs.group {
+            return;
+        }
+        // A static member keeps its place in this order, and so its ranges, whatever its member id.
+        let mut members = Vec::from_iter(&self.members);
+        members.sort_by_key(|(_, member)| (member.profile.instance_id.is_none(), &member.profile.instance_id));
+        let subscriber = |&(_, member): &(_, &Member)| Subscriber {
+            topics: self
+                .subscriptions
+                .topics_of(&member.profile, image)
+                .map(|topic| (topic.id, topic.partition_count))
+                .collect(),
+            target: member.target.clone(),
+        };
+        let mut subscribers = Vec::from_iter(members.iter().map(subscriber));
+        assign(self.assignor(), &mut subscribers);
+        let moved = members.into_iter().zip(subscribers).filter(|((_, member), new)| member.target != new.target);
+        let moved = moved.map(|((id, member), new)| (id.clone(), Member { target: new.target, ..member.clone() }));
+        Vec::from_iter(moved).into_iter().for_each(|(id, member)| self.put(&id, Some(member)));
+        self.epochs = Some(Epochs { assignment: epochs.group, ..epochs });
+    }
+}

@@ -1,0 +1,75 @@
+//! Who may commit, fetch and delete a group's offsets, and when they expire.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use floodmark_metadata::Image;
+use floodmark_wire::{ErrorCode, PartitionId};
+
+use super::Group;
+use crate::runtime::Step;
+use crate::{Claim, CommittedOffset, TopicPartition};
+
+impl Group {
+    pub fn commit_offsets(
+        &mut self,
+        claim: &Claim,
+        offsets: Vec<(TopicPartition, CommittedOffset)>,
+        step: &mut Step<'_>,
+    ) -> Result<(), ErrorCode> {
+        if claim.epoch >= 0 && !self.exists() {
+            return Err(ErrorCode::GroupIdNotFound);
+        }
+        let partitions = offsets.iter().map(|(partition, offset)| PartitionId::new(offset.topic_id, partition.index));
+        match self.consumer.exists() {
+            true => self.consumer.admit_commit(claim, partitions)?,
+            false => self.classic.admit_commit(&claim.identity, claim.epoch, step.now)?,
+        }
+        self.offsets.commit(&self.id, offsets, step)
+    }
+
+    /// Only members of the consumer protocol say who they are.
+    pub fn offsets(&self, claim: Option<&Claim>) -> Result<&BTreeMap<TopicPartition, CommittedOffset>, ErrorCode> {
+        claim.filter(|_| self.consumer.exists()).map(|claim| self.consumer.admit_fetch(claim)).transpose()?;
+        Ok(self.offsets.all())
+    }
+
+    /// Returns the topics whose offsets have stayed, because the group reads them.
+    pub fn delete_offsets(
+        &mut self,
+        partitions: &BTreeSet<TopicPartition>,
+        step: &mut Step<'_>,
+    ) -> Result<BTreeSet<String>, ErrorCode> {
+        if !self.exists() {
+            return Err(ErrorCode::GroupIdNotFound);
+        }
+        let read = self.topics(step.image).ok_or(ErrorCode::NonEmptyGroup)?;
+        self.lingers = true;
+        self.offsets.remove_where(
+            &self.id,
+            |each, _| partitions.contains(each) && !read.contains(&each.topic),
+            step,
+        )?;
+        Ok(read)
+    }
+
+    /// Deletes the offsets that have expired or lost their topic, and then the group if nothing is left of it.
+    pub fn sweep(&mut self, step: &mut Step<'_>) -> Result<(), ErrorCode> {
+        let (image, now_ms, retention_ms) = (step.image, step.wall_clock_ms, self.config.offset_retention_ms);
+        // In mid-rebalance nobody knows what a classic group reads.
+        let read = self.topics(image).filter(|_| self.classic.is_empty() || self.classic.is_stable());
+        let empty_since_ms = self.classic.empty_since_ms().unwrap_or(i64::MIN);
+        let is_over = |partition: &TopicPartition, offset: &CommittedOffset| {
+            let usual_end_ms = offset.committed_ms.max(empty_since_ms).saturating_add(retention_ms);
+            let is_unread = read.as_ref().is_some_and(|read| !read.contains(&partition.topic));
+            !offset.is_current(image) || is_unread && now_ms >= offset.expires_ms.unwrap_or(usual_end_ms)
+        };
+        self.offsets.remove_where(&self.id, is_over, step)?;
+        let is_left_over =
+            self.exists() && self.is_empty() && self.offsets.all().is_empty() && !self.classic.expects_members();
+        if is_left_over { self.delete(step) } else { Ok(()) }
+    }
+
+    fn topics(&mut self, image: &Image) -> Option<BTreeSet<String>> {
+        if self.consumer.exists() { Some(self.consumer.topics(image)) } else { self.classic.topics(image) }
+    }
+}

@@ -1,0 +1,147 @@
+//! What goes into a group, and what comes out.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use bytes::Bytes;
+use floodmark_config::Assignor;
+use floodmark_wire::{ErrorCode, PartitionId, TopicId};
+
+/// A member id starts with at most this much of the client's own name.
+const MAX_ID_PREFIX_BYTES: usize = 255;
+
+/// Who a request says that it is from.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Identity {
+    /// Empty in a first join.
+    pub member_id: String,
+    pub instance_id: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Protocol {
+    pub name: String,
+    pub metadata: Bytes,
+}
+
+#[derive(Clone, Debug)]
+pub struct Join {
+    pub identity: Identity,
+    pub client_id: String,
+    pub client_host: String,
+    pub session_timeout: Duration,
+    pub rebalance_timeout: Duration,
+    pub protocol_type: String,
+    pub protocols: Vec<Protocol>,
+    /// Whether the client understands being sent away to come back with an id (KIP-394).
+    pub takes_id_first: bool,
+    /// Whether, as a returning static leader, it understands being told not to assign (KIP-814).
+    pub can_skip_assignment: bool,
+}
+
+impl Join {
+    pub(crate) fn new_member_id(&self, unique: &str) -> String {
+        let name = self.identity.instance_id.as_ref().unwrap_or(&self.client_id);
+        format!("{}-{unique}", &name[..name.floor_char_boundary(MAX_ID_PREFIX_BYTES)])
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Joined {
+    pub generation: i32,
+    pub protocol_type: String,
+    pub protocol: String,
+    pub leader: String,
+    pub member_id: String,
+    /// For the leader only.
+    pub members: Vec<JoinedMember>,
+    pub skip_assignment: bool,
+    /// Whether the reply must wait for a record to commit.
+    pub(crate) was_recorded: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct JoinedMember {
+    pub identity: Identity,
+    pub metadata: Bytes,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum JoinRefusal {
+    /// Join again with this id.
+    MemberIdRequired(String),
+    Error(ErrorCode),
+}
+
+impl From<ErrorCode> for JoinRefusal {
+    fn from(error: ErrorCode) -> Self {
+        Self::Error(error)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Sync {
+    pub identity: Identity,
+    pub generation: i32,
+    pub protocol_type: Option<String>,
+    pub protocol: Option<String>,
+    /// From the leader only, by member id.
+    pub assignments: BTreeMap<String, Bytes>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Synced {
+    pub protocol_type: String,
+    pub protocol: String,
+    pub assignment: Bytes,
+}
+
+pub type Partitions = BTreeSet<PartitionId>;
+
+pub fn by_topic(partitions: &Partitions) -> BTreeMap<TopicId, Vec<i32>> {
+    let mut topics = BTreeMap::<_, Vec<_>>::new();
+    partitions.iter().for_each(|id| topics.entry(id.topic).or_default().push(id.index));
+    topics
+}
+
+/// The one request of the consumer protocol. What is `None` has not changed since the last.
+#[derive(Clone, Debug, Default)]
+pub struct Beat {
+    pub identity: Identity,
+    /// The member's, or one of the three below.
+    pub epoch: i32,
+    pub client_id: String,
+    pub client_host: String,
+    pub rack: Option<String>,
+    pub rebalance_timeout: Option<Duration>,
+    pub topics: Option<BTreeSet<String>>,
+    /// An empty one ends the subscription by pattern.
+    pub pattern: Option<String>,
+    pub assignor: Option<Assignor>,
+    pub owned: Option<Partitions>,
+}
+
+impl Beat {
+    pub const JOINING: i32 = 0;
+    pub const LEAVING: i32 = -1;
+    /// A static member that will be back, and keeps its partitions for as long as its session lasts.
+    pub const AWAY: i32 = -2;
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct BeatReply {
+    pub member_id: String,
+    pub epoch: i32,
+    pub interval: Duration,
+    pub assignment: Option<Partitions>,
+}
+
+/// Who commits or fetches offsets. A negative epoch with no member is from outside the group.
+#[derive(Clone, Debug, Default)]
+pub struct Claim {
+    pub identity: Identity,
+    /// Or generation.
+    pub epoch: i32,
+    /// Whether the request's version is one that members of the consumer protocol may use.
+    pub knows_member_epochs: bool,
+}

@@ -1,0 +1,157 @@
+//! Compaction: keeping only the last record of each key.
+//!
+//! A pass notes the last offset of each key in the part of the log that is new, and then rewrites the segments up to
+//! there, a few at a time. Where whole batches go, a filler with no records takes their offsets. So a compacted log has
+//! no gaps, every epoch still begins with a batch, and recovery and followers can check it like any other.
+
+mod keys;
+mod rewrite;
+pub(crate) mod swap;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use floodmark_config::{CompactionRules, TopicConfig};
+use floodmark_host::DiskResult;
+use floodmark_wire::Offset;
+
+use keys::Keys;
+pub use swap::Rewritten;
+
+use crate::epochs::Epochs;
+use crate::marks::Grave;
+use crate::segment::Segment;
+use crate::{Log, Resources};
+
+#[derive(Clone, Copy, Debug)]
+pub struct CompactionBounds {
+    pub high_watermark: Offset,
+    /// No replica, live or not, has two records of a key before this. Until then one may need a tombstone from here.
+    pub compacted_by_all: Offset,
+}
+
+/// One pass. It works without the log, which must not lose a segment to retention meanwhile.
+#[must_use]
+pub struct Compaction {
+    resources: Arc<Resources>,
+    directory: PathBuf,
+    config: Arc<TopicConfig>,
+    epochs: Epochs,
+    /// Those still to be rewritten.
+    segments: VecDeque<Segment>,
+    /// The offsets whose keys are noted, or are to be.
+    dirty: Range<Offset>,
+    keys: Keys,
+    tombstones_end: Offset,
+    /// The batches that producers may retry. Their headers stay, so that a follower can learn of them.
+    retriable: BTreeSet<Offset>,
+    has_kept_new_tombstones: bool,
+    position: Offset,
+    now_ms: i64,
+}
+
+impl Log {
+    /// Begins a new segment if the active one has a record that `max.compaction.lag.ms` wants compacted.
+    pub fn roll_if_overdue(&mut self, now_ms: i64) -> DiskResult<bool> {
+        let is_overdue = self
+            .config
+            .compaction
+            .zip(self.segments.last())
+            .is_some_and(|(rules, active)| is_overdue(active, rules, now_ms));
+        if is_overdue { self.roll(self.end_offset()).map(|()| true) } else { Ok(false) }
+    }
+
+    /// `None` unless a pass is due.
+    pub fn plan_compaction(&self, bounds: CompactionBounds, now_ms: i64) -> Option<Compaction> {
+        let (rules, compacted_end) =
+            (self.config.compaction?, self.marks.cleaned.compacted_end.max(self.start_offset()));
+        // A record must not give way to one that a truncation or a power loss could still take.
+        let (settled_end, (_active, rolled)) =
+            (bounds.high_watermark.min(self.synced_end()), self.segments.split_last()?);
+        let is_ripe = |segment: &Segment| {
+            let is_old_enough = rules.min_lag_ms == 0 || segment.age_ms(now_ms) >= rules.min_lag_ms;
+            segment.end_offset <= compacted_end || segment.end_offset <= settled_end && is_old_enough
+        };
+        let ripe = &rolled[..rolled.iter().take_while(|segment| is_ripe(segment)).count()];
+        let dirty = &ripe[ripe.partition_point(|segment| segment.end_offset <= compacted_end)..];
+        let size = |segments: &[Segment]| segments.iter().map(|segment| segment.size).sum::<u64>() as f64;
+        let is_expired = |grave: &&Grave| {
+            now_ms.saturating_sub(grave.dug_ms) >= rules.tombstone_ms && grave.until <= bounds.compacted_by_all
+        };
+        let tombstones_end = self.marks.graves.iter().take_while(is_expired).last().map(|grave| grave.until);
+        let is_due = size(dirty) > rules.min_dirty_ratio * size(ripe)
+            || dirty.first().is_some_and(|oldest| is_overdue(oldest, rules, now_ms))
+            || tombstones_end.is_some();
+        let end_offset = ripe.last().filter(|_| is_due)?.end_offset;
+        Some(Compaction {
+            resources: self.resources.clone(),
+            directory: self.directory.clone(),
+            config: self.config.clone(),
+            epochs: self.epochs.clone(),
+            segments: ripe.iter().cloned().collect(),
+            dirty: compacted_end.min(end_offset)..end_offset,
+            keys: Keys::new(0, 0, 0),
+            tombstones_end: tombstones_end.unwrap_or_default(),
+            retriable: self.producers.retriable_batches().collect(),
+            has_kept_new_tombstones: false,
+            position: compacted_end,
+            now_ms,
+        })
+    }
+
+    /// For once all that the pass has rewritten is adopted.
+    pub fn finish_compaction(&mut self, pass: &Compaction) {
+        self.marks.cleaned.compacted_end = self.marks.cleaned.compacted_end.max(pass.dirty.end);
+        self.marks.graves.retain(|grave| grave.until > pass.tombstones_end);
+        if pass.has_kept_new_tombstones {
+            self.marks.dig(Grave { until: pass.dirty.end, dug_ms: pass.now_ms });
+        }
+    }
+
+    /// Whether any record may have given way to a later one.
+    pub fn may_be_compacted(&self) -> bool {
+        self.config.compaction.is_some() || self.fillers_end > Offset(0)
+    }
+
+    pub fn compacted_end(&self) -> Offset {
+        self.marks.cleaned.compacted_end
+    }
+}
+
+/// A segment from an earlier life has no known start, and is taken to be as old as can be.
+fn is_overdue(segment: &Segment, rules: CompactionRules, now_ms: i64) -> bool {
+    segment.size > 0 && now_ms.saturating_sub(segment.started_ms.unwrap_or(0)) > rules.max_lag_ms
+}
+
+impl Compaction {
+    /// The first step. If the keys do not fit in `max_bytes`, the pass ends where they stop fitting.
+    pub fn note_keys(&mut self, max_bytes: usize, secret: u128, is_wanted: &dyn Fn() -> bool) -> DiskResult<()> {
+        let Range { start, end } = self.dirty;
+        self.keys = Keys::new((end - start) as usize, max_bytes, secret);
+        for segment in self.segments.iter().filter(|segment| segment.end_offset > start) {
+            self.position = start.max(segment.base_offset);
+            for batch in segment.batches_from(self.position, &self.epochs).take_while(|_| is_wanted()) {
+                let (batch, damaged) = (batch?, |problem| segment.damaged(problem));
+                for record in batch.records(i32::MAX as usize).map_err(damaged)?.iter() {
+                    let record = record.map_err(damaged)?;
+                    if record.offset >= start && record.key.is_some_and(|key| !self.keys.put(key, record.offset)) {
+                        self.dirty.end = record.offset;
+                        return Ok(());
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Where the last step was reading, for when it has come upon damage.
+    pub fn position(&self) -> Offset {
+        self.position
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.segments.front().is_none_or(|next| next.base_offset >= self.dirty.end)
+    }
+}

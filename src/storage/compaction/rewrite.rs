@@ -1,0 +1,139 @@
+//! Copying what is to stay of some segments into a new one.
+
+use std::ops::Range;
+
+use floodmark_config::TopicConfig;
+use floodmark_host::DiskResult;
+use floodmark_wire::records::{Batch, Record};
+use floodmark_wire::{LeaderEpoch, Offset};
+
+use super::swap::DRAFT_SUFFIX;
+use super::{Compaction, Rewritten};
+use crate::segment::Segment;
+
+/// All of their files are open while they are replaced.
+const MAX_MERGED_SEGMENTS: usize = 64;
+const WRITE_BYTES: usize = 256 << 10;
+
+struct Writer<'a> {
+    segment: Segment,
+    config: &'a TopicConfig,
+    now_ms: i64,
+    /// The offsets that the next filler will stand for.
+    gap: Option<(Range<Offset>, LeaderEpoch)>,
+    queued: Vec<Batch>,
+    queued_bytes: usize,
+}
+
+impl Compaction {
+    /// Rewrites as many of the next segments as fit in one. `None` if that changes nothing, or is no longer wanted.
+    pub fn rewrite_next(&mut self, is_wanted: &dyn Fn() -> bool) -> DiskResult<Option<Rewritten>> {
+        let old = Vec::from_iter(self.segments.drain(..self.next_group_size()));
+        let Some(first) = old.first() else { return Ok(None) };
+        let draft = Segment::with_suffix(&self.resources, &self.directory, first.base_offset, DRAFT_SUFFIX);
+        match self.copy(&old, draft.clone(), is_wanted) {
+            Ok(Some(new)) => Ok(Some(Rewritten::new(&self.resources, &self.directory, old, new))),
+            unused => draft.files().iter().try_for_each(|file| file.remove()).and(unused.map(|_| None)),
+        }
+    }
+
+    fn next_group_size(&self) -> usize {
+        let (mut size, base_offset) = (0, self.segments.front().map(|first| first.base_offset).unwrap_or_default());
+        let fits = |segment: &&Segment| {
+            let is_first = size == 0;
+            size += segment.size;
+            let is_addressable = segment.end_offset - base_offset <= i32::MAX.into();
+            is_first || size <= self.config.segment_bytes && is_addressable && segment.base_offset < self.dirty.end
+        };
+        self.segments.iter().take(MAX_MERGED_SEGMENTS).take_while(fits).count()
+    }
+
+    fn copy(&mut self, old: &[Segment], draft: Segment, is_wanted: &dyn Fn() -> bool) -> DiskResult<Option<Segment>> {
+        draft.create_files()?;
+        let (config, epochs, mut has_removed) = (self.config.clone(), self.epochs.clone(), false);
+        let mut writer = Writer {
+            segment: draft,
+            config: &config,
+            now_ms: self.now_ms,
+            gap: None,
+            queued: Vec::new(),
+            queued_bytes: 0,
+        };
+        for segment in old {
+            self.position = segment.base_offset;
+            for batch in segment.batches_from(segment.base_offset, &epochs) {
+                if !is_wanted() {
+                    return Ok(None);
+                }
+                let keeps = |record: &Record<'_>| {
+                    let stays = self.keeps(record);
+                    has_removed |= !stays;
+                    stays
+                };
+                let kept = batch?.retain(i32::MAX as usize, config.produce.levels, keeps);
+                let kept = kept.map_err(|problem| segment.damaged(problem))?;
+                let header = *kept.header();
+                match header.is_empty() && !self.retriable.contains(&header.base_offset) {
+                    true => writer.skip(header.base_offset..header.end_offset(), header.leader_epoch)?,
+                    false => writer.push(kept)?,
+                }
+            }
+        }
+        let mut new = writer.finish()?;
+        if !has_removed && matches!(old, [only] if only.size == new.size) {
+            return Ok(None);
+        }
+        new.written_ms = old.iter().map(Segment::newest_ms).max().unwrap_or(self.now_ms);
+        new.files().iter().try_for_each(|file| file.sync())?;
+        Ok(Some(new))
+    }
+
+    /// A record with no key is from before the topic was compacted, and goes, as in Kafka.
+    fn keeps(&mut self, record: &Record<'_>) -> bool {
+        if record.offset >= self.dirty.end {
+            return true;
+        }
+        let is_last = record.key.is_some_and(|key| self.keys.last_offset(key).is_none_or(|last| last <= record.offset));
+        let is_tombstone = record.value.is_none();
+        self.has_kept_new_tombstones |= is_last && is_tombstone && self.dirty.contains(&record.offset);
+        is_last && !(is_tombstone && record.offset < self.tombstones_end)
+    }
+}
+
+impl Writer<'_> {
+    fn skip(&mut self, offsets: Range<Offset>, epoch: LeaderEpoch) -> DiskResult<()> {
+        match &mut self.gap {
+            Some((gap, same)) if *same == epoch => gap.end = offsets.end,
+            _ => {
+                self.fill_gap()?;
+                self.gap = Some((offsets, epoch));
+            }
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, batch: Batch) -> DiskResult<()> {
+        self.fill_gap()?;
+        self.queued_bytes += batch.header().size;
+        // A copy, since a small batch must not keep all that was read with it in memory.
+        self.queued.push(batch.detached());
+        if self.queued_bytes >= WRITE_BYTES { self.write() } else { Ok(()) }
+    }
+
+    fn fill_gap(&mut self) -> DiskResult<()> {
+        self.gap.take().map_or(Ok(()), |(offsets, epoch)| self.push(Batch::filler(offsets, epoch)))
+    }
+
+    fn write(&mut self) -> DiskResult<()> {
+        self.queued_bytes = 0;
+        self.segment.append(&std::mem::take(&mut self.queued), self.config, self.now_ms)
+    }
+
+    fn finish(mut self) -> DiskResult<Segment> {
+        self.fill_gap()?;
+        self.write()?;
+        self.segment.index_newest();
+        self.segment.offsets.write_pending().and_then(|()| self.segment.times.write_pending())?;
+        Ok(self.segment)
+    }
+}

@@ -1,0 +1,114 @@
+//! Putting a rewritten segment in the place of others, so that a crash leaves either all of them or the new one.
+//!
+//! The new files are first drafts. Renaming the log to `<base>.<end>.swap` decides, and whoever finds that name
+//! removes the segments between the two offsets and gives it its real one.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use floodmark_host::{Disk, DiskResult, IoContext};
+use floodmark_wire::Offset;
+
+use crate::segment::{EXTENSIONS, Segment, offset_file, offsets_of_files};
+use crate::{Log, Resources};
+
+pub(super) const DRAFT_SUFFIX: &str = ".cleaned";
+const DECIDED_SUFFIX: &str = ".swap";
+
+/// A new segment, synced, and those that it is to replace.
+#[must_use]
+pub struct Rewritten {
+    resources: Arc<Resources>,
+    directory: PathBuf,
+    old: Vec<Segment>,
+    new: Segment,
+}
+
+impl Rewritten {
+    pub(super) fn new(resources: &Arc<Resources>, directory: &Path, old: Vec<Segment>, new: Segment) -> Self {
+        Self { resources: resources.clone(), directory: directory.to_owned(), old, new }
+    }
+
+    /// From here on, no other job may change the log's files until [`Log::adopt`]. Reads go on from the old segments.
+    pub fn decide(&self) -> DiskResult<()> {
+        self.old.iter().flat_map(Segment::files).try_for_each(|file| file.pin())?;
+        let (draft, decided) = (self.new.log.path(), decided_file(&self.directory, &self.offsets()));
+        self.resources.disk.rename(draft, &decided).during("rename", draft)
+    }
+
+    /// After a failure the files no longer match the log, and only a recovery can mend that.
+    pub fn swap(&self) -> DiskResult<()> {
+        let bases = self.old.iter().map(|segment| segment.base_offset);
+        complete(&*self.resources.disk, &self.directory, &self.offsets(), bases, true)
+    }
+
+    /// For one that was not decided on.
+    pub fn discard(self) -> DiskResult<()> {
+        self.new.files().iter().try_for_each(|file| file.remove())
+    }
+
+    fn offsets(&self) -> Range<Offset> {
+        self.new.base_offset..self.new.end_offset
+    }
+}
+
+impl Log {
+    /// For once [`Rewritten::swap`] has succeeded. Dropping `rewritten` then frees the old files, which can take a while.
+    pub fn adopt(&mut self, Rewritten { old, new, .. }: &Rewritten) {
+        let first = self.segments.partition_point(|segment| segment.base_offset < new.base_offset);
+        let mut new = new.clone();
+        [new.log, new.offsets.file, new.times.file] =
+            Segment::at(&self.resources, &self.directory, new.base_offset).files().map(Arc::clone);
+        assert_eq!(self.segments[first + old.len()].base_offset, new.end_offset, "{} has changed", self.name);
+        self.fillers_end = self.fillers_end.max(new.end_offset);
+        self.segments.splice(first..first + old.len(), [new]);
+        self.unsynced.content = true;
+    }
+}
+
+/// Clears up after a crash in mid-compaction. Returns whether there was anything to do.
+pub(crate) fn recover(disk: &(dyn Disk + 'static), directory: &Path, names: &[String]) -> DiskResult<bool> {
+    let decided = |name: &String| {
+        let (start, end) = name.strip_suffix(DECIDED_SUFFIX)?.split_once('.')?;
+        Some(Offset(start.parse().ok()?)..Offset(end.parse().ok()?))
+    };
+    let (swaps, drafts) = (
+        Vec::from_iter(names.iter().filter_map(decided)),
+        Vec::from_iter(names.iter().filter(|name| name.ends_with(DRAFT_SUFFIX))),
+    );
+    drafts.iter().try_for_each(|name| disk.discard(&directory.join(name)))?;
+    for offsets in &swaps {
+        let bases = EXTENSIONS.into_iter().flat_map(|extension| offsets_of_files(names, extension));
+        complete(disk, directory, offsets, bases.filter(|base| offsets.contains(base)), false)?;
+    }
+    Ok(!(swaps.is_empty() && drafts.is_empty()))
+}
+
+fn complete(
+    disk: &(dyn Disk + 'static),
+    directory: &Path,
+    offsets: &Range<Offset>,
+    old_bases: impl Iterator<Item = Offset>,
+    has_indexes: bool,
+) -> DiskResult<()> {
+    let (sync, file) = (
+        || disk.sync_dir(directory).during("sync", directory),
+        |base, extension: &str| offset_file(directory, base, extension),
+    );
+    sync()?;
+    for base in old_bases {
+        EXTENSIONS.into_iter().try_for_each(|extension| disk.discard(&file(base, extension)))?;
+    }
+    sync()?;
+    let indexes = EXTENSIONS[1..].iter().filter(|_| has_indexes);
+    let drafts = indexes.map(|&extension| (file(offsets.start, &format!("{extension}{DRAFT_SUFFIX}")), extension));
+    for (from, extension) in drafts.chain([(decided_file(directory, offsets), "log")]) {
+        disk.rename(&from, &file(offsets.start, extension)).during("rename", &from)?;
+    }
+    sync()
+}
+
+fn decided_file(directory: &Path, offsets: &Range<Offset>) -> PathBuf {
+    offset_file(directory, offsets.start, &format!("{}{DECIDED_SUFFIX}", offsets.end))
+}

@@ -1,0 +1,61 @@
+//! Batches that a broker makes out of others. Every record that stays keeps its bytes and its offset.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use super::header::CODEC_MASK;
+use super::{Batch, BatchHeader, Codec, HEADER_BYTES, Levels, NO_TIMESTAMP, Record, RecordReader};
+use crate::{LeaderEpoch, Malformed, Offset};
+
+impl Batch {
+    /// Stands for `offsets` and holds nothing. There must be from 1 to 2^31 of them.
+    pub fn filler(offsets: Range<Offset>, leader_epoch: LeaderEpoch) -> Self {
+        let header = BatchHeader {
+            base_offset: offsets.start,
+            size: HEADER_BYTES,
+            leader_epoch,
+            checksum: 0,
+            attributes: 0,
+            last_offset_delta: (offsets.end - offsets.start - 1) as i32,
+            base_timestamp: NO_TIMESTAMP,
+            max_timestamp: NO_TIMESTAMP,
+            producer: None,
+            record_count: 0,
+        };
+        Self::seal(header, Bytes::new())
+    }
+
+    /// The same offsets, producer and codec, with only the records that `keeps` passes.
+    pub fn retain(
+        self,
+        max_bytes: usize,
+        levels: Levels,
+        mut keeps: impl FnMut(&Record<'_>) -> bool,
+    ) -> Result<Self, Malformed> {
+        let (old, mut body) = (*self.header(), Vec::new());
+        let mut header = BatchHeader { record_count: 0, max_timestamp: NO_TIMESTAMP, ..old };
+        for record in self.records(max_bytes)?.iter() {
+            let record = record?;
+            if keeps(&record) {
+                body.extend_from_slice(record.encoded);
+                header.record_count += 1;
+                header.max_timestamp = header.max_timestamp.max(record.timestamp);
+            }
+        }
+        Ok(match header.record_count {
+            count if count == old.record_count => self,
+            0 => Self::compressed(header, body, Codec::None, levels),
+            _ => Self::compressed(header, body, old.codec()?, levels),
+        })
+    }
+
+    pub(super) fn recompressed(header: BatchHeader, records: RecordReader, codec: Codec, levels: Levels) -> Self {
+        Self::compressed(header, records.bytes.into(), codec, levels)
+    }
+
+    fn compressed(header: BatchHeader, records: Vec<u8>, codec: Codec, levels: Levels) -> Self {
+        let attributes = header.attributes & !CODEC_MASK | codec as i16;
+        Self::seal(BatchHeader { attributes, ..header }, codec.compress(records, levels).into())
+    }
+}

@@ -1,0 +1,288 @@
+//! Retention, DeleteRecords and compaction across replicas.
+
+use floodmark_client::{Connection, Consumer, StartAt};
+use floodmark_host::Bug;
+use floodmark_sim::{BROKER_PORT, Cluster, eventually};
+use floodmark_wire::records::{BatchBuilder, Batches, Codec};
+use floodmark_wire::{ErrorCode, text};
+use kafka_protocol::messages::DeleteRecordsRequest;
+use kafka_protocol::messages::delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic};
+use tokio::time::sleep;
+
+use crate::groups::{commit, committed, coordinator};
+use crate::requests::*;
+use crate::{PATIENT, catching, on_cluster};
+
+const EARLIEST: i64 = -2;
+const EAGER: [(&str, &str); 4] = [
+    ("log.retention.check.interval.ms", "500"),
+    ("log.cleaner.backoff.ms", "500"),
+    ("auto.leader.rebalance.enable", "false"),
+    ("log.retention.ms", "-1"),
+];
+/// For a roll, a sync, a pass, and its news to spread.
+const A_CLEANING: std::time::Duration = std::time::Duration::from_secs(15);
+
+async fn delete_before(connection: &mut Connection, offset: i64) -> Result<i64, ErrorCode> {
+    let partitions = vec![DeleteRecordsPartition::default().with_offset(offset)];
+    let topics = vec![DeleteRecordsTopic::default().with_name(text("t")).with_partitions(partitions)];
+    let reply =
+        connection.call(&DeleteRecordsRequest::default().with_topics(topics).with_timeout_ms(2000), 2).await.unwrap();
+    let answer = &reply.topics[0].partitions[0];
+    ErrorCode::try_from_code(answer.error_code).map_or(Ok(answer.low_watermark), Err)
+}
+
+async fn create_compacted(cluster: &Cluster) {
+    create(cluster, &[&[1, 2, 3]]).await;
+    for (name, value) in
+        [("cleanup.policy", "compact"), ("max.compaction.lag.ms", "1000"), ("delete.retention.ms", "1000")]
+    {
+        set(cluster, name, value).await;
+    }
+    sleep(A_WHILE).await;
+}
+
+/// Each of `updates` is `key=value`, or a key alone for a tombstone, and has a batch to itself.
+async fn put(connection: &mut Connection, updates: &str) {
+    for update in updates.split(' ') {
+        let (key, value) = update.split_once('=').map_or((update, None), |(key, value)| (key, Some(value.as_bytes())));
+        let batch = BatchBuilder::default().push(1, Some(key.as_bytes()), value).finish(Codec::None, None);
+        produce(connection, ALL, batch.to_bytes()).await.unwrap();
+    }
+}
+
+/// In the same notation.
+fn stored(cluster: &Cluster, id: i32) -> String {
+    let text = |bytes: Vec<u8>| String::from_utf8(bytes).unwrap();
+    let records = cluster
+        .stored(id, "t-0")
+        .into_iter()
+        .map(|(_, _, key, value)| Vec::from_iter(key.into_iter().chain(value).map(text)).join("="));
+    Vec::from_iter(records).join(" ")
+}
+
+async fn until_stored(cluster: &Cluster, ids: &[i32], expected: &str) {
+    eventually(&format!("{ids:?} hold {expected:?}"), async || {
+        ids.iter().all(|&id| stored(cluster, id) == expected).then_some(())
+    })
+    .await;
+}
+
+#[test]
+fn a_deletion_is_acknowledged_only_once_no_power_loss_or_election_can_undo_it() {
+    on_cluster(3, &PATIENT, async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        let leader = &mut cluster.connect(1).await;
+        produce(leader, ALL, batch(&["a", "b", "c"])).await.unwrap();
+        cluster.block(1, 2, BROKER_PORT);
+        assert_eq!(delete_before(leader, 1).await, Err(ErrorCode::RequestTimedOut));
+        cluster.heal();
+        sleep(10 * A_WHILE).await;
+        assert_eq!(delete_before(leader, 2).await, Ok(2));
+        for id in 1..=3 {
+            cluster.cut_power(id).await;
+        }
+        (1..=3).for_each(|id| cluster.start(id));
+        cluster.until_all_active().await;
+        for id in 1..=3 {
+            assert_eq!(fetch(&mut cluster.connect(id).await, 1).await, Err(ErrorCode::OffsetOutOfRange));
+        }
+    });
+}
+
+#[test]
+fn retention_spares_what_is_not_committed() {
+    on_cluster(3, &[EAGER[0], PATIENT[0]], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        let leader = &mut cluster.connect(1).await;
+        cluster.block(1, 2, BROKER_PORT);
+        produce_each(leader, 1, &["a"]).await;
+        set(cluster, "retention.ms", "1").await;
+        sleep(2 * A_WHILE).await;
+        assert_eq!(stored(cluster, 1), "a");
+        cluster.heal();
+        until_stored(cluster, &[1, 2, 3], "").await;
+        assert_eq!(list_offset(leader, EARLIEST).await, Ok((1, -1)));
+    });
+}
+
+#[test]
+fn a_follower_that_retention_has_left_behind_starts_afresh_and_still_knows_the_producers() {
+    on_cluster(3, &EAGER, async |cluster| {
+        create(cluster, &[&[1, 3, 2]]).await;
+        cluster.stop(3).await;
+        let (leader, retried) = (&mut cluster.connect(1).await, sequenced_batch(&["b"], Some((0, 0))));
+        produce_each(leader, ALL, &["a"]).await;
+        assert_eq!(produce(leader, ALL, retried.clone()).await, Ok(1));
+        set(cluster, "retention.ms", "1").await;
+        until_stored(cluster, &[1, 2], "").await;
+        cluster.start(3);
+        until_standing(cluster, 1, 1, &[1, 3, 2]).await;
+        for id in [3, 2, 1] {
+            cluster.kill(id).await;
+        }
+        [3, 2].into_iter().for_each(|id| cluster.start(id));
+        until_standing(cluster, 3, 3, &[3, 2]).await;
+        let leader = &mut cluster.connect(3).await;
+        assert_eq!(produce(leader, ALL, retried).await, Ok(1));
+        assert_eq!(produce(leader, ALL, batch(&["c"])).await, Ok(2));
+    });
+}
+
+#[test]
+fn retention_makes_room_on_a_full_disk() {
+    on_cluster(1, &EAGER, async |cluster| {
+        create(cluster, &[&[1]]).await;
+        set(cluster, "segment.bytes", "1048576").await;
+        let (leader, large) = (&mut cluster.connect(1).await, "x".repeat(700_000));
+        produce_each(leader, ALL, &[large.as_str(); 4]).await;
+        sleep(A_CLEANING).await;
+        cluster.device(1).free_bytes = Some(0);
+        assert_eq!(produce(leader, ALL, batch(&[&large])).await, Err(ErrorCode::KafkaStorageError));
+        set(cluster, "retention.bytes", "700000").await;
+        assert_eq!(eventually("there is room", async || produce(leader, ALL, batch(&[&large])).await.ok()).await, 4);
+    });
+}
+
+#[test]
+fn our_consumer_goes_on_from_the_start_when_deletion_overtakes_it() {
+    on_cluster(1, &[], async |cluster| {
+        create(cluster, &[&[1]]).await;
+        let leader = &mut cluster.connect(1).await;
+        produce_each(leader, ALL, &["a", "b", "c"]).await;
+        let mut consumer = Consumer::new(cluster.client(), "t", None, StartAt::Earliest).await.unwrap();
+        delete_before(leader, 2).await.unwrap();
+        assert_eq!(consumer.poll().await.unwrap()[0].offset, 2);
+    });
+}
+
+#[test]
+fn a_tombstone_stays_until_a_replica_that_is_down_has_compacted_it() {
+    catching(Bug::RemovesTombstonesByTimer, "is back", 3, &EAGER, async |cluster| {
+        create_compacted(cluster).await;
+        let leader = &mut cluster.connect(1).await;
+        put(leader, "k=v").await;
+        cluster.stop(3).await;
+        put(leader, "k a=1").await;
+        sleep(4 * A_CLEANING).await;
+        cluster.start(3);
+        sleep(4 * A_CLEANING).await;
+        assert_eq!(stored(cluster, 3), "a=1", "the deleted key is back");
+        until_stored(cluster, &[1, 2], "a=1").await;
+    });
+}
+
+#[test]
+fn a_follower_resumes_inside_what_its_leader_has_compacted_away() {
+    on_cluster(3, &EAGER, async |cluster| {
+        create_compacted(cluster).await;
+        let leader = &mut cluster.connect(1).await;
+        put(leader, "a=1 a=2").await;
+        cluster.stop(3).await;
+        put(leader, "a=3 a=4 b=1 a=5").await;
+        until_stored(cluster, &[1, 2], "b=1 a=5").await;
+        cluster.start(3);
+        until_stored(cluster, &[3], "b=1 a=5").await;
+        for id in 1..=3 {
+            let mut reply = cluster.connect(id).await.call(&fetch_request(&[(0, 0)]), 12).await.unwrap();
+            let batches = Batches(reply.responses.remove(0).partitions.remove(0).records.unwrap());
+            assert_eq!(batches.map(|batch| batch.unwrap().header().base_offset.0).next(), Some(4), "a filler was sent");
+        }
+    });
+}
+
+#[test]
+fn a_record_does_not_give_way_to_one_that_is_not_committed() {
+    on_cluster(3, &[EAGER[1], PATIENT[0], ("replica.lag.time.max.ms", "60000")], async |cluster| {
+        create_compacted(cluster).await;
+        let leader = &mut cluster.connect(1).await;
+        put(leader, "k=1").await;
+        (2..=3).for_each(|follower| cluster.block(1, follower, BROKER_PORT));
+        let batch = BatchBuilder::default().push(1, Some(b"k"), Some(b"2")).finish(Codec::None, None);
+        produce(leader, 1, batch.to_bytes()).await.unwrap();
+        sleep(A_CLEANING).await;
+        assert_eq!(stored(cluster, 1), "k=1 k=2");
+    });
+}
+
+#[test]
+fn a_replica_that_compacted_for_records_that_an_unclean_election_lost_copies_all_again() {
+    on_cluster(5, &[EAGER[1], EAGER[2], ("min.insync.replicas", "1")], async |cluster| {
+        cluster.ignore_violations();
+        create(cluster, &[&[4, 5]]).await;
+        for (name, value) in [
+            ("cleanup.policy", "compact"),
+            ("max.compaction.lag.ms", "1000"),
+            ("unclean.leader.election.enable", "true"),
+        ] {
+            set(cluster, name, value).await;
+        }
+        let leader = &mut cluster.connect(4).await;
+        put(leader, "k=1").await;
+        cluster.stop(5).await;
+        put(leader, "k=2").await;
+        until_stored(cluster, &[4], "k=2").await;
+        cluster.kill(4).await;
+        cluster.start(5);
+        until_standing(cluster, 5, 5, &[5]).await;
+        cluster.start(4);
+        until_stored(cluster, &[4, 5], "k=1").await;
+    });
+}
+
+#[test]
+fn a_power_loss_at_any_step_of_a_compaction_loses_no_key() {
+    for changes in 0..45 {
+        on_cluster(1, &[("log.cleaner.backoff.ms", "20000")], async |cluster| {
+            create(cluster, &[&[1]]).await;
+            let leader = &mut cluster.connect(1).await;
+            set(cluster, "segment.index.bytes", "4").await;
+            put(leader, "a=1 b=1 a=2 c=1 b=2 last=1").await;
+            sleep(A_CLEANING).await;
+            set(cluster, "cleanup.policy", "compact").await;
+            cluster.kill_after(1, changes, A_CLEANING).await;
+            cluster.cut_power(1).await;
+            cluster.start(1);
+            until_stored(cluster, &[1], "a=2 c=1 b=2 last=1").await;
+            until_standing(cluster, 1, 1, &[1]).await;
+            assert_eq!(fetch(&mut cluster.connect(1).await, 0).await.unwrap(), "212");
+        });
+    }
+}
+
+#[test]
+fn the_offsets_topic_is_compacted_and_an_idle_groups_offsets_expire() {
+    let settings =
+        [("log.roll.ms", "100"), ("offsets.retention.minutes", "2"), ("offsets.retention.check.interval.ms", "5000")];
+    on_cluster(1, &settings, async |cluster| {
+        create(cluster, &[&[1]]).await;
+        coordinator(cluster, 1).await;
+        for offset in 0..100 {
+            commit(cluster, 1, offset).await.unwrap();
+            sleep(A_WHILE / 10).await;
+        }
+        sleep(2 * A_CLEANING).await;
+        assert!((0..3).map(|index| cluster.stored(1, &format!("__consumer_offsets-{index}")).len()).sum::<usize>() < 5);
+        for (expected, wait) in [(99, 8 * A_CLEANING), (-1, A_WHILE)] {
+            cluster.stop(1).await;
+            cluster.start(1);
+            cluster.until_all_active().await;
+            assert_eq!(eventually("it has loaded", async || committed(cluster, 1).await.ok()).await, expected);
+            sleep(wait).await;
+        }
+    });
+}
+
+#[test]
+fn retention_goes_on_in_the_only_copy_of_a_log_that_is_damaged() {
+    on_cluster(1, &EAGER, async |cluster| {
+        create(cluster, &[&[1]]).await;
+        let leader = &mut cluster.connect(1).await;
+        produce_each(leader, ALL, &["a"]).await;
+        sleep(A_CLEANING).await;
+        cluster.flip_bit(1, "t-0", 66, 0);
+        assert_eq!(fetch(leader, 0).await, Err(ErrorCode::KafkaStorageError));
+        set(cluster, "retention.ms", "1").await;
+        eventually("it is deleted", async || cluster.log_bytes(1, "t-0").is_empty().then_some(())).await;
+    });
+}

@@ -1,0 +1,76 @@
+//! Placing replicas by rack, and reading from the one in the client's.
+
+use std::collections::BTreeSet;
+
+use floodmark_client::NewTopic;
+use floodmark_sim::{Cluster, simulate};
+use floodmark_wire::text;
+use kafka_protocol::messages::FetchRequest;
+
+use crate::requests::*;
+
+const SELECTOR: (&str, &str) = ("replica.selector.class", "org.apache.kafka.common.replica.RackAwareReplicaSelector");
+
+fn in_racks(racks: &[&str], settings: &[(&str, &str)], scenario: impl AsyncFnOnce(&mut Cluster)) {
+    simulate(1, async |world| {
+        let mut cluster = Cluster::new(&world, racks.len() as i32, settings);
+        for (id, rack) in (1..).zip(racks) {
+            cluster.set(id, "broker.rack", rack);
+            cluster.start(id);
+        }
+        cluster.until_all_active().await;
+        scenario(&mut cluster).await;
+    });
+}
+
+#[test]
+fn each_partition_spans_as_many_racks_as_it_can_and_leaders_stay_even() {
+    let racks = ["a", "a", "a", "b", "b", "c"];
+    in_racks(&racks, &[], async |cluster| {
+        for factor in 2..=4 {
+            let topic = NewTopic {
+                name: format!("t{factor}"),
+                partitions: Some(12),
+                replication_factor: Some(factor),
+                ..NewTopic::default()
+            };
+            cluster.client().create_topic(&topic).await.unwrap();
+        }
+        let image = cluster.image();
+        for (_, partition) in image.partitions() {
+            let spanned = BTreeSet::from_iter(partition.replicas.iter().map(|id| racks[id.0 as usize - 1]));
+            assert_eq!(spanned.len(), partition.replicas.len().min(3), "{partition:?}");
+        }
+        assert!((1..=6).all(|id| image.partitions().filter(|(_, each)| each.replicas[0].0 == id).count() == 6));
+    });
+}
+
+#[test]
+fn a_consumer_is_sent_to_the_in_sync_follower_in_its_rack_even_within_an_idle_session() {
+    for has_selector in [true, false] {
+        in_racks(&["a", "b", "c"], &[SELECTOR][..has_selector.into()], async |cluster| {
+            create(cluster, &[&[1, 2, 3]]).await;
+            let leader = &mut cluster.connect(1).await;
+            produce_each(leader, ALL, &["a"]).await;
+            let mut ask = async |request: FetchRequest, rack| {
+                let reply = leader.call(&request.with_rack_id(text(rack)), 12).await.unwrap();
+                let partitions = reply.responses.iter().flat_map(|topic| &topic.partitions);
+                (reply.session_id, Vec::from_iter(partitions.map(|each| each.preferred_read_replica.0)))
+            };
+            let from = |offset| fetch_request(&[(0, offset)]);
+            for (rack, nearer) in [("a", -1), ("b", 2), ("z", -1), ("", -1)] {
+                assert_eq!(ask(from(0), rack).await.1, [if has_selector { nearer } else { -1 }]);
+            }
+            let (session, _) = ask(from(1).with_session_epoch(0), "c").await;
+            let again = ask(fetch_request(&[]).with_session_id(session).with_session_epoch(1), "c").await.1;
+            assert_eq!(again, [3][..has_selector.into()]);
+            let waiting = fetch_request(&[(0, 0)]).with_max_wait_ms(1000);
+            assert_eq!(
+                fetched(&cluster.connect(3).await.call(&waiting, 12).await.unwrap()),
+                [(0, Ok(vec!["a".to_owned()]))]
+            );
+            cluster.stop(3).await;
+            assert_eq!(ask(from(0), "c").await.1, [-1]);
+        });
+    }
+}
