@@ -1,4 +1,4 @@
-//! Other people's programs against a cluster: kcat, Kafka's Java tools, and tshark.
+//! Other people's programs against a cluster: the clients of five languages, Kafka's tools, and tshark.
 //!
 //! They need more than Rust, so they run only when asked for: `cargo test --test clients -- --ignored`.
 
@@ -7,10 +7,14 @@
 
 #[path = "../harness/mod.rs"]
 mod harness;
-mod java;
+
+#[path = "../harness/kafka.rs"]
+mod kafka;
 mod kcat;
 #[path = "../harness/session.rs"]
 mod session;
+mod tools;
+mod tour;
 mod tshark;
 
 fn numbered_lines(numbers: std::ops::Range<u32>) -> String {

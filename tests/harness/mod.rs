@@ -113,6 +113,14 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
+        if std::thread::panicking() && self.child.try_wait().is_ok_and(|exit| exit.is_none()) {
+            let said = self.stderr();
+            eprintln!(
+                "--- process {}\n{}",
+                self.pid(),
+                &said[said.floor_char_boundary(said.len().saturating_sub(8000))..]
+            );
+        }
         let _ = self.child.kill();
         let _ = self.child.wait();
     }

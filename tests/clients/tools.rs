@@ -1,27 +1,13 @@
 //! Apache Kafka's own producer, consumer, topic tool and log reader.
 
 use std::process::Command;
-use std::sync::LazyLock;
 
 use crate::harness::{Cluster, Process};
 use crate::{numbered_lines, sorted};
 
-static CLASS_PATH: LazyLock<String> = LazyLock::new(|| {
-    let found = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients/kafka/classpath")).output().unwrap();
-    assert!(found.status.success(), "{}", String::from_utf8_lossy(&found.stderr));
-    String::from_utf8(found.stdout).unwrap().trim().to_owned()
-});
-
 fn java(tool: &str, words: &str) -> Command {
-    let mut java = Command::new("java");
-    java.args([
-        "-Xmx256M",
-        "-XX:TieredStopAtLevel=1",
-        "-Dorg.slf4j.simpleLogger.defaultLogLevel=error",
-        "-cp",
-        &CLASS_PATH,
-    ]);
-    java.arg(format!("org.apache.kafka.tools.{tool}")).args(words.split(' '));
+    let mut java = crate::kafka::java(&format!("org.apache.kafka.tools.{tool}"), "error");
+    java.args(words.split(' '));
     java
 }
 
@@ -132,7 +118,8 @@ fn dump_log_segments_reads_our_segments_indexes_snapshots_and_offsets() {
     assert!(dump("t-0", ".index", "--deep-iteration").1.matches(" position: ").count() > 50);
     assert!(dump("t-0", ".timeindex", "--deep-iteration").1.contains("timestamp: "));
     assert_eq!(dump("t-0", "index", "--index-sanity-check").1.matches("passed sanity check").count(), 4);
-    assert_eq!(dump("t-0", ".snapshot", "--deep-iteration").1.matches("producerId: 0 ").count(), 5);
+    let (snapshots, producers) = dump("t-0", ".snapshot", "--deep-iteration");
+    assert_eq!((snapshots, producers.matches("producerId: 0 ").count()), (2, 10));
     let (_, offsets) = dump("__consumer_offsets-0", ".log", "--offsets-decoder");
     assert!(offsets.contains(r#""offset":7"#) && offsets.contains(r#""protocolType":"consumer""#), "{offsets}");
 }

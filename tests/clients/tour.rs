@@ -1,0 +1,92 @@
+//! The same tour for every client. A program gets the servers, a path, and the group protocol to use.
+//!
+//! It creates `t` with three partitions, and then twice over writes 30 values with each codec that it has, reads them in
+//! the group `g`, prints them and commits. In between it prints `halfway`, and waits for the path to exist. By then the
+//! group's coordinator, which also leads a partition, is dead.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use floodmark_wire::records::Batches;
+
+use crate::harness::{Cluster, Process};
+use crate::kafka::java;
+
+const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients");
+const EVERY_CODEC: &[&str] = &["none", "gzip", "snappy", "lz4", "zstd"];
+
+static INSTALLED: LazyLock<PathBuf> = LazyLock::new(|| {
+    let found = Command::new(format!("{HERE}/install")).output().unwrap();
+    assert!(found.status.success(), "{}", String::from_utf8_lossy(&found.stderr));
+    String::from_utf8(found.stdout).unwrap().trim().into()
+});
+
+fn go(name: &str) -> Command {
+    Command::new(INSTALLED.join("go").join(name))
+}
+
+fn python(name: &str) -> Command {
+    let mut python = Command::new(INSTALLED.join("python/bin/python"));
+    python.arg("-B").arg(format!("{HERE}/python/with_{name}.py"));
+    python
+}
+
+fn node() -> Command {
+    let mut node = Command::new("node");
+    node.arg(INSTALLED.join("node/with-kafkajs.js"));
+    node
+}
+
+fn tour(mut program: Command, protocol: &str, codecs: &[&str]) {
+    let mut cluster = Cluster::start(3, &["offsets.topic.num.partitions=1"]);
+    let go_on = cluster.directory.path().join("go-on");
+    let mut client = Process::start(program.arg(cluster.bootstrap()).arg(&go_on).arg(protocol));
+    client.until_it_says("halfway");
+    let leader = |partition: &serde_json::Value| partition["leader"].as_u64().unwrap() as u16;
+    let coordinator = leader(&cluster.partitions("__consumer_offsets")[0]);
+    assert!(cluster.partitions("t").iter().any(|partition| leader(partition) == coordinator));
+    cluster.kill_node(coordinator);
+    std::fs::write(go_on, "").unwrap();
+
+    let (printed, survivor) = (client.output(), coordinator % 3 + 1);
+    let read = BTreeSet::from_iter(printed.lines().filter_map(|line| line.strip_prefix("read ")).map(str::to_owned));
+    let values = |half, codec| (0..30).map(move |number| format!("{half} {codec} {number} {}", ".".repeat(200)));
+    assert!(read == codecs.iter().flat_map(|codec| values(1, codec).chain(values(2, codec))).collect(), "{printed}");
+    let stored =
+        Batches(cluster.segments(survivor, "t-0").into()).map(|batch| batch.unwrap().header().codec().unwrap().name());
+    assert_eq!(BTreeSet::from_iter(stored), codecs.iter().copied().collect());
+    let journal = Batches(cluster.segments(survivor, "__consumer_offsets-0").into())
+        .map(|batch| batch.unwrap().records(1 << 20).unwrap());
+    let is_consumer_group = Vec::from_iter(journal)
+        .iter()
+        .flat_map(|batch| batch.iter())
+        .any(|record| record.unwrap().key.unwrap().starts_with(&[0, 3]));
+    assert_eq!(is_consumer_group, protocol == "consumer");
+    assert_eq!(cluster.run("consume t --group g --from-beginning --until-end"), "", "not all was committed");
+}
+
+macro_rules! tours {
+    ($($name:ident: $program:expr, $protocol:literal, $codecs:expr;)*) => {
+        $(#[test]
+        #[ignore = "needs Java, Go, Python and Node"]
+        fn $name() {
+            tour($program, $protocol, $codecs);
+        })*
+    };
+}
+
+tours! {
+    java_classic: java(&format!("{HERE}/java/Tour.java"), "error"), "classic", EVERY_CODEC;
+    java_consumer: java(&format!("{HERE}/java/Tour.java"), "error"), "consumer", EVERY_CODEC;
+    confluent_kafka_classic: python("confluent_kafka"), "classic", EVERY_CODEC;
+    confluent_kafka_consumer: python("confluent_kafka"), "consumer", EVERY_CODEC;
+    franz_go_classic: go("franz-go"), "classic", EVERY_CODEC;
+    franz_go_consumer: go("franz-go"), "consumer", EVERY_CODEC;
+    sarama: go("sarama"), "classic", EVERY_CODEC;
+    kafka_go: go("kafka-go"), "classic", EVERY_CODEC;
+    kafka_python: python("kafka_python"), "classic", EVERY_CODEC;
+    aiokafka: python("aiokafka"), "classic", EVERY_CODEC;
+    kafkajs: node(), "classic", &["none", "gzip"];
+}
