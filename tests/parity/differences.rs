@@ -1,0 +1,34 @@
+//! Where Floodmark's replies differ from Kafka's on purpose.
+
+use std::collections::BTreeMap;
+
+use regex_lite::Regex;
+
+use crate::reply::Difference;
+
+/// A pattern for `scenario: step: /path Kafka's -> ours`, and words of its row in `docs/compatibility.md`.
+const DELIBERATE: &[(&str, &str)] = &[
+    (r#"^discovery: versions: /api_keys/\d+ .* -> "absent"$"#, "advertises no others"),
+    (r"^discovery: versions: /api_keys/(2|8|9|18|42)/max_version", "at the versions of Kafka 4.1"),
+    (r"^discovery: versions: /(supported|finalized)_features/", "each at one level"),
+    (r"^discovery: quorum: .*/replica_directory_id", "DescribeQuorum gives each voter's directory id"),
+    (r"^migration: classic join with another type: /member_id", "repeats the member id"),
+    (r"^(settings|topics): .*/max.decompressed.message.bytes/value", "To 128 MiB"),
+    (r"^(settings|topics): .*/min.insync.replicas/(config_source|synonyms)", "Copies `min.insync.replicas`"),
+];
+
+pub fn require_all_deliberate(found: &[Difference]) {
+    let mut left = BTreeMap::<String, Vec<i16>>::new();
+    for Difference { place, version, kafka, ours } in found {
+        left.entry(format!("{place} {kafka} -> {ours}")).or_default().push(*version);
+    }
+    let mut stale = Vec::<&&str>::new();
+    for (pattern, words) in DELIBERATE {
+        assert!(include_str!("../../docs/compatibility.md").contains(words), "the manual does not say {words:?}");
+        let regex = Regex::new(pattern).unwrap();
+        stale.extend((left.extract_if(.., |difference, _| regex.is_match(difference)).count() == 0).then_some(pattern));
+    }
+    left.iter().for_each(|(difference, versions)| println!("{difference:.300} at {versions:?}"));
+    assert!(left.is_empty(), "{} fields differ from Kafka's", left.len());
+    assert!(stale.is_empty(), "nothing differs any more at {stale:?}");
+}

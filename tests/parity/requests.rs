@@ -1,0 +1,179 @@
+//! Requests that several scenarios make.
+
+use bytes::Bytes;
+use floodmark_wire::records::{BatchBuilder, Batches, Codec, Sequenced};
+use floodmark_wire::text;
+use kafka_protocol::messages::create_topics_request::{
+    CreatableReplicaAssignment, CreatableTopic, CreatableTopicConfig,
+};
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
+use kafka_protocol::messages::offset_fetch_request::{
+    OffsetFetchRequestGroup, OffsetFetchRequestTopic, OffsetFetchRequestTopics,
+};
+use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
+use kafka_protocol::messages::*;
+use uuid::Uuid;
+
+use crate::talk::Talk;
+
+pub const LATEST: i64 = -1;
+pub const EARLIEST: i64 = -2;
+
+#[derive(Clone, Copy)]
+pub struct Topic {
+    pub name: &'static str,
+    pub id: Uuid,
+}
+
+pub const MISSING: Topic = Topic { name: "missing", id: Uuid::from_u128(7) };
+
+pub fn new_topic(name: &str, assignment: &[&[i32]], settings: &[(&str, &str)]) -> CreatableTopic {
+    let replicas = (0..).zip(assignment).map(|(index, ids)| {
+        CreatableReplicaAssignment::default()
+            .with_partition_index(index)
+            .with_broker_ids(ids.iter().copied().map(BrokerId).collect())
+    });
+    let configs = settings
+        .iter()
+        .map(|(name, value)| CreatableTopicConfig::default().with_name(text(name)).with_value(Some(text(value))));
+    let topic = CreatableTopic::default().with_name(text(name)).with_num_partitions(-1).with_replication_factor(-1);
+    topic.with_assignments(replicas.collect()).with_configs(configs.collect())
+}
+
+pub fn create(topics: Vec<CreatableTopic>) -> CreateTopicsRequest {
+    CreateTopicsRequest::default().with_topics(topics)
+}
+
+pub fn metadata(names: &[&str]) -> MetadataRequest {
+    let topics = names.iter().map(|name| MetadataRequestTopic::default().with_name(Some(text(name))));
+    MetadataRequest::default().with_topics(Some(topics.collect()))
+}
+
+impl Talk {
+    /// Node 1 leads every partition, and is the one that is talked to afterwards. Records never expire unless `settings`
+    /// say so.
+    pub async fn topic(&mut self, name: &'static str, partitions: usize, settings: &[(&str, &str)]) -> Topic {
+        let mut settings = settings.to_vec();
+        settings.extend(settings.iter().all(|(name, _)| *name != "retention.ms").then_some(("retention.ms", "-1")));
+        let created =
+            self.quietly(7, &create(vec![new_topic(name, &vec![&[1, 2, 3][..]; partitions], &settings)])).await;
+        assert_eq!(created.topics[0].error_code, 0, "{created:?}");
+        let topic = Topic { name, id: created.topics[0].topic_id };
+        self.until_partitions(name, partitions).await;
+        self.turn_to(1).await;
+        self.until(7, &topic.list_offset(LATEST), |reply| reply.topics[0].partitions[0].error_code == 0).await;
+        topic
+    }
+
+    pub async fn until_partitions(&mut self, name: &str, count: usize) {
+        let request = metadata(&[name]).with_allow_auto_topic_creation(false);
+        self.until_all(12, &request, |reply| reply.topics[0].partitions.len() == count).await;
+    }
+
+    pub async fn write(&mut self, topic: Topic, records: Bytes) {
+        let reply = self.quietly(9, &topic.produce(records)).await;
+        assert_eq!(reply.responses[0].partition_responses[0].error_code, 0, "{reply:?}");
+    }
+
+    /// Compares the records as text, since their bytes hold times and a compressor's choices.
+    pub async fn fetch(&mut self, step: &str, version: i16, request: FetchRequest) -> FetchResponse {
+        let mut response = self.quietly(version, &request).await;
+        for records in
+            response.responses.iter_mut().flat_map(|topic| &mut topic.partitions).flat_map(|each| &mut each.records)
+        {
+            *records = describe_batches(records.clone()).into();
+        }
+        self.note::<FetchRequest>(step, version, &response);
+        response
+    }
+
+    /// Turns to the one coordinator of all groups, once it has loaded.
+    pub async fn turn_to_coordinator(&mut self) {
+        let found = self
+            .until(3, &FindCoordinatorRequest::default().with_key(text("any")), |reply| reply.error_code == 0)
+            .await;
+        self.turn_to(found.node_id.0).await;
+        self.until(7, &fetch_offsets("any", None, 7), |reply| reply.error_code == 0).await;
+    }
+}
+
+fn describe_batches(records: Bytes) -> String {
+    let field = |field: Option<&[u8]>| {
+        field.map_or("null".to_owned(), |bytes| format!("'{:.8}'", String::from_utf8_lossy(bytes)))
+    };
+    let batches = Batches(records).map(|batch| {
+        let (batch, mut text) = (batch.unwrap(), String::new());
+        let header = batch.header();
+        for record in batch.records(1 << 20).unwrap().iter().map(Result::unwrap) {
+            let time = if header.has_log_append_time() { "now".to_owned() } else { record.timestamp.to_string() };
+            text += &format!(" {}@{time}:{}={}", record.offset, field(record.key), field(record.value));
+            text.extend(record.headers().map(|(name, value)| format!("+{}={}", field(Some(name)), field(value))));
+        }
+        format!("[{} epoch {}{text}]", header.codec().unwrap().name(), header.leader_epoch)
+    });
+    batches.collect()
+}
+
+/// A record for each timestamp.
+pub fn batch(timestamps: &[i64]) -> Bytes {
+    batch_with(timestamps, Codec::None, None)
+}
+
+pub fn batch_with(timestamps: &[i64], codec: Codec, producer: Option<Sequenced>) -> Bytes {
+    let mut builder = BatchBuilder::default();
+    for &time in timestamps {
+        builder.push(time, None, Some(b"v"));
+    }
+    builder.finish(codec, producer).to_bytes()
+}
+
+/// Each is for partition 0.
+impl Topic {
+    pub fn produce(self, records: Bytes) -> ProduceRequest {
+        let partition = PartitionProduceData::default().with_records(Some(records));
+        let topic = TopicProduceData::default().with_name(text(self.name)).with_topic_id(self.id);
+        ProduceRequest::default()
+            .with_acks(-1)
+            .with_timeout_ms(30_000)
+            .with_topic_data(vec![topic.with_partition_data(vec![partition])])
+    }
+
+    pub fn fetch(self, offset: i64) -> FetchRequest {
+        self.fetch_with(FetchPartition::default().with_fetch_offset(offset).with_partition_max_bytes(1 << 20))
+    }
+
+    pub fn fetch_with(self, partition: FetchPartition) -> FetchRequest {
+        let topic = FetchTopic::default().with_topic(text(self.name)).with_topic_id(self.id);
+        FetchRequest::default().with_topics(vec![topic.with_partitions(vec![partition])])
+    }
+
+    pub fn list_offset(self, timestamp: i64) -> ListOffsetsRequest {
+        let partitions = vec![ListOffsetsPartition::default().with_timestamp(timestamp)];
+        let topic = ListOffsetsTopic::default().with_name(text(self.name)).with_partitions(partitions);
+        ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(vec![topic])
+    }
+
+    pub fn commit(self, group: &str, offset: i64) -> OffsetCommitRequest {
+        let partition = OffsetCommitRequestPartition::default()
+            .with_committed_offset(offset)
+            .with_committed_metadata(Some(text("note")));
+        let topic = OffsetCommitRequestTopic::default().with_name(text(self.name)).with_partitions(vec![partition]);
+        OffsetCommitRequest::default().with_group_id(text(group)).with_topics(vec![topic])
+    }
+}
+
+/// Of partitions 0 and 1, or with no topic of all.
+pub fn fetch_offsets(group: &str, topic: Option<Topic>, version: i16) -> OffsetFetchRequest {
+    let (name, request) = (topic.map(|topic| text(topic.name)), OffsetFetchRequest::default());
+    if version < 8 {
+        let topics = name
+            .map(|name| vec![OffsetFetchRequestTopic::default().with_name(name).with_partition_indexes(vec![0, 1])]);
+        return request.with_group_id(text(group)).with_topics(topics);
+    }
+    let topics =
+        name.map(|name| vec![OffsetFetchRequestTopics::default().with_name(name).with_partition_indexes(vec![0, 1])]);
+    request.with_groups(vec![OffsetFetchRequestGroup::default().with_group_id(text(group)).with_topics(topics)])
+}
