@@ -49,17 +49,19 @@ fn outcome(results: KafkaResult<Vec<TopicResult>>) -> Result<(), RDKafkaErrorCod
     results.pop().ok_or(RDKafkaErrorCode::BadMessage)?.map(drop).map_err(|(_, code)| code)
 }
 
+pub fn create_topic(run: &Run, topic: &Topic) -> Result<()> {
+    let (admin, mut outcome) = (Admin::new(run)?, Ok(()));
+    let exists = wait_until(4 * run.setup.patience(), || {
+        outcome = admin.create(topic.name, topic.partitions, topic.settings);
+        matches!(outcome, Ok(()) | Err(RDKafkaErrorCode::TopicAlreadyExists))
+    });
+    ensure!(exists, "cannot create the topic {}: {outcome:?}", topic.name);
+    Ok(())
+}
+
 /// The workloads' lasting topics, and the one for offsets, so that there is always a coordinator to aim at.
 pub fn create_topics(run: &Run) -> Result<()> {
-    let admin = Admin::new(run)?;
-    for topic in run.setup.topics() {
-        let mut outcome = Ok(());
-        let exists = wait_until(run.setup.patience(), || {
-            outcome = admin.create(topic.name, topic.partitions, topic.settings);
-            matches!(outcome, Ok(()) | Err(RDKafkaErrorCode::TopicAlreadyExists))
-        });
-        ensure!(exists, "cannot create the topic {}: {outcome:?}", topic.name);
-    }
+    run.setup.topics().try_for_each(|topic| create_topic(run, topic))?;
     let (mut socket, request) = (Socket::to(run, 1), FindCoordinatorRequest::default().with_key(text("any")));
     let has_coordinator = || socket.call(&request, 3).is_ok_and(|response| response.error_code == 0);
     ensure!(wait_until(run.setup.patience(), has_coordinator), "there is no group coordinator");

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use rdkafka::producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, ProducerContext, PurgeConfig};
-use rdkafka::{ClientContext, Message};
+use rdkafka::{ClientConfig, ClientContext, Message};
 
 use super::{Fatal, Sent};
 use crate::history::Outcome;
@@ -58,28 +58,35 @@ pub(super) fn begin(run: &Run, client: &str, partition: String) -> Sent {
 /// Writes for as long as the run is under load. After a fatal error a new producer takes over.
 pub fn write(run: &Arc<Run>, name: &str, topic: &Topic) -> Result<()> {
     for life in (1..).take_while(|_| run.is_under_load()) {
-        let (client, waits_for_all) = (format!("{name}.{life}"), run.setup.acks == Acks::All);
-        let mut config = super::config(run, &client);
-        config
-            .set("acks", if waits_for_all { "all" } else { "1" })
-            .set("enable.idempotence", waits_for_all.to_string());
-        // When a record times out librdkafka takes a new epoch, and sends again what may have been written in the old.
-        config.set("request.timeout.ms", "1500").set("message.timeout.ms", "0");
-        let began_us = run.history.now();
-        let producer: BaseProducer<_> = config.create_with_context(Deliveries(run.clone()))?;
+        let (client, began_us) = (format!("{name}.{life}"), run.history.now());
+        let producer: BaseProducer<_> = config(run, &client).create_with_context(Deliveries(run.clone()))?;
         while run.is_under_load() && producer.client().fatal_error().is_none() {
             (0..topic.partitions).for_each(|index| send(run, &producer, &client, topic, index));
             producer.poll(INTERVAL);
         }
-        match producer.client().fatal_error() {
-            Some((code, why)) => run.history.record(&Fatal { client, began_us, error: format!("{code}: {why}") }),
-            None => drop(producer.flush(run.setup.patience())),
+        if let Some((code, why)) = producer.client().fatal_error() {
+            run.history.record(&Fatal { client, began_us, error: format!("{code}: {why}") });
         }
-        // What is purged is reported like any other error.
-        producer.purge(PurgeConfig::default().queue().inflight());
-        producer.flush(run.setup.patience())?;
+        close(run, &producer)?;
     }
     Ok(())
+}
+
+pub fn config(run: &Run, client: &str) -> ClientConfig {
+    let (mut config, waits_for_all) = (super::config(run, client), run.setup.acks == Acks::All);
+    config.set("acks", if waits_for_all { "all" } else { "1" }).set("enable.idempotence", waits_for_all.to_string());
+    // When a record times out librdkafka takes a new epoch, and sends again what may have been written in the old.
+    config.set("request.timeout.ms", "1500").set("message.timeout.ms", "0");
+    config
+}
+
+/// Has every record reported. What is purged is reported like any other error.
+pub fn close<C: ProducerContext>(run: &Run, producer: &BaseProducer<C>) -> Result<()> {
+    if producer.client().fatal_error().is_none() {
+        drop(producer.flush(run.setup.patience()));
+    }
+    producer.purge(PurgeConfig::default().queue().inflight());
+    Ok(producer.flush(run.setup.patience())?)
 }
 
 fn send(run: &Run, producer: &BaseProducer<Deliveries>, client: &str, topic: &Topic, index: i32) {

@@ -13,6 +13,7 @@ const OF_EACH_NODE: [&str; 4] = ["node.id", "listeners", "controller.quorum.vote
 const TUNING: &str = "log.roll.ms=5000
 log.index.size.max.bytes=65536
 log.segment.delete.delay.ms=1000
+log.cleaner.backoff.ms=1000
 group.initial.rebalance.delay.ms=0
 group.min.session.timeout.ms=1000
 ";

@@ -1,6 +1,7 @@
 //! What the clients do. A workload is one module, with its clients, its own kinds of history line and their checks, and
 //! an entry in [`WORKLOADS`].
 
+mod compaction;
 mod groups;
 mod queue;
 mod topics;
@@ -12,7 +13,7 @@ use anyhow::Result;
 use crate::checker::{Case, Findings};
 use crate::run::Run;
 
-pub static WORKLOADS: [&Workload; 3] = [&queue::WORKLOAD, &groups::WORKLOAD, &topics::WORKLOAD];
+pub static WORKLOADS: [&Workload; 4] = [&queue::WORKLOAD, &groups::WORKLOAD, &topics::WORKLOAD, &compaction::WORKLOAD];
 
 pub struct Workload {
     pub name: &'static str,

@@ -1,0 +1,34 @@
+use serde_json::json;
+
+use crate::script::{Script, script_with};
+
+impl Script {
+    fn update(self, number: u64, is_tombstone: bool) -> Self {
+        self.add("update", json!({"key": 7, "number": number, "is_tombstone": is_tombstone, "offset": number}))
+    }
+
+    fn table(self, end: i64, values: &[(u32, u64)]) -> Self {
+        self.add("table", json!({"via": 1, "end": end, "records": values.len(), "values": values}))
+    }
+}
+
+fn set() -> Script {
+    script_with(json!({"workloads": ["compaction"]})).update(1, false)
+}
+
+#[test]
+fn lost_key() {
+    set().table(9, &[]).shows("lost-key");
+    set().table(9, &[(7, 1)]).is_legal();
+    set().table(1, &[]).is_legal();
+    set().update(2, true).with(json!({"offset": null})).table(9, &[]).is_legal();
+}
+
+#[test]
+fn stale_key() {
+    set().update(2, false).table(9, &[(7, 1)]).shows("stale-key");
+    set().update(2, true).table(9, &[(7, 1)]).shows("stale-key");
+    set().update(2, true).table(9, &[]).is_legal();
+    set().update(2, true).table(2, &[(7, 1)]).is_legal();
+    set().update(2, true).after_seconds(3).table(9, &[(7, 1)]).with(json!({"began_us": 0})).is_legal();
+}
