@@ -119,8 +119,9 @@ impl<M: Machine> Runtime<M> {
 
     /// Waits until all that `shard` has shown is committed, and makes sure that no successor could have shown more.
     pub async fn confirm(&self, shard: &Shard<M>) -> Result<(), ErrorCode> {
-        let confirmed = self.replicas.confirm_leadership(std::slice::from_ref(&shard.replica)).await;
-        confirmed.into_iter().collect::<Result<(), _>>().map_err(for_client)?;
+        if !self.replicas.unconfirmed([shard.replica.id()]).await.is_empty() {
+            return Err(ErrorCode::NotCoordinator);
+        }
         shard.committed().await
     }
 

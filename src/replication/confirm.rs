@@ -2,17 +2,22 @@
 //!
 //! A lease would make that depend on clocks, and would delay every failover by its length.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
 
-use floodmark_wire::ErrorCode;
+use floodmark_wire::PartitionId;
 use futures_util::future::{OptionFuture, join_all};
 use tokio::time::{sleep, timeout};
 
-use crate::{Replica, Replicas};
+use crate::Replicas;
 
 impl Replicas {
-    /// Succeeds for each replica that had no successor when this was called.
-    pub async fn confirm_leadership(&self, replicas: &[Arc<Replica>]) -> Vec<Result<(), ErrorCode>> {
+    /// Those of `partitions` that another broker may have led when this was called.
+    pub async fn unconfirmed(&self, partitions: impl IntoIterator<Item = PartitionId>) -> BTreeSet<PartitionId> {
+        let mut unconfirmed = BTreeSet::from_iter(partitions);
+        let replicas = Vec::from_iter(unconfirmed.iter().filter_map(|&id| self.get(id)));
+        if replicas.is_empty() {
+            return unconfirmed;
+        }
         let (timers, image) = (self.shared.timers(), self.image());
         let calls: Vec<_> = replicas.iter().map(|replica| replica.call_roll(&image)).collect();
         let has_witnesses = calls.iter().all(|call| call.as_ref().is_none_or(|(_, answer)| answer.is_some()));
@@ -41,10 +46,11 @@ impl Replicas {
             }
         };
         let is_up_to_date = timeout(2 * timers.session_timeout, either).await.unwrap_or(false);
-        let outcome = |((replica, epoch), is_confirmed): ((&Arc<Replica>, Option<_>), bool)| {
-            let still_leads = is_up_to_date && epoch.is_some() && replica.leading_epoch() == epoch;
-            if is_confirmed || still_leads { Ok(()) } else { Err(ErrorCode::NotLeaderOrFollower) }
-        };
-        replicas.iter().zip(epochs).zip(is_confirmed).map(outcome).collect()
+        for ((replica, epoch), is_confirmed) in replicas.iter().zip(epochs).zip(is_confirmed) {
+            if is_confirmed || (is_up_to_date && epoch.is_some() && replica.leading_epoch() == epoch) {
+                unconfirmed.remove(&replica.id());
+            }
+        }
+        unconfirmed
     }
 }

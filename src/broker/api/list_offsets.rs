@@ -1,6 +1,6 @@
 //! ListOffsets. v4 adds leader epochs, v5 OFFSET_NOT_AVAILABLE, and v7 to v9 a special timestamp each.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use floodmark_replication::OffsetQuery;
 use floodmark_storage::TimedOffset;
@@ -67,15 +67,12 @@ impl Handler for ListOffsetsRequest {
 /// A deposed leader's end is stale, so each that is asked for one first makes sure that it has no successor. Returns
 /// those that could not.
 async fn confirm_ends(call: &Call<'_>, request: &ListOffsetsRequest) -> BTreeSet<PartitionId> {
-    let (image, mut replicas) = (call.broker.replicas.image(), BTreeMap::new());
+    let (image, mut ends) = (call.broker.replicas.image(), Vec::new());
     for (topic, asked) in request.topics.iter().filter_map(|asked| Some((image.topic_named(&asked.name)?, asked))) {
         let latest = asked.partitions.iter().filter(|asked| asked.timestamp == LATEST);
-        let held = latest.filter_map(|asked| call.broker.replica(topic, asked.partition_index).ok());
-        replicas.extend(held.map(|replica| (replica.id(), replica)));
+        ends.extend(latest.map(|asked| PartitionId::new(topic.id, asked.partition_index)));
     }
-    let replicas: Vec<_> = replicas.into_values().collect();
-    let outcomes = call.broker.replicas.confirm_leadership(&replicas).await;
-    replicas.iter().zip(outcomes).filter(|(_, outcome)| outcome.is_err()).map(|(replica, _)| replica.id()).collect()
+    call.broker.replicas.unconfirmed(ends).await
 }
 
 async fn find(

@@ -1,6 +1,8 @@
 //! OffsetForLeaderEpoch, by which a consumer finds out that the log was truncated under it (KIP-320).
 
-use floodmark_wire::{LeaderEpoch, error_code};
+use std::collections::BTreeSet;
+
+use floodmark_wire::{ErrorCode, LeaderEpoch, PartitionId, error_code};
 use kafka_protocol::messages::offset_for_leader_epoch_request::OffsetForLeaderPartition;
 use kafka_protocol::messages::offset_for_leader_epoch_response::{EpochEndOffset, OffsetForLeaderTopicResult};
 use kafka_protocol::messages::{OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse};
@@ -21,19 +23,34 @@ impl Handler for OffsetForLeaderEpochRequest {
             })
         };
         call.broker.catch_up(is_behind).await;
+        // A deposed leader knows nothing of later epochs, and a consumer would take that for a truncation.
+        let (image, mut all) = (call.broker.replicas.image(), Vec::new());
+        for (topic, asked) in self.topics.iter().filter_map(|asked| Some((image.topic_named(&asked.topic)?, asked))) {
+            all.extend(asked.partitions.iter().map(|asked| PartitionId::new(topic.id, asked.partition)));
+        }
+        let unconfirmed = call.broker.replicas.unconfirmed(all).await;
         let topics = self.topics.into_iter().map(|topic| {
-            let partitions = topic.partitions.iter().map(|asked| answer(call, &topic.topic, asked)).collect();
+            let partitions =
+                topic.partitions.iter().map(|asked| answer(call, &topic.topic, asked, &unconfirmed)).collect();
             OffsetForLeaderTopicResult::default().with_topic(topic.topic).with_partitions(partitions)
         });
         OffsetForLeaderEpochResponse::default().with_topics(topics.collect())
     }
 }
 
-fn answer(call: &Call<'_>, topic: &str, asked: &OffsetForLeaderPartition) -> EpochEndOffset {
+fn answer(
+    call: &Call<'_>,
+    topic: &str,
+    asked: &OffsetForLeaderPartition,
+    unconfirmed: &BTreeSet<PartitionId>,
+) -> EpochEndOffset {
     let replica =
         find_topic(&call.broker.replicas.image(), topic).and_then(|topic| call.broker.replica(topic, asked.partition));
     let believed = LeaderEpoch::from_wire(asked.current_leader_epoch);
-    let end = replica.and_then(|replica| replica.end_of_epoch(LeaderEpoch(asked.leader_epoch), believed));
+    let end = replica.and_then(|replica| {
+        let end = replica.end_of_epoch(LeaderEpoch(asked.leader_epoch), believed)?;
+        if unconfirmed.contains(&replica.id()) { Err(ErrorCode::NotLeaderOrFollower) } else { Ok(end) }
+    });
     let answer = EpochEndOffset::default().with_partition(asked.partition).with_error_code(error_code(&end));
     match end {
         Ok(Some(end)) if asked.leader_epoch >= 0 => {

@@ -74,7 +74,9 @@ pub async fn serve(
                 answer.log_start_offset =
                     Offset::to_wire(call.broker.replicas.get(partition).map(|replica| replica.log_start()));
             }
-            refused.note(&named, data.index, producer, result.as_ref().err().copied());
+            let result = result
+                .inspect(|_| refused.note_accepted(&named, data.index, producer))
+                .map_err(|error| refused.note_refused(&named, data.index, producer, error));
             outcomes.push(Outcome { at: (response.responses.len(), partitions.len()), partition, result });
             partitions.push(answer);
         }
@@ -98,9 +100,8 @@ pub async fn serve(
             let result = match result {
                 Ok(commit) => timeout_at(deadline, commit.wait()).await.unwrap_or(Err(ErrorCode::RequestTimedOut)),
                 // A deposed leader has not seen what its successor took, and clients treat this refusal as final.
-                Err(error @ ErrorCode::OutOfOrderSequenceNumber) => {
-                    let replica = Vec::from_iter(replicas.get(partition));
-                    replicas.confirm_leadership(&replica).await.into_iter().collect::<Result<(), _>>().and(Err(error))
+                Err(ErrorCode::OutOfOrderSequenceNumber) if !replicas.unconfirmed([partition]).await.is_empty() => {
+                    Err(ErrorCode::NotLeaderOrFollower)
                 }
                 Err(error) => Err(error),
             };

@@ -2,6 +2,9 @@
 //!
 //! A log that knows nothing of a producer accepts any sequence from it. If batch 0 arrived just before this broker
 //! became the leader and batch 1 just after, batch 1 would be written and batch 0 never could be.
+//!
+//! Nor is batch 1 called out of order. librdkafka answers that by sending all that is unacknowledged again in a new
+//! epoch, which writes twice any earlier batch whose outcome it never learned.
 
 use std::collections::BTreeMap;
 
@@ -11,30 +14,61 @@ use floodmark_wire::{ErrorCode, ProducerId};
 use crate::broker::TopicRef;
 
 const MAX_ENTRIES: usize = 1000;
+/// How many batches can be in flight behind another. A producer that sends more has given that one up.
+const MAX_SUCCESSORS: u8 = 4;
 
 #[derive(Default)]
-pub struct RefusedBatches(BTreeMap<(ProducerId, TopicRef, i32), Sequenced>);
+pub struct RefusedBatches(BTreeMap<(ProducerId, TopicRef, i32), Refused>);
+
+struct Refused {
+    batch: Sequenced,
+    error: ErrorCode,
+    successors: u8,
+}
 
 impl RefusedBatches {
     /// The sequence that must be sent again before `batch` can be the first that a log sees.
     pub fn first(&self, topic: &TopicRef, index: i32, batch: Option<Sequenced>) -> Option<i32> {
         let batch = batch.filter(|_| !self.0.is_empty())?;
         let refused = self.0.get(&(batch.id, topic.clone(), index))?;
-        (refused.epoch == batch.epoch && refused.base_sequence < batch.base_sequence).then_some(refused.base_sequence)
+        refused.precedes(batch).then_some(refused.batch.base_sequence)
     }
 
-    pub fn note(&mut self, topic: &TopicRef, index: i32, batch: Option<Sequenced>, error: Option<ErrorCode>) {
-        let Some(sequenced) = batch.filter(|_| error.is_some() || !self.0.is_empty()) else { return };
-        let key = (sequenced.id, topic.clone(), index);
-        match error {
-            None => drop(self.0.remove(&key)),
-            Some(error) if error.is_retriable() && self.first(topic, index, batch).is_none() => {
+    pub fn note_accepted(&mut self, topic: &TopicRef, index: i32, batch: Option<Sequenced>) {
+        if let Some(batch) = batch.filter(|_| !self.0.is_empty()) {
+            self.0.remove(&(batch.id, topic.clone(), index));
+        }
+    }
+
+    /// Returns the error to answer with.
+    pub fn note_refused(
+        &mut self,
+        topic: &TopicRef,
+        index: i32,
+        batch: Option<Sequenced>,
+        error: ErrorCode,
+    ) -> ErrorCode {
+        let Some(batch) = batch else { return error };
+        let key = (batch.id, topic.clone(), index);
+        match self.0.get_mut(&key).filter(|earlier| earlier.precedes(batch)) {
+            Some(earlier) if error == ErrorCode::OutOfOrderSequenceNumber && earlier.successors < MAX_SUCCESSORS => {
+                earlier.successors += 1;
+                return earlier.error;
+            }
+            None if error.is_retriable() => {
                 if self.0.len() == MAX_ENTRIES {
                     self.0.pop_first();
                 }
-                self.0.insert(key, sequenced);
+                self.0.insert(key, Refused { batch, error, successors: 0 });
             }
-            Some(_) => {}
+            _ => {}
         }
+        error
+    }
+}
+
+impl Refused {
+    fn precedes(&self, batch: Sequenced) -> bool {
+        self.batch.epoch == batch.epoch && self.batch.base_sequence < batch.base_sequence
     }
 }

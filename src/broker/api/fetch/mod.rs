@@ -4,6 +4,8 @@
 mod response;
 mod session;
 
+use std::collections::BTreeSet;
+
 use bytes::Bytes;
 use floodmark_metadata::Image;
 use floodmark_replication::{Consumed, FetchFrom};
@@ -69,6 +71,7 @@ fn names_later_epoch(image: &Image, request: &FetchRequest, version: i16) -> boo
 
 async fn read_due(call: &Call<'_>, session: &mut Session, mut bytes_left: usize, rack: Option<&str>) -> Vec<Answer> {
     let (image, mut answers, mut has_records) = (call.broker.replicas.image(), Vec::new(), false);
+    let mut setbacks = BTreeSet::new();
     let is_near = |id| {
         Reachable::active(&image, id, &call.client.listener).is_some_and(|near| near.broker.rack.as_deref() == rack)
     };
@@ -77,19 +80,30 @@ async fn read_due(call: &Call<'_>, session: &mut Session, mut bytes_left: usize,
         let partition = key.topic.find(&image).ok().map(|topic| PartitionId::new(topic.id, key.index));
         // The first batch of a reply may break every limit, or a consumer could be stuck behind it for good.
         let from = FetchFrom { max_bytes: from.max_bytes.min(bytes_left), at_least_one: !has_records, ..from };
-        let result = match replica {
+        let result = match &replica {
             Ok(replica) => match rack.and_then(|_| replica.redirect(from, is_near)) {
                 Some(redirection) => Ok(redirection),
                 None => replica.fetch(from, &session.waker).await,
             },
-            Err(error) => Err(error),
+            Err(error) => Err(*error),
         };
+        let is_setback = match &result {
+            Ok(consumed) => consumed.diverges_at.is_some(),
+            Err(ErrorCode::OffsetOutOfRange) => replica.is_ok_and(|replica| replica.log_start() <= from.offset),
+            Err(_) => false,
+        };
+        setbacks.extend(partition.filter(|_| is_setback));
         let answer = Answer { key, partition, result };
         bytes_left = bytes_left.saturating_sub(answer.record_bytes());
         has_records |= answer.record_bytes() > 0;
         if session.take_note(&answer) {
             answers.push(answer);
         }
+    }
+    // A client that is told that it has read past the end goes back, so only a leader with no successor may say so.
+    let unconfirmed = call.broker.replicas.unconfirmed(setbacks).await;
+    for answer in answers.iter_mut().filter(|answer| answer.partition.is_some_and(|id| unconfirmed.contains(&id))) {
+        answer.result = Err(ErrorCode::NotLeaderOrFollower);
     }
     answers
 }

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use floodmark_client::Connection;
 use floodmark_sim::{BROKER_PORT, CONTROLLER_PORT, Cluster, eventually, simulate};
-use floodmark_wire::{ErrorCode, NodeId};
-use kafka_protocol::messages::{MetadataRequest, ProduceRequest};
+use floodmark_wire::{ErrorCode, NodeId, text};
+use kafka_protocol::messages::offset_for_leader_epoch_request::{OffsetForLeaderPartition, OffsetForLeaderTopic};
+use kafka_protocol::messages::{MetadataRequest, OffsetForLeaderEpochRequest, ProduceRequest};
 use tokio::time::{Instant, sleep};
 
 use crate::requests::*;
@@ -349,6 +350,30 @@ fn a_deposed_leader_gives_no_stale_end_and_blames_no_producer() {
         let (end, written, ()) =
             tokio::join!(biased; list_offset(reader, LATEST), produce(writer, ALL, numbered(2)), news);
         assert_eq!((end, written), (Err(ErrorCode::NotLeaderOrFollower), Err(ErrorCode::NotLeaderOrFollower)));
+    });
+}
+
+#[test]
+fn a_deposed_leader_does_not_tell_a_consumer_that_what_it_read_from_the_successor_is_gone() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[3, 2, 1]]).await;
+        let (reader, validator) = (&mut cluster.connect(3).await, &mut cluster.connect(3).await);
+        produce_each(reader, ALL, &["a"]).await;
+        cluster.pause(3);
+        cluster.isolate(3);
+        until_standing(cluster, 2, 2, &[2, 1]).await;
+        produce_each(&mut cluster.connect(2).await, ALL, &["b"]).await;
+        cluster.resume(3);
+        let news = async {
+            sleep(ms(1000)).await;
+            cluster.heal();
+        };
+        let asked = OffsetForLeaderPartition::default().with_leader_epoch(partition(cluster).leader_epoch.0);
+        let topic = OffsetForLeaderTopic::default().with_topic(text("t")).with_partitions(vec![asked]);
+        let validation = OffsetForLeaderEpochRequest::default().with_topics(vec![topic]);
+        let (read, validated, ()) = tokio::join!(biased; fetch(reader, 2), validator.call(&validation, 4), news);
+        assert_eq!(read, Err(ErrorCode::NotLeaderOrFollower));
+        assert_eq!(validated.unwrap().topics[0].partitions[0].error_code, ErrorCode::NotLeaderOrFollower.code());
     });
 }
 

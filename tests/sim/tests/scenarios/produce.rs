@@ -94,11 +94,30 @@ fn a_batch_cannot_overtake_one_that_was_refused_before_the_topic_existed() {
             (&mut cluster.connect(1).await, |sequence| sequenced_batch(&["x"], Some((0, sequence))));
         assert_eq!(produce(connection, ALL, numbered(0)).await, Err(ErrorCode::UnknownTopicOrPartition));
         create(cluster, &[&[1]]).await;
-        assert_eq!(produce(connection, ALL, numbered(1)).await, Err(ErrorCode::OutOfOrderSequenceNumber));
+        assert_eq!(produce(connection, ALL, numbered(1)).await, Err(ErrorCode::UnknownTopicOrPartition));
         assert_eq!(
             [produce(connection, ALL, numbered(0)).await, produce(connection, ALL, numbered(1)).await],
             [Ok(0), Ok(1)]
         );
+    });
+}
+
+#[test]
+fn batches_in_flight_behind_a_refused_one_share_its_error_and_later_ones_are_out_of_order() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2]]).await;
+        let (connection, numbered) =
+            (&mut cluster.connect(1).await, |sequence| sequenced_batch(&["x"], Some((0, sequence))));
+        produce(connection, ALL, numbered(0)).await.unwrap();
+        cluster.stop(2).await;
+        assert_eq!(produce(connection, ALL, numbered(1)).await, Err(ErrorCode::NotEnoughReplicas));
+        cluster.start(2);
+        until_standing(cluster, 1, 1, &[1, 2]).await;
+        for sequence in 2..=5 {
+            assert_eq!(produce(connection, ALL, numbered(sequence)).await, Err(ErrorCode::NotEnoughReplicas));
+        }
+        assert_eq!(produce(connection, ALL, numbered(6)).await, Err(ErrorCode::OutOfOrderSequenceNumber));
+        assert_eq!(produce(connection, ALL, numbered(1)).await, Ok(1));
     });
 }
 
