@@ -2,22 +2,24 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use floodmark_config::table::{CLEANUP_POLICY, COMPRESSION_TYPE, SEGMENT_BYTES};
-use floodmark_config::{NodeConfig, Overrides};
+use floodmark_config::table::{CLEANUP_POLICY, COMPRESSION_TYPE, MIN_INSYNC_REPLICAS, SEGMENT_BYTES, UNCLEAN_ELECTION};
+use floodmark_config::{InternalTopic, NodeConfig, Overridable, Overrides};
 use floodmark_controller::{Control, Feed, Link, Pulse};
-use floodmark_coordinator::Groups;
-use floodmark_host::Host;
+use floodmark_coordinator::{Groups, Transactions};
+use floodmark_host::{Host, Task};
 use floodmark_metadata::decide::{AllocateProducerIds, CreateTopic, Decision, Layout};
-use floodmark_metadata::{Image, OFFSETS_TOPIC, Topic};
-use floodmark_peer::Peers;
+use floodmark_metadata::{Image, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, Topic};
+use floodmark_peer::{Exchange, Lane, Peers};
 use floodmark_replication::{Replica, Replicas};
 use floodmark_wire::{ApiError, ErrorCode, NodeId, PartitionId, ProducerId, TopicId};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
 use crate::api::FetchSessions;
+use crate::transactions::{Errand, Report};
 
 /// How long a request that is not about administration waits for the controller. Its client will ask again.
 const CONTROLLER_PATIENCE: Duration = Duration::from_secs(2);
@@ -33,6 +35,10 @@ pub struct Broker {
     pub pulse: Arc<Pulse>,
     pub replicas: Replicas,
     pub groups: Groups,
+    pub transactions: Transactions,
+    pub errands: Exchange<Errand, Report>,
+    /// How many clients have connected.
+    pub connections: AtomicU64,
     pub fetch_sessions: FetchSessions,
     /// What is left of this broker's block. A restart abandons it.
     producer_ids: tokio::sync::Mutex<Range<i64>>,
@@ -69,9 +75,15 @@ pub fn find_partition(topic: &Topic, index: i32) -> Result<PartitionId, ErrorCod
 }
 
 impl Broker {
-    pub fn new(host: Host, id: NodeId, control: &Control, link: Link, replicas: Replicas) -> Self {
-        Self {
-            groups: Groups::new(host.clone(), replicas.clone(), control.config.groups),
+    /// The task runs its coordinators.
+    pub fn start(host: Host, id: NodeId, control: &Control, link: Link, replicas: Replicas) -> (Arc<Self>, Task) {
+        let NodeConfig { groups, transactions, timers, .. } = *control.config;
+        let (transactions, decisions) = Transactions::new(host.clone(), replicas.clone(), transactions, timers);
+        let broker = Arc::new(Self {
+            groups: Groups::new(host.clone(), replicas.clone(), groups),
+            transactions,
+            errands: Exchange::new(control.peers.clone(), Lane::Transactions, timers.failover_patience() * 3 / 2),
+            connections: AtomicU64::new(0),
             fetch_sessions: FetchSessions::new(control.config.fetch_session_slots),
             host,
             id,
@@ -83,7 +95,12 @@ impl Broker {
             replicas,
             producer_ids: tokio::sync::Mutex::new(0..0),
             last_warning: Mutex::new(None),
-        }
+        });
+        let this = broker.clone();
+        let coordinate = async move {
+            tokio::join!(biased; this.groups.run(), this.transactions.run(), this.carry_out(decisions));
+        };
+        (broker.clone(), broker.host.spawn(coordinate))
     }
 
     pub fn replica(&self, topic: &Topic, index: i32) -> Result<Arc<Replica>, ErrorCode> {
@@ -123,21 +140,31 @@ impl Broker {
         crate::api::concurrently(names.iter().map(|name| create(name)).collect()).await;
     }
 
+    pub async fn create_if_missing(&self, name: &str) {
+        if self.replicas.image().topic_named(name).is_none() {
+            self.auto_create(&[name]).await;
+        }
+    }
+
     fn default_topic(&self, name: &str) -> CreateTopic {
-        let NodeConfig { groups, default_partitions, default_replication_factor, .. } = *self.config;
+        let NodeConfig { groups, transactions, default_partitions, default_replication_factor, .. } = *self.config;
+        let internal = |topic: InternalTopic, more: &[(&Overridable, &str)]| {
+            let segment_bytes = topic.segment_bytes.to_string();
+            let common = [(&CLEANUP_POLICY, "compact"), (&SEGMENT_BYTES, &segment_bytes)];
+            let overrides =
+                common.iter().chain(more).map(|&(key, value)| (key.setting.name.to_owned(), value.to_owned()));
+            (topic.partitions, topic.replication_factor, overrides.collect())
+        };
         let (partitions, replication_factor, overrides) = match name {
-            OFFSETS_TOPIC => {
-                let overrides = [
-                    (CLEANUP_POLICY.setting.name, "compact".to_owned()),
-                    (COMPRESSION_TYPE.setting.name, "producer".to_owned()),
-                    (SEGMENT_BYTES.setting.name, groups.topic_segment_bytes.to_string()),
-                ];
-                (
-                    groups.topic_partitions,
-                    groups.topic_replication_factor,
-                    overrides.map(|(name, value)| (name.to_owned(), value)).into(),
-                )
-            }
+            OFFSETS_TOPIC => internal(groups.topic, &[(&COMPRESSION_TYPE, "producer")]),
+            TRANSACTIONS_TOPIC => internal(
+                transactions.topic,
+                &[
+                    (&COMPRESSION_TYPE, "uncompressed"),
+                    (&MIN_INSYNC_REPLICAS, &transactions.topic_min_isr.to_string()),
+                    (&UNCLEAN_ELECTION, "false"),
+                ],
+            ),
             _ => (default_partitions, default_replication_factor, Overrides::new()),
         };
         let (id, layout) = (TopicId::random(&self.host), Layout::Spread { partitions, replication_factor });

@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -32,6 +33,8 @@ pub struct Client {
     pub listener: Arc<str>,
     pub remote: SocketAddr,
     pub principal: &'static str,
+    /// Connections are numbered as they are opened.
+    pub connection: u64,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -55,7 +58,8 @@ impl From<FrameError> for Closed {
 pub fn listen(broker: &Arc<Broker>, name: &str, listener: Box<dyn Listener>) -> Task {
     let (host, shared, name) = (broker.host.clone(), broker.clone(), Arc::<str>::from(name));
     let serve = move |socket: Socket| {
-        let client = Client { listener: name.clone(), remote: socket.remote, principal: "User:ANONYMOUS" };
+        let connection = shared.connections.fetch_add(1, Ordering::Relaxed);
+        let client = Client { listener: name.clone(), remote: socket.remote, principal: "User:ANONYMOUS", connection };
         let connection = Connection {
             frames: FrameReader::new(socket.reader, shared.config.max_request_bytes),
             writer: socket.writer,
@@ -87,7 +91,7 @@ impl Conversation {
         let closed = match tokio::time::timeout(broker.config.max_connection_idle, self.connection.frames.next()).await
         {
             Ok(Ok(first)) if is_hello(&first) => {
-                let Err(error) = self.serve_follower(&first).await;
+                let Err(error) = self.serve_peer(&first).await;
                 Closed::Quietly(error.to_string())
             }
             Ok(Ok(first)) => {
@@ -116,10 +120,13 @@ impl Conversation {
         }
     }
 
-    async fn serve_follower(mut self, hello: &[u8]) -> Result<Infallible, PeerError> {
-        let lane = (*self.client.listener == self.broker.config.listeners.inter_broker).then_some(Lane::Replication);
-        self.broker.peers.accept(&mut self.connection, hello, lane).await?;
-        self.broker.replicas.serve_follower(self.connection).await
+    async fn serve_peer(mut self, hello: &[u8]) -> Result<Infallible, PeerError> {
+        let is_for_brokers = *self.client.listener == self.broker.config.listeners.inter_broker;
+        let lanes: &[Lane] = if is_for_brokers { &[Lane::Replication, Lane::Transactions] } else { &[] };
+        match self.broker.peers.accept(&mut self.connection, hello, lanes).await? {
+            Lane::Transactions => self.broker.serve_errands(self.connection).await,
+            _ => self.broker.replicas.serve_follower(self.connection).await,
+        }
     }
 
     async fn serve_client(&mut self, first: Bytes) -> Result<Infallible, Closed> {

@@ -8,6 +8,7 @@ mod broker;
 mod connection;
 mod failover;
 mod node;
+mod transactions;
 
 pub use api::served_versions;
 pub use node::{NodeError, NodeOptions, Ready, run};

@@ -130,6 +130,7 @@ impl Cluster {
             set("log.dirs", &directory.join(format!("node-{id}")).display());
             set("default.replication.factor", &copies);
             set("offsets.topic.replication.factor", &copies);
+            set("transaction.state.log.replication.factor", &copies);
             set("min.insync.replicas", &(copies / 2 + 1));
             apply_overrides(&mut properties, &self.overrides);
             let config = NodeConfig::new(&properties)?;

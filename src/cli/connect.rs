@@ -12,6 +12,9 @@ use floodmark_host::{Address, os};
 use super::note;
 use super::settings::read_properties;
 
+pub const READ_UNCOMMITTED: &str = "read_uncommitted";
+pub const READ_COMMITTED: &str = "read_committed";
+
 #[derive(Args)]
 pub struct Connect {
     /// Brokers to ask first, separated by commas [default: localhost:9092]
@@ -28,6 +31,11 @@ pub struct Connect {
 impl Connect {
     /// A client that has reached a broker. A wrong address fails here, at once, and not after many retries.
     pub async fn client(&self) -> Result<Client> {
+        self.client_with(|_| ()).await
+    }
+
+    /// The same, where a command's own flags have the last word.
+    pub async fn client_with(&self, change: impl FnOnce(&mut ClientOptions)) -> Result<Client> {
         let mut options = ClientOptions::new(vec![Address::new("localhost", 9092)]);
         for property in self.command_config.as_deref().map(read_properties).transpose()?.unwrap_or_default().iter() {
             let Property { key, value, origin } = property;
@@ -36,6 +44,7 @@ impl Connect {
         if !self.bootstrap_server.is_empty() {
             options.bootstrap.clone_from(&self.bootstrap_server);
         }
+        change(&mut options);
         let client = Client::new(os::current(), options);
         client.cluster(Some(&[]), false).await?;
         Ok(client)
@@ -58,6 +67,10 @@ fn apply(options: &mut ClientOptions, Property { key, value, origin }: &Property
         "client.id" => options.client_id.clone_from(value),
         "request.timeout.ms" => options.request_timeout = millis()?,
         "default.api.timeout.ms" => options.retry_timeout = millis()?,
+        "isolation.level" if [READ_UNCOMMITTED, READ_COMMITTED].contains(&value.as_str()) => {
+            options.reads_committed = value == READ_COMMITTED
+        }
+        "isolation.level" => bail!("expected {READ_UNCOMMITTED} or {READ_COMMITTED}"),
         "security.protocol" if value.eq_ignore_ascii_case("PLAINTEXT") => {}
         "security.protocol" => bail!("Floodmark has only PLAINTEXT"),
         _ => note(format_args!("note: {origin}: {key:?} has no effect on this command")),

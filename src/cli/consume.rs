@@ -9,13 +9,13 @@ use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use clap::Args;
-use floodmark_client::{Consumer, GroupConsumer, Record, StartAt};
+use floodmark_client::{ClientOptions, Consumer, GroupConsumer, Record, StartAt};
 use jiff::{SignedDuration, Timestamp, civil, tz};
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep};
 
-use super::connect::Connect;
+use super::connect::{Connect, READ_COMMITTED, READ_UNCOMMITTED};
 use super::signals::stop_requested;
 
 /// After Ctrl-C, output that is under way gets this long, so that what was printed is also committed.
@@ -41,6 +41,9 @@ pub struct Consume {
     /// Start at a time: 2026-03-01T09:30:00Z, a local date and time, Unix milliseconds, or so long ago, such as 15m
     #[arg(long, group = "start", value_name = "TIME", value_parser = parse_time)]
     from_time: Option<i64>,
+    /// With read_committed, skip aborted transactions and stop at open ones [default: read_uncommitted]
+    #[arg(long, value_name = "LEVEL", value_parser = [READ_UNCOMMITTED, READ_COMMITTED])]
+    isolation_level: Option<String>,
     /// Stop after this many records
     #[arg(long, short = 'n', value_name = "COUNT")]
     max_messages: Option<u64>,
@@ -73,7 +76,10 @@ enum Reader {
 
 impl Consume {
     pub async fn run(self) -> Result<()> {
-        let client = self.connect.client().await?;
+        let reads_committed = self.isolation_level.as_ref().map(|level| level == READ_COMMITTED);
+        let isolate =
+            |options: &mut ClientOptions| options.reads_committed = reads_committed.unwrap_or(options.reads_committed);
+        let client = self.connect.client_with(isolate).await?;
         let topic = client.topic(&self.topic).await?;
         let partitions = if self.partitions.is_empty() {
             topic.partitions.keys().copied().collect()

@@ -8,10 +8,11 @@ mod serve;
 mod settings;
 mod signals;
 mod topics;
+mod transactions;
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
 /// A Kafka-compatible clustered broker in one binary.
@@ -23,6 +24,7 @@ pub enum Command {
     Topics(topics::Topics),
     Produce(produce::Produce),
     Consume(consume::Consume),
+    Transactions(transactions::Transactions),
 }
 
 impl Command {
@@ -33,6 +35,7 @@ impl Command {
             Self::Topics(topics) => on_one_thread(topics.run()),
             Self::Produce(produce) => on_one_thread(produce.run()),
             Self::Consume(consume) => on_one_thread(consume.run()),
+            Self::Transactions(transactions) => on_one_thread(transactions.run()),
         }
     }
 }
@@ -62,4 +65,12 @@ fn print(line: impl std::fmt::Display) -> Result<()> {
 
 fn print_json(value: &impl serde::Serialize) -> Result<()> {
     print(serde_json::to_string(value)?)
+}
+
+fn confirm(question: &str) -> Result<bool> {
+    ensure!(io::stdin().is_terminal(), "there is no terminal to ask on, so give --yes to go ahead");
+    write!(io::stderr(), "{question} [y/N] ")?;
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
 }

@@ -1,7 +1,5 @@
 //! `floodmark topics`.
 
-use std::io::{self, IsTerminal, Write};
-
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use comfy_table::{Table, presets};
@@ -11,7 +9,7 @@ use serde_json::json;
 
 use super::connect::Connect;
 use super::settings::{KeyValue, parse_key_value};
-use super::{print, print_json};
+use super::{confirm, print, print_json};
 
 /// Create, list, describe, alter and delete topics.
 #[derive(Args)]
@@ -195,14 +193,6 @@ impl Changes {
         let grown = self.partitions.map(|count| format!("Topic {topic} now has {count} partitions."));
         set.chain(deleted).chain(grown).collect::<Vec<_>>().join("\n")
     }
-}
-
-fn confirm(question: &str) -> Result<bool> {
-    ensure!(io::stdin().is_terminal(), "there is no terminal to ask on, so give --yes to go ahead");
-    write!(io::stderr(), "{question} [y/N] ")?;
-    let mut answer = String::new();
-    io::stdin().read_line(&mut answer)?;
-    Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
 }
 
 async fn describe(client: &Client, names: &[String]) -> Result<Vec<TopicDescription>> {

@@ -10,12 +10,12 @@ use floodmark_wire::guard::Guarded;
 use floodmark_wire::{ApiError, ErrorCode, NodeId, PartitionId, TopicId, text};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
-use kafka_protocol::messages::{BrokerId, MetadataRequest};
+use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, MetadataRequest};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::connection::unreachable;
-use crate::{ClientError, Connection, Result, only};
+use crate::{ClientError, Connection, Result, check, only};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
@@ -28,6 +28,8 @@ pub struct ClientOptions {
     pub request_timeout: Duration,
     /// For one operation, with all its retries.
     pub retry_timeout: Duration,
+    /// Whether reading stops at open transactions, and skips aborted ones.
+    pub reads_committed: bool,
 }
 
 impl ClientOptions {
@@ -37,6 +39,7 @@ impl ClientOptions {
             client_id: "floodmark".to_owned(),
             request_timeout: Duration::from_secs(10),
             retry_timeout: Duration::from_secs(30),
+            reads_committed: false,
         }
     }
 }
@@ -129,6 +132,12 @@ impl Client {
             return Err(ApiError::new(ErrorCode::FencedLeaderEpoch, "a broker's metadata is out of date").into());
         }
         Ok(topic)
+    }
+
+    pub(crate) async fn find_coordinator(&self, kind: i8, key: &str) -> Result<Address> {
+        let request = FindCoordinatorRequest::default().with_key_type(kind).with_key(text(key));
+        let found = self.call_any(&request, kind.into()..=3).await?;
+        check(found.error_code).map(|()| Address::new(found.host.as_str(), found.port as u16))
     }
 
     pub(crate) fn address_of(&self, broker: Option<NodeId>) -> Result<Address> {

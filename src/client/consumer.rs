@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
-use floodmark_wire::records::Batches;
-use floodmark_wire::{ApiError, ErrorCode, NodeId, text};
+use floodmark_wire::records::{Batch, Batches, Verdict};
+use floodmark_wire::{ApiError, ErrorCode, NodeId, ProducerId, ProducerLife, text};
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
@@ -149,6 +149,7 @@ impl Consumer {
         for (leader, asked) in by_leader {
             let (client, request) =
                 (self.client.clone(), fetch_request(&self.topic.name, &asked, MAX_WAIT.as_millis() as i32));
+            let request = request.with_isolation_level(client.options.reads_committed.into());
             // Before v11 only a leader answers, so a broker that has stopped leading says so.
             let fetch = async move { client.call_slow(&client.address_of(leader)?, &request, 4..=10, MAX_WAIT).await };
             self.fetches.push(Box::pin(async move { (asked, fetch.await) }));
@@ -171,10 +172,14 @@ impl Consumer {
 
 /// Adds the records from `next` on to `records`, and returns the offset after them.
 fn decode(data: PartitionData, mut next: i64, records: &mut Vec<Record>) -> Result<i64> {
+    let aborts =
+        data.aborted_transactions.iter().flatten().map(|abort| (ProducerId(abort.producer_id.0), abort.first_offset));
+    let mut aborts = BTreeSet::from_iter(aborts);
     for batch in Batches(data.records.unwrap_or_default()) {
         let batch = batch?;
+        let is_skipped = is_aborted(&batch, &mut aborts) || batch.header().is_control();
         let reader = batch.records(MAX_DECOMPRESSED_BYTES)?;
-        for record in reader.iter().filter(|_| !batch.header().is_control()) {
+        for record in reader.iter().filter(|_| !is_skipped) {
             let (record, share) = (record?, |bytes| reader.share(bytes));
             if record.offset.0 >= next {
                 let headers = record.headers().map(|(name, value)| (share(name), value.map(share))).collect();
@@ -192,6 +197,16 @@ fn decode(data: PartitionData, mut next: i64, records: &mut Vec<Record>) -> Resu
         next = next.max(batch.header().end_offset().0);
     }
     Ok(next)
+}
+
+/// `aborts` has each aborted transaction's producer and first offset, until its marker is met.
+fn is_aborted(batch: &Batch, aborts: &mut BTreeSet<(ProducerId, i64)>) -> bool {
+    let Some(ProducerLife { id, .. }) = batch.header().transaction() else { return false };
+    let begun = aborts.range((id, i64::MIN)..=(id, batch.header().base_offset.0)).next().copied();
+    if let (Some(over), Some(Verdict::Abort)) = (begun, batch.marker().map(|marker| marker.verdict)) {
+        aborts.remove(&over);
+    }
+    begun.is_some()
 }
 
 pub(crate) fn fetch_request(topic: &str, positions: &Positions, max_wait_ms: i32) -> FetchRequest {
@@ -241,7 +256,8 @@ impl Client {
         let partition = ListOffsetsPartition::default().with_partition_index(partition).with_timestamp(timestamp);
         let topic = ListOffsetsTopic::default().with_name(text(topic)).with_partitions(vec![partition]);
         let request = ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(vec![topic]);
-        let answer = only(only(self.call(&self.address_of(leader)?, &request, 1..=7).await?.topics)?.partitions)?;
+        let request = request.with_isolation_level(self.options.reads_committed.into());
+        let answer = only(only(self.call(&self.address_of(leader)?, &request, 2..=7).await?.topics)?.partitions)?;
         check(answer.error_code).map(|()| answer.offset)
     }
 }

@@ -19,6 +19,7 @@ use tokio::time::{Instant, sleep};
 use crate::consumer::Positions;
 use crate::{Client, ClientError, Consumer, Record, Result, StartAt, check};
 
+const GROUP_COORDINATOR: i8 = 0;
 const SESSION_TIMEOUT: Duration = Duration::from_secs(10);
 const REBALANCE_TIMEOUT: Duration = Duration::from_secs(60);
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
@@ -144,10 +145,7 @@ impl GroupConsumer {
         if let Some(known) = &self.coordinator {
             return Ok(known.clone());
         }
-        let found =
-            self.client.call_any(&FindCoordinatorRequest::default().with_key(self.group.0.clone()), 0..=3).await?;
-        check(found.error_code)?;
-        Ok(self.coordinator.insert(Address::new(found.host.as_str(), found.port as u16)).clone())
+        Ok(self.coordinator.insert(self.client.find_coordinator(GROUP_COORDINATOR, &self.group).await?).clone())
     }
 
     async fn join(&mut self) -> Result<()> {
@@ -217,7 +215,8 @@ impl GroupConsumer {
         let topic =
             OffsetFetchRequestTopic::default().with_name(text(&self.topic)).with_partition_indexes(partitions.clone());
         let request = OffsetFetchRequest::default().with_group_id(self.group.clone()).with_topics(Some(vec![topic]));
-        let (response, mut positions) = (self.client.call(coordinator, &request, 2..=7).await?, Positions::new());
+        let (response, mut positions) =
+            (self.client.call(coordinator, &request.with_require_stable(true), 7..=7).await?, Positions::new());
         check(response.error_code)?;
         for answer in response.topics.iter().flat_map(|topic| &topic.partitions) {
             check(answer.error_code)?;

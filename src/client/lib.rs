@@ -14,6 +14,7 @@ mod partitioner;
 mod producer;
 mod quorum;
 mod settings;
+mod transactions;
 
 pub use admin::NewTopic;
 pub use client::{Backoff, Client, ClientOptions, Cluster, PartitionInfo, TopicInfo};
@@ -28,6 +29,7 @@ pub use partitioner::Partitioner;
 pub use producer::{Acks, Delivery, NewRecord, Producer, ProducerOptions};
 pub use quorum::{QuorumDescription, QuorumReplica};
 pub use settings::SettingsOf;
+pub use transactions::{PartitionProducer, TransactionDescription, TransactionListing};
 
 pub type Result<T> = std::result::Result<T, ClientError>;
 

@@ -3,13 +3,11 @@
 use std::time::Duration;
 
 use crate::table::*;
-use crate::{ConfigError, Overrides, Sources, Values};
+use crate::{ConfigError, InternalTopic, Overrides, Sources, Values};
 
 #[derive(Clone, Copy, Debug)]
 pub struct GroupConfig {
-    pub topic_partitions: i32,
-    pub topic_replication_factor: i16,
-    pub topic_segment_bytes: i32,
+    pub topic: InternalTopic,
     pub commit_timeout: Duration,
     pub max_offset_metadata_bytes: usize,
     pub offset_retention_ms: i64,
@@ -57,11 +55,9 @@ impl Assignor {
 
 impl GroupConfig {
     pub(crate) fn read(values: &Values, is_alone_for_good: bool) -> Result<Self, ConfigError> {
-        let single_copy = is_alone_for_good && !values.is_set(&OFFSETS_TOPIC_REPLICATION_FACTOR);
+        let topic = [&OFFSETS_TOPIC_PARTITIONS, &OFFSETS_TOPIC_REPLICATION_FACTOR, &OFFSETS_TOPIC_SEGMENT_BYTES];
         Ok(Self {
-            topic_partitions: values.get(&OFFSETS_TOPIC_PARTITIONS),
-            topic_replication_factor: if single_copy { 1 } else { values.get(&OFFSETS_TOPIC_REPLICATION_FACTOR) },
-            topic_segment_bytes: values.get(&OFFSETS_TOPIC_SEGMENT_BYTES),
+            topic: InternalTopic::read(values, topic, is_alone_for_good),
             commit_timeout: values.millis(&OFFSETS_COMMIT_TIMEOUT_MS),
             max_offset_metadata_bytes: values.get(&OFFSET_METADATA_MAX_BYTES),
             offset_retention_ms: values.get::<i64>(&OFFSETS_RETENTION_MINUTES) * 60_000,

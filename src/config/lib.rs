@@ -13,6 +13,7 @@ mod quorum;
 mod setting;
 pub mod table;
 mod topic;
+mod transaction;
 mod values;
 
 pub use group::{Assignor, ConsumerProtocolConfig, GroupConfig, MemberTimers};
@@ -22,7 +23,8 @@ pub use overrides::{Overridable, Overrides, Scope, Source, Sources, Synonym};
 pub use properties::{Properties, Property};
 pub use quorum::{Roles, Seed};
 pub use setting::{Kind, Setting, Support, split_list};
-pub use topic::{CompactionRules, Retention, TopicConfig};
+pub use topic::{CompactionRules, InternalTopic, Retention, TopicConfig};
+pub use transaction::TransactionConfig;
 pub use values::Values;
 
 /// One line that names the setting, its value and what is wrong.

@@ -8,7 +8,7 @@ use floodmark_wire::NodeId;
 use tokio::time::Instant;
 
 use crate::table::*;
-use crate::{ConfigError, GroupConfig, Listeners, Properties, Roles, Seed, Values, quorum};
+use crate::{ConfigError, GroupConfig, Listeners, Properties, Roles, Seed, TransactionConfig, Values, quorum};
 
 const KAFKA_SESSION_TIMEOUT: Duration = Duration::from_secs(9);
 
@@ -33,6 +33,7 @@ pub struct NodeConfig {
     pub cleaning: CleaningConfig,
     pub sends_consumers_to_their_rack: bool,
     pub groups: GroupConfig,
+    pub transactions: TransactionConfig,
     pub auto_create_topics: bool,
     pub delete_topics: bool,
     pub default_partitions: i32,
@@ -131,6 +132,7 @@ impl NodeConfig {
             },
             sends_consumers_to_their_rack: values.is_set(&REPLICA_SELECTOR),
             groups: GroupConfig::read(&values, is_alone_for_good)?,
+            transactions: TransactionConfig::read(&values, is_alone_for_good),
             auto_create_topics: values.get(&AUTO_CREATE_TOPICS_ENABLE),
             delete_topics: values.get(&DELETE_TOPIC_ENABLE),
             default_partitions: values.get(&NUM_PARTITIONS),
@@ -152,7 +154,8 @@ impl NodeConfig {
             (&NODE_ID, id.to_string()),
             (&BROKER_ID, id.to_string()),
             (&BROKER_SESSION_TIMEOUT_MS, self.timers.session_timeout.as_millis().to_string()),
-            (&OFFSETS_TOPIC_REPLICATION_FACTOR, self.groups.topic_replication_factor.to_string()),
+            (&OFFSETS_TOPIC_REPLICATION_FACTOR, self.groups.topic.replication_factor.to_string()),
+            (&TRANSACTION_TOPIC_REPLICATION_FACTOR, self.transactions.topic.replication_factor.to_string()),
         ];
         let derived =
             derived.into_iter().find(|(setting, value)| setting.name == name && setting.default != Some(value));
@@ -171,6 +174,11 @@ fn read_log_dirs(values: &Values) -> Result<Vec<PathBuf>, ConfigError> {
 }
 
 impl Timers {
+    /// Long enough for a silent broker to be replaced. A request that has to wait longer gets a retriable error.
+    pub fn failover_patience(&self) -> Duration {
+        (2 * self.session_timeout).clamp(Duration::from_secs(2), Duration::from_secs(10))
+    }
+
     fn read(values: &Values) -> Result<Self, ConfigError> {
         let mut session_timeout = values.millis(&BROKER_SESSION_TIMEOUT_MS);
         let mut heartbeat_interval = (session_timeout / 10).min(Duration::from_millis(200));

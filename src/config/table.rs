@@ -163,6 +163,18 @@ node_settings! {
     CONSUMER_MIN_HEARTBEAT_INTERVAL_MS: "group.consumer.min.heartbeat.interval.ms", Int(1), "5000";
     /// The most that a group's consumer.heartbeat.interval.ms may be set to.
     CONSUMER_MAX_HEARTBEAT_INTERVAL_MS: "group.consumer.max.heartbeat.interval.ms", Int(1), "15000";
+    /// The partition count of __transaction_state, when it is created.
+    TRANSACTION_TOPIC_PARTITIONS: "transaction.state.log.num.partitions", Int(1), "50";
+    /// The replication factor of __transaction_state. It is 1 on a node that has no controller listener and no quorum.
+    TRANSACTION_TOPIC_REPLICATION_FACTOR: "transaction.state.log.replication.factor", Short(1), "3";
+    /// The min.insync.replicas of __transaction_state, when it is created.
+    TRANSACTION_TOPIC_MIN_ISR: "transaction.state.log.min.isr", Int(1), "2";
+    /// The segment.bytes of __transaction_state. Its segments roll at 8 MiB at most, so that it loads quickly.
+    TRANSACTION_TOPIC_SEGMENT_BYTES: "transaction.state.log.segment.bytes", Int(MIB), "104857600";
+    /// The longest transaction.timeout.ms that a producer may ask for.
+    TRANSACTION_MAX_TIMEOUT_MS: "transaction.max.timeout.ms", Int(1), "900000";
+    /// How long a transactional id is remembered after its last transaction.
+    TRANSACTIONAL_ID_EXPIRATION_MS: "transactional.id.expiration.ms", Int(1), "604800000";
     /// The default of segment.ms, in hours.
     LOG_ROLL_HOURS: "log.roll.hours", Int(1), "168";
     /// The default of retention.ms, in minutes.

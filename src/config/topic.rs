@@ -3,7 +3,7 @@
 use floodmark_wire::records::{Codec, Levels, ProduceRules, TimestampType};
 
 use crate::table::*;
-use crate::{Overridable, Sources, Values, split_list};
+use crate::{Overridable, Setting, Sources, Values, split_list};
 
 /// The settings that a partition's log and leader act on.
 #[derive(Clone, Debug, PartialEq)]
@@ -35,6 +35,28 @@ pub struct CompactionRules {
     pub min_lag_ms: i64,
     pub max_lag_ms: i64,
     pub tombstone_ms: i64,
+}
+
+/// How a coordinator's topic is created.
+#[derive(Clone, Copy, Debug)]
+pub struct InternalTopic {
+    pub partitions: i32,
+    pub replication_factor: i16,
+    pub segment_bytes: i32,
+}
+
+impl InternalTopic {
+    pub(crate) fn read(
+        values: &Values,
+        [partitions, copies, segment_bytes]: [&Setting; 3],
+        is_alone_for_good: bool,
+    ) -> Self {
+        Self {
+            partitions: values.get(partitions),
+            replication_factor: if is_alone_for_good && !values.is_set(copies) { 1 } else { values.get(copies) },
+            segment_bytes: values.get(segment_bytes),
+        }
+    }
 }
 
 impl TopicConfig {

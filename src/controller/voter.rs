@@ -99,7 +99,7 @@ impl Voter {
         let mut connection =
             Connection { frames: FrameReader::new(socket.reader, MAX_HELLO_BYTES), writer: socket.writer };
         let hello = timeout(HELLO_TIMEOUT, connection.frames.next()).await.map_err(io::Error::from)??;
-        self.control.peers.accept(&mut connection, &hello, Some(Lane::Control)).await?;
+        self.control.peers.accept(&mut connection, &hello, &[Lane::Control]).await?;
         loop {
             let request = connection.receive().await?;
             if let Request::Heartbeats(node) = request {

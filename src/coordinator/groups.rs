@@ -1,22 +1,23 @@
 //! The group coordinator: groups on the runtime, and their requests.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use floodmark_config::GroupConfig;
 use floodmark_host::Host;
 use floodmark_metadata::OFFSETS_TOPIC;
-use floodmark_replication::Replicas;
+use floodmark_replication::{Commit, Replicas, Warrant};
+use floodmark_wire::records::Marker;
 use floodmark_wire::{ApiError, ErrorCode, PartitionId, TopicId};
 use tokio::sync::oneshot;
 
 use crate::consumer::compile_pattern;
 use crate::group::Group;
-use crate::runtime::{Runtime, Shard, Step};
+use crate::runtime::{Runtime, Shard, Step, Within};
 use crate::table::GroupMachine;
 use crate::{
-    Beat, BeatReply, Claim, CommittedOffset, Description, Identity, Join, JoinRefusal, Joined, Listing, Sync, Synced,
-    TopicPartition,
+    Beat, BeatReply, Claim, CommittedOffset, Description, Identity, Join, JoinRefusal, Joined, Listing, Offsets, Sync,
+    Synced, TopicPartition,
 };
 
 pub struct Groups {
@@ -86,9 +87,27 @@ impl Groups {
         &self,
         group: &str,
         claim: &Claim,
+        within: Option<Within>,
         offsets: Vec<(TopicPartition, CommittedOffset)>,
     ) -> Result<(), ErrorCode> {
-        self.change(group, |group, step| group.commit_offsets(claim, offsets, step)).await
+        let shard = self.runtime.shard_for(group).await?;
+        let outcome = shard.step(|table, step| {
+            table.with_group(group, &self.config, |group| group.commit_offsets(claim, within, offsets, step))?;
+            within.inspect(|within| table.note_transaction(within.producer.id, group));
+            Ok(())
+        })?;
+        shard.committed().await.and(outcome)
+    }
+
+    /// Ends a transaction in one partition of the offsets topic.
+    pub async fn append_marker(
+        &self,
+        partition: PartitionId,
+        marker: Marker,
+        warrant: Option<Warrant>,
+    ) -> Result<Commit, ErrorCode> {
+        let shard = self.runtime.shard(partition).await.map_err(|_| ErrorCode::NotLeaderOrFollower)?;
+        shard.append_marker(marker, warrant)
     }
 
     /// Lets `read` look at a group's offsets. What it finds is returned once that is committed, and known to be the latest.
@@ -96,7 +115,7 @@ impl Groups {
         &self,
         group: &str,
         claim: Option<&Claim>,
-        read: impl FnOnce(&BTreeMap<TopicPartition, CommittedOffset>) -> T,
+        read: impl FnOnce(&Offsets) -> T,
     ) -> Result<T, ErrorCode> {
         let shard = self.runtime.shard_for(group).await?;
         let found = self.with_group(&shard, group, |group, _| group.offsets(claim).map(read))?;

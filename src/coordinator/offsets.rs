@@ -1,13 +1,15 @@
-//! A group's committed offsets.
+//! A group's committed offsets, and those that open transactions would commit.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::BufMut;
 use floodmark_metadata::Image;
 use floodmark_metadata::decide::MAX_TOPIC_NAME_LENGTH;
-use floodmark_wire::{Cursor, ErrorCode, Malformed, PutExt, TopicId};
+use floodmark_wire::records::{Marker, Verdict};
+use floodmark_wire::{Cursor, ErrorCode, Malformed, ProducerId, PutExt, TopicId};
+use serde::{Deserialize, Serialize};
 
-use crate::runtime::Step;
+use crate::runtime::{Step, Within};
 use crate::stored::{Kind, new_value, read_value};
 
 const VALUE_VERSION: i16 = 4;
@@ -16,7 +18,7 @@ const TOPIC_ID_TAG: u32 = 0;
 const EXPIRY_TAG: u32 = 100;
 const REMOVAL_BATCH_BYTES: usize = 256 << 10;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct TopicPartition {
     pub topic: String,
     pub index: i32,
@@ -34,7 +36,20 @@ pub struct CommittedOffset {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Offsets(BTreeMap<TopicPartition, CommittedOffset>);
+pub struct Offsets {
+    committed: BTreeMap<TopicPartition, CommittedOffset>,
+    /// In the order of the log. Of two that commit, the one that was written later counts, as it does for compaction.
+    pending: BTreeMap<TopicPartition, Vec<(ProducerId, CommittedOffset)>>,
+}
+
+impl TopicPartition {
+    /// Each topic with its indexes, of partitions that are in order.
+    pub fn by_topic<'a>(partitions: impl IntoIterator<Item = &'a Self>) -> Vec<(&'a str, Vec<i32>)> {
+        let partitions = Vec::from_iter(partitions);
+        let topics = partitions.chunk_by(|one, next| one.topic == next.topic);
+        topics.map(|same| (same[0].topic.as_str(), same.iter().map(|partition| partition.index).collect())).collect()
+    }
+}
 
 impl CommittedOffset {
     /// Offsets go with their topic: one of the same name that is created later starts with none.
@@ -65,49 +80,99 @@ impl CommittedOffset {
 }
 
 impl Offsets {
-    pub fn all(&self) -> &BTreeMap<TopicPartition, CommittedOffset> {
-        &self.0
+    pub fn committed(&self) -> &BTreeMap<TopicPartition, CommittedOffset> {
+        &self.committed
     }
 
-    pub fn commit(
+    /// Whether an open transaction may yet change this offset.
+    pub fn is_pending(&self, partition: &TopicPartition) -> bool {
+        self.pending.contains_key(partition)
+    }
+
+    pub(crate) fn pending(&self) -> BTreeSet<TopicPartition> {
+        self.pending.keys().cloned().collect()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.committed.is_empty() && self.pending.is_empty()
+    }
+
+    pub(crate) fn commit(
         &mut self,
         group: &str,
+        within: Option<Within>,
         offsets: Vec<(TopicPartition, CommittedOffset)>,
         step: &mut Step<'_>,
     ) -> Result<(), ErrorCode> {
         let mut records = offsets.iter().map(|(partition, offset)| (key(group, partition), Some(offset.encode())));
-        step.journal.append(&mut records).map_err(|error| match error {
+        step.journal.append_within(within, &mut records).map_err(|error| match error {
             ErrorCode::MessageTooLarge => ErrorCode::InvalidCommitOffsetSize,
             other => other,
         })?;
-        self.0.extend(offsets);
+        let transaction = within.map(|within| within.producer.id);
+        offsets.into_iter().for_each(|(partition, offset)| self.put(partition, offset, transaction));
         Ok(())
     }
 
-    /// After an error some may be gone.
-    pub fn remove_where(
+    fn put(&mut self, partition: TopicPartition, offset: CommittedOffset, transaction: Option<ProducerId>) {
+        if let Some(producer) = transaction {
+            let pending = self.pending.entry(partition).or_default();
+            pending.retain(|&(other, _)| other != producer);
+            pending.push((producer, offset));
+        } else {
+            self.pending.remove(&partition);
+            self.committed.insert(partition, offset);
+        }
+    }
+
+    pub(crate) fn end_transaction(&mut self, marker: Marker) {
+        self.pending.retain(|partition, pending| {
+            let Some(at) = pending.iter().position(|&(producer, _)| producer == marker.producer.id) else {
+                return true;
+            };
+            let (_, offset) = pending.remove(at);
+            if marker.verdict == Verdict::Commit {
+                pending.drain(..at);
+                self.committed.insert(partition.clone(), offset);
+            }
+            !pending.is_empty()
+        });
+    }
+
+    /// Pending ones too. After an error some may be gone.
+    pub(crate) fn remove_where(
         &mut self,
         group: &str,
         test: impl Fn(&TopicPartition, &CommittedOffset) -> bool,
         step: &mut Step<'_>,
     ) -> Result<(), ErrorCode> {
-        let doomed = Vec::from_iter(
-            self.0.iter().filter(|(partition, offset)| test(partition, offset)).map(|(partition, _)| partition.clone()),
-        );
+        let pending = self.pending.iter().filter_map(|(partition, pending)| Some((partition, &pending.last()?.1)));
+        let doomed = self.committed.iter().chain(pending).filter(|(partition, offset)| test(partition, offset));
+        let doomed = Vec::from_iter(BTreeSet::from_iter(doomed.map(|(partition, _)| partition.clone())));
         for some in doomed.chunks(REMOVAL_BATCH_BYTES / (group.len() + MAX_TOPIC_NAME_LENGTH)) {
             step.journal.append(&mut some.iter().map(|partition| (key(group, partition), None)))?;
-            some.iter().for_each(|partition| drop(self.0.remove(partition)));
+            some.iter().for_each(|partition| self.remove(partition));
         }
         Ok(())
     }
 
+    fn remove(&mut self, partition: &TopicPartition) {
+        self.committed.remove(partition);
+        self.pending.remove(partition);
+    }
+
     /// `key` is what follows the group's name.
-    pub fn replay(&mut self, mut key: Cursor<'_>, value: Option<&[u8]>) -> Result<(), Malformed> {
+    pub(crate) fn replay(
+        &mut self,
+        mut key: Cursor<'_>,
+        value: Option<&[u8]>,
+        transaction: Option<ProducerId>,
+    ) -> Result<(), Malformed> {
         let partition = TopicPartition { topic: key.string()?.to_owned(), index: key.i32()? };
         match value {
-            Some(value) => self.0.insert(partition, CommittedOffset::decode(value)?),
-            None => self.0.remove(&partition),
-        };
+            Some(value) => self.put(partition, CommittedOffset::decode(value)?, transaction),
+            None => self.remove(&partition),
+        }
         Ok(())
     }
 }

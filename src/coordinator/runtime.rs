@@ -10,31 +10,44 @@ use std::time::Duration;
 
 use floodmark_host::{Host, Task, watch};
 use floodmark_metadata::Image;
-use floodmark_replication::{Replica, Replicas, WriteTerms};
-use floodmark_wire::records::{BatchBuilder, Batches, Codec};
-use floodmark_wire::{ErrorCode, LeaderEpoch, Malformed, PartitionId};
+use floodmark_replication::{Commit, Replica, Replicas, Warrant, WriteTerms};
+use floodmark_wire::records::{Batch, BatchBuilder, Batches, Codec, Marker, Sequenced};
+use floodmark_wire::{ErrorCode, LeaderEpoch, Malformed, PartitionId, ProducerId, ProducerLife};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 /// A request waits this long for a load to end, which spares its client a back-off.
 const LOAD_PATIENCE: Duration = Duration::from_secs(1);
-const LOAD_RETRY_PAUSE: Duration = Duration::from_millis(200);
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+/// For a timer whose work the journal has refused.
+pub const EXPIRY_RETRY_PAUSE: Duration = Duration::from_secs(1);
+const MAX_BATCH_BYTES: usize = 128 << 20;
 
 pub trait Machine: Clone + Send + Sync + 'static {
     type State: Default + Send + 'static;
 
-    fn replay(&self, state: &mut Self::State, key: &[u8], value: Option<&[u8]>) -> Result<(), Malformed>;
+    fn replay(&self, state: &mut Self::State, record: Replayed<'_>) -> Result<(), Malformed>;
+    /// For each marker in the log, replayed or new.
+    fn end_transaction(&self, _state: &mut Self::State, _marker: Marker) {}
     /// Called once, after the last replay.
-    fn start(&self, state: &mut Self::State, now: Instant, image: &Image);
+    fn start(&self, state: &mut Self::State, step: &mut Step<'_>);
     fn next_deadline(&self, state: &Self::State) -> Option<Instant>;
     fn expire(&self, state: &mut Self::State, step: &mut Step<'_>);
+}
+
+pub struct Replayed<'a> {
+    pub key: &'a [u8],
+    pub value: Option<&'a [u8]>,
+    /// The producer of the transaction that it is part of.
+    pub transaction: Option<ProducerId>,
 }
 
 /// What a machine is given for one step.
 pub struct Step<'a> {
     pub now: Instant,
     pub wall_clock_ms: i64,
+    pub epoch: LeaderEpoch,
     pub image: &'a Image,
     pub journal: &'a mut dyn Journal,
 }
@@ -42,9 +55,24 @@ pub struct Step<'a> {
 /// A key with its value, or with none to delete it.
 pub type Entry = (Vec<u8>, Option<Vec<u8>>);
 
+/// The transaction that a write is part of.
+#[derive(Clone, Copy, Debug)]
+pub struct Within {
+    pub producer: ProducerLife,
+    pub warrant: Option<Warrant>,
+}
+
 pub trait Journal {
     /// Appends the keys and values as one batch, or none of them.
-    fn append(&mut self, records: &mut dyn Iterator<Item = Entry>) -> Result<(), ErrorCode>;
+    fn append(&mut self, records: &mut dyn Iterator<Item = Entry>) -> Result<(), ErrorCode> {
+        self.append_within(None, records)
+    }
+
+    fn append_within(
+        &mut self,
+        within: Option<Within>,
+        records: &mut dyn Iterator<Item = Entry>,
+    ) -> Result<(), ErrorCode>;
 }
 
 pub struct Runtime<M: Machine> {
@@ -65,12 +93,19 @@ pub struct Shard<M: Machine> {
     replicas: Replicas,
     machine: M,
     replica: Arc<Replica>,
-    epoch: LeaderEpoch,
+    pub epoch: LeaderEpoch,
     commit_timeout: Duration,
     /// `None` before the load has ended and after the epoch has. Dropping the state fails whatever is parked in it.
     state: Mutex<Option<M::State>>,
-    is_loaded: watch::Sender<bool>,
+    stage: watch::Sender<Stage>,
     deadline_moved: Notify,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    Loading,
+    Serving,
+    Over,
 }
 
 impl<M: Machine> Runtime<M> {
@@ -101,7 +136,11 @@ impl<M: Machine> Runtime<M> {
     }
 
     pub async fn shard_for(&self, key: &str) -> Result<Arc<Shard<M>>, ErrorCode> {
-        let shard = self.partition_for(key).and_then(|id| self.reconcile(id)).ok_or(ErrorCode::NotCoordinator)?;
+        self.shard(self.partition_for(key).ok_or(ErrorCode::NotCoordinator)?).await
+    }
+
+    pub async fn shard(&self, id: PartitionId) -> Result<Arc<Shard<M>>, ErrorCode> {
+        let shard = self.reconcile(id).ok_or(ErrorCode::NotCoordinator)?;
         shard.loaded().await.map(|()| shard)
     }
 
@@ -145,7 +184,7 @@ impl<M: Machine> Runtime<M> {
             epoch,
             commit_timeout: self.commit_timeout,
             state: Mutex::new(None),
-            is_loaded: watch::Sender::new(false),
+            stage: watch::Sender::new(Stage::Loading),
             deadline_moved: Notify::new(),
         });
         shards.insert(id.index, (shard.clone(), self.host.spawn(shard.clone().run())));
@@ -159,7 +198,7 @@ impl<M: Machine> Shard<M> {
         let state = state.as_mut().ok_or(ErrorCode::NotCoordinator)?;
         let deadline = self.machine.next_deadline(state);
         let (now, wall_clock_ms, image) = (Instant::now(), self.host.wall_clock_ms(), &*self.replicas.image());
-        let result = work(state, &mut Step { now, wall_clock_ms, image, journal: &mut &*self });
+        let result = work(state, &mut Step { now, wall_clock_ms, epoch: self.epoch, image, journal: &mut &*self });
         if self.machine.next_deadline(state) != deadline {
             self.deadline_moved.notify_one();
         }
@@ -172,20 +211,44 @@ impl<M: Machine> Shard<M> {
         timeout(self.commit_timeout, commit.wait()).await.unwrap_or(Err(ErrorCode::RequestTimedOut)).map_err(for_client)
     }
 
+    /// Waits for as long as that takes, or the epoch lasts.
+    pub async fn committed_at_last(&self) {
+        while self.committed().await.is_err() {
+            sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    /// Writes a marker, and has the machine act on it. Errors are those of the log.
+    pub fn append_marker(&self, marker: Marker, warrant: Option<Warrant>) -> Result<Commit, ErrorCode> {
+        let mut state = self.state.lock();
+        let state = state.as_mut().ok_or(ErrorCode::NotLeaderOrFollower)?;
+        // A later epoch has a shard of its own, which must not miss the marker.
+        let commit = self.replica.append_marker(marker, Some(self.epoch), warrant)?;
+        self.machine.end_transaction(state, marker);
+        Ok(commit)
+    }
+
+    pub async fn ended(&self) {
+        self.stage.subscribe().wait_until(|&stage| stage == Stage::Over).await;
+    }
+
     async fn loaded(&self) -> Result<(), ErrorCode> {
-        let mut is_loaded = self.is_loaded.subscribe();
-        let loaded = timeout(LOAD_PATIENCE, is_loaded.wait_until(|&is_loaded| is_loaded)).await;
+        if *self.stage.borrow() > Stage::Loading {
+            return Ok(());
+        }
+        let mut stage = self.stage.subscribe();
+        let loaded = timeout(LOAD_PATIENCE, stage.wait_until(|&stage| stage > Stage::Loading)).await;
         loaded.map_err(|_| ErrorCode::CoordinatorLoadInProgress)
     }
 
     fn unload(&self) {
         *self.state.lock() = None;
-        self.is_loaded.send(true);
+        self.stage.send(Stage::Over);
     }
 
     async fn run(self: Arc<Self>) {
         let mut is_reported = false;
-        let mut state = loop {
+        let state = loop {
             match self.load().await {
                 Ok(state) => break state,
                 Err(_) if self.replica.leading_epoch() != Some(self.epoch) => return,
@@ -197,12 +260,11 @@ impl<M: Machine> Shard<M> {
             sleep(LOAD_PATIENCE).await;
         };
         // The last coordinator may have acknowledged more than this replica has heard to be committed.
-        while self.committed().await.is_err() {
-            sleep(LOAD_RETRY_PAUSE).await;
-        }
-        self.machine.start(&mut state, Instant::now(), &self.replicas.image());
+        self.committed_at_last().await;
         *self.state.lock() = Some(state);
-        self.is_loaded.send(true);
+        if self.step(|state, step| self.machine.start(state, step)).is_ok() {
+            self.stage.send_if_modified(|stage| std::mem::replace(stage, Stage::Serving.max(*stage)) == Stage::Loading);
+        }
 
         while let Ok(deadline) = self.step(|state, step| {
             self.machine.expire(state, step);
@@ -218,7 +280,6 @@ impl<M: Machine> Shard<M> {
     /// Replays the log to its end, and not just to the high watermark.
     async fn load(&self) -> Result<M::State, Malformed> {
         let (mut state, mut next) = (M::State::default(), None);
-        let max_bytes = self.replica.config().produce.max_decompressed_bytes;
         loop {
             let chunk = self.replica.load(next, self.epoch).await.map_err(Malformed::from_error)?;
             if chunk.is_empty() {
@@ -226,19 +287,33 @@ impl<M: Machine> Shard<M> {
             }
             for batch in Batches(chunk) {
                 let batch = batch?;
-                for record in batch.records(max_bytes)?.iter() {
-                    let record = record?;
-                    self.machine.replay(&mut state, record.key.unwrap_or_default(), record.value)?;
-                }
+                self.replay(&mut state, &batch)?;
                 next = Some(batch.header().end_offset());
             }
             tokio::task::yield_now().await;
         }
     }
+
+    fn replay(&self, state: &mut M::State, batch: &Batch) -> Result<(), Malformed> {
+        if batch.header().is_control() {
+            batch.marker().into_iter().for_each(|marker| self.machine.end_transaction(state, marker));
+            return Ok(());
+        }
+        let transaction = batch.header().transaction().map(|producer| producer.id);
+        batch.records(MAX_BATCH_BYTES)?.iter().try_for_each(|record| {
+            let record = record?;
+            self.machine
+                .replay(state, Replayed { key: record.key.unwrap_or_default(), value: record.value, transaction })
+        })
+    }
 }
 
 impl<M: Machine> Journal for &Shard<M> {
-    fn append(&mut self, records: &mut dyn Iterator<Item = Entry>) -> Result<(), ErrorCode> {
+    fn append_within(
+        &mut self,
+        within: Option<Within>,
+        records: &mut dyn Iterator<Item = Entry>,
+    ) -> Result<(), ErrorCode> {
         let (mut batch, now_ms) = (BatchBuilder::default(), self.host.wall_clock_ms());
         let max_bytes = self.replica.config().produce.max_batch_bytes;
         for (key, value) in records {
@@ -249,8 +324,15 @@ impl<M: Machine> Journal for &Shard<M> {
         if batch.count() == 0 {
             return Ok(());
         }
-        let terms = WriteTerms { needs_commit: true, leader_epoch: Some(self.epoch), sequence_if_unknown: None };
-        self.replica.append(batch.finish(Codec::None, None), terms).map(drop).map_err(|error| for_client(error.code()))
+        let (batch, warrant) = match within {
+            Some(Within { producer, warrant }) => {
+                (batch.finish_in_transaction(Sequenced::unnumbered(producer)), warrant)
+            }
+            None => (batch.finish(Codec::None, None), None),
+        };
+        let terms =
+            WriteTerms { needs_commit: true, leader_epoch: Some(self.epoch), sequence_if_unknown: None, warrant };
+        self.replica.append(batch, terms).map(drop).map_err(|error| for_client(error.code()))
     }
 }
 
@@ -258,6 +340,33 @@ impl<M: Machine> Journal for &Shard<M> {
 fn for_client(error: ErrorCode) -> ErrorCode {
     match error {
         ErrorCode::NotLeaderOrFollower | ErrorCode::KafkaStorageError => ErrorCode::NotCoordinator,
+        ErrorCode::InvalidProducerEpoch => error,
         _ => ErrorCode::CoordinatorNotAvailable,
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+
+    #[derive(Default)]
+    pub struct Log {
+        pub records: Vec<Entry>,
+        pub is_down: bool,
+    }
+
+    impl Journal for Log {
+        fn append_within(
+            &mut self,
+            _: Option<Within>,
+            records: &mut dyn Iterator<Item = Entry>,
+        ) -> Result<(), ErrorCode> {
+            let records = Vec::from_iter(records);
+            if self.is_down && !records.is_empty() {
+                return Err(ErrorCode::CoordinatorNotAvailable);
+            }
+            self.records.extend(records);
+            Ok(())
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Bugs that the simulator plants, to prove that its checks can fail. A real machine has no way to arm one.
+//! Bugs that tests plant, to prove that their checks can fail. The `floodmark` program has no way to arm one.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Bug {
@@ -26,6 +26,16 @@ pub enum Bug {
     ReadsPastHighWatermark,
     /// A tombstone goes after `delete.retention.ms`, whether or not every replica has compacted it.
     RemovesTombstonesByTimer,
+    /// A transaction's first write to a partition is taken without asking its coordinator.
+    SkipsVerification,
+    /// A fetch is told only of the aborts whose markers it reaches.
+    MissesLaterAborts,
+    /// Markers are sent while the decision is still on the coordinator alone.
+    MarksBeforeDeciding,
+    /// A marker is written though a later transaction of its producer has begun.
+    TakesLateMarkers,
+    /// Now and then a marker is taken for written, and never sent.
+    DropsMarkers,
     /// The controller fences brokers at random. This one must do no harm.
     AccusesAtRandom,
 }

@@ -15,7 +15,10 @@ pub use record::{Broker, BrokerState, Change, Loss, Losses, Owner, Partition, Re
 /// Where consumer groups keep their offsets.
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
 
+/// Where coordinators keep the state of transactions.
+pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
+
 /// Whether clients are barred from writing to this topic.
 pub fn is_internal_topic(name: &str) -> bool {
-    [OFFSETS_TOPIC, "__transaction_state", "__share_group_state"].contains(&name)
+    [OFFSETS_TOPIC, TRANSACTIONS_TOPIC, "__share_group_state"].contains(&name)
 }

@@ -13,13 +13,15 @@ pub const MAX_HELLO_BYTES: usize = 1024;
 /// Room for a snapshot of the metadata, or the largest batch.
 const MAX_FRAME_BYTES: usize = 1 << 30;
 
-/// What a connection is for. Each listener serves one lane, so that bulk data never queues ahead of a heartbeat.
+/// What a connection is for. Each lane has its own, so that bulk data never queues ahead of a heartbeat.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Lane {
     /// Raft and the controller, on a controller listener.
     Control,
     /// Followers' fetches, on the inter-broker listener.
     Replication,
+    /// Between transaction coordinators and partition leaders, on the inter-broker listener.
+    Transactions,
 }
 
 /// A later version may add fields at the end.
@@ -65,15 +67,15 @@ impl Peers {
         }
     }
 
-    /// Answers `hello`, the first frame of `connection`, on a listener that serves `lane`.
-    pub async fn accept(&self, connection: &mut Connection, hello: &[u8], lane: Option<Lane>) -> Result<(), PeerError> {
+    /// Answers `hello`, the first frame of `connection`, on a listener that serves `lanes`.
+    pub async fn accept(&self, connection: &mut Connection, hello: &[u8], lanes: &[Lane]) -> Result<Lane, PeerError> {
         if !is_hello(hello) {
             return Err(Malformed::new("its first frame is not a hello").into());
         }
         let (hello, _): (Hello, _) = compact::decode_prefix(hello)?;
         let welcome = match self.cluster_id() {
             Some(ours) if hello.cluster_id.is_some_and(|theirs| theirs != ours) => Welcome::OtherCluster(ours),
-            _ if lane != Some(hello.lane) => Welcome::WrongListener,
+            _ if !lanes.contains(&hello.lane) => Welcome::WrongListener,
             _ => Welcome::Accepted { protocol_version: hello.protocol_version.min(PROTOCOL_VERSION) },
         };
         connection.send(&welcome).await?;
@@ -81,6 +83,6 @@ impl Peers {
             return Err(PeerError::Refused("it is of another cluster, or has dialled the wrong listener".to_owned()));
         }
         connection.frames.set_max_frame_bytes(MAX_FRAME_BYTES);
-        Ok(())
+        Ok(hello.lane)
     }
 }

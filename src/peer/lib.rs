@@ -4,6 +4,7 @@
 //! our own. This crate carries messages without knowing what they mean.
 
 mod connection;
+mod exchange;
 mod handshake;
 
 use std::collections::BTreeMap;
@@ -17,6 +18,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use connection::{Connection, message_frame};
+pub use exchange::{Exchange, answer_all};
 pub use handshake::{Lane, MAX_HELLO_BYTES, is_hello};
 
 /// More than this many idle connections to one node are closed.

@@ -19,5 +19,7 @@ mod session;
 mod upkeep;
 
 pub use change_set::ChangeSet;
-pub use replica::{Appended, Commit, Consumed, Event, FetchFrom, OffsetQuery, Replica, WriteTerms};
+pub use replica::{
+    Appended, Commit, Consumed, Event, FetchFrom, Isolation, OffsetQuery, Replica, Turn, Warrant, WriteTerms,
+};
 pub use replicas::{Replicas, ReplicasOptions, Running};

@@ -4,6 +4,7 @@
 //! the device leaves it as a job ([`DiskRead`], [`TimeLookup`], [`SyncJob`], [`Removal`], [`Compaction`]) to be
 //! run with that lock released. This crate knows nothing of leaders, followers or the controller.
 
+mod aborts;
 mod checkpoint;
 mod compaction;
 mod directory;
@@ -21,8 +22,10 @@ mod segment;
 mod store;
 mod sync;
 mod tail;
+mod transactions;
 mod verify;
 
+pub use aborts::Abort;
 pub use checkpoint::Checkpoint;
 pub use compaction::{Compaction, CompactionBounds, Rewritten};
 pub use directory::{DataDirs, DirectoryError};
@@ -30,7 +33,7 @@ pub use files::{Access, Resources};
 pub use last_life::{Ending, LastLife};
 pub use log::{Log, LogName};
 pub use marks::Cleaned;
-pub use producers::{Sequence, Written};
+pub use producers::{Producer, Sequence, Written};
 pub use read::{DiskRead, Fetched, Read, ReadRange, TimeLookup, TimedOffset};
 pub use recovery::Condition;
 pub use retention::{Origin, Removal};

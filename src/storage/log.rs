@@ -17,6 +17,7 @@ use crate::producers::Producers;
 use crate::segment::Segment;
 use crate::sync::Unsynced;
 use crate::tail::Tail;
+use crate::transactions::Outcomes;
 use crate::{Origin, Resources, Sequence, Written};
 
 pub(crate) const TOPIC_ID_FILE: &str = "partition.metadata";
@@ -34,6 +35,7 @@ pub struct Log {
     pub(crate) segments: Vec<Segment>,
     pub(crate) epochs: Epochs,
     pub(crate) producers: Producers,
+    pub(crate) outcomes: Outcomes,
     /// The offsets at which the producers have a snapshot on disk.
     pub(crate) snapshots: BTreeSet<Offset>,
     pub(crate) marks: Marks,
@@ -70,6 +72,7 @@ impl Log {
             segments: Vec::new(),
             epochs: Epochs::default(),
             producers: Producers::default(),
+            outcomes: Outcomes::default(),
             snapshots: BTreeSet::new(),
             marks: Marks::default(),
             saved_marks: Marks::default(),
@@ -165,9 +168,9 @@ impl Log {
             };
             let (fitting, rest) = batches.split_at(room);
             active.append(fitting, &self.config, now_ms)?;
-            for header in fitting.iter().map(Batch::header) {
-                self.epochs.observe(header.leader_epoch, header.base_offset);
-                self.producers.observe(header, now_ms);
+            for batch in fitting {
+                self.epochs.observe(batch.header().leader_epoch, batch.header().base_offset);
+                self.outcomes.observe(&mut self.producers, batch.header(), batch.marker(), now_ms);
             }
             self.unsynced.note_appends(fitting.len());
             batches = rest;
@@ -210,7 +213,7 @@ impl Log {
             return Ok(());
         }
         // What stayed might lack records that had given way to those that go.
-        if offset < self.first_offset().max(self.marks.cleaned.compacted_end) {
+        if offset < self.settled_end() {
             return self.restart_at(&Origin::default(), now_ms);
         }
         self.void_reads();
@@ -241,6 +244,7 @@ impl Log {
     /// Lets go of the memory that only followers needed.
     pub fn note_committed(&mut self, high_watermark: Offset) {
         self.tail.shrink_to(COMMITTED_TAIL_BYTES, high_watermark);
+        self.outcomes.note_committed(high_watermark);
     }
 
     /// Lets go of every batch that is held in memory.

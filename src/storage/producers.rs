@@ -1,10 +1,13 @@
-//! What a partition remembers of each idempotent producer, so that a retried batch is written only once.
+//! What a partition remembers of each idempotent producer, so that a retried batch is written only once, and of the
+//! transaction that it has open.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytes::BufMut;
-use floodmark_wire::records::{BatchHeader, Sequenced, checksum};
-use floodmark_wire::{ApiError, Cursor, ErrorCode, Malformed, Offset, ProducerEpoch, ProducerId};
+use floodmark_wire::records::{BatchHeader, Marker, NO_TIMESTAMP, Sequenced, checksum};
+use floodmark_wire::{
+    ApiError, Cursor, ErrorCode, LeaderEpoch, Malformed, Offset, ProducerEpoch, ProducerId, ProducerLife,
+};
 
 pub(crate) const SNAPSHOT_EXTENSION: &str = "snapshot";
 /// A producer has at most this many batches in flight, and may retry any of them.
@@ -12,11 +15,20 @@ const REMEMBERED_BATCHES: usize = 5;
 const SNAPSHOT_VERSION: i16 = 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Producers(BTreeMap<ProducerId, Producer>);
+pub(crate) struct Producers {
+    all: BTreeMap<ProducerId, Producer>,
+    /// Where each open transaction begins.
+    open: BTreeSet<Offset>,
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-struct Producer {
-    epoch: ProducerEpoch,
+pub struct Producer {
+    pub epoch: ProducerEpoch,
+    /// That of its last marker.
+    pub coordinator_epoch: Option<LeaderEpoch>,
+    /// The first offset of its open transaction.
+    pub open_from: Option<Offset>,
+    pub last_timestamp: i64,
     /// Oldest first.
     batches: VecDeque<Remembered>,
     last_write_ms: i64,
@@ -55,13 +67,16 @@ impl Producers {
     /// A producer whose last write was before `expired_before_ms` counts as unknown.
     pub fn check(&self, header: &BatchHeader, expired_before_ms: i64) -> Result<Sequence, ApiError> {
         let Some(batch) = header.producer else { return Ok(Sequence::Next) };
-        let Some(known) = self.0.get(&batch.id).filter(|known| known.last_write_ms >= expired_before_ms) else {
+        let Some(known) = self.get(batch.id).filter(|known| !known.has_expired(expired_before_ms)) else {
             return Ok(Sequence::Unknown);
         };
         let Sequenced { id, epoch, base_sequence } = batch;
         if epoch < known.epoch {
             let problem = format!("Producer {id} sent epoch {epoch}, and epoch {} has written here.", known.epoch);
             return Err(ApiError::new(ErrorCode::InvalidProducerEpoch, problem));
+        }
+        if !batch.is_numbered() {
+            return Ok(Sequence::Next);
         }
         let mut earlier = known.batches.iter().filter(|_| epoch == known.epoch);
         let last_sequence = batch.sequence_after(header.last_offset_delta);
@@ -78,53 +93,70 @@ impl Producers {
         Ok(Sequence::Next)
     }
 
-    /// Takes note of a batch that is in the log, without judging it.
-    pub fn observe(&mut self, header: &BatchHeader, now_ms: i64) {
-        if let Some(batch) = header.producer {
-            let last_sequence = batch.sequence_after(header.last_offset_delta);
-            self.remember(batch.id, batch.epoch, Remembered { last_sequence, written: header.into() }, now_ms);
+    /// Takes note of a batch that is in the log, without judging it. If it is a marker that ends a transaction, returns
+    /// where that began.
+    pub fn observe(&mut self, header: &BatchHeader, marker: Option<Marker>, now_ms: i64) -> Option<Offset> {
+        let batch = header.producer?;
+        let last_sequence = batch.sequence_after(header.last_offset_delta);
+        let remembered = batch.is_numbered().then(|| Remembered { last_sequence, written: header.into() });
+        let producer = self.all.entry(batch.id).or_default();
+        producer.note_write(batch.epoch, remembered, header.max_timestamp, now_ms);
+        if let Some(marker) = marker {
+            producer.coordinator_epoch = Some(marker.coordinator_epoch);
+            return producer.open_from.take().filter(|first| self.open.remove(first));
         }
+        if header.is_transactional() && !header.is_control() && producer.open_from.is_none() {
+            self.open.insert(*producer.open_from.insert(header.base_offset));
+        }
+        None
     }
 
-    fn remember(&mut self, id: ProducerId, epoch: ProducerEpoch, batch: Remembered, now_ms: i64) {
-        let producer = self.0.entry(id).or_default();
-        if producer.epoch != epoch {
-            producer.batches.clear();
-        } else if producer.batches.len() == REMEMBERED_BATCHES {
-            producer.batches.pop_front();
-        }
-        producer.batches.push_back(batch);
-        (producer.epoch, producer.last_write_ms) = (epoch, now_ms);
+    pub fn get(&self, id: ProducerId) -> Option<&Producer> {
+        self.all.get(&id)
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (ProducerId, &Producer)> {
+        self.all.iter().map(|(&id, producer)| (id, producer))
+    }
+
+    pub fn first_open(&self) -> Option<Offset> {
+        self.open.first().copied()
+    }
+
+    /// For a snapshot from a part of the log that is deleted or compacted, after which a marker may be missing. A
+    /// transaction that still has records in the log opens again with the first of them.
+    pub fn forget_transactions(&mut self) {
+        self.open.clear();
+        self.all.values_mut().for_each(|producer| producer.open_from = None);
     }
 
     pub fn expire(&mut self, before_ms: i64) {
-        self.0.retain(|_, producer| producer.last_write_ms >= before_ms);
+        self.all.retain(|_, producer| !producer.has_expired(before_ms));
     }
 
     /// Where each remembered batch begins.
     pub fn retriable_batches(&self) -> impl Iterator<Item = Offset> {
-        self.0.values().flat_map(|producer| &producer.batches).map(|batch| batch.written.base_offset)
+        self.all.values().flat_map(|producer| &producer.batches).map(|batch| batch.written.base_offset)
     }
 
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.all.len()
     }
 
     /// Kafka's snapshot format. Kafka writes one entry for a producer; here each remembered batch has one.
     pub fn encode(&self) -> Vec<u8> {
         let mut entries = Vec::new();
-        entries.put_i32(self.0.values().map(|producer| producer.batches.len() as i32).sum());
-        for (id, producer) in &self.0 {
-            for batch in &producer.batches {
+        entries.put_i32(self.all.values().map(|producer| producer.batches.len().max(1) as i32).sum());
+        for (id, producer) in &self.all {
+            for batch in producer.batches.iter().map(Some).chain(producer.batches.is_empty().then_some(None)) {
                 entries.put_i64(id.0);
                 entries.put_i16(producer.epoch.0);
-                entries.put_i32(batch.last_sequence);
-                entries.put_i64(batch.written.end_offset.0 - 1);
-                entries.put_i32(batch.delta());
-                entries.put_i64(batch.written.max_timestamp);
-                // No coordinator epoch and no open transaction.
-                entries.put_i32(-1);
-                entries.put_i64(-1);
+                entries.put_i32(batch.map_or(-1, |batch| batch.last_sequence));
+                entries.put_i64(batch.map_or(-1, |batch| batch.written.end_offset.0 - 1));
+                entries.put_i32(batch.map_or(0, Remembered::delta));
+                entries.put_i64(batch.map_or(producer.last_timestamp, |batch| batch.written.max_timestamp));
+                entries.put_i32(LeaderEpoch::to_wire(producer.coordinator_epoch));
+                entries.put_i64(Offset::to_wire(producer.open_from));
             }
         }
         [&SNAPSHOT_VERSION.to_be_bytes()[..], &checksum(&entries).to_be_bytes(), &entries].concat()
@@ -136,15 +168,38 @@ impl Producers {
         if cursor.i16()? != SNAPSHOT_VERSION || cursor.i32()? as u32 != checksum(cursor.0) {
             return Err(Malformed::new("its version or checksum is wrong"));
         }
-        let mut producers = Self::default();
+        let mut all = BTreeMap::<_, Producer>::new();
         for _ in 0..cursor.i32()? {
-            let (id, epoch, last_sequence) = (ProducerId(cursor.i64()?), ProducerEpoch(cursor.i16()?), cursor.i32()?);
+            let (life, last_sequence) = (ProducerLife::new(cursor.i64()?, cursor.i16()?), cursor.i32()?);
             let (last_offset, delta, max_timestamp) = (Offset(cursor.i64()?), i64::from(cursor.i32()?), cursor.i64()?);
-            let _transaction = (cursor.i32()?, cursor.i64()?);
             let written = Written { base_offset: last_offset + -delta, end_offset: last_offset + 1, max_timestamp };
-            producers.remember(id, epoch, Remembered { last_sequence, written }, now_ms);
+            let (producer, batch) = (all.entry(life.id).or_default(), Remembered { last_sequence, written });
+            producer.note_write(life.epoch, (last_sequence >= 0).then_some(batch), max_timestamp, now_ms);
+            producer.coordinator_epoch = LeaderEpoch::from_wire(cursor.i32()?);
+            producer.open_from = Offset::from_wire(cursor.i64()?);
         }
-        cursor.finish().map(|()| producers)
+        let open = all.values().filter_map(|producer| producer.open_from).collect();
+        cursor.finish().map(|()| Self { all, open })
+    }
+}
+
+impl Producer {
+    pub fn last_sequence(&self) -> Option<i32> {
+        self.batches.back().map(|last| last.last_sequence)
+    }
+
+    fn note_write(&mut self, epoch: ProducerEpoch, batch: Option<Remembered>, timestamp: i64, now_ms: i64) {
+        if self.epoch != epoch {
+            self.batches.clear();
+        } else if batch.is_some() && self.batches.len() == REMEMBERED_BATCHES {
+            self.batches.pop_front();
+        }
+        self.batches.extend(batch);
+        (self.epoch, self.last_timestamp, self.last_write_ms) = (epoch, timestamp.max(NO_TIMESTAMP), now_ms);
+    }
+
+    fn has_expired(&self, before_ms: i64) -> bool {
+        self.last_write_ms < before_ms && self.open_from.is_none()
     }
 }
 

@@ -38,8 +38,10 @@ pub struct Fetched {
     pub records: Payload,
     /// Whether the range holds more than was returned.
     pub more: bool,
-    /// Set if the batches hold no record at all, and end here.
-    pub empty_until: Option<Offset>,
+    /// Where the batches end, if there are any.
+    pub end_offset: Offset,
+    /// Whether there are batches, and they hold no record at all.
+    pub is_hollow: bool,
 }
 
 pub enum Read {
@@ -131,7 +133,8 @@ impl DiskRead {
         };
         let (len, mut verifier) =
             ((end - start) as usize, Verifier::new(&segment.log, &self.epochs, start, range.from));
-        let fetched = |records, end_offset| Ok(Fetched { records, more: end_offset < range.until, empty_until: None });
+        let fetched =
+            |records, end_offset| Ok(Fetched { records, more: end_offset < range.until, end_offset, is_hollow: false });
         if len == 0 {
             // A damaged header can claim to end anywhere, and must not pass for a batch that is yet to commit.
             if first.last_offset() >= range.until {
@@ -144,8 +147,9 @@ impl DiskRead {
             let (bytes, end_offset) = (bytes.slice(..verifier.bytes), verifier.next_offset);
             match self.hides_fillers.then(|| without_fillers(&bytes)) {
                 // They are all that can move the client on.
-                Some(records) if records.is_empty() => fetched(bytes.into(), end_offset)
-                    .map(|fetched| Fetched { empty_until: Some(end_offset), ..fetched }),
+                Some(records) if records.is_empty() => {
+                    fetched(bytes.into(), end_offset).map(|fetched| Fetched { is_hollow: true, ..fetched })
+                }
                 records => fetched(records.unwrap_or(bytes).into(), end_offset),
             }
         } else if access == Access::Blocking {

@@ -13,7 +13,8 @@ use crate::index::Index;
 use crate::marks::{self, Marks};
 use crate::producers::{Producers, SNAPSHOT_EXTENSION};
 use crate::segment::{EXTENSIONS, Scan, Segment, damaged_at, offset_file, offsets_of_files};
-use crate::{Access, Cleaned, Log};
+use crate::transactions::Outcomes;
+use crate::{Access, Cleaned, Log, aborts};
 
 const COPY_CHUNK_BYTES: u64 = 1 << 20;
 
@@ -62,13 +63,18 @@ impl Log {
             names = disk.list(&self.directory).during("list", &self.directory)?;
         }
         self.snapshots = offsets_of_files(&names, SNAPSHOT_EXTENSION).into_iter().collect();
-        self.load_marks(&names)?;
         let bases = offsets_of_files(&names, "log");
+        let first_offset = bases.first().copied().unwrap_or_default();
+        // Without the marks, nothing says which snapshots have open a transaction whose marker compaction has removed.
+        if !self.load_marks(&names)? {
+            self.discard_snapshots_after(first_offset)?;
+        }
+        self.load_aborts(&names, first_offset)?;
         let saved_epochs = disk.read(&self.directory.join(epochs::FILE_NAME), MAX_FILE_BYTES)?;
         let saved_epochs = saved_epochs.and_then(|content| Epochs::parse(&content)).filter(|_| trusted_until.is_some());
         // They are saved before a segment is removed, which a checkpoint need not be.
         let epochs_known_until = match saved_epochs {
-            Some(_) => check_from.max(bases.first().copied().unwrap_or_default()),
+            Some(_) => check_from.max(first_offset),
             None => Offset(0),
         };
         self.epochs = saved_epochs.unwrap_or_default();
@@ -90,6 +96,10 @@ impl Log {
             }
             let next_base = bases.get(at + 1).copied();
             let has_indexes = open_indexes(&mut segment)?;
+            // Whoever deletes index files to have them rebuilt may well have deleted those of the aborts too.
+            if !has_indexes {
+                self.discard_snapshots_after(base)?;
+            }
             match (has_indexes, next_base) {
                 (true, Some(end)) if end < check_from => {
                     (segment.size, segment.end_offset) = (segment.log.size()?, end);
@@ -138,23 +148,40 @@ impl Log {
             }
             None => {}
         }
+
         self.restore_state(epochs_known_until.min(end_offset), now_ms)?;
         self.check_last_epoch()?;
         Ok(fault.is_some())
     }
 
-    /// Without them the log starts at its first segment until its leader says otherwise, and is compacted afresh.
-    fn load_marks(&mut self, names: &[String]) -> DiskResult<()> {
-        let path = self.directory.join(marks::FILE_NAME);
-        if names.iter().any(|name| name == marks::FILE_NAME) {
-            let saved = Marks::parse(&self.resources.disk.read(&path, MAX_FILE_BYTES)?.unwrap_or_default());
-            if saved.is_none() {
-                tracing::warn!("{} is damaged, and is ignored", path.display());
+    /// They are all there up to any snapshot that this leaves.
+    fn load_aborts(&mut self, names: &[String], first_offset: Offset) -> DiskResult<()> {
+        self.outcomes = Outcomes::default();
+        for name in offsets_of_files(names, aborts::EXTENSION) {
+            let path = offset_file(&self.directory, name, aborts::EXTENSION);
+            let content = self.resources.disk.read(&path, MAX_FILE_BYTES)?.unwrap_or_default();
+            if let Err(problem) = self.outcomes.aborts.load(name, &content) {
+                tracing::warn!("rebuilding {} from the log: {problem}", path.display());
+                self.discard_snapshots_after(name.max(first_offset))?;
             }
-            self.saved_marks = saved.unwrap_or_default();
-            (self.marks, self.fillers_end) = (self.saved_marks.clone(), self.saved_marks.cleaned.compacted_end);
         }
         Ok(())
+    }
+
+    /// Returns false if they are damaged. Without them the log starts at its first segment until its leader says
+    /// otherwise, and is compacted afresh.
+    fn load_marks(&mut self, names: &[String]) -> DiskResult<bool> {
+        let path = self.directory.join(marks::FILE_NAME);
+        if names.iter().any(|name| name == marks::FILE_NAME) {
+            let Some(saved) = Marks::parse(&self.resources.disk.read(&path, MAX_FILE_BYTES)?.unwrap_or_default())
+            else {
+                tracing::warn!("{} is damaged, and is ignored", path.display());
+                return Ok(false);
+            };
+            self.saved_marks = saved;
+            (self.marks, self.fillers_end) = (self.saved_marks.clone(), self.saved_marks.cleaned.compacted_end);
+        }
+        Ok(true)
     }
 
     /// At once on disk too, or they would delete the records that are about to take those offsets.
@@ -163,6 +190,9 @@ impl Log {
         let Cleaned { start, compacted_end } = self.saved_marks.cleaned;
         if start.max(compacted_end) <= end_offset {
             return Ok(());
+        }
+        if end_offset < compacted_end {
+            self.discard_snapshots_after(self.first_offset())?;
         }
         let (disk, path) = (&self.resources.disk, self.directory.join(marks::FILE_NAME));
         // What stays of them is saved with the next sync. Removing takes no room.
@@ -277,13 +307,17 @@ impl Log {
         }
     }
 
-    /// Makes the epochs, the marks and the producers match the log again. The epochs are right up to `epochs_known_until`.
+    /// Makes all that is derived from the batches match them again. The epochs are right up to `epochs_known_until`.
     pub(crate) fn restore_state(&mut self, epochs_known_until: Offset, now_ms: i64) -> DiskResult<()> {
         let end_offset = self.end_offset();
         self.epochs.truncate(epochs_known_until);
         self.cut_marks(end_offset)?;
         self.unsynced.snapshots.retain(|&offset, _| offset <= end_offset);
         let snapshot_offset = self.load_producers(now_ms)?;
+        self.outcomes.forget_from(snapshot_offset);
+        if snapshot_offset <= self.settled_end() {
+            self.producers.forget_transactions();
+        }
         self.unsynced.batches_since_snapshot = 0;
         let from = snapshot_offset.min(epochs_known_until);
         for segment in self.segments.iter().filter(|segment| segment.end_offset >= from) {
@@ -294,16 +328,19 @@ impl Log {
                 continue;
             }
             for found in segment.scan_from(from, Access::Blocking)? {
-                let (_, header) = found?;
+                let (position, header) = found?;
                 if header.base_offset >= epochs_known_until {
                     self.epochs.observe(header.leader_epoch, header.base_offset);
                 }
                 if header.base_offset >= snapshot_offset {
-                    self.producers.observe(&header, now_ms);
+                    let marker =
+                        if header.is_control() { segment.read_batch(position, &header)?.marker() } else { None };
+                    self.outcomes.observe(&mut self.producers, &header, marker, now_ms);
                     self.unsynced.batches_since_snapshot += 1;
                 }
             }
         }
+        self.forget_settled_aborts();
         self.unsynced.content |= self.epochs.changed;
         Ok(())
     }
@@ -311,21 +348,32 @@ impl Log {
     /// Loads the newest valid snapshot that the log reaches, removes any newer, and returns its offset.
     fn load_producers(&mut self, now_ms: i64) -> DiskResult<Offset> {
         self.producers = Producers::default();
+        self.discard_snapshots_after(self.end_offset())?;
         while let Some(&offset) = self.snapshots.last() {
             let path = offset_file(&self.directory, offset, SNAPSHOT_EXTENSION);
-            if offset <= self.end_offset() {
-                match Producers::decode(&self.resources.disk.read(&path, MAX_FILE_BYTES)?.unwrap_or_default(), now_ms) {
-                    Ok(producers) => {
-                        self.producers = producers;
-                        return Ok(offset);
-                    }
-                    Err(problem) => tracing::warn!("rebuilding {} from the log: {problem}", path.display()),
+            match Producers::decode(&self.resources.disk.read(&path, MAX_FILE_BYTES)?.unwrap_or_default(), now_ms) {
+                Ok(producers) => {
+                    self.producers = producers;
+                    return Ok(offset);
                 }
+                Err(problem) => tracing::warn!("rebuilding {} from the log: {problem}", path.display()),
             }
-            self.resources.disk.discard(&path)?;
-            self.snapshots.pop_last();
+            self.discard_snapshots_after(offset + -1)?;
         }
         Ok(Offset(0))
+    }
+
+    /// For good, since whatever is done next may hide the reason to distrust them.
+    fn discard_snapshots_after(&mut self, limit: Offset) -> DiskResult<()> {
+        let count = self.snapshots.len();
+        while let Some(&newest) = self.snapshots.last().filter(|&&newest| newest > limit) {
+            self.resources.disk.discard(&offset_file(&self.directory, newest, SNAPSHOT_EXTENSION))?;
+            self.snapshots.pop_last();
+        }
+        match self.snapshots.len() < count {
+            true => self.resources.disk.sync_dir(&self.directory).during("sync", &self.directory),
+            false => Ok(()),
+        }
     }
 }
 

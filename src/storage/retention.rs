@@ -98,6 +98,7 @@ impl Log {
     pub fn finish_removal(&mut self) {
         self.segments.remove(0);
         self.epochs.forget_before(self.first_offset() + -1);
+        self.forget_settled_aborts();
         self.unsynced.content = true;
     }
 
@@ -124,6 +125,7 @@ impl Log {
         self.restore_state(Offset(0), now_ms)?;
         self.unsynced.note_cut(Offset(0));
         self.producers = Producers::decode(producers, now_ms).unwrap_or_default();
+        self.producers.forget_transactions();
         // A recovery believes what these files say of the time before the first segment, so they come first.
         self.create_directory()?;
         let (disk, epochs_file) = (&self.resources.disk, self.directory.join(epochs::FILE_NAME));

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use floodmark_host::{DiskResult, IoContext};
 use floodmark_wire::Offset;
 
+use crate::aborts::{self, FileChange};
 use crate::files::LazyFile;
 use crate::log::TOPIC_ID_FILE;
 use crate::marks::{self, Marks};
@@ -81,7 +82,7 @@ pub struct SyncJob {
     promise: Synced,
     files: Vec<Arc<LazyFile>>,
     epochs: Option<String>,
-
+    aborts: Vec<FileChange>,
     obsolete_snapshots: Vec<Offset>,
     has_new_file_names: bool,
     is_new_directory: bool,
@@ -104,8 +105,9 @@ impl Log {
         let allowance = if depth == Depth::Closing { 1 } else { BATCHES_BETWEEN_SNAPSHOTS.max(self.producers.len()) };
         let needs_snapshot = is_deep && self.unsynced.batches_since_snapshot >= allowance;
         let marks = (is_deep && self.marks != self.saved_marks).then(|| self.marks.clone());
+        let has_stale_files = marks.is_some() || !self.outcomes.aborts.is_saved();
         let (from, has_work) = match is_deep {
-            true => (self.unsynced.from, self.unsynced.content || needs_snapshot || marks.is_some()),
+            true => (self.unsynced.from, self.unsynced.content || needs_snapshot || has_stale_files),
             false => (self.unsynced.records_from, self.unsynced.records_from < end_offset || self.unsynced.file_names),
         };
         if !has_work {
@@ -133,6 +135,7 @@ impl Log {
             promise: Synced { end_offset, depth, marks, snapshots },
             files,
             epochs: (is_deep && std::mem::take(&mut self.epochs.changed)).then(|| self.epochs.render()),
+            aborts: if is_deep { self.outcomes.aborts.take_changes(self.settled_end()) } else { Vec::new() },
             obsolete_snapshots: if is_deep { self.take_obsolete_snapshots(high_watermark) } else { Vec::new() },
             has_new_file_names: std::mem::take(&mut self.unsynced.file_names),
             is_new_directory: std::mem::take(&mut self.unsynced.directory),
@@ -166,6 +169,7 @@ impl Log {
     pub fn abandon_sync(&mut self) {
         (self.unsynced.content, self.unsynced.file_names, self.unsynced.directory) = (true, true, true);
         self.epochs.changed = true;
+        self.outcomes.aborts.note_unsaved();
     }
 }
 
@@ -183,6 +187,11 @@ impl SyncJob {
         }
         if let Some(epochs) = &self.epochs {
             disk.replace(&directory.join(epochs::FILE_NAME), epochs.as_bytes())?;
+        }
+        // Recovery takes a snapshot as proof that the aborts before it are saved.
+        for (name, content) in &self.aborts {
+            let path = offset_file(directory, *name, aborts::EXTENSION);
+            content.as_ref().map_or_else(|| disk.discard(&path), |content| disk.replace(&path, content))?;
         }
         for (&offset, snapshot) in &self.promise.snapshots {
             disk.replace(&offset_file(directory, offset, SNAPSHOT_EXTENSION), snapshot)?;

@@ -7,7 +7,6 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use floodmark_host::Payload;
 use floodmark_wire::Offset;
 use floodmark_wire::records::Batch;
 
@@ -64,14 +63,15 @@ impl Tail {
     pub fn read(&self, range: &ReadRange) -> Option<Fetched> {
         self.batches.front().filter(|oldest| oldest.header().base_offset <= range.from)?;
         let first = self.batches.partition_point(|batch| batch.header().last_offset() < range.from);
-        let mut records = Payload::default();
+        let mut fetched = Fetched::default();
         for batch in self.batches.range(first..).take_while(|batch| batch.header().last_offset() < range.until) {
-            if !range.has_room(records.len(), batch.header().size) {
-                return Some(Fetched { records, more: true, empty_until: None });
+            if !range.has_room(fetched.records.len(), batch.header().size) {
+                return Some(Fetched { more: true, ..fetched });
             }
-            batch.parts().into_iter().for_each(|part| records.push(part.clone()));
+            batch.parts().into_iter().for_each(|part| fetched.records.push(part.clone()));
+            fetched.end_offset = batch.header().end_offset();
         }
-        Some(Fetched { records, more: false, empty_until: None })
+        Some(fetched)
     }
 }
 

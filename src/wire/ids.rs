@@ -59,6 +59,19 @@ number!(
 number!(ProducerId(i64));
 number!(ProducerEpoch(i16));
 
+/// A producer in one of its epochs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ProducerLife {
+    pub id: ProducerId,
+    pub epoch: ProducerEpoch,
+}
+
+impl ProducerLife {
+    pub fn new(id: i64, epoch: i16) -> Self {
+        Self { id: ProducerId(id), epoch: ProducerEpoch(epoch) }
+    }
+}
+
 impl Add<i64> for Offset {
     type Output = Self;
 

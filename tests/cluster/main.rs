@@ -14,3 +14,6 @@ mod raw_frames;
 mod session;
 mod startup;
 mod stress;
+mod transaction_commands;
+#[path = "../harness/transactions.rs"]
+mod transactions;

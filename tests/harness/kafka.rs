@@ -10,16 +10,23 @@ use tempfile::TempDir;
 
 use crate::harness::{Process, free_ports};
 
-static CLASS_PATH: LazyLock<String> = LazyLock::new(|| {
-    let found = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients/kafka/classpath")).output().unwrap();
+static CLASS_PATH: LazyLock<String> = LazyLock::new(|| class_path("pom"));
+
+pub fn class_path(project: &str) -> String {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients/kafka/classpath");
+    let found = Command::new(script).arg(project).output().unwrap();
     assert!(found.status.success(), "{}", String::from_utf8_lossy(&found.stderr));
     String::from_utf8(found.stdout).unwrap().trim().to_owned()
-});
+}
 
 /// `class` may also be the path of a source file.
 pub fn java(class: &str, log_level: &str) -> Command {
+    java_with(&CLASS_PATH, class, log_level)
+}
+
+pub fn java_with(class_path: &str, class: &str, log_level: &str) -> Command {
     let mut java = Command::new("java");
-    java.args(["-Xmx512M", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-cp", &CLASS_PATH]);
+    java.args(["-Xmx512M", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-cp", class_path]);
     java.arg(format!("-Dorg.slf4j.simpleLogger.defaultLogLevel={log_level}")).arg(class);
     java
 }

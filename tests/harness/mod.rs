@@ -199,9 +199,13 @@ impl Cluster {
 
     /// The same without waiting, for a node that cannot be ready before another is back.
     pub fn start_node(&self, id: u16) -> Process {
+        self.start_node_with(id, "")
+    }
+
+    pub fn start_node_with(&self, id: u16, flags: &str) -> Process {
         let said = self.process.stdout();
         let command = said.lines().skip_while(|line| !line.starts_with(&format!("node {id} is down"))).nth(1).unwrap();
-        Process::start(Command::new("sh").arg("-c").arg(format!("exec {command}")))
+        Process::start(Command::new("sh").arg("-c").arg(format!("exec {command} {flags}")))
     }
 
     /// Starts a `floodmark` command against the cluster. The words are separated by single spaces.

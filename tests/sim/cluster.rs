@@ -71,6 +71,8 @@ impl Cluster {
                 ("default.replication.factor", voters.len().to_string()),
                 ("offsets.topic.replication.factor", voters.len().to_string()),
                 ("offsets.topic.num.partitions", "3".to_owned()),
+                ("transaction.state.log.replication.factor", voters.len().to_string()),
+                ("transaction.state.log.num.partitions", "2".to_owned()),
                 ("min.insync.replicas", "2".to_owned()),
             ];
             let mut properties = Properties::default();
@@ -210,6 +212,11 @@ impl Cluster {
         new_client(&self.client_host, ids)
     }
 
+    /// One that skips aborted transactions, and stops at open ones.
+    pub fn committed_reader(&self) -> Client {
+        Client::new(self.client_host.clone(), ClientOptions { reads_committed: true, ..options(&self.ids()) })
+    }
+
     /// Each client that it makes asks the nodes in an order of its own.
     pub(crate) fn client_maker(&self) -> Box<dyn Fn() -> Client> {
         let (host, ids) = (self.client_host.clone(), self.ids());
@@ -249,17 +256,22 @@ impl Dialer {
         timeout(Duration::from_secs(2), call).await.ok()?
     }
 
+    pub fn wall_clock_ms(&self) -> i64 {
+        self.host.wall_clock_ms()
+    }
+
     pub fn any_node(&self) -> i32 {
         (self.host.random() % self.nodes as u64) as i32 + 1
     }
 }
 
 fn new_client(host: &Host, ids: &[i32]) -> Client {
+    Client::new(host.clone(), options(ids))
+}
+
+fn options(ids: &[i32]) -> ClientOptions {
     let options = ClientOptions::new(ids.iter().map(|&id| Address::new(host_name(id), BROKER_PORT)).collect());
-    Client::new(
-        host.clone(),
-        ClientOptions { request_timeout: Duration::from_secs(2), retry_timeout: PATIENCE, ..options },
-    )
+    ClientOptions { request_timeout: Duration::from_secs(2), retry_timeout: PATIENCE, ..options }
 }
 
 /// Asks until there is an answer, and panics if two simulated minutes bring none.

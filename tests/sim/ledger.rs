@@ -1,13 +1,14 @@
 //! All that has been committed to one partition, byte for byte, to hold each replica's files against. A replica may
 //! lack a record only if compaction was free to remove it.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use floodmark_wire::records::{Batch, BatchHeader, Record};
-use floodmark_wire::{Offset, PartitionId};
+use floodmark_wire::records::{Batch, BatchHeader, Record, Verdict};
+use floodmark_wire::{Offset, PartitionId, ProducerId};
 
 use crate::cluster::DATA_DIRECTORY;
 use crate::disk::{SimDisk, SimFile};
@@ -16,10 +17,16 @@ pub struct Ledger {
     bytes: Vec<u8>,
     /// Where each batch begins, and where the last one ends.
     positions: BTreeMap<Offset, usize>,
-    /// The records that are neither tombstones nor followed by another of their key.
+    /// The records that are no tombstones or markers, not aborted, and not followed by a committed one of their key.
     live: BTreeSet<Offset>,
     last_of_key: BTreeMap<Vec<u8>, Offset>,
+    /// The batches that have been found to be rightly compacted, which they then stay.
+    known_compacted: RefCell<BTreeSet<Vec<u8>>>,
+    /// The offsets and keys of each open transaction.
+    undecided: BTreeMap<ProducerId, Vec<Keyed>>,
 }
+
+type Keyed = (Offset, Option<Vec<u8>>);
 
 /// One replica's segments, by base offset.
 pub struct Segments(Vec<(Offset, Arc<SimFile>)>);
@@ -52,6 +59,8 @@ impl Ledger {
             positions: [(Offset(0), 0)].into(),
             live: BTreeSet::new(),
             last_of_key: BTreeMap::new(),
+            known_compacted: RefCell::default(),
+            undecided: BTreeMap::new(),
         }
     }
 
@@ -90,6 +99,11 @@ impl Ledger {
     }
 
     fn is_compacted_from(&self, batch: &[u8], original: &[u8]) -> bool {
+        self.known_compacted.borrow().contains(batch)
+            || self.check_compacted(batch, original) && self.known_compacted.borrow_mut().insert(batch.to_vec())
+    }
+
+    fn check_compacted(&self, batch: &[u8], original: &[u8]) -> bool {
         let Ok(batch) = Batch::take(&mut Bytes::copy_from_slice(batch)) else { return false };
         let (header, epoch) = (*batch.header(), BatchHeader::parse(original).unwrap().leader_epoch);
         let kept = if header.is_empty() { Vec::new() } else { records_of(&batch) };
@@ -107,19 +121,45 @@ impl Ledger {
     /// Takes the batches of `log`, which agrees with the ledger so far, up to `end`.
     pub fn extend(&mut self, log: &Segments, end: Offset) {
         while self.end() < end {
-            let (base, file) = log.0.iter().rfind(|(base, _)| *base <= self.end()).unwrap();
+            let (_, file) = log.0.iter().rfind(|(base, _)| *base <= self.end()).unwrap();
             file.inspect(false, |bytes| {
-                let rest = &bytes[self.bytes.len() - self.positions[base]..];
+                // The start of the segment may have been copied from a compacted one, so no position is known.
+                let mut rest = bytes;
+                while let Some(earlier) = BatchHeader::parse(rest).ok().filter(|header| header.base_offset < self.end())
+                {
+                    rest = &rest[earlier.size..];
+                }
                 let header = BatchHeader::parse(rest).unwrap();
                 self.bytes.extend_from_slice(&rest[..header.size]);
                 self.positions.insert(header.end_offset(), self.bytes.len());
-                for (offset, _, key, value) in
-                    records_of(&Batch::take(&mut Bytes::copy_from_slice(&rest[..header.size])).unwrap())
-                {
-                    key.and_then(|key| self.last_of_key.insert(key, offset)).map(|earlier| self.live.remove(&earlier));
-                    self.live.extend(value.map(|_| offset));
-                }
+                self.take(&Batch::take(&mut Bytes::copy_from_slice(&rest[..header.size])).unwrap());
             });
+        }
+    }
+
+    fn take(&mut self, batch: &Batch) {
+        let mut written = Vec::new();
+        if let Some(marker) = batch.marker() {
+            written = self.undecided.remove(&marker.producer.id).unwrap_or_default();
+            if marker.verdict == Verdict::Abort {
+                for (offset, _) in written.drain(..) {
+                    self.live.remove(&offset);
+                }
+            }
+        } else {
+            let undecided = batch.header().transaction().map(|producer| self.undecided.entry(producer.id).or_default());
+            let list = undecided.unwrap_or(&mut written);
+            for (offset, _, key, value) in records_of(batch) {
+                self.live.extend(value.map(|_| offset));
+                list.push((offset, key));
+            }
+        }
+        for (offset, key) in written.into_iter().filter_map(|(offset, key)| Some((offset, key?))) {
+            let last = self.last_of_key.entry(key).or_insert(offset);
+            if *last != offset {
+                self.live.remove(&offset.min(*last));
+                *last = offset.max(*last);
+            }
         }
     }
 
@@ -127,6 +167,7 @@ impl Ledger {
         self.positions.retain(|&offset, _| offset <= end);
         self.bytes.truncate(self.positions[&end]);
         self.live.split_off(&end);
+        self.known_compacted.take();
         self.last_of_key.retain(|_, offset| *offset < end);
     }
 }

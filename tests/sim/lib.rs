@@ -15,10 +15,12 @@ mod invariants;
 mod ledger;
 mod network;
 mod process;
+mod transactor;
 mod world;
 
 pub use chaos::{ChaosReport, chaos};
 pub use cluster::{BROKER_PORT, CONTROLLER_PORT, Cluster, eventually};
 pub use disk::Device;
 pub use invariants::Counts;
+pub use transactor::{Protocol, Transactor};
 pub use world::{World, simulate, try_simulate};

@@ -9,8 +9,12 @@ use kafka_protocol::protocol::Request;
 use super::{Call, Handler, PendingReply, served_versions};
 
 /// Each has one level, for good. `metadata.version` 27 stands for Kafka 4.1, whose versions these are.
-const FEATURES: [(&str, i16); 3] =
-    [("eligible.leader.replicas.version", 1), ("group.version", 1), ("metadata.version", 27)];
+const FEATURES: [(&str, i16); 4] = [
+    ("eligible.leader.replicas.version", 1),
+    ("group.version", 1),
+    ("metadata.version", 27),
+    ("transaction.version", 2),
+];
 
 impl Handler for ApiVersionsRequest {
     async fn handle(self, call: &Call<'_>) -> ApiVersionsResponse {

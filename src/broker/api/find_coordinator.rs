@@ -1,7 +1,7 @@
-//! FindCoordinator, which also creates the offsets topic on first use. From v4 it takes several keys.
+//! FindCoordinator, which also creates the internal topics on first use. From v4 it takes several keys.
 
-use floodmark_metadata::{Image, OFFSETS_TOPIC};
-use floodmark_wire::{ApiError, ErrorCode};
+use floodmark_metadata::{Image, OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
+use floodmark_wire::{ApiError, ErrorCode, PartitionId};
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, FindCoordinatorResponse};
 use kafka_protocol::protocol::StrBytes;
@@ -10,15 +10,19 @@ use super::shared::Reachable;
 use super::{Call, Handler};
 
 const GROUP: i8 = 0;
+const TRANSACTION: i8 = 1;
 
 impl Handler for FindCoordinatorRequest {
     async fn handle(self, call: &Call<'_>) -> FindCoordinatorResponse {
-        if self.key_type == GROUP && call.broker.replicas.image().topic_named(OFFSETS_TOPIC).is_none() {
-            call.broker.auto_create(&[OFFSETS_TOPIC]).await;
+        match self.key_type {
+            GROUP => call.broker.create_if_missing(OFFSETS_TOPIC).await,
+            TRANSACTION => call.broker.create_if_missing(TRANSACTIONS_TOPIC).await,
+            _ => {}
         }
         let keys = if call.head.version >= 4 { &self.coordinator_keys[..] } else { std::slice::from_ref(&self.key) };
         let coordinates = |image: &Image, id| {
-            let mut partitions = keys.iter().filter_map(|key| image.partition(call.broker.groups.partition_for(key)?));
+            let mut partitions =
+                keys.iter().filter_map(|key| image.partition(partition_for(call, self.key_type, key).ok()?));
             partitions.any(|partition| partition.leader == Some(id))
         };
         call.broker.outwait_failover(coordinates).await;
@@ -38,17 +42,23 @@ impl Handler for FindCoordinatorRequest {
     }
 }
 
+fn partition_for(call: &Call<'_>, key_type: i8, key: &str) -> Result<PartitionId, ApiError> {
+    let partition = match key_type {
+        GROUP => call.broker.groups.partition_for(key),
+        TRANSACTION => call.broker.transactions.partition_for(key),
+        // Not COORDINATOR_NOT_AVAILABLE, which a client would retry for ever.
+        _ => return Err(ApiError::new(ErrorCode::InvalidRequest, "Floodmark does not support share groups.")),
+    };
+    Ok(partition.ok_or(ErrorCode::CoordinatorNotAvailable)?)
+}
+
 fn find(call: &Call<'_>, key_type: i8, key: StrBytes) -> Coordinator {
     let image = call.broker.replicas.image();
-    let found = if key_type == GROUP {
-        let partition = call.broker.groups.partition_for(&key).and_then(|id| image.partition(id));
+    let found = partition_for(call, key_type, &key).and_then(|id| {
         let leader =
-            partition.and_then(|partition| Reachable::leader_of(&image, partition, &call.client.listener).ok());
-        leader.ok_or(ApiError::from(ErrorCode::CoordinatorNotAvailable))
-    } else {
-        // Not COORDINATOR_NOT_AVAILABLE, which a client would retry for ever.
-        Err(ApiError::new(ErrorCode::InvalidRequest, "Floodmark does not support transactions or share groups."))
-    };
+            image.partition(id).and_then(|each| Reachable::leader_of(&image, each, &call.client.listener).ok());
+        Ok(leader.ok_or(ErrorCode::CoordinatorNotAvailable)?)
+    });
     let answer = Coordinator::default().with_key(key);
     match found {
         Ok(leader) => answer.with_node_id(leader.id()).with_host(leader.host()).with_port(leader.port()),

@@ -1,19 +1,24 @@
-//! InitProducerId, for idempotent producers. One that asks again, with v3's id and epoch, simply gets a new id.
+//! InitProducerId. From v3 a producer that wants a new epoch says which it has, and v4 adds PRODUCER_FENCED. One with no
+//! transactional id simply gets a new producer id each time.
 
-use floodmark_wire::ErrorCode;
-use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse, ProducerId};
+use floodmark_wire::{ErrorCode, ProducerLife};
+use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse};
 
 use super::{Call, Handler};
 
 impl Handler for InitProducerIdRequest {
     async fn handle(self, call: &Call<'_>) -> InitProducerIdResponse {
-        let id = match self.transactional_id.is_some() || (self.producer_id.0 == -1) != (self.producer_epoch == -1) {
-            true => Err(ErrorCode::InvalidRequest),
-            false => call.broker.next_producer_id().await.ok_or(ErrorCode::CoordinatorLoadInProgress),
+        let claims = (self.producer_id.0 != -1).then(|| ProducerLife::new(self.producer_id.0, self.producer_epoch));
+        let unused_id = call.broker.next_producer_id();
+        let given = match &self.transactional_id {
+            _ if claims.is_some() != (self.producer_epoch != -1) => Err(ErrorCode::InvalidRequest),
+            Some(id) => call.broker.transactions.init(id, claims, self.transaction_timeout_ms, unused_id).await,
+            None => unused_id.await.map(|id| ProducerLife::new(id.0, 0)).ok_or(ErrorCode::CoordinatorLoadInProgress),
         };
-        match id {
-            Ok(id) => InitProducerIdResponse::default().with_producer_id(ProducerId(id.0)),
-            Err(error) => InitProducerIdResponse::default().with_error_code(error.code()).with_producer_epoch(-1),
+        let response = InitProducerIdResponse::default();
+        match given.map_err(call.fencing(4)) {
+            Ok(producer) => response.with_producer_id(producer.id.0.into()).with_producer_epoch(producer.epoch.0),
+            Err(error) => response.with_error_code(error.code()).with_producer_epoch(-1),
         }
     }
 }

@@ -1,8 +1,8 @@
-//! ListOffsets. v4 adds leader epochs, v5 OFFSET_NOT_AVAILABLE, and v7 to v9 a special timestamp each.
+//! ListOffsets. v2 adds the isolation level, v4 leader epochs, v5 OFFSET_NOT_AVAILABLE, and v7 to v9 a special timestamp each.
 
 use std::collections::BTreeSet;
 
-use floodmark_replication::OffsetQuery;
+use floodmark_replication::{Isolation, OffsetQuery};
 use floodmark_storage::TimedOffset;
 use floodmark_wire::{ErrorCode, LeaderEpoch, PartitionId};
 use kafka_protocol::messages::list_offsets_request::ListOffsetsPartition;
@@ -42,7 +42,7 @@ impl Handler for ListOffsetsRequest {
             for asked in topic.partitions.iter().filter(|asked| answered.insert((&topic.name, asked.partition_index))) {
                 let found = match repeated.contains(&(&topic.name, asked.partition_index)) {
                     true => Err(ErrorCode::InvalidRequest),
-                    false => find(call, &topic.name, asked, is_debugging, &unconfirmed).await,
+                    false => find(call, &self, &topic.name, asked, &unconfirmed).await,
                 };
                 let answer = ListOffsetsPartitionResponse::default().with_partition_index(asked.partition_index);
                 partitions.push(match found {
@@ -77,14 +77,14 @@ async fn confirm_ends(call: &Call<'_>, request: &ListOffsetsRequest) -> BTreeSet
 
 async fn find(
     call: &Call<'_>,
+    request: &ListOffsetsRequest,
     topic: &str,
     asked: &ListOffsetsPartition,
-    is_debugging: bool,
     unconfirmed: &BTreeSet<PartitionId>,
 ) -> Result<Option<TimedOffset>, ErrorCode> {
     let query = match (asked.timestamp, call.head.version) {
         (time @ 0.., _) => OffsetQuery::AtOrAfter(time),
-        (LATEST, _) if is_debugging => OffsetQuery::LogEnd,
+        (LATEST, _) if request.replica_id.0 == DEBUGGING_REPLICA => OffsetQuery::LogEnd,
         (LATEST, _) => OffsetQuery::Latest,
         // -4 asks for the earliest local offset, and nothing here is anywhere else.
         (-2, _) | (-4, 8..) => OffsetQuery::Earliest,
@@ -93,6 +93,12 @@ async fn find(
         _ => return Err(ErrorCode::UnsupportedVersion),
     };
     let replica = call.broker.replica(find_topic(&call.broker.replicas.image(), topic)?, asked.partition_index)?;
-    let found = replica.find_offset(query, LeaderEpoch::from_wire(asked.current_leader_epoch)).await?;
+    let found = replica
+        .find_offset(
+            query,
+            Isolation::from_wire(request.isolation_level),
+            LeaderEpoch::from_wire(asked.current_leader_epoch),
+        )
+        .await?;
     if unconfirmed.contains(&replica.id()) { Err(ErrorCode::NotLeaderOrFollower) } else { Ok(found) }
 }

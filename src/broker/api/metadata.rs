@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_metadata::decide::check_topic_name;
-use floodmark_metadata::{Broker, BrokerState, Image, OFFSETS_TOPIC, Topic, is_internal_topic};
+use floodmark_metadata::{Broker, BrokerState, Image, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, Topic, is_internal_topic};
 use floodmark_wire::{ErrorCode, TopicId, text};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::{
@@ -28,8 +28,10 @@ impl Handler for MetadataRequest {
         if self.allow_auto_topic_creation && broker.config.auto_create_topics {
             let image = broker.replicas.image();
             let names = asked.iter().flatten().filter_map(|topic| Some(name_of(topic)?.as_str()));
-            let may_create =
-                |name: &&str| check_topic_name(name).is_ok() && (*name == OFFSETS_TOPIC || !is_internal_topic(name));
+            let may_create = |name: &&str| {
+                check_topic_name(name).is_ok()
+                    && ([OFFSETS_TOPIC, TRANSACTIONS_TOPIC].contains(name) || !is_internal_topic(name))
+            };
             broker
                 .auto_create(
                     &names.filter(|name| image.topic_named(name).is_none()).filter(may_create).collect::<Vec<_>>(),

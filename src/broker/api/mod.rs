@@ -1,5 +1,7 @@
 //! Kafka's APIs, a file each. Dispatch and the ApiVersions reply both come from [`APIS`].
 
+mod add_offsets_to_txn;
+mod add_partitions_to_txn;
 mod alter_configs;
 mod api_versions;
 mod consumer_group_describe;
@@ -12,9 +14,12 @@ mod delete_topics;
 mod describe_cluster;
 mod describe_configs;
 mod describe_groups;
+mod describe_producers;
 mod describe_quorum;
 mod describe_topic_partitions;
+mod describe_transactions;
 mod elect_leaders;
+mod end_txn;
 mod fetch;
 mod find_coordinator;
 mod heartbeat;
@@ -25,6 +30,7 @@ mod leave_group;
 mod list_config_resources;
 mod list_groups;
 mod list_offsets;
+mod list_transactions;
 mod metadata;
 mod offset_commit;
 mod offset_delete;
@@ -34,13 +40,15 @@ mod produce;
 mod refused_batches;
 mod shared;
 mod sync_group;
+mod txn_offset_commit;
+mod write_txn_markers;
 
 use std::ops::RangeInclusive;
 
 use bytes::Bytes;
 use floodmark_host::Payload;
 use floodmark_wire::guard::Guarded;
-use floodmark_wire::{Malformed, RequestHead, decode_request, encode_response};
+use floodmark_wire::{ErrorCode, Malformed, RequestHead, decode_request, encode_response};
 use futures_util::future::BoxFuture;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
@@ -74,6 +82,11 @@ const APIS: &[Api] = &[
     Api::handled::<DeleteRecordsRequest>(),
     Api::handled::<InitProducerIdRequest>(),
     Api::handled::<OffsetForLeaderEpochRequest>(),
+    Api::handled::<AddPartitionsToTxnRequest>(),
+    Api::handled::<AddOffsetsToTxnRequest>(),
+    Api::handled::<EndTxnRequest>(),
+    Api::handled::<WriteTxnMarkersRequest>(),
+    Api::handled::<TxnOffsetCommitRequest>(),
     Api::handled::<DescribeConfigsRequest>(),
     Api::handled::<AlterConfigsRequest>(),
     Api::handled::<CreatePartitionsRequest>(),
@@ -83,6 +96,9 @@ const APIS: &[Api] = &[
     Api::handled::<OffsetDeleteRequest>(),
     Api::handled::<DescribeQuorumRequest>(),
     Api::handled::<DescribeClusterRequest>(),
+    Api::handled::<DescribeProducersRequest>(),
+    Api::handled::<DescribeTransactionsRequest>(),
+    Api::handled::<ListTransactionsRequest>(),
     Api::handled::<ConsumerGroupHeartbeatRequest>(),
     Api::handled::<ConsumerGroupDescribeRequest>(),
     Api::handled::<ListConfigResourcesRequest>(),
@@ -112,6 +128,14 @@ pub struct Call<'a> {
 }
 
 impl Call<'_> {
+    /// Versions from before `since` know a fenced producer by another code.
+    fn fencing(&self, since: i16) -> impl Fn(ErrorCode) -> ErrorCode + use<> {
+        let is_older = self.head.version < since;
+        move |error| {
+            if is_older && error == ErrorCode::ProducerFenced { ErrorCode::InvalidProducerEpoch } else { error }
+        }
+    }
+
     /// As Java prints an address.
     fn client_host(&self) -> String {
         format!("/{}", self.client.remote.ip())

@@ -12,45 +12,60 @@ use crate::broker::{find_partition, find_topic};
 
 const USUAL_RETENTION: i64 = -1;
 
+/// The offsets of one request that have passed their checks.
+pub(super) struct Commits<'a> {
+    call: &'a Call<'a>,
+    committed_ms: i64,
+    retention_ms: Option<i64>,
+    pub offsets: Vec<(TopicPartition, CommittedOffset)>,
+}
+
+pub(super) struct Proposed<'a> {
+    pub index: i32,
+    pub offset: i64,
+    pub leader_epoch: i32,
+    pub metadata: Option<&'a str>,
+}
+
+impl<'a> Commits<'a> {
+    pub fn new(call: &'a Call<'a>, retention_ms: Option<i64>) -> Self {
+        Self { call, committed_ms: call.broker.host.wall_clock_ms(), retention_ms, offsets: Vec::new() }
+    }
+
+    pub fn take(
+        &mut self,
+        topic: &str,
+        Proposed { index, offset, leader_epoch, metadata }: Proposed<'_>,
+    ) -> Result<(), ErrorCode> {
+        let topic_id = find_partition(find_topic(&self.call.broker.replicas.image(), topic)?, index)?.topic;
+        let (metadata, committed_ms) = (metadata.unwrap_or_default().to_owned(), self.committed_ms);
+        if metadata.len() > self.call.broker.config.groups.max_offset_metadata_bytes {
+            return Err(ErrorCode::OffsetMetadataTooLarge);
+        }
+        let expires_ms = self.retention_ms.map(|ms| committed_ms.saturating_add(ms));
+        let committed = CommittedOffset { offset, leader_epoch, metadata, topic_id, committed_ms, expires_ms };
+        self.offsets.push((TopicPartition { topic: topic.to_owned(), index }, committed));
+        Ok(())
+    }
+}
+
 impl Handler for OffsetCommitRequest {
     async fn handle(self, call: &Call<'_>) -> OffsetCommitResponse {
-        let (image, mut offsets, mut response) =
-            (call.broker.replicas.image(), Vec::new(), OffsetCommitResponse::default());
-        let committed_ms = call.broker.host.wall_clock_ms();
-        let expires_ms =
-            (self.retention_time_ms != USUAL_RETENTION).then(|| committed_ms.saturating_add(self.retention_time_ms));
+        let retention_ms = Some(self.retention_time_ms).filter(|&ms| ms != USUAL_RETENTION);
+        let (mut commits, mut response) = (Commits::new(call, retention_ms), OffsetCommitResponse::default());
         for topic in self.topics {
             let partitions = topic.partitions.iter().map(|asked| {
-                let (index, metadata) =
-                    (asked.partition_index, asked.committed_metadata.as_deref().unwrap_or_default());
-                let checked =
-                    find_topic(&image, &topic.name).and_then(|topic| find_partition(topic, index)).and_then(|id| {
-                        if metadata.len() > call.broker.config.groups.max_offset_metadata_bytes {
-                            return Err(ErrorCode::OffsetMetadataTooLarge);
-                        }
-                        let (offset, leader_epoch, metadata) =
-                            (asked.committed_offset, asked.committed_leader_epoch, metadata.to_owned());
-                        let committed = CommittedOffset {
-                            offset,
-                            leader_epoch,
-                            metadata,
-                            topic_id: id.topic,
-                            committed_ms,
-                            expires_ms,
-                        };
-                        offsets.push((TopicPartition { topic: topic.name.to_string(), index }, committed));
-                        Ok(())
-                    });
+                let (index, offset) = (asked.partition_index, asked.committed_offset);
+                let (leader_epoch, metadata) = (asked.committed_leader_epoch, asked.committed_metadata.as_deref());
+                let checked = commits.take(&topic.name, Proposed { index, offset, leader_epoch, metadata });
                 OffsetCommitResponsePartition::default()
                     .with_partition_index(index)
                     .with_error_code(error_code(&checked))
             });
-            let partitions = partitions.collect();
-            response
-                .topics
-                .push(OffsetCommitResponseTopic::default().with_name(topic.name).with_partitions(partitions));
+            let answer = OffsetCommitResponseTopic::default().with_partitions(partitions.collect());
+            response.topics.push(answer.with_name(topic.name));
         }
-        if offsets.is_empty() {
+        if commits.offsets.is_empty() {
             return response;
         }
         let claim = Claim {
@@ -58,7 +73,7 @@ impl Handler for OffsetCommitRequest {
             epoch: self.generation_id_or_member_epoch,
             knows_member_epochs: call.head.version >= 9,
         };
-        let outcome = match call.broker.groups.commit_offsets(&self.group_id, &claim, offsets).await {
+        let outcome = match call.broker.groups.commit_offsets(&self.group_id, &claim, None, commits.offsets).await {
             Err(ErrorCode::GroupIdNotFound) if call.head.version < 9 => Err(ErrorCode::IllegalGeneration),
             outcome => outcome,
         };

@@ -1,5 +1,6 @@
-//! OffsetFetch. v1 has errors only on partitions, from v2 no list means every topic, v8 takes several groups, and
-//! in v9 a member of the consumer protocol says who it is.
+//! OffsetFetch. v1 has errors only on partitions, from v2 no list means every topic, from v7 a client can refuse
+//! offsets that an open transaction may change, v8 takes several groups, and in v9 a member of the consumer protocol
+//! says who it is.
 
 use std::collections::BTreeSet;
 
@@ -13,17 +14,19 @@ use super::{Call, Handler};
 
 /// Partitions by topic.
 type Asked = Vec<(TopicName, Vec<i32>)>;
-type Found = Vec<(TopicName, Vec<(i32, Option<CommittedOffset>)>)>;
+type Found = Vec<(TopicName, Vec<(i32, Looked)>)>;
+type Looked = Result<Option<CommittedOffset>, ErrorCode>;
 
 /// The two layouts differ only in the names of their types.
 macro_rules! topics {
-    ($found:expr, $topic:ident, $partition:ident, $error_code:expr) => {
+    ($found:expr, $topic:ident, $partition:ident) => {
         $found
             .into_iter()
             .map(|(name, partitions)| {
                 let partitions = partitions.into_iter().map(|(index, committed)| {
-                    let entry = $partition::default().with_partition_index(index).with_error_code($error_code);
-                    match committed {
+                    let entry =
+                        $partition::default().with_partition_index(index).with_error_code(error_code(&committed));
+                    match committed.unwrap_or_default() {
                         Some(CommittedOffset { offset, leader_epoch, metadata, .. }) => entry
                             .with_committed_offset(offset)
                             .with_committed_leader_epoch(leader_epoch)
@@ -44,19 +47,14 @@ impl Handler for OffsetFetchRequest {
             let asked: Option<Asked> = self
                 .topics
                 .map(|topics| topics.into_iter().map(|topic| (topic.name, topic.partition_indexes)).collect());
-            return match find(call, &self.group_id, None, asked.clone()).await {
+            return match find(call, &self.group_id, None, asked.clone(), self.require_stable).await {
                 Ok(found) => {
-                    response.with_topics(topics!(found, OffsetFetchResponseTopic, OffsetFetchResponsePartition, 0))
+                    response.with_topics(topics!(found, OffsetFetchResponseTopic, OffsetFetchResponsePartition))
                 }
                 Err(error) if call.head.version >= 2 => response.with_error_code(error.code()),
                 Err(error) => {
-                    let nothing = look_up(asked.unwrap_or_default(), |_| None);
-                    response.with_topics(topics!(
-                        nothing,
-                        OffsetFetchResponseTopic,
-                        OffsetFetchResponsePartition,
-                        error.code()
-                    ))
+                    let nothing = look_up(asked.unwrap_or_default(), |_| Err(error));
+                    response.with_topics(topics!(nothing, OffsetFetchResponseTopic, OffsetFetchResponsePartition))
                 }
             };
         }
@@ -69,43 +67,43 @@ impl Handler for OffsetFetchRequest {
                 epoch: group.member_epoch,
                 knows_member_epochs: true,
             });
-            let found = find(call, &group.group_id, claim, asked).await;
+            let found = find(call, &group.group_id, claim, asked, self.require_stable).await;
             let entry =
                 OffsetFetchResponseGroup::default().with_group_id(group.group_id).with_error_code(error_code(&found));
             response.groups.push(entry.with_topics(topics!(
                 found.unwrap_or_default(),
                 OffsetFetchResponseTopics,
-                OffsetFetchResponsePartitions,
-                0
+                OffsetFetchResponsePartitions
             )));
         }
         response
     }
 }
 
-async fn find(call: &Call<'_>, group: &str, claim: Option<Claim>, asked: Option<Asked>) -> Result<Found, ErrorCode> {
+async fn find(
+    call: &Call<'_>,
+    group: &str,
+    claim: Option<Claim>,
+    asked: Option<Asked>,
+    requires_stable: bool,
+) -> Result<Found, ErrorCode> {
     let image = call.broker.replicas.image();
     let found = call.broker.groups.read_offsets(group, claim.as_ref(), |offsets| {
         let asked = asked.unwrap_or_else(|| {
-            let all: Vec<_> = offsets
-                .iter()
-                .filter(|(_, committed)| committed.is_current(&image))
-                .map(|(partition, _)| partition)
-                .collect();
-            let topics = all.chunk_by(|one, next| one.topic == next.topic);
-            topics
-                .map(|partitions| {
-                    (text(&partitions[0].topic), partitions.iter().map(|partition| partition.index).collect())
-                })
-                .collect()
+            let current = offsets.committed().iter().filter(|(_, committed)| committed.is_current(&image));
+            let topics = TopicPartition::by_topic(current.map(|(partition, _)| partition));
+            topics.into_iter().map(|(name, indexes)| (text(name), indexes)).collect()
         });
-        look_up(asked, |partition| offsets.get(partition).filter(|committed| committed.is_current(&image)).cloned())
+        look_up(asked, |partition| match requires_stable && offsets.is_pending(partition) {
+            true => Err(ErrorCode::UnstableOffsetCommit),
+            false => Ok(offsets.committed().get(partition).filter(|committed| committed.is_current(&image)).cloned()),
+        })
     });
     found.await
 }
 
 /// Answers once for each partition, however often it is named.
-fn look_up(asked: Asked, committed: impl Fn(&TopicPartition) -> Option<CommittedOffset>) -> Found {
+fn look_up(asked: Asked, committed: impl Fn(&TopicPartition) -> Looked) -> Found {
     let mut seen = BTreeSet::new();
     let topics = asked.into_iter().map(|(name, indexes)| {
         let mut partition = TopicPartition { topic: name.to_string(), index: 0 };

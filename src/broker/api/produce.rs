@@ -1,4 +1,8 @@
-//! Produce. v7 allows zstd, v10 adds leader hints, and v13 names topics by id.
+//! Produce. v7 allows zstd, v10 adds leader hints, v11 TRANSACTION_ABORTABLE, with v12 a write adds its partition to its
+//! transaction, and v13 names topics by id.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
 
 use bytes::Bytes;
 use floodmark_metadata::{Topic, is_internal_topic};
@@ -16,10 +20,12 @@ use super::shared::{Reachable, leader_hint, millis};
 use super::{Call, PendingReply, RefusedBatches};
 use crate::broker::TopicRef;
 use crate::connection::Closed;
+use crate::transactions::{Opening, Warrants};
 
 const ACKS_ALL: i16 = -1;
 /// From the log's start a producer can tell whether its earlier records were lost, or merely deleted.
-const TELL_LOG_START: [ErrorCode; 5] = [
+const TELL_LOG_START: [ErrorCode; 6] = [
+    ErrorCode::InvalidTxnState,
     ErrorCode::InvalidRecord,
     ErrorCode::InvalidTimestamp,
     ErrorCode::OutOfOrderSequenceNumber,
@@ -42,11 +48,15 @@ pub async fn serve(
 ) -> Result<Option<PendingReply<'static>>, Closed> {
     let RequestHead { version, correlation_id, .. } = call.head;
     let mut allowance = Allowance::for_request(body.len());
-    let ProduceRequest { acks, timeout_ms, topic_data, .. } = decode_request(body, version)?;
+    let ProduceRequest { transactional_id, acks, timeout_ms, topic_data, .. } = decode_request(body, version)?;
     let followed = followed_partitions(&call, &topic_data);
     if !followed.is_empty() {
         call.broker.outwait_election(&followed).await;
     }
+    let warrants = match &transactional_id {
+        Some(id) => obtain_warrants(&call, id, &topic_data, millis(timeout_ms)).await,
+        None => Warrants::new(),
+    };
     let (image, mut response, mut outcomes) = (call.broker.replicas.image(), ProduceResponse::default(), Vec::new());
     for data in topic_data {
         let named = TopicRef::new(&data.name, data.topic_id, version >= 13);
@@ -59,18 +69,26 @@ pub async fn serve(
             );
             let header = BatchHeader::parse(&records).ok().filter(|header| header.size == records.len());
             let producer = header.and_then(|header| header.producer);
-            let terms = WriteTerms {
+            let is_transactional = header.is_some_and(|header| header.is_transactional());
+            let terms = warrants.get(&partition).copied().transpose().map(|warrant| WriteTerms {
                 needs_commit: acks == ACKS_ALL,
                 leader_epoch: None,
-                sequence_if_unknown: refused.first(&named, data.index, producer),
-            };
-            let appended = match topic {
+                // A transaction with an epoch of its own numbers its batches from the start.
+                sequence_if_unknown: (is_transactional && version >= 12)
+                    .then_some(0)
+                    .or(refused.first(&named, data.index, producer)),
+                warrant,
+            });
+            let appended = match topic.and_then(|topic| Ok((topic, terms?))) {
+                _ if is_transactional && transactional_id.is_none() => {
+                    Err(ErrorCode::TransactionalIdAuthorizationFailed.into())
+                }
                 _ if !(ACKS_ALL..=1).contains(&acks) => Err(ErrorCode::InvalidRequiredAcks.into()),
-                Ok(topic) => append(&call, topic, data.index, records, terms, &mut allowance),
+                Ok((topic, terms)) => append(&call, topic, data.index, records, terms, &mut allowance),
                 Err(error) => Err(error.into()),
             };
             let (mut answer, result) = describe(data.index, appended);
-            if header.is_some() && result.as_ref().is_err_and(|error| TELL_LOG_START.contains(error)) {
+            if header.is_some() && terms.is_ok() && result.as_ref().is_err_and(|error| TELL_LOG_START.contains(error)) {
                 answer.log_start_offset =
                     Offset::to_wire(call.broker.replicas.get(partition).map(|replica| replica.log_start()));
             }
@@ -119,6 +137,38 @@ pub async fn serve(
     })))
 }
 
+/// For the transactional batches, which must all be from one producer.
+async fn obtain_warrants(
+    call: &Call<'_>,
+    transactional_id: &str,
+    topics: &[TopicProduceData],
+    patience: Duration,
+) -> Warrants {
+    let (image, version, mut writes) = (call.broker.replicas.image(), call.head.version, BTreeSet::new());
+    for data in topics {
+        let topic = TopicRef::new(&data.name, data.topic_id, version >= 13).find(&image);
+        let Some(topic) = topic.ok().filter(|topic| !is_internal_topic(&topic.name)) else { continue };
+        writes.extend(data.partition_data.iter().filter_map(|data| {
+            Some((
+                BatchHeader::parse(data.records.as_ref()?).ok()?.transaction()?,
+                PartitionId::new(topic.id, data.index),
+            ))
+        }));
+    }
+    let (producers, partitions): (BTreeSet<_>, Vec<_>) = writes.into_iter().unzip();
+    let (Some(&producer), 1) = (producers.first(), producers.len()) else {
+        return partitions.into_iter().map(|id| (id, Err(ErrorCode::InvalidProducerIdMapping))).collect();
+    };
+    let opening = Opening {
+        transactional_id,
+        producer,
+        adds_partitions: version >= 12,
+        knows_abortable: version >= 11,
+        patience,
+    };
+    call.broker.obtain_warrants(opening, &partitions).await
+}
+
 /// Those of the request that this broker does not lead, and could be about to.
 fn followed_partitions(call: &Call<'_>, topics: &[TopicProduceData]) -> Vec<PartitionId> {
     let (image, me, mut followed) = (call.broker.replicas.image(), call.broker.id, Vec::new());
@@ -157,9 +207,7 @@ fn append(
     if call.head.version < 7 && batch.header().codec() == Ok(Codec::Zstd) {
         return Err(ErrorCode::UnsupportedCompressionType.into());
     }
-    if batch.header().is_transactional() {
-        return Err(ApiError::new(ErrorCode::InvalidTxnState, "Floodmark does not support transactions.").into());
-    }
+
     Ok((replica.append(batch, terms)?, rules.timestamp_type == TimestampType::LogAppendTime))
 }
 

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use floodmark_coordinator::Identity;
+use floodmark_coordinator::{Identity, TopicPartition};
 use floodmark_host::Address;
 use floodmark_metadata::{Broker, Image, Partition};
 use floodmark_wire::{ErrorCode, LeaderEpoch, NodeId, PartitionId};
 use futures_util::{StreamExt, stream};
-use kafka_protocol::messages::BrokerId;
+use kafka_protocol::messages::{BrokerId, TopicName};
 use kafka_protocol::protocol::StrBytes;
 use tokio::time::Instant;
 
@@ -62,6 +62,13 @@ pub fn distinct<T, K: Ord>(mut items: Vec<T>, key: impl Fn(&T) -> K) -> Vec<T> {
     let mut seen = BTreeSet::new();
     items.retain(|item| seen.insert(key(item)));
     items
+}
+
+/// Each once, and in order.
+pub fn named_partitions<'a>(topics: impl Iterator<Item = (&'a TopicName, &'a Vec<i32>)>) -> Vec<TopicPartition> {
+    let all = topics
+        .flat_map(|(name, indexes)| indexes.iter().map(|&index| TopicPartition { topic: name.to_string(), index }));
+    BTreeSet::from_iter(all).into_iter().collect()
 }
 
 pub fn broker_ids(ids: &[NodeId]) -> Vec<BrokerId> {

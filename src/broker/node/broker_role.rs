@@ -103,10 +103,10 @@ impl BrokerRole {
         let mut images = replicas.images();
         explain_wait(images.wait_until(|image| life.is_active(image)), || self.link.describe_search()).await;
 
-        let broker = Arc::new(Broker::new(self.host.clone(), id, &self.control, self.link.clone(), replicas));
+        let (broker, coordinators) = Broker::start(self.host.clone(), id, &self.control, self.link.clone(), replicas);
         self.serving
             .extend(listeners.into_iter().map(|bound| connection::listen(&broker, &bound.name, bound.listener)));
-        self.serving.push(self.host.spawn(async move { broker.groups.run().await }));
+        self.serving.push(coordinators);
         Ok(())
     }
 

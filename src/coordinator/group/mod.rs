@@ -6,21 +6,19 @@ mod offsets;
 mod tests;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use floodmark_config::GroupConfig;
 use floodmark_metadata::Image;
-use floodmark_wire::{ApiError, Cursor, ErrorCode, Malformed};
+use floodmark_wire::{ApiError, Cursor, ErrorCode, Malformed, ProducerId};
 use tokio::time::Instant;
 
 use crate::classic::{ClassicGroup, JoinReply, SyncReply};
 use crate::consumer::ConsumerGroup;
 use crate::offsets::Offsets;
-use crate::runtime::{Entry, Step};
+use crate::roster::Enrolled;
+use crate::runtime::{EXPIRY_RETRY_PAUSE, Entry, Step};
 use crate::stored::Kind;
 use crate::{Beat, BeatReply, Description, Identity, Join, Listing, Sync};
-
-const EXPIRY_RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// The group is classic unless `consumer` exists, and then `classic` is blank.
 pub(crate) struct Group {
@@ -33,6 +31,17 @@ pub(crate) struct Group {
     lingers: bool,
 }
 
+impl Enrolled for Group {
+    fn next_deadline(&self) -> Option<Instant> {
+        self.classic.next_deadline().or_else(|| self.consumer.next_deadline())
+    }
+
+    /// In mid-replay, members may be known before their group is.
+    fn is_blank(&self) -> bool {
+        !self.exists() && self.consumer.is_empty()
+    }
+}
+
 impl Group {
     pub fn new(id: Arc<str>, config: GroupConfig) -> Self {
         let (classic, consumer) =
@@ -41,12 +50,7 @@ impl Group {
     }
 
     pub fn exists(&self) -> bool {
-        !self.classic.is_blank() || self.consumer.exists() || !self.offsets.all().is_empty() || self.lingers
-    }
-
-    /// In mid-replay, members may be known before their group is.
-    pub fn is_blank(&self) -> bool {
-        !self.exists() && self.consumer.is_empty()
+        !self.classic.is_blank() || self.consumer.exists() || !self.offsets.is_empty() || self.lingers
     }
 
     pub fn listing(&self) -> Listing {
@@ -116,9 +120,15 @@ impl Group {
     }
 
     /// `key` is what follows the group's name.
-    pub fn replay(&mut self, kind: Kind, key: Cursor<'_>, value: Option<&[u8]>) -> Result<(), Malformed> {
+    pub fn replay(
+        &mut self,
+        kind: Kind,
+        key: Cursor<'_>,
+        value: Option<&[u8]>,
+        transaction: Option<ProducerId>,
+    ) -> Result<(), Malformed> {
         match kind {
-            Kind::Offset => self.offsets.replay(key, value),
+            Kind::Offset => self.offsets.replay(key, value, transaction),
             Kind::ClassicGroup => self.classic.replay(value),
             _ => self.consumer.replay(kind, key, value),
         }
@@ -127,10 +137,6 @@ impl Group {
     pub fn renew_sessions(&mut self, now: Instant, image: &Image) {
         self.classic.renew_sessions(now);
         self.consumer.renew_sessions(now, image);
-    }
-
-    pub fn next_deadline(&self) -> Option<Instant> {
-        self.classic.next_deadline().or_else(|| self.consumer.next_deadline())
     }
 
     pub fn expire(&mut self, step: &mut Step<'_>) {

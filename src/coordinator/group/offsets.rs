@@ -1,36 +1,51 @@
 //! Who may commit, fetch and delete a group's offsets, and when they expire.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use floodmark_metadata::Image;
+use floodmark_wire::records::Marker;
 use floodmark_wire::{ErrorCode, PartitionId};
 
 use super::Group;
-use crate::runtime::Step;
-use crate::{Claim, CommittedOffset, TopicPartition};
+use crate::runtime::{Step, Within};
+use crate::{Claim, CommittedOffset, Identity, Offsets, TopicPartition};
 
 impl Group {
     pub fn commit_offsets(
         &mut self,
         claim: &Claim,
+        within: Option<Within>,
         offsets: Vec<(TopicPartition, CommittedOffset)>,
         step: &mut Step<'_>,
     ) -> Result<(), ErrorCode> {
-        if claim.epoch >= 0 && !self.exists() {
-            return Err(ErrorCode::GroupIdNotFound);
-        }
         let partitions = offsets.iter().map(|(partition, offset)| PartitionId::new(offset.topic_id, partition.index));
-        match self.consumer.exists() {
-            true => self.consumer.admit_commit(claim, partitions)?,
-            false => self.classic.admit_commit(&claim.identity, claim.epoch, step.now)?,
+        let admitted = match self.consumer.exists() {
+            _ if claim.epoch >= 0 && !self.exists() => Err(ErrorCode::GroupIdNotFound),
+            // An older producer cannot say which member it commits for.
+            _ if within.is_some() && claim.epoch < 0 && claim.identity == Identity::default() => Ok(()),
+            true => self.consumer.admit_commit(claim, partitions),
+            false => self.classic.admit_commit(&claim.identity, claim.epoch, step.now),
+        };
+        match (admitted, within) {
+            // A rebalance is no obstacle, since a partition's next owner waits for pending offsets.
+            (Ok(()), _) | (Err(ErrorCode::RebalanceInProgress), Some(_)) => {
+                self.offsets.commit(&self.id, within, offsets, step)
+            }
+            (Err(ErrorCode::GroupIdNotFound | ErrorCode::StaleMemberEpoch), Some(_)) => {
+                Err(ErrorCode::IllegalGeneration)
+            }
+            (refused, _) => refused,
         }
-        self.offsets.commit(&self.id, offsets, step)
+    }
+
+    pub fn end_transaction(&mut self, marker: Marker) {
+        self.offsets.end_transaction(marker);
     }
 
     /// Only members of the consumer protocol say who they are.
-    pub fn offsets(&self, claim: Option<&Claim>) -> Result<&BTreeMap<TopicPartition, CommittedOffset>, ErrorCode> {
+    pub fn offsets(&self, claim: Option<&Claim>) -> Result<&Offsets, ErrorCode> {
         claim.filter(|_| self.consumer.exists()).map(|claim| self.consumer.admit_fetch(claim)).transpose()?;
-        Ok(self.offsets.all())
+        Ok(&self.offsets)
     }
 
     /// Returns the topics whose offsets have stayed, because the group reads them.
@@ -58,14 +73,16 @@ impl Group {
         // In mid-rebalance nobody knows what a classic group reads.
         let read = self.topics(image).filter(|_| self.classic.is_empty() || self.classic.is_stable());
         let empty_since_ms = self.classic.empty_since_ms().unwrap_or(i64::MIN);
+        let pending = self.offsets.pending();
         let is_over = |partition: &TopicPartition, offset: &CommittedOffset| {
             let usual_end_ms = offset.committed_ms.max(empty_since_ms).saturating_add(retention_ms);
-            let is_unread = read.as_ref().is_some_and(|read| !read.contains(&partition.topic));
+            let is_unread =
+                read.as_ref().is_some_and(|read| !read.contains(&partition.topic)) && !pending.contains(partition);
             !offset.is_current(image) || is_unread && now_ms >= offset.expires_ms.unwrap_or(usual_end_ms)
         };
         self.offsets.remove_where(&self.id, is_over, step)?;
         let is_left_over =
-            self.exists() && self.is_empty() && self.offsets.all().is_empty() && !self.classic.expects_members();
+            self.exists() && self.is_empty() && self.offsets.is_empty() && !self.classic.expects_members();
         if is_left_over { self.delete(step) } else { Ok(()) }
     }
 

@@ -15,7 +15,7 @@ use tokio::runtime::{Builder, Handle, Runtime};
 
 pub use disk::OsDisk;
 
-use crate::{Host, Machine, Plane};
+use crate::{Host, Machine, Plane, Planted};
 
 /// Enough for the syncs and cold reads that one machine's disks can usefully serve at once.
 const MAX_BLOCKING_THREADS: usize = 32;
@@ -24,6 +24,7 @@ const MAX_BLOCKING_THREADS: usize = 32;
 pub struct Runtimes {
     data: Runtime,
     control: Runtime,
+    planted: Planted,
 }
 
 impl Runtimes {
@@ -37,12 +38,18 @@ impl Runtimes {
             .enable_all()
             .build()?;
         let control = Builder::new_multi_thread().thread_name("control").worker_threads(1).enable_all().build()?;
-        Ok(Self { data, control })
+        Ok(Self { data, control, planted: Planted::default() })
+    }
+
+    /// For a test's own build of a node.
+    #[must_use]
+    pub fn with_bugs(self, planted: Planted) -> Self {
+        Self { planted, ..self }
     }
 
     /// Runs `main` on the calling thread, then abandons whatever is still running.
     pub fn run<T>(self, main: impl AsyncFnOnce(Host) -> T) -> T {
-        let host = host(self.data.handle().clone(), self.control.handle().clone());
+        let host = host(self.data.handle().clone(), self.control.handle().clone(), self.planted);
         let result = self.data.block_on(main(host));
         self.data.shutdown_background();
         self.control.shutdown_background();
@@ -52,16 +59,17 @@ impl Runtimes {
 
 /// A host on the caller's runtime, for clients and tests.
 pub fn current() -> Host {
-    host(Handle::current(), Handle::current())
+    host(Handle::current(), Handle::current(), Planted::default())
 }
 
-fn host(data: Handle, control: Handle) -> Host {
-    Host::new(Arc::new(OsDisk), Arc::new(network::OsNetwork), Arc::new(OsMachine { data, control }))
+fn host(data: Handle, control: Handle, planted: Planted) -> Host {
+    Host::new(Arc::new(OsDisk), Arc::new(network::OsNetwork), Arc::new(OsMachine { data, control, planted }))
 }
 
 struct OsMachine {
     data: Handle,
     control: Handle,
+    planted: Planted,
 }
 
 impl OsMachine {
@@ -88,6 +96,10 @@ impl Machine for OsMachine {
 
     fn random(&self) -> u64 {
         rand::random()
+    }
+
+    fn planted(&self) -> Planted {
+        self.planted
     }
 
     fn host_name(&self) -> String {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use floodmark_host::Bug;
-use floodmark_storage::{Fetched, ReadRange, TimedOffset};
+use floodmark_storage::{Abort, Fetched, ReadRange, TimedOffset};
 use floodmark_wire::records::NO_TIMESTAMP;
 use floodmark_wire::{EpochEnd, ErrorCode, LeaderEpoch, NodeId, Offset};
 
@@ -13,9 +13,24 @@ use crate::ChangeSet;
 
 const LOAD_CHUNK_BYTES: usize = 1 << 20;
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Isolation {
+    #[default]
+    ReadUncommitted,
+    /// Nothing is seen from the last stable offset on.
+    ReadCommitted,
+}
+
+impl Isolation {
+    pub fn from_wire(level: i8) -> Self {
+        if level == 1 { Self::ReadCommitted } else { Self::ReadUncommitted }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct FetchFrom {
     pub offset: Offset,
+    pub isolation: Isolation,
     /// The partition's epoch, as the client believes.
     pub leader_epoch: Option<LeaderEpoch>,
     /// The epoch of the last record that the client read.
@@ -29,7 +44,10 @@ pub struct FetchFrom {
 pub struct Consumed {
     pub fetched: Fetched,
     pub high_watermark: Offset,
+    pub last_stable_offset: Offset,
     pub log_start: Offset,
+    /// Only with [`Isolation::ReadCommitted`].
+    pub aborts: Vec<Abort>,
     /// Set if the client has read records that the log no longer holds.
     pub diverges_at: Option<EpochEnd>,
     /// Set if the client should read from this follower instead.
@@ -59,10 +77,12 @@ impl Replica {
     /// Reads committed records. `waker` is marked when the answer may have changed.
     pub async fn fetch(&self, mut from: FetchFrom, waker: &Arc<ChangeSet>) -> Result<Consumed, ErrorCode> {
         loop {
-            let consumed = self.fetch_once(from, waker).await?;
-            match consumed.fetched.empty_until.filter(|_| consumed.fetched.more) {
-                Some(offset) => from = FetchFrom { offset, last_epoch: None, ..from },
-                None => return Ok(consumed),
+            match self.fetch_once(from, waker).await? {
+                Some(Consumed { fetched: Fetched { is_hollow: true, more: true, end_offset, .. }, .. }) => {
+                    from = FetchFrom { offset: end_offset, last_epoch: None, ..from }
+                }
+                Some(consumed) => return Ok(consumed),
+                None => {}
             }
         }
     }
@@ -72,29 +92,24 @@ impl Replica {
         let state = self.state.lock();
         let leadership = &state.leading(from.leader_epoch).ok().filter(|_| !is_near(self.shared.broker.id))?.leadership;
         let nearer = Some(leadership.follower_for_reading(from.offset, is_near)?);
-        Some(Consumed {
-            high_watermark: state.high_watermark,
-            log_start: state.log.start_offset(),
-            nearer,
-            ..Consumed::default()
-        })
+        Some(Consumed { nearer, ..state.bounds() })
     }
 
-    async fn fetch_once(&self, from: FetchFrom, waker: &Arc<ChangeSet>) -> Result<Consumed, ErrorCode> {
-        let (read, mut consumed) = {
+    /// `None` if a cleaning or a cut has overtaken the read, so that it is no longer known which of its records were aborted.
+    async fn fetch_once(&self, from: FetchFrom, waker: &Arc<ChangeSet>) -> Result<Option<Consumed>, ErrorCode> {
+        let (read, history, mut consumed) = {
             let mut state = self.state.lock();
             if from.allow_follower {
                 state.check_epoch(from.leader_epoch)?
             } else {
                 state.leading(from.leader_epoch).map(drop)?
             }
-            let (high_watermark, log_start) = (state.high_watermark, state.log.start_offset());
-            let mut consumed = Consumed { high_watermark, log_start, ..Consumed::default() };
+            let (mut consumed, log_start) = (state.bounds(), state.log.start_offset());
             if let Some(last_epoch) = from.last_epoch.filter(|_| from.offset >= log_start) {
                 let ours = state.end_of_epoch(last_epoch).ok_or(ErrorCode::OffsetOutOfRange)?;
                 if ours.epoch < Some(last_epoch) || ours.end_offset < from.offset {
                     consumed.diverges_at = Some(ours);
-                    return Ok(consumed);
+                    return Ok(Some(consumed));
                 }
             }
             // Past the high watermark is not out of range: an earlier leader may already have shown those records.
@@ -104,11 +119,21 @@ impl Replica {
             enlist(&mut state.consumers, waker);
             let FetchFrom { offset, max_bytes, at_least_one, .. } = from;
             let reads_ahead = self.shared.host.planted().has(Bug::ReadsPastHighWatermark);
-            let until = if reads_ahead { state.log.end_offset() } else { high_watermark };
-            (state.plan_client_read(ReadRange { from: offset, until, max_bytes, at_least_one }), consumed)
+            let until = if reads_ahead { state.log.end_offset() } else { state.visible_end(from.isolation) };
+            let read = state.plan_client_read(ReadRange { from: offset, until, max_bytes, at_least_one });
+            (read, (state.log.settled_end(), state.log.truncations()), consumed)
         };
         consumed.fetched = self.finish_read(read).await?;
-        Ok(consumed)
+        if from.isolation == Isolation::ReadCommitted && !consumed.fetched.records.is_empty() {
+            let (state, end) = (self.state.lock(), consumed.fetched.end_offset);
+            if (state.log.settled_end(), state.log.truncations()) != history {
+                return Ok(None);
+            }
+            let is_missed =
+                |abort: &Abort| abort.marker >= end && self.shared.host.planted().has(Bug::MissesLaterAborts);
+            consumed.aborts = state.log.aborts_among(from.offset..end).filter(|abort| !is_missed(abort)).collect();
+        }
+        Ok(Some(consumed))
     }
 
     /// The next batches from `offset`, committed or not, for a coordinator that leads this replica in `epoch`.
@@ -125,9 +150,10 @@ impl Replica {
     pub async fn find_offset(
         &self,
         query: OffsetQuery,
+        isolation: Isolation,
         believed: Option<LeaderEpoch>,
     ) -> Result<Option<TimedOffset>, ErrorCode> {
-        let (lookup, high_watermark, is_behind, truncations) = {
+        let (lookup, visible_end, is_behind, truncations) = {
             let state = self.state.lock();
             let untimed =
                 |offset, leader_epoch| Ok(Some(TimedOffset { offset, timestamp: NO_TIMESTAMP, leader_epoch }));
@@ -145,13 +171,13 @@ impl Replica {
                     return untimed(start, state.log.epoch_at(start).filter(|_| !is_own).or(Some(epoch)));
                 }
                 OffsetQuery::Latest | OffsetQuery::LogEnd if is_behind => return Err(ErrorCode::OffsetNotAvailable),
-                OffsetQuery::Latest | OffsetQuery::LogEnd => return untimed(state.high_watermark, Some(epoch)),
+                OffsetQuery::Latest | OffsetQuery::LogEnd => return untimed(state.visible_end(isolation), Some(epoch)),
                 OffsetQuery::LatestTiered => return Ok(None),
                 OffsetQuery::AtOrAfter(timestamp) => Some(timestamp),
                 OffsetQuery::MaxTimestamp => state.log.max_timestamp(),
             };
             let lookup = timestamp.and_then(|timestamp| state.log.find_by_time(timestamp));
-            (lookup, state.high_watermark, is_behind, state.log.truncations())
+            (lookup, state.visible_end(isolation), is_behind, state.log.truncations())
         };
         let found = match lookup {
             Some(lookup) => {
@@ -160,7 +186,7 @@ impl Replica {
             }
             None => None,
         };
-        match found.filter(|found| found.offset < high_watermark) {
+        match found.filter(|found| found.offset < visible_end) {
             None if is_behind => Err(ErrorCode::OffsetNotAvailable),
             found => Ok(found),
         }
@@ -179,6 +205,23 @@ impl Replica {
 }
 
 impl State {
+    fn visible_end(&self, isolation: Isolation) -> Offset {
+        match isolation {
+            Isolation::ReadUncommitted => self.high_watermark,
+            Isolation::ReadCommitted => self.log.last_stable_offset(self.high_watermark),
+        }
+    }
+
+    /// An answer with no records.
+    fn bounds(&self) -> Consumed {
+        Consumed {
+            high_watermark: self.high_watermark,
+            last_stable_offset: self.visible_end(Isolation::ReadCommitted),
+            log_start: self.log.start_offset(),
+            ..Consumed::default()
+        }
+    }
+
     /// As Kafka answers: a leader's own epoch counts even while it is empty, and an epoch from before the log's
     /// first ends where that begins.
     fn end_of_epoch(&self, epoch: LeaderEpoch) -> Option<EpochEnd> {

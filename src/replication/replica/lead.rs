@@ -10,7 +10,7 @@ use floodmark_wire::records::{Batch, BatchHeader};
 use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, NodeId, Offset};
 use tokio::time::Instant;
 
-use super::{Commit, Event, Leading, Replica, Role, State, reach_of};
+use super::{Commit, Event, Leading, Replica, Role, State, Warrant, reach_of};
 use crate::leadership::{Cause, Scene};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -21,6 +21,8 @@ pub struct WriteTerms {
     pub leader_epoch: Option<LeaderEpoch>,
     /// The sequence that the batch must have if the log knows nothing of its producer.
     pub sequence_if_unknown: Option<i32>,
+    /// For the first batch of a transaction.
+    pub warrant: Option<Warrant>,
 }
 
 pub struct Appended {
@@ -45,10 +47,15 @@ impl Replica {
             (Sequence::Unknown, Some(expected))
                 if header.producer.is_some_and(|batch| batch.base_sequence != expected) =>
             {
-                let problem = format!("The batch with sequence {expected} was refused, and must be sent again first.");
+                let problem =
+                    format!("Nothing is known of this producer here, and its sequence {expected} must come first.");
                 return Err(ApiError::new(ErrorCode::OutOfOrderSequenceNumber, problem));
             }
-            _ => (self.write(state, batch, now_ms)?, false),
+            _ => {
+                self.check_transaction(state, &header, terms.warrant)?;
+                self.abort_leftover(state, &header, now_ms)?;
+                (self.write(state, batch, now_ms)?, false)
+            }
         };
         let commit = match terms.needs_commit {
             _ if is_retry && host.planted().has(Bug::AcknowledgesRetriesAtOnce) => Commit::default(),
@@ -58,7 +65,12 @@ impl Replica {
         Ok(Appended { written, is_retry, log_start: state.log.start_offset(), commit })
     }
 
-    fn check_terms(&self, state: &mut State, header: &BatchHeader, terms: WriteTerms) -> Result<(), ApiError> {
+    pub(super) fn check_terms(
+        &self,
+        state: &mut State,
+        header: &BatchHeader,
+        terms: WriteTerms,
+    ) -> Result<(), ApiError> {
         let leading = state.role.lead(terms.leader_epoch)?;
         let (partition, segment_bytes) = (&leading.leadership.partition, state.log.config().segment_bytes);
         let (code, problem) = if leading.is_stranded {
@@ -79,7 +91,7 @@ impl Replica {
         Err(ApiError::new(code, problem))
     }
 
-    fn write(&self, state: &mut State, batch: Batch, now_ms: i64) -> Result<Written, ApiError> {
+    pub(super) fn write(&self, state: &mut State, batch: Batch, now_ms: i64) -> Result<Written, ApiError> {
         let leading = state.role.lead(None)?;
         leading.leadership.before_append(state.log.end_offset(), Instant::now());
         leading.wake_followers(self.id());
@@ -210,7 +222,7 @@ impl Replica {
 }
 
 impl State {
-    fn commit(&mut self, offset: Offset, epoch: Option<LeaderEpoch>) -> Result<Commit, ErrorCode> {
+    pub(super) fn commit(&mut self, offset: Offset, epoch: Option<LeaderEpoch>) -> Result<Commit, ErrorCode> {
         let leading = self.role.lead(epoch)?;
         match offset <= self.high_watermark {
             true => Ok(Commit::default()),

@@ -8,6 +8,7 @@ mod follow;
 mod lead;
 mod serve;
 mod sync;
+mod transactions;
 mod waiters;
 
 use std::sync::{Arc, Weak};
@@ -21,10 +22,12 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 pub(crate) use clean::Pass;
-pub use consume::{Consumed, FetchFrom, OffsetQuery};
+pub use consume::{Consumed, FetchFrom, Isolation, OffsetQuery};
 use damage::Damage;
 pub use lead::{Appended, WriteTerms};
 pub(crate) use serve::Served;
+use transactions::Turns;
+pub use transactions::{Turn, Warrant};
 pub use waiters::Commit;
 use waiters::Waiters;
 
@@ -83,6 +86,7 @@ struct Leading {
     syncs: Waiters<Offset>,
     deletions: Waiters<Offset>,
     roll_calls: Waiters<u64>,
+    turns: Turns,
     /// The followers that hold all of the log, to be woken by the next append.
     parked: Vec<Weak<Wakers>>,
     /// Whether this replica is in [`Shared::unsettled`].
@@ -214,6 +218,7 @@ impl Replica {
             syncs: Waiters::default(),
             deletions: Waiters::default(),
             roll_calls: Waiters::default(),
+            turns: Turns::default(),
             parked: Vec::new(),
             is_unsettled: false,
             is_stranded: false,

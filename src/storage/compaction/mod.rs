@@ -3,19 +3,23 @@
 //! A pass notes the last offset of each key in the part of the log that is new, and then rewrites the segments up to
 //! there, a few at a time. Where whole batches go, a filler with no records takes their offsets. So a compacted log has
 //! no gaps, every epoch still begins with a batch, and recovery and followers can check it like any other.
+//!
+//! A pass also settles transactions: aborted records go, and committed ones become plain records. From then on a marker
+//! is like a tombstone, needed only by the replicas that have not come as far.
 
 mod keys;
 mod rewrite;
 pub(crate) mod swap;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use floodmark_config::{CompactionRules, TopicConfig};
 use floodmark_host::DiskResult;
-use floodmark_wire::Offset;
+use floodmark_wire::records::BatchHeader;
+use floodmark_wire::{Offset, ProducerId};
 
 use keys::Keys;
 pub use swap::Rewritten;
@@ -44,6 +48,8 @@ pub struct Compaction {
     /// The offsets whose keys are noted, or are to be.
     dirty: Range<Offset>,
     keys: Keys,
+    /// Where each aborted transaction begins, by its producer and its marker.
+    aborts: BTreeMap<(ProducerId, Offset), Offset>,
     tombstones_end: Offset,
     /// The batches that producers may retry. Their headers stay, so that a follower can learn of them.
     retriable: BTreeSet<Offset>,
@@ -67,12 +73,12 @@ impl Log {
     pub fn plan_compaction(&self, bounds: CompactionBounds, now_ms: i64) -> Option<Compaction> {
         let (rules, compacted_end) =
             (self.config.compaction?, self.marks.cleaned.compacted_end.max(self.start_offset()));
-        // A record must not give way to one that a truncation or a power loss could still take.
-        let (settled_end, (_active, rolled)) =
-            (bounds.high_watermark.min(self.synced_end()), self.segments.split_last()?);
+        // A record must not give way to one that an abort, a truncation or a power loss could still take.
+        let (safe_end, (_active, rolled)) =
+            (self.last_stable_offset(bounds.high_watermark).min(self.synced_end()), self.segments.split_last()?);
         let is_ripe = |segment: &Segment| {
             let is_old_enough = rules.min_lag_ms == 0 || segment.age_ms(now_ms) >= rules.min_lag_ms;
-            segment.end_offset <= compacted_end || segment.end_offset <= settled_end && is_old_enough
+            segment.end_offset <= compacted_end || segment.end_offset <= safe_end && is_old_enough
         };
         let ripe = &rolled[..rolled.iter().take_while(|segment| is_ripe(segment)).count()];
         let dirty = &ripe[ripe.partition_point(|segment| segment.end_offset <= compacted_end)..];
@@ -93,6 +99,10 @@ impl Log {
             segments: ripe.iter().cloned().collect(),
             dirty: compacted_end.min(end_offset)..end_offset,
             keys: Keys::new(0, 0, 0),
+            aborts: self
+                .aborts_among(Offset(0)..end_offset)
+                .map(|each| ((each.producer, each.marker), each.first))
+                .collect(),
             tombstones_end: tombstones_end.unwrap_or_default(),
             retriable: self.producers.retriable_batches().collect(),
             has_kept_new_tombstones: false,
@@ -104,6 +114,7 @@ impl Log {
     /// For once all that the pass has rewritten is adopted.
     pub fn finish_compaction(&mut self, pass: &Compaction) {
         self.marks.cleaned.compacted_end = self.marks.cleaned.compacted_end.max(pass.dirty.end);
+        self.forget_settled_aborts();
         self.marks.graves.retain(|grave| grave.until > pass.tombstones_end);
         if pass.has_kept_new_tombstones {
             self.marks.dig(Grave { until: pass.dirty.end, dug_ms: pass.now_ms });
@@ -134,6 +145,9 @@ impl Compaction {
             self.position = start.max(segment.base_offset);
             for batch in segment.batches_from(self.position, &self.epochs).take_while(|_| is_wanted()) {
                 let (batch, damaged) = (batch?, |problem| segment.damaged(problem));
+                if batch.header().is_control() || self.is_aborted(batch.header()) {
+                    continue;
+                }
                 for record in batch.records(i32::MAX as usize).map_err(damaged)?.iter() {
                     let record = record.map_err(damaged)?;
                     if record.offset >= start && record.key.is_some_and(|key| !self.keys.put(key, record.offset)) {
@@ -144,6 +158,14 @@ impl Compaction {
             }
         }
         Ok(())
+    }
+
+    fn is_aborted(&self, header: &BatchHeader) -> bool {
+        header.transaction().is_some_and(|producer| {
+            let mut ending_later =
+                self.aborts.range((producer.id, header.end_offset())..=(producer.id, Offset(i64::MAX)));
+            ending_later.next().is_some_and(|(_, &first)| first <= header.base_offset)
+        })
     }
 
     /// Where the last step was reading, for when it has come upon damage.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use floodmark_config::TopicConfig;
 use floodmark_host::DiskResult;
 use floodmark_wire::records::{Batch, Record};
-use floodmark_wire::{LeaderEpoch, Offset};
+use floodmark_wire::{LeaderEpoch, Malformed, Offset};
 
 use super::swap::DRAFT_SUFFIX;
 use super::{Compaction, Rewritten};
@@ -50,7 +50,7 @@ impl Compaction {
 
     fn copy(&mut self, old: &[Segment], draft: Segment, is_wanted: &dyn Fn() -> bool) -> DiskResult<Option<Segment>> {
         draft.create_files()?;
-        let (config, epochs, mut has_removed) = (self.config.clone(), self.epochs.clone(), false);
+        let (config, epochs, mut has_changed) = (self.config.clone(), self.epochs.clone(), false);
         let mut writer = Writer {
             segment: draft,
             config: &config,
@@ -65,14 +65,11 @@ impl Compaction {
                 if !is_wanted() {
                     return Ok(None);
                 }
-                let keeps = |record: &Record<'_>| {
-                    let stays = self.keeps(record);
-                    has_removed |= !stays;
-                    stays
-                };
-                let kept = batch?.retain(i32::MAX as usize, config.produce.levels, keeps);
+                let batch = batch?;
+                let (old, kept) = (*batch.header(), self.clean(batch));
                 let kept = kept.map_err(|problem| segment.damaged(problem))?;
                 let header = *kept.header();
+                has_changed |= header != old;
                 match header.is_empty() && !self.retriable.contains(&header.base_offset) {
                     true => writer.skip(header.base_offset..header.end_offset(), header.leader_epoch)?,
                     false => writer.push(kept)?,
@@ -80,12 +77,26 @@ impl Compaction {
             }
         }
         let mut new = writer.finish()?;
-        if !has_removed && matches!(old, [only] if only.size == new.size) {
+        if !has_changed && matches!(old, [only] if only.size == new.size) {
             return Ok(None);
         }
         new.written_ms = old.iter().map(Segment::newest_ms).max().unwrap_or(self.now_ms);
         new.files().iter().try_for_each(|file| file.sync())?;
         Ok(Some(new))
+    }
+
+    /// What stays of a batch.
+    fn clean(&mut self, batch: Batch) -> Result<Batch, Malformed> {
+        let header = *batch.header();
+        if header.base_offset >= self.dirty.end {
+            return Ok(batch);
+        }
+        let (is_aborted, levels) = (self.is_aborted(&header), self.config.produce.levels);
+        let kept = batch.retain(i32::MAX as usize, levels, |record| match header.is_control() {
+            true => self.keeps_tombstone(record.offset),
+            false => !is_aborted && self.keeps(record),
+        })?;
+        Ok(if header.is_transactional() && !header.is_control() { kept.out_of_transaction() } else { kept })
     }
 
     /// A record with no key is from before the topic was compacted, and goes, as in Kafka.
@@ -94,9 +105,12 @@ impl Compaction {
             return true;
         }
         let is_last = record.key.is_some_and(|key| self.keys.last_offset(key).is_none_or(|last| last <= record.offset));
-        let is_tombstone = record.value.is_none();
-        self.has_kept_new_tombstones |= is_last && is_tombstone && self.dirty.contains(&record.offset);
-        is_last && !(is_tombstone && record.offset < self.tombstones_end)
+        is_last && (record.value.is_some() || self.keeps_tombstone(record.offset))
+    }
+
+    fn keeps_tombstone(&mut self, offset: Offset) -> bool {
+        self.has_kept_new_tombstones |= self.dirty.contains(&offset);
+        offset >= self.tombstones_end
     }
 }
 

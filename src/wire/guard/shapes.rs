@@ -63,6 +63,7 @@ const COMMITTED_OFFSETS: Kind = each![all(STR), all(each![all(I32), all(I64), si
 const ASSIGNED: Kind = each![all(UUID), all(I32S)];
 const DESCRIBED_ASSIGNMENT: Kind = one![all(each![all(UUID), all(STR), all(I32S)])];
 const ALTERED: Kind = each![all(I16), all(STR), all(I8), all(STR)];
+const PARTITION_ERRORS: Kind = each![all(STR), all(each![all(I32), all(I16)])];
 const QUORUM_REPLICAS: Kind = each![all(I32), since(2, UUID), all(I64), since(1, I64), since(1, I64)];
 
 shapes! {
@@ -200,7 +201,7 @@ shapes! {
         all(STR), all(I32), all(STR), since(7, STR), until(4, I64),
         all(each![all(STR), all(each![all(I32), all(I64), since(6, I32), all(STR)])]),
     ] => [
-        since(3, I32), all(each![all(STR), all(each![all(I32), all(I16)])]),
+        since(3, I32), all(PARTITION_ERRORS),
     ]
     OffsetFetchRequest: [
         until(7, STR), until(7, TOPIC_PARTITIONS),
@@ -210,7 +211,7 @@ shapes! {
         since(8, each![all(STR), all(COMMITTED_OFFSETS), all(I16)]),
     ]
     OffsetDeleteRequest: [all(STR), all(each![all(STR), all(each![all(I32)])])] => [
-        all(I16), all(I32), all(each![all(STR), all(each![all(I32), all(I16)])]),
+        all(I16), all(I32), all(PARTITION_ERRORS),
     ]
     ListGroupsRequest: [since(4, STRS), since(5, STRS)] => [
         since(1, I32), all(I16), all(each![all(STR), all(STR), since(4, STR), since(5, STR)]),
@@ -238,5 +239,35 @@ shapes! {
             ]),
             all(I32),
         ]),
+    ]
+    AddPartitionsToTxnRequest: [
+        since(4, each![all(STR), all(I64), all(I16), all(BOOL), all(TOPIC_PARTITIONS)]),
+        until(3, STR), until(3, I64), until(3, I16), until(3, TOPIC_PARTITIONS),
+    ] => [
+        all(I32), since(4, I16), since(4, each![all(STR), all(PARTITION_ERRORS)]), until(3, PARTITION_ERRORS),
+    ]
+    AddOffsetsToTxnRequest: [all(STR), all(I64), all(I16), all(STR)] => [all(I32), all(I16)]
+    EndTxnRequest: [all(STR), all(I64), all(I16), all(BOOL)] => [all(I32), all(I16), since(5, I64), since(5, I16)]
+    WriteTxnMarkersRequest: [all(each![all(I64), all(I16), all(BOOL), all(TOPIC_PARTITIONS), all(I32)])] => [
+        all(each![all(I64), all(PARTITION_ERRORS)]),
+    ]
+    TxnOffsetCommitRequest: [
+        all(STR), all(STR), all(I64), all(I16), since(3, I32), since(3, STR), since(3, STR),
+        all(each![all(STR), all(each![all(I32), all(I64), since(2, I32), all(STR)])]),
+    ] => [
+        all(I32), all(PARTITION_ERRORS),
+    ]
+    DescribeProducersRequest: [all(TOPIC_PARTITIONS)] => [
+        all(I32),
+        all(each![all(STR), all(each![
+            all(I32), all(I16), all(STR), all(each![all(I64), all(I32), all(I32), all(I64), all(I32), all(I64)]),
+        ])]),
+    ]
+    DescribeTransactionsRequest: [all(STRS)] => [
+        all(I32),
+        all(each![all(I16), all(STR), all(STR), all(I32), all(I64), all(I64), all(I16), all(TOPIC_PARTITIONS)]),
+    ]
+    ListTransactionsRequest: [all(STRS), all(Kind::Array(&I64)), since(1, I64), since(2, STR)] => [
+        all(I32), all(I16), all(STRS), all(each![all(STR), all(I64), all(STR)]),
     ]
 }

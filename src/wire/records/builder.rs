@@ -2,6 +2,7 @@
 
 use bytes::BufMut;
 
+use super::header::TRANSACTIONAL;
 use super::{Batch, BatchHeader, Codec, HEADER_BYTES, Levels, NO_TIMESTAMP, Sequenced};
 use crate::{LeaderEpoch, Offset, PutExt};
 
@@ -55,20 +56,30 @@ impl BatchBuilder {
 
     /// Gives the batch, and leaves the builder empty.
     pub fn finish(&mut self, codec: Codec, producer: Option<Sequenced>) -> Batch {
+        self.records = codec.compress(std::mem::take(&mut self.records), Levels::default());
+        self.finish_with(codec as i16, producer)
+    }
+
+    /// The same for an uncompressed batch that is part of its producer's transaction.
+    pub fn finish_in_transaction(&mut self, producer: Sequenced) -> Batch {
+        self.finish_with(TRANSACTIONAL, Some(producer))
+    }
+
+    pub(super) fn finish_with(&mut self, attributes: i16, producer: Option<Sequenced>) -> Batch {
         let Self { records, count, base_timestamp, max_timestamp } = std::mem::take(self);
         let header = BatchHeader {
             base_offset: Offset(0),
             size: HEADER_BYTES,
             leader_epoch: LeaderEpoch(-1),
             checksum: 0,
-            attributes: codec as i16,
+            attributes,
             last_offset_delta: count - 1,
             base_timestamp,
             max_timestamp: max_timestamp.unwrap_or(NO_TIMESTAMP),
             producer,
             record_count: count,
         };
-        Batch::seal(header, codec.compress(records, Levels::default()).into())
+        Batch::seal(header, records.into())
     }
 }
 

@@ -3,7 +3,7 @@
 use bytes::BufMut;
 
 use super::Codec;
-use crate::{Cursor, LeaderEpoch, Malformed, Offset, ProducerEpoch, ProducerId};
+use crate::{Cursor, LeaderEpoch, Malformed, Offset, ProducerEpoch, ProducerId, ProducerLife};
 
 pub const HEADER_BYTES: usize = 61;
 /// The checksum covers everything from here on. The base offset and leader epoch come before it.
@@ -15,8 +15,8 @@ const UNCOUNTED_BYTES: usize = 12;
 
 pub(super) const CODEC_MASK: i16 = 0x07;
 pub(super) const LOG_APPEND_TIME: i16 = 0x08;
-const TRANSACTIONAL: i16 = 0x10;
-const CONTROL: i16 = 0x20;
+pub(super) const TRANSACTIONAL: i16 = 0x10;
+pub(super) const CONTROL: i16 = 0x20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BatchHeader {
@@ -42,6 +42,19 @@ pub struct Sequenced {
 }
 
 impl Sequenced {
+    /// For a batch that a broker writes on a producer's behalf.
+    pub fn unnumbered(ProducerLife { id, epoch }: ProducerLife) -> Self {
+        Self { id, epoch, base_sequence: -1 }
+    }
+
+    pub fn is_numbered(&self) -> bool {
+        self.base_sequence >= 0
+    }
+
+    pub fn life(&self) -> ProducerLife {
+        ProducerLife { id: self.id, epoch: self.epoch }
+    }
+
     /// The sequence `records` further on. Sequences wrap from `i32::MAX` to 0.
     pub fn sequence_after(&self, records: i32) -> i32 {
         self.base_sequence.wrapping_add(records) & i32::MAX
@@ -121,6 +134,11 @@ impl BatchHeader {
 
     pub fn is_transactional(&self) -> bool {
         self.attributes & TRANSACTIONAL != 0
+    }
+
+    /// Its producer, if the batch is part of a transaction or ends one.
+    pub fn transaction(&self) -> Option<ProducerLife> {
+        self.producer.filter(|_| self.is_transactional()).map(|producer| producer.life())
     }
 
     pub fn is_control(&self) -> bool {

@@ -7,6 +7,7 @@ mod builder;
 mod compression;
 mod header;
 mod lz4;
+mod marker;
 mod record;
 mod rewrite;
 mod validate;
@@ -15,6 +16,7 @@ pub use batch::{Batch, Batches};
 pub use builder::BatchBuilder;
 pub use compression::{Codec, Levels};
 pub use header::{BatchHeader, HEADER_BYTES, Sequenced};
+pub use marker::{Marker, Verdict};
 pub use record::{Record, RecordReader};
 pub use validate::{Allowance, ProduceRules, Refusal, TimestampType, validate};
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::header::CODEC_MASK;
+use super::header::{CODEC_MASK, TRANSACTIONAL};
 use super::{Batch, BatchHeader, Codec, HEADER_BYTES, Levels, NO_TIMESTAMP, Record, RecordReader};
 use crate::{LeaderEpoch, Malformed, Offset};
 
@@ -48,6 +48,12 @@ impl Batch {
             0 => Self::compressed(header, body, Codec::None, levels),
             _ => Self::compressed(header, body, old.codec()?, levels),
         })
+    }
+
+    /// The same batch as part of no transaction, so that it needs no marker any more.
+    pub fn out_of_transaction(self) -> Self {
+        let header = BatchHeader { attributes: self.header().attributes & !TRANSACTIONAL, ..*self.header() };
+        Self::seal(header, self.parts()[1].clone())
     }
 
     pub(super) fn recompressed(header: BatchHeader, records: RecordReader, codec: Codec, levels: Levels) -> Self {

@@ -104,7 +104,10 @@ fn check_header(header: &BatchHeader) -> Result<(), Refusal> {
     if header.is_control() {
         return Err(invalid("Clients may not write control records."));
     }
-    if let Some(producer) = header.producer.filter(|producer| producer.base_sequence < 0) {
+    if header.is_transactional() && header.producer.is_none() {
+        return Err(invalid("The batch is transactional, and names no producer."));
+    }
+    if let Some(producer) = header.producer.filter(|producer| !producer.is_numbered()) {
         return Err(invalid(format!("Producer {} sent the sequence {}.", producer.id, producer.base_sequence)));
     }
     if header.has_log_append_time() {

@@ -3,6 +3,7 @@
 mod cleaning;
 mod members;
 mod nemesis;
+mod transactions;
 mod workload;
 
 use std::collections::BTreeSet;
@@ -19,6 +20,7 @@ use crate::{Cluster, Counts, World, eventually};
 use cleaning::Cleaning;
 use members::Members;
 use nemesis::Nemesis;
+use transactions::Transactions;
 use workload::{PARTITIONS, TOPIC, Workload};
 
 const REPLICAS: usize = 3;
@@ -42,6 +44,7 @@ pub struct ChaosReport {
     pub acknowledged: usize,
     /// How often a member of the consumer protocol was given a partition.
     pub handovers: usize,
+    pub transactions: usize,
     pub counts: Counts,
 }
 
@@ -63,6 +66,7 @@ pub async fn chaos(world: Arc<World>) -> ChaosReport {
 
     let (workload, members, cleaning) =
         (Workload::new(&cluster, profile), Members::new(&cluster), Cleaning::new(&cluster));
+    let transactions = Transactions::new(&cluster);
     let trouble = async {
         let faults = Nemesis::new(&mut cluster, profile).run().await;
         let duration = start.elapsed();
@@ -70,13 +74,13 @@ pub async fn chaos(world: Arc<World>) -> ChaosReport {
         cluster.until_all_active().await;
         workload.wind_down();
         members.wind_down();
+        transactions.wind_down();
         (faults, duration)
     };
-    // These two hold the cluster to promises that a reckless run does not make.
-    let work = async {
-        tokio::join!(biased; trouble, workload.run(), OptionFuture::from((!profile.is_reckless).then(|| members.run())))
-            .0
-    };
+    // Members, transactions and cleaning hold the cluster to promises that a reckless run does not make.
+    let demanding = async { tokio::join!(biased; members.run(), transactions.run()) };
+    let demanding = OptionFuture::from((!profile.is_reckless).then_some(demanding));
+    let work = async { tokio::join!(biased; trouble, workload.run(), demanding).0 };
     let (faults, duration) = tokio::select! {
         biased;
         done = work => done,
@@ -85,10 +89,18 @@ pub async fn chaos(world: Arc<World>) -> ChaosReport {
 
     let acknowledged = check_at_rest(&cluster, &workload).await;
     cleaning.check(&cluster).await;
+    let transactions = if profile.is_reckless { 0 } else { transactions.check(&cluster).await };
     for id in cluster.ids() {
         cluster.stop(id).await;
     }
-    ChaosReport { faults, duration, acknowledged, handovers: members.handovers.get(), counts: cluster.counts() }
+    ChaosReport {
+        faults,
+        duration,
+        acknowledged,
+        handovers: members.handovers.get(),
+        transactions,
+        counts: cluster.counts(),
+    }
 }
 
 async fn set_up(world: &Arc<World>, profile: Profile) -> Cluster {
@@ -113,7 +125,7 @@ async fn set_up(world: &Arc<World>, profile: Profile) -> Cluster {
         cluster.accept_losses();
     }
     let topic = NewTopic { name: TOPIC.to_owned(), partitions: Some(PARTITIONS), ..NewTopic::default() };
-    for topic in cleaning::topics().iter().chain([&topic]) {
+    for topic in cleaning::topics().iter().chain([&topic, &transactions::topic()]) {
         cluster.client().create_topic(topic).await.unwrap();
     }
     for id in cluster.ids() {
@@ -129,7 +141,7 @@ async fn check_at_rest(cluster: &Cluster, workload: &Workload) -> usize {
     let in_sync = async |name| {
         eventually("every replica is in sync", async || client.topic(name).await.ok().filter(is_in_sync)).await
     };
-    for name in [TOPIC, cleaning::TABLE, cleaning::STREAM] {
+    for name in [TOPIC, cleaning::TABLE, cleaning::STREAM, transactions::TOPIC] {
         in_sync(name).await;
     }
     let (log, topic) = (workload::read_all(&client).await, in_sync(TOPIC).await);

@@ -5,14 +5,30 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use floodmark_host::Planted;
+use floodmark_host::{Bug, Planted};
 use floodmark_sim::{ChaosReport, chaos, simulate, try_simulate};
+
+#[global_allocator]
+static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 
 #[test]
 fn a_run_of_whole_nodes_replays_exactly_from_its_seed() {
     let first = simulate(7, chaos);
     assert_eq!(simulate(7, chaos), first);
     assert_ne!(simulate(8, chaos).1, first.1);
+}
+
+#[test]
+fn random_faults_expose_each_planted_bug_in_transactions() {
+    let bugs = [
+        (Bug::SkipsVerification, "no partition is stuck"),
+        (Bug::MissesLaterAborts, "an aborted read"),
+        (Bug::DropsMarkers, "a torn transaction"),
+    ];
+    for (bug, anomaly) in bugs {
+        let mut failures = (0..20).filter_map(|seed| try_simulate(seed, Planted::default().with(bug), chaos).err());
+        assert!(failures.any(|failure| failure.contains(anomaly)), "{bug:?} went unnoticed");
+    }
 }
 
 #[test]
@@ -47,6 +63,7 @@ fn every_promise_is_kept_under_random_faults() {
         ("truncations", total(|report| report.counts.truncations)),
         ("compactions", total(|report| report.counts.compactions)),
         ("partitions handed to members", total(|report| report.handovers)),
+        ("transactions committed", total(|report| report.transactions)),
         ("retries deduplicated", total(|report| report.counts.deduplicated)),
     ];
     let rare = [

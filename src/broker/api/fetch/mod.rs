@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use floodmark_metadata::Image;
-use floodmark_replication::{Consumed, FetchFrom};
+use floodmark_replication::{Consumed, FetchFrom, Isolation};
 use floodmark_wire::{ErrorCode, PartitionId, decode_request};
 use kafka_protocol::messages::FetchRequest;
 use tokio::time::{Instant, timeout_at};
@@ -21,8 +21,6 @@ use super::{Call, PendingReply};
 use crate::broker::TopicRef;
 use crate::failover::is_later_epoch;
 
-const READ_COMMITTED: i8 = 1;
-
 /// What one partition has to say.
 struct Answer {
     key: Key,
@@ -34,7 +32,8 @@ pub fn serve(call: Call<'_>, body: Bytes) -> PendingReply<'_> {
     Box::pin(async move {
         let request: FetchRequest = decode_request(body, call.head.version)?;
         call.broker.catch_up(|image| names_later_epoch(image, &request, call.head.version)).await;
-        let reply = response::Reply { call: &call, lists_aborts: request.isolation_level == READ_COMMITTED };
+        let isolation = Isolation::from_wire(request.isolation_level);
+        let reply = response::Reply { call: &call, lists_aborts: isolation == Isolation::ReadCommitted };
         let sessions = &call.broker.fetch_sessions;
         let mut session = match sessions.check_out(&request, &call) {
             Ok(session) => session,
@@ -47,7 +46,7 @@ pub fn serve(call: Call<'_>, body: Bytes) -> PendingReply<'_> {
         let rack =
             Some(&*request.rack_id).filter(|rack| call.broker.config.sends_consumers_to_their_rack && !rack.is_empty());
         let mut answers = loop {
-            let answers = read_due(&call, &mut session, max_bytes, rack).await;
+            let answers = read_due(&call, &mut session, max_bytes, isolation, rack).await;
             if session.is_empty()
                 || is_enough(&answers, min_bytes)
                 || deadline <= Instant::now()
@@ -69,7 +68,13 @@ fn names_later_epoch(image: &Image, request: &FetchRequest, version: i16) -> boo
     })
 }
 
-async fn read_due(call: &Call<'_>, session: &mut Session, mut bytes_left: usize, rack: Option<&str>) -> Vec<Answer> {
+async fn read_due(
+    call: &Call<'_>,
+    session: &mut Session,
+    mut bytes_left: usize,
+    isolation: Isolation,
+    rack: Option<&str>,
+) -> Vec<Answer> {
     let (image, mut answers, mut has_records) = (call.broker.replicas.image(), Vec::new(), false);
     let mut setbacks = BTreeSet::new();
     let is_near = |id| {
@@ -79,7 +84,8 @@ async fn read_due(call: &Call<'_>, session: &mut Session, mut bytes_left: usize,
         let replica = key.topic.find(&image).and_then(|topic| call.broker.replica(topic, key.index));
         let partition = key.topic.find(&image).ok().map(|topic| PartitionId::new(topic.id, key.index));
         // The first batch of a reply may break every limit, or a consumer could be stuck behind it for good.
-        let from = FetchFrom { max_bytes: from.max_bytes.min(bytes_left), at_least_one: !has_records, ..from };
+        let from =
+            FetchFrom { max_bytes: from.max_bytes.min(bytes_left), at_least_one: !has_records, isolation, ..from };
         let result = match &replica {
             Ok(replica) => match rack.and_then(|_| replica.redirect(from, is_near)) {
                 Some(redirection) => Ok(redirection),

@@ -69,16 +69,22 @@ impl Reply<'_> {
         frame.fields.put_i16(error_code(&answer.result));
         let consumed = answer.result.unwrap_or(Consumed {
             high_watermark: Offset(-1),
+            last_stable_offset: Offset(-1),
             log_start: Offset(-1),
             ..Consumed::default()
         });
-        let last_stable_offset = consumed.high_watermark;
+
         frame.fields.put_i64(consumed.high_watermark.0);
-        frame.fields.put_i64(last_stable_offset.0);
+        frame.fields.put_i64(consumed.last_stable_offset.0);
         if self.version() >= 5 {
             frame.fields.put_i64(consumed.log_start.0);
         }
-        self.put_length(&mut frame.fields, (self.lists_aborts || is_unknown).then_some(0));
+        self.put_length(&mut frame.fields, (self.lists_aborts || is_unknown).then_some(consumed.aborts.len()));
+        for abort in &consumed.aborts {
+            frame.fields.put_i64(abort.producer.0);
+            frame.fields.put_i64(abort.first.0);
+            self.put_tag(&mut frame.fields, None);
+        }
         if self.version() >= 11 {
             frame.fields.put_i32(NodeId::to_wire(consumed.nearer));
         }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_metadata::decide::MAX_TOPIC_NAME_LENGTH;
-use floodmark_replication::{ChangeSet, FetchFrom};
+use floodmark_replication::{ChangeSet, Consumed, FetchFrom, Isolation};
 use floodmark_wire::{ErrorCode, LeaderEpoch, Offset, PartitionId};
 use kafka_protocol::messages::FetchRequest;
 use parking_lot::Mutex;
@@ -61,8 +61,8 @@ pub struct Session {
 struct Entry {
     from: FetchFrom,
     turn: Option<u64>,
-    /// The high watermark and the log start that the client last heard.
-    told: Option<(Offset, Offset)>,
+    /// The bounds that the client last heard.
+    told: Option<[Offset; 3]>,
 }
 
 impl FetchSessions {
@@ -96,6 +96,7 @@ impl FetchSessions {
             for partition in &topic.partitions {
                 let from = FetchFrom {
                     offset: Offset(partition.fetch_offset),
+                    isolation: Isolation::default(),
                     leader_epoch: LeaderEpoch::from_wire(partition.current_leader_epoch),
                     last_epoch: LeaderEpoch::from_wire(partition.last_fetched_epoch),
                     max_bytes: partition.partition_max_bytes.max(0) as usize,
@@ -180,7 +181,7 @@ impl Session {
             let has_records = answer.record_bytes() > 0;
             let is_needed = has_records || self.is_news(answer);
             if let Some(entry) = self.entries.get_mut(&answer.key) {
-                entry.told = answer.result.as_ref().ok().map(|consumed| (consumed.high_watermark, consumed.log_start));
+                entry.told = answer.result.as_ref().ok().map(bounds);
             }
             if has_records || !answer.is_urgent() {
                 self.rest(&answer.key);
@@ -194,9 +195,7 @@ impl Session {
 
     fn is_news(&self, answer: &Answer) -> bool {
         let told = self.entries.get(&answer.key).and_then(|entry| entry.told);
-        let is_known = |consumed: &floodmark_replication::Consumed| {
-            !consumed.sends_elsewhere() && told == Some((consumed.high_watermark, consumed.log_start))
-        };
+        let is_known = |consumed: &Consumed| !consumed.sends_elsewhere() && told == Some(bounds(consumed));
         !answer.result.as_ref().is_ok_and(is_known)
     }
 
@@ -213,4 +212,8 @@ impl Session {
             self.due.remove(&turn);
         }
     }
+}
+
+fn bounds(consumed: &Consumed) -> [Offset; 3] {
+    [consumed.log_start, consumed.last_stable_offset, consumed.high_watermark]
 }

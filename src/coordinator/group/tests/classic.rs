@@ -66,7 +66,7 @@ fn a_refused_append_changes_nothing() {
     let mut coordinator = Coordinator::stable(dynamic(""));
     coordinator.log.is_down = true;
     assert_eq!(coordinator.commit(dynamic("c-2"), 1, 20), Err(ErrorCode::CoordinatorNotAvailable));
-    assert!(coordinator.group.offsets.all().is_empty());
+    assert!(coordinator.group.offsets.committed().is_empty());
 }
 
 #[test]
@@ -102,7 +102,7 @@ fn offsets_expire_a_week_after_the_group_has_emptied_and_the_group_goes_with_the
         coordinator.fail_over();
         coordinator.now += wait;
         coordinator.step(Group::sweep).unwrap();
-        assert_eq!((coordinator.group.exists(), coordinator.group.offsets.all().len()), (exists, exists.into()));
+        assert_eq!((coordinator.group.exists(), coordinator.group.offsets.committed().len()), (exists, exists.into()));
     }
     coordinator.fail_over();
     assert!(coordinator.group.is_blank());

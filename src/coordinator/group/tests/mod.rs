@@ -3,13 +3,15 @@
 mod classic;
 mod consumer;
 
+use std::time::Duration;
+
 use floodmark_config::{NodeConfig, Properties};
 use floodmark_metadata::{Change, Partition, Record, Topic};
 use floodmark_wire::{PartitionId, TopicId};
 use tokio::sync::oneshot;
 
 use super::*;
-use crate::runtime::Journal;
+use crate::runtime::tests::Log;
 use crate::{Claim, CommittedOffset, JoinRefusal, Joined, Protocol, Synced, TopicPartition};
 
 const SESSION: Duration = Duration::from_secs(10);
@@ -17,23 +19,6 @@ const REBALANCE: Duration = Duration::from_secs(60);
 const INITIAL_DELAY: Duration = Duration::from_secs(3);
 const WEEK: Duration = Duration::from_secs(7 * 24 * 3600);
 const TOPIC: TopicId = TopicId(9);
-
-#[derive(Default)]
-struct Log {
-    records: Vec<Entry>,
-    is_down: bool,
-}
-
-impl Journal for Log {
-    fn append(&mut self, records: &mut dyn Iterator<Item = Entry>) -> Result<(), ErrorCode> {
-        let records = Vec::from_iter(records);
-        if self.is_down && !records.is_empty() {
-            return Err(ErrorCode::CoordinatorNotAvailable);
-        }
-        self.records.extend(records);
-        Ok(())
-    }
-}
 
 struct Coordinator {
     group: Group,
@@ -96,7 +81,10 @@ impl Coordinator {
 
     fn step<T>(&mut self, work: impl FnOnce(&mut Group, &mut Step<'_>) -> T) -> T {
         let (now, wall_clock_ms) = (self.now, (self.now - self.start).as_millis() as i64);
-        work(&mut self.group, &mut Step { now, wall_clock_ms, image: &self.image, journal: &mut self.log })
+        work(
+            &mut self.group,
+            &mut Step { now, wall_clock_ms, epoch: Default::default(), image: &self.image, journal: &mut self.log },
+        )
     }
 
     fn pass(&mut self, time: Duration) {
@@ -153,7 +141,7 @@ impl Coordinator {
             let offset =
                 CommittedOffset { offset, leader_epoch: 2, metadata, topic_id: TOPIC, committed_ms, expires_ms: None };
             let offsets = vec![(TopicPartition { topic: "t".to_owned(), index: 0 }, offset)];
-            group.commit_offsets(&Claim { identity, epoch, knows_member_epochs: true }, offsets, step)
+            group.commit_offsets(&Claim { identity, epoch, knows_member_epochs: true }, None, offsets, step)
         })
     }
 
@@ -164,7 +152,7 @@ impl Coordinator {
             if self.log.records[at + 1..].iter().all(|(later, _)| later != key) {
                 let mut key = Cursor(key);
                 let (kind, _group) = (Kind::numbered(key.i16().unwrap()).unwrap(), key.string());
-                self.group.replay(kind, key, value.as_deref()).unwrap();
+                self.group.replay(kind, key, value.as_deref(), None).unwrap();
             }
         }
         self.group.renew_sessions(self.now, &self.image);

@@ -16,6 +16,7 @@ mod replication;
 mod requests;
 mod safety;
 mod topics;
+mod transactions;
 mod truncation;
 mod unclean;
 

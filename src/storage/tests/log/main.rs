@@ -2,6 +2,8 @@
 
 #![allow(clippy::unwrap_used, clippy::disallowed_methods, reason = "these tests damage real files")]
 
+mod transactions;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

@@ -1,0 +1,73 @@
+//! AddPartitionsToTxn. v2 adds PRODUCER_FENCED. From v4 it takes several transactions and can merely verify, which is
+//! meant for Kafka's brokers; ours have a protocol of their own.
+
+use floodmark_coordinator::TopicPartition;
+use floodmark_metadata::{Image, TRANSACTIONS_TOPIC};
+use floodmark_wire::{ErrorCode, ProducerLife, error_code, text};
+use kafka_protocol::messages::add_partitions_to_txn_request::AddPartitionsToTxnTransaction;
+use kafka_protocol::messages::add_partitions_to_txn_response::*;
+use kafka_protocol::messages::{AddPartitionsToTxnRequest, AddPartitionsToTxnResponse};
+
+use super::shared::named_partitions;
+use super::{Call, Handler};
+use crate::broker::{find_partition, find_topic};
+
+impl Handler for AddPartitionsToTxnRequest {
+    async fn handle(self, call: &Call<'_>) -> AddPartitionsToTxnResponse {
+        let mut response = AddPartitionsToTxnResponse::default();
+        if call.head.version < 4 {
+            let only = AddPartitionsToTxnTransaction::default()
+                .with_transactional_id(self.v3_and_below_transactional_id)
+                .with_producer_id(self.v3_and_below_producer_id)
+                .with_producer_epoch(self.v3_and_below_producer_epoch)
+                .with_topics(self.v3_and_below_topics);
+            return response.with_results_by_topic_v3_and_below(answer(call, &only).await);
+        }
+        for asked in self.transactions {
+            let result = AddPartitionsToTxnResult::default().with_topic_results(answer(call, &asked).await);
+            response.results_by_transaction.push(result.with_transactional_id(asked.transactional_id));
+        }
+        response
+    }
+}
+
+async fn answer(call: &Call<'_>, asked: &AddPartitionsToTxnTransaction) -> Vec<AddPartitionsToTxnTopicResult> {
+    let partitions = named_partitions(asked.topics.iter().map(|topic| (&topic.name, &topic.partitions)));
+    let mut outcomes = add(call, asked, &partitions).await.into_iter();
+    let topics = TopicPartition::by_topic(&partitions).into_iter().map(|(name, indexes)| {
+        let results = indexes.into_iter().zip(&mut outcomes).map(|(index, outcome)| {
+            let code = error_code(&outcome.map_err(call.fencing(2)));
+            AddPartitionsToTxnPartitionResult::default().with_partition_index(index).with_partition_error_code(code)
+        });
+        AddPartitionsToTxnTopicResult::default().with_name(text(name)).with_results_by_partition(results.collect())
+    });
+    topics.collect()
+}
+
+/// All are added, or none.
+async fn add(
+    call: &Call<'_>,
+    asked: &AddPartitionsToTxnTransaction,
+    partitions: &[TopicPartition],
+) -> Vec<Result<(), ErrorCode>> {
+    let check = |image: &Image, each: &TopicPartition| match &*each.topic {
+        TRANSACTIONS_TOPIC => Err(ErrorCode::InvalidTopicException),
+        name => find_topic(image, name).and_then(|topic| find_partition(topic, each.index)).map(drop),
+    };
+    call.broker.catch_up(|image| partitions.iter().any(|each| check(image, each).is_err())).await;
+    let (image, transactions) = (call.broker.replicas.image(), &call.broker.transactions);
+    if partitions.iter().any(|each| check(&image, each).is_err()) {
+        return partitions.iter().map(|each| check(&image, each).and(Err(ErrorCode::OperationNotAttempted))).collect();
+    }
+    let (id, producer) = (&asked.transactional_id, ProducerLife::new(asked.producer_id.0, asked.producer_epoch));
+    let admission = match asked.verify_only {
+        true => transactions.verify(id, producer, partitions).await,
+        false => transactions.add(id, producer, partitions, Some(call.client.connection)).await,
+    };
+    match admission {
+        Ok(found) => {
+            found.is_admitted.iter().map(|is_in| is_in.then_some(()).ok_or(ErrorCode::TransactionAbortable)).collect()
+        }
+        Err(error) => vec![Err(error); partitions.len()],
+    }
+}

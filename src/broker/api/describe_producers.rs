@@ -1,0 +1,40 @@
+//! DescribeProducers, which any replica answers for itself.
+
+use floodmark_coordinator::TopicPartition;
+use floodmark_storage::Producer;
+use floodmark_wire::{LeaderEpoch, Offset, ProducerId, error_code, text};
+use kafka_protocol::messages::describe_producers_response::{PartitionResponse, ProducerState, TopicResponse};
+use kafka_protocol::messages::{DescribeProducersRequest, DescribeProducersResponse};
+
+use super::shared::named_partitions;
+use super::{Call, Handler};
+use crate::broker::find_topic;
+
+impl Handler for DescribeProducersRequest {
+    async fn handle(self, call: &Call<'_>) -> DescribeProducersResponse {
+        let asked = named_partitions(self.topics.iter().map(|topic| (&topic.name, &topic.partition_indexes)));
+        let image = call.broker.replicas.image();
+        let topics = TopicPartition::by_topic(&asked).into_iter().map(|(name, indexes)| {
+            let partitions = indexes.into_iter().map(|index| {
+                let replica = find_topic(&image, name).and_then(|topic| call.broker.replica(topic, index));
+                let answer =
+                    PartitionResponse::default().with_partition_index(index).with_error_code(error_code(&replica));
+                answer.with_active_producers(
+                    replica.iter().flat_map(|replica| replica.producers()).map(describe).collect(),
+                )
+            });
+            TopicResponse::default().with_name(text(name)).with_partitions(partitions.collect())
+        });
+        DescribeProducersResponse::default().with_topics(topics.collect())
+    }
+}
+
+fn describe((id, producer): (ProducerId, Producer)) -> ProducerState {
+    ProducerState::default()
+        .with_producer_id(id.0.into())
+        .with_producer_epoch(producer.epoch.0.into())
+        .with_last_sequence(producer.last_sequence().unwrap_or(-1))
+        .with_last_timestamp(producer.last_timestamp)
+        .with_coordinator_epoch(LeaderEpoch::to_wire(producer.coordinator_epoch))
+        .with_current_txn_start_offset(Offset::to_wire(producer.open_from))
+}

@@ -1,0 +1,43 @@
+//! ListTransactions, of those that this broker coordinates. v1 filters by age, and v2 by a pattern.
+
+use std::collections::BTreeSet;
+
+use floodmark_coordinator::{Phase, Status, compile_pattern};
+use floodmark_wire::{error_code, text};
+use kafka_protocol::messages::list_transactions_response::TransactionState;
+use kafka_protocol::messages::{ListTransactionsRequest, ListTransactionsResponse};
+
+use super::{Call, Handler};
+
+impl Handler for ListTransactionsRequest {
+    async fn handle(self, call: &Call<'_>) -> ListTransactionsResponse {
+        let response = ListTransactionsResponse::default();
+        let pattern = self.transactional_id_pattern.as_deref().filter(|pattern| !pattern.is_empty());
+        let pattern = match pattern.map(compile_pattern).transpose() {
+            Ok(pattern) => pattern,
+            Err(error) => return response.with_error_code(error.wire_code()),
+        };
+        let states = BTreeSet::from_iter(self.state_filters.iter().map(|state| state.as_str()));
+        let producers = BTreeSet::from_iter(self.producer_id_filters.iter().map(|id| id.0));
+        let now_ms = call.broker.host.wall_clock_ms();
+        let pick = |id: &str, status: &Status| {
+            let is_wanted = (states.is_empty() || states.contains(status.phase.name()))
+                && (producers.is_empty() || producers.contains(&status.producer.id.0))
+                && (self.duration_filter < 0 || now_ms.saturating_sub(status.started_ms) > self.duration_filter);
+            is_wanted.then(|| {
+                TransactionState::default()
+                    .with_transactional_id(text(id))
+                    .with_producer_id(status.producer.id.0.into())
+                    .with_transaction_state(status.phase.name().into())
+            })
+        };
+        let listed = call.broker.transactions.list(pick).await;
+        let (code, mut listed) = (error_code(&listed), listed.unwrap_or_default());
+        // Not while a shard is locked, since a pattern can be slow.
+        listed.retain(|each| pattern.as_ref().is_none_or(|pattern| pattern.is_match(&each.transactional_id)));
+        response
+            .with_error_code(code)
+            .with_unknown_state_filters(states.into_iter().filter(|state| !Phase::is_name(state)).map(text).collect())
+            .with_transaction_states(listed)
+    }
+}

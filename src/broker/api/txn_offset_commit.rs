@@ -1,0 +1,59 @@
+//! TxnOffsetCommit. v2 adds leader epochs, v3 the member that the offsets are from, v4 TRANSACTION_ABORTABLE, and with v5
+//! the producer need not have sent AddOffsetsToTxn.
+
+use floodmark_coordinator::{Claim, CommittedOffset, TopicPartition, Within};
+use floodmark_wire::{ErrorCode, ProducerLife, error_code};
+use kafka_protocol::messages::txn_offset_commit_response::*;
+use kafka_protocol::messages::{TxnOffsetCommitRequest, TxnOffsetCommitResponse};
+
+use super::offset_commit::{Commits, Proposed};
+use super::shared::identity;
+use super::{Call, Handler};
+use crate::transactions::Opening;
+
+impl Handler for TxnOffsetCommitRequest {
+    async fn handle(self, call: &Call<'_>) -> TxnOffsetCommitResponse {
+        let (mut commits, mut response) = (Commits::new(call, None), TxnOffsetCommitResponse::default());
+        for topic in &self.topics {
+            let partitions = topic.partitions.iter().map(|asked| {
+                let (index, offset) = (asked.partition_index, asked.committed_offset);
+                let (leader_epoch, metadata) = (asked.committed_leader_epoch, asked.committed_metadata.as_deref());
+                let checked = commits.take(&topic.name, Proposed { index, offset, leader_epoch, metadata });
+                TxnOffsetCommitResponsePartition::default()
+                    .with_partition_index(index)
+                    .with_error_code(error_code(&checked))
+            });
+            let answer = TxnOffsetCommitResponseTopic::default().with_partitions(partitions.collect());
+            response.topics.push(answer.with_name(topic.name.clone()));
+        }
+        if !commits.offsets.is_empty() {
+            let code = error_code(&commit(call, &self, commits.offsets).await);
+            let all = response.topics.iter_mut().flat_map(|topic| &mut topic.partitions);
+            all.filter(|partition| partition.error_code == 0).for_each(|partition| partition.error_code = code);
+        }
+        response
+    }
+}
+
+async fn commit(
+    call: &Call<'_>,
+    request: &TxnOffsetCommitRequest,
+    offsets: Vec<(TopicPartition, CommittedOffset)>,
+) -> Result<(), ErrorCode> {
+    let partition = call.broker.groups.partition_for(&request.group_id).ok_or(ErrorCode::NotCoordinator)?;
+    let (producer, version) = (ProducerLife::new(request.producer_id.0, request.producer_epoch), call.head.version);
+    let opening = Opening {
+        transactional_id: &request.transactional_id,
+        producer,
+        adds_partitions: version >= 5,
+        knows_abortable: version >= 4,
+        patience: call.broker.config.groups.commit_timeout,
+    };
+    let warrant = match call.broker.obtain_warrants(opening, &[partition]).await.remove(&partition).transpose() {
+        Err(ErrorCode::NotEnoughReplicas) => return Err(ErrorCode::CoordinatorLoadInProgress),
+        obtained => obtained?,
+    };
+    let identity = identity(&request.member_id, &request.group_instance_id);
+    let claim = Claim { identity, epoch: request.generation_id, knows_member_epochs: true };
+    call.broker.groups.commit_offsets(&request.group_id, &claim, Some(Within { producer, warrant }), offsets).await
+}

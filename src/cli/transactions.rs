@@ -1,0 +1,185 @@
+//! `floodmark transactions`.
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, Subcommand};
+use comfy_table::{Table, presets};
+use floodmark_client::{Client, PartitionProducer, TransactionDescription, TransactionListing};
+use jiff::Timestamp;
+use serde_json::json;
+
+use super::connect::Connect;
+use super::{confirm, print, print_json};
+
+/// List and describe transactions, find those that hang, and abort them.
+#[derive(Args)]
+#[command(after_help = "Example:\n  floodmark transactions list --state Ongoing")]
+pub struct Transactions {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    connect: Connect,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// List the transactional ids
+    #[command(after_help = "Example:\n  floodmark transactions list --state Ongoing")]
+    List {
+        /// Only those that are Empty, Ongoing, PrepareCommit, PrepareAbort, CompleteCommit or CompleteAbort. May be repeated
+        #[arg(long = "state", value_name = "STATE")]
+        states: Vec<String>,
+    },
+    /// Show an id's producer and transaction, as its coordinator knows them
+    #[command(after_help = "Example:\n  floodmark transactions describe payments-1")]
+    Describe { transactional_id: String },
+    /// Show the producers that a topic's partitions know, and where their open transactions begin
+    #[command(visible_alias = "describe-producers", after_help = "Example:\n  floodmark transactions producers orders")]
+    Producers {
+        topic: String,
+        /// [default: all]
+        #[arg(long, short)]
+        partition: Option<i32>,
+    },
+    /// Find open transactions that no coordinator is going to end. They hold up read_committed consumers
+    #[command(after_help = "Example:\n  floodmark transactions find-hanging")]
+    FindHanging {
+        /// [default: all]
+        topics: Vec<String>,
+    },
+    /// Abort a transaction that hangs in one partition
+    #[command(after_help = "Example:\n  floodmark transactions abort orders --partition 3 --start-offset 1200")]
+    Abort {
+        topic: String,
+        #[arg(long, short)]
+        partition: i32,
+        /// As find-hanging shows it
+        #[arg(long, value_name = "OFFSET")]
+        start_offset: i64,
+        /// Do not ask first
+        #[arg(long, short)]
+        yes: bool,
+    },
+    /// Abort an id's open transaction in all of its partitions, and fence its producer
+    #[command(after_help = "Example:\n  floodmark transactions terminate payments-1")]
+    Terminate {
+        transactional_id: String,
+        /// Do not ask first
+        #[arg(long, short)]
+        yes: bool,
+    },
+}
+
+impl Transactions {
+    pub async fn run(self) -> Result<()> {
+        let (client, json) = (self.connect.client().await?, self.connect.json);
+        let show = |value: serde_json::Value, text: String| if json { print_json(&value) } else { print(text) };
+        match self.action {
+            Action::List { states } => {
+                let listed = client.list_transactions(&states).await?;
+                show(json!(listed), listings(&listed))
+            }
+            Action::Describe { transactional_id } => {
+                let described = client.describe_transaction(&transactional_id).await?;
+                show(json!(described), description(&described))
+            }
+            Action::Producers { topic, partition } => {
+                let found = client.producers(&client.topic(&topic).await?, partition).await?;
+                show(json!(found), producers(&found))
+            }
+            Action::FindHanging { topics } => {
+                let names = Vec::from_iter(topics.iter().map(String::as_str));
+                let topics = client.cluster((!names.is_empty()).then_some(&names), false).await?.topics;
+                let found = client.hanging_transactions(&topics).await?;
+                show(
+                    json!(found),
+                    if found.is_empty() { "No transaction hangs.".to_owned() } else { producers(&found) },
+                )
+            }
+            Action::Abort { topic, partition, start_offset, yes } => {
+                let aborted = abort(&client, &topic, partition, start_offset, yes).await?;
+                show(
+                    json!(aborted),
+                    format!("Aborted the transaction from offset {start_offset} of {topic}-{partition}."),
+                )
+            }
+            Action::Terminate { transactional_id: id, yes } => {
+                client.describe_transaction(&id).await?;
+                ensure!(
+                    yes || confirm(&format!("Abort the transaction of {id:?}, and fence its producer?"))?,
+                    "nothing was aborted"
+                );
+                client.fence_producer(&id).await?;
+                show(
+                    json!({ "transactional_id": id, "terminated": true }),
+                    format!("Fenced {id:?}, which has no open transaction now."),
+                )
+            }
+        }
+    }
+}
+
+async fn abort(client: &Client, topic: &str, partition: i32, start: i64, yes: bool) -> Result<PartitionProducer> {
+    let (info, place) = (client.topic(topic).await?, format!("offset {start} of {topic}-{partition}"));
+    let is_meant = |each: &PartitionProducer| (each.partition, each.open_from) == (partition, Some(start));
+    let open = client.producers(&info, Some(partition)).await?.into_iter().find(is_meant);
+    let open = open.with_context(|| format!("no open transaction begins at {place}"))?;
+    ensure!(
+        client.hanging_transactions(&[info]).await?.iter().any(is_meant),
+        "the transaction from {place} does not hang, and to abort it here alone could tear it; `transactions terminate` aborts all of it"
+    );
+    ensure!(yes || confirm(&format!("Abort the transaction from {place}?"))?, "nothing was aborted");
+    client.abort_in_partition(&open).await?;
+    Ok(open)
+}
+
+fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    Table::new().load_style(presets::NOTHING).set_header(header).add_rows(rows).trim_fmt()
+}
+
+fn time(ms: Option<i64>) -> String {
+    let time = ms.filter(|&ms| ms >= 0).and_then(|ms| Timestamp::from_millisecond(ms).ok());
+    time.map_or("-".to_owned(), |time| time.to_string())
+}
+
+fn listings(listed: &[TransactionListing]) -> String {
+    let row = |each: &TransactionListing| {
+        let id = each.transactional_id.escape_debug().to_string();
+        [id, each.coordinator.to_string(), each.producer_id.to_string(), each.state.clone()]
+    };
+    table(["TRANSACTIONAL ID", "COORDINATOR", "PRODUCER", "STATE"], listed.iter().map(row))
+}
+
+fn description(described: &TransactionDescription) -> String {
+    let partitions = described
+        .partitions
+        .iter()
+        .flat_map(|(topic, indexes)| indexes.iter().map(move |index| format!("{topic}-{index}")));
+    let row = [
+        described.transactional_id.escape_debug().to_string(),
+        described.producer_id.to_string(),
+        described.producer_epoch.to_string(),
+        described.state.clone(),
+        time(described.started_ms),
+        described.timeout_ms.to_string(),
+        Vec::from_iter(partitions).join(","),
+    ];
+    table(["TRANSACTIONAL ID", "PRODUCER", "EPOCH", "STATE", "STARTED", "TIMEOUT MS", "PARTITIONS"], [row].into_iter())
+}
+
+fn producers(found: &[PartitionProducer]) -> String {
+    let row = |each: &PartitionProducer| {
+        [
+            each.topic.clone(),
+            each.partition.to_string(),
+            each.producer_id.to_string(),
+            each.producer_epoch.to_string(),
+            each.last_sequence.to_string(),
+            time(Some(each.last_timestamp)),
+            each.open_from.map_or("-".to_owned(), |offset| offset.to_string()),
+        ]
+    };
+    table(
+        ["TOPIC", "PARTITION", "PRODUCER", "EPOCH", "LAST SEQUENCE", "LAST TIMESTAMP", "START OFFSET"],
+        found.iter().map(row),
+    )
+}

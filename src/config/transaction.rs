@@ -1,0 +1,25 @@
+//! The transaction coordinator's settings, typed.
+
+use crate::table::*;
+use crate::{InternalTopic, Values};
+
+#[derive(Clone, Copy, Debug)]
+pub struct TransactionConfig {
+    pub topic: InternalTopic,
+    pub topic_min_isr: i32,
+    pub max_timeout_ms: i32,
+    pub id_expiration_ms: i32,
+}
+
+impl TransactionConfig {
+    pub(crate) fn read(values: &Values, is_alone_for_good: bool) -> Self {
+        let topic =
+            [&TRANSACTION_TOPIC_PARTITIONS, &TRANSACTION_TOPIC_REPLICATION_FACTOR, &TRANSACTION_TOPIC_SEGMENT_BYTES];
+        Self {
+            topic: InternalTopic::read(values, topic, is_alone_for_good),
+            topic_min_isr: values.get(&TRANSACTION_TOPIC_MIN_ISR),
+            max_timeout_ms: values.get(&TRANSACTION_MAX_TIMEOUT_MS),
+            id_expiration_ms: values.get(&TRANSACTIONAL_ID_EXPIRATION_MS),
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Many questions at once over one connection, each answered when it is ready. Those that are ready together share a frame.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use floodmark_host::{Address, Task};
+use floodmark_wire::compact;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::{Connection, Lane, PeerError, Peers, message_frame};
+
+const MAX_QUESTIONS_PER_FRAME: usize = 256;
+/// No more are read from a connection while this many are unanswered.
+const MAX_UNANSWERED: usize = 1 << 16;
+
+type Asked<Q, A> = (Q, oneshot::Sender<A>);
+
+/// The asking side, with a connection to each node that has been asked.
+pub struct Exchange<Q, A> {
+    peers: Arc<Peers>,
+    lane: Lane,
+    /// A connection on which an answer takes longer is given up.
+    patience: Duration,
+    lines: Mutex<BTreeMap<Address, Line<Q, A>>>,
+}
+
+struct Line<Q, A> {
+    outbox: mpsc::UnboundedSender<Asked<Q, A>>,
+    _task: Task,
+}
+
+impl<Q: Serialize + Send + 'static, A: DeserializeOwned + Send + 'static> Exchange<Q, A> {
+    pub fn new(peers: Arc<Peers>, lane: Lane, patience: Duration) -> Self {
+        Self { peers, lane, patience, lines: Mutex::default() }
+    }
+
+    /// After `None` the question may have been acted on, or may yet be.
+    pub async fn ask(&self, address: &Address, question: Q) -> Option<A> {
+        let (reply, answer) = oneshot::channel();
+        {
+            let mut lines = self.lines.lock();
+            if lines.get(address).is_none_or(|line| line.outbox.is_closed()) {
+                lines.insert(address.clone(), self.open(address.clone()));
+            }
+            lines.get(address)?.outbox.send((question, reply)).ok()?;
+        }
+        answer.await.ok()
+    }
+
+    fn open(&self, address: Address) -> Line<Q, A> {
+        let (peers, lane, patience) = (self.peers.clone(), self.lane, self.patience);
+        let (outbox, inbox) = mpsc::unbounded_channel();
+        let run = async move {
+            let Ok(dialled) = timeout(patience, peers.dial(&address, lane)).await else { return };
+            if let Err(error) = async { converse(dialled?, inbox, patience).await }.await {
+                tracing::debug!("the {lane:?} connection to {address} has ended: {error}");
+            }
+        };
+        Line { outbox, _task: self.peers.host.spawn(run) }
+    }
+}
+
+async fn converse<Q: Serialize, A: DeserializeOwned>(
+    Connection { mut frames, mut writer }: Connection,
+    mut inbox: mpsc::UnboundedReceiver<Asked<Q, A>>,
+    patience: Duration,
+) -> Result<(), PeerError> {
+    let waiting = Mutex::new(BTreeMap::<u64, (Instant, oneshot::Sender<A>)>::new());
+    let send = async {
+        let (mut asked, mut numbers) = (Vec::new(), 0..);
+        while inbox.recv_many(&mut asked, MAX_QUESTIONS_PER_FRAME).await > 0 {
+            let numbered = asked.drain(..).zip(&mut numbers).map(|((question, reply), number)| {
+                waiting.lock().insert(number, (Instant::now(), reply));
+                (number, question)
+            });
+            let frame = message_frame(&Vec::from_iter(numbered)).finish();
+            writer.send(frame).await?;
+        }
+        Ok(())
+    };
+    let receive = async {
+        loop {
+            let frame = frames.next().await?;
+            for (number, answer) in compact::decode::<Vec<(u64, A)>>(&frame)? {
+                drop(waiting.lock().remove(&number).map(|(_, reply)| reply.send(answer)));
+            }
+        }
+    };
+    let watch = async {
+        while waiting.lock().first_key_value().is_none_or(|(_, (oldest, _))| oldest.elapsed() < patience) {
+            sleep(patience / 2).await;
+        }
+        Err(PeerError::Refused("it does not answer".to_owned()))
+    };
+    tokio::select! {
+        biased;
+        ended = receive => ended,
+        ended = send => ended,
+        ended = watch => ended,
+    }
+}
+
+/// The answering side of one connection.
+pub async fn answer_all<Q: DeserializeOwned, F: Future<Output: Serialize>>(
+    mut connection: Connection,
+    answer: impl Fn(Q) -> F,
+) -> Result<Infallible, PeerError> {
+    let mut working = FuturesUnordered::new();
+    loop {
+        tokio::select! {
+            biased;
+            Some(first) = working.next() => {
+                let others = std::iter::from_fn(|| working.next().now_or_never().flatten());
+                let frame = message_frame(&Vec::from_iter([first].into_iter().chain(others))).finish();
+                connection.writer.send(frame).await?;
+            }
+            frame = connection.frames.next(), if working.len() < MAX_UNANSWERED => {
+                for (number, question) in compact::decode::<Vec<(u64, Q)>>(&frame?)? {
+                    working.push(answer(question).map(move |answered| (number, answered)));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Transactions over the two partitions of a compacted topic and a group's offset, which commit, abort, or are left open.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use floodmark_client::{Client, Consumer, NewTopic, StartAt};
+use floodmark_wire::ErrorCode;
+use floodmark_wire::records::Verdict;
+use futures_util::future::join_all;
+use tokio::time::sleep;
+
+use crate::{Cluster, Protocol, Transactor, World, eventually};
+
+pub const TOPIC: &str = "accounts";
+const PARTITIONS: [i32; 2] = [0, 1];
+const TIMEOUT_MS: i32 = 4000;
+
+/// A transactional id, and a number that rises with each of its transactions.
+type Name = (String, i64);
+
+pub struct Transactions {
+    world: Arc<World>,
+    reader: Client,
+    producers: RefCell<Vec<Transactor>>,
+    /// `None` for one whose commit was asked for and failed, which says nothing.
+    verdicts: RefCell<BTreeMap<Name, Option<Verdict>>>,
+    shown: RefCell<BTreeSet<(Name, i32)>>,
+    is_over: Cell<bool>,
+}
+
+pub fn topic() -> NewTopic {
+    NewTopic { name: TOPIC.to_owned(), partitions: Some(2), ..super::cleaning::topics()[0].clone() }
+}
+
+impl Transactions {
+    pub fn new(cluster: &Cluster) -> Self {
+        let producer = |(id, protocol)| Transactor::new(cluster, id, TOPIC, protocol);
+        let producers = [("older", Protocol::Older), ("newer", Protocol::Newer)].map(producer);
+        let (verdicts, shown, is_over) = Default::default();
+        let (world, reader, producers) =
+            (cluster.world.clone(), cluster.committed_reader(), RefCell::new(producers.into()));
+        Self { world, reader, producers, verdicts, shown, is_over }
+    }
+
+    /// Each producer goes on until a transaction that began after this has committed.
+    pub fn wind_down(&self) {
+        self.is_over.set(true);
+    }
+
+    pub async fn run(&self) {
+        let mut producers = self.producers.take();
+        tokio::select! {
+            biased;
+            _ = join_all(producers.iter_mut().map(|producer| self.transact(producer))) => {}
+            never = self.follow() => match never {},
+        }
+        self.producers.replace(producers);
+    }
+
+    async fn transact(&self, producer: &mut Transactor) {
+        producer.timeout_ms = TIMEOUT_MS;
+        producer.init().await;
+        for number in 0.. {
+            let (name, is_last) = ((producer.id.clone(), number), self.is_over.get());
+            self.verdicts.borrow_mut().insert(name.clone(), Some(Verdict::Abort));
+            match self.attempt(producer, &name).await {
+                Ok(Some(Verdict::Commit)) if is_last => break,
+                Ok(Some(_)) => {}
+                Ok(None) | Err(_) => producer.init().await,
+            }
+            sleep(self.world.random_millis(0..2) * self.world.random(0..400) as u32).await;
+        }
+        // A write that is in no transaction. If it opened one, nothing would ever end that.
+        if producer.protocol == Protocol::Older {
+            let late = producer.next_batch(0, &["late"]);
+            let _refused = producer.send(&late).await;
+        }
+    }
+
+    /// `None` if the producer is to die.
+    async fn attempt(&self, producer: &mut Transactor, name: &Name) -> Result<Option<Verdict>, ErrorCode> {
+        let word = format!("{}/{}", name.0, name.1);
+        for index in PARTITIONS {
+            producer.write(index, &[&word, &format!("last={word}")]).await?;
+        }
+        producer.commit_offset(name.1).await?;
+        sleep(self.world.random_millis(0..200)).await;
+        match self.world.random(0..24) {
+            0 => Ok(None),
+            1 => {
+                sleep(self.world.random_millis(3000..5000)).await;
+                Ok(None)
+            }
+            2 | 3 => {
+                let late = producer.next_batch(0, &[&word]);
+                producer.end(Verdict::Abort).await?;
+                producer.send(&late).await.map(|_| None)
+            }
+            4..9 => producer.end(Verdict::Abort).await.map(|()| Some(Verdict::Abort)),
+            _ => {
+                self.verdicts.borrow_mut().insert(name.clone(), None);
+                producer.end(Verdict::Commit).await?;
+                self.verdicts.borrow_mut().insert(name.clone(), Some(Verdict::Commit));
+                Ok(Some(Verdict::Commit))
+            }
+        }
+    }
+
+    async fn follow(&self) -> Infallible {
+        let start = async || Consumer::new(self.reader.clone(), TOPIC, None, StartAt::Earliest).await.ok();
+        let mut consumer = eventually("the consumer has started", start).await;
+        loop {
+            let polled = self.poll(&mut consumer).await;
+            self.shown.borrow_mut().extend(polled);
+        }
+    }
+
+    async fn poll(&self, consumer: &mut Consumer) -> Vec<(Name, i32)> {
+        let (records, verdicts) = (consumer.poll().await.unwrap(), self.verdicts.borrow());
+        let names = records.into_iter().map(|record| {
+            let (id, number) = str::from_utf8(record.value.as_ref().unwrap()).unwrap().split_once('/').unwrap();
+            let name = (id.to_owned(), number.parse().unwrap());
+            assert_ne!(
+                verdicts[&name],
+                Some(Verdict::Abort),
+                "an aborted read: {name:?} in partition {}",
+                record.partition
+            );
+            (name, record.partition)
+        });
+        names.collect()
+    }
+
+    /// For once the cluster has healed and the producers have ended. Returns how many transactions committed.
+    pub async fn check(&self, cluster: &Cluster) -> usize {
+        let settled = async || {
+            let stable = self.reader.offsets(TOPIC, &PARTITIONS, StartAt::Latest).await.unwrap();
+            (cluster.client().offsets(TOPIC, &PARTITIONS, StartAt::Latest).await.unwrap() == stable).then_some(stable)
+        };
+        let ends = eventually("no partition is stuck", settled).await;
+        let (mut consumer, mut kept) =
+            (Consumer::new(self.reader.clone(), TOPIC, None, StartAt::Earliest).await.unwrap(), BTreeSet::new());
+        while consumer.positions().iter().any(|(index, next)| *next < ends[index]) {
+            kept.extend(self.poll(&mut consumer).await);
+        }
+        assert_eq!(self.shown.borrow().difference(&kept).next(), None, "a record is gone that was shown");
+        let mut committed = BTreeSet::new();
+        for (name, verdict) in self.verdicts.take() {
+            let [first, second] = PARTITIONS.map(|index| kept.contains(&(name.clone(), index)));
+            assert_eq!(first, second, "a torn transaction: {name:?}");
+            assert!(first || verdict != Some(Verdict::Commit), "a committed transaction is gone: {name:?}");
+            committed.extend(first.then_some(name));
+        }
+        for mut producer in self.producers.take() {
+            let offset = eventually("no group is stuck", async || producer.stable_offset().await.ok()).await;
+            let last = committed.iter().rfind(|(id, _)| *id == producer.id).map_or(-1, |&(_, number)| number);
+            assert_eq!(offset, last, "a torn transaction: the offset of {}", producer.id);
+        }
+        committed.len()
+    }
+}

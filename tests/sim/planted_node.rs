@@ -1,0 +1,24 @@
+//! A real node with a planted bug, to show that the chaos tests catch it: `BUG=DropsMarkers planted-node serve FILE`.
+
+#![allow(clippy::disallowed_methods, reason = "this runs on the real machine")]
+
+use std::error::Error;
+
+use floodmark_broker::NodeOptions;
+use floodmark_config::{NodeConfig, Properties};
+use floodmark_host::os::Runtimes;
+use floodmark_host::{Bug, Planted};
+use floodmark_raft::SledStore;
+
+const BUGS: [Bug; 3] = [Bug::SkipsVerification, Bug::MissesLaterAborts, Bug::DropsMarkers];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let name = std::env::var("BUG").unwrap_or_default();
+    let bug = BUGS.into_iter().find(|bug| format!("{bug:?}") == name).ok_or(format!("BUG must be one of {BUGS:?}"))?;
+    let Some(file) = std::env::args().nth(2) else { return Ok(()) };
+    let config = NodeConfig::new(&Properties::parse(&std::fs::read(&file)?, &file)?)?;
+    Runtimes::start()?.with_bugs(Planted::default().with(bug)).run(async |host| {
+        let options = NodeOptions { host, config, open_store: Box::new(SledStore::open) };
+        Ok(floodmark_broker::run(options, drop, std::future::pending()).await?)
+    })
+}

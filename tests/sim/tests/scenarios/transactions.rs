@@ -1,0 +1,361 @@
+//! Transactions, under both protocols where they differ.
+//!
+//! Where there are six nodes, 4 coordinates, with 1 and 2 as its followers, and 5 and 6 lead the two partitions of `t`.
+
+use std::time::Duration;
+
+use floodmark_client::{Client, Consumer, NewTopic, StartAt};
+use floodmark_host::{Bug, OpenMode};
+use floodmark_metadata::TRANSACTIONS_TOPIC;
+use floodmark_sim::{BROKER_PORT, CONTROLLER_PORT, Cluster, Protocol, Transactor, eventually};
+use floodmark_wire::records::Verdict::{Abort, Commit};
+use floodmark_wire::{ErrorCode, NodeId};
+use kafka_protocol::messages::EndTxnRequest;
+use tokio::time::{Instant, sleep};
+
+use crate::requests::*;
+use crate::{PATIENT, catching, on_cluster};
+
+async fn producer(cluster: &Cluster, id: &str, protocol: Protocol) -> Transactor {
+    let mut producer = Transactor::new(cluster, id, "t", protocol);
+    producer.init().await;
+    producer
+}
+
+async fn apart(cluster: &Cluster, protocol: Protocol) -> Transactor {
+    let assignment = vec![[4, 1, 2].map(NodeId).into()];
+    cluster
+        .client()
+        .create_topic(&NewTopic { name: TRANSACTIONS_TOPIC.to_owned(), assignment, ..NewTopic::default() })
+        .await
+        .unwrap();
+    create(cluster, &[&[5, 3], &[6, 3]]).await;
+    producer(cluster, "p", protocol).await
+}
+
+async fn end_of(client: &Client, index: i32) -> i64 {
+    client.offsets("t", &[index], StartAt::Latest).await.unwrap()[&index]
+}
+
+async fn read(client: Client, index: i32) -> String {
+    let (end, mut values) = (end_of(&client, index).await, String::new());
+    let mut consumer = Consumer::new(client, "t", Some(&[index]), StartAt::Earliest).await.unwrap();
+    while consumer.positions()[&index] < end {
+        values.extend(
+            consumer.poll().await.unwrap().iter().map(|record| str::from_utf8(record.value.as_ref().unwrap()).unwrap()),
+        );
+    }
+    values
+}
+
+/// What a read_committed consumer gets, once no transaction is open.
+async fn committed(cluster: &Cluster, index: i32) -> String {
+    let is_stable = async || {
+        (end_of(&cluster.committed_reader(), index).await == end_of(&cluster.client(), index).await).then_some(())
+    };
+    eventually("no partition is stuck", is_stable).await;
+    read(cluster.committed_reader(), index).await
+}
+
+async fn state(cluster: &Cluster) -> String {
+    cluster.client().describe_transaction("p").await.unwrap().state
+}
+
+#[test]
+fn aborted_records_are_hidden_only_from_read_committed_even_if_their_marker_is_segments_away() {
+    for protocol in Protocol::BOTH {
+        catching(Bug::MissesLaterAborts, "an aborted read", 3, &[("log.index.size.max.bytes", "4")], async |cluster| {
+            create(cluster, &[&[1, 2, 3]]).await;
+            let (mut one, mut other) = (producer(cluster, "p", protocol).await, producer(cluster, "q", protocol).await);
+            for _ in 0..20 {
+                one.write(0, &["x"]).await.unwrap();
+                other.write(0, &["a"]).await.unwrap();
+                other.end(Commit).await.unwrap();
+                one.end(Abort).await.unwrap();
+            }
+            // The next leader has only what it copied, and nothing in memory.
+            cluster.kill(1).await;
+            assert_eq!(committed(cluster, 0).await, "a".repeat(20), "an aborted read");
+            assert_eq!(read(cluster.client(), 0).await, "xa".repeat(20));
+        });
+    }
+}
+
+#[test]
+fn an_open_transaction_holds_back_lookups_and_its_groups_offset_across_restarts_until_it_times_out() {
+    for protocol in Protocol::BOTH {
+        on_cluster(3, &[], async |cluster| {
+            create(cluster, &[&[1, 2, 3]]).await;
+            let (mut dying, reader) = (Transactor::new(cluster, "p", "t", protocol), cluster.committed_reader());
+            dying.timeout_ms = 30_000;
+            dying.init().await;
+            dying.write(0, &["a"]).await.and(dying.commit_offset(1).await).and(dying.end(Commit).await).unwrap();
+            sleep(A_WHILE).await;
+            let (began, time) = (Instant::now(), cluster.world.wall_clock_ms());
+            assert_eq!((dying.write(0, &["x"]).await, dying.commit_offset(2).await), (Ok(2), Ok(())));
+            for id in 1..=3 {
+                cluster.kill(id).await;
+                cluster.start(id);
+                cluster.until_all_active().await;
+            }
+            let by_time = reader.offsets("t", &[0], StartAt::Time(time)).await.unwrap()[&0];
+            assert_eq!((end_of(&reader, 0).await, by_time, end_of(&cluster.client(), 0).await), (2, 2, 3));
+            assert_eq!(dying.stable_offset().await, Err(ErrorCode::UnstableOffsetCommit));
+
+            assert_eq!(eventually("it times out", async || dying.stable_offset().await.ok()).await, 1);
+            assert_eq!((began.elapsed().as_secs(), committed(cluster, 0).await.as_str()), (30, "a"));
+        });
+    }
+}
+
+#[test]
+fn a_write_that_is_delayed_past_its_abort_opens_nothing() {
+    catching(Bug::SkipsVerification, "stuck", 3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        for (protocol, refusal) in
+            Protocol::BOTH.into_iter().zip([ErrorCode::InvalidTxnState, ErrorCode::InvalidProducerEpoch])
+        {
+            let mut producer = producer(cluster, "p", protocol).await;
+            producer.write(0, &["x"]).await.unwrap();
+            let late = producer.next_batch(0, &["y"]);
+            producer.end(Abort).await.unwrap();
+            sleep(A_WHILE).await;
+            let outcome = producer.send(&late).await;
+            assert_eq!((committed(cluster, 0).await.as_str(), outcome), ("", Err(refusal)));
+        }
+    });
+}
+
+#[test]
+fn a_verification_is_void_if_the_marker_overtakes_it() {
+    on_cluster(6, &PATIENT, async |cluster| {
+        let mut producer = apart(cluster, Protocol::Older).await;
+        producer.write(0, &["a"]).await.and(producer.end(Commit).await).and(producer.add(0).await).unwrap();
+        // Node 5 gets neither the answer nor the news that its coordinator has gone, until the next one's marker is in.
+        cluster.block_one_way(4, 5, BROKER_PORT);
+        (1..=3).for_each(|voter| cluster.block_one_way(voter, 5, CONTROLLER_PORT));
+        let (mut leader, late) = (cluster.connect(5).await, producer.next_batch(0, &["x"]));
+        let overtake = async {
+            sleep(A_WHILE).await;
+            cluster.kill(4).await;
+            producer.end(Abort).await.unwrap();
+            eventually("the marker is written", async || (state(cluster).await == "CompleteAbort").then_some(())).await;
+            cluster.unblock(4, 5, BROKER_PORT);
+        };
+        let (reply, ()) = tokio::join!(biased; leader.call(&late, 9), overtake);
+        cluster.heal();
+        assert_eq!(
+            (offset_written(&reply.unwrap()), committed(cluster, 0).await.as_str()),
+            (Err(ErrorCode::NotEnoughReplicas), "a")
+        );
+    });
+}
+
+#[test]
+fn no_marker_goes_out_before_the_decision_is_committed() {
+    catching(Bug::MarksBeforeDeciding, "a torn transaction", 6, &PATIENT, async |cluster| {
+        let mut producer = apart(cluster, Protocol::Older).await;
+        producer.write(0, &["a"]).await.and(producer.write(1, &["a"]).await).unwrap();
+        [1, 2, 6].into_iter().for_each(|other| cluster.block(4, other, BROKER_PORT));
+        let (request, version) = producer.end_request(Commit);
+        cluster.connect(4).await.send(&request, version).await.unwrap();
+        sleep(A_WHILE).await;
+        cluster.kill(4).await;
+        cluster.reset_connections(4);
+        producer.init().await;
+        assert_eq!([committed(cluster, 0).await, committed(cluster, 1).await], ["", ""], "a torn transaction");
+    });
+}
+
+#[test]
+fn a_successor_finishes_a_decided_transaction_and_the_old_coordinators_marker_does_not_end_the_next() {
+    for protocol in Protocol::BOTH {
+        catching(Bug::TakesLateMarkers, "a torn transaction", 6, &PATIENT, async |cluster| {
+            let mut producer = apart(cluster, protocol).await;
+            // The first opens the connections.
+            for is_cut in [false, true] {
+                producer.write(0, &["a"]).await.and(producer.write(1, &["a"]).await).unwrap();
+                is_cut.then(|| cluster.block(4, 5, BROKER_PORT));
+                producer.end(Commit).await.unwrap();
+            }
+            sleep(Duration::from_millis(500)).await;
+            assert_eq!(
+                (state(cluster).await.as_str(), end_of(&cluster.committed_reader(), 0).await),
+                ("PrepareCommit", 2)
+            );
+            cluster.kill(4).await;
+            producer.write(0, &["x"]).await.and(producer.write(1, &["x"]).await).unwrap();
+            cluster.heal();
+            sleep(A_WHILE).await;
+            producer.end(Abort).await.unwrap();
+            assert_eq!([committed(cluster, 0).await, committed(cluster, 1).await], ["aa", "aa"], "a torn transaction");
+        });
+    }
+}
+
+#[test]
+fn records_are_not_released_by_a_marker_that_is_not_committed_and_the_next_transaction_is_held_for_it() {
+    on_cluster(6, &PATIENT, async |cluster| {
+        let mut producer = apart(cluster, Protocol::Newer).await;
+        producer.write(0, &["a"]).await.unwrap();
+        cluster.block(5, 3, BROKER_PORT);
+        producer.end(Commit).await.unwrap();
+        let (mut other_leader, next) = (cluster.connect(6).await, producer.next_batch(1, &["b"]));
+        let mend = async {
+            sleep(A_WHILE).await;
+            assert_eq!((end_of(&cluster.committed_reader(), 0).await, end_of(&cluster.client(), 1).await), (0, 0));
+            cluster.heal();
+        };
+        let (reply, ()) = tokio::join!(biased; other_leader.call(&next, 12), mend);
+        assert_eq!((offset_written(&reply.unwrap()), end_of(&cluster.committed_reader(), 0).await), (Ok(0), 2));
+    });
+}
+
+#[test]
+fn a_commit_that_arrives_after_its_retry_does_not_end_the_next_transaction() {
+    for (protocol, refusal) in
+        Protocol::BOTH.into_iter().zip([ErrorCode::ConcurrentTransactions, ErrorCode::ProducerFenced])
+    {
+        on_cluster(6, &PATIENT, async |cluster| {
+            let mut producer = apart(cluster, protocol).await;
+            producer.write(0, &["a"]).await.unwrap();
+            let (mut given_up, (late, version)) = (cluster.connect(4).await, producer.end_request(Commit));
+            producer.end(Commit).await.and(producer.write(0, &["x"]).await).unwrap();
+            assert_eq!(given_up.call::<EndTxnRequest>(&late, version).await.unwrap().error_code, refusal.code());
+            producer.write(0, &["y"]).await.and(producer.end(Abort).await).unwrap();
+            assert_eq!(committed(cluster, 0).await, "a");
+        });
+    }
+}
+
+#[test]
+fn a_deposed_coordinator_neither_fences_a_producer_nor_vouches_for_a_commit() {
+    on_cluster(6, &[], async |cluster| {
+        let mut producer = apart(cluster, Protocol::Older).await;
+        producer.write(0, &["a"]).await.and(producer.end(Commit).await).unwrap();
+        let (mut first, mut second) = (cluster.connect(4).await, cluster.connect(4).await);
+        sleep(A_WHILE).await;
+        cluster.pause(4);
+        cluster.isolate(4);
+        producer.write(0, &["x"]).await.unwrap();
+        let (commit, version) = producer.end_request(Commit);
+        producer.init().await;
+        let of_new_epoch = producer.end_request(Abort).0;
+        cluster.resume(4);
+        let news = async {
+            sleep(Duration::from_millis(900)).await;
+            cluster.heal();
+        };
+        let (one, other, ()) =
+            tokio::join!(biased; first.call(&commit, version), second.call(&of_new_epoch, version), news);
+        assert_eq!([one.unwrap().error_code, other.unwrap().error_code], [ErrorCode::NotCoordinator.code(); 2]);
+    });
+}
+
+#[test]
+fn a_transaction_ends_though_its_topic_was_deleted_or_created_again() {
+    for is_created_again in [false, true] {
+        on_cluster(3, &[], async |cluster| {
+            create(cluster, &[&[1, 2, 3]]).await;
+            let mut producer = producer(cluster, "p", Protocol::Newer).await;
+            producer.write(0, &["a"]).await.unwrap();
+            cluster.client().delete_topic("t").await.unwrap();
+            if is_created_again {
+                create(cluster, &[&[2, 3, 1]]).await;
+            }
+            producer.end(Commit).await.unwrap();
+            eventually("it is complete", async || (state(cluster).await == "CompleteCommit").then_some(())).await;
+        });
+    }
+}
+
+#[test]
+fn markers_outlive_the_need_of_a_replica_that_is_away_with_their_transactions_open() {
+    let settings = [("log.cleaner.backoff.ms", "500"), PATIENT[1]];
+    catching(Bug::RemovesTombstonesByTimer, "stuck", 3, &settings, async |cluster| {
+        create(cluster, &[&[1, 3, 2]]).await;
+        for (name, value) in
+            [("cleanup.policy", "compact"), ("max.compaction.lag.ms", "1000"), ("delete.retention.ms", "1000")]
+        {
+            set(cluster, name, value).await;
+        }
+        let (mut one, mut other) =
+            (producer(cluster, "p", Protocol::Older).await, producer(cluster, "q", Protocol::Newer).await);
+        one.write(0, &["k=a"]).await.and(other.write(0, &["k=x"]).await).unwrap();
+        cluster.stop(3).await;
+        one.end(Commit).await.and(other.end(Abort).await).unwrap();
+        sleep(Duration::from_secs(30)).await;
+        assert_eq!(read(cluster.client(), 0).await, "a");
+
+        cluster.start(3);
+        until_standing(cluster, 3, 1, &[1, 3, 2]).await;
+        cluster.stop(1).await;
+        until_standing(cluster, 3, 3, &[3, 2]).await;
+        assert_eq!(committed(cluster, 0).await, "a");
+    });
+}
+
+#[test]
+fn of_two_commits_for_one_partition_the_later_written_counts_whichever_ends_first() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        let mut producer = producer(cluster, "g", Protocol::Newer).await;
+        producer.commit_offset(5).await.unwrap();
+        let coordinator = crate::groups::coordinator(cluster, 1).await;
+        crate::groups::commit(cluster, coordinator, 7).await.unwrap();
+        producer.end(Commit).await.unwrap();
+        sleep(A_WHILE).await;
+        assert_eq!(producer.stable_offset().await, Ok(7));
+        producer.commit_offset(9).await.unwrap();
+        cluster.kill(coordinator).await;
+        producer.end(Commit).await.unwrap();
+        assert_eq!(eventually("it is stable", async || producer.stable_offset().await.ok()).await, 9);
+    });
+}
+
+#[test]
+fn a_transaction_that_no_coordinator_knows_of_is_found_and_can_be_aborted() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        let (mut sound, client) = (producer(cluster, "q", Protocol::Older).await, cluster.client());
+        let (mut lost, planted) = (producer(cluster, "p", Protocol::Older).await, cluster.world.planted());
+        cluster.world.plant(planted.with(Bug::SkipsVerification));
+        let batch = lost.next_batch(0, &["x"]);
+        lost.send(&batch).await.unwrap();
+        cluster.world.plant(planted);
+        sound.write(0, &["a"]).await.unwrap();
+
+        let hanging = client.hanging_transactions(&[client.topic("t").await.unwrap()]).await.unwrap();
+        assert_eq!(
+            Vec::from_iter(hanging.iter().map(|each| (each.producer_id, each.open_from))),
+            [(lost.life.id.0, Some(0))]
+        );
+        client.abort_in_partition(&hanging[0]).await.unwrap();
+        sound.end(Commit).await.unwrap();
+        assert_eq!(committed(cluster, 0).await, "a");
+    });
+}
+
+#[test]
+fn aborted_records_whose_marker_a_power_cut_has_taken_are_not_committed_with_the_next_transaction() {
+    on_cluster(1, &[], async |cluster| {
+        cluster.ignore_violations();
+        create(cluster, &[&[1]]).await;
+        let mut producer = producer(cluster, "p", Protocol::Newer).await;
+        producer.write(0, &["x"]).await.unwrap();
+        let before_marker = cluster.log_bytes(1, "t-0").len();
+        producer.end(Abort).await.unwrap();
+        eventually("it is complete", async || (state(cluster).await == "CompleteAbort").then_some(())).await;
+        sleep(A_WHILE).await;
+        cluster.kill(1).await;
+        cluster
+            .disk(1)
+            .open(FIRST_SEGMENT.as_ref(), OpenMode::Existing)
+            .unwrap()
+            .truncate(before_marker as u64)
+            .unwrap();
+        cluster.start(1);
+        producer.write(0, &["a"]).await.and(producer.end(Commit).await).unwrap();
+        assert_eq!(committed(cluster, 0).await, "a");
+    });
+}
