@@ -1,4 +1,4 @@
-//! Other people's programs against a cluster: the clients of five languages, Kafka's tools, and tshark.
+//! Other people's programs against a cluster: the clients of five languages, Kafka's tools, Streams, Connect, and tshark.
 //!
 //! They need more than Rust, so they run only when asked for: `cargo test --test clients -- --ignored`.
 
@@ -8,13 +8,18 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod cases;
+mod connect;
 #[path = "../harness/kafka.rs"]
 mod kafka;
 mod kcat;
 #[path = "../harness/session.rs"]
 mod session;
+mod streams;
 mod tools;
 mod tour;
+#[path = "../harness/transactions.rs"]
+mod transactions;
 mod tshark;
 
 fn numbered_lines(numbers: std::ops::Range<u32>) -> String {

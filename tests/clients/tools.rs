@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use crate::harness::{Cluster, Process};
-use crate::{numbered_lines, sorted};
+use crate::{numbered_lines, sorted, transactions};
 
 fn java(tool: &str, words: &str) -> Command {
     let mut java = crate::kafka::java(&format!("org.apache.kafka.tools.{tool}"), "error");
@@ -87,6 +87,52 @@ fn the_operators_tools_change_settings_elect_leaders_and_describe_the_quorum() {
         (replication.matches("Leader").count(), replication.matches("Follower").count()),
         (1, 2),
         "{replication}"
+    );
+}
+
+#[test]
+#[ignore = "needs Java and Maven"]
+fn the_transactions_tool_lists_describes_finds_and_aborts_and_the_log_reader_prints_what_that_leaves() {
+    let mut cluster = Cluster::start(1, &["transaction.state.log.num.partitions=1"]);
+    cluster.create("t", "");
+    let tool = |cluster: &Cluster, words: &str| {
+        Process::start(&mut java("TransactionsCommand", &format!("--bootstrap-server {} {words}", cluster.bootstrap())))
+            .output()
+    };
+    let _open = transactions::leave_open(&cluster, "payments", "t");
+    assert!(
+        tool(&cluster, "list").contains("Ongoing")
+            && tool(&cluster, "describe --transactional-id payments").contains("t-0")
+    );
+    let find = "find-hanging --broker-id 1 --max-transaction-timeout 0";
+    assert_eq!(tool(&cluster, find).lines().count(), 1);
+
+    transactions::make_coordinators_forget(&cluster);
+    assert_eq!(
+        [tool(&cluster, find), tool(&cluster, "describe-producers --topic t --partition 0")]
+            .map(|table| table.lines().count()),
+        [2, 2]
+    );
+    tool(&cluster, "abort --topic t --partition 0 --start-offset 0");
+    let _another = transactions::leave_open(&cluster, "refunds", "t");
+    tool(&cluster, "forceTerminateTransaction --transactionalId refunds");
+    assert_eq!(
+        (tool(&cluster, find).lines().count(), cluster.run("consume t -e --isolation-level read_committed").as_str()),
+        (1, "")
+    );
+
+    cluster.process.stop();
+    let dump = |file: &str, flags: &str| {
+        Process::start(java("DumpLogSegments", flags).arg("--files").arg(cluster.data(1).join(file))).output()
+    };
+    assert_eq!(dump("t-0/00000000000000000000.log", "--deep-iteration").matches("endTxnMarker: ABORT").count(), 2);
+    assert!(
+        dump("t-0/00000000000000000000.txnindex", "--deep-iteration")
+            .contains("firstOffset: 2 lastOffset: 3 lastStableOffset: 4")
+    );
+    assert!(
+        dump("__transaction_state-0/00000000000000000000.log", "--transaction-log-decoder")
+            .contains(r#""topic":"t","partitionIds":[0]"#)
     );
 }
 

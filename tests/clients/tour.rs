@@ -23,7 +23,7 @@ static INSTALLED: LazyLock<PathBuf> = LazyLock::new(|| {
     String::from_utf8(found.stdout).unwrap().trim().into()
 });
 
-fn go(name: &str) -> Command {
+pub fn go(name: &str) -> Command {
     Command::new(INSTALLED.join("go").join(name))
 }
 

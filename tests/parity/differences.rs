@@ -9,7 +9,7 @@ use crate::reply::Difference;
 /// A pattern for `scenario: step: /path Kafka's -> ours`, and words of its row in `docs/compatibility.md`.
 const DELIBERATE: &[(&str, &str)] = &[
     (r#"^discovery: versions: /api_keys/\d+ .* -> "absent"$"#, "advertises no others"),
-    (r"^discovery: versions: /api_keys/(2|8|9|18|42)/max_version", "at the versions of Kafka 4.1"),
+    (r"^discovery: versions: /api_keys/(2|8|9|18|27|28|42)/max_version", "at the versions of Kafka 4.1"),
     (r"^discovery: versions: /(supported|finalized)_features/", "each at one level"),
     (r"^discovery: quorum: .*/replica_directory_id", "DescribeQuorum gives each voter's directory id"),
     (r"^migration: classic join with another type: /member_id", "repeats the member id"),

@@ -14,6 +14,7 @@ mod reply;
 mod requests;
 mod scenarios;
 mod talk;
+mod transactor;
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -22,10 +23,12 @@ use std::path::PathBuf;
 use harness::Cluster;
 use talk::Talk;
 
-const SETTINGS: [&str; 8] = [
+const SETTINGS: [&str; 10] = [
     "default.replication.factor=3",
     "min.insync.replicas=2",
     "offsets.topic.num.partitions=1",
+    "transaction.state.log.num.partitions=1",
+    "transaction.abort.timed.out.transaction.cleanup.interval.ms=200",
     "group.initial.rebalance.delay.ms=0",
     "group.consumer.assignment.interval.ms=0",
     "group.consumer.assignor.offload.enable=false",

@@ -1,7 +1,7 @@
 //! Requests that several scenarios make.
 
 use bytes::Bytes;
-use floodmark_wire::records::{BatchBuilder, Batches, Codec, Sequenced};
+use floodmark_wire::records::{BatchBuilder, Batches, Codec, Marker, Sequenced};
 use floodmark_wire::text;
 use kafka_protocol::messages::create_topics_request::{
     CreatableReplicaAssignment, CreatableTopic, CreatableTopicConfig,
@@ -107,6 +107,9 @@ fn describe_batches(records: Bytes) -> String {
     let batches = Batches(records).map(|batch| {
         let (batch, mut text) = (batch.unwrap(), String::new());
         let header = batch.header();
+        if let Some(Marker { producer, verdict, .. }) = batch.marker() {
+            return format!("[{verdict:?} at {} in epoch {}]", header.base_offset, producer.epoch);
+        }
         for record in batch.records(1 << 20).unwrap().iter().map(Result::unwrap) {
             let time = if header.has_log_append_time() { "now".to_owned() } else { record.timestamp.to_string() };
             text += &format!(" {}@{time}:{}={}", record.offset, field(record.key), field(record.value));

@@ -128,6 +128,7 @@ async fn refusals(talk: &mut Talk, topic: Topic) {
     talk.once("join with no protocol", Member::new("void", topic).join().with_protocols(Vec::new())).await;
     nowhere.is_refused(talk, "no group").await;
     member.enter(talk, "join strict", 9).await;
+    talk.until(6, &describe("strict"), |reply| reply.groups[0].error_code == 0).await;
     talk.once("describe before the sync", describe("strict")).await;
     talk.once("heartbeat before the sync", member.heartbeat()).await;
     talk.once("commit before the sync", member.commit()).await;

@@ -11,6 +11,8 @@ mod offsets_by_time;
 mod produce;
 mod settings;
 mod topics;
+mod transactional_reads;
+mod transactions;
 
 use futures_util::future::LocalBoxFuture;
 
@@ -33,5 +35,7 @@ pub const ALL: &[(&str, Scenario)] = scenarios![
     committed_offsets,
     classic_groups,
     consumer_groups,
-    migration
+    migration,
+    transactions,
+    transactional_reads
 ];

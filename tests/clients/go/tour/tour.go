@@ -12,7 +12,7 @@ const records = 30
 
 var (
 	Servers  = strings.Split(os.Args[1], ",")
-	Protocol = os.Args[3]
+	Protocol = os.Args[len(os.Args)-1]
 	// Codecs are in the order of their numbers in the protocol.
 	Codecs = []string{"none", "gzip", "snappy", "lz4", "zstd"}
 )

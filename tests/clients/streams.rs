@@ -1,0 +1,66 @@
+//! Kafka Streams with `exactly_once_v2`, while brokers and its own instances are killed.
+//!
+//! The application gives each order to its customer, joins that with the customer's region, and counts the orders of each
+//! region in windows of 100 seconds. It writes every change of a count, so each must go 1, 2, 3 with no gap or repeat.
+
+use std::collections::BTreeMap;
+
+use crate::harness::{Cluster, Process, eventually};
+use crate::kafka::java;
+
+const CUSTOMERS: u32 = 20;
+const ORDERS_PER_STEP: u32 = 2000;
+
+fn region(customer: u32) -> String {
+    format!("region{}", customer % 3)
+}
+
+fn instance(cluster: &Cluster, number: u32) -> Process {
+    let mut program = java(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients/java/Orders.java"), "warn");
+    Process::start(program.arg(cluster.bootstrap()).arg(cluster.directory.path().join(format!("state-{number}"))))
+}
+
+fn counts(cluster: &Cluster, isolation: &str) -> BTreeMap<String, Vec<u32>> {
+    let mut counts = BTreeMap::<_, Vec<_>>::new();
+    for line in cluster.run(&format!("consume counts --until-end --print-key --isolation-level {isolation}")).lines() {
+        let (window, count) = line.split_once('\t').unwrap();
+        counts.entry(window.to_owned()).or_default().push(count.parse().unwrap());
+    }
+    counts
+}
+
+#[test]
+#[ignore = "needs Java and Maven"]
+fn a_join_and_a_windowed_count_are_exact_through_kills_and_restore_from_their_changelogs() {
+    let mut cluster = Cluster::start(3, &[]);
+    ["customers", "orders", "counts"].into_iter().for_each(|topic| cluster.create(topic, "--partitions 3"));
+    let customers = String::from_iter((0..CUSTOMERS).map(|customer| format!("c{customer}:{}\n", region(customer))));
+    cluster.command("produce customers --key-separator :", &customers).output();
+
+    let (mut expected, mut instances, mut returned) =
+        (BTreeMap::<_, Vec<u32>>::new(), vec![instance(&cluster, 0), instance(&cluster, 1)], Vec::new());
+    let total = |counts: &BTreeMap<String, Vec<u32>>| counts.values().flatten().count();
+    for step in 0..4 {
+        let orders = (step * ORDERS_PER_STEP..(step + 1) * ORDERS_PER_STEP)
+            .map(|number| (number * 7 % CUSTOMERS, 1 + number / 10));
+        let (before, mut lines) = (total(&expected), String::new());
+        for (customer, second) in orders {
+            let counts = expected.entry(format!("{}@{}", region(customer), second / 100 * 100)).or_default();
+            counts.push(counts.len() as u32 + 1);
+            lines += &format!("c{customer} {second}\n");
+        }
+        cluster.command("produce orders", &lines).output();
+        eventually("the work has begun", || (total(&counts(&cluster, "read_uncommitted")) > before).then_some(()));
+        if step < 3 {
+            let node = step as u16 + 1;
+            cluster.kill_node(node);
+            drop(instances.remove(0));
+            instances.push(instance(&cluster, step + 2));
+            returned.push(cluster.bring_back(node));
+        }
+    }
+    let is_done = || Some(counts(&cluster, "read_committed")).filter(|counts| total(counts) >= total(&expected));
+    assert_eq!(eventually("every order is counted", is_done), expected);
+    assert!(instances.iter().any(|instance| instance.stdout().contains("restored tallies")));
+    assert!(instances.iter().all(|instance| !instance.stdout().contains("ERROR")));
+}
