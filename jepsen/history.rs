@@ -90,6 +90,7 @@ struct Stamp {
     began_us: Option<Micros>,
     at_us: Micros,
     kind: String,
+    partition: Option<String>,
 }
 
 /// A line's number, from 1.
@@ -140,6 +141,10 @@ impl History {
 
     pub fn kind(&self, line: Line) -> &str {
         &self.lines[line.0 - 1].0.kind
+    }
+
+    pub fn partition(&self, line: Line) -> Option<&str> {
+        self.lines[line.0 - 1].0.partition.as_deref()
     }
 
     /// From when it began, if it says, to when it ended.

@@ -162,10 +162,12 @@ impl Run {
     /// Whether each partition that `side` could serve is led from there, and has acknowledged a send begun `since`.
     pub(crate) fn is_served_since(&self, since: history::Micros, side: &[Node]) -> bool {
         let (placements, board) = (self.placements(), self.board.lock());
-        placements.iter().filter(|placement| self.setup.suffices(side, &placement.replicas)).all(|placement| {
-            board.leader(&placement.partition).is_some_and(|leader| side.contains(&leader))
-                && board.has_acknowledged_since(&placement.partition, since)
-        })
+        placements.iter().filter(|placement| self.setup.can_serve(side, &placement.partition, &placement.replicas)).all(
+            |placement| {
+                board.leader(&placement.partition).is_some_and(|leader| side.contains(&leader))
+                    && board.has_acknowledged_since(&placement.partition, since)
+            },
+        )
     }
 
     pub(crate) fn settles_within(&self, limit: Duration) -> bool {

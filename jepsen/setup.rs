@@ -74,6 +74,11 @@ impl Setup {
         Some((self.topics().find(|each| each.name == topic)?, index.parse().ok()?))
     }
 
+    /// Whether `side` alone is sure to have all that a write to `partition` takes.
+    pub(crate) fn can_serve(&self, side: &[Node], partition: &str, replicas: &[Node]) -> bool {
+        self.suffices(side, replicas) && !crate::workloads::is_transactional(partition)
+    }
+
     /// The topics that take records.
     pub(crate) fn topics(&self) -> impl Iterator<Item = &'static Topic> {
         self.chosen_workloads().flat_map(|workload| workload.topics)

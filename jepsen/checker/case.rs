@@ -3,12 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
 
 use crate::Node;
 use crate::clients::retrier::Retry;
-use crate::clients::{Poll, Reading, Sent};
-use crate::history::{Entry, Event, History, Micros, Outcome};
+use crate::clients::{Poll, Reading, Sent, Transaction};
+use crate::history::{Entry, History, Micros, Outcome};
 use crate::nemesis::{Blow, Settled};
 use crate::run::{End, Placement};
 use crate::setup::Setup;
@@ -16,17 +15,6 @@ use crate::watch::{CONTROLLER, Leader};
 
 /// Refusals of a probe that a broker gives only for a record that it has appended.
 const AFTER_APPEND: [&str; 2] = ["RequestTimedOut", "NotEnoughReplicasAfterAppend"];
-
-/// How a transaction ended. One with no such line has an unknown outcome.
-#[derive(Serialize, Deserialize)]
-struct Transaction {
-    id: u64,
-    outcome: Outcome,
-}
-
-impl Event for Transaction {
-    const KIND: &str = "transaction";
-}
 
 pub struct Case {
     pub history: History,
@@ -129,7 +117,7 @@ impl Case {
     pub(crate) fn servable_by(&self, side: &[Node]) -> impl Iterator<Item = &String> {
         self.placements
             .iter()
-            .filter(move |(_, replicas)| self.setup.suffices(side, replicas))
+            .filter(move |(partition, replicas)| self.setup.can_serve(side, partition, replicas))
             .map(|(partition, _)| partition)
     }
 

@@ -10,9 +10,11 @@ use crate::clients::Sent;
 use crate::history::{Entry, Event, Micros, seconds};
 use crate::nemesis::Blow;
 use crate::setup::{Acks, System, list};
+use crate::workloads::is_transactional;
 
 /// Floodmark syncs every five seconds, and the syncs get as long again. Kafka leaves it all to the kernel.
 const FLOODMARK_UNSYNCED_US: Micros = 10_000_000;
+const UNCLEAN: &str = "an unclean election gives up what its winner lacks";
 const ALWAYS: RangeInclusive<Micros> = 0..=Micros::MAX;
 
 pub struct Excuses<'a> {
@@ -32,6 +34,8 @@ enum Scope {
     EarlyAcknowledgement,
     StaleAnswers,
     Loss,
+    /// A marker or a decision that is lost leaves a transaction open for good, or to share the fate of the next.
+    Transactions,
     Everything,
 }
 
@@ -44,7 +48,8 @@ impl<'a> Excuses<'a> {
                 Scope::EarlyAcknowledgement,
                 "acks=1 is answered before a record is replicated",
             ),
-            (setup.unclean, Scope::Loss, "an unclean election gives up what its winner lacks"),
+            (setup.unclean, Scope::Loss, UNCLEAN),
+            (setup.unclean, Scope::Transactions, UNCLEAN),
             (
                 setup.system == System::Kafka,
                 Scope::StaleAnswers,
@@ -72,6 +77,9 @@ impl<'a> Excuses<'a> {
             }
             Scope::StaleAnswers => anomaly.cause == Cause::StaleLeader,
             Scope::Loss => anomaly.cause != Cause::Bug,
+            Scope::Transactions => {
+                finding.lines.iter().filter_map(|line| history.partition(*line)).any(is_transactional)
+            }
             Scope::Everything => true,
         };
         let is_timely = |Excuse { during, .. }: &&Excuse| {
@@ -95,17 +103,17 @@ fn excuses_for(case: &Case, round: &[&Entry<Blow>]) -> Vec<Excuse> {
         harmed.len(),
         setup.min_isr()
     );
-    let for_good = |why: &str| {
-        let excuse = |scope, during| Excuse { why: why.to_owned(), scope, during };
-        vec![excuse(Scope::Loss, ALWAYS), excuse(Scope::Everything, began..=Micros::MAX)]
-    };
+    let excuse = |why: &str, scope, during| Excuse { why: why.to_owned(), scope, during };
+    let for_good =
+        |why: &str| vec![excuse(why, Scope::Loss, ALWAYS), excuse(why, Scope::Everything, began..=Micros::MAX)];
     if round.iter().any(|blow| !blow.fault.cuts_power() && blow.fault.exceeds_promise(setup)) {
         for_good("Kafka does not repair a damaged segment")
     } else if lost_synced_data.len() >= setup.min_isr() {
         for_good(&why)
     } else if harmed.len() >= setup.min_isr() {
         let from = if setup.system == System::Floodmark { began.saturating_sub(FLOODMARK_UNSYNCED_US) } else { 0 };
-        vec![Excuse { why, scope: Scope::Loss, during: from..=case.settled_after(began).unwrap_or(Micros::MAX) }]
+        let until = case.settled_after(began).unwrap_or(Micros::MAX);
+        vec![excuse(&why, Scope::Loss, from..=until), excuse(&why, Scope::Transactions, from..=Micros::MAX)]
     } else {
         Vec::new()
     }

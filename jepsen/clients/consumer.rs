@@ -22,6 +22,8 @@ pub struct Reader<'a> {
     name: String,
     reading: Reading,
     pub consumer: BaseConsumer<Rebalances>,
+    /// The one that its polls are part of.
+    pub transaction: Option<u64>,
     /// Any greater value was sent after this reader was made.
     last_old_value: u64,
     /// The partitions in which it has read all that was there by then. Under load it may never meet their ends.
@@ -55,7 +57,16 @@ impl<'a> Reader<'a> {
             consumer.subscribe(&[topic.name])?;
         }
         let last_old_value = run.next_value();
-        Ok(Self { run, topic, name: name.to_owned(), reading, consumer, last_old_value, finished: BTreeSet::new() })
+        Ok(Self {
+            run,
+            topic,
+            name: name.to_owned(),
+            reading,
+            consumer,
+            transaction: None,
+            last_old_value,
+            finished: BTreeSet::new(),
+        })
     }
 
     pub fn assign(&self, partitions: impl IntoIterator<Item = i32>, from: Offset) -> Result<()> {
@@ -91,7 +102,13 @@ impl<'a> Reader<'a> {
     fn record(&self, polled: BTreeMap<i32, Vec<(i64, u64)>>) {
         for (index, records) in polled {
             let (client, partition) = (self.name.clone(), self.topic.partition(index));
-            self.run.history.record(&Poll { client, reading: self.reading, partition, records, transaction: None });
+            self.run.history.record(&Poll {
+                client,
+                reading: self.reading,
+                partition,
+                records,
+                transaction: self.transaction,
+            });
         }
     }
 }

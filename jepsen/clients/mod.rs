@@ -40,6 +40,17 @@ impl Event for Sent {
     const KIND: &str = "send";
 }
 
+/// How a transaction ended. One with no such line has an unknown outcome.
+#[derive(Serialize, Deserialize)]
+pub struct Transaction {
+    pub id: u64,
+    pub outcome: Outcome,
+}
+
+impl Event for Transaction {
+    const KIND: &str = "transaction";
+}
+
 /// Records that a consumer got in one go.
 #[derive(Serialize, Deserialize)]
 pub struct Poll {

@@ -74,7 +74,7 @@ impl<'a> Probe<'a> {
     /// Returns the value and its batch, if it was acknowledged.
     pub fn write_as(&mut self, client: &str, producer_id: i64, index: i32) -> Result<Option<(u64, Bytes)>> {
         let mut sent = producer::begin(self.run, client, self.topic.partition(index));
-        let batch = batch_of(sent.value, producer_id)?;
+        let batch = batch_of(sent.value, producer_id, false)?;
         sent.via = Some(self.node);
         match self.produce(index, batch.clone()) {
             Ok(offset) => (sent.outcome, sent.offset) = (Outcome::Ok, Some(offset)),
@@ -88,11 +88,28 @@ impl<'a> Probe<'a> {
         Ok((sent.outcome == Outcome::Ok).then_some((sent.value, batch)))
     }
 
+    /// A write for a transaction that is long over, as a delayed packet would be. Nothing would end one that it opened.
+    pub fn write_astray(&mut self, index: i32) -> Result<()> {
+        let batch = batch_of(0, i64::MAX, true)?;
+        let _refused = self.produce_within(Some("astray"), index, batch);
+        Ok(())
+    }
+
     /// Returns the batch's offset, or the node's refusal if it gave one.
     pub fn produce(&mut self, index: i32, batch: Bytes) -> Result<i64, Option<ResponseError>> {
+        self.produce_within(None, index, batch)
+    }
+
+    fn produce_within(
+        &mut self,
+        transaction: Option<&str>,
+        index: i32,
+        batch: Bytes,
+    ) -> Result<i64, Option<ResponseError>> {
         let partition = PartitionProduceData::default().with_index(index).with_records(Some(batch));
         let topic = TopicProduceData::default().with_name(text(self.topic.name)).with_partition_data(vec![partition]);
         let request = ProduceRequest::default().with_acks(if self.run.setup.acks == Acks::All { -1 } else { 1 });
+        let request = request.with_transactional_id(transaction.map(text));
         let response = self.socket.call(&request.with_timeout_ms(300).with_topic_data(vec![topic]), 9).or(Err(None))?;
         let answer = response.responses.first().and_then(|topic| topic.partition_responses.first()).ok_or(None)?;
         ResponseError::try_from_code(answer.error_code).map_or(Ok(answer.base_offset), |error| Err(Some(error)))
@@ -104,24 +121,33 @@ impl<'a> Probe<'a> {
     }
 
     pub fn ask_for_latest(&mut self, index: i32) -> Result<()> {
+        let began_us = self.run.history.now();
+        if let Some(offset) = self.end(index, false) {
+            self.run.history.record(&Latest {
+                via: self.node,
+                partition: self.topic.partition(index),
+                began_us,
+                offset,
+            });
+        }
+        Ok(())
+    }
+
+    /// The high watermark, or the last stable offset.
+    pub fn end(&mut self, index: i32, is_stable: bool) -> Option<i64> {
         let partition = ListOffsetsPartition::default().with_partition_index(index).with_timestamp(LATEST);
         let topic = ListOffsetsTopic::default().with_name(text(self.topic.name)).with_partitions(vec![partition]);
         let request = ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(vec![topic]);
-        let began_us = self.run.history.now();
-        let topics = self.socket.call(&request, 7).unwrap_or_default().topics;
-        for answer in topics.iter().flat_map(|topic| &topic.partitions).filter(|answer| answer.error_code == 0) {
-            let partition = self.topic.partition(index);
-            self.run.history.record(&Latest { via: self.node, partition, began_us, offset: answer.offset });
-        }
-        Ok(())
+        let topics = self.socket.call(&request.with_isolation_level(is_stable.into()), 7).ok()?.topics;
+        topics.first()?.partitions.first().filter(|answer| answer.error_code == 0).map(|answer| answer.offset)
     }
 }
 
 /// With a producer id, it is that producer's first batch.
-fn batch_of(value: u64, producer_id: i64) -> Result<Bytes> {
+fn batch_of(value: u64, producer_id: i64, transactional: bool) -> Result<Bytes> {
     let first = if producer_id == NO_PRODUCER { -1 } else { 0 };
     let record = Record {
-        transactional: false,
+        transactional,
         control: false,
         delete_horizon: false,
         partition_leader_epoch: -1,

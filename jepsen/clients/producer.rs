@@ -16,7 +16,7 @@ use crate::workloads::Topic;
 /// Between two records to one partition.
 const INTERVAL: Duration = Duration::from_millis(25);
 
-struct Deliveries(Arc<Run>);
+pub struct Deliveries(pub Arc<Run>);
 
 impl ClientContext for Deliveries {}
 
@@ -41,7 +41,7 @@ pub(super) fn note(run: &Run, sent: &Sent) {
 }
 
 /// A send of the next value that begins now.
-pub(super) fn begin(run: &Run, client: &str, partition: String) -> Sent {
+pub fn begin(run: &Run, client: &str, partition: String) -> Sent {
     Sent {
         client: client.to_owned(),
         partition,
@@ -61,7 +61,8 @@ pub fn write(run: &Arc<Run>, name: &str, topic: &Topic) -> Result<()> {
         let (client, began_us) = (format!("{name}.{life}"), run.history.now());
         let producer: BaseProducer<_> = config(run, &client).create_with_context(Deliveries(run.clone()))?;
         while run.is_under_load() && producer.client().fatal_error().is_none() {
-            (0..topic.partitions).for_each(|index| send(run, &producer, &client, topic, index));
+            (0..topic.partitions)
+                .for_each(|index| send(&producer, begin(run, &client, topic.partition(index)), topic, index));
             producer.poll(INTERVAL);
         }
         if let Some((code, why)) = producer.client().fatal_error() {
@@ -85,13 +86,17 @@ pub fn close<C: ProducerContext>(run: &Run, producer: &BaseProducer<C>) -> Resul
     if producer.client().fatal_error().is_none() {
         drop(producer.flush(run.setup.patience()));
     }
+    abandon(run, producer)
+}
+
+/// The same without waiting for any to be written.
+pub fn abandon<C: ProducerContext>(run: &Run, producer: &BaseProducer<C>) -> Result<()> {
     producer.purge(PurgeConfig::default().queue().inflight());
     Ok(producer.flush(run.setup.patience())?)
 }
 
-fn send(run: &Run, producer: &BaseProducer<Deliveries>, client: &str, topic: &Topic, index: i32) {
-    let sent = Box::new(begin(run, client, topic.partition(index)));
-    let payload = sent.value.to_string();
+pub fn send(producer: &BaseProducer<Deliveries>, sent: Sent, topic: &Topic, index: i32) {
+    let (run, payload, sent) = (&producer.context().0, sent.value.to_string(), Box::new(sent));
     let record = BaseRecord::<(), _, _>::with_opaque_to(topic.name, sent).partition(index).payload(&payload);
     if let Err((error, record)) = producer.send(record) {
         note(run, &Sent { outcome: Outcome::Failed, error: Some(error.to_string()), ..*record.delivery_opaque });

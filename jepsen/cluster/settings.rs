@@ -19,7 +19,7 @@ group.min.session.timeout.ms=1000
 ";
 
 /// What the harness or the checker relies on.
-fn fixed(setup: &Setup) -> [(&'static str, String); 9] {
+fn fixed(setup: &Setup) -> [(&'static str, String); 12] {
     [
         ("process.roles", "broker,controller".to_owned()),
         ("controller.listener.names", "CONTROLLER".to_owned()),
@@ -27,6 +27,9 @@ fn fixed(setup: &Setup) -> [(&'static str, String); 9] {
         ("default.replication.factor", setup.replicas.to_string()),
         ("offsets.topic.replication.factor", setup.replicas.to_string()),
         ("offsets.topic.num.partitions", 1.to_string()),
+        ("transaction.state.log.replication.factor", setup.replicas.to_string()),
+        ("transaction.state.log.min.isr", setup.min_isr().to_string()),
+        ("transaction.state.log.num.partitions", 2.to_string()),
         ("min.insync.replicas", setup.min_isr().to_string()),
         ("unclean.leader.election.enable", setup.unclean.to_string()),
         ("log.flush.interval.messages", if setup.durable { 1 } else { i64::MAX }.to_string()),

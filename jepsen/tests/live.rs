@@ -127,6 +127,19 @@ fn a_broker_that_only_claims_to_sync_is_blamed() {
 
 #[test]
 #[ignore = "needs namespaces"]
+fn each_planted_bug_in_transactions_is_blamed() {
+    let bugs =
+        [("SkipsVerification", "stuck-partition"), ("MissesLaterAborts", "G1a"), ("DropsMarkers", "torn-transaction")];
+    for (bug, anomaly) in bugs {
+        let (place, program) = (Place::new(), floodmark().with_file_name("planted-node"));
+        let mut command = place.command("--workloads transactions --faults kill --seconds 20 --seed 8 --binary");
+        let printed = expect(command.arg(program).env("BUG", bug), INVALID);
+        assert!(printed.contains(anomaly), "{bug}: {printed}");
+    }
+}
+
+#[test]
+#[ignore = "needs namespaces"]
 fn acks_1_loses_records_under_a_partition() {
     assert!(
         Place::new()

@@ -5,6 +5,7 @@ mod compaction;
 mod groups;
 mod queue;
 mod topics;
+mod transactions;
 
 use std::sync::Arc;
 
@@ -13,7 +14,8 @@ use anyhow::Result;
 use crate::checker::{Case, Findings};
 use crate::run::Run;
 
-pub static WORKLOADS: [&Workload; 4] = [&queue::WORKLOAD, &groups::WORKLOAD, &topics::WORKLOAD, &compaction::WORKLOAD];
+pub static WORKLOADS: [&Workload; 5] =
+    [&queue::WORKLOAD, &groups::WORKLOAD, &topics::WORKLOAD, &compaction::WORKLOAD, &transactions::WORKLOAD];
 
 pub struct Workload {
     pub name: &'static str,
@@ -38,4 +40,9 @@ impl Topic {
     pub fn partition(&self, index: i32) -> String {
         format!("{}-{index}", self.name)
     }
+}
+
+/// Whether writing to a partition takes a transaction coordinator too, which a majority need not have.
+pub(crate) fn is_transactional(partition: &str) -> bool {
+    partition.starts_with(transactions::TOPIC.name)
 }

@@ -54,3 +54,15 @@ fn a_transaction_of_unknown_outcome_is_all_or_nothing() {
     sent.clone().ends_with(&[]).is_legal();
     sent.ends_with(&[(0, 1), (1, 2)]).is_legal();
 }
+
+#[test]
+fn stuck_partition() {
+    let ends = |script: Script, stable: i64| {
+        script.add("stable", json!({"partition": "transactions-0", "last_stable_offset": stable, "high_watermark": 9}))
+    };
+    let start = || crate::script::script_with(json!({"workloads": ["transactions"]}));
+    ends(start(), 4).shows("stuck-partition");
+    ends(start(), 9).is_legal();
+    ends(start().fault("power-loss-all", &[1, 2, 3]).settled().after_seconds(60), 4).shows("(stuck-partition)");
+    ends(start().fault("power-loss", &[1]).settled(), 4).shows("stuck-partition");
+}
