@@ -3,7 +3,9 @@
 #![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "benchmarks run on the real machine")]
 
 mod cluster;
+mod contest;
 mod failover;
+mod figures;
 mod flapping;
 mod java;
 mod network;
@@ -12,6 +14,8 @@ mod programs;
 mod samples;
 mod system;
 mod throughput;
+mod transactions;
+mod usage;
 mod wait;
 
 use std::path::PathBuf;
@@ -37,6 +41,8 @@ struct Options {
 enum Benchmark {
     /// Speed, CPU time and memory under Kafka's own performance tools. Needs Java 17 and Maven
     Throughput(throughput::Options),
+    /// The rate and latency of small transactions. Needs Java 17, Maven and Go
+    Transactions(contest::Contest),
     /// How long writes stall when a node fails. Needs a JDK 17, Maven, Go, iproute2 and util-linux
     Failover(failover::Options),
     /// Checks that neither a busy machine nor a pause of the whole cluster makes Floodmark fail over
@@ -51,6 +57,7 @@ async fn main() -> Result<()> {
     let Options { benchmark, binary } = Options::parse();
     match benchmark {
         Benchmark::Throughput(options) => throughput::run(&floodmark(binary.as_deref())?, &options).await,
+        Benchmark::Transactions(contest) => transactions::run(&floodmark(binary.as_deref())?, &contest).await,
         Benchmark::Failover(options) => {
             unless_interrupted(failover::run(&floodmark(binary.as_deref())?, &options)).await
         }

@@ -7,10 +7,10 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use jepsen::process::output_of;
 
-pub fn franz_go_producer() -> Result<PathBuf> {
-    let program = built("franz-go-producer")?;
-    let module = source("failover/producers/franz-go");
-    output_of(Command::new("go").current_dir(module).args(["build", "-o"]).arg(&program))?;
+/// `package` starts at bench/.
+pub fn go_program(package: &str) -> Result<PathBuf> {
+    let program = built(&package.replace('/', "-"))?;
+    output_of(Command::new("go").current_dir(source(package)).args(["build", "-o"]).arg(&program))?;
     Ok(program)
 }
 

@@ -10,12 +10,12 @@ use jepsen::process::output_of;
 use tokio::time::sleep;
 
 use super::Options;
-use super::report::{Better, Figures};
-use super::usage::{cpu_seconds, resident_megabytes};
 use crate::cluster::Cluster;
+use crate::figures::{Better, Figures};
 use crate::java::Java;
 use crate::network::Network;
 use crate::system::System;
+use crate::usage::{cpu_seconds, resident_megabytes};
 
 const RECORD_BYTES: u64 = 1000;
 const PARTITIONS: i32 = 6;
@@ -40,10 +40,9 @@ pub async fn measure(system: System<'_>, java: &Java, options: &Options) -> Resu
     sleep(SETTLING_TIME).await;
     figures.add("resident per idle node, MB", Better::Lower, resident_megabytes(turn.cluster.pids(), "VmRSS")?);
 
-    eprintln!("{system}: warming up for {} s", options.warm_up);
     turn.write_payloads()?;
-    turn.warm_up(Duration::from_secs(options.warm_up)).await?;
-    for round in 1..=options.rounds {
+    turn.warm_up(options.contest.warm_up(system)).await?;
+    for round in 1..=options.contest.rounds {
         for (workload, batch_bytes) in WORKLOADS {
             let [written, read, cpu] = turn.round(options.records, batch_bytes).await?;
             eprintln!(

@@ -29,7 +29,7 @@ use super::acknowledgements::Acknowledgements;
 use crate::cluster::Cluster;
 use crate::java::Java;
 use crate::process::Process;
-use crate::programs::{franz_go_producer, source};
+use crate::programs::{go_program, source};
 
 pub const PARTITIONS: usize = 12;
 
@@ -103,7 +103,7 @@ impl Library {
                 command.arg("librdkafka-producer");
                 command
             }
-            Self::FranzGo => Command::new(franz_go_producer()?),
+            Self::FranzGo => Command::new(go_program("failover/producers/franz-go")?),
         })
     }
 

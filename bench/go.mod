@@ -1,4 +1,4 @@
-module floodmark/bench/franz-go
+module floodmark/bench
 
 go 1.26.0
 
