@@ -3,10 +3,10 @@
 //! Each kind of line is a type beside the code that records it, so a new workload brings its own.
 
 use std::collections::BTreeSet;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::ops::{Deref, RangeInclusive};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -41,6 +41,7 @@ pub enum Outcome {
 
 pub struct Recorder {
     start: Instant,
+    path: PathBuf,
     /// The first failure takes the file's place.
     file: Mutex<io::Result<BufWriter<File>>>,
 }
@@ -48,7 +49,7 @@ pub struct Recorder {
 impl Recorder {
     pub fn create(path: &Path) -> Result<Self> {
         let file = File::create_new(path).with_context(|| format!("cannot create {}", path.display()))?;
-        Ok(Self { start: Instant::now(), file: Mutex::new(Ok(BufWriter::new(file))) })
+        Ok(Self { start: Instant::now(), path: path.to_owned(), file: Mutex::new(Ok(BufWriter::new(file))) })
     }
 
     pub fn now(&self) -> Micros {
@@ -77,6 +78,14 @@ impl Recorder {
             Ok(writer) => writer.flush().context("cannot write the history"),
             Err(error) => anyhow::bail!("cannot write the history: {error}"),
         }
+    }
+
+    pub fn so_far(&self) -> Result<History> {
+        self.flush()?;
+        let bytes = fs::read(&self.path).context("cannot read the history")?;
+        // The last line may be only just arriving.
+        let whole_lines = bytes.iter().rposition(|byte| *byte == b'\n').unwrap_or(0);
+        History::parse(str::from_utf8(&bytes[..whole_lines])?)
     }
 }
 

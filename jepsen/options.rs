@@ -52,7 +52,7 @@ pub struct Options {
     /// The replication factor. A majority of it is the minimum ISR
     #[arg(long, default_value = "3", value_parser = three_or_five())]
     replicas: usize,
-    /// For how long new faults begin, up to 600. For a soak, use --runs
+    /// For how long new faults begin, up to 600; longer if the run would prove too little. For a soak, use --runs
     #[arg(long, default_value_t = 60, value_parser = value_parser!(u64).range(1..=600))]
     seconds: u64,
     /// Decides the order, aim and length of the faults [default: a random one]

@@ -85,7 +85,7 @@ fn check_majorities(case: &Case, findings: &mut Findings) {
 }
 
 fn check_replicas(case: &Case, replicas: &[Entry<Replica>], findings: &mut Findings) {
-    findings.require("replicas compared on disk", replicas.len(), case.placements.values().map(Vec::len).sum());
+    findings.require_at_end("replicas compared on disk", replicas.len(), case.placements.values().map(Vec::len).sum());
     let mut firsts = BTreeMap::new();
     for other in replicas {
         let one = *firsts.entry(&other.partition).or_insert(other);
@@ -98,11 +98,11 @@ fn check_replicas(case: &Case, replicas: &[Entry<Replica>], findings: &mut Findi
     }
     // Logs that are not where the harness looks would be equally empty.
     let found = firsts.values().filter(|replica| !replica.batches.is_empty()).count();
-    findings.require("partitions found on disk", found, case.placements.len());
+    findings.require_at_end("partitions found on disk", found, case.placements.len());
 }
 
 fn require_substance(case: &Case, findings: &mut Findings) {
-    findings.require("lines that say the run has ended", case.is_whole.into(), 1);
+    findings.require_at_end("lines that say the run has ended", case.is_whole.into(), 1);
     for partition in case.placements.keys() {
         let acknowledged = case.acknowledged().filter(|sent| sent.partition == *partition);
         findings.require(&format!("acknowledged writes to {partition}"), acknowledged.count(), FEWEST_ACKNOWLEDGEMENTS);

@@ -51,6 +51,7 @@ pub struct Finding {
 pub(crate) struct Findings {
     found: Vec<(&'static Anomaly, Finding)>,
     doubts: Vec<String>,
+    needs_more_rounds: bool,
 }
 
 impl Findings {
@@ -62,6 +63,12 @@ impl Findings {
 
     /// Makes the run inconclusive if it has too few of `what` for a clean result to mean anything.
     pub fn require(&mut self, what: &str, count: usize, fewest: usize) {
+        self.needs_more_rounds |= count < fewest;
+        self.require_at_end(what, count, fewest);
+    }
+
+    /// The same, for what only the end of a run shows, so that attacking for longer is no help.
+    pub fn require_at_end(&mut self, what: &str, count: usize, fewest: usize) {
         if count < fewest {
             self.doubts.push(format!("too few {what}: {count}, where it takes {fewest}"));
         }
@@ -74,6 +81,8 @@ pub struct Judgement {
     pub anomalies: Vec<Occurrence>,
     /// Why the run proves too little.
     pub doubts: Vec<String>,
+    /// Whether more load and faults could dispel any of those.
+    pub needs_more_rounds: bool,
 }
 
 pub struct Occurrence {
@@ -122,7 +131,7 @@ pub fn judge(case: &Case) -> Result<Judgement> {
     } else {
         Verdict::Inconclusive
     };
-    Ok(Judgement { verdict, anomalies, doubts: findings.doubts })
+    Ok(Judgement { verdict, anomalies, doubts: findings.doubts, needs_more_rounds: findings.needs_more_rounds })
 }
 
 impl Verdict {

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use self::attack::Attack;
 pub use self::catalogue::{Combination, Fault, Target};
 use crate::Node;
+use crate::checker::{Case, judge};
 use crate::history::{Event, Micros};
 use crate::run::{Run, wait_until};
 use crate::setup::Setup;
@@ -61,7 +62,7 @@ impl Event for Settled {
 pub(crate) fn attack(run: &Run) -> Result<()> {
     let (deadline, mut deck) = (Instant::now() + Duration::from_secs(run.setup.seconds), Vec::new());
     let mut rng = Rng::with_seed(run.setup.seed.into());
-    while Instant::now() < deadline {
+    while Instant::now() < deadline || (deadline.elapsed() < 4 * run.setup.patience() && proves_too_little(run)?) {
         if deck.is_empty() {
             deck = rounds(&run.setup);
             rng.shuffle(&mut deck);
@@ -84,6 +85,11 @@ pub(crate) fn attack(run: &Run) -> Result<()> {
         thread::sleep(Duration::from_millis(rng.u64(200..800)));
     }
     Ok(())
+}
+
+/// How much gets done in a given time depends on the machine, and the verdict should not.
+fn proves_too_little(run: &Run) -> Result<bool> {
+    Ok(judge(&Case::new(run.history.so_far()?)?)?.needs_more_rounds)
 }
 
 pub(crate) fn may_cause(setup: &Setup, is_meant: fn(Fault) -> bool) -> bool {

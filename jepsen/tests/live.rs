@@ -102,6 +102,12 @@ fn the_usual_run_is_valid_leaves_only_its_folder_and_checks_the_same_again() {
 
 #[test]
 #[ignore = "needs namespaces"]
+fn a_run_that_would_prove_too_little_goes_on() {
+    Place::new().run("--faults kill,pause --targets leader --seconds 1 --seed 7", VALID);
+}
+
+#[test]
+#[ignore = "needs namespaces"]
 fn five_nodes_are_valid() {
     Place::new().run("--nodes 5 --seconds 40 --seed 2", VALID);
 }

@@ -147,7 +147,7 @@ fn check(case: &Case, findings: &mut Findings) -> Result<()> {
         commits.iter().filter(|commit| commit.outcome == Outcome::Ok).count(),
         FEWEST_COMMITS,
     );
-    findings.require(
+    findings.require_at_end(
         "final answers for the group's offsets",
         answers.iter().filter(|answer| answer.is_final).count(),
         1,

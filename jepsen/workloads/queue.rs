@@ -94,7 +94,7 @@ fn require_repairs(case: &Case, findings: &mut Findings) {
     let deposing =
         Vec::from_iter(lone.filter(|blow| matches!(blow.nodes[..], [node] if was_leading(node, blow.began_us))));
     findings.require("deduplicated retries", case.deduplicated_retries(), deposing.len().min(1));
-    findings.require(
+    findings.require_at_end(
         "truncated probes",
         case.truncations(),
         deposing.iter().any(|blow| !blow.minority.is_empty()).into(),

@@ -126,7 +126,7 @@ fn check(case: &Case, findings: &mut Findings) -> Result<()> {
     let count = |outcome| ended.iter().filter(|transaction| transaction.outcome == outcome).count();
     findings.require("committed transactions", count(Outcome::Ok), FEWEST_COMMITS);
     findings.require("aborted transactions", count(Outcome::Failed), 1);
-    findings.require("last stable offsets", stable.len(), TOPIC.partitions as usize);
+    findings.require_at_end("last stable offsets", stable.len(), TOPIC.partitions as usize);
     for stuck in stable.iter().filter(|each| each.last_stable_offset < each.high_watermark) {
         let Stable { partition, last_stable_offset, high_watermark } = &**stuck;
         findings.add(

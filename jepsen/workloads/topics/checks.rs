@@ -33,7 +33,7 @@ pub fn check(case: &Case, findings: &mut Findings) -> Result<()> {
     let ends = case.history.of::<ShownAtEnd>()?;
     let acknowledged: Vec<_> = changes.iter().filter(|changed| changed.outcome == Outcome::Ok).collect();
     findings.require("acknowledged changes of topics", acknowledged.len(), FEWEST_CHANGES);
-    findings.require("nodes that listed their topics at the end", ends.len(), case.setup.nodes);
+    findings.require_at_end("nodes that listed their topics at the end", ends.len(), case.setup.nodes);
     for (changed, via) in acknowledged.iter().filter_map(|changed| Some((changed, changed.via?))) {
         if let Some(blow) = case.cuts_around(via, changed.began_us, changed.at).next() {
             let text = format!("node {via} changed the topic {} without a quorum", changed.topic);
