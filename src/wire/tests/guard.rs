@@ -108,6 +108,8 @@ fn hold_api<R: Guarded<Response: Default + Debug> + Default + Debug>() {
 // One test, because the allocation count is the whole process's.
 #[test]
 fn the_guard_reads_what_the_decoder_reads_and_bounds_what_it_allocates() {
+    hold_api::<AddOffsetsToTxnRequest>();
+    hold_api::<AddPartitionsToTxnRequest>();
     hold_api::<AlterConfigsRequest>();
     hold_api::<ApiVersionsRequest>();
     hold_api::<ConsumerGroupDescribeRequest>();
@@ -120,9 +122,12 @@ fn the_guard_reads_what_the_decoder_reads_and_bounds_what_it_allocates() {
     hold_api::<DescribeClusterRequest>();
     hold_api::<DescribeConfigsRequest>();
     hold_api::<DescribeGroupsRequest>();
+    hold_api::<DescribeProducersRequest>();
     hold_api::<DescribeQuorumRequest>();
     hold_api::<DescribeTopicPartitionsRequest>();
+    hold_api::<DescribeTransactionsRequest>();
     hold_api::<ElectLeadersRequest>();
+    hold_api::<EndTxnRequest>();
     hold_api::<FetchRequest>();
     hold_api::<FindCoordinatorRequest>();
     hold_api::<HeartbeatRequest>();
@@ -133,6 +138,7 @@ fn the_guard_reads_what_the_decoder_reads_and_bounds_what_it_allocates() {
     hold_api::<ListConfigResourcesRequest>();
     hold_api::<ListGroupsRequest>();
     hold_api::<ListOffsetsRequest>();
+    hold_api::<ListTransactionsRequest>();
     hold_api::<MetadataRequest>();
     hold_api::<OffsetCommitRequest>();
     hold_api::<OffsetDeleteRequest>();
@@ -140,6 +146,8 @@ fn the_guard_reads_what_the_decoder_reads_and_bounds_what_it_allocates() {
     hold_api::<OffsetForLeaderEpochRequest>();
     hold_api::<ProduceRequest>();
     hold_api::<SyncGroupRequest>();
+    hold_api::<TxnOffsetCommitRequest>();
+    hold_api::<WriteTxnMarkersRequest>();
 
     assert!(guard::check_request::<MetadataRequest>(&i32::MAX.to_be_bytes(), 1).is_err());
     let under_a_name = |len: usize| {
