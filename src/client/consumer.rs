@@ -57,6 +57,8 @@ pub struct Consumer {
     /// Whether partitions that are added later are read too.
     reads_all: bool,
     next_refresh: Instant,
+    /// The most that one fetch brings, unless a single batch is larger.
+    pub max_fetch_bytes: i32,
 }
 
 impl Consumer {
@@ -77,6 +79,7 @@ impl Consumer {
             being_fetched: BTreeSet::new(),
             reads_all: false,
             next_refresh: Instant::now() + REFRESH_INTERVAL,
+            max_fetch_bytes: i32::MAX,
         }
     }
 
@@ -149,7 +152,9 @@ impl Consumer {
         for (leader, asked) in by_leader {
             let (client, request) =
                 (self.client.clone(), fetch_request(&self.topic.name, &asked, MAX_WAIT.as_millis() as i32));
-            let request = request.with_isolation_level(client.options.reads_committed.into());
+            let request = request
+                .with_isolation_level(client.options.reads_committed.into())
+                .with_max_bytes(self.max_fetch_bytes);
             // Before v11 only a leader answers, so a broker that has stopped leading says so.
             let fetch = async move { client.call_slow(&client.address_of(leader)?, &request, 4..=10, MAX_WAIT).await };
             self.fetches.push(Box::pin(async move { (asked, fetch.await) }));

@@ -34,7 +34,7 @@ pub enum Bug {
     MarksBeforeDeciding,
     /// A marker is written though a later transaction of its producer has begun.
     TakesLateMarkers,
-    /// Now and then a marker is taken for written, and never sent.
+    /// Now and then a commit marker is taken for written, and never sent.
     DropsMarkers,
     /// The controller fences brokers at random. This one must do no harm.
     AccusesAtRandom,

@@ -4,7 +4,7 @@ use floodmark_coordinator::{Decision, TopicPartition};
 use floodmark_host::Bug;
 use floodmark_metadata::{Image, OFFSETS_TOPIC};
 use floodmark_replication::Warrant;
-use floodmark_wire::records::Marker;
+use floodmark_wire::records::{Marker, Verdict};
 use floodmark_wire::{ErrorCode, PartitionId};
 use futures_util::StreamExt;
 use futures_util::future::join_all;
@@ -33,7 +33,8 @@ impl Broker {
 
     /// Returns once the marker is committed, or can never be.
     async fn deliver(&self, decision: &Decision, TopicPartition { topic, index }: &TopicPartition) {
-        if self.host.planted().has(Bug::DropsMarkers) && self.host.random().is_multiple_of(16) {
+        let is_commit = decision.marker.verdict == Verdict::Commit;
+        if self.host.planted().has(Bug::DropsMarkers) && is_commit && self.host.random().is_multiple_of(16) {
             return;
         }
         let attempt = || async {

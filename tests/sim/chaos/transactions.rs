@@ -111,6 +111,8 @@ impl Transactions {
     async fn follow(&self) -> Infallible {
         let start = async || Consumer::new(self.reader.clone(), TOPIC, None, StartAt::Earliest).await.ok();
         let mut consumer = eventually("the consumer has started", start).await;
+        // So that fetches end between a transaction's records and its marker.
+        consumer.max_fetch_bytes = 1;
         loop {
             let polled = self.poll(&mut consumer).await;
             self.shown.borrow_mut().extend(polled);

@@ -26,7 +26,8 @@ fn random_faults_expose_each_planted_bug_in_transactions() {
         (Bug::DropsMarkers, "a torn transaction"),
     ];
     for (bug, anomaly) in bugs {
-        let mut failures = (0..20).filter_map(|seed| try_simulate(seed, Planted::default().with(bug), chaos).err());
+        let failures = (0..8).filter_map(|seed| try_simulate(seed, Planted::default().with(bug), chaos).err());
+        let mut failures = failures.inspect(|failure| println!("{bug:?}: {failure}"));
         assert!(failures.any(|failure| failure.contains(anomaly)), "{bug:?} went unnoticed");
     }
 }

@@ -200,7 +200,8 @@ fn records_are_not_released_by_a_marker_that_is_not_committed_and_the_next_trans
         producer.write(0, &["a"]).await.unwrap();
         cluster.block(5, 3, BROKER_PORT);
         producer.end(Commit).await.unwrap();
-        let (mut other_leader, next) = (cluster.connect(6).await, producer.next_batch(1, &["b"]));
+        let (mut other_leader, next) =
+            (cluster.connect(6).await, producer.next_batch(1, &["b"]).with_timeout_ms(30_000));
         let mend = async {
             sleep(A_WHILE).await;
             assert_eq!((end_of(&cluster.committed_reader(), 0).await, end_of(&cluster.client(), 1).await), (0, 0));
