@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use floodmark_coordinator::{Admission, TopicPartition};
+use floodmark_host::Bug;
 use floodmark_replication::Warrant;
 use floodmark_wire::{ErrorCode, PartitionId, ProducerLife};
 use serde::{Deserialize, Serialize};
@@ -48,7 +49,7 @@ impl Broker {
             Some(((id, epoch), TopicPartition { topic: topic.name.to_string(), index: id.index }))
         });
         let (needy, partitions): (Vec<_>, Vec<_>) = needy.unzip();
-        if needy.is_empty() {
+        if needy.is_empty() || (!adds_partitions && self.host.planted().has(Bug::SkipsVerification)) {
             return Warrants::new();
         }
         let (transactional_id, image_version) = (transactional_id.to_owned(), image.version);

@@ -46,18 +46,16 @@ impl Turns {
     }
 }
 
+fn is_open_to(log: &Log, producer: ProducerLife) -> bool {
+    log.producer(producer.id).is_some_and(|known| known.epoch == producer.epoch && known.open_from.is_some())
+}
+
 impl Replica {
     /// The epoch in which this replica leads, if `producer` needs a warrant to write to it in a transaction.
     pub fn needs_warrant(&self, producer: ProducerLife) -> Option<LeaderEpoch> {
         let state = self.state.lock();
         let epoch = state.leading(None).ok()?.leadership.partition.leader_epoch;
-        (!self.is_open_to(&state, producer)).then_some(epoch)
-    }
-
-    fn is_open_to(&self, state: &State, producer: ProducerLife) -> bool {
-        let known = state.log.producer(producer.id);
-        known.is_some_and(|known| known.epoch == producer.epoch && known.open_from.is_some())
-            || self.shared.host.planted().has(Bug::SkipsVerification)
+        (!is_open_to(&state.log, producer)).then_some(epoch)
     }
 
     pub(super) fn check_transaction(
@@ -73,11 +71,11 @@ impl Replica {
             return Err(ApiError::new(ErrorCode::InvalidTxnState, problem));
         }
         let is_admitted = match warrant {
-            _ if self.is_open_to(state, producer) => true,
+            _ if is_open_to(&state.log, producer) => true,
             Some(Warrant { leader_epoch, turn }) => {
                 state.role.lead(Some(leader_epoch))?.turns.take(producer.id, turn, &state.log)
             }
-            None => false,
+            None => self.shared.host.planted().has(Bug::SkipsVerification),
         };
         // The one error that every client retries. Its coordinator will then say what has become of the transaction.
         let problem = "The transaction has ended here since its coordinator was asked.";
