@@ -82,7 +82,8 @@ impl ConsumerGroup {
         let (Identity { member_id, instance_id }, assignment) = (identity, Bytes::new());
         let seat =
             Seat { instance_id, client_id, client_host, session_timeout, rebalance_timeout, protocols, assignment };
-        let mut member = self.advance(&member_id, old, profile_of(seat, subscription), Some(&owned), step);
+        let mut member = self.retarget(&member_id, old, profile_of(seat, subscription), step);
+        self.advance(&mut member, Some(&owned));
         (member.session_end, member.answer_by) = (Some(step.now + session_timeout), Some(step.now + rebalance_timeout));
         let generation = member.progress.epoch;
         self.put(&member_id, Some(member));

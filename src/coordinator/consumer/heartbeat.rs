@@ -26,7 +26,12 @@ impl ConsumerGroup {
             .map(|old| old.profile.clone())
             .unwrap_or_default()
             .updated(&beat);
-        let mut member = self.advance(&id, old, profile, beat.owned.as_ref(), step);
+        // One that has missed a reply is only told it again. Another step, also missed, would get it fenced.
+        let is_behind = beat.epoch != Beat::JOINING && beat.epoch < before.epoch;
+        let mut member = self.retarget(&id, old, profile, step);
+        if !is_behind {
+            self.advance(&mut member, beat.owned.as_ref());
+        }
 
         let timers = self.timers(step.image);
         member.renew_session(step.now, timers.session_timeout);
@@ -34,8 +39,8 @@ impl ConsumerGroup {
             member.restart_timers(step.now, timers.session_timeout);
         }
         let Progress { epoch, assigned, .. } = &member.progress;
-        let assignment =
-            (is_full || beat.epoch == Beat::JOINING || *assigned != before.assigned).then(|| assigned.clone());
+        let assignment = (is_full || is_behind || beat.epoch == Beat::JOINING || *assigned != before.assigned)
+            .then(|| assigned.clone());
         let reply = BeatReply { member_id: id.clone(), epoch: *epoch, interval: timers.heartbeat_interval, assignment };
         self.put(&id, Some(member));
         Ok(reply)
@@ -68,15 +73,8 @@ impl ConsumerGroup {
         Ok(Some(member))
     }
 
-    /// Gives a member its new profile, brings the targets up to date, and returns it as far on as it can get.
-    pub(super) fn advance(
-        &mut self,
-        id: &str,
-        old: Option<Member>,
-        profile: Profile,
-        owned: Option<&Partitions>,
-        step: &Step<'_>,
-    ) -> Member {
+    /// Gives a member its new profile, brings the targets up to date, and returns it.
+    pub(super) fn retarget(&mut self, id: &str, old: Option<Member>, profile: Profile, step: &Step<'_>) -> Member {
         let changes_targets = |old: &Profile| {
             (&old.topics, &old.pattern, old.assignor) != (&profile.topics, &profile.pattern, profile.assignor)
         };
@@ -84,9 +82,12 @@ impl ConsumerGroup {
         self.put(id, Some(Member { profile, ..old.unwrap_or_default() }));
         self.review_epoch(must_raise_epoch, step.image);
         self.review_targets(step.image);
-        let mut member = self.members.get(id).cloned().unwrap_or_default();
+        self.members.get(id).cloned().unwrap_or_default()
+    }
+
+    /// Takes a member as far towards its target as it can get.
+    pub(super) fn advance(&self, member: &mut Member, owned: Option<&Partitions>) {
         member.reconcile(self.epochs().assignment, owned, |partition| self.holders.contains_key(&partition));
-        member
     }
 
     /// A member that has missed the reply with its new epoch may go on, unless it claims more than it should have.

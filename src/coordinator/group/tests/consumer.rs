@@ -124,6 +124,18 @@ fn a_new_coordinator_carries_on_from_any_point_and_a_stable_group_does_not_notic
 }
 
 #[test]
+fn a_member_that_misses_any_number_of_replies_is_not_fenced() {
+    let (mut coordinator, mut clients) = (Coordinator::new(), [Client::new("a", &["t"])]);
+    settle(&mut coordinator, &mut clients);
+    for count in 5..8 {
+        coordinator.put_topic(TOPIC, "t", count);
+        let mut unanswered = Client { beat: clients[0].beat.clone(), owned: clients[0].owned.clone() };
+        unanswered.beat(&mut coordinator).unwrap();
+    }
+    assert_eq!(settle(&mut coordinator, &mut clients), [7]);
+}
+
+#[test]
 fn a_change_that_cannot_be_written_is_undone() {
     let (mut coordinator, mut clients) = (Coordinator::new(), ["a", "b"].map(|id| Client::new(id, &["t"])));
     settle(&mut coordinator, &mut clients[..1]);
