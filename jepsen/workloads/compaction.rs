@@ -59,7 +59,7 @@ struct Update {
     number: u64,
     is_tombstone: bool,
     began_us: Micros,
-    /// If it was acknowledged.
+    /// If it was acknowledged. It is negative if librdkafka took that from the answer to a later batch.
     offset: Option<i64>,
 }
 
@@ -175,10 +175,9 @@ fn check(case: &Case, findings: &mut Findings) -> Result<()> {
         );
         let values = BTreeMap::from_iter(table.values.iter().copied());
         // Only a key's last update is sure to stay, and only if it is committed and was within reach.
-        for update in last
-            .values()
-            .filter(|update| case.setup.acks == Acks::All && update.offset.is_some_and(|offset| offset < table.end))
-        {
+        for update in last.values().filter(|update| {
+            case.setup.acks == Acks::All && update.offset.is_some_and(|offset| (0..table.end).contains(&offset))
+        }) {
             check_key(table, update, values.get(&update.key).copied(), findings);
         }
     }
