@@ -34,7 +34,7 @@ impl Vigil {
         *self.last_contact.lock() = Some(Instant::now());
     }
 
-    fn last_contact(&self) -> Option<Instant> {
+    pub fn last_contact(&self) -> Option<Instant> {
         *self.last_contact.lock()
     }
 }

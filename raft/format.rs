@@ -4,7 +4,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::path::Path;
 
+use floodmark_host::{Disk, DiskError, DiskResult, IoContext};
 use openraft::impls::leader_id_adv::LeaderId;
 use openraft::type_config::alias::{EntryOf, LogIdOf, SnapshotMetaOf, StoredMembershipOf, VoteOf};
 use openraft::{EntryPayload, Membership};
@@ -171,7 +173,20 @@ impl Progress {
     }
 }
 
+impl Default for Snapshot {
+    fn default() -> Self {
+        Self::V1 { progress: Progress::default(), records: Vec::new() }
+    }
+}
+
 impl Snapshot {
+    /// `None` if there is no such file.
+    pub fn read(disk: &(dyn Disk + 'static), path: &Path) -> DiskResult<Option<Self>> {
+        let Some(bytes) = disk.read(path, MAX_BYTES as u64)? else { return Ok(None) };
+        let (content, _) = unframe(&bytes).ok_or_else(|| DiskError::damaged(path, "its checksum is wrong"))?;
+        decode(content).map(Some).during("decode", path)
+    }
+
     pub fn progress(&self) -> &Progress {
         let Self::V1 { progress, .. } = self;
         progress

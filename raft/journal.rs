@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::format::{self, Entry, LogId, Vote};
 
-const MAX_FILE_BYTES: u64 = 4 * format::MAX_BYTES as u64;
+pub const MAX_FILE_BYTES: u64 = 4 * format::MAX_BYTES as u64;
 
 /// Kept free past the end of the file, so that on a full disk leaders can still be elected and topics deleted.
 const RESERVE_BYTES: u64 = 2 << 20;
@@ -35,6 +35,24 @@ pub struct Content {
 }
 
 impl Content {
+    /// Also returns how many of the bytes are whole frames.
+    pub fn parse(bytes: &[u8], path: &Path) -> DiskResult<(Self, u64)> {
+        let (mut content, mut rest) = (Self::default(), bytes);
+        while let Some((frame, after)) = format::unframe(rest) {
+            format::decode::<Vec<Step>>(frame).during("decode", path)?.into_iter().for_each(|step| content.apply(step));
+            rest = after;
+        }
+        // Only the last frame can be torn. Damage before that would take back a vote or an entry that others count on.
+        let size = (bytes.len() - rest.len()) as u64;
+        if (1..rest.len()).any(|skip| format::unframe(&rest[skip..]).is_some()) {
+            let problem = format!(
+                "it is damaged at byte {size}; if a majority of the voters is intact, move its directory aside to rejoin"
+            );
+            return Err(DiskError::damaged(path, problem));
+        }
+        Ok((content, size))
+    }
+
     pub fn apply(&mut self, step: Step) {
         match step {
             Step::Vote(vote) => self.vote = Some(vote),
@@ -73,21 +91,9 @@ impl Journal {
         // After a failed sync the cache holds a frame that the disk never will.
         file.drop_cache().during("read", path)?;
         let bytes = disk.read(path, MAX_FILE_BYTES)?.unwrap_or_default();
-        let (mut content, mut rest) = (Content::default(), &bytes[..]);
-        while let Some((frame, after)) = format::unframe(rest) {
-            format::decode::<Vec<Step>>(frame).during("decode", path)?.into_iter().for_each(|step| content.apply(step));
-            rest = after;
-        }
-        // Only the last frame can be torn. Damage before that would take back a vote or an entry that others count on.
-        let size = (bytes.len() - rest.len()) as u64;
-        if (1..rest.len()).any(|skip| format::unframe(&rest[skip..]).is_some()) {
-            let problem = format!(
-                "it is damaged at byte {size}; if a majority of the voters is intact, move its directory aside to rejoin"
-            );
-            return Err(DiskError::damaged(path, problem));
-        }
+        let (content, size) = Content::parse(&bytes, path)?;
         // Cutting also gives up the space that was set aside, which a full disk would not grant again.
-        if !rest.is_empty() {
+        if size < bytes.len() as u64 {
             file.truncate(size).during("truncate", path)?;
         }
         file.sync().during("sync", path)?;

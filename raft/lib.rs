@@ -9,10 +9,12 @@
 //! ```
 
 mod applied;
+mod backup;
 mod campaign;
 mod format;
 mod journal;
 mod log_store;
+mod membership;
 mod network;
 mod quorum;
 mod room;
@@ -28,6 +30,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 pub use applied::{AppliedStore, MemoryStore, OpenStore};
+pub use backup::Backup;
 pub use network::Transport;
 pub use quorum::{Progress, Quorum, QuorumError, QuorumOptions, Status};
 pub use sled_store::SledStore;

@@ -11,7 +11,7 @@ use openraft::async_runtime::watch::WatchReceiver;
 use openraft::metrics::RaftServerMetrics;
 use openraft::raft::TransferLeaderRequest;
 use openraft::type_config::alias::LogIdOf;
-use openraft::{ChangeMembers, Config, Instant, Raft, ReadPolicy, SnapshotPolicy};
+use openraft::{Config, Instant, Raft, ReadPolicy, SnapshotPolicy};
 
 use crate::campaign::{Campaigner, Vigil};
 use crate::journal::Journal;
@@ -21,6 +21,8 @@ use crate::runtime::HOST;
 use crate::state_machine::{StateMachine, Storage};
 use crate::{Batch, MemoryStore, OpenStore, Subscriber, Transport, Types, VoterId};
 
+pub(crate) const JOURNAL_FILE: &str = "journal";
+pub(crate) const SNAPSHOT_FILE: &str = "snapshot";
 /// A follower that is only this far behind a snapshot catches up from the log instead.
 const ENTRIES_KEPT_BEHIND_SNAPSHOT: u64 = 8;
 
@@ -39,7 +41,7 @@ pub struct QuorumOptions {
 
 pub struct Quorum {
     host: Host,
-    raft: Raft<Types, StateMachine>,
+    pub(crate) raft: Raft<Types, StateMachine>,
     storage: Arc<Storage>,
     status: watch::Receiver<Status>,
     lease: Duration,
@@ -69,7 +71,7 @@ pub struct Progress {
 #[error("{0}")]
 pub struct QuorumError(String);
 
-fn failed(error: impl ToString) -> QuorumError {
+pub(crate) fn failed(error: impl ToString) -> QuorumError {
     QuorumError(error.to_string())
 }
 
@@ -146,24 +148,6 @@ impl Quorum {
         if is_applied { Ok(()) } else { Err(failed("the batch was decided on a version that is gone")) }
     }
 
-    /// Brings `newcomer` in as a learner. If its node was a voter under another directory, it then takes that seat.
-    pub async fn admit(&self, newcomer: VoterId, address: String) -> Result<(), QuorumError> {
-        let Status { voters, addresses, .. } = self.status.borrow().clone();
-        if !addresses.contains_key(&newcomer) {
-            self.raft.add_learner(newcomer, address, false).await.map_err(failed)?;
-        }
-        let is_former_self = |voter: &VoterId| voter.node == newcomer.node && *voter != newcomer;
-        if voters.iter().any(is_former_self) {
-            if self.matched_index(newcomer) < self.matched_index(self.voter()) {
-                return Err(failed("it has not caught up yet"));
-            }
-            let voters =
-                voters.into_iter().map(|voter| if is_former_self(&voter) { newcomer } else { voter }).collect();
-            self.raft.change_membership(ChangeMembers::ReplaceAllVoters(voters), false).await.map_err(failed)?;
-        }
-        Ok(())
-    }
-
     /// For when the process of `node` is known to be gone. If it led, its lease is not waited for.
     pub async fn note_death(&self, node: i32) {
         let vote = self.raft.server_metrics().borrow_watched().vote;
@@ -188,10 +172,8 @@ impl Quorum {
     /// If this node leads, passes that to the most up-to-date voter that `is_fit`, and waits for it to take over.
     pub async fn hand_over(&self, is_fit: impl Fn(VoterId) -> bool) -> Result<(), QuorumError> {
         let (me, Status { leader, voters, .. }) = (self.voter(), self.status.borrow().clone());
-        let silences = self.progress().silences;
-        let is_heard = |voter| silences.get(&voter).is_some_and(|&silence| silence < self.lease / 2);
         let candidates =
-            voters.into_iter().filter(|&voter| leader == Some(me) && voter != me && is_heard(voter) && is_fit(voter));
+            voters.into_iter().filter(|&voter| leader == Some(me) && voter != me && self.hears(voter) && is_fit(voter));
         if let Some(successor) = candidates.max_by_key(|&voter| self.matched_index(voter)) {
             self.raft.trigger().transfer_leader(successor).await.map_err(failed)?;
             self.status().wait_until(|status| status.leader.is_some_and(|leader| leader != me)).await;
@@ -206,7 +188,17 @@ impl Quorum {
         Ok(())
     }
 
-    fn matched_index(&self, voter: VoterId) -> Option<u64> {
+    /// Whether this node, as the leader, has heard from `member` just now.
+    pub fn hears(&self, member: VoterId) -> bool {
+        member == self.voter() || self.progress().silences.get(&member).is_some_and(|&silence| silence < self.lease / 2)
+    }
+
+    /// How long it is since this node heard from a leader, or was one.
+    pub fn time_without_leader(&self) -> Duration {
+        self.vigil.last_contact().map_or(Duration::MAX, |contact| contact.elapsed())
+    }
+
+    pub(crate) fn matched_index(&self, voter: VoterId) -> Option<u64> {
         Some(self.raft.metrics().borrow_watched().replication.as_ref()?.get(&voter)?.as_ref()?.index)
     }
 }
@@ -220,13 +212,13 @@ pub(crate) fn open_storage(
 ) -> io::Result<(LogStore, StateMachine)> {
     host.disk.create_dir_all(directory).during("create", directory)?;
     host.disk.sync_parent(directory)?;
-    let (journal, content) = Journal::open(host.disk.clone(), &directory.join("journal"))?;
+    let (journal, content) = Journal::open(host.disk.clone(), &directory.join(JOURNAL_FILE))?;
     let folder = directory.join("sled");
     let store = match open_store(&folder).during("open", &folder) {
         Err(error) if error.is_full() => Box::new(MemoryStore::default()),
         opened => opened?,
     };
-    let state_machine = StateMachine::open(host, voter, &directory.join("snapshot"), store, &content, subscriber)?;
+    let state_machine = StateMachine::open(host, voter, &directory.join(SNAPSHOT_FILE), store, &content, subscriber)?;
     Ok((LogStore::start(host, journal, content), state_machine))
 }
 

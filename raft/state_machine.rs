@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use floodmark_host::{DiskError, DiskResult, Host, IoContext, watch};
+use floodmark_host::{DiskError, DiskResult, Host, watch};
 use futures_util::{Stream, TryStreamExt};
 use openraft::RaftSnapshotBuilder;
 use openraft::storage::{EntryResponder, RaftStateMachine};
@@ -58,8 +58,7 @@ impl StateMachine {
             snapshot_path: snapshot_path.to_owned(),
             snapshot_index: Mutex::new(None),
         };
-        let snapshot =
-            storage.read_snapshot()?.unwrap_or(Snapshot::V1 { progress: Progress::default(), records: Vec::new() });
+        let snapshot = storage.read_snapshot()?.unwrap_or_default();
         let snapshot_progress = snapshot.progress();
         if journal.last_purged.map(|id| id.index) > snapshot_progress.index() {
             return Err(
@@ -137,10 +136,7 @@ impl Storage {
     }
 
     fn read_snapshot(&self) -> DiskResult<Option<Snapshot>> {
-        let path = &self.snapshot_path;
-        let Some(bytes) = self.host.disk.read(path, format::MAX_BYTES as u64)? else { return Ok(None) };
-        let (content, _) = format::unframe(&bytes).ok_or_else(|| DiskError::damaged(path, "its checksum is wrong"))?;
-        format::decode(content).map(Some).during("decode", path)
+        Snapshot::read(&*self.host.disk, &self.snapshot_path)
     }
 
     /// A snapshot that was built slowly must not replace a newer one that the leader has sent since.

@@ -28,6 +28,7 @@ fn main() -> ExitCode {
     match cli::Command::parse().run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if cli::is_closed_output(&error) => ExitCode::SUCCESS,
+        Err(error) if error.is::<cli::Negative>() => ExitCode::from(cli::Negative::EXIT_CODE),
         Err(error) => {
             cli::note(format_args!("error: {error:#}"));
             ExitCode::FAILURE

@@ -18,6 +18,7 @@ use floodmark_wire::{ApiError, ErrorCode, NodeId, PartitionId, ProducerId, Topic
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
+use crate::Loggers;
 use crate::api::FetchSessions;
 use crate::transactions::{Errand, Report};
 
@@ -40,6 +41,7 @@ pub struct Broker {
     /// How many clients have connected.
     pub connections: AtomicU64,
     pub fetch_sessions: FetchSessions,
+    pub loggers: Arc<Loggers>,
     /// What is left of this broker's block. A restart abandons it.
     producer_ids: tokio::sync::Mutex<Range<i64>>,
     last_warning: Mutex<Option<Instant>>,
@@ -74,9 +76,23 @@ pub fn find_partition(topic: &Topic, index: i32) -> Result<PartitionId, ErrorCod
     exists.then(|| PartitionId::new(topic.id, index)).ok_or(ErrorCode::UnknownTopicOrPartition)
 }
 
+/// For a call to the controller, which would go on trying for ever.
+pub async fn by_deadline<T>(deadline: Instant, call: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
+    timeout_at(deadline, call)
+        .await
+        .map_err(|_| ApiError::new(ErrorCode::RequestTimedOut, "No controller answered in time."))?
+}
+
 impl Broker {
     /// The task runs its coordinators.
-    pub fn start(host: Host, id: NodeId, control: &Control, link: Link, replicas: Replicas) -> (Arc<Self>, Task) {
+    pub fn start(
+        host: Host,
+        id: NodeId,
+        control: &Control,
+        link: Link,
+        replicas: Replicas,
+        loggers: Arc<Loggers>,
+    ) -> (Arc<Self>, Task) {
         let NodeConfig { groups, transactions, timers, .. } = *control.config;
         let (transactions, decisions) = Transactions::new(host.clone(), replicas.clone(), transactions, timers);
         let broker = Arc::new(Self {
@@ -93,6 +109,7 @@ impl Broker {
             pulse: control.pulse.clone(),
             link,
             replicas,
+            loggers,
             producer_ids: tokio::sync::Mutex::new(0..0),
             last_warning: Mutex::new(None),
         });
@@ -119,10 +136,18 @@ impl Broker {
         decision: D,
         deadline: Instant,
     ) -> Result<D::Reply, ApiError> {
-        let timed_out = |_| ApiError::new(ErrorCode::RequestTimedOut, "No controller answered in time.");
-        let (reply, version) = timeout_at(deadline, self.link.submit(decision)).await.map_err(timed_out)??;
+        let (reply, version) = by_deadline(deadline, self.link.submit(decision)).await?;
         let _ = timeout_at(deadline, self.replicas.images().wait_until(|image| image.version >= version)).await;
         Ok(reply)
+    }
+
+    /// One that holds all that was decided before this call.
+    pub async fn newest_image(&self, deadline: Instant) -> Result<Arc<Image>, ApiError> {
+        let catch_up = async {
+            let (version, mut images) = (self.link.newest_version().await?, self.replicas.images());
+            Ok(images.wait_for(|image| (image.version >= version).then(|| image.clone())).await)
+        };
+        by_deadline(deadline, catch_up).await
     }
 
     /// Creates those of `names` that are missing, with the defaults. The caller looks at the image for the outcome.

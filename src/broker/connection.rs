@@ -19,6 +19,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::api::{self, Call, PendingReply, RefusedBatches, Serve};
 use crate::broker::Broker;
+use crate::request_log::LoggedRequest;
 
 /// No more is read from a connection while this much of its Produce requests is unanswered.
 const MAX_PIPELINED_BYTES: usize = 8 << 20;
@@ -153,10 +154,14 @@ impl Conversation {
 
     async fn serve(&mut self, mut frame: Bytes) -> Result<(), Closed> {
         let (size, head) = (frame.len(), RequestHead::take(&mut frame)?);
+        let entry = LoggedRequest::begin(&self.client, &head, size);
         match api::route(&head)? {
             Serve::Produce => {
                 let call = Call { broker: &self.broker, client: &self.client, head };
-                if let Some(reply) = api::produce(call, frame, &mut self.refused).await? {
+                if let Some(mut reply) = api::produce(call, frame, &mut self.refused).await? {
+                    if entry.is_some() {
+                        reply = reply.inspect(|_| drop(entry)).boxed();
+                    }
                     self.pipeline.push(reply, size.max(MIN_REQUEST_BYTES));
                 }
                 Ok(())

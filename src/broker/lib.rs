@@ -7,8 +7,11 @@ mod api;
 mod broker;
 mod connection;
 mod failover;
+mod loggers;
 mod node;
+mod request_log;
 mod transactions;
 
 pub use api::served_versions;
-pub use node::{NodeError, NodeOptions, Ready, run};
+pub use loggers::{LogLevels, Loggers};
+pub use node::{NodeError, NodeOptions, Ready, restore, run};

@@ -1,5 +1,6 @@
 //! The flags of every command that talks to a cluster.
 
+use std::fmt::Display;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -8,9 +9,10 @@ use clap::Args;
 use floodmark_client::{Client, ClientOptions};
 use floodmark_config::Property;
 use floodmark_host::{Address, os};
+use serde::Serialize;
 
-use super::note;
 use super::settings::read_properties;
+use super::{note, print, print_json};
 
 pub const READ_UNCOMMITTED: &str = "read_uncommitted";
 pub const READ_COMMITTED: &str = "read_committed";
@@ -29,6 +31,20 @@ pub struct Connect {
 }
 
 impl Connect {
+    /// Prints one or the other.
+    pub fn show(&self, value: &impl Serialize, text: impl Display) -> Result<()> {
+        if self.json { print_json(value) } else { print(text) }
+    }
+
+    /// What a command is about to do. With `--json` it goes to standard error, so that whoever is asked has seen it.
+    pub fn preview(&self, text: &str) -> Result<()> {
+        if self.json {
+            note(format_args!("{text}"));
+            return Ok(());
+        }
+        print(text)
+    }
+
     /// A client that has reached a broker. A wrong address fails here, at once, and not after many retries.
     pub async fn client(&self) -> Result<Client> {
         self.client_with(|_| ()).await

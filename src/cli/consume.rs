@@ -212,7 +212,7 @@ impl Reader {
 }
 
 /// Text is a string, null is null, and anything else is `{"base64": …}`.
-fn to_json(record: &Record) -> Value {
+pub fn to_json(record: &Record) -> Value {
     let field = |bytes: Option<&Bytes>| {
         bytes.map(|bytes| {
             str::from_utf8(bytes).map_or_else(|_| json!({ "base64": BASE64_STANDARD.encode(bytes) }), Value::from)
@@ -230,7 +230,7 @@ fn to_json(record: &Record) -> Value {
     })
 }
 
-fn parse_time(text: &str) -> Result<i64, String> {
+pub fn parse_time(text: &str) -> Result<i64, String> {
     let exact = || text.parse::<Timestamp>().ok();
     let local = || text.parse::<civil::DateTime>().ok().and_then(|time| tz::TimeZone::system().to_timestamp(time).ok());
     let ago = || Timestamp::now().checked_sub(text.parse::<SignedDuration>().ok()?.abs()).ok();

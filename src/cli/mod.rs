@@ -1,19 +1,34 @@
 //! The subcommands, a file each.
 
+mod balance;
 mod cluster;
+mod configs;
 mod connect;
 mod consume;
+mod drain;
+mod dump;
+mod elect;
+mod groups;
+mod health;
+mod moves;
+mod output;
 mod produce;
+mod quorum;
+mod reassign;
 mod serve;
 mod settings;
 mod signals;
+mod survey;
 mod topics;
 mod transactions;
 
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Context, Result, ensure};
-use clap::Parser;
+use clap::{Args, CommandFactory, Parser};
+use floodmark_wire::NodeId;
+pub use output::{is_closed_output, note};
+use output::{print, print_json};
 
 /// A Kafka-compatible clustered broker in one binary.
 #[derive(Parser)]
@@ -24,7 +39,35 @@ pub enum Command {
     Topics(topics::Topics),
     Produce(produce::Produce),
     Consume(consume::Consume),
+    Groups(groups::Groups),
     Transactions(transactions::Transactions),
+    Configs(configs::Configs),
+    Health(health::Health),
+    Balance(balance::Balance),
+    Drain(drain::Drain),
+    Reassign(reassign::Reassign),
+    Elect(elect::Elect),
+    Quorum(quorum::Quorum),
+    Dump(dump::Dump),
+    /// Print a script that completes these commands in a shell.
+    #[command(after_help = "Example:\n  source <(floodmark completions bash)")]
+    Completions {
+        shell: clap_complete::Shell,
+    },
+}
+
+/// The answer to a command's question is no. What it has printed says why.
+#[derive(Debug)]
+pub struct Negative;
+
+impl Negative {
+    pub const EXIT_CODE: u8 = 3;
+}
+
+impl std::fmt::Display for Negative {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("the answer is no")
+    }
 }
 
 impl Command {
@@ -35,7 +78,21 @@ impl Command {
             Self::Topics(topics) => on_one_thread(topics.run()),
             Self::Produce(produce) => on_one_thread(produce.run()),
             Self::Consume(consume) => on_one_thread(consume.run()),
+            Self::Groups(groups) => on_one_thread(groups.run()),
             Self::Transactions(transactions) => on_one_thread(transactions.run()),
+            Self::Configs(configs) => on_one_thread(configs.run()),
+            Self::Health(health) => on_one_thread(health.run()),
+            Self::Balance(balance) => on_one_thread(balance.run()),
+            Self::Drain(drain) => on_one_thread(drain.run()),
+            Self::Reassign(reassign) => on_one_thread(reassign.run()),
+            Self::Elect(elect) => on_one_thread(elect.run()),
+            Self::Quorum(quorum) => on_one_thread(quorum.run()),
+            Self::Dump(dump) => dump.run(),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "floodmark", &mut script);
+                Ok(io::stdout().write_all(&script)?)
+            }
         }
     }
 }
@@ -48,29 +105,50 @@ fn on_one_thread(command: impl Future<Output = Result<()>>) -> Result<()> {
     result
 }
 
-/// Whether the reader of our output has gone, as `head` does. That is no failure.
-pub fn is_closed_output(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+#[derive(Args, Clone, Copy)]
+pub struct Consent {
+    /// Do not ask first
+    #[arg(long, short)]
+    yes: bool,
 }
 
-/// A line on standard error, if anybody is still reading that.
-pub fn note(line: std::fmt::Arguments<'_>) {
-    let _ = writeln!(io::stderr(), "{line}");
+impl Consent {
+    fn require(self, question: &str) -> Result<()> {
+        if !self.yes {
+            ensure!(io::stdin().is_terminal(), "there is no terminal to ask on, so give --yes to go ahead");
+            write!(io::stderr(), "{question} [y/N] ")?;
+            let mut answer = String::new();
+            io::stdin().read_line(&mut answer)?;
+            ensure!(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "nothing was changed");
+        }
+        Ok(())
+    }
 }
 
-/// A line on standard output.
-fn print(line: impl std::fmt::Display) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{line}")?)
+fn parse_node(text: &str) -> Result<NodeId, String> {
+    text.trim().parse().ok().and_then(NodeId::from_wire).ok_or_else(|| format!("{text:?} is not a broker id"))
 }
 
-fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    print(serde_json::to_string(value)?)
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-fn confirm(question: &str) -> Result<bool> {
-    ensure!(io::stdin().is_terminal(), "there is no terminal to ask on, so give --yes to go ahead");
-    write!(io::stderr(), "{question} [y/N] ")?;
-    let mut answer = String::new();
-    io::stdin().read_line(&mut answer)?;
-    Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
+    fn require_examples(command: &clap::Command) {
+        let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+        let examples = Vec::from_iter(help.lines().filter_map(|line| line.strip_prefix("  floodmark ")));
+        assert!(help.starts_with("Example"), "{} has no example", command.get_name());
+        for example in examples {
+            let words = example.split(['<', '>', '|', '&']).next().unwrap_or_default().split_whitespace();
+            assert_eq!(
+                Command::try_parse_from(["floodmark"].into_iter().chain(words)).err().map(|error| error.to_string()),
+                None
+            );
+        }
+        command.get_subcommands().for_each(require_examples);
+    }
+
+    #[test]
+    fn every_command_has_an_example_that_parses() {
+        require_examples(&Command::command());
+    }
 }

@@ -16,11 +16,15 @@ pub fn parse_key_value(text: &str) -> Result<KeyValue, String> {
 }
 
 pub fn read_properties(path: &Path) -> Result<Properties> {
+    Ok(Properties::parse(&read_file(path, MAX_FILE_BYTES, "a properties file")?, &path.display().to_string())?)
+}
+
+pub fn read_file(path: &Path, max_bytes: u64, what: &str) -> Result<Vec<u8>> {
     let mut content = Vec::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut content));
+    let read = std::fs::File::open(path).and_then(|file| file.take(max_bytes + 1).read_to_end(&mut content));
     let size = read.with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(size as u64 <= MAX_FILE_BYTES, "{} is too large to be a properties file", path.display());
-    Ok(Properties::parse(&content, &path.display().to_string())?)
+    ensure!(size as u64 <= max_bytes, "{} is too large to be {what}", path.display());
+    Ok(content)
 }
 
 pub fn apply_overrides(properties: &mut Properties, overrides: &[KeyValue]) {

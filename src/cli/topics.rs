@@ -1,6 +1,6 @@
 //! `floodmark topics`.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use comfy_table::{Table, presets};
 use floodmark_client::{Client, NewTopic, ReplicaDescription, SettingsOf, TopicDescription};
@@ -8,8 +8,11 @@ use floodmark_wire::{ErrorCode, NodeId};
 use serde_json::json;
 
 use super::connect::Connect;
+use super::moves::{Layout, Moving};
+use super::output::list;
 use super::settings::{KeyValue, parse_key_value};
-use super::{confirm, print, print_json};
+use super::survey::Survey;
+use super::{Consent, parse_node, print, print_json};
 
 /// Create, list, describe, alter and delete topics.
 #[derive(Args)]
@@ -56,23 +59,24 @@ enum Action {
         /// [default: all but the internal ones]
         topics: Vec<String>,
     },
-    /// Add partitions to a topic, or change its settings
+    /// Add partitions to a topic, or change its settings or its replication factor
     #[command(
         visible_alias = "add-partitions",
-        after_help = "Example:\n  floodmark topics alter orders --partitions 12 --config min.insync.replicas=2"
+        after_help = "Example:\n  floodmark topics alter orders --partitions 12 --config min.insync.replicas=2\n  floodmark topics alter orders --replication-factor 3 --throttle 50MB"
     )]
     Alter {
         topic: String,
         #[command(flatten)]
         changes: Changes,
+        #[command(flatten)]
+        moving: Moving,
     },
     /// Delete a topic with all its records
     #[command(after_help = "Example:\n  floodmark topics delete orders --yes")]
     Delete {
         topic: String,
-        /// Do not ask first
-        #[arg(long, short)]
-        yes: bool,
+        #[command(flatten)]
+        consent: Consent,
     },
 }
 
@@ -88,21 +92,22 @@ struct Changes {
     /// A topic setting to delete, so that the broker's applies again. May be repeated
     #[arg(long = "delete-config", value_name = "KEY")]
     deleted_settings: Vec<String>,
+    /// Copy or drop replicas until each partition has this many. The flags below apply to this alone
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..), conflicts_with_all = ["partitions", "settings", "deleted_settings"])]
+    replication_factor: Option<u16>,
 }
 
 #[derive(Clone)]
 struct Replicas(Vec<NodeId>);
 
 fn parse_replicas(text: &str) -> Result<Replicas, String> {
-    let ids = text.split(':').map(|id| id.trim().parse().map(NodeId).map_err(|_| format!("{id:?} is not a broker id")));
-    ids.collect::<Result<_, _>>().map(Replicas)
+    text.split(':').map(parse_node).collect::<Result<_, _>>().map(Replicas)
 }
 
 impl Topics {
     pub async fn run(self) -> Result<()> {
         let (client, json) = (self.connect.client().await?, self.connect.json);
-        let report =
-            |value: serde_json::Value, sentence: String| if json { print_json(&value) } else { print(sentence) };
+        let report = |value: serde_json::Value, sentence: String| self.connect.show(&value, sentence);
         match self.action {
             Action::Create { topic, partitions, replication_factor, replica_assignment, settings, if_not_exists } => {
                 let assignment = replica_assignment.into_iter().map(|replicas| replicas.0).collect();
@@ -138,16 +143,20 @@ impl Topics {
                 let described = describe(&client, &topics).await?;
                 if json { print_json(&described) } else { described.iter().map(render).try_for_each(print) }
             }
-            Action::Alter { topic, changes } => {
+            Action::Alter { topic, changes: Changes { replication_factor: Some(factor), .. }, moving } => {
+                client.topic(&topic).await?;
+                let mut layout = Layout::of(&Survey::take(&client).await?);
+                layout.set_replication_factor(&topic, factor.into())?;
+                moving.run(&self.connect, &client, layout.into_plan()).await
+            }
+            Action::Alter { topic, changes, moving } => {
+                moving.require_unused("--replication-factor")?;
                 changes.apply(&client, &topic).await?;
                 report(changes.to_json(&topic), changes.to_sentences(&topic))
             }
-            Action::Delete { topic, yes } => {
+            Action::Delete { topic, consent } => {
                 client.topic(&topic).await?;
-                ensure!(
-                    yes || confirm(&format!("Delete the topic {topic} and all its records?"))?,
-                    "nothing was deleted"
-                );
+                consent.require(&format!("Delete the topic {topic} and all its records?"))?;
                 client.delete_topic(&topic).await?;
                 report(json!({ "topic": topic, "deleted": true }), format!("Deleted topic {topic}."))
             }
@@ -205,8 +214,7 @@ async fn describe(client: &Client, names: &[String]) -> Result<Vec<TopicDescript
 }
 
 fn render(topic: &TopicDescription) -> String {
-    let or_dash = |text: String| if text.is_empty() { "-".to_owned() } else { text };
-    let ids = |ids: &[NodeId]| or_dash(ids.iter().map(NodeId::to_string).collect::<Vec<_>>().join(","));
+    let ids = |ids: &[NodeId]| list(ids);
     let offsets = |logs: &[ReplicaDescription], pick: fn(&ReplicaDescription) -> Option<i64>| {
         let of = |log: &ReplicaDescription| {
             format!("{}:{}", log.broker, pick(log).map_or("?".to_owned(), |offset| offset.to_string()))

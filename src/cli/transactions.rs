@@ -2,13 +2,13 @@
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
-use comfy_table::{Table, presets};
 use floodmark_client::{Client, PartitionProducer, TransactionDescription, TransactionListing};
 use jiff::Timestamp;
 use serde_json::json;
 
+use super::Consent;
 use super::connect::Connect;
-use super::{confirm, print, print_json};
+use super::output::table;
 
 /// List and describe transactions, find those that hang, and abort them.
 #[derive(Args)]
@@ -55,24 +55,22 @@ enum Action {
         /// As find-hanging shows it
         #[arg(long, value_name = "OFFSET")]
         start_offset: i64,
-        /// Do not ask first
-        #[arg(long, short)]
-        yes: bool,
+        #[command(flatten)]
+        consent: Consent,
     },
     /// Abort an id's open transaction in all of its partitions, and fence its producer
     #[command(after_help = "Example:\n  floodmark transactions terminate payments-1")]
     Terminate {
         transactional_id: String,
-        /// Do not ask first
-        #[arg(long, short)]
-        yes: bool,
+        #[command(flatten)]
+        consent: Consent,
     },
 }
 
 impl Transactions {
     pub async fn run(self) -> Result<()> {
-        let (client, json) = (self.connect.client().await?, self.connect.json);
-        let show = |value: serde_json::Value, text: String| if json { print_json(&value) } else { print(text) };
+        let client = self.connect.client().await?;
+        let show = |value: serde_json::Value, text: String| self.connect.show(&value, text);
         match self.action {
             Action::List { states } => {
                 let listed = client.list_transactions(&states).await?;
@@ -95,19 +93,16 @@ impl Transactions {
                     if found.is_empty() { "No transaction hangs.".to_owned() } else { producers(&found) },
                 )
             }
-            Action::Abort { topic, partition, start_offset, yes } => {
-                let aborted = abort(&client, &topic, partition, start_offset, yes).await?;
+            Action::Abort { topic, partition, start_offset, consent } => {
+                let aborted = abort(&client, &topic, partition, start_offset, consent).await?;
                 show(
                     json!(aborted),
                     format!("Aborted the transaction from offset {start_offset} of {topic}-{partition}."),
                 )
             }
-            Action::Terminate { transactional_id: id, yes } => {
+            Action::Terminate { transactional_id: id, consent } => {
                 client.describe_transaction(&id).await?;
-                ensure!(
-                    yes || confirm(&format!("Abort the transaction of {id:?}, and fence its producer?"))?,
-                    "nothing was aborted"
-                );
+                consent.require(&format!("Abort the transaction of {id:?}, and fence its producer?"))?;
                 client.fence_producer(&id).await?;
                 show(
                     json!({ "transactional_id": id, "terminated": true }),
@@ -118,7 +113,13 @@ impl Transactions {
     }
 }
 
-async fn abort(client: &Client, topic: &str, partition: i32, start: i64, yes: bool) -> Result<PartitionProducer> {
+async fn abort(
+    client: &Client,
+    topic: &str,
+    partition: i32,
+    start: i64,
+    consent: Consent,
+) -> Result<PartitionProducer> {
     let (info, place) = (client.topic(topic).await?, format!("offset {start} of {topic}-{partition}"));
     let is_meant = |each: &PartitionProducer| (each.partition, each.open_from) == (partition, Some(start));
     let open = client.producers(&info, Some(partition)).await?.into_iter().find(is_meant);
@@ -127,13 +128,9 @@ async fn abort(client: &Client, topic: &str, partition: i32, start: i64, yes: bo
         client.hanging_transactions(&[info]).await?.iter().any(is_meant),
         "the transaction from {place} does not hang, and to abort it here alone could tear it; `transactions terminate` aborts all of it"
     );
-    ensure!(yes || confirm(&format!("Abort the transaction from {place}?"))?, "nothing was aborted");
+    consent.require(&format!("Abort the transaction from {place}?"))?;
     client.abort_in_partition(&open).await?;
     Ok(open)
-}
-
-fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    Table::new().load_style(presets::NOTHING).set_header(header).add_rows(rows).trim_fmt()
 }
 
 fn time(ms: Option<i64>) -> String {
@@ -163,7 +160,7 @@ fn description(described: &TransactionDescription) -> String {
         described.timeout_ms.to_string(),
         Vec::from_iter(partitions).join(","),
     ];
-    table(["TRANSACTIONAL ID", "PRODUCER", "EPOCH", "STATE", "STARTED", "TIMEOUT MS", "PARTITIONS"], [row].into_iter())
+    table(["TRANSACTIONAL ID", "PRODUCER", "EPOCH", "STATE", "STARTED", "TIMEOUT MS", "PARTITIONS"], [row])
 }
 
 fn producers(found: &[PartitionProducer]) -> String {

@@ -145,6 +145,16 @@ impl Client {
         Ok(address.ok_or(ErrorCode::LeaderNotAvailable)?)
     }
 
+    /// For a request that only this broker can answer.
+    pub(crate) async fn broker_address(&self, broker: NodeId) -> Result<Address> {
+        if self.address_of(Some(broker)).is_err() {
+            self.cluster(Some(&[]), false).await?;
+        }
+        let absent =
+            |_| ApiError::new(ErrorCode::BrokerNotAvailable, format!("there is no live broker {broker}")).into();
+        self.address_of(Some(broker)).map_err(absent)
+    }
+
     /// Asks whichever broker answers.
     pub(crate) async fn call_any<R: Guarded>(&self, request: &R, versions: RangeInclusive<i16>) -> Result<R::Response> {
         let (known, mut failure) = (self.state.lock().known.clone(), None);
@@ -177,15 +187,17 @@ impl Client {
         versions: RangeInclusive<i16>,
         wait: Duration,
     ) -> Result<R::Response> {
+        let mut silence = "it did not answer in time";
         let exchange = async {
             let mut connection = self.check_out(address).await?;
+            silence = "it did not answer in time, perhaps for want of a controller; a change may yet take effect";
             let response = connection.call(request, connection.version::<R>(versions)?).await?;
             self.check_in(address, connection);
             Ok(response)
         };
         let outcome = timeout(self.options.request_timeout + wait, exchange).await;
         outcome
-            .unwrap_or_else(|_| Err(unreachable(address, "it did not answer in time")))
+            .unwrap_or_else(|_| Err(unreachable(address, silence)))
             .inspect_err(|_| drop(self.state.lock().idle.remove(address)))
     }
 

@@ -175,6 +175,19 @@ impl Consumer {
     }
 }
 
+impl Record {
+    pub fn all_in(batch: &Batch, partition: i32) -> Result<Vec<Self>> {
+        let reader = batch.records(MAX_DECOMPRESSED_BYTES)?;
+        let records = reader.iter().map(|record| {
+            let (record, share) = (record?, |bytes| reader.share(bytes));
+            let headers = record.headers().map(|(name, value)| (share(name), value.map(share))).collect();
+            let (key, value) = (record.key.map(share), record.value.map(share));
+            Ok(Self { partition, offset: record.offset.0, timestamp: record.timestamp, key, value, headers })
+        });
+        records.collect()
+    }
+}
+
 /// Adds the records from `next` on to `records`, and returns the offset after them.
 fn decode(data: PartitionData, mut next: i64, records: &mut Vec<Record>) -> Result<i64> {
     let aborts =
@@ -183,21 +196,10 @@ fn decode(data: PartitionData, mut next: i64, records: &mut Vec<Record>) -> Resu
     for batch in Batches(data.records.unwrap_or_default()) {
         let batch = batch?;
         let is_skipped = is_aborted(&batch, &mut aborts) || batch.header().is_control();
-        let reader = batch.records(MAX_DECOMPRESSED_BYTES)?;
-        for record in reader.iter().filter(|_| !is_skipped) {
-            let (record, share) = (record?, |bytes| reader.share(bytes));
-            if record.offset.0 >= next {
-                let headers = record.headers().map(|(name, value)| (share(name), value.map(share))).collect();
-                let (key, value) = (record.key.map(share), record.value.map(share));
-                records.push(Record {
-                    partition: data.partition_index,
-                    offset: record.offset.0,
-                    timestamp: record.timestamp,
-                    key,
-                    value,
-                    headers,
-                });
-            }
+        if !is_skipped {
+            records.extend(
+                Record::all_in(&batch, data.partition_index)?.into_iter().filter(|record| record.offset >= next),
+            );
         }
         next = next.max(batch.header().end_offset().0);
     }

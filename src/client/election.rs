@@ -1,12 +1,11 @@
 //! Asking for partitions' leaders to be elected (KIP-460). Any broker forwards this to the controller.
 
-use std::collections::BTreeMap;
-
-use floodmark_wire::{ApiError, text};
+use floodmark_wire::ApiError;
 use kafka_protocol::messages::ElectLeadersRequest;
 use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 
-use crate::{Client, Result, check};
+use crate::place::by_topic;
+use crate::{Client, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Election {
@@ -33,10 +32,10 @@ impl Client {
     ) -> Result<Vec<ElectionResult>> {
         let request = ElectLeadersRequest::default()
             .with_election_type(election as i8)
-            .with_topic_partitions(partitions.map(by_topic))
+            .with_topic_partitions(partitions.map(listed))
             .with_timeout_ms(self.broker_timeout_ms());
         let response = self.call_any(&request, 1..=2).await?;
-        check(response.error_code)?;
+        ApiError::check(response.error_code, Some("the elections could not be held"))?;
         let results = response.replica_election_results.iter().flat_map(|topic| {
             topic.partition_result.iter().map(|result| ElectionResult {
                 topic: topic.topic.to_string(),
@@ -50,11 +49,7 @@ impl Client {
     }
 }
 
-fn by_topic(partitions: &[(&str, i32)]) -> Vec<TopicPartitions> {
-    let mut topics = BTreeMap::<_, Vec<_>>::new();
-    for &(topic, index) in partitions {
-        topics.entry(topic).or_default().push(index);
-    }
-    let entry = |(topic, indexes)| TopicPartitions::default().with_topic(text(topic)).with_partitions(indexes);
-    topics.into_iter().map(entry).collect()
+fn listed(partitions: &[(&str, i32)]) -> Vec<TopicPartitions> {
+    let entry = |(topic, indexes)| TopicPartitions::default().with_topic(topic).with_partitions(indexes);
+    by_topic(partitions.iter().copied()).map(entry).collect()
 }

@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep};
 use crate::consumer::Positions;
 use crate::{Client, ClientError, Consumer, Record, Result, StartAt, check};
 
-const GROUP_COORDINATOR: i8 = 0;
+pub(crate) const GROUP_COORDINATOR: i8 = 0;
 const SESSION_TIMEOUT: Duration = Duration::from_secs(10);
 const REBALANCE_TIMEOUT: Duration = Duration::from_secs(60);
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);

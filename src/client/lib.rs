@@ -4,19 +4,24 @@
 //! It shares our reading of that protocol, so it is no judge of compatibility: other people's clients are.
 
 mod admin;
+mod brokers;
 mod client;
 mod connection;
 mod consumer;
 mod describe;
 mod election;
 mod group;
+mod groups;
 mod partitioner;
+mod place;
 mod producer;
 mod quorum;
+mod reassignment;
 mod settings;
 mod transactions;
 
 pub use admin::NewTopic;
+pub use brokers::{BrokerInfo, LogDirectory, StoredLog};
 pub use client::{Backoff, Client, ClientOptions, Cluster, PartitionInfo, TopicInfo};
 pub use connection::Connection;
 pub use consumer::{Consumer, Record, StartAt};
@@ -25,10 +30,14 @@ pub use election::{Election, ElectionResult};
 use floodmark_host::Address;
 use floodmark_wire::{ApiError, ErrorCode, Malformed};
 pub use group::GroupConsumer;
+pub use groups::GroupListing;
+use kafka_protocol::protocol::StrBytes;
 pub use partitioner::Partitioner;
+pub use place::Place;
 pub use producer::{Acks, Delivery, NewRecord, Producer, ProducerOptions};
 pub use quorum::{QuorumDescription, QuorumReplica};
-pub use settings::SettingsOf;
+pub use reassignment::Reassignment;
+pub use settings::{SettingDescription, SettingsOf};
 pub use transactions::{PartitionProducer, TransactionDescription, TransactionListing};
 
 pub type Result<T> = std::result::Result<T, ClientError>;
@@ -68,6 +77,10 @@ impl From<Malformed> for ClientError {
 
 fn check(error_code: i16) -> Result<()> {
     Ok(ApiError::check(error_code, None)?)
+}
+
+fn check_with(error_code: i16, message: &Option<StrBytes>) -> Result<()> {
+    Ok(ApiError::check(error_code, message.as_deref())?)
 }
 
 /// The one entry that a reply should have.

@@ -1,11 +1,14 @@
-//! The metadata quorum as its leader sees it. Any broker forwards the question there.
+//! The metadata quorum: how its leader sees it, who votes in it, and its format level. Any broker forwards these.
 
-use floodmark_wire::{ApiError, NodeId, text};
-use kafka_protocol::messages::DescribeQuorumRequest;
+use floodmark_wire::{ApiError, DirectoryId, FormatLevel, NodeId, text};
 use kafka_protocol::messages::describe_quorum_request::{PartitionData, TopicData};
 use kafka_protocol::messages::describe_quorum_response::ReplicaState;
+use kafka_protocol::messages::update_features_request::FeatureUpdateKey;
+use kafka_protocol::messages::{
+    AddRaftVoterRequest, ApiVersionsRequest, DescribeQuorumRequest, RemoveRaftVoterRequest, UpdateFeaturesRequest,
+};
 
-use crate::{Client, Result, only};
+use crate::{Client, Result, check_with, only};
 
 /// The protocol names the metadata log as partition 0 of this topic.
 const METADATA_TOPIC: &str = "__cluster_metadata";
@@ -25,6 +28,9 @@ pub struct QuorumReplica {
     pub node: NodeId,
     /// `None` until the leader has heard from the node.
     pub log_end: Option<i64>,
+    pub directory: DirectoryId,
+    /// How much longer ago than the leader it was last heard, in milliseconds.
+    pub silence_ms: Option<i64>,
 }
 
 impl Client {
@@ -35,20 +41,62 @@ impl Client {
         ApiError::check(response.error_code, response.error_message.as_deref())?;
         let log = only(only(response.topics)?.partitions)?;
         ApiError::check(log.error_code, log.error_message.as_deref())?;
+        let now_ms = log.current_voters.iter().map(|voter| voter.last_fetch_timestamp).max().unwrap_or(0);
         Ok(QuorumDescription {
             leader: NodeId(log.leader_id.0),
             leader_epoch: log.leader_epoch,
             high_watermark: log.high_watermark,
-            voters: sorted_replicas(&log.current_voters),
-            observers: sorted_replicas(&log.observers),
+            voters: sorted_replicas(&log.current_voters, now_ms),
+            observers: sorted_replicas(&log.observers, now_ms),
         })
+    }
+
+    /// Gives a vote to an observer with the controller role.
+    pub async fn add_voter(&self, node: NodeId) -> Result<()> {
+        let request = AddRaftVoterRequest::default()
+            .with_cluster_id(None)
+            .with_voter_id(node.0)
+            .with_timeout_ms(self.broker_timeout_ms());
+        let response = self.call_any(&request, 0..=0).await?;
+        check_with(response.error_code, &response.error_message)
+    }
+
+    pub async fn remove_voter(&self, node: NodeId) -> Result<()> {
+        let response = self
+            .call_any(&RemoveRaftVoterRequest::default().with_cluster_id(None).with_voter_id(node.0), 0..=0)
+            .await?;
+        check_with(response.error_code, &response.error_message)
+    }
+
+    /// The cluster's, and the highest that the broker which answers understands. Apache Kafka has none.
+    pub async fn format_levels(&self) -> Result<Option<(FormatLevel, FormatLevel)>> {
+        let request = ApiVersionsRequest::default()
+            .with_client_software_name(text("floodmark"))
+            .with_client_software_version(text("1"));
+        let response = self.call_any(&request, 3..=4).await?;
+        let in_use = response.finalized_features.iter().find(|feature| feature.name.as_str() == FormatLevel::FEATURE);
+        let newest = response.supported_features.iter().find(|feature| feature.name.as_str() == FormatLevel::FEATURE);
+        Ok(in_use
+            .zip(newest)
+            .map(|(in_use, newest)| (FormatLevel(in_use.max_version_level), FormatLevel(newest.max_version))))
+    }
+
+    pub async fn raise_format(&self, level: FormatLevel, validate_only: bool) -> Result<()> {
+        let update =
+            FeatureUpdateKey::default().with_feature(text(FormatLevel::FEATURE)).with_max_version_level(level.0);
+        let request =
+            UpdateFeaturesRequest::default().with_feature_updates(vec![update]).with_validate_only(validate_only);
+        let response = self.call_any(&request.with_timeout_ms(self.broker_timeout_ms()), 2..=2).await?;
+        check_with(response.error_code, &response.error_message)
     }
 }
 
-fn sorted_replicas(states: &[ReplicaState]) -> Vec<QuorumReplica> {
+fn sorted_replicas(states: &[ReplicaState], now_ms: i64) -> Vec<QuorumReplica> {
     let replicas = states.iter().map(|state| QuorumReplica {
         node: NodeId(state.replica_id.0),
         log_end: (state.log_end_offset >= 0).then_some(state.log_end_offset),
+        directory: state.replica_directory_id.into(),
+        silence_ms: (state.last_fetch_timestamp >= 0).then(|| now_ms.saturating_sub(state.last_fetch_timestamp).max(0)),
     });
     let mut replicas: Vec<_> = replicas.collect();
     replicas.sort_by_key(|replica| replica.node);

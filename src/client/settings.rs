@@ -1,34 +1,68 @@
 //! The settings that can change while a cluster runs.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
-use floodmark_wire::{ApiError, text};
+use floodmark_wire::guard::Guarded;
+use floodmark_wire::{ErrorCode, NodeId, text};
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::describe_configs_response::DescribeConfigsResult;
 use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
 use kafka_protocol::messages::{DescribeConfigsRequest, IncrementalAlterConfigsRequest};
+use serde::Serialize;
 
-use crate::{Client, Result, check, only};
+use crate::{Client, Result, check_with, only};
 
-const TOPIC_RESOURCE: i8 = 2;
-const BROKER_RESOURCE: i8 = 4;
 const SET_OPERATION: i8 = 0;
 const DELETE_OPERATION: i8 = 1;
-const SET_ON_TOPIC: i8 = 1;
+/// By their numbers in DescribeConfigs.
+const SOURCES: [&str; 9] = ["unknown", "topic", "broker", "cluster", "file", "default", "logger", "unknown", "group"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SettingsOf<'a> {
     Topic(&'a str),
+    Group(&'a str),
+    Broker(NodeId),
+    /// A broker's log levels.
+    Loggers(NodeId),
     /// The default for every broker.
     Cluster,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct SettingDescription {
+    pub name: String,
+    pub value: Option<String>,
+    /// Where the value comes from: `topic`, `group`, `broker`, `cluster`, `logger`, `file` or `default`.
+    pub source: &'static str,
+}
+
+impl SettingsOf<'_> {
+    fn resource(self) -> (i8, String) {
+        match self {
+            Self::Topic(name) => (2, name.to_owned()),
+            Self::Group(name) => (32, name.to_owned()),
+            Self::Broker(id) => (4, id.to_string()),
+            Self::Loggers(id) => (8, id.to_string()),
+            Self::Cluster => (4, String::new()),
+        }
+    }
+
+    /// With no `keys`, for all of them.
+    fn question(self, keys: &[&str]) -> DescribeConfigsResource {
+        let ((kind, name), keys) =
+            (self.resource(), (!keys.is_empty()).then(|| keys.iter().map(|key| text(key)).collect()));
+        DescribeConfigsResource::default()
+            .with_resource_type(kind)
+            .with_resource_name(text(&name))
+            .with_configuration_keys(keys)
+    }
 }
 
 impl Client {
     /// Sets each key to its value, or deletes it if that is `None`: all of them or none. Other keys stay as they are.
     pub async fn alter_settings(&self, owner: SettingsOf<'_>, changes: &[(&str, Option<&str>)]) -> Result<()> {
-        let (resource_type, name) = match owner {
-            SettingsOf::Topic(name) => (TOPIC_RESOURCE, name),
-            SettingsOf::Cluster => (BROKER_RESOURCE, ""),
-        };
+        let (resource_type, name) = owner.resource();
         let configs = changes.iter().map(|&(key, value)| {
             AlterableConfig::default()
                 .with_name(text(key))
@@ -37,20 +71,69 @@ impl Client {
         });
         let resource = AlterConfigsResource::default()
             .with_resource_type(resource_type)
-            .with_resource_name(text(name))
+            .with_resource_name(text(&name))
             .with_configs(configs.collect());
         let request = IncrementalAlterConfigsRequest::default().with_resources(vec![resource]);
-        let result = only(self.call_any(&request, 0..=1).await?.responses)?;
-        Ok(ApiError::check(result.error_code, result.error_message.as_deref())?)
+        let result = only(self.call_about(owner, &request, 0..=1).await?.responses)?;
+        check_with(result.error_code, &result.error_message)
+    }
+
+    /// In order of name.
+    pub async fn settings(&self, owner: SettingsOf<'_>) -> Result<Vec<SettingDescription>> {
+        let request = DescribeConfigsRequest::default().with_resources(vec![owner.question(&[])]);
+        described(only(self.call_about(owner, &request, 1..=4).await?.results)?)
+    }
+
+    /// Those named by `keys`, for each of `topics` that still exists.
+    pub async fn settings_of_topics(
+        &self,
+        topics: &[&str],
+        keys: &[&str],
+    ) -> Result<BTreeMap<String, Vec<SettingDescription>>> {
+        let mut all = BTreeMap::new();
+        for some in topics.chunks(1000) {
+            let request = DescribeConfigsRequest::default()
+                .with_resources(some.iter().map(|name| SettingsOf::Topic(name).question(keys)).collect());
+            for result in self
+                .call_any(&request, 1..=4)
+                .await?
+                .results
+                .into_iter()
+                .filter(|result| result.error_code != ErrorCode::UnknownTopicOrPartition.code())
+            {
+                all.insert(result.resource_name.to_string(), described(result)?);
+            }
+        }
+        Ok(all)
     }
 
     pub(crate) async fn topic_overrides(&self, name: &str) -> Result<BTreeMap<String, String>> {
-        let resource =
-            DescribeConfigsResource::default().with_resource_type(TOPIC_RESOURCE).with_resource_name(text(name));
-        let request = DescribeConfigsRequest::default().with_resources(vec![resource.with_configuration_keys(None)]);
-        let result = only(self.call_any(&request, 1..=4).await?.results)?;
-        check(result.error_code)?;
-        let own = result.configs.into_iter().filter(|config| config.config_source == SET_ON_TOPIC);
-        Ok(own.map(|config| (config.name.to_string(), config.value.unwrap_or_default().to_string())).collect())
+        let own = self.settings(SettingsOf::Topic(name)).await?.into_iter().filter(|setting| setting.source == "topic");
+        Ok(own.map(|setting| (setting.name, setting.value.unwrap_or_default())).collect())
     }
+
+    async fn call_about<R: Guarded>(
+        &self,
+        owner: SettingsOf<'_>,
+        request: &R,
+        versions: RangeInclusive<i16>,
+    ) -> Result<R::Response> {
+        match owner {
+            SettingsOf::Broker(id) | SettingsOf::Loggers(id) => {
+                self.call(&self.broker_address(id).await?, request, versions).await
+            }
+            _ => self.call_any(request, versions).await,
+        }
+    }
+}
+
+fn described(result: DescribeConfigsResult) -> Result<Vec<SettingDescription>> {
+    check_with(result.error_code, &result.error_message)?;
+    let mut all = Vec::from_iter(result.configs.into_iter().map(|config| SettingDescription {
+        name: config.name.to_string(),
+        value: config.value.map(|value| value.to_string()),
+        source: SOURCES.get(config.config_source as usize).unwrap_or(&SOURCES[0]),
+    }));
+    all.sort_by(|one, other| one.name.cmp(&other.name));
+    Ok(all)
 }

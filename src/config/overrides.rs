@@ -15,7 +15,7 @@ pub type Overrides = BTreeMap<String, String>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
     Topic,
-    /// The defaults of every topic, under the names that a node's file uses.
+    /// The defaults of every topic, under the names that a node's file uses, and the rates of throttles.
     Cluster,
     /// The same on one broker, except those that all replicas must agree on.
     Broker,
@@ -93,7 +93,8 @@ impl Scope {
     pub fn settings(self) -> impl Iterator<Item = (&'static str, &'static Overridable)> {
         let is_for_all = |name: &&str| [MIN_INSYNC_REPLICAS.setting.name, UNCLEAN_ELECTION.setting.name].contains(name);
         let all = if self == Self::Group { GROUP_SETTINGS } else { TOPIC_SETTINGS };
-        all.iter().filter_map(move |each| match self {
+        let rates = if matches!(self, Self::Cluster | Self::Broker) { RATE_SETTINGS } else { &[] };
+        all.iter().chain(rates).filter_map(move |each| match self {
             Self::Topic | Self::Group => Some((each.setting.name, each)),
             Self::Cluster => Some((each.node_name?, each)),
             Self::Broker => Some((each.node_name.filter(|name| !is_for_all(name))?, each)),
@@ -111,7 +112,7 @@ impl Scope {
                     format!("{name} can be set only for the whole cluster")
                 }
                 Self::Cluster | Self::Broker => {
-                    format!("Cannot update {name} dynamically: only the defaults of topics can be{hint}")
+                    format!("Cannot update {name} dynamically: only throttles and the defaults of topics can be{hint}")
                 }
             })
         })

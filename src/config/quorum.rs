@@ -73,9 +73,10 @@ pub(crate) fn read_roles(
             (&LISTENERS, "a node without the controller role cannot have a controller listener")
         }
         Roles { controller: true, .. } if id.is_none() && seeds.len() > 1 => (&NODE_ID, "a controller needs an id"),
-        Roles { controller: true, .. } if values.is_set(&QUORUM_VOTERS) && !is_listed => {
-            (&QUORUM_VOTERS, "this node is a controller, and its node.id is not among them")
-        }
+        Roles { controller: true, .. } if values.is_set(&QUORUM_VOTERS) && !is_listed => (
+            &QUORUM_VOTERS,
+            "this node is a controller, and its node.id is not among them; one that joins later uses controller.quorum.bootstrap.servers",
+        ),
         Roles { controller: true, broker } if listeners.controller.is_empty() && !(broker && seeds.is_empty()) => {
             (&LISTENERS, "a controller needs a listener that controller.listener.names names")
         }

@@ -1,5 +1,7 @@
 //! What is known about one setting.
 
+use crate::ReplicaSet;
+
 #[derive(Debug)]
 pub struct Setting {
     pub name: &'static str,
@@ -23,6 +25,8 @@ pub enum Kind {
     OneOf(&'static [&'static str]),
     List,
     ListOf(&'static [&'static str]),
+    /// A [`ReplicaSet`].
+    Replicas,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,6 +76,7 @@ impl Kind {
             Self::ListOf(choices) => {
                 Ok(split_list(value).map(|item| one_of(choices, item)).collect::<Result<Vec<_>, _>>()?.join(","))
             }
+            Self::Replicas => value.parse::<ReplicaSet>().map(|_| value.to_owned()),
             // Taken literally, either of these would quietly name some other directory or host.
             Self::Text | Self::List if value.starts_with(['"', '\'', '“', '‘']) => {
                 Err("quotes would become part of the value; remove them".to_owned())

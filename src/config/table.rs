@@ -1,6 +1,6 @@
 //! Every setting: its name, type and range, default, and meaning. `docs/configuration.md` is checked against this.
 
-use crate::Kind::{Bool, Int, IntUpTo, List, ListOf, Long, OneOf, Ratio, Short, Text};
+use crate::Kind::{Bool, Int, IntUpTo, List, ListOf, Long, OneOf, Ratio, Replicas, Short, Text};
 use crate::{Overridable, Setting, Support};
 
 macro_rules! setting {
@@ -70,7 +70,7 @@ node_settings! {
     INTER_BROKER_LISTENER_NAME: "inter.broker.listener.name", Text;
     /// The security protocol between brokers.
     INTER_BROKER_PROTOCOL: "security.inter.broker.protocol", Text, "PLAINTEXT" => DefaultOnly;
-    /// The directories that hold partitions. If unset: log.dir.
+    /// The directories that hold partitions, each new one in that which has the fewest. If unset: log.dir.
     LOG_DIRS: "log.dirs", List;
     /// The directory that holds partitions.
     LOG_DIR: "log.dir", List, "floodmark-data/node";
@@ -206,12 +206,12 @@ overridable_settings! {
     FLUSH_MESSAGES: "flush.messages" from "log.flush.interval.messages", Long(1), NEVER;
     /// How long a record waits for its sync to begin. That is never much over five seconds, whatever is set.
     FLUSH_MS: "flush.ms" from "log.flush.interval.ms", Long(0), NEVER;
-    /// The followers to throttle.
-    FOLLOWER_THROTTLED_REPLICAS: "follower.replication.throttled.replicas", List, "" => NoEffect;
+    /// The replicas that catch up at follower.replication.throttled.rate, as PARTITION:BROKER, or * for all.
+    FOLLOWER_THROTTLED_REPLICAS: "follower.replication.throttled.replicas", Replicas, "";
     /// How many bytes of log lie between index entries.
     INDEX_INTERVAL_BYTES: "index.interval.bytes" from "log.index.interval.bytes", Int(0), "4096";
-    /// The leaders to throttle.
-    LEADER_THROTTLED_REPLICAS: "leader.replication.throttled.replicas", List, "" => NoEffect;
+    /// The replicas that, when they lead, keep to leader.replication.throttled.rate. The form is the same.
+    LEADER_THROTTLED_REPLICAS: "leader.replication.throttled.replicas", Replicas, "";
     /// The local part of retention.bytes under tiered storage.
     LOCAL_RETENTION_BYTES: "local.retention.bytes" from "log.local.retention.bytes", Long(-2), "-2" => NoEffect;
     /// The local part of retention.ms under tiered storage.
@@ -273,6 +273,17 @@ overridable_settings! {
     CONSUMER_SESSION_TIMEOUT_MS: "consumer.session.timeout.ms" from "group.consumer.session.timeout.ms", Int(1), "45000";
 }
 
+overridable_settings! {
+    RATE_SETTINGS;
+    /// The bytes a second that a broker fetches for its throttled replicas outside the ISR.
+    FOLLOWER_THROTTLED_RATE: "follower.replication.throttled.rate" from "follower.replication.throttled.rate", Long(0), NEVER;
+    /// The bytes a second that a broker's throttled leaders send to replicas outside the ISR.
+    LEADER_THROTTLED_RATE: "leader.replication.throttled.rate" from "leader.replication.throttled.rate", Long(0), NEVER;
+    /// The bytes a second that a broker copies between its own directories.
+    RELOCATION_RATE: "replica.alter.log.dirs.io.max.bytes.per.second" from "replica.alter.log.dirs.io.max.bytes.per.second",
+        Long(0), NEVER;
+}
+
 /// DescribeConfigs shows these as unset, since Kafka has no default under these names.
 pub fn shown_default(name: &str, setting: &Setting) -> Option<&'static str> {
     let unset = ["log.flush.interval.ms", "log.retention.ms", "log.roll.jitter.ms", "log.roll.ms", "node.id"];
@@ -281,7 +292,10 @@ pub fn shown_default(name: &str, setting: &Setting) -> Option<&'static str> {
 
 /// Every name that a node's file may use, with the setting behind it.
 pub fn node_names() -> impl Iterator<Item = (&'static str, &'static Setting)> {
-    let defaults =
-        TOPIC_SETTINGS.iter().chain(GROUP_SETTINGS).filter_map(|each| Some((each.node_name?, &each.setting)));
+    let defaults = TOPIC_SETTINGS
+        .iter()
+        .chain(GROUP_SETTINGS)
+        .chain(RATE_SETTINGS)
+        .filter_map(|each| Some((each.node_name?, &each.setting)));
     NODE_SETTINGS.iter().map(|setting| (setting.name, setting)).chain(defaults)
 }

@@ -3,7 +3,7 @@
 use floodmark_wire::records::{Codec, Levels, ProduceRules, TimestampType};
 
 use crate::table::*;
-use crate::{Overridable, Setting, Sources, Values, split_list};
+use crate::{Overridable, ReplicaSet, Setting, Sources, Values, split_list};
 
 /// The settings that a partition's log and leader act on.
 #[derive(Clone, Debug, PartialEq)]
@@ -18,6 +18,8 @@ pub struct TopicConfig {
     pub index_interval_bytes: u64,
     pub max_index_bytes: u64,
     pub producer_expiration_ms: i64,
+    pub throttled_leaders: ReplicaSet,
+    pub throttled_followers: ReplicaSet,
     /// Each is there if `cleanup.policy` names it.
     pub retention: Option<Retention>,
     pub compaction: Option<CompactionRules>,
@@ -89,6 +91,8 @@ impl TopicConfig {
             index_interval_bytes: sources.parse(&INDEX_INTERVAL_BYTES),
             max_index_bytes: sources.parse(&SEGMENT_INDEX_BYTES),
             producer_expiration_ms: sources.node.get(&PRODUCER_ID_EXPIRATION_MS),
+            throttled_leaders: sources.parse(&LEADER_THROTTLED_REPLICAS),
+            throttled_followers: sources.parse(&FOLLOWER_THROTTLED_REPLICAS),
             retention: has_policy("delete").then(|| Retention {
                 max_age_ms: Some(sources.parse(&RETENTION_MS)).filter(|&ms| ms >= 0),
                 max_bytes: sources.parse::<i64>(&RETENTION_BYTES).try_into().ok(),

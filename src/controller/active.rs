@@ -95,6 +95,7 @@ impl Controller<'_> {
         let mut draft = Draft::new(Image::clone(&image), &mut self.reports, host.planted());
         if image.cluster_id.is_none() {
             draft.put(Record::ClusterId(ClusterId::random(host)));
+            draft.put(Record::FormatLevel(self.control.peers.formats().newest));
         }
         let controller_allows_unclean_election = self.allows_unclean_election;
         if image.settings.controller_allows_unclean_election != controller_allows_unclean_election {

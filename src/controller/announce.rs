@@ -11,6 +11,7 @@ pub fn announce(before: &Image, after: &Image, changes: &[Change]) {
         match (broker.life().is_active(before), broker.state) {
             (false, BrokerState::Active) => tracing::info!("broker {} is active", broker.id),
             (true, BrokerState::Stopped) => tracing::info!("broker {} is stopping", broker.id),
+            (true, BrokerState::Unregistered) => tracing::info!("broker {} is unregistered", broker.id),
             (true, BrokerState::Silent) => tracing::warn!("broker {} has gone silent, and is fenced", broker.id),
             (true, BrokerState::Fenced) => tracing::warn!("broker {} is gone, and is fenced", broker.id),
             _ => {}
@@ -22,6 +23,9 @@ pub fn announce(before: &Image, after: &Image, changes: &[Change]) {
             Change::Put(Record::Topic(topic)) if !is_internal_topic(&topic.name) => {
                 let old = before.topic(topic.id).map(|old| &old.overrides);
                 note_settings_without_effect(&format!("topic {}", topic.name), Scope::Topic, old, &topic.overrides);
+            }
+            Change::Put(Record::FormatLevel(level)) if before.cluster_id.is_some() => {
+                tracing::info!("the format level is now {level}")
             }
             Change::Put(Record::Settings(new)) => {
                 note_settings_without_effect(

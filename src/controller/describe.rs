@@ -19,7 +19,8 @@ impl Voter {
         };
         let (seated, learners): (Vec<_>, Vec<_>) = addresses.iter().partition(|(id, _)| voters.contains(id));
         // A broker outside the quorum gets only the batches, so it is as many entries behind as it is versions.
-        let outsiders = image.brokers().filter(|broker| addresses.keys().all(|voter| voter.node != broker.id.0));
+        let outsiders =
+            image.registered_brokers().filter(|broker| addresses.keys().all(|voter| voter.node != broker.id.0));
         let outsiders = outsiders.map(|broker| {
             let (version, silence) = self.monitor.last_beat(broker.incarnation).unzip();
             let log_end = version.map(|version| committed_end.saturating_sub(image.version.saturating_sub(version)));

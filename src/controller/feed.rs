@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use floodmark_host::{Host, watch};
 use floodmark_metadata::{Change, Image};
+use floodmark_peer::Peers;
 use floodmark_raft::{self as raft, Batch, Subscriber};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -17,6 +18,7 @@ const BATCH_OVERHEAD_BYTES: usize = 128;
 
 pub struct Feed {
     host: Host,
+    peers: Arc<Peers>,
     image: watch::Sender<Arc<Image>>,
     state: Mutex<State>,
 }
@@ -36,8 +38,8 @@ pub struct Update {
 }
 
 impl Feed {
-    pub(crate) fn new(host: Host) -> Self {
-        Self { host, image: watch::Sender::new(Arc::default()), state: Mutex::default() }
+    pub(crate) fn new(host: Host, peers: Arc<Peers>) -> Self {
+        Self { host, peers, image: watch::Sender::new(Arc::default()), state: Mutex::default() }
     }
 
     pub fn image(&self) -> Arc<Image> {
@@ -74,25 +76,22 @@ impl Feed {
         }
     }
 
-    fn publish(&self, state: &mut State, image: Image, changes: Option<Arc<[Change]>>) {
+    fn publish(&self, state: &mut State, image: Image, changes: Option<Arc<[Change]>>) -> Result<(), String> {
+        self.peers.use_format(image.format_level)?;
         let update = Update { image: Arc::new(image), changes };
         self.host.witness(&update.image);
         self.image.send(update.image.clone());
         state.listeners.retain(|listener| listener.send(update.clone()).is_ok());
+        Ok(())
     }
 }
 
 impl Subscriber for Feed {
     fn reset(&self, version: u64, records: &[raft::Change]) -> Result<(), String> {
-        let mut image = Image::default();
-        image.version = version;
-        for record in records {
-            image.apply(&decode(record)?);
-        }
+        let image = decode_all(version, records)?;
         let mut state = self.state.lock();
         (state.recent, state.recent_bytes) = (VecDeque::new(), 0);
-        self.publish(&mut state, image, None);
-        Ok(())
+        self.publish(&mut state, image, None)
     }
 
     fn apply(&self, batch: &Batch) -> Result<(), String> {
@@ -112,8 +111,7 @@ impl Subscriber for Feed {
         {
             state.recent_bytes -= oldest.size_bytes() + BATCH_OVERHEAD_BYTES;
         }
-        self.publish(&mut state, image, Some(changes));
-        Ok(())
+        self.publish(&mut state, image, Some(changes))
     }
 
     fn records(&self) -> Vec<raft::Change> {
@@ -121,7 +119,16 @@ impl Subscriber for Feed {
     }
 }
 
-fn encode_all(image: &Image) -> Vec<raft::Change> {
+pub(crate) fn decode_all(version: u64, records: &[raft::Change]) -> Result<Image, String> {
+    let mut image = Image::default();
+    image.version = version;
+    for record in records {
+        image.apply(&decode(record)?);
+    }
+    Ok(image)
+}
+
+pub(crate) fn encode_all(image: &Image) -> Vec<raft::Change> {
     image.records().map(|record| encode(&Change::Put(record))).collect()
 }
 

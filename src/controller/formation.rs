@@ -3,17 +3,18 @@
 //! The founders form the quorum only when every one of them says that it is empty. Otherwise two wiped nodes out of
 //! three could found a new cluster, and the survivor would delete its data to match. Everyone else joins.
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use floodmark_config::Seed;
 use floodmark_host::Address;
 use floodmark_raft::Status;
-use floodmark_wire::{NodeId, compact};
+use floodmark_wire::{ErrorCode, NodeId, compact};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
-use crate::protocol::{History, Reply, Request, Standing};
+use crate::protocol::{History, Reply, Request, Seat, Standing};
 use crate::{Link, Voter, explain_wait};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
@@ -28,15 +29,41 @@ enum Step {
 }
 
 impl Voter {
-    /// Ends once this voter is in a quorum that has a leader, or can never be.
+    /// Brings this node into the quorum, and keeps it there.
     pub async fn take_seat(&self, link: &Link) {
         let reason = Mutex::new("the other founders of the quorum".to_owned());
-        explain_wait(self.found_or_join(link, &reason), || reason.lock().clone()).await;
+        let is_owed_vote = explain_wait(self.found_or_join(link, &reason), || reason.lock().clone()).await;
+        if is_owed_vote {
+            let seat = Seat { id: NodeId(self.quorum.voter().node), directory: None };
+            while link.add_voter(seat).await.is_err_and(|error| error.code() != ErrorCode::DuplicateVoter) {
+                sleep(self.control.config.timers.heartbeat_interval).await;
+            }
+        }
         let mut status = self.quorum.status();
-        explain_wait(status.wait_until(|status| status.leader.is_some()), || link.describe_search()).await;
+        let has_leader = explain_wait(status.wait_until(|status| status.leader.is_some()), || link.describe_search());
+        tokio::join!(biased; has_leader, self.stay_joined(link));
     }
 
-    async fn found_or_join(&self, link: &Link, reason: &Mutex<String>) {
+    async fn stay_joined(&self, link: &Link) {
+        let session_timeout = self.control.config.timers.session_timeout;
+        loop {
+            sleep(session_timeout).await;
+            // No leader calls on a node that was dropped while it was away, or that a restored quorum has never had.
+            if self.quorum.time_without_leader() > 3 * session_timeout {
+                self.ask_to_join(link).await;
+            }
+        }
+    }
+
+    async fn ask_to_join(&self, link: &Link) {
+        let request = Request::Join(self.quorum.voter(), self.address.clone());
+        let outcome = link.call::<()>(request, 3 * self.control.config.timers.session_timeout).await;
+        tracing::debug!("asked to join the quorum: {outcome:?}");
+    }
+
+    /// Returns whether it had to give up a vote to get in.
+    async fn found_or_join(&self, link: &Link, reason: &Mutex<String>) -> bool {
+        let mut is_owed_vote = false;
         let (me, mut status, mut pause) = (self.quorum.voter(), self.quorum.status(), FIRST_PAUSE);
         let is_seated = |status: &Status| {
             status.addresses.contains_key(&me)
@@ -55,20 +82,31 @@ impl Voter {
                 }
                 Step::Join => {
                     *reason.lock() = "the quorum to admit this node, which takes a majority of its voters".to_owned();
-                    let outcome = link
-                        .call::<()>(
-                            Request::Join(me, self.address.clone()),
-                            3 * self.control.config.timers.session_timeout,
-                        )
-                        .await;
-                    tracing::debug!("asked to join the quorum: {outcome:?}");
+                    is_owed_vote |= self.shed_forgotten_seat(link).await;
+                    self.ask_to_join(link).await;
                 }
                 Step::Wait(what) => *reason.lock() = what,
-                Step::Fail(problem) => return self.control.fatal.raise(problem),
+                Step::Fail(problem) => {
+                    self.control.fatal.raise(problem);
+                    break;
+                }
             }
             let _ = timeout(pause, status.wait_until(is_seated)).await;
             pause = (pause * 3 / 2).min(self.control.config.timers.heartbeat_interval);
         }
+        is_owed_vote
+    }
+
+    /// Returns whether that seat had a vote.
+    async fn shed_forgotten_seat(&self, link: &Link) -> bool {
+        if !self.has_amnesia.load(SeqCst) {
+            return false;
+        }
+        let (me, patience) = (self.quorum.voter(), 3 * self.control.config.timers.session_timeout);
+        let Ok(report) = link.describe_quorum().await else { return false };
+        let had_vote = report.voters.iter().any(|voter| voter.directory.0 == me.directory);
+        self.has_amnesia.store(link.call::<()>(Request::Forget(me), patience).await.is_err(), SeqCst);
+        had_vote
     }
 
     async fn probe_founders(&self) -> Vec<(Seed, Result<Standing, String>)> {
@@ -83,7 +121,7 @@ impl Voter {
         join_all(seeds.iter().cloned().map(probe)).await
     }
 
-    async fn probe(&self, address: &Address) -> Result<Standing, String> {
+    pub(crate) async fn probe(&self, address: &Address) -> Result<Standing, String> {
         let call = self.control.peers.call(address, &Request::Probe);
         match timeout(self.control.config.timers.session_timeout, call).await {
             Ok(Ok(Reply::Done { result: Ok(standing), .. })) => {

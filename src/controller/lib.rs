@@ -6,6 +6,7 @@
 
 mod active;
 mod announce;
+mod backup;
 mod describe;
 mod feed;
 mod formation;
@@ -15,6 +16,7 @@ mod liveness;
 mod monitor;
 mod protocol;
 mod pulse;
+mod seats;
 mod vitals;
 mod voter;
 mod waiting;
@@ -24,11 +26,13 @@ use std::sync::Arc;
 use floodmark_config::NodeConfig;
 use floodmark_host::{Fatal, Host, Plane};
 use floodmark_peer::Peers;
+use floodmark_wire::FormatLevel;
 
+pub use backup::MetadataBackup;
 pub use feed::{Feed, Update};
 pub use heart::Heart;
 pub use link::Link;
-pub use protocol::{Introduction, Member, QuorumReport};
+pub use protocol::{Introduction, Member, QuorumReport, Seat};
 pub use pulse::{Outlook, Pulse};
 pub use vitals::Vitals;
 pub use voter::{Voter, VoterOptions};
@@ -48,14 +52,16 @@ pub struct Control {
 }
 
 impl Control {
-    pub fn new(host: &Host, config: NodeConfig) -> Self {
+    pub fn new(host: &Host, config: NodeConfig, newest_format: FormatLevel) -> Self {
         let host = host.on(Plane::Control);
+        let fatal = Fatal::default();
+        let peers = Arc::new(Peers::new(host.clone(), newest_format, fatal.clone()));
         Self {
-            peers: Arc::new(Peers::new(host.clone())),
-            feed: Arc::new(Feed::new(host.clone())),
+            feed: Arc::new(Feed::new(host.clone(), peers.clone())),
+            peers,
             pulse: Arc::new(Pulse::new(config.timers)),
             vitals: Arc::default(),
-            fatal: Fatal::default(),
+            fatal,
             config: Arc::new(config),
             host,
         }

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use crate::protocol::{Reply, Request};
 use crate::voter::FOLLOW_WAIT;
-use crate::{Control, QuorumReport, Voter};
+use crate::{Control, QuorumReport, Seat, Voter};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 
@@ -55,6 +55,14 @@ impl Link {
 
     pub async fn describe_quorum(&self) -> Result<QuorumReport, ApiError> {
         Ok(self.ask(Request::Describe).await?.0)
+    }
+
+    pub async fn add_voter(&self, seat: Seat) -> Result<(), ApiError> {
+        self.ask(Request::AddVoter(seat)).await.map(|(done, _)| done)
+    }
+
+    pub async fn remove_voter(&self, seat: Seat) -> Result<(), ApiError> {
+        self.ask(Request::RemoveVoter(seat)).await.map(|(done, _)| done)
     }
 
     /// Has `broker` made active whenever it is fenced and fit to serve. Ends only if another process has taken its id.

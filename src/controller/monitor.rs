@@ -76,14 +76,16 @@ impl Monitor {
         let (image, mut liveness) = (feed.image(), self.liveness.lock());
         liveness.tick(now, |process| image.brokers().any(|broker| broker.incarnation == process));
         let Status { voters, addresses, .. } = self.quorum.status().borrow().clone();
-        if voters.len() > 1 && 2 * pulse.count_heard(|id| voters.iter().any(|voter| voter.node == id.0)) <= voters.len()
-        {
+        let hears_majority = 2 * pulse.count_heard(|id| voters.iter().any(|voter| voter.node == id.0)) > voters.len();
+        let has_vote = voters.contains(&self.quorum.voter());
+        if !has_vote || !hears_majority {
             liveness.start_over(now);
         }
         let is_controller = self.view.borrow().is_controller;
         let address = |voter: &VoterId| self.control.address_of(*voter, addresses.get(voter)?);
         let mut view = View {
             voter: NodeId(self.quorum.voter().node),
+            has_vote,
             is_controller,
             version: image.version,
             applied_by_all: image.version,

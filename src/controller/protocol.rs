@@ -8,7 +8,7 @@ use floodmark_host::Address;
 use floodmark_metadata::decide::{BrokerLife, Command};
 use floodmark_peer::Lane;
 use floodmark_raft::{Batch, Change, VoterId};
-use floodmark_wire::{ApiError, DirectoryId, IncarnationId, NodeId, compact};
+use floodmark_wire::{ApiError, DirectoryId, FormatLevel, IncarnationId, NodeId, compact};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,6 +30,17 @@ pub enum Request {
     NewestVersion,
     /// Answered with a [`QuorumReport`].
     Describe,
+    AddVoter(Seat),
+    RemoveVoter(Seat),
+    /// From a member that has lost its quorum files.
+    Forget(VoterId),
+}
+
+/// A member of the quorum. With no directory, whichever that node has.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Seat {
+    pub id: NodeId,
+    pub directory: Option<DirectoryId>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -45,6 +56,10 @@ impl Reply {
         Self::Done { result: Ok(compact::encode(value).into()), version: 0 }
     }
 
+    pub fn of(outcome: Result<(), ApiError>) -> Self {
+        outcome.map_or_else(Self::refusal, |()| Self::value(&()))
+    }
+
     pub fn refusal(error: ApiError) -> Self {
         Self::Done { result: Err(error), version: 0 }
     }
@@ -54,6 +69,7 @@ impl Reply {
 pub struct Standing {
     pub voter: VoterId,
     pub history: History,
+    pub newest_format: FormatLevel,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,6 +109,8 @@ pub struct Beat {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct View {
     pub voter: NodeId,
+    /// Without one it does not hear the brokers, and its opinion of them is worth nothing.
+    pub has_vote: bool,
     pub is_controller: bool,
     /// That of its image.
     pub version: u64,

@@ -147,6 +147,6 @@ impl State {
     fn fresh_views(&self, timers: Timers) -> impl Iterator<Item = (&Address, &View)> {
         let fresh_for = (timers.session_timeout + timers.heartbeat_interval) / 2;
         let fresh = self.voters.iter().filter(move |(_, contact)| self.attention.since(contact.answered) <= fresh_for);
-        fresh.filter_map(|(address, contact)| Some((address, contact.view.as_ref()?)))
+        fresh.filter_map(|(address, contact)| Some((address, contact.view.as_ref().filter(|view| view.has_vote)?)))
     }
 }

@@ -2,23 +2,25 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use floodmark_host::{Address, Bug, Listener, Socket, Task};
 use floodmark_metadata::BrokerState;
-use floodmark_metadata::decide::{Command, SetBrokerState};
+use floodmark_metadata::decide::{Command, RaiseFormat, SetBrokerState};
 use floodmark_peer::{Connection, Lane, MAX_HELLO_BYTES, PeerError};
 use floodmark_raft::{OpenStore, Quorum, QuorumError, QuorumOptions, Transport, VoterId};
 use floodmark_wire::{ApiError, DirectoryId, ErrorCode, FrameReader, NodeId};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
-use crate::Control;
 use crate::active::{self, Work};
 use crate::monitor::Monitor;
 use crate::protocol::{History, Reply, Request, Standing, View};
+use crate::{Control, seats};
 
+pub(crate) const QUORUM_FOLDER: &str = "quorum";
 const QUEUE_LENGTH: usize = 1024;
 /// How long a request for news is held when there is none.
 pub(crate) const FOLLOW_WAIT: Duration = Duration::from_secs(2);
@@ -37,8 +39,10 @@ pub struct Voter {
     pub(crate) quorum: Arc<Quorum>,
     pub(crate) address: Address,
     pub(crate) monitor: Arc<Monitor>,
+    /// Its quorum files are gone and its identity is not, so the others count on votes and entries that it has forgotten.
+    pub(crate) has_amnesia: AtomicBool,
     work: mpsc::Sender<Work>,
-    _tasks: [Task; 2],
+    _tasks: [Task; 3],
 }
 
 impl Voter {
@@ -47,7 +51,7 @@ impl Voter {
         let directory = if host.planted().has(Bug::VoterKeepsIdentity) { 0 } else { options.directory.0 };
         let quorum = QuorumOptions {
             voter: VoterId { node: options.node.0, directory },
-            directory: config.metadata_dir.join("quorum"),
+            directory: config.metadata_dir.join(QUORUM_FOLDER),
             lease: config.timers.controller_lease,
             snapshot_bytes: config.snapshot_bytes,
             open_store: options.open_store,
@@ -60,8 +64,15 @@ impl Voter {
         let monitor = Arc::new(Monitor::new(control, quorum.clone()));
         let (controller, watcher) =
             (active::run(control.clone(), quorum.clone(), monitor.clone(), queue), monitor.clone());
-        let tasks = [host.spawn(controller), host.spawn(async move { watcher.run().await })];
-        Ok(Arc::new(Self { control: control.clone(), quorum, address: options.address, monitor, work, _tasks: tasks }))
+        let tasks = [
+            host.spawn(controller),
+            host.spawn(async move { watcher.run().await }),
+            host.spawn(seats::tidy_up(quorum.clone(), config.timers)),
+        ];
+        let (control, address, has_amnesia) = (control.clone(), options.address, AtomicBool::default());
+        let voter = Self { control, quorum, address, monitor, has_amnesia, work, _tasks: tasks };
+        voter.has_amnesia.store(voter.standing().history == History::Lost, SeqCst);
+        Ok(Arc::new(voter))
     }
 
     /// Where the other nodes reach this one.
@@ -117,6 +128,7 @@ impl Voter {
     pub(crate) async fn handle(&self, request: Request) -> Reply {
         let failure = |error: String| Reply::refusal(ApiError::new(ErrorCode::InvalidRequest, error));
         let reply = match request {
+            Request::Raft(_) if self.has_amnesia.load(SeqCst) => Some(failure("its quorum files are gone".to_owned())),
             Request::Raft(message) => Some(match self.quorum.receive(&message).await {
                 Ok(reply) => Reply::Done { result: Ok(reply.into()), version: 0 },
                 Err(error) => failure(error.to_string()),
@@ -129,6 +141,10 @@ impl Voter {
                 Ok(()) => Reply::value(&()),
                 Err(error) => failure(error.to_string()),
             }),
+            Request::Forget(member) => {
+                let outcome = self.quorum.demote(member).await.and(self.quorum.dismiss([member].into()).await);
+                outcome.ok().map(|()| Reply::value(&()))
+            }
             Request::Activate(broker) => {
                 self.monitor.acquit(broker);
                 self.decide(SetBrokerState { broker, state: BrokerState::Active }.into()).await
@@ -138,6 +154,12 @@ impl Voter {
                 is_confirmed.then(|| Reply::value(&self.control.feed.image().version))
             }
             Request::Describe => Some(Reply::value(&self.describe())),
+            Request::AddVoter(seat) => Some(Reply::of(self.add_voter(seat).await)),
+            Request::RemoveVoter(seat) => self.remove_voter(seat).await,
+            Request::Decide(Command::RaiseFormat(raise)) => match self.check_members(raise).await {
+                Ok(()) => self.decide(raise.into()).await,
+                Err(refusal) => Some(Reply::refusal(refusal)),
+            },
             Request::Decide(command) => self.decide(command).await,
             Request::Follow(version) => {
                 let mut images = self.control.feed.images();
@@ -156,13 +178,31 @@ impl Voter {
         reply.await.ok()
     }
 
+    /// Whether every voter and learner would understand the new format.
+    async fn check_members(&self, raise: RaiseFormat) -> Result<(), ApiError> {
+        let members = self.quorum.status().borrow().addresses.clone();
+        for (member, address) in members.into_iter().filter(|_| raise.level > self.control.feed.image().format_level) {
+            let standing = match self.control.address_of(member, &address).filter(|_| member != self.quorum.voter()) {
+                Some(address) => self.probe(&address).await,
+                None => Ok(self.standing()),
+            };
+            let newest = standing
+                .map_err(|why| raise.refusal(format_args!("node {member} cannot be asked ({why})")))?
+                .newest_format;
+            if newest < raise.level {
+                return Err(raise.refusal(format_args!("node {member} understands only up to {newest}")));
+            }
+        }
+        Ok(())
+    }
+
     pub(crate) fn standing(&self) -> Standing {
         let history = match (self.quorum.status().borrow().addresses.is_empty(), self.control.peers.cluster_id()) {
             (false, _) => History::InQuorum,
             (true, Some(_)) => History::Lost,
             (true, None) => History::Empty,
         };
-        Standing { voter: self.quorum.voter(), history }
+        Standing { voter: self.quorum.voter(), history, newest_format: self.control.peers.formats().newest }
     }
 
     pub(crate) fn leader_address(&self) -> Option<Address> {

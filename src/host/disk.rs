@@ -21,6 +21,14 @@ pub trait Disk: Send + Sync {
     fn sync_dir(&self, path: &Path) -> io::Result<()>;
     /// Takes an exclusive lock, or fails with [`io::ErrorKind::WouldBlock`] if another process holds it.
     fn lock(&self, path: &Path) -> io::Result<FileLock>;
+    /// That of the file system which holds `path`.
+    fn space(&self, path: &Path) -> io::Result<Space>;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Space {
+    pub total_bytes: u64,
+    pub usable_bytes: u64,
 }
 
 pub trait File: Any + Send + Sync {
@@ -124,6 +132,16 @@ impl DiskError {
     pub fn is_damage(&self) -> bool {
         matches!(self.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof | io::ErrorKind::NotFound)
             || Errno::from_io_error(&self.cause) == Some(Errno::IO)
+    }
+
+    /// Whether the directory as a whole has stopped working, as when its device has died or been made read-only.
+    pub fn is_outage(&self) -> bool {
+        let errno = Errno::from_io_error(&self.cause);
+        self.is_failed_sync()
+            || matches!(
+                errno,
+                Some(Errno::IO | Errno::ROFS | Errno::ACCESS | Errno::NODEV | Errno::NXIO | Errno::NOTDIR)
+            )
     }
 
     /// Such a failure is final. The kernel may have marked the pages clean, so that a second sync would succeed

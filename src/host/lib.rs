@@ -22,7 +22,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
 
 pub use attention::Attention;
-pub use disk::{Disk, DiskError, DiskResult, File, FileLock, IoContext, OpenMode, means_full};
+pub use disk::{Disk, DiskError, DiskResult, File, FileLock, IoContext, OpenMode, Space, means_full};
 pub use fatal::Fatal;
 pub use network::{Address, Listener, Network, Socket, SocketReader, SocketWriter};
 pub use payload::{Chunk, FileRange, Loan, Payload};

@@ -36,6 +36,10 @@ pub enum Bug {
     TakesLateMarkers,
     /// Now and then a commit marker is taken for written, and never sent.
     DropsMarkers,
+    /// A reassignment drops the old replicas as soon as the new ones are in the ISR, however few that leaves.
+    FinishesMoveUnderMinIsr,
+    /// A replica that a reassignment adds joins the ISR before it has synced what it copied.
+    JoinsBeforeSyncingCopy,
     /// The controller fences brokers at random. This one must do no harm.
     AccusesAtRandom,
 }

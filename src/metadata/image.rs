@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use floodmark_config::table::{MIN_INSYNC_REPLICAS, UNCLEAN_ELECTION};
 use floodmark_config::{Overrides, Sources, Values};
-use floodmark_wire::{ClusterId, DirectoryId, NodeId, PartitionId, ProducerId, TopicId};
+use floodmark_wire::{ClusterId, DirectoryId, FormatLevel, NodeId, PartitionId, ProducerId, TopicId};
 use rpds::RedBlackTreeMapSync as Map;
 
 use crate::{Broker, BrokerState, Change, Owner, Partition, Record, Settings, Topic};
@@ -15,6 +15,9 @@ pub struct Image {
     /// How many batches of changes have been applied.
     pub version: u64,
     pub cluster_id: Option<ClusterId>,
+    pub format_level: FormatLevel,
+    /// The version at which this was last restored from a backup, or 0.
+    pub restored_at: u64,
     pub settings: Arc<Settings>,
     /// Changes whenever a topic comes, grows or goes.
     pub topics_fingerprint: u128,
@@ -46,6 +49,8 @@ impl Image {
             Change::Put(Record::Partition(id, partition)) => self.partitions.insert_mut(id, partition),
             Change::Put(Record::Settings(settings)) => self.settings = settings,
             Change::Put(Record::Overrides(owner, overrides)) => self.overrides.insert_mut(owner, overrides),
+            Change::Put(Record::FormatLevel(level)) => self.format_level = level,
+            Change::Put(Record::Restored(version)) => self.restored_at = version,
             Change::RemoveOverrides(owner) => drop(self.overrides.remove_mut(&owner)),
             Change::RemoveTopic(id) => {
                 let Some(topic) = self.topics.get(&id).cloned() else { return };
@@ -70,6 +75,7 @@ impl Image {
             .chain(self.partitions().map(|(id, partition)| Record::Partition(id, partition.clone())))
             .chain([Record::Settings(self.settings.clone())])
             .chain(self.overrides.iter().map(|(owner, overrides)| Record::Overrides(owner.clone(), overrides.clone())))
+            .chain([Record::FormatLevel(self.format_level), Record::Restored(self.restored_at)])
     }
 
     pub fn overrides(&self, owner: &Owner) -> &Overrides {
@@ -92,6 +98,15 @@ impl Image {
 
     pub fn brokers(&self) -> impl Iterator<Item = &Arc<Broker>> {
         self.brokers.values()
+    }
+
+    pub fn registered_brokers(&self) -> impl Iterator<Item = &Arc<Broker>> {
+        self.brokers().filter(|broker| broker.state != BrokerState::Unregistered)
+    }
+
+    /// The broker of a replica that could serve: it is active, and the replica's directory works.
+    pub fn live_replica(&self, partition: &Partition, id: NodeId) -> Option<&Arc<Broker>> {
+        self.active_broker(id).filter(|broker| !partition.offline_replicas.contains(&broker.life()))
     }
 
     pub fn active_broker(&self, id: NodeId) -> Option<&Arc<Broker>> {

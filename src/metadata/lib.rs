@@ -8,9 +8,11 @@ pub mod decide;
 mod image;
 mod partition;
 mod record;
+mod restore;
 
 pub use image::Image;
-pub use record::{Broker, BrokerState, Change, Loss, Losses, Owner, Partition, Record, Settings, Topic};
+pub use record::{Broker, BrokerState, Change, Loss, Losses, Owner, Partition, Reassignment, Record, Settings, Topic};
+pub use restore::Leap;
 
 /// Where consumer groups keep their offsets.
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";

@@ -14,6 +14,34 @@ impl Partition {
         self.in_sync_replicas.contains(&id) || self.eligible_replicas.contains(&id)
     }
 
+    /// Whether `id` counts for anything in an election that is not unclean.
+    pub fn has_standing(&self, id: NodeId) -> bool {
+        self.is_electable(id) || self.last_known_replicas.contains(&id)
+    }
+
+    /// The replicas as they were before the reassignment, if there is one.
+    pub fn original_replicas(&self) -> &[NodeId] {
+        self.reassignment.as_ref().map_or(&self.replicas, |moving| &moving.original)
+    }
+
+    /// The replicas as they will be after it.
+    pub fn target_replicas(&self) -> &[NodeId] {
+        self.reassignment.as_ref().map_or(&self.replicas, |moving| &moving.target)
+    }
+
+    /// Whether a reassignment has made `id` a replica, and has not finished.
+    pub fn is_newcomer(&self, id: NodeId) -> bool {
+        self.replicas.contains(&id) && !self.original_replicas().contains(&id)
+    }
+
+    pub fn adding_replicas(&self) -> Vec<NodeId> {
+        self.target_replicas().iter().copied().filter(|&id| self.is_newcomer(id)).collect()
+    }
+
+    pub fn removing_replicas(&self) -> Vec<NodeId> {
+        self.replicas.iter().copied().filter(|id| !self.target_replicas().contains(id)).collect()
+    }
+
     /// For a partition with no leader: completes "it waits …".
     pub fn describe_wait(&self) -> String {
         let list = |ids: &[NodeId], joint| ids.iter().map(NodeId::to_string).collect::<Vec<_>>().join(joint);

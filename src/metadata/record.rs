@@ -11,6 +11,8 @@ use floodmark_host::Address;
 use floodmark_wire::*;
 use serde::{Deserialize, Serialize};
 
+use crate::decide::BrokerLife;
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Record {
     ClusterId(ClusterId),
@@ -24,6 +26,9 @@ pub enum Record {
     Settings(Arc<Settings>),
     /// Never empty.
     Overrides(Owner, Arc<Overrides>),
+    FormatLevel(FormatLevel),
+    /// The version at which the metadata was last restored from a backup.
+    Restored(u64),
 }
 
 /// What has settings of its own and no record to keep them in.
@@ -57,6 +62,7 @@ pub struct Broker {
     pub default_min_isr: u32,
     /// This broker's `unclean.leader.election.enable`, likewise.
     pub allows_unclean_election: bool,
+    pub newest_format: FormatLevel,
     pub state: BrokerState,
     /// What this life may lack of the last one's data, until every partition has taken that into account.
     pub losses: Losses,
@@ -73,6 +79,8 @@ pub enum BrokerState {
     Stopped,
     /// Briefly unheard. It is as if fenced, except that it keeps its place in an ISR that has no other follower.
     Silent,
+    /// Stopped, and no longer shown or given partitions. The record stays, so that a return with less is noticed.
+    Unregistered,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -151,6 +159,16 @@ pub struct Partition {
     pub is_durable: bool,
     /// The last epoch whose leader could not be proved to hold every committed record.
     pub lossy_epoch: Option<LeaderEpoch>,
+    /// The replicas whose directory has failed, each in the life in which it did.
+    pub offline_replicas: Vec<BrokerLife>,
+    pub reassignment: Option<Reassignment>,
+}
+
+/// While one lasts, the partition's replicas are those of `target`, followed by those that will go.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reassignment {
+    pub original: Vec<NodeId>,
+    pub target: Vec<NodeId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -180,6 +198,8 @@ impl Record {
             Self::Partition(id, _) => key(TOPIC_KEY, &[&id.topic.0.to_be_bytes(), &id.index.to_be_bytes()]),
             Self::Settings(_) => key(5, &[]),
             Self::Overrides(owner, _) => key(OVERRIDES_KEY, &[&compact::encode(owner)]),
+            Self::FormatLevel(_) => key(7, &[]),
+            Self::Restored(_) => key(8, &[]),
         }
     }
 }
@@ -219,6 +239,7 @@ mod tests {
             rack: Some("r".to_owned()),
             default_min_isr: 6,
             allows_unclean_election: false,
+            newest_format: FormatLevel(1),
             state: BrokerState::Stopped,
             losses: Losses {
                 of_all_logs: Some(Loss::Unsynced),
@@ -244,13 +265,17 @@ mod tests {
             min_isr: 2,
             is_durable: true,
             lossy_epoch: Some(LeaderEpoch(3)),
+            offline_replicas: vec![broker.life()],
+            reassignment: Some(Reassignment { original: vec![NodeId(3)], target: vec![NodeId(1)] }),
         };
         let settings = Settings {
             overrides: topic.overrides.clone(),
             controller_allows_unclean_election: true,
             needs_sweep: false,
         };
-        let pinned: [(Record, &[u8]); 8] = [
+        let pinned: [(Record, &[u8]); 10] = [
+            (Record::FormatLevel(FormatLevel(1)), &[8, 2]),
+            (Record::Restored(9), &[9, 9]),
             (
                 Record::Overrides(Owner::Group("g".into()), topic.overrides.clone().into()),
                 b"\x07\x01\x01g\x01\x01k\x01v",
@@ -261,12 +286,12 @@ mod tests {
             (Record::GeneratedNodeId(DirectoryId(9), NodeId(1)), &[2, 9, 2]),
             (
                 Record::Broker(broker.into()),
-                b"\x03\x02\x04\x03\x01\x04\x01\x01L\x01h\x05\x01\x01r\x06\x00\x02\x01\x01\x01\x07\x00\x03\x01",
+                b"\x03\x02\x04\x03\x01\x04\x01\x01L\x01h\x05\x01\x01r\x06\x00\x02\x02\x01\x01\x01\x07\x00\x03\x01",
             ),
             (Record::Topic(topic.into()), b"\x04\x07\x01t\x02\x01\x01k\x01v"),
             (
                 Record::Partition(PartitionId::new(TopicId(7), 0), partition.into()),
-                &[5, 7, 0, 3, 2, 4, 6, 1, 2, 8, 10, 1, 2, 1, 4, 1, 6, 1, 6, 2, 1, 1, 6],
+                &[5, 7, 0, 3, 2, 4, 6, 1, 2, 8, 10, 1, 2, 1, 4, 1, 6, 1, 6, 2, 1, 1, 6, 1, 2, 4, 1, 1, 6, 1, 2],
             ),
         ];
         for (record, bytes) in pinned {

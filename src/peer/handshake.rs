@@ -1,14 +1,13 @@
 //! The first exchange on a connection between nodes.
 
 use floodmark_host::Address;
-use floodmark_wire::{ClusterId, FrameReader, Malformed, compact};
+use floodmark_wire::{ClusterId, FormatLevel, FrameReader, Malformed, compact};
 use serde::{Deserialize, Serialize};
 
 use crate::{Connection, PeerError, Peers};
 
 /// Where a Kafka request has its API key, a hello has -1, which no API will ever have.
 const MAGIC: [u8; 4] = *b"\xff\xffFM";
-const PROTOCOL_VERSION: u16 = 1;
 pub const MAX_HELLO_BYTES: usize = 1024;
 /// Room for a snapshot of the metadata, or the largest batch.
 const MAX_FRAME_BYTES: usize = 1 << 30;
@@ -28,16 +27,37 @@ pub enum Lane {
 #[derive(Serialize, Deserialize)]
 struct Hello {
     magic: [u8; 4],
-    protocol_version: u16,
-    lane: Lane,
+    formats: Formats,
     cluster_id: Option<ClusterId>,
+    lane: Lane,
 }
 
 #[derive(Serialize, Deserialize)]
 enum Welcome {
-    Accepted { protocol_version: u16 },
+    Accepted,
     OtherCluster(ClusterId),
     WrongListener,
+    OtherFormats(Formats),
+}
+
+/// The format level that a node has seen its cluster reach, and the highest that it understands.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Formats {
+    pub in_use: FormatLevel,
+    pub newest: FormatLevel,
+}
+
+impl Formats {
+    fn check(self, theirs: Self) -> Result<(), String> {
+        theirs.in_use.check(self.newest)?;
+        let outdated = |_| {
+            format!(
+                "its release understands format levels up to {}, and the cluster is at {}",
+                theirs.newest, self.in_use
+            )
+        };
+        self.in_use.check(theirs.newest).map_err(outdated)
+    }
 }
 
 /// Whether a connection's first frame comes from a node, and not from a Kafka client.
@@ -50,11 +70,9 @@ impl Peers {
         let socket = self.host.network.connect(address).await?;
         let mut connection =
             Connection { frames: FrameReader::new(socket.reader, MAX_HELLO_BYTES), writer: socket.writer };
-        connection
-            .send(&Hello { magic: MAGIC, protocol_version: PROTOCOL_VERSION, lane, cluster_id: self.cluster_id() })
-            .await?;
+        connection.send(&Hello { magic: MAGIC, formats: self.formats(), cluster_id: self.cluster_id(), lane }).await?;
         match connection.receive().await? {
-            Welcome::Accepted { .. } => {
+            Welcome::Accepted => {
                 self.strangers.send_if_modified(|strangers| strangers.remove(address).is_some());
                 connection.frames.set_max_frame_bytes(MAX_FRAME_BYTES);
                 Ok(connection)
@@ -62,6 +80,10 @@ impl Peers {
             Welcome::OtherCluster(id) => {
                 self.strangers.send_if_modified(|strangers| strangers.insert(address.clone(), id) != Some(id));
                 Err(PeerError::Refused(format!("it belongs to another cluster, {id}")))
+            }
+            Welcome::OtherFormats(theirs) => {
+                theirs.in_use.check(self.formats().newest).unwrap_or_else(|reason| self.outdated.raise(reason));
+                Err(PeerError::Refused(self.formats().check(theirs).err().unwrap_or_default()))
             }
             Welcome::WrongListener => Err(PeerError::Refused(format!("that listener is not for {lane:?} traffic"))),
         }
@@ -75,12 +97,15 @@ impl Peers {
         let (hello, _): (Hello, _) = compact::decode_prefix(hello)?;
         let welcome = match self.cluster_id() {
             Some(ours) if hello.cluster_id.is_some_and(|theirs| theirs != ours) => Welcome::OtherCluster(ours),
+            _ if self.formats().check(hello.formats).is_err() => Welcome::OtherFormats(self.formats()),
             _ if !lanes.contains(&hello.lane) => Welcome::WrongListener,
-            _ => Welcome::Accepted { protocol_version: hello.protocol_version.min(PROTOCOL_VERSION) },
+            _ => Welcome::Accepted,
         };
         connection.send(&welcome).await?;
-        if !matches!(welcome, Welcome::Accepted { .. }) {
-            return Err(PeerError::Refused("it is of another cluster, or has dialled the wrong listener".to_owned()));
+        if !matches!(welcome, Welcome::Accepted) {
+            return Err(PeerError::Refused(
+                "it is of another cluster or format, or has dialled the wrong listener".to_owned(),
+            ));
         }
         connection.frames.set_max_frame_bytes(MAX_FRAME_BYTES);
         Ok(hello.lane)

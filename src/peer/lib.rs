@@ -11,15 +11,15 @@ use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::sync::OnceLock;
 
-use floodmark_host::{Address, Host, watch};
-use floodmark_wire::{ClusterId, FrameError, Malformed};
+use floodmark_host::{Address, Fatal, Host, watch};
+use floodmark_wire::{ClusterId, FormatLevel, FrameError, Malformed};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use connection::{Connection, message_frame};
 pub use exchange::{Exchange, answer_all};
-pub use handshake::{Lane, MAX_HELLO_BYTES, is_hello};
+pub use handshake::{Formats, Lane, MAX_HELLO_BYTES, is_hello};
 
 /// More than this many idle connections to one node are closed.
 const MAX_IDLE_CONNECTIONS: usize = 8;
@@ -28,6 +28,9 @@ const MAX_IDLE_CONNECTIONS: usize = 8;
 pub struct Peers {
     host: Host,
     cluster_id: OnceLock<ClusterId>,
+    formats: Mutex<Formats>,
+    /// Raised once a node that this one has dialled proves to be at a level that this one does not understand.
+    outdated: Fatal,
     idle: Mutex<BTreeMap<Address, Vec<Connection>>>,
     strangers: watch::Sender<BTreeMap<Address, ClusterId>>,
 }
@@ -61,10 +64,12 @@ impl PeerError {
 }
 
 impl Peers {
-    pub fn new(host: Host) -> Self {
+    pub fn new(host: Host, newest: FormatLevel, outdated: Fatal) -> Self {
         Self {
+            outdated,
             host,
             cluster_id: OnceLock::new(),
+            formats: Mutex::new(Formats { in_use: FormatLevel::default(), newest }),
             idle: Mutex::default(),
             strangers: watch::Sender::new(BTreeMap::new()),
         }
@@ -77,6 +82,16 @@ impl Peers {
 
     pub fn cluster_id(&self) -> Option<ClusterId> {
         self.cluster_id.get().copied()
+    }
+
+    pub fn formats(&self) -> Formats {
+        *self.formats.lock()
+    }
+
+    /// From now on, nodes that do not understand `level` are refused. It fails if this one does not.
+    pub fn use_format(&self, level: FormatLevel) -> Result<(), String> {
+        let formats = &mut *self.formats.lock();
+        level.check(formats.newest).map(|()| formats.in_use = level)
     }
 
     /// The nodes that, when last dialled, belonged to another cluster.

@@ -77,9 +77,17 @@ impl Contacts {
 /// The brokers that `me` should be hearing from. `None` if no other broker could take any of its partitions over.
 pub fn partners(image: &Image, me: NodeId) -> Option<BTreeSet<NodeId>> {
     let shared = image.partitions().map(|(_, each)| each);
-    let mut shared = shared.filter(|each| each.replicas.len() > 1 && each.replicas.contains(&me)).peekable();
+    let mut shared = shared
+        .filter(|each| {
+            each.replicas.len() > 1
+                && each.replicas.contains(&me)
+                && each.offline_replicas.iter().all(|broker| broker.id != me)
+        })
+        .peekable();
     shared.peek()?;
-    let partners =
-        shared.flat_map(|each| if each.leader == Some(me) { &each.replicas } else { each.leader.as_slice() });
-    Some(partners.copied().filter(|&id| id != me && image.active_broker(id).is_some()).collect())
+    let partners = shared.flat_map(|each| {
+        let others = if each.leader == Some(me) { &each.replicas } else { each.leader.as_slice() };
+        others.iter().copied().filter(|&id| image.live_replica(each, id).is_some())
+    });
+    Some(partners.filter(|&id| id != me).collect())
 }

@@ -145,8 +145,9 @@ impl Fetching {
             }
             (id, statement)
         };
-        let ping = *self.pings.sent.borrow();
-        Statements { ping, partitions: moved.union(&progressed).map(statement).collect() }
+        let (ping, throttled_rate) =
+            (*self.pings.sent.borrow(), self.replicas.shared.throttles.lock().follower_share());
+        Statements { ping, throttled_rate, partitions: moved.union(&progressed).map(statement).collect() }
     }
 
     async fn take_answers(&self, frames: &mut FrameReader) -> Result<Infallible, PeerError> {

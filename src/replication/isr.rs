@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use floodmark_metadata::BrokerState;
 use floodmark_metadata::decide::{AlterIsr, ForfeitLogs, MAX_PARTITIONS_PER_DECISION, ReportLogs};
 use floodmark_wire::ApiError;
 use tokio::time::{Instant, sleep, timeout};
@@ -43,8 +44,14 @@ pub async fn review(replicas: Replicas) {
                 .as_ref()
                 .is_some_and(|partners| 2 * partners.iter().filter(|&&id| is_heard(id)).count() < partners.len().max(1))
         };
-        let is_cut_off = is_in_minority || outlook.has_lost_controller && outlook.inactive.contains(&shared.broker);
+        let is_unregistered = shared.broker.find(&image).is_ok_and(|broker| broker.state == BrokerState::Unregistered);
+        let is_cut_off = is_unregistered
+            || is_in_minority
+            || outlook.has_lost_controller && outlook.inactive.contains(&shared.broker);
         match (shared.is_cut_off.send_if_different(is_cut_off), is_cut_off) {
+            (true, true) if is_unregistered => {
+                tracing::info!("this broker has been unregistered, and serves no clients until it restarts")
+            }
             (true, true) => tracing::warn!("this broker is cut off from the cluster, and turns its clients away"),
             (true, false) => tracing::info!("this broker has found the cluster again"),
             (false, _) => {}

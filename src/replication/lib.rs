@@ -8,6 +8,7 @@ mod change_set;
 mod cleaning;
 mod confirm;
 mod contacts;
+mod directories;
 mod fetcher;
 mod isr;
 mod leadership;
@@ -16,9 +17,11 @@ mod replica;
 mod replicas;
 mod roles;
 mod session;
+mod throttle;
 mod upkeep;
 
 pub use change_set::ChangeSet;
+pub use directories::{DirectoryUsage, LogUsage};
 pub use replica::{
     Appended, Commit, Consumed, Event, FetchFrom, Isolation, OffsetQuery, Replica, Turn, Warrant, WriteTerms,
 };

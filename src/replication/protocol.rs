@@ -36,6 +36,8 @@ pub struct Open {
 pub struct Statements {
     /// The leader repeats a new one at once, which shows that it is alive.
     pub ping: u64,
+    /// The bytes a second that this leader may send for the follower's throttled replicas.
+    pub throttled_rate: Option<u64>,
     pub partitions: Vec<(PartitionId, Statement)>,
 }
 

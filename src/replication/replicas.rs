@@ -15,7 +15,9 @@ use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
 
 use crate::contacts::Contacts;
+use crate::directories::{self, Destination};
 use crate::roles::Roles;
+use crate::throttle::Throttles;
 use crate::{ChangeSet, Replica, cleaning, isr, upkeep};
 
 /// Clones are cheap.
@@ -49,6 +51,11 @@ pub(crate) struct Shared {
     pub proposing: ChangeSet,
     pub leaderless: ChangeSet,
     pub damaged: ChangeSet,
+    pub throttles: Mutex<Throttles>,
+    pub failed_directories: watch::Sender<usize>,
+    /// The replicas, held or expected, that are wanted in a certain directory, and those that have newly been.
+    pub destinations: Mutex<BTreeMap<PartitionId, Destination>>,
+    pub relocating: ChangeSet,
 }
 
 pub struct ReplicasOptions {
@@ -67,7 +74,7 @@ pub struct ReplicasOptions {
 /// The tasks behind [`Replicas`].
 pub struct Running {
     replicas: Replicas,
-    tasks: [Task; 8],
+    tasks: [Task; 10],
     upkeep: upkeep::Upkeep,
 }
 
@@ -94,11 +101,18 @@ impl Replicas {
             proposing: ChangeSet::default(),
             leaderless: ChangeSet::default(),
             damaged: ChangeSet::default(),
+            throttles: Mutex::default(),
+            failed_directories: watch::Sender::new(0),
+            destinations: Mutex::default(),
+            relocating: ChangeSet::default(),
         });
         let replica =
             |(log, high_watermark): (Log, Offset)| (log.name().id, Replica::new(shared.clone(), log, high_watermark));
         let replicas = Self { table: Arc::new(RwLock::new(logs.into_iter().map(replica).collect())), shared };
 
+        // Before this broker is active, or it could be elected for a log that it cannot read.
+        replicas.shared.note_outage();
+        replicas.take_offline().await.unwrap_or_else(|refusal| replicas.shared.control.fatal.raise(refusal));
         let mut roles = Roles::new(&replicas);
         roles.apply(image, None).await?;
         let tasks = [
@@ -109,6 +123,8 @@ impl Replicas {
             host.spawn(upkeep::watch_for_room(replicas.shared.clone())),
             replicas.spawn_until_refused(isr::send_proposals(replicas.clone())),
             replicas.spawn_until_refused(isr::report_logs(replicas.clone())),
+            host.spawn(directories::relocate(replicas.clone())),
+            replicas.spawn_until_refused(directories::report_outages(replicas.clone())),
             replicas.spawn_until_refused(isr::repair(replicas.clone())),
         ];
         Ok((replicas.clone(), Running { tasks, upkeep: upkeep::Upkeep::start(&replicas), replicas }))
@@ -133,7 +149,7 @@ impl Replicas {
         (life == broker).then(|| at.elapsed())
     }
 
-    /// Whether the cluster has gone on without this broker, so that all it could tell a client is stale.
+    /// Whether the cluster has gone on without this broker or has unregistered it, so that all it could tell a client is stale.
     pub fn is_cut_off(&self) -> watch::Receiver<bool> {
         self.shared.is_cut_off.subscribe()
     }

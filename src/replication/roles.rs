@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use floodmark_config::{Overrides, TopicConfig};
+use floodmark_config::{Overrides, Rates, TopicConfig};
 use floodmark_controller::Update;
 use floodmark_host::DiskResult;
 
@@ -28,6 +28,8 @@ pub struct Roles {
     fetchers: BTreeMap<NodeId, Fetcher>,
     /// Whom each follower fetches from, and in which epoch.
     leaders: BTreeMap<PartitionId, (NodeId, LeaderEpoch)>,
+    /// The throttled followers that are outside the ISR, each with its leader.
+    catching_up: BTreeMap<PartitionId, NodeId>,
 }
 
 impl Roles {
@@ -38,6 +40,7 @@ impl Roles {
             durable_topics: BTreeSet::new(),
             fetchers: BTreeMap::new(),
             leaders: BTreeMap::new(),
+            catching_up: BTreeMap::new(),
         }
     }
 
@@ -53,6 +56,7 @@ impl Roles {
     pub async fn apply(&mut self, image: Arc<Image>, changes: Option<&[Change]>) -> DiskResult<()> {
         let shared = self.replicas.shared.clone();
         let _job = shared.control.vitals.begin("a change of roles");
+        let (me, has_gap) = (shared.broker.id, changes.is_none());
         let changes = changes.filter(|changes| !self.changes_defaults(&image, changes));
         if changes.is_none() {
             self.read_defaults(&image);
@@ -64,7 +68,10 @@ impl Roles {
         };
 
         // First, so that a topic which is created again finds its directory's name free.
-        let gone = touched.iter().filter(|&&id| ours(id).is_none());
+        let is_gone = |id| {
+            ours(id).is_none_or(|(topic, partition)| has_gap && self.may_be_left_over(&image, id, topic, partition))
+        };
+        let gone = touched.iter().filter(|&&id| is_gone(id));
         let gone: Vec<_> = gone.filter_map(|id| self.replicas.table.write().remove(id)).collect();
         if !gone.is_empty() {
             gone.iter().for_each(|replica| self.set_leader(replica.id(), None));
@@ -73,17 +80,22 @@ impl Roles {
             let delete =
                 move || gone.iter().try_for_each(|replica| replica.delete()).and_then(|()| store.lower_checkpoints());
             shared.host.blocking(delete).await?;
+            shared.note_outage();
         }
 
         let mut leaderless = Vec::new();
         let mut configs: BTreeMap<TopicId, Arc<TopicConfig>> = BTreeMap::new();
         for (id, (topic, partition)) in touched.iter().filter_map(|&id| Some((id, ours(id)?))) {
             let config = configs.entry(topic.id).or_insert_with(|| self.topic_config(&image, topic)).clone();
+            let is_throttled =
+                !partition.in_sync_replicas.contains(&me) && config.throttled_followers.contains(id.index, me);
             self.find_or_create(id, topic, &config).assume(partition, config, &image);
-            self.set_leader(id, leader_to_follow(partition, shared.broker.id));
+            self.set_leader(id, leader_to_follow(partition, me));
+            self.catching_up.extend(partition.leader.filter(|_| is_throttled).map(|leader| (id, leader)));
             leaderless.extend(partition.leader.is_none().then_some(id));
         }
 
+        shared.throttles.lock().sources = BTreeSet::from_iter(self.catching_up.values()).len();
         self.note_departures(&image);
         shared.image.send(image.clone());
         shared.control.vitals.note_applied(image.version);
@@ -94,6 +106,20 @@ impl Roles {
             self.replicas.all().iter().for_each(|replica| replica.review_isr(&image));
         }
         Ok(())
+    }
+
+    /// Whether a log may be from before this broker was taken off the partition, which it has not seen, and put back.
+    /// Meanwhile the others may have dropped tombstones, and it would bring those keys back.
+    fn may_be_left_over(&self, image: &Image, id: PartitionId, topic: &Topic, partition: &Partition) -> bool {
+        let me = self.replicas.shared.broker.id;
+        // A removal raises the leader epoch.
+        let is_behind = |replica: Arc<Replica>| {
+            replica.leader_epoch() != Some(partition.leader_epoch) && !replica.retire_if_offline()
+        };
+        partition.is_newcomer(me)
+            && !partition.has_standing(me)
+            && self.topic_config(image, topic).compaction.is_some()
+            && self.replicas.get(id).is_some_and(is_behind)
     }
 
     fn note_departures(&self, image: &Image) {
@@ -140,7 +166,10 @@ impl Roles {
     }
 
     fn read_defaults(&mut self, image: &Image) {
-        self.default_topic_config = Arc::new(self.resolve(image, &Overrides::new()));
+        let (shared, none) = (&self.replicas.shared, Overrides::new());
+        shared.throttles.lock().rates =
+            Rates::new(image.sources(&none, shared.broker.id, &shared.control.config.values));
+        self.default_topic_config = Arc::new(self.resolve(image, &none));
         self.durable_topics =
             image.topics().filter(|topic| self.is_durable(image, topic)).map(|topic| topic.id).collect();
     }
@@ -171,13 +200,15 @@ impl Roles {
     fn find_or_create(&self, id: PartitionId, topic: &Topic, config: &Arc<TopicConfig>) -> Arc<Replica> {
         let shared = &self.replicas.shared;
         let create = || {
-            let log = shared.store.create(LogName { id, topic: topic.name.clone() }, config.clone());
+            let wanted = shared.destinations.lock().remove(&id).map(|destination| destination.path);
+            let log = shared.store.create(LogName { id, topic: topic.name.clone() }, config.clone(), wanted.as_deref());
             Replica::new(shared.clone(), log, Offset(0))
         };
         self.replicas.table.write().entry(id).or_insert_with(create).clone()
     }
 
     fn set_leader(&mut self, id: PartitionId, leader: Option<(NodeId, LeaderEpoch)>) {
+        self.catching_up.remove(&id);
         let old = match leader {
             Some(leader) => self.leaders.insert(id, leader),
             None => self.leaders.remove(&id),

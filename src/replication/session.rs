@@ -10,10 +10,11 @@ use floodmark_host::{Payload, SocketWriter};
 use floodmark_peer::{Connection, PeerError, message_frame};
 use floodmark_wire::{PartitionId, compact};
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::protocol::{self, Answer, Mismatch, Notice, Open, Outcome, Position, Statement, Statements};
 use crate::replica::Served;
+use crate::throttle::Gate;
 use crate::{ChangeSet, Replicas};
 
 /// A new high watermark waits this long for records to travel with, before it is sent by itself.
@@ -40,6 +41,9 @@ struct Session<'a> {
     unplaced: BTreeSet<PartitionId>,
     /// Those that could not be read, to be tried again with the next keepalive.
     failed: Vec<PartitionId>,
+    gate: Gate<'a>,
+    /// Those that wait for a throttle, and until when.
+    held: (Vec<PartitionId>, Instant),
 }
 
 /// A position that has not been answered, and the last notice that the follower has had or been sent.
@@ -72,6 +76,8 @@ impl Replicas {
             due: VecDeque::new(),
             unplaced: BTreeSet::new(),
             failed: Vec::new(),
+            gate: Gate::new(&self.shared),
+            held: (Vec::new(), Instant::now()),
         };
         tokio::select! {
             biased;
@@ -109,7 +115,9 @@ impl Session<'_> {
                     linger.as_mut().reset(Instant::now() + HIGH_WATERMARK_LINGER);
                     is_lingering = true;
                 }
-                Some(Statements { ping, partitions }) = queued.recv() => {
+                () = async { sleep_until(self.held.1).await }, if !self.held.0.is_empty() => self.due.extend(self.held.0.drain(..)),
+                Some(Statements { ping, throttled_rate, partitions }) = queued.recv() => {
+                    self.gate.follower_rate = throttled_rate;
                     must_reply = std::mem::replace(&mut last_ping, ping) != ping;
                     self.take(partitions);
                 }
@@ -161,7 +169,7 @@ impl Session<'_> {
                 self.unplaced.insert(partition);
                 continue;
             };
-            match replica.serve(follower, *position, max_partition_bytes, &self.wakers) {
+            match replica.serve(follower, *position, max_partition_bytes, &self.wakers, &mut self.gate) {
                 Served::NotLeading => drop(self.unplaced.insert(partition)),
                 Served::Parked(notice) => {
                     let has_committed = notice.high_watermark > told.high_watermark;
@@ -183,8 +191,15 @@ impl Session<'_> {
                     }
                     Err(_) => self.failed.push(partition),
                 },
-                Served::Records(notice, read) => match replica.finish_read(read).await {
+                Served::Held(pause) => {
+                    if self.held.0.is_empty() {
+                        self.held.1 = Instant::now() + pause;
+                    }
+                    self.held.0.push(partition);
+                }
+                Served::Records(notice, read, throttled) => match replica.finish_read(read).await {
                     Ok(fetched) if !fetched.records.is_empty() => {
+                        self.gate.charge(throttled, fetched.records.len());
                         answer(Outcome::Matches { notice, record_bytes: fetched.records.len() });
                         records.append(fetched.records);
                         self.standing.remove(&partition);

@@ -64,11 +64,13 @@ async fn run(replicas: Replicas, mut stopped: oneshot::Receiver<()>) {
         let tidy = move || {
             let _job = job;
             store.close_files();
+            store.check_directories();
             store.empty_trash()?;
             if is_checkpoint_due { store.save_checkpoints() } else { Ok(()) }
         };
         // An old checkpoint is safe, and only makes a recovery longer.
         let outcome = shared.host.blocking(tidy).await.and(synced);
+        shared.note_outage();
         if let (false, Err(error)) = (std::mem::replace(&mut was_failing, outcome.is_err()), outcome) {
             tracing::warn!("{error}");
         }

@@ -9,7 +9,7 @@ use floodmark_config::Properties;
 use floodmark_host::{Disk, DiskError, FileLock, Host, IoContext};
 use floodmark_wire::{ClusterId, DirectoryId, NodeId};
 
-const IDENTITY_FILE: &str = "meta.properties";
+pub(crate) const IDENTITY_FILE: &str = "meta.properties";
 /// Covers the layout of a data directory and every file in it. Kafka's own directories lack the key.
 const FORMAT_KEY: &str = "floodmark.format";
 const FORMAT: &str = "1";
@@ -18,6 +18,7 @@ const FORMAT: &str = "1";
 pub struct DataDirs {
     disk: Arc<dyn Disk>,
     directories: Vec<(PathBuf, DirectoryId)>,
+    failed: Vec<PathBuf>,
     node_id: Option<NodeId>,
     cluster_id: Option<ClusterId>,
     _locks: Vec<FileLock>,
@@ -34,25 +35,46 @@ pub enum DirectoryError {
 }
 
 impl DataDirs {
-    /// Locks the directories, makes sure that they all belong to this node, and adopts those that are new.
-    pub fn open(host: &Host, paths: &[PathBuf], node_id: Option<NodeId>) -> Result<Self, DirectoryError> {
-        let disk = host.disk.clone();
-        let mut all = Self { disk, directories: Vec::new(), node_id, cluster_id: None, _locks: Vec::new() };
+    /// Locks the directories, makes sure that they all belong to this node, and adopts those that are new. It does
+    /// without those of `dispensable` that have failed, as long as another has not.
+    pub fn open(
+        host: &Host,
+        paths: &[PathBuf],
+        dispensable: &[PathBuf],
+        node_id: Option<NodeId>,
+    ) -> Result<Self, DirectoryError> {
+        let (disk, (directories, failed, _locks)) = (host.disk.clone(), Default::default());
+        let mut all = Self { disk, directories, failed, node_id, cluster_id: None, _locks };
         for path in paths {
-            all.disk.create_dir_all(path).during("create", path)?;
-            // Once before the lock, whose file does not belong in a stranger's directory, and once under it.
-            all.identify(path)?;
-            all._locks.push(match all.disk.lock(&path.join(".lock")) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    return Err(DirectoryError::Locked(path.clone()));
+            match all.add(host, path) {
+                Err(DirectoryError::Disk(error))
+                    if error.is_outage() && dispensable.contains(path) && all.failed.len() + 1 < paths.len() =>
+                {
+                    tracing::error!("this node starts without the directory {}: {error}", path.display());
+                    all.failed.push(path.clone());
                 }
-                lock => lock.during("lock", path)?,
-            });
-            let id = all.identify(path)?.unwrap_or_else(|| DirectoryId::random(host));
-            all.directories.push((path.clone(), id));
+                added => added?,
+            }
         }
         all.save()?;
         Ok(all)
+    }
+
+    fn add(&mut self, host: &Host, path: &Path) -> Result<(), DirectoryError> {
+        self.disk.create_dir_all(path).during("create", path)?;
+        // Once before the lock, whose file does not belong in a stranger's directory, and once under it.
+        self.identify(path)?;
+        self._locks.push(match self.disk.lock(&path.join(".lock")) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(DirectoryError::Locked(path.to_owned())),
+            lock => lock.during("lock", path)?,
+        });
+        let id = self.identify(path)?.unwrap_or_else(|| DirectoryId::random(host));
+        self.directories.push((path.to_owned(), id));
+        Ok(())
+    }
+
+    pub fn failed(&self) -> &[PathBuf] {
+        &self.failed
     }
 
     pub fn node_id(&self) -> Option<NodeId> {
@@ -64,9 +86,9 @@ impl DataDirs {
         self.cluster_id
     }
 
-    /// The id of one of the directories that were opened.
-    pub fn id_of(&self, path: &Path) -> DirectoryId {
-        self.directories.iter().find(|(opened, _)| opened == path).expect("only opened directories are asked for").1
+    /// `None` for one that has failed.
+    pub fn id_of(&self, path: &Path) -> Option<DirectoryId> {
+        self.directories.iter().find(|(opened, _)| opened == path).map(|&(_, id)| id)
     }
 
     /// Writes down what the node has learnt about itself.

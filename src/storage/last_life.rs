@@ -12,6 +12,8 @@ use floodmark_wire::BrokerEpoch;
 const CLEAN_STOP_FILE: &str = "clean-stop";
 /// Holds the broker's epoch and the kernel's boot id. It is written after the registration.
 const RUNNING_FILE: &str = "running";
+/// Names the other directories that have failed so badly that their markers could not be removed.
+const OUTAGES_FILE: &str = "outages";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LastLife {
@@ -48,12 +50,6 @@ impl LastLife {
             life(epoch, if Some(boot.trim()) == boot_id { Ending::Killed } else { Ending::Rebooted })
         }))
     }
-
-    /// What two directories together show.
-    pub(crate) fn combine(one: Option<Self>, other: Option<Self>) -> Option<Self> {
-        let (one, other) = one.zip(other).filter(|(one, other)| one.epoch == other.epoch)?;
-        Some(Self { ending: one.ending.max(other.ending), ..one })
-    }
 }
 
 pub(crate) fn mark_running(
@@ -62,7 +58,19 @@ pub(crate) fn mark_running(
     epoch: BrokerEpoch,
     boot_id: Option<&str>,
 ) -> DiskResult<()> {
-    disk.replace(&directory.join(RUNNING_FILE), format!("{epoch} {}\n", boot_id.unwrap_or_default()).as_bytes())
+    disk.replace(&directory.join(RUNNING_FILE), format!("{epoch} {}\n", boot_id.unwrap_or_default()).as_bytes())?;
+    disk.discard(&directory.join(OUTAGES_FILE))
+}
+
+pub(crate) fn note_outages(disk: &(dyn Disk + 'static), witness: &Path, failed: &[&Path]) -> DiskResult<()> {
+    let lines = String::from_iter(failed.iter().map(|path| format!("{}\n", path.display())));
+    disk.replace(&witness.join(OUTAGES_FILE), lines.as_bytes())
+}
+
+/// Whether the directory `witness` says that the marker in `directory` is not to be believed.
+pub(crate) fn saw_outage(disk: &(dyn Disk + 'static), witness: &Path, directory: &Path) -> bool {
+    let lines = disk.read(&witness.join(OUTAGES_FILE), 1 << 20).ok().flatten().unwrap_or_default();
+    String::from_utf8_lossy(&lines).lines().any(|line| Path::new(line) == directory)
 }
 
 pub(crate) fn unmark_running(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<()> {

@@ -37,5 +37,5 @@ pub use producers::{Producer, Sequence, Written};
 pub use read::{DiskRead, Fetched, Read, ReadRange, TimeLookup, TimedOffset};
 pub use recovery::Condition;
 pub use retention::{Origin, Removal};
-pub use store::{LogStore, Recovered, Shortfall};
+pub use store::{LogStore, Recovered, Relocation, Shortfall};
 pub use sync::{Depth, SyncJob, Synced};

@@ -96,6 +96,16 @@ impl Log {
         self.config = config;
     }
 
+    /// The one of `log.dirs` that it is in.
+    pub fn data_directory(&self) -> &Path {
+        self.directory.parent().unwrap_or(&self.directory)
+    }
+
+    /// That of its segments.
+    pub fn size_bytes(&self) -> u64 {
+        self.segments.iter().map(|segment| segment.size).sum()
+    }
+
     /// False until the first append, and again after deletion.
     pub fn has_directory(&self) -> bool {
         !self.segments.is_empty()

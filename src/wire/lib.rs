@@ -6,6 +6,7 @@
 pub mod compact;
 mod cursor;
 mod error;
+mod format_level;
 mod frame;
 pub mod guard;
 mod ids;
@@ -14,6 +15,7 @@ pub mod records;
 
 pub use cursor::{Cursor, Malformed, PutExt};
 pub use error::{ApiError, ErrorCode, error_code};
+pub use format_level::FormatLevel;
 pub use frame::{FrameError, FrameReader, FrameWriter};
 pub use ids::*;
 pub use message::{RequestHead, decode_request, decode_response, encode_request, encode_response, text};

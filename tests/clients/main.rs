@@ -13,6 +13,7 @@ mod connect;
 #[path = "../harness/kafka.rs"]
 mod kafka;
 mod kcat;
+mod operations;
 #[path = "../harness/session.rs"]
 mod session;
 mod streams;

@@ -5,13 +5,13 @@ use std::process::Command;
 use crate::harness::{Cluster, Process};
 use crate::{numbered_lines, sorted, transactions};
 
-fn java(tool: &str, words: &str) -> Command {
+pub fn java(tool: &str, words: &str) -> Command {
     let mut java = crate::kafka::java(&format!("org.apache.kafka.tools.{tool}"), "error");
-    java.args(words.split(' '));
+    java.args(words.split_whitespace());
     java
 }
 
-fn run(cluster: &Cluster, tool: &str, words: &str, input: &str) -> String {
+pub fn run(cluster: &Cluster, tool: &str, words: &str, input: &str) -> String {
     let mut process = Process::with_input(java(tool, words).args(["--bootstrap-server", &cluster.bootstrap()]), input);
     let output = process.output();
     assert!(!process.stderr().contains("ERROR"), "{}", process.stderr());

@@ -9,6 +9,8 @@ mod failover;
 mod harness;
 mod librdkafka;
 mod lifecycle;
+mod moving_commands;
+mod operator_commands;
 mod raw_frames;
 #[path = "../harness/session.rs"]
 mod session;

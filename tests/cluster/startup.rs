@@ -21,9 +21,9 @@ fn round_trip(port: u16) {
     assert_eq!(run("consume t --group g --from-beginning -n 1"), "hello\n");
 }
 
-/// A shipped file with its ports moved to the six from `first`.
+/// A shipped file with its ports moved to the eight from `first`.
 fn on_free_ports(shipped: &str, first: u16) -> String {
-    let ports = [":9092", ":9093", ":9094", ":9192", ":9193", ":9194"].into_iter().zip(first..);
+    let ports = [":9092", ":9093", ":9094", ":9192", ":9193", ":9194", ":9095", ":9101"].into_iter().zip(first..);
     ports.fold(shipped.to_owned(), |text, (old, new)| text.replace(old, &format!(":{new}")))
         + "group.initial.rebalance.delay.ms=0\n"
 }
@@ -48,7 +48,7 @@ fn with_no_file_it_is_a_single_node_where_groups_work_and_the_log_is_quiet() {
 
 #[test]
 fn the_shipped_single_node_file_works() {
-    let (directory, port) = (TempDir::new().unwrap(), free_ports(6));
+    let (directory, port) = (TempDir::new().unwrap(), free_ports(8));
     let mut node =
         serve(directory.path(), "node", &on_free_ports(include_str!("../../config/single-node.properties"), port));
     node.until_it_says("is ready");
@@ -56,8 +56,8 @@ fn the_shipped_single_node_file_works() {
 }
 
 #[test]
-fn the_shipped_three_node_files_start_in_any_order_and_say_what_they_wait_for() {
-    let (directory, port) = (TempDir::new().unwrap(), free_ports(6));
+fn the_shipped_three_node_files_start_in_any_order_and_say_what_they_wait_for_and_a_fourth_joins() {
+    let (directory, port) = (TempDir::new().unwrap(), free_ports(8));
     let start = |name, shipped| serve(directory.path(), name, &on_free_ports(shipped, port));
     let mut third = start("3", include_str!("../../config/node-3.properties"));
     third.until_it_says(&format!(
@@ -70,11 +70,26 @@ fn the_shipped_three_node_files_start_in_any_order_and_say_what_they_wait_for() 
     ];
     others.iter_mut().chain([&mut third]).for_each(|node| node.until_it_says("is ready"));
     round_trip(port + 2);
+    let mut fourth = start("4", include_str!("../../config/node-4.properties"));
+    fourth.until_it_says("is ready");
+    round_trip(port + 6);
+}
+
+#[test]
+fn the_shipped_dedicated_controller_carries_a_broker() {
+    let (directory, port) = (TempDir::new().unwrap(), free_ports(8));
+    let start = |name, shipped| serve(directory.path(), name, &on_free_ports(shipped, port));
+    let _controller = start("101", include_str!("../../config/dedicated-controller.properties"));
+    let file = "listeners=PLAINTEXT://localhost:9092\ncontroller.quorum.bootstrap.servers=localhost:9101\n\
+        offsets.topic.replication.factor=1\n";
+    let mut broker = start("broker", file);
+    broker.until_it_says("is ready");
+    round_trip(port);
 }
 
 #[test]
 fn a_file_with_the_settings_of_kafka_4s_sample_starts_a_node() {
-    let (directory, port) = (TempDir::new().unwrap(), free_ports(6));
+    let (directory, port) = (TempDir::new().unwrap(), free_ports(8));
     let sample = "process.roles=broker,controller\nnode.id=1\ncontroller.quorum.bootstrap.servers=localhost:9093\n\
         listeners=PLAINTEXT://:9092,CONTROLLER://:9093\ninter.broker.listener.name=PLAINTEXT\n\
         advertised.listeners=PLAINTEXT://localhost:9092,CONTROLLER://localhost:9093\ncontroller.listener.names=CONTROLLER\n\

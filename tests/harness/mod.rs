@@ -208,6 +208,39 @@ impl Cluster {
         Process::start(Command::new("sh").arg("-c").arg(format!("exec {command} {flags}")))
     }
 
+    /// One more node, which knows only where the first controller is. With `roles` of `broker,controller` it observes.
+    pub fn join(&self, id: u16, roles: &str, directories: &[&str]) -> Process {
+        let founder = fs::read_to_string(self.data(1).with_extension("properties")).unwrap();
+        let voter = founder
+            .lines()
+            .find_map(|line| line.strip_prefix("controller.quorum.voters=1@")?.split(',').next())
+            .unwrap();
+        let (port, file) = (free_ports(2), self.data(id).with_extension("properties"));
+        let controller =
+            if roles == "broker" { String::new() } else { format!(",CONTROLLER://127.0.0.1:{}", port + 1) };
+        let directories = Vec::from_iter(directories.iter().map(|name| self.data(id).join(name).display().to_string()));
+        let lines = [
+            format!("node.id={id}\nprocess.roles={roles}\ncontroller.listener.names=CONTROLLER\nmin.insync.replicas=2"),
+            format!("listeners=PLAINTEXT://127.0.0.1:{port}{controller}\ncontroller.quorum.bootstrap.servers={voter}"),
+            format!("log.dirs={}", directories.join(",")),
+        ];
+        fs::write(&file, lines.join("\n")).unwrap();
+        let mut node = Process::start(floodmark().arg("serve").arg(file));
+        node.until_it_says("is ready");
+        node
+    }
+
+    /// Writes a file beside the nodes' data, and returns its path.
+    pub fn file(&self, name: &str, content: &str) -> String {
+        let path = self.directory.path().join(name);
+        fs::write(&path, content).unwrap();
+        path.display().to_string()
+    }
+
+    pub fn json(&self, words: &str) -> Value {
+        serde_json::from_str(&self.run(&format!("{words} --json"))).unwrap()
+    }
+
     /// Starts a `floodmark` command against the cluster. The words are separated by single spaces.
     pub fn command(&self, words: &str, input: &str) -> Process {
         Process::with_input(floodmark().args(words.split(' ')).args(["--bootstrap-server", &self.bootstrap()]), input)

@@ -9,10 +9,12 @@ use crate::reply::Difference;
 /// A pattern for `scenario: step: /path Kafka's -> ours`, and words of its row in `docs/compatibility.md`.
 const DELIBERATE: &[(&str, &str)] = &[
     (r#"^discovery: versions: /api_keys/\d+ .* -> "absent"$"#, "advertises no others"),
-    (r"^discovery: versions: /api_keys/(2|8|9|18|27|28|42)/max_version", "at the versions of Kafka 4.1"),
+    (r"^discovery: versions: /api_keys/(2|8|9|18|27|28|35|42|80)/max_version", "at the versions of Kafka 4.1"),
     (r"^discovery: versions: /(supported|finalized)_features/", "each at one level"),
     (r"^discovery: quorum: .*/replica_directory_id", "DescribeQuorum gives each voter's directory id"),
     (r"^migration: classic join with another type: /member_id", "repeats the member id"),
+    (r"^operations: (a voter again|an unknown voter): /error_code 35", "cannot change. | It can."),
+    (r"^operations: (the same level|unregister): .*error_message .* -> null", "Error messages are our own"),
     (r"^(settings|topics): .*/max.decompressed.message.bytes/value", "To 128 MiB"),
     (r"^(settings|topics): .*/min.insync.replicas/(config_source|synonyms)", "Copies `min.insync.replicas`"),
 ];

@@ -11,7 +11,7 @@ pub type Replies = Vec<((String, i16), Value)>;
 /// Any value of these is as good as another, unless it is one that stands for none.
 const MASKED: &str = "host port cluster_id topic_id member_id leader controller_id session_id producer_id
     log_append_time_ms finalized_features_epoch documentation replica_directory_id last_fetch_timestamp
-    last_caught_up_timestamp batch_index_error_message transaction_start_time_ms last_timestamp";
+    last_caught_up_timestamp batch_index_error_message transaction_start_time_ms last_timestamp log_dir total_bytes usable_bytes";
 const NONE: [&str; 5] = ["", "null", "0", "-1", "00000000-0000-0000-0000-000000000000"];
 /// A list of structs is in no order, and is shown by the first of these that its items have, if that tells them apart.
 const KEYS: [&str; 7] = ["name", "api_key", "group_id", "resource_name", "partition_index", "index", "key"];

@@ -5,14 +5,15 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_broker::{NodeOptions, run};
+use floodmark_broker::{NodeOptions, restore, run};
 use floodmark_client::{Client, ClientOptions, Connection};
 use floodmark_config::{NodeConfig, Properties};
+use floodmark_controller::MetadataBackup;
 use floodmark_host::{Address, Disk, Host, Task};
 use floodmark_metadata::Image;
-use floodmark_wire::NodeId;
 use floodmark_wire::guard::Guarded;
 use floodmark_wire::records::Batches;
+use floodmark_wire::{FormatLevel, NodeId};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -26,6 +27,8 @@ use crate::{Counts, World};
 pub const BROKER_PORT: u16 = 9092;
 pub const CONTROLLER_PORT: u16 = 9093;
 pub(crate) const DATA_DIRECTORY: &str = "/data";
+/// For a node that is given two.
+pub const SECOND_DIRECTORY: &str = "/more";
 const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Node `n` runs on the host `n<n>`. Up to the first three are voters, and any others are brokers alone.
@@ -40,6 +43,7 @@ pub struct Cluster {
 
 pub(crate) struct Node {
     properties: Properties,
+    newest_format: FormatLevel,
     pub computer: Arc<Computer>,
     pub disk: Arc<SimDisk>,
     /// Its next recovery may cut committed records.
@@ -82,7 +86,17 @@ impl Cluster {
                 .chain(overrides.iter().copied())
                 .for_each(|(key, value)| properties.set(key, value, "test"));
             let (computer, disk) = (Computer::new(&host_name(id)), SimDisk::new(world));
-            (id, Node { properties, computer, disk, has_bad_bytes: false, life: None })
+            (
+                id,
+                Node {
+                    properties,
+                    newest_format: FormatLevel::NEWEST,
+                    computer,
+                    disk,
+                    has_bad_bytes: false,
+                    life: None,
+                },
+            )
         };
         let (network, checker) = (SimNetwork::new(world), Checker::new(world));
         let client = Process::new(world, &Computer::new("client"), &checker);
@@ -115,6 +129,36 @@ impl Cluster {
         self.node(id).properties.set(key, value, "test");
     }
 
+    /// Makes one of the nodes beyond the third a controller too, which joins as an observer.
+    pub fn give_controller_role(&mut self, id: i32) {
+        let founders = Vec::from_iter((1..=3).map(|id| format!("{}:{CONTROLLER_PORT}", host_name(id))));
+        self.set(id, "listeners", &format!("PLAINTEXT://:{BROKER_PORT},CONTROLLER://:{CONTROLLER_PORT}"));
+        self.set(id, "controller.quorum.voters", "");
+        self.set(id, "controller.quorum.bootstrap.servers", &founders.join(","));
+    }
+
+    /// From its next start, the node is of a release that understands format levels up to this one.
+    pub fn install_release(&mut self, id: i32, newest_format: i16) {
+        self.node(id).newest_format = FormatLevel(newest_format);
+    }
+
+    /// Saves a voter's metadata to `file` on the disk of node `to`.
+    pub fn back_up(&self, id: i32, to: i32, file: &str) {
+        MetadataBackup::read(&*self.disk(id), Path::new(DATA_DIRECTORY))
+            .unwrap()
+            .save(&*self.disk(to), Path::new(file))
+            .unwrap();
+    }
+
+    /// Makes a stopped node the only voter.
+    pub fn restore(&self, id: i32, file: Option<&str>) -> Result<(), String> {
+        let (node, network) = (&self.nodes[&id], self.network.interface(&host_name(id)));
+        let host = Host::new(node.disk.clone(), network, Process::new(&self.world, &node.computer, &self.checker));
+        restore(&host, &NodeConfig::new(&node.properties).unwrap(), file.map(Path::new))
+            .map(drop)
+            .map_err(|error| error.to_string())
+    }
+
     pub fn ids(&self) -> Vec<i32> {
         self.nodes.keys().copied().collect()
     }
@@ -135,8 +179,13 @@ impl Cluster {
         let node = self.node(id);
         let (host, store) = (Host::new(node.disk.clone(), network, process.clone()), node.disk.open_applied_store());
         let config = NodeConfig::new(&node.properties).unwrap();
-        let (options, (stop, stopped)) =
-            (NodeOptions { host: host.clone(), config, open_store: Box::new(|_| Ok(store)) }, oneshot::channel());
+        let (options, (stop, stopped)) = (
+            NodeOptions {
+                newest_format: node.newest_format,
+                ..NodeOptions::new(host.clone(), config, Box::new(|_| Ok(store)))
+            },
+            oneshot::channel(),
+        );
         let exit = host.spawn(async {
             run(options, drop, async { drop(stopped.await) }).await.map_err(|error| error.to_string())
         });
@@ -193,7 +242,7 @@ impl Cluster {
 
     /// The content of a partition's segments on one node, such as that of `orders-0`.
     pub fn log_bytes(&self, id: i32, partition: &str) -> Vec<u8> {
-        let (disk, directory) = (self.disk(id), Path::new(DATA_DIRECTORY).join(partition));
+        let (disk, directory) = (self.disk(id), self.nodes[&id].disk.log_directory(partition));
         let segments = disk.list(&directory).unwrap_or_default().into_iter().filter(|name| name.ends_with(".log"));
         segments.flat_map(|name| disk.read(&directory.join(name), u64::MAX).unwrap().unwrap()).collect()
     }

@@ -1,6 +1,5 @@
 //! The things that can be done to a cluster's machines and links.
 
-use std::path::Path;
 use std::time::Duration;
 
 use floodmark_host::Plane;
@@ -9,7 +8,7 @@ use parking_lot::MutexGuard;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use crate::cluster::{DATA_DIRECTORY, host_name};
+use crate::cluster::host_name;
 use crate::disk::{Device, SimDisk};
 use crate::network::{Faults, Route};
 use crate::{BROKER_PORT, CONTROLLER_PORT, Cluster};
@@ -86,7 +85,7 @@ impl Cluster {
     /// `position` counts through all the segments of a partition, such as `orders-0`.
     pub fn flip_bit(&mut self, id: i32, partition: &str, mut position: usize, bit: u8) {
         self.node(id).has_bad_bytes = true;
-        let files = self.nodes[&id].disk.files_in(&Path::new(DATA_DIRECTORY).join(partition));
+        let files = self.nodes[&id].disk.files_in(&self.nodes[&id].disk.log_directory(partition));
         for (_, segment) in files.iter().filter(|(name, _)| name.ends_with(".log")) {
             match position.checked_sub(segment.inspect(false, <[u8]>::len)) {
                 Some(rest) => position = rest,
@@ -164,6 +163,7 @@ impl Cluster {
         for id in self.ids() {
             self.unstick_disk(id);
             self.device(id).free_bytes = None;
+            self.device(id).failed_directory = None;
             self.resume(id);
         }
     }

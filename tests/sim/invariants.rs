@@ -54,6 +54,9 @@ pub struct Counts {
     pub deduplicated: usize,
     pub repairs: usize,
     pub compactions: usize,
+    /// The reassignments that dropped a replica or added one, and the logs that changed directory.
+    pub moves: usize,
+    pub relocations: usize,
 }
 
 impl Checker {
@@ -89,6 +92,7 @@ impl State {
             Event::Truncated => self.counts.truncations += 1,
             Event::Deduplicated => self.counts.deduplicated += 1,
             Event::Repaired => self.counts.repairs += 1,
+            Event::Relocated => self.counts.relocations += 1,
             Event::Compacted => self.counts.compactions += 1,
         }
         Ok(())
@@ -144,6 +148,8 @@ impl State {
         self.ledgers.retain(|&id, _| image.partition(id).is_some());
         for id in Vec::from_iter(self.ledgers.keys().copied()) {
             let Some((old, new)) = before.partition(id).zip(image.partition(id)) else { continue };
+            let [from, to] = [old, new].map(|partition| BTreeSet::from_iter(partition.original_replicas()));
+            self.counts.moves += usize::from(from != to);
             if let Some(leader) = new.leader.filter(|_| new.leader != old.leader) {
                 self.counts.elections += 1;
                 self.counts.comparisons += usize::from(!old.is_electable(leader));

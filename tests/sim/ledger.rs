@@ -3,14 +3,12 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use floodmark_wire::records::{Batch, BatchHeader, Record, Verdict};
 use floodmark_wire::{Offset, PartitionId, ProducerId};
 
-use crate::cluster::DATA_DIRECTORY;
 use crate::disk::{SimDisk, SimFile};
 
 pub struct Ledger {
@@ -34,7 +32,7 @@ pub struct Segments(Vec<(Offset, Arc<SimFile>)>);
 impl Segments {
     /// Empty if the directory is that of an earlier topic with the same name.
     pub fn on(disk: &SimDisk, topic: &str, id: PartitionId) -> Self {
-        let files = disk.files_in(&Path::new(DATA_DIRECTORY).join(format!("{topic}-{}", id.index)));
+        let files = disk.files_in(&disk.log_directory(&format!("{topic}-{}", id.index)));
         let names_topic = |content: &[u8]| content.ends_with(id.topic.to_string().as_bytes());
         let is_ours = files.get("partition.metadata").is_some_and(|file| file.inspect(false, names_topic));
         let segment = |(name, file): (String, _)| Some((Offset(name.strip_suffix(".log")?.parse().ok()?), file));

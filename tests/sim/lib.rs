@@ -19,7 +19,7 @@ mod transactor;
 mod world;
 
 pub use chaos::{ChaosReport, chaos};
-pub use cluster::{BROKER_PORT, CONTROLLER_PORT, Cluster, eventually};
+pub use cluster::{BROKER_PORT, CONTROLLER_PORT, Cluster, SECOND_DIRECTORY, eventually};
 pub use disk::Device;
 pub use invariants::Counts;
 pub use transactor::{Protocol, Transactor};

@@ -18,7 +18,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let Some(file) = std::env::args().nth(2) else { return Ok(()) };
     let config = NodeConfig::new(&Properties::parse(&std::fs::read(&file)?, &file)?)?;
     Runtimes::start()?.with_bugs(Planted::default().with(bug)).run(async |host| {
-        let options = NodeOptions { host, config, open_store: Box::new(SledStore::open) };
+        let options = NodeOptions::new(host, config, Box::new(SledStore::open));
         Ok(floodmark_broker::run(options, drop, std::future::pending()).await?)
     })
 }

@@ -10,7 +10,9 @@ use kafka_protocol::messages::{AlterConfigsRequest, AlterConfigsResponse};
 use kafka_protocol::protocol::StrBytes;
 use tokio::time::Instant;
 
-use super::shared::{BROKER_RESOURCE, GROUP_RESOURCE, TOPIC_RESOURCE, admin_deadline, concurrently, repeated};
+use super::shared::{
+    BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, TOPIC_RESOURCE, admin_deadline, concurrently, repeated,
+};
 use super::{Call, Handler};
 
 /// One resource of either request.
@@ -73,7 +75,13 @@ async fn alter(call: &Call<'_>, alteration: Alteration<'_>, deadline: Instant) -
         }
         (BROKER_RESOURCE, "") => Subject::Cluster,
         (BROKER_RESOURCE, id) if id.parse() == Ok(broker.id.0) => Subject::Other(Owner::Broker(broker.id)),
-        (BROKER_RESOURCE, id) => return Err(invalid(format!("This is broker {}, and not {id}.", broker.id))),
+        (LOGGER_RESOURCE, _) if replaces_all => return Err(invalid("Loggers are changed by IncrementalAlterConfigs.")),
+        (LOGGER_RESOURCE, id) if id.parse() == Ok(broker.id.0) => {
+            return broker.loggers.alter(&edits.iter().map(log_level).collect::<Result<Vec<_>, _>>()?, validate_only);
+        }
+        (BROKER_RESOURCE | LOGGER_RESOURCE, id) => {
+            return Err(invalid(format!("This is broker {}, and not {id}.", broker.id)));
+        }
         (GROUP_RESOURCE, id) => Subject::Other(Owner::Group(id.into())),
         (other, _) => return Err(invalid(format!("Unknown resource type {other}"))),
     };
@@ -86,6 +94,14 @@ async fn alter(call: &Call<'_>, alteration: Alteration<'_>, deadline: Instant) -
             .map_err(|error| ApiError::new(ErrorCode::InvalidConfig, error.0))?;
     }
     broker.forward(decision, deadline).await
+}
+
+fn log_level((name, edit): &(String, Edit)) -> Result<(&str, Option<&str>), ApiError> {
+    match edit {
+        Edit::Set(level) => Ok((name, Some(level))),
+        Edit::Delete => Ok((name, None)),
+        Edit::Append(_) | Edit::Subtract(_) => Err(invalid(format!("The level of {name} is not a list."))),
+    }
 }
 
 pub fn value_of(name: &str, value: &Option<StrBytes>) -> Result<String, ApiError> {

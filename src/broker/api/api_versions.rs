@@ -1,7 +1,7 @@
 //! ApiVersions. From v3 the client names its software.
 
 use bytes::Bytes;
-use floodmark_wire::{ErrorCode, encode_response};
+use floodmark_wire::{ErrorCode, FormatLevel, encode_response};
 use kafka_protocol::messages::api_versions_response::{ApiVersion, FinalizedFeatureKey, SupportedFeatureKey};
 use kafka_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse, ProduceRequest};
 use kafka_protocol::protocol::Request;
@@ -9,7 +9,7 @@ use kafka_protocol::protocol::Request;
 use super::{Call, Handler, PendingReply, served_versions};
 
 /// Each has one level, for good. `metadata.version` 27 stands for Kafka 4.1, whose versions these are.
-const FEATURES: [(&str, i16); 4] = [
+pub const FIXED_FEATURES: [(&str, i16); 4] = [
     ("eligible.leader.replicas.version", 1),
     ("group.version", 1),
     ("metadata.version", 27),
@@ -22,10 +22,16 @@ impl Handler for ApiVersionsRequest {
         {
             return ApiVersionsResponse::default().with_error_code(ErrorCode::InvalidRequest.code());
         }
-        let supported = FEATURES.map(|(name, level)| {
-            SupportedFeatureKey::default().with_name(name.into()).with_min_version(level).with_max_version(level)
+        let (image, newest) = (call.broker.replicas.image(), call.broker.peers.formats().newest);
+        let fixed = FIXED_FEATURES.into_iter().map(|(name, level)| (name, level..=level, level));
+        let features = fixed.chain([(FormatLevel::FEATURE, 1..=newest.0, image.format_level.0)]);
+        let supported = features.clone().map(|(name, known, _)| {
+            SupportedFeatureKey::default()
+                .with_name(name.into())
+                .with_min_version(*known.start())
+                .with_max_version(*known.end())
         });
-        let finalized = FEATURES.map(|(name, level)| {
+        let finalized = features.map(|(name, _, level)| {
             FinalizedFeatureKey::default()
                 .with_name(name.into())
                 .with_min_version_level(level)
@@ -33,9 +39,9 @@ impl Handler for ApiVersionsRequest {
         });
         ApiVersionsResponse::default()
             .with_api_keys(advertised().collect())
-            .with_supported_features(supported.into())
-            .with_finalized_features(finalized.into())
-            .with_finalized_features_epoch(call.broker.replicas.image().version as i64)
+            .with_supported_features(supported.collect())
+            .with_finalized_features(finalized.collect())
+            .with_finalized_features_epoch(image.version as i64)
     }
 }
 

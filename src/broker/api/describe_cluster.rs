@@ -22,8 +22,9 @@ impl Handler for DescribeClusterRequest {
                 .with_error_message(Some(problem.into()));
         }
         let image = call.broker.replicas.image();
-        let listed =
-            image.brokers().filter(|broker| self.include_fenced_brokers || broker.state == BrokerState::Active);
+        let listed = image
+            .registered_brokers()
+            .filter(|broker| self.include_fenced_brokers || broker.state == BrokerState::Active);
         let brokers = listed.filter_map(|broker| Reachable::on(broker, &call.client.listener)).map(|each| {
             DescribeClusterBroker::default()
                 .with_broker_id(each.id())

@@ -1,4 +1,4 @@
-//! DescribeConfigs, for topics, groups and this broker. v3 adds types and documentation.
+//! DescribeConfigs, for topics, groups, this broker and its loggers. v3 adds types and documentation.
 
 use floodmark_config::table::{node_names, shown_default};
 use floodmark_config::{Kind, Overrides, Scope, Setting, Source, Synonym};
@@ -11,9 +11,11 @@ use kafka_protocol::messages::describe_configs_response::{
 };
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 
-use super::shared::{BROKER_RESOURCE, GROUP_RESOURCE, TOPIC_RESOURCE, distinct};
+use super::shared::{BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, TOPIC_RESOURCE, distinct};
 use super::{Call, Handler};
 use crate::broker::find_topic;
+
+const LOGGER_SOURCE: i8 = 6;
 
 struct Described {
     name: &'static str,
@@ -29,14 +31,28 @@ impl Handler for DescribeConfigsRequest {
             distinct(std::mem::take(&mut self.resources), |each| (each.resource_type, each.resource_name.clone()));
         let results = resources.into_iter().map(|resource| {
             let keys = resource.configuration_keys.as_deref().unwrap_or_default();
-            let is_wanted = |described: &Described| keys.is_empty() || keys.iter().any(|key| key == described.name);
+            let is_wanted = |name: &str| keys.is_empty() || keys.iter().any(|key| key == name);
             let result = DescribeConfigsResult::default()
                 .with_resource_type(resource.resource_type)
                 .with_resource_name(resource.resource_name.clone());
-            match describe(call, &resource) {
-                Ok(all) => result.with_configs(
-                    all.into_iter().filter(is_wanted).map(|each| entry(each, &self, &resource)).collect(),
-                ),
+            let entries = match resource.resource_type {
+                LOGGER_RESOURCE if resource.resource_name.parse() == Ok(call.broker.id.0) => Ok(call
+                    .broker
+                    .loggers
+                    .describe()
+                    .into_iter()
+                    .filter(|(name, _)| is_wanted(name))
+                    .map(logger_entry)
+                    .collect()),
+                _ => describe(call, &resource).map(|all| {
+                    all.into_iter()
+                        .filter(|each| is_wanted(each.name))
+                        .map(|each| entry(each, &self, &resource))
+                        .collect()
+                }),
+            };
+            match entries {
+                Ok(entries) => result.with_configs(entries),
                 Err(error) => result.with_error_code(error.wire_code()).with_error_message(error.wire_message()),
             }
         });
@@ -86,7 +102,7 @@ fn describe(call: &Call<'_>, resource: &DescribeConfigsResource) -> Result<Vec<D
             });
             Ok(described.collect())
         }
-        BROKER_RESOURCE => Err(ApiError::new(
+        BROKER_RESOURCE | LOGGER_RESOURCE => Err(ApiError::new(
             ErrorCode::InvalidRequest,
             format!("Unexpected broker id, expected {id} or empty string, but received {name}"),
         )),
@@ -119,6 +135,11 @@ fn entry(
         .with_documentation(request.include_documentation.then(|| setting.doc.into()))
 }
 
+fn logger_entry((name, level): (&'static str, &'static str)) -> DescribeConfigsResourceResult {
+    let entry = DescribeConfigsResourceResult::default().with_name(name.into()).with_value(Some(level.into()));
+    entry.with_config_source(LOGGER_SOURCE)
+}
+
 fn type_id(kind: Kind) -> i8 {
     match kind {
         Kind::Bool => 1,
@@ -127,6 +148,6 @@ fn type_id(kind: Kind) -> i8 {
         Kind::Short(_) => 4,
         Kind::Long(_) => 5,
         Kind::Ratio => 6,
-        Kind::List | Kind::ListOf(_) => 7,
+        Kind::List | Kind::ListOf(_) | Kind::Replicas => 7,
     }
 }

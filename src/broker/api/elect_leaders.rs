@@ -1,6 +1,6 @@
 //! ElectLeaders. v1 adds unclean elections. No list means every partition, and then those that need none are left out.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use floodmark_metadata::Image;
 use floodmark_metadata::decide::{ElectLeaders, MAX_PARTITIONS_PER_DECISION};
@@ -10,7 +10,7 @@ use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaE
 use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse};
 use tokio::time::{Instant, sleep};
 
-use super::shared::admin_deadline;
+use super::shared::{admin_deadline, partition_named, partitions_named};
 use super::{Call, Handler};
 
 const PREFERRED: i8 = 0;
@@ -26,19 +26,13 @@ impl Handler for ElectLeadersRequest {
         let (image, is_for_all) = (call.broker.replicas.image(), self.topic_partitions.is_none());
         let asked =
             self.topic_partitions.unwrap_or_else(|| if refusal.is_some() { Vec::new() } else { everything(&image) });
-        let id_of = |name: &str, index| {
-            let unknown = |problem| ApiError::new(ErrorCode::UnknownTopicOrPartition, problem);
-            let topic = image.topic_named(name).ok_or_else(|| unknown(format!("No such topic as {name}")))?;
-            crate::broker::find_partition(topic, index)
-                .map_err(|_| unknown(format!("No such partition as {name}-{index}")))
-        };
-        let ids =
-            asked.iter().flat_map(|topic| topic.partitions.iter().filter_map(|&index| id_of(&topic.topic, index).ok()));
-        let ids: BTreeSet<_> = ids.filter(|_| refusal.is_none()).collect();
+        let mut ids = partitions_named(&image, asked.iter().map(|topic| (&topic.topic, &topic.partitions)));
+        ids.retain(|_| refusal.is_none());
         let outcomes = elect(call, self.election_type == UNCLEAN, ids.into_iter().collect(), deadline).await;
 
         let results = asked.into_iter().map(|TopicPartitions { topic, partitions, .. }| {
-            let outcome = |index| refusal.clone().map_or_else(|| outcomes[&id_of(&topic, index)?].clone(), Err);
+            let outcome =
+                |index| refusal.clone().map_or_else(|| outcomes[&partition_named(&image, &topic, index)?].clone(), Err);
             let errors = partitions.into_iter().map(|index| (index, outcome(index).err()));
             let is_news = |(_, error): &(_, Option<ApiError>)| {
                 !is_for_all || error.as_ref().is_none_or(|error| error.code() != ErrorCode::ElectionNotNeeded)

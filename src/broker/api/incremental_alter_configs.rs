@@ -1,4 +1,4 @@
-//! IncrementalAlterConfigs, for topics, brokers and groups.
+//! IncrementalAlterConfigs, for topics, brokers, loggers and groups.
 
 use floodmark_metadata::decide::Edit;
 use floodmark_wire::ApiError;

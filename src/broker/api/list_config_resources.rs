@@ -5,13 +5,11 @@ use floodmark_wire::{ErrorCode, text};
 use kafka_protocol::messages::list_config_resources_response::ConfigResource;
 use kafka_protocol::messages::{ListConfigResourcesRequest, ListConfigResourcesResponse};
 
-use super::shared::{BROKER_RESOURCE, GROUP_RESOURCE, TOPIC_RESOURCE};
+use super::shared::{BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, TOPIC_RESOURCE};
 use super::{Call, Handler};
 
-const BROKER_LOGGER_RESOURCE: i8 = 8;
 const CLIENT_METRICS_RESOURCE: i8 = 16;
-const KNOWN: [i8; 5] =
-    [TOPIC_RESOURCE, BROKER_RESOURCE, BROKER_LOGGER_RESOURCE, CLIENT_METRICS_RESOURCE, GROUP_RESOURCE];
+const KNOWN: [i8; 5] = [TOPIC_RESOURCE, BROKER_RESOURCE, LOGGER_RESOURCE, CLIENT_METRICS_RESOURCE, GROUP_RESOURCE];
 
 impl Handler for ListConfigResourcesRequest {
     async fn handle(self, call: &Call<'_>) -> ListConfigResourcesResponse {
@@ -24,7 +22,7 @@ impl Handler for ListConfigResourcesRequest {
         let group = |owner: &Owner| if let Owner::Group(id) = owner { Some(id.to_string()) } else { None };
         let names = |kind| match kind {
             TOPIC_RESOURCE => image.topics().map(|topic| topic.name.to_string()).collect(),
-            BROKER_RESOURCE => image.active_brokers().map(|broker| broker.id.to_string()).collect(),
+            BROKER_RESOURCE | LOGGER_RESOURCE => image.active_brokers().map(|broker| broker.id.to_string()).collect(),
             GROUP_RESOURCE => image.owners_of_overrides().filter_map(group).collect(),
             _ => Vec::new(),
         };

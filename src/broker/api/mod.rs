@@ -2,7 +2,10 @@
 
 mod add_offsets_to_txn;
 mod add_partitions_to_txn;
+mod add_raft_voter;
 mod alter_configs;
+mod alter_partition_reassignments;
+mod alter_replica_log_dirs;
 mod api_versions;
 mod consumer_group_describe;
 mod consumer_group_heartbeat;
@@ -14,6 +17,7 @@ mod delete_topics;
 mod describe_cluster;
 mod describe_configs;
 mod describe_groups;
+mod describe_log_dirs;
 mod describe_producers;
 mod describe_quorum;
 mod describe_topic_partitions;
@@ -30,6 +34,7 @@ mod leave_group;
 mod list_config_resources;
 mod list_groups;
 mod list_offsets;
+mod list_partition_reassignments;
 mod list_transactions;
 mod metadata;
 mod offset_commit;
@@ -38,9 +43,12 @@ mod offset_fetch;
 mod offset_for_leader_epoch;
 mod produce;
 mod refused_batches;
+mod remove_raft_voter;
 mod shared;
 mod sync_group;
 mod txn_offset_commit;
+mod unregister_broker;
+mod update_features;
 mod write_txn_markers;
 
 use std::ops::RangeInclusive;
@@ -89,20 +97,28 @@ const APIS: &[Api] = &[
     Api::handled::<TxnOffsetCommitRequest>(),
     Api::handled::<DescribeConfigsRequest>(),
     Api::handled::<AlterConfigsRequest>(),
+    Api::handled::<AlterReplicaLogDirsRequest>(),
+    Api::handled::<DescribeLogDirsRequest>(),
     Api::handled::<CreatePartitionsRequest>(),
     Api::handled::<DeleteGroupsRequest>(),
     Api::handled::<ElectLeadersRequest>(),
     Api::handled::<IncrementalAlterConfigsRequest>(),
+    Api::handled::<AlterPartitionReassignmentsRequest>(),
+    Api::handled::<ListPartitionReassignmentsRequest>(),
     Api::handled::<OffsetDeleteRequest>(),
     Api::handled::<DescribeQuorumRequest>(),
+    Api::handled::<UpdateFeaturesRequest>(),
     Api::handled::<DescribeClusterRequest>(),
     Api::handled::<DescribeProducersRequest>(),
+    Api::handled::<UnregisterBrokerRequest>(),
     Api::handled::<DescribeTransactionsRequest>(),
     Api::handled::<ListTransactionsRequest>(),
     Api::handled::<ConsumerGroupHeartbeatRequest>(),
     Api::handled::<ConsumerGroupDescribeRequest>(),
     Api::handled::<ListConfigResourcesRequest>(),
     Api::handled::<DescribeTopicPartitionsRequest>(),
+    Api::handled::<AddRaftVoterRequest>(),
+    Api::handled::<RemoveRaftVoterRequest>(),
 ];
 
 struct Api {

@@ -6,15 +6,18 @@ use std::time::Duration;
 use floodmark_coordinator::{Identity, TopicPartition};
 use floodmark_host::Address;
 use floodmark_metadata::{Broker, Image, Partition};
-use floodmark_wire::{ErrorCode, LeaderEpoch, NodeId, PartitionId};
+use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, NodeId, PartitionId};
 use futures_util::{StreamExt, stream};
 use kafka_protocol::messages::{BrokerId, TopicName};
 use kafka_protocol::protocol::StrBytes;
 use tokio::time::Instant;
 
+use crate::broker::find_partition;
+
 /// What settings belong to.
 pub const TOPIC_RESOURCE: i8 = 2;
 pub const BROKER_RESOURCE: i8 = 4;
+pub const LOGGER_RESOURCE: i8 = 8;
 pub const GROUP_RESOURCE: i8 = 32;
 /// With no authorizer everything is allowed. These are the bits of every operation that applies.
 const ALL_TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
@@ -71,6 +74,26 @@ pub fn named_partitions<'a>(topics: impl Iterator<Item = (&'a TopicName, &'a Vec
     BTreeSet::from_iter(all).into_iter().collect()
 }
 
+pub fn partition_named(image: &Image, name: &str, index: i32) -> Result<PartitionId, ApiError> {
+    let unknown = |problem| ApiError::new(ErrorCode::UnknownTopicOrPartition, problem);
+    let topic = image.topic_named(name).ok_or_else(|| unknown(format!("No such topic as {name}")))?;
+    find_partition(topic, index).map_err(|_| unknown(format!("No such partition as {name}-{index}")))
+}
+
+/// Those that exist.
+pub fn partitions_named<'a>(
+    image: &Image,
+    topics: impl Iterator<Item = (&'a TopicName, &'a Vec<i32>)>,
+) -> BTreeSet<PartitionId> {
+    topics
+        .flat_map(|(name, indexes)| indexes.iter().filter_map(|&index| partition_named(image, name, index).ok()))
+        .collect()
+}
+
+pub fn code_and_message(outcome: Result<(), ApiError>) -> (i16, Option<StrBytes>) {
+    outcome.map_or_else(|error| (error.wire_code(), error.wire_message()), |()| (0, None))
+}
+
 pub fn broker_ids(ids: &[NodeId]) -> Vec<BrokerId> {
     ids.iter().map(|id| BrokerId(id.0)).collect()
 }
@@ -122,7 +145,9 @@ impl<'a> Reachable<'a> {
 }
 
 pub fn offline_replicas(image: &Image, partition: &Partition, listener: &str) -> Vec<BrokerId> {
-    let offline = partition.replicas.iter().filter(|&&id| Reachable::active(image, id, listener).is_none());
+    let is_offline =
+        |&&id: &&NodeId| image.live_replica(partition, id).and_then(|broker| Reachable::on(broker, listener)).is_none();
+    let offline = partition.replicas.iter().filter(is_offline);
     offline.map(|id| BrokerId(id.0)).collect()
 }
 

@@ -1,21 +1,24 @@
 //! A broker's life: recover, register, take up the replicas, serve, hand over, and stop.
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_config::{Sources, TopicConfig};
 use floodmark_controller::{Control, Link, explain_wait};
 use floodmark_host::{Host, Task};
-use floodmark_metadata::decide::{BrokerLife, MAX_PARTITIONS_PER_DECISION, Register, SetBrokerState};
-use floodmark_metadata::{BrokerState, Image, Loss, Losses};
+use floodmark_metadata::decide::{BrokerLife, Register, SetBrokerState};
+use floodmark_metadata::{BrokerState, Image};
 use floodmark_replication::{Replicas, ReplicasOptions, Running};
-use floodmark_storage::{Ending, LogStore, Recovered, Resources, Shortfall};
-use floodmark_wire::{BrokerEpoch, DirectoryId, ErrorCode, IncarnationId, NodeId};
+use floodmark_storage::{Ending, LogName, LogStore, Recovered, Resources};
+use floodmark_wire::{BrokerEpoch, DirectoryId, ErrorCode, IncarnationId, NodeId, Offset};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::losses::{losses, missing_logs, report_lost_logs};
 use super::{Bound, NodeError, advertised};
 use crate::broker::Broker;
-use crate::connection;
+use crate::{Loggers, connection};
 
 /// After giving up its leaderships a broker stays this long, to tell the clients who are still writing where to go.
 const HINT_PERIOD: Duration = Duration::from_millis(100);
@@ -40,12 +43,14 @@ impl BrokerRole {
         control: &Control,
         link: &Link,
         incarnation: IncarnationId,
+        failed: Vec<PathBuf>,
     ) -> Result<Self, NodeError> {
         let defaults = Arc::new(TopicConfig::new(Sources::of_node(&control.config.values)));
         let (resources, config, now_ms) =
             (Resources::new(host.disk.clone()), control.config.clone(), host.wall_clock_ms());
         let (log_defaults, boot_id) = (defaults.clone(), host.boot_id());
-        let open = host.blocking(move || LogStore::open(resources, &config.log_dirs, &log_defaults, boot_id, now_ms));
+        let open =
+            host.blocking(move || LogStore::open(resources, &config.log_dirs, &failed, &log_defaults, boot_id, now_ms));
         let (store, recovered) = explain_wait(open, || "the logs to be checked".to_owned()).await?;
         Ok(Self {
             host: host.clone(),
@@ -66,9 +71,20 @@ impl BrokerRole {
     pub async fn start(
         &mut self,
         id: NodeId,
-        directories: Vec<DirectoryId>,
+        mut directories: Vec<DirectoryId>,
         listeners: Vec<Bound>,
+        loggers: Arc<Loggers>,
     ) -> Result<(), NodeError> {
+        let image = explain_wait(self.newest_image(), || self.link.describe_search()).await?;
+        self.set_aside_unknown_logs(id, &image).await?;
+        let previous = image.broker(id).map(|broker| broker.directories.clone()).unwrap_or_default();
+        let missing = missing_logs(&self.recovered, &image, id);
+        // One that has failed may come back whole, and cannot say which it is. Those that work must show that they are
+        // the same disks.
+        if self.store.directories().any(|(_, works)| !works) && previous.iter().any(|old| directories.contains(old)) {
+            directories = BTreeSet::from_iter(directories.iter().chain(&previous).copied()).into_iter().collect();
+        }
+        let losses = losses(&self.recovered, &missing, &previous, &directories);
         let registration = Register {
             id,
             incarnation: self.incarnation,
@@ -78,7 +94,8 @@ impl BrokerRole {
             default_min_isr: self.defaults.min_insync_replicas,
             allows_unclean_election: self.defaults.allows_unclean_election,
             last_epoch: self.recovered.last_life.map(|life| life.epoch),
-            losses: losses(&self.recovered),
+            newest_format: self.control.peers.formats().newest,
+            losses,
         };
         let epoch = explain_wait(self.register(registration), || format!("broker {id} to be registered")).await?;
         let life = *self.life.insert(BrokerLife { id, epoch });
@@ -94,7 +111,9 @@ impl BrokerRole {
 
         let (host, control, link, store) =
             (self.host.clone(), self.control.clone(), self.link.clone(), self.store.clone());
-        let logs = std::mem::take(&mut self.recovered.logs);
+        let mut logs = std::mem::take(&mut self.recovered.logs);
+        let offline = missing.into_iter().filter_map(|name| self.store.create_offline(name, self.defaults.clone()));
+        logs.extend(offline.map(|log| (log, Offset(0))));
 
         let (replicas, running) =
             Replicas::start(ReplicasOptions { host, control, link, broker: life, store, logs }).await?;
@@ -103,10 +122,36 @@ impl BrokerRole {
         let mut images = replicas.images();
         explain_wait(images.wait_until(|image| life.is_active(image)), || self.link.describe_search()).await;
 
-        let (broker, coordinators) = Broker::start(self.host.clone(), id, &self.control, self.link.clone(), replicas);
+        let (broker, coordinators) =
+            Broker::start(self.host.clone(), id, &self.control, self.link.clone(), replicas, loggers);
         self.serving
             .extend(listeners.into_iter().map(|bound| connection::listen(&broker, &bound.name, bound.listener)));
         self.serving.push(coordinators);
+        Ok(())
+    }
+
+    /// One that has every partition that the last life can have known of.
+    async fn newest_image(&self) -> Result<Arc<Image>, NodeError> {
+        let (version, mut images) = (self.link.newest_version().await?, self.control.feed.images());
+        Ok(images.wait_for(|image| (image.version >= version).then(|| image.clone())).await)
+    }
+
+    /// A log that restored metadata does not know of is no deleted one: it may be newer than the backup.
+    async fn set_aside_unknown_logs(&mut self, id: NodeId, image: &Image) -> Result<(), NodeError> {
+        let Recovered { logs, last_life, shortfalls, .. } = &mut self.recovered;
+        let is_unknown = |name: &LogName| {
+            // A log with a shortfall may be from a directory that was missing in the last life.
+            let last_seen = last_life.filter(|_| !shortfalls.contains_key(name)).map_or(0, |life| life.epoch.0 as u64);
+            last_seen < image.restored_at && image.partition(name.id).is_none_or(|known| !known.replicas.contains(&id))
+        };
+        for (log, _) in Vec::from_iter(logs.extract_if(.., |(log, _)| is_unknown(log.name()))) {
+            let (store, name, directory) = (self.store.clone(), log.name().clone(), log.data_directory().to_owned());
+            let aside = directory.join(self.host.blocking(move || store.set_aside(log)).await?);
+            tracing::warn!(
+                "the restored metadata does not have {name} on this broker; its files are kept in {}",
+                aside.display()
+            );
+        }
         Ok(())
     }
 
@@ -134,7 +179,9 @@ impl BrokerRole {
         let hand_over = async {
             self.link.submit(SetBrokerState { broker: life, state: BrokerState::Stopped }).await.ok()?;
             let is_over = |image: &Image| {
-                life.find(image).is_ok_and(|broker| broker.state == BrokerState::Stopped && broker.is_swept)
+                life.find(image).is_ok_and(|broker| {
+                    matches!(broker.state, BrokerState::Stopped | BrokerState::Unregistered) && broker.is_swept
+                })
             };
             let image = images.wait_for(|image| is_over(image).then(|| image.clone())).await;
             image.active_brokers().next()?;
@@ -151,7 +198,7 @@ impl BrokerRole {
 
     pub async fn stop(mut self) -> Result<(), NodeError> {
         self.serving.clear();
-        let is_whole = self.recovered.shortfalls.is_empty();
+        let is_whole = self.recovered.shortfalls.is_empty() && !self.recovered.may_lack_logs;
         match (self.replication, self.recovered.last_life) {
             (Some(replication), _) => Ok(replication.stop().await?),
             // The logs are untouched, and so still as the last clean stop left them.
@@ -160,33 +207,6 @@ impl BrokerRole {
                 Ok(self.host.blocking(move || store.mark_clean_stop(epoch)).await?)
             }
             (None, _) => Ok(()),
-        }
-    }
-}
-
-fn losses(recovered: &Recovered) -> Losses {
-    let mut of_all_logs = match recovered.last_life.map(|life| life.ending) {
-        Some(Ending::Clean) => None,
-        Some(Ending::Killed) => Some(Loss::Unlikely),
-        Some(Ending::Rebooted) => Some(Loss::Unsynced),
-        None => Some(Loss::Unknown),
-    };
-    let mut some: Vec<_> = (recovered.shortfalls.iter())
-        .map(|(name, shortfall)| (name.id, if *shortfall == Shortfall::Torn { Loss::Unknown } else { Loss::Certain }))
-        .collect();
-    // One record names only so many. The rest are taken to be no better than the worst of them.
-    some.sort_by_key(|&(_, loss)| std::cmp::Reverse(loss));
-    of_all_logs = of_all_logs.max(some.get(MAX_PARTITIONS_PER_DECISION).map(|&(_, loss)| loss));
-    Losses { of_all_logs, of_some_logs: some.into_iter().take(MAX_PARTITIONS_PER_DECISION).collect() }
-}
-
-/// Only now is it known which of them were simply deleted.
-fn report_lost_logs(recovered: &Recovered, image: &Image) {
-    for (name, shortfall) in recovered.shortfalls.iter().filter(|(name, _)| image.partition(name.id).is_some()) {
-        if let Shortfall::Lost { expected, found } = shortfall {
-            tracing::error!(
-                "{name} held records up to offset {expected}, and now ends at {found}; it cannot be elected until it has them again"
-            );
         }
     }
 }

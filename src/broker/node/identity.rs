@@ -1,10 +1,13 @@
 //! Which node this is, and of which cluster.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use floodmark_config::NodeConfig;
 use floodmark_controller::{Control, Link};
+use floodmark_host::Host;
 use floodmark_metadata::decide::GenerateNodeId;
-use floodmark_storage::DataDirs;
+use floodmark_storage::{DataDirs, DirectoryError};
 use floodmark_wire::{ClusterId, DirectoryId, NodeId};
 use parking_lot::Mutex;
 
@@ -20,11 +23,7 @@ impl Identity {
     pub async fn open(control: &Control) -> Result<Self, NodeError> {
         let (host, config) = (control.host.clone(), control.config.clone());
         let open = move || -> Result<DataDirs, NodeError> {
-            let mut paths = if config.roles.broker { config.log_dirs.clone() } else { Vec::new() };
-            if config.roles.controller && !paths.contains(&config.metadata_dir) {
-                paths.push(config.metadata_dir.clone());
-            }
-            let mut directories = DataDirs::open(&host, &paths, config.node_id)?;
+            let mut directories = open_directories(&host, &config)?;
             // A controller without an id is its own quorum, so there is nobody to ask for one.
             if directories.node_id().is_none() && config.roles.controller {
                 directories.record(config.reserved_max_id.next(), None)?;
@@ -43,12 +42,19 @@ impl Identity {
     }
 
     pub fn metadata_directory_id(&self) -> DirectoryId {
-        self.directories.lock().id_of(&self.control.config.metadata_dir)
+        self.directories
+            .lock()
+            .id_of(&self.control.config.metadata_dir)
+            .expect("a controller does not start without it")
     }
 
     pub fn log_directory_ids(&self) -> Vec<DirectoryId> {
         let directories = self.directories.lock();
-        self.control.config.log_dirs.iter().map(|path| directories.id_of(path)).collect()
+        self.control.config.log_dirs.iter().filter_map(|path| directories.id_of(path)).collect()
+    }
+
+    pub fn failed_directories(&self) -> Vec<PathBuf> {
+        self.directories.lock().failed().to_vec()
     }
 
     /// Ties the directories to the cluster that the quorum has turned out to be, and gets an id if there is none.
@@ -71,6 +77,25 @@ impl Identity {
         let directories = self.directories.clone();
         self.control.host.blocking(move || directories.lock().record(id, Some(cluster_id))).await?;
         Ok(id)
+    }
+}
+
+/// Blocks.
+pub fn open_directories(host: &Host, config: &NodeConfig) -> Result<DataDirs, DirectoryError> {
+    let mut paths = if config.roles.broker { config.log_dirs.clone() } else { Vec::new() };
+    let is_dispensable =
+        |path: &&PathBuf| config.log_dirs.len() > 1 && !(config.roles.controller && **path == config.metadata_dir);
+    let dispensable = Vec::from_iter(paths.iter().filter(is_dispensable).cloned());
+    if config.roles.controller && !paths.contains(&config.metadata_dir) {
+        paths.push(config.metadata_dir.clone());
+    }
+    let directories = DataDirs::open(host, &paths, &dispensable, config.node_id)?;
+    match directories.failed() {
+        failed @ [first, ..] if failed.len() == config.log_dirs.len() => Err(DirectoryError::Foreign {
+            path: first.clone(),
+            problem: "has failed, as have all of log.dirs".to_owned(),
+        }),
+        _ => Ok(directories),
     }
 }
 

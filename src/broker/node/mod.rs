@@ -2,6 +2,8 @@
 
 mod broker_role;
 mod identity;
+mod losses;
+mod restore;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,15 +14,27 @@ use floodmark_host::{Address, DiskError, Host, Listener, Task};
 use floodmark_peer::Lane;
 use floodmark_raft::{OpenStore, QuorumError};
 use floodmark_storage::DirectoryError;
-use floodmark_wire::{ApiError, ClusterId, IncarnationId, NodeId};
+use floodmark_wire::{ApiError, ClusterId, FormatLevel, IncarnationId, NodeId};
 
 use broker_role::BrokerRole;
 use identity::Identity;
+pub use restore::restore;
+
+use crate::Loggers;
 
 pub struct NodeOptions {
     pub host: Host,
     pub config: NodeConfig,
     pub open_store: OpenStore,
+    pub loggers: Loggers,
+    /// [`FormatLevel::NEWEST`], except in a test of how releases get on with each other.
+    pub newest_format: FormatLevel,
+}
+
+impl NodeOptions {
+    pub fn new(host: Host, config: NodeConfig, open_store: OpenStore) -> Self {
+        Self { host, config, open_store, loggers: Loggers::default(), newest_format: FormatLevel::NEWEST }
+    }
 }
 
 /// What a node knows once it is serving.
@@ -61,8 +75,8 @@ pub async fn run(
     on_ready: impl FnOnce(Ready),
     stop: impl Future<Output = ()>,
 ) -> Result<(), NodeError> {
-    let NodeOptions { host, config, open_store } = options;
-    let control = Control::new(&host, config);
+    let NodeOptions { host, config, open_store, loggers, newest_format } = options;
+    let control = Control::new(&host, config, newest_format);
     let config = &control.config;
     let broker_listeners = bind(&host, &config.listeners.broker).await?;
     let controller_listeners = bind(&control.host, &config.listeners.controller).await?;
@@ -84,7 +98,7 @@ pub async fn run(
     let mut broker = None;
     if config.roles.broker {
         control_tasks.push(control.host.spawn(control.vitals.clone().watch(host.clone(), config.timers)));
-        broker = Some(BrokerRole::recover(&host, &control, &link, process).await?);
+        broker = Some(BrokerRole::recover(&host, &control, &link, process, identity.failed_directories()).await?);
     }
     let serve = async {
         let mut images = control.feed.images();
@@ -94,7 +108,7 @@ pub async fn run(
             if voter.is_some() { cluster_id.await } else { explain_wait(cluster_id, || link.describe_search()).await };
         let id = identity.settle(cluster_id, &link).await?;
         if let Some(broker) = &mut broker {
-            broker.start(id, identity.log_directory_ids(), broker_listeners).await?;
+            broker.start(id, identity.log_directory_ids(), broker_listeners, Arc::new(loggers)).await?;
         }
         on_ready(Ready { id, cluster_id, endpoints });
         std::future::pending().await

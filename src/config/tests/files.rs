@@ -2,7 +2,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
-use floodmark_config::table::{GROUP_SETTINGS, NODE_SETTINGS, TOPIC_SETTINGS, node_names};
+use floodmark_config::table::{GROUP_SETTINGS, NODE_SETTINGS, RATE_SETTINGS, TOPIC_SETTINGS, node_names};
 use floodmark_config::*;
 use floodmark_wire::NodeId;
 
@@ -140,7 +140,8 @@ fn the_manual_lists_every_setting_as_the_table_has_it() {
         .iter()
         .chain(GROUP_SETTINGS)
         .map(|topic| row(&topic.setting, topic.node_name.map_or(" |".to_owned(), |name| format!(" `{name}` |"))));
-    let rows = NODE_SETTINGS.iter().map(|setting| row(setting, String::new())).chain(of_topics);
+    let of_nodes = NODE_SETTINGS.iter().chain(RATE_SETTINGS.iter().map(|rate| &rate.setting));
+    let rows = of_nodes.map(|setting| row(setting, String::new())).chain(of_topics);
     let missing: Vec<_> = rows.filter(|row| !include_str!("../../../docs/configuration.md").contains(row)).collect();
     assert!(missing.is_empty(), "docs/configuration.md lacks:\n{}", missing.join("\n"));
 }

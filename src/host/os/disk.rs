@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::{Disk, File, FileLock, OpenMode};
+use crate::{Disk, File, FileLock, OpenMode, Space};
 
 pub struct OsDisk;
 
@@ -59,6 +59,12 @@ impl Disk for OsDisk {
             Err(TryLockError::WouldBlock) => Err(io::ErrorKind::WouldBlock.into()),
             Err(TryLockError::Error(error)) => Err(error),
         }
+    }
+
+    fn space(&self, path: &Path) -> io::Result<Space> {
+        let system = rustix::fs::statvfs(path)?;
+        let bytes = |blocks: u64| blocks.saturating_mul(system.f_frsize);
+        Ok(Space { total_bytes: bytes(system.f_blocks), usable_bytes: bytes(system.f_bavail) })
     }
 }
 

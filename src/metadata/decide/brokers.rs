@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use floodmark_host::Address;
-use floodmark_wire::{ApiError, BrokerEpoch, DirectoryId, ErrorCode, IncarnationId, NodeId, ProducerId};
+use floodmark_wire::{ApiError, BrokerEpoch, DirectoryId, ErrorCode, FormatLevel, IncarnationId, NodeId, ProducerId};
 use serde::{Deserialize, Serialize};
 
 use super::{Decision, Draft};
@@ -74,6 +74,7 @@ pub struct Register {
     pub rack: Option<String>,
     pub default_min_isr: u32,
     pub allows_unclean_election: bool,
+    pub newest_format: FormatLevel,
     /// The life that `losses` are measured from, if the disk says which that was.
     pub last_epoch: Option<BrokerEpoch>,
     pub losses: Losses,
@@ -85,12 +86,19 @@ impl Decision for Register {
     fn decide(self, draft: &mut Draft<'_>) -> Result<BrokerEpoch, ApiError> {
         let Self { id, incarnation, directories, endpoints, rack, default_min_isr, allows_unclean_election, .. } = self;
         let (mut epoch, mut losses) = (BrokerEpoch(draft.image().version as i64 + 1), self.losses);
+        let newest_format = self.newest_format;
+        draft
+            .image()
+            .format_level
+            .check(newest_format)
+            .map_err(|why| ApiError::new(ErrorCode::UnsupportedVersion, why))?;
         if let Some(previous) = draft.image().broker(id) {
             if previous.incarnation == incarnation {
                 return Ok(previous.epoch);
             }
-            // A directory's lock admits one process, so holding the same ones proves that the last life is over.
-            let has_same_disks = previous.directories.iter().all(|directory| directories.contains(directory));
+            // A directory's lock admits one process, so holding one of the same proves that the last life is over. The
+            // broker itself accounts for what was in any other.
+            let has_same_disks = previous.directories.iter().any(|directory| directories.contains(directory));
             if !has_same_disks && previous.state == BrokerState::Active {
                 let problem = format!("a live broker with other data directories already has the id {id}");
                 return Err(ApiError::new(ErrorCode::DuplicateBrokerRegistration, problem));
@@ -113,6 +121,7 @@ impl Decision for Register {
             rack,
             default_min_isr,
             allows_unclean_election,
+            newest_format,
             state,
             losses,
             is_swept,
@@ -137,12 +146,29 @@ impl Decision for SetBrokerState {
         let is_possible = match (broker.state, self.state) {
             // Until the sweep ends, some partition may still name it as leader in an epoch that it has lost.
             (BrokerState::Fenced | BrokerState::Silent, BrokerState::Active) => broker.is_swept,
-            (BrokerState::Stopped, _) | (BrokerState::Fenced, BrokerState::Silent) => false,
+            (BrokerState::Stopped | BrokerState::Unregistered, _) | (BrokerState::Fenced, BrokerState::Silent) => false,
             (old, new) => old != new,
         };
         if is_possible {
             draft.put(Record::Broker(Arc::new(Broker { state: self.state, is_swept: false, ..Broker::clone(broker) })));
         }
+        Ok(())
+    }
+}
+
+/// Takes a broker out of the cluster, until it starts again. Its replicas stay assigned to it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Unregister(pub NodeId);
+
+impl Decision for Unregister {
+    type Reply = ();
+
+    fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
+        let unknown =
+            || ApiError::new(ErrorCode::BrokerIdNotRegistered, format!("Broker {} is not registered.", self.0));
+        let broker = draft.image().registered_brokers().find(|broker| broker.id == self.0).ok_or_else(unknown)?;
+        let record = Broker { state: BrokerState::Unregistered, is_swept: false, ..Broker::clone(broker) };
+        draft.put(Record::Broker(Arc::new(record)));
         Ok(())
     }
 }

@@ -7,6 +7,7 @@ use floodmark_host::Bug;
 use floodmark_wire::{ApiError, ErrorCode, NodeId, PartitionId};
 use serde::{Deserialize, Serialize};
 
+use super::reassignment::finish_if_ready;
 use super::{BrokerLife, Decision, Draft};
 use crate::{Broker, BrokerState, Image, Loss, Losses, Partition, Record, Settings};
 
@@ -31,6 +32,7 @@ pub fn sweep(draft: &mut Draft<'_>) {
             losses.get(replica).and_then(|losses| losses.of(id)).inspect(|&loss| note_loss(&mut new, *replica, loss));
         }
         fill_vacancy(&image, id, &mut new);
+        finish_if_ready(draft, id, &mut new);
         if new != **old {
             draft.update_partition(id, old, new);
         }
@@ -45,7 +47,10 @@ pub fn sweep(draft: &mut Draft<'_>) {
 }
 
 fn drop_absent(image: &Image, partition: &mut Partition) {
-    let is_in = |state, id| image.broker(id).is_some_and(|broker| broker.state == state);
+    partition.offline_replicas.retain(|broker| broker.find(image).is_ok());
+    let offline = partition.offline_replicas.clone();
+    let is_in =
+        |state, id| image.broker(id).is_some_and(|broker| broker.state == state && !offline.contains(&broker.life()));
     let mut members = partition.in_sync_replicas.clone();
     partition.leader.take_if(|leader| !is_in(BrokerState::Active, *leader));
     members.retain(|&id| is_in(BrokerState::Active, id));
@@ -75,7 +80,11 @@ fn note_loss(partition: &mut Partition, replica: NodeId, loss: Loss) {
 /// Elects from the ISR, or else from the eligible replicas, if there is no leader.
 pub(super) fn fill_vacancy(image: &Image, id: PartitionId, partition: &mut Partition) {
     let first_among = |candidates: &[NodeId]| {
-        partition.replicas.iter().copied().find(|&id| candidates.contains(&id) && image.active_broker(id).is_some())
+        partition
+            .replicas
+            .iter()
+            .copied()
+            .find(|&id| candidates.contains(&id) && image.live_replica(partition, id).is_some())
     };
     let (in_sync, eligible) = (first_among(&partition.in_sync_replicas), first_among(&partition.eligible_replicas));
     partition.leader = partition.leader.or(in_sync);
@@ -83,8 +92,10 @@ pub(super) fn fill_vacancy(image: &Image, id: PartitionId, partition: &mut Parti
         partition.leader = eligible;
         partition.set_in_sync_replicas(eligible.into_iter().collect());
     }
+    // Replicas that are being added do not raise the minimum, or writes would stop until they had caught up.
+    let min_isr =
+        image.topic(id.topic).map_or(partition.min_isr, |topic| image.min_isr(topic, partition.original_replicas()));
     // Eligibility rests on the high watermark standing still under the old minimum, so it cannot outlive that.
-    let min_isr = image.topic(id.topic).map_or(partition.min_isr, |topic| image.min_isr(topic, &partition.replicas));
     if partition.leader.is_some() && min_isr != partition.min_isr {
         partition.min_isr = min_isr;
         partition.forget_outsiders();
@@ -133,7 +144,7 @@ impl Decision for ForfeitLogs {
             let Some(old) = image.partition(id) else { continue };
             let is_complete = |other| old.is_electable(other) || old.intact_replicas.contains(&other);
             let can_stand_in =
-                |&other| other != self.broker.id && is_complete(other) && image.active_broker(other).is_some();
+                |&other| other != self.broker.id && is_complete(other) && image.live_replica(old, other).is_some();
             if !is_usable || old.replicas.iter().any(can_stand_in) {
                 // In a new epoch the leader forgets how far this replica had come, and so cannot propose it again.
                 let mut new = Partition { leader_epoch: old.leader_epoch.next(), ..Partition::clone(old) };
@@ -144,5 +155,34 @@ impl Decision for ForfeitLogs {
             }
         }
         Ok(forfeited)
+    }
+}
+
+/// A broker says that these replicas are in a directory that has failed. For them it is as if it were fenced.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TakeOffline {
+    pub broker: BrokerLife,
+    pub partitions: Vec<PartitionId>,
+}
+
+impl Decision for TakeOffline {
+    type Reply = ();
+
+    fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
+        let image = draft.image().clone();
+        self.broker.find(&image)?;
+        let is_news = |old: &&Arc<Partition>| {
+            old.replicas.contains(&self.broker.id) && !old.offline_replicas.contains(&self.broker)
+        };
+        for id in self.partitions {
+            let Some(old) = image.partition(id).filter(is_news) else { continue };
+            // In a new epoch the leader forgets how far this replica had come, and so cannot propose it again.
+            let mut new = Partition { leader_epoch: old.leader_epoch.next(), ..Partition::clone(old) };
+            new.offline_replicas.push(self.broker);
+            drop_absent(&image, &mut new);
+            fill_vacancy(&image, id, &mut new);
+            draft.update_partition(id, old, new);
+        }
+        Ok(())
     }
 }

@@ -38,7 +38,7 @@ impl Decision for AlterIsr {
             if assumed != (old.leader, old.leader_epoch, old.partition_epoch) {
                 continue;
             }
-            let is_active = |id| draft.image().active_broker(id).is_some();
+            let is_active = |id| draft.image().live_replica(&old, id).is_some();
             let is_current =
                 |broker: &BrokerLife| broker.is_active(draft.image()) || draft.planted.has(Bug::AdmitsEarlierLife);
             let may_join =

@@ -3,8 +3,10 @@
 
 mod brokers;
 mod elections;
+mod format;
 mod isr;
 mod placement;
+mod reassignment;
 mod recovery;
 mod settings;
 #[cfg(test)]
@@ -18,9 +20,11 @@ use floodmark_wire::{ApiError, PartitionId, compact};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-pub use brokers::{AllocateProducerIds, BrokerLife, GenerateNodeId, Register, SetBrokerState};
-pub use elections::{ForfeitLogs, return_leaderships, sweep};
+pub use brokers::{AllocateProducerIds, BrokerLife, GenerateNodeId, Register, SetBrokerState, Unregister};
+pub use elections::{ForfeitLogs, TakeOffline, return_leaderships, sweep};
+pub use format::RaiseFormat;
 pub use isr::{AlterIsr, IsrProposal};
+pub use reassignment::Reassign;
 pub use recovery::{ElectLeaders, LogReports, ReportLogs};
 pub use settings::{AlterSettings, Edit, Subject};
 pub use topics::{
@@ -73,10 +77,13 @@ impl<'a> Draft<'a> {
         self.changes.push(change);
     }
 
-    /// Replaces a partition's record, raising the epochs that the difference calls for.
+    /// Replaces a partition's record, finishing its reassignment if that has become possible, and raising the epochs
+    /// that the difference calls for.
     fn update_partition(&mut self, id: PartitionId, old: &Partition, mut new: Partition) {
+        reassignment::finish_if_ready(self, id, &mut new);
         new.partition_epoch = old.partition_epoch.next();
-        if new.leader != old.leader {
+        // In a new epoch the leader forgets how far a removed replica had come, in case that is added again.
+        if new.leader != old.leader || old.replicas.iter().any(|id| !new.replicas.contains(id)) {
             new.leader_epoch = old.leader_epoch.next();
         }
         self.put(Record::Partition(id, Arc::new(new)));
@@ -129,4 +136,8 @@ commands!(
     ForfeitLogs,
     ElectLeaders,
     AlterSettings,
+    Reassign,
+    TakeOffline,
+    Unregister,
+    RaiseFormat,
 );

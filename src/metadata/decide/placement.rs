@@ -1,6 +1,6 @@
 //! Which brokers hold a new partition.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use floodmark_wire::{ApiError, ErrorCode, NodeId};
@@ -14,7 +14,8 @@ use crate::{Broker, BrokerState, Image};
 /// leaderships scatter over all the others. No rack gets a second replica before every rack has one. As in Kafka,
 /// brokers that are down make up a shortfall.
 pub(super) fn place(image: &Image, count: usize, replication_factor: usize) -> Result<Vec<Vec<NodeId>>, ApiError> {
-    let (active, down): (Vec<_>, Vec<_>) = image.brokers().partition(|broker| broker.state == BrokerState::Active);
+    let (active, down): (Vec<_>, Vec<_>) =
+        image.registered_brokers().partition(|broker| broker.state == BrokerState::Active);
     let registered = active.len() + down.len();
     if active.is_empty() || replication_factor > registered {
         let reason = match active.len() {
@@ -48,21 +49,34 @@ fn alternating_racks<'a>(brokers: impl IntoIterator<Item = &'a Arc<Broker>>) -> 
 /// Checks replicas that a client chose.
 pub(super) fn check(image: &Image, assignment: &[Vec<NodeId>], replication_factor: usize) -> Result<(), ApiError> {
     for replicas in assignment {
-        let problem = if replicas.is_empty() {
-            "an empty replica list".to_owned()
-        } else if let Some(unknown) = replicas.iter().find(|&&id| image.broker(id).is_none()) {
-            format!("broker {unknown}, but no such broker is registered")
-        } else if let Some(at) = (1..replicas.len()).find(|&at| replicas[..at].contains(&replicas[at])) {
-            format!("the broker {} more than once", replicas[at])
-        } else if replicas.len() != replication_factor {
-            format!("a partition with {} replica(s), where the others have {replication_factor}", replicas.len())
-        } else if replicas.iter().all(|&id| image.active_broker(id).is_none()) {
-            "a partition whose brokers are all fenced or stopped".to_owned()
-        } else {
-            continue;
-        };
-        let problem = format!("The manual partition assignment includes {problem}.");
-        return Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, problem));
+        check_replicas(image, replicas)?;
+        if replicas.len() != replication_factor {
+            let count = replicas.len();
+            return Err(invalid(format!(
+                "a partition with {count} replica(s), where the others have {replication_factor}"
+            )));
+        }
+        if replicas.iter().all(|&id| image.active_broker(id).is_none()) {
+            return Err(invalid("a partition whose brokers are all fenced or stopped".to_owned()));
+        }
     }
     Ok(())
+}
+
+/// The part of that which holds for a reassignment too.
+pub(super) fn check_replicas(image: &Image, replicas: &[NodeId]) -> Result<(), ApiError> {
+    let mut seen = BTreeSet::new();
+    for &id in replicas {
+        if image.broker(id).is_none_or(|broker| broker.state == BrokerState::Unregistered) {
+            return Err(invalid(format!("broker {id}, but no such broker is registered")));
+        }
+        if !seen.insert(id) {
+            return Err(invalid(format!("the broker {id} more than once")));
+        }
+    }
+    if replicas.is_empty() { Err(invalid("an empty replica list".to_owned())) } else { Ok(()) }
+}
+
+fn invalid(what: String) -> ApiError {
+    ApiError::new(ErrorCode::InvalidReplicaAssignment, format!("The manual partition assignment includes {what}."))
 }

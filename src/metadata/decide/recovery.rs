@@ -65,7 +65,7 @@ impl Decision for ElectLeaders {
                 Some(elect_preferred(draft, id, old))
             } else if old.leader.is_some() {
                 Some(Err(ApiError::new(ErrorCode::ElectionNotNeeded, "The partition has a leader.")))
-            } else if old.replicas.iter().all(|&id| image.active_broker(id).is_none()) {
+            } else if old.replicas.iter().all(|&id| image.live_replica(old, id).is_none()) {
                 Some(Err(ApiError::new(ErrorCode::EligibleLeadersNotAvailable, "No replica is alive.")))
             } else {
                 compare_logs(draft, id, old, true).then_some(Ok(()))
@@ -116,7 +116,12 @@ fn ends_of_live_logs(image: &Image, partition: &Partition, reports: &[Report]) -
         let is_current = |report: &&Report| (report.broker, report.leader_epoch) == (broker, partition.leader_epoch);
         Some((reports.iter().find(is_current)?.end, broker.id))
     };
-    partition.replicas.iter().filter_map(|&id| image.active_broker(id)).map(|broker| end_of(broker.life())).collect()
+    partition
+        .replicas
+        .iter()
+        .filter_map(|&id| image.live_replica(partition, id))
+        .map(|broker| end_of(broker.life()))
+        .collect()
 }
 
 fn most_complete(partition: &Partition, ends: &[(EpochEnd, NodeId)]) -> Option<NodeId> {

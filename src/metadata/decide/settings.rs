@@ -96,7 +96,7 @@ impl Edit {
     fn apply(self, scope: Scope, name: String, overrides: &mut Overrides) -> Result<(), String> {
         let current_items = || {
             let setting = &scope.find(&name).map_err(|error| error.0)?.setting;
-            if !matches!(setting.kind, Kind::List | Kind::ListOf(_)) {
+            if !matches!(setting.kind, Kind::List | Kind::ListOf(_) | Kind::Replicas) {
                 return Err(format!("Items cannot be added to or taken from {name}, which is not a list."));
             }
             Ok(items(overrides.get(&name).map(String::as_str).or(setting.default).unwrap_or_default()))

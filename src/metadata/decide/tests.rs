@@ -70,6 +70,7 @@ impl Cluster {
             Stop::PowerCut | Stop::Wiped => Some(Loss::Unsynced),
         };
         Register {
+            newest_format: floodmark_wire::FormatLevel::NEWEST,
             id: NodeId(id),
             incarnation: IncarnationId(self.lives),
             directories: kept.unwrap_or(vec![DirectoryId(self.lives)]),

@@ -203,7 +203,7 @@ fn put_with_last_partitions(draft: &mut Draft<'_>, topic: Topic, assignment: Vec
 }
 
 fn replication_factor(draft: &Draft<'_>, topic: TopicId) -> usize {
-    draft.image().partition(PartitionId::new(topic, 0)).map_or(0, |first| first.replicas.len())
+    draft.image().partition(PartitionId::new(topic, 0)).map_or(0, |first| first.target_replicas().len())
 }
 
 pub fn check_new_partitions(count: usize) -> Result<usize, ApiError> {

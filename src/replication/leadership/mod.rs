@@ -49,6 +49,8 @@ struct Follower {
     /// An end that the leader's log had, and when. Reaching it shows that the follower was no further behind than that.
     milestone: (Offset, Instant),
     cannot_write: bool,
+    /// If a reassignment is adding it, how far it had to have come when it first had.
+    first_caught_up: Option<Offset>,
 }
 
 /// What one life of a follower has said.
@@ -63,16 +65,36 @@ pub struct Progress {
 
 impl Leadership {
     pub fn new(partition: Arc<Partition>, log_end: Offset, now: Instant, planted: Planted) -> Self {
-        let follower =
-            |&id| Follower { id, progress: None, caught_up_at: now, milestone: (log_end, now), cannot_write: false };
-        let followers = partition.replicas.iter().filter(|&&id| Some(id) != partition.leader).map(follower).collect();
-        let (flush_messages, demands) = (i64::MAX, Demands::default());
-        Self { partition, epoch_start: log_end, flush_messages, demands, followers, proposal: None, planted }
+        let (flush_messages, demands, followers) = (i64::MAX, Demands::default(), Vec::new());
+        let mut leadership = Self {
+            partition: partition.clone(),
+            epoch_start: log_end,
+            flush_messages,
+            demands,
+            followers,
+            proposal: None,
+            planted,
+        };
+        leadership.update(partition, log_end, now);
+        leadership
     }
 
-    /// Takes a newer record of the same leader epoch.
-    pub fn update(&mut self, partition: Arc<Partition>) {
+    /// Takes a newer record of the same leader epoch, which may have more replicas and never has fewer.
+    pub fn update(&mut self, partition: Arc<Partition>, log_end: Offset, now: Instant) {
         self.proposal.take_if(|proposal| proposal.partition_epoch < partition.partition_epoch);
+        for &id in partition.replicas.iter().filter(|&&id| Some(id) != partition.leader) {
+            if self.followers.iter().all(|follower| follower.id != id) {
+                let milestone = (log_end, now);
+                self.followers.push(Follower {
+                    id,
+                    progress: None,
+                    caught_up_at: now,
+                    milestone,
+                    cannot_write: false,
+                    first_caught_up: None,
+                });
+            }
+        }
         self.partition = partition;
     }
 
@@ -168,7 +190,13 @@ impl Leadership {
     /// committed. And they must have stored the log's start.
     pub fn propose_additions(&mut self, offset: Offset, now: Instant, may_join: impl Fn(BrokerLife) -> bool) -> bool {
         let offset = if self.planted.has(Bug::JoinsBeforeEpochStart) { offset } else { offset.max(self.epoch_start) };
-        let outsiders = self.followers.iter().filter(|follower| !self.is_in_sync(follower) && !follower.cannot_write);
+        for follower in self.followers.iter_mut().filter(|follower| self.partition.is_newcomer(follower.id)) {
+            follower.first_caught_up =
+                follower.first_caught_up.or((follower.held(self.demands) >= Some(offset)).then_some(offset));
+        }
+        let outsiders = self.followers.iter().filter(|follower| {
+            !self.is_in_sync(follower) && !follower.cannot_write && self.has_synced_its_copy(follower)
+        });
         let ready = outsiders
             .filter_map(|follower| follower.progress)
             .filter(|known| known.reach.held(self.demands) >= offset && known.cleaned.start >= self.demands.log_start);
@@ -177,6 +205,19 @@ impl Leadership {
             follower.caught_up_at = now;
         }
         self.propose(IsrProposal { add, ..self.no_change() })
+    }
+
+    /// The replicas that a newcomer replaces are deleted, and then a power loss must not take what they had synced.
+    fn has_synced_its_copy(&self, follower: &Follower) -> bool {
+        let synced = follower.progress.map(|progress| progress.reach.durable_end);
+        !self.partition.is_newcomer(follower.id)
+            || follower.first_caught_up.is_some_and(|end| synced >= Some(end))
+            || self.planted.has(Bug::JoinsBeforeSyncingCopy)
+    }
+
+    /// Whether the high watermark waits for `id`.
+    pub fn is_awaited(&self, id: NodeId) -> bool {
+        self.maximal_isr().any(|follower| follower.id == id)
     }
 
     pub fn proposal(&self) -> Option<&IsrProposal> {
@@ -194,7 +235,7 @@ impl Leadership {
 
     /// Whether the controller could elect `id` without further proof.
     pub fn may_be_elected(&self, id: NodeId) -> bool {
-        self.partition.is_electable(id) || self.maximal_isr().any(|follower| follower.id == id)
+        self.partition.is_electable(id) || self.is_awaited(id)
     }
 
     fn no_change(&self) -> IsrProposal {

@@ -67,11 +67,11 @@ fn a_replica_counts_from_its_proposal_until_its_removal_commits() {
     assert!(leadership.propose_additions(Offset(4), now, |_| true));
     assert_eq!(leadership.high_watermark(OWN), Some(Offset(4)));
 
-    leadership.update(record(1, &[1, 2, 3]));
+    leadership.update(record(1, &[1, 2, 3]), Offset(0), Instant::now());
     assert_eq!(review(&mut leadership, OWN, now, 60.0, &[2]), Some(Cause::FollowersLag));
-    leadership.update(record(1, &[1, 2, 3]));
+    leadership.update(record(1, &[1, 2, 3]), Offset(0), Instant::now());
     assert_eq!(leadership.high_watermark(OWN), Some(Offset(4)));
-    leadership.update(record(2, &[1, 2]));
+    leadership.update(record(2, &[1, 2]), Offset(0), Instant::now());
     assert_eq!(leadership.high_watermark(OWN), Some(END));
 }
 

@@ -92,7 +92,11 @@ impl Replica {
     /// `None` unless one is due. What it returns must be given to [`Self::end_compaction`].
     pub(crate) fn begin_compaction(&self) -> Option<Pass> {
         let (now_ms, state) = (self.shared.host.wall_clock_ms(), &mut *self.state.lock());
-        state.log.config().compaction.filter(|_| state.is_fit_to_compact() && !state.log.has_spent_segments())?;
+        state
+            .log
+            .config()
+            .compaction
+            .filter(|_| state.is_fit_to_compact() && !state.is_relocating && !state.log.has_spent_segments())?;
         if state.log.roll_if_overdue(now_ms).unwrap_or(false) {
             self.mark_unsaved(state);
         }
@@ -123,7 +127,7 @@ impl Replica {
         let (swapped, state) = (rewritten.swap(), &mut *self.state.lock());
         match swapped {
             Ok(()) => state.log.adopt(&rewritten),
-            Err(error) => self.stop_after_failed_sync(state, &error),
+            Err(error) => self.give_up_directory(state, &error),
         }
         Ok(())
     }
@@ -149,7 +153,7 @@ impl Replica {
 
     fn note_failure(&self, state: &mut State, from: Offset, error: &DiskError) {
         if error.is_failed_sync() {
-            self.stop_after_failed_sync(state, error);
+            self.give_up_directory(state, error);
         } else if error.is_damage() {
             self.note_damage(state, Damage { from, is_usable: true }, error);
         } else {

@@ -1,9 +1,10 @@
 //! A replica as follower: copying what the leader sends, and cutting what the leader does not have.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
-use floodmark_host::DiskResult;
+use floodmark_host::{Bug, DiskResult};
 use floodmark_storage::{Depth, Log};
 use floodmark_wire::records::Batch;
 use floodmark_wire::{EpochEnd, LeaderEpoch, Malformed, NodeId, Offset, PartitionId};
@@ -66,6 +67,8 @@ impl Replica {
             tracing::warn!("{}: the leader sent a bad batch after offset {}: {problem}", self.name, asked.1.end_offset);
         }
         let (batches, outbox) = (batches?, following.outbox.upgrade());
+        let is_moving_in = following.is_moving_in(self.shared.broker.id)
+            && !self.shared.host.planted().has(Bug::JoinsBeforeSyncingCopy);
         let has_new_demands = std::mem::replace(&mut following.demands, notice.demands) != notice.demands;
         if !batches.is_empty() {
             let appended = state.log.append_copies(&batches, now_ms);
@@ -78,6 +81,9 @@ impl Replica {
         self.raise_high_watermark(state, notice.high_watermark.min(state.log.end_offset()));
         self.delete_before(state, notice.demands.log_start.min(state.high_watermark));
         self.meet_sync_demand(state);
+        if is_moving_in && state.log.end_offset() >= notice.high_watermark {
+            self.sync_after(state, Duration::ZERO);
+        }
         Ok(())
     }
 
@@ -133,11 +139,11 @@ impl Replica {
         state.high_watermark = state.high_watermark.clamp(start, end);
         match cut {
             // It may be half done, so none of the log can be trusted.
-            Err(error) if error.is_failed_sync() => return self.stop_after_failed_sync(&mut state, &error),
+            Err(error) if error.is_failed_sync() => return self.give_up_directory(&mut state, &error),
             Err(error) if error.is_damage() || error.is_full() => {
                 return self.note_damage(&mut state, Damage { from: Offset(0), is_usable: false }, &error);
             }
-            Err(error) => return self.shared.control.fatal.raise(error),
+            Err(error) => return self.give_up_directory(&mut state, &error),
             Ok(()) => state.is_cutting = true,
         }
         drop(state);

@@ -3,6 +3,7 @@
 mod clean;
 mod consume;
 mod damage;
+mod directory;
 mod disk;
 mod follow;
 mod lead;
@@ -45,7 +46,7 @@ pub struct Replica {
     this: Weak<Self>,
     state: Mutex<State>,
     /// Held by the blocking jobs that sync, cut, clean or delete the log, so that they never overlap. Taken before `state`.
-    disk_turn: Mutex<()>,
+    pub(crate) disk_turn: Mutex<()>,
 }
 
 struct State {
@@ -66,6 +67,7 @@ struct State {
     /// Whether a job is on its way to store the log's start and remove what lies before it.
     is_trimming: bool,
     is_compacting: bool,
+    is_relocating: bool,
 }
 
 enum Role {
@@ -73,7 +75,7 @@ enum Role {
     Follower(Following),
     /// Before the first record has been applied.
     Unassigned,
-    /// Deleted, stopped, or behind a failed sync. This is final.
+    /// Deleted, stopped, or in a directory that has failed. This is final.
     Retired,
 }
 
@@ -120,6 +122,7 @@ pub enum Event {
     Deduplicated,
     Repaired,
     Compacted,
+    Relocated,
 }
 
 impl Replica {
@@ -138,6 +141,7 @@ impl Replica {
             is_cutting: false,
             is_trimming: false,
             is_compacting: false,
+            is_relocating: false,
         });
         Arc::new_cyclic(|this| Self { name, shared, this: this.clone(), state, disk_turn: Mutex::new(()) })
     }
@@ -163,6 +167,10 @@ impl Replica {
         self.state.lock().leading(None).ok().map(|leading| leading.leadership.partition.leader_epoch)
     }
 
+    pub(crate) fn leader_epoch(&self) -> Option<LeaderEpoch> {
+        self.state.lock().leader_epoch()
+    }
+
     /// Takes on the role that `partition` gives this broker. Epochs decide, not the leader's id: leadership may have
     /// gone away and come back since the last record that this broker saw.
     pub(crate) fn assume(&self, partition: &Arc<Partition>, config: Arc<TopicConfig>, image: &Image) {
@@ -175,7 +183,7 @@ impl Replica {
         let may_lead = partition.leader == Some(self.shared.broker.id) && state.is_usable();
         match &mut state.role {
             Role::Leader(leading) if leading.leadership.partition.leader_epoch == partition.leader_epoch => {
-                leading.leadership.update(partition.clone());
+                leading.leadership.update(partition.clone(), state.log.end_offset(), Instant::now());
             }
             Role::Follower(following) if following.partition.leader_epoch == partition.leader_epoch => {
                 following.partition = partition.clone();
@@ -325,4 +333,11 @@ fn reach_of(log: &Log) -> Reach {
 fn enlist<T>(list: &mut Vec<Weak<T>>, waker: &Arc<T>) {
     list.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(waker));
     list.push(Arc::downgrade(waker));
+}
+
+impl Following {
+    /// Whether a reassignment is adding this replica, and it has yet to join the ISR.
+    fn is_moving_in(&self, me: NodeId) -> bool {
+        self.partition.is_newcomer(me) && !self.partition.in_sync_replicas.contains(&me)
+    }
 }

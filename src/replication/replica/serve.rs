@@ -1,6 +1,7 @@
 //! A replica as leader, towards one follower: checking its position, counting it, and saying what to send.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use floodmark_host::{Bug, DiskResult};
 use floodmark_metadata::decide::BrokerLife;
@@ -13,6 +14,7 @@ use super::{Replica, State, enlist};
 use crate::leadership::{Leadership, Progress, Reach};
 use crate::protocol::{Mismatch, Notice, Position};
 use crate::session::Wakers;
+use crate::throttle::{Gate, Throttled};
 
 /// What a leader has for a follower's position.
 pub(crate) enum Served {
@@ -23,7 +25,9 @@ pub(crate) enum Served {
     Behind,
     /// The follower holds everything, and will be woken.
     Parked(Notice),
-    Records(Notice, PlannedRead),
+    /// A throttle lets nothing through for this long.
+    Held(Duration),
+    Records(Notice, PlannedRead, Throttled),
 }
 
 impl Replica {
@@ -33,6 +37,7 @@ impl Replica {
         position: Position,
         max_bytes: usize,
         wakers: &Arc<Wakers>,
+        gate: &mut Gate<'_>,
     ) -> Served {
         let state = &mut *self.state.lock();
         if let Some(refusal) = self.count(state, follower, position) {
@@ -40,14 +45,27 @@ impl Replica {
         }
         let Ok(leading) = state.role.lead(None) else { return Served::NotLeading };
         let notice = Notice { high_watermark: state.high_watermark, demands: leading.leadership.demands };
-        let range =
+        let mut range =
             ReadRange { from: position.end.end_offset, until: state.log.end_offset(), max_bytes, at_least_one: true };
         if range.from == range.until {
             // By session, not by follower: a dying session must not take its successor's place.
             enlist(&mut leading.parked, wakers);
             return Served::Parked(notice);
         }
-        Served::Records(notice, if position.doubts_leader { state.plan_copy(range) } else { state.plan_read(range) })
+        let (config, index) = (state.log.config(), self.id().index);
+        let throttled = match leading.leadership.is_awaited(follower.id) {
+            true => Throttled::default(),
+            false => Throttled {
+                leader: config.throttled_leaders.contains(index, self.shared.broker.id),
+                follower: config.throttled_followers.contains(index, follower.id),
+            },
+        };
+        match gate.allowance(throttled) {
+            Ok(bytes) => range.max_bytes = max_bytes.min(bytes),
+            Err(pause) => return Served::Held(pause),
+        }
+        let read = if position.doubts_leader { state.plan_copy(range) } else { state.plan_read(range) };
+        Served::Records(notice, read, throttled)
     }
 
     /// For a position that asks for no answer.

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use floodmark_host::{DiskError, DiskResult};
+use floodmark_host::DiskResult;
 use floodmark_storage::Depth;
 use tokio::time::sleep;
 
@@ -21,6 +21,7 @@ impl Replica {
         let Some(demands) = state.demands() else { return };
         let is_owed = state.log.durable_end() < demands.sync_through.min(state.log.end_offset());
         if is_owed
+            && !self.shared.store.is_offline(&state.log)
             && !state.is_syncing
             && let Some(this) = self.this.upgrade()
         {
@@ -43,7 +44,7 @@ impl Replica {
         }
     }
 
-    fn sync_after(&self, state: &mut State, delay: Duration) {
+    pub(super) fn sync_after(&self, state: &mut State, delay: Duration) {
         if std::mem::replace(&mut state.is_sync_timed, true) {
             return;
         }
@@ -70,7 +71,7 @@ impl Replica {
         let Err(error) = self.try_sync(depth) else { return Ok(()) };
         let mut state = self.state.lock();
         if error.is_failed_sync() {
-            self.stop_after_failed_sync(&mut state, &error);
+            self.give_up_directory(&mut state, &error);
         } else {
             state.log.abandon_sync();
             self.note_missing_file(&mut state, &error);
@@ -91,6 +92,9 @@ impl Replica {
         }
         let job = {
             let state = &mut *self.state.lock();
+            if self.shared.store.is_offline(&state.log) {
+                return Ok(());
+            }
             if depth > Depth::Records {
                 state.is_unsaved = false;
                 state.log.drop_tail();
@@ -105,6 +109,7 @@ impl Replica {
             self.shared.store.note_checkpoint(&state.log, state.high_watermark);
         }
         let is_news = match &state.role {
+            Role::Follower(following) if following.is_moving_in(self.shared.broker.id) => true,
             Role::Follower(following) => before < following.demands.sync_through.min(state.log.durable_end()),
             _ => before < state.log.durable_end(),
         };
@@ -121,11 +126,5 @@ impl Replica {
             }
             _ => self.advance(state),
         }
-    }
-
-    pub(super) fn stop_after_failed_sync(&self, state: &mut State, error: &DiskError) {
-        self.change_role(state, Role::Retired);
-        drop(self.shared.store.unmark_running());
-        self.shared.control.fatal.raise(error);
     }
 }

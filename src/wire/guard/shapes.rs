@@ -270,4 +270,28 @@ shapes! {
     ListTransactionsRequest: [all(STRS), all(Kind::Array(&I64)), since(1, I64), since(2, STR)] => [
         all(I32), all(I16), all(STRS), all(each![all(STR), all(I64), all(STR)]),
     ]
+    AlterPartitionReassignmentsRequest: [
+        all(I32), since(1, BOOL), all(each![all(STR), all(each![all(I32), all(I32S)])]),
+    ] => [
+        all(I32), since(1, BOOL), all(I16), all(STR), all(each![all(STR), all(each![all(I32), all(I16), all(STR)])]),
+    ]
+    ListPartitionReassignmentsRequest: [all(I32), all(TOPIC_PARTITIONS)] => [
+        all(I32), all(I16), all(STR), all(each![all(STR), all(each![all(I32), all(I32S), all(I32S), all(I32S)])]),
+    ]
+    DescribeLogDirsRequest: [all(TOPIC_PARTITIONS)] => [
+        all(I32), since(3, I16),
+        all(each![
+            all(I16), all(STR), all(each![all(STR), all(each![all(I32), all(I64), all(I64), all(BOOL)])]),
+            since(4, I64), since(4, I64),
+        ]),
+    ]
+    AlterReplicaLogDirsRequest: [all(each![all(STR), all(TOPIC_PARTITIONS)])] => [all(I32), all(PARTITION_ERRORS)]
+    UnregisterBrokerRequest: [all(I32)] => [all(I32), all(I16), all(STR)]
+    UpdateFeaturesRequest: [all(I32), all(each![all(STR), all(I16), until(0, BOOL), since(1, I8)]), since(1, BOOL)] => [
+        all(I32), all(I16), all(STR), until(1, each![all(STR), all(I16), all(STR)]),
+    ]
+    AddRaftVoterRequest: [all(STR), all(I32), all(I32), all(UUID), all(each![all(STR), all(STR), all(I16)])] => [
+        all(I32), all(I16), all(STR),
+    ]
+    RemoveRaftVoterRequest: [all(STR), all(I32), all(UUID)] => [all(I32), all(I16), all(STR)]
 }

@@ -110,7 +110,10 @@ fn hold_api<R: Guarded<Response: Default + Debug> + Default + Debug>() {
 fn the_guard_reads_what_the_decoder_reads_and_bounds_what_it_allocates() {
     hold_api::<AddOffsetsToTxnRequest>();
     hold_api::<AddPartitionsToTxnRequest>();
+    hold_api::<AddRaftVoterRequest>();
     hold_api::<AlterConfigsRequest>();
+    hold_api::<AlterPartitionReassignmentsRequest>();
+    hold_api::<AlterReplicaLogDirsRequest>();
     hold_api::<ApiVersionsRequest>();
     hold_api::<ConsumerGroupDescribeRequest>();
     hold_api::<ConsumerGroupHeartbeatRequest>();
@@ -122,6 +125,7 @@ fn the_guard_reads_what_the_decoder_reads_and_bounds_what_it_allocates() {
     hold_api::<DescribeClusterRequest>();
     hold_api::<DescribeConfigsRequest>();
     hold_api::<DescribeGroupsRequest>();
+    hold_api::<DescribeLogDirsRequest>();
     hold_api::<DescribeProducersRequest>();
     hold_api::<DescribeQuorumRequest>();
     hold_api::<DescribeTopicPartitionsRequest>();
@@ -138,6 +142,7 @@ fn the_guard_reads_what_the_decoder_reads_and_bounds_what_it_allocates() {
     hold_api::<ListConfigResourcesRequest>();
     hold_api::<ListGroupsRequest>();
     hold_api::<ListOffsetsRequest>();
+    hold_api::<ListPartitionReassignmentsRequest>();
     hold_api::<ListTransactionsRequest>();
     hold_api::<MetadataRequest>();
     hold_api::<OffsetCommitRequest>();
@@ -145,8 +150,11 @@ fn the_guard_reads_what_the_decoder_reads_and_bounds_what_it_allocates() {
     hold_api::<OffsetFetchRequest>();
     hold_api::<OffsetForLeaderEpochRequest>();
     hold_api::<ProduceRequest>();
+    hold_api::<RemoveRaftVoterRequest>();
     hold_api::<SyncGroupRequest>();
     hold_api::<TxnOffsetCommitRequest>();
+    hold_api::<UnregisterBrokerRequest>();
+    hold_api::<UpdateFeaturesRequest>();
     hold_api::<WriteTxnMarkersRequest>();
 
     assert!(guard::check_request::<MetadataRequest>(&i32::MAX.to_be_bytes(), 1).is_err());

@@ -8,7 +8,9 @@ mod discovery;
 mod fetch;
 mod migration;
 mod offsets_by_time;
+mod operations;
 mod produce;
+mod reassignment;
 mod settings;
 mod topics;
 mod transactional_reads;
@@ -37,5 +39,7 @@ pub const ALL: &[(&str, Scenario)] = scenarios![
     consumer_groups,
     migration,
     transactions,
-    transactional_reads
+    transactional_reads,
+    reassignment,
+    operations
 ];

@@ -12,12 +12,12 @@ const TOPIC: Resource = (2, "set");
 const BROKER: Resource = (4, "1");
 const CLUSTER: Resource = (4, "");
 const GROUP: Resource = (32, "tuned");
-const SET: i8 = 0;
-const DELETE: i8 = 1;
-const APPEND: i8 = 2;
+pub const SET: i8 = 0;
+pub const DELETE: i8 = 1;
+pub const APPEND: i8 = 2;
 const SUBTRACT: i8 = 3;
 
-fn describe((kind, name): Resource, keys: &[&str]) -> DescribeConfigsRequest {
+pub fn describe((kind, name): Resource, keys: &[&str]) -> DescribeConfigsRequest {
     let keys = (!keys.is_empty()).then(|| keys.iter().map(|key| text(key)).collect());
     let resource = DescribeConfigsResource::default().with_resource_type(kind).with_resource_name(text(name));
     DescribeConfigsRequest::default()
@@ -25,7 +25,7 @@ fn describe((kind, name): Resource, keys: &[&str]) -> DescribeConfigsRequest {
         .with_include_synonyms(true)
 }
 
-fn edit((kind, name): Resource, edits: &[(i8, &str, Option<&str>)]) -> IncrementalAlterConfigsRequest {
+pub fn edit((kind, name): Resource, edits: &[(i8, &str, Option<&str>)]) -> IncrementalAlterConfigsRequest {
     use incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
     let configs = edits.iter().map(|&(operation, key, value)| {
         AlterableConfig::default().with_config_operation(operation).with_name(text(key)).with_value(value.map(text))

@@ -1,5 +1,6 @@
 //! One run of random faults under load, and the checks at its end.
 
+mod chores;
 mod cleaning;
 mod members;
 mod nemesis;
@@ -17,6 +18,7 @@ use futures_util::future::OptionFuture;
 use tokio::time::Instant;
 
 use crate::{Cluster, Counts, World, eventually};
+use chores::Chores;
 use cleaning::Cleaning;
 use members::Members;
 use nemesis::Nemesis;
@@ -34,6 +36,9 @@ struct Profile {
     /// Unclean elections, and faults that go beyond every promise. Offsets may go back, and a producer may be refused.
     is_reckless: bool,
     accuses_at_random: bool,
+    /// Whether partitions move and, on five nodes, voters come and go.
+    has_chores: bool,
+    has_two_directories: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,6 +50,7 @@ pub struct ChaosReport {
     /// How often a member of the consumer protocol was given a partition.
     pub handovers: usize,
     pub transactions: usize,
+    pub voter_changes: usize,
     pub counts: Counts,
 }
 
@@ -52,13 +58,17 @@ pub struct ChaosReport {
 pub async fn chaos(world: Arc<World>) -> ChaosReport {
     let one_in = |count| world.random(0..count) == 0;
     let profile = Profile {
-        nodes: if one_in(4) { 5 } else { 3 },
+        nodes: if one_in(3) { 5 } else { 3 },
         is_durable: one_in(3),
         is_reckless: one_in(6),
         accuses_at_random: one_in(5),
+        has_chores: one_in(2),
+        has_two_directories: one_in(3),
     };
     tracing::info!("{profile:?}");
     let mut cluster = set_up(&world, profile).await;
+    let chores = Chores::new(&cluster, profile);
+    OptionFuture::from(profile.has_chores.then(|| chores.set_up())).await;
     let (planted, start) = (world.planted(), Instant::now());
     if profile.accuses_at_random {
         world.plant(planted.with(Bug::AccusesAtRandom));
@@ -68,10 +78,15 @@ pub async fn chaos(world: Arc<World>) -> ChaosReport {
         (Workload::new(&cluster, profile), Members::new(&cluster), Cleaning::new(&cluster));
     let transactions = Transactions::new(&cluster);
     let trouble = async {
-        let faults = Nemesis::new(&mut cluster, profile).run().await;
+        let faults = tokio::select! {
+            biased;
+            faults = Nemesis::new(&mut cluster, profile).run() => faults,
+            () = chores.run(), if profile.has_chores => unreachable!(),
+        };
         let duration = start.elapsed();
         world.plant(planted);
         cluster.until_all_active().await;
+        OptionFuture::from(profile.has_chores.then(|| chores.finish())).await;
         workload.wind_down();
         members.wind_down();
         transactions.wind_down();
@@ -99,6 +114,7 @@ pub async fn chaos(world: Arc<World>) -> ChaosReport {
         acknowledged,
         handovers: members.handovers.get(),
         transactions,
+        voter_changes: chores.voter_changes.get(),
         counts: cluster.counts(),
     }
 }
@@ -120,7 +136,11 @@ async fn set_up(world: &Arc<World>, profile: Profile) -> Cluster {
     settings.extend(profile.is_reckless.then_some(("unclean.leader.election.enable", "true")));
     // What a loss takes from the ledger may be all that justified a compaction.
     settings.extend(profile.is_reckless.then_some(("log.cleaner.enable", "false")));
-    let cluster = Cluster::started(world, profile.nodes, &settings).await;
+    settings.extend(profile.has_two_directories.then_some(("log.dirs", "/data,/more")));
+    let mut cluster = Cluster::new(world, profile.nodes, &settings);
+    (4..=profile.nodes).filter(|_| profile.has_chores).for_each(|id| cluster.give_controller_role(id));
+    (1..=profile.nodes).for_each(|id| cluster.start(id));
+    cluster.until_all_active().await;
     if profile.is_reckless {
         cluster.accept_losses();
     }

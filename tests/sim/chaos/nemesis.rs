@@ -1,12 +1,13 @@
 //! The faults of a random run.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
 use super::Profile;
 use super::workload::{PARTITIONS, TOPIC};
-use crate::{BROKER_PORT, CONTROLLER_PORT, Cluster};
+use crate::{BROKER_PORT, CONTROLLER_PORT, Cluster, SECOND_DIRECTORY};
 
 const SHORTEST_RUN: Duration = Duration::from_secs(30);
 const FEWEST_FAULTS: usize = 10;
@@ -24,6 +25,7 @@ enum Fault {
     Wipe,
     FlipBit,
     FailSync,
+    FailDirectory,
     FillDisk,
     StickDisk,
     Pause,
@@ -40,7 +42,7 @@ enum Fault {
 
 use Fault::*;
 
-const FAULTS: [Fault; 24] = [
+const FAULTS: [Fault; 25] = [
     Stop,
     Kill,
     Kill,
@@ -52,6 +54,7 @@ const FAULTS: [Fault; 24] = [
     Wipe,
     FlipBit,
     FailSync,
+    FailDirectory,
     FillDisk,
     StickDisk,
     Pause,
@@ -72,11 +75,13 @@ pub struct Nemesis<'a> {
     profile: Profile,
     /// With a min ISR of 2, one replica may lose what it had acknowledged.
     may_destroy: bool,
+    /// A directory that has failed is used again only by the next life.
+    to_restart: BTreeSet<i32>,
 }
 
 impl<'a> Nemesis<'a> {
     pub fn new(cluster: &'a mut Cluster, profile: Profile) -> Self {
-        Self { cluster, profile, may_destroy: true }
+        Self { cluster, profile, may_destroy: true, to_restart: BTreeSet::new() }
     }
 
     /// Ends with every fault healed and every node started. Returns how many faults there were.
@@ -107,6 +112,7 @@ impl<'a> Nemesis<'a> {
         match fault {
             CutPower | CutAllPower if may_cut_power => true,
             CutAllPower => false,
+            FailDirectory => self.profile.has_two_directories,
             // An unclean election may well make a damaged replica the only one, and then nobody can read past the damage.
             FlipBit if self.profile.is_reckless => false,
             CutPower | Wipe | FlipBit | FailSync => std::mem::take(&mut self.may_destroy),
@@ -159,8 +165,14 @@ impl<'a> Nemesis<'a> {
                 sleep(Duration::from_millis(100)).await;
                 if cluster.has_stopped_by_itself(id) {
                     let reason = cluster.failure(id).await;
-                    assert!(reason.contains("cannot sync"), "{reason}");
+                    assert!(reason.contains("cannot sync") || reason.contains("holds the quorum's files"), "{reason}");
+                } else if self.profile.has_two_directories {
+                    cluster.kill(id).await;
                 }
+            }
+            FailDirectory => {
+                cluster.device(id).failed_directory = Some(SECOND_DIRECTORY);
+                self.to_restart.insert(id);
             }
             FillDisk => {
                 let mut device = cluster.device(id);
@@ -195,6 +207,9 @@ impl<'a> Nemesis<'a> {
         tracing::info!("healing");
         self.cluster.heal();
         for id in self.cluster.ids() {
+            if self.to_restart.remove(&id) && self.cluster.is_running(id) {
+                self.cluster.kill(id).await;
+            }
             if !self.cluster.is_running(id) {
                 self.cluster.start(id);
                 self.wait(0..self.pick(&[1, 1, 1500])).await;

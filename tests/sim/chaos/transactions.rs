@@ -62,7 +62,8 @@ impl Transactions {
     async fn transact(&self, producer: &mut Transactor) {
         producer.timeout_ms = TIMEOUT_MS;
         producer.init().await;
-        for number in 0.. {
+        let mut number = 0;
+        loop {
             let (name, is_last) = ((producer.id.clone(), number), self.is_over.get());
             self.verdicts.borrow_mut().insert(name.clone(), Some(Verdict::Abort));
             match self.attempt(producer, &name).await {
@@ -71,10 +72,11 @@ impl Transactions {
                 Ok(None) | Err(_) => producer.init().await,
             }
             sleep(self.world.random_millis(0..2) * self.world.random(0..400) as u32).await;
+            number += 1;
         }
-        // A write that is in no transaction. If it opened one, nothing would ever end that.
+        // Ahead of the marker this joins the last transaction. If it opened another, nothing would ever end that.
         if producer.protocol == Protocol::Older {
-            let late = producer.next_batch(0, &["late"]);
+            let late = producer.next_batch(0, &[&format!("{}/{number}", producer.id)]);
             let _refused = producer.send(&late).await;
         }
     }

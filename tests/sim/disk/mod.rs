@@ -4,16 +4,17 @@ mod file;
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use floodmark_host::{Disk, File, FileLock, OpenMode};
+use floodmark_host::{Disk, File, FileLock, OpenMode, Space};
 use floodmark_raft::{AppliedStore, Change, MemoryStore};
 use parking_lot::Mutex;
 
 pub use file::SimFile;
 
 use crate::World;
+use crate::cluster::{DATA_DIRECTORY, SECOND_DIRECTORY};
 
 pub struct SimDisk {
     world: Arc<World>,
@@ -31,6 +32,8 @@ pub struct Device {
     /// Whether something else on the machine takes all the room that is freed.
     pub is_freed_room_taken: bool,
     pub fails_next_sync: bool,
+    /// Nothing in it can be opened, listed, renamed or removed.
+    pub failed_directory: Option<&'static str>,
     pub bytes_read: usize,
     pub syncs: usize,
     /// How many more changes it takes. After that it takes none, and calls `on_death`.
@@ -107,6 +110,12 @@ impl SimDisk {
             .unwrap_or_default()
     }
 
+    /// That of a partition such as `orders-0`, in whichever data directory has one.
+    pub fn log_directory(&self, partition: &str) -> PathBuf {
+        let [first, second] = [DATA_DIRECTORY, SECOND_DIRECTORY].map(|directory| Path::new(directory).join(partition));
+        if self.directory(&first).is_err() && self.directory(&second).is_ok() { second } else { first }
+    }
+
     pub fn open_applied_store(&self) -> Box<dyn AppliedStore> {
         Box::new(ForgetfulStore {
             world: self.world.clone(),
@@ -139,7 +148,14 @@ impl SimDisk {
         })
     }
 
+    fn reach(&self, path: &Path) -> io::Result<()> {
+        const EIO: i32 = 5;
+        let has_failed = self.device.lock().failed_directory.is_some_and(|failed| path.starts_with(failed));
+        if has_failed { Err(io::Error::from_raw_os_error(EIO)) } else { Ok(()) }
+    }
+
     fn place(&self, path: &Path) -> io::Result<(Arc<Directory>, String)> {
+        self.reach(path)?;
         Ok((self.directory(path.parent().unwrap())?, names_in(path).last().unwrap()))
     }
 
@@ -180,6 +196,7 @@ impl Disk for SimDisk {
     }
 
     fn create_dir_all(&self, path: &Path) -> io::Result<()> {
+        self.reach(path)?;
         if self.directory(path).is_err() {
             self.create_dir_all(path.parent().unwrap())?;
             self.device.lock().begin_change()?;
@@ -190,6 +207,7 @@ impl Disk for SimDisk {
     }
 
     fn list(&self, directory: &Path) -> io::Result<Vec<String>> {
+        self.reach(directory)?;
         Ok(self.directory(directory)?.lock().current.keys().cloned().collect())
     }
 
@@ -210,6 +228,7 @@ impl Disk for SimDisk {
 
     fn sync_dir(&self, path: &Path) -> io::Result<()> {
         self.device.lock().begin_change()?;
+        self.reach(path)?;
         let directory = self.directory(path)?;
         let names = &mut *directory.lock();
         names.durable.clone_from(&names.current);
@@ -219,6 +238,14 @@ impl Disk for SimDisk {
     /// One process at a time runs on a simulated machine, so there is nobody to keep out.
     fn lock(&self, _: &Path) -> io::Result<FileLock> {
         Ok(Box::new(()))
+    }
+
+    fn space(&self, path: &Path) -> io::Result<Space> {
+        let total_bytes = 1 << 30;
+        self.reach(path).map(|()| Space {
+            total_bytes,
+            usable_bytes: self.device.lock().free_bytes.map_or(total_bytes, |free| free as u64),
+        })
     }
 }
 

@@ -65,10 +65,13 @@ fn every_promise_is_kept_under_random_faults() {
         ("compactions", total(|report| report.counts.compactions)),
         ("partitions handed to members", total(|report| report.handovers)),
         ("transactions committed", total(|report| report.transactions)),
+        ("partitions moved", total(|report| report.counts.moves)),
         ("retries deduplicated", total(|report| report.counts.deduplicated)),
     ];
     let rare = [
         ("possibly lossy elections", total(|report| report.counts.lossy_elections)),
+        ("logs moved between directories", total(|report| report.counts.relocations)),
+        ("changes of voters", total(|report| report.voter_changes)),
         ("repairs", total(|report| report.counts.repairs)),
     ];
     let shortest = reports.iter().map(|report| report.duration).min().unwrap();

@@ -98,6 +98,7 @@ impl Disk {
         LogStore::open(
             Resources::new(Arc::new(OsDisk)),
             &[self.directory.path().to_owned()],
+            &[],
             &self.config,
             Some("boot".to_owned()),
             0,
@@ -230,7 +231,7 @@ fn lost_and_garbled_indexes_epochs_and_snapshots_are_rebuilt() {
 fn damage_to_synced_data_is_kept_aside_and_reported_until_the_controller_has_heard() {
     let disk = Disk::new(|_| {});
     let (store, _) = disk.store();
-    let mut log = store.create(name(), disk.config.clone());
+    let mut log = store.create(name(), disk.config.clone(), None);
     append(&mut log, 10, 1);
     sync(&mut log, true);
     store.note_checkpoint(&log, Offset(8));
@@ -240,7 +241,7 @@ fn damage_to_synced_data_is_kept_aside_and_reported_until_the_controller_has_hea
         "0\n1\nt 0 8\n"
     );
 
-    let (store, Recovered { logs, last_life, shortfalls }) = disk.store();
+    let (store, Recovered { logs, last_life, shortfalls, .. }) = disk.store();
     assert_eq!((logs[0].0.end_offset(), logs[0].1, shortfalls.len()), (Offset(10), Offset(8), 0));
     assert_eq!(last_life, Some(LastLife { epoch: BrokerEpoch(3), ending: Ending::Clean }));
     store.mark_clean_stop(BrokerEpoch(4)).unwrap();
@@ -339,7 +340,7 @@ fn a_file_of_epochs_that_is_well_formed_and_wrong_is_rebuilt() {
 fn a_log_whose_topic_id_contradicts_the_checkpoint_is_set_aside_and_reported() {
     let disk = Disk::new(|_| {});
     let (store, _) = disk.store();
-    let mut log = store.create(name(), disk.config.clone());
+    let mut log = store.create(name(), disk.config.clone(), None);
     append(&mut log, 1, 1);
     sync(&mut log, true);
     store.note_checkpoint(&log, Offset(1));
@@ -355,7 +356,7 @@ fn a_deleted_log_is_removed_even_after_a_crash_and_nothing_else_is() {
     let disk = Disk::new(|_| {});
     fs::create_dir(disk.directory.path().join("notes.to-delete")).unwrap();
     let (store, _) = disk.store();
-    let mut log = store.create(name(), disk.config.clone());
+    let mut log = store.create(name(), disk.config.clone(), None);
     append(&mut log, 1, 1);
     store.delete(&mut log).unwrap();
     disk.store().0.empty_trash().unwrap();

@@ -4,21 +4,26 @@
 
 mod admin;
 mod cleaning;
+mod directories;
 mod disks;
 mod durability;
 mod failover;
 mod fetch;
+mod formats;
 mod groups;
 mod produce;
 mod quorum;
 mod racks;
+mod reassignment;
 mod replication;
 mod requests;
+mod restore;
 mod safety;
 mod topics;
 mod transactions;
 mod truncation;
 mod unclean;
+mod voters;
 
 use floodmark_host::{Bug, Planted};
 use floodmark_sim::{Cluster, simulate, try_simulate};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use floodmark_client::{Connection, NewTopic, SettingsOf};
+use floodmark_client::{Connection, Consumer, NewTopic, SettingsOf, StartAt};
 use floodmark_host::OpenMode;
 use floodmark_metadata::Partition;
 use floodmark_sim::{Cluster, eventually};
@@ -199,4 +199,27 @@ pub async fn until_replica_offsets(cluster: &Cluster, expected: &[(i64, i64)]) {
         (replica_offsets(cluster).await == expected).then_some(())
     })
     .await;
+}
+
+/// All that partition 0 of `t` holds, from whichever node leads it.
+pub async fn read_all(cluster: &Cluster) -> String {
+    let end = cluster.client().offsets("t", &[0], StartAt::Latest).await.unwrap()[&0];
+    let (mut consumer, mut all) =
+        (Consumer::new(cluster.client(), "t", Some(&[0]), StartAt::Earliest).await.unwrap(), String::new());
+    while consumer.positions()[&0] < end {
+        all.extend(
+            consumer.poll().await.unwrap().iter().map(|record| str::from_utf8(record.value.as_ref().unwrap()).unwrap()),
+        );
+    }
+    all
+}
+
+pub async fn voters(cluster: &Cluster) -> Vec<i32> {
+    let client = cluster.client();
+    client.backoff().retry(|| client.describe_quorum()).await.unwrap().voters.iter().map(|voter| voter.node.0).collect()
+}
+
+pub async fn add_voter(cluster: &Cluster, id: i32) {
+    let client = cluster.client();
+    client.backoff().retry(|| client.add_voter(NodeId(id))).await.unwrap();
 }

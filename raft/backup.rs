@@ -1,0 +1,86 @@
+//! The map outside any quorum: reading it from a voter's files, keeping it in one, and founding a quorum on it.
+
+use std::io::ErrorKind;
+use std::path::Path;
+
+use floodmark_host::{Disk, DiskError, DiskResult, IoContext};
+
+use crate::format::{self, LogId, Members, Payload, Progress, Snapshot, Vote};
+use crate::journal::{Content, Step};
+use crate::quorum::{JOURNAL_FILE, SNAPSHOT_FILE};
+use crate::{AppliedStore, Change, MemoryStore, VoterId};
+
+#[derive(Clone, Debug)]
+pub struct Backup {
+    pub version: u64,
+    /// In order of key.
+    pub records: Vec<Change>,
+    last_entry: Option<LogId>,
+}
+
+impl Backup {
+    /// All that the voter in `directory` has stored, which may end in a batch that never committed. It may be running.
+    pub fn of_voter(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<Self> {
+        // The journal first, because a snapshot is written before the entries that it replaces are dropped.
+        let path = directory.join(JOURNAL_FILE);
+        let absence = || DiskError::damaged(&path, "it is missing, so this is not a controller's metadata directory");
+        let journal = disk.read(&path, crate::journal::MAX_FILE_BYTES)?.ok_or_else(absence)?;
+        let (Content { entries, last_purged, .. }, _) = Content::parse(&journal, &path)?;
+        let Snapshot::V1 { mut progress, records } =
+            Snapshot::read(disk, &directory.join(SNAPSHOT_FILE))?.unwrap_or_default();
+        if last_purged.map(|id| id.index) > progress.index() {
+            return Err(DiskError::damaged(&directory.join(SNAPSHOT_FILE), "it is missing, or older than the journal"));
+        }
+        let (mut map, snapshot_index) = (MemoryStore::default(), progress.index());
+        map.apply(&records).during("read", &path)?;
+        for entry in entries.into_values().filter(|entry| Some(entry.id.index) > snapshot_index) {
+            progress.last_applied = Some(entry.id);
+            if let Payload::Batch(batch) = entry.payload
+                && batch.based_on == progress.version
+            {
+                map.apply(&batch.changes).during("read", &path)?;
+                progress.version += 1;
+            }
+        }
+        Ok(Self {
+            version: progress.version,
+            records: map.records().during("read", &path)?,
+            last_entry: progress.last_applied,
+        })
+    }
+
+    pub fn load(disk: &(dyn Disk + 'static), path: &Path) -> DiskResult<Self> {
+        let Snapshot::V1 { progress, records } =
+            Snapshot::read(disk, path)?.ok_or(ErrorKind::NotFound.into()).during("read", path)?;
+        Ok(Self { version: progress.version, records, last_entry: progress.last_applied })
+    }
+
+    pub fn save(self, disk: &(dyn Disk + 'static), path: &Path) -> DiskResult<()> {
+        let progress = Progress { last_applied: self.last_entry, version: self.version, ..Progress::default() };
+        disk.replace(path, &format::frame(&Snapshot::V1 { progress, records: self.records }))
+    }
+
+    /// Fills the new `directory` with the files of a quorum that holds this map, and has `voter` alone. `leap`
+    /// raises the term and the index, given how many a second uses up, so that any old voter finds itself behind.
+    pub fn found_quorum(
+        self,
+        disk: &(dyn Disk + 'static),
+        directory: &Path,
+        voter: VoterId,
+        address: String,
+        leap: impl Fn(u64, u32) -> u64,
+    ) -> DiskResult<()> {
+        let (term, index) = self.last_entry.map_or((0, 0), |id| (id.term, id.index));
+        let (term, index) = (leap(term, 1), leap(index, 1 << 16));
+        let id = LogId { term, leader: voter, index };
+        let members = Members { voters: vec![[voter].into()], addresses: [(voter, address)].into() };
+        let progress = Progress { last_applied: Some(id), members_since: Some(id), members, version: self.version };
+        disk.create_dir_all(directory).during("create", directory)?;
+        disk.replace(
+            &directory.join(SNAPSHOT_FILE),
+            &format::frame(&Snapshot::V1 { progress, records: self.records }),
+        )?;
+        let steps = vec![Step::Vote(Vote { term, candidate: voter, is_committed: false }), Step::Purge(id)];
+        disk.replace(&directory.join(JOURNAL_FILE), &format::frame(&steps))
+    }
+}

@@ -1,0 +1,35 @@
+//! AddRaftVoter. The node must be an observer already, and keeps the address with which it joined. With the zero
+//! directory id, whichever it has will do.
+
+use floodmark_controller::Seat;
+use floodmark_wire::{ApiError, DirectoryId, ErrorCode, NodeId};
+use kafka_protocol::messages::{AddRaftVoterRequest, AddRaftVoterResponse};
+use kafka_protocol::protocol::StrBytes;
+use uuid::Uuid;
+
+use super::shared::{admin_deadline, code_and_message};
+use super::{Call, Handler};
+use crate::broker::by_deadline;
+
+impl Handler for AddRaftVoterRequest {
+    async fn handle(self, call: &Call<'_>) -> AddRaftVoterResponse {
+        let add = async {
+            call.broker.link.add_voter(seat(call, &self.cluster_id, self.voter_id, self.voter_directory_id)?).await
+        };
+        let (code, message) = code_and_message(by_deadline(admin_deadline(self.timeout_ms), add).await);
+        AddRaftVoterResponse::default().with_error_code(code).with_error_message(message)
+    }
+}
+
+pub fn seat(call: &Call<'_>, cluster_id: &Option<StrBytes>, id: i32, directory: Uuid) -> Result<Seat, ApiError> {
+    let ours = call.broker.replicas.image().cluster_id.unwrap_or_default().to_string();
+    if let Some(theirs) = cluster_id.as_ref().filter(|theirs| theirs.as_str() != ours) {
+        return Err(ApiError::new(
+            ErrorCode::InconsistentClusterId,
+            format!("This is cluster {ours}, and not {theirs:?}."),
+        ));
+    }
+    let id = NodeId::from_wire(id)
+        .ok_or_else(|| ApiError::new(ErrorCode::InvalidRequest, format!("{id} is no node id.")))?;
+    Ok(Seat { id, directory: (!directory.is_nil()).then(|| DirectoryId::from(directory)) })
+}

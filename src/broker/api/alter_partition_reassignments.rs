@@ -1,0 +1,60 @@
+//! AlterPartitionReassignments. No replicas means to cancel, and v1 can forbid a change of the replication factor.
+
+use floodmark_metadata::decide::{MAX_PARTITIONS_PER_DECISION, Reassign};
+use floodmark_wire::ApiError;
+use kafka_protocol::messages::alter_partition_reassignments_request::ReassignableTopic;
+use kafka_protocol::messages::alter_partition_reassignments_response::{
+    ReassignablePartitionResponse, ReassignableTopicResponse,
+};
+use kafka_protocol::messages::{AlterPartitionReassignmentsRequest, AlterPartitionReassignmentsResponse};
+
+use super::shared::{admin_deadline, code_and_message, node_ids, partition_named};
+use super::{Call, Handler};
+
+impl Handler for AlterPartitionReassignmentsRequest {
+    async fn handle(self, call: &Call<'_>) -> AlterPartitionReassignmentsResponse {
+        let response = AlterPartitionReassignmentsResponse::default().with_error_message(None);
+        let response = response.with_allow_replication_factor_change(self.allow_replication_factor_change);
+        match reassign(call, &self).await {
+            Ok(topics) => response.with_responses(topics),
+            Err(error) => response.with_error_code(error.wire_code()).with_error_message(error.wire_message()),
+        }
+    }
+}
+
+async fn reassign(
+    call: &Call<'_>,
+    request: &AlterPartitionReassignmentsRequest,
+) -> Result<Vec<ReassignableTopicResponse>, ApiError> {
+    let deadline = admin_deadline(request.timeout_ms);
+    let image = call.broker.newest_image(deadline).await?;
+    let known = request.topics.iter().flat_map(|topic| {
+        topic.partitions.iter().filter_map(|asked| {
+            Some((
+                partition_named(&image, &topic.name, asked.partition_index).ok()?,
+                asked.replicas.as_deref().map(node_ids),
+            ))
+        })
+    });
+    let mut outcomes = Vec::new();
+    for some in Vec::from_iter(known).chunks(MAX_PARTITIONS_PER_DECISION) {
+        let decision =
+            Reassign { targets: some.to_vec(), may_change_replication_factor: request.allow_replication_factor_change };
+        outcomes.extend(call.broker.forward(decision, deadline).await?);
+    }
+
+    let mut outcomes = outcomes.into_iter();
+    let answer = |ReassignableTopic { name, partitions, .. }: &ReassignableTopic| {
+        let partitions = partitions.iter().map(|asked| {
+            let outcome =
+                partition_named(&image, name, asked.partition_index).and_then(|_| outcomes.next().unwrap_or(Ok(())));
+            let (code, message) = code_and_message(outcome);
+            ReassignablePartitionResponse::default()
+                .with_partition_index(asked.partition_index)
+                .with_error_code(code)
+                .with_error_message(message)
+        });
+        ReassignableTopicResponse::default().with_partitions(partitions.collect()).with_name(name.clone())
+    };
+    Ok(request.topics.iter().map(answer).collect())
+}

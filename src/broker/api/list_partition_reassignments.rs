@@ -1,0 +1,43 @@
+//! ListPartitionReassignments. No list means every partition, and those that are not moving are left out.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use floodmark_wire::text;
+use kafka_protocol::messages::list_partition_reassignments_response::{
+    OngoingPartitionReassignment, OngoingTopicReassignment,
+};
+use kafka_protocol::messages::{ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse};
+
+use super::shared::{admin_deadline, broker_ids, partitions_named};
+use super::{Call, Handler};
+
+impl Handler for ListPartitionReassignmentsRequest {
+    async fn handle(self, call: &Call<'_>) -> ListPartitionReassignmentsResponse {
+        let response = ListPartitionReassignmentsResponse::default().with_error_message(None);
+        // A tool that has just begun a move through another broker would take its absence for its end.
+        let image = match call.broker.newest_image(admin_deadline(self.timeout_ms)).await {
+            Ok(image) => image,
+            Err(error) => return response.with_error_code(error.wire_code()).with_error_message(error.wire_message()),
+        };
+        let asked: Option<BTreeSet<_>> = self
+            .topics
+            .map(|topics| partitions_named(&image, topics.iter().map(|topic| (&topic.name, &topic.partition_indexes))));
+        let mut topics = BTreeMap::<_, Vec<_>>::new();
+        for (id, partition) in image.partitions().filter(|(_, partition)| partition.reassignment.is_some()) {
+            if let Some(topic) =
+                image.topic(id.topic).filter(|_| asked.as_ref().is_none_or(|asked| asked.contains(&id)))
+            {
+                let ongoing = OngoingPartitionReassignment::default()
+                    .with_partition_index(id.index)
+                    .with_replicas(broker_ids(&partition.replicas))
+                    .with_adding_replicas(broker_ids(&partition.adding_replicas()))
+                    .with_removing_replicas(broker_ids(&partition.removing_replicas()));
+                topics.entry(&topic.name).or_default().push(ongoing);
+            }
+        }
+        let topics = topics
+            .into_iter()
+            .map(|(name, all)| OngoingTopicReassignment::default().with_name(text(name)).with_partitions(all));
+        response.with_topics(topics.collect())
+    }
+}

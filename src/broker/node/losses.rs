@@ -1,0 +1,50 @@
+//! What a broker that starts may lack of the data of its last life.
+
+use std::collections::BTreeSet;
+
+use floodmark_metadata::decide::MAX_PARTITIONS_PER_DECISION;
+use floodmark_metadata::{Image, Loss, Losses};
+use floodmark_storage::{Ending, LogName, Recovered, Shortfall};
+use floodmark_wire::{DirectoryId, NodeId};
+
+/// The replicas of broker `id` for which no log was found. Each was never written to, or was in a directory that is
+/// gone, and nothing says which.
+pub fn missing_logs(recovered: &Recovered, image: &Image, id: NodeId) -> Vec<LogName> {
+    let found = BTreeSet::from_iter(recovered.logs.iter().map(|(log, _)| log.name().id));
+    let missing = image.partitions().filter(|(at, partition)| partition.replicas.contains(&id) && !found.contains(at));
+    missing.filter_map(|(id, _)| Some(LogName { id, topic: image.topic(id.topic)?.name.clone() })).collect()
+}
+
+/// `previous` are the directories of the last life, and `present` those of this one.
+pub fn losses(recovered: &Recovered, missing: &[LogName], previous: &[DirectoryId], present: &[DirectoryId]) -> Losses {
+    let mut of_all_logs = match recovered.last_life.map(|life| life.ending) {
+        Some(Ending::Clean) => None,
+        Some(Ending::Killed) => Some(Loss::Unlikely),
+        Some(Ending::Rebooted) => Some(Loss::Unsynced),
+        None => Some(Loss::Unknown),
+    };
+    let mut some: Vec<_> = (recovered.shortfalls.iter())
+        .map(|(name, shortfall)| (name.id, if *shortfall == Shortfall::Torn { Loss::Unknown } else { Loss::Certain }))
+        .collect();
+    let of_missing = match previous.iter().all(|directory| present.contains(directory)) {
+        true => recovered.may_lack_logs.then_some(Loss::Unknown),
+        false => Some(Loss::Certain),
+    };
+    let unexplained = missing.iter().filter(|name| !recovered.shortfalls.contains_key(name));
+    some.extend(unexplained.filter_map(|name| Some((name.id, of_missing?))));
+    // One record names only so many. The rest are taken to be no better than the worst of them.
+    some.sort_by_key(|&(_, loss)| std::cmp::Reverse(loss));
+    of_all_logs = of_all_logs.max(some.get(MAX_PARTITIONS_PER_DECISION).map(|&(_, loss)| loss));
+    Losses { of_all_logs, of_some_logs: some.into_iter().take(MAX_PARTITIONS_PER_DECISION).collect() }
+}
+
+/// Only now is it known which of them were simply deleted.
+pub fn report_lost_logs(recovered: &Recovered, image: &Image) {
+    for (name, shortfall) in recovered.shortfalls.iter().filter(|(name, _)| image.partition(name.id).is_some()) {
+        if let Shortfall::Lost { expected, found } = shortfall {
+            tracing::error!(
+                "{name} held records up to offset {expected}, and now ends at {found}; it cannot be elected until it has them again"
+            );
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! `floodmark dump`.
+
+use std::fs::File;
+use std::io::{BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, Subcommand};
+use floodmark_client::Record;
+use floodmark_controller::MetadataBackup;
+use floodmark_host::os::OsDisk;
+use floodmark_metadata::{Image, Owner, Partition, Topic};
+use floodmark_wire::records::{Batch, BatchHeader, HEADER_BYTES};
+use serde_json::{Value, json};
+
+use super::{consume, print, print_json};
+
+/// Print a segment or the metadata straight from the disk. It needs no running node, and changes nothing.
+#[derive(Args)]
+#[command(after_help = "Example:\n  floodmark dump metadata floodmark-data/node-1")]
+pub struct Dump {
+    #[command(subcommand)]
+    what: What,
+    /// Print a JSON object on each line, for scripts
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum What {
+    /// Print the batches of a .log file, and check their checksums
+    #[command(
+        after_help = "Example:\n  floodmark dump segment floodmark-data/node-1/orders-0/00000000000000000000.log --records"
+    )]
+    Segment {
+        file: PathBuf,
+        /// Print each batch's records too
+        #[arg(long)]
+        records: bool,
+    },
+    /// Print the brokers, topics, partitions and settings
+    #[command(after_help = "Example:\n  floodmark dump metadata metadata.backup --json")]
+    Metadata {
+        /// A backup, or a controller's metadata.log.dir or else the first of its log.dirs
+        path: PathBuf,
+    },
+}
+
+impl Dump {
+    pub fn run(self) -> Result<()> {
+        match &self.what {
+            What::Segment { file, records } => self.segment(file, *records),
+            What::Metadata { path } => self.metadata(&MetadataBackup::read(&OsDisk, path)?.image),
+        }
+    }
+
+    fn segment(&self, path: &Path, with_records: bool) -> Result<()> {
+        let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let (mut file, mut position) = (BufReader::new(file), 0);
+        let at = |position| format!("{}, at byte {position}", path.display());
+        while let Some(batch) = next_batch(&mut file).with_context(|| at(position))? {
+            let header = batch.header();
+            let marker = batch.marker().map(|marker| format!("{:?}", marker.verdict).to_lowercase());
+            self.line(
+                "batch",
+                &[
+                    ("position", json!(position)),
+                    ("bytes", json!(header.size)),
+                    ("base_offset", json!(header.base_offset)),
+                    ("last_offset", json!(header.last_offset())),
+                    ("records", json!(header.record_count)),
+                    ("leader_epoch", json!(header.leader_epoch)),
+                    ("max_timestamp", json!(header.max_timestamp)),
+                    ("codec", json!(format!("{:?}", header.codec().with_context(|| at(position))?).to_lowercase())),
+                    ("producer_id", json!(header.producer.map(|producer| producer.id))),
+                    ("producer_epoch", json!(header.producer.map(|producer| producer.epoch))),
+                    ("base_sequence", json!(header.producer.map(|producer| producer.base_sequence))),
+                    ("transactional", json!(header.is_transactional())),
+                    ("marker", json!(marker)),
+                ],
+            )?;
+            if with_records && !header.is_control() {
+                for record in Record::all_in(&batch, 0).with_context(|| at(position))?.iter().map(consume::to_json) {
+                    self.line(
+                        "record",
+                        &["offset", "timestamp", "key", "value", "headers"].map(|name| (name, record[name].clone())),
+                    )?;
+                }
+            }
+            position += header.size;
+        }
+        Ok(())
+    }
+
+    fn metadata(&self, image: &Image) -> Result<()> {
+        self.line(
+            "cluster",
+            &[
+                ("id", json!(image.cluster_id.map(|id| id.to_string()))),
+                ("version", json!(image.version)),
+                ("format_level", json!(image.format_level)),
+                ("configs", json!(image.settings.overrides)),
+            ],
+        )?;
+        for broker in image.brokers() {
+            let endpoints = broker.endpoints.iter().map(|(name, address)| format!("{name}://{address}"));
+            self.line(
+                "broker",
+                &[
+                    ("id", json!(broker.id)),
+                    ("state", json!(broker.state)),
+                    ("epoch", json!(broker.epoch)),
+                    ("rack", json!(broker.rack)),
+                    ("endpoints", endpoints.collect()),
+                    ("directories", broker.directories.iter().map(ToString::to_string).collect()),
+                ],
+            )?;
+        }
+        for owner in image.owners_of_overrides() {
+            let whose = match owner {
+                Owner::Broker(id) => ("broker", json!(id)),
+                Owner::Group(id) => ("group", json!(id)),
+            };
+            self.line("configs", &[whose, ("configs", json!(image.overrides(owner)))])?;
+        }
+        for Topic { id, name, overrides, .. } in image.topics().map(|topic| &**topic) {
+            self.line("topic", &[("name", json!(name)), ("id", json!(id.to_string())), ("configs", json!(overrides))])?;
+            image.partitions_of(*id, 0).try_for_each(|(index, partition)| self.partition(name, index, partition))?;
+        }
+        Ok(())
+    }
+
+    fn partition(&self, topic: &str, index: i32, partition: &Partition) -> Result<()> {
+        self.line(
+            "partition",
+            &[
+                ("topic", json!(topic)),
+                ("partition", json!(index)),
+                ("leader", json!(partition.leader)),
+                ("leader_epoch", json!(partition.leader_epoch)),
+                ("replicas", json!(partition.replicas)),
+                ("isr", json!(partition.in_sync_replicas)),
+                ("min_isr", json!(partition.min_isr)),
+                ("eligible", json!(partition.eligible_replicas)),
+                ("last_known", json!(partition.last_known_replicas)),
+                ("offline", partition.offline_replicas.iter().map(|broker| broker.id.0).collect()),
+                ("adding", json!(partition.adding_replicas())),
+                ("removing", json!(partition.removing_replicas())),
+            ],
+        )
+    }
+
+    /// For people it leaves out the fields that hold nothing.
+    fn line(&self, kind: &str, fields: &[(&str, Value)]) -> Result<()> {
+        if self.json {
+            return print_json(&Value::from_iter(fields.iter().cloned().chain([("kind", json!(kind))])));
+        }
+        let shown =
+            fields.iter().filter(|(_, value)| ![json!(null), json!(false), json!([]), json!({})].contains(value));
+        print(shown.fold(kind.to_owned(), |line, (name, value)| format!("{line} {name}={value}")))
+    }
+}
+
+/// It takes no more memory than the file has bytes, whatever length a batch claims.
+fn next_batch(file: &mut impl Read) -> Result<Option<Batch>> {
+    let mut bytes = Vec::new();
+    if file.take(HEADER_BYTES as u64).read_to_end(&mut bytes)? == 0 {
+        return Ok(None);
+    }
+    ensure!(bytes.len() == HEADER_BYTES, "the file ends within a batch's header");
+    let rest = BatchHeader::parse(&bytes)?.size - HEADER_BYTES;
+    file.take(rest as u64).read_to_end(&mut bytes)?;
+    Ok(Some(Batch::take(&mut bytes.into())?))
+}

@@ -1,0 +1,224 @@
+//! `floodmark groups`.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, Subcommand};
+use floodmark_client::{Client, GroupListing, Place, StartAt};
+use serde::Serialize;
+use serde_json::json;
+
+use super::connect::Connect;
+use super::consume::parse_time;
+use super::output::{list, table};
+use super::{Consent, note};
+
+/// List consumer groups, show their lag, reset their offsets, and delete them.
+#[derive(Args)]
+#[command(after_help = "Example:\n  floodmark groups lag billing")]
+pub struct Groups {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    connect: Connect,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// List the groups, with their states
+    #[command(after_help = "Example:\n  floodmark groups list")]
+    List,
+    /// Show how far each committed offset is behind the end of its partition
+    #[command(visible_alias = "describe", after_help = "Example:\n  floodmark groups lag billing")]
+    Lag {
+        /// [default: all]
+        groups: Vec<String>,
+    },
+    /// Set the offsets of a group that has no members. An offset outside a partition becomes its nearer end
+    #[command(after_help = "Example:\n  floodmark groups reset billing --topic orders --to-time 2h --dry-run")]
+    Reset(Reset),
+    /// Delete a group that has no members, with its offsets
+    #[command(after_help = "Example:\n  floodmark groups delete billing --yes")]
+    Delete {
+        group: String,
+        #[command(flatten)]
+        consent: Consent,
+    },
+}
+
+#[derive(Args)]
+struct Reset {
+    group: String,
+    /// [default: wherever the group has an offset]
+    #[arg(long)]
+    topic: Option<String>,
+    /// May be repeated [default: all]
+    #[arg(long = "partition", short, value_name = "PARTITION", requires = "topic")]
+    partitions: Vec<i32>,
+    #[command(flatten)]
+    goal: Goal,
+    /// Show the new offsets, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+struct Goal {
+    /// The oldest record
+    #[arg(long)]
+    to_earliest: bool,
+    /// The end, skipping all that has not been read
+    #[arg(long)]
+    to_latest: bool,
+    /// This offset
+    #[arg(long, value_name = "OFFSET", value_parser = clap::value_parser!(i64).range(0..))]
+    to_offset: Option<i64>,
+    /// The first record from a time: 2026-03-01T09:30:00Z, Unix milliseconds, or so long ago, such as 15m
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    to_time: Option<i64>,
+    /// So many records on, or back if it is negative
+    #[arg(long, value_name = "COUNT", allow_negative_numbers = true)]
+    shift_by: Option<i64>,
+}
+
+#[derive(Serialize)]
+struct Lag {
+    group: String,
+    #[serde(flatten)]
+    place: Place,
+    committed: i64,
+    /// Neither is known while the partition has no leader.
+    end: Option<i64>,
+    lag: Option<i64>,
+}
+
+impl Groups {
+    pub async fn run(self) -> Result<()> {
+        let (connect, client) = (&self.connect, self.connect.client().await?);
+        let listed = client.list_groups().await?;
+        let find = |name: &str| {
+            listed.iter().find(|each| each.group == name).with_context(|| format!("there is no group {name:?}"))
+        };
+        match self.action {
+            Action::List => {
+                let row = |each: &GroupListing| {
+                    [
+                        each.group.escape_debug().to_string(),
+                        each.coordinator.to_string(),
+                        each.protocol.clone(),
+                        each.state.clone(),
+                    ]
+                };
+                connect.show(&listed, table(["GROUP", "COORDINATOR", "PROTOCOL", "STATE"], listed.iter().map(row)))
+            }
+            Action::Lag { groups } => {
+                let chosen = if groups.is_empty() {
+                    listed.iter().collect()
+                } else {
+                    groups.iter().map(|name| find(name)).collect::<Result<Vec<_>>>()?
+                };
+                let lags = lags(&client, &chosen).await?;
+                let row = |each: &Lag| {
+                    [
+                        each.group.escape_debug().to_string(),
+                        each.place.to_string(),
+                        each.committed.to_string(),
+                        list(each.end),
+                        list(each.lag),
+                    ]
+                };
+                connect.show(&lags, table(["GROUP", "PARTITION", "COMMITTED", "END", "LAG"], lags.iter().map(row)))
+            }
+            Action::Reset(reset) => {
+                ensure!(!reset.group.is_empty(), "the group's name is empty");
+                match find(&reset.group) {
+                    Ok(group) => require_empty(group)?,
+                    Err(absence) => note(format_args!("note: {absence} yet, so a reset creates it")),
+                }
+                reset.run(connect, &client).await
+            }
+            Action::Delete { group, consent } => {
+                require_empty(find(&group)?)?;
+                consent.require(&format!("Delete the group {group:?} and its offsets?"))?;
+                client.delete_group(&group).await?;
+                connect.show(
+                    &json!({ "group": group, "deleted": true }),
+                    format!("Deleted group {}.", group.escape_debug()),
+                )
+            }
+        }
+    }
+}
+
+fn require_empty(GroupListing { group, state, .. }: &GroupListing) -> Result<()> {
+    ensure!(state == "Empty", "the group {group:?} is {state}; stop its consumers first");
+    Ok(())
+}
+
+async fn lags(client: &Client, groups: &[&GroupListing]) -> Result<Vec<Lag>> {
+    let mut lags = Vec::new();
+    for GroupListing { group, .. } in groups {
+        let offsets = Vec::from_iter(client.committed_offsets(group).await?);
+        for of_topic in offsets.chunk_by(|(one, _), (other, _)| one.topic == other.topic) {
+            let topic = client.topic(&of_topic[0].0.topic).await?;
+            let has_leader = |index: &i32| topic.partitions.get(index).is_some_and(|info| info.leader.is_some());
+            let led = Vec::from_iter(of_topic.iter().map(|(place, _)| place.partition).filter(has_leader));
+            let ends = client.offsets(&topic.name, &led, StartAt::Latest).await?;
+            lags.extend(of_topic.iter().cloned().map(|(place, committed)| {
+                let end = ends.get(&place.partition).copied();
+                Lag { group: group.clone(), place, committed, end, lag: end.map(|end| end - committed) }
+            }));
+        }
+    }
+    Ok(lags)
+}
+
+impl Reset {
+    async fn run(self, connect: &Connect, client: &Client) -> Result<()> {
+        let (Self { group, topic, partitions, .. }, mut new) = (&self, BTreeMap::new());
+        let old = client.committed_offsets(group).await?;
+        let places = match topic {
+            None => Vec::from_iter(old.keys().cloned()),
+            Some(topic) if partitions.is_empty() => {
+                client.topic(topic).await?.partitions.keys().map(|&index| Place::new(topic, index)).collect()
+            }
+            Some(topic) => partitions.iter().map(|&index| Place::new(topic, index)).collect(),
+        };
+        ensure!(!places.is_empty(), "the group {group:?} has no offsets, so name a --topic");
+        for place in places {
+            let offset = self.goal.resolve(client, &place, old.get(&place).copied()).await?;
+            new.insert(place, offset);
+        }
+        let rows = new.iter().map(|(place, offset)| [place.to_string(), list(old.get(place)), offset.to_string()]);
+        let plan = table(["PARTITION", "FROM", "TO"], rows);
+        connect.preview(&plan)?;
+        if !self.dry_run {
+            self.consent.require(&format!("Reset the offsets of {group:?}?"))?;
+            client.commit_offsets(group, &new).await?;
+        }
+        let offsets = new.iter().map(|(place, to)| {
+            json!({ "topic": place.topic, "partition": place.partition, "from": old.get(place), "to": to })
+        });
+        let outcome = if self.dry_run { "Nothing was changed." } else { "The offsets are reset." };
+        connect.show(&json!({ "group": group, "offsets": Vec::from_iter(offsets), "executed": !self.dry_run }), outcome)
+    }
+}
+
+impl Goal {
+    async fn resolve(&self, client: &Client, place: &Place, committed: Option<i64>) -> Result<i64> {
+        let look_up = async |start| -> Result<i64> {
+            Ok(client.offsets(&place.topic, &[place.partition], start).await?[&place.partition])
+        };
+        let wanted = match (self.to_time, self.shift_by) {
+            (Some(time), _) => look_up(StartAt::Time(time)).await?,
+            (_, Some(count)) => {
+                committed.with_context(|| format!("{place} has no offset to shift"))?.saturating_add(count)
+            }
+            _ => self.to_offset.unwrap_or(if self.to_earliest { 0 } else { i64::MAX }),
+        };
+        Ok(wanted.max(look_up(StartAt::Earliest).await?).min(look_up(StartAt::Latest).await?))
+    }
+}

@@ -1,0 +1,95 @@
+//! The registered brokers, and their directories.
+
+use floodmark_wire::{ApiError, ErrorCode, NodeId, text};
+use kafka_protocol::messages::alter_replica_log_dirs_request::{AlterReplicaLogDir, AlterReplicaLogDirTopic};
+use kafka_protocol::messages::{
+    AlterReplicaLogDirsRequest, BrokerId, DescribeClusterRequest, DescribeLogDirsRequest, UnregisterBrokerRequest,
+};
+
+use crate::{Client, Place, Result, check, check_with, only};
+
+#[derive(Clone, Debug)]
+pub struct BrokerInfo {
+    pub id: NodeId,
+    pub rack: Option<String>,
+    pub is_fenced: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct LogDirectory {
+    pub path: String,
+    pub has_failed: bool,
+    /// The usable and the total bytes of its file system.
+    pub space: Option<(u64, u64)>,
+    pub logs: Vec<StoredLog>,
+}
+
+#[derive(Clone, Debug)]
+pub struct StoredLog {
+    pub place: Place,
+    pub bytes: u64,
+    /// Whether it is a copy that is on its way from another of the broker's directories.
+    pub is_future: bool,
+}
+
+impl Client {
+    /// Those that are down too.
+    pub async fn brokers(&self) -> Result<Vec<BrokerInfo>> {
+        let response =
+            self.call_any(&DescribeClusterRequest::default().with_include_fenced_brokers(true), 2..=2).await?;
+        check_with(response.error_code, &response.error_message)?;
+        let brokers = response.brokers.into_iter().map(|broker| BrokerInfo {
+            id: NodeId(broker.broker_id.0),
+            rack: broker.rack.map(|rack| rack.to_string()),
+            is_fenced: broker.is_fenced,
+        });
+        Ok(brokers.collect())
+    }
+
+    pub async fn unregister(&self, broker: NodeId) -> Result<()> {
+        let request = UnregisterBrokerRequest::default().with_broker_id(BrokerId(broker.0));
+        // A broker that is unregistered hangs up on its clients, perhaps before it has answered.
+        let others = self.cluster(Some(&[]), false).await?.brokers;
+        let response = match others.iter().find(|(id, _)| **id != broker) {
+            Some((_, address)) => self.call(address, &request, 0..=0).await?,
+            None => self.call_any(&request, 0..=0).await?,
+        };
+        check_with(response.error_code, &response.error_message)
+    }
+
+    pub async fn log_directories(&self, broker: NodeId) -> Result<Vec<LogDirectory>> {
+        let response = self
+            .call(&self.broker_address(broker).await?, &DescribeLogDirsRequest::default().with_topics(None), 1..=4)
+            .await?;
+        check(response.error_code)?;
+        let directories = response.results.into_iter().map(|directory| {
+            let logs = directory.topics.iter().flat_map(|topic| {
+                topic.partitions.iter().map(|log| StoredLog {
+                    place: Place::new(&topic.name, log.partition_index),
+                    bytes: log.partition_size.max(0) as u64,
+                    is_future: log.is_future_key,
+                })
+            });
+            LogDirectory {
+                path: directory.log_dir.to_string(),
+                has_failed: directory.error_code != 0,
+                space: directory.usable_bytes.try_into().ok().zip(directory.total_bytes.try_into().ok()),
+                logs: logs.collect(),
+            }
+        });
+        Ok(directories.collect())
+    }
+
+    /// Has a broker keep its replica in the directory at `path`, or create it there when it gets one.
+    pub async fn relocate(&self, broker: NodeId, place: &Place, path: &str) -> Result<()> {
+        let topic =
+            AlterReplicaLogDirTopic::default().with_name(text(&place.topic)).with_partitions(vec![place.partition]);
+        let request = AlterReplicaLogDirsRequest::default()
+            .with_dirs(vec![AlterReplicaLogDir::default().with_path(text(path)).with_topics(vec![topic])]);
+        let code =
+            only(only(self.call(&self.broker_address(broker).await?, &request, 1..=2).await?.results)?.partitions)?
+                .error_code;
+        let code = if code == ErrorCode::ReplicaNotAvailable.code() { 0 } else { code };
+        Ok(ApiError::check(code, Some(&format!("broker {broker} cannot keep {place} in {path:?}")))?)
+    }
+}

@@ -1,0 +1,96 @@
+//! Giving and taking votes while the quorum runs (KIP-853), and forgetting learners that have gone.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use floodmark_config::Timers;
+use floodmark_raft::{Quorum, QuorumError, Status, VoterId};
+use floodmark_wire::{ApiError, ErrorCode};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::Voter;
+use crate::protocol::{Reply, Seat};
+
+impl Voter {
+    pub(crate) async fn add_voter(&self, seat: Seat) -> Result<(), ApiError> {
+        let (Status { voters, addresses, .. }, id) = (self.quorum.status().borrow().clone(), seat.id);
+        if voters.iter().any(|voter| voter.node == id.0) {
+            return Err(ApiError::new(ErrorCode::DuplicateVoter, format!("Node {id} is a voter already.")));
+        }
+        let is_ready = |member: &&VoterId| seat.is(**member) && self.quorum.has_caught_up(**member);
+        let caught_up = async {
+            loop {
+                match addresses.keys().find(is_ready) {
+                    Some(learner) => return *learner,
+                    None => sleep(self.control.config.timers.tick()).await,
+                }
+            }
+        };
+        let Ok(learner) = timeout(self.control.config.timers.session_timeout, caught_up).await else {
+            let problem =
+                format!("Node {id} lacks the controller role, is not running, or has not caught up with the quorum.");
+            return Err(ApiError::new(ErrorCode::RequestTimedOut, problem));
+        };
+        self.quorum.promote(learner).await.map_err(unfinished)?;
+        tracing::info!("node {id} has become a voter");
+        Ok(())
+    }
+
+    /// `None` if this node is the one, and has passed the controller's part on for another to take its vote.
+    pub(crate) async fn remove_voter(&self, seat: Seat) -> Option<Reply> {
+        let (mut voters, id) = (self.quorum.status().borrow().voters.clone(), seat.id);
+        let Some(voter) = voters.extract_if(.., |voter| seat.is(*voter)).next() else {
+            return Some(Reply::refusal(ApiError::new(
+                ErrorCode::VoterNotFound,
+                format!("Node {id} is not a voter, or has another directory."),
+            )));
+        };
+        let heard = voters.iter().filter(|voter| self.quorum.hears(**voter)).count();
+        if 2 * heard <= voters.len() {
+            let problem = format!(
+                "Without node {id} there would be {} voters, of which {heard} answer: that is no majority.",
+                voters.len()
+            );
+            return Some(Reply::refusal(ApiError::new(ErrorCode::InvalidRequest, problem)));
+        }
+        if voter == self.quorum.voter() {
+            self.hand_over().await;
+            return None;
+        }
+        let outcome = self.quorum.demote(voter).await.map_err(unfinished);
+        Some(Reply::of(outcome.inspect(|()| tracing::info!("node {id} is no longer a voter"))))
+    }
+}
+
+impl Seat {
+    fn is(self, member: VoterId) -> bool {
+        member.node == self.id.0 && self.directory.is_none_or(|directory| directory.0 == member.directory)
+    }
+}
+
+fn unfinished(error: QuorumError) -> ApiError {
+    ApiError::new(ErrorCode::RequestTimedOut, format!("The change of voters has not finished: {error}"))
+}
+
+/// While this node leads: finishes a change that was left half made, and drops the learners that have long been
+/// silent. One that was only away joins again by itself.
+pub(crate) async fn tidy_up(quorum: Arc<Quorum>, timers: Timers) {
+    let mut silent_since = BTreeMap::<VoterId, Instant>::new();
+    loop {
+        sleep(timers.session_timeout).await;
+        let Status { leader, voters, addresses, .. } = quorum.status().borrow().clone();
+        let is_leader = leader == Some(quorum.voter());
+        let silent =
+            addresses.into_keys().filter(|member| is_leader && !voters.contains(member) && !quorum.hears(*member));
+        silent_since =
+            silent.map(|learner| (learner, silent_since.get(&learner).copied().unwrap_or_else(Instant::now))).collect();
+        let gone = silent_since.iter().filter(|(_, since)| since.elapsed() > timers.longest_stall());
+        let gone: BTreeSet<VoterId> = gone.map(|(learner, _)| *learner).collect();
+        // A failure is tried again in the next round.
+        if !gone.is_empty() {
+            drop(quorum.dismiss(gone).await);
+        } else if is_leader {
+            drop(quorum.complete_change().await);
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! Raising the cluster's format level.
+
+use floodmark_wire::{ApiError, ErrorCode, FormatLevel};
+use serde::{Deserialize, Serialize};
+
+use super::{Decision, Draft};
+use crate::Record;
+
+/// It checks the brokers. The members of the quorum have no record, and are asked beforehand.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct RaiseFormat {
+    pub level: FormatLevel,
+    pub validate_only: bool,
+}
+
+impl RaiseFormat {
+    pub fn refusal(&self, reason: impl std::fmt::Display) -> ApiError {
+        ApiError::new(
+            ErrorCode::InvalidUpdateVersion,
+            format!("The format level cannot become {}: {reason}.", self.level),
+        )
+    }
+}
+
+impl Decision for RaiseFormat {
+    type Reply = ();
+
+    fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
+        let current = draft.image().format_level;
+        if self.level < current {
+            return Err(self.refusal(format_args!("it is {current}, and never goes down")));
+        }
+        if let Some(old) = draft.image().registered_brokers().find(|broker| broker.newest_format < self.level) {
+            return Err(self.refusal(format_args!("broker {} understands only up to {}", old.id, old.newest_format)));
+        }
+        if self.level > current && !self.validate_only {
+            draft.put(Record::FormatLevel(self.level));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,175 @@
+//! `floodmark health`, `groups`, `configs`, `elect`, `quorum`, `dump` and `completions`.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::harness::{Cluster, Process, eventually, floodmark};
+
+fn offline(words: &str) -> Process {
+    Process::start(floodmark().args(words.split(' ')))
+}
+
+/// Waits until `health` with these flags names exactly these kinds of problem, and exits accordingly.
+fn until_health(cluster: &Cluster, flags: &str, kinds: &[&str]) {
+    eventually(&format!("health finds {kinds:?}"), || {
+        let mut health = cluster.command(&format!("health --json{flags}"), "");
+        let code = health.wait().code();
+        let report: Value = serde_json::from_str(&health.stdout()).ok()?;
+        let found = report["problems"].as_array()?.iter().map(|problem| problem["kind"].as_str().unwrap());
+        found.eq(kinds.iter().copied()).then(|| assert_eq!(code, Some(if kinds.is_empty() { 0 } else { 3 })))
+    });
+}
+
+#[test]
+fn health_names_what_is_wrong_and_who_may_restart_and_elect_gives_leadership_back() {
+    let mut cluster = Cluster::start(3, &["auto.leader.rebalance.enable=false"]);
+    cluster.create("t", "--replica-assignment 3:1:2");
+    until_health(&cluster, " --restart 1", &[]);
+    cluster.kill_node(3);
+    until_health(&cluster, "", &["broker_down", "voter_silent", "under_replicated"]);
+    until_health(&cluster, " --restart 1", &["would_lose_quorum", "would_stop_writes"]);
+    until_health(&cluster, " --restart 3", &[]);
+    assert_eq!(cluster.command("elect t", "").wait().code(), Some(3));
+    assert!(cluster.command("health --restart 9", "").error_line().contains("no node 9"));
+
+    let _back = cluster.bring_back(3);
+    until_health(&cluster, "", &[]);
+    assert_eq!(cluster.json("elect"), json!([{"topic": "t", "partition": 0, "error": null}]));
+    assert!(cluster.command("elect --unclean", "").error_line().contains("--yes"));
+
+    let _fourth = cluster.join(4, "broker", &["a", "b"]);
+    cluster.create("spread", "--replica-assignment 4,4");
+    fs::remove_dir_all(cluster.data(4).join("b")).unwrap();
+    until_health(&cluster, "", &["directory_failed", "no_leader"]);
+    cluster.command("produce spread --partition 0", "still served\n").output();
+}
+
+#[test]
+fn a_groups_lag_is_shown_and_its_offsets_are_reset_in_every_way_once_it_has_no_members() {
+    let cluster = Cluster::start(1, &[]);
+    cluster.create("t", "");
+    cluster.command("produce t", &"record\n".repeat(10)).output();
+    cluster.run("consume t --group g --from-beginning -n 4");
+    assert_eq!(
+        cluster.json("groups lag"),
+        json!([{"group": "g", "topic": "t", "partition": 0, "committed": 4, "end": 10, "lag": 6}])
+    );
+    for (flags, committed) in [
+        ("--to-latest --dry-run", 4),
+        ("--shift-by -3", 1),
+        ("--to-offset 99", 10),
+        ("--to-time 1h", 0),
+        ("--to-latest", 10),
+        ("--to-earliest --topic t", 0),
+    ] {
+        cluster.run(&format!("groups reset g {flags} --yes"));
+        assert_eq!(cluster.json("groups lag g")[0]["committed"], committed, "{flags}");
+    }
+    let mut member = cluster.command("consume t --group g", "");
+    member.until_it_says("record");
+    assert!(cluster.command("groups reset g --to-earliest --yes", "").error_line().contains("stop its consumers"));
+    member.stop();
+    cluster.run("groups delete g --yes");
+    assert_eq!(cluster.json("groups list"), json!([]));
+}
+
+#[test]
+fn settings_and_log_levels_change_while_a_node_runs() {
+    let cluster = Cluster::start(1, &[]);
+    cluster.create("t", "");
+    cluster.run("configs set --cluster log.retention.ms=5000000");
+    assert!(
+        cluster
+            .json("configs describe --topic t")
+            .as_array()
+            .unwrap()
+            .contains(&json!({"name": "retention.ms", "value": "5000000", "source": "cluster"}))
+    );
+    assert!(cluster.command("configs delete --topic t retention.sm", "").error_line().contains("retention.sm"));
+    assert!(cluster.command("configs set --loggers 1 root=LOUD", "").error_line().contains("LOUD"));
+
+    let client = cluster.file("client.properties", "client.id=line\\nbreak");
+    cluster.run("configs set --loggers 1 kafka.request.logger=DEBUG");
+    assert!(
+        cluster
+            .run("configs describe --loggers 1")
+            .lines()
+            .any(|line| line.contains("kafka.request.logger") && line.contains("DEBUG"))
+    );
+    cluster.run(&format!("produce t word --command-config {client}"));
+    cluster.run("configs delete --loggers 1 kafka.request.logger");
+    cluster.run("groups list");
+    let log = cluster.log(1);
+    assert!(
+        log.lines().any(|line| line.contains("request Produce v") && line.contains(r#"client="line\nbreak""#)),
+        "{log}"
+    );
+    assert!(!log.contains("ListGroups") && !log.contains("closed the connection"));
+    cluster.run("configs set --loggers 1 root=DEBUG");
+    eventually("it logs more", || cluster.log(1).contains("closed the connection").then_some(()));
+}
+
+#[test]
+fn voters_are_added_and_removed_and_a_backup_brings_back_a_quorum_that_is_gone() {
+    let mut cluster = Cluster::start(3, &[]);
+    let roles = |cluster: &Cluster| {
+        Vec::from_iter(
+            cluster.json("quorum describe")["members"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|member| member["role"] != "observer"),
+        )
+    };
+    cluster.create("t", "");
+    let fourth = cluster.join(4, "broker,controller", &["a"]);
+    assert_eq!(roles(&cluster), [true, true, true, false]);
+    cluster.run("quorum add 4");
+    assert_eq!(roles(&cluster), [true; 4]);
+    cluster.run("quorum remove 4 --yes");
+    assert_eq!(cluster.json("quorum upgrade"), json!({"format_level": 1, "raised": false}));
+    drop(fourth);
+    fs::remove_file(cluster.data(4).with_extension("properties")).unwrap();
+
+    let (data, backup) =
+        (cluster.data(2).display().to_string(), cluster.directory.path().join("backup").display().to_string());
+    let restore = format!("quorum restore {data}.properties --from {backup} --yes");
+    assert!(offline(&format!("quorum backup {data} {backup}")).output().contains("1 topic"));
+    assert!(offline(&format!("quorum backup {data} {backup}")).error_line().contains("exists already"));
+    assert!(offline(&format!("dump metadata {backup}")).output().contains("topic name=\"t\""));
+    assert!(offline(&restore).error_line().contains("in use by another process"));
+    cluster.run("produce t after");
+    cluster.process.stop();
+    (1..=3).for_each(|id| fs::remove_dir_all(cluster.data(id).join("quorum")).unwrap());
+    offline(&restore).output();
+    cluster.run_again();
+    for id in [1, 3] {
+        cluster.run(&format!("quorum add {id}"));
+    }
+    assert_eq!(cluster.run("consume t --until-end"), "after\n");
+}
+
+#[test]
+fn a_segment_is_printed_up_to_its_damage() {
+    let mut cluster = Cluster::start(1, &[]);
+    cluster.command("produce t --one-at-a-time --key k --compression zstd", "one\ntwo\x1b\n").output();
+    cluster.process.stop();
+    let path = cluster.data(1).join("t-0/00000000000000000000.log");
+    let dump = |flags: &str| offline(&format!("dump segment {} {flags}", path.display()));
+    assert!(dump("--records").output().contains(r#"key="k" value="two\u001b""#));
+    let mut bytes = fs::read(&path).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    fs::write(&path, &bytes).unwrap();
+    let mut damaged = dump("--json");
+    assert!(damaged.error_line().contains("corrupt"));
+    assert_eq!(serde_json::from_str::<Value>(&damaged.stdout()).unwrap()["codec"], "zstd");
+}
+
+#[test]
+fn bash_completes_a_command() {
+    let script = offline("completions bash").output()
+        + "COMP_WORDS=(floodmark dra); COMP_CWORD=1; _floodmark floodmark dra floodmark; echo $COMPREPLY";
+    assert_eq!(Process::with_input(&mut Command::new("bash"), &script).output(), "drain\n");
+}

@@ -1,0 +1,210 @@
+//! A broker with two directories.
+
+use std::path::Path;
+use std::time::Duration;
+
+use floodmark_client::{Election, Place, SettingsOf};
+use floodmark_sim::{Cluster, SECOND_DIRECTORY, eventually};
+use floodmark_wire::{ErrorCode, NodeId, PartitionId};
+use tokio::time::sleep;
+
+use crate::on_cluster;
+use crate::requests::*;
+
+const TWO: [(&str, &str); 2] = [("log.dirs", "/data,/more"), ("auto.leader.rebalance.enable", "false")];
+
+/// Each directory's partitions, with a `?` after a copy that is on its way, or `failed`.
+async fn directories(cluster: &Cluster, id: i32) -> Vec<String> {
+    let all = cluster.client().log_directories(NodeId(id)).await.unwrap().into_iter();
+    all.map(|directory| match directory.has_failed {
+        true => "failed".to_owned(),
+        false => directory
+            .logs
+            .iter()
+            .map(|log| format!("{}{}", log.place.partition, if log.is_future { "?" } else { "" }))
+            .collect(),
+    })
+    .collect()
+}
+
+async fn until_directories(cluster: &Cluster, id: i32, expected: [&str; 2]) {
+    eventually(&format!("the directories are {expected:?}"), async || {
+        (directories(cluster, id).await == expected).then_some(())
+    })
+    .await;
+}
+
+async fn relocate(cluster: &Cluster, id: i32, index: i32, path: &str) -> Option<ErrorCode> {
+    cluster.client().relocate(NodeId(id), &Place::new("t", index), path).await.err().and_then(|error| error.code())
+}
+
+async fn write(cluster: &Cluster, id: i32, index: i32, value: &str) {
+    let mut request = produce_request(ALL, batch(&[value]));
+    request.topic_data[0].partition_data[0].index = index;
+    offset_written(&cluster.connect(id).await.call(&request, 9).await.unwrap()).unwrap();
+}
+
+/// Node 4 leads two partitions that each have a record, the first in its second directory.
+async fn spread(cluster: &Cluster, replicas: &[i32]) {
+    create(cluster, &[replicas, replicas]).await;
+    assert_eq!(directories(cluster, 4).await, ["0", "1"]);
+    for (index, path) in [(0, SECOND_DIRECTORY), (1, "/data")] {
+        write(cluster, 4, index, "a").await;
+        assert_eq!(relocate(cluster, 4, index, path).await, None);
+    }
+    until_directories(cluster, 4, ["1", "0"]).await;
+}
+
+fn leaders(cluster: &Cluster) -> [i32; 2] {
+    let image = cluster.image();
+    [0, 1].map(|index| {
+        NodeId::to_wire(image.partition(PartitionId::new(image.topic_named("t").unwrap().id, index)).unwrap().leader)
+    })
+}
+
+async fn until_leaders(cluster: &Cluster, expected: [i32; 2]) {
+    eventually(&format!("{expected:?} lead"), async || (leaders(cluster) == expected).then_some(())).await;
+    sleep(A_WHILE).await;
+    assert_eq!(leaders(cluster), expected);
+}
+
+#[test]
+fn a_failed_directory_takes_only_its_own_replicas_offline_until_it_is_mended() {
+    for is_by_sync in [false, true] {
+        on_cluster(4, &TWO, async |cluster| {
+            spread(cluster, &[4, 1, 2]).await;
+            if is_by_sync {
+                set(cluster, "flush.messages", "1").await;
+                sleep(Duration::from_secs(11)).await;
+                cluster.fail_next_sync(4);
+                let _ = try_produce(&mut cluster.connect(4).await, batch(&[""])).await;
+            } else {
+                cluster.device(4).failed_directory = Some(SECOND_DIRECTORY);
+            }
+            until_leaders(cluster, [1, 4]).await;
+            assert_eq!(
+                (directories(cluster, 4).await, partition(cluster).in_sync_replicas.len()),
+                (vec!["1".to_owned(), "failed".to_owned()], 2)
+            );
+            assert_eq!(relocate(cluster, 4, 1, SECOND_DIRECTORY).await, Some(ErrorCode::KafkaStorageError));
+            write(cluster, 1, 0, "b").await;
+            write(cluster, 4, 1, "b").await;
+
+            cluster.stop(4).await;
+            cluster.heal();
+            cluster.start(4);
+            until_standing(cluster, 1, 1, &[4, 1, 2]).await;
+            assert_same_bytes(cluster, &[4, 1, 2]);
+        });
+    }
+}
+
+#[test]
+fn a_broker_starts_without_a_failed_directory_and_does_not_pass_its_logs_off_as_empty() {
+    on_cluster(4, &TWO, async |cluster| {
+        spread(cluster, &[4]).await;
+        cluster.stop(4).await;
+        cluster.device(4).failed_directory = Some(SECOND_DIRECTORY);
+        cluster.start(4);
+        until_leaders(cluster, [-1, 4]).await;
+        let forced = cluster.client().elect_leaders(Election::Unclean, None).await.unwrap();
+        assert_eq!(forced[0].outcome.as_ref().unwrap_err().code(), ErrorCode::EligibleLeadersNotAvailable);
+
+        cluster.stop(4).await;
+        cluster.heal();
+        cluster.start(4);
+        until_leaders(cluster, [4, 4]).await;
+        assert_eq!(read_all(cluster).await, "a");
+    });
+}
+
+#[test]
+fn a_directory_that_is_replaced_by_an_empty_one_costs_only_its_own_replicas_their_standing() {
+    on_cluster(4, &TWO, async |cluster| {
+        spread(cluster, &[4]).await;
+        cluster.stop(4).await;
+        cluster.note_loss(4);
+        cluster.disk(4).remove_dir_all(Path::new(SECOND_DIRECTORY)).unwrap();
+        cluster.start(4);
+        until_leaders(cluster, [-1, 4]).await;
+    });
+}
+
+#[test]
+fn a_voter_stops_with_the_directory_that_holds_its_quorum_files() {
+    on_cluster(3, &TWO, async |cluster| {
+        cluster.device(3).failed_directory = Some("/data");
+        let reason = cluster.failure(3).await;
+        assert!(reason.contains("/data has failed"), "{reason}");
+    });
+}
+
+#[test]
+fn a_log_moves_to_another_directory_at_its_rate_while_it_is_written_to() {
+    on_cluster(1, &[TWO[0], ("log.roll.ms", "1000")], async |cluster| {
+        create(cluster, &[&[1]]).await;
+        let (word, client) = ("x".repeat(1000), cluster.client());
+        let mut writer = cluster.connect(1).await;
+        produce_each(&mut writer, ALL, &[&*word; 50]).await;
+        let rate = [("replica.alter.log.dirs.io.max.bytes.per.second", Some("15000"))];
+        client.alter_settings(SettingsOf::Broker(NodeId(1)), &rate).await.unwrap();
+        assert_eq!(relocate(cluster, 1, 0, "/elsewhere").await, Some(ErrorCode::LogDirNotFound));
+        assert_eq!(relocate(cluster, 1, 0, SECOND_DIRECTORY).await, None);
+        for round in 0..50 {
+            assert!(round > 20 || directories(cluster, 1).await == ["0", "0?"]);
+            produce_each(&mut writer, ALL, &[&word]).await;
+            sleep(Duration::from_millis(200)).await;
+        }
+        until_directories(cluster, 1, ["", "0"]).await;
+        cluster.kill(1).await;
+        cluster.start(1);
+        cluster.until_all_active().await;
+        assert_eq!(read_all(cluster).await, word.repeat(100));
+    });
+}
+
+#[test]
+fn a_log_does_not_move_into_a_directory_that_has_failed_meanwhile() {
+    on_cluster(4, &[TWO[0], ("replica.alter.log.dirs.io.max.bytes.per.second", "10000")], async |cluster| {
+        create(cluster, &[&[4]]).await;
+        produce_each(&mut cluster.connect(4).await, ALL, &[&"x".repeat(200_000)]).await;
+        assert_eq!(relocate(cluster, 4, 0, SECOND_DIRECTORY).await, None);
+        cluster.disk(4).discard(&Path::new(SECOND_DIRECTORY).join("meta.properties")).unwrap();
+        sleep(30 * A_WHILE).await;
+        assert_eq!(directories(cluster, 4).await, ["0", "failed"]);
+    });
+}
+
+#[test]
+fn a_directory_that_failed_is_not_taken_at_its_word_when_it_is_back() {
+    on_cluster(4, &TWO, async |cluster| {
+        spread(cluster, &[4]).await;
+        cluster.device(4).failed_directory = Some(SECOND_DIRECTORY);
+        until_leaders(cluster, [-1, 4]).await;
+        cluster.kill(4).await;
+        cluster.heal();
+        cluster.start(4);
+        until_leaders(cluster, [4, 4]).await;
+        assert!(partition(cluster).lossy_epoch.is_some());
+    });
+}
+
+#[test]
+fn a_power_cut_at_any_step_of_a_move_between_directories_leaves_one_whole_log() {
+    for changes in 0..32 {
+        on_cluster(1, &[TWO[0], ("log.flush.interval.messages", "1")], async |cluster| {
+            create(cluster, &[&[1]]).await;
+            produce_each(&mut cluster.connect(1).await, ALL, &["a", "b"]).await;
+            sleep(Duration::from_secs(6)).await;
+            let (client, place) = (cluster.client(), Place::new("t", 0));
+            let _ = tokio::join!(biased; cluster.kill_after(1, changes, A_WHILE), client.relocate(NodeId(1), &place, SECOND_DIRECTORY));
+            cluster.cut_power(1).await;
+            cluster.start(1);
+            cluster.until_all_active().await;
+            assert_eq!(
+                (read_all(cluster).await, directories(cluster, 1).await.concat()),
+                ("ab".to_owned(), "0".to_owned())
+            );
+        });
+    }
+}

@@ -1,0 +1,241 @@
+//! Moving partitions between brokers.
+
+use std::time::Duration;
+
+use floodmark_client::{NewRecord, Partitioner, Place, Producer, ProducerOptions, SettingsOf};
+use floodmark_host::Bug;
+use floodmark_sim::{BROKER_PORT, Cluster, eventually};
+use floodmark_wire::{ErrorCode, NodeId};
+use tokio::time::{Instant, sleep};
+
+use crate::requests::*;
+use crate::{PATIENT, catching, on_cluster};
+
+async fn try_move(cluster: &Cluster, index: i32, replicas: Option<&[i32]>) -> Option<ErrorCode> {
+    let replicas = replicas.map(|ids| ids.iter().copied().map(NodeId).collect());
+    cluster.client().reassign(&[(Place::new("t", index), replicas)]).await.unwrap().pop().map(|(_, error)| error.code())
+}
+
+async fn move_to(cluster: &Cluster, replicas: &[i32]) {
+    assert_eq!(try_move(cluster, 0, Some(replicas)).await, None);
+}
+
+fn replicas(cluster: &Cluster) -> Vec<i32> {
+    partition(cluster).replicas.iter().map(|id| id.0).collect()
+}
+
+async fn until_on(cluster: &Cluster, expected: &[i32]) {
+    eventually(&format!("it is on {expected:?}"), async || {
+        (replicas(cluster) == expected && partition(cluster).reassignment.is_none()).then_some(())
+    })
+    .await;
+}
+
+async fn throttle(cluster: &Cluster, side: &str, broker: i32, rate: &str) {
+    set(cluster, &format!("{side}.replication.throttled.replicas"), "*").await;
+    let (client, name) = (cluster.client(), format!("{side}.replication.throttled.rate"));
+    client.alter_settings(SettingsOf::Broker(NodeId(broker)), &[(&name, Some(rate))]).await.unwrap();
+}
+
+/// 200 KB in each of the first `partitions` of `t`.
+async fn fill(cluster: &Cluster, partitions: i32) {
+    for index in 0..partitions {
+        let options = ProducerOptions { partitioner: Partitioner::Fixed(index), ..ProducerOptions::default() };
+        let mut producer = Producer::new(cluster.client(), "t", options).await.unwrap();
+        for _ in 0..100 {
+            producer.push(NewRecord { value: Some(&[b'x'; 1930]), ..NewRecord::default() });
+            producer.flush().await.unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_move_goes_on_under_load_across_the_death_of_the_controller_the_source_or_the_target() {
+    for victim in [1, 4, 6] {
+        on_cluster(6, &[], async |cluster| {
+            assert_eq!(controller(cluster, 1).await, 1);
+            create(cluster, &[&[4, 2, 3]]).await;
+            fill(cluster, 1).await;
+            throttle(cluster, "follower", 6, "40000").await;
+            move_to(cluster, &[6, 5, 3]).await;
+            let mut producer = Producer::new(cluster.client(), "t", ProducerOptions::default()).await.unwrap();
+            for (round, offset) in (100..200).enumerate() {
+                match round {
+                    20 => {
+                        assert_eq!(replicas(cluster), [6, 5, 3, 2, 4]);
+                        cluster.kill(victim).await;
+                    }
+                    40 => cluster.start(victim),
+                    _ => sleep(Duration::from_millis(100)).await,
+                }
+                producer.push(NewRecord { value: Some(b"y"), ..NewRecord::default() });
+                assert_eq!(producer.flush().await.unwrap()[0].offset, Some(offset));
+            }
+            until_on(cluster, &[6, 5, 3]).await;
+            sleep(A_WHILE).await;
+            assert_same_bytes(cluster, &[6, 5, 3]);
+            assert_eq!([cluster.log_bytes(2, "t-0"), cluster.log_bytes(4, "t-0")], [[]; 2]);
+        });
+    }
+}
+
+#[test]
+fn the_old_replicas_stay_until_enough_of_the_new_are_in_sync() {
+    catching(Bug::FinishesMoveUnderMinIsr, "one copy is left", 6, &[], async |cluster| {
+        create(cluster, &[&[1, 4, 5]]).await;
+        produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
+        cluster.stop(4).await;
+        cluster.stop(5).await;
+        move_to(cluster, &[4, 5, 6]).await;
+        sleep(A_WHILE).await;
+        assert_eq!(partition(cluster).in_sync_replicas, [NodeId(6), NodeId(1)], "one copy is left");
+        cluster.start(4);
+        until_on(cluster, &[4, 5, 6]).await;
+        assert_eq!(read_all(cluster).await, "a");
+    });
+}
+
+#[test]
+fn a_power_cut_just_after_a_move_takes_nothing_that_the_old_replicas_had_synced() {
+    catching(Bug::JoinsBeforeSyncingCopy, "old records are gone", 5, &[], async |cluster| {
+        create(cluster, &[&[1, 2]]).await;
+        fill(cluster, 1).await;
+        sleep(Duration::from_secs(11)).await;
+        move_to(cluster, &[4, 5]).await;
+        until_on(cluster, &[4, 5]).await;
+        cluster.ignore_violations();
+        for id in [4, 5] {
+            cluster.cut_power(id).await;
+            assert_eq!(cluster.log_bytes(id, "t-0").len(), 200_000, "old records are gone");
+        }
+    });
+}
+
+#[test]
+fn a_move_is_cancelled_at_once_unless_the_partition_has_come_to_depend_on_its_new_replicas() {
+    on_cluster(6, &[], async |cluster| {
+        create(cluster, &[&[1, 4]]).await;
+        produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
+        assert_eq!(try_move(cluster, 0, None).await, Some(ErrorCode::NoReassignmentInProgress));
+        cluster.stop(6).await;
+        move_to(cluster, &[6, 4]).await;
+        assert_eq!((try_move(cluster, 0, None).await, replicas(cluster)), (None, vec![1, 4]));
+
+        move_to(cluster, &[5, 6]).await;
+        until_decided(cluster, 1, &[5, 1, 4]).await;
+        cluster.stop(4).await;
+        produce_each(&mut cluster.connect(1).await, ALL, &["b"]).await;
+        assert_eq!((try_move(cluster, 0, None).await, replicas(cluster)), (None, vec![1, 4, 5, 6]));
+        cluster.start(4);
+        until_on(cluster, &[1, 4]).await;
+        assert_eq!(read_all(cluster).await, "ab");
+    });
+}
+
+#[test]
+fn writes_go_on_while_a_single_replica_grows_to_three_under_a_minimum_of_two() {
+    on_cluster(3, &PATIENT, async |cluster| {
+        create(cluster, &[&[1]]).await;
+        [2, 3].into_iter().for_each(|id| cluster.block(1, id, BROKER_PORT));
+        let mut writer = cluster.connect(1).await;
+        move_to(cluster, &[1, 2, 3]).await;
+        assert_eq!(try_produce(&mut writer, batch(&["a"])).await, Ok(0));
+        cluster.heal();
+        until_on(cluster, &[1, 2, 3]).await;
+        assert_eq!((partition(cluster).min_isr, partition(cluster).leader_epoch.0), (2, 0));
+        move_to(cluster, &[3]).await;
+        assert_eq!(
+            (replicas(cluster), partition(cluster).min_isr, read_all(cluster).await.as_str()),
+            (vec![3], 1, "a")
+        );
+    });
+}
+
+#[test]
+fn a_throttle_holds_all_of_a_brokers_copying_to_its_rate_and_a_new_rate_applies_at_once() {
+    for (side, broker, sources, targets) in [("leader", 1, [1, 1], [2, 3]), ("follower", 3, [1, 2], [3, 3])] {
+        on_cluster(3, &[], async |cluster| {
+            create(cluster, &[&sources[..1], &sources[1..]]).await;
+            fill(cluster, 2).await;
+            throttle(cluster, side, broker, "10000").await;
+            for (index, target) in (0..).zip(targets) {
+                assert_eq!(try_move(cluster, index, Some(&[target])).await, None);
+            }
+            sleep(Duration::from_secs(20)).await;
+            let copied = cluster.log_bytes(targets[0], "t-0").len() + cluster.log_bytes(targets[1], "t-1").len();
+            assert!((190_000..215_000).contains(&copied), "{side}: {copied}");
+
+            let raised = Instant::now();
+            throttle(cluster, side, broker, "1000000").await;
+            eventually("both have moved", async || {
+                cluster.client().reassignments().await.unwrap().is_empty().then_some(())
+            })
+            .await;
+            assert!(raised.elapsed() < A_WHILE);
+        });
+    }
+}
+
+#[test]
+fn a_follower_in_the_isr_is_not_throttled() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        throttle(cluster, "leader", 1, "1").await;
+        throttle(cluster, "follower", 2, "1").await;
+        fill(cluster, 1).await;
+        assert_eq!(partition(cluster).partition_epoch.0, 0);
+    });
+}
+
+#[test]
+fn a_broker_that_missed_being_taken_off_and_put_back_does_not_bring_a_deleted_key_back() {
+    let settings = [
+        ("log.cleanup.policy", "compact"),
+        ("log.roll.ms", "500"),
+        ("log.cleaner.backoff.ms", "200"),
+        ("log.cleaner.delete.retention.ms", "500"),
+        ("log.cleaner.min.cleanable.ratio", "0"),
+    ];
+    on_cluster(4, &settings, async |cluster| {
+        create(cluster, &[&[1, 2, 4]]).await;
+        let mut producer = Producer::new(cluster.client(), "t", ProducerOptions::default()).await.unwrap();
+        let mut put = async |key: &[u8], value: Option<&[u8]>| {
+            producer.push(NewRecord { key: Some(key), value, ..NewRecord::default() });
+            producer.flush().await.unwrap();
+            sleep(A_WHILE).await;
+        };
+        put(b"gone", Some(b"1")).await;
+        cluster.stop(4).await;
+        move_to(cluster, &[1, 2]).await;
+        put(b"gone", None).await;
+        for _ in 0..8 {
+            put(b"other", Some(b"2")).await;
+        }
+        let has_key = |cluster: &Cluster, id| {
+            cluster.stored(id, "t-0").iter().any(|(_, _, key, _)| key.as_deref() == Some(b"gone"))
+        };
+        assert!(!has_key(cluster, 1));
+        move_to(cluster, &[1, 2, 4]).await;
+        cluster.start(4);
+        until_on(cluster, &[1, 2, 4]).await;
+        assert!(!has_key(cluster, 4));
+    });
+}
+
+#[test]
+fn an_unregistered_broker_serves_nobody_and_gets_nothing_until_it_restarts() {
+    on_cluster(4, &[], async |cluster| {
+        create(cluster, &[&[4, 1, 2]]).await;
+        let client = cluster.client();
+        client.unregister(NodeId(4)).await.unwrap();
+        until_standing(cluster, 1, 1, &[1, 2]).await;
+        sleep(A_WHILE).await;
+        assert_eq!(client.brokers().await.unwrap().len(), 3);
+        assert!(cluster.client_of(&[4]).cluster(None, false).await.is_err());
+        assert_eq!(try_move(cluster, 0, Some(&[4, 3])).await, Some(ErrorCode::InvalidReplicaAssignment));
+        assert_eq!(client.unregister(NodeId(4)).await.unwrap_err().code(), Some(ErrorCode::BrokerIdNotRegistered));
+        cluster.stop(4).await;
+        cluster.start(4);
+        until_standing(cluster, 1, 1, &[4, 1, 2]).await;
+    });
+}

@@ -1,0 +1,124 @@
+//! The way back from losing the quorum.
+
+use std::path::Path;
+
+use floodmark_client::{Election, NewRecord, NewTopic, Producer, ProducerOptions};
+use floodmark_sim::{Cluster, eventually};
+use floodmark_wire::NodeId;
+use tokio::time::sleep;
+
+use crate::on_cluster;
+use crate::requests::*;
+
+async fn write(cluster: &Cluster, topic: &str, value: &[u8]) {
+    let mut producer = Producer::new(cluster.client(), topic, ProducerOptions::default()).await.unwrap();
+    producer.push(NewRecord { value: Some(value), ..NewRecord::default() });
+    producer.flush().await.unwrap();
+}
+
+async fn kill_all(cluster: &mut Cluster) {
+    for id in cluster.ids() {
+        cluster.kill(id).await;
+    }
+}
+
+#[test]
+fn the_last_voter_founds_a_new_quorum_that_its_replacements_join() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        write(cluster, "t", b"a").await;
+        kill_all(cluster).await;
+        (1..=2).for_each(|id| cluster.wipe(id));
+        cluster.restore(3, None).unwrap();
+        (1..=3).for_each(|id| cluster.start(id));
+        cluster.until_all_active().await;
+        add_voter(cluster, 1).await;
+        add_voter(cluster, 2).await;
+        write(cluster, "t", b"b").await;
+        until_standing(cluster, 1, 3, &[1, 2, 3]).await;
+        cluster.kill(3).await;
+        assert_eq!(read_all(cluster).await, "ab");
+    });
+}
+
+#[test]
+fn a_partition_waits_for_a_replica_that_never_returns_until_an_election_is_forced() {
+    on_cluster(3, &[("min.insync.replicas", "1")], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        write(cluster, "t", b"a").await;
+        kill_all(cluster).await;
+        cluster.restore(3, None).unwrap();
+        cluster.start(3);
+        sleep(5 * A_WHILE).await;
+        assert_eq!(partition(cluster).leader, None);
+        cluster.client().elect_leaders(Election::Unclean, None).await.unwrap();
+        assert_eq!(read_all(cluster).await, "a");
+    });
+}
+
+#[test]
+fn an_old_backup_loses_no_record_that_was_written_since_and_deletes_no_log() {
+    on_cluster(4, &[("auto.leader.rebalance.enable", "false")], async |cluster| {
+        create(cluster, &[&[4, 2, 3]]).await;
+        write(cluster, "t", b"a").await;
+        cluster.back_up(2, 1, "/backup");
+        cluster.stop(4).await;
+        write(cluster, "t", b"b").await;
+        let later = NewTopic { name: "later".to_owned(), assignment: vec![vec![NodeId(2)]], ..NewTopic::default() };
+        cluster.client().create_topic(&later).await.unwrap();
+        eventually("the topic is known", async || cluster.client().topic("later").await.ok()).await;
+        write(cluster, "later", b"kept").await;
+        let unknown = cluster.log_bytes(2, "later-0");
+        for id in 1..=3 {
+            cluster.kill(id).await;
+        }
+
+        cluster.disk(2).remove_dir_all(Path::new("/data/quorum")).unwrap();
+        cluster.restore(1, Some("/backup")).unwrap();
+        (1..=4).for_each(|id| cluster.start(id));
+        cluster.until_all_active().await;
+        write(cluster, "t", b"c").await;
+        assert_eq!((read_all(cluster).await.as_str(), voters(cluster).await), ("abc", vec![1]));
+        assert_eq!(
+            cluster.disk(2).read(Path::new("/data/0.stray/00000000000000000000.log"), u64::MAX).unwrap(),
+            Some(unknown)
+        );
+    });
+}
+
+#[test]
+fn restoring_the_same_backup_again_keeps_what_was_written_in_between() {
+    on_cluster(1, &[], async |cluster| {
+        create(cluster, &[&[1]]).await;
+        cluster.back_up(1, 1, "/backup");
+        for value in [b"a", b"b", b"c"] {
+            write(cluster, "t", value).await;
+            sleep(20 * A_WHILE).await;
+            cluster.stop(1).await;
+            cluster.restore(1, Some("/backup")).unwrap();
+            cluster.start(1);
+            cluster.until_all_active().await;
+        }
+        assert_eq!(read_all(cluster).await, "abc");
+    });
+}
+
+#[test]
+fn a_backup_of_another_cluster_or_a_damaged_one_is_refused() {
+    on_cluster(1, &[], async |cluster| {
+        let mut other = Cluster::new(&cluster.world, 1, &[]);
+        cluster.back_up(1, 1, "/backup");
+        cluster.stop(1).await;
+        other.start(1);
+        other.until_all_active().await;
+        other.stop(1).await;
+        let mut bytes = cluster.disk(1).read(Path::new("/backup"), u64::MAX).unwrap().unwrap();
+        other.disk(1).replace(Path::new("/backup"), &bytes).unwrap();
+        assert!(other.restore(1, Some("/backup")).unwrap_err().contains("the backup is of cluster"));
+        bytes[20] ^= 1;
+        cluster.disk(1).replace(Path::new("/backup"), &bytes).unwrap();
+        assert!(cluster.restore(1, Some("/backup")).unwrap_err().contains("checksum"));
+        cluster.start(1);
+        cluster.until_all_active().await;
+    });
+}
