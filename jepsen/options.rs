@@ -14,7 +14,7 @@ use crate::workloads::WORKLOADS;
 const AFTER_HELP: &str = "Examples:
   jepsen --nodes 5 --faults split,isolate+kill --targets controller
   jepsen --acks 1 --faults isolate       must report lost records
-  jepsen --system kafka --seconds 300
+  jepsen --system kafka --seconds 150
 
 Exit codes: 0 valid, 1 invalid, 2 could not run, 3 inconclusive, 4 loss that the settings allow.";
 
@@ -97,10 +97,6 @@ impl Options {
     pub fn setups(&self) -> Result<Vec<Setup>> {
         let (nodes, replicas) = (self.nodes, self.replicas);
         ensure!(replicas <= nodes, "--replicas {replicas} needs as many nodes, and there are {nodes}");
-        let mut named = self.faults.iter().flat_map(Combination::faults);
-        if let Some(fault) = named.find(|fault| self.loopback && Fault::needs_namespaces(**fault)) {
-            bail!("the fault {fault} needs namespaces, which --loopback does without");
-        }
         let workloads = WORKLOADS.iter().map(|workload| workload.name.to_owned());
         let setup = Setup {
             system: self.system,
@@ -117,6 +113,9 @@ impl Options {
             settings: self.settings.clone(),
             loopback: self.loopback,
         };
+        if let Some(obstacle) = self.faults.iter().find_map(|round| Fault::obstacle(round.faults(), &setup)) {
+            bail!(obstacle);
+        }
         settings::check_additions(&setup)?;
         let first = self.seed.unwrap_or_else(|| fastrand::u32(..1_000_000));
         Ok((0..self.runs).map(|run| Setup { seed: first.wrapping_add(run.into()), ..setup.clone() }).collect())

@@ -39,7 +39,7 @@ impl Plan {
     }
 }
 
-/// Where a partition that takes records lives. None is ever reassigned.
+/// Where a partition that takes records lives between rounds.
 #[derive(Serialize, Deserialize)]
 pub struct Placement {
     pub partition: String,

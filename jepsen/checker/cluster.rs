@@ -9,7 +9,7 @@ use crate::clients::Fatal;
 use crate::cluster::Crash;
 use crate::cluster::segments::Replica;
 use crate::history::{Entry, seconds};
-use crate::nemesis::Fault;
+use crate::nemesis::{Blow, Fault};
 
 const FEWEST_ACKNOWLEDGEMENTS: usize = 50;
 
@@ -59,9 +59,12 @@ fn check_minorities(case: &Case, findings: &mut Findings) {
     for sent in case.acknowledged() {
         let (Some(via), Some(replicas)) = (sent.via, case.placements.get(&sent.partition)) else { continue };
         // Two nodes of five may hold a whole ISR, which needs no quorum for as long as it stays as it is.
-        if let Some(cut) =
-            case.cuts_around(via, sent.began_us, sent.at).find(|cut| !case.setup.suffices(&cut.minority, replicas))
-        {
+        let may_have_moved =
+            |cut: &Blow| case.blows.iter().any(|blow| blow.fault == Fault::Reassign && case.share_a_round(blow, cut));
+        let lacks_replicas = |cut: &&Entry<Blow>| {
+            !(case.setup.suffices(&cut.minority, replicas) || cut.minority.len() > 1 && may_have_moved(cut))
+        };
+        if let Some(cut) = case.cuts_around(via, sent.began_us, sent.at).find(lacks_replicas) {
             let text = format!("node {via} acknowledged {} to {}", sent.value, sent.partition);
             findings.add(&MINORITY_ACKNOWLEDGEMENT, text, [sent.line, cut.line]);
         }
@@ -113,7 +116,9 @@ fn require_substance(case: &Case, findings: &mut Findings) {
         findings.require(&format!("hits by {fault}"), hits(*fault), 1);
     }
     // A cluster may well ride these out, and is all the better for it.
-    if case.blows.iter().any(|blow| !matches!(blow.fault, Fault::PacketLoss | Fault::Flapping | Fault::Bridge)) {
+    if case.blows.iter().any(|blow| {
+        !matches!(blow.fault, Fault::PacketLoss | Fault::Flapping | Fault::Bridge | Fault::Reassign | Fault::Reseat)
+    }) {
         findings.require("elections", case.elections(), 1);
     }
 }

@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use super::attack::Attack;
-use super::{disks, links, processes};
+use super::{chores, disks, links, processes};
 use crate::setup::{Setup, System, list, write_name};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
@@ -44,6 +44,10 @@ pub enum Fault {
     Wipe,
     /// One node is killed, and returns with a flipped bit in a segment, which it is then made to serve
     Corrupt,
+    /// A partition is moved off one node, and back
+    Reassign,
+    /// One node's vote is taken, and given back
+    Reseat,
 }
 
 impl Fault {
@@ -68,6 +72,8 @@ impl Fault {
             Self::PowerLossAll => disks::power_loss_all,
             Self::Wipe => disks::wipe,
             Self::Corrupt => disks::corrupt,
+            Self::Reassign => chores::reassign,
+            Self::Reseat => chores::reseat,
         };
         strike(attack)
     }
@@ -82,6 +88,22 @@ impl Fault {
                 self,
                 Self::Isolate | Self::Split | Self::Bridge | Self::OneWay | Self::Flapping | Self::PacketLoss
             )
+    }
+
+    /// Why these cannot make up a round.
+    pub fn obstacle(round: &[Self], setup: &Setup) -> Option<String> {
+        let count = |fault| round.iter().filter(|each| **each == fault).count();
+        if let Some(fault) = round.iter().find(|fault| setup.loopback && fault.needs_namespaces()) {
+            Some(format!("the fault {fault} needs namespaces, which --loopback does without"))
+        } else if count(Self::Reassign) > 1 || count(Self::Reseat) > 1 {
+            Some("a round takes one reassign and one reseat at most".to_owned())
+        } else if count(Self::Reseat) > 0 && setup.system == System::Kafka {
+            Some("reseat cannot change the static quorum that Kafka is given".to_owned())
+        } else if count(Self::Reseat) > 0 && count(Self::Wipe) > 0 && setup.nodes < 5 {
+            Some("reseat+wipe would cost one of two voters its disk, and so the quorum; it takes --nodes 5".to_owned())
+        } else {
+            None
+        }
     }
 
     /// Whether a node that it hits may lose records that were acknowledged.

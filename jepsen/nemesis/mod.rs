@@ -2,6 +2,7 @@
 
 mod attack;
 mod catalogue;
+mod chores;
 mod disks;
 mod links;
 mod processes;
@@ -123,7 +124,7 @@ fn rounds(setup: &Setup) -> Vec<Combination> {
 
 /// The faults that can be caused here, and that the system promises to survive as it is set up.
 fn tolerable(setup: &Setup) -> impl Iterator<Item = Fault> {
-    let is_possible = |fault: &Fault| !(setup.loopback && fault.needs_namespaces());
+    let is_possible = |fault: &Fault| Fault::obstacle(&[*fault], setup).is_none();
     Fault::all().filter(is_possible).filter(|fault| !fault.exceeds_promise(setup))
 }
 
@@ -131,5 +132,6 @@ fn random_pair(setup: &Setup, rng: &mut Rng) -> Vec<Fault> {
     let pairs = tolerable(setup).flat_map(|first| tolerable(setup).map(move |second| vec![first, second]));
     let is_tolerable =
         |pair: &Vec<Fault>| pair.iter().filter(|fault| fault.loses_data(setup)).count() < setup.min_isr();
-    rng.choice(Vec::from_iter(pairs.filter(is_tolerable))).unwrap_or_default()
+    rng.choice(Vec::from_iter(pairs.filter(is_tolerable).filter(|pair| Fault::obstacle(pair, setup).is_none())))
+        .unwrap_or_default()
 }

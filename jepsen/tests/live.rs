@@ -108,6 +108,12 @@ fn a_run_that_would_prove_too_little_goes_on() {
 
 #[test]
 #[ignore = "needs namespaces"]
+fn moves_and_changes_of_voters_are_valid_beside_other_faults() {
+    Place::new().run("--nodes 5 --faults reassign+kill,reseat+pause,reassign+reseat --seconds 15 --seed 9", VALID);
+}
+
+#[test]
+#[ignore = "needs namespaces"]
 fn five_nodes_are_valid() {
     Place::new().run("--nodes 5 --seconds 40 --seed 2", VALID);
 }
@@ -204,6 +210,7 @@ fn a_bad_flag_is_named_before_anything_starts() {
         ("--replicas 5", "--replicas 5 needs as many nodes"),
         ("--loopback --faults kill+isolate", "isolate needs namespaces"),
         ("--set min.insync.replicas=1", "cannot change min.insync.replicas"),
+        ("--faults reseat+wipe", "it takes --nodes 5"),
         ("--set verbose", "KEY=VALUE"),
         ("check absent", "cannot check absent"),
     ] {
