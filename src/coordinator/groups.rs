@@ -66,7 +66,11 @@ impl Groups {
 
     pub async fn heartbeat(&self, group: &str, member: &Identity, generation: i32) -> Result<(), ErrorCode> {
         let shard = self.shard_for_members(group).await?;
-        self.with_group(&shard, group, |group, step| group.heartbeat(member, generation, step))?
+        let outcome = self.with_group(&shard, group, |group, step| group.heartbeat(member, generation, step))?;
+        if outcome.is_err_and(|error| error != ErrorCode::RebalanceInProgress) {
+            self.runtime.confirm(&shard).await?;
+        }
+        outcome
     }
 
     pub async fn leave(&self, group: &str, members: &[Identity]) -> Result<Vec<Result<(), ErrorCode>>, ErrorCode> {
@@ -96,7 +100,7 @@ impl Groups {
             within.inspect(|within| table.note_transaction(within.producer.id, group));
             Ok(())
         })?;
-        shard.committed().await.and(outcome)
+        self.release(&shard, outcome).await
     }
 
     /// Ends a transaction in one partition of the offsets topic.
@@ -146,7 +150,6 @@ impl Groups {
         Ok(shards.iter().flat_map(|shard| shard.step(|table, _| table.listings()).unwrap_or_default()).collect())
     }
 
-    /// Runs `work`, and holds back its outcome until all that it has written or seen is committed.
     async fn change<T, E: From<ErrorCode>>(
         &self,
         id: &str,
@@ -154,7 +157,13 @@ impl Groups {
     ) -> Result<T, E> {
         let shard = self.runtime.shard_for(id).await?;
         let outcome = self.with_group(&shard, id, work)?;
-        shard.committed().await?;
+        self.release(&shard, outcome).await
+    }
+
+    /// Holds back an outcome until all that it rests on is committed. A refusal costs a member its place, so a deposed
+    /// coordinator, which may just not have heard of it, must give none.
+    async fn release<T, E: From<ErrorCode>>(&self, shard: &Shard<GroupMachine>, outcome: Result<T, E>) -> Result<T, E> {
+        if outcome.is_ok() { shard.committed().await } else { self.runtime.confirm(shard).await }?;
         outcome
     }
 

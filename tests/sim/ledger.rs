@@ -3,12 +3,14 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use floodmark_wire::records::{Batch, BatchHeader, Record, Verdict};
 use floodmark_wire::{Offset, PartitionId, ProducerId};
 
+use crate::cluster::{DATA_DIRECTORY, SECOND_DIRECTORY};
 use crate::disk::{SimDisk, SimFile};
 
 pub struct Ledger {
@@ -30,11 +32,15 @@ type Keyed = (Offset, Option<Vec<u8>>);
 pub struct Segments(Vec<(Offset, Arc<SimFile>)>);
 
 impl Segments {
-    /// Empty if the directory is that of an earlier topic with the same name.
+    /// A directory of an earlier topic with the same name does not count.
     pub fn on(disk: &SimDisk, topic: &str, id: PartitionId) -> Self {
-        let files = disk.files_in(&disk.log_directory(&format!("{topic}-{}", id.index)));
         let names_topic = |content: &[u8]| content.ends_with(id.topic.to_string().as_bytes());
-        let is_ours = files.get("partition.metadata").is_some_and(|file| file.inspect(false, names_topic));
+        let name = format!("{topic}-{}", id.index);
+        let files = [DATA_DIRECTORY, SECOND_DIRECTORY]
+            .into_iter()
+            .map(|directory| disk.files_in(&Path::new(directory).join(&name)))
+            .find(|files| files.get("partition.metadata").is_some_and(|file| file.inspect(false, names_topic)))
+            .unwrap_or_default();
         let segment = |(name, file): (String, _)| Some((Offset(name.strip_suffix(".log")?.parse().ok()?), file));
         let swap = |(name, file): (&String, &Arc<SimFile>)| {
             let (base, end) = name.strip_suffix(".swap")?.split_once('.')?;
@@ -46,7 +52,7 @@ impl Segments {
             segments.retain(|base, _| !offsets.contains(base));
             segments.insert(offsets.start, file);
         }
-        Self(segments.into_iter().filter(|_| is_ours).collect())
+        Self(segments.into_iter().collect())
     }
 }
 

@@ -39,8 +39,8 @@ impl ConsumerGroup {
             member.restart_timers(step.now, timers.session_timeout);
         }
         let Progress { epoch, assigned, .. } = &member.progress;
-        let assignment = (is_full || is_behind || beat.epoch == Beat::JOINING || *assigned != before.assigned)
-            .then(|| assigned.clone());
+        let assignment =
+            (is_full || beat.epoch == Beat::JOINING || *assigned != before.assigned).then(|| assigned.clone());
         let reply = BeatReply { member_id: id.clone(), epoch: *epoch, interval: timers.heartbeat_interval, assignment };
         self.put(&id, Some(member));
         Ok(reply)

@@ -115,6 +115,8 @@ impl<'a> Nemesis<'a> {
             FailDirectory => self.profile.has_two_directories,
             // An unclean election may well make a damaged replica the only one, and then nobody can read past the damage.
             FlipBit if self.profile.is_reckless => false,
+            // The checker sees past a flipped bit only in the file that got it, and a move between directories copies that.
+            FlipBit if self.profile.has_chores && self.profile.has_two_directories => false,
             CutPower | Wipe | FlipBit | FailSync => std::mem::take(&mut self.may_destroy),
             _ => true,
         }

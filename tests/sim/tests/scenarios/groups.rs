@@ -5,7 +5,7 @@ use floodmark_sim::{BROKER_PORT, Cluster, eventually};
 use floodmark_wire::{ErrorCode, text};
 use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
 use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopic;
-use kafka_protocol::messages::{FindCoordinatorRequest, OffsetCommitRequest, OffsetFetchRequest};
+use kafka_protocol::messages::{FindCoordinatorRequest, HeartbeatRequest, OffsetCommitRequest, OffsetFetchRequest};
 
 use crate::on_cluster;
 use crate::requests::*;
@@ -54,7 +54,7 @@ fn an_offset_is_neither_acknowledged_nor_shown_until_it_is_replicated() {
 }
 
 #[test]
-fn a_deposed_coordinator_does_not_report_an_offset_that_its_successor_has_passed() {
+fn a_deposed_coordinator_neither_reports_an_old_offset_nor_disowns_its_successors_members() {
     on_cluster(3, &[], async |cluster| {
         create(cluster, &[&[1, 2, 3]]).await;
         let first = coordinator(cluster, 1).await;
@@ -69,7 +69,13 @@ fn a_deposed_coordinator_does_not_report_an_offset_that_its_successor_has_passed
         // It hears the others, so it does not know itself to be cut off, and it has no news of the controller.
         (1..=3).for_each(|other| cluster.unblock(first, other, BROKER_PORT));
         cluster.resume(first);
-        assert_eq!(committed(cluster, first).await, Err(ErrorCode::NotCoordinator));
+        let beat = HeartbeatRequest::default().with_group_id(text("g")).with_member_id(text("of-the-successor"));
+        let mut member = cluster.connect(first).await;
+        let (offset, beat) = tokio::join!(biased; committed(cluster, first), member.call(&beat, 4));
+        assert_eq!(
+            (offset, beat.unwrap().error_code),
+            (Err(ErrorCode::NotCoordinator), ErrorCode::NotCoordinator.code())
+        );
     });
 }
 
