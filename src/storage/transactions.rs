@@ -16,6 +16,8 @@ pub(crate) struct Outcomes {
     /// From the first record to the marker, of each transaction whose marker may not be committed. Oldest marker first.
     /// Those from before a snapshot are lost with a restart, which shows nothing wrong: a marker's verdict is final.
     recent: VecDeque<Range<Offset>>,
+    /// That snapshot's offset. Compaction cannot be undone, so it waits until the markers before this are committed.
+    pub recent_from: Offset,
 }
 
 impl Outcomes {
@@ -36,6 +38,7 @@ impl Outcomes {
     pub fn forget_from(&mut self, offset: Offset) {
         self.aborts.forget(offset..Offset(i64::MAX));
         self.recent.retain(|transaction| transaction.end < offset);
+        self.recent_from = offset;
     }
 }
 

@@ -90,7 +90,8 @@ impl Log {
         let is_due = size(dirty) > rules.min_dirty_ratio * size(ripe)
             || dirty.first().is_some_and(|oldest| is_overdue(oldest, rules, now_ms))
             || tombstones_end.is_some();
-        let end_offset = ripe.last().filter(|_| is_due)?.end_offset;
+        let end_offset =
+            ripe.last().filter(|_| is_due && bounds.high_watermark >= self.outcomes.recent_from)?.end_offset;
         Some(Compaction {
             resources: self.resources.clone(),
             directory: self.directory.clone(),

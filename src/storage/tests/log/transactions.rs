@@ -105,6 +105,18 @@ fn compaction_stops_at_an_open_transaction_drops_what_was_aborted_and_keeps_mark
     assert_eq!(follower.last_stable_offset(Offset(3)), Offset(3));
 }
 
+#[test]
+fn compaction_does_not_act_on_an_uncommitted_marker_even_after_a_restart() {
+    let rules = CompactionRules { min_dirty_ratio: 0.0, min_lag_ms: 0, max_lag_ms: i64::MAX, tombstone_ms: 100 };
+    let disk = Disk::new(|config| (config.segment_bytes, config.compaction) = (1, Some(rules)));
+    let mut log = disk.log();
+    play(&mut log, "1a 1- 2b");
+    sync(&mut log, true);
+    log = disk.recover(3);
+    let bounds = |end| CompactionBounds { high_watermark: Offset(end), compacted_by_all: Offset(0) };
+    assert_eq!([1, 3].map(|end| log.plan_compaction(bounds(end), 0).is_some()), [false, true]);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 60, failure_persistence: None, ..ProptestConfig::default() })]
 
