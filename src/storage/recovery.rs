@@ -133,8 +133,8 @@ impl Log {
 
         let end_offset = self.end_offset();
         (self.unsynced.from, self.unsynced.records_from) = (check_from, check_from);
-        // What survived a crash of the process may be in the page cache alone.
-        if fault.is_some() || end_offset != check_from {
+        // What survived a crash of the process may be in the page cache alone, as may the name of an empty segment.
+        if fault.is_some() || end_offset != check_from || bases.last() == Some(&end_offset) {
             self.unsynced.note_cut(end_offset);
             self.unsynced.directory = true;
         }
@@ -349,7 +349,8 @@ impl Log {
     fn load_producers(&mut self, now_ms: i64) -> DiskResult<Offset> {
         self.producers = Producers::default();
         self.discard_snapshots_after(self.end_offset())?;
-        while let Some(&offset) = self.snapshots.last() {
+        // A full disk can leave one from before the first segment, which knows nothing of the batches in between.
+        while let Some(&offset) = self.snapshots.last().filter(|&&offset| offset >= self.first_offset()) {
             let path = offset_file(&self.directory, offset, SNAPSHOT_EXTENSION);
             match Producers::decode(&self.resources.disk.read(&path, MAX_FILE_BYTES)?.unwrap_or_default(), now_ms) {
                 Ok(producers) => {

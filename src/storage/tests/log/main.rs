@@ -615,3 +615,39 @@ fn a_copy_that_begins_at_its_leaders_start_knows_what_came_before_even_if_it_cra
     assert_eq!(copy.end(), EpochEnd { epoch: Some(LeaderEpoch(3)), end_offset: Offset(5) });
     assert!(matches!(copy.check_sequence(batch(5, 1, Some(0)).header(), 0), Ok(Sequence::Duplicate(_))));
 }
+
+#[test]
+fn a_snapshot_from_before_deleted_batches_is_not_believed() {
+    let disk = Disk::new(|config| config.max_index_bytes = 4);
+    let mut log = disk.log();
+    for sequence in 0..2 {
+        log.append(batch(1, 0, Some(sequence)), LeaderEpoch(0), 0).unwrap();
+    }
+    sync(&mut log, false);
+    log.raise_start(Offset(2));
+    log.roll_if_spent().unwrap();
+    // As on a full disk, the new segment's name is synced and its snapshot is not written.
+    let job = log.begin_sync(Depth::Records, Offset(2), 0).unwrap().unwrap();
+    log.finish_sync(job.run().unwrap());
+    while let Some(removal) = log.begin_removal() {
+        removal.run().unwrap();
+        log.finish_removal();
+    }
+    assert_eq!(disk.files(".snapshot"), ["00000000000000000001.snapshot"]);
+    assert_eq!(disk.recover(2).check_sequence(batch(1, 0, Some(2)).header(), 0), Ok(Sequence::Unknown));
+}
+
+#[test]
+fn the_name_of_an_empty_segment_that_a_crash_left_is_synced_before_it_counts() {
+    let disk = Disk::new(|_| {});
+    let mut log = disk.log();
+    append(&mut log, 1, 1);
+    sync(&mut log, false);
+    assert!(disk.recover(1).begin_sync(Depth::Records, Offset(1), 0).unwrap().is_none());
+    log.raise_start(Offset(1));
+    log.roll_if_spent().unwrap();
+    let recovered = &mut disk.recover(1);
+    recovered.raise_start(Offset(1));
+    assert!(recovered.begin_removal().is_none(), "a power cut could leave the log with no segment");
+    assert!(recovered.begin_sync(Depth::Records, Offset(1), 0).unwrap().is_some());
+}
