@@ -2,20 +2,19 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use floodmark_config::table::{CLEANUP_POLICY, COMPRESSION_TYPE, MIN_INSYNC_REPLICAS, SEGMENT_BYTES, UNCLEAN_ELECTION};
 use floodmark_config::{InternalTopic, NodeConfig, Overridable, Overrides};
 use floodmark_controller::{Control, Feed, Link, Pulse};
 use floodmark_coordinator::{Groups, Transactions};
-use floodmark_host::{Host, Task};
+use floodmark_host::{Complaints, Host, Task, complain};
 use floodmark_metadata::decide::{AllocateProducerIds, CreateTopic, Decision, Layout};
 use floodmark_metadata::{Image, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, Topic};
 use floodmark_peer::{Exchange, Lane, Peers};
 use floodmark_replication::{Replica, Replicas};
-use floodmark_wire::{ApiError, ErrorCode, NodeId, PartitionId, ProducerId, TopicId};
-use parking_lot::Mutex;
+use floodmark_security::{Meter, Meters};
+use floodmark_wire::{ApiError, Budget, ErrorCode, NodeId, PartitionId, ProducerId, TopicId};
 use tokio::time::{Instant, timeout_at};
 
 use crate::Loggers;
@@ -23,8 +22,7 @@ use crate::api::FetchSessions;
 use crate::transactions::{Errand, Report};
 
 /// How long a request that is not about administration waits for the controller. Its client will ask again.
-const CONTROLLER_PATIENCE: Duration = Duration::from_secs(2);
-const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+pub const CONTROLLER_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Broker {
     pub host: Host,
@@ -38,13 +36,15 @@ pub struct Broker {
     pub groups: Groups,
     pub transactions: Transactions,
     pub errands: Exchange<Errand, Report>,
-    /// How many clients have connected.
-    pub connections: AtomicU64,
+    pub request_memory: Arc<Budget>,
+    pub reply_memory: Arc<Budget>,
+    pub connection_rate: Option<Meter>,
+    pub meters: Meters,
+    pub complaints: Complaints,
     pub fetch_sessions: FetchSessions,
     pub loggers: Arc<Loggers>,
     /// What is left of this broker's block. A restart abandons it.
     producer_ids: tokio::sync::Mutex<Range<i64>>,
-    last_warning: Mutex<Option<Instant>>,
 }
 
 /// How a request names a topic.
@@ -93,13 +93,17 @@ impl Broker {
         replicas: Replicas,
         loggers: Arc<Loggers>,
     ) -> (Arc<Self>, Task) {
-        let NodeConfig { groups, transactions, timers, .. } = *control.config;
+        let NodeConfig { groups, transactions, timers, ref connections, quota_windows, .. } = *control.config;
         let (transactions, decisions) = Transactions::new(host.clone(), replicas.clone(), transactions, timers);
         let broker = Arc::new(Self {
             groups: Groups::new(host.clone(), replicas.clone(), groups),
             transactions,
             errands: Exchange::new(control.peers.clone(), Lane::Transactions, timers.failover_patience() * 3 / 2),
-            connections: AtomicU64::new(0),
+            request_memory: Budget::new(connections.max_buffered_bytes),
+            reply_memory: Budget::new(connections.max_buffered_bytes),
+            connection_rate: connections.max_per_second.map(|rate| Meter::new(rate.into(), quota_windows.one)),
+            meters: Meters::default(),
+            complaints: Complaints::default(),
             fetch_sessions: FetchSessions::new(control.config.fetch_session_slots),
             host,
             id,
@@ -111,7 +115,6 @@ impl Broker {
             replicas,
             loggers,
             producer_ids: tokio::sync::Mutex::new(0..0),
-            last_warning: Mutex::new(None),
         });
         let this = broker.clone();
         let coordinate = async move {
@@ -159,7 +162,7 @@ impl Broker {
                     timeout_at(deadline, self.replicas.images().wait_until(|image| image.topic_named(name).is_some()))
                         .await;
             }
-            Err(error) => self.warn(format_args!("cannot create the topic {name}: {error}")),
+            Err(error) => complain!(self.complaints, "cannot create the topic {name}: {error}"),
             Ok(_) => {}
         };
         crate::api::concurrently(names.iter().map(|name| create(name)).collect()).await;
@@ -203,16 +206,5 @@ impl Broker {
             *block = self.forward(AllocateProducerIds, deadline).await.ok()?;
         }
         block.next().map(ProducerId)
-    }
-
-    /// For what a client can cause as often as it likes: most of these are logged at debug level only.
-    pub fn warn(&self, message: std::fmt::Arguments<'_>) {
-        let mut last = self.last_warning.lock();
-        if last.is_none_or(|last| last.elapsed() >= WARNING_INTERVAL) {
-            *last = Some(Instant::now());
-            tracing::warn!("{message}");
-        } else {
-            tracing::debug!("{message}");
-        }
     }
 }

@@ -10,12 +10,13 @@ use tracing::level_filters::LevelFilter;
 pub const REQUEST_LOGGER: &str = "kafka.request.logger";
 /// All of Floodmark's own.
 const ROOT: (&str, &str) = ("root", "floodmark");
-const PARTS: [&str; 8] = [
+const PARTS: [&str; 9] = [
     "floodmark_broker",
     "floodmark_controller",
     "floodmark_coordinator",
     "floodmark_raft",
     "floodmark_replication",
+    "floodmark_security",
     "floodmark_storage",
     "openraft",
     REQUEST_LOGGER,

@@ -18,7 +18,7 @@ impl LoggedRequest {
     pub fn begin(client: &Client, head: &RequestHead, bytes: usize) -> Option<Self> {
         tracing::enabled!(target: REQUEST_LOGGER, Level::DEBUG).then(|| {
             let RequestHead { api_key, version, correlation_id, client_id } = head;
-            let Client { remote, principal, .. } = client;
+            let (remote, principal) = (client.remote, &client.caller.principal);
             let api = ApiKey::try_from(*api_key).map_or_else(|_| api_key.to_string(), |api| format!("{api:?}"));
             let who = format!("client={:?} from={remote} principal={principal}", client_id.as_str());
             let what = format!("request {api} v{version} id={correlation_id} {who} bytes={bytes}");

@@ -1,18 +1,22 @@
 //! Kafka's settings that are not in our table, so that its files start a node and a misspelling still stands out.
 
 /// Why a node cannot start with `key` set, if it cannot.
-pub(crate) fn refusal(key: &str) -> Option<&'static str> {
+pub(crate) fn refusal(key: &str, value: &str) -> Option<&'static str> {
     match key {
+        _ if value.is_empty() || is_built_in_class(value) => None,
         "zookeeper.connect" => Some(
             "Floodmark has a metadata quorum of its own and does not use ZooKeeper; \
              remove this line, and list the nodes in controller.quorum.voters if there is more than one",
         ),
-        "authorizer.class.name" => Some("Floodmark has no ACLs, so every client would be allowed everything"),
-        "create.topic.policy.class.name" | "alter.config.policy.class.name" | "config.providers" => {
-            Some("Floodmark cannot load Java plugins")
-        }
+        _ if PLUGINS.split_whitespace().any(|plugin| plugin == key) => Some("Floodmark cannot load Java plugins"),
         _ => None,
     }
+}
+
+/// Whether `value` names one of Kafka's own classes, which does what Floodmark does anyway.
+pub(crate) fn is_built_in_class(value: &str) -> bool {
+    let class = value.strip_prefix("org.apache.kafka.").and_then(|path| path.rsplit('.').next());
+    class.is_some_and(|class| BUILT_IN_CLASSES.split_whitespace().any(|known| known == class))
 }
 
 pub(crate) fn is_kafka_setting(key: &str) -> bool {
@@ -28,27 +32,35 @@ pub(crate) fn names() -> impl Iterator<Item = &'static str> {
     NAMES.split_whitespace()
 }
 
+const PLUGINS: &str = "
+    alter.config.policy.class.name client.quota.callback.class config.providers create.topic.policy.class.name
+    principal.builder.class sasl.client.callback.handler.class sasl.login.callback.handler.class sasl.login.class
+    sasl.oauthbearer.jwt.retriever.class sasl.oauthbearer.jwt.validator.class sasl.server.callback.handler.class
+    ssl.engine.factory.class
+";
+
+const BUILT_IN_CLASSES: &str = "
+    BrokerJwtValidator ClientCredentialsJwtRetriever DefaultJwtRetriever DefaultJwtValidator DefaultKafkaPrincipalBuilder
+    DefaultSslEngineFactory FileJwtRetriever OAuthBearerLoginCallbackHandler OAuthBearerValidatorCallbackHandler
+";
+
 const FAMILIES: &str = "
-    add.partitions.to.txn. alter.log.dirs. controller.quorum. controller.quota. delegation.token. errors.deadletterqueue.
+    add.partitions.to.txn. alter.log.dirs. controller.quorum. delegation.token. errors.deadletterqueue.
     group.consumer. group.coordinator. group.share. group.streams. kafka.metrics. listener.name. log.cleaner.
-    log.remote. metadata.log. metadata.max. metrics. quota.window. remote. replication.quota. sasl. share.
+    log.remote. metadata.log. metadata.max. metrics. remote. replication.quota. sasl. share.
     socket.connection.setup. ssl. transaction. transactional. zookeeper.
 ";
 
 const NAMES: &str = "
-    allow.everyone.if.no.acl.found background.threads client.quota.callback.class
-    connection.failed.authentication.delay.ms connections.max.reauth.ms controller.socket.timeout.ms cordoned.log.dirs
-    delete.records.purgatory.purge.interval.requests early.start.listeners fetch.purgatory.purge.interval.requests
-    follower.fetch.last.tiered.offset.enable initial.broker.registration.timeout.ms inter.broker.protocol.version
-    leader.imbalance.per.broker.percentage log.dir.failure.timeout.ms
-    log.flush.offset.checkpoint.interval.ms log.flush.scheduler.interval.ms
+    background.threads controller.socket.timeout.ms cordoned.log.dirs delete.records.purgatory.purge.interval.requests
+    early.start.listeners fetch.purgatory.purge.interval.requests follower.fetch.last.tiered.offset.enable
+    initial.broker.registration.timeout.ms inter.broker.protocol.version leader.imbalance.per.broker.percentage
+    log.dir.failure.timeout.ms log.flush.offset.checkpoint.interval.ms log.flush.scheduler.interval.ms
     log.flush.start.offset.checkpoint.interval.ms log.initial.task.delay.ms log.message.format.version
-    log.roll.jitter.hours max.connection.creation.rate max.connections max.connections.per.ip
-    max.connections.per.ip.overrides metric.reporters num.io.threads num.network.threads
-    num.recovery.threads.per.data.dir num.replica.alter.log.dirs.threads num.replica.fetchers offsets.load.buffer.size
-    offsets.topic.compression.codec
-    principal.builder.class producer.purgatory.purge.interval.requests queued.max.request.bytes queued.max.requests
-    replica.fetch.backoff.ms replica.fetch.min.bytes replica.fetch.wait.max.ms
-    replica.socket.receive.buffer.bytes replica.socket.timeout.ms request.timeout.ms security.providers
-    socket.listen.backlog.size socket.receive.buffer.bytes socket.send.buffer.bytes super.users telemetry.max.bytes
+    log.roll.jitter.hours metric.reporters num.io.threads num.network.threads num.recovery.threads.per.data.dir
+    num.replica.alter.log.dirs.threads num.replica.fetchers offsets.load.buffer.size offsets.topic.compression.codec
+    producer.purgatory.purge.interval.requests queued.max.requests replica.fetch.backoff.ms replica.fetch.min.bytes
+    replica.fetch.wait.max.ms replica.socket.receive.buffer.bytes replica.socket.timeout.ms request.timeout.ms
+    security.providers socket.listen.backlog.size socket.receive.buffer.bytes socket.send.buffer.bytes
+    telemetry.max.bytes
 ";

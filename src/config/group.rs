@@ -16,6 +16,9 @@ pub struct GroupConfig {
     pub min_session_timeout: Duration,
     pub max_session_timeout: Duration,
     pub max_size: usize,
+    /// These two are for one partition of the topic.
+    pub max_groups: usize,
+    pub max_members: usize,
     pub consumers: ConsumerProtocolConfig,
 }
 
@@ -27,6 +30,8 @@ pub struct ConsumerProtocolConfig {
     pub allows_other_assignor: bool,
     pub may_upgrade: bool,
     pub may_downgrade: bool,
+    /// Whether ACLs decide which topics a pattern finds.
+    pub hides_topics: bool,
     /// Those of a group that overrides nothing.
     timers: MemberTimers,
 }
@@ -66,6 +71,8 @@ impl GroupConfig {
             min_session_timeout: values.millis(&GROUP_MIN_SESSION_TIMEOUT_MS),
             max_session_timeout: values.millis(&GROUP_MAX_SESSION_TIMEOUT_MS),
             max_size: values.get(&GROUP_MAX_SIZE),
+            max_groups: values.get(&MAX_GROUPS),
+            max_members: values.get(&MAX_MEMBERS),
             consumers: ConsumerProtocolConfig::read(values)?,
         })
     }
@@ -83,6 +90,7 @@ impl ConsumerProtocolConfig {
             allows_other_assignor: assignors.iter().any(|&assignor| assignor != default_assignor),
             may_upgrade: allows("upgrade"),
             may_downgrade: allows("downgrade"),
+            hides_topics: values.is_set(&AUTHORIZER),
             timers: MemberTimers::read(Sources::of_node(values))?,
         })
     }

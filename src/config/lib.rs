@@ -5,11 +5,14 @@
 
 mod foreign;
 mod group;
+mod limits;
 mod listeners;
 mod node;
 mod overrides;
 mod properties;
 mod quorum;
+mod secret;
+mod security;
 mod setting;
 pub mod table;
 mod throttle;
@@ -18,11 +21,14 @@ mod transaction;
 mod values;
 
 pub use group::{Assignor, ConsumerProtocolConfig, GroupConfig, MemberTimers};
+pub use limits::{ConnectionLimits, QuotaWindows};
 pub use listeners::{Endpoint, Listeners};
 pub use node::{CleaningConfig, LagLimits, NodeConfig, ReplicationConfig, Timers};
 pub use overrides::{Overridable, Overrides, Scope, Source, Sources, Synonym};
 pub use properties::{Properties, Property};
 pub use quorum::{Roles, Seed};
+pub use secret::Secret;
+pub use security::*;
 pub use setting::{Kind, Setting, Support, split_list};
 pub use throttle::{Rates, ReplicaSet};
 pub use topic::{CompactionRules, InternalTopic, Retention, TopicConfig};

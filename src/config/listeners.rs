@@ -1,28 +1,32 @@
-//! Where a node listens, and the addresses that it gives out.
+//! Where a node listens, the addresses that it gives out, and how it dials the same listeners on other nodes.
 
 use floodmark_host::Address;
 
 use crate::table::*;
-use crate::{ConfigError, Setting, Values};
+use crate::{ClientSecurity, ConfigError, Mechanism, Protocol, ServerSecurity, Setting, Values};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Endpoint {
     pub name: String,
     pub bind: Address,
     /// An empty host stands for the machine's name, and port 0 for the port that was bound.
     pub advertised: Address,
+    pub security: ServerSecurity,
+    pub max_connections: usize,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Listeners {
     /// For clients, and for followers on the one named `inter_broker`.
     pub broker: Vec<Endpoint>,
     pub controller: Vec<Endpoint>,
     pub inter_broker: String,
+    pub to_brokers: ClientSecurity,
+    pub to_controllers: ClientSecurity,
 }
 
 impl Listeners {
-    pub(crate) fn read(values: &Values) -> Result<Self, ConfigError> {
+    pub(crate) fn read(values: &Values, has_peers: bool, warnings: &mut Vec<String>) -> Result<Self, ConfigError> {
         let mut controller_names: Vec<String> =
             values.list(&CONTROLLER_LISTENER_NAMES).map(str::to_uppercase).collect();
         if controller_names.is_empty() {
@@ -33,14 +37,19 @@ impl Listeners {
         if let Some((name, _)) = advertised.iter().find(|(name, _)| address_of(&bound, name).is_none()) {
             return Err(values.error(&ADVERTISED_LISTENERS, format!("listeners has none named {name}")));
         }
-        for name in bound.iter().map(|(name, _)| name).chain(&controller_names) {
-            check_plaintext(values, name)?;
-        }
+        let names = Vec::from_iter(bound.iter().map(|(name, _)| name).chain(&controller_names));
+        warnings.extend(stray_prefixes(values, &names));
 
-        let endpoints = bound.iter().map(|(name, bind)| {
-            let advertised = address_of(&advertised, name).unwrap_or(bind).clone();
-            Endpoint { name: name.clone(), bind: bind.clone(), advertised }
-        });
+        let endpoint = |(name, bind): &(String, Address)| {
+            Ok(Endpoint {
+                name: name.clone(),
+                bind: bind.clone(),
+                advertised: address_of(&advertised, name).unwrap_or(bind).clone(),
+                security: ServerSecurity::read(values, name, protocol_of(values, name)?)?,
+                max_connections: values.within(name).get(&MAX_CONNECTIONS),
+            })
+        };
+        let endpoints = bound.iter().map(endpoint).collect::<Result<Vec<_>, ConfigError>>()?.into_iter();
         let (controller, broker): (Vec<_>, Vec<_>) = endpoints.partition(|each| controller_names.contains(&each.name));
         if let Some(wildcard) = broker.iter().find(|each| ["0.0.0.0", "::"].contains(&each.advertised.host.as_str())) {
             let problem =
@@ -48,15 +57,61 @@ impl Listeners {
             return Err(values.error(&ADVERTISED_LISTENERS, problem));
         }
 
-        let is_broker_listener = |name: &str| broker.iter().any(|endpoint| endpoint.name == name);
-        let inter_broker = match values.text(&INTER_BROKER_LISTENER_NAME).map(str::to_uppercase) {
-            Some(name) if broker.is_empty() || is_broker_listener(&name) => name,
-            Some(_) => return Err(values.error(&INTER_BROKER_LISTENER_NAME, "listeners has no such broker listener")),
-            None if is_broker_listener("PLAINTEXT") => "PLAINTEXT".to_owned(),
-            None => broker.first().map(|first| first.name.clone()).unwrap_or_default(),
+        let inter_broker = inter_broker_name(values, &broker)?;
+        // A node that will never meet another needs no login of its own.
+        let dial = |name: &str, choice| match has_peers || !controller.is_empty() {
+            true => ClientSecurity::of_node(values, name, protocol_of(values, name)?, choice),
+            false => Ok(ClientSecurity::default()),
         };
-        Ok(Self { broker, controller, inter_broker })
+        // A controller dials a broker only to see whether its port is closed.
+        let to_brokers =
+            if broker.is_empty() { ClientSecurity::default() } else { dial(&inter_broker, &INTER_BROKER_MECHANISM)? };
+        let to_controllers = dial(&controller_names[0], &CONTROLLER_MECHANISM)?;
+        Ok(Self { broker, controller, inter_broker, to_brokers, to_controllers })
     }
+
+    /// The names of those that anybody on the network can use.
+    pub fn open_to_all(&self) -> impl Iterator<Item = &str> {
+        let is_loopback =
+            |host: &str| host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback());
+        let all = self.broker.iter().chain(&self.controller);
+        all.filter(move |each| !each.security.authenticates() && !is_loopback(&each.bind.host))
+            .map(|each| each.name.as_str())
+    }
+}
+
+fn inter_broker_name(values: &Values, listeners: &[Endpoint]) -> Result<String, ConfigError> {
+    let exists = |name: &str| listeners.iter().any(|endpoint| endpoint.name == name);
+    let setting =
+        if values.is_set(&INTER_BROKER_LISTENER_NAME) { &INTER_BROKER_LISTENER_NAME } else { &INTER_BROKER_PROTOCOL };
+    let name = values.get::<String>(setting).to_uppercase();
+    let promised = Protocol::named(&values.get::<String>(&INTER_BROKER_PROTOCOL));
+    if listeners.is_empty() {
+        Ok(name)
+    } else if values.is_set(&INTER_BROKER_PROTOCOL) && exists(&name) && promised != Some(protocol_of(values, &name)?) {
+        Err(values
+            .error(&INTER_BROKER_PROTOCOL, format!("brokers would use listener {name}, which has another protocol")))
+    } else if exists(&name) {
+        Ok(name)
+    } else if values.is_set(setting) {
+        Err(values.error(setting, "listeners has no such broker listener"))
+    } else {
+        Ok(listeners[0].name.clone())
+    }
+}
+
+/// A line for each setting whose prefix fits no listener.
+fn stray_prefixes(values: &Values, listeners: &[&String]) -> Vec<String> {
+    let fits = |scope: &str, listener: &str| match scope.strip_prefix(&listener.to_lowercase()) {
+        Some("") => true,
+        rest => rest.and_then(|rest| Mechanism::named(&rest.strip_prefix('.')?.to_uppercase())).is_some(),
+    };
+    let stray = values.scoped().filter(|(scope, _)| !listeners.iter().any(|listener| fits(scope, listener)));
+    stray
+        .map(|(_, property)| {
+            property.error("ignored, because its prefix names no listener of this node, or no mechanism").0
+        })
+        .collect()
 }
 
 fn address_of<'a>(addresses: &'a [(String, Address)], name: &str) -> Option<&'a Address> {
@@ -77,20 +132,25 @@ fn named_addresses(values: &Values, setting: &Setting) -> Result<Vec<(String, Ad
     Ok(addresses)
 }
 
-fn check_plaintext(values: &Values, name: &str) -> Result<(), ConfigError> {
-    let mut protocol = ["SSL", "SASL_PLAINTEXT", "SASL_SSL"].contains(&name).then_some((name, &LISTENERS));
+fn protocol_of(values: &Values, name: &str) -> Result<Protocol, ConfigError> {
+    let mut protocol = Protocol::named(name);
     for item in values.list(&LISTENER_PROTOCOLS) {
-        let malformed = || values.error(&LISTENER_PROTOCOLS, format!("{item:?} is not NAME:PROTOCOL"));
+        let malformed =
+            || values.error(&LISTENER_PROTOCOLS, format!("{item:?} is not NAME: and then {}", Protocol::NAMES));
         let (listener, mapped) = item.split_once(':').ok_or_else(malformed)?;
+        let mapped = Protocol::named(mapped.trim()).ok_or_else(malformed)?;
         if listener.trim().eq_ignore_ascii_case(name) {
-            protocol = Some((mapped.trim(), &LISTENER_PROTOCOLS));
+            protocol = Some(mapped);
         }
     }
+    // Where anything is secured, a listener that was forgotten must not quietly be open.
+    let is_secure = |text: &str| Protocol::named(text.trim()).is_some_and(|protocol| protocol != Protocol::default());
+    let mapped = values.list(&LISTENER_PROTOCOLS).filter_map(|item| Some(item.split_once(':')?.1));
+    let named = values.list(&LISTENERS).filter_map(|item| Some(item.split_once(':')?.0));
     match protocol {
-        Some((protocol, setting)) if !protocol.eq_ignore_ascii_case("PLAINTEXT") => {
-            Err(values
-                .error(setting, format!("listener {name} would use {protocol}, and Floodmark has only PLAINTEXT")))
+        None if mapped.chain(named).any(is_secure) => {
+            Err(values.error(&LISTENER_PROTOCOLS, format!("it must give the protocol of listener {name}")))
         }
-        _ => Ok(()),
+        _ => Ok(protocol.unwrap_or_default()),
     }
 }

@@ -1,6 +1,7 @@
 //! A node's settings, typed.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_host::Attention;
@@ -8,7 +9,10 @@ use floodmark_wire::NodeId;
 use tokio::time::Instant;
 
 use crate::table::*;
-use crate::{ConfigError, GroupConfig, Listeners, Properties, Roles, Seed, TransactionConfig, Values, quorum};
+use crate::{
+    AccessConfig, ConfigError, ConnectionLimits, GroupConfig, Listeners, Properties, QuotaWindows, Roles, Seed,
+    TransactionConfig, Values, quorum,
+};
 
 const KAFKA_SESSION_TIMEOUT: Duration = Duration::from_secs(9);
 
@@ -38,8 +42,10 @@ pub struct NodeConfig {
     pub delete_topics: bool,
     pub default_partitions: i32,
     pub default_replication_factor: i16,
-    pub max_request_bytes: usize,
-    pub max_connection_idle: Duration,
+    pub access: Arc<AccessConfig>,
+    pub connections: ConnectionLimits,
+    pub quota_windows: QuotaWindows,
+    pub max_partitions: usize,
     pub max_fetch_bytes: usize,
     pub fetch_session_slots: usize,
     pub partition_page_limit: usize,
@@ -100,7 +106,7 @@ impl NodeConfig {
         }
         let node_id = quorum::read_node_id(&values)?;
         let seeds = quorum::read_seeds(&values)?;
-        let listeners = Listeners::read(&values)?;
+        let listeners = Listeners::read(&values, !seeds.is_empty(), &mut warnings)?;
         let log_dirs = read_log_dirs(&values)?;
         let is_alone_for_good = seeds.is_empty() && listeners.controller.is_empty();
         let timers = Timers::read(&values)?;
@@ -137,8 +143,10 @@ impl NodeConfig {
             delete_topics: values.get(&DELETE_TOPIC_ENABLE),
             default_partitions: values.get(&NUM_PARTITIONS),
             default_replication_factor: values.get(&DEFAULT_REPLICATION_FACTOR),
-            max_request_bytes: values.get(&SOCKET_REQUEST_MAX_BYTES),
-            max_connection_idle: values.millis(&CONNECTIONS_MAX_IDLE_MS),
+            access: Arc::new(AccessConfig::read(&values)?),
+            connections: ConnectionLimits::read(&values)?,
+            quota_windows: QuotaWindows::read(&values),
+            max_partitions: values.get(&MAX_PARTITIONS),
             max_fetch_bytes: values.get(&FETCH_MAX_BYTES),
             fetch_session_slots: values.get(&FETCH_SESSION_SLOTS),
             partition_page_limit: values.get(&PARTITION_PAGE_LIMIT),

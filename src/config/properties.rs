@@ -1,20 +1,47 @@
 //! Java properties files, as people really save them.
 
+use std::fmt;
+
 use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
 use java_properties::{LineContent, PropertiesIter};
 
 use crate::ConfigError;
 
+const PEM_START: &str = "-----BEGIN";
+
 /// Keys and values in the order given. Of two with the same key, the later wins.
 #[derive(Clone, Debug, Default)]
 pub struct Properties(Vec<Property>);
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Property {
     pub key: String,
     pub value: String,
     /// Where the user wrote it, such as `server.properties:12`.
     pub origin: String,
+}
+
+impl Property {
+    /// One line that says where this was set, and to what unless that may be a secret.
+    pub fn error(&self, problem: impl fmt::Display) -> ConfigError {
+        ConfigError(format!("{self:?}: {problem}"))
+    }
+
+    /// By its name, so that it also holds for keys that are misspelt or not ours.
+    fn may_be_secret(&self) -> bool {
+        let key = self.key.to_ascii_lowercase();
+        ["password", "secret", "jaas", "store.key", "store.cert"].iter().any(|word| key.contains(word))
+    }
+}
+
+impl fmt::Debug for Property {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { key, value, origin } = self;
+        match self.may_be_secret() || value.contains(PEM_START) {
+            true => write!(formatter, "{origin}: {key}"),
+            false => write!(formatter, "{origin}: {key}={}", value.replace(char::is_control, " ")),
+        }
+    }
 }
 
 impl Properties {
@@ -34,6 +61,11 @@ impl Properties {
             let line = line.map_err(|error| ConfigError(format!("{file_name}: {error}")))?;
             let origin = format!("{file_name}:{}", line.line_number());
             if let LineContent::KVPair(key, value) = line.consume_content() {
+                // The lines of a private key would otherwise be reported one by one, as unknown settings.
+                let blocks = |mark| value.matches(mark).count() + key.matches(mark).count();
+                if blocks(PEM_START) > blocks("-----END") {
+                    return Err(ConfigError(format!("{origin}: each line of PEM text but the last must end with \\")));
+                }
                 properties.set(&key, &value, &origin);
             }
         }

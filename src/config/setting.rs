@@ -22,6 +22,8 @@ pub enum Kind {
     /// From 0 to 1.
     Ratio,
     Text,
+    /// Text that is never shown.
+    Password,
     OneOf(&'static [&'static str]),
     List,
     ListOf(&'static [&'static str]),
@@ -72,6 +74,7 @@ impl Kind {
                 Ok(0.0..=1.0) => Ok(value.to_owned()),
                 _ => Err("expected a number from 0 to 1".to_owned()),
             },
+            Self::Password => Ok(value.to_owned()),
             Self::OneOf(choices) => one_of(choices, value),
             Self::ListOf(choices) => {
                 Ok(split_list(value).map(|item| one_of(choices, item)).collect::<Result<Vec<_>, _>>()?.join(","))

@@ -18,6 +18,7 @@ pub struct TopicConfig {
     pub index_interval_bytes: u64,
     pub max_index_bytes: u64,
     pub producer_expiration_ms: i64,
+    pub max_producers: usize,
     pub throttled_leaders: ReplicaSet,
     pub throttled_followers: ReplicaSet,
     /// Each is there if `cleanup.policy` names it.
@@ -91,6 +92,7 @@ impl TopicConfig {
             index_interval_bytes: sources.parse(&INDEX_INTERVAL_BYTES),
             max_index_bytes: sources.parse(&SEGMENT_INDEX_BYTES),
             producer_expiration_ms: sources.node.get(&PRODUCER_ID_EXPIRATION_MS),
+            max_producers: sources.node.get(&MAX_PRODUCERS),
             throttled_leaders: sources.parse(&LEADER_THROTTLED_REPLICAS),
             throttled_followers: sources.parse(&FOLLOWER_THROTTLED_REPLICAS),
             retention: has_policy("delete").then(|| Retention {

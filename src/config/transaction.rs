@@ -9,6 +9,8 @@ pub struct TransactionConfig {
     pub topic_min_isr: i32,
     pub max_timeout_ms: i32,
     pub id_expiration_ms: i32,
+    /// For one partition of the topic.
+    pub max_ids: usize,
 }
 
 impl TransactionConfig {
@@ -20,6 +22,7 @@ impl TransactionConfig {
             topic_min_isr: values.get(&TRANSACTION_TOPIC_MIN_ISR),
             max_timeout_ms: values.get(&TRANSACTION_MAX_TIMEOUT_MS),
             id_expiration_ms: values.get(&TRANSACTIONAL_ID_EXPIRATION_MS),
+            max_ids: values.get(&MAX_TRANSACTIONAL_IDS),
         }
     }
 }

@@ -8,9 +8,15 @@ use std::time::Duration;
 use crate::setting::{split_list, suggestion};
 use crate::{ConfigError, Kind, Properties, Property, Setting, Support, foreign, table};
 
+const LISTENER_PREFIX: &str = "listener.name.";
+
 /// What the user set, each value checked against the table.
 #[derive(Clone, Debug, Default)]
-pub struct Values(BTreeMap<&'static str, Property>);
+pub struct Values {
+    plain: BTreeMap<&'static str, Property>,
+    /// By what stands between `listener.name.` and the setting: a listener's name, and perhaps a mechanism's.
+    scoped: BTreeMap<(String, &'static str), Property>,
+}
 
 impl Values {
     /// Adds to `warnings` a line for each unknown key, and returns the known keys that have no effect.
@@ -22,25 +28,19 @@ impl Values {
         for property in properties.iter() {
             let Property { key, value, origin } = property;
             if let Some((name, setting)) = table::node_names().find(|(name, _)| name == key) {
-                // An empty value means unset, except where that would put the data somewhere unexpected.
-                let is_directory = [table::LOG_DIRS.name, table::LOG_DIR.name].contains(&name);
-                if value.is_empty()
-                    && !is_directory
-                    && (setting.default.is_none() || matches!(setting.kind, Kind::List))
-                {
-                    continue;
-                }
-                let value = setting.check(value).map_err(|problem| describe(property, problem))?;
-                if setting.support == Support::NoEffect {
+                if values.set(name, setting, property)? && setting.support == Support::NoEffect {
                     without_effect.push(key.clone());
                 }
-                values.0.insert(name, Property { value, ..property.clone() });
-            } else if let Some(problem) = foreign::refusal(key) {
-                if !value.is_empty() {
-                    return Err(describe(property, problem));
-                }
-            } else {
-                let hint = suggestion(key, table::node_names().map(|(name, _)| name).chain(foreign::names()));
+            } else if let Some((scope, setting)) = scoped_setting(key) {
+                let value = setting.check(value).map_err(|problem| property.error(problem))?;
+                values.scoped.insert((scope, setting.name), Property { value, ..property.clone() });
+            } else if let Some(problem) = endings(key).find_map(|(_, name)| foreign::refusal(name, value)) {
+                return Err(property.error(problem));
+            } else if !(value.is_empty() && foreign::refusal(key, "any").is_some() || foreign::is_built_in_class(value))
+            {
+                let known = || table::node_names().map(|(name, _)| name).chain(foreign::names());
+                let mut hints = endings(key).map(|(_, name)| suggestion(name, known().filter(|known| *known != name)));
+                let hint = hints.find(|hint| !hint.is_empty()).unwrap_or_default();
                 if foreign::is_kafka_setting(key) || hint.is_empty() && foreign::is_in_kafka_family(key) {
                     without_effect.push(key.clone());
                 } else {
@@ -51,13 +51,56 @@ impl Values {
         Ok((values, without_effect))
     }
 
+    /// Returns whether it is now set.
+    pub(crate) fn set(
+        &mut self,
+        name: &'static str,
+        setting: &Setting,
+        property: &Property,
+    ) -> Result<bool, ConfigError> {
+        // An empty value means unset, except where that would put the data somewhere unexpected.
+        let is_directory = [table::LOG_DIRS.name, table::LOG_DIR.name].contains(&name);
+        if property.value.is_empty()
+            && !is_directory
+            && (setting.default.is_none() || matches!(setting.kind, Kind::List))
+        {
+            return Ok(false);
+        }
+        let value = setting.check(&property.value).map_err(|problem| property.error(problem))?;
+        self.plain.insert(name, Property { value, ..property.clone() });
+        Ok(true)
+    }
+
+    /// These values, with those that have the prefix `listener.name.SCOPE.` laid over them.
+    pub(crate) fn within(&self, scope: &str) -> Self {
+        let mut values = self.clone();
+        for ((_, name), property) in self.scoped.iter().filter(|((each, _), _)| each.eq_ignore_ascii_case(scope)) {
+            // As without a prefix, an empty value means unset.
+            match property.value.is_empty() && *name != table::ENDPOINT_IDENTIFICATION.name {
+                true => values.plain.remove(name),
+                false => values.plain.insert(name, property.clone()),
+            };
+        }
+        values
+    }
+
+    /// Whether `setting` has its value from a listener's prefix.
+    pub(crate) fn is_scoped(&self, setting: &Setting) -> bool {
+        self.plain.get(setting.name).is_some_and(|property| property.key != setting.name)
+    }
+
+    /// Each key that has a listener's prefix, with its scope in lower case.
+    pub(crate) fn scoped(&self) -> impl Iterator<Item = (&str, &Property)> {
+        self.scoped.iter().map(|((scope, _), property)| (scope.as_str(), property))
+    }
+
     /// The value that the user gave for `name`.
     pub fn explicit(&self, name: &str) -> Option<&str> {
-        self.0.get(name).map(|property| property.value.as_str())
+        self.plain.get(name).map(|property| property.value.as_str())
     }
 
     pub(crate) fn is_set(&self, setting: &Setting) -> bool {
-        self.0.contains_key(setting.name)
+        self.plain.contains_key(setting.name)
     }
 
     pub(crate) fn text(&self, setting: &Setting) -> Option<&str> {
@@ -81,13 +124,22 @@ impl Values {
 
     /// An error that points at where `setting` was set.
     pub(crate) fn error(&self, setting: &Setting, problem: impl Display) -> ConfigError {
-        match self.0.get(setting.name) {
-            Some(property) => describe(property, problem),
+        match self.plain.get(setting.name) {
+            Some(property) => property.error(problem),
             None => ConfigError(format!("{} is not set: {problem}", setting.name)),
         }
     }
 }
 
-fn describe(Property { key, value, origin }: &Property, problem: impl Display) -> ConfigError {
-    ConfigError(format!("{origin}: {key}={}: {problem}", value.replace(char::is_control, " ")))
+/// `key` itself and, if it has a listener's prefix, each way of cutting it into a scope and a name.
+fn endings(key: &str) -> impl Iterator<Item = (&str, &str)> {
+    let rest = key.strip_prefix(LISTENER_PREFIX).unwrap_or_default();
+    [("", key)].into_iter().chain(rest.match_indices('.').take(3).map(|(at, _)| (&rest[..at], &rest[at + 1..])))
+}
+
+fn scoped_setting(key: &str) -> Option<(String, &'static Setting)> {
+    endings(key).skip(1).find_map(|(scope, name)| {
+        let mut settings = table::CHANNEL_SETTINGS.iter().chain([&table::MAX_CONNECTIONS]);
+        Some((scope.to_lowercase(), settings.find(|setting| setting.name == name)?))
+    })
 }

@@ -92,7 +92,7 @@ impl Controller<'_> {
     ) -> Result<(), QuorumError> {
         let (Control { feed, host, config, .. }, image) = (self.control, self.control.feed.image());
         self.note_active_brokers(&image);
-        let mut draft = Draft::new(Image::clone(&image), &mut self.reports, host.planted());
+        let mut draft = Draft::new(Image::clone(&image), &mut self.reports, config.max_partitions, host.planted());
         if image.cluster_id.is_none() {
             draft.put(Record::ClusterId(ClusterId::random(host)));
             draft.put(Record::FormatLevel(self.control.peers.formats().newest));

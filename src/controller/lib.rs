@@ -26,6 +26,7 @@ use std::sync::Arc;
 use floodmark_config::NodeConfig;
 use floodmark_host::{Fatal, Host, Plane};
 use floodmark_peer::Peers;
+use floodmark_security::Kinship;
 use floodmark_wire::FormatLevel;
 
 pub use backup::MetadataBackup;
@@ -52,10 +53,10 @@ pub struct Control {
 }
 
 impl Control {
-    pub fn new(host: &Host, config: NodeConfig, newest_format: FormatLevel) -> Self {
+    pub fn new(host: &Host, config: NodeConfig, kinship: Kinship, newest_format: FormatLevel) -> Self {
         let host = host.on(Plane::Control);
         let fatal = Fatal::default();
-        let peers = Arc::new(Peers::new(host.clone(), newest_format, fatal.clone()));
+        let peers = Arc::new(Peers::new(host.clone(), kinship, newest_format, fatal.clone()));
         Self {
             feed: Arc::new(Feed::new(host.clone(), peers.clone())),
             peers,

@@ -9,9 +9,10 @@ use async_trait::async_trait;
 use floodmark_host::{Address, Bug, Listener, Socket, Task};
 use floodmark_metadata::BrokerState;
 use floodmark_metadata::decide::{Command, RaiseFormat, SetBrokerState};
-use floodmark_peer::{Connection, Lane, MAX_HELLO_BYTES, PeerError};
+use floodmark_peer::{Lane, MAX_HELLO_BYTES, PeerError, is_hello, refuse_hello};
 use floodmark_raft::{OpenStore, Quorum, QuorumError, QuorumOptions, Transport, VoterId};
-use floodmark_wire::{ApiError, DirectoryId, ErrorCode, FrameReader, NodeId};
+use floodmark_security::{Entrance, Guest, Terms, Ticket};
+use floodmark_wire::{ApiError, DirectoryId, ErrorCode, NodeId};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
@@ -81,15 +82,17 @@ impl Voter {
     }
 
     /// Serves a controller listener until the task is dropped.
-    pub fn serve(self: &Arc<Self>, listener: Box<dyn Listener>) -> Task {
+    pub fn serve(self: &Arc<Self>, listener: Box<dyn Listener>, entrance: Arc<Entrance>) -> Task {
         let (voter, host) = (self.clone(), self.control.host.clone());
         let serve = move |socket: Socket| {
-            let voter = voter.clone();
-            async move {
-                let remote = socket.remote;
-                let Err(error) = voter.converse(socket).await;
+            let (voter, entrance, ticket) =
+                (voter.clone(), entrance.clone(), entrance.issue_ticket(socket.remote, None)?);
+            Some(async move {
+                let Some(guest) = voter.receive(&entrance, socket, ticket).await else { return };
+                let remote = guest.remote;
+                let Err(error) = voter.converse(guest).await;
                 tracing::debug!("closed the controller connection from {remote}: {error}");
-            }
+            })
         };
         self.control.host.spawn(async move { host.serve(listener, serve).await })
     }
@@ -106,11 +109,27 @@ impl Voter {
         self.quorum.stop().await
     }
 
-    async fn converse(&self, socket: Socket) -> Result<std::convert::Infallible, PeerError> {
-        let mut connection =
-            Connection { frames: FrameReader::new(socket.reader, MAX_HELLO_BYTES), writer: socket.writer };
-        let hello = timeout(HELLO_TIMEOUT, connection.frames.next()).await.map_err(io::Error::from)??;
-        self.control.peers.accept(&mut connection, &hello, &[Lane::Control]).await?;
+    async fn receive(&self, entrance: &Entrance, socket: Socket, mut ticket: Ticket) -> Option<Guest> {
+        let terms = Terms {
+            max_frame_bytes: MAX_HELLO_BYTES,
+            budget: None,
+            patience: HELLO_TIMEOUT,
+            access: &|| self.control.feed.image().access.clone(),
+            answer_early: &|frame| {
+                Err(if is_hello(&frame) {
+                    refuse_hello()
+                } else {
+                    "it is a client, and this listener is for nodes".into()
+                })
+            },
+        };
+        entrance.receive(socket, &mut ticket, terms).await
+    }
+
+    async fn converse(&self, guest: Guest) -> Result<std::convert::Infallible, PeerError> {
+        let acls = self.control.feed.image().access.acls.clone();
+        let (mut connection, _) = self.control.peers.accept(guest, &[Lane::Control], &acls).await?;
+        drop(acls);
         loop {
             let request = connection.receive().await?;
             if let Request::Heartbeats(node) = request {

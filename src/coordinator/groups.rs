@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use floodmark_config::GroupConfig;
-use floodmark_host::Host;
+use floodmark_host::{Complaints, Host, complain};
 use floodmark_metadata::OFFSETS_TOPIC;
 use floodmark_replication::{Commit, Replicas, Warrant};
 use floodmark_wire::records::Marker;
@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 
 use crate::consumer::compile_pattern;
 use crate::group::Group;
+use crate::messages::extra_places;
 use crate::runtime::{Runtime, Shard, Step, Within};
 use crate::table::GroupMachine;
 use crate::{
@@ -24,12 +25,13 @@ pub struct Groups {
     host: Host,
     config: GroupConfig,
     runtime: Runtime<GroupMachine>,
+    complaints: Complaints,
 }
 
 impl Groups {
     pub fn new(host: Host, replicas: Replicas, config: GroupConfig) -> Self {
         let runtime = Runtime::new(host.clone(), replicas, OFFSETS_TOPIC, GroupMachine(config), config.commit_timeout);
-        Self { host, config, runtime }
+        Self { host, config, runtime, complaints: Complaints::default() }
     }
 
     /// Never ends.
@@ -47,6 +49,8 @@ impl Groups {
         if !(self.config.min_session_timeout..=self.config.max_session_timeout).contains(&join.session_timeout) {
             return Err(ErrorCode::InvalidSessionTimeout.into());
         }
+        let places = usize::from(join.identity.member_id.is_empty()) + extra_places(&join.protocols);
+        self.check_room(&shard, group, places).map_err(|error| error.code())?;
         let (unique, (reply, joined)) = (TopicId::random(&self.host).uuid().to_string(), oneshot::channel());
         self.with_group(&shard, group, |group, step| group.join(join, &unique, reply, step))?;
         let joined = joined.await.map_err(|_| ErrorCode::NotCoordinator)??;
@@ -81,6 +85,9 @@ impl Groups {
     /// A joiner with no member id is given one.
     pub async fn consumer_heartbeat(&self, group: &str, mut beat: Beat) -> Result<BeatReply, ApiError> {
         beat.pattern.as_deref().map(compile_pattern).transpose()?;
+        if beat.epoch == Beat::JOINING {
+            self.check_room(&*self.runtime.shard_for(group).await?, group, 1)?;
+        }
         if beat.identity.member_id.is_empty() {
             beat.identity.member_id = TopicId::random(&self.host).to_string();
         }
@@ -95,6 +102,7 @@ impl Groups {
         offsets: Vec<(TopicPartition, CommittedOffset)>,
     ) -> Result<(), ErrorCode> {
         let shard = self.runtime.shard_for(group).await?;
+        self.check_room(&shard, group, 0).map_err(|error| error.code())?;
         let outcome = shard.step(|table, step| {
             table.with_group(group, &self.config, |group| group.commit_offsets(claim, within, offsets, step))?;
             within.inspect(|within| table.note_transaction(within.producer.id, group));
@@ -165,6 +173,12 @@ impl Groups {
     async fn release<T, E: From<ErrorCode>>(&self, shard: &Shard<GroupMachine>, outcome: Result<T, E>) -> Result<T, E> {
         if outcome.is_ok() { shard.committed().await } else { self.runtime.confirm(shard).await }?;
         outcome
+    }
+
+    /// The older replies have no words, so the log has them too.
+    fn check_room(&self, shard: &Shard<GroupMachine>, group: &str, places: usize) -> Result<(), ApiError> {
+        let room = shard.step(|table, _| table.check_room(group, places, &self.config))?;
+        room.inspect_err(|error| complain!(self.complaints, "refused a request of the group {group:.200?}: {error}"))
     }
 
     async fn shard_for_members(&self, group: &str) -> Result<Arc<Shard<GroupMachine>>, ErrorCode> {

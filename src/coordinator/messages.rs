@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use floodmark_config::Assignor;
+use floodmark_security::Viewer;
 use floodmark_wire::{ErrorCode, PartitionId, TopicId};
 
 /// A member id starts with at most this much of the client's own name.
 const MAX_ID_PREFIX_BYTES: usize = 255;
+const BYTES_PER_PLACE: usize = 32 << 10;
 
 /// Who a request says that it is from.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -22,6 +24,11 @@ pub struct Identity {
 pub struct Protocol {
     pub name: String,
     pub metadata: Bytes,
+}
+
+/// A member that says much about itself counts as several, so that a limit on members is one on memory.
+pub(crate) fn extra_places(protocols: &[Protocol]) -> usize {
+    protocols.iter().map(|each| each.name.len() + each.metadata.len()).sum::<usize>() / BYTES_PER_PLACE
 }
 
 #[derive(Clone, Debug)]
@@ -119,6 +126,8 @@ pub struct Beat {
     pub pattern: Option<String>,
     pub assignor: Option<Assignor>,
     pub owned: Option<Partitions>,
+    /// There is one wherever ACLs are enforced.
+    pub viewer: Option<Viewer>,
 }
 
 impl Beat {

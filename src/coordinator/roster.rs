@@ -47,6 +47,11 @@ impl<T: Enrolled> Roster<T> {
         result
     }
 
+    /// Whether `id` is there already, or there are fewer than `most`.
+    pub fn has_room_for(&self, id: &str, most: usize) -> bool {
+        self.entries.len() < most || self.entries.contains_key(id)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&Arc<str>, &T)> {
         self.entries.iter().map(|(id, entry)| (id, &entry.item))
     }

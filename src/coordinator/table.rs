@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use floodmark_config::GroupConfig;
 use floodmark_wire::records::Marker;
-use floodmark_wire::{Cursor, Malformed, ProducerId};
+use floodmark_wire::{ApiError, Cursor, ErrorCode, Malformed, ProducerId};
 use tokio::time::Instant;
 
 use crate::Listing;
@@ -20,6 +20,8 @@ pub struct GroupMachine(pub GroupConfig);
 #[derive(Default)]
 pub struct Table {
     groups: Roster<Group>,
+    /// What all their members count for.
+    places: usize,
     /// The groups that each open transaction may have committed offsets for.
     transactions: BTreeMap<ProducerId, BTreeSet<Arc<str>>>,
     next_sweep: Option<Instant>,
@@ -27,7 +29,29 @@ pub struct Table {
 
 impl Table {
     pub(crate) fn with_group<T>(&mut self, id: &str, config: &GroupConfig, work: impl FnOnce(&mut Group) -> T) -> T {
-        self.groups.with(id, |id| Group::new(id, *config), work)
+        let counted = |group: &mut Group| {
+            let (before, result) = (group.places(), work(group));
+            self.places = self.places + group.places() - before;
+            result
+        };
+        self.groups.with(id, |id| Group::new(id, *config), counted)
+    }
+
+    /// Whether the group `id` could exist, and take `places` more.
+    pub fn check_room(&self, id: &str, places: usize, config: &GroupConfig) -> Result<(), ApiError> {
+        let (code, most, what) = match () {
+            () if !self.groups.has_room_for(id, config.max_groups) => {
+                (ErrorCode::PolicyViolation, config.max_groups, "groups")
+            }
+            () if places > 0 && self.places + places > config.max_members => {
+                (ErrorCode::GroupMaxSizeReached, config.max_members, "members")
+            }
+            () => return Ok(()),
+        };
+        Err(ApiError::new(
+            code,
+            format!("The coordinator has room for {most} {what}, which is max.{what}.per.partition."),
+        ))
     }
 
     pub fn note_transaction(&mut self, producer: ProducerId, group: &str) {

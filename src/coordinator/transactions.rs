@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use floodmark_config::{Timers, TransactionConfig};
-use floodmark_host::{Bug, Host};
+use floodmark_host::{Bug, Complaints, Host, complain};
 use floodmark_metadata::TRANSACTIONS_TOPIC;
 use floodmark_replication::{Replicas, Turn};
 use floodmark_wire::{ErrorCode, PartitionId, ProducerId, ProducerLife};
@@ -23,6 +23,7 @@ pub struct Transactions {
     /// How long a request waits for the markers of the transaction before it, which may take a failover.
     patience: Duration,
     inits: AtomicU64,
+    complaints: Complaints,
 }
 
 /// Which of some partitions a producer may write to.
@@ -51,7 +52,7 @@ impl Transactions {
         let ((decisions, made), patience) = (mpsc::unbounded_channel(), timers.failover_patience());
         let machine = TransactionMachine { config, decisions };
         let runtime = Runtime::new(host.clone(), replicas, TRANSACTIONS_TOPIC, machine.clone(), patience);
-        (Self { host, machine, runtime, patience, inits: AtomicU64::new(0) }, made)
+        (Self { host, machine, runtime, patience, inits: AtomicU64::new(0), complaints: Complaints::default() }, made)
     }
 
     /// Never ends.
@@ -74,6 +75,14 @@ impl Transactions {
     ) -> Result<ProducerLife, ErrorCode> {
         if !id.is_empty() && !(1..=self.machine.config.max_timeout_ms).contains(&timeout_ms) {
             return Err(ErrorCode::InvalidTransactionTimeout);
+        }
+        let most = self.machine.config.max_ids;
+        if !id.is_empty() && !self.runtime.shard_for(id).await?.step(|roster, _| roster.has_room_for(id, most))? {
+            complain!(
+                self.complaints,
+                "refused the transactional id {id:.200?}: max.transactional.ids.per.partition is {most}"
+            );
+            return Err(ErrorCode::PolicyViolation);
         }
         let init = Init { claims, timeout_ms, number: self.inits.fetch_add(1, Ordering::Relaxed) };
         self.drive(id, Currency::Needed, unused_id, |each, unused, step| each.init(init, unused, step)).await

@@ -23,6 +23,11 @@ pub trait Disk: Send + Sync {
     fn lock(&self, path: &Path) -> io::Result<FileLock>;
     /// That of the file system which holds `path`.
     fn space(&self, path: &Path) -> io::Result<Space>;
+
+    /// How many files and sockets the process may have open.
+    fn max_descriptors(&self) -> usize {
+        1 << 20
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

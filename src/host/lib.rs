@@ -6,6 +6,7 @@
 //! For the same reason, every `select!` in a node is `biased`, and [`watch`] stands in for tokio's.
 
 mod attention;
+mod complaints;
 mod disk;
 mod fatal;
 mod network;
@@ -22,6 +23,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
 
 pub use attention::Attention;
+pub use complaints::Complaints;
 pub use disk::{Disk, DiskError, DiskResult, File, FileLock, IoContext, OpenMode, Space, means_full};
 pub use fatal::Fatal;
 pub use network::{Address, Listener, Network, Socket, SocketReader, SocketWriter};

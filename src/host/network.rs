@@ -42,14 +42,20 @@ pub trait SocketWriter: Send + Sync {
 
 impl Host {
     /// Serves each connection in a task of its own. Dropping this future closes the listener and all of them.
-    pub async fn serve<F>(&self, mut listener: Box<dyn Listener>, mut serve: impl FnMut(Socket) -> F)
+    ///
+    /// A connection for which `serve` has no task is closed at once.
+    pub async fn serve<F>(&self, mut listener: Box<dyn Listener>, mut serve: impl FnMut(Socket) -> Option<F>)
     where
         F: Future<Output = ()> + Send + 'static,
     {
         let mut connections = TaskSet::default();
         loop {
             match listener.accept().await {
-                Ok(socket) => connections.add(self.spawn(serve(socket))),
+                Ok(socket) => {
+                    serve(socket).into_iter().for_each(|task| connections.add(self.spawn(task)));
+                    // A connection that was evicted for this one must get to close, however fast others arrive.
+                    tokio::task::yield_now().await;
+                }
                 // Usually the process is out of file descriptors, and trying again at once would only spin.
                 Err(error) => {
                     tracing::warn!("cannot accept a connection on port {}: {error}", listener.port());

@@ -48,7 +48,39 @@ impl Loan {
     }
 }
 
+impl Chunk {
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Memory(bytes) => bytes.len(),
+            Self::File(range) => range.len,
+        }
+    }
+
+    /// A part of it, in memory. It may wait for the disk.
+    pub fn read(&self, part: std::ops::Range<usize>) -> io::Result<Bytes> {
+        match self {
+            Self::Memory(bytes) => Ok(bytes.slice(part)),
+            Self::File(range) => {
+                let mut content = vec![0; part.len()];
+                range.read_at(&mut content, part.start).map(|()| content.into())
+            }
+        }
+    }
+}
+
+impl FileRange {
+    pub(crate) fn read_at(&self, buffer: &mut [u8], skipped: usize) -> io::Result<()> {
+        self.file.read_exact_at(buffer, self.position + skipped as u64)?;
+        self.loan.check()
+    }
+}
+
 impl Payload {
+    /// How much of it is not in files.
+    pub fn memory_bytes(&self) -> usize {
+        self.chunks.iter().map(|chunk| if let Chunk::Memory(bytes) = chunk { bytes.len() } else { 0 }).sum()
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }
@@ -90,8 +122,7 @@ impl Payload {
                 Chunk::File(range) => {
                     let start = all.len();
                     all.resize(start + range.len, 0);
-                    range.file.read_exact_at(&mut all[start..], range.position)?;
-                    range.loan.check()?;
+                    range.read_at(&mut all[start..], 0)?;
                 }
             }
         }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use floodmark_config::table::{MIN_INSYNC_REPLICAS, UNCLEAN_ELECTION};
 use floodmark_config::{Overrides, Sources, Values};
+use floodmark_security::Access;
 use floodmark_wire::{ClusterId, DirectoryId, FormatLevel, NodeId, PartitionId, ProducerId, TopicId};
 use rpds::RedBlackTreeMapSync as Map;
 
@@ -19,6 +20,7 @@ pub struct Image {
     /// The version at which this was last restored from a backup, or 0.
     pub restored_at: u64,
     pub settings: Arc<Settings>,
+    pub access: Access,
     /// Changes whenever a topic comes, grows or goes.
     pub topics_fingerprint: u128,
     pub(crate) next_producer_id: ProducerId,
@@ -51,6 +53,8 @@ impl Image {
             Change::Put(Record::Overrides(owner, overrides)) => self.overrides.insert_mut(owner, overrides),
             Change::Put(Record::FormatLevel(level)) => self.format_level = level,
             Change::Put(Record::Restored(version)) => self.restored_at = version,
+            Change::Put(Record::Access(entry)) => self.access.put(entry),
+            Change::RemoveAccess(key) => self.access.remove(key),
             Change::RemoveOverrides(owner) => drop(self.overrides.remove_mut(&owner)),
             Change::RemoveTopic(id) => {
                 let Some(topic) = self.topics.get(&id).cloned() else { return };
@@ -76,6 +80,7 @@ impl Image {
             .chain([Record::Settings(self.settings.clone())])
             .chain(self.overrides.iter().map(|(owner, overrides)| Record::Overrides(owner.clone(), overrides.clone())))
             .chain([Record::FormatLevel(self.format_level), Record::Restored(self.restored_at)])
+            .chain(self.access.entries().map(Record::Access))
     }
 
     pub fn overrides(&self, owner: &Owner) -> &Overrides {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use floodmark_config::Overrides;
 use floodmark_host::Address;
+use floodmark_security::{Entry, Key};
 use floodmark_wire::*;
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +30,8 @@ pub enum Record {
     FormatLevel(FormatLevel),
     /// The version at which the metadata was last restored from a backup.
     Restored(u64),
+    /// An ACL, a user's credential or a quota.
+    Access(Entry),
 }
 
 /// What has settings of its own and no record to keep them in.
@@ -177,10 +180,12 @@ pub enum Change {
     /// Removes the topic's partitions too.
     RemoveTopic(TopicId),
     RemoveOverrides(Owner),
+    RemoveAccess(Key),
 }
 
 const TOPIC_KEY: u8 = 4;
 const OVERRIDES_KEY: u8 = 6;
+const ACCESS_KEY: u8 = 9;
 
 fn key(kind: u8, parts: &[&[u8]]) -> Vec<u8> {
     [&[kind][..], &parts.concat()].concat()
@@ -200,6 +205,7 @@ impl Record {
             Self::Overrides(owner, _) => key(OVERRIDES_KEY, &[&compact::encode(owner)]),
             Self::FormatLevel(_) => key(7, &[]),
             Self::Restored(_) => key(8, &[]),
+            Self::Access(entry) => key(ACCESS_KEY, &[&compact::encode(&entry.key())]),
         }
     }
 }
@@ -211,6 +217,7 @@ impl Change {
             Self::Put(record) => (record.key(), Some(compact::encode(record))),
             Self::RemoveTopic(id) => (key(TOPIC_KEY, &[&id.0.to_be_bytes()]), None),
             Self::RemoveOverrides(owner) => (key(OVERRIDES_KEY, &[&compact::encode(owner)]), None),
+            Self::RemoveAccess(entry) => (key(ACCESS_KEY, &[&compact::encode(entry)]), None),
         }
     }
 
@@ -219,6 +226,7 @@ impl Change {
             (_, Some(value)) => compact::decode(value).map(Self::Put),
             ([TOPIC_KEY, id @ ..], None) => Ok(Self::RemoveTopic(TopicId(u128::from_be_bytes(Cursor(id).array()?)))),
             ([OVERRIDES_KEY, owner @ ..], None) => compact::decode(owner).map(Self::RemoveOverrides),
+            ([ACCESS_KEY, entry @ ..], None) => compact::decode(entry).map(Self::RemoveAccess),
             _ => Err(Malformed::new(format!("the key {key:?} cannot be removed"))),
         }
     }
@@ -226,6 +234,9 @@ impl Change {
 
 #[cfg(test)]
 mod tests {
+    use floodmark_config::ScramHash;
+    use floodmark_security::{Acl, Entity, QuotaKind};
+
     use super::*;
 
     #[test]
@@ -273,7 +284,19 @@ mod tests {
             controller_allows_unclean_election: true,
             needs_sweep: false,
         };
-        let pinned: [(Record, &[u8]); 10] = [
+        let acl = Acl::from_wire(["t", "U:a", "*"], [2, 4, 3, 3]).unwrap();
+        let entity = Entity::from_wire([("user", Some("a")), ("client-id", None)].into_iter()).unwrap();
+        let credential = compact::decode(&[7, 1, 2, 1, 3, 1, 4]).map(Arc::new).unwrap();
+        let pinned: [(Record, &[u8]); 13] = [
+            (Record::Access(Entry::Acl(acl)), b"\x0a\x00\x00\x01t\x01\x03U:a\x01*\x01\x01"),
+            (
+                Record::Access(Entry::User("a".into(), ScramHash::Sha512, credential)),
+                b"\x0a\x01\x01a\x01\x07\x01\x02\x01\x03\x01\x04",
+            ),
+            (
+                Record::Access(Entry::Quota(entity, QuotaKind::Mutations, 9)),
+                b"\x0a\x02\x02\x00\x01\x01a\x01\x00\x03\x09",
+            ),
             (Record::FormatLevel(FormatLevel(1)), &[8, 2]),
             (Record::Restored(9), &[9, 9]),
             (

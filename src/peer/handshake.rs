@@ -1,10 +1,11 @@
 //! The first exchange on a connection between nodes.
 
-use floodmark_host::Address;
-use floodmark_wire::{ClusterId, FormatLevel, FrameReader, Malformed, compact};
+use floodmark_host::{Address, complain};
+use floodmark_security::{Acls, Dialer, Dialled, Guest, Refusal};
+use floodmark_wire::{ClusterId, FormatLevel, Malformed, compact};
 use serde::{Deserialize, Serialize};
 
-use crate::{Connection, PeerError, Peers};
+use crate::{Connection, PeerError, Peers, message_frame};
 
 /// Where a Kafka request has its API key, a hello has -1, which no API will ever have.
 const MAGIC: [u8; 4] = *b"\xff\xffFM";
@@ -38,6 +39,7 @@ enum Welcome {
     OtherCluster(ClusterId),
     WrongListener,
     OtherFormats(Formats),
+    NotANode,
 }
 
 /// The format level that a node has seen its cluster reach, and the highest that it understands.
@@ -65,11 +67,23 @@ pub fn is_hello(frame: &[u8]) -> bool {
     frame.starts_with(&MAGIC)
 }
 
+/// For a hello that comes before the login that its listener asks for. Silence would look like a dead process.
+pub fn refuse_hello() -> Refusal {
+    Refusal {
+        reason: "it acted as a node before it had logged in".to_owned(),
+        reply: message_frame(&Welcome::NotANode).finish(),
+    }
+}
+
 impl Peers {
+    pub(crate) fn dialer(&self, lane: Lane) -> &Dialer {
+        if lane == Lane::Control { &self.kinship.to_controllers } else { &self.kinship.to_brokers }
+    }
+
     pub async fn dial(&self, address: &Address, lane: Lane) -> Result<Connection, PeerError> {
-        let socket = self.host.network.connect(address).await?;
-        let mut connection =
-            Connection { frames: FrameReader::new(socket.reader, MAX_HELLO_BYTES), writer: socket.writer };
+        let Dialled { mut frames, writer, .. } = self.dialer(lane).dial(&self.host, address).await?;
+        frames.set_max_frame_bytes(MAX_HELLO_BYTES);
+        let mut connection = Connection { frames, writer };
         connection.send(&Hello { magic: MAGIC, formats: self.formats(), cluster_id: self.cluster_id(), lane }).await?;
         match connection.receive().await? {
             Welcome::Accepted => {
@@ -86,16 +100,27 @@ impl Peers {
                 Err(PeerError::Refused(self.formats().check(theirs).err().unwrap_or_default()))
             }
             Welcome::WrongListener => Err(PeerError::Refused(format!("that listener is not for {lane:?} traffic"))),
+            Welcome::NotANode => {
+                Err(PeerError::Refused("it does not take this node for one; its log says why".to_owned()))
+            }
         }
     }
 
-    /// Answers `hello`, the first frame of `connection`, on a listener that serves `lanes`.
-    pub async fn accept(&self, connection: &mut Connection, hello: &[u8], lanes: &[Lane]) -> Result<Lane, PeerError> {
-        if !is_hello(hello) {
+    /// Answers the hello of `guest`, on a listener that serves `lanes`.
+    pub async fn accept(&self, guest: Guest, lanes: &[Lane], acls: &Acls) -> Result<(Connection, Lane), PeerError> {
+        let Guest { frames, writer, remote, session, first_frame } = guest;
+        if !is_hello(&first_frame) {
             return Err(Malformed::new("its first frame is not a hello").into());
         }
-        let (hello, _): (Hello, _) = compact::decode_prefix(hello)?;
+        let ((hello, _), mut connection): ((Hello, _), _) =
+            (compact::decode_prefix(&first_frame)?, Connection { frames, writer });
+        let is_node = self.kinship.recognizes(&session, self.dialer(hello.lane), acls);
+        if !is_node {
+            let who = &session.caller().principal;
+            complain!(self.complaints, "{who} at {remote} is refused as a node; if it is one, add it to super.users");
+        }
         let welcome = match self.cluster_id() {
+            _ if !is_node => Welcome::NotANode,
             Some(ours) if hello.cluster_id.is_some_and(|theirs| theirs != ours) => Welcome::OtherCluster(ours),
             _ if self.formats().check(hello.formats).is_err() => Welcome::OtherFormats(self.formats()),
             _ if !lanes.contains(&hello.lane) => Welcome::WrongListener,
@@ -104,10 +129,11 @@ impl Peers {
         connection.send(&welcome).await?;
         if !matches!(welcome, Welcome::Accepted) {
             return Err(PeerError::Refused(
-                "it is of another cluster or format, or has dialled the wrong listener".to_owned(),
+                "it is no node, is of another cluster or format, or has dialled the wrong listener".to_owned(),
             ));
         }
         connection.frames.set_max_frame_bytes(MAX_FRAME_BYTES);
-        Ok(hello.lane)
+        connection.frames.set_budget(None);
+        Ok((connection, hello.lane))
     }
 }

@@ -9,29 +9,37 @@ mod handshake;
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use floodmark_host::{Address, Fatal, Host, watch};
+use floodmark_host::{Address, Complaints, Fatal, Host, Task, watch};
+use floodmark_security::{DialError, Kinship};
 use floodmark_wire::{ClusterId, FormatLevel, FrameError, Malformed};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::time::{Instant, timeout};
 
 pub use connection::{Connection, message_frame};
 pub use exchange::{Exchange, answer_all};
-pub use handshake::{Formats, Lane, MAX_HELLO_BYTES, is_hello};
+pub use handshake::{Formats, Lane, MAX_HELLO_BYTES, is_hello, refuse_hello};
 
 /// More than this many idle connections to one node are closed.
 const MAX_IDLE_CONNECTIONS: usize = 8;
+const SPARE_DIAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// One node's dealings with the others.
 pub struct Peers {
     host: Host,
+    pub kinship: Kinship,
+    complaints: Complaints,
     cluster_id: OnceLock<ClusterId>,
     formats: Mutex<Formats>,
     /// Raised once a node that this one has dialled proves to be at a level that this one does not understand.
     outdated: Fatal,
     idle: Mutex<BTreeMap<Address, Vec<Connection>>>,
+    /// Each with the time at which it began.
+    spare_dials: Mutex<BTreeMap<Address, (Instant, Task)>>,
     strangers: watch::Sender<BTreeMap<Address, ClusterId>>,
 }
 
@@ -47,6 +55,16 @@ pub enum PeerError {
     Refused(String),
 }
 
+impl From<DialError> for PeerError {
+    fn from(error: DialError) -> Self {
+        match error {
+            DialError::Io(error) => error.into(),
+            DialError::Frame(error) => error.into(),
+            DialError::Refused(reason) => Self::Refused(reason),
+        }
+    }
+}
+
 impl PeerError {
     /// Whether the machine is there, and nothing listens on the port.
     pub fn is_connection_refused(&self) -> bool {
@@ -56,7 +74,9 @@ impl PeerError {
     /// Whether the other end accepted the connection, and then closed or reset it.
     pub fn is_hang_up(&self) -> bool {
         match self {
-            Self::Io(error) => matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe),
+            Self::Io(error) => {
+                matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe | ErrorKind::UnexpectedEof)
+            }
             Self::Frame(error) => !matches!(error, FrameError::BadSize { .. }),
             Self::Malformed(_) | Self::Refused(_) => false,
         }
@@ -64,10 +84,13 @@ impl PeerError {
 }
 
 impl Peers {
-    pub fn new(host: Host, newest: FormatLevel, outdated: Fatal) -> Self {
+    pub fn new(host: Host, kinship: Kinship, newest: FormatLevel, outdated: Fatal) -> Self {
         Self {
             outdated,
             host,
+            kinship,
+            complaints: Complaints::default(),
+            spare_dials: Mutex::default(),
             cluster_id: OnceLock::new(),
             formats: Mutex::new(Formats { in_use: FormatLevel::default(), newest }),
             idle: Mutex::default(),
@@ -101,11 +124,18 @@ impl Peers {
 
     /// One request and its reply, on the control lane. Each call has a connection to itself for as long as it lasts,
     /// so a slow one holds up no other, and cancelling it closes that connection.
-    pub async fn call<T: DeserializeOwned>(&self, address: &Address, request: &impl Serialize) -> Result<T, PeerError> {
+    pub async fn call<T: DeserializeOwned>(
+        self: &Arc<Self>,
+        address: &Address,
+        request: &impl Serialize,
+    ) -> Result<T, PeerError> {
         let pooled = self.idle.lock().get_mut(address).and_then(Vec::pop);
         let mut connection = match pooled {
             Some(connection) => connection,
-            None => self.dial(address, Lane::Control).await?,
+            None => {
+                self.dial_spare(address);
+                self.dial(address, Lane::Control).await?
+            }
         };
         let reply = async {
             connection.send(request).await?;
@@ -121,5 +151,23 @@ impl Peers {
             Err(_) => pool.clear(),
         }
         reply
+    }
+
+    /// TLS and SASL take several round trips, which can be more than a heartbeat waits. Without a dial that outlasts its
+    /// caller, two distant nodes would never get a connection.
+    fn dial_spare(self: &Arc<Self>, address: &Address) {
+        let mut dials = self.spare_dials.lock();
+        if self.dialer(Lane::Control).is_plain()
+            || dials.get(address).is_some_and(|(began, _)| began.elapsed() < SPARE_DIAL_TIMEOUT)
+        {
+            return;
+        }
+        let (peers, to) = (self.clone(), address.clone());
+        let dial = async move {
+            if let Ok(Ok(connection)) = timeout(SPARE_DIAL_TIMEOUT, peers.dial(&to, Lane::Control)).await {
+                peers.idle.lock().entry(to).or_default().push(connection);
+            }
+        };
+        dials.insert(address.clone(), (Instant::now(), self.host.spawn(dial)));
     }
 }

@@ -142,7 +142,7 @@ impl Roles {
                 Change::Put(Record::Partition(id, _)) => touched.extend([*id]),
                 Change::Put(Record::Topic(topic)) => touched.extend(held_of(topic.id)),
                 Change::RemoveTopic(topic) => touched.extend(held_of(*topic)),
-                Change::Put(_) | Change::RemoveOverrides(_) => {}
+                Change::Put(_) | Change::RemoveOverrides(_) | Change::RemoveAccess(_) => {}
             }
         }
         touched
@@ -157,7 +157,7 @@ impl Roles {
                 | Change::RemoveOverrides(Owner::Broker(_)) => return true,
                 Change::Put(Record::Topic(topic)) => (topic.id, self.is_durable(image, topic)),
                 Change::RemoveTopic(id) => (*id, false),
-                Change::Put(_) | Change::RemoveOverrides(_) => continue,
+                Change::Put(_) | Change::RemoveOverrides(_) | Change::RemoveAccess(_) => continue,
             };
             self.durable_topics.remove(&id);
             self.durable_topics.extend(is_durable.then_some(id));

@@ -16,13 +16,15 @@ pub struct Resources {
     pub(crate) disk: Arc<dyn Disk>,
     /// The memory that all tails together hold.
     pub(crate) tail_bytes: AtomicUsize,
+    max_open_files: usize,
     /// Oldest first. These references are what keeps a file open between uses.
     open_files: Mutex<VecDeque<Arc<dyn File>>>,
 }
 
 impl Resources {
     pub fn new(disk: Arc<dyn Disk>) -> Arc<Self> {
-        Arc::new(Self { disk, tail_bytes: AtomicUsize::new(0), open_files: Mutex::default() })
+        let max_open_files = (disk.max_descriptors() / 4).clamp(1, MAX_OPEN_FILES);
+        Arc::new(Self { disk, tail_bytes: AtomicUsize::new(0), max_open_files, open_files: Mutex::default() })
     }
 
     /// Closes every file that is not in use at this moment. The busy ones are soon opened again.
@@ -33,7 +35,7 @@ impl Resources {
 
     fn keep_open(&self, file: Arc<dyn File>) {
         let mut files = self.open_files.lock();
-        let evicted = if files.len() == MAX_OPEN_FILES { files.pop_front() } else { None };
+        let evicted = if files.len() == self.max_open_files { files.pop_front() } else { None };
         files.push_back(file);
         drop((files, evicted));
     }

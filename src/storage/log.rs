@@ -9,7 +9,7 @@ use std::sync::Arc;
 use floodmark_config::TopicConfig;
 use floodmark_host::{DiskResult, IoContext, Loan, OpenMode};
 use floodmark_wire::records::{Batch, BatchHeader};
-use floodmark_wire::{ApiError, EpochEnd, LeaderEpoch, Offset, PartitionId, TopicId};
+use floodmark_wire::{ApiError, EpochEnd, ErrorCode, LeaderEpoch, Offset, PartitionId, TopicId};
 
 use crate::epochs::Epochs;
 use crate::marks::Marks;
@@ -19,6 +19,9 @@ use crate::sync::Unsynced;
 use crate::tail::Tail;
 use crate::transactions::Outcomes;
 use crate::{Origin, Resources, Sequence, Written};
+
+/// Well past the two minutes for which a producer retries by default.
+const CROWDED_EXPIRATION_MS: i64 = 300_000;
 
 pub(crate) const TOPIC_ID_FILE: &str = "partition.metadata";
 const TOPIC_ID_PREFIX: &str = "version: 0\ntopic_id: ";
@@ -141,6 +144,23 @@ impl Log {
 
     pub fn check_sequence(&self, header: &BatchHeader, now_ms: i64) -> Result<Sequence, ApiError> {
         self.producers.check(header, now_ms - self.config.producer_expiration_ms)
+    }
+
+    /// For before the first write of a producer that is not known.
+    pub fn make_room_for_producer(&mut self, now_ms: i64) -> Result<(), ApiError> {
+        let most = self.config.max_producers;
+        if self.producers.len() >= most {
+            self.expire_producers(now_ms);
+        }
+        let problem =
+            || format!("{most} producers are writing to this partition, which is max.producers.per.partition.");
+        if self.producers.len() < most { Ok(()) } else { Err(ApiError::new(ErrorCode::PolicyViolation, problem())) }
+    }
+
+    pub(crate) fn expire_producers(&mut self, now_ms: i64) {
+        let (usual_ms, is_crowded) =
+            (self.config.producer_expiration_ms, self.producers.len() >= self.config.max_producers);
+        self.producers.expire(now_ms - if is_crowded { usual_ms.min(CROWDED_EXPIRATION_MS) } else { usual_ms });
     }
 
     /// Gives `batch` the next offsets and appends it, as a leader does.

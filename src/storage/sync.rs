@@ -123,7 +123,7 @@ impl Log {
             }
         }
         if needs_snapshot {
-            self.producers.expire(now_ms - self.config.producer_expiration_ms);
+            self.expire_producers(now_ms);
             self.unsynced.snapshots.insert(end_offset, self.producers.encode());
             self.unsynced.batches_since_snapshot = 0;
         }

@@ -1,10 +1,13 @@
 //! Frames: a four-byte size, then that many bytes. Clients and nodes both use them.
 
 use std::io;
+use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use floodmark_host::{Payload, SocketReader};
 use tokio::io::AsyncReadExt;
+
+use crate::{Budget, Claim};
 
 /// Small frames are read several at a time into a shared buffer of this size. A larger one gets its own.
 const SHARED_BUFFER_BYTES: usize = 8 << 10;
@@ -15,6 +18,9 @@ pub struct FrameReader {
     socket: SocketReader,
     buffer: BytesMut,
     max_frame_bytes: usize,
+    budget: Option<Arc<Budget>>,
+    /// For the large frame that is being read, or has just been.
+    claim: Option<Claim>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -23,13 +29,25 @@ pub enum FrameError {
     Closed,
     #[error("a frame claims {size} bytes, and the limit is {limit}")]
     BadSize { size: i32, limit: usize },
+    #[error("it sat on a large request or reply while others waited for memory (queued.max.request.bytes)")]
+    Evicted,
     #[error(transparent)]
     Io(#[from] io::Error),
 }
 
 impl FrameReader {
     pub fn new(socket: SocketReader, max_frame_bytes: usize) -> Self {
-        Self { socket, buffer: BytesMut::new(), max_frame_bytes }
+        Self { socket, buffer: BytesMut::new(), max_frame_bytes, budget: None, claim: None }
+    }
+
+    /// With a budget, each large frame is followed by a call to [`Self::take_claim`].
+    pub fn set_budget(&mut self, budget: Option<Arc<Budget>>) {
+        self.budget = budget;
+    }
+
+    /// What the last frame holds of the budget.
+    pub fn take_claim(&mut self) -> Option<Claim> {
+        self.claim.take()
     }
 
     pub fn set_max_frame_bytes(&mut self, max_frame_bytes: usize) {
@@ -71,17 +89,35 @@ impl FrameReader {
     }
 
     async fn fill(&mut self, wanted: usize) -> Result<(), FrameError> {
-        let capacity = wanted.min(TRUSTED_BYTES.max(2 * self.buffer.len())).max(SHARED_BUFFER_BYTES);
-        let full = self.buffer.len() == self.buffer.capacity();
-        if full || self.buffer.capacity() < wanted.min(TRUSTED_BYTES) {
-            let mut larger = BytesMut::with_capacity(capacity);
+        let is_full = self.buffer.len() == self.buffer.capacity();
+        if is_full || self.claim.is_none() && self.buffer.capacity() < wanted.min(TRUSTED_BYTES) {
+            let mut larger = BytesMut::with_capacity(self.next_capacity(wanted).await);
             larger.put_slice(&self.buffer);
             self.buffer = larger;
         }
-        match self.socket.read_buf(&mut self.buffer).await? {
-            0 => Err(FrameError::Closed),
-            _ => Ok(()),
+        let read = self.socket.read_buf(&mut self.buffer);
+        let count = match &self.claim {
+            None => read.await?,
+            // The claim comes first, or a steady trickle would never be looked at.
+            Some(claim) => tokio::select! {
+                biased;
+                () = claim.overdue() => return Err(FrameError::Evicted),
+                count = read => count?,
+            },
+        };
+        if count == 0 { Err(FrameError::Closed) } else { Ok(()) }
+    }
+
+    async fn next_capacity(&mut self, wanted: usize) -> usize {
+        let earned = wanted.min(2 * self.buffer.len()).max(SHARED_BUFFER_BYTES);
+        let trusted = earned.max(wanted.min(TRUSTED_BYTES));
+        let Some(budget) = self.budget.as_ref().filter(|_| wanted > SHARED_BUFFER_BYTES) else { return trusted };
+        let claim = self.claim.get_or_insert_with(|| budget.charge(0));
+        if claim.grow_if_plentiful(trusted) {
+            return trusted;
         }
+        claim.grow(earned).await;
+        earned
     }
 }
 
@@ -158,6 +194,28 @@ mod tests {
         let mut reader = reader(i32::MAX.to_be_bytes().to_vec(), usize::MAX);
         assert!(matches!(reader.next().await, Err(FrameError::Closed)));
         assert!(reader.buffer.capacity() <= TRUSTED_BYTES);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_stalled_frame_keeps_its_memory_only_until_another_needs_it() {
+        use tokio::io::AsyncWriteExt;
+        let (budget, size) = (Budget::new(1 << 20), 3 << 20);
+        let connect = async |sent: usize| {
+            let (mut client, server) = tokio::io::duplex(2 * size);
+            client.write_all(&[&(size as i32).to_be_bytes()[..], &vec![7; sent]].concat()).await.unwrap();
+            let mut reader = FrameReader::new(Box::new(server), usize::MAX);
+            reader.set_budget(Some(budget.clone()));
+            (client, tokio::spawn(async move { reader.next().await }))
+        };
+        let (_open, stalled) = connect(size - 1).await;
+        tokio::time::sleep(std::time::Duration::from_secs(60)).await;
+        assert!(!stalled.is_finished());
+
+        let others = [connect(size).await, connect(size).await, connect(size).await];
+        for (_, whole) in others {
+            assert_eq!(whole.await.unwrap().unwrap().len(), size);
+        }
+        assert!(matches!(stalled.await.unwrap(), Err(FrameError::Evicted)));
     }
 
     #[tokio::test]

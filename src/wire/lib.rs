@@ -3,6 +3,7 @@
 //! Everything here is fed bytes from sockets and disks, so nothing here may panic on them, or allocate more than a
 //! bound because of them. This crate knows nothing of logs, replicas or the controller.
 
+mod budget;
 pub mod compact;
 mod cursor;
 mod error;
@@ -13,6 +14,7 @@ mod ids;
 mod message;
 pub mod records;
 
+pub use budget::{Budget, Claim};
 pub use cursor::{Cursor, Malformed, PutExt};
 pub use error::{ApiError, ErrorCode, error_code};
 pub use format_level::FormatLevel;

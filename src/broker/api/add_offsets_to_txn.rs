@@ -2,6 +2,7 @@
 
 use floodmark_coordinator::TopicPartition;
 use floodmark_metadata::OFFSETS_TOPIC;
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, ProducerLife, error_code};
 use kafka_protocol::messages::{AddOffsetsToTxnRequest, AddOffsetsToTxnResponse};
 
@@ -9,9 +10,11 @@ use super::{Call, Handler};
 
 impl Handler for AddOffsetsToTxnRequest {
     async fn handle(self, call: &Call<'_>) -> AddOffsetsToTxnResponse {
-        call.broker.create_if_missing(OFFSETS_TOPIC).await;
         let producer = ProducerLife::new(self.producer_id.0, self.producer_epoch);
         let added = async {
+            call.authorize(Operation::Write, Resource::TransactionalId(&self.transactional_id))?;
+            call.authorize(Operation::Read, Resource::Group(&self.group_id))?;
+            call.broker.create_if_missing(OFFSETS_TOPIC).await;
             let index =
                 call.broker.groups.partition_for(&self.group_id).ok_or(ErrorCode::CoordinatorNotAvailable)?.index;
             let partitions = [TopicPartition { topic: OFFSETS_TOPIC.to_owned(), index }];

@@ -3,6 +3,7 @@
 
 use floodmark_coordinator::TopicPartition;
 use floodmark_metadata::{Image, TRANSACTIONS_TOPIC};
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, ProducerLife, error_code, text};
 use kafka_protocol::messages::add_partitions_to_txn_request::AddPartitionsToTxnTransaction;
 use kafka_protocol::messages::add_partitions_to_txn_response::*;
@@ -22,6 +23,9 @@ impl Handler for AddPartitionsToTxnRequest {
                 .with_producer_epoch(self.v3_and_below_producer_epoch)
                 .with_topics(self.v3_and_below_topics);
             return response.with_results_by_topic_v3_and_below(answer(call, &only).await);
+        }
+        if let Err(error) = call.authorize(Operation::ClusterAction, Resource::Cluster) {
+            return response.with_error_code(error.code());
         }
         for asked in self.transactions {
             let result = AddPartitionsToTxnResult::default().with_topic_results(answer(call, &asked).await);
@@ -50,14 +54,25 @@ async fn add(
     asked: &AddPartitionsToTxnTransaction,
     partitions: &[TopicPartition],
 ) -> Vec<Result<(), ErrorCode>> {
-    let check = |image: &Image, each: &TopicPartition| match &*each.topic {
+    let is_from_producer = call.head.version < 4;
+    if is_from_producer
+        && let Err(error) = call.authorize(Operation::Write, Resource::TransactionalId(&asked.transactional_id))
+    {
+        return vec![Err(error); partitions.len()];
+    }
+    let authorize =
+        |name| if is_from_producer { call.authorize(Operation::Write, Resource::Topic(name)) } else { Ok(()) };
+    let permitted = Vec::from_iter(partitions.iter().map(|each| (each, authorize(&each.topic))));
+    let check = |image: &Image, &(each, permission): &(&TopicPartition, Result<(), ErrorCode>)| match &*each.topic {
+        _ if permission.is_err() => permission,
         TRANSACTIONS_TOPIC => Err(ErrorCode::InvalidTopicException),
         name => find_topic(image, name).and_then(|topic| find_partition(topic, each.index)).map(drop),
     };
-    call.broker.catch_up(|image| partitions.iter().any(|each| check(image, each).is_err())).await;
+    let is_unknown = |image: &Image, each| check(image, each) == Err(ErrorCode::UnknownTopicOrPartition);
+    call.broker.catch_up(|image| permitted.iter().any(|each| is_unknown(image, each))).await;
     let (image, transactions) = (call.broker.replicas.image(), &call.broker.transactions);
-    if partitions.iter().any(|each| check(&image, each).is_err()) {
-        return partitions.iter().map(|each| check(&image, each).and(Err(ErrorCode::OperationNotAttempted))).collect();
+    if permitted.iter().any(|each| check(&image, each).is_err()) {
+        return permitted.iter().map(|each| check(&image, each).and(Err(ErrorCode::OperationNotAttempted))).collect();
     }
     let (id, producer) = (&asked.transactional_id, ProducerLife::new(asked.producer_id.0, asked.producer_epoch));
     let admission = match asked.verify_only {

@@ -2,6 +2,7 @@
 //! directory id, whichever it has will do.
 
 use floodmark_controller::Seat;
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ApiError, DirectoryId, ErrorCode, NodeId};
 use kafka_protocol::messages::{AddRaftVoterRequest, AddRaftVoterResponse};
 use kafka_protocol::protocol::StrBytes;
@@ -21,7 +22,9 @@ impl Handler for AddRaftVoterRequest {
     }
 }
 
+/// For a caller that may change the quorum.
 pub fn seat(call: &Call<'_>, cluster_id: &Option<StrBytes>, id: i32, directory: Uuid) -> Result<Seat, ApiError> {
+    call.authorize_with_reason(Operation::Alter, Resource::Cluster)?;
     let ours = call.broker.replicas.image().cluster_id.unwrap_or_default().to_string();
     if let Some(theirs) = cluster_id.as_ref().filter(|theirs| theirs.as_str() != ours) {
         return Err(ApiError::new(

@@ -3,6 +3,7 @@
 use floodmark_config::MemberTimers;
 use floodmark_metadata::Owner;
 use floodmark_metadata::decide::{AlterSettings, Edit, FindTopic, Subject, check_topic_name};
+use floodmark_security::Operation;
 use floodmark_wire::{ApiError, ErrorCode};
 use kafka_protocol::messages::alter_configs_request::AlterConfigsResource;
 use kafka_protocol::messages::alter_configs_response::AlterConfigsResourceResponse;
@@ -11,7 +12,8 @@ use kafka_protocol::protocol::StrBytes;
 use tokio::time::Instant;
 
 use super::shared::{
-    BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, TOPIC_RESOURCE, admin_deadline, concurrently, repeated,
+    BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, TOPIC_RESOURCE, admin_deadline, concurrently, invalid,
+    owner_of_settings, repeated,
 };
 use super::{Call, Handler};
 
@@ -63,6 +65,7 @@ pub async fn alter_all(call: &Call<'_>, alterations: Vec<Alteration<'_>>) -> Vec
 
 async fn alter(call: &Call<'_>, alteration: Alteration<'_>, deadline: Instant) -> Result<(), ApiError> {
     let (Alteration { resource, edits, replaces_all, validate_only }, broker) = (alteration, call.broker);
+    call.authorize_with_reason(Operation::AlterConfigs, owner_of_settings(resource))?;
     let edits = edits?;
     if let Some(name) = repeated(edits.iter().map(|(name, _)| name)).first() {
         return Err(invalid(format!("Error due to duplicate config keys: {name}")));
@@ -106,8 +109,4 @@ fn log_level((name, edit): &(String, Edit)) -> Result<(&str, Option<&str>), ApiE
 
 pub fn value_of(name: &str, value: &Option<StrBytes>) -> Result<String, ApiError> {
     value.as_ref().map(ToString::to_string).ok_or_else(|| invalid(format!("Null value not supported for {name}")))
-}
-
-pub fn invalid(problem: impl Into<String>) -> ApiError {
-    ApiError::new(ErrorCode::InvalidRequest, problem)
 }

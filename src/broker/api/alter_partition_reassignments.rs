@@ -1,6 +1,7 @@
 //! AlterPartitionReassignments. No replicas means to cancel, and v1 can forbid a change of the replication factor.
 
 use floodmark_metadata::decide::{MAX_PARTITIONS_PER_DECISION, Reassign};
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::ApiError;
 use kafka_protocol::messages::alter_partition_reassignments_request::ReassignableTopic;
 use kafka_protocol::messages::alter_partition_reassignments_response::{
@@ -26,6 +27,7 @@ async fn reassign(
     call: &Call<'_>,
     request: &AlterPartitionReassignmentsRequest,
 ) -> Result<Vec<ReassignableTopicResponse>, ApiError> {
+    call.authorize_with_reason(Operation::Alter, Resource::Cluster)?;
     let deadline = admin_deadline(request.timeout_ms);
     let image = call.broker.newest_image(deadline).await?;
     let known = request.topics.iter().flat_map(|topic| {

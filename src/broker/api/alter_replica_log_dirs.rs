@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::error_code;
 use kafka_protocol::messages::alter_replica_log_dirs_response::{
     AlterReplicaLogDirPartitionResult, AlterReplicaLogDirTopicResult,
@@ -23,11 +24,11 @@ impl Handler for AlterReplicaLogDirsRequest {
                 .or_default()
                 .extend(topic.partitions.iter().map(|&index| (index, Path::new(directory.path.as_str()))));
         }
-        let image = replicas.image();
+        let (image, permission) = (replicas.image(), call.authorize(Operation::Alter, Resource::Cluster));
         let results = wanted.into_iter().map(|(name, partitions)| {
             let partitions = partitions.into_iter().map(|(index, path)| {
                 let id = find_topic(&image, name).and_then(|topic| find_partition(topic, index));
-                let outcome = replicas.relocate(id.ok(), path);
+                let outcome = permission.and_then(|()| replicas.relocate(id.ok(), path));
                 AlterReplicaLogDirPartitionResult::default()
                     .with_partition_index(index)
                     .with_error_code(error_code(&outcome))

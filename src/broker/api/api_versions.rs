@@ -1,12 +1,14 @@
 //! ApiVersions. From v3 the client names its software.
 
 use bytes::Bytes;
-use floodmark_wire::{ErrorCode, FormatLevel, encode_response};
+use floodmark_host::Payload;
+use floodmark_wire::{ErrorCode, FormatLevel, Malformed, RequestHead, decode_request, encode_response};
 use kafka_protocol::messages::api_versions_response::{ApiVersion, FinalizedFeatureKey, SupportedFeatureKey};
 use kafka_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse, ProduceRequest};
-use kafka_protocol::protocol::Request;
+use kafka_protocol::protocol::{Message, Request};
 
 use super::{Call, Handler, PendingReply, served_versions};
+use crate::broker::Broker;
 
 /// Each has one level, for good. `metadata.version` 27 stands for Kafka 4.1, whose versions these are.
 pub const FIXED_FEATURES: [(&str, i16); 4] = [
@@ -18,39 +20,57 @@ pub const FIXED_FEATURES: [(&str, i16); 4] = [
 
 impl Handler for ApiVersionsRequest {
     async fn handle(self, call: &Call<'_>) -> ApiVersionsResponse {
-        if call.head.version >= 3 && !(is_plain(&self.client_software_name) && is_plain(&self.client_software_version))
-        {
-            return ApiVersionsResponse::default().with_error_code(ErrorCode::InvalidRequest.code());
-        }
-        let (image, newest) = (call.broker.replicas.image(), call.broker.peers.formats().newest);
-        let fixed = FIXED_FEATURES.into_iter().map(|(name, level)| (name, level..=level, level));
-        let features = fixed.chain([(FormatLevel::FEATURE, 1..=newest.0, image.format_level.0)]);
-        let supported = features.clone().map(|(name, known, _)| {
-            SupportedFeatureKey::default()
-                .with_name(name.into())
-                .with_min_version(*known.start())
-                .with_max_version(*known.end())
-        });
-        let finalized = features.map(|(name, _, level)| {
-            FinalizedFeatureKey::default()
-                .with_name(name.into())
-                .with_min_version_level(level)
-                .with_max_version_level(level)
-        });
-        ApiVersionsResponse::default()
-            .with_api_keys(advertised().collect())
-            .with_supported_features(supported.collect())
-            .with_finalized_features(finalized.collect())
-            .with_finalized_features_epoch(image.version as i64)
+        describe(call.broker, &self, call.head.version)
     }
+}
+
+/// It is the one request that needs no login.
+pub fn answer_before_login(broker: &Broker, mut frame: Bytes) -> Result<Payload, Malformed> {
+    let RequestHead { api_key, version, correlation_id, .. } = RequestHead::take(&mut frame)?;
+    if api_key != ApiVersionsRequest::KEY {
+        return Err(Malformed::new(format!("it sent a request with API key {api_key} before it had logged in")));
+    } else if !(0..=ApiVersionsRequest::VERSIONS.max).contains(&version) {
+        return refusal(correlation_id);
+    }
+    encode_response(&describe(broker, &decode_request(frame, version)?, version), version, correlation_id)
+}
+
+fn describe(broker: &Broker, request: &ApiVersionsRequest, version: i16) -> ApiVersionsResponse {
+    if version >= 3 && !(is_plain(&request.client_software_name) && is_plain(&request.client_software_version)) {
+        return ApiVersionsResponse::default().with_error_code(ErrorCode::InvalidRequest.code());
+    }
+    let (image, newest) = (broker.replicas.image(), broker.peers.formats().newest);
+    let fixed = FIXED_FEATURES.into_iter().map(|(name, level)| (name, level..=level, level));
+    let features = fixed.chain([(FormatLevel::FEATURE, 1..=newest.0, image.format_level.0)]);
+    let supported = features.clone().map(|(name, known, _)| {
+        SupportedFeatureKey::default()
+            .with_name(name.into())
+            .with_min_version(*known.start())
+            .with_max_version(*known.end())
+    });
+    let finalized = features.map(|(name, _, level)| {
+        FinalizedFeatureKey::default()
+            .with_name(name.into())
+            .with_min_version_level(level)
+            .with_max_version_level(level)
+    });
+    ApiVersionsResponse::default()
+        .with_api_keys(advertised().collect())
+        .with_supported_features(supported.collect())
+        .with_finalized_features(finalized.collect())
+        .with_finalized_features_epoch(image.version as i64)
 }
 
 /// A client newer than us opens with a version that we lack. It is answered in the oldest layout, and asks again.
 pub fn refuse_version(call: Call<'_>, _: Bytes) -> PendingReply<'_> {
+    Box::pin(std::future::ready(refusal(call.head.correlation_id)))
+}
+
+fn refusal(correlation_id: i32) -> Result<Payload, Malformed> {
     let response = ApiVersionsResponse::default()
         .with_error_code(ErrorCode::UnsupportedVersion.code())
         .with_api_keys(advertised().filter(|api| api.api_key == ApiVersionsRequest::KEY).collect());
-    Box::pin(std::future::ready(encode_response(&response, 0, call.head.correlation_id)))
+    encode_response(&response, 0, correlation_id)
 }
 
 fn advertised() -> impl Iterator<Item = ApiVersion> {

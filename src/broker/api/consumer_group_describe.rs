@@ -1,19 +1,23 @@
 //! ConsumerGroupDescribe. v1 says which members are classic.
 
+use std::collections::BTreeSet;
+
 use floodmark_coordinator::{ConsumerMember, Description, Partitions, by_topic};
 use floodmark_metadata::Image;
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ApiError, ErrorCode, text};
 use kafka_protocol::messages::consumer_group_describe_response::{Assignment, DescribedGroup, Member, TopicPartitions};
 use kafka_protocol::messages::{ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, GroupId};
 
-use super::shared::{concurrently, distinct, group_operations};
+use super::shared::{concurrently, distinct};
 use super::{Call, Handler};
 
 impl Handler for ConsumerGroupDescribeRequest {
     async fn handle(self, call: &Call<'_>) -> ConsumerGroupDescribeResponse {
         let answer = async |id: GroupId| match describe(call, &id).await {
             Ok(group) => {
-                group.with_group_id(id).with_authorized_operations(group_operations(self.include_authorized_operations))
+                let operations = call.operations(Resource::Group(&id), self.include_authorized_operations);
+                group.with_authorized_operations(operations).with_group_id(id)
             }
             Err(error) => DescribedGroup::default()
                 .with_group_id(id)
@@ -26,6 +30,7 @@ impl Handler for ConsumerGroupDescribeRequest {
 }
 
 async fn describe(call: &Call<'_>, id: &str) -> Result<DescribedGroup, ApiError> {
+    call.authorize_with_reason(Operation::Describe, Resource::Group(id))?;
     if id.is_empty() {
         return Err(ErrorCode::InvalidGroupId.into());
     }
@@ -34,6 +39,14 @@ async fn describe(call: &Call<'_>, id: &str) -> Result<DescribedGroup, ApiError>
         let why = if described.is_some() { "has the classic protocol" } else { "does not exist" };
         return Err(ApiError::new(ErrorCode::GroupIdNotFound, format!("Group {id} {why}.")));
     };
+    let topics = members.iter().flat_map(|each| each.assigned.iter().chain(&each.target)).map(|id| id.topic);
+    let mut topics = BTreeSet::from_iter(topics).into_iter().filter_map(|id| image.topic(id));
+    if !topics.all(|topic| call.may(Operation::Describe, Resource::Topic(&topic.name))) {
+        return Err(ApiError::new(
+            ErrorCode::TopicAuthorizationFailed,
+            "The group reads a topic that this client may not see.",
+        ));
+    }
     Ok(DescribedGroup::default()
         .with_group_state(listing.state.into())
         .with_group_epoch(epoch)

@@ -2,6 +2,7 @@
 
 use floodmark_config::Assignor;
 use floodmark_coordinator::{Beat, BeatReply, by_topic};
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ApiError, ErrorCode, PartitionId};
 use kafka_protocol::messages::consumer_group_heartbeat_response::{Assignment, TopicPartitions};
 use kafka_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse};
@@ -38,6 +39,10 @@ impl Handler for ConsumerGroupHeartbeatRequest {
 }
 
 fn beat(call: &Call<'_>, request: &ConsumerGroupHeartbeatRequest) -> Result<Beat, ApiError> {
+    call.authorize_with_reason(Operation::Read, Resource::Group(&request.group_id))?;
+    for name in request.subscribed_topic_names.iter().flatten() {
+        call.authorize_with_reason(Operation::Describe, Resource::Topic(name))?;
+    }
     if let Some(problem) = flaw(request, call.head.version) {
         return Err(ApiError::new(ErrorCode::InvalidRequest, problem));
     }
@@ -68,6 +73,7 @@ fn beat(call: &Call<'_>, request: &ConsumerGroupHeartbeatRequest) -> Result<Beat
         pattern: request.subscribed_topic_regex.as_ref().map(StrBytes::to_string),
         assignor: request.server_assignor.as_ref().map(assignor).transpose()?,
         owned,
+        viewer: call.viewer(),
     })
 }
 

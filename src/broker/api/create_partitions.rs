@@ -1,6 +1,7 @@
-//! CreatePartitions.
+//! CreatePartitions. From v3 a client that is over its quota is refused.
 
 use floodmark_metadata::decide::{CreatePartitions, FindTopic, check_new_partitions};
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ApiError, ErrorCode};
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
@@ -18,22 +19,27 @@ impl Handler for CreatePartitionsRequest {
             let current = image.topic_named(&asked.name).map_or(asked.count, |topic| topic.partition_count);
             asked.count.saturating_sub(current).max(0) as usize
         };
-        let within_limit = check_new_partitions(self.topics.iter().map(growth).sum());
+        let within_limit = check_new_partitions(
+            self.topics
+                .iter()
+                .filter(|asked| call.may(Operation::Alter, Resource::Topic(&asked.name)))
+                .map(growth)
+                .sum(),
+        );
         let topics = distinct(self.topics, |topic| topic.name.clone());
         let grow = async |asked: &CreatePartitionsTopic| {
-            within_limit.clone()?;
             if repeated.contains(&asked.name) {
                 return Err(ApiError::new(ErrorCode::InvalidRequest, "Duplicate topic name."));
             }
+            call.authorize_with_reason(Operation::Alter, Resource::Topic(&asked.name))?;
+            within_limit.clone()?;
             let seen = call.broker.forward(FindTopic::Named(asked.name.to_string()), deadline).await?;
             let assignment =
                 asked.assignments.as_ref().map(|all| all.iter().map(|each| node_ids(&each.broker_ids)).collect());
-            call.broker
-                .forward(
-                    CreatePartitions { seen, count: asked.count, assignment, validate_only: self.validate_only },
-                    deadline,
-                )
-                .await
+            let added =
+                if self.validate_only { 0 } else { asked.count.saturating_sub(seen.partition_count).max(0) as usize };
+            let decision = CreatePartitions { seen, count: asked.count, assignment, validate_only: self.validate_only };
+            call.account.mutate(added, call.head.version >= 3, call.broker.forward(decision, deadline)).await
         };
         let outcomes = concurrently(topics.iter().map(grow).collect()).await;
         let results = topics.into_iter().zip(outcomes).map(|(asked, outcome)| {

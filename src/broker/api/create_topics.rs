@@ -1,4 +1,5 @@
-//! CreateTopics. From v5 the reply describes the new topic, and from v7 it gives its id.
+//! CreateTopics. From v5 the reply describes the new topic, from v6 a client that is over its quota is refused, and
+//! from v7 the reply gives the id.
 
 use std::collections::BTreeMap;
 
@@ -6,6 +7,7 @@ use floodmark_config::table::TOPIC_SETTINGS;
 use floodmark_config::{Overridable, Source};
 use floodmark_metadata::Topic;
 use floodmark_metadata::decide::{CreateTopic, Layout, check_new_partitions};
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ApiError, ErrorCode, TopicId};
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{CreatableTopicConfigs, CreatableTopicResult};
@@ -30,12 +32,17 @@ impl Handler for CreateTopicsRequest {
             if repeated.contains(&asked.name) {
                 return Err(ApiError::new(ErrorCode::InvalidRequest, "Duplicate topic name."));
             }
-            call.broker.forward(decision(call, asked, self.validate_only)?, deadline).await
+            call.authorize_creation(&asked.name)?;
+            let create = call.broker.forward(decision(call, asked, self.validate_only)?, deadline);
+            call.account.mutate(if self.validate_only { 0 } else { size(asked) }, call.head.version >= 6, create).await
         };
         let outcomes = concurrently(topics.iter().map(create).collect()).await;
         let results = topics.into_iter().zip(outcomes).map(|(asked, outcome)| {
             let result = CreatableTopicResult::default().with_name(asked.name).with_error_message(None);
             match outcome {
+                Ok((topic, _)) if !call.may(Operation::DescribeConfigs, Resource::Topic(&topic.name)) => result
+                    .with_topic_id(topic.id.uuid())
+                    .with_topic_config_error_code(ErrorCode::TopicAuthorizationFailed.code()),
                 Ok((topic, replication_factor)) => result
                     .with_topic_id(topic.id.uuid())
                     .with_num_partitions(topic.partition_count)

@@ -2,6 +2,7 @@
 
 use floodmark_metadata::is_internal_topic;
 use floodmark_replication::Commit;
+use floodmark_security::Operation;
 use floodmark_wire::{ErrorCode, Offset, error_code};
 use kafka_protocol::messages::delete_records_request::DeleteRecordsPartition;
 use kafka_protocol::messages::delete_records_response::{DeleteRecordsPartitionResult, DeleteRecordsTopicResult};
@@ -10,7 +11,6 @@ use tokio::time::timeout_at;
 
 use super::shared::admin_deadline;
 use super::{Call, Handler};
-use crate::broker::find_topic;
 
 const HIGH_WATERMARK: i64 = -1;
 
@@ -43,7 +43,9 @@ impl Handler for DeleteRecordsRequest {
 }
 
 fn begin(call: &Call<'_>, topic: &str, asked: &DeleteRecordsPartition) -> Result<(Offset, Commit), ErrorCode> {
-    let replica = call.broker.replica(find_topic(&call.broker.replicas.image(), topic)?, asked.partition_index)?;
+    let replica = call
+        .broker
+        .replica(call.topic_named(Operation::Delete, topic, &call.broker.replicas.image())?, asked.partition_index)?;
     if is_internal_topic(topic) {
         return Err(ErrorCode::InvalidTopicException);
     }

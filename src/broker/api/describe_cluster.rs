@@ -1,11 +1,12 @@
 //! DescribeCluster. v1 says which kind of endpoint is meant, and v2 can include fenced brokers.
 
 use floodmark_metadata::BrokerState;
+use floodmark_security::Resource;
 use floodmark_wire::ErrorCode;
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{BrokerId, DescribeClusterRequest, DescribeClusterResponse};
 
-use super::shared::{Reachable, cluster_operations};
+use super::shared::Reachable;
 use super::{Call, Handler};
 
 const BROKER_ENDPOINTS: i8 = 1;
@@ -37,6 +38,8 @@ impl Handler for DescribeClusterRequest {
             .with_cluster_id(image.cluster_id.unwrap_or_default().to_string().into())
             .with_controller_id(BrokerId(call.broker.controller_for_clients(&image).0))
             .with_brokers(brokers.collect())
-            .with_cluster_authorized_operations(cluster_operations(self.include_cluster_authorized_operations))
+            .with_cluster_authorized_operations(
+                call.operations(Resource::Cluster, self.include_cluster_authorized_operations),
+            )
     }
 }

@@ -4,6 +4,7 @@ use floodmark_config::table::{node_names, shown_default};
 use floodmark_config::{Kind, Overrides, Scope, Setting, Source, Synonym};
 use floodmark_metadata::Owner;
 use floodmark_metadata::decide::check_topic_name;
+use floodmark_security::Operation;
 use floodmark_wire::{ApiError, ErrorCode};
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::{
@@ -11,7 +12,7 @@ use kafka_protocol::messages::describe_configs_response::{
 };
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 
-use super::shared::{BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, TOPIC_RESOURCE, distinct};
+use super::shared::{BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, TOPIC_RESOURCE, distinct, owner_of_settings};
 use super::{Call, Handler};
 use crate::broker::find_topic;
 
@@ -35,22 +36,25 @@ impl Handler for DescribeConfigsRequest {
             let result = DescribeConfigsResult::default()
                 .with_resource_type(resource.resource_type)
                 .with_resource_name(resource.resource_name.clone());
-            let entries = match resource.resource_type {
-                LOGGER_RESOURCE if resource.resource_name.parse() == Ok(call.broker.id.0) => Ok(call
-                    .broker
-                    .loggers
-                    .describe()
-                    .into_iter()
-                    .filter(|(name, _)| is_wanted(name))
-                    .map(logger_entry)
-                    .collect()),
-                _ => describe(call, &resource).map(|all| {
-                    all.into_iter()
-                        .filter(|each| is_wanted(each.name))
-                        .map(|each| entry(each, &self, &resource))
-                        .collect()
-                }),
-            };
+            let owner = owner_of_settings((resource.resource_type, &resource.resource_name));
+            let entries = call.authorize_with_reason(Operation::DescribeConfigs, owner).and_then(|()| {
+                match resource.resource_type {
+                    LOGGER_RESOURCE if resource.resource_name.parse() == Ok(call.broker.id.0) => Ok(call
+                        .broker
+                        .loggers
+                        .describe()
+                        .into_iter()
+                        .filter(|(name, _)| is_wanted(name))
+                        .map(logger_entry)
+                        .collect()),
+                    _ => describe(call, &resource).map(|all| {
+                        all.into_iter()
+                            .filter(|each| is_wanted(each.name))
+                            .map(|each| entry(each, &self, &resource))
+                            .collect()
+                    }),
+                }
+            });
             match entries {
                 Ok(entries) => result.with_configs(entries),
                 Err(error) => result.with_error_code(error.wire_code()).with_error_message(error.wire_message()),
@@ -116,16 +120,16 @@ fn entry(
     resource: &DescribeConfigsResource,
 ) -> DescribeConfigsResourceResult {
     let Described { name, setting, value, synonyms } = described;
+    let is_secret = matches!(setting.kind, Kind::Password);
+    let shown = |value: String| (!is_secret).then(|| value.into());
     let source = synonyms.first().map_or(Source::Default, |winner| winner.source);
     let synonyms = synonyms.into_iter().filter(|_| request.include_synonyms).map(|Synonym { name, value, source }| {
-        DescribeConfigsSynonym::default()
-            .with_name(name.into())
-            .with_value(Some(value.into()))
-            .with_source(source as i8)
+        DescribeConfigsSynonym::default().with_name(name.into()).with_value(shown(value)).with_source(source as i8)
     });
     DescribeConfigsResourceResult::default()
         .with_name(name.into())
-        .with_value(value.map(Into::into))
+        .with_value(value.and_then(shown))
+        .with_is_sensitive(is_secret)
         .with_read_only(
             resource.resource_type == BROKER_RESOURCE && Scope::Cluster.settings().all(|(known, _)| known != name),
         )
@@ -149,5 +153,6 @@ fn type_id(kind: Kind) -> i8 {
         Kind::Long(_) => 5,
         Kind::Ratio => 6,
         Kind::List | Kind::ListOf(_) | Kind::Replicas => 7,
+        Kind::Password => 9,
     }
 }

@@ -1,23 +1,28 @@
 //! DescribeGroups, for classic groups. Before v6 any other is merely dead.
 
 use floodmark_coordinator::{ClassicMember, Description};
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::ErrorCode;
 use kafka_protocol::messages::describe_groups_response::{DescribedGroup, DescribedGroupMember};
 use kafka_protocol::messages::{DescribeGroupsRequest, DescribeGroupsResponse, GroupId};
 
-use super::shared::{concurrently, distinct, group_operations};
+use super::shared::{concurrently, distinct};
 use super::{Call, Handler};
 
 impl Handler for DescribeGroupsRequest {
     async fn handle(self, call: &Call<'_>) -> DescribeGroupsResponse {
-        let operations = group_operations(self.include_authorized_operations);
-        let groups = distinct(self.groups, Clone::clone).into_iter().map(|id| describe(call, id, operations));
+        let wants_operations = self.include_authorized_operations;
+        let groups = distinct(self.groups, Clone::clone).into_iter().map(|id| describe(call, id, wants_operations));
         DescribeGroupsResponse::default().with_groups(concurrently(groups.collect()).await)
     }
 }
 
-async fn describe(call: &Call<'_>, id: GroupId, operations: i32) -> DescribedGroup {
+async fn describe(call: &Call<'_>, id: GroupId, wants_operations: bool) -> DescribedGroup {
     let group = DescribedGroup::default().with_group_id(id.clone()).with_error_message(None);
+    if let Err(error) = call.authorize(Operation::Describe, Resource::Group(&id)) {
+        return group.with_error_code(error.code());
+    }
+    let operations = call.operations(Resource::Group(&id), wants_operations);
     let why = match call.broker.groups.describe(&id).await {
         Ok(Some(Description::Classic { listing, protocol, members })) => {
             return group

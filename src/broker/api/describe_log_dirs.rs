@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use floodmark_replication::{DirectoryUsage, LogUsage};
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, text};
 use kafka_protocol::messages::describe_log_dirs_response::{
     DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
@@ -14,6 +15,9 @@ use super::{Call, Handler};
 
 impl Handler for DescribeLogDirsRequest {
     async fn handle(self, call: &Call<'_>) -> DescribeLogDirsResponse {
+        if let Err(error) = call.authorize(Operation::Describe, Resource::Cluster) {
+            return DescribeLogDirsResponse::default().with_error_code(error.code());
+        }
         let image = call.broker.replicas.image();
         let asked = self
             .topics

@@ -1,6 +1,7 @@
 //! DescribeProducers, which any replica answers for itself.
 
 use floodmark_coordinator::TopicPartition;
+use floodmark_security::Operation;
 use floodmark_storage::Producer;
 use floodmark_wire::{LeaderEpoch, Offset, ProducerId, error_code, text};
 use kafka_protocol::messages::describe_producers_response::{PartitionResponse, ProducerState, TopicResponse};
@@ -8,7 +9,6 @@ use kafka_protocol::messages::{DescribeProducersRequest, DescribeProducersRespon
 
 use super::shared::named_partitions;
 use super::{Call, Handler};
-use crate::broker::find_topic;
 
 impl Handler for DescribeProducersRequest {
     async fn handle(self, call: &Call<'_>) -> DescribeProducersResponse {
@@ -16,7 +16,8 @@ impl Handler for DescribeProducersRequest {
         let image = call.broker.replicas.image();
         let topics = TopicPartition::by_topic(&asked).into_iter().map(|(name, indexes)| {
             let partitions = indexes.into_iter().map(|index| {
-                let replica = find_topic(&image, name).and_then(|topic| call.broker.replica(topic, index));
+                let replica =
+                    call.topic_named(Operation::Read, name, &image).and_then(|topic| call.broker.replica(topic, index));
                 let answer =
                     PartitionResponse::default().with_partition_index(index).with_error_code(error_code(&replica));
                 answer.with_active_producers(

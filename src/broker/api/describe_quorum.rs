@@ -1,6 +1,7 @@
 //! DescribeQuorum, which any broker answers with the controller's view. v1 adds times, and v2 directories and addresses.
 
 use floodmark_controller::{Member, QuorumReport};
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::ErrorCode;
 use kafka_protocol::messages::describe_quorum_response::{Listener, Node, PartitionData, ReplicaState, TopicData};
 use kafka_protocol::messages::{BrokerId, DescribeQuorumRequest, DescribeQuorumResponse};
@@ -15,6 +16,9 @@ const METADATA_TOPIC: &str = "__cluster_metadata";
 impl Handler for DescribeQuorumRequest {
     async fn handle(self, call: &Call<'_>) -> DescribeQuorumResponse {
         let response = DescribeQuorumResponse::default();
+        if let Err(error) = call.authorize(Operation::Describe, Resource::Cluster) {
+            return response.with_error_code(error.code());
+        }
         let is_for_quorum = matches!(&self.topics[..], [topic]
             if topic.topic_name.as_str() == METADATA_TOPIC && topic.partitions.iter().map(|asked| asked.partition_index).eq([0]));
         if !is_for_quorum {

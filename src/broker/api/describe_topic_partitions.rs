@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use floodmark_metadata::decide::check_topic_name;
 use floodmark_metadata::{Image, Partition, is_internal_topic};
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, text};
 use kafka_protocol::messages::describe_topic_partitions_response::{
     Cursor, DescribeTopicPartitionsResponsePartition as PartitionEntry,
@@ -11,7 +12,7 @@ use kafka_protocol::messages::describe_topic_partitions_response::{
 };
 use kafka_protocol::messages::{BrokerId, DescribeTopicPartitionsRequest, DescribeTopicPartitionsResponse};
 
-use super::shared::{Reachable, broker_ids, offline_replicas, topic_operations};
+use super::shared::{Reachable, broker_ids, offline_replicas};
 use super::{Call, Handler};
 
 impl Handler for DescribeTopicPartitionsRequest {
@@ -21,18 +22,16 @@ impl Handler for DescribeTopicPartitionsRequest {
         let (first_name, first_index) =
             self.cursor.as_ref().map_or(("", 0), |cursor| (cursor.topic_name.as_str(), cursor.partition_index));
         if first_index < 0 || self.cursor.is_some() && !names.is_empty() && !names.contains(first_name) {
-            return response.with_topics(
-                names
-                    .into_iter()
-                    .map(|name| {
-                        refuse(name, ErrorCode::InvalidRequest)
-                            .with_topic_authorized_operations(topic_operations(false))
-                    })
-                    .collect(),
-            );
+            return response
+                .with_topics(names.into_iter().map(|name| refuse(name, ErrorCode::InvalidRequest)).collect());
         }
         if names.is_empty() {
-            names.extend(image.topics().map(|topic| &*topic.name));
+            names.extend(
+                image
+                    .topics()
+                    .map(|topic| &*topic.name)
+                    .filter(|name| call.may(Operation::Describe, Resource::Topic(name))),
+            );
         }
 
         let mut room = (self.response_partition_limit.max(1) as usize).min(call.broker.config.partition_page_limit);
@@ -41,17 +40,23 @@ impl Handler for DescribeTopicPartitionsRequest {
             if room == 0 {
                 return response.with_next_cursor(continue_at(name, 0));
             }
+            if let Err(error) = call.authorize(Operation::Describe, Resource::Topic(name)) {
+                response.topics.push(refuse(name, error).with_is_internal(false));
+                continue;
+            }
+            let operations = call.operations(Resource::Topic(name), true);
             let Some(topic) = image.topic_named(name) else {
                 let error =
                     check_topic_name(name).map_or_else(|error| error.code(), |()| ErrorCode::UnknownTopicOrPartition);
-                response.topics.push(refuse(name, error));
+                response.topics.push(refuse(name, error).with_topic_authorized_operations(operations));
                 continue;
             };
             let mut rest = image.partitions_of(topic.id, if name == first_name { first_index } else { 0 });
             let page: Vec<_> =
                 rest.by_ref().take(room).map(|(index, partition)| describe(&image, index, partition, call)).collect();
             room -= page.len();
-            response.topics.push(entry(name).with_topic_id(topic.id.uuid()).with_partitions(page));
+            let entry = entry(name).with_topic_id(topic.id.uuid()).with_topic_authorized_operations(operations);
+            response.topics.push(entry.with_partitions(page));
             if let Some((index, _)) = rest.next() {
                 return response.with_next_cursor(continue_at(name, index));
             }
@@ -61,8 +66,7 @@ impl Handler for DescribeTopicPartitionsRequest {
 }
 
 fn entry(name: &str) -> TopicEntry {
-    let entry = TopicEntry::default().with_name(Some(text(name))).with_is_internal(is_internal_topic(name));
-    entry.with_topic_authorized_operations(topic_operations(true))
+    TopicEntry::default().with_name(Some(text(name))).with_is_internal(is_internal_topic(name))
 }
 
 fn refuse(name: &str, error: ErrorCode) -> TopicEntry {

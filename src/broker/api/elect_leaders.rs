@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use floodmark_metadata::Image;
 use floodmark_metadata::decide::{ElectLeaders, MAX_PARTITIONS_PER_DECISION};
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ApiError, ErrorCode, PartitionId, text};
 use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaElectionResult};
@@ -23,6 +24,7 @@ impl Handler for ElectLeadersRequest {
         let deadline = admin_deadline(self.timeout_ms);
         let refusal = (![PREFERRED, UNCLEAN].contains(&self.election_type))
             .then(|| ApiError::new(ErrorCode::InvalidRequest, format!("Unknown election type {}", self.election_type)));
+        let refusal = call.authorize_with_reason(Operation::Alter, Resource::Cluster).err().or(refusal);
         let (image, is_for_all) = (call.broker.replicas.image(), self.topic_partitions.is_none());
         let asked =
             self.topic_partitions.unwrap_or_else(|| if refusal.is_some() { Vec::new() } else { everything(&image) });

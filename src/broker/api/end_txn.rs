@@ -1,6 +1,7 @@
 //! EndTxn. v2 adds PRODUCER_FENCED, and v5 raises the producer's epoch and returns it (KIP-890).
 
 use floodmark_coordinator::End;
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::ProducerLife;
 use floodmark_wire::records::Verdict;
 use kafka_protocol::messages::{EndTxnRequest, EndTxnResponse};
@@ -9,6 +10,9 @@ use super::{Call, Handler};
 
 impl Handler for EndTxnRequest {
     async fn handle(self, call: &Call<'_>) -> EndTxnResponse {
+        if let Err(error) = call.authorize(Operation::Write, Resource::TransactionalId(&self.transactional_id)) {
+            return EndTxnResponse::default().with_error_code(error.code());
+        }
         let end = End {
             producer: ProducerLife::new(self.producer_id.0, self.producer_epoch),
             verdict: Verdict::new(self.committed),

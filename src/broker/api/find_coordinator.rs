@@ -1,6 +1,7 @@
 //! FindCoordinator, which also creates the internal topics on first use. From v4 it takes several keys.
 
 use floodmark_metadata::{Image, OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ApiError, ErrorCode, PartitionId};
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, FindCoordinatorResponse};
@@ -8,18 +9,19 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::shared::Reachable;
 use super::{Call, Handler};
+use crate::broker::Broker;
 
 const GROUP: i8 = 0;
 const TRANSACTION: i8 = 1;
 
 impl Handler for FindCoordinatorRequest {
     async fn handle(self, call: &Call<'_>) -> FindCoordinatorResponse {
-        match self.key_type {
-            GROUP => call.broker.create_if_missing(OFFSETS_TOPIC).await,
-            TRANSACTION => call.broker.create_if_missing(TRANSACTIONS_TOPIC).await,
-            _ => {}
-        }
         let keys = if call.head.version >= 4 { &self.coordinator_keys[..] } else { std::slice::from_ref(&self.key) };
+        if keys.iter().any(|key| resource(self.key_type, key).is_ok_and(|each| call.may(Operation::Describe, each))) {
+            call.broker
+                .create_if_missing(if self.key_type == GROUP { OFFSETS_TOPIC } else { TRANSACTIONS_TOPIC })
+                .await;
+        }
         let coordinates = |image: &Image, id| {
             let mut partitions =
                 keys.iter().filter_map(|key| image.partition(partition_for(call, self.key_type, key).ok()?));
@@ -42,13 +44,19 @@ impl Handler for FindCoordinatorRequest {
     }
 }
 
-fn partition_for(call: &Call<'_>, key_type: i8, key: &str) -> Result<PartitionId, ApiError> {
-    let partition = match key_type {
-        GROUP => call.broker.groups.partition_for(key),
-        TRANSACTION => call.broker.transactions.partition_for(key),
+fn resource(key_type: i8, key: &str) -> Result<Resource<'_>, ApiError> {
+    match key_type {
+        GROUP => Ok(Resource::Group(key)),
+        TRANSACTION => Ok(Resource::TransactionalId(key)),
         // Not COORDINATOR_NOT_AVAILABLE, which a client would retry for ever.
-        _ => return Err(ApiError::new(ErrorCode::InvalidRequest, "Floodmark does not support share groups.")),
-    };
+        _ => Err(ApiError::new(ErrorCode::InvalidRequest, "Floodmark does not support share groups.")),
+    }
+}
+
+fn partition_for(call: &Call<'_>, key_type: i8, key: &str) -> Result<PartitionId, ApiError> {
+    call.authorize_with_reason(Operation::Describe, resource(key_type, key)?)?;
+    let Broker { groups, transactions, .. } = call.broker;
+    let partition = if key_type == GROUP { groups.partition_for(key) } else { transactions.partition_for(key) };
     Ok(partition.ok_or(ErrorCode::CoordinatorNotAvailable)?)
 }
 

@@ -1,5 +1,6 @@
 //! Heartbeat. v3 has static members.
 
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, error_code};
 use kafka_protocol::messages::{HeartbeatRequest, HeartbeatResponse};
 
@@ -8,6 +9,9 @@ use super::{Call, Handler};
 
 impl Handler for HeartbeatRequest {
     async fn handle(self, call: &Call<'_>) -> HeartbeatResponse {
+        if let Err(error) = call.authorize(Operation::Read, Resource::Group(&self.group_id)) {
+            return HeartbeatResponse::default().with_error_code(error.code());
+        }
         let member = identity(&self.member_id, &self.group_instance_id);
         match call.broker.groups.heartbeat(&self.group_id, &member, self.generation_id).await {
             // Sessions start afresh after a load, so the member need not be alarmed.

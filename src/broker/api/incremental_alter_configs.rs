@@ -6,7 +6,8 @@ use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsRe
 use kafka_protocol::messages::incremental_alter_configs_response::AlterConfigsResourceResponse;
 use kafka_protocol::messages::{IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse};
 
-use super::alter_configs::{Alteration, alter_all, invalid, value_of};
+use super::alter_configs::{Alteration, alter_all, value_of};
+use super::shared::invalid;
 use super::{Call, Handler};
 
 impl Handler for IncrementalAlterConfigsRequest {

@@ -3,6 +3,7 @@
 
 use bytes::Bytes;
 use floodmark_coordinator::{Join, JoinRefusal, Protocol};
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::ErrorCode;
 use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
 use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
@@ -32,11 +33,12 @@ impl Handler for JoinGroupRequest {
             takes_id_first: version >= 4,
             can_skip_assignment: version >= 9,
         };
-        let outcome = match join.protocols.len() > MAX_PROTOCOLS {
-            true => Err(ErrorCode::InvalidRequest.into()),
-            false => call.broker.groups.join(&self.group_id, join).await,
-        };
         let refusal = JoinGroupResponse::default().with_protocol_name((version < 7).then(Default::default));
+        let outcome = match call.authorize(Operation::Read, Resource::Group(&self.group_id)) {
+            Err(error) => return refusal.with_error_code(error.code()),
+            Ok(()) if join.protocols.len() > MAX_PROTOCOLS => Err(ErrorCode::InvalidRequest.into()),
+            Ok(()) => call.broker.groups.join(&self.group_id, join).await,
+        };
         let joined = match outcome {
             Ok(joined) => joined,
             Err(JoinRefusal::MemberIdRequired(id)) => {

@@ -1,5 +1,6 @@
 //! LeaveGroup. From v3 it takes several members, and answers for each.
 
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::error_code;
 use kafka_protocol::messages::leave_group_response::MemberResponse;
 use kafka_protocol::messages::{LeaveGroupRequest, LeaveGroupResponse};
@@ -10,6 +11,9 @@ use super::{Call, Handler};
 impl Handler for LeaveGroupRequest {
     async fn handle(self, call: &Call<'_>) -> LeaveGroupResponse {
         let (groups, response) = (&call.broker.groups, LeaveGroupResponse::default());
+        if let Err(error) = call.authorize(Operation::Read, Resource::Group(&self.group_id)) {
+            return response.with_error_code(error.code());
+        }
         if call.head.version < 3 {
             let outcomes = groups.leave(&self.group_id, &[identity(&self.member_id, &None)]).await;
             return response.with_error_code(error_code(

@@ -1,6 +1,7 @@
 //! ListConfigResources. v0 lists only subscriptions to client metrics, of which there are none.
 
 use floodmark_metadata::Owner;
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, text};
 use kafka_protocol::messages::list_config_resources_response::ConfigResource;
 use kafka_protocol::messages::{ListConfigResourcesRequest, ListConfigResourcesResponse};
@@ -14,6 +15,9 @@ const KNOWN: [i8; 5] = [TOPIC_RESOURCE, BROKER_RESOURCE, LOGGER_RESOURCE, CLIENT
 impl Handler for ListConfigResourcesRequest {
     async fn handle(self, call: &Call<'_>) -> ListConfigResourcesResponse {
         let (image, response) = (call.broker.replicas.image(), ListConfigResourcesResponse::default());
+        if let Err(error) = call.authorize(Operation::DescribeConfigs, Resource::Cluster) {
+            return response.with_error_code(error.code());
+        }
         if !self.resource_types.iter().all(|kind| KNOWN.contains(kind)) {
             return response.with_error_code(ErrorCode::UnsupportedVersion.code());
         }

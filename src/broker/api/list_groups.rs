@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{error_code, text};
 use kafka_protocol::messages::list_groups_response::ListedGroup;
 use kafka_protocol::messages::{ListGroupsRequest, ListGroupsResponse};
@@ -17,7 +18,12 @@ impl Handler for ListGroupsRequest {
         let passes =
             |filter: &BTreeSet<String>, name: &str| filter.is_empty() || filter.contains(&name.to_ascii_lowercase());
         let listed = call.broker.groups.list().await;
-        let groups = listed.iter().flatten().map(|group| {
+        let sees_all = call.may(Operation::Describe, Resource::Cluster);
+        let seen = listed
+            .iter()
+            .flatten()
+            .filter(|group| sees_all || call.may(Operation::Describe, Resource::Group(&group.id)));
+        let groups = seen.map(|group| {
             ListedGroup::default()
                 .with_group_id(text(&group.id))
                 .with_protocol_type(text(&group.protocol_type))

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use floodmark_replication::{Isolation, OffsetQuery};
+use floodmark_security::{Operation, Resource};
 use floodmark_storage::TimedOffset;
 use floodmark_wire::{ErrorCode, LeaderEpoch, PartitionId};
 use kafka_protocol::messages::list_offsets_request::ListOffsetsPartition;
@@ -22,7 +23,7 @@ impl Handler for ListOffsetsRequest {
     async fn handle(self, call: &Call<'_>) -> ListOffsetsResponse {
         let is_behind = |image: &_| {
             self.topics.iter().any(|asked| {
-                let topic = find_topic(image, &asked.name);
+                let topic = call.topic_named(Operation::Describe, &asked.name, image);
                 asked
                     .partitions
                     .iter()
@@ -68,7 +69,11 @@ impl Handler for ListOffsetsRequest {
 /// those that could not.
 async fn confirm_ends(call: &Call<'_>, request: &ListOffsetsRequest) -> BTreeSet<PartitionId> {
     let (image, mut ends) = (call.broker.replicas.image(), Vec::new());
-    for (topic, asked) in request.topics.iter().filter_map(|asked| Some((image.topic_named(&asked.name)?, asked))) {
+    for (topic, asked) in request
+        .topics
+        .iter()
+        .filter_map(|asked| Some((call.topic_named(Operation::Describe, &asked.name, &image).ok()?, asked)))
+    {
         let latest = asked.partitions.iter().filter(|asked| asked.timestamp == LATEST);
         ends.extend(latest.map(|asked| PartitionId::new(topic.id, asked.partition_index)));
     }
@@ -82,6 +87,7 @@ async fn find(
     asked: &ListOffsetsPartition,
     unconfirmed: &BTreeSet<PartitionId>,
 ) -> Result<Option<TimedOffset>, ErrorCode> {
+    call.authorize(Operation::Describe, Resource::Topic(topic))?;
     let query = match (asked.timestamp, call.head.version) {
         (time @ 0.., _) => OffsetQuery::AtOrAfter(time),
         (LATEST, _) if request.replica_id.0 == DEBUGGING_REPLICA => OffsetQuery::LogEnd,

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::text;
 use kafka_protocol::messages::list_partition_reassignments_response::{
     OngoingPartitionReassignment, OngoingTopicReassignment,
@@ -14,6 +15,9 @@ use super::{Call, Handler};
 impl Handler for ListPartitionReassignmentsRequest {
     async fn handle(self, call: &Call<'_>) -> ListPartitionReassignmentsResponse {
         let response = ListPartitionReassignmentsResponse::default().with_error_message(None);
+        if let Err(error) = call.authorize(Operation::Describe, Resource::Cluster) {
+            return response.with_error_code(error.code());
+        }
         // A tool that has just begun a move through another broker would take its absence for its end.
         let image = match call.broker.newest_image(admin_deadline(self.timeout_ms)).await {
             Ok(image) => image,

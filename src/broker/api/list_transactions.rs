@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use floodmark_coordinator::{Phase, Status, compile_pattern};
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{error_code, text};
 use kafka_protocol::messages::list_transactions_response::TransactionState;
 use kafka_protocol::messages::{ListTransactionsRequest, ListTransactionsResponse};
@@ -34,6 +35,7 @@ impl Handler for ListTransactionsRequest {
         let listed = call.broker.transactions.list(pick).await;
         let (code, mut listed) = (error_code(&listed), listed.unwrap_or_default());
         // Not while a shard is locked, since a pattern can be slow.
+        listed.retain(|each| call.may(Operation::Describe, Resource::TransactionalId(&each.transactional_id)));
         listed.retain(|each| pattern.as_ref().is_none_or(|pattern| pattern.is_match(&each.transactional_id)));
         response
             .with_error_code(code)

@@ -6,15 +6,17 @@ use std::time::Duration;
 
 use floodmark_metadata::decide::check_topic_name;
 use floodmark_metadata::{Broker, BrokerState, Image, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, Topic, is_internal_topic};
-use floodmark_wire::{ErrorCode, TopicId, text};
+use floodmark_security::{Operation, Resource};
+use floodmark_wire::{ErrorCode, text};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
 use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, TopicName};
 
-use super::shared::{Reachable, broker_ids, cluster_operations, distinct, offline_replicas, topic_operations};
+use super::shared::{Reachable, broker_ids, distinct, offline_replicas};
 use super::{Call, Handler};
+use crate::broker::TopicRef;
 use crate::failover::leads_any_of;
 
 /// If one reply both drops a broker and moves its partitions, librdkafka can forget their new leaders for up to a second.
@@ -25,12 +27,15 @@ impl Handler for MetadataRequest {
         let (broker, listener) = (call.broker, &*call.client.listener);
         let asked = self.topics.filter(|topics| call.head.version > 0 || !topics.is_empty());
         let asked = asked.map(|topics| distinct(topics, |topic| (name_of(topic).cloned(), topic.topic_id)));
-        if self.allow_auto_topic_creation && broker.config.auto_create_topics {
+        let creates = self.allow_auto_topic_creation && broker.config.auto_create_topics;
+        if creates {
             let image = broker.replicas.image();
             let names = asked.iter().flatten().filter_map(|topic| Some(name_of(topic)?.as_str()));
             let may_create = |name: &&str| {
                 check_topic_name(name).is_ok()
                     && ([OFFSETS_TOPIC, TRANSACTIONS_TOPIC].contains(name) || !is_internal_topic(name))
+                    && call.may(Operation::Describe, Resource::Topic(name))
+                    && call.authorize_creation(name).is_ok()
             };
             broker
                 .auto_create(
@@ -41,21 +46,25 @@ impl Handler for MetadataRequest {
 
         let names_as_leader = |image: &Image, id| match &asked {
             None => image.partitions().any(|(_, partition)| partition.leader == Some(id)),
-            Some(asked) => {
-                asked.iter().any(|asked| find(image, asked).is_ok_and(|topic| leads_any_of(image, topic, id)))
-            }
+            Some(asked) => asked
+                .iter()
+                .any(|asked| find(call, image, asked, creates).is_ok_and(|topic| leads_any_of(image, topic, id))),
         };
         broker.outwait_failover(names_as_leader).await;
 
         let image = broker.replicas.image();
         let describe = |topic: &Topic| describe_topic(&image, topic, call);
-        let answer = |asked| find(&image, &asked).map_or_else(|error| refuse(asked, error, call), describe);
+        let answer =
+            |asked| find(call, &image, &asked, creates).map_or_else(|error| refuse(asked, error, call), describe);
+        let is_seen = |topic: &&Arc<Topic>| call.may(Operation::Describe, Resource::Topic(&topic.name));
         let mut topics: Vec<_> = match asked {
-            None => image.topics().map(|topic| describe(topic)).collect(),
+            None => image.topics().filter(is_seen).map(|topic| describe(topic)).collect(),
             Some(asked) => asked.into_iter().map(answer).collect(),
         };
-        let operations = topic_operations(self.include_topic_authorized_operations);
-        topics.iter_mut().for_each(|topic| topic.topic_authorized_operations = operations);
+        for topic in topics.iter_mut().filter(|topic| topic.error_code != ErrorCode::TopicAuthorizationFailed.code()) {
+            let resource = Resource::Topic(topic.name.as_ref().map_or("", |name| name.as_str()));
+            topic.topic_authorized_operations = call.operations(resource, self.include_topic_authorized_operations);
+        }
         let is_listed = |each: &&Arc<Broker>| {
             each.state == BrokerState::Active
                 || broker.replicas.time_since_departure(each.life()).is_some_and(|time| time < LISTED_AFTER_DEPARTURE)
@@ -73,7 +82,9 @@ impl Handler for MetadataRequest {
             .with_cluster_id(image.cluster_id.map(|id| id.to_string().into()))
             .with_controller_id(BrokerId(broker.controller_for_clients(&image).0))
             .with_topics(topics)
-            .with_cluster_authorized_operations(cluster_operations(self.include_cluster_authorized_operations))
+            .with_cluster_authorized_operations(
+                call.operations(Resource::Cluster, self.include_cluster_authorized_operations),
+            )
     }
 }
 
@@ -82,13 +93,21 @@ fn name_of(asked: &MetadataRequestTopic) -> Option<&TopicName> {
     asked.name.as_ref().filter(|_| asked.topic_id.is_nil())
 }
 
-fn find<'a>(image: &'a Image, asked: &MetadataRequestTopic) -> Result<&'a Topic, ErrorCode> {
-    match name_of(asked) {
-        Some(name) => {
-            check_topic_name(name).map_err(|error| error.code())?;
-            Ok(crate::broker::find_topic(image, name)?)
+fn find<'a>(
+    call: &Call<'_>,
+    image: &'a Image,
+    asked: &MetadataRequestTopic,
+    creates: bool,
+) -> Result<&'a Topic, ErrorCode> {
+    let Some(name) = name_of(asked) else {
+        return Ok(call.topic(Operation::Describe, &TopicRef::WithId(asked.topic_id.into()), image)?);
+    };
+    match call.topic_named(Operation::Describe, name, image) {
+        Err(error @ ErrorCode::UnknownTopicOrPartition) => {
+            let permission = if creates { call.authorize_creation(name) } else { Ok(()) };
+            Err(permission.and(check_topic_name(name)).map_or_else(|refusal| refusal.code(), |()| error))
         }
-        None => Ok(image.topic(TopicId::from(asked.topic_id)).ok_or(ErrorCode::UnknownTopicId)?),
+        found => Ok(found?),
     }
 }
 

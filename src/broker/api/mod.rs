@@ -3,17 +3,24 @@
 mod add_offsets_to_txn;
 mod add_partitions_to_txn;
 mod add_raft_voter;
+mod alter_client_quotas;
 mod alter_configs;
 mod alter_partition_reassignments;
 mod alter_replica_log_dirs;
+mod alter_user_scram_credentials;
 mod api_versions;
+mod authorize;
 mod consumer_group_describe;
 mod consumer_group_heartbeat;
+mod create_acls;
 mod create_partitions;
 mod create_topics;
+mod delete_acls;
 mod delete_groups;
 mod delete_records;
 mod delete_topics;
+mod describe_acls;
+mod describe_client_quotas;
 mod describe_cluster;
 mod describe_configs;
 mod describe_groups;
@@ -22,6 +29,7 @@ mod describe_producers;
 mod describe_quorum;
 mod describe_topic_partitions;
 mod describe_transactions;
+mod describe_user_scram_credentials;
 mod elect_leaders;
 mod end_txn;
 mod fetch;
@@ -44,6 +52,7 @@ mod offset_for_leader_epoch;
 mod produce;
 mod refused_batches;
 mod remove_raft_voter;
+mod sasl;
 mod shared;
 mod sync_group;
 mod txn_offset_commit;
@@ -60,65 +69,91 @@ use floodmark_wire::{ErrorCode, Malformed, RequestHead, decode_request, encode_r
 use futures_util::future::BoxFuture;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
+use tokio::time::Instant;
 
+pub use api_versions::answer_before_login;
 pub use fetch::FetchSessions;
 pub use produce::serve as produce;
 pub use refused_batches::RefusedBatches;
 pub use shared::concurrently;
 
-use crate::broker::Broker;
-use crate::connection::Client;
+use crate::broker::{Broker, CONTROLLER_PATIENCE};
+use crate::connection::{Account, Client};
+
+/// An API with a [`Handler`].
+macro_rules! api {
+    ($request:ty) => {
+        api!($request, answer)
+    };
+    ($request:ty, unthrottled) => {
+        Api::of::<$request>(Serve::InTurn(|call, body| Box::pin(answer::<$request>(call, body, |_, _| {}))))
+    };
+    ($request:ty, $answer:ident) => {
+        Api::of::<$request>(Serve::InTurn(|call, body| {
+            Box::pin($answer::<$request>(call, body, |response, ms| response.throttle_time_ms = ms))
+        }))
+    };
+}
 
 /// Each is served at every version that `kafka-protocol` can code.
 const APIS: &[Api] = &[
     Api::of::<ProduceRequest>(Serve::Produce),
     Api::of::<FetchRequest>(Serve::InTurn(fetch::serve)),
-    Api::handled::<ListOffsetsRequest>(),
-    Api::handled::<MetadataRequest>(),
-    Api::handled::<OffsetCommitRequest>(),
-    Api::handled::<OffsetFetchRequest>(),
-    Api::handled::<FindCoordinatorRequest>(),
-    Api::handled::<JoinGroupRequest>(),
-    Api::handled::<HeartbeatRequest>(),
-    Api::handled::<LeaveGroupRequest>(),
-    Api::handled::<SyncGroupRequest>(),
-    Api::handled::<DescribeGroupsRequest>(),
-    Api::handled::<ListGroupsRequest>(),
-    Api::handled::<ApiVersionsRequest>(),
-    Api::handled::<CreateTopicsRequest>(),
-    Api::handled::<DeleteTopicsRequest>(),
-    Api::handled::<DeleteRecordsRequest>(),
-    Api::handled::<InitProducerIdRequest>(),
-    Api::handled::<OffsetForLeaderEpochRequest>(),
-    Api::handled::<AddPartitionsToTxnRequest>(),
-    Api::handled::<AddOffsetsToTxnRequest>(),
-    Api::handled::<EndTxnRequest>(),
-    Api::handled::<WriteTxnMarkersRequest>(),
-    Api::handled::<TxnOffsetCommitRequest>(),
-    Api::handled::<DescribeConfigsRequest>(),
-    Api::handled::<AlterConfigsRequest>(),
-    Api::handled::<AlterReplicaLogDirsRequest>(),
-    Api::handled::<DescribeLogDirsRequest>(),
-    Api::handled::<CreatePartitionsRequest>(),
-    Api::handled::<DeleteGroupsRequest>(),
-    Api::handled::<ElectLeadersRequest>(),
-    Api::handled::<IncrementalAlterConfigsRequest>(),
-    Api::handled::<AlterPartitionReassignmentsRequest>(),
-    Api::handled::<ListPartitionReassignmentsRequest>(),
-    Api::handled::<OffsetDeleteRequest>(),
-    Api::handled::<DescribeQuorumRequest>(),
-    Api::handled::<UpdateFeaturesRequest>(),
-    Api::handled::<DescribeClusterRequest>(),
-    Api::handled::<DescribeProducersRequest>(),
-    Api::handled::<UnregisterBrokerRequest>(),
-    Api::handled::<DescribeTransactionsRequest>(),
-    Api::handled::<ListTransactionsRequest>(),
-    Api::handled::<ConsumerGroupHeartbeatRequest>(),
-    Api::handled::<ConsumerGroupDescribeRequest>(),
-    Api::handled::<ListConfigResourcesRequest>(),
-    Api::handled::<DescribeTopicPartitionsRequest>(),
-    Api::handled::<AddRaftVoterRequest>(),
-    Api::handled::<RemoveRaftVoterRequest>(),
+    api!(ListOffsetsRequest),
+    api!(MetadataRequest),
+    api!(OffsetCommitRequest),
+    api!(OffsetFetchRequest),
+    api!(FindCoordinatorRequest),
+    api!(JoinGroupRequest),
+    api!(HeartbeatRequest),
+    api!(LeaveGroupRequest),
+    api!(SyncGroupRequest),
+    api!(DescribeGroupsRequest),
+    api!(ListGroupsRequest),
+    api!(SaslHandshakeRequest, unthrottled),
+    api!(ApiVersionsRequest),
+    api!(CreateTopicsRequest, administer),
+    api!(DeleteTopicsRequest, administer),
+    api!(DeleteRecordsRequest),
+    api!(InitProducerIdRequest),
+    api!(OffsetForLeaderEpochRequest),
+    api!(AddPartitionsToTxnRequest),
+    api!(AddOffsetsToTxnRequest),
+    api!(EndTxnRequest),
+    api!(WriteTxnMarkersRequest, unthrottled),
+    api!(TxnOffsetCommitRequest),
+    api!(DescribeAclsRequest),
+    api!(CreateAclsRequest, administer),
+    api!(DeleteAclsRequest, administer),
+    api!(DescribeConfigsRequest),
+    api!(AlterConfigsRequest, administer),
+    api!(AlterReplicaLogDirsRequest),
+    api!(DescribeLogDirsRequest),
+    api!(SaslAuthenticateRequest, unthrottled),
+    api!(CreatePartitionsRequest, administer),
+    api!(DeleteGroupsRequest),
+    api!(ElectLeadersRequest, administer),
+    api!(IncrementalAlterConfigsRequest, administer),
+    api!(AlterPartitionReassignmentsRequest, administer),
+    api!(ListPartitionReassignmentsRequest),
+    api!(OffsetDeleteRequest),
+    api!(DescribeClientQuotasRequest),
+    api!(AlterClientQuotasRequest, administer),
+    api!(DescribeUserScramCredentialsRequest),
+    api!(AlterUserScramCredentialsRequest, administer),
+    api!(DescribeQuorumRequest, unthrottled),
+    api!(UpdateFeaturesRequest, administer),
+    api!(DescribeClusterRequest),
+    api!(DescribeProducersRequest),
+    api!(UnregisterBrokerRequest, administer),
+    api!(DescribeTransactionsRequest),
+    api!(ListTransactionsRequest),
+    api!(ConsumerGroupHeartbeatRequest),
+    api!(ConsumerGroupDescribeRequest),
+    api!(ListConfigResourcesRequest),
+    api!(DescribeTopicPartitionsRequest),
+    api!(AddRaftVoterRequest, administer),
+    api!(RemoveRaftVoterRequest, administer),
 ];
 
 struct Api {
@@ -140,6 +175,7 @@ pub enum Serve {
 pub struct Call<'a> {
     pub broker: &'a Broker,
     pub client: &'a Client,
+    pub account: &'a Account,
     pub head: RequestHead,
 }
 
@@ -166,15 +202,27 @@ impl Api {
     const fn of<R: Request>(serve: Serve) -> Self {
         Self { key: R::KEY, versions: R::VERSIONS.min..=R::VERSIONS.max, serve }
     }
+}
 
-    const fn handled<R: Handler>() -> Self {
-        Self::of::<R>(Serve::InTurn(|call, body| {
-            Box::pin(async move {
-                let RequestHead { version, correlation_id, .. } = call.head;
-                encode_response(&decode_request::<R>(body, version)?.handle(&call).await, version, correlation_id)
-            })
-        }))
+type SetThrottle<R> = fn(&mut <R as Request>::Response, i32);
+
+async fn answer<R: Handler>(call: Call<'_>, body: Bytes, set_throttle: SetThrottle<R>) -> Result<Payload, Malformed> {
+    let RequestHead { version, correlation_id, .. } = call.head;
+    let mut response = decode_request::<R>(body, version)?.handle(&call).await;
+    set_throttle(&mut response, call.account.throttle_ms());
+    encode_response(&response, version, correlation_id)
+}
+
+/// For what is forwarded to the controller. It is judged here, for its own caller, by ACLs as new as the controller's.
+async fn administer<R: Handler>(
+    call: Call<'_>,
+    body: Bytes,
+    set_throttle: SetThrottle<R>,
+) -> Result<Payload, Malformed> {
+    if !call.client.caller.is_unrestricted(&call.broker.config.access) {
+        let _without_controller = call.broker.newest_image(Instant::now() + CONTROLLER_PATIENCE).await;
     }
+    answer::<R>(call, body, set_throttle).await
 }
 
 pub fn route(head: &RequestHead) -> Result<Serve, Malformed> {

@@ -2,19 +2,22 @@
 //! member epochs and GROUP_ID_NOT_FOUND.
 
 use floodmark_coordinator::{Claim, CommittedOffset, TopicPartition};
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, error_code};
 use kafka_protocol::messages::offset_commit_response::{OffsetCommitResponsePartition, OffsetCommitResponseTopic};
 use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
 
 use super::shared::identity;
 use super::{Call, Handler};
-use crate::broker::{find_partition, find_topic};
+use crate::broker::find_partition;
 
 const USUAL_RETENTION: i64 = -1;
 
 /// The offsets of one request that have passed their checks.
 pub(super) struct Commits<'a> {
     call: &'a Call<'a>,
+    /// Whether the caller may commit for this group at all.
+    permission: Result<(), ErrorCode>,
     committed_ms: i64,
     retention_ms: Option<i64>,
     pub offsets: Vec<(TopicPartition, CommittedOffset)>,
@@ -28,8 +31,8 @@ pub(super) struct Proposed<'a> {
 }
 
 impl<'a> Commits<'a> {
-    pub fn new(call: &'a Call<'a>, retention_ms: Option<i64>) -> Self {
-        Self { call, committed_ms: call.broker.host.wall_clock_ms(), retention_ms, offsets: Vec::new() }
+    pub fn new(call: &'a Call<'a>, permission: Result<(), ErrorCode>, retention_ms: Option<i64>) -> Self {
+        Self { call, permission, committed_ms: call.broker.host.wall_clock_ms(), retention_ms, offsets: Vec::new() }
     }
 
     pub fn take(
@@ -37,7 +40,9 @@ impl<'a> Commits<'a> {
         topic: &str,
         Proposed { index, offset, leader_epoch, metadata }: Proposed<'_>,
     ) -> Result<(), ErrorCode> {
-        let topic_id = find_partition(find_topic(&self.call.broker.replicas.image(), topic)?, index)?.topic;
+        self.permission?;
+        let image = self.call.broker.replicas.image();
+        let topic_id = find_partition(self.call.topic_named(Operation::Read, topic, &image)?, index)?.topic;
         let (metadata, committed_ms) = (metadata.unwrap_or_default().to_owned(), self.committed_ms);
         if metadata.len() > self.call.broker.config.groups.max_offset_metadata_bytes {
             return Err(ErrorCode::OffsetMetadataTooLarge);
@@ -52,7 +57,9 @@ impl<'a> Commits<'a> {
 impl Handler for OffsetCommitRequest {
     async fn handle(self, call: &Call<'_>) -> OffsetCommitResponse {
         let retention_ms = Some(self.retention_time_ms).filter(|&ms| ms != USUAL_RETENTION);
-        let (mut commits, mut response) = (Commits::new(call, retention_ms), OffsetCommitResponse::default());
+        let permission = call.authorize(Operation::Read, Resource::Group(&self.group_id));
+        let (mut commits, mut response) =
+            (Commits::new(call, permission, retention_ms), OffsetCommitResponse::default());
         for topic in self.topics {
             let partitions = topic.partitions.iter().map(|asked| {
                 let (index, offset) = (asked.partition_index, asked.committed_offset);

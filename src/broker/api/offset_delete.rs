@@ -1,18 +1,24 @@
 //! OffsetDelete.
 
 use floodmark_coordinator::TopicPartition;
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, error_code};
 use kafka_protocol::messages::offset_delete_request::OffsetDeleteRequestTopic;
 use kafka_protocol::messages::offset_delete_response::{OffsetDeleteResponsePartition, OffsetDeleteResponseTopic};
 use kafka_protocol::messages::{OffsetDeleteRequest, OffsetDeleteResponse};
 
 use super::{Call, Handler};
-use crate::broker::{find_partition, find_topic};
+use crate::broker::find_partition;
 
 impl Handler for OffsetDeleteRequest {
     async fn handle(self, call: &Call<'_>) -> OffsetDeleteResponse {
+        if let Err(error) = call.authorize(Operation::Delete, Resource::Group(&self.group_id)) {
+            return OffsetDeleteResponse::default().with_error_code(error.code());
+        }
         let image = call.broker.replicas.image();
-        let find = |name: &str, index| find_topic(&image, name).and_then(|topic| find_partition(topic, index));
+        let find = |name: &str, index| {
+            call.topic_named(Operation::Read, name, &image).and_then(|topic| find_partition(topic, index))
+        };
         let asked = self
             .topics
             .iter()

@@ -5,6 +5,7 @@
 use std::collections::BTreeSet;
 
 use floodmark_coordinator::{Claim, CommittedOffset, TopicPartition};
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, error_code, text};
 use kafka_protocol::messages::offset_fetch_response::*;
 use kafka_protocol::messages::{OffsetFetchRequest, OffsetFetchResponse, TopicName};
@@ -87,14 +88,17 @@ async fn find(
     asked: Option<Asked>,
     requires_stable: bool,
 ) -> Result<Found, ErrorCode> {
+    call.authorize(Operation::Describe, Resource::Group(group))?;
     let image = call.broker.replicas.image();
     let found = call.broker.groups.read_offsets(group, claim.as_ref(), |offsets| {
         let asked = asked.unwrap_or_else(|| {
             let current = offsets.committed().iter().filter(|(_, committed)| committed.is_current(&image));
             let topics = TopicPartition::by_topic(current.map(|(partition, _)| partition));
-            topics.into_iter().map(|(name, indexes)| (text(name), indexes)).collect()
+            let seen = topics.into_iter().filter(|(name, _)| call.may(Operation::Describe, Resource::Topic(name)));
+            seen.map(|(name, indexes)| (text(name), indexes)).collect()
         });
         look_up(asked, |partition| match requires_stable && offsets.is_pending(partition) {
+            _ if let Err(error) = call.authorize(Operation::Describe, Resource::Topic(&partition.topic)) => Err(error),
             true => Err(ErrorCode::UnstableOffsetCommit),
             false => Ok(offsets.committed().get(partition).filter(|committed| committed.is_current(&image)).cloned()),
         })

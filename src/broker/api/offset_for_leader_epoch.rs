@@ -1,7 +1,10 @@
 //! OffsetForLeaderEpoch, by which a consumer finds out that the log was truncated under it (KIP-320).
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
+use floodmark_metadata::{Image, Topic};
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, LeaderEpoch, PartitionId, error_code};
 use kafka_protocol::messages::offset_for_leader_epoch_request::OffsetForLeaderPartition;
 use kafka_protocol::messages::offset_for_leader_epoch_response::{EpochEndOffset, OffsetForLeaderTopicResult};
@@ -15,7 +18,7 @@ impl Handler for OffsetForLeaderEpochRequest {
     async fn handle(self, call: &Call<'_>) -> OffsetForLeaderEpochResponse {
         let is_behind = |image: &_| {
             self.topics.iter().any(|asked| {
-                let topic = find_topic(image, &asked.topic);
+                let topic = find(call, &asked.topic, image);
                 asked
                     .partitions
                     .iter()
@@ -25,7 +28,9 @@ impl Handler for OffsetForLeaderEpochRequest {
         call.broker.catch_up(is_behind).await;
         // A deposed leader knows nothing of later epochs, and a consumer would take that for a truncation.
         let (image, mut all) = (call.broker.replicas.image(), Vec::new());
-        for (topic, asked) in self.topics.iter().filter_map(|asked| Some((image.topic_named(&asked.topic)?, asked))) {
+        for (topic, asked) in
+            self.topics.iter().filter_map(|asked| Some((find(call, &asked.topic, &image).ok()?, asked)))
+        {
             all.extend(asked.partitions.iter().map(|asked| PartitionId::new(topic.id, asked.partition)));
         }
         let unconfirmed = call.broker.replicas.unconfirmed(all).await;
@@ -38,6 +43,13 @@ impl Handler for OffsetForLeaderEpochRequest {
     }
 }
 
+fn find<'a>(call: &Call<'_>, name: &str, image: &'a Image) -> Result<&'a Arc<Topic>, ErrorCode> {
+    match call.may(Operation::ClusterAction, Resource::Cluster) {
+        true => find_topic(image, name),
+        false => call.topic_named(Operation::Describe, name, image),
+    }
+}
+
 fn answer(
     call: &Call<'_>,
     topic: &str,
@@ -45,7 +57,7 @@ fn answer(
     unconfirmed: &BTreeSet<PartitionId>,
 ) -> EpochEndOffset {
     let replica =
-        find_topic(&call.broker.replicas.image(), topic).and_then(|topic| call.broker.replica(topic, asked.partition));
+        find(call, topic, &call.broker.replicas.image()).and_then(|topic| call.broker.replica(topic, asked.partition));
     let believed = LeaderEpoch::from_wire(asked.current_leader_epoch);
     let end = replica.and_then(|replica| {
         let end = replica.end_of_epoch(LeaderEpoch(asked.leader_epoch), believed)?;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use floodmark_metadata::{Topic, is_internal_topic};
 use floodmark_replication::{Appended, Commit, WriteTerms};
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::records::{Allowance, BatchHeader, Codec, Refusal, TimestampType, validate};
 use floodmark_wire::{
     ApiError, ErrorCode, LeaderEpoch, Offset, PartitionId, RequestHead, decode_request, encode_response,
@@ -47,8 +48,11 @@ pub async fn serve(
     refused: &mut RefusedBatches,
 ) -> Result<Option<PendingReply<'static>>, Closed> {
     let RequestHead { version, correlation_id, .. } = call.head;
+    call.account.charge_produced(body.len());
     let mut allowance = Allowance::for_request(body.len());
     let ProduceRequest { transactional_id, acks, timeout_ms, topic_data, .. } = decode_request(body, version)?;
+    let transactional_id =
+        transactional_id.filter(|id| call.authorize(Operation::Write, Resource::TransactionalId(id)).is_ok());
     let followed = followed_partitions(&call, &topic_data);
     if !followed.is_empty() {
         call.broker.outwait_election(&followed).await;
@@ -58,9 +62,10 @@ pub async fn serve(
         None => Warrants::new(),
     };
     let (image, mut response, mut outcomes) = (call.broker.replicas.image(), ProduceResponse::default(), Vec::new());
+    response.throttle_time_ms = call.account.throttle_ms();
     for data in topic_data {
         let named = TopicRef::new(&data.name, data.topic_id, version >= 13);
-        let topic = named.find(&image);
+        let topic = call.topic(Operation::Write, &named, &image);
         let mut partitions = Vec::with_capacity(data.partition_data.len());
         for data in data.partition_data {
             let (partition, records) = (
@@ -146,7 +151,7 @@ async fn obtain_warrants(
 ) -> Warrants {
     let (image, version, mut writes) = (call.broker.replicas.image(), call.head.version, BTreeSet::new());
     for data in topics {
-        let topic = TopicRef::new(&data.name, data.topic_id, version >= 13).find(&image);
+        let topic = call.topic(Operation::Write, &TopicRef::new(&data.name, data.topic_id, version >= 13), &image);
         let Some(topic) = topic.ok().filter(|topic| !is_internal_topic(&topic.name)) else { continue };
         writes.extend(data.partition_data.iter().filter_map(|data| {
             Some((
@@ -173,7 +178,9 @@ async fn obtain_warrants(
 fn followed_partitions(call: &Call<'_>, topics: &[TopicProduceData]) -> Vec<PartitionId> {
     let (image, me, mut followed) = (call.broker.replicas.image(), call.broker.id, Vec::new());
     for data in topics {
-        let Ok(topic) = TopicRef::new(&data.name, data.topic_id, call.head.version >= 13).find(&image) else {
+        let Ok(topic) =
+            call.topic(Operation::Write, &TopicRef::new(&data.name, data.topic_id, call.head.version >= 13), &image)
+        else {
             continue;
         };
         let is_followed = |id: &PartitionId| {

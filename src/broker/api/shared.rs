@@ -5,13 +5,16 @@ use std::time::Duration;
 
 use floodmark_coordinator::{Identity, TopicPartition};
 use floodmark_host::Address;
+use floodmark_metadata::decide::{AccessEdit, AlterAccess};
 use floodmark_metadata::{Broker, Image, Partition};
+use floodmark_security::{Caller, Resource};
 use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, NodeId, PartitionId};
 use futures_util::{StreamExt, stream};
 use kafka_protocol::messages::{BrokerId, TopicName};
 use kafka_protocol::protocol::StrBytes;
 use tokio::time::Instant;
 
+use super::Call;
 use crate::broker::find_partition;
 
 /// What settings belong to.
@@ -19,27 +22,11 @@ pub const TOPIC_RESOURCE: i8 = 2;
 pub const BROKER_RESOURCE: i8 = 4;
 pub const LOGGER_RESOURCE: i8 = 8;
 pub const GROUP_RESOURCE: i8 = 32;
-/// With no authorizer everything is allowed. These are the bits of every operation that applies.
-const ALL_TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
-const ALL_CLUSTER_OPERATIONS: i32 = 0b1_1111_1010_0000;
-const ALL_GROUP_OPERATIONS: i32 = 0b1101_0100_1000;
-const OPERATIONS_NOT_ASKED_FOR: i32 = i32::MIN;
 /// For an admin request that gives no time of its own.
 const DEFAULT_ADMIN_TIMEOUT: Duration = Duration::from_secs(30);
 /// How many decisions of one request are with the controller at a time. Those share a commit.
 const CONCURRENT_DECISIONS: usize = 8;
-
-pub fn topic_operations(asked_for: bool) -> i32 {
-    if asked_for { ALL_TOPIC_OPERATIONS } else { OPERATIONS_NOT_ASKED_FOR }
-}
-
-pub fn cluster_operations(asked_for: bool) -> i32 {
-    if asked_for { ALL_CLUSTER_OPERATIONS } else { OPERATIONS_NOT_ASKED_FOR }
-}
-
-pub fn group_operations(asked_for: bool) -> i32 {
-    if asked_for { ALL_GROUP_OPERATIONS } else { OPERATIONS_NOT_ASKED_FOR }
-}
+const MAX_EDITS_PER_DECISION: usize = 200;
 
 pub fn millis(ms: i32) -> Duration {
     Duration::from_millis(ms.max(0) as u64)
@@ -92,6 +79,33 @@ pub fn partitions_named<'a>(
 
 pub fn code_and_message(outcome: Result<(), ApiError>) -> (i16, Option<StrBytes>) {
     outcome.map_or_else(|error| (error.wire_code(), error.wire_message()), |()| (0, None))
+}
+
+/// Has the controller make `edits`, and leaves a line in the log for each, with who asked for it.
+pub async fn alter_access(call: &Call<'_>, edits: &[AccessEdit]) -> Result<(), ApiError> {
+    let deadline = admin_deadline(0);
+    for some in edits.chunks(MAX_EDITS_PER_DECISION) {
+        call.broker.forward(AlterAccess(some.to_vec()), deadline).await?;
+        let Caller { principal, address } = &call.client.caller;
+        some.iter().for_each(|edit| match edit {
+            AccessEdit::Put(entry) => tracing::info!("{principal} at {address} has set {entry}"),
+            AccessEdit::Remove(key) => tracing::info!("{principal} at {address} has removed {key}"),
+        });
+    }
+    Ok(())
+}
+
+/// The resource whose permissions decide on these settings.
+pub fn owner_of_settings((kind, name): (i8, &str)) -> Resource<'_> {
+    match kind {
+        TOPIC_RESOURCE => Resource::Topic(name),
+        GROUP_RESOURCE => Resource::Group(name),
+        _ => Resource::Cluster,
+    }
+}
+
+pub fn invalid(problem: impl Into<String>) -> ApiError {
+    ApiError::new(ErrorCode::InvalidRequest, problem)
 }
 
 pub fn broker_ids(ids: &[NodeId]) -> Vec<BrokerId> {

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use floodmark_coordinator::Sync;
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::ErrorCode;
 use kafka_protocol::messages::{SyncGroupRequest, SyncGroupResponse};
 
@@ -12,6 +13,9 @@ impl Handler for SyncGroupRequest {
     async fn handle(self, call: &Call<'_>) -> SyncGroupResponse {
         if call.head.version >= 5 && (self.protocol_type.is_none() || self.protocol_name.is_none()) {
             return SyncGroupResponse::default().with_error_code(ErrorCode::InconsistentGroupProtocol.code());
+        }
+        if let Err(error) = call.authorize(Operation::Read, Resource::Group(&self.group_id)) {
+            return SyncGroupResponse::default().with_error_code(error.code());
         }
         let sync = Sync {
             identity: identity(&self.member_id, &self.group_instance_id),

@@ -2,6 +2,7 @@
 //! the producer need not have sent AddOffsetsToTxn.
 
 use floodmark_coordinator::{Claim, CommittedOffset, TopicPartition, Within};
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, ProducerLife, error_code};
 use kafka_protocol::messages::txn_offset_commit_response::*;
 use kafka_protocol::messages::{TxnOffsetCommitRequest, TxnOffsetCommitResponse};
@@ -13,7 +14,9 @@ use crate::transactions::Opening;
 
 impl Handler for TxnOffsetCommitRequest {
     async fn handle(self, call: &Call<'_>) -> TxnOffsetCommitResponse {
-        let (mut commits, mut response) = (Commits::new(call, None), TxnOffsetCommitResponse::default());
+        let permission = call.authorize(Operation::Write, Resource::TransactionalId(&self.transactional_id));
+        let permission = permission.and_then(|()| call.authorize(Operation::Read, Resource::Group(&self.group_id)));
+        let (mut commits, mut response) = (Commits::new(call, permission, None), TxnOffsetCommitResponse::default());
         for topic in &self.topics {
             let partitions = topic.partitions.iter().map(|asked| {
                 let (index, offset) = (asked.partition_index, asked.committed_offset);

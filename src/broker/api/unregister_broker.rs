@@ -1,6 +1,7 @@
 //! UnregisterBroker.
 
 use floodmark_metadata::decide::Unregister;
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::NodeId;
 use kafka_protocol::messages::{UnregisterBrokerRequest, UnregisterBrokerResponse};
 
@@ -9,8 +10,11 @@ use super::{Call, Handler};
 
 impl Handler for UnregisterBrokerRequest {
     async fn handle(self, call: &Call<'_>) -> UnregisterBrokerResponse {
-        let (code, message) =
-            code_and_message(call.broker.forward(Unregister(NodeId(self.broker_id.0)), admin_deadline(0)).await);
+        let unregister = async {
+            call.authorize_with_reason(Operation::Alter, Resource::Cluster)?;
+            call.broker.forward(Unregister(NodeId(self.broker_id.0)), admin_deadline(0)).await
+        };
+        let (code, message) = code_and_message(unregister.await);
         UnregisterBrokerResponse::default().with_error_code(code).with_error_message(message)
     }
 }

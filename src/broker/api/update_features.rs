@@ -1,6 +1,7 @@
 //! UpdateFeatures. Only the format level can change. Before v2 each feature has a result of its own.
 
 use floodmark_metadata::decide::RaiseFormat;
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ApiError, ErrorCode, FormatLevel};
 use kafka_protocol::messages::update_features_response::UpdatableFeatureResult;
 use kafka_protocol::messages::{UpdateFeaturesRequest, UpdateFeaturesResponse};
@@ -25,6 +26,7 @@ impl Handler for UpdateFeaturesRequest {
 }
 
 async fn update(call: &Call<'_>, request: &UpdateFeaturesRequest) -> Result<(), ApiError> {
+    call.authorize_with_reason(Operation::Alter, Resource::Cluster)?;
     let mut format = None;
     for update in &request.feature_updates {
         let (name, level) = (update.feature.as_str(), update.max_version_level);

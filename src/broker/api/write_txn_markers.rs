@@ -1,5 +1,6 @@
 //! WriteTxnMarkers, by which an operator ends a transaction that its coordinator has forgotten.
 
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::records::{Marker, Verdict};
 use floodmark_wire::{ErrorCode, LeaderEpoch, ProducerLife, error_code};
 use kafka_protocol::messages::write_txn_markers_response::*;
@@ -39,6 +40,9 @@ impl Handler for WriteTxnMarkersRequest {
 }
 
 async fn write(call: &Call<'_>, topic: &str, index: i32, marker: Marker, deadline: Instant) -> Result<(), ErrorCode> {
+    if !call.may(Operation::ClusterAction, Resource::Cluster) {
+        call.authorize(Operation::Alter, Resource::Cluster)?;
+    }
     let partition = find_partition(find_topic(&call.broker.replicas.image(), topic)?, index)?;
     if marker.producer.id.0 < 0 || marker.producer.epoch.0 < 0 {
         return Err(ErrorCode::InvalidRequest);

@@ -125,7 +125,7 @@ impl BrokerRole {
         let (broker, coordinators) =
             Broker::start(self.host.clone(), id, &self.control, self.link.clone(), replicas, loggers);
         self.serving
-            .extend(listeners.into_iter().map(|bound| connection::listen(&broker, &bound.name, bound.listener)));
+            .extend(listeners.into_iter().map(|bound| connection::listen(&broker, bound.entrance, bound.listener)));
         self.serving.push(coordinators);
         Ok(())
     }

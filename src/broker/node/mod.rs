@@ -13,6 +13,7 @@ use floodmark_controller::{Control, Heart, Introduction, Link, Voter, VoterOptio
 use floodmark_host::{Address, DiskError, Host, Listener, Task};
 use floodmark_peer::Lane;
 use floodmark_raft::{OpenStore, QuorumError};
+use floodmark_security::{Doorman, Entrance, Kinship};
 use floodmark_storage::DirectoryError;
 use floodmark_wire::{ApiError, ClusterId, FormatLevel, IncarnationId, NodeId};
 
@@ -64,7 +65,7 @@ pub enum NodeError {
 
 /// A listener that holds its port, and accepts nobody yet.
 struct Bound {
-    name: String,
+    entrance: Arc<Entrance>,
     advertised: Address,
     listener: Box<dyn Listener>,
 }
@@ -76,10 +77,18 @@ pub async fn run(
     stop: impl Future<Output = ()>,
 ) -> Result<(), NodeError> {
     let NodeOptions { host, config, open_store, loggers, newest_format } = options;
-    let control = Control::new(&host, config, newest_format);
+    let kinship = Kinship::open(&config).map_err(NodeError::Fatal)?;
+    let control = Control::new(&host, config, kinship, newest_format);
     let config = &control.config;
-    let broker_listeners = bind(&host, &config.listeners.broker).await?;
-    let controller_listeners = bind(&control.host, &config.listeners.controller).await?;
+    let doorman = Doorman::new(&config.connections, host.disk.max_descriptors()).map_err(NodeError::Fatal)?;
+    let broker_entrance = |endpoint: &Endpoint| {
+        Entrance::open(&host, endpoint, doorman.clone(), true, endpoint.name == config.listeners.inter_broker)
+    };
+    let controller_entrance =
+        |endpoint: &Endpoint| Entrance::open(&control.host, endpoint, doorman.clone(), false, true);
+    let broker_listeners = bind(&host, &config.listeners.broker, broker_entrance).await?;
+    let controller_listeners = bind(&control.host, &config.listeners.controller, controller_entrance).await?;
+    warn_of_open_doors(&control);
     let endpoints = advertised(broker_listeners.iter().chain(&controller_listeners));
     let mut identity = Identity::open(&control).await?;
     let _watchdog = control.host.spawn(identity::leave_foreign_cluster(control.clone()));
@@ -157,30 +166,47 @@ async fn start_control_plane(
         (VoterOptions { node, directory: identity.metadata_directory_id(), address, open_store }, control.clone());
     let voter = control.host.spawn(async move { Voter::start(&starter, options).await }).await?;
     let link = Link::new(control, Some(voter.clone()));
-    let mut tasks: Vec<_> = listeners.into_iter().map(|bound| voter.serve(bound.listener)).collect();
+    let mut tasks: Vec<_> = listeners.into_iter().map(|bound| voter.serve(bound.listener, bound.entrance)).collect();
     let (seat_taker, seat_link) = (voter.clone(), link.clone());
     tasks.push(control.host.spawn(async move { seat_taker.take_seat(&seat_link).await }));
     Ok((Some(voter), link, tasks))
 }
 
 /// Binds on the plane of `host`, which will then drive the connections.
-async fn bind(host: &Host, endpoints: &[Endpoint]) -> Result<Vec<Bound>, NodeError> {
+async fn bind(
+    host: &Host,
+    endpoints: &[Endpoint],
+    open: impl Fn(&Endpoint) -> Result<Entrance, String>,
+) -> Result<Vec<Bound>, NodeError> {
     let mut bound = Vec::new();
-    for Endpoint { name, bind, mut advertised } in endpoints.iter().cloned() {
+    for endpoint in endpoints {
+        let entrance = Arc::new(open(endpoint).map_err(NodeError::Fatal)?);
+        let Endpoint { name, bind, mut advertised, .. } = endpoint.clone();
         let (network, address) = (host.network.clone(), bind.clone());
         let listener = host.spawn(async move { network.listen(&address).await }).await;
-        let listener = listener.map_err(|cause| NodeError::Listen { name: name.clone(), address: bind, cause })?;
+        let listener = listener.map_err(|cause| NodeError::Listen { name, address: bind, cause })?;
         if advertised.host.is_empty() {
             advertised.host = host.host_name();
         }
         if advertised.port == 0 {
             advertised.port = listener.port();
         }
-        bound.push(Bound { name, advertised, listener });
+        bound.push(Bound { entrance, advertised, listener });
     }
     Ok(bound)
 }
 
+fn warn_of_open_doors(Control { config, peers, .. }: &Control) {
+    let open = Vec::from_iter(config.listeners.open_to_all()).join(", ");
+    if !open.is_empty() {
+        tracing::warn!("these listeners are open to the network, and ask nobody who they are: {open}");
+    }
+    let kinship = &peers.kinship;
+    if [&kinship.to_brokers, &kinship.to_controllers].into_iter().any(|own| kinship.has_no_way_to_tell(own)) {
+        tracing::warn!("any client that is let in could act as a node; name the nodes in super.users");
+    }
+}
+
 fn advertised<'a>(listeners: impl Iterator<Item = &'a Bound>) -> BTreeMap<String, Address> {
-    listeners.map(|bound| (bound.name.clone(), bound.advertised.clone())).collect()
+    listeners.map(|bound| (bound.entrance.name().to_string(), bound.advertised.clone())).collect()
 }

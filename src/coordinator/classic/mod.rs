@@ -22,6 +22,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use crate::embedded::{PROTOCOL_TYPE, Subscription};
+use crate::messages::extra_places;
 use crate::runtime::Step;
 use crate::{ClassicMember, Description, Identity, JoinRefusal, Joined, Listing, Protocol, Synced};
 
@@ -117,6 +118,11 @@ impl ClassicGroup {
 
     pub fn is_empty(&self) -> bool {
         self.phase == Phase::Empty
+    }
+
+    pub fn places(&self) -> usize {
+        self.expected.len()
+            + self.members.values().map(|member| 1 + extra_places(&member.seat.protocols)).sum::<usize>()
     }
 
     pub fn expects_members(&self) -> bool {

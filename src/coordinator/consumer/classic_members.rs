@@ -190,6 +190,7 @@ fn profile_of(seat: Seat, Subscription { topics, rack, .. }: Subscription) -> Pr
         client_host,
         topics,
         pattern: None,
+        viewer: None,
         rebalance_timeout,
         assignor: None,
         classic,

@@ -128,13 +128,15 @@ impl ConsumerGroup {
 
 impl Profile {
     fn updated(self, beat: &Beat) -> Self {
+        let pattern = beat.pattern.clone().or(self.pattern).filter(|pattern| !pattern.is_empty());
         Self {
             instance_id: beat.identity.instance_id.clone().or(self.instance_id),
             rack: beat.rack.clone().or(self.rack),
             client_id: beat.client_id.clone(),
             client_host: beat.client_host.clone(),
             topics: beat.topics.clone().unwrap_or(self.topics),
-            pattern: beat.pattern.clone().or(self.pattern).filter(|pattern| !pattern.is_empty()),
+            viewer: pattern.as_ref().and(beat.viewer.clone()),
+            pattern,
             rebalance_timeout: beat.rebalance_timeout.unwrap_or(self.rebalance_timeout),
             assignor: beat.assignor.or(self.assignor),
             classic: None,

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use floodmark_config::Assignor;
+use floodmark_security::Viewer;
 use floodmark_wire::{ErrorCode, PartitionId};
 use tokio::time::Instant;
 
@@ -31,6 +32,8 @@ pub struct Profile {
     pub client_host: String,
     pub topics: BTreeSet<String>,
     pub pattern: Option<String>,
+    /// Whose ACLs decide what the pattern finds. It is not stored.
+    pub viewer: Option<Viewer>,
     pub rebalance_timeout: Duration,
     pub assignor: Option<Assignor>,
     /// The session timeout and the protocols of a member that speaks the classic protocol.

@@ -68,7 +68,7 @@ impl ConsumerGroup {
             epochs: None,
             members: BTreeMap::new(),
             holders: BTreeMap::new(),
-            subscriptions: Subscriptions::default(),
+            subscriptions: Subscriptions::new(config.hides_topics),
             kept_epochs: None,
             kept_members: BTreeMap::new(),
         }
@@ -80,6 +80,10 @@ impl ConsumerGroup {
 
     pub fn is_empty(&self) -> bool {
         self.members.is_empty()
+    }
+
+    pub fn places(&self) -> usize {
+        self.members.len()
     }
 
     pub fn create(&mut self) {

@@ -132,6 +132,7 @@ fn read_profile(value: &mut Cursor<'_>) -> Result<Profile, Malformed> {
         client_host: value.compact_string()?.to_owned(),
         topics: value.compact_list(|value| value.compact_string().map(str::to_owned))?,
         pattern: read_text(value)?,
+        viewer: None,
         rebalance_timeout: read_millis(value)?,
         assignor: value.compact_nullable_string()?.and_then(Assignor::named),
         classic: value.tagged_fields()?.get_mut(&CLASSIC_MEMBER_TAG).map(read_classic).transpose()?,

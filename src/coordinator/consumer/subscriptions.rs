@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use floodmark_metadata::{Image, Topic};
-use floodmark_wire::{ApiError, ErrorCode};
+use floodmark_wire::{ApiError, ErrorCode, TopicId};
 use regex_lite::{Regex, RegexBuilder};
 
 use super::assignors::{Subscriber, assign};
@@ -21,6 +21,12 @@ pub struct Subscriptions {
     /// The fingerprint of all topics that this is for.
     of_topics: u128,
     matches: BTreeMap<String, Vec<Arc<Topic>>>,
+    /// Whether ACLs decide what a pattern finds.
+    hides_topics: bool,
+    /// The fingerprint of the ACLs that `fingerprint` is for.
+    of_acls: u64,
+    /// The topics in any member's target. After a load they stand for what one may see, until it is heard from.
+    targeted: BTreeSet<TopicId>,
     /// That of the subscribed ones.
     fingerprint: Option<i64>,
 }
@@ -45,6 +51,10 @@ pub fn compile_pattern(pattern: &str) -> Result<Regex, ApiError> {
 }
 
 impl Subscriptions {
+    pub fn new(hides_topics: bool) -> Self {
+        Self { hides_topics, ..Self::default() }
+    }
+
     pub fn invalidate(&mut self) {
         self.fingerprint = None;
     }
@@ -52,7 +62,10 @@ impl Subscriptions {
     /// Returns the fingerprint of the subscribed topics. Patterns are matched anew only when a topic has changed.
     fn refresh(&mut self, members: &BTreeMap<String, Member>, image: &Image) -> i64 {
         if self.of_topics != image.topics_fingerprint {
-            *self = Self { of_topics: image.topics_fingerprint, ..Self::default() };
+            *self = Self { of_topics: image.topics_fingerprint, ..Self::new(self.hides_topics) };
+        }
+        if std::mem::replace(&mut self.of_acls, image.access.acls.fingerprint()) != self.of_acls {
+            self.invalidate();
         }
         if let Some(fingerprint) = self.fingerprint {
             return fingerprint;
@@ -65,16 +78,39 @@ impl Subscriptions {
                 .entry(pattern.clone())
                 .or_insert_with(|| compile_pattern(pattern).map(matching).unwrap_or_default());
         }
+        let targets = members
+            .values()
+            .filter(|_| self.hides_topics && !self.matches.is_empty())
+            .flat_map(|member| &member.target);
+        self.targeted = targets.map(|partition| partition.topic).collect();
         let topics = members.values().flat_map(|member| self.topics_of(&member.profile, image));
         let all =
             BTreeSet::from_iter(topics.map(|topic| topic.fingerprint())).into_iter().fold(0, |all, one| all ^ one);
+        // One member may lose sight of a topic that another keeps.
+        let hidden = members.values().flat_map(|member| self.matched(&member.profile, image, false));
+        let hidden = hidden.filter(|topic| self.targeted.contains(&topic.id));
+        let all = hidden.fold(all, |all, topic| all.wrapping_add(topic.fingerprint()));
         *self.fingerprint.insert((all ^ all >> 64) as i64)
     }
 
     /// Some may come twice.
     fn topics_of<'a>(&'a self, profile: &'a Profile, image: &'a Image) -> impl Iterator<Item = &'a Arc<Topic>> {
+        profile.topics.iter().filter_map(|name| image.topic_named(name)).chain(self.matched(profile, image, true))
+    }
+
+    /// Of the topics that fit a member's pattern, those that it may see, or else the others.
+    fn matched<'a>(
+        &'a self,
+        profile: &'a Profile,
+        image: &'a Image,
+        are_seen: bool,
+    ) -> impl Iterator<Item = &'a Arc<Topic>> {
+        let is_seen = |topic: &Topic| match &profile.viewer {
+            Some(viewer) => viewer.sees(&topic.name, &image.access.acls),
+            None => !self.hides_topics || self.targeted.contains(&topic.id),
+        };
         let matched = profile.pattern.iter().filter_map(|pattern| self.matches.get(pattern)).flatten();
-        profile.topics.iter().filter_map(|name| image.topic_named(name)).chain(matched)
+        matched.filter(move |topic| is_seen(topic) == are_seen)
     }
 }
 

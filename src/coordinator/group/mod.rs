@@ -53,6 +53,11 @@ impl Group {
         !self.classic.is_blank() || self.consumer.exists() || !self.offsets.is_empty() || self.lingers
     }
 
+    /// What its members count for against `max.members.per.partition`.
+    pub fn places(&self) -> usize {
+        self.classic.places() + self.consumer.places()
+    }
+
     pub fn listing(&self) -> Listing {
         if self.consumer.exists() { self.consumer.listing() } else { self.classic.listing() }
     }

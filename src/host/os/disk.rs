@@ -21,6 +21,11 @@ fn open(path: &Path, mode: OpenMode) -> io::Result<fs::File> {
 }
 
 impl Disk for OsDisk {
+    fn max_descriptors(&self) -> usize {
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+        limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
+    }
+
     fn open(&self, path: &Path, mode: OpenMode) -> io::Result<Arc<dyn File>> {
         Ok(Arc::new(OsFile(open(path, mode)?)))
     }

@@ -133,8 +133,7 @@ impl OsWriter {
     #[cfg(not(target_os = "linux"))]
     async fn send_file(&mut self, range: &FileRange) -> io::Result<()> {
         let mut content = vec![0; range.len];
-        range.file.read_exact_at(&mut content, range.position)?;
-        range.loan.check()?;
+        range.read_at(&mut content, 0)?;
         self.0.write_all(&content).await
     }
 }

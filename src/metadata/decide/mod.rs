@@ -1,6 +1,7 @@
 //! The controller's decisions. Each is a request that works on a [`Draft`] and gives a reply, which its caller holds
 //! back until the draft's changes have committed.
 
+mod access;
 mod brokers;
 mod elections;
 mod format;
@@ -20,6 +21,7 @@ use floodmark_wire::{ApiError, PartitionId, compact};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use access::{AccessEdit, AlterAccess};
 pub use brokers::{AllocateProducerIds, BrokerLife, GenerateNodeId, Register, SetBrokerState, Unregister};
 pub use elections::{ForfeitLogs, TakeOffline, return_leaderships, sweep};
 pub use format::RaiseFormat;
@@ -46,12 +48,13 @@ pub struct Draft<'a> {
     changes: Vec<Change>,
     bytes: usize,
     reports: &'a mut LogReports,
+    max_partitions: usize,
     planted: Planted,
 }
 
 impl<'a> Draft<'a> {
-    pub fn new(image: Image, reports: &'a mut LogReports, planted: Planted) -> Self {
-        Self { image, changes: Vec::new(), bytes: 0, reports, planted }
+    pub fn new(image: Image, reports: &'a mut LogReports, max_partitions: usize, planted: Planted) -> Self {
+        Self { image, changes: Vec::new(), bytes: 0, reports, max_partitions, planted }
     }
 
     pub fn image(&self) -> &Image {
@@ -140,4 +143,5 @@ commands!(
     TakeOffline,
     Unregister,
     RaiseFormat,
+    AlterAccess,
 );

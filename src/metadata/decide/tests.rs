@@ -43,7 +43,7 @@ impl Cluster {
     }
 
     fn commit<T>(&mut self, work: impl FnOnce(&mut Draft<'_>) -> T) -> T {
-        let mut draft = Draft::new(self.image.clone(), &mut self.reports, Default::default());
+        let mut draft = Draft::new(self.image.clone(), &mut self.reports, usize::MAX, Default::default());
         let reply = work(&mut draft);
         sweep(&mut draft);
         self.largest_batch = self.largest_batch.max(draft.bytes);

@@ -73,10 +73,10 @@ impl Decision for CreateTopic {
                 );
             }
             Layout::Spread { partitions, replication_factor } => {
-                placement::place(image, check_new_partitions(partitions as usize)?, replication_factor as usize)?
+                placement::place(image, check_room(draft, partitions as usize)?, replication_factor as usize)?
             }
             Layout::Assigned(assignment) => {
-                check_new_partitions(assignment.len())?;
+                check_room(draft, assignment.len())?;
                 placement::check(image, &assignment, assignment.first().map_or(0, Vec::len))?;
                 assignment
             }
@@ -123,7 +123,7 @@ impl Decision for CreatePartitions {
                 format!("The topic {name} currently has {current} partition(s); {count} would not be an increase.");
             return refuse(ErrorCode::InvalidPartitions, problem);
         }
-        let (added, factor) = (check_new_partitions((count - current) as usize)?, replication_factor(draft, topic.id));
+        let (added, factor) = (check_room(draft, (count - current) as usize)?, replication_factor(draft, topic.id));
         let assignment = match assignment {
             None => placement::place(draft.image(), added, factor)?,
             Some(given) if given.len() == added => placement::check(draft.image(), &given, factor).map(|()| given)?,
@@ -204,6 +204,16 @@ fn put_with_last_partitions(draft: &mut Draft<'_>, topic: Topic, assignment: Vec
 
 fn replication_factor(draft: &Draft<'_>, topic: TopicId) -> usize {
     draft.image().partition(PartitionId::new(topic, 0)).map_or(0, |first| first.target_replicas().len())
+}
+
+fn check_room(draft: &Draft<'_>, count: usize) -> Result<usize, ApiError> {
+    let (existing, most) = (draft.image().partition_count(), draft.max_partitions);
+    if existing + check_new_partitions(count)? > most {
+        let problem =
+            format!("The cluster has {existing} partitions, and {count} more would be over max.partitions, {most}.");
+        return refuse(ErrorCode::PolicyViolation, problem);
+    }
+    Ok(count)
 }
 
 pub fn check_new_partitions(count: usize) -> Result<usize, ApiError> {

@@ -51,8 +51,12 @@ impl Replica {
                     format!("Nothing is known of this producer here, and its sequence {expected} must come first.");
                 return Err(ApiError::new(ErrorCode::OutOfOrderSequenceNumber, problem));
             }
-            _ => {
+            (sequence, _) => {
                 self.check_transaction(state, &header, terms.warrant)?;
+                // A coordinator's writes are not numbered, and are bounded by its own limits.
+                if sequence == Sequence::Unknown && header.producer.is_some_and(|batch| batch.is_numbered()) {
+                    state.log.make_room_for_producer(now_ms)?;
+                }
                 self.abort_leftover(state, &header, now_ms)?;
                 (self.write(state, batch, now_ms)?, false)
             }

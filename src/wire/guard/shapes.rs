@@ -64,6 +64,8 @@ const ASSIGNED: Kind = each![all(UUID), all(I32S)];
 const DESCRIBED_ASSIGNMENT: Kind = one![all(each![all(UUID), all(STR), all(I32S)])];
 const ALTERED: Kind = each![all(I16), all(STR), all(I8), all(STR)];
 const PARTITION_ERRORS: Kind = each![all(STR), all(each![all(I32), all(I16)])];
+const ACLS: Kind = each![all(I8), all(STR), all(I8), all(STR), all(STR), all(I16)];
+const QUOTA_ENTITY: Kind = each![all(STR), all(STR)];
 const QUORUM_REPLICAS: Kind = each![all(I32), since(2, UUID), all(I64), since(1, I64), since(1, I64)];
 
 shapes! {
@@ -294,4 +296,29 @@ shapes! {
         all(I32), all(I16), all(STR),
     ]
     RemoveRaftVoterRequest: [all(STR), all(I32), all(UUID)] => [all(I32), all(I16), all(STR)]
+    SaslHandshakeRequest: [all(STR)] => [all(I16), all(STRS)]
+    SaslAuthenticateRequest: [all(BYTES)] => [all(I16), all(STR), all(BYTES), since(1, I64)]
+    DescribeAclsRequest: [all(I8), all(STR), all(I8), all(STR), all(STR), all(I16)] => [
+        all(I32), all(I16), all(STR), all(each![all(I8), all(STR), all(I8), all(each![all(STR), all(STR), all(I16)])]),
+    ]
+    CreateAclsRequest: [all(ACLS)] => [all(I32), all(each![all(I16), all(STR)])]
+    DeleteAclsRequest: [all(ACLS)] => [
+        all(I32),
+        all(each![
+            all(I16), all(STR),
+            all(each![all(I16), all(STR), all(I8), all(STR), all(I8), all(STR), all(STR), all(I16)]),
+        ]),
+    ]
+    DescribeClientQuotasRequest: [all(each![all(STR), all(I8), all(STR)]), all(BOOL)] => [
+        all(I32), all(I16), all(STR), all(each![all(QUOTA_ENTITY), all(each![all(STR), all(I64)])]),
+    ]
+    AlterClientQuotasRequest: [all(each![all(QUOTA_ENTITY), all(each![all(STR), all(I64), all(BOOL)])]), all(BOOL)] => [
+        all(I32), all(each![all(I16), all(STR), all(QUOTA_ENTITY)]),
+    ]
+    DescribeUserScramCredentialsRequest: [all(each![all(STR)])] => [
+        all(I32), all(I16), all(STR), all(each![all(STR), all(I16), all(STR), all(each![all(I8), all(I32)])]),
+    ]
+    AlterUserScramCredentialsRequest: [
+        all(each![all(STR), all(I8)]), all(each![all(STR), all(I8), all(I32), all(BYTES), all(BYTES)]),
+    ] => [all(I32), all(each![all(STR), all(I16), all(STR)])]
 }

@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 use bytes::Bytes;
 use floodmark_metadata::Image;
 use floodmark_replication::{Consumed, FetchFrom, Isolation};
+use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, PartitionId, decode_request};
 use kafka_protocol::messages::FetchRequest;
 use tokio::time::{Instant, timeout_at};
@@ -28,10 +29,19 @@ struct Answer {
     result: Result<Consumed, ErrorCode>,
 }
 
+/// What holds for every partition of a request.
+#[derive(Clone, Copy)]
+struct Reading<'a> {
+    isolation: Isolation,
+    rack: Option<&'a str>,
+    /// It is served as any consumer is, and needs a broker's permission all the same.
+    is_as_broker: bool,
+}
+
 pub fn serve(call: Call<'_>, body: Bytes) -> PendingReply<'_> {
     Box::pin(async move {
         let request: FetchRequest = decode_request(body, call.head.version)?;
-        call.broker.catch_up(|image| names_later_epoch(image, &request, call.head.version)).await;
+        call.broker.catch_up(|image| names_later_epoch(&call, image, &request)).await;
         let isolation = Isolation::from_wire(request.isolation_level);
         let reply = response::Reply { call: &call, lists_aborts: isolation == Isolation::ReadCommitted };
         let sessions = &call.broker.fetch_sessions;
@@ -39,14 +49,22 @@ pub fn serve(call: Call<'_>, body: Bytes) -> PendingReply<'_> {
             Ok(session) => session,
             Err(error) => return Ok(reply.encode(Err(error), Vec::new())),
         };
-        let max_bytes = (request.max_bytes.max(0) as usize).min(call.broker.config.max_fetch_bytes);
+        let Some(allowance) = call.account.fetch_allowance() else {
+            return Ok(reply.encode(Ok(sessions.put_back_unread(session, &call)), Vec::new()));
+        };
+        let max_bytes = (request.max_bytes.max(0) as usize).min(call.broker.config.max_fetch_bytes).min(allowance);
         let min_bytes = (request.min_bytes.max(0) as usize).min(max_bytes.max(1));
         let deadline = Instant::now() + millis(request.max_wait_ms);
         let waker = session.waker.clone();
         let rack =
             Some(&*request.rack_id).filter(|rack| call.broker.config.sends_consumers_to_their_rack && !rack.is_empty());
+        let reading = Reading {
+            isolation,
+            rack,
+            is_as_broker: request.replica_id.0 >= 0 || request.replica_state.replica_id.0 >= 0,
+        };
         let mut answers = loop {
-            let answers = read_due(&call, &mut session, max_bytes, isolation, rack).await;
+            let answers = read_due(&call, &mut session, max_bytes, reading).await;
             if session.is_empty()
                 || is_enough(&answers, min_bytes)
                 || deadline <= Instant::now()
@@ -61,9 +79,13 @@ pub fn serve(call: Call<'_>, body: Bytes) -> PendingReply<'_> {
     })
 }
 
-fn names_later_epoch(image: &Image, request: &FetchRequest, version: i16) -> bool {
+fn names_later_epoch(call: &Call<'_>, image: &Image, request: &FetchRequest) -> bool {
     request.topics.iter().any(|asked| {
-        let topic = TopicRef::new(&asked.topic, asked.topic_id, version >= 13).find(image);
+        let topic = TopicRef::new(&asked.topic, asked.topic_id, call.head.version >= 13).find(image);
+        let topic = topic
+            .ok()
+            .filter(|topic| call.may(Operation::Read, Resource::Topic(&topic.name)))
+            .ok_or(ErrorCode::UnknownTopicId);
         asked.partitions.iter().any(|asked| is_later_epoch(image, topic, asked.partition, asked.current_leader_epoch))
     })
 }
@@ -72,8 +94,7 @@ async fn read_due(
     call: &Call<'_>,
     session: &mut Session,
     mut bytes_left: usize,
-    isolation: Isolation,
-    rack: Option<&str>,
+    Reading { isolation, rack, is_as_broker }: Reading<'_>,
 ) -> Vec<Answer> {
     let (image, mut answers, mut has_records) = (call.broker.replicas.image(), Vec::new(), false);
     let mut setbacks = BTreeSet::new();
@@ -81,8 +102,13 @@ async fn read_due(
         Reachable::active(&image, id, &call.client.listener).is_some_and(|near| near.broker.rack.as_deref() == rack)
     };
     for (key, from) in session.due() {
-        let replica = key.topic.find(&image).and_then(|topic| call.broker.replica(topic, key.index));
-        let partition = key.topic.find(&image).ok().map(|topic| PartitionId::new(topic.id, key.index));
+        let topic = match is_as_broker {
+            true if call.authorize(Operation::ClusterAction, Resource::Cluster).is_ok() => key.topic.find(&image),
+            true => Err(ErrorCode::TopicAuthorizationFailed),
+            false => call.topic(Operation::Read, &key.topic, &image),
+        };
+        let replica = topic.and_then(|topic| call.broker.replica(topic, key.index));
+        let partition = topic.ok().map(|topic| PartitionId::new(topic.id, key.index));
         // The first batch of a reply may break every limit, or a consumer could be stuck behind it for good.
         let from =
             FetchFrom { max_bytes: from.max_bytes.min(bytes_left), at_least_one: !has_records, isolation, ..from };

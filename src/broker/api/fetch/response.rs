@@ -29,8 +29,8 @@ impl Reply<'_> {
         let mut frame = FrameWriter::default();
         frame.fields.put_i32(self.call.head.correlation_id);
         self.put_tag(&mut frame.fields, None);
-        let throttle_ms = 0;
-        frame.fields.put_i32(throttle_ms);
+        self.call.account.charge_fetched(answers.iter().map(Answer::record_bytes).sum());
+        frame.fields.put_i32(self.call.account.throttle_ms());
         if self.version() >= 7 {
             frame.fields.put_i16(error_code(&session));
             frame.fields.put_i32(session.unwrap_or(0));
@@ -64,7 +64,10 @@ impl Reply<'_> {
         leaders: &mut BTreeMap<NodeId, Reachable<'a>>,
     ) {
         let error = answer.result.as_ref().err().copied();
-        let is_unknown = matches!(error, Some(ErrorCode::UnknownTopicOrPartition | ErrorCode::UnknownTopicId));
+        let is_unknown = matches!(
+            error,
+            Some(ErrorCode::UnknownTopicOrPartition | ErrorCode::UnknownTopicId | ErrorCode::TopicAuthorizationFailed)
+        );
         frame.fields.put_i32(answer.key.index);
         frame.fields.put_i16(error_code(&answer.result));
         let consumed = answer.result.unwrap_or(Consumed {

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use floodmark_metadata::decide::MAX_TOPIC_NAME_LENGTH;
 use floodmark_replication::{ChangeSet, Consumed, FetchFrom, Isolation};
+use floodmark_security::Principal;
 use floodmark_wire::{ErrorCode, LeaderEpoch, Offset, PartitionId};
 use kafka_protocol::messages::FetchRequest;
 use parking_lot::Mutex;
@@ -34,6 +35,8 @@ struct Slot {
     /// `None` while a request has it.
     session: Option<Session>,
     last_used: Instant,
+    /// Nobody else can use it or end it.
+    owner: Principal,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -73,16 +76,23 @@ impl FetchSessions {
     /// The session that `request` opens or continues, brought up to date with it.
     pub(super) fn check_out(&self, request: &FetchRequest, call: &Call<'_>) -> Result<Session, ErrorCode> {
         let (version, is_by_id) = (call.head.version, call.head.version >= 13);
+        let is_own = |slot: &Slot| slot.owner == call.client.caller.principal;
         let mut session = match request.session_epoch {
             epoch @ (OPENING_EPOCH | CLOSING_EPOCH) => {
                 if request.session_id != NO_SESSION {
-                    self.slots.lock().remove(&request.session_id);
+                    self.slots
+                        .lock()
+                        .extract_if(request.session_id..=request.session_id, |_, slot| is_own(slot))
+                        .for_each(drop);
                 }
                 Session { epoch, is_by_id, ..Session::default() }
             }
             epoch => {
                 let mut slots = self.slots.lock();
-                let slot = slots.get_mut(&request.session_id).ok_or(ErrorCode::FetchSessionIdNotFound)?;
+                let slot = slots
+                    .get_mut(&request.session_id)
+                    .filter(|slot| is_own(slot))
+                    .ok_or(ErrorCode::FetchSessionIdNotFound)?;
                 if slot.session.as_ref().is_some_and(|session| session.is_by_id != is_by_id) {
                     return Err(ErrorCode::FetchSessionTopicIdError);
                 }
@@ -118,6 +128,11 @@ impl FetchSessions {
         Ok(session)
     }
 
+    /// For a reply that a quota has left empty. A client takes no session from such a one.
+    pub(super) fn put_back_unread(&self, session: Session, call: &Call<'_>) -> i32 {
+        if session.epoch == OPENING_EPOCH { NO_SESSION } else { self.check_in(session, call) }
+    }
+
     /// Keeps the session if it is wanted and there is room. Returns the id that the client should use next.
     pub(super) fn check_in(&self, mut session: Session, call: &Call<'_>) -> i32 {
         if session.epoch == CLOSING_EPOCH {
@@ -143,7 +158,7 @@ impl FetchSessions {
             return NO_SESSION;
         }
         let id = session.id;
-        slots.insert(id, Slot { session: Some(session), last_used: now });
+        slots.insert(id, Slot { session: Some(session), last_used: now, owner: call.client.caller.principal.clone() });
         id
     }
 }

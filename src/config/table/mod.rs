@@ -16,9 +16,9 @@ macro_rules! setting {
 }
 
 macro_rules! node_settings {
-    ($(#[doc = $doc:literal] $id:ident: $name:literal, $kind:expr $(, $default:expr)? $(=> $support:ident)?;)*) => {
+    ($all:ident; $(#[doc = $doc:literal] $id:ident: $name:literal, $kind:expr $(, $default:expr)? $(=> $support:ident)?;)*) => {
         $(#[doc = $doc] pub const $id: Setting = setting!($name, $kind, [$($default)?], [$($support)?], $doc);)*
-        pub const NODE_SETTINGS: &[Setting] = &[$($id),*];
+        pub const $all: &[Setting] = &[$($id),*];
     };
 }
 
@@ -37,11 +37,18 @@ macro_rules! overridable_settings {
     };
 }
 
+mod limits;
+mod security;
+
+pub use limits::*;
+pub use security::*;
+
 const NEVER: &str = "9223372036854775807";
 pub const RACK_AWARE_SELECTOR: &str = "org.apache.kafka.common.replica.RackAwareReplicaSelector";
 const MIB: i32 = 1 << 20;
 
 node_settings! {
+    NODE_SETTINGS;
     /// This node's id. A broker without one is given one above reserved.broker.max.id, and keeps it.
     NODE_ID: "node.id", Int(-1), "-1";
     /// Another name for node.id.
@@ -62,14 +69,14 @@ node_settings! {
     LISTENERS: "listeners", List, "PLAINTEXT://:9092";
     /// The addresses that clients and other nodes are given, where they differ from listeners.
     ADVERTISED_LISTENERS: "advertised.listeners", List;
-    /// Each listener's security protocol, as NAME:PROTOCOL. Every listener in use must be PLAINTEXT.
+    /// Each listener's security protocol, as NAME:PROTOCOL. One that is named after its protocol needs no entry.
     LISTENER_PROTOCOLS: "listener.security.protocol.map", List;
     /// The listeners for quorum and controller traffic. If unset: the one named CONTROLLER.
     CONTROLLER_LISTENER_NAMES: "controller.listener.names", List;
-    /// The listener that followers fetch from. If unset: the one named PLAINTEXT, or else the first.
+    /// The listener that followers fetch from. If unset: the one named after the next setting, or else the first.
     INTER_BROKER_LISTENER_NAME: "inter.broker.listener.name", Text;
-    /// The security protocol between brokers.
-    INTER_BROKER_PROTOCOL: "security.inter.broker.protocol", Text, "PLAINTEXT" => DefaultOnly;
+    /// Another way to choose that listener, for one that is named after its protocol.
+    INTER_BROKER_PROTOCOL: "security.inter.broker.protocol", Text, "PLAINTEXT";
     /// The directories that hold partitions, each new one in that which has the fewest. If unset: log.dir.
     LOG_DIRS: "log.dirs", List;
     /// The directory that holds partitions.
@@ -114,16 +121,6 @@ node_settings! {
     NUM_PARTITIONS: "num.partitions", Int(1), "1";
     /// The replication factor of a topic created without one.
     DEFAULT_REPLICATION_FACTOR: "default.replication.factor", IntUpTo(1, 32767), "1";
-    /// The largest request. A larger one closes its connection.
-    SOCKET_REQUEST_MAX_BYTES: "socket.request.max.bytes", Int(1), "104857600";
-    /// How long a client's connection may be idle. A negative value means for ever.
-    CONNECTIONS_MAX_IDLE_MS: "connections.max.idle.ms", Long(-1), "600000";
-    /// The most that one Fetch returns, unless a single batch is larger.
-    FETCH_MAX_BYTES: "fetch.max.bytes", Int(1024), "57671680";
-    /// How many incremental fetch sessions are kept.
-    FETCH_SESSION_SLOTS: "max.incremental.fetch.session.cache.slots", Int(0), "1000";
-    /// The most partitions in one page of DescribeTopicPartitions.
-    PARTITION_PAGE_LIMIT: "max.request.partition.size.limit", Int(1), "2000";
     /// How long a partition remembers an idempotent producer that has stopped writing.
     PRODUCER_ID_EXPIRATION_MS: "producer.id.expiration.ms", Int(1), "86400000";
     /// The partition count of __consumer_offsets, when it is created.
@@ -297,5 +294,6 @@ pub fn node_names() -> impl Iterator<Item = (&'static str, &'static Setting)> {
         .chain(GROUP_SETTINGS)
         .chain(RATE_SETTINGS)
         .filter_map(|each| Some((each.node_name?, &each.setting)));
-    NODE_SETTINGS.iter().map(|setting| (setting.name, setting)).chain(defaults)
+    let own = [NODE_SETTINGS, LIMIT_SETTINGS, ACCESS_SETTINGS, CHANNEL_SETTINGS].into_iter().flatten();
+    own.map(|setting| (setting.name, setting)).chain(defaults)
 }

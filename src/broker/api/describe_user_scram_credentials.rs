@@ -1,0 +1,52 @@
+//! DescribeUserScramCredentials. No list, or an empty one, means every user.
+
+use floodmark_config::ScramHash;
+use floodmark_security::{Operation, Resource};
+use floodmark_wire::{ApiError, ErrorCode, text};
+use kafka_protocol::messages::describe_user_scram_credentials_response::{
+    CredentialInfo, DescribeUserScramCredentialsResult,
+};
+use kafka_protocol::messages::{DescribeUserScramCredentialsRequest, DescribeUserScramCredentialsResponse};
+
+use super::shared::{code_and_message, distinct, repeated};
+use super::{Call, Handler};
+
+impl Handler for DescribeUserScramCredentialsRequest {
+    async fn handle(self, call: &Call<'_>) -> DescribeUserScramCredentialsResponse {
+        let (permission, image) =
+            (call.authorize_with_reason(Operation::Describe, Resource::Cluster), call.broker.replicas.image());
+        let mut names = Vec::from_iter(self.users.iter().flatten().map(|user| user.name.as_str()));
+        let repeated = repeated(names.iter().copied());
+        if names.is_empty() && permission.is_ok() {
+            names.extend(image.access.user_names());
+        }
+        let describe = |name: &str| {
+            permission.clone()?;
+            let known = Vec::from_iter(ScramHash::ALL.into_iter().filter_map(|hash| {
+                let iterations = image.access.credential(name, hash)?.iterations as i32;
+                Some(CredentialInfo::default().with_mechanism(hash as i8).with_iterations(iterations))
+            }));
+            match () {
+                () if repeated.contains(name) => {
+                    Err(ApiError::new(ErrorCode::DuplicateResource, format!("{name:?} is asked for twice.")))
+                }
+                () if known.is_empty() => {
+                    Err(ApiError::new(ErrorCode::ResourceNotFound, format!("There is no user {name:?}.")))
+                }
+                () => Ok(known),
+            }
+        };
+        let results = distinct(names, |&name| name).into_iter().map(|name| {
+            let result = DescribeUserScramCredentialsResult::default().with_user(text(name));
+            match describe(name) {
+                Ok(known) => result.with_credential_infos(known),
+                Err(error) => result.with_error_code(error.wire_code()).with_error_message(error.wire_message()),
+            }
+        });
+        let response = DescribeUserScramCredentialsResponse::default().with_results(results.collect());
+        match code_and_message(permission) {
+            (0, _) => response,
+            (code, message) => response.with_error_code(code).with_error_message(message),
+        }
+    }
+}

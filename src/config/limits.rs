@@ -1,0 +1,59 @@
+//! The limits on connections, and the windows of quotas, typed.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::table::*;
+use crate::{ConfigError, Values};
+
+#[derive(Clone, Debug)]
+pub struct ConnectionLimits {
+    pub max_count: usize,
+    pub max_per_address: usize,
+    /// By host name or address.
+    pub max_for_host: BTreeMap<String, usize>,
+    pub max_per_second: Option<u32>,
+    pub max_idle: Duration,
+    pub max_request_bytes: usize,
+    pub max_buffered_bytes: usize,
+}
+
+/// For how long a quota that goes unused builds up.
+#[derive(Clone, Copy, Debug)]
+pub struct QuotaWindows {
+    pub one: Duration,
+    pub burst: Duration,
+    pub mutation_burst: Duration,
+}
+
+impl ConnectionLimits {
+    pub(crate) fn read(values: &Values) -> Result<Self, ConfigError> {
+        let for_host = |item: &str| {
+            let parsed = item.rsplit_once(':').and_then(|(host, count)| {
+                Some((host.trim().trim_matches(['[', ']']).to_owned(), count.trim().parse().ok()?))
+            });
+            parsed.ok_or_else(|| values.error(&MAX_CONNECTIONS_OVERRIDES, format!("{item:?} is not HOST:COUNT")))
+        };
+        let buffered = usize::try_from(values.get::<i64>(&QUEUED_MAX_REQUEST_BYTES)).ok().filter(|&bytes| bytes > 0);
+        Ok(Self {
+            max_count: values.get(&MAX_CONNECTIONS),
+            max_per_address: values.get(&MAX_CONNECTIONS_PER_IP),
+            max_for_host: values.list(&MAX_CONNECTIONS_OVERRIDES).map(for_host).collect::<Result<_, _>>()?,
+            max_per_second: values.is_set(&MAX_CONNECTION_RATE).then(|| values.get(&MAX_CONNECTION_RATE)),
+            max_idle: values.millis(&CONNECTIONS_MAX_IDLE_MS),
+            max_request_bytes: values.get(&SOCKET_REQUEST_MAX_BYTES),
+            max_buffered_bytes: buffered.unwrap_or(usize::MAX / 2),
+        })
+    }
+}
+
+impl QuotaWindows {
+    pub(crate) fn read(values: &Values) -> Self {
+        let windows = |count: u64, size| Duration::from_secs(count.max(1) * values.get::<u64>(size));
+        Self {
+            one: windows(1, &QUOTA_WINDOW_SECONDS),
+            burst: windows(values.get::<u64>(&QUOTA_WINDOWS) - 1, &QUOTA_WINDOW_SECONDS),
+            mutation_burst: windows(values.get(&MUTATION_WINDOWS), &MUTATION_WINDOW_SECONDS),
+        }
+    }
+}

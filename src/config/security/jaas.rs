@@ -1,0 +1,72 @@
+//! The value of `sasl.jaas.config`: a module's class, a flag, options, and a semicolon.
+//!
+//! No error quotes any of it, since a stray quote can put a password anywhere.
+
+use std::collections::BTreeMap;
+
+use crate::Secret;
+
+#[derive(Default)]
+pub struct LoginModule {
+    /// Without its package.
+    pub class: String,
+    pub options: BTreeMap<String, Secret>,
+}
+
+enum Token {
+    Word(String),
+    Equals,
+    End,
+}
+
+impl LoginModule {
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
+        let tokens = tokens(text)?;
+        let [Token::Word(class), Token::Word(flag), rest @ ..] = &tokens[..] else {
+            return Err("expected a login module, then \"required\", then its options");
+        };
+        if !["required", "requisite", "sufficient", "optional"].contains(&flag.to_ascii_lowercase().as_str()) {
+            return Err("the login module must be followed by \"required\"");
+        }
+        let [options @ .., Token::End] = rest else {
+            return Err("it must end with a semicolon, and each of its lines but the last with \\");
+        };
+        let options = options.chunks(3).map(|option| match option {
+            [Token::Word(name), Token::Equals, Token::Word(value)] => Ok((name.clone(), Secret::from(value))),
+            _ => Err("expected one login module, whose options are each NAME=\"VALUE\""),
+        });
+        let class = class.rsplit('.').next().unwrap_or_default().to_owned();
+        Ok(Self { class, options: options.collect::<Result<_, _>>()? })
+    }
+}
+
+fn tokens(text: &str) -> Result<Vec<Token>, &'static str> {
+    let (mut rest, mut tokens) = (text.chars().peekable(), Vec::new());
+    while let Some(first) = rest.next() {
+        let mut word = String::new();
+        tokens.push(match first {
+            _ if first.is_whitespace() => continue,
+            '=' => Token::Equals,
+            ';' => Token::End,
+            '“' | '”' | '‘' | '’' => return Err("its quotes must be straight ones"),
+            '"' | '\'' => loop {
+                match rest.next().ok_or("a quote is not closed")? {
+                    quote if quote == first => break Token::Word(word),
+                    '\\' => word.extend(rest.next().map(|escaped| match escaped {
+                        'n' => '\n',
+                        'r' => '\r',
+                        't' => '\t',
+                        other => other,
+                    })),
+                    other => word.push(other),
+                }
+            },
+            _ => {
+                word.push(first);
+                word.extend(std::iter::from_fn(|| rest.next_if(|&c| !c.is_whitespace() && !"=;\"'".contains(c))));
+                Token::Word(word)
+            }
+        });
+    }
+    Ok(tokens)
+}

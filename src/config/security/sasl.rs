@@ -1,0 +1,213 @@
+//! The settings of SASL, typed.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::jaas::LoginModule;
+use crate::table::*;
+use crate::{ConfigError, Property, Secret, Setting, Values};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Mechanism {
+    Plain,
+    Scram(ScramHash),
+    OAuthBearer,
+}
+
+/// Numbered as on the wire. It is stored, so it grows only at the end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum ScramHash {
+    Sha256 = 1,
+    Sha512 = 2,
+}
+
+#[derive(Clone, Debug)]
+pub struct SaslConfig {
+    /// Never empty.
+    pub mechanisms: Vec<MechanismConfig>,
+    pub max_frame_bytes: usize,
+    pub failure_delay: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct MechanismConfig {
+    pub mechanism: Mechanism,
+    /// The passwords that the file gives.
+    pub users: BTreeMap<String, Secret>,
+    pub max_session: Option<Duration>,
+    /// For OAUTHBEARER.
+    pub tokens: Option<TokenRules>,
+}
+
+#[derive(Clone, Debug)]
+pub struct TokenRules {
+    pub keys_url: String,
+    pub refresh_interval: Duration,
+    pub audiences: Vec<String>,
+    pub issuer: Option<String>,
+    pub subject_claim: String,
+    pub clock_skew_seconds: u64,
+}
+
+#[derive(Clone, Debug)]
+pub enum Login {
+    Plain { user: String, password: Secret },
+    Scram { hash: ScramHash, user: String, password: Secret },
+    Token(TokenSource),
+}
+
+#[derive(Clone, Debug)]
+pub struct TokenSource {
+    pub url: String,
+    /// Its id and its secret. A file needs none.
+    pub client: Option<(String, Secret)>,
+    pub scope: Option<String>,
+}
+
+impl ScramHash {
+    pub const ALL: [Self; 2] = [Self::Sha256, Self::Sha512];
+
+    pub fn from_wire(code: i8) -> Option<Self> {
+        Self::ALL.into_iter().find(|&hash| hash as i8 == code)
+    }
+}
+
+impl Mechanism {
+    pub fn named(name: &str) -> Option<Self> {
+        let all = [Self::Plain, Self::OAuthBearer].into_iter().chain(ScramHash::ALL.map(Self::Scram));
+        all.into_iter().find(|mechanism| mechanism.name() == name)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Plain => "PLAIN",
+            Self::Scram(ScramHash::Sha256) => "SCRAM-SHA-256",
+            Self::Scram(ScramHash::Sha512) => "SCRAM-SHA-512",
+            Self::OAuthBearer => "OAUTHBEARER",
+        }
+    }
+
+    fn values(self, of_listener: &Values, listener: &str) -> Values {
+        of_listener.within(&format!("{listener}.{}", self.name()))
+    }
+}
+
+impl SaslConfig {
+    pub(super) fn read(values: &Values, listener: &str) -> Result<Self, ConfigError> {
+        let mechanisms = enabled(values).map(|each| MechanismConfig::read(each, &each.values(values, listener)));
+        let mechanisms = mechanisms.collect::<Result<Vec<_>, _>>()?;
+        if mechanisms.is_empty() {
+            return Err(values.error(&ENABLED_MECHANISMS, format!("listener {listener} needs at least one")));
+        }
+        let (max_frame_bytes, failure_delay) = (values.get(&SASL_MAX_BYTES), values.millis(&FAILED_LOGIN_DELAY_MS));
+        Ok(Self { mechanisms, max_frame_bytes, failure_delay })
+    }
+}
+
+fn enabled(values: &Values) -> impl Iterator<Item = Mechanism> {
+    values.list(&ENABLED_MECHANISMS).filter_map(Mechanism::named)
+}
+
+impl MechanismConfig {
+    fn read(mechanism: Mechanism, values: &Values) -> Result<Self, ConfigError> {
+        let module = login_module(values)?;
+        let listed = module.options.iter().filter(|_| mechanism == Mechanism::Plain);
+        let listed =
+            listed.filter_map(|(name, password)| Some((name.strip_prefix("user_")?.to_owned(), password.clone())));
+        Ok(Self {
+            mechanism,
+            users: own_user(&module).into_iter().chain(listed).collect(),
+            max_session: Some(values.millis(&MAX_REAUTH_MS)).filter(|lifetime| !lifetime.is_zero()),
+            tokens: (mechanism == Mechanism::OAuthBearer).then(|| TokenRules::read(values)).transpose()?,
+        })
+    }
+}
+
+impl TokenRules {
+    fn read(values: &Values) -> Result<Self, ConfigError> {
+        Ok(Self {
+            keys_url: url(values, &JWKS_URL, "OAUTHBEARER needs it, since unsigned tokens are never accepted")?,
+            refresh_interval: values.millis(&JWKS_REFRESH_MS),
+            audiences: values.list(&EXPECTED_AUDIENCE).map(str::to_owned).collect(),
+            issuer: values.text(&EXPECTED_ISSUER).map(str::to_owned),
+            subject_claim: values.get(&SUBJECT_CLAIM),
+            clock_skew_seconds: values.get(&CLOCK_SKEW_SECONDS),
+        })
+    }
+}
+
+impl Login {
+    pub fn mechanism(&self) -> Mechanism {
+        match self {
+            Self::Plain { .. } => Mechanism::Plain,
+            Self::Scram { hash, .. } => Mechanism::Scram(*hash),
+            Self::Token(_) => Mechanism::OAuthBearer,
+        }
+    }
+
+    pub(super) fn of_node(values: &Values, listener: &str, choice: &Setting) -> Result<Self, ConfigError> {
+        let chosen = values.text(choice).and_then(Mechanism::named).or_else(|| enabled(values).next());
+        let chosen = chosen.ok_or_else(|| values.error(choice, format!("this node must log in to {listener}")))?;
+        if values.is_set(&ENABLED_MECHANISMS) && enabled(values).all(|each| each != chosen) {
+            return Err(values.error(choice, format!("sasl.enabled.mechanisms of listener {listener} lacks it")));
+        }
+        Self::read(chosen, &chosen.values(values, listener))
+    }
+
+    pub(super) fn of_client(values: &Values, mechanism: Option<&Property>) -> Result<Self, ConfigError> {
+        const EXPECTED: &str = "expected PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER";
+        let mechanism = mechanism.ok_or_else(|| ConfigError(format!("sasl.mechanism is not set: {EXPECTED}")))?;
+        Self::read(Mechanism::named(&mechanism.value).ok_or_else(|| mechanism.error(EXPECTED))?, values)
+    }
+
+    fn read(mechanism: Mechanism, values: &Values) -> Result<Self, ConfigError> {
+        let module = login_module(values)?;
+        let own_user = || {
+            let problem = format!("logging in by {} takes a username and a password", mechanism.name());
+            own_user(&module).ok_or_else(|| values.error(&JAAS_CONFIG, problem))
+        };
+        match mechanism {
+            Mechanism::Plain => own_user().map(|(user, password)| Self::Plain { user, password }),
+            Mechanism::Scram(hash) => own_user().map(|(user, password)| Self::Scram { hash, user, password }),
+            Mechanism::OAuthBearer => TokenSource::read(values, &module).map(Self::Token),
+        }
+    }
+}
+
+impl TokenSource {
+    fn read(values: &Values, module: &LoginModule) -> Result<Self, ConfigError> {
+        let url = url(values, &TOKEN_URL, "logging in by OAUTHBEARER takes a token")?;
+        let either = |setting, option| values.text(setting).or_else(|| module.options.get(option).map(Secret::expose));
+        let client = either(&OAUTH_CLIENT_ID, "clientId").zip(either(&OAUTH_CLIENT_SECRET, "clientSecret"));
+        if client.is_none() && !url.starts_with("file:") {
+            return Err(values.error(&TOKEN_URL, "it takes a client id and a client secret"));
+        }
+        let client = client.map(|(id, secret)| (id.to_owned(), secret.into()));
+        Ok(Self { url, client, scope: either(&OAUTH_SCOPE, "scope").map(str::to_owned) })
+    }
+}
+
+fn login_module(values: &Values) -> Result<LoginModule, ConfigError> {
+    let Some(text) = values.text(&JAAS_CONFIG) else { return Ok(LoginModule::default()) };
+    let module = LoginModule::parse(text).map_err(|problem| values.error(&JAAS_CONFIG, problem))?;
+    if !["PlainLoginModule", "ScramLoginModule", "OAuthBearerLoginModule"].contains(&module.class.as_str()) {
+        return Err(
+            values.error(&JAAS_CONFIG, "expected Kafka's PlainLoginModule, ScramLoginModule or OAuthBearerLoginModule")
+        );
+    }
+    Ok(module)
+}
+
+fn own_user(module: &LoginModule) -> Option<(String, Secret)> {
+    Some((module.options.get("username")?.expose().to_owned(), module.options.get("password")?.clone()))
+}
+
+fn url(values: &Values, setting: &Setting, need: &str) -> Result<String, ConfigError> {
+    let url = values.text(setting).ok_or_else(|| values.error(setting, need))?;
+    match ["file:", "http://", "https://"].iter().any(|scheme| url.starts_with(scheme)) {
+        true => Ok(url.to_owned()),
+        false => Err(values.error(setting, "expected a file:, http: or https: URL")),
+    }
+}

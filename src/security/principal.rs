@@ -1,0 +1,47 @@
+//! Who a request is from.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+const PREFIX: &str = "User:";
+const ANONYMOUS: &str = "ANONYMOUS";
+
+/// `User:` and a name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Principal(Arc<str>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Caller {
+    pub principal: Principal,
+    pub address: IpAddr,
+}
+
+impl Principal {
+    pub fn user(name: &str) -> Self {
+        Self(format!("{PREFIX}{name}").into())
+    }
+
+    pub fn anonymous() -> Self {
+        Self::user(ANONYMOUS)
+    }
+
+    pub fn is_anonymous(&self) -> bool {
+        self.name() == ANONYMOUS
+    }
+
+    pub fn name(&self) -> &str {
+        &self.0[PREFIX.len()..]
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+/// Safe in a line of a log.
+impl fmt::Display for Principal {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:.300}", self.0.replace(char::is_control, "?"))
+    }
+}

@@ -1,0 +1,92 @@
+//! Getting keys and tokens from a file or over HTTP. All of it blocks.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::Engine;
+use floodmark_config::{Secret, Store, TokenSource};
+use serde_json::Value;
+use ureq::http::Response;
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::{Agent, Body};
+
+use crate::reloaded::{MAX_CONTENT_BYTES, read_file};
+use crate::tls;
+
+const HTTP_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub enum Location {
+    File(PathBuf),
+    Web(Agent, String),
+}
+
+impl Location {
+    /// An https server may have its certificate from one of the system's authorities, or from one in `truststore`.
+    pub fn new(url: &str, truststore: Option<&Store>) -> Result<Self, String> {
+        if let Some(path) = url.strip_prefix("file:") {
+            return Ok(Self::File(path.strip_prefix("//").unwrap_or(path).into()));
+        }
+        let mut roots = Vec::new();
+        for store in [None].into_iter().chain(truststore.map(Some)).filter(|_| url.starts_with("https:")) {
+            roots.extend(tls::trusted_certificates(store)?.iter().map(|der| Certificate::from_der(der).to_owned()));
+        }
+        let tls = TlsConfig::builder().root_certs(RootCerts::Specific(Arc::new(roots)));
+        let tls = tls.unversioned_rustls_crypto_provider(tls::provider(&[])?).build();
+        let config =
+            Agent::config_builder().tls_config(tls).proxy(None).max_redirects(0).timeout_global(Some(HTTP_TIMEOUT));
+        Ok(Self::Web(config.max_idle_connections(0).build().into(), url.to_owned()))
+    }
+
+    pub fn is_file(&self) -> bool {
+        matches!(self, Self::File(_))
+    }
+
+    pub fn get(&self) -> Result<Vec<u8>, String> {
+        match self {
+            Self::File(path) => read_file(path),
+            Self::Web(agent, url) => self.body(agent.get(url).call()),
+        }
+    }
+
+    /// The token in the file, or one granted for client credentials (RFC 6749, 4.4), with how long that lasts.
+    pub fn token(&self, source: &TokenSource) -> Result<(Secret, Duration), String> {
+        let (Self::Web(agent, url), Some((id, secret))) = (self, &source.client) else {
+            return Ok((
+                String::from_utf8_lossy(&self.get()?).trim_start_matches('\u{feff}').trim().into(),
+                Duration::ZERO,
+            ));
+        };
+        let basic = base64::prelude::BASE64_STANDARD.encode(format!("{id}:{}", secret.expose()));
+        let form = [("grant_type", "client_credentials")]
+            .into_iter()
+            .chain(source.scope.as_deref().map(|scope| ("scope", scope)));
+        let body = self.body(agent.post(url).header("Authorization", format!("Basic {basic}")).send_form(form))?;
+        let grant: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let token = grant["access_token"].as_str().ok_or_else(|| format!("{self} gave no access_token"))?;
+        Ok((token.into(), Duration::from_secs(grant["expires_in"].as_u64().unwrap_or(0).min(u32::MAX.into()))))
+    }
+
+    fn body(&self, response: Result<Response<Body>, ureq::Error>) -> Result<Vec<u8>, String> {
+        let body = response.and_then(|response| match response.status() {
+            status if status.is_success() => {
+                response.into_body().into_with_config().limit(MAX_CONTENT_BYTES).read_to_vec()
+            }
+            status => Err(ureq::Error::StatusCode(status.as_u16())),
+        });
+        body.map_err(|error| format!("cannot get {self}: {error}"))
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File(path) => path.display().fmt(formatter),
+            // Without what may be a password before an @, or a key after a ?.
+            Self::Web(_, url) => {
+                url.split('?').next().and_then(|url| url.rsplit('@').next()).unwrap_or_default().fmt(formatter)
+            }
+        }
+    }
+}

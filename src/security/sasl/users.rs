@@ -1,0 +1,77 @@
+//! The users that one mechanism of a listener knows: those in the metadata, and those in the node's file.
+
+use std::collections::BTreeMap;
+
+use floodmark_config::{Mechanism, MechanismConfig, ScramHash, Secret};
+use floodmark_host::Host;
+use subtle::ConstantTimeEq;
+use tokio::sync::Semaphore;
+
+use super::scram::{Credential, ITERATIONS, Salted, digest_of, sign};
+use crate::Access;
+
+const SALT_BYTES: usize = 24;
+
+pub struct Users {
+    /// For PLAIN. Digests are compared, so that not even the length of a password shows.
+    digests: BTreeMap<String, Vec<u8>>,
+    /// For SCRAM.
+    credentials: BTreeMap<String, Credential>,
+    /// What the salts of both these and of decoys are made from.
+    seed: [u8; 16],
+    /// Anybody can ask for a slow hash, so they take turns, and leave the other cores alone.
+    hashing: Semaphore,
+}
+
+impl Users {
+    /// Takes milliseconds.
+    pub fn new(host: &Host, config: &MechanismConfig) -> Self {
+        let (digests, credentials, seed) = (BTreeMap::new(), BTreeMap::new(), host.random_u128().to_be_bytes());
+        let mut users = Self { digests, credentials, seed, hashing: Semaphore::new(1) };
+        for (name, password) in &config.users {
+            if let Mechanism::Scram(hash) = config.mechanism {
+                let salted = Salted::new(hash, password, users.salt(name), *ITERATIONS.start());
+                users.credentials.insert(name.clone(), salted.credential());
+            } else {
+                users.digests.insert(name.clone(), digest(password));
+            }
+        }
+        users
+    }
+
+    pub fn knows(&self, access: &Access, user: &str) -> bool {
+        self.digests.contains_key(user) || self.credentials.contains_key(user) || stored(access, user).is_some()
+    }
+
+    /// The metadata wins over the file, so that the first user's password can be changed like any other.
+    pub fn credential(&self, access: &Access, user: &str, hash: ScramHash) -> Credential {
+        let (decoy, is_stored) = (Credential::decoy(self.salt(user)), stored(access, user).is_some());
+        let known =
+            if is_stored { access.credential(user, hash).map(|found| &**found) } else { self.credentials.get(user) };
+        known.cloned().unwrap_or(decoy)
+    }
+
+    /// Every refusal takes the time of one slow hash, whether or not the user exists.
+    pub async fn has_password(&self, host: &Host, access: &Access, user: &str, password: Secret) -> bool {
+        let given = digest(&password);
+        if self.digests.get(user).is_some_and(|known| known.ct_eq(&given).into()) {
+            return true;
+        }
+        let (hash, credential) =
+            stored(access, user).unwrap_or((ScramHash::Sha256, Credential::decoy(self.salt(user))));
+        let _turn = self.hashing.acquire().await;
+        host.blocking(move || credential.fits(hash, &password)).await
+    }
+
+    fn salt(&self, user: &str) -> Vec<u8> {
+        sign(ScramHash::Sha256, &self.seed, user)[..SALT_BYTES].to_vec()
+    }
+}
+
+fn stored(access: &Access, user: &str) -> Option<(ScramHash, Credential)> {
+    ScramHash::ALL.into_iter().find_map(|hash| Some((hash, Credential::clone(access.credential(user, hash)?))))
+}
+
+fn digest(password: &Secret) -> Vec<u8> {
+    digest_of(ScramHash::Sha256, password.expose().as_bytes())
+}

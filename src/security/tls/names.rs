@@ -1,0 +1,132 @@
+//! From a certificate to a principal: its subject as Java writes it, and `ssl.principal.mapping.rules` (KIP-371).
+
+use regex_lite::Regex;
+use x509_parser::asn1_rs::{Tag, ToDer};
+use x509_parser::x509::AttributeTypeAndValue;
+
+use crate::Principal;
+
+/// The only attributes that RFC 2253 has names for.
+const KEYWORDS: [(&str, &str); 9] = [
+    ("2.5.4.3", "CN"),
+    ("2.5.4.6", "C"),
+    ("2.5.4.7", "L"),
+    ("2.5.4.8", "ST"),
+    ("2.5.4.9", "STREET"),
+    ("2.5.4.10", "O"),
+    ("2.5.4.11", "OU"),
+    ("0.9.2342.19200300.100.1.1", "UID"),
+    ("0.9.2342.19200300.100.1.25", "DC"),
+];
+
+pub fn subject(certificate: &[u8]) -> Result<String, String> {
+    let (_, parsed) = x509_parser::parse_x509_certificate(certificate).map_err(|error| error.to_string())?;
+    let mut parts =
+        Vec::from_iter(parsed.subject().iter().map(|part| Vec::from_iter(part.iter().map(attribute)).join("+")));
+    parts.reverse();
+    Ok(parts.join(","))
+}
+
+fn attribute(attribute: &AttributeTypeAndValue<'_>) -> String {
+    let (id, value) = (attribute.attr_type().to_id_string(), attribute.attr_value());
+    let keyword = KEYWORDS.iter().find(|(known, _)| *known == id).map(|(_, keyword)| *keyword);
+    let text = match value.tag() {
+        Tag::BmpString => {
+            String::from_utf16(&Vec::from_iter(value.data.as_chunks().0.iter().map(|&unit| u16::from_be_bytes(unit))))
+                .ok()
+        }
+        Tag::TeletexString => Some(value.data.iter().copied().map(char::from).collect()),
+        _ => attribute.as_str().ok().map(str::to_owned),
+    };
+    match keyword.zip(text) {
+        Some((keyword, text)) => format!("{keyword}={}", escaped(&text)),
+        None => {
+            let hex =
+                String::from_iter(value.to_der_vec().unwrap_or_default().iter().map(|byte| format!("{byte:02x}")));
+            format!("{}=#{hex}", keyword.unwrap_or(&id))
+        }
+    }
+}
+
+fn escaped(text: &str) -> String {
+    let inner = text.len() - text.trim_start_matches(' ').len()..text.trim_end_matches(' ').len();
+    let escape = |(at, c): (usize, char)| match c {
+        '\0' => r"\00".to_owned(),
+        _ if r#",=+<>#;"\"#.contains(c) || !inner.contains(&at) => format!(r"\{c}"),
+        _ => c.to_string(),
+    };
+    text.char_indices().map(escape).collect()
+}
+
+/// The first that matches the whole of a subject gives the name.
+pub struct MappingRules(Vec<Rule>);
+
+struct Rule {
+    pattern: Regex,
+    replacement: String,
+    case: fn(&str) -> String,
+}
+
+impl MappingRules {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let refuse = |problem: String| format!("ssl.principal.mapping.rules={text}: {problem}");
+        let compile =
+            |pattern: &str| Regex::new(pattern).map_err(|error| refuse(format!("{pattern} is refused ({error})")));
+        let syntax = compile(r"^\s*(?:DEFAULT|RULE:((?:\\.|[^\\/])*)/((?:\\.|[^\\/])*)/([LU]?))\s*(?:,\s*|$)")?;
+        let reference = compile(r"\\(.)|\$(\d)")?;
+        let (mut rules, mut rest) = (Vec::new(), if text.is_empty() { "DEFAULT" } else { text });
+        while !rest.is_empty() {
+            let found = syntax
+                .captures(rest)
+                .ok_or_else(|| refuse(format!("{rest:?} is neither DEFAULT nor RULE:PATTERN/REPLACEMENT/[LU]")))?;
+            let part = |index: usize, default| found.get(index).map_or(default, |part| part.as_str());
+            // In Java `$1x` is a group and a letter, and a backslash makes the next character plain.
+            let replacement =
+                reference.replace_all(part(2, "$0"), |found: &regex_lite::Captures<'_>| match found.get(1) {
+                    Some(plain) => plain.as_str().replace('$', "$$"),
+                    None => format!("${{{}}}", &found[2]),
+                });
+            rules.push(Rule {
+                pattern: compile(part(1, "")).and_then(|_| compile(&format!("^(?:{})$", part(1, "(?s).*"))))?,
+                replacement: replacement.into_owned(),
+                case: match part(3, "") {
+                    "L" => str::to_lowercase,
+                    "U" => str::to_uppercase,
+                    _ => str::to_owned,
+                },
+            });
+            rest = &rest[found[0].len()..];
+        }
+        Ok(Self(rules))
+    }
+
+    pub fn apply(&self, subject: &str) -> Result<Principal, String> {
+        let rule = self.0.iter().find(|rule| rule.pattern.is_match(subject));
+        let rule = rule.ok_or_else(|| format!("none of ssl.principal.mapping.rules matches {subject:?}"))?;
+        Ok(Principal::user(&(rule.case)(&rule.pattern.replace(subject, &rule.replacement))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_rule_that_matches_all_of_a_subject_names_it() {
+        let rules =
+            r"RULE:^CN=(.*?),OU=Services.*$/$1/, RULE:CN=(\w+),O=(a\/b)/$1_at\/$2/U,RULE:CN=([a-zA-Z]*)/$1/L, DEFAULT";
+        let rules = MappingRules::parse(rules).unwrap();
+        for (subject, name) in [
+            ("CN=Billing,OU=Services,O=x", "Billing"),
+            ("CN=ann,O=a/b", "ANN_AT/A/B"),
+            ("CN=Bob", "bob"),
+            ("CN=Bob,O=$1", "CN=Bob,O=$1"),
+        ] {
+            assert_eq!(rules.apply(subject).unwrap().name(), name);
+        }
+        assert!(MappingRules::parse("RULE:CN=a/b/").unwrap().apply("CN=ab").is_err());
+        for wrong in ["default", "RULE:a/b", "RULE:a)|(b/c/", "RULE:a/b/X", "DEFAULT DEFAULT"] {
+            assert!(MappingRules::parse(wrong).is_err(), "{wrong}");
+        }
+    }
+}

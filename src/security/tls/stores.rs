@@ -1,0 +1,151 @@
+//! Keys and certificates from PEM and PKCS#12.
+
+use std::fmt::Display;
+
+use floodmark_config::{Secret, Store, StoreSource};
+use p12_keystore::Pkcs12Archive;
+use pkcs8::{EncryptedPrivateKeyInfoRef, SecretDocument};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
+use x509_parser::parse_x509_certificate;
+
+use crate::reloaded::read_file;
+
+const JAVA_MAGICS: [[u8; 4]; 2] = [[0xfe, 0xed, 0xfe, 0xed], [0xce, 0xce, 0xce, 0xce]];
+
+#[derive(Default)]
+struct Contents {
+    keys: Vec<Vec<u8>>,
+    certificates: Vec<CertificateDer<'static>>,
+}
+
+pub fn read(store: &Store) -> Result<Vec<u8>, String> {
+    match &store.source {
+        StoreSource::File(path) => read_file(path),
+        StoreSource::Text(_, text) => Ok(text.expose().into()),
+    }
+}
+
+/// The store's first key, with its certificate and those that lead from it towards a root.
+pub fn identity(
+    store: &Store,
+    content: &[u8],
+    key_password: Option<&Secret>,
+    provider: &CryptoProvider,
+) -> Result<CertifiedKey, String> {
+    let Contents { keys, mut certificates } =
+        parse(store, content, Some(key_password)).map_err(|problem| blame(store, problem))?;
+    let key = keys.into_iter().next().ok_or_else(|| blame(store, "it holds no private key"))?;
+    let key = PrivateKeyDer::try_from(key).ok().and_then(|key| provider.key_provider.load_private_key(key).ok());
+    let key = key
+        .ok_or_else(|| blame(store, "its key is not RSA of 2048 to 4096 bits, ECDSA on P-256 or P-384, or Ed25519"))?;
+
+    let is_of_key = |der: &CertificateDer<'_>| {
+        parse_x509_certificate(der)
+            .is_ok_and(|(_, parsed)| Some(parsed.public_key().raw) == key.public_key().as_deref())
+    };
+    let mut next = certificates.iter().position(is_of_key);
+    let mut chain = Vec::new();
+    while let Some(certificate) = next.map(|at| certificates.remove(at)) {
+        next = certificates.iter().position(|issuer| is_issuer(issuer, &certificate).unwrap_or_default());
+        chain.push(certificate);
+    }
+    if chain.is_empty() {
+        Err(blame(store, "it holds no certificate for its key"))
+    } else {
+        Ok(CertifiedKey::new(chain, key))
+    }
+}
+
+/// Blocks.
+pub fn trusted_certificates(store: Option<&Store>) -> Result<Vec<CertificateDer<'static>>, String> {
+    certificates_or_system(store, &store.map(read).transpose()?.unwrap_or_default())
+}
+
+pub fn certificates_or_system(store: Option<&Store>, content: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
+    let Some(store) = store else { return Ok(rustls_native_certs::load_native_certs().certs) };
+    let certificates = parse(store, content, None).map_err(|problem| blame(store, problem))?.certificates;
+    if certificates.is_empty() { Err(blame(store, "it holds no certificate")) } else { Ok(certificates) }
+}
+
+fn is_issuer(issuer: &[u8], of: &[u8]) -> Option<bool> {
+    let (issuer, of) = (parse_x509_certificate(issuer).ok()?.1, parse_x509_certificate(of).ok()?.1);
+    Some(issuer.subject() == of.issuer() && of.subject() != of.issuer())
+}
+
+/// `keys` is `None` if no key is wanted, and otherwise holds their password.
+fn parse(store: &Store, content: &[u8], keys: Option<Option<&Secret>>) -> Result<Contents, String> {
+    let text = String::from_utf8_lossy(content);
+    let is_pem = text.contains("-----BEGIN");
+    match &store.source {
+        StoreSource::File(path) if JAVA_MAGICS.iter().any(|magic| content.starts_with(magic)) => {
+            let [from, to] = [path.clone(), path.with_extension("p12")]
+                .map(|path| path.display().to_string().replace('\'', r"'\''"));
+            Err(format!(
+                "it is a JKS store, which Floodmark cannot read. Convert it with: \
+                 keytool -importkeystore -srckeystore '{from}' -destkeystore '{to}' -deststoretype PKCS12"
+            ))
+        }
+        _ if is_pem && store.is_pem == Some(false) => Err("its type is set to PKCS12, and it is PEM".to_owned()),
+        _ if is_pem => parse_pem(&text, keys.map(|password| password.or(store.password.as_ref()))),
+        _ if store.is_pem == Some(true) => Err("its type is set to PEM, and it has no line with BEGIN".to_owned()),
+        _ => parse_pkcs12(content, store.password.as_ref().or(keys.flatten())),
+    }
+}
+
+fn parse_pkcs12(content: &[u8], password: Option<&Secret>) -> Result<Contents, String> {
+    let archive =
+        Pkcs12Archive::from_pkcs12(content, password.map_or("", Secret::expose)).map_err(|error| match error {
+            p12_keystore::error::Error::MacError(_) if password.is_none() => "it needs a password".to_owned(),
+            p12_keystore::error::Error::MacError(_) => "its password is wrong".to_owned(),
+            error => format!("it is neither PEM nor PKCS#12 that can be read ({error})"),
+        })?;
+    Ok(Contents {
+        keys: archive.keys.iter().map(|bag| bag.key.as_der().to_vec()).collect(),
+        certificates: archive.certs.iter().map(|bag| bag.cert.as_der().to_vec().into()).collect(),
+    })
+}
+
+/// Takes no notice of white space, since a properties file joins the lines.
+fn parse_pem(text: &str, keys: Option<Option<&Secret>>) -> Result<Contents, String> {
+    use base64::Engine;
+    let mut contents = Contents::default();
+    for block in text.split("-----BEGIN ").skip(1) {
+        let parts = block.split_once("-----").and_then(|(label, rest)| Some((label, rest.split_once("-----END")?.0)));
+        let (label, body) = parts.ok_or("a block of it has no end")?;
+        let decode = || {
+            let der = base64::prelude::BASE64_STANDARD.decode(String::from_iter(body.split_whitespace()));
+            der.map_err(|_| "a block of it is not base64")
+        };
+        match (label, keys) {
+            ("CERTIFICATE", _) => contents.certificates.push(decode()?.into()),
+            (_, Some(_)) if body.contains("Proc-Type") => {
+                return Err("its key is encrypted in an old way; convert it with: openssl pkcs8 -topk8".to_owned());
+            }
+            ("ENCRYPTED PRIVATE KEY", Some(password)) => {
+                contents.keys.push(decrypt(&decode()?, password)?.as_bytes().to_vec())
+            }
+            (_, Some(_)) if label.ends_with("PRIVATE KEY") => contents.keys.push(decode()?),
+            _ => {}
+        }
+    }
+    match contents.certificates.iter().all(|der| parse_x509_certificate(der).is_ok()) {
+        true => Ok(contents),
+        false => Err("a certificate in it is damaged".to_owned()),
+    }
+}
+
+fn decrypt(der: &[u8], password: Option<&Secret>) -> Result<SecretDocument, &'static str> {
+    let password = password.ok_or("its key is encrypted, and ssl.key.password is not set")?;
+    let key = EncryptedPrivateKeyInfoRef::try_from(der).ok().filter(|key| key.encryption_algorithm.pbes2().is_some());
+    let key = key.ok_or("its key is not encrypted by PBES2; convert it with: openssl pkcs8 -topk8 -v2 aes256")?;
+    key.decrypt(password.expose()).map_err(|_| "ssl.key.password is wrong")
+}
+
+fn blame(store: &Store, problem: impl Display) -> String {
+    match &store.source {
+        StoreSource::File(path) => format!("{}: {problem}", path.display()),
+        StoreSource::Text(setting, _) => format!("{setting}: {problem}"),
+    }
+}
