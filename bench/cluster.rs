@@ -4,11 +4,13 @@ use std::cell::{RefCell, RefMut};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use floodmark_client::{Client, ClientOptions, NewRecord, NewTopic, Producer, ProducerOptions};
 use floodmark_host::{Address, os};
+use floodmark_security::Dialer;
 use floodmark_wire::{ErrorCode, NodeId};
 use tempfile::TempDir;
 
@@ -38,11 +40,21 @@ impl<'a> Cluster<'a> {
     /// `settings` are lines to add to every node's file. Also returns the time from launching the nodes to the first
     /// write that all three acknowledged. Kafka's format step comes before that.
     pub async fn start(system: System<'a>, network: &'a Network, settings: &str) -> Result<(Self, Duration)> {
+        Self::start_with(system, network, settings, Arc::default()).await
+    }
+
+    /// For settings under which a client needs `dialer`.
+    pub async fn start_with(
+        system: System<'a>,
+        network: &'a Network,
+        settings: &str,
+        dialer: Arc<Dialer>,
+    ) -> Result<(Self, Duration)> {
         let (directory, listeners) = (TempDir::with_prefix("floodmark-bench-")?, network.listeners()?);
         let files = write_settings(directory.path(), &listeners, settings)?;
         files.iter().try_for_each(|file| system.format(file))?;
         let servers: Vec<_> = listeners.into_iter().map(|listeners| listeners.broker).collect();
-        let client = Client::new(os::current(), ClientOptions::new(servers.clone()));
+        let client = Client::new(os::current(), ClientOptions { dialer, ..ClientOptions::new(servers.clone()) });
         let (mut cluster, launched) =
             (Self { system, network, nodes: Vec::new(), servers, client, directory }, Instant::now());
         for (id, file) in NODES.into_iter().zip(files) {

@@ -14,6 +14,7 @@ mod programs;
 mod samples;
 mod system;
 mod throughput;
+mod tls;
 mod transactions;
 mod usage;
 mod wait;

@@ -31,7 +31,7 @@ use serde::{Deserialize, Serialize};
 
 pub use applied::{AppliedStore, MemoryStore, OpenStore};
 pub use backup::Backup;
-pub use network::Transport;
+pub use network::{Envelope, Transport};
 pub use quorum::{Progress, Quorum, QuorumError, QuorumOptions, Status};
 pub use sled_store::SledStore;
 

@@ -33,8 +33,9 @@ pub trait Transport: Send + Sync {
     async fn call(&self, to: VoterId, address: &str, message: Vec<u8>) -> io::Result<Vec<u8>>;
 }
 
+/// What one voter sends to another.
 #[derive(Serialize, Deserialize)]
-struct Envelope {
+pub struct Envelope {
     to: VoterId,
     vote: Vote,
     message: Message,

@@ -15,6 +15,7 @@ use crate::figures::{Better, Figures};
 use crate::java::Java;
 use crate::network::Network;
 use crate::system::System;
+use crate::tls::Tls;
 use crate::usage::{cpu_seconds, resident_megabytes};
 
 const RECORD_BYTES: u64 = 1000;
@@ -30,12 +31,15 @@ const WORKLOADS: [(&str, u32); 2] = [("16 KB batches", 16 << 10), ("256 KB batch
 struct Turn<'a> {
     java: &'a Java,
     cluster: Cluster<'a>,
+    tls: Option<Tls>,
     topics: u32,
 }
 
 pub async fn measure(system: System<'_>, java: &Java, options: &Options) -> Result<Figures> {
-    let (cluster, first_write) = Cluster::start(system, &Network::Loopback, "").await?;
-    let (mut turn, mut figures) = (Turn { java, cluster, topics: 0 }, Figures::default());
+    let tls = options.tls.then(Tls::new).transpose()?;
+    let (settings, dialer) = tls.as_ref().map(|tls| (tls.settings.as_str(), tls.dialer.clone())).unwrap_or_default();
+    let (cluster, first_write) = Cluster::start_with(system, &Network::Loopback, settings, dialer).await?;
+    let (mut turn, mut figures) = (Turn { java, cluster, tls, topics: 0 }, Figures::default());
     figures.add("launch to first acknowledged write, s", Better::Lower, first_write.as_secs_f64());
     sleep(SETTLING_TIME).await;
     figures.add("resident per idle node, MB", Better::Lower, resident_megabytes(turn.cluster.pids(), "VmRSS")?);
@@ -119,6 +123,9 @@ impl Turn<'_> {
             "--num-records",
             &records.to_string(),
         ]);
+        if let Some(tls) = &self.tls {
+            tool.arg("--command-config").arg(&tls.client_file);
+        }
         tool
     }
 

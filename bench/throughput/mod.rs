@@ -16,6 +16,9 @@ pub struct Options {
     /// How many records of 1,000 bytes one round writes and reads. The disk must hold three copies
     #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u64).range(1..))]
     records: u64,
+    /// Use TLS on every connection, those between nodes too
+    #[arg(long)]
+    tls: bool,
 }
 
 pub async fn run(floodmark: &Path, options: &Options) -> Result<()> {

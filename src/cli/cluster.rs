@@ -1,16 +1,20 @@
 //! `floodmark cluster`.
 
 use std::fs::{self, File, TryLockError};
+use std::io::Write;
 use std::net::TcpListener;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
 use floodmark_client::{Client, ClientOptions};
 use floodmark_config::{NodeConfig, Properties};
 use floodmark_host::{Address, os};
+use floodmark_security::Dialer;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
@@ -69,6 +73,9 @@ impl Cluster {
         let mut stop = std::pin::pin!(stop_requested()?);
         let directory = std::path::absolute(&self.data_dir)?;
         let files = self.settings(&directory)?;
+        // It asks whether the nodes are ready as one of them would.
+        let dialer = Dialer::open(&NodeConfig::new(&files[0])?.listeners.to_brokers);
+        let dialer = Arc::new(dialer.map_err(|problem| anyhow!(problem))?);
         let _lock = self.claim(&directory)?;
         let mut nodes = Vec::new();
         for (id, properties) in (1..).zip(files) {
@@ -76,7 +83,7 @@ impl Cluster {
         }
         let outcome = tokio::select! {
             () = &mut stop => Ok(()),
-            failed = supervise(&mut nodes) => failed,
+            failed = supervise(&mut nodes, &dialer) => failed,
         };
         nodes.iter().for_each(Node::ask_to_stop);
         for process in nodes.iter_mut().filter_map(|node| node.process.as_mut()) {
@@ -175,14 +182,21 @@ fn settings_file(directory: &Path, id: u16) -> PathBuf {
     directory.join(format!("node-{id}.properties"))
 }
 
+/// Settings may hold passwords.
+fn write_privately(path: &Path, content: &str) -> std::io::Result<()> {
+    let mut file = File::options().create(true).write(true).truncate(true).mode(0o600).open(path)?;
+    file.set_permissions(fs::Permissions::from_mode(0o600))?;
+    file.write_all(content.as_bytes())
+}
+
 /// Ends only if a node fails to start.
-async fn supervise(nodes: &mut [Node]) -> Result<()> {
+async fn supervise(nodes: &mut [Node], dialer: &Arc<Dialer>) -> Result<()> {
     let addresses: Vec<_> = nodes.iter().map(|node| node.address.clone()).collect();
     let logs = nodes[0].log.with_file_name("node-*.log");
     let ready = async {
-        if timeout(SLOW_START, accepts_writes(&addresses)).await.is_err() {
+        if timeout(SLOW_START, accepts_writes(&addresses, dialer)).await.is_err() {
             note(format_args!("still starting; {} say what the nodes are waiting for", logs.display()));
-            accepts_writes(&addresses).await;
+            accepts_writes(&addresses, dialer).await;
         }
     };
     tokio::select! {
@@ -208,9 +222,10 @@ fn announce(nodes: &[Node]) -> Result<()> {
 }
 
 /// Waits until every node knows every other, and every partition that can have a leader has one.
-async fn accepts_writes(addresses: &[Address]) {
+async fn accepts_writes(addresses: &[Address], dialer: &Arc<Dialer>) {
     for address in addresses {
-        let client = Client::new(os::current(), ClientOptions::new(vec![address.clone()]));
+        let options = ClientOptions { dialer: dialer.clone(), ..ClientOptions::new(vec![address.clone()]) };
+        let client = Client::new(os::current(), options);
         let (mut patience, mut pause) = (100, Duration::from_millis(5));
         loop {
             if let Some(cluster) =
@@ -248,7 +263,7 @@ async fn next_exit(nodes: &mut [Node]) -> (&Node, ExitStatus) {
 impl Node {
     fn start(id: u16, address: Address, directory: &Path, properties: &Properties) -> Result<Self> {
         let (file, log) = (settings_file(directory, id), directory.join(format!("node-{id}.log")));
-        fs::write(&file, properties.render()).with_context(|| format!("cannot write {}", file.display()))?;
+        write_privately(&file, &properties.render()).with_context(|| format!("cannot write {}", file.display()))?;
         let output = File::options()
             .create(true)
             .append(true)

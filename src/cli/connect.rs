@@ -2,13 +2,15 @@
 
 use std::fmt::Display;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use clap::Args;
 use floodmark_client::{Client, ClientOptions};
-use floodmark_config::Property;
+use floodmark_config::{ClientSecurity, Property};
 use floodmark_host::{Address, os};
+use floodmark_security::Dialer;
 use serde::Serialize;
 
 use super::settings::read_properties;
@@ -22,7 +24,7 @@ pub struct Connect {
     /// Brokers to ask first, separated by commas [default: localhost:9092]
     #[arg(long, short, global = true, value_name = "HOST:PORT", value_delimiter = ',')]
     bootstrap_server: Vec<Address>,
-    /// A Kafka client's properties file
+    /// A Kafka client's properties file, for TLS and SASL
     #[arg(long, global = true, value_name = "FILE")]
     command_config: Option<PathBuf>,
     /// Print JSON, for scripts
@@ -53,9 +55,11 @@ impl Connect {
     /// The same, where a command's own flags have the last word.
     pub async fn client_with(&self, change: impl FnOnce(&mut ClientOptions)) -> Result<Client> {
         let mut options = ClientOptions::new(vec![Address::new("localhost", 9092)]);
-        for property in self.command_config.as_deref().map(read_properties).transpose()?.unwrap_or_default().iter() {
-            let Property { key, value, origin } = property;
-            apply(&mut options, property).map_err(|problem| anyhow!("{origin}: {key}={value}: {problem}"))?;
+        let properties = self.command_config.as_deref().map(read_properties).transpose()?.unwrap_or_default();
+        let (security, others) = ClientSecurity::of_client(&properties)?;
+        options.dialer = Arc::new(Dialer::open(&security).map_err(|problem| anyhow!(problem))?);
+        for property in others {
+            apply(&mut options, property).map_err(|problem| property.error(problem))?;
         }
         if !self.bootstrap_server.is_empty() {
             options.bootstrap.clone_from(&self.bootstrap_server);
@@ -87,8 +91,6 @@ fn apply(options: &mut ClientOptions, Property { key, value, origin }: &Property
             options.reads_committed = value == READ_COMMITTED
         }
         "isolation.level" => bail!("expected {READ_UNCOMMITTED} or {READ_COMMITTED}"),
-        "security.protocol" if value.eq_ignore_ascii_case("PLAINTEXT") => {}
-        "security.protocol" => bail!("Floodmark has only PLAINTEXT"),
         _ => note(format_args!("note: {origin}: {key:?} has no effect on this command")),
     }
     Ok(())

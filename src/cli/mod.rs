@@ -1,5 +1,6 @@
 //! The subcommands, a file each.
 
+mod acls;
 mod balance;
 mod cluster;
 mod configs;
@@ -14,6 +15,7 @@ mod moves;
 mod output;
 mod produce;
 mod quorum;
+mod quotas;
 mod reassign;
 mod serve;
 mod settings;
@@ -21,6 +23,7 @@ mod signals;
 mod survey;
 mod topics;
 mod transactions;
+mod users;
 
 use std::io::{self, IsTerminal, Write};
 
@@ -42,6 +45,9 @@ pub enum Command {
     Groups(groups::Groups),
     Transactions(transactions::Transactions),
     Configs(configs::Configs),
+    Acls(acls::Acls),
+    Users(users::Users),
+    Quotas(quotas::Quotas),
     Health(health::Health),
     Balance(balance::Balance),
     Drain(drain::Drain),
@@ -81,6 +87,9 @@ impl Command {
             Self::Groups(groups) => on_one_thread(groups.run()),
             Self::Transactions(transactions) => on_one_thread(transactions.run()),
             Self::Configs(configs) => on_one_thread(configs.run()),
+            Self::Acls(acls) => on_one_thread(acls.run()),
+            Self::Users(users) => on_one_thread(users.run()),
+            Self::Quotas(quotas) => on_one_thread(quotas.run()),
             Self::Health(health) => on_one_thread(health.run()),
             Self::Balance(balance) => on_one_thread(balance.run()),
             Self::Drain(drain) => on_one_thread(drain.run()),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_host::{Address, Host};
+use floodmark_security::Dialer;
 use floodmark_wire::guard::Guarded;
 use floodmark_wire::{ApiError, ErrorCode, NodeId, PartitionId, TopicId, text};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
@@ -24,6 +25,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 pub struct ClientOptions {
     pub bootstrap: Vec<Address>,
     pub client_id: String,
+    pub dialer: Arc<Dialer>,
     /// For one request.
     pub request_timeout: Duration,
     /// For one operation, with all its retries.
@@ -37,6 +39,7 @@ impl ClientOptions {
         Self {
             bootstrap,
             client_id: "floodmark".to_owned(),
+            dialer: Arc::default(),
             request_timeout: Duration::from_secs(10),
             retry_timeout: Duration::from_secs(30),
             reads_committed: false,
@@ -203,9 +206,9 @@ impl Client {
 
     pub(crate) async fn check_out(&self, address: &Address) -> Result<Connection> {
         let idle = self.state.lock().idle.get_mut(address).and_then(Vec::pop);
-        match idle {
+        match idle.filter(Connection::is_fresh) {
             Some(connection) => Ok(connection),
-            None => Connection::open(&self.host, address, &self.options.client_id).await,
+            None => Connection::dial(&self.host, &self.options.dialer, address, &self.options.client_id).await,
         }
     }
 

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use floodmark_host::{Address, Host, SocketWriter};
+use floodmark_security::{DialError, Dialer, Dialled};
 use floodmark_wire::guard::Guarded;
-use floodmark_wire::{ApiError, ErrorCode, FrameReader, decode_response, encode_request};
+use floodmark_wire::{ApiError, ErrorCode, FrameError, FrameReader, decode_response, encode_request};
 use kafka_protocol::messages::ApiVersionsRequest;
+use tokio::time::Instant;
 
 use crate::{ClientError, Result, check};
 
@@ -19,25 +21,43 @@ pub struct Connection {
     writer: Box<dyn SocketWriter>,
     versions: BTreeMap<i16, RangeInclusive<i16>>,
     last_correlation_id: i32,
+    /// Half way to the end of its login.
+    stale_at: Option<Instant>,
 }
 
 impl Connection {
-    /// Connects, and asks which versions the broker serves.
+    /// In plain text, with no login.
     pub async fn open(host: &Host, address: &Address, client_id: &str) -> Result<Self> {
-        let socket = host.network.connect(address).await.map_err(|error| unreachable(address, error))?;
+        Self::dial(host, &Dialer::default(), address, client_id).await
+    }
+
+    /// Connects, and asks which versions the broker serves.
+    pub async fn dial(host: &Host, dialer: &Dialer, address: &Address, client_id: &str) -> Result<Self> {
+        let Dialled { mut frames, writer, lifetime } =
+            dialer.dial(host, address).await.map_err(|error| match error {
+                DialError::Refused(cause) => ClientError::Rejected { address: address.clone(), cause },
+                error => unreachable(address, error),
+            })?;
+        frames.set_max_frame_bytes(MAX_RESPONSE_BYTES);
         let mut connection = Self {
             address: address.clone(),
             client_id: client_id.to_owned(),
-            frames: FrameReader::new(socket.reader, MAX_RESPONSE_BYTES),
-            writer: socket.writer,
+            frames,
+            writer,
             versions: BTreeMap::new(),
             last_correlation_id: 0,
+            stale_at: lifetime.map(|lifetime| Instant::now() + lifetime / 2),
         };
         let served = connection.call(&ApiVersionsRequest::default(), 0).await?;
         check(served.error_code)?;
         connection.versions =
             served.api_keys.iter().map(|api| (api.api_key, api.min_version..=api.max_version)).collect();
         Ok(connection)
+    }
+
+    /// Whether its login has long enough to run for another request.
+    pub(crate) fn is_fresh(&self) -> bool {
+        self.stale_at.is_none_or(|then| Instant::now() < then)
     }
 
     /// The newest of `wanted` that the broker serves.
@@ -64,7 +84,13 @@ impl Connection {
 
     /// Reads the next reply, which must be the one to `correlation_id`.
     pub async fn receive<R: Guarded>(&mut self, version: i16, correlation_id: i32) -> Result<R::Response> {
-        let frame = self.frames.next().await.map_err(|error| unreachable(&self.address, error))?;
+        let frame = self.frames.next().await.map_err(|error| match error {
+            // A listener that wants a login still answers ApiVersions.
+            FrameError::Closed if correlation_id <= 2 => {
+                unreachable(&self.address, "it closed the connection at once; it may be full, or expect TLS or a login")
+            }
+            error => unreachable(&self.address, error),
+        })?;
         Ok(decode_response::<R>(frame, version, correlation_id)?)
     }
 }

@@ -16,7 +16,7 @@ use kafka_protocol::messages::{BrokerId, FetchRequest, FetchResponse, ListOffset
 
 use tokio::time::Instant;
 
-use crate::{Client, Result, TopicInfo, check, only};
+use crate::{Client, Result, TopicInfo, check, only, wait_out};
 
 pub(crate) const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
@@ -156,7 +156,11 @@ impl Consumer {
                 .with_isolation_level(client.options.reads_committed.into())
                 .with_max_bytes(self.max_fetch_bytes);
             // Before v11 only a leader answers, so a broker that has stopped leading says so.
-            let fetch = async move { client.call_slow(&client.address_of(leader)?, &request, 4..=10, MAX_WAIT).await };
+            let fetch = async move {
+                let response = client.call_slow(&client.address_of(leader)?, &request, 4..=10, MAX_WAIT).await?;
+                wait_out(response.throttle_time_ms).await;
+                Ok(response)
+            };
             self.fetches.push(Box::pin(async move { (asked, fetch.await) }));
         }
         Ok(())

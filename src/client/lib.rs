@@ -3,6 +3,7 @@
 //! It speaks only Kafka's protocol, so it works against Apache Kafka too, and it knows nothing of a broker's insides.
 //! It shares our reading of that protocol, so it is no judge of compatibility: other people's clients are.
 
+mod acls;
 mod admin;
 mod brokers;
 mod client;
@@ -16,9 +17,11 @@ mod partitioner;
 mod place;
 mod producer;
 mod quorum;
+mod quotas;
 mod reassignment;
 mod settings;
 mod transactions;
+mod users;
 
 pub use admin::NewTopic;
 pub use brokers::{BrokerInfo, LogDirectory, StoredLog};
@@ -36,9 +39,11 @@ pub use partitioner::Partitioner;
 pub use place::Place;
 pub use producer::{Acks, Delivery, NewRecord, Producer, ProducerOptions};
 pub use quorum::{QuorumDescription, QuorumReplica};
+pub use quotas::Quota;
 pub use reassignment::Reassignment;
 pub use settings::{SettingDescription, SettingsOf};
 pub use transactions::{PartitionProducer, TransactionDescription, TransactionListing};
+pub use users::StoredCredential;
 
 pub type Result<T> = std::result::Result<T, ClientError>;
 
@@ -46,6 +51,9 @@ pub type Result<T> = std::result::Result<T, ClientError>;
 pub enum ClientError {
     #[error("cannot reach {address}: {cause}")]
     Unreachable { address: Address, cause: String },
+    /// TLS or the login has failed.
+    #[error("cannot connect to {address}: {cause}")]
+    Rejected { address: Address, cause: String },
     #[error(transparent)]
     Refused(#[from] ApiError),
     #[error("a broker's reply makes no sense: {0}")]
@@ -81,6 +89,13 @@ fn check(error_code: i16) -> Result<()> {
 
 fn check_with(error_code: i16, message: &Option<StrBytes>) -> Result<()> {
     Ok(ApiError::check(error_code, message.as_deref())?)
+}
+
+/// A broker reads nothing more from a client that is over its quota, for as long as it has said.
+async fn wait_out(throttle_time_ms: i32) {
+    if let Ok(ms @ 1..) = u64::try_from(throttle_time_ms) {
+        tokio::time::sleep(std::time::Duration::from_millis(ms)).await;
+    }
 }
 
 /// The one entry that a reply should have.

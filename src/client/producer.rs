@@ -12,7 +12,7 @@ use kafka_protocol::messages::{InitProducerIdRequest, ProduceRequest};
 use serde::Serialize;
 
 use crate::partitioner::partition_for_key;
-use crate::{Client, ClientError, Partitioner, Result, TopicInfo, check, only};
+use crate::{Client, ClientError, Partitioner, Result, TopicInfo, check, only, wait_out};
 
 /// Long enough for a topic to be created, and short enough to report soon that it will not be.
 const TOPIC_PATIENCE: Duration = Duration::from_secs(4);
@@ -177,7 +177,9 @@ impl Producer {
             self.client.check_in(&address, connection);
             return Ok(batches.keys().map(|&partition| Ok(delivery(partition, None))).collect());
         }
-        let answers = only(self.client.call(&address, &request, versions).await?.responses)?.partition_responses;
+        let response = self.client.call(&address, &request, versions).await?;
+        wait_out(response.throttle_time_ms).await;
+        let answers = only(response.responses)?.partition_responses;
         let outcomes = answers.iter().map(|answer| {
             ApiError::check(answer.error_code, answer.error_message.as_deref())?;
             Ok(delivery(answer.index, Some(answer.base_offset)))

@@ -14,7 +14,7 @@ mod heart;
 mod link;
 mod liveness;
 mod monitor;
-mod protocol;
+pub mod protocol;
 mod pulse;
 mod seats;
 mod vitals;

@@ -12,7 +12,7 @@ mod directories;
 mod fetcher;
 mod isr;
 mod leadership;
-mod protocol;
+pub mod protocol;
 mod replica;
 mod replicas;
 mod roles;

@@ -14,6 +14,9 @@ mod connect;
 mod kafka;
 mod kcat;
 mod operations;
+#[path = "../harness/secured.rs"]
+mod secured;
+mod security;
 #[path = "../harness/session.rs"]
 mod session;
 mod streams;

@@ -27,9 +27,9 @@ pub fn go(name: &str) -> Command {
     Command::new(INSTALLED.join("go").join(name))
 }
 
-fn python(name: &str) -> Command {
+pub fn python(name: &str) -> Command {
     let mut python = Command::new(INSTALLED.join("python/bin/python"));
-    python.arg("-B").arg(format!("{HERE}/python/with_{name}.py"));
+    python.arg("-B").arg(format!("{HERE}/python/{name}.py"));
     python
 }
 
@@ -80,13 +80,13 @@ macro_rules! tours {
 tours! {
     java_classic: java(&format!("{HERE}/java/Tour.java"), "error"), "classic", EVERY_CODEC;
     java_consumer: java(&format!("{HERE}/java/Tour.java"), "error"), "consumer", EVERY_CODEC;
-    confluent_kafka_classic: python("confluent_kafka"), "classic", EVERY_CODEC;
-    confluent_kafka_consumer: python("confluent_kafka"), "consumer", EVERY_CODEC;
+    confluent_kafka_classic: python("with_confluent_kafka"), "classic", EVERY_CODEC;
+    confluent_kafka_consumer: python("with_confluent_kafka"), "consumer", EVERY_CODEC;
     franz_go_classic: go("franz-go"), "classic", EVERY_CODEC;
     franz_go_consumer: go("franz-go"), "consumer", EVERY_CODEC;
     sarama: go("sarama"), "classic", EVERY_CODEC;
     kafka_go: go("kafka-go"), "classic", EVERY_CODEC;
-    kafka_python: python("kafka_python"), "classic", EVERY_CODEC;
-    aiokafka: python("aiokafka"), "classic", EVERY_CODEC;
+    kafka_python: python("with_kafka_python"), "classic", EVERY_CODEC;
+    aiokafka: python("with_aiokafka"), "classic", EVERY_CODEC;
     kafkajs: node(), "classic", &["none", "gzip"];
 }

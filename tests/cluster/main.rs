@@ -9,9 +9,13 @@ mod failover;
 mod harness;
 mod librdkafka;
 mod lifecycle;
+mod limits;
 mod moving_commands;
 mod operator_commands;
 mod raw_frames;
+#[path = "../harness/secured.rs"]
+mod secured;
+mod security;
 #[path = "../harness/session.rs"]
 mod session;
 mod startup;

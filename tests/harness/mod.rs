@@ -133,6 +133,8 @@ pub struct Cluster {
     nodes: u16,
     overrides: Vec<String>,
     pub directory: TempDir,
+    /// The client's properties that commands are given.
+    pub command_config: Option<String>,
 }
 
 impl Cluster {
@@ -143,7 +145,8 @@ impl Cluster {
             .chain(overrides)
             .map(|setting| format!("--override={setting}"));
         let overrides: Vec<_> = overrides.collect();
-        Self { process: launch(directory.path(), nodes, port, &overrides), port, nodes, overrides, directory }
+        let process = launch(directory.path(), nodes, port, &overrides);
+        Self { process, port, nodes, overrides, directory, command_config: None }
     }
 
     /// Runs it again on the same data, once every process of the last run has ended.
@@ -243,7 +246,15 @@ impl Cluster {
 
     /// Starts a `floodmark` command against the cluster. The words are separated by single spaces.
     pub fn command(&self, words: &str, input: &str) -> Process {
-        Process::with_input(floodmark().args(words.split(' ')).args(["--bootstrap-server", &self.bootstrap()]), input)
+        self.command_at(&self.bootstrap(), words, input)
+    }
+
+    pub fn command_at(&self, servers: &str, words: &str, input: &str) -> Process {
+        let config = self.command_config.iter().flat_map(|file| ["--command-config", file]);
+        Process::with_input(
+            floodmark().args(words.split(' ')).args(["--bootstrap-server", servers]).args(config),
+            input,
+        )
     }
 
     pub fn run(&self, words: &str) -> String {
@@ -260,7 +271,7 @@ impl Cluster {
     pub fn create(&self, topic: &str, flags: &str) {
         self.run(format!("topics create {topic} {flags}").trim_end());
         for server in self.bootstrap().split(',') {
-            let list = || Process::start(floodmark().args(["topics", "list", "-b", server])).output();
+            let list = || self.command_at(server, "topics list", "").output();
             eventually("the topic is known", || list().lines().any(|name| name == topic).then_some(()));
         }
     }

@@ -2,7 +2,7 @@
 
 #![allow(dead_code, reason = "each test binary uses its own part of this")]
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 
 use bytes::{Bytes, BytesMut};
@@ -28,6 +28,12 @@ impl Socket {
         Self(stream)
     }
 
+    /// `None` if it is not let in.
+    pub fn served(port: u16) -> Option<Self> {
+        let mut socket = Self::connect(port);
+        socket.is_served().then_some(socket)
+    }
+
     pub fn send_frame(&mut self, frame: &[u8]) {
         self.0.write_all(&[&(frame.len() as i32).to_be_bytes(), frame].concat()).unwrap();
     }
@@ -38,6 +44,20 @@ impl Socket {
         let mut frame = vec![0; i32::from_be_bytes(size) as usize];
         self.0.read_exact(&mut frame).unwrap();
         frame.into()
+    }
+
+    /// Whether ApiVersions is answered. If not, the connection has been closed.
+    pub fn is_served(&mut self) -> bool {
+        let _ = self.0.write_all(&[0, 0, 0, 10, 0, 18, 0, 0, 0, 0, 0, 1, 0xff, 0xff]);
+        !self.is_closed() && !self.read_frame().is_empty()
+    }
+
+    /// Waits for that, or for something to read.
+    pub fn is_closed(&self) -> bool {
+        match self.0.peek(&mut [0]) {
+            Err(error) if error.kind() == ErrorKind::ConnectionReset => true,
+            outcome => outcome.unwrap() == 0,
+        }
     }
 
     /// Requires the reply to echo `correlation_id`, and to hold nothing more than the response.

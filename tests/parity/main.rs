@@ -13,6 +13,7 @@ mod kafka;
 mod reply;
 mod requests;
 mod scenarios;
+mod secured;
 mod talk;
 mod transactor;
 
@@ -21,6 +22,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use harness::Cluster;
+use scenarios::Scenario;
 use talk::Talk;
 
 const SETTINGS: [&str; 10] = [
@@ -40,31 +42,42 @@ fn recording(scenario: &str) -> PathBuf {
     format!("{}/tests/parity/kafka/{scenario}.jsonl", env!("CARGO_MANIFEST_DIR")).into()
 }
 
+/// The settings of each cluster, and what is asked of it.
+fn suites() -> [(Vec<&'static str>, &'static [(&'static str, Scenario)]); 2] {
+    [(SETTINGS.into(), scenarios::ALL), (secured::settings(), secured::ALL)]
+}
+
+fn served_versions() -> BTreeSet<(i16, i16)> {
+    let served = floodmark_broker::served_versions();
+    served.flat_map(|(key, versions)| versions.map(move |version| (key, version))).collect()
+}
+
 #[tokio::test]
 async fn every_api_at_every_version_answers_as_kafka_does() {
-    let cluster = Cluster::start(3, &SETTINGS);
-    let (mut talk, mut found) = (Talk::new(cluster.port).await, Vec::new());
-    for (name, scenario) in scenarios::ALL {
-        scenario(&mut talk).await;
-        found.extend(reply::compare(
-            name,
-            &reply::parse(&fs::read_to_string(recording(name)).unwrap()),
-            &talk.take_replies(),
-        ));
+    let (mut found, mut left) = (Vec::new(), served_versions());
+    for (settings, scenarios) in suites() {
+        let cluster = Cluster::start(3, &settings);
+        let mut talk = Talk::new(cluster.port).await;
+        for (name, scenario) in scenarios {
+            scenario(&mut talk).await;
+            let recorded = reply::parse(&fs::read_to_string(recording(name)).unwrap());
+            found.extend(reply::compare(name, &recorded, &talk.take_replies()));
+        }
+        left = &left - &talk.covered();
     }
     differences::require_all_deliberate(&found);
-    let served =
-        floodmark_broker::served_versions().flat_map(|(key, versions)| versions.map(move |version| (key, version)));
-    assert_eq!(Vec::from_iter(BTreeSet::from_iter(served).difference(&talk.covered)), [&(0, 0); 0], "not compared");
+    assert!(left.is_empty(), "not compared: {left:?}");
 }
 
 #[tokio::test]
 #[ignore = "needs Java and Maven, and rewrites the recordings"]
 async fn record_kafka() {
-    let cluster = kafka::Cluster::start(&SETTINGS);
-    let mut talk = Talk::new(cluster.port).await;
-    for (name, scenario) in scenarios::ALL {
-        scenario(&mut talk).await;
-        fs::write(recording(name), reply::render(&talk.take_replies())).unwrap();
+    for (settings, scenarios) in suites() {
+        let cluster = kafka::Cluster::start(&settings);
+        let mut talk = Talk::new(cluster.port).await;
+        for (name, scenario) in scenarios {
+            scenario(&mut talk).await;
+            fs::write(recording(name), reply::render(&talk.take_replies())).unwrap();
+        }
     }
 }

@@ -6,7 +6,9 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use floodmark_client::Connection;
+use floodmark_config::{ClientSecurity, Login};
 use floodmark_host::{Address, os};
+use floodmark_security::Dialer;
 use floodmark_wire::guard::Guarded;
 use tokio::time::{Instant, sleep};
 
@@ -20,21 +22,31 @@ impl<R: Guarded<Response: Debug>> Asked for R {}
 pub struct Talk {
     first_port: u16,
     pub node: i32,
+    dialer: Dialer,
     connection: Connection,
     replies: Replies,
-    /// Each API's key, with a version.
-    pub covered: BTreeSet<(i16, i16)>,
+    /// Every reply that was noted, unmasked, under its API's key and version.
+    pub verbatim: Vec<((i16, i16), String)>,
 }
 
 impl Talk {
     pub async fn new(first_port: u16) -> Self {
-        Self {
-            first_port,
-            node: 1,
-            connection: connect(first_port).await,
-            replies: Replies::new(),
-            covered: BTreeSet::new(),
-        }
+        let dialer = Dialer::default();
+        let connection = connect(&dialer, first_port).await;
+        Self { first_port, node: 1, dialer, connection, replies: Replies::new(), verbatim: Vec::new() }
+    }
+
+    /// By PLAIN, or with no user not at all. It also holds for later connections.
+    pub async fn log_in(&mut self, user: Option<&str>) {
+        let login =
+            user.map(|user| Login::Plain { user: user.to_owned(), password: format!("{user}-password").into() });
+        self.dialer = Dialer::open(&ClientSecurity { tls: None, login }).unwrap();
+        self.turn_to(self.node).await;
+    }
+
+    /// Each API's key, with a version.
+    pub fn covered(&self) -> BTreeSet<(i16, i16)> {
+        self.verbatim.iter().map(|(api, _)| *api).collect()
     }
 
     pub async fn turn_to(&mut self, node: i32) {
@@ -43,7 +55,7 @@ impl Talk {
 
     /// For a request whose answer has to wait for another.
     pub async fn another_connection(&self, node: i32) -> Connection {
-        connect(self.first_port + node as u16 - 1).await
+        connect(&self.dialer, self.first_port + node as u16 - 1).await
     }
 
     pub fn take_replies(&mut self) -> Replies {
@@ -54,7 +66,7 @@ impl Talk {
         let key = (step.to_owned(), version);
         assert!(self.replies.iter().all(|(known, _)| *known != key), "{key:?} is asked twice");
         self.replies.push((key, reply::masked(response)));
-        self.covered.insert((R::KEY, version));
+        self.verbatim.push(((R::KEY, version), format!("{response:?}")));
     }
 
     pub async fn ask<R: Asked>(&mut self, step: &str, version: i16, request: R) -> R::Response {
@@ -111,6 +123,6 @@ impl Talk {
     }
 }
 
-async fn connect(port: u16) -> Connection {
-    Connection::open(&os::current(), &Address::new("127.0.0.1", port), "parity").await.unwrap()
+async fn connect(dialer: &Dialer, port: u16) -> Connection {
+    Connection::dial(&os::current(), dialer, &Address::new("127.0.0.1", port), "parity").await.unwrap()
 }

@@ -2,7 +2,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
-use floodmark_config::table::{GROUP_SETTINGS, NODE_SETTINGS, RATE_SETTINGS, TOPIC_SETTINGS, node_names};
+use floodmark_config::table::*;
 use floodmark_config::*;
 use floodmark_wire::NodeId;
 
@@ -80,13 +80,19 @@ fn each_mistake_gets_one_line_that_names_the_value_and_the_cause() {
         ("log.dirs=/data # here", "a comment must be on a line of its own"),
         ("log.dirs=", "expected one or more directories"),
         ("zookeeper.connect=zk:2181", "does not use ZooKeeper"),
-        ("authorizer.class.name=x", "no ACLs"),
-        ("security.inter.broker.protocol=SSL", "supports only the default"),
+        ("authorizer.class.name=x", "StandardAuthorizer"),
+        ("security.inter.broker.protocol=SSL", "no such broker listener"),
         ("node.id=1\nbroker.id=2", "broker.id=2: node.id is 1"),
         ("listeners=localhost:9092", "is not NAME://HOST:PORT"),
         ("listeners=PLAINTEXT://:99999", "not a number from 0 to 65535"),
-        ("listeners=SSL://:9093", "listener SSL would use SSL"),
-        ("listeners=A://:1\nlistener.security.protocol.map=A:SASL_SSL", "listener A would use SASL_SSL"),
+        ("listeners=SSL://:9093", "listener SSL needs a key and a certificate"),
+        ("listeners=A://:1\nlistener.security.protocol.map=A:SASL_SSL", "listener A needs a key"),
+        ("listeners=SASL_PLAINTEXT://:1", "listener SASL_PLAINTEXT needs at least one"),
+        ("listeners=A://:1,SSL://:2", "it must give the protocol of listener A"),
+        ("sasl.enabled.mechanisms=GSSAPI", "SCRAM-SHA-256"),
+        ("super.users=User:a,User:b", "semicolons separate them"),
+        ("principal.builder.class=com.example.Builder", "cannot load Java plugins"),
+        ("max.connections.per.ip.overrides=a", "is not HOST:COUNT"),
         ("listeners=PLAINTEXT://0.0.0.0:9092", "clients cannot connect to 0.0.0.0:9092"),
         ("advertised.listeners=OTHER://a:1", "listeners has none named OTHER"),
         ("process.roles=broker", "a broker must be told where its controllers are"),
@@ -140,8 +146,26 @@ fn the_manual_lists_every_setting_as_the_table_has_it() {
         .iter()
         .chain(GROUP_SETTINGS)
         .map(|topic| row(&topic.setting, topic.node_name.map_or(" |".to_owned(), |name| format!(" `{name}` |"))));
-    let of_nodes = NODE_SETTINGS.iter().chain(RATE_SETTINGS.iter().map(|rate| &rate.setting));
+    let of_nodes = [NODE_SETTINGS, LIMIT_SETTINGS, ACCESS_SETTINGS, CHANNEL_SETTINGS]
+        .into_iter()
+        .flatten()
+        .chain(RATE_SETTINGS.iter().map(|rate| &rate.setting));
     let rows = of_nodes.map(|setting| row(setting, String::new())).chain(of_topics);
     let missing: Vec<_> = rows.filter(|row| !include_str!("../../../docs/configuration.md").contains(row)).collect();
     assert!(missing.is_empty(), "docs/configuration.md lacks:\n{}", missing.join("\n"));
+}
+
+#[test]
+fn no_mistake_around_a_secret_repeats_it() {
+    let sasl = "listeners=SASL_PLAINTEXT://:1\nsasl.enabled.mechanisms=PLAIN\nsasl.jaas.config=";
+    for content in [
+        format!("{sasl}PlainLoginModule required user_a=\"hunter2;"),
+        format!("{sasl}PlainLoginModule required \\\n user_a=\"x\"\n user_b=\"hunter2\";"),
+        format!("{sasl}hunter2 required;"),
+        "ssl.keystore.pasword=hunter2\nlistener.name.stray.ssl.key.password=hunter2".to_owned(),
+        "ssl.keystore.key=-----BEGIN PRIVATE KEY-----\nhunter2\n-----END PRIVATE KEY-----".to_owned(),
+    ] {
+        let said = load(&content).map_or_else(|error| error, |config| config.warnings.join("\n"));
+        assert!(!said.is_empty() && !said.contains("hunter2"), "{content}: {said}");
+    }
 }

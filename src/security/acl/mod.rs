@@ -4,6 +4,8 @@ mod filter;
 mod hosts;
 mod permissions;
 mod store;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 
@@ -161,14 +163,22 @@ impl<'a> Resource<'a> {
             Self::TransactionalId(name) => (ResourceKind::TransactionalId, name),
         }
     }
+}
+
+impl ResourceKind {
+    /// Whether any request needs it.
+    pub fn has(self, operation: Operation) -> bool {
+        operation == Operation::All || self.operations().contains(&operation)
+    }
 
     fn operations(self) -> &'static [Operation] {
         use Operation::*;
         match self {
-            Self::Topic(_) => &[Read, Write, Create, Delete, Alter, Describe, DescribeConfigs, AlterConfigs],
-            Self::Group(_) => &[Read, Delete, Describe, DescribeConfigs, AlterConfigs],
+            Self::Topic => &[Read, Write, Create, Delete, Alter, Describe, DescribeConfigs, AlterConfigs],
+            Self::Group => &[Read, Delete, Describe, DescribeConfigs, AlterConfigs],
             Self::Cluster => &[Create, Alter, Describe, ClusterAction, DescribeConfigs, AlterConfigs, IdempotentWrite],
-            Self::TransactionalId(_) => &[Write, Describe, TwoPhaseCommit],
+            Self::TransactionalId => &[Write, Describe, TwoPhaseCommit],
+            Self::DelegationToken | Self::User => &[],
         }
     }
 }

@@ -51,7 +51,8 @@ impl<'a> Permissions<'a> {
 
     /// A bit for each operation that is allowed, as the fields of authorized operations have them (KIP-430).
     pub fn operation_bits(self, resource: Resource<'_>) -> i32 {
-        let allowed = resource.operations().iter().filter(|&&operation| self.allow(operation, resource));
+        let allowed =
+            resource.kind_and_name().0.operations().iter().filter(|&&operation| self.allow(operation, resource));
         allowed.map(|operation| 1 << operation.to_wire()).sum()
     }
 

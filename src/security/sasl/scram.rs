@@ -221,3 +221,24 @@ pub(crate) fn digest_of(hash: ScramHash, bytes: &[u8]) -> Vec<u8> {
 fn xor(one: &[u8], other: &[u8]) -> Vec<u8> {
     one.iter().zip(other).map(|(one, other)| one ^ other).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The example of RFC 7677, section 3.
+    #[test]
+    fn both_ends_say_what_the_standard_does() {
+        let salt = decode("W22ZaJ0SNY7soEsUEjb6gQ==").unwrap();
+        let salted = Salted::new(ScramHash::Sha256, &"pencil".into(), salt, 4096);
+        let (attempt, first) = Attempt::begin("user", "rOprNGfwEbeRWgbNEkqO");
+        let opening = Opening::parse(&first).unwrap();
+        let (challenge, second) = opening.challenge(salted.hash, salted.credential(), "%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0");
+        let proof = attempt.read(&second).unwrap().proof(&salted);
+        assert!(proof.ends_with(b",p=dHzbZapWIk4jUhN+Ute9ytag9zjfMHgsqmmiz7AndVQ="));
+        assert_eq!(challenge.verify(&proof).unwrap().unwrap(), b"v=6rriTRBi23WpRR/wtup+mMhUZUn/dB5nLTJRsjl95G4=");
+
+        let (later, _) = Opening::parse(&first).unwrap().challenge(salted.hash, salted.credential(), "other");
+        assert!(later.verify(&proof).is_err(), "a proof can be replayed");
+    }
+}

@@ -6,7 +6,10 @@
 
 mod shapes;
 
+use std::fmt::Debug;
+
 use kafka_protocol::protocol::Request;
+pub use shapes::visit_all;
 
 use crate::{Cursor, Malformed};
 
@@ -23,6 +26,11 @@ pub trait Guarded: Request {
     fn is_flexible(version: i16) -> bool {
         Self::header_version(version) >= 2
     }
+}
+
+/// Something that is done for each API.
+pub trait Visitor {
+    fn visit<R: Guarded<Response: Default + Debug> + Default + Debug>(&mut self);
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -4,7 +4,7 @@
 
 use kafka_protocol::messages::*;
 
-use super::{Field, Guarded, Kind};
+use super::{Field, Guarded, Kind, Visitor};
 
 const BOOL: Kind = Kind::Fixed(1);
 const I8: Kind = Kind::Fixed(1);
@@ -52,6 +52,11 @@ macro_rules! shapes {
             const REQUEST: &[Field] = &$asked;
             const RESPONSE: &[Field] = &$answered;
         })*
+
+        /// Shows `visitor` every API that has a shape.
+        pub fn visit_all(visitor: &mut impl Visitor) {
+            $(visitor.visit::<$request>();)*
+        }
     };
 }
 

@@ -96,75 +96,23 @@ fn hold<M: Encodable + Decodable + Default + Debug>(shape: &[Field], check: Chec
     }
 }
 
-fn hold_api<R: Guarded<Response: Default + Debug> + Default + Debug>() {
-    for version in R::VERSIONS.min..=R::VERSIONS.max {
-        let random = SmallRng::seed_from_u64(version as u64);
-        let mut generator = Generator { random, version, flexible: R::is_flexible(version) };
-        hold::<R>(R::REQUEST, guard::check_request::<R>, &mut generator);
-        hold::<R::Response>(R::RESPONSE, guard::check_response::<R>, &mut generator);
+struct Holder;
+
+impl guard::Visitor for Holder {
+    fn visit<R: Guarded<Response: Default + Debug> + Default + Debug>(&mut self) {
+        for version in R::VERSIONS.min..=R::VERSIONS.max {
+            let random = SmallRng::seed_from_u64(version as u64);
+            let mut generator = Generator { random, version, flexible: R::is_flexible(version) };
+            hold::<R>(R::REQUEST, guard::check_request::<R>, &mut generator);
+            hold::<R::Response>(R::RESPONSE, guard::check_response::<R>, &mut generator);
+        }
     }
 }
 
 // One test, because the allocation count is the whole process's.
 #[test]
 fn the_guard_reads_what_the_decoder_reads_and_bounds_what_it_allocates() {
-    hold_api::<AddOffsetsToTxnRequest>();
-    hold_api::<AddPartitionsToTxnRequest>();
-    hold_api::<AddRaftVoterRequest>();
-    hold_api::<AlterClientQuotasRequest>();
-    hold_api::<AlterConfigsRequest>();
-    hold_api::<AlterPartitionReassignmentsRequest>();
-    hold_api::<AlterReplicaLogDirsRequest>();
-    hold_api::<AlterUserScramCredentialsRequest>();
-    hold_api::<ApiVersionsRequest>();
-    hold_api::<ConsumerGroupDescribeRequest>();
-    hold_api::<ConsumerGroupHeartbeatRequest>();
-    hold_api::<CreateAclsRequest>();
-    hold_api::<CreatePartitionsRequest>();
-    hold_api::<CreateTopicsRequest>();
-    hold_api::<DeleteAclsRequest>();
-    hold_api::<DeleteGroupsRequest>();
-    hold_api::<DeleteRecordsRequest>();
-    hold_api::<DeleteTopicsRequest>();
-    hold_api::<DescribeAclsRequest>();
-    hold_api::<DescribeClientQuotasRequest>();
-    hold_api::<DescribeClusterRequest>();
-    hold_api::<DescribeConfigsRequest>();
-    hold_api::<DescribeGroupsRequest>();
-    hold_api::<DescribeLogDirsRequest>();
-    hold_api::<DescribeProducersRequest>();
-    hold_api::<DescribeQuorumRequest>();
-    hold_api::<DescribeTopicPartitionsRequest>();
-    hold_api::<DescribeTransactionsRequest>();
-    hold_api::<DescribeUserScramCredentialsRequest>();
-    hold_api::<ElectLeadersRequest>();
-    hold_api::<EndTxnRequest>();
-    hold_api::<FetchRequest>();
-    hold_api::<FindCoordinatorRequest>();
-    hold_api::<HeartbeatRequest>();
-    hold_api::<IncrementalAlterConfigsRequest>();
-    hold_api::<InitProducerIdRequest>();
-    hold_api::<JoinGroupRequest>();
-    hold_api::<LeaveGroupRequest>();
-    hold_api::<ListConfigResourcesRequest>();
-    hold_api::<ListGroupsRequest>();
-    hold_api::<ListOffsetsRequest>();
-    hold_api::<ListPartitionReassignmentsRequest>();
-    hold_api::<ListTransactionsRequest>();
-    hold_api::<MetadataRequest>();
-    hold_api::<OffsetCommitRequest>();
-    hold_api::<OffsetDeleteRequest>();
-    hold_api::<OffsetFetchRequest>();
-    hold_api::<OffsetForLeaderEpochRequest>();
-    hold_api::<ProduceRequest>();
-    hold_api::<RemoveRaftVoterRequest>();
-    hold_api::<SaslAuthenticateRequest>();
-    hold_api::<SaslHandshakeRequest>();
-    hold_api::<SyncGroupRequest>();
-    hold_api::<TxnOffsetCommitRequest>();
-    hold_api::<UnregisterBrokerRequest>();
-    hold_api::<UpdateFeaturesRequest>();
-    hold_api::<WriteTxnMarkersRequest>();
+    guard::visit_all(&mut Holder);
 
     assert!(guard::check_request::<MetadataRequest>(&i32::MAX.to_be_bytes(), 1).is_err());
     let under_a_name = |len: usize| {

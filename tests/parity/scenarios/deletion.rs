@@ -7,7 +7,7 @@ use kafka_protocol::messages::*;
 use crate::requests::*;
 use crate::talk::Talk;
 
-fn delete(topic: Topic, offset: i64) -> DeleteRecordsRequest {
+pub fn delete(topic: Topic, offset: i64) -> DeleteRecordsRequest {
     let partitions = vec![DeleteRecordsPartition::default().with_offset(offset)];
     let topic = DeleteRecordsTopic::default().with_name(text(topic.name)).with_partitions(partitions);
     DeleteRecordsRequest::default().with_topics(vec![topic]).with_timeout_ms(30_000)

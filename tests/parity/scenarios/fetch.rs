@@ -50,7 +50,7 @@ async fn positions(talk: &mut Talk, topic: Topic) {
     talk.fetch("read in a later epoch", 18, topic.fetch_with(at(2).with_last_fetched_epoch(5))).await;
 }
 
-fn end_of_epoch(topic: Topic, epoch: i32, believed: i32) -> OffsetForLeaderEpochRequest {
+pub fn end_of_epoch(topic: Topic, epoch: i32, believed: i32) -> OffsetForLeaderEpochRequest {
     let partition = OffsetForLeaderPartition::default().with_leader_epoch(epoch).with_current_leader_epoch(believed);
     let topic = OffsetForLeaderTopic::default().with_topic(text(topic.name)).with_partitions(vec![partition]);
     OffsetForLeaderEpochRequest::default().with_topics(vec![topic])

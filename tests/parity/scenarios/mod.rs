@@ -1,30 +1,31 @@
 //! They run one after another on one cluster, and each has names of its own.
 
-mod classic_groups;
-mod committed_offsets;
-mod consumer_groups;
-mod deletion;
+pub mod classic_groups;
+pub mod committed_offsets;
+pub mod consumer_groups;
+pub mod deletion;
 mod discovery;
-mod fetch;
+pub mod fetch;
 mod migration;
 mod offsets_by_time;
 mod operations;
 mod produce;
-mod reassignment;
-mod settings;
+pub mod reassignment;
+pub mod settings;
 mod topics;
-mod transactional_reads;
+pub mod transactional_reads;
 mod transactions;
 
 use futures_util::future::LocalBoxFuture;
 
 use crate::talk::Talk;
 
-type Scenario = fn(&mut Talk) -> LocalBoxFuture<'_, ()>;
+pub type Scenario = fn(&mut Talk) -> LocalBoxFuture<'_, ()>;
 
 macro_rules! scenarios {
     ($($name:ident),*) => { &[$((stringify!($name), |talk| Box::pin($name::run(talk)))),*] };
 }
+pub(crate) use scenarios;
 
 pub const ALL: &[(&str, Scenario)] = scenarios![
     discovery,

@@ -14,14 +14,14 @@ use crate::talk::Talk;
 const RATE: &str = "leader.replication.throttled.rate";
 const LIST: &str = "leader.replication.throttled.replicas";
 
-fn reassign(name: &str, index: i32, replicas: Option<&[i32]>) -> AlterPartitionReassignmentsRequest {
+pub fn reassign(name: &str, index: i32, replicas: Option<&[i32]>) -> AlterPartitionReassignmentsRequest {
     let replicas = replicas.map(|ids| ids.iter().copied().map(BrokerId).collect());
     let partitions = vec![ReassignablePartition::default().with_partition_index(index).with_replicas(replicas)];
     AlterPartitionReassignmentsRequest::default()
         .with_topics(vec![ReassignableTopic::default().with_name(text(name)).with_partitions(partitions)])
 }
 
-fn list(topics: Option<&[&str]>) -> ListPartitionReassignmentsRequest {
+pub fn list(topics: Option<&[&str]>) -> ListPartitionReassignmentsRequest {
     let topic = |name: &&str| {
         ListPartitionReassignmentsTopics::default().with_name(text(name)).with_partition_indexes(vec![0, 9])
     };

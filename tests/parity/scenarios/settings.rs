@@ -34,7 +34,7 @@ pub fn edit((kind, name): Resource, edits: &[(i8, &str, Option<&str>)]) -> Incre
     IncrementalAlterConfigsRequest::default().with_resources(vec![resource.with_configs(configs.collect())])
 }
 
-fn replace((kind, name): Resource, settings: &[(&str, Option<&str>)]) -> AlterConfigsRequest {
+pub fn replace((kind, name): Resource, settings: &[(&str, Option<&str>)]) -> AlterConfigsRequest {
     use alter_configs_request::{AlterConfigsResource, AlterableConfig};
     let configs = settings
         .iter()

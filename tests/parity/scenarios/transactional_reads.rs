@@ -27,7 +27,7 @@ pub async fn run(talk: &mut Talk) {
     markers(talk).await;
 }
 
-fn describe_producers(topic: Topic) -> DescribeProducersRequest {
+pub fn describe_producers(topic: Topic) -> DescribeProducersRequest {
     let of = |topic: Topic| TopicRequest::default().with_name(text(topic.name)).with_partition_indexes(vec![0, 9]);
     DescribeProducersRequest::default().with_topics(vec![of(topic), of(MISSING)])
 }

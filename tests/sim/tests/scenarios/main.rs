@@ -13,6 +13,7 @@ mod formats;
 mod groups;
 mod produce;
 mod quorum;
+mod quotas;
 mod racks;
 mod reassignment;
 mod replication;

@@ -1,0 +1,202 @@
+//! `floodmark acls`.
+
+use anyhow::{Result, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{ArgGroup, Args, Subcommand};
+use floodmark_client::Client;
+use floodmark_security::{Acl, AclFilter, Matching, Named, Operation, ResourceKind};
+use serde_json::{Value, json};
+
+use super::connect::Connect;
+use super::output::{counted, table};
+use super::{Consent, note};
+
+/// Show and change who may do what.
+#[derive(Args)]
+#[command(after_help = "Example:\n  floodmark acls allow User:shop write --topic orders\n  floodmark acls list")]
+pub struct Acls {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    connect: Connect,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Show ACLs. For a resource, that is all that bear on it, with prefixes and wildcards
+    #[command(after_help = "Example:\n  floodmark acls list --topic orders")]
+    List(Choice),
+    /// Allow operations
+    #[command(after_help = "Example:\n  floodmark acls allow User:billing read --topic orders --group billing")]
+    Allow(Rule),
+    /// Deny operations, whatever is allowed
+    #[command(after_help = "Example:\n  floodmark acls deny User:guest all --topic payments- --prefixed")]
+    Deny(Rule),
+    /// Remove ACLs. For a resource, that is only those with this very name
+    #[command(after_help = "Example:\n  floodmark acls remove --principal User:billing --topic orders")]
+    Remove {
+        #[command(flatten)]
+        choice: Choice,
+        #[command(flatten)]
+        consent: Consent,
+    },
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("named").args(["topic", "group", "transactional_id"]).multiple(true))]
+struct Resources {
+    /// A topic, or * for all. May be repeated
+    #[arg(long, value_name = "NAME")]
+    topic: Vec<String>,
+    /// A group, or * for all. May be repeated
+    #[arg(long, value_name = "NAME")]
+    group: Vec<String>,
+    /// A transactional id, or * for all. May be repeated
+    #[arg(long, value_name = "ID")]
+    transactional_id: Vec<String>,
+    /// The cluster itself
+    #[arg(long)]
+    cluster: bool,
+    /// The names are prefixes
+    #[arg(long, requires = "named")]
+    prefixed: bool,
+}
+
+#[derive(Args)]
+struct Rule {
+    /// User:NAME, or User:* for everybody
+    #[arg(value_parser = parse_principal)]
+    principal: String,
+    /// Separated by commas
+    #[arg(required = true, value_delimiter = ',', num_args = 1, value_parser = operations())]
+    operations: Vec<Operation>,
+    #[command(flatten)]
+    resources: Resources,
+    /// Only from this IP address, or this range in CIDR notation
+    #[arg(long, default_value = "*")]
+    host: String,
+}
+
+#[derive(Args)]
+struct Choice {
+    #[command(flatten)]
+    resources: Resources,
+    #[arg(long, value_name = "User:NAME")]
+    principal: Option<String>,
+    #[arg(long, value_parser = operations())]
+    operation: Option<Operation>,
+    #[arg(long)]
+    host: Option<String>,
+    /// Only those that allow
+    #[arg(long, conflicts_with = "deny")]
+    allow: bool,
+    /// Only those that deny
+    #[arg(long)]
+    deny: bool,
+}
+
+impl Acls {
+    pub async fn run(self) -> Result<()> {
+        let client = self.connect.client().await?;
+        match &self.action {
+            Action::List(choice) => {
+                let acls = choice.find(&client, true).await?;
+                self.connect.show(&as_json(&acls), as_table(&acls))
+            }
+            Action::Allow(rule) | Action::Deny(rule) => {
+                let acls = rule.acls(matches!(self.action, Action::Allow(_)))?;
+                client.create_acls(&acls).await?;
+                self.connect.show(&as_json(&acls), as_table(&acls))
+            }
+            Action::Remove { choice, consent } => {
+                let acls = choice.find(&client, false).await?;
+                ensure!(!acls.is_empty(), "no ACL is like that");
+                self.connect.preview(&as_table(&acls))?;
+                consent.require(&format!("Remove {}?", counted(acls.len(), "ACL")))?;
+                client.delete_acls(&acls).await?;
+                self.connect.show(&as_json(&acls), format!("Removed {}.", counted(acls.len(), "ACL")))
+            }
+        }
+    }
+}
+
+impl Resources {
+    fn patterns(&self) -> Vec<(ResourceKind, &str, Matching)> {
+        let matching = if self.prefixed { Matching::Prefixed } else { Matching::Literal };
+        let named = [
+            (ResourceKind::Topic, &self.topic),
+            (ResourceKind::Group, &self.group),
+            (ResourceKind::TransactionalId, &self.transactional_id),
+        ];
+        let named = named.into_iter().flat_map(|(kind, names)| names.iter().map(move |name| (kind, &**name, matching)));
+        named.chain(self.cluster.then_some((ResourceKind::Cluster, Acl::CLUSTER_NAME, Matching::Literal))).collect()
+    }
+}
+
+impl Rule {
+    fn acls(&self, allows: bool) -> Result<Vec<Acl>> {
+        let mut acls = Vec::new();
+        for (kind, name, matching) in self.resources.patterns() {
+            if name.contains('*') && (name != "*" || matching == Matching::Prefixed) {
+                note(format_args!("note: the * in {name:?} stands only for itself; for a prefix, use --prefixed"));
+            }
+            for &operation in &self.operations {
+                let (name, principal, host) = (name.to_owned(), self.principal.clone(), self.host.clone());
+                let acl = Acl { kind, name, matching, principal, host, operation, allows };
+                ensure!(acl.can_match_a_host(), "--host {:?} is no IP address, and no range of them", self.host);
+                ensure!(kind.has(operation), "there is no operation {} on a {}", operation.name(), kind.name());
+                acls.push(acl);
+            }
+        }
+        ensure!(!acls.is_empty(), "give --topic, --group, --transactional-id or --cluster");
+        Ok(acls)
+    }
+}
+
+impl Choice {
+    async fn find(&self, client: &Client, finds_covering: bool) -> Result<Vec<Acl>> {
+        let filter = AclFilter {
+            principal: self.principal.clone(),
+            host: self.host.clone(),
+            operation: self.operation,
+            allows: (self.allow || self.deny).then_some(self.allow),
+            ..AclFilter::default()
+        };
+        let finds_covering = finds_covering && !self.resources.prefixed;
+        let filters = Vec::from_iter(self.resources.patterns().into_iter().map(|(kind, name, matching)| AclFilter {
+            kind: Some(kind),
+            name: Some(name.to_owned()),
+            matching: (!finds_covering).then_some(matching),
+            finds_covering,
+            ..AclFilter::default()
+        }));
+        let mut acls = client.acls(&filter).await?;
+        acls.retain(|acl| filters.is_empty() || filters.iter().any(|filter| filter.matches(acl)));
+        Ok(acls)
+    }
+}
+
+fn operations() -> impl TypedValueParser<Value = Operation> {
+    let names = PossibleValuesParser::new(Operation::ALL.iter().map(|(.., name)| name));
+    names.try_map(|name| Operation::named(&name).ok_or("it is no operation"))
+}
+
+fn parse_principal(text: &str) -> Result<String, &'static str> {
+    text.strip_prefix("User:").filter(|name| !name.is_empty()).map(|_| text.to_owned()).ok_or("expected User:NAME")
+}
+
+const COLUMNS: [&str; 7] = ["RESOURCE", "NAME", "PATTERN", "PRINCIPAL", "HOST", "PERMISSION", "OPERATION"];
+
+fn fields(acl: &Acl) -> [&str; 7] {
+    let permission = if acl.allows { "allow" } else { "deny" };
+    [acl.kind.name(), &acl.name, acl.matching.name(), &acl.principal, &acl.host, permission, acl.operation.name()]
+}
+
+fn as_table(acls: &[Acl]) -> String {
+    table(COLUMNS, acls.iter().map(|acl| fields(acl).map(|text| text.escape_debug().to_string())))
+}
+
+fn as_json(acls: &[Acl]) -> Value {
+    let object = |acl| Value::from_iter(COLUMNS.map(str::to_lowercase).into_iter().zip(fields(acl)));
+    json!(Vec::from_iter(acls.iter().map(object)))
+}

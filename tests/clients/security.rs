@@ -1,0 +1,193 @@
+//! Other people's clients, tools and key stores on a secured cluster, and the sample in `config/secure`.
+//!
+//! For each way of logging in, a program writes 12 records to the topic `CLIENT-WAY` as `alice`, reads each in a group
+//! before it writes the next, and prints the topic. That takes three seconds, and a login lasts two.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use rustix::process::Signal;
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::harness::{Process, eventually, floodmark, free_ports, send_signal};
+use crate::kafka::java;
+use crate::secured::{MECHANISMS, Secured};
+use crate::tour::{go, python};
+use crate::{numbered_lines, tools};
+
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+fn logs_in(client: &str, program: impl Fn(&Secured, &[&str]) -> Command) {
+    for (protocol, ways) in [("SASL_SSL", &MECHANISMS[..]), ("SSL", &["SSL"])] {
+        let secured = Secured::start(3, protocol, &["connections.max.reauth.ms=2000"]);
+        secured.cluster.run(&format!("acls allow User:alice all --topic {client}- --group {client}- --prefixed"));
+        secured.until_all_list("acls", "User:alice", 2);
+        let topics = Vec::from_iter(ways.iter().map(|way| format!("{client}-{way}")));
+        assert_eq!(Process::start(&mut program(&secured, ways)).output(), topics.join("\n") + "\n");
+        for topic in topics {
+            assert_eq!(
+                secured.cluster.run(&format!("consume {topic} --from-beginning --until-end")).lines().count(),
+                12
+            );
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs Java and Maven"]
+fn java_logs_in_by_each_mechanism() {
+    logs_in("java", |secured, ways| {
+        let handler = "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginCallbackHandler";
+        let file = |way: &&str| {
+            let more =
+                if *way == "OAUTHBEARER" { format!("sasl.login.callback.handler.class={handler}") } else { "".into() };
+            secured.cluster.file(way, &(secured.client("alice", way) + &more))
+        };
+        let mut java = java(&format!("{ROOT}/tests/clients/java/Logins.java"), "error");
+        java.arg(secured.cluster.bootstrap()).args(ways.iter().map(file));
+        java
+    });
+}
+
+fn with_files(mut program: Command, secured: &Secured, token: String, ways: &[&str]) -> Command {
+    program.args([secured.cluster.bootstrap(), secured.authority.trust(), secured.key_of("alice"), token]).args(ways);
+    program
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn librdkafka_logs_in_by_each_mechanism() {
+    logs_in("librdkafka", |secured, ways| {
+        with_files(python("logins"), secured, format!("{}/token", secured.issuer.url), ways)
+    });
+}
+
+#[test]
+#[ignore = "needs Go"]
+fn franz_go_logs_in_by_each_mechanism() {
+    logs_in("franz-go", |secured, ways| {
+        with_files(go("logins"), secured, secured.issuer.token("alice", json!({})), ways)
+    });
+}
+
+#[test]
+#[ignore = "needs Java and Maven"]
+fn kafkas_tools_manage_acls_users_and_quotas() {
+    let Secured { cluster, .. } = &Secured::start(1, "SASL_SSL", &[]);
+    let config = cluster.command_config.as_ref().unwrap();
+    let run = |tool, words: &str| tools::run(cluster, tool, &format!("{words} --command-config {config}"), "");
+    let (acls, configs) = (|words| run("AclCommand", words), |words| run("ConfigCommand", words));
+    acls("--add --allow-principal User:bob --producer --topic t");
+    assert_eq!(cluster.json("acls list --principal User:bob").as_array().unwrap().len(), 3);
+    assert!(acls("--list --topic t").contains("principal=User:bob, host=*, operation=WRITE, permissionType=ALLOW"));
+    configs("--alter --user bob --add-config SCRAM-SHA-256=[iterations=8192,password=bob-password]");
+    configs("--alter --user bob --add-config producer_byte_rate=1000000");
+    let described = configs("--describe --user bob");
+    assert!(described.contains("producer_byte_rate=1000000") && described.contains("SCRAM-SHA-256=iterations=8192"));
+
+    let admin = fs::read_to_string(config).unwrap();
+    let bob = cluster.file("bob", &admin.replace("\"admin", "\"bob").replace("=PLAIN", "=SCRAM-SHA-256"));
+    let produce = || {
+        Process::start(floodmark().args(["produce", "t", "a", "-b", &cluster.bootstrap(), "--command-config", &bob]))
+    };
+    produce().output();
+    acls("--remove --force --topic t");
+    produce().error_line();
+    configs("--alter --user bob --delete-config SCRAM-SHA-256");
+    assert!(!cluster.run("users list").contains("bob"));
+}
+
+fn shell(directory: &Path, line: &str) {
+    Process::start(Command::new("sh").current_dir(directory).args(["-c", line])).output();
+}
+
+#[test]
+#[ignore = "needs Java and OpenSSL"]
+fn stores_from_keytool_and_openssl_work_and_a_jks_store_gets_the_command_that_converts_it() {
+    let (directory, port) = (TempDir::new().unwrap(), free_ports(1));
+    let run = |words: &str| Process::start(floodmark().current_dir(&directory).args(words.split_whitespace()));
+    let serve = |store: &str| {
+        let settings = format!(
+            "listeners=SSL://localhost:{port} listener.security.protocol.map=CONTROLLER:SSL ssl.keystore.location={store} \
+             ssl.keystore.password=secret ssl.key.password=secret"
+        );
+        run(&format!("serve --override {}", settings.replace(' ', " --override ")))
+    };
+    let keytool = "keytool -storepass secret -keypass secret -alias node";
+    shell(directory.path(), &format!(
+        "{keytool} -genkeypair -keyalg RSA -dname CN=localhost -storetype JKS -keystore node.jks &&
+         {keytool} -exportcert -keystore node.jks -file node.der && {keytool} -importcert -noprompt -file node.der -keystore trust.p12"
+    ));
+    let error = serve("node.jks").error_line();
+    let command = error[error.find("keytool ").unwrap()..].trim();
+    shell(directory.path(), &format!("{command} -srcstorepass secret -deststorepass secret"));
+    let converted = command.split(' ').skip_while(|word| *word != "-destkeystore").nth(1).unwrap().trim_matches('\'');
+    shell(
+        directory.path(),
+        &format!(
+            "openssl pkcs12 -in {converted} -passin pass:secret -passout pass:secret -out encrypted.pem &&
+         openssl pkcs12 -export -in encrypted.pem -passin pass:secret -passout pass:secret -out openssl.p12"
+        ),
+    );
+    let client = "security.protocol=SSL\nssl.truststore.location=trust.p12\nssl.truststore.password=secret";
+    fs::write(directory.path().join("client"), client).unwrap();
+    for store in [converted, "encrypted.pem", "openssl.p12"] {
+        let mut node = serve(store);
+        node.until_it_says("is ready");
+        run(&format!("produce t a -b localhost:{port} --command-config client")).output();
+        node.stop();
+    }
+}
+
+#[test]
+#[ignore = "needs OpenSSL"]
+fn the_secured_sample_loses_and_repeats_nothing_while_each_node_in_turn_is_killed() {
+    let (directory, first_port) = (TempDir::new().unwrap(), free_ports(9));
+    for name in ["node-1", "node-2", "node-3", "admin", "client"] {
+        let shipped = fs::read_to_string(format!("{ROOT}/config/secure/{name}.properties")).unwrap();
+        let ports = [9092, 9192, 9292].into_iter().flat_map(|first| first..first + 3).zip(first_port..);
+        let moved = ports.fold(shipped, |text, (old, new)| text.replace(&format!(":{old}"), &format!(":{new}")));
+        fs::write(directory.path().join(name), moved).unwrap();
+    }
+    shell(directory.path(), &format!("'{ROOT}/config/secure/prepare'"));
+    let start = |words: &str, input: &str| {
+        Process::with_input(floodmark().current_dir(&directory).args(words.split(' ')), input)
+    };
+    let admin = |words: &str, input: &str| start(&format!("{words} --command-config admin"), input);
+    let mut nodes = [1, 2, 3].map(|id| start(&format!("serve node-{id}"), ""));
+    nodes.iter_mut().for_each(|node| node.until_it_says("is ready"));
+    let until_healthy = || eventually("it is healthy", || admin("health", "").wait().success().then_some(()));
+    until_healthy();
+    admin("users set alice", "PASSWORD").output();
+    admin("acls allow User:alice read,write --topic t", "").output();
+    admin("topics create t --partitions 3", "").output();
+    for server in (first_port..first_port + 3).map(|port| format!("localhost:{port}")) {
+        let list = || start(&format!("topics list -b {server} --command-config client"), "");
+        eventually("it is known", || {
+            Some(list()).and_then(|mut list| (list.wait().success() && list.stdout() == "t\n").then_some(()))
+        });
+    }
+
+    const EACH: u32 = 300_000;
+    let stored = || {
+        Vec::from_iter((0..3).map(|index| {
+            let segment = format!("floodmark-data/secure/node-1/t-{index}/00000000000000000000.log");
+            fs::metadata(directory.path().join(segment)).map_or(0, |file| file.len())
+        }))
+    };
+    for (round, node) in (0..).zip(&mut nodes) {
+        let before = stored();
+        let mut producer =
+            start("produce t --command-config client", &numbered_lines(round * EACH..(round + 1) * EACH));
+        eventually("writing is under way", || (stored() != before).then_some(()));
+        send_signal(node.pid(), Signal::KILL);
+        producer.output();
+        *node = start(&format!("serve node-{}", round + 1), "");
+        node.until_it_says("is ready");
+        until_healthy();
+    }
+    let read = start("consume t --from-beginning --until-end --command-config client", "").output();
+    assert!(crate::sorted(&read) == numbered_lines(0..3 * EACH));
+}

@@ -1,0 +1,101 @@
+//! SASL.
+
+use kafka_protocol::messages::*;
+use serde_json::json;
+
+use super::assert_says;
+use crate::harness::{Process, eventually, floodmark};
+use crate::secured::{MECHANISMS, Secured, TokenIssuer};
+use crate::session::Socket;
+
+#[test]
+fn each_mechanism_takes_the_right_password_alone_and_no_secret_is_ever_shown() {
+    let secured =
+        Secured::start(1, "SASL_SSL", &["ssl.key.password=key-password", "ssl.keystore.pasword=odd-password"]);
+    secured.cluster.run("configs set --loggers 1 root=DEBUG kafka.request.logger=DEBUG");
+    secured.cluster.run("acls allow User:alice all --topic t");
+    let mut said = String::new();
+    for mechanism in MECHANISMS {
+        let alice = secured.client("alice", mechanism);
+        secured.with(&alice, &format!("produce t {mechanism}")).output();
+        let wrong = secured.with(&alice.replace("alice-password", "wrong-password"), "topics list").error_line();
+        if mechanism != "OAUTHBEARER" {
+            assert_says(&wrong, "the user name or the password is wrong");
+            let swapped = alice.replace("\"alice\"", "\"swapped-password\"");
+            assert_eq!(secured.with(&swapped, "topics list").error_line(), wrong, "it tells who exists");
+        }
+        said += &wrong;
+        said += &secured.with(&alice.replace("\";", ";"), "topics list").error_line();
+    }
+    assert_eq!(secured.cluster.run("consume t --from-beginning --until-end"), MECHANISMS.join("\n") + "\n");
+    said += &secured.cluster.run("configs describe --broker 1 --all");
+    assert_says(&said, "sasl.jaas.config");
+    said += &(secured.cluster.log(1) + &secured.cluster.process.stderr());
+    assert_says(&said, "the password of User:alice is wrong");
+    assert_eq!(Vec::from_iter(said.lines().filter(|line| line.contains("-password") || line.contains("eyJ"))), [""; 0]);
+}
+
+#[test]
+fn the_first_user_comes_from_the_file_until_the_metadata_has_a_password_for_it() {
+    let mut secured = Secured::start(1, "SASL_PLAINTEXT", &[]);
+    let (admin, alice) = (secured.client("admin", "SCRAM-SHA-256"), secured.client("alice", "SCRAM-SHA-512"));
+    secured.with(&admin, "users list").output();
+    secured.cluster.command("users set admin", "new,=é\r\n").output();
+    secured.cluster.process.stop();
+    let mut node = Process::start(floodmark().arg("serve").arg(secured.cluster.data(1).with_extension("properties")));
+    node.until_it_says("is ready");
+    secured.with(&admin, "users list").error_line();
+    let admin = admin.replace("admin-password", "new,=é");
+    secured.with(&alice, "topics list").output();
+    secured.with(&admin, "users delete alice").output();
+    secured.with(&alice, "topics list").error_line();
+}
+
+#[test]
+fn a_token_must_be_current_for_us_and_signed_by_a_key_of_the_issuer_even_a_new_one() {
+    let secured = Secured::start(1, "SASL_PLAINTEXT", &[]);
+    let with = |token: &str| {
+        let file = secured.authority.file("token", token);
+        let properties = "security.protocol=SASL_PLAINTEXT\nsasl.mechanism=OAUTHBEARER\n";
+        secured.with(&format!("{properties}sasl.oauthbearer.token.endpoint.url=file:{file}"), "users list")
+    };
+    let good = secured.issuer.token("admin", json!({}));
+    with(&good).output();
+    let unsigned = format!("eyJhbGciOiJub25lIn0.{}.", good.split('.').nth(1).unwrap());
+    for (token, reason) in [
+        (secured.issuer.token("admin", json!({ "exp": 1 })), "it has expired"),
+        (secured.issuer.token("admin", json!({ "nbf": 1u64 << 40 })), "it is not valid yet"),
+        (secured.issuer.token("admin", json!({ "aud": "other" })), "its audience"),
+        (secured.issuer.token("admin", json!({ "iss": "other" })), "its issuer"),
+        (secured.issuer.token("", json!({})), "it has no claim"),
+        (TokenIssuer::start().token("admin", json!({})), "its signature"),
+        (unsigned, "it is not a signed JWT"),
+    ] {
+        assert_says(&with(&token).error_line(), "invalid_token");
+        eventually(reason, || secured.cluster.log(1).contains(reason).then_some(()));
+    }
+    secured.issuer.rotate();
+    eventually("the new key is fetched", || {
+        with(&secured.issuer.token("admin", json!({}))).wait().success().then_some(())
+    });
+    with(&good).error_line();
+}
+
+#[test]
+fn a_login_runs_out_unless_the_same_user_repeats_it() {
+    let secured =
+        Secured::start(1, "SASL_PLAINTEXT", &["listener.name.plaintext.plain.connections.max.reauth.ms=3000"]);
+    let log_in = |socket: &mut Socket, user: &str| {
+        socket.call(&SaslHandshakeRequest::default().with_mechanism("PLAIN".into()), 1, 1);
+        let message = format!("\0{user}\0{user}-password");
+        socket.call(&SaslAuthenticateRequest::default().with_auth_bytes(message.into()), 1, 2)
+    };
+    let [mut faithful, mut idle, mut fickle] = [(); 3].map(|()| Socket::connect(secured.cluster.port));
+    for socket in [&mut faithful, &mut fickle, &mut idle] {
+        assert!((1..=3000).contains(&log_in(socket, "alice").session_lifetime_ms));
+    }
+    assert_eq!(log_in(&mut fickle, "admin").error_code, 58);
+    eventually("the login runs out", || (!idle.is_served()).then_some(()));
+    assert_eq!(log_in(&mut faithful, "alice").error_code, 0);
+    assert!(faithful.is_served());
+}

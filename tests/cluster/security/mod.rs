@@ -1,0 +1,11 @@
+//! TLS, logins, and who may do what. `tests/parity` walks every API.
+
+mod commands;
+mod logins;
+mod nodes;
+mod tls;
+
+#[track_caller]
+fn assert_says(said: &str, words: &str) {
+    assert!(said.contains(words), "{words:?} is not in:\n{said}");
+}

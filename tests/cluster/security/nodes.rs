@@ -1,0 +1,59 @@
+//! Who is taken for a node.
+
+use floodmark_config::{ClientSecurity, Properties};
+use floodmark_host::{Address, os};
+use floodmark_security::Dialer;
+use floodmark_wire::{FormatLevel, FrameWriter, compact};
+
+use super::assert_says;
+use crate::secured::Secured;
+
+const CONTROL: u8 = 0;
+const REPLICATION: u8 = 1;
+const TRANSACTIONS: u8 = 2;
+
+/// For each kind of connection between nodes, whether a client with these properties is welcomed as one.
+async fn is_welcomed(secured: &Secured, properties: &str) -> Vec<bool> {
+    let file = std::fs::read_to_string(secured.cluster.data(1).with_extension("properties")).unwrap();
+    let controller = file.lines().find_map(|line| line.strip_prefix("controller.quorum.voters=1@")).unwrap();
+    let (controller, broker) = (controller.parse().unwrap(), Address::new("127.0.0.1", secured.cluster.port));
+    let properties = Properties::parse(properties.as_bytes(), "client").unwrap();
+    let (dialer, mut welcomes) =
+        (Dialer::open(&ClientSecurity::of_client(&properties).unwrap().0).unwrap(), Vec::new());
+    for (lane, address) in [(CONTROL, &controller), (REPLICATION, &broker), (TRANSACTIONS, &broker)] {
+        let (mut dialled, mut hello) = (dialer.dial(&os::current(), address).await.unwrap(), FrameWriter::default());
+        hello.fields.extend(compact::encode(&(*b"\xff\xffFM", [FormatLevel::NEWEST; 2], None::<u8>, lane)));
+        dialled.writer.send(hello.finish()).await.unwrap();
+        welcomes.push(dialled.frames.next().await.is_ok_and(|welcome| welcome[..] == [0]));
+    }
+    welcomes
+}
+
+#[tokio::test]
+async fn no_client_passes_for_a_voter_a_follower_or_a_coordinator_until_it_is_granted_that() {
+    for protocol in ["SASL_PLAINTEXT", "SSL"] {
+        let secured = Secured::start(1, protocol, &["allow.everyone.if.no.acl.found=true"]);
+        let alice = secured.client("alice", "SCRAM-SHA-256");
+        assert_eq!(is_welcomed(&secured, &secured.client("admin", "PLAIN")).await, [true; 3]);
+        assert_eq!(is_welcomed(&secured, "").await, [false; 3]);
+        assert_eq!(is_welcomed(&secured, &alice).await, [false; 3]);
+        assert_says(&secured.cluster.log(1), "is refused as a node");
+        secured.cluster.run("acls allow User:alice cluster-action --cluster");
+        assert_eq!(is_welcomed(&secured, &alice).await, [true; 3]);
+    }
+}
+
+#[test]
+fn a_request_that_is_forwarded_is_judged_and_logged_as_its_callers() {
+    let secured = Secured::start(3, "SASL_SSL", &[]);
+    secured.cluster.run("acls allow User:alice create --topic hers- --prefixed");
+    let alice = secured.cluster.file("alice.properties", &secured.client("alice", "SCRAM-SHA-512"));
+    let mut cluster = secured.cluster;
+    cluster.command_config = Some(alice);
+    for (id, server) in (1..).zip(cluster.bootstrap().split(',')) {
+        cluster.command_at(server, &format!("topics create hers-{id}"), "").output();
+        let refusal = cluster.command_at(server, "topics create theirs", "").error_line();
+        assert_says(&refusal, "User:alice at 127.0.0.1 lacks the permission create");
+        assert_says(&cluster.log(id), "User:alice at 127.0.0.1 lacks the permission create");
+    }
+}

@@ -1,0 +1,120 @@
+//! Certificates and listeners.
+
+use std::fs;
+
+use super::assert_says;
+use crate::harness::{Process, eventually, floodmark, free_ports};
+use crate::secured::{Authority, Secured};
+
+fn serve(authority: &Authority, settings: &str) -> Process {
+    let file = authority.file("node.properties", &format!("node.id=1\n{settings}"));
+    Process::start(floodmark().current_dir(&authority.directory).arg("serve").arg(file))
+}
+
+#[test]
+fn a_certificate_names_its_user_and_no_other_gets_in() {
+    let secured = Secured::start(3, "SSL", &[]);
+    secured.cluster.create("t", "");
+    secured.cluster.run("acls allow User:alice read,write --topic t");
+    secured.until_all_list("acls", "User:alice", 2);
+    let large = "x".repeat(100_000);
+    secured.as_user("alice", &format!("produce t {large} small")).output();
+    assert_eq!(secured.as_user("alice", "consume t --from-beginning --until-end").output(), large + "\nsmall\n");
+    assert_says(&secured.as_user("bob", "produce t x").error_line(), "TOPIC_AUTHORIZATION_FAILED");
+
+    let (alice, other) = (secured.client("alice", ""), Authority::new());
+    let without_key = String::from_iter(alice.split_inclusive('\n').filter(|line| !line.contains("keystore")));
+    for (properties, complaint) in [
+        (without_key, "CertificateRequired"),
+        (format!("{alice}ssl.keystore.location={}", other.issue("admin", &[])), "UnknownCA"),
+        (format!("{alice}ssl.truststore.location={}", other.trust()), "UnknownIssuer"),
+        (String::new(), "expect TLS"),
+    ] {
+        assert_says(&secured.with(&properties, "topics list").error_line(), complaint);
+    }
+    secured.with(&format!("{alice}ssl.enabled.protocols=TLSv1.2"), "produce t old").output();
+    let by_name = format!("localhost:{}", secured.cluster.port);
+    assert_says(&secured.cluster.command_at(&by_name, "topics list", "").error_line(), "is not for localhost");
+}
+
+#[test]
+fn certificates_are_replaced_without_a_restart_and_a_broken_one_is_not_taken() {
+    let (secured, new) = (Secured::start(1, "SASL_SSL", &[]), Authority::new());
+    let trusting_new = format!("{}ssl.truststore.location={}", secured.client("alice", "PLAIN"), new.trust());
+    secured.with(&trusting_new, "topics list").error_line();
+    secured.authority.file("admin.pem", "-----BEGIN CERTIFICATE-----");
+    eventually("the node notices", || {
+        secured.as_user("alice", "topics list").output();
+        secured.cluster.log(1).contains("stay as they were").then_some(())
+    });
+    secured.authority.file("admin.pem", &fs::read_to_string(new.issue("admin", &["127.0.0.1"])).unwrap());
+    eventually("it is in use", || secured.with(&trusting_new, "topics list").wait().success().then_some(()));
+    secured.as_user("alice", "topics list").error_line();
+}
+
+#[test]
+fn each_listener_has_its_own_settings_and_gives_out_its_own_address() {
+    let (authority, other, port) = (Authority::new(), Authority::new(), free_ports(3));
+    let inline = fs::read_to_string(other.issue("node", &["localhost"])).unwrap();
+    let (key, chain) = inline.split_at(inline.find("-----BEGIN CERTIFICATE").unwrap());
+    let [key, chain] = [key, chain].map(|text| text.trim().replace('\n', " \\\n  "));
+    let mut node = serve(
+        &authority,
+        &format!(
+            "listeners=PLAINTEXT://127.0.0.1:{port},SIX://[::1]:{1},NAMED://127.0.0.1:{2}
+             advertised.listeners=NAMED://localhost:{2}
+             listener.security.protocol.map=SIX:SSL,NAMED:SSL,CONTROLLER:PLAINTEXT\nssl.keystore.location={0}
+             listener.name.named.ssl.keystore.key={key}\nlistener.name.named.ssl.keystore.certificate.chain={chain}",
+            authority.issue("node", &["::1"]),
+            port + 1,
+            port + 2
+        ),
+    );
+    node.until_it_says("is ready");
+    for (server, trusted) in [(format!("[::1]:{}", port + 1), &authority), (format!("localhost:{}", port + 2), &other)]
+    {
+        let file =
+            trusted.file("client", &format!("security.protocol=SSL\nssl.truststore.location={}", trusted.trust()));
+        let run = |words: &[&str]| {
+            Process::start(floodmark().args(words).args(["-b", &server, "--command-config", &file])).output()
+        };
+        run(&["produce", "t", &server]);
+        assert_says(&run(&["consume", "t", "--from-beginning", "--until-end"]), &server);
+    }
+    assert!(!node.stderr().contains("WARN"), "{}", node.stderr());
+}
+
+#[test]
+fn a_listener_that_is_open_to_the_network_with_no_login_earns_one_warning() {
+    let (authority, port) = (Authority::new(), free_ports(2));
+    let mut node = serve(&authority, &format!("listeners=PLAINTEXT://:{port},MORE://:{}", port + 1));
+    node.until_it_says("is ready");
+    let warnings = Vec::from_iter(node.stderr().lines().filter(|line| line.contains("WARN")).map(str::to_owned));
+    assert!(warnings.len() == 1 && warnings[0].ends_with("ask nobody who they are: PLAINTEXT, MORE"), "{warnings:?}");
+}
+
+#[test]
+fn a_store_that_cannot_be_used_stops_the_node_with_its_name_and_the_cause() {
+    let authority = Authority::new();
+    let write = |name: &str, content: &[u8]| {
+        fs::write(authority.directory.path().join(name), content).unwrap();
+        name.to_owned()
+    };
+    let [one, other] = ["one", "other"].map(|name| fs::read_to_string(authority.issue(name, &[])).unwrap());
+    let split = |text: &str| text.find("-----BEGIN CERTIFICATE").unwrap();
+    let mismatched = format!("{}{}", &one[..split(&one)], &other[split(&other)..]);
+    for (store, cause) in [
+        ("absent.pem".to_owned(), "No such file"),
+        (authority.trust(), "it holds no private key"),
+        (write("mismatched.pem", mismatched.as_bytes()), "no certificate for its key"),
+        (write("noise.p12", b"\x30\x82noise"), "neither PEM nor PKCS#12"),
+        (write("old.jks", b"\xfe\xed\xfe\xed\0\0\0\x02"), "keytool -importkeystore"),
+    ] {
+        let settings = format!(
+            "listeners=SSL://127.0.0.1:0\nlistener.security.protocol.map=CONTROLLER:SSL\nssl.keystore.location={store}"
+        );
+        let error = serve(&authority, &settings).error_line();
+        assert_says(&error, &store);
+        assert_says(&error, cause);
+    }
+}

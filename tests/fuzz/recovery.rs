@@ -1,0 +1,120 @@
+//! Segment recovery: however a log's files are damaged, it opens, serves only whole batches, and takes writes.
+//!
+//! An input is the recovery point, and then edits of five bytes: the file, the kind of edit, the place and a value.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock};
+
+use floodmark_config::TopicConfig;
+use floodmark_host::os::OsDisk;
+use floodmark_storage::*;
+use floodmark_wire::records::{Batch, BatchBuilder, BatchHeader, Batches, Codec, Marker, Sequenced, Verdict};
+use floodmark_wire::{LeaderEpoch, Offset, PartitionId, ProducerLife, TopicId};
+use tempfile::TempDir;
+
+use crate::batches::reseal;
+
+const BATCHES: u8 = 15;
+const PARTITION: &str = "t-0";
+
+/// Segments with all that is kept beside them, written by a transactional producer in several epochs.
+static INTACT: LazyLock<Vec<(PathBuf, Vec<u8>)>> = LazyLock::new(|| {
+    let (directory, producer) = (TempDir::new().unwrap(), ProducerLife::new(7, 0));
+    let mut log = open(directory.path());
+    for number in 0..i32::from(BATCHES) {
+        let (epoch, base_sequence) = (LeaderEpoch(number / 4), number - number / 3);
+        let batch = match number % 3 {
+            2 => Marker { producer, verdict: Verdict::new(number % 2 == 0), coordinator_epoch: epoch }.to_batch(0),
+            _ => record(number.into())
+                .finish_in_transaction(Sequenced { base_sequence, ..Sequenced::unnumbered(producer) }),
+        };
+        log.append(batch, epoch, 0).unwrap();
+    }
+    log.begin_sync(Depth::Closing, log.end_offset(), 0).unwrap().unwrap().run().unwrap();
+    let paths = fs::read_dir(directory.path().join(PARTITION)).unwrap().map(|entry| entry.unwrap().path());
+    let mut files = Vec::from_iter(paths.map(|path| (path.file_name().unwrap().into(), fs::read(&path).unwrap())));
+    files.sort();
+    files
+});
+
+pub fn run(input: &[u8]) -> bool {
+    let Some((&point, edits)) = input.split_first() else { return false };
+    let (directory, point) = (TempDir::new().unwrap(), Offset((point % (BATCHES + 1)).into()));
+    let mut files = Vec::from_iter(INTACT.iter().map(|(name, content)| (name, Some(content.clone()))));
+    for &[file, kind, high, low, value] in edits.as_chunks().0.iter().take(16) {
+        let (_, content) = &mut files[usize::from(file) % INTACT.len()];
+        edit(content, kind, u16::from_be_bytes([high, low]).into(), value);
+    }
+    fs::create_dir(directory.path().join(PARTITION)).unwrap();
+    for (name, content) in files.into_iter().filter_map(|(name, content)| Some((name, content?))) {
+        fs::write(directory.path().join(PARTITION).join(name), content).unwrap();
+    }
+
+    let mut log = open(directory.path());
+    log.recover(point, 0).unwrap();
+    let end = log.end_offset();
+    let is_whole = read_all(&log) == end;
+    assert!(is_whole || point > Offset(0), "all of it was checked, and yet it cannot be read");
+    let _ = log.find_by_time(7).map(|lookup| lookup.run());
+    let epoch = log.end().epoch.unwrap_or(LeaderEpoch(0));
+    log.append(record(99).finish(Codec::None, None), epoch, 0).unwrap();
+    assert_eq!(log.end_offset(), end + 1);
+    is_whole && end == Offset(BATCHES.into())
+}
+
+fn edit(file: &mut Option<Vec<u8>>, kind: u8, place: usize, value: u8) {
+    let Some(content) = file.as_mut().filter(|content| !content.is_empty()) else { return };
+    let place = place % content.len();
+    match kind % 8 {
+        0 => *file = None,
+        1 => content.truncate(place),
+        2 => content.extend_from_within(place..),
+        3 => content[place..].iter_mut().take(8).for_each(|byte| *byte = value),
+        4 => content[place] = value,
+        _ => {
+            // The batch stays sound to look at.
+            let mut start = 0;
+            content[place] = value;
+            while let Some(size) = content.get(start..).and_then(|rest| Some(BatchHeader::parse(rest).ok()?.size)) {
+                content.get_mut(start..start + size).into_iter().for_each(reseal);
+                start += size;
+            }
+        }
+    }
+}
+
+/// Returns where reading stops.
+fn read_all(log: &Log) -> Offset {
+    let (mut from, until) = (log.first_offset(), log.end_offset());
+    while from < until {
+        let fetched = match log.read(ReadRange { from, until, max_bytes: 300, at_least_one: true }, Offset(0)) {
+            Read::Ready(fetched) => Ok(fetched),
+            Read::FromDisk(read) => read.run(Access::Blocking),
+        };
+        let Ok(fetched) = fetched else { break };
+        let batches = Vec::from_iter(Batches(fetched.records.to_bytes().unwrap()).map(Result::unwrap));
+        let Some(next) = batches.last().map(|last: &Batch| last.header().end_offset()) else { break };
+        assert!(next > from, "a read at {from} makes no progress");
+        from = next;
+    }
+    from
+}
+
+fn open(directory: &Path) -> Log {
+    let config = TopicConfig { segment_bytes: 500, index_interval_bytes: 100, ..TopicConfig::default() };
+    let name = LogName { id: PartitionId::new(TopicId(1), 0), topic: "t".into() };
+    Log::new(&Resources::new(Arc::new(OsDisk)), directory, name, Arc::new(config))
+}
+
+fn record(timestamp: i64) -> BatchBuilder {
+    let mut builder = BatchBuilder::default();
+    builder.push(timestamp, Some(b"key"), Some(b"value"));
+    builder
+}
+
+/// Each loses one of the files that can be made again.
+pub fn samples() -> Vec<Vec<u8>> {
+    let derived = (0..).zip(&*INTACT).filter(|(_, (name, _))| name.extension().is_none_or(|kind| kind != "log"));
+    derived.flat_map(|(file, _)| [0, BATCHES].map(|point| vec![point, file, 0, 0, 0, 0])).collect()
+}

@@ -1,0 +1,40 @@
+//! The request guard: whatever it lets through, `kafka-protocol` decodes without a panic and in little memory.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::sync::LazyLock;
+
+use bytes::Bytes;
+use floodmark_wire::guard::{self, Guarded, Visitor};
+use floodmark_wire::{RequestHead, decode_request, encode_request};
+
+#[derive(Default)]
+struct Apis {
+    decoders: BTreeMap<(i16, i16), fn(Bytes, i16) -> bool>,
+    samples: Vec<Vec<u8>>,
+}
+
+static APIS: LazyLock<Apis> = LazyLock::new(|| {
+    let mut apis = Apis::default();
+    guard::visit_all(&mut apis);
+    apis
+});
+
+impl Visitor for Apis {
+    fn visit<R: Guarded<Response: Default + Debug> + Default + Debug>(&mut self) {
+        for version in R::VERSIONS.min..=R::VERSIONS.max {
+            self.decoders.insert((R::KEY, version), |body, version| decode_request::<R>(body, version).is_ok());
+            self.samples.push(encode_request(&R::default(), version, 1, "c").unwrap().to_bytes().unwrap()[4..].into());
+        }
+    }
+}
+
+pub fn run(input: &[u8]) -> bool {
+    let mut frame = Bytes::copy_from_slice(input);
+    let Ok(RequestHead { api_key, version, .. }) = RequestHead::take(&mut frame) else { return false };
+    APIS.decoders.get(&(api_key, version)).is_some_and(|decode| decode(frame, version))
+}
+
+pub fn samples() -> Vec<Vec<u8>> {
+    APIS.samples.clone()
+}

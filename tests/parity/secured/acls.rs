@@ -1,0 +1,132 @@
+//! Creating, finding and deleting ACLs, and what they add up to.
+
+use floodmark_wire::text;
+use kafka_protocol::messages::create_acls_request::AclCreation;
+use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
+use kafka_protocol::messages::*;
+
+use crate::requests::*;
+use crate::talk::Talk;
+
+const ANY: i8 = 1;
+pub const TOPIC: i8 = 2;
+pub const GROUP: i8 = 3;
+const CLUSTER: i8 = 4;
+pub const TRANSACTIONAL_ID: i8 = 5;
+const MATCH: i8 = 2;
+const LITERAL: i8 = 3;
+const PREFIXED: i8 = 4;
+const ALL: i8 = 2;
+pub const READ: i8 = 3;
+pub const WRITE: i8 = 4;
+const ALTER: i8 = 7;
+pub const DESCRIBE: i8 = 8;
+const ALTER_CONFIGS: i8 = 11;
+const DENY: i8 = 2;
+const ALLOW: i8 = 3;
+
+pub fn allow(user: &str, operation: i8, kind: i8, name: &str) -> AclCreation {
+    AclCreation::default()
+        .with_resource_type(kind)
+        .with_resource_name(text(name))
+        .with_resource_pattern_type(LITERAL)
+        .with_principal(text(&format!("User:{user}")))
+        .with_host(text("*"))
+        .with_operation(operation)
+        .with_permission_type(ALLOW)
+}
+
+pub fn create_acls(acls: &[AclCreation]) -> CreateAclsRequest {
+    CreateAclsRequest::default().with_creations(acls.to_vec())
+}
+
+pub fn find(kind: i8, name: Option<&str>, matching: i8) -> DescribeAclsRequest {
+    DescribeAclsRequest::default()
+        .with_resource_type_filter(kind)
+        .with_resource_name_filter(name.map(text))
+        .with_pattern_type_filter(matching)
+        .with_principal_filter(None)
+        .with_host_filter(None)
+        .with_operation(ANY)
+        .with_permission_type(ANY)
+}
+
+pub fn find_all() -> DescribeAclsRequest {
+    find(ANY, None, ANY)
+}
+
+pub fn delete(found: DescribeAclsRequest) -> DeleteAclsRequest {
+    let filter = DeleteAclsFilter::default()
+        .with_resource_type_filter(found.resource_type_filter)
+        .with_resource_name_filter(found.resource_name_filter)
+        .with_pattern_type_filter(found.pattern_type_filter)
+        .with_principal_filter(found.principal_filter)
+        .with_host_filter(found.host_filter)
+        .with_operation(found.operation)
+        .with_permission_type(found.permission_type);
+    DeleteAclsRequest::default().with_filters(vec![filter])
+}
+
+pub async fn until_count(talk: &mut Talk, count: usize) {
+    let has_count = |reply: &DescribeAclsResponse| reply.resources.iter().flat_map(|each| &each.acls).count() == count;
+    talk.until_all(3, &find_all(), has_count).await;
+}
+
+pub async fn run(talk: &mut Talk) {
+    let names = ["shop-orders", "shop-keys", "shop", "wiki", "remote"];
+    for name in names {
+        talk.topic(name, 1, &[]).await;
+    }
+    let acls = [
+        allow("alice", ALL, TOPIC, "shop-").with_resource_pattern_type(PREFIXED),
+        allow("alice", READ, TOPIC, "shop-keys").with_permission_type(DENY),
+        allow("alice", ALTER_CONFIGS, TOPIC, "*"),
+        allow("*", WRITE, TOPIC, "wiki").with_host(text("127.0.0.1")),
+        allow("alice", READ, TOPIC, "remote").with_host(text("192.0.2.1")),
+        allow("alice", ALTER, CLUSTER, "kafka-cluster"),
+        allow("alice", READ, GROUP, "shop"),
+    ];
+    talk.each("create", |_| create_acls(&acls)).await;
+    refusals(talk).await;
+    until_count(talk, acls.len()).await;
+
+    talk.each("all", |_| find_all()).await;
+    for (step, matching) in [("any", ANY), ("covering", MATCH), ("literal", LITERAL), ("prefixed", PREFIXED)] {
+        talk.once(&format!("{step}, by name"), find(TOPIC, Some("shop-keys"), matching)).await;
+        talk.once(&format!("{step}, with no name"), find(ANY, None, matching)).await;
+    }
+    talk.once("of everybody", find_all().with_principal_filter(Some(text("User:*")))).await;
+    talk.once("of a host", find_all().with_host_filter(Some(text("192.0.2.1")))).await;
+    talk.once("that deny reading", find_all().with_operation(READ).with_permission_type(DENY)).await;
+
+    talk.log_in(Some("alice")).await;
+    let asked = metadata(&names).with_include_topic_authorized_operations(true);
+    talk.once("what she may do to topics", asked).await;
+    talk.once("what she sees", metadata(&[]).with_topics(None)).await;
+    talk.once("to the cluster", DescribeClusterRequest::default().with_include_cluster_authorized_operations(true))
+        .await;
+    let producer = InitProducerIdRequest::default().with_transactional_id(None);
+    talk.until(5, &producer, |reply| reply.error_code == 0).await;
+    talk.once(
+        "a topic of hers and another",
+        create(["shop-new", "new"].map(|name| new_topic(name, &[], &[])).into()).with_validate_only(true),
+    )
+    .await;
+    talk.log_in(Some("admin")).await;
+
+    talk.each("delete one", |_| delete(find(GROUP, Some("shop"), LITERAL))).await;
+    talk.once("delete what covers", delete(find(TOPIC, Some("shop-keys"), MATCH))).await;
+    talk.once("delete the rest", delete(find_all())).await;
+    until_count(talk, 0).await;
+}
+
+async fn refusals(talk: &mut Talk) {
+    let good = || allow("bob", READ, TOPIC, "t");
+    for (step, acl) in [
+        ("no name", allow("bob", READ, TOPIC, "")),
+        ("another cluster", allow("bob", ALTER, CLUSTER, "other")),
+        ("a bare principal", good().with_principal(text("bob"))),
+    ] {
+        talk.once(step, create_acls(&[acl])).await;
+    }
+}

@@ -1,0 +1,31 @@
+//! Scenarios for a cluster that asks for a login and enforces ACLs.
+
+mod acls;
+mod logins;
+mod probes;
+mod quotas;
+mod refusals;
+mod users;
+mod walk;
+
+use crate::scenarios::{Scenario, scenarios};
+
+pub const ALL: &[(&str, Scenario)] = scenarios![logins, acls, users, quotas, refusals];
+
+pub fn settings() -> Vec<&'static str> {
+    let own = [
+        "listener.security.protocol.map=PLAINTEXT:SASL_PLAINTEXT,CONTROLLER:SASL_PLAINTEXT",
+        "inter.broker.listener.name=PLAINTEXT",
+        "sasl.enabled.mechanisms=PLAIN",
+        "sasl.mechanism.inter.broker.protocol=PLAIN",
+        "sasl.mechanism.controller.protocol=PLAIN",
+        "listener.name.plaintext.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule required \
+         username=\"admin\" password=\"admin-password\" user_admin=\"admin-password\" user_nobody=\"nobody-password\" \
+         user_viewer=\"viewer-password\" user_member=\"member-password\" user_alice=\"alice-password\";",
+        "listener.name.controller.plain.sasl.jaas.config=org.apache.kafka.common.security.plain.PlainLoginModule required \
+         username=\"admin\" password=\"admin-password\" user_admin=\"admin-password\";",
+        "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+        "super.users=User:admin",
+    ];
+    [&crate::SETTINGS[..], &own].concat()
+}
