@@ -2,7 +2,6 @@
 
 #![allow(dead_code, reason = "each test binary uses its own part of this")]
 
-use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::sync::{Arc, Mutex};

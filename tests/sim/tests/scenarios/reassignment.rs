@@ -74,7 +74,7 @@ fn a_move_goes_on_under_load_across_the_death_of_the_controller_the_source_or_th
             until_on(cluster, &[6, 5, 3]).await;
             sleep(A_WHILE).await;
             assert_same_bytes(cluster, &[6, 5, 3]);
-            assert_eq!([cluster.log_bytes(2, "t-0"), cluster.log_bytes(4, "t-0")], [[]; 2]);
+            assert_eq!([cluster.log_bytes(2, "t-0"), cluster.log_bytes(4, "t-0")], [[0u8; 0]; 2]);
         });
     }
 }
