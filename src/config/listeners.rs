@@ -59,9 +59,18 @@ impl Listeners {
 
         let inter_broker = inter_broker_name(values, &broker)?;
         // A node that will never meet another needs no login of its own.
-        let dial = |name: &str, choice| match has_peers || !controller.is_empty() {
-            true => ClientSecurity::of_node(values, name, protocol_of(values, name)?, choice),
-            false => Ok(ClientSecurity::default()),
+        let dial = |name: &str, choice| {
+            if !has_peers && controller.is_empty() {
+                return Ok(ClientSecurity::default());
+            }
+            let dialling = ClientSecurity::of_node(values, name, protocol_of(values, name)?, choice)?;
+            let own = broker.iter().chain(&controller).find(|each| each.name == name);
+            match own.and_then(|own| own.security.sasl.as_ref()).zip(dialling.login.as_ref()) {
+                Some((sasl, login)) if sasl.mechanisms.iter().all(|each| each.mechanism != login.mechanism()) => {
+                    Err(values.error(choice, format!("sasl.enabled.mechanisms of listener {name} lacks it")))
+                }
+                _ => Ok(dialling),
+            }
         };
         // A controller dials a broker only to see whether its port is closed.
         let to_brokers =

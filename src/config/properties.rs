@@ -6,6 +6,7 @@ use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
 use java_properties::{LineContent, PropertiesIter};
 
 use crate::ConfigError;
+use crate::secret::is_url_with_secret;
 
 const PEM_START: &str = "-----BEGIN";
 
@@ -31,6 +32,7 @@ impl Property {
     fn may_be_secret(&self) -> bool {
         let key = self.key.to_ascii_lowercase();
         ["password", "secret", "jaas", "store.key", "store.cert"].iter().any(|word| key.contains(word))
+            || is_url_with_secret(&key, &self.value)
     }
 }
 

@@ -22,3 +22,8 @@ impl fmt::Debug for Secret {
         formatter.write_str("[hidden]")
     }
 }
+
+/// A password may stand before an @, and a key after a ?.
+pub(crate) fn is_url_with_secret(key: &str, value: &str) -> bool {
+    key.ends_with(".url") && value.contains(['@', '?'])
+}

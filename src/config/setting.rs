@@ -1,6 +1,7 @@
 //! What is known about one setting.
 
 use crate::ReplicaSet;
+use crate::secret::is_url_with_secret;
 
 #[derive(Debug)]
 pub struct Setting {
@@ -41,6 +42,11 @@ pub enum Support {
 }
 
 impl Setting {
+    /// Whether `value` must not be shown.
+    pub fn hides(&self, value: Option<&str>) -> bool {
+        matches!(self.kind, Kind::Password) || value.is_some_and(|value| is_url_with_secret(self.name, value))
+    }
+
     /// The value in its usual spelling, or what is wrong with it.
     pub(crate) fn check(&self, value: &str) -> Result<String, String> {
         let value = self.kind.check(value.trim())?;

@@ -65,8 +65,7 @@ impl Heart {
         let Control { config, peers, pulse, .. } = &self.control;
         let (session_timeout, interval) =
             (config.timers.session_timeout, watch::Sender::new(config.timers.heartbeat_interval));
-        let dialled = timeout(session_timeout, peers.dial(address, Lane::Control)).await;
-        let mut connection = dialled.map_err(io::Error::from)??;
+        let mut connection = peers.dial_within(address, Lane::Control, session_timeout).await?;
         connection.send(&Request::Heartbeats(self.introduction.clone())).await?;
         let (frames, writer) = (&mut connection.frames, &mut connection.writer);
         let listen = async {

@@ -49,8 +49,8 @@ impl Groups {
         if !(self.config.min_session_timeout..=self.config.max_session_timeout).contains(&join.session_timeout) {
             return Err(ErrorCode::InvalidSessionTimeout.into());
         }
-        let places = usize::from(join.identity.member_id.is_empty()) + extra_places(&join.protocols);
-        self.check_room(&shard, group, places).map_err(|error| error.code())?;
+        let places = 1 + extra_places(&join.protocols);
+        self.check_room(&shard, group, Some((&join.identity, places))).map_err(|error| error.code())?;
         let (unique, (reply, joined)) = (TopicId::random(&self.host).uuid().to_string(), oneshot::channel());
         self.with_group(&shard, group, |group, step| group.join(join, &unique, reply, step))?;
         let joined = joined.await.map_err(|_| ErrorCode::NotCoordinator)??;
@@ -86,7 +86,7 @@ impl Groups {
     pub async fn consumer_heartbeat(&self, group: &str, mut beat: Beat) -> Result<BeatReply, ApiError> {
         beat.pattern.as_deref().map(compile_pattern).transpose()?;
         if beat.epoch == Beat::JOINING {
-            self.check_room(&*self.runtime.shard_for(group).await?, group, 1)?;
+            self.check_room(&*self.runtime.shard_for(group).await?, group, Some((&beat.identity, 1)))?;
         }
         if beat.identity.member_id.is_empty() {
             beat.identity.member_id = TopicId::random(&self.host).to_string();
@@ -102,7 +102,7 @@ impl Groups {
         offsets: Vec<(TopicPartition, CommittedOffset)>,
     ) -> Result<(), ErrorCode> {
         let shard = self.runtime.shard_for(group).await?;
-        self.check_room(&shard, group, 0).map_err(|error| error.code())?;
+        self.check_room(&shard, group, None).map_err(|error| error.code())?;
         let outcome = shard.step(|table, step| {
             table.with_group(group, &self.config, |group| group.commit_offsets(claim, within, offsets, step))?;
             within.inspect(|within| table.note_transaction(within.producer.id, group));
@@ -176,8 +176,13 @@ impl Groups {
     }
 
     /// The older replies have no words, so the log has them too.
-    fn check_room(&self, shard: &Shard<GroupMachine>, group: &str, places: usize) -> Result<(), ApiError> {
-        let room = shard.step(|table, _| table.check_room(group, places, &self.config))?;
+    fn check_room(
+        &self,
+        shard: &Shard<GroupMachine>,
+        group: &str,
+        joiner: Option<(&Identity, usize)>,
+    ) -> Result<(), ApiError> {
+        let room = shard.step(|table, _| table.check_room(group, joiner, &self.config))?;
         room.inspect_err(|error| complain!(self.complaints, "refused a request of the group {group:.200?}: {error}"))
     }
 

@@ -52,6 +52,10 @@ impl<T: Enrolled> Roster<T> {
         self.entries.len() < most || self.entries.contains_key(id)
     }
 
+    pub fn get(&self, id: &str) -> Option<&T> {
+        self.entries.get(id).map(|entry| &entry.item)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&Arc<str>, &T)> {
         self.entries.iter().map(|(id, entry)| (id, &entry.item))
     }

@@ -8,11 +8,11 @@ use floodmark_wire::records::Marker;
 use floodmark_wire::{ApiError, Cursor, ErrorCode, Malformed, ProducerId};
 use tokio::time::Instant;
 
-use crate::Listing;
 use crate::group::Group;
 use crate::roster::Roster;
 use crate::runtime::{Machine, Replayed, Step};
 use crate::stored::Kind;
+use crate::{Identity, Listing};
 
 #[derive(Clone)]
 pub struct GroupMachine(pub GroupConfig);
@@ -37,8 +37,15 @@ impl Table {
         self.groups.with(id, |id| Group::new(id, *config), counted)
     }
 
-    /// Whether the group `id` could exist, and take `places` more.
-    pub fn check_room(&self, id: &str, places: usize, config: &GroupConfig) -> Result<(), ApiError> {
+    /// Whether the group `id` could exist, and give any `joiner` the places that it needs.
+    pub fn check_room(
+        &self,
+        id: &str,
+        joiner: Option<(&Identity, usize)>,
+        config: &GroupConfig,
+    ) -> Result<(), ApiError> {
+        let held = |member| self.groups.get(id).map_or(0, |group| group.places_of(member));
+        let places = joiner.map_or(0, |(member, needed)| needed.saturating_sub(held(member)));
         let (code, most, what) = match () {
             () if !self.groups.has_room_for(id, config.max_groups) => {
                 (ErrorCode::PolicyViolation, config.max_groups, "groups")

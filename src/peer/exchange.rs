@@ -59,7 +59,7 @@ impl<Q: Serialize + Send + 'static, A: DeserializeOwned + Send + 'static> Exchan
         let (peers, lane, patience) = (self.peers.clone(), self.lane, self.patience);
         let (outbox, inbox) = mpsc::unbounded_channel();
         let run = async move {
-            let Ok(dialled) = timeout(patience, peers.dial(&address, lane)).await else { return };
+            let dialled = peers.dial_within(&address, lane, patience).await;
             if let Err(error) = async { converse(dialled?, inbox, patience).await }.await {
                 tracing::debug!("the {lane:?} connection to {address} has ended: {error}");
             }

@@ -1,9 +1,12 @@
 //! The first exchange on a connection between nodes.
 
+use std::time::Duration;
+
 use floodmark_host::{Address, complain};
 use floodmark_security::{Acls, Dialer, Dialled, Guest, Refusal};
 use floodmark_wire::{ClusterId, FormatLevel, Malformed, compact};
 use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
 
 use crate::{Connection, PeerError, Peers, message_frame};
 
@@ -78,6 +81,17 @@ pub fn refuse_hello() -> Refusal {
 impl Peers {
     pub(crate) fn dialer(&self, lane: Lane) -> &Dialer {
         if lane == Lane::Control { &self.kinship.to_controllers } else { &self.kinship.to_brokers }
+    }
+
+    /// `patience` is for a plain connection. TLS and SASL take about three times as many round trips.
+    pub async fn dial_within(
+        &self,
+        address: &Address,
+        lane: Lane,
+        patience: Duration,
+    ) -> Result<Connection, PeerError> {
+        let patience = if self.dialer(lane).is_plain() { patience } else { 3 * patience };
+        timeout(patience, self.dial(address, lane)).await.map_err(std::io::Error::from)?
     }
 
     pub async fn dial(&self, address: &Address, lane: Lane) -> Result<Connection, PeerError> {

@@ -74,10 +74,10 @@ impl PeerError {
     /// Whether the other end accepted the connection, and then closed or reset it.
     pub fn is_hang_up(&self) -> bool {
         match self {
-            Self::Io(error) => {
+            Self::Io(error) | Self::Frame(FrameError::Io(error)) => {
                 matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe | ErrorKind::UnexpectedEof)
             }
-            Self::Frame(error) => !matches!(error, FrameError::BadSize { .. }),
+            Self::Frame(error) => matches!(error, FrameError::Closed),
             Self::Malformed(_) | Self::Refused(_) => false,
         }
     }

@@ -95,9 +95,8 @@ impl Fetching {
         let address = image.broker(self.leader).and_then(|broker| broker.endpoints.get(listener)).cloned();
         let address = address.ok_or_else(|| PeerError::Refused(format!("it has no listener named {listener}")))?;
         drop(image);
-        let dialled =
-            timeout(config.timers.session_timeout, shared.control.peers.dial(&address, Lane::Replication)).await;
-        let mut connection = dialled.map_err(io::Error::from)??;
+        let mut connection =
+            shared.control.peers.dial_within(&address, Lane::Replication, config.timers.session_timeout).await?;
         let (max_partition_bytes, max_reply_bytes) =
             (config.replication.fetch_partition_bytes, config.replication.fetch_reply_bytes);
         connection.send(&Open { follower: shared.broker, max_partition_bytes, max_reply_bytes }).await?;

@@ -29,9 +29,15 @@ pub struct Dialer {
     tls: Option<Connector>,
     login: Option<Login>,
     issuer: Option<Arc<Location>>,
-    /// With the time until which it is used.
-    token: Mutex<Option<(Secret, Instant)>>,
+    token: Arc<Mutex<Option<Token>>>,
     salted: Mutex<Vec<Salted>>,
+}
+
+#[derive(Clone)]
+struct Token {
+    secret: Secret,
+    asked_at: Instant,
+    lifetime: Duration,
 }
 
 pub struct Dialled {
@@ -156,13 +162,19 @@ impl Dialer {
     }
 
     async fn token(&self, host: &Host, source: &TokenSource) -> Result<Secret, String> {
-        if let Some((token, _)) = self.token.lock().as_ref().filter(|(_, until)| Instant::now() < *until) {
-            return Ok(token.clone());
+        let old = self.token.lock().clone().filter(|old| old.asked_at.elapsed() < old.lifetime);
+        if let Some(old) = old.as_ref().filter(|old| old.asked_at.elapsed() < old.lifetime / 2) {
+            return Ok(old.secret.clone());
         }
         let (issuer, source) = (self.issuer.clone().ok_or("there is no source of tokens")?, source.clone());
-        let (token, lifetime) = host.blocking(move || issuer.token(&source)).await?;
-        *self.token.lock() = Some((token.clone(), Instant::now() + lifetime / 2));
-        Ok(token)
+        let (kept, asked_at) = (self.token.clone(), Instant::now());
+        // It is kept from the other thread, since a slow issuer can outlast this dial.
+        let renew = move || {
+            let (secret, lifetime) = issuer.token(&source)?;
+            *kept.lock() = Some(Token { secret: secret.clone(), asked_at, lifetime });
+            Ok(secret)
+        };
+        host.blocking(renew).await.or_else(|problem| old.map(|old| old.secret).ok_or(problem))
     }
 }
 

@@ -1,8 +1,8 @@
 //! How many connections a node takes, and whose.
 //!
-//! A connection is a stranger until it has logged in and spoken. When there is no room, the oldest stranger makes way, so
-//! that sockets which are opened and left cannot keep anybody out. Nodes never count, and can always get as far as saying
-//! who they are: on their listeners a few more strangers are let in on probation.
+//! A connection is a stranger until it has logged in and spoken. When strangers hold the last places, a newcomer is let
+//! in on probation, and takes the place of the oldest once it has done both. So sockets that are opened and left keep
+//! nobody out, and push nobody out. Nodes never count, and on their listeners there is always probation.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, ToSocketAddrs};
@@ -42,9 +42,15 @@ struct State {
     on_probation: BTreeMap<Arc<str>, BTreeMap<u64, oneshot::Sender<()>>>,
 }
 
+#[derive(Clone)]
 struct Place {
-    door: Arc<str>,
+    door: Door,
     address: IpAddr,
+}
+
+enum Room {
+    Free,
+    HeldByStranger(u64),
 }
 
 /// A connection's place, which is free again when this is dropped.
@@ -52,7 +58,8 @@ pub struct Ticket {
     doorman: Arc<Doorman>,
     number: u64,
     eviction: oneshot::Receiver<()>,
-    /// If it is on probation, why it cannot stay as a client.
+    place: Place,
+    /// Why it cannot stay as a client, however much room there is.
     objection: Option<String>,
 }
 
@@ -80,18 +87,15 @@ impl Doorman {
     /// `objection` is any reason of the caller's own for not taking a client.
     pub fn admit(self: &Arc<Self>, door: &Door, address: IpAddr, objection: Option<String>) -> Result<Ticket, String> {
         let (state, (keep, eviction)) = (&mut *self.state.lock(), oneshot::channel());
-        let (number, objection) =
-            (state.tickets_issued, objection.or_else(|| self.make_room(state, door, address).err()));
+        let (number, place) = (state.tickets_issued, Place { door: door.clone(), address });
         state.tickets_issued += 1;
-        match objection {
-            None => {
-                *state.per_address.entry(address).or_default() += 1;
-                *state.per_door.entry(door.name.clone()).or_default() += 1;
-                state.clients.insert(number, Place { door: door.name.clone(), address });
+        match objection.clone().map_or_else(|| self.find_room(state, &place), Err) {
+            Ok(Room::Free) => {
+                state.seat(number, place.clone());
                 state.strangers.insert(number, keep);
             }
-            Some(objection) if !door.is_for_nodes => return Err(objection),
-            Some(_) => {
+            Err(reason) if !door.is_for_nodes => return Err(reason),
+            _ => {
                 let waiting = state.on_probation.entry(door.name.clone()).or_default();
                 if waiting.len() >= self.max_on_probation {
                     waiting.pop_first();
@@ -99,39 +103,40 @@ impl Doorman {
                 waiting.insert(number, keep);
             }
         }
-        Ok(Ticket { doorman: self.clone(), number, eviction, objection })
+        Ok(Ticket { doorman: self.clone(), number, eviction, place, objection })
     }
 
-    fn make_room(&self, state: &mut State, door: &Door, address: IpAddr) -> Result<(), String> {
-        let max_for_address = self.max_for_address.get(&address).copied().unwrap_or(self.max_per_address);
-        if state.per_address.get(&address).copied().unwrap_or(0) >= max_for_address {
+    fn find_room(&self, state: &State, Place { door, address }: &Place) -> Result<Room, String> {
+        let max_for_address = self.max_for_address.get(address).copied().unwrap_or(self.max_per_address);
+        if state.per_address.get(address).copied().unwrap_or(0) >= max_for_address {
             return Err(format!("its address has {max_for_address} connections, which is max.connections.per.ip"));
         }
         let is_door_full = state.per_door.get(&door.name).copied().unwrap_or(0) >= door.max_count;
         if !is_door_full && state.clients.len() < self.max_count {
-            return Ok(());
+            return Ok(Room::Free);
         }
         let makes_way =
-            |number: &u64| !is_door_full || state.clients.get(number).is_some_and(|place| place.door == door.name);
+            |number: &u64| !is_door_full || state.clients.get(number).is_some_and(|place| place.door.name == door.name);
         match state.strangers.keys().copied().find(makes_way) {
-            Some(oldest) => state.vacate(oldest),
-            None if is_door_full => {
-                return Err(format!("there are {} connections, which is max.connections", door.max_count));
-            }
-            None => {
-                return Err(format!("there are {} connections, and {} allows no more", self.max_count, self.bound_by));
-            }
+            Some(oldest) => Ok(Room::HeldByStranger(oldest)),
+            None if is_door_full => Err(format!("there are {} connections, which is max.connections", door.max_count)),
+            None => Err(format!("there are {} connections, and {} allows no more", self.max_count, self.bound_by)),
         }
-        Ok(())
     }
 }
 
 impl State {
+    fn seat(&mut self, number: u64, place: Place) {
+        *self.per_address.entry(place.address).or_default() += 1;
+        *self.per_door.entry(place.door.name.clone()).or_default() += 1;
+        self.clients.insert(number, place);
+    }
+
     fn vacate(&mut self, number: u64) {
         self.strangers.remove(&number);
         self.on_probation.values_mut().for_each(|waiting| drop(waiting.remove(&number)));
         if let Some(Place { door, address }) = self.clients.remove(&number) {
-            self.per_door.entry(door).and_modify(|count| *count -= 1);
+            self.per_door.entry(door.name).and_modify(|count| *count -= 1);
             self.per_address.entry(address).and_modify(|count| *count -= 1);
             self.per_address.extract_if(address..=address, |_, count| *count == 0).for_each(drop);
         }
@@ -156,7 +161,16 @@ impl Ticket {
     /// Makes it a client, which is never evicted.
     pub fn settle(&mut self) -> Result<(), String> {
         self.objection.take().map_or(Ok(()), Err)?;
-        self.doorman.state.lock().strangers.remove(&self.number).map(drop).ok_or_else(|| Self::EVICTED.to_owned())
+        let state = &mut *self.doorman.state.lock();
+        if state.strangers.remove(&self.number).is_none() {
+            let waiting = state.on_probation.get_mut(&self.place.door.name);
+            waiting.and_then(|waiting| waiting.remove(&self.number)).ok_or(Self::EVICTED)?;
+            if let Room::HeldByStranger(oldest) = self.doorman.find_room(state, &self.place)? {
+                state.vacate(oldest);
+            }
+            state.seat(self.number, self.place.clone());
+        }
+        Ok(())
     }
 
     const EVICTED: &str = "it had not logged in or spoken, and a newer connection needed its place";
@@ -165,5 +179,26 @@ impl Ticket {
 impl Drop for Ticket {
     fn drop(&mut self) {
         self.doorman.state.lock().vacate(self.number);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_newcomer_that_has_logged_in_takes_a_strangers_place() {
+        let (max_for_address, state) = Default::default();
+        let doorman =
+            Doorman { max_count: 1, bound_by: "", max_per_address: 9, max_for_address, max_on_probation: 2, state };
+        let (doorman, door) = (Arc::new(doorman), Door { name: "any".into(), max_count: 9, is_for_nodes: false });
+        let admit = || doorman.admit(&door, [127, 0, 0, 1].into(), None);
+
+        let [mut first, mut second, _third, mut fourth] = [(); 4].map(|()| admit().unwrap());
+        assert_eq!([first.settle().is_ok(), second.settle().is_ok(), fourth.settle().is_ok()], [true, false, false]);
+        assert!(admit().is_err());
+        drop(first);
+        let [mut silent, mut newcomer] = [(); 2].map(|()| admit().unwrap());
+        assert_eq!([newcomer.settle().is_ok(), silent.settle().is_ok()], [true, false]);
     }
 }

@@ -22,6 +22,8 @@ use crate::{Origin, Resources, Sequence, Written};
 
 /// Well past the two minutes for which a producer retries by default.
 const CROWDED_EXPIRATION_MS: i64 = 300_000;
+/// Otherwise each refusal would cost a look at every producer.
+const CROWDED_SWEEP_INTERVAL_MS: u64 = 1000;
 
 pub(crate) const TOPIC_ID_FILE: &str = "partition.metadata";
 const TOPIC_ID_PREFIX: &str = "version: 0\ntopic_id: ";
@@ -49,6 +51,7 @@ pub struct Log {
     pub(crate) unsynced: Unsynced,
     pub(crate) loan: Loan,
     truncations: u64,
+    producers_swept_ms: i64,
 }
 
 /// Prints as the name of the log's directory.
@@ -84,6 +87,7 @@ impl Log {
             unsynced: Unsynced::default(),
             loan: Loan::default(),
             truncations: 0,
+            producers_swept_ms: 0,
         }
     }
 
@@ -149,7 +153,8 @@ impl Log {
     /// For before the first write of a producer that is not known.
     pub fn make_room_for_producer(&mut self, now_ms: i64) -> Result<(), ApiError> {
         let most = self.config.max_producers;
-        if self.producers.len() >= most {
+        if self.producers.len() >= most && now_ms.abs_diff(self.producers_swept_ms) >= CROWDED_SWEEP_INTERVAL_MS {
+            self.producers_swept_ms = now_ms;
             self.expire_producers(now_ms);
         }
         let problem =

@@ -50,6 +50,19 @@ impl FrameReader {
         self.claim.take()
     }
 
+    /// Ends when a frame that is partly read has had its memory for too long.
+    pub async fn overdue(&mut self) {
+        match &self.claim {
+            Some(claim) => claim.overdue().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Gives up any frame that is partly read. No other can follow.
+    pub fn discard(&mut self) {
+        (self.buffer, self.claim) = Default::default();
+    }
+
     pub fn set_max_frame_bytes(&mut self, max_frame_bytes: usize) {
         self.max_frame_bytes = max_frame_bytes;
     }

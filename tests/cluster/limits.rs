@@ -54,8 +54,8 @@ fn with_few_descriptors_silent_sockets_make_way_clients_are_counted_and_the_logs
     confined.run("topics create t --partitions 200", "");
     let mut first = Socket::served(confined.port).unwrap();
     let silent = Vec::from_iter((0..400).map(|_| Socket::connect(confined.port)));
-    assert!(silent[0].is_closed());
     confined.run("produce t a", "");
+    assert!(silent[0].is_closed());
 
     let crowd = Vec::from_iter((0..200).filter_map(|_| Socket::served(confined.port)));
     assert!((32..64).contains(&crowd.len()), "{} were let in", crowd.len());
@@ -144,9 +144,10 @@ fn partitions_producers_sessions_ids_groups_and_members_are_counted() {
 
     let protocols = vec![JoinGroupRequestProtocol::default().with_name(text("p"))];
     let join = JoinGroupRequest::default().with_session_timeout_ms(600_000).with_protocol_type(text("any"));
-    let mut join =
-        |group| socket.call(&join.clone().with_group_id(text(group)).with_protocols(protocols.clone()), 3, 1);
+    let join = join.with_protocols(protocols).with_group_instance_id(Some(text("static")));
+    let mut join = |group| socket.call(&join.clone().with_group_id(text(group)), 5, 1);
     eventually("it has loaded", || (join("a").error_code == 0).then_some(()));
+    assert_eq!(join("a").error_code, 0, "a member that comes back needs no new place");
     assert_eq!(join("b").error_code, ErrorCode::GroupMaxSizeReached.code());
     cluster.run("groups reset b --topic t --to-earliest --yes");
     assert!(cluster.command("groups reset c --topic t --to-earliest --yes --json", "").wait().code() == Some(1));

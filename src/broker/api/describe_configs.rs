@@ -120,7 +120,7 @@ fn entry(
     resource: &DescribeConfigsResource,
 ) -> DescribeConfigsResourceResult {
     let Described { name, setting, value, synonyms } = described;
-    let is_secret = matches!(setting.kind, Kind::Password);
+    let is_secret = setting.hides(value.as_deref());
     let shown = |value: String| (!is_secret).then(|| value.into());
     let source = synonyms.first().map_or(Source::Default, |winner| winner.source);
     let synonyms = synonyms.into_iter().filter(|_| request.include_synonyms).map(|Synonym { name, value, source }| {

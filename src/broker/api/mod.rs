@@ -69,7 +69,6 @@ use floodmark_wire::{ErrorCode, Malformed, RequestHead, decode_request, encode_r
 use futures_util::future::BoxFuture;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
-use tokio::time::Instant;
 
 pub use api_versions::answer_before_login;
 pub use fetch::FetchSessions;
@@ -77,7 +76,7 @@ pub use produce::serve as produce;
 pub use refused_batches::RefusedBatches;
 pub use shared::concurrently;
 
-use crate::broker::{Broker, CONTROLLER_PATIENCE};
+use crate::broker::Broker;
 use crate::connection::{Account, Client};
 
 /// An API with a [`Handler`].
@@ -220,7 +219,8 @@ async fn administer<R: Handler>(
     set_throttle: SetThrottle<R>,
 ) -> Result<Payload, Malformed> {
     if !call.client.caller.is_unrestricted(&call.broker.config.access) {
-        let _without_controller = call.broker.newest_image(Instant::now() + CONTROLLER_PATIENCE).await;
+        let unknown = |_| Malformed::new("its request cannot be authorized, since no controller answers");
+        call.broker.newest_image(shared::admin_deadline(0)).await.map_err(unknown)?;
     }
     answer::<R>(call, body, set_throttle).await
 }
@@ -232,6 +232,14 @@ pub fn route(head: &RequestHead) -> Result<Serve, Malformed> {
         Some(_) if api_key == ApiVersionsRequest::KEY => Ok(Serve::InTurn(api_versions::refuse_version)),
         _ => Err(Malformed::new(format!("API {api_key} is not served at version {version}"))),
     }
+}
+
+/// Whether a reply is about as long as its request, whatever the cluster holds.
+pub fn replies_in_kind(head: &RequestHead) -> bool {
+    use ApiKey::*;
+    let of_groups = [FindCoordinator, Heartbeat, LeaveGroup, OffsetCommit, ConsumerGroupHeartbeat];
+    let of_transactions = [InitProducerId, AddPartitionsToTxn, AddOffsetsToTxn, TxnOffsetCommit, EndTxn];
+    of_groups.into_iter().chain(of_transactions).chain([ApiVersions]).any(|key| key as i16 == head.api_key)
 }
 
 /// The key and the versions of each API that is served.

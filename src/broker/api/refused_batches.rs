@@ -8,6 +8,7 @@
 
 use std::collections::BTreeMap;
 
+use floodmark_metadata::decide::MAX_TOPIC_NAME_LENGTH;
 use floodmark_wire::records::Sequenced;
 use floodmark_wire::{ErrorCode, ProducerId};
 
@@ -55,7 +56,7 @@ impl RefusedBatches {
                 earlier.successors += 1;
                 return earlier.error;
             }
-            None if error.is_retriable() => {
+            None if error.is_retriable() && could_exist(topic) => {
                 if self.0.len() == MAX_ENTRIES {
                     self.0.pop_first();
                 }
@@ -71,4 +72,8 @@ impl Refused {
     fn precedes(&self, batch: Sequenced) -> bool {
         self.batch.epoch == batch.epoch && self.batch.base_sequence < batch.base_sequence
     }
+}
+
+fn could_exist(topic: &TopicRef) -> bool {
+    !matches!(topic, TopicRef::Named(name) if name.len() > MAX_TOPIC_NAME_LENGTH)
 }

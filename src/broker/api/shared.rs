@@ -81,16 +81,17 @@ pub fn code_and_message(outcome: Result<(), ApiError>) -> (i16, Option<StrBytes>
     outcome.map_or_else(|error| (error.wire_code(), error.wire_message()), |()| (0, None))
 }
 
-/// Has the controller make `edits`, and leaves a line in the log for each, with who asked for it.
+/// Has the controller make `edits`. Each is logged first, with who asked for it, since it may be made with no answer.
 pub async fn alter_access(call: &Call<'_>, edits: &[AccessEdit]) -> Result<(), ApiError> {
     let deadline = admin_deadline(0);
     for some in edits.chunks(MAX_EDITS_PER_DECISION) {
-        call.broker.forward(AlterAccess(some.to_vec()), deadline).await?;
         let Caller { principal, address } = &call.client.caller;
         some.iter().for_each(|edit| match edit {
-            AccessEdit::Put(entry) => tracing::info!("{principal} at {address} has set {entry}"),
-            AccessEdit::Remove(key) => tracing::info!("{principal} at {address} has removed {key}"),
+            AccessEdit::Put(entry) => tracing::info!("{principal} at {address} sets {entry}"),
+            AccessEdit::Remove(key) => tracing::info!("{principal} at {address} removes {key}"),
         });
+        let outcome = call.broker.forward(AlterAccess(some.to_vec()), deadline).await;
+        outcome.inspect_err(|error| tracing::warn!("the changes by {principal} are not confirmed: {error}"))?;
     }
     Ok(())
 }

@@ -30,8 +30,8 @@ use crate::request_log::LoggedRequest;
 
 /// A client may close its half and still want the reply. A long poll is not kept alive for it past this.
 const HALF_CLOSED_GRACE: Duration = Duration::from_secs(10);
-/// A smaller reply fits the socket's buffer, and is not counted against the memory for replies.
-const LARGE_REPLY_BYTES: usize = 64 << 10;
+/// A smaller request that is being served, or a smaller reply, is not counted against the memory that all share.
+const LARGE_BYTES: usize = 64 << 10;
 
 /// Who is at the other end.
 pub struct Client {
@@ -87,6 +87,7 @@ impl<'a> Conversation<'a> {
         let mut is_cut_off = broker.replicas.is_cut_off();
         let serve = async {
             let Err(closed) = this.converse(first_frame).await;
+            this.frames.discard();
             // What was accepted before the trouble still gets its answer.
             let _ = this.drain_pipeline().await;
             closed
@@ -110,7 +111,7 @@ impl<'a> Conversation<'a> {
         // The timer is set again only when it fires, which keeps it off the path of each request.
         let mut idle_check = Box::pin(sleep(max_idle));
         loop {
-            let claim = self.frames.take_claim();
+            let claim = self.frames.take_claim().filter(|_| frame.len() > LARGE_BYTES);
             unless_overdue(claim, pin!(self.serve(frame))).await?;
             let mut last_active = Instant::now();
             frame = loop {
@@ -154,7 +155,9 @@ impl<'a> Conversation<'a> {
             }
             Serve::InTurn(serve) => {
                 self.drain_pipeline().await?;
-                self.broker.reply_memory.until_within_limit().await;
+                if size > LARGE_BYTES || !api::replies_in_kind(&head) {
+                    self.broker.reply_memory.until_within_limit().await;
+                }
                 let call = Call { broker: self.broker, client: &self.client, account: &self.account, head };
                 let abandoned = self.frames.closed().then(|()| sleep(HALF_CLOSED_GRACE));
                 let reply = tokio::select! {
@@ -188,13 +191,18 @@ impl<'a> Conversation<'a> {
     /// A client that has stopped reading must not hold files and buffers for ever.
     async fn send(&mut self, replies: Payload) -> Result<(), Closed> {
         let (bytes, Broker { reply_memory, config, .. }) = (replies.memory_bytes(), self.broker);
-        let claim = (bytes > LARGE_REPLY_BYTES).then(|| reply_memory.charge(bytes));
+        let claim = (bytes > LARGE_BYTES).then(|| reply_memory.charge(bytes));
         // Half a reply can be followed by no other, also if this is cancelled.
         let owed = std::mem::take(&mut self.pipeline);
         let send = timeout(config.connections.max_idle, self.writer.send(replies));
-        let send = send.map(|sent| {
-            sent.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(|error| Closed::Quietly(error.to_string()))
-        });
+        let send = async {
+            tokio::select! {
+                biased;
+                sent = send => sent.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(FrameError::Io),
+                () = self.frames.overdue() => Err(FrameError::Evicted),
+            }
+        };
+        let send = send.map(|sent| Ok(sent?));
         unless_overdue(claim, pin!(send)).await.map(|()| self.pipeline = owed)
     }
 }

@@ -150,9 +150,6 @@ impl Login {
     pub(super) fn of_node(values: &Values, listener: &str, choice: &Setting) -> Result<Self, ConfigError> {
         let chosen = values.text(choice).and_then(Mechanism::named).or_else(|| enabled(values).next());
         let chosen = chosen.ok_or_else(|| values.error(choice, format!("this node must log in to {listener}")))?;
-        if values.is_set(&ENABLED_MECHANISMS) && enabled(values).all(|each| each != chosen) {
-            return Err(values.error(choice, format!("sasl.enabled.mechanisms of listener {listener} lacks it")));
-        }
         Self::read(chosen, &chosen.values(values, listener))
     }
 

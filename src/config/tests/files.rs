@@ -162,10 +162,21 @@ fn no_mistake_around_a_secret_repeats_it() {
         format!("{sasl}PlainLoginModule required user_a=\"hunter2;"),
         format!("{sasl}PlainLoginModule required \\\n user_a=\"x\"\n user_b=\"hunter2\";"),
         format!("{sasl}hunter2 required;"),
+        "sasl.oauthbearer.jwks.endpoint.url=\"https://a:hunter2@host/keys\"".to_owned(),
         "ssl.keystore.pasword=hunter2\nlistener.name.stray.ssl.key.password=hunter2".to_owned(),
         "ssl.keystore.key=-----BEGIN PRIVATE KEY-----\nhunter2\n-----END PRIVATE KEY-----".to_owned(),
     ] {
         let said = load(&content).map_or_else(|error| error, |config| config.warnings.join("\n"));
         assert!(!said.is_empty() && !said.contains("hunter2"), "{content}: {said}");
     }
+}
+
+#[test]
+fn a_broker_may_log_in_to_controllers_by_a_mechanism_that_it_does_not_offer() {
+    let file = "process.roles=broker\nnode.id=4\ncontroller.quorum.voters=1@127.0.0.1:2\nlisteners=SASL_PLAINTEXT://:1
+        listener.security.protocol.map=CONTROLLER:SASL_PLAINTEXT\nsasl.enabled.mechanisms=SCRAM-SHA-512
+        sasl.jaas.config=ScramLoginModule required username=a password=b;\nsasl.mechanism.controller.protocol=PLAIN";
+    assert_eq!(load(file).err(), None);
+    let error = load(&format!("{file}\nsasl.mechanism.inter.broker.protocol=PLAIN")).err().unwrap();
+    assert!(error.contains("lacks it"), "{error}");
 }

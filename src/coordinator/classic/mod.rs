@@ -125,6 +125,12 @@ impl ClassicGroup {
             + self.members.values().map(|member| 1 + extra_places(&member.seat.protocols)).sum::<usize>()
     }
 
+    pub fn places_of(&self, Identity { member_id, instance_id }: &Identity) -> usize {
+        let predecessor = instance_id.as_ref().and_then(|instance| self.member_id_of(instance));
+        let member = self.members.get(predecessor.as_ref().unwrap_or(member_id));
+        member.map_or(self.expected.contains_key(member_id).into(), |member| 1 + extra_places(&member.seat.protocols))
+    }
+
     pub fn expects_members(&self) -> bool {
         !self.expected.is_empty()
     }

@@ -117,7 +117,10 @@ impl ClassicGroup {
         match self.record(step) {
             Ok(()) => self.phase = Phase::Stable,
             Err(error) => {
-                self.members.values_mut().for_each(|member| member.refuse_waiting(error));
+                for member in self.members.values_mut() {
+                    member.seat.assignment = Bytes::new();
+                    member.refuse_waiting(error);
+                }
                 self.renew_sessions(step.now);
                 self.begin_rebalance(step.now);
             }

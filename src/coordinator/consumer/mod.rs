@@ -86,6 +86,11 @@ impl ConsumerGroup {
         self.members.len()
     }
 
+    pub fn places_of(&self, Identity { member_id, instance_id }: &Identity) -> usize {
+        let has_predecessor = instance_id.as_ref().is_some_and(|instance| self.member_id_of(instance).is_some());
+        (has_predecessor || self.members.contains_key(member_id)).into()
+    }
+
     pub fn create(&mut self) {
         self.epochs = Some(Epochs::FIRST);
     }

@@ -58,6 +58,11 @@ impl Group {
         self.classic.places() + self.consumer.places()
     }
 
+    /// Those that one member, or the one that it replaces, already has.
+    pub fn places_of(&self, member: &Identity) -> usize {
+        self.classic.places_of(member) + self.consumer.places_of(member)
+    }
+
     pub fn listing(&self) -> Listing {
         if self.consumer.exists() { self.consumer.listing() } else { self.classic.listing() }
     }

@@ -30,7 +30,7 @@ impl Location {
         }
         let mut roots = Vec::new();
         for store in [None].into_iter().chain(truststore.map(Some)).filter(|_| url.starts_with("https:")) {
-            roots.extend(tls::trusted_certificates(store)?.iter().map(|der| Certificate::from_der(der).to_owned()));
+            roots.extend(tls::authorities(store)?.iter().map(|der| Certificate::from_der(der).to_owned()));
         }
         let tls = TlsConfig::builder().root_certs(RootCerts::Specific(Arc::new(roots)));
         let tls = tls.unversioned_rustls_crypto_provider(tls::provider(&[])?).build();

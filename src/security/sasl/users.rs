@@ -10,7 +10,8 @@ use tokio::sync::Semaphore;
 use super::scram::{Credential, ITERATIONS, Salted, digest_of, sign};
 use crate::Access;
 
-const SALT_BYTES: usize = 24;
+/// As many as `floodmark users set` takes, so that a decoy's look the same.
+const SALT_BYTES: usize = 16;
 
 pub struct Users {
     /// For PLAIN. Digests are compared, so that not even the length of a password shows.
@@ -40,27 +41,28 @@ impl Users {
     }
 
     pub fn knows(&self, access: &Access, user: &str) -> bool {
-        self.digests.contains_key(user) || self.credentials.contains_key(user) || stored(access, user).is_some()
+        self.digests.contains_key(user) || self.credentials.contains_key(user) || stored(access, user).next().is_some()
     }
 
     /// The metadata wins over the file, so that the first user's password can be changed like any other.
     pub fn credential(&self, access: &Access, user: &str, hash: ScramHash) -> Credential {
-        let (decoy, is_stored) = (Credential::decoy(self.salt(user)), stored(access, user).is_some());
-        let known =
-            if is_stored { access.credential(user, hash).map(|found| &**found) } else { self.credentials.get(user) };
-        known.cloned().unwrap_or(decoy)
+        let known = access.credential(user, hash).map(|found| &**found).or_else(|| self.credentials.get(user));
+        known.cloned().unwrap_or(Credential::decoy(self.salt(user)))
     }
 
-    /// Every refusal takes the time of one slow hash, whether or not the user exists.
+    /// Every refusal takes the time of a slow hash, whether or not the user exists. A password must fit each stored
+    /// credential, or an old one would outlive a change that was made for one mechanism.
     pub async fn has_password(&self, host: &Host, access: &Access, user: &str, password: Secret) -> bool {
         let given = digest(&password);
         if self.digests.get(user).is_some_and(|known| known.ct_eq(&given).into()) {
             return true;
         }
-        let (hash, credential) =
-            stored(access, user).unwrap_or((ScramHash::Sha256, Credential::decoy(self.salt(user))));
+        let mut credentials = Vec::from_iter(stored(access, user));
+        if credentials.is_empty() {
+            credentials.push((ScramHash::Sha256, Credential::decoy(self.salt(user))));
+        }
         let _turn = self.hashing.acquire().await;
-        host.blocking(move || credential.fits(hash, &password)).await
+        host.blocking(move || credentials.iter().all(|(hash, credential)| credential.fits(*hash, &password))).await
     }
 
     fn salt(&self, user: &str) -> Vec<u8> {
@@ -68,8 +70,8 @@ impl Users {
     }
 }
 
-fn stored(access: &Access, user: &str) -> Option<(ScramHash, Credential)> {
-    ScramHash::ALL.into_iter().find_map(|hash| Some((hash, Credential::clone(access.credential(user, hash)?))))
+fn stored(access: &Access, user: &str) -> impl Iterator<Item = (ScramHash, Credential)> {
+    ScramHash::ALL.into_iter().filter_map(move |hash| Some((hash, Credential::clone(access.credential(user, hash)?))))
 }
 
 fn digest(password: &Secret) -> Vec<u8> {

@@ -18,7 +18,7 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, ClientConnection, ServerConfig, ServerConnection, SupportedProtocolVersion, version};
 
 use names::MappingRules;
-pub use stores::trusted_certificates;
+pub use stores::authorities;
 use trust::Trust;
 
 use crate::Principal;

@@ -59,8 +59,9 @@ pub fn identity(
 }
 
 /// Blocks.
-pub fn trusted_certificates(store: Option<&Store>) -> Result<Vec<CertificateDer<'static>>, String> {
-    certificates_or_system(store, &store.map(read).transpose()?.unwrap_or_default())
+pub fn authorities(store: Option<&Store>) -> Result<Vec<CertificateDer<'static>>, String> {
+    let trusted = certificates_or_system(store, &store.map(read).transpose()?.unwrap_or_default())?;
+    Ok(trusted.into_iter().filter(|der| super::trust::may_sign(der)).collect())
 }
 
 pub fn certificates_or_system(store: Option<&Store>, content: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {

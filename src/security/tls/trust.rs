@@ -31,12 +31,7 @@ impl Trust {
         certificates: Vec<CertificateDer<'static>>,
         algorithms: WebPkiSupportedAlgorithms,
     ) -> Self {
-        // A client whose own certificate is trusted must not be able to sign one with another's name.
-        let is_old_root =
-            |parsed: &X509Certificate<'_>| parsed.version() == X509Version::V1 && parsed.subject() == parsed.issuer();
-        let may_sign =
-            |der: &&CertificateDer<'_>| parse(der).is_ok_and(|parsed| parsed.is_ca() || is_old_root(&parsed));
-        let authorities = Vec::from_iter(certificates.iter().filter(may_sign).cloned());
+        let authorities = Vec::from_iter(certificates.iter().filter(|der| may_sign(der)).cloned());
         let anchors = authorities.iter().filter_map(|der| Some(webpki::anchor_from_trusted_cert(der).ok()?.to_owned()));
         Self {
             anchors: anchors.collect(),
@@ -165,6 +160,12 @@ impl ClientCertVerifier for Trust {
     }
 
     signature_checks!();
+}
+
+/// A client whose own certificate is trusted must not be able to sign one with another's name. Version 1 has no mark for
+/// an authority, so there it is any that has signed itself.
+pub fn may_sign(der: &[u8]) -> bool {
+    parse(der).is_ok_and(|it| it.is_ca() || it.version() == X509Version::V1 && it.subject() == it.issuer())
 }
 
 fn has_signed(issuer: &X509Certificate<'_>, leaf: &X509Certificate<'_>) -> bool {

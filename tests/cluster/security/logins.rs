@@ -10,8 +10,15 @@ use crate::session::Socket;
 
 #[test]
 fn each_mechanism_takes_the_right_password_alone_and_no_secret_is_ever_shown() {
-    let secured =
-        Secured::start(1, "SASL_SSL", &["ssl.key.password=key-password", "ssl.keystore.pasword=odd-password"]);
+    let secured = Secured::start(
+        1,
+        "SASL_SSL",
+        &[
+            "ssl.key.password=key-password",
+            "sasl.oauthbearer.token.endpoint.url=file:/t?url-password",
+            "ssl.keystore.pasword=odd-password",
+        ],
+    );
     secured.cluster.run("configs set --loggers 1 root=DEBUG kafka.request.logger=DEBUG");
     secured.cluster.run("acls allow User:alice all --topic t");
     let mut said = String::new();
@@ -47,6 +54,12 @@ fn the_first_user_comes_from_the_file_until_the_metadata_has_a_password_for_it()
     secured.with(&admin, "users list").error_line();
     let admin = admin.replace("admin-password", "new,=é");
     secured.with(&alice, "topics list").output();
+    let by_plain = secured.client("alice", "PLAIN").replace("alice", "bob");
+    secured.cluster.command_config = Some(secured.cluster.file("new.properties", &admin));
+    secured.cluster.command("users set bob", "bob-password").output();
+    secured.with(&by_plain, "topics list").output();
+    secured.cluster.command("users set bob --mechanism SCRAM-SHA-512", "changed").output();
+    secured.with(&by_plain, "topics list").error_line();
     secured.with(&admin, "users delete alice").output();
     secured.with(&alice, "topics list").error_line();
 }

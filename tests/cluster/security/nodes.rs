@@ -3,10 +3,13 @@
 use floodmark_config::{ClientSecurity, Properties};
 use floodmark_host::{Address, os};
 use floodmark_security::Dialer;
-use floodmark_wire::{FormatLevel, FrameWriter, compact};
+use floodmark_wire::{ErrorCode, FormatLevel, FrameWriter, compact, text};
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use kafka_protocol::messages::{FetchRequest, SaslAuthenticateRequest, SaslHandshakeRequest};
 
 use super::assert_says;
 use crate::secured::Secured;
+use crate::session::Socket;
 
 const CONTROL: u8 = 0;
 const REPLICATION: u8 = 1;
@@ -41,6 +44,19 @@ async fn no_client_passes_for_a_voter_a_follower_or_a_coordinator_until_it_is_gr
         secured.cluster.run("acls allow User:alice cluster-action --cluster");
         assert_eq!(is_welcomed(&secured, &alice).await, [true; 3]);
     }
+}
+
+#[test]
+fn a_replica_id_gets_a_fetch_past_no_acl() {
+    let secured = Secured::start(1, "SASL_PLAINTEXT", &["allow.everyone.if.no.acl.found=true"]);
+    secured.cluster.run("produce t secret");
+    secured.cluster.run("acls allow User:bob read --topic t");
+    let mut socket = Socket::connect(secured.cluster.port);
+    socket.call(&SaslHandshakeRequest::default().with_mechanism("PLAIN".into()), 1, 1);
+    socket.call(&SaslAuthenticateRequest::default().with_auth_bytes("\0alice\0alice-password".into()), 1, 2);
+    let topic = FetchTopic::default().with_topic(text("t")).with_partitions(vec![FetchPartition::default()]);
+    let reply = socket.call(&FetchRequest::default().with_replica_id(2.into()).with_topics(vec![topic]), 11, 3);
+    assert_eq!(reply.responses[0].partitions[0].error_code, ErrorCode::TopicAuthorizationFailed.code());
 }
 
 #[test]

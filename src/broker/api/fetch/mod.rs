@@ -34,7 +34,7 @@ struct Answer {
 struct Reading<'a> {
     isolation: Isolation,
     rack: Option<&'a str>,
-    /// It is served as any consumer is, and needs a broker's permission all the same.
+    /// It is served as any consumer is, and needs a broker's permission as well.
     is_as_broker: bool,
 }
 
@@ -54,7 +54,7 @@ pub fn serve(call: Call<'_>, body: Bytes) -> PendingReply<'_> {
         };
         let max_bytes = (request.max_bytes.max(0) as usize).min(call.broker.config.max_fetch_bytes).min(allowance);
         let min_bytes = (request.min_bytes.max(0) as usize).min(max_bytes.max(1));
-        let deadline = Instant::now() + millis(request.max_wait_ms);
+        let deadline = Instant::now() + millis(request.max_wait_ms).min(call.broker.config.connections.max_idle);
         let waker = session.waker.clone();
         let rack =
             Some(&*request.rack_id).filter(|rack| call.broker.config.sends_consumers_to_their_rack && !rack.is_empty());
@@ -65,13 +65,12 @@ pub fn serve(call: Call<'_>, body: Bytes) -> PendingReply<'_> {
         };
         let mut answers = loop {
             let answers = read_due(&call, &mut session, max_bytes, reading).await;
-            if session.is_empty()
-                || is_enough(&answers, min_bytes)
-                || deadline <= Instant::now()
-                || timeout_at(deadline, waker.wait()).await.is_err()
-            {
+            if session.is_empty() || is_enough(&answers, min_bytes) || deadline <= Instant::now() {
                 break answers;
             }
+            // They are read again, so that a long wait holds neither records nor files.
+            drop(answers);
+            let _ = timeout_at(deadline, waker.wait()).await;
         };
         session.settle(&mut answers);
         let id = sessions.check_in(session, &call);
@@ -103,9 +102,10 @@ async fn read_due(
     };
     for (key, from) in session.due() {
         let topic = match is_as_broker {
-            true if call.authorize(Operation::ClusterAction, Resource::Cluster).is_ok() => key.topic.find(&image),
-            true => Err(ErrorCode::TopicAuthorizationFailed),
-            false => call.topic(Operation::Read, &key.topic, &image),
+            true if call.authorize(Operation::ClusterAction, Resource::Cluster).is_err() => {
+                Err(ErrorCode::TopicAuthorizationFailed)
+            }
+            _ => call.topic(Operation::Read, &key.topic, &image),
         };
         let replica = topic.and_then(|topic| call.broker.replica(topic, key.index));
         let partition = topic.ok().map(|topic| PartitionId::new(topic.id, key.index));
