@@ -88,7 +88,8 @@ fn slow_half_open_and_idle_connections_are_closed_in_time_and_little_is_read_bef
         Secured::start(1, "SASL_PLAINTEXT", &["listener.name.plaintext.socket.connection.setup.timeout.ms=3000"]);
     let [silent, mut trickling, mut large] = [(); 3].map(|()| Socket::connect(secured.cluster.port));
     large.0.write_all(&65_537i32.to_be_bytes()).unwrap();
-    assert!(large.is_closed() && secured.cluster.log(1).contains("sasl.server.max.receive.size"));
+    assert!(large.is_closed());
+    eventually("it is logged", || secured.cluster.log(1).contains("sasl.server.max.receive.size").then_some(()));
     trickling.0.write_all(&60_000i32.to_be_bytes()).unwrap();
     eventually("a trickle is cut off", || trickling.0.write_all(&[0]).err());
     assert!(silent.is_closed());

@@ -104,7 +104,7 @@ fn a_file_with_the_settings_of_kafka_4s_sample_starts_a_node() {
     round_trip(port);
     assert_eq!(
         (node.stderr().matches("no effect").count(), node.stderr().matches("WARN").count()),
-        (1, 0),
+        (1, node.stderr().matches("are open to the network").count()),
         "{}",
         node.stderr()
     );

@@ -4,6 +4,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
 use base64::Engine;
@@ -25,7 +26,7 @@ pub struct Authority {
 
 impl Authority {
     pub fn new() -> Self {
-        let mut params = subject(&format!("authority {}", floodmark_host::os::current().random()));
+        let mut params = subject(&format!("authority {}", unique()));
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
         Self { issuer, directory: TempDir::new().unwrap() }
@@ -73,7 +74,7 @@ pub struct TokenIssuer {
 impl TokenIssuer {
     pub fn start() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let key = Arc::new(Mutex::new((0, KeyPair::generate().unwrap())));
+        let key = Arc::new(Mutex::new((0, KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap())));
         let issuer = Self { url: format!("http://{}", listener.local_addr().unwrap()), key };
         let server = issuer.clone();
         std::thread::spawn(move || listener.incoming().flatten().for_each(|socket| drop(server.answer(&socket))));
@@ -82,7 +83,7 @@ impl TokenIssuer {
 
     pub fn rotate(&self) {
         let mut key = self.key.lock().unwrap();
-        *key = (key.0 + 1, KeyPair::generate().unwrap());
+        *key = (key.0 + 1, KeyPair::generate_for(key.1.algorithm()).unwrap());
     }
 
     pub fn keys(&self) -> String {
@@ -191,7 +192,7 @@ impl Secured {
 
     /// Starts a `floodmark` command with these properties.
     pub fn with(&self, properties: &str, words: &str) -> Process {
-        let file = self.authority.file(&format!("{}.properties", floodmark_host::os::current().random()), properties);
+        let file = self.authority.file(&format!("{}.properties", unique()), properties);
         let flags = ["--bootstrap-server", &self.cluster.bootstrap(), "--command-config", &file];
         Process::start(floodmark().args(words.split(' ')).args(flags))
     }
@@ -210,4 +211,9 @@ fn login_module(mechanism: &str, user: &str, password: &str) -> String {
     format!(
         "org.apache.kafka.common.security.{class} required {user_option}=\"{user}\" {password_option}=\"{password}\";"
     )
+}
+
+fn unique() -> u32 {
+    static NEXT: AtomicU32 = AtomicU32::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }

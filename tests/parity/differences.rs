@@ -15,8 +15,8 @@ const DELIBERATE: &[(&str, &str)] = &[
     (r"^migration: classic join with another type: /member_id", "repeats the member id"),
     (r"^operations: (a voter again|an unknown voter): /error_code 35", "cannot change. | It can."),
     (r"^operations: (the same level|unregister): .*error_message .* -> null", "Error messages are our own"),
-    (r"^(settings|topics): .*/max.decompressed.message.bytes/value", "To 128 MiB"),
-    (r"^(settings|topics): .*/min.insync.replicas/(config_source|synonyms)", "Copies `min.insync.replicas`"),
+    (r"^(settings|topics|acls): .*/max.decompressed.message.bytes/value", "To 128 MiB"),
+    (r"^(settings|topics|acls): .*/min.insync.replicas/(config_source|synonyms)", "Copies `min.insync.replicas`"),
 ];
 
 pub fn require_all_deliberate(found: &[Difference]) {

@@ -18,7 +18,10 @@ impl Handler for AlterPartitionReassignmentsRequest {
         let response = response.with_allow_replication_factor_change(self.allow_replication_factor_change);
         match reassign(call, &self).await {
             Ok(topics) => response.with_responses(topics),
-            Err(error) => response.with_error_code(error.wire_code()).with_error_message(error.wire_message()),
+            Err(error) => response
+                .with_responses(answers(&self, |_, _| Err(error.clone())))
+                .with_error_code(error.wire_code())
+                .with_error_message(error.wire_message()),
         }
     }
 }
@@ -46,11 +49,18 @@ async fn reassign(
     }
 
     let mut outcomes = outcomes.into_iter();
+    Ok(answers(request, |name, index| {
+        partition_named(&image, name, index).and_then(|_| outcomes.next().unwrap_or(Ok(())))
+    }))
+}
+
+fn answers(
+    request: &AlterPartitionReassignmentsRequest,
+    mut outcome: impl FnMut(&str, i32) -> Result<(), ApiError>,
+) -> Vec<ReassignableTopicResponse> {
     let answer = |ReassignableTopic { name, partitions, .. }: &ReassignableTopic| {
         let partitions = partitions.iter().map(|asked| {
-            let outcome =
-                partition_named(&image, name, asked.partition_index).and_then(|_| outcomes.next().unwrap_or(Ok(())));
-            let (code, message) = code_and_message(outcome);
+            let (code, message) = code_and_message(outcome(name, asked.partition_index));
             ReassignablePartitionResponse::default()
                 .with_partition_index(asked.partition_index)
                 .with_error_code(code)
@@ -58,5 +68,5 @@ async fn reassign(
         });
         ReassignableTopicResponse::default().with_partitions(partitions.collect()).with_name(name.clone())
     };
-    Ok(request.topics.iter().map(answer).collect())
+    request.topics.iter().map(answer).collect()
 }

@@ -18,7 +18,9 @@ impl Handler for CreateAclsRequest {
         let stored = alter_access(call, &edits).await;
         let results = acls.into_iter().map(|acl| {
             let (code, message) = code_and_message(acl.and_then(|_| stored.clone()));
-            AclCreationResult::default().with_error_code(code).with_error_message(message)
+            AclCreationResult::default()
+                .with_error_code(code)
+                .with_error_message(message.or((code == 0).then(Default::default)))
         });
         CreateAclsResponse::default().with_results(results.collect())
     }

@@ -37,7 +37,11 @@ impl Handler for DescribeUserScramCredentialsRequest {
             }
         };
         let results = distinct(names, |&name| name).into_iter().map(|name| {
-            let result = DescribeUserScramCredentialsResult::default().with_user(text(name));
+            let result = DescribeUserScramCredentialsResult::default().with_user(text(if permission.is_ok() {
+                name
+            } else {
+                ""
+            }));
             match describe(name) {
                 Ok(known) => result.with_credential_infos(known),
                 Err(error) => result.with_error_code(error.wire_code()).with_error_message(error.wire_message()),

@@ -1,4 +1,5 @@
-//! ElectLeaders. v1 adds unclean elections. No list means every partition, and then those that need none are left out.
+//! ElectLeaders. v1 adds unclean elections, and an error for the whole. No list means every partition, and then those that
+//! need none are left out.
 
 use std::collections::BTreeMap;
 
@@ -51,9 +52,10 @@ impl Handler for ElectLeadersRequest {
             .values()
             .filter_map(|outcome| outcome.as_ref().err())
             .find(|error| error.code() == ErrorCode::RequestTimedOut);
+        let of_all = refusal.as_ref().or(timed_out).filter(|_| call.head.version >= 1);
         ElectLeadersResponse::default()
             .with_replica_election_results(results.collect())
-            .with_error_code(refusal.as_ref().or(timed_out).map_or(0, ApiError::wire_code))
+            .with_error_code(of_all.map_or(0, ApiError::wire_code))
     }
 }
 

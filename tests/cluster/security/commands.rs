@@ -25,7 +25,7 @@ fn acls_are_made_found_enforced_and_removed_and_outlive_a_restart() {
     secured.as_user("alice", "produce shop-orders a").output();
     assert_eq!(secured.as_user("alice", "consume shop-orders --group readers --from-beginning -n 1").output(), "a\n");
     for refused in ["produce shop-keys a", "produce other a", "consume shop-orders --group remote", "acls list"] {
-        assert_says(&secured.as_user("alice", refused).error_line(), "AUTHORIZATION_FAILED");
+        assert_says(&secured.as_user("alice", refused).error_line(), "AuthorizationFailed");
     }
 
     let cluster = &secured.cluster;

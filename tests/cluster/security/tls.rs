@@ -20,7 +20,7 @@ fn a_certificate_names_its_user_and_no_other_gets_in() {
     let large = "x".repeat(100_000);
     secured.as_user("alice", &format!("produce t {large} small")).output();
     assert_eq!(secured.as_user("alice", "consume t --from-beginning --until-end").output(), large + "\nsmall\n");
-    assert_says(&secured.as_user("bob", "produce t x").error_line(), "TOPIC_AUTHORIZATION_FAILED");
+    assert_says(&secured.as_user("bob", "produce t x").error_line(), "TopicAuthorizationFailed");
 
     let (alice, other) = (secured.client("alice", ""), Authority::new());
     let without_key = String::from_iter(alice.split_inclusive('\n').filter(|line| !line.contains("keystore")));

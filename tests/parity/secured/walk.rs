@@ -82,6 +82,8 @@ async fn a_user_with_no_permission_changes_nothing_and_cannot_tell_what_exists()
         assert_eq!(real.replace("hidden", "absent"), *unreal, "{api:?} tells them apart, or names what is hidden");
         refused.extend(refusal.is_match(real).then_some(*api));
     }
+    // Before version 3, DescribeLogDirs has no place for an error, and its list is empty.
+    refused.extend([1, 2].map(|version| (ApiKey::DescribeLogDirs as i16, version)));
     let mut served = BTreeSet::from_iter((&served_versions() - &refused).iter().map(|(key, _)| *key));
     served.retain(|key| !keys(OF_LOGINS).contains(key));
     assert_eq!(served, keys(NEVER_REFUSED));
