@@ -7,7 +7,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use floodmark_client::{Client, ClientOptions, NewRecord, NewTopic, Producer, ProducerOptions};
 use floodmark_host::{Address, os};
 use floodmark_security::Dialer;
@@ -23,12 +23,21 @@ pub const NODES: [NodeId; 3] = [NodeId(1), NodeId(2), NodeId(3)];
 
 /// The nodes are killed, and their data deleted, when this is dropped.
 pub struct Cluster<'a> {
-    system: System<'a>,
+    pub system: System<'a>,
     pub network: &'a Network,
     nodes: Vec<RefCell<Node>>,
-    servers: Vec<Address>,
+    pub servers: Vec<Address>,
     pub client: Client,
     pub directory: TempDir,
+}
+
+#[derive(Default)]
+pub struct Setup<'a> {
+    /// Lines to add to every node's file.
+    pub settings: &'a str,
+    /// What a client needs under those.
+    pub dialer: Arc<Dialer>,
+    pub max_open_files: Option<u32>,
 }
 
 struct Node {
@@ -40,15 +49,13 @@ impl<'a> Cluster<'a> {
     /// `settings` are lines to add to every node's file. Also returns the time from launching the nodes to the first
     /// write that all three acknowledged. Kafka's format step comes before that.
     pub async fn start(system: System<'a>, network: &'a Network, settings: &str) -> Result<(Self, Duration)> {
-        Self::start_with(system, network, settings, Arc::default()).await
+        Self::start_with(system, network, Setup { settings, ..Setup::default() }).await
     }
 
-    /// For settings under which a client needs `dialer`.
     pub async fn start_with(
         system: System<'a>,
         network: &'a Network,
-        settings: &str,
-        dialer: Arc<Dialer>,
+        Setup { settings, dialer, max_open_files }: Setup<'_>,
     ) -> Result<(Self, Duration)> {
         let (directory, listeners) = (TempDir::with_prefix("floodmark-bench-")?, network.listeners()?);
         let files = write_settings(directory.path(), &listeners, settings)?;
@@ -58,7 +65,8 @@ impl<'a> Cluster<'a> {
         let (mut cluster, launched) =
             (Self { system, network, nodes: Vec::new(), servers, client, directory }, Instant::now());
         for (id, file) in NODES.into_iter().zip(files) {
-            let (mut command, log) = (network.place(id, system.node(&file)), File::create(file.with_extension("log"))?);
+            let node = max_open_files.into_iter().fold(system.node(&file), with_open_files);
+            let (mut command, log) = (network.place(id, node), File::create(file.with_extension("log"))?);
             let process = Process::start(command.stdout(log.try_clone()?).stderr(log))?;
             cluster.nodes.push(RefCell::new(Node { command, process }));
         }
@@ -149,6 +157,26 @@ impl<'a> Cluster<'a> {
         .await
     }
 
+    /// The segments that `node` has of `topic`.
+    pub fn segments(&self, node: NodeId, topic: &str) -> Result<Vec<PathBuf>> {
+        let (mut segments, prefix) = (Vec::new(), format!("{topic}-"));
+        for log in fs::read_dir(self.directory.path().join(node.to_string()))?.flatten() {
+            if log.file_name().to_string_lossy().starts_with(&prefix) {
+                segments.extend(fs::read_dir(log.path())?.flatten().map(|file| file.path()));
+            }
+        }
+        segments.retain(|file| file.extension().is_some_and(|extension| extension == "log"));
+        Ok(segments)
+    }
+
+    /// What each node holds of `topic`, which must be the same.
+    pub fn stored_bytes(&self, topic: &str) -> Result<u64> {
+        let size = |node| self.segments(node, topic)?.iter().map(|file| Ok(fs::metadata(file)?.len())).sum();
+        let sizes = NODES.into_iter().map(size).collect::<Result<Vec<u64>>>()?;
+        ensure!(sizes.iter().all(|&size| size == sizes[0] && size > 0), "the replicas of {topic} hold {sizes:?} bytes");
+        Ok(sizes[0])
+    }
+
     /// Deletes `topic`, and waits until its files are gone and nothing is left to write out, so that no round pays
     /// for the one before.
     pub async fn discard(&self, topic: &str) -> Result<()> {
@@ -183,6 +211,15 @@ pub fn others(node: NodeId) -> [NodeId; 2] {
 /// The place of `node` in [`NODES`].
 pub fn index(node: NodeId) -> usize {
     node.0 as usize - 1
+}
+
+fn with_open_files(command: Command, limit: u32) -> Command {
+    let mut shell = Command::new("sh");
+    shell
+        .args(["-c", &format!("ulimit -n {limit} && exec \"$@\""), "sh"])
+        .arg(command.get_program())
+        .args(command.get_args());
+    shell
 }
 
 fn write_settings(directory: &Path, listeners: &[Listeners], more: &str) -> Result<Vec<PathBuf>> {

@@ -40,9 +40,9 @@ impl Contest {
         let systems = [(Contender::Floodmark, System::Floodmark(floodmark)), (Contender::Kafka, System::Kafka(&java))];
         let mut results = Vec::new();
         for (_, system) in systems.into_iter().filter(|&(name, _)| self.only.is_none_or(|only| only == name)) {
-            results.push((system, measure(system, &java).await.with_context(|| system.to_string())?));
+            results.push((system.to_string(), measure(system, &java).await.with_context(|| system.to_string())?));
         }
-        println!("{}", figures::table(&results));
+        println!("{}", figures::table(&results, "Times better"));
         Ok(())
     }
 

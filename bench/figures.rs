@@ -1,20 +1,22 @@
 //! The figures, side by side.
 
 use comfy_table::{Table, presets};
+use serde::Serialize;
 
 use crate::samples::Samples;
-use crate::system::System;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Better {
     Higher,
     Lower,
 }
 
 /// In the order in which each was first measured.
-#[derive(Default)]
+#[derive(Default, Serialize)]
 pub struct Figures(Vec<Figure>);
 
+#[derive(Serialize)]
 struct Figure {
     name: String,
     better: Better,
@@ -42,11 +44,11 @@ impl Figure {
     }
 }
 
-/// A Markdown table. Every system has the same figures.
-pub fn table(results: &[(System<'_>, Figures)]) -> Table {
+/// A Markdown table. Every column has the same figures, and of two, `ratio` heads how much better the first is.
+pub fn table(results: &[(String, Figures)], ratio: &str) -> Table {
     let mut table = Table::new();
-    let systems = results.iter().map(|(system, _)| system.to_string());
-    let ratio = (results.len() == 2).then(|| "Times better".to_owned());
+    let systems = results.iter().map(|(system, _)| system.clone());
+    let ratio = (results.len() == 2).then(|| ratio.to_owned());
     table.load_style(presets::ASCII_MARKDOWN).set_header(["Figure".to_owned()].into_iter().chain(systems).chain(ratio));
     for (row, first) in results.iter().take(1).flat_map(|(_, figures)| figures.0.iter().enumerate()) {
         let ratio = results.get(1).map(|(_, other)| match first.better {

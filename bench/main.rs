@@ -9,13 +9,13 @@ mod figures;
 mod flapping;
 mod java;
 mod network;
+mod performance;
 mod process;
 mod programs;
 mod samples;
 mod system;
 mod throughput;
 mod tls;
-mod transactions;
 mod usage;
 mod wait;
 
@@ -40,10 +40,10 @@ struct Options {
 
 #[derive(Subcommand)]
 enum Benchmark {
+    /// Speed, cost, latency and scale, as tables, JSON and plots. Needs Go, and for Kafka Java 17 and Maven
+    Performance(performance::Options),
     /// Speed, CPU time and memory under Kafka's own performance tools. Needs Java 17 and Maven
     Throughput(throughput::Options),
-    /// The rate and latency of small transactions. Needs Java 17, Maven and Go
-    Transactions(contest::Contest),
     /// How long writes stall when a node fails. Needs a JDK 17, Maven, Go, iproute2 and util-linux
     Failover(failover::Options),
     /// Checks that neither a busy machine nor a pause of the whole cluster makes Floodmark fail over
@@ -58,7 +58,9 @@ async fn main() -> Result<()> {
     let Options { benchmark, binary } = Options::parse();
     match benchmark {
         Benchmark::Throughput(options) => throughput::run(&floodmark(binary.as_deref())?, &options).await,
-        Benchmark::Transactions(contest) => transactions::run(&floodmark(binary.as_deref())?, &contest).await,
+        Benchmark::Performance(options) => {
+            unless_interrupted(performance::run(&floodmark(binary.as_deref())?, &options)).await
+        }
         Benchmark::Failover(options) => {
             unless_interrupted(failover::run(&floodmark(binary.as_deref())?, &options)).await
         }

@@ -1,6 +1,7 @@
 //! Repeated measurements of one thing.
 
 /// Sorted, and never empty.
+#[derive(serde::Serialize)]
 pub struct Samples(Vec<f64>);
 
 impl Samples {

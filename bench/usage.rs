@@ -15,6 +15,12 @@ pub fn cpu_seconds(pids: impl Iterator<Item = u32>) -> Result<f64> {
     Ok(ticks as f64 / rustix::param::clock_ticks_per_second() as f64)
 }
 
+/// What the calling thread has used so far.
+pub fn thread_cpu_seconds() -> Result<f64> {
+    let counters = fs::read_to_string("/proc/thread-self/schedstat")?;
+    Ok(counters.split(' ').next().unwrap_or_default().parse::<f64>()? / 1e9)
+}
+
 /// The largest resident size among them. `field` is `VmRSS` for now, or `VmHWM` for the peak.
 pub fn resident_megabytes(pids: impl Iterator<Item = u32>, field: &str) -> Result<f64> {
     let mut largest = 0;

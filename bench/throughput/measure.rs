@@ -10,7 +10,7 @@ use jepsen::process::output_of;
 use tokio::time::sleep;
 
 use super::Options;
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, Setup};
 use crate::figures::{Better, Figures};
 use crate::java::Java;
 use crate::network::Network;
@@ -38,7 +38,8 @@ struct Turn<'a> {
 pub async fn measure(system: System<'_>, java: &Java, options: &Options) -> Result<Figures> {
     let tls = options.tls.then(Tls::new).transpose()?;
     let (settings, dialer) = tls.as_ref().map(|tls| (tls.settings.as_str(), tls.dialer.clone())).unwrap_or_default();
-    let (cluster, first_write) = Cluster::start_with(system, &Network::Loopback, settings, dialer).await?;
+    let setup = Setup { settings, dialer, ..Setup::default() };
+    let (cluster, first_write) = Cluster::start_with(system, &Network::Loopback, setup).await?;
     let (mut turn, mut figures) = (Turn { java, cluster, tls, topics: 0 }, Figures::default());
     figures.add("launch to first acknowledged write, s", Better::Lower, first_write.as_secs_f64());
     sleep(SETTLING_TIME).await;

@@ -1,0 +1,80 @@
+// The load of the performance benchmark, from franz-go: load [FLAGS] stream|wait|transact|pace.
+//
+// It prints what it has measured as JSON, and fails unless a consumer gets every record once.
+package main
+
+import (
+	"encoding/json"
+	"flag"
+	"log"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kgo"
+)
+
+const partitions = 6
+
+var (
+	servers   = flag.String("servers", "", "the brokers, separated by commas")
+	topic     = flag.String("topic", "", "an empty topic with six partitions")
+	duration  = flag.Duration("duration", 0, "how long to write for")
+	producers = flag.Int("producers", 1, "for wait and transact")
+	records   = flag.Int("records", 0, "for stream: the most to write")
+	batch     = flag.Int("batch", 0, "for stream: the bytes in a batch, before compression")
+	zstd      = flag.Bool("zstd", false, "for stream: whether to compress")
+	rate      = flag.Int("rate", 0, "for pace: records a second")
+)
+
+// Times are in milliseconds.
+type report struct {
+	Records int     `json:"records"`
+	Seconds float64 `json:"seconds"`
+	Median  float64 `json:"median"`
+	P99     float64 `json:"p99"`
+}
+
+func main() {
+	flag.Parse()
+	load, isKnown := map[string]func() report{"stream": stream, "wait": wait, "transact": transact, "pace": pace}[flag.Arg(0)]
+	if !isKnown {
+		log.Fatalf("there is no load named %q", flag.Arg(0))
+	}
+	check(json.NewEncoder(os.Stdout).Encode(load()))
+}
+
+func newReport(records int, elapsed time.Duration, times []time.Duration) report {
+	measured := report{Records: records, Seconds: elapsed.Seconds()}
+	if slices.Sort(times); len(times) > 0 {
+		measured.Median, measured.P99 = 1e3*times[len(times)/2].Seconds(), 1e3*times[len(times)*99/100].Seconds()
+	}
+	return measured
+}
+
+// As by default, it is idempotent and waits for all replicas.
+func newProducer(options ...kgo.Opt) *kgo.Client {
+	usual := []kgo.Opt{kgo.DefaultProduceTopic(*topic), kgo.RecordPartitioner(kgo.ManualPartitioner()),
+		kgo.ProducerLinger(0), kgo.ProducerBatchCompression(kgo.NoCompression())}
+	return newClient(append(usual, options...)...)
+}
+
+func newClient(options ...kgo.Opt) *kgo.Client {
+	return must(kgo.NewClient(append(options, kgo.SeedBrokers(strings.Split(*servers, ",")...))...))
+}
+
+func checkDelivery(_ *kgo.Record, err error) {
+	check(err)
+}
+
+func check(err error) {
+	if err != nil {
+		log.Fatal(err)
+	}
+}
+
+func must[T any](value T, err error) T {
+	check(err)
+	return value
+}

@@ -1,0 +1,58 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kgo"
+)
+
+// Each producer waits for one record before it sends the next.
+func wait() report {
+	return takeTurns(func(int) *kgo.Client { return newProducer() }, func(client *kgo.Client, record *kgo.Record) time.Duration {
+		began := time.Now()
+		check(client.ProduceSync(context.Background(), record).FirstErr())
+		return time.Since(began)
+	})
+}
+
+// Each record has a transaction to itself. The times are those of the commits.
+func transact() report {
+	open := func(number int) *kgo.Client { return newProducer(kgo.TransactionalID(fmt.Sprint("producer-", number))) }
+	return takeTurns(open, func(client *kgo.Client, record *kgo.Record) time.Duration {
+		check(client.BeginTransaction())
+		check(client.ProduceSync(context.Background(), record).FirstErr())
+		written := time.Now()
+		check(client.EndTransaction(context.Background(), kgo.TryCommit))
+		return time.Since(written)
+	})
+}
+
+// Each producer writes records of 100 bytes to the partitions in turn. They are read afterwards.
+func takeTurns(open func(int) *kgo.Client, write func(*kgo.Client, *kgo.Record) time.Duration) report {
+	clients, times, value := make([]*kgo.Client, *producers), make([][]time.Duration, *producers), make([]byte, 100)
+	var all sync.WaitGroup
+	for number := range clients {
+		all.Go(func() {
+			clients[number] = open(number)
+			_, _, err := clients[number].ProducerID(context.Background())
+			check(err)
+		})
+	}
+	all.Wait()
+	began := time.Now()
+	for number, client := range clients {
+		all.Go(func() {
+			for turn := number; time.Since(began) < *duration; turn++ {
+				times[number] = append(times[number], write(client, &kgo.Record{Partition: int32(turn % partitions), Value: value}))
+			}
+		})
+	}
+	all.Wait()
+	elapsed, written := time.Since(began), slices.Concat(times...)
+	startReader(func(*kgo.Record) {}, kgo.FetchIsolationLevel(kgo.ReadCommitted())).finish(len(written))
+	return newReport(len(written), elapsed, written)
+}

@@ -1,0 +1,101 @@
+//! Running the program in `bench/load` against a topic of its own.
+
+use std::cell::Cell;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use floodmark_client::NewTopic;
+use serde::Deserialize;
+use tokio::process::Command;
+
+use crate::cluster::Cluster;
+use crate::programs::go_program;
+
+pub const PARTITIONS: i32 = 6;
+/// Of a stream, and at a steady pace.
+pub const RECORD_BYTES: u64 = 1000;
+
+#[derive(Clone, Copy)]
+pub enum Load {
+    Stream { batch_bytes: u32, is_compressed: bool, max_records: u64 },
+    Waiting { is_durable: bool },
+    Transactions,
+    Pace { records_a_second: u32 },
+}
+
+/// Times are in milliseconds.
+#[derive(Deserialize)]
+pub struct Outcome {
+    pub records: u64,
+    pub seconds: f64,
+    pub median: f64,
+    pub p99: f64,
+}
+
+pub struct Loader {
+    program: PathBuf,
+    topics: Cell<u32>,
+}
+
+impl Loader {
+    pub fn build() -> Result<Self> {
+        Ok(Self { program: go_program("load")?, topics: Cell::new(0) })
+    }
+
+    pub async fn new_topic(&self, cluster: &Cluster<'_>, load: Load) -> Result<String> {
+        let name = format!("load{:04}", self.topics.replace(self.topics.get() + 1));
+        let is_durable = matches!(load, Load::Waiting { is_durable: true });
+        let settings = Vec::from_iter(is_durable.then(|| ("flush.messages".to_owned(), "1".to_owned())));
+        let topic = NewTopic { name, partitions: Some(PARTITIONS), settings, ..NewTopic::default() };
+        cluster.create_topic(&topic).await?;
+        cluster.until_replicated(&topic.name, 0).await?;
+        Ok(topic.name)
+    }
+
+    /// It fails unless a consumer has got every record, and every replica holds them.
+    pub async fn drive(&self, cluster: &Cluster<'_>, topic: &str, load: Load, time: Duration) -> Result<Outcome> {
+        let mut command = Command::new(&self.program);
+        command.args(["-servers", &cluster.bootstrap(), "-topic", topic, &format!("-duration={}ms", time.as_millis())]);
+        let output = command.args(load.arguments().split(' ')).kill_on_drop(true).output().await?;
+        ensure!(output.status.success(), "{}: {}", cluster.system, String::from_utf8_lossy(&output.stderr).trim());
+        let outcome: Outcome = serde_json::from_slice(&output.stdout)?;
+        let markers = if matches!(load, Load::Transactions) { outcome.records } else { 0 };
+        cluster.until_replicated(topic, outcome.records + markers).await?;
+        cluster.stored_bytes(topic).map(|_| outcome)
+    }
+
+    /// Drives a new topic, and then deletes it.
+    pub async fn run(&self, cluster: &Cluster<'_>, load: Load, time: Duration) -> Result<Outcome> {
+        let topic = self.new_topic(cluster, load).await?;
+        let outcome = self.drive(cluster, &topic, load, time).await?;
+        cluster.discard(&topic).await.map(|()| outcome)
+    }
+
+    /// A new topic with so much in it, all of which is on the disk.
+    pub async fn fill(&self, cluster: &Cluster<'_>, bytes: u64) -> Result<String> {
+        let load = Load::Stream { batch_bytes: 1 << 20, is_compressed: false, max_records: bytes / RECORD_BYTES };
+        let topic = self.new_topic(cluster, load).await?;
+        self.drive(cluster, &topic, load, Duration::from_secs(3600)).await?;
+        cluster.until_written_out().map(|()| topic)
+    }
+}
+
+impl Load {
+    fn arguments(self) -> String {
+        match self {
+            Self::Stream { batch_bytes, is_compressed, max_records } => {
+                format!("-batch={batch_bytes} -zstd={is_compressed} -records={max_records} stream")
+            }
+            Self::Waiting { .. } => "-producers=32 wait".to_owned(),
+            Self::Transactions => "-producers=8 transact".to_owned(),
+            Self::Pace { records_a_second } => format!("-rate={records_a_second} pace"),
+        }
+    }
+}
+
+impl Outcome {
+    pub fn rate(&self) -> f64 {
+        self.records as f64 / self.seconds
+    }
+}

@@ -1,0 +1,56 @@
+//! The files that a run leaves. They are written anew after each part, so a run that is cut short keeps what it has.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+use super::plot::{self, Curve};
+use crate::figures::{self, Figures};
+
+#[derive(Default, Serialize)]
+pub struct Report {
+    #[serde(skip)]
+    directory: PathBuf,
+    #[serde(skip)]
+    markdown: String,
+    tables: Vec<Table>,
+    latency_against_load: Vec<Curve>,
+}
+
+#[derive(Serialize)]
+struct Table {
+    title: &'static str,
+    columns: Vec<(String, Figures)>,
+}
+
+impl Report {
+    pub fn new(directory: &Path) -> Result<Self> {
+        fs::create_dir_all(directory).with_context(|| format!("cannot create {}", directory.display()))?;
+        eprintln!("The results go to {}", directory.display());
+        let report = Self { directory: directory.to_owned(), ..Self::default() };
+        report.save().map(|()| report)
+    }
+
+    /// Also prints it.
+    pub fn add_table(&mut self, title: &'static str, columns: Vec<(String, Figures)>, ratio: &str) -> Result<()> {
+        let section = format!("## {title}\n\n{}\n\n", figures::table(&columns, ratio));
+        print!("{section}");
+        self.markdown += &section;
+        self.tables.push(Table { title, columns });
+        self.save()
+    }
+
+    pub fn add_curve(&mut self, curve: Curve) -> Result<()> {
+        self.latency_against_load.push(curve);
+        self.save()
+    }
+
+    fn save(&self) -> Result<()> {
+        let plot = plot::latency_against_load(&self.latency_against_load).into_string();
+        fs::write(self.directory.join("tables.md"), &self.markdown)?;
+        fs::write(self.directory.join("figures.json"), serde_json::to_string_pretty(self)?)?;
+        Ok(fs::write(self.directory.join("latency.svg"), plot)?)
+    }
+}

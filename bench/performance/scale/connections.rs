@@ -1,0 +1,59 @@
+//! Many idle connections to one node, and a tenth as many groups, each with a member that polls.
+
+use std::cell::Cell;
+use std::convert::Infallible;
+
+use anyhow::{Result, ensure};
+use floodmark_client::{Client, ClientOptions, Connection, GroupConsumer, NewTopic, StartAt};
+use floodmark_host::os;
+use futures_util::future::try_join_all;
+use kafka_protocol::messages::MetadataRequest;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::{Costs, idle_cpu};
+use crate::cluster::Cluster;
+use crate::usage::resident_megabytes;
+use crate::wait::until;
+
+pub async fn measure(cluster: &Cluster<'_>, count: u32, mut costs: Costs<'_>) -> Result<()> {
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+    ensure!(most.is_none_or(|most| most >= 2 * u64::from(count)), "`ulimit -Hn` is too low for {count} connections");
+    let (host, resident) = (os::current(), || resident_megabytes(cluster.pids().take(1), "VmRSS"));
+    let (before, mut connections) = (resident()?, Vec::new());
+    for _ in 0..count {
+        let mut connection = Connection::open(&host, &cluster.servers[0], "bench").await?;
+        connection.call(&MetadataRequest::default(), 9).await?;
+        connections.push(connection);
+    }
+    costs.add("CPU of an idle node, % of a core", idle_cpu(cluster).await?);
+    costs.add("resident for each connection, KB", 1e3 * (resident()? - before) / f64::from(count));
+
+    cluster.create_topic(&NewTopic { name: "quiet".to_owned(), ..NewTopic::default() }).await?;
+    let (groups, joined) = (count / 10, Cell::new(0));
+    let members = try_join_all((0..groups).map(|number| be_a_member(cluster, number, &joined)));
+    let watch = async {
+        until("every group has formed", async || Ok(joined.get() == groups)).await?;
+        costs.add("with the groups: CPU of a node, % of a core", idle_cpu(cluster).await?);
+        costs.add("with the groups: resident, MB", resident_megabytes(cluster.pids(), "VmRSS")?);
+        anyhow::Ok(())
+    };
+    tokio::select! {
+        ended = members => drop(ended?),
+        watched = watch => watched?,
+    }
+    for connection in &mut connections {
+        connection.call(&MetadataRequest::default(), 9).await?;
+    }
+    Ok(())
+}
+
+async fn be_a_member(cluster: &Cluster<'_>, number: u32, joined: &Cell<u32>) -> Result<Infallible> {
+    let client = Client::new(os::current(), ClientOptions::new(cluster.servers.clone()));
+    let mut member = GroupConsumer::new(client, &format!("group{number}"), "quiet", StartAt::Earliest);
+    member.poll().await?;
+    joined.set(joined.get() + 1);
+    loop {
+        member.poll().await?;
+    }
+}

@@ -1,0 +1,83 @@
+//! Many partitions, a tenth of which hold data.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use floodmark_client::{Connection, NewRecord, NewTopic, Partitioner, Producer, ProducerOptions};
+use floodmark_host::os;
+use floodmark_wire::text;
+use futures_util::future::try_join_all;
+use kafka_protocol::messages::ListOffsetsRequest;
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use rustix::process::Signal;
+
+use super::{Costs, idle_cpu};
+use crate::cluster::{Cluster, NODES, index, others};
+use crate::usage::resident_megabytes;
+use crate::wait::until;
+
+const PER_TOPIC: i32 = 1000;
+const LATEST: i64 = -1;
+
+pub async fn measure(cluster: &Cluster<'_>, partitions: u32, mut costs: Costs<'_>) -> Result<()> {
+    let topics = Vec::from_iter((0..partitions as i32 / PER_TOPIC).map(|number| format!("many{number}")));
+    let began = Instant::now();
+    for name in topics.clone() {
+        cluster.create_topic(&NewTopic { name, partitions: Some(PER_TOPIC), ..NewTopic::default() }).await?;
+    }
+    let options = ProducerOptions { partitioner: Partitioner::RoundRobin, ..ProducerOptions::default() };
+    let with_data = topics.iter().step_by(10).map(|topic| Producer::new(cluster.client.clone(), topic, options));
+    let mut producers = try_join_all(with_data).await?;
+    write_to_each(&mut producers).await?;
+    until_all_are_led(cluster, &topics, &NODES.map(index)).await?;
+    costs.add("from the first CreateTopics until writable, s", began.elapsed().as_secs_f64());
+    costs.add("CPU of an idle node, % of a core", idle_cpu(cluster).await?);
+    costs.add("resident per idle node, MB", resident_megabytes(cluster.pids(), "VmRSS")?);
+
+    let victim = cluster.controller().await?;
+    let killed = Instant::now();
+    cluster.process(victim).signal(Signal::KILL)?;
+    write_to_each(&mut producers).await?;
+    costs.add("from kill -9 until those with data acknowledge, s", killed.elapsed().as_secs_f64());
+    until_all_are_led(cluster, &topics, &others(victim).map(index)).await?;
+    costs.add("from kill -9 until all answer, s", killed.elapsed().as_secs_f64());
+    Ok(())
+}
+
+async fn write_to_each(producers: &mut [Producer]) -> Result<()> {
+    for producer in producers.iter_mut() {
+        (0..PER_TOPIC).for_each(|_| producer.push(NewRecord { value: Some(&[0; 100]), ..NewRecord::default() }));
+    }
+    let deliveries = try_join_all(producers.iter_mut().map(Producer::flush)).await?;
+    ensure!(deliveries.iter().all(|each| each.len() == PER_TOPIC as usize), "a partition was left out");
+    Ok(())
+}
+
+/// Only a leader that is ready to serve gives the latest offset.
+async fn until_all_are_led(cluster: &Cluster<'_>, topics: &[String], servers: &[usize]) -> Result<()> {
+    let (host, mut connections) = (os::current(), Vec::new());
+    for &server in servers {
+        connections.push(Connection::open(&host, &cluster.servers[server], "bench").await?);
+    }
+    for topic in topics {
+        let mut silent = BTreeSet::from_iter(0..PER_TOPIC);
+        until("every partition has a leader that answers", async || {
+            for connection in &mut connections {
+                let latest =
+                    |&index| ListOffsetsPartition::default().with_partition_index(index).with_timestamp(LATEST);
+                let asked = ListOffsetsTopic::default()
+                    .with_name(text(topic))
+                    .with_partitions(silent.iter().map(latest).collect());
+                let request = ListOffsetsRequest::default().with_replica_id((-1).into()).with_topics(vec![asked]);
+                let answers = connection.call(&request, 7).await?.topics.into_iter().flat_map(|topic| topic.partitions);
+                for answer in answers.filter(|answer| answer.error_code == 0) {
+                    silent.remove(&answer.partition_index);
+                }
+            }
+            Ok(silent.is_empty())
+        })
+        .await?;
+    }
+    Ok(())
+}
