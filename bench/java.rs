@@ -5,10 +5,13 @@ use std::process::Command;
 
 use anyhow::Result;
 use jepsen::process::output_of;
-use jepsen::programs::kafka_class_path;
+use jepsen::programs::{connect_class_path, kafka_class_path};
 
 /// The heap and collector that Kafka's start script gives a broker.
 const BROKER_FLAGS: &str = "-Xms1G -Xmx1G -server -XX:+UseG1GC -XX:MaxGCPauseMillis=20 \
+    -XX:InitiatingHeapOccupancyPercent=35 -XX:+ExplicitGCInvokesConcurrent -XX:MaxInlineLevel=15";
+/// And those for MirrorMaker.
+const MIRROR_MAKER_FLAGS: &str = "-Xms256M -Xmx2G -server -XX:+UseG1GC -XX:MaxGCPauseMillis=20 \
     -XX:InitiatingHeapOccupancyPercent=35 -XX:+ExplicitGCInvokesConcurrent -XX:MaxInlineLevel=15";
 const CLUSTER_ID: &str = "Zmxvb2RtYXJrLWJlbmNoAA";
 
@@ -25,6 +28,13 @@ impl Java {
         let mut command = self.command(BROKER_FLAGS, "kafka.Kafka");
         command.arg(settings);
         command
+    }
+
+    pub fn mirror_maker(settings: &Path) -> Result<Command> {
+        let java = Self { class_path: connect_class_path()? };
+        let mut command = java.command(MIRROR_MAKER_FLAGS, "org.apache.kafka.connect.mirror.MirrorMaker");
+        command.arg(settings);
+        Ok(command)
     }
 
     pub fn format(&self, settings: &Path) -> Result<()> {

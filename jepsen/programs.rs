@@ -59,9 +59,18 @@ pub fn floodmark(given: Option<&Path>) -> Result<PathBuf> {
 
 /// Downloads Kafka the first time.
 pub fn kafka_class_path() -> Result<String> {
+    class_path("pom")
+}
+
+/// The same for Kafka Connect, with MirrorMaker 2.
+pub fn connect_class_path() -> Result<String> {
+    class_path("connect")
+}
+
+fn class_path(project: &str) -> Result<String> {
     let mut download = Command::new(Path::new(CHECKOUT).join("tests/clients/kafka/classpath"));
     let class_path = output_of(Command::new("java").arg("-version"))
-        .and_then(|_| output_of(download.stderr(Stdio::inherit())))
+        .and_then(|_| output_of(download.arg(project).stderr(Stdio::inherit())))
         .context("Kafka needs Java 17 or later, and Maven")?;
     Ok(class_path.trim().to_owned())
 }

@@ -15,24 +15,37 @@ const recordBytes = 1000
 
 // One producer writes as fast as it can, while one consumer compares each record with what belongs at its offset.
 func stream() report {
-	options := []kgo.Opt{kgo.ProducerBatchMaxBytes(int32(*batch)), kgo.ProducerLinger(100 * time.Millisecond),
-		kgo.MaxBufferedRecords(32_000)}
-	if *zstd {
-		options = append(options, kgo.ProducerBatchCompression(kgo.ZstdCompression()))
-	}
-	producer, values, began, sent := newProducer(options...), events(), time.Now(), 0
+	values, began := events(), time.Now()
 	consumer := startReader(func(record *kgo.Record) {
 		if !bytes.Equal(record.Value, values[(int(record.Offset)*partitions+int(record.Partition))%len(values)]) {
 			log.Fatalf("partition %d has the wrong record at %d", record.Partition, record.Offset)
 		}
 	})
+	sent := writeAll(values)
+	consumer.finish(sent)
+	return newReport(sent, time.Since(began), nil)
+}
+
+// The same with no consumer, and to a topic that need not be empty.
+func fill() report {
+	began := time.Now()
+	return newReport(writeAll(events()), time.Since(began), nil)
+}
+
+// Returns how many it has written.
+func writeAll(values [][]byte) int {
+	options := []kgo.Opt{kgo.ProducerBatchMaxBytes(int32(*batch)), kgo.ProducerLinger(100 * time.Millisecond),
+		kgo.MaxBufferedRecords(32_000)}
+	if *zstd {
+		options = append(options, kgo.ProducerBatchCompression(kgo.ZstdCompression()))
+	}
+	producer, began, sent := newProducer(options...), time.Now(), 0
 	for ; sent < *records && (sent%1024 != 0 || time.Since(began) < *duration); sent++ {
 		record := &kgo.Record{Partition: int32(sent % partitions), Value: values[sent%len(values)]}
 		producer.Produce(context.Background(), record, checkDelivery)
 	}
 	check(producer.Flush(context.Background()))
-	consumer.finish(sent)
-	return newReport(sent, time.Since(began), nil)
+	return sent
 }
 
 // Text like JSON, and enough of it that no batch has a value twice.

@@ -18,10 +18,22 @@ pub const RECORD_BYTES: u64 = 1000;
 
 #[derive(Clone, Copy)]
 pub enum Load {
-    Stream { batch_bytes: u32, is_compressed: bool, max_records: u64 },
-    Waiting { is_durable: bool },
+    Stream {
+        batch_bytes: u32,
+        is_compressed: bool,
+        max_records: u64,
+    },
+    /// A stream that nobody reads.
+    Backlog {
+        records: u64,
+    },
+    Waiting {
+        is_durable: bool,
+    },
     Transactions,
-    Pace { records_a_second: u32 },
+    Pace {
+        records_a_second: u32,
+    },
 }
 
 /// Times are in milliseconds.
@@ -55,14 +67,19 @@ impl Loader {
 
     /// It fails unless a consumer has got every record, and every replica holds them.
     pub async fn drive(&self, cluster: &Cluster<'_>, topic: &str, load: Load, time: Duration) -> Result<Outcome> {
+        let outcome = self.write(cluster, topic, load, time).await?;
+        let markers = if matches!(load, Load::Transactions) { outcome.records } else { 0 };
+        cluster.until_replicated(topic, outcome.records + markers).await?;
+        cluster.stored_bytes(topic).map(|_| outcome)
+    }
+
+    /// The same without the look at the replicas, for a topic that has been written to before.
+    pub async fn write(&self, cluster: &Cluster<'_>, topic: &str, load: Load, time: Duration) -> Result<Outcome> {
         let mut command = Command::new(&self.program);
         command.args(["-servers", &cluster.bootstrap(), "-topic", topic, &format!("-duration={}ms", time.as_millis())]);
         let output = command.args(load.arguments().split(' ')).kill_on_drop(true).output().await?;
         ensure!(output.status.success(), "{}: {}", cluster.system, String::from_utf8_lossy(&output.stderr).trim());
-        let outcome: Outcome = serde_json::from_slice(&output.stdout)?;
-        let markers = if matches!(load, Load::Transactions) { outcome.records } else { 0 };
-        cluster.until_replicated(topic, outcome.records + markers).await?;
-        cluster.stored_bytes(topic).map(|_| outcome)
+        Ok(serde_json::from_slice(&output.stdout)?)
     }
 
     /// Drives a new topic, and then deletes it.
@@ -74,7 +91,7 @@ impl Loader {
 
     /// A new topic with so much in it, all of which is on the disk.
     pub async fn fill(&self, cluster: &Cluster<'_>, bytes: u64) -> Result<String> {
-        let load = Load::Stream { batch_bytes: 1 << 20, is_compressed: false, max_records: bytes / RECORD_BYTES };
+        let load = Load::Backlog { records: bytes / RECORD_BYTES };
         let topic = self.new_topic(cluster, load).await?;
         self.drive(cluster, &topic, load, Duration::from_secs(3600)).await?;
         cluster.until_written_out().map(|()| topic)
@@ -87,6 +104,7 @@ impl Load {
             Self::Stream { batch_bytes, is_compressed, max_records } => {
                 format!("-batch={batch_bytes} -zstd={is_compressed} -records={max_records} stream")
             }
+            Self::Backlog { records } => format!("-batch={} -records={records} fill", 256 << 10),
             Self::Waiting { .. } => "-producers=32 wait".to_owned(),
             Self::Transactions => "-producers=8 transact".to_owned(),
             Self::Pace { records_a_second } => format!("-rate={records_a_second} pace"),

@@ -2,6 +2,7 @@
 
 mod floor;
 mod load;
+mod mirroring;
 mod plot;
 mod race;
 mod report;
@@ -60,6 +61,8 @@ enum Part {
     Restart,
     /// Consumers that read a backlog, or have stopped reading
     Neighbours,
+    /// floodmark mirror beside MirrorMaker 2
+    Mirror,
 }
 
 impl Options {
@@ -78,6 +81,9 @@ pub async fn run(floodmark: &Path, options: &Options) -> Result<()> {
         let java = (!options.quick).then(Java::with_kafka).transpose()?;
         let systems = [System::Floodmark(floodmark)].into_iter().chain(java.as_ref().map(System::Kafka));
         race::run(systems.collect(), &loader, options, &mut report).await?;
+    }
+    if options.wants(Part::Mirror) {
+        mirroring::run(floodmark, &loader, options, &mut report).await?;
     }
     scale::run(floodmark, &loader, options, &mut report).await
 }

@@ -57,7 +57,7 @@ impl Workload {
         let of_records =
             vec![("records a second", Higher, rate), ("broker CPU for each, µs", Lower, 1e6 * cpu_for_each)];
         let measured = match self.load {
-            Load::Stream { .. } => {
+            Load::Stream { .. } | Load::Backlog { .. } => {
                 vec![("MB/s", Higher, rate * bytes / 1e6), ("broker CPU, s/GB", Lower, cpu_for_each / bytes * 1e9)]
             }
             Load::Waiting { .. } => of_records,

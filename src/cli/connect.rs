@@ -1,7 +1,7 @@
 //! The flags of every command that talks to a cluster.
 
 use std::fmt::Display;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -54,21 +54,27 @@ impl Connect {
 
     /// The same, where a command's own flags have the last word.
     pub async fn client_with(&self, change: impl FnOnce(&mut ClientOptions)) -> Result<Client> {
-        let mut options = ClientOptions::new(vec![Address::new("localhost", 9092)]);
-        let properties = self.command_config.as_deref().map(read_properties).transpose()?.unwrap_or_default();
-        let (security, others) = ClientSecurity::of_client(&properties)?;
-        options.dialer = Arc::new(Dialer::open(&security).map_err(|problem| anyhow!(problem))?);
-        for property in others {
-            apply(&mut options, property).map_err(|problem| property.error(problem))?;
-        }
-        if !self.bootstrap_server.is_empty() {
-            options.bootstrap.clone_from(&self.bootstrap_server);
-        }
+        let mut options = client_options(&self.bootstrap_server, self.command_config.as_deref())?;
         change(&mut options);
         let client = Client::new(os::current(), options);
         client.cluster(Some(&[]), false).await?;
         Ok(client)
     }
+}
+
+/// `servers`, if there are any, win over those of the file.
+pub fn client_options(servers: &[Address], file: Option<&Path>) -> Result<ClientOptions> {
+    let mut options = ClientOptions::new(vec![Address::new("localhost", 9092)]);
+    let properties = file.map(read_properties).transpose()?.unwrap_or_default();
+    let (security, others) = ClientSecurity::of_client(&properties)?;
+    options.dialer = Arc::new(Dialer::open(&security).map_err(|problem| anyhow!(problem))?);
+    for property in others {
+        apply(&mut options, property).map_err(|problem| property.error(problem))?;
+    }
+    if !servers.is_empty() {
+        options.bootstrap = servers.to_vec();
+    }
+    Ok(options)
 }
 
 fn apply(options: &mut ClientOptions, Property { key, value, origin }: &Property) -> Result<()> {

@@ -11,6 +11,7 @@ mod dump;
 mod elect;
 mod groups;
 mod health;
+mod mirror;
 mod moves;
 mod output;
 mod produce;
@@ -54,6 +55,7 @@ pub enum Command {
     Reassign(reassign::Reassign),
     Elect(elect::Elect),
     Quorum(quorum::Quorum),
+    Mirror(mirror::MirrorCommand),
     Dump(dump::Dump),
     /// Print a script that completes these commands in a shell.
     #[command(after_help = "Example:\n  source <(floodmark completions bash)")]
@@ -96,6 +98,7 @@ impl Command {
             Self::Reassign(reassign) => on_one_thread(reassign.run()),
             Self::Elect(elect) => on_one_thread(elect.run()),
             Self::Quorum(quorum) => on_one_thread(quorum.run()),
+            Self::Mirror(mirror) => on_one_thread(mirror.run()),
             Self::Dump(dump) => dump.run(),
             Self::Completions { shell } => {
                 let mut script = Vec::new();

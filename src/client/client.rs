@@ -66,6 +66,7 @@ struct State {
 
 #[derive(Clone, Debug)]
 pub struct Cluster {
+    pub id: Option<String>,
     pub brokers: BTreeMap<NodeId, Address>,
     pub controller: Option<NodeId>,
     pub topics: Vec<TopicInfo>,
@@ -93,6 +94,11 @@ impl Client {
         Self { host, options: Arc::new(options), state: Arc::new(Mutex::new(state)) }
     }
 
+    /// A client with the same options, which asks this broker first.
+    pub fn asking(&self, broker: Address) -> Self {
+        Self::new(self.host.clone(), ClientOptions { bootstrap: vec![broker], ..ClientOptions::clone(&self.options) })
+    }
+
     /// The brokers, and the named topics or else all of them. It asks once, and a missing topic is an error.
     pub async fn cluster(&self, topics: Option<&[&str]>, auto_create: bool) -> Result<Cluster> {
         let topics = topics.map(|names| {
@@ -114,7 +120,8 @@ impl Client {
         state.known.extend(unknown);
         state.brokers.extend(brokers.clone());
         let topics = response.topics.iter().map(topic_info).collect::<Result<_>>()?;
-        Ok(Cluster { brokers, controller: NodeId::from_wire(response.controller_id.0), topics })
+        let id = response.cluster_id.map(|id| id.to_string());
+        Ok(Cluster { id, brokers, controller: NodeId::from_wire(response.controller_id.0), topics })
     }
 
     pub async fn topic(&self, name: &str) -> Result<TopicInfo> {
@@ -123,7 +130,11 @@ impl Client {
 
     /// Never goes back to an earlier leader epoch (KIP-320). A deposed leader that is cut off still names itself, and
     /// would take a producer's next batch for one that is out of order.
-    pub(crate) fn unless_stale(&self, topic: TopicInfo) -> Result<TopicInfo> {
+    pub fn unless_stale(&self, topic: TopicInfo) -> Result<TopicInfo> {
+        // Without an id, one topic cannot be told from the next.
+        if topic.id == TopicId::default() {
+            return Ok(topic);
+        }
         let (mut state, mut is_stale) = (self.state.lock(), false);
         for (&index, partition) in &topic.partitions {
             let newest = state.leader_epochs.entry(PartitionId::new(topic.id, index)).or_insert(partition.leader_epoch);

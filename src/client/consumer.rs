@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
-use floodmark_wire::records::{Batch, Batches, Verdict};
-use floodmark_wire::{ApiError, ErrorCode, NodeId, ProducerId, ProducerLife, text};
+use floodmark_wire::records::Batch;
+use floodmark_wire::{ApiError, ErrorCode, NodeId, text};
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
@@ -16,10 +16,10 @@ use kafka_protocol::messages::{BrokerId, FetchRequest, FetchResponse, ListOffset
 
 use tokio::time::Instant;
 
-use crate::{Client, Result, TopicInfo, check, only, wait_out};
+use crate::{Client, Result, Stretch, TopicInfo, check, only, wait_out};
 
 pub(crate) const LATEST: i64 = -1;
-const EARLIEST: i64 = -2;
+pub(crate) const EARLIEST: i64 = -2;
 const MAX_WAIT: Duration = Duration::from_millis(500);
 const REFRESH_INTERVAL: Duration = Duration::from_secs(3);
 const PARTITION_FETCH_BYTES: i32 = 1 << 20;
@@ -173,7 +173,7 @@ impl Consumer {
             let Some(&from) = asked.get(&data.partition_index) else { continue };
             let problem = format!("cannot read {}-{} at offset {from}", self.topic.name, data.partition_index);
             outcome = outcome.and(ApiError::check(data.error_code, Some(&problem)).map_err(Into::into));
-            self.positions.insert(data.partition_index, decode(data, from, &mut records)?);
+            self.positions.insert(data.partition_index, decode(&data, from, &mut records)?);
         }
         if records.is_empty() { outcome.map(|()| records) } else { Ok(records) }
     }
@@ -193,31 +193,12 @@ impl Record {
 }
 
 /// Adds the records from `next` on to `records`, and returns the offset after them.
-fn decode(data: PartitionData, mut next: i64, records: &mut Vec<Record>) -> Result<i64> {
-    let aborts =
-        data.aborted_transactions.iter().flatten().map(|abort| (ProducerId(abort.producer_id.0), abort.first_offset));
-    let mut aborts = BTreeSet::from_iter(aborts);
-    for batch in Batches(data.records.unwrap_or_default()) {
-        let batch = batch?;
-        let is_skipped = is_aborted(&batch, &mut aborts) || batch.header().is_control();
-        if !is_skipped {
-            records.extend(
-                Record::all_in(&batch, data.partition_index)?.into_iter().filter(|record| record.offset >= next),
-            );
-        }
-        next = next.max(batch.header().end_offset().0);
+fn decode(data: &PartitionData, next: i64, records: &mut Vec<Record>) -> Result<i64> {
+    let Stretch { batches, end, .. } = Stretch::read(data)?;
+    for batch in &batches {
+        records.extend(Record::all_in(batch, data.partition_index)?.into_iter().filter(|record| record.offset >= next));
     }
-    Ok(next)
-}
-
-/// `aborts` has each aborted transaction's producer and first offset, until its marker is met.
-fn is_aborted(batch: &Batch, aborts: &mut BTreeSet<(ProducerId, i64)>) -> bool {
-    let Some(ProducerLife { id, .. }) = batch.header().transaction() else { return false };
-    let begun = aborts.range((id, i64::MIN)..=(id, batch.header().base_offset.0)).next().copied();
-    if let (Some(over), Some(Verdict::Abort)) = (begun, batch.marker().map(|marker| marker.verdict)) {
-        aborts.remove(&over);
-    }
-    begun.is_some()
+    Ok(next.max(end.unwrap_or(next)))
 }
 
 pub(crate) fn fetch_request(topic: &str, positions: &Positions, max_wait_ms: i32) -> FetchRequest {

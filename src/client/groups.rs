@@ -20,6 +20,13 @@ pub struct GroupListing {
     pub state: String,
 }
 
+/// A group's position in one partition.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Committed {
+    pub offset: i64,
+    pub metadata: String,
+}
+
 impl Client {
     pub async fn list_groups(&self) -> Result<Vec<GroupListing>> {
         let attempt = || async {
@@ -41,43 +48,45 @@ impl Client {
     }
 
     pub async fn committed_offsets(&self, group: &str) -> Result<BTreeMap<Place, i64>> {
+        let commits = self.backoff().retry(|| self.commits(group)).await?;
+        Ok(commits.into_iter().map(|(place, committed)| (place, committed.offset)).collect())
+    }
+
+    /// It asks once.
+    pub async fn commits(&self, group: &str) -> Result<BTreeMap<Place, Committed>> {
         let request = OffsetFetchRequest::default().with_group_id(text(group)).with_topics(None);
-        let attempt = || async {
-            let response = self.call(&self.find_coordinator(GROUP_COORDINATOR, group).await?, &request, 2..=7).await?;
-            check(response.error_code)?;
-            let mut offsets = BTreeMap::new();
-            for (topic, answer) in
-                response.topics.iter().flat_map(|topic| topic.partitions.iter().map(move |answer| (topic, answer)))
-            {
+        let response = self.call(&self.find_coordinator(GROUP_COORDINATOR, group).await?, &request, 2..=7).await?;
+        check(response.error_code)?;
+        let mut commits = BTreeMap::new();
+        for topic in response.topics {
+            for answer in topic.partitions {
                 check(answer.error_code)?;
-                offsets.extend(
-                    (answer.committed_offset >= 0)
-                        .then(|| (Place::new(&topic.name, answer.partition_index), answer.committed_offset)),
-                );
+                let (offset, metadata) = (answer.committed_offset, answer.metadata.unwrap_or_default().to_string());
+                let place = Place::new(&topic.name, answer.partition_index);
+                commits.extend((offset >= 0).then_some((place, Committed { offset, metadata })));
             }
-            Ok(offsets)
-        };
-        self.backoff().retry(attempt).await
+        }
+        Ok(commits)
     }
 
     /// The group must have no members.
     pub async fn commit_offsets(&self, group: &str, offsets: &BTreeMap<Place, i64>) -> Result<()> {
-        let partitions = offsets.iter().map(|(place, &offset)| {
-            (
-                &*place.topic,
-                OffsetCommitRequestPartition::default()
-                    .with_partition_index(place.partition)
-                    .with_committed_offset(offset),
-            )
+        let commit = |(place, &offset): (&Place, _)| (place.clone(), Committed { offset, ..Committed::default() });
+        let commits = offsets.iter().map(commit).collect();
+        self.backoff().retry(|| self.commit(group, &commits)).await
+    }
+
+    /// It tries once, and names no leader epoch.
+    pub async fn commit(&self, group: &str, commits: &BTreeMap<Place, Committed>) -> Result<()> {
+        let partitions = commits.iter().map(|(place, Committed { offset, metadata })| {
+            let partition = OffsetCommitRequestPartition::default().with_partition_index(place.partition);
+            (&*place.topic, partition.with_committed_offset(*offset).with_committed_metadata(Some(text(metadata))))
         });
         let topics = by_topic(partitions)
             .map(|(name, all)| OffsetCommitRequestTopic::default().with_name(name).with_partitions(all));
         let request = OffsetCommitRequest::default().with_group_id(text(group)).with_topics(topics.collect());
-        let attempt = || async {
-            let response = self.call(&self.find_coordinator(GROUP_COORDINATOR, group).await?, &request, 2..=8).await?;
-            response.topics.iter().flat_map(|topic| &topic.partitions).try_for_each(|answer| check(answer.error_code))
-        };
-        self.backoff().retry(attempt).await
+        let response = self.call(&self.find_coordinator(GROUP_COORDINATOR, group).await?, &request, 2..=8).await?;
+        response.topics.iter().flat_map(|topic| &topic.partitions).try_for_each(|answer| check(answer.error_code))
     }
 
     pub async fn delete_group(&self, group: &str) -> Result<()> {

@@ -1,10 +1,11 @@
-//! A small Kafka client for the command line, the simulator and the benchmarks.
+//! A small Kafka client for the command line, the mirror, the simulator and the benchmarks.
 //!
 //! It speaks only Kafka's protocol, so it works against Apache Kafka too, and it knows nothing of a broker's insides.
 //! It shares our reading of that protocol, so it is no judge of compatibility: other people's clients are.
 
 mod acls;
 mod admin;
+mod batches;
 mod brokers;
 mod client;
 mod connection;
@@ -24,6 +25,7 @@ mod transactions;
 mod users;
 
 pub use admin::NewTopic;
+pub use batches::{Copies, Edge, Led, Stretch};
 pub use brokers::{BrokerInfo, LogDirectory, StoredLog};
 pub use client::{Backoff, Client, ClientOptions, Cluster, PartitionInfo, TopicInfo};
 pub use connection::Connection;
@@ -33,7 +35,7 @@ pub use election::{Election, ElectionResult};
 use floodmark_host::Address;
 use floodmark_wire::{ApiError, ErrorCode, Malformed};
 pub use group::GroupConsumer;
-pub use groups::GroupListing;
+pub use groups::{Committed, GroupListing};
 use kafka_protocol::protocol::StrBytes;
 pub use partitioner::Partitioner;
 pub use place::Place;

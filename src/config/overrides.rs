@@ -82,6 +82,11 @@ impl Overridable {
         (value.unwrap_or_else(|| default.unwrap_or_default().to_owned()), synonyms)
     }
 
+    /// Whether a client is told of it, for a topic or a group with these overrides.
+    pub fn is_listed(&self, own: &Overrides) -> bool {
+        !self.setting.is_floodmarks_own() || own.contains_key(self.setting.name)
+    }
+
     /// The value that was set at run time, which is all that the controller can know of.
     pub fn overridden<T: FromStr>(&self, topic: &Overrides, cluster: &Overrides) -> Option<T> {
         topic.get(self.setting.name).or_else(|| cluster.get(self.node_name?))?.parse().ok()

@@ -1,7 +1,7 @@
 //! What is known about one setting.
 
-use crate::ReplicaSet;
 use crate::secret::is_url_with_secret;
+use crate::{Mirroring, ReplicaSet};
 
 #[derive(Debug)]
 pub struct Setting {
@@ -30,6 +30,8 @@ pub enum Kind {
     ListOf(&'static [&'static str]),
     /// A [`ReplicaSet`].
     Replicas,
+    /// A [`Mirroring`].
+    MirrorSource,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +44,11 @@ pub enum Support {
 }
 
 impl Setting {
+    /// Kafka does not know such a setting. It is shown only where it is set, and as read-only, so that no tool copies it.
+    pub fn is_floodmarks_own(&self) -> bool {
+        self.name.starts_with("floodmark.")
+    }
+
     /// Whether `value` must not be shown.
     pub fn hides(&self, value: Option<&str>) -> bool {
         matches!(self.kind, Kind::Password) || value.is_some_and(|value| is_url_with_secret(self.name, value))
@@ -86,6 +93,7 @@ impl Kind {
                 Ok(split_list(value).map(|item| one_of(choices, item)).collect::<Result<Vec<_>, _>>()?.join(","))
             }
             Self::Replicas => value.parse::<ReplicaSet>().map(|_| value.to_owned()),
+            Self::MirrorSource => value.parse::<Mirroring>().map(|_| value.to_owned()),
             // Taken literally, either of these would quietly name some other directory or host.
             Self::Text | Self::List if value.starts_with(['"', '\'', '“', '‘']) => {
                 Err("quotes would become part of the value; remove them".to_owned())

@@ -3,7 +3,7 @@
 use floodmark_wire::records::{Codec, Levels, ProduceRules, TimestampType};
 
 use crate::table::*;
-use crate::{Overridable, ReplicaSet, Setting, Sources, Values, split_list};
+use crate::{Mirroring, Overridable, ReplicaSet, Setting, Sources, Values, split_list};
 
 /// The settings that a partition's log and leader act on.
 #[derive(Clone, Debug, PartialEq)]
@@ -21,6 +21,7 @@ pub struct TopicConfig {
     pub max_producers: usize,
     pub throttled_leaders: ReplicaSet,
     pub throttled_followers: ReplicaSet,
+    pub mirroring: Mirroring,
     /// Each is there if `cleanup.policy` names it.
     pub retention: Option<Retention>,
     pub compaction: Option<CompactionRules>,
@@ -95,6 +96,7 @@ impl TopicConfig {
             max_producers: sources.node.get(&MAX_PRODUCERS),
             throttled_leaders: sources.parse(&LEADER_THROTTLED_REPLICAS),
             throttled_followers: sources.parse(&FOLLOWER_THROTTLED_REPLICAS),
+            mirroring: sources.parse(&MIRROR_SOURCE),
             retention: has_policy("delete").then(|| Retention {
                 max_age_ms: Some(sources.parse(&RETENTION_MS)).filter(|&ms| ms >= 0),
                 max_bytes: sources.parse::<i64>(&RETENTION_BYTES).try_into().ok(),

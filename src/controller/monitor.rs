@@ -1,5 +1,6 @@
 //! A voter's end of the heartbeats: it hears every node, and tells them what it makes of each other.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
@@ -25,6 +26,8 @@ pub struct Monitor {
     control: Control,
     quorum: Arc<Quorum>,
     liveness: Mutex<Liveness>,
+    /// The processes that keep the view's `applied_by_all` where it is.
+    laggards: Mutex<BTreeSet<IncarnationId>>,
     pub view: watch::Sender<View>,
     /// What the active controller should do about the brokers that this voter has lost.
     pub accusations: watch::Sender<Vec<SetBrokerState>>,
@@ -34,6 +37,7 @@ impl Monitor {
     pub fn new(control: &Control, quorum: Arc<Quorum>) -> Self {
         Self {
             liveness: Mutex::new(Liveness::new(control.config.timers, Instant::now())),
+            laggards: Mutex::default(),
             view: watch::Sender::new(View {
                 voter: NodeId(quorum.voter().node),
                 heartbeat_interval: control.config.timers.heartbeat_interval,
@@ -59,10 +63,18 @@ impl Monitor {
 
     pub fn hear(&self, process: IncarnationId, Beat { applied_version }: Beat) {
         self.liveness.lock().hear(process, applied_version, Instant::now());
-        // A stopping broker may be waiting to hear just this.
-        if applied_version > self.view.borrow().applied_by_all {
+        // A stopping broker may be waiting to hear just this. To judge all at each one's news would be quadratic.
+        let by_all = self.view.borrow().applied_by_all;
+        if applied_version > by_all && self.strike_off(process) && self.control.feed.image().version > by_all {
             self.judge();
         }
+    }
+
+    /// Returns whether no laggard is left.
+    fn strike_off(&self, process: IncarnationId) -> bool {
+        let mut laggards = self.laggards.lock();
+        laggards.remove(&process);
+        laggards.is_empty()
     }
 
     /// The metadata version that a process last gave, and how long ago.
@@ -93,7 +105,7 @@ impl Monitor {
             heartbeat_interval: config.timers.heartbeat_interval,
             ..View::default()
         };
-        let mut accusations = Vec::new();
+        let (mut accusations, mut versions) = (Vec::new(), Vec::new());
         for broker in image.brokers() {
             let mut verdict = liveness.judge(broker.incarnation, pulse.is_vouched_for(broker.life()), now);
             let expected_version = if broker.state == BrokerState::Active { image.version } else { 0 };
@@ -107,6 +119,7 @@ impl Monitor {
                 (BrokerState::Active, Verdict::Alive) => {
                     let applied = liveness.last_beat(broker.incarnation).map_or(0, |(version, _)| version);
                     view.applied_by_all = view.applied_by_all.min(applied);
+                    versions.push((broker.incarnation, applied));
                 }
                 (BrokerState::Active, _) => view.suspected.push(broker.life()),
                 _ => view.inactive.push(broker.life()),
@@ -120,6 +133,8 @@ impl Monitor {
             };
             accusations.push(SetBrokerState { broker: broker.life(), state });
         }
+        versions.retain(|&(_, applied)| applied == view.applied_by_all);
+        *self.laggards.lock() = versions.into_iter().map(|(process, _)| process).collect();
         self.view.send_if_different(view);
         self.accusations.send_if_different(accusations);
     }

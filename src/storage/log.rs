@@ -169,20 +169,26 @@ impl Log {
     }
 
     /// Gives `batch` the next offsets and appends it, as a leader does.
-    pub fn append(&mut self, mut batch: Batch, epoch: LeaderEpoch, now_ms: i64) -> DiskResult<Written> {
-        batch.stamp(self.end_offset(), epoch);
-        self.write(std::slice::from_ref(&batch), now_ms)?;
-        let written = batch.header().into();
-        self.tail.push(batch);
-        Ok(written)
+    pub fn append(&mut self, batch: Batch, epoch: LeaderEpoch, now_ms: i64) -> DiskResult<Written> {
+        let mut batches = [batch];
+        self.append_all(&mut batches, epoch, now_ms).map(|()| batches[0].header().into())
+    }
+
+    /// The same for several. After an error the first few may be in the log.
+    pub fn append_all(&mut self, batches: &mut [Batch], epoch: LeaderEpoch, now_ms: i64) -> DiskResult<()> {
+        let mut end_offset = self.end_offset();
+        for batch in &mut *batches {
+            batch.stamp(end_offset, epoch);
+            end_offset = batch.header().end_offset();
+        }
+        self.write(batches, now_ms).inspect_err(|_| self.tail.clear())?;
+        batches.iter().for_each(|batch| self.tail.push(batch.clone()));
+        Ok(())
     }
 
     /// Appends batches just as a leader stamped them. Each must pass [`Self::may_follow`].
     pub fn append_copies(&mut self, batches: &[Batch], now_ms: i64) -> DiskResult<()> {
         self.tail.clear();
-        if let Some(filler) = batches.iter().map(Batch::header).rfind(|header| header.is_empty()) {
-            self.fillers_end = filler.end_offset();
-        }
         self.write(batches, now_ms)
     }
 
@@ -204,6 +210,7 @@ impl Log {
             let (fitting, rest) = batches.split_at(room);
             active.append(fitting, &self.config, now_ms)?;
             for batch in fitting {
+                self.note_if_filler(batch.header());
                 self.epochs.observe(batch.header().leader_epoch, batch.header().base_offset);
                 self.outcomes.observe(&mut self.producers, batch.header(), batch.marker(), now_ms);
             }
@@ -211,6 +218,12 @@ impl Log {
             batches = rest;
         }
         Ok(())
+    }
+
+    pub(crate) fn note_if_filler(&mut self, header: &BatchHeader) {
+        if header.is_empty() && header.end_offset() > self.fillers_end {
+            (self.fillers_end, self.marks.fillers_end) = (header.end_offset(), Some(header.end_offset()));
+        }
     }
 
     pub(crate) fn roll(&mut self, base_offset: Offset) -> DiskResult<()> {

@@ -18,6 +18,8 @@ pub struct Cleaned {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Marks {
     pub cleaned: Cleaned,
+    /// The end of the last empty batch that was appended, and not made by compaction here.
+    pub fillers_end: Option<Offset>,
     /// Oldest first.
     pub graves: Vec<Grave>,
 }
@@ -45,21 +47,21 @@ impl Marks {
         }
     }
 
-    /// Pairs of numbers, a line each, and their checksum: a wrong digit here would delete records.
+    /// Lines of numbers, and their checksum: a wrong digit here would delete records.
     pub fn render(&self) -> String {
-        let head = format!("{} {}\n", self.cleaned.start, self.cleaned.compacted_end);
+        let fillers_end = self.fillers_end.map(|end| format!(" {end}")).unwrap_or_default();
+        let head = format!("{} {}{fillers_end}\n", self.cleaned.start, self.cleaned.compacted_end);
         let text = self.graves.iter().fold(head, |text, grave| format!("{text}{} {}\n", grave.until, grave.dug_ms));
         format!("{text}{}", checksum(text.as_bytes()))
     }
 
     pub fn parse(content: &[u8]) -> Option<Self> {
         let (text, _) = str::from_utf8(content).ok()?.rsplit_once('\n')?;
-        let mut pairs = text.lines().map_while(|line| {
-            let (first, second) = line.split_once(' ')?;
-            Some((Offset(first.parse().ok()?), second.parse().ok()?))
-        });
-        let cleaned = pairs.next().map(|(start, end)| Cleaned { start, compacted_end: Offset(end) })?;
-        let marks = Self { cleaned, graves: pairs.map(|(until, dug_ms)| Grave { until, dug_ms }).collect() };
+        let mut lines = text.lines().map(|line| line.split(' ').map_while(|number| number.parse::<i64>().ok()));
+        let mut head = lines.next()?.map(Offset);
+        let (cleaned, fillers_end) = (Cleaned { start: head.next()?, compacted_end: head.next()? }, head.next());
+        let graves = lines.map_while(|mut line| Some(Grave { until: Offset(line.next()?), dug_ms: line.next()? }));
+        let marks = Self { cleaned, fillers_end, graves: graves.collect() };
         (marks.render().as_bytes() == content).then_some(marks)
     }
 }

@@ -78,6 +78,15 @@ pub struct TimedOffset {
 impl Log {
     /// Records before `committed_end` will not change, so they may be given as ranges of a file.
     pub fn read(&self, range: ReadRange, committed_end: Offset) -> Read {
+        self.plan_read(range, committed_end, false)
+    }
+
+    /// The same without the empty batches, which some clients stumble over.
+    pub fn read_for_client(&self, range: ReadRange, committed_end: Offset) -> Read {
+        self.plan_read(range, committed_end, range.from < self.fillers_end)
+    }
+
+    fn plan_read(&self, range: ReadRange, committed_end: Offset, hides_fillers: bool) -> Read {
         let segment = self.segments.get(self.segments.partition_point(|segment| segment.end_offset <= range.from));
         let Some(segment) = segment.filter(|_| range.from < range.until) else {
             return Read::Ready(Fetched::default());
@@ -85,21 +94,12 @@ impl Log {
         if !range.has_room(0, 1) {
             return Read::Ready(Fetched { more: true, ..Fetched::default() });
         }
-        self.tail.read(&range).map(Read::Ready).unwrap_or_else(|| {
-            let range = ReadRange { max_bytes: range.max_bytes.min(MAX_DISK_READ_BYTES), ..range };
-            let (segment, epochs, loan) = (segment.clone(), self.epochs.clone(), self.loan.clone());
-            Read::FromDisk(Box::new(DiskRead { segment, range, committed_end, hides_fillers: false, epochs, loan }))
-        })
-    }
-
-    /// The same without the batches that compaction has emptied, which some clients stumble over.
-    pub fn read_for_client(&self, range: ReadRange, committed_end: Offset) -> Read {
-        match self.read(range, committed_end) {
-            Read::FromDisk(read) => {
-                Read::FromDisk(DiskRead { hides_fillers: range.from < self.fillers_end, ..*read }.into())
-            }
-            ready => ready,
+        if !hides_fillers && let Some(fetched) = self.tail.read(&range) {
+            return Read::Ready(fetched);
         }
+        let range = ReadRange { max_bytes: range.max_bytes.min(MAX_DISK_READ_BYTES), ..range };
+        let (segment, epochs, loan) = (segment.clone(), self.epochs.clone(), self.loan.clone());
+        Read::FromDisk(Box::new(DiskRead { segment, range, committed_end, hides_fillers, epochs, loan }))
     }
 
     /// A search for the first record at or after `timestamp`, unless there is plainly none.

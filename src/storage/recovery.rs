@@ -179,7 +179,8 @@ impl Log {
                 return Ok(false);
             };
             self.saved_marks = saved;
-            (self.marks, self.fillers_end) = (self.saved_marks.clone(), self.saved_marks.cleaned.compacted_end);
+            self.marks = self.saved_marks.clone();
+            self.fillers_end = self.marks.cleaned.compacted_end.max(self.marks.fillers_end.unwrap_or_default());
         }
         Ok(true)
     }
@@ -202,7 +203,7 @@ impl Log {
     }
 
     /// Accounts for the segment's valid batches, and returns what is wrong with the first that is not.
-    fn check_batches(&self, segment: &mut Segment, from: Offset, now_ms: i64) -> DiskResult<Option<DiskError>> {
+    fn check_batches(&mut self, segment: &mut Segment, from: Offset, now_ms: i64) -> DiskResult<Option<DiskError>> {
         let (file, file_size) = (segment.log.clone(), segment.log.size()?);
         segment.rewind_before(from, file_size, now_ms)?;
         segment.unchecked_bytes = segment.size;
@@ -220,6 +221,7 @@ impl Log {
                 Ok(header) => {
                     epoch = Some(header.leader_epoch);
                     segment.account_for(&header, &self.config, now_ms);
+                    self.note_if_filler(&header);
                 }
                 Err(error) if error.is_damage() => return Ok(Some(error)),
                 Err(error) => return Err(error),

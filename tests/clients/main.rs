@@ -1,4 +1,5 @@
-//! Other people's programs against a cluster: the clients of five languages, Kafka's tools, Streams, Connect, and tshark.
+//! Other people's programs against a cluster: the clients of five languages, Kafka's tools, Streams, Connect, MirrorMaker
+//! and tshark.
 //!
 //! They need more than Rust, so they run only when asked for: `cargo test --test clients -- --ignored`.
 
@@ -13,6 +14,9 @@ mod connect;
 #[path = "../harness/kafka.rs"]
 mod kafka;
 mod kcat;
+mod migration;
+#[path = "../harness/mirror.rs"]
+mod mirror;
 mod operations;
 #[path = "../harness/secured.rs"]
 mod secured;

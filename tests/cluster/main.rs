@@ -10,6 +10,9 @@ mod harness;
 mod librdkafka;
 mod lifecycle;
 mod limits;
+#[path = "../harness/mirror.rs"]
+mod mirror;
+mod mirror_commands;
 mod moving_commands;
 mod operator_commands;
 mod raw_frames;

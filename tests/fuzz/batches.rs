@@ -26,6 +26,10 @@ pub fn run(input: &[u8]) -> bool {
     if let Ok(unchecked) = Batch::take(&mut batch.clone()) {
         let _ = (unchecked.marker(), unchecked.retain(MAX_BYTES, LEVELS, |record| record.headers().count() > 0));
     }
+    for copy in validate_copies(batch.clone(), &rules, &mut Allowance::for_request(0)).unwrap_or_default() {
+        assert_eq!(count(&copy, |_| true), copy.header().record_count as usize);
+        copy.retain(MAX_BYTES, LEVELS, |record| record.key.is_some()).unwrap();
+    }
     let Ok(accepted) = validate(batch, &rules, &mut Allowance::for_request(0), 1_000_000) else { return false };
     let stored = Batch::take(&mut accepted.to_bytes()).unwrap();
     let keyed = count(&stored, |record| record.key.is_some());

@@ -60,4 +60,8 @@ impl Cluster {
         nodes.iter_mut().for_each(|node| node.until_it_says("Kafka Server started"));
         Self { port, _nodes: nodes, _directory: directory }
     }
+
+    pub fn bootstrap(&self) -> String {
+        Vec::from_iter((self.port..self.port + 3).map(|port| format!("127.0.0.1:{port}"))).join(",")
+    }
 }

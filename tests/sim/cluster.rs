@@ -22,7 +22,7 @@ use crate::invariants::Checker;
 use crate::ledger::{Stored, records_of};
 use crate::network::SimNetwork;
 use crate::process::{Computer, Process};
-use crate::{Counts, World};
+use crate::{Counts, Traffic, World};
 
 pub const BROKER_PORT: u16 = 9092;
 pub const CONTROLLER_PORT: u16 = 9093;
@@ -229,6 +229,11 @@ impl Cluster {
 
     pub fn counts(&self) -> Counts {
         self.checker.state.lock().counts
+    }
+
+    /// What has been sent, either way, on connections to `port` since this was last called.
+    pub fn take_traffic(&self, port: u16) -> Traffic {
+        self.network.traffic.lock().remove(&port).unwrap_or_default()
     }
 
     pub(crate) fn show_disks_to_checker(&self) {

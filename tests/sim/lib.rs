@@ -22,5 +22,6 @@ pub use chaos::{ChaosReport, chaos};
 pub use cluster::{BROKER_PORT, CONTROLLER_PORT, Cluster, SECOND_DIRECTORY, eventually};
 pub use disk::Device;
 pub use invariants::Counts;
+pub use network::Traffic;
 pub use transactor::{Protocol, Transactor};
 pub use world::{World, simulate, try_simulate};

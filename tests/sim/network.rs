@@ -38,11 +38,19 @@ pub struct Faults {
     pub proxied: BTreeSet<String>,
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Traffic {
+    pub messages: u64,
+    pub bytes: u64,
+}
+
 pub struct SimNetwork {
     world: Arc<World>,
     listeners: Mutex<BTreeMap<Address, mpsc::UnboundedSender<Socket>>>,
     pub faults: watch::Sender<Faults>,
     streams: Mutex<Vec<(Route, AbortHandle)>>,
+    /// All that has been sent, by port.
+    pub traffic: Mutex<BTreeMap<u16, Traffic>>,
 }
 
 impl SimNetwork {
@@ -52,6 +60,7 @@ impl SimNetwork {
             listeners: Mutex::default(),
             faults: watch::Sender::new(Faults::default()),
             streams: Mutex::default(),
+            traffic: Mutex::default(),
         })
     }
 
@@ -72,6 +81,13 @@ impl SimNetwork {
             !(faults.blocked.contains(route) || faults.dark.contains(&route.from) || faults.dark.contains(&route.to))
         };
         self.faults.subscribe().wait_until(is_open).await;
+    }
+
+    fn count(&self, port: u16, message: &[u8]) {
+        let mut all = self.traffic.lock();
+        let traffic = all.entry(port).or_default();
+        traffic.messages += 1;
+        traffic.bytes += message.len() as u64;
     }
 
     fn latency(&self, route: &Route) -> Duration {
@@ -167,7 +183,8 @@ struct Writer {
 #[async_trait]
 impl SocketWriter for Writer {
     async fn send(&mut self, payload: Payload) -> io::Result<()> {
-        let due = Instant::now() + self.network.latency(&self.route);
-        Ok(self.sender.send((due, payload.to_bytes()?)).await.map_err(|_| ErrorKind::BrokenPipe)?)
+        let (due, bytes) = (Instant::now() + self.network.latency(&self.route), payload.to_bytes()?);
+        self.network.count(self.route.port, &bytes);
+        Ok(self.sender.send((due, bytes)).await.map_err(|_| ErrorKind::BrokenPipe)?)
     }
 }

@@ -47,7 +47,7 @@ impl Handler for CreateTopicsRequest {
                     .with_topic_id(topic.id.uuid())
                     .with_num_partitions(topic.partition_count)
                     .with_replication_factor(replication_factor as i16)
-                    .with_configs(Some(TOPIC_SETTINGS.iter().map(|setting| describe(call, &topic, setting)).collect())),
+                    .with_configs(Some(describe_all(call, &topic))),
                 Err(error) => result.with_error_code(error.wire_code()).with_error_message(error.wire_message()),
             }
         });
@@ -96,6 +96,11 @@ fn layout(call: &Call<'_>, asked: &CreatableTopic) -> Result<Layout, ApiError> {
         return Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, problem));
     }
     Ok(Layout::Assigned(by_index.into_values().collect()))
+}
+
+fn describe_all(call: &Call<'_>, topic: &Topic) -> Vec<CreatableTopicConfigs> {
+    let listed = TOPIC_SETTINGS.iter().filter(|setting| setting.is_listed(&topic.overrides));
+    listed.map(|setting| describe(call, topic, setting)).collect()
 }
 
 fn describe(call: &Call<'_>, topic: &Topic, setting: &Overridable) -> CreatableTopicConfigs {

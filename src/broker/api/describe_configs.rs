@@ -69,7 +69,7 @@ fn describe(call: &Call<'_>, resource: &DescribeConfigsResource) -> Result<Vec<D
     let image = call.broker.replicas.image();
     let cluster = &image.settings.overrides;
     let resolve_all = |scope: Scope, own: &Overrides| {
-        let described = scope.settings().map(|(name, each)| {
+        let described = scope.settings().filter(|(_, each)| each.is_listed(own)).map(|(name, each)| {
             let (value, synonyms) = each.resolve(image.sources(own, id, values));
             Described { name, setting: &each.setting, value: Some(value), synonyms }
         });
@@ -131,7 +131,9 @@ fn entry(
         .with_value(value.and_then(shown))
         .with_is_sensitive(is_secret)
         .with_read_only(
-            resource.resource_type == BROKER_RESOURCE && Scope::Cluster.settings().all(|(known, _)| known != name),
+            setting.is_floodmarks_own()
+                || resource.resource_type == BROKER_RESOURCE
+                    && Scope::Cluster.settings().all(|(known, _)| known != name),
         )
         .with_config_source(source as i8)
         .with_synonyms(synonyms.collect())
@@ -147,7 +149,7 @@ fn logger_entry((name, level): (&'static str, &'static str)) -> DescribeConfigsR
 fn type_id(kind: Kind) -> i8 {
     match kind {
         Kind::Bool => 1,
-        Kind::Text | Kind::OneOf(_) => 2,
+        Kind::Text | Kind::OneOf(_) | Kind::MirrorSource => 2,
         Kind::Int(_) | Kind::IntUpTo(..) => 3,
         Kind::Short(_) => 4,
         Kind::Long(_) => 5,

@@ -1,16 +1,19 @@
 //! Produce. v7 allows zstd, v10 adds leader hints, v11 TRANSACTION_ABORTABLE, with v12 a write adds its partition to its
-//! transaction, and v13 names topics by id.
+//! transaction, and v13 names topics by id. From v9 a tagged field marks the copies of a mirror.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use floodmark_metadata::{Topic, is_internal_topic};
-use floodmark_replication::{Appended, Commit, WriteTerms};
+use floodmark_replication::{Appended, Commit, Replica, WriteTerms};
 use floodmark_security::{Operation, Resource};
-use floodmark_wire::records::{Allowance, BatchHeader, Codec, Refusal, TimestampType, validate};
+use floodmark_wire::records::{
+    Allowance, BatchHeader, COPIES_TAG, Codec, Refusal, TimestampType, validate, validate_copies,
+};
 use floodmark_wire::{
-    ApiError, ErrorCode, LeaderEpoch, Offset, PartitionId, RequestHead, decode_request, encode_response,
+    ApiError, ErrorCode, LeaderEpoch, Offset, PartitionId, RequestHead, TopicId, decode_request, encode_response,
 };
 use kafka_protocol::messages::produce_request::TopicProduceData;
 use kafka_protocol::messages::produce_response::*;
@@ -89,7 +92,12 @@ pub async fn serve(
                     Err(ErrorCode::TransactionalIdAuthorizationFailed.into())
                 }
                 _ if !(ACKS_ALL..=1).contains(&acks) => Err(ErrorCode::InvalidRequiredAcks.into()),
-                Ok((topic, terms)) => append(&call, topic, data.index, records, terms, &mut allowance),
+                Ok((topic, terms)) => replica_for_writing(&call, topic, data.index).and_then(|replica| {
+                    match data.unknown_tagged_fields.get(&COPIES_TAG) {
+                        Some(source) => append_copies(&replica, source, records, &mut allowance),
+                        None => append(&call, &replica, records, terms, &mut allowance),
+                    }
+                }),
                 Err(error) => Err(error.into()),
             };
             let (mut answer, result) = describe(data.index, appended);
@@ -192,23 +200,34 @@ fn followed_partitions(call: &Call<'_>, topics: &[TopicProduceData]) -> Vec<Part
     followed
 }
 
+fn replica_for_writing(call: &Call<'_>, topic: &Topic, index: i32) -> Result<Arc<Replica>, Refusal> {
+    if is_internal_topic(&topic.name) {
+        let problem = format!("Cannot append to internal topic {}", topic.name);
+        return Err(ApiError::new(ErrorCode::InvalidTopicException, problem).into());
+    }
+    Ok(call.broker.replica(topic, index)?)
+}
+
+fn append_copies(
+    replica: &Replica,
+    source: &[u8],
+    records: Bytes,
+    allowance: &mut Allowance,
+) -> Result<(Appended, bool), Refusal> {
+    let unnamed = |_| ApiError::new(ErrorCode::InvalidRequest, "Copies must name their source by a topic's id.");
+    let source = TopicId(u128::from_be_bytes(source.try_into().map_err(unnamed)?));
+    let batches = validate_copies(records, &replica.config().produce, allowance)?;
+    Ok((replica.append_mirrored(source, batches)?, false))
+}
+
 /// Also says whether the records now carry the broker's time.
 fn append(
     call: &Call<'_>,
-    topic: &Topic,
-    index: i32,
+    replica: &Replica,
     records: Bytes,
     terms: WriteTerms,
     allowance: &mut Allowance,
 ) -> Result<(Appended, bool), Refusal> {
-    if is_internal_topic(&topic.name) {
-        return Err(ApiError::new(
-            ErrorCode::InvalidTopicException,
-            format!("Cannot append to internal topic {}", topic.name),
-        )
-        .into());
-    }
-    let replica = call.broker.replica(topic, index)?;
     let rules = &replica.config().produce;
     let batch = validate(records, rules, allowance, call.broker.host.wall_clock_ms())?;
     if call.head.version < 7 && batch.header().codec() == Ok(Codec::Zstd) {

@@ -1,6 +1,6 @@
 //! Every setting: its name, type and range, default, and meaning. `docs/configuration.md` is checked against this.
 
-use crate::Kind::{Bool, Int, IntUpTo, List, ListOf, Long, OneOf, Ratio, Replicas, Short, Text};
+use crate::Kind::{Bool, Int, IntUpTo, List, ListOf, Long, MirrorSource, OneOf, Ratio, Replicas, Short, Text};
 use crate::{Overridable, Setting, Support};
 
 macro_rules! setting {
@@ -199,6 +199,8 @@ overridable_settings! {
     DEAD_LETTERS_ENABLE: "errors.deadletterqueue.group.enable", Bool, "false" => NoEffect;
     /// How long a deleted segment stays on disk.
     FILE_DELETE_DELAY_MS: "file.delete.delay.ms" from "log.segment.delete.delay.ms", Long(0), "60000" => NoEffect;
+    /// Set by floodmark mirror: the id of the topic that this is a read-only copy of, and later the word promoted.
+    MIRROR_SOURCE: "floodmark.mirror.source", MirrorSource, "";
     /// How many records may be written between syncs. With 1, a record is synced before it is acknowledged or shown.
     FLUSH_MESSAGES: "flush.messages" from "log.flush.interval.messages", Long(1), NEVER;
     /// How long a record waits for its sync to begin. That is never much over five seconds, whatever is set.

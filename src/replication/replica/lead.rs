@@ -2,12 +2,13 @@
 
 use std::sync::Weak;
 
-use floodmark_host::Bug;
+use floodmark_config::Mirroring;
+use floodmark_host::{Bug, DiskResult};
 use floodmark_metadata::Image;
 use floodmark_metadata::decide::IsrProposal;
-use floodmark_storage::{Sequence, Written};
-use floodmark_wire::records::{Batch, BatchHeader};
-use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, NodeId, Offset};
+use floodmark_storage::{Log, Sequence, Written};
+use floodmark_wire::records::{Batch, BatchHeader, NO_TIMESTAMP};
+use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, NodeId, Offset, TopicId};
 use tokio::time::Instant;
 
 use super::{Commit, Event, Leading, Replica, Role, State, Warrant, reach_of};
@@ -38,7 +39,8 @@ impl Replica {
     pub fn append(&self, batch: Batch, terms: WriteTerms) -> Result<Appended, ApiError> {
         let (host, header) = (&self.shared.host, *batch.header());
         let (now_ms, state) = (host.wall_clock_ms(), &mut *self.state.lock());
-        self.check_terms(state, &header, terms)?;
+        self.check_terms(state, terms)?;
+        self.check_writable(&state.log, &header)?;
         let (written, is_retry) = match (state.log.check_sequence(&header, now_ms)?, terms.sequence_if_unknown) {
             (Sequence::Duplicate(original), _) if !host.planted().has(Bug::WritesRetriesAgain) => {
                 host.witness(&Event::Deduplicated);
@@ -69,14 +71,42 @@ impl Replica {
         Ok(Appended { written, is_retry, log_start: state.log.start_offset(), commit })
     }
 
-    pub(super) fn check_terms(
-        &self,
-        state: &mut State,
-        header: &BatchHeader,
-        terms: WriteTerms,
-    ) -> Result<(), ApiError> {
+    /// Appends a mirror's batches, which have been validated, if the log ends where they begin.
+    pub fn append_mirrored(&self, source: TopicId, mut batches: Vec<Batch>) -> Result<Appended, ApiError> {
+        let (now_ms, state) = (self.shared.host.wall_clock_ms(), &mut *self.state.lock());
+        self.check_terms(state, WriteTerms { needs_commit: true, ..WriteTerms::default() })?;
+        if state.log.config().mirroring != Mirroring::From(source) {
+            let problem = format!("{} is no mirror of the topic {source}.", self.name);
+            return Err(ApiError::new(ErrorCode::PolicyViolation, problem));
+        }
+        let base_offset = state.log.end_offset();
+        if let Some(expected) = batches.first().map(|first| first.header().base_offset).filter(|&at| at != base_offset)
+        {
+            let problem = format!("{} ends at offset {base_offset}, and not at {expected}.", self.name);
+            return Err(ApiError::new(ErrorCode::OffsetOutOfRange, problem));
+        }
+        self.extend_log(state, |log, epoch| log.append_all(&mut batches, epoch, now_ms))?;
+        let written = Written { base_offset, end_offset: state.log.end_offset(), max_timestamp: NO_TIMESTAMP };
+        let commit = state.commit(written.end_offset, None)?;
+        Ok(Appended { written, is_retry: false, log_start: state.log.start_offset(), commit })
+    }
+
+    fn check_writable(&self, log: &Log, header: &BatchHeader) -> Result<(), ApiError> {
+        let segment_bytes = log.config().segment_bytes;
+        if let Mirroring::From(_) = log.config().mirroring {
+            let problem = format!("{} is a mirror, and read-only until `floodmark mirror promote`.", self.name.topic);
+            return Err(ApiError::new(ErrorCode::PolicyViolation, problem));
+        }
+        if header.size as u64 > segment_bytes {
+            let problem = format!("The batch has {} bytes, and segment.bytes is {segment_bytes}.", header.size);
+            return Err(ApiError::new(ErrorCode::RecordListTooLarge, problem));
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_terms(&self, state: &mut State, terms: WriteTerms) -> Result<(), ApiError> {
         let leading = state.role.lead(terms.leader_epoch)?;
-        let (partition, segment_bytes) = (&leading.leadership.partition, state.log.config().segment_bytes);
+        let partition = &leading.leadership.partition;
         let (code, problem) = if leading.is_stranded {
             (
                 ErrorCode::NotLeaderOrFollower,
@@ -86,9 +116,6 @@ impl Replica {
             let (size, min) = (partition.in_sync_replicas.len(), partition.min_isr);
             let problem = format!("The ISR of {} has {size} replica(s), and min.insync.replicas is {min}.", self.name);
             (ErrorCode::NotEnoughReplicas, problem)
-        } else if header.size as u64 > segment_bytes {
-            let problem = format!("The batch has {} bytes, and segment.bytes is {segment_bytes}.", header.size);
-            (ErrorCode::RecordListTooLarge, problem)
         } else {
             return Ok(());
         };
@@ -96,11 +123,19 @@ impl Replica {
     }
 
     pub(super) fn write(&self, state: &mut State, batch: Batch, now_ms: i64) -> Result<Written, ApiError> {
+        self.extend_log(state, |log, epoch| log.append(batch, epoch, now_ms))
+    }
+
+    fn extend_log<T>(
+        &self,
+        state: &mut State,
+        append: impl FnOnce(&mut Log, LeaderEpoch) -> DiskResult<T>,
+    ) -> Result<T, ApiError> {
         let leading = state.role.lead(None)?;
         leading.leadership.before_append(state.log.end_offset(), Instant::now());
         leading.wake_followers(self.id());
         self.mark_unsettled(leading);
-        let appended = state.log.append(batch, leading.leadership.partition.leader_epoch, now_ms);
+        let appended = append(&mut state.log, leading.leadership.partition.leader_epoch);
         let written = self.after_write(state, appended)?;
         self.advance(state);
         Ok(written)

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 
+use floodmark_config::Mirroring;
 use floodmark_host::Bug;
 use floodmark_storage::{Log, Producer};
 use floodmark_wire::records::{BatchHeader, Marker, Verdict};
@@ -109,7 +110,13 @@ impl Replica {
         let (now_ms, id) = (self.shared.host.wall_clock_ms(), marker.producer.id);
         let terms = WriteTerms { needs_commit: true, leader_epoch, ..WriteTerms::default() };
         let (batch, state) = (marker.to_batch(now_ms), &mut *self.state.lock());
-        self.check_terms(state, batch.header(), terms).map_err(|error| error.code())?;
+        self.check_terms(state, terms).map_err(|error| error.code())?;
+        // The producer's writes were refused, and its marker would take an offset that belongs to the source.
+        if let Mirroring::From(_) = state.log.config().mirroring
+            && state.log.producer(id).is_none_or(|known| known.open_from.is_none())
+        {
+            return Ok(Commit::default());
+        }
         state.log.check_sequence(batch.header(), now_ms).map_err(|error| error.code())?;
         let is_timely = match warrant {
             _ if self.shared.host.planted().has(Bug::TakesLateMarkers) => true,

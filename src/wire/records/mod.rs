@@ -5,6 +5,7 @@
 mod batch;
 mod builder;
 mod compression;
+mod copies;
 mod header;
 mod lz4;
 mod marker;
@@ -15,6 +16,7 @@ mod validate;
 pub use batch::{Batch, Batches};
 pub use builder::BatchBuilder;
 pub use compression::{Codec, Levels};
+pub use copies::{COPIES_TAG, MAX_COPIED_OFFSETS, validate_copies};
 pub use header::{BatchHeader, HEADER_BYTES, Sequenced};
 pub use marker::{Marker, Verdict};
 pub use record::{Record, RecordReader};

@@ -116,7 +116,11 @@ fn check_header(header: &BatchHeader) -> Result<(), Refusal> {
     Ok(())
 }
 
-fn decompress(batch: &Batch, rules: &ProduceRules, allowance: &mut Allowance) -> Result<RecordReader, Refusal> {
+pub(super) fn decompress(
+    batch: &Batch,
+    rules: &ProduceRules,
+    allowance: &mut Allowance,
+) -> Result<RecordReader, Refusal> {
     let limit = rules.max_decompressed_bytes.min(allowance.decompressed_bytes);
     let records = batch.records(limit);
     allowance.decompressed_bytes -= records.as_ref().map_or(limit, |records| records.size().min(limit));
@@ -172,10 +176,10 @@ fn check_record(record: &Record<'_>, rules: &ProduceRules, now_ms: i64) -> Resul
     Ok(())
 }
 
-fn invalid(problem: impl Into<String>) -> Refusal {
+pub(super) fn invalid(problem: impl Into<String>) -> Refusal {
     ApiError::new(ErrorCode::InvalidRecord, problem).into()
 }
 
-fn corrupt(problem: Malformed) -> Refusal {
+pub(super) fn corrupt(problem: Malformed) -> Refusal {
     ApiError::new(ErrorCode::CorruptMessage, problem.to_string()).into()
 }

@@ -141,3 +141,30 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn copies_may_have_gaps_only_inside_a_batch_and_must_be_what_they_claim() {
+    let at = |offset, mut bytes: Bytes| {
+        let mut batch = Batch::take(&mut bytes).unwrap();
+        batch.stamp(Offset(offset), LeaderEpoch(0));
+        batch
+    };
+    let judge = |batches: &[&Batch]| {
+        let bytes = Vec::from_iter(batches.iter().flat_map(|batch| batch.to_bytes()));
+        let copies = validate_copies(bytes.into(), &RULES, &mut Allowance::for_request(0));
+        copies.map(|copies| copies.len()).map_err(|refusal| refusal.error.code())
+    };
+    let filler = |from, until| Batch::filler(Offset(from)..Offset(until), LeaderEpoch(0));
+    let thinned = at(5, sample(Codec::Zstd)).retain(1000, RULES.levels, |record| record.key.is_some()).unwrap();
+    assert_eq!(judge(&[&thinned, &filler(8, 20), &at(20, sample(Codec::None))]), Ok(3));
+    assert_eq!(judge(&[]), Err(ErrorCode::CorruptMessage));
+
+    let miscounted = at(0, edited(&sample(Codec::None), |bytes| bytes[60] = 2));
+    let too_short = at(0, edited(&sample(Codec::None), |bytes| bytes[26] = 1));
+    let of_a_producer = at(0, edited(&sample(Codec::None), |bytes| bytes[43..57].fill(0)));
+    let half = MAX_COPIED_OFFSETS / 2;
+    let (first_half, too_long) = (filler(0, half), filler(half, 2 * half + 1));
+    let refused: [&[&Batch]; 5] =
+        [&[&thinned, &filler(9, 20)], &[&miscounted], &[&too_short], &[&of_a_producer], &[&first_half, &too_long]];
+    assert_eq!(refused.map(judge), [Err(ErrorCode::InvalidRecord); 5]);
+}

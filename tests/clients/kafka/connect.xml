@@ -1,4 +1,4 @@
-<!-- Kafka Connect with its file connector. -->
+<!-- Kafka Connect with its file connector, and MirrorMaker 2. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>floodmark</groupId>
@@ -31,6 +31,11 @@
     <dependency>
       <groupId>org.apache.kafka</groupId>
       <artifactId>connect-json</artifactId>
+      <version>${kafka.version}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>connect-mirror</artifactId>
       <version>${kafka.version}</version>
     </dependency>
   </dependencies>

@@ -1,0 +1,127 @@
+//! `floodmark mirror` and MirrorMaker 2, each copying backlogs between the same two Floodmark clusters.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use floodmark_client::StartAt;
+use rustix::process::Signal;
+
+use super::Options;
+use super::load::{Load, Loader, PARTITIONS, RECORD_BYTES};
+use super::report::Report;
+use crate::cluster::Cluster;
+use crate::figures::Better::{Higher, Lower};
+use crate::figures::Figures;
+use crate::java::Java;
+use crate::network::Network;
+use crate::process::Process;
+use crate::system::System;
+use crate::usage::{cpu_seconds, resident_megabytes};
+use crate::wait::until;
+
+const BACKLOG: Load = Load::Backlog { records: 400_000 };
+const WARM_UP: Duration = Duration::from_secs(180);
+/// Tuned for speed, and to outlast the pause in which a backlog is written.
+const MIRROR_MAKER: &str = "
+clusters=source,target
+source->target.enabled=true
+replication.policy.class=org.apache.kafka.connect.mirror.IdentityReplicationPolicy
+tasks.max=2
+target.producer.batch.size=524288
+target.producer.linger.ms=10
+target.producer.send.buffer.bytes=-1
+source.consumer.max.poll.records=5000
+source.consumer.receive.buffer.bytes=-1
+source.session.timeout.ms=40000
+target.session.timeout.ms=40000
+plugin.discovery=service_load
+";
+
+/// A tool, which is paused whenever it is not being measured, and the topic that it copies.
+struct Copier {
+    name: &'static str,
+    process: Process,
+    topic: String,
+    figures: Figures,
+}
+
+struct Sites<'a> {
+    source: Cluster<'a>,
+    target: Cluster<'a>,
+    loader: &'a Loader,
+}
+
+pub async fn run(floodmark: &Path, loader: &Loader, options: &Options, report: &mut Report) -> Result<()> {
+    let start = async || anyhow::Ok(Cluster::start(System::Floodmark(floodmark), &Network::Loopback, "").await?.0);
+    let sites = Sites { source: start().await?, target: start().await?, loader };
+    let (from, to) = (sites.source.bootstrap(), sites.target.bootstrap());
+    let ours = |topic: &str| {
+        let mut command = Command::new(floodmark);
+        command.args(["mirror", "--from", &from, "--to", &to, "--topics", topic]);
+        Ok(command)
+    };
+    let theirs = |topic: &str| {
+        let file = sites.source.directory.path().join("mm2.properties");
+        let own = format!("source.bootstrap.servers={from}\ntarget.bootstrap.servers={to}\ntopics={topic}");
+        fs::write(&file, own + MIRROR_MAKER)?;
+        Java::mirror_maker(&file)
+    };
+
+    let mut copiers = vec![sites.start("floodmark mirror", ours).await?];
+    if !options.quick {
+        let (mut copier, began) = (sites.start("MirrorMaker 2", theirs).await?, Instant::now());
+        while began.elapsed() < WARM_UP {
+            sites.copy_backlog(&mut copier).await?;
+        }
+        copiers.push(Copier { figures: Figures::default(), ..copier });
+    }
+    for _ in 0..options.rounds() {
+        for copier in &mut copiers {
+            sites.copy_backlog(copier).await?;
+        }
+    }
+    let columns = copiers.into_iter().map(|copier| (copier.name.to_owned(), copier.figures));
+    report.add_table("Mirroring", columns.collect(), "Times better")
+}
+
+impl Sites<'_> {
+    async fn start(&self, name: &'static str, command: impl Fn(&str) -> Result<Command>) -> Result<Copier> {
+        let topic = self.loader.new_topic(&self.source, BACKLOG).await?;
+        let process = Process::start(command(&topic)?.stdout(Stdio::null()).stderr(Stdio::null()))?;
+        until("the copy exists", async || Ok(self.target.client.topic(&topic).await.is_ok())).await?;
+        let mut copier = Copier { name, process, topic, figures: Figures::default() };
+        copier.process.signal(Signal::STOP).map(|()| copier)
+    }
+
+    async fn copy_backlog(&self, Copier { name, process, topic, figures }: &mut Copier) -> Result<()> {
+        let records = self.loader.write(&self.source, topic, BACKLOG, Duration::from_secs(30)).await?.records;
+        let (wanted, pid) = (ends(&self.source, topic).await?, [process.id()]);
+        let (began, cpu_before) = (Instant::now(), cpu_seconds(pid.into_iter())?);
+        process.signal(Signal::CONT)?;
+        until("the backlog is copied", async || Ok(ends(&self.target, topic).await? == wanted)).await?;
+        let (seconds, bytes) = (began.elapsed().as_secs_f64(), (records * RECORD_BYTES) as f64);
+        eprintln!("{name}: {:.0} MB/s", bytes / 1e6 / seconds);
+        figures.add("MB/s", Higher, bytes / 1e6 / seconds);
+        figures.add("its own CPU, s/GB", Lower, (cpu_seconds(pid.into_iter())? - cpu_before) / bytes * 1e9);
+        figures.add("its peak resident, MB", Lower, resident_megabytes(pid.into_iter(), "VmHWM")?);
+        process.signal(Signal::STOP)?;
+
+        self.target.until_replicated(topic, wanted.values().sum::<i64>() as u64).await?;
+        for cluster in [&self.source, &self.target] {
+            let seen = cluster.client.topic(topic).await?;
+            for (&index, &end) in &wanted {
+                cluster.client.delete_records(&[(&seen.led(index)?, end)]).await?.remove(0)?;
+            }
+            cluster.until_written_out()?;
+        }
+        Ok(())
+    }
+}
+
+async fn ends(cluster: &Cluster<'_>, topic: &str) -> Result<BTreeMap<i32, i64>> {
+    Ok(cluster.client.offsets(topic, &Vec::from_iter(0..PARTITIONS), StartAt::Latest).await?)
+}

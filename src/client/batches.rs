@@ -1,0 +1,207 @@
+//! Whole batches: reading them as they are stored, and appending them to a mirrored topic.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use bytes::Bytes;
+use floodmark_wire::records::{Batch, Batches, COPIES_TAG, Verdict};
+use floodmark_wire::{ErrorCode, Malformed, NodeId, ProducerId, ProducerLife, TopicId, text};
+use kafka_protocol::messages::delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic};
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use kafka_protocol::messages::fetch_response::PartitionData;
+use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
+use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
+use kafka_protocol::messages::{BrokerId, DeleteRecordsRequest, FetchRequest, ListOffsetsRequest, ProduceRequest};
+
+use crate::consumer::{EARLIEST, LATEST};
+use crate::{Client, Place, Result, TopicInfo, check, check_with, only, wait_out};
+
+const READ_COMMITTED: i8 = 1;
+
+/// A partition under one leader. What is read from it is refused once that epoch is over.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Led {
+    pub place: Place,
+    pub topic_id: TopicId,
+    pub leader: NodeId,
+    pub leader_epoch: i32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Edge {
+    Start,
+    /// Where the first open transaction begins, or else the high watermark.
+    StableEnd,
+    HighWatermark,
+}
+
+/// What one fetch has brought of one partition.
+#[derive(Debug, Default)]
+pub struct Stretch {
+    /// Without markers, empty batches and, if the broker has named them, aborted ones.
+    pub batches: Vec<Batch>,
+    /// The offset after the last batch, whether or not that was left out.
+    pub end: Option<i64>,
+    pub log_start: i64,
+    pub stable_end: i64,
+    pub high_watermark: i64,
+    /// Whether the broker had nothing for any partition, so that no limit can have kept a batch out.
+    pub is_quiet: bool,
+}
+
+/// Batches with no gap between them, from where the log is expected to end.
+pub struct Copies {
+    pub source: TopicId,
+    pub records: Bytes,
+}
+
+impl TopicInfo {
+    pub fn led(&self, index: i32) -> Result<Led> {
+        let partition = self.partition(index)?;
+        let leader = partition.leader.ok_or(ErrorCode::LeaderNotAvailable)?;
+        Ok(Led {
+            place: Place::new(&self.name, index),
+            topic_id: self.id,
+            leader,
+            leader_epoch: partition.leader_epoch,
+        })
+    }
+}
+
+impl Client {
+    pub async fn edge(&self, led: &Led, edge: Edge) -> Result<i64> {
+        let partition = ListOffsetsPartition::default()
+            .with_partition_index(led.place.partition)
+            .with_current_leader_epoch(led.leader_epoch)
+            .with_timestamp(if edge == Edge::Start { EARLIEST } else { LATEST });
+        let topic = ListOffsetsTopic::default().with_name(text(&led.place.topic)).with_partitions(vec![partition]);
+        let request = ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(vec![topic]);
+        let request = request.with_isolation_level((edge == Edge::StableEnd).into());
+        let response = self.call(&self.address_of(Some(led.leader))?, &request, 5..=7).await?;
+        let answer = only(only(response.topics)?.partitions)?;
+        check(answer.error_code).map(|()| answer.offset)
+    }
+
+    /// Committed batches from each offset, in partitions that have one leader. The first are served first.
+    pub async fn read_batches(
+        &self,
+        asked: &[(&Led, i64)],
+        max_bytes: i32,
+        wait: Duration,
+    ) -> Result<Vec<Result<Stretch>>> {
+        let Some((first, _)) = asked.first() else { return Ok(Vec::new()) };
+        let topics = runs(asked, |led, &offset| {
+            FetchPartition::default()
+                .with_partition(led.place.partition)
+                .with_current_leader_epoch(led.leader_epoch)
+                .with_fetch_offset(offset)
+                .with_partition_max_bytes(max_bytes)
+        });
+        let topics = topics.map(|(led, partitions)| {
+            let topic = FetchTopic::default().with_topic(text(&led.place.topic));
+            topic.with_topic_id(led.topic_id.uuid()).with_partitions(partitions)
+        });
+        let request = FetchRequest::default().with_isolation_level(READ_COMMITTED).with_topics(topics.collect());
+        let request = request.with_max_wait_ms(wait.as_millis() as i32).with_min_bytes(1).with_max_bytes(max_bytes);
+        // Only a request by id cannot be answered by a namesake.
+        let newest = if asked.iter().any(|(led, _)| led.topic_id == TopicId::default()) { 12 } else { 13 };
+        let response = loop {
+            let response = self.call_slow(&self.address_of(Some(first.leader))?, &request, 9..=newest, wait).await?;
+            wait_out(response.throttle_time_ms).await;
+            if response.throttle_time_ms <= 0 || !response.responses.is_empty() {
+                break response;
+            }
+        };
+        check(response.error_code)?;
+        let names = BTreeMap::from_iter(asked.iter().map(|(led, _)| (led.topic_id.uuid(), &*led.place.topic)));
+        let mut partitions = response.responses.iter().flat_map(|topic| &topic.partitions);
+        let is_quiet =
+            response.throttle_time_ms <= 0 && partitions.all(|data| data.records.as_ref().is_none_or(Bytes::is_empty));
+        let answers = response.responses.iter().flat_map(|topic| {
+            let name = if topic.topic.is_empty() { names.get(&topic.topic_id).copied() } else { Some(&**topic.topic) };
+            topic.partitions.iter().filter_map(move |data| {
+                let stretch = check(data.error_code).and_then(|()| Stretch::read(data));
+                Some((Place::new(name?, data.partition_index), stretch.map(|stretch| Stretch { is_quiet, ..stretch })))
+            })
+        });
+        Ok(in_order(asked, answers))
+    }
+
+    /// To partitions that have one leader. Only Floodmark can do this.
+    pub async fn append_copies(&self, asked: &[(&Led, Copies)]) -> Result<Vec<Result<()>>> {
+        let Some((first, _)) = asked.first() else { return Ok(Vec::new()) };
+        let topics = runs(asked, |led, Copies { source, records }| {
+            let data = PartitionProduceData::default().with_index(led.place.partition);
+            let source = Bytes::copy_from_slice(&source.0.to_be_bytes());
+            data.with_records(Some(records.clone())).with_unknown_tagged_field(COPIES_TAG, source)
+        });
+        let topics = topics
+            .map(|(led, all)| TopicProduceData::default().with_name(text(&led.place.topic)).with_partition_data(all));
+        let request = ProduceRequest::default().with_acks(-1).with_timeout_ms(self.broker_timeout_ms());
+        let request = request.with_topic_data(topics.collect());
+        let response = self.call(&self.address_of(Some(first.leader))?, &request, 9..=12).await?;
+        wait_out(response.throttle_time_ms).await;
+        let answers = response.responses.iter().flat_map(|topic| {
+            topic.partition_responses.iter().map(|answer| {
+                (Place::new(&topic.name, answer.index), check_with(answer.error_code, &answer.error_message))
+            })
+        });
+        Ok(in_order(asked, answers))
+    }
+
+    /// Those before each offset, in partitions that have one leader.
+    pub async fn delete_records(&self, asked: &[(&Led, i64)]) -> Result<Vec<Result<()>>> {
+        let Some((first, _)) = asked.first() else { return Ok(Vec::new()) };
+        let topics = runs(asked, |led, &offset| {
+            DeleteRecordsPartition::default().with_partition_index(led.place.partition).with_offset(offset)
+        });
+        let topics = topics
+            .map(|(led, all)| DeleteRecordsTopic::default().with_name(text(&led.place.topic)).with_partitions(all));
+        let request = DeleteRecordsRequest::default().with_timeout_ms(self.broker_timeout_ms());
+        let request = request.with_topics(topics.collect());
+        let response = self.call(&self.address_of(Some(first.leader))?, &request, 0..=2).await?;
+        let answers = response.topics.iter().flat_map(|topic| {
+            let answers = topic.partitions.iter();
+            answers.map(|answer| (Place::new(&topic.name, answer.partition_index), check(answer.error_code)))
+        });
+        Ok(in_order(asked, answers))
+    }
+}
+
+impl Stretch {
+    pub(crate) fn read(data: &PartitionData) -> Result<Self> {
+        let aborts = data.aborted_transactions.iter().flatten();
+        let mut aborts = BTreeSet::from_iter(aborts.map(|abort| (ProducerId(abort.producer_id.0), abort.first_offset)));
+        let (mut batches, mut end) = (Vec::new(), None);
+        for batch in Batches(data.records.clone().unwrap_or_default()) {
+            let batch = batch?;
+            end = Some(batch.header().end_offset().0);
+            if !(is_aborted(&batch, &mut aborts) || batch.header().is_control() || batch.header().is_empty()) {
+                batches.push(batch);
+            }
+        }
+        let PartitionData { log_start_offset: log_start, last_stable_offset: stable_end, high_watermark, .. } = *data;
+        Ok(Self { batches, end, log_start, stable_end, high_watermark, is_quiet: false })
+    }
+}
+
+/// `aborts` has each aborted transaction's producer and first offset, until its marker is met.
+fn is_aborted(batch: &Batch, aborts: &mut BTreeSet<(ProducerId, i64)>) -> bool {
+    let Some(ProducerLife { id, .. }) = batch.header().transaction() else { return false };
+    let begun = aborts.range((id, i64::MIN)..=(id, batch.header().last_offset().0)).next().copied();
+    if let (Some(over), Some(Verdict::Abort)) = (begun, batch.marker().map(|marker| marker.verdict)) {
+        aborts.remove(&over);
+    }
+    begun.is_some()
+}
+
+/// The entries of a request, for each run of partitions that share a topic.
+fn runs<'a, T, E>(asked: &'a [(&'a Led, T)], entry: impl Fn(&Led, &T) -> E) -> impl Iterator<Item = (&'a Led, Vec<E>)> {
+    let runs = asked.chunk_by(|(one, _), (next, _)| one.place.topic == next.place.topic);
+    runs.map(move |run| (run[0].0, run.iter().map(|(led, detail)| entry(led, detail)).collect()))
+}
+
+fn in_order<T, A>(asked: &[(&Led, T)], answers: impl Iterator<Item = (Place, Result<A>)>) -> Vec<Result<A>> {
+    let (mut answers, lacking) = (BTreeMap::from_iter(answers), || Err(Malformed::new("it lacks a partition").into()));
+    asked.iter().map(|(led, _)| answers.remove(&led.place).unwrap_or_else(lacking)).collect()
+}

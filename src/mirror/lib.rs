@@ -1,0 +1,46 @@
+//! Copies topics from one cluster to another, with every offset kept. It reaches both as a client.
+//!
+//! A mirror stores nothing. A copy's end says where to go on, each append names that end, and a topic setting says what
+//! it is a copy of. So a mirror can be killed at any moment, and two of them cannot write a record twice.
+
+mod copies;
+mod flow;
+mod groups;
+mod lane;
+mod pattern;
+mod promote;
+mod run;
+mod seam;
+mod settings;
+mod status;
+mod topics;
+
+use floodmark_client::{Client, ClientError};
+
+pub use pattern::Pattern;
+pub use promote::{NotPromoted, promote_by_force};
+pub use run::{Event, Progress, RunOptions};
+pub use status::{GroupStatus, State, Status, TopicStatus};
+
+pub struct Mirror {
+    pub source: Client,
+    pub target: Client,
+    pub topics: Pattern,
+    pub groups: Pattern,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Trouble {
+    #[error("at the source, {0}")]
+    Source(ClientError),
+    #[error("at the target, {0}")]
+    Target(ClientError),
+    /// Going on would leave the target with other records than the source has.
+    #[error("{0}")]
+    Conflict(String),
+}
+
+type Result<T> = std::result::Result<T, Trouble>;
+
+/// How many partitions of one broker, or how many groups, are asked about at once.
+const CONCURRENCY: usize = 8;

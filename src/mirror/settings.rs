@@ -1,0 +1,119 @@
+//! Which of a topic's settings its copy takes over.
+
+use std::collections::BTreeMap;
+
+use floodmark_client::SettingDescription;
+use floodmark_config::table::*;
+use floodmark_config::{Mirroring, Overridable, Scope, split_list};
+
+/// These decide what is kept and accepted. They are matched even where the source's brokers set them, or a copy under
+/// the target's defaults could delete what the source keeps.
+const INHERITED: [&Overridable; 11] = [
+    &CLEANUP_POLICY,
+    &COMPRESSION_TYPE,
+    &DELETE_RETENTION_MS,
+    &MAX_COMPACTION_LAG_MS,
+    &MAX_MESSAGE_BYTES,
+    &MIN_COMPACTION_LAG_MS,
+    &RETENTION_BYTES,
+    &RETENTION_MS,
+    &TIMESTAMP_AFTER_MAX_MS,
+    &TIMESTAMP_BEFORE_MAX_MS,
+    &TIMESTAMP_TYPE,
+];
+/// These belong to their cluster.
+const LOCAL: [&Overridable; 3] = [&FOLLOWER_THROTTLED_REPLICAS, &LEADER_THROTTLED_REPLICAS, &MIRROR_SOURCE];
+
+/// Those of one topic, by name.
+pub struct Settings(BTreeMap<String, Value>);
+
+struct Value {
+    text: String,
+    /// Whether it is set on the topic itself.
+    is_own: bool,
+}
+
+impl Settings {
+    pub fn new(described: Vec<SettingDescription>) -> Self {
+        let entry = |SettingDescription { name, value, source }| {
+            Some((name, Value { text: value?, is_own: source == "topic" }))
+        };
+        Self(described.into_iter().filter_map(entry).collect())
+    }
+
+    pub fn mirroring(&self) -> Mirroring {
+        self.0.get(MIRROR_SOURCE.setting.name).and_then(|value| value.text.parse().ok()).unwrap_or_default()
+    }
+
+    pub fn is_compacted(&self) -> bool {
+        self.0
+            .get(CLEANUP_POLICY.setting.name)
+            .is_some_and(|value| split_list(&value.text).any(|each| each == "compact"))
+    }
+
+    /// What to set on `copy`, or with no value to delete.
+    pub fn changes_for(&self, copy: &Self) -> Vec<(&'static str, Option<String>)> {
+        let change = |name: &'static str| {
+            let (ours, theirs) = (self.0.get(name)?, copy.0.get(name)?);
+            let wanted = Scope::Topic.check(name, &ours.text).ok()?;
+            match ours.is_own || is_among(name, &INHERITED) {
+                true => (wanted != theirs.text || ours.is_own && !theirs.is_own).then_some((name, Some(wanted))),
+                false => theirs.is_own.then_some((name, None)),
+            }
+        };
+        Scope::Topic
+            .settings()
+            .map(|(name, _)| name)
+            .filter(|name| !is_among(name, &LOCAL))
+            .filter_map(change)
+            .collect()
+    }
+
+    /// Why each that is set on the topic cannot be copied, if it cannot.
+    pub fn refusals(&self) -> impl Iterator<Item = String> {
+        let own = self.0.iter().filter(|(_, value)| value.is_own);
+        own.filter_map(|(name, value)| Some(Scope::Topic.check(name, &value.text).err()?.0))
+    }
+}
+
+fn is_among(name: &str, settings: &[&Overridable]) -> bool {
+    settings.iter().any(|each| each.setting.name == name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn settings(all: &[(&str, &str, &'static str)]) -> Settings {
+        let described = |&(name, value, source): &(&str, &str, _)| SettingDescription {
+            name: name.to_owned(),
+            value: Some(value.to_owned()),
+            source,
+        };
+        Settings::new(all.iter().map(described).collect())
+    }
+
+    #[test]
+    fn a_copy_keeps_what_its_source_keeps_and_its_own_throttles() {
+        let source = settings(&[
+            ("retention.ms", "-1", "file"),
+            ("segment.ms", "5", "file"),
+            ("flush.ms", "7", "default"),
+            ("segment.bytes", "100", "topic"),
+            ("index.interval.bytes", "4096", "topic"),
+            ("leader.replication.throttled.replicas", "0:1", "topic"),
+        ]);
+        let copy = settings(&[
+            ("retention.ms", "604800000", "default"),
+            ("segment.ms", "6", "default"),
+            ("flush.ms", "8", "topic"),
+            ("segment.bytes", "1073741824", "default"),
+            ("index.interval.bytes", "4096", "default"),
+            ("leader.replication.throttled.replicas", "", "default"),
+        ]);
+        let set = |name, value: &str| (name, Some(value.to_owned()));
+        let expected = [("flush.ms", None), set("index.interval.bytes", "4096"), set("retention.ms", "-1")];
+        assert_eq!(source.changes_for(&copy), expected);
+        assert!(matches!(&Vec::from_iter(source.refusals())[..], [only] if only.contains("segment.bytes")));
+    }
+}

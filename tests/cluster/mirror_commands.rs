@@ -1,0 +1,76 @@
+//! `mirror`, `mirror status` and `mirror promote`.
+
+use serde_json::{Value, json};
+
+use crate::harness::{Cluster, free_ports};
+use crate::mirror::Mirror;
+use crate::secured::Secured;
+
+#[test]
+fn a_mirror_resumes_after_a_kill_and_its_copy_opens_once_promoted() {
+    let (source, target) = (Cluster::start(1, &["offsets.topic.num.partitions=1"]), Cluster::start(1, &[]));
+    let mirror = Mirror::new(&source.bootstrap(), &target.bootstrap(), "orders|later");
+    source.create("orders", "--partitions 2 --config segment.ms=5000");
+    source.create("unchosen", "");
+    source.run("produce orders a b c --key k --header h=1 --compression zstd");
+    source.run("consume orders --group billing --from-beginning --max-messages 2");
+
+    let mut status = mirror.command("status --json");
+    assert_eq!(status.wait().code(), Some(3));
+    let pending = json!([{"topic": "orders", "state": "pending", "lag": 3, "reason": "no mirror has begun on it"}]);
+    assert_eq!(serde_json::from_str::<Value>(&status.stdout()).unwrap()["topics"], pending);
+    let mut first = mirror.start();
+    first.until_it_says("orders: mirroring 2 partitions");
+    first.until_it_says("2 partitions: 3 records and");
+    mirror.until("status --may-move billing");
+    drop(first);
+
+    source.run("produce orders d --key k");
+    source.run("produce later e");
+    let mut early = mirror.command("promote");
+    assert!(early.wait().code() == Some(3) && early.stdout().contains("not every topic has caught up"));
+    assert!(target.command("produce orders x", "").error_line().contains("read-only until `floodmark mirror promote`"));
+    let mut second = mirror.start();
+    assert_eq!(mirror.until("promote"), "Promoted, and open to producers: later, orders.\n");
+    second.until_it_says("orders: promoted, and no longer mirrored");
+    second.stop();
+
+    let all = |cluster: &Cluster| cluster.run("consume orders --until-end --json");
+    assert_eq!(all(&target), all(&source));
+    assert_eq!(target.run("topics list"), "later\norders\n");
+    assert!(target.run("topics describe orders").contains("segment.ms=5000"));
+    target.run("produce orders f --key k");
+    assert_eq!(target.run("consume orders --group billing --max-messages 3"), "c\nd\nf\n");
+}
+
+#[test]
+fn mistakes_in_the_flags_are_named_at_once() {
+    let (one, other) = (Cluster::start(1, &[]), Cluster::start(1, &[]));
+    let (one, other, nobody) = (&one.bootstrap(), &other.bootstrap(), &format!("127.0.0.1:{}", free_ports(1)));
+    assert!(Mirror::new(one, one, "t").start().error_line().contains("the same cluster"));
+    assert!(
+        Mirror::new(nobody, one, "t").start().error_line().contains(&format!("at the source: cannot reach {nobody}"))
+    );
+    let mirror = Mirror::new(one, other, "t");
+    assert!(mirror.command("status").error_line().contains("no topic of the source matches \"t\""));
+    assert!(mirror.command("promote --force").error_line().contains("--yes"));
+    assert!(mirror.command("--fetch-size 1GB").error_line().contains("--fetch-size"));
+}
+
+#[test]
+fn copies_need_the_permission_to_write_between_secured_clusters() {
+    let [source, target] = ["SASL_SSL", "SSL"].map(|protocol| Secured::start(1, protocol, &[]));
+    source.cluster.run("produce t a");
+    source.cluster.run("acls allow User:alice read,describe-configs --topic t");
+    target.cluster.run("acls allow User:alice create,read,alter,alter-configs,delete --topic t");
+    let [from, to] = [&source, &target].map(|side| side.cluster.file("alice", &side.client("alice", "SCRAM-SHA-512")));
+    let mut mirror = Mirror::new(&source.cluster.bootstrap(), &target.cluster.bootstrap(), "t");
+    mirror.0 += &format!(" --from-config {from} --to-config {to}");
+    let mut process = mirror.start();
+    process.until_it_says("retrying: t-0: at the target");
+    assert!(process.stdout().to_lowercase().contains("authoriz"), "{}", process.stdout());
+    assert_eq!(target.cluster.run("consume t --until-end"), "");
+    target.cluster.run("acls allow User:alice write --topic t");
+    mirror.until("promote");
+    assert_eq!(target.cluster.run("consume t --until-end"), "a\n");
+}

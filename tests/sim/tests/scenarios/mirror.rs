@@ -1,0 +1,395 @@
+//! Mirroring the topic `t` from one cluster to another, each on a network of its own.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use floodmark_client::{Consumer, Copies, NewRecord, Place, Producer, ProducerOptions, Record, SettingsOf, StartAt};
+use floodmark_mirror::{Event, Mirror, NotPromoted, RunOptions, State, TopicStatus, promote_by_force};
+use floodmark_sim::{Cluster, Protocol, Transactor, eventually, simulate};
+use floodmark_wire::records::{Batches, Verdict};
+use floodmark_wire::{ErrorCode, TopicId};
+use tokio::time::sleep;
+
+use crate::requests::*;
+
+const SETTINGS: [(&str, &str); 3] =
+    [("log.retention.ms", "-1"), ("log.cleaner.backoff.ms", "500"), ("auto.leader.rebalance.enable", "false")];
+const OPTIONS: RunOptions =
+    RunOptions { interval: Duration::from_millis(500), fetch_bytes: 1000, replication_factor: None };
+
+struct Sites {
+    source: Cluster,
+    target: Cluster,
+    events: Rc<RefCell<Vec<Event>>>,
+}
+
+fn between(size: i32, seed: u64, scenario: impl AsyncFnOnce(&mut Sites)) {
+    simulate(seed, async |world| {
+        let source = Cluster::started(&world, size, &SETTINGS).await;
+        let target = Cluster::started(&world, size, &SETTINGS).await;
+        scenario(&mut Sites { source, target, events: Rc::default() }).await;
+    });
+}
+
+impl Sites {
+    fn mirror(&self) -> Mirror {
+        let [topics, groups] = ["t", "moving|moved"].map(|pattern| pattern.parse().unwrap());
+        Mirror { source: self.source.client(), target: self.target.client(), topics, groups }
+    }
+
+    /// One process, which is killed when this is dropped.
+    fn run(&self) -> impl Future<Output = ()> + use<> {
+        let (mirror, events) = (self.mirror(), self.events.clone());
+        async move { mirror.run(OPTIONS, &|event| events.borrow_mut().push(event)).await }
+    }
+
+    async fn while_mirroring(&mut self, work: impl AsyncFnOnce(&mut Self)) {
+        beside(self.run(), work(self)).await;
+    }
+
+    async fn status(&self) -> TopicStatus {
+        self.mirror().status().await.unwrap().topics.remove(0)
+    }
+
+    async fn until_level(&self) {
+        eventually("the copy has caught up", async || self.status().await.has_caught_up().then_some(())).await;
+    }
+
+    async fn catch_up(&mut self) {
+        self.while_mirroring(async |sites| sites.until_level().await).await;
+    }
+
+    /// Returns the records.
+    async fn assert_same(&self) -> Vec<Record> {
+        let (original, copy) = (content(&self.source).await, content(&self.target).await);
+        assert_eq!(copy, original);
+        original.1
+    }
+
+    /// The mirror and its status must both say why, and the copy must stay as it is.
+    async fn assert_stops(&mut self, why: &str) {
+        let before = content(&self.target).await;
+        self.while_mirroring(async |_| sleep(5 * A_WHILE).await).await;
+        let is_so = |event: &&Event| matches!(event, Event::Stopped { reason, .. } if reason.contains(why));
+        assert_eq!(self.events.borrow().iter().filter(is_so).count(), 1, "{:?}", self.events);
+        let status = self.status().await;
+        assert!(status.state == State::Stopped && status.reason.as_ref().unwrap().contains(why), "{status:?}");
+        assert_eq!(self.mirror().promote().await.unwrap(), Err(NotPromoted::Behind(vec![status])));
+        assert_eq!(content(&self.target).await, before);
+    }
+}
+
+async fn beside<T>(endless: impl Future, work: impl Future<Output = T>) -> T {
+    tokio::select! {
+        biased;
+        _ = endless => unreachable!(),
+        done = work => done,
+    }
+}
+
+/// Each partition's start and end, and the committed records.
+async fn content(cluster: &Cluster) -> ([BTreeMap<i32, i64>; 2], Vec<Record>) {
+    let (client, mut records) = (cluster.committed_reader(), Vec::new());
+    let mut consumer = Consumer::new(client.clone(), "t", None, StartAt::Earliest).await.unwrap();
+    let starts = consumer.positions().clone();
+    let ends = client.offsets("t", &Vec::from_iter(starts.keys().copied()), StartAt::Latest).await.unwrap();
+    while *consumer.positions() != ends {
+        records.extend(consumer.poll().await.unwrap());
+    }
+    records.sort_by_key(|record| (record.partition, record.offset));
+    ([starts, ends], records)
+}
+
+/// A batch for each.
+async fn write(cluster: &Cluster, values: &[&str]) {
+    produce_each(&mut cluster.connect(partition(cluster).leader.unwrap().0).await, ALL, values).await;
+}
+
+async fn transact(producer: &mut Transactor, index: i32, words: &[&str], verdict: Verdict) {
+    producer.write(index, words).await.unwrap();
+    producer.end(verdict).await.unwrap();
+}
+
+async fn delete_before(cluster: &Cluster, offset: i64) {
+    let client = cluster.client();
+    let led = client.topic("t").await.unwrap().led(0).unwrap();
+    client.delete_records(&[(&led, offset)]).await.unwrap().remove(0).unwrap();
+}
+
+fn offsets(records: &[Record]) -> Vec<i64> {
+    records.iter().map(|record| record.offset).collect()
+}
+
+#[test]
+fn only_committed_records_are_copied_and_every_gap_is_kept() {
+    between(1, 1, async |sites| {
+        create(&sites.source, &[&[1]]).await;
+        let producer = &mut Transactor::new(&sites.source, "p", "t", Protocol::Newer);
+        producer.init().await;
+        transact(producer, 0, &["a", "b"], Verdict::Commit).await;
+        transact(producer, 0, &["aborted"], Verdict::Abort).await;
+        producer.write(0, &["c"]).await.unwrap();
+        write(&sites.source, &["d"]).await;
+        sites.while_mirroring(async |_| sleep(A_WHILE).await).await;
+        assert_eq!((offsets(&sites.assert_same().await), sites.status().await.lag), (vec![0, 1], 2));
+
+        producer.end(Verdict::Commit).await.unwrap();
+        transact(producer, 0, &["aborted"], Verdict::Abort).await;
+        sleep(A_WHILE).await;
+        sites.catch_up().await;
+        assert_eq!(offsets(&sites.assert_same().await), [0, 1, 5, 6]);
+        let mut stored = Batches(sites.target.log_bytes(1, "t-0").into()).map(|batch| *batch.unwrap().header());
+        assert!(stored.all(|header| header.producer.is_none() && !header.is_transactional() && !header.is_control()));
+    });
+}
+
+#[test]
+fn a_gap_between_records_is_not_sent_to_clients_even_after_a_restart() {
+    between(1, 1, async |sites| {
+        create(&sites.source, &[&[1]]).await;
+        let producer = &mut Transactor::new(&sites.source, "p", "t", Protocol::Older);
+        producer.init().await;
+        transact(producer, 0, &["aborted"], Verdict::Abort).await;
+        sleep(A_WHILE).await;
+        write(&sites.source, &["a"]).await;
+        sites.catch_up().await;
+        for is_clean in [false, true, false] {
+            let mut reply = sites.target.connect(1).await.call(&fetch_request(&[(0, 0)]), 12).await.unwrap();
+            let records = reply.responses.remove(0).partitions.remove(0).records.unwrap();
+            assert_eq!(Vec::from_iter(Batches(records).map(|batch| batch.unwrap().header().record_count)), [1]);
+            if is_clean {
+                sites.target.stop(1).await
+            } else {
+                sites.target.kill(1).await
+            }
+            sites.target.start(1);
+            eventually("it leads", async || read_all(&sites.target).await.eq("a").then_some(())).await;
+        }
+    });
+}
+
+#[test]
+fn it_follows_partitions_settings_deletions_and_compaction() {
+    between(1, 1, async |sites| {
+        create(&sites.source, &[&[1]]).await;
+        write(&sites.source, &["a", "b", "c"]).await;
+        delete_before(&sites.source, 1).await;
+        let producer = &mut Transactor::new(&sites.source, "p", "t", Protocol::Newer);
+        let changes = async |sites: &mut Sites| {
+            sites.until_level().await;
+            assert_eq!(offsets(&sites.assert_same().await), [1, 2]);
+            delete_before(&sites.source, 3).await;
+            sites.source.client().create_partitions("t", 2).await.unwrap();
+            sites.until_level().await;
+            assert_eq!(sites.assert_same().await, []);
+        };
+        sites.while_mirroring(changes).await;
+
+        set(&sites.source, "cleanup.policy", "compact").await;
+        set(&sites.source, "max.compaction.lag.ms", "1000").await;
+        producer.init().await;
+        for words in [&["k=1", "l=1"][..], &["k=2"], &["k=3", "m=1", "m=2"]] {
+            transact(producer, 1, words, Verdict::Commit).await;
+        }
+        eventually("the source is compacted", async || (content(&sites.source).await.1.len() == 3).then_some(())).await;
+        sites.catch_up().await;
+        assert_eq!(offsets(&sites.assert_same().await), [1, 5, 7]);
+        let settings = sites.target.client().settings(SettingsOf::Topic("t")).await.unwrap();
+        assert!(settings.iter().any(|each| each.name == "cleanup.policy" && each.value.as_deref() == Some("compact")));
+    });
+}
+
+#[test]
+fn it_warns_of_records_that_were_deleted_before_they_were_copied() {
+    between(1, 1, async |sites| {
+        create(&sites.source, &[&[1]]).await;
+        write(&sites.source, &["a"]).await;
+        sites.catch_up().await;
+        write(&sites.source, &["b", "c", "d"]).await;
+        delete_before(&sites.source, 3).await;
+        sites.catch_up().await;
+        assert_eq!(offsets(&sites.assert_same().await), [3]);
+        let message = "offsets 1 to 2 of t-0 were deleted before they were copied".to_owned();
+        assert!(sites.events.borrow().contains(&Event::Warning { topic: "t".to_owned(), message }));
+    });
+}
+
+#[test]
+fn a_copy_takes_nothing_else_until_it_is_promoted() {
+    between(1, 1, async |sites| {
+        create(&sites.source, &[&[1]]).await;
+        write(&sites.source, &["a"]).await;
+        sites.catch_up().await;
+        let (client, leader) = (sites.target.client(), &mut sites.target.connect(1).await);
+        assert_eq!(produce(leader, ALL, batch(&["x"])).await, Err(ErrorCode::PolicyViolation));
+        let producer = &mut Transactor::new(&sites.target, "p", "t", Protocol::Older);
+        producer.init().await;
+        assert_eq!(producer.write(0, &["x"]).await, Err(ErrorCode::PolicyViolation));
+        producer.end(Verdict::Abort).await.unwrap();
+
+        let (led, source) = (client.topic("t").await.unwrap().led(0).unwrap(), sites.source.client());
+        let append = async |source| {
+            let outcomes = client.append_copies(&[(&led, Copies { source, records: batch(&["x"]) })]).await;
+            outcomes.unwrap().remove(0).unwrap_err().code().unwrap()
+        };
+        let source_id = source.topic("t").await.unwrap().id;
+        assert_eq!(append(TopicId(7)).await, ErrorCode::PolicyViolation);
+        assert_eq!(append(source_id).await, ErrorCode::OffsetOutOfRange);
+
+        write(&sites.source, &["b"]).await;
+        assert!(matches!(sites.mirror().promote().await.unwrap(), Err(NotPromoted::Behind(late)) if late[0].lag == 1));
+        let promote = async |sites: &mut Sites| {
+            sites.until_level().await;
+            let (mirror, late_write) = (sites.mirror(), async {
+                sleep(Duration::from_millis(500)).await;
+                write(&sites.source, &["c"]).await;
+            });
+            let (refusal, ()) = tokio::join!(biased; mirror.promote(), late_write);
+            assert_eq!(refusal.unwrap(), Err(NotPromoted::Busy("t".to_owned())));
+            assert_eq!(mirror.promote().await.unwrap(), Ok(vec!["t".to_owned()]));
+            write(&sites.source, &["too late"]).await;
+            sleep(A_WHILE).await;
+        };
+        sites.while_mirroring(promote).await;
+        assert_eq!(produce(leader, ALL, batch(&["d"])).await, Ok(3));
+        assert_eq!(read_all(&sites.target).await, "abcd");
+        assert_eq!(append(source_id).await, ErrorCode::PolicyViolation);
+    });
+}
+
+#[test]
+fn a_copy_can_be_promoted_by_force_once_its_source_is_gone() {
+    between(1, 1, async |sites| {
+        create(&sites.source, &[&[1]]).await;
+        write(&sites.source, &["a"]).await;
+        sites.catch_up().await;
+        sites.source.kill(1).await;
+        let Mirror { target, topics, .. } = sites.mirror();
+        assert_eq!(promote_by_force(&target, &topics).await.unwrap(), ["t"]);
+        assert_eq!(produce(&mut sites.target.connect(1).await, ALL, batch(&["b"])).await, Ok(1));
+    });
+}
+
+#[test]
+fn a_groups_offset_never_passes_the_copy_or_undoes_its_work_at_the_target() {
+    between(1, 1, async |sites| {
+        create(&sites.source, &[&[1]]).await;
+        write(&sites.source, &["a", "b", "c"]).await;
+        let (source, target) = (sites.source.client(), sites.target.client());
+        let at = |offset| BTreeMap::from([(Place::new("t", 0), offset)]);
+        let groups = ["moving", "moved", "unchosen"];
+        let commit_all = async |offset| {
+            for group in groups {
+                source.commit_offsets(group, &at(offset)).await.unwrap();
+            }
+            sleep(2 * A_WHILE).await;
+        };
+        let copied = async |group| target.committed_offsets(group).await.unwrap();
+        let work = async |_: &mut Sites| {
+            commit_all(2).await;
+            assert_eq!([copied("moving").await, copied("moved").await], [at(2), at(2)]);
+            assert!(copied("unchosen").await.is_empty());
+            target.commit_offsets("moved", &at(3)).await.unwrap();
+            commit_all(1).await;
+            assert_eq!([copied("moving").await, copied("moved").await], [at(1), at(3)]);
+            commit_all(9).await;
+            assert_eq!(copied("moving").await, at(3));
+        };
+        sites.while_mirroring(work).await;
+        assert!(sites.mirror().status().await.unwrap().groups.iter().all(|group| !group.may_move()));
+    });
+}
+
+#[test]
+fn it_stops_at_a_target_with_other_data_and_adopts_an_empty_one() {
+    between(1, 1, async |sites| {
+        for cluster in [&sites.source, &sites.target] {
+            create(cluster, &[&[1]]).await;
+            write(cluster, &["a"]).await;
+        }
+        sites.assert_stops("the target already holds other data in t-0").await;
+        sites.target.client().delete_topic("t").await.unwrap();
+        create(&sites.target, &[&[1]]).await;
+        sites.catch_up().await;
+        sites.assert_same().await;
+    });
+}
+
+#[test]
+fn it_stops_at_a_source_that_was_deleted_or_created_anew() {
+    between(1, 1, async |sites| {
+        create(&sites.source, &[&[1]]).await;
+        write(&sites.source, &["a"]).await;
+        sites.catch_up().await;
+        sites.source.client().delete_topic("t").await.unwrap();
+        sites.assert_stops("the source has no such topic any more").await;
+        create(&sites.source, &[&[1]]).await;
+        write(&sites.source, &["a", "b"]).await;
+        sites.assert_stops("it was re-created").await;
+    });
+}
+
+#[test]
+fn it_stops_at_a_source_that_was_truncated_even_if_that_has_grown_again() {
+    for (written_since, why) in [(&[][..], "ends at offset 1, and its copy at 2"), (&["x", "y"], "at offset 1")] {
+        between(1, 1, async |sites| {
+            create(&sites.source, &[&[1]]).await;
+            write(&sites.source, &["a", "b"]).await;
+            sites.catch_up().await;
+            sites.source.ignore_violations();
+            cut_power_keeping(&mut sites.source, 1, 1).await;
+            sites.source.start(1);
+            assert_eq!(read_all(&sites.source).await, "a");
+            write(&sites.source, written_since).await;
+            sites.assert_stops(why).await;
+        });
+    }
+}
+
+#[test]
+fn two_mirrors_leave_no_gap_and_no_duplicate_while_they_and_the_brokers_of_both_sides_are_killed() {
+    for seed in 0..4 {
+        between(3, seed, async |sites| {
+            create(&sites.source, &[&[1, 2, 3], &[2, 3, 1], &[3, 1, 2]]).await;
+            let (world, events) = (sites.source.world.clone(), sites.events.clone());
+            let keep_killing = async |mirror: Mirror| loop {
+                let report = |event| events.borrow_mut().push(event);
+                beside(mirror.run(OPTIONS, &report), sleep(world.random_millis(0..4000))).await;
+            };
+            let mirrors =
+                async |[one, other]: [Mirror; 2]| tokio::join!(biased; keep_killing(one), keep_killing(other));
+            let mut plain = Producer::new(sites.source.client(), "t", ProducerOptions::default()).await.unwrap();
+            let mut transactor = Transactor::new(&sites.source, "p", "t", Protocol::Newer);
+            let load = async {
+                transactor.init().await;
+                for number in 0..100 {
+                    let value = number.to_string();
+                    plain.push(NewRecord { key: None, value: Some(value.as_bytes()), headers: &[(b"h", None)] });
+                    plain.flush().await.unwrap();
+                    let verdict = [Verdict::Commit, Verdict::Abort][number as usize % 2];
+                    transact(&mut transactor, number % 3, &[&value], verdict).await;
+                    sleep(world.random_millis(0..400)).await;
+                }
+            };
+            let mirrors = mirrors([sites.mirror(), sites.mirror()]);
+            let faults = async {
+                for round in 0..12 {
+                    let (cluster, id) =
+                        (if round % 2 == 0 { &mut sites.source } else { &mut sites.target }, world.random(1..4));
+                    cluster.kill_at_work(id as i32).await;
+                    sleep(world.random_millis(0..1500)).await;
+                    cluster.start(id as i32);
+                    cluster.until_all_active().await;
+                }
+            };
+            beside(mirrors, async { tokio::join!(biased; load, faults) }).await;
+            assert!(content(&sites.target).await.1.len() > 75, "little was copied under the faults");
+            sleep(A_WHILE).await;
+            sites.catch_up().await;
+            assert_eq!(sites.assert_same().await.len(), 150);
+            assert!(!events.borrow().iter().any(|event| matches!(event, Event::Stopped { .. })), "{events:?}");
+        });
+    }
+}
