@@ -64,8 +64,10 @@ impl Monitor {
     pub fn hear(&self, process: IncarnationId, Beat { applied_version }: Beat) {
         self.liveness.lock().hear(process, applied_version, Instant::now());
         // A stopping broker may be waiting to hear just this. To judge all at each one's news would be quadratic.
-        let by_all = self.view.borrow().applied_by_all;
-        if applied_version > by_all && self.strike_off(process) && self.control.feed.image().version > by_all {
+        let View { applied_by_all, version: judged, .. } = *self.view.borrow();
+        let newest = self.control.feed.image().version;
+        let is_last = applied_version > applied_by_all && self.strike_off(process);
+        if newest > judged || is_last && newest > applied_by_all {
             self.judge();
         }
     }

@@ -145,7 +145,9 @@ fn partitions_producers_sessions_ids_groups_and_members_are_counted() {
 
     let protocols = vec![JoinGroupRequestProtocol::default().with_name(text("p"))];
     let join = JoinGroupRequest::default().with_session_timeout_ms(600_000).with_protocol_type(text("any"));
-    let join = join.with_protocols(protocols).with_group_instance_id(Some(text("static")));
+    // It never syncs, and so stays only for its rebalance timeout.
+    let join =
+        join.with_rebalance_timeout_ms(600_000).with_protocols(protocols).with_group_instance_id(Some(text("static")));
     let mut join = |group| socket.call(&join.clone().with_group_id(text(group)), 5, 1);
     eventually("it has loaded", || (join("a").error_code == 0).then_some(()));
     assert_eq!(join("a").error_code, 0, "a member that comes back needs no new place");
