@@ -49,7 +49,7 @@ enum Action {
     Status {
         #[command(flatten)]
         choice: Choice,
-        /// Exit with 0 as soon as this group has no members at the source, and its offsets have been copied
+        /// Exit with 0 as soon as this group has no members at the source, and the same offsets on both sides
         #[arg(long, value_name = "GROUP")]
         may_move: Option<String>,
     },
@@ -217,12 +217,9 @@ fn topic_table(topics: &[TopicStatus]) -> String {
 }
 
 fn group_table(groups: &[GroupStatus]) -> String {
-    let row = |GroupStatus { group, has_members, partitions_behind }: &GroupStatus| {
-        [
-            group.escape_debug().to_string(),
-            if *has_members { "yes" } else { "no" }.to_owned(),
-            partitions_behind.to_string(),
-        ]
+    let row = |GroupStatus { group, has_members, partitions_behind, partitions_ahead }: &GroupStatus| {
+        let members = if *has_members { "yes" } else { "no" }.to_owned();
+        [group.escape_debug().to_string(), members, partitions_behind.to_string(), partitions_ahead.to_string()]
     };
-    table(["GROUP", "MEMBERS AT THE SOURCE", "PARTITIONS BEHIND"], groups.iter().map(row))
+    table(["GROUP", "MEMBERS AT THE SOURCE", "PARTITIONS BEHIND", "AHEAD"], groups.iter().map(row))
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use floodmark_wire::records::{Batch, Batches, COPIES_TAG, Verdict};
-use floodmark_wire::{ErrorCode, Malformed, NodeId, ProducerId, ProducerLife, TopicId, text};
+use floodmark_wire::{ApiError, ErrorCode, Malformed, NodeId, ProducerId, ProducerLife, TopicId, text};
 use kafka_protocol::messages::delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic};
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::fetch_response::PartitionData;
@@ -17,6 +17,8 @@ use crate::consumer::{EARLIEST, LATEST};
 use crate::{Client, Place, Result, TopicInfo, check, check_with, only, wait_out};
 
 const READ_COMMITTED: i8 = 1;
+/// It is the same in every format of batches.
+const FORMAT_POSITION: usize = 16;
 
 /// A partition under one leader. What is read from it is refused once that epoch is over.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,8 +47,8 @@ pub struct Stretch {
     pub log_start: i64,
     pub stable_end: i64,
     pub high_watermark: i64,
-    /// Whether the broker had nothing for any partition, so that no limit can have kept a batch out.
-    pub is_quiet: bool,
+    /// Whether it was asked for first, or the broker had nothing for any, so that no limit can have kept a batch out.
+    pub is_unlimited: bool,
 }
 
 /// Batches with no gap between them, from where the log is expected to end.
@@ -115,13 +117,14 @@ impl Client {
         check(response.error_code)?;
         let names = BTreeMap::from_iter(asked.iter().map(|(led, _)| (led.topic_id.uuid(), &*led.place.topic)));
         let mut partitions = response.responses.iter().flat_map(|topic| &topic.partitions);
-        let is_quiet =
-            response.throttle_time_ms <= 0 && partitions.all(|data| data.records.as_ref().is_none_or(Bytes::is_empty));
+        let has_nothing = partitions.all(|data| data.records.as_ref().is_none_or(Bytes::is_empty));
         let answers = response.responses.iter().flat_map(|topic| {
             let name = if topic.topic.is_empty() { names.get(&topic.topic_id).copied() } else { Some(&**topic.topic) };
             topic.partitions.iter().filter_map(move |data| {
+                let place = Place::new(name?, data.partition_index);
+                let is_unlimited = response.throttle_time_ms <= 0 && (has_nothing || place == first.place);
                 let stretch = check(data.error_code).and_then(|()| Stretch::read(data));
-                Some((Place::new(name?, data.partition_index), stretch.map(|stretch| Stretch { is_quiet, ..stretch })))
+                Some((place, stretch.map(|stretch| Stretch { is_unlimited, ..stretch })))
             })
         });
         Ok(in_order(asked, answers))
@@ -170,6 +173,10 @@ impl Client {
 
 impl Stretch {
     pub(crate) fn read(data: &PartitionData) -> Result<Self> {
+        if let Some(format @ (0 | 1)) = data.records.as_ref().and_then(|records| records.get(FORMAT_POSITION)) {
+            let problem = format!("the records have the format {format}, from before Kafka 0.11, which cannot be read");
+            return Err(ApiError::new(ErrorCode::UnsupportedForMessageFormat, problem).into());
+        }
         let aborts = data.aborted_transactions.iter().flatten();
         let mut aborts = BTreeSet::from_iter(aborts.map(|abort| (ProducerId(abort.producer_id.0), abort.first_offset)));
         let (mut batches, mut end) = (Vec::new(), None);
@@ -181,7 +188,7 @@ impl Stretch {
             }
         }
         let PartitionData { log_start_offset: log_start, last_stable_offset: stable_end, high_watermark, .. } = *data;
-        Ok(Self { batches, end, log_start, stable_end, high_watermark, is_quiet: false })
+        Ok(Self { batches, end, log_start, stable_end, high_watermark, is_unlimited: false })
     }
 }
 

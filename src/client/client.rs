@@ -227,6 +227,10 @@ impl Client {
         self.state.lock().idle.entry(address.clone()).or_default().push(connection);
     }
 
+    pub fn wall_clock_ms(&self) -> i64 {
+        self.host.wall_clock_ms()
+    }
+
     pub fn backoff(&self) -> Backoff {
         Backoff { deadline: Instant::now() + self.options.retry_timeout, pause: FIRST_PAUSE }
     }

@@ -90,6 +90,16 @@ impl Client {
         topics: &[&str],
         keys: &[&str],
     ) -> Result<BTreeMap<String, Vec<SettingDescription>>> {
+        let each = self.settings_of_each(topics, keys).await?;
+        each.into_iter().map(|(topic, settings)| Ok((topic, settings?))).collect()
+    }
+
+    /// The same, where some may be refused.
+    pub async fn settings_of_each(
+        &self,
+        topics: &[&str],
+        keys: &[&str],
+    ) -> Result<BTreeMap<String, Result<Vec<SettingDescription>>>> {
         let mut all = BTreeMap::new();
         for some in topics.chunks(1000) {
             let request = DescribeConfigsRequest::default()
@@ -101,7 +111,7 @@ impl Client {
                 .into_iter()
                 .filter(|result| result.error_code != ErrorCode::UnknownTopicOrPartition.code())
             {
-                all.insert(result.resource_name.to_string(), described(result)?);
+                all.insert(result.resource_name.to_string(), described(result));
             }
         }
         Ok(all)

@@ -31,7 +31,7 @@ pub fn continuing(seam: &Seam, stretch: Stretch, is_compacted: bool) -> Result<V
 /// The offset up to which the source has nothing but the stretch.
 fn reach(seam: &Seam, stretch: &Stretch, is_compacted: bool) -> i64 {
     // Kafka's compaction can remove a log's last batches. Any other log that gives nothing may be waiting for its storage.
-    let ends_in_gap = is_compacted && stretch.is_quiet && stretch.stable_end == stretch.high_watermark;
+    let ends_in_gap = is_compacted && stretch.is_unlimited && stretch.stable_end == stretch.high_watermark;
     match stretch.end {
         Some(end) => end,
         None if ends_in_gap || seam.next() == stretch.high_watermark => stretch.high_watermark,
@@ -80,7 +80,7 @@ mod tests {
 
     #[test]
     fn an_empty_answer_is_a_gap_only_where_it_can_be_nothing_else() {
-        let nothing = |is_quiet| Stretch { stable_end: 9, high_watermark: 9, is_quiet, ..Stretch::default() };
+        let nothing = |is_unlimited| Stretch { stable_end: 9, high_watermark: 9, is_unlimited, ..Stretch::default() };
         assert_eq!(after(4, 9, nothing(false), false), [(4, 9, 0)]);
         assert_eq!(after(4, 0, nothing(true), true), [(4, 9, 0)]);
         assert_eq!(after(4, 0, nothing(true), false), []);

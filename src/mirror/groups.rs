@@ -14,7 +14,7 @@ use crate::{CONCURRENCY, Mirror, Result};
 
 pub type Commits = BTreeMap<Place, Committed>;
 
-/// What this process has last found or made equal, by group.
+/// The source's offsets as this process has last dealt with them, by group.
 #[derive(Default)]
 pub struct Copied(RefCell<BTreeMap<String, Commits>>);
 
@@ -54,17 +54,17 @@ impl Mirror {
         if !due.is_empty() {
             match self.target.commit(group, &due).await {
                 // The group has members at the target, and its offsets are theirs.
-                Err(error) if error.code() == Some(ErrorCode::UnknownMemberId) => return Ok(()),
+                Err(error) if error.code() == Some(ErrorCode::UnknownMemberId) => {}
                 outcome => outcome.map_err(Target)?,
             }
         }
-        let is_equal = |(place, wanted): &(Place, _)| due.contains_key(place) || present.get(place) == Some(wanted);
-        copied.0.borrow_mut().insert(group.to_owned(), wanted.into_iter().filter(is_equal).collect());
+        copied.0.borrow_mut().insert(group.to_owned(), wanted);
         Ok(())
     }
 }
 
-/// A group that has moved to the target has gone on there, so an offset goes back only if it is this mirror's own.
-fn may_replace(wanted: &Committed, present: Option<&Committed>, copied: Option<&Committed>) -> bool {
-    present.is_none_or(|present| wanted.offset > present.offset || wanted != present && copied == Some(present))
+/// A group that has moved to the target goes on, or is reset, there. So only a change at the source is copied, and it takes
+/// an offset back only if that is the one copied `before`.
+fn may_replace(wanted: &Committed, present: Option<&Committed>, before: Option<&Committed>) -> bool {
+    present.is_none_or(|present| before != Some(wanted) && (wanted.offset > present.offset || before == Some(present)))
 }

@@ -10,7 +10,7 @@ use floodmark_wire::records::Batch;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
-use crate::Trouble::{Source, Target};
+use crate::Trouble::{Conflict, Source, Target};
 use crate::flow::{Flow, Flows, Route};
 use crate::seam::{Seam, conflict};
 use crate::{Mirror, Trouble, copies};
@@ -25,7 +25,7 @@ pub struct Lanes<'a> {
 
 /// What is on its way to one copy.
 struct Shipment<'a> {
-    flow: &'a Flow,
+    flow: &'a Rc<Flow>,
     end: i64,
     records: u64,
     bytes: u64,
@@ -53,16 +53,24 @@ impl Lanes<'_> {
             // The first may fill a whole fetch, so each has its turn at that.
             let Some(first) = usize::checked_rem(turn, flows.len()) else { break };
             flows.rotate_left(first);
-            self.copy(&flows).await;
+            // Batches that are each within the target's limits can be over them together.
+            for (flow, _) in self.copy(&flows, self.fetch_bytes).await {
+                if let Some((flow, refusal)) = self.copy(&[flow], 1).await.pop() {
+                    let (place, offset) = (&flow.pair.source.place, flow.seam.get().next());
+                    self.flows
+                        .end(&flow, Conflict(format!("the target refuses offset {offset} of {place}: {refusal}")));
+                }
+            }
             self.follow_deletions(&flows).await;
         }
         route
     }
 
-    async fn copy(&self, flows: &[Rc<Flow>]) {
+    /// Returns those whose batches the target has found fault with.
+    async fn copy(&self, flows: &[Rc<Flow>], max_bytes: i32) -> Vec<(Rc<Flow>, ClientError)> {
         let asked = Vec::from_iter(flows.iter().map(|flow| (&flow.pair.source, flow.seam.get().next())));
-        let stretches = self.mirror.source.read_batches(&asked, self.fetch_bytes, FETCH_WAIT).await;
-        let (mut shipments, mut appends) = (Vec::new(), Vec::new());
+        let stretches = self.mirror.source.read_batches(&asked, max_bytes, FETCH_WAIT).await;
+        let (mut shipments, mut appends, mut refused) = (Vec::new(), Vec::new(), Vec::new());
         for (flow, stretch) in flows.iter().zip(each(stretches, flows.len())) {
             match stretch.map_err(Source).and_then(|stretch| pack(flow, stretch)) {
                 Ok(Some((shipment, copies))) => {
@@ -81,9 +89,13 @@ impl Lanes<'_> {
                     self.flows.copied_records.update(|count| count + records);
                     self.flows.copied_bytes.update(|count| count + bytes);
                 }
+                Err(error) if matches!(error.code(), Some(ErrorCode::CorruptMessage | ErrorCode::InvalidRecord)) => {
+                    refused.push((flow.clone(), error))
+                }
                 Err(error) => self.flows.end(flow, Target(error)),
             }
         }
+        refused
     }
 
     async fn follow_deletions(&self, flows: &[Rc<Flow>]) {
@@ -104,7 +116,7 @@ impl Lanes<'_> {
     }
 }
 
-fn pack(flow: &Flow, stretch: Stretch) -> Result<Option<(Shipment<'_>, Copies)>, Trouble> {
+fn pack(flow: &Rc<Flow>, stretch: Stretch) -> Result<Option<(Shipment<'_>, Copies)>, Trouble> {
     let seam = flow.seam.get();
     // A start that has passed the fetch is left for the next to be refused by, so that the loss is reported.
     let source_start = seam.source_start.max(stretch.log_start.min(seam.next()));

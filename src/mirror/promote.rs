@@ -8,10 +8,10 @@ use floodmark_config::table::MIRROR_SOURCE;
 use floodmark_wire::{ApiError, ErrorCode};
 use tokio::time::sleep;
 
-use crate::Trouble::Target;
+use crate::Trouble::{Conflict, Target};
 use crate::groups::Copied;
 use crate::settings::Settings;
-use crate::topics::{look_at, mark};
+use crate::topics::{Sight, look_at, mark};
 use crate::{Mirror, Pattern, Result, State, Status, TopicStatus};
 
 /// A copy can be level for a moment while producers are still writing.
@@ -56,7 +56,11 @@ fn require_level(first: &Status, last: &Status) -> std::result::Result<(), NotPr
 
 /// For when the source is gone. Returns the names of the chosen topics that are or were copies.
 pub async fn promote_by_force(target: &Client, topics: &Pattern) -> Result<Vec<String>> {
-    let (_, mut chosen) = target.backoff().retry(|| look_at(target, topics)).await.map_err(Target)?;
+    let Sight { sides: mut chosen, mut hidden, .. } =
+        target.backoff().retry(|| look_at(target, topics)).await.map_err(Target)?;
+    if let Some((name, refusal)) = hidden.pop_first() {
+        return Err(Conflict(format!("the target does not give the settings of {name}: {refusal}")));
+    }
     chosen.retain(|_, side| side.settings.mirroring() != Mirroring::Never);
     for name in chosen.keys() {
         mark(target, name, Mirroring::Promoted).await?;

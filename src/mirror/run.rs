@@ -16,7 +16,7 @@ use crate::Trouble::{Conflict, Source, Target};
 use crate::flow::{Flows, Route};
 use crate::groups::Copied;
 use crate::lane::Lanes;
-use crate::seam::{Pair, Seam};
+use crate::seam::Pair;
 use crate::topics::{Standing, Twins, mark};
 use crate::{CONCURRENCY, Mirror, Result, Trouble};
 
@@ -127,13 +127,14 @@ impl Run<'_> {
         match standing {
             Standing::Promoted => self.announce(name, Event::Promoted { topic }),
             Standing::Stopped(reason) => self.announce(name, Event::Stopped { topic, reason }),
-            Standing::Unclaimed(twins) | Standing::Mirrored(twins) if self.is_in_conflict(name, &twins) => {}
+            Standing::Mirrored(twins) if self.is_in_conflict(name, &twins) => {}
             Standing::Missing(source) => {
                 round.is_unfinished = true;
                 mirror.create(&source, self.options.replication_factor).await?;
             }
             Standing::Unclaimed(twins) => match mirror.require_empty(&twins.target).await {
-                Err(Conflict(reason)) => self.stop(name, &twins, reason),
+                // It is not held against the topic, since another mirror may have claimed that meanwhile.
+                Err(Conflict(reason)) => self.announce(name, Event::Stopped { topic, reason }),
                 empty => {
                     round.is_unfinished = true;
                     empty?;
@@ -190,12 +191,9 @@ impl Run<'_> {
     }
 
     async fn resume(&self, pair: Pair) -> Result<()> {
-        let (seam @ Seam { start, end, source_start, .. }, place) =
-            (self.mirror.examine(&pair).await?, &pair.source.place);
-        if start < end && end < source_start {
-            let missed =
-                format!("offsets {end} to {} of {place} were deleted before they were copied", source_start - 1);
-            self.warn(&place.topic, missed);
+        let seam = self.mirror.examine(&pair).await?;
+        if let Some(loss) = seam.loss(&pair, self.mirror.source.wall_clock_ms()) {
+            self.warn(&pair.source.place.topic, loss);
         }
         self.flows.begin(pair, seam);
         Ok(())
@@ -203,6 +201,9 @@ impl Run<'_> {
 
     fn note(&self, round: &mut Round, place: &Place, trouble: Trouble) {
         match trouble {
+            Source(error) if error.code() == Some(ErrorCode::UnsupportedForMessageFormat) => {
+                self.note(round, place, Conflict(format!("in {place}, {error}")))
+            }
             Conflict(reason) => {
                 round.mirrored.remove(&place.topic).inspect(|twins| self.stop(&place.topic, twins, reason));
             }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use floodmark_client::{Client, ClientError, Edge, Led, Record};
-use floodmark_wire::records::Batch;
+use floodmark_wire::records::{Batch, MAX_COPIED_OFFSETS};
 use floodmark_wire::{ApiError, ErrorCode};
 
 use crate::Trouble::{Conflict, Source, Target};
@@ -22,6 +22,7 @@ pub struct Pair {
     pub source: Led,
     pub target: Led,
     pub is_compacted: bool,
+    pub tombstone_life_ms: i64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,6 +32,8 @@ pub struct Seam {
     pub source_start: i64,
     /// With any open transaction.
     pub source_end: i64,
+    /// That of the copy's last record, when it was examined.
+    pub last_timestamp: Option<i64>,
 }
 
 impl Seam {
@@ -43,6 +46,24 @@ impl Seam {
         // Even with no record to copy, the copy's end has yet to get there.
         (self.source_end - self.next()).max((self.end < self.source_end).into())
     }
+
+    /// What the source has removed, or may have, while nothing was copied.
+    pub fn loss(&self, pair: &Pair, now_ms: i64) -> Option<String> {
+        let (Self { end, source_start, .. }, place) = (*self, &pair.source.place);
+        let is_old = |timestamp| now_ms.saturating_sub(timestamp) > pair.tombstone_life_ms;
+        // A new copy gets to its source's start in steps of this size.
+        if end < source_start && end % MAX_COPIED_OFFSETS != 0 {
+            return Some(format!(
+                "offsets {end} to {} of {place} were deleted before they were copied",
+                source_start - 1
+            ));
+        }
+        (pair.is_compacted && self.lag() > 0 && self.last_timestamp.is_some_and(is_old)).then(|| {
+            format!(
+                "the copy of {place} is behind by more than delete.retention.ms, and may keep keys that were deleted"
+            )
+        })
+    }
 }
 
 impl Mirror {
@@ -54,27 +75,37 @@ impl Mirror {
         if stable_end < end {
             return Err(conflict(pair, format!("ends at offset {stable_end}, and its copy at {end}")));
         }
-        self.compare_ends(pair, start.max(source_start)..end).await?;
-        Ok(Seam { start, end, source_start, source_end: of_source(Edge::HighWatermark).await? })
+        let shared = start.max(source_start)..end;
+        let last = last_records(&self.target, &pair.target, shared.clone()).await.map_err(Target)?;
+        let last_timestamp = last.last().map(|record| record.timestamp);
+        self.compare_ends(pair, last, shared).await?;
+        Ok(Seam { start, end, source_start, source_end: of_source(Edge::HighWatermark).await?, last_timestamp })
     }
 
-    /// Compares the logs from the copy's last records on. Either may have compacted away what the other has.
-    async fn compare_ends(&self, pair: &Pair, shared: Range<i64>) -> Result<()> {
-        let last = last_records(&self.target, &pair.target, shared.clone()).await.map_err(Target)?;
+    /// Compares the logs from the copy's `last` records on. Either may have compacted away what the other has.
+    async fn compare_ends(&self, pair: &Pair, last: Vec<Record>, shared: Range<i64>) -> Result<()> {
         let mut ours = BTreeMap::from_iter(last.into_iter().map(|record| (record.offset, record)));
         let compared = ours.keys().next().copied().unwrap_or(shared.start)..shared.end;
         let differs = |offset| Err(conflict(pair, format!("differs from its copy at offset {offset}")));
         let mut scan = Scan { cluster: &self.source, led: &pair.source, left: compared.clone() };
+        // The values that the copy lacks, by key, until a later record shows that they could be compacted away.
+        let mut lacking = BTreeMap::new();
         while let Some(batches) = scan.next(pair.is_compacted).await.map_err(Source)? {
             for batch in batches {
                 for theirs in records(&batch, &pair.source, &compared).map_err(Source)? {
-                    if !ours.remove(&theirs.offset).map_or(pair.is_compacted, |copy| copy == theirs) {
-                        return differs(theirs.offset);
+                    lacking.remove(&theirs.key);
+                    match ours.remove(&theirs.offset) {
+                        Some(copy) if copy == theirs => {}
+                        None if pair.is_compacted => lacking.extend(
+                            (theirs.key.is_some() && theirs.value.is_some()).then_some((theirs.key, theirs.offset)),
+                        ),
+                        _ => return differs(theirs.offset),
                     }
                 }
             }
         }
-        ours.into_keys().find(|_| !pair.is_compacted).map_or(Ok(()), differs)
+        let surplus = ours.into_keys().filter(|_| !pair.is_compacted);
+        lacking.into_values().chain(surplus).min().map_or(Ok(()), differs)
     }
 }
 

@@ -51,6 +51,10 @@ impl Settings {
             .is_some_and(|value| split_list(&value.text).any(|each| each == "compact"))
     }
 
+    pub fn tombstone_life_ms(&self) -> i64 {
+        self.0.get(DELETE_RETENTION_MS.setting.name).and_then(|value| value.text.parse().ok()).unwrap_or(0)
+    }
+
     /// What to set on `copy`, or with no value to delete.
     pub fn changes_for(&self, copy: &Self) -> Vec<(&'static str, Option<String>)> {
         let change = |name: &'static str| {

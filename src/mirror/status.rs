@@ -1,5 +1,6 @@
 //! How far the copies have come, as the two clusters tell it. No mirror need be running.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
 use floodmark_client::{ClientError, Edge, GroupListing, Place};
@@ -48,6 +49,8 @@ pub struct GroupStatus {
     pub has_members: bool,
     /// The partitions in which its offset at the target is behind the source's.
     pub partitions_behind: usize,
+    /// Those in which it has gone on at the target, or was reset at the source while no mirror ran.
+    pub partitions_ahead: usize,
 }
 
 impl TopicStatus {
@@ -59,7 +62,7 @@ impl TopicStatus {
 impl GroupStatus {
     /// Whether its consumers would go on at the target exactly where they have stopped.
     pub fn may_move(&self) -> bool {
-        !self.has_members && self.partitions_behind == 0
+        !self.has_members && self.partitions_behind == 0 && self.partitions_ahead == 0
     }
 }
 
@@ -148,9 +151,12 @@ impl Mirror {
             return Ok(None);
         }
         let present = self.target.commits(&listing.group).await.map_err(Target)?;
-        let behind =
-            wanted.iter().filter(|(place, wanted)| present.get(place).is_none_or(|at| at.offset < wanted.offset));
+        let count = |order| {
+            let at_target = |place| present.get(place).map(|committed| committed.offset);
+            wanted.iter().filter(|(place, wanted)| at_target(*place).cmp(&Some(wanted.offset)) == order).count()
+        };
+        let (partitions_behind, partitions_ahead) = (count(Ordering::Less), count(Ordering::Greater));
         let has_members = !["Empty", "Dead"].contains(&listing.state.as_str());
-        Ok(Some(GroupStatus { group: listing.group, has_members, partitions_behind: behind.count() }))
+        Ok(Some(GroupStatus { group: listing.group, has_members, partitions_behind, partitions_ahead }))
     }
 }

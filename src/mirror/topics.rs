@@ -33,20 +33,31 @@ pub struct Twins {
     pub target: Side,
 }
 
-/// The cluster's id, and those of its topics that `pattern` chooses.
-pub async fn look_at(
-    cluster: &Client,
-    pattern: &Pattern,
-) -> std::result::Result<(Option<String>, BTreeMap<String, Side>), ClientError> {
-    let (seen, mut sides) = (cluster.cluster(None, false).await?, BTreeMap::new());
+/// One cluster's chosen topics.
+#[derive(Default)]
+pub struct Sight {
+    cluster_id: Option<String>,
+    pub sides: BTreeMap<String, Side>,
+    /// Those whose settings are refused.
+    pub hidden: BTreeMap<String, ClientError>,
+}
+
+pub async fn look_at(cluster: &Client, pattern: &Pattern) -> std::result::Result<Sight, ClientError> {
+    let seen = cluster.cluster(None, false).await?;
     let chosen =
         Vec::from_iter(seen.topics.into_iter().filter(|each| !each.is_internal && pattern.matches(&each.name)));
-    let mut described = cluster.settings_of_topics(&Vec::from_iter(chosen.iter().map(|each| &*each.name)), &[]).await?;
-    for info in chosen {
-        let Some(settings) = described.remove(&info.name).map(Settings::new) else { continue };
-        sides.insert(info.name.clone(), Side { info: cluster.unless_stale(info)?, settings });
+    let mut described = cluster.settings_of_each(&Vec::from_iter(chosen.iter().map(|each| &*each.name)), &[]).await?;
+    let mut sight = Sight { cluster_id: seen.id, ..Sight::default() };
+    for (settings, info) in chosen.into_iter().filter_map(|info| Some((described.remove(&info.name)?, info))) {
+        match settings {
+            Err(refusal) if !refusal.is_retriable() => drop(sight.hidden.insert(info.name, refusal)),
+            settings => {
+                let side = Side { info: cluster.unless_stale(info)?, settings: Settings::new(settings?) };
+                sight.sides.insert(side.info.name.clone(), side);
+            }
+        }
     }
-    Ok((seen.id, sides))
+    Ok(sight)
 }
 
 pub async fn mark(target: &Client, topic: &str, mirroring: Mirroring) -> Result<()> {
@@ -58,12 +69,12 @@ impl Mirror {
     /// Every chosen topic of the source, and the chosen copies whose source has gone.
     pub(crate) async fn survey(&self) -> Result<BTreeMap<String, Standing>> {
         // The target first, or a copy that another mirror has just made would seem to have no source.
-        let (target_id, mut targets) = look_at(&self.target, &self.topics).await.map_err(Target)?;
-        let (source_id, sources) = look_at(&self.source, &self.topics).await.map_err(Source)?;
-        let mut all = BTreeMap::new();
-        for (name, source) in sources {
+        let ours = look_at(&self.target, &self.topics).await.map_err(Target)?;
+        let theirs = look_at(&self.source, &self.topics).await.map_err(Source)?;
+        let (mut all, mut targets) = (BTreeMap::new(), ours.sides);
+        for (name, source) in theirs.sides {
             let standing = match targets.remove(&name) {
-                _ if source_id.is_some() && source_id == target_id => {
+                _ if theirs.cluster_id.is_some() && theirs.cluster_id == ours.cluster_id => {
                     Standing::Stopped("the source and the target are the same cluster".to_owned())
                 }
                 Some(target) => Twins { source, target }.standing(),
@@ -74,6 +85,10 @@ impl Mirror {
         targets.retain(|_, target| matches!(target.settings.mirroring(), Mirroring::From(_)));
         let gone = || Standing::Stopped("the source has no such topic any more, and its copy is kept".to_owned());
         all.extend(targets.into_keys().map(|name| (name, gone())));
+        for (hidden, side) in [(ours.hidden, "target"), (theirs.hidden, "source")] {
+            let stop = |refusal| Standing::Stopped(format!("the {side} does not give its settings: {refusal}"));
+            all.extend(hidden.into_iter().map(|(name, refusal)| (name, stop(refusal))));
+        }
         Ok(all)
     }
 
@@ -148,6 +163,7 @@ impl Twins {
             source: self.source.info.led(index).map_err(Source)?,
             target: self.target.info.led(index).map_err(Target)?,
             is_compacted: self.source.settings.is_compacted(),
+            tombstone_life_ms: self.source.settings.tombstone_life_ms(),
         })
     }
 }

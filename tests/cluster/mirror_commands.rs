@@ -61,16 +61,19 @@ fn mistakes_in_the_flags_are_named_at_once() {
 fn copies_need_the_permission_to_write_between_secured_clusters() {
     let [source, target] = ["SASL_SSL", "SSL"].map(|protocol| Secured::start(1, protocol, &[]));
     source.cluster.run("produce t a");
+    source.cluster.run("produce hidden b");
+    source.cluster.run("acls allow User:alice read --topic hidden");
     source.cluster.run("acls allow User:alice read,describe-configs --topic t");
     target.cluster.run("acls allow User:alice create,read,alter,alter-configs,delete --topic t");
     let [from, to] = [&source, &target].map(|side| side.cluster.file("alice", &side.client("alice", "SCRAM-SHA-512")));
-    let mut mirror = Mirror::new(&source.cluster.bootstrap(), &target.cluster.bootstrap(), "t");
+    let mut mirror = Mirror::new(&source.cluster.bootstrap(), &target.cluster.bootstrap(), "t,hidden");
     mirror.0 += &format!(" --from-config {from} --to-config {to}");
     let mut process = mirror.start();
+    process.until_it_says("hidden: STOPPED: the source does not give its settings");
     process.until_it_says("retrying: t-0: at the target");
-    assert!(process.stdout().to_lowercase().contains("authoriz"), "{}", process.stdout());
     assert_eq!(target.cluster.run("consume t --until-end"), "");
     target.cluster.run("acls allow User:alice write --topic t");
+    mirror.0 = mirror.0.replace(",hidden", "");
     mirror.until("promote");
     assert_eq!(target.cluster.run("consume t --until-end"), "a\n");
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use floodmark_config::table::MIN_INSYNC_REPLICAS;
+use floodmark_config::table::{MIN_INSYNC_REPLICAS, MIRROR_SOURCE};
 use floodmark_config::{Kind, Overrides, Scope};
 use floodmark_wire::{ApiError, ErrorCode, TopicId};
 use serde::{Deserialize, Serialize};
@@ -51,7 +51,9 @@ impl AlterSettings {
             Subject::Other(owner @ Owner::Broker(_)) => (Scope::Broker, image.overrides(owner)),
             Subject::Other(owner @ Owner::Group(_)) => (Scope::Group, image.overrides(owner)),
         };
-        let mut new = if self.replaces_all { Overrides::new() } else { old.clone() };
+        let mut new = old.clone();
+        // A tool that writes back what it has read leaves out what is shown as read-only.
+        new.retain(|name, _| !self.replaces_all || name == MIRROR_SOURCE.setting.name);
         for (name, edit) in self.edits.iter().cloned() {
             // Kafka's codes.
             let is_cluster_wide = scope == Scope::Broker && name == MIN_INSYNC_REPLICAS.setting.name;

@@ -8,8 +8,10 @@ use std::time::Duration;
 use floodmark_client::{Consumer, Copies, NewRecord, Place, Producer, ProducerOptions, Record, SettingsOf, StartAt};
 use floodmark_mirror::{Event, Mirror, NotPromoted, RunOptions, State, TopicStatus, promote_by_force};
 use floodmark_sim::{Cluster, Protocol, Transactor, eventually, simulate};
-use floodmark_wire::records::{Batches, Verdict};
-use floodmark_wire::{ErrorCode, TopicId};
+use floodmark_wire::records::{BatchBuilder, Batches, Codec, Verdict};
+use floodmark_wire::{ErrorCode, TopicId, text};
+use kafka_protocol::messages::AlterConfigsRequest;
+use kafka_protocol::messages::alter_configs_request::AlterConfigsResource;
 use tokio::time::sleep;
 
 use crate::requests::*;
@@ -206,7 +208,9 @@ fn it_warns_of_records_that_were_deleted_before_they_were_copied() {
     between(1, 1, async |sites| {
         create(&sites.source, &[&[1]]).await;
         write(&sites.source, &["a"]).await;
+        delete_before(&sites.source, 1).await;
         sites.catch_up().await;
+        assert!(!sites.events.borrow().iter().any(|event| matches!(event, Event::Warning { .. })));
         write(&sites.source, &["b", "c", "d"]).await;
         delete_before(&sites.source, 3).await;
         sites.catch_up().await;
@@ -223,6 +227,10 @@ fn a_copy_takes_nothing_else_until_it_is_promoted() {
         write(&sites.source, &["a"]).await;
         sites.catch_up().await;
         let (client, leader) = (sites.target.client(), &mut sites.target.connect(1).await);
+        let no_settings = AlterConfigsResource::default().with_resource_type(2).with_resource_name(text("t"));
+        let replaced = leader.call(&AlterConfigsRequest::default().with_resources(vec![no_settings]), 2).await;
+        assert_eq!(replaced.unwrap().responses[0].error_code, 0);
+        sleep(A_WHILE).await;
         assert_eq!(produce(leader, ALL, batch(&["x"])).await, Err(ErrorCode::PolicyViolation));
         let producer = &mut Transactor::new(&sites.target, "p", "t", Protocol::Older);
         producer.init().await;
@@ -296,9 +304,15 @@ fn a_groups_offset_never_passes_the_copy_or_undoes_its_work_at_the_target() {
             assert_eq!([copied("moving").await, copied("moved").await], [at(1), at(3)]);
             commit_all(9).await;
             assert_eq!(copied("moving").await, at(3));
+            target.commit_offsets("moved", &at(0)).await.unwrap();
+            sleep(2 * A_WHILE).await;
+            assert_eq!(copied("moved").await, at(0));
         };
         sites.while_mirroring(work).await;
-        assert!(sites.mirror().status().await.unwrap().groups.iter().all(|group| !group.may_move()));
+        commit_all(2).await;
+        let groups = sites.mirror().status().await.unwrap().groups;
+        let standing = groups.iter().map(|each| (each.partitions_behind, each.partitions_ahead, each.may_move()));
+        assert_eq!(Vec::from_iter(standing), [(1, 0, false), (0, 1, false)]);
     });
 }
 
@@ -346,6 +360,62 @@ fn it_stops_at_a_source_that_was_truncated_even_if_that_has_grown_again() {
             sites.assert_stops(why).await;
         });
     }
+}
+
+#[test]
+fn on_a_compacted_topic_it_warns_of_a_long_absence_and_stops_at_a_value_in_place_of_a_marker() {
+    between(1, 1, async |sites| {
+        create(&sites.source, &[&[1]]).await;
+        set(&sites.source, "cleanup.policy", "compact").await;
+        set(&sites.source, "delete.retention.ms", "1000").await;
+        let producer = &mut Transactor::new(&sites.source, "p", "t", Protocol::Newer);
+        producer.init().await;
+        producer.write(0, &["k=1"]).await.unwrap();
+        let before_the_marker = sites.source.log_bytes(1, "t-0").len();
+        producer.end(Verdict::Commit).await.unwrap();
+        sites.catch_up().await;
+        sleep(A_WHILE).await;
+        transact(producer, 0, &["aborted"], Verdict::Abort).await;
+        sites.catch_up().await;
+        let warns =
+            |event: &Event| matches!(event, Event::Warning { message, .. } if message.contains("may keep keys"));
+        assert!(sites.events.borrow().iter().any(warns));
+
+        sites.source.ignore_violations();
+        cut_power_after(&mut sites.source, 1, before_the_marker).await;
+        sites.source.start(1);
+        assert_eq!(read_all(&sites.source).await, "1");
+        let leader = &mut sites.source.connect(1).await;
+        for key in [b"l", b"m", b"n"] {
+            let batch = BatchBuilder::default().push(1, Some(key), Some(b"1")).finish(Codec::None, None);
+            produce(leader, ALL, batch.to_bytes()).await.unwrap();
+        }
+        let client = sites.source.client();
+        let hanging = client.producers(&client.topic("t").await.unwrap(), None).await.unwrap().remove(0);
+        client.abort_in_partition(&hanging).await.unwrap();
+        sites.assert_stops("differs from its copy at offset 1").await;
+    });
+}
+
+#[test]
+fn it_stops_at_a_batch_that_the_target_cannot_take() {
+    between(1, 1, async |sites| {
+        create(&sites.source, &[&[1]]).await;
+        sites
+            .target
+            .client()
+            .alter_settings(SettingsOf::Cluster, &[("max.decompressed.message.bytes", Some("500"))])
+            .await
+            .unwrap();
+        write(&sites.source, &["a"]).await;
+        let large = BatchBuilder::default().push(1, None, Some(&[0; 600])).finish(Codec::Zstd, None);
+        produce(&mut sites.source.connect(1).await, ALL, large.to_bytes()).await.unwrap();
+        sites.while_mirroring(async |_| sleep(A_WHILE).await).await;
+        let is_so =
+            |event: &Event| matches!(event, Event::Stopped { reason, .. } if reason.contains("offset 1 of t-0"));
+        assert!(sites.events.borrow().iter().any(is_so), "{:?}", sites.events);
+        assert_eq!(read_all(&sites.target).await, "a");
+    });
 }
 
 #[test]

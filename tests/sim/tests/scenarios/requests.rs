@@ -76,9 +76,13 @@ pub const FIRST_SEGMENT: &str = "/data/t-0/00000000000000000000.log";
 
 /// Cuts a node's power, with the worst luck: its first segment keeps only this many batches of one letter.
 pub async fn cut_power_keeping(cluster: &mut Cluster, id: i32, batches: usize) {
+    cut_power_after(cluster, id, batches * batch(&["a"]).len()).await;
+}
+
+pub async fn cut_power_after(cluster: &mut Cluster, id: i32, bytes: usize) {
     cluster.kill(id).await;
     let segment = cluster.disk(id).open(Path::new(FIRST_SEGMENT), OpenMode::Existing).unwrap();
-    segment.truncate((batches * batch(&["a"]).len()) as u64).and_then(|()| segment.sync()).unwrap();
+    segment.truncate(bytes as u64).and_then(|()| segment.sync()).unwrap();
     ["/data/t-0", "/data"].into_iter().for_each(|directory| cluster.disk(id).sync_dir(Path::new(directory)).unwrap());
     cluster.disk(id).open(Path::new("/data/t-0/partition.metadata"), OpenMode::Existing).unwrap().sync().unwrap();
     cluster.cut_power(id).await;
