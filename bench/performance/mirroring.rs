@@ -30,6 +30,7 @@ const MIRROR_MAKER: &str = "
 clusters=source,target
 source->target.enabled=true
 replication.policy.class=org.apache.kafka.connect.mirror.IdentityReplicationPolicy
+replication.factor=3
 tasks.max=2
 target.producer.batch.size=524288
 target.producer.linger.ms=10
