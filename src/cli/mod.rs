@@ -55,7 +55,7 @@ pub enum Command {
     Reassign(reassign::Reassign),
     Elect(elect::Elect),
     Quorum(quorum::Quorum),
-    Mirror(mirror::MirrorCommand),
+    Mirror(Box<mirror::MirrorCommand>),
     Dump(dump::Dump),
     /// Print a script that completes these commands in a shell.
     #[command(after_help = "Example:\n  source <(floodmark completions bash)")]

@@ -1,7 +1,7 @@
 //! libFuzzer on the target that `FUZZ_TARGET` names. Its samples are first written to `FUZZ_CORPUS`.
 
 #![no_main]
-#![allow(clippy::disallowed_methods, reason = "it runs on the real machine")]
+#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "it runs on the real machine")]
 
 use std::sync::LazyLock;
 

@@ -8,9 +8,12 @@ use bytes::Bytes;
 use floodmark_wire::guard::{self, Guarded, Visitor};
 use floodmark_wire::{RequestHead, decode_request, encode_request};
 
+/// Whether a body is taken at a version.
+type Decoder = fn(Bytes, i16) -> bool;
+
 #[derive(Default)]
 struct Apis {
-    decoders: BTreeMap<(i16, i16), fn(Bytes, i16) -> bool>,
+    decoders: BTreeMap<(i16, i16), Decoder>,
     samples: Vec<Vec<u8>>,
 }
 

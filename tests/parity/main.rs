@@ -42,8 +42,10 @@ fn recording(scenario: &str) -> PathBuf {
     format!("{}/tests/parity/kafka/{scenario}.jsonl", env!("CARGO_MANIFEST_DIR")).into()
 }
 
-/// The settings of each cluster, and what is asked of it.
-fn suites() -> [(Vec<&'static str>, &'static [(&'static str, Scenario)]); 2] {
+/// The settings of a cluster, and what is asked of it.
+type Suite = (Vec<&'static str>, &'static [(&'static str, Scenario)]);
+
+fn suites() -> [Suite; 2] {
     [(SETTINGS.into(), scenarios::ALL), (secured::settings(), secured::ALL)]
 }
 

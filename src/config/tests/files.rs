@@ -177,6 +177,6 @@ fn a_broker_may_log_in_to_controllers_by_a_mechanism_that_it_does_not_offer() {
         listener.security.protocol.map=CONTROLLER:SASL_PLAINTEXT\nsasl.enabled.mechanisms=SCRAM-SHA-512
         sasl.jaas.config=ScramLoginModule required username=a password=b;\nsasl.mechanism.controller.protocol=PLAIN";
     assert_eq!(load(file).err(), None);
-    let error = load(&format!("{file}\nsasl.mechanism.inter.broker.protocol=PLAIN")).err().unwrap();
+    let error = load(format!("{file}\nsasl.mechanism.inter.broker.protocol=PLAIN")).err().unwrap();
     assert!(error.contains("lacks it"), "{error}");
 }
