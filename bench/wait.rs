@@ -5,6 +5,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::cluster::Cluster;
+use crate::usage::cpu_seconds;
+
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
 pub async fn until(what: &str, holds: impl AsyncFnMut() -> Result<bool>) -> Result<()> {
@@ -24,6 +27,17 @@ pub async fn comes_about_within(limit: Duration, mut holds: impl AsyncFnMut() ->
         tokio::time::sleep(Duration::from_millis(5).max(start.elapsed() / 100)).await;
     }
     Ok(true)
+}
+
+/// Waits, for `limit` at most, until the nodes together use under a fifth of a core.
+pub async fn until_quiet(cluster: &Cluster<'_>, limit: Duration) -> Result<()> {
+    const GLANCE: Duration = Duration::from_millis(250);
+    let is_quiet = async || {
+        let before = cpu_seconds(cluster.pids())?;
+        tokio::time::sleep(GLANCE).await;
+        Ok(cpu_seconds(cluster.pids())? - before < GLANCE.as_secs_f64() / 5.0)
+    };
+    comes_about_within(limit, is_quiet).await.map(drop)
 }
 
 /// On SIGINT or SIGTERM it drops `work`, and with it the nodes and their data. A frozen node would not end by itself.

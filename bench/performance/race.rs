@@ -13,8 +13,8 @@ use crate::cluster::Cluster;
 use crate::figures::{Better, Figures};
 use crate::network::Network;
 use crate::system::System;
-use crate::usage::{cpu_seconds, resident_megabytes};
-use crate::wait::comes_about_within;
+use crate::usage::resident_megabytes;
+use crate::wait::until_quiet;
 
 const ROUND: Duration = Duration::from_secs(8);
 const SHORT_ROUND: Duration = Duration::from_secs(3);
@@ -23,6 +23,8 @@ const MOST_WARM_UP: Duration = Duration::from_secs(900);
 const WARM_UP_STEP: Duration = Duration::from_secs(15);
 /// A rate is level once it has not grown by this much in two steps.
 const GROWTH: f64 = 1.05;
+/// A compiler or a collector that is still at work would slow the next system's turn.
+const AFTERMATH: Duration = Duration::from_secs(10);
 const RATES: [u32; 10] = [500, 2_000, 5_000, 10_000, 20_000, 50_000, 100_000, 150_000, 200_000, 300_000];
 
 pub fn is_wanted(options: &Options) -> bool {
@@ -48,7 +50,7 @@ pub async fn run(systems: Vec<System<'_>>, loader: &Loader, options: &Options, r
     for workload in (0..options.rounds()).flat_map(|_| wanted(options)) {
         for (cluster, (_, figures)) in clusters.iter().zip(&mut columns) {
             workload.measure(cluster, loader, time, figures).await?;
-            until_quiet(cluster).await?;
+            until_quiet(cluster, AFTERMATH).await?;
         }
         if workload.part == Part::Large {
             kernel.add("batches of 1 MiB: CPU, s/GB", Better::Lower, floor::cpu_seconds_per_gigabyte()?);
@@ -91,18 +93,7 @@ async fn warm_up(cluster: &Cluster<'_>, loader: &Loader, options: &Options) -> R
             }
         }
     }
-    until_quiet(cluster).await
-}
-
-/// A compiler or a collector that is still at work would slow the next system's turn.
-async fn until_quiet(cluster: &Cluster<'_>) -> Result<()> {
-    const GLANCE: Duration = Duration::from_millis(250);
-    let is_quiet = async || {
-        let before = cpu_seconds(cluster.pids())?;
-        tokio::time::sleep(GLANCE).await;
-        Ok(cpu_seconds(cluster.pids())? - before < GLANCE.as_secs_f64() / 5.0)
-    };
-    comes_about_within(Duration::from_secs(10), is_quiet).await.map(drop)
+    until_quiet(cluster, AFTERMATH).await
 }
 
 /// Raises the rate until the system, or the client beside it, falls behind.

@@ -10,7 +10,7 @@ use futures_util::future::try_join_all;
 use kafka_protocol::messages::MetadataRequest;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::{Costs, idle_cpu};
+use super::{Costs, idle_cpu, until_synced};
 use crate::cluster::Cluster;
 use crate::usage::resident_megabytes;
 use crate::wait::until;
@@ -34,6 +34,7 @@ pub async fn measure(cluster: &Cluster<'_>, count: u32, mut costs: Costs<'_>) ->
     let members = try_join_all((0..groups).map(|number| be_a_member(cluster, number, &joined)));
     let watch = async {
         until("every group has formed", async || Ok(joined.get() == groups)).await?;
+        until_synced(cluster).await?;
         costs.add("with the groups: CPU of a node, % of a core", idle_cpu(cluster).await?);
         costs.add("with the groups: resident, MB", resident_megabytes(cluster.pids(), "VmRSS")?);
         anyhow::Ok(())

@@ -19,9 +19,10 @@ use crate::figures::{Better, Figures};
 use crate::network::Network;
 use crate::system::System;
 use crate::usage::cpu_seconds;
+use crate::wait::{PATIENCE, until_quiet};
 
-/// Long enough for syncs and checkpoints to be done.
-const SETTLING_TIME: Duration = Duration::from_secs(12);
+/// Long enough for a round of background syncs, or the checkpoint after it, to have begun.
+const ROUND_OF_SYNCS: Duration = Duration::from_millis(5500);
 const IDLE_TIME: Duration = Duration::from_secs(10);
 
 /// Every one is the better for being lower.
@@ -62,10 +63,17 @@ impl Costs<'_> {
     }
 }
 
+async fn until_synced(cluster: &Cluster<'_>) -> Result<()> {
+    for _ in 0..2 {
+        sleep(ROUND_OF_SYNCS).await;
+        until_quiet(cluster, PATIENCE).await?;
+    }
+    Ok(())
+}
+
 /// That of the busiest node, in percent of a core.
 async fn idle_cpu(cluster: &Cluster<'_>) -> Result<f64> {
     let of_each = || cluster.pids().map(|pid| cpu_seconds([pid].into_iter())).collect::<Result<Vec<_>>>();
-    sleep(SETTLING_TIME).await;
     let before = of_each()?;
     sleep(IDLE_TIME).await;
     let most = of_each()?.iter().zip(before).map(|(after, before)| after - before).fold(0.0, f64::max);

@@ -12,7 +12,7 @@ use kafka_protocol::messages::ListOffsetsRequest;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use rustix::process::Signal;
 
-use super::{Costs, idle_cpu};
+use super::{Costs, idle_cpu, until_synced};
 use crate::cluster::{Cluster, NODES, index, others};
 use crate::usage::resident_megabytes;
 use crate::wait::until;
@@ -31,7 +31,10 @@ pub async fn measure(cluster: &Cluster<'_>, partitions: u32, mut costs: Costs<'_
     let mut producers = try_join_all(with_data).await?;
     write_to_each(&mut producers).await?;
     until_all_are_led(cluster, &topics, &NODES.map(index)).await?;
-    costs.add("from the first CreateTopics until writable, s", began.elapsed().as_secs_f64());
+    let writable = began.elapsed();
+    costs.add("from the first CreateTopics until writable, s", writable.as_secs_f64());
+    until_synced(cluster).await?;
+    costs.add("from then until synced and quiet, s", (began.elapsed() - writable).as_secs_f64());
     costs.add("CPU of an idle node, % of a core", idle_cpu(cluster).await?);
     costs.add("resident per idle node, MB", resident_megabytes(cluster.pids(), "VmRSS")?);
 
