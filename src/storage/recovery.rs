@@ -79,7 +79,7 @@ impl Log {
         };
         self.epochs = saved_epochs.unwrap_or_default();
 
-        let mut fault = None;
+        let (mut fault, mut epoch) = (None, None);
         for (at, &base) in bases.iter().enumerate() {
             let mut segment = Segment { written_ms: now_ms, ..Segment::at(&self.resources, &self.directory, base) };
             // Every checksum can pass in a log that has lost the end of one segment and kept the next.
@@ -105,7 +105,7 @@ impl Log {
                     (segment.size, segment.end_offset) = (segment.log.size()?, end);
                     (segment.newest, segment.unchecked_bytes) = (segment.times.last(), segment.size);
                 }
-                _ => fault = self.check_batches(&mut segment, check_from, now_ms)?,
+                _ => fault = self.check_batches(&mut segment, check_from, &mut epoch, now_ms)?,
             }
             let is_rolled = next_base == Some(segment.end_offset) && fault.is_none();
             if is_rolled {
@@ -202,15 +202,21 @@ impl Log {
         Ok(())
     }
 
-    /// Accounts for the segment's valid batches, and returns what is wrong with the first that is not.
-    fn check_batches(&mut self, segment: &mut Segment, from: Offset, now_ms: i64) -> DiskResult<Option<DiskError>> {
+    /// Accounts for the segment's valid batches, and returns what is wrong with the first that is not. `epoch` is
+    /// that of the last batch checked, in whichever segment, since no checksum covers it.
+    fn check_batches(
+        &mut self,
+        segment: &mut Segment,
+        from: Offset,
+        epoch: &mut Option<LeaderEpoch>,
+        now_ms: i64,
+    ) -> DiskResult<Option<DiskError>> {
         let (file, file_size) = (segment.log.clone(), segment.log.size()?);
         segment.rewind_before(from, file_size, now_ms)?;
         segment.unchecked_bytes = segment.size;
-        let mut epoch = None;
         for found in Scan::new(&file, segment.size, file_size, Access::Blocking) {
             let checked = found.and_then(|(position, header)| {
-                if !Self::may_follow(EpochEnd { epoch, end_offset: segment.end_offset }, &header) {
+                if !Self::may_follow(EpochEnd { epoch: *epoch, end_offset: segment.end_offset }, &header) {
                     let problem =
                         format!("a batch claims offset {} in epoch {}", header.base_offset, header.leader_epoch);
                     return Err(damaged_at(&file, position, problem));
@@ -219,7 +225,7 @@ impl Log {
             });
             match checked {
                 Ok(header) => {
-                    epoch = Some(header.leader_epoch);
+                    *epoch = Some(header.leader_epoch);
                     segment.account_for(&header, &self.config, now_ms);
                     self.note_if_filler(&header);
                 }
@@ -263,10 +269,14 @@ impl Log {
             };
             let found = segment.scan_from(offset, Access::Blocking)?.next().transpose()?;
             if found.map(|(_, header)| header.leader_epoch) != self.epochs.last() {
-                return Err(DiskError::damaged(&self.directory.join(epochs::FILE_NAME), "it does not match the log"));
+                return Err(self.wrong_epochs());
             }
         }
         Ok(())
+    }
+
+    fn wrong_epochs(&self) -> DiskError {
+        DiskError::damaged(&self.directory.join(epochs::FILE_NAME), "it does not match the log")
     }
 
     /// Takes the segment that holds `offset`, and all after it, out of the log. That one stays as a `.damaged` file, and
@@ -332,6 +342,9 @@ impl Log {
             for found in segment.scan_from(from, Access::Blocking)? {
                 let (position, header) = found?;
                 if header.base_offset >= epochs_known_until {
+                    if Some(header.leader_epoch) < self.epochs.last() {
+                        return Err(self.wrong_epochs());
+                    }
                     self.epochs.observe(header.leader_epoch, header.base_offset);
                 }
                 if header.base_offset >= snapshot_offset {

@@ -60,10 +60,8 @@ impl<'a> Verifier<'a> {
             }
             header.verify(window)?;
             // The checksum covers neither the offset nor the epoch.
-            let is_in_place = match self.bytes {
-                0 => (header.base_offset..header.end_offset()).contains(&self.next_offset),
-                _ => header.base_offset == self.next_offset,
-            };
+            let is_in_place = (header.base_offset..header.end_offset()).contains(&self.next_offset)
+                && (self.bytes == 0 || header.base_offset == self.next_offset);
             if !is_in_place || self.epochs.at(header.base_offset) != Some(header.leader_epoch) {
                 let BatchHeader { base_offset, leader_epoch, .. } = header;
                 return Err(Malformed::new(format!("a batch claims offset {base_offset} in epoch {leader_epoch}")));

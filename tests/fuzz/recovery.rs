@@ -118,3 +118,16 @@ pub fn samples() -> Vec<Vec<u8>> {
     let derived = (0..).zip(&*INTACT).filter(|(_, (name, _))| name.extension().is_none_or(|kind| kind != "log"));
     derived.flat_map(|(file, _)| [0, BATCHES].map(|point| vec![point, file, 0, 0, 0, 0])).collect()
 }
+
+#[test]
+fn a_synced_batch_that_ends_before_it_begins_does_not_send_a_reader_back() {
+    let input = [&b"\x0f\x0d\x6d\x0a\x0a"[..], &[0xf5; 39], &[0x0a; 14], b"\x00\x61"].concat();
+    assert!(!run(&input));
+}
+
+#[test]
+fn a_first_batch_with_an_earlier_epoch_than_the_file_of_epochs_gives_can_be_read() {
+    let edits =
+        [[245, 0, 0, 1, 245], [1, 0, 0, 0, 99], [4, 99, 99, 99, 0], [228, 0, 114, 228, 114], [114, 142, 0, 245, 0]];
+    assert!(run(&[&[0], edits.as_flattened()].concat()));
+}

@@ -208,6 +208,15 @@ fn recovery_does_not_keep_the_segments_after_a_hole() {
 }
 
 #[test]
+fn recovery_does_not_let_the_epoch_fall_from_one_segment_to_the_next() {
+    let disk = Disk::new(|config| config.segment_bytes = batch(1, 0, None).header().size as u64);
+    append(&mut disk.log(), 3, 1);
+    let last_byte_of_epoch = 15;
+    edit(&disk.path(FIRST_SEGMENT), |content| content[last_byte_of_epoch] = 42);
+    assert_eq!(disk.recover(0).end(), EpochEnd { epoch: Some(LeaderEpoch(42)), end_offset: Offset(1) });
+}
+
+#[test]
 fn lost_and_garbled_indexes_epochs_and_snapshots_are_rebuilt() {
     let disk = Disk::new(|config| (config.segment_bytes, config.index_interval_bytes) = (1000, 100));
     let mut log = disk.log();
