@@ -9,7 +9,7 @@ use floodmark_host::{Attention, Host, watch};
 use openraft::{Raft, ReadPolicy};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::state_machine::StateMachine;
 use crate::{Status, Types, VoterId};
@@ -44,8 +44,12 @@ impl Campaigner {
     /// from disturbing a quorum that has one.
     pub async fn run(self, vigil: &Vigil) {
         loop {
-            self.campaign_until_contact(vigil).await;
-            self.until_leader_is_lost(vigil).await;
+            tokio::select! {
+                biased;
+                // A leader may come and go during one pause of a campaign.
+                () = vigil.leader_died.notified() => {}
+                () = self.campaign_until_contact(vigil) => self.until_leader_is_lost(vigil).await,
+            }
         }
     }
 
@@ -63,7 +67,7 @@ impl Campaigner {
     /// The other voters refuse to vote until their leases have run out, so this waits a little longer than one.
     async fn until_leader_is_lost(&self, vigil: &Vigil) {
         let (mut attention, mut confirmed) = (Attention::new(self.lease / 2, Instant::now()), Instant::now());
-        while timeout(self.lease / 10, vigil.leader_died.notified()).await.is_err() {
+        while timeout_at(self.host.next_beat(self.lease / 12), vigil.leader_died.notified()).await.is_err() {
             attention.tick(Instant::now());
             if self.is_leader() {
                 vigil.note_contact();

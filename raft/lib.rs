@@ -81,7 +81,13 @@ pub trait Subscriber: Send + Sync {
 
 impl Batch {
     pub fn size_bytes(&self) -> usize {
-        self.changes.iter().map(|change| change.key.len() + change.value.as_ref().map_or(0, Bytes::len)).sum()
+        self.changes.iter().map(Change::size_bytes).sum()
+    }
+}
+
+impl Change {
+    fn size_bytes(&self) -> usize {
+        self.key.len() + self.value.as_ref().map_or(0, Bytes::len)
     }
 }
 

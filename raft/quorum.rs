@@ -12,6 +12,7 @@ use openraft::metrics::RaftServerMetrics;
 use openraft::raft::TransferLeaderRequest;
 use openraft::type_config::alias::LogIdOf;
 use openraft::{Config, Instant, Raft, ReadPolicy, SnapshotPolicy};
+use tokio::time::timeout;
 
 use crate::campaign::{Campaigner, Vigil};
 use crate::journal::Journal;
@@ -101,14 +102,14 @@ impl Quorum {
         let vigil = Arc::<Vigil>::default();
         Ok(Self {
             host: host.clone(),
-            storage,
+            storage: storage.clone(),
             status: status.subscribe(),
             lease,
             vigil: vigil.clone(),
             _tasks: [
                 host.spawn(async move { campaigner.run(&vigil).await }),
                 host.spawn(publish_status(raft.clone(), status, fatal)),
-                host.spawn(take_snapshots(raft.clone(), backlog_bytes, snapshot_bytes)),
+                host.spawn(take_snapshots(raft.clone(), storage, backlog_bytes, snapshot_bytes, 5 * lease)),
             ],
             raft,
         })
@@ -157,6 +158,13 @@ impl Quorum {
                 self.raft.handle_transfer_leader(TransferLeaderRequest::new(vote, vote.leader_id.node_id, None)).await;
             self.vigil.leader_died.notify_one();
         }
+    }
+
+    /// Those whose votes can be counted on: a change that is under way neither gives nor takes them.
+    pub fn settled_voters(&self) -> BTreeSet<VoterId> {
+        let committed = self.raft.server_metrics().borrow_watched().committed_membership_config.clone();
+        let sets = committed.membership().get_joint_config();
+        committed.voter_ids().filter(|voter| sets.iter().all(|set| set.contains(voter))).collect()
     }
 
     /// How far the log has come. Only the leader knows that of the others.
@@ -255,8 +263,17 @@ async fn publish_status(raft: Raft<Types, StateMachine>, status: watch::Sender<S
     }
 }
 
-async fn take_snapshots(raft: Raft<Types, StateMachine>, mut backlog_bytes: watch::Receiver<u64>, limit: u64) {
+/// A failover rewrites much of the map. It is given `grace` to end in, before a snapshot competes with it.
+async fn take_snapshots(
+    raft: Raft<Types, StateMachine>,
+    storage: Arc<Storage>,
+    mut backlog_bytes: watch::Receiver<u64>,
+    limit: u64,
+    grace: Duration,
+) {
     while backlog_bytes.changed().await.is_ok() {
+        let needs_no_wait = |&bytes: &u64| bytes < limit || bytes >= 2 * storage.snapshot_bytes();
+        let _ = timeout(grace, backlog_bytes.wait_until(needs_no_wait)).await;
         if *backlog_bytes.borrow() >= limit && raft.trigger().snapshot().await.is_err() {
             return;
         }

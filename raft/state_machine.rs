@@ -1,8 +1,11 @@
-//! openraft's state machine: applies batches to the store and the subscriber, and keeps the snapshot.
+//! openraft's state machine: applies batches to the subscriber and the store, and keeps the snapshot.
+//!
+//! The store is written only when it is about to be read or closed, so that no failover waits for it.
 
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
 use floodmark_host::{DiskError, DiskResult, Host, watch};
@@ -36,7 +39,11 @@ pub struct Storage {
     voter: VoterId,
     /// `None` once closed.
     store: Mutex<Option<Box<dyn AppliedStore>>>,
+    /// What the store lacks, and where that leads. Taken after `store`.
+    unstored: Mutex<Option<(Progress, Vec<Change>)>>,
     snapshot_path: PathBuf,
+    /// The size of the records in the newest snapshot.
+    snapshot_bytes: AtomicU64,
     /// The index that the snapshot file reaches. Held while that file is written.
     snapshot_index: Mutex<Option<u64>>,
 }
@@ -55,7 +62,9 @@ impl StateMachine {
             host: host.clone(),
             voter,
             store: Mutex::new(Some(store)),
+            unstored: Mutex::new(None),
             snapshot_path: snapshot_path.to_owned(),
+            snapshot_bytes: AtomicU64::new(0),
             snapshot_index: Mutex::new(None),
         };
         let snapshot = storage.read_snapshot()?.unwrap_or_default();
@@ -66,6 +75,7 @@ impl StateMachine {
             );
         }
         *storage.snapshot_index.lock() = snapshot_progress.index();
+        storage.note_size(&snapshot);
 
         let is_in_journal = |id: format::LogId| journal.entries.get(&id.index).is_some_and(|entry| entry.id == id);
         let is_usable = |stored: &Snapshot| {
@@ -109,8 +119,9 @@ impl Storage {
         Ok(Snapshot::V1 { progress, records })
     }
 
-    fn write_store(&self, progress: &Progress, changes: impl Iterator<Item = Change>) -> io::Result<()> {
-        self.with_store(|store| store.apply(&self.stored_form(progress, changes)))
+    fn catch_up(&self, store: &mut dyn AppliedStore) -> io::Result<()> {
+        let Some((progress, changes)) = self.unstored.lock().take() else { return Ok(()) };
+        store.apply(&self.stored_form(&progress, changes.into_iter()))
     }
 
     fn stored_form(&self, progress: &Progress, changes: impl Iterator<Item = Change>) -> Vec<Change> {
@@ -121,7 +132,11 @@ impl Storage {
 
     fn fill_store(&self, snapshot @ Snapshot::V1 { progress, records }: &Snapshot) -> io::Result<()> {
         let remove_all = Change { key: Bytes::new(), value: None };
-        let filled = self.write_store(progress, std::iter::once(remove_all).chain(records.iter().cloned()));
+        let changes = std::iter::once(remove_all).chain(records.iter().cloned());
+        let filled = self.with_store(|store| {
+            *self.unstored.lock() = None;
+            store.apply(&self.stored_form(progress, changes))
+        });
         filled.or_else(|error| self.move_store_to_memory(&error, snapshot))
     }
 
@@ -145,12 +160,22 @@ impl Storage {
         if snapshot.progress().index() >= *index {
             self.host.disk.replace(&self.snapshot_path, &format::frame(snapshot))?;
             *index = snapshot.progress().index();
+            self.note_size(snapshot);
         }
         Ok(())
     }
 
+    fn note_size(&self, Snapshot::V1 { records, .. }: &Snapshot) {
+        self.snapshot_bytes.store(records.iter().map(Change::size_bytes).sum::<usize>() as u64, Relaxed);
+    }
+
+    pub fn snapshot_bytes(&self) -> u64 {
+        self.snapshot_bytes.load(Relaxed)
+    }
+
     pub fn close(&self) {
-        if let Some(Err(error)) = self.store.lock().take().map(|store| store.close()) {
+        let close = |mut store: Box<dyn AppliedStore>| self.catch_up(&mut *store).and_then(|()| store.close());
+        if let Some(Err(error)) = self.store.lock().take().map(close) {
             tracing::warn!("the next start will replay the quorum's journal: {error}");
         }
     }
@@ -195,14 +220,10 @@ impl RaftStateMachine<Types> for StateMachine {
                 responder.send(is_applied);
             }
         }
-        let (progress, subscriber) = (self.progress.clone(), self.subscriber.clone());
-        self.with_storage(move |storage| {
-            let written = storage.write_store(&progress, changes.into_iter());
-            written.or_else(|error| {
-                storage.move_store_to_memory(&error, &Snapshot::V1 { progress, records: subscriber.records() })
-            })
-        })
-        .await?;
+        let mut unstored = self.storage.unstored.lock();
+        let (progress, unstored) = unstored.get_or_insert_default();
+        progress.clone_from(&self.progress);
+        unstored.extend(changes);
         self.backlog_bytes.send_if_modified(|backlog| {
             *backlog += bytes;
             true
@@ -211,6 +232,14 @@ impl RaftStateMachine<Types> for StateMachine {
     }
 
     async fn get_snapshot_builder(&mut self) -> SnapshotBuilder {
+        let (progress, subscriber) = (self.progress.clone(), self.subscriber.clone());
+        let catch_up = self.with_storage(move |storage| {
+            storage.with_store(|store| storage.catch_up(store)).or_else(|error| {
+                storage.move_store_to_memory(&error, &Snapshot::V1 { progress, records: subscriber.records() })
+            })
+        });
+        // It fails only once the store is closed, which the builder will report.
+        drop(catch_up.await);
         self.backlog_bytes.send(0);
         SnapshotBuilder { storage: self.storage.clone() }
     }

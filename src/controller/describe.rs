@@ -7,7 +7,7 @@ use crate::{Member, QuorumReport, Voter};
 
 impl Voter {
     pub(crate) fn describe(&self) -> QuorumReport {
-        let (Status { term, voters, addresses, .. }, me) = (self.quorum.status().borrow().clone(), self.quorum.voter());
+        let (Status { term, addresses, .. }, me) = (self.quorum.status().borrow().clone(), self.quorum.voter());
         let (Progress { committed_end, log_ends, silences }, image) =
             (self.quorum.progress(), self.control.feed.image());
         let member = |(voter, address): (&VoterId, &String)| Member {
@@ -17,6 +17,7 @@ impl Voter {
             log_end: log_ends.get(voter).copied(),
             silence: if *voter == me { Some(Default::default()) } else { silences.get(voter).copied() },
         };
+        let voters = self.quorum.settled_voters();
         let (seated, learners): (Vec<_>, Vec<_>) = addresses.iter().partition(|(id, _)| voters.contains(id));
         // A broker outside the quorum gets only the batches, so it is as many entries behind as it is versions.
         let outsiders =

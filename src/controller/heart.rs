@@ -8,7 +8,7 @@ use std::sync::Arc;
 use floodmark_host::{Address, Task, watch};
 use floodmark_peer::{Lane, PeerError, message_frame};
 use floodmark_wire::compact;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use crate::protocol::{Beat, Introduction, Request, View, shared_interval};
 use crate::{Control, Link, Voter};
@@ -36,19 +36,19 @@ impl Heart {
                 tasks.entry(address.clone()).or_insert_with(|| host.spawn(self.clone().beat_to(address)));
             }
             pulse.reconsider(&self.control);
-            sleep(2 * config.timers.tick()).await;
+            sleep_until(host.next_beat(2 * config.timers.tick())).await;
         }
     }
 
     async fn beat_to(self, address: Address) {
-        let Control { config, pulse, .. } = &self.control;
+        let Control { config, pulse, host, .. } = &self.control;
         if let Some(voter) = self.voter.as_ref().filter(|voter| voter.address == address) {
             let mut views = voter.monitor.view.subscribe();
             loop {
                 self.beat().inspect(|&beat| voter.monitor.hear(self.introduction.process, beat));
                 let view = views.borrow_and_update().clone();
                 pulse.note(&self.control, &address, Some(view));
-                let _ = timeout(config.timers.heartbeat_interval, views.next_change()).await;
+                let _ = timeout_at(host.next_beat(config.timers.heartbeat_interval), views.next_change()).await;
             }
         }
         loop {
@@ -62,7 +62,7 @@ impl Heart {
     }
 
     async fn converse(&self, address: &Address) -> Result<Infallible, PeerError> {
-        let Control { config, peers, pulse, .. } = &self.control;
+        let Control { config, peers, pulse, host, .. } = &self.control;
         let (session_timeout, interval) =
             (config.timers.session_timeout, watch::Sender::new(config.timers.heartbeat_interval));
         let mut connection = peers.dial_within(address, Lane::Control, session_timeout).await?;
@@ -82,7 +82,7 @@ impl Heart {
                     writer.send(message_frame(&beat).finish()).await?;
                 }
                 let (mut changes, pause) = (interval.subscribe(), *interval.borrow());
-                let _ = timeout(pause, changes.next_change()).await;
+                let _ = timeout_at(host.next_beat(pause), changes.next_change()).await;
             }
         };
         tokio::select! {

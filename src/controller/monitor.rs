@@ -13,7 +13,7 @@ use floodmark_peer::{Connection, PeerError, message_frame};
 use floodmark_raft::{Quorum, Status, VoterId};
 use floodmark_wire::{IncarnationId, NodeId, compact};
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::Control;
 use crate::liveness::{Liveness, Verdict};
@@ -57,7 +57,7 @@ impl Monitor {
             self.view
                 .send_if_modified(|view| std::mem::replace(&mut view.is_controller, is_controller) != is_controller);
             self.judge();
-            let _ = timeout(tick, status.next_change()).await;
+            let _ = timeout_at(self.control.host.next_beat(tick), status.next_change()).await;
         }
     }
 
@@ -178,7 +178,8 @@ impl Monitor {
             loop {
                 let frame = message_frame(&*views.borrow_and_update());
                 writer.send(frame.finish()).await?;
-                let _ = timeout(shared_interval(timers, node.heartbeat_interval), views.next_change()).await;
+                let due = self.control.host.next_beat(shared_interval(timers, node.heartbeat_interval));
+                let _ = timeout_at(due, views.next_change()).await;
             }
         };
         tokio::select! {

@@ -99,6 +99,7 @@ impl Voter {
 
     /// Passes on the quorum's leadership, if this node has it, so that stopping costs no election timeout.
     pub async fn hand_over(&self) {
+        self.monitor.judge();
         let View { suspected, inactive, .. } = self.monitor.view.borrow().clone();
         let is_fit = |voter: VoterId| suspected.iter().chain(&inactive).all(|broker| broker.id.0 != voter.node);
         let outcome = timeout(self.control.config.timers.controller_lease, self.quorum.hand_over(is_fit)).await;
@@ -172,7 +173,8 @@ impl Voter {
                 let is_confirmed = self.quorum.catch_up_as_leader().await.is_ok();
                 is_confirmed.then(|| Reply::value(&self.control.feed.image().version))
             }
-            Request::Describe => Some(Reply::value(&self.describe())),
+            // A new leader does not yet know which change of voters was the last to commit.
+            Request::Describe => self.quorum.catch_up_as_leader().await.ok().map(|()| Reply::value(&self.describe())),
             Request::AddVoter(seat) => Some(Reply::of(self.add_voter(seat).await)),
             Request::RemoveVoter(seat) => self.remove_voter(seat).await,
             Request::Decide(Command::RaiseFormat(raise)) => match self.check_members(raise).await {

@@ -17,10 +17,12 @@ mod task;
 pub mod watch;
 
 use std::any::Any;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
+use tokio::time::Instant;
 
 pub use attention::Attention;
 pub use complaints::Complaints;
@@ -38,6 +40,7 @@ pub struct Host {
     pub network: Arc<dyn Network>,
     machine: Arc<dyn Machine>,
     plane: Plane,
+    first_beat: Arc<OnceLock<Instant>>,
 }
 
 /// The part of a machine that is neither disk nor network.
@@ -66,7 +69,7 @@ pub enum Plane {
 
 impl Host {
     pub fn new(disk: Arc<dyn Disk>, network: Arc<dyn Network>, machine: Arc<dyn Machine>) -> Self {
-        Self { disk, network, machine, plane: Plane::Data }
+        Self { disk, network, machine, plane: Plane::Data, first_beat: Arc::default() }
     }
 
     /// The same machine, spawning onto `plane`.
@@ -96,6 +99,14 @@ impl Host {
                 Err(_) => std::future::pending().await,
             }
         }
+    }
+
+    /// When work that recurs every `period` is next due. All such work keeps to one beat and so shares its wake-ups,
+    /// which are most of what an idle node costs.
+    pub fn next_beat(&self, period: Duration) -> Instant {
+        let now = Instant::now();
+        let since_last = (now - *self.first_beat.get_or_init(|| now)).as_nanos() % period.as_nanos().max(1);
+        now + period - Duration::from_nanos(since_last as u64)
     }
 
     /// Milliseconds since the Unix epoch. It may jump; measure durations with `tokio::time::Instant`.

@@ -118,7 +118,7 @@ impl Fetching {
             tokio::select! {
                 biased;
                 () = &mut keepalive => {
-                    keepalive.as_mut().reset(Instant::now() + interval);
+                    keepalive.as_mut().reset(self.replicas.shared.host.next_beat(interval));
                     if last_retry.elapsed() >= RETRY_PAUSE {
                         later.take().into_iter().for_each(|partition| moved.mark(partition));
                         last_retry = Instant::now();

@@ -6,7 +6,7 @@ use std::time::Duration;
 use floodmark_metadata::BrokerState;
 use floodmark_metadata::decide::{AlterIsr, ForfeitLogs, MAX_PARTITIONS_PER_DECISION, ReportLogs};
 use floodmark_wire::ApiError;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::contacts::partners;
 use crate::leadership::Scene;
@@ -18,9 +18,9 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(500);
 pub async fn review(replicas: Replicas) {
     let (shared, timers) = (&replicas.shared, replicas.shared.timers());
     let (limits, mut attention) = (shared.control.config.replication.lag, timers.attention(Instant::now()));
-    let mut known = None;
+    let (period, mut known) = ((2 * timers.tick()).min(limits.silent / 4).max(Duration::from_millis(1)), None);
     loop {
-        sleep((2 * timers.tick()).min(limits.silent / 4).max(Duration::from_millis(1))).await;
+        sleep_until(shared.host.next_beat(period)).await;
         attention.tick(Instant::now());
         let (contacts, image) = (shared.contacts.lock().clone(), replicas.image());
         let outlook = shared.control.pulse.outlook().clone();

@@ -102,7 +102,7 @@ impl Session<'_> {
             tokio::select! {
                 biased;
                 () = &mut keepalive => {
-                    keepalive.as_mut().reset(Instant::now() + interval);
+                    keepalive.as_mut().reset(self.replicas.shared.host.next_beat(interval));
                     self.due.extend(self.failed.drain(..));
                     must_reply = true;
                 }

@@ -83,7 +83,7 @@ node_settings! {
     LOG_DIR: "log.dir", List, "floodmark-data/node";
     /// The directory that holds the quorum's files. If unset: the first of log.dirs.
     METADATA_LOG_DIR: "metadata.log.dir", Text;
-    /// How much the quorum's log grows before a snapshot replaces it.
+    /// How much the quorum's log grows before a snapshot replaces it. A large one first waits three session timeouts.
     SNAPSHOT_BYTES: "metadata.log.max.record.bytes.between.snapshots", Long(1), "2097152";
     /// How long a broker may be silent before it is fenced. Every other timer of failure detection scales with it.
     BROKER_SESSION_TIMEOUT_MS: "broker.session.timeout.ms", Int(100), "1000";

@@ -442,11 +442,13 @@ fn an_outage_of_the_whole_network_fences_nobody() {
 
 #[test]
 fn a_broker_that_beats_and_gets_no_metadata_is_fenced() {
-    on_cluster(3, &[], async |cluster| {
+    // A stuck disk holds up the metadata from the next snapshot on.
+    on_cluster(3, &[("metadata.log.max.record.bytes.between.snapshots", "1")], async |cluster| {
         create(cluster, &[&[3]]).await;
         produce_each(&mut cluster.connect(3).await, ALL, &["a"]).await;
         cluster.stick_metadata_disk(3);
         cluster.client_of(&[1]).create_partitions("t", 2).await.unwrap();
+        sleep(2 * A_WHILE).await;
         cluster.client_of(&[1]).create_partitions("t", 3).await.unwrap();
         until_decided(cluster, -1, &[]).await;
         cluster.heal();

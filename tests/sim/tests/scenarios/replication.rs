@@ -56,6 +56,8 @@ fn an_acknowledged_record_is_readable_at_once_and_stays_visible_after_a_leader_c
         create(cluster, &[&[1, 2, 3]]).await;
         let (writer, reader) = (&mut cluster.connect(1).await, &mut cluster.connect(1).await);
         for (offset, value) in (0..).zip(["a", "b", "c"]) {
+            // No notice of an earlier high watermark is then pending, to carry this one along.
+            sleep(A_WHILE).await;
             assert_eq!(produce(writer, ALL, batch(&[value])).await, Ok(offset));
             assert_eq!(fetch(reader, offset).await.unwrap(), value);
         }
