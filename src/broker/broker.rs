@@ -146,11 +146,7 @@ impl Broker {
 
     /// One that holds all that was decided before this call.
     pub async fn newest_image(&self, deadline: Instant) -> Result<Arc<Image>, ApiError> {
-        let catch_up = async {
-            let (version, mut images) = (self.link.newest_version().await?, self.replicas.images());
-            Ok(images.wait_for(|image| (image.version >= version).then(|| image.clone())).await)
-        };
-        by_deadline(deadline, catch_up).await
+        by_deadline(deadline, self.link.newest_image(self.replicas.images())).await
     }
 
     /// Creates those of `names` that are missing, with the defaults. The caller looks at the image for the outcome.

@@ -22,7 +22,7 @@ impl Balance {
     pub async fn run(self) -> Result<()> {
         let client = self.connect.client().await?;
         let survey = Survey::take(&client).await?;
-        if let Some(id) = survey.brokers.keys().find(|id| !survey.directories.contains_key(id)) {
+        if let Some(id) = survey.brokers.keys().find(|&&id| survey.is_down(id)) {
             bail!("broker {id} is down; wait for it, or have `floodmark drain {id}` do without it");
         }
         let mut layout = Layout::of(&survey);

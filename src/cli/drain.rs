@@ -30,8 +30,7 @@ impl Drain {
         let mut plan = self.plan(&survey)?;
         ensure!(is_registered || !plan.is_empty(), "there is no broker {node}");
         moves::show(connect, &plan)?;
-        let is_leaderless = |each: &&Move| survey.partitions.get(&each.place).is_some_and(|info| info.leader.is_none());
-        for Move { place, .. } in plan.iter().filter(is_leaderless) {
+        for Move { place, .. } in plan.iter().filter(|each| survey.is_leaderless(&each.place)) {
             note(format_args!("{place} has no leader, so it cannot move until a replica with its records is back."));
         }
         if moving.dry_run {

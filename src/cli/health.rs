@@ -113,7 +113,7 @@ impl Examination {
 
     fn check_nodes(&mut self) {
         let mut report = |kind, node, message| self.problems.push(Problem::new(kind, Some(node), message));
-        for &id in self.survey.brokers.keys().filter(|id| !self.survey.directories.contains_key(id)) {
+        for &id in self.survey.brokers.keys().filter(|&&id| self.survey.is_down(id)) {
             report("broker_down", id, format!("Broker {id} is down."));
         }
         for &QuorumReplica { node, .. } in
@@ -184,8 +184,7 @@ impl Examination {
         }
         let what = "would have fewer replicas in sync than min.insync.replicas, or none";
         self.report_partitions("would_stop_writes", what, |this, place, info| {
-            let others =
-                info.in_sync_replicas.iter().filter(|&&id| id != node && this.survey.directories.contains_key(&id));
+            let others = info.in_sync_replicas.iter().filter(|&&id| id != node && !this.survey.is_down(id));
             info.in_sync_replicas.contains(&node) && others.count() < this.min_isr(place, info)
         });
         Ok(())

@@ -76,6 +76,14 @@ impl Survey {
         self.moving.get(place).map(Reassignment::target).or_else(|| Some(self.partitions.get(place)?.replicas.clone()))
     }
 
+    pub fn is_down(&self, broker: NodeId) -> bool {
+        self.brokers.get(&broker).is_none_or(|info| info.is_fenced)
+    }
+
+    pub fn is_leaderless(&self, place: &Place) -> bool {
+        self.partitions.get(place).is_some_and(|info| info.leader.is_none())
+    }
+
     pub fn is_moving(&self, place: &Place) -> bool {
         self.moving.contains_key(place) || self.relocations.iter().any(|each| each.place == *place)
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_host::{Address, watch};
+use floodmark_metadata::Image;
 use floodmark_metadata::decide::{BrokerLife, Decision};
 use floodmark_wire::{ApiError, ErrorCode, NodeId, compact};
 use futures_util::future::OptionFuture;
@@ -51,6 +52,12 @@ impl Link {
     /// The version of an image that holds all that was decided before this call.
     pub async fn newest_version(&self) -> Result<u64, ApiError> {
         Ok(self.ask(Request::NewestVersion).await?.0)
+    }
+
+    /// The first of `images` to have that version.
+    pub async fn newest_image(&self, mut images: watch::Receiver<Arc<Image>>) -> Result<Arc<Image>, ApiError> {
+        let version = self.newest_version().await?;
+        Ok(images.wait_for(|image| (image.version >= version).then(|| image.clone())).await)
     }
 
     pub async fn describe_quorum(&self) -> Result<QuorumReport, ApiError> {

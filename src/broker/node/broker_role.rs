@@ -75,7 +75,9 @@ impl BrokerRole {
         listeners: Vec<Bound>,
         loggers: Arc<Loggers>,
     ) -> Result<(), NodeError> {
-        let image = explain_wait(self.newest_image(), || self.link.describe_search()).await?;
+        // It has every partition that the last life can have known of.
+        let newest = self.link.newest_image(self.control.feed.images());
+        let image = explain_wait(newest, || self.link.describe_search()).await?;
         self.set_aside_unknown_logs(id, &image).await?;
         let previous = image.broker(id).map(|broker| broker.directories.clone()).unwrap_or_default();
         let missing = missing_logs(&self.recovered, &image, id);
@@ -128,12 +130,6 @@ impl BrokerRole {
             .extend(listeners.into_iter().map(|bound| connection::listen(&broker, bound.entrance, bound.listener)));
         self.serving.push(coordinators);
         Ok(())
-    }
-
-    /// One that has every partition that the last life can have known of.
-    async fn newest_image(&self) -> Result<Arc<Image>, NodeError> {
-        let (version, mut images) = (self.link.newest_version().await?, self.control.feed.images());
-        Ok(images.wait_for(|image| (image.version >= version).then(|| image.clone())).await)
     }
 
     /// A log that restored metadata does not know of is no deleted one: it may be newer than the backup.

@@ -55,10 +55,8 @@ pub async fn follow(client: &Client, plan: &[Move]) -> Result<()> {
 }
 
 fn obstacle(survey: &Survey) -> String {
-    let is_down = |id: &&_| survey.brokers.get(*id).is_none_or(|broker| broker.is_fenced);
-    let awaited = survey.moving.values().flat_map(|each| &each.adding).find(is_down);
-    let is_leaderless = |place: &&_| survey.partitions.get(*place).is_some_and(|info| info.leader.is_none());
-    match (awaited, survey.moving.keys().find(is_leaderless)) {
+    let awaited = survey.moving.values().flat_map(|each| &each.adding).find(|&&id| survey.is_down(id));
+    match (awaited, survey.moving.keys().find(|place| survey.is_leaderless(place))) {
         (Some(id), _) => format!("; waiting for broker {id}, which is down"),
         (None, Some(place)) => format!("; {place} has no leader to copy from"),
         (None, None) => String::new(),

@@ -28,8 +28,11 @@ pub async fn set(client: &Client, topics: &BTreeSet<&str>, rate: u64) -> Result<
 
 /// Undoes [`set`], unless something is still moving.
 pub async fn lift_if_idle(client: &Client) -> Result<()> {
+    if !are_ours(&rates(client).await?) {
+        return Ok(());
+    }
     let survey = Survey::take(client).await?;
-    if !survey.is_idle() || !are_ours(&rates(client).await?) {
+    if !survey.is_idle() {
         return Ok(());
     }
     for (topic, _) in lists(client, &survey.topics()).await?.iter().filter(|(_, is_whole)| *is_whole) {
