@@ -1,6 +1,6 @@
-// The load of the performance benchmark, from franz-go: load [FLAGS] stream|fill|wait|transact|pace.
+// The load of the performance benchmark, from franz-go: load [FLAGS] stream|fill|blank|wait|transact|pace.
 //
-// It prints what it has measured as JSON, and but for fill fails unless a consumer gets every record once.
+// It prints what it has measured as JSON, and but for fill and blank fails unless a consumer gets every record once.
 package main
 
 import (
@@ -22,9 +22,9 @@ var (
 	topic     = flag.String("topic", "", "an empty topic with six partitions")
 	duration  = flag.Duration("duration", 0, "how long to write for")
 	producers = flag.Int("producers", 1, "for wait and transact")
-	records   = flag.Int("records", 0, "for stream and fill: the most to write")
-	batch     = flag.Int("batch", 0, "for stream and fill: the bytes in a batch, before compression")
-	zstd      = flag.Bool("zstd", false, "for stream and fill: whether to compress")
+	records   = flag.Int("records", 0, "for stream, fill and blank: the most to write")
+	batch     = flag.Int("batch", 0, "for stream, fill and blank: the bytes in a batch, before compression")
+	zstd      = flag.Bool("zstd", false, "for stream, fill and blank: whether to compress")
 	rate      = flag.Int("rate", 0, "for pace: records a second")
 )
 
@@ -38,7 +38,8 @@ type report struct {
 
 func main() {
 	flag.Parse()
-	loads := map[string]func() report{"stream": stream, "fill": fill, "wait": wait, "transact": transact, "pace": pace}
+	loads := map[string]func() report{"stream": stream, "fill": fill, "blank": blank,
+		"wait": wait, "transact": transact, "pace": pace}
 	load, isKnown := loads[flag.Arg(0)]
 	if !isKnown {
 		log.Fatalf("there is no load named %q", flag.Arg(0))

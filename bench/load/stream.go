@@ -11,7 +11,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 )
 
-const recordBytes = 1000
+const recordBytes, batchOverhead = 1000, 1000
 
 // One producer writes as fast as it can, while one consumer compares each record with what belongs at its offset.
 func stream() report {
@@ -32,10 +32,16 @@ func fill() report {
 	return newReport(writeAll(events()), time.Since(began), nil)
 }
 
+// The same with one record of zeros to a batch.
+func blank() report {
+	began := time.Now()
+	return newReport(writeAll([][]byte{make([]byte, *batch-batchOverhead)}), time.Since(began), nil)
+}
+
 // Returns how many it has written.
 func writeAll(values [][]byte) int {
 	options := []kgo.Opt{kgo.ProducerBatchMaxBytes(int32(*batch)), kgo.ProducerLinger(100 * time.Millisecond),
-		kgo.MaxBufferedRecords(32_000)}
+		kgo.MaxBufferedRecords(32_000_000 / len(values[0]))}
 	if *zstd {
 		options = append(options, kgo.ProducerBatchCompression(kgo.ZstdCompression()))
 	}

@@ -6,12 +6,14 @@ use std::thread::scope;
 
 use anyhow::{Result, anyhow};
 
+use super::memory::touch_free_memory;
 use crate::usage::thread_cpu_seconds;
 
 const BATCH_BYTES: usize = 1 << 20;
 const BATCHES: usize = 1000;
 
 pub fn cpu_seconds_per_gigabyte() -> Result<f64> {
+    touch_free_memory();
     let (mut producer, mut upstream) = connection()?;
     scope(|threads| {
         let mut replicas = Vec::new();

@@ -27,6 +27,8 @@ pub enum Load {
     Backlog {
         records: u64,
     },
+    /// A gigabyte of zeros that nobody reads.
+    Blank,
     Waiting {
         is_durable: bool,
     },
@@ -105,6 +107,7 @@ impl Load {
                 format!("-batch={batch_bytes} -zstd={is_compressed} -records={max_records} stream")
             }
             Self::Backlog { records } => format!("-batch={} -records={records} fill", 256 << 10),
+            Self::Blank => "-batch=1001000 -records=1000 blank".to_owned(),
             Self::Waiting { .. } => "-producers=32 wait".to_owned(),
             Self::Transactions => "-producers=8 transact".to_owned(),
             Self::Pace { records_a_second } => format!("-rate={records_a_second} pace"),

@@ -2,6 +2,7 @@
 
 mod floor;
 mod load;
+mod memory;
 mod mirroring;
 mod plot;
 mod race;
@@ -57,7 +58,7 @@ enum Part {
     Partitions,
     /// 10,000 connections and 1,000 groups
     Connections,
-    /// A node that is killed with 10 GB of logs. It takes 30 GB of disk
+    /// A node that is killed with 10 GB of logs
     Restart,
     /// Consumers that read a backlog, or have stopped reading
     Neighbours,

@@ -7,6 +7,7 @@ use tokio::time::sleep;
 
 use super::Part;
 use super::load::{Load, Loader, RECORD_BYTES};
+use super::memory::touch_free_memory;
 use crate::cluster::Cluster;
 use crate::figures::Better::{Higher, Lower};
 use crate::figures::Figures;
@@ -45,6 +46,9 @@ impl Workload {
         figures: &mut Figures,
     ) -> Result<()> {
         let topic = loader.new_topic(cluster, self.load).await?;
+        if let Load::Stream { .. } = self.load {
+            touch_free_memory();
+        }
         let cpu_before = cpu_seconds(cluster.pids())?;
         let outcome = loader.drive(cluster, &topic, self.load, time).await?;
         if matches!((self.load, cluster.system), (Load::Stream { .. }, System::Floodmark(_))) {
@@ -60,7 +64,7 @@ impl Workload {
             Load::Stream { .. } | Load::Backlog { .. } => {
                 vec![("MB/s", Higher, rate * bytes / 1e6), ("broker CPU, s/GB", Lower, cpu_for_each / bytes * 1e9)]
             }
-            Load::Waiting { .. } => of_records,
+            Load::Waiting { .. } | Load::Blank => of_records,
             Load::Transactions => [of_records, vec![("commit p99, ms", Lower, outcome.p99)]].concat(),
             Load::Pace { .. } => vec![("median, ms", Lower, outcome.median), ("p99, ms", Lower, outcome.p99)],
         };

@@ -2,15 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use floodmark_wire::NodeId;
 use rustix::process::Signal;
+use tokio::process::Command;
 use tokio::time::sleep;
 
 use super::Costs;
 use crate::cluster::{Cluster, NODES, others};
 use crate::performance::load::{Load, Loader};
-use crate::wait::until;
+use crate::wait::{PATIENCE, until};
 
 const LOAD: Load = Load::Pace { records_a_second: 10_000 };
 const BEFORE_THE_KILL: Duration = Duration::from_secs(4);
@@ -23,7 +24,7 @@ pub async fn measure(
     rounds: u32,
     mut costs: Costs<'_>,
 ) -> Result<()> {
-    loader.fill(cluster, u64::from(gigabytes) * 1_000_000_000).await?;
+    fill_sparsely(cluster, loader, gigabytes).await?;
     for victim in NODES.into_iter().cycle().take(rounds as usize) {
         let topic = loader.new_topic(cluster, LOAD).await?;
         let (_, time) = tokio::try_join!(loader.drive(cluster, &topic, LOAD, LOAD_TIME), time_return(cluster, victim))?;
@@ -31,6 +32,25 @@ pub async fn measure(
         cluster.discard(&topic).await?;
     }
     Ok(())
+}
+
+/// The records are zeros, which are turned into holes as they come, so that three copies take little of the disk.
+async fn fill_sparsely(cluster: &Cluster<'_>, loader: &Loader, gigabytes: u32) -> Result<()> {
+    let (topic, mut records) = (loader.new_topic(cluster, Load::Blank).await?, 0);
+    for _ in 0..gigabytes {
+        records += loader.write(cluster, &topic, Load::Blank, PATIENCE).await?.records;
+        cluster.until_replicated(&topic, records).await?;
+        for node in NODES {
+            for segment in cluster.segments(node, &topic)? {
+                let status = Command::new("fallocate").arg("--dig-holes").arg(&segment).status().await;
+                let status = status.context("cannot run fallocate, of util-linux")?;
+                ensure!(status.success(), "cannot make holes in {}", segment.display());
+            }
+        }
+    }
+    let stored = cluster.stored_bytes(&topic)?;
+    ensure!(stored >= u64::from(gigabytes) * 1_000_000_000, "each node has only {stored} bytes");
+    cluster.until_written_out()
 }
 
 async fn time_return(cluster: &Cluster<'_>, victim: NodeId) -> Result<Duration> {
