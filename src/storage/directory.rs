@@ -18,6 +18,7 @@ const FORMAT: &str = "1";
 pub struct DataDirs {
     disk: Arc<dyn Disk>,
     directories: Vec<(PathBuf, DirectoryId)>,
+    dispensable: Vec<PathBuf>,
     failed: Vec<PathBuf>,
     node_id: Option<NodeId>,
     cluster_id: Option<ClusterId>,
@@ -44,20 +45,31 @@ impl DataDirs {
         node_id: Option<NodeId>,
     ) -> Result<Self, DirectoryError> {
         let (disk, (directories, failed, _locks)) = (host.disk.clone(), Default::default());
-        let mut all = Self { disk, directories, failed, node_id, cluster_id: None, _locks };
+        let dispensable = dispensable.to_vec();
+        let mut all = Self { disk, directories, dispensable, failed, node_id, cluster_id: None, _locks };
         for path in paths {
-            match all.add(host, path) {
-                Err(DirectoryError::Disk(error))
-                    if error.is_outage() && dispensable.contains(path) && all.failed.len() + 1 < paths.len() =>
-                {
-                    tracing::error!("this node starts without the directory {}: {error}", path.display());
-                    all.failed.push(path.clone());
-                }
-                added => added?,
-            }
+            all.add(host, path).or_else(|error| all.do_without(path, error, paths.len()))?;
         }
-        all.save()?;
+        for (path, id) in all.directories.clone() {
+            all.save(&path, id).or_else(|error| all.do_without(&path, error.into(), paths.len()))?;
+        }
         Ok(all)
+    }
+
+    fn do_without(&mut self, path: &Path, error: DirectoryError, in_all: usize) -> Result<(), DirectoryError> {
+        match error {
+            DirectoryError::Disk(error) if self.can_bear(path, &error) && self.failed.len() + 1 < in_all => {
+                tracing::error!("this node starts without the directory {}: {error}", path.display());
+                self.directories.retain(|(opened, _)| opened != path);
+                self.failed.push(path.to_owned());
+                Ok(())
+            }
+            error => Err(error),
+        }
+    }
+
+    fn can_bear(&self, path: &Path, error: &DiskError) -> bool {
+        error.is_outage() && self.dispensable.iter().any(|dispensable| dispensable == path)
     }
 
     fn add(&mut self, host: &Host, path: &Path) -> Result<(), DirectoryError> {
@@ -95,7 +107,14 @@ impl DataDirs {
     pub fn record(&mut self, node_id: NodeId, cluster_id: Option<ClusterId>) -> Result<(), DiskError> {
         self.node_id = Some(node_id);
         self.cluster_id = self.cluster_id.or(cluster_id);
-        self.save()
+        for (path, id) in &self.directories {
+            match self.save(path, *id) {
+                // The logs are open by now, so it is for their store to give the directory up.
+                Err(error) if self.can_bear(path, &error) => tracing::warn!("{error}"),
+                saved => saved?,
+            }
+        }
+        Ok(())
     }
 
     /// The directory's id, or `None` if it is new.
@@ -123,16 +142,14 @@ impl DataDirs {
         id.map(Some).ok_or_else(|| foreign(format!("has no directory.id in its {IDENTITY_FILE}")))
     }
 
-    fn save(&self) -> Result<(), DiskError> {
-        for (path, id) in &self.directories {
-            let mut content = format!("version=1\n{FORMAT_KEY}={FORMAT}\ndirectory.id={id}\n");
-            content.extend(self.node_id.map(|id| format!("node.id={id}\n")));
-            content.extend(self.cluster_id.map(|id| format!("cluster.id={id}\n")));
-            let file = path.join(IDENTITY_FILE);
-            if self.disk.read(&file, 1 << 16)?.as_deref() != Some(content.as_bytes()) {
-                self.disk.replace(&file, content.as_bytes())?;
-                self.disk.sync_parent(path)?;
-            }
+    fn save(&self, path: &Path, id: DirectoryId) -> Result<(), DiskError> {
+        let mut content = format!("version=1\n{FORMAT_KEY}={FORMAT}\ndirectory.id={id}\n");
+        content.extend(self.node_id.map(|id| format!("node.id={id}\n")));
+        content.extend(self.cluster_id.map(|id| format!("cluster.id={id}\n")));
+        let file = path.join(IDENTITY_FILE);
+        if self.disk.read(&file, 1 << 16)?.as_deref() != Some(content.as_bytes()) {
+            self.disk.replace(&file, content.as_bytes())?;
+            self.disk.sync_parent(path)?;
         }
         Ok(())
     }

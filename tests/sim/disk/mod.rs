@@ -34,6 +34,8 @@ pub struct Device {
     pub fails_next_sync: bool,
     /// Nothing in it can be opened, listed, renamed or removed.
     pub failed_directory: Option<&'static str>,
+    /// How many more of those it allows first.
+    pub uses_before_failing: usize,
     pub bytes_read: usize,
     pub syncs: usize,
     /// How many more changes it takes. After that it takes none, and calls `on_death`.
@@ -150,8 +152,12 @@ impl SimDisk {
 
     fn reach(&self, path: &Path) -> io::Result<()> {
         const EIO: i32 = 5;
-        let has_failed = self.device.lock().failed_directory.is_some_and(|failed| path.starts_with(failed));
-        if has_failed { Err(io::Error::from_raw_os_error(EIO)) } else { Ok(()) }
+        let mut device = self.device.lock();
+        if device.failed_directory.is_some_and(|failed| path.starts_with(failed)) {
+            let left = device.uses_before_failing.checked_sub(1);
+            device.uses_before_failing = left.ok_or_else(|| io::Error::from_raw_os_error(EIO))?;
+        }
+        Ok(())
     }
 
     fn place(&self, path: &Path) -> io::Result<(Arc<Directory>, String)> {

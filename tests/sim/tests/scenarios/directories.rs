@@ -1,5 +1,6 @@
 //! A broker with two directories.
 
+use std::cell::Cell;
 use std::path::Path;
 use std::time::Duration;
 
@@ -116,6 +117,33 @@ fn a_broker_starts_without_a_failed_directory_and_does_not_pass_its_logs_off_as_
         until_leaders(cluster, [4, 4]).await;
         assert_eq!(read_all(cluster).await, "a");
     });
+}
+
+#[test]
+fn a_broker_gets_through_its_start_at_whichever_step_a_directory_fails() {
+    let was_too_late = Cell::new(false);
+    for uses in (0..).take_while(|_| !was_too_late.get()) {
+        on_cluster(4, &TWO, async |cluster| {
+            spread(cluster, &[4]).await;
+            cluster.stop(4).await;
+            cluster.device(4).uses_before_failing = uses;
+            cluster.device(4).failed_directory = Some(SECOND_DIRECTORY);
+            cluster.start(4);
+            eventually(&format!("it leads with a failure after {uses} uses"), async || {
+                (leaders(cluster)[1] == 4).then_some(())
+            })
+            .await;
+            was_too_late.set(std::mem::take(&mut cluster.device(4).uses_before_failing) > 0);
+            until_leaders(cluster, [-1, 4]).await;
+            write(cluster, 4, 1, "b").await;
+
+            cluster.stop(4).await;
+            cluster.heal();
+            cluster.start(4);
+            until_leaders(cluster, [4, 4]).await;
+            assert_eq!(read_all(cluster).await, "a");
+        });
+    }
 }
 
 #[test]
