@@ -28,7 +28,7 @@ pub struct Options {
     /// Measure only these
     #[arg(long, value_delimiter = ',')]
     parts: Vec<Part>,
-    /// How often each workload is measured on each system [default: 5, or 2 with --quick]
+    /// How often each workload is measured on each system [default: 5, or 1 with --quick]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
     /// The directory for the tables, the JSON and the plots
@@ -72,7 +72,7 @@ impl Options {
     }
 
     fn rounds(&self) -> u32 {
-        self.rounds.unwrap_or(if self.quick { 2 } else { 5 })
+        self.rounds.unwrap_or(if self.quick { 1 } else { 5 })
     }
 }
 
