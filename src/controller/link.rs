@@ -49,14 +49,9 @@ impl Link {
         self.ask(Request::Decide(decision.into())).await
     }
 
-    /// The version of an image that holds all that was decided before this call.
-    pub async fn newest_version(&self) -> Result<u64, ApiError> {
-        Ok(self.ask(Request::NewestVersion).await?.0)
-    }
-
-    /// The first of `images` to have that version.
+    /// The first of `images` to hold all that was decided before this call.
     pub async fn newest_image(&self, mut images: watch::Receiver<Arc<Image>>) -> Result<Arc<Image>, ApiError> {
-        let version = self.newest_version().await?;
+        let version: u64 = self.ask(Request::NewestVersion).await?.0;
         Ok(images.wait_for(|image| (image.version >= version).then(|| image.clone())).await)
     }
 

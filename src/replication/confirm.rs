@@ -34,9 +34,7 @@ impl Replicas {
             if has_witnesses {
                 sleep(timers.tick()).await;
             }
-            let Ok(version) = self.shared.link.newest_version().await else { return false };
-            self.images().wait_until(|image| image.version >= version).await;
-            true
+            self.shared.link.newest_image(self.images()).await.is_ok()
         };
         let either = async {
             tokio::select! {

@@ -109,7 +109,7 @@ impl DataDirs {
         self.cluster_id = self.cluster_id.or(cluster_id);
         for (path, id) in &self.directories {
             match self.save(path, *id) {
-                // The logs are open by now, so it is for their store to give the directory up.
+                // Its logs may be open by now, so it is for their store to give the directory up.
                 Err(error) if self.can_bear(path, &error) => tracing::warn!("{error}"),
                 saved => saved?,
             }
