@@ -30,7 +30,8 @@ fn main() -> ExitCode {
         Err(error) if cli::is_closed_output(&error) => ExitCode::SUCCESS,
         Err(error) if error.is::<cli::Negative>() => ExitCode::from(cli::Negative::EXIT_CODE),
         Err(error) => {
-            cli::note(format_args!("error: {error:#}"));
+            let prefix = if error.is::<cli::Verbatim>() { "" } else { "error: " };
+            cli::note(format_args!("{prefix}{error:#}"));
             ExitCode::FAILURE
         }
     }

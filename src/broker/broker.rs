@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use floodmark_config::table::{CLEANUP_POLICY, COMPRESSION_TYPE, MIN_INSYNC_REPLICAS, SEGMENT_BYTES, UNCLEAN_ELECTION};
 use floodmark_config::{InternalTopic, NodeConfig, Overridable, Overrides};
-use floodmark_controller::{Control, Feed, Link, Pulse};
+use floodmark_controller::{Feed, Link, Pulse};
 use floodmark_coordinator::{Groups, Transactions};
 use floodmark_host::{Complaints, Host, Task, complain};
+use floodmark_inspection::Inspector;
 use floodmark_metadata::decide::{AllocateProducerIds, CreateTopic, Decision, Layout};
 use floodmark_metadata::{Image, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, Topic};
 use floodmark_peer::{Exchange, Lane, Peers};
@@ -33,7 +34,7 @@ pub struct Broker {
     pub feed: Arc<Feed>,
     pub pulse: Arc<Pulse>,
     pub replicas: Replicas,
-    pub groups: Groups,
+    pub groups: Arc<Groups>,
     pub transactions: Transactions,
     pub errands: Exchange<Errand, Report>,
     pub request_memory: Arc<Budget>,
@@ -43,6 +44,7 @@ pub struct Broker {
     pub complaints: Complaints,
     pub fetch_sessions: FetchSessions,
     pub loggers: Arc<Loggers>,
+    pub inspector: Arc<Inspector>,
     /// What is left of this broker's block. A restart abandons it.
     producer_ids: tokio::sync::Mutex<Range<i64>>,
 }
@@ -86,19 +88,26 @@ pub async fn by_deadline<T>(deadline: Instant, call: impl Future<Output = Result
 impl Broker {
     /// The task runs its coordinators.
     pub fn start(
-        host: Host,
+        inspector: Arc<Inspector>,
         id: NodeId,
-        control: &Control,
         link: Link,
         replicas: Replicas,
         loggers: Arc<Loggers>,
     ) -> (Arc<Self>, Task) {
+        let (host, control) = (inspector.host.clone(), inspector.control.clone());
         let NodeConfig { groups, transactions, timers, ref connections, quota_windows, .. } = *control.config;
         let (transactions, decisions) = Transactions::new(host.clone(), replicas.clone(), transactions, timers);
+        let groups = Arc::new(Groups::new(host.clone(), replicas.clone(), groups));
+        inspector.note_broker(replicas.clone(), groups.clone());
         let broker = Arc::new(Self {
-            groups: Groups::new(host.clone(), replicas.clone(), groups),
+            groups,
             transactions,
-            errands: Exchange::new(control.peers.clone(), Lane::Transactions, timers.failover_patience() * 3 / 2),
+            errands: Exchange::new(
+                host.clone(),
+                control.peers.clone(),
+                Lane::Transactions,
+                timers.failover_patience() * 3 / 2,
+            ),
             request_memory: Budget::new(connections.max_buffered_bytes),
             reply_memory: Budget::new(connections.max_buffered_bytes),
             connection_rate: connections.max_per_second.map(|rate| Meter::new(rate.into(), quota_windows.one)),
@@ -114,6 +123,7 @@ impl Broker {
             link,
             replicas,
             loggers,
+            inspector,
             producer_ids: tokio::sync::Mutex::new(0..0),
         });
         let this = broker.clone();

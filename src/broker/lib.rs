@@ -14,4 +14,4 @@ mod transactions;
 
 pub use api::served_versions;
 pub use loggers::{LogLevels, Loggers};
-pub use node::{NodeError, NodeOptions, Ready, restore, run};
+pub use node::{Node, NodeError, NodeOptions, Ready, restore};

@@ -96,7 +96,7 @@ impl Dump {
         self.line(
             "cluster",
             &[
-                ("id", json!(image.cluster_id.map(|id| id.to_string()))),
+                ("id", json!(image.cluster_name())),
                 ("version", json!(image.version)),
                 ("format_level", json!(image.format_level)),
                 ("configs", json!(image.settings.overrides)),

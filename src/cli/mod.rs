@@ -11,6 +11,7 @@ mod dump;
 mod elect;
 mod groups;
 mod health;
+mod logging;
 mod mirror;
 mod moves;
 mod output;
@@ -65,18 +66,18 @@ pub enum Command {
 }
 
 /// The answer to a command's question is no. What it has printed says why.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the answer is no")]
 pub struct Negative;
 
 impl Negative {
     pub const EXIT_CODE: u8 = 3;
 }
 
-impl std::fmt::Display for Negative {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str("the answer is no")
-    }
-}
+/// A failure that is printed as it is.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Verbatim(String);
 
 impl Command {
     pub fn run(self) -> Result<()> {

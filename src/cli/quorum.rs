@@ -105,8 +105,11 @@ impl Quorum {
             Action::Backup { directory, file } => {
                 ensure!(!file.exists(), "{} exists already", file.display());
                 let backup = MetadataBackup::read(&OsDisk, &directory)?;
-                let (cluster, version, topics) =
-                    (backup.cluster_id.to_string(), backup.image.version, backup.image.topics().count());
+                let (cluster, version, topics) = (
+                    backup.image.cluster_name().unwrap_or_default(),
+                    backup.image.version,
+                    backup.image.topics().count(),
+                );
                 backup.save(&OsDisk, &file)?;
                 let sentence = format!(
                     "Saved version {version} of the metadata of cluster {cluster}, with {}.",

@@ -1,9 +1,11 @@
 //! Settings from files and from flags.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use floodmark_config::Properties;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
@@ -25,6 +27,18 @@ pub fn read_file(path: &Path, max_bytes: u64, what: &str) -> Result<Vec<u8>> {
     let size = read.with_context(|| format!("cannot read {}", path.display()))?;
     ensure!(size as u64 <= max_bytes, "{} is too large to be {what}", path.display());
     Ok(content)
+}
+
+/// Returns the variables that are Kafka's, and no setting.
+pub fn apply_environment(properties: &mut Properties) -> Result<Vec<String>> {
+    let ours = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
+    let decode = |(name, value): (String, OsString)| match value.into_string() {
+        Ok(value) => Ok((name, value)),
+        Err(_) => bail!("${name} is not UTF-8"),
+    };
+    let variables =
+        ours.filter(|(name, _)| Properties::reads_variable(name)).map(decode).collect::<Result<BTreeMap<_, _>>>()?;
+    Ok(properties.set_from_environment(variables))
 }
 
 pub fn apply_overrides(properties: &mut Properties, overrides: &[KeyValue]) {

@@ -3,8 +3,10 @@
 //! Text is checked against the table once, on its way into [`Values`]; the typed [`NodeConfig`] and [`TopicConfig`]
 //! are read from there. This crate opens no file and knows nothing of how a setting is put to use.
 
+mod environment;
 mod foreign;
 mod group;
+mod http;
 mod limits;
 mod listeners;
 mod mirroring;
@@ -22,6 +24,7 @@ mod transaction;
 mod values;
 
 pub use group::{Assignor, ConsumerProtocolConfig, GroupConfig, MemberTimers};
+pub use http::HttpConfig;
 pub use limits::{ConnectionLimits, QuotaWindows};
 pub use listeners::{Endpoint, Listeners};
 pub use mirroring::Mirroring;

@@ -81,10 +81,8 @@ impl Listeners {
 
     /// The names of those that anybody on the network can use.
     pub fn open_to_all(&self) -> impl Iterator<Item = &str> {
-        let is_loopback =
-            |host: &str| host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback());
         let all = self.broker.iter().chain(&self.controller);
-        all.filter(move |each| !each.security.authenticates() && !is_loopback(&each.bind.host))
+        all.filter(move |each| !each.security.authenticates() && !each.bind.is_loopback())
             .map(|each| each.name.as_str())
     }
 }

@@ -10,22 +10,25 @@ use tokio::time::Instant;
 
 use crate::table::*;
 use crate::{
-    AccessConfig, ConfigError, ConnectionLimits, GroupConfig, Listeners, Properties, QuotaWindows, Roles, Seed,
-    TransactionConfig, Values, quorum,
+    AccessConfig, ConfigError, ConnectionLimits, GroupConfig, HttpConfig, Listeners, Properties, QuotaWindows, Roles,
+    Seed, TransactionConfig, Values, quorum,
 };
 
 const KAFKA_SESSION_TIMEOUT: Duration = Duration::from_secs(9);
+const MAX_CLUSTER_NAME_BYTES: usize = 255;
 
 /// The table in [`crate::table`] says what each field means.
 #[derive(Clone, Debug)]
 pub struct NodeConfig {
     pub node_id: Option<NodeId>,
     pub reserved_max_id: NodeId,
+    pub cluster_name: Option<String>,
     pub rack: Option<String>,
     pub roles: Roles,
     /// Empty for a node that is its own quorum.
     pub seeds: Vec<Seed>,
     pub listeners: Listeners,
+    pub http: Option<HttpConfig>,
     pub log_dirs: Vec<PathBuf>,
     pub metadata_dir: PathBuf,
     pub snapshot_bytes: u64,
@@ -113,9 +116,11 @@ impl NodeConfig {
         Ok(Self {
             node_id,
             reserved_max_id: NodeId(values.get(&RESERVED_BROKER_MAX_ID)),
+            cluster_name: read_cluster_name(&values)?,
             rack: values.text(&BROKER_RACK).map(str::to_owned),
             roles: quorum::read_roles(&values, node_id, &seeds, &listeners)?,
             seeds,
+            http: HttpConfig::read(&values, &listeners)?,
             listeners,
             metadata_dir: values.text(&METADATA_LOG_DIR).map_or_else(|| log_dirs[0].clone(), PathBuf::from),
             log_dirs,
@@ -168,6 +173,15 @@ impl NodeConfig {
         let derived =
             derived.into_iter().find(|(setting, value)| setting.name == name && setting.default != Some(value));
         derived.map(|(_, value)| value).or_else(|| self.values.explicit(name).map(str::to_owned))
+    }
+}
+
+fn read_cluster_name(values: &Values) -> Result<Option<String>, ConfigError> {
+    match values.text(&CLUSTER_ID) {
+        Some(name) if name.len() > MAX_CLUSTER_NAME_BYTES || name.contains(char::is_control) => {
+            Err(values.error(&CLUSTER_ID, format!("expected at most {MAX_CLUSTER_NAME_BYTES} bytes of printable text")))
+        }
+        name => Ok(name.map(str::to_owned)),
     }
 }
 

@@ -94,7 +94,9 @@ impl Controller<'_> {
         self.note_active_brokers(&image);
         let mut draft = Draft::new(Image::clone(&image), &mut self.reports, config.max_partitions, host.planted());
         if image.cluster_id.is_none() {
-            draft.put(Record::ClusterId(ClusterId::random(host)));
+            let name = config.cluster_name.as_deref();
+            draft.put(Record::ClusterId(name.map_or_else(|| ClusterId::random(host), ClusterId::named)));
+            name.into_iter().for_each(|name| draft.put(Record::ClusterName(name.into())));
             draft.put(Record::FormatLevel(self.control.peers.formats().newest));
         }
         let controller_allows_unclean_election = self.allows_unclean_election;
@@ -127,9 +129,11 @@ impl Controller<'_> {
 
         let (changes, mut version) = (draft.into_changes(), image.version);
         if !changes.is_empty() {
+            let began = Instant::now();
             self.quorum
                 .commit(Batch { based_on: version, changes: changes.iter().map(feed::encode).collect() })
                 .await?;
+            self.control.commit_times.observe(began.elapsed());
             version += 1;
             let after = feed.image();
             announce(&image, &after, &changes);

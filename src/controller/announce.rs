@@ -9,11 +9,12 @@ const MAX_NAMED_PARTITIONS: usize = 10;
 pub fn announce(before: &Image, after: &Image, changes: &[Change]) {
     for broker in after.brokers() {
         match (broker.life().is_active(before), broker.state) {
-            (false, BrokerState::Active) => tracing::info!("broker {} is active", broker.id),
-            (true, BrokerState::Stopped) => tracing::info!("broker {} is stopping", broker.id),
-            (true, BrokerState::Unregistered) => tracing::info!("broker {} is unregistered", broker.id),
-            (true, BrokerState::Silent) => tracing::warn!("broker {} has gone silent, and is fenced", broker.id),
-            (true, BrokerState::Fenced) => tracing::warn!("broker {} is gone, and is fenced", broker.id),
+            (false, BrokerState::Active) | (true, BrokerState::Stopped | BrokerState::Unregistered) => {
+                tracing::info!("broker {} {}", broker.id, broker.state.news())
+            }
+            (true, BrokerState::Silent | BrokerState::Fenced) => {
+                tracing::warn!("broker {} {}, and is fenced", broker.id, broker.state.news())
+            }
             _ => {}
         }
     }

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
 use crate::protocol::News;
+use crate::timeline::Timeline;
 
 /// A node outside the quorum that falls further behind than this is sent the whole image.
 const MAX_RECENT_BYTES: usize = 2 << 20;
@@ -19,6 +20,7 @@ const BATCH_OVERHEAD_BYTES: usize = 128;
 pub struct Feed {
     host: Host,
     peers: Arc<Peers>,
+    timeline: Arc<Timeline>,
     image: watch::Sender<Arc<Image>>,
     state: Mutex<State>,
 }
@@ -38,8 +40,8 @@ pub struct Update {
 }
 
 impl Feed {
-    pub(crate) fn new(host: Host, peers: Arc<Peers>) -> Self {
-        Self { host, peers, image: watch::Sender::new(Arc::default()), state: Mutex::default() }
+    pub(crate) fn new(host: Host, peers: Arc<Peers>, timeline: Arc<Timeline>) -> Self {
+        Self { host, peers, timeline, image: watch::Sender::new(Arc::default()), state: Mutex::default() }
     }
 
     pub fn image(&self) -> Arc<Image> {
@@ -100,7 +102,10 @@ impl Subscriber for Feed {
         if batch.based_on != image.version {
             return Err(format!("metadata for version {} arrived at version {}", batch.based_on, image.version));
         }
-        changes.iter().for_each(|change| image.apply(change));
+        for change in changes.iter() {
+            self.timeline.note_change(&image, change);
+            image.apply(change);
+        }
         image.version += 1;
 
         let mut state = self.state.lock();

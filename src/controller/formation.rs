@@ -57,7 +57,7 @@ impl Voter {
 
     async fn ask_to_join(&self, link: &Link) {
         let request = Request::Join(self.quorum.voter(), self.address.clone());
-        let outcome = link.call::<()>(request, 3 * self.control.config.timers.session_timeout).await;
+        let outcome = link.ask::<()>(request).await;
         tracing::debug!("asked to join the quorum: {outcome:?}");
     }
 
@@ -102,10 +102,10 @@ impl Voter {
         if !self.has_amnesia.load(SeqCst) {
             return false;
         }
-        let (me, patience) = (self.quorum.voter(), 3 * self.control.config.timers.session_timeout);
+        let me = self.quorum.voter();
         let Ok(report) = link.describe_quorum().await else { return false };
         let had_vote = report.voters.iter().any(|voter| voter.directory.0 == me.directory);
-        self.has_amnesia.store(link.call::<()>(Request::Forget(me), patience).await.is_err(), SeqCst);
+        self.has_amnesia.store(link.ask::<()>(Request::Forget(me)).await.is_err(), SeqCst);
         had_vote
     }
 

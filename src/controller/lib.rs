@@ -17,6 +17,7 @@ mod monitor;
 pub mod protocol;
 mod pulse;
 mod seats;
+pub mod timeline;
 mod vitals;
 mod voter;
 mod waiting;
@@ -25,6 +26,7 @@ use std::sync::Arc;
 
 use floodmark_config::NodeConfig;
 use floodmark_host::{Fatal, Host, Plane};
+use floodmark_metrics::Histogram;
 use floodmark_peer::Peers;
 use floodmark_security::Kinship;
 use floodmark_wire::FormatLevel;
@@ -35,6 +37,7 @@ pub use heart::Heart;
 pub use link::Link;
 pub use protocol::{Introduction, Member, QuorumReport, Seat};
 pub use pulse::{Outlook, Pulse};
+use timeline::Timeline;
 pub use vitals::Vitals;
 pub use voter::{Voter, VoterOptions};
 pub use waiting::explain_wait;
@@ -49,6 +52,9 @@ pub struct Control {
     pub feed: Arc<Feed>,
     pub pulse: Arc<Pulse>,
     pub vitals: Arc<Vitals>,
+    pub timeline: Arc<Timeline>,
+    /// Of the batches that this node has committed as the controller.
+    pub commit_times: Arc<Histogram>,
     pub fatal: Fatal,
 }
 
@@ -57,8 +63,11 @@ impl Control {
         let host = host.on(Plane::Control);
         let fatal = Fatal::default();
         let peers = Arc::new(Peers::new(host.clone(), kinship, newest_format, fatal.clone()));
+        let timeline = Arc::new(Timeline::new(host.clone()));
         Self {
-            feed: Arc::new(Feed::new(host.clone(), peers.clone())),
+            feed: Arc::new(Feed::new(host.clone(), peers.clone(), timeline.clone())),
+            timeline,
+            commit_times: Arc::default(),
             peers,
             pulse: Arc::new(Pulse::new(config.timers)),
             vitals: Arc::default(),

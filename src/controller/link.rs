@@ -7,6 +7,7 @@ use std::time::Duration;
 use floodmark_host::{Address, watch};
 use floodmark_metadata::Image;
 use floodmark_metadata::decide::{BrokerLife, Decision};
+use floodmark_raft::Status;
 use floodmark_wire::{ApiError, ErrorCode, NodeId, compact};
 use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
@@ -99,8 +100,12 @@ impl Link {
 
     /// The active controller, as far as this node knows. Only voters do.
     pub fn controller_id(&self) -> Option<NodeId> {
-        let leader = self.0.voter.as_ref()?.quorum.status().borrow().leader?;
-        Some(NodeId(leader.node))
+        Some(NodeId(self.quorum_status()?.borrow().leader?.node))
+    }
+
+    /// `None` without the controller role.
+    pub fn quorum_status(&self) -> Option<watch::Receiver<Status>> {
+        Some(self.0.voter.as_ref()?.quorum.status())
     }
 
     /// Completes "waiting for …" when no controller answers.
@@ -111,7 +116,10 @@ impl Link {
     }
 
     /// On the control plane, so that no pooled connection depends on a busy data thread.
-    async fn ask<T: DeserializeOwned + Send + 'static>(&self, request: Request) -> Result<(T, u64), ApiError> {
+    pub(crate) async fn ask<T: DeserializeOwned + Send + 'static>(
+        &self,
+        request: Request,
+    ) -> Result<(T, u64), ApiError> {
         let (link, patience) = (self.clone(), 3 * self.0.control.config.timers.session_timeout);
         self.0.control.host.spawn(async move { link.call(request, patience).await }).await
     }
@@ -173,8 +181,7 @@ impl Link {
 
     /// Ends when the controller is believed to be somewhere other than `known`.
     async fn controller_moved_from(&self, known: Option<&Address>) {
-        let (mut hint, mut status) =
-            (self.0.hint.subscribe(), self.0.voter.as_ref().map(|voter| voter.quorum.status()));
+        let (mut hint, mut status) = (self.0.hint.subscribe(), self.quorum_status());
         let mut outlooks = self.0.control.pulse.outlooks();
         while self.believed_controller().is_none_or(|believed| Some(&believed) == known) {
             tokio::select! {

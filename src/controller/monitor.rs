@@ -18,6 +18,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use crate::Control;
 use crate::liveness::{Liveness, Verdict};
 use crate::protocol::{Beat, Introduction, View, shared_interval};
+use crate::timeline::Event;
 
 /// A proxy accepts for a dead process and then closes, so this many failed handshakes count as a refusal.
 const FAILED_HANDSHAKES: usize = 3;
@@ -57,7 +58,16 @@ impl Monitor {
             self.view
                 .send_if_modified(|view| std::mem::replace(&mut view.is_controller, is_controller) != is_controller);
             self.judge();
-            let _ = timeout_at(self.control.host.next_beat(tick), status.next_change()).await;
+            if timeout_at(self.control.host.next_beat(tick), status.next_change()).await.is_ok() {
+                self.note_controller(&status.borrow());
+            }
+        }
+    }
+
+    fn note_controller(&self, &Status { leader, term, .. }: &Status) {
+        if let Some(leader) = leader {
+            let Control { timeline, feed, .. } = &self.control;
+            timeline.note(feed.image().version, None, Event::Controller { node: NodeId(leader.node), term });
         }
     }
 

@@ -38,7 +38,7 @@ impl Vitals {
         self.applied_version.load(Relaxed)
     }
 
-    pub(crate) fn is_stuck(&self) -> bool {
+    pub fn is_stuck(&self) -> bool {
         self.is_stuck.load(Relaxed)
     }
 

@@ -155,7 +155,21 @@ impl Groups {
     /// The groups that this broker coordinates.
     pub async fn list(&self) -> Result<Vec<Listing>, ErrorCode> {
         let shards = self.runtime.shards().await?;
-        Ok(shards.iter().flat_map(|shard| shard.step(|table, _| table.listings()).unwrap_or_default()).collect())
+        Ok(shards
+            .iter()
+            .flat_map(|shard| {
+                shard.step(|table, _| Vec::from_iter(table.existing().map(Group::listing))).unwrap_or_default()
+            })
+            .collect())
+    }
+
+    /// Lets `look` see each group that this broker coordinates now, with its offsets. It waits for nothing, so what it is
+    /// shown may be yet to commit.
+    pub fn glance(&self, mut look: impl FnMut(Listing, &Offsets)) {
+        for shard in self.runtime.led_shards() {
+            let _ =
+                shard.step(|table, _| table.existing().for_each(|group| look(group.listing(), group.all_offsets())));
+        }
     }
 
     async fn change<T, E: From<ErrorCode>>(

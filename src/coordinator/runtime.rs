@@ -144,16 +144,20 @@ impl<M: Machine> Runtime<M> {
         shard.loaded().await.map(|()| shard)
     }
 
-    /// All that this broker leads.
+    /// All that this broker leads, once they are loaded.
     pub async fn shards(&self) -> Result<Vec<Arc<Shard<M>>>, ErrorCode> {
-        let topic = self.replicas.image().topic_named(self.topic).cloned();
-        let ids =
-            topic.iter().flat_map(|topic| (0..topic.partition_count).map(|index| PartitionId::new(topic.id, index)));
-        let shards = Vec::from_iter(ids.filter_map(|id| self.reconcile(id)));
+        let shards = self.led_shards();
         for shard in &shards {
             shard.loaded().await?;
         }
         Ok(shards)
+    }
+
+    pub fn led_shards(&self) -> Vec<Arc<Shard<M>>> {
+        let topic = self.replicas.image().topic_named(self.topic).cloned();
+        let ids =
+            topic.iter().flat_map(|topic| (0..topic.partition_count).map(|index| PartitionId::new(topic.id, index)));
+        ids.filter_map(|id| self.reconcile(id)).collect()
     }
 
     /// Waits until all that `shard` has shown is committed, and makes sure that no successor could have shown more.

@@ -8,11 +8,11 @@ use floodmark_wire::records::Marker;
 use floodmark_wire::{ApiError, Cursor, ErrorCode, Malformed, ProducerId};
 use tokio::time::Instant;
 
+use crate::Identity;
 use crate::group::Group;
 use crate::roster::Roster;
 use crate::runtime::{Machine, Replayed, Step};
 use crate::stored::Kind;
-use crate::{Identity, Listing};
 
 #[derive(Clone)]
 pub struct GroupMachine(pub GroupConfig);
@@ -65,8 +65,8 @@ impl Table {
         self.transactions.entry(producer).or_default().insert(group.into());
     }
 
-    pub fn listings(&self) -> Vec<Listing> {
-        self.groups.iter().filter(|(_, group)| group.exists()).map(|(_, group)| group.listing()).collect()
+    pub(crate) fn existing(&self) -> impl Iterator<Item = &Group> {
+        self.groups.iter().map(|(_, group)| group).filter(|group| group.exists())
     }
 
     fn each_group(&mut self, config: &GroupConfig, mut work: impl FnMut(&mut Group)) {

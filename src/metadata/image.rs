@@ -16,6 +16,7 @@ pub struct Image {
     /// How many batches of changes have been applied.
     pub version: u64,
     pub cluster_id: Option<ClusterId>,
+    given_name: Option<Arc<str>>,
     pub format_level: FormatLevel,
     /// The version at which this was last restored from a backup, or 0.
     pub restored_at: u64,
@@ -38,6 +39,7 @@ impl Image {
     pub fn apply(&mut self, change: &Change) {
         match change.clone() {
             Change::Put(Record::ClusterId(id)) => self.cluster_id = Some(id),
+            Change::Put(Record::ClusterName(name)) => self.given_name = Some(name),
             Change::Put(Record::NextProducerId(id)) => self.next_producer_id = id,
             Change::Put(Record::GeneratedNodeId(directory, id)) => self.generated_node_ids.insert_mut(directory, id),
             Change::Put(Record::Broker(broker)) => self.brokers.insert_mut(broker.id, broker),
@@ -81,6 +83,12 @@ impl Image {
             .chain(self.overrides.iter().map(|(owner, overrides)| Record::Overrides(owner.clone(), overrides.clone())))
             .chain([Record::FormatLevel(self.format_level), Record::Restored(self.restored_at)])
             .chain(self.access.entries().map(Record::Access))
+            .chain(self.given_name.clone().map(Record::ClusterName))
+    }
+
+    /// The cluster's id, as clients and operators know it.
+    pub fn cluster_name(&self) -> Option<String> {
+        self.given_name.as_deref().map(str::to_owned).or_else(|| Some(self.cluster_id?.to_string()))
     }
 
     pub fn overrides(&self, owner: &Owner) -> &Overrides {
@@ -151,6 +159,10 @@ impl Image {
     pub fn partitions_of(&self, topic: TopicId, first: i32) -> impl Iterator<Item = (i32, &Arc<Partition>)> {
         let range = PartitionId::new(topic, first)..=PartitionId::new(topic, i32::MAX);
         self.partitions.range(range).map(|(id, partition)| (id.index, partition))
+    }
+
+    pub fn topic_count(&self) -> usize {
+        self.topics.size()
     }
 
     pub fn partition_count(&self) -> usize {

@@ -4,12 +4,14 @@
 //! committed, stored, and applied on every node. Nothing here has a clock, randomness or I/O, and nothing here knows
 //! of Raft.
 
+mod cause;
 pub mod decide;
 mod image;
 mod partition;
 mod record;
 mod restore;
 
+pub use cause::Cause;
 pub use image::Image;
 pub use record::{Broker, BrokerState, Change, Loss, Losses, Owner, Partition, Reassignment, Record, Settings, Topic};
 pub use restore::Leap;

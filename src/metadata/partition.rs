@@ -9,6 +9,11 @@ impl Partition {
         self.in_sync_replicas.len() < self.min_isr as usize
     }
 
+    /// As in Kafka, a replica that a reassignment is adding is not missed.
+    pub fn is_under_replicated(&self) -> bool {
+        self.in_sync_replicas.len() < self.original_replicas().len()
+    }
+
     /// Whether `id` could be elected without further proof, and so must hold every committed record.
     pub fn is_electable(&self, id: NodeId) -> bool {
         self.in_sync_replicas.contains(&id) || self.eligible_replicas.contains(&id)

@@ -12,6 +12,7 @@ use floodmark_security::{Entry, Key};
 use floodmark_wire::*;
 use serde::{Deserialize, Serialize};
 
+use crate::Cause;
 use crate::decide::BrokerLife;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,6 +33,8 @@ pub enum Record {
     Restored(u64),
     /// An ACL, a user's credential or a quota.
     Access(Entry),
+    /// The `cluster.id` that the cluster was formed with, if it was given one.
+    ClusterName(Arc<str>),
 }
 
 /// What has settings of its own and no record to keep them in.
@@ -73,7 +76,7 @@ pub struct Broker {
     pub is_swept: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum BrokerState {
     /// Starting, dead, or long unheard. It can ask to be active.
     Fenced,
@@ -165,6 +168,7 @@ pub struct Partition {
     /// The replicas whose directory has failed, each in the life in which it did.
     pub offline_replicas: Vec<BrokerLife>,
     pub reassignment: Option<Reassignment>,
+    pub cause: Cause,
 }
 
 /// While one lasts, the partition's replicas are those of `target`, followed by those that will go.
@@ -206,6 +210,7 @@ impl Record {
             Self::FormatLevel(_) => key(7, &[]),
             Self::Restored(_) => key(8, &[]),
             Self::Access(entry) => key(ACCESS_KEY, &[&compact::encode(&entry.key())]),
+            Self::ClusterName(_) => key(10, &[]),
         }
     }
 }
@@ -278,6 +283,7 @@ mod tests {
             lossy_epoch: Some(LeaderEpoch(3)),
             offline_replicas: vec![broker.life()],
             reassignment: Some(Reassignment { original: vec![NodeId(3)], target: vec![NodeId(1)] }),
+            cause: Cause::Broker(NodeId(2), BrokerState::Silent),
         };
         let settings = Settings {
             overrides: topic.overrides.clone(),
@@ -287,7 +293,8 @@ mod tests {
         let acl = Acl::from_wire(["t", "U:a", "*"], [2, 4, 3, 3]).unwrap();
         let entity = Entity::from_wire([("user", Some("a")), ("client-id", None)].into_iter()).unwrap();
         let credential = compact::decode(&[7, 1, 2, 1, 3, 1, 4]).map(Arc::new).unwrap();
-        let pinned: [(Record, &[u8]); 13] = [
+        let pinned: [(Record, &[u8]); 14] = [
+            (Record::ClusterName("c".into()), b"\x0b\x01c"),
             (Record::Access(Entry::Acl(acl)), b"\x0a\x00\x00\x01t\x01\x03U:a\x01*\x01\x01"),
             (
                 Record::Access(Entry::User("a".into(), ScramHash::Sha512, credential)),
@@ -314,7 +321,10 @@ mod tests {
             (Record::Topic(topic.into()), b"\x04\x07\x01t\x02\x01\x01k\x01v"),
             (
                 Record::Partition(PartitionId::new(TopicId(7), 0), partition.into()),
-                &[5, 7, 0, 3, 2, 4, 6, 1, 2, 8, 10, 1, 2, 1, 4, 1, 6, 1, 6, 2, 1, 1, 6, 1, 2, 4, 1, 1, 6, 1, 2],
+                &[
+                    5, 7, 0, 3, 2, 4, 6, 1, 2, 8, 10, 1, 2, 1, 4, 1, 6, 1, 6, 2, 1, 1, 6, 1, 2, 4, 1, 1, 6, 1, 2, 1, 4,
+                    3,
+                ],
             ),
         ];
         for (record, bytes) in pinned {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use floodmark_wire::{LeaderEpoch, ProducerId};
 
-use crate::{Broker, BrokerState, Change, Image, Partition, Record};
+use crate::{Broker, BrokerState, Cause, Change, Image, Partition, Record};
 
 /// The start of 2020, in Unix seconds.
 const CLOCK_ORIGIN: i64 = 1_577_836_800;
@@ -51,6 +51,7 @@ impl Image {
                 reassignment: old.reassignment.clone(),
                 min_isr: old.min_isr,
                 lossy_epoch: old.lossy_epoch,
+                cause: Cause::Restore,
                 ..Partition::default()
             };
             restored.apply(&Change::Put(Record::Partition(id, Arc::new(new))));

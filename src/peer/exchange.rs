@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_host::{Address, Task};
+use floodmark_host::{Address, Host, Task};
 use floodmark_wire::compact;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
@@ -25,6 +25,8 @@ type Asked<Q, A> = (Q, oneshot::Sender<A>);
 
 /// The asking side, with a connection to each node that has been asked.
 pub struct Exchange<Q, A> {
+    /// Its plane drives the connections.
+    host: Host,
     peers: Arc<Peers>,
     lane: Lane,
     /// A connection on which an answer takes longer is given up.
@@ -38,8 +40,8 @@ struct Line<Q, A> {
 }
 
 impl<Q: Serialize + Send + 'static, A: DeserializeOwned + Send + 'static> Exchange<Q, A> {
-    pub fn new(peers: Arc<Peers>, lane: Lane, patience: Duration) -> Self {
-        Self { peers, lane, patience, lines: Mutex::default() }
+    pub fn new(host: Host, peers: Arc<Peers>, lane: Lane, patience: Duration) -> Self {
+        Self { host, peers, lane, patience, lines: Mutex::default() }
     }
 
     /// After `None` the question may have been acted on, or may yet be.
@@ -64,7 +66,7 @@ impl<Q: Serialize + Send + 'static, A: DeserializeOwned + Send + 'static> Exchan
                 tracing::debug!("the {lane:?} connection to {address} has ended: {error}");
             }
         };
-        Line { outbox, _task: self.peers.host.spawn(run) }
+        Line { outbox, _task: self.host.spawn(run) }
     }
 }
 

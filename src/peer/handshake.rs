@@ -25,6 +25,8 @@ pub enum Lane {
     Replication,
     /// Between transaction coordinators and partition leaders, on the inter-broker listener.
     Transactions,
+    /// The questions behind the console and the metrics, on the inter-broker listener.
+    Inspection,
 }
 
 /// A later version may add fields at the end.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use floodmark_host::{DiskResult, Space};
 use floodmark_metadata::decide::{MAX_PARTITIONS_PER_DECISION, TakeOffline};
 use floodmark_storage::{LogName, Relocation};
-use floodmark_wire::{ApiError, ErrorCode, Offset, PartitionId};
+use floodmark_wire::{ApiError, ErrorCode, Offset, PartitionId, TopicId};
 use tokio::time::{Instant, sleep};
 
 use crate::replicas::Shared;
@@ -55,19 +55,29 @@ impl Replicas {
             }
             logs.entry(path).or_default().push(usage);
         }
-        let (store, disk) = (self.shared.store.clone(), self.shared.host.disk.clone());
-        let measure = move || {
-            let usage = |(path, works): (&Path, bool)| {
-                let space = works.then(|| disk.space(path).ok()).flatten();
-                DirectoryUsage {
-                    path: path.to_owned(),
-                    space,
-                    logs: logs.remove(path).filter(|_| space.is_some()).unwrap_or_default(),
-                }
-            };
-            store.directories().map(usage).collect()
+        let this = self.clone();
+        let usage = |(path, space): (PathBuf, Option<Space>)| DirectoryUsage {
+            logs: logs.remove(&path).filter(|_| space.is_some()).unwrap_or_default(),
+            path,
+            space,
         };
-        self.shared.host.blocking(measure).await
+        self.shared.host.blocking(move || this.directory_spaces()).await.into_iter().map(usage).collect()
+    }
+
+    /// One that has failed has no space. Blocks.
+    pub fn directory_spaces(&self) -> Vec<(PathBuf, Option<Space>)> {
+        let space = |(path, works): (&Path, bool)| {
+            (path.to_owned(), works.then(|| self.shared.host.disk.space(path).ok()).flatten())
+        };
+        self.shared.store.directories().map(space).collect()
+    }
+
+    /// Of the topics that take any room.
+    pub fn bytes_by_topic(&self) -> Vec<(TopicId, u64)> {
+        let all = self.all();
+        let topics = all.chunk_by(|one, next| one.id().topic == next.id().topic);
+        let sizes = topics.map(|same| (same[0].id().topic, same.iter().map(|replica| replica.size_bytes()).sum()));
+        sizes.filter(|&(_, bytes)| bytes > 0).collect()
     }
 
     /// Has a replica moved to `destination`. If this broker has none yet, that is where it will be created.

@@ -23,6 +23,6 @@ mod upkeep;
 pub use change_set::ChangeSet;
 pub use directories::{DirectoryUsage, LogUsage};
 pub use replica::{
-    Appended, Commit, Consumed, Event, FetchFrom, Isolation, OffsetQuery, Replica, Turn, Warrant, WriteTerms,
+    Appended, Commit, Consumed, Event, Extent, FetchFrom, Isolation, OffsetQuery, Replica, Turn, Warrant, WriteTerms,
 };
-pub use replicas::{Replicas, ReplicasOptions, Running};
+pub use replicas::{Measures, Replicas, ReplicasOptions, Running};

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use floodmark_config::Timers;
@@ -9,6 +10,7 @@ use floodmark_controller::{Control, Link};
 use floodmark_host::{Bug, DiskResult, Host, Task, watch};
 use floodmark_metadata::Image;
 use floodmark_metadata::decide::BrokerLife;
+use floodmark_metrics::Histogram;
 use floodmark_storage::{Log, LogStore};
 use floodmark_wire::{ApiError, NodeId, Offset, PartitionId};
 use parking_lot::{Mutex, RwLock};
@@ -56,6 +58,17 @@ pub(crate) struct Shared {
     /// The replicas, held or expected, that are wanted in a certain directory, and those that have newly been.
     pub destinations: Mutex<BTreeMap<PartitionId, Destination>>,
     pub relocating: ChangeSet,
+    pub measures: Measures,
+}
+
+/// Since the broker started.
+#[derive(Default)]
+pub struct Measures {
+    pub sync_times: Histogram,
+    pub truncations: AtomicU64,
+    pub truncated_offsets: AtomicU64,
+    /// What its followers have taken from their leaders.
+    pub copied_bytes: AtomicU64,
 }
 
 pub struct ReplicasOptions {
@@ -105,6 +118,7 @@ impl Replicas {
             failed_directories: watch::Sender::new(0),
             destinations: Mutex::default(),
             relocating: ChangeSet::default(),
+            measures: Measures::default(),
         });
         let replica =
             |(log, high_watermark): (Log, Offset)| (log.name().id, Replica::new(shared.clone(), log, high_watermark));
@@ -132,6 +146,10 @@ impl Replicas {
 
     pub fn get(&self, id: PartitionId) -> Option<Arc<Replica>> {
         self.table.read().get(&id).cloned()
+    }
+
+    pub fn measures(&self) -> &Measures {
+        &self.shared.measures
     }
 
     /// The metadata as clients should see it: if it names this broker as a leader, the replica is ready to lead.

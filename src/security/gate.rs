@@ -19,10 +19,10 @@ use crate::{Access, Caller, Principal};
 
 /// One for each listener.
 pub struct Gate {
-    host: Host,
+    pub host: Host,
     pub config: ServerSecurity,
     tls: Option<Acceptor>,
-    methods: Vec<Arc<Method>>,
+    pub methods: Vec<Arc<Method>>,
 }
 
 /// How far one connection has come.
@@ -64,17 +64,22 @@ impl Gate {
         Ok(Arc::new(Self { host: host.clone(), config: config.clone(), tls, methods }))
     }
 
-    pub async fn admit(self: &Arc<Self>, mut socket: Socket) -> std::io::Result<(Socket, Session)> {
-        let mut principal = Principal::anonymous();
+    pub async fn admit(self: &Arc<Self>, socket: Socket) -> std::io::Result<(Socket, Session)> {
+        let (socket, caller, _) = self.shake_hands_by_tls(socket).await?;
+        Ok((socket, Session { gate: self.clone(), caller, logged_in_by: None, expires: None, exchange: None }))
+    }
+
+    /// Where there is TLS. Also says whether the other end has shown a certificate.
+    pub async fn shake_hands_by_tls(&self, mut socket: Socket) -> std::io::Result<(Socket, Caller, bool)> {
+        let (mut principal, mut subject) = (Principal::anonymous(), None);
         if let Some(tls) = &self.tls {
-            let subject;
             (socket, subject) = tls.accept(&self.host, socket).await?;
-            if let Some(subject) = subject.filter(|_| self.methods.is_empty()) {
-                principal = tls.principal(&subject).map_err(std::io::Error::other)?;
+            if let Some(subject) = subject.as_ref().filter(|_| self.methods.is_empty()) {
+                principal = tls.principal(subject).map_err(std::io::Error::other)?;
             }
         }
         let caller = Caller { principal, address: socket.remote.ip() };
-        Ok((socket, Session { gate: self.clone(), caller, logged_in_by: None, expires: None, exchange: None }))
+        Ok((socket, caller, subject.is_some()))
     }
 }
 

@@ -4,14 +4,16 @@ use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 const PREFIX: &str = "User:";
 const ANONYMOUS: &str = "ANONYMOUS";
 
 /// `User:` and a name.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Principal(Arc<str>);
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Caller {
     pub principal: Principal,
     pub address: IpAddr,
@@ -31,7 +33,7 @@ impl Principal {
     }
 
     pub fn name(&self) -> &str {
-        &self.0[PREFIX.len()..]
+        self.0.strip_prefix(PREFIX).unwrap_or_default()
     }
 
     pub fn as_str(&self) -> &str {

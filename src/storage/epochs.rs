@@ -27,6 +27,10 @@ impl Epochs {
         self.starts.last().map(|&(epoch, _)| epoch)
     }
 
+    pub fn starts(&self) -> &[(LeaderEpoch, Offset)] {
+        &self.starts
+    }
+
     pub fn observe(&mut self, epoch: LeaderEpoch, base_offset: Offset) {
         if self.last() < Some(epoch) {
             Arc::make_mut(&mut self.starts).push((epoch, base_offset));

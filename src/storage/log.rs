@@ -137,6 +137,11 @@ impl Log {
         self.epochs.end_of(epoch, self.end_offset())
     }
 
+    /// Where each epoch that has a batch begins.
+    pub fn epoch_starts(&self) -> &[(LeaderEpoch, Offset)] {
+        self.epochs.starts()
+    }
+
     pub fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
         self.epochs.at(offset)
     }

@@ -8,6 +8,7 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use floodmark_host::Host;
 use serde::{Deserialize, Serialize};
+use twox_hash::XxHash32;
 use uuid::Uuid;
 
 macro_rules! number {
@@ -148,6 +149,14 @@ random_id!(
     /// Drawn by a broker each time its process starts.
     IncarnationId
 );
+
+impl ClusterId {
+    /// Kafka takes any text for a cluster's id. One that does not spell an id stands for its hash, which is stored.
+    pub fn named(text: &str) -> Self {
+        let quarter = |seed| u128::from(XxHash32::oneshot(seed, text.as_bytes())) << (32 * seed);
+        text.parse().unwrap_or_else(|_| Self((0..4).map(quarter).sum()))
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PartitionId {

@@ -20,4 +20,6 @@ pub use error::{ApiError, ErrorCode, error_code};
 pub use format_level::FormatLevel;
 pub use frame::{FrameError, FrameReader, FrameWriter};
 pub use ids::*;
-pub use message::{RequestHead, decode_request, decode_response, encode_request, encode_response, text};
+pub use message::{
+    RequestHead, decode_request, decode_response, encode_request, encode_response, errors_in_response, text,
+};

@@ -50,6 +50,14 @@ where
     Ok(frame.finish())
 }
 
+/// Tells `note` of each error in what [`encode_response`] has made.
+pub fn errors_in_response<R: Guarded>(frame: &Payload, version: i16, note: impl FnMut(i16)) {
+    let header_bytes = 2 * size_of::<i32>() + usize::from(R::Response::header_version(version) >= 1);
+    if let Ok(frame) = frame.to_bytes() {
+        let _ = guard::find_errors::<R>(&frame[header_bytes..], version, note);
+    }
+}
+
 pub fn encode_request<R: Guarded>(
     request: &R,
     version: i16,

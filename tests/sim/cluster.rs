@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_broker::{NodeOptions, restore, run};
+use floodmark_broker::{NodeOptions, restore};
 use floodmark_client::{Client, ClientOptions, Connection};
 use floodmark_config::{NodeConfig, Properties};
 use floodmark_controller::MetadataBackup;
@@ -187,7 +187,8 @@ impl Cluster {
             oneshot::channel(),
         );
         let exit = host.spawn(async {
-            run(options, drop, async { drop(stopped.await) }).await.map_err(|error| error.to_string())
+            let run = async { floodmark_broker::Node::new(options)?.run(drop, async { drop(stopped.await) }).await };
+            run.await.map_err(|error| error.to_string())
         });
         assert!(node.life.replace(Life { process, stop, exit }).is_none(), "node {id} is running already");
     }

@@ -4,7 +4,7 @@
 
 use std::error::Error;
 
-use floodmark_broker::NodeOptions;
+use floodmark_broker::{Node, NodeOptions};
 use floodmark_config::{NodeConfig, Properties};
 use floodmark_host::os::Runtimes;
 use floodmark_host::{Bug, Planted};
@@ -19,6 +19,6 @@ fn main() -> Result<(), Box<dyn Error>> {
     let config = NodeConfig::new(&Properties::parse(&std::fs::read(&file)?, &file)?)?;
     Runtimes::start()?.with_bugs(Planted::default().with(bug)).run(async |host| {
         let options = NodeOptions::new(host, config, Box::new(SledStore::open));
-        Ok(floodmark_broker::run(options, drop, std::future::pending()).await?)
+        Ok(Node::new(options)?.run(drop, std::future::pending()).await?)
     })
 }

@@ -25,7 +25,7 @@ impl Handler for AddRaftVoterRequest {
 /// For a caller that may change the quorum.
 pub fn seat(call: &Call<'_>, cluster_id: &Option<StrBytes>, id: i32, directory: Uuid) -> Result<Seat, ApiError> {
     call.authorize_with_reason(Operation::Alter, Resource::Cluster)?;
-    let ours = call.broker.replicas.image().cluster_id.unwrap_or_default().to_string();
+    let ours = call.broker.replicas.image().cluster_name().unwrap_or_default();
     if let Some(theirs) = cluster_id.as_ref().filter(|theirs| theirs.as_str() != ours) {
         return Err(ApiError::new(
             ErrorCode::InconsistentClusterId,

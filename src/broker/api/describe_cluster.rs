@@ -35,7 +35,7 @@ impl Handler for DescribeClusterRequest {
                 .with_is_fenced(each.broker.state != BrokerState::Active)
         });
         DescribeClusterResponse::default()
-            .with_cluster_id(image.cluster_id.unwrap_or_default().to_string().into())
+            .with_cluster_id(image.cluster_name().unwrap_or_default().into())
             .with_controller_id(BrokerId(call.broker.controller_for_clients(&image).0))
             .with_brokers(brokers.collect())
             .with_cluster_authorized_operations(

@@ -79,7 +79,7 @@ impl Handler for MetadataRequest {
             });
         MetadataResponse::default()
             .with_brokers(brokers.collect())
-            .with_cluster_id(image.cluster_id.map(|id| id.to_string().into()))
+            .with_cluster_id(image.cluster_name().map(Into::into))
             .with_controller_id(BrokerId(broker.controller_for_clients(&image).0))
             .with_topics(topics)
             .with_cluster_authorized_operations(

@@ -65,7 +65,7 @@ use std::ops::RangeInclusive;
 use bytes::Bytes;
 use floodmark_host::Payload;
 use floodmark_wire::guard::Guarded;
-use floodmark_wire::{ErrorCode, Malformed, RequestHead, decode_request, encode_response};
+use floodmark_wire::{ErrorCode, Malformed, RequestHead, decode_request, encode_response, errors_in_response};
 use futures_util::future::BoxFuture;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
@@ -187,6 +187,10 @@ impl Call<'_> {
         }
     }
 
+    fn note_error(&self, code: i16) {
+        self.broker.inspector.requests.note_error(self.head.api_key, code);
+    }
+
     /// As Java prints an address.
     fn client_host(&self) -> String {
         format!("/{}", self.client.remote.ip())
@@ -209,7 +213,9 @@ async fn answer<R: Handler>(call: Call<'_>, body: Bytes, set_throttle: SetThrott
     let RequestHead { version, correlation_id, .. } = call.head;
     let mut response = decode_request::<R>(body, version)?.handle(&call).await;
     set_throttle(&mut response, call.account.throttle_ms());
-    encode_response(&response, version, correlation_id)
+    let reply = encode_response(&response, version, correlation_id)?;
+    errors_in_response::<R>(&reply, version, |code| call.note_error(code));
+    Ok(reply)
 }
 
 /// For what is forwarded to the controller. It is judged here, for its own caller, by ACLs as new as the controller's.

@@ -50,7 +50,7 @@ pub async fn serve(
     body: Bytes,
     refused: &mut RefusedBatches,
 ) -> Result<Option<PendingReply<'static>>, Closed> {
-    let RequestHead { version, correlation_id, .. } = call.head;
+    let RequestHead { api_key, version, correlation_id, .. } = call.head;
     call.account.charge_produced(body.len());
     let mut allowance = Allowance::for_request(body.len());
     let ProduceRequest { transactional_id, acks, timeout_ms, topic_data, .. } = decode_request(body, version)?;
@@ -76,6 +76,7 @@ pub async fn serve(
                 data.records.unwrap_or_default(),
             );
             let header = BatchHeader::parse(&records).ok().filter(|header| header.size == records.len());
+            let size = records.len();
             let producer = header.and_then(|header| header.producer);
             let is_transactional = header.is_some_and(|header| header.is_transactional());
             let terms = warrants.get(&partition).copied().transpose().map(|warrant| WriteTerms {
@@ -100,6 +101,10 @@ pub async fn serve(
                 }),
                 Err(error) => Err(error.into()),
             };
+            if let Ok((Appended { written, is_retry: false, .. }, _)) = &appended {
+                let records = (written.end_offset - written.base_offset) as u64;
+                call.broker.inspector.traffic.note_produced(&image, partition.topic, records, size);
+            }
             let (mut answer, result) = describe(data.index, appended);
             if header.is_some() && terms.is_ok() && result.as_ref().is_err_and(|error| TELL_LOG_START.contains(error)) {
                 answer.log_start_offset =
@@ -120,12 +125,13 @@ pub async fn serve(
     if acks == 0 {
         // Closing is the only way to tell such a client that its metadata is stale.
         let error = outcomes.into_iter().find_map(|outcome| outcome.result.err());
+        error.inspect(|error| call.note_error(error.code()));
         return error
             .map_or(Ok(None), |error| Err(Closed::Quietly(format!("a write with acks=0 failed with {error:?}"))));
     }
     let (replicas, listener, deadline) =
         (call.broker.replicas.clone(), call.client.listener.clone(), Instant::now() + millis(timeout_ms));
-    let me = call.broker.id;
+    let (me, requests) = (call.broker.id, call.broker.inspector.requests.clone());
     Ok(Some(Box::pin(async move {
         for Outcome { at, partition, result } in outcomes {
             let result = match result {
@@ -137,6 +143,7 @@ pub async fn serve(
                 Err(error) => Err(error),
             };
             if let Err(error) = result {
+                requests.note_error(api_key, error.code());
                 response.responses[at.0].partition_responses[at.1].error_code = error.code();
                 if version >= 10 {
                     let image = replicas.image();

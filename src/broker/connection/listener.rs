@@ -70,12 +70,13 @@ async fn serve(broker: Arc<Broker>, entrance: Arc<Entrance>, socket: Socket, mut
 
 async fn serve_node(broker: &Broker, entrance: &Entrance, guest: Guest) -> Result<Infallible, PeerError> {
     let is_for_brokers = **entrance.name() == broker.config.listeners.inter_broker;
-    let lanes: &[Lane] = if is_for_brokers { &[Lane::Replication, Lane::Transactions] } else { &[] };
+    let lanes: &[Lane] = if is_for_brokers { &[Lane::Replication, Lane::Transactions, Lane::Inspection] } else { &[] };
     let acls = broker.replicas.image().access.acls.clone();
     let accepted = broker.peers.accept(guest, lanes, &acls).await?;
     drop(acls);
     match accepted {
         (connection, Lane::Transactions) => broker.serve_errands(connection).await,
+        (connection, Lane::Inspection) => broker.inspector.serve_questions(connection).await,
         (connection, _) => broker.replicas.serve_follower(connection).await,
     }
 }

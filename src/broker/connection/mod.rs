@@ -140,7 +140,8 @@ impl<'a> Conversation<'a> {
         let (size, head) = (frame.len(), RequestHead::take(&mut frame)?);
         let entry = LoggedRequest::begin(&self.client, &head, size);
         self.account.begin(self.broker, &self.client.caller, &head.client_id);
-        match api::route(&head)? {
+        let (serve, timing) = (api::route(&head)?, self.broker.inspector.requests.begin(head.api_key));
+        match serve {
             Serve::Produce => {
                 let call = Call { broker: self.broker, client: &self.client, account: &self.account, head };
                 let reply = self.account.timed(api::produce(call, frame, &mut self.refused)).await?;
@@ -149,7 +150,7 @@ impl<'a> Conversation<'a> {
                     if entry.is_some() {
                         reply = reply.inspect(|_| drop(entry)).boxed();
                     }
-                    self.pipeline.push(reply, size);
+                    self.pipeline.push(reply, size, timing);
                 }
                 Ok(())
             }
@@ -165,6 +166,7 @@ impl<'a> Conversation<'a> {
                     reply = self.account.timed(serve(call, frame)) => reply?,
                     () = abandoned => return Err(FrameError::Closed.into()),
                 };
+                drop(timing);
                 self.muted_until = self.account.muted_until();
                 self.send(reply).await
             }

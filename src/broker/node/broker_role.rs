@@ -8,6 +8,7 @@ use std::time::Duration;
 use floodmark_config::{Sources, TopicConfig};
 use floodmark_controller::{Control, Link, explain_wait};
 use floodmark_host::{Host, Task};
+use floodmark_inspection::Inspector;
 use floodmark_metadata::decide::{BrokerLife, Register, SetBrokerState};
 use floodmark_metadata::{BrokerState, Image};
 use floodmark_replication::{Replicas, ReplicasOptions, Running};
@@ -74,10 +75,12 @@ impl BrokerRole {
         mut directories: Vec<DirectoryId>,
         listeners: Vec<Bound>,
         loggers: Arc<Loggers>,
+        inspector: Arc<Inspector>,
     ) -> Result<(), NodeError> {
         // It has every partition that the last life can have known of.
         let newest = self.link.newest_image(self.control.feed.images());
         let image = explain_wait(newest, || self.link.describe_search()).await?;
+        self.control.timeline.begin();
         self.set_aside_unknown_logs(id, &image).await?;
         let previous = image.broker(id).map(|broker| broker.directories.clone()).unwrap_or_default();
         let missing = missing_logs(&self.recovered, &image, id);
@@ -124,8 +127,7 @@ impl BrokerRole {
         let mut images = replicas.images();
         explain_wait(images.wait_until(|image| life.is_active(image)), || self.link.describe_search()).await;
 
-        let (broker, coordinators) =
-            Broker::start(self.host.clone(), id, &self.control, self.link.clone(), replicas, loggers);
+        let (broker, coordinators) = Broker::start(inspector, id, self.link.clone(), replicas, loggers);
         self.serving
             .extend(listeners.into_iter().map(|bound| connection::listen(&broker, bound.entrance, bound.listener)));
         self.serving.push(coordinators);

@@ -32,6 +32,7 @@ impl Identity {
         };
         let directories = control.host.blocking(open).await?;
         if let Some(id) = directories.cluster_id() {
+            require_configured(&control.config, id, "this node's data is")?;
             control.peers.join_cluster(id);
         }
         Ok(Self { control: control.clone(), directories: Arc::new(Mutex::new(directories)) })
@@ -62,6 +63,7 @@ impl Identity {
         if let Some(ours) = self.control.peers.cluster_id().filter(|&ours| ours != cluster_id) {
             return Err(NodeError::Fatal(foreign_cluster(&self.control, ours, cluster_id)));
         }
+        require_configured(&self.control.config, cluster_id, "the quorum is")?;
         self.control.peers.join_cluster(cluster_id);
         let id = match self.node_id() {
             Some(id) => id,
@@ -77,6 +79,15 @@ impl Identity {
         let directories = self.directories.clone();
         self.control.host.blocking(move || directories.lock().record(id, Some(cluster_id))).await?;
         Ok(id)
+    }
+}
+
+fn require_configured(config: &NodeConfig, found: ClusterId, what: &str) -> Result<(), NodeError> {
+    match config.cluster_name.as_deref().filter(|name| ClusterId::named(name) != found) {
+        Some(name) => Err(NodeError::Fatal(format!(
+            "cluster.id or CLUSTER_ID is {name:?}, and {what} of another cluster, {found}; nothing was deleted"
+        ))),
+        None => Ok(()),
     }
 }
 

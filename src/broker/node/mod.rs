@@ -11,11 +11,12 @@ use std::sync::Arc;
 use floodmark_config::{Endpoint, NodeConfig};
 use floodmark_controller::{Control, Heart, Introduction, Link, Voter, VoterOptions, explain_wait};
 use floodmark_host::{Address, DiskError, Host, Listener, Task};
+use floodmark_inspection::Inspector;
 use floodmark_peer::Lane;
 use floodmark_raft::{OpenStore, QuorumError};
 use floodmark_security::{Doorman, Entrance, Kinship};
 use floodmark_storage::DirectoryError;
-use floodmark_wire::{ApiError, ClusterId, FormatLevel, IncarnationId, NodeId};
+use floodmark_wire::{ApiError, FormatLevel, IncarnationId, NodeId};
 
 use broker_role::BrokerRole;
 use identity::Identity;
@@ -41,7 +42,7 @@ impl NodeOptions {
 /// What a node knows once it is serving.
 pub struct Ready {
     pub id: NodeId,
-    pub cluster_id: ClusterId,
+    pub cluster: String,
     /// The advertised address of each listener, by name.
     pub endpoints: BTreeMap<String, Address>,
 }
@@ -70,84 +71,107 @@ struct Bound {
     listener: Box<dyn Listener>,
 }
 
-/// Runs a node until `stop` ends, and then shuts it down in order.
-pub async fn run(
-    options: NodeOptions,
-    on_ready: impl FnOnce(Ready),
-    stop: impl Future<Output = ()>,
-) -> Result<(), NodeError> {
-    let NodeOptions { host, config, open_store, loggers, newest_format } = options;
-    let kinship = Kinship::open(&config).map_err(NodeError::Fatal)?;
-    let control = Control::new(&host, config, kinship, newest_format);
-    let config = &control.config;
-    let doorman = Doorman::new(&config.connections, host.disk.max_descriptors()).map_err(NodeError::Fatal)?;
-    let broker_entrance = |endpoint: &Endpoint| {
-        Entrance::open(&host, endpoint, doorman.clone(), true, endpoint.name == config.listeners.inter_broker)
-    };
-    let controller_entrance =
-        |endpoint: &Endpoint| Entrance::open(&control.host, endpoint, doorman.clone(), false, true);
-    let broker_listeners = bind(&host, &config.listeners.broker, broker_entrance).await?;
-    let controller_listeners = bind(&control.host, &config.listeners.controller, controller_entrance).await?;
-    warn_of_open_doors(&control);
-    let endpoints = advertised(broker_listeners.iter().chain(&controller_listeners));
-    let mut identity = Identity::open(&control).await?;
-    let _watchdog = control.host.spawn(identity::leave_foreign_cluster(control.clone()));
+/// A node that has not begun to run, and can already be looked at.
+pub struct Node {
+    pub inspector: Arc<Inspector>,
+    open_store: OpenStore,
+    loggers: Loggers,
+}
 
-    let (voter, link, mut control_tasks) =
-        start_control_plane(&control, &identity, controller_listeners, open_store).await?;
-    let process = IncarnationId::random(&host);
-    let (address, lane) = match &voter {
-        Some(voter) => (voter.address().clone(), Lane::Control),
-        None => (endpoints.get(&config.listeners.inter_broker).cloned().unwrap_or_default(), Lane::Replication),
-    };
-    let (seat, heartbeat_interval) = (voter.as_ref().and(identity.node_id()), config.timers.heartbeat_interval);
-    let introduction = Introduction { process, voter: seat, address, lane, heartbeat_interval };
-    let heart = Heart { control: control.clone(), link: link.clone(), voter: voter.clone(), introduction };
-    control_tasks.push(control.host.spawn(heart.run()));
-    let mut broker = None;
-    if config.roles.broker {
-        control_tasks.push(control.host.spawn(control.vitals.clone().watch(host.clone(), config.timers)));
-        broker = Some(BrokerRole::recover(&host, &control, &link, process, identity.failed_directories()).await?);
-    }
-    let serve = async {
-        let mut images = control.feed.images();
-        let cluster_id = images.wait_for(|image| image.cluster_id);
-        // A voter says for itself what it is waiting for.
-        let cluster_id =
-            if voter.is_some() { cluster_id.await } else { explain_wait(cluster_id, || link.describe_search()).await };
-        let id = identity.settle(cluster_id, &link).await?;
-        if let Some(broker) = &mut broker {
-            broker.start(id, identity.log_directory_ids(), broker_listeners, Arc::new(loggers)).await?;
-        }
-        on_ready(Ready { id, cluster_id, endpoints });
-        std::future::pending().await
-    };
-    tokio::select! {
-        biased;
-        reason = control.fatal.raised() => return Err(NodeError::Fatal(reason)),
-        () = stop => {}
-        failed = serve => return failed,
+impl Node {
+    pub fn new(
+        NodeOptions { host, config, open_store, loggers, newest_format }: NodeOptions,
+    ) -> Result<Self, NodeError> {
+        let kinship = Kinship::open(&config).map_err(NodeError::Fatal)?;
+        let control = Control::new(&host, config, kinship, newest_format);
+        Ok(Self { inspector: Inspector::new(&host, &control), open_store, loggers })
     }
 
-    let give_up_control = async || {
-        if let Some(voter) = voter.clone() {
-            control.host.spawn(async move { voter.hand_over().await }).await;
+    /// Runs until `stop` ends, and then shuts down in order.
+    pub async fn run(self, on_ready: impl FnOnce(Ready), stop: impl Future<Output = ()>) -> Result<(), NodeError> {
+        let Self { inspector, open_store, loggers } = self;
+        let (host, control) = (inspector.host.clone(), inspector.control.clone());
+        let config = &control.config;
+        let doorman = Doorman::new(&config.connections, host.disk.max_descriptors()).map_err(NodeError::Fatal)?;
+        let broker_entrance = |endpoint: &Endpoint| {
+            Entrance::open(&host, endpoint, doorman.clone(), true, endpoint.name == config.listeners.inter_broker)
+        };
+        let controller_entrance =
+            |endpoint: &Endpoint| Entrance::open(&control.host, endpoint, doorman.clone(), false, true);
+        let broker_listeners = bind(&host, &config.listeners.broker, broker_entrance).await?;
+        let controller_listeners = bind(&control.host, &config.listeners.controller, controller_entrance).await?;
+        warn_of_open_doors(&control);
+        let endpoints = advertised(broker_listeners.iter().chain(&controller_listeners));
+        let mut identity = Identity::open(&control).await?;
+        let _watchdog = control.host.spawn(identity::leave_foreign_cluster(control.clone()));
+
+        let (voter, link, mut control_tasks) =
+            start_control_plane(&control, &identity, controller_listeners, open_store).await?;
+        let process = IncarnationId::random(&host);
+        let (address, lane) = match &voter {
+            Some(voter) => (voter.address().clone(), Lane::Control),
+            None => (endpoints.get(&config.listeners.inter_broker).cloned().unwrap_or_default(), Lane::Replication),
+        };
+        let (seat, heartbeat_interval) = (voter.as_ref().and(identity.node_id()), config.timers.heartbeat_interval);
+        let introduction = Introduction { process, voter: seat, address, lane, heartbeat_interval };
+        let heart = Heart { control: control.clone(), link: link.clone(), voter: voter.clone(), introduction };
+        control_tasks.push(control.host.spawn(heart.run()));
+        let mut broker = None;
+        if config.roles.broker {
+            control_tasks.push(control.host.spawn(control.vitals.clone().watch(host.clone(), config.timers)));
+            broker = Some(BrokerRole::recover(&host, &control, &link, process, identity.failed_directories()).await?);
         }
-    };
-    give_up_control().await;
-    if let Some(broker) = &mut broker {
-        broker.hand_over().await;
-        // Another node that was stopping may have passed the quorum to this one meanwhile.
+        let serve = async {
+            let mut images = control.feed.images();
+            let cluster_id = images.wait_for(|image| image.cluster_id);
+            // A voter says for itself what it is waiting for.
+            let cluster_id = if voter.is_some() {
+                cluster_id.await
+            } else {
+                explain_wait(cluster_id, || link.describe_search()).await
+            };
+            let id = identity.settle(cluster_id, &link).await?;
+            if let Some(broker) = &mut broker {
+                broker
+                    .start(id, identity.log_directory_ids(), broker_listeners, Arc::new(loggers), inspector.clone())
+                    .await?;
+            }
+            inspector.note_ready(id, link.clone());
+            on_ready(Ready { id, cluster: control.feed.image().cluster_name().unwrap_or_default(), endpoints });
+            // A broker has done this before it registered.
+            if broker.is_none() && link.newest_image(images).await.is_ok() {
+                control.timeline.begin();
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            reason = control.fatal.raised() => return Err(NodeError::Fatal(reason)),
+            () = stop => {}
+            failed = serve => return failed,
+        }
+
+        inspector.note_stopping();
+        let give_up_control = async || {
+            if let Some(voter) = voter.clone() {
+                control.host.spawn(async move { voter.hand_over().await }).await;
+            }
+        };
         give_up_control().await;
+        if let Some(broker) = &mut broker {
+            broker.hand_over().await;
+            // Another node that was stopping may have passed the quorum to this one meanwhile.
+            give_up_control().await;
+        }
+        if let Some(broker) = broker {
+            broker.stop().await?;
+        }
+        control_tasks.clear();
+        if let Some(voter) = voter {
+            control.host.spawn(async move { voter.stop().await }).await?;
+        }
+        control.fatal.reason().map_or(Ok(()), |reason| Err(NodeError::Fatal(reason)))
     }
-    if let Some(broker) = broker {
-        broker.stop().await?;
-    }
-    control_tasks.clear();
-    if let Some(voter) = voter {
-        control.host.spawn(async move { voter.stop().await }).await?;
-    }
-    control.fatal.reason().map_or(Ok(()), |reason| Err(NodeError::Fatal(reason)))
 }
 
 async fn start_control_plane(
@@ -160,8 +184,7 @@ async fn start_control_plane(
         let link = Link::new(control, None);
         return Ok((None, link.clone(), vec![control.host.spawn(link.follow_metadata())]));
     };
-    let listed = control.config.seeds.iter().find(|seed| seed.id == Some(node)).map(|seed| &seed.address);
-    let address = listed.or(listeners.first().map(|first| &first.advertised)).cloned().unwrap_or_default();
+    let address = voter_address(&control.host, &control.config, node, listeners.first().map(|first| &first.advertised));
     let (options, starter) =
         (VoterOptions { node, directory: identity.metadata_directory_id(), address, open_store }, control.clone());
     let voter = control.host.spawn(async move { Voter::start(&starter, options).await }).await?;
@@ -170,6 +193,16 @@ async fn start_control_plane(
     let (seat_taker, seat_link) = (voter.clone(), link.clone());
     tasks.push(control.host.spawn(async move { seat_taker.take_seat(&seat_link).await }));
     Ok((Some(voter), link, tasks))
+}
+
+/// Where the others reach the voter `node`, whose first controller listener is `own`.
+fn voter_address(host: &Host, config: &NodeConfig, node: NodeId, own: Option<&Address>) -> Address {
+    let listed = config.seeds.iter().find(|seed| seed.id == Some(node)).map(|seed| &seed.address);
+    listed.or(own).map(|address| with_host_name(host, address.clone())).unwrap_or_default()
+}
+
+fn with_host_name(host: &Host, address: Address) -> Address {
+    if address.host.is_empty() { Address::new(host.host_name(), address.port) } else { address }
 }
 
 /// Binds on the plane of `host`, which will then drive the connections.
@@ -185,13 +218,10 @@ async fn bind(
         let (network, address) = (host.network.clone(), bind.clone());
         let listener = host.spawn(async move { network.listen(&address).await }).await;
         let listener = listener.map_err(|cause| NodeError::Listen { name, address: bind, cause })?;
-        if advertised.host.is_empty() {
-            advertised.host = host.host_name();
-        }
         if advertised.port == 0 {
             advertised.port = listener.port();
         }
-        bound.push(Bound { entrance, advertised, listener });
+        bound.push(Bound { entrance, advertised: with_host_name(host, advertised), listener });
     }
     Ok(bound)
 }

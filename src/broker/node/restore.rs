@@ -7,8 +7,8 @@ use floodmark_controller::MetadataBackup;
 use floodmark_host::Host;
 use floodmark_raft::VoterId;
 
-use super::NodeError;
 use super::identity::open_directories;
+use super::{NodeError, voter_address};
 
 /// Takes the metadata from `backup`, or else from the node's own files. Returns where those are kept now. Blocks.
 pub fn restore(host: &Host, config: &NodeConfig, backup: Option<&Path>) -> Result<Option<PathBuf>, NodeError> {
@@ -28,11 +28,6 @@ pub fn restore(host: &Host, config: &NodeConfig, backup: Option<&Path>) -> Resul
         ));
     }
     directories.record(node, Some(backup.cluster_id))?;
-    let listed = config.seeds.iter().find(|seed| seed.id == Some(node)).map(|seed| &seed.address);
-    let mut address =
-        listed.or(config.listeners.controller.first().map(|first| &first.advertised)).cloned().unwrap_or_default();
-    if address.host.is_empty() {
-        address.host = host.host_name();
-    }
+    let address = voter_address(host, config, node, config.listeners.controller.first().map(|first| &first.advertised));
     Ok(backup.restore(host, config, VoterId { node: node.0, directory: directory.0 }, address.to_string())?)
 }

@@ -57,6 +57,8 @@ node_settings! {
     RESERVED_BROKER_MAX_ID: "reserved.broker.max.id", Int(0), "1000";
     /// Whether a broker without an id is given one.
     BROKER_ID_GENERATION_ENABLE: "broker.id.generation.enable", Bool, "true";
+    /// The id that a new cluster is given. A node refuses the data or the quorum of any other. If unset: a random one.
+    CLUSTER_ID: "cluster.id", Text;
     /// This broker's rack. A new partition's replicas are spread over as many racks as possible.
     BROKER_RACK: "broker.rack", Text;
     /// broker, controller, or both. If unset: both for a founder of the quorum, and otherwise broker.
@@ -77,6 +79,14 @@ node_settings! {
     INTER_BROKER_LISTENER_NAME: "inter.broker.listener.name", Text;
     /// Another way to choose that listener, for one that is named after its protocol.
     INTER_BROKER_PROTOCOL: "security.inter.broker.protocol", Text, "PLAINTEXT";
+    /// Where metrics, probes and the console are served, as HOST:PORT, or off. If unset: 127.0.0.1, at the first listener's port less 1000.
+    HTTP_LISTENER: "http.listener", Text;
+    /// The listener whose TLS and logins HTTP takes over. If unset: the first that asks who its clients are, or else the first.
+    HTTP_SECURITY_LISTENER: "http.security.listener.name", Text;
+    /// The names by which HTTP may be reached, beside IP addresses, localhost, the machine's name and the advertised ones.
+    HTTP_ALLOWED_HOSTS: "http.allowed.hosts", List;
+    /// text, or json for one object on each line.
+    LOGGING_FORMAT: "logging.format", OneOf(&["text", "json"]), "text";
     /// The directories that hold partitions, each new one in that which has the fewest. If unset: log.dir.
     LOG_DIRS: "log.dirs", List;
     /// The directory that holds partitions.

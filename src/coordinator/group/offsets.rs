@@ -42,6 +42,10 @@ impl Group {
         self.offsets.end_transaction(marker);
     }
 
+    pub fn all_offsets(&self) -> &Offsets {
+        &self.offsets
+    }
+
     /// Only members of the consumer protocol say who they are.
     pub fn offsets(&self, claim: Option<&Claim>) -> Result<&Offsets, ErrorCode> {
         claim.filter(|_| self.consumer.exists()).map(|claim| self.consumer.admit_fetch(claim)).transpose()?;

@@ -29,9 +29,7 @@ pub struct Runtimes {
 
 impl Runtimes {
     pub fn start() -> io::Result<Self> {
-        // Connections and log files both count against this limit, and its soft default is often 1,024.
-        let hard_limit = getrlimit(Resource::Nofile).maximum;
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: hard_limit, maximum: hard_limit });
+        raise_descriptor_limit();
         let data = Builder::new_multi_thread()
             .thread_name("data")
             .max_blocking_threads(MAX_BLOCKING_THREADS)
@@ -55,6 +53,22 @@ impl Runtimes {
         self.control.shutdown_background();
         result
     }
+}
+
+/// Lets a process that is paused wake up to notice that its parent has died. Only Linux can.
+pub fn resume_when_parent_dies() -> io::Result<()> {
+    #[cfg(target_os = "linux")]
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::CONT))?;
+    Ok(())
+}
+
+/// Connections and log files both count against this limit, and its soft default is often 1,024 or less.
+fn raise_descriptor_limit() {
+    // macOS may have no hard limit, and then refuses to do without a soft one.
+    const MACOS_OPEN_MAX: u64 = 10_240;
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let raise = |current| setrlimit(Resource::Nofile, Rlimit { current, maximum });
+    let _ = raise(maximum).or_else(|_| raise(current.map(|current| current.max(MACOS_OPEN_MAX))));
 }
 
 /// A host on the caller's runtime, for clients and tests.

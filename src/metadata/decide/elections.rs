@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::reassignment::finish_if_ready;
 use super::{BrokerLife, Decision, Draft};
-use crate::{Broker, BrokerState, Image, Loss, Losses, Partition, Record, Settings};
+use crate::{Broker, BrokerState, Cause, Image, Loss, Losses, Partition, Record, Settings};
 
 /// Brings every partition into line with the brokers' records and the settings, or as many as fit into the draft.
 pub fn sweep(draft: &mut Draft<'_>) {
@@ -34,7 +34,8 @@ pub fn sweep(draft: &mut Draft<'_>) {
         fill_vacancy(&image, id, &mut new);
         finish_if_ready(draft, id, &mut new);
         if new != **old {
-            draft.update_partition(id, old, new);
+            let cause = cause_of_sweep(&image, old, &new);
+            draft.update_partition(id, old, new, cause);
         }
     }
     for broker in image.brokers().filter(|broker| !broker.is_swept) {
@@ -44,6 +45,16 @@ pub fn sweep(draft: &mut Draft<'_>) {
     if image.settings.needs_sweep {
         draft.put(Record::Settings(Arc::new(Settings { needs_sweep: false, ..Settings::clone(&image.settings) })));
     }
+}
+
+/// Of the brokers that have changed, the one that matters most: the old leader, the new one, or one that has left the ISR.
+fn cause_of_sweep(image: &Image, old: &Partition, new: &Partition) -> Cause {
+    let leaders = [old.leader, new.leader].into_iter().flatten().filter(|_| old.leader != new.leader);
+    let leavers = old.in_sync_replicas.iter().filter(|id| !new.in_sync_replicas.contains(id));
+    let mut suspects = leaders.chain(leavers.chain(&old.replicas).copied()).filter_map(|id| image.broker(id));
+    suspects
+        .find(|broker| !broker.is_swept)
+        .map_or(Cause::MinIsrChanged, |broker| Cause::Broker(broker.id, broker.state))
 }
 
 fn drop_absent(image: &Image, partition: &mut Partition) {
@@ -121,7 +132,7 @@ pub(super) fn elect_preferred(draft: &mut Draft<'_>, id: PartitionId, old: &Part
     if preferred.is_none_or(|id| draft.image().active_broker(id).is_none() || !old.in_sync_replicas.contains(&id)) {
         return Err(ApiError::new(ErrorCode::PreferredLeaderNotAvailable, "The preferred replica is not in the ISR."));
     }
-    draft.update_partition(id, old, Partition { leader: preferred, ..old.clone() });
+    draft.update_partition(id, old, Partition { leader: preferred, ..old.clone() }, Cause::PreferredReplica);
     Ok(())
 }
 
@@ -150,7 +161,7 @@ impl Decision for ForfeitLogs {
                 let mut new = Partition { leader_epoch: old.leader_epoch.next(), ..Partition::clone(old) };
                 new.disqualify(self.broker.id);
                 fill_vacancy(&image, id, &mut new);
-                draft.update_partition(id, old, new);
+                draft.update_partition(id, old, new, Cause::Damage(self.broker.id));
                 forfeited.push(id);
             }
         }
@@ -181,7 +192,7 @@ impl Decision for TakeOffline {
             new.offline_replicas.push(self.broker);
             drop_absent(&image, &mut new);
             fill_vacancy(&image, id, &mut new);
-            draft.update_partition(id, old, new);
+            draft.update_partition(id, old, new, Cause::FailedDirectory(self.broker.id));
         }
         Ok(())
     }

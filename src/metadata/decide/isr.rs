@@ -5,7 +5,7 @@ use floodmark_wire::{ApiError, LeaderEpoch, NodeId, PartitionEpoch, PartitionId}
 use serde::{Deserialize, Serialize};
 
 use super::{BrokerLife, Decision, Draft};
-use crate::Partition;
+use crate::{Cause, Partition};
 
 /// There is no verdict in the reply: the leader learns the outcome from the partition's next record.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -25,6 +25,7 @@ pub struct IsrProposal {
     /// A member that is to lead instead.
     pub successor: Option<NodeId>,
     pub is_durable: bool,
+    pub cause: Cause,
 }
 
 impl Decision for AlterIsr {
@@ -46,13 +47,14 @@ impl Decision for AlterIsr {
             let is_added = |id: &NodeId| proposal.add.iter().any(|broker| broker.id == *id);
             let stays = |id: &NodeId| old.in_sync_replicas.contains(id) && !proposal.remove.contains(id);
             let (leader, mut new) = (proposal.successor.unwrap_or(self.leader.id), Partition::clone(&old));
+            let mut cause = old.cause;
             if proposal.add.iter().all(may_join) && stays(&leader) && is_active(leader) {
                 new.set_in_sync_replicas(old.replicas.iter().copied().filter(|id| stays(id) || is_added(id)).collect());
-                (new.leader, new.is_durable) = (Some(leader), proposal.is_durable);
+                (new.leader, new.is_durable, cause) = (Some(leader), proposal.is_durable, proposal.cause);
             }
             // A refusal raises the partition epoch too, or a copy still in flight could be accepted after the leader
             // had stopped waiting for the replicas in it.
-            draft.update_partition(id, &old, new);
+            draft.update_partition(id, &old, new, cause);
         }
         Ok(())
     }

@@ -34,7 +34,7 @@ pub use topics::{
     check_topic_name,
 };
 
-use crate::{Change, Image, Partition, Record};
+use crate::{Cause, Change, Image, Partition, Record};
 
 /// Decisions stop being added to a batch at this size, so that committing one never holds up the quorum for long.
 const FULL_BATCH_BYTES: usize = 512 << 10;
@@ -82,8 +82,9 @@ impl<'a> Draft<'a> {
 
     /// Replaces a partition's record, finishing its reassignment if that has become possible, and raising the epochs
     /// that the difference calls for.
-    fn update_partition(&mut self, id: PartitionId, old: &Partition, mut new: Partition) {
+    fn update_partition(&mut self, id: PartitionId, old: &Partition, mut new: Partition, cause: Cause) {
         reassignment::finish_if_ready(self, id, &mut new);
+        new.cause = if new.replicas == old.replicas { cause } else { Cause::Reassignment };
         new.partition_epoch = old.partition_epoch.next();
         // In a new epoch the leader forgets how far a removed replica had come, in case that is added again.
         if new.leader != old.leader || old.replicas.iter().any(|id| !new.replicas.contains(id)) {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::elections::fill_vacancy;
 use super::{Decision, Draft, placement};
-use crate::{Partition, Reassignment};
+use crate::{Cause, Partition, Reassignment};
 
 /// The reply has an outcome for each partition.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -51,7 +51,7 @@ fn aim(draft: &mut Draft<'_>, id: PartitionId, old: &Partition, target: Vec<Node
         let leaving = BTreeSet::from_iter(old.replicas.iter().filter(|id| !target.contains(id)));
         let replicas = target.iter().chain(leaving).copied().collect();
         let reassignment = Some(Reassignment { original: old.original_replicas().to_vec(), target });
-        draft.update_partition(id, old, Partition { replicas, reassignment, ..old.clone() });
+        draft.update_partition(id, old, Partition { replicas, reassignment, ..old.clone() }, Cause::Reassignment);
     }
 }
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::elections::{elect_preferred, fill_vacancy};
 use super::{BrokerLife, Decision, Draft};
-use crate::{Image, Partition};
+use crate::{Cause, Image, Partition};
 
 /// The reports that a controller has heard. They are not stored: brokers repeat them until there is a leader.
 #[derive(Default)]
@@ -106,7 +106,8 @@ fn compare_logs(draft: &mut Draft<'_>, id: PartitionId, old: &Partition, allows_
     }
     fill_vacancy(draft.image(), id, &mut new);
     draft.reports.0.remove(&id);
-    draft.update_partition(id, old, new);
+    let cause = if new.lossy_epoch == old.lossy_epoch { Cause::LogsCompared } else { Cause::UncleanElection };
+    draft.update_partition(id, old, new, cause);
     true
 }
 

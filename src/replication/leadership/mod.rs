@@ -8,13 +8,13 @@ mod tests;
 use std::sync::Arc;
 
 use floodmark_host::{Bug, Planted};
-use floodmark_metadata::Partition;
 use floodmark_metadata::decide::{BrokerLife, IsrProposal};
+use floodmark_metadata::{Cause, Partition};
 use floodmark_storage::Cleaned;
 use floodmark_wire::{NodeId, Offset};
 use tokio::time::Instant;
 
-pub use review::{Cause, Scene};
+pub use review::Scene;
 
 use crate::protocol::Demands;
 
@@ -204,7 +204,7 @@ impl Leadership {
         for follower in self.followers.iter_mut().filter(|follower| add.iter().any(|broker| broker.id == follower.id)) {
             follower.caught_up_at = now;
         }
-        self.propose(IsrProposal { add, ..self.no_change() })
+        self.propose(IsrProposal { add, ..self.no_change() }, Cause::FollowersCaughtUp).is_some()
     }
 
     /// The replicas that a newcomer replaces are deleted, and then a power loss must not take what they had synced.
@@ -243,12 +243,13 @@ impl Leadership {
         IsrProposal { leader_epoch, partition_epoch, is_durable, ..IsrProposal::default() }
     }
 
-    fn propose(&mut self, proposal: IsrProposal) -> bool {
+    /// Returns `cause` if the proposal changes anything, and no other is outstanding.
+    fn propose(&mut self, proposal: IsrProposal, cause: Cause) -> Option<Cause> {
         let is_new = self.proposal.is_none() && proposal != self.no_change();
         if is_new {
-            self.proposal = Some(proposal);
+            self.proposal = Some(IsrProposal { cause, ..proposal });
         }
-        is_new
+        is_new.then_some(cause)
     }
 
     /// A follower counts from the moment that it is proposed until its removal is committed, since the controller may

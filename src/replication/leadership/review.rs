@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use floodmark_config::LagLimits;
 use floodmark_host::Attention;
+use floodmark_metadata::Cause;
 use floodmark_metadata::decide::IsrProposal;
 use floodmark_wire::{NodeId, Offset};
 use tokio::time::Instant;
@@ -20,15 +21,6 @@ pub struct Scene<'a> {
     pub heard: &'a BTreeMap<NodeId, Instant>,
     pub is_active: &'a (dyn Fn(NodeId) -> bool + Sync),
     pub has_lost_controller: bool,
-}
-
-/// Why a review has made a proposal.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cause {
-    LeaderCannotWrite,
-    NoFollowerIsHeard,
-    FollowersLag,
-    DurabilityChanged,
 }
 
 impl Leadership {
@@ -59,17 +51,17 @@ impl Leadership {
         let is_unheard = self.is_unheard(own, scene);
         if cannot_write && successor.is_some() && self.members_over(self.partition.min_isr as usize) > 0 {
             let remove = self.partition.leader.into_iter().collect();
-            return self.propose(IsrProposal { remove, ..hand_over }).then_some(Cause::LeaderCannotWrite);
+            return self.propose(IsrProposal { remove, ..hand_over }, Cause::LeaderCannotWrite);
         }
         if is_unheard && successor.is_some_and(|follower| scene.stall(follower) > self.patience_unheard(scene)) {
-            return self.propose(hand_over).then_some(Cause::NoFollowerIsHeard);
+            return self.propose(hand_over, Cause::NoFollowerIsHeard);
         }
         let remove = self.laggards(own, is_unheard, scene);
-        if self.propose(IsrProposal { remove, ..self.no_change() }) {
-            return Some(Cause::FollowersLag);
+        if let Some(cause) = self.propose(IsrProposal { remove, ..self.no_change() }, Cause::FollowersLag) {
+            return Some(cause);
         }
         let is_durable = self.flush_messages == 1 && (self.partition.is_durable || self.is_synced(own, high_watermark));
-        self.propose(IsrProposal { is_durable, ..self.no_change() }).then_some(Cause::DurabilityChanged)
+        self.propose(IsrProposal { is_durable, ..self.no_change() }, Cause::DurabilityChanged)
     }
 
     fn members_over(&self, count: usize) -> usize {

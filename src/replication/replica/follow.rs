@@ -1,9 +1,11 @@
 //! A replica as follower: copying what the leader sends, and cutting what the leader does not have.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
+use floodmark_controller::timeline;
 use floodmark_host::{Bug, DiskResult};
 use floodmark_storage::{Depth, Log};
 use floodmark_wire::records::Batch;
@@ -13,6 +15,7 @@ use parking_lot::MutexGuard;
 use super::{Damage, Event, Following, Replica, Role, State};
 use crate::fetcher::Outbox;
 use crate::protocol::{Mismatch, Notice, Position, Statement};
+use crate::replicas::Shared;
 
 /// The epoch and the log end that an answer is for.
 type Asked = (LeaderEpoch, EpochEnd);
@@ -60,6 +63,7 @@ impl Replica {
 
     /// Appends the leader's answer, unless the replica has moved since it asked.
     pub(crate) fn copy(&self, asked: Asked, records: Bytes, notice: Notice) -> Result<(), Malformed> {
+        self.shared.measures.copied_bytes.fetch_add(records.len() as u64, Relaxed);
         let (batches, now_ms) = (check_batches(asked, records), self.shared.host.wall_clock_ms());
         let state = &mut *self.state.lock();
         let Some(following) = state.following_at(asked) else { return Ok(()) };
@@ -128,8 +132,17 @@ impl Replica {
             "to match its leader"
         };
         tracing::info!("{} was truncated from offset {old_end} to {}, {goal}", self.name, state.log.end_offset());
-        self.shared.host.witness(&Event::Truncated);
+        self.note_truncation(old_end, state.log.end_offset());
         self.after_cut(state, truncated);
+    }
+
+    fn note_truncation(&self, from: Offset, to: Offset) {
+        let Shared { host, broker, control, measures, .. } = &*self.shared;
+        host.witness(&Event::Truncated);
+        measures.truncations.fetch_add(1, Relaxed);
+        measures.truncated_offsets.fetch_add((from - to).max(0) as u64, Relaxed);
+        let event = timeline::Event::Truncated { broker: broker.id, from, to };
+        control.timeline.note(control.feed.image().version, Some(self.id()), event);
     }
 
     /// Makes a cut durable before anything is written in its place. The disk turn is held.

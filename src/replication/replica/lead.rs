@@ -4,15 +4,15 @@ use std::sync::Weak;
 
 use floodmark_config::Mirroring;
 use floodmark_host::{Bug, DiskResult};
-use floodmark_metadata::Image;
 use floodmark_metadata::decide::IsrProposal;
+use floodmark_metadata::{Cause, Image};
 use floodmark_storage::{Log, Sequence, Written};
 use floodmark_wire::records::{Batch, BatchHeader, NO_TIMESTAMP};
 use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, NodeId, Offset, TopicId};
 use tokio::time::Instant;
 
 use super::{Commit, Event, Leading, Replica, Role, State, Warrant, reach_of};
-use crate::leadership::{Cause, Scene};
+use crate::leadership::Scene;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct WriteTerms {
@@ -182,7 +182,7 @@ impl Replica {
         let cause = leading.leadership.review(own, state.high_watermark, cannot_write, scene);
         match leading.leadership.proposal() {
             Some(proposal) => {
-                cause.inspect(|&cause| self.explain(cause, proposal));
+                cause.inspect(|_| self.explain(proposal));
                 self.announce_proposal(leading);
             }
             None if leading.leadership.is_settled(own) => {}
@@ -190,7 +190,7 @@ impl Replica {
         }
     }
 
-    fn explain(&self, cause: Cause, IsrProposal { remove, successor, .. }: &IsrProposal) {
+    fn explain(&self, IsrProposal { remove, successor, cause, .. }: &IsrProposal) {
         let (name, successor) = (&self.name, NodeId::to_wire(*successor));
         match cause {
             Cause::LeaderCannotWrite => tracing::warn!("{name} cannot be written here, and goes to broker {successor}"),
@@ -199,7 +199,7 @@ impl Replica {
                 let late: Vec<_> = remove.iter().map(|id| id.0).collect();
                 tracing::warn!("{name}: brokers {late:?} do not keep up, and leave the ISR");
             }
-            Cause::DurabilityChanged => {}
+            _ => {}
         }
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use floodmark_host::DiskResult;
 use floodmark_storage::Depth;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{Replica, Role, State};
 use crate::upkeep::SYNC_INTERVAL;
@@ -101,7 +101,9 @@ impl Replica {
             }
             state.log.begin_sync(depth, state.high_watermark, self.shared.host.wall_clock_ms())?
         };
+        let began = Instant::now();
         let synced = job.map(|job| job.run()).transpose()?;
+        synced.as_ref().inspect(|_| self.shared.measures.sync_times.observe(began.elapsed()));
         let state = &mut *self.state.lock();
         let (before, cleaned) = (state.log.durable_end(), state.log.durably_cleaned());
         synced.into_iter().for_each(|synced| state.log.finish_sync(synced));

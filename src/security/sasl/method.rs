@@ -11,7 +11,7 @@ use super::oauth::{self, Validator};
 use super::plain;
 use super::scram::{Challenge, Opening};
 use super::users::Users;
-use crate::{Access, Principal};
+use crate::{Access, Credentials, Principal};
 
 const INVALID_TOKEN: &str = r#"{"status":"invalid_token"}"#;
 
@@ -89,8 +89,7 @@ impl Method {
                         reply: Vec::new(),
                     },
                     Err(problem) => {
-                        let failure =
-                            Failure::of(self.mechanism, format_args!("the token is refused, since {problem}"));
+                        let failure = self.bad_token(&problem);
                         Step::Next(
                             Progress::Doomed(Failure { told: INVALID_TOKEN.to_owned(), ..failure }),
                             INVALID_TOKEN.into(),
@@ -106,18 +105,49 @@ impl Method {
         }
     }
 
+    /// The user whom `credentials` prove, with no exchange. `None` if they are not of this mechanism's kind.
+    pub async fn verify(
+        &self,
+        host: &Host,
+        credentials: &Credentials,
+        access: &Access,
+    ) -> Option<Result<String, Failure>> {
+        let (user, is_right) = match (credentials, self.mechanism) {
+            (Credentials::Token(token), _) => {
+                let bearer = self.tokens.as_ref()?.check(host, token, None).await;
+                return Some(bearer.map(|bearer| bearer.user).map_err(|problem| self.bad_token(&problem)));
+            }
+            (Credentials::Password { password, .. }, _) if password.expose().is_empty() => return None,
+            (Credentials::Password { user, password }, Mechanism::Plain) => {
+                (user, self.users.has_password(host, access, user, password.clone()).await)
+            }
+            (Credentials::Password { user, password }, Mechanism::Scram(hash)) => {
+                let credential = self.users.credential(access, user, hash);
+                (user, self.users.all_fit(host, vec![(hash, credential)], password.clone()).await)
+            }
+            (Credentials::Password { .. }, Mechanism::OAuthBearer) => return None,
+        };
+        Some(if is_right { Ok(user.clone()) } else { Err(self.bad_password(access, user)) })
+    }
+
     /// `reply` is there if the password was right.
     fn judge(&self, access: &Access, user: String, reply: Option<Vec<u8>>) -> Result<Step, Failure> {
-        if let Some(reply) = reply {
-            return Ok(Step::Done { user, lifetime: self.max_session, reply });
-        }
+        let reply = reply.ok_or_else(|| self.bad_password(access, &user))?;
+        Ok(Step::Done { user, lifetime: self.max_session, reply })
+    }
+
+    fn bad_token(&self, problem: &str) -> Failure {
+        Failure::of(self.mechanism, format_args!("the token is refused, since {problem}"))
+    }
+
+    fn bad_password(&self, access: &Access, user: &str) -> Failure {
         // A name that nobody has may be a password in the wrong place.
-        let reason = match self.users.knows(access, &user) {
+        let reason = match self.users.knows(access, user) {
             true => {
-                Failure::of(self.mechanism, format_args!("the password of {} is wrong", Principal::user(&user))).reason
+                Failure::of(self.mechanism, format_args!("the password of {} is wrong", Principal::user(user))).reason
             }
             false => Failure::of(self.mechanism, "there is no such user").reason,
         };
-        Err(Failure { reason, ..Failure::of(self.mechanism, "the user name or the password is wrong") })
+        Failure { reason, ..Failure::of(self.mechanism, "the user name or the password is wrong") }
     }
 }

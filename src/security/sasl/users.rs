@@ -61,6 +61,10 @@ impl Users {
         if credentials.is_empty() {
             credentials.push((ScramHash::Sha256, Credential::decoy(self.salt(user))));
         }
+        self.all_fit(host, credentials, password).await
+    }
+
+    pub async fn all_fit(&self, host: &Host, credentials: Vec<(ScramHash, Credential)>, password: Secret) -> bool {
         let _turn = self.hashing.acquire().await;
         host.blocking(move || credentials.iter().all(|(hash, credential)| credential.fits(*hash, &password))).await
     }

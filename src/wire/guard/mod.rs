@@ -45,6 +45,7 @@ pub struct Field {
 pub enum Kind {
     /// This many bytes: a number, a flag, an id, or a run of them.
     Fixed(usize),
+    ErrorCode,
     String,
     Bytes,
     Array(&'static Kind),
@@ -61,27 +62,35 @@ impl Field {
 
 /// Checks a request's body, and returns how many bytes of it the decoder will read. Like Kafka, it allows a tail.
 pub fn check_request<R: Guarded>(body: &[u8], version: i16) -> Result<usize, Malformed> {
-    Walk { version, flexible: R::is_flexible(version), elements_left: MAX_REQUEST_ELEMENTS, weight: 1 }
-        .message(R::REQUEST, body)
+    Walk::new::<R>(version, MAX_REQUEST_ELEMENTS, &mut drop).message(R::REQUEST, body)
 }
 
 pub fn check_response<R: Guarded>(body: &[u8], version: i16) -> Result<usize, Malformed> {
-    Walk { version, flexible: R::is_flexible(version), elements_left: MAX_RESPONSE_ELEMENTS, weight: 1 }
-        .message(R::RESPONSE, body)
+    Walk::new::<R>(version, MAX_RESPONSE_ELEMENTS, &mut drop).message(R::RESPONSE, body)
+}
+
+/// Tells `note` of each error that a response's body reports, at whatever depth.
+pub fn find_errors<R: Guarded>(body: &[u8], version: i16, mut note: impl FnMut(i16)) -> Result<usize, Malformed> {
+    Walk::new::<R>(version, usize::MAX, &mut note).message(R::RESPONSE, body)
 }
 
 /// A long name is compared or copied for each element under it, so each counts once more for this much of the name.
 const NAME_BYTES_PER_ELEMENT: usize = 256;
 
-struct Walk {
+struct Walk<'a> {
     version: i16,
     flexible: bool,
     elements_left: usize,
     /// What an element costs, given the strings before it in the structs around it.
     weight: usize,
+    note_error: &'a mut dyn FnMut(i16),
 }
 
-impl Walk {
+impl<'a> Walk<'a> {
+    fn new<R: Guarded>(version: i16, elements_left: usize, note_error: &'a mut dyn FnMut(i16)) -> Self {
+        Self { version, flexible: R::is_flexible(version), elements_left, weight: 1, note_error }
+    }
+
     fn message(mut self, fields: &[Field], body: &[u8]) -> Result<usize, Malformed> {
         let mut cursor = Cursor(body);
         self.fields(fields, &mut cursor)?;
@@ -120,6 +129,9 @@ impl Walk {
     fn value(&mut self, kind: &Kind, cursor: &mut Cursor<'_>) -> Result<(), Malformed> {
         match kind {
             Kind::Fixed(len) => cursor.take(*len).map(drop),
+            Kind::ErrorCode => {
+                cursor.i16().map(|code| (code != 0).then_some(code).into_iter().for_each(&mut self.note_error))
+            }
             Kind::String => match self.length(cursor, |cursor| cursor.i16().map(i64::from))? {
                 len if len > i16::MAX.into() => Err(Malformed::new(format!("a string of {len} bytes is too long"))),
                 len => cursor.nullable(len).map(drop),

@@ -1,4 +1,4 @@
-//! The shape of each message: only as much as it takes to find its counts and lengths.
+//! The shape of each message: only as much as it takes to find its counts, its lengths and its error codes.
 //!
 //! `tests/guard.rs` holds every shape to `kafka-protocol` at every version.
 
@@ -12,6 +12,7 @@ const I16: Kind = Kind::Fixed(2);
 const I32: Kind = Kind::Fixed(4);
 const I64: Kind = Kind::Fixed(8);
 const UUID: Kind = Kind::Fixed(16);
+const ERROR: Kind = Kind::ErrorCode;
 const STR: Kind = Kind::String;
 const BYTES: Kind = Kind::Bytes;
 const I32S: Kind = Kind::Array(&I32);
@@ -64,35 +65,35 @@ const LEADER_HINT: Kind = one![all(I32), all(I32)];
 const ENDPOINTS: Kind = each![all(I32), all(STR), all(I32), all(STR)];
 const PAGE_CURSOR: Kind = Kind::Optional(&[all(STR), all(I32)]);
 const TOPIC_PARTITIONS: Kind = each![all(STR), all(I32S)];
-const COMMITTED_OFFSETS: Kind = each![all(STR), all(each![all(I32), all(I64), since(5, I32), all(STR), all(I16)])];
+const COMMITTED_OFFSETS: Kind = each![all(STR), all(each![all(I32), all(I64), since(5, I32), all(STR), all(ERROR)])];
 const ASSIGNED: Kind = each![all(UUID), all(I32S)];
 const DESCRIBED_ASSIGNMENT: Kind = one![all(each![all(UUID), all(STR), all(I32S)])];
-const ALTERED: Kind = each![all(I16), all(STR), all(I8), all(STR)];
-const PARTITION_ERRORS: Kind = each![all(STR), all(each![all(I32), all(I16)])];
+const ALTERED: Kind = each![all(ERROR), all(STR), all(I8), all(STR)];
+const PARTITION_ERRORS: Kind = each![all(STR), all(each![all(I32), all(ERROR)])];
 const ACLS: Kind = each![all(I8), all(STR), all(I8), all(STR), all(STR), all(I16)];
 const QUOTA_ENTITY: Kind = each![all(STR), all(STR)];
 const QUORUM_REPLICAS: Kind = each![all(I32), since(2, UUID), all(I64), since(1, I64), since(1, I64)];
 
 shapes! {
     ApiVersionsRequest: [since(3, STR), since(3, STR)] => [
-        all(I16), all(each![all(I16), all(I16), all(I16)]), since(1, I32),
+        all(ERROR), all(each![all(I16), all(I16), all(I16)]), since(1, I32),
         tagged(0, all(each![all(STR), all(I16), all(I16)])), tagged(1, all(I64)),
         tagged(2, all(each![all(STR), all(I16), all(I16)])), tagged(3, all(BOOL)),
     ]
     MetadataRequest: [all(each![since(10, UUID), all(STR)]), since(4, BOOL), within(8, 10, BOOL), since(8, BOOL)] => [
         since(3, I32), all(each![all(I32), all(STR), all(I32), since(1, STR)]), since(2, STR), since(1, I32),
         all(each![
-            all(I16), all(STR), since(10, UUID), since(1, BOOL),
-            all(each![all(I16), all(I32), all(I32), since(7, I32), all(I32S), all(I32S), since(5, I32S)]),
+            all(ERROR), all(STR), since(10, UUID), since(1, BOOL),
+            all(each![all(ERROR), all(I32), all(I32), since(7, I32), all(I32S), all(I32S), since(5, I32S)]),
             since(8, I32),
         ]),
-        within(8, 10, I32), since(13, I16),
+        within(8, 10, I32), since(13, ERROR),
     ]
     ProduceRequest: [
         all(STR), all(I16), all(I32), all(each![until(12, STR), since(13, UUID), all(each![all(I32), all(BYTES)])]),
     ] => [
         all(each![until(12, STR), since(13, UUID), all(each![
-            all(I32), all(I16), all(I64), all(I64), since(5, I64), since(8, each![all(I32), all(STR)]), since(8, STR),
+            all(I32), all(ERROR), all(I64), all(I64), since(5, I64), since(8, each![all(I32), all(STR)]), since(8, STR),
             tagged(0, since(10, LEADER_HINT)),
         ])]),
         all(I32), tagged(0, since(10, ENDPOINTS)),
@@ -106,9 +107,9 @@ shapes! {
         since(7, each![until(12, STR), since(13, UUID), all(I32S)]), since(11, STR),
         tagged(0, all(STR)), tagged(1, since(15, one![all(I32), all(I64)])),
     ] => [
-        all(I32), since(7, I16), since(7, I32),
+        all(I32), since(7, ERROR), since(7, I32),
         all(each![until(12, STR), since(13, UUID), all(each![
-            all(I32), all(I16), all(I64), all(I64), since(5, I64), all(each![all(I64), all(I64)]), since(11, I32),
+            all(I32), all(ERROR), all(I64), all(I64), since(5, I64), all(each![all(I64), all(I64)]), since(11, I32),
             all(BYTES),
             tagged(0, all(one![all(I32), all(I64)])), tagged(1, all(LEADER_HINT)),
             tagged(2, all(one![all(I64), all(I32)])),
@@ -118,10 +119,10 @@ shapes! {
     ListOffsetsRequest: [
         all(I32), since(2, I8), all(each![all(STR), all(each![all(I32), since(4, I32), all(I64)])]), since(10, I32),
     ] => [
-        since(2, I32), all(each![all(STR), all(each![all(I32), all(I16), all(I64), all(I64), since(4, I32)])]),
+        since(2, I32), all(each![all(STR), all(each![all(I32), all(ERROR), all(I64), all(I64), since(4, I32)])]),
     ]
     OffsetForLeaderEpochRequest: [since(3, I32), all(each![all(STR), all(each![all(I32), all(I32), all(I32)])])] => [
-        all(I32), all(each![all(STR), all(each![all(I16), all(I32), all(I32), all(I64)])]),
+        all(I32), all(each![all(STR), all(each![all(ERROR), all(I32), all(I32), all(I64)])]),
     ]
     CreateTopicsRequest: [
         all(each![all(STR), all(I32), all(I16), all(each![all(I32), all(I32S)]), all(each![all(STR), all(STR)])]),
@@ -129,32 +130,32 @@ shapes! {
     ] => [
         all(I32),
         all(each![
-            all(STR), since(7, UUID), all(I16), all(STR), since(5, I32), since(5, I16),
-            since(5, each![all(STR), all(STR), all(BOOL), all(I8), all(BOOL)]), tagged(0, all(I16)),
+            all(STR), since(7, UUID), all(ERROR), all(STR), since(5, I32), since(5, I16),
+            since(5, each![all(STR), all(STR), all(BOOL), all(I8), all(BOOL)]), tagged(0, all(ERROR)),
         ]),
     ]
     DeleteTopicsRequest: [since(6, each![all(STR), all(UUID)]), until(5, STRS), all(I32)] => [
-        all(I32), all(each![all(STR), since(6, UUID), all(I16), since(5, STR)]),
+        all(I32), all(each![all(STR), since(6, UUID), all(ERROR), since(5, STR)]),
     ]
     CreatePartitionsRequest: [all(each![all(STR), all(I32), all(each![all(I32S)])]), all(I32), all(BOOL)] => [
-        all(I32), all(each![all(STR), all(I16), all(STR)]),
+        all(I32), all(each![all(STR), all(ERROR), all(STR)]),
     ]
     DescribeClusterRequest: [all(BOOL), since(1, I8), since(2, BOOL)] => [
-        all(I32), all(I16), all(STR), since(1, I8), all(STR), all(I32),
+        all(I32), all(ERROR), all(STR), since(1, I8), all(STR), all(I32),
         all(each![all(I32), all(STR), all(I32), all(STR), since(2, BOOL)]), all(I32),
     ]
     DescribeTopicPartitionsRequest: [all(each![all(STR)]), all(I32), all(PAGE_CURSOR)] => [
         all(I32),
         all(each![
-            all(I16), all(STR), all(UUID), all(BOOL),
-            all(each![all(I16), all(I32), all(I32), all(I32), all(I32S), all(I32S), all(I32S), all(I32S), all(I32S)]),
+            all(ERROR), all(STR), all(UUID), all(BOOL),
+            all(each![all(ERROR), all(I32), all(I32), all(I32), all(I32S), all(I32S), all(I32S), all(I32S), all(I32S)]),
             all(I32),
         ]),
         all(PAGE_CURSOR),
     ]
     DescribeConfigsRequest: [all(each![all(I8), all(STR), all(STRS)]), all(BOOL), since(3, BOOL)] => [
         all(I32),
-        all(each![all(I16), all(STR), all(I8), all(STR), all(each![
+        all(each![all(ERROR), all(STR), all(I8), all(STR), all(each![
             all(STR), all(STR), all(BOOL), all(I8), all(BOOL), all(each![all(STR), all(STR), all(I8)]),
             since(3, I8), since(3, STR),
         ])]),
@@ -167,42 +168,42 @@ shapes! {
     AlterConfigsRequest: [all(each![all(I8), all(STR), all(each![all(STR), all(STR)])]), all(BOOL)] => [
         all(I32), all(ALTERED),
     ]
-    ListConfigResourcesRequest: [since(1, Kind::Array(&I8))] => [all(I32), all(I16), all(each![all(STR), since(1, I8)])]
+    ListConfigResourcesRequest: [since(1, Kind::Array(&I8))] => [all(I32), all(ERROR), all(each![all(STR), since(1, I8)])]
     DeleteRecordsRequest: [all(each![all(STR), all(each![all(I32), all(I64)])]), all(I32)] => [
-        all(I32), all(each![all(STR), all(each![all(I32), all(I64), all(I16)])]),
+        all(I32), all(each![all(STR), all(each![all(I32), all(I64), all(ERROR)])]),
     ]
     ElectLeadersRequest: [since(1, I8), all(TOPIC_PARTITIONS), all(I32)] => [
-        all(I32), since(1, I16), all(each![all(STR), all(each![all(I32), all(I16), all(STR)])]),
+        all(I32), since(1, ERROR), all(each![all(STR), all(each![all(I32), all(ERROR), all(STR)])]),
     ]
     DescribeQuorumRequest: [all(each![all(STR), all(each![all(I32)])])] => [
-        all(I16), since(2, STR),
+        all(ERROR), since(2, STR),
         all(each![all(STR), all(each![
-            all(I32), all(I16), since(2, STR), all(I32), all(I32), all(I64), all(QUORUM_REPLICAS), all(QUORUM_REPLICAS),
+            all(I32), all(ERROR), since(2, STR), all(I32), all(I32), all(I64), all(QUORUM_REPLICAS), all(QUORUM_REPLICAS),
         ])]),
         since(2, each![all(I32), all(each![all(STR), all(STR), all(I16)])]),
     ]
     InitProducerIdRequest: [all(STR), all(I32), since(3, I64), since(3, I16)] => [
-        all(I32), all(I16), all(I64), all(I16),
+        all(I32), all(ERROR), all(I64), all(I16),
     ]
     FindCoordinatorRequest: [until(3, STR), since(1, I8), since(4, STRS)] => [
-        since(1, I32), until(3, I16), within(1, 3, STR), until(3, I32), until(3, STR), until(3, I32),
-        since(4, each![all(STR), all(I32), all(STR), all(I32), all(I16), all(STR)]),
+        since(1, I32), until(3, ERROR), within(1, 3, STR), until(3, I32), until(3, STR), until(3, I32),
+        since(4, each![all(STR), all(I32), all(STR), all(I32), all(ERROR), all(STR)]),
     ]
     JoinGroupRequest: [
         all(STR), all(I32), since(1, I32), all(STR), since(5, STR), all(STR), all(each![all(STR), all(BYTES)]),
         since(8, STR),
     ] => [
-        since(2, I32), all(I16), all(I32), since(7, STR), all(STR), all(STR), since(9, BOOL), all(STR),
+        since(2, I32), all(ERROR), all(I32), since(7, STR), all(STR), all(STR), since(9, BOOL), all(STR),
         all(each![all(STR), since(5, STR), all(BYTES)]),
     ]
     SyncGroupRequest: [
         all(STR), all(I32), all(STR), since(3, STR), since(5, STR), since(5, STR), all(each![all(STR), all(BYTES)]),
     ] => [
-        since(1, I32), all(I16), since(5, STR), since(5, STR), all(BYTES),
+        since(1, I32), all(ERROR), since(5, STR), since(5, STR), all(BYTES),
     ]
-    HeartbeatRequest: [all(STR), all(I32), all(STR), since(3, STR)] => [since(1, I32), all(I16)]
+    HeartbeatRequest: [all(STR), all(I32), all(STR), since(3, STR)] => [since(1, I32), all(ERROR)]
     LeaveGroupRequest: [all(STR), until(2, STR), since(3, each![all(STR), all(STR), since(5, STR)])] => [
-        since(1, I32), all(I16), since(3, each![all(STR), all(STR), all(I16)]),
+        since(1, I32), all(ERROR), since(3, each![all(STR), all(STR), all(ERROR)]),
     ]
     OffsetCommitRequest: [
         all(STR), all(I32), all(STR), since(7, STR), until(4, I64),
@@ -214,32 +215,32 @@ shapes! {
         until(7, STR), until(7, TOPIC_PARTITIONS),
         since(8, each![all(STR), since(9, STR), since(9, I32), all(TOPIC_PARTITIONS)]), since(7, BOOL),
     ] => [
-        since(3, I32), until(7, COMMITTED_OFFSETS), within(2, 7, I16),
-        since(8, each![all(STR), all(COMMITTED_OFFSETS), all(I16)]),
+        since(3, I32), until(7, COMMITTED_OFFSETS), within(2, 7, ERROR),
+        since(8, each![all(STR), all(COMMITTED_OFFSETS), all(ERROR)]),
     ]
     OffsetDeleteRequest: [all(STR), all(each![all(STR), all(each![all(I32)])])] => [
-        all(I16), all(I32), all(PARTITION_ERRORS),
+        all(ERROR), all(I32), all(PARTITION_ERRORS),
     ]
     ListGroupsRequest: [since(4, STRS), since(5, STRS)] => [
-        since(1, I32), all(I16), all(each![all(STR), all(STR), since(4, STR), since(5, STR)]),
+        since(1, I32), all(ERROR), all(each![all(STR), all(STR), since(4, STR), since(5, STR)]),
     ]
     DescribeGroupsRequest: [all(STRS), since(3, BOOL)] => [
         since(1, I32),
         all(each![
-            all(I16), since(6, STR), all(STR), all(STR), all(STR), all(STR),
+            all(ERROR), since(6, STR), all(STR), all(STR), all(STR), all(STR),
             all(each![all(STR), since(4, STR), all(STR), all(STR), all(BYTES), all(BYTES)]), since(3, I32),
         ]),
     ]
-    DeleteGroupsRequest: [all(STRS)] => [all(I32), all(each![all(STR), all(I16)])]
+    DeleteGroupsRequest: [all(STRS)] => [all(I32), all(each![all(STR), all(ERROR)])]
     ConsumerGroupHeartbeatRequest: [
         all(STR), all(STR), all(I32), all(STR), all(STR), all(I32), all(STRS), since(1, STR), all(STR), all(ASSIGNED),
     ] => [
-        all(I32), all(I16), all(STR), all(STR), all(I32), all(I32), all(Kind::Optional(&const { [all(ASSIGNED)] })),
+        all(I32), all(ERROR), all(STR), all(STR), all(I32), all(I32), all(Kind::Optional(&const { [all(ASSIGNED)] })),
     ]
     ConsumerGroupDescribeRequest: [all(STRS), all(BOOL)] => [
         all(I32),
         all(each![
-            all(I16), all(STR), all(STR), all(STR), all(I32), all(I32), all(STR),
+            all(ERROR), all(STR), all(STR), all(STR), all(I32), all(I32), all(STR),
             all(each![
                 all(STR), all(STR), all(STR), all(I32), all(STR), all(STR), all(STRS), all(STR),
                 all(DESCRIBED_ASSIGNMENT), all(DESCRIBED_ASSIGNMENT), since(1, I8),
@@ -251,10 +252,10 @@ shapes! {
         since(4, each![all(STR), all(I64), all(I16), all(BOOL), all(TOPIC_PARTITIONS)]),
         until(3, STR), until(3, I64), until(3, I16), until(3, TOPIC_PARTITIONS),
     ] => [
-        all(I32), since(4, I16), since(4, each![all(STR), all(PARTITION_ERRORS)]), until(3, PARTITION_ERRORS),
+        all(I32), since(4, ERROR), since(4, each![all(STR), all(PARTITION_ERRORS)]), until(3, PARTITION_ERRORS),
     ]
-    AddOffsetsToTxnRequest: [all(STR), all(I64), all(I16), all(STR)] => [all(I32), all(I16)]
-    EndTxnRequest: [all(STR), all(I64), all(I16), all(BOOL)] => [all(I32), all(I16), since(5, I64), since(5, I16)]
+    AddOffsetsToTxnRequest: [all(STR), all(I64), all(I16), all(STR)] => [all(I32), all(ERROR)]
+    EndTxnRequest: [all(STR), all(I64), all(I16), all(BOOL)] => [all(I32), all(ERROR), since(5, I64), since(5, I16)]
     WriteTxnMarkersRequest: [all(each![all(I64), all(I16), all(BOOL), all(TOPIC_PARTITIONS), all(I32)])] => [
         all(each![all(I64), all(PARTITION_ERRORS)]),
     ]
@@ -267,63 +268,63 @@ shapes! {
     DescribeProducersRequest: [all(TOPIC_PARTITIONS)] => [
         all(I32),
         all(each![all(STR), all(each![
-            all(I32), all(I16), all(STR), all(each![all(I64), all(I32), all(I32), all(I64), all(I32), all(I64)]),
+            all(I32), all(ERROR), all(STR), all(each![all(I64), all(I32), all(I32), all(I64), all(I32), all(I64)]),
         ])]),
     ]
     DescribeTransactionsRequest: [all(STRS)] => [
         all(I32),
-        all(each![all(I16), all(STR), all(STR), all(I32), all(I64), all(I64), all(I16), all(TOPIC_PARTITIONS)]),
+        all(each![all(ERROR), all(STR), all(STR), all(I32), all(I64), all(I64), all(I16), all(TOPIC_PARTITIONS)]),
     ]
     ListTransactionsRequest: [all(STRS), all(Kind::Array(&I64)), since(1, I64), since(2, STR)] => [
-        all(I32), all(I16), all(STRS), all(each![all(STR), all(I64), all(STR)]),
+        all(I32), all(ERROR), all(STRS), all(each![all(STR), all(I64), all(STR)]),
     ]
     AlterPartitionReassignmentsRequest: [
         all(I32), since(1, BOOL), all(each![all(STR), all(each![all(I32), all(I32S)])]),
     ] => [
-        all(I32), since(1, BOOL), all(I16), all(STR), all(each![all(STR), all(each![all(I32), all(I16), all(STR)])]),
+        all(I32), since(1, BOOL), all(ERROR), all(STR), all(each![all(STR), all(each![all(I32), all(ERROR), all(STR)])]),
     ]
     ListPartitionReassignmentsRequest: [all(I32), all(TOPIC_PARTITIONS)] => [
-        all(I32), all(I16), all(STR), all(each![all(STR), all(each![all(I32), all(I32S), all(I32S), all(I32S)])]),
+        all(I32), all(ERROR), all(STR), all(each![all(STR), all(each![all(I32), all(I32S), all(I32S), all(I32S)])]),
     ]
     DescribeLogDirsRequest: [all(TOPIC_PARTITIONS)] => [
-        all(I32), since(3, I16),
+        all(I32), since(3, ERROR),
         all(each![
-            all(I16), all(STR), all(each![all(STR), all(each![all(I32), all(I64), all(I64), all(BOOL)])]),
+            all(ERROR), all(STR), all(each![all(STR), all(each![all(I32), all(I64), all(I64), all(BOOL)])]),
             since(4, I64), since(4, I64),
         ]),
     ]
     AlterReplicaLogDirsRequest: [all(each![all(STR), all(TOPIC_PARTITIONS)])] => [all(I32), all(PARTITION_ERRORS)]
-    UnregisterBrokerRequest: [all(I32)] => [all(I32), all(I16), all(STR)]
+    UnregisterBrokerRequest: [all(I32)] => [all(I32), all(ERROR), all(STR)]
     UpdateFeaturesRequest: [all(I32), all(each![all(STR), all(I16), until(0, BOOL), since(1, I8)]), since(1, BOOL)] => [
-        all(I32), all(I16), all(STR), until(1, each![all(STR), all(I16), all(STR)]),
+        all(I32), all(ERROR), all(STR), until(1, each![all(STR), all(ERROR), all(STR)]),
     ]
     AddRaftVoterRequest: [all(STR), all(I32), all(I32), all(UUID), all(each![all(STR), all(STR), all(I16)])] => [
-        all(I32), all(I16), all(STR),
+        all(I32), all(ERROR), all(STR),
     ]
-    RemoveRaftVoterRequest: [all(STR), all(I32), all(UUID)] => [all(I32), all(I16), all(STR)]
-    SaslHandshakeRequest: [all(STR)] => [all(I16), all(STRS)]
-    SaslAuthenticateRequest: [all(BYTES)] => [all(I16), all(STR), all(BYTES), since(1, I64)]
+    RemoveRaftVoterRequest: [all(STR), all(I32), all(UUID)] => [all(I32), all(ERROR), all(STR)]
+    SaslHandshakeRequest: [all(STR)] => [all(ERROR), all(STRS)]
+    SaslAuthenticateRequest: [all(BYTES)] => [all(ERROR), all(STR), all(BYTES), since(1, I64)]
     DescribeAclsRequest: [all(I8), all(STR), all(I8), all(STR), all(STR), all(I16)] => [
-        all(I32), all(I16), all(STR), all(each![all(I8), all(STR), all(I8), all(each![all(STR), all(STR), all(I16)])]),
+        all(I32), all(ERROR), all(STR), all(each![all(I8), all(STR), all(I8), all(each![all(STR), all(STR), all(I16)])]),
     ]
-    CreateAclsRequest: [all(ACLS)] => [all(I32), all(each![all(I16), all(STR)])]
+    CreateAclsRequest: [all(ACLS)] => [all(I32), all(each![all(ERROR), all(STR)])]
     DeleteAclsRequest: [all(ACLS)] => [
         all(I32),
         all(each![
-            all(I16), all(STR),
-            all(each![all(I16), all(STR), all(I8), all(STR), all(I8), all(STR), all(STR), all(I16)]),
+            all(ERROR), all(STR),
+            all(each![all(ERROR), all(STR), all(I8), all(STR), all(I8), all(STR), all(STR), all(I16)]),
         ]),
     ]
     DescribeClientQuotasRequest: [all(each![all(STR), all(I8), all(STR)]), all(BOOL)] => [
-        all(I32), all(I16), all(STR), all(each![all(QUOTA_ENTITY), all(each![all(STR), all(I64)])]),
+        all(I32), all(ERROR), all(STR), all(each![all(QUOTA_ENTITY), all(each![all(STR), all(I64)])]),
     ]
     AlterClientQuotasRequest: [all(each![all(QUOTA_ENTITY), all(each![all(STR), all(I64), all(BOOL)])]), all(BOOL)] => [
-        all(I32), all(each![all(I16), all(STR), all(QUOTA_ENTITY)]),
+        all(I32), all(each![all(ERROR), all(STR), all(QUOTA_ENTITY)]),
     ]
     DescribeUserScramCredentialsRequest: [all(each![all(STR)])] => [
-        all(I32), all(I16), all(STR), all(each![all(STR), all(I16), all(STR), all(each![all(I8), all(I32)])]),
+        all(I32), all(ERROR), all(STR), all(each![all(STR), all(ERROR), all(STR), all(each![all(I8), all(I32)])]),
     ]
     AlterUserScramCredentialsRequest: [
         all(each![all(STR), all(I8)]), all(each![all(STR), all(I8), all(I32), all(BYTES), all(BYTES)]),
-    ] => [all(I32), all(each![all(STR), all(I16), all(STR)])]
+    ] => [all(I32), all(each![all(STR), all(ERROR), all(STR)])]
 }

@@ -52,6 +52,7 @@ impl Generator {
         }
         match kind {
             Kind::Fixed(len) => out.extend((0..*len).map(|_| self.random.random::<u8>())),
+            Kind::ErrorCode => out.put_i16(self.random.random()),
             Kind::String | Kind::Bytes => out.put_bytes(b'x', count.into()),
             Kind::Array(element) => (0..count).for_each(|_| self.value(element, out)),
             Kind::Optional(_) if count == 0 => {}
@@ -96,6 +97,23 @@ fn hold<M: Encodable + Decodable + Default + Debug>(shape: &[Field], check: Chec
     }
 }
 
+fn hold_error_codes<R: Guarded<Response: Debug>>(generator: &mut Generator) {
+    let version = generator.version;
+    for _ in 0..30 {
+        let (mut body, mut found) = (Vec::new(), Vec::new());
+        generator.fields(R::RESPONSE, &mut body);
+        let response = R::Response::decode(&mut Bytes::from(body), version).unwrap();
+        let frame = floodmark_wire::encode_response(&response, version, 7).unwrap();
+        floodmark_wire::errors_in_response::<R>(&frame, version, |code| found.push(code));
+        let shown = format!("{response:?}");
+        let codes = shown.split("error_code: ").skip(1).map(|rest| rest.split(',').next().unwrap().parse().unwrap());
+        let mut expected: Vec<i16> = codes.filter(|&code| code != 0).collect();
+        found.sort();
+        expected.sort();
+        assert_eq!(found, expected, "v{version}: {shown}");
+    }
+}
+
 struct Holder;
 
 impl guard::Visitor for Holder {
@@ -105,6 +123,7 @@ impl guard::Visitor for Holder {
             let mut generator = Generator { random, version, flexible: R::is_flexible(version) };
             hold::<R>(R::REQUEST, guard::check_request::<R>, &mut generator);
             hold::<R::Response>(R::RESPONSE, guard::check_response::<R>, &mut generator);
+            hold_error_codes::<R>(&mut generator);
         }
     }
 }

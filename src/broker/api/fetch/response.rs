@@ -30,6 +30,7 @@ impl Reply<'_> {
         frame.fields.put_i32(self.call.head.correlation_id);
         self.put_tag(&mut frame.fields, None);
         self.call.account.charge_fetched(answers.iter().map(Answer::record_bytes).sum());
+        self.measure(session, &answers, &image);
         frame.fields.put_i32(self.call.account.throttle_ms());
         if self.version() >= 7 {
             frame.fields.put_i16(error_code(&session));
@@ -54,6 +55,16 @@ impl Reply<'_> {
         }
         self.put_tag(&mut frame.fields, (!leaders.is_empty()).then(|| (NODE_ENDPOINTS_TAG, self.endpoints(&leaders))));
         frame.finish()
+    }
+
+    fn measure(&self, session: Result<i32, ErrorCode>, answers: &[Answer], image: &Image) {
+        let errors = answers.iter().filter_map(|answer| answer.result.as_ref().err().copied()).chain(session.err());
+        errors.for_each(|error| self.call.note_error(error.code()));
+        for answer in answers.iter().filter(|answer| answer.record_bytes() > 0) {
+            answer
+                .partition
+                .inspect(|id| self.call.broker.inspector.traffic.note_fetched(image, id.topic, answer.record_bytes()));
+        }
     }
 
     fn put_partition<'a>(

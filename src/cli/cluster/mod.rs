@@ -1,0 +1,146 @@
+//! `floodmark cluster`.
+
+mod node;
+mod settings;
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::Args;
+use floodmark_client::{Client, ClientOptions};
+use floodmark_config::NodeConfig;
+use floodmark_host::{Address, os};
+use floodmark_security::Dialer;
+use tokio::process::Child;
+use tokio::time::{sleep, timeout};
+
+use node::{Node, lock_file, next_exit, settings_file};
+
+use super::settings::{KeyValue, parse_key_value};
+use super::signals::stop_requested;
+use super::{note, print};
+
+const SLOW_START: Duration = Duration::from_secs(10);
+
+/// Run a local quorum as child processes, until SIGTERM or Ctrl-C.
+#[derive(Args)]
+#[command(after_help = "Example:\n  floodmark cluster --port 19092 --override num.partitions=6")]
+pub struct Cluster {
+    /// How many nodes
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..=100))]
+    nodes: u16,
+    /// The first node's port for clients. The others follow it, and each console's is 1000 less
+    #[arg(long, default_value_t = 9092, value_parser = clap::value_parser!(u16).range(1..))]
+    port: u16,
+    /// Where the nodes keep their settings, logs and data. A second run reuses it
+    #[arg(long, value_name = "DIR", default_value = "floodmark-data/cluster")]
+    data_dir: PathBuf,
+    /// A setting for every node. May be repeated
+    #[arg(long = "override", value_name = "KEY=VALUE", value_parser = parse_key_value)]
+    overrides: Vec<KeyValue>,
+}
+
+impl Cluster {
+    pub async fn run(self) -> Result<()> {
+        let mut stop = std::pin::pin!(stop_requested()?);
+        let directory = std::path::absolute(&self.data_dir)?;
+        let files = self.settings(&directory)?;
+        // It asks whether the nodes are ready as one of them would.
+        let dialer = Dialer::open(&NodeConfig::new(&files[0])?.listeners.to_brokers);
+        let dialer = Arc::new(dialer.map_err(|problem| anyhow!(problem))?);
+        let _lock = self.claim(&directory)?;
+        let mut nodes = Vec::new();
+        for (id, properties) in (1..).zip(&files) {
+            nodes.push(Node::start(id, self.client_address(id), &directory, properties)?);
+        }
+        let outcome = tokio::select! {
+            () = &mut stop => Ok(()),
+            failed = supervise(&mut nodes, &dialer) => failed,
+        };
+        nodes.iter().for_each(Node::ask_to_stop);
+        for process in nodes.iter_mut().filter_map(|node| node.process.as_mut()) {
+            process.wait().await?;
+        }
+        outcome
+    }
+
+    /// Takes the lock that the nodes watch, so that none outlives this process.
+    fn claim(&self, directory: &Path) -> Result<File> {
+        let cannot_use = || format!("cannot use the data directory {}", directory.display());
+        fs::create_dir_all(directory).with_context(cannot_use)?;
+        let lock = File::create(lock_file(directory)).with_context(cannot_use)?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                bail!("the data directory {} is in use by another cluster", directory.display())
+            }
+            locked => locked.with_context(cannot_use)?,
+        }
+        let existing = (1..).take_while(|&id| settings_file(directory, id).exists()).count();
+        ensure!(
+            existing == 0 || existing == usize::from(self.nodes),
+            "the data directory {} holds a cluster of {existing} nodes; use --nodes {existing}, or another --data-dir",
+            directory.display()
+        );
+        Ok(lock)
+    }
+}
+
+/// Ends only if a node fails to start.
+async fn supervise(nodes: &mut [Node], dialer: &Arc<Dialer>) -> Result<()> {
+    let addresses: Vec<_> = nodes.iter().map(|node| node.address.clone()).collect();
+    let logs = nodes[0].log.with_file_name("node-*.log");
+    let ready = async {
+        if timeout(SLOW_START, accepts_writes(&addresses, dialer)).await.is_err() {
+            note(format_args!("still starting; {} say what the nodes are waiting for", logs.display()));
+            accepts_writes(&addresses, dialer).await;
+        }
+    };
+    tokio::select! {
+        () = ready => {}
+        (node, _) = next_exit(nodes) => bail!("node {} did not start: {}", node.id, node.last_words()),
+    }
+    // The cluster runs on whether or not anybody reads this.
+    let _ = announce(nodes);
+    loop {
+        let (node, status) = next_exit(nodes).await;
+        let _ = print(format!("node {} is down ({status}). To bring it back:\n  {}", node.id, node.shell_command()));
+    }
+}
+
+fn announce(nodes: &[Node]) -> Result<()> {
+    let servers: Vec<_> = nodes.iter().map(|node| node.address.to_string()).collect();
+    let mut lines = vec![format!("bootstrap.servers={}", servers.join(","))];
+    for Node { id, address, console, log, process, .. } in nodes {
+        let pid = process.as_ref().and_then(Child::id).unwrap_or_default();
+        let console = console.as_ref().map(|url| format!("  console {url}")).unwrap_or_default();
+        lines.push(format!("node {id}  pid {pid}  {address}{console}  log {}", log.display()));
+    }
+    print(format!("{}\nThe cluster is ready. Ctrl-C stops it.", lines.join("\n")))
+}
+
+/// Waits until every node knows every other, and every partition that can have a leader has one.
+async fn accepts_writes(addresses: &[Address], dialer: &Arc<Dialer>) {
+    for address in addresses {
+        let options = ClientOptions { dialer: dialer.clone(), ..ClientOptions::new(vec![address.clone()]) };
+        let client = Client::new(os::current(), options);
+        let (mut patience, mut pause) = (100, Duration::from_millis(5));
+        loop {
+            if let Some(cluster) =
+                client.cluster(None, false).await.ok().filter(|cluster| cluster.brokers.len() >= addresses.len())
+            {
+                let mut partitions = cluster.topics.iter().flat_map(|topic| topic.partitions.values());
+                if patience == 0
+                    || partitions
+                        .all(|each| each.leader.is_some() && 2 * each.in_sync_replicas.len() > each.replicas.len())
+                {
+                    break;
+                }
+                (patience, pause) = (patience - 1, Duration::from_millis(20));
+            }
+            sleep(pause).await;
+        }
+    }
+}

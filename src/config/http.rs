@@ -1,0 +1,59 @@
+//! The listener for probes, metrics and the console.
+
+use floodmark_host::Address;
+
+use crate::table::*;
+use crate::{ConfigError, Listeners, ServerSecurity, Values};
+
+/// By default its port is this much below the first listener's, so that nodes on one machine differ: 8092 for 9092.
+const PORT_DISTANCE: u16 = 1000;
+const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
+
+#[derive(Clone, Debug)]
+pub struct HttpConfig {
+    pub bind: Address,
+    /// Unless it was asked for, a port that is taken must not keep a node from starting.
+    pub is_chosen: bool,
+    /// The names, beside addresses and the machine's own, that a request may give as its `Host`.
+    pub hosts: Vec<String>,
+    /// That of one of Kafka's listeners.
+    pub security: ServerSecurity,
+}
+
+impl HttpConfig {
+    /// By which it is reached at `address`.
+    pub fn url(&self, address: &Address) -> String {
+        format!("{}://{address}", if self.security.tls.is_some() { "https" } else { "http" })
+    }
+
+    pub(crate) fn read(values: &Values, listeners: &Listeners) -> Result<Option<Self>, ConfigError> {
+        let all = || listeners.broker.iter().chain(&listeners.controller);
+        // A broker's controller listener is for nodes, and says nothing of how people log in.
+        let own = if listeners.broker.is_empty() { &listeners.controller } else { &listeners.broker };
+        let Some(first) = own.first() else { return Ok(None) };
+        let bind = match values.text(&HTTP_LISTENER) {
+            Some("off") => return Ok(None),
+            Some(address) => address.parse().map_err(|problem| values.error(&HTTP_LISTENER, problem))?,
+            None => {
+                let port = first.bind.port.checked_sub(PORT_DISTANCE).filter(|&port| port >= FIRST_UNPRIVILEGED_PORT);
+                Address::new("127.0.0.1", port.unwrap_or(0))
+            }
+        };
+        let model = match values.text(&HTTP_SECURITY_LISTENER) {
+            Some(name) => all()
+                .find(|each| each.name.eq_ignore_ascii_case(name))
+                .ok_or_else(|| values.error(&HTTP_SECURITY_LISTENER, "listeners has none of that name"))?,
+            None => own.iter().find(|each| each.security.authenticates()).unwrap_or(first),
+        };
+        let is_name = |host: &&str| host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+        if let Some(odd) = values.list(&HTTP_ALLOWED_HOSTS).find(|host| !is_name(host)) {
+            return Err(
+                values.error(&HTTP_ALLOWED_HOSTS, format!("{odd:?} is not a host name; give no scheme or port"))
+            );
+        }
+        let known = all().map(|each| each.advertised.host.as_str()).chain([bind.host.as_str()]);
+        let hosts =
+            values.list(&HTTP_ALLOWED_HOSTS).chain(known).filter(|host| !host.is_empty()).map(str::to_owned).collect();
+        Ok(Some(Self { bind, is_chosen: values.is_set(&HTTP_LISTENER), hosts, security: model.security.clone() }))
+    }
+}

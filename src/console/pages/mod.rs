@@ -1,0 +1,111 @@
+//! The pages, a file each, and the frame around them.
+
+mod bars;
+mod contents;
+mod groups;
+mod overview;
+mod partition;
+mod parts;
+mod plots;
+mod reassignments;
+mod records;
+mod timeline;
+mod topic;
+mod topics;
+mod words;
+
+use floodmark_inspection::{Inspector, Sight};
+use floodmark_wire::{ApiError, ErrorCode};
+use maud::{DOCTYPE, Markup, html};
+
+use crate::query::Query;
+use words::visible;
+
+const SECTIONS: [(&str, &str); 5] = [
+    ("/", "Overview"),
+    ("/topics", "Topics"),
+    ("/groups", "Groups"),
+    ("/reassignments", "Reassignments"),
+    ("/timeline", "Timeline"),
+];
+
+pub struct Page {
+    title: String,
+    /// The path of the section that it belongs to.
+    section: &'static str,
+    /// The pause before the script fetches it again, if it does.
+    refresh_ms: Option<u32>,
+    body: Markup,
+}
+
+pub async fn render(path: &str, query: &Query, sight: &Sight) -> Result<Page, ApiError> {
+    match path {
+        "/" => Ok(overview::render(sight).await),
+        "/topics" => Ok(topics::render(query, sight).await),
+        "/topic" => topic::render(query, sight).await,
+        "/partition" => partition::render(query, sight).await,
+        "/records" => records::render(query, sight).await,
+        "/groups" => Ok(groups::list(query, sight).await),
+        "/group" => groups::render(query, sight).await,
+        "/reassignments" => reassignments::render(query, sight).await,
+        "/timeline" => Ok(timeline::render(sight).await),
+        _ => Err(ApiError::new(ErrorCode::ResourceNotFound, format!("There is no page {path:?}."))),
+    }
+}
+
+impl Page {
+    fn new(title: &str, section: &'static str, body: Markup) -> Self {
+        Self { title: visible(title), section, refresh_ms: Some(1000), body }
+    }
+
+    /// It is fetched again like any other, since a leader may be elected or a topic created.
+    pub fn of_error(error: &ApiError) -> Self {
+        Self::new("Not shown", "", html! { h1 { "Not shown" } (parts::problem(error)) })
+    }
+
+    pub fn frame(self, inspector: &Inspector, sight: &Sight) -> Markup {
+        let principal = &sight.caller().principal;
+        html! {
+            (DOCTYPE)
+            html lang="en" {
+                head {
+                    meta charset="utf-8";
+                    meta name="viewport" content="width=device-width, initial-scale=1";
+                    title { (self.title) " · Floodmark" }
+                    link rel="icon" href="/icon.svg";
+                    link rel="stylesheet" href="/console.css";
+                    script type="module" src="/console.js" {}
+                }
+                body {
+                    header {
+                        a.brand href="/" { img src="/icon.svg" alt="" width="22" height="22"; "Floodmark" }
+                        nav {
+                            @for (path, name) in SECTIONS {
+                                a href=(path) aria-current=[(path == self.section).then_some("page")] { (name) }
+                            }
+                        }
+                        span.who {
+                            @if let Some(id) = inspector.node_id() { "node " (id) }
+                            @if !principal.is_anonymous() { " · " (visible(principal.name())) }
+                        }
+                    }
+                    p #lost .notice.bad role="alert" hidden {}
+                    main data-refresh=[self.refresh_ms] {
+                        div { (caveat(inspector)) }
+                        (self.body)
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn caveat(inspector: &Inspector) -> Markup {
+    html! {
+        @if let Err(why) = inspector.check_ready() {
+            p.notice.bad { "This node is not ready: " (why) ". What it shows may be out of date." }
+        } @else if !inspector.control.config.roles.broker {
+            p.notice { "This node is only a controller. Logs, traffic, records and groups are shown by any broker." }
+        }
+    }
+}

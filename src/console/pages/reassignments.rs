@@ -1,0 +1,52 @@
+//! The partitions that are on their way to other brokers.
+
+use floodmark_inspection::{PAGE, PartitionView, Sight};
+use floodmark_wire::ApiError;
+use maud::{Markup, html};
+
+use super::Page;
+use super::parts::{pager, partition_link, table};
+use super::words::{list, number};
+use crate::query::Query;
+
+pub async fn render(query: &Query, sight: &Sight) -> Result<Page, ApiError> {
+    let skipped: usize = query.number("skip")?;
+    let page = sight.reassignments(skipped).await?;
+    let rows = html! {
+        @for view in &page.items {
+            tr {
+                td { (partition_link(&view.topic, view.index)) }
+                td { (list(view.record.original_replicas())) }
+                td { (list(view.record.target_replicas())) }
+                td { (progress(view)) }
+            }
+        }
+    };
+    let body = html! {
+        h1 { "Reassignments" }
+        section.card {
+            (table(&["Partition", "From", "To", "Copied"], rows, "No partition is moving."))
+            (pager(query, "skip", page.has_more.then(|| skipped + PAGE)))
+        }
+    };
+    Ok(Page::new("Reassignments", "/reassignments", body))
+}
+
+fn progress(view: &PartitionView) -> Markup {
+    html! {
+        @for replica in view.replicas.iter().filter(|replica| view.record.is_newcomer(replica.broker)) {
+            div.copy {
+                "Broker " (replica.broker)
+                @match (view.leaders_extent(), replica.extent.as_ref().filter(|_| replica.has_answered)) {
+                    (Some(leaders), Some(log)) => {
+                        @let (copied, all) = ((log.end - leaders.start).max(0), leaders.end - leaders.start);
+                        progress value=(copied) max=(all.max(1)) {}
+                        small { (number(copied)) " of " (number(all)) " offsets" }
+                    }
+                    (None, _) => small { "waits for the leader" },
+                    (_, None) => small { "does not answer" },
+                }
+            }
+        }
+    }
+}

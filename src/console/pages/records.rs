@@ -1,0 +1,105 @@
+//! The record browser.
+
+use floodmark_inspection::{Field, Shown, Sight, Start, Window};
+use floodmark_wire::records::Verdict;
+use floodmark_wire::{ApiError, Offset};
+use jiff::{Timestamp, civil, tz};
+use maud::{Markup, html};
+
+use super::Page;
+use super::contents::Form;
+use super::parts::{Tone, chip, partition_link};
+use super::words::{bytes, count, number, time};
+use crate::query::{Query, invalid};
+
+pub async fn render(query: &Query, sight: &Sight) -> Result<Page, ApiError> {
+    let (topic, index) = (query.text("topic"), query.number("index")?);
+    let (start, form) = (parse_start(query.text("from").trim())?, Form::named(query.text("as"))?);
+    let window = sight.records(topic, index, start).await?;
+    let body = html! {
+        h1 {
+            "Records of " (partition_link(topic, index)) " "
+            small { "from offset " (number(window.log_start)) ", up to " (number(window.high_watermark)) }
+        }
+        section.card {
+            form {
+                input type="hidden" name="topic" value=(topic);
+                input type="hidden" name="index" value=(index);
+                input.wide name="from" value=(query.text("from")) aria-label="From" placeholder="An offset, or a time such as 2026-01-31 09:30";
+                select name="as" aria-label="Shown as" {
+                    @for (each, name, label) in Form::ALL { option value=(name) selected[each == form] { (label) } }
+                }
+                button { "Show" }
+            }
+            (pager(query, &window))
+            div.records {
+                @for shown in &window.records { (record(shown, form)) }
+                @if window.records.is_empty() { p.empty { "There is no record from offset " (number(window.from)) " on." } }
+            }
+        }
+    };
+    let page = Page::new(&format!("Records of {topic}-{index}"), "/topics", body);
+    // Only the newest change.
+    Ok(Page { refresh_ms: page.refresh_ms.filter(|_| matches!(start, Start::Newest)), ..page })
+}
+
+/// A time without a zone is in UTC, as are those that are shown.
+fn parse_start(text: &str) -> Result<Start, ApiError> {
+    let in_utc = |civil: civil::DateTime| tz::Offset::UTC.to_timestamp(civil);
+    match text.replace(',', "").parse() {
+        _ if text.is_empty() => Ok(Start::Newest),
+        Ok(offset @ 0..) => Ok(Start::Offset(Offset(offset))),
+        _ => match text.parse::<Timestamp>().or_else(|_| text.parse().and_then(in_utc)) {
+            Ok(at) => Ok(Start::Time(at.as_millisecond())),
+            Err(_) => Err(invalid(format!("{text:?} is neither an offset nor a time such as 2026-01-31 09:30."))),
+        },
+    }
+}
+
+fn pager(query: &Query, window: &Window) -> Markup {
+    let from = |offset: Offset| query.clone().with("from", offset).href();
+    html! {
+        nav.pager {
+            a href=(from(window.log_start)) { "Oldest" }
+            @if window.from > window.log_start {
+                a rel="prev" href=(from(window.log_start.max(window.from + -(Window::RECORDS as i64)))) { "Earlier" }
+            }
+            @if window.next < window.high_watermark { a rel="next" href=(from(window.next)) { "Later" } }
+            a href=(query.clone().without("from").href()) { "Newest, live" }
+        }
+    }
+}
+
+fn record(shown: &Shown, form: Form) -> Markup {
+    let text = |field: Option<&Field>, form: Form| {
+        let Some(field) = field else { return html! { em { "null" } } };
+        html! {
+            (form.show(&field.head))
+            @if field.head.len() < field.len { em { " … cut off; it has " (bytes(field.len as u64)) } }
+        }
+    };
+    let of_names = if form == Form::Hex { form } else { Form::Text };
+    html! {
+        article {
+            div.about {
+                strong { (number(shown.offset)) }
+                time { (time(shown.timestamp, "%F %T%.3f")) }
+                @if shown.is_transactional && shown.verdict.is_none() { (chip(Tone::Plain, "in a transaction")) }
+            }
+            @match shown.verdict {
+                Some(Verdict::Commit) => div { (chip(Tone::Good, "a transaction commits")) },
+                Some(Verdict::Abort) => div { (chip(Tone::Bad, "a transaction aborts")) },
+                None => dl {
+                    @if shown.key.is_some() { dt { "key" } dd { pre { (text(shown.key.as_ref(), of_names)) } } }
+                    dt { "value" } dd { pre.value.hex[form == Form::Hex] { (text(shown.value.as_ref(), form)) } }
+                    @for (name, value) in &shown.headers {
+                        dt { "header" } dd { pre { (text(Some(name), Form::Text)) ": " (text(value.as_ref(), of_names)) } }
+                    }
+                    @if shown.header_count > shown.headers.len() {
+                        dt {} dd { em { "and " (count(shown.header_count - shown.headers.len(), "more header")) } }
+                    }
+                },
+            }
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! The list of topics.
+
+use floodmark_inspection::Sight;
+use maud::html;
+
+use super::Page;
+use super::parts::{health, pager, table, topic_link, trouble_filter};
+use super::plots::{BYTES_IN, BYTES_OUT, curve, latest};
+use super::words::number;
+use crate::query::Query;
+
+pub async fn render(query: &Query, sight: &Sight) -> Page {
+    let page = sight
+        .topics(query.text("name").trim().to_owned(), query.text("after").to_owned(), query.flag("troubled"))
+        .await;
+    let rates = sight.throughput(&page.items).await;
+    let rows = html! {
+        @for (topic, rates) in page.items.iter().zip(&rates) {
+            tr {
+                td.text { (topic_link(&topic.name)) }
+                td { (health(&topic.census)) }
+                td.n { (number(topic.census.partitions)) }
+                td.n { (topic.replication_factor) }
+                td.n { (latest(rates, BYTES_IN, "B/s")) }
+                td.n { (latest(rates, BYTES_OUT, "B/s")) }
+                td { (curve(rates, BYTES_IN)) }
+            }
+        }
+    };
+    let headings = ["Topic", "State", "#Partitions", "#Copies", "#Written", "#Read", "Written, last 2 min"];
+    let body = html! {
+        h1 { "Topics" }
+        section.card {
+            form {
+                input type="search" name="name" value=(query.text("name")) placeholder="Part of a name" aria-label="Part of a name";
+                (trouble_filter(query))
+                button { "Find" }
+            }
+            (table(&headings, rows, "There is no such topic."))
+            (pager(query, "after", page.items.last().filter(|_| page.has_more).map(|last| &last.name)))
+        }
+    };
+    Page::new("Topics", "/topics", body)
+}

@@ -1,0 +1,65 @@
+//! What follows the `?` of an address. Names travel there and never in a path, where `..` or `/` would mean something.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use floodmark_wire::{ApiError, ErrorCode};
+
+#[derive(Clone)]
+pub struct Query {
+    path: String,
+    values: BTreeMap<String, String>,
+}
+
+impl Query {
+    pub fn parse(path: &str, query: &str) -> Self {
+        Self { path: path.to_owned(), values: form_urlencoded::parse(query.as_bytes()).into_owned().collect() }
+    }
+
+    pub fn to(path: &str) -> Self {
+        Self::parse(path, "")
+    }
+
+    pub fn optional(&self, name: &str) -> Option<&str> {
+        self.values.get(name).map(String::as_str)
+    }
+
+    pub fn text(&self, name: &str) -> &str {
+        self.optional(name).unwrap_or_default()
+    }
+
+    pub fn flag(&self, name: &str) -> bool {
+        !self.text(name).is_empty()
+    }
+
+    /// Zero if it is missing.
+    pub fn number<T: FromStr + Default>(&self, name: &str) -> Result<T, ApiError> {
+        match self.text(name).trim() {
+            "" => Ok(T::default()),
+            text => {
+                text.parse().map_err(|_| invalid(format!("{name} is {text:?}, which is no number that it can be.")))
+            }
+        }
+    }
+
+    #[must_use]
+    pub fn with(mut self, name: &str, value: impl ToString) -> Self {
+        self.values.insert(name.to_owned(), value.to_string());
+        self
+    }
+
+    #[must_use]
+    pub fn without(mut self, name: &str) -> Self {
+        self.values.remove(name);
+        self
+    }
+
+    pub fn href(&self) -> String {
+        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(&self.values).finish();
+        if query.is_empty() { self.path.clone() } else { format!("{}?{query}", self.path) }
+    }
+}
+
+pub fn invalid(problem: String) -> ApiError {
+    ApiError::new(ErrorCode::InvalidRequest, problem)
+}

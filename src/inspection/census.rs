@@ -1,0 +1,53 @@
+//! How many partitions are in which state.
+
+use floodmark_metadata::{Partition, Topic};
+
+use crate::Sight;
+
+/// A partition without a leader counts as offline, and as nothing else.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Census {
+    pub topics: usize,
+    pub partitions: usize,
+    pub offline: usize,
+    pub under_min_isr: usize,
+    pub under_replicated: usize,
+    pub reassigning: usize,
+}
+
+impl Census {
+    pub fn is_healthy(&self) -> bool {
+        self.offline + self.under_min_isr + self.under_replicated == 0
+    }
+
+    pub fn of_partition(partition: &Partition) -> Self {
+        let mut census = Self::default();
+        census.count(partition);
+        census
+    }
+
+    pub(crate) fn count(&mut self, partition: &Partition) {
+        let is_led = partition.leader.is_some();
+        self.partitions += 1;
+        self.offline += usize::from(!is_led);
+        self.under_min_isr += usize::from(is_led && partition.is_under_min_isr());
+        self.under_replicated += usize::from(is_led && partition.is_under_replicated());
+        self.reassigning += usize::from(partition.reassignment.is_some());
+    }
+}
+
+impl Sight {
+    /// Of the topics that the caller may describe.
+    pub async fn census(&self) -> Census {
+        self.walk(|sight| sight.census_of(sight.topics_seen().map(|topic| &**topic))).await
+    }
+
+    pub(crate) fn census_of<'a>(&self, topics: impl IntoIterator<Item = &'a Topic>) -> Census {
+        let mut census = Census::default();
+        for topic in topics {
+            census.topics += 1;
+            self.image.partitions_of(topic.id, 0).for_each(|(_, partition)| census.count(partition));
+        }
+        census
+    }
+}

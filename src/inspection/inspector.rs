@@ -1,0 +1,123 @@
+//! How far a node has come in its life, and the parts of it that can be looked at by then.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use bytes::Bytes;
+use floodmark_controller::{Control, Link};
+use floodmark_coordinator::Groups;
+use floodmark_host::Host;
+use floodmark_metadata::{Image, Partition};
+use floodmark_peer::{Exchange, Lane};
+use floodmark_replication::{Extent, Replicas};
+use floodmark_wire::{NodeId, PartitionId};
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+use crate::questions::AnyQuestion;
+use crate::{Requests, Traffic};
+
+/// A connection to a broker that answers nothing for this long is given up.
+const LONGEST_SILENCE: Duration = Duration::from_secs(5);
+
+pub struct Inspector {
+    /// Spawns onto the data plane.
+    pub host: Host,
+    pub control: Control,
+    pub traffic: Traffic,
+    pub requests: Arc<Requests>,
+    /// Where this node's console is, if it has one.
+    pub url: OnceLock<String>,
+    pub(crate) member: OnceLock<Member>,
+    pub(crate) broker: OnceLock<BrokerParts>,
+    pub(crate) exchange: Exchange<AnyQuestion, Bytes>,
+    /// Of the partitions that somebody has watched, so that a dead replica's log can still be drawn.
+    pub(crate) last_seen: Mutex<BTreeMap<(PartitionId, NodeId), Extent>>,
+    /// Held by a job that may wait for the disks, so that one which hangs costs one thread, and not one for each scrape.
+    pub(crate) disk_turn: Arc<Semaphore>,
+    is_stopping: AtomicBool,
+}
+
+pub(crate) struct Member {
+    pub id: NodeId,
+    pub link: Link,
+}
+
+pub(crate) struct BrokerParts {
+    pub replicas: Replicas,
+    pub groups: Arc<Groups>,
+}
+
+impl Inspector {
+    pub fn new(host: &Host, control: &Control) -> Arc<Self> {
+        Arc::new(Self {
+            host: host.clone(),
+            control: control.clone(),
+            traffic: Traffic::new(host.clone()),
+            requests: Arc::default(),
+            url: OnceLock::new(),
+            member: OnceLock::new(),
+            broker: OnceLock::new(),
+            exchange: Exchange::new(host.clone(), control.peers.clone(), Lane::Inspection, LONGEST_SILENCE),
+            last_seen: Mutex::default(),
+            disk_turn: Arc::new(Semaphore::new(1)),
+            is_stopping: AtomicBool::new(false),
+        })
+    }
+
+    pub fn note_broker(&self, replicas: Replicas, groups: Arc<Groups>) {
+        self.broker.get_or_init(|| BrokerParts { replicas, groups });
+    }
+
+    pub fn note_ready(&self, id: NodeId, link: Link) {
+        self.member.get_or_init(|| Member { id, link });
+    }
+
+    pub fn note_stopping(&self) {
+        self.is_stopping.store(true, Relaxed);
+    }
+
+    /// `None` until the node is ready.
+    pub fn node_id(&self) -> Option<NodeId> {
+        self.member.get().map(|member| member.id)
+    }
+
+    /// Fails only where a restart could help. A long recovery or a lost quorum is no such case.
+    pub fn check_alive(&self) -> Result<(), &'static str> {
+        if self.control.vitals.is_stuck() { Err("it is stuck") } else { Ok(()) }
+    }
+
+    /// Whether a broker serves clients, or a mere controller is in touch with the quorum.
+    pub fn check_ready(&self) -> Result<(), &'static str> {
+        self.check_alive()?;
+        let id = self.node_id().ok_or("it is starting")?;
+        match self.broker.get() {
+            _ if self.is_stopping.load(Relaxed) => Err("it is stopping"),
+            Some(broker) if *broker.replicas.is_cut_off().borrow() => Err("it is cut off from the cluster"),
+            Some(broker) if broker.replicas.image().active_broker(id).is_none() => Err("it is fenced"),
+            None if self.control.pulse.outlook().has_lost_controller => Err("it finds no controller"),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether it is also in every ISR that it can be in, so that the next node of a rolling restart may go.
+    pub async fn check_in_sync(&self) -> Result<(), &'static str> {
+        self.check_ready()?;
+        let (id, image) = (self.node_id().unwrap_or_default(), self.image());
+        let is_behind = move |partition: &Partition| {
+            partition.leader.is_some()
+                && partition.original_replicas().contains(&id)
+                && !partition.in_sync_replicas.contains(&id)
+                && image.live_replica(partition, id).is_some()
+        };
+        let image = self.image();
+        let lags = self.host.blocking(move || image.partitions().any(|(_, partition)| is_behind(partition))).await;
+        if lags { Err("it is catching up") } else { Ok(()) }
+    }
+
+    pub(crate) fn image(&self) -> Arc<Image> {
+        self.control.feed.image()
+    }
+}

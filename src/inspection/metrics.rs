@@ -1,0 +1,195 @@
+//! One scrape. A name with `cluster` in it is of the whole cluster as this node sees it, and any other of this node.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use floodmark_metadata::BrokerState;
+use floodmark_metrics::{Exposition, Family};
+use floodmark_security::{Operation, Resource};
+use floodmark_wire::{ApiError, TopicId};
+
+use crate::groups::Standing;
+use crate::{Census, Directory, Inspector, Sight};
+
+type LogSizes = Vec<(TopicId, u64)>;
+
+impl Sight {
+    /// The series that name a topic or a group are only those that the caller may describe.
+    pub async fn metrics(&self) -> Result<String, ApiError> {
+        self.require(Operation::Describe, Resource::Cluster)?;
+        let measure = |inspector: &Inspector| {
+            (
+                inspector.directories(),
+                inspector.broker.get().map(|broker| broker.replicas.bytes_by_topic()).unwrap_or_default(),
+            )
+        };
+        let (standings, disks) =
+            tokio::join!(biased; self.standings(|_| true, usize::MAX), self.inspector.on_disks(measure));
+        let expose = move |sight: &Self| {
+            let mut out = Exposition::default();
+            sight.expose_node(&mut out);
+            sight.expose_cluster(&mut out);
+            sight.expose_replication(&mut out);
+            sight.expose_disks(&mut out, disks.unwrap_or_default());
+            sight.inspector.requests.expose(&mut out);
+            sight.expose_traffic(&mut out);
+            expose_lag(&mut out, &standings);
+            out.finish()
+        };
+        Ok(self.walk(expose).await)
+    }
+
+    fn expose_node(&self, out: &mut Exposition) {
+        let (inspector, control) = (&self.inspector, &self.inspector.control);
+        let (member, cluster) = (inspector.member.get(), self.cluster_name().unwrap_or_default());
+        let node = member.map(|member| member.id.to_string()).unwrap_or_default();
+        out.gauge("floodmark_node_info", "Always 1. The labels say which node this is.")
+            .add(&[("cluster_id", &cluster), ("node", &node), ("version", &env!("CARGO_PKG_VERSION"))], 1);
+        out.gauge("floodmark_ready", "1 if the readiness probe passes.")
+            .add(&[], u8::from(inspector.check_ready().is_ok()));
+        out.gauge("floodmark_metadata_version", "How many batches of metadata this node has applied.")
+            .add(&[], self.image.version);
+
+        let has_controller = member.is_some() && !control.pulse.outlook().has_lost_controller;
+        let is_controller =
+            has_controller && member.is_some_and(|member| member.link.controller_id() == Some(member.id));
+        let status = member.and_then(|member| member.link.quorum_status()).map(|status| status.borrow().clone());
+        out.gauge("floodmark_quorum_has_controller", "1 if this node hears an active controller.")
+            .add(&[], u8::from(has_controller));
+        out.gauge("floodmark_quorum_is_controller", "1 on the active controller.").add(&[], u8::from(is_controller));
+        let mut family = out.gauge("floodmark_quorum_term", "Raft's term, on a node with the controller role.");
+        status.iter().for_each(|status| family.add(&[], status.term));
+        let mut family =
+            out.gauge("floodmark_quorum_voters", "How many nodes have a vote, on a node with the controller role.");
+        status.iter().for_each(|status| family.add(&[], status.voters.len()));
+        out.histogram(
+            "floodmark_quorum_commit_duration_seconds",
+            "The time to commit a batch of metadata, as the controller.",
+        )
+        .add_histogram(&[], &control.commit_times);
+    }
+
+    fn expose_cluster(&self, out: &mut Exposition) {
+        let (me, mut census, mut held, mut led) = (self.inspector.node_id(), Census::default(), 0, 0);
+        for (_, partition) in self.image.partitions() {
+            census.count(partition);
+            held += usize::from(me.is_some_and(|me| partition.replicas.contains(&me)));
+            led += usize::from(me.is_some() && partition.leader == me);
+        }
+        let active = self.image.active_brokers().count();
+        let inactive = self.image.registered_brokers().filter(|broker| broker.state != BrokerState::Active).count();
+        let mut family = out.gauge("floodmark_cluster_brokers", "The registered brokers.");
+        family.add(&[("state", &"active")], active);
+        family.add(&[("state", &"inactive")], inactive);
+        for (name, help, value) in [
+            ("floodmark_cluster_topics", "The topics.", self.image.topic_count()),
+            ("floodmark_cluster_partitions", "The partitions.", census.partitions),
+            ("floodmark_cluster_offline_partitions", "Those with no leader.", census.offline),
+            (
+                "floodmark_cluster_under_min_isr_partitions",
+                "Those with a leader that refuse acks=all.",
+                census.under_min_isr,
+            ),
+            (
+                "floodmark_cluster_under_replicated_partitions",
+                "Those with a leader and a replica out of sync.",
+                census.under_replicated,
+            ),
+            ("floodmark_cluster_reassigning_partitions", "Those that are being reassigned.", census.reassigning),
+            ("floodmark_replicas", "The replicas on this broker.", held),
+            ("floodmark_leaders", "The partitions that this broker leads.", led),
+        ] {
+            out.gauge(name, help).add(&[], value);
+        }
+        let totals = self.inspector.control.timeline.totals();
+        let mut family = out.counter(
+            "floodmark_cluster_elections_total",
+            "New partition leaders. An unclean one may lack committed records.",
+        );
+        family.add(&[("kind", &"clean")], totals.clean_elections);
+        family.add(&[("kind", &"unclean")], totals.unclean_elections);
+        let mut family =
+            out.counter("floodmark_cluster_isr_changes_total", "The replicas that have joined an ISR, or left one.");
+        family.add(&[("change", &"joined")], totals.isr_joins);
+        family.add(&[("change", &"left")], totals.isr_departures);
+    }
+
+    fn expose_replication(&self, out: &mut Exposition) {
+        let Some(measures) = self.inspector.broker.get().map(|broker| broker.replicas.measures()) else { return };
+        let mut count = |name, help, counter: &AtomicU64| out.counter(name, help).add(&[], counter.load(Relaxed));
+        count(
+            "floodmark_replication_in_bytes_total",
+            "What this broker's followers have fetched.",
+            &measures.copied_bytes,
+        );
+        count(
+            "floodmark_log_truncations_total",
+            "How often a follower has cut its log to match its leader's.",
+            &measures.truncations,
+        );
+        count(
+            "floodmark_log_truncated_offsets_total",
+            "The offsets that went in those cuts.",
+            &measures.truncated_offsets,
+        );
+        out.histogram("floodmark_log_sync_duration_seconds", "The time to sync one log to disk.")
+            .add_histogram(&[], &measures.sync_times);
+    }
+
+    fn expose_disks(&self, out: &mut Exposition, (directories, sizes): (Vec<Directory>, LogSizes)) {
+        let mut gauge = |name, help, value: fn(&Directory) -> Option<u64>| {
+            let mut family = out.gauge(name, help);
+            for directory in &directories {
+                value(directory).inspect(|value| family.add(&[("path", &directory.path)], value));
+            }
+        };
+        gauge("floodmark_directory_failed", "1 for a data directory that has failed.", |each| {
+            Some(each.space.is_none().into())
+        });
+        gauge("floodmark_directory_usable_bytes", "The room left on its file system.", |each| Some(each.space?.0));
+        gauge("floodmark_directory_size_bytes", "The size of its file system.", |each| Some(each.space?.1));
+        self.by_topic(
+            out.gauge("floodmark_topic_log_bytes", "The size of a topic's logs on this broker, unless they are empty."),
+            sizes,
+        );
+    }
+
+    fn expose_traffic(&self, out: &mut Exposition) {
+        let totals = self.inspector.traffic.totals();
+        let family = out.counter("floodmark_topic_in_records_total", "The records that producers have written here.");
+        self.by_topic(family, totals.iter().map(|(topic, total)| (*topic, total.records_in)));
+        let family = out.counter("floodmark_topic_in_bytes_total", "The size of their batches.");
+        self.by_topic(family, totals.iter().map(|(topic, total)| (*topic, total.bytes_in)));
+        let family =
+            out.counter("floodmark_topic_out_bytes_total", "The size of the batches that consumers have fetched here.");
+        self.by_topic(family, totals.iter().map(|(topic, total)| (*topic, total.bytes_out)));
+    }
+
+    fn by_topic(&self, mut family: Family<'_>, values: impl IntoIterator<Item = (TopicId, u64)>) {
+        for (id, value) in values {
+            self.image
+                .topic(id)
+                .filter(|topic| self.sees(topic))
+                .inspect(|topic| family.add(&[("topic", &topic.name)], value));
+        }
+    }
+}
+
+fn expose_lag(out: &mut Exposition, standings: &[Standing]) {
+    let help = "The offsets from a group's committed one to the high watermark, on the group's coordinator.";
+    let mut family = out.gauge("floodmark_group_lag", help);
+    for Standing { listing, positions } in standings {
+        for (position, lag) in positions.iter().filter_map(|position| Some((position, position.lag()?))) {
+            family.add(
+                &[("group", &listing.id), ("topic", &position.topic), ("partition", &position.partition.index)],
+                lag,
+            );
+        }
+    }
+    let mut family = out.gauge(
+        "floodmark_group_unknown_lag_partitions",
+        "The partitions whose lag is missing, because no leader has answered.",
+    );
+    for Standing { listing, positions } in standings {
+        family.add(&[("group", &listing.id)], positions.iter().filter(|position| position.lag().is_none()).count());
+    }
+}

@@ -1,0 +1,66 @@
+//! Why a partition's record last changed.
+
+use std::fmt;
+
+use floodmark_wire::NodeId;
+use serde::{Deserialize, Serialize};
+
+use crate::BrokerState;
+
+/// It is for people, and no rule reads it. It is stored, so it grows only at the end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Cause {
+    #[default]
+    Creation,
+    /// A replica's broker has come to be in this state.
+    Broker(NodeId, BrokerState),
+    MinIsrChanged,
+    DurabilityChanged,
+    FollowersCaughtUp,
+    FollowersLag,
+    LeaderCannotWrite,
+    NoFollowerIsHeard,
+    PreferredReplica,
+    Damage(NodeId),
+    FailedDirectory(NodeId),
+    Reassignment,
+    LogsCompared,
+    UncleanElection,
+    Restore,
+}
+
+/// Completes "because …".
+impl fmt::Display for Cause {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Broker(id, state) => return write!(formatter, "broker {id} {}", state.news()),
+            Self::Damage(id) => return write!(formatter, "broker {id} has found damage in its log"),
+            Self::FailedDirectory(id) => return write!(formatter, "a directory of broker {id} has failed"),
+            Self::Creation => "the partition was created",
+            Self::MinIsrChanged => "min.insync.replicas has changed",
+            Self::DurabilityChanged => "flush.messages has taken effect",
+            Self::FollowersCaughtUp => "a follower has caught up",
+            Self::FollowersLag => "a follower does not keep up",
+            Self::LeaderCannotWrite => "the leader cannot write to its disk",
+            Self::NoFollowerIsHeard => "the leader hears from no follower",
+            Self::PreferredReplica => "the preferred replica is in sync",
+            Self::Reassignment => "the partition is reassigned",
+            Self::LogsCompared => "the replicas have compared their logs",
+            Self::UncleanElection => "no live replica is known to hold every committed record",
+            Self::Restore => "the metadata was restored",
+        })
+    }
+}
+
+impl BrokerState {
+    /// Completes "broker 1 …", for one that has just come to be in this state.
+    pub fn news(self) -> &'static str {
+        match self {
+            Self::Active => "is active",
+            Self::Fenced => "is gone",
+            Self::Silent => "has gone silent",
+            Self::Stopped => "is stopping",
+            Self::Unregistered => "is unregistered",
+        }
+    }
+}

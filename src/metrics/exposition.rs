@@ -1,0 +1,110 @@
+//! Version 0.0.4 of Prometheus's text format.
+
+use std::fmt::{self, Display, Write};
+
+use crate::Histogram;
+
+pub type Labels<'a> = &'a [(&'a str, &'a dyn Display)];
+
+#[derive(Default)]
+pub struct Exposition(String);
+
+/// The series of one metric, which must stand together.
+pub struct Family<'a> {
+    text: &'a mut String,
+    name: &'static str,
+}
+
+impl Exposition {
+    pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+    pub fn gauge(&mut self, name: &'static str, help: &str) -> Family<'_> {
+        self.family(name, "gauge", help)
+    }
+
+    pub fn counter(&mut self, name: &'static str, help: &str) -> Family<'_> {
+        self.family(name, "counter", help)
+    }
+
+    pub fn histogram(&mut self, name: &'static str, help: &str) -> Family<'_> {
+        self.family(name, "histogram", help)
+    }
+
+    pub fn finish(self) -> String {
+        self.0
+    }
+
+    fn family(&mut self, name: &'static str, kind: &str, help: &str) -> Family<'_> {
+        self.0.extend(["# HELP ", name, " ", help, "\n# TYPE ", name, " ", kind, "\n"]);
+        Family { text: &mut self.0, name }
+    }
+}
+
+impl Family<'_> {
+    pub fn add(&mut self, labels: Labels<'_>, value: impl Display) {
+        self.line("", labels, value);
+    }
+
+    pub fn add_histogram(&mut self, labels: Labels<'_>, histogram: &Histogram) {
+        let mut count = 0;
+        for (bound, total) in histogram.cumulative() {
+            let bound = bound.map_or("+Inf".to_owned(), |seconds| seconds.to_string());
+            self.line("_bucket", &[labels, &[("le", &bound)]].concat(), total);
+            count = total;
+        }
+        self.line("_sum", labels, histogram.sum_seconds());
+        self.line("_count", labels, count);
+    }
+
+    fn line(&mut self, suffix: &str, labels: Labels<'_>, value: impl Display) {
+        self.text.extend([self.name, suffix]);
+        // Writing to a string cannot fail.
+        for (at, (name, value)) in labels.iter().enumerate() {
+            self.text.extend([if at == 0 { "{" } else { "," }, name, "=\""]);
+            let _ = write!(Escaping(self.text), "{value}");
+            self.text.push_str(if at + 1 == labels.len() { "\"}" } else { "\"" });
+        }
+        let _ = writeln!(self.text, " {value}");
+    }
+}
+
+struct Escaping<'a>(&'a mut String);
+
+impl Write for Escaping<'_> {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        for character in text.chars() {
+            match character {
+                '\\' | '"' => self.0.extend(['\\', character]),
+                '\n' => self.0.push_str("\\n"),
+                _ => self.0.push(character),
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_label_stays_one_value_whatever_it_holds() {
+        let mut exposition = Exposition::default();
+        exposition.gauge("g", "Help.").add(&[("a", &"x\"} 1\nfake\\"), ("b", &2)], 3);
+        assert_eq!(exposition.finish(), "# HELP g Help.\n# TYPE g gauge\ng{a=\"x\\\"} 1\\nfake\\\\\",b=\"2\"} 3\n");
+    }
+
+    #[test]
+    fn buckets_include_their_bound_and_all_below() {
+        let (histogram, mut exposition) = (Histogram::default(), Exposition::default());
+        [1, 2, 60_000].into_iter().for_each(|ms| histogram.observe(Duration::from_millis(ms)));
+        exposition.histogram("h", "Help.").add_histogram(&[], &histogram);
+        let text = exposition.finish();
+        let buckets = ["\"0.0005\"} 0", "\"0.001\"} 1", "\"10\"} 2", "\"+Inf\"} 3"];
+        for line in buckets.into_iter().chain(["h_sum 60.003", "h_count 3"]) {
+            assert!(text.contains(&format!("{line}\n")), "{line} is not in {text}");
+        }
+    }
+}

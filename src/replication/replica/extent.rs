@@ -1,0 +1,40 @@
+//! Where a replica stands, for people to see.
+
+use floodmark_wire::{LeaderEpoch, Offset};
+use serde::{Deserialize, Serialize};
+
+use super::Replica;
+
+const MAX_EPOCHS: usize = 16;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Extent {
+    pub start: Offset,
+    pub high_watermark: Offset,
+    pub end: Offset,
+    pub bytes: u64,
+    /// Where the last few leader epochs begin.
+    pub epochs: Vec<(LeaderEpoch, Offset)>,
+}
+
+impl Replica {
+    pub fn extent(&self) -> Extent {
+        let state = self.state.lock();
+        let (log, epochs) = (&state.log, state.log.epoch_starts());
+        Extent {
+            start: log.start_offset(),
+            high_watermark: state.high_watermark,
+            end: log.end_offset(),
+            bytes: log.size_bytes(),
+            epochs: epochs[epochs.len().saturating_sub(MAX_EPOCHS)..].to_vec(),
+        }
+    }
+
+    pub(crate) fn size_bytes(&self) -> u64 {
+        self.state.lock().log.size_bytes()
+    }
+
+    pub fn high_watermark(&self) -> Offset {
+        self.state.lock().high_watermark
+    }
+}
