@@ -166,6 +166,18 @@ async fn a_torn_journal_is_cut_and_a_damaged_one_is_refused() {
 }
 
 #[tokio::test]
+async fn a_voter_whose_journal_is_zeroed_or_gone_does_not_start_as_its_old_self() {
+    let directory = TempDir::new().unwrap();
+    let journal = directory.path().join("journal");
+    run(directory.path(), 0..300).await;
+    let refusal = async || start(directory.path()).await.err().unwrap().to_string();
+    fs::write(&journal, [0; 4096]).unwrap();
+    assert!(refusal().await.contains("move its directory aside"));
+    fs::remove_file(&journal).unwrap();
+    assert!(refusal().await.contains("move its directory aside"));
+}
+
+#[tokio::test]
 async fn every_write_after_a_failed_one_gives_the_first_cause() {
     let (directory, mut log_store, _) = OnDisk.build().await.unwrap();
     directory.close().unwrap();

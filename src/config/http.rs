@@ -1,5 +1,7 @@
 //! The listener for probes, metrics and the console.
 
+use std::net::IpAddr;
+
 use floodmark_host::Address;
 
 use crate::table::*;
@@ -14,6 +16,7 @@ pub struct HttpConfig {
     pub bind: Address,
     /// Unless it was asked for, a port that is taken must not keep a node from starting.
     pub is_chosen: bool,
+    advertised_url: Option<String>,
     /// The names, beside addresses and the machine's own, that a request may give as its `Host`.
     pub hosts: Vec<String>,
     /// That of one of Kafka's listeners.
@@ -21,9 +24,10 @@ pub struct HttpConfig {
 }
 
 impl HttpConfig {
-    /// By which it is reached at `address`.
+    /// By which it is reached, when it listens at `address`.
     pub fn url(&self, address: &Address) -> String {
-        format!("{}://{address}", if self.security.tls.is_some() { "https" } else { "http" })
+        let scheme = if self.security.tls.is_some() { "https" } else { "http" };
+        self.advertised_url.clone().unwrap_or_else(|| format!("{scheme}://{address}"))
     }
 
     pub(crate) fn read(values: &Values, listeners: &Listeners) -> Result<Option<Self>, ConfigError> {
@@ -45,15 +49,29 @@ impl HttpConfig {
                 .ok_or_else(|| values.error(&HTTP_SECURITY_LISTENER, "listeners has none of that name"))?,
             None => own.iter().find(|each| each.security.authenticates()).unwrap_or(first),
         };
-        let is_name = |host: &&str| host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
-        if let Some(odd) = values.list(&HTTP_ALLOWED_HOSTS).find(|host| !is_name(host)) {
+        if let Some(odd) = values.list(&HTTP_ALLOWED_HOSTS).find(|host| !is_host_name(host)) {
             return Err(
                 values.error(&HTTP_ALLOWED_HOSTS, format!("{odd:?} is not a host name; give no scheme or port"))
             );
         }
+        let advertised_url = values.text(&HTTP_ADVERTISED_URL).map(|url| url.trim_end_matches('/').to_owned());
+        let malformed =
+            || values.error(&HTTP_ADVERTISED_URL, "expected http:// or https://, a host, and at most a port");
+        let advertised_host = advertised_url.as_deref().map(|url| host_of(url).ok_or_else(malformed)).transpose()?;
         let known = all().map(|each| each.advertised.host.as_str()).chain([bind.host.as_str()]);
-        let hosts =
-            values.list(&HTTP_ALLOWED_HOSTS).chain(known).filter(|host| !host.is_empty()).map(str::to_owned).collect();
-        Ok(Some(Self { bind, is_chosen: values.is_set(&HTTP_LISTENER), hosts, security: model.security.clone() }))
+        let hosts = values.list(&HTTP_ALLOWED_HOSTS).chain(known).map(str::to_owned).chain(advertised_host);
+        let hosts = hosts.filter(|host| !host.is_empty()).collect();
+        let (is_chosen, security) = (values.is_set(&HTTP_LISTENER), model.security.clone());
+        Ok(Some(Self { bind, is_chosen, advertised_url, hosts, security }))
     }
+}
+
+fn is_host_name(text: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+}
+
+fn host_of(url: &str) -> Option<String> {
+    let authority = url.strip_prefix("http://").or(url.strip_prefix("https://"))?;
+    let Address { host, .. } = authority.parse().or_else(|_| format!("{authority}:80").parse()).ok()?;
+    (is_host_name(&host) || host.parse::<IpAddr>().is_ok()).then_some(host)
 }

@@ -81,20 +81,24 @@ impl Sight {
         family.add(&[("state", &"active")], active);
         family.add(&[("state", &"inactive")], inactive);
         for (name, help, value) in [
-            ("floodmark_cluster_topics", "The topics.", self.image.topic_count()),
-            ("floodmark_cluster_partitions", "The partitions.", census.partitions),
-            ("floodmark_cluster_offline_partitions", "Those with no leader.", census.offline),
+            ("floodmark_cluster_topics", "The cluster's topics.", self.image.topic_count()),
+            ("floodmark_cluster_partitions", "The cluster's partitions.", census.partitions),
+            ("floodmark_cluster_offline_partitions", "The partitions with no leader.", census.offline),
             (
                 "floodmark_cluster_under_min_isr_partitions",
-                "Those with a leader that refuse acks=all.",
+                "The partitions that have a leader, and refuse acks=all.",
                 census.under_min_isr,
             ),
             (
                 "floodmark_cluster_under_replicated_partitions",
-                "Those with a leader and a replica out of sync.",
+                "The partitions that have a leader, and a replica out of sync.",
                 census.under_replicated,
             ),
-            ("floodmark_cluster_reassigning_partitions", "Those that are being reassigned.", census.reassigning),
+            (
+                "floodmark_cluster_reassigning_partitions",
+                "The partitions that are being reassigned.",
+                census.reassigning,
+            ),
             ("floodmark_replicas", "The replicas on this broker.", held),
             ("floodmark_leaders", "The partitions that this broker leads.", led),
         ] {
@@ -128,7 +132,7 @@ impl Sight {
         );
         count(
             "floodmark_log_truncated_offsets_total",
-            "The offsets that went in those cuts.",
+            "The offsets that followers have cut off.",
             &measures.truncated_offsets,
         );
         out.histogram("floodmark_log_sync_duration_seconds", "The time to sync one log to disk.")
@@ -145,8 +149,12 @@ impl Sight {
         gauge("floodmark_directory_failed", "1 for a data directory that has failed.", |each| {
             Some(each.space.is_none().into())
         });
-        gauge("floodmark_directory_usable_bytes", "The room left on its file system.", |each| Some(each.space?.0));
-        gauge("floodmark_directory_size_bytes", "The size of its file system.", |each| Some(each.space?.1));
+        gauge("floodmark_directory_usable_bytes", "The room left on a data directory's file system.", |each| {
+            Some(each.space?.0)
+        });
+        gauge("floodmark_directory_size_bytes", "The size of a data directory's file system.", |each| {
+            Some(each.space?.1)
+        });
         self.by_topic(
             out.gauge("floodmark_topic_log_bytes", "The size of a topic's logs on this broker, unless they are empty."),
             sizes,
@@ -157,7 +165,8 @@ impl Sight {
         let totals = self.inspector.traffic.totals();
         let family = out.counter("floodmark_topic_in_records_total", "The records that producers have written here.");
         self.by_topic(family, totals.iter().map(|(topic, total)| (*topic, total.records_in)));
-        let family = out.counter("floodmark_topic_in_bytes_total", "The size of their batches.");
+        let family =
+            out.counter("floodmark_topic_in_bytes_total", "The size of the batches that producers have written here.");
         self.by_topic(family, totals.iter().map(|(topic, total)| (*topic, total.bytes_in)));
         let family =
             out.counter("floodmark_topic_out_bytes_total", "The size of the batches that consumers have fetched here.");

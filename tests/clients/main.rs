@@ -1,5 +1,5 @@
-//! Other people's programs against a cluster: the clients of five languages, Kafka's tools, Streams, Connect, MirrorMaker
-//! and tshark.
+//! Other people's programs against a cluster: the clients of five languages, Kafka's tools, Streams, Connect, MirrorMaker,
+//! tshark, Chromium and promtool.
 //!
 //! They need more than Rust, so they run only when asked for: `cargo test --test clients -- --ignored`.
 
@@ -9,8 +9,12 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod browser;
 mod cases;
 mod connect;
+mod containers;
+#[path = "../harness/http.rs"]
+mod http;
 #[path = "../harness/kafka.rs"]
 mod kafka;
 mod kcat;
@@ -18,6 +22,7 @@ mod migration;
 #[path = "../harness/mirror.rs"]
 mod mirror;
 mod operations;
+mod prometheus;
 #[path = "../harness/secured.rs"]
 mod secured;
 mod security;

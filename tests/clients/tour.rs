@@ -33,9 +33,9 @@ pub fn python(name: &str) -> Command {
     python
 }
 
-fn node() -> Command {
+pub fn node(name: &str) -> Command {
     let mut node = Command::new("node");
-    node.arg(INSTALLED.join("node/with-kafkajs.js"));
+    node.arg(INSTALLED.join(format!("node/{name}.js")));
     node
 }
 
@@ -88,5 +88,5 @@ tours! {
     kafka_go: go("kafka-go"), "classic", EVERY_CODEC;
     kafka_python: python("with_kafka_python"), "classic", EVERY_CODEC;
     aiokafka: python("with_aiokafka"), "classic", EVERY_CODEC;
-    kafkajs: node(), "classic", &["none", "gzip"];
+    kafkajs: node("with-kafkajs"), "classic", &["none", "gzip"];
 }

@@ -4,18 +4,25 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod command_line;
+mod console;
+mod environment;
 mod failover;
 #[path = "../harness/mod.rs"]
 mod harness;
+#[path = "../harness/http.rs"]
+mod http;
 mod librdkafka;
 mod lifecycle;
 mod limits;
 #[path = "../harness/mirror.rs"]
 mod mirror;
 mod mirror_commands;
+mod monitoring;
 mod moving_commands;
+mod old_data;
 mod operator_commands;
 mod raw_frames;
+mod references;
 #[path = "../harness/secured.rs"]
 mod secured;
 mod security;

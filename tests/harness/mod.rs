@@ -29,17 +29,27 @@ pub fn eventually<T>(what: &str, mut ask: impl FnMut() -> Option<T>) -> T {
 }
 
 /// The first of `count` free ports in a row. They lie below the range that the kernel hands out by itself, and each
-/// test process takes them from a block of its own, so they stay free while a node restarts.
+/// test process takes them from a block of its own, so they stay free while a node restarts. No block lies 1000 below
+/// another, where the consoles go.
 pub fn free_ports(count: u16) -> u16 {
     static TAKEN: AtomicU16 = AtomicU16::new(0);
-    let block = 12_000 + (std::process::id() % 90) as u16 * 200;
+    let slot = (std::process::id() % 40) as u16;
+    let block = 12_000 + slot / 4 * 2000 + slot % 4 * 250;
     let next = || block + TAKEN.fetch_add(count, Ordering::Relaxed);
     let is_free = |&first: &u16| (first..first + count).all(|port| TcpListener::bind(("127.0.0.1", port)).is_ok());
     std::iter::repeat_with(next).find(is_free).unwrap()
 }
 
 pub fn floodmark() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_floodmark"));
+    undisturbed(env!("CARGO_BIN_EXE_floodmark"))
+}
+
+/// A command that inherits no variable which a node would read.
+pub fn undisturbed(program: &str) -> Command {
+    let (mut command, names) = (Command::new(program), std::env::vars_os().map(|(name, _)| name));
+    for name in names.filter(|name| name.to_str().is_some_and(floodmark_config::Properties::reads_variable)) {
+        command.env_remove(name);
+    }
     command.env_remove("RUST_LOG");
     command
 }
@@ -139,7 +149,11 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn start(nodes: u16, overrides: &[&str]) -> Self {
-        let (directory, port) = (TempDir::new().unwrap(), free_ports(nodes));
+        Self::start_in(TempDir::new().unwrap(), nodes, overrides)
+    }
+
+    pub fn start_in(directory: TempDir, nodes: u16, overrides: &[&str]) -> Self {
+        let port = free_ports(nodes);
         let overrides = ["group.initial.rebalance.delay.ms=0"]
             .iter()
             .chain(overrides)
@@ -186,6 +200,13 @@ impl Cluster {
     pub fn pid(&self, id: u16) -> u32 {
         let (said, prefix) = (self.process.stdout(), format!("node {id}  pid "));
         said.lines().find_map(|line| line.strip_prefix(&prefix)?.split(' ').next()?.parse().ok()).unwrap()
+    }
+
+    /// The URL of a node's console.
+    pub fn console(&self, id: u16) -> String {
+        let (said, prefix) = (self.process.stdout(), format!("node {id}  "));
+        let line = said.lines().find(|line| line.starts_with(&prefix)).unwrap();
+        line.split("  ").find_map(|part| part.strip_prefix("console ")).unwrap().to_owned()
     }
 
     pub fn kill_node(&mut self, id: u16) {

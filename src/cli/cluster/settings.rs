@@ -15,7 +15,7 @@ const HOST: &str = "127.0.0.1";
 /// More voters than this only slow the quorum down. Further nodes are brokers alone.
 const MAX_VOTERS: u16 = 5;
 /// What tells the nodes apart, and so cannot be set for all of them. HTTP can only be turned off.
-const OWN_SETTINGS: [&str; 11] = [
+const OWN_SETTINGS: [&str; 12] = [
     "process.roles",
     "advertised.listeners",
     "metadata.log.dir",
@@ -24,6 +24,7 @@ const OWN_SETTINGS: [&str; 11] = [
     "broker.id",
     "listeners",
     "http.listener",
+    "http.advertised.url",
     "log.dirs",
     "log.dir",
     "controller.quorum.voters",

@@ -1,4 +1,4 @@
-//! Every setting: its name, type and range, default, and meaning. `docs/configuration.md` is checked against this.
+//! Every setting: its name, type and range, default, and meaning. `docs/settings.md` is generated from this.
 
 use crate::Kind::{Bool, Int, IntUpTo, List, ListOf, Long, MirrorSource, OneOf, Ratio, Replicas, Short, Text};
 use crate::{Overridable, Setting, Support};
@@ -81,6 +81,8 @@ node_settings! {
     INTER_BROKER_PROTOCOL: "security.inter.broker.protocol", Text, "PLAINTEXT";
     /// Where metrics, probes and the console are served, as HOST:PORT, or off. If unset: 127.0.0.1, at the first listener's port less 1000.
     HTTP_LISTENER: "http.listener", Text;
+    /// The address at which a browser finds this node's console, for the links in the others'. If unset: its listener's.
+    HTTP_ADVERTISED_URL: "http.advertised.url", Text;
     /// The listener whose TLS and logins HTTP takes over. If unset: the first that asks who its clients are, or else the first.
     HTTP_SECURITY_LISTENER: "http.security.listener.name", Text;
     /// The names by which HTTP may be reached, beside IP addresses, localhost, the machine's name and the advertised ones.

@@ -130,29 +130,43 @@ fn every_default_passes_its_own_check_and_no_extreme_value_panics() {
 }
 
 #[test]
-fn the_manual_lists_every_setting_as_the_table_has_it() {
-    let effect = |setting: &Setting| match setting.support {
-        Support::Full => "",
-        Support::NoEffect => " **No effect.**",
-        Support::DefaultOnly => " **Default only.**",
-    };
-    let default = |setting: &Setting| {
-        setting.default.filter(|text| !text.is_empty()).map_or(String::new(), |text| format!("`{text}`"))
-    };
-    let row = |setting: &Setting, more: String| {
-        format!("| `{}` |{more} {} | {}{} |", setting.name, default(setting), setting.doc, effect(setting))
-    };
-    let of_topics = TOPIC_SETTINGS
-        .iter()
-        .chain(GROUP_SETTINGS)
-        .map(|topic| row(&topic.setting, topic.node_name.map_or(" |".to_owned(), |name| format!(" `{name}` |"))));
-    let of_nodes = [NODE_SETTINGS, LIMIT_SETTINGS, ACCESS_SETTINGS, CHANNEL_SETTINGS]
-        .into_iter()
-        .flatten()
-        .chain(RATE_SETTINGS.iter().map(|rate| &rate.setting));
-    let rows = of_nodes.map(|setting| row(setting, String::new())).chain(of_topics);
-    let missing: Vec<_> = rows.filter(|row| !include_str!("../../../docs/configuration.md").contains(row)).collect();
-    assert!(missing.is_empty(), "docs/configuration.md lacks:\n{}", missing.join("\n"));
+fn variables_are_named_as_in_kafkas_image_and_win_over_the_file() {
+    let mut properties = Properties::parse(PLAIN.as_bytes(), "file").unwrap();
+    let passed_over = properties.set_from_environment(
+        [
+            ("KAFKA_NUM_PARTITIONS", "9"),
+            ("KAFKA_LISTENER_NAME_IN__SIDE_SCRAM___SHA___256_SASL_JAAS_CONFIG", "x"),
+            ("CLUSTER_ID", "ours"),
+            ("KAFKA_HEAP_OPTS", "-Xmx1G"),
+            ("KAFKA_PORT", "tcp://192.0.2.1:9092"),
+            ("NUM_PARTITIONS", "7"),
+        ]
+        .map(|(name, value)| (name.to_owned(), value.to_owned())),
+    );
+    assert_eq!(passed_over, ["KAFKA_HEAP_OPTS", "KAFKA_PORT"]);
+    let keys = ["num.partitions", "listener.name.in_side.scram-sha-256.sasl.jaas.config", "cluster.id", "node.id"];
+    assert_eq!(keys.map(|key| properties.get(key).unwrap()), ["9", "x", "ours", "4"]);
+}
+
+#[test]
+fn http_is_on_loopback_unless_moved_and_knows_its_names() {
+    let http = |lines: &str| load(format!("listeners=PLAINTEXT://:9092\n{lines}")).map(|config| config.http);
+    let url = |lines| http(lines).unwrap().map(|http| http.url(&http.bind));
+    assert_eq!((url("").unwrap().as_str(), url("http.listener=off")), ("http://127.0.0.1:8092", None));
+    for taken in ["listeners=PLAINTEXT://:10093", "listeners=PLAINTEXT://:7000,OTHER://:6000"] {
+        assert_eq!(url(taken).unwrap(), "http://127.0.0.1:0", "{taken}");
+    }
+    assert_eq!(url("http.advertised.url=https://[::1]/").unwrap(), "https://[::1]");
+    assert!(http("http.advertised.url=http://a.test:80").unwrap().unwrap().hosts.contains(&"a.test".to_owned()));
+    for line in [
+        "http.listener=8092",
+        "http.advertised.url=javascript:alert(1)",
+        "http.advertised.url=http://a.test/console",
+        "http.allowed.hosts=http://a.test",
+        "http.security.listener.name=NONE",
+    ] {
+        assert!(http(line).err().unwrap().contains(line), "{line}");
+    }
 }
 
 #[test]

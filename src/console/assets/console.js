@@ -3,8 +3,8 @@
 const PATIENCE_MS = 12_000;
 const ELSEWHERE_INTERVAL_MS = 5_000;
 
-const main = document.querySelector("main");
-const lost = document.querySelector("#lost");
+const main = /** @type {HTMLElement} */ (document.querySelector("main"));
+const lost = /** @type {HTMLElement} */ (document.querySelector("#lost"));
 /** @type {string[]} The other nodes' consoles. */
 let elsewhere = [];
 

@@ -433,3 +433,33 @@ fn an_image_is_rebuilt_from_its_records() {
     cluster.image.records().for_each(|record| rebuilt.apply(&Change::Put(record)));
     assert_eq!((rebuilt.partition_count(), &rebuilt), (1, &cluster.image));
 }
+
+#[test]
+fn an_unclean_election_that_also_ends_a_move_is_on_record_as_one() {
+    let mut cluster = Cluster::with_partition();
+    cluster.fence(&[3, 2, 1]);
+    let moving = crate::Reassignment { original: cluster.partition().replicas.clone(), target: vec![NodeId(3)] };
+    let record = Partition { reassignment: Some(moving), ..Partition::clone(cluster.partition()) };
+    cluster.commit(|draft| draft.put(Record::Partition(FIRST, record.into())));
+    cluster.set(3, BrokerState::Active);
+    cluster.report(3, 5);
+    cluster.decide(ElectLeaders { is_unclean: true, partitions: vec![FIRST] }).unwrap();
+    assert_eq!((ids(&cluster.partition().replicas), cluster.partition().cause), (vec![3], Cause::UncleanElection));
+}
+
+#[test]
+fn the_metadata_cannot_outgrow_what_a_voter_can_read_and_deleting_makes_room() {
+    let mut cluster = Cluster::with_partition();
+    let mut edit = |number: usize, edit: Edit| {
+        let subject = Subject::Other(crate::Owner::Group(format!("{number}{}", "x".repeat(32_000)).into()));
+        let edits = vec![("consumer.session.timeout.ms".to_owned(), edit)];
+        let command = Command::from(AlterSettings { subject, replaces_all: false, edits, validate_only: false });
+        cluster.commit(|draft| command.decide(draft)).err().map(|error| error.code())
+    };
+    let set = || Edit::Set("50000".to_owned());
+    let refused = (0..4000).find(|&number| edit(number, set()).is_some()).unwrap();
+    assert_eq!(edit(refused, set()), Some(ErrorCode::PolicyViolation));
+    assert_eq!([edit(1, set()), edit(0, Edit::Delete), edit(refused, set())], [None; 3]);
+    cluster.fence(&[1]);
+    assert_eq!(cluster.standing().0, 2);
+}

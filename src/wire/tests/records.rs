@@ -67,10 +67,22 @@ fn stamping_leaves_the_records_in_their_frame_and_the_checksum_valid() {
 #[test]
 fn every_codec_stops_at_the_decompressed_bound() {
     for codec in &Codec::ALL[1..] {
-        let bomb = BatchBuilder::default().push(1, None, Some(&vec![0; 2 << 20])).finish(*codec, None).to_bytes();
-        let error = validate(bomb, &RULES, NOW).unwrap_err().error;
+        let bomb = BatchBuilder::default().push(1, None, Some(&vec![0; 2 << 20])).finish(*codec, None);
+        let error = bomb.records(1 << 20).err().unwrap();
         assert!(error.to_string().contains("more than 1048576 bytes"), "{error}");
     }
+}
+
+#[test]
+fn as_in_kafka_the_setting_limits_each_compressed_record_and_the_refusal_is_final() {
+    let check = |sizes: &[usize], codec| {
+        let mut batch = BatchBuilder::default();
+        sizes.iter().for_each(|&size| _ = batch.push(1, None, Some(&vec![0; size])));
+        let rules = ProduceRules { max_decompressed_bytes: 1000, ..RULES };
+        validate(batch.finish(codec, None).to_bytes(), &rules, NOW).err().map(|refusal| refusal.error.code())
+    };
+    assert_eq!([check(&[600, 993], Codec::Zstd), check(&[1500], Codec::None)], [None; 2]);
+    assert_eq!(check(&[994], Codec::Zstd), Some(ErrorCode::InvalidRecord));
 }
 
 #[test]

@@ -107,3 +107,18 @@ fn offsets_expire_a_week_after_the_group_has_emptied_and_the_group_goes_with_the
     coordinator.fail_over();
     assert!(coordinator.group.is_blank());
 }
+
+#[test]
+fn the_sweep_of_a_deleted_topics_offset_spares_one_that_is_pending_for_its_namesake() {
+    let mut coordinator = Coordinator::new();
+    coordinator.commit(dynamic(""), -1, 5).unwrap();
+    coordinator.image.apply(&Change::RemoveTopic(TOPIC));
+    coordinator.put_topic(TopicId(10), "t", 1);
+    let partition = TopicPartition { topic: "t".to_owned(), index: 0 };
+    let offsets = vec![(partition.clone(), CommittedOffset { topic_id: TopicId(10), ..CommittedOffset::default() })];
+    let claim = Claim { identity: dynamic(""), epoch: -1, knows_member_epochs: true };
+    let within = Some(crate::Within { producer: Default::default(), warrant: None });
+    coordinator.step(|group, step| group.commit_offsets(&claim, within, offsets, step)).unwrap();
+    coordinator.step(Group::sweep).unwrap();
+    assert!(coordinator.group.offsets.is_pending(&partition));
+}

@@ -660,3 +660,40 @@ fn the_name_of_an_empty_segment_that_a_crash_left_is_synced_before_it_counts() {
     assert!(recovered.begin_removal().is_none(), "a power cut could leave the log with no segment");
     assert!(recovered.begin_sync(Depth::Records, Offset(1), 0).unwrap().is_some());
 }
+
+#[test]
+fn a_lowered_limit_does_not_make_damage_of_what_was_once_accepted() {
+    let disk = Disk::new(|config| config.produce.max_decompressed_bytes = 10);
+    let mut log = disk.log();
+    log.append(BatchBuilder::default().push(7, None, Some(&[0; 99])).finish(Codec::Zstd, None), LeaderEpoch(0), 0).unwrap();
+    assert_eq!(log.find_by_time(7).unwrap().run().unwrap().unwrap().offset, Offset(0));
+}
+
+#[test]
+fn a_snapshot_from_an_abandoned_sync_goes_with_the_records_that_it_describes() {
+    let disk = Disk::new(|_| {});
+    let mut log = disk.log();
+    append(&mut log, 1, 1);
+    log.append(batch(1, 0, Some(0)), LeaderEpoch(0), 0).unwrap();
+    log.begin_sync(Depth::Closing, Offset(0), 0).unwrap().unwrap().run().unwrap();
+    log.abandon_sync();
+    log.truncate(Offset(1), 0).unwrap();
+    append(&mut log, 2, 1);
+    assert_eq!(disk.recover(0).check_sequence(batch(1, 0, Some(0)).header(), 0), Ok(Sequence::Unknown));
+}
+
+#[test]
+fn trash_that_could_not_be_removed_is_tried_again() {
+    let disk = Disk::new(|_| {});
+    let (store, _) = disk.store();
+    let mut log = store.create(name(), disk.config.clone(), None);
+    append(&mut log, 1, 1);
+    store.delete(&mut log).unwrap();
+    let entries = fs::read_dir(disk.directory.path()).unwrap().map(|entry| entry.unwrap().path());
+    let (trash, aside) = (entries.into_iter().find(|path| path.is_dir()).unwrap(), disk.directory.path().join("aside"));
+    fs::rename(&trash, &aside).and_then(|()| fs::write(&trash, "no folder")).unwrap();
+    store.empty_trash().unwrap_err();
+    fs::remove_file(&trash).and_then(|()| fs::rename(&aside, &trash)).unwrap();
+    store.empty_trash().unwrap();
+    assert!(!trash.exists());
+}

@@ -282,6 +282,8 @@ fn retention_goes_on_in_the_only_copy_of_a_log_that_is_damaged() {
         sleep(A_CLEANING).await;
         cluster.flip_bit(1, "t-0", 66, 0);
         assert_eq!(fetch(leader, 0).await, Err(ErrorCode::KafkaStorageError));
+        let to_old_client = fetched(&leader.call(&fetch_request(&[(0, 0)]), 5).await.unwrap());
+        assert_eq!(to_old_client, [(0, Err(ErrorCode::NotLeaderOrFollower))]);
         set(cluster, "retention.ms", "1").await;
         eventually("it is deleted", async || cluster.log_bytes(1, "t-0").is_empty().then_some(())).await;
     });

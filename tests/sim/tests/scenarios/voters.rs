@@ -158,3 +158,39 @@ fn three_dedicated_controllers_carry_the_brokers_across_a_death_of_each_kind() {
         assert_eq!(read_all(&cluster).await, "a");
     });
 }
+
+#[test]
+fn a_second_node_with_a_live_voters_id_does_not_get_its_seat() {
+    with_two_observers(async |cluster| {
+        add_voter(cluster, 4).await;
+        cluster.stop(5).await;
+        cluster.wipe(5);
+        for (key, value) in [("node.id", "4"), ("process.roles", "controller"), ("listeners", "CONTROLLER://:9093")] {
+            cluster.set(5, key, value);
+        }
+        let seats = async |cluster: &Cluster| {
+            let voters = cluster.client().describe_quorum().await.unwrap().voters;
+            Vec::from_iter(voters.iter().map(|voter| voter.directory))
+        };
+        let before = seats(cluster).await;
+        cluster.start(5);
+        for _ in 0..50 {
+            sleep(A_WHILE / 5).await;
+            assert_eq!(seats(cluster).await, before);
+        }
+    });
+}
+
+#[test]
+fn an_added_voter_that_returns_on_another_port_is_called_there() {
+    with_two_observers(async |cluster| {
+        add_voter(cluster, 4).await;
+        cluster.stop(4).await;
+        decides(cluster, "while-away").await;
+        cluster.set(4, "listeners", "PLAINTEXT://:9092,CONTROLLER://:9999");
+        cluster.start(4);
+        cluster.until_all_active().await;
+        cluster.kill(1).await;
+        decides(cluster, "with-its-vote").await;
+    });
+}

@@ -1,0 +1,50 @@
+# Alerts for Prometheus. They take each cluster to be a job of its own, with a name that begins with floodmark.
+groups:
+  - name: floodmark
+    rules:
+      - alert: FloodmarkNodeDown
+        expr: up{job=~"floodmark.*"} == 0 or floodmark_ready == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} does not answer, or is not ready." }
+      - alert: FloodmarkNoController
+        expr: max by (job) (floodmark_quorum_has_controller) == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.job }} has no controller, so no failure can be made up for." }
+      # A node that is not ready may have stale metadata.
+      - alert: FloodmarkOfflinePartitions
+        expr: max by (job) (floodmark_cluster_offline_partitions and floodmark_ready == 1) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "Partitions with no leader: {{ $value }}." }
+      - alert: FloodmarkUnderMinIsr
+        expr: max by (job) (floodmark_cluster_under_min_isr_partitions and floodmark_ready == 1) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "Partitions that refuse acks=all: {{ $value }}." }
+      - alert: FloodmarkUnderReplicated
+        expr: max by (job) (floodmark_cluster_under_replicated_partitions and floodmark_ready == 1) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: "Partitions with a replica out of sync: {{ $value }}." }
+      - alert: FloodmarkUncleanElection
+        expr: max by (job) (increase(floodmark_cluster_elections_total{kind="unclean"}[10m])) > 0
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.job }} has elected a leader that may lack committed records." }
+      - alert: FloodmarkDirectoryFailed
+        expr: floodmark_directory_failed == 1
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.path }} on {{ $labels.instance }} has failed." }
+      - alert: FloodmarkDiskNearlyFull
+        expr: floodmark_directory_usable_bytes / floodmark_directory_size_bytes < 0.1
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.path }} on {{ $labels.instance }} has under 10% free." }
+      - alert: FloodmarkGroupFallsBehind
+        expr: |
+          sum by (job, group) (floodmark_group_lag) > 10000
+          and sum by (job, group) (floodmark_group_lag) > sum by (job, group) (floodmark_group_lag offset 15m)
+        for: 15m
+        labels: { severity: warning }
+        annotations: { summary: "The lag of group {{ $labels.group }} keeps growing." }

@@ -1,0 +1,126 @@
+# Three nodes, for clients in the same namespace at floodmark:9092. It needs Kubernetes 1.28 or later.
+# Set the image to your own build, and then: kubectl apply --filename deploy/kubernetes.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: floodmark
+spec:
+  selector: { app.kubernetes.io/name: floodmark }
+  ports:
+    - { name: kafka, port: 9092 }
+    - { name: http, port: 8092 }
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: floodmark-nodes
+spec:
+  clusterIP: None
+  # The nodes must find each other in order to become ready.
+  publishNotReadyAddresses: true
+  selector: { app.kubernetes.io/name: floodmark }
+  ports:
+    - { name: kafka, port: 9092 }
+    - { name: controller, port: 9093 }
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: floodmark
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: { app.kubernetes.io/name: floodmark }
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: floodmark
+spec:
+  serviceName: floodmark-nodes
+  replicas: 3
+  # No node is ready without a quorum, so the first must not be waited for.
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: { app.kubernetes.io/name: floodmark }
+  template:
+    metadata:
+      labels: { app.kubernetes.io/name: floodmark }
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 60
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 1000
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: { type: RuntimeDefault }
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: DoNotSchedule
+          labelSelector:
+            matchLabels: { app.kubernetes.io/name: floodmark }
+      containers:
+        - name: floodmark
+          image: localhost/floodmark:0.1.0
+          ports:
+            - { name: kafka, containerPort: 9092 }
+            - { name: controller, containerPort: 9093 }
+            - { name: http, containerPort: 8092 }
+          env:
+            - name: NAMESPACE
+              valueFrom:
+                fieldRef: { fieldPath: metadata.namespace }
+            - name: KAFKA_NODE_ID
+              valueFrom:
+                fieldRef: { fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']" }
+            - name: NODES
+              value: floodmark-nodes.$(NAMESPACE).svc
+            - name: KAFKA_PROCESS_ROLES
+              value: broker,controller
+            - name: KAFKA_CONTROLLER_QUORUM_VOTERS
+              value: 0@floodmark-0.$(NODES):9093,1@floodmark-1.$(NODES):9093,2@floodmark-2.$(NODES):9093
+            - name: KAFKA_LISTENERS
+              value: PLAINTEXT://:9092,CONTROLLER://:9093
+            - name: KAFKA_ADVERTISED_LISTENERS
+              value: PLAINTEXT://floodmark-$(KAFKA_NODE_ID).$(NODES):9092,CONTROLLER://floodmark-$(KAFKA_NODE_ID).$(NODES):9093
+            - name: KAFKA_HTTP_LISTENER
+              value: 0.0.0.0:8092
+            - name: KAFKA_HTTP_ALLOWED_HOSTS
+              value: floodmark,floodmark.$(NAMESPACE),floodmark.$(NAMESPACE).svc,floodmark.$(NAMESPACE).svc.cluster.local
+            - name: KAFKA_DEFAULT_REPLICATION_FACTOR
+              value: "3"
+            - name: KAFKA_MIN_INSYNC_REPLICAS
+              value: "2"
+            - name: KAFKA_LOGGING_FORMAT
+              value: json
+          # A rolling update goes on only once this pod is back in every ISR, for which it has a day.
+          startupProbe:
+            httpGet: { path: /readyz/in-sync, port: http }
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 43200
+          readinessProbe:
+            httpGet: { path: /readyz, port: http }
+            periodSeconds: 2
+          livenessProbe:
+            httpGet: { path: /livez, port: http }
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            requests: { cpu: 500m, memory: 512Mi }
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+          volumeMounts:
+            - { name: data, mountPath: /var/lib/kafka/data }
+  volumeClaimTemplates:
+    - metadata:
+        name: data
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: { storage: 20Gi }

@@ -1,0 +1,39 @@
+# For promtool. All is well for ten minutes, but for a stale node 2, and then everything goes wrong.
+rule_files: [../../deploy/alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - { series: 'up{job="floodmark", instance="1"}', values: 1x60 }
+      - { series: 'up{job="floodmark", instance="3"}', values: 1x10 0x50 }
+      - { series: 'up{job="other", instance="4"}', values: 0x60 }
+      - { series: 'floodmark_ready{job="floodmark", instance="1"}', values: 1x60 }
+      - { series: 'floodmark_ready{job="floodmark", instance="2"}', values: 1x8 0x52 }
+      - { series: 'floodmark_quorum_has_controller{job="floodmark", instance="1"}', values: 1x10 0x50 }
+      - { series: 'floodmark_quorum_has_controller{job="floodmark", instance="2"}', values: 0x60 }
+      - { series: 'floodmark_cluster_offline_partitions{job="floodmark", instance="1"}', values: 0x10 1x50 }
+      - { series: 'floodmark_cluster_offline_partitions{job="floodmark", instance="2"}', values: 0x8 5x52 }
+      - { series: 'floodmark_cluster_under_min_isr_partitions{job="floodmark", instance="1"}', values: 0x10 1x50 }
+      - { series: 'floodmark_cluster_under_replicated_partitions{job="floodmark", instance="1"}', values: 1x5 0x4 1x50 }
+      - { series: 'floodmark_cluster_elections_total{job="floodmark", instance="1", kind="clean"}', values: 0+1x60 }
+      - { series: 'floodmark_cluster_elections_total{job="floodmark", instance="1", kind="unclean"}', values: 0x35 1x25 }
+      - { series: 'floodmark_directory_failed{job="floodmark", instance="1", path="a"}', values: 0x10 1x50 }
+      - { series: 'floodmark_directory_size_bytes{job="floodmark", instance="1", path="b"}', values: 100x60 }
+      - { series: 'floodmark_directory_usable_bytes{job="floodmark", instance="1", path="b"}', values: 11x10 9x50 }
+      - { series: 'floodmark_group_lag{job="floodmark", group="slow", partition="0"}', values: 0+1000x60 }
+      - { series: 'floodmark_group_lag{job="floodmark", group="gaining", partition="0"}', values: 90000-1000x60 }
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 10m
+        exp_samples: []
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 40m
+        exp_samples:
+          - { labels: '{alertname="FloodmarkNodeDown"}', value: 2 }
+          - { labels: '{alertname="FloodmarkNoController"}', value: 1 }
+          - { labels: '{alertname="FloodmarkOfflinePartitions"}', value: 1 }
+          - { labels: '{alertname="FloodmarkUnderMinIsr"}', value: 1 }
+          - { labels: '{alertname="FloodmarkUnderReplicated"}', value: 1 }
+          - { labels: '{alertname="FloodmarkUncleanElection"}', value: 1 }
+          - { labels: '{alertname="FloodmarkDirectoryFailed"}', value: 1 }
+          - { labels: '{alertname="FloodmarkDiskNearlyFull"}', value: 1 }
+          - { labels: '{alertname="FloodmarkGroupFallsBehind"}', value: 1 }

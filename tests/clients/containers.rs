@@ -1,0 +1,83 @@
+//! The files in `deploy/`, as far as they can be run with no container engine.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::harness::{Process, floodmark, free_ports, undisturbed};
+use crate::http::Http;
+use crate::secured::Authority;
+use crate::tour::python;
+
+const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy");
+
+/// `volume` is where a container would have its own.
+fn entrypoint(volume: &TempDir) -> Command {
+    let binaries = Path::new(env!("CARGO_BIN_EXE_floodmark")).parent().unwrap().display();
+    let mut command = undisturbed(&format!("{DEPLOY}/entrypoint"));
+    command.current_dir(volume).env("PATH", format!("{binaries}:{}", std::env::var("PATH").unwrap())).arg("serve");
+    command
+}
+
+fn forms_a_cluster(file: &str) {
+    let found =
+        Process::start(python("deployment").args([format!("{DEPLOY}/{file}"), free_ports(12).to_string()])).output();
+    let nodes: [BTreeMap<String, String>; 3] = serde_json::from_str(&found).unwrap();
+    let volumes = nodes.each_ref().map(|_| TempDir::new().unwrap());
+    let mut running = [0, 1, 2].map(|at| Process::start(entrypoint(&volumes[at]).envs(&nodes[at])));
+    for (variables, process) in nodes.iter().zip(&mut running) {
+        process.until_it_says("is ready");
+        Http::to(format!("http://{}", variables["KAFKA_HTTP_LISTENER"])).until_status("/readyz/in-sync", 200);
+        assert!(!process.stderr().contains("unknown setting"), "{}", process.stderr());
+    }
+    let mut listeners =
+        nodes[0]["KAFKA_ADVERTISED_LISTENERS"].split(',').filter(|each| !each.starts_with("CONTROLLER"));
+    let server = listeners.next_back().unwrap().split_once("://").unwrap().1;
+    let run = |words: &str| Process::start(floodmark().args(words.split(' ')).args(["-b", server])).output();
+    run("produce t before");
+    running[2].stop();
+    run("produce t after");
+    assert_eq!(run("consume t --until-end"), "before\nafter\n");
+    assert!(volumes.iter().all(|volume| volume.path().join("t-0").is_dir()));
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn the_variables_of_the_compose_file_form_a_cluster() {
+    forms_a_cluster("compose.yaml");
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn the_variables_of_the_stateful_set_form_a_cluster() {
+    forms_a_cluster("kubernetes.yaml");
+}
+
+#[test]
+#[ignore = "needs bash"]
+fn the_entry_point_finds_secrets_by_name_and_listens_where_it_advertises() {
+    let (volume, authority, port) = (TempDir::new().unwrap(), Authority::new(), free_ports(1));
+    let _ = (authority.issue("node", &["localhost"]), authority.file("password", "hunter2\n"));
+    let start = |store| {
+        let mut command = entrypoint(&volume);
+        command.env("KAFKA_ADVERTISED_LISTENERS", format!("SSL://localhost:{port}"));
+        command.env("FLOODMARK_SECRETS", authority.directory.path()).env("KAFKA_SSL_KEY_CREDENTIALS", "password");
+        Process::start(command.env("KAFKA_SSL_KEYSTORE_FILENAME", store))
+    };
+    assert!(start("absent.pem").error_line().contains("$KAFKA_SSL_KEYSTORE_FILENAME: cannot read"));
+    let mut node = start("node.pem");
+    node.until_it_says(&format!("is ready on SSL://localhost:{port}"));
+    assert!(!node.stderr().contains("unknown setting"), "{}", node.stderr());
+}
+
+#[test]
+#[ignore = "needs systemd-analyze"]
+fn systemd_finds_no_fault_in_the_unit() {
+    let (directory, unit) = (TempDir::new().unwrap(), include_str!("../../deploy/floodmark.service"));
+    let path = directory.path().join("floodmark.service");
+    std::fs::write(&path, unit.replace("/usr/local/bin/floodmark", env!("CARGO_BIN_EXE_floodmark"))).unwrap();
+    let mut verify = Process::start(Command::new("systemd-analyze").arg("verify").arg(path));
+    assert_eq!(verify.output() + &verify.stderr(), "");
+}

@@ -1,0 +1,56 @@
+// Goes through the pages by their links, light and dark, wide and narrow.
+
+import assert from "node:assert/strict";
+import { browse, screenshots, url } from "./browser.js";
+
+const markup = process.argv[4];
+const httpCredentials = { username: "admin", password: "admin-password" };
+
+async function tour(page, look) {
+  const follow = (name) => page.getByRole("link", { name, exact: true }).first().click();
+  const shows = async (name, words) => {
+    await page.locator("main").filter({ hasText: words }).waitFor();
+    await page.waitForLoadState();
+    const spare = await page.evaluate(() => innerWidth - document.documentElement.scrollWidth);
+    assert.ok(spare >= 0, `${name} is ${-spare} pixels too wide when ${look}`);
+    assert.equal(await page.locator("main img, main script").count(), 0);
+    await page.screenshot({ path: `${screenshots}/${name}-${look}.png`, fullPage: true });
+  };
+  await page.goto(url);
+  await shows("overview", "2 of 3");
+  await follow("Topics");
+  await shows("topics", "longlong");
+  await follow("orders");
+  await shows("topic", "6 partitions");
+  await follow("orders-0");
+  await shows("partition", "Each replica's log");
+  await follow("Browse records");
+  await shows("records", `k: ${markup}`);
+  await page.getByLabel("From", { exact: true }).fill("497");
+  await page.getByLabel("Shown as").selectOption("json");
+  await page.getByRole("button", { name: "Show" }).click();
+  await shows("records-json", '"paid": true');
+  await page.getByLabel("Shown as").selectOption("hex");
+  await page.getByRole("button", { name: "Show" }).click();
+  await shows("records-hex", "7b 22 6f");
+  await follow("Groups");
+  await shows("groups", markup);
+  await follow(markup);
+  await shows("group", "Committed");
+  await follow("Reassignments");
+  await shows("reassignments", "No partition is moving.");
+  await follow("Timeline");
+  await shows("timeline", "because broker 1");
+}
+
+await browse(async (open) => {
+  const stranger = await open({ httpCredentials: { ...httpCredentials, password: "wrong" } });
+  assert.equal((await stranger.goto(url)).status(), 401);
+  for (const colorScheme of ["light", "dark"]) {
+    for (const [size, width] of [["wide", 1280], ["narrow", 375]]) {
+      const page = await open({ httpCredentials, colorScheme, viewport: { width, height: 720 } });
+      await tour(page, `${colorScheme}-${size}`);
+      await page.close();
+    }
+  }
+});

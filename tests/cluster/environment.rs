@@ -1,0 +1,60 @@
+//! A node as containers run it: set by variables, logging JSON, and watched over HTTP.
+
+use std::net::TcpListener;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::harness::{Process, floodmark, free_ports};
+use crate::http::Http;
+
+#[test]
+fn variables_win_over_the_file_and_flags_over_both_and_the_cluster_keeps_its_id() {
+    let (directory, port) = (TempDir::new().unwrap(), free_ports(1));
+    std::fs::write(directory.path().join("file"), "num.partitions=2\nbroker.rack=file\nnode.id=7\n").unwrap();
+    let serve = |variables: &[(&str, &str)]| {
+        let mut command = floodmark();
+        command.current_dir(&directory).args(["serve", "file", "--override=broker.rack=flag"]);
+        command.env("KAFKA_LISTENERS", format!("PLAINTEXT://127.0.0.1:{port}")).env("KAFKA_BROKER_RACK", "variable");
+        Process::start(command.env("KAFKA_NUM_PARTITIONS", "3").envs(variables.iter().copied()))
+    };
+    let mut node = serve(&[("CLUSTER_ID", "MkU3OEVBNTcwNTJENDM2Qk"), ("KAFKA_HEAP_OPTS", "-Xmx1G")]);
+    node.until_it_says("node 7 of cluster MkU3OEVBNTcwNTJENDM2Qk is ready");
+    node.until_it_says("no effect in Floodmark: KAFKA_HEAP_OPTS");
+    let words = ["configs", "describe", "--broker", "7", "-b", &format!("127.0.0.1:{port}")];
+    let settings =
+        Vec::from_iter(Process::start(floodmark().args(words)).output().split_whitespace().map(String::from));
+    assert!(["num.partitions 3", "broker.rack flag"].iter().all(|pair| settings.join(" ").contains(pair)));
+    node.stop();
+
+    assert!(serve(&[("CLUSTER_ID", "another")]).error_line().contains("another"));
+    assert!(serve(&[("KAFKA_NUM_PARTITIONS", "x")]).error_line().contains("$KAFKA_NUM_PARTITIONS: num.partitions=x"));
+    serve(&[]).until_it_says("of cluster MkU3OEVBNTcwNTJENDM2Qk");
+}
+
+#[test]
+fn every_line_of_a_json_log_is_an_object_and_a_waiting_node_is_alive_but_not_ready() {
+    let (directory, port) = (TempDir::new().unwrap(), free_ports(3));
+    let serve = || {
+        let mut command = floodmark();
+        command.current_dir(&directory).arg("serve").env("KAFKA_LOGGING_FORMAT", "json").env("KAFKA_\"ODD\n", "x");
+        command.env("KAFKA_LISTENERS", format!("PLAINTEXT://127.0.0.1:{port}"));
+        command.env("KAFKA_CONTROLLER_QUORUM_BOOTSTRAP_SERVERS", format!("127.0.0.1:{}", port + 1));
+        Process::start(command.env("KAFKA_HTTP_LISTENER", format!("127.0.0.1:{}", port + 2)))
+    };
+    let messages = |node: &Process| {
+        let lines = node.stderr();
+        let objects = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        String::from_iter(objects.map(|line| format!("{} {}\n", line["level"], line["message"].as_str().unwrap())))
+    };
+    let (mut node, http) = (serve(), Http::to(format!("http://127.0.0.1:{}", port + 2)));
+    node.until_it_says("waiting for a controller");
+    assert_eq!((http.status("/livez"), http.get("/readyz")), (200, (503, "it is starting\n".to_owned())));
+    assert_eq!((http.metric("ready"), http.words("/").contains("This node is not ready")), (Some(0.0), true));
+    node.stop();
+    assert!(messages(&node).contains("\"WARN\" "), "{}", node.stderr());
+
+    let _taken = TcpListener::bind(("127.0.0.1", port + 2)).unwrap();
+    let mut node = serve();
+    assert!(!node.wait().success() && messages(&node).contains("\"ERROR\" http.listener cannot use"));
+}

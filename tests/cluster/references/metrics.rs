@@ -1,0 +1,33 @@
+//! `docs/metrics.md`, from a scrape.
+
+use regex_lite::Regex;
+
+use super::{check, code, prose, table};
+use crate::harness::Cluster;
+use crate::http::Http;
+
+#[test]
+fn the_manual_has_every_metric_and_the_alerts_use_no_other() {
+    let cluster = Cluster::start(1, &["offsets.topic.num.partitions=1"]);
+    cluster.run("produce t a");
+    cluster.run("consume t --group g --from-beginning --until-end");
+    cluster.command("topics create t", "").error_line();
+    let scrape = Http::to(cluster.console(1)).get("/metrics").1;
+
+    let family = Regex::new(r"# HELP (\S+) (.*)\n# TYPE \S+ (\S+)\n([^#].*)?").unwrap();
+    let label = Regex::new(r#"[{,](\w+)=""#).unwrap();
+    let rows = family.captures_iter(&scrape).map(|found| {
+        let series = found.get(4).unwrap_or_else(|| panic!("{} has no series", &found[1])).as_str();
+        let labels = label.captures_iter(series).map(|name| code(&name[1])).filter(|name| name != "`le`");
+        [code(&found[1]), found[3].to_owned(), Vec::from_iter(labels).join(", "), prose(&found[2])]
+    });
+    let body = table(["Name", "Type", "Labels", "Meaning"], rows);
+    check(
+        "metrics.md",
+        "Metrics",
+        &format!("[Monitoring](monitoring.md) says how to scrape and combine them.\n\n{body}"),
+    );
+    for name in Regex::new(r"floodmark_\w+").unwrap().find_iter(include_str!("../../../deploy/alerts.yml")) {
+        assert!(body.contains(&code(name.as_str())), "there is no metric {}", name.as_str());
+    }
+}
