@@ -36,6 +36,11 @@ groups:
         expr: floodmark_directory_failed == 1
         labels: { severity: critical }
         annotations: { summary: "{{ $labels.path }} on {{ $labels.instance }} has failed." }
+      - alert: FloodmarkDiskHangs
+        expr: floodmark_disks_unresponsive == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations: { summary: "A disk of {{ $labels.instance }} does not answer." }
       - alert: FloodmarkDiskNearlyFull
         expr: floodmark_directory_usable_bytes / floodmark_directory_size_bytes < 0.1
         for: 5m

@@ -5,10 +5,9 @@ use std::path::Path;
 
 use floodmark_host::{Disk, DiskError, DiskResult, IoContext};
 
-use crate::format::{self, LogId, Members, Payload, Progress, Snapshot, Vote};
-use crate::journal::{Content, Step};
-use crate::quorum::{JOURNAL_FILE, SNAPSHOT_FILE};
-use crate::{AppliedStore, Change, MemoryStore, VoterId};
+use crate::format::{self, Applied, LogId, Members, Snapshot, Vote};
+use crate::journal::{self, Content, Step};
+use crate::{AppliedStore, Change, JOURNAL_FILE, MemoryStore, SNAPSHOT_FILE, VoterId};
 
 #[derive(Clone, Debug)]
 pub struct Backup {
@@ -24,23 +23,16 @@ impl Backup {
         // The journal first, because a snapshot is written before the entries that it replaces are dropped.
         let path = directory.join(JOURNAL_FILE);
         let absence = || DiskError::damaged(&path, "it is missing, so this is not a controller's metadata directory");
-        let journal = disk.read(&path, crate::journal::MAX_FILE_BYTES)?.ok_or_else(absence)?;
-        let (Content { entries, last_purged, .. }, _) = Content::parse(&journal, &path)?;
+        let bytes = disk.read(&path, journal::MAX_FILE_BYTES)?.ok_or_else(absence)?;
+        let (content, _) = Content::parse(&bytes, &path)?;
         let Snapshot::V1 { mut progress, records } =
             Snapshot::read(disk, &directory.join(SNAPSHOT_FILE))?.unwrap_or_default();
-        if last_purged.map(|id| id.index) > progress.index() {
-            return Err(DiskError::damaged(&directory.join(SNAPSHOT_FILE), "it is missing, or older than the journal"));
-        }
         let (mut map, snapshot_index) = (MemoryStore::default(), progress.index());
+        content.check_against(snapshot_index, directory)?;
         map.apply(&records).during("read", &path)?;
-        for entry in entries.into_values().filter(|entry| Some(entry.id.index) > snapshot_index) {
-            progress.last_applied = Some(entry.id);
-            if let Payload::Batch(batch) = entry.payload
-                && batch.based_on == progress.version
-            {
-                map.apply(&batch.changes).during("read", &path)?;
-                progress.version += 1;
-            }
+        let later = content.entries.into_values().filter(|entry| Some(entry.id.index) > snapshot_index);
+        for batch in later.filter_map(|entry| progress.advance(entry)) {
+            map.apply(&batch.changes).during("read", &path)?;
         }
         Ok(Self {
             version: progress.version,
@@ -56,7 +48,7 @@ impl Backup {
     }
 
     pub fn save(self, disk: &(dyn Disk + 'static), path: &Path) -> DiskResult<()> {
-        let progress = Progress { last_applied: self.last_entry, version: self.version, ..Progress::default() };
+        let progress = Applied { last_applied: self.last_entry, version: self.version, ..Applied::default() };
         disk.replace(path, &format::frame(&Snapshot::V1 { progress, records: self.records }))
     }
 
@@ -74,13 +66,13 @@ impl Backup {
         let (term, index) = (leap(term, 1), leap(index, 1 << 16));
         let id = LogId { term, leader: voter, index };
         let members = Members { voters: vec![[voter].into()], addresses: [(voter, address)].into() };
-        let progress = Progress { last_applied: Some(id), members_since: Some(id), members, version: self.version };
+        let progress = Applied { last_applied: Some(id), members_since: Some(id), members, version: self.version };
         disk.create_dir_all(directory).during("create", directory)?;
         disk.replace(
             &directory.join(SNAPSHOT_FILE),
             &format::frame(&Snapshot::V1 { progress, records: self.records }),
         )?;
-        let steps = vec![Step::Vote(Vote { term, candidate: voter, is_committed: false }), Step::Purge(id)];
-        disk.replace(&directory.join(JOURNAL_FILE), &format::frame(&steps))
+        let steps = [Step::Vote(Vote { term, candidate: voter, is_committed: false }), Step::Purge(id)];
+        disk.replace(&directory.join(JOURNAL_FILE), &journal::whole_file(&steps))
     }
 }

@@ -44,6 +44,8 @@ impl Campaigner {
     /// from disturbing a quorum that has one.
     pub async fn run(self, vigil: &Vigil) {
         loop {
+            // The last round may have been cut short while it had them off.
+            self.raft.runtime_config().heartbeat(true);
             tokio::select! {
                 biased;
                 // A leader may come and go during one pause of a campaign.

@@ -56,7 +56,7 @@ pub enum Payload {
 
 /// How far the state machine has come.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Progress {
+pub struct Applied {
     pub last_applied: Option<LogId>,
     pub members_since: Option<LogId>,
     pub members: Members,
@@ -65,7 +65,7 @@ pub struct Progress {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Snapshot {
-    V1 { progress: Progress, records: Vec<Change> },
+    V1 { progress: Applied, records: Vec<Change> },
 }
 
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
@@ -162,7 +162,21 @@ impl Entry {
     }
 }
 
-impl Progress {
+impl Applied {
+    /// Takes note of the next entry. Returns its batch, unless that was decided on a version that is gone.
+    pub fn advance(&mut self, Entry { id, payload }: Entry) -> Option<Batch> {
+        self.last_applied = Some(id);
+        match payload {
+            Payload::Batch(batch) if batch.based_on == self.version => {
+                self.version += 1;
+                return Some(batch);
+            }
+            Payload::Members(members) => (self.members, self.members_since) = (members, Some(id)),
+            Payload::Batch(_) | Payload::Blank => {}
+        }
+        None
+    }
+
     pub fn index(&self) -> Option<u64> {
         self.last_applied.map(|id| id.index)
     }
@@ -175,7 +189,7 @@ impl Progress {
 
 impl Default for Snapshot {
     fn default() -> Self {
-        Self::V1 { progress: Progress::default(), records: Vec::new() }
+        Self::V1 { progress: Applied::default(), records: Vec::new() }
     }
 }
 
@@ -187,8 +201,13 @@ impl Snapshot {
         decode(content).map(Some).during("decode", path)
     }
 
-    pub fn progress(&self) -> &Progress {
+    pub fn progress(&self) -> &Applied {
         let Self::V1 { progress, .. } = self;
         progress
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        let Self::V1 { records, .. } = self;
+        records.iter().map(Change::size_bytes).sum::<usize>() as u64
     }
 }

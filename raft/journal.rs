@@ -1,4 +1,4 @@
-//! The file that holds the vote and the log: a series of checksummed frames, each synced before the next is written.
+//! The file that holds the vote and the log: a header, and checksummed frames, each synced before the next is written.
 
 use std::collections::BTreeMap;
 use std::io::{self, IoSlice};
@@ -9,8 +9,13 @@ use floodmark_host::{Disk, DiskError, DiskResult, File, IoContext, OpenMode};
 use serde::{Deserialize, Serialize};
 
 use crate::format::{self, Entry, LogId, Vote};
+use crate::{JOURNAL_FILE, SNAPSHOT_FILE};
 
 pub const MAX_FILE_BYTES: u64 = 4 * format::MAX_BYTES as u64;
+
+/// Without it, a file that is zeroed or of a later layout would pass for a torn write, and be cut.
+const HEADER: &[u8] = b"FMQJ\0\0\0\x01";
+const REMEDY: &str = "if a majority of the voters is intact, move its directory aside to rejoin";
 
 /// Kept free past the end of the file, so that on a full disk leaders can still be elected and topics deleted.
 const RESERVE_BYTES: u64 = 2 << 20;
@@ -37,7 +42,8 @@ pub struct Content {
 impl Content {
     /// Also returns how many of the bytes are whole frames.
     pub fn parse(bytes: &[u8], path: &Path) -> DiskResult<(Self, u64)> {
-        let (mut content, mut rest) = (Self::default(), bytes);
+        let damaged = |at| DiskError::damaged(path, format!("it is damaged at byte {at}; {REMEDY}"));
+        let (mut content, mut rest) = (Self::default(), bytes.strip_prefix(HEADER).ok_or_else(|| damaged(0))?);
         while let Some((frame, after)) = format::unframe(rest) {
             format::decode::<Vec<Step>>(frame).during("decode", path)?.into_iter().for_each(|step| content.apply(step));
             rest = after;
@@ -45,10 +51,7 @@ impl Content {
         // Only the last frame can be torn. Damage before that would take back a vote or an entry that others count on.
         let size = (bytes.len() - rest.len()) as u64;
         if (1..rest.len()).any(|skip| format::unframe(&rest[skip..]).is_some()) {
-            let problem = format!(
-                "it is damaged at byte {size}; if a majority of the voters is intact, move its directory aside to rejoin"
-            );
-            return Err(DiskError::damaged(path, problem));
+            return Err(damaged(size));
         }
         Ok((content, size))
     }
@@ -63,6 +66,18 @@ impl Content {
                 self.last_purged = Some(id);
             }
         }
+    }
+
+    /// Whether this and the snapshot in `directory`, which reaches `snapshot_index`, are all that a voter has stored.
+    pub fn check_against(&self, snapshot_index: Option<u64>, directory: &Path) -> DiskResult<()> {
+        let (file, problem) = match () {
+            () if self.last_purged.map(|id| id.index) > snapshot_index => {
+                (SNAPSHOT_FILE, "it is missing, or older than the start of the journal")
+            }
+            () if self.vote.is_none() && snapshot_index.is_some() => (JOURNAL_FILE, "it has lost its content"),
+            () => return Ok(()),
+        };
+        Err(DiskError::damaged(&directory.join(file), format!("{problem}; {REMEDY}")))
     }
 
     pub fn last_id(&self) -> Option<LogId> {
@@ -87,7 +102,10 @@ pub struct Journal {
 
 impl Journal {
     pub fn open(disk: Arc<dyn Disk>, path: &Path) -> DiskResult<(Self, Content)> {
-        let file = disk.open(path, OpenMode::CreateIfMissing).during("open", path)?;
+        if disk.open(path, OpenMode::Existing).is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
+            disk.replace(path, HEADER)?;
+        }
+        let file = disk.open(path, OpenMode::Existing).during("open", path)?;
         // After a failed sync the cache holds a frame that the disk never will.
         file.drop_cache().during("read", path)?;
         let bytes = disk.read(path, MAX_FILE_BYTES)?.unwrap_or_default();
@@ -114,8 +132,7 @@ impl Journal {
 
     /// Replaces the file with one that holds only `steps`. Returns false, and changes nothing, if there is no room.
     pub fn rewrite(&mut self, steps: &[Step]) -> DiskResult<bool> {
-        // The empty frame keeps damage to the first from ever passing for a torn write.
-        let frames = [format::frame(&steps), format::frame(&Vec::<Step>::new())].concat();
+        let frames = whole_file(steps);
         match self.disk.replace(&self.path, &frames) {
             Err(error) if error.is_full() && !error.is_failed_sync() => return Ok(false),
             replaced => replaced?,
@@ -132,4 +149,9 @@ impl Journal {
             self.next_reservation = self.size + RESERVE_BYTES / 8;
         }
     }
+}
+
+/// The empty frame keeps damage to the first from ever passing for a torn write.
+pub fn whole_file(steps: &[Step]) -> Vec<u8> {
+    [HEADER, &format::frame(&steps), &format::frame(&Vec::<Step>::new())].concat()
 }

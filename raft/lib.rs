@@ -4,8 +4,8 @@
 //! disk comes from the host, and its [`Transport`] and [`AppliedStore`] from the caller.
 //!
 //! ```text
-//! commit(batch) ─► journal (synced) ─► a majority ─► state machine ─► Subscriber
-//!                                                          └─► AppliedStore (sled) ─► snapshot (synced)
+//! commit(batch) ─► journal (synced) ─► a majority ─► state machine ─► Subscriber ─► snapshot (synced)
+//!                                                          └─► AppliedStore (sled)
 //! ```
 
 mod applied;
@@ -21,6 +21,7 @@ mod room;
 mod runtime;
 mod sled_store;
 mod state_machine;
+mod storage;
 #[cfg(test)]
 mod tests;
 
@@ -36,6 +37,9 @@ pub use quorum::{Progress, Quorum, QuorumError, QuorumOptions, Status};
 pub use sled_store::SledStore;
 
 use types::Types;
+
+const JOURNAL_FILE: &str = "journal";
+const SNAPSHOT_FILE: &str = "snapshot";
 
 mod types {
     openraft::declare_raft_types!(
@@ -75,7 +79,7 @@ pub trait Subscriber: Send + Sync {
     fn reset(&self, version: u64, records: &[Change]) -> Result<(), String>;
     /// The map has moved to the version after `batch.based_on`.
     fn apply(&self, batch: &Batch) -> Result<(), String>;
-    /// The map as the subscriber holds it, for when the applied store has failed.
+    /// The map as the subscriber holds it, in order of key. May block.
     fn records(&self) -> Vec<Change>;
 }
 

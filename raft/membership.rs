@@ -12,10 +12,13 @@ impl Quorum {
     /// Brings `newcomer` in as a learner. If its node was a voter under another directory, it then takes that seat.
     pub async fn admit(&self, newcomer: VoterId, address: String) -> Result<(), QuorumError> {
         let Status { voters, addresses, .. } = self.status().borrow().clone();
+        let is_former_self = |voter: &VoterId| voter.node == newcomer.node && *voter != newcomer;
+        if voters.iter().any(|voter| is_former_self(voter) && self.hears(*voter)) {
+            return Err(failed(format!("another voter with the id {newcomer} still answers")));
+        }
         if !addresses.contains_key(&newcomer) {
             self.raft.add_learner(newcomer, address, false).await.map_err(failed)?;
         }
-        let is_former_self = |voter: &VoterId| voter.node == newcomer.node && *voter != newcomer;
         if voters.iter().any(is_former_self) {
             if !self.has_caught_up(newcomer) {
                 return Err(failed("it has not caught up yet"));
@@ -27,6 +30,11 @@ impl Quorum {
                 .map_err(failed)?;
         }
         Ok(())
+    }
+
+    /// It is safe with any address, since every message names the voter that it is for.
+    pub async fn readdress(&self, member: VoterId, address: String) -> Result<(), QuorumError> {
+        self.change(ChangeMembers::SetNodes([(member, address)].into())).await
     }
 
     pub fn has_caught_up(&self, member: VoterId) -> bool {

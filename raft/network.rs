@@ -115,7 +115,7 @@ pub async fn receive(raft: &Raft<Types, StateMachine>, vigil: &Vigil, bytes: &[u
 pub struct Network {
     host: Host,
     transport: Arc<dyn Transport>,
-    /// openraft allows an append no longer than a heartbeat, which a sync on a busy disk can outlast.
+    /// In place of openraft's hint of one heartbeat interval, which a sync on a busy disk can outlast.
     timeout: Duration,
     peer: (VoterId, String),
 }

@@ -19,11 +19,10 @@ use crate::journal::Journal;
 use crate::log_store::LogStore;
 use crate::network::{self, Network};
 use crate::runtime::HOST;
-use crate::state_machine::{StateMachine, Storage};
-use crate::{Batch, MemoryStore, OpenStore, Subscriber, Transport, Types, VoterId};
+use crate::state_machine::StateMachine;
+use crate::storage::Storage;
+use crate::{Batch, JOURNAL_FILE, MemoryStore, OpenStore, Subscriber, Transport, Types, VoterId};
 
-pub(crate) const JOURNAL_FILE: &str = "journal";
-pub(crate) const SNAPSHOT_FILE: &str = "snapshot";
 /// A follower that is only this far behind a snapshot catches up from the log instead.
 const ENTRIES_KEPT_BEHIND_SNAPSHOT: u64 = 8;
 
@@ -226,7 +225,8 @@ pub(crate) fn open_storage(
         Err(error) if error.is_full() => Box::new(MemoryStore::default()),
         opened => opened?,
     };
-    let state_machine = StateMachine::open(host, voter, &directory.join(SNAPSHOT_FILE), store, &content, subscriber)?;
+    let (storage, start) = Storage::open(host, voter, directory, store, &content)?;
+    let state_machine = StateMachine::new(storage, start, &content, subscriber)?;
     Ok((LogStore::start(host, journal, content), state_machine))
 }
 

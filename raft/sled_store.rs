@@ -15,7 +15,7 @@ use crc_fast::{CrcAlgorithm, Digest};
 use crate::{AppliedStore, Change};
 
 const SEAL_FILE: &str = "seal";
-/// The subscriber holds the map in memory already; sled is read only at start and for a snapshot.
+/// The subscriber holds the map in memory already; sled is read only at start.
 const CACHE_BYTES: u64 = 1 << 20;
 
 pub struct SledStore {

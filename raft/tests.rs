@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tempfile::TempDir;
 
 use super::*;
-use crate::format::{Entry, LogId, Members, Payload, Progress, Snapshot, Vote};
+use crate::format::{Applied, Entry, LogId, Members, Payload, Snapshot, Vote};
 use crate::journal::Step;
 use crate::log_store::LogStore;
 use crate::state_machine::StateMachine;
@@ -158,10 +158,10 @@ async fn a_torn_journal_is_cut_and_a_damaged_one_is_refused() {
     run(directory.path(), 3..4).await;
 
     let mut damaged = fs::read(&journal).unwrap();
-    damaged[20] ^= 1;
+    damaged[28] ^= 1;
     fs::write(&journal, &damaged).unwrap();
     let error = start(directory.path()).await.err().unwrap().to_string();
-    assert!(error.contains("journal: it is damaged at byte 0"), "{error}");
+    assert!(error.contains("journal: it is damaged at byte 8"), "{error}");
     assert_eq!(fs::read(&journal).unwrap(), damaged);
 }
 
@@ -201,8 +201,10 @@ fn the_stored_bytes_never_change() {
     let pinned = b"\x05\0\x02\x02\x07\x01\x01\x02\x02\x07\x03\x01\x01\x01\x02\x07\x01\x02\x07\x01a\
         \x01\x02\x02\x07\x03\x02\x09\x01\x01k\x01\x01v\x02\x04\x03\x02\x02\x07\x03";
     assert_eq!(format::encode(&steps), pinned);
-    let progress = Progress { last_applied: Some(id), members_since: None, members, version: 9 };
+    let progress = Applied { last_applied: Some(id), members_since: None, members, version: 9 };
     let pinned = b"\0\x01\x02\x02\x07\x03\0\x01\x01\x02\x07\x01\x02\x07\x01a\x09\x01\x01k\x01\x01v";
     assert_eq!(format::encode(&Snapshot::V1 { progress, records }), pinned);
+    assert_eq!(format::encode(&Payload::Blank), [0]);
+    assert!(journal::whole_file(&[]).starts_with(b"FMQJ\0\0\0\x01\0\0\0\x01"));
     assert_eq!(format::frame(&()), [0, 0, 0, 0, 0x48, 0x67, 0x4b, 0xc7, 0, 0, 0, 0]);
 }

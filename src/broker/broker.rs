@@ -4,22 +4,22 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_config::table::{CLEANUP_POLICY, COMPRESSION_TYPE, MIN_INSYNC_REPLICAS, SEGMENT_BYTES, UNCLEAN_ELECTION};
-use floodmark_config::{InternalTopic, NodeConfig, Overridable, Overrides};
-use floodmark_controller::{Feed, Link, Pulse};
+use floodmark_config::NodeConfig;
+use floodmark_controller::{Control, Feed, Link, Pulse};
 use floodmark_coordinator::{Groups, Transactions};
-use floodmark_host::{Complaints, Host, Task, complain};
+use floodmark_host::{Complaints, Host, Task};
 use floodmark_inspection::Inspector;
-use floodmark_metadata::decide::{AllocateProducerIds, CreateTopic, Decision, Layout};
-use floodmark_metadata::{Image, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, Topic};
+use floodmark_metadata::decide::{AllocateProducerIds, Decision};
+use floodmark_metadata::{Image, Topic};
 use floodmark_peer::{Exchange, Lane, Peers};
 use floodmark_replication::{Replica, Replicas};
 use floodmark_security::{Meter, Meters};
-use floodmark_wire::{ApiError, Budget, ErrorCode, NodeId, PartitionId, ProducerId, TopicId};
+use floodmark_wire::{ApiError, Budget, ErrorCode, NodeId, ProducerId};
 use tokio::time::{Instant, timeout_at};
 
 use crate::Loggers;
 use crate::api::FetchSessions;
+use crate::topics::find_partition;
 use crate::transactions::{Errand, Report};
 
 /// How long a request that is not about administration waits for the controller. Its client will ask again.
@@ -49,35 +49,6 @@ pub struct Broker {
     producer_ids: tokio::sync::Mutex<Range<i64>>,
 }
 
-/// How a request names a topic.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum TopicRef {
-    Named(Arc<str>),
-    WithId(TopicId),
-}
-
-impl TopicRef {
-    pub fn new(name: &str, id: uuid::Uuid, is_by_id: bool) -> Self {
-        if is_by_id { Self::WithId(id.into()) } else { Self::Named(name.into()) }
-    }
-
-    pub fn find<'a>(&self, image: &'a Image) -> Result<&'a Arc<Topic>, ErrorCode> {
-        match self {
-            Self::Named(name) => find_topic(image, name),
-            Self::WithId(id) => image.topic(*id).ok_or(ErrorCode::UnknownTopicId),
-        }
-    }
-}
-
-pub fn find_topic<'a>(image: &'a Image, name: &str) -> Result<&'a Arc<Topic>, ErrorCode> {
-    image.topic_named(name).ok_or(ErrorCode::UnknownTopicOrPartition)
-}
-
-pub fn find_partition(topic: &Topic, index: i32) -> Result<PartitionId, ErrorCode> {
-    let exists = (0..topic.partition_count).contains(&index);
-    exists.then(|| PartitionId::new(topic.id, index)).ok_or(ErrorCode::UnknownTopicOrPartition)
-}
-
 /// For a call to the controller, which would go on trying for ever.
 pub async fn by_deadline<T>(deadline: Instant, call: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
     timeout_at(deadline, call)
@@ -88,13 +59,14 @@ pub async fn by_deadline<T>(deadline: Instant, call: impl Future<Output = Result
 impl Broker {
     /// The task runs its coordinators.
     pub fn start(
+        control: &Control,
         inspector: Arc<Inspector>,
         id: NodeId,
         link: Link,
         replicas: Replicas,
         loggers: Arc<Loggers>,
     ) -> (Arc<Self>, Task) {
-        let (host, control) = (inspector.host.clone(), inspector.control.clone());
+        let host = inspector.host.clone();
         let NodeConfig { groups, transactions, timers, ref connections, quota_windows, .. } = *control.config;
         let (transactions, decisions) = Transactions::new(host.clone(), replicas.clone(), transactions, timers);
         let groups = Arc::new(Groups::new(host.clone(), replicas.clone(), groups));
@@ -157,52 +129,6 @@ impl Broker {
     /// One that holds all that was decided before this call.
     pub async fn newest_image(&self, deadline: Instant) -> Result<Arc<Image>, ApiError> {
         by_deadline(deadline, self.link.newest_image(self.replicas.images())).await
-    }
-
-    /// Creates those of `names` that are missing, with the defaults. The caller looks at the image for the outcome.
-    pub async fn auto_create(&self, names: &[&str]) {
-        let deadline = Instant::now() + CONTROLLER_PATIENCE;
-        let create = async |name: &str| match self.forward(self.default_topic(name), deadline).await {
-            Err(error) if error.code() == ErrorCode::TopicAlreadyExists => {
-                let _ =
-                    timeout_at(deadline, self.replicas.images().wait_until(|image| image.topic_named(name).is_some()))
-                        .await;
-            }
-            Err(error) => complain!(self.complaints, "cannot create the topic {name}: {error}"),
-            Ok(_) => {}
-        };
-        crate::api::concurrently(names.iter().map(|name| create(name)).collect()).await;
-    }
-
-    pub async fn create_if_missing(&self, name: &str) {
-        if self.replicas.image().topic_named(name).is_none() {
-            self.auto_create(&[name]).await;
-        }
-    }
-
-    fn default_topic(&self, name: &str) -> CreateTopic {
-        let NodeConfig { groups, transactions, default_partitions, default_replication_factor, .. } = *self.config;
-        let internal = |topic: InternalTopic, more: &[(&Overridable, &str)]| {
-            let segment_bytes = topic.segment_bytes.to_string();
-            let common = [(&CLEANUP_POLICY, "compact"), (&SEGMENT_BYTES, &segment_bytes)];
-            let overrides =
-                common.iter().chain(more).map(|&(key, value)| (key.setting.name.to_owned(), value.to_owned()));
-            (topic.partitions, topic.replication_factor, overrides.collect())
-        };
-        let (partitions, replication_factor, overrides) = match name {
-            OFFSETS_TOPIC => internal(groups.topic, &[(&COMPRESSION_TYPE, "producer")]),
-            TRANSACTIONS_TOPIC => internal(
-                transactions.topic,
-                &[
-                    (&COMPRESSION_TYPE, "uncompressed"),
-                    (&MIN_INSYNC_REPLICAS, &transactions.topic_min_isr.to_string()),
-                    (&UNCLEAN_ELECTION, "false"),
-                ],
-            ),
-            _ => (default_partitions, default_replication_factor, Overrides::new()),
-        };
-        let (id, layout) = (TopicId::random(&self.host), Layout::Spread { partitions, replication_factor });
-        CreateTopic { id, name: name.to_owned(), layout, overrides, validate_only: false }
     }
 
     pub async fn next_producer_id(&self) -> Option<ProducerId> {

@@ -10,6 +10,7 @@ mod failover;
 mod loggers;
 mod node;
 mod request_log;
+mod topics;
 mod transactions;
 
 pub use api::served_versions;

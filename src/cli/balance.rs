@@ -28,6 +28,7 @@ impl Balance {
         let mut layout = Layout::of(&survey);
         layout.balance();
         self.moving.run(&self.connect, &client, layout.into_plan()).await?;
+        // Also for the partitions that have not moved.
         if !self.moving.dry_run {
             client.elect_leaders(Election::Preferred, None).await?;
         }

@@ -188,9 +188,8 @@ impl Reset {
             Some(topic) => partitions.iter().map(|&index| Place::new(topic, index)).collect(),
         };
         ensure!(!places.is_empty(), "the group {group:?} has no offsets, so name a --topic");
-        for place in places {
-            let offset = self.goal.resolve(client, &place, old.get(&place).copied()).await?;
-            new.insert(place, offset);
+        for of_topic in places.chunk_by(|one, next| one.topic == next.topic) {
+            new.extend(self.goal.resolve(client, of_topic, &old).await?);
         }
         let rows = new.iter().map(|(place, offset)| [place.to_string(), list(old.get(place)), offset.to_string()]);
         let plan = table(["PARTITION", "FROM", "TO"], rows);
@@ -208,17 +207,31 @@ impl Reset {
 }
 
 impl Goal {
-    async fn resolve(&self, client: &Client, place: &Place, committed: Option<i64>) -> Result<i64> {
-        let look_up = async |start| -> Result<i64> {
-            Ok(client.offsets(&place.topic, &[place.partition], start).await?[&place.partition])
+    /// `places` are of one topic.
+    async fn resolve(
+        &self,
+        client: &Client,
+        places: &[Place],
+        committed: &BTreeMap<Place, i64>,
+    ) -> Result<Vec<(Place, i64)>> {
+        let indexes = Vec::from_iter(places.iter().map(|place| place.partition));
+        let look_up = async |start| client.offsets(&places[0].topic, &indexes, start).await;
+        let at_time = match self.to_time {
+            Some(time) => Some(look_up(StartAt::Time(time)).await?),
+            None => None,
         };
-        let wanted = match (self.to_time, self.shift_by) {
-            (Some(time), _) => look_up(StartAt::Time(time)).await?,
-            (_, Some(count)) => {
-                committed.with_context(|| format!("{place} has no offset to shift"))?.saturating_add(count)
-            }
-            _ => self.to_offset.unwrap_or(if self.to_earliest { 0 } else { i64::MAX }),
+        let (starts, ends) = (look_up(StartAt::Earliest).await?, look_up(StartAt::Latest).await?);
+        let resolve = |place: &Place| {
+            let wanted = match (&at_time, self.shift_by) {
+                (Some(offsets), _) => offsets[&place.partition],
+                (_, Some(count)) => committed
+                    .get(place)
+                    .with_context(|| format!("{place} has no offset to shift"))?
+                    .saturating_add(count),
+                _ => self.to_offset.unwrap_or(if self.to_earliest { 0 } else { i64::MAX }),
+            };
+            Ok((place.clone(), wanted.max(starts[&place.partition]).min(ends[&place.partition])))
         };
-        Ok(wanted.max(look_up(StartAt::Earliest).await?).min(look_up(StartAt::Latest).await?))
+        places.iter().map(resolve).collect()
     }
 }

@@ -141,8 +141,8 @@ impl Examination {
 
     fn check_partitions(&mut self) {
         let stage = |this: &Self, place: &Place, info: &PartitionInfo| {
-            let is_added = |id| this.survey.moving.get(place).is_some_and(|moving| moving.adding.contains(id));
-            let is_whole = info.replicas.iter().all(|id| info.in_sync_replicas.contains(id) || is_added(id));
+            let added = this.survey.moving.get(place).map_or(0, |moving| moving.adding.len());
+            let is_whole = info.in_sync_replicas.len() + added >= info.replicas.len();
             [info.leader.is_none(), info.in_sync_replicas.len() < this.min_isr(place, info), !is_whole]
                 .iter()
                 .position(|&is_so| is_so)

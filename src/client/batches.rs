@@ -13,7 +13,7 @@ use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListO
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::{BrokerId, DeleteRecordsRequest, FetchRequest, ListOffsetsRequest, ProduceRequest};
 
-use crate::consumer::{EARLIEST, LATEST};
+use crate::offsets::{EARLIEST, LATEST};
 use crate::{Client, Place, Result, TopicInfo, check, check_with, only, wait_out};
 
 const READ_COMMITTED: i8 = 1;

@@ -11,15 +11,11 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::fetch_response::PartitionData;
-use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
-use kafka_protocol::messages::{BrokerId, FetchRequest, FetchResponse, ListOffsetsRequest};
-
+use kafka_protocol::messages::{FetchRequest, FetchResponse};
 use tokio::time::Instant;
 
-use crate::{Client, Result, Stretch, TopicInfo, check, only, wait_out};
+use crate::{Client, Result, Stretch, TopicInfo, check, wait_out};
 
-pub(crate) const LATEST: i64 = -1;
-pub(crate) const EARLIEST: i64 = -2;
 const MAX_WAIT: Duration = Duration::from_millis(500);
 const REFRESH_INTERVAL: Duration = Duration::from_secs(3);
 const PARTITION_FETCH_BYTES: i32 = 1 << 20;
@@ -210,46 +206,4 @@ pub(crate) fn fetch_request(topic: &str, positions: &Positions, max_wait_ms: i32
     });
     let topic = FetchTopic::default().with_topic(text(topic)).with_partitions(partitions.collect());
     FetchRequest::default().with_max_wait_ms(max_wait_ms).with_min_bytes(1).with_topics(vec![topic])
-}
-
-impl Client {
-    /// The offset that `start` stands for in each of `partitions`.
-    pub async fn offsets(&self, topic: &str, partitions: &[i32], start: StartAt) -> Result<BTreeMap<i32, i64>> {
-        let attempt = || async {
-            let (topic, mut offsets) = (self.topic(topic).await?, Positions::new());
-            for &partition in partitions {
-                let leader = topic.partition(partition)?.leader;
-                let look_up = |timestamp| self.list_offset(&topic.name, partition, leader, timestamp);
-                let offset = match start {
-                    StartAt::Offset(offset) => match look_up(EARLIEST).await?..=look_up(LATEST).await? {
-                        range if range.contains(&offset) => offset,
-                        range => {
-                            let problem =
-                                format!("cannot read {}-{partition} at offset {offset}, outside {range:?}", topic.name);
-                            return Err(ApiError::new(ErrorCode::OffsetOutOfRange, problem).into());
-                        }
-                    },
-                    StartAt::Earliest => look_up(EARLIEST).await?,
-                    StartAt::Latest => look_up(LATEST).await?,
-                    // The end is asked for first, or a record written between the two questions would be missed.
-                    StartAt::Time(time) => match (look_up(LATEST).await?, look_up(time.max(0)).await?) {
-                        (end, ..0) => end,
-                        (_, found) => found,
-                    },
-                };
-                offsets.insert(partition, offset);
-            }
-            Ok(offsets)
-        };
-        self.backoff().retry(attempt).await
-    }
-
-    async fn list_offset(&self, topic: &str, partition: i32, leader: Option<NodeId>, timestamp: i64) -> Result<i64> {
-        let partition = ListOffsetsPartition::default().with_partition_index(partition).with_timestamp(timestamp);
-        let topic = ListOffsetsTopic::default().with_name(text(topic)).with_partitions(vec![partition]);
-        let request = ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(vec![topic]);
-        let request = request.with_isolation_level(self.options.reads_committed.into());
-        let answer = only(only(self.call(&self.address_of(leader)?, &request, 2..=7).await?.topics)?.partitions)?;
-        check(answer.error_code).map(|()| answer.offset)
-    }
 }

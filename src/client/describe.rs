@@ -9,7 +9,8 @@ use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListO
 use kafka_protocol::messages::{BrokerId, DescribeTopicPartitionsRequest, ListOffsetsRequest};
 use serde::Serialize;
 
-use crate::consumer::{LATEST, fetch_request};
+use crate::consumer::fetch_request;
+use crate::offsets::LATEST;
 use crate::{Client, Cluster, Result, TopicInfo, check, only};
 
 /// With this as its replica id, a client may ask a follower for the end of its log.

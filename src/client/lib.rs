@@ -14,6 +14,7 @@ mod describe;
 mod election;
 mod group;
 mod groups;
+mod offsets;
 mod partitioner;
 mod place;
 mod producer;

@@ -10,17 +10,21 @@ use crate::{ConfigError, Listeners, ServerSecurity, Values};
 /// By default its port is this much below the first listener's, so that nodes on one machine differ: 8092 for 9092.
 const PORT_DISTANCE: u16 = 1000;
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
+/// Another node on this machine may be about to ask for one.
+const KAFKAS_PORTS: std::ops::Range<u16> = 9092..9200;
 
 #[derive(Clone, Debug)]
 pub struct HttpConfig {
     pub bind: Address,
     /// Unless it was asked for, a port that is taken must not keep a node from starting.
-    pub is_chosen: bool,
+    pub is_explicit: bool,
     advertised_url: Option<String>,
     /// The names, beside addresses and the machine's own, that a request may give as its `Host`.
     pub hosts: Vec<String>,
     /// That of one of Kafka's listeners.
     pub security: ServerSecurity,
+    /// That listener's.
+    pub listener_name: String,
 }
 
 impl HttpConfig {
@@ -28,6 +32,18 @@ impl HttpConfig {
     pub fn url(&self, address: &Address) -> String {
         let scheme = if self.security.tls.is_some() { "https" } else { "http" };
         self.advertised_url.clone().unwrap_or_else(|| format!("{scheme}://{address}"))
+    }
+
+    /// What an operator should know of how it is reached.
+    pub fn warning(&self) -> Option<&'static str> {
+        match () {
+            () if self.bind.is_loopback() => None,
+            () if !self.security.authenticates() => {
+                Some("http.listener is open to the network, and asks nobody who they are")
+            }
+            () if self.security.tls.is_none() => Some("http.listener takes passwords from the network with no TLS"),
+            () => None,
+        }
     }
 
     pub(crate) fn read(values: &Values, listeners: &Listeners) -> Result<Option<Self>, ConfigError> {
@@ -39,7 +55,12 @@ impl HttpConfig {
             Some("off") => return Ok(None),
             Some(address) => address.parse().map_err(|problem| values.error(&HTTP_LISTENER, problem))?,
             None => {
-                let port = first.bind.port.checked_sub(PORT_DISTANCE).filter(|&port| port >= FIRST_UNPRIVILEGED_PORT);
+                let is_spare = |port: &u16| {
+                    *port >= FIRST_UNPRIVILEGED_PORT
+                        && !KAFKAS_PORTS.contains(port)
+                        && all().all(|each| each.bind.port != *port)
+                };
+                let port = first.bind.port.checked_sub(PORT_DISTANCE).filter(is_spare);
                 Address::new("127.0.0.1", port.unwrap_or(0))
             }
         };
@@ -61,8 +82,15 @@ impl HttpConfig {
         let known = all().map(|each| each.advertised.host.as_str()).chain([bind.host.as_str()]);
         let hosts = values.list(&HTTP_ALLOWED_HOSTS).chain(known).map(str::to_owned).chain(advertised_host);
         let hosts = hosts.filter(|host| !host.is_empty()).collect();
-        let (is_chosen, security) = (values.is_set(&HTTP_LISTENER), model.security.clone());
-        Ok(Some(Self { bind, is_chosen, advertised_url, hosts, security }))
+        let (security, listener_name) = (model.security.clone(), model.name.clone());
+        Ok(Some(Self {
+            bind,
+            is_explicit: values.is_set(&HTTP_LISTENER),
+            advertised_url,
+            hosts,
+            security,
+            listener_name,
+        }))
     }
 }
 

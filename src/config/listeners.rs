@@ -51,7 +51,9 @@ impl Listeners {
         };
         let endpoints = bound.iter().map(endpoint).collect::<Result<Vec<_>, ConfigError>>()?.into_iter();
         let (controller, broker): (Vec<_>, Vec<_>) = endpoints.partition(|each| controller_names.contains(&each.name));
-        if let Some(wildcard) = broker.iter().find(|each| ["0.0.0.0", "::"].contains(&each.advertised.host.as_str())) {
+        if let Some(wildcard) =
+            broker.iter().find(|each| each.advertised.is_wildcard() && !each.advertised.host.is_empty())
+        {
             let problem =
                 format!("clients cannot connect to {}; advertise an address of this machine", wildcard.advertised);
             return Err(values.error(&ADVERTISED_LISTENERS, problem));

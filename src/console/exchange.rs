@@ -9,6 +9,7 @@ use tokio::io::AsyncReadExt;
 use tokio::sync::OwnedSemaphorePermit;
 
 const MAX_HEAD_BYTES: usize = 64 << 10;
+const SMALL_BODY_BYTES: usize = 256 << 10;
 const MAX_HEADERS: usize = 100;
 /// A page can load nothing from elsewhere, run nothing that is written in it, and be framed by nobody.
 const STANDING_HEADERS: &str = "Cache-Control: no-store\r\n\
@@ -18,7 +19,7 @@ const STANDING_HEADERS: &str = "Cache-Control: no-store\r\n\
     Referrer-Policy: no-referrer\r\n\
     X-Content-Type-Options: nosniff\r\n";
 
-pub struct Requests {
+pub struct RequestReader {
     reader: SocketReader,
     buffer: BytesMut,
 }
@@ -36,10 +37,10 @@ pub struct Response {
     content_type: &'static str,
     body: Bytes,
     /// Held until the body has been sent.
-    pub turn: Option<OwnedSemaphorePermit>,
+    turn: Option<OwnedSemaphorePermit>,
 }
 
-impl Requests {
+impl RequestReader {
     pub fn new(reader: SocketReader) -> Self {
         Self { reader, buffer: BytesMut::new() }
     }
@@ -102,6 +103,11 @@ impl Response {
 
     pub fn text(status: StatusCode, line: &str) -> Self {
         Self::new(status, "text/plain; charset=utf-8", format!("{line}\n"))
+    }
+
+    /// A small body costs little to keep, and a caller who does not read it must not block the others.
+    pub fn hold(&mut self, turn: Option<OwnedSemaphorePermit>) {
+        self.turn = turn.filter(|_| self.body.len() > SMALL_BODY_BYTES);
     }
 
     pub fn encode(self, keeps_alive: bool, with_body: bool) -> (Payload, Option<OwnedSemaphorePermit>) {

@@ -40,15 +40,14 @@ impl Routes {
             if let Some(response) = self.for_anybody(path).await {
                 return Ok(response);
             }
-            let access = self.inspector.control.feed.image().access.clone();
+            let unsure =
+                || Response::text(StatusCode::SERVICE_UNAVAILABLE, "This node has yet to learn who may see what.");
+            let access = self.inspector.access().ok_or_else(unsure)?;
             let caller = self.admission.identify(request, visitor, &access).await?;
-            let turn = if path == "/metrics" { &self.scrape_turns } else { &self.page_turns }
-                .clone()
-                .acquire_owned()
-                .await
-                .ok();
+            let turns = if path == "/metrics" { &self.scrape_turns } else { &self.page_turns };
+            let turn = turns.clone().acquire_owned().await.ok();
             let mut response = self.for_caller(path, &Query::parse(path, query), &self.inspector.sight(caller)).await;
-            response.turn = turn;
+            response.hold(turn);
             Ok(response)
         };
         let busy = |_| Err(Response::text(StatusCode::SERVICE_UNAVAILABLE, "This node is too busy to say."));

@@ -5,13 +5,12 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_config::HttpConfig;
 use floodmark_host::{Address, Listener, Socket, Task};
 use floodmark_inspection::Inspector;
 use tokio::time::{sleep, timeout};
 
 use crate::admission::Admission;
-use crate::exchange::Requests;
+use crate::exchange::RequestReader;
 use crate::routes::Routes;
 
 /// One more closes the oldest, so that sockets which are opened and left keep no probe out.
@@ -31,33 +30,29 @@ pub struct Console {
 impl Console {
     /// `None` if there is to be none, or if none was asked for and the machine has no loopback.
     pub async fn start(inspector: Arc<Inspector>) -> Result<Option<Self>, String> {
-        let (host, node) = (inspector.host.clone(), inspector.control.config.clone());
+        let (host, node) = (inspector.host.clone(), inspector.config());
         let Some(config) = &node.http else { return Ok(None) };
         let listener = match host.network.listen(&config.bind).await {
             Ok(listener) => listener,
-            Err(cause) if config.is_chosen => return Err(format!("http.listener cannot use {}: {cause}", config.bind)),
+            Err(cause) if config.is_explicit => {
+                return Err(format!("http.listener cannot use {}: {cause}", config.bind));
+            }
             Err(_) => match host.network.listen(&Address { port: 0, ..config.bind.clone() }).await {
                 Ok(listener) => listener,
                 Err(_) => return Ok(None),
             },
         };
-        let is_wildcard = ["", "0.0.0.0", "::"].contains(&config.bind.host.as_str());
         let advertised =
             node.listeners.broker.first().map(|first| first.advertised.host.clone()).filter(|name| !name.is_empty());
-        let name = if is_wildcard { advertised.unwrap_or_else(|| host.host_name()) } else { config.bind.host.clone() };
+        let name = if config.bind.is_wildcard() {
+            advertised.unwrap_or_else(|| host.host_name())
+        } else {
+            config.bind.host.clone()
+        };
         let url = config.url(&Address::new(name, listener.port()));
         inspector.url.get_or_init(|| url.clone());
-        let routes = Arc::new(Routes::new(Admission::new(&host, config)?, inspector));
-        Ok(Some(Self { url, warning: warning(config), _task: host.spawn(accept_all(listener, routes)) }))
-    }
-}
-
-fn warning(HttpConfig { bind, security, .. }: &HttpConfig) -> Option<&'static str> {
-    match () {
-        () if bind.is_loopback() => None,
-        () if !security.authenticates() => Some("http.listener is open to the network, and asks nobody who they are"),
-        () if security.tls.is_none() => Some("http.listener takes passwords from the network with no TLS"),
-        () => None,
+        let routes = Arc::new(Routes::new(Admission::new(&host, config)?, inspector.clone()));
+        Ok(Some(Self { url, warning: config.warning(), _task: host.spawn(accept_all(listener, routes)) }))
     }
 }
 
@@ -85,7 +80,7 @@ async fn accept_all(mut listener: Box<dyn Listener>, routes: Arc<Routes>) {
 async fn converse(socket: Socket, routes: &Routes) -> io::Result<()> {
     let (Socket { reader, mut writer, .. }, visitor) =
         timeout(PATIENCE, routes.admission.porter.admit(socket)).await??;
-    let mut requests = Requests::new(reader);
+    let mut requests = RequestReader::new(reader);
     loop {
         let (response, goes_on, with_body) = match timeout(PATIENCE, requests.next()).await?? {
             Ok(request) => (routes.answer(&request, &visitor).await, request.keeps_alive, !request.is_head),

@@ -134,7 +134,9 @@ pub(crate) fn decode_all(version: u64, records: &[raft::Change]) -> Result<Image
 }
 
 pub(crate) fn encode_all(image: &Image) -> Vec<raft::Change> {
-    image.records().map(|record| encode(&Change::Put(record))).collect()
+    let mut records = Vec::from_iter(image.records().map(|record| encode(&Change::Put(record))));
+    records.sort_by(|one, other| one.key.cmp(&other.key));
+    records
 }
 
 pub(crate) fn encode(change: &Change) -> raft::Change {

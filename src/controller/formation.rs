@@ -9,7 +9,7 @@ use std::time::Duration;
 use floodmark_config::Seed;
 use floodmark_host::Address;
 use floodmark_raft::Status;
-use floodmark_wire::{ErrorCode, NodeId, compact};
+use floodmark_wire::{ApiError, ErrorCode, NodeId, native};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
@@ -18,6 +18,7 @@ use crate::protocol::{History, Reply, Request, Seat, Standing};
 use crate::{Link, Voter, explain_wait};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
+const USUAL_OBSTACLE: &str = "that takes a majority of its voters";
 
 /// What the founders' answers call for.
 #[derive(Debug, PartialEq, Eq)]
@@ -50,20 +51,19 @@ impl Voter {
             sleep(session_timeout).await;
             // No leader calls on a node that was dropped while it was away, or that a restored quorum has never had.
             if self.quorum.time_without_leader() > 3 * session_timeout {
-                self.ask_to_join(link).await;
+                let outcome = self.ask_to_join(link).await;
+                tracing::debug!("asked to join the quorum: {outcome:?}");
             }
         }
     }
 
-    async fn ask_to_join(&self, link: &Link) {
-        let request = Request::Join(self.quorum.voter(), self.address.clone());
-        let outcome = link.ask::<()>(request).await;
-        tracing::debug!("asked to join the quorum: {outcome:?}");
+    async fn ask_to_join(&self, link: &Link) -> Result<(), ApiError> {
+        link.ask::<()>(Request::Join(self.quorum.voter(), self.address.clone())).await.map(drop)
     }
 
     /// Returns whether it had to give up a vote to get in.
     async fn found_or_join(&self, link: &Link, reason: &Mutex<String>) -> bool {
-        let mut is_owed_vote = false;
+        let (mut is_owed_vote, mut obstacle) = (false, USUAL_OBSTACLE.to_owned());
         let (me, mut status, mut pause) = (self.quorum.voter(), self.quorum.status(), FIRST_PAUSE);
         let is_seated = |status: &Status| {
             status.addresses.contains_key(&me)
@@ -81,9 +81,10 @@ impl Voter {
                     }
                 }
                 Step::Join => {
-                    *reason.lock() = "the quorum to admit this node, which takes a majority of its voters".to_owned();
+                    *reason.lock() = format!("the quorum to admit this node: {obstacle}");
                     is_owed_vote |= self.shed_forgotten_seat(link).await;
-                    self.ask_to_join(link).await;
+                    let refusal = self.ask_to_join(link).await.err().and_then(|refusal| refusal.message);
+                    obstacle = refusal.unwrap_or(USUAL_OBSTACLE.to_owned());
                 }
                 Step::Wait(what) => *reason.lock() = what,
                 Step::Fail(problem) => {
@@ -125,7 +126,7 @@ impl Voter {
         let call = self.control.peers.call(address, &Request::Probe);
         match timeout(self.control.config.timers.session_timeout, call).await {
             Ok(Ok(Reply::Done { result: Ok(standing), .. })) => {
-                compact::decode(&standing).map_err(|error| error.to_string())
+                native::decode(&standing).map_err(|error| error.to_string())
             }
             Ok(Err(error)) => Err(error.to_string()),
             _ => Err("no answer".to_owned()),

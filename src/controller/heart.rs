@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use floodmark_host::{Address, Task, watch};
 use floodmark_peer::{Lane, PeerError, message_frame};
-use floodmark_wire::compact;
+use floodmark_wire::native;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use crate::protocol::{Beat, Introduction, Request, View, shared_interval};
@@ -71,7 +71,7 @@ impl Heart {
         let listen = async {
             loop {
                 let frame = timeout(2 * session_timeout, frames.next()).await.map_err(io::Error::from)??;
-                let view: View = compact::decode(&frame)?;
+                let view: View = native::decode(&frame)?;
                 interval.send_if_different(shared_interval(config.timers, view.heartbeat_interval));
                 pulse.note(&self.control, address, Some(view));
             }

@@ -18,6 +18,7 @@ pub mod protocol;
 mod pulse;
 mod seats;
 pub mod timeline;
+mod transport;
 mod vitals;
 mod voter;
 mod waiting;

@@ -8,7 +8,7 @@ use floodmark_host::{Address, watch};
 use floodmark_metadata::Image;
 use floodmark_metadata::decide::{BrokerLife, Decision};
 use floodmark_raft::Status;
-use floodmark_wire::{ApiError, ErrorCode, NodeId, compact};
+use floodmark_wire::{ApiError, ErrorCode, NodeId, native};
 use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
@@ -151,7 +151,7 @@ impl Link {
                                 format!("the controller's reply is unreadable: {problem}"),
                             )
                         };
-                        return Ok((compact::decode(&result?).map_err(unreadable)?, version));
+                        return Ok((native::decode(&result?).map_err(unreadable)?, version));
                     }
                     Ok(Reply::NotController(next)) => (next, "it is up, and not the controller".to_owned()),
                     Err(why) => (None, why),

@@ -11,7 +11,7 @@ use floodmark_metadata::BrokerState;
 use floodmark_metadata::decide::{BrokerLife, SetBrokerState};
 use floodmark_peer::{Connection, PeerError, message_frame};
 use floodmark_raft::{Quorum, Status, VoterId};
-use floodmark_wire::{IncarnationId, NodeId, compact};
+use floodmark_wire::{IncarnationId, NodeId, native};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -181,7 +181,7 @@ impl Monitor {
         let hear = async {
             loop {
                 let frame = timeout(2 * timers.longest_silence, frames.next()).await.map_err(io::Error::from)??;
-                self.hear(node.process, compact::decode(&frame)?);
+                self.hear(node.process, native::decode(&frame)?);
             }
         };
         let tell = async {

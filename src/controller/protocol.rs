@@ -8,7 +8,7 @@ use floodmark_host::Address;
 use floodmark_metadata::decide::{BrokerLife, Command};
 use floodmark_peer::Lane;
 use floodmark_raft::{Batch, Change, VoterId};
-use floodmark_wire::{ApiError, DirectoryId, FormatLevel, IncarnationId, NodeId, compact};
+use floodmark_wire::{ApiError, DirectoryId, FormatLevel, IncarnationId, NodeId, native};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -53,7 +53,7 @@ pub enum Reply {
 
 impl Reply {
     pub fn value(value: &impl Serialize) -> Self {
-        Self::Done { result: Ok(compact::encode(value).into()), version: 0 }
+        Self::Done { result: Ok(native::encode(value).into()), version: 0 }
     }
 
     pub fn of(outcome: Result<(), ApiError>) -> Self {

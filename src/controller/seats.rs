@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use floodmark_config::Timers;
+use floodmark_host::Address;
 use floodmark_raft::{Quorum, QuorumError, Status, VoterId};
 use floodmark_wire::{ApiError, ErrorCode};
 use tokio::time::{Instant, sleep, timeout};
@@ -12,6 +13,18 @@ use crate::Voter;
 use crate::protocol::{Reply, Seat};
 
 impl Voter {
+    /// A member that has moved is called at its new address from now on, provided that it answers there.
+    pub(crate) async fn admit(&self, member: VoterId, address: &Address) -> Result<(), QuorumError> {
+        let known = self.quorum.status().borrow().addresses.get(&member).cloned();
+        if known.is_some_and(|known| known != address.to_string())
+            && !self.quorum.hears(member)
+            && self.probe(address).await.is_ok_and(|standing| standing.voter == member)
+        {
+            self.quorum.readdress(member, address.to_string()).await?;
+        }
+        self.quorum.admit(member, address.to_string()).await
+    }
+
     pub(crate) async fn add_voter(&self, seat: Seat) -> Result<(), ApiError> {
         let (Status { voters, addresses, .. }, id) = (self.quorum.status().borrow().clone(), seat.id);
         if voters.iter().any(|voter| voter.node == id.0) {

@@ -27,7 +27,7 @@ struct State {
     totals: Totals,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Entry {
     pub at_ms: i64,
     /// That of the metadata. It orders the entries of different nodes, whatever their clocks say.

@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use async_trait::async_trait;
 use floodmark_host::{Address, Bug, Listener, Socket, Task};
 use floodmark_metadata::BrokerState;
 use floodmark_metadata::decide::{Command, RaiseFormat, SetBrokerState};
 use floodmark_peer::{Lane, MAX_HELLO_BYTES, PeerError, is_hello, refuse_hello};
-use floodmark_raft::{OpenStore, Quorum, QuorumError, QuorumOptions, Transport, VoterId};
+use floodmark_raft::{OpenStore, Quorum, QuorumError, QuorumOptions, VoterId};
 use floodmark_security::{Entrance, Guest, Terms, Ticket};
 use floodmark_wire::{ApiError, DirectoryId, ErrorCode, NodeId};
 use tokio::sync::{mpsc, oneshot};
@@ -157,7 +156,7 @@ impl Voter {
             Request::Heartbeats(_) => Some(failure("heartbeats need a connection of their own".to_owned())),
             // A leader that is cut off must not go on reassuring the brokers on its side.
             _ if !self.quorum.holds_lease().await => None,
-            Request::Join(newcomer, address) => Some(match self.quorum.admit(newcomer, address.to_string()).await {
+            Request::Join(newcomer, address) => Some(match self.admit(newcomer, &address).await {
                 Ok(()) => Reply::value(&()),
                 Err(error) => failure(error.to_string()),
             }),
@@ -232,25 +231,6 @@ impl Voter {
         match status.leader? {
             leader if leader == self.quorum.voter() => Some(self.address.clone()),
             leader => self.control.address_of(leader, status.addresses.get(&leader)?),
-        }
-    }
-}
-
-impl Control {
-    /// `controller.quorum.voters` wins over the address that a voter joined with, so that voters can be moved.
-    pub(crate) fn address_of(&self, voter: VoterId, joined_with: &str) -> Option<Address> {
-        let listed = self.config.seeds.iter().find(|seed| seed.id == Some(NodeId(voter.node)));
-        listed.map(|seed| seed.address.clone()).or_else(|| joined_with.parse().ok())
-    }
-}
-
-#[async_trait]
-impl Transport for Control {
-    async fn call(&self, to: VoterId, address: &str, message: Vec<u8>) -> io::Result<Vec<u8>> {
-        let address = self.address_of(to, address).ok_or(io::ErrorKind::AddrNotAvailable)?;
-        match self.peers.call(&address, &Request::Raft(message.into())).await.map_err(io::Error::other)? {
-            Reply::Done { result, .. } => result.map(Into::into).map_err(io::Error::other),
-            Reply::NotController(_) => Err(io::ErrorKind::InvalidData.into()),
         }
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use floodmark_config::Assignor;
+use floodmark_wire::TopicId;
 
 use crate::{Identity, Partitions};
 
@@ -31,6 +32,14 @@ pub enum Description {
         assignor: Assignor,
         members: Vec<ConsumerMember>,
     },
+}
+
+impl Description {
+    /// Those whose names a description gives away, so that its reader must be allowed to describe them.
+    pub fn assigned_topics(&self) -> BTreeSet<TopicId> {
+        let Self::Consumer { members, .. } = self else { return BTreeSet::new() };
+        members.iter().flat_map(|each| each.assigned.iter().chain(&each.target)).map(|id| id.topic).collect()
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -8,12 +8,12 @@ use floodmark_host::{Complaints, Host, complain};
 use floodmark_metadata::OFFSETS_TOPIC;
 use floodmark_replication::{Commit, Replicas, Warrant};
 use floodmark_wire::records::Marker;
-use floodmark_wire::{ApiError, ErrorCode, PartitionId, TopicId};
+use floodmark_wire::{ApiError, ErrorCode, Offset, PartitionId, TopicId};
 use tokio::sync::oneshot;
 
 use crate::consumer::compile_pattern;
 use crate::group::Group;
-use crate::messages::extra_places;
+use crate::messages::places;
 use crate::runtime::{Runtime, Shard, Step, Within};
 use crate::table::GroupMachine;
 use crate::{
@@ -49,8 +49,8 @@ impl Groups {
         if !(self.config.min_session_timeout..=self.config.max_session_timeout).contains(&join.session_timeout) {
             return Err(ErrorCode::InvalidSessionTimeout.into());
         }
-        let places = 1 + extra_places(&join.protocols);
-        self.check_room(&shard, group, Some((&join.identity, places))).map_err(|error| error.code())?;
+        self.check_room(&shard, group, Some((&join.identity, places(&join.protocols, []))))
+            .map_err(|error| error.code())?;
         let (unique, (reply, joined)) = (TopicId::random(&self.host).uuid().to_string(), oneshot::channel());
         self.with_group(&shard, group, |group, step| group.join(join, &unique, reply, step))?;
         let joined = joined.await.map_err(|_| ErrorCode::NotCoordinator)??;
@@ -85,8 +85,9 @@ impl Groups {
     /// A joiner with no member id is given one.
     pub async fn consumer_heartbeat(&self, group: &str, mut beat: Beat) -> Result<BeatReply, ApiError> {
         beat.pattern.as_deref().map(compile_pattern).transpose()?;
-        if beat.epoch == Beat::JOINING {
-            self.check_room(&*self.runtime.shard_for(group).await?, group, Some((&beat.identity, 1)))?;
+        let needed = places(&[], beat.topics.iter().flatten());
+        if beat.epoch == Beat::JOINING || needed > 1 {
+            self.check_room(&*self.runtime.shard_for(group).await?, group, Some((&beat.identity, needed)))?;
         }
         if beat.identity.member_id.is_empty() {
             beat.identity.member_id = TopicId::random(&self.host).to_string();
@@ -154,22 +155,22 @@ impl Groups {
 
     /// The groups that this broker coordinates.
     pub async fn list(&self) -> Result<Vec<Listing>, ErrorCode> {
-        let shards = self.runtime.shards().await?;
-        Ok(shards
-            .iter()
-            .flat_map(|shard| {
-                shard.step(|table, _| Vec::from_iter(table.existing().map(Group::listing))).unwrap_or_default()
-            })
-            .collect())
+        Ok(self.runtime.shards().await?.iter().flat_map(|shard| listings(shard).unwrap_or_default()).collect())
     }
 
-    /// Lets `look` see each group that this broker coordinates now, with its offsets. It waits for nothing, so what it is
-    /// shown may be yet to commit.
-    pub fn glance(&self, mut look: impl FnMut(Listing, &Offsets)) {
-        for shard in self.runtime.led_shards() {
-            let _ =
-                shard.step(|table, _| table.existing().for_each(|group| look(group.listing(), group.all_offsets())));
-        }
+    /// The groups of each partition that this broker coordinates, and has loaded. Neither this nor the next waits for
+    /// anything, so what they show may be yet to commit.
+    pub fn glance_at_groups(&self) -> Vec<Vec<Listing>> {
+        self.runtime.led_shards().iter().filter_map(|shard| listings(shard).ok()).collect()
+    }
+
+    pub fn glance_at_offsets(&self, group: &str) -> Vec<(PartitionId, Offset)> {
+        let copy = |group: &mut Group, _: &mut Step<'_>| {
+            let committed = group.all_offsets().committed().iter();
+            committed.map(|(place, each)| (PartitionId::new(each.topic_id, place.index), Offset(each.offset))).collect()
+        };
+        let shard = self.partition_for(group).and_then(|id| self.runtime.reconcile(id));
+        shard.and_then(|shard| self.with_group(&shard, group, copy).ok()).unwrap_or_default()
     }
 
     async fn change<T, E: From<ErrorCode>>(
@@ -213,6 +214,10 @@ impl Groups {
     ) -> Result<T, ErrorCode> {
         shard.step(|table, step| table.with_group(id, &self.config, |group| work(group, step)))
     }
+}
+
+fn listings(shard: &Shard<GroupMachine>) -> Result<Vec<Listing>, ErrorCode> {
+    shard.step(|table, _| table.existing().map(Group::listing).collect())
 }
 
 fn check_id(group: &str) -> Result<(), ErrorCode> {

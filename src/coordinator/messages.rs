@@ -27,8 +27,10 @@ pub struct Protocol {
 }
 
 /// A member that says much about itself counts as several, so that a limit on members is one on memory.
-pub(crate) fn extra_places(protocols: &[Protocol]) -> usize {
-    protocols.iter().map(|each| each.name.len() + each.metadata.len()).sum::<usize>() / BYTES_PER_PLACE
+pub(crate) fn places<'a>(protocols: &[Protocol], topics: impl IntoIterator<Item = &'a String>) -> usize {
+    let of_protocols = protocols.iter().map(|each| each.name.len() + each.metadata.len());
+    1 + of_protocols.chain(topics.into_iter().map(|name| size_of::<String>() + name.len())).sum::<usize>()
+        / BYTES_PER_PLACE
 }
 
 #[derive(Clone, Debug)]

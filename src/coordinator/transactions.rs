@@ -35,7 +35,7 @@ pub struct Admission {
 
 /// Whether an answer that rests on no new record must come from a coordinator that has no successor.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Currency {
+enum Freshness {
     Needed,
     /// A partition's leader sees by the turn that a yes is out of date.
     NeededForRefusals,
@@ -85,7 +85,7 @@ impl Transactions {
             return Err(ErrorCode::PolicyViolation);
         }
         let init = Init { claims, timeout_ms, number: self.inits.fetch_add(1, Ordering::Relaxed) };
-        self.drive(id, Currency::Needed, unused_id, |each, unused, step| each.init(init, unused, step)).await
+        self.drive(id, Freshness::Needed, unused_id, |each, unused, step| each.init(init, unused, step)).await
     }
 
     /// `connection` is the producer's own, if it has asked by itself.
@@ -96,8 +96,8 @@ impl Transactions {
         partitions: &[TopicPartition],
         connection: Option<u64>,
     ) -> Result<Admission, ErrorCode> {
-        let currency = if connection.is_some() { Currency::Needed } else { Currency::NeededForRefusals };
-        self.drive(id, currency, async { None }, |transaction, _, step| {
+        let freshness = if connection.is_some() { Freshness::Needed } else { Freshness::NeededForRefusals };
+        self.drive(id, freshness, async { None }, |transaction, _, step| {
             transaction.add(producer, partitions, connection, step)?;
             Ok(admission(transaction, vec![true; partitions.len()], step))
         })
@@ -113,9 +113,9 @@ impl Transactions {
         let verify = |transaction: &mut Transaction, _, step: &mut Step<'_>| {
             transaction.verify(producer, partitions).map(|is_admitted| admission(transaction, is_admitted, step))
         };
-        match self.drive(id, Currency::NeededForRefusals, async { None }, verify).await? {
+        match self.drive(id, Freshness::NeededForRefusals, async { None }, verify).await? {
             found if found.is_admitted.contains(&false) => {
-                self.drive(id, Currency::Needed, async { None }, verify).await
+                self.drive(id, Freshness::Needed, async { None }, verify).await
             }
             found => Ok(found),
         }
@@ -128,13 +128,13 @@ impl Transactions {
         end: End,
         unused_id: impl Future<Output = Option<ProducerId>>,
     ) -> Result<ProducerLife, ErrorCode> {
-        self.drive(id, Currency::Needed, unused_id, |transaction, unused, step| transaction.end(end, unused, step))
+        self.drive(id, Freshness::Needed, unused_id, |transaction, unused, step| transaction.end(end, unused, step))
             .await
     }
 
     pub async fn describe(&self, id: &str) -> Result<Status, ErrorCode> {
         let not_found = ErrorCode::TransactionalIdNotFound;
-        self.drive(id, Currency::Needed, async { None }, |each, _, _| Ok(each.status.clone().ok_or(not_found)?)).await
+        self.drive(id, Freshness::Needed, async { None }, |each, _, _| Ok(each.status.clone().ok_or(not_found)?)).await
     }
 
     /// What `pick` makes of each id that this broker coordinates.
@@ -176,7 +176,7 @@ impl Transactions {
     async fn drive<T>(
         &self,
         id: &str,
-        currency: Currency,
+        freshness: Freshness,
         unused_id: impl Future<Output = Option<ProducerId>>,
         work: impl Fn(&mut Transaction, Option<ProducerId>, &mut Step<'_>) -> Result<T, Stall>,
     ) -> Result<T, ErrorCode> {
@@ -204,7 +204,7 @@ impl Transactions {
                 }
             };
             // A deposed coordinator would fence a producer for good, or vouch for a commit that it never saw.
-            return match has_written || outcome.is_ok() && currency == Currency::NeededForRefusals {
+            return match has_written || outcome.is_ok() && freshness == Freshness::NeededForRefusals {
                 true => shard.committed().await.and(outcome),
                 false => self.runtime.confirm(&shard).await.and(outcome),
             };

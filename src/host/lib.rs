@@ -21,7 +21,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 use tokio::time::Instant;
 
 pub use attention::Attention;
@@ -99,6 +99,16 @@ impl Host {
                 Err(_) => std::future::pending().await,
             }
         }
+    }
+
+    /// The same once one of `turns` is free. The job keeps it to its end, so callers who give up cannot pile jobs up.
+    pub async fn blocking_in_turn<T: Send + 'static>(
+        &self,
+        turns: &Arc<Semaphore>,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> T {
+        let turn = turns.clone().acquire_owned().await;
+        self.blocking(move || (job(), turn).0).await
     }
 
     /// When work that recurs every `period` is next due. All such work keeps to one beat and so shares its wake-ups,

@@ -78,6 +78,11 @@ impl Address {
         Self { host: host.into(), port }
     }
 
+    /// Whether, to bind to, it stands for every interface.
+    pub fn is_wildcard(&self) -> bool {
+        self.host.is_empty() || self.host.parse::<IpAddr>().is_ok_and(|ip| ip.is_unspecified())
+    }
+
     pub fn is_loopback(&self) -> bool {
         self.host == "localhost" || self.host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
     }

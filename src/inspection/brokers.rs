@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_controller::QuorumReport;
-use floodmark_metadata::Broker;
+use floodmark_host::Address;
+use floodmark_metadata::{Broker, BrokerState};
 use floodmark_security::{Operation, Resource};
-use floodmark_wire::{ApiError, ErrorCode};
+use floodmark_wire::{ApiError, ErrorCode, NodeId};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
@@ -18,12 +19,16 @@ const QUORUM_PATIENCE: Duration = Duration::from_millis(600);
 const DISK_PATIENCE: Duration = Duration::from_millis(400);
 
 pub struct BrokerView {
-    pub record: Arc<Broker>,
+    pub id: NodeId,
+    pub state: BrokerState,
+    pub rack: Option<String>,
+    /// All of them for those who may describe the cluster, and otherwise that of the listener which HTTP follows.
+    pub addresses: Vec<Address>,
     pub has_answered: bool,
     /// That of its console.
     pub url: Option<String>,
-    /// Only for those who may describe the cluster.
-    pub directories: Vec<Directory>,
+    /// Empty for those who may not describe the cluster. `None` if its disks do not answer.
+    pub directories: Option<Vec<Directory>>,
     /// Among the topics that the caller may describe.
     pub leaderships: usize,
     pub replicas: usize,
@@ -42,11 +47,12 @@ pub(crate) struct Report {
 }
 
 impl Question for Report {
-    type Answer = (Option<String>, Vec<Directory>);
+    type Answer = (Option<String>, Option<Vec<Directory>>);
 
     async fn answer(self, inspector: &Arc<Inspector>) -> Option<Self::Answer> {
-        let directories = if self.with_directories { inspector.on_disks(Inspector::directories).await } else { None };
-        Some((inspector.url.get().cloned(), directories.unwrap_or_default()))
+        let directories =
+            if self.with_directories { inspector.on_disks(Inspector::directories).await } else { Some(Vec::new()) };
+        Some((inspector.url.get().cloned(), directories))
     }
 }
 
@@ -56,11 +62,8 @@ impl Inspector {
         self: &Arc<Self>,
         work: impl FnOnce(&Self) -> T + Send + 'static,
     ) -> Option<T> {
-        let run = async {
-            let (turn, this) = (self.disk_turn.clone().acquire_owned().await.ok()?, self.clone());
-            Some(self.host.blocking(move || (work(&this), turn).0).await)
-        };
-        timeout(DISK_PATIENCE, run).await.ok()?
+        let this = self.clone();
+        timeout(DISK_PATIENCE, self.host.blocking_in_turn(&self.disk_turn, move || work(&this))).await.ok()
     }
 
     /// Blocks.
@@ -88,14 +91,19 @@ impl Sight {
             }
             counts
         };
-        let report = Report { with_directories: self.may(Operation::Describe, Resource::Cluster) };
+        let sees_cluster = self.may(Operation::Describe, Resource::Cluster);
+        let (report, http) = (Report { with_directories: sees_cluster }, &self.inspector.config().http);
+        let is_seen = |name: &String| sees_cluster || http.iter().any(|http| http.listener_name == *name);
         let (counts, reports) = tokio::join!(biased; self.walk(count), self.inspector.ask_all(report));
         let mut reports = BTreeMap::from_iter(reports);
         let view = |record: &Arc<Broker>| {
             let (report, counts) = (reports.remove(&record.id).flatten(), counts.get(&record.id));
             let (has_answered, (url, directories)) = (report.is_some(), report.unwrap_or_default());
             let (leaderships, replicas) = counts.copied().unwrap_or_default();
-            BrokerView { record: record.clone(), has_answered, url, directories, leaderships, replicas }
+            let addresses =
+                record.endpoints.iter().filter(|(name, _)| is_seen(name)).map(|(_, at)| at.clone()).collect();
+            let (id, state, rack) = (record.id, record.state, record.rack.clone());
+            BrokerView { id, state, rack, addresses, has_answered, url, directories, leaderships, replicas }
         };
         self.image.registered_brokers().map(view).collect()
     }

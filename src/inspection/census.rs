@@ -20,7 +20,7 @@ impl Census {
         self.offline + self.under_min_isr + self.under_replicated == 0
     }
 
-    pub fn of_partition(partition: &Partition) -> Self {
+    pub(crate) fn of_partition(partition: &Partition) -> Self {
         let mut census = Self::default();
         census.count(partition);
         census

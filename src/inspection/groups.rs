@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_coordinator::{Description, Listing};
+use floodmark_coordinator::{Description, Identity, Listing};
+use floodmark_metadata::OFFSETS_TOPIC;
 use floodmark_security::{Caller, Operation, Resource};
 use floodmark_wire::{ApiError, ErrorCode, NodeId, Offset, PartitionId};
 use futures_util::future::join_all;
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::questions::Question;
 use crate::sight::no_answer;
-use crate::{Inspector, PAGE, Page, Sight};
+use crate::{Inspector, PAGE, Paged, Sight};
 
 /// For a question whose answer takes another.
 const NESTED_PATIENCE: Duration = Duration::from_secs(2);
@@ -33,9 +34,16 @@ pub struct GroupSummary {
 #[derive(Serialize, Deserialize)]
 pub struct GroupDetail {
     pub summary: GroupSummary,
-    /// Each with its client's id and host.
-    pub members: Page<[String; 3]>,
-    pub positions: Page<Position>,
+    /// `None` if they read a topic that the caller may not describe.
+    pub members: Option<Paged<MemberView>>,
+    pub positions: Paged<Position>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct MemberView {
+    pub id: String,
+    pub client_id: String,
+    pub client_host: String,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -98,18 +106,22 @@ impl Question for HighWatermarks {
     async fn answer(self, inspector: &Arc<Inspector>) -> Option<Self::Answer> {
         let replicas = inspector.broker.get()?.replicas.clone();
         let look_up = move || self.0.into_iter().map(|id| Some(replicas.get(id)?.high_watermark())).collect();
-        Some(inspector.host.blocking(look_up).await)
+        Some(inspector.offload(look_up).await)
     }
 }
 
 impl Question for ListGroups {
-    type Answer = Vec<GroupSummary>;
+    /// With the number of the offsets topic's partitions that they are from.
+    type Answer = (Vec<GroupSummary>, usize);
     const PATIENCE: Duration = NESTED_PATIENCE;
 
     async fn answer(self, inspector: &Arc<Inspector>) -> Option<Self::Answer> {
-        let (Self { caller, part, after }, me) = (self, inspector.node_id()?);
+        let Self { caller, part, after } = self;
+        let (sight, me) = (inspector.sight(caller), inspector.node_id()?);
         let is_wanted = move |id: &str| id.contains(&part) && Some(id) > after.as_deref();
-        Some(inspector.sight(caller).standings(is_wanted, PAGE + 1).await.iter().map(|each| each.summary(me)).collect())
+        let (listings, partitions) = sight.listings(is_wanted, PAGE + 1).await;
+        let standings = sight.standings(listings).await;
+        Some((sight.walk(move |_| standings.iter().map(|each| each.summary(me)).collect()).await, partitions))
     }
 }
 
@@ -119,29 +131,41 @@ impl Question for DescribeGroup {
 
     async fn answer(self, inspector: &Arc<Inspector>) -> Option<Self::Answer> {
         let Self { caller, id, skipped } = self;
-        let members = match inspector.broker.get()?.groups.describe(&id).await.ok()? {
-            Some(Description::Classic { members, .. }) => {
-                members.into_iter().map(|each| [each.identity.member_id, each.client_id, each.client_host]).collect()
-            }
-            Some(Description::Consumer { members, .. }) => {
-                members.into_iter().map(|each| [each.identity.member_id, each.client_id, each.client_host]).collect()
-            }
-            None => return Some(None),
+        let (sight, me) = (inspector.sight(caller), inspector.node_id()?);
+        let Some(group) = inspector.broker.get()?.groups.describe(&id).await.ok()? else { return Some(None) };
+        let sees_all =
+            group.assigned_topics().iter().filter_map(|&id| sight.image.topic(id)).all(|topic| sight.sees(topic));
+        let view =
+            |identity: Identity, client_id, client_host| MemberView { id: identity.member_id, client_id, client_host };
+        let (listing, members) = match group {
+            Description::Classic { listing, members, .. } => (
+                listing,
+                members.into_iter().map(|each| view(each.identity, each.client_id, each.client_host)).collect(),
+            ),
+            Description::Consumer { listing, members, .. } => (
+                listing,
+                members.into_iter().map(|each| view(each.identity, each.client_id, each.client_host)).collect(),
+            ),
         };
-        let standing = inspector.sight(caller).standings(move |other| other == id, 1).await.pop()?;
-        let summary = standing.summary(inspector.node_id()?);
-        Some(Some(GroupDetail { summary, members, positions: standing.positions.into_iter().skip(skipped).collect() }))
+        let standing = sight.standings(vec![listing]).await.pop()?;
+        let detail = move |_: &Sight| GroupDetail {
+            summary: standing.summary(me),
+            members: sees_all.then_some(members),
+            positions: standing.positions.into_iter().skip(skipped).collect(),
+        };
+        Some(Some(sight.walk(detail).await))
     }
 }
 
 impl Sight {
-    /// Those after the id `after` whose ids hold `part`, and the brokers whose groups are missing.
-    pub async fn groups(&self, part: String, after: Option<String>) -> (Page<GroupSummary>, Vec<NodeId>) {
+    /// Those after the id `after` whose ids hold `part`, and whether every coordinator has answered.
+    pub async fn groups(&self, part: String, after: Option<String>) -> (Paged<GroupSummary>, bool) {
         let answers = self.inspector.ask_all(ListGroups { caller: self.caller.clone(), part, after }).await;
-        let silent = answers.iter().filter(|(_, answer)| answer.is_none()).map(|(broker, _)| *broker).collect();
-        let mut groups = Vec::from_iter(answers.into_iter().filter_map(|(_, answer)| answer).flatten());
+        let (groups, partitions): (Vec<_>, Vec<_>) = answers.into_iter().filter_map(|(_, answer)| answer).unzip();
+        let mut groups = Vec::from_iter(groups.into_iter().flatten());
         groups.sort_by(|one, other| one.id.cmp(&other.id));
-        (groups.into_iter().collect(), silent)
+        let expected = self.image.topic_named(OFFSETS_TOPIC).map_or(0, |topic| topic.partition_count as usize);
+        (groups.into_iter().collect(), partitions.iter().sum::<usize>() >= expected)
     }
 
     /// Without the first `skipped` of its positions.
@@ -158,15 +182,29 @@ impl Sight {
         self.inspector.ask(coordinator, question).await.ok_or_else(|| no_answer(coordinator))?.ok_or_else(unknown)
     }
 
-    /// The first `most` of this broker's groups that the caller may describe, and whose id `is_wanted`.
-    pub(crate) async fn standings(
+    /// The first `most` of this broker's groups that the caller may describe and whose id `is_wanted`, and how many
+    /// partitions of the offsets topic it serves.
+    pub(crate) async fn listings(
         &self,
         is_wanted: impl Fn(&str) -> bool + Send + 'static,
         most: usize,
-    ) -> Vec<Standing> {
+    ) -> (Vec<Listing>, usize) {
+        self.walk(move |sight| {
+            let all = sight.inspector.broker.get().map(|broker| broker.groups.glance_at_groups()).unwrap_or_default();
+            let (partitions, mut listings) = (all.len(), Vec::from_iter(all.into_iter().flatten()));
+            listings.retain(|each| is_wanted(&each.id) && sight.may(Operation::Describe, Resource::Group(&each.id)));
+            listings.sort_by(|one, other| one.id.cmp(&other.id));
+            listings.truncate(most);
+            (listings, partitions)
+        })
+        .await
+    }
+
+    pub(crate) async fn standings(&self, listings: Vec<Listing>) -> Vec<Standing> {
         let (mut standings, by_leader) = self
             .walk(move |sight| {
-                let standings = sight.committed(is_wanted, most);
+                let standing = |listing: Listing| Standing { positions: sight.positions(&listing.id), listing };
+                let standings = Vec::from_iter(listings.into_iter().map(standing));
                 let by_leader = sight.by_leader(standings.iter().flat_map(|each| &each.positions));
                 (standings, by_leader)
             })
@@ -185,26 +223,23 @@ impl Sight {
         .await
     }
 
-    fn committed(&self, is_wanted: impl Fn(&str) -> bool, most: usize) -> Vec<Standing> {
-        let mut standings = BTreeMap::new();
-        let Some(broker) = self.inspector.broker.get() else { return Vec::new() };
-        broker.groups.glance(|listing, offsets| {
-            if is_wanted(&listing.id) && self.may(Operation::Describe, Resource::Group(&listing.id)) {
-                let positions = offsets.committed().iter().filter_map(|(place, offset)| {
-                    let topic = self.image.topic(offset.topic_id).filter(|topic| self.sees(topic))?;
-                    let (partition, committed) = (PartitionId::new(topic.id, place.index), Offset(offset.offset));
-                    (offset.offset >= 0).then(|| Position {
-                        topic: topic.name.clone(),
-                        partition,
-                        committed,
-                        high_watermark: None,
-                    })
-                });
-                standings.insert(listing.id.clone(), Standing { listing, positions: positions.collect() });
-                (standings.len() > most).then(|| standings.pop_last());
-            }
-        });
-        standings.into_values().collect()
+    /// With no high watermarks yet.
+    fn positions(&self, group: &str) -> Vec<Position> {
+        let offsets =
+            self.inspector.broker.get().map(|broker| broker.groups.glance_at_offsets(group)).unwrap_or_default();
+        let mut positions = Vec::new();
+        for of_topic in offsets.chunk_by(|(one, _), (next, _)| one.topic == next.topic) {
+            let Some(topic) = self.image.topic(of_topic[0].0.topic).filter(|topic| self.sees(topic)) else { continue };
+            positions.extend(of_topic.iter().filter(|(_, committed)| committed.0 >= 0).map(
+                |&(partition, committed)| Position {
+                    topic: topic.name.clone(),
+                    partition,
+                    committed,
+                    high_watermark: None,
+                },
+            ));
+        }
+        positions
     }
 
     fn by_leader<'a>(&self, positions: impl Iterator<Item = &'a Position>) -> BTreeMap<NodeId, Vec<PartitionId>> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use floodmark_controller::timeline::{Entry, Event};
 use floodmark_metadata::is_internal_topic;
-use floodmark_security::Caller;
+use floodmark_security::{Caller, Operation, Resource};
 use floodmark_wire::{LeaderEpoch, Offset};
 use serde::{Deserialize, Serialize};
 
@@ -99,7 +99,9 @@ impl Sight {
             }
             kept.others = others;
         };
-        merge(entries.into_iter().filter_map(line), most, add)
+        let sees_quorum = self.may(Operation::Describe, Resource::Cluster);
+        let is_seen = |entry: &Entry| sees_quorum || !matches!(entry.event, Event::Controller { .. });
+        merge(entries.into_iter().filter(is_seen).filter_map(line), most, add)
     }
 }
 

@@ -6,28 +6,31 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
+use floodmark_config::NodeConfig;
 use floodmark_controller::{Control, Link};
 use floodmark_coordinator::Groups;
 use floodmark_host::Host;
-use floodmark_metadata::{Image, Partition};
+use floodmark_metadata::Image;
 use floodmark_peer::{Exchange, Lane};
 use floodmark_replication::{Extent, Replicas};
+use floodmark_security::Access;
 use floodmark_wire::{NodeId, PartitionId};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use crate::questions::AnyQuestion;
-use crate::{Requests, Traffic};
+use crate::{RequestMetrics, Traffic};
 
 /// A connection to a broker that answers nothing for this long is given up.
 const LONGEST_SILENCE: Duration = Duration::from_secs(5);
+const MAX_JOBS: usize = 4;
 
 pub struct Inspector {
     /// Spawns onto the data plane.
     pub host: Host,
-    pub control: Control,
+    pub(crate) control: Control,
     pub traffic: Traffic,
-    pub requests: Arc<Requests>,
+    pub requests: Arc<RequestMetrics>,
     /// Where this node's console is, if it has one.
     pub url: OnceLock<String>,
     pub(crate) member: OnceLock<Member>,
@@ -37,6 +40,11 @@ pub struct Inspector {
     pub(crate) last_seen: Mutex<BTreeMap<(PartitionId, NodeId), Extent>>,
     /// Held by a job that may wait for the disks, so that one which hangs costs one thread, and not one for each scrape.
     pub(crate) disk_turn: Arc<Semaphore>,
+    /// Held by any other job, so that most of the blocking pool is always left for syncs.
+    pub(crate) work_turns: Arc<Semaphore>,
+    /// Whether this broker lags anywhere, as of a metadata version. Anybody may ask, so it is worked out only once.
+    lag_verdict: tokio::sync::Mutex<Option<(u64, bool)>>,
+    has_caught_up: AtomicBool,
     is_stopping: AtomicBool,
 }
 
@@ -55,7 +63,7 @@ impl Inspector {
         Arc::new(Self {
             host: host.clone(),
             control: control.clone(),
-            traffic: Traffic::new(host.clone()),
+            traffic: Traffic::new(host.clone(), control.feed.clone()),
             requests: Arc::default(),
             url: OnceLock::new(),
             member: OnceLock::new(),
@@ -63,8 +71,28 @@ impl Inspector {
             exchange: Exchange::new(host.clone(), control.peers.clone(), Lane::Inspection, LONGEST_SILENCE),
             last_seen: Mutex::default(),
             disk_turn: Arc::new(Semaphore::new(1)),
+            work_turns: Arc::new(Semaphore::new(MAX_JOBS)),
+            lag_verdict: Default::default(),
+            has_caught_up: AtomicBool::new(false),
             is_stopping: AtomicBool::new(false),
         })
+    }
+
+    pub fn config(&self) -> &NodeConfig {
+        &self.control.config
+    }
+
+    /// The users and ACLs. `None` if they matter, and may have changed while this node was down.
+    pub fn access(&self) -> Option<Access> {
+        let config = self.config();
+        let is_secured = config.access.enforces_acls || config.http.iter().any(|http| http.security.authenticates());
+        (self.has_caught_up.load(Relaxed) || !is_secured).then(|| self.image().access.clone())
+    }
+
+    /// For when this node's metadata has all that was decided before it started.
+    pub fn note_caught_up(&self) {
+        self.control.timeline.begin();
+        self.has_caught_up.store(true, Relaxed);
     }
 
     pub fn note_broker(&self, replicas: Replicas, groups: Arc<Groups>) {
@@ -105,19 +133,29 @@ impl Inspector {
     /// Whether it is also in every ISR that it can be in, so that the next node of a rolling restart may go.
     pub async fn check_in_sync(&self) -> Result<(), &'static str> {
         self.check_ready()?;
+        let mut verdict = self.lag_verdict.lock().await;
         let (id, image) = (self.node_id().unwrap_or_default(), self.image());
-        let is_behind = move |partition: &Partition| {
-            partition.leader.is_some()
-                && partition.original_replicas().contains(&id)
-                && !partition.in_sync_replicas.contains(&id)
-                && image.live_replica(partition, id).is_some()
-        };
-        let image = self.image();
-        let lags = self.host.blocking(move || image.partitions().any(|(_, partition)| is_behind(partition))).await;
-        if lags { Err("it is catching up") } else { Ok(()) }
+        if verdict.is_none_or(|(version, _)| version != image.version) {
+            *verdict = Some((image.version, self.offload(move || lags(&image, id)).await));
+        }
+        if verdict.is_some_and(|(_, lags)| lags) { Err("it is catching up") } else { Ok(()) }
+    }
+
+    /// For whatever grows with the cluster or with a record, and so must not hold up the requests on a data thread.
+    pub async fn offload<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
+        self.host.blocking_in_turn(&self.work_turns, work).await
     }
 
     pub(crate) fn image(&self) -> Arc<Image> {
         self.control.feed.image()
     }
+}
+
+fn lags(image: &Image, broker: NodeId) -> bool {
+    image.partitions().any(|(_, partition)| {
+        partition.leader.is_some()
+            && partition.original_replicas().contains(&broker)
+            && !partition.in_sync_replicas.contains(&broker)
+            && image.live_replica(partition, broker).is_some()
+    })
 }

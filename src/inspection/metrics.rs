@@ -8,7 +8,11 @@ use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ApiError, TopicId};
 
 use crate::groups::Standing;
-use crate::{Census, Directory, Inspector, Sight};
+use crate::{Census, Directory, Inspector, Position, Sight};
+
+/// Each line repeats a group's id, which a client chooses. A group that does not fit is left out.
+const MAX_LAG_BYTES: usize = 32 << 20;
+const LAG_LINE_BYTES: usize = 64;
 
 type LogSizes = Vec<(TopicId, u64)>;
 
@@ -22,14 +26,14 @@ impl Sight {
                 inspector.broker.get().map(|broker| broker.replicas.bytes_by_topic()).unwrap_or_default(),
             )
         };
-        let (standings, disks) =
-            tokio::join!(biased; self.standings(|_| true, usize::MAX), self.inspector.on_disks(measure));
+        let standings = async { self.standings(self.listings(|_| true, usize::MAX).await.0).await };
+        let (standings, disks) = tokio::join!(biased; standings, self.inspector.on_disks(measure));
         let expose = move |sight: &Self| {
             let mut out = Exposition::default();
             sight.expose_node(&mut out);
             sight.expose_cluster(&mut out);
             sight.expose_replication(&mut out);
-            sight.expose_disks(&mut out, disks.unwrap_or_default());
+            sight.expose_disks(&mut out, disks);
             sight.inspector.requests.expose(&mut out);
             sight.expose_traffic(&mut out);
             expose_lag(&mut out, &standings);
@@ -122,7 +126,7 @@ impl Sight {
         let mut count = |name, help, counter: &AtomicU64| out.counter(name, help).add(&[], counter.load(Relaxed));
         count(
             "floodmark_replication_in_bytes_total",
-            "What this broker's followers have fetched.",
+            "What this broker has fetched from leaders.",
             &measures.copied_bytes,
         );
         count(
@@ -139,7 +143,13 @@ impl Sight {
             .add_histogram(&[], &measures.sync_times);
     }
 
-    fn expose_disks(&self, out: &mut Exposition, (directories, sizes): (Vec<Directory>, LogSizes)) {
+    fn expose_disks(&self, out: &mut Exposition, disks: Option<(Vec<Directory>, LogSizes)>) {
+        out.gauge(
+            "floodmark_disks_unresponsive",
+            "1 if the disks did not answer in time, so that their figures are missing.",
+        )
+        .add(&[], u8::from(disks.is_none()));
+        let (directories, sizes) = disks.unwrap_or_default();
         let mut gauge = |name, help, value: fn(&Directory) -> Option<u64>| {
             let mut family = out.gauge(name, help);
             for directory in &directories {
@@ -185,20 +195,44 @@ impl Sight {
 
 fn expose_lag(out: &mut Exposition, standings: &[Standing]) {
     let help = "The offsets from a group's committed one to the high watermark, on the group's coordinator.";
-    let mut family = out.gauge("floodmark_group_lag", help);
+    let (mut family, mut room, mut missing) = (out.gauge("floodmark_group_lag", help), MAX_LAG_BYTES, Vec::new());
     for Standing { listing, positions } in standings {
-        for (position, lag) in positions.iter().filter_map(|position| Some((position, position.lag()?))) {
-            family.add(
-                &[("group", &listing.id), ("topic", &position.topic), ("partition", &position.partition.index)],
-                lag,
-            );
+        let bytes = positions.iter().map(|each| LAG_LINE_BYTES + listing.id.len() + each.topic.len()).sum();
+        let shown = room.checked_sub(bytes).map(|left| room = left).map_or(&[][..], |()| positions);
+        let lags = Vec::from_iter(shown.iter().filter_map(|position| Some((position, position.lag()?))));
+        for (Position { topic, partition, .. }, lag) in &lags {
+            family.add(&[("group", &listing.id), ("topic", topic), ("partition", &partition.index)], lag);
         }
+        missing.push((&listing.id, positions.len() - lags.len()));
     }
     let mut family = out.gauge(
         "floodmark_group_unknown_lag_partitions",
-        "The partitions whose lag is missing, because no leader has answered.",
+        "The partitions whose lag is missing, because no leader has answered or the scrape has no room for the group.",
     );
-    for Standing { listing, positions } in standings {
-        family.add(&[("group", &listing.id)], positions.iter().filter(|position| position.lag().is_none()).count());
+    missing.into_iter().for_each(|(group, count)| family.add(&[("group", group)], count));
+}
+
+#[cfg(test)]
+mod tests {
+    use floodmark_coordinator::Listing;
+    use floodmark_wire::{Offset, PartitionId};
+
+    use super::*;
+
+    #[test]
+    fn a_group_with_a_huge_id_is_counted_and_does_not_crowd_out_the_others() {
+        let standing = |id: String| Standing {
+            listing: Listing { id, is_classic: true, protocol_type: String::new(), state: "Empty" },
+            positions: Vec::from_iter((0..2000).map(|index| Position {
+                topic: "t".into(),
+                partition: PartitionId::new(TopicId(1), index),
+                committed: Offset(1),
+                high_watermark: Some(Offset(3)),
+            })),
+        };
+        let mut out = Exposition::default();
+        expose_lag(&mut out, &[standing("a".repeat(32_000)), standing("b".to_owned())]);
+        let text = out.finish();
+        assert!(text.len() < 1 << 20 && text.contains("aaa\"} 2000\n") && text.contains("partition=\"1999\"} 2\n"));
     }
 }

@@ -3,26 +3,34 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use floodmark_metadata::{Partition, Topic};
+use floodmark_metadata::{Cause, Partition, Reassignment, Topic};
 use floodmark_replication::Extent;
 use floodmark_security::{Operation, Resource};
-use floodmark_wire::{ApiError, ErrorCode, NodeId, PartitionId};
+use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, NodeId, PartitionId};
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 
 use crate::questions::Question;
-use crate::{Census, Inspector, Page, Sight, TopicView};
+use crate::{Census, Inspector, Paged, Sight, TopicView};
 
 const MAX_REMEMBERED_LOGS: usize = 4096;
 
 pub struct PartitionView {
     pub topic: Arc<str>,
     pub index: i32,
-    pub record: Arc<Partition>,
-    /// In the order of the record's.
+    pub leader: Option<NodeId>,
+    pub leader_epoch: LeaderEpoch,
+    pub in_sync_replicas: Vec<NodeId>,
+    /// In order of preference.
     pub replicas: Vec<ReplicaView>,
-    /// Sizes are for those who may describe the cluster.
-    pub shows_sizes: bool,
+    pub census: Census,
+    pub cause: Cause,
+    /// Without a leader, it completes "it waits …".
+    pub wait: Option<String>,
+    /// For those who may describe the topic's settings.
+    pub min_isr: Option<u32>,
+    /// For those who may describe the cluster, as are the sizes of the logs.
+    pub reassignment: Option<Reassignment>,
     id: PartitionId,
 }
 
@@ -49,34 +57,38 @@ impl Question for Extents {
 
 impl PartitionView {
     pub fn leaders_extent(&self) -> Option<&Extent> {
-        self.replicas.iter().find(|replica| Some(replica.broker) == self.record.leader)?.extent.as_ref()
+        self.replicas
+            .iter()
+            .find(|replica| Some(replica.broker) == self.leader && replica.has_answered)?
+            .extent
+            .as_ref()
     }
 }
 
 impl Sight {
     pub async fn partition(&self, name: &str, index: i32) -> Result<PartitionView, ApiError> {
         let topic = self.topic(name)?;
-        let mut views = [self.outline(&topic, index, self.record(&topic, index)?)];
+        let mut views = [self.outline(&topic, index, self.partition_record(&topic, index)?)];
         self.add_logs(&mut views).await;
         let [view] = views;
         Ok(view)
     }
 
     /// From the index `first` on.
-    pub async fn partitions(&self, topic: &TopicView, first: i32, only_troubled: bool) -> Page<PartitionView> {
+    pub async fn partitions(&self, topic: &TopicView, first: i32, only_troubled: bool) -> Paged<PartitionView> {
         let topic = topic.topic.clone();
         let choose = move |sight: &Self| {
             let all = sight.image.partitions_of(topic.id, first);
             let chosen = all.filter(|(_, record)| !(only_troubled && Census::of_partition(record).is_healthy()));
             chosen.map(|(index, record)| sight.outline(&topic, index, record)).collect()
         };
-        let mut page: Page<_> = self.walk(choose).await;
+        let mut page: Paged<_> = self.walk(choose).await;
         self.add_logs(&mut page.items).await;
         page
     }
 
     /// Those that are being reassigned, but for the first `skipped`.
-    pub async fn reassignments(&self, skipped: usize) -> Result<Page<PartitionView>, ApiError> {
+    pub async fn reassignments(&self, skipped: usize) -> Result<Paged<PartitionView>, ApiError> {
         self.require(Operation::Describe, Resource::Cluster)?;
         let choose = move |sight: &Self| {
             let all = sight
@@ -85,12 +97,12 @@ impl Sight {
             let moving = all.filter(|(_, (_, record))| record.reassignment.is_some()).skip(skipped);
             moving.map(|(topic, (index, record))| sight.outline(topic, index, record)).collect()
         };
-        let mut page: Page<_> = self.walk(choose).await;
+        let mut page: Paged<_> = self.walk(choose).await;
         self.add_logs(&mut page.items).await;
         Ok(page)
     }
 
-    pub(crate) fn record(&self, topic: &Topic, index: i32) -> Result<&Arc<Partition>, ApiError> {
+    pub(crate) fn partition_record(&self, topic: &Topic, index: i32) -> Result<&Arc<Partition>, ApiError> {
         self.image.partition(PartitionId::new(topic.id, index)).ok_or_else(|| {
             let problem = format!("{} has no partition {index}; it has {}.", topic.name, topic.partition_count);
             ApiError::new(ErrorCode::UnknownTopicOrPartition, problem)
@@ -105,9 +117,15 @@ impl Sight {
         PartitionView {
             topic: topic.name.clone(),
             index,
-            record: record.clone(),
+            leader: record.leader,
+            leader_epoch: record.leader_epoch,
+            in_sync_replicas: record.in_sync_replicas.clone(),
             replicas: record.replicas.iter().map(replica).collect(),
-            shows_sizes: self.may(Operation::Describe, Resource::Cluster),
+            census: Census::of_partition(record),
+            cause: record.cause,
+            wait: record.leader.is_none().then(|| record.describe_wait()),
+            min_isr: self.may(Operation::DescribeConfigs, Resource::Topic(&topic.name)).then_some(record.min_isr),
+            reassignment: record.reassignment.clone().filter(|_| self.may(Operation::Describe, Resource::Cluster)),
             id: PartitionId::new(topic.id, index),
         }
     }
@@ -123,12 +141,14 @@ impl Sight {
             extents.into_iter().map(move |(id, extent)| ((id, broker), extent))
         };
         let answers = BTreeMap::from_iter(join_all(wanted.into_iter().map(ask)).await.into_iter().flatten());
+        let sees_sizes = self.may(Operation::Describe, Resource::Cluster);
+        let censor = |log: &Extent| Extent { bytes: if sees_sizes { log.bytes } else { 0 }, ..log.clone() };
         let last_seen = &mut *self.inspector.last_seen.lock();
         for view in views {
             for replica in &mut view.replicas {
                 let key = (view.id, replica.broker);
                 replica.has_answered = answers.contains_key(&key);
-                replica.extent = answers.get(&key).or(last_seen.get(&key)).cloned();
+                replica.extent = answers.get(&key).or(last_seen.get(&key)).map(censor);
             }
         }
         if last_seen.len() > MAX_REMEMBERED_LOGS {

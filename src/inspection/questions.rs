@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use floodmark_peer::{Connection, PeerError, answer_all};
-use floodmark_wire::{NodeId, compact};
+use floodmark_wire::{NodeId, native};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
 use serde::de::DeserializeOwned;
@@ -19,7 +19,7 @@ use crate::groups::{DescribeGroup, HighWatermarks, ListGroups};
 use crate::history::Recall;
 use crate::partitions::Extents;
 use crate::records::ReadRecords;
-use crate::traffic::Throughput;
+use crate::throughput::Throughput;
 
 pub(crate) trait Question: Into<AnyQuestion> + Clone {
     type Answer: Serialize + DeserializeOwned;
@@ -48,7 +48,7 @@ macro_rules! questions {
             fn answer(self, inspector: &Arc<Inspector>) -> BoxFuture<'_, Bytes> {
                 match self {
                     $(Self::$name(question) => {
-                        question.answer(inspector).map(|answer| compact::encode(&answer).into()).boxed()
+                        question.answer(inspector).map(|answer| native::encode(&answer).into()).boxed()
                     })*
                 }
             }
@@ -72,7 +72,7 @@ impl Inspector {
         let image = self.image();
         let address = image.active_broker(node)?.endpoints.get(&self.control.config.listeners.inter_broker)?;
         let answer = timeout(Q::PATIENCE, self.exchange.ask(address, question.into())).await.ok()??;
-        compact::decode(&answer).ok()?
+        native::decode(&answer).ok()?
     }
 
     /// This node and every active broker.

@@ -36,11 +36,11 @@ pub struct Window {
     pub from: Offset,
     /// Where the next window begins.
     pub next: Offset,
-    pub records: Vec<Shown>,
+    pub records: Vec<RecordView>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Shown {
+pub struct RecordView {
     pub offset: Offset,
     pub timestamp: i64,
     pub key: Option<Field>,
@@ -89,7 +89,7 @@ impl Window {
                 self.next = record.offset;
                 return Ok(());
             }
-            self.records.extend((record.offset >= self.from).then(|| Shown {
+            self.records.extend((record.offset >= self.from).then(|| RecordView {
                 offset: record.offset,
                 timestamp: record.timestamp,
                 key: record.key.map(field),
@@ -144,7 +144,7 @@ async fn read(inspector: &Inspector, replica: &Replica, start: Start) -> Result<
         let take = move || window.take(records.to_bytes().map_err(Malformed::from_error)?).map(|()| window);
         let unreadable =
             |problem| ApiError::new(ErrorCode::CorruptMessage, format!("Offset {offset} cannot be shown: {problem}."));
-        window = inspector.host.blocking(take).await.map_err(unreadable)?;
+        window = inspector.offload(take).await.map_err(unreadable)?;
         if window.next <= offset {
             break;
         }
@@ -157,7 +157,7 @@ impl Sight {
     pub async fn records(&self, name: &str, index: i32, start: Start) -> Result<Window, ApiError> {
         self.require(Operation::Read, Resource::Topic(name))?;
         let topic = self.topic(name)?;
-        let leader = self.record(&topic, index)?.leader;
+        let leader = self.partition_record(&topic, index)?.leader;
         let leader = leader.ok_or(ApiError::new(ErrorCode::LeaderNotAvailable, "The partition has no leader."))?;
         let question = ReadRecords(PartitionId::new(topic.id, index), start);
         self.inspector.ask(leader, question).await.ok_or_else(|| no_answer(leader))?

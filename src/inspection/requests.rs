@@ -11,25 +11,25 @@ use tokio::time::Instant;
 
 const API_KEYS: usize = 128;
 
-pub struct Requests {
+pub struct RequestMetrics {
     durations: [Histogram; API_KEYS],
     errors: Mutex<BTreeMap<(i16, i16), u64>>,
 }
 
 /// A request that is under way, until this is dropped.
 pub struct Timing {
-    requests: Arc<Requests>,
+    requests: Arc<RequestMetrics>,
     api_key: i16,
     began: Instant,
 }
 
-impl Default for Requests {
+impl Default for RequestMetrics {
     fn default() -> Self {
         Self { durations: std::array::from_fn(|_| Histogram::default()), errors: Mutex::default() }
     }
 }
 
-impl Requests {
+impl RequestMetrics {
     pub fn begin(self: &Arc<Self>, api_key: i16) -> Timing {
         Timing { requests: self.clone(), api_key, began: Instant::now() }
     }

@@ -22,12 +22,12 @@ pub struct Sight {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Page<T> {
+pub struct Paged<T> {
     pub items: Vec<T>,
     pub has_more: bool,
 }
 
-impl<T> FromIterator<T> for Page<T> {
+impl<T> FromIterator<T> for Paged<T> {
     fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
         let mut rest = items.into_iter();
         Self { items: rest.by_ref().take(PAGE).collect(), has_more: rest.next().is_some() }
@@ -74,10 +74,10 @@ impl Sight {
         if self.may(operation, resource) { Ok(()) } else { Err(ApiError::new(resource.refusal(), reason())) }
     }
 
-    /// For whatever grows with the cluster, and so must not hold up the requests on a data thread.
-    pub(crate) async fn walk<T: Send + 'static>(&self, work: impl FnOnce(&Self) -> T + Send + 'static) -> T {
+    /// See [`Inspector::offload`].
+    pub async fn walk<T: Send + 'static>(&self, work: impl FnOnce(&Self) -> T + Send + 'static) -> T {
         let sight = self.clone();
-        self.inspector.host.blocking(move || work(&sight)).await
+        self.inspector.offload(move || work(&sight)).await
     }
 }
 

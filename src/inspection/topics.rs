@@ -7,7 +7,7 @@ use floodmark_metadata::Topic;
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::ApiError;
 
-use crate::{Census, Page, Sight};
+use crate::{Census, Paged, Sight};
 
 pub struct TopicView {
     pub name: Arc<str>,
@@ -25,7 +25,7 @@ pub struct TopicSetting {
 
 impl Sight {
     /// Those after the name `after` whose names hold `part`.
-    pub async fn topics(&self, part: String, after: String, only_troubled: bool) -> Page<TopicView> {
+    pub async fn topics(&self, part: String, after: String, only_troubled: bool) -> Paged<TopicView> {
         self.walk(move |sight| {
             let named = sight.topics_seen().filter(|topic| *topic.name > *after && topic.name.contains(&part));
             named.map(|topic| sight.view(topic)).filter(|view| !(only_troubled && view.census.is_healthy())).collect()

@@ -33,11 +33,43 @@ pub struct Image {
     names_by_underscored: Map<String, Arc<str>>,
     partitions: Map<PartitionId, Arc<Partition>>,
     overrides: Map<Owner, Arc<Overrides>>,
+    /// The size of the records that hold clients' text.
+    text_bytes: usize,
 }
+
+/// Generous for a partition's record with a dozen replicas.
+const PARTITION_BYTES: usize = 128;
 
 impl Image {
     pub fn apply(&mut self, change: &Change) {
-        match change.clone() {
+        self.text_bytes -= self.text_bytes_at(change);
+        self.replace(change.clone());
+        self.text_bytes += self.text_bytes_at(change);
+    }
+
+    /// About what a snapshot takes.
+    pub(crate) fn size_bytes(&self) -> usize {
+        self.text_bytes + PARTITION_BYTES * self.partition_count()
+    }
+
+    /// Of the record that `change` would replace, if that is of a kind which clients fill.
+    fn text_bytes_at(&self, change: &Change) -> usize {
+        let topic = |id| self.topics.get(id).cloned().map(Record::Topic);
+        let record = match change {
+            Change::Put(Record::Topic(new)) => topic(&new.id),
+            Change::RemoveTopic(id) => topic(id),
+            Change::Put(Record::Overrides(owner, _)) | Change::RemoveOverrides(owner) => {
+                self.overrides.get(owner).map(|overrides| Record::Overrides(owner.clone(), overrides.clone()))
+            }
+            Change::Put(Record::Access(entry)) => self.access.get(entry.key()).map(Record::Access),
+            Change::RemoveAccess(key) => self.access.get(key.clone()).map(Record::Access),
+            Change::Put(_) => None,
+        };
+        record.map_or(0, |record| Change::Put(record).size_bytes())
+    }
+
+    fn replace(&mut self, change: Change) {
+        match change {
             Change::Put(Record::ClusterId(id)) => self.cluster_id = Some(id),
             Change::Put(Record::ClusterName(name)) => self.given_name = Some(name),
             Change::Put(Record::NextProducerId(id)) => self.next_producer_id = id,

@@ -97,7 +97,7 @@ pub struct Losses {
     pub of_some_logs: BTreeMap<PartitionId, Loss>,
 }
 
-/// The most that a log may have lost, least first.
+/// The most that a log may have lost, least first. It is stored, so a new one goes last and needs an `Ord` by hand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Loss {
     /// The process died, and the machine kept its page cache.
@@ -206,10 +206,10 @@ impl Record {
             Self::Topic(topic) => key(TOPIC_KEY, &[&topic.id.0.to_be_bytes()]),
             Self::Partition(id, _) => key(TOPIC_KEY, &[&id.topic.0.to_be_bytes(), &id.index.to_be_bytes()]),
             Self::Settings(_) => key(5, &[]),
-            Self::Overrides(owner, _) => key(OVERRIDES_KEY, &[&compact::encode(owner)]),
+            Self::Overrides(owner, _) => key(OVERRIDES_KEY, &[&native::encode(owner)]),
             Self::FormatLevel(_) => key(7, &[]),
             Self::Restored(_) => key(8, &[]),
-            Self::Access(entry) => key(ACCESS_KEY, &[&compact::encode(&entry.key())]),
+            Self::Access(entry) => key(ACCESS_KEY, &[&native::encode(&entry.key())]),
             Self::ClusterName(_) => key(10, &[]),
         }
     }
@@ -219,19 +219,24 @@ impl Change {
     /// A key with its new value, or with `None` to remove every key that starts with it.
     pub fn encode(&self) -> (Vec<u8>, Option<Vec<u8>>) {
         match self {
-            Self::Put(record) => (record.key(), Some(compact::encode(record))),
+            Self::Put(record) => (record.key(), Some(native::encode(record))),
             Self::RemoveTopic(id) => (key(TOPIC_KEY, &[&id.0.to_be_bytes()]), None),
-            Self::RemoveOverrides(owner) => (key(OVERRIDES_KEY, &[&compact::encode(owner)]), None),
-            Self::RemoveAccess(entry) => (key(ACCESS_KEY, &[&compact::encode(entry)]), None),
+            Self::RemoveOverrides(owner) => (key(OVERRIDES_KEY, &[&native::encode(owner)]), None),
+            Self::RemoveAccess(entry) => (key(ACCESS_KEY, &[&native::encode(entry)]), None),
         }
+    }
+
+    pub(crate) fn size_bytes(&self) -> usize {
+        let (key, value) = self.encode();
+        key.len() + value.map_or(0, |value| value.len())
     }
 
     pub fn decode(key: &[u8], value: Option<&[u8]>) -> Result<Self, Malformed> {
         match (key, value) {
-            (_, Some(value)) => compact::decode(value).map(Self::Put),
+            (_, Some(value)) => native::decode(value).map(Self::Put),
             ([TOPIC_KEY, id @ ..], None) => Ok(Self::RemoveTopic(TopicId(u128::from_be_bytes(Cursor(id).array()?)))),
-            ([OVERRIDES_KEY, owner @ ..], None) => compact::decode(owner).map(Self::RemoveOverrides),
-            ([ACCESS_KEY, entry @ ..], None) => compact::decode(entry).map(Self::RemoveAccess),
+            ([OVERRIDES_KEY, owner @ ..], None) => native::decode(owner).map(Self::RemoveOverrides),
+            ([ACCESS_KEY, entry @ ..], None) => native::decode(entry).map(Self::RemoveAccess),
             _ => Err(Malformed::new(format!("the key {key:?} cannot be removed"))),
         }
     }
@@ -292,7 +297,7 @@ mod tests {
         };
         let acl = Acl::from_wire(["t", "U:a", "*"], [2, 4, 3, 3]).unwrap();
         let entity = Entity::from_wire([("user", Some("a")), ("client-id", None)].into_iter()).unwrap();
-        let credential = compact::decode(&[7, 1, 2, 1, 3, 1, 4]).map(Arc::new).unwrap();
+        let credential = native::decode(&[7, 1, 2, 1, 3, 1, 4]).map(Arc::new).unwrap();
         let pinned: [(Record, &[u8]); 14] = [
             (Record::ClusterName("c".into()), b"\x0b\x01c"),
             (Record::Access(Entry::Acl(acl)), b"\x0a\x00\x00\x01t\x01\x03U:a\x01*\x01\x01"),
@@ -327,11 +332,46 @@ mod tests {
                 ],
             ),
         ];
-        for (record, bytes) in pinned {
+        let wide = |kind: u8, id: u8, rest: &[u8]| [&[kind][..], &[0; 15], &[id], rest].concat();
+        let keys = [
+            &[10][..],
+            b"\x09\x00\x00\x01t\x01\x03U:a\x01*\x01\x01",
+            b"\x09\x01\x01a\x01",
+            b"\x09\x02\x02\x00\x01\x01a\x01\x00\x03",
+            &[7],
+            &[8],
+            b"\x06\x01\x01g",
+            &[5],
+            &[0],
+            &[1],
+            &wide(2, 9, &[]),
+            &[3, 0, 0, 0, 1],
+            &wide(4, 7, &[]),
+            &wide(4, 7, &[0; 4]),
+        ];
+        for ((record, bytes), pinned_key) in pinned.into_iter().zip(keys) {
             let change = Change::Put(record);
             let (key, value) = change.encode();
+            assert_eq!(key, pinned_key, "{change:?}");
             assert_eq!(value.as_deref(), Some(bytes), "{change:?}");
             assert_eq!(Change::decode(&key, Some(bytes)), Ok(change));
         }
+    }
+
+    #[test]
+    fn stored_variants_keep_their_numbers() {
+        fn names<T: serde::de::DeserializeOwned + std::fmt::Debug>() -> String {
+            let variants = (0..).map_while(|number| native::decode_prefix::<T>(&[number, 0, 0]).ok());
+            String::from_iter(
+                variants.map(|(variant, _)| format!("{} ", format!("{variant:?}").split('(').next().unwrap())),
+            )
+        }
+        assert!(names::<Owner>().starts_with("Broker Group "));
+        assert!(names::<Loss>().starts_with("Unlikely Unsynced Unknown Certain "));
+        assert!(names::<BrokerState>().starts_with("Fenced Active Stopped Silent Unregistered "));
+        assert!(names::<Cause>().starts_with(
+            "Creation Broker MinIsrChanged DurabilityChanged FollowersCaughtUp FollowersLag LeaderCannotWrite \
+             NoFollowerIsHeard PreferredReplica Damage FailedDirectory Reassignment LogsCompared UncleanElection Restore "
+        ));
     }
 }

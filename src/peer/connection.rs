@@ -2,7 +2,7 @@
 
 use bytes::BufMut;
 use floodmark_host::SocketWriter;
-use floodmark_wire::{FrameReader, FrameWriter, compact};
+use floodmark_wire::{FrameReader, FrameWriter, native};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -21,13 +21,13 @@ impl Connection {
 
     /// Nothing is lost if this is cancelled.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T, PeerError> {
-        Ok(compact::decode(&self.frames.next().await?)?)
+        Ok(native::decode(&self.frames.next().await?)?)
     }
 }
 
 /// A frame that starts with `message`. Records may be spliced in after it.
 pub fn message_frame(message: &impl Serialize) -> FrameWriter {
     let mut frame = FrameWriter::default();
-    frame.fields.put_slice(&compact::encode(message));
+    frame.fields.put_slice(&native::encode(message));
     frame
 }

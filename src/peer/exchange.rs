@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_host::{Address, Host, Task};
-use floodmark_wire::compact;
+use floodmark_wire::native;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
@@ -91,7 +91,7 @@ async fn converse<Q: Serialize, A: DeserializeOwned>(
     let receive = async {
         loop {
             let frame = frames.next().await?;
-            for (number, answer) in compact::decode::<Vec<(u64, A)>>(&frame)? {
+            for (number, answer) in native::decode::<Vec<(u64, A)>>(&frame)? {
                 drop(waiting.lock().remove(&number).map(|(_, reply)| reply.send(answer)));
             }
         }
@@ -125,7 +125,7 @@ pub async fn answer_all<Q: DeserializeOwned, F: Future<Output: Serialize>>(
                 connection.writer.send(frame).await?;
             }
             frame = connection.frames.next(), if working.len() < MAX_UNANSWERED => {
-                for (number, question) in compact::decode::<Vec<(u64, Q)>>(&frame?)? {
+                for (number, question) in native::decode::<Vec<(u64, Q)>>(&frame?)? {
                     working.push(answer(question).map(move |answered| (number, answered)));
                 }
             }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use floodmark_host::{Address, complain};
 use floodmark_security::{Acls, Dialer, Dialled, Guest, Refusal};
-use floodmark_wire::{ClusterId, FormatLevel, Malformed, compact};
+use floodmark_wire::{ClusterId, FormatLevel, Malformed, native};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
@@ -38,6 +38,7 @@ struct Hello {
     lane: Lane,
 }
 
+/// A later version may add fields at the end of each.
 #[derive(Serialize, Deserialize)]
 enum Welcome {
     Accepted,
@@ -101,7 +102,7 @@ impl Peers {
         frames.set_max_frame_bytes(MAX_HELLO_BYTES);
         let mut connection = Connection { frames, writer };
         connection.send(&Hello { magic: MAGIC, formats: self.formats(), cluster_id: self.cluster_id(), lane }).await?;
-        match connection.receive().await? {
+        match native::decode_prefix(&connection.frames.next().await?)?.0 {
             Welcome::Accepted => {
                 self.strangers.send_if_modified(|strangers| strangers.remove(address).is_some());
                 connection.frames.set_max_frame_bytes(MAX_FRAME_BYTES);
@@ -129,7 +130,7 @@ impl Peers {
             return Err(Malformed::new("its first frame is not a hello").into());
         }
         let ((hello, _), mut connection): ((Hello, _), _) =
-            (compact::decode_prefix(&first_frame)?, Connection { frames, writer });
+            (native::decode_prefix(&first_frame)?, Connection { frames, writer });
         let is_node = self.kinship.recognizes(&session, self.dialer(hello.lane), acls);
         if !is_node {
             let who = &session.caller().principal;

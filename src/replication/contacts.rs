@@ -66,10 +66,10 @@ impl Replicas {
 impl Contacts {
     pub fn hear_follower(&mut self, id: NodeId) {
         self.followers.insert(id, Instant::now());
-        self.hear_leader(id);
+        self.hear_peer(id);
     }
 
-    pub fn hear_leader(&mut self, id: NodeId) {
+    pub fn hear_peer(&mut self, id: NodeId) {
         self.peers.insert(id, Instant::now());
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::Buf;
 use floodmark_host::{SocketWriter, Task};
 use floodmark_peer::{Lane, PeerError, message_frame};
-use floodmark_wire::{FrameReader, Malformed, NodeId, PartitionId, compact};
+use floodmark_wire::{FrameReader, Malformed, NodeId, PartitionId, native};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -154,8 +154,8 @@ impl Fetching {
         loop {
             let mut frame =
                 timeout(protocol::patience(shared.timers()), frames.next()).await.map_err(io::Error::from)??;
-            shared.contacts.lock().hear_leader(self.leader);
-            let ((ping, answers), used): ((u64, Vec<Answer>), _) = compact::decode_prefix(&frame)?;
+            shared.contacts.lock().hear_peer(self.leader);
+            let ((ping, answers), used): ((u64, Vec<Answer>), _) = native::decode_prefix(&frame)?;
             self.pings.repeated.send_if_different(ping);
             frame.advance(used);
             for Answer { partition, asked, outcome } in answers {

@@ -10,15 +10,17 @@ mod confirm;
 mod contacts;
 mod directories;
 mod fetcher;
-mod isr;
 mod leadership;
 pub mod protocol;
 mod replica;
 mod replicas;
+mod reports;
 mod roles;
 mod session;
 mod throttle;
+mod topic_configs;
 mod upkeep;
+mod watchdog;
 
 pub use change_set::ChangeSet;
 pub use directories::{DirectoryUsage, LogUsage};

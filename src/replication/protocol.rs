@@ -2,8 +2,8 @@
 //!
 //! A follower states its position in a partition. That is a fetch with no time limit: the leader answers it once, when
 //! it has records or finds that the logs diverge, and the follower then states its new position. A partition with no
-//! news costs neither side anything. There are no errors and no back-off either: a position in an epoch that the
-//! leader does not know yet simply waits until it does.
+//! news costs neither side anything. A position in an epoch that the leader does not know yet gets no error and
+//! no back-off, and simply waits until it does.
 
 use std::time::Duration;
 

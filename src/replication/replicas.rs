@@ -20,7 +20,7 @@ use crate::contacts::Contacts;
 use crate::directories::{self, Destination};
 use crate::roles::Roles;
 use crate::throttle::Throttles;
-use crate::{ChangeSet, Replica, cleaning, isr, upkeep};
+use crate::{ChangeSet, Replica, cleaning, reports, upkeep, watchdog};
 
 /// Clones are cheap.
 #[derive(Clone)]
@@ -131,15 +131,15 @@ impl Replicas {
         roles.apply(image, None).await?;
         let tasks = [
             host.spawn(roles.follow(updates)),
-            host.spawn(isr::review(replicas.clone())),
+            host.spawn(watchdog::review(replicas.clone())),
             host.spawn(cleaning::apply_retention(replicas.clone())),
             host.spawn(cleaning::compact(replicas.clone())),
             host.spawn(upkeep::watch_for_room(replicas.shared.clone())),
-            replicas.spawn_until_refused(isr::send_proposals(replicas.clone())),
-            replicas.spawn_until_refused(isr::report_logs(replicas.clone())),
+            replicas.spawn_until_refused(reports::send_proposals(replicas.clone())),
+            replicas.spawn_until_refused(reports::report_logs(replicas.clone())),
             host.spawn(directories::relocate(replicas.clone())),
             replicas.spawn_until_refused(directories::report_outages(replicas.clone())),
-            replicas.spawn_until_refused(isr::repair(replicas.clone())),
+            replicas.spawn_until_refused(reports::repair(replicas.clone())),
         ];
         Ok((replicas.clone(), Running { tasks, upkeep: upkeep::Upkeep::start(&replicas), replicas }))
     }

@@ -3,28 +3,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use floodmark_config::{Overrides, Rates, TopicConfig};
+use floodmark_config::TopicConfig;
 use floodmark_controller::Update;
 use floodmark_host::DiskResult;
-
-use floodmark_metadata::{BrokerState, Change, Image, Owner, Partition, Record, Topic, is_internal_topic};
+use floodmark_metadata::{BrokerState, Change, Image, Partition, Record, Topic};
 use floodmark_storage::LogName;
 use floodmark_wire::{LeaderEpoch, NodeId, Offset, PartitionId, TopicId};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use crate::fetcher::Fetcher;
+use crate::topic_configs::TopicConfigs;
 use crate::{Replica, Replicas};
-
-/// The active segment is never compacted, and a new coordinator has to replay all of it.
-const MAX_INTERNAL_SEGMENT_BYTES: u64 = 8 << 20;
 
 pub struct Roles {
     replicas: Replicas,
-    /// Shared by every topic that overrides nothing.
-    default_topic_config: Arc<TopicConfig>,
-    /// Wherever they are held.
-    durable_topics: BTreeSet<TopicId>,
+    configs: TopicConfigs,
     fetchers: BTreeMap<NodeId, Fetcher>,
     /// Whom each follower fetches from, and in which epoch.
     leaders: BTreeMap<PartitionId, (NodeId, LeaderEpoch)>,
@@ -36,8 +30,7 @@ impl Roles {
     pub fn new(replicas: &Replicas) -> Self {
         Self {
             replicas: replicas.clone(),
-            default_topic_config: Arc::default(),
-            durable_topics: BTreeSet::new(),
+            configs: TopicConfigs::new(replicas.shared.broker.id, replicas.shared.control.config.clone()),
             fetchers: BTreeMap::new(),
             leaders: BTreeMap::new(),
             catching_up: BTreeMap::new(),
@@ -57,9 +50,10 @@ impl Roles {
         let shared = self.replicas.shared.clone();
         let _job = shared.control.vitals.begin("a change of roles");
         let (me, has_gap) = (shared.broker.id, changes.is_none());
-        let changes = changes.filter(|changes| !self.changes_defaults(&image, changes));
+        let changes = changes.filter(|changes| !self.configs.follow(&image, changes));
         if changes.is_none() {
-            self.read_defaults(&image);
+            self.configs.read_defaults(&image);
+            shared.throttles.lock().rates = self.configs.rates(&image);
         }
         let touched = self.touched(&image, changes);
         let ours = |id: PartitionId| {
@@ -86,7 +80,7 @@ impl Roles {
         let mut leaderless = Vec::new();
         let mut configs: BTreeMap<TopicId, Arc<TopicConfig>> = BTreeMap::new();
         for (id, (topic, partition)) in touched.iter().filter_map(|&id| Some((id, ours(id)?))) {
-            let config = configs.entry(topic.id).or_insert_with(|| self.topic_config(&image, topic)).clone();
+            let config = configs.entry(topic.id).or_insert_with(|| self.configs.of(&image, topic)).clone();
             let is_throttled =
                 !partition.in_sync_replicas.contains(&me) && config.throttled_followers.contains(id.index, me);
             self.find_or_create(id, topic, &config).assume(partition, config, &image);
@@ -118,7 +112,7 @@ impl Roles {
         };
         partition.is_newcomer(me)
             && !partition.has_standing(me)
-            && self.topic_config(image, topic).compaction.is_some()
+            && self.configs.of(image, topic).compaction.is_some()
             && self.replicas.get(id).is_some_and(is_behind)
     }
 
@@ -146,55 +140,6 @@ impl Roles {
             }
         }
         touched
-    }
-
-    /// Follows which topics are durable, and returns whether replicas that `changes` do not name may be affected.
-    fn changes_defaults(&mut self, image: &Image, changes: &[Change]) -> bool {
-        let had_durable_topics = !self.durable_topics.is_empty();
-        for change in changes {
-            let (id, is_durable) = match change {
-                Change::Put(Record::Settings(_) | Record::Overrides(Owner::Broker(_), _))
-                | Change::RemoveOverrides(Owner::Broker(_)) => return true,
-                Change::Put(Record::Topic(topic)) => (topic.id, self.is_durable(image, topic)),
-                Change::RemoveTopic(id) => (*id, false),
-                Change::Put(_) | Change::RemoveOverrides(_) | Change::RemoveAccess(_) => continue,
-            };
-            self.durable_topics.remove(&id);
-            self.durable_topics.extend(is_durable.then_some(id));
-        }
-        had_durable_topics == self.durable_topics.is_empty()
-    }
-
-    fn read_defaults(&mut self, image: &Image) {
-        let (shared, none) = (&self.replicas.shared, Overrides::new());
-        shared.throttles.lock().rates =
-            Rates::new(image.sources(&none, shared.broker.id, &shared.control.config.values));
-        self.default_topic_config = Arc::new(self.resolve(image, &none));
-        self.durable_topics =
-            image.topics().filter(|topic| self.is_durable(image, topic)).map(|topic| topic.id).collect();
-    }
-
-    fn is_durable(&self, image: &Image, topic: &Topic) -> bool {
-        !is_internal_topic(&topic.name) && self.topic_config(image, topic).is_durable()
-    }
-
-    fn topic_config(&self, image: &Image, topic: &Topic) -> Arc<TopicConfig> {
-        if is_internal_topic(&topic.name) {
-            let config = self.resolve(image, &topic.overrides);
-            // After a power loss, a group's offsets must not be older than what it was told that it had committed.
-            let flush_messages = if self.durable_topics.is_empty() { config.flush_messages } else { 1 };
-            let segment_bytes = config.segment_bytes.min(MAX_INTERNAL_SEGMENT_BYTES);
-            return Arc::new(TopicConfig { flush_messages, segment_bytes, ..config });
-        }
-        match topic.overrides.is_empty() {
-            true => self.default_topic_config.clone(),
-            false => Arc::new(self.resolve(image, &topic.overrides)),
-        }
-    }
-
-    fn resolve(&self, image: &Image, topic: &Overrides) -> TopicConfig {
-        let shared = &self.replicas.shared;
-        TopicConfig::new(image.sources(topic, shared.broker.id, &shared.control.config.values))
     }
 
     fn find_or_create(&self, id: PartitionId, topic: &Topic, config: &Arc<TopicConfig>) -> Arc<Replica> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use floodmark_host::{Payload, SocketWriter};
 use floodmark_peer::{Connection, PeerError, message_frame};
-use floodmark_wire::{PartitionId, compact};
+use floodmark_wire::{PartitionId, native};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
@@ -65,7 +65,7 @@ impl Replicas {
                 if self.image().broker(open.follower.id).is_some() {
                     self.shared.contacts.lock().hear_follower(open.follower.id);
                 }
-                drop(queue.send(compact::decode(&frame)?).await);
+                drop(queue.send(native::decode(&frame)?).await);
             }
         };
         let session = Session {

@@ -62,6 +62,16 @@ impl Access {
         }
     }
 
+    pub fn get(&self, key: Key) -> Option<Entry> {
+        match key {
+            Key::Acl(acl) => self.acls.contains(&acl).then_some(Entry::Acl(acl)),
+            Key::User(name, hash) => self.credential(&name, hash).cloned().map(|found| Entry::User(name, hash, found)),
+            Key::Quota(entity, kind) => {
+                self.quotas.get(&entity, kind).map(|rate| Entry::Quota(entity, kind, rate.to_bits()))
+            }
+        }
+    }
+
     pub fn entries(&self) -> impl Iterator<Item = Entry> {
         let users =
             self.users.iter().map(|((name, hash), credential)| Entry::User(name.clone(), *hash, credential.clone()));

@@ -53,6 +53,12 @@ impl<T: ToString> From<T> for Refusal {
     }
 }
 
+/// Who is at the other end of one connection, going by TLS alone.
+pub struct Visitor {
+    pub(crate) caller: Caller,
+    pub(crate) has_certificate: bool,
+}
+
 impl Gate {
     /// Blocks.
     pub fn open(host: &Host, listener: &str, config: &ServerSecurity) -> Result<Arc<Self>, String> {
@@ -65,12 +71,12 @@ impl Gate {
     }
 
     pub async fn admit(self: &Arc<Self>, socket: Socket) -> std::io::Result<(Socket, Session)> {
-        let (socket, caller, _) = self.shake_hands_by_tls(socket).await?;
+        let (socket, Visitor { caller, .. }) = self.shake_hands_by_tls(socket).await?;
         Ok((socket, Session { gate: self.clone(), caller, logged_in_by: None, expires: None, exchange: None }))
     }
 
-    /// Where there is TLS. Also says whether the other end has shown a certificate.
-    pub async fn shake_hands_by_tls(&self, mut socket: Socket) -> std::io::Result<(Socket, Caller, bool)> {
+    /// Where there is TLS.
+    pub async fn shake_hands_by_tls(&self, mut socket: Socket) -> std::io::Result<(Socket, Visitor)> {
         let (mut principal, mut subject) = (Principal::anonymous(), None);
         if let Some(tls) = &self.tls {
             (socket, subject) = tls.accept(&self.host, socket).await?;
@@ -79,7 +85,7 @@ impl Gate {
             }
         }
         let caller = Caller { principal, address: socket.remote.ip() };
-        Ok((socket, caller, subject.is_some()))
+        Ok((socket, Visitor { caller, has_certificate: subject.is_some() }))
     }
 }
 

@@ -22,8 +22,9 @@ pub use acl::{Acl, AclFilter, Acls, Matching, Named, Operation, Permissions, Res
 pub use dialer::{DialError, Dialer, Dialled};
 pub use doorman::{Doorman, Ticket};
 pub use entrance::{Entrance, Guest, Terms};
+pub use gate::Visitor;
 pub use gate::{Refusal, Session};
 pub use kinship::Kinship;
-pub use porter::{Credentials, Denial, Porter, Visitor};
+pub use porter::{Credentials, Denial, Porter};
 pub use principal::{Caller, Principal};
 pub use quota::{Entity, EntityKind, Meter, Meters, QuotaKind, Quotas};

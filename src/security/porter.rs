@@ -9,18 +9,12 @@ use floodmark_config::{ClientAuth, Secret, ServerSecurity};
 use floodmark_host::{Host, Socket};
 use tokio::time::sleep;
 
-use crate::gate::Gate;
+use crate::gate::{Gate, Visitor};
 use crate::{Access, Caller, Principal};
 
 pub struct Porter {
     gate: Arc<Gate>,
     needs_certificate: bool,
-}
-
-/// Who is at the other end of one connection, going by TLS alone.
-pub struct Visitor {
-    caller: Caller,
-    has_certificate: bool,
 }
 
 pub enum Credentials {
@@ -53,8 +47,7 @@ impl Porter {
     }
 
     pub async fn admit(&self, socket: Socket) -> io::Result<(Socket, Visitor)> {
-        let (socket, caller, has_certificate) = self.gate.shake_hands_by_tls(socket).await?;
-        Ok((socket, Visitor { caller, has_certificate }))
+        self.gate.shake_hands_by_tls(socket).await
     }
 
     pub async fn identify(

@@ -44,7 +44,7 @@ impl Resources {
 /// Whether a read may wait for the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
-    /// Fails with [`std::io::ErrorKind::WouldBlock`] instead, so it is safe on a runtime thread.
+    /// Fails with [`std::io::ErrorKind::WouldBlock`] instead, and waits at most for the file to be opened.
     CachedOnly,
     Blocking,
 }

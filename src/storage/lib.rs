@@ -2,7 +2,8 @@
 //!
 //! A [`Log`] is plain data that its owner keeps behind a lock. It writes only to the page cache. Whatever may wait for
 //! the device leaves it as a job ([`DiskRead`], [`TimeLookup`], [`SyncJob`], [`Removal`], [`Compaction`]) to be
-//! run with that lock released. This crate knows nothing of leaders, followers or the controller.
+//! run with that lock released. The exceptions are rare: opening a file, cutting or restarting the log, and
+//! [`Log::origin`]. This crate knows nothing of leaders, followers or the controller.
 
 mod aborts;
 mod checkpoint;
@@ -16,6 +17,7 @@ mod log;
 mod marks;
 mod producers;
 mod read;
+mod rebuild;
 mod recovery;
 mod retention;
 mod segment;
@@ -39,3 +41,6 @@ pub use recovery::Condition;
 pub use retention::{Origin, Removal};
 pub use store::{LogStore, Recovered, Relocation, Shortfall};
 pub use sync::{Depth, SyncJob, Synced};
+
+/// The bound on decompressing a stored batch. A topic's own limit may have been lowered since, and that is no damage.
+const ONCE_ACCEPTED: usize = i32::MAX as usize;

@@ -192,7 +192,7 @@ impl Log {
     }
 
     /// Appends batches just as a leader stamped them. Each must pass [`Self::may_follow`].
-    pub fn append_copies(&mut self, batches: &[Batch], now_ms: i64) -> DiskResult<()> {
+    pub fn append_replicated(&mut self, batches: &[Batch], now_ms: i64) -> DiskResult<()> {
         self.tail.clear();
         self.write(batches, now_ms)
     }

@@ -5,7 +5,7 @@ use floodmark_wire::records::checksum;
 use serde::{Deserialize, Serialize};
 
 pub(crate) const FILE_NAME: &str = "cleaning-marks";
-const MAX_GRAVES: usize = 32;
+const MAX_TOMBSTONE_AGES: usize = 32;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cleaned {
@@ -21,29 +21,33 @@ pub(crate) struct Marks {
     /// The end of the last empty batch that was appended, and not made by compaction here.
     pub fillers_end: Option<Offset>,
     /// Oldest first.
-    pub graves: Vec<Grave>,
+    pub tombstone_ages: Vec<TombstoneAge>,
 }
 
-/// The tombstones before `until` had all been through a compaction by `dug_ms`, and some are still there.
+/// The tombstones before `until` had all been through a compaction by `compacted_ms`, and some are still there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Grave {
+pub(crate) struct TombstoneAge {
     pub until: Offset,
-    pub dug_ms: i64,
+    pub compacted_ms: i64,
 }
 
 impl Marks {
     pub fn cut(&mut self, end: Offset) {
         let Cleaned { start, compacted_end } = self.cleaned;
         self.cleaned = Cleaned { start: start.min(end), compacted_end: compacted_end.min(end) };
-        self.graves.iter_mut().for_each(|grave| grave.until = grave.until.min(end));
+        self.tombstone_ages.iter_mut().for_each(|age| age.until = age.until.min(end));
     }
 
     /// When there are too many, one gives way to its successor, which only makes its tombstones stay longer.
-    pub fn dig(&mut self, grave: Grave) {
-        self.graves.push(grave);
-        let span = |&at: &usize| self.graves[at + 1].dug_ms.saturating_sub(self.graves[at - 1].dug_ms);
-        if let Some(at) = (1..MAX_GRAVES).filter(|_| self.graves.len() > MAX_GRAVES).min_by_key(span) {
-            self.graves.remove(at);
+    pub fn note_tombstones(&mut self, age: TombstoneAge) {
+        self.tombstone_ages.push(age);
+        let span = |&at: &usize| {
+            self.tombstone_ages[at + 1].compacted_ms.saturating_sub(self.tombstone_ages[at - 1].compacted_ms)
+        };
+        if let Some(at) =
+            (1..MAX_TOMBSTONE_AGES).filter(|_| self.tombstone_ages.len() > MAX_TOMBSTONE_AGES).min_by_key(span)
+        {
+            self.tombstone_ages.remove(at);
         }
     }
 
@@ -51,7 +55,8 @@ impl Marks {
     pub fn render(&self) -> String {
         let fillers_end = self.fillers_end.map(|end| format!(" {end}")).unwrap_or_default();
         let head = format!("{} {}{fillers_end}\n", self.cleaned.start, self.cleaned.compacted_end);
-        let text = self.graves.iter().fold(head, |text, grave| format!("{text}{} {}\n", grave.until, grave.dug_ms));
+        let text =
+            self.tombstone_ages.iter().fold(head, |text, age| format!("{text}{} {}\n", age.until, age.compacted_ms));
         format!("{text}{}", checksum(text.as_bytes()))
     }
 
@@ -60,8 +65,9 @@ impl Marks {
         let mut lines = text.lines().map(|line| line.split(' ').map_while(|number| number.parse::<i64>().ok()));
         let mut head = lines.next()?.map(Offset);
         let (cleaned, fillers_end) = (Cleaned { start: head.next()?, compacted_end: head.next()? }, head.next());
-        let graves = lines.map_while(|mut line| Some(Grave { until: Offset(line.next()?), dug_ms: line.next()? }));
-        let marks = Self { cleaned, fillers_end, graves: graves.collect() };
+        let tombstone_ages =
+            lines.map_while(|mut line| Some(TombstoneAge { until: Offset(line.next()?), compacted_ms: line.next()? }));
+        let marks = Self { cleaned, fillers_end, tombstone_ages: tombstone_ages.collect() };
         (marks.render().as_bytes() == content).then_some(marks)
     }
 }

@@ -7,6 +7,7 @@ use floodmark_host::{DiskResult, FileRange, IoContext, Loan, OpenMode, Payload};
 use floodmark_wire::records::BatchHeader;
 use floodmark_wire::{LeaderEpoch, Offset};
 
+use crate::ONCE_ACCEPTED;
 use crate::epochs::Epochs;
 use crate::segment::{Scan, Segment, damaged_at};
 use crate::verify::Verifier;
@@ -65,7 +66,6 @@ pub struct TimeLookup {
     segments: Vec<Segment>,
     start: Offset,
     timestamp: i64,
-    max_decompressed_bytes: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,11 +104,11 @@ impl Log {
 
     /// A search for the first record at or after `timestamp`, unless there is plainly none.
     pub fn find_by_time(&self, timestamp: i64) -> Option<TimeLookup> {
-        let (start, max_decompressed_bytes) = (self.start_offset(), self.config.produce.max_decompressed_bytes);
+        let start = self.start_offset();
         let reaching =
             self.live_segments().filter(|segment| segment.newest.is_some() && segment.max_timestamp() >= timestamp);
         let segments = Vec::from_iter(reaching.take(2).cloned());
-        (!segments.is_empty()).then_some(TimeLookup { segments, start, timestamp, max_decompressed_bytes })
+        (!segments.is_empty()).then_some(TimeLookup { segments, start, timestamp })
     }
 
     fn live_segments(&self) -> impl Iterator<Item = &Segment> {
@@ -221,8 +221,7 @@ impl TimeLookup {
                 continue;
             }
             let damaged = |problem| damaged_at(&segment.log, position, problem);
-            let records =
-                segment.read_batch(position, &header)?.records(self.max_decompressed_bytes).map_err(damaged)?;
+            let records = segment.read_batch(position, &header)?.records(ONCE_ACCEPTED).map_err(damaged)?;
             for record in records.iter() {
                 let record = record.map_err(damaged)?;
                 if record.timestamp >= self.timestamp && record.offset >= self.start {

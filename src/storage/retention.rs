@@ -55,8 +55,7 @@ impl Log {
     /// Moves the start past the committed segments that are too many or too old.
     pub fn apply_retention(&mut self, high_watermark: Offset, now_ms: i64) {
         let Some(retention) = self.config.retention else { return };
-        let (mut size, mut start) =
-            (self.segments.iter().map(|segment| segment.size).sum::<u64>(), self.start_offset());
+        let (mut size, mut start) = (self.size_bytes(), self.start_offset());
         for (at, segment) in
             self.segments.iter().enumerate().take_while(|(_, segment)| segment.end_offset <= high_watermark)
         {

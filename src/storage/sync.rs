@@ -90,12 +90,12 @@ pub struct SyncJob {
 
 impl Log {
     /// Recovery need not look at anything before this offset.
-    pub fn synced_end(&self) -> Offset {
+    pub fn recovery_point(&self) -> Offset {
         self.unsynced.from
     }
 
     /// The records before this offset survive a power loss.
-    pub fn durable_end(&self) -> Offset {
+    pub fn synced_records_end(&self) -> Offset {
         self.unsynced.records_from
     }
 
@@ -169,6 +169,8 @@ impl Log {
     pub fn abandon_sync(&mut self) {
         (self.unsynced.content, self.unsynced.file_names, self.unsynced.directory) = (true, true, true);
         self.epochs.changed = true;
+        // Any of these may have been written, and a cut must then remove it.
+        self.snapshots.extend(self.unsynced.snapshots.keys());
         self.outcomes.aborts.note_unsaved();
     }
 }

@@ -4,7 +4,6 @@
 //! bound because of them. This crate knows nothing of logs, replicas or the controller.
 
 mod budget;
-pub mod compact;
 mod cursor;
 mod error;
 mod format_level;
@@ -12,6 +11,7 @@ mod frame;
 pub mod guard;
 mod ids;
 mod message;
+pub mod native;
 pub mod records;
 
 pub use budget::{Budget, Claim};

@@ -17,6 +17,7 @@ tests:
       - { series: 'floodmark_cluster_elections_total{job="floodmark", instance="1", kind="clean"}', values: 0+1x60 }
       - { series: 'floodmark_cluster_elections_total{job="floodmark", instance="1", kind="unclean"}', values: 0x35 1x25 }
       - { series: 'floodmark_directory_failed{job="floodmark", instance="1", path="a"}', values: 0x10 1x50 }
+      - { series: 'floodmark_disks_unresponsive{job="floodmark", instance="1"}', values: 0x8 1 0 1x50 }
       - { series: 'floodmark_directory_size_bytes{job="floodmark", instance="1", path="b"}', values: 100x60 }
       - { series: 'floodmark_directory_usable_bytes{job="floodmark", instance="1", path="b"}', values: 11x10 9x50 }
       - { series: 'floodmark_group_lag{job="floodmark", group="slow", partition="0"}', values: 0+1000x60 }
@@ -35,5 +36,6 @@ tests:
           - { labels: '{alertname="FloodmarkUnderReplicated"}', value: 1 }
           - { labels: '{alertname="FloodmarkUncleanElection"}', value: 1 }
           - { labels: '{alertname="FloodmarkDirectoryFailed"}', value: 1 }
+          - { labels: '{alertname="FloodmarkDiskHangs"}', value: 1 }
           - { labels: '{alertname="FloodmarkDiskNearlyFull"}', value: 1 }
           - { labels: '{alertname="FloodmarkGroupFallsBehind"}', value: 1 }

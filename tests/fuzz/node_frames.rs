@@ -8,7 +8,7 @@ use floodmark_host::Address;
 use floodmark_metadata::{Change, Record};
 use floodmark_raft::Envelope;
 use floodmark_replication::protocol::{Answer, Open, Statement, Statements};
-use floodmark_wire::{FrameReader, PartitionId, TopicId, compact};
+use floodmark_wire::{FrameReader, PartitionId, TopicId, native};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -39,8 +39,8 @@ pub fn run(input: &[u8]) -> bool {
 
 /// What is read means the same when it is passed on.
 fn reads_as<T: Serialize + DeserializeOwned>(frame: &[u8]) -> bool {
-    let Ok(passed_on) = compact::decode::<T>(frame).map(|message| compact::encode(&message)) else { return false };
-    assert_eq!(compact::encode(&compact::decode::<T>(&passed_on).unwrap()), passed_on);
+    let Ok(passed_on) = native::decode::<T>(frame).map(|message| native::encode(&message)) else { return false };
+    assert_eq!(native::encode(&native::decode::<T>(&passed_on).unwrap()), passed_on);
     true
 }
 
@@ -49,10 +49,10 @@ pub fn samples() -> Vec<Vec<u8>> {
         (Address::new("n1", 9093), vec![(PartitionId::new(TopicId(5), 1), Statement::Withdraw)]);
     let view = View { voters: vec![address.clone()], heartbeat_interval: Duration::from_millis(50), ..View::default() };
     let messages = [
-        compact::encode(&Request::Raft("message".into())),
-        compact::encode(&Reply::NotController(Some(address))),
-        compact::encode(&view),
-        compact::encode(&Statements { ping: 300, throttled_rate: Some(1 << 40), partitions }),
+        native::encode(&Request::Raft("message".into())),
+        native::encode(&Reply::NotController(Some(address))),
+        native::encode(&view),
+        native::encode(&Statements { ping: 300, throttled_rate: Some(1 << 40), partitions }),
     ];
     messages.map(|message| [&(message.len() as u32).to_be_bytes()[..], &message].concat()).into()
 }

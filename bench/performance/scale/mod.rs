@@ -1,6 +1,7 @@
 //! Floodmark alone, each time in a new cluster, at one size and at ten times that.
 
 mod connections;
+mod console;
 mod neighbours;
 mod partitions;
 mod restart;

@@ -4,14 +4,15 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use floodmark_client::{Connection, NewRecord, NewTopic, Partitioner, Producer, ProducerOptions};
+use floodmark_client::{Connection, NewRecord, NewTopic, Partitioner, Place, Producer, ProducerOptions};
 use floodmark_host::os;
-use floodmark_wire::text;
+use floodmark_wire::{NodeId, text};
 use futures_util::future::try_join_all;
 use kafka_protocol::messages::ListOffsetsRequest;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use rustix::process::Signal;
 
+use super::console::slowest;
 use super::{Costs, idle_cpu, until_synced};
 use crate::cluster::{Cluster, NODES, index, others};
 use crate::usage::resident_megabytes;
@@ -19,6 +20,17 @@ use crate::wait::until;
 
 const PER_TOPIC: i32 = 1000;
 const LATEST: i64 = -1;
+const PAGES: [&str; 9] = [
+    "/",
+    "/topics?troubled=on",
+    "/topic?topic=many0",
+    "/partition?topic=many0&index=999",
+    "/records?topic=many0&index=999",
+    "/groups",
+    "/group?id=all",
+    "/reassignments",
+    "/timeline",
+];
 
 pub async fn measure(cluster: &Cluster<'_>, partitions: u32, mut costs: Costs<'_>) -> Result<()> {
     let topics = Vec::from_iter((0..partitions as i32 / PER_TOPIC).map(|number| format!("many{number}")));
@@ -37,6 +49,7 @@ pub async fn measure(cluster: &Cluster<'_>, partitions: u32, mut costs: Costs<'_
     costs.add("from then until synced and quiet, s", (began.elapsed() - writable).as_secs_f64());
     costs.add("CPU of an idle node, % of a core", idle_cpu(cluster).await?);
     costs.add("resident per idle node, MB", resident_megabytes(cluster.pids(), "VmRSS")?);
+    costs.add("slowest scrape, ms", slowest(cluster, &NODES, &["/metrics"]).await?.0);
 
     let victim = cluster.controller().await?;
     let killed = Instant::now();
@@ -45,6 +58,25 @@ pub async fn measure(cluster: &Cluster<'_>, partitions: u32, mut costs: Costs<'_
     costs.add("from kill -9 until those with data acknowledge, s", killed.elapsed().as_secs_f64());
     until_all_are_led(cluster, &topics, &others(victim).map(index)).await?;
     costs.add("from kill -9 until all answer, s", killed.elapsed().as_secs_f64());
+    watch_with_a_group(cluster, &topics, &others(victim), costs).await
+}
+
+/// The group has an offset in every partition.
+async fn watch_with_a_group(
+    cluster: &Cluster<'_>,
+    topics: &[String],
+    nodes: &[NodeId],
+    mut costs: Costs<'_>,
+) -> Result<()> {
+    for topic in topics {
+        let offsets = (0..PER_TOPIC).map(|index| (Place::new(topic, index), 0)).collect();
+        cluster.client.commit_offsets("all", &offsets).await?;
+    }
+    until_synced(cluster).await?;
+    let (time, scrape) = slowest(cluster, nodes, &["/metrics"]).await?;
+    ensure!(scrape.matches("floodmark_group_lag{").count() == topics.len() * PER_TOPIC as usize, "some lag is missing");
+    costs.add("then slowest scrape with the lag of each, ms", time);
+    costs.add("then slowest page of the console, ms", slowest(cluster, nodes, &PAGES).await?.0);
     Ok(())
 }
 

@@ -9,9 +9,9 @@ use kafka_protocol::messages::add_partitions_to_txn_request::AddPartitionsToTxnT
 use kafka_protocol::messages::add_partitions_to_txn_response::*;
 use kafka_protocol::messages::{AddPartitionsToTxnRequest, AddPartitionsToTxnResponse};
 
-use super::shared::named_partitions;
+use super::shared::distinct_partitions;
 use super::{Call, Handler};
-use crate::broker::{find_partition, find_topic};
+use crate::topics::{find_partition, find_topic};
 
 impl Handler for AddPartitionsToTxnRequest {
     async fn handle(self, call: &Call<'_>) -> AddPartitionsToTxnResponse {
@@ -36,7 +36,7 @@ impl Handler for AddPartitionsToTxnRequest {
 }
 
 async fn answer(call: &Call<'_>, asked: &AddPartitionsToTxnTransaction) -> Vec<AddPartitionsToTxnTopicResult> {
-    let partitions = named_partitions(asked.topics.iter().map(|topic| (&topic.name, &topic.partitions)));
+    let partitions = distinct_partitions(asked.topics.iter().map(|topic| (&topic.name, &topic.partitions)));
     let mut outcomes = add(call, asked, &partitions).await.into_iter();
     let topics = TopicPartition::by_topic(&partitions).into_iter().map(|(name, indexes)| {
         let results = indexes.into_iter().zip(&mut outcomes).map(|(index, outcome)| {

@@ -9,7 +9,7 @@ use kafka_protocol::messages::alter_partition_reassignments_response::{
 };
 use kafka_protocol::messages::{AlterPartitionReassignmentsRequest, AlterPartitionReassignmentsResponse};
 
-use super::shared::{admin_deadline, code_and_message, node_ids, partition_named};
+use super::shared::{admin_deadline, code_and_message, find_partition_by_name, node_ids};
 use super::{Call, Handler};
 
 impl Handler for AlterPartitionReassignmentsRequest {
@@ -36,7 +36,7 @@ async fn reassign(
     let known = request.topics.iter().flat_map(|topic| {
         topic.partitions.iter().filter_map(|asked| {
             Some((
-                partition_named(&image, &topic.name, asked.partition_index).ok()?,
+                find_partition_by_name(&image, &topic.name, asked.partition_index).ok()?,
                 asked.replicas.as_deref().map(node_ids),
             ))
         })
@@ -50,7 +50,7 @@ async fn reassign(
 
     let mut outcomes = outcomes.into_iter();
     Ok(answers(request, |name, index| {
-        partition_named(&image, name, index).and_then(|_| outcomes.next().unwrap_or(Ok(())))
+        find_partition_by_name(&image, name, index).and_then(|_| outcomes.next().unwrap_or(Ok(())))
     }))
 }
 

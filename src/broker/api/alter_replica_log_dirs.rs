@@ -11,7 +11,7 @@ use kafka_protocol::messages::alter_replica_log_dirs_response::{
 use kafka_protocol::messages::{AlterReplicaLogDirsRequest, AlterReplicaLogDirsResponse};
 
 use super::{Call, Handler};
-use crate::broker::{find_partition, find_topic};
+use crate::topics::{find_partition, find_topic};
 
 impl Handler for AlterReplicaLogDirsRequest {
     async fn handle(self, call: &Call<'_>) -> AlterReplicaLogDirsResponse {

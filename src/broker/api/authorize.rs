@@ -8,7 +8,7 @@ use floodmark_security::{Named, Operation, Permissions, Resource, Viewer};
 use floodmark_wire::{ApiError, ErrorCode};
 
 use super::Call;
-use crate::broker::TopicRef;
+use crate::topics::TopicRef;
 
 const OPERATIONS_NOT_ASKED_FOR: i32 = i32::MIN;
 
@@ -57,7 +57,7 @@ impl Call<'_> {
         name: &str,
         image: &'i Image,
     ) -> Result<&'i Arc<Topic>, ErrorCode> {
-        self.authorize(operation, Resource::Topic(name)).and_then(|()| crate::broker::find_topic(image, name))
+        self.authorize(operation, Resource::Topic(name)).and_then(|()| crate::topics::find_topic(image, name))
     }
 
     pub fn authorize_creation(&self, topic: &str) -> Result<(), ApiError> {

@@ -1,7 +1,5 @@
 //! ConsumerGroupDescribe. v1 says which members are classic.
 
-use std::collections::BTreeSet;
-
 use floodmark_coordinator::{ConsumerMember, Description, Partitions, by_topic};
 use floodmark_metadata::Image;
 use floodmark_security::{Operation, Resource};
@@ -35,12 +33,12 @@ async fn describe(call: &Call<'_>, id: &str) -> Result<DescribedGroup, ApiError>
         return Err(ErrorCode::InvalidGroupId.into());
     }
     let (described, image) = (call.broker.groups.describe(id).await?, call.broker.replicas.image());
+    let topics = described.as_ref().map(Description::assigned_topics).unwrap_or_default();
     let Some(Description::Consumer { listing, epoch, assignment_epoch, assignor, members }) = described else {
         let why = if described.is_some() { "has the classic protocol" } else { "does not exist" };
         return Err(ApiError::new(ErrorCode::GroupIdNotFound, format!("Group {id} {why}.")));
     };
-    let topics = members.iter().flat_map(|each| each.assigned.iter().chain(&each.target)).map(|id| id.topic);
-    let mut topics = BTreeSet::from_iter(topics).into_iter().filter_map(|id| image.topic(id));
+    let mut topics = topics.into_iter().filter_map(|id| image.topic(id));
     if !topics.all(|topic| call.may(Operation::Describe, Resource::Topic(&topic.name))) {
         return Err(ApiError::new(
             ErrorCode::TopicAuthorizationFailed,

@@ -14,7 +14,7 @@ use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 
 use super::shared::{BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, TOPIC_RESOURCE, distinct, owner_of_settings};
 use super::{Call, Handler};
-use crate::broker::find_topic;
+use crate::topics::find_topic;
 
 const LOGGER_SOURCE: i8 = 6;
 

@@ -10,7 +10,7 @@ use kafka_protocol::messages::describe_log_dirs_response::{
 };
 use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse};
 
-use super::shared::partitions_named;
+use super::shared::existing_partitions;
 use super::{Call, Handler};
 
 impl Handler for DescribeLogDirsRequest {
@@ -21,7 +21,7 @@ impl Handler for DescribeLogDirsRequest {
         let image = call.broker.replicas.image();
         let asked = self
             .topics
-            .map(|topics| partitions_named(&image, topics.iter().map(|topic| (&topic.topic, &topic.partitions))));
+            .map(|topics| existing_partitions(&image, topics.iter().map(|topic| (&topic.topic, &topic.partitions))));
         let describe = |DirectoryUsage { path, space, mut logs }| {
             let path = std::path::absolute(&path).unwrap_or(path);
             let result = DescribeLogDirsResult::default().with_log_dir(text(&path.to_string_lossy()));

@@ -7,12 +7,12 @@ use floodmark_wire::{LeaderEpoch, Offset, ProducerId, error_code, text};
 use kafka_protocol::messages::describe_producers_response::{PartitionResponse, ProducerState, TopicResponse};
 use kafka_protocol::messages::{DescribeProducersRequest, DescribeProducersResponse};
 
-use super::shared::named_partitions;
+use super::shared::distinct_partitions;
 use super::{Call, Handler};
 
 impl Handler for DescribeProducersRequest {
     async fn handle(self, call: &Call<'_>) -> DescribeProducersResponse {
-        let asked = named_partitions(self.topics.iter().map(|topic| (&topic.name, &topic.partition_indexes)));
+        let asked = distinct_partitions(self.topics.iter().map(|topic| (&topic.name, &topic.partition_indexes)));
         let image = call.broker.replicas.image();
         let topics = TopicPartition::by_topic(&asked).into_iter().map(|(name, indexes)| {
             let partitions = indexes.into_iter().map(|index| {

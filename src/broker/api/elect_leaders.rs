@@ -12,7 +12,7 @@ use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaE
 use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse};
 use tokio::time::{Instant, sleep};
 
-use super::shared::{admin_deadline, partition_named, partitions_named};
+use super::shared::{admin_deadline, existing_partitions, find_partition_by_name};
 use super::{Call, Handler};
 
 const PREFERRED: i8 = 0;
@@ -29,13 +29,14 @@ impl Handler for ElectLeadersRequest {
         let (image, is_for_all) = (call.broker.replicas.image(), self.topic_partitions.is_none());
         let asked =
             self.topic_partitions.unwrap_or_else(|| if refusal.is_some() { Vec::new() } else { everything(&image) });
-        let mut ids = partitions_named(&image, asked.iter().map(|topic| (&topic.topic, &topic.partitions)));
+        let mut ids = existing_partitions(&image, asked.iter().map(|topic| (&topic.topic, &topic.partitions)));
         ids.retain(|_| refusal.is_none());
         let outcomes = elect(call, self.election_type == UNCLEAN, ids.into_iter().collect(), deadline).await;
 
         let results = asked.into_iter().map(|TopicPartitions { topic, partitions, .. }| {
-            let outcome =
-                |index| refusal.clone().map_or_else(|| outcomes[&partition_named(&image, &topic, index)?].clone(), Err);
+            let outcome = |index| {
+                refusal.clone().map_or_else(|| outcomes[&find_partition_by_name(&image, &topic, index)?].clone(), Err)
+            };
             let errors = partitions.into_iter().map(|index| (index, outcome(index).err()));
             let is_news = |(_, error): &(_, Option<ApiError>)| {
                 !is_for_all || error.as_ref().is_none_or(|error| error.code() != ErrorCode::ElectionNotNeeded)

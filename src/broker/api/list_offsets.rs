@@ -12,8 +12,8 @@ use kafka_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 
 use super::shared::repeated;
 use super::{Call, Handler};
-use crate::broker::find_topic;
 use crate::failover::is_later_epoch;
+use crate::topics::find_topic;
 
 /// A tool that gives this as its replica id may ask any replica for the end of its log.
 const DEBUGGING_REPLICA: i32 = -2;

@@ -9,7 +9,7 @@ use kafka_protocol::messages::list_partition_reassignments_response::{
 };
 use kafka_protocol::messages::{ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse};
 
-use super::shared::{admin_deadline, broker_ids, partitions_named};
+use super::shared::{admin_deadline, broker_ids, existing_partitions};
 use super::{Call, Handler};
 
 impl Handler for ListPartitionReassignmentsRequest {
@@ -23,9 +23,9 @@ impl Handler for ListPartitionReassignmentsRequest {
             Ok(image) => image,
             Err(error) => return response.with_error_code(error.wire_code()).with_error_message(error.wire_message()),
         };
-        let asked: Option<BTreeSet<_>> = self
-            .topics
-            .map(|topics| partitions_named(&image, topics.iter().map(|topic| (&topic.name, &topic.partition_indexes))));
+        let asked: Option<BTreeSet<_>> = self.topics.map(|topics| {
+            existing_partitions(&image, topics.iter().map(|topic| (&topic.name, &topic.partition_indexes)))
+        });
         let mut topics = BTreeMap::<_, Vec<_>>::new();
         for (id, partition) in image.partitions().filter(|(_, partition)| partition.reassignment.is_some()) {
             if let Some(topic) =

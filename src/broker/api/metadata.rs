@@ -16,8 +16,8 @@ use kafka_protocol::messages::{BrokerId, MetadataRequest, MetadataResponse, Topi
 
 use super::shared::{Reachable, broker_ids, distinct, offline_replicas};
 use super::{Call, Handler};
-use crate::broker::TopicRef;
 use crate::failover::leads_any_of;
+use crate::topics::TopicRef;
 
 /// If one reply both drops a broker and moves its partitions, librdkafka can forget their new leaders for up to a second.
 const LISTED_AFTER_DEPARTURE: Duration = Duration::from_millis(500);

@@ -50,7 +50,6 @@ mod offset_delete;
 mod offset_fetch;
 mod offset_for_leader_epoch;
 mod produce;
-mod refused_batches;
 mod remove_raft_voter;
 mod sasl;
 mod shared;
@@ -72,8 +71,7 @@ use kafka_protocol::protocol::Request;
 
 pub use api_versions::answer_before_login;
 pub use fetch::FetchSessions;
-pub use produce::serve as produce;
-pub use refused_batches::RefusedBatches;
+pub use produce::{RefusedBatches, serve as produce};
 pub use shared::concurrently;
 
 use crate::broker::Broker;

@@ -9,7 +9,7 @@ use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
 
 use super::shared::identity;
 use super::{Call, Handler};
-use crate::broker::find_partition;
+use crate::topics::find_partition;
 
 const USUAL_RETENTION: i64 = -1;
 

@@ -8,7 +8,7 @@ use kafka_protocol::messages::offset_delete_response::{OffsetDeleteResponseParti
 use kafka_protocol::messages::{OffsetDeleteRequest, OffsetDeleteResponse};
 
 use super::{Call, Handler};
-use crate::broker::find_partition;
+use crate::topics::find_partition;
 
 impl Handler for OffsetDeleteRequest {
     async fn handle(self, call: &Call<'_>) -> OffsetDeleteResponse {

@@ -11,8 +11,8 @@ use kafka_protocol::messages::offset_for_leader_epoch_response::{EpochEndOffset,
 use kafka_protocol::messages::{OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse};
 
 use super::{Call, Handler};
-use crate::broker::find_topic;
 use crate::failover::is_later_epoch;
+use crate::topics::find_topic;
 
 impl Handler for OffsetForLeaderEpochRequest {
     async fn handle(self, call: &Call<'_>) -> OffsetForLeaderEpochResponse {

@@ -15,7 +15,7 @@ use kafka_protocol::protocol::StrBytes;
 use tokio::time::Instant;
 
 use super::Call;
-use crate::broker::find_partition;
+use crate::topics::find_partition;
 
 /// What settings belong to.
 pub const TOPIC_RESOURCE: i8 = 2;
@@ -55,25 +55,24 @@ pub fn distinct<T, K: Ord>(mut items: Vec<T>, key: impl Fn(&T) -> K) -> Vec<T> {
 }
 
 /// Each once, and in order.
-pub fn named_partitions<'a>(topics: impl Iterator<Item = (&'a TopicName, &'a Vec<i32>)>) -> Vec<TopicPartition> {
+pub fn distinct_partitions<'a>(topics: impl Iterator<Item = (&'a TopicName, &'a Vec<i32>)>) -> Vec<TopicPartition> {
     let all = topics
         .flat_map(|(name, indexes)| indexes.iter().map(|&index| TopicPartition { topic: name.to_string(), index }));
     BTreeSet::from_iter(all).into_iter().collect()
 }
 
-pub fn partition_named(image: &Image, name: &str, index: i32) -> Result<PartitionId, ApiError> {
+pub fn find_partition_by_name(image: &Image, name: &str, index: i32) -> Result<PartitionId, ApiError> {
     let unknown = |problem| ApiError::new(ErrorCode::UnknownTopicOrPartition, problem);
     let topic = image.topic_named(name).ok_or_else(|| unknown(format!("No such topic as {name}")))?;
     find_partition(topic, index).map_err(|_| unknown(format!("No such partition as {name}-{index}")))
 }
 
-/// Those that exist.
-pub fn partitions_named<'a>(
+pub fn existing_partitions<'a>(
     image: &Image,
     topics: impl Iterator<Item = (&'a TopicName, &'a Vec<i32>)>,
 ) -> BTreeSet<PartitionId> {
     topics
-        .flat_map(|(name, indexes)| indexes.iter().filter_map(|&index| partition_named(image, name, index).ok()))
+        .flat_map(|(name, indexes)| indexes.iter().filter_map(|&index| find_partition_by_name(image, name, index).ok()))
         .collect()
 }
 

@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::shared::admin_deadline;
 use super::{Call, Handler};
-use crate::broker::{find_partition, find_topic};
+use crate::topics::{find_partition, find_topic};
 
 impl Handler for WriteTxnMarkersRequest {
     async fn handle(self, call: &Call<'_>) -> WriteTxnMarkersResponse {

@@ -80,7 +80,7 @@ impl BrokerRole {
         // It has every partition that the last life can have known of.
         let newest = self.link.newest_image(self.control.feed.images());
         let image = explain_wait(newest, || self.link.describe_search()).await?;
-        self.control.timeline.begin();
+        inspector.note_caught_up();
         self.set_aside_unknown_logs(id, &image).await?;
         let previous = image.broker(id).map(|broker| broker.directories.clone()).unwrap_or_default();
         let missing = missing_logs(&self.recovered, &image, id);
@@ -127,7 +127,7 @@ impl BrokerRole {
         let mut images = replicas.images();
         explain_wait(images.wait_until(|image| life.is_active(image)), || self.link.describe_search()).await;
 
-        let (broker, coordinators) = Broker::start(inspector, id, self.link.clone(), replicas, loggers);
+        let (broker, coordinators) = Broker::start(&self.control, inspector, id, self.link.clone(), replicas, loggers);
         self.serving
             .extend(listeners.into_iter().map(|bound| connection::listen(&broker, bound.entrance, bound.listener)));
         self.serving.push(coordinators);

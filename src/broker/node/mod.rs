@@ -74,6 +74,7 @@ struct Bound {
 /// A node that has not begun to run, and can already be looked at.
 pub struct Node {
     pub inspector: Arc<Inspector>,
+    control: Control,
     open_store: OpenStore,
     loggers: Loggers,
 }
@@ -84,14 +85,13 @@ impl Node {
     ) -> Result<Self, NodeError> {
         let kinship = Kinship::open(&config).map_err(NodeError::Fatal)?;
         let control = Control::new(&host, config, kinship, newest_format);
-        Ok(Self { inspector: Inspector::new(&host, &control), open_store, loggers })
+        Ok(Self { inspector: Inspector::new(&host, &control), control, open_store, loggers })
     }
 
     /// Runs until `stop` ends, and then shuts down in order.
     pub async fn run(self, on_ready: impl FnOnce(Ready), stop: impl Future<Output = ()>) -> Result<(), NodeError> {
-        let Self { inspector, open_store, loggers } = self;
-        let (host, control) = (inspector.host.clone(), inspector.control.clone());
-        let config = &control.config;
+        let Self { inspector, control, open_store, loggers } = self;
+        let (host, config) = (inspector.host.clone(), &control.config);
         let doorman = Doorman::new(&config.connections, host.disk.max_descriptors()).map_err(NodeError::Fatal)?;
         let broker_entrance = |endpoint: &Endpoint| {
             Entrance::open(&host, endpoint, doorman.clone(), true, endpoint.name == config.listeners.inter_broker)
@@ -140,7 +140,7 @@ impl Node {
             on_ready(Ready { id, cluster: control.feed.image().cluster_name().unwrap_or_default(), endpoints });
             // A broker has done this before it registered.
             if broker.is_none() && link.newest_image(images).await.is_ok() {
-                control.timeline.begin();
+                inspector.note_caught_up();
             }
             std::future::pending().await
         };

@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
 use super::Errand;
-use crate::broker::{Broker, find_partition, find_topic};
+use crate::broker::Broker;
+use crate::topics::{find_partition, find_topic};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Mark {

@@ -229,7 +229,7 @@ overridable_settings! {
     LOCAL_RETENTION_MS: "local.retention.ms" from "log.local.retention.ms", Long(-2), "-2" => NoEffect;
     /// The longest that a record waits for compaction.
     MAX_COMPACTION_LAG_MS: "max.compaction.lag.ms" from "log.cleaner.max.compaction.lag.ms", Long(1), NEVER;
-    /// The most that one batch may decompress to. Kafka's default is 2 GiB.
+    /// The largest record in a compressed batch. Kafka's default is 2 GiB.
     MAX_DECOMPRESSED_BYTES: "max.decompressed.message.bytes" from "max.decompressed.message.bytes", Int(1), "134217728";
     /// The largest batch, after compression.
     MAX_MESSAGE_BYTES: "max.message.bytes" from "message.max.bytes", Int(0), "1048588";

@@ -108,13 +108,13 @@ fn bar(view: &PartitionView, replica: &ReplicaView, scale: &Scale) -> Markup {
 }
 
 fn role(view: &PartitionView, &ReplicaView { broker, is_live, has_answered, .. }: &ReplicaView) -> Markup {
-    let (record, is_in_sync) = (&view.record, view.record.in_sync_replicas.contains(&broker));
+    let is_in_sync = view.in_sync_replicas.contains(&broker);
     match () {
         () if !is_live && is_in_sync => chip(Tone::Warn, "in ISR, silent"),
         () if !is_live => chip(Tone::Bad, "down"),
-        () if record.leader == Some(broker) => chip(Tone::Accent, "leader"),
+        () if view.leader == Some(broker) => chip(Tone::Accent, "leader"),
         () if is_in_sync => chip(Tone::Good, "in ISR"),
-        () if record.leader.is_none() || !has_answered => chip(Tone::Warn, "out of ISR"),
+        () if view.leader.is_none() || !has_answered => chip(Tone::Warn, "out of ISR"),
         () => chip(Tone::Warn, "catching up"),
     }
 }
@@ -126,8 +126,8 @@ fn end(view: &PartitionView, replica: &ReplicaView) -> Markup {
         strong { (number(log.end)) }
         small {
             @if !replica.has_answered { "as last seen" }
-            @else if behind > 0 && !view.record.in_sync_replicas.contains(&replica.broker) { (number(behind)) " behind" }
-            @else if view.shows_sizes { (bytes(log.bytes)) }
+            @else if behind > 0 && !view.in_sync_replicas.contains(&replica.broker) { (number(behind)) " behind" }
+            @else if log.bytes > 0 { (bytes(log.bytes)) }
         }
     }
 }
@@ -148,7 +148,7 @@ fn epochs(log: &Extent) -> impl Iterator<Item = (LeaderEpoch, Range<Offset>)> {
 fn doomed_from(view: &PartitionView, log: &Extent) -> Option<Offset> {
     let (leaders, &(last, _)) = (view.leaders_extent()?, log.epochs.last()?);
     let ends_at = leaders.epochs.iter().find(|&&(epoch, _)| epoch > last).map_or(leaders.end, |&(_, start)| start);
-    (last < view.record.leader_epoch && ends_at < log.end).then_some(ends_at)
+    (last < view.leader_epoch && ends_at < log.end).then_some(ends_at)
 }
 
 /// To 1, 2 or 5 times a power of ten.

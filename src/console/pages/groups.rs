@@ -1,16 +1,17 @@
 //! Consumer groups, and how far behind they are.
 
-use floodmark_inspection::{GroupDetail, GroupSummary, PAGE, Sight};
+use floodmark_inspection::{GroupDetail, GroupSummary, MemberView, PAGE, Sight};
 use floodmark_wire::ApiError;
 use maud::{Markup, html};
 
 use super::Page;
 use super::parts::{Tone, chip, figure, of_partition, pager, partition_link, table};
-use super::words::{self, number, visible};
+use super::words::{number, visible};
 use crate::query::Query;
 
 pub async fn list(query: &Query, sight: &Sight) -> Page {
-    let (page, silent) = sight.groups(query.text("name").to_owned(), query.optional("after").map(str::to_owned)).await;
+    let (page, is_complete) =
+        sight.groups(query.text("name").to_owned(), query.optional("after").map(str::to_owned)).await;
     let rows = html! {
         @for group in &page.items {
             tr {
@@ -25,7 +26,7 @@ pub async fn list(query: &Query, sight: &Sight) -> Page {
     };
     let body = html! {
         h1 { "Groups" }
-        div { @if !silent.is_empty() { p.notice { "The groups of these nodes are missing, since they do not answer: " (words::list(&silent)) "." } } }
+        div { @if !is_complete { p.notice { "Some groups may be missing, since not every coordinator answers." } } }
         section.card {
             form {
                 input type="search" name="name" value=(query.text("name")) placeholder="Part of an id" aria-label="Part of an id";
@@ -52,8 +53,6 @@ pub async fn render(query: &Query, sight: &Sight) -> Result<Page, ApiError> {
             }
         }
     };
-    let member_rows =
-        html! { @for member in &members.items { tr { @for field in member { td.text { (visible(field)) } } } } };
     let body = html! {
         h1 { (name(&summary.id)) " " (state(&summary)) }
         dl.figures.card {
@@ -68,11 +67,22 @@ pub async fn render(query: &Query, sight: &Sight) -> Result<Page, ApiError> {
             (pager(query, "skip", positions.has_more.then(|| skipped + PAGE)))
         }
         section.card {
-            h2 { "Members " @if members.has_more { small { "the first " (PAGE) } } }
-            (table(&["Member", "Client", "Host"], member_rows, "It has none."))
+            h2 { "Members " @if members.as_ref().is_some_and(|all| all.has_more) { small { "the first " (PAGE) } } }
+            @match &members {
+                Some(all) => (table(&["Member", "Client", "Host"], member_rows(&all.items), "It has none.")),
+                None => p.empty { "They read a topic that you may not see." },
+            }
         }
     };
     Ok(Page::new(&summary.id, "/groups", body))
+}
+
+fn member_rows(members: &[MemberView]) -> Markup {
+    html! {
+        @for MemberView { id, client_id, client_host } in members {
+            tr { @for field in [id, client_id, client_host] { td.text { (visible(field)) } } }
+        }
+    }
 }
 
 fn name(id: &str) -> Markup {

@@ -104,7 +104,7 @@ fn caveat(inspector: &Inspector) -> Markup {
     html! {
         @if let Err(why) = inspector.check_ready() {
             p.notice.bad { "This node is not ready: " (why) ". What it shows may be out of date." }
-        } @else if !inspector.control.config.roles.broker {
+        } @else if !inspector.config().roles.broker {
             p.notice { "This node is only a controller. Logs, traffic, records and groups are shown by any broker." }
         }
     }

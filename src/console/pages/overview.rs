@@ -34,7 +34,7 @@ pub async fn render(sight: &Sight) -> Page {
 }
 
 fn figures(census: &Census, brokers: &[BrokerView]) -> Markup {
-    let active = brokers.iter().filter(|broker| broker.record.state == BrokerState::Active).count();
+    let active = brokers.iter().filter(|broker| broker.state == BrokerState::Active).count();
     let troubled = |count| html! { @if count == 0 { "0" } @else { a href="/topics?troubled=on" { (number(count)) } } };
     html! {
         dl.figures.card {
@@ -50,15 +50,18 @@ fn figures(census: &Census, brokers: &[BrokerView]) -> Markup {
 
 fn broker_table(brokers: &[BrokerView]) -> Markup {
     let rows = html! {
-        @for BrokerView { record, has_answered, url, directories, leaderships, replicas } in brokers {
+        @for BrokerView { id, state, rack, addresses, has_answered, url, directories, leaderships, replicas } in brokers {
             tr {
-                td { @if let Some(url) = url { a href=(url) { "Broker " (record.id) } } @else { "Broker " (record.id) } }
-                td { (state(record.state, *has_answered)) }
-                td { (list(&Vec::from_iter(record.endpoints.values()))) }
-                td { (visible(record.rack.as_deref().unwrap_or_default())) }
+                td { @if let Some(url) = url { a href=(url) { "Broker " (id) } } @else { "Broker " (id) } }
+                td { (state_chip(*state, *has_answered)) }
+                td { (list(addresses)) }
+                td { (visible(rack.as_deref().unwrap_or_default())) }
                 td.n { (number(leaderships)) }
                 td.n { (number(replicas)) }
-                td.n { @for directory in directories { (room(directory)) } }
+                td.n {
+                    @for directory in directories.iter().flatten() { (room(directory)) }
+                    @if *has_answered && directories.is_none() { (chip(Tone::Bad, "no answer")) }
+                }
             }
         }
     };
@@ -69,7 +72,7 @@ fn broker_table(brokers: &[BrokerView]) -> Markup {
     )
 }
 
-fn state(state: BrokerState, has_answered: bool) -> Markup {
+fn state_chip(state: BrokerState, has_answered: bool) -> Markup {
     match state {
         BrokerState::Active if has_answered => chip(Tone::Good, "up"),
         BrokerState::Active => chip(Tone::Warn, "active, not heard from here"),

@@ -1,6 +1,6 @@
 //! One partition, as it replicates.
 
-use floodmark_inspection::{Census, Scope, Sight};
+use floodmark_inspection::{Scope, Sight};
 use floodmark_wire::ApiError;
 use maud::html;
 
@@ -18,26 +18,26 @@ pub async fn render(query: &Query, sight: &Sight) -> Result<Page, ApiError> {
     let lines = sight.timeline(Scope::Partition(topic.to_owned(), index), LINES);
     let (view, lines) = tokio::join!(biased; sight.partition(topic, index), lines);
     let view = view?;
-    let (record, high_watermark) = (&view.record, view.leaders_extent().map(|log| number(log.high_watermark)));
+    let high_watermark = view.leaders_extent().map(|log| number(log.high_watermark));
     let body = html! {
         h1 {
-            (topic_link(topic)) "-" (index) " " (health(&Census::of_partition(record)))
+            (topic_link(topic)) "-" (index) " " (health(&view.census))
             a.action href=(of_partition("/records", topic, index).href()) { "Browse records" }
         }
         dl.figures.card {
-            @match record.leader {
+            @match view.leader {
                 Some(leader) => (figure("Leader", Tone::Plain, format!("Broker {leader}"))),
                 None => (figure("Leader", Tone::Bad, "none")),
             }
-            (figure("Leader epoch", Tone::Plain, number(record.leader_epoch)))
-            (figure("ISR", Tone::Warn.unless_zero(record.is_under_replicated().into()), list(&record.in_sync_replicas)))
-            (figure("Min ISR", Tone::Bad.unless_zero(record.is_under_min_isr().into()), record.min_isr))
+            (figure("Leader epoch", Tone::Plain, number(view.leader_epoch)))
+            (figure("ISR", Tone::Warn.unless_zero(view.census.under_replicated), list(&view.in_sync_replicas)))
+            @if let Some(least) = view.min_isr { (figure("Min ISR", Tone::Bad.unless_zero(view.census.under_min_isr), least)) }
             (figure("High watermark", Tone::Plain, high_watermark.as_deref().unwrap_or("unknown")))
         }
         div {
-            @if record.leader.is_none() { p.notice.bad { "It has no leader, and waits " (record.describe_wait()) "." } }
-            @if record.reassignment.is_some() {
-                p.notice { "It is moving from brokers " (list(record.original_replicas())) " to " (list(record.target_replicas())) "." }
+            @if let Some(wait) = &view.wait { p.notice.bad { "It has no leader, and waits " (wait) "." } }
+            @if let Some(moving) = &view.reassignment {
+                p.notice { "It is moving from brokers " (list(&moving.original)) " to " (list(&moving.target)) "." }
             }
         }
         section.card #logs {
@@ -50,7 +50,7 @@ pub async fn render(query: &Query, sight: &Sight) -> Result<Page, ApiError> {
             (bars::legend())
         }
         section.card #timeline {
-            h2 { "Timeline " small { "last changed because " (record.cause.to_string()) } }
+            h2 { "Timeline " small { "last changed because " (view.cause.to_string()) } }
             (timeline::lines(&lines))
         }
     };

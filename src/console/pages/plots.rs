@@ -9,7 +9,7 @@ pub type Measure = fn(&Rate) -> f32;
 
 pub const BYTES_IN: Measure = |rate| rate.bytes_in;
 pub const BYTES_OUT: Measure = |rate| rate.bytes_out;
-pub const RECORDS_IN: Measure = |rate| rate.records_in;
+const RECORDS_IN: Measure = |rate| rate.records_in;
 
 pub fn plots(rates: &[Rate]) -> Markup {
     html! {

@@ -1,7 +1,7 @@
 //! The partitions that are on their way to other brokers.
 
 use floodmark_inspection::{PAGE, PartitionView, Sight};
-use floodmark_wire::ApiError;
+use floodmark_wire::{ApiError, NodeId};
 use maud::{Markup, html};
 
 use super::Page;
@@ -13,12 +13,12 @@ pub async fn render(query: &Query, sight: &Sight) -> Result<Page, ApiError> {
     let skipped: usize = query.number("skip")?;
     let page = sight.reassignments(skipped).await?;
     let rows = html! {
-        @for view in &page.items {
+        @for (view, moving) in page.items.iter().filter_map(|view| Some((view, view.reassignment.as_ref()?))) {
             tr {
                 td { (partition_link(&view.topic, view.index)) }
-                td { (list(view.record.original_replicas())) }
-                td { (list(view.record.target_replicas())) }
-                td { (progress(view)) }
+                td { (list(&moving.original)) }
+                td { (list(&moving.target)) }
+                td { (progress(view, &moving.original)) }
             }
         }
     };
@@ -32,9 +32,9 @@ pub async fn render(query: &Query, sight: &Sight) -> Result<Page, ApiError> {
     Ok(Page::new("Reassignments", "/reassignments", body))
 }
 
-fn progress(view: &PartitionView) -> Markup {
+fn progress(view: &PartitionView, original: &[NodeId]) -> Markup {
     html! {
-        @for replica in view.replicas.iter().filter(|replica| view.record.is_newcomer(replica.broker)) {
+        @for replica in view.replicas.iter().filter(|replica| !original.contains(&replica.broker)) {
             div.copy {
                 "Broker " (replica.broker)
                 @match (view.leaders_extent(), replica.extent.as_ref().filter(|_| replica.has_answered)) {

@@ -1,6 +1,6 @@
 //! The record browser.
 
-use floodmark_inspection::{Field, Shown, Sight, Start, Window};
+use floodmark_inspection::{Field, RecordView, Sight, Start, Window};
 use floodmark_wire::records::Verdict;
 use floodmark_wire::{ApiError, Offset};
 use jiff::{Timestamp, civil, tz};
@@ -15,7 +15,9 @@ use crate::query::{Query, invalid};
 pub async fn render(query: &Query, sight: &Sight) -> Result<Page, ApiError> {
     let (topic, index) = (query.text("topic"), query.number("index")?);
     let (start, form) = (parse_start(query.text("from").trim())?, Form::named(query.text("as"))?);
-    let window = sight.records(topic, index, start).await?;
+    let mut window = sight.records(topic, index, start).await?;
+    let records = std::mem::take(&mut window.records);
+    let records = sight.walk(move |_| html! { @for each in &records { (record(each, form)) } }).await;
     let body = html! {
         h1 {
             "Records of " (partition_link(topic, index)) " "
@@ -33,8 +35,8 @@ pub async fn render(query: &Query, sight: &Sight) -> Result<Page, ApiError> {
             }
             (pager(query, &window))
             div.records {
-                @for shown in &window.records { (record(shown, form)) }
-                @if window.records.is_empty() { p.empty { "There is no record from offset " (number(window.from)) " on." } }
+                (records)
+                @if records.0.is_empty() { p.empty { "There is no record from offset " (number(window.from)) " on." } }
             }
         }
     };
@@ -70,7 +72,7 @@ fn pager(query: &Query, window: &Window) -> Markup {
     }
 }
 
-fn record(shown: &Shown, form: Form) -> Markup {
+fn record(shown: &RecordView, form: Form) -> Markup {
     let text = |field: Option<&Field>, form: Form| {
         let Some(field) = field else { return html! { em { "null" } } };
         html! {

@@ -78,7 +78,7 @@ fn describe(line: &Line) -> (Tone, Markup, Option<Cause>) {
             let what = html! {
                 "Broker " (broker) " truncates " (subject)
                 @if line.others == 0 { " from offset " (number(from)) " to " (number(to)) }
-                span.cause { ", to match the leader" }
+                span.cause { ", dropping what the leader may not have" }
             };
             (Tone::Bad, what, None)
         }

@@ -1,6 +1,6 @@
 //! One topic: its throughput, its partitions and its settings.
 
-use floodmark_inspection::{Census, PartitionView, Sight, TopicSetting};
+use floodmark_inspection::{PartitionView, Sight, TopicSetting};
 use floodmark_wire::ApiError;
 use maud::{Markup, html};
 
@@ -41,10 +41,10 @@ fn row(view: &PartitionView) -> Markup {
     html! {
         tr {
             td { (partition_link(&view.topic, view.index)) }
-            td { (health(&Census::of_partition(&view.record))) }
-            td.n { (list(view.record.leader.as_slice())) }
-            td.n { (list(&view.record.in_sync_replicas)) }
-            td.n { (list(&view.record.replicas)) }
+            td { (health(&view.census)) }
+            td.n { (list(view.leader.as_slice())) }
+            td.n { (list(&view.in_sync_replicas)) }
+            td.n { (list(&Vec::from_iter(view.replicas.iter().map(|replica| replica.broker)))) }
             td.n { @if let Some(log) = view.leaders_extent() { (number(log.high_watermark)) } }
             td { (bars::miniature(view)) }
             td.n { a href=(of_partition("/records", &view.topic, view.index).href()) { "Records" } }

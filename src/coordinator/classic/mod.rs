@@ -22,7 +22,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use crate::embedded::{PROTOCOL_TYPE, Subscription};
-use crate::messages::extra_places;
+use crate::messages::places;
 use crate::runtime::Step;
 use crate::{ClassicMember, Description, Identity, JoinRefusal, Joined, Listing, Protocol, Synced};
 
@@ -121,14 +121,13 @@ impl ClassicGroup {
     }
 
     pub fn places(&self) -> usize {
-        self.expected.len()
-            + self.members.values().map(|member| 1 + extra_places(&member.seat.protocols)).sum::<usize>()
+        self.expected.len() + self.members.values().map(|member| places(&member.seat.protocols, [])).sum::<usize>()
     }
 
     pub fn places_of(&self, Identity { member_id, instance_id }: &Identity) -> usize {
         let predecessor = instance_id.as_ref().and_then(|instance| self.member_id_of(instance));
         let member = self.members.get(predecessor.as_ref().unwrap_or(member_id));
-        member.map_or(self.expected.contains_key(member_id).into(), |member| 1 + extra_places(&member.seat.protocols))
+        member.map_or(self.expected.contains_key(member_id).into(), |member| places(&member.seat.protocols, []))
     }
 
     pub fn expects_members(&self) -> bool {

@@ -16,12 +16,7 @@ impl ClassicGroup {
     /// Writes the current generation to the journal.
     pub(super) fn record(&mut self, step: &mut Step<'_>) -> Result<(), ErrorCode> {
         self.recorded_ms = Some(step.wall_clock_ms);
-        step.journal.append(&mut std::iter::once(self.entry(self.generation, step.wall_clock_ms))).map_err(|error| {
-            match error {
-                ErrorCode::MessageTooLarge => ErrorCode::UnknownServerError,
-                other => other,
-            }
-        })
+        step.journal.append(&mut std::iter::once(self.entry(self.generation, step.wall_clock_ms)))
     }
 
     /// For a group that has yet to rebalance. Should a new coordinator load this, no member is of its generation.

@@ -8,6 +8,7 @@ use floodmark_security::Viewer;
 use floodmark_wire::{ErrorCode, PartitionId};
 use tokio::time::Instant;
 
+use crate::messages::places;
 use crate::{ConsumerMember, Identity, Partitions, Protocol};
 
 /// Each of the first three has a record of its own.
@@ -63,6 +64,10 @@ pub enum Stage {
 impl Member {
     pub fn is_classic(&self) -> bool {
         self.profile.classic.is_some()
+    }
+
+    pub fn places(&self) -> usize {
+        places(self.profile.classic.as_ref().map_or(&[], |(_, protocols)| protocols), &self.profile.topics)
     }
 
     pub fn held(&self) -> impl Iterator<Item = PartitionId> {

@@ -39,6 +39,8 @@ pub(crate) struct ConsumerGroup {
     /// `None` unless the group is of this protocol.
     epochs: Option<Epochs>,
     members: BTreeMap<String, Member>,
+    /// What they all count for.
+    places: usize,
     /// How many members hold each partition, which is one except while a change is rolled back.
     holders: BTreeMap<PartitionId, usize>,
     subscriptions: Subscriptions,
@@ -67,6 +69,7 @@ impl ConsumerGroup {
             config,
             epochs: None,
             members: BTreeMap::new(),
+            places: 0,
             holders: BTreeMap::new(),
             subscriptions: Subscriptions::new(config.hides_topics),
             kept_epochs: None,
@@ -83,12 +86,12 @@ impl ConsumerGroup {
     }
 
     pub fn places(&self) -> usize {
-        self.members.len()
+        self.places
     }
 
     pub fn places_of(&self, Identity { member_id, instance_id }: &Identity) -> usize {
-        let has_predecessor = instance_id.as_ref().is_some_and(|instance| self.member_id_of(instance).is_some());
-        (has_predecessor || self.members.contains_key(member_id)).into()
+        let predecessor = instance_id.as_ref().and_then(|instance| self.member_id_of(instance));
+        self.members.get(predecessor.as_ref().unwrap_or(member_id)).map_or(0, Member::places)
     }
 
     pub fn create(&mut self) {
@@ -236,6 +239,8 @@ impl ConsumerGroup {
         }
         if old.as_ref().map(|old| &old.profile) != member.as_ref().map(|new| &new.profile) {
             self.subscriptions.invalidate();
+            self.places =
+                self.places + member.as_ref().map_or(0, Member::places) - old.as_ref().map_or(0, Member::places);
         }
         self.members.extend(member.map(|member| (id.to_owned(), member)));
         old

@@ -74,7 +74,9 @@ impl Group {
     /// `unique` is never the same twice.
     pub fn join(&mut self, join: Join, unique: &str, reply: JoinReply, step: &mut Step<'_>) {
         if !self.consumer.is_empty() {
-            return drop(reply.send(self.change(step, |group, step| group.consumer.classic_join(join, unique, step))));
+            return drop(reply.send(
+                self.change_consumer_group(step, |group, step| group.consumer.classic_join(join, unique, step)),
+            ));
         }
         match self.drop_consumer_protocol(step) {
             Ok(()) => self.classic.join(join, unique, reply, step),
@@ -103,13 +105,15 @@ impl Group {
         step: &mut Step<'_>,
     ) -> Result<Vec<Result<(), ErrorCode>>, ErrorCode> {
         match self.consumer.exists() {
-            true => self.change(step, |group, step| Ok(group.consumer.classic_leave(leavers, step.image))),
+            true => {
+                self.change_consumer_group(step, |group, step| Ok(group.consumer.classic_leave(leavers, step.image)))
+            }
             false => Ok(self.classic.leave(leavers, step)),
         }
     }
 
     pub fn consumer_heartbeat(&mut self, beat: Beat, step: &mut Step<'_>) -> Result<BeatReply, ApiError> {
-        self.change(step, |group, step| {
+        self.change_consumer_group(step, |group, step| {
             if !group.consumer.exists() {
                 group.take_up_consumer_protocol(&beat, step)?;
             }
@@ -153,7 +157,7 @@ impl Group {
         if !self.consumer.exists() {
             return self.classic.expire(step);
         }
-        let removed: Result<(), ErrorCode> = self.change(step, |group, step| {
+        let removed: Result<(), ErrorCode> = self.change_consumer_group(step, |group, step| {
             group.consumer.expire(step);
             Ok(())
         });
@@ -168,7 +172,7 @@ impl Group {
     }
 
     /// Lets `work` change the consumer group. All that it does is written and kept, or else undone.
-    fn change<T, E: From<ErrorCode>>(
+    fn change_consumer_group<T, E: From<ErrorCode>>(
         &mut self,
         step: &mut Step<'_>,
         work: impl FnOnce(&mut Self, &Step<'_>) -> Result<T, E>,
@@ -190,6 +194,6 @@ impl Group {
         } else {
             self.consumer.roll_back()
         }
-        written.map_err(|error| if error == ErrorCode::MessageTooLarge { ErrorCode::UnknownServerError } else { error })
+        written
     }
 }

@@ -80,9 +80,10 @@ impl Group {
         let pending = self.offsets.pending();
         let is_over = |partition: &TopicPartition, offset: &CommittedOffset| {
             let usual_end_ms = offset.committed_ms.max(empty_since_ms).saturating_add(retention_ms);
-            let is_unread =
-                read.as_ref().is_some_and(|read| !read.contains(&partition.topic)) && !pending.contains(partition);
-            !offset.is_current(image) || is_unread && now_ms >= offset.expires_ms.unwrap_or(usual_end_ms)
+            let is_unread = read.as_ref().is_some_and(|read| !read.contains(&partition.topic));
+            let has_expired = is_unread && now_ms >= offset.expires_ms.unwrap_or(usual_end_ms);
+            // A tombstone would take the pending offset along.
+            !pending.contains(partition) && (has_expired || !offset.is_current(image))
         };
         self.offsets.remove_where(&self.id, is_over, step)?;
         let is_left_over =

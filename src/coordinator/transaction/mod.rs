@@ -46,7 +46,7 @@ pub struct Transaction {
     newest_init: u64,
     /// The newest connection that has added to the transaction, and the older ones that have tried to end it.
     added_on: Option<u64>,
-    doubted: BTreeSet<u64>,
+    refused_enders: BTreeSet<u64>,
 }
 
 /// A request for the id.
@@ -107,7 +107,7 @@ impl Enrolled for Transaction {
 
 impl Transaction {
     pub fn new(id: Arc<str>, config: TransactionConfig) -> Self {
-        let (status, revision, deadline, has_new_decision, waiting, newest_init, added_on, doubted) =
+        let (status, revision, deadline, has_new_decision, waiting, newest_init, added_on, refused_enders) =
             Default::default();
         Self {
             id,
@@ -120,7 +120,7 @@ impl Transaction {
             waiting,
             newest_init,
             added_on,
-            doubted,
+            refused_enders,
         }
     }
 
@@ -174,7 +174,7 @@ impl Transaction {
             self.store(status, step)?;
         }
         self.added_on = connection.max(self.added_on.filter(|_| is_open));
-        self.doubted.clear();
+        self.refused_enders.clear();
         Ok(())
     }
 
@@ -197,7 +197,9 @@ impl Transaction {
         match phase {
             // With no new epoch, this may be a stray copy of the request that ended the transaction before. A stray's
             // connection is one that the producer has given up, so it does not ask twice.
-            Phase::Ongoing if !raises_epoch && Some(connection) < self.added_on && self.doubted.insert(connection) => {
+            Phase::Ongoing
+                if !raises_epoch && Some(connection) < self.added_on && self.refused_enders.insert(connection) =>
+            {
                 return Err(ErrorCode::ConcurrentTransactions.into());
             }
             Phase::Ongoing => self.decide(verdict, raises_epoch, raises_epoch.then_some(producer), step)?,
@@ -301,9 +303,7 @@ impl Transaction {
 
     fn store(&mut self, mut status: Status, step: &mut Step<'_>) -> Result<(), ErrorCode> {
         status.updated_ms = step.wall_clock_ms;
-        let written = step.journal.append(&mut [(status::encode_key(&self.id), Some(status.encode()))].into_iter());
-        written
-            .map_err(|error| if error == ErrorCode::MessageTooLarge { ErrorCode::UnknownServerError } else { error })?;
+        step.journal.append(&mut [(status::encode_key(&self.id), Some(status.encode()))].into_iter())?;
         (self.status, self.revision, self.is_stored) = (Some(status), self.revision + 1, true);
         self.take_up(step);
         Ok(())

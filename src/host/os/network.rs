@@ -132,8 +132,13 @@ impl OsWriter {
 
     #[cfg(not(target_os = "linux"))]
     async fn send_file(&mut self, range: &FileRange) -> io::Result<()> {
-        let mut content = vec![0; range.len];
-        range.read_at(&mut content, 0)?;
-        self.0.write_all(&content).await
+        const PIECE_BYTES: usize = 256 << 10;
+        let mut buffer = vec![0; range.len.min(PIECE_BYTES)];
+        for start in (0..range.len).step_by(PIECE_BYTES) {
+            let piece = &mut buffer[..PIECE_BYTES.min(range.len - start)];
+            range.read_at(piece, start as _)?;
+            self.0.write_all(piece).await?;
+        }
+        Ok(())
     }
 }

@@ -3,6 +3,7 @@
 
 mod access;
 mod brokers;
+mod damage;
 mod elections;
 mod format;
 mod isr;
@@ -17,13 +18,14 @@ mod topics;
 use std::sync::Arc;
 
 use floodmark_host::Planted;
-use floodmark_wire::{ApiError, PartitionId, compact};
+use floodmark_wire::{ApiError, ErrorCode, PartitionId, native};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use access::{AccessEdit, AlterAccess};
 pub use brokers::{AllocateProducerIds, BrokerLife, GenerateNodeId, Register, SetBrokerState, Unregister};
-pub use elections::{ForfeitLogs, TakeOffline, return_leaderships, sweep};
+pub use damage::{ForfeitLogs, TakeOffline};
+pub use elections::{return_leaderships, sweep};
 pub use format::RaiseFormat;
 pub use isr::{AlterIsr, IsrProposal};
 pub use reassignment::Reassign;
@@ -38,6 +40,9 @@ use crate::{Cause, Change, Image, Partition, Record};
 
 /// Decisions stop being added to a batch at this size, so that committing one never holds up the quorum for long.
 const FULL_BATCH_BYTES: usize = 512 << 10;
+
+/// A snapshot must be read and sent as one value, which can have a third more than this.
+const MAX_METADATA_BYTES: usize = 192 << 20;
 
 /// The most partitions that one decision should name, which keeps it within one batch.
 pub const MAX_PARTITIONS_PER_DECISION: usize = 5000;
@@ -74,17 +79,31 @@ impl<'a> Draft<'a> {
     }
 
     fn push(&mut self, change: Change) {
-        let (key, value) = change.encode();
-        self.bytes += key.len() + value.map_or(0, |value| value.len());
+        self.bytes += change.size_bytes();
         self.image.apply(&change);
         self.changes.push(change);
+    }
+
+    /// Undoes and refuses `decide` if it makes the metadata grow past its limit.
+    fn within_size_limit<T>(&mut self, decide: impl FnOnce(&mut Self) -> Result<T, ApiError>) -> Result<T, ApiError> {
+        let (image, count, bytes) = (self.image.clone(), self.changes.len(), self.bytes);
+        let reply = decide(self)?;
+        if self.image.size_bytes() <= MAX_METADATA_BYTES.max(image.size_bytes()) {
+            return Ok(reply);
+        }
+        self.changes.truncate(count);
+        (self.image, self.bytes) = (image, bytes);
+        let problem =
+            format!("The topics, settings and ACLs of a cluster can take {} MiB in all.", MAX_METADATA_BYTES >> 20);
+        Err(ApiError::new(ErrorCode::PolicyViolation, problem))
     }
 
     /// Replaces a partition's record, finishing its reassignment if that has become possible, and raising the epochs
     /// that the difference calls for.
     fn update_partition(&mut self, id: PartitionId, old: &Partition, mut new: Partition, cause: Cause) {
         reassignment::finish_if_ready(self, id, &mut new);
-        new.cause = if new.replicas == old.replicas { cause } else { Cause::Reassignment };
+        let is_overshadowed = new.replicas != old.replicas && cause != Cause::UncleanElection;
+        new.cause = if is_overshadowed { Cause::Reassignment } else { cause };
         new.partition_epoch = old.partition_epoch.next();
         // In a new epoch the leader forgets how far a removed replica had come, in case that is added again.
         if new.leader != old.leader || old.replicas.iter().any(|id| !new.replicas.contains(id)) {
@@ -118,9 +137,9 @@ macro_rules! commands {
         impl Command {
             /// The reply is that of the decision, encoded.
             pub fn decide(self, draft: &mut Draft<'_>) -> Result<Vec<u8>, ApiError> {
-                match self {
-                    $(Self::$name(decision) => decision.decide(draft).map(|reply| compact::encode(&reply))),*
-                }
+                draft.within_size_limit(|draft| match self {
+                    $(Self::$name(decision) => decision.decide(draft).map(|reply| native::encode(&reply))),*
+                })
             }
         }
     };

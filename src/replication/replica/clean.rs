@@ -13,6 +13,12 @@ pub(crate) struct Pass {
     truncations: u64,
 }
 
+impl Pass {
+    fn fits(&self, state: &State) -> bool {
+        state.log.truncations() == self.truncations && state.is_fit_to_compact()
+    }
+}
+
 impl Replica {
     /// Deletes the records before `offset`, or with none all that are committed. Returns the log's start, and the wait
     /// for every replica that could be elected to have stored it.
@@ -111,8 +117,7 @@ impl Replica {
     }
 
     pub(crate) fn is_current(&self, pass: &Pass) -> bool {
-        let state = self.state.lock();
-        state.log.truncations() == pass.truncations && state.is_fit_to_compact()
+        pass.fits(&self.state.lock())
     }
 
     /// Blocks, and writers do not wait for it unless they wait for a sync.
@@ -136,7 +141,7 @@ impl Replica {
     pub(crate) fn end_compaction(&self, pass: &Pass, outcome: DiskResult<()>) -> bool {
         let state = &mut *self.state.lock();
         state.is_compacting = false;
-        let is_current = state.log.truncations() == pass.truncations && state.is_fit_to_compact();
+        let is_current = pass.fits(state);
         match &outcome {
             Ok(()) if is_current => {
                 state.log.finish_compaction(&pass.compaction);

@@ -142,7 +142,7 @@ impl Replica {
             let state = self.state.lock();
             state.leading(Some(epoch))?;
             let (from, until) = (offset.unwrap_or_default().max(state.log.start_offset()), state.log.end_offset());
-            state.plan_copy(ReadRange { from, until, max_bytes: LOAD_CHUNK_BYTES, at_least_one: true })
+            state.plan_read_into_memory(ReadRange { from, until, max_bytes: LOAD_CHUNK_BYTES, at_least_one: true })
         };
         self.finish_read(read).await?.records.to_bytes().map_err(|_| ErrorCode::KafkaStorageError)
     }

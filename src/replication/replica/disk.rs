@@ -23,8 +23,7 @@ impl State {
         self.planned(range, self.log.read_for_client(range, self.high_watermark))
     }
 
-    /// A read whose result is all in memory.
-    pub(super) fn plan_copy(&self, range: ReadRange) -> PlannedRead {
+    pub(super) fn plan_read_into_memory(&self, range: ReadRange) -> PlannedRead {
         self.planned(range, self.log.read(range, Offset(0)))
     }
 

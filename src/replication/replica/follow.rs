@@ -32,7 +32,7 @@ impl Replica {
         following.outbox = Arc::downgrade(outbox);
         let Following { demands, doubts_leader, .. } = *following;
         let (leader_epoch, end, durable_end) =
-            (following.partition.leader_epoch, state.log.end(), state.log.durable_end());
+            (following.partition.leader_epoch, state.log.end(), state.log.synced_records_end());
         let (high_watermark, cleaned) = (state.high_watermark, state.log.durably_cleaned());
         if state.damage.is_some() || state.is_cutting {
             Statement::Withdraw
@@ -75,7 +75,7 @@ impl Replica {
             && !self.shared.host.planted().has(Bug::JoinsBeforeSyncingCopy);
         let has_new_demands = std::mem::replace(&mut following.demands, notice.demands) != notice.demands;
         if !batches.is_empty() {
-            let appended = state.log.append_copies(&batches, now_ms);
+            let appended = state.log.append_replicated(&batches, now_ms);
             // After a failure its next statement says so.
             drop(self.after_write(state, appended));
             outbox.inspect(|outbox| outbox.moved.mark(self.id()));

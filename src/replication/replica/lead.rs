@@ -273,7 +273,7 @@ impl State {
     /// With acks=1, a write waits only for a sync that `flush.messages` has called for.
     fn own_sync(&mut self, offset: Offset) -> Result<Commit, ErrorCode> {
         let leading = self.role.lead(None)?;
-        let is_owed = self.log.durable_end() < offset && offset <= leading.leadership.demands.sync_through;
+        let is_owed = self.log.synced_records_end() < offset && offset <= leading.leadership.demands.sync_through;
         Ok(if is_owed { leading.syncs.add(offset) } else { Commit::default() })
     }
 }

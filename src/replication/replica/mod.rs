@@ -207,7 +207,7 @@ impl Replica {
         }
         self.after_isr_change(state, image);
         // Recovery may have left something to sync.
-        if state.log.synced_end() < state.log.end_offset() {
+        if state.log.recovery_point() < state.log.end_offset() {
             self.mark_unsaved(state);
         }
     }
@@ -328,7 +328,7 @@ impl Leading {
 }
 
 fn reach_of(log: &Log) -> Reach {
-    Reach { end: log.end_offset(), durable_end: log.durable_end() }
+    Reach { end: log.end_offset(), durable_end: log.synced_records_end() }
 }
 
 /// Puts `waker` on a list once, and drops from the list those whose owners have gone.

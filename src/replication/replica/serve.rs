@@ -64,7 +64,7 @@ impl Replica {
             Ok(bytes) => range.max_bytes = max_bytes.min(bytes),
             Err(pause) => return Served::Held(pause),
         }
-        let read = if position.doubts_leader { state.plan_copy(range) } else { state.plan_read(range) };
+        let read = if position.doubts_leader { state.plan_read_into_memory(range) } else { state.plan_read(range) };
         Served::Records(notice, read, throttled)
     }
 

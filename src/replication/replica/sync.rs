@@ -19,7 +19,7 @@ impl Replica {
     /// Starts a sync if the leader has demanded one that this log owes.
     pub(super) fn meet_sync_demand(&self, state: &mut State) {
         let Some(demands) = state.demands() else { return };
-        let is_owed = state.log.durable_end() < demands.sync_through.min(state.log.end_offset());
+        let is_owed = state.log.synced_records_end() < demands.sync_through.min(state.log.end_offset());
         if is_owed
             && !self.shared.store.is_offline(&state.log)
             && !state.is_syncing
@@ -105,15 +105,15 @@ impl Replica {
         let synced = job.map(|job| job.run()).transpose()?;
         synced.as_ref().inspect(|_| self.shared.measures.sync_times.observe(began.elapsed()));
         let state = &mut *self.state.lock();
-        let (before, cleaned) = (state.log.durable_end(), state.log.durably_cleaned());
+        let (before, cleaned) = (state.log.synced_records_end(), state.log.durably_cleaned());
         synced.into_iter().for_each(|synced| state.log.finish_sync(synced));
         if depth > Depth::Records {
             self.shared.store.note_checkpoint(&state.log, state.high_watermark);
         }
         let is_news = match &state.role {
             Role::Follower(following) if following.is_moving_in(self.shared.broker.id) => true,
-            Role::Follower(following) => before < following.demands.sync_through.min(state.log.durable_end()),
-            _ => before < state.log.durable_end(),
+            Role::Follower(following) => before < following.demands.sync_through.min(state.log.synced_records_end()),
+            _ => before < state.log.synced_records_end(),
         };
         if is_news || cleaned != state.log.durably_cleaned() {
             self.announce_progress(state);

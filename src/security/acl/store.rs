@@ -33,6 +33,11 @@ impl Acls {
         self.patterns.values().flat_map(Map::values).flat_map(Map::values).flatten()
     }
 
+    pub(crate) fn contains(&self, acl: &Acl) -> bool {
+        let alike = || self.patterns.get(&(acl.kind, acl.matching))?.get(&acl.name)?.get(&acl.principal);
+        alike().is_some_and(|acls| acls.contains(acl))
+    }
+
     pub(crate) fn insert(&mut self, acl: Acl) {
         self.count += usize::from(self.edit(&acl, |acls| acls.insert(acl.clone())));
     }

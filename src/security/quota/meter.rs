@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_wire::compact;
+use floodmark_wire::native;
 use parking_lot::Mutex;
 use ring::digest::{SHA256, digest};
 use tokio::time::Instant;
@@ -38,7 +38,7 @@ struct Table {
 
 impl Meters {
     pub fn get(&self, kind: QuotaKind, (entity, per_second): (Entity, f64), burst: Duration) -> Meter {
-        let (key, table) = (digest(&SHA256, &compact::encode(&(kind, entity))), &mut *self.0.lock());
+        let (key, table) = (digest(&SHA256, &native::encode(&(kind, entity))), &mut *self.0.lock());
         if table.meters.len() >= table.sweep_at {
             table.meters.retain(|_, meter| Arc::strong_count(&meter.0) > 1 || !meter.is_as_new());
             table.sweep_at = 2 * table.meters.len() + 64;

@@ -127,6 +127,10 @@ impl Quotas {
         self.0.ptr_eq(&other.0)
     }
 
+    pub(crate) fn get(&self, entity: &Entity, kind: QuotaKind) -> Option<f64> {
+        self.0.get(&(entity.clone(), kind)).copied()
+    }
+
     pub(crate) fn set(&mut self, entity: Entity, kind: QuotaKind, rate: Option<f64>) {
         match rate {
             Some(rate) => self.0.insert_mut((entity, kind), rate),

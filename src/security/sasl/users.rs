@@ -1,6 +1,7 @@
 //! The users that one mechanism of a listener knows: those in the metadata, and those in the node's file.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use floodmark_config::{Mechanism, MechanismConfig, ScramHash, Secret};
 use floodmark_host::Host;
@@ -21,14 +22,14 @@ pub struct Users {
     /// What the salts of both these and of decoys are made from.
     seed: [u8; 16],
     /// Anybody can ask for a slow hash, so they take turns, and leave the other cores alone.
-    hashing: Semaphore,
+    hashing: Arc<Semaphore>,
 }
 
 impl Users {
     /// Takes milliseconds.
     pub fn new(host: &Host, config: &MechanismConfig) -> Self {
         let (digests, credentials, seed) = (BTreeMap::new(), BTreeMap::new(), host.random_u128().to_be_bytes());
-        let mut users = Self { digests, credentials, seed, hashing: Semaphore::new(1) };
+        let mut users = Self { digests, credentials, seed, hashing: Semaphore::new(1).into() };
         for (name, password) in &config.users {
             if let Mechanism::Scram(hash) = config.mechanism {
                 let salted = Salted::new(hash, password, users.salt(name), *ITERATIONS.start());
@@ -65,8 +66,8 @@ impl Users {
     }
 
     pub async fn all_fit(&self, host: &Host, credentials: Vec<(ScramHash, Credential)>, password: Secret) -> bool {
-        let _turn = self.hashing.acquire().await;
-        host.blocking(move || credentials.iter().all(|(hash, credential)| credential.fits(*hash, &password))).await
+        let fit = move || credentials.iter().all(|(hash, credential)| credential.fits(*hash, &password));
+        host.blocking_in_turn(&self.hashing, fit).await
     }
 
     fn salt(&self, user: &str) -> Vec<u8> {

@@ -24,8 +24,9 @@ use floodmark_wire::{Offset, ProducerId};
 use keys::Keys;
 pub use swap::Rewritten;
 
+use crate::ONCE_ACCEPTED;
 use crate::epochs::Epochs;
-use crate::marks::Grave;
+use crate::marks::TombstoneAge;
 use crate::segment::Segment;
 use crate::{Log, Resources};
 
@@ -75,7 +76,7 @@ impl Log {
             (self.config.compaction?, self.marks.cleaned.compacted_end.max(self.start_offset()));
         // A record must not give way to one that an abort, a truncation or a power loss could still take.
         let (safe_end, (_active, rolled)) =
-            (self.last_stable_offset(bounds.high_watermark).min(self.synced_end()), self.segments.split_last()?);
+            (self.last_stable_offset(bounds.high_watermark).min(self.recovery_point()), self.segments.split_last()?);
         let is_ripe = |segment: &Segment| {
             let is_old_enough = rules.min_lag_ms == 0 || segment.age_ms(now_ms) >= rules.min_lag_ms;
             segment.end_offset <= compacted_end || segment.end_offset <= safe_end && is_old_enough
@@ -83,10 +84,10 @@ impl Log {
         let ripe = &rolled[..rolled.iter().take_while(|segment| is_ripe(segment)).count()];
         let dirty = &ripe[ripe.partition_point(|segment| segment.end_offset <= compacted_end)..];
         let size = |segments: &[Segment]| segments.iter().map(|segment| segment.size).sum::<u64>() as f64;
-        let is_expired = |grave: &&Grave| {
-            now_ms.saturating_sub(grave.dug_ms) >= rules.tombstone_ms && grave.until <= bounds.compacted_by_all
+        let is_expired = |age: &&TombstoneAge| {
+            now_ms.saturating_sub(age.compacted_ms) >= rules.tombstone_ms && age.until <= bounds.compacted_by_all
         };
-        let tombstones_end = self.marks.graves.iter().take_while(is_expired).last().map(|grave| grave.until);
+        let tombstones_end = self.marks.tombstone_ages.iter().take_while(is_expired).last().map(|age| age.until);
         let is_due = size(dirty) > rules.min_dirty_ratio * size(ripe)
             || dirty.first().is_some_and(|oldest| is_overdue(oldest, rules, now_ms))
             || tombstones_end.is_some();
@@ -116,9 +117,9 @@ impl Log {
     pub fn finish_compaction(&mut self, pass: &Compaction) {
         self.marks.cleaned.compacted_end = self.marks.cleaned.compacted_end.max(pass.dirty.end);
         self.forget_settled_aborts();
-        self.marks.graves.retain(|grave| grave.until > pass.tombstones_end);
+        self.marks.tombstone_ages.retain(|age| age.until > pass.tombstones_end);
         if pass.has_kept_new_tombstones {
-            self.marks.dig(Grave { until: pass.dirty.end, dug_ms: pass.now_ms });
+            self.marks.note_tombstones(TombstoneAge { until: pass.dirty.end, compacted_ms: pass.now_ms });
         }
     }
 
@@ -149,7 +150,7 @@ impl Compaction {
                 if batch.header().is_control() || self.is_aborted(batch.header()) {
                     continue;
                 }
-                for record in batch.records(i32::MAX as usize).map_err(damaged)?.iter() {
+                for record in batch.records(ONCE_ACCEPTED).map_err(damaged)?.iter() {
                     let record = record.map_err(damaged)?;
                     if record.offset >= start && record.key.is_some_and(|key| !self.keys.put(key, record.offset)) {
                         self.dirty.end = record.offset;

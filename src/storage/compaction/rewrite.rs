@@ -9,6 +9,7 @@ use floodmark_wire::{LeaderEpoch, Malformed, Offset};
 
 use super::swap::DRAFT_SUFFIX;
 use super::{Compaction, Rewritten};
+use crate::ONCE_ACCEPTED;
 use crate::segment::Segment;
 
 /// All of their files are open while they are replaced.
@@ -92,7 +93,7 @@ impl Compaction {
             return Ok(batch);
         }
         let (is_aborted, levels) = (self.is_aborted(&header), self.config.produce.levels);
-        let kept = batch.retain(i32::MAX as usize, levels, |record| match header.is_control() {
+        let kept = batch.retain(ONCE_ACCEPTED, levels, |record| match header.is_control() {
             true => self.keeps_tombstone(record.offset),
             false => !is_aborted && self.keeps(record),
         })?;

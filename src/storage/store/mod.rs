@@ -120,11 +120,17 @@ impl LogStore {
     }
 
     pub fn empty_trash(&self) -> DiskResult<()> {
+        let mut outcome = Ok(());
         for directory in self.working() {
             let trash = std::mem::take(&mut directory.state.lock().trash);
-            trash.iter().try_for_each(|path| self.resources.disk.remove_dir_all(path).during("remove", path))?;
+            for path in trash {
+                if let Err(error) = self.resources.disk.remove_dir_all(&path).during("remove", &path) {
+                    directory.state.lock().trash.push(path);
+                    outcome = outcome.and(Err(error));
+                }
+            }
         }
-        Ok(())
+        outcome
     }
 
     /// Takes note of where a log stands, for the next [`Self::save_checkpoints`].
@@ -132,7 +138,7 @@ impl LogStore {
         if !log.has_directory() {
             return;
         }
-        let checkpoint = Checkpoint { synced_end: log.synced_end(), high_watermark };
+        let checkpoint = Checkpoint { synced_end: log.recovery_point(), high_watermark };
         let mut state = self.directory_of(log).state.lock();
         state.checkpoints_changed |= state.checkpoints.insert(log.name.clone(), checkpoint) != Some(checkpoint);
     }

@@ -12,6 +12,8 @@ pub struct Record<'a> {
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
     pub(super) offset_delta: i32,
+    /// Without the length that it begins with.
+    pub(super) size: usize,
     /// All of it, as it lies in the batch.
     pub(super) encoded: &'a [u8],
     headers: Cursor<'a>,
@@ -51,7 +53,7 @@ impl<'a> Record<'a> {
     fn read(batch: &BatchHeader, records: &mut Cursor<'a>) -> Result<Self, Malformed> {
         let start = records.0;
         let mut cursor = Cursor(field(records)?.unwrap_or_default());
-        let encoded = &start[..start.len() - records.remaining()];
+        let (size, encoded) = (cursor.remaining(), &start[..start.len() - records.remaining()]);
         let (_attributes, timestamp_delta, offset_delta) = (cursor.i8()?, cursor.varlong()?, cursor.varint()?);
         let (key, value) = (field(&mut cursor)?, field(&mut cursor)?);
         let header_count = u32::try_from(cursor.varint()?).map_err(|_| Malformed::new("a header count is negative"))?;
@@ -70,6 +72,7 @@ impl<'a> Record<'a> {
             key,
             value,
             offset_delta,
+            size,
             encoded,
             headers,
         })

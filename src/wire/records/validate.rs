@@ -6,6 +6,9 @@ use super::header::{LOG_APPEND_TIME, MAGIC, MAGIC_AT};
 use super::{Batch, BatchHeader, Codec, Levels, NO_TIMESTAMP, Record, RecordReader};
 use crate::{ApiError, ErrorCode, Malformed};
 
+/// For a whole batch, unless its topic allows a single record to be larger.
+const USUAL_MAX_DECOMPRESSED_BATCH_BYTES: usize = 128 << 20;
+
 /// What the batches of one request may cost together, so that the work stays in proportion to the bytes that were sent.
 pub struct Allowance {
     decompressed_bytes: usize,
@@ -23,6 +26,7 @@ impl Allowance {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ProduceRules {
     pub max_batch_bytes: usize,
+    /// For each record of a compressed batch.
     pub max_decompressed_bytes: usize,
     pub require_keys: bool,
     /// `None` keeps the producer's.
@@ -121,10 +125,19 @@ pub(super) fn decompress(
     rules: &ProduceRules,
     allowance: &mut Allowance,
 ) -> Result<RecordReader, Refusal> {
-    let limit = rules.max_decompressed_bytes.min(allowance.decompressed_bytes);
+    let limit = rules.max_decompressed_bytes.max(USUAL_MAX_DECOMPRESSED_BATCH_BYTES).min(allowance.decompressed_bytes);
     let records = batch.records(limit);
     allowance.decompressed_bytes -= records.as_ref().map_or(limit, |records| records.size().min(limit));
-    records.map_err(corrupt)
+    // Its checksum is right, so sending it again would not help.
+    let records = records.map_err(|problem| invalid(problem.to_string()))?;
+    let most = rules.max_decompressed_bytes;
+    if batch.header().codec() != Ok(Codec::None)
+        && records.size() > most
+        && let Some(size) = records.iter().map_while(Result::ok).map(|record| record.size).find(|&size| size > most)
+    {
+        return Err(invalid(format!("A record has {size} bytes, and max.decompressed.message.bytes is {most}.")));
+    }
+    Ok(records)
 }
 
 /// Returns the largest timestamp.

@@ -1,5 +1,7 @@
 //! Holds the guard's shapes to `kafka-protocol`, at every version of every message.
 
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
 use std::alloc::System;
 use std::fmt::Debug;
 

@@ -3,7 +3,7 @@
 use floodmark_config::{ClientSecurity, Properties};
 use floodmark_host::{Address, os};
 use floodmark_security::Dialer;
-use floodmark_wire::{ErrorCode, FormatLevel, FrameWriter, compact, text};
+use floodmark_wire::{ErrorCode, FormatLevel, FrameWriter, native, text};
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::{FetchRequest, SaslAuthenticateRequest, SaslHandshakeRequest};
 
@@ -25,7 +25,7 @@ async fn is_welcomed(secured: &Secured, properties: &str) -> Vec<bool> {
         (Dialer::open(&ClientSecurity::of_client(&properties).unwrap().0).unwrap(), Vec::new());
     for (lane, address) in [(CONTROL, &controller), (REPLICATION, &broker), (TRANSACTIONS, &broker)] {
         let (mut dialled, mut hello) = (dialer.dial(&os::current(), address).await.unwrap(), FrameWriter::default());
-        hello.fields.extend(compact::encode(&(*b"\xff\xffFM", [FormatLevel::NEWEST; 2], None::<u8>, lane)));
+        hello.fields.extend(native::encode(&(*b"\xff\xffFM", [FormatLevel::NEWEST; 2], None::<u8>, lane)));
         dialled.writer.send(hello.finish()).await.unwrap();
         welcomes.push(dialled.frames.next().await.is_ok_and(|welcome| welcome[..] == [0]));
     }

@@ -19,8 +19,8 @@ use session::{Key, Session};
 
 use super::shared::{Reachable, millis};
 use super::{Call, PendingReply};
-use crate::broker::TopicRef;
 use crate::failover::is_later_epoch;
+use crate::topics::TopicRef;
 
 /// What one partition has to say.
 struct Answer {

@@ -11,11 +11,11 @@ use floodmark_wire::{ErrorCode, FrameWriter, LeaderEpoch, NodeId, Offset, PutExt
 use super::Answer;
 use crate::api::Call;
 use crate::api::shared::{Reachable, leader_hint};
-use crate::broker::TopicRef;
+use crate::topics::TopicRef;
 
-const DIVERGING_EPOCH_TAG: u8 = 0;
-const CURRENT_LEADER_TAG: u8 = 1;
-const NODE_ENDPOINTS_TAG: u8 = 0;
+const DIVERGING_EPOCH_TAG: u32 = 0;
+const CURRENT_LEADER_TAG: u32 = 1;
+const NODE_ENDPOINTS_TAG: u32 = 0;
 
 pub struct Reply<'a> {
     pub call: &'a Call<'a>,
@@ -30,7 +30,7 @@ impl Reply<'_> {
         frame.fields.put_i32(self.call.head.correlation_id);
         self.put_tag(&mut frame.fields, None);
         self.call.account.charge_fetched(answers.iter().map(Answer::record_bytes).sum());
-        self.measure(session, &answers, &image);
+        self.measure(session, &answers);
         frame.fields.put_i32(self.call.account.throttle_ms());
         if self.version() >= 7 {
             frame.fields.put_i16(error_code(&session));
@@ -57,13 +57,13 @@ impl Reply<'_> {
         frame.finish()
     }
 
-    fn measure(&self, session: Result<i32, ErrorCode>, answers: &[Answer], image: &Image) {
+    fn measure(&self, session: Result<i32, ErrorCode>, answers: &[Answer]) {
         let errors = answers.iter().filter_map(|answer| answer.result.as_ref().err().copied()).chain(session.err());
         errors.for_each(|error| self.call.note_error(error.code()));
         for answer in answers.iter().filter(|answer| answer.record_bytes() > 0) {
             answer
                 .partition
-                .inspect(|id| self.call.broker.inspector.traffic.note_fetched(image, id.topic, answer.record_bytes()));
+                .inspect(|id| self.call.broker.inspector.traffic.note_fetched(id.topic, answer.record_bytes()));
         }
     }
 
@@ -80,7 +80,11 @@ impl Reply<'_> {
             Some(ErrorCode::UnknownTopicOrPartition | ErrorCode::UnknownTopicId | ErrorCode::TopicAuthorizationFailed)
         );
         frame.fields.put_i32(answer.key.index);
-        frame.fields.put_i16(error_code(&answer.result));
+        frame.fields.put_i16(match error {
+            // A client this old does not know the code, and would give up.
+            Some(ErrorCode::KafkaStorageError) if self.version() <= 5 => ErrorCode::NotLeaderOrFollower.code(),
+            _ => error_code(&answer.result),
+        });
         let consumed = answer.result.unwrap_or(Consumed {
             high_watermark: Offset(-1),
             last_stable_offset: Offset(-1),
@@ -129,10 +133,7 @@ impl Reply<'_> {
             out.put_i32(id.0);
             out.put_compact_string(&leader.address.host);
             out.put_i32(leader.port());
-            match &leader.broker.rack {
-                Some(rack) => out.put_compact_string(rack),
-                None => self.put_length(&mut out, None),
-            }
+            out.put_compact_bytes(leader.broker.rack.as_deref().map(str::as_bytes));
             self.put_tag(&mut out, None);
         }
         out.into()
@@ -147,14 +148,9 @@ impl Reply<'_> {
     }
 
     /// Ends a struct. None here ever has more than one tagged field.
-    fn put_tag(&self, out: &mut BytesMut, field: Option<(u8, Vec<u8>)>) {
+    fn put_tag(&self, out: &mut BytesMut, field: Option<(u32, Vec<u8>)>) {
         if self.is_flexible() {
-            out.put_u8(field.is_some().into());
-            if let Some((tag, content)) = field {
-                out.put_u8(tag);
-                out.put_unsigned_varint(content.len() as u64);
-                out.put_slice(&content);
-            }
+            out.put_tagged_fields(field.as_ref().map(|(tag, content)| (*tag, &content[..])).as_slice());
         }
     }
 

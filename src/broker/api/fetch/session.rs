@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use super::Answer;
 use crate::api::Call;
-use crate::broker::TopicRef;
+use crate::topics::TopicRef;
 
 const NO_SESSION: i32 = 0;
 const OPENING_EPOCH: i32 = 0;

@@ -117,7 +117,8 @@ fn the_sweep_of_a_deleted_topics_offset_spares_one_that_is_pending_for_its_names
     let partition = TopicPartition { topic: "t".to_owned(), index: 0 };
     let offsets = vec![(partition.clone(), CommittedOffset { topic_id: TopicId(10), ..CommittedOffset::default() })];
     let claim = Claim { identity: dynamic(""), epoch: -1, knows_member_epochs: true };
-    let within = Some(crate::Within { producer: Default::default(), warrant: None });
+    let within =
+        Some(crate::Within { producer: ProducerLife { id: ProducerId(1), epoch: ProducerEpoch(0) }, warrant: None });
     coordinator.step(|group, step| group.commit_offsets(&claim, within, offsets, step)).unwrap();
     coordinator.step(Group::sweep).unwrap();
     assert!(coordinator.group.offsets.is_pending(&partition));

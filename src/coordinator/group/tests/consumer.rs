@@ -214,7 +214,8 @@ fn a_pattern_that_would_be_costly_to_match_is_refused() {
 
 #[test]
 fn a_member_with_a_long_subscription_counts_for_more_until_it_leaves() {
-    let (mut coordinator, names) = (Coordinator::new(), Vec::from_iter((0..500).map(|number| format!("{number:0200}"))));
+    let (mut coordinator, names) =
+        (Coordinator::new(), Vec::from_iter((0..500).map(|number| format!("{number:0200}"))));
     let mut client = Client::new("a", &Vec::from_iter(names.iter().map(String::as_str)));
     client.beat(&mut coordinator).unwrap();
     assert_eq!((coordinator.group.places(), coordinator.group.places_of(&dynamic("a"))), (4, 4));

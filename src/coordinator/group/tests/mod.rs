@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use floodmark_config::{NodeConfig, Properties};
 use floodmark_metadata::{Change, Partition, Record, Topic};
-use floodmark_wire::{PartitionId, TopicId};
+use floodmark_wire::{PartitionId, ProducerEpoch, ProducerId, ProducerLife, TopicId};
 use tokio::sync::oneshot;
 
 use super::*;

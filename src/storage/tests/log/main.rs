@@ -284,9 +284,9 @@ fn a_sync_vouches_only_for_what_was_written_before_it_began() {
     let job = log.begin_sync(Depth::Records, Offset(0), 0).unwrap().unwrap();
     append(&mut log, 1, 1);
     log.finish_sync(job.run().unwrap());
-    assert_eq!((log.durable_end(), log.synced_end()), (Offset(10), Offset(0)));
+    assert_eq!((log.synced_records_end(), log.recovery_point()), (Offset(10), Offset(0)));
     log.truncate(Offset(4), 0).unwrap();
-    assert_eq!(log.durable_end(), Offset(4));
+    assert_eq!(log.synced_records_end(), Offset(4));
 }
 
 #[test]
@@ -437,7 +437,7 @@ proptest! {
                     log.truncate(cut, 0).unwrap();
                 }
                 Step::Sync { closing } => sync(&mut log, closing),
-                Step::Crash if log.has_directory() => log = disk.recover(log.synced_end().0),
+                Step::Crash if log.has_directory() => log = disk.recover(log.recovery_point().0),
                 Step::Crash => {}
             }
             check_against(&log, &model);
@@ -665,7 +665,8 @@ fn the_name_of_an_empty_segment_that_a_crash_left_is_synced_before_it_counts() {
 fn a_lowered_limit_does_not_make_damage_of_what_was_once_accepted() {
     let disk = Disk::new(|config| config.produce.max_decompressed_bytes = 10);
     let mut log = disk.log();
-    log.append(BatchBuilder::default().push(7, None, Some(&[0; 99])).finish(Codec::Zstd, None), LeaderEpoch(0), 0).unwrap();
+    log.append(BatchBuilder::default().push(7, None, Some(&[0; 99])).finish(Codec::Zstd, None), LeaderEpoch(0), 0)
+        .unwrap();
     assert_eq!(log.find_by_time(7).unwrap().run().unwrap().unwrap().offset, Offset(0));
 }
 

@@ -1,98 +1,29 @@
-//! Runs one state machine for each partition of an internal topic that this broker leads.
-//!
-//! A machine's memory always matches the end of its log: it changes durable state only once [`Journal::append`] has
-//! succeeded. Replies then wait for the high watermark to reach that end within the same leader epoch, so no client
-//! is ever told something that a new coordinator could fail to know.
+//! One state machine on its partition: loading it, stepping it, and running its timers.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_host::{Host, Task, watch};
-use floodmark_metadata::Image;
+use floodmark_host::{Host, watch};
 use floodmark_replication::{Commit, Replica, Replicas, Warrant, WriteTerms};
 use floodmark_wire::records::{Batch, BatchBuilder, Batches, Codec, Marker, Sequenced};
-use floodmark_wire::{ErrorCode, LeaderEpoch, Malformed, PartitionId, ProducerId, ProducerLife};
+use floodmark_wire::{ErrorCode, LeaderEpoch, Malformed};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use super::{Entry, Journal, Machine, Replayed, Step, Within};
+
 /// A request waits this long for a load to end, which spares its client a back-off.
 const LOAD_PATIENCE: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
-/// For a timer whose work the journal has refused.
-pub const EXPIRY_RETRY_PAUSE: Duration = Duration::from_secs(1);
 const MAX_BATCH_BYTES: usize = 128 << 20;
-
-pub trait Machine: Clone + Send + Sync + 'static {
-    type State: Default + Send + 'static;
-
-    fn replay(&self, state: &mut Self::State, record: Replayed<'_>) -> Result<(), Malformed>;
-    /// For each marker in the log, replayed or new.
-    fn end_transaction(&self, _state: &mut Self::State, _marker: Marker) {}
-    /// Called once, after the last replay.
-    fn start(&self, state: &mut Self::State, step: &mut Step<'_>);
-    fn next_deadline(&self, state: &Self::State) -> Option<Instant>;
-    fn expire(&self, state: &mut Self::State, step: &mut Step<'_>);
-}
-
-pub struct Replayed<'a> {
-    pub key: &'a [u8],
-    pub value: Option<&'a [u8]>,
-    /// The producer of the transaction that it is part of.
-    pub transaction: Option<ProducerId>,
-}
-
-/// What a machine is given for one step.
-pub struct Step<'a> {
-    pub now: Instant,
-    pub wall_clock_ms: i64,
-    pub epoch: LeaderEpoch,
-    pub image: &'a Image,
-    pub journal: &'a mut dyn Journal,
-}
-
-/// A key with its value, or with none to delete it.
-pub type Entry = (Vec<u8>, Option<Vec<u8>>);
-
-/// The transaction that a write is part of.
-#[derive(Clone, Copy, Debug)]
-pub struct Within {
-    pub producer: ProducerLife,
-    pub warrant: Option<Warrant>,
-}
-
-pub trait Journal {
-    /// Appends the keys and values as one batch, or none of them.
-    fn append(&mut self, records: &mut dyn Iterator<Item = Entry>) -> Result<(), ErrorCode> {
-        self.append_within(None, records)
-    }
-
-    fn append_within(
-        &mut self,
-        within: Option<Within>,
-        records: &mut dyn Iterator<Item = Entry>,
-    ) -> Result<(), ErrorCode>;
-}
-
-pub struct Runtime<M: Machine> {
-    host: Host,
-    replicas: Replicas,
-    topic: &'static str,
-    machine: M,
-    commit_timeout: Duration,
-    shards: Mutex<BTreeMap<i32, RunningShard<M>>>,
-}
-
-/// A shard, and the task that loads it and runs its timers.
-type RunningShard<M> = (Arc<Shard<M>>, Task);
 
 /// One partition, for one leader epoch.
 pub struct Shard<M: Machine> {
     host: Host,
     replicas: Replicas,
     machine: M,
-    replica: Arc<Replica>,
+    pub(super) replica: Arc<Replica>,
     pub epoch: LeaderEpoch,
     commit_timeout: Duration,
     /// `None` before the load has ended and after the epoch has. Dropping the state fails whatever is parked in it.
@@ -108,95 +39,19 @@ enum Stage {
     Over,
 }
 
-impl<M: Machine> Runtime<M> {
-    pub fn new(host: Host, replicas: Replicas, topic: &'static str, machine: M, commit_timeout: Duration) -> Self {
-        Self { host, replicas, topic, machine, commit_timeout, shards: Mutex::default() }
-    }
-
-    /// Loads and unloads shards as leadership comes and goes, so that their timers run without waiting for a request.
-    pub async fn follow_leadership(&self) {
-        let mut images = self.replicas.images();
-        loop {
-            let topic = images.borrow_and_update().topic_named(self.topic).cloned();
-            match topic {
-                Some(topic) => {
-                    (0..topic.partition_count).for_each(|index| drop(self.reconcile(PartitionId::new(topic.id, index))))
-                }
-                None => std::mem::take(&mut *self.shards.lock()).into_values().for_each(|(shard, _)| shard.unload()),
-            }
-            images.next_change().await;
-        }
-    }
-
-    /// The partition that holds `key`, chosen as Kafka chooses it.
-    pub fn partition_for(&self, key: &str) -> Option<PartitionId> {
-        let topic = self.replicas.image().topic_named(self.topic)?.clone();
-        let java_hash = key.encode_utf16().fold(0i32, |hash, unit| hash.wrapping_mul(31).wrapping_add(unit.into()));
-        Some(PartitionId::new(topic.id, java_hash.checked_abs().unwrap_or(0) % topic.partition_count))
-    }
-
-    pub async fn shard_for(&self, key: &str) -> Result<Arc<Shard<M>>, ErrorCode> {
-        self.shard(self.partition_for(key).ok_or(ErrorCode::NotCoordinator)?).await
-    }
-
-    pub async fn shard(&self, id: PartitionId) -> Result<Arc<Shard<M>>, ErrorCode> {
-        let shard = self.reconcile(id).ok_or(ErrorCode::NotCoordinator)?;
-        shard.loaded().await.map(|()| shard)
-    }
-
-    /// All that this broker leads, once they are loaded.
-    pub async fn shards(&self) -> Result<Vec<Arc<Shard<M>>>, ErrorCode> {
-        let shards = self.led_shards();
-        for shard in &shards {
-            shard.loaded().await?;
-        }
-        Ok(shards)
-    }
-
-    pub fn led_shards(&self) -> Vec<Arc<Shard<M>>> {
-        let topic = self.replicas.image().topic_named(self.topic).cloned();
-        let ids =
-            topic.iter().flat_map(|topic| (0..topic.partition_count).map(|index| PartitionId::new(topic.id, index)));
-        ids.filter_map(|id| self.reconcile(id)).collect()
-    }
-
-    /// Waits until all that `shard` has shown is committed, and makes sure that no successor could have shown more.
-    pub async fn confirm(&self, shard: &Shard<M>) -> Result<(), ErrorCode> {
-        if !self.replicas.unconfirmed([shard.replica.id()]).await.is_empty() {
-            return Err(ErrorCode::NotCoordinator);
-        }
-        shard.committed().await
-    }
-
-    /// The shard for the epoch in which this broker leads `id` now, if it does.
-    fn reconcile(&self, id: PartitionId) -> Option<Arc<Shard<M>>> {
-        let mut shards = self.shards.lock();
-        let leading = self.replicas.get(id).and_then(|replica| Some((replica.leading_epoch()?, replica)));
-        if let Some((shard, _)) = shards.get(&id.index) {
-            if leading.as_ref().is_some_and(|(epoch, _)| (*epoch, id) == (shard.epoch, shard.replica.id())) {
-                return Some(shard.clone());
-            }
-            shard.unload();
-            shards.remove(&id.index);
-        }
-        let (epoch, replica) = leading?;
-        let shard = Arc::new(Shard {
-            host: self.host.clone(),
-            replicas: self.replicas.clone(),
-            machine: self.machine.clone(),
-            replica,
-            epoch,
-            commit_timeout: self.commit_timeout,
-            state: Mutex::new(None),
-            stage: watch::Sender::new(Stage::Loading),
-            deadline_moved: Notify::new(),
-        });
-        shards.insert(id.index, (shard.clone(), self.host.spawn(shard.clone().run())));
-        Some(shard)
-    }
-}
-
 impl<M: Machine> Shard<M> {
+    pub(super) fn new(
+        host: Host,
+        replicas: Replicas,
+        machine: M,
+        replica: Arc<Replica>,
+        epoch: LeaderEpoch,
+        commit_timeout: Duration,
+    ) -> Self {
+        let (state, stage, deadline_moved) = (Mutex::new(None), watch::Sender::new(Stage::Loading), Notify::new());
+        Self { host, replicas, machine, replica, epoch, commit_timeout, state, stage, deadline_moved }
+    }
+
     pub fn step<T>(&self, work: impl FnOnce(&mut M::State, &mut Step<'_>) -> T) -> Result<T, ErrorCode> {
         let mut state = self.state.lock();
         let state = state.as_mut().ok_or(ErrorCode::NotCoordinator)?;
@@ -236,7 +91,7 @@ impl<M: Machine> Shard<M> {
         self.stage.subscribe().wait_until(|&stage| stage == Stage::Over).await;
     }
 
-    async fn loaded(&self) -> Result<(), ErrorCode> {
+    pub(super) async fn loaded(&self) -> Result<(), ErrorCode> {
         if *self.stage.borrow() > Stage::Loading {
             return Ok(());
         }
@@ -245,12 +100,12 @@ impl<M: Machine> Shard<M> {
         loaded.map_err(|_| ErrorCode::CoordinatorLoadInProgress)
     }
 
-    fn unload(&self) {
+    pub(super) fn unload(&self) {
         *self.state.lock() = None;
         self.stage.send(Stage::Over);
     }
 
-    async fn run(self: Arc<Self>) {
+    pub(super) async fn run(self: Arc<Self>) {
         let mut is_reported = false;
         let state = loop {
             match self.load().await {
@@ -346,31 +201,5 @@ fn for_client(error: ErrorCode) -> ErrorCode {
         ErrorCode::NotLeaderOrFollower | ErrorCode::KafkaStorageError => ErrorCode::NotCoordinator,
         ErrorCode::InvalidProducerEpoch => error,
         _ => ErrorCode::CoordinatorNotAvailable,
-    }
-}
-
-#[cfg(test)]
-pub(crate) mod tests {
-    use super::*;
-
-    #[derive(Default)]
-    pub struct Log {
-        pub records: Vec<Entry>,
-        pub is_down: bool,
-    }
-
-    impl Journal for Log {
-        fn append_within(
-            &mut self,
-            _: Option<Within>,
-            records: &mut dyn Iterator<Item = Entry>,
-        ) -> Result<(), ErrorCode> {
-            let records = Vec::from_iter(records);
-            if self.is_down && !records.is_empty() {
-                return Err(ErrorCode::CoordinatorNotAvailable);
-            }
-            self.records.extend(records);
-            Ok(())
-        }
     }
 }

@@ -8,7 +8,8 @@ use serde::de::DeserializeOwned;
 
 use crate::Malformed;
 
-/// The most memory that decoding one value may claim.
+/// The most that the fields of one value may add up to, so that a claimed length allocates no more. A list of small
+/// items can take a few times that in memory.
 const LIMIT: usize = 256 << 20;
 
 pub fn encode(value: &impl Serialize) -> Vec<u8> {

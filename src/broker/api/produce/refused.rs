@@ -12,7 +12,7 @@ use floodmark_metadata::decide::MAX_TOPIC_NAME_LENGTH;
 use floodmark_wire::records::Sequenced;
 use floodmark_wire::{ErrorCode, ProducerId};
 
-use crate::broker::TopicRef;
+use crate::topics::TopicRef;
 
 const MAX_ENTRIES: usize = 1000;
 /// How many batches can be in flight behind another. A producer that sends more has given that one up.

@@ -1,0 +1,146 @@
+//! The applied map on disk: the snapshot file, and the store that spares a start its replay. Every call may block.
+//!
+//! The store is written only with a snapshot and at the close, so that no failover waits for it.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use bytes::Bytes;
+use floodmark_host::{DiskResult, Host};
+use parking_lot::Mutex;
+
+use crate::format::{self, Applied, LogId, Snapshot};
+use crate::journal::Content;
+use crate::{AppliedStore, Change, SNAPSHOT_FILE, VoterId};
+
+/// The store's first key. It holds the voter that the store belongs to, and the [`Applied`] that it reflects.
+const PROGRESS_KEY: &[u8] = &[0];
+const RECORD_PREFIX: &[u8] = &[1];
+
+pub struct Storage {
+    pub host: Host,
+    voter: VoterId,
+    /// `None` once it is closed, or has failed.
+    store: Mutex<Option<Box<dyn AppliedStore>>>,
+    /// What the store lacks, and where that leads.
+    unstored: Mutex<Option<(Applied, Vec<Change>)>>,
+    snapshot_path: PathBuf,
+    /// The size of the records in the newest snapshot.
+    snapshot_bytes: AtomicU64,
+    /// The index that the snapshot file reaches. Held while that file is written.
+    snapshot_index: Mutex<Option<u64>>,
+}
+
+impl Storage {
+    /// Also returns the map to start from: the store's if `journal` can carry on from there, or else the snapshot's.
+    pub fn open(
+        host: &Host,
+        voter: VoterId,
+        directory: &Path,
+        store: Box<dyn AppliedStore>,
+        journal: &Content,
+    ) -> DiskResult<(Self, Snapshot)> {
+        let snapshot_path = directory.join(SNAPSHOT_FILE);
+        let snapshot = Snapshot::read(&*host.disk, &snapshot_path)?.unwrap_or_default();
+        let snapshot_index = snapshot.progress().index();
+        journal.check_against(snapshot_index, directory)?;
+
+        let is_in_journal = |id: LogId| journal.entries.get(&id.index).is_some_and(|entry| entry.id == id);
+        let is_usable = |stored: &Applied| {
+            stored == snapshot.progress()
+                || stored.index() > snapshot_index && stored.last_applied.is_some_and(is_in_journal)
+        };
+        let stored = read_store(&*store, voter).filter(|stored| is_usable(stored.progress()));
+        let storage = Self {
+            host: host.clone(),
+            voter,
+            store: Mutex::new(Some(store)),
+            unstored: Mutex::new(None),
+            snapshot_path,
+            snapshot_bytes: AtomicU64::new(snapshot.size_bytes()),
+            snapshot_index: Mutex::new(snapshot_index),
+        };
+        if stored.is_none() {
+            storage.fill_store(&snapshot);
+        }
+        Ok((storage, stored.unwrap_or(snapshot)))
+    }
+
+    /// Does not block.
+    pub fn note_applied(&self, progress: &Applied, changes: Vec<Change>) {
+        let mut unstored = self.unstored.lock();
+        let (reached, unstored) = unstored.get_or_insert_default();
+        reached.clone_from(progress);
+        unstored.extend(changes);
+    }
+
+    pub fn catch_up_store(&self) {
+        let store = &mut *self.store.lock();
+        let unstored = self.unstored.lock().take();
+        if let Some((progress, changes)) = unstored {
+            self.write_store(store, &progress, changes.into_iter());
+        }
+    }
+
+    pub fn fill_store(&self, Snapshot::V1 { progress, records }: &Snapshot) {
+        let (store, remove_all) = (&mut *self.store.lock(), Change { key: Bytes::new(), value: None });
+        *self.unstored.lock() = None;
+        self.write_store(store, progress, std::iter::once(remove_all).chain(records.iter().cloned()));
+    }
+
+    /// A failure, as on a full disk, need not stop the node.
+    fn write_store(
+        &self,
+        store: &mut Option<Box<dyn AppliedStore>>,
+        progress: &Applied,
+        changes: impl Iterator<Item = Change>,
+    ) {
+        let prefixed = changes.map(|change| Change { key: [RECORD_PREFIX, &change.key].concat().into(), ..change });
+        let head = Change { key: PROGRESS_KEY.into(), value: Some(format::encode(&(self.voter, progress)).into()) };
+        if let Some(Err(error)) = store.as_mut().map(|store| store.apply(&Vec::from_iter(prefixed.chain([head])))) {
+            report_replay(&error);
+            *store = None;
+        }
+    }
+
+    pub fn read_snapshot(&self) -> DiskResult<Option<Snapshot>> {
+        Snapshot::read(&*self.host.disk, &self.snapshot_path)
+    }
+
+    /// A snapshot that was built slowly must not replace a newer one that the leader has sent since.
+    pub fn write_snapshot(&self, snapshot: &Snapshot) -> DiskResult<()> {
+        let mut index = self.snapshot_index.lock();
+        if snapshot.progress().index() >= *index {
+            self.host.disk.replace(&self.snapshot_path, &format::frame(snapshot))?;
+            *index = snapshot.progress().index();
+            self.snapshot_bytes.store(snapshot.size_bytes(), Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Does not block.
+    pub fn snapshot_bytes(&self) -> u64 {
+        self.snapshot_bytes.load(Relaxed)
+    }
+
+    pub fn close(&self) {
+        self.catch_up_store();
+        if let Some(Err(error)) = self.store.lock().take().map(AppliedStore::close) {
+            report_replay(&error);
+        }
+    }
+}
+
+/// `None` if it is unreadable, or is another voter's.
+fn read_store(store: &dyn AppliedStore, voter: VoterId) -> Option<Snapshot> {
+    let mut stored = store.records().ok()?.into_iter();
+    let head = stored.next().filter(|head| head.key == PROGRESS_KEY)?.value?;
+    let (owner, progress): (VoterId, Applied) = format::decode(&head).ok()?;
+    let records = stored.map(|record| Change { key: record.key.slice(RECORD_PREFIX.len()..), ..record }).collect();
+    (owner == voter).then_some(Snapshot::V1 { progress, records })
+}
+
+fn report_replay(cause: &io::Error) {
+    tracing::warn!("the next start will replay the quorum's journal: {cause}");
+}

@@ -1,0 +1,30 @@
+//! How Raft's messages reach the other voters.
+
+use std::io;
+
+use async_trait::async_trait;
+use floodmark_host::Address;
+use floodmark_raft::{Transport, VoterId};
+use floodmark_wire::NodeId;
+
+use crate::Control;
+use crate::protocol::{Reply, Request};
+
+impl Control {
+    /// `controller.quorum.voters` wins over the address that a voter joined with, so that voters can be moved.
+    pub(crate) fn address_of(&self, voter: VoterId, joined_with: &str) -> Option<Address> {
+        let listed = self.config.seeds.iter().find(|seed| seed.id == Some(NodeId(voter.node)));
+        listed.map(|seed| seed.address.clone()).or_else(|| joined_with.parse().ok())
+    }
+}
+
+#[async_trait]
+impl Transport for Control {
+    async fn call(&self, to: VoterId, address: &str, message: Vec<u8>) -> io::Result<Vec<u8>> {
+        let address = self.address_of(to, address).ok_or(io::ErrorKind::AddrNotAvailable)?;
+        match self.peers.call(&address, &Request::Raft(message.into())).await.map_err(io::Error::other)? {
+            Reply::Done { result, .. } => result.map(Into::into).map_err(io::Error::other),
+            Reply::NotController(_) => Err(io::ErrorKind::InvalidData.into()),
+        }
+    }
+}
