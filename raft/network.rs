@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use floodmark_host::Host;
+use floodmark_host::{Host, watch};
 use openraft::async_runtime::watch::WatchReceiver;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
@@ -22,7 +22,7 @@ use tokio::sync::oneshot;
 use crate::campaign::Vigil;
 use crate::format::{self, Entry, LogId, Snapshot, Vote};
 use crate::state_machine::{StateMachine, with_meta};
-use crate::{Types, VoterId};
+use crate::{Status, Types, VoterId};
 
 const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -117,16 +117,19 @@ pub struct Network {
     transport: Arc<dyn Transport>,
     /// In place of openraft's hint of one heartbeat interval, which a sync on a busy disk can outlast.
     timeout: Duration,
+    /// openraft keeps a connection when only its member's address changes.
+    status: watch::Receiver<Status>,
     peer: (VoterId, String),
 }
 
 impl Network {
-    pub fn new(host: Host, transport: Arc<dyn Transport>, timeout: Duration) -> Self {
-        Self { host, transport, timeout, peer: Default::default() }
+    pub fn new(host: Host, transport: Arc<dyn Transport>, timeout: Duration, status: watch::Receiver<Status>) -> Self {
+        Self { host, transport, timeout, status, peer: Default::default() }
     }
 
     async fn call<T: DeserializeOwned>(&self, vote: VoteOf<Types>, message: Message) -> Result<T, Unreachable<Types>> {
-        let (transport, (to, address)) = (self.transport.clone(), self.peer.clone());
+        let (transport, to) = (self.transport.clone(), self.peer.0);
+        let address = self.status.borrow().addresses.get(&to).unwrap_or(&self.peer.1).clone();
         let timeout = if matches!(message, Message::Snapshot(_)) { SNAPSHOT_TIMEOUT } else { self.timeout };
         let (message, (sender, reply)) =
             (format::encode(&Envelope { to, vote: vote.into(), message }), oneshot::channel());

@@ -84,7 +84,8 @@ impl Quorum {
         let (log_store, state_machine) = host.blocking(open).await.map_err(failed)?;
         let (storage, backlog_bytes) = (state_machine.storage.clone(), state_machine.backlog_bytes.subscribe());
 
-        let network = Network::new(host.clone(), transport, 5 * lease);
+        let status = watch::Sender::new(Status::default());
+        let network = Network::new(host.clone(), transport, 5 * lease, status.subscribe());
         let raft = Raft::new(voter, config(lease)?, network, log_store, state_machine);
         let raft = HOST.scope(host.clone(), raft).await.map_err(failed)?;
         // The metrics are blank until the core has run once, and a voter must never pass for an empty one.
@@ -96,7 +97,7 @@ impl Quorum {
         while stored && metrics.borrow_and_update().membership_config.log_id().is_none() {
             metrics.changed().await.map_err(failed)?;
         }
-        let status = watch::Sender::new(Status::from(&*metrics.borrow_watched()));
+        status.send(Status::from(&*metrics.borrow_watched()));
         let campaigner = Campaigner { host: host.clone(), raft: raft.clone(), status: status.subscribe(), lease };
         let vigil = Arc::<Vigil>::default();
         Ok(Self {

@@ -81,10 +81,13 @@ struct Rule {
 struct Choice {
     #[command(flatten)]
     resources: Resources,
+    /// Only those of this principal
     #[arg(long, value_name = "User:NAME")]
     principal: Option<String>,
+    /// Only those for this operation
     #[arg(long, value_parser = operations())]
     operation: Option<Operation>,
+    /// Only those with this host
     #[arg(long)]
     host: Option<String>,
     /// Only those that allow

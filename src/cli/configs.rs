@@ -41,6 +41,7 @@ enum Action {
     Set {
         #[command(flatten)]
         owner: Owner,
+        /// The settings, with their new values
         #[arg(required = true, value_name = "KEY=VALUE", value_parser = parse_key_value)]
         settings: Vec<KeyValue>,
     },
@@ -49,6 +50,7 @@ enum Action {
     Delete {
         #[command(flatten)]
         owner: Owner,
+        /// The names of the settings
         #[arg(required = true)]
         keys: Vec<String>,
     },
@@ -57,10 +59,13 @@ enum Action {
 #[derive(Args)]
 #[group(required = true, multiple = false)]
 struct Owner {
+    /// This topic's settings
     #[arg(long)]
     topic: Option<String>,
+    /// This group's settings
     #[arg(long)]
     group: Option<String>,
+    /// This broker's settings
     #[arg(long, value_name = "ID", value_parser = parse_node)]
     broker: Option<NodeId>,
     /// This broker's log levels, which last until it restarts

@@ -25,6 +25,7 @@ const OUTPUT_GRACE: Duration = Duration::from_secs(1);
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark consume orders --from-beginning --print-key --until-end")]
 pub struct Consume {
+    /// The topic to read
     topic: String,
     /// Share the partitions with this group, and resume from its offsets. The --from flags apply where it has none
     #[arg(long, short)]

@@ -14,6 +14,7 @@ use super::{note, parse_node};
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark drain 4 --throttle 50MB")]
 pub struct Drain {
+    /// The broker's id
     #[arg(value_parser = parse_node)]
     node: NodeId,
     #[command(flatten)]

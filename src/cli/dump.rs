@@ -33,6 +33,7 @@ enum What {
         after_help = "Example:\n  floodmark dump segment floodmark-data/node-1/orders-0/00000000000000000000.log --records"
     )]
     Segment {
+        /// The segment
         file: PathBuf,
         /// Print each batch's records too
         #[arg(long)]

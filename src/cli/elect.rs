@@ -14,7 +14,7 @@ use super::{Consent, Negative};
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark elect\n  floodmark elect orders --partition 3 --unclean")]
 pub struct Elect {
-    /// [default: all]
+    /// The topic [default: all]
     topic: Option<String>,
     /// May be repeated [default: all]
     #[arg(long = "partition", short, value_name = "PARTITION", requires = "topic")]

@@ -31,7 +31,7 @@ enum Action {
     /// Show how far each committed offset is behind the end of its partition
     #[command(visible_alias = "describe", after_help = "Example:\n  floodmark groups lag billing")]
     Lag {
-        /// [default: all]
+        /// The groups [default: all]
         groups: Vec<String>,
     },
     /// Set the offsets of a group that has no members. An offset outside a partition becomes its nearer end
@@ -40,6 +40,7 @@ enum Action {
     /// Delete a group that has no members, with its offsets
     #[command(after_help = "Example:\n  floodmark groups delete billing --yes")]
     Delete {
+        /// The group's id
         group: String,
         #[command(flatten)]
         consent: Consent,
@@ -48,8 +49,9 @@ enum Action {
 
 #[derive(Args)]
 struct Reset {
+    /// The group's id
     group: String,
-    /// [default: wherever the group has an offset]
+    /// The topic [default: wherever the group has an offset]
     #[arg(long)]
     topic: Option<String>,
     /// May be repeated [default: all]

@@ -61,6 +61,7 @@ pub enum Command {
     /// Print a script that completes these commands in a shell.
     #[command(after_help = "Example:\n  source <(floodmark completions bash)")]
     Completions {
+        /// The shell
         shell: clap_complete::Shell,
     },
 }

@@ -21,7 +21,9 @@ const RECORD_OVERHEAD_BYTES: usize = 24;
     after_help = "Example:\n  printf 'ann:paid\\nbob:sent\\n' | floodmark produce orders --key-separator : --header source=shop"
 )]
 pub struct Produce {
+    /// The topic to write to
     topic: String,
+    /// A value for each record
     values: Vec<String>,
     /// The key of every record
     #[arg(long, short, conflicts_with = "key_separator")]

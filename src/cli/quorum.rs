@@ -33,12 +33,14 @@ enum Action {
     /// Give a vote to a running node that has the controller role
     #[command(after_help = "Example:\n  floodmark quorum add 4")]
     Add {
+        /// The node's id
         #[arg(value_parser = parse_node)]
         node: NodeId,
     },
     /// Take a node's vote, whether it is running or gone
     #[command(after_help = "Example:\n  floodmark quorum remove 4")]
     Remove {
+        /// The node's id
         #[arg(value_parser = parse_node)]
         node: NodeId,
         #[command(flatten)]

@@ -33,6 +33,7 @@ enum Action {
     Set {
         #[command(flatten)]
         whose: Whose,
+        /// The quotas, with their rates
         #[arg(required = true, value_name = "QUOTA=RATE", value_parser = parse_rate)]
         rates: Vec<(String, f64)>,
     },
@@ -41,6 +42,7 @@ enum Action {
     Delete {
         #[command(flatten)]
         whose: Whose,
+        /// The names of the quotas
         #[arg(required = true, value_name = "QUOTA")]
         names: Vec<String>,
     },
@@ -49,16 +51,19 @@ enum Action {
 #[derive(Args)]
 #[group(required = true)]
 struct Whose {
+    /// This user
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
     /// Each user who has no quota of their own
     #[arg(long, conflicts_with = "user")]
     default_user: bool,
+    /// This client id
     #[arg(long, value_name = "ID")]
     client_id: Option<String>,
     /// Each client id that has no quota of its own
     #[arg(long, conflicts_with = "client_id")]
     default_client_id: bool,
+    /// This IP address
     #[arg(long, value_name = "ADDRESS")]
     ip: Option<String>,
     /// Each address that has no quota of its own

@@ -29,11 +29,12 @@ enum Action {
     /// Create a topic
     #[command(after_help = "Example:\n  floodmark topics create orders --partitions 6 --config min.insync.replicas=2")]
     Create {
+        /// The topic's name
         topic: String,
-        /// [default: the broker's num.partitions]
+        /// How many partitions [default: the broker's num.partitions]
         #[arg(long, value_name = "COUNT")]
         partitions: Option<i32>,
-        /// [default: the broker's default.replication.factor]
+        /// How many replicas of each [default: the broker's default.replication.factor]
         #[arg(long, value_name = "COUNT")]
         replication_factor: Option<i16>,
         /// The brokers of each partition, in place of the two counts, such as 1:2:3,2:3:1
@@ -56,7 +57,7 @@ enum Action {
     /// Show each partition's leader and replicas, and how far each replica has come
     #[command(after_help = "Example:\n  floodmark topics describe orders")]
     Describe {
-        /// [default: all but the internal ones]
+        /// The topics [default: all but the internal ones]
         topics: Vec<String>,
     },
     /// Add partitions to a topic, or change its settings or its replication factor
@@ -65,6 +66,7 @@ enum Action {
         after_help = "Example:\n  floodmark topics alter orders --partitions 12 --config min.insync.replicas=2\n  floodmark topics alter orders --replication-factor 3 --throttle 50MB"
     )]
     Alter {
+        /// The topic's name
         topic: String,
         #[command(flatten)]
         changes: Changes,
@@ -74,6 +76,7 @@ enum Action {
     /// Delete a topic with all its records
     #[command(after_help = "Example:\n  floodmark topics delete orders --yes")]
     Delete {
+        /// The topic's name
         topic: String,
         #[command(flatten)]
         consent: Consent,

@@ -31,25 +31,31 @@ enum Action {
     },
     /// Show an id's producer and transaction, as its coordinator knows them
     #[command(after_help = "Example:\n  floodmark transactions describe payments-1")]
-    Describe { transactional_id: String },
+    Describe {
+        /// The producer's transactional id
+        transactional_id: String,
+    },
     /// Show the producers that a topic's partitions know, and where their open transactions begin
     #[command(visible_alias = "describe-producers", after_help = "Example:\n  floodmark transactions producers orders")]
     Producers {
+        /// The topic
         topic: String,
-        /// [default: all]
+        /// The partition [default: all]
         #[arg(long, short)]
         partition: Option<i32>,
     },
     /// Find open transactions that no coordinator is going to end. They hold up read_committed consumers
     #[command(after_help = "Example:\n  floodmark transactions find-hanging")]
     FindHanging {
-        /// [default: all]
+        /// The topics to search [default: all]
         topics: Vec<String>,
     },
     /// Abort a transaction that hangs in one partition
     #[command(after_help = "Example:\n  floodmark transactions abort orders --partition 3 --start-offset 1200")]
     Abort {
+        /// The topic
         topic: String,
+        /// The partition
         #[arg(long, short)]
         partition: i32,
         /// As find-hanging shows it
@@ -61,6 +67,7 @@ enum Action {
     /// Abort an id's open transaction in all of its partitions, and fence its producer
     #[command(after_help = "Example:\n  floodmark transactions terminate payments-1")]
     Terminate {
+        /// The producer's transactional id
         transactional_id: String,
         #[command(flatten)]
         consent: Consent,

@@ -34,16 +34,19 @@ enum Action {
     /// Create a user, or change a password. It is asked for, or is the first line of standard input
     #[command(after_help = "Example:\n  floodmark users set alice < password.txt")]
     Set {
+        /// The user's name
         name: String,
         /// Only for SCRAM-SHA-256, or only for SCRAM-SHA-512. The other keeps any password that it has
         #[arg(long, value_parser = parse_mechanism)]
         mechanism: Option<ScramHash>,
+        /// How often the password is hashed
         #[arg(long, default_value_t = *ITERATIONS.start() as u16, value_parser = iterations())]
         iterations: u16,
     },
     /// Delete a user. Its ACLs and quotas stay, and so do its open connections until they must log in again
     #[command(after_help = "Example:\n  floodmark users delete alice")]
     Delete {
+        /// The user's name
         name: String,
         /// Only its password for this one
         #[arg(long, value_parser = parse_mechanism)]

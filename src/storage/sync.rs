@@ -90,7 +90,7 @@ pub struct SyncJob {
 
 impl Log {
     /// Recovery need not look at anything before this offset.
-    pub fn recovery_point(&self) -> Offset {
+    pub fn fully_synced_end(&self) -> Offset {
         self.unsynced.from
     }
 

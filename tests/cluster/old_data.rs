@@ -28,7 +28,8 @@ fn copy(from: &Path, to: &Path) {
 
 #[test]
 fn format_1_opens_whole() {
-    assert_format_1_is_whole(|_| {});
+    // Git keeps no empty folder, and without this one the seal would not fit.
+    assert_format_1_is_whole(|data| fs::create_dir_all(data.join("quorum/sled/blobs")).unwrap());
 }
 
 #[test]
@@ -80,7 +81,7 @@ fn assert_format_1_is_whole(prepare: fn(&Path)) {
     assert_shows(&cluster, "quotas list", &["alice", "producer_byte_rate", "1000000"]);
     assert_shows(&cluster, "acls list", &["User:alice", "ord", "192.0.2.0/24"]);
     for group in ["classic", "consumer"] {
-        assert_shows(&cluster, &format!("groups lag {group}"), &["orders 1 2 5 3"]);
+        assert_shows(&cluster, &format!("groups lag {group}"), &["orders-1 2 5 3"]);
     }
 
     // The open one has long timed out. To abort it, its coordinator must know it, and its partition too.
@@ -131,7 +132,7 @@ fn write_the_data_of_a_new_format() {
     }
     for protocol in ["classic", "consumer"] {
         let settings = [("group.id", protocol), ("group.protocol", protocol), ("auto.offset.reset", "earliest")];
-        let member: BaseConsumer = config(&cluster, &settings).create().unwrap();
+        let member: BaseConsumer = config(&cluster, &settings).set("enable.auto.commit", "false").create().unwrap();
         member.subscribe(&["orders"]).unwrap();
         take(&member, 2);
         member.commit_consumer_state(CommitMode::Sync).unwrap();

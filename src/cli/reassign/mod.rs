@@ -34,17 +34,20 @@ enum Action {
     /// Print a plan that spreads topics evenly over some brokers
     #[command(after_help = "Example:\n  floodmark reassign generate orders --broker-list 2,3,4 > plan.json")]
     Generate {
+        /// The topics to spread
         #[arg(required_unless_present = "topics_to_move_json_file")]
         topics: Vec<String>,
         /// More topics, as {"topics": [{"topic": "orders"}]}
         #[arg(long, value_name = "FILE")]
         topics_to_move_json_file: Option<PathBuf>,
+        /// The brokers to spread them over, separated by commas
         #[arg(long, required = true, value_name = "IDS", value_delimiter = ',', value_parser = parse_node)]
         broker_list: Vec<NodeId>,
     },
     /// Carry out a plan
     #[command(after_help = "Example:\n  floodmark reassign execute plan.json --throttle 50MB")]
     Execute {
+        /// The plan's file
         plan: PathBuf,
         /// Return once the moves have begun. `verify` or `wait` then lifts the throttle
         #[arg(long)]
@@ -54,7 +57,10 @@ enum Action {
     },
     /// Say whether a plan has been carried out, and exit with 3 if not
     #[command(after_help = "Example:\n  floodmark reassign verify plan.json")]
-    Verify { plan: PathBuf },
+    Verify {
+        /// The plan's file
+        plan: PathBuf,
+    },
     /// List the moves that are under way
     #[command(after_help = "Example:\n  floodmark reassign list")]
     List,
@@ -64,7 +70,7 @@ enum Action {
     /// Send moving partitions back to the brokers that they had
     #[command(after_help = "Example:\n  floodmark reassign cancel plan.json")]
     Cancel {
-        /// [default: all that are moving]
+        /// The plan's file [default: all that are moving]
         plan: Option<PathBuf>,
         #[command(flatten)]
         consent: Consent,

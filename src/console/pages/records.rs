@@ -21,13 +21,13 @@ pub async fn render(query: &Query, sight: &Sight) -> Result<Page, ApiError> {
     let body = html! {
         h1 {
             "Records of " (partition_link(topic, index)) " "
-            small { "from offset " (number(window.log_start)) ", up to " (number(window.high_watermark)) }
+            small { "log start " (number(window.log_start)) ", high watermark " (number(window.high_watermark)) }
         }
         section.card {
             form {
                 input type="hidden" name="topic" value=(topic);
                 input type="hidden" name="index" value=(index);
-                input.wide name="from" value=(query.text("from")) aria-label="From" placeholder="An offset, or a time such as 2026-01-31 09:30";
+                input.wide name="from" value=(query.text("from")) aria-label="From" placeholder="An offset, or 2026-01-31 09:30";
                 select name="as" aria-label="Shown as" {
                     @for (each, name, label) in Form::ALL { option value=(name) selected[each == form] { (label) } }
                 }

@@ -207,7 +207,7 @@ impl Replica {
         }
         self.after_isr_change(state, image);
         // Recovery may have left something to sync.
-        if state.log.recovery_point() < state.log.end_offset() {
+        if state.log.fully_synced_end() < state.log.end_offset() {
             self.mark_unsaved(state);
         }
     }

@@ -76,7 +76,7 @@ impl Log {
             (self.config.compaction?, self.marks.cleaned.compacted_end.max(self.start_offset()));
         // A record must not give way to one that an abort, a truncation or a power loss could still take.
         let (safe_end, (_active, rolled)) =
-            (self.last_stable_offset(bounds.high_watermark).min(self.recovery_point()), self.segments.split_last()?);
+            (self.last_stable_offset(bounds.high_watermark).min(self.fully_synced_end()), self.segments.split_last()?);
         let is_ripe = |segment: &Segment| {
             let is_old_enough = rules.min_lag_ms == 0 || segment.age_ms(now_ms) >= rules.min_lag_ms;
             segment.end_offset <= compacted_end || segment.end_offset <= safe_end && is_old_enough

@@ -138,7 +138,7 @@ impl LogStore {
         if !log.has_directory() {
             return;
         }
-        let checkpoint = Checkpoint { synced_end: log.recovery_point(), high_watermark };
+        let checkpoint = Checkpoint { synced_end: log.fully_synced_end(), high_watermark };
         let mut state = self.directory_of(log).state.lock();
         state.checkpoints_changed |= state.checkpoints.insert(log.name.clone(), checkpoint) != Some(checkpoint);
     }

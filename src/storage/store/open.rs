@@ -165,7 +165,7 @@ impl LogStore {
             let high_watermark = saved.high_watermark.clamp(log.start_offset(), log.end_offset());
             let state = &mut *directory.state.lock();
             state.logs += 1;
-            state.checkpoints.insert(name.clone(), Checkpoint { synced_end: log.recovery_point(), high_watermark });
+            state.checkpoints.insert(name.clone(), Checkpoint { synced_end: log.fully_synced_end(), high_watermark });
             ends.insert(name, log.end_offset());
             recovered.logs.push((log, high_watermark));
         }

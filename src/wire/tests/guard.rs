@@ -108,7 +108,8 @@ fn hold_error_codes<R: Guarded<Response: Debug>>(generator: &mut Generator) {
         let frame = floodmark_wire::encode_response(&response, version, 7).unwrap();
         floodmark_wire::errors_in_response::<R>(&frame, version, |code| found.push(code));
         let shown = format!("{response:?}");
-        let codes = shown.split("error_code: ").skip(1).map(|rest| rest.split(',').next().unwrap().parse().unwrap());
+        let codes =
+            shown.split("error_code: ").skip(1).map(|rest| rest.split([',', ' ']).next().unwrap().parse().unwrap());
         let mut expected: Vec<i16> = codes.filter(|&code| code != 0).collect();
         found.sort();
         expected.sort();

@@ -26,6 +26,8 @@ fn section(words: &str, shared: &[[String; 2]]) -> String {
     if shared.iter().all(|flag| own.contains(flag)) {
         own.retain(|flag| !shared.contains(flag));
     }
+    let unexplained = own.iter().find(|[_, meaning]| meaning.is_empty() || meaning.starts_with('['));
+    assert_eq!(unexplained, None, "in floodmark {words}");
     let usage = Vec::from_iter(help.paragraph("Usage:").trim_start_matches("Usage:").lines().map(str::trim)).join("\n");
     let examples =
         String::from_iter(help.paragraph("Example").lines().skip(1).map(|line| format!("{}\n", line.trim())));

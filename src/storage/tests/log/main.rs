@@ -284,7 +284,7 @@ fn a_sync_vouches_only_for_what_was_written_before_it_began() {
     let job = log.begin_sync(Depth::Records, Offset(0), 0).unwrap().unwrap();
     append(&mut log, 1, 1);
     log.finish_sync(job.run().unwrap());
-    assert_eq!((log.synced_records_end(), log.recovery_point()), (Offset(10), Offset(0)));
+    assert_eq!((log.synced_records_end(), log.fully_synced_end()), (Offset(10), Offset(0)));
     log.truncate(Offset(4), 0).unwrap();
     assert_eq!(log.synced_records_end(), Offset(4));
 }
@@ -437,7 +437,7 @@ proptest! {
                     log.truncate(cut, 0).unwrap();
                 }
                 Step::Sync { closing } => sync(&mut log, closing),
-                Step::Crash if log.has_directory() => log = disk.recover(log.recovery_point().0),
+                Step::Crash if log.has_directory() => log = disk.recover(log.fully_synced_end().0),
                 Step::Crash => {}
             }
             check_against(&log, &model);

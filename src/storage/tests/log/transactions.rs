@@ -127,7 +127,7 @@ proptest! {
         for (kind, producer, at) in steps {
             match kind {
                 0 => sync(&mut log, at % 2 == 0),
-                1 if log.has_directory() => log = disk.recover(log.recovery_point().0),
+                1 if log.has_directory() => log = disk.recover(log.fully_synced_end().0),
                 2 => {
                     log.truncate(Offset(at), 0).unwrap();
                     words.truncate(at as usize);
