@@ -30,8 +30,11 @@ function patch(old, fresh) {
     for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
     for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
     const [olds, freshes] = [[...old.childNodes], [...fresh.childNodes]];
-    freshes.forEach((child, at) => (at < olds.length ? patch(olds[at], child) : old.append(child)));
-    olds.slice(freshes.length).forEach((child) => child.remove());
+    for (const [at, child] of freshes.entries()) {
+      if (at < olds.length) patch(olds[at], child);
+      else old.append(child);
+    }
+    for (const child of olds.slice(freshes.length)) child.remove();
   }
 }
 
