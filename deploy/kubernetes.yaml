@@ -59,6 +59,7 @@ spec:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1
           whenUnsatisfiable: DoNotSchedule
+          nodeTaintsPolicy: Honor
           labelSelector:
             matchLabels: { app.kubernetes.io/name: floodmark }
       containers:
@@ -79,8 +80,8 @@ spec:
               value: floodmark-nodes.$(NAMESPACE).svc
             - name: KAFKA_PROCESS_ROLES
               value: broker,controller
-            - name: KAFKA_CONTROLLER_QUORUM_VOTERS
-              value: 0@floodmark-0.$(NODES):9093,1@floodmark-1.$(NODES):9093,2@floodmark-2.$(NODES):9093
+            - name: KAFKA_CONTROLLER_QUORUM_BOOTSTRAP_SERVERS
+              value: floodmark-0.$(NODES):9093,floodmark-1.$(NODES):9093,floodmark-2.$(NODES):9093
             - name: KAFKA_LISTENERS
               value: PLAINTEXT://:9092,CONTROLLER://:9093
             - name: KAFKA_ADVERTISED_LISTENERS

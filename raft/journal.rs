@@ -42,6 +42,9 @@ pub struct Content {
 impl Content {
     /// Also returns how many of the bytes are whole frames.
     pub fn parse(bytes: &[u8], path: &Path) -> DiskResult<(Self, u64)> {
+        if let Some((&[b'F', b'M', b'Q', b'J', 0, 0, 0, version @ 2..=255], _)) = bytes.split_first_chunk() {
+            return Err(DiskError::damaged(path, format!("it has format {version}, and this release reads 1")));
+        }
         let damaged = |at| DiskError::damaged(path, format!("it is damaged at byte {at}; {REMEDY}"));
         let (mut content, mut rest) = (Self::default(), bytes.strip_prefix(HEADER).ok_or_else(|| damaged(0))?);
         while let Some((frame, after)) = format::unframe(rest) {

@@ -171,6 +171,8 @@ async fn a_voter_whose_journal_is_zeroed_or_gone_does_not_start_as_its_old_self(
     let journal = directory.path().join("journal");
     run(directory.path(), 0..300).await;
     let refusal = async || start(directory.path()).await.err().unwrap().to_string();
+    fs::write(&journal, b"FMQJ\0\0\0\x02").unwrap();
+    assert!(refusal().await.contains("has format 2"));
     fs::write(&journal, [0; 4096]).unwrap();
     assert!(refusal().await.contains("move its directory aside"));
     fs::remove_file(&journal).unwrap();

@@ -65,8 +65,7 @@ async fn run(replicas: Replicas, mut stopped: oneshot::Receiver<()>) {
             let _job = job;
             store.close_files();
             store.check_directories();
-            store.empty_trash()?;
-            if is_checkpoint_due { store.save_checkpoints() } else { Ok(()) }
+            store.empty_trash().and(if is_checkpoint_due { store.save_checkpoints() } else { Ok(()) })
         };
         // An old checkpoint is safe, and only makes a recovery longer.
         let outcome = shared.host.blocking(tidy).await.and(synced);
@@ -96,7 +95,9 @@ pub async fn watch_for_room(shared: Arc<Shared>) {
         let store = shared.store.clone();
         let probe = move || {
             store.close_files();
-            store.empty_trash().is_ok() && store.has_room()
+            // The next round reports what cannot be removed.
+            drop(store.empty_trash());
+            store.has_room()
         };
         if shared.host.blocking(probe).await {
             tracing::info!("the disk takes writes again");

@@ -17,16 +17,18 @@ const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy");
 fn entrypoint(volume: &TempDir) -> Command {
     let binaries = Path::new(env!("CARGO_BIN_EXE_floodmark")).parent().unwrap().display();
     let mut command = undisturbed(&format!("{DEPLOY}/entrypoint"));
-    command.current_dir(volume).env("PATH", format!("{binaries}:{}", std::env::var("PATH").unwrap())).arg("serve");
+    command.current_dir(volume).env("PATH", format!("{binaries}:{}", std::env::var("PATH").unwrap()));
     command
 }
 
 fn forms_a_cluster(file: &str) {
     let found =
         Process::start(python("deployment").args([format!("{DEPLOY}/{file}"), free_ports(12).to_string()])).output();
-    let nodes: [BTreeMap<String, String>; 3] = serde_json::from_str(&found).unwrap();
-    let volumes = nodes.each_ref().map(|_| TempDir::new().unwrap());
-    let mut running = [0, 1, 2].map(|at| Process::start(entrypoint(&volumes[at]).envs(&nodes[at])));
+    let nodes: Vec<BTreeMap<String, String>> = serde_json::from_str(&found).unwrap();
+    let volumes = Vec::from_iter(nodes.iter().map(|_| TempDir::new().unwrap()));
+    let mut running = Vec::from_iter(
+        (0..nodes.len()).map(|at| Process::start(entrypoint(&volumes[at]).arg("serve").envs(&nodes[at]))),
+    );
     for (variables, process) in nodes.iter().zip(&mut running) {
         process.until_it_says("is ready");
         Http::to(format!("http://{}", variables["KAFKA_HTTP_LISTENER"])).until_status("/readyz/in-sync", 200);
@@ -40,7 +42,10 @@ fn forms_a_cluster(file: &str) {
     running[2].stop();
     run("produce t after");
     assert_eq!(run("consume t --until-end"), "before\nafter\n");
-    assert!(volumes.iter().all(|volume| volume.path().join("t-0").is_dir()));
+    assert_eq!(volumes.iter().filter(|volume| volume.path().join("t-0").is_dir()).count(), 3);
+    running[0].stop();
+    Process::start(entrypoint(&volumes[0]).args(["quorum", "restore", "--yes"]).envs(&nodes[0])).output();
+    assert!(volumes[0].path().join("quorum.old.1").is_dir());
 }
 
 #[test]
@@ -62,7 +67,7 @@ fn the_entry_point_finds_secrets_by_name_and_listens_where_it_advertises() {
     let _ = (authority.issue("node", &["localhost"]), authority.file("password", "hunter2\n"));
     let start = |store| {
         let mut command = entrypoint(&volume);
-        command.env("KAFKA_ADVERTISED_LISTENERS", format!("SSL://localhost:{port}"));
+        command.arg("serve").env("KAFKA_ADVERTISED_LISTENERS", format!("SSL://localhost:{port}"));
         command.env("FLOODMARK_SECRETS", authority.directory.path()).env("KAFKA_SSL_KEY_CREDENTIALS", "password");
         Process::start(command.env("KAFKA_SSL_KEYSTORE_FILENAME", store))
     };

@@ -124,7 +124,9 @@ impl LogStore {
         for directory in self.working() {
             let trash = std::mem::take(&mut directory.state.lock().trash);
             for path in trash {
-                if let Err(error) = self.resources.disk.remove_dir_all(&path).during("remove", &path) {
+                if let Err(error) = self.resources.disk.remove_dir_all(&path).during("remove", &path)
+                    && error.kind() != std::io::ErrorKind::NotFound
+                {
                     directory.state.lock().trash.push(path);
                     outcome = outcome.and(Err(error));
                 }

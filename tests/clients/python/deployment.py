@@ -1,6 +1,6 @@
 """Prints, as JSON, the variables of each node in a compose file or a StatefulSet, moved to ports of this machine.
 
-The arguments are the file and the first of twelve free ports.
+The arguments are the file and the first of twelve free ports. A StatefulSet is scaled up by one.
 """
 
 import json
@@ -28,7 +28,7 @@ def read(path):
         return [(each["hostname"], each["environment"], [port.split(":")[1:] for port in each["ports"]]) for each in services]
     name, spec = document["metadata"]["name"], document["spec"]
     [container] = spec["template"]["spec"]["containers"]
-    return [(f"{name}-{at}.{spec['serviceName']}.tests.svc", of_pod(container, at), []) for at in range(spec["replicas"])]
+    return [(f"{name}-{at}.{spec['serviceName']}.tests.svc", of_pod(container, at), []) for at in range(spec["replicas"] + 1)]
 
 
 def main(path, first_port):

@@ -684,17 +684,24 @@ fn a_snapshot_from_an_abandoned_sync_goes_with_the_records_that_it_describes() {
 }
 
 #[test]
-fn trash_that_could_not_be_removed_is_tried_again() {
+fn trash_that_could_not_be_removed_is_tried_again_unless_it_is_gone() {
     let disk = Disk::new(|_| {});
     let (store, _) = disk.store();
     let mut log = store.create(name(), disk.config.clone(), None);
     append(&mut log, 1, 1);
     store.delete(&mut log).unwrap();
-    let entries = fs::read_dir(disk.directory.path()).unwrap().map(|entry| entry.unwrap().path());
-    let (trash, aside) = (entries.into_iter().find(|path| path.is_dir()).unwrap(), disk.directory.path().join("aside"));
+    let entries = || fs::read_dir(disk.directory.path()).unwrap().map(|entry| entry.unwrap().path());
+    let find_trash = || entries().find(|path| path.is_dir()).unwrap();
+    let (trash, aside) = (find_trash(), disk.directory.path().join("aside"));
     fs::rename(&trash, &aside).and_then(|()| fs::write(&trash, "no folder")).unwrap();
     store.empty_trash().unwrap_err();
     fs::remove_file(&trash).and_then(|()| fs::rename(&aside, &trash)).unwrap();
     store.empty_trash().unwrap();
     assert!(!trash.exists());
+
+    let mut log = store.create(name(), disk.config.clone(), None);
+    append(&mut log, 1, 1);
+    store.delete(&mut log).unwrap();
+    fs::remove_dir_all(find_trash()).unwrap();
+    store.empty_trash().unwrap();
 }
