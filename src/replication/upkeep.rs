@@ -33,7 +33,7 @@ impl Upkeep {
         let Self { shared, stop, task } = self;
         drop(stop);
         task.await;
-        let synced = sync_all(&shared, replicas, Depth::Closing).await;
+        let synced = sync_all(&shared, replicas, Replica::close).await;
         if shared.control.fatal.reason().is_some() {
             return Ok(());
         }
@@ -55,7 +55,8 @@ async fn run(replicas: Replicas, mut stopped: oneshot::Receiver<()>) {
             _ = &mut stopped => return,
             () = sleep(SYNC_INTERVAL.min(checkpoint_interval)) => {}
         }
-        let synced = sync_all(shared, replicas.take_marked(&shared.unsaved), Depth::Everything).await;
+        let synced =
+            sync_all(shared, replicas.take_marked(&shared.unsaved), |replica| replica.sync(Depth::Everything)).await;
         let is_checkpoint_due = last_checkpoint.elapsed() >= checkpoint_interval;
         if is_checkpoint_due {
             last_checkpoint = Instant::now();
@@ -77,11 +78,15 @@ async fn run(replicas: Replicas, mut stopped: oneshot::Receiver<()>) {
 }
 
 /// One log's failure does not keep the others from their turn.
-async fn sync_all(shared: &Shared, replicas: Vec<Arc<Replica>>, depth: Depth) -> DiskResult<()> {
+async fn sync_all(
+    shared: &Shared,
+    replicas: Vec<Arc<Replica>>,
+    sync: fn(&Replica) -> DiskResult<()>,
+) -> DiskResult<()> {
     let (host, vitals) = (shared.host.clone(), shared.control.vitals.clone());
     let syncs = stream::iter(replicas).map(move |replica| {
         let job = vitals.begin("a sync");
-        host.blocking(move || replica.sync(depth)).inspect(|_| drop(job))
+        host.blocking(move || sync(&replica)).inspect(|_| drop(job))
     });
     syncs.buffer_unordered(CONCURRENT_SYNCS).boxed().fold(Ok(()), async |first, next| first.and(next)).await
 }

@@ -143,8 +143,8 @@ impl BrokerRole {
             last_seen < image.restored_at && image.partition(name.id).is_none_or(|known| !known.replicas.contains(&id))
         };
         for (log, _) in Vec::from_iter(logs.extract_if(.., |(log, _)| is_unknown(log.name()))) {
-            let (store, name, directory) = (self.store.clone(), log.name().clone(), log.data_directory().to_owned());
-            let aside = directory.join(self.host.blocking(move || store.set_aside(log)).await?);
+            let (store, name) = (self.store.clone(), log.name().clone());
+            let aside = self.host.blocking(move || store.set_aside(log)).await?;
             tracing::warn!(
                 "the restored metadata does not have {name} on this broker; its files are kept in {}",
                 aside.display()

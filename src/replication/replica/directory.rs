@@ -20,6 +20,15 @@ impl Replica {
         }
     }
 
+    /// Gives up its directory if `error` is the end of that and the node has another. Returns whether it has.
+    pub(super) fn contain_outage(&self, state: &State, error: &DiskError) -> bool {
+        let is_contained = error.is_outage() && self.shared.store.give_up(state.log.data_directory(), error);
+        if is_contained {
+            self.shared.note_outage();
+        }
+        is_contained
+    }
+
     /// Returns whether its directory has failed.
     pub(crate) fn retire_if_offline(&self) -> bool {
         let state = &mut *self.state.lock();

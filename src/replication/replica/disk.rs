@@ -72,9 +72,7 @@ impl Replica {
         state.has_write_failed = result.is_err();
         result.map_err(|error| {
             self.note_missing_file(state, &error);
-            if error.is_outage() && self.shared.store.give_up(state.log.data_directory(), &error) {
-                self.shared.note_outage();
-            } else if self.shared.lacks_room.send_if_different(true) {
+            if !self.contain_outage(state, &error) && self.shared.lacks_room.send_if_different(true) {
                 tracing::error!("{error}");
             }
             ApiError::new(ErrorCode::KafkaStorageError, format!("{} cannot be written: {}", self.name, error.kind()))

@@ -67,6 +67,14 @@ impl Replica {
         self.sync_in_turn(depth)
     }
 
+    /// The last sync. A directory that fails during it does not keep the others from a clean stop. Blocks.
+    pub(crate) fn close(&self) -> DiskResult<()> {
+        match self.sync(Depth::Closing) {
+            Err(error) if self.contain_outage(&self.state.lock(), &error) => Ok(()),
+            synced => synced,
+        }
+    }
+
     pub(super) fn sync_in_turn(&self, depth: Depth) -> DiskResult<()> {
         let Err(error) = self.try_sync(depth) else { return Ok(()) };
         let mut state = self.state.lock();

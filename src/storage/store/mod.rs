@@ -96,12 +96,24 @@ impl LogStore {
         }
     }
 
-    /// Takes a log out of use, and keeps its files. Returns their new name.
-    pub fn set_aside(&self, log: Log) -> DiskResult<String> {
-        let state = &mut *self.directory_of(&log).state.lock();
-        state.logs -= 1;
-        state.checkpoints_changed |= state.checkpoints.remove(&log.name).is_some();
-        self.set_aside_path(&log.directory)
+    /// Takes a log out of use, and keeps its files. Returns where, which is where they were if their directory fails.
+    pub fn set_aside(&self, log: Log) -> DiskResult<PathBuf> {
+        {
+            let state = &mut *self.directory_of(&log).state.lock();
+            state.logs -= 1;
+            state.checkpoints_changed |= state.checkpoints.remove(&log.name).is_some();
+        }
+        self.set_files_aside(log)
+    }
+
+    fn set_files_aside(&self, log: Log) -> DiskResult<PathBuf> {
+        if !self.is_offline(&log) {
+            match self.rename_as_stray(&log.directory) {
+                Ok(stray) => return Ok(stray),
+                Err(error) => self.contain(log.data_directory(), error)?,
+            }
+        }
+        Ok(log.directory)
     }
 
     fn passing_name(&self, log: &Log, suffix: &str) -> String {
@@ -109,14 +121,15 @@ impl LogStore {
         format!("{topic}.{index}.{}{suffix}", self.next_serial.fetch_add(1, SeqCst))
     }
 
-    fn set_aside_path(&self, path: &Path) -> DiskResult<String> {
+    fn rename_as_stray(&self, path: &Path) -> DiskResult<PathBuf> {
         let (disk, directory) = (&self.resources.disk, path.parent().unwrap_or(path));
         let taken = disk.list(directory).during("list", directory)?;
         let free = (0..)
             .map(|number| format!("{number}.stray"))
             .find(|name| taken.binary_search(name).is_err())
             .unwrap_or_default();
-        disk.rename(path, &directory.join(&free)).during("rename", path).map(|()| free)
+        let stray = directory.join(free);
+        disk.rename(path, &stray).during("rename", path).map(|()| stray)
     }
 
     pub fn empty_trash(&self) -> DiskResult<()> {

@@ -153,8 +153,12 @@ impl LogStore {
         for (is_in_step, log, condition, at) in logs {
             let ((directory, found), name) = (&all[at], log.name().clone());
             if ends.contains_key(&name) {
-                let aside = self.set_aside_path(&log.directory)?;
-                tracing::warn!("{} is a second copy of its log, and is set aside as {aside}", log.directory.display());
+                let (path, kept) = (log.directory.clone(), self.set_files_aside(log)?);
+                tracing::warn!(
+                    "{} is a second copy of its log; its files are kept in {}",
+                    path.display(),
+                    kept.display()
+                );
                 continue;
             }
             if condition != Condition::Whole || !is_in_step {
@@ -201,8 +205,12 @@ impl LogStore {
         }
         // The power failed before this log's first sync, or a file is damaged. With a wrong id it would be taken for
         // a deleted topic's.
-        let aside = self.set_aside_path(&path)?;
-        tracing::warn!("{} has no {TOPIC_ID_FILE} that can be believed, and is set aside as {aside}", path.display());
+        let kept = self.rename_as_stray(&path)?;
+        tracing::warn!(
+            "{} has no {TOPIC_ID_FILE} that can be believed; its files are kept in {}",
+            path.display(),
+            kept.display()
+        );
         Ok(None)
     }
 }

@@ -119,6 +119,14 @@ fn a_broker_starts_without_a_failed_directory_and_does_not_pass_its_logs_off_as_
     });
 }
 
+/// Of the log that is in the first directory, for the next start to set aside.
+fn leave_an_empty_second_copy(cluster: &Cluster) {
+    let (disk, copy) = (cluster.disk(4), Path::new(SECOND_DIRECTORY).join("t-1"));
+    let topic_id = disk.read(Path::new("/data/t-1/partition.metadata"), u64::MAX).unwrap().unwrap();
+    disk.create_dir_all(&copy).unwrap();
+    disk.replace(&copy.join("partition.metadata"), &topic_id).unwrap();
+}
+
 #[test]
 fn a_broker_gets_through_its_start_at_whichever_step_a_directory_fails() {
     let was_too_late = Cell::new(false);
@@ -126,6 +134,7 @@ fn a_broker_gets_through_its_start_at_whichever_step_a_directory_fails() {
         on_cluster(4, &TWO, async |cluster| {
             spread(cluster, &[4]).await;
             cluster.stop(4).await;
+            leave_an_empty_second_copy(cluster);
             cluster.device(4).uses_before_failing = uses;
             cluster.device(4).failed_directory = Some(SECOND_DIRECTORY);
             cluster.start(4);
@@ -142,6 +151,30 @@ fn a_broker_gets_through_its_start_at_whichever_step_a_directory_fails() {
             cluster.start(4);
             until_leaders(cluster, [4, 4]).await;
             assert_eq!(read_all(cluster).await, "a");
+        });
+    }
+}
+
+#[test]
+fn a_broker_stops_cleanly_at_whichever_step_a_directory_fails() {
+    let was_too_late = Cell::new(false);
+    for uses in (0..).take_while(|_| !was_too_late.get()) {
+        on_cluster(4, &TWO, async |cluster| {
+            spread(cluster, &[4]).await;
+            for index in [0, 1] {
+                write(cluster, 4, index, "b").await;
+            }
+            cluster.device(4).uses_before_failing = uses;
+            cluster.device(4).failed_directory = Some(SECOND_DIRECTORY);
+            cluster.stop(4).await;
+            was_too_late.set(std::mem::take(&mut cluster.device(4).uses_before_failing) > 0);
+            let marker = cluster.disk(4).read(Path::new("/data/clean-stop"), u64::MAX).unwrap();
+            assert!(marker.is_some(), "with a failure after {uses} uses");
+
+            cluster.heal();
+            cluster.start(4);
+            until_leaders(cluster, [4, 4]).await;
+            assert_eq!(read_all(cluster).await, "ab");
         });
     }
 }
