@@ -6,7 +6,7 @@ use maud::html;
 
 use super::bars::{self, Scale};
 use super::parts::{Tone, figure, health, of_partition, topic_link};
-use super::words::{list, number};
+use super::words::{brokers, list, number};
 use super::{Page, timeline};
 use crate::query::Query;
 
@@ -30,7 +30,7 @@ pub async fn render(query: &Query, sight: &Sight) -> Result<Page, ApiError> {
                 None => (figure("Leader", Tone::Bad, "none")),
             }
             (figure("Leader epoch", Tone::Plain, number(view.leader_epoch)))
-            (figure("Brokers in the ISR", Tone::Warn.unless_zero(view.census.under_replicated), list(&view.in_sync_replicas)))
+            (figure("ISR", Tone::Warn.unless_zero(view.census.under_replicated), brokers(&view.in_sync_replicas)))
             @if let Some(least) = view.min_isr { (figure("Min ISR", Tone::Bad.unless_zero(view.census.under_min_isr), least)) }
             (figure("High watermark", Tone::Plain, high_watermark.as_deref().unwrap_or("unknown")))
         }

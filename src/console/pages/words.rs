@@ -58,6 +58,15 @@ pub fn list(items: &[impl ToString]) -> String {
     if items.is_empty() { "none".to_owned() } else { Vec::from_iter(items.iter().map(ToString::to_string)).join(", ") }
 }
 
+/// For where an id alone would pass for a count.
+pub fn brokers(ids: &[impl ToString]) -> String {
+    match ids.len() {
+        0 => list(ids),
+        1 => format!("Broker {}", list(ids)),
+        _ => format!("Brokers {}", list(ids)),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -70,6 +79,7 @@ mod tests {
         );
         assert_eq!([0, 999, 1500, 999_999, 250_400_000].map(bytes), ["0 B", "999 B", "1.5 kB", "1.0 MB", "250 MB"]);
         assert_eq!([1000, -1, i64::MAX].map(|ms| time(ms, "%T")), ["00:00:01", "-1", "9223372036854775807"]);
+        assert_eq!([&[][..], &[2], &[1, 3]].map(brokers), ["none", "Broker 2", "Brokers 1, 3"]);
     }
 
     #[test]

@@ -13,6 +13,10 @@ async function tour(page, look) {
     await page.waitForLoadState();
     const spare = await page.evaluate(() => innerWidth - document.documentElement.scrollWidth);
     assert.ok(spare >= 0, `${name} is ${-spare} pixels too wide when ${look}`);
+    const indents = await page.evaluate(() =>
+      [...document.querySelectorAll("main > .card")].map((card) => innerWidth - card.getBoundingClientRect().right),
+    );
+    assert.ok(new Set(indents).size <= 1, `the cards of ${name} are not flush when ${look}: ${indents}`);
     assert.equal(await page.locator("main img, main script").count(), 0);
     await page.screenshot({ path: `${screenshots}/${name}-${look}.png`, fullPage: true });
   };
