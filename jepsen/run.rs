@@ -20,6 +20,7 @@ use crate::{Node, nemesis};
 
 /// Several JVMs starting on few cores take a good part of this.
 const TIME_TO_START: Duration = Duration::from_secs(180);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// What the recording process is told.
 #[derive(Serialize, Deserialize)]
@@ -85,7 +86,8 @@ pub fn record(plan: &str) -> Result<()> {
         clients: Mutex::default(),
         failure: Mutex::default(),
     });
-    let outcome = run.begin().and_then(|()| nemesis::attack(&run)).and_then(|()| run.finish());
+    let script = run.spawn(|run| run.begin().and_then(|()| nemesis::attack(run)).and_then(|()| run.finish()));
+    let outcome = run.outcome_of(script).map(|()| run.history.record(&End {}));
     let killed = run.cluster.kill(&Vec::from_iter(run.setup.node_ids()));
     run.history.flush().and(outcome).and(killed.map(drop))
 }
@@ -105,7 +107,7 @@ impl Run {
         self.setup.chosen_workloads().for_each(|workload| (workload.start)(self));
         // The first fault should meet clients that are at work. If they never are, the checker says so.
         wait_until(self.setup.patience(), || self.is_served_since(0, &Vec::from_iter(self.setup.node_ids())));
-        self.check()
+        self.history.flush()
     }
 
     fn finish(&self) -> Result<()> {
@@ -119,8 +121,7 @@ impl Run {
         consumer::read_everything(self)?;
         self.setup.chosen_workloads().try_for_each(|workload| (workload.finish)(self))?;
         segments::record_replicas(self)?;
-        watch::record_crashes(self)?;
-        self.check().map(|()| self.history.record(&End {}))
+        watch::record_crashes(self)
     }
 
     /// Starts a client, which must end soon after [`Self::is_under_load`] turns false.
@@ -141,9 +142,13 @@ impl Run {
         })
     }
 
-    /// Fails if any part of the harness has.
-    pub(crate) fn check(&self) -> Result<()> {
-        self.failure.lock().take().map_or_else(|| self.history.flush(), Err)
+    /// The first failure in any part of the harness ends the run, since what follows from it would mislead.
+    fn outcome_of(&self, script: JoinHandle<()>) -> Result<()> {
+        while !script.is_finished() && self.failure.lock().is_none() {
+            sleep(POLL_INTERVAL);
+        }
+        self.failure.lock().take().map_or(Ok(()), Err)?;
+        script.join().ok().context("the harness has panicked")
     }
 
     pub(crate) fn is_under_load(&self) -> bool {
@@ -196,7 +201,7 @@ pub(crate) fn wait_until(limit: Duration, mut condition: impl FnMut() -> bool) -
         if Instant::now() >= deadline {
             return false;
         }
-        sleep(Duration::from_millis(20));
+        sleep(POLL_INTERVAL);
     }
     true
 }

@@ -75,7 +75,7 @@ pub(crate) fn attack(run: &Run) -> Result<()> {
         strike(run, &faults, &mut rng)?;
         let complaint = run.why_unsettled_after(4 * run.setup.patience());
         run.history.record(&Settled { complaint: complaint.clone() });
-        run.check()?;
+        run.history.flush()?;
         if let Some(complaint) = complaint {
             run.say(&format!("the cluster does not recover: {complaint}"));
             break;

@@ -45,6 +45,13 @@ impl Place {
         expect(&mut self.command(words), code)
     }
 
+    /// A program for `--binary`, whose nodes run `script`.
+    fn write_broker(&self, name: &str, script: &str) {
+        let path = self.0.path().join(name);
+        fs::write(&path, format!("#!/bin/sh\n[ $1 = serve ] || exit 0\n{script}\n")).unwrap();
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
+    }
+
     fn only_run(&self) -> PathBuf {
         fs::read_dir(self.0.path().join("jepsen-runs")).unwrap().next().unwrap().unwrap().path()
     }
@@ -129,10 +136,8 @@ fn cutting_all_power_loses_records_by_default_and_none_that_were_synced() {
 #[ignore = "needs namespaces"]
 fn a_broker_that_only_claims_to_sync_is_blamed() {
     let place = Place::new();
-    let (cheat, never) = (place.0.path().join("cheat"), "--override log.flush.interval.messages=1000000");
-    let script = format!("#!/bin/sh\n[ $1 = serve ] || exit 0\nexec '{}' \"$@\" {never}\n", floodmark().display());
-    fs::write(&cheat, script).unwrap();
-    fs::set_permissions(&cheat, fs::Permissions::from_mode(0o755)).unwrap();
+    let never = "--override log.flush.interval.messages=1000000";
+    place.write_broker("cheat", &format!("exec '{}' \"$@\" {never}", floodmark().display()));
     let printed = place.run("--faults power-loss-all --seconds 10 --seed 3 --durable --binary cheat", INVALID);
     assert!(printed.contains("lost-write") && place.only_run().join("data/node-1").is_dir(), "{printed}");
 }
@@ -166,6 +171,18 @@ fn killing_the_isr_loses_records_only_by_an_unclean_election() {
     let flags = "--nodes 5 --faults kill-isr --targets leader --workloads queue --seconds 10 --seed 5";
     assert!(Place::new().run(&format!("{flags} --unclean"), LOSS).contains("lost-write"));
     Place::new().run(flags, VALID);
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn a_harness_that_runs_out_of_files_says_so_and_does_not_blame_the_nodes() {
+    let place = Place::new();
+    let lower_the_harness_limit = "prlimit --pid $PPID --nofile=200";
+    let sync_many = r#"cd "$(sed -n s/^log.dirs=//p "$2")" && touch $(seq 300) && sync $(seq 300)"#;
+    place.write_broker("hoarder", &format!("{lower_the_harness_limit} && {sync_many}; exec sleep 600"));
+    let printed = place.run("--faults power-loss --binary hoarder", COULD_NOT_RUN);
+    assert!(printed.contains("Too many open files"), "{printed}");
+    place.until_nothing_is_left();
 }
 
 #[test]
