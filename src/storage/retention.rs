@@ -33,7 +33,8 @@ pub struct Removal {
 impl Log {
     /// The first offset that clients can read. It may lie inside a batch.
     pub fn start_offset(&self) -> Offset {
-        self.marks.cleaned.start.max(self.first_offset())
+        // A cut that fails halfway has lowered the end, and not yet the mark.
+        self.marks.cleaned.start.max(self.first_offset()).min(self.end_offset())
     }
 
     /// What a power loss cannot undo.

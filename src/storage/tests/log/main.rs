@@ -608,6 +608,28 @@ fn a_start_from_before_a_cut_does_not_delete_what_is_written_afterwards() {
 }
 
 #[test]
+fn a_cut_that_fails_halfway_leaves_no_start_beyond_the_end() {
+    let cuts: [fn(&mut Log) -> bool; 3] = [
+        |log| log.restart_at(&Origin::default(), 0).is_ok(),
+        |log| log.truncate(Offset(0), 0).is_ok(),
+        |log| log.set_aside_from(Offset(0), false, 0).is_ok(),
+    ];
+    for cut in cuts {
+        let disk = Disk::new(|config| config.segment_bytes = 1);
+        let mut log = disk.log();
+        (0..4).for_each(|_| append(&mut log, 1, 1));
+        log.raise_start(Offset(4));
+        let stubborn = disk.path("00000000000000000001.index");
+        drop(fs::remove_file(&stubborn));
+        fs::create_dir(&stubborn).unwrap();
+
+        assert!(!cut(&mut log));
+        assert!(log.end_offset() < Offset(4));
+        assert_eq!(log.start_offset(), log.end_offset());
+    }
+}
+
+#[test]
 fn a_copy_that_begins_at_its_leaders_start_knows_what_came_before_even_if_it_crashes_at_once() {
     let (leader, follower) = (Disk::new(|_| {}), Disk::new(|_| {}));
     let (mut source, mut copy) = (leader.log(), follower.log());
