@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use tempfile::TempDir;
 
@@ -20,21 +21,27 @@ const INVALID: i32 = 1;
 const COULD_NOT_RUN: i32 = 2;
 const LOSS: i32 = 4;
 
-/// A directory that stands in for both the working directory and `/tmp`.
-struct Place(TempDir);
+/// A run's load does not ease when its nodes fall behind, and two runs can ask for more than two cores have.
+static MACHINE: ReentrantMutex<()> = ReentrantMutex::new(());
+
+/// A turn on the machine, and a directory that stands in for both the working directory and `/tmp`.
+struct Place {
+    directory: TempDir,
+    _turn: ReentrantMutexGuard<'static, ()>,
+}
 
 impl Place {
     fn new() -> Self {
-        let place = TempDir::new().unwrap();
-        fs::create_dir(place.path().join("tmp")).unwrap();
-        Self(place)
+        let (_turn, directory) = (MACHINE.lock(), TempDir::new().unwrap());
+        fs::create_dir(directory.path().join("tmp")).unwrap();
+        Self { directory, _turn }
     }
 
     fn command(&self, words: &str) -> Command {
         // A shell's background job ignores Ctrl-C, and would pass that on.
         let mut command = Command::new("/usr/bin/env");
         command.args(["--default-signal=INT", JEPSEN]);
-        command.args(words.split(' ')).current_dir(&self.0).env("TMPDIR", self.0.path().join("tmp"));
+        command.args(words.split(' ')).current_dir(&self.directory).env("TMPDIR", self.directory.path().join("tmp"));
         if !words.starts_with("check") && !words.contains("--binary") {
             command.arg("--binary").arg(floodmark());
         }
@@ -47,22 +54,22 @@ impl Place {
 
     /// A program for `--binary`, whose nodes run `script`.
     fn write_broker(&self, name: &str, script: &str) {
-        let path = self.0.path().join(name);
+        let path = self.directory.path().join(name);
         fs::write(&path, format!("#!/bin/sh\n[ $1 = serve ] || exit 0\n{script}\n")).unwrap();
         fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
     }
 
     fn only_run(&self) -> PathBuf {
-        fs::read_dir(self.0.path().join("jepsen-runs")).unwrap().next().unwrap().unwrap().path()
+        fs::read_dir(self.directory.path().join("jepsen-runs")).unwrap().next().unwrap().unwrap().path()
     }
 
     /// Its scratch directories, and the processes that were started from here.
     fn leftovers(&self) -> Vec<PathBuf> {
         let list = |path: &Path| fs::read_dir(path).unwrap().flatten().map(|entry| entry.path());
-        let mark = format!("TMPDIR={}", self.0.path().display());
+        let mark = format!("TMPDIR={}", self.directory.path().display());
         let is_ours =
             |process: &PathBuf| fs::read_to_string(process.join("environ")).is_ok_and(|all| all.contains(&mark));
-        list(&self.0.path().join("tmp")).chain(list(Path::new("/proc")).filter(is_ours)).collect()
+        list(&self.directory.path().join("tmp")).chain(list(Path::new("/proc")).filter(is_ours)).collect()
     }
 
     fn until_nothing_is_left(&self) {
@@ -212,7 +219,7 @@ fn without_namespaces_it_says_what_to_change_and_offers_loopback() {
     let forbidding = |flags: &str| {
         let script = format!(r#"echo 0 >/proc/sys/user/max_net_namespaces; exec "$0" --binary "$1" --seed 6 {flags}"#);
         let mut command = Command::new("unshare");
-        command.args(["--map-root-user", "sh", "-ec", &script, JEPSEN]).arg(floodmark()).current_dir(&place.0);
+        command.args(["--map-root-user", "sh", "-ec", &script, JEPSEN]).arg(floodmark()).current_dir(&place.directory);
         command
     };
     let advice = expect(&mut forbidding(""), COULD_NOT_RUN);
@@ -233,6 +240,6 @@ fn a_bad_flag_is_named_before_anything_starts() {
     ] {
         let place = Place::new();
         let printed = place.run(flags, COULD_NOT_RUN);
-        assert!(printed.contains(complaint) && !place.0.path().join("jepsen-runs").exists(), "{printed}");
+        assert!(printed.contains(complaint) && !place.directory.path().join("jepsen-runs").exists(), "{printed}");
     }
 }
