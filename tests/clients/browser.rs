@@ -44,5 +44,5 @@ fn every_page_asks_for_a_login_fits_any_screen_and_keeps_text_as_text() {
     cluster.run(&format!("consume orders --group {MARKUP} --from-beginning --max-messages 700"));
     cluster.run(&format!("produce orders {MARKUP} --partition 0 --key {MARKUP} --header k={MARKUP}"));
     secured.cluster.kill_node(1);
-    Process::start(node("console-pages").args([&secured.cluster.console(3), SCREENSHOTS, MARKUP])).output();
+    Process::start(node("console-pages").args([&secured.cluster.console(3), SCREENSHOTS, MARKUP])).output_by_steps();
 }

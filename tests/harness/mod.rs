@@ -108,6 +108,20 @@ impl Process {
         self.stdout()
     }
 
+    /// As [`Self::output`], for a long job that prints a line after each step. [`PATIENCE`] is then for one step.
+    pub fn output_by_steps(&mut self) -> String {
+        while !self.has_ended() {
+            let said = self.stdout();
+            let what = format!("the process takes a step after {:?}", said.lines().last());
+            eventually(&what, || (self.has_ended() || self.stdout() != said).then_some(()));
+        }
+        self.output()
+    }
+
+    fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     /// Waits for it to fail with one line, and returns that.
     pub fn error_line(&mut self) -> String {
         assert_eq!((self.wait().code(), self.stderr().lines().count()), (Some(1), 1), "{}", self.stderr());

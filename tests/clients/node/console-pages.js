@@ -1,24 +1,37 @@
-// Goes through the pages by their links, light and dark, wide and narrow.
+// Goes through the pages by their links, and looks at each light and dark, wide and narrow. It names each as it is done.
 
 import assert from "node:assert/strict";
 import { browse, screenshots, url } from "./browser.js";
 
 const markup = process.argv[4];
 const httpCredentials = { username: "admin", password: "admin-password" };
+const WIDTHS = { wide: 1280, narrow: 375 };
 
-async function tour(page, look) {
+async function inspect(page, name) {
+  assert.equal(await page.locator("main img, main script").count(), 0);
+  for (const [size, width] of Object.entries(WIDTHS)) {
+    await page.setViewportSize({ width, height: 720 });
+    const spare = await page.evaluate(() => innerWidth - document.documentElement.scrollWidth);
+    assert.ok(spare >= 0, `${name} is ${-spare} pixels too wide when ${size}`);
+    const indents = await page.evaluate(() =>
+      [...document.querySelectorAll("main > .card")].map((card) => innerWidth - card.getBoundingClientRect().right),
+    );
+    assert.ok(new Set(indents).size <= 1, `the cards of ${name} are not flush when ${size}: ${indents}`);
+    for (const colorScheme of ["light", "dark"]) {
+      await page.emulateMedia({ colorScheme });
+      const path = `${screenshots}/${name}-${colorScheme}-${size}.png`;
+      await page.screenshot({ path, fullPage: true, animations: "disabled" });
+    }
+  }
+}
+
+async function tour(page) {
   const follow = (name) => page.getByRole("link", { name, exact: true }).first().click();
   const shows = async (name, words) => {
     await page.locator("main").filter({ hasText: words }).waitFor();
     await page.waitForLoadState();
-    const spare = await page.evaluate(() => innerWidth - document.documentElement.scrollWidth);
-    assert.ok(spare >= 0, `${name} is ${-spare} pixels too wide when ${look}`);
-    const indents = await page.evaluate(() =>
-      [...document.querySelectorAll("main > .card")].map((card) => innerWidth - card.getBoundingClientRect().right),
-    );
-    assert.ok(new Set(indents).size <= 1, `the cards of ${name} are not flush when ${look}: ${indents}`);
-    assert.equal(await page.locator("main img, main script").count(), 0);
-    await page.screenshot({ path: `${screenshots}/${name}-${look}.png`, fullPage: true });
+    await inspect(page, name);
+    console.log(name);
   };
   await page.goto(url);
   await shows("overview", "2 of 3");
@@ -50,11 +63,5 @@ async function tour(page, look) {
 await browse(async (open) => {
   const stranger = await open({ httpCredentials: { ...httpCredentials, password: "wrong" } });
   assert.equal((await stranger.goto(url)).status(), 401);
-  for (const colorScheme of ["light", "dark"]) {
-    for (const [size, width] of [["wide", 1280], ["narrow", 375]]) {
-      const page = await open({ httpCredentials, colorScheme, viewport: { width, height: 720 } });
-      await tour(page, `${colorScheme}-${size}`);
-      await page.close();
-    }
-  }
+  await tour(await open({ httpCredentials }));
 });
