@@ -1,5 +1,5 @@
-//! Short runs against real nodes. They need namespaces, and the `floodmark` that `--workspace` builds:
-//! `cargo test --workspace --test live -- --ignored`.
+//! Short runs against real nodes. They need namespaces, and the programs of other packages, which Cargo does not build
+//! for them: `cargo test --workspace --no-run && cargo test --workspace --test live -- --ignored`.
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
@@ -82,7 +82,9 @@ impl Place {
 }
 
 fn floodmark() -> PathBuf {
-    Path::new(JEPSEN).with_file_name("floodmark")
+    let program = Path::new(JEPSEN).with_file_name("floodmark");
+    assert!(program.exists(), "there is no {}: run `cargo test --workspace --no-run` first", program.display());
+    program
 }
 
 /// Returns all that it printed.
