@@ -1,6 +1,6 @@
 //! Consumer groups and their lag. A group's coordinator works that out, and asks the partitions' leaders for the rest.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +8,6 @@ use floodmark_coordinator::{Description, Identity, Listing};
 use floodmark_metadata::OFFSETS_TOPIC;
 use floodmark_security::{Caller, Operation, Resource};
 use floodmark_wire::{ApiError, ErrorCode, NodeId, Offset, PartitionId};
-use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 
 use crate::questions::Question;
@@ -84,9 +83,6 @@ impl Standing {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct HighWatermarks(Vec<PartitionId>);
-
-#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct ListGroups {
     caller: Caller,
     part: String,
@@ -98,16 +94,6 @@ pub(crate) struct DescribeGroup {
     caller: Caller,
     id: String,
     skipped: usize,
-}
-
-impl Question for HighWatermarks {
-    type Answer = Vec<Option<Offset>>;
-
-    async fn answer(self, inspector: &Arc<Inspector>) -> Option<Self::Answer> {
-        let replicas = inspector.broker.get()?.replicas.clone();
-        let look_up = move || self.0.into_iter().map(|id| Some(replicas.get(id)?.high_watermark())).collect();
-        Some(inspector.offload(look_up).await)
-    }
 }
 
 impl Question for ListGroups {
@@ -201,23 +187,18 @@ impl Sight {
     }
 
     pub(crate) async fn standings(&self, listings: Vec<Listing>) -> Vec<Standing> {
-        let (mut standings, by_leader) = self
+        let (mut standings, topics) = self
             .walk(move |sight| {
                 let standing = |listing: Listing| Standing { positions: sight.positions(&listing.id), listing };
-                let standings = Vec::from_iter(listings.into_iter().map(standing));
-                let by_leader = sight.by_leader(standings.iter().flat_map(|each| &each.positions));
-                (standings, by_leader)
+                let (standings, mut topics) = (Vec::from_iter(listings.into_iter().map(standing)), BTreeSet::new());
+                topics.extend(standings.iter().flat_map(|each| &each.positions).map(|each| each.partition.topic));
+                (standings, topics)
             })
             .await;
-        let ask = async |(leader, ids): (NodeId, Vec<PartitionId>)| {
-            let ends = self.inspector.ask(leader, HighWatermarks(ids.clone())).await.unwrap_or_default();
-            ids.into_iter().zip(ends)
-        };
-        let answers = join_all(by_leader.into_iter().map(ask)).await;
+        let watermarks = self.watermarks(topics).await;
         self.walk(move |_| {
-            let ends = BTreeMap::from_iter(answers.into_iter().flatten());
             let positions = standings.iter_mut().flat_map(|each| &mut each.positions);
-            positions.for_each(|position| position.high_watermark = ends.get(&position.partition).copied().flatten());
+            positions.for_each(|position| position.high_watermark = watermarks.get(position.partition));
             standings
         })
         .await
@@ -227,7 +208,7 @@ impl Sight {
     fn positions(&self, group: &str) -> Vec<Position> {
         let offsets =
             self.inspector.broker.get().map(|broker| broker.groups.glance_at_offsets(group)).unwrap_or_default();
-        let mut positions = Vec::new();
+        let mut positions = Vec::with_capacity(offsets.len());
         for of_topic in offsets.chunk_by(|(one, _), (next, _)| one.topic == next.topic) {
             let Some(topic) = self.image.topic(of_topic[0].0.topic).filter(|topic| self.sees(topic)) else { continue };
             positions.extend(of_topic.iter().filter(|(_, committed)| committed.0 >= 0).map(
@@ -240,19 +221,5 @@ impl Sight {
             ));
         }
         positions
-    }
-
-    fn by_leader<'a>(&self, positions: impl Iterator<Item = &'a Position>) -> BTreeMap<NodeId, Vec<PartitionId>> {
-        let (mut ids, mut by_leader) =
-            (Vec::from_iter(positions.map(|position| position.partition)), BTreeMap::<_, Vec<_>>::new());
-        ids.sort();
-        ids.dedup();
-        for id in ids {
-            self.image
-                .partition(id)
-                .and_then(|partition| partition.leader)
-                .inspect(|&leader| by_leader.entry(leader).or_default().push(id));
-        }
-        by_leader
     }
 }

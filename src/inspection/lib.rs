@@ -18,6 +18,7 @@ mod sight;
 mod throughput;
 mod topics;
 mod traffic;
+mod watermarks;
 
 pub use brokers::{BrokerView, Directory};
 pub use census::Census;

@@ -197,13 +197,18 @@ fn expose_lag(out: &mut Exposition, standings: &[Standing]) {
     let help = "The offsets from a group's committed one to the high watermark, on the group's coordinator.";
     let (mut family, mut room, mut missing) = (out.gauge("floodmark_group_lag", help), MAX_LAG_BYTES, Vec::new());
     for Standing { listing, positions } in standings {
-        let bytes = positions.iter().map(|each| LAG_LINE_BYTES + listing.id.len() + each.topic.len()).sum();
-        let shown = room.checked_sub(bytes).map(|left| room = left).map_or(&[][..], |()| positions);
-        let lags = Vec::from_iter(shown.iter().filter_map(|position| Some((position, position.lag()?))));
-        for (Position { topic, partition, .. }, lag) in &lags {
-            family.add(&[("group", &listing.id), ("topic", topic), ("partition", &partition.index)], lag);
+        let bytes: usize = positions.iter().map(|each| LAG_LINE_BYTES + listing.id.len() + each.topic.len()).sum();
+        let mut unknown = positions.len();
+        if bytes <= room {
+            room -= bytes;
+            family.reserve(bytes);
+            for (position, lag) in positions.iter().filter_map(|position| Some((position, position.lag()?))) {
+                let Position { topic, partition, .. } = position;
+                family.add(&[("group", &listing.id), ("topic", topic), ("partition", &partition.index)], lag);
+                unknown -= 1;
+            }
         }
-        missing.push((&listing.id, positions.len() - lags.len()));
+        missing.push((&listing.id, unknown));
     }
     let mut family = out.gauge(
         "floodmark_group_unknown_lag_partitions",

@@ -15,11 +15,12 @@ use tokio::time::timeout;
 
 use crate::Inspector;
 use crate::brokers::Report;
-use crate::groups::{DescribeGroup, HighWatermarks, ListGroups};
+use crate::groups::{DescribeGroup, ListGroups};
 use crate::history::Recall;
 use crate::partitions::Extents;
 use crate::records::ReadRecords;
 use crate::throughput::Throughput;
+use crate::watermarks::HighWatermarks;
 
 pub(crate) trait Question: Into<AnyQuestion> + Clone {
     type Answer: Serialize + DeserializeOwned;

@@ -45,6 +45,11 @@ impl Family<'_> {
         self.line("", labels, value);
     }
 
+    /// Spares megabytes of series from being copied as the text grows.
+    pub fn reserve(&mut self, bytes: usize) {
+        self.text.reserve(bytes);
+    }
+
     pub fn add_histogram(&mut self, labels: Labels<'_>, histogram: &Histogram) {
         let mut count = 0;
         for (bound, total) in histogram.cumulative() {
