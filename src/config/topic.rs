@@ -11,6 +11,7 @@ pub struct TopicConfig {
     pub produce: ProduceRules,
     pub min_insync_replicas: u32,
     pub allows_unclean_election: bool,
+    pub write_caching: bool,
     pub flush_messages: i64,
     pub flush_ms: u64,
     pub segment_bytes: u64,
@@ -86,6 +87,7 @@ impl TopicConfig {
             },
             min_insync_replicas: sources.parse(&MIN_INSYNC_REPLICAS),
             allows_unclean_election: sources.parse(&UNCLEAN_ELECTION),
+            write_caching: sources.parse(&WRITE_CACHING),
             flush_messages: sources.parse(&FLUSH_MESSAGES),
             flush_ms: sources.parse(&FLUSH_MS),
             segment_bytes: sources.parse(&SEGMENT_BYTES),
@@ -112,7 +114,7 @@ impl TopicConfig {
 
     /// Whether every record must be synced before it commits.
     pub fn is_durable(&self) -> bool {
-        self.flush_messages == 1
+        !self.write_caching || self.flush_messages == 1
     }
 }
 

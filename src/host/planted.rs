@@ -18,7 +18,7 @@ pub enum Bug {
     TrustsUncleanStop,
     /// A voter with a new disk votes as its old self.
     VoterKeepsIdentity,
-    /// `flush.messages` does not hold back the high watermark.
+    /// The high watermark does not wait for the replicas to sync.
     CommitsBeforeSync,
     /// A retried batch is acknowledged without waiting for the original to commit.
     AcknowledgesRetriesAtOnce,

@@ -38,7 +38,7 @@ impl fmt::Display for Cause {
             Self::FailedDirectory(id) => return write!(formatter, "a directory of broker {id} has failed"),
             Self::Creation => "the partition was created",
             Self::MinIsrChanged => "min.insync.replicas has changed",
-            Self::DurabilityChanged => "flush.messages has taken effect",
+            Self::DurabilityChanged => "write.caching or flush.messages has taken effect",
             Self::FollowersCaughtUp => "a follower has caught up",
             Self::FollowersLag => "a follower does not keep up",
             Self::LeaderCannotWrite => "the leader cannot write to its disk",

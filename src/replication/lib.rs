@@ -17,6 +17,7 @@ mod replicas;
 mod reports;
 mod roles;
 mod session;
+mod sync_delay;
 mod throttle;
 mod topic_configs;
 mod upkeep;

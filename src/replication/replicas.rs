@@ -19,6 +19,7 @@ use tokio::time::Instant;
 use crate::contacts::Contacts;
 use crate::directories::{self, Destination};
 use crate::roles::Roles;
+use crate::sync_delay::SyncDelay;
 use crate::throttle::Throttles;
 use crate::{ChangeSet, Replica, cleaning, reports, upkeep, watchdog};
 
@@ -58,6 +59,7 @@ pub(crate) struct Shared {
     /// The replicas, held or expected, that are wanted in a certain directory, and those that have newly been.
     pub destinations: Mutex<BTreeMap<PartitionId, Destination>>,
     pub relocating: ChangeSet,
+    pub sync_delay: Mutex<SyncDelay>,
     pub measures: Measures,
 }
 
@@ -118,6 +120,7 @@ impl Replicas {
             failed_directories: watch::Sender::new(0),
             destinations: Mutex::default(),
             relocating: ChangeSet::default(),
+            sync_delay: Mutex::new(SyncDelay::new(Instant::now())),
             measures: Measures::default(),
         });
         let replica =

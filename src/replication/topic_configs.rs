@@ -59,9 +59,9 @@ impl TopicConfigs {
         if is_internal_topic(&topic.name) {
             let config = self.resolve(image, &topic.overrides);
             // After a power loss, a group's offsets must not be older than what it was told that it had committed.
-            let flush_messages = if self.durable_topics.is_empty() { config.flush_messages } else { 1 };
+            let write_caching = config.write_caching && self.durable_topics.is_empty();
             let segment_bytes = config.segment_bytes.min(MAX_INTERNAL_SEGMENT_BYTES);
-            return Arc::new(TopicConfig { flush_messages, segment_bytes, ..config });
+            return Arc::new(TopicConfig { write_caching, segment_bytes, ..config });
         }
         match topic.overrides.is_empty() {
             true => self.defaults.clone(),

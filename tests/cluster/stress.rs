@@ -32,8 +32,8 @@ fn no_record_is_lost_repeated_or_changed_while_everything_happens_at_once() {
     let rounds: usize = std::env::var("STRESS_ROUNDS").map_or(6, |rounds| rounds.parse().unwrap());
     let settings = ["log.roll.ms=300", "replica.high.watermark.checkpoint.interval.ms=50"];
     let mut cluster = Cluster::start(3, &settings);
-    cluster.create(TOPICS[0], &format!("--partitions {PARTITIONS}"));
-    cluster.create(TOPICS[1], &format!("--partitions {PARTITIONS} --config flush.messages=1"));
+    cluster.create(TOPICS[0], &format!("--partitions {PARTITIONS} --config write.caching=true"));
+    cluster.create(TOPICS[1], &format!("--partitions {PARTITIONS}"));
     let mut nodes = BTreeMap::from_iter((1..=3).map(|id| {
         cluster.kill_node(id);
         let node = cluster.bring_back(id);

@@ -16,6 +16,7 @@ const DELIBERATE: &[(&str, &str)] = &[
     (r"^operations: (a voter again|an unknown voter): /error_code 35", "cannot change. | It can."),
     (r"^operations: (the same level|unregister): .*error_message .* -> null", "Error messages are our own"),
     (r"^(settings|topics|acls): .*/max.decompressed.message.bytes/value", "To 128 MiB"),
+    (r#"^(settings|topics|acls): .*/write.caching "absent" -> "#, "`write.caching=true`"),
     (r"^(settings|topics|acls): .*/min.insync.replicas/(config_source|synonyms)", "Copies `min.insync.replicas`"),
 ];
 

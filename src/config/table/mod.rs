@@ -213,7 +213,7 @@ overridable_settings! {
     FILE_DELETE_DELAY_MS: "file.delete.delay.ms" from "log.segment.delete.delay.ms", Long(0), "60000" => NoEffect;
     /// Set by floodmark mirror: the id of the topic that this is a read-only copy of, and later the word promoted.
     MIRROR_SOURCE: "floodmark.mirror.source", MirrorSource, "";
-    /// How many records may be written between syncs. With 1, a record is synced before it is acknowledged or shown.
+    /// The write that makes this many unsynced records waits for a sync, even with acks=1 or write.caching.
     FLUSH_MESSAGES: "flush.messages" from "log.flush.interval.messages", Long(1), NEVER;
     /// How long a record waits for its sync to begin. That is never much over five seconds, whatever is set.
     FLUSH_MS: "flush.ms" from "log.flush.interval.ms", Long(0), NEVER;
@@ -273,6 +273,8 @@ overridable_settings! {
     SEGMENT_MS: "segment.ms" from "log.roll.ms" or LOG_ROLL_HOURS * 3_600_000, Long(1), "604800000";
     /// Whether the best live replica is elected when none is known to hold every committed record.
     UNCLEAN_ELECTION: "unclean.leader.election.enable" from "unclean.leader.election.enable", Bool, "false";
+    /// Whether a record is acknowledged and shown before the ISR has synced it, so that a power cut can lose it.
+    WRITE_CACHING: "write.caching" from "log.write.caching", Bool, "false";
 }
 
 overridable_settings! {

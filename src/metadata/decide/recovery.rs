@@ -84,9 +84,10 @@ fn compare_logs(draft: &mut Draft<'_>, id: PartitionId, old: &Partition, allows_
     let Some(leader) = most_complete(old, &ends) else { return false };
 
     let has_reported = |id: &NodeId| ends.iter().any(|(_, reporter)| reporter == id);
-    // A page cache is weaker evidence than a sync, so a majority must have had the chance to show more.
-    let is_complete =
-        old.intact_replicas.iter().any(has_reported) && (old.is_durable || 2 * ends.len() > old.replicas.len());
+    // A replica cannot always tell that one of its files was cut short or put back from an older copy, so a second
+    // log must have had the chance to show more. A page cache is weaker evidence than a sync, and takes a majority.
+    let has_enough_reports = old.is_durable && ends.len() >= 2 || 2 * ends.len() > old.replicas.len();
+    let is_complete = old.intact_replicas.iter().any(has_reported) && has_enough_reports;
     let is_best_left = old.eligible_replicas.is_empty()
         && !old.last_known_replicas.is_empty()
         && old.last_known_replicas.iter().all(has_reported);

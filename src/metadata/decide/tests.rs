@@ -100,7 +100,9 @@ impl Cluster {
     fn create(&mut self, name: &str, partitions: i32, replication_factor: i16) -> Result<(), ErrorCode> {
         self.topics += 1;
         let (id, layout) = (TopicId(self.topics), Layout::Spread { partitions, replication_factor });
-        self.decide(CreateTopic { id, name: name.into(), layout, overrides: [].into(), validate_only: false }).map(drop)
+        // With write caching, a power cut can take committed records, which gives elections the most to decide.
+        let overrides = [("write.caching".to_owned(), "true".to_owned())].into();
+        self.decide(CreateTopic { id, name: name.into(), layout, overrides, validate_only: false }).map(drop)
     }
 
     fn partition(&self) -> &Partition {
@@ -295,6 +297,22 @@ fn a_page_cache_counts_only_with_a_majority_and_not_if_an_earlier_life_lost_one(
         cluster.report(1, 90);
         assert_eq!((cluster.standing().0, cluster.partition().lossy_epoch), (leader, None));
     }
+}
+
+#[test]
+fn a_synced_log_is_compared_with_a_second_before_it_leads() {
+    let mut cluster = Cluster::with_partition();
+    let mut make_durable = cluster.proposal(&[], &[]);
+    make_durable.proposals[0].1.is_durable = true;
+    cluster.decide(make_durable).unwrap();
+    cluster.fence(&[1, 2, 3]);
+    cluster.restart(2, Stop::Killed);
+    // It should have 100 records, and does not know that its file was cut short.
+    cluster.report(2, 95);
+    assert_eq!(cluster.standing().0, -1);
+    cluster.restart(3, Stop::PowerCut);
+    cluster.report(3, 100);
+    assert_eq!((cluster.standing().0, cluster.partition().lossy_epoch), (3, None));
 }
 
 #[test]

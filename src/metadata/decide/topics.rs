@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use floodmark_config::table::WRITE_CACHING;
 use floodmark_config::{Overrides, Scope};
 use floodmark_wire::{ApiError, ErrorCode, NodeId, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
@@ -189,6 +190,9 @@ pub fn check_topic_name(name: &str) -> Result<(), ApiError> {
 fn put_with_last_partitions(draft: &mut Draft<'_>, topic: Topic, assignment: Vec<Vec<NodeId>>) {
     let topic = Arc::new(topic);
     draft.put(Record::Topic(topic.clone()));
+    // An empty partition has synced all of its records. If its leader's own file turns write caching on, the leader
+    // syncs until it has had this changed.
+    let is_durable = WRITE_CACHING.overridden(&topic.overrides, &draft.image().settings.overrides) != Some(true);
     for (index, replicas) in (topic.partition_count - assignment.len() as i32..).zip(assignment) {
         let live: Vec<_> = replicas.iter().copied().filter(|&id| draft.image().active_broker(id).is_some()).collect();
         let partition = Partition {
@@ -196,6 +200,7 @@ fn put_with_last_partitions(draft: &mut Draft<'_>, topic: Topic, assignment: Vec
             in_sync_replicas: live,
             min_isr: draft.image().min_isr(&topic, &replicas),
             replicas,
+            is_durable,
             ..Partition::default()
         };
         draft.put(Record::Partition(PartitionId::new(topic.id, index), Arc::new(partition)));

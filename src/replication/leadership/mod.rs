@@ -24,7 +24,11 @@ pub struct Leadership {
     pub partition: Arc<Partition>,
     /// The end of the log when this epoch began.
     pub epoch_start: Offset,
+    /// Whether the topic's settings let only synced records commit.
+    pub wants_durability: bool,
     pub flush_messages: i64,
+    /// The end of the last write that `flush.messages` has called a sync for. Even acks=1 waits for that sync.
+    pub flush_through: Offset,
     pub demands: Demands,
     followers: Vec<Follower>,
     /// Stays, answered or not, until a higher partition epoch shows that it can no longer be accepted.
@@ -65,13 +69,14 @@ pub struct Progress {
 
 impl Leadership {
     pub fn new(partition: Arc<Partition>, log_end: Offset, now: Instant, planted: Planted) -> Self {
-        let (flush_messages, demands, followers) = (i64::MAX, Demands::default(), Vec::new());
         let mut leadership = Self {
             partition: partition.clone(),
             epoch_start: log_end,
-            flush_messages,
-            demands,
-            followers,
+            wants_durability: false,
+            flush_messages: i64::MAX,
+            flush_through: Offset(0),
+            demands: Demands::default(),
+            followers: Vec::new(),
             proposal: None,
             planted,
         };
@@ -106,18 +111,20 @@ impl Leadership {
         }
     }
 
-    /// Demands a sync of every replica if `flush.messages` calls for one, and returns whether it did.
+    /// Demands a sync of every replica if durability or `flush.messages` calls for one, and returns whether it did.
     pub fn demand_sync(&mut self, own: Reach) -> bool {
+        let unflushed_records = own.end - self.flush_through.max(own.durable_end);
+        if unflushed_records >= self.flush_messages {
+            self.flush_through = own.end;
+        }
         // For as long as the controller may believe that every committed record is synced, that must stay true.
-        let is_durable = self.flush_messages == 1
+        let is_durable = self.wants_durability
             || self.partition.is_durable
             || self.proposal.as_ref().is_some_and(|proposal| proposal.is_durable);
-        let is_due = match is_durable {
-            true => own.end > self.demands.sync_through,
-            false => own.end - self.demands.sync_through.max(own.durable_end) >= self.flush_messages,
-        };
+        let sync_through = if is_durable { own.end } else { self.flush_through };
+        let is_due = sync_through > self.demands.sync_through;
         if is_due {
-            self.demands.sync_through = own.end;
+            self.demands.sync_through = sync_through;
         }
         is_due
     }

@@ -12,6 +12,10 @@ use tokio::time::Instant;
 
 use super::{Follower, Leadership, Reach};
 
+/// A follower's write can wait out one sync before its own begins, and its lag is sampled only as it catches up. So a
+/// follower whose disk is no slower than the leader's can seem to lag by this many of the leader's sync delays.
+const EXCUSED_SYNC_DELAYS: u32 = 4;
+
 /// The broker's circumstances, for one review of all its leaderships.
 pub struct Scene<'a> {
     pub attention: &'a Attention,
@@ -21,12 +25,14 @@ pub struct Scene<'a> {
     pub heard: &'a BTreeMap<NodeId, Instant>,
     pub is_active: &'a (dyn Fn(NodeId) -> bool + Sync),
     pub has_lost_controller: bool,
+    /// The longest that a write has lately waited for this broker's own sync.
+    pub own_sync_delay: Duration,
 }
 
 impl Leadership {
     /// Whether time alone could call for a change.
     pub fn is_settled(&self, own: Reach) -> bool {
-        let is_flag_due = self.partition.is_durable != (self.flush_messages == 1) && !self.partition.is_under_min_isr();
+        let is_flag_due = self.partition.is_durable != self.wants_durability && !self.partition.is_under_min_isr();
         self.proposal.is_none() && self.behind(own).next().is_none() && !is_flag_due
     }
 
@@ -60,7 +66,7 @@ impl Leadership {
         if let Some(cause) = self.propose(IsrProposal { remove, ..self.no_change() }, Cause::FollowersLag) {
             return Some(cause);
         }
-        let is_durable = self.flush_messages == 1 && (self.partition.is_durable || self.is_synced(own, high_watermark));
+        let is_durable = self.wants_durability && (self.partition.is_durable || self.is_synced(own, high_watermark));
         self.propose(IsrProposal { is_durable, ..self.no_change() }, Cause::DurabilityChanged)
     }
 
@@ -75,10 +81,14 @@ impl Leadership {
 
     /// Those that the ISR can spare go early. The rest get as long as they would in Kafka.
     fn laggards(&self, own: Reach, is_unheard: bool, scene: &Scene<'_>) -> Vec<NodeId> {
+        // A follower that has synced as much as the leader is not what holds the high watermark back.
+        let holds_back = |follower: &Follower| follower.held(self.demands) < Some(own.held(self.demands));
+        let lags_by =
+            |follower: &Follower, limit: Duration| holds_back(follower) && scene.unexcused_lag(follower) > limit;
         let (mut leaving, others): (Vec<_>, Vec<_>) =
-            self.behind(own).partition(|follower| scene.lag(follower) > scene.limits.longest);
+            self.behind(own).partition(|follower| lags_by(follower, scene.limits.longest));
         for follower in others {
-            let is_late = scene.stall(follower) > scene.limits.silent || scene.lag(follower) > scene.limits.slow;
+            let is_late = scene.stall(follower) > scene.limits.silent || lags_by(follower, scene.limits.slow);
             let fewest = if follower.cannot_write { self.partition.min_isr as usize } else { self.fewest_wanted() };
             if (follower.cannot_write || is_late && !is_unheard) && self.members_over(fewest) > leaving.len() {
                 leaving.push(follower);
@@ -124,6 +134,11 @@ impl Leadership {
 impl Scene<'_> {
     fn lag(&self, follower: &Follower) -> Duration {
         self.attention.since(follower.caught_up_at)
+    }
+
+    /// The part of a follower's lag that a disk as slow as the leader's would not explain.
+    fn unexcused_lag(&self, follower: &Follower) -> Duration {
+        self.lag(follower).saturating_sub(EXCUSED_SYNC_DELAYS * self.own_sync_delay)
     }
 
     fn silence(&self, follower: &Follower) -> Duration {

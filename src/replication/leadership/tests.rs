@@ -45,6 +45,17 @@ fn leading(in_sync: &[i32], ends: [i64; 2], now: Instant) -> Leadership {
 
 /// Reviews `seconds` after `start`, when the followers in `heard` have just spoken and the others not since `start`.
 fn review(leadership: &mut Leadership, own: Reach, start: Instant, seconds: f64, heard: &[i32]) -> Option<Cause> {
+    review_on_slow_disk(leadership, own, start, seconds, heard, Duration::ZERO)
+}
+
+fn review_on_slow_disk(
+    leadership: &mut Leadership,
+    own: Reach,
+    start: Instant,
+    seconds: f64,
+    heard: &[i32],
+    own_sync_delay: Duration,
+) -> Option<Cause> {
     let (now, mut attention) = (start + Duration::from_secs_f64(seconds), Attention::new(Duration::MAX, start));
     attention.tick(now);
     let [silent, slow, longest] = [1, 10, 30].map(Duration::from_secs);
@@ -55,6 +66,7 @@ fn review(leadership: &mut Leadership, own: Reach, start: Instant, seconds: f64,
         heard: &BTreeMap::from_iter(heard.iter().map(|&id| (NodeId(id), now))),
         is_active: &|_| true,
         has_lost_controller: false,
+        own_sync_delay,
     };
     leadership.review(own, Offset(0), false, &scene)
 }
@@ -133,7 +145,7 @@ fn a_silent_follower_gets_one_second_a_slow_one_ten_and_the_last_one_thirty() {
 fn in_durable_mode_only_what_is_synced_everywhere_commits_and_the_leader_counts_too() {
     let now = Instant::now();
     let mut leadership = leading(&[1, 2], [10, 10], now);
-    leadership.flush_messages = 1;
+    leadership.wants_durability = true;
     assert!(leadership.demand_sync(OWN));
     leadership.record(at(2, reach(10, 7)), END, now);
     assert_eq!([5, 10].map(|synced| leadership.high_watermark(reach(10, synced))), [5, 7].map(Offset).map(Some));
@@ -149,4 +161,22 @@ fn other_values_of_flush_messages_hold_back_only_the_write_that_reaches_them() {
     assert_eq!(leadership.high_watermark(OWN), Some(END));
     assert!(leadership.demand_sync(reach(11, 0)));
     assert_eq!(leadership.high_watermark(reach(11, 11)), Some(Offset(0)));
+}
+
+#[test]
+fn a_follower_that_is_only_as_slow_as_its_leader_stays_in_the_isr() {
+    let start = Instant::now();
+    let seconds_until_dropped = |own: Reach, own_sync_seconds| {
+        let mut leadership = leading(&[1, 2, 3], [0, 0], start);
+        leadership.wants_durability = true;
+        leadership.demand_sync(own);
+        let own_sync_delay = Duration::from_secs(own_sync_seconds);
+        (0..100).find(|&seconds| {
+            let seconds = f64::from(seconds) + 0.1;
+            review_on_slow_disk(&mut leadership, own, start, seconds, &[2, 3], own_sync_delay).is_some()
+        })
+    };
+    assert_eq!(seconds_until_dropped(reach(10, 10), 0), Some(10));
+    assert_eq!(seconds_until_dropped(reach(10, 10), 12), Some(58));
+    assert_eq!(seconds_until_dropped(reach(10, 0), 0), None, "the leader has not synced either");
 }

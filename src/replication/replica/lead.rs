@@ -214,6 +214,7 @@ impl Replica {
 
     pub(super) fn after_isr_change(&self, state: &mut State, image: &Image) {
         let Role::Leader(leading) = &mut state.role else { return };
+        leading.leadership.wants_durability = state.log.config().is_durable();
         leading.leadership.flush_messages = state.log.config().flush_messages;
         if leading.leadership.partition.is_under_min_isr() {
             leading.commits.fail(ErrorCode::NotEnoughReplicasAfterAppend);
@@ -273,7 +274,7 @@ impl State {
     /// With acks=1, a write waits only for a sync that `flush.messages` has called for.
     fn own_sync(&mut self, offset: Offset) -> Result<Commit, ErrorCode> {
         let leading = self.role.lead(None)?;
-        let is_owed = self.log.synced_records_end() < offset && offset <= leading.leadership.demands.sync_through;
+        let is_owed = self.log.synced_records_end() < offset && offset <= leading.leadership.flush_through;
         Ok(if is_owed { leading.syncs.add(offset) } else { Commit::default() })
     }
 }

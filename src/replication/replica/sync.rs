@@ -1,7 +1,7 @@
 //! Syncing a replica's log: on demand, on a timer, and for the background round.
 //!
 //! One sync runs at a time, and vouches only for what was written when it began. All that arrives meanwhile shares the
-//! next, which is what makes `flush.messages=1` a group commit.
+//! next, which makes it a group commit.
 
 use std::time::Duration;
 
@@ -26,13 +26,22 @@ impl Replica {
             && let Some(this) = self.this.upgrade()
         {
             state.is_syncing = true;
+            let demanded = Instant::now();
             // A job for each sync, so that a busy log cannot keep a thread from the others.
             drop(self.shared.host.blocking(move || {
                 let is_done = this.sync(Depth::Records).is_ok() && this.shared.control.fatal.reason().is_none();
+                this.note_sync_delay(demanded.elapsed());
                 let state = &mut *this.state.lock();
                 state.is_syncing = false;
                 if is_done { this.meet_sync_demand(state) } else { this.sync_after(state, RETRY_PAUSE) }
             }));
+        }
+    }
+
+    fn note_sync_delay(&self, delay: Duration) {
+        let is_worth_a_line = self.shared.sync_delay.lock().observe(delay, Instant::now());
+        if is_worth_a_line {
+            tracing::warn!("the disk is slow: a write to {} waited {delay:.1?} for its sync", self.name);
         }
     }
 

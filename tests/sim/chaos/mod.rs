@@ -31,7 +31,7 @@ const REPLICAS: usize = 3;
 #[derive(Clone, Copy, Debug)]
 struct Profile {
     nodes: i32,
-    /// `flush.messages=1`, under which any number of machines may lose power.
+    /// No write caching, so that any number of machines may lose power.
     is_durable: bool,
     /// Unclean elections, and faults that go beyond every promise. Offsets may go back, and a producer may be refused.
     is_reckless: bool,
@@ -59,7 +59,7 @@ pub async fn chaos(world: Arc<World>) -> ChaosReport {
     let one_in = |count| world.random(0..count) == 0;
     let profile = Profile {
         nodes: if one_in(3) { 5 } else { 3 },
-        is_durable: one_in(3),
+        is_durable: !one_in(3),
         is_reckless: one_in(6),
         accuses_at_random: one_in(5),
         has_chores: one_in(2),
@@ -132,7 +132,7 @@ async fn set_up(world: &Arc<World>, profile: Profile) -> Cluster {
         ("replica.high.watermark.checkpoint.interval.ms", ["1000", "5000"][world.random(0..2) as usize]),
     ];
     settings.extend((world.random(0..2) == 0).then_some(("replica.lag.time.max.ms", "2000")));
-    settings.extend(profile.is_durable.then_some(("log.flush.interval.messages", "1")));
+    settings.extend((!profile.is_durable).then_some(("log.write.caching", "true")));
     settings.extend(profile.is_reckless.then_some(("unclean.leader.election.enable", "true")));
     // What a loss takes from the ledger may be all that justified a compaction.
     settings.extend(profile.is_reckless.then_some(("log.cleaner.enable", "false")));

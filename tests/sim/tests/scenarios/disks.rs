@@ -147,6 +147,7 @@ fn a_power_cut_just_after_a_topic_is_re_created_does_not_keep_the_node_from_star
 fn a_failed_sync_stops_the_node_and_its_cached_pages_are_not_believed_afterwards() {
     on_cluster(6, &[], async |cluster| {
         create(cluster, &[&[4, 5]]).await;
+        cache_writes(cluster).await;
         produce_each(&mut cluster.connect(4).await, ALL, &["a"]).await;
         sleep(3 * A_WHILE).await;
         cluster.fail_next_sync(4);
@@ -167,7 +168,7 @@ fn a_broker_whose_disk_is_stuck_lets_itself_be_fenced() {
     on_cluster(3, &[], async |cluster| {
         create(cluster, &[&[3, 2, 1]]).await;
         cluster.stick_disk(3);
-        produce_each(&mut cluster.connect(3).await, ALL, &["a"]).await;
+        produce_each(&mut cluster.connect(3).await, 1, &["a"]).await;
         until_standing(cluster, 2, 2, &[2, 1]).await;
         cluster.heal();
         until_standing(cluster, 2, 2, &[3, 2, 1]).await;

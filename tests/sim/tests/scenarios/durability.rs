@@ -10,9 +10,7 @@ use tokio::time::sleep;
 
 use crate::groups::{commit, committed, coordinator};
 use crate::requests::*;
-use crate::{catching, on_cluster};
-
-const DURABLE: [(&str, &str); 1] = [("log.flush.interval.messages", "1")];
+use crate::{CACHING, catching, on_cluster};
 
 async fn until_known_durable(cluster: &Cluster) {
     eventually("the controller knows it to be durable", async || partition(cluster).is_durable.then_some(())).await;
@@ -42,6 +40,9 @@ fn losses(size: i32, settings: &[(&str, &str)], acks: i16, delay: Duration) -> u
             let cluster = &mut Cluster::started(&world, size, settings).await;
             cluster.accept_losses();
             create(cluster, &[&cluster.ids()]).await;
+            if settings.contains(&CACHING) && !settings.contains(&("log.flush.interval.messages", "1")) {
+                until_caching(cluster).await;
+            }
             produce_each(&mut cluster.connect(1).await, acks, &["a", "b", "c"]).await;
             sleep(delay).await;
             cut_all_power(cluster).await;
@@ -53,29 +54,50 @@ fn losses(size: i32, settings: &[(&str, &str)], acks: i16, delay: Duration) -> u
 }
 
 #[test]
-fn a_power_cut_everywhere_loses_records_by_default_and_none_with_flush_messages_1() {
-    assert!(losses(3, &[], ALL, Duration::ZERO) > 0);
-    assert_eq!(losses(3, &DURABLE, ALL, Duration::ZERO), 0);
+fn a_power_cut_everywhere_loses_no_acknowledged_record_unless_write_caching_is_on() {
+    assert_eq!(losses(3, &[], ALL, Duration::ZERO), 0);
+    assert_eq!(losses(1, &[], ALL, Duration::ZERO), 0);
+    assert!(losses(3, &[CACHING], ALL, Duration::ZERO) > 0);
+}
+
+#[test]
+fn the_flush_settings_only_add_syncs() {
+    let from_kafka = [("log.flush.interval.messages", "10000"), ("log.flush.interval.ms", "60000")];
+    assert_eq!(losses(1, &from_kafka, ALL, Duration::ZERO), 0);
+    assert_eq!(losses(3, &[CACHING, ("log.flush.interval.messages", "1")], ALL, Duration::ZERO), 0);
 }
 
 #[test]
 fn acks_1_waits_for_the_leaders_sync_whenever_flush_messages_calls_for_one() {
-    let lost_with = |count| losses(1, &[("log.flush.interval.messages", count)], 1, Duration::ZERO);
+    let lost_with = |count| losses(1, &[CACHING, ("log.flush.interval.messages", count)], 1, Duration::ZERO);
     assert_eq!([lost_with("1"), lost_with("3")], [0, 0]);
     assert!(lost_with("4") > 0);
 }
 
 #[test]
-fn the_unsynced_window_is_bounded_by_default_and_by_flush_ms() {
+fn acks_1_does_not_wait_for_a_sync_and_its_records_are_shown_only_after_one() {
+    on_cluster(1, &[], async |cluster| {
+        create(cluster, &[&[1]]).await;
+        let leader = &mut cluster.connect(1).await;
+        cluster.stick_disk(1);
+        produce_each(leader, 1, &["a"]).await;
+        assert_eq!(fetch(leader, 0).await.unwrap(), "");
+        cluster.heal();
+        eventually("it is shown", async || fetch(leader, 0).await.ok().filter(|values| values == "a")).await;
+    });
+}
+
+#[test]
+fn with_write_caching_the_unsynced_window_is_bounded_by_default_and_by_flush_ms() {
     let moment = Duration::from_millis(150);
-    assert!(losses(1, &[], ALL, moment) > 0);
-    assert_eq!(losses(1, &[], ALL, Duration::from_millis(5100)), 0);
-    assert_eq!(losses(1, &[("log.flush.interval.ms", "100")], ALL, moment), 0);
+    assert!(losses(1, &[CACHING], ALL, moment) > 0);
+    assert_eq!(losses(1, &[CACHING], ALL, Duration::from_millis(5100)), 0);
+    assert_eq!(losses(1, &[CACHING, ("log.flush.interval.ms", "100")], ALL, moment), 0);
 }
 
 #[test]
 fn nothing_is_acknowledged_or_shown_before_it_is_synced_on_the_whole_isr() {
-    catching(Bug::CommitsBeforeSync, "a high watermark moved too soon", 3, &DURABLE, async |cluster| {
+    catching(Bug::CommitsBeforeSync, "a high watermark moved too soon", 3, &[], async |cluster| {
         create(cluster, &[&[1, 2, 3]]).await;
         until_known_durable(cluster).await;
         cluster.stick_disk(3);
@@ -89,7 +111,7 @@ fn nothing_is_acknowledged_or_shown_before_it_is_synced_on_the_whole_isr() {
 
 #[test]
 fn writes_that_arrive_together_share_a_sync() {
-    on_cluster(3, &DURABLE, async |cluster| {
+    on_cluster(3, &[], async |cluster| {
         create(cluster, &[&[1, 2, 3]]).await;
         let mut leader = cluster.connect(1).await;
         produce_each(&mut leader, ALL, &["a"]).await;
@@ -108,11 +130,12 @@ fn writes_that_arrive_together_share_a_sync() {
 
 #[test]
 fn what_survived_a_kill_in_the_page_cache_is_synced_before_it_counts() {
-    on_cluster(3, &[], async |cluster| {
+    on_cluster(3, &[CACHING], async |cluster| {
         create(cluster, &[&[1, 2, 3]]).await;
+        until_caching(cluster).await;
         produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
         cluster.kill(3).await;
-        set(cluster, "flush.messages", "1").await;
+        set(cluster, "write.caching", "false").await;
         until_known_durable(cluster).await;
         cluster.start(3);
         until_decided(cluster, 1, &[1, 2, 3]).await;
@@ -125,7 +148,7 @@ fn what_survived_a_kill_in_the_page_cache_is_synced_before_it_counts() {
 #[test]
 fn a_durable_partition_does_not_wait_for_a_node_that_never_returns() {
     for absent in 1..=3 {
-        on_cluster(3, &DURABLE, async |cluster| {
+        on_cluster(3, &[], async |cluster| {
             create(cluster, &[&[1, 2, 3]]).await;
             produce_each(&mut cluster.connect(1).await, ALL, &["a", "b"]).await;
             until_known_durable(cluster).await;
@@ -141,7 +164,7 @@ fn a_durable_partition_does_not_wait_for_a_node_that_never_returns() {
 
 #[test]
 fn a_durable_replica_whose_recovery_cut_something_is_not_taken_to_be_complete() {
-    on_cluster(6, &DURABLE, async |cluster| {
+    on_cluster(6, &[], async |cluster| {
         create(cluster, &[&[4, 5]]).await;
         produce_each(&mut cluster.connect(4).await, ALL, &["a", "b"]).await;
         until_known_durable(cluster).await;
@@ -158,13 +181,15 @@ fn a_durable_replica_whose_recovery_cut_something_is_not_taken_to_be_complete() 
 }
 
 #[test]
-fn committed_offsets_are_synced_too_once_any_topic_is_durable() {
-    for seed in 0..8 {
+fn committed_offsets_are_synced_by_default_and_whenever_any_topic_is() {
+    for seed in 0..16 {
         simulate(seed, async |world| {
-            let cluster = &mut Cluster::started(&world, 1, &[]).await;
+            let is_cluster_caching = seed % 2 == 0;
+            let settings = if is_cluster_caching { &[CACHING][..] } else { &[] };
+            let cluster = &mut Cluster::started(&world, 1, settings).await;
             create(cluster, &[&[1]]).await;
             coordinator(cluster, 1).await;
-            set(cluster, "flush.messages", "1").await;
+            set(cluster, "write.caching", if is_cluster_caching { "false" } else { "true" }).await;
             eventually("it has loaded", async || commit(cluster, 1, 10).await.ok()).await;
             cut_all_power(cluster).await;
             restart_and_read(cluster, &[1]).await;

@@ -34,6 +34,9 @@ use floodmark_sim::{Cluster, simulate, try_simulate};
 /// For a script that cuts links and wants nobody to act on the silence. A dead process is still noticed at once.
 const PATIENT: [(&str, &str); 2] = [("broker.session.timeout.ms", "20000"), ("auto.leader.rebalance.enable", "false")];
 
+/// For a script in which acknowledged records are to be unsynced.
+const CACHING: (&str, &str) = ("log.write.caching", "true");
+
 /// Runs `scenario` on a new cluster of `size` nodes.
 fn on_cluster(size: i32, settings: &[(&str, &str)], scenario: impl AsyncFnOnce(&mut Cluster)) {
     simulate(1, async |world| scenario(&mut Cluster::started(&world, size, settings).await).await);

@@ -14,6 +14,7 @@ use kafka_protocol::messages::AlterConfigsRequest;
 use kafka_protocol::messages::alter_configs_request::AlterConfigsResource;
 use tokio::time::sleep;
 
+use crate::CACHING;
 use crate::requests::*;
 
 const SETTINGS: [(&str, &str); 3] =
@@ -368,6 +369,8 @@ fn on_a_compacted_topic_it_warns_of_a_long_absence_and_stops_at_a_value_in_place
         create(&sites.source, &[&[1]]).await;
         set(&sites.source, "cleanup.policy", "compact").await;
         set(&sites.source, "delete.retention.ms", "1000").await;
+        sites.source.client().alter_settings(SettingsOf::Cluster, &[(CACHING.0, Some(CACHING.1))]).await.unwrap();
+        until_caching(&sites.source).await;
         let producer = &mut Transactor::new(&sites.source, "p", "t", Protocol::Newer);
         producer.init().await;
         producer.write(0, &["k=1"]).await.unwrap();

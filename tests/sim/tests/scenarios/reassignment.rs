@@ -99,6 +99,7 @@ fn the_old_replicas_stay_until_enough_of_the_new_are_in_sync() {
 fn a_power_cut_just_after_a_move_takes_nothing_that_the_old_replicas_had_synced() {
     catching(Bug::JoinsBeforeSyncingCopy, "old records are gone", 5, &[], async |cluster| {
         create(cluster, &[&[1, 2]]).await;
+        cache_writes(cluster).await;
         fill(cluster, 1).await;
         sleep(Duration::from_secs(11)).await;
         move_to(cluster, &[4, 5]).await;

@@ -18,6 +18,7 @@ use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProdu
 use kafka_protocol::messages::{
     BrokerId, FetchRequest, FetchResponse, ListOffsetsRequest, ProduceRequest, ProduceResponse,
 };
+use tokio::time::sleep;
 
 pub const ALL: i16 = -1;
 pub const LATEST: i64 = -1;
@@ -70,6 +71,17 @@ pub async fn controller(cluster: &Cluster, asked: i32) -> i32 {
 
 pub async fn set(cluster: &Cluster, name: &str, value: &str) {
     cluster.client().alter_settings(SettingsOf::Topic("t"), &[(name, Some(value))]).await.unwrap();
+}
+
+/// Turns write caching on for `t`, and waits until its leader has stopped syncing each write.
+pub async fn cache_writes(cluster: &Cluster) {
+    set(cluster, "write.caching", "true").await;
+    until_caching(cluster).await;
+}
+
+pub async fn until_caching(cluster: &Cluster) {
+    eventually("writes are cached", async || (!partition(cluster).is_durable).then_some(())).await;
+    sleep(Duration::from_millis(100)).await;
 }
 
 pub const FIRST_SEGMENT: &str = "/data/t-0/00000000000000000000.log";

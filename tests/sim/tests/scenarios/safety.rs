@@ -230,6 +230,7 @@ fn after_kill_9_of_every_node_two_are_enough_and_nothing_is_lost() {
 fn after_a_power_cut_everywhere_the_longest_log_is_waited_for() {
     on_cluster(6, &PATIENT, async |cluster| {
         create(cluster, &[&[4, 5, 6]]).await;
+        cache_writes(cluster).await;
         produce_each(&mut cluster.connect(4).await, ALL, &["a", "b", "c"]).await;
         for (id, kept) in [(4, 1), (5, 2), (6, 3)] {
             cut_power_keeping(cluster, id, kept).await;

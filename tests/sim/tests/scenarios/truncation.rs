@@ -44,6 +44,7 @@ fn a_dead_leader_cuts_its_uncommitted_tail_back_to_the_high_watermark_and_rejoin
 fn a_restarted_replica_keeps_acknowledged_records_above_its_stale_high_watermark() {
     catching(Bug::CutsToHighWatermarkAtStart, "without committed records", 6, &PATIENT, async |cluster| {
         create(cluster, &[&[4, 5]]).await;
+        cache_writes(cluster).await;
         produce_each(&mut cluster.connect(4).await, ALL, &["a", "x"]).await;
         cluster.kill(5).await;
         cluster.kill(4).await;
@@ -61,6 +62,7 @@ fn an_old_leader_cuts_below_its_high_watermark_where_a_recorded_loss_has_parted_
         create(cluster, &[&[4, 5]]).await;
         set(cluster, "min.insync.replicas", "1").await;
         set(cluster, "unclean.leader.election.enable", "true").await;
+        cache_writes(cluster).await;
         produce_each(&mut cluster.connect(4).await, ALL, &["a", "x"]).await;
         cut_power_keeping(cluster, 5, 1).await;
         cluster.stop(4).await;
