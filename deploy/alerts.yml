@@ -36,6 +36,22 @@ groups:
         expr: floodmark_directory_failed == 1
         labels: { severity: critical }
         annotations: { summary: "{{ $labels.path }} on {{ $labels.instance }} has failed." }
+      - alert: FloodmarkLogDamaged
+        expr: floodmark_log_damaged_replicas > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $labels.instance }} has damage that no other replica has repaired. Run floodmark health." }
+      # A repair keeps data aside for as long as it runs.
+      - alert: FloodmarkDataKeptAside
+        expr: floodmark_log_kept_aside_bytes > 0
+        for: 30m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} keeps data that is in no log. Run floodmark health." }
+      - alert: FloodmarkSyncOverdue
+        expr: floodmark_log_unsynced_age_seconds > 15
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "A write on {{ $labels.instance }} has waited {{ $value }} s for its sync." }
       - alert: FloodmarkDiskHangs
         expr: floodmark_disks_unresponsive == 1
         for: 2m

@@ -7,7 +7,8 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use floodmark_client::{Client, PartitionInfo, Place, QuorumDescription, QuorumReplica};
 use floodmark_config::table::MIN_INSYNC_REPLICAS;
-use floodmark_wire::NodeId;
+use floodmark_wire::{Finding, NodeId};
+use futures_util::future::join_all;
 use serde::Serialize;
 use serde_json::json;
 use tokio::time::timeout;
@@ -39,7 +40,7 @@ pub struct Health {
 
 #[derive(Serialize)]
 struct Problem {
-    kind: &'static str,
+    kind: String,
     message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     node: Option<NodeId>,
@@ -70,6 +71,7 @@ impl Health {
             None => {
                 examination.check_nodes();
                 examination.check_partitions();
+                examination.check_storage(&client).await;
                 examination.check_throttles(&client).await?;
                 let Survey { brokers, partitions, .. } = &examination.survey;
                 let moving = Move::all_under_way(&examination.survey);
@@ -157,6 +159,24 @@ impl Examination {
         }
     }
 
+    async fn check_storage(&mut self, client: &Client) {
+        let ask = async |&broker: &NodeId| (broker, client.storage_findings(broker).await);
+        for (broker, answer) in join_all(self.survey.directories.keys().map(ask)).await {
+            let findings = match answer {
+                Ok(findings) => findings,
+                Err(error) => {
+                    let message = format!("Broker {broker} does not say how its stored data is: {error}.");
+                    self.problems.push(Problem::new("storage_unknown", Some(broker), message));
+                    continue;
+                }
+            };
+            for Finding { kind, message, partition } in findings {
+                let partitions = Vec::from_iter(partition.map(|(topic, index)| Place::new(&topic, index)));
+                self.problems.push(Problem { partitions, ..Problem::new(&kind, Some(broker), message) });
+            }
+        }
+    }
+
     /// One that was left behind slows every later recovery.
     async fn check_throttles(&mut self, client: &Client) -> Result<()> {
         if self.quorum.is_some() && self.survey.is_idle() {
@@ -218,8 +238,8 @@ impl Examination {
 }
 
 impl Problem {
-    fn new(kind: &'static str, node: Option<NodeId>, message: String) -> Self {
-        Self { kind, message, node, partitions: Vec::new() }
+    fn new(kind: &str, node: Option<NodeId>, message: String) -> Self {
+        Self { kind: kind.to_owned(), message, node, partitions: Vec::new() }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The registered brokers, and their directories.
 
-use floodmark_wire::{ApiError, ErrorCode, NodeId, text};
+use floodmark_wire::{ApiError, ErrorCode, FINDINGS_TAG, Finding, NodeId, native, text};
 use kafka_protocol::messages::alter_replica_log_dirs_request::{AlterReplicaLogDir, AlterReplicaLogDirTopic};
 use kafka_protocol::messages::{
     AlterReplicaLogDirsRequest, BrokerId, DescribeClusterRequest, DescribeLogDirsRequest, UnregisterBrokerRequest,
@@ -78,6 +78,17 @@ impl Client {
             }
         });
         Ok(directories.collect())
+    }
+
+    /// What a broker finds wrong with its stored data. One of Kafka's does not say, and finds nothing.
+    pub async fn storage_findings(&self, broker: NodeId) -> Result<Vec<Finding>> {
+        let request = DescribeLogDirsRequest::default()
+            .with_topics(Some(Vec::new()))
+            .with_unknown_tagged_field(FINDINGS_TAG, Default::default());
+        let response = self.call(&self.broker_address(broker).await?, &request, 2..=4).await?;
+        check(response.error_code)?;
+        let findings = response.unknown_tagged_fields.get(&FINDINGS_TAG).map(|findings| native::decode(findings));
+        Ok(findings.transpose()?.unwrap_or_default())
     }
 
     /// Has a broker keep its replica in the directory at `path`, or create it there when it gets one.

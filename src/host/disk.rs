@@ -24,6 +24,12 @@ pub trait Disk: Send + Sync {
     /// That of the file system which holds `path`.
     fn space(&self, path: &Path) -> io::Result<Space>;
 
+    /// A number that no other mount has had since the machine started, or `None` if the system has no such number.
+    /// Mounting a file system again loses its page cache, as a restart of the machine does.
+    fn mount_id(&self, _path: &Path) -> Option<u64> {
+        None
+    }
+
     /// How many files and sockets the process may have open.
     fn max_descriptors(&self) -> usize {
         1 << 20
@@ -108,6 +114,29 @@ pub fn means_full(kind: io::ErrorKind) -> bool {
     matches!(kind, io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
+/// How a file system says that the device has failed, or that its own structures or checksums are wrong.
+const CORRUPTION: &[Errno] = &[
+    Errno::IO,
+    Errno::BADMSG,
+    Errno::NODATA,
+    #[cfg(target_os = "linux")]
+    Errno::UCLEAN,
+];
+
+/// How it says that a directory can no longer be used: it is read-only, forbidden, unmounted, or on a lost server.
+const UNREACHABLE: &[Errno] = &[
+    Errno::ROFS,
+    Errno::ACCESS,
+    Errno::PERM,
+    Errno::NODEV,
+    Errno::NXIO,
+    Errno::NOTDIR,
+    Errno::STALE,
+    Errno::NOTCONN,
+    Errno::SHUTDOWN,
+    Errno::TIMEDOUT,
+];
+
 pub type DiskResult<T> = Result<T, DiskError>;
 
 /// A failed disk operation, with the file that it was for.
@@ -129,6 +158,10 @@ impl DiskError {
         self.cause.kind()
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn is_full(&self) -> bool {
         means_full(self.kind())
     }
@@ -136,17 +169,16 @@ impl DiskError {
     /// Whether stored bytes are wrong, missing or unreadable, as opposed to the system being short of something.
     pub fn is_damage(&self) -> bool {
         matches!(self.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof | io::ErrorKind::NotFound)
-            || Errno::from_io_error(&self.cause) == Some(Errno::IO)
+            || self.is_among(CORRUPTION)
     }
 
     /// Whether the directory as a whole has stopped working, as when its device has died or been made read-only.
     pub fn is_outage(&self) -> bool {
-        let errno = Errno::from_io_error(&self.cause);
-        self.is_failed_sync()
-            || matches!(
-                errno,
-                Some(Errno::IO | Errno::ROFS | Errno::ACCESS | Errno::NODEV | Errno::NXIO | Errno::NOTDIR)
-            )
+        self.is_failed_sync() || self.is_among(CORRUPTION) || self.is_among(UNREACHABLE)
+    }
+
+    fn is_among(&self, errors: &[Errno]) -> bool {
+        Errno::from_io_error(&self.cause).is_some_and(|errno| errors.contains(&errno))
     }
 
     /// Such a failure is final. The kernel may have marked the pages clean, so that a second sync would succeed
@@ -180,5 +212,20 @@ pub trait IoContext<T> {
 impl<T> IoContext<T> for io::Result<T> {
     fn during(self, action: &'static str, path: &Path) -> DiskResult<T> {
         self.map_err(|cause| DiskError { action, path: path.to_owned(), cause })
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_corrupt_or_lost_file_system_is_an_outage_and_a_shortage_is_not() {
+        let is_outage = |errno: &Errno| {
+            let failure: io::Result<()> = Err((*errno).into());
+            failure.during("write", Path::new("file")).unwrap_err().is_outage()
+        };
+        assert!([Errno::IO, Errno::UCLEAN, Errno::BADMSG, Errno::STALE, Errno::ROFS].iter().all(is_outage));
+        assert!(![Errno::NOSPC, Errno::DQUOT, Errno::MFILE, Errno::NOMEM].iter().any(is_outage));
     }
 }

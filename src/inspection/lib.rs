@@ -6,6 +6,7 @@
 
 mod brokers;
 mod census;
+mod findings;
 mod groups;
 mod history;
 mod inspector;

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use floodmark_metadata::BrokerState;
 use floodmark_metrics::{Exposition, Family};
+use floodmark_replication::StorageReport;
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ApiError, TopicId};
 
@@ -28,12 +29,16 @@ impl Sight {
         };
         let standings = async { self.standings(self.listings(|_| true, usize::MAX).await.0).await };
         let (standings, disks) = tokio::join!(biased; standings, self.inspector.on_disks(measure));
+        let storage = self.inspector.storage_report().await;
         let expose = move |sight: &Self| {
             let mut out = Exposition::default();
             sight.expose_node(&mut out);
             sight.expose_cluster(&mut out);
             sight.expose_replication(&mut out);
             sight.expose_disks(&mut out, disks);
+            if let Some(report) = &storage {
+                expose_storage(&mut out, report);
+            }
             sight.inspector.requests.expose(&mut out);
             sight.expose_traffic(&mut out);
             expose_lag(&mut out, &standings);
@@ -191,6 +196,16 @@ impl Sight {
                 .inspect(|topic| family.add(&[("topic", &topic.name)], value));
         }
     }
+}
+
+fn expose_storage(out: &mut Exposition, report: &StorageReport) {
+    out.gauge("floodmark_log_damaged_replicas", "The replicas on this broker with damage that is not repaired yet.")
+        .add(&[], report.damaged.len());
+    out.gauge("floodmark_log_kept_aside_bytes", "What this broker keeps of logs that it cannot explain or replace.")
+        .add(&[], report.kept_bytes());
+    let unsynced_for = report.longest_unsynced.as_ref().map(|&(_, age)| age).unwrap_or_default();
+    out.gauge("floodmark_log_unsynced_age_seconds", "The age of the oldest write on this broker that is not synced.")
+        .add(&[], unsynced_for.as_secs_f64());
 }
 
 fn expose_lag(out: &mut Exposition, standings: &[Standing]) {

@@ -8,6 +8,7 @@ use floodmark_security::Access;
 use floodmark_wire::{ClusterId, DirectoryId, FormatLevel, NodeId, PartitionId, ProducerId, TopicId};
 use rpds::RedBlackTreeMapSync as Map;
 
+use crate::deletions::DeletedTopics;
 use crate::{Broker, BrokerState, Change, Owner, Partition, Record, Settings, Topic};
 
 /// The maps share structure: a clone costs nothing, and a change costs what it touches.
@@ -26,6 +27,7 @@ pub struct Image {
     pub topics_fingerprint: u128,
     pub(crate) next_producer_id: ProducerId,
     pub(crate) generated_node_ids: Map<DirectoryId, NodeId>,
+    pub(crate) deleted_topics: DeletedTopics,
     brokers: Map<NodeId, Arc<Broker>>,
     topics: Map<TopicId, Arc<Topic>>,
     topics_by_name: Map<Arc<str>, Arc<Topic>>,
@@ -88,6 +90,7 @@ impl Image {
             Change::Put(Record::FormatLevel(level)) => self.format_level = level,
             Change::Put(Record::Restored(version)) => self.restored_at = version,
             Change::Put(Record::Access(entry)) => self.access.put(entry),
+            Change::Put(Record::DeletedTopic(serial, id)) => self.deleted_topics.insert(serial, id),
             Change::RemoveAccess(key) => self.access.remove(key),
             Change::RemoveOverrides(owner) => drop(self.overrides.remove_mut(&owner)),
             Change::RemoveTopic(id) => {
@@ -115,6 +118,7 @@ impl Image {
             .chain(self.overrides.iter().map(|(owner, overrides)| Record::Overrides(owner.clone(), overrides.clone())))
             .chain([Record::FormatLevel(self.format_level), Record::Restored(self.restored_at)])
             .chain(self.access.entries().map(Record::Access))
+            .chain(self.deleted_topics.records())
             .chain(self.given_name.clone().map(Record::ClusterName))
     }
 

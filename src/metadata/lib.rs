@@ -6,12 +6,14 @@
 
 mod cause;
 pub mod decide;
+mod deletions;
 mod image;
 mod partition;
 mod record;
 mod restore;
 
 pub use cause::Cause;
+pub use deletions::UnassignedLog;
 pub use image::Image;
 pub use record::{Broker, BrokerState, Change, Loss, Losses, Owner, Partition, Reassignment, Record, Settings, Topic};
 pub use restore::Leap;

@@ -12,8 +12,8 @@ use floodmark_security::{Entry, Key};
 use floodmark_wire::*;
 use serde::{Deserialize, Serialize};
 
-use crate::Cause;
 use crate::decide::BrokerLife;
+use crate::{Cause, deletions};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Record {
@@ -35,6 +35,8 @@ pub enum Record {
     Access(Entry),
     /// The `cluster.id` that the cluster was formed with, if it was given one.
     ClusterName(Arc<str>),
+    /// How many topics were deleted before this one, and its id.
+    DeletedTopic(u64, TopicId),
 }
 
 /// What has settings of its own and no record to keep them in.
@@ -211,6 +213,7 @@ impl Record {
             Self::Restored(_) => key(8, &[]),
             Self::Access(entry) => key(ACCESS_KEY, &[&native::encode(&entry.key())]),
             Self::ClusterName(_) => key(10, &[]),
+            Self::DeletedTopic(serial, _) => key(20, &[&deletions::slot_of(*serial).to_be_bytes()]),
         }
     }
 }

@@ -17,9 +17,11 @@ mod replicas;
 mod reports;
 mod roles;
 mod session;
+mod storage_report;
 mod sync_delay;
 mod throttle;
 mod topic_configs;
+mod unassigned;
 mod upkeep;
 mod watchdog;
 
@@ -28,4 +30,6 @@ pub use directories::{DirectoryUsage, LogUsage};
 pub use replica::{
     Appended, Commit, Consumed, Event, Extent, FetchFrom, Isolation, OffsetQuery, Replica, Turn, Warrant, WriteTerms,
 };
-pub use replicas::{Measures, Replicas, ReplicasOptions, Running};
+pub use replicas::{FoundLog, Measures, Replicas, ReplicasOptions, Running};
+pub use storage_report::{DamagedLog, KeptFile, StorageReport};
+pub use unassigned::reason_to_keep;

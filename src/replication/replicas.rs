@@ -77,13 +77,27 @@ pub struct ReplicasOptions {
     /// Spawns onto the data plane.
     pub host: Host,
     /// Its feed must already hold this broker's registration, swept: an older image could name this broker as the
-    /// leader of an epoch from its last life, or lack a topic whose log would then be deleted.
+    /// leader of an epoch from its last life.
     pub control: Control,
     pub link: Link,
     pub broker: BrokerLife,
     pub store: Arc<LogStore>,
-    /// The logs found on disk, each with its high watermark.
-    pub logs: Vec<(Log, Offset)>,
+    pub logs: Vec<FoundLog>,
+}
+
+/// A log that a replica begins with.
+pub struct FoundLog {
+    pub log: Log,
+    pub high_watermark: Offset,
+    /// Whether it is shorter than it is known to have been, or is from an older copy of its directory.
+    pub has_gone_back: bool,
+}
+
+impl From<Log> for FoundLog {
+    /// For a log of which nothing else is known.
+    fn from(log: Log) -> Self {
+        Self { high_watermark: log.start_offset(), has_gone_back: false, log }
+    }
 }
 
 /// The tasks behind [`Replicas`].
@@ -97,7 +111,7 @@ impl Replicas {
     pub async fn start(options: ReplicasOptions) -> DiskResult<(Self, Running)> {
         let ReplicasOptions { host, control, link, broker, store, mut logs } = options;
         if host.planted().has(Bug::CutsToHighWatermarkAtStart) {
-            logs.iter_mut().try_for_each(|(log, high_watermark)| log.truncate(*high_watermark, 0))?;
+            logs.iter_mut().try_for_each(|found| found.log.truncate(found.high_watermark, 0))?;
         }
         let (image, updates) = control.feed.updates();
         let shared = Arc::new(Shared {
@@ -123,8 +137,7 @@ impl Replicas {
             sync_delay: Mutex::new(SyncDelay::new(Instant::now())),
             measures: Measures::default(),
         });
-        let replica =
-            |(log, high_watermark): (Log, Offset)| (log.name().id, Replica::new(shared.clone(), log, high_watermark));
+        let replica = |found: FoundLog| (found.log.name().id, Replica::new(shared.clone(), found));
         let replicas = Self { table: Arc::new(RwLock::new(logs.into_iter().map(replica).collect())), shared };
 
         // Before this broker is active, or it could be elected for a log that it cannot read.

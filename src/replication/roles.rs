@@ -8,7 +8,7 @@ use floodmark_controller::Update;
 use floodmark_host::DiskResult;
 use floodmark_metadata::{BrokerState, Change, Image, Partition, Record, Topic};
 use floodmark_storage::LogName;
-use floodmark_wire::{LeaderEpoch, NodeId, Offset, PartitionId, TopicId};
+use floodmark_wire::{LeaderEpoch, NodeId, PartitionId, TopicId};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
@@ -69,11 +69,14 @@ impl Roles {
         let gone: Vec<_> = gone.filter_map(|id| self.replicas.table.write().remove(id)).collect();
         if !gone.is_empty() {
             gone.iter().for_each(|replica| self.set_leader(replica.id(), None));
-            // A checkpoint must not speak of the old log once a new one can have its directory's name.
-            let store = shared.store.clone();
-            let delete =
-                move || gone.iter().try_for_each(|replica| replica.delete()).and_then(|()| store.lower_checkpoints());
-            shared.host.blocking(delete).await?;
+            let predates_restore = image.restored_at != self.replicas.image().restored_at;
+            let (store, image) = (shared.store.clone(), image.clone());
+            let remove = move || {
+                gone.iter().try_for_each(|replica| replica.remove(&image, predates_restore))?;
+                // A checkpoint must not speak of the old log once a new one can have its directory's name.
+                store.lower_checkpoints()
+            };
+            shared.host.blocking(remove).await?;
             shared.note_outage();
         }
 
@@ -83,6 +86,7 @@ impl Roles {
             let config = configs.entry(topic.id).or_insert_with(|| self.configs.of(&image, topic)).clone();
             let is_throttled =
                 !partition.in_sync_replicas.contains(&me) && config.throttled_followers.contains(id.index, me);
+            self.take_back_stray(&image, id, topic, &config).await?;
             self.find_or_create(id, topic, &config).assume(partition, config, &image);
             self.set_leader(id, leader_to_follow(partition, me));
             self.catching_up.extend(partition.leader.filter(|_| is_throttled).map(|leader| (id, leader)));
@@ -142,12 +146,35 @@ impl Roles {
         touched
     }
 
+    /// If the partition's log was kept aside under other metadata, makes it the replica's log again.
+    async fn take_back_stray(
+        &self,
+        image: &Image,
+        id: PartitionId,
+        topic: &Topic,
+        config: &Arc<TopicConfig>,
+    ) -> DiskResult<()> {
+        let shared = &self.replicas.shared;
+        let restored_at = image.restored_at;
+        if self.replicas.get(id).is_some() || !shared.store.has_stray_of(id, restored_at) {
+            return Ok(());
+        }
+        let store = shared.store.clone();
+        let name = LogName { id, topic: topic.name.clone() };
+        let config = config.clone();
+        let now_ms = shared.host.wall_clock_ms();
+        if let Some(log) = shared.host.blocking(move || store.take_back(name, restored_at, config, now_ms)).await? {
+            self.replicas.table.write().insert(id, Replica::new(shared.clone(), log.into()));
+        }
+        Ok(())
+    }
+
     fn find_or_create(&self, id: PartitionId, topic: &Topic, config: &Arc<TopicConfig>) -> Arc<Replica> {
         let shared = &self.replicas.shared;
         let create = || {
             let wanted = shared.destinations.lock().remove(&id).map(|destination| destination.path);
             let log = shared.store.create(LogName { id, topic: topic.name.clone() }, config.clone(), wanted.as_deref());
-            Replica::new(shared.clone(), log, Offset(0))
+            Replica::new(shared.clone(), log.into())
         };
         self.replicas.table.write().entry(id).or_insert_with(create).clone()
     }

@@ -159,7 +159,8 @@ impl Session<'_> {
     async fn answer_due(&mut self, must_tell: bool) -> (Vec<Answer>, Payload) {
         let (mut answers, mut records) = (Vec::new(), Payload::default());
         let Open { follower, max_partition_bytes, max_reply_bytes } = self.open;
-        while records.len() < max_reply_bytes.max(1)
+        let mut origin_bytes = 0;
+        while records.len() + origin_bytes < max_reply_bytes.max(1)
             && let Some(partition) = self.due.pop_front()
         {
             let Some(Standing { position, told }) = self.standing.get_mut(&partition) else { continue };
@@ -186,6 +187,7 @@ impl Session<'_> {
                 }
                 Served::Behind => match self.replicas.shared.host.blocking(move || replica.origin()).await {
                     Ok(origin) => {
+                        origin_bytes += origin.size_bytes();
                         answer(Outcome::Mismatch(Mismatch::StartsAt(origin)));
                         self.standing.remove(&partition);
                     }

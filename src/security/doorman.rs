@@ -67,7 +67,7 @@ impl Doorman {
     /// Blocks, if an override names a host.
     pub fn new(limits: &ConnectionLimits, max_descriptors: usize) -> Result<Arc<Self>, String> {
         // The rest are for the files of logs, for the quorum's, and for other nodes.
-        let for_clients = max_descriptors - (max_descriptors / 2).min(4096);
+        let for_clients = max_descriptors - (max_descriptors / 2).min(4096 + max_descriptors / 8);
         let mut max_for_address = BTreeMap::new();
         for (host, &count) in &limits.max_for_host {
             let found = (host.as_str(), 0).to_socket_addrs();

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use floodmark_host::{Disk, DiskResult};
-use floodmark_wire::{Offset, PartitionId};
+use floodmark_wire::{LeaderEpoch, Offset, PartitionId};
 
-use crate::LogName;
+use crate::{Log, LogName, checksummed};
 
 /// Kafka's own file, which names a log by its topic's name.
 const HIGH_WATERMARKS: &str = "replication-offset-checkpoint";
@@ -20,6 +20,21 @@ pub struct Checkpoint {
     /// Everything before this was synced when the checkpoint was taken.
     pub synced_end: Offset,
     pub high_watermark: Offset,
+    /// `None` in a checkpoint of format 1.
+    pub summary: Option<Summary>,
+}
+
+/// The gist of a log's small files. If one of them says less at the next start, it is missing or is an older copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Summary {
+    /// The records before this are deleted.
+    pub(crate) start: Offset,
+    /// Compaction has left no empty batch from here on.
+    pub(crate) fillers_end: Offset,
+    /// The epoch of the last record before the recovery point.
+    pub(crate) epoch: Option<LeaderEpoch>,
+    /// The time from which the segment with the last synced record ages.
+    pub(crate) newest_ms: i64,
 }
 
 impl Checkpoint {
@@ -27,6 +42,19 @@ impl Checkpoint {
     /// watermark, so that part is checked even though it was once synced.
     pub fn recovery_point(&self) -> Offset {
         self.synced_end.min(self.high_watermark)
+    }
+}
+
+impl Log {
+    pub fn checkpoint(&self, high_watermark: Offset) -> Checkpoint {
+        let synced_end = self.fully_synced_end();
+        let summary = Summary {
+            start: self.saved_marks.cleaned.start,
+            fillers_end: self.saved_marks.fillers_end(),
+            epoch: self.epoch_at(synced_end.min(high_watermark) + -1),
+            newest_ms: self.unsynced.synced_newest_ms,
+        };
+        Checkpoint { synced_end, high_watermark, summary: Some(summary) }
     }
 }
 
@@ -38,9 +66,15 @@ pub(crate) fn save(disk: &(dyn Disk + 'static), directory: &Path, checkpoints: &
     };
     let recovery_point = |(name, checkpoint): (&LogName, &Checkpoint)| {
         let PartitionId { topic, index } = name.id;
-        format!("{} {topic} {index} {} {}", name.topic, checkpoint.synced_end, checkpoint.high_watermark)
+        let mut line =
+            format!("{} {topic} {index} {} {}", name.topic, checkpoint.synced_end, checkpoint.high_watermark);
+        if let Some(Summary { start, fillers_end, epoch, newest_ms }) = checkpoint.summary {
+            line += &format!(" {start} {fillers_end} {} {newest_ms}", LeaderEpoch::to_wire(epoch));
+        }
+        line
     };
-    disk.replace(&directory.join(RECOVERY_POINTS), render(checkpoints.iter().map(recovery_point)).as_bytes())?;
+    let recovery_points = render(checkpoints.iter().map(recovery_point));
+    disk.replace(&directory.join(RECOVERY_POINTS), &checksummed::seal(recovery_points.as_bytes()))?;
     disk.replace(&directory.join(HIGH_WATERMARKS), render(checkpoints.iter().map(high_watermark)).as_bytes())
 }
 
@@ -51,13 +85,38 @@ pub(crate) fn discard(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResu
 
 /// `None` if the file is missing or unreadable; every log is then checked from its start.
 pub(crate) fn load(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<Option<Checkpoints>> {
-    let entry = |[topic, id, index, synced_end, high_watermark]: [&str; 5]| {
-        let offset = |text: &str| Offset::from_wire(text.parse().ok()?);
-        let name = LogName { topic: topic.into(), id: PartitionId::new(id.parse().ok()?, index.parse().ok()?) };
-        Some((name, Checkpoint { synced_end: offset(synced_end)?, high_watermark: offset(high_watermark)? }))
+    let Some(content) = disk.read(&directory.join(RECOVERY_POINTS), MAX_FILE_BYTES)? else { return Ok(None) };
+    let entries = match checksummed::verify(&content) {
+        Some(content) => parse(content, parse_entry),
+        None => parse(&content, parse_format_1_entry),
     };
-    let content = disk.read(&directory.join(RECOVERY_POINTS), MAX_FILE_BYTES)?;
-    Ok(content.and_then(|content| parse(&content, entry)).map(Checkpoints::from_iter))
+    Ok(entries.map(Checkpoints::from_iter))
+}
+
+fn parse_entry(fields: [&str; 9]) -> Option<(LogName, Checkpoint)> {
+    let [topic, id, index, synced_end, high_watermark, start, fillers_end, epoch, newest_ms] = fields;
+    let (name, checkpoint) = parse_format_1_entry([topic, id, index, synced_end, high_watermark])?;
+    let summary = Summary {
+        start: parse_offset(start)?,
+        fillers_end: parse_offset(fillers_end)?,
+        epoch: LeaderEpoch::from_wire(epoch.parse().ok()?),
+        newest_ms: newest_ms.parse().ok()?,
+    };
+    Some((name, Checkpoint { summary: Some(summary), ..checkpoint }))
+}
+
+fn parse_format_1_entry([topic, id, index, synced_end, high_watermark]: [&str; 5]) -> Option<(LogName, Checkpoint)> {
+    let name = LogName { topic: topic.into(), id: PartitionId::new(id.parse().ok()?, index.parse().ok()?) };
+    let checkpoint = Checkpoint {
+        synced_end: parse_offset(synced_end)?,
+        high_watermark: parse_offset(high_watermark)?,
+        summary: None,
+    };
+    Some((name, checkpoint))
+}
+
+fn parse_offset(text: &str) -> Option<Offset> {
+    Offset::from_wire(text.parse().ok()?)
 }
 
 pub(crate) fn render(lines: impl ExactSizeIterator<Item = String>) -> String {

@@ -9,10 +9,16 @@ use floodmark_config::Properties;
 use floodmark_host::{Disk, DiskError, FileLock, Host, IoContext};
 use floodmark_wire::{ClusterId, DirectoryId, NodeId};
 
+use crate::checksummed;
+
 pub(crate) const IDENTITY_FILE: &str = "meta.properties";
 /// Covers the layout of a data directory and every file in it. Kafka's own directories lack the key.
 const FORMAT_KEY: &str = "floodmark.format";
-const FORMAT: &str = "1";
+const FORMAT: &str = "2";
+/// A directory of format 1 lacks files that it gains as it is used, so opening it is all the migration that it needs.
+const READABLE_FORMATS: [&str; 2] = ["1", FORMAT];
+/// The same lines with a checksum. One wrong character in an id would make the directory another node's, or a new disk.
+const IDENTITY_COPY_FILE: &str = "meta.properties.copy";
 
 /// Every directory that a node uses, locked for as long as this lives.
 pub struct DataDirs {
@@ -120,7 +126,7 @@ impl DataDirs {
     /// The directory's id, or `None` if it is new.
     fn identify(&mut self, path: &Path) -> Result<Option<DirectoryId>, DirectoryError> {
         let foreign = |problem: String| DirectoryError::Foreign { path: path.to_owned(), problem };
-        let Some(content) = self.disk.read(&path.join(IDENTITY_FILE), 1 << 16)? else {
+        let Some(content) = self.read_identity(path)? else {
             // A folder named like a partition would be taken for a stale one, and deleted.
             let names = self.disk.list(path).during("list", path)?;
             return match names.iter().find(|name| crate::store::parse_log_directory(name).is_some()) {
@@ -131,8 +137,8 @@ impl DataDirs {
         let identity =
             Properties::parse(&content, IDENTITY_FILE).map_err(|error| foreign(format!("is unreadable: {error}")))?;
         match identity.get(FORMAT_KEY) {
-            Some(FORMAT) => {}
-            Some(other) => return Err(foreign(format!("has format {other:?}, and this version reads {FORMAT}"))),
+            Some(format) if READABLE_FORMATS.contains(&format) => {}
+            Some(other) => return Err(foreign(format!("has format {other:?}, and this version reads up to {FORMAT}"))),
             None => return Err(foreign("belongs to Apache Kafka, not to Floodmark".to_owned())),
         }
         let node_id = field(&identity, "node.id").map_err(foreign)?.map(NodeId);
@@ -142,12 +148,31 @@ impl DataDirs {
         id.map(Some).ok_or_else(|| foreign(format!("has no directory.id in its {IDENTITY_FILE}")))
     }
 
+    /// The content of `meta.properties`, or of its copy if that shows it to be missing or damaged.
+    fn read_identity(&self, path: &Path) -> Result<Option<Vec<u8>>, DiskError> {
+        let original = self.disk.read(&path.join(IDENTITY_FILE), 1 << 16)?;
+        let copy = self.disk.read(&path.join(IDENTITY_COPY_FILE), 1 << 16)?.unwrap_or_default();
+        let Some(copy) = checksummed::verify(&copy) else { return Ok(original) };
+        // Lines are only ever added, so an older copy is a prefix.
+        let is_sound = original.as_ref().is_some_and(|original| original.starts_with(copy));
+        Ok(if is_sound { original } else { Some(copy.to_vec()) })
+    }
+
     fn save(&self, path: &Path, id: DirectoryId) -> Result<(), DiskError> {
         let mut content = format!("version=1\n{FORMAT_KEY}={FORMAT}\ndirectory.id={id}\n");
         content.extend(self.node_id.map(|id| format!("node.id={id}\n")));
         content.extend(self.cluster_id.map(|id| format!("cluster.id={id}\n")));
+        let copy = path.join(IDENTITY_COPY_FILE);
+        let sealed = checksummed::seal(content.as_bytes());
+        let has_copy = self.disk.read(&copy, 1 << 16)?.as_ref() == Some(&sealed);
+        if !has_copy {
+            self.disk.replace(&copy, &sealed)?;
+        }
         let file = path.join(IDENTITY_FILE);
         if self.disk.read(&file, 1 << 16)?.as_deref() != Some(content.as_bytes()) {
+            if has_copy {
+                tracing::warn!("{} was missing or changed, and is restored from its copy", file.display());
+            }
             self.disk.replace(&file, content.as_bytes())?;
             self.disk.sync_parent(path)?;
         }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use floodmark_wire::{EpochEnd, LeaderEpoch, Offset};
 
-use crate::checkpoint;
+use crate::{checkpoint, checksummed};
 
 pub(crate) const FILE_NAME: &str = "leader-epoch-checkpoint";
 
@@ -64,10 +64,12 @@ impl Epochs {
         self.starts[..self.starts.partition_point(|&(_, start)| start <= offset)].last().map(|&(epoch, _)| epoch)
     }
 
-    pub fn render(&self) -> String {
-        checkpoint::render(self.starts.iter().map(|(epoch, start)| format!("{epoch} {start}")))
+    pub fn render(&self) -> Vec<u8> {
+        let lines = checkpoint::render(self.starts.iter().map(|(epoch, start)| format!("{epoch} {start}")));
+        checksummed::seal(lines.as_bytes())
     }
 
+    /// `content` is the file without its checksum, which format 1 lacks.
     pub fn parse(content: &[u8]) -> Option<Self> {
         let entry = |[epoch, start]: [&str; 2]| Some((LeaderEpoch(epoch.parse().ok()?), Offset(start.parse().ok()?)));
         let starts = checkpoint::parse(content, entry)?;

@@ -2,9 +2,8 @@
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
-
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 
 use floodmark_host::{Disk, DiskResult, File, IoContext, OpenMode};
@@ -19,12 +18,16 @@ pub struct Resources {
     max_open_files: usize,
     /// Oldest first. These references are what keeps a file open between uses.
     open_files: Mutex<VecDeque<Arc<dyn File>>>,
+    /// How many more files may be held open because they have unsynced records.
+    spare_descriptors: AtomicUsize,
 }
 
 impl Resources {
     pub fn new(disk: Arc<dyn Disk>) -> Arc<Self> {
         let max_open_files = (disk.max_descriptors() / 4).clamp(1, MAX_OPEN_FILES);
-        Arc::new(Self { disk, tail_bytes: AtomicUsize::new(0), max_open_files, open_files: Mutex::default() })
+        let spare_descriptors = AtomicUsize::new(disk.max_descriptors() / 8);
+        let open_files = Mutex::default();
+        Arc::new(Self { disk, tail_bytes: AtomicUsize::new(0), max_open_files, open_files, spare_descriptors })
     }
 
     /// Closes every file that is not in use at this moment. The busy ones are soon opened again.
@@ -54,11 +57,19 @@ pub(crate) struct LazyFile {
     resources: Arc<Resources>,
     open: Mutex<Option<Weak<dyn File>>>,
     pinned: OnceLock<Arc<dyn File>>,
+    /// Keeps the file open from a write of records until their sync.
+    unsynced: Mutex<Option<Arc<dyn File>>>,
 }
 
 impl LazyFile {
     pub fn new(resources: &Arc<Resources>, path: PathBuf) -> Arc<Self> {
-        Arc::new(Self { path, resources: resources.clone(), open: Mutex::new(None), pinned: OnceLock::new() })
+        Arc::new(Self {
+            path,
+            resources: resources.clone(),
+            open: Mutex::new(None),
+            pinned: OnceLock::new(),
+            unsynced: Mutex::new(None),
+        })
     }
 
     pub fn path(&self) -> &Path {
@@ -104,15 +115,47 @@ impl LazyFile {
         self.open(OpenMode::Existing)?.write_all_at(parts, position).during("write", &self.path)
     }
 
+    /// Writes, and keeps the file open until it is synced. Linux forgets a failure to write a file back once it has
+    /// dropped the file's inode from memory, which it may do as soon as the file is closed.
+    pub fn write_records(&self, parts: &mut [IoSlice<'_>], position: u64) -> DiskResult<()> {
+        let file = self.open(OpenMode::Existing)?;
+        file.write_all_at(parts, position).during("write", &self.path)?;
+        let mut unsynced = self.unsynced.lock();
+        if unsynced.is_some() {
+            return Ok(());
+        }
+        if self.resources.spare_descriptors.fetch_update(Relaxed, Relaxed, |spare| spare.checked_sub(1)).is_err() {
+            // The file cannot stay open, so this is the only chance to hear of a failure.
+            return file.sync().during("sync", &self.path);
+        }
+        *unsynced = Some(file);
+        Ok(())
+    }
+
     pub fn truncate(&self, size: u64) -> DiskResult<()> {
         self.open(OpenMode::CreateIfMissing)?.truncate(size).during("truncate", &self.path)
     }
 
     pub fn sync(&self) -> DiskResult<()> {
-        self.open(OpenMode::Existing)?.sync().during("sync", &self.path)
+        let file = self.open(OpenMode::Existing)?;
+        // Before the sync, so that a write which the sync misses holds the file open again.
+        self.release_descriptor();
+        file.sync().during("sync", &self.path)
+    }
+
+    fn release_descriptor(&self) {
+        if self.unsynced.lock().take().is_some() {
+            self.resources.spare_descriptors.fetch_add(1, Relaxed);
+        }
     }
 
     pub fn remove(&self) -> DiskResult<()> {
         self.resources.disk.discard(&self.path)
+    }
+}
+
+impl Drop for LazyFile {
+    fn drop(&mut self) {
+        self.release_descriptor();
     }
 }

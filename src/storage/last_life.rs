@@ -10,7 +10,7 @@ use floodmark_wire::BrokerEpoch;
 
 /// Holds the broker's epoch. It is written after everything else is synced.
 const CLEAN_STOP_FILE: &str = "clean-stop";
-/// Holds the broker's epoch and the kernel's boot id. It is written after the registration.
+/// Holds the broker's epoch and the [`page_cache_id`]. It is written after the registration.
 const RUNNING_FILE: &str = "running";
 /// Names the other directories that have failed so badly that their markers could not be removed.
 const OUTAGES_FILE: &str = "outages";
@@ -25,8 +25,9 @@ pub struct LastLife {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Ending {
     Clean,
-    /// The process died with no failed sync, and the machine has been running since.
+    /// The process died with no failed sync, and the directory has kept its page cache since.
     Killed,
+    /// The machine has restarted, the directory has been mounted again, or the system cannot say.
     Rebooted,
 }
 
@@ -45,11 +46,21 @@ impl LastLife {
         };
         let (running, clean) = (take(RUNNING_FILE)?, take(CLEAN_STOP_FILE)?);
         let life = |epoch: &str, ending| Some(Self { epoch: BrokerEpoch(epoch.trim().parse().ok()?), ending });
-        Ok(clean.and_then(|epoch| life(&epoch, Ending::Clean)).or_else(|| {
-            let (epoch, boot) = running.as_ref()?.split_once(' ')?;
-            life(epoch, if Some(boot.trim()) == boot_id { Ending::Killed } else { Ending::Rebooted })
-        }))
+        let clean = clean.and_then(|epoch| life(&epoch, Ending::Clean));
+        let unclean = running.as_ref().and_then(|running| {
+            let (epoch, cache) = running.split_once(' ')?;
+            let has_kept_cache = page_cache_id(disk, directory, boot_id).is_some_and(|id| id == cache.trim());
+            life(epoch, if has_kept_cache { Ending::Killed } else { Ending::Rebooted })
+        });
+        // Of two markers of one life, the clean stop is the later. One of an earlier life has been put back.
+        Ok(unclean.into_iter().chain(clean).max_by_key(|life| life.epoch))
     }
+}
+
+/// Changes whenever the directory's page cache may have been lost. The boot id alone would not: a file system can fail
+/// and be mounted again, and in a container the boot id is the host's.
+fn page_cache_id(disk: &dyn Disk, directory: &Path, boot_id: Option<&str>) -> Option<String> {
+    Some(format!("{} {}", boot_id?, disk.mount_id(directory)?))
 }
 
 pub(crate) fn mark_running(
@@ -58,7 +69,8 @@ pub(crate) fn mark_running(
     epoch: BrokerEpoch,
     boot_id: Option<&str>,
 ) -> DiskResult<()> {
-    disk.replace(&directory.join(RUNNING_FILE), format!("{epoch} {}\n", boot_id.unwrap_or_default()).as_bytes())?;
+    let cache = page_cache_id(disk, directory, boot_id).unwrap_or_default();
+    disk.replace(&directory.join(RUNNING_FILE), format!("{epoch} {cache}\n").as_bytes())?;
     disk.discard(&directory.join(OUTAGES_FILE))
 }
 

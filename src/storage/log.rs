@@ -12,8 +12,10 @@ use floodmark_wire::records::{Batch, BatchHeader};
 use floodmark_wire::{ApiError, EpochEnd, ErrorCode, LeaderEpoch, Offset, PartitionId, TopicId};
 
 use crate::epochs::Epochs;
+use crate::kept::KeptFile;
 use crate::marks::Marks;
 use crate::producers::Producers;
+use crate::rebuild::RebuildFailure;
 use crate::segment::Segment;
 use crate::sync::Unsynced;
 use crate::tail::Tail;
@@ -36,8 +38,11 @@ pub struct Log {
     pub(crate) directory: PathBuf,
     pub(crate) resources: Arc<Resources>,
     pub(crate) config: Arc<TopicConfig>,
-    /// Oldest first, with no gap between them. The last is the one appended to.
+    /// Oldest first, each ending where the next begins. The last is the one appended to.
     pub(crate) segments: Vec<Segment>,
+    /// The offset that the marker of the first segment has on disk.
+    pub(crate) first_segment_marker: Option<Offset>,
+    pub(crate) kept: Vec<KeptFile>,
     pub(crate) epochs: Epochs,
     pub(crate) producers: Producers,
     pub(crate) outcomes: Outcomes,
@@ -76,6 +81,8 @@ impl Log {
             resources: resources.clone(),
             config,
             segments: Vec::new(),
+            first_segment_marker: None,
+            kept: Vec::new(),
             epochs: Epochs::default(),
             producers: Producers::default(),
             outcomes: Outcomes::default(),
@@ -219,7 +226,8 @@ impl Log {
                 self.epochs.observe(batch.header().leader_epoch, batch.header().base_offset);
                 self.outcomes.observe(&mut self.producers, batch.header(), batch.marker(), now_ms);
             }
-            self.unsynced.note_appends(fitting.len());
+            self.producers.limit_to(self.config.max_producers);
+            self.unsynced.note_appends(fitting);
             batches = rest;
         }
         Ok(())
@@ -239,9 +247,10 @@ impl Log {
         next.create_files()?;
         if let Some(previous) = self.segments.last_mut() {
             previous.index_newest();
+            self.unsynced.manifest = true;
         }
         self.segments.push(next);
-        self.unsynced.note_producers(base_offset, &self.producers);
+        self.unsynced.note_roll(base_offset, &self.producers);
         (self.unsynced.content, self.unsynced.file_names) = (true, true);
         Ok(())
     }
@@ -249,10 +258,14 @@ impl Log {
     pub(crate) fn create_directory(&mut self) -> DiskResult<()> {
         let (disk, path) = (&self.resources.disk, self.directory.join(TOPIC_ID_FILE));
         disk.create_dir_all(&self.directory).during("create", &self.directory)?;
-        let content = format!("{TOPIC_ID_PREFIX}{}", self.name.id.topic);
+        let content = Self::render_topic_id(self.name.id.topic);
         let file = disk.open(&path, OpenMode::CreateIfMissing).during("create", &path)?;
         self.unsynced.directory = true;
         file.write_all_at(&mut [IoSlice::new(content.as_bytes())], 0).during("write", &path)
+    }
+
+    pub(crate) fn render_topic_id(id: TopicId) -> String {
+        format!("{TOPIC_ID_PREFIX}{id}")
     }
 
     pub(crate) fn parse_topic_id(content: &[u8]) -> Option<TopicId> {
@@ -281,7 +294,7 @@ impl Log {
         }
         let end_offset = self.end_offset();
         self.unsynced.note_cut(end_offset);
-        self.restore_state(end_offset, now_ms)
+        self.restore_state(end_offset, now_ms).map_err(RebuildFailure::into_error)
     }
 
     /// For before committed records are cut: a reply that still refers to them must not carry what takes their place.

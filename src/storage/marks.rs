@@ -32,6 +32,11 @@ pub(crate) struct TombstoneAge {
 }
 
 impl Marks {
+    /// No batch from here on is empty.
+    pub fn fillers_end(&self) -> Offset {
+        self.cleaned.compacted_end.max(self.fillers_end.unwrap_or_default())
+    }
+
     pub fn cut(&mut self, end: Offset) {
         let Cleaned { start, compacted_end } = self.cleaned;
         self.cleaned = Cleaned { start: start.min(end), compacted_end: compacted_end.min(end) };

@@ -13,6 +13,8 @@ pub(crate) const SNAPSHOT_EXTENSION: &str = "snapshot";
 /// A producer has at most this many batches in flight, and may retry any of them.
 const REMEMBERED_BATCHES: usize = 5;
 const SNAPSHOT_VERSION: i16 = 1;
+/// What a producer with one remembered batch takes in a snapshot.
+const SNAPSHOT_BYTES_PER_PRODUCER: usize = 54;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Producers {
@@ -111,6 +113,10 @@ impl Producers {
         None
     }
 
+    pub fn would_open_transaction(&self, header: &BatchHeader) -> bool {
+        header.transaction().is_some_and(|life| self.get(life.id).is_none_or(|known| known.open_from.is_none()))
+    }
+
     pub fn get(&self, id: ProducerId) -> Option<&Producer> {
         self.all.get(&id)
     }
@@ -134,6 +140,28 @@ impl Producers {
         self.all.retain(|_, producer| !producer.has_expired(before_ms));
     }
 
+    /// Forgets the producers that have been idle longest, once there are a quarter more than `most`.
+    ///
+    /// A leader admits no more than `most`, so it has expired those already. A follower that copies an old log, or a
+    /// recovery that replays one, meets them all within moments, and cannot go by the clock.
+    pub fn limit_to(&mut self, most: usize) {
+        let closed = self.all.len().saturating_sub(self.open.len());
+        if closed <= most.saturating_add(most / 4) {
+            return;
+        }
+        let closed_producers = self.all.iter().filter(|(_, producer)| producer.open_from.is_none());
+        let mut by_age = Vec::from_iter(closed_producers.map(|(&id, producer)| (producer.recency(), id)));
+        by_age.sort_unstable();
+        for (_, id) in by_age.iter().rev().skip(most) {
+            self.all.remove(id);
+        }
+    }
+
+    /// A snapshot takes at least this much.
+    pub fn least_snapshot_bytes(&self) -> usize {
+        self.all.len() * SNAPSHOT_BYTES_PER_PRODUCER
+    }
+
     /// Where each remembered batch begins.
     pub fn retriable_batches(&self) -> impl Iterator<Item = Offset> {
         self.all.values().flat_map(|producer| &producer.batches).map(|batch| batch.written.base_offset)
@@ -144,6 +172,7 @@ impl Producers {
     }
 
     /// Kafka's snapshot format. Kafka writes one entry for a producer; here each remembered batch has one.
+    /// After the entries, where Kafka's tools stop reading, comes the time of each producer's last write.
     pub fn encode(&self) -> Vec<u8> {
         let mut entries = Vec::new();
         entries.put_i32(self.all.values().map(|producer| producer.batches.len().max(1) as i32).sum());
@@ -159,10 +188,14 @@ impl Producers {
                 entries.put_i64(Offset::to_wire(producer.open_from));
             }
         }
+        for producer in self.all.values() {
+            entries.put_i64(producer.last_write_ms);
+        }
         [&SNAPSHOT_VERSION.to_be_bytes()[..], &checksum(&entries).to_be_bytes(), &entries].concat()
     }
 
-    /// Every producer counts as having written at `now_ms`: a client's timestamps say nothing of when it was here.
+    /// In a snapshot of format 1, which lacks the times, every producer counts as having written at `now_ms`. A
+    /// client's timestamps say nothing of when it was here.
     pub fn decode(snapshot: &[u8], now_ms: i64) -> Result<Self, Malformed> {
         let mut cursor = Cursor(snapshot);
         if cursor.i16()? != SNAPSHOT_VERSION || cursor.i32()? as u32 != checksum(cursor.0) {
@@ -177,6 +210,11 @@ impl Producers {
             producer.note_write(life.epoch, (last_sequence >= 0).then_some(batch), max_timestamp, now_ms);
             producer.coordinator_epoch = LeaderEpoch::from_wire(cursor.i32()?);
             producer.open_from = Offset::from_wire(cursor.i64()?);
+        }
+        if cursor.remaining() > 0 {
+            for producer in all.values_mut() {
+                producer.last_write_ms = cursor.i64()?.min(now_ms);
+            }
         }
         let open = all.values().filter_map(|producer| producer.open_from).collect();
         cursor.finish().map(|()| Self { all, open })
@@ -196,6 +234,11 @@ impl Producer {
         }
         self.batches.extend(batch);
         (self.epoch, self.last_timestamp, self.last_write_ms) = (epoch, timestamp.max(NO_TIMESTAMP), now_ms);
+    }
+
+    /// Orders producers by their last write, also within one millisecond.
+    fn recency(&self) -> (i64, Option<Offset>) {
+        (self.last_write_ms, self.batches.back().map(|last| last.written.end_offset))
     }
 
     fn has_expired(&self, before_ms: i64) -> bool {

@@ -9,7 +9,8 @@ use floodmark_wire::{LeaderEpoch, Offset};
 
 use crate::ONCE_ACCEPTED;
 use crate::epochs::Epochs;
-use crate::segment::{Scan, Segment, damaged_at};
+use crate::scan::damaged_at;
+use crate::segment::Segment;
 use crate::verify::Verifier;
 use crate::{Access, Log};
 
@@ -105,8 +106,11 @@ impl Log {
     /// A search for the first record at or after `timestamp`, unless there is plainly none.
     pub fn find_by_time(&self, timestamp: i64) -> Option<TimeLookup> {
         let start = self.start_offset();
-        let reaching =
-            self.live_segments().filter(|segment| segment.newest.is_some() && segment.max_timestamp() >= timestamp);
+        let may_match = |segment: &&Segment| {
+            let has_records = segment.newest.is_some() || !segment.gaps.is_empty();
+            has_records && segment.newest_ms() >= timestamp
+        };
+        let reaching = self.live_segments().filter(may_match);
         let segments = Vec::from_iter(reaching.take(2).cloned());
         (!segments.is_empty()).then_some(TimeLookup { segments, start, timestamp })
     }
@@ -174,20 +178,20 @@ impl DiskRead {
     fn find_end(&self, start: u64, access: Access) -> DiskResult<(u64, Offset)> {
         let Self { segment, range, .. } = self;
         let (position_limit, offset_limit) = (start + range.max_bytes as u64, segment.relative(range.until));
-        if segment.size <= position_limit && segment.end_offset <= range.until {
-            return Ok((segment.size, segment.end_offset));
+        let (readable_size, readable_end) = segment.readable_end(range.from);
+        if readable_size <= position_limit && readable_end <= range.until {
+            return Ok((readable_size, readable_end));
         }
-        let entry = segment.offsets.last_where(access, |entry| {
+        let scan = segment.scan_from_index(start..readable_size, access, |entry| {
             entry.relative_offset < offset_limit && u64::from(entry.position) <= position_limit
         })?;
-        let resume = entry.map_or(start, |entry| start.max(entry.position.into()));
-        for found in Scan::new(&segment.log, resume, segment.size, access) {
+        for found in scan {
             let (position, header) = found?;
             if header.last_offset() >= range.until || !range.has_room((position - start) as usize, header.size) {
                 return Ok((position, header.base_offset));
             }
         }
-        Ok((segment.size, segment.end_offset))
+        Ok((readable_size, readable_end))
     }
 }
 
@@ -213,9 +217,8 @@ impl TimeLookup {
     }
 
     fn search(&self, segment: &Segment) -> DiskResult<Option<TimedOffset>> {
-        let entry = segment.times.last_where(Access::Blocking, |entry| entry.timestamp <= self.timestamp)?;
-        let from = segment.base_offset + entry.map_or(0, |entry| entry.relative_offset.into());
-        for found in segment.scan_from(from.max(self.start), Access::Blocking)? {
+        let from = self.indexed_offset(segment)?.max(self.start);
+        for found in segment.scan_from(from, Access::Blocking)? {
             let (position, header) = found?;
             if header.max_timestamp < self.timestamp {
                 continue;
@@ -230,6 +233,19 @@ impl TimeLookup {
                 }
             }
         }
-        Ok(None)
+        segment.gap_from(from).map_or(Ok(None), |gap| Err(segment.unreadable(gap)))
+    }
+
+    /// The last offset that the time index shows to come no later than the answer.
+    fn indexed_offset(&self, segment: &Segment) -> DiskResult<Offset> {
+        let mut latest = self.timestamp;
+        while let Some(entry) = segment.times.last_where(Access::Blocking, |entry| entry.timestamp <= latest)? {
+            if segment.confirms(entry)? {
+                return Ok(segment.base_offset + entry.relative_offset.into());
+            }
+            let Some(earlier) = entry.timestamp.checked_sub(1) else { break };
+            latest = earlier;
+        }
+        Ok(segment.base_offset)
     }
 }

@@ -1,94 +1,85 @@
 //! What follows any cut of a log, at a start or while it runs: making its epochs, producers and marks match it again.
 
-use std::io::ErrorKind;
-
 use floodmark_host::{DiskError, DiskResult, IoContext};
 use floodmark_wire::Offset;
 
 use crate::checkpoint::MAX_FILE_BYTES;
 use crate::marks::{self, Marks};
 use crate::producers::{Producers, SNAPSHOT_EXTENSION};
-use crate::segment::{Segment, offset_file};
-use crate::{Access, Cleaned, Log, epochs};
+use crate::replay::{Replay, Replayed};
+use crate::segment::offset_file;
+use crate::{Cleaned, Log, epochs, first_segment};
+
+pub(crate) enum RebuildFailure {
+    Disk(DiskError),
+    /// A transaction is open where a gap begins. The gap may have held its marker, and a later marker of the same
+    /// producer would then pass for its outcome.
+    TransactionAcrossGap {
+        gap_start: Offset,
+        error: DiskError,
+    },
+}
+
+impl From<DiskError> for RebuildFailure {
+    fn from(error: DiskError) -> Self {
+        Self::Disk(error)
+    }
+}
+
+impl RebuildFailure {
+    pub fn into_error(self) -> DiskError {
+        match self {
+            Self::Disk(error) | Self::TransactionAcrossGap { error, .. } => error,
+        }
+    }
+}
 
 impl Log {
     pub(crate) fn wrong_epochs(&self) -> DiskError {
         DiskError::damaged(&self.directory.join(epochs::FILE_NAME), "it does not match the log")
     }
 
-    /// Takes the segment that holds `offset`, and all after it, out of the log. That one stays as a `.damaged` file, and
-    /// with `keeps_later` so do the rest. The terms are those of [`Self::truncate`].
-    pub fn set_aside_from(&mut self, offset: Offset, keeps_later: bool, now_ms: i64) -> DiskResult<()> {
-        let first = self.segments.partition_point(|segment| segment.base_offset <= offset).saturating_sub(1);
-        self.void_reads();
-        self.take_out_from(first, keeps_later, now_ms)?;
-        let end_offset = self.end_offset();
-        self.unsynced.note_cut(end_offset);
-        match self.restore_state(end_offset, now_ms) {
-            Err(error) if error.is_damage() && first > 0 => self.set_aside_from(end_offset + -1, keeps_later, now_ms),
-            restored => restored,
-        }
-    }
-
-    pub(crate) fn take_out_from(&mut self, first: usize, keeps_later: bool, now_ms: i64) -> DiskResult<()> {
-        let first_offset = self.first_offset();
-        while let Some(newest) = self.segments[first..].last() {
-            if keeps_later || self.segments.len() == first + 1 {
-                self.set_aside(newest, now_ms)?;
-            }
-            newest.files().iter().try_for_each(|file| file.remove())?;
-            self.segments.pop();
-        }
-        if self.segments.is_empty() {
-            self.producers = Producers::default();
-            self.roll(first_offset)
-        } else {
-            Ok(())
-        }
-    }
-
-    pub(crate) fn set_aside(&self, segment: &Segment, now_ms: i64) -> DiskResult<()> {
-        let (path, aside) =
-            (segment.log.path(), offset_file(&self.directory, segment.base_offset, &format!("0.{now_ms}.damaged")));
-        match self.resources.disk.rename(path, &aside) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            renamed => renamed.during("rename", path),
-        }
-    }
-
     /// Makes all that is derived from the batches match them again. The epochs are right up to `epochs_known_until`.
-    pub(crate) fn restore_state(&mut self, epochs_known_until: Offset, now_ms: i64) -> DiskResult<()> {
+    pub(crate) fn restore_state(&mut self, epochs_known_until: Offset, now_ms: i64) -> Result<(), RebuildFailure> {
         let end_offset = self.end_offset();
         self.epochs.truncate(epochs_known_until);
         self.cut_marks(end_offset)?;
         self.unsynced.snapshots.retain(|&offset, _| offset <= end_offset);
         let snapshot_offset = self.load_producers(now_ms)?;
-        self.outcomes.forget_from(snapshot_offset);
+        self.outcomes.forget_from(snapshot_offset, &*self.resources.disk, &self.directory)?;
         if snapshot_offset <= self.settled_end() {
             self.producers.forget_transactions();
         }
         self.unsynced.batches_since_snapshot = 0;
+        self.unsynced.bytes_since_snapshot = 0;
         let from = snapshot_offset.min(epochs_known_until);
         for segment in self.segments.iter().filter(|segment| segment.end_offset >= from) {
             if segment.base_offset > snapshot_offset {
-                self.unsynced.note_producers(segment.base_offset, &self.producers);
+                self.unsynced.note_roll(segment.base_offset, &self.producers);
             }
-            if segment.end_offset == from {
-                continue;
-            }
-            for found in segment.scan_from(from, Access::Blocking)? {
-                let (position, header) = found?;
+            let mut replay = Replay::new(segment, from);
+            while let Some(replayed) = replay.next(&self.producers)? {
+                let (header, marker) = match replayed {
+                    Replayed::Batch(header, marker) => (header, marker),
+                    Replayed::Gap(gap)
+                        if gap.offsets.end > snapshot_offset && self.producers.first_open().is_some() =>
+                    {
+                        let error = segment.unreadable(gap);
+                        return Err(RebuildFailure::TransactionAcrossGap { gap_start: gap.offsets.start, error });
+                    }
+                    Replayed::Gap(_) => continue,
+                };
                 if header.base_offset >= epochs_known_until {
                     if Some(header.leader_epoch) < self.epochs.last() {
-                        return Err(self.wrong_epochs());
+                        return Err(self.wrong_epochs().into());
                     }
                     self.epochs.observe(header.leader_epoch, header.base_offset);
                 }
                 if header.base_offset >= snapshot_offset {
-                    let marker =
-                        if header.is_control() { segment.read_batch(position, &header)?.marker() } else { None };
                     self.outcomes.observe(&mut self.producers, &header, marker, now_ms);
+                    self.producers.limit_to(self.config.max_producers);
                     self.unsynced.batches_since_snapshot += 1;
+                    self.unsynced.bytes_since_snapshot += header.size;
                 }
             }
         }
@@ -132,6 +123,10 @@ impl Log {
     /// At once on disk too, or they would delete the records that are about to take those offsets.
     fn cut_marks(&mut self, end_offset: Offset) -> DiskResult<()> {
         self.marks.cut(end_offset);
+        if let Some(marker) = self.first_segment_marker.filter(|&marker| marker > end_offset) {
+            first_segment::remove(&*self.resources.disk, &self.directory, marker)?;
+            self.first_segment_marker = None;
+        }
         let Cleaned { start, compacted_end } = self.saved_marks.cleaned;
         if start.max(compacted_end) <= end_offset {
             return Ok(());

@@ -1,33 +1,23 @@
-//! The start of a log: moving it on, removing the segments that it has passed, and beginning a copy from there.
+//! The start of a log: moving it on, and removing the segments that it has passed.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use floodmark_host::{Disk, DiskResult};
-use floodmark_wire::{EpochEnd, Offset};
-use serde::{Deserialize, Serialize};
+use floodmark_wire::Offset;
 
-use crate::checkpoint::MAX_FILE_BYTES;
 use crate::files::LazyFile;
-use crate::producers::{Producers, SNAPSHOT_EXTENSION};
-use crate::segment::{Segment, offset_file};
-use crate::{Cleaned, Log, epochs};
-
-/// A follower that would need a larger snapshot does without, and takes its producers to be new.
-const MAX_SENT_SNAPSHOT_BYTES: usize = 16 << 20;
-
-/// All that a log remembers of what came before its first segment.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Origin {
-    pub end: EpochEnd,
-    /// A snapshot, or nothing.
-    producers: Vec<u8>,
-}
+use crate::segment::Segment;
+use crate::{Cleaned, Log, first_segment};
 
 /// Removes a log's first segment. It must not overlap any other job that changes the log's files.
 #[must_use]
 pub struct Removal {
     disk: Arc<dyn Disk>,
+    directory: PathBuf,
     files: [Arc<LazyFile>; 3],
+    old_marker: Option<Offset>,
+    next_base_offset: Offset,
 }
 
 impl Log {
@@ -35,6 +25,12 @@ impl Log {
     pub fn start_offset(&self) -> Offset {
         // A cut that fails halfway has lowered the end, and not yet the mark.
         self.marks.cleaned.start.max(self.first_offset()).min(self.end_offset())
+    }
+
+    /// Retention or DeleteRecords has deleted the records before this. A leader has its followers delete these, and no
+    /// others: that its own files begin later is no reason for them to.
+    pub fn deleted_end(&self) -> Offset {
+        self.marks.cleaned.start.min(self.end_offset())
     }
 
     /// What a power loss cannot undo.
@@ -46,17 +42,18 @@ impl Log {
     /// Deletes the records before `offset`, which are committed. Returns whether there were any.
     pub fn raise_start(&mut self, offset: Offset) -> bool {
         assert!(offset <= self.end_offset(), "{} cannot start at {offset}", self.name);
-        let rises = offset > self.start_offset();
+        let rises = offset > self.marks.cleaned.start;
         if rises {
             self.marks.cleaned.start = offset;
         }
         rises
     }
 
-    /// Moves the start past the committed segments that are too many or too old.
+    /// Moves the start past the committed segments that are too many or too old, and forgets idle producers.
     pub fn apply_retention(&mut self, high_watermark: Offset, now_ms: i64) {
+        self.expire_producers(now_ms);
         let Some(retention) = self.config.retention else { return };
-        let (mut size, mut start) = (self.size_bytes(), self.start_offset());
+        let (mut size, mut start) = (self.size_bytes(), self.deleted_end());
         for (at, segment) in
             self.segments.iter().enumerate().take_while(|(_, segment)| segment.end_offset <= high_watermark)
         {
@@ -88,66 +85,43 @@ impl Log {
 
     /// Only one segment at a time, so that no crash can leave a hole. The name of the next must be durable.
     pub fn begin_removal(&self) -> Option<Removal> {
-        let [first, _, ..] = &self.segments[..] else { return None };
+        let [first, next, ..] = &self.segments[..] else { return None };
         let has_durable_successor = self.segments.len() > 2 || !self.unsynced.file_names;
-        (self.is_spent(first) && has_durable_successor)
-            .then(|| Removal { disk: self.resources.disk.clone(), files: first.files().map(Arc::clone) })
+        (self.is_spent(first) && has_durable_successor).then(|| Removal {
+            disk: self.resources.disk.clone(),
+            directory: self.directory.clone(),
+            files: first.files().map(Arc::clone),
+            old_marker: self.first_segment_marker,
+            next_base_offset: next.base_offset,
+        })
     }
 
     /// For once [`Removal::run`] has succeeded.
     pub fn finish_removal(&mut self) {
         self.segments.remove(0);
+        self.first_segment_marker = Some(self.first_offset());
+        self.unsynced.manifest = true;
         self.epochs.forget_before(self.first_offset() + -1);
         self.forget_settled_aborts();
         self.unsynced.content = true;
     }
 
-    /// May wait for the device.
-    pub fn origin(&self) -> DiskResult<Origin> {
-        let end_offset = self.first_offset();
-        let producers = match self.unsynced.snapshots.get(&end_offset) {
-            Some(unsaved) => Some(unsaved.clone()),
-            None => self
-                .resources
-                .disk
-                .read(&offset_file(&self.directory, end_offset, SNAPSHOT_EXTENSION), MAX_FILE_BYTES)?,
-        };
-        let producers = producers.filter(|snapshot| snapshot.len() <= MAX_SENT_SNAPSHOT_BYTES).unwrap_or_default();
-        Ok(Origin { end: EpochEnd { epoch: self.epochs.at(end_offset + -1), end_offset }, producers })
-    }
-
-    /// Empties the log, so that it begins where another does. The terms are those of [`Self::truncate`].
-    pub fn restart_at(&mut self, Origin { end, producers }: &Origin, now_ms: i64) -> DiskResult<()> {
-        self.void_reads();
-        while let Some(newest) = self.segments.pop() {
-            newest.files().iter().try_for_each(|file| file.remove())?;
-        }
-        self.restore_state(Offset(0), now_ms)?;
-        self.unsynced.note_cut(Offset(0));
-        self.producers = Producers::decode(producers, now_ms).unwrap_or_default();
-        self.producers.forget_transactions();
-        // A recovery believes what these files say of the time before the first segment, so they come first.
-        self.create_directory()?;
-        let (disk, epochs_file) = (&self.resources.disk, self.directory.join(epochs::FILE_NAME));
-        disk.discard(&epochs_file).and_then(|()| disk.sync_parent(&epochs_file))?;
-        if let Some(epoch) = end.epoch {
-            self.epochs.observe(epoch, end.end_offset + -1);
-            disk.replace(&epochs_file, self.epochs.render().as_bytes())?;
-            disk.replace(&offset_file(&self.directory, end.end_offset, SNAPSHOT_EXTENSION), &self.producers.encode())?;
-            self.snapshots.insert(end.end_offset);
-        }
-        self.roll(end.end_offset)
-    }
-
-    fn is_spent(&self, segment: &Segment) -> bool {
-        segment.size > 0 && segment.end_offset <= self.start_offset()
+    pub(crate) fn is_spent(&self, segment: &Segment) -> bool {
+        segment.end_offset > segment.base_offset && segment.end_offset <= self.start_offset()
     }
 }
 
 impl Removal {
     /// Reads that are under way go on from the open files. The last of those to be dropped frees the space.
     pub fn run(&self) -> DiskResult<()> {
-        self.files.iter().try_for_each(|file| file.pin())?;
+        for file in &self.files {
+            match file.pin() {
+                // A segment that has lost a file must still be able to go.
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
+                pinned => pinned?,
+            }
+        }
+        first_segment::set(&*self.disk, &self.directory, self.old_marker, self.next_base_offset)?;
         self.files.iter().rev().try_for_each(|file| file.remove())?;
         self.disk.sync_parent(self.files[0].path())
     }

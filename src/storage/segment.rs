@@ -1,6 +1,7 @@
 //! One `.log` file with its `.index` and `.timeindex`.
 
 use std::io::IoSlice;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -8,15 +9,14 @@ use bytes::Bytes;
 use floodmark_config::TopicConfig;
 use floodmark_host::{DiskError, DiskResult, OpenMode};
 use floodmark_wire::Offset;
-use floodmark_wire::records::{Batch, BatchHeader, HEADER_BYTES, NO_TIMESTAMP};
+use floodmark_wire::records::{Batch, BatchHeader, NO_TIMESTAMP};
 
 use crate::epochs::Epochs;
 use crate::files::{Access, LazyFile, Resources};
 use crate::index::{Entry, Index, OffsetEntry, TimeEntry};
+use crate::scan::{Scan, damaged_at};
 use crate::verify::Verifier;
 
-/// A scan reads this much at a time: by default, all the headers between two index entries.
-const SCAN_WINDOW_BYTES: u64 = 4096 + 2 * HEADER_BYTES as u64;
 /// A segment's batches are read this much at a time.
 const READ_AHEAD_BYTES: usize = 256 << 10;
 pub(crate) const EXTENSIONS: [&str; 3] = ["log", "index", "timeindex"];
@@ -36,8 +36,21 @@ pub(crate) struct Segment {
     pub newest: Option<TimeEntry>,
     /// The time from which the segment's age is counted: that of its first batch.
     pub started_ms: Option<i64>,
-    /// When it was last appended to, or else found on disk. This is its age if no record has a timestamp.
+    /// When it was last appended to. This is its age if no record has a timestamp.
     pub written_ms: i64,
+    /// How many records compaction left in it, if compaction wrote it.
+    pub compacted_records: Option<u64>,
+    /// In order. Only recovery makes them.
+    pub gaps: Vec<Gap>,
+    /// From the first offset that is known to be unreadable to the last.
+    pub damaged: Option<Range<Offset>>,
+}
+
+/// Offsets whose batches are missing or damaged, and the bytes that lie in their place.
+#[derive(Clone, Debug)]
+pub(crate) struct Gap {
+    pub offsets: Range<Offset>,
+    pub positions: Range<u64>,
 }
 
 /// The path of one of the files that are named for an offset.
@@ -75,6 +88,9 @@ impl Segment {
             newest: None,
             started_ms: None,
             written_ms: 0,
+            compacted_records: None,
+            gaps: Vec::new(),
+            damaged: None,
         }
     }
 
@@ -107,7 +123,7 @@ impl Segment {
     /// Writes all of `batches` in one call, or none of them.
     pub fn append(&mut self, batches: &[Batch], config: &TopicConfig, now_ms: i64) -> DiskResult<()> {
         let mut parts: Vec<_> = batches.iter().flat_map(Batch::parts).map(|part| IoSlice::new(part)).collect();
-        if let Err(error) = self.log.write(&mut parts, self.size) {
+        if let Err(error) = self.log.write_records(&mut parts, self.size) {
             // Should this fail too, the next append overwrites the fragment, or recovery cuts it.
             let _ = self.log.truncate(self.size);
             return Err(error);
@@ -130,6 +146,34 @@ impl Segment {
         self.note_start(header, now_ms);
         self.size += header.size as u64;
         (self.end_offset, self.written_ms) = (header.end_offset(), now_ms);
+    }
+
+    /// Takes note that what lies between the segment's end and this position and offset cannot be read.
+    pub fn skip_to(&mut self, position: u64, offset: Offset) {
+        let gap = Gap { offsets: self.end_offset..offset, positions: self.size..position };
+        self.note_damage(gap.offsets.clone());
+        self.gaps.push(gap);
+        self.size = position;
+        self.end_offset = offset;
+    }
+
+    pub fn note_damage(&mut self, offsets: Range<Offset>) {
+        let known = self.damaged.take().unwrap_or(offsets.clone());
+        self.damaged = Some(known.start.min(offsets.start)..known.end.max(offsets.end));
+    }
+
+    /// The gap that holds `offset`, or else the first after it.
+    pub fn gap_from(&self, offset: Offset) -> Option<&Gap> {
+        self.gaps.iter().find(|gap| gap.offsets.end > offset)
+    }
+
+    /// The position and the offset at which the readable batches from `offset` on end.
+    pub fn readable_end(&self, offset: Offset) -> (u64, Offset) {
+        self.gap_from(offset).map_or((self.size, self.end_offset), |gap| (gap.positions.start, gap.offsets.start))
+    }
+
+    pub fn unreadable(&self, gap: &Gap) -> DiskError {
+        self.damaged(format!("offsets {} to {} are missing or damaged", gap.offsets.start, gap.offsets.end + -1))
     }
 
     fn note_start(&mut self, first: &BatchHeader, now_ms: i64) {
@@ -188,7 +232,12 @@ impl Segment {
     }
 
     pub fn newest_ms(&self) -> i64 {
-        self.newest.map_or(self.written_ms, |newest| newest.timestamp)
+        match self.newest {
+            // The records in a gap may be newer than all that can be read.
+            Some(newest) if !self.gaps.is_empty() => newest.timestamp.max(self.written_ms),
+            Some(newest) => newest.timestamp,
+            None => self.written_ms,
+        }
     }
 
     /// That of its newest record.
@@ -226,16 +275,54 @@ impl Segment {
         DiskError::damaged(self.log.path(), problem)
     }
 
-    /// The positions and headers from the batch that holds `offset` on, found through the index.
+    /// The positions and headers from the batch that holds `offset` on, up to the next gap.
     pub fn scan_from(
         &self,
         offset: Offset,
         access: Access,
     ) -> DiskResult<impl Iterator<Item = DiskResult<(u64, BatchHeader)>>> {
+        if let Some(gap) = self.gap_from(offset).filter(|gap| gap.offsets.contains(&offset)) {
+            return Err(self.unreadable(gap));
+        }
+        let earlier_gap = self.gaps.iter().rfind(|gap| gap.offsets.end <= offset);
+        let positions = earlier_gap.map_or(0, |gap| gap.positions.end)..self.readable_end(offset).0;
         let relative_offset = self.relative(offset);
-        let entry = self.offsets.last_where(access, |entry| entry.relative_offset <= relative_offset)?;
-        let scan = Scan::new(&self.log, entry.map_or(0, |entry| entry.position.into()), self.size, access);
+        let scan = self.scan_from_index(positions, access, |entry| entry.relative_offset <= relative_offset)?;
         Ok(scan.skip_while(move |found| found.as_ref().is_ok_and(|(_, header)| header.last_offset() < offset)))
+    }
+
+    /// Scans `positions` from the last indexed batch that passes `test`, or from their start if there is none.
+    ///
+    /// The index has no checksum, so an entry counts only if the batch that it points to bears it out.
+    pub fn scan_from_index(
+        &self,
+        positions: Range<u64>,
+        access: Access,
+        test: impl Fn(&OffsetEntry) -> bool,
+    ) -> DiskResult<Scan<'_>> {
+        let mut limit = u32::MAX;
+        while let Some(entry) = self.offsets.last_where(access, |entry| entry.relative_offset < limit && test(entry))?
+            && u64::from(entry.position) > positions.start
+        {
+            let mut scan = Scan::new(&self.log, entry.position.into(), positions.end, access);
+            let last_offset = scan.peek()?.map(|header| self.relative(header.last_offset()));
+            if last_offset == Some(entry.relative_offset) {
+                return Ok(scan);
+            }
+            limit = entry.relative_offset;
+        }
+        Ok(Scan::new(&self.log, positions.start, positions.end, access))
+    }
+
+    /// Whether the batch that an entry of the time index names bears it out. That index has no checksum either.
+    pub fn confirms(&self, entry: TimeEntry) -> DiskResult<bool> {
+        let offset = self.base_offset + entry.relative_offset.into();
+        match self.scan_from(offset, Access::Blocking).and_then(|mut scan| scan.next().transpose()) {
+            Ok(Some((_, header))) => Ok(header.last_offset() == offset && header.max_timestamp == entry.timestamp),
+            Ok(None) => Ok(false),
+            Err(error) if error.is_damage() => Ok(false),
+            Err(error) => Err(error),
+        }
     }
 
     pub fn read_batch(&self, position: u64, header: &BatchHeader) -> DiskResult<Batch> {
@@ -245,53 +332,5 @@ impl Segment {
 
     pub fn relative(&self, offset: Offset) -> u32 {
         (offset - self.base_offset).clamp(0, u32::MAX.into()) as u32
-    }
-}
-
-pub(crate) fn damaged_at(file: &LazyFile, position: u64, problem: impl std::fmt::Display) -> DiskError {
-    DiskError::damaged(file.path(), format!("at byte {position}, {problem}"))
-}
-
-/// The position and header of each batch in part of a file. An error is the last item.
-pub(crate) struct Scan<'a> {
-    file: &'a LazyFile,
-    position: u64,
-    end: u64,
-    access: Access,
-    window: Vec<u8>,
-    window_start: u64,
-}
-
-impl<'a> Scan<'a> {
-    pub fn new(file: &'a LazyFile, position: u64, end: u64, access: Access) -> Self {
-        Self { file, position, end, access, window: Vec::new(), window_start: position }
-    }
-
-    fn read_header(&mut self) -> DiskResult<BatchHeader> {
-        let left = self.end - self.position;
-        if self.position + HEADER_BYTES as u64 > self.window_start + self.window.len() as u64 {
-            self.window = self.file.read(self.position, left.min(SCAN_WINDOW_BYTES) as usize, self.access)?;
-            self.window_start = self.position;
-        }
-        match BatchHeader::parse(&self.window[(self.position - self.window_start) as usize..]) {
-            Ok(header) if header.size as u64 <= left => Ok(header),
-            Ok(header) => {
-                Err(damaged_at(self.file, self.position, format!("a batch of {} bytes is cut off", header.size)))
-            }
-            Err(problem) => Err(damaged_at(self.file, self.position, problem)),
-        }
-    }
-}
-
-impl Iterator for Scan<'_> {
-    type Item = DiskResult<(u64, BatchHeader)>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        let position = self.position;
-        (position < self.end).then(|| {
-            let header = self.read_header();
-            self.position = header.as_ref().map_or(self.end, |header| position + header.size as u64);
-            Ok((position, header?))
-        })
     }
 }

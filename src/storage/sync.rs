@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use floodmark_host::{DiskResult, IoContext};
 use floodmark_wire::Offset;
+use floodmark_wire::records::{Batch, NO_TIMESTAMP};
 
 use crate::aborts::{self, FileChange};
 use crate::files::LazyFile;
@@ -13,45 +14,83 @@ use crate::log::TOPIC_ID_FILE;
 use crate::marks::{self, Marks};
 use crate::producers::{Producers, SNAPSHOT_EXTENSION};
 use crate::segment::offset_file;
-use crate::{Log, Resources, epochs};
+use crate::{Log, Resources, epochs, manifest};
 
 /// Rebuilding the producers reads the header of every batch since their last snapshot, which this bounds.
 const BATCHES_BETWEEN_SNAPSHOTS: usize = 10_000;
+/// A snapshot up to this size costs no more than the other files of a new segment.
+const SMALL_SNAPSHOT_BYTES: usize = 4096;
 
 /// What a power loss could still take from a log.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Unsynced {
     /// Everything before this offset is durable, with its indexes and epochs.
     pub from: Offset,
     /// The records before this offset are durable. It is never below `from`.
     pub records_from: Offset,
+    /// The time from which the segment with the record before `from` aged, as of the sync that reached there.
+    pub synced_newest_ms: i64,
     pub content: bool,
+    /// The manifest on disk is out of date.
+    pub manifest: bool,
     /// Files were created in, or removed from, the log's directory.
     pub file_names: bool,
     /// The directory itself is new.
     pub directory: bool,
     pub batches_since_snapshot: usize,
+    pub bytes_since_snapshot: usize,
     /// Snapshots of the producers, by offset.
     pub snapshots: BTreeMap<Offset, Vec<u8>>,
 }
 
+impl Default for Unsynced {
+    fn default() -> Self {
+        Self {
+            from: Offset(0),
+            records_from: Offset(0),
+            synced_newest_ms: NO_TIMESTAMP,
+            content: false,
+            manifest: false,
+            file_names: false,
+            directory: false,
+            batches_since_snapshot: 0,
+            bytes_since_snapshot: 0,
+            snapshots: BTreeMap::new(),
+        }
+    }
+}
+
 impl Unsynced {
-    pub fn note_appends(&mut self, batches: usize) {
+    pub fn note_appends(&mut self, batches: &[Batch]) {
         self.content = true;
-        self.batches_since_snapshot += batches;
+        self.batches_since_snapshot += batches.len();
+        self.bytes_since_snapshot += batches.iter().map(|batch| batch.header().size).sum::<usize>();
     }
 
-    /// Each segment begins with one, so that the producers outlive the segments before it. None at all means no producer.
-    pub fn note_producers(&mut self, offset: Offset, producers: &Producers) {
-        if producers.len() > 0 {
-            self.snapshots.insert(offset, producers.encode());
+    /// Takes a snapshot where a segment begins, so that the producers outlive the segments before it.
+    ///
+    /// A client's timestamps can roll a segment for each record. So a large snapshot is taken only once the records
+    /// since the last outweigh it, and only one waits in memory. Retention makes the one that it needs if it is lacking.
+    pub fn note_roll(&mut self, base_offset: Offset, producers: &Producers) {
+        let size = producers.least_snapshot_bytes();
+        let is_worthwhile =
+            size <= SMALL_SNAPSHOT_BYTES || self.snapshots.is_empty() && size <= self.bytes_since_snapshot;
+        if size > 0 && is_worthwhile {
+            self.snapshots.insert(base_offset, producers.encode());
+            self.bytes_since_snapshot = 0;
             self.content = true;
         }
     }
 
     pub fn note_cut(&mut self, end_offset: Offset) {
-        (self.from, self.records_from) = (self.from.min(end_offset), self.records_from.min(end_offset));
-        (self.content, self.file_names) = (true, true);
+        if end_offset < self.from {
+            self.from = end_offset;
+            self.synced_newest_ms = NO_TIMESTAMP;
+        }
+        self.records_from = self.records_from.min(end_offset);
+        self.content = true;
+        self.manifest = true;
+        self.file_names = true;
     }
 }
 
@@ -69,6 +108,8 @@ pub enum Depth {
 #[derive(Debug)]
 pub struct Synced {
     end_offset: Offset,
+    newest_ms: i64,
+    high_watermark: Offset,
     depth: Depth,
     marks: Option<Marks>,
     snapshots: BTreeMap<Offset, Vec<u8>>,
@@ -81,8 +122,9 @@ pub struct SyncJob {
     directory: PathBuf,
     promise: Synced,
     files: Vec<Arc<LazyFile>>,
-    epochs: Option<String>,
+    epochs: Option<Vec<u8>>,
     aborts: Vec<FileChange>,
+    manifest: Option<Vec<u8>>,
     obsolete_snapshots: Vec<Offset>,
     has_new_file_names: bool,
     is_new_directory: bool,
@@ -99,18 +141,25 @@ impl Log {
         self.unsynced.records_from
     }
 
+    /// Whether a sync of [`Depth::Everything`] would find anything to write.
+    pub fn has_unsaved_state(&self) -> bool {
+        self.unsynced.content
+            || self.unsynced.manifest
+            || self.marks != self.saved_marks
+            || !self.outcomes.aborts.is_saved()
+    }
+
     /// `None` if there is nothing to do.
     pub fn begin_sync(&mut self, depth: Depth, high_watermark: Offset, now_ms: i64) -> DiskResult<Option<SyncJob>> {
         let (is_deep, end_offset) = (depth > Depth::Records, self.end_offset());
         let allowance = if depth == Depth::Closing { 1 } else { BATCHES_BETWEEN_SNAPSHOTS.max(self.producers.len()) };
         let needs_snapshot = is_deep && self.unsynced.batches_since_snapshot >= allowance;
         let marks = (is_deep && self.marks != self.saved_marks).then(|| self.marks.clone());
-        let has_stale_files = marks.is_some() || !self.outcomes.aborts.is_saved();
         let (from, has_work) = match is_deep {
-            true => (self.unsynced.from, self.unsynced.content || needs_snapshot || has_stale_files),
+            true => (self.unsynced.from, self.has_unsaved_state() || needs_snapshot),
             false => (self.unsynced.records_from, self.unsynced.records_from < end_offset || self.unsynced.file_names),
         };
-        if !has_work {
+        if !has_work || !self.has_directory() {
             return Ok(None);
         }
         let mut files = Vec::new();
@@ -126,14 +175,20 @@ impl Log {
             self.expire_producers(now_ms);
             self.unsynced.snapshots.insert(end_offset, self.producers.encode());
             self.unsynced.batches_since_snapshot = 0;
+            self.unsynced.bytes_since_snapshot = 0;
         }
+        let needs_manifest = is_deep && (self.unsynced.manifest || !self.outcomes.aborts.is_saved());
+        self.unsynced.manifest &= !is_deep;
+        let last_written = self.segments.iter().rfind(|segment| segment.base_offset < end_offset);
+        let newest_ms = last_written.map_or(NO_TIMESTAMP, |segment| segment.newest_ms());
         self.unsynced.content &= !is_deep;
         let snapshots = if is_deep { self.unsynced.snapshots.clone() } else { BTreeMap::new() };
         Ok(Some(SyncJob {
             resources: self.resources.clone(),
             directory: self.directory.clone(),
-            promise: Synced { end_offset, depth, marks, snapshots },
+            promise: Synced { end_offset, newest_ms, high_watermark, depth, marks, snapshots },
             files,
+            manifest: needs_manifest.then(|| self.manifest().encode()),
             epochs: (is_deep && std::mem::take(&mut self.epochs.changed)).then(|| self.epochs.render()),
             aborts: if is_deep { self.outcomes.aborts.take_changes(self.settled_end()) } else { Vec::new() },
             obsolete_snapshots: if is_deep { self.take_obsolete_snapshots(high_watermark) } else { Vec::new() },
@@ -152,11 +207,14 @@ impl Log {
     }
 
     /// Takes note of what [`SyncJob::run`] returned.
-    pub fn finish_sync(&mut self, Synced { end_offset, depth, marks, snapshots }: Synced) {
+    pub fn finish_sync(&mut self, synced: Synced) {
+        let Synced { end_offset, newest_ms, high_watermark, depth, marks, snapshots } = synced;
         assert!(end_offset <= self.end_offset(), "{} was truncated during a sync", self.name);
         self.unsynced.records_from = end_offset;
         if depth > Depth::Records {
             self.unsynced.from = end_offset;
+            self.unsynced.synced_newest_ms = newest_ms;
+            self.outcomes.aborts.unload_before(high_watermark);
         }
         if let Some(marks) = marks {
             self.saved_marks = marks;
@@ -168,6 +226,7 @@ impl Log {
     /// Leaves to the next job what one has failed to write. There is no such remedy for a sync that failed.
     pub fn abandon_sync(&mut self) {
         (self.unsynced.content, self.unsynced.file_names, self.unsynced.directory) = (true, true, true);
+        self.unsynced.manifest = true;
         self.epochs.changed = true;
         // Any of these may have been written, and a cut must then remove it.
         self.snapshots.extend(self.unsynced.snapshots.keys());
@@ -188,12 +247,16 @@ impl SyncJob {
             disk.sync_dir(directory).during("sync", directory)?;
         }
         if let Some(epochs) = &self.epochs {
-            disk.replace(&directory.join(epochs::FILE_NAME), epochs.as_bytes())?;
+            disk.replace(&directory.join(epochs::FILE_NAME), epochs)?;
         }
         // Recovery takes a snapshot as proof that the aborts before it are saved.
         for (name, content) in &self.aborts {
             let path = offset_file(directory, *name, aborts::EXTENSION);
             content.as_ref().map_or_else(|| disk.discard(&path), |content| disk.replace(&path, content))?;
+        }
+        // Before the snapshots too, or a crash could leave one with no way to tell that an abort file has gone missing.
+        if let Some(manifest) = &self.manifest {
+            disk.replace(&directory.join(manifest::FILE_NAME), manifest)?;
         }
         for (&offset, snapshot) in &self.promise.snapshots {
             disk.replace(&offset_file(directory, offset, SNAPSHOT_EXTENSION), snapshot)?;

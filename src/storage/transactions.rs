@@ -2,13 +2,15 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::path::Path;
 
+use floodmark_host::{Disk, DiskResult};
 use floodmark_wire::records::{BatchHeader, Marker, Verdict};
 use floodmark_wire::{Offset, ProducerId};
 
 use crate::aborts::Aborts;
 use crate::producers::Producers;
-use crate::{Abort, Log, Producer};
+use crate::{Abort, AbortLookup, Log, Producer};
 
 #[derive(Debug, Default)]
 pub(crate) struct Outcomes {
@@ -35,10 +37,11 @@ impl Outcomes {
         while self.recent.pop_front_if(|oldest| oldest.end < high_watermark).is_some() {}
     }
 
-    pub fn forget_from(&mut self, offset: Offset) {
-        self.aborts.forget(offset..Offset(i64::MAX));
+    pub fn forget_from(&mut self, offset: Offset, disk: &dyn Disk, directory: &Path) -> DiskResult<()> {
+        self.aborts.forget_from(offset, disk, directory)?;
         self.recent.retain(|transaction| transaction.end < offset);
         self.recent_from = offset;
+        Ok(())
     }
 }
 
@@ -56,13 +59,14 @@ impl Log {
     }
 
     /// What a reader of `offsets` must skip. It holds only for what was read since [`Self::settled_end`] last moved.
-    pub fn aborts_among(&self, offsets: Range<Offset>) -> impl Iterator<Item = Abort> {
+    pub fn aborts_among(&self, offsets: Range<Offset>) -> AbortLookup {
         // An earlier abort may have lost its marker, and a client would then skip all that its producer wrote later.
-        self.outcomes.aborts.overlapping(offsets.start.max(self.settled_end())..offsets.end)
+        let unsettled = offsets.start.max(self.settled_end())..offsets.end;
+        self.outcomes.aborts.overlapping(unsettled, &self.resources.disk, &self.directory)
     }
 
     pub(crate) fn forget_settled_aborts(&mut self) {
-        self.outcomes.aborts.forget(Offset(0)..self.settled_end());
+        self.outcomes.aborts.forget_before(self.settled_end());
     }
 
     pub fn producer(&self, id: ProducerId) -> Option<&Producer> {

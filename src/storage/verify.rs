@@ -6,7 +6,7 @@ use floodmark_wire::{Malformed, Offset};
 
 use crate::epochs::Epochs;
 use crate::files::LazyFile;
-use crate::segment::damaged_at;
+use crate::scan::damaged_at;
 
 /// A range is read through a buffer of this size, which stays in the processor's cache.
 const WINDOW_BYTES: usize = 128 << 10;

@@ -6,6 +6,7 @@
 mod budget;
 mod cursor;
 mod error;
+mod findings;
 mod format_level;
 mod frame;
 pub mod guard;
@@ -17,6 +18,7 @@ pub mod records;
 pub use budget::{Budget, Claim};
 pub use cursor::{Cursor, Malformed, PutExt};
 pub use error::{ApiError, ErrorCode, error_code};
+pub use findings::{FINDINGS_TAG, Finding};
 pub use format_level::FormatLevel;
 pub use frame::{FrameError, FrameReader, FrameWriter};
 pub use ids::*;

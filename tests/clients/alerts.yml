@@ -17,6 +17,9 @@ tests:
       - { series: 'floodmark_cluster_elections_total{job="floodmark", instance="1", kind="clean"}', values: 0+1x60 }
       - { series: 'floodmark_cluster_elections_total{job="floodmark", instance="1", kind="unclean"}', values: 0x35 1x25 }
       - { series: 'floodmark_directory_failed{job="floodmark", instance="1", path="a"}', values: 0x10 1x50 }
+      - { series: 'floodmark_log_damaged_replicas{job="floodmark", instance="1"}', values: 0x8 1 0 1x50 }
+      - { series: 'floodmark_log_kept_aside_bytes{job="floodmark", instance="1"}', values: 500x60 }
+      - { series: 'floodmark_log_unsynced_age_seconds{job="floodmark", instance="1"}', values: 5x10 40x50 }
       - { series: 'floodmark_disks_unresponsive{job="floodmark", instance="1"}', values: 0x8 1 0 1x50 }
       - { series: 'floodmark_directory_size_bytes{job="floodmark", instance="1", path="b"}', values: 100x60 }
       - { series: 'floodmark_directory_usable_bytes{job="floodmark", instance="1", path="b"}', values: 11x10 9x50 }
@@ -36,6 +39,9 @@ tests:
           - { labels: '{alertname="FloodmarkUnderReplicated"}', value: 1 }
           - { labels: '{alertname="FloodmarkUncleanElection"}', value: 1 }
           - { labels: '{alertname="FloodmarkDirectoryFailed"}', value: 1 }
+          - { labels: '{alertname="FloodmarkLogDamaged"}', value: 1 }
+          - { labels: '{alertname="FloodmarkDataKeptAside"}', value: 1 }
+          - { labels: '{alertname="FloodmarkSyncOverdue"}', value: 1 }
           - { labels: '{alertname="FloodmarkDiskHangs"}', value: 1 }
           - { labels: '{alertname="FloodmarkDiskNearlyFull"}', value: 1 }
           - { labels: '{alertname="FloodmarkGroupFallsBehind"}', value: 1 }

@@ -77,6 +77,7 @@ fn a_cluster_that_cannot_start_says_why_in_one_line() {
     cluster.process.stop();
     assert!(error(free, &["--nodes=2"]).contains("use --nodes 1"));
     assert!(error(free, &["--nodes=1", "--override=num.partitions=0"]).contains("num.partitions=0"));
+    fs::remove_file(cluster.data(1).join("meta.properties.copy")).unwrap();
     fs::write(cluster.data(1).join("meta.properties"), "version=1\nnode.id=1\n").unwrap();
     assert!(error(free, &["--nodes=1"]).contains("node 1 did not start: the data directory"));
 }

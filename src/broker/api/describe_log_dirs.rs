@@ -1,10 +1,11 @@
-//! DescribeLogDirs. No list means every partition, and v4 adds the size of each file system.
+//! DescribeLogDirs. No list means every partition, and v4 adds the size of each file system. A client of our own can ask
+//! instead what is wrong with the stored data, which is answered even while a disk hangs.
 
 use std::collections::BTreeMap;
 
 use floodmark_replication::{DirectoryUsage, LogUsage};
 use floodmark_security::{Operation, Resource};
-use floodmark_wire::{ErrorCode, text};
+use floodmark_wire::{ErrorCode, FINDINGS_TAG, native, text};
 use kafka_protocol::messages::describe_log_dirs_response::{
     DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
 };
@@ -17,6 +18,11 @@ impl Handler for DescribeLogDirsRequest {
     async fn handle(self, call: &Call<'_>) -> DescribeLogDirsResponse {
         if let Err(error) = call.authorize(Operation::Describe, Resource::Cluster) {
             return DescribeLogDirsResponse::default().with_error_code(error.code());
+        }
+        if self.unknown_tagged_fields.contains_key(&FINDINGS_TAG) {
+            let findings = call.broker.inspector.storage_findings(call.broker.id).await;
+            let findings = native::encode(&findings).into();
+            return DescribeLogDirsResponse::default().with_unknown_tagged_field(FINDINGS_TAG, findings);
         }
         let image = call.broker.replicas.image();
         let asked = self

@@ -11,8 +11,8 @@ use floodmark_host::{Host, Task};
 use floodmark_inspection::Inspector;
 use floodmark_metadata::decide::{BrokerLife, Register, SetBrokerState};
 use floodmark_metadata::{BrokerState, Image};
-use floodmark_replication::{Replicas, ReplicasOptions, Running};
-use floodmark_storage::{Ending, LogName, LogStore, Recovered, Resources};
+use floodmark_replication::{FoundLog, Replicas, ReplicasOptions, Running, reason_to_keep};
+use floodmark_storage::{Ending, Log, LogStore, Recovered, Resources, Shortfall};
 use floodmark_wire::{BrokerEpoch, DirectoryId, ErrorCode, IncarnationId, NodeId, Offset};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -81,7 +81,9 @@ impl BrokerRole {
         let newest = self.link.newest_image(self.control.feed.images());
         let image = explain_wait(newest, || self.link.describe_search()).await?;
         inspector.note_caught_up();
-        self.set_aside_unknown_logs(id, &image).await?;
+        self.set_aside_unexplained_logs(id, &image).await?;
+        let last_registered = image.broker(id).map(|broker| broker.epoch);
+        let is_older_copy = self.recovered.last_life.is_some_and(|life| Some(life.epoch) < last_registered);
         let previous = image.broker(id).map(|broker| broker.directories.clone()).unwrap_or_default();
         let missing = missing_logs(&self.recovered, &image, id);
         // One that has failed may come back whole, and cannot say which it is. Those that work must show that they are
@@ -116,9 +118,14 @@ impl BrokerRole {
 
         let (host, control, link, store) =
             (self.host.clone(), self.control.clone(), self.link.clone(), self.store.clone());
-        let mut logs = std::mem::take(&mut self.recovered.logs);
+        let Recovered { logs, shortfalls, .. } = &mut self.recovered;
+        let found = |(log, high_watermark): (Log, Offset)| {
+            let is_shorter = matches!(shortfalls.get(&log.name().id), Some(Shortfall::Lost { .. }));
+            FoundLog { log, high_watermark, has_gone_back: is_older_copy || is_shorter }
+        };
+        let mut logs = Vec::from_iter(logs.drain(..).map(found));
         let offline = missing.into_iter().filter_map(|name| self.store.create_offline(name, self.defaults.clone()));
-        logs.extend(offline.map(|log| (log, Offset(0))));
+        logs.extend(offline.map(FoundLog::from));
 
         let (replicas, running) =
             Replicas::start(ReplicasOptions { host, control, link, broker: life, store, logs }).await?;
@@ -134,21 +141,19 @@ impl BrokerRole {
         Ok(())
     }
 
-    /// A log that restored metadata does not know of is no deleted one: it may be newer than the backup.
-    async fn set_aside_unknown_logs(&mut self, id: NodeId, image: &Image) -> Result<(), NodeError> {
-        let Recovered { logs, last_life, shortfalls, .. } = &mut self.recovered;
-        let is_unknown = |name: &LogName| {
+    /// Before the registration, after which nothing would show that the last life began before a restore.
+    async fn set_aside_unexplained_logs(&mut self, id: NodeId, image: &Image) -> Result<(), NodeError> {
+        let last_epoch = self.recovered.last_life.map_or(0, |life| life.epoch.0 as u64);
+        for (mut log, high_watermark) in std::mem::take(&mut self.recovered.logs) {
             // A log with a shortfall may be from a directory that was missing in the last life.
-            let last_seen = last_life.filter(|_| !shortfalls.contains_key(name)).map_or(0, |life| life.epoch.0 as u64);
-            last_seen < image.restored_at && image.partition(name.id).is_none_or(|known| !known.replicas.contains(&id))
-        };
-        for (log, _) in Vec::from_iter(logs.extract_if(.., |(log, _)| is_unknown(log.name()))) {
-            let (store, name) = (self.store.clone(), log.name().clone());
-            let aside = self.host.blocking(move || store.set_aside(log)).await?;
-            tracing::warn!(
-                "the restored metadata does not have {name} on this broker; its files are kept in {}",
-                aside.display()
-            );
+            let last_seen = if self.recovered.shortfalls.contains_key(&log.name().id) { 0 } else { last_epoch };
+            match reason_to_keep(image, &log, id, last_seen < image.restored_at) {
+                Some(reason) => {
+                    let store = self.store.clone();
+                    self.host.blocking(move || store.set_aside(&mut log, reason)).await?;
+                }
+                None => self.recovered.logs.push((log, high_watermark)),
+            }
         }
         Ok(())
     }

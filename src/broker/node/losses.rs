@@ -24,13 +24,13 @@ pub fn losses(recovered: &Recovered, missing: &[LogName], previous: &[DirectoryI
         None => Some(Loss::Unknown),
     };
     let mut some: Vec<_> = (recovered.shortfalls.iter())
-        .map(|(name, shortfall)| (name.id, if *shortfall == Shortfall::Torn { Loss::Unknown } else { Loss::Certain }))
+        .map(|(&id, shortfall)| (id, if *shortfall == Shortfall::Torn { Loss::Unknown } else { Loss::Certain }))
         .collect();
     let of_missing = match previous.iter().all(|directory| present.contains(directory)) {
         true => recovered.may_lack_logs.then_some(Loss::Unknown),
         false => Some(Loss::Certain),
     };
-    let unexplained = missing.iter().filter(|name| !recovered.shortfalls.contains_key(name));
+    let unexplained = missing.iter().filter(|name| !recovered.shortfalls.contains_key(&name.id));
     some.extend(unexplained.filter_map(|name| Some((name.id, of_missing?))));
     // One record names only so many. The rest are taken to be no better than the worst of them.
     some.sort_by_key(|&(_, loss)| std::cmp::Reverse(loss));
@@ -40,8 +40,9 @@ pub fn losses(recovered: &Recovered, missing: &[LogName], previous: &[DirectoryI
 
 /// Only now is it known which of them were simply deleted.
 pub fn report_lost_logs(recovered: &Recovered, image: &Image) {
-    for (name, shortfall) in recovered.shortfalls.iter().filter(|(name, _)| image.partition(name.id).is_some()) {
-        if let Shortfall::Lost { expected, found } = shortfall {
+    for (&id, shortfall) in recovered.shortfalls.iter().filter(|(id, _)| image.partition(**id).is_some()) {
+        if let (Shortfall::Lost { expected, found }, Some(topic)) = (shortfall, image.topic(id.topic)) {
+            let name = LogName { id, topic: topic.name.clone() };
             tracing::error!(
                 "{name} held records up to offset {expected}, and now ends at {found}; it cannot be elected until it has them again"
             );

@@ -66,6 +66,15 @@ impl Disk for OsDisk {
         }
     }
 
+    /// Linux has had such a number since 6.8. An older kernel ignores the request, and leaves its bit out of the reply.
+    #[cfg(target_os = "linux")]
+    fn mount_id(&self, path: &Path) -> Option<u64> {
+        use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
+        const STATX_MNT_ID_UNIQUE: u32 = 0x4000;
+        let status = statx(CWD, path, AtFlags::empty(), StatxFlags::from_bits_retain(STATX_MNT_ID_UNIQUE)).ok()?;
+        (status.stx_mask & STATX_MNT_ID_UNIQUE != 0).then_some(status.stx_mnt_id)
+    }
+
     fn space(&self, path: &Path) -> io::Result<Space> {
         let system = rustix::fs::statvfs(path)?;
         let bytes = |blocks: u64| blocks.saturating_mul(system.f_frsize);

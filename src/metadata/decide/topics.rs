@@ -168,6 +168,7 @@ impl Decision for DeleteTopic {
     fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
         if draft.image().topic(self.0).is_some() {
             draft.push(Change::RemoveTopic(self.0));
+            draft.put(draft.image().deleted_topics.record_for(self.0));
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use floodmark_storage::{Compaction, CompactionBounds, Depth, Rewritten};
 use floodmark_wire::{ErrorCode, Offset};
 use parking_lot::MutexGuard;
 
-use super::{Commit, Damage, Event, Replica, Role, State};
+use super::{Commit, Event, Replica, Role, State};
 
 /// A compaction under way. It is void once the log has been cut.
 pub(crate) struct Pass {
@@ -38,6 +38,7 @@ impl Replica {
 
     pub(super) fn delete_before(&self, state: &mut State, offset: Offset) {
         if state.log.raise_start(offset) {
+            state.forget_deleted_damage();
             self.wake_consumers(state);
             self.trim_soon(state);
         }
@@ -51,6 +52,7 @@ impl Replica {
             state.log.apply_retention(state.high_watermark, now_ms);
         }
         if state.log.start_offset() > start {
+            state.forget_deleted_damage();
             self.wake_consumers(state);
             self.advance(state);
         }
@@ -71,9 +73,13 @@ impl Replica {
         if !state.may_be_trimmed() {
             return;
         }
-        // On a full disk neither of these may work, and removing the rest is what makes room.
+        // On a full disk none of these steps may work, and removing the segments is what makes room.
         drop(state.log.roll_if_spent());
+        let lookup = state.log.lacks_origin_snapshot().then(|| state.log.plan_origin());
         drop(state);
+        if let Some(Ok(origin)) = lookup.map(|lookup| lookup.run(self.shared.host.wall_clock_ms())) {
+            self.state.lock().log.keep_origin(origin);
+        }
         drop(self.sync_in_turn(Depth::Everything));
         let next = || {
             let state = self.state.lock();
@@ -86,8 +92,6 @@ impl Replica {
                 Ok(()) => state.log.finish_removal(),
                 Err(error) => return self.note_failure(&mut state, from, &error),
             }
-            let first_offset = state.log.first_offset();
-            state.damage.take_if(|damage| damage.from < first_offset);
             self.mark_unsaved(&mut state);
             self.announce_progress(&mut state);
             drop((state, removal));
@@ -160,7 +164,7 @@ impl Replica {
         if error.is_failed_sync() {
             self.give_up_directory(state, error);
         } else if error.is_damage() {
-            self.note_damage(state, Damage { from, is_usable: true }, error);
+            self.note_unreadable(state, from, error);
         } else {
             tracing::warn!("{} cannot be cleaned for now: {error}", self.name);
         }

@@ -121,17 +121,22 @@ impl Replica {
             let reads_ahead = self.shared.host.planted().has(Bug::ReadsPastHighWatermark);
             let until = if reads_ahead { state.log.end_offset() } else { state.visible_end(from.isolation) };
             let read = state.plan_client_read(ReadRange { from: offset, until, max_bytes, at_least_one });
-            (read, (state.log.settled_end(), state.log.truncations()), consumed)
+            (read, state.abort_history(), consumed)
         };
         consumed.fetched = self.finish_read(read).await?;
         if from.isolation == Isolation::ReadCommitted && !consumed.fetched.records.is_empty() {
-            let (state, end) = (self.state.lock(), consumed.fetched.end_offset);
-            if (state.log.settled_end(), state.log.truncations()) != history {
+            let end = consumed.fetched.end_offset;
+            let lookup = self.state.lock().log.aborts_among(from.offset..end);
+            let aborts =
+                if lookup.reads_disk() { self.shared.host.blocking(move || lookup.run()).await } else { lookup.run() };
+            if self.state.lock().abort_history() != history {
                 return Ok(None);
             }
-            let is_missed =
-                |abort: &Abort| abort.marker >= end && self.shared.host.planted().has(Bug::MissesLaterAborts);
-            consumed.aborts = state.log.aborts_among(from.offset..end).filter(|abort| !is_missed(abort)).collect();
+            let (_, truncations) = history;
+            consumed.aborts = self.checked(aborts, from.offset, truncations)?;
+            if self.shared.host.planted().has(Bug::MissesLaterAborts) {
+                consumed.aborts.retain(|abort| abort.marker < end);
+            }
         }
         Ok(Some(consumed))
     }
@@ -205,6 +210,11 @@ impl Replica {
 }
 
 impl State {
+    /// Changes whenever a cleaning or a cut may have changed which records count as aborted.
+    fn abort_history(&self) -> (Offset, u64) {
+        (self.log.settled_end(), self.log.truncations())
+    }
+
     fn visible_end(&self, isolation: Isolation) -> Offset {
         match isolation {
             Isolation::ReadUncommitted => self.high_watermark,

@@ -1,11 +1,12 @@
 //! Damage to data that was written whole. It is no torn tail: the replica first gives up being electable, and only
-//! then sets the damaged part aside and fetches it again. The last complete copy is never cut.
+//! then takes the damaged part out of its log and fetches it again. What it takes out is kept until it has been
+//! replaced, and the last complete copy is never cut.
 
 use std::fmt::Display;
-use std::io::ErrorKind;
 
 use floodmark_host::DiskError;
 use floodmark_metadata::Partition;
+use floodmark_storage::Log;
 use floodmark_wire::Offset;
 
 use super::{Event, Following, Replica, Role, State};
@@ -17,9 +18,23 @@ pub struct Damage {
     pub is_usable: bool,
 }
 
+impl Damage {
+    pub fn found_in(log: &Log) -> Option<Self> {
+        log.first_damage().map(|damaged| Self { from: damaged.offsets.start, is_usable: true })
+    }
+}
+
 impl Replica {
     pub(crate) fn damage(&self) -> Option<Damage> {
         self.state.lock().damage
+    }
+
+    /// For a read that has come upon damage at `offset`, or a little after it.
+    pub(super) fn note_unreadable(&self, state: &mut State, offset: Offset, error: &DiskError) {
+        let from = offset.max(state.log.start_offset());
+        state.log.note_damage(from);
+        self.mark_unsaved(state);
+        self.note_damage(state, Damage { from, is_usable: true }, error);
     }
 
     pub(super) fn note_damage(&self, state: &mut State, mut damage: Damage, problem: &dyn Display) {
@@ -35,10 +50,11 @@ impl Replica {
         self.shared.damaged.mark(self.id());
     }
 
-    /// A write or a sync that finds one of the log's files gone will never succeed by trying again.
-    pub(super) fn note_missing_file(&self, state: &mut State, error: &DiskError) {
-        if error.kind() == ErrorKind::NotFound {
-            self.note_damage(state, Damage { from: Offset(0), is_usable: true }, error);
+    /// A write or a sync that finds one of the log's files gone or corrupt will never succeed by trying again.
+    pub(super) fn note_unwritable(&self, state: &mut State, error: &DiskError) {
+        if error.is_damage() {
+            let from = state.log.start_offset();
+            self.note_damage(state, Damage { from, is_usable: true }, error);
         }
     }
 
@@ -49,6 +65,15 @@ impl Replica {
             let from = state.log.end_of_epoch(Some(partition.leader_epoch)).end_offset;
             self.note_damage(state, Damage { from, is_usable: false }, &"it claims a leader epoch that has not begun");
         }
+        // The others have dropped tombstones on this replica's word that it had compacted them. An older copy of its
+        // log would bring those keys back, so it starts over, unless the controller counts on that very log.
+        if partition.leader.is_some() && std::mem::take(&mut state.has_gone_back) {
+            let is_needed = partition.is_electable(self.shared.broker.id);
+            if state.log.may_be_compacted() && state.log.size_bytes() > 0 && !is_needed {
+                let damage = Damage { from: state.log.start_offset(), is_usable: true };
+                self.note_damage(state, damage, &"it has gone back in time, and may hold keys that were deleted since");
+            }
+        }
         if state.damage.is_some() {
             self.shared.damaged.mark(self.id());
         }
@@ -56,7 +81,8 @@ impl Replica {
 
     /// For once the controller has taken away this replica's standing. Blocks.
     pub(crate) fn cut_damage(&self) {
-        let (_turn, mut state) = (self.disk_turn.lock(), self.state.lock());
+        let _turn = self.disk_turn.lock();
+        let mut state = self.state.lock();
         let (Some(damage), Role::Follower(Following { partition, .. })) = (state.damage, &state.role) else {
             return;
         };
@@ -64,11 +90,10 @@ impl Replica {
         if partition.is_electable(self.shared.broker.id) || damage.is_usable && partition.leader.is_none() {
             return;
         }
-        let has_no_source = partition.leader.is_none();
         state.damage = None;
-        let cut = state.log.set_aside_from(damage.from, has_no_source, self.shared.host.wall_clock_ms());
+        let cut = state.log.set_aside_from(damage.from, self.shared.host.wall_clock_ms());
         let end = state.log.end_offset();
-        tracing::warn!("{} is fetched again from offset {end}; the damaged segment is kept beside it", self.name);
+        tracing::warn!("{} is fetched again from offset {end}; what it held from there is kept until then", self.name);
         self.shared.host.witness(&Event::Repaired);
         self.after_cut(state, cut);
     }
@@ -77,5 +102,12 @@ impl Replica {
 impl State {
     pub(super) fn is_usable(&self) -> bool {
         self.damage.is_none_or(|damage| damage.is_usable)
+    }
+
+    /// For when the log's start has moved, perhaps past the records that could not be read.
+    pub(super) fn forget_deleted_damage(&mut self) {
+        if self.damage.is_some_and(|damage| damage.is_usable && damage.from < self.log.start_offset()) {
+            self.damage = Damage::found_in(&self.log);
+        }
     }
 }

@@ -3,10 +3,13 @@
 use std::io::ErrorKind;
 
 use floodmark_host::DiskResult;
+use floodmark_metadata::Image;
 use floodmark_storage::{Access, Fetched, Read, ReadRange};
 use floodmark_wire::{ApiError, ErrorCode, Offset};
+use tokio::time::Instant;
 
-use super::{Damage, Replica, Role, State};
+use super::{Replica, Role, State};
+use crate::reason_to_keep;
 
 pub(crate) struct PlannedRead {
     read: Read,
@@ -59,7 +62,7 @@ impl Replica {
         }
         result.map_err(|error| {
             match error.is_damage() {
-                true => self.note_damage(state, Damage { from, is_usable: true }, &error),
+                true => self.note_unreadable(state, from, &error),
                 false => tracing::error!("{error}"),
             }
             ErrorCode::KafkaStorageError
@@ -70,10 +73,17 @@ impl Replica {
         self.mark_unsaved(state);
         self.start_flush_timer(state);
         state.has_write_failed = result.is_err();
+        if result.is_ok() {
+            state.unsynced_since.get_or_insert_with(Instant::now);
+        }
         result.map_err(|error| {
-            self.note_missing_file(state, &error);
-            if !self.contain_outage(state, &error) && self.shared.lacks_room.send_if_different(true) {
-                tracing::error!("{error}");
+            if error.is_failed_sync() {
+                self.give_up_directory(state, &error);
+            } else if !self.contain_outage(state, &error) {
+                self.note_unwritable(state, &error);
+                if self.shared.lacks_room.send_if_different(true) {
+                    tracing::error!("{error}");
+                }
             }
             ApiError::new(ErrorCode::KafkaStorageError, format!("{} cannot be written: {}", self.name, error.kind()))
         })
@@ -88,12 +98,15 @@ impl Replica {
         self.state.lock().log.has_directory()
     }
 
-    /// Blocks.
-    pub(crate) fn delete(&self) -> DiskResult<()> {
+    /// Ends this replica, for which `image` has no place. Its log is deleted only if `image` gives grounds. Blocks.
+    pub(crate) fn remove(&self, image: &Image, predates_restore: bool) -> DiskResult<()> {
         let _turn = self.disk_turn.lock();
         let mut state = self.state.lock();
         self.change_role(&mut state, Role::Retired);
         state.high_watermark = Offset(0);
-        self.shared.store.delete(&mut state.log)
+        match reason_to_keep(image, &state.log, self.shared.broker.id, predates_restore) {
+            Some(reason) => self.shared.store.set_aside(&mut state.log, reason),
+            None => self.shared.store.delete(&mut state.log),
+        }
     }
 }

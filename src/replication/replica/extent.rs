@@ -1,9 +1,13 @@
 //! Where a replica stands, for people to see.
 
+use std::path::PathBuf;
+use std::time::Duration;
+
 use floodmark_wire::{LeaderEpoch, Offset};
 use serde::{Deserialize, Serialize};
 
 use super::Replica;
+use crate::DamagedLog;
 
 const MAX_EPOCHS: usize = 16;
 
@@ -17,7 +21,24 @@ pub struct Extent {
     pub epochs: Vec<(LeaderEpoch, Offset)>,
 }
 
+/// One replica's part of a [`StorageReport`](crate::StorageReport).
+pub(crate) struct Condition {
+    pub damage: Option<DamagedLog>,
+    pub kept_files: Vec<PathBuf>,
+    pub unsynced_for: Option<Duration>,
+}
+
 impl Replica {
+    pub(crate) fn condition(&self) -> Condition {
+        let state = self.state.lock();
+        let is_offline = self.shared.store.is_offline(&state.log);
+        Condition {
+            damage: state.damage.map(|_| DamagedLog { name: self.name.clone(), range: state.log.first_damage() }),
+            kept_files: state.log.kept_files().collect(),
+            unsynced_for: state.unsynced_since.filter(|_| !is_offline).map(|since| since.elapsed()),
+        }
+    }
+
     pub fn extent(&self) -> Extent {
         let state = self.state.lock();
         let (log, epochs) = (&state.log, state.log.epoch_starts());

@@ -234,7 +234,9 @@ impl Replica {
     pub(super) fn advance(&self, state: &mut State) {
         let (own, Role::Leader(leading)) = (reach_of(&state.log), &mut state.role) else { return };
         let cleaned = state.log.durably_cleaned();
-        if leading.leadership.demand_sync(own) | leading.leadership.demand_cleaning(state.log.start_offset(), cleaned) {
+        let demands_sync = leading.leadership.demand_sync(own);
+        let demands_cleaning = leading.leadership.demand_cleaning(state.log.deleted_end(), cleaned);
+        if demands_sync || demands_cleaning {
             leading.wake_followers(self.id());
         }
         leading.syncs.release(own.durable_end);
@@ -242,9 +244,11 @@ impl Replica {
         leading.roll_calls.release(leading.leadership.roll_call_answered());
         if let Some(offset) = leading.leadership.high_watermark(own).filter(|&offset| offset > state.high_watermark) {
             leading.parked.iter().filter_map(Weak::upgrade).for_each(|wakers| wakers.committed.mark(self.id()));
-            // A writer that acts on this at once still finds the new high watermark, because the lock is held.
-            leading.commits.release(offset);
             self.raise_high_watermark(state, offset);
+            // Only now, so that no record is acknowledged before its commit point is written.
+            if let Role::Leader(leading) = &mut state.role {
+                leading.commits.release(offset);
+            }
         }
         self.meet_sync_demand(state);
     }

@@ -38,7 +38,7 @@ use crate::ChangeSet;
 use crate::fetcher::Outbox;
 use crate::leadership::{Leadership, Reach};
 use crate::protocol::Demands;
-use crate::replicas::Shared;
+use crate::replicas::{FoundLog, Shared};
 use crate::session::Wakers;
 
 pub struct Replica {
@@ -58,6 +58,10 @@ struct State {
     /// The fetches to wake, once, when the high watermark or the role changes.
     consumers: Vec<Weak<ChangeSet>>,
     damage: Option<Damage>,
+    /// Whether the log may be an older copy of itself, until that has been dealt with.
+    has_gone_back: bool,
+    /// When the oldest write that is not synced was made, or a little later if a sync was running then.
+    unsynced_since: Option<Instant>,
     /// Whether this replica is in [`Shared::unsaved`].
     is_unsaved: bool,
     /// Whether a sync is on its way because one was demanded, and whether one is because of `flush.ms`.
@@ -128,14 +132,18 @@ pub enum Event {
 }
 
 impl Replica {
-    pub(crate) fn new(shared: Arc<Shared>, log: Log, high_watermark: Offset) -> Arc<Self> {
+    pub(crate) fn new(shared: Arc<Shared>, found: FoundLog) -> Arc<Self> {
+        let FoundLog { log, high_watermark, has_gone_back } = found;
         let name = log.name().clone();
+        let damage = Damage::found_in(&log);
         let state = Mutex::new(State {
             log,
             high_watermark,
             role: Role::Unassigned,
             consumers: Vec::new(),
-            damage: None,
+            damage,
+            has_gone_back,
+            unsynced_since: None,
             is_unsaved: false,
             is_syncing: false,
             is_sync_timed: false,
@@ -206,8 +214,8 @@ impl Replica {
             }
         }
         self.after_isr_change(state, image);
-        // Recovery may have left something to sync.
-        if state.log.fully_synced_end() < state.log.end_offset() {
+        // Recovery may have left something to sync, and a place in the ISR may be what kept files wait for.
+        if state.log.has_unsaved_state() || state.log.kept_files().next().is_some() {
             self.mark_unsaved(state);
         }
     }
@@ -258,6 +266,7 @@ impl Replica {
         let (node, is_leader) = (self.shared.broker.id, matches!(state.role, Role::Leader(_)));
         self.shared.host.witness(&Event::Committed { node, partition: self.id(), leader_epoch, is_leader, end });
         state.log.note_committed(end);
+        self.shared.store.note_commit_point(&state.log, end);
         self.wake_consumers(state);
         self.mark_unsaved(state);
     }
@@ -286,12 +295,16 @@ impl State {
         }
     }
 
-    fn leader_epoch(&self) -> Option<LeaderEpoch> {
+    fn partition(&self) -> Option<&Partition> {
         match &self.role {
-            Role::Leader(leading) => Some(leading.leadership.partition.leader_epoch),
-            Role::Follower(following) => Some(following.partition.leader_epoch),
+            Role::Leader(leading) => Some(&leading.leadership.partition),
+            Role::Follower(following) => Some(&following.partition),
             Role::Unassigned | Role::Retired => None,
         }
+    }
+
+    fn leader_epoch(&self) -> Option<LeaderEpoch> {
+        self.partition().map(|partition| partition.leader_epoch)
     }
 
     /// Checks the epoch that a client believes in against the replica's (KIP-320).

@@ -75,7 +75,9 @@ impl Replica {
 
     /// Blocks.
     pub(crate) fn origin(&self) -> DiskResult<Origin> {
-        self.state.lock().log.origin()
+        let _turn = self.disk_turn.lock();
+        let lookup = self.state.lock().log.plan_origin();
+        lookup.run(self.shared.host.wall_clock_ms())
     }
 
     pub(crate) fn note_cannot_write(&self, follower: NodeId, epoch: LeaderEpoch) {

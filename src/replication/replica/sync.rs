@@ -3,10 +3,11 @@
 //! One sync runs at a time, and vouches only for what was written when it began. All that arrives meanwhile shares the
 //! next, which makes it a group commit.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use floodmark_host::DiskResult;
-use floodmark_storage::Depth;
+use floodmark_storage::{Completeness, Depth};
 use tokio::time::{Instant, sleep};
 
 use super::{Replica, Role, State};
@@ -91,7 +92,7 @@ impl Replica {
             self.give_up_directory(&mut state, &error);
         } else {
             state.log.abandon_sync();
-            self.note_missing_file(&mut state, &error);
+            self.note_unwritable(&mut state, &error);
             self.mark_unsaved(&mut state);
             drop(state);
             // Indexes and snapshots take room, and the records must not wait for that.
@@ -107,33 +108,54 @@ impl Replica {
         if self.shared.control.fatal.reason().is_some() {
             return Ok(());
         }
-        let job = {
-            let state = &mut *self.state.lock();
-            if self.shared.store.is_offline(&state.log) {
-                return Ok(());
-            }
-            if depth > Depth::Records {
-                state.is_unsaved = false;
-                state.log.drop_tail();
-            }
-            state.log.begin_sync(depth, state.high_watermark, self.shared.host.wall_clock_ms())?
-        };
+        let mut state = self.state.lock();
+        if self.shared.store.is_offline(&state.log) {
+            return Ok(());
+        }
+        if depth > Depth::Records {
+            state.is_unsaved = false;
+            state.log.drop_tail();
+        }
+        let me = self.shared.broker.id;
+        let was_in_sync = state.partition().is_some_and(|partition| partition.in_sync_replicas.contains(&me));
+        let high_watermark = state.high_watermark;
+        let job = state.log.begin_sync(depth, high_watermark, self.shared.host.wall_clock_ms())?;
+        drop(state);
+
         let began = Instant::now();
         let synced = job.map(|job| job.run()).transpose()?;
-        synced.as_ref().inspect(|_| self.shared.measures.sync_times.observe(began.elapsed()));
-        let state = &mut *self.state.lock();
-        let (before, cleaned) = (state.log.synced_records_end(), state.log.durably_cleaned());
-        synced.into_iter().for_each(|synced| state.log.finish_sync(synced));
+
+        let mut state = self.state.lock();
+        let synced_before = state.log.synced_records_end();
+        let cleaned_before = state.log.durably_cleaned();
+        if let Some(synced) = synced {
+            self.shared.measures.sync_times.observe(began.elapsed());
+            state.log.finish_sync(synced);
+        }
+        state.unsynced_since = (state.log.synced_records_end() < state.log.end_offset()).then_some(began);
         if depth > Depth::Records {
             self.shared.store.note_checkpoint(&state.log, state.high_watermark);
         }
+        self.shared.store.note_commit_point(&state.log, state.high_watermark);
         let is_news = match &state.role {
-            Role::Follower(following) if following.is_moving_in(self.shared.broker.id) => true,
-            Role::Follower(following) => before < following.demands.sync_through.min(state.log.synced_records_end()),
-            _ => before < state.log.synced_records_end(),
+            Role::Follower(following) if following.is_moving_in(me) => true,
+            Role::Follower(following) => {
+                synced_before < following.demands.sync_through.min(state.log.synced_records_end())
+            }
+            _ => synced_before < state.log.synced_records_end(),
         };
-        if is_news || cleaned != state.log.durably_cleaned() {
-            self.announce_progress(state);
+        if is_news || cleaned_before != state.log.durably_cleaned() {
+            self.announce_progress(&mut state);
+        }
+        let replaced = state.take_replaced_files(was_in_sync);
+        drop(state);
+        self.remove_replaced_files(&replaced)
+    }
+
+    fn remove_replaced_files(&self, paths: &[PathBuf]) -> DiskResult<()> {
+        for path in paths {
+            self.shared.host.disk.discard(path)?;
+            tracing::info!("{} holds all that {} could add, which is now removed", self.name, path.display());
         }
         Ok(())
     }
@@ -145,5 +167,18 @@ impl Replica {
             }
             _ => self.advance(state),
         }
+    }
+}
+
+impl State {
+    /// For the end of a sync. `was_in_sync` is whether the replica was in the ISR when that began.
+    fn take_replaced_files(&mut self, was_in_sync: bool) -> Vec<PathBuf> {
+        let Some(partition) = self.partition().filter(|_| self.damage.is_none()) else { return Vec::new() };
+        let known = Completeness {
+            high_watermark: self.high_watermark,
+            has_all_committed: was_in_sync,
+            lossy_epoch: partition.lossy_epoch,
+        };
+        self.log.take_replaced_files(known)
     }
 }

@@ -28,7 +28,7 @@ use crate::ONCE_ACCEPTED;
 use crate::epochs::Epochs;
 use crate::marks::TombstoneAge;
 use crate::segment::Segment;
-use crate::{Log, Resources};
+use crate::{AbortLookup, Log, Resources};
 
 #[derive(Clone, Copy, Debug)]
 pub struct CompactionBounds {
@@ -49,7 +49,8 @@ pub struct Compaction {
     /// The offsets whose keys are noted, or are to be.
     dirty: Range<Offset>,
     keys: Keys,
-    /// Where each aborted transaction begins, by its producer and its marker.
+    abort_lookup: AbortLookup,
+    /// Where each aborted transaction begins, by its producer and its marker. The first step looks them up.
     aborts: BTreeMap<(ProducerId, Offset), Offset>,
     tombstones_end: Offset,
     /// The batches that producers may retry. Their headers stay, so that a follower can learn of them.
@@ -101,10 +102,8 @@ impl Log {
             segments: ripe.iter().cloned().collect(),
             dirty: compacted_end.min(end_offset)..end_offset,
             keys: Keys::new(0, 0, 0),
-            aborts: self
-                .aborts_among(Offset(0)..end_offset)
-                .map(|each| ((each.producer, each.marker), each.first))
-                .collect(),
+            abort_lookup: self.aborts_among(Offset(0)..end_offset),
+            aborts: BTreeMap::new(),
             tombstones_end: tombstones_end.unwrap_or_default(),
             retriable: self.producers.retriable_batches().collect(),
             has_kept_new_tombstones: false,
@@ -141,6 +140,8 @@ fn is_overdue(segment: &Segment, rules: CompactionRules, now_ms: i64) -> bool {
 impl Compaction {
     /// The first step. If the keys do not fit in `max_bytes`, the pass ends where they stop fitting.
     pub fn note_keys(&mut self, max_bytes: usize, secret: u128, is_wanted: &dyn Fn() -> bool) -> DiskResult<()> {
+        let aborts = self.abort_lookup.run()?;
+        self.aborts = aborts.iter().map(|abort| ((abort.producer, abort.marker), abort.first)).collect();
         let Range { start, end } = self.dirty;
         self.keys = Keys::new((end - start) as usize, max_bytes, secret);
         for segment in self.segments.iter().filter(|segment| segment.end_offset > start) {

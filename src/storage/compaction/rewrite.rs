@@ -129,6 +129,7 @@ impl Writer<'_> {
 
     fn push(&mut self, batch: Batch) -> DiskResult<()> {
         self.fill_gap()?;
+        *self.segment.compacted_records.get_or_insert(0) += batch.header().record_count.max(0) as u64;
         self.queued_bytes += batch.header().size;
         // A copy, since a small batch must not keep all that was read with it in memory.
         self.queued.push(batch.detached());

@@ -10,8 +10,10 @@ use std::sync::Arc;
 use floodmark_host::{Disk, DiskResult, IoContext};
 use floodmark_wire::Offset;
 
+use crate::files::LazyFile;
+use crate::scan::Scan;
 use crate::segment::{EXTENSIONS, Segment, offset_file, offsets_of_files};
-use crate::{Log, Resources};
+use crate::{Access, Log, Resources};
 
 pub(super) const DRAFT_SUFFIX: &str = ".cleaned";
 const DECIDED_SUFFIX: &str = ".swap";
@@ -63,12 +65,13 @@ impl Log {
         assert_eq!(self.segments[first + old.len()].base_offset, new.end_offset, "{} has changed", self.name);
         self.fillers_end = self.fillers_end.max(new.end_offset);
         self.segments.splice(first..first + old.len(), [new]);
-        self.unsynced.content = true;
+        self.unsynced.manifest = true;
     }
 }
 
 /// Clears up after a crash in mid-compaction. Returns whether there was anything to do.
-pub(crate) fn recover(disk: &(dyn Disk + 'static), directory: &Path, names: &[String]) -> DiskResult<bool> {
+pub(crate) fn recover(resources: &Arc<Resources>, directory: &Path, names: &[String]) -> DiskResult<bool> {
+    let disk = &*resources.disk;
     let decided = |name: &String| {
         let (start, end) = name.strip_suffix(DECIDED_SUFFIX)?.split_once('.')?;
         Some(Offset(start.parse().ok()?)..Offset(end.parse().ok()?))
@@ -79,10 +82,35 @@ pub(crate) fn recover(disk: &(dyn Disk + 'static), directory: &Path, names: &[St
     );
     drafts.iter().try_for_each(|name| disk.discard(&directory.join(name)))?;
     for offsets in &swaps {
+        // The old segments go oldest first. While the first is there, the compaction can be done again from them.
+        let has_old_segments = offsets_of_files(names, "log").contains(&offsets.start);
+        let decided = LazyFile::new(resources, decided_file(directory, offsets));
+        if has_old_segments && !holds_exactly(&decided, offsets)? {
+            tracing::warn!("{} is damaged, so the segments that it was to replace stay", decided.path().display());
+            decided.remove()?;
+            continue;
+        }
         let bases = EXTENSIONS.into_iter().flat_map(|extension| offsets_of_files(names, extension));
         complete(disk, directory, offsets, bases.filter(|base| offsets.contains(base)), false)?;
     }
     Ok(!(swaps.is_empty() && drafts.is_empty()))
+}
+
+/// Whether `file` is whole batches that cover `offsets`.
+fn holds_exactly(file: &LazyFile, offsets: &Range<Offset>) -> DiskResult<bool> {
+    let mut next_offset = offsets.start;
+    for found in Scan::new(file, 0, file.size()?, Access::Blocking) {
+        let (position, header) = match found {
+            Err(error) if error.is_damage() => return Ok(false),
+            found => found?,
+        };
+        let is_whole = header.verify(&file.read(position, header.size, Access::Blocking)?).is_ok();
+        if !is_whole || header.base_offset != next_offset {
+            return Ok(false);
+        }
+        next_offset = header.end_offset();
+    }
+    Ok(next_offset == offsets.end)
 }
 
 fn complete(

@@ -1,7 +1,10 @@
 //! All of a broker's logs: placing new ones, deleting them, their checkpoints, and the directories that fail.
 
+mod commit_points;
+mod identify;
 mod open;
 mod relocation;
+mod strays;
 
 use std::io::{ErrorKind, IoSlice};
 use std::path::{Path, PathBuf};
@@ -13,13 +16,15 @@ use floodmark_host::{Disk, DiskError, DiskResult, IoContext, OpenMode};
 use floodmark_wire::{BrokerEpoch, Offset, PartitionId};
 use parking_lot::Mutex;
 
-pub(crate) use open::parse_log_directory;
+use commit_points::CommitPoints;
+pub(crate) use identify::parse_log_directory;
 pub use open::{Recovered, Shortfall};
 pub use relocation::Relocation;
+pub use strays::{Stray, StrayReason};
 
 use crate::checkpoint::{self, Checkpoints};
 use crate::directory::IDENTITY_FILE;
-use crate::{Checkpoint, Log, LogName, Resources, last_life};
+use crate::{Log, LogName, Resources, last_life};
 
 const TRASH_SUFFIX: &str = "-delete";
 /// That of a copy which is on its way from another directory.
@@ -45,6 +50,7 @@ struct Directory {
     /// Final, for this life. Nothing in it is touched again.
     has_failed: AtomicBool,
     state: Mutex<DirectoryState>,
+    commit_points: CommitPoints,
 }
 
 #[derive(Default)]
@@ -53,6 +59,7 @@ struct DirectoryState {
     checkpoints: Checkpoints,
     checkpoints_changed: bool,
     trash: Vec<PathBuf>,
+    strays: Vec<Stray>,
 }
 
 impl LogStore {
@@ -75,61 +82,30 @@ impl LogStore {
     /// Frees the log's name at once, and leaves the log empty. [`Self::empty_trash`] frees its space.
     pub fn delete(&self, log: &mut Log) -> DiskResult<()> {
         let directory = self.directory_of(log);
-        log.void_reads();
-        log.segments.clear();
-        (log.unsynced, log.marks, log.saved_marks) = Default::default();
+        log.forget_files();
         if directory.has_failed() {
             return Ok(());
         }
         let trash = directory.path.join(self.passing_name(log, TRASH_SUFFIX));
         let renamed = self.resources.disk.rename(&log.directory, &trash).during("rename", &log.directory);
-        let mut state = directory.state.lock();
-        state.logs -= 1;
-        state.checkpoints_changed |= state.checkpoints.remove(&log.name).is_some();
+        directory.forget(&log.name);
         match renamed {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             // Even a new name can take room, and deleting is how a full disk gets some.
             Err(error) if error.is_full() => {
                 self.resources.disk.remove_dir_all(&log.directory).during("remove", &log.directory)
             }
-            renamed => renamed.map(|()| state.trash.push(trash)).or_else(|error| self.contain(&directory.path, error)),
-        }
-    }
-
-    /// Takes a log out of use, and keeps its files. Returns where, which is where they were if their directory fails.
-    pub fn set_aside(&self, log: Log) -> DiskResult<PathBuf> {
-        {
-            let state = &mut *self.directory_of(&log).state.lock();
-            state.logs -= 1;
-            state.checkpoints_changed |= state.checkpoints.remove(&log.name).is_some();
-        }
-        self.set_files_aside(log)
-    }
-
-    fn set_files_aside(&self, log: Log) -> DiskResult<PathBuf> {
-        if !self.is_offline(&log) {
-            match self.rename_as_stray(&log.directory) {
-                Ok(stray) => return Ok(stray),
-                Err(error) => self.contain(log.data_directory(), error)?,
+            Err(error) => self.contain(&directory.path, error),
+            Ok(()) => {
+                directory.state.lock().trash.push(trash);
+                Ok(())
             }
         }
-        Ok(log.directory)
     }
 
     fn passing_name(&self, log: &Log, suffix: &str) -> String {
         let PartitionId { topic, index } = log.name.id;
         format!("{topic}.{index}.{}{suffix}", self.next_serial.fetch_add(1, SeqCst))
-    }
-
-    fn rename_as_stray(&self, path: &Path) -> DiskResult<PathBuf> {
-        let (disk, directory) = (&self.resources.disk, path.parent().unwrap_or(path));
-        let taken = disk.list(directory).during("list", directory)?;
-        let free = (0..)
-            .map(|number| format!("{number}.stray"))
-            .find(|name| taken.binary_search(name).is_err())
-            .unwrap_or_default();
-        let stray = directory.join(free);
-        disk.rename(path, &stray).during("rename", path).map(|()| stray)
     }
 
     pub fn empty_trash(&self) -> DiskResult<()> {
@@ -153,9 +129,16 @@ impl LogStore {
         if !log.has_directory() {
             return;
         }
-        let checkpoint = Checkpoint { synced_end: log.fully_synced_end(), high_watermark };
-        let mut state = self.directory_of(log).state.lock();
+        let checkpoint = log.checkpoint(high_watermark);
+        let directory = self.directory_of(log);
+        directory.commit_points.lower(log.name.id, high_watermark);
+        let mut state = directory.state.lock();
         state.checkpoints_changed |= state.checkpoints.insert(log.name.clone(), checkpoint) != Some(checkpoint);
+    }
+
+    /// For whenever a log's high watermark or its synced end has risen. This writes to the page cache alone.
+    pub fn note_commit_point(&self, log: &Log, high_watermark: Offset) {
+        self.directory_of(log).commit_points.raise(&log.name, high_watermark.min(log.synced_records_end()));
     }
 
     pub fn save_checkpoints(&self) -> DiskResult<()> {
@@ -180,6 +163,13 @@ impl LogStore {
 
     /// Makes sure that no checkpoint on disk is ahead of its log, as it must before that log is written to again.
     pub fn lower_checkpoints(&self) -> DiskResult<()> {
+        {
+            // Another caller may be in the middle of the sync that this one needs.
+            let _saving = self.saving.lock();
+            for directory in self.working() {
+                directory.commit_points.sync_lowerings().or_else(|error| self.contain(&directory.path, error))?;
+            }
+        }
         match self.save_checkpoints() {
             // With none at all, the next start checks everything.
             Err(error) if error.is_full() => self.each_directory(checkpoint::discard),
@@ -190,6 +180,12 @@ impl LogStore {
     /// The first step after the controller has heard what recovery found. Until then the evidence stays on disk.
     pub fn mark_running(&self, epoch: BrokerEpoch) -> DiskResult<()> {
         self.lower_checkpoints()?;
+        for directory in self.working() {
+            directory
+                .commit_points
+                .start(&*self.resources.disk)
+                .or_else(|error| self.contain(&directory.path, error))?;
+        }
         let marked =
             self.each_directory(|disk, path| last_life::mark_running(disk, path, epoch, self.boot_id.as_deref()));
         marked.or_else(|error| if error.is_full() { Ok(()) } else { Err(error) })
@@ -279,7 +275,27 @@ impl LogStore {
 }
 
 impl Directory {
+    /// For a log that is no longer here. [`LogStore::lower_checkpoints`] makes that durable.
+    fn forget(&self, name: &LogName) {
+        self.commit_points.lower(name.id, Offset(0));
+        let state = &mut *self.state.lock();
+        state.logs -= 1;
+        state.checkpoints_changed |= state.checkpoints.remove(name).is_some();
+    }
+
     fn has_failed(&self) -> bool {
         self.has_failed.load(SeqCst)
+    }
+}
+
+impl Log {
+    /// Leaves the log empty, with nothing to sync, for when its folder is about to go.
+    fn forget_files(&mut self) {
+        self.void_reads();
+        self.segments.clear();
+        self.kept.clear();
+        self.unsynced = Default::default();
+        self.marks = Default::default();
+        self.saved_marks = Default::default();
     }
 }

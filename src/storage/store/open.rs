@@ -1,26 +1,27 @@
 //! Finding and recovering a broker's logs at start.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use floodmark_config::TopicConfig;
 use floodmark_host::{DiskResult, IoContext};
-use floodmark_wire::{Offset, PartitionId, TopicId};
+use floodmark_wire::{Offset, PartitionId};
 use parking_lot::Mutex;
 
-use super::{Directory, FUTURE_SUFFIX, LogStore, TRASH_SUFFIX};
+use super::commit_points::CommitPoints;
+use super::identify::KnownLogs;
+use super::{Directory, FUTURE_SUFFIX, LogStore, StrayReason, TRASH_SUFFIX};
 use crate::checkpoint::{self, Checkpoints};
 use crate::last_life::{Ending, LastLife, saw_outage};
-use crate::log::TOPIC_ID_FILE;
-use crate::{Checkpoint, Condition, Log, LogName, Resources};
+use crate::{Condition, Expected, Log, LogName, Resources};
 
 #[derive(Default)]
 pub struct Recovered {
     /// Each log that has a directory, with its checkpointed high watermark.
     pub logs: Vec<(Log, Offset)>,
     pub last_life: Option<LastLife>,
-    pub shortfalls: BTreeMap<LogName, Shortfall>,
+    pub shortfalls: BTreeMap<PartitionId, Shortfall>,
     /// Whether some directory cannot say how that life ended, so that a log which was not found may have been in it.
     pub may_lack_logs: bool,
 }
@@ -39,30 +40,36 @@ struct Found {
     last_life: Option<LastLife>,
     logs: Vec<(Log, Condition)>,
     saved: Checkpoints,
+    commit_points: BTreeMap<PartitionId, Offset>,
+    /// The copies that were on their way here from another directory.
+    futures: Vec<(PartitionId, PathBuf)>,
 }
 
 impl Found {
-    /// How far a log is known to have been synced.
-    fn durable_end(&self, name: &LogName) -> Offset {
-        let (saved, ending) =
-            (self.saved.get(name).copied().unwrap_or_default(), self.last_life.map(|life| life.ending));
-        if ending == Some(Ending::Clean) { saved.synced_end } else { saved.recovery_point() }
+    fn expected(&self, name: &LogName) -> Expected {
+        let checkpoint = self.saved.get(name).copied();
+        let saved = checkpoint.unwrap_or_default();
+        let has_stopped_cleanly = self.last_life.is_some_and(|life| life.ending == Ending::Clean);
+        let recovery_point = if has_stopped_cleanly { saved.synced_end } else { saved.recovery_point() };
+        Expected { recovery_point, synced_end: recovery_point.max(self.commit_point(name.id)), checkpoint }
+    }
+
+    fn commit_point(&self, id: PartitionId) -> Offset {
+        self.commit_points.get(&id).copied().unwrap_or_default()
+    }
+
+    /// How far each log is known to have been synced, whether it was found or not.
+    fn synced_ends(&self) -> impl Iterator<Item = (PartitionId, Offset)> {
+        let checkpointed = self.saved.keys().map(|name| (name.id, self.expected(name).synced_end));
+        self.commit_points.iter().map(|(&id, &offset)| (id, offset)).chain(checkpointed)
     }
 }
 
-/// The topic and the partition that a directory's name stands for.
-pub(crate) fn parse_log_directory(name: &str) -> Option<(&str, i32)> {
-    let (topic, digits) = name.rsplit_once('-')?;
-    let index: i32 = digits.parse().ok()?;
-    (!topic.is_empty() && index.to_string() == digits).then_some((topic, index))
-}
-
-fn is_trash(name: &str) -> bool {
-    let parts =
-        name.strip_suffix(TRASH_SUFFIX).or(name.strip_suffix(FUTURE_SUFFIX)).and_then(|rest| rest.split_once('.'));
-    parts.is_some_and(|(topic, numbers)| {
-        topic.parse::<TopicId>().is_ok() && numbers.split('.').all(|number| number.parse::<i64>().is_ok())
-    })
+/// The partition of a folder named `<topic id>.<n>.<serial>` and then `suffix`.
+fn parse_passing_name(name: &str, suffix: &str) -> Option<PartitionId> {
+    let [topic, index, serial] = Vec::from_iter(name.strip_suffix(suffix)?.split('.')).try_into().ok()?;
+    str::parse::<i64>(serial).ok()?;
+    Some(PartitionId::new(str::parse(topic).ok()?, str::parse(index).ok()?))
 }
 
 impl LogStore {
@@ -80,6 +87,7 @@ impl LogStore {
             path: path.clone(),
             has_failed: failed.contains(path).into(),
             state: Mutex::default(),
+            commit_points: CommitPoints::new(path),
         };
         let store = Self {
             resources,
@@ -102,36 +110,36 @@ impl LogStore {
         Ok((store, recovered))
     }
 
-    fn read_directory(
-        &self,
-        Directory { path, state, .. }: &Directory,
-        defaults: &Arc<TopicConfig>,
-        now_ms: i64,
-    ) -> DiskResult<Found> {
-        let disk = &self.resources.disk;
-        let saved = checkpoint::load(&**disk, path)?;
-        let had_failed =
-            self.working().any(|witness| witness.path != *path && saw_outage(&**disk, &witness.path, path));
-        let last_life =
-            LastLife::take(&**disk, path, self.boot_id.as_deref())?.filter(|_| saved.is_some() && !had_failed);
-        let mut found = Found { last_life, logs: Vec::new(), saved: saved.unwrap_or_default() };
+    fn read_directory(&self, directory: &Directory, defaults: &Arc<TopicConfig>, now_ms: i64) -> DiskResult<Found> {
+        let disk = &*self.resources.disk;
+        let path = &directory.path;
+        let saved = checkpoint::load(disk, path)?;
+        let had_failed = self.working().any(|witness| witness.path != *path && saw_outage(disk, &witness.path, path));
+        let last_life = LastLife::take(disk, path, self.boot_id.as_deref())?.filter(|_| saved.is_some() && !had_failed);
+        let saved = saved.unwrap_or_default();
+        let commit_points = directory.commit_points.load(disk)?;
+        let known = KnownLogs::new(&saved, &commit_points);
+        let commit_points = commit_points.iter().map(|point| (point.id, point.offset)).collect();
+        let mut found = Found { last_life, logs: Vec::new(), saved, commit_points, futures: Vec::new() };
         for entry in disk.list(path).during("list", path)? {
-            if is_trash(&entry) {
-                state.lock().trash.push(path.join(&entry));
+            if parse_passing_name(&entry, TRASH_SUFFIX).is_some() {
+                directory.state.lock().trash.push(path.join(&entry));
             }
-            let Some(name) = self.identify_log(path, &entry, &found.saved)? else { continue };
+            found.futures.extend(parse_passing_name(&entry, FUTURE_SUFFIX).map(|id| (id, path.join(&entry))));
+            self.find_stray(directory, &entry)?;
+            let Some(name) = self.identify_log(directory, &entry, &known)? else { continue };
             let mut log = Log::new(&self.resources, path, name, defaults.clone());
             // The last life may have ended in a failed sync, which leaves pages in the cache that the disk never got.
             if last_life.is_none() {
                 log.drop_cache()?;
             }
-            let condition = log.recover(found.durable_end(log.name()), now_ms)?;
+            let condition = log.recover(found.expected(log.name()), now_ms)?;
             found.logs.push((log, condition));
         }
         Ok(found)
     }
 
-    /// Holds the directories against each other, and each log against its checkpoint.
+    /// Holds the directories against each other, and each log against its checkpoint and its commit point.
     fn take_stock(&self, mut all: Vec<(&Directory, Found)>) -> DiskResult<Recovered> {
         let last_life =
             all.iter().filter_map(|(_, found)| found.last_life).max_by_key(|life| (life.epoch, life.ending));
@@ -151,66 +159,61 @@ impl LogStore {
         logs.sort_by_key(|(is_in_step, log, ..)| std::cmp::Reverse((*is_in_step, log.end())));
         let mut ends = BTreeMap::new();
         for (is_in_step, log, condition, at) in logs {
-            let ((directory, found), name) = (&all[at], log.name().clone());
-            if ends.contains_key(&name) {
-                let (path, kept) = (log.directory.clone(), self.set_files_aside(log)?);
-                tracing::warn!(
-                    "{} is a second copy of its log; its files are kept in {}",
-                    path.display(),
-                    kept.display()
-                );
+            let (directory, found) = &all[at];
+            let id = log.name.id;
+            if ends.contains_key(&id) {
+                self.keep_folder(directory, &log.directory, Some(id), StrayReason::SecondCopy)?;
                 continue;
             }
             if condition != Condition::Whole || !is_in_step {
-                recovered.shortfalls.insert(name.clone(), Shortfall::Torn);
+                recovered.shortfalls.insert(id, Shortfall::Torn);
             }
             // A rebuilt log may have a wrong epoch anywhere, and must let its leader cut there.
-            let saved = found.saved.get(&name).filter(|_| condition != Condition::Rebuilt).copied().unwrap_or_default();
-            let high_watermark = saved.high_watermark.clamp(log.start_offset(), log.end_offset());
+            let mut high_watermark = log.start_offset();
+            if condition != Condition::Rebuilt {
+                let checkpointed = found.saved.get(&log.name).map(|saved| saved.high_watermark).unwrap_or_default();
+                high_watermark = checkpointed.max(found.commit_point(id)).clamp(log.start_offset(), log.end_offset());
+            }
+            directory.commit_points.raise(&log.name, high_watermark.min(found.expected(&log.name).synced_end));
             let state = &mut *directory.state.lock();
             state.logs += 1;
-            state.checkpoints.insert(name.clone(), Checkpoint { synced_end: log.fully_synced_end(), high_watermark });
-            ends.insert(name, log.end_offset());
+            state.checkpoints.insert(log.name.clone(), log.checkpoint(high_watermark));
+            ends.insert(id, log.end_offset());
             recovered.logs.push((log, high_watermark));
         }
 
         for (directory, found) in &all {
-            for name in found.saved.keys() {
-                let (expected, found) = (found.durable_end(name), ends.get(name).copied().unwrap_or_default());
+            for (id, expected) in found.synced_ends() {
+                let found = ends.get(&id).copied().unwrap_or_default();
                 if found < expected {
-                    recovered.shortfalls.insert(name.clone(), Shortfall::Lost { expected, found });
+                    recovered.shortfalls.insert(id, Shortfall::Lost { expected, found });
                 }
             }
             let state = &mut *directory.state.lock();
             state.checkpoints_changed = state.checkpoints != found.saved || found.saved.is_empty();
         }
+        for (directory, found) in &all {
+            self.settle_futures(directory, &found.futures, &recovered)?;
+        }
         Ok(recovered)
     }
 
-    /// Which log an entry of a data directory is, if any.
-    fn identify_log(&self, directory: &Path, entry: &str, saved: &Checkpoints) -> DiskResult<Option<LogName>> {
-        let Some((topic, index)) = parse_log_directory(entry) else { return Ok(None) };
-        let (disk, path) = (&self.resources.disk, directory.join(entry));
-        let content = match disk.read(&path.join(TOPIC_ID_FILE), 1 << 16) {
-            Err(error) if error.kind() == std::io::ErrorKind::NotADirectory => return Ok(None),
-            content => content?,
-        };
-        let name = content.and_then(|content| Log::parse_topic_id(&content));
-        let name = name.map(|id| LogName { id: PartitionId::new(id, index), topic: topic.into() });
-        let is_contradicted = |name: &LogName| {
-            !saved.contains_key(name) && saved.keys().any(|other| other.id.index == index && *other.topic == *topic)
-        };
-        if let Some(name) = name.filter(|name| !is_contradicted(name)) {
-            return Ok(Some(name));
+    /// An unfinished copy goes only if the log that it was made from is there, and has lost nothing.
+    fn settle_futures(
+        &self,
+        directory: &Directory,
+        futures: &[(PartitionId, PathBuf)],
+        recovered: &Recovered,
+    ) -> DiskResult<()> {
+        for (id, path) in futures {
+            let original = recovered.logs.iter().map(|(log, _)| log).find(|log| log.name.id == *id);
+            let has_lost_records = matches!(recovered.shortfalls.get(id), Some(Shortfall::Lost { .. }));
+            if original.is_some_and(|log| log.first_damage().is_none()) && !has_lost_records {
+                directory.state.lock().trash.push(path.clone());
+            } else {
+                self.keep_folder(directory, path, Some(*id), StrayReason::UnfinishedMove)?;
+            }
         }
-        // The power failed before this log's first sync, or a file is damaged. With a wrong id it would be taken for
-        // a deleted topic's.
-        let kept = self.rename_as_stray(&path)?;
-        tracing::warn!(
-            "{} has no {TOPIC_ID_FILE} that can be believed; its files are kept in {}",
-            path.display(),
-            kept.display()
-        );
-        Ok(None)
+        Ok(())
     }
 }

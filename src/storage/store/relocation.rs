@@ -139,10 +139,8 @@ impl LogStore {
                 self.give_up(&old.path, &error);
             }
         }
-        let mut state = old.state.lock();
-        let checkpoint = state.checkpoints.remove(&log.name);
-        (state.logs, state.checkpoints_changed) = (state.logs - 1, true);
-        drop(state);
+        let checkpoint = old.state.lock().checkpoints.get(&log.name).copied();
+        old.forget(&log.name);
         log.rehome(new);
         let state = &mut *self.directory_of(log).state.lock();
         state.checkpoints.extend(checkpoint.map(|checkpoint| (log.name.clone(), checkpoint)));

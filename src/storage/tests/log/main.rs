@@ -2,6 +2,8 @@
 
 #![allow(clippy::unwrap_used, clippy::disallowed_methods, reason = "these tests damage real files")]
 
+mod damage;
+mod memory;
 mod transactions;
 
 use std::fs;
@@ -146,7 +148,10 @@ fn a_log_has_no_files_until_its_first_append_and_then_rolls_by_size() {
     append(&mut log, 12, 1);
     assert_eq!(disk.files(".log"), [FIRST_SEGMENT, "00000000000000000005.log", "00000000000000000010.log"]);
     sync(&mut log, false);
-    assert_eq!(fs::read_to_string(disk.path("leader-epoch-checkpoint")).unwrap(), "0\n1\n0 0\n");
+    assert_eq!(
+        fs::read_to_string(disk.path("leader-epoch-checkpoint")).unwrap(),
+        format!("0\n1\n0 0\n#{:08x}\n", records::checksum(b"0\n1\n0 0\n"))
+    );
 }
 
 #[test]
@@ -193,18 +198,20 @@ fn recovery_cuts_a_torn_or_garbled_tail_at_the_last_whole_batch() {
         append(&mut disk.log(), 10, 1);
         edit(&disk.path(FIRST_SEGMENT), damage);
         let mut log = disk.recover(5);
-        assert_eq!((log.end_offset(), disk.files(".damaged").len()), (Offset(end), 0));
+        let whole_batches_follow = end == 7;
+        assert_eq!((log.end_offset(), disk.files(".kept").len()), (Offset(end), whole_batches_follow.into()));
         append(&mut log, 1, 1);
         assert_eq!(read(&disk.recover(0), 0, 99, 1 << 20), (0..=end).collect::<Vec<_>>());
     }
 }
 
 #[test]
-fn recovery_does_not_keep_the_segments_after_a_hole() {
+fn recovery_ends_the_log_at_a_hole_in_what_was_never_synced_and_keeps_the_later_segments_aside() {
     let disk = Disk::new(|config| config.segment_bytes = 1000);
     append(&mut disk.log(), 12, 1);
     edit(&disk.path(FIRST_SEGMENT), |segment| segment.truncate(segment.len() / 5 * 3));
     assert_eq!((disk.recover(0).end_offset(), disk.files(".log").len()), (Offset(3), 1));
+    assert_eq!(disk.files(".kept").len(), 2);
 }
 
 #[test]
@@ -254,12 +261,12 @@ fn damage_to_synced_data_is_kept_aside_and_reported_until_the_controller_has_hea
     assert_eq!((logs[0].0.end_offset(), logs[0].1, shortfalls.len()), (Offset(10), Offset(8), 0));
     assert_eq!(last_life, Some(LastLife { epoch: BrokerEpoch(3), ending: Ending::Clean }));
     store.mark_clean_stop(BrokerEpoch(4)).unwrap();
-    edit(&disk.path(FIRST_SEGMENT), |segment| segment[100] ^= 1);
+    edit(&disk.path(FIRST_SEGMENT), |segment| segment.fill(0xee));
     let damaged = fs::read(disk.path(FIRST_SEGMENT)).unwrap();
-    assert_eq!(disk.store().1.shortfalls[&name()], Shortfall::Lost { expected: Offset(10), found: Offset(0) });
-    assert_eq!(fs::read(disk.path(&disk.files(".damaged")[0])).unwrap(), damaged);
+    assert_eq!(disk.store().1.shortfalls[&name().id], Shortfall::Lost { expected: Offset(10), found: Offset(0) });
+    assert_eq!(fs::read(disk.path(&disk.files(".kept")[0])).unwrap(), damaged);
     let (store, recovered) = disk.store();
-    assert_eq!(recovered.shortfalls[&name()], Shortfall::Lost { expected: Offset(8), found: Offset(0) });
+    assert_eq!(recovered.shortfalls[&name().id], Shortfall::Lost { expected: Offset(8), found: Offset(0) });
     store.mark_running(BrokerEpoch(5)).unwrap();
     assert!(disk.store().1.shortfalls.is_empty());
 }
@@ -271,7 +278,8 @@ fn the_mark_of_the_last_life_counts_once_and_says_how_it_ended() {
     disk.store().0.mark_clean_stop(BrokerEpoch(3)).unwrap();
     assert_eq!([ending(), ending()], [Some(Ending::Clean), None]);
     disk.store().0.mark_running(BrokerEpoch(4)).unwrap();
-    assert_eq!([ending(), ending()], [Some(Ending::Killed), None]);
+    let knows_its_mount = floodmark_host::Disk::mount_id(&OsDisk, disk.directory.path()).is_some();
+    assert_eq!([ending(), ending()], [Some(if knows_its_mount { Ending::Killed } else { Ending::Rebooted }), None]);
     fs::write(disk.directory.path().join("running"), "5 another-boot\n").unwrap();
     assert_eq!(ending(), Some(Ending::Rebooted));
 }
@@ -318,8 +326,8 @@ fn old_data_is_verified_before_it_goes_to_sendfile_and_a_read_stops_short_of_dam
     assert!(
         matches!(log.read(range, Offset(4000)), Read::FromDisk(read) if read.run(Access::Blocking).is_err_and(|error| error.is_damage()))
     );
-    log.set_aside_from(Offset(2500), false, 0).unwrap();
-    assert_eq!((log.end_offset(), disk.files(".damaged").len()), (Offset(0), 1));
+    log.set_aside_from(Offset(2500), 0).unwrap();
+    assert_eq!((log.end_offset(), disk.files(".kept").len()), (Offset(0), 1));
 }
 
 #[test]
@@ -329,7 +337,8 @@ fn damage_below_the_recovery_point_that_is_met_while_rebuilding_does_not_keep_th
     append(&mut log, 12, 1);
     sync(&mut log, false);
     edit(&disk.path(FIRST_SEGMENT), |segment| segment[batch(1, 0, None).header().size + 16] ^= 1);
-    assert_eq!((disk.recover(12).end_offset(), disk.files(".damaged").len()), (Offset(1), 3));
+    let log = disk.recover(12);
+    assert_eq!((log.end_offset(), log.first_damage().unwrap().offsets), (Offset(12), Offset(1)..Offset(2)));
 }
 
 #[test]
@@ -346,7 +355,7 @@ fn a_file_of_epochs_that_is_well_formed_and_wrong_is_rebuilt() {
 }
 
 #[test]
-fn a_log_whose_topic_id_contradicts_the_checkpoint_is_set_aside_and_reported() {
+fn a_log_with_another_topics_id_than_the_checkpoint_has_is_set_aside_and_reported() {
     let disk = Disk::new(|_| {});
     let (store, _) = disk.store();
     let mut log = store.create(name(), disk.config.clone(), None);
@@ -354,9 +363,9 @@ fn a_log_whose_topic_id_contradicts_the_checkpoint_is_set_aside_and_reported() {
     sync(&mut log, true);
     store.note_checkpoint(&log, Offset(1));
     store.mark_clean_stop(BrokerEpoch(3)).unwrap();
-    edit(&disk.path("partition.metadata"), |content| content[25] ^= 2);
+    edit(&disk.path("partition.metadata"), |content| content[22..40].fill(b'x'));
     let (_, recovered) = disk.store();
-    assert!(recovered.logs.is_empty() && recovered.shortfalls.contains_key(&name()));
+    assert!(recovered.logs.is_empty() && recovered.shortfalls.contains_key(&name().id));
     assert!(disk.directory.path().join("0.stray").join(FIRST_SEGMENT).exists());
 }
 
@@ -612,7 +621,7 @@ fn a_cut_that_fails_halfway_leaves_no_start_beyond_the_end() {
     let cuts: [fn(&mut Log) -> bool; 3] = [
         |log| log.restart_at(&Origin::default(), 0).is_ok(),
         |log| log.truncate(Offset(0), 0).is_ok(),
-        |log| log.set_aside_from(Offset(0), false, 0).is_ok(),
+        |log| log.set_aside_from(Offset(0), 0).is_ok(),
     ];
     for cut in cuts {
         let disk = Disk::new(|config| config.segment_bytes = 1);
@@ -641,7 +650,7 @@ fn a_copy_that_begins_at_its_leaders_start_knows_what_came_before_even_if_it_cra
     sync(&mut source, false);
     source.begin_removal().unwrap().run().unwrap();
     source.finish_removal();
-    copy.restart_at(&source.origin().unwrap(), 0).unwrap();
+    copy.restart_at(&source.plan_origin().run(0).unwrap(), 0).unwrap();
     let copy = follower.recover(0);
     assert_eq!(copy.end(), EpochEnd { epoch: Some(LeaderEpoch(3)), end_offset: Offset(5) });
     assert!(matches!(copy.check_sequence(batch(5, 1, Some(0)).header(), 0), Ok(Sequence::Duplicate(_))));

@@ -7,7 +7,7 @@ use super::*;
 const ABORTS: &str = "00000000000000000000.txnindex";
 
 /// Each word is a producer's digit, and then `+` to commit, `-` to abort, or a key to write.
-fn play(log: &mut Log, script: &str) {
+pub fn play(log: &mut Log, script: &str) {
     for word in script.split(' ') {
         let producer = ProducerLife::new(word[..1].parse().unwrap(), 0);
         let batch = match &word[1..] {
@@ -22,8 +22,13 @@ fn play(log: &mut Log, script: &str) {
     }
 }
 
-fn aborts(log: &Log, from: i64, until: i64) -> Vec<(i64, i64)> {
-    log.aborts_among(Offset(from)..Offset(until)).map(|abort| (abort.first.0, abort.marker.0)).collect()
+pub fn aborts(log: &Log, from: i64, until: i64) -> Vec<(i64, i64)> {
+    log.aborts_among(Offset(from)..Offset(until))
+        .run()
+        .unwrap()
+        .iter()
+        .map(|abort| (abort.first.0, abort.marker.0))
+        .collect()
 }
 
 /// The offset of each record that is left, with `t` for one that is still part of a transaction and `m` for a marker.
@@ -59,8 +64,9 @@ fn the_stable_offset_waits_for_the_oldest_open_transaction_and_for_its_marker_to
 
 #[test]
 fn a_damaged_or_deleted_list_of_aborts_is_rebuilt() {
-    let harms: [fn(&Disk); 3] = [
+    let harms: [fn(&Disk); 4] = [
         |_| (),
+        |disk| fs::remove_file(disk.path(ABORTS)).unwrap(),
         |disk| edit(&disk.path(ABORTS), |content| content[17] ^= 1),
         |disk| disk.files("index").iter().for_each(|name| fs::remove_file(disk.path(name)).unwrap()),
     ];
@@ -100,7 +106,7 @@ fn compaction_stops_at_an_open_transaction_drops_what_was_aborted_and_keeps_mark
     log.finish_removal();
     let other = Disk::new(|_| ());
     let mut follower = other.log();
-    follower.restart_at(&log.origin().unwrap(), 0).unwrap();
+    follower.restart_at(&log.plan_origin().run(0).unwrap(), 0).unwrap();
     play(&mut follower, "4a 4+");
     assert_eq!(follower.last_stable_offset(Offset(3)), Offset(3));
 }

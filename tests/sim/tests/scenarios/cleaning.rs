@@ -23,7 +23,7 @@ const EAGER: [(&str, &str); 4] = [
 /// For a roll, a sync, a pass, and its news to spread.
 const A_CLEANING: std::time::Duration = std::time::Duration::from_secs(15);
 
-async fn delete_before(connection: &mut Connection, offset: i64) -> Result<i64, ErrorCode> {
+pub async fn delete_before(connection: &mut Connection, offset: i64) -> Result<i64, ErrorCode> {
     let partitions = vec![DeleteRecordsPartition::default().with_offset(offset)];
     let topics = vec![DeleteRecordsTopic::default().with_name(text("t")).with_partitions(partitions)];
     let reply =

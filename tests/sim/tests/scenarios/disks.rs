@@ -14,8 +14,8 @@ use crate::{PATIENT, on_cluster};
 const FIELDS: [usize; 5] = [7, 11, 15, 20, 67];
 const EVERY_BATCH_ROLLS: (&str, &str) = ("log.index.size.max.bytes", "4");
 
-fn has_damaged_files(cluster: &Cluster, id: i32) -> bool {
-    cluster.disk(id).list(Path::new("/data/t-0")).unwrap().iter().any(|name| name.ends_with(".damaged"))
+fn has_kept_files(cluster: &Cluster, id: i32) -> bool {
+    cluster.disk(id).list(Path::new("/data/t-0")).unwrap().iter().any(|name| name.ends_with(".kept"))
 }
 
 /// Reads as a client would, from whoever leads, until it has `count` records.
@@ -186,7 +186,7 @@ fn a_flipped_bit_in_any_field_of_the_leaders_old_data_is_never_served_and_is_rep
             assert_eq!(read_through(cluster, 3).await, "abc");
             until_standing(cluster, 2, 2, &[1, 2, 3]).await;
             assert_same_bytes(cluster, &[1, 2, 3]);
-            assert!(has_damaged_files(cluster, 1));
+            eventually("what was kept is replaced", async || (!has_kept_files(cluster, 1)).then_some(())).await;
         });
     }
 }
@@ -271,7 +271,7 @@ fn an_only_copy_that_recovery_had_to_shorten_leads_only_by_an_unclean_election()
         cluster.flip_bit(1, "t-0", batch(&["a"]).len() + 67, 0);
         cluster.start(1);
         sleep(A_WHILE).await;
-        assert!(partition(cluster).describe_wait().contains("unclean election") && has_damaged_files(cluster, 1));
+        assert!(partition(cluster).describe_wait().contains("unclean election") && has_kept_files(cluster, 1));
         cluster.client().elect_leaders(Election::Unclean, None).await.unwrap().remove(0).outcome.unwrap();
         assert_eq!(fetch(&mut cluster.connect(1).await, 0).await.unwrap(), "a");
     });

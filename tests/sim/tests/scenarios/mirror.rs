@@ -351,6 +351,7 @@ fn it_stops_at_a_source_that_was_truncated_even_if_that_has_grown_again() {
     for (written_since, why) in [(&[][..], "ends at offset 1, and its copy at 2"), (&["x", "y"], "at offset 1")] {
         between(1, 1, async |sites| {
             create(&sites.source, &[&[1]]).await;
+            cache_writes(&sites.source).await;
             write(&sites.source, &["a", "b"]).await;
             sites.catch_up().await;
             sites.source.ignore_violations();

@@ -1,7 +1,5 @@
 //! The high watermark, the ISR, and changes of leader.
 
-use std::path::Path;
-
 use floodmark_host::Bug;
 use floodmark_sim::{BROKER_PORT, eventually};
 use floodmark_wire::{ErrorCode, text};
@@ -9,6 +7,7 @@ use kafka_protocol::messages::offset_for_leader_epoch_request::{OffsetForLeaderP
 use kafka_protocol::messages::{OffsetForLeaderEpochRequest, ProduceRequest};
 use tokio::time::{Duration, Instant, sleep, timeout};
 
+use crate::cleaning::delete_before;
 use crate::requests::*;
 use crate::{PATIENT, catching, on_cluster};
 
@@ -201,9 +200,9 @@ fn a_follower_behind_the_start_of_its_leaders_log_starts_there() {
         create(cluster, &[&[1, 2]]).await;
         cluster.stop(2).await;
         produce_each(&mut cluster.connect(1).await, ALL, &["a", "b", "c"]).await;
-        cluster.stop(1).await;
-        cluster.disk(1).remove_file(Path::new("/data/t-0/00000000000000000000.log")).unwrap();
-        (1..=2).for_each(|id| cluster.start(id));
+        assert_eq!(delete_before(&mut cluster.connect(1).await, 1).await, Ok(1));
+        eventually("the segment is gone", async || (cluster.stored(1, "t-0").len() == 2).then_some(())).await;
+        cluster.start(2);
         until_standing(cluster, 3, 1, &[1, 2]).await;
         assert_eq!(cluster.log_bytes(2, "t-0"), cluster.log_bytes(1, "t-0"));
         cluster.stop(1).await;

@@ -121,6 +121,7 @@ fn the_last_replica_standing_does_not_lead_after_losing_its_page_cache() {
 /// "a" and "b" are committed, and node 5 has stopped with both. Node 4 is back with only "a".
 async fn lose_the_last_leaders_tail(cluster: &mut Cluster) {
     create(cluster, &[&[4, 5]]).await;
+    cache_writes(cluster).await;
     produce_each(&mut cluster.connect(4).await, ALL, &["a", "b"]).await;
     until_replica_offsets(cluster, &[(2, 2); 2]).await;
     cluster.stop(5).await;

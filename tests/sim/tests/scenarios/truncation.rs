@@ -4,8 +4,8 @@ use std::path::Path;
 
 use floodmark_host::Bug;
 use floodmark_sim::{BROKER_PORT, Cluster, eventually};
-use tokio::time::sleep;
 
+use crate::cleaning::delete_before;
 use crate::requests::*;
 use crate::{PATIENT, catching, on_cluster};
 
@@ -110,30 +110,23 @@ fn a_successor_that_has_written_nothing_still_makes_the_old_leader_cut() {
 }
 
 #[test]
-fn a_follower_whose_epoch_predates_its_leaders_history_falls_back_to_its_checkpointed_high_watermark() {
-    // Every batch has a segment of its own. With a stale checkpoint the follower keeps nothing, and starts afresh.
-    for (checkpoint_ms, keeps_committed) in [("500", true), ("600000", false)] {
-        let interval = ("replica.high.watermark.checkpoint.interval.ms", checkpoint_ms);
-        on_cluster(6, &[PATIENT[0], interval, ("log.index.size.max.bytes", "4")], async |cluster| {
-            create(cluster, &[&[4, 5, 6]]).await;
-            produce_each(&mut cluster.connect(4).await, ALL, &["a", "b"]).await;
-            sleep(A_WHILE).await;
-            lose_leader_with_tail(cluster, &["x", "y"]).await;
-            produce_each(&mut cluster.connect(5).await, ALL, &["c"]).await;
+fn a_follower_whose_epoch_predates_its_leaders_history_falls_back_to_its_high_watermark() {
+    on_cluster(6, &[PATIENT[0], ("log.index.size.max.bytes", "4")], async |cluster| {
+        create(cluster, &[&[4, 5, 6]]).await;
+        produce_each(&mut cluster.connect(4).await, ALL, &["a", "b"]).await;
+        lose_leader_with_tail(cluster, &["x", "y"]).await;
+        produce_each(&mut cluster.connect(5).await, ALL, &["c"]).await;
 
-            // The leader forgets the first epoch, as retention would make it.
-            cluster.stop(6).await;
-            cluster.stop(5).await;
-            for name in ["00000000000000000000.log", "00000000000000000001.log", "leader-epoch-checkpoint"] {
-                cluster.disk(5).remove_file(&Path::new("/data/t-0").join(name)).unwrap();
-            }
-            (4..=5).for_each(|id| cluster.start(id));
-            until_standing(cluster, 5, 5, &[4, 5]).await;
-            let is_same = async || (cluster.log_bytes(4, "t-0") == cluster.log_bytes(5, "t-0")).then_some(());
-            eventually("it has caught up", is_same).await;
-            // What it kept lay before its leader's start, and so was deleted next.
-            let has_deleted = cluster.disk(4).list(Path::new("/data/t-0")).unwrap().contains(&"cleaning-marks".into());
-            assert_eq!((has_deleted, cluster.counts().truncations), (keeps_committed, 1));
-        });
-    }
+        // The leader deletes the records of the first epoch, and then loses the file that remembers that epoch.
+        delete_before(&mut cluster.connect(5).await, 2).await.unwrap();
+        eventually("they are gone", async || (cluster.stored(5, "t-0").len() == 1).then_some(())).await;
+        cluster.stop(6).await;
+        cluster.stop(5).await;
+        cluster.disk(5).remove_file(Path::new("/data/t-0/leader-epoch-checkpoint")).unwrap();
+        (4..=5).for_each(|id| cluster.start(id));
+        until_standing(cluster, 5, 5, &[4, 5]).await;
+        let is_same = async || (cluster.log_bytes(4, "t-0") == cluster.log_bytes(5, "t-0")).then_some(());
+        eventually("it has caught up", is_same).await;
+        assert_eq!(cluster.counts().truncations, 1);
+    });
 }

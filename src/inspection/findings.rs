@@ -1,0 +1,126 @@
+//! Putting what is wrong with a broker's stored data into words, each time with what to do about it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use floodmark_metadata::{Image, Partition};
+use floodmark_replication::{DamagedLog, KeptFile, StorageReport};
+use floodmark_storage::{LogName, Stray};
+use floodmark_wire::{Finding, NodeId};
+
+use crate::Inspector;
+
+/// The background sync comes every five seconds, so a write this old shows a disk that does not keep up.
+const LONGEST_UNSYNCED: Duration = Duration::from_secs(15);
+/// Of each kind. The rest are counted.
+const MAX_FINDINGS: usize = 50;
+
+impl Inspector {
+    pub async fn storage_findings(self: &Arc<Self>, broker: NodeId) -> Vec<Finding> {
+        match self.storage_report().await {
+            Some(report) => describe(broker, &report, &self.image()),
+            None => Vec::new(),
+        }
+    }
+
+    /// `None` on a node that is no broker. If the disks do not answer, what is kept aside has no sizes.
+    pub(crate) async fn storage_report(self: &Arc<Self>) -> Option<StorageReport> {
+        let replicas = self.broker.get()?.replicas.clone();
+        let report = replicas.storage_report();
+        if report.kept_files.is_empty() && report.strays.is_empty() {
+            return Some(report);
+        }
+        let mut measured = report.clone();
+        let measure = move |_: &Self| {
+            replicas.measure_kept_data(&mut measured);
+            measured
+        };
+        Some(self.on_disks(measure).await.unwrap_or(report))
+    }
+}
+
+fn describe(broker: NodeId, report: &StorageReport, image: &Image) -> Vec<Finding> {
+    let kept = report.kept_files.iter().map(|file| kept_file(broker, file));
+    let strays = report.strays.iter().map(|(stray, bytes)| stray_folder(broker, stray, *bytes));
+    let mut findings = first_few(broker, report.damaged.iter().map(|log| damaged(broker, log, image)));
+    findings.extend(first_few(broker, lost_logs(broker, image)));
+    findings.extend(first_few(broker, strays.chain(kept)));
+    if let Some((name, age)) = report.longest_unsynced.as_ref().filter(|(_, age)| *age > LONGEST_UNSYNCED) {
+        let seconds = age.as_secs();
+        let message =
+            format!("The disk of broker {broker} is slow or stuck: a write to {name} is unsynced after {seconds} s.");
+        findings.push(finding("sync_overdue", Some(name), message));
+    }
+    findings
+}
+
+fn first_few(broker: NodeId, mut findings: impl Iterator<Item = Finding>) -> Vec<Finding> {
+    let mut first = Vec::from_iter(findings.by_ref().take(MAX_FINDINGS));
+    if let Some(next) = findings.next() {
+        let message = format!("Broker {broker} has {} more findings of this kind.", 1 + findings.count());
+        first.push(Finding { message, partition: None, ..next });
+    }
+    first
+}
+
+fn damaged(broker: NodeId, DamagedLog { name, range }: &DamagedLog, image: &Image) -> Finding {
+    let has_other_replicas = image.partition(name.id).is_some_and(|partition| partition.replicas.len() > 1);
+    let what = match range {
+        Some(range) if range.offsets.end - range.offsets.start > 1 => {
+            let (first, last) = (range.offsets.start, range.offsets.end + -1);
+            format!("cannot read offsets {first} to {last} of {name}, in or after {:?}", range.file)
+        }
+        Some(range) => format!("cannot read {name} at offset {}, in {:?}", range.offsets.start, range.file),
+        None => format!("has found its log of {name} damaged; its own log says where"),
+    };
+    let remedy = if has_other_replicas {
+        "It fetches the records again once another replica is in sync. Start any replica that is down, and replace no disk meanwhile."
+    } else {
+        "There is no other replica. Stop the broker, put the segment back from a backup, and start it. Without a backup, \
+         the damage goes with retention or with DeleteRecords."
+    };
+    finding("log_damaged", Some(name), format!("Broker {broker} {what}. {remedy}"))
+}
+
+/// The partitions that only an operator can give a leader. Of each one's live replicas, the first speaks for all.
+fn lost_logs(broker: NodeId, image: &Image) -> impl Iterator<Item = Finding> {
+    let speaks_for = move |partition: &Partition| {
+        partition.replicas.iter().find(|&&id| image.live_replica(partition, id).is_some()) == Some(&broker)
+    };
+    let is_lost = |partition: &Partition| {
+        partition.leader.is_none() && partition.replicas.iter().all(|&id| !partition.has_standing(id))
+    };
+    let lost = image.partitions().filter(move |(_, partition)| is_lost(partition) && speaks_for(partition));
+    lost.filter_map(|(id, _)| {
+        let name = LogName { id, topic: image.topic(id.topic)?.name.clone() };
+        let message = format!(
+            "Every replica that held all of {name} has lost acknowledged records. Put back the missing files if you can. \
+             Then `floodmark elect {} --partition {} --unclean` goes on with what there is.",
+            name.topic, id.index
+        );
+        Some(finding("records_lost", Some(&name), message))
+    })
+}
+
+fn kept_file(broker: NodeId, KeptFile { log, path, bytes }: &KeptFile) -> Finding {
+    let message = format!(
+        "Broker {broker} keeps {bytes} bytes of {log} aside in {path:?}. It removes the file once the log is sure to have \
+         those records again. If you do not want them, delete the file."
+    );
+    finding("data_kept_aside", Some(log), message)
+}
+
+fn stray_folder(broker: NodeId, stray: &Stray, bytes: u64) -> Finding {
+    let what = stray.former_name.as_deref().unwrap_or("a log").escape_debug();
+    let reason = stray.reason.map(|reason| format!(", because {}", reason.explain())).unwrap_or_default();
+    let message = format!(
+        "Broker {broker} keeps {bytes} bytes of {what} aside in {:?}{reason}. `floodmark dump` reads its segments. If you \
+         do not want them, delete the folder.",
+        stray.path
+    );
+    finding("data_kept_aside", None, message)
+}
+
+fn finding(kind: &str, log: Option<&LogName>, message: String) -> Finding {
+    Finding { kind: kind.to_owned(), message, partition: log.map(|log| (log.topic.to_string(), log.id.index)) }
+}

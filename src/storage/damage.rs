@@ -1,0 +1,72 @@
+//! Which of a log's offsets cannot be read, and taking them out of the log so that they can be fetched again.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use floodmark_host::DiskResult;
+use floodmark_wire::Offset;
+
+use crate::Log;
+use crate::producers::Producers;
+
+/// From the first unreadable offset of one segment to its last.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DamagedRange {
+    pub offsets: Range<Offset>,
+    pub file: PathBuf,
+}
+
+impl Log {
+    /// For a read that has failed at `offset`. The manifest keeps this, so that each start checks the segment again.
+    pub fn note_damage(&mut self, offset: Offset) {
+        let at = self.segment_index(offset);
+        if let Some(segment) = self.segments.get_mut(at) {
+            self.unsynced.manifest |= segment.damaged.is_none();
+            segment.note_damage(offset..offset + 1);
+        }
+    }
+
+    /// The oldest damage to records that are not deleted.
+    pub fn first_damage(&self) -> Option<DamagedRange> {
+        let start = self.start_offset();
+        self.segments.iter().find_map(|segment| {
+            let damaged = segment.damaged.as_ref().filter(|damaged| damaged.end > start)?;
+            Some(DamagedRange { offsets: damaged.start.max(start)..damaged.end, file: segment.log.path().to_owned() })
+        })
+    }
+
+    /// Takes the segment that holds `offset`, and all after it, out of the log. Their files are kept until the log has
+    /// their records again. The terms are those of [`Self::truncate`].
+    pub fn set_aside_from(&mut self, offset: Offset, now_ms: i64) -> DiskResult<()> {
+        self.void_reads();
+        let mut first = self.segment_index(offset);
+        loop {
+            self.take_out_from(first)?;
+            let end_offset = self.end_offset();
+            self.unsynced.note_cut(end_offset);
+            match self.restore_state(end_offset, now_ms).map_err(|failure| failure.into_error()) {
+                // Rebuilding the producers has come upon more damage further back.
+                Err(error) if error.is_damage() && first > 0 => first -= 1,
+                restored => return restored,
+            }
+        }
+    }
+
+    /// Newest first, so that a crash halfway leaves a prefix of the log.
+    pub(crate) fn take_out_from(&mut self, first: usize) -> DiskResult<()> {
+        let first_offset = self.first_offset();
+        while let Some(newest) = self.segments[first..].last().cloned() {
+            self.keep_segment(&newest, Some(newest.end_offset))?;
+            self.segments.pop();
+        }
+        if self.segments.is_empty() {
+            self.producers = Producers::default();
+            self.roll(first_offset)?;
+        }
+        Ok(())
+    }
+
+    fn segment_index(&self, offset: Offset) -> usize {
+        self.segments.partition_point(|segment| segment.base_offset <= offset).saturating_sub(1)
+    }
+}

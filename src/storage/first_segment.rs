@@ -1,0 +1,48 @@
+//! The marker that tells segments deleted on purpose from segments that have gone missing.
+//!
+//! It is an empty file named for the base offset of the log's first segment. A log without one begins at offset 0.
+//! Moving it is a rename, which works on a full disk, where deleting segments is the way to make room.
+
+use std::io::ErrorKind;
+use std::path::Path;
+
+use floodmark_host::{Disk, DiskResult, IoContext, OpenMode};
+use floodmark_wire::Offset;
+
+use crate::segment::{offset_file, offsets_of_files};
+
+const EXTENSION: &str = "first";
+
+/// The marker among the file names of a log. If an older one has been put back beside it, that one is removed.
+pub(crate) fn load(disk: &(dyn Disk + 'static), directory: &Path, names: &[String]) -> DiskResult<Option<Offset>> {
+    let mut markers = offsets_of_files(names, EXTENSION);
+    let newest = markers.pop();
+    for older in markers {
+        disk.discard(&offset_file(directory, older, EXTENSION))?;
+    }
+    Ok(newest)
+}
+
+/// Moves the marker, or makes the first. The next sync of the directory makes that durable.
+pub(crate) fn set(disk: &(dyn Disk + 'static), directory: &Path, old: Option<Offset>, new: Offset) -> DiskResult<()> {
+    let path = offset_file(directory, new, EXTENSION);
+    let renamed = match old {
+        Some(old) => disk.rename(&offset_file(directory, old, EXTENSION), &path),
+        None => Err(ErrorKind::NotFound.into()),
+    };
+    let marked = match renamed {
+        Err(error) if error.kind() == ErrorKind::NotFound => disk.open(&path, OpenMode::CreateIfMissing).map(drop),
+        renamed => renamed,
+    };
+    match marked.during("create", &path) {
+        // Without the marker, the worst that follows is that a start after a crash reports the segments as missing.
+        Err(error) if error.is_full() => Ok(()),
+        marked => marked,
+    }
+}
+
+pub(crate) fn remove(disk: &(dyn Disk + 'static), directory: &Path, marker: Offset) -> DiskResult<()> {
+    let path = offset_file(directory, marker, EXTENSION);
+    disk.discard(&path)?;
+    disk.sync_parent(&path)
+}

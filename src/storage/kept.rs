@@ -1,0 +1,121 @@
+//! Records that were taken out of a log and may be the only good copy. Their files stay in the log's directory until
+//! the log is known to hold all that they could add.
+
+use std::io::{ErrorKind, IoSlice};
+use std::ops::Range;
+use std::path::PathBuf;
+
+use floodmark_host::{DiskResult, IoContext, OpenMode};
+use floodmark_wire::{LeaderEpoch, Offset};
+
+use crate::files::LazyFile;
+use crate::segment::{Segment, offset_file};
+use crate::{Access, Log};
+
+const SUFFIX: &str = ".kept";
+/// What format 1 set aside. Its name does not say enough to tell when it has been replaced.
+const FORMAT_1_SUFFIX: &str = ".damaged";
+const COPY_CHUNK_BYTES: u64 = 1 << 20;
+
+/// A file named `<base offset>.<serial>.<epoch>.<end offset>.kept`, where -1 stands for what is not known.
+#[derive(Clone, Debug)]
+pub(crate) struct KeptFile {
+    name: String,
+    /// Where its records end, and in which epoch. Without the offset, the epoch is the last before its records.
+    end: Option<(Option<LeaderEpoch>, Option<Offset>)>,
+}
+
+/// What a replica knows of its partition, by which kept files are judged.
+#[derive(Clone, Copy, Debug)]
+pub struct Completeness {
+    pub high_watermark: Offset,
+    /// Whether the replica is in the ISR, and has synced all that it held when that was last seen.
+    pub has_all_committed: bool,
+    /// The last epoch whose leader may have lacked committed records.
+    pub lossy_epoch: Option<LeaderEpoch>,
+}
+
+impl KeptFile {
+    pub fn parse(name: &str) -> Option<Self> {
+        let end = || {
+            let [_base, _serial, epoch, offset] =
+                Vec::from_iter(name.strip_suffix(SUFFIX)?.split('.')).try_into().ok()?;
+            Some((LeaderEpoch::from_wire(str::parse(epoch).ok()?), Offset::from_wire(str::parse(offset).ok()?)))
+        };
+        (name.ends_with(SUFFIX) || name.ends_with(FORMAT_1_SUFFIX)).then(|| Self { name: name.to_owned(), end: end() })
+    }
+}
+
+impl Log {
+    pub fn kept_files(&self) -> impl Iterator<Item = PathBuf> {
+        self.kept.iter().map(|kept| self.directory.join(&kept.name))
+    }
+
+    /// Forgets the kept files that the log has made up for, and returns them for the caller to remove.
+    pub fn take_replaced_files(&mut self, known: Completeness) -> Vec<PathBuf> {
+        if self.kept.is_empty() {
+            return Vec::new();
+        }
+        let (replaced, still_needed): (Vec<_>, _) =
+            std::mem::take(&mut self.kept).into_iter().partition(|kept| self.has_replaced(kept, known));
+        self.kept = still_needed;
+        replaced.iter().map(|kept| self.directory.join(&kept.name)).collect()
+    }
+
+    fn has_replaced(&self, kept: &KeptFile, known: Completeness) -> bool {
+        let Some((epoch, end_offset)) = kept.end.filter(|_| self.first_damage().is_none()) else { return false };
+        // Two logs that have the same epoch at one offset are the same up to there.
+        let has_same_records = end_offset.is_some_and(|end| {
+            let is_copied =
+                end <= known.high_watermark.min(self.synced_records_end()) && self.epoch_at(end + -1) == epoch;
+            is_copied || end <= self.durably_cleaned().start
+        });
+        // After an election that may have lost records, the file may be all that is left of them.
+        let holds_nothing_committed_besides = known.has_all_committed && known.lossy_epoch <= epoch;
+        has_same_records || holds_nothing_committed_besides
+    }
+
+    /// Renames a segment's file, unless it is empty, and removes its indexes.
+    pub(crate) fn keep_segment(&mut self, segment: &Segment, end_offset: Option<Offset>) -> DiskResult<()> {
+        let has_content = match segment.log.size() {
+            Err(error) if error.kind() == ErrorKind::NotFound => false,
+            size => size? > 0,
+        };
+        if has_content {
+            let kept = self.name_kept_file(segment.base_offset, end_offset);
+            let path = segment.log.path();
+            self.resources.disk.rename(path, &self.directory.join(&kept.name)).during("rename", path)?;
+            self.kept.push(kept);
+        }
+        segment.files().iter().try_for_each(|file| file.remove())
+    }
+
+    /// Copies the bytes that are about to be cut off the last segment's file.
+    pub(crate) fn keep_tail(&mut self, file: &LazyFile, positions: Range<u64>) -> DiskResult<()> {
+        let kept = self.name_kept_file(self.end_offset(), None);
+        let copy = LazyFile::new(&self.resources, self.directory.join(&kept.name));
+        copy.open(OpenMode::Replace)?;
+        let copied = positions.clone().step_by(COPY_CHUNK_BYTES as usize).try_for_each(|position| {
+            let chunk =
+                file.read(position, COPY_CHUNK_BYTES.min(positions.end - position) as usize, Access::Blocking)?;
+            copy.write(&mut [IoSlice::new(&chunk)], position - positions.start)
+        });
+        if let Err(error) = copied {
+            return copy.remove().and(Err(error));
+        }
+        copy.sync()?;
+        self.resources.disk.sync_parent(copy.path())?;
+        self.kept.push(kept);
+        Ok(())
+    }
+
+    fn name_kept_file(&self, base_offset: Offset, end_offset: Option<Offset>) -> KeptFile {
+        let epoch = self.epoch_at(end_offset.unwrap_or(self.end_offset()) + -1);
+        let name = |serial: usize| {
+            let rest = format!("{serial}.{}.{}{SUFFIX}", LeaderEpoch::to_wire(epoch), Offset::to_wire(end_offset));
+            offset_file("".as_ref(), base_offset, &rest).display().to_string()
+        };
+        let is_free = |name: &String| self.kept.iter().all(|kept| kept.name != *name);
+        KeptFile { name: (0..).map(name).find(is_free).unwrap_or_default(), end: Some((epoch, end_offset)) }
+    }
+}

@@ -1,0 +1,92 @@
+//! A log's account of its own files, against which a start checks the disk.
+//!
+//! A file that does not match is not thereby damaged, since a crash can leave the manifest behind. It is checked batch
+//! by batch, and the batches decide. Losing the manifest loses nothing else.
+
+use std::path::Path;
+
+use floodmark_host::{Disk, DiskResult};
+use floodmark_wire::{Offset, native};
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::MAX_FILE_BYTES;
+use crate::segment::Segment;
+use crate::{Log, checksummed};
+
+pub(crate) const FILE_NAME: &str = "manifest";
+
+/// The encoding is positional, so a new version of this is a new variant of [`Stored`].
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Manifest {
+    /// All but the active segment, oldest first.
+    pub segments: Vec<RolledSegment>,
+    /// The base offsets of the segments in which damage has been found.
+    pub damaged_segments: Vec<Offset>,
+    /// The marker of the last abort in each `.txnindex` file.
+    pub last_aborts: Vec<Offset>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct RolledSegment {
+    pub base_offset: Offset,
+    pub end_offset: Offset,
+    pub size: u64,
+    pub index_bytes: u64,
+    pub max_timestamp: i64,
+    pub written_ms: i64,
+    /// How many records compaction left in it, if compaction wrote it.
+    pub compacted_records: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Stored {
+    Version1(Manifest),
+}
+
+impl Manifest {
+    /// `None` if there is none, or it is damaged.
+    pub fn load(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<Option<Self>> {
+        let path = directory.join(FILE_NAME);
+        let Some(content) = disk.read(&path, MAX_FILE_BYTES)? else { return Ok(None) };
+        let Some(Ok(Stored::Version1(manifest))) = checksummed::verify(&content).map(native::decode) else {
+            tracing::warn!("{} is damaged, and is written anew", path.display());
+            return Ok(None);
+        };
+        Ok(Some(manifest))
+    }
+
+    pub fn encode(self) -> Vec<u8> {
+        checksummed::seal(&native::encode(&Stored::Version1(self)))
+    }
+
+    pub fn segment(&self, base_offset: Offset) -> Option<RolledSegment> {
+        let at = self.segments.binary_search_by_key(&base_offset, |segment| segment.base_offset).ok()?;
+        Some(self.segments[at])
+    }
+}
+
+impl Log {
+    pub(crate) fn manifest(&self) -> Manifest {
+        let rolled = self.segments.split_last().map_or(&[][..], |(_active, rolled)| rolled);
+        let damaged = self.segments.iter().filter(|segment| segment.damaged.is_some());
+        Manifest {
+            segments: rolled.iter().map(RolledSegment::from).collect(),
+            damaged_segments: damaged.map(|segment| segment.base_offset).collect(),
+            last_aborts: self.outcomes.aborts.last_of_each_file(),
+        }
+    }
+}
+
+impl From<&Segment> for RolledSegment {
+    fn from(segment: &Segment) -> Self {
+        Self {
+            base_offset: segment.base_offset,
+            end_offset: segment.end_offset,
+            size: segment.size,
+            index_bytes: segment.offsets.size_bytes(),
+            max_timestamp: segment.max_timestamp(),
+            written_ms: segment.written_ms,
+            compacted_records: segment.compacted_records,
+        }
+    }
+}

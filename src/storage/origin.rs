@@ -1,0 +1,160 @@
+//! What a log remembers of the records before its start, and beginning a copy of the log from there.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use floodmark_host::{Disk, DiskResult};
+use floodmark_wire::{EpochEnd, Offset};
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::MAX_FILE_BYTES;
+use crate::producers::{Producers, SNAPSHOT_EXTENSION};
+use crate::rebuild::RebuildFailure;
+use crate::replay::{Replay, Replayed};
+use crate::segment::{Segment, offset_file};
+use crate::{Log, epochs, first_segment};
+
+/// Where the first segment that is not deleted begins, with the last epoch and the producers from before it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Origin {
+    pub end: EpochEnd,
+    /// A snapshot, or nothing.
+    producers: Vec<u8>,
+}
+
+/// Works out an [`Origin`] with the log's lock released. No job may remove or replace a segment meanwhile.
+#[must_use]
+pub struct OriginLookup {
+    disk: Arc<dyn Disk>,
+    end: EpochEnd,
+    /// The newest snapshot that is not past `end`.
+    snapshot: Option<(Offset, Snapshot)>,
+    /// The segments between that snapshot and `end`.
+    segments: Vec<Segment>,
+    max_producers: usize,
+}
+
+enum Snapshot {
+    Saved(PathBuf),
+    Unsaved(Vec<u8>),
+}
+
+impl Origin {
+    pub fn size_bytes(&self) -> usize {
+        self.producers.len()
+    }
+}
+
+impl Log {
+    pub fn plan_origin(&self) -> OriginLookup {
+        let end_offset = self.first_live_offset();
+        let candidates = self.first_offset()..=end_offset;
+        let saved = self.snapshots.range(candidates.clone()).next_back().copied();
+        let unsaved = self.unsynced.snapshots.range(candidates).next_back();
+        let snapshot = match unsaved {
+            Some((&offset, content)) if Some(offset) >= saved => Some((offset, Snapshot::Unsaved(content.clone()))),
+            _ => {
+                saved.map(|offset| (offset, Snapshot::Saved(offset_file(&self.directory, offset, SNAPSHOT_EXTENSION))))
+            }
+        };
+        let replay_from = snapshot.as_ref().map_or(Offset(0), |(offset, _)| *offset);
+        // A log that remembers no producer now has none from before its start either.
+        let needs_replay = |segment: &&Segment| {
+            self.producers.len() > 0 && segment.end_offset > replay_from && segment.base_offset < end_offset
+        };
+        OriginLookup {
+            disk: self.resources.disk.clone(),
+            end: EpochEnd { epoch: self.epochs.at(end_offset + -1), end_offset },
+            snapshot,
+            segments: self.segments.iter().filter(needs_replay).cloned().collect(),
+            max_producers: self.config.max_producers,
+        }
+    }
+
+    /// Whether removing the deleted segments would lose producers, unless [`Self::keep_origin`] comes first.
+    pub fn lacks_origin_snapshot(&self) -> bool {
+        let offset = self.first_live_offset();
+        let has_snapshot = self.snapshots.contains(&offset) || self.unsynced.snapshots.contains_key(&offset);
+        offset > self.first_offset() && self.producers.len() > 0 && !has_snapshot
+    }
+
+    /// Has the next sync save the producers of this log's own origin.
+    pub fn keep_origin(&mut self, origin: Origin) {
+        self.unsynced.snapshots.insert(origin.end.end_offset, origin.producers);
+        self.unsynced.content = true;
+    }
+
+    /// Empties the log, so that it begins where another does. The terms are those of [`Self::truncate`].
+    pub fn restart_at(&mut self, Origin { end, producers }: &Origin, now_ms: i64) -> DiskResult<()> {
+        self.void_reads();
+        while let Some(newest) = self.segments.pop() {
+            newest.files().iter().try_for_each(|file| file.remove())?;
+        }
+        self.restore_state(Offset(0), now_ms).map_err(RebuildFailure::into_error)?;
+        self.unsynced.note_cut(Offset(0));
+        self.producers = Producers::decode(producers, now_ms).unwrap_or_default();
+        self.producers.forget_transactions();
+        // A recovery believes what these files say of the time before the first segment, so they come first.
+        self.create_directory()?;
+        let disk = &*self.resources.disk;
+        if end.end_offset > Offset(0) {
+            first_segment::set(disk, &self.directory, self.first_segment_marker, end.end_offset)?;
+            self.first_segment_marker = Some(end.end_offset);
+        }
+        let epochs_file = self.directory.join(epochs::FILE_NAME);
+        disk.discard(&epochs_file)?;
+        disk.sync_parent(&epochs_file)?;
+        if let Some(epoch) = end.epoch {
+            self.epochs.observe(epoch, end.end_offset + -1);
+            disk.replace(&epochs_file, &self.epochs.render())?;
+            disk.replace(&offset_file(&self.directory, end.end_offset, SNAPSHOT_EXTENSION), &self.producers.encode())?;
+            self.snapshots.insert(end.end_offset);
+        }
+        self.roll(end.end_offset)
+    }
+
+    /// The base offset of the segment that will be the first once the deleted ones are removed.
+    fn first_live_offset(&self) -> Offset {
+        let first_live = self.segments.iter().find(|segment| !self.is_spent(segment)).or(self.segments.last());
+        first_live.map_or(Offset(0), |segment| segment.base_offset)
+    }
+}
+
+impl OriginLookup {
+    /// Blocks. Damage to what is deleted costs only the producers that it held, and is logged.
+    pub fn run(self, now_ms: i64) -> DiskResult<Origin> {
+        let mut producers = Producers::default();
+        match self.rebuild(&mut producers, now_ms) {
+            Err(error) if error.is_damage() => {
+                tracing::warn!("some producers from before offset {} are forgotten: {error}", self.end.end_offset);
+            }
+            rebuilt => rebuilt?,
+        }
+        Ok(Origin { end: self.end, producers: producers.encode() })
+    }
+
+    fn rebuild(&self, producers: &mut Producers, now_ms: i64) -> DiskResult<()> {
+        let mut from = Offset(0);
+        if let Some((offset, snapshot)) = &self.snapshot {
+            from = *offset;
+            *producers = match snapshot {
+                Snapshot::Unsaved(content) => Producers::decode(content, now_ms).unwrap_or_default(),
+                Snapshot::Saved(path) => {
+                    let content = self.disk.read(path, MAX_FILE_BYTES)?.unwrap_or_default();
+                    Producers::decode(&content, now_ms)
+                        .map_err(|problem| floodmark_host::DiskError::damaged(path, problem))?
+                }
+            };
+        }
+        for segment in &self.segments {
+            let mut replay = Replay::new(segment, from);
+            while let Some(replayed) = replay.next(producers)? {
+                if let Replayed::Batch(header, marker) = replayed {
+                    producers.observe(&header, marker, segment.written_ms.min(now_ms));
+                    producers.limit_to(self.max_producers);
+                }
+            }
+        }
+        Ok(())
+    }
+}

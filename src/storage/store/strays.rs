@@ -1,0 +1,209 @@
+//! Folders of logs that the broker cannot explain. They are kept, reported, and taken back if the explanation returns.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use floodmark_config::{Properties, TopicConfig};
+use floodmark_host::{DiskResult, IoContext};
+use floodmark_wire::{Offset, PartitionId};
+
+use super::{Directory, LogStore};
+use crate::{Expected, Log, LogName};
+
+const SUFFIX: &str = ".stray";
+/// Says inside the folder what it was, and why it was set aside.
+const NOTE_FILE: &str = "stray.properties";
+
+#[derive(Clone, Debug)]
+pub struct Stray {
+    pub path: PathBuf,
+    /// The name that the folder had. A folder that format 1 set aside has neither this nor a reason.
+    pub former_name: Option<String>,
+    pub reason: Option<StrayReason>,
+    id: Option<PartitionId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StrayReason {
+    /// The metadata neither has its topic nor says that it was deleted.
+    UnknownTopic,
+    /// The metadata, last restored at this version, has the topic and does not put the partition on this broker.
+    NotAssigned {
+        restored_at: u64,
+    },
+    SecondCopy,
+    UnreadableTopicId,
+    /// A copy that was on its way between two directories, and whose original has lost records.
+    UnfinishedMove,
+}
+
+impl StrayReason {
+    fn render(self) -> String {
+        match self {
+            Self::UnknownTopic => "unknown-topic".to_owned(),
+            Self::NotAssigned { restored_at } => format!("not-assigned-{restored_at}"),
+            Self::SecondCopy => "second-copy".to_owned(),
+            Self::UnreadableTopicId => "unreadable-topic-id".to_owned(),
+            Self::UnfinishedMove => "unfinished-move".to_owned(),
+        }
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        if let Some(version) = text.strip_prefix("not-assigned-") {
+            return Some(Self::NotAssigned { restored_at: version.parse().ok()? });
+        }
+        let plain = [Self::UnknownTopic, Self::SecondCopy, Self::UnreadableTopicId, Self::UnfinishedMove];
+        plain.into_iter().find(|reason| reason.render() == text)
+    }
+
+    /// Completes "it is kept because …".
+    pub fn explain(self) -> &'static str {
+        match self {
+            Self::UnknownTopic => "the metadata has no record of its topic, nor of the topic's deletion",
+            Self::NotAssigned { .. } => "the metadata neither puts it on this broker nor shows that it was moved away",
+            Self::SecondCopy => "it is a second copy of a log",
+            Self::UnreadableTopicId => "nothing says which topic it belongs to",
+            Self::UnfinishedMove => "it is part of a copy of a log that has since lost records",
+        }
+    }
+}
+
+impl Stray {
+    /// Whether metadata that puts its partition on this broker again is the metadata that the log was written under.
+    /// A mere reassignment is not: the partition may have gone on without these records, which would then be cut.
+    fn belongs_to(&self, id: PartitionId, restored_at: u64) -> bool {
+        self.id == Some(id)
+            && match self.reason {
+                Some(StrayReason::UnknownTopic) => true,
+                Some(StrayReason::NotAssigned { restored_at: then }) => then != restored_at,
+                _ => false,
+            }
+    }
+}
+
+impl LogStore {
+    /// Takes a log out of use and keeps its files. It leaves the log empty.
+    pub fn set_aside(&self, log: &mut Log, reason: StrayReason) -> DiskResult<()> {
+        let directory = self.directory_of(log);
+        log.forget_files();
+        if directory.has_failed() {
+            return Ok(());
+        }
+        directory.forget(&log.name);
+        self.keep_folder(directory, &log.directory, Some(log.name.id), reason)
+    }
+
+    pub(super) fn keep_folder(
+        &self,
+        directory: &Directory,
+        folder: &Path,
+        id: Option<PartitionId>,
+        reason: StrayReason,
+    ) -> DiskResult<()> {
+        let former_name = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let path = match self.rename_as_stray(directory, folder, &former_name, id, reason) {
+            Ok(path) => path,
+            Err(error) => return self.contain(&directory.path, error),
+        };
+        tracing::warn!("{} is kept in {}, because {}", folder.display(), path.display(), reason.explain());
+        directory.state.lock().strays.push(Stray { path, former_name: Some(former_name), reason: Some(reason), id });
+        Ok(())
+    }
+
+    fn rename_as_stray(
+        &self,
+        directory: &Directory,
+        folder: &Path,
+        former_name: &str,
+        id: Option<PartitionId>,
+        reason: StrayReason,
+    ) -> DiskResult<PathBuf> {
+        let disk = &self.resources.disk;
+        let mut note = Properties::default();
+        note.set("folder", former_name, NOTE_FILE);
+        note.set("reason", &reason.render(), NOTE_FILE);
+        if let Some(id) = id {
+            note.set("topic.id", &id.topic.to_string(), NOTE_FILE);
+            note.set("partition", &id.index.to_string(), NOTE_FILE);
+        }
+        match disk.replace(&folder.join(NOTE_FILE), note.render().as_bytes()) {
+            // Without its note the folder is still kept and reported.
+            Err(error) if error.is_full() && !error.is_failed_sync() => {}
+            noted => noted?,
+        }
+        let taken = disk.list(&directory.path).during("list", &directory.path)?;
+        let free = (0..).map(|number| format!("{number}{SUFFIX}")).find(|name| taken.binary_search(name).is_err());
+        let path = directory.path.join(free.unwrap_or_default());
+        disk.rename(folder, &path).during("rename", folder)?;
+        disk.sync_parent(&path)?;
+        Ok(path)
+    }
+
+    /// Takes note of an entry of a data directory, if it is a stray.
+    pub(super) fn find_stray(&self, directory: &Directory, entry: &str) -> DiskResult<()> {
+        if entry.strip_suffix(SUFFIX).is_none_or(|number| number.parse::<u64>().is_err()) {
+            return Ok(());
+        }
+        let path = directory.path.join(entry);
+        let content = match self.resources.disk.read(&path.join(NOTE_FILE), 1 << 16) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotADirectory => return Ok(()),
+            content => content?.unwrap_or_default(),
+        };
+        let note = Properties::parse(&content, NOTE_FILE).unwrap_or_default();
+        let id = || Some(PartitionId::new(note.get("topic.id")?.parse().ok()?, note.get("partition")?.parse().ok()?));
+        let reason = note.get("reason").and_then(StrayReason::parse);
+        let stray = Stray { path, former_name: note.get("folder").map(str::to_owned), reason, id: id() };
+        directory.state.lock().strays.push(stray);
+        Ok(())
+    }
+
+    pub fn strays(&self) -> Vec<Stray> {
+        self.working().flat_map(|directory| directory.state.lock().strays.clone()).collect()
+    }
+
+    /// The size of the files in a folder, or `None` if there is no such folder. Blocks.
+    pub fn folder_size(&self, path: &Path) -> Option<u64> {
+        let names = self.resources.disk.list(path).ok()?;
+        Some(names.iter().filter_map(|name| self.file_size(&path.join(name))).sum())
+    }
+
+    /// `None` if there is no such file, or it cannot be opened. Blocks.
+    pub fn file_size(&self, path: &Path) -> Option<u64> {
+        self.resources.disk.open(path, floodmark_host::OpenMode::Existing).ok()?.size().ok()
+    }
+
+    /// Whether [`Self::take_back`] would find anything, under metadata that was last restored at `restored_at`.
+    pub fn has_stray_of(&self, id: PartitionId, restored_at: u64) -> bool {
+        self.working()
+            .any(|directory| directory.state.lock().strays.iter().any(|stray| stray.belongs_to(id, restored_at)))
+    }
+
+    /// Makes a stray the log of its partition again, if there is one. Blocks.
+    pub fn take_back(
+        &self,
+        name: LogName,
+        restored_at: u64,
+        config: Arc<TopicConfig>,
+        now_ms: i64,
+    ) -> DiskResult<Option<Log>> {
+        let found = self.working().find_map(|directory| {
+            let strays = &mut directory.state.lock().strays;
+            let at = strays.iter().rposition(|stray| stray.belongs_to(name.id, restored_at))?;
+            Some((directory, strays.remove(at)))
+        });
+        let Some((directory, stray)) = found else { return Ok(None) };
+        let disk = &self.resources.disk;
+        let mut log = Log::new(&self.resources, &directory.path, name, config);
+        match disk.rename(&stray.path, &log.directory).during("rename", &stray.path) {
+            // An operator has removed it.
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
+            renamed => renamed?,
+        }
+        disk.sync_parent(&log.directory)?;
+        disk.discard(&log.directory.join(NOTE_FILE))?;
+        log.recover(Expected::from(Offset(0)), now_ms)?;
+        directory.state.lock().logs += 1;
+        tracing::info!("{} is back in use, from {}", log.name, stray.path.display());
+        Ok(Some(log))
+    }
+}
