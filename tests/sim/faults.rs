@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use floodmark_host::Plane;
+use floodmark_host::{Disk, Plane};
 use floodmark_wire::NodeId;
 use parking_lot::MutexGuard;
 use tokio::sync::oneshot;
@@ -59,6 +59,30 @@ impl Cluster {
         self.note_loss(id);
         self.node(id).disk.lose_power();
         *self.node(id).computer.boots.lock() += 1;
+    }
+
+    /// A node's file system fails and is mounted again. It loses what a power cut would, and the machine keeps running.
+    pub async fn remount(&mut self, id: i32) {
+        if self.is_running(id) {
+            self.kill(id).await;
+        }
+        self.note_loss(id);
+        self.node(id).disk.lose_power();
+        self.device(id).remounts += 1;
+    }
+
+    /// Removes one of a stopped node's files in the folder of a partition such as `orders-0`, if it has any.
+    pub fn lose_a_file(&mut self, id: i32, partition: &str) {
+        let disk = self.nodes[&id].disk.clone();
+        let folder = disk.log_directory(partition);
+        let names = Vec::from_iter(disk.files_in(&folder).into_keys());
+        if !names.is_empty() {
+            let path = folder.join(&names[self.world.random(0..names.len() as u64) as usize]);
+            tracing::info!("{} goes missing", path.display());
+            self.node(id).has_bad_bytes = true;
+            self.checker.note_missing_file(NodeId(id));
+            disk.remove_file(&path).unwrap();
+        }
     }
 
     /// Gives a stopped node a new, empty disk.

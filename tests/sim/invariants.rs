@@ -40,6 +40,8 @@ pub(crate) struct State {
     ledgers: BTreeMap<PartitionId, Ledger>,
     /// The nodes that have lost data, each with the life that did.
     unreported: BTreeMap<NodeId, Option<BrokerEpoch>>,
+    /// The node that has lost a file. It may stay electable with a gap in its log until another can stand in.
+    lacks_a_file: Option<NodeId>,
 }
 
 /// Evidence that a run did what it was meant to.
@@ -68,6 +70,10 @@ impl Checker {
         let mut state = self.state.lock();
         let life = state.image.broker(node).map(|broker| broker.epoch);
         state.unreported.insert(node, life);
+    }
+
+    pub fn note_missing_file(&self, node: NodeId) {
+        self.state.lock().lacks_a_file = Some(node);
     }
 
     pub fn witness(&self, event: &dyn Any) {
@@ -117,7 +123,8 @@ impl State {
         let (agreed, committed) = (ledger.agreement(&log, false), ledger.end());
         // The winner of a later unclean election may bring back, with its high watermark, what an earlier one gave up.
         let may_extend = is_leader || self.bereaved.contains(&id);
-        if agreed < end.min(committed) || end > committed && !may_extend {
+        let may_have_gap = self.lacks_a_file == Some(node);
+        if agreed < end.min(committed) && !may_have_gap || end > committed && !may_extend {
             return Err(format!(
                 "replicas disagree: {name} on node {node} has the high watermark {end}, and what was committed only up to {agreed}"
             ));
@@ -171,7 +178,7 @@ impl State {
         if kept < committed && self.may_lose_records {
             ledger.truncate(kept);
             self.bereaved.insert(id);
-        } else if kept < committed && !self.unreported.contains_key(&leader) {
+        } else if kept < committed && !self.unreported.contains_key(&leader) && self.lacks_a_file != Some(leader) {
             return Err(format!("committed records are lost: node {leader} leads {name} with {kept} of {committed}"));
         }
         Ok(())
@@ -179,7 +186,9 @@ impl State {
 
     fn check_electable(&self, id: PartitionId) -> Result<(), String> {
         let (partition, ledger) = (self.image.partition(id).unwrap(), &self.ledgers[&id]);
-        let is_bound = |node: &&NodeId| partition.is_electable(**node) && !self.unreported.contains_key(node);
+        let is_bound = |node: &&NodeId| {
+            partition.is_electable(**node) && !self.unreported.contains_key(node) && self.lacks_a_file != Some(**node)
+        };
         for &node in partition.replicas.iter().filter(is_bound) {
             let held = ledger.agreement(&self.segments(node, id), partition.is_durable);
             if held < ledger.end() {

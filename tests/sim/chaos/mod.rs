@@ -17,7 +17,7 @@ use floodmark_wire::PartitionId;
 use futures_util::future::OptionFuture;
 use tokio::time::Instant;
 
-use crate::{Cluster, Counts, World, eventually};
+use crate::{Cluster, Counts, World, eventually, file_kinds};
 use chores::Chores;
 use cleaning::Cleaning;
 use members::Members;
@@ -107,6 +107,8 @@ pub async fn chaos(world: Arc<World>) -> ChaosReport {
     let transactions = if profile.is_reckless { 0 } else { transactions.check(&cluster).await };
     for id in cluster.ids() {
         cluster.stop(id).await;
+        let unknown = cluster.device(id).created_kinds.iter().find(|kind| !file_kinds::is_known(kind)).cloned();
+        assert_eq!(unknown, None, "node {id} has stored a kind of file that no test damages");
     }
     ChaosReport {
         faults,

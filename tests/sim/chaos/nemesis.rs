@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::Profile;
 use super::workload::{PARTITIONS, TOPIC};
+use super::{Profile, cleaning, transactions};
 use crate::{BROKER_PORT, CONTROLLER_PORT, Cluster, SECOND_DIRECTORY};
 
 const SHORTEST_RUN: Duration = Duration::from_secs(30);
@@ -22,7 +22,9 @@ enum Fault {
     KillAll,
     CutPower,
     CutAllPower,
+    Remount,
     Wipe,
+    LoseFile,
     FlipBit,
     FailSync,
     FailDirectory,
@@ -42,7 +44,7 @@ enum Fault {
 
 use Fault::*;
 
-const FAULTS: [Fault; 25] = [
+const FAULTS: [Fault; 27] = [
     Stop,
     Kill,
     Kill,
@@ -51,7 +53,9 @@ const FAULTS: [Fault; 25] = [
     CutPower,
     CutPower,
     CutAllPower,
+    Remount,
     Wipe,
+    LoseFile,
     FlipBit,
     FailSync,
     FailDirectory,
@@ -110,14 +114,14 @@ impl<'a> Nemesis<'a> {
     fn is_allowed(&mut self, fault: Fault) -> bool {
         let may_cut_power = self.profile.is_durable || self.profile.is_reckless;
         match fault {
-            CutPower | CutAllPower if may_cut_power => true,
+            CutPower | CutAllPower | Remount if may_cut_power => true,
             CutAllPower => false,
             FailDirectory => self.profile.has_two_directories,
             // An unclean election may well make a damaged replica the only one, and then nobody can read past the damage.
-            FlipBit if self.profile.is_reckless => false,
+            FlipBit | LoseFile if self.profile.is_reckless => false,
             // The checker sees past a flipped bit only in the file that got it, and a move between directories copies that.
             FlipBit if self.profile.has_chores && self.profile.has_two_directories => false,
-            CutPower | Wipe | FlipBit | FailSync => std::mem::take(&mut self.may_destroy),
+            CutPower | Remount | Wipe | LoseFile | FlipBit | FailSync => std::mem::take(&mut self.may_destroy),
             _ => true,
         }
     }
@@ -147,6 +151,16 @@ impl<'a> Nemesis<'a> {
             CutAllPower => {
                 for id in cluster.ids() {
                     cluster.cut_power(id).await;
+                }
+            }
+            Remount => cluster.remount(id).await,
+            LoseFile => {
+                cluster.kill(id).await;
+                // A directory that has failed cannot be reached to remove the file.
+                if cluster.device(id).failed_directory.is_none() {
+                    let topic =
+                        [TOPIC, cleaning::TABLE, cleaning::STREAM, transactions::TOPIC][world.random(0..4) as usize];
+                    cluster.lose_a_file(id, &format!("{topic}-0"));
                 }
             }
             Wipe => {

@@ -2,7 +2,7 @@
 
 mod file;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -32,6 +32,10 @@ pub struct Device {
     /// Whether something else on the machine takes all the room that is freed.
     pub is_freed_room_taken: bool,
     pub fails_next_sync: bool,
+    /// How often the file system has been mounted again.
+    pub(crate) remounts: u64,
+    /// The kinds of the files and folders that have been created in the data directories.
+    pub(crate) created_kinds: BTreeSet<String>,
     /// Nothing in it can be opened, listed, renamed or removed.
     pub failed_directory: Option<&'static str>,
     /// How many more of those it allows first.
@@ -165,6 +169,13 @@ impl SimDisk {
         Ok((self.directory(path.parent().unwrap())?, names_in(path).last().unwrap()))
     }
 
+    fn note_created(&self, path: &Path) {
+        let within = [DATA_DIRECTORY, SECOND_DIRECTORY].into_iter().find_map(|root| path.strip_prefix(root).ok());
+        if let Some(within) = within.filter(|within| !within.as_os_str().is_empty()) {
+            self.device.lock().created_kinds.insert(crate::kind_of(within));
+        }
+    }
+
     fn remove(&self, path: &Path) -> io::Result<()> {
         let bytes = self.take(path)?.allocated_bytes();
         self.device.lock().release(bytes);
@@ -189,7 +200,10 @@ impl Disk for SimDisk {
         match mode {
             _ if names.contains_key(&name) => {}
             OpenMode::Existing => return Err(ErrorKind::NotFound.into()),
-            _ => self.device.lock().begin_change()?,
+            _ => {
+                self.device.lock().begin_change()?;
+                self.note_created(path);
+            }
         }
         let new_file = || Entry::File(SimFile::new(&self.world, &self.device));
         let Entry::File(file) = names.entry(name).or_insert_with(new_file) else {
@@ -207,6 +221,7 @@ impl Disk for SimDisk {
             self.create_dir_all(path.parent().unwrap())?;
             self.device.lock().begin_change()?;
             let (parent, name) = self.place(path)?;
+            self.note_created(path);
             parent.lock().current.entry(name).or_insert_with(|| Entry::Directory(Arc::default()));
         }
         Ok(())
@@ -221,6 +236,7 @@ impl Disk for SimDisk {
         let ((directory, name), entry) = (self.place(to)?, self.take(from)?);
         let replaced = directory.lock().current.insert(name, entry).map_or(0, |old| old.allocated_bytes());
         self.device.lock().release(replaced);
+        self.note_created(to);
         Ok(())
     }
 
@@ -244,6 +260,10 @@ impl Disk for SimDisk {
     /// One process at a time runs on a simulated machine, so there is nobody to keep out.
     fn lock(&self, _: &Path) -> io::Result<FileLock> {
         Ok(Box::new(()))
+    }
+
+    fn mount_id(&self, _: &Path) -> Option<u64> {
+        Some(self.device.lock().remounts)
     }
 
     fn space(&self, path: &Path) -> io::Result<Space> {

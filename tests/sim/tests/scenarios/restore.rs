@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use crate::on_cluster;
 use crate::requests::*;
 
-async fn write(cluster: &Cluster, topic: &str, value: &[u8]) {
+pub async fn write(cluster: &Cluster, topic: &str, value: &[u8]) {
     let mut producer = Producer::new(cluster.client(), topic, ProducerOptions::default()).await.unwrap();
     producer.push(NewRecord { value: Some(value), ..NewRecord::default() });
     producer.flush().await.unwrap();
