@@ -76,8 +76,8 @@ fn damaged(broker: NodeId, DamagedLog { name, range }: &DamagedLog, image: &Imag
     let remedy = if has_other_replicas {
         "It fetches the records again once another replica is in sync. Start any replica that is down, and replace no disk meanwhile."
     } else {
-        "There is no other replica. Stop the broker, put the segment back from a backup, and start it. Without a backup, \
-         the damage goes with retention or with DeleteRecords."
+        "There is no other replica. Stop the broker, put the segment back from a backup, and start it. Without a backup \
+         those records are lost, and retention or DeleteRecords clears the damage where the topic allows them."
     };
     finding("log_damaged", Some(name), format!("Broker {broker} {what}. {remedy}"))
 }

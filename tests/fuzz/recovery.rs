@@ -54,7 +54,7 @@ pub fn run(input: &[u8]) -> bool {
     let mut log = open(directory.path());
     log.recover(point, 0).unwrap();
     let end = log.end_offset();
-    let is_whole = read_all(&log) == end;
+    let is_whole = read_all(&mut log) == end;
     assert!(is_whole || point > Offset(0), "all of it was checked, and yet it cannot be read");
     let _ = log.find_by_time(7).map(|lookup| lookup.run());
     let epoch = log.end().epoch.unwrap_or(LeaderEpoch(0));
@@ -84,15 +84,20 @@ fn edit(file: &mut Option<Vec<u8>>, kind: u8, place: usize, value: u8) {
     }
 }
 
-/// Returns where reading stops.
-fn read_all(log: &Log) -> Offset {
+/// Returns where reading stops. It passes over the damage that the log itself reports, by deleting up to its end.
+fn read_all(log: &mut Log) -> Offset {
     let (mut from, until) = (log.first_offset(), log.end_offset());
     while from < until {
         let fetched = match log.read(ReadRange { from, until, max_bytes: 300, at_least_one: true }, Offset(0)) {
             Read::Ready(fetched) => Ok(fetched),
             Read::FromDisk(read) => read.run(Access::Blocking),
         };
-        let Ok(fetched) = fetched else { break };
+        let Ok(fetched) = fetched else {
+            let Some(damaged) = log.first_damage().filter(|damaged| damaged.offsets.contains(&from)) else { break };
+            from = damaged.offsets.end;
+            log.raise_start(from);
+            continue;
+        };
         let batches = Vec::from_iter(Batches(fetched.records.to_bytes().unwrap()).map(Result::unwrap));
         let Some(next) = batches.last().map(|last: &Batch| last.header().end_offset()) else { break };
         assert!(next > from, "a read at {from} makes no progress");

@@ -168,6 +168,7 @@ fn a_follower_that_is_only_as_slow_as_its_leader_stays_in_the_isr() {
     let start = Instant::now();
     let seconds_until_dropped = |own: Reach, own_sync_seconds| {
         let mut leadership = leading(&[1, 2, 3], [0, 0], start);
+        leadership.partition = Arc::new(Partition { is_durable: true, ..Partition::clone(&leadership.partition) });
         leadership.wants_durability = true;
         leadership.demand_sync(own);
         let own_sync_delay = Duration::from_secs(own_sync_seconds);
