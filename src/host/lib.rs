@@ -46,7 +46,7 @@ pub struct Host {
 /// The part of a machine that is neither disk nor network.
 pub trait Machine: Send + Sync {
     fn spawn(&self, plane: Plane, task: BoxFuture<'static, ()>);
-    fn spawn_blocking(&self, plane: Plane, job: Box<dyn FnOnce() + Send>);
+    fn spawn_blocking(&self, plane: Plane, job: BlockingJob);
     fn wall_clock_ms(&self) -> i64;
     fn random(&self) -> u64;
     fn host_name(&self) -> String;
@@ -59,6 +59,10 @@ pub trait Machine: Send + Sync {
 
     fn witness(&self, _event: &dyn Any) {}
 }
+
+/// A job that waits for the disk. It returns the step that hands its result to the caller, which the simulator delays
+/// by the time that the job's syncs would have taken.
+pub type BlockingJob = Box<dyn FnOnce() -> Box<dyn FnOnce() + Send> + Send>;
 
 /// Where a task runs. The control plane has a thread of its own, so that load cannot delay a heartbeat.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,7 +95,11 @@ impl Host {
         F: FnOnce() -> T + Send + 'static,
     {
         let (sender, receiver) = oneshot::channel();
-        self.machine.spawn_blocking(self.plane, Box::new(move || drop(sender.send(job()))));
+        let job: BlockingJob = Box::new(move || {
+            let result = job();
+            Box::new(move || drop(sender.send(result)))
+        });
+        self.machine.spawn_blocking(self.plane, job);
         async {
             match receiver.await {
                 Ok(result) => result,

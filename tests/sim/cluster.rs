@@ -99,8 +99,9 @@ impl Cluster {
             )
         };
         let (network, checker) = (SimNetwork::new(world), Checker::new(world));
-        let client = Process::new(world, &Computer::new("client"), &checker);
-        let client_host = Host::new(SimDisk::new(world), network.interface("client"), client);
+        let client_disk = SimDisk::new(world);
+        let client = Process::new(world, &Computer::new("client"), &client_disk, &checker);
+        let client_host = Host::new(client_disk, network.interface("client"), client);
         let cluster =
             Self { world: world.clone(), client_host, network, checker, nodes: (1..=size).map(node).collect() };
         cluster.show_disks_to_checker();
@@ -137,6 +138,12 @@ impl Cluster {
         self.set(id, "controller.quorum.bootstrap.servers", &founders.join(","));
     }
 
+    /// Takes the broker role from one of the first three nodes.
+    pub fn make_dedicated_controller(&mut self, id: i32) {
+        self.set(id, "process.roles", "controller");
+        self.set(id, "listeners", &format!("CONTROLLER://:{CONTROLLER_PORT}"));
+    }
+
     /// From its next start, the node is of a release that understands format levels up to this one.
     pub fn install_release(&mut self, id: i32, newest_format: i16) {
         self.node(id).newest_format = FormatLevel(newest_format);
@@ -153,7 +160,8 @@ impl Cluster {
     /// Makes a stopped node the only voter.
     pub fn restore(&self, id: i32, file: Option<&str>) -> Result<(), String> {
         let (node, network) = (&self.nodes[&id], self.network.interface(&host_name(id)));
-        let host = Host::new(node.disk.clone(), network, Process::new(&self.world, &node.computer, &self.checker));
+        let process = Process::new(&self.world, &node.computer, &node.disk, &self.checker);
+        let host = Host::new(node.disk.clone(), network, process);
         restore(&host, &NodeConfig::new(&node.properties).unwrap(), file.map(Path::new))
             .map(drop)
             .map_err(|error| error.to_string())
@@ -174,7 +182,7 @@ impl Cluster {
         if self.nodes[&id].has_bad_bytes {
             self.checker.note_loss(NodeId(id));
         }
-        let process = Process::new(&self.world, &self.nodes[&id].computer, &self.checker);
+        let process = Process::new(&self.world, &self.nodes[&id].computer, &self.nodes[&id].disk, &self.checker);
         let network = self.network.interface(&host_name(id));
         let node = self.node(id);
         let (host, store) = (Host::new(node.disk.clone(), network, process.clone()), node.disk.open_applied_store());
@@ -195,9 +203,14 @@ impl Cluster {
 
     /// As SIGTERM does.
     pub async fn stop(&mut self, id: i32) {
+        self.resume(id);
+        self.stop_without_resuming(id).await;
+    }
+
+    /// Sends SIGTERM, and leaves stuck whatever is stuck.
+    pub async fn stop_without_resuming(&mut self, id: i32) {
         let Life { process, stop, exit } = self.node(id).life.take().unwrap();
         drop(stop);
-        process.resume();
         assert_eq!(exit.await, Ok(()), "node {id}");
         process.kill().await;
     }

@@ -126,6 +126,16 @@ impl Cluster {
         self.nodes[&id].computer.stuck_disk.send(Some(Plane::Control));
     }
 
+    /// Makes every sync of a file or a directory take this long.
+    pub fn slow_down_disk(&self, id: i32, sync_time: Duration) {
+        self.device(id).sync_time = sync_time;
+    }
+
+    /// The node's data threads go on. It lasts until the node is resumed.
+    pub fn stick_control_thread(&self, id: i32) {
+        self.nodes[&id].life.as_ref().unwrap().process.pause_plane(Plane::Control);
+    }
+
     pub fn unstick_disk(&self, id: i32) {
         self.nodes[&id].computer.stuck_disk.send_if_different(None);
     }
@@ -186,6 +196,7 @@ impl Cluster {
         self.change_network(|faults| *faults = Faults { dark: std::mem::take(&mut faults.dark), ..Faults::default() });
         for id in self.ids() {
             self.unstick_disk(id);
+            self.slow_down_disk(id, Duration::ZERO);
             self.device(id).free_bytes = None;
             self.device(id).failed_directory = None;
             self.resume(id);

@@ -9,11 +9,13 @@
 
 mod chaos;
 mod cluster;
+mod copies;
 mod disk;
 mod faults;
 mod file_kinds;
 mod invariants;
 mod ledger;
+mod log_lines;
 mod network;
 mod process;
 mod transactor;
@@ -21,9 +23,11 @@ mod world;
 
 pub use chaos::{ChaosReport, chaos};
 pub use cluster::{BROKER_PORT, CONTROLLER_PORT, Cluster, SECOND_DIRECTORY, eventually};
+pub use copies::FileCopy;
 pub use disk::Device;
 pub use file_kinds::{LASTING_KINDS, kind_of};
 pub use invariants::Counts;
+pub use log_lines::LogLines;
 pub use network::Traffic;
 pub use transactor::{Protocol, Transactor};
 pub use world::{World, simulate, try_simulate};

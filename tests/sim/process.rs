@@ -5,7 +5,7 @@ use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
 
-use floodmark_host::{Machine, Plane, Planted, watch};
+use floodmark_host::{BlockingJob, Machine, Plane, Planted, watch};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -13,6 +13,7 @@ use tokio::task::JoinSet;
 use tracing::{Instrument, Span};
 
 use crate::World;
+use crate::disk::{Device, SimDisk};
 use crate::invariants::Checker;
 use crate::world::describe_panic;
 
@@ -36,24 +37,33 @@ pub struct Process {
     this: Weak<Self>,
     world: Arc<World>,
     computer: Arc<Computer>,
+    device: Arc<Mutex<Device>>,
     checker: Arc<Checker>,
     span: Span,
     /// `None` once killed.
     tasks: Mutex<Option<JoinSet<()>>>,
-    /// `Some` while paused, with the tasks that have tried to run since.
-    held: Mutex<Option<Vec<Waker>>>,
+    pause: Mutex<Pause>,
+}
+
+#[derive(Default)]
+struct Pause {
+    /// The planes whose tasks do not run.
+    planes: Vec<Plane>,
+    /// The tasks that have tried to run meanwhile.
+    held: Vec<Waker>,
 }
 
 impl Process {
-    pub fn new(world: &Arc<World>, computer: &Arc<Computer>, checker: &Arc<Checker>) -> Arc<Self> {
+    pub fn new(world: &Arc<World>, computer: &Arc<Computer>, disk: &SimDisk, checker: &Arc<Checker>) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
             world: world.clone(),
             computer: computer.clone(),
+            device: disk.device.clone(),
             checker: checker.clone(),
             span: tracing::error_span!(parent: None, "on", host = computer.name),
             tasks: Mutex::new(Some(JoinSet::new())),
-            held: Mutex::new(None),
+            pause: Mutex::default(),
         })
     }
 
@@ -64,22 +74,29 @@ impl Process {
     }
 
     pub fn pause(&self) {
-        self.held.lock().get_or_insert_default();
+        self.pause.lock().planes = vec![Plane::Control, Plane::Data];
+    }
+
+    pub fn pause_plane(&self, plane: Plane) {
+        self.pause.lock().planes.push(plane);
     }
 
     pub fn resume(&self) {
-        self.held.lock().take().into_iter().flatten().for_each(Waker::wake);
+        let pause = std::mem::take(&mut *self.pause.lock());
+        pause.held.into_iter().for_each(Waker::wake);
     }
 }
 
 impl Machine for Process {
-    fn spawn(&self, _: Plane, task: BoxFuture<'static, ()>) {
+    fn spawn(&self, plane: Plane, task: BoxFuture<'static, ()>) {
         let (process, mut task) = (self.this.upgrade().unwrap(), AssertUnwindSafe(task).catch_unwind());
         let gated = std::future::poll_fn(move |context| {
-            if let Some(held) = &mut *process.held.lock() {
-                held.push(context.waker().clone());
+            let mut pause = process.pause.lock();
+            if pause.planes.contains(&plane) {
+                pause.held.push(context.waker().clone());
                 return Poll::Pending;
             }
+            drop(pause);
             task.poll_unpin(context).map(|outcome| {
                 outcome.unwrap_or_else(|panic| {
                     process.world.fail(format!("{} panicked: {}", process.computer.name, describe_panic(&panic)))
@@ -92,13 +109,22 @@ impl Machine for Process {
         }
     }
 
-    fn spawn_blocking(&self, plane: Plane, job: Box<dyn FnOnce() + Send>) {
-        let (delay, mut stuck) = (self.world.random_millis(0..3), self.computer.stuck_disk.subscribe());
-        let wait = async move {
+    fn spawn_blocking(&self, plane: Plane, job: BlockingJob) {
+        let delay = self.world.random_millis(0..3);
+        let mut stuck = self.computer.stuck_disk.subscribe();
+        let device = self.device.clone();
+        let run = async move {
             tokio::time::sleep(delay).await;
             stuck.wait_until(|&stuck| stuck != Some(plane)).await;
+            let before = device.lock().time_in_syncs;
+            let deliver_result = job();
+            let time_in_syncs = device.lock().time_in_syncs - before;
+            if !time_in_syncs.is_zero() {
+                tokio::time::sleep(time_in_syncs).await;
+            }
+            deliver_result();
         };
-        self.spawn(plane, wait.map(|()| job()).boxed());
+        self.spawn(plane, run.boxed());
     }
 
     fn wall_clock_ms(&self) -> i64 {

@@ -13,15 +13,20 @@ use parking_lot::Mutex;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use tokio::time::Instant;
+use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::prelude::*;
+
+use crate::LogLines;
 
 const START_OF_WALL_CLOCK_MS: i64 = 1_800_000_000_000;
 /// A run that is still going after this much simulated time is stuck.
 const LONGEST_RUN: Duration = Duration::from_secs(900);
 
 pub struct World {
+    /// All that any node has logged at the default level.
+    pub log: LogLines,
     start: Instant,
     random: Mutex<SmallRng>,
     trace: Mutex<DefaultHasher>,
@@ -44,12 +49,20 @@ pub fn try_simulate<T>(
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     runtime.block_on(async {
         let (random, planted) = (Mutex::new(SmallRng::seed_from_u64(seed)), Mutex::new(planted));
-        let world = Arc::new(World { start: Instant::now(), random, trace: Mutex::default(), planted, failure: Fatal::default() });
+        let world = Arc::new(World {
+            log: LogLines::default(),
+            start: Instant::now(),
+            random,
+            trace: Mutex::default(),
+            planted,
+            failure: Fatal::default(),
+        });
         let filter: Targets =
             std::env::var("RUST_LOG").map_or_else(|_| Targets::new(), |wanted| wanted.parse().unwrap());
         let format =
             tracing_subscriber::fmt::layer().with_timer(Clock(world.start)).with_target(false).with_test_writer();
-        let _logging = tracing_subscriber::registry().with(format).with(filter).set_default();
+        let kept = world.log.clone().with_filter(Targets::new().with_target("floodmark", Level::INFO));
+        let _logging = tracing_subscriber::registry().with(format.with_filter(filter)).with(kept).set_default();
 
         let result = tokio::select! {
             biased;

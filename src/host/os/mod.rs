@@ -15,7 +15,7 @@ use tokio::runtime::{Builder, Handle, Runtime};
 
 pub use disk::OsDisk;
 
-use crate::{Host, Machine, Plane, Planted};
+use crate::{BlockingJob, Host, Machine, Plane, Planted};
 
 /// Enough for the syncs and cold reads that one machine's disks can usefully serve at once.
 const MAX_BLOCKING_THREADS: usize = 32;
@@ -100,8 +100,11 @@ impl Machine for OsMachine {
         self.runtime(plane).spawn(task);
     }
 
-    fn spawn_blocking(&self, plane: Plane, job: Box<dyn FnOnce() + Send>) {
-        self.runtime(plane).spawn_blocking(job);
+    fn spawn_blocking(&self, plane: Plane, job: BlockingJob) {
+        self.runtime(plane).spawn_blocking(move || {
+            let deliver_result = job();
+            deliver_result();
+        });
     }
 
     fn wall_clock_ms(&self) -> i64 {

@@ -137,7 +137,7 @@ impl File for SimFile {
 
     fn sync(&self) -> io::Result<()> {
         let (content, device) = (&mut *self.content.lock(), &mut *self.device.lock());
-        device.begin_change()?;
+        device.begin_sync()?;
         device.syncs += 1;
         if device.fails_next_sync && content.current != content.durable {
             (device.fails_next_sync, content.unwritten) = (false, content.agreed()..content.current.len());

@@ -1,4 +1,4 @@
-//! A disk that can lose power, fill up, fail a sync, flip a bit, or die between any two operations.
+//! A disk that can lose power, fill up, sync slowly, fail a sync, flip a bit, or die between any two operations.
 
 mod file;
 
@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use floodmark_host::{Disk, File, FileLock, OpenMode, Space};
 use floodmark_raft::{AppliedStore, Change, MemoryStore};
@@ -42,6 +43,10 @@ pub struct Device {
     pub uses_before_failing: usize,
     pub bytes_read: usize,
     pub syncs: usize,
+    /// How long each sync of a file or a directory takes.
+    pub(crate) sync_time: Duration,
+    /// The total time of all syncs so far.
+    pub(crate) time_in_syncs: Duration,
     /// How many more changes it takes. After that it takes none, and calls `on_death`.
     pub(crate) changes_left: Option<u64>,
     pub(crate) on_death: Option<Box<dyn FnOnce() + Send>>,
@@ -58,6 +63,11 @@ impl Device {
             Some(left) => *left -= 1,
         }
         Ok(())
+    }
+
+    fn begin_sync(&mut self) -> io::Result<()> {
+        self.time_in_syncs += self.sync_time;
+        self.begin_change()
     }
 
     /// Grants as many of `bytes` as there is room for.
@@ -249,7 +259,7 @@ impl Disk for SimDisk {
     }
 
     fn sync_dir(&self, path: &Path) -> io::Result<()> {
-        self.device.lock().begin_change()?;
+        self.device.lock().begin_sync()?;
         self.reach(path)?;
         let directory = self.directory(path)?;
         let names = &mut *directory.lock();
