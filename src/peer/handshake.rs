@@ -6,13 +6,16 @@ use floodmark_host::{Address, complain};
 use floodmark_security::{Acls, Dialer, Dialled, Guest, Refusal};
 use floodmark_wire::{ClusterId, FormatLevel, Malformed, native};
 use serde::{Deserialize, Serialize};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use crate::{Connection, PeerError, Peers, message_frame};
 
 /// Where a Kafka request has its API key, a hello has -1, which no API will ever have.
 const MAGIC: [u8; 4] = *b"\xff\xffFM";
+/// Raised whenever a message between nodes changes. Nodes with different numbers refuse each other.
+const PROTOCOL: u16 = 2;
 pub const MAX_HELLO_BYTES: usize = 1024;
+const REPORT_INTERVAL: Duration = Duration::from_secs(60);
 /// Room for a snapshot of the metadata, or the largest batch.
 const MAX_FRAME_BYTES: usize = 1 << 30;
 
@@ -29,7 +32,7 @@ pub enum Lane {
     Inspection,
 }
 
-/// A later version may add fields at the end.
+/// It never changes, and is followed by the sender's [`PROTOCOL`].
 #[derive(Serialize, Deserialize)]
 struct Hello {
     magic: [u8; 4],
@@ -38,7 +41,7 @@ struct Hello {
     lane: Lane,
 }
 
-/// A later version may add fields at the end of each.
+/// It grows only at the end, and is followed by the sender's [`PROTOCOL`].
 #[derive(Serialize, Deserialize)]
 enum Welcome {
     Accepted,
@@ -46,6 +49,7 @@ enum Welcome {
     WrongListener,
     OtherFormats(Formats),
     NotANode,
+    OtherProtocol,
 }
 
 /// The format level that a node has seen its cluster reach, and the highest that it understands.
@@ -68,6 +72,17 @@ impl Formats {
     }
 }
 
+/// Checks the protocol number that `rest` of a hello or a welcome begins with. The first protocol sent none.
+fn check_protocol(rest: &[u8]) -> Result<(), String> {
+    match native::decode_prefix(rest).map_or(1, |(protocol, _)| protocol) {
+        PROTOCOL => Ok(()),
+        theirs => Err(format!(
+            "it speaks protocol {theirs} between nodes, and this release speaks {PROTOCOL}; stop every node, and start \
+             them all on one release"
+        )),
+    }
+}
+
 /// Whether a connection's first frame comes from a node, and not from a Kafka client.
 pub fn is_hello(frame: &[u8]) -> bool {
     frame.starts_with(&MAGIC)
@@ -77,7 +92,7 @@ pub fn is_hello(frame: &[u8]) -> bool {
 pub fn refuse_hello() -> Refusal {
     Refusal {
         reason: "it acted as a node before it had logged in".to_owned(),
-        reply: message_frame(&Welcome::NotANode).finish(),
+        reply: message_frame(&(Welcome::NotANode, PROTOCOL)).finish(),
     }
 }
 
@@ -101,8 +116,15 @@ impl Peers {
         let Dialled { mut frames, writer, .. } = self.dialer(lane).dial(&self.host, address).await?;
         frames.set_max_frame_bytes(MAX_HELLO_BYTES);
         let mut connection = Connection { frames, writer };
-        connection.send(&Hello { magic: MAGIC, formats: self.formats(), cluster_id: self.cluster_id(), lane }).await?;
-        match native::decode_prefix(&connection.frames.next().await?)?.0 {
+        let hello = Hello { magic: MAGIC, formats: self.formats(), cluster_id: self.cluster_id(), lane };
+        connection.send(&(hello, PROTOCOL)).await?;
+        let frame = connection.frames.next().await?;
+        let (welcome, used) = native::decode_prefix(&frame)?;
+        if let Err(reason) = check_protocol(&frame[used..]) {
+            self.report_other_protocol(&address.host, &reason);
+            return Err(PeerError::Refused(reason));
+        }
+        match welcome {
             Welcome::Accepted => {
                 self.strangers.send_if_modified(|strangers| strangers.remove(address).is_some());
                 connection.frames.set_max_frame_bytes(MAX_FRAME_BYTES);
@@ -116,10 +138,21 @@ impl Peers {
                 theirs.in_use.check(self.formats().newest).unwrap_or_else(|reason| self.outdated.raise(reason));
                 Err(PeerError::Refused(self.formats().check(theirs).err().unwrap_or_default()))
             }
+            Welcome::OtherProtocol => Err(PeerError::Refused("it does not take this node's protocol".to_owned())),
             Welcome::WrongListener => Err(PeerError::Refused(format!("that listener is not for {lane:?} traffic"))),
             Welcome::NotANode => {
                 Err(PeerError::Refused("it does not take this node for one; its log says why".to_owned()))
             }
+        }
+    }
+
+    /// Such a node dials and is dialled many times a second, so this logs one line a minute.
+    fn report_other_protocol(&self, host: &str, reason: &str) {
+        let mut reported = self.other_protocol_reported.lock();
+        if reported.is_none_or(|at| at.elapsed() >= REPORT_INTERVAL) {
+            *reported = Some(Instant::now());
+            drop(reported);
+            tracing::error!("the node at {host} is refused: {reason}");
         }
     }
 
@@ -129,8 +162,13 @@ impl Peers {
         if !is_hello(&first_frame) {
             return Err(Malformed::new("its first frame is not a hello").into());
         }
-        let ((hello, _), mut connection): ((Hello, _), _) =
-            (native::decode_prefix(&first_frame)?, Connection { frames, writer });
+        let (hello, used): (Hello, _) = native::decode_prefix(&first_frame)?;
+        let mut connection = Connection { frames, writer };
+        if let Err(reason) = check_protocol(&first_frame[used..]) {
+            self.report_other_protocol(&remote.ip().to_string(), &reason);
+            connection.send(&(Welcome::OtherProtocol, PROTOCOL)).await?;
+            return Err(PeerError::Refused(reason));
+        }
         let is_node = self.kinship.recognizes(&session, self.dialer(hello.lane), acls);
         if !is_node {
             let who = &session.caller().principal;
@@ -143,7 +181,7 @@ impl Peers {
             _ if !lanes.contains(&hello.lane) => Welcome::WrongListener,
             _ => Welcome::Accepted,
         };
-        connection.send(&welcome).await?;
+        connection.send(&(&welcome, PROTOCOL)).await?;
         if !matches!(welcome, Welcome::Accepted) {
             return Err(PeerError::Refused(
                 "it is no node, is of another cluster or format, or has dialled the wrong listener".to_owned(),

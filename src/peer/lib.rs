@@ -33,6 +33,8 @@ pub struct Peers {
     host: Host,
     pub kinship: Kinship,
     complaints: Complaints,
+    /// When a node that speaks another protocol was last logged.
+    other_protocol_reported: Mutex<Option<Instant>>,
     cluster_id: OnceLock<ClusterId>,
     formats: Mutex<Formats>,
     /// Raised once a node that this one has dialled proves to be at a level that this one does not understand.
@@ -90,6 +92,7 @@ impl Peers {
             host,
             kinship,
             complaints: Complaints::default(),
+            other_protocol_reported: Mutex::default(),
             spare_dials: Mutex::default(),
             cluster_id: OnceLock::new(),
             formats: Mutex::new(Formats { in_use: FormatLevel::default(), newest }),

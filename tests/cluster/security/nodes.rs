@@ -11,6 +11,7 @@ use super::assert_says;
 use crate::secured::Secured;
 use crate::session::Socket;
 
+const PROTOCOL: u16 = 2;
 const CONTROL: u8 = 0;
 const REPLICATION: u8 = 1;
 const TRANSACTIONS: u8 = 2;
@@ -25,9 +26,9 @@ async fn is_welcomed(secured: &Secured, properties: &str) -> Vec<bool> {
         (Dialer::open(&ClientSecurity::of_client(&properties).unwrap().0).unwrap(), Vec::new());
     for (lane, address) in [(CONTROL, &controller), (REPLICATION, &broker), (TRANSACTIONS, &broker)] {
         let (mut dialled, mut hello) = (dialer.dial(&os::current(), address).await.unwrap(), FrameWriter::default());
-        hello.fields.extend(native::encode(&(*b"\xff\xffFM", [FormatLevel::NEWEST; 2], None::<u8>, lane)));
+        hello.fields.extend(native::encode(&(*b"\xff\xffFM", [FormatLevel::NEWEST; 2], None::<u8>, lane, PROTOCOL)));
         dialled.writer.send(hello.finish()).await.unwrap();
-        welcomes.push(dialled.frames.next().await.is_ok_and(|welcome| welcome[..] == [0]));
+        welcomes.push(dialled.frames.next().await.is_ok_and(|welcome| welcome.starts_with(&[0])));
     }
     welcomes
 }

@@ -1,11 +1,16 @@
 //! Rolling a later release through a cluster.
 
-use floodmark_sim::Cluster;
-use floodmark_wire::FormatLevel;
+use bytes::Bytes;
+use floodmark_host::Address;
+use floodmark_sim::{CONTROLLER_PORT, Cluster, simulate};
+use floodmark_wire::{FormatLevel, FrameReader};
 use tokio::time::sleep;
 
 use crate::on_cluster;
 use crate::requests::*;
+
+/// The first byte of a welcome that accepts.
+const ACCEPTED: u8 = 0;
 
 async fn restart_with(cluster: &mut Cluster, id: i32, newest_format: i16) {
     cluster.stop(id).await;
@@ -44,5 +49,30 @@ fn the_format_level_rises_only_once_every_node_understands_it_and_then_keeps_old
                 "{reason}"
             );
         }
+    });
+}
+
+#[test]
+fn a_node_that_sends_no_protocol_number_is_refused_whichever_side_dials() {
+    on_cluster(1, &[], async |cluster| {
+        // The hello of protocol 1: its magic, format levels 1 and 1, no cluster id, and the control lane.
+        let hello = b"\0\0\0\x08\xff\xffFM\x02\x02\0\0";
+        let mut socket = cluster.client_host.network.connect(&Address::new("n1", CONTROLLER_PORT)).await.unwrap();
+        socket.writer.send(Bytes::from_static(hello).into()).await.unwrap();
+        let mut frames = FrameReader::new(socket.reader, 1024);
+        assert_ne!(frames.next().await.unwrap()[0], ACCEPTED);
+        assert!(frames.next().await.is_err());
+        assert!(cluster.world.log.contains("is refused: it speaks protocol 1 between nodes"));
+    });
+    simulate(1, async |world| {
+        let mut cluster = Cluster::new(&world, 4, &[("controller.quorum.voters", "1@client:9093")]);
+        let mut listener = cluster.client_host.network.listen(&Address::new("client", CONTROLLER_PORT)).await.unwrap();
+        cluster.start(4);
+        let mut socket = listener.accept().await.unwrap();
+        let mut frames = FrameReader::new(socket.reader, 1024);
+        frames.next().await.unwrap();
+        socket.writer.send(Bytes::from_static(&[0, 0, 0, 1, ACCEPTED]).into()).await.unwrap();
+        assert!(frames.next().await.is_err());
+        assert!(world.log.contains("the node at client is refused: it speaks protocol 1 between nodes"));
     });
 }
