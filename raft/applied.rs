@@ -19,7 +19,7 @@ pub trait AppliedStore: Send {
 }
 
 /// Opens the store that lives in the given folder.
-pub type OpenStore = Box<dyn FnOnce(&Path) -> io::Result<Box<dyn AppliedStore>> + Send>;
+pub type OpenStore = Box<dyn Fn(&Path) -> io::Result<Box<dyn AppliedStore>> + Send + Sync>;
 
 /// A store that keeps nothing between runs.
 #[derive(Clone, Default)]

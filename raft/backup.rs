@@ -1,13 +1,16 @@
 //! The map outside any quorum: reading it from a voter's files, keeping it in one, and founding a quorum on it.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use floodmark_host::{Disk, DiskError, DiskResult, IoContext};
 
 use crate::format::{self, Applied, LogId, Members, Snapshot, Vote};
 use crate::journal::{self, Content, Step};
-use crate::{AppliedStore, Change, JOURNAL_FILE, MemoryStore, SNAPSHOT_FILE, VoterId};
+use crate::storage::read_store;
+use crate::{
+    AppliedStore, Change, JOURNAL_FILE, MemoryStore, OpenStore, QuorumId, SNAPSHOT_FILE, STORE_FOLDER, VoterId, mend,
+};
 
 #[derive(Clone, Debug)]
 pub struct Backup {
@@ -25,20 +28,47 @@ impl Backup {
         let absence = || DiskError::damaged(&path, "it is missing, so this is not a controller's metadata directory");
         let bytes = disk.read(&path, journal::MAX_FILE_BYTES)?.ok_or_else(absence)?;
         let (content, _) = Content::parse(&bytes, &path)?;
-        let Snapshot::V1 { mut progress, records } =
-            Snapshot::read(disk, &directory.join(SNAPSHOT_FILE))?.unwrap_or_default();
-        let (mut map, snapshot_index) = (MemoryStore::default(), progress.index());
-        content.check_against(snapshot_index, directory)?;
-        map.apply(&records).during("read", &path)?;
-        let later = content.entries.into_values().filter(|entry| Some(entry.id.index) > snapshot_index);
-        for batch in later.filter_map(|entry| progress.advance(entry)) {
-            map.apply(&batch.changes).during("read", &path)?;
+        let snapshot = Snapshot::read(disk, &directory.join(SNAPSHOT_FILE))?.unwrap_or_default();
+        content.check_against(snapshot.progress().index(), directory)?;
+        Self::replay(snapshot, content).during("read", &path)
+    }
+
+    /// The newest map that can be had from the files of a stopped voter, whatever is damaged or missing.
+    pub fn salvage(disk: &(dyn Disk + 'static), directory: &Path, open_store: &OpenStore) -> DiskResult<Self> {
+        let names = disk.list(directory).during("list", directory)?;
+        let read = |name: &str| match disk.read(&directory.join(name), journal::MAX_FILE_BYTES) {
+            Err(error) if error.is_damage() => Ok(Vec::new()),
+            bytes => bytes.map(Option::unwrap_or_default),
+        };
+        let content = Content::salvage(&read(JOURNAL_FILE)?);
+        let snapshot = mend::unframe(&read(SNAPSHOT_FILE)?).and_then(|(frame, _)| format::decode(&frame).ok());
+        let mut start: Snapshot = snapshot.unwrap_or_default();
+        if names.iter().any(|name| name == STORE_FOLDER) {
+            let folder = directory.join(STORE_FOLDER);
+            let store = open_store(&folder).during("open", &folder)?;
+            let stored = read_store(&*store);
+            store.close().during("close", &folder)?;
+            if let Some((owner, stored)) = stored
+                && content.owner.is_none_or(|voter| voter == owner)
+                && stored.progress().index() > start.progress().index()
+            {
+                start = stored;
+            }
         }
-        Ok(Self {
-            version: progress.version,
-            records: map.records().during("read", &path)?,
-            last_entry: progress.last_applied,
-        })
+        Self::replay(start, content).during("read", directory)
+    }
+
+    /// Applies the entries that follow `start`, up to the first that is missing.
+    fn replay(start: Snapshot, mut journal: Content) -> io::Result<Self> {
+        let Snapshot::V1 { mut progress, records } = start;
+        let mut map = MemoryStore::default();
+        map.apply(&records)?;
+        while let Some(entry) = journal.entries.remove(&progress.index().map_or(0, |index| index.saturating_add(1))) {
+            if let Some(batch) = progress.advance(entry) {
+                map.apply(&batch.changes)?;
+            }
+        }
+        Ok(Self { version: progress.version, records: map.records()?, last_entry: progress.last_applied })
     }
 
     pub fn load(disk: &(dyn Disk + 'static), path: &Path) -> DiskResult<Self> {
@@ -58,6 +88,7 @@ impl Backup {
         self,
         disk: &(dyn Disk + 'static),
         directory: &Path,
+        quorum: QuorumId,
         voter: VoterId,
         address: String,
         leap: impl Fn(u64, u32) -> u64,
@@ -72,7 +103,8 @@ impl Backup {
             &directory.join(SNAPSHOT_FILE),
             &format::frame(&Snapshot::V1 { progress, records: self.records }),
         )?;
-        let steps = [Step::Vote(Vote { term, candidate: voter, is_committed: false }), Step::Purge(id)];
+        let vote = Vote { term, candidate: voter, is_committed: false };
+        let steps = [Step::Owner(voter), Step::Quorum(quorum), Step::Vote(vote), Step::Purge(id)];
         disk.replace(&directory.join(JOURNAL_FILE), &journal::whole_file(&steps))
     }
 }

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use crate::log_store::LogStore;
 use crate::state_machine::StateMachine;
 use crate::{Status, Types, VoterId};
 
@@ -25,6 +26,7 @@ pub struct Vigil {
 pub struct Campaigner {
     pub host: Host,
     pub raft: Raft<Types, StateMachine>,
+    pub log: LogStore,
     pub status: watch::Receiver<Status>,
     pub lease: Duration,
 }
@@ -59,8 +61,11 @@ impl Campaigner {
         let (before, mut pause) = (vigil.last_contact(), self.lease / 20);
         sleep(pause * self.rank()).await;
         while vigil.last_contact() == before && !self.is_leader() {
-            let _ = self.raft.trigger().elect(true).await;
-            // The pauses grow, so that an election on slow disks or links gets the time that it needs.
+            // The vote that is being synced may decide an election, which a new campaign would void.
+            if !self.log.is_saving_vote() {
+                let _ = self.raft.trigger().elect(true).await;
+            }
+            // The pauses grow, so that an election on slow links gets the time that it needs.
             pause = self.lease.min(2 * pause);
             sleep(pause + pause.mul_f64((self.host.random() % 100) as f64 / 200.0)).await;
         }

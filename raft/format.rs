@@ -18,7 +18,7 @@ use crate::{Batch, Change, Types, VoterId};
 /// The most that one file or message may hold, and so the most that the whole map may.
 pub const MAX_BYTES: usize = 256 << 20;
 /// A length, the checksum of that length, and the checksum of the content.
-const FRAME_HEADER_BYTES: usize = 12;
+pub const FRAME_HEADER_BYTES: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LogId {
@@ -95,7 +95,7 @@ pub fn unframe(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     rest.split_at_checked(len as usize).filter(|(content, _)| checksum(content) == content_checksum)
 }
 
-fn checksum(bytes: &[u8]) -> [u8; 4] {
+pub fn checksum(bytes: &[u8]) -> [u8; 4] {
     crc_fast::crc32_iscsi(bytes).to_be_bytes()
 }
 

@@ -9,13 +9,12 @@ use floodmark_host::{Disk, DiskError, DiskResult, File, IoContext, OpenMode};
 use serde::{Deserialize, Serialize};
 
 use crate::format::{self, Entry, LogId, Vote};
-use crate::{JOURNAL_FILE, SNAPSHOT_FILE};
+use crate::{JOURNAL_FILE, QuorumId, SNAPSHOT_FILE, VoterId, mend};
 
 pub const MAX_FILE_BYTES: u64 = 4 * format::MAX_BYTES as u64;
 
 /// Without it, a file that is zeroed or of a later layout would pass for a torn write, and be cut.
 const HEADER: &[u8] = b"FMQJ\0\0\0\x01";
-const REMEDY: &str = "if a majority of the voters is intact, move its directory aside to rejoin";
 
 /// Kept free past the end of the file, so that on a full disk leaders can still be elected and topics deleted.
 const RESERVE_BYTES: u64 = 2 << 20;
@@ -29,6 +28,12 @@ pub enum Step {
     Truncate(u64),
     /// Removes the entries up to and including this one.
     Purge(LogId),
+    /// The number of this write. It only ever rises, so a journal that has gone back has a lower one than it had.
+    Serial(u64),
+    /// The voter whose journal this is.
+    Owner(VoterId),
+    /// The quorum whose log this is.
+    Quorum(QuorumId),
 }
 
 /// What the steps add up to.
@@ -37,6 +42,10 @@ pub struct Content {
     pub vote: Option<Vote>,
     pub last_purged: Option<LogId>,
     pub entries: BTreeMap<u64, Entry>,
+    pub serial: u64,
+    /// `None` in a journal of data format 1, whose owner has the id of its data directory.
+    pub owner: Option<VoterId>,
+    pub quorum: QuorumId,
 }
 
 impl Content {
@@ -45,7 +54,7 @@ impl Content {
         if let Some((&[b'F', b'M', b'Q', b'J', 0, 0, 0, version @ 2..=255], _)) = bytes.split_first_chunk() {
             return Err(DiskError::damaged(path, format!("it has format {version}, and this release reads 1")));
         }
-        let damaged = |at| DiskError::damaged(path, format!("it is damaged at byte {at}; {REMEDY}"));
+        let damaged = |at| DiskError::damaged(path, format!("it is damaged at byte {at}"));
         let (mut content, mut rest) = (Self::default(), bytes.strip_prefix(HEADER).ok_or_else(|| damaged(0))?);
         while let Some((frame, after)) = format::unframe(rest) {
             format::decode::<Vec<Step>>(frame).during("decode", path)?.into_iter().for_each(|step| content.apply(step));
@@ -59,6 +68,19 @@ impl Content {
         Ok((content, size))
     }
 
+    /// All that can be read from a damaged file: the frames before the first in which more than one bit is wrong.
+    pub fn salvage(bytes: &[u8]) -> Self {
+        let mut content = Self::default();
+        let mut rest = bytes.get(HEADER.len()..).unwrap_or_default();
+        while let Some((frame, after)) = mend::unframe(rest)
+            && let Ok(steps) = format::decode::<Vec<Step>>(&frame)
+        {
+            steps.into_iter().for_each(|step| content.apply(step));
+            rest = after;
+        }
+        content
+    }
+
     pub fn apply(&mut self, step: Step) {
         match step {
             Step::Vote(vote) => self.vote = Some(vote),
@@ -68,6 +90,9 @@ impl Content {
                 self.entries = self.entries.split_off(&id.index.saturating_add(1));
                 self.last_purged = Some(id);
             }
+            Step::Serial(serial) => self.serial = serial,
+            Step::Owner(voter) => self.owner = Some(voter),
+            Step::Quorum(id) => self.quorum = id,
         }
     }
 
@@ -80,7 +105,7 @@ impl Content {
             () if self.vote.is_none() && snapshot_index.is_some() => (JOURNAL_FILE, "it has lost its content"),
             () => return Ok(()),
         };
-        Err(DiskError::damaged(&directory.join(file), format!("{problem}; {REMEDY}")))
+        Err(DiskError::damaged(&directory.join(file), problem))
     }
 
     pub fn last_id(&self) -> Option<LogId> {
@@ -89,8 +114,12 @@ impl Content {
 
     /// The fewest steps that give this content.
     pub fn steps(&self) -> Vec<Step> {
-        let head = self.vote.map(Step::Vote).into_iter().chain(self.last_purged.map(Step::Purge));
-        head.chain(self.entries.values().cloned().map(Step::Append)).collect()
+        let mut steps = vec![Step::Serial(self.serial), Step::Quorum(self.quorum)];
+        steps.extend(self.owner.map(Step::Owner));
+        steps.extend(self.vote.map(Step::Vote));
+        steps.extend(self.last_purged.map(Step::Purge));
+        steps.extend(self.entries.values().cloned().map(Step::Append));
+        steps
     }
 }
 
@@ -104,24 +133,18 @@ pub struct Journal {
 }
 
 impl Journal {
-    pub fn open(disk: Arc<dyn Disk>, path: &Path) -> DiskResult<(Self, Content)> {
-        if disk.open(path, OpenMode::Existing).is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
-            disk.replace(path, HEADER)?;
-        }
+    /// Opens a journal whose first `size` bytes are whole frames, and truncates the torn write that may follow them.
+    pub fn open(disk: Arc<dyn Disk>, path: &Path, size: u64) -> DiskResult<Self> {
         let file = disk.open(path, OpenMode::Existing).during("open", path)?;
-        // After a failed sync the cache holds a frame that the disk never will.
-        file.drop_cache().during("read", path)?;
-        let bytes = disk.read(path, MAX_FILE_BYTES)?.unwrap_or_default();
-        let (content, size) = Content::parse(&bytes, path)?;
-        // Cutting also gives up the space that was set aside, which a full disk would not grant again.
-        if size < bytes.len() as u64 {
+        // Truncating also gives up the space that was set aside, which a full disk would not grant again.
+        if size < file.size().during("read", path)? {
             file.truncate(size).during("truncate", path)?;
         }
         file.sync().during("sync", path)?;
         disk.sync_parent(path)?;
         let mut journal = Self { disk, path: path.to_owned(), file, size, next_reservation: 0 };
         journal.reserve();
-        Ok((journal, content))
+        Ok(journal)
     }
 
     /// Nothing has changed after a failure for lack of room. Any other failure is final.

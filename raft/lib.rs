@@ -11,14 +11,19 @@
 mod applied;
 mod backup;
 mod campaign;
+mod files;
 mod format;
+mod instance;
 mod journal;
 mod log_store;
 mod membership;
+mod mend;
 mod network;
 mod quorum;
+mod receive;
 mod room;
 mod runtime;
+mod serials;
 mod sled_store;
 mod state_machine;
 mod storage;
@@ -32,6 +37,7 @@ use serde::{Deserialize, Serialize};
 
 pub use applied::{AppliedStore, MemoryStore, OpenStore};
 pub use backup::Backup;
+pub use files::set_aside;
 pub use network::{Envelope, Transport};
 pub use quorum::{Progress, Quorum, QuorumError, QuorumOptions, Status};
 pub use sled_store::SledStore;
@@ -40,6 +46,7 @@ use types::Types;
 
 const JOURNAL_FILE: &str = "journal";
 const SNAPSHOT_FILE: &str = "snapshot";
+const STORE_FOLDER: &str = "sled";
 
 mod types {
     openraft::declare_raft_types!(
@@ -52,11 +59,21 @@ mod types {
     );
 }
 
-/// A voter that has lost its disk has forgotten its votes, so it comes back as someone else (KIP-853).
+/// A voter that has lost any of its log or its votes comes back as someone else (KIP-853).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct VoterId {
     pub node: i32,
+    /// At first the id of the voter's data directory. [`Self::renewed`] replaces the lower half.
     pub directory: u128,
+}
+
+/// Tells apart quorums of the same cluster. A quorum gets one when it is founded or restored, and takes no message from
+/// any other. One that was founded in data format 1 has the default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct QuorumId {
+    /// When it was restored from a backup, in Unix milliseconds, or 0.
+    pub restored_ms: i64,
+    pub random: u64,
 }
 
 /// Changes that are applied together, or not at all if the map has moved on from the version they were decided on.
@@ -81,6 +98,19 @@ pub trait Subscriber: Send + Sync {
     fn apply(&self, batch: &Batch) -> Result<(), String>;
     /// The map as the subscriber holds it, in order of key. May block.
     fn records(&self) -> Vec<Change>;
+}
+
+impl VoterId {
+    /// A new identity for the same node and data directory.
+    #[must_use]
+    pub fn renewed(self, random: u64) -> Self {
+        Self { node: self.node, directory: self.directory >> 64 << 64 | u128::from(random) }
+    }
+
+    /// Whether this is one of the identities that a voter has had in the data directory with the id `directory`.
+    pub fn is_in(self, directory: u128) -> bool {
+        self.directory >> 64 == directory >> 64
+    }
 }
 
 impl Batch {

@@ -17,14 +17,14 @@ impl Quorum {
             return Err(failed(format!("another voter with the id {newcomer} still answers")));
         }
         if !addresses.contains_key(&newcomer) {
-            self.raft.add_learner(newcomer, address, false).await.map_err(failed)?;
+            self.raft().add_learner(newcomer, address, false).await.map_err(failed)?;
         }
         if voters.iter().any(is_former_self) {
             if !self.has_caught_up(newcomer) {
                 return Err(failed("it has not caught up yet"));
             }
             let voters = voters.into_iter().map(|voter| if is_former_self(&voter) { newcomer } else { voter });
-            self.raft
+            self.raft()
                 .change_membership(ChangeMembers::ReplaceAllVoters(voters.collect()), false)
                 .await
                 .map_err(failed)?;
@@ -58,7 +58,7 @@ impl Quorum {
     /// every decision needs a majority of the old voters as well.
     pub async fn complete_change(&self) -> Result<(), QuorumError> {
         let sets =
-            self.raft.server_metrics().borrow_watched().membership_config.membership().get_joint_config().clone();
+            self.raft().server_metrics().borrow_watched().membership_config.membership().get_joint_config().clone();
         match &sets[..] {
             [_, goal] => self.change(ChangeMembers::ReplaceAllVoters(goal.clone())).await,
             _ => Ok(()),
@@ -66,6 +66,6 @@ impl Quorum {
     }
 
     async fn change(&self, change: ChangeMembers<VoterId, String>) -> Result<(), QuorumError> {
-        self.raft.change_membership(change, true).await.map(drop).map_err(failed)
+        self.raft().change_membership(change, true).await.map(drop).map_err(failed)
     }
 }

@@ -1,4 +1,4 @@
-//! Raft's messages, and both ends of their way over a [`Transport`].
+//! Raft's messages, and sending them over a [`Transport`].
 
 use std::io;
 use std::sync::Arc;
@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use floodmark_host::{Host, watch};
-use openraft::async_runtime::watch::WatchReceiver;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
 use openraft::raft::{
@@ -14,15 +13,15 @@ use openraft::raft::{
     VoteRequest, VoteResponse,
 };
 use openraft::type_config::alias::{SnapshotOf, VoteOf};
-use openraft::{Raft, RaftNetworkFactory, RaftNetworkV2};
+use openraft::{RaftNetworkFactory, RaftNetworkV2};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use crate::campaign::Vigil;
 use crate::format::{self, Entry, LogId, Snapshot, Vote};
-use crate::state_machine::{StateMachine, with_meta};
-use crate::{Status, Types, VoterId};
+use crate::log_store::LogStore;
+use crate::serials::{SerialMap, Serials};
+use crate::{QuorumId, Status, Types, VoterId};
 
 const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -36,13 +35,22 @@ pub trait Transport: Send + Sync {
 /// What one voter sends to another.
 #[derive(Serialize, Deserialize)]
 pub struct Envelope {
-    to: VoterId,
-    vote: Vote,
-    message: Message,
+    pub(crate) to: VoterId,
+    pub(crate) quorum: Option<QuorumId>,
+    pub(crate) serials: SerialMap,
+    pub(crate) vote: Vote,
+    pub(crate) message: Message,
 }
 
 #[derive(Serialize, Deserialize)]
-enum Message {
+pub struct Response {
+    pub serials: SerialMap,
+    /// Encoded, and of the type that the [`Message`] names.
+    pub answer: Vec<u8>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Message {
     /// Answered with [`Appended`].
     Append { previous: Option<LogId>, entries: Vec<Entry>, committed: Option<LogId> },
     /// Answered with [`Voted`].
@@ -54,7 +62,7 @@ enum Message {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Appended {
+pub enum Appended {
     All,
     UpTo(Option<LogId>),
     Conflict,
@@ -62,84 +70,56 @@ enum Appended {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Voted {
-    vote: Vote,
-    last: Option<LogId>,
-    is_granted: bool,
-}
-
-pub async fn receive(raft: &Raft<Types, StateMachine>, vigil: &Vigil, bytes: &[u8]) -> io::Result<Vec<u8>> {
-    let Envelope { to, vote, message } = format::decode(bytes)?;
-    if to != *raft.node_id() {
-        return Err(io::Error::other(format!("this is not the voter {to} that joined; its directory has changed")));
-    }
-    let vote: VoteOf<Types> = vote.into();
-    // Before the message is handled, which may wait for a slow disk.
-    if vote.committed && vote >= raft.server_metrics().borrow_watched().vote {
-        vigil.note_contact();
-    }
-    Ok(match message {
-        Message::Append { previous, entries, committed } => {
-            let entries = entries.into_iter().map(Into::into).collect();
-            let (prev_log_id, leader_commit) = (previous.map(Into::into), committed.map(Into::into));
-            let request = AppendEntriesRequest { vote, prev_log_id, entries, leader_commit };
-            format::encode(&match raft.append_entries(request).await.map_err(io::Error::other)? {
-                AppendEntriesResponse::Success => Appended::All,
-                AppendEntriesResponse::PartialSuccess(last) => Appended::UpTo(last.map(Into::into)),
-                AppendEntriesResponse::Conflict => Appended::Conflict,
-                AppendEntriesResponse::HigherVote(vote) => Appended::HigherVote(vote.into()),
-            })
-        }
-        Message::Vote { last, is_pre_vote, is_transfer } => {
-            let request = VoteRequest { vote, last_log_id: last.map(Into::into), leadership_transfer: is_transfer };
-            let response = if is_pre_vote { raft.pre_vote(request).await } else { raft.vote(request).await };
-            let VoteResponse { vote, vote_granted, last_log_id } = response.map_err(io::Error::other)?;
-            if vote_granted && !is_pre_vote {
-                vigil.note_contact();
-            }
-            format::encode(&Voted { vote: vote.into(), last: last_log_id.map(Into::into), is_granted: vote_granted })
-        }
-        Message::Snapshot(snapshot) => {
-            let response = raft.install_full_snapshot(vote, with_meta(snapshot)).await.map_err(io::Error::other)?;
-            format::encode(&Vote::from(response.vote))
-        }
-        Message::TransferLeader { successor, last } => {
-            let request = TransferLeaderRequest::new(vote, successor, last.map(Into::into));
-            format::encode(&raft.handle_transfer_leader(request).await.map_err(io::Error::other)?.is_ok())
-        }
-    })
+pub struct Voted {
+    pub vote: Vote,
+    pub last: Option<LogId>,
+    pub is_granted: bool,
 }
 
 /// Serves as the factory, and with a `peer` set as the connection to it.
 #[derive(Clone)]
 pub struct Network {
-    host: Host,
-    transport: Arc<dyn Transport>,
+    pub host: Host,
+    pub transport: Arc<dyn Transport>,
     /// In place of openraft's hint of one heartbeat interval, which a sync on a busy disk can outlast.
-    timeout: Duration,
+    pub timeout: Duration,
+    pub vote_timeout: Duration,
     /// openraft keeps a connection when only its member's address changes.
-    status: watch::Receiver<Status>,
-    peer: (VoterId, String),
+    pub status: watch::Receiver<Status>,
+    pub log: LogStore,
+    pub serials: Arc<Serials>,
+    pub peer: (VoterId, String),
 }
 
 impl Network {
-    pub fn new(host: Host, transport: Arc<dyn Transport>, timeout: Duration, status: watch::Receiver<Status>) -> Self {
-        Self { host, transport, timeout, status, peer: Default::default() }
+    async fn call<T: DeserializeOwned>(&self, vote: VoteOf<Types>, message: Message) -> Result<T, Unreachable<Types>> {
+        let answer = self.exchange(vote.into(), message).await;
+        answer.and_then(|answer| format::decode(&answer)).map_err(|error| Unreachable::new(&error))
     }
 
-    async fn call<T: DeserializeOwned>(&self, vote: VoteOf<Types>, message: Message) -> Result<T, Unreachable<Types>> {
-        let (transport, to) = (self.transport.clone(), self.peer.0);
+    async fn exchange(&self, vote: Vote, message: Message) -> io::Result<Vec<u8>> {
+        self.serials.require_intact()?;
+        let to = self.peer.0;
         let address = self.status.borrow().addresses.get(&to).unwrap_or(&self.peer.1).clone();
-        let timeout = if matches!(message, Message::Snapshot(_)) { SNAPSHOT_TIMEOUT } else { self.timeout };
-        let (message, (sender, reply)) =
-            (format::encode(&Envelope { to, vote: vote.into(), message }), oneshot::channel());
+        let timeout = match message {
+            Message::Snapshot(_) => SNAPSHOT_TIMEOUT,
+            Message::Vote { is_pre_vote: false, .. } => self.vote_timeout,
+            _ => self.timeout,
+        };
+        let envelope = Envelope { to, quorum: self.log.quorum(), serials: self.serials.announcement(), vote, message };
+        let request = format::encode(&envelope);
+        let transport = self.transport.clone();
+        let (sender, reply) = oneshot::channel();
         // openraft abandons a late heartbeat. If that closed its connection, the next would be later still.
         let call = async move {
-            drop(sender.send(tokio::time::timeout(timeout, transport.call(to, &address, message)).await))
+            drop(sender.send(tokio::time::timeout(timeout, transport.call(to, &address, request)).await))
         };
         self.host.spawn(call).detach();
-        let reply = reply.await.ok().and_then(Result::ok).unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()));
-        reply.and_then(|reply| format::decode(&reply)).map_err(|error| Unreachable::new(&error))
+        let reply = reply.await.ok().and_then(Result::ok).ok_or(io::ErrorKind::TimedOut)??;
+        let response: Response = format::decode(&reply)?;
+        self.serials.merge(&response.serials, &self.status.borrow());
+        self.serials.require_intact()?;
+        Ok(response.answer)
     }
 
     async fn ask_vote(

@@ -13,8 +13,18 @@ use rand::rngs::SmallRng;
 use tokio::sync::oneshot;
 
 tokio::task_local! {
-    /// openraft spawns through static functions, so its host travels with its tasks.
-    pub static HOST: Host;
+    /// openraft spawns through static functions, so its environment travels with its tasks.
+    pub static ENVIRONMENT: Environment;
+}
+
+#[derive(Clone)]
+pub struct Environment {
+    pub host: Host,
+    /// openraft drops a vote that takes longer than this, and has no separate setting for that. The runtime knows
+    /// those timeouts by their length, since openraft uses it only for the calls of an election or a transfer.
+    pub election_timeout_min: Duration,
+    /// What the runtime allows in its place. A vote has to be synced, and a slow disk must still get it counted.
+    pub vote_timeout: Duration,
 }
 
 #[derive(Debug)]
@@ -51,8 +61,10 @@ impl AsyncRuntime for HostRuntime {
     type Mutex<T: Send + 'static> = <TokioRuntime as AsyncRuntime>::Mutex<T>;
 
     fn spawn<T: Future<Output: Send> + Send + 'static>(future: T) -> JoinHandle<T::Output> {
-        let (host, (sender, receiver)) = (HOST.get(), oneshot::channel());
-        host.spawn(HOST.scope(host.clone(), async { drop(sender.send(future.await)) })).detach();
+        let environment = ENVIRONMENT.get();
+        let host = environment.host.clone();
+        let (sender, receiver) = oneshot::channel();
+        host.spawn(ENVIRONMENT.scope(environment, async { drop(sender.send(future.await)) })).detach();
         JoinHandle(receiver)
     }
 
@@ -65,7 +77,10 @@ impl AsyncRuntime for HostRuntime {
     }
 
     fn timeout<R, F: Future<Output = R> + Send>(duration: Duration, future: F) -> Self::Timeout<R, F> {
-        TokioRuntime::timeout(duration, future)
+        let for_vote = |environment: &Environment| {
+            (duration == environment.election_timeout_min).then_some(environment.vote_timeout)
+        };
+        TokioRuntime::timeout(ENVIRONMENT.try_with(for_vote).ok().flatten().unwrap_or(duration), future)
     }
 
     fn timeout_at<R, F: Future<Output = R> + Send>(deadline: Self::Instant, future: F) -> Self::Timeout<R, F> {
@@ -77,7 +92,7 @@ impl AsyncRuntime for HostRuntime {
     }
 
     fn thread_rng() -> SmallRng {
-        SmallRng::seed_from_u64(HOST.with(Host::random))
+        SmallRng::seed_from_u64(ENVIRONMENT.with(|environment| environment.host.random()))
     }
 
     fn new(_threads: usize) -> Self {

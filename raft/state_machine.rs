@@ -106,7 +106,14 @@ impl RaftStateMachine<Types> for StateMachine {
     }
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, Snapshot>>> {
-        Ok(self.with_storage(Storage::read_snapshot).await?.map(with_meta))
+        match self.with_storage(Storage::read_snapshot).await {
+            Err(error) if error.is_damage() => {
+                tracing::warn!("{error}; it is written again from the metadata in memory");
+                self.with_storage(Storage::keep_damaged_snapshot).await;
+                self.get_snapshot_builder().await.build_snapshot().await.map(Some)
+            }
+            read => Ok(read?.map(with_meta)),
+        }
     }
 }
 

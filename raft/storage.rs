@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
-use floodmark_host::{DiskResult, Host};
+use floodmark_host::{DiskError, DiskResult, Host};
 use parking_lot::Mutex;
 
 use crate::format::{self, Applied, LogId, Snapshot};
@@ -28,8 +28,15 @@ pub struct Storage {
     snapshot_path: PathBuf,
     /// The size of the records in the newest snapshot.
     snapshot_bytes: AtomicU64,
-    /// The index that the snapshot file reaches. Held while that file is written.
-    snapshot_index: Mutex<Option<u64>>,
+    /// Held while that file is read or written.
+    snapshot_file: Mutex<SnapshotFile>,
+}
+
+struct SnapshotFile {
+    /// The index that the file reaches.
+    index: Option<u64>,
+    /// Once the storage is closed, its folder may be another voter's.
+    is_closed: bool,
 }
 
 impl Storage {
@@ -40,18 +47,17 @@ impl Storage {
         directory: &Path,
         store: Box<dyn AppliedStore>,
         journal: &Content,
-    ) -> DiskResult<(Self, Snapshot)> {
+        snapshot: Snapshot,
+    ) -> (Self, Snapshot) {
         let snapshot_path = directory.join(SNAPSHOT_FILE);
-        let snapshot = Snapshot::read(&*host.disk, &snapshot_path)?.unwrap_or_default();
         let snapshot_index = snapshot.progress().index();
-        journal.check_against(snapshot_index, directory)?;
-
         let is_in_journal = |id: LogId| journal.entries.get(&id.index).is_some_and(|entry| entry.id == id);
         let is_usable = |stored: &Applied| {
             stored == snapshot.progress()
                 || stored.index() > snapshot_index && stored.last_applied.is_some_and(is_in_journal)
         };
-        let stored = read_store(&*store, voter).filter(|stored| is_usable(stored.progress()));
+        let stored = read_store(&*store).filter(|(owner, stored)| *owner == voter && is_usable(stored.progress()));
+        let stored = stored.map(|(_, stored)| stored);
         let storage = Self {
             host: host.clone(),
             voter,
@@ -59,12 +65,12 @@ impl Storage {
             unstored: Mutex::new(None),
             snapshot_path,
             snapshot_bytes: AtomicU64::new(snapshot.size_bytes()),
-            snapshot_index: Mutex::new(snapshot_index),
+            snapshot_file: Mutex::new(SnapshotFile { index: snapshot_index, is_closed: false }),
         };
         if stored.is_none() {
             storage.fill_store(&snapshot);
         }
-        Ok((storage, stored.unwrap_or(snapshot)))
+        (storage, stored.unwrap_or(snapshot))
     }
 
     /// Does not block.
@@ -104,16 +110,33 @@ impl Storage {
         }
     }
 
+    /// Fails if the file is not the one that was last written.
     pub fn read_snapshot(&self) -> DiskResult<Option<Snapshot>> {
-        Snapshot::read(&*self.host.disk, &self.snapshot_path)
+        let file = self.snapshot_file.lock();
+        let snapshot = Snapshot::read(&*self.host.disk, &self.snapshot_path)?;
+        if snapshot.as_ref().and_then(|snapshot| snapshot.progress().index()) != file.index {
+            return Err(DiskError::damaged(&self.snapshot_path, "it has been removed or replaced"));
+        }
+        Ok(snapshot)
+    }
+
+    /// Keeps a copy of a damaged snapshot file, which is about to be replaced.
+    pub fn keep_damaged_snapshot(&self) {
+        let kept = self.snapshot_path.with_extension(format!("{}.damaged", self.host.wall_clock_ms()));
+        let disk = &self.host.disk;
+        if let Ok(Some(bytes)) = disk.read(&self.snapshot_path, format::MAX_BYTES as u64)
+            && let Err(error) = disk.replace(&kept, &bytes)
+        {
+            tracing::warn!("the damaged snapshot could not be kept: {error}");
+        }
     }
 
     /// A snapshot that was built slowly must not replace a newer one that the leader has sent since.
     pub fn write_snapshot(&self, snapshot: &Snapshot) -> DiskResult<()> {
-        let mut index = self.snapshot_index.lock();
-        if snapshot.progress().index() >= *index {
+        let mut file = self.snapshot_file.lock();
+        if snapshot.progress().index() >= file.index && !file.is_closed {
             self.host.disk.replace(&self.snapshot_path, &format::frame(snapshot))?;
-            *index = snapshot.progress().index();
+            file.index = snapshot.progress().index();
             self.snapshot_bytes.store(snapshot.size_bytes(), Relaxed);
         }
         Ok(())
@@ -125,6 +148,7 @@ impl Storage {
     }
 
     pub fn close(&self) {
+        self.snapshot_file.lock().is_closed = true;
         self.catch_up_store();
         if let Some(Err(error)) = self.store.lock().take().map(AppliedStore::close) {
             report_replay(&error);
@@ -132,13 +156,13 @@ impl Storage {
     }
 }
 
-/// `None` if it is unreadable, or is another voter's.
-fn read_store(store: &dyn AppliedStore, voter: VoterId) -> Option<Snapshot> {
+/// The voter that the store belongs to, and the map that it holds. `None` if it is empty or unreadable.
+pub fn read_store(store: &dyn AppliedStore) -> Option<(VoterId, Snapshot)> {
     let mut stored = store.records().ok()?.into_iter();
     let head = stored.next().filter(|head| head.key == PROGRESS_KEY)?.value?;
     let (owner, progress): (VoterId, Applied) = format::decode(&head).ok()?;
     let records = stored.map(|record| Change { key: record.key.slice(RECORD_PREFIX.len()..), ..record }).collect();
-    (owner == voter).then_some(Snapshot::V1 { progress, records })
+    Some((owner, Snapshot::V1 { progress, records }))
 }
 
 fn report_replay(cause: &io::Error) {

@@ -58,31 +58,43 @@ struct OnDisk;
 
 impl StoreBuilder<Types, LogStore, StateMachine, TempDir> for OnDisk {
     async fn build(&self) -> Result<(TempDir, LogStore, StateMachine), StorageError<Types>> {
-        let (directory, seen) = (TempDir::new().unwrap(), Arc::new(Seen::default()));
-        let opened = quorum::open_storage(&os::current(), VOTER, directory.path(), Box::new(SledStore::open), seen);
-        let (log_store, state_machine) = opened.unwrap();
-        Ok((directory, log_store, state_machine))
+        let directory = TempDir::new().unwrap();
+        let options = options(directory.path(), Arc::default());
+        let files = files::open(&os::current(), &options, &Default::default()).unwrap();
+        let stores = instance::Stores::open(&os::current(), &options, files, Default::default()).unwrap();
+        Ok((directory, stores.log, stores.state_machine))
     }
 }
 
 #[tokio::test]
 async fn openrafts_storage_suite_passes() {
-    runtime::HOST.scope(os::current(), Suite::test_all(OnDisk)).await.unwrap();
+    let environment = runtime::Environment {
+        host: os::current(),
+        election_timeout_min: Duration::ZERO,
+        vote_timeout: Duration::ZERO,
+    };
+    runtime::ENVIRONMENT.scope(environment, Suite::test_all(OnDisk)).await.unwrap();
 }
 
-async fn start(directory: &Path) -> Result<(Quorum, Arc<Seen>), QuorumError> {
-    let seen = Arc::new(Seen::default());
-    let options = QuorumOptions {
+fn options(directory: &Path, seen: Arc<Seen>) -> QuorumOptions {
+    QuorumOptions {
         voter: VOTER,
         directory: directory.to_owned(),
+        serials_file: directory.join("serials"),
+        has_been_in_cluster: false,
+        is_only_founder: true,
         lease: Duration::from_millis(60),
         snapshot_bytes: 5000,
         open_store: Box::new(SledStore::open),
         transport: Arc::new(Alone),
-        subscriber: seen.clone(),
+        subscriber: seen,
         fatal: Fatal::default(),
-    };
-    let quorum = Quorum::start(&os::current(), options).await?;
+    }
+}
+
+async fn start(directory: &Path) -> Result<(Quorum, Arc<Seen>), QuorumError> {
+    let seen = Arc::new(Seen::default());
+    let quorum = Quorum::start(&os::current(), options(directory, seen.clone())).await?;
     if quorum.status().borrow().voters.is_empty() {
         quorum.found([(VOTER, String::new())].into()).await?;
     }
@@ -158,7 +170,7 @@ async fn a_torn_journal_is_cut_and_a_damaged_one_is_refused() {
     run(directory.path(), 3..4).await;
 
     let mut damaged = fs::read(&journal).unwrap();
-    damaged[28] ^= 1;
+    damaged[20] ^= 1;
     fs::write(&journal, &damaged).unwrap();
     let error = start(directory.path()).await.err().unwrap().to_string();
     assert!(error.contains("journal: it is damaged at byte 8"), "{error}");
@@ -174,16 +186,29 @@ async fn a_voter_whose_journal_is_zeroed_or_gone_does_not_start_as_its_old_self(
     fs::write(&journal, b"FMQJ\0\0\0\x02").unwrap();
     assert!(refusal().await.contains("has format 2"));
     fs::write(&journal, [0; 4096]).unwrap();
-    assert!(refusal().await.contains("move its directory aside"));
+    assert!(refusal().await.contains("it is damaged at byte 0"));
     fs::remove_file(&journal).unwrap();
-    assert!(refusal().await.contains("move its directory aside"));
+    assert!(refusal().await.contains("its quorum files are gone"));
+}
+
+#[tokio::test]
+async fn the_whole_map_is_salvaged_from_sled_once_the_journal_and_the_snapshot_are_gone() {
+    let directory = TempDir::new().unwrap();
+    run(directory.path(), 0..300).await;
+    for name in ["journal", "snapshot"] {
+        fs::remove_file(directory.path().join(name)).unwrap();
+    }
+    let open_store: OpenStore = Box::new(SledStore::open);
+    let salvaged = Backup::salvage(&os::OsDisk, directory.path(), &open_store).unwrap();
+    assert_eq!(salvaged.records, Vec::from_iter((0..300).flat_map(|version| put(version).changes)));
 }
 
 #[tokio::test]
 async fn every_write_after_a_failed_one_gives_the_first_cause() {
     let (directory, mut log_store, _) = OnDisk.build().await.unwrap();
     directory.close().unwrap();
-    let first = log_store.purge(LogId { term: 1, leader: VOTER, index: 0 }.into()).await.unwrap_err().to_string();
+    log_store.purge(LogId { term: 1, leader: VOTER, index: 0 }.into()).await.unwrap();
+    let first = log_store.truncate_after(None).await.unwrap_err().to_string();
     assert!(first.contains("journal.tmp"), "{first}");
     assert_eq!(log_store.truncate_after(None).await.unwrap_err().to_string(), first);
 }
@@ -206,6 +231,8 @@ fn the_stored_bytes_never_change() {
     let progress = Applied { last_applied: Some(id), members_since: None, members, version: 9 };
     let pinned = b"\0\x01\x02\x02\x07\x03\0\x01\x01\x02\x07\x01\x02\x07\x01a\x09\x01\x01k\x01\x01v";
     assert_eq!(format::encode(&Snapshot::V1 { progress, records }), pinned);
+    let steps = [Step::Serial(9), Step::Owner(VOTER), Step::Quorum(QuorumId { restored_ms: 1, random: 3 })];
+    assert_eq!(format::encode(&steps), [4, 9, 5, 2, 7, 6, 2, 3]);
     assert_eq!(format::encode(&Payload::Blank), [0]);
     assert!(journal::whole_file(&[]).starts_with(b"FMQJ\0\0\0\x01\0\0\0\x01"));
     assert_eq!(format::frame(&()), [0, 0, 0, 0, 0x48, 0x67, 0x4b, 0xc7, 0, 0, 0, 0]);

@@ -7,6 +7,7 @@ use clap::{Args, Subcommand};
 use floodmark_client::{Client, QuorumReplica};
 use floodmark_controller::MetadataBackup;
 use floodmark_host::os::{self, OsDisk};
+use floodmark_raft::{OpenStore, SledStore};
 use floodmark_wire::NodeId;
 use serde_json::json;
 
@@ -121,15 +122,17 @@ impl Quorum {
             }
             Action::Restore { node, from, consent } => {
                 let config = node.read()?;
-                consent.require(
-                    "Every node must be stopped, and the lost voters must never return with their old disks. Go ahead?",
-                )?;
-                let kept = floodmark_broker::restore(&os::current(), &config, from.as_deref())?;
+                consent
+                    .require("Every node must be stopped, and changes since this metadata are given up. Go ahead?")?;
+                let open_store: OpenStore = Box::new(SledStore::open);
+                let restored = floodmark_broker::restore(&os::current(), &config, from.as_deref(), &open_store)?;
+                let topics = counted(restored.topic_count, "topic");
+                let kept = restored.former_files;
                 let old = kept
                     .as_ref()
                     .map_or(String::new(), |path| format!(" Its former quorum files are in {}.", path.display()));
                 let sentence = format!(
-                    "This node is the only voter now.{old} Start it, then the others, and give each controller its vote with `floodmark quorum add`."
+                    "This node is the only voter now, and its metadata has {topics}.{old} Start it, then the others, and give each controller its vote with `floodmark quorum add`."
                 );
                 connect.show(
                     &json!({ "restored": true, "former_files": kept.map(|path| path.to_string_lossy().into_owned()) }),

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use floodmark_config::{Sources, TopicConfig};
 use floodmark_metadata::decide::{self, Command, Decision, Draft, LogReports};
-use floodmark_metadata::{Image, Record, Settings};
-use floodmark_raft::{Batch, Quorum, QuorumError};
+use floodmark_metadata::{Change, Image, Record, Settings};
+use floodmark_raft::{Batch, Quorum, QuorumError, Status};
 use floodmark_wire::{ClusterId, NodeId};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -24,11 +24,12 @@ pub type Work = (Command, oneshot::Sender<Reply>);
 
 /// Acts as the controller whenever this node leads the quorum.
 pub async fn run(control: Control, quorum: Arc<Quorum>, monitor: Arc<Monitor>, mut queue: mpsc::Receiver<Work>) {
-    let (me, mut status) = (Some(quorum.voter()), quorum.status());
+    let mut status = quorum.status();
+    let is_leader = |status: &Status| status.leader == Some(quorum.voter());
     loop {
         let term = tokio::select! {
             biased;
-            term = status.wait_for(|status| (status.leader == me).then_some(status.term)) => term,
+            term = status.wait_for(|status| is_leader(status).then_some(status.term)) => term,
             _ = async { while queue.recv().await.is_some() {} } => return,
         };
         let controller = Controller {
@@ -36,12 +37,13 @@ pub async fn run(control: Control, quorum: Arc<Quorum>, monitor: Arc<Monitor>, m
             quorum: &quorum,
             monitor: &monitor,
             allows_unclean_election: TopicConfig::new(Sources::of_node(&control.config.values)).allows_unclean_election,
+            epoch_id: control.host.random(),
             reports: LogReports::default(),
             steady_since: BTreeMap::new(),
         };
         tokio::select! {
             biased;
-            () = status.wait_until(|status| status.leader != me || status.term != term) => {}
+            () = status.wait_until(|status| !is_leader(status) || status.term != term) => {}
             Err(error) = controller.lead(term, &mut queue) => {
                 tracing::debug!("the controller pauses: {error}");
                 sleep(control.config.timers.tick() / 2).await;
@@ -56,6 +58,8 @@ struct Controller<'a> {
     monitor: &'a Monitor,
     /// As this node's file has it.
     allows_unclean_election: bool,
+    /// Names, in the metadata's lineage, the versions that this controller decides.
+    epoch_id: u64,
     reports: LogReports,
     /// Since when each active broker counts as steady, as far as this controller has seen.
     steady_since: BTreeMap<NodeId, Instant>,
@@ -127,8 +131,13 @@ impl Controller<'_> {
             decide::return_leaderships(&mut draft, is_steady);
         }
 
-        let (changes, mut version) = (draft.into_changes(), image.version);
+        let mut changes = draft.into_changes();
+        let mut version = image.version;
         if !changes.is_empty() {
+            if image.lineage.newest_epoch_id() != Some(self.epoch_id) {
+                let lineage = image.lineage.with_epoch(self.epoch_id, version + 1);
+                changes.push(Change::Put(Record::Lineage(Arc::new(lineage))));
+            }
             let began = Instant::now();
             self.quorum
                 .commit(Batch { based_on: version, changes: changes.iter().map(feed::encode).collect() })

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use floodmark_config::NodeConfig;
 use floodmark_host::{Disk, DiskError, DiskResult, Host, IoContext};
 use floodmark_metadata::{Image, Leap};
-use floodmark_raft::{Backup, VoterId};
+use floodmark_raft::{Backup, OpenStore, QuorumId, VoterId, set_aside};
 use floodmark_wire::{ClusterId, FormatLevel};
 
 use crate::feed::{decode_all, encode_all};
@@ -21,14 +21,28 @@ impl MetadataBackup {
     /// From a file that [`Self::save`] wrote, or from a controller's `metadata.log.dir`, even while that runs.
     pub fn read(disk: &(dyn Disk + 'static), path: &Path) -> DiskResult<Self> {
         let stored = match disk.list(path) {
-            Ok(_) if path.ends_with(QUORUM_FOLDER) => Backup::of_voter(disk, path),
-            Ok(_) => Backup::of_voter(disk, &path.join(QUORUM_FOLDER)),
+            Ok(_) => Backup::of_voter(disk, &quorum_folder(disk, path)),
             Err(_) => Backup::load(disk, path),
         }?;
+        Self::decode(stored, path)
+    }
+
+    /// Like [`Self::read`], for a controller that is stopped. It makes the best of files that are damaged or missing.
+    pub fn salvage(disk: &(dyn Disk + 'static), path: &Path, open_store: &OpenStore) -> DiskResult<Self> {
+        if disk.list(path).is_err() {
+            return Self::read(disk, path);
+        }
+        let salvaged = Backup::salvage(disk, &quorum_folder(disk, path), open_store);
+        salvaged.and_then(|stored| Self::decode(stored, path)).map_err(|error| {
+            error.with_advice("--from takes a backup, or a folder quorum.old.<n> in which former files are kept")
+        })
+    }
+
+    fn decode(stored: Backup, path: &Path) -> DiskResult<Self> {
         let unusable = |problem: String| DiskError::damaged(path, problem);
         let image = decode_all(stored.version, &stored.records).map_err(unusable)?;
         image.format_level.check(FormatLevel::NEWEST).map_err(unusable)?;
-        let cluster_id = image.cluster_id.ok_or_else(|| unusable("it has never been part of a cluster".to_owned()))?;
+        let cluster_id = image.cluster_id.ok_or_else(|| unusable("it holds no metadata of a cluster".to_owned()))?;
         Ok(Self { image, cluster_id, stored })
     }
 
@@ -45,16 +59,27 @@ impl MetadataBackup {
         voter: VoterId,
         address: String,
     ) -> DiskResult<Option<PathBuf>> {
-        let (disk, leap) = (&*host.disk, Leap::at(host.wall_clock_ms()));
-        let (directory, image) = (&config.metadata_dir, self.image.restored(leap));
-        let (folder, new) = (directory.join(QUORUM_FOLDER), directory.join(format!("{QUORUM_FOLDER}.new")));
-        (self.stored.version, self.stored.records) = (image.version, encode_all(&image));
-        self.stored.found_quorum(disk, &new, voter, address, |old, per_second| leap.past(old, per_second))?;
-        let names = disk.list(directory).during("list", directory)?;
-        let free = (1..).map(|number| format!("{QUORUM_FOLDER}.old.{number}")).find(|name| !names.contains(name));
-        let kept = free.filter(|_| names.iter().any(|name| name == QUORUM_FOLDER)).map(|name| directory.join(name));
-        kept.iter().try_for_each(|kept| disk.rename(&folder, kept).during("rename", &folder))?;
+        let disk = &*host.disk;
+        let now_ms = host.wall_clock_ms();
+        let image = self.image.restored(now_ms, host.random());
+        self.stored.version = image.version;
+        self.stored.records = encode_all(&image);
+        let quorum = QuorumId { restored_ms: image.lineage.restored_ms(), random: host.random() };
+        // The old identity's journal is known to have come further than the new journal has.
+        let voter = voter.renewed(host.random());
+        let folder = config.metadata_dir.join(QUORUM_FOLDER);
+        let new = folder.with_extension("new");
+        let leap = |old, per_second| Leap::at(now_ms).past(old, per_second);
+        self.stored.found_quorum(disk, &new, quorum, voter, address, leap)?;
+        let kept = set_aside(disk, &folder)?;
         disk.rename(&new, &folder).during("rename", &new)?;
         disk.sync_parent(&folder).map(|()| kept)
     }
+}
+
+/// `path` is a metadata directory, the quorum's folder in one, or a former such folder.
+fn quorum_folder(disk: &(dyn Disk + 'static), path: &Path) -> PathBuf {
+    let inner = path.join(QUORUM_FOLDER);
+    let is_named_like_one = path.file_prefix().is_some_and(|name| name == QUORUM_FOLDER);
+    if is_named_like_one && disk.list(&inner).is_err() { path.to_owned() } else { inner }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use floodmark_host::{Host, watch};
-use floodmark_metadata::{Change, Image};
+use floodmark_metadata::{ActedOn, Change, Image};
 use floodmark_peer::Peers;
 use floodmark_raft::{self as raft, Batch, Subscriber};
 use parking_lot::Mutex;
@@ -30,6 +30,11 @@ struct State {
     recent: VecDeque<Batch>,
     recent_bytes: usize,
     listeners: Vec<mpsc::UnboundedSender<Update>>,
+    acted_on: Option<ActedOn>,
+    /// The newest image that continues `acted_on`. A voter has older ones while it catches up from the start.
+    accepted: Arc<Image>,
+    /// Whether an image has been kept from the listeners since `accepted`.
+    has_gap: bool,
 }
 
 #[derive(Clone)]
@@ -52,23 +57,40 @@ impl Feed {
         self.image.subscribe()
     }
 
-    /// The current image, and then every update in order. The control plane never waits for the listener.
+    /// The newest metadata that this node has acted on.
+    pub fn acted_on(&self) -> Option<ActedOn> {
+        self.state.lock().acted_on
+    }
+
+    /// Says what this node's earlier lives have acted on, before there is any image.
+    pub fn resume_from(&self, acted_on: Option<ActedOn>) {
+        self.state.lock().acted_on = acted_on;
+    }
+
+    /// The current image, and then every update in order, but none that goes back on an earlier one. The control plane
+    /// never waits for the listener.
     pub fn updates(&self) -> (Arc<Image>, mpsc::UnboundedReceiver<Update>) {
         let (sender, receiver) = mpsc::unbounded_channel();
         let mut state = self.state.lock();
         state.listeners.push(sender);
-        (self.image(), receiver)
+        (state.accepted.clone(), receiver)
     }
 
     pub(crate) fn news_after(&self, version: u64) -> News {
         let (state, image) = (self.state.lock(), self.image());
-        match state.recent.len().checked_sub(image.version.saturating_sub(version) as usize) {
+        let behind = image.version.checked_sub(version);
+        match behind.and_then(|behind| state.recent.len().checked_sub(behind as usize)) {
             Some(first) => News::Batches(state.recent.range(first..).cloned().collect()),
             None => {
                 drop(state);
-                News::Everything { version: image.version, records: encode_all(&image) }
+                self.everything()
             }
         }
+    }
+
+    pub(crate) fn everything(&self) -> News {
+        let image = self.image();
+        News::Everything { version: image.version, records: encode_all(&image) }
     }
 
     pub(crate) fn take_news(&self, news: News) -> Result<(), String> {
@@ -80,9 +102,17 @@ impl Feed {
 
     fn publish(&self, state: &mut State, image: Image, changes: Option<Arc<[Change]>>) -> Result<(), String> {
         self.peers.use_format(image.format_level)?;
-        let update = Update { image: Arc::new(image), changes };
-        self.host.witness(&update.image);
-        self.image.send(update.image.clone());
+        let image = Arc::new(image);
+        self.host.witness(&image);
+        self.image.send(image.clone());
+        if state.acted_on.is_some_and(|acted_on| !image.continues(acted_on)) {
+            state.has_gap = true;
+            return Ok(());
+        }
+        state.acted_on = image.position().map(ActedOn::Position).or(state.acted_on);
+        state.accepted = image.clone();
+        let has_gap = std::mem::take(&mut state.has_gap);
+        let update = Update { image, changes: changes.filter(|_| !has_gap) };
         state.listeners.retain(|listener| listener.send(update.clone()).is_ok());
         Ok(())
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use floodmark_host::{Address, Task, watch};
 use floodmark_peer::{Lane, PeerError, message_frame};
@@ -45,7 +46,10 @@ impl Heart {
         if let Some(voter) = self.voter.as_ref().filter(|voter| voter.address == address) {
             let mut views = voter.monitor.view.subscribe();
             loop {
-                self.beat().inspect(|&beat| voter.monitor.hear(self.introduction.process, beat));
+                let liveness_check = views.borrow().liveness_check;
+                if let Some(beat) = self.beat(liveness_check) {
+                    voter.monitor.hear(self.introduction.process, beat);
+                }
                 let view = views.borrow_and_update().clone();
                 pulse.note(&self.control, &address, Some(view));
                 let _ = timeout_at(host.next_beat(config.timers.heartbeat_interval), views.next_change()).await;
@@ -68,17 +72,19 @@ impl Heart {
         let mut connection = peers.dial_within(address, Lane::Control, session_timeout).await?;
         connection.send(&Request::Heartbeats(self.introduction.clone())).await?;
         let (frames, writer) = (&mut connection.frames, &mut connection.writer);
+        let liveness_check = AtomicU64::new(0);
         let listen = async {
             loop {
                 let frame = timeout(2 * session_timeout, frames.next()).await.map_err(io::Error::from)??;
                 let view: View = native::decode(&frame)?;
                 interval.send_if_different(shared_interval(config.timers, view.heartbeat_interval));
+                liveness_check.store(view.liveness_check, Relaxed);
                 pulse.note(&self.control, address, Some(view));
             }
         };
         let beat = async {
             loop {
-                if let Some(beat) = self.beat() {
+                if let Some(beat) = self.beat(liveness_check.load(Relaxed)) {
                     writer.send(message_frame(&beat).finish()).await?;
                 }
                 let (mut changes, pause) = (interval.subscribe(), *interval.borrow());
@@ -93,8 +99,8 @@ impl Heart {
     }
 
     /// A node whose disk or data threads are stuck keeps silent, and is fenced like a frozen one.
-    fn beat(&self) -> Option<Beat> {
+    fn beat(&self, liveness_check: u64) -> Option<Beat> {
         let vitals = &self.control.vitals;
-        (!vitals.is_stuck()).then(|| Beat { applied_version: vitals.applied_version() })
+        (!vitals.is_stuck()).then(|| Beat { applied_version: vitals.applied_version(), liveness_check })
     }
 }

@@ -2,23 +2,25 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use floodmark_host::{Address, watch};
 use floodmark_metadata::Image;
 use floodmark_metadata::decide::{BrokerLife, Decision};
-use floodmark_raft::Status;
+use floodmark_raft::{QuorumId, Status};
 use floodmark_wire::{ApiError, ErrorCode, NodeId, native};
 use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
-use crate::protocol::{Reply, Request};
+use crate::protocol::{Caller, ControllerRequest, Reply, Request};
 use crate::voter::FOLLOW_WAIT;
 use crate::{Control, QuorumReport, Seat, Voter};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const LACKS_HISTORY: &str = "its history lacks metadata that this node has acted on";
 
 /// Every call keeps trying until a controller answers; callers that cannot wait for ever add a timeout. Clones are
 /// cheap.
@@ -33,6 +35,8 @@ struct Inner {
     hint: watch::Sender<Option<Address>>,
     /// Why each address last failed.
     failures: Mutex<BTreeMap<Address, String>>,
+    /// Whether the last controller to answer lacked metadata that this node has acted on.
+    is_refusing: AtomicBool,
 }
 
 impl Link {
@@ -42,30 +46,36 @@ impl Link {
             voter,
             hint: watch::Sender::new(None),
             failures: Mutex::default(),
+            is_refusing: AtomicBool::new(false),
         }))
     }
 
     /// Has the controller decide. Returns its reply, and the version of an image that holds the outcome.
     pub async fn submit<D: Decision<Reply: Send + 'static>>(&self, decision: D) -> Result<(D::Reply, u64), ApiError> {
-        self.ask(Request::Decide(decision.into())).await
+        self.ask(ControllerRequest::Decide(decision.into())).await
     }
 
     /// The first of `images` to hold all that was decided before this call.
     pub async fn newest_image(&self, mut images: watch::Receiver<Arc<Image>>) -> Result<Arc<Image>, ApiError> {
-        let version: u64 = self.ask(Request::NewestVersion).await?.0;
+        let version: u64 = self.ask(ControllerRequest::NewestVersion).await?.0;
         Ok(images.wait_for(|image| (image.version >= version).then(|| image.clone())).await)
     }
 
+    /// Ends once there is a controller whose history has all that this node has acted on.
+    pub async fn confirm_history(&self) -> Result<(), ApiError> {
+        self.ask::<u64>(ControllerRequest::NewestVersion).await.map(drop)
+    }
+
     pub async fn describe_quorum(&self) -> Result<QuorumReport, ApiError> {
-        Ok(self.ask(Request::Describe).await?.0)
+        Ok(self.ask(ControllerRequest::Describe).await?.0)
     }
 
     pub async fn add_voter(&self, seat: Seat) -> Result<(), ApiError> {
-        self.ask(Request::AddVoter(seat)).await.map(|(done, _)| done)
+        self.ask(ControllerRequest::AddVoter(seat)).await.map(|(done, _)| done)
     }
 
     pub async fn remove_voter(&self, seat: Seat) -> Result<(), ApiError> {
-        self.ask(Request::RemoveVoter(seat)).await.map(|(done, _)| done)
+        self.ask(ControllerRequest::RemoveVoter(seat)).await.map(|(done, _)| done)
     }
 
     /// Has `broker` made active whenever it is fenced and fit to serve. Ends only if another process has taken its id.
@@ -78,7 +88,8 @@ impl Link {
                 })
                 .await;
             if !vitals.is_stuck()
-                && let Err(error) = self.call::<()>(Request::Activate(broker), config.timers.session_timeout).await
+                && let Err(error) =
+                    self.call::<()>(ControllerRequest::Activate(broker), config.timers.session_timeout).await
             {
                 return fatal.raise(error);
             }
@@ -88,11 +99,15 @@ impl Link {
 
     /// Keeps the feed of a node outside the quorum up to date.
     pub async fn follow_metadata(self) {
-        let Control { feed, config, fatal, .. } = &self.0.control;
+        let Control { feed, config, fatal, pulse, .. } = &self.0.control;
         loop {
-            let news =
-                self.call(Request::Follow(feed.image().version), FOLLOW_WAIT + config.timers.session_timeout).await;
-            if let Err(problem) = news.map_err(|error| error.to_string()).and_then(|(news, _)| feed.take_news(news)) {
+            let request = ControllerRequest::Follow(feed.image().version);
+            let (quorum, news) = match self.call(request, FOLLOW_WAIT + config.timers.session_timeout).await {
+                Ok((reply, _)) => reply,
+                Err(error) => return fatal.raise(error),
+            };
+            pulse.tie_to(quorum);
+            if let Err(problem) = feed.take_news(news) {
                 return fatal.raise(problem);
             }
         }
@@ -118,17 +133,18 @@ impl Link {
     /// On the control plane, so that no pooled connection depends on a busy data thread.
     pub(crate) async fn ask<T: DeserializeOwned + Send + 'static>(
         &self,
-        request: Request,
+        request: ControllerRequest,
     ) -> Result<(T, u64), ApiError> {
         let (link, patience) = (self.clone(), 3 * self.0.control.config.timers.session_timeout);
         self.0.control.host.spawn(async move { link.call(request, patience).await }).await
     }
 
     /// An attempt that gets no answer within `patience` is made again, so `request` may arrive more than once.
+    /// Each such attempt doubles the patience, since a quorum on slow disks may need longer to commit.
     pub(crate) async fn call<T: DeserializeOwned>(
         &self,
-        request: Request,
-        patience: Duration,
+        request: ControllerRequest,
+        mut patience: Duration,
     ) -> Result<(T, u64), ApiError> {
         let Inner { control, hint, failures, .. } = &*self.0;
         let seeds = control.config.seeds.iter().map(|seed| seed.address.clone());
@@ -138,13 +154,18 @@ impl Link {
             if let Some(target) = &target {
                 let reply = tokio::select! {
                     biased;
-                    reply = timeout(patience, self.send(target, &request)) => reply.unwrap_or(Err("no answer".to_owned())),
+                    reply = timeout(patience, self.send(target, &request)) => reply,
                     () = self.controller_moved_from(Some(target)) => continue,
                 };
+                let reply = reply.unwrap_or_else(|_| {
+                    patience = control.config.timers.longest_stall().min(2 * patience);
+                    Err("no answer".to_owned())
+                });
                 let (next, why) = match reply {
                     Ok(Reply::Done { result, version }) => {
                         hint.send_if_different(Some(target.clone()));
                         failures.lock().clear();
+                        self.note_acceptance(target);
                         let unreadable = |problem| {
                             ApiError::new(
                                 ErrorCode::UnknownServerError,
@@ -154,6 +175,12 @@ impl Link {
                         return Ok((native::decode(&result?).map_err(unreadable)?, version));
                     }
                     Ok(Reply::NotController(next)) => (next, "it is up, and not the controller".to_owned()),
+                    Ok(Reply::OtherQuorum) => (None, "it is the controller of another quorum".to_owned()),
+                    Ok(Reply::LacksHistory(quorum)) => {
+                        self.note_refusal(target, quorum);
+                        sleep(control.config.timers.heartbeat_interval).await;
+                        (None, LACKS_HISTORY.to_owned())
+                    }
                     Err(why) => (None, why),
                 };
                 hint.send_if_modified(|hint| {
@@ -166,10 +193,39 @@ impl Link {
         }
     }
 
-    async fn send(&self, target: &Address, request: &Request) -> Result<Reply, String> {
+    async fn send(&self, target: &Address, request: &ControllerRequest) -> Result<Reply, String> {
+        let Control { feed, peers, pulse, .. } = &self.0.control;
+        let quorum = match (&self.0.voter, request) {
+            (Some(voter), _) => voter.quorum.id(),
+            // This is how a node outside the quorum comes to be tied to a restored one.
+            (None, ControllerRequest::Follow(_)) => None,
+            (None, _) => pulse.quorum(),
+        };
+        let request = Request::Controller(Caller { quorum, acted_on: feed.acted_on() }, request.clone());
         match &self.0.voter {
-            Some(voter) if voter.address == *target => Ok(voter.handle(request.clone()).await),
-            _ => self.0.control.peers.call(target, request).await.map_err(|error| error.to_string()),
+            Some(voter) if voter.address == *target => Ok(voter.handle(request).await),
+            _ => peers.call(target, &request).await.map_err(|error| error.to_string()),
+        }
+    }
+
+    fn note_refusal(&self, controller: &Address, quorum: Option<QuorumId>) {
+        // A voter goes on hearing its own quorum, in which it still has duties.
+        if self.0.voter.is_none() {
+            self.0.control.pulse.set_refused(quorum);
+        }
+        if !self.0.is_refusing.swap(true, Relaxed) {
+            tracing::error!(
+                "this node refuses the quorum at {controller}: {LACKS_HISTORY}, as when the controllers have started \
+                 without their files or from an older copy. Nothing is changed or deleted. This node goes on by itself \
+                 once the controllers have their files back, or after `floodmark quorum restore`"
+            );
+        }
+    }
+
+    fn note_acceptance(&self, controller: &Address) {
+        if self.0.is_refusing.swap(false, Relaxed) {
+            self.0.control.pulse.set_refused(None);
+            tracing::info!("the quorum at {controller} has all that this node has acted on, and this node follows it");
         }
     }
 

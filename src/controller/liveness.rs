@@ -25,6 +25,8 @@ struct Process {
     /// The silence that it is allowed, and when that last changed.
     limit: (Duration, Instant),
     applied_version: u64,
+    /// The newest liveness check that it has answered.
+    liveness_check: u64,
     /// When it was last level with this voter, or came closer.
     progressed: Instant,
 }
@@ -36,6 +38,16 @@ enum Line {
     /// That is only a hint: a proxy may have dropped it.
     Closed,
     Refused,
+    /// It is open, and another process claims the same address. That may be a restart, or a copy with the same settings.
+    Contested,
+}
+
+/// Whether a process is running right now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    Running,
+    Gone,
+    Unknown,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,10 +75,13 @@ impl Liveness {
         }
     }
 
-    /// One process at a time listens on an address, so any other that did is dead.
+    /// One process at a time listens on an address, so any other that did is dead, unless it goes on beating.
     pub fn meet(&mut self, id: IncarnationId, address: &Address, now: Instant) {
         let others = self.processes.iter_mut().filter(|(other, _)| **other != id).map(|(_, process)| process);
-        others.filter(|other| other.address.as_ref() == Some(address)).for_each(|other| other.line = Line::Refused);
+        for other in others.filter(|other| other.address.as_ref() == Some(address)) {
+            other.line =
+                if matches!(other.line, Line::Open | Line::Contested) { Line::Contested } else { Line::Refused };
+        }
         self.process(id, now).address = Some(address.clone());
     }
 
@@ -101,6 +116,7 @@ impl Liveness {
 
     pub fn note_close(&mut self, id: IncarnationId) {
         self.advance_line(id, Line::Open, Line::Closed);
+        self.advance_line(id, Line::Contested, Line::Refused);
     }
 
     /// Returns false if the process has been heard since its connection closed.
@@ -113,7 +129,8 @@ impl Liveness {
         let Timers { session_timeout, longest_silence, heartbeat_interval, .. } = self.timers;
         let Process { heard, line, limit: (limit, _), .. } = *self.process(id, now);
         let silence = self.attention.since(heard);
-        if line == Line::Refused || silence > longest_silence {
+        let is_replaced = line == Line::Contested && silence > 3 * heartbeat_interval;
+        if line == Line::Refused || is_replaced || silence > longest_silence {
             Verdict::Gone
         } else if silence > limit && !is_vouched_for {
             Verdict::Silent
@@ -121,6 +138,29 @@ impl Liveness {
             Verdict::Suspected
         } else {
             Verdict::Alive
+        }
+    }
+
+    pub fn note_answer(&mut self, id: IncarnationId, liveness_check: u64, now: Instant) {
+        let process = self.process(id, now);
+        process.liveness_check = process.liveness_check.max(liveness_check);
+    }
+
+    /// Whether this voter has ever had a connection from the process, or is it.
+    pub fn has_met(&self, id: IncarnationId) -> bool {
+        self.processes.get(&id).is_some_and(|process| process.address.is_some() || process.applied_version > 0)
+    }
+
+    /// Only an answer to `liveness_check` proves that a process runs, since other beats may have been long on the way.
+    pub fn presence(&mut self, id: IncarnationId, liveness_check: u64, is_vouched_for: bool, now: Instant) -> Presence {
+        let verdict = self.judge(id, is_vouched_for, now);
+        let process = self.process(id, now);
+        if process.liveness_check >= liveness_check {
+            Presence::Running
+        } else if process.line == Line::Closed || verdict >= Verdict::Silent {
+            Presence::Gone
+        } else {
+            Presence::Unknown
         }
     }
 
@@ -142,6 +182,7 @@ impl Liveness {
             line: Line::Open,
             limit,
             applied_version: 0,
+            liveness_check: 0,
             progressed: now,
         })
     }
@@ -216,6 +257,8 @@ mod tests {
         liveness.hear(PROCESS, 0, now);
         assert!(!liveness.note_refusal(PROCESS));
         liveness.meet(IncarnationId(2), &address, now);
+        assert_eq!(liveness.judge(PROCESS, true, now), Verdict::Alive);
+        liveness.note_close(PROCESS);
         assert_eq!(liveness.judge(PROCESS, true, now), Verdict::Gone);
     }
 }

@@ -7,16 +7,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_host::{Bug, watch};
-use floodmark_metadata::BrokerState;
 use floodmark_metadata::decide::{BrokerLife, SetBrokerState};
+use floodmark_metadata::{Broker, BrokerState};
 use floodmark_peer::{Connection, PeerError, message_frame};
 use floodmark_raft::{Quorum, Status, VoterId};
 use floodmark_wire::{IncarnationId, NodeId, native};
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::Control;
-use crate::liveness::{Liveness, Verdict};
+use crate::liveness::{Liveness, Presence, Verdict};
 use crate::protocol::{Beat, Introduction, View, shared_interval};
 use crate::timeline::Event;
 
@@ -71,7 +71,8 @@ impl Monitor {
         }
     }
 
-    pub fn hear(&self, process: IncarnationId, Beat { applied_version }: Beat) {
+    pub fn hear(&self, process: IncarnationId, Beat { applied_version, liveness_check }: Beat) {
+        self.liveness.lock().note_answer(process, liveness_check, Instant::now());
         self.liveness.lock().hear(process, applied_version, Instant::now());
         // A stopping broker may be waiting to hear just this. To judge all at each one's news would be quadratic.
         let View { applied_by_all, version: judged, .. } = *self.view.borrow();
@@ -98,6 +99,7 @@ impl Monitor {
     pub fn judge(&self) {
         let (Control { feed, pulse, host, config, .. }, now) = (&self.control, Instant::now());
         let (image, mut liveness) = (feed.image(), self.liveness.lock());
+        pulse.tie_to(self.quorum.id());
         liveness.tick(now, |process| image.brokers().any(|broker| broker.incarnation == process));
         let Status { voters, addresses, .. } = self.quorum.status().borrow().clone();
         let hears_majority = 2 * pulse.count_heard(|id| voters.iter().any(|voter| voter.node == id.0)) > voters.len();
@@ -105,10 +107,12 @@ impl Monitor {
         if !has_vote || !hears_majority {
             liveness.start_over(now);
         }
-        let is_controller = self.view.borrow().is_controller;
+        let View { is_controller, liveness_check, .. } = *self.view.borrow();
         let address = |voter: &VoterId| self.control.address_of(*voter, addresses.get(voter)?);
         let mut view = View {
             voter: NodeId(self.quorum.voter().node),
+            quorum: self.quorum.id(),
+            liveness_check,
             has_vote,
             is_controller,
             version: image.version,
@@ -157,6 +161,31 @@ impl Monitor {
             self.hear(broker.incarnation, Beat::default());
             self.judge();
         }
+    }
+
+    /// Whether the process that registered as `broker` runs right now. After its death this does not wait, unless the
+    /// death was silent and has just happened.
+    pub async fn is_running(&self, broker: &Broker) -> bool {
+        let mut liveness_check = 0;
+        self.view.send_if_modified(|view| {
+            view.liveness_check += 1;
+            liveness_check = view.liveness_check;
+            true
+        });
+        loop {
+            let is_vouched_for = self.control.pulse.is_vouched_for(broker.life());
+            let presence =
+                self.liveness.lock().presence(broker.incarnation, liveness_check, is_vouched_for, Instant::now());
+            match presence {
+                Presence::Running => return true,
+                Presence::Gone => return false,
+                Presence::Unknown => sleep(self.control.config.timers.tick() / 5).await,
+            }
+        }
+    }
+
+    pub fn has_met(&self, process: IncarnationId) -> bool {
+        self.liveness.lock().has_met(process)
     }
 
     /// Hears one node until its connection ends, and then finds out whether the node has.

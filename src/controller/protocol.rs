@@ -1,30 +1,45 @@
-//! What nodes say on the control lane. The encoding is positional, so enums grow only at the end.
+//! What nodes say on the control lane. Any change here raises the protocol number in the handshake.
 
 use std::time::Duration;
 
 use bytes::Bytes;
 use floodmark_config::Timers;
 use floodmark_host::Address;
+use floodmark_metadata::ActedOn;
 use floodmark_metadata::decide::{BrokerLife, Command};
 use floodmark_peer::Lane;
-use floodmark_raft::{Batch, Change, VoterId};
+use floodmark_raft::{Batch, Change, QuorumId, VoterId};
 use floodmark_wire::{ApiError, DirectoryId, FormatLevel, IncarnationId, NodeId, native};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// For any voter. Answered with Raft's reply.
+    /// Answered with Raft's reply.
     Raft(Bytes),
-    /// For any voter. Answered with its [`Standing`].
+    /// Answered with the voter's [`Standing`].
     Probe,
-    /// For any voter. From here on the connection carries [`Beat`]s one way, and [`View`]s the other.
+    /// From here on the connection carries [`Beat`]s one way, and [`View`]s the other.
     Heartbeats(Introduction),
-    /// Asks to be brought into the quorum. This and the rest are for the active controller.
+    Controller(Caller, ControllerRequest),
+}
+
+/// The history that a node belongs to. A controller with another history does nothing for it.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Caller {
+    /// The only quorum that may answer, if the node is tied to one.
+    pub quorum: Option<QuorumId>,
+    pub acted_on: Option<ActedOn>,
+}
+
+/// What only the active controller answers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ControllerRequest {
+    /// Asks to be brought into the quorum.
     Join(VoterId, Address),
     /// Says that a fenced broker is alive and ready to serve.
     Activate(BrokerLife),
     Decide(Command),
-    /// Answered with [`News`], as soon as there is any after this version.
+    /// Answered with the [`QuorumId`] and [`News`], as soon as there is any after this version.
     Follow(u64),
     /// Answered, once a majority has confirmed the controller, with a version that holds all that has been decided.
     NewestVersion,
@@ -32,8 +47,6 @@ pub enum Request {
     Describe,
     AddVoter(Seat),
     RemoveVoter(Seat),
-    /// From a member that has lost its quorum files.
-    Forget(VoterId),
 }
 
 /// A member of the quorum. With no directory, whichever that node has.
@@ -49,6 +62,10 @@ pub enum Reply {
     Done { result: Result<Bytes, ApiError>, version: u64 },
     /// With the address of the controller, if it is known.
     NotController(Option<Address>),
+    /// From the controller of a quorum other than the one that the caller is tied to.
+    OtherQuorum,
+    /// From the controller of this quorum, whose history lacks what the caller has acted on.
+    LacksHistory(Option<QuorumId>),
 }
 
 impl Reply {
@@ -103,12 +120,17 @@ pub struct Introduction {
 pub struct Beat {
     /// The newest metadata that its replicas act on.
     pub applied_version: u64,
+    /// The newest [`View::liveness_check`] that it has had from the voter that it beats to.
+    pub liveness_check: u64,
 }
 
 /// One voter's opinion of the brokers.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct View {
     pub voter: NodeId,
+    pub quorum: Option<QuorumId>,
+    /// Raised to find out who is alive right now. Each node repeats it in its beats.
+    pub liveness_check: u64,
     /// Without one it does not hear the brokers, and its opinion of them is worth nothing.
     pub has_vote: bool,
     pub is_controller: bool,

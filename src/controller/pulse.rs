@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use floodmark_config::Timers;
 use floodmark_host::{Address, Attention, watch};
 use floodmark_metadata::decide::BrokerLife;
+use floodmark_raft::QuorumId;
 use floodmark_wire::NodeId;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -26,6 +27,10 @@ struct State {
     /// Where the controller last said that the voters are.
     named_voters: Vec<Address>,
     controller_heard: Instant,
+    /// The quorum that this node is in, or has its metadata from. The views of any other are ignored.
+    quorum: Option<QuorumId>,
+    /// A quorum that lacks what this node has acted on. Its views are ignored too.
+    refused: Option<QuorumId>,
 }
 
 struct Contact {
@@ -33,6 +38,8 @@ struct Contact {
     answered: Instant,
     view: Option<View>,
     is_own_seat: bool,
+    /// The quorum in which it has a vote, if that is not this node's.
+    other_quorum: Option<QuorumId>,
 }
 
 /// How the cluster looks from this node, ahead of the metadata.
@@ -60,6 +67,8 @@ impl Pulse {
             voters: BTreeMap::new(),
             named_voters: Vec::new(),
             controller_heard: now,
+            quorum: None,
+            refused: None,
         };
         Self { timers, state: Mutex::new(state), outlook: watch::Sender::new(Outlook::default()) }
     }
@@ -70,6 +79,26 @@ impl Pulse {
 
     pub fn outlooks(&self) -> watch::Receiver<Outlook> {
         self.outlook.subscribe()
+    }
+
+    pub(crate) fn quorum(&self) -> Option<QuorumId> {
+        self.state.lock().quorum
+    }
+
+    pub(crate) fn tie_to(&self, quorum: Option<QuorumId>) {
+        self.state.lock().quorum = quorum;
+    }
+
+    pub(crate) fn set_refused(&self, quorum: Option<QuorumId>) {
+        self.state.lock().refused = quorum;
+    }
+
+    /// Whether a voter answers whose quorum was restored later than this node's.
+    pub(crate) fn hears_later_restore(&self) -> bool {
+        let state = self.state.lock();
+        let is_fresh = |contact: &&Contact| state.attention.since(contact.answered) <= self.timers.session_timeout;
+        let mut others = state.voters.values().filter(is_fresh).filter_map(|contact| contact.other_quorum);
+        state.quorum.is_some_and(|ours| others.any(|theirs| theirs.restored_ms > ours.restored_ms))
     }
 
     /// The second opinion: whether a voter other than this one, and other than `broker` itself, still hears it.
@@ -97,6 +126,7 @@ impl Pulse {
                 answered: Instant::now(),
                 view: None,
                 is_own_seat: false,
+                other_quorum: None,
             });
         }
         known
@@ -105,6 +135,10 @@ impl Pulse {
     /// With no view, the voter has refused a connection.
     pub(crate) fn note(&self, control: &Control, address: &Address, view: Option<View>) {
         let (mut state, now) = (self.state.lock(), Instant::now());
+        let theirs = view.as_ref().filter(|view| view.has_vote).and_then(|view| view.quorum);
+        let other_quorum = theirs.filter(|&theirs| state.quorum.is_some_and(|ours| ours != theirs));
+        let is_refused = theirs.is_some() && theirs == state.refused;
+        let view = view.filter(|_| other_quorum.is_none() && !is_refused);
         if let Some(view) = view.as_ref().filter(|view| view.is_controller) {
             state.controller_heard = now;
             state.named_voters.clone_from(&view.voters);
@@ -112,8 +146,16 @@ impl Pulse {
         let is_own_seat = view.as_ref().map(|view| Some(view.voter) == state.seat);
         let Some(contact) = state.voters.get_mut(address) else { return };
         let is_news = contact.view != view;
-        *contact = Contact { answered: now, view, is_own_seat: is_own_seat.unwrap_or(contact.is_own_seat) };
+        let is_newly_foreign = other_quorum.is_some() && contact.other_quorum != other_quorum;
+        let is_own_seat = is_own_seat.unwrap_or(contact.is_own_seat);
+        *contact = Contact { answered: now, view, is_own_seat, other_quorum };
         drop(state);
+        if is_newly_foreign {
+            tracing::warn!(
+                "the voter at {address} belongs to another quorum of this cluster, as after `quorum restore` or a start \
+                 without its files; the two quorums refuse each other"
+            );
+        }
         if is_news {
             self.reconsider(control);
         }

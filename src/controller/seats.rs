@@ -77,7 +77,7 @@ impl Voter {
 
 impl Seat {
     fn is(self, member: VoterId) -> bool {
-        member.node == self.id.0 && self.directory.is_none_or(|directory| directory.0 == member.directory)
+        member.node == self.id.0 && self.directory.is_none_or(|directory| member.is_in(directory.0))
     }
 }
 

@@ -24,7 +24,9 @@ impl Transport for Control {
         let address = self.address_of(to, address).ok_or(io::ErrorKind::AddrNotAvailable)?;
         match self.peers.call(&address, &Request::Raft(message.into())).await.map_err(io::Error::other)? {
             Reply::Done { result, .. } => result.map(Into::into).map_err(io::Error::other),
-            Reply::NotController(_) => Err(io::ErrorKind::InvalidData.into()),
+            Reply::NotController(_) | Reply::OtherQuorum | Reply::LacksHistory(_) => {
+                Err(io::ErrorKind::InvalidData.into())
+            }
         }
     }
 }

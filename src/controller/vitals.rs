@@ -1,13 +1,13 @@
-//! What the heartbeats know of the data path, from which they are otherwise kept apart.
+//! How the control plane and the data path, which are otherwise kept apart, tell that the other is stuck.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use floodmark_config::Timers;
-use floodmark_host::{Attention, Host, Plane, Task};
+use floodmark_host::{Attention, Host, Plane, SlowDiskLog, Task};
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 #[derive(Default)]
 pub struct Vitals {
@@ -16,11 +16,17 @@ pub struct Vitals {
     next_job: AtomicU64,
     /// Oldest first.
     jobs: Mutex<BTreeMap<u64, (&'static str, Instant)>>,
+    slow_disk_log: SlowDiskLog,
+    /// When the control thread last showed that it runs.
+    control_ran: Mutex<Option<Instant>>,
 }
 
 /// A job that is under way, until this is dropped.
 #[must_use]
 pub struct Job(Arc<Vitals>, u64);
+
+/// The job that only shows that some data thread runs.
+const PROBE: &str = "every data thread";
 
 impl Vitals {
     /// `what` completes "… has been stuck".
@@ -42,13 +48,38 @@ impl Vitals {
         self.is_stuck.load(Relaxed)
     }
 
+    /// Runs on the control plane, for as long as the node does.
+    pub async fn show_control_runs(self: Arc<Self>, host: Host, timers: Timers) {
+        loop {
+            *self.control_ran.lock() = Some(Instant::now());
+            sleep_until(host.next_beat(2 * timers.tick())).await;
+        }
+    }
+
+    /// Whether the control thread has been stuck for so long that this node is about to be fenced, and would not hear
+    /// of it. `attention` is that of the data thread that asks.
+    pub fn is_control_stuck(&self, attention: &Attention, timers: Timers) -> bool {
+        let limit = timers.session_timeout - timers.heartbeat_interval.max(timers.session_timeout / 4);
+        self.control_ran.lock().is_some_and(|ran| attention.since(ran) > limit.max(timers.session_timeout / 2))
+    }
+
+    /// Ends once the control thread has not run for three session timeouts since this call. Runs on the data plane.
+    pub async fn until_control_stuck(&self, timers: Timers) {
+        let began = Instant::now();
+        let mut attention = timers.attention(began);
+        while attention.since(self.control_ran.lock().unwrap_or(began)) < 3 * timers.session_timeout {
+            sleep(timers.tick()).await;
+            attention.tick(Instant::now());
+        }
+    }
+
     /// Runs on the control plane.
     pub async fn watch(self: Arc<Self>, host: Host, timers: Timers) {
         let mut attention = Attention::new(3 * timers.session_timeout, Instant::now());
         let mut probe = None;
         loop {
             if probe.as_ref().is_none_or(Task::is_finished) {
-                let job = self.begin("every data thread");
+                let job = self.begin(PROBE);
                 probe = Some(host.on(Plane::Data).spawn(async move { drop(job) }));
             }
             sleep(timers.session_timeout).await;
@@ -67,6 +98,9 @@ impl Vitals {
 
 impl Drop for Job {
     fn drop(&mut self) {
-        self.0.jobs.lock().remove(&self.1);
+        let job = self.0.jobs.lock().remove(&self.1);
+        if let Some((what, start)) = job.filter(|&(what, _)| what != PROBE) {
+            self.0.slow_disk_log.note(what, start.elapsed());
+        }
     }
 }

@@ -2,12 +2,11 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use floodmark_host::{Address, Bug, Listener, Socket, Task};
-use floodmark_metadata::BrokerState;
-use floodmark_metadata::decide::{Command, RaiseFormat, SetBrokerState};
+use floodmark_metadata::decide::{Command, RaiseFormat, Register, SetBrokerState};
+use floodmark_metadata::{ActedOn, BrokerState};
 use floodmark_peer::{Lane, MAX_HELLO_BYTES, PeerError, is_hello, refuse_hello};
 use floodmark_raft::{OpenStore, Quorum, QuorumError, QuorumOptions, VoterId};
 use floodmark_security::{Entrance, Guest, Terms, Ticket};
@@ -17,10 +16,11 @@ use tokio::time::timeout;
 
 use crate::active::{self, Work};
 use crate::monitor::Monitor;
-use crate::protocol::{History, Reply, Request, Standing, View};
+use crate::protocol::{Caller, ControllerRequest, History, Reply, Request, Standing, View};
 use crate::{Control, seats};
 
 pub(crate) const QUORUM_FOLDER: &str = "quorum";
+const SERIALS_FILE: &str = "quorum-serials";
 const QUEUE_LENGTH: usize = 1024;
 /// How long a request for news is held when there is none.
 pub(crate) const FOLLOW_WAIT: Duration = Duration::from_secs(2);
@@ -39,8 +39,6 @@ pub struct Voter {
     pub(crate) quorum: Arc<Quorum>,
     pub(crate) address: Address,
     pub(crate) monitor: Arc<Monitor>,
-    /// Its quorum files are gone and its identity is not, so the others count on votes and entries that it has forgotten.
-    pub(crate) has_amnesia: AtomicBool,
     work: mpsc::Sender<Work>,
     _tasks: [Task; 3],
 }
@@ -52,6 +50,12 @@ impl Voter {
         let quorum = QuorumOptions {
             voter: VoterId { node: options.node.0, directory },
             directory: config.metadata_dir.join(QUORUM_FOLDER),
+            serials_file: config.metadata_dir.join(SERIALS_FILE),
+            has_been_in_cluster: control.peers.cluster_id().is_some(),
+            is_only_founder: config
+                .seeds
+                .iter()
+                .all(|seed| seed.address == options.address || seed.id == Some(options.node)),
             lease: config.timers.controller_lease,
             snapshot_bytes: config.snapshot_bytes,
             open_store: options.open_store,
@@ -69,10 +73,7 @@ impl Voter {
             host.spawn(async move { watcher.run().await }),
             host.spawn(seats::tidy_up(quorum.clone(), config.timers)),
         ];
-        let (control, address, has_amnesia) = (control.clone(), options.address, AtomicBool::default());
-        let voter = Self { control, quorum, address, monitor, has_amnesia, work, _tasks: tasks };
-        voter.has_amnesia.store(voter.standing().history == History::Lost, SeqCst);
-        Ok(Arc::new(voter))
+        Ok(Arc::new(Self { control: control.clone(), quorum, address: options.address, monitor, work, _tasks: tasks }))
     }
 
     /// Where the other nodes reach this one.
@@ -145,51 +146,109 @@ impl Voter {
     }
 
     pub(crate) async fn handle(&self, request: Request) -> Reply {
-        let failure = |error: String| Reply::refusal(ApiError::new(ErrorCode::InvalidRequest, error));
-        let reply = match request {
-            Request::Raft(_) if self.has_amnesia.load(SeqCst) => Some(failure("its quorum files are gone".to_owned())),
-            Request::Raft(message) => Some(match self.quorum.receive(&message).await {
+        match request {
+            Request::Raft(message) => match self.quorum.receive(&message).await {
                 Ok(reply) => Reply::Done { result: Ok(reply.into()), version: 0 },
-                Err(error) => failure(error.to_string()),
-            }),
-            Request::Probe => Some(Reply::value(&self.standing())),
-            Request::Heartbeats(_) => Some(failure("heartbeats need a connection of their own".to_owned())),
-            // A leader that is cut off must not go on reassuring the brokers on its side.
-            _ if !self.quorum.holds_lease().await => None,
-            Request::Join(newcomer, address) => Some(match self.admit(newcomer, &address).await {
-                Ok(()) => Reply::value(&()),
-                Err(error) => failure(error.to_string()),
-            }),
-            Request::Forget(member) => {
-                let outcome = self.quorum.demote(member).await.and(self.quorum.dismiss([member].into()).await);
-                outcome.ok().map(|()| Reply::value(&()))
+                Err(error) => invalid(error),
+            },
+            Request::Probe => Reply::value(&self.standing()),
+            Request::Heartbeats(_) => invalid("heartbeats need a connection of their own"),
+            Request::Controller(caller, request) => match self.handle_as_controller(caller, request).await {
+                Some(reply) => reply,
+                None => Reply::NotController(self.leader_address().filter(|leader| *leader != self.address)),
+            },
+        }
+    }
+
+    /// `None` if this node is not the active controller.
+    async fn handle_as_controller(&self, caller: Caller, request: ControllerRequest) -> Option<Reply> {
+        // A leader that is cut off must not go on reassuring the brokers on its side.
+        if !self.quorum.holds_lease().await {
+            return None;
+        }
+        let has_history = || caller.acted_on.is_none_or(|acted_on| self.control.feed.image().continues(acted_on));
+        if !has_history() {
+            // A new leader may not have applied all that is committed.
+            self.quorum.catch_up_as_leader().await.ok()?;
+            if !has_history() {
+                return Some(Reply::LacksHistory(self.quorum.id()));
             }
-            Request::Activate(broker) => {
+        }
+        if caller.quorum.is_some() && caller.quorum != self.quorum.id() {
+            return Some(Reply::OtherQuorum);
+        }
+        match request {
+            ControllerRequest::Join(newcomer, address) => {
+                Some(self.admit(newcomer, &address).await.map_or_else(invalid, |()| Reply::value(&())))
+            }
+            ControllerRequest::Activate(broker) => {
                 self.monitor.acquit(broker);
                 self.decide(SetBrokerState { broker, state: BrokerState::Active }.into()).await
             }
-            Request::NewestVersion => {
-                let is_confirmed = self.quorum.catch_up_as_leader().await.is_ok();
-                is_confirmed.then(|| Reply::value(&self.control.feed.image().version))
+            ControllerRequest::NewestVersion => {
+                self.quorum.catch_up_as_leader().await.ok()?;
+                Some(Reply::value(&self.control.feed.image().version))
             }
-            // A new leader does not yet know which change of voters was the last to commit.
-            Request::Describe => self.quorum.catch_up_as_leader().await.ok().map(|()| Reply::value(&self.describe())),
-            Request::AddVoter(seat) => Some(Reply::of(self.add_voter(seat).await)),
-            Request::RemoveVoter(seat) => self.remove_voter(seat).await,
-            Request::Decide(Command::RaiseFormat(raise)) => match self.check_members(raise).await {
-                Ok(()) => self.decide(raise.into()).await,
-                Err(refusal) => Some(Reply::refusal(refusal)),
-            },
-            Request::Decide(command) => self.decide(command).await,
-            Request::Follow(version) => {
-                let mut images = self.control.feed.images();
-                let _ = timeout(FOLLOW_WAIT, images.wait_until(|image| image.version > version)).await;
-                // The whole image of a large cluster takes longer to encode than a heartbeat can wait.
-                let feed = self.control.feed.clone();
-                Some(self.control.host.blocking(move || Reply::value(&feed.news_after(version))).await)
+            ControllerRequest::Describe => {
+                // A new leader does not yet know which change of voters was the last to commit.
+                self.quorum.catch_up_as_leader().await.ok()?;
+                Some(Reply::value(&self.describe()))
             }
+            ControllerRequest::AddVoter(seat) => Some(Reply::of(self.add_voter(seat).await)),
+            ControllerRequest::RemoveVoter(seat) => self.remove_voter(seat).await,
+            ControllerRequest::Decide(command) => {
+                let check = match &command {
+                    Command::RaiseFormat(raise) => self.check_members(*raise).await,
+                    Command::Register(registration) => self.check_not_a_copy(registration).await,
+                    _ => Ok(()),
+                };
+                match check {
+                    Ok(()) => self.decide(command).await,
+                    Err(refusal) => Some(Reply::refusal(refusal)),
+                }
+            }
+            ControllerRequest::Follow(version) => Some(self.send_news(caller, version).await),
+        }
+    }
+
+    async fn send_news(&self, caller: Caller, version: u64) -> Reply {
+        let feed = self.control.feed.clone();
+        // Restored metadata does not follow from the caller's version, whatever their numbers.
+        let is_restored =
+            matches!(caller.acted_on, Some(ActedOn::Position(position)) if feed.image().is_restored_since(position));
+        if !is_restored {
+            let _ = timeout(FOLLOW_WAIT, feed.images().wait_until(|image| image.version > version)).await;
+        }
+        let quorum = self.quorum.id();
+        // The whole image of a large cluster takes longer to encode than a heartbeat can wait.
+        let encode = move || {
+            let news = if is_restored { feed.everything() } else { feed.news_after(version) };
+            Reply::value(&(quorum, news))
         };
-        reply.unwrap_or_else(|| Reply::NotController(self.leader_address().filter(|leader| *leader != self.address)))
+        self.control.host.blocking(encode).await
+    }
+
+    /// A directory's lock keeps out a second process on that directory, but not one on a copy of it.
+    async fn check_not_a_copy(&self, registration: &Register) -> Result<(), ApiError> {
+        let image = self.control.feed.image();
+        let Some(previous) = image.broker(registration.id) else { return Ok(()) };
+        let has_same_disks = previous.directories.iter().any(|directory| registration.directories.contains(directory));
+        // After a restart of the whole cluster no former process is heard of. Waiting to hear from each would only delay
+        // the brokers, which hold the same ports as before.
+        let is_plain_restart =
+            previous.endpoints == registration.endpoints && !self.monitor.has_met(previous.incarnation);
+        if previous.incarnation == registration.incarnation || !has_same_disks || is_plain_restart {
+            return Ok(());
+        }
+        if self.monitor.is_running(previous).await {
+            let problem = format!(
+                "broker {} is running, and this process has a copy of its data directory; a new broker needs an empty \
+                 directory and an id of its own",
+                registration.id
+            );
+            return Err(ApiError::new(ErrorCode::InvalidRegistration, problem));
+        }
+        Ok(())
     }
 
     async fn decide(&self, command: Command) -> Option<Reply> {
@@ -233,4 +292,8 @@ impl Voter {
             leader => self.control.address_of(leader, status.addresses.get(&leader)?),
         }
     }
+}
+
+fn invalid(problem: impl ToString) -> Reply {
+    Reply::refusal(ApiError::new(ErrorCode::InvalidRequest, problem.to_string()))
 }

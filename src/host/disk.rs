@@ -154,6 +154,13 @@ impl DiskError {
         Self { action: "use", path: path.to_owned(), cause }
     }
 
+    /// The same error, followed by what the operator can do about it.
+    #[must_use]
+    pub fn with_advice(self, advice: &str) -> Self {
+        let cause = io::Error::new(self.kind(), format!("{}; {advice}", self.cause));
+        Self { cause, ..self }
+    }
+
     pub fn kind(&self) -> io::ErrorKind {
         self.cause.kind()
     }

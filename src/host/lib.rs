@@ -13,6 +13,7 @@ mod network;
 pub mod os;
 mod payload;
 mod planted;
+mod slow_disk;
 mod task;
 pub mod watch;
 
@@ -31,6 +32,7 @@ pub use fatal::Fatal;
 pub use network::{Address, Listener, Network, Socket, SocketReader, SocketWriter};
 pub use payload::{Chunk, FileRange, Loan, Payload};
 pub use planted::{Bug, Planted};
+pub use slow_disk::SlowDiskLog;
 pub use task::{Task, TaskSet};
 
 /// A handle to one machine. Clones are cheap.

@@ -9,7 +9,7 @@ use floodmark_wire::{ClusterId, DirectoryId, FormatLevel, NodeId, PartitionId, P
 use rpds::RedBlackTreeMapSync as Map;
 
 use crate::deletions::DeletedTopics;
-use crate::{Broker, BrokerState, Change, Owner, Partition, Record, Settings, Topic};
+use crate::{Broker, BrokerState, Change, Lineage, Owner, Partition, Record, Settings, Topic};
 
 /// The maps share structure: a clone costs nothing, and a change costs what it touches.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -21,6 +21,7 @@ pub struct Image {
     pub format_level: FormatLevel,
     /// The version at which this was last restored from a backup, or 0.
     pub restored_at: u64,
+    pub lineage: Arc<Lineage>,
     pub settings: Arc<Settings>,
     pub access: Access,
     /// Changes whenever a topic comes, grows or goes.
@@ -89,6 +90,7 @@ impl Image {
             Change::Put(Record::Overrides(owner, overrides)) => self.overrides.insert_mut(owner, overrides),
             Change::Put(Record::FormatLevel(level)) => self.format_level = level,
             Change::Put(Record::Restored(version)) => self.restored_at = version,
+            Change::Put(Record::Lineage(lineage)) => self.lineage = lineage,
             Change::Put(Record::Access(entry)) => self.access.put(entry),
             Change::Put(Record::DeletedTopic(serial, id)) => self.deleted_topics.insert(serial, id),
             Change::RemoveAccess(key) => self.access.remove(key),
@@ -117,6 +119,7 @@ impl Image {
             .chain([Record::Settings(self.settings.clone())])
             .chain(self.overrides.iter().map(|(owner, overrides)| Record::Overrides(owner.clone(), overrides.clone())))
             .chain([Record::FormatLevel(self.format_level), Record::Restored(self.restored_at)])
+            .chain([Record::Lineage(self.lineage.clone())])
             .chain(self.access.entries().map(Record::Access))
             .chain(self.deleted_topics.records())
             .chain(self.given_name.clone().map(Record::ClusterName))

@@ -8,6 +8,7 @@ mod cause;
 pub mod decide;
 mod deletions;
 mod image;
+mod lineage;
 mod partition;
 mod record;
 mod restore;
@@ -15,6 +16,7 @@ mod restore;
 pub use cause::Cause;
 pub use deletions::UnassignedLog;
 pub use image::Image;
+pub use lineage::{ActedOn, Lineage, MetadataPosition};
 pub use record::{Broker, BrokerState, Change, Loss, Losses, Owner, Partition, Reassignment, Record, Settings, Topic};
 pub use restore::Leap;
 

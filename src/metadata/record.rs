@@ -13,7 +13,7 @@ use floodmark_wire::*;
 use serde::{Deserialize, Serialize};
 
 use crate::decide::BrokerLife;
-use crate::{Cause, deletions};
+use crate::{Cause, Lineage, deletions};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Record {
@@ -37,6 +37,7 @@ pub enum Record {
     ClusterName(Arc<str>),
     /// How many topics were deleted before this one, and its id.
     DeletedTopic(u64, TopicId),
+    Lineage(Arc<Lineage>),
 }
 
 /// What has settings of its own and no record to keep them in.
@@ -214,6 +215,7 @@ impl Record {
             Self::Access(entry) => key(ACCESS_KEY, &[&native::encode(&entry.key())]),
             Self::ClusterName(_) => key(10, &[]),
             Self::DeletedTopic(serial, _) => key(20, &[&deletions::slot_of(*serial).to_be_bytes()]),
+            Self::Lineage(_) => key(12, &[]),
         }
     }
 }

@@ -32,12 +32,14 @@ impl Leap {
 
 impl Image {
     /// What this says of who holds the committed records may be out of date, so every partition is left to be decided
-    /// by comparing all of its logs.
+    /// by comparing all of its logs. `epoch_id` is random, and begins the restored history.
     #[must_use]
-    pub fn restored(&self, leap: Leap) -> Self {
+    pub fn restored(&self, now_ms: i64, epoch_id: u64) -> Self {
+        let leap = Leap::at(now_ms);
         let mut restored = self.clone();
         restored.version = leap.past(self.version, 1 << 16);
         restored.restored_at = restored.version;
+        restored.lineage = Arc::new(self.lineage.restored(epoch_id, restored.version, now_ms));
         restored.next_producer_id = ProducerId(leap.past(self.next_producer_id.0 as u64, 1 << 24) as i64);
         for broker in self.registered_brokers() {
             let fenced = Broker { state: BrokerState::Fenced, ..Broker::clone(broker) };

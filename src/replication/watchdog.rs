@@ -41,12 +41,19 @@ pub async fn review(replicas: Replicas) {
                 .is_some_and(|partners| 2 * partners.iter().filter(|&&id| is_heard(id)).count() < partners.len().max(1))
         };
         let is_unregistered = shared.broker.find(&image).is_ok_and(|broker| broker.state == BrokerState::Unregistered);
+        // Such a broker sends no heartbeats, and will not hear that another has taken over its partitions.
+        let is_control_stuck =
+            shared.control.vitals.is_control_stuck(&attention, timers) && image.active_brokers().nth(1).is_some();
         let is_cut_off = is_unregistered
+            || is_control_stuck
             || is_in_minority
             || outlook.has_lost_controller && outlook.inactive.contains(&shared.broker);
         match (shared.is_cut_off.send_if_different(is_cut_off), is_cut_off) {
             (true, true) if is_unregistered => {
                 tracing::info!("this broker has been unregistered, and serves no clients until it restarts")
+            }
+            (true, true) if is_control_stuck => {
+                tracing::warn!("this broker's control thread is stuck, so it turns its clients away")
             }
             (true, true) => tracing::warn!("this broker is cut off from the cluster, and turns its clients away"),
             (true, false) => tracing::info!("this broker has found the cluster again"),

@@ -63,6 +63,14 @@ fn page_cache_id(disk: &dyn Disk, directory: &Path, boot_id: Option<&str>) -> Op
     Some(format!("{} {}", boot_id?, disk.mount_id(directory)?))
 }
 
+/// The epoch of the broker's last life, if a marker in `directory` says it. The marker stays.
+pub fn last_broker_epoch(disk: &(dyn Disk + 'static), directory: &Path) -> Option<BrokerEpoch> {
+    [CLEAN_STOP_FILE, RUNNING_FILE].into_iter().find_map(|name| {
+        let content = disk.read(&directory.join(name), 1 << 16).ok()??;
+        String::from_utf8_lossy(&content).split_whitespace().next()?.parse().ok().map(BrokerEpoch)
+    })
+}
+
 pub(crate) fn mark_running(
     disk: &(dyn Disk + 'static),
     directory: &Path,

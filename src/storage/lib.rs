@@ -42,7 +42,7 @@ pub use damage::DamagedRange;
 pub use directory::{DataDirs, DirectoryError};
 pub use files::{Access, Resources};
 pub use kept::Completeness;
-pub use last_life::{Ending, LastLife};
+pub use last_life::{Ending, LastLife, last_broker_epoch};
 pub use log::{Log, LogName};
 pub use marks::Cleaned;
 pub use origin::{Origin, OriginLookup};
@@ -50,7 +50,7 @@ pub use producers::{Producer, Sequence, Written};
 pub use read::{DiskRead, Fetched, Read, ReadRange, TimeLookup, TimedOffset};
 pub use recovery::{Condition, Expected};
 pub use retention::Removal;
-pub use store::{LogStore, Recovered, Relocation, Shortfall, Stray, StrayReason};
+pub use store::{LogStore, Recovered, Relocation, Shortfall, Stray, StrayReason, parse_log_directory};
 pub use sync::{Depth, SyncJob, Synced};
 
 /// The bound on decompressing a stored batch. A topic's own limit may have been lowered since, and that is no damage.

@@ -162,7 +162,7 @@ impl Cluster {
         let (node, network) = (&self.nodes[&id], self.network.interface(&host_name(id)));
         let process = Process::new(&self.world, &node.computer, &node.disk, &self.checker);
         let host = Host::new(node.disk.clone(), network, process);
-        restore(&host, &NodeConfig::new(&node.properties).unwrap(), file.map(Path::new))
+        restore(&host, &NodeConfig::new(&node.properties).unwrap(), file.map(Path::new), &node.disk.store_opener())
             .map(drop)
             .map_err(|error| error.to_string())
     }
@@ -185,12 +185,12 @@ impl Cluster {
         let process = Process::new(&self.world, &self.nodes[&id].computer, &self.nodes[&id].disk, &self.checker);
         let network = self.network.interface(&host_name(id));
         let node = self.node(id);
-        let (host, store) = (Host::new(node.disk.clone(), network, process.clone()), node.disk.open_applied_store());
+        let host = Host::new(node.disk.clone(), network, process.clone());
         let config = NodeConfig::new(&node.properties).unwrap();
         let (options, (stop, stopped)) = (
             NodeOptions {
                 newest_format: node.newest_format,
-                ..NodeOptions::new(host.clone(), config, Box::new(|_| Ok(store)))
+                ..NodeOptions::new(host.clone(), config, node.disk.store_opener())
             },
             oneshot::channel(),
         );

@@ -9,6 +9,8 @@ pub const LASTING_KINDS: &[&str] = &[
     "commit-points",
     "meta.properties",
     "meta.properties.copy",
+    "metadata-lineage",
+    "quorum-serials",
     "recovery-points",
     "replication-offset-checkpoint",
     "running",
@@ -29,9 +31,15 @@ pub const LASTING_KINDS: &[&str] = &[
 ];
 
 /// What exists only in the middle of a job or after a fault. No start depends on its content, except that of a `.swap`
-/// file, which the storage tests damage.
+/// file, which the storage tests damage. sled is not simulated, and the tests of real processes damage it.
 const PASSING_KINDS: &[&str] = &[
     "outages",
+    "quorum.new",
+    "quorum.new/journal",
+    "quorum.new/snapshot",
+    "quorum.old.*",
+    "quorum/sled",
+    "quorum/snapshot.*.damaged",
     "room-probe",
     "*.stray",
     "<partition>-delete",

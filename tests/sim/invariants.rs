@@ -143,6 +143,10 @@ impl State {
         if self.image.cluster_id.is_some_and(|ours| image.cluster_id != Some(ours)) {
             return Ok(());
         }
+        // A quorum that was founded anew with the same cluster id has a history of its own.
+        if self.image.position().zip(image.position()).is_some_and(|(ours, theirs)| !theirs.has_origin_of(ours)) {
+            return Ok(());
+        }
         if *self.images.entry(image.version).or_insert(image.clone()) != *image {
             return Err(format!("the metadata has forked: version {} was decided twice", image.version));
         }

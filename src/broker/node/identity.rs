@@ -11,7 +11,7 @@ use floodmark_storage::{DataDirs, DirectoryError};
 use floodmark_wire::{ClusterId, DirectoryId, NodeId};
 use parking_lot::Mutex;
 
-use super::NodeError;
+use super::{NodeError, lineage_file};
 
 /// Holds the locks of the node's directories.
 pub struct Identity {
@@ -35,7 +35,13 @@ impl Identity {
             require_configured(&control.config, id, "this node's data is")?;
             control.peers.join_cluster(id);
         }
-        Ok(Self { control: control.clone(), directories: Arc::new(Mutex::new(directories)) })
+        let identity = Self { control: control.clone(), directories: Arc::new(Mutex::new(directories)) };
+        let disk = control.host.disk.clone();
+        let log_directories = identity.working_log_directories();
+        let id = identity.node_id();
+        let acted_on = control.host.blocking(move || lineage_file::load(&*disk, &log_directories, id)).await;
+        control.feed.resume_from(acted_on);
+        Ok(identity)
     }
 
     pub fn node_id(&self) -> Option<NodeId> {
@@ -52,6 +58,18 @@ impl Identity {
     pub fn log_directory_ids(&self) -> Vec<DirectoryId> {
         let directories = self.directories.lock();
         self.control.config.log_dirs.iter().filter_map(|path| directories.id_of(path)).collect()
+    }
+
+    /// Empty without the broker role.
+    pub fn working_log_directories(&self) -> Vec<PathBuf> {
+        let config = &self.control.config;
+        let directories = self.directories.lock();
+        config
+            .log_dirs
+            .iter()
+            .filter(|path| config.roles.broker && directories.id_of(path).is_some())
+            .cloned()
+            .collect()
     }
 
     pub fn failed_directories(&self) -> Vec<PathBuf> {

@@ -2,6 +2,7 @@
 
 mod broker_role;
 mod identity;
+mod lineage_file;
 mod losses;
 mod restore;
 
@@ -17,9 +18,11 @@ use floodmark_raft::{OpenStore, QuorumError};
 use floodmark_security::{Doorman, Entrance, Kinship};
 use floodmark_storage::DirectoryError;
 use floodmark_wire::{ApiError, FormatLevel, IncarnationId, NodeId};
+use tokio::time::timeout;
 
 use broker_role::BrokerRole;
 use identity::Identity;
+use lineage_file::LineageFiles;
 pub use restore::restore;
 
 use crate::Loggers;
@@ -91,86 +94,154 @@ impl Node {
     /// Runs until `stop` ends, and then shuts down in order.
     pub async fn run(self, on_ready: impl FnOnce(Ready), stop: impl Future<Output = ()>) -> Result<(), NodeError> {
         let Self { inspector, control, open_store, loggers } = self;
-        let (host, config) = (inspector.host.clone(), &control.config);
-        let doorman = Doorman::new(&config.connections, host.disk.max_descriptors()).map_err(NodeError::Fatal)?;
-        let broker_entrance = |endpoint: &Endpoint| {
-            Entrance::open(&host, endpoint, doorman.clone(), true, endpoint.name == config.listeners.inter_broker)
+        let host = inspector.host.clone();
+        let config = &control.config;
+        let mut stop = std::pin::pin!(stop);
+        let _control_runs = control.host.spawn(control.vitals.clone().show_control_runs(host.clone(), config.timers));
+        let Opened { mut identity, voter, link, process, endpoints, broker_listeners, mut control_tasks } = tokio::select! {
+            biased;
+            opened = open(&host, &control, open_store) => opened?,
+            () = &mut stop => return Ok(()),
         };
-        let controller_entrance =
-            |endpoint: &Endpoint| Entrance::open(&control.host, endpoint, doorman.clone(), false, true);
-        let broker_listeners = bind(&host, &config.listeners.broker, broker_entrance).await?;
-        let controller_listeners = bind(&control.host, &config.listeners.controller, controller_entrance).await?;
-        warn_of_open_doors(&control);
-        let endpoints = advertised(broker_listeners.iter().chain(&controller_listeners));
-        let mut identity = Identity::open(&control).await?;
-        let _watchdog = control.host.spawn(identity::leave_foreign_cluster(control.clone()));
 
-        let (voter, link, mut control_tasks) =
-            start_control_plane(&control, &identity, controller_listeners, open_store).await?;
-        let process = IncarnationId::random(&host);
-        let (address, lane) = match &voter {
-            Some(voter) => (voter.address().clone(), Lane::Control),
-            None => (endpoints.get(&config.listeners.inter_broker).cloned().unwrap_or_default(), Lane::Replication),
-        };
-        let (seat, heartbeat_interval) = (voter.as_ref().and(identity.node_id()), config.timers.heartbeat_interval);
-        let introduction = Introduction { process, voter: seat, address, lane, heartbeat_interval };
-        let heart = Heart { control: control.clone(), link: link.clone(), voter: voter.clone(), introduction };
-        control_tasks.push(control.host.spawn(heart.run()));
-        let mut broker = None;
-        if config.roles.broker {
-            control_tasks.push(control.host.spawn(control.vitals.clone().watch(host.clone(), config.timers)));
-            broker = Some(BrokerRole::recover(&host, &control, &link, process, identity.failed_directories()).await?);
-        }
-        let serve = async {
-            let mut images = control.feed.images();
-            let cluster_id = images.wait_for(|image| image.cluster_id);
-            // A voter says for itself what it is waiting for.
-            let cluster_id = if voter.is_some() {
-                cluster_id.await
-            } else {
-                explain_wait(cluster_id, || link.describe_search()).await
-            };
-            let id = identity.settle(cluster_id, &link).await?;
-            if let Some(broker) = &mut broker {
-                broker
-                    .start(id, identity.log_directory_ids(), broker_listeners, Arc::new(loggers), inspector.clone())
-                    .await?;
-            }
-            inspector.note_ready(id, link.clone());
-            on_ready(Ready { id, cluster: control.feed.image().cluster_name().unwrap_or_default(), endpoints });
-            // A broker has done this before it registered.
-            if broker.is_none() && link.newest_image(images).await.is_ok() {
-                inspector.note_caught_up();
-            }
-            std::future::pending().await
-        };
-        tokio::select! {
+        // Recovery changes the logs and removes the marker of a clean stop, so it waits for the right quorum.
+        let id = tokio::select! {
             biased;
             reason = control.fatal.raised() => return Err(NodeError::Fatal(reason)),
-            () = stop => {}
-            failed = serve => return failed,
+            () = &mut stop => None,
+            id = join_cluster(&control, &mut identity, &link) => Some(id?),
+        };
+        let mut broker = None;
+        let mut lineage_files = None;
+        if let Some(id) = id {
+            if config.roles.broker {
+                let files = LineageFiles::new(&host, control.feed.clone(), &identity.working_log_directories());
+                control_tasks.push(host.spawn(files.clone().keep_saved()));
+                lineage_files = Some(files);
+                broker =
+                    Some(BrokerRole::recover(&host, &control, &link, process, identity.failed_directories()).await?);
+            }
+            let serve = async {
+                if let Some(broker) = &mut broker {
+                    let directories = identity.log_directory_ids();
+                    broker.start(id, directories, broker_listeners, Arc::new(loggers), inspector.clone()).await?;
+                }
+                inspector.note_ready(id, link.clone());
+                on_ready(Ready { id, cluster: control.feed.image().cluster_name().unwrap_or_default(), endpoints });
+                // A broker has done this before it registered.
+                if broker.is_none() && link.newest_image(control.feed.images()).await.is_ok() {
+                    inspector.note_caught_up();
+                }
+                std::future::pending().await
+            };
+            tokio::select! {
+                biased;
+                reason = control.fatal.raised() => return Err(NodeError::Fatal(reason)),
+                () = stop => {}
+                failed = serve => return failed,
+            }
         }
 
         inspector.note_stopping();
-        let give_up_control = async || {
-            if let Some(voter) = voter.clone() {
-                control.host.spawn(async move { voter.hand_over().await }).await;
-            }
+        let mut control_stuck = std::pin::pin!(control.vitals.until_control_stuck(config.timers));
+        let is_control_stuck = tokio::select! {
+            biased;
+            () = hand_over(&control, voter.as_ref(), broker.as_mut()) => false,
+            () = &mut control_stuck => true,
         };
-        give_up_control().await;
-        if let Some(broker) = &mut broker {
-            broker.hand_over().await;
-            // Another node that was stopping may have passed the quorum to this one meanwhile.
-            give_up_control().await;
-        }
         if let Some(broker) = broker {
             broker.stop().await?;
         }
         control_tasks.clear();
-        if let Some(voter) = voter {
-            control.host.spawn(async move { voter.stop().await }).await?;
+        if let Some(files) = lineage_files {
+            files.save(true).await;
+        }
+        // The journal is synced as it is written, so a voter that cannot be stopped in order loses nothing.
+        if let Some(voter) = voter.filter(|_| !is_control_stuck) {
+            let stopped = control.host.spawn(async move { voter.stop().await });
+            tokio::select! {
+                biased;
+                stopped = timeout(config.timers.longest_stall(), stopped) => stopped.unwrap_or(Ok(()))?,
+                () = control_stuck => {}
+            }
         }
         control.fatal.reason().map_or(Ok(()), |reason| Err(NodeError::Fatal(reason)))
+    }
+}
+
+/// A node that holds its ports and its directories, and whose control plane runs.
+struct Opened {
+    identity: Identity,
+    voter: Option<Arc<Voter>>,
+    link: Link,
+    process: IncarnationId,
+    endpoints: BTreeMap<String, Address>,
+    broker_listeners: Vec<Bound>,
+    control_tasks: Vec<Task>,
+}
+
+async fn open(host: &Host, control: &Control, open_store: OpenStore) -> Result<Opened, NodeError> {
+    let config = &control.config;
+    let doorman = Doorman::new(&config.connections, host.disk.max_descriptors()).map_err(NodeError::Fatal)?;
+    let broker_entrance = |endpoint: &Endpoint| {
+        Entrance::open(host, endpoint, doorman.clone(), true, endpoint.name == config.listeners.inter_broker)
+    };
+    let controller_entrance =
+        |endpoint: &Endpoint| Entrance::open(&control.host, endpoint, doorman.clone(), false, true);
+    let broker_listeners = bind(host, &config.listeners.broker, broker_entrance).await?;
+    let controller_listeners = bind(&control.host, &config.listeners.controller, controller_entrance).await?;
+    warn_of_open_doors(control);
+    let endpoints = advertised(broker_listeners.iter().chain(&controller_listeners));
+    let identity = Identity::open(control).await?;
+
+    let (voter, link, mut control_tasks) =
+        start_control_plane(control, &identity, controller_listeners, open_store).await?;
+    control_tasks.push(control.host.spawn(identity::leave_foreign_cluster(control.clone())));
+    let process = IncarnationId::random(host);
+    let (address, lane) = match &voter {
+        Some(voter) => (voter.address().clone(), Lane::Control),
+        None => (endpoints.get(&config.listeners.inter_broker).cloned().unwrap_or_default(), Lane::Replication),
+    };
+    let seat = voter.as_ref().and(identity.node_id());
+    let introduction =
+        Introduction { process, voter: seat, address, lane, heartbeat_interval: config.timers.heartbeat_interval };
+    let heart = Heart { control: control.clone(), link: link.clone(), voter: voter.clone(), introduction };
+    control_tasks.push(control.host.spawn(heart.run()));
+    if config.roles.broker {
+        control_tasks.push(control.host.spawn(control.vitals.clone().watch(host.clone(), config.timers)));
+    }
+    Ok(Opened { identity, voter, link, process, endpoints, broker_listeners, control_tasks })
+}
+
+/// Waits for a quorum of this node's cluster, and as a broker for one that has all that it has acted on.
+async fn join_cluster(control: &Control, identity: &mut Identity, link: &Link) -> Result<NodeId, NodeError> {
+    let mut images = control.feed.images();
+    let cluster_id = images.wait_for(|image| image.cluster_id);
+    // A voter says for itself what it is waiting for.
+    let cluster_id = if control.config.roles.controller {
+        cluster_id.await
+    } else {
+        explain_wait(cluster_id, || link.describe_search()).await
+    };
+    let id = identity.settle(cluster_id, link).await?;
+    if control.config.roles.broker {
+        explain_wait(link.confirm_history(), || link.describe_search()).await?;
+    }
+    Ok(id)
+}
+
+/// Passes on the quorum's leadership and the broker's partitions.
+async fn hand_over(control: &Control, voter: Option<&Arc<Voter>>, broker: Option<&mut BrokerRole>) {
+    let give_up_control = async || {
+        if let Some(voter) = voter.cloned() {
+            control.host.spawn(async move { voter.hand_over().await }).await;
+        }
+    };
+    give_up_control().await;
+    if let Some(broker) = broker {
+        broker.hand_over().await;
+        // Another node that was stopping may have passed the quorum to this one meanwhile.
+        give_up_control().await;
     }
 }
 

@@ -5,19 +5,31 @@ use std::path::{Path, PathBuf};
 use floodmark_config::NodeConfig;
 use floodmark_controller::MetadataBackup;
 use floodmark_host::Host;
-use floodmark_raft::VoterId;
+use floodmark_raft::{OpenStore, VoterId};
 
 use super::identity::open_directories;
 use super::{NodeError, voter_address};
 
-/// Takes the metadata from `backup`, or else from the node's own files. Returns where those are kept now. Blocks.
-pub fn restore(host: &Host, config: &NodeConfig, backup: Option<&Path>) -> Result<Option<PathBuf>, NodeError> {
+pub struct Restored {
+    /// How many topics the restored metadata has, the internal ones included.
+    pub topic_count: usize,
+    /// Where the node's former quorum files are kept, if it had any.
+    pub former_files: Option<PathBuf>,
+}
+
+/// Takes the metadata from `backup`, or else from what is left of the node's own files. Blocks.
+pub fn restore(
+    host: &Host,
+    config: &NodeConfig,
+    backup: Option<&Path>,
+    open_store: &OpenStore,
+) -> Result<Restored, NodeError> {
     let refuse = |problem: String| Err(NodeError::Fatal(problem));
     if !config.roles.controller {
         return refuse("the quorum is restored on a node with the controller role".to_owned());
     }
     let mut directories = open_directories(host, config)?;
-    let backup = MetadataBackup::read(&*host.disk, backup.unwrap_or(&config.metadata_dir))?;
+    let backup = MetadataBackup::salvage(&*host.disk, backup.unwrap_or(&config.metadata_dir), open_store)?;
     let Some((node, directory)) = directories.node_id().zip(directories.id_of(&config.metadata_dir)) else {
         return refuse("node.id is not set, and the data directory does not say it".to_owned());
     };
@@ -29,5 +41,8 @@ pub fn restore(host: &Host, config: &NodeConfig, backup: Option<&Path>) -> Resul
     }
     directories.record(node, Some(backup.cluster_id))?;
     let address = voter_address(host, config, node, config.listeners.controller.first().map(|first| &first.advertised));
-    Ok(backup.restore(host, config, VoterId { node: node.0, directory: directory.0 }, address.to_string())?)
+    let topic_count = backup.image.topic_count();
+    let former_files =
+        backup.restore(host, config, VoterId { node: node.0, directory: directory.0 }, address.to_string())?;
+    Ok(Restored { topic_count, former_files })
 }

@@ -96,7 +96,7 @@ impl Decision for Register {
             if previous.incarnation == incarnation {
                 return Ok(previous.epoch);
             }
-            // A directory's lock admits one process, so holding one of the same proves that the last life is over. The
+            // The controller has made sure that no process with one of these directories, or a copy, still runs. The
             // broker itself accounts for what was in any other.
             let has_same_disks = previous.directories.iter().any(|directory| directories.contains(directory));
             if !has_same_disks && previous.state == BrokerState::Active {

@@ -54,7 +54,7 @@ impl KnownLogs {
 }
 
 /// The topic and the partition that a directory's name stands for.
-pub(crate) fn parse_log_directory(name: &str) -> Option<(&str, i32)> {
+pub fn parse_log_directory(name: &str) -> Option<(&str, i32)> {
     let (topic, digits) = name.rsplit_once('-')?;
     let index: i32 = digits.parse().ok()?;
     (!topic.is_empty() && index.to_string() == digits).then_some((topic, index))

@@ -17,7 +17,7 @@ use floodmark_wire::{BrokerEpoch, Offset, PartitionId};
 use parking_lot::Mutex;
 
 use commit_points::CommitPoints;
-pub(crate) use identify::parse_log_directory;
+pub use identify::parse_log_directory;
 pub use open::{Recovered, Shortfall};
 pub use relocation::Relocation;
 pub use strays::{Stray, StrayReason};

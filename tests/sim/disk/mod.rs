@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_host::{Disk, File, FileLock, OpenMode, Space};
-use floodmark_raft::{AppliedStore, Change, MemoryStore};
+use floodmark_raft::{AppliedStore, Change, MemoryStore, OpenStore};
 use parking_lot::Mutex;
 
 pub use file::SimFile;
@@ -132,12 +132,20 @@ impl SimDisk {
         if self.directory(&first).is_err() && self.directory(&second).is_ok() { second } else { first }
     }
 
-    pub fn open_applied_store(&self) -> Box<dyn AppliedStore> {
-        Box::new(ForgetfulStore {
-            world: self.world.clone(),
-            device: self.device.clone(),
-            current: self.applied.lock().clone(),
-            saved: self.applied.clone(),
+    /// Opens the stand-in for sled. Like sled, it is empty once its folder is gone.
+    pub fn store_opener(self: &Arc<Self>) -> OpenStore {
+        let disk = self.clone();
+        Box::new(move |folder| {
+            if disk.directory(folder).is_err() {
+                *disk.applied.lock() = MemoryStore::default();
+                disk.create_dir_all(folder)?;
+            }
+            Ok(Box::new(ForgetfulStore {
+                world: disk.world.clone(),
+                device: disk.device.clone(),
+                current: disk.applied.lock().clone(),
+                saved: disk.applied.clone(),
+            }))
         })
     }
 

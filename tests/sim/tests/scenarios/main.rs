@@ -4,6 +4,7 @@
 
 mod admin;
 mod cleaning;
+mod copied_brokers;
 mod directories;
 mod disks;
 mod durability;
@@ -11,7 +12,9 @@ mod failover;
 mod fetch;
 mod formats;
 mod groups;
+mod lineage;
 mod lost_files;
+mod lost_raft_state;
 mod mirror;
 mod produce;
 mod quorum;
@@ -23,6 +26,7 @@ mod requests;
 mod restore;
 mod safety;
 mod scale;
+mod slow_nodes;
 mod stored_files;
 mod topics;
 mod transactions;

@@ -239,3 +239,19 @@ pub async fn add_voter(cluster: &Cluster, id: i32) {
     let client = cluster.client();
     client.backoff().retry(|| client.add_voter(NodeId(id))).await.unwrap();
 }
+
+/// Creates a topic with one replica, which takes a quorum that works.
+pub async fn create_named(cluster: &Cluster, asked: i32, name: &str) {
+    let topic = NewTopic { name: name.to_owned(), replication_factor: Some(1), ..NewTopic::default() };
+    let client = cluster.client_of(&[asked]);
+    eventually(&format!("the topic {name} is created"), async || {
+        // An attempt that timed out may have succeeded, so the metadata has the last word.
+        let _ = client.create_topic(&topic).await;
+        client.topic(name).await.ok()
+    })
+    .await;
+}
+
+pub async fn until_logged(cluster: &Cluster, text: &str) {
+    eventually(&format!("a node logs {text:?}"), async || cluster.world.log.contains(text).then_some(())).await;
+}

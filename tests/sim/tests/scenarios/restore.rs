@@ -122,3 +122,38 @@ fn a_backup_of_another_cluster_or_a_damaged_one_is_refused() {
         cluster.until_all_active().await;
     });
 }
+
+#[test]
+fn a_restored_quorum_and_a_surviving_old_majority_refuse_each_other() {
+    for is_old_majority_restarted in [false, true] {
+        on_cluster(3, &[], async |cluster| {
+            // The two quorums go on from one history in two ways.
+            cluster.ignore_violations();
+            cluster.stop(1).await;
+            cluster.restore(1, None).unwrap();
+            if is_old_majority_restarted {
+                for id in 2..=3 {
+                    cluster.kill(id).await;
+                }
+                (2..=3).for_each(|id| cluster.start(id));
+            }
+            cluster.start(1);
+            sleep(10 * A_WHILE).await;
+
+            create_named(cluster, 1, "restored").await;
+            create_named(cluster, 2, "old").await;
+            let quorum_of = async |id| cluster.client_of(&[id]).describe_quorum().await.unwrap();
+            assert_eq!(quorum_of(1).await.voters.len(), 1);
+            assert_ne!(quorum_of(2).await.leader, NodeId(1));
+            assert!(cluster.client_of(&[1]).topic("old").await.is_err());
+            assert!(cluster.client_of(&[2]).topic("restored").await.is_err());
+            assert!(cluster.world.log.contains("belongs to another quorum"));
+
+            // What is left of the old quorum joins the restored one, once it is no majority.
+            cluster.kill(3).await;
+            cluster.stop(2).await;
+            cluster.start(2);
+            eventually("it has joined", async || cluster.client_of(&[2]).topic("restored").await.ok()).await;
+        });
+    }
+}

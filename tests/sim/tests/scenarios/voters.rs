@@ -140,10 +140,7 @@ fn a_founder_without_a_vote_does_not_vouch_for_a_frozen_broker() {
 fn three_dedicated_controllers_carry_the_brokers_across_a_death_of_each_kind() {
     simulate(1, async |world| {
         let mut cluster = Cluster::new(&world, 6, &[]);
-        for id in 1..=3 {
-            cluster.set(id, "process.roles", "controller");
-            cluster.set(id, "listeners", "CONTROLLER://:9093");
-        }
+        (1..=3).for_each(|id| cluster.make_dedicated_controller(id));
         (1..=6).for_each(|id| cluster.start(id));
         eventually("the brokers are active", async || {
             cluster.client().brokers().await.ok().filter(|all| all.iter().filter(|each| !each.is_fenced).count() == 3)

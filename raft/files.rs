@@ -1,0 +1,121 @@
+//! Opening a voter's files, and starting over when they do not hold all that the voter has stored.
+//!
+//! A voter that has forgotten a vote or an entry could help to elect a leader that lacks committed entries. So it keeps
+//! its files aside and takes a new identity, which has no vote until a majority of the other voters has admitted it.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use floodmark_host::{Bug, Disk, DiskError, DiskResult, Host, IoContext, OpenMode};
+
+use crate::format::Snapshot;
+use crate::journal::{self, Content, Journal, Step};
+use crate::serials::SerialMap;
+use crate::{JOURNAL_FILE, QuorumOptions, SNAPSHOT_FILE, VoterId};
+
+pub struct Files {
+    pub voter: VoterId,
+    pub journal: Journal,
+    pub content: Content,
+    pub snapshot: Snapshot,
+}
+
+/// Files that were read and found whole.
+struct Intact {
+    voter: VoterId,
+    content: Content,
+    /// How many bytes of the journal are whole frames.
+    journal_bytes: u64,
+    snapshot: Snapshot,
+}
+
+/// Blocks.
+pub fn open(host: &Host, options: &QuorumOptions, serials: &SerialMap) -> DiskResult<Files> {
+    let directory = &options.directory;
+    match read(&*host.disk, options, serials) {
+        Ok(Some(Intact { voter, content, journal_bytes, snapshot })) => {
+            let journal = Journal::open(host.disk.clone(), &directory.join(JOURNAL_FILE), journal_bytes)?;
+            Ok(Files { voter, journal, content, snapshot })
+        }
+        Ok(None) if serials.is_empty() || host.planted().has(Bug::VoterKeepsIdentity) => {
+            create(host, directory, options.voter)
+        }
+        Ok(None) => create(host, directory, options.voter.renewed(host.random())),
+        Err(error) if !error.is_damage() => Err(error),
+        Err(error) if options.is_only_founder => Err(error.with_advice(
+            "nothing was changed, and no other voter has a copy. Check metadata.log.dir and its mount. If the files \
+             cannot be put back, run `floodmark quorum restore` with this node's settings: it recovers what is left of \
+             them, or with --from it takes a backup",
+        )),
+        Err(error) => start_over(host, options, &error.to_string()),
+    }
+}
+
+/// Keeps the voter's files aside because of `reason`, and creates those of a new voter. Blocks.
+pub fn start_over(host: &Host, options: &QuorumOptions, reason: &str) -> DiskResult<Files> {
+    let kept = set_aside(&*host.disk, &options.directory)?;
+    let kept = kept.map(|path| format!("; its former files are kept in {}", path.display())).unwrap_or_default();
+    tracing::warn!("{reason}; this node has no vote until the quorum has admitted it anew{kept}");
+    create(host, &options.directory, options.voter.renewed(host.random()))
+}
+
+/// Renames a quorum's folder to `<its name>.old.<n>`, unless it is missing or empty. Returns the new path.
+pub fn set_aside(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<Option<PathBuf>> {
+    let is_missing = |path: &Path| disk.list(path).is_err_and(|error| error.kind() == ErrorKind::NotFound);
+    if is_missing(directory) || disk.list(directory).is_ok_and(|names| names.is_empty()) {
+        return Ok(None);
+    }
+    let mut candidates = (1..=u16::MAX).map(|number| directory.with_extension(format!("old.{number}")));
+    let kept =
+        candidates.find(|path| is_missing(path)).ok_or(ErrorKind::AlreadyExists.into()).during("rename", directory)?;
+    disk.rename(directory, &kept).during("rename", directory)?;
+    disk.sync_parent(directory)?;
+    Ok(Some(kept))
+}
+
+fn create(host: &Host, directory: &Path, voter: VoterId) -> DiskResult<Files> {
+    let path = directory.join(JOURNAL_FILE);
+    let bytes = journal::whole_file(&[Step::Owner(voter)]);
+    host.disk.create_dir_all(directory).during("create", directory)?;
+    host.disk.sync_parent(directory)?;
+    host.disk.replace(&path, &bytes)?;
+    let journal = Journal::open(host.disk.clone(), &path, bytes.len() as u64)?;
+    let content = Content { owner: Some(voter), ..Content::default() };
+    Ok(Files { voter, journal, content, snapshot: Snapshot::default() })
+}
+
+/// `None` for a voter that has never stored anything. It changes no file.
+fn read(disk: &(dyn Disk + 'static), options: &QuorumOptions, serials: &SerialMap) -> DiskResult<Option<Intact>> {
+    let directory = &options.directory;
+    let path = directory.join(JOURNAL_FILE);
+    match disk.open(&path, OpenMode::Existing) {
+        Err(error) if error.kind() == ErrorKind::NotFound => {}
+        Err(error) if matches!(error.kind(), ErrorKind::IsADirectory | ErrorKind::NotADirectory) => {
+            return Err(DiskError::damaged(&path, error));
+        }
+        // After a failed sync the cache holds a frame that the disk never will.
+        opened => opened.and_then(|file| file.drop_cache()).during("read", &path)?,
+    }
+    let snapshot = Snapshot::read(disk, &directory.join(SNAPSHOT_FILE))?;
+    let gone = || DiskError::damaged(&path, "this node has been in a cluster, and its quorum files are gone");
+    let Some(bytes) = disk.read(&path, journal::MAX_FILE_BYTES)? else {
+        return if options.has_been_in_cluster || snapshot.is_some() { Err(gone()) } else { Ok(None) };
+    };
+    let snapshot = snapshot.unwrap_or_default();
+    let (content, journal_bytes) = Content::parse(&bytes, &path)?;
+    content.check_against(snapshot.progress().index(), directory)?;
+    if options.has_been_in_cluster && content.owner.is_none() && content.last_id().is_none() {
+        return Err(gone());
+    }
+    let voter = content.owner.unwrap_or(options.voter);
+    if voter.node != options.voter.node {
+        return Err(DiskError::damaged(&path, format!("it is the journal of node {voter}")));
+    }
+    if serials.get(&voter).is_some_and(|&reached| content.serial < reached) {
+        return Err(DiskError::damaged(
+            &path,
+            "it has gone back: its end is damaged or cut off, or it is an older copy",
+        ));
+    }
+    Ok(Some(Intact { voter, content, journal_bytes, snapshot }))
+}

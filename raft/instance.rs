@@ -1,0 +1,229 @@
+//! openraft running on one voter's files. A node that has to start over replaces its instance with another.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use floodmark_host::{Complaints, Fatal, Host, IoContext, Task, watch};
+use openraft::async_runtime::watch::WatchReceiver;
+use openraft::metrics::RaftServerMetrics;
+use openraft::{Config, Raft, SnapshotPolicy};
+use parking_lot::Mutex;
+use tokio::time::timeout;
+
+use crate::campaign::{Campaigner, Vigil};
+use crate::files::Files;
+use crate::log_store::LogStore;
+use crate::network::Network;
+use crate::quorum::failed;
+use crate::runtime::{ENVIRONMENT, Environment};
+use crate::serials::{SerialMap, Serials};
+use crate::state_machine::StateMachine;
+use crate::storage::Storage;
+use crate::{MemoryStore, QuorumError, QuorumOptions, STORE_FOLDER, Status, Types, VoterId};
+
+/// A follower that is only this far behind a snapshot catches up from the log instead.
+const ENTRIES_KEPT_BEHIND_SNAPSHOT: u64 = 8;
+/// How long a candidate waits for a vote, in leases.
+const VOTE_TIMEOUT_LEASES: u32 = 50;
+
+pub struct Instance {
+    host: Host,
+    pub raft: Raft<Types, StateMachine>,
+    pub log: LogStore,
+    pub serials: Arc<Serials>,
+    pub status: watch::Receiver<Status>,
+    pub lease: Duration,
+    pub vigil: Arc<Vigil>,
+    pub complaints: Complaints,
+    storage: Arc<Storage>,
+    tasks: Mutex<Vec<Task>>,
+}
+
+/// What openraft is started on.
+pub struct Stores {
+    pub voter: VoterId,
+    pub log: LogStore,
+    pub state_machine: StateMachine,
+    pub serials: Arc<Serials>,
+}
+
+impl Stores {
+    /// Blocks.
+    pub fn open(host: &Host, options: &QuorumOptions, files: Files, known: SerialMap) -> io::Result<Self> {
+        let Files { voter, journal, content, snapshot } = files;
+        let folder = options.directory.join(STORE_FOLDER);
+        let store = match (options.open_store)(&folder).during("open", &folder) {
+            Err(error) if error.is_full() => Box::new(MemoryStore::default()),
+            opened => opened?,
+        };
+        let (storage, start) = Storage::open(host, voter, &options.directory, store, &content, snapshot);
+        let state_machine = StateMachine::new(storage, start, &content, options.subscriber.clone())?;
+        let serials = Serials::new(host, &options.serials_file, voter, content.serial, known);
+        let log = LogStore::start(host, journal, content, serials.clone());
+        Ok(Self { voter, log, state_machine, serials })
+    }
+}
+
+impl Instance {
+    /// From here on `status` is that of the new instance.
+    pub async fn start(
+        host: &Host,
+        options: &QuorumOptions,
+        stores: Stores,
+        status: &watch::Sender<Status>,
+    ) -> Result<Arc<Self>, QuorumError> {
+        let Stores { voter, log, state_machine, serials } = stores;
+        let lease = options.lease;
+        let storage = state_machine.storage.clone();
+        let backlog_bytes = state_machine.backlog_bytes.subscribe();
+        let config = config(lease)?;
+        let environment = Environment {
+            host: host.clone(),
+            election_timeout_min: Duration::from_millis(config.election_timeout_min),
+            vote_timeout: VOTE_TIMEOUT_LEASES * lease,
+        };
+        let network = Network {
+            host: host.clone(),
+            transport: options.transport.clone(),
+            timeout: 5 * lease,
+            vote_timeout: environment.vote_timeout,
+            status: status.subscribe(),
+            log: log.clone(),
+            serials: serials.clone(),
+            peer: Default::default(),
+        };
+        let raft = Raft::new(voter, config, network, log.clone(), state_machine);
+        let raft = ENVIRONMENT.scope(environment, raft).await.map_err(failed)?;
+        status.send(first_status(&raft).await?);
+
+        let vigil = Arc::<Vigil>::default();
+        let campaigner =
+            Campaigner { host: host.clone(), raft: raft.clone(), log: log.clone(), status: status.subscribe(), lease };
+        let instance = Arc::new(Self {
+            host: host.clone(),
+            raft: raft.clone(),
+            log,
+            serials: serials.clone(),
+            status: status.subscribe(),
+            lease,
+            vigil: vigil.clone(),
+            complaints: Complaints::default(),
+            storage: storage.clone(),
+            tasks: Mutex::default(),
+        });
+        let mut statuses = status.subscribe();
+        let watched = Arc::downgrade(&instance);
+        let note_own_leadership = async move {
+            statuses.wait_until(|status| status.leader == Some(voter)).await;
+            if let Some(instance) = watched.upgrade() {
+                instance.note_leader();
+            }
+        };
+        *instance.tasks.lock() = vec![
+            host.spawn(async move { campaigner.run(&vigil).await }),
+            host.spawn(publish_status(raft.clone(), status.clone(), options.fatal.clone())),
+            host.spawn(take_snapshots(raft, storage, backlog_bytes, options.snapshot_bytes, 5 * lease)),
+            host.spawn(serials.keep_saved()),
+            host.spawn(note_own_leadership),
+        ];
+        Ok(instance)
+    }
+
+    /// For when this voter hears from the leader, or has become it.
+    pub fn note_leader(&self) {
+        if self.serials.confirm() {
+            self.log.mark_start(*self.raft.node_id());
+        }
+    }
+
+    /// Returns once nothing more will be written to the files.
+    pub async fn stop(&self) -> Result<(), QuorumError> {
+        self.raft.shutdown().await.map_err(failed)?;
+        self.log.close().await;
+        let storage = self.storage.clone();
+        let serials = self.serials.clone();
+        let close = move || {
+            storage.close();
+            serials.close();
+        };
+        self.host.blocking(close).await;
+        self.tasks.lock().clear();
+        Ok(())
+    }
+}
+
+/// The metrics are blank until the core has run once, and a voter must never pass for an empty one.
+async fn first_status(raft: &Raft<Types, StateMachine>) -> Result<Status, QuorumError> {
+    let has_members = raft.with_raft_state(|state| state.membership_state.effective().log_id().is_some());
+    let has_members = has_members.await.map_err(failed)?;
+    let mut metrics = raft.server_metrics();
+    while has_members && metrics.borrow_and_update().membership_config.log_id().is_none() {
+        metrics.changed().await.map_err(failed)?;
+    }
+    let status = Status::from(&*metrics.borrow_watched());
+    Ok(status)
+}
+
+fn config(lease: Duration) -> Result<Arc<Config>, QuorumError> {
+    let lease_ms = lease.as_millis() as u64;
+    let config = Config {
+        heartbeat_interval: lease_ms / 6,
+        election_timeout_min: lease_ms / 2,
+        election_timeout_max: lease_ms,
+        backoff: format!("{}ms", (lease_ms / 12).max(1)),
+        enable_elect: false,
+        enable_pre_vote: Some(true),
+        // A restarted leader would resume without an election, perhaps on a state machine that has rolled back.
+        enable_leader_restore: Some(false),
+        // A voter that goes back is replaced, unless nobody had noted how far it had come. Then it is sent the entries again.
+        allow_log_reversion: Some(true),
+        snapshot_policy: SnapshotPolicy::Never,
+        max_in_snapshot_log_to_keep: ENTRIES_KEPT_BEHIND_SNAPSHOT,
+        ..Config::default()
+    };
+    config.validate().map(Arc::new).map_err(failed)
+}
+
+async fn publish_status(raft: Raft<Types, StateMachine>, status: watch::Sender<Status>, fatal: Fatal) {
+    let mut metrics = raft.server_metrics();
+    loop {
+        status.send_if_different(Status::from(&*metrics.borrow_and_update()));
+        if metrics.changed().await.is_err() {
+            break;
+        }
+    }
+    if let Err(error) = &raft.metrics().borrow_watched().running_state
+        && !matches!(error, openraft::errors::Fatal::Stopped)
+    {
+        fatal.raise(format!("the quorum cannot go on: {error}"));
+    }
+}
+
+/// A failover rewrites much of the map. It is given `grace` to end in, before a snapshot competes with it.
+async fn take_snapshots(
+    raft: Raft<Types, StateMachine>,
+    storage: Arc<Storage>,
+    mut backlog_bytes: watch::Receiver<u64>,
+    limit: u64,
+    grace: Duration,
+) {
+    while backlog_bytes.changed().await.is_ok() {
+        let needs_no_wait = |&bytes: &u64| bytes < limit || bytes >= 2 * storage.snapshot_bytes();
+        let _ = timeout(grace, backlog_bytes.wait_until(needs_no_wait)).await;
+        if *backlog_bytes.borrow() >= limit && raft.trigger().snapshot().await.is_err() {
+            return;
+        }
+    }
+}
+
+impl From<&RaftServerMetrics<Types>> for Status {
+    fn from(metrics: &RaftServerMetrics<Types>) -> Self {
+        Self {
+            term: metrics.vote.leader_id.term,
+            leader: metrics.current_leader,
+            voters: metrics.membership_config.voter_ids().collect(),
+            addresses: metrics.membership_config.nodes().map(|(&id, address)| (id, address.clone())).collect(),
+        }
+    }
+}

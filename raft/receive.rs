@@ -1,0 +1,126 @@
+//! Answering another voter's messages.
+
+use std::io;
+
+use floodmark_host::complain;
+use openraft::async_runtime::watch::WatchReceiver;
+use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest};
+use openraft::type_config::alias::VoteOf;
+use tokio::time::timeout;
+
+use crate::format::{self, Entry, LogId, Vote};
+use crate::instance::Instance;
+use crate::network::{Appended, Envelope, Message, Response, Voted};
+use crate::state_machine::with_meta;
+use crate::{QuorumId, Types};
+
+pub async fn receive(instance: &Instance, bytes: &[u8]) -> io::Result<Vec<u8>> {
+    let Instance { raft, serials, .. } = instance;
+    let Envelope { to, quorum, serials: announced, vote, message } = format::decode(bytes)?;
+    if to != *raft.node_id() {
+        return Err(io::Error::other(format!("this is not the voter {to} that joined; its directory has changed")));
+    }
+    check_quorum(instance, quorum, vote)?;
+    serials.merge(&announced, &instance.status.borrow());
+    serials.require_intact()?;
+    // Before the message is handled, which may wait for a slow disk.
+    if vote.is_committed && VoteOf::<Types>::from(vote) >= raft.server_metrics().borrow_watched().vote {
+        check_history(instance, &message)?;
+        instance.vigil.note_contact();
+        instance.note_leader();
+    }
+    let answer = match message {
+        Message::Append { previous, entries, committed } => {
+            format::encode(&append(instance, vote, previous, entries, committed).await?)
+        }
+        Message::Vote { last, is_pre_vote, is_transfer } => {
+            let request =
+                VoteRequest { vote: vote.into(), last_log_id: last.map(Into::into), leadership_transfer: is_transfer };
+            format::encode(&answer_candidate(instance, request, is_pre_vote).await?)
+        }
+        Message::Snapshot(snapshot) => {
+            let response =
+                raft.install_full_snapshot(vote.into(), with_meta(snapshot)).await.map_err(io::Error::other)?;
+            format::encode(&Vote::from(response.vote))
+        }
+        Message::TransferLeader { successor, last } => {
+            let request = TransferLeaderRequest::new(vote.into(), successor, last.map(Into::into));
+            format::encode(&raft.handle_transfer_leader(request).await.map_err(io::Error::other)?.is_ok())
+        }
+    };
+    Ok(format::encode(&Response { serials: serials.announcement(), answer }))
+}
+
+fn check_quorum(instance: &Instance, theirs: Option<QuorumId>, vote: Vote) -> io::Result<()> {
+    match (instance.log.quorum(), theirs) {
+        (Some(ours), theirs) if theirs != Some(ours) => return Err(io::Error::other("it belongs to another quorum")),
+        (None, Some(theirs)) if vote.is_committed => instance.log.join(theirs),
+        _ => {}
+    }
+    Ok(())
+}
+
+/// A majority that has gone back unnoticed can elect a leader that lacks committed entries. openraft assumes that this
+/// cannot happen, and would append the leader's entries to a state that they were not decided on.
+fn check_history(instance: &Instance, message: &Message) -> io::Result<()> {
+    let Message::Append { previous, entries, .. } = message else { return Ok(()) };
+    let Some(applied) = instance.raft.metrics().borrow_watched().last_applied.map(LogId::from) else { return Ok(()) };
+    let replaces_applied =
+        |id: LogId| id.index <= applied.index && (id.term > applied.term || instance.log.contradicts(id));
+    if previous.iter().copied().chain(entries.iter().map(|entry| entry.id)).any(replaces_applied) {
+        complain!(
+            instance.complaints,
+            "the quorum's leader lacks entries that this voter has applied, so this voter does not follow it; put back \
+             the other voters' newest files, or run `floodmark quorum restore` on this node"
+        );
+        return Err(io::Error::other("the leader lacks entries that the voter has applied"));
+    }
+    Ok(())
+}
+
+async fn append(
+    instance: &Instance,
+    vote: Vote,
+    previous: Option<LogId>,
+    entries: Vec<Entry>,
+    committed: Option<LogId>,
+) -> io::Result<Appended> {
+    let is_heartbeat = entries.is_empty();
+    let request = AppendEntriesRequest {
+        vote: vote.into(),
+        prev_log_id: previous.map(Into::into),
+        entries: entries.into_iter().map(Into::into).collect(),
+        leader_commit: committed.map(Into::into),
+    };
+    let mut response = std::pin::pin!(instance.raft.append_entries(request));
+    // openraft answers a heartbeat only once all earlier writes are synced. On a slow disk that would cost the leader
+    // its lease with every entry, so the heartbeat is answered here if the answer needs none of those writes.
+    let response = match timeout(instance.lease / 30, &mut response).await {
+        Ok(response) => response,
+        Err(_) if is_heartbeat && instance.log.can_confirm(vote, previous) => return Ok(Appended::All),
+        Err(_) => response.await,
+    };
+    Ok(match response.map_err(io::Error::other)? {
+        AppendEntriesResponse::Success => Appended::All,
+        AppendEntriesResponse::PartialSuccess(last) => Appended::UpTo(last.map(Into::into)),
+        AppendEntriesResponse::Conflict => Appended::Conflict,
+        AppendEntriesResponse::HigherVote(vote) => Appended::HigherVote(vote.into()),
+    })
+}
+
+async fn answer_candidate(instance: &Instance, request: VoteRequest<Types>, is_pre_vote: bool) -> io::Result<Voted> {
+    // A new election would void the vote that is being synced, and on a slow disk no election would ever end.
+    if is_pre_vote && instance.log.is_saving_vote() {
+        return Err(io::Error::other("an election is under way"));
+    }
+    let response = if is_pre_vote { instance.raft.pre_vote(request).await } else { instance.raft.vote(request).await };
+    let response = response.map_err(io::Error::other)?;
+    if response.vote_granted && !is_pre_vote {
+        instance.vigil.note_contact();
+    }
+    Ok(Voted {
+        vote: response.vote.into(),
+        last: response.last_log_id.map(Into::into),
+        is_granted: response.vote_granted,
+    })
+}

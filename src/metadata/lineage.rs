@@ -1,0 +1,177 @@
+//! Telling whether one version of the metadata descends from another.
+//!
+//! Version numbers cannot tell: a quorum that starts empty, or from an older copy, issues the same numbers again. So
+//! each controller commits a random id with its first batch, and a version is known by its number and that id.
+
+use floodmark_wire::{BrokerEpoch, NodeId};
+use serde::{Deserialize, Serialize};
+
+use crate::Image;
+
+/// The history that is kept. A broker that has been away for more changes of controller is judged by the origin alone.
+const MAX_EPOCHS: usize = 256;
+
+/// The controllers that have decided the metadata. It is stored, so it never changes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lineage {
+    /// The id of the first epoch, even once that is forgotten.
+    origin: u64,
+    /// When the metadata was last restored from a backup, in Unix milliseconds, or 0.
+    restored_ms: i64,
+    /// Oldest first. Metadata of data format 1 has none until its next change.
+    epochs: Vec<ControllerEpoch>,
+}
+
+/// The versions that one controller has decided in one term.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct ControllerEpoch {
+    id: u64,
+    first_version: u64,
+}
+
+/// One version of the metadata in one history. It is stored, so it never changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MetadataPosition {
+    pub restored_ms: i64,
+    pub version: u64,
+    origin: u64,
+    epoch_id: u64,
+}
+
+/// What a node knows of the newest metadata that it has acted on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ActedOn {
+    Position(MetadataPosition),
+    /// For a broker that has no note of its position: it was registered, with this epoch or a later one.
+    Registration(NodeId, BrokerEpoch),
+}
+
+impl Lineage {
+    pub fn restored_ms(&self) -> i64 {
+        self.restored_ms
+    }
+
+    pub fn newest_epoch_id(&self) -> Option<u64> {
+        self.epochs.last().map(|epoch| epoch.id)
+    }
+
+    /// The lineage once the controller with the random `id` has decided `first_version`.
+    #[must_use]
+    pub fn with_epoch(&self, id: u64, first_version: u64) -> Self {
+        let origin = if self.epochs.is_empty() { id } else { self.origin };
+        let forgotten = (self.epochs.len() + 1).saturating_sub(MAX_EPOCHS);
+        let mut epochs = self.epochs[forgotten..].to_vec();
+        epochs.push(ControllerEpoch { id, first_version });
+        Self { origin, restored_ms: self.restored_ms, epochs }
+    }
+
+    /// The lineage of metadata that is restored at `now_ms`, and goes on from `first_version`.
+    #[must_use]
+    pub(crate) fn restored(&self, id: u64, first_version: u64, now_ms: i64) -> Self {
+        let restored_ms = now_ms.max(self.restored_ms.saturating_add(1));
+        Self { restored_ms, ..self.with_epoch(id, first_version) }
+    }
+
+    /// Whether `position` is in the history of `newest_version`, which has this lineage.
+    fn contains(&self, position: MetadataPosition, newest_version: u64) -> bool {
+        let Some(oldest) = self.epochs.first().filter(|_| position.origin == self.origin) else { return false };
+        match self.epochs.iter().position(|epoch| epoch.id == position.epoch_id) {
+            Some(index) => match self.epochs.get(index + 1) {
+                Some(next) => position.version < next.first_version,
+                None => position.version <= newest_version,
+            },
+            None => oldest.id != self.origin && position.version < oldest.first_version,
+        }
+    }
+}
+
+impl MetadataPosition {
+    /// Whether both come from the same founding of a quorum.
+    pub fn has_origin_of(self, other: Self) -> bool {
+        self.origin == other.origin
+    }
+}
+
+impl Image {
+    /// `None` until a controller has added to the lineage.
+    pub fn position(&self) -> Option<MetadataPosition> {
+        Some(MetadataPosition {
+            restored_ms: self.lineage.restored_ms,
+            version: self.version,
+            origin: self.lineage.origin,
+            epoch_id: self.lineage.newest_epoch_id()?,
+        })
+    }
+
+    /// Whether an operator has restored this metadata since `position`.
+    pub fn is_restored_since(&self, position: MetadataPosition) -> bool {
+        self.lineage.restored_ms > position.restored_ms
+    }
+
+    /// Whether a node may act on this image: it follows from what the node has acted on, or was restored since.
+    pub fn continues(&self, acted_on: ActedOn) -> bool {
+        match acted_on {
+            ActedOn::Position(position) => {
+                self.is_restored_since(position) || self.lineage.contains(position, self.version)
+            }
+            // A broker's epoch is the version at which it registered.
+            ActedOn::Registration(id, epoch) => {
+                let is_restored_since = u64::try_from(epoch.0).is_ok_and(|version| self.restored_at > version);
+                is_restored_since || self.broker(id).is_some_and(|broker| broker.epoch >= epoch)
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The image after the controller `id` has decided `count` more versions.
+    fn after(image: &Image, id: u64, count: u64) -> Image {
+        let mut next = image.clone();
+        next.lineage = image.lineage.with_epoch(id, image.version + 1).into();
+        next.version += count;
+        next
+    }
+
+    fn continues(later: &Image, earlier: &Image) -> bool {
+        later.continues(ActedOn::Position(earlier.position().unwrap()))
+    }
+
+    #[test]
+    fn a_branch_from_an_older_copy_does_not_continue_what_was_decided_since_the_copy() {
+        let copy = after(&Image::default(), 1, 5);
+        let original = after(&Image::default(), 1, 6);
+        let branch = after(&copy, 2, 100);
+        assert!(continues(&original, &copy) && continues(&branch, &copy));
+        assert!(!continues(&copy, &original) && !continues(&branch, &original));
+        assert!(!continues(&branch, &after(&copy, 3, 1)));
+    }
+
+    #[test]
+    fn a_position_from_before_the_kept_history_is_judged_by_its_origin() {
+        let first = after(&Image::default(), 1, 5);
+        let newest = (2..1000).fold(first.clone(), |image, id| after(&image, id, 1));
+        assert_eq!(newest.lineage.epochs.len(), MAX_EPOCHS);
+        assert!(continues(&newest, &first));
+        assert!(!continues(&newest, &after(&Image::default(), 5000, 5)));
+    }
+
+    #[test]
+    fn a_restore_continues_everything_before_it_and_nothing_continues_it_but_its_own_history() {
+        let backup = after(&Image::default(), 1, 5);
+        let survivor = after(&backup, 2, 100);
+        let restored = backup.restored(1_800_000_000_000, 3);
+        assert!(continues(&restored, &survivor) && !continues(&survivor, &restored));
+        let restored_again = backup.restored(1_800_000_000_001, 4);
+        assert!(continues(&restored_again, &restored) && !continues(&restored, &restored_again));
+    }
+
+    #[test]
+    fn the_stored_bytes_never_change() {
+        let image = after(&Image::default(), 7, 5);
+        assert_eq!(floodmark_wire::native::encode(&image.lineage), [7, 0, 1, 7, 1]);
+        assert_eq!(floodmark_wire::native::encode(&image.position().unwrap()), [0, 5, 7, 7]);
+    }
+}

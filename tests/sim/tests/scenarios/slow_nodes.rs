@@ -1,0 +1,120 @@
+//! Slow is not dead, and a node whose control thread is stuck does not pass for alive.
+
+use std::time::Duration;
+
+use floodmark_sim::{Cluster, eventually, simulate};
+use floodmark_wire::NodeId;
+use tokio::time::{Instant, sleep};
+
+use crate::on_cluster;
+use crate::requests::*;
+
+async fn write_to_leader(cluster: &Cluster, value: &str) {
+    eventually("a write is acknowledged", async || {
+        let leader = partition(cluster).leader.filter(|leader| cluster.is_running(leader.0))?;
+        produce(&mut cluster.connect(leader.0).await, ALL, batch(&[value])).await.ok()
+    })
+    .await;
+}
+
+/// Forms a cluster on disks with these sync times, kills its controller, and has that node rejoin.
+fn assert_survives_a_failover(seed: u64, sync_ms: [u64; 3]) {
+    simulate(seed, async |world| {
+        let mut cluster = Cluster::new(&world, 3, &[]);
+        for (id, ms) in (1..=3).zip(sync_ms) {
+            cluster.slow_down_disk(id, Duration::from_millis(ms));
+            cluster.start(id);
+        }
+        cluster.until_all_active().await;
+        let client = cluster.client();
+        let assignment = vec![[1, 2, 3].map(NodeId).to_vec()];
+        let topic = floodmark_client::NewTopic { name: "t".to_owned(), assignment, ..Default::default() };
+        eventually("the topic is created", async || {
+            // The client's requests time out sooner than the slowest disks sync.
+            let _ = client.create_topic(&topic).await;
+            client.topic("t").await.ok()
+        })
+        .await;
+        write_to_leader(&cluster, "a").await;
+
+        let first = client.backoff().retry(|| client.describe_quorum()).await.unwrap();
+        let killed = Instant::now();
+        cluster.kill(first.leader.0).await;
+        eventually("it is fenced", async || cluster.image().active_broker(first.leader).is_none().then_some(())).await;
+        let slowest = Duration::from_millis(sync_ms.into_iter().max().unwrap());
+        assert!(killed.elapsed() < 8 * slowest, "the failover took {:?}", killed.elapsed());
+        write_to_leader(&cluster, "b").await;
+
+        cluster.start(first.leader.0);
+        cluster.until_all_active().await;
+        eventually("it is in sync", async || (partition(&cluster).in_sync_replicas.len() == 3).then_some(())).await;
+        let last = client.backoff().retry(|| client.describe_quorum()).await.unwrap();
+        assert!(last.leader_epoch <= first.leader_epoch + 2, "there were needless elections");
+        assert!(world.log.contains("the disk is slow"));
+    });
+}
+
+#[test]
+fn a_cluster_whose_syncs_take_350_ms_forms_elects_takes_writes_and_lets_a_node_rejoin() {
+    (0..4).for_each(|seed| assert_survives_a_failover(seed, [350; 3]));
+}
+
+#[test]
+fn a_cluster_whose_syncs_take_2_s_forms_elects_takes_writes_and_lets_a_node_rejoin() {
+    (0..4).for_each(|seed| assert_survives_a_failover(seed, [2000; 3]));
+}
+
+#[test]
+fn voters_with_fast_and_slow_disks_elect_one_of_them() {
+    for sync_ms in [[0, 0, 2000], [0, 2000, 0], [2000, 0, 2000], [0, 350, 2000], [0, 2000, 2000]] {
+        assert_survives_a_failover(1, sync_ms);
+    }
+}
+
+#[test]
+fn a_controller_on_a_slow_disk_keeps_its_place_through_snapshots_and_a_queue_of_decisions() {
+    on_cluster(3, &[("metadata.log.max.record.bytes.between.snapshots", "500")], async |cluster| {
+        let term = async || cluster.client().describe_quorum().await.unwrap().leader_epoch;
+        let before = term().await;
+        (1..=3).for_each(|id| cluster.slow_down_disk(id, Duration::from_secs(2)));
+        for number in 0..15 {
+            create_named(cluster, 1, &format!("topic-{number}")).await;
+        }
+        assert_eq!(term().await, before);
+    });
+}
+
+#[test]
+fn a_leader_whose_control_thread_is_stuck_acknowledges_nothing_once_it_is_fenced() {
+    for id in [1, 2, 4] {
+        on_cluster(4, &[], async |cluster| {
+            create(cluster, &[&[id, 3, id % 2 + 1]]).await;
+            let mut connection = cluster.connect(id).await;
+            produce_each(&mut connection, 1, &["a"]).await;
+            cluster.stick_control_thread(id);
+            eventually("it is fenced", async || cluster.image().active_broker(NodeId(id)).is_none().then_some(()))
+                .await;
+            let reply = connection.call(&produce_request(1, batch(&["lost"])), 9).await;
+            assert!(reply.is_err() || offset_written(&reply.unwrap()).is_err());
+
+            sleep(A_WHILE).await;
+            cluster.resume(id);
+            cluster.until_all_active().await;
+        });
+    }
+}
+
+#[test]
+fn sigterm_ends_a_node_whose_control_thread_is_stuck() {
+    for (id, ms_since_start) in [(1, 0), (1, 5000), (4, 5000)] {
+        on_cluster(4, &[], async |cluster| {
+            cluster.stop(id).await;
+            cluster.start(id);
+            sleep(Duration::from_millis(ms_since_start)).await;
+            cluster.stick_control_thread(id);
+            let signalled = Instant::now();
+            cluster.stop_without_resuming(id).await;
+            assert!(signalled.elapsed() < Duration::from_secs(5), "{:?}", signalled.elapsed());
+        });
+    }
+}
