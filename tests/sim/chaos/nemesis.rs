@@ -30,6 +30,11 @@ enum Fault {
     FailDirectory,
     FillDisk,
     StickDisk,
+    SlowDisk,
+    SlowAllDisks,
+    DamageQuorumFile,
+    PutBackOlderDirectory,
+    StickControlThread,
     Pause,
     PauseAll,
     Isolate,
@@ -44,7 +49,7 @@ enum Fault {
 
 use Fault::*;
 
-const FAULTS: [Fault; 27] = [
+const FAULTS: [Fault; 32] = [
     Stop,
     Kill,
     Kill,
@@ -61,6 +66,11 @@ const FAULTS: [Fault; 27] = [
     FailDirectory,
     FillDisk,
     StickDisk,
+    SlowDisk,
+    SlowAllDisks,
+    DamageQuorumFile,
+    PutBackOlderDirectory,
+    StickControlThread,
     Pause,
     PauseAll,
     Isolate,
@@ -121,7 +131,9 @@ impl<'a> Nemesis<'a> {
             FlipBit | LoseFile if self.profile.is_reckless => false,
             // The checker sees past a flipped bit only in the file that got it, and a move between directories copies that.
             FlipBit if self.profile.has_chores && self.profile.has_two_directories => false,
-            CutPower | Remount | Wipe | LoseFile | FlipBit | FailSync => std::mem::take(&mut self.may_destroy),
+            CutPower | Remount | Wipe | LoseFile | FlipBit | FailSync | DamageQuorumFile | PutBackOlderDirectory => {
+                std::mem::take(&mut self.may_destroy)
+            }
             _ => true,
         }
     }
@@ -196,6 +208,18 @@ impl<'a> Nemesis<'a> {
                     (Some(world.random(0..500) as usize), world.random(0..2) == 0);
             }
             StickDisk => cluster.stick_disk(id),
+            SlowDisk => cluster.slow_down_disk(id, world.random_millis(50..2500)),
+            SlowAllDisks => {
+                for id in cluster.ids() {
+                    cluster.slow_down_disk(id, world.random_millis(50..2500));
+                }
+            }
+            DamageQuorumFile => {
+                cluster.kill(id).await;
+                self.damage_quorum_file(id);
+            }
+            PutBackOlderDirectory => self.put_back_older_directory(id).await,
+            StickControlThread => cluster.stick_control_thread(id),
             Pause => cluster.pause(id),
             PauseAll => running.into_iter().for_each(|id| cluster.pause(id)),
             Isolate => cluster.isolate(id),
@@ -217,6 +241,31 @@ impl<'a> Nemesis<'a> {
                 cluster.jump_clock(id, world.random(0..2 * MAX_CLOCK_ERROR_MS) as i64 - MAX_CLOCK_ERROR_MS as i64)
             }
         }
+    }
+
+    fn damage_quorum_file(&self, id: i32) {
+        let path = self.pick(&["/data/quorum/journal", "/data/quorum/snapshot"]);
+        let Ok(Some(bytes)) = self.cluster.disk(id).read(path.as_ref(), u64::MAX) else { return };
+        let position = self.cluster.world.random(0..bytes.len() as u64) as usize;
+        // The operator's tools need room too.
+        self.cluster.device(id).free_bytes = None;
+        match self.cluster.world.random(0..3) {
+            0 => self.cluster.remove_files(id, path),
+            1 => self.cluster.edit_file(id, path, |bytes| bytes.truncate(position)),
+            _ => self.cluster.edit_file(id, path, |bytes| bytes[position] ^= 1),
+        }
+    }
+
+    /// The cluster is healed after the copy is taken, since only a voter that has heard of the time since then can tell.
+    async fn put_back_older_directory(&mut self, id: i32) {
+        self.cluster.kill(id).await;
+        let copy = self.cluster.copy_files(id, "/data");
+        self.heal().await;
+        self.cluster.until_all_active().await;
+        self.wait(500..3000).await;
+        self.cluster.kill(id).await;
+        self.cluster.note_loss(id);
+        self.cluster.put_back(id, &copy);
     }
 
     async fn heal(&mut self) {
