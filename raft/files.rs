@@ -11,7 +11,7 @@ use floodmark_host::{Bug, Disk, DiskError, DiskResult, Host, IoContext, OpenMode
 use crate::format::Snapshot;
 use crate::journal::{self, Content, Journal, Step};
 use crate::serials::SerialMap;
-use crate::{JOURNAL_FILE, QuorumOptions, SNAPSHOT_FILE, VoterId};
+use crate::{JOURNAL_FILE, QuorumOptions, SNAPSHOT_FILE, VoterId, mend};
 
 pub struct Files {
     pub voter: VoterId,
@@ -43,7 +43,7 @@ pub fn open(host: &Host, options: &QuorumOptions, serials: &SerialMap) -> DiskRe
         Ok(None) => create(host, directory, options.voter.renewed(host.random())),
         Err(error) if !error.is_damage() => Err(error),
         Err(error) if options.is_only_founder => Err(error.with_advice(
-            "nothing was changed, and no other voter has a copy. Check metadata.log.dir and its mount. If the files \
+            "nothing was changed, and this node knows of no other voter. Check metadata.log.dir and its mount. If the files \
              cannot be put back, run `floodmark quorum restore` with this node's settings: it recovers what is left of \
              them, or with --from it takes a backup",
         )),
@@ -116,6 +116,10 @@ fn read(disk: &(dyn Disk + 'static), options: &QuorumOptions, serials: &SerialMa
             &path,
             "it has gone back: its end is damaged or cut off, or it is an older copy",
         ));
+    }
+    // With no note to go by, as in data format 1, a last frame that is whole but for one bit was not torn by a crash.
+    if !serials.contains_key(&voter) && bytes.get(journal_bytes as usize..).and_then(mend::unframe).is_some() {
+        return Err(DiskError::damaged(&path, "a bit has flipped in its last frame"));
     }
     Ok(Some(Intact { voter, content, journal_bytes, snapshot }))
 }

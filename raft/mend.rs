@@ -1,6 +1,6 @@
 //! Reading a frame in which one bit has flipped. A CRC-32C is enough to say which bit that is.
 //!
-//! Only a restore does this. A voter with a damaged file gets a good copy from the others instead.
+//! Only a restore uses the mended content. A voter with a damaged file gets a good copy from the others instead.
 
 use crate::format::{FRAME_HEADER_BYTES, checksum};
 

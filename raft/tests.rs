@@ -192,6 +192,19 @@ async fn a_voter_whose_journal_is_zeroed_or_gone_does_not_start_as_its_old_self(
 }
 
 #[tokio::test]
+async fn a_flipped_bit_in_the_last_frame_is_no_torn_write_even_without_the_serials() {
+    let directory = TempDir::new().unwrap();
+    let journal = directory.path().join("journal");
+    run(directory.path(), 0..3).await;
+    fs::remove_file(directory.path().join("serials")).unwrap();
+    let mut damaged = fs::read(&journal).unwrap();
+    *damaged.last_mut().unwrap() ^= 1;
+    fs::write(&journal, &damaged).unwrap();
+    let error = start(directory.path()).await.err().unwrap().to_string();
+    assert!(error.contains("a bit has flipped"), "{error}");
+}
+
+#[tokio::test]
 async fn the_whole_map_is_salvaged_from_sled_once_the_journal_and_the_snapshot_are_gone() {
     let directory = TempDir::new().unwrap();
     run(directory.path(), 0..300).await;

@@ -23,7 +23,7 @@ impl SlowDiskLog {
         if reported.is_none_or(|at| at.elapsed() >= REPORT_INTERVAL) {
             *reported = Some(Instant::now());
             drop(reported);
-            tracing::info!("the disk is slow: {what} took {time:.1?}");
+            tracing::info!("{what} took {time:.1?}: the disk is slow, or the machine is overloaded");
         }
     }
 }
