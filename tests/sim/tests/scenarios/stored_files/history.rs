@@ -21,7 +21,7 @@ pub const TABLE: &str = "table";
 pub const CONTENT: [(&str, &str); 2] = [(STREAM, "abcdefgh"), (TABLE, "kn")];
 pub const RETRIABLE_OFFSET: i64 = 20;
 
-pub const SETTINGS: [(&str, &str); 9] = [
+pub const SETTINGS: [(&str, &str); 8] = [
     ("auto.leader.rebalance.enable", "false"),
     ("log.cleaner.backoff.ms", "200"),
     ("log.index.interval.bytes", "0"),
@@ -29,7 +29,6 @@ pub const SETTINGS: [(&str, &str); 9] = [
     ("log.roll.ms", "300"),
     ("metadata.log.max.record.bytes.between.snapshots", "600"),
     ("replica.high.watermark.checkpoint.interval.ms", "200"),
-    ("transaction.state.log.min.isr", "1"),
     ("transaction.state.log.num.partitions", "1"),
 ];
 /// Long enough for the next write to begin a segment, and for all before it to be synced and checkpointed.
