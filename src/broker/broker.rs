@@ -45,8 +45,16 @@ pub struct Broker {
     pub fetch_sessions: FetchSessions,
     pub loggers: Arc<Loggers>,
     pub inspector: Arc<Inspector>,
+    producer_ids: tokio::sync::Mutex<ProducerIds>,
+}
+
+#[derive(Default)]
+struct ProducerIds {
     /// What is left of this broker's block. A restart abandons it.
-    producer_ids: tokio::sync::Mutex<Range<i64>>,
+    block: Range<i64>,
+    /// The request for the next block. It outlasts the client that caused it, because a quorum on slow disks may need
+    /// longer to commit than any one client waits.
+    allocation: Option<Task<Option<Range<i64>>>>,
 }
 
 /// For a call to the controller, which would go on trying for ever.
@@ -96,7 +104,7 @@ impl Broker {
             replicas,
             loggers,
             inspector,
-            producer_ids: tokio::sync::Mutex::new(0..0),
+            producer_ids: tokio::sync::Mutex::default(),
         });
         let this = broker.clone();
         let coordinate = async move {
@@ -133,10 +141,16 @@ impl Broker {
 
     pub async fn next_producer_id(&self) -> Option<ProducerId> {
         let deadline = Instant::now() + CONTROLLER_PATIENCE;
-        let mut block = timeout_at(deadline, self.producer_ids.lock()).await.ok()?;
-        if block.is_empty() {
-            *block = self.forward(AllocateProducerIds, deadline).await.ok()?;
+        let mut ids = timeout_at(deadline, self.producer_ids.lock()).await.ok()?;
+        if ids.block.is_empty() {
+            let allocation = ids.allocation.get_or_insert_with(|| {
+                let link = self.link.clone();
+                self.host.spawn(async move { link.submit(AllocateProducerIds).await.ok().map(|(block, _)| block) })
+            });
+            let allocated = timeout_at(deadline, allocation).await.ok()?;
+            ids.allocation = None;
+            ids.block = allocated?;
         }
-        block.next().map(ProducerId)
+        ids.block.next().map(ProducerId)
     }
 }

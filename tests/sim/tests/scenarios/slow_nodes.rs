@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use floodmark_sim::{Cluster, eventually, simulate};
 use floodmark_wire::NodeId;
+use kafka_protocol::messages::InitProducerIdRequest;
 use tokio::time::{Instant, sleep};
 
 use crate::on_cluster;
@@ -81,6 +82,19 @@ fn a_controller_on_a_slow_disk_keeps_its_place_through_snapshots_and_a_queue_of_
             create_named(cluster, 1, &format!("topic-{number}")).await;
         }
         assert_eq!(term().await, before);
+    });
+}
+
+#[test]
+fn a_producer_gets_its_id_though_a_commit_takes_longer_than_its_request_waits() {
+    on_cluster(3, &[], async |cluster| {
+        (1..=3).for_each(|id| cluster.slow_down_disk(id, Duration::from_millis(2500)));
+        let mut connection = cluster.connect(2).await;
+        let request = InitProducerIdRequest::default().with_transactional_id(None);
+        eventually("the producer has an id", async || {
+            connection.call(&request, 4).await.ok().filter(|response| response.error_code == 0)
+        })
+        .await;
     });
 }
 
