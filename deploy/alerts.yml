@@ -28,6 +28,14 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations: { summary: "Partitions with a replica out of sync: {{ $value }}." }
+      - alert: FloodmarkInternalTopicShortOfReplicas
+        expr: |
+          max by (job, topic) (
+            floodmark_cluster_internal_partitions_short_of_replicas and on (job, instance) floodmark_ready == 1
+          ) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.topic }} has too few replicas; `floodmark health` says how to add them." }
       - alert: FloodmarkUncleanElection
         expr: max by (job) (increase(floodmark_cluster_elections_total{kind="unclean"}[10m])) > 0
         labels: { severity: critical }

@@ -65,7 +65,7 @@ pub async fn by_deadline<T>(deadline: Instant, call: impl Future<Output = Result
 }
 
 impl Broker {
-    /// The task runs its coordinators.
+    /// The task runs its coordinators and its other background work.
     pub fn start(
         control: &Control,
         inspector: Arc<Inspector>,
@@ -108,7 +108,7 @@ impl Broker {
         });
         let this = broker.clone();
         let coordinate = async move {
-            tokio::join!(biased; this.groups.run(), this.transactions.run(), this.carry_out(decisions));
+            tokio::join!(biased; this.groups.run(), this.transactions.run(), this.carry_out(decisions), this.grow_topics());
         };
         (broker.clone(), broker.host.spawn(coordinate))
     }

@@ -9,6 +9,7 @@ mod connection;
 mod failover;
 mod loggers;
 mod node;
+mod replication_defaults;
 mod request_log;
 mod topics;
 mod transactions;

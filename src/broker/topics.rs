@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use floodmark_config::table::{CLEANUP_POLICY, COMPRESSION_TYPE, MIN_INSYNC_REPLICAS, SEGMENT_BYTES, UNCLEAN_ELECTION};
-use floodmark_config::{InternalTopic, NodeConfig, Overridable, Overrides};
+use floodmark_config::{NodeConfig, Overridable, Overrides, default_min_isr};
 use floodmark_host::complain;
 use floodmark_metadata::decide::{CreateTopic, Layout};
 use floodmark_metadata::{Image, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, Topic};
@@ -64,27 +64,34 @@ impl Broker {
     }
 
     fn default_topic(&self, name: &str) -> CreateTopic {
-        let NodeConfig { groups, transactions, default_partitions, default_replication_factor, .. } = *self.config;
-        let internal = |topic: InternalTopic, more: &[(&Overridable, &str)]| {
-            let segment_bytes = topic.segment_bytes.to_string();
-            let common = [(&CLEANUP_POLICY, "compact"), (&SEGMENT_BYTES, &segment_bytes)];
-            let overrides =
-                common.iter().chain(more).map(|&(key, value)| (key.setting.name.to_owned(), value.to_owned()));
-            (topic.partitions, topic.replication_factor, overrides.collect())
+        let NodeConfig { groups, transactions, default_partitions, .. } = *self.config;
+        let mut overrides = Overrides::new();
+        let mut set = |key: &Overridable, value: &dyn ToString| {
+            overrides.insert(key.setting.name.to_owned(), value.to_string());
         };
-        let (partitions, replication_factor, overrides) = match name {
-            OFFSETS_TOPIC => internal(groups.topic, &[(&COMPRESSION_TYPE, "producer")]),
-            TRANSACTIONS_TOPIC => internal(
-                transactions.topic,
-                &[
-                    (&COMPRESSION_TYPE, "uncompressed"),
-                    (&MIN_INSYNC_REPLICAS, &transactions.topic_min_isr.to_string()),
-                    (&UNCLEAN_ELECTION, "false"),
-                ],
-            ),
-            _ => (default_partitions, default_replication_factor, Overrides::new()),
+        let layout = match name {
+            OFFSETS_TOPIC => {
+                set(&CLEANUP_POLICY, &"compact");
+                set(&SEGMENT_BYTES, &groups.topic.segment_bytes);
+                set(&COMPRESSION_TYPE, &"producer");
+                let replication_factor = self.initial_replication_factor(groups.topic);
+                Layout::Spread { partitions: groups.topic.partitions, replication_factor }
+            }
+            TRANSACTIONS_TOPIC => {
+                let replication_factor = self.initial_replication_factor(transactions.topic);
+                let min_isr = transactions.topic_min_isr.unwrap_or(default_min_isr(replication_factor as usize));
+                set(&CLEANUP_POLICY, &"compact");
+                set(&SEGMENT_BYTES, &transactions.topic.segment_bytes);
+                set(&COMPRESSION_TYPE, &"uncompressed");
+                set(&MIN_INSYNC_REPLICAS, &min_isr);
+                set(&UNCLEAN_ELECTION, &false);
+                Layout::Spread { partitions: transactions.topic.partitions, replication_factor }
+            }
+            _ => {
+                let replication_factor = self.default_replication_factor(&mut overrides);
+                Layout::Spread { partitions: default_partitions, replication_factor }
+            }
         };
-        let (id, layout) = (TopicId::random(&self.host), Layout::Spread { partitions, replication_factor });
-        CreateTopic { id, name: name.to_owned(), layout, overrides, validate_only: false }
+        CreateTopic { id: TopicId::random(&self.host), name: name.to_owned(), layout, overrides, validate_only: false }
     }
 }

@@ -69,6 +69,7 @@ impl Drain {
     /// It includes the moves off this broker that are under way already, so that a second run picks up after the first.
     fn plan(&self, survey: &Survey) -> Result<Vec<Move>> {
         let mut layout = Layout::of(survey);
+        layout.shrink_internal_topics(self.node);
         layout.evacuate(&[self.node])?;
         let mut plan = layout.into_plan();
         let leaving = survey.moving.values().filter(|each| each.removing.contains(&self.node));

@@ -7,6 +7,8 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use floodmark_client::{Client, PartitionInfo, Place, QuorumDescription, QuorumReplica};
 use floodmark_config::table::MIN_INSYNC_REPLICAS;
+use floodmark_config::{default_min_isr, default_replication_factor};
+use floodmark_metadata::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use floodmark_wire::{Finding, NodeId};
 use futures_util::future::join_all;
 use serde::Serialize;
@@ -72,6 +74,7 @@ impl Health {
                 examination.check_nodes();
                 examination.check_partitions();
                 examination.check_storage(&client).await;
+                examination.check_internal_topics();
                 examination.check_throttles(&client).await?;
                 let Survey { brokers, partitions, .. } = &examination.survey;
                 let moving = Move::all_under_way(&examination.survey);
@@ -101,8 +104,12 @@ impl Examination {
         let survey =
             if quorum.is_some() { Survey::take(client).await? } else { Survey::without_controller(client).await? };
         let settings = client.settings_of_topics(&survey.topics(), &[MIN_INSYNC_REPLICAS.setting.name]).await?;
+        // A default that is described as 2 is that of the topic's largest partitions. Each of the rest has its own.
         let min_isr = settings
             .into_iter()
+            .filter(|(_, found)| {
+                !found.iter().any(|each| each.source == "default" && each.value.as_deref() == Some("2"))
+            })
             .filter_map(|(topic, found)| Some((topic, found.first()?.value.as_ref()?.parse().ok()?)));
         let mut examination = Self { min_isr: min_isr.collect(), survey, quorum, problems: Vec::new() };
         if examination.quorum.is_none() {
@@ -177,6 +184,22 @@ impl Examination {
         }
     }
 
+    /// Every group or every transaction depends on these, so one lost disk must not take a partition of them.
+    fn check_internal_topics(&mut self) {
+        let wanted = default_replication_factor(self.survey.brokers.len());
+        for topic in [OFFSETS_TOPIC, TRANSACTIONS_TOPIC] {
+            let remedy = match self.survey.moving.keys().any(|place| place.topic == topic) {
+                true => "more are being copied".to_owned(),
+                false => format!("`floodmark topics alter {topic} --replication-factor {wanted}` adds them"),
+            };
+            let what = format!("of {topic} with fewer than {wanted} replicas ({remedy})");
+            self.report_partitions("internal_topic_short_of_replicas", &what, |this, place, info| {
+                let added = this.survey.moving.get(place).map_or(0, |moving| moving.adding.len());
+                place.topic == topic && info.replicas.len() < wanted + added
+            });
+        }
+    }
+
     /// One that was left behind slows every later recovery.
     async fn check_throttles(&mut self, client: &Client) -> Result<()> {
         if self.quorum.is_some() && self.survey.is_idle() {
@@ -212,7 +235,8 @@ impl Examination {
 
     fn min_isr(&self, place: &Place, info: &PartitionInfo) -> usize {
         let added = self.survey.moving.get(place).map_or(0, |moving| moving.adding.len());
-        self.min_isr.get(&place.topic).copied().unwrap_or(1).min(info.replicas.len().saturating_sub(added))
+        let replicas = info.replicas.len().saturating_sub(added);
+        self.min_isr.get(&place.topic).copied().unwrap_or(default_min_isr(replicas) as usize).min(replicas)
     }
 
     fn report_partitions(

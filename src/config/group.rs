@@ -59,10 +59,10 @@ impl Assignor {
 }
 
 impl GroupConfig {
-    pub(crate) fn read(values: &Values, is_alone_for_good: bool) -> Result<Self, ConfigError> {
+    pub(crate) fn read(values: &Values) -> Result<Self, ConfigError> {
         let topic = [&OFFSETS_TOPIC_PARTITIONS, &OFFSETS_TOPIC_REPLICATION_FACTOR, &OFFSETS_TOPIC_SEGMENT_BYTES];
         Ok(Self {
-            topic: InternalTopic::read(values, topic, is_alone_for_good),
+            topic: InternalTopic::read(values, topic),
             commit_timeout: values.millis(&OFFSETS_COMMIT_TIMEOUT_MS),
             max_offset_metadata_bytes: values.get(&OFFSET_METADATA_MAX_BYTES),
             offset_retention_ms: values.get::<i64>(&OFFSETS_RETENTION_MINUTES) * 60_000,

@@ -14,6 +14,7 @@ mod node;
 mod overrides;
 mod properties;
 mod quorum;
+mod replication_defaults;
 mod secret;
 mod security;
 mod setting;
@@ -32,6 +33,7 @@ pub use node::{CleaningConfig, LagLimits, NodeConfig, ReplicationConfig, Timers}
 pub use overrides::{Overridable, Overrides, Scope, Source, Sources, Synonym};
 pub use properties::{Properties, Property};
 pub use quorum::{Roles, Seed};
+pub use replication_defaults::{FULL_REPLICATION_FACTOR, default_min_isr, default_replication_factor};
 pub use secret::Secret;
 pub use security::*;
 pub use setting::{Kind, Setting, Support, split_list};

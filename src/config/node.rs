@@ -44,7 +44,10 @@ pub struct NodeConfig {
     pub auto_create_topics: bool,
     pub delete_topics: bool,
     pub default_partitions: i32,
-    pub default_replication_factor: i16,
+    /// `None` if it follows the size of the cluster.
+    pub default_replication_factor: Option<i16>,
+    /// `None` if it follows the number of a partition's replicas.
+    pub default_min_isr: Option<u32>,
     pub access: Arc<AccessConfig>,
     pub connections: ConnectionLimits,
     pub quota_windows: QuotaWindows,
@@ -111,7 +114,6 @@ impl NodeConfig {
         let seeds = quorum::read_seeds(&values)?;
         let listeners = Listeners::read(&values, !seeds.is_empty(), &mut warnings)?;
         let log_dirs = read_log_dirs(&values)?;
-        let is_alone_for_good = seeds.is_empty() && listeners.controller.is_empty();
         let timers = Timers::read(&values)?;
         Ok(Self {
             node_id,
@@ -142,12 +144,13 @@ impl NodeConfig {
                 key_buffer_bytes: values.get(&CLEANER_BUFFER_BYTES),
             },
             sends_consumers_to_their_rack: values.is_set(&REPLICA_SELECTOR),
-            groups: GroupConfig::read(&values, is_alone_for_good)?,
-            transactions: TransactionConfig::read(&values, is_alone_for_good),
+            groups: GroupConfig::read(&values)?,
+            transactions: TransactionConfig::read(&values),
             auto_create_topics: values.get(&AUTO_CREATE_TOPICS_ENABLE),
             delete_topics: values.get(&DELETE_TOPIC_ENABLE),
             default_partitions: values.get(&NUM_PARTITIONS),
-            default_replication_factor: values.get(&DEFAULT_REPLICATION_FACTOR),
+            default_replication_factor: values.get_if_set(&DEFAULT_REPLICATION_FACTOR),
+            default_min_isr: values.get_if_set(&MIN_INSYNC_REPLICAS.setting),
             access: Arc::new(AccessConfig::read(&values)?),
             connections: ConnectionLimits::read(&values)?,
             quota_windows: QuotaWindows::read(&values),
@@ -167,8 +170,6 @@ impl NodeConfig {
             (&NODE_ID, id.to_string()),
             (&BROKER_ID, id.to_string()),
             (&BROKER_SESSION_TIMEOUT_MS, self.timers.session_timeout.as_millis().to_string()),
-            (&OFFSETS_TOPIC_REPLICATION_FACTOR, self.groups.topic.replication_factor.to_string()),
-            (&TRANSACTION_TOPIC_REPLICATION_FACTOR, self.transactions.topic.replication_factor.to_string()),
         ];
         let derived =
             derived.into_iter().find(|(setting, value)| setting.name == name && setting.default != Some(value));

@@ -9,7 +9,6 @@ use crate::{Mirroring, Overridable, ReplicaSet, Setting, Sources, Values, split_
 #[derive(Clone, Debug, PartialEq)]
 pub struct TopicConfig {
     pub produce: ProduceRules,
-    pub min_insync_replicas: u32,
     pub allows_unclean_election: bool,
     pub write_caching: bool,
     pub flush_messages: i64,
@@ -46,19 +45,16 @@ pub struct CompactionRules {
 #[derive(Clone, Copy, Debug)]
 pub struct InternalTopic {
     pub partitions: i32,
-    pub replication_factor: i16,
+    /// `None` if it follows the size of the cluster.
+    pub replication_factor: Option<i16>,
     pub segment_bytes: i32,
 }
 
 impl InternalTopic {
-    pub(crate) fn read(
-        values: &Values,
-        [partitions, copies, segment_bytes]: [&Setting; 3],
-        is_alone_for_good: bool,
-    ) -> Self {
+    pub(crate) fn read(values: &Values, [partitions, replication_factor, segment_bytes]: [&Setting; 3]) -> Self {
         Self {
             partitions: values.get(partitions),
-            replication_factor: if is_alone_for_good && !values.is_set(copies) { 1 } else { values.get(copies) },
+            replication_factor: values.get_if_set(replication_factor),
             segment_bytes: values.get(segment_bytes),
         }
     }
@@ -85,7 +81,6 @@ impl TopicConfig {
                 max_past_ms: sources.parse(&TIMESTAMP_BEFORE_MAX_MS),
                 max_future_ms: sources.parse(&TIMESTAMP_AFTER_MAX_MS),
             },
-            min_insync_replicas: sources.parse(&MIN_INSYNC_REPLICAS),
             allows_unclean_election: sources.parse(&UNCLEAN_ELECTION),
             write_caching: sources.parse(&WRITE_CACHING),
             flush_messages: sources.parse(&FLUSH_MESSAGES),

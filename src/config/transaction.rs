@@ -6,7 +6,8 @@ use crate::{InternalTopic, Values};
 #[derive(Clone, Copy, Debug)]
 pub struct TransactionConfig {
     pub topic: InternalTopic,
-    pub topic_min_isr: i32,
+    /// `None` if it follows the number of replicas.
+    pub topic_min_isr: Option<u32>,
     pub max_timeout_ms: i32,
     pub id_expiration_ms: i32,
     /// For one partition of the topic.
@@ -14,12 +15,12 @@ pub struct TransactionConfig {
 }
 
 impl TransactionConfig {
-    pub(crate) fn read(values: &Values, is_alone_for_good: bool) -> Self {
+    pub(crate) fn read(values: &Values) -> Self {
         let topic =
             [&TRANSACTION_TOPIC_PARTITIONS, &TRANSACTION_TOPIC_REPLICATION_FACTOR, &TRANSACTION_TOPIC_SEGMENT_BYTES];
         Self {
-            topic: InternalTopic::read(values, topic, is_alone_for_good),
-            topic_min_isr: values.get(&TRANSACTION_TOPIC_MIN_ISR),
+            topic: InternalTopic::read(values, topic),
+            topic_min_isr: values.get_if_set(&TRANSACTION_TOPIC_MIN_ISR),
             max_timeout_ms: values.get(&TRANSACTION_MAX_TIMEOUT_MS),
             id_expiration_ms: values.get(&TRANSACTIONAL_ID_EXPIRATION_MS),
             max_ids: values.get(&MAX_TRANSACTIONAL_IDS),

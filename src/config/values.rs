@@ -116,6 +116,11 @@ impl Values {
         parsed.unwrap_or_else(|| panic!("{} is read as a type that its range does not fit", setting.name))
     }
 
+    /// The value that the user gave, for a setting whose default depends on the cluster.
+    pub(crate) fn get_if_set<T: FromStr>(&self, setting: &Setting) -> Option<T> {
+        self.is_set(setting).then(|| self.get(setting))
+    }
+
     /// Capped at a length that is as good as never, and that any instant can safely have added to it.
     pub(crate) fn millis(&self, setting: &Setting) -> Duration {
         const TEN_YEARS_MS: u64 = 10 * 365 * 24 * 3_600_000;

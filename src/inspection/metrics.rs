@@ -113,6 +113,16 @@ impl Sight {
         ] {
             out.gauge(name, help).add(&[], value);
         }
+        let mut family = out.gauge(
+            "floodmark_cluster_internal_partitions_short_of_replicas",
+            "The partitions of an internal topic with fewer than three replicas, although there are brokers for more.",
+        );
+        let wanted = self.image.default_replication_factor();
+        for topic in self.image.internal_topics() {
+            let partitions = self.image.partitions_of(topic.id, 0);
+            let short = partitions.filter(|(_, partition)| partition.original_replicas().len() < wanted);
+            family.add(&[("topic", &topic.name)], short.count());
+        }
         let totals = self.inspector.control.timeline.totals();
         let mut family = out.counter(
             "floodmark_cluster_elections_total",

@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use floodmark_config::table::{MIN_INSYNC_REPLICAS, UNCLEAN_ELECTION};
-use floodmark_config::{Overrides, Sources, Values};
+use floodmark_config::{Overrides, Sources, Values, default_min_isr, default_replication_factor};
 use floodmark_security::Access;
 use floodmark_wire::{ClusterId, DirectoryId, FormatLevel, NodeId, PartitionId, ProducerId, TopicId};
 use rpds::RedBlackTreeMapSync as Map;
 
 use crate::deletions::DeletedTopics;
-use crate::{Broker, BrokerState, Change, Lineage, Owner, Partition, Record, Settings, Topic};
+use crate::{
+    Broker, BrokerState, Change, Lineage, OFFSETS_TOPIC, Owner, Partition, Record, Settings, TRANSACTIONS_TOPIC, Topic,
+};
 
 /// The maps share structure: a clone costs nothing, and a change costs what it touches.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -177,6 +179,11 @@ impl Image {
         self.topics_by_name.get(name)
     }
 
+    /// The coordinators' topics, as far as they have been created.
+    pub fn internal_topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
+        [OFFSETS_TOPIC, TRANSACTIONS_TOPIC].into_iter().filter_map(|name| self.topic_named(name))
+    }
+
     pub(crate) fn topic_colliding_with(&self, name: &str) -> Option<&str> {
         self.names_by_underscored.get(&name.replace('.', "_")).map(|name| &**name)
     }
@@ -215,9 +222,23 @@ impl Image {
 
     /// What was set at run time, or else the strictest of the replicas' files; and never more than there are replicas.
     pub(crate) fn min_isr(&self, topic: &Topic, replicas: &[NodeId]) -> u32 {
-        let of_brokers = || replicas.iter().filter_map(|&id| Some(self.broker(id)?.default_min_isr)).max();
         let overridden = MIN_INSYNC_REPLICAS.overridden(&topic.overrides, &self.settings.overrides);
-        overridden.or_else(of_brokers).unwrap_or(1).min(replicas.len() as u32)
+        overridden.unwrap_or_else(|| self.min_isr_by_files(replicas)).min(replicas.len() as u32)
+    }
+
+    /// The highest `min.insync.replicas` in the files of these replicas' brokers. A file with none counts as the default.
+    pub fn min_isr_by_files(&self, replicas: &[NodeId]) -> u32 {
+        let default = default_min_isr(replicas.len());
+        let of_broker = |broker: &Arc<Broker>| match broker.default_min_isr {
+            Broker::MIN_ISR_UNSET => default,
+            set => set,
+        };
+        replicas.iter().filter_map(|&id| self.broker(id)).map(of_broker).max().unwrap_or(default)
+    }
+
+    /// The default replication factor, given the brokers that are registered now.
+    pub fn default_replication_factor(&self) -> usize {
+        default_replication_factor(self.registered_brokers().count())
     }
 
     /// What was set at run time. Failing that, it takes the controller's file, or those of all the replicas.

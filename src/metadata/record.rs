@@ -67,7 +67,7 @@ pub struct Broker {
     /// The advertised address of each listener, by name.
     pub endpoints: BTreeMap<String, Address>,
     pub rack: Option<String>,
-    /// This broker's `min.insync.replicas`, for the topics that set none.
+    /// This broker's `min.insync.replicas`, for the topics that set none, or [`Broker::MIN_ISR_UNSET`].
     pub default_min_isr: u32,
     /// This broker's `unclean.leader.election.enable`, likewise.
     pub allows_unclean_election: bool,
@@ -111,6 +111,11 @@ pub enum Loss {
     Unknown,
     /// Synced data is damaged or gone, or the disk is another one.
     Certain,
+}
+
+impl Broker {
+    /// Stands for a file that has no `min.insync.replicas`. The setting itself cannot be 0.
+    pub const MIN_ISR_UNSET: u32 = 0;
 }
 
 impl BrokerState {

@@ -22,8 +22,8 @@ const INHERITED: [&Overridable; 11] = [
     &TIMESTAMP_TYPE,
 ];
 /// These belong to their cluster.
-const LOCAL: [&Overridable; 4] =
-    [&FOLLOWER_THROTTLED_REPLICAS, &LEADER_THROTTLED_REPLICAS, &MIRROR_SOURCE, &WRITE_CACHING];
+const LOCAL: [&Overridable; 5] =
+    [&FOLLOWER_THROTTLED_REPLICAS, &LEADER_THROTTLED_REPLICAS, &MIRROR_SOURCE, &REPLICATION_GOAL, &WRITE_CACHING];
 
 /// Those of one topic, by name.
 pub struct Settings(BTreeMap<String, Value>);

@@ -14,6 +14,8 @@ tests:
       - { series: 'floodmark_cluster_offline_partitions{job="floodmark", instance="2"}', values: 0x8 5x52 }
       - { series: 'floodmark_cluster_under_min_isr_partitions{job="floodmark", instance="1"}', values: 0x10 1x50 }
       - { series: 'floodmark_cluster_under_replicated_partitions{job="floodmark", instance="1"}', values: 1x5 0x4 1x50 }
+      - series: 'floodmark_cluster_internal_partitions_short_of_replicas{job="floodmark", instance="1", topic="__consumer_offsets"}'
+        values: 50x5 0x4 50x50
       - { series: 'floodmark_cluster_elections_total{job="floodmark", instance="1", kind="clean"}', values: 0+1x60 }
       - { series: 'floodmark_cluster_elections_total{job="floodmark", instance="1", kind="unclean"}', values: 0x35 1x25 }
       - { series: 'floodmark_directory_failed{job="floodmark", instance="1", path="a"}', values: 0x10 1x50 }
@@ -37,6 +39,7 @@ tests:
           - { labels: '{alertname="FloodmarkOfflinePartitions"}', value: 1 }
           - { labels: '{alertname="FloodmarkUnderMinIsr"}', value: 1 }
           - { labels: '{alertname="FloodmarkUnderReplicated"}', value: 1 }
+          - { labels: '{alertname="FloodmarkInternalTopicShortOfReplicas"}', value: 1 }
           - { labels: '{alertname="FloodmarkUncleanElection"}', value: 1 }
           - { labels: '{alertname="FloodmarkDirectoryFailed"}', value: 1 }
           - { labels: '{alertname="FloodmarkLogDamaged"}', value: 1 }

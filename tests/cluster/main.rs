@@ -7,6 +7,7 @@ mod command_line;
 mod console;
 mod environment;
 mod failover;
+mod growth;
 #[path = "../harness/mod.rs"]
 mod harness;
 #[path = "../harness/http.rs"]

@@ -130,6 +130,17 @@ impl Cluster {
         self.node(id).properties.set(key, value, "test");
     }
 
+    /// Takes a setting out of every node's file, from that node's next start.
+    pub fn unset(&mut self, key: &str) {
+        for node in self.nodes.values_mut() {
+            let mut kept = Properties::default();
+            for property in node.properties.iter().filter(|property| property.key != key) {
+                kept.set(&property.key, &property.value, &property.origin);
+            }
+            node.properties = kept;
+        }
+    }
+
     /// Makes one of the nodes beyond the third a controller too, which joins as an observer.
     pub fn give_controller_role(&mut self, id: i32) {
         let founders = Vec::from_iter((1..=3).map(|id| format!("{}:{CONTROLLER_PORT}", host_name(id))));

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use floodmark_config::table::TOPIC_SETTINGS;
-use floodmark_config::{Overridable, Source};
+use floodmark_config::{Overridable, Overrides, Source};
 use floodmark_metadata::Topic;
 use floodmark_metadata::decide::{CreateTopic, Layout, check_new_partitions};
 use floodmark_security::{Operation, Resource};
@@ -47,7 +47,7 @@ impl Handler for CreateTopicsRequest {
                     .with_topic_id(topic.id.uuid())
                     .with_num_partitions(topic.partition_count)
                     .with_replication_factor(replication_factor as i16)
-                    .with_configs(Some(describe_all(call, &topic))),
+                    .with_configs(Some(describe_all(call, &topic, replication_factor))),
                 Err(error) => result.with_error_code(error.wire_code()).with_error_message(error.wire_message()),
             }
         });
@@ -63,23 +63,19 @@ fn decision(call: &Call<'_>, asked: &CreatableTopic, validate_only: bool) -> Res
             format!("Null value not supported for topic configs: {}", config.name),
         )),
     });
-    let (id, name) = (TopicId::random(&call.broker.host), asked.name.to_string());
-    Ok(CreateTopic {
-        id,
-        name,
-        layout: layout(call, asked)?,
-        overrides: overrides.collect::<Result<_, _>>()?,
-        validate_only,
-    })
+    let mut overrides = overrides.collect::<Result<_, _>>()?;
+    let layout = layout(call, asked, &mut overrides)?;
+    let id = TopicId::random(&call.broker.host);
+    Ok(CreateTopic { id, name: asked.name.to_string(), layout, overrides, validate_only })
 }
 
-fn layout(call: &Call<'_>, asked: &CreatableTopic) -> Result<Layout, ApiError> {
+fn layout(call: &Call<'_>, asked: &CreatableTopic, overrides: &mut Overrides) -> Result<Layout, ApiError> {
     let config = &call.broker.config;
     if asked.assignments.is_empty() {
         return Ok(Layout::Spread {
             partitions: if asked.num_partitions == -1 { config.default_partitions } else { asked.num_partitions },
             replication_factor: if asked.replication_factor == -1 {
-                config.default_replication_factor
+                call.broker.default_replication_factor(overrides)
             } else {
                 asked.replication_factor
             },
@@ -98,15 +94,14 @@ fn layout(call: &Call<'_>, asked: &CreatableTopic) -> Result<Layout, ApiError> {
     Ok(Layout::Assigned(by_index.into_values().collect()))
 }
 
-fn describe_all(call: &Call<'_>, topic: &Topic) -> Vec<CreatableTopicConfigs> {
+fn describe_all(call: &Call<'_>, topic: &Topic, replication_factor: usize) -> Vec<CreatableTopicConfigs> {
     let listed = TOPIC_SETTINGS.iter().filter(|setting| setting.is_listed(&topic.overrides));
-    listed.map(|setting| describe(call, topic, setting)).collect()
+    listed.map(|setting| describe(call, topic, replication_factor, setting)).collect()
 }
 
-fn describe(call: &Call<'_>, topic: &Topic, setting: &Overridable) -> CreatableTopicConfigs {
+fn describe(call: &Call<'_>, topic: &Topic, replication_factor: usize, setting: &Overridable) -> CreatableTopicConfigs {
     let image = call.broker.replicas.image();
-    let (value, synonyms) =
-        setting.resolve(image.sources(&topic.overrides, call.broker.id, &call.broker.config.values));
+    let (value, synonyms) = call.broker.resolve_topic_setting(&image, topic, replication_factor, setting);
     // Here Kafka does say that a value comes from the file, when that gives it in a coarser unit.
     let otherwise = if Some(&*value) == setting.setting.default { Source::Default } else { Source::NodeFile };
     CreatableTopicConfigs::default()

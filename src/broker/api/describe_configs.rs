@@ -1,7 +1,7 @@
 //! DescribeConfigs, for topics, groups, this broker and its loggers. v3 adds types and documentation.
 
-use floodmark_config::table::{node_names, shown_default};
-use floodmark_config::{Kind, Overrides, Scope, Setting, Source, Synonym};
+use floodmark_config::table::{node_names, shown_default_in_cluster};
+use floodmark_config::{Kind, Scope, Setting, Source, Synonym};
 use floodmark_metadata::Owner;
 use floodmark_metadata::decide::check_topic_name;
 use floodmark_security::Operation;
@@ -68,19 +68,28 @@ fn describe(call: &Call<'_>, resource: &DescribeConfigsResource) -> Result<Vec<D
     let (values, id, name) = (&call.broker.config.values, call.broker.id, resource.resource_name.as_str());
     let image = call.broker.replicas.image();
     let cluster = &image.settings.overrides;
-    let resolve_all = |scope: Scope, own: &Overrides| {
-        let described = scope.settings().filter(|(_, each)| each.is_listed(own)).map(|(name, each)| {
-            let (value, synonyms) = each.resolve(image.sources(own, id, values));
-            Described { name, setting: &each.setting, value: Some(value), synonyms }
-        });
-        Ok(described.collect())
-    };
     match resource.resource_type {
         TOPIC_RESOURCE => {
-            check_topic_name(name).and_then(|()| resolve_all(Scope::Topic, &find_topic(&image, name)?.overrides))
+            check_topic_name(name)?;
+            let topic = find_topic(&image, name)?;
+            let partitions = image.partitions_of(topic.id, 0);
+            let factor = partitions.map(|(_, partition)| partition.original_replicas().len()).max().unwrap_or(0);
+            let listed = Scope::Topic.settings().filter(|(_, each)| each.is_listed(&topic.overrides));
+            let described = listed.map(|(name, each)| {
+                let (value, synonyms) = call.broker.resolve_topic_setting(&image, topic, factor, each);
+                Described { name, setting: &each.setting, value: Some(value), synonyms }
+            });
+            Ok(described.collect())
         }
         GROUP_RESOURCE if name.is_empty() => Err(ApiError::new(ErrorCode::InvalidRequest, "The group id is empty.")),
-        GROUP_RESOURCE => resolve_all(Scope::Group, image.overrides(&Owner::Group(name.into()))),
+        GROUP_RESOURCE => {
+            let own = image.overrides(&Owner::Group(name.into()));
+            let described = Scope::Group.settings().map(|(name, each)| {
+                let (value, synonyms) = each.resolve(image.sources(own, id, values));
+                Described { name, setting: &each.setting, value: Some(value), synonyms }
+            });
+            Ok(described.collect())
+        }
         // The empty name asks for the defaults that were set at run time for all brokers.
         BROKER_RESOURCE if name.is_empty() => {
             let described = node_names().filter_map(|(name, setting)| {
@@ -90,13 +99,14 @@ fn describe(call: &Call<'_>, resource: &DescribeConfigsResource) -> Result<Vec<D
             Ok(described.collect())
         }
         BROKER_RESOURCE if name.parse() == Ok(id.0) => {
+            let brokers = image.registered_brokers().count();
             let described = node_names().map(|(name, setting)| {
                 let explicit = call.broker.config.in_force(name, id);
                 let places = [
                     (image.overrides(&Owner::Broker(id)).get(name).cloned(), Source::Broker),
                     (cluster.get(name).cloned(), Source::Cluster),
                     (explicit, Source::NodeFile),
-                    (shown_default(name, setting).map(str::to_owned), Source::Default),
+                    (shown_default_in_cluster(name, setting, brokers), Source::Default),
                 ];
                 let synonyms: Vec<_> = places
                     .into_iter()

@@ -98,7 +98,7 @@ impl BrokerRole {
             directories,
             endpoints: advertised(listeners.iter()),
             rack: self.control.config.rack.clone(),
-            default_min_isr: self.defaults.min_insync_replicas,
+            default_min_isr: self.control.config.default_min_isr.unwrap_or(floodmark_metadata::Broker::MIN_ISR_UNSET),
             allows_unclean_election: self.defaults.allows_unclean_election,
             last_epoch: self.recovered.last_life.map(|life| life.epoch),
             newest_format: self.control.peers.formats().newest,

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
+use floodmark_metadata::is_internal_topic;
 use floodmark_wire::NodeId;
 
 use super::Move;
@@ -45,6 +46,19 @@ impl Layout {
 
     pub fn into_plan(self) -> Vec<Move> {
         self.partitions.into_iter().filter(|each| each.from != each.to).collect()
+    }
+
+    /// Takes `leaving` out of the internal topics' partitions that every other broker holds already. They grew to that
+    /// size by themselves, and will again when there is another broker.
+    pub fn shrink_internal_topics(&mut self, leaving: NodeId) {
+        for at in 0..self.partitions.len() {
+            let Move { place, to, .. } = &self.partitions[at];
+            let staying = Vec::from_iter(to.iter().copied().filter(|&id| id != leaving));
+            let is_everywhere = self.racks.keys().all(|id| *id == leaving || staying.contains(id));
+            if is_internal_topic(&place.topic) && is_everywhere && !staying.is_empty() {
+                self.set(at, staying);
+            }
+        }
     }
 
     /// Finds other homes for all that `leaving` hold, and gives those nothing more.

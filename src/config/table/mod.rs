@@ -1,7 +1,7 @@
 //! Every setting: its name, type and range, default, and meaning. `docs/settings.md` is generated from this.
 
 use crate::Kind::{Bool, Int, IntUpTo, List, ListOf, Long, MirrorSource, OneOf, Ratio, Replicas, Short, Text};
-use crate::{Overridable, Setting, Support};
+use crate::{Overridable, Setting, Support, default_min_isr, default_replication_factor};
 
 macro_rules! setting {
     ($name:literal, $kind:expr, [$($default:expr)?], [$($support:ident)?], $doc:literal) => {
@@ -131,13 +131,13 @@ node_settings! {
     DELETE_TOPIC_ENABLE: "delete.topic.enable", Bool, "true";
     /// The partition count of a topic created without one.
     NUM_PARTITIONS: "num.partitions", Int(1), "1";
-    /// The replication factor of a topic created without one.
-    DEFAULT_REPLICATION_FACTOR: "default.replication.factor", IntUpTo(1, 32767), "1";
+    /// The replication factor of a topic created without one. If unset, a cluster of fewer than three brokers uses them all.
+    DEFAULT_REPLICATION_FACTOR: "default.replication.factor", IntUpTo(1, 32767), "3";
     /// How long a partition remembers an idempotent producer that has stopped writing.
     PRODUCER_ID_EXPIRATION_MS: "producer.id.expiration.ms", Int(1), "86400000";
     /// The partition count of __consumer_offsets, when it is created.
     OFFSETS_TOPIC_PARTITIONS: "offsets.topic.num.partitions", Int(1), "50";
-    /// The replication factor of __consumer_offsets. It is 1 on a node that has no controller listener and no quorum.
+    /// The replication factor of __consumer_offsets. If unset, the topic starts smaller in a smaller cluster, and grows with it.
     OFFSETS_TOPIC_REPLICATION_FACTOR: "offsets.topic.replication.factor", Short(1), "3";
     /// The segment.bytes of __consumer_offsets. Its segments roll at 8 MiB at most, so that it loads quickly.
     OFFSETS_TOPIC_SEGMENT_BYTES: "offsets.topic.segment.bytes", Int(MIB), "104857600";
@@ -174,9 +174,9 @@ node_settings! {
     CONSUMER_MAX_HEARTBEAT_INTERVAL_MS: "group.consumer.max.heartbeat.interval.ms", Int(1), "15000";
     /// The partition count of __transaction_state, when it is created.
     TRANSACTION_TOPIC_PARTITIONS: "transaction.state.log.num.partitions", Int(1), "50";
-    /// The replication factor of __transaction_state. It is 1 on a node that has no controller listener and no quorum.
+    /// The replication factor of __transaction_state. If unset, the topic starts smaller in a smaller cluster, and grows with it.
     TRANSACTION_TOPIC_REPLICATION_FACTOR: "transaction.state.log.replication.factor", Short(1), "3";
-    /// The min.insync.replicas of __transaction_state, when it is created.
+    /// The min.insync.replicas of __transaction_state. If unset, it is 1 until the topic has three replicas.
     TRANSACTION_TOPIC_MIN_ISR: "transaction.state.log.min.isr", Int(1), "2";
     /// The segment.bytes of __transaction_state. Its segments roll at 8 MiB at most, so that it loads quickly.
     TRANSACTION_TOPIC_SEGMENT_BYTES: "transaction.state.log.segment.bytes", Int(MIB), "104857600";
@@ -213,6 +213,8 @@ overridable_settings! {
     FILE_DELETE_DELAY_MS: "file.delete.delay.ms" from "log.segment.delete.delay.ms", Long(0), "60000" => NoEffect;
     /// Set by floodmark mirror: the id of the topic that this is a read-only copy of, and later the word promoted.
     MIRROR_SOURCE: "floodmark.mirror.source", MirrorSource, "";
+    /// Set by the cluster: the replication factor that the topic grows to as brokers join.
+    REPLICATION_GOAL: "floodmark.replication.goal", IntUpTo(1, 32767), "1";
     /// The write that makes this many unsynced records waits for a sync, even with acks=1 or write.caching.
     FLUSH_MESSAGES: "flush.messages" from "log.flush.interval.messages", Long(1), NEVER;
     /// How long a record waits for its sync to begin. That is never much over five seconds, whatever is set.
@@ -244,8 +246,8 @@ overridable_settings! {
     MIN_CLEANABLE_RATIO: "min.cleanable.dirty.ratio" from "log.cleaner.min.cleanable.ratio", Ratio, "0.5";
     /// The shortest that a record waits for compaction.
     MIN_COMPACTION_LAG_MS: "min.compaction.lag.ms" from "log.cleaner.min.compaction.lag.ms", Long(0), "0";
-    /// With fewer replicas than this in the ISR, acks=all is refused and the high watermark stands still.
-    MIN_INSYNC_REPLICAS: "min.insync.replicas" from "min.insync.replicas", Int(1), "1";
+    /// With fewer replicas than this in the ISR, acks=all is refused and the high watermark stands still. If unset, it is 1 for fewer than three replicas.
+    MIN_INSYNC_REPLICAS: "min.insync.replicas" from "min.insync.replicas", Int(1), "2";
     /// Whether segments are allocated ahead.
     PREALLOCATE: "preallocate" from "log.preallocate", Bool, "false" => NoEffect;
     /// How much may wait to be copied to tiered storage.
@@ -301,6 +303,20 @@ overridable_settings! {
 pub fn shown_default(name: &str, setting: &Setting) -> Option<&'static str> {
     let unset = ["log.flush.interval.ms", "log.retention.ms", "log.roll.jitter.ms", "log.roll.ms", "node.id"];
     setting.default.filter(|_| !unset.contains(&name))
+}
+
+/// The default that DescribeConfigs shows for a broker, in a cluster of this many brokers.
+pub fn shown_default_in_cluster(name: &str, setting: &Setting, brokers: usize) -> Option<String> {
+    let factors = [DEFAULT_REPLICATION_FACTOR, OFFSETS_TOPIC_REPLICATION_FACTOR, TRANSACTION_TOPIC_REPLICATION_FACTOR];
+    let minimums = [MIN_INSYNC_REPLICAS.setting, TRANSACTION_TOPIC_MIN_ISR];
+    let replicas = default_replication_factor(brokers);
+    if factors.iter().any(|factor| factor.name == name) {
+        Some(replicas.to_string())
+    } else if minimums.iter().any(|minimum| minimum.name == name) {
+        Some(default_min_isr(replicas).to_string())
+    } else {
+        shown_default(name, setting).map(str::to_owned)
+    }
 }
 
 /// Every name that a node's file may use, with the setting behind it.

@@ -8,7 +8,7 @@ use floodmark_host::Address;
 use floodmark_wire::{ApiError, BrokerEpoch, DirectoryId, ErrorCode, FormatLevel, IncarnationId, NodeId, ProducerId};
 use serde::{Deserialize, Serialize};
 
-use super::{Decision, Draft};
+use super::{Decision, Draft, growth};
 use crate::{Broker, BrokerState, Image, Loss, Losses, Record};
 
 const PRODUCER_ID_BLOCK: i64 = 1000;
@@ -169,6 +169,7 @@ impl Decision for Unregister {
         let broker = draft.image().registered_brokers().find(|broker| broker.id == self.0).ok_or_else(unknown)?;
         let record = Broker { state: BrokerState::Unregistered, is_swept: false, ..Broker::clone(broker) };
         draft.put(Record::Broker(Arc::new(record)));
+        growth::forget_goals_met_by_shrinking(draft);
         Ok(())
     }
 }

@@ -6,6 +6,7 @@ mod brokers;
 mod damage;
 mod elections;
 mod format;
+mod growth;
 mod isr;
 mod placement;
 mod reassignment;
@@ -27,6 +28,7 @@ pub use brokers::{AllocateProducerIds, BrokerLife, GenerateNodeId, Register, Set
 pub use damage::{ForfeitLogs, TakeOffline};
 pub use elections::{return_leaderships, sweep};
 pub use format::RaiseFormat;
+pub use growth::GrowTopic;
 pub use isr::{AlterIsr, IsrProposal};
 pub use reassignment::Reassign;
 pub use recovery::{ElectLeaders, LogReports, ReportLogs};
@@ -164,4 +166,5 @@ commands!(
     Unregister,
     RaiseFormat,
     AlterAccess,
+    GrowTopic,
 );

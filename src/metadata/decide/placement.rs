@@ -36,6 +36,19 @@ pub(super) fn place(image: &Image, count: usize, replication_factor: usize) -> R
     Ok((image.partition_count()..).take(count).map(replicas_of).collect())
 }
 
+/// `replicas`, followed by as many other active brokers as it takes to reach `replication_factor`, if there are enough.
+///
+/// Racks that have no replica come first. `ordinal` varies the choice among equals from one partition to the next.
+pub(super) fn extend(image: &Image, replicas: &[NodeId], replication_factor: usize, ordinal: usize) -> Vec<NodeId> {
+    let mut candidates = Vec::from_iter(image.active_brokers().filter(|broker| !replicas.contains(&broker.id)));
+    let first = ordinal % candidates.len().max(1);
+    candidates.rotate_left(first);
+    let holders = replicas.iter().filter_map(|&id| image.broker(id));
+    let ranked = alternating_racks(holders.chain(candidates));
+    let added = ranked.into_iter().map(|broker| broker.id).filter(|id| !replicas.contains(id));
+    replicas.iter().copied().chain(added).take(replication_factor).collect()
+}
+
 /// The first broker of each rack, then the second of each, and so on, and otherwise in the order given.
 fn alternating_racks<'a>(brokers: impl IntoIterator<Item = &'a Arc<Broker>>) -> Vec<&'a Arc<Broker>> {
     let mut counts = BTreeMap::<_, usize>::new();

@@ -7,7 +7,7 @@ use floodmark_wire::{ApiError, ErrorCode, NodeId, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use super::elections::fill_vacancy;
-use super::{Decision, Draft, placement};
+use super::{Decision, Draft, growth, placement};
 use crate::{Cause, Partition, Reassignment};
 
 /// The reply has an outcome for each partition.
@@ -33,6 +33,9 @@ impl Decision for Reassign {
                 let problem = format!("The replication factor would change from {factor} to {wanted}.");
                 return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, problem));
             }
+            if wanted < factor {
+                growth::stop_at(draft, id.topic, wanted);
+            }
             aim(draft, id, &old, target);
             Ok(())
         };
@@ -46,7 +49,7 @@ fn cancel(draft: &mut Draft<'_>, id: PartitionId, old: &Partition) -> Result<(),
     Ok(())
 }
 
-fn aim(draft: &mut Draft<'_>, id: PartitionId, old: &Partition, target: Vec<NodeId>) {
+pub(super) fn aim(draft: &mut Draft<'_>, id: PartitionId, old: &Partition, target: Vec<NodeId>) {
     if old.target_replicas() != target {
         let leaving = BTreeSet::from_iter(old.replicas.iter().filter(|id| !target.contains(id)));
         let replicas = target.iter().chain(leaving).copied().collect();

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use floodmark_config::table::{MIN_INSYNC_REPLICAS, MIRROR_SOURCE};
+use floodmark_config::table::MIN_INSYNC_REPLICAS;
 use floodmark_config::{Kind, Overrides, Scope};
 use floodmark_wire::{ApiError, ErrorCode, TopicId};
 use serde::{Deserialize, Serialize};
@@ -53,7 +53,9 @@ impl AlterSettings {
         };
         let mut new = old.clone();
         // A tool that writes back what it has read leaves out what is shown as read-only.
-        new.retain(|name, _| !self.replaces_all || name == MIRROR_SOURCE.setting.name);
+        new.retain(|name, _| {
+            !self.replaces_all || scope.find(name).is_ok_and(|known| known.setting.is_floodmarks_own())
+        });
         for (name, edit) in self.edits.iter().cloned() {
             // Kafka's codes.
             let is_cluster_wide = scope == Scope::Broker && name == MIN_INSYNC_REPLICAS.setting.name;

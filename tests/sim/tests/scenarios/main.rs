@@ -22,6 +22,7 @@ mod quotas;
 mod racks;
 mod reassignment;
 mod replication;
+mod replication_defaults;
 mod requests;
 mod restore;
 mod safety;

@@ -1,0 +1,132 @@
+//! Adding replicas to a topic that was created while the cluster had too few brokers.
+//!
+//! An internal topic grows to the replication factor in the brokers' files, or to three. Any other topic grows only if it
+//! has `floodmark.replication.goal`, which it is given when it is created before every broker has registered.
+//!
+//! An operator who takes replicas away lowers that goal, or the cluster would put them straight back.
+
+use std::sync::Arc;
+
+use floodmark_config::table::{MIN_INSYNC_REPLICAS, REPLICATION_GOAL};
+use floodmark_config::{FULL_REPLICATION_FACTOR, default_min_isr};
+use floodmark_wire::{ApiError, PartitionId, TopicId};
+use serde::{Deserialize, Serialize};
+
+use super::{Decision, Draft, placement, reassignment};
+use crate::{Image, Partition, Record, Settings, Topic, is_internal_topic};
+
+/// Starts the reassignments that bring a topic nearer to its goal, as many as fit into one batch.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GrowTopic {
+    pub topic: TopicId,
+    /// The goal of a topic that has none of its own.
+    pub default_goal: usize,
+    /// Whether the topic's own `min.insync.replicas` is a default, which must follow the number of replicas.
+    pub has_default_min_isr: bool,
+}
+
+impl GrowTopic {
+    /// Whether deciding this would change anything.
+    pub fn is_due(&self, image: &Image) -> bool {
+        let Some(topic) = image.topic(self.topic) else { return false };
+        let goal = self.goal(topic);
+        let can_grow = image.partitions_of(topic.id, 0).any(|(_, partition)| can_grow(image, partition, goal));
+        can_grow || has_outlived_goal(image, topic)
+    }
+
+    fn goal(&self, topic: &Topic) -> usize {
+        topic.replication_goal().unwrap_or(self.default_goal)
+    }
+}
+
+impl Decision for GrowTopic {
+    type Reply = ();
+
+    fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
+        let image = draft.image().clone();
+        let Some(topic) = image.topic(self.topic) else { return Ok(()) };
+        let goal = self.goal(topic);
+        let mut grown_to = None;
+        for (index, partition) in image.partitions_of(topic.id, 0) {
+            if can_grow(&image, partition, goal) && !draft.is_full() {
+                let target = placement::extend(&image, partition.target_replicas(), goal, index as usize);
+                grown_to = grown_to.max(Some(target.len()));
+                reassignment::aim(draft, PartitionId::new(topic.id, index), partition, target);
+            }
+        }
+        if let Some(replicas) = grown_to.filter(|_| self.has_default_min_isr) {
+            follow_with_min_isr(draft, topic, replicas);
+        } else if has_outlived_goal(draft.image(), topic) {
+            set_goal(draft, topic, None);
+        }
+        Ok(())
+    }
+}
+
+impl Topic {
+    pub fn replication_goal(&self) -> Option<usize> {
+        self.overrides.get(REPLICATION_GOAL.setting.name)?.parse().ok()
+    }
+}
+
+/// A partition that an operator is moving off some broker is left alone until that has ended.
+fn can_grow(image: &Image, partition: &Partition, goal: usize) -> bool {
+    let target = partition.target_replicas();
+    target.len() < goal
+        && partition.removing_replicas().is_empty()
+        && image.active_brokers().any(|broker| !target.contains(&broker.id))
+}
+
+/// Whether a topic has a goal that no longer says anything. An internal topic's stays, since it overrules the files.
+fn has_outlived_goal(image: &Image, topic: &Topic) -> bool {
+    let is_reached =
+        |goal| image.partitions_of(topic.id, 0).all(|(_, partition)| partition.target_replicas().len() >= goal);
+    !is_internal_topic(&topic.name) && topic.replication_goal().is_some_and(is_reached)
+}
+
+fn follow_with_min_isr(draft: &mut Draft<'_>, topic: &Topic, replicas: usize) {
+    let name = MIN_INSYNC_REPLICAS.setting.name;
+    let current = topic.overrides.get(name).and_then(|value| value.parse::<u32>().ok());
+    // No default is higher than this, so an operator has chosen a value that is.
+    if current.is_none_or(|current| current > default_min_isr(FULL_REPLICATION_FACTOR)) {
+        return;
+    }
+    let mut topic = topic.clone();
+    topic.overrides.insert(name.to_owned(), default_min_isr(replicas).to_string());
+    draft.put(Record::Topic(Arc::new(topic)));
+    let settings = Settings { needs_sweep: true, ..Settings::clone(&draft.image().settings) };
+    draft.put(Record::Settings(Arc::new(settings)));
+}
+
+/// For when an operator reduces one of a topic's partitions to `replicas`.
+pub(super) fn stop_at(draft: &mut Draft<'_>, topic: TopicId, replicas: usize) {
+    let Some(topic) = draft.image().topic(topic).cloned() else { return };
+    let would_grow_back = match topic.replication_goal() {
+        Some(goal) => goal > replicas,
+        None => is_internal_topic(&topic.name),
+    };
+    if would_grow_back {
+        set_goal(draft, &topic, Some(replicas));
+    }
+}
+
+/// For when a broker has left. An internal topic that was reduced to let it go grows again when another broker joins.
+pub(super) fn forget_goals_met_by_shrinking(draft: &mut Draft<'_>) {
+    let image = draft.image().clone();
+    let brokers = image.registered_brokers().count();
+    for topic in image.internal_topics() {
+        if topic.replication_goal().is_some_and(|goal| goal >= brokers) {
+            set_goal(draft, topic, None);
+        }
+    }
+}
+
+fn set_goal(draft: &mut Draft<'_>, topic: &Topic, goal: Option<usize>) {
+    let name = REPLICATION_GOAL.setting.name;
+    let mut topic = topic.clone();
+    match goal {
+        Some(goal) => topic.overrides.insert(name.to_owned(), goal.to_string()),
+        None => topic.overrides.remove(name),
+    };
+    draft.put(Record::Topic(Arc::new(topic)));
+}
