@@ -8,7 +8,6 @@ spec:
   selector: { app.kubernetes.io/name: floodmark }
   ports:
     - { name: kafka, port: 9092 }
-    - { name: http, port: 8092 }
 ---
 apiVersion: v1
 kind: Service
@@ -22,6 +21,24 @@ spec:
   ports:
     - { name: kafka, port: 9092 }
     - { name: controller, port: 9093 }
+---
+# No listener asks for a login, so this decides who gets in.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: floodmark
+spec:
+  podSelector:
+    matchLabels: { app.kubernetes.io/name: floodmark }
+  policyTypes: [Ingress]
+  ingress:
+    - from: [{ podSelector: {} }]
+      ports: [{ port: kafka }]
+    - from: [{ podSelector: { matchLabels: { app.kubernetes.io/name: floodmark } } }]
+      ports: [{ port: controller }]
+    # Metrics, for a Prometheus in any namespace.
+    - from: [{ namespaceSelector: {} }]
+      ports: [{ port: http }]
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -41,6 +58,8 @@ spec:
   replicas: 3
   # No node is ready without a quorum, so the first must not be waited for.
   podManagementPolicy: Parallel
+  # With Parallel, a rolling update deletes the highest pod even while a lower one is down. Use deploy/kubernetes-roll.
+  updateStrategy: { type: OnDelete }
   selector:
     matchLabels: { app.kubernetes.io/name: floodmark }
   template:
@@ -88,15 +107,12 @@ spec:
               value: PLAINTEXT://floodmark-$(KAFKA_NODE_ID).$(NODES):9092,CONTROLLER://floodmark-$(KAFKA_NODE_ID).$(NODES):9093
             - name: KAFKA_HTTP_LISTENER
               value: 0.0.0.0:8092
-            - name: KAFKA_HTTP_ALLOWED_HOSTS
-              value: floodmark,floodmark.$(NAMESPACE),floodmark.$(NAMESPACE).svc,floodmark.$(NAMESPACE).svc.cluster.local
-            - name: KAFKA_DEFAULT_REPLICATION_FACTOR
-              value: "3"
-            - name: KAFKA_MIN_INSYNC_REPLICAS
-              value: "2"
+            # The console shows records, so it is reached only by: kubectl port-forward floodmark-0 8092
+            - name: KAFKA_HTTP_CONSOLE_LOCAL_ONLY
+              value: "true"
             - name: KAFKA_LOGGING_FORMAT
               value: json
-          # A rolling update goes on only once this pod is back in every ISR, for which it has a day.
+          # The disruption budget counts this pod only once it is back in every ISR, for which it has a day.
           startupProbe:
             httpGet: { path: /readyz/in-sync, port: http }
             periodSeconds: 2

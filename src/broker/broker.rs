@@ -7,13 +7,13 @@ use std::time::Duration;
 use floodmark_config::NodeConfig;
 use floodmark_controller::{Control, Feed, Link, Pulse};
 use floodmark_coordinator::{Groups, Transactions};
-use floodmark_host::{Complaints, Host, Task};
+use floodmark_host::{Complaints, Host, Task, watch};
 use floodmark_inspection::Inspector;
 use floodmark_metadata::decide::{AllocateProducerIds, Decision};
 use floodmark_metadata::{Image, Topic};
 use floodmark_peer::{Exchange, Lane, Peers};
 use floodmark_replication::{Replica, Replicas};
-use floodmark_security::{Meter, Meters};
+use floodmark_security::{Access, Meter, Meters};
 use floodmark_wire::{ApiError, Budget, ErrorCode, NodeId, ProducerId};
 use tokio::time::{Instant, timeout_at};
 
@@ -50,6 +50,8 @@ pub struct Broker {
 
 #[derive(Default)]
 struct ProducerIds {
+    /// Changes only when the users do, so that other changes to the metadata wake no connection.
+    pub users: watch::Sender<Access>,
     /// What is left of this broker's block. A restart abandons it.
     block: Range<i64>,
     /// The request for the next block. It outlasts the client that caused it, because a quorum on slow disks may need
@@ -100,6 +102,7 @@ impl Broker {
             peers: control.peers.clone(),
             feed: control.feed.clone(),
             pulse: control.pulse.clone(),
+            users: watch::Sender::new(replicas.image().access.clone()),
             link,
             replicas,
             loggers,
@@ -108,9 +111,20 @@ impl Broker {
         });
         let this = broker.clone();
         let coordinate = async move {
-            tokio::join!(biased; this.groups.run(), this.transactions.run(), this.carry_out(decisions), this.grow_topics());
+            tokio::join!(biased; this.groups.run(), this.transactions.run(), this.carry_out(decisions), this.grow_topics(), this.follow_users());
         };
         (broker.clone(), broker.host.spawn(coordinate))
+    }
+
+    async fn follow_users(&self) {
+        let mut images = self.replicas.images();
+        loop {
+            let access = images.borrow_and_update().access.clone();
+            if !access.shares_users_with(&self.users.borrow()) {
+                self.users.send(access);
+            }
+            images.next_change().await;
+        }
     }
 
     pub fn replica(&self, topic: &Topic, index: i32) -> Result<Arc<Replica>, ErrorCode> {

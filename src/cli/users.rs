@@ -43,7 +43,7 @@ enum Action {
         #[arg(long, default_value_t = *ITERATIONS.start() as u16, value_parser = iterations())]
         iterations: u16,
     },
-    /// Delete a user. Its ACLs and quotas stay, and so do its open connections until they must log in again
+    /// Delete a user, which closes its connections. Its ACLs and quotas stay
     #[command(after_help = "Example:\n  floodmark users delete alice")]
     Delete {
         /// The user's name

@@ -18,6 +18,7 @@ pub struct HttpConfig {
     pub bind: Address,
     /// Unless it was asked for, a port that is taken must not keep a node from starting.
     pub is_explicit: bool,
+    pub is_console_local_only: bool,
     advertised_url: Option<String>,
     /// The names, beside addresses and the machine's own, that a request may give as its `Host`.
     pub hosts: Vec<String>,
@@ -38,6 +39,7 @@ impl HttpConfig {
     pub fn warning(&self) -> Option<&'static str> {
         match () {
             () if self.bind.is_loopback() => None,
+            () if self.is_console_local_only && !self.security.authenticates() => None,
             () if !self.security.authenticates() => {
                 Some("http.listener is open to the network, and asks nobody who they are")
             }
@@ -86,6 +88,7 @@ impl HttpConfig {
         Ok(Some(Self {
             bind,
             is_explicit: values.is_set(&HTTP_LISTENER),
+            is_console_local_only: values.get(&HTTP_CONSOLE_LOCAL_ONLY),
             advertised_url,
             hosts,
             security,

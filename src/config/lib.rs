@@ -22,6 +22,7 @@ pub mod table;
 mod throttle;
 mod topic;
 mod transaction;
+mod unknown;
 mod values;
 
 pub use group::{Assignor, ConsumerProtocolConfig, GroupConfig, MemberTimers};

@@ -38,7 +38,8 @@ impl Listeners {
             return Err(values.error(&ADVERTISED_LISTENERS, format!("listeners has none named {name}")));
         }
         let names = Vec::from_iter(bound.iter().map(|(name, _)| name).chain(&controller_names));
-        warnings.extend(stray_prefixes(values, &names));
+        let has_clients = bound.iter().any(|(name, _)| !controller_names.contains(name));
+        warnings.extend(check_prefixes(values, &names, has_clients)?);
 
         let endpoint = |(name, bind): &(String, Address)| {
             Ok(Endpoint {
@@ -109,18 +110,31 @@ fn inter_broker_name(values: &Values, listeners: &[Endpoint]) -> Result<String, 
     }
 }
 
-/// A line for each setting whose prefix fits no listener.
-fn stray_prefixes(values: &Values, listeners: &[&String]) -> Vec<String> {
+/// Returns a warning for each setting whose prefix fits no listener, or fails if a listener may be left open by that.
+fn check_prefixes(values: &Values, listeners: &[&String], has_clients: bool) -> Result<Vec<String>, ConfigError> {
     let fits = |scope: &str, listener: &str| match scope.strip_prefix(&listener.to_lowercase()) {
         Some("") => true,
         rest => rest.and_then(|rest| Mechanism::named(&rest.strip_prefix('.')?.to_uppercase())).is_some(),
     };
-    let stray = values.scoped().filter(|(scope, _)| !listeners.iter().any(|listener| fits(scope, listener)));
-    stray
-        .map(|(_, property)| {
-            property.error("ignored, because its prefix names no listener of this node, or no mechanism").0
-        })
-        .collect()
+    let mut warnings = Vec::new();
+    for (scope, property) in values.scoped() {
+        if listeners.iter().any(|listener| fits(scope, listener)) {
+            continue;
+        }
+        let problem = "its prefix names no listener of this node, or no mechanism";
+        // A dedicated controller may share its file with the brokers, and nobody can log in by GSSAPI.
+        let mut mapped = values.list(&LISTENER_PROTOCOLS).filter_map(|item| item.split_once(':'));
+        let is_for_brokers = !has_clients && mapped.any(|(listener, _)| fits(scope, listener.trim()));
+        // Without these a listener would refuse people, and not let them in.
+        let is_harmless = ["sasl.jaas.config", "ssl.keystore.", "ssl.key.password", "max.connections"]
+            .iter()
+            .any(|name| property.key.contains(name));
+        if !is_for_brokers && !is_harmless && !scope.ends_with(".gssapi") {
+            return Err(property.error(format!("{problem}, so it would protect nothing")));
+        }
+        warnings.push(property.error(format!("ignored, because {problem}")).0);
+    }
+    Ok(warnings)
 }
 
 fn address_of<'a>(addresses: &'a [(String, Address)], name: &str) -> Option<&'a Address> {

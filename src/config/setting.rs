@@ -112,10 +112,13 @@ pub fn split_list(value: &str) -> impl Iterator<Item = &str> {
 
 /// "; did you mean …?" if one of `names` is a likely spelling of `key`, and otherwise nothing.
 pub(crate) fn suggestion<'a>(key: &str, names: impl Iterator<Item = &'a str>) -> String {
+    closest(key, names).map(|name| format!("; did you mean {name}?")).unwrap_or_default()
+}
+
+/// The one of `names` that `key` is a likely misspelling of.
+pub(crate) fn closest<'a>(key: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let key = key.to_ascii_lowercase().replace(['_', '-'], ".");
     let within_reach = names.filter(|name| name.len().abs_diff(key.len()) <= 3);
-    match within_reach.map(|name| (strsim::damerau_levenshtein(&key, name), name)).min() {
-        Some((distance, name)) if distance <= (key.len() / 4).clamp(1, 3) => format!("; did you mean {name}?"),
-        _ => String::new(),
-    }
+    let (distance, name) = within_reach.map(|name| (strsim::damerau_levenshtein(&key, name), name)).min()?;
+    (distance <= (key.len() / 4).clamp(1, 3)).then_some(name)
 }

@@ -5,8 +5,9 @@ use std::fmt::Display;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::setting::{split_list, suggestion};
-use crate::{ConfigError, Kind, Properties, Property, Setting, Support, foreign, table};
+use crate::setting::split_list;
+use crate::unknown::{self, Ignored};
+use crate::{ConfigError, Kind, Properties, Property, Setting, Support, table};
 
 const LISTENER_PREFIX: &str = "listener.name.";
 
@@ -26,7 +27,7 @@ impl Values {
     ) -> Result<(Self, Vec<String>), ConfigError> {
         let (mut values, mut without_effect) = (Self::default(), Vec::new());
         for property in properties.iter() {
-            let Property { key, value, origin } = property;
+            let Property { key, value, .. } = property;
             if let Some((name, setting)) = table::node_names().find(|(name, _)| name == key) {
                 if values.set(name, setting, property)? && setting.support == Support::NoEffect {
                     without_effect.push(key.clone());
@@ -34,17 +35,11 @@ impl Values {
             } else if let Some((scope, setting)) = scoped_setting(key) {
                 let value = setting.check(value).map_err(|problem| property.error(problem))?;
                 values.scoped.insert((scope, setting.name), Property { value, ..property.clone() });
-            } else if let Some(problem) = endings(key).find_map(|(_, name)| foreign::refusal(name, value)) {
-                return Err(property.error(problem));
-            } else if !(value.is_empty() && foreign::refusal(key, "any").is_some() || foreign::is_built_in_class(value))
-            {
-                let known = || table::node_names().map(|(name, _)| name).chain(foreign::names());
-                let mut hints = endings(key).map(|(_, name)| suggestion(name, known().filter(|known| *known != name)));
-                let hint = hints.find(|hint| !hint.is_empty()).unwrap_or_default();
-                if foreign::is_kafka_setting(key) || hint.is_empty() && foreign::is_in_kafka_family(key) {
-                    without_effect.push(key.clone());
-                } else {
-                    warnings.push(format!("{origin}: unknown setting {key:?} is ignored{hint}"));
+            } else {
+                match unknown::judge(property)? {
+                    Ignored::Silently => {}
+                    Ignored::WithoutEffect => without_effect.push(key.clone()),
+                    Ignored::WithWarning(warning) => warnings.push(warning),
                 }
             }
         }
@@ -137,7 +132,7 @@ impl Values {
 }
 
 /// `key` itself and, if it has a listener's prefix, each way of cutting it into a scope and a name.
-fn endings(key: &str) -> impl Iterator<Item = (&str, &str)> {
+pub(crate) fn endings(key: &str) -> impl Iterator<Item = (&str, &str)> {
     let rest = key.strip_prefix(LISTENER_PREFIX).unwrap_or_default();
     [("", key)].into_iter().chain(rest.match_indices('.').take(3).map(|(at, _)| (&rest[..at], &rest[at + 1..])))
 }

@@ -1,6 +1,6 @@
 //! Whether a request is meant for this node, and who it is from.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD as BASE64;
@@ -15,6 +15,7 @@ use crate::exchange::{Request, Response};
 pub struct Admission {
     pub porter: Porter,
     names: Vec<String>,
+    is_console_local_only: bool,
     complaints: Complaints,
 }
 
@@ -22,7 +23,12 @@ impl Admission {
     pub fn new(host: &Host, config: &HttpConfig) -> Result<Self, String> {
         let porter = Porter::open(host, &config.security).map_err(|problem| format!("http.listener: {problem}"))?;
         let names = config.hosts.iter().cloned().chain(["localhost".to_owned(), host.host_name()]).collect();
-        Ok(Self { porter, names, complaints: Complaints::default() })
+        Ok(Self {
+            porter,
+            names,
+            is_console_local_only: config.is_console_local_only,
+            complaints: Complaints::default(),
+        })
     }
 
     /// A web page can have its own name resolve to this machine, and would then read the console as part of its site.
@@ -40,6 +46,16 @@ impl Admission {
         let problem =
             format!("This node does not go by the name {name:?}. If it should, add that to http.allowed.hosts.");
         Err(Response::text(StatusCode::MISDIRECTED_REQUEST, &problem))
+    }
+
+    /// Other loopback addresses do not count as local: a service mesh's proxy passes the network's traffic on from those.
+    pub fn check_may_see_console(&self, visitor: &Visitor) -> Result<(), Response> {
+        let is_local = visitor.address() == Ipv4Addr::LOCALHOST || visitor.address() == Ipv6Addr::LOCALHOST;
+        if self.is_console_local_only && !is_local {
+            let problem = "The console is served only on this node's own machine, by http.console.local.only.";
+            return Err(Response::text(StatusCode::FORBIDDEN, problem));
+        }
+        Ok(())
     }
 
     pub async fn identify(&self, request: &Request, visitor: &Visitor, access: &Access) -> Result<Caller, Response> {

@@ -40,6 +40,9 @@ impl Routes {
             if let Some(response) = self.for_anybody(path).await {
                 return Ok(response);
             }
+            if path != "/metrics" {
+                self.admission.check_may_see_console(visitor)?;
+            }
             let unsure =
                 || Response::text(StatusCode::SERVICE_UNAVAILABLE, "This node has yet to learn who may see what.");
             let access = self.inspector.access().ok_or_else(unsure)?;

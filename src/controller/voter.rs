@@ -90,8 +90,16 @@ impl Voter {
             Some(async move {
                 let Some(guest) = voter.receive(&entrance, socket, ticket).await else { return };
                 let remote = guest.remote;
-                let Err(error) = voter.converse(guest).await;
-                tracing::debug!("closed the controller connection from {remote}: {error}");
+                let login = guest.session.stored_login();
+                let mut images = voter.control.feed.images();
+                let revoked = images.wait_until(|image| login.as_ref().is_some_and(|it| it.is_revoked(&image.access)));
+                tokio::select! {
+                    biased;
+                    () = revoked, if login.is_some() => entrance.report(remote, "its user has been deleted"),
+                    Err(error) = voter.converse(guest) => {
+                        tracing::debug!("closed the controller connection from {remote}: {error}");
+                    }
+                }
             })
         };
         self.control.host.spawn(async move { host.serve(listener, serve).await })

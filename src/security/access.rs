@@ -87,9 +87,32 @@ impl Access {
         self.users.get(&(user.to_owned(), hash))
     }
 
+    /// Whether `other` is known to have the same users and passwords, at no cost. It may say no although it has.
+    pub fn shares_users_with(&self, other: &Self) -> bool {
+        self.users.ptr_eq(&other.users)
+    }
+
     /// In order. One with both kinds of credential comes twice.
     pub fn user_names(&self) -> impl Iterator<Item = &str> {
         self.users.keys().map(|(name, _)| name.as_str())
+    }
+}
+
+/// A login that rests on a user in the metadata, and so ends when that user is deleted.
+#[derive(Clone, Debug)]
+pub struct StoredLogin {
+    pub(crate) user: String,
+    pub(crate) mechanism: Mechanism,
+}
+
+impl StoredLogin {
+    /// A new password ends no login, so that it can be changed before the clients that use it are restarted.
+    pub fn is_revoked(&self, access: &Access) -> bool {
+        let is_deleted = |hash| access.credential(&self.user, hash).is_none();
+        match self.mechanism {
+            Mechanism::Scram(hash) => is_deleted(hash),
+            Mechanism::Plain | Mechanism::OAuthBearer => ScramHash::ALL.into_iter().all(is_deleted),
+        }
     }
 }
 

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::sasl::method::{Failure, Method, Progress, Step};
 use crate::tls::Acceptor;
-use crate::{Access, Caller, Principal};
+use crate::{Access, Caller, Principal, StoredLogin};
 
 /// One for each listener.
 pub struct Gate {
@@ -30,6 +30,7 @@ pub struct Session {
     gate: Arc<Gate>,
     caller: Caller,
     logged_in_by: Option<Mechanism>,
+    stored_login: Option<StoredLogin>,
     expires: Option<Instant>,
     exchange: Option<Box<Exchange>>,
 }
@@ -72,7 +73,17 @@ impl Gate {
 
     pub async fn admit(self: &Arc<Self>, socket: Socket) -> std::io::Result<(Socket, Session)> {
         let (socket, Visitor { caller, .. }) = self.shake_hands_by_tls(socket).await?;
-        Ok((socket, Session { gate: self.clone(), caller, logged_in_by: None, expires: None, exchange: None }))
+        Ok((
+            socket,
+            Session {
+                gate: self.clone(),
+                caller,
+                logged_in_by: None,
+                stored_login: None,
+                expires: None,
+                exchange: None,
+            },
+        ))
     }
 
     /// Where there is TLS.
@@ -92,6 +103,11 @@ impl Gate {
 impl Session {
     pub fn caller(&self) -> &Caller {
         &self.caller
+    }
+
+    /// The owner of the connection must close it once this is revoked.
+    pub fn stored_login(&self) -> Option<StoredLogin> {
+        self.stored_login.clone()
     }
 
     pub(crate) fn listener(&self) -> &ServerSecurity {
@@ -187,6 +203,7 @@ impl Session {
                 Ok(reply)
             }
             Step::Done { user, lifetime, reply } => {
+                self.stored_login = method.stored_login(&user, access);
                 self.log_in(Principal::user(&user), method.mechanism, lifetime).map(|()| reply)
             }
         });

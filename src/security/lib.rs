@@ -17,7 +17,7 @@ mod reloaded;
 pub mod sasl;
 mod tls;
 
-pub use access::{Access, Entry, Key};
+pub use access::{Access, Entry, Key, StoredLogin};
 pub use acl::{Acl, AclFilter, Acls, Matching, Named, Operation, Permissions, Resource, ResourceKind, Viewer};
 pub use dialer::{DialError, Dialer, Dialled};
 pub use doorman::{Doorman, Ticket};

@@ -1,12 +1,15 @@
 //! The files in `deploy/`, as far as they can be run with no container engine.
 
 use std::collections::BTreeMap;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
+use serde_json::json;
 use tempfile::TempDir;
 
-use crate::harness::{Process, floodmark, free_ports, undisturbed};
+use crate::harness::{Cluster, Process, eventually, floodmark, free_ports, undisturbed};
 use crate::http::Http;
 use crate::secured::Authority;
 use crate::tour::python;
@@ -60,6 +63,44 @@ fn the_variables_of_the_stateful_set_form_a_cluster() {
     forms_a_cluster("kubernetes.yaml");
 }
 
+/// Stands in for kubectl. Its pods are the nodes at `$SERVERS`, and one is up to date once it is listed in `deleted`.
+const KUBECTL: &str = r#"#!/usr/bin/env bash
+case "$*" in
+  *eneration*) echo 1 ;;
+  *updateRevision*) echo new ;;
+  *spec.replicas*) echo 4 ;;
+  *revision-hash*) grep --quiet "${2#pod/}" deleted && echo new || echo old ;;
+  *Ready*) echo True ;;
+  exec*) exec "${@:4}" --bootstrap-server "$SERVERS" ;;
+  delete*) echo "$3" >>deleted ;;
+esac
+"#;
+
+#[test]
+#[ignore = "needs bash"]
+fn a_rollout_deletes_no_pod_that_the_cluster_needs_while_another_is_down() {
+    assert!(include_str!("../../deploy/kubernetes.yaml").contains("updateStrategy: { type: OnDelete }"));
+    let mut cluster = Cluster::start(3, &[]);
+    cluster.create("t", "");
+    cluster.kill_node(1);
+    eventually("it is missed", || (cluster.partitions("t")[0]["out_of_sync"] == json!([1])).then_some(()));
+
+    // These nodes are numbered from 1, so there is no pod 0 to replace. The pod that is down is up to date.
+    let deleted = cluster.file("deleted", "floodmark-0\nfloodmark-1\n");
+    fs::set_permissions(cluster.file("kubectl", KUBECTL), Permissions::from_mode(0o755)).unwrap();
+    let binaries = Path::new(env!("CARGO_BIN_EXE_floodmark")).parent().unwrap().display();
+    let path = format!("{}:{binaries}:{}", cluster.directory.path().display(), std::env::var("PATH").unwrap());
+    let mut command = undisturbed(&format!("{DEPLOY}/kubernetes-roll"));
+    let mut roll =
+        Process::start(command.current_dir(&cluster.directory).env("PATH", path).env("SERVERS", cluster.bootstrap()));
+    roll.until_it_says("Node 2 is not safe to restart");
+    assert_eq!(fs::read_to_string(&deleted).unwrap().lines().count(), 2);
+
+    let _returned = cluster.bring_back(1);
+    assert!(roll.output().contains("Every pod is up to date."));
+    assert_eq!(fs::read_to_string(&deleted).unwrap().lines().count(), 4);
+}
+
 #[test]
 #[ignore = "needs bash"]
 fn the_entry_point_finds_secrets_by_name_and_listens_where_it_advertises() {
@@ -82,7 +123,7 @@ fn the_entry_point_finds_secrets_by_name_and_listens_where_it_advertises() {
 fn systemd_finds_no_fault_in_the_unit() {
     let (directory, unit) = (TempDir::new().unwrap(), include_str!("../../deploy/floodmark.service"));
     let path = directory.path().join("floodmark.service");
-    std::fs::write(&path, unit.replace("/usr/local/bin/floodmark", env!("CARGO_BIN_EXE_floodmark"))).unwrap();
+    fs::write(&path, unit.replace("/usr/local/bin/floodmark", env!("CARGO_BIN_EXE_floodmark"))).unwrap();
     let mut verify = Process::start(Command::new("systemd-analyze").arg("verify").arg(path));
     assert_eq!(verify.output() + &verify.stderr(), "");
 }

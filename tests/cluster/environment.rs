@@ -1,11 +1,13 @@
 //! A node as containers run it: set by variables, logging JSON, and watched over HTTP.
 
-use std::net::TcpListener;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 
+use rustix::net::{AddressFamily, SocketType};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::harness::{Process, floodmark, free_ports};
+use crate::harness::{Cluster, Process, floodmark, free_ports};
 use crate::http::Http;
 
 #[test]
@@ -57,4 +59,23 @@ fn every_line_of_a_json_log_is_an_object_and_a_waiting_node_is_alive_but_not_rea
     let _taken = TcpListener::bind(("127.0.0.1", port + 2)).unwrap();
     let mut node = serve();
     assert!(!node.wait().success() && messages(&node).contains("\"ERROR\" http.listener cannot use"));
+}
+
+#[test]
+fn a_local_only_console_gives_other_machines_the_probes_and_the_metrics_and_no_page() {
+    assert!(include_str!("../../deploy/kubernetes.yaml").contains("KAFKA_HTTP_CONSOLE_LOCAL_ONLY"));
+    let cluster = Cluster::start(1, &["http.console.local.only=true"]);
+    let server: SocketAddr = cluster.console(1).trim_start_matches("http://").parse().unwrap();
+    let status_from = |source: &str, path: &str| {
+        let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+        rustix::net::bind(&socket, &SocketAddr::new(source.parse().unwrap(), 0)).unwrap();
+        rustix::net::connect(&socket, &server).unwrap();
+        let mut stream = TcpStream::from(socket);
+        write!(stream, "GET {path} HTTP/1.1\r\nHost: {server}\r\n\r\n").unwrap();
+        let status_line = BufReader::new(stream).lines().next().unwrap().unwrap();
+        status_line.split(' ').nth(1).unwrap().to_owned()
+    };
+    assert_eq!(["/", "/topics"].map(|page| status_from("127.0.0.1", page)), ["200"; 2]);
+    assert_eq!(["/", "/topics"].map(|page| status_from("127.0.0.6", page)), ["403"; 2]);
+    assert_eq!(["/livez", "/metrics"].map(|path| status_from("127.0.0.6", path)), ["200"; 2]);
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use floodmark_host::{Listener, Socket, Task};
 use floodmark_peer::{Lane, PeerError, is_hello, refuse_hello};
-use floodmark_security::{Entrance, Guest, Meter, QuotaKind, Terms, Ticket};
+use floodmark_security::{Access, Entrance, Guest, Meter, QuotaKind, Terms, Ticket};
 use tokio::time::sleep;
 
 use super::Conversation;
@@ -53,10 +53,26 @@ async fn serve(broker: Arc<Broker>, entrance: Arc<Entrance>, socket: Socket, mut
         },
     };
     let Some(guest) = entrance.receive(socket, &mut ticket, terms).await else { return };
+    let Some(login) = guest.session.stored_login() else {
+        return serve_guest(&broker, &entrance, guest, ticket, wait).await;
+    };
+    let remote = guest.remote;
+    let user = guest.session.caller().principal.clone();
+    let mut users = broker.users.subscribe();
+    // The channel lags the image for a moment, and may not yet have a user who has only just been created.
+    let is_revoked = |_: &Access| login.is_revoked(&broker.replicas.image().access);
+    tokio::select! {
+        biased;
+        () = users.wait_until(is_revoked) => entrance.report(remote, format_args!("{user} has been deleted")),
+        () = serve_guest(&broker, &entrance, guest, ticket, wait) => {}
+    }
+}
+
+async fn serve_guest(broker: &Broker, entrance: &Entrance, guest: Guest, mut ticket: Ticket, wait: Duration) {
     let remote = guest.remote;
     if is_hello(&guest.first_frame) {
         drop(ticket);
-        let Err(error) = Box::pin(serve_node(&broker, &entrance, guest)).await;
+        let Err(error) = Box::pin(serve_node(broker, entrance, guest)).await;
         return tracing::debug!("closed the connection from {remote}: {error}");
     }
     if let Err(reason) = ticket.settle() {
@@ -65,7 +81,7 @@ async fn serve(broker: Arc<Broker>, entrance: Arc<Entrance>, socket: Socket, mut
     if !wait.is_zero() {
         sleep(wait).await;
     }
-    Conversation::run(&broker, &entrance, ticket.number(), guest).await;
+    Conversation::run(broker, entrance, ticket.number(), guest).await;
 }
 
 async fn serve_node(broker: &Broker, entrance: &Entrance, guest: Guest) -> Result<Infallible, PeerError> {

@@ -45,7 +45,9 @@ pub struct MechanismConfig {
 pub struct TokenRules {
     pub keys_url: String,
     pub refresh_interval: Duration,
+    /// Empty if any audience is accepted.
     pub audiences: Vec<String>,
+    /// `None` if any issuer is accepted.
     pub issuer: Option<String>,
     pub subject_claim: String,
     pub clock_skew_seconds: u64,
@@ -127,8 +129,19 @@ impl MechanismConfig {
 
 impl TokenRules {
     fn read(values: &Values) -> Result<Self, ConfigError> {
+        let keys_url = url(values, &JWKS_URL, "OAUTHBEARER needs it, since unsigned tokens are never accepted")?;
+        // Providers sign the tokens of many tenants and services with the same keys, so a signature alone proves little.
+        for (expected, waiver, tokens) in [
+            (&EXPECTED_ISSUER, &ALLOW_UNVERIFIED_ISSUER, "from any issuer"),
+            (&EXPECTED_AUDIENCE, &ALLOW_UNVERIFIED_AUDIENCE, "for any audience"),
+        ] {
+            if values.list(expected).next().is_none() && !values.get::<bool>(waiver) {
+                let problem = format!("OAUTHBEARER needs it, or else {}=true to accept tokens {tokens}", waiver.name);
+                return Err(values.error(expected, problem));
+            }
+        }
         Ok(Self {
-            keys_url: url(values, &JWKS_URL, "OAUTHBEARER needs it, since unsigned tokens are never accepted")?,
+            keys_url,
             refresh_interval: values.millis(&JWKS_REFRESH_MS),
             audiences: values.list(&EXPECTED_AUDIENCE).map(str::to_owned).collect(),
             issuer: values.text(&EXPECTED_ISSUER).map(str::to_owned),

@@ -87,6 +87,8 @@ node_settings! {
     HTTP_SECURITY_LISTENER: "http.security.listener.name", Text;
     /// The names by which HTTP may be reached, beside IP addresses, localhost, the machine's name and the advertised ones.
     HTTP_ALLOWED_HOSTS: "http.allowed.hosts", List;
+    /// Whether the console's pages are refused to other machines, which then get only the probes and the metrics.
+    HTTP_CONSOLE_LOCAL_ONLY: "http.console.local.only", Bool, "false";
     /// text, or json for one object on each line.
     LOGGING_FORMAT: "logging.format", OneOf(&["text", "json"]), "text";
     /// The directories that hold partitions, each new one in that which has the fewest. If unset: log.dir.

@@ -70,10 +70,14 @@ node_settings! {
     JWKS_URL: "sasl.oauthbearer.jwks.endpoint.url", Text;
     /// How often those keys are fetched anew. A token with an unknown key has them fetched sooner.
     JWKS_REFRESH_MS: "sasl.oauthbearer.jwks.endpoint.refresh.ms", Long(1), "3600000";
-    /// The audiences of which a token must name one. If unset, it must name none.
+    /// The audiences of which a token must name one. OAUTHBEARER needs this or the next.
     EXPECTED_AUDIENCE: "sasl.oauthbearer.expected.audience", List;
-    /// The issuer that a token must name.
+    /// Whether, with no expected audience, a token for any audience is accepted.
+    ALLOW_UNVERIFIED_AUDIENCE: "sasl.oauthbearer.allow.unverified.audience", Bool, "false";
+    /// The issuer that a token must name. OAUTHBEARER needs this or the next.
     EXPECTED_ISSUER: "sasl.oauthbearer.expected.issuer", Text;
+    /// Whether, with no expected issuer, a token from any issuer is accepted.
+    ALLOW_UNVERIFIED_ISSUER: "sasl.oauthbearer.allow.unverified.issuer", Bool, "false";
     /// The claim that holds the user's name.
     SUBJECT_CLAIM: "sasl.oauthbearer.sub.claim.name", Text, "sub";
     /// How far the issuer's clock may differ from this node's.

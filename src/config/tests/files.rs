@@ -55,13 +55,13 @@ fn a_rendered_file_reads_back() {
 #[test]
 fn a_misspelt_key_gets_a_suggestion_and_kafkas_own_get_one_notice() {
     let config = load(
-        "num.partition=3\nmin_insync_replicas=2\nnum.io.threads=8\nlog.preallocate=true\nssl.protocol=TLS\nwhatever=1",
+        "num.partition=3\nauto_create_topics_enable=false\nnum.io.threads=8\nlog.preallocate=true\nssl.protocol=TLS\nwhatever=1",
     )
     .unwrap();
     assert_eq!(config.without_effect, ["num.io.threads", "log.preallocate", "ssl.protocol"]);
     let expected = [
         "file:1: unknown setting \"num.partition\" is ignored; did you mean num.partitions?",
-        "file:2: unknown setting \"min_insync_replicas\" is ignored; did you mean min.insync.replicas?",
+        "file:2: unknown setting \"auto_create_topics_enable\" is ignored; did you mean auto.create.topics.enable?",
         "file:6: unknown setting \"whatever\" is ignored",
     ];
     assert_eq!(config.warnings, expected);
@@ -139,11 +139,12 @@ fn variables_are_named_as_in_kafkas_image_and_win_over_the_file() {
             ("CLUSTER_ID", "ours"),
             ("KAFKA_HEAP_OPTS", "-Xmx1G"),
             ("KAFKA_PORT", "tcp://192.0.2.1:9092"),
+            ("KAFKA_SSL_SERVICE_HOST", "192.0.2.1"),
             ("NUM_PARTITIONS", "7"),
         ]
         .map(|(name, value)| (name.to_owned(), value.to_owned())),
     );
-    assert_eq!(passed_over, ["KAFKA_HEAP_OPTS", "KAFKA_PORT"]);
+    assert_eq!(passed_over, ["KAFKA_HEAP_OPTS", "KAFKA_PORT", "KAFKA_SSL_SERVICE_HOST"]);
     let keys = ["num.partitions", "listener.name.in_side.scram-sha-256.sasl.jaas.config", "cluster.id", "node.id"];
     assert_eq!(keys.map(|key| properties.get(key).unwrap()), ["9", "x", "ours", "4"]);
 }

@@ -11,7 +11,7 @@ use super::oauth::{self, Validator};
 use super::plain;
 use super::scram::{Challenge, Opening};
 use super::users::Users;
-use crate::{Access, Credentials, Principal};
+use crate::{Access, Credentials, Principal, StoredLogin};
 
 const INVALID_TOKEN: &str = r#"{"status":"invalid_token"}"#;
 
@@ -128,6 +128,13 @@ impl Method {
             (Credentials::Password { .. }, Mechanism::OAuthBearer) => return None,
         };
         Some(if is_right { Ok(user.clone()) } else { Err(self.bad_password(access, user)) })
+    }
+
+    /// For a user who has just logged in. `None` if that was with a token, or if only the node's file has the user.
+    pub fn stored_login(&self, user: &str, access: &Access) -> Option<StoredLogin> {
+        let login = StoredLogin { user: user.to_owned(), mechanism: self.mechanism };
+        let is_by_file = self.users.is_in_file(user) && login.is_revoked(access);
+        (self.tokens.is_none() && !is_by_file).then_some(login)
     }
 
     /// `reply` is there if the password was right.

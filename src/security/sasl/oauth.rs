@@ -90,6 +90,7 @@ impl Validator {
         let (TokenRules { audiences, issuer, clock_skew_seconds, .. }, mut validation) =
             (&self.rules, Validation::new(algorithm));
         (validation.leeway, validation.validate_nbf) = (*clock_skew_seconds, true);
+        validation.validate_aud = !audiences.is_empty();
         if !audiences.is_empty() {
             validation.set_audience(audiences);
             validation.required_spec_claims.insert("aud".to_owned());

@@ -42,7 +42,11 @@ impl Users {
     }
 
     pub fn knows(&self, access: &Access, user: &str) -> bool {
-        self.digests.contains_key(user) || self.credentials.contains_key(user) || stored(access, user).next().is_some()
+        self.is_in_file(user) || stored(access, user).next().is_some()
+    }
+
+    pub fn is_in_file(&self, user: &str) -> bool {
+        self.digests.contains_key(user) || self.credentials.contains_key(user)
     }
 
     /// The metadata wins over the file, so that the first user's password can be changed like any other.

@@ -16,7 +16,7 @@ fn each_mechanism_takes_the_right_password_alone_and_no_secret_is_ever_shown() {
         &[
             "ssl.key.password=key-password",
             "sasl.oauthbearer.token.endpoint.url=file:/t?url-password",
-            "ssl.keystore.pasword=odd-password",
+            "backup.password=odd-password",
         ],
     );
     secured.cluster.run("configs set --loggers 1 root=DEBUG kafka.request.logger=DEBUG");
@@ -92,6 +92,48 @@ fn a_token_must_be_current_for_us_and_signed_by_a_key_of_the_issuer_even_a_new_o
         with(&secured.issuer.token("admin", json!({}))).wait().success().then_some(())
     });
     with(&good).error_line();
+}
+
+#[test]
+fn a_token_for_any_audience_and_from_any_issuer_is_taken_once_both_checks_are_waived() {
+    let waivers = [
+        "sasl.oauthbearer.expected.audience=",
+        "sasl.oauthbearer.expected.issuer=",
+        "sasl.oauthbearer.allow.unverified.audience=true",
+        "sasl.oauthbearer.allow.unverified.issuer=true",
+    ];
+    let secured = Secured::start(1, "SASL_PLAINTEXT", &waivers);
+    let file = secured.authority.file("token", &secured.issuer.token("admin", json!({ "aud": "a", "iss": "b" })));
+    let properties = "security.protocol=SASL_PLAINTEXT\nsasl.mechanism=OAUTHBEARER\n";
+    secured.with(&format!("{properties}sasl.oauthbearer.token.endpoint.url=file:{file}"), "users list").output();
+}
+
+#[test]
+fn deleting_a_user_closes_its_connections_on_every_broker_and_changing_its_password_does_not() {
+    let secured = Secured::start(2, "SASL_PLAINTEXT", &[]);
+    secured.cluster.command("users set bob", "bob-password").output();
+    secured.until_all_list("users", "bob", 2);
+    let log_in = |port: u16, user: &str| {
+        let mut socket = Socket::connect(port);
+        socket.call(&SaslHandshakeRequest::default().with_mechanism("PLAIN".into()), 1, 1);
+        let message = format!("\0{user}\0{user}-password");
+        assert_eq!(
+            socket.call(&SaslAuthenticateRequest::default().with_auth_bytes(message.into()), 1, 2).error_code,
+            0
+        );
+        socket
+    };
+    let mut busy = log_in(secured.cluster.port, "bob");
+    let mut never_used = log_in(secured.cluster.port + 1, "bob");
+    let mut bystander = log_in(secured.cluster.port, "admin");
+    secured.cluster.command("users set bob", "changed").output();
+    assert!(busy.is_served());
+
+    secured.cluster.run("users delete bob");
+    secured.until_all_list("users", "bob", 0);
+    eventually("the open connection is closed", || (!busy.is_served()).then_some(()));
+    assert!(!never_used.is_served());
+    assert!(bystander.is_served());
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! TLS, logins, and who may do what. `tests/parity` walks every API.
 
 mod commands;
+mod ignored_settings;
 mod logins;
 mod nodes;
 mod tls;
