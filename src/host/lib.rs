@@ -13,6 +13,7 @@ mod network;
 pub mod os;
 mod payload;
 mod planted;
+mod resolver;
 mod slow_disk;
 mod task;
 pub mod watch;
@@ -43,6 +44,7 @@ pub struct Host {
     machine: Arc<dyn Machine>,
     plane: Plane,
     first_beat: Arc<OnceLock<Instant>>,
+    resolver: Arc<resolver::Resolver>,
 }
 
 /// The part of a machine that is neither disk nor network.
@@ -75,7 +77,7 @@ pub enum Plane {
 
 impl Host {
     pub fn new(disk: Arc<dyn Disk>, network: Arc<dyn Network>, machine: Arc<dyn Machine>) -> Self {
-        Self { disk, network, machine, plane: Plane::Data, first_beat: Arc::default() }
+        Self { disk, network, machine, plane: Plane::Data, first_beat: Arc::default(), resolver: Arc::default() }
     }
 
     /// The same machine, spawning onto `plane`.

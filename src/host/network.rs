@@ -16,7 +16,9 @@ use crate::{Host, Payload, TaskSet};
 pub trait Network: Send + Sync {
     /// An empty host means every interface.
     async fn listen(&self, address: &Address) -> io::Result<Box<dyn Listener>>;
-    /// Resolves the name anew on each call.
+    /// The addresses of the host with this name, each as [`Self::connect`] takes it. It may take many seconds.
+    async fn look_up(&self, name: &str) -> io::Result<Vec<String>>;
+    /// Connects to one address. [`Host::connect`] is for a host that may be given by its name.
     async fn connect(&self, address: &Address) -> io::Result<Socket>;
 }
 

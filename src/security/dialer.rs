@@ -30,6 +30,8 @@ pub struct Dialer {
     login: Option<Login>,
     issuer: Option<Arc<Location>>,
     token: Arc<Mutex<Option<Token>>>,
+    /// Held while a token is being fetched, so that dials which give up on a slow issuer cannot pile up threads.
+    renewing: Arc<tokio::sync::Mutex<()>>,
     salted: Mutex<Vec<Salted>>,
 }
 
@@ -105,7 +107,7 @@ impl Dialer {
 
     /// The caller sets the limit on frames, and the time that this may take.
     pub async fn dial(&self, host: &Host, address: &Address) -> Result<Dialled, DialError> {
-        let mut socket = host.network.connect(address).await?;
+        let mut socket = host.connect(address).await?;
         if let Some(tls) = &self.tls {
             socket = Box::pin(tls.connect(host, &address.host, socket)).await.map_err(|error| match error.kind() {
                 io::ErrorKind::InvalidData => DialError::Refused(error.to_string()),
@@ -162,6 +164,7 @@ impl Dialer {
     }
 
     async fn token(&self, host: &Host, source: &TokenSource) -> Result<Secret, String> {
+        let renewing = self.renewing.clone().lock_owned().await;
         let old = self.token.lock().clone().filter(|old| old.asked_at.elapsed() < old.lifetime);
         if let Some(old) = old.as_ref().filter(|old| old.asked_at.elapsed() < old.lifetime / 2) {
             return Ok(old.secret.clone());
@@ -170,6 +173,7 @@ impl Dialer {
         let (kept, asked_at) = (self.token.clone(), Instant::now());
         // It is kept from the other thread, since a slow issuer can outlast this dial.
         let renew = move || {
+            let _renewing = renewing;
             let (secret, lifetime) = issuer.token(&source)?;
             *kept.lock() = Some(Token { secret: secret.clone(), asked_at, lifetime });
             Ok(secret)

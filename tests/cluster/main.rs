@@ -29,6 +29,8 @@ mod secured;
 mod security;
 #[path = "../harness/session.rs"]
 mod session;
+#[cfg(target_os = "linux")]
+mod slow_lookups;
 mod startup;
 mod stress;
 mod transaction_commands;

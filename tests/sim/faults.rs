@@ -183,6 +183,20 @@ impl Cluster {
         self.change_network(|faults| faults.delays.insert(host_name(id), ms));
     }
 
+    /// Makes every name lookup on a node take this long.
+    pub fn slow_down_lookups(&self, id: i32, time: Duration) {
+        self.change_network(|faults| faults.lookup_times.insert(host_name(id), time));
+    }
+
+    /// Makes a lookup of a node's name give the addresses of these nodes. One that the cluster lacks never answers.
+    pub fn set_addresses(&self, id: i32, addresses: &[i32]) {
+        let absent = addresses.iter().copied().filter(|id| !self.nodes.contains_key(id));
+        self.change_network(|faults| {
+            faults.dark.extend(absent.map(host_name));
+            faults.addresses.insert(host_name(id), addresses.iter().copied().map(host_name).collect())
+        });
+    }
+
     pub fn put_behind_proxy(&self, id: i32) {
         self.change_network(|faults| faults.proxied.insert(host_name(id)));
     }

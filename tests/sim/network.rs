@@ -36,6 +36,10 @@ pub struct Faults {
     pub delays: BTreeMap<String, u64>,
     /// The hosts behind a proxy, which accepts for a dead process and then closes.
     pub proxied: BTreeSet<String>,
+    /// How long each host's name lookups take.
+    pub lookup_times: BTreeMap<String, Duration>,
+    /// What a lookup gives for the names that do not simply stand for their own hosts.
+    pub addresses: BTreeMap<String, Vec<String>>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -134,6 +138,15 @@ impl Network for Interface {
         }
         listeners.insert(address.clone(), sender);
         Ok(Box::new(Backlog { port: address.port, backlog }))
+    }
+
+    /// A host's address is its name, unless a test has said otherwise.
+    async fn look_up(&self, name: &str) -> io::Result<Vec<String>> {
+        let lookup_time = self.network.faults.borrow().lookup_times.get(&self.host).copied();
+        if let Some(lookup_time) = lookup_time {
+            sleep(lookup_time).await;
+        }
+        Ok(self.network.faults.borrow().addresses.get(name).cloned().unwrap_or_else(|| vec![name.to_owned()]))
     }
 
     async fn connect(&self, address: &Address) -> io::Result<Socket> {

@@ -31,6 +31,14 @@ impl Network for OsNetwork {
         bind(resolved.min_by_key(SocketAddr::is_ipv6).ok_or(io::ErrorKind::AddrNotAvailable)?)
     }
 
+    async fn look_up(&self, name: &str) -> io::Result<Vec<String>> {
+        let as_text = |address: SocketAddr| match address {
+            SocketAddr::V6(address) if address.scope_id() != 0 => format!("{}%{}", address.ip(), address.scope_id()),
+            address => address.ip().to_string(),
+        };
+        Ok(lookup_host((name, 0)).await?.map(as_text).collect())
+    }
+
     async fn connect(&self, address: &Address) -> io::Result<Socket> {
         let stream = TcpStream::connect((address.host.as_str(), address.port)).await?;
         let remote = stream.peer_addr()?;

@@ -43,13 +43,14 @@ enum Fault {
     CutReplication,
     CutControl,
     Delay,
+    SlowLookups,
     Reset,
     JumpClock,
 }
 
 use Fault::*;
 
-const FAULTS: [Fault; 32] = [
+const FAULTS: [Fault; 33] = [
     Stop,
     Kill,
     Kill,
@@ -80,6 +81,7 @@ const FAULTS: [Fault; 32] = [
     CutReplication,
     CutControl,
     Delay,
+    SlowLookups,
     Reset,
     JumpClock,
 ];
@@ -236,6 +238,19 @@ impl<'a> Nemesis<'a> {
                 .skip(world.random(0..2) as usize)
                 .for_each(|other| cluster.block(id, other, CONTROLLER_PORT)),
             Delay => cluster.delay(id, world.random(10..600)),
+            SlowLookups => {
+                let time = world.random_millis(100..6000);
+                for id in cluster.ids() {
+                    cluster.slow_down_lookups(id, time);
+                }
+                // Only a node that dials looks anything up, and one that has just started knows no address.
+                if world.random(0..2) == 0 {
+                    cluster.reset_connections(id);
+                } else {
+                    cluster.kill(id).await;
+                    cluster.start(id);
+                }
+            }
             Reset => cluster.reset_connections(id),
             JumpClock => {
                 cluster.jump_clock(id, world.random(0..2 * MAX_CLOCK_ERROR_MS) as i64 - MAX_CLOCK_ERROR_MS as i64)

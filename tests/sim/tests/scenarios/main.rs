@@ -13,6 +13,7 @@ mod fetch;
 mod formats;
 mod groups;
 mod lineage;
+mod lookups;
 mod lost_files;
 mod lost_raft_state;
 mod mirror;

@@ -1,0 +1,104 @@
+//! Name lookups that take longer than any timeout between nodes.
+
+use std::time::Duration;
+
+use floodmark_sim::{Cluster, eventually, simulate};
+
+use crate::requests::*;
+
+const LOOKUP_TIMES: [Duration; 2] = [Duration::from_millis(1500), Duration::from_secs(5)];
+
+#[test]
+fn with_slow_lookups_a_cluster_forms_elects_takes_writes_and_lets_nodes_rejoin() {
+    for lookup_time in LOOKUP_TIMES {
+        simulate(1, async |world| {
+            let mut cluster = Cluster::new(&world, 4, &[]);
+            for id in cluster.ids() {
+                cluster.slow_down_lookups(id, lookup_time);
+                cluster.start(id);
+            }
+            cluster.until_all_active().await;
+            create(&cluster, &[&[1, 2, 3, 4]]).await;
+            write(&cluster, "a").await;
+
+            let first_controller = controller(&cluster, 4).await;
+            for (victim, value) in [(first_controller, "b"), (4, "c")] {
+                cluster.kill(victim).await;
+                let is_replaced = || !partition(&cluster).in_sync_replicas.iter().any(|id| id.0 == victim);
+                eventually("the dead node has left the ISR", async || is_replaced().then_some(())).await;
+                write(&cluster, value).await;
+                cluster.start(victim);
+                let is_whole = || partition(&cluster).in_sync_replicas.len() == 4;
+                eventually("the node has rejoined the ISR", async || is_whole().then_some(())).await;
+            }
+            assert_eq!(read_all(&cluster).await, "abc");
+        });
+    }
+}
+
+#[test]
+fn lookups_that_turn_slow_do_not_delay_a_failover() {
+    simulate(1, async |world| {
+        let mut cluster = Cluster::started(&world, 3, &[]).await;
+        let first_controller = controller(&cluster, 1).await;
+        let mut replicas = cluster.ids();
+        replicas.sort_by_key(|&id| id != first_controller);
+        create(&cluster, &[&replicas]).await;
+        write(&cluster, "a").await;
+        for id in cluster.ids() {
+            cluster.slow_down_lookups(id, Duration::from_secs(5));
+        }
+
+        let killed_at = tokio::time::Instant::now();
+        cluster.kill(first_controller).await;
+        until_decided(&cluster, replicas[1], &replicas[1..]).await;
+        write(&cluster, "b").await;
+        assert!(killed_at.elapsed() < Duration::from_secs(1), "it took {:?}", killed_at.elapsed());
+    });
+}
+
+#[test]
+fn addresses_that_never_answer_are_skipped_even_when_they_outlast_one_attempt() {
+    simulate(1, async |world| {
+        let mut cluster = Cluster::new(&world, 3, &[]);
+        for id in cluster.ids() {
+            cluster.set_addresses(id, &[91, 92, 93, 94, 95, 96, id]);
+            cluster.start(id);
+        }
+        cluster.until_all_active().await;
+        create(&cluster, &[&[1, 2, 3]]).await;
+        write(&cluster, "a").await;
+    });
+}
+
+#[test]
+fn a_follower_that_has_dialled_its_leaders_old_address_finds_the_new_one() {
+    simulate(1, async |world| {
+        let mut cluster = Cluster::new(&world, 6, &[]);
+        for id in cluster.ids() {
+            cluster.start(id);
+        }
+        cluster.until_all_active().await;
+        // At first the leader's name stands for an address where another broker answers.
+        cluster.slow_down_lookups(5, Duration::from_secs(5));
+        create(&cluster, &[&[4, 5]]).await;
+        cluster.set_addresses(4, &[6]);
+        tokio::time::sleep(5 * A_WHILE).await;
+        cluster.set_addresses(4, &[4]);
+        cluster.reset_connections(5);
+
+        // The follower dials the old address once more, since its lookup is slow.
+        tokio::time::sleep(5 * A_WHILE).await;
+        write(&cluster, "a").await;
+        assert_same_bytes(&cluster, &[4, 5]);
+    });
+}
+
+/// Writes once with acks=all, as soon as the partition's leader takes that.
+async fn write(cluster: &Cluster, value: &str) {
+    eventually("the write is acknowledged", async || {
+        let leader = partition(cluster).leader?;
+        produce(&mut cluster.connect(leader.0).await, ALL, batch(&[value])).await.ok()
+    })
+    .await;
+}
