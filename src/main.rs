@@ -4,6 +4,7 @@
 
 mod cli;
 
+use std::backtrace::{Backtrace, BacktraceStatus};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -19,20 +20,23 @@ static ALLOCATOR_OPTIONS: &[u8; 52] = b"calloc_madvise_threshold:524288,dirty_de
 
 fn main() -> ExitCode {
     // A broken invariant ends the process, not merely its task: we hold people's data.
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
+    std::panic::set_hook(Box::new(|panic| {
+        let backtrace = Backtrace::capture();
+        let calls =
+            if backtrace.status() == BacktraceStatus::Captured { format!("\n{backtrace}") } else { String::new() };
+        let thread = std::thread::current();
+        // Not by the usual hook, which would wait on a full pipe, and leave the process running with its invariant broken.
+        cli::finish(Some(&format!("thread '{}' {panic}{calls}", thread.name().unwrap_or("unnamed"))));
         std::process::abort();
     }));
 
-    match cli::Command::parse().run() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) if cli::is_closed_output(&error) => ExitCode::SUCCESS,
-        Err(error) if error.is::<cli::Negative>() => ExitCode::from(cli::Negative::EXIT_CODE),
-        Err(error) => {
-            let prefix = if error.is::<cli::Verbatim>() { "" } else { "error: " };
-            cli::note(format_args!("{prefix}{error:#}"));
-            ExitCode::FAILURE
-        }
-    }
+    let (code, reason) = match cli::Command::parse().run() {
+        Ok(()) => (ExitCode::SUCCESS, None),
+        Err(error) if cli::is_closed_output(&error) => (ExitCode::SUCCESS, None),
+        Err(error) if error.is::<cli::Negative>() => (ExitCode::from(cli::Negative::EXIT_CODE), None),
+        Err(error) if error.is::<cli::Verbatim>() => (ExitCode::FAILURE, Some(error.to_string())),
+        Err(error) => (ExitCode::FAILURE, Some(format!("error: {error:#}"))),
+    };
+    cli::finish(reason.as_deref());
+    code
 }

@@ -13,7 +13,8 @@ use floodmark_metadata::{Image, Owner, Partition, Topic};
 use floodmark_wire::records::{Batch, BatchHeader, HEADER_BYTES};
 use serde_json::{Value, json};
 
-use super::{consume, print, print_json};
+use super::consume;
+use super::output::print_or_end;
 
 /// Print a segment or the metadata straight from the disk. It needs no running node, and changes nothing.
 #[derive(Args)]
@@ -154,11 +155,11 @@ impl Dump {
     /// For people it leaves out the fields that hold nothing.
     fn line(&self, kind: &str, fields: &[(&str, Value)]) -> Result<()> {
         if self.json {
-            return print_json(&Value::from_iter(fields.iter().cloned().chain([("kind", json!(kind))])));
+            return print_or_end(Value::from_iter(fields.iter().cloned().chain([("kind", json!(kind))])));
         }
         let shown =
             fields.iter().filter(|(_, value)| ![json!(null), json!(false), json!([]), json!({})].contains(value));
-        print(shown.fold(kind.to_owned(), |line, (name, value)| format!("{line} {name}={value}")))
+        print_or_end(shown.fold(kind.to_owned(), |line, (name, value)| format!("{line} {name}={value}")))
     }
 }
 

@@ -14,7 +14,8 @@ use floodmark_mirror::{
 use serde_json::json;
 
 use super::connect::client_options;
-use super::output::{counted, parse_size, size, table};
+use super::line_queue::describe_dropped;
+use super::output::{counted, parse_size, queue_standard_output, size, table};
 use super::signals::stop_requested;
 use super::{Consent, Negative, print, print_json};
 
@@ -109,6 +110,11 @@ impl MirrorCommand {
         ensure!(fetch_size <= LARGEST_FETCH_BYTES, "--fetch-size is {}, and the most is {most}", size(fetch_size));
         let (stop, mirror) = (stop_requested()?, choice.mirror().await?);
         // Copying goes on when nobody reads of it.
+        let as_json = choice.json;
+        queue_standard_output(move |count| match as_json {
+            true => json!({ "event": "dropped", "lines": count }).to_string(),
+            false => describe_dropped(count),
+        })?;
         let report = |event| drop(if choice.json { print_json(&event) } else { print(describe(event)) });
         tokio::select! {
             () = stop => Ok(()),

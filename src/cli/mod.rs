@@ -11,6 +11,7 @@ mod dump;
 mod elect;
 mod groups;
 mod health;
+mod line_queue;
 mod logging;
 mod mirror;
 mod moves;
@@ -32,8 +33,8 @@ use std::io::{self, IsTerminal, Write};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, CommandFactory, Parser};
 use floodmark_wire::NodeId;
-pub use output::{is_closed_output, note};
-use output::{print, print_json};
+pub use output::{finish, is_closed_output};
+use output::{note, print, print_json};
 
 /// A Kafka-compatible clustered broker in one binary.
 #[derive(Parser)]

@@ -1,23 +1,75 @@
 //! Tables and sentences for people, and JSON for scripts.
 
 use std::fmt::Display;
+use std::fs::File;
 use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::sync::OnceLock;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use comfy_table::{Table, presets};
+
+use super::line_queue::LineQueue;
 
 /// Whether the reader of our output has gone, as `head` does. That is no failure.
 pub fn is_closed_output(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
-/// A line on standard error, if anybody is still reading that.
-pub fn note(line: std::fmt::Arguments<'_>) {
-    let _ = writeln!(io::stderr(), "{line}");
+/// These are set by the commands that run until they are stopped, and must go on whether or not anybody reads.
+static STANDARD_OUTPUT_QUEUE: OnceLock<LineQueue> = OnceLock::new();
+static STANDARD_ERROR_QUEUE: OnceLock<LineQueue> = OnceLock::new();
+
+/// From now on, [`print`] never waits. `describe_dropped` makes the line that stands for those which did not fit.
+pub fn queue_standard_output(describe_dropped: impl Fn(u64) -> String + Send + 'static) -> Result<()> {
+    let queue = start_queue(io::stdout(), describe_dropped)?;
+    STANDARD_OUTPUT_QUEUE.get_or_init(|| queue);
+    Ok(())
 }
 
-/// A line on standard output.
+/// From now on, [`note`] never waits. `describe_dropped` makes the line that stands for those which did not fit.
+pub fn queue_standard_error(describe_dropped: impl Fn(u64) -> String + Send + 'static) -> Result<LineQueue> {
+    let queue = start_queue(io::stderr(), describe_dropped)?;
+    Ok(STANDARD_ERROR_QUEUE.get_or_init(|| queue).clone())
+}
+
+fn start_queue(stream: impl AsFd, describe_dropped: impl Fn(u64) -> String + Send + 'static) -> Result<LineQueue> {
+    // With a descriptor of its own, a blocked writer holds none of the standard library's locks.
+    let start = |descriptor| LineQueue::start(File::from(descriptor), describe_dropped);
+    stream.as_fd().try_clone_to_owned().and_then(start).context("cannot start writing the output")
+}
+
+/// Says why the process ends, if there is a reason, and gives the lines that are queued a moment to get out.
+pub fn finish(reason: Option<&str>) {
+    match (reason, STANDARD_ERROR_QUEUE.get()) {
+        (Some(reason), Some(queue)) => queue.push_last(reason),
+        (Some(reason), None) => note(format_args!("{reason}")),
+        (None, _) => {}
+    }
+    for queue in [&STANDARD_OUTPUT_QUEUE, &STANDARD_ERROR_QUEUE].into_iter().filter_map(OnceLock::get) {
+        queue.flush();
+    }
+}
+
+/// A line on standard error, if anybody is still reading that.
+pub fn note(line: std::fmt::Arguments<'_>) {
+    match STANDARD_ERROR_QUEUE.get() {
+        Some(queue) => queue.push(line),
+        None => drop(writeln!(io::stderr(), "{line}")),
+    }
+}
+
+/// A line on standard output. If its reader has gone, the command still does its work and ends with its own exit code.
 pub fn print(line: impl Display) -> Result<()> {
+    if let Some(queue) = STANDARD_OUTPUT_QUEUE.get() {
+        queue.push(line);
+        return Ok(());
+    }
+    print_or_end(line).or_else(|error| if is_closed_output(&error) { Ok(()) } else { Err(error) })
+}
+
+/// A line on standard output, for a command that does nothing but print, and so ends when its reader has gone.
+pub fn print_or_end(line: impl Display) -> Result<()> {
     Ok(writeln!(io::stdout(), "{line}")?)
 }
 

@@ -12,11 +12,11 @@ use floodmark_host::os::{self, Runtimes};
 use floodmark_raft::SledStore;
 use tokio::sync::oneshot;
 
-use super::logging;
 use super::settings::{KeyValue, apply_environment, apply_overrides, parse_key_value, read_properties};
 use super::signals::stop_requested;
+use super::{Verbatim, logging};
 
-/// Run one node in the foreground, until SIGTERM or Ctrl-C.
+/// Run one node in the foreground, until SIGTERM, SIGHUP or Ctrl-C.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark serve config/single-node.properties --override num.partitions=6\n\n\
     Variables such as KAFKA_NUM_PARTITIONS win over the file. RUST_LOG=floodmark=debug logs more.")]
@@ -42,7 +42,10 @@ impl Serve {
         let (properties, passed_over) = self.node.properties(self.stop_with.is_none())?;
         let as_json = properties.get(LOGGING_FORMAT.name) == Some("json");
         let outcome = self.run_node(&properties, passed_over, as_json);
-        outcome.map_err(|error| if as_json { logging::last_words_in_json(&error) } else { error })
+        outcome.map_err(|error| match as_json {
+            true => Verbatim(logging::json_line("ERROR", &format!("{error:#}"))).into(),
+            false => error,
+        })
     }
 
     fn run_node(&self, properties: &Properties, mut without_effect: Vec<String>, as_json: bool) -> Result<()> {

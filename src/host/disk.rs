@@ -19,6 +19,10 @@ pub trait Disk: Send + Sync {
     fn remove_dir_all(&self, path: &Path) -> io::Result<()>;
     /// Makes the creations, renames and removals in a directory durable.
     fn sync_dir(&self, path: &Path) -> io::Result<()>;
+    /// Makes `path`'s own entry in `parent` durable.
+    fn sync_entry(&self, parent: &Path, _path: &Path) -> io::Result<()> {
+        self.sync_dir(parent)
+    }
     /// Takes an exclusive lock, or fails with [`io::ErrorKind::WouldBlock`] if another process holds it.
     fn lock(&self, path: &Path) -> io::Result<FileLock>;
     /// That of the file system which holds `path`.
@@ -105,7 +109,7 @@ impl dyn Disk {
 
     pub fn sync_parent(&self, path: &Path) -> DiskResult<()> {
         let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        self.sync_dir(parent).during("sync", parent)
+        self.sync_entry(parent, path).during("sync", parent)
     }
 }
 

@@ -33,6 +33,8 @@ mod session;
 mod slow_lookups;
 mod startup;
 mod stress;
+#[cfg(target_os = "linux")]
+mod surroundings;
 mod transaction_commands;
 #[path = "../harness/transactions.rs"]
 mod transactions;

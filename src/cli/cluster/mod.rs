@@ -19,6 +19,8 @@ use tokio::time::{sleep, timeout};
 
 use node::{Node, lock_file, next_exit, settings_file};
 
+use super::line_queue::describe_dropped;
+use super::output::{queue_standard_error, queue_standard_output};
 use super::settings::{KeyValue, parse_key_value};
 use super::signals::stop_requested;
 use super::{note, print};
@@ -46,6 +48,8 @@ pub struct Cluster {
 impl Cluster {
     pub async fn run(self) -> Result<()> {
         let mut stop = std::pin::pin!(stop_requested()?);
+        queue_standard_output(describe_dropped)?;
+        queue_standard_error(describe_dropped)?;
         let directory = std::path::absolute(&self.data_dir)?;
         let files = self.settings(&directory)?;
         // It asks whether the nodes are ready as one of them would.
@@ -102,11 +106,10 @@ async fn supervise(nodes: &mut [Node], dialer: &Arc<Dialer>) -> Result<()> {
         () = ready => {}
         (node, _) = next_exit(nodes) => bail!("node {} did not start: {}", node.id, node.last_words()),
     }
-    // The cluster runs on whether or not anybody reads this.
-    let _ = announce(nodes);
+    announce(nodes)?;
     loop {
         let (node, status) = next_exit(nodes).await;
-        let _ = print(format!("node {} is down ({status}). To bring it back:\n  {}", node.id, node.shell_command()));
+        print(format!("node {} is down ({status}). To bring it back:\n  {}", node.id, node.shell_command()))?;
     }
 }
 

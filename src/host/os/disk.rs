@@ -20,6 +20,17 @@ fn open(path: &Path, mode: OpenMode) -> io::Result<fs::File> {
     OpenOptions::new().read(true).write(true).create(create).truncate(truncate).open(path)
 }
 
+#[cfg(target_os = "linux")]
+fn sync_file_system(path: &Path) -> io::Result<()> {
+    Ok(rustix::fs::syncfs(fs::File::open(path)?)?)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn sync_file_system(_: &Path) -> io::Result<()> {
+    rustix::fs::sync();
+    Ok(())
+}
+
 impl Disk for OsDisk {
     fn max_descriptors(&self) -> usize {
         let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
@@ -55,6 +66,14 @@ impl Disk for OsDisk {
 
     fn sync_dir(&self, path: &Path) -> io::Result<()> {
         fs::File::open(path)?.sync_all()
+    }
+
+    fn sync_entry(&self, parent: &Path, path: &Path) -> io::Result<()> {
+        match self.sync_dir(parent) {
+            // A directory must be readable to be synced, and a data directory's parent may be merely searchable.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => sync_file_system(path),
+            outcome => outcome,
+        }
     }
 
     fn lock(&self, path: &Path) -> io::Result<FileLock> {

@@ -1,0 +1,195 @@
+//! Output that nobody waits for.
+//!
+//! A pipe whose reader has stopped blocks its writer for good. A node's threads would then stop one by one, each at its
+//! next log line. So lines go into a queue, and a thread that does nothing else writes them.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+
+/// Lines that would take the queue past this are dropped, and counted.
+const MAX_QUEUED_BYTES: usize = 4 << 20;
+/// At exit, an output that takes no line for this long is given up.
+const FLUSH_STALL: Duration = Duration::from_secs(1);
+/// At exit, an output that merely trickles is given up after this long.
+const LONGEST_FLUSH: Duration = Duration::from_secs(5);
+const FULL_OUTPUT_PAUSE: Duration = Duration::from_millis(10);
+
+/// Clones share one queue.
+#[derive(Clone)]
+pub struct LineQueue(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    has_entries: Condvar,
+    has_progressed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    entries: VecDeque<Entry>,
+    bytes: usize,
+    is_writing: bool,
+}
+
+enum Entry {
+    Line(Vec<u8>),
+    /// So many lines are missing at this place.
+    Dropped(u64),
+}
+
+impl LineQueue {
+    /// `describe_dropped` makes the line that stands for so many dropped ones.
+    pub fn start(
+        output: impl Write + Send + 'static,
+        describe_dropped: impl Fn(u64) -> String + Send + 'static,
+    ) -> io::Result<Self> {
+        let queue = Self(Arc::default());
+        let shared = queue.0.clone();
+        std::thread::Builder::new()
+            .name("output".to_owned())
+            .spawn(move || shared.write_all(output, describe_dropped))?;
+        Ok(queue)
+    }
+
+    /// Queues `text` with a line end, or drops it if the queue is full.
+    pub fn push(&self, text: impl std::fmt::Display) {
+        self.push_bytes(format!("{text}\n").into_bytes(), MAX_QUEUED_BYTES);
+    }
+
+    /// Queues the last thing that a process has to say, however full the queue is.
+    pub fn push_last(&self, text: impl std::fmt::Display) {
+        self.push_bytes(format!("{text}\n").into_bytes(), usize::MAX);
+    }
+
+    fn push_bytes(&self, line: Vec<u8>, limit: usize) {
+        let mut state = self.0.state.lock();
+        if state.bytes + line.len() <= limit {
+            state.bytes += line.len();
+            state.entries.push_back(Entry::Line(line));
+        } else if let Some(Entry::Dropped(count)) = state.entries.back_mut() {
+            *count += 1;
+        } else {
+            state.entries.push_back(Entry::Dropped(1));
+        }
+        self.0.has_entries.notify_one();
+    }
+
+    /// Waits until every line has been written, unless the output does not take them.
+    pub fn flush(&self) {
+        let deadline = std::time::Instant::now() + LONGEST_FLUSH;
+        let mut state = self.0.state.lock();
+        while state.is_writing || !state.entries.is_empty() {
+            let stalled_at = deadline.min(std::time::Instant::now() + FLUSH_STALL);
+            if self.0.has_progressed.wait_until(&mut state, stalled_at).timed_out() {
+                return;
+            }
+        }
+    }
+}
+
+/// For `tracing`, which writes each line in one call.
+impl Write for LineQueue {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        self.push_bytes(line.to_vec(), MAX_QUEUED_BYTES);
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Shared {
+    fn write_all(&self, mut output: impl Write, describe_dropped: impl Fn(u64) -> String) -> ! {
+        // The lines that the output has refused, as a full disk does, and that it has yet to be told of.
+        let mut lost = 0;
+        loop {
+            let entry = self.next_entry();
+            if let Entry::Dropped(count) = entry {
+                lost += count;
+            }
+            if lost > 0 && write_line(&mut output, format!("{}\n", describe_dropped(lost)).as_bytes()).is_ok() {
+                lost = 0;
+            }
+            if let Entry::Line(line) = entry
+                && write_line(&mut output, &line).is_err()
+            {
+                lost += 1;
+            }
+        }
+    }
+
+    /// Also says that the entry before has been dealt with.
+    fn next_entry(&self) -> Entry {
+        let mut state = self.state.lock();
+        state.is_writing = false;
+        self.has_progressed.notify_all();
+        loop {
+            if let Some(entry) = state.entries.pop_front() {
+                if let Entry::Line(line) = &entry {
+                    state.bytes -= line.len();
+                }
+                state.is_writing = true;
+                return entry;
+            }
+            self.has_entries.wait(&mut state);
+        }
+    }
+}
+
+/// Waits for room also where whoever started this process has made its output non-blocking.
+fn write_line(output: &mut impl Write, mut line: &[u8]) -> io::Result<()> {
+    while !line.is_empty() {
+        match output.write(line) {
+            Ok(0) => return Err(ErrorKind::WriteZero.into()),
+            Ok(written) => line = &line[written..],
+            Err(error) if error.kind() == ErrorKind::WouldBlock => std::thread::sleep(FULL_OUTPUT_PAUSE),
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
+/// What stands for dropped lines in plain text.
+pub fn describe_dropped(count: u64) -> String {
+    format!("{count} line(s) were dropped here, because the output did not take them")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+
+    use super::*;
+
+    #[test]
+    fn a_full_pipe_costs_bounded_memory_and_every_line_is_either_written_in_order_or_counted() {
+        const LINES: u64 = 20_000;
+        let (reader, writer) = io::pipe().unwrap();
+        let queue = LineQueue::start(writer, |count| format!("dropped {count}")).unwrap();
+        for number in 0..LINES {
+            queue.push(format_args!("{number:01000}"));
+        }
+        assert!(queue.0.state.lock().bytes <= MAX_QUEUED_BYTES);
+        queue.push_last("last");
+
+        let mut next = 0;
+        let mut dropped = 0;
+        for line in BufReader::new(reader).lines().map(Result::unwrap).take_while(|line| line != "last") {
+            if let Some(count) = line.strip_prefix("dropped ") {
+                dropped += count.parse::<u64>().unwrap();
+                next += count.parse::<u64>().unwrap();
+            } else {
+                assert_eq!(line.parse(), Ok(next));
+                next += 1;
+            }
+        }
+        assert_eq!(next, LINES);
+        assert!(dropped > LINES / 2);
+    }
+}
