@@ -27,7 +27,7 @@ impl Balance {
         }
         let mut layout = Layout::of(&survey);
         layout.balance();
-        self.moving.run(&self.connect, &client, layout.into_plan()).await?;
+        self.moving.run(&self.connect, &client, layout.into_plan_with_running(&survey)).await?;
         // Also for the partitions that have not moved.
         if !self.moving.dry_run {
             client.elect_leaders(Election::Preferred, None).await?;

@@ -5,23 +5,26 @@ use std::convert::Infallible;
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use clap::Args;
-use floodmark_client::{ClientOptions, Consumer, GroupConsumer, Record, StartAt};
-use jiff::{SignedDuration, Timestamp, civil, tz};
+use floodmark_client::{Client, ClientOptions, Consumer, Gap, GroupConsumer, Record, Stall, StartAt};
+use jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep};
 
 use super::connect::{Connect, READ_COMMITTED, READ_UNCOMMITTED};
 use super::signals::stop_requested;
+use super::{is_closed_output, note, time};
 
 /// After Ctrl-C, output that is under way gets this long, so that what was printed is also committed.
 const OUTPUT_GRACE: Duration = Duration::from_secs(1);
+/// A partition that cannot be read for less than this is taken to be between two leaders.
+const LONG_STALL: Duration = Duration::from_secs(5);
 
-/// Print a topic's records, from its end unless told otherwise, until Ctrl-C.
+/// Print a topic's records, from its end unless told otherwise, until Ctrl-C. Exits with 1 if it has missed any.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark consume orders --from-beginning --print-key --until-end")]
 pub struct Consume {
@@ -39,8 +42,8 @@ pub struct Consume {
     /// Start at this offset in each partition
     #[arg(long, visible_alias = "offset", group = "start", value_name = "OFFSET", value_parser = clap::value_parser!(i64).range(0..))]
     from_offset: Option<i64>,
-    /// Start at a time: 2026-03-01T09:30:00Z, a local date and time, Unix milliseconds, or so long ago, such as 15m
-    #[arg(long, group = "start", value_name = "TIME", value_parser = parse_time)]
+    /// Start at a time: 2026-03-01T09:30:00Z, a local date and time, Unix seconds or milliseconds, or so long ago, such as 15m
+    #[arg(long, group = "start", value_name = "TIME", value_parser = time::parse)]
     from_time: Option<i64>,
     /// With read_committed, skip aborted transactions and stop at open ones [default: read_uncommitted]
     #[arg(long, value_name = "LEVEL", value_parser = [READ_UNCOMMITTED, READ_COMMITTED])]
@@ -75,30 +78,51 @@ enum Reader {
     InGroup(Box<GroupConsumer>),
 }
 
+struct Progress {
+    /// With `--until-end`.
+    ends: Option<BTreeMap<i32, i64>>,
+    gaps: usize,
+    /// When the stall that was last reported began.
+    reported_stall: Option<Instant>,
+}
+
 impl Consume {
     pub async fn run(self) -> Result<()> {
         let reads_committed = self.isolation_level.as_ref().map(|level| level == READ_COMMITTED);
         let isolate =
             |options: &mut ClientOptions| options.reads_committed = reads_committed.unwrap_or(options.reads_committed);
         let client = self.connect.client_with(isolate).await?;
-        let topic = client.topic(&self.topic).await?;
-        let partitions = if self.partitions.is_empty() {
-            topic.partitions.keys().copied().collect()
-        } else {
-            self.partitions.clone()
-        };
-        let ends =
-            if self.until_end { Some(client.offsets(&self.topic, &partitions, StartAt::Latest).await?) } else { None };
+        client.topic(&self.topic).await?;
+        if let Some(time) = self.from_time {
+            note(format_args!("Reading from {}.", time::describe(time)));
+        }
+        let mut progress = Progress { ends: self.ends(&client).await?, gaps: 0, reported_stall: None };
         let chosen = (!self.partitions.is_empty()).then_some(&self.partitions[..]);
         let mut reader = match &self.group {
-            Some(group) => Reader::InGroup(GroupConsumer::new(client, group, &self.topic, self.start()).into()),
-            None => Reader::Alone(Consumer::new(client, &self.topic, chosen, self.start()).await?.into()),
+            Some(group) => Reader::InGroup(GroupConsumer::new(client.clone(), group, &self.topic, self.start()).into()),
+            None => Reader::Alone(Consumer::new(client.clone(), &self.topic, chosen, self.start()).await?.into()),
         };
-        let outcome = self.print_records(&mut reader, ends.as_ref()).await;
-        if let Reader::InGroup(member) = reader {
+        let outcome = self.print_records(&client, &mut reader, &mut progress).await;
+        if let Reader::InGroup(member) = &mut reader {
             member.close().await?;
         }
+        progress.report_gaps(&mut reader);
+        if outcome.as_ref().err().is_none_or(is_closed_output) {
+            ensure!(progress.gaps == 0, "the output is not the topic's records as they are: see the warnings above");
+        }
         outcome
+    }
+
+    /// With `--until-end`, where each partition ends now.
+    async fn ends(&self, client: &Client) -> Result<Option<BTreeMap<i32, i64>>> {
+        if !self.until_end {
+            return Ok(None);
+        }
+        let mut partitions = self.partitions.clone();
+        if partitions.is_empty() {
+            partitions.extend(client.topic(&self.topic).await?.partitions.keys());
+        }
+        Ok(Some(client.offsets(&self.topic, &partitions, StartAt::Latest).await?))
     }
 
     fn start(&self) -> StartAt {
@@ -106,21 +130,27 @@ impl Consume {
         given.unwrap_or(if self.from_beginning || self.until_end { StartAt::Earliest } else { StartAt::Latest })
     }
 
-    async fn print_records(&self, reader: &mut Reader, ends: Option<&BTreeMap<i32, i64>>) -> Result<()> {
-        let (mut stdout, is_terminal) = (tokio::io::stdout(), io::stdout().is_terminal());
-        let (mut stop, mut is_stopping) = (std::pin::pin!(stop_requested()?), false);
-        let (mut left, mut quiet_since) = (self.max_messages.unwrap_or(u64::MAX), None);
-        let is_before_end =
-            |partition: i32, offset: i64| ends.is_none_or(|ends| ends.get(&partition).is_some_and(|&end| offset < end));
-        let has_reached_end = |positions: &BTreeMap<i32, i64>| {
-            ends.is_some() && positions.iter().all(|(&partition, &next)| !is_before_end(partition, next))
-        };
-        while left > 0 && !is_stopping && !reader.positions().is_some_and(has_reached_end) {
+    async fn print_records(&self, client: &Client, reader: &mut Reader, progress: &mut Progress) -> Result<()> {
+        let mut stdout = tokio::io::stdout();
+        let is_terminal = io::stdout().is_terminal();
+        let mut stop = std::pin::pin!(stop_requested()?);
+        let mut is_stopping = false;
+        let mut left = self.max_messages.unwrap_or(u64::MAX);
+        let mut quiet_since = None;
+        while left > 0 && !progress.has_reached_end(reader) {
+            if is_stopping {
+                return self.interrupted();
+            }
             let mut records = tokio::select! {
-             () = &mut stop => break,
-             records = reader.poll() => records?,
+                () = &mut stop => return self.interrupted(),
+                records = reader.poll() => records?,
             };
-            records.retain(|record| is_before_end(record.partition, record.offset));
+            if progress.report_gaps(reader) {
+                // The old ends may now never be reached.
+                progress.ends = self.ends(client).await?;
+            }
+            progress.report_stall(reader);
+            records.retain(|record| progress.is_before_end(record.partition, record.offset));
             records.truncate(left.try_into().unwrap_or(usize::MAX));
             let mut output = Vec::new();
             for record in &records {
@@ -137,7 +167,7 @@ impl Consume {
             };
             tokio::select! {
                 written = async { stdout.write_all(&output).await.and(stdout.flush().await) } => written?,
-                () = give_up => break,
+                () = give_up => return self.interrupted(),
                 never = reader.stay_alive() => match never {},
             }
             if let Reader::InGroup(member) = reader {
@@ -148,9 +178,17 @@ impl Consume {
             if records.is_empty()
                 && self.timeout_ms.is_some_and(|ms| since.elapsed() >= Duration::from_millis(ms.into()))
             {
-                break;
+                // A partition that cannot be read is not a quiet one.
+                let Some(Stall { place, since, error }) = reader.longest_stall() else { break };
+                ensure!(since.elapsed() < LONG_STALL, "--timeout-ms has run out while {place} cannot be read: {error}");
             }
         }
+        Ok(())
+    }
+
+    /// A signal is how an endless read is meant to end, but it leaves a read to the end incomplete.
+    fn interrupted(&self) -> Result<()> {
+        ensure!(!self.until_end, "stopped before the end of {}", self.topic);
         Ok(())
     }
 
@@ -189,7 +227,67 @@ impl Consume {
     }
 }
 
+impl Progress {
+    fn is_before_end(&self, partition: i32, offset: i64) -> bool {
+        self.ends.as_ref().is_none_or(|ends| ends.get(&partition).is_some_and(|&end| offset < end))
+    }
+
+    /// A group's offset may lie at the end only because the log was truncated, which takes a fetch to find out.
+    fn has_reached_end(&self, reader: &Reader) -> bool {
+        let Some(positions) = reader.positions().filter(|_| self.ends.is_some() && reader.has_checked_positions())
+        else {
+            return false;
+        };
+        positions.iter().all(|(&partition, &next)| !self.is_before_end(partition, next))
+    }
+
+    /// Returns whether a gap has replaced records, and so may have moved the end.
+    fn report_gaps(&mut self, reader: &mut Reader) -> bool {
+        let mut has_replaced_records = false;
+        for gap in reader.take_gaps() {
+            match &gap {
+                Gap::Deleted { place, offsets } if !self.is_before_end(place.partition, offsets.start) => continue,
+                Gap::Deleted { .. } => {}
+                Gap::Truncated { .. } | Gap::Recreated { .. } => has_replaced_records = true,
+            }
+            note(format_args!("warning: {gap}"));
+            self.gaps += 1;
+        }
+        has_replaced_records
+    }
+
+    fn report_stall(&mut self, reader: &Reader) {
+        if let Some(Stall { place, since, error }) = reader.longest_stall()
+            && since.elapsed() >= LONG_STALL
+            && self.reported_stall.replace(*since) != Some(*since)
+        {
+            note(format_args!("warning: {place} cannot be read, and is being tried again: {error}"));
+        }
+    }
+}
+
 impl Reader {
+    fn take_gaps(&mut self) -> Vec<Gap> {
+        match self {
+            Self::Alone(consumer) => consumer.take_gaps(),
+            Self::InGroup(member) => member.take_gaps(),
+        }
+    }
+
+    fn longest_stall(&self) -> Option<&Stall> {
+        match self {
+            Self::Alone(consumer) => consumer.longest_stall(),
+            Self::InGroup(member) => member.longest_stall(),
+        }
+    }
+
+    fn has_checked_positions(&self) -> bool {
+        match self {
+            Self::Alone(_) => true,
+            Self::InGroup(member) => member.has_checked_positions(),
+        }
+    }
+
     async fn poll(&mut self) -> floodmark_client::Result<Vec<Record>> {
         match self {
             Self::Alone(consumer) => consumer.poll().await,
@@ -228,15 +326,5 @@ pub fn to_json(record: &Record) -> Value {
         "key": field(record.key.as_ref()),
         "value": field(record.value.as_ref()),
         "headers": headers.collect::<Vec<_>>(),
-    })
-}
-
-pub fn parse_time(text: &str) -> Result<i64, String> {
-    let exact = || text.parse::<Timestamp>().ok();
-    let local = || text.parse::<civil::DateTime>().ok().and_then(|time| tz::TimeZone::system().to_timestamp(time).ok());
-    let ago = || Timestamp::now().checked_sub(text.parse::<SignedDuration>().ok()?.abs()).ok();
-    let time = text.parse().ok().or_else(|| exact().or_else(local).or_else(ago).map(Timestamp::as_millisecond));
-    time.ok_or_else(|| {
-        "expected a time such as 2026-03-01T09:30:00Z, Unix milliseconds, or a span such as 15m or 2h".to_owned()
     })
 }

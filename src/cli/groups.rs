@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use floodmark_client::{Client, GroupListing, Place, StartAt};
+use floodmark_metadata::OFFSETS_TOPIC;
 use serde::Serialize;
 use serde_json::json;
 
 use super::connect::Connect;
-use super::consume::parse_time;
 use super::output::{list, table};
-use super::{Consent, note};
+use super::{Consent, coordinators, note, time};
 
 /// List consumer groups, show their lag, reset their offsets, and delete them.
 #[derive(Args)]
@@ -78,8 +78,8 @@ struct Goal {
     /// This offset
     #[arg(long, value_name = "OFFSET", value_parser = clap::value_parser!(i64).range(0..))]
     to_offset: Option<i64>,
-    /// The first record from a time: 2026-03-01T09:30:00Z, Unix milliseconds, or so long ago, such as 15m
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    /// The first record from a time: 2026-03-01T09:30:00Z, Unix seconds or milliseconds, or so long ago, such as 15m
+    #[arg(long, value_name = "TIME", value_parser = time::parse)]
     to_time: Option<i64>,
     /// So many records on, or back if it is negative
     #[arg(long, value_name = "COUNT", allow_negative_numbers = true)]
@@ -114,7 +114,8 @@ impl Groups {
                         each.state.clone(),
                     ]
                 };
-                connect.show(&listed, table(["GROUP", "COORDINATOR", "PROTOCOL", "STATE"], listed.iter().map(row)))
+                connect.show(&listed, table(["GROUP", "COORDINATOR", "PROTOCOL", "STATE"], listed.iter().map(row)))?;
+                coordinators::require_all(&client, OFFSETS_TOPIC, "groups").await
             }
             Action::Lag { groups } => {
                 let chosen = if groups.is_empty() {
@@ -132,7 +133,11 @@ impl Groups {
                         list(each.lag),
                     ]
                 };
-                connect.show(&lags, table(["GROUP", "PARTITION", "COMMITTED", "END", "LAG"], lags.iter().map(row)))
+                connect.show(&lags, table(["GROUP", "PARTITION", "COMMITTED", "END", "LAG"], lags.iter().map(row)))?;
+                if groups.is_empty() {
+                    coordinators::require_all(&client, OFFSETS_TOPIC, "groups").await?;
+                }
+                Ok(())
             }
             Action::Reset(reset) => {
                 ensure!(!reset.group.is_empty(), "the group's name is empty");
@@ -194,7 +199,10 @@ impl Reset {
             new.extend(self.goal.resolve(client, of_topic, &old).await?);
         }
         let rows = new.iter().map(|(place, offset)| [place.to_string(), list(old.get(place)), offset.to_string()]);
-        let plan = table(["PARTITION", "FROM", "TO"], rows);
+        let mut plan = table(["PARTITION", "FROM", "TO"], rows);
+        if let Some(time) = self.goal.to_time {
+            plan += &format!("\nThese are the first records from {}.", time::describe(time));
+        }
         connect.preview(&plan)?;
         if !self.dry_run {
             self.consent.require(&format!("Reset the offsets of {group:?}?"))?;

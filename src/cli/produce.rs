@@ -1,17 +1,16 @@
 //! `floodmark produce`.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
-use floodmark_client::{Acks, NewRecord, Partitioner, Producer, ProducerOptions};
-use floodmark_wire::records::Codec;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use floodmark_client::{Acks, Client, NewRecord, Partitioner, Producer, ProducerOptions};
+use floodmark_config::table::MAX_MESSAGE_BYTES;
+use floodmark_wire::records::{Codec, HEADER_BYTES};
 
 use super::connect::Connect;
+use super::lines::Lines;
 use super::settings::{KeyValue, parse_key_value};
 use super::{note, print_json};
 
-/// A bound on memory, for input that has no line ends.
-const MAX_LINE_BYTES: u64 = 128 << 20;
 /// What a record takes in a batch besides its key, value and headers, at most.
 const RECORD_OVERHEAD_BYTES: usize = 24;
 
@@ -78,6 +77,7 @@ struct Writer<'a> {
     command: &'a Produce,
     headers: Vec<(&'a [u8], Option<&'a [u8]>)>,
     producer: Producer,
+    max_pending_bytes: usize,
     pending_bytes: usize,
     read: u64,
     written: u64,
@@ -85,9 +85,12 @@ struct Writer<'a> {
 
 impl Produce {
     pub async fn run(self) -> Result<()> {
-        let producer = Producer::new(self.connect.client().await?, &self.topic, self.options()).await?;
+        let client = self.connect.client().await?;
+        let producer = Producer::new(client.clone(), &self.topic, self.options()).await?;
+        let max_pending_bytes = self.max_pending_bytes(&client).await;
         let headers = self.headers.iter().map(|(name, value)| (name.as_bytes(), Some(value.as_bytes()))).collect();
-        let mut writer = Writer { command: &self, headers, producer, pending_bytes: 0, read: 0, written: 0 };
+        let mut writer =
+            Writer { command: &self, headers, producer, max_pending_bytes, pending_bytes: 0, read: 0, written: 0 };
         let outcome = writer.write_all().await;
         // What came before a bad line is still sent.
         writer
@@ -99,6 +102,17 @@ impl Produce {
             note(format_args!("Wrote {} record(s) to {}.", writer.written, self.topic));
         }
         Ok(())
+    }
+
+    /// A batch that is refused as too large is split and sent again. With acks=0 there is no refusal to go by, so the
+    /// topic's limit is kept to from the start, if this user may know it.
+    async fn max_pending_bytes(&self, client: &Client) -> usize {
+        let topic_limit = async || {
+            let settings = client.settings_of_topics(&[&self.topic], &[MAX_MESSAGE_BYTES.setting.name]).await.ok()?;
+            settings.get(&self.topic)?.first()?.value.as_ref()?.parse::<usize>().ok()
+        };
+        let limit = if matches!(self.acks, Wait::None) { topic_limit().await } else { None };
+        limit.map_or(self.batch_size, |limit| self.batch_size.min(limit.saturating_sub(HEADER_BYTES)))
     }
 
     fn options(&self) -> ProducerOptions {
@@ -122,24 +136,17 @@ impl Writer<'_> {
         for value in &self.command.values {
             self.write(value.as_bytes()).await?;
         }
-        let (mut input, mut line) = (BufReader::with_capacity(1 << 20, tokio::io::stdin()), Vec::new());
-        while self.command.values.is_empty() {
-            if !input.buffer().contains(&b'\n') {
+        if !self.command.values.is_empty() {
+            return Ok(());
+        }
+        let mut lines = Lines::new(tokio::io::stdin());
+        loop {
+            if !lines.has_next_ready() {
                 self.flush().await?;
             }
-            line.clear();
-            match (&mut input)
-                .take(MAX_LINE_BYTES)
-                .read_until(b'\n', &mut line)
-                .await
-                .context("cannot read the input")? as u64
-            {
-                0 => break,
-                MAX_LINE_BYTES => bail!("line {} is longer than {MAX_LINE_BYTES} bytes", self.read + 1),
-                _ => self.write(line.strip_suffix(b"\r\n").or(line.strip_suffix(b"\n")).unwrap_or(&line)).await?,
-            }
+            let Some(line) = lines.next().await? else { return Ok(()) };
+            self.write(line).await?;
         }
-        Ok(())
     }
 
     async fn write(&mut self, line: &[u8]) -> Result<()> {
@@ -154,7 +161,7 @@ impl Writer<'_> {
         };
         let header_bytes: usize = self.command.headers.iter().map(|(name, value)| name.len() + value.len() + 6).sum();
         let size = key.map_or(0, <[u8]>::len) + value.len() + header_bytes + RECORD_OVERHEAD_BYTES;
-        if self.command.one_at_a_time || self.pending_bytes + size > self.command.batch_size {
+        if self.command.one_at_a_time || self.pending_bytes + size > self.max_pending_bytes {
             self.flush().await?;
         }
         self.pending_bytes += size;
@@ -171,8 +178,7 @@ impl Writer<'_> {
         for delivery in deliveries {
             self.written += delivery.records as u64;
             if self.command.connect.json {
-                // Not passed on as it is: a closed output must not look as if all the input had been written.
-                print_json(&delivery).map_err(|error| anyhow::anyhow!("cannot print: {error}"))?;
+                print_json(&delivery)?;
             }
         }
         Ok(outcome?)

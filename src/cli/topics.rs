@@ -148,9 +148,12 @@ impl Topics {
             }
             Action::Alter { topic, changes: Changes { replication_factor: Some(factor), .. }, moving } => {
                 client.topic(&topic).await?;
-                let mut layout = Layout::of(&Survey::take(&client).await?);
+                let survey = Survey::take(&client).await?;
+                let mut layout = Layout::of(&survey);
                 layout.set_replication_factor(&topic, factor.into())?;
-                moving.run(&self.connect, &client, layout.into_plan()).await
+                let mut plan = layout.into_plan_with_running(&survey);
+                plan.retain(|each| each.place.topic == topic);
+                moving.run(&self.connect, &client, plan).await
             }
             Action::Alter { topic, changes, moving } => {
                 moving.require_unused("--replication-factor")?;

@@ -3,12 +3,13 @@
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use floodmark_client::{Client, PartitionProducer, TransactionDescription, TransactionListing};
+use floodmark_metadata::TRANSACTIONS_TOPIC;
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::Consent;
 use super::connect::Connect;
 use super::output::table;
+use super::{Consent, coordinators};
 
 /// List and describe transactions, find those that hang, and abort them.
 #[derive(Args)]
@@ -81,7 +82,8 @@ impl Transactions {
         match self.action {
             Action::List { states } => {
                 let listed = client.list_transactions(&states).await?;
-                show(json!(listed), listings(&listed))
+                show(json!(listed), listings(&listed))?;
+                coordinators::require_all(&client, TRANSACTIONS_TOPIC, "transactions").await
             }
             Action::Describe { transactional_id } => {
                 let described = client.describe_transaction(&transactional_id).await?;

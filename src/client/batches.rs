@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
-use floodmark_wire::records::{Batch, Batches, COPIES_TAG, Verdict};
+use floodmark_wire::records::{Batch, BatchHeader, Batches, COPIES_TAG, Verdict};
 use floodmark_wire::{ApiError, ErrorCode, Malformed, NodeId, ProducerId, ProducerLife, TopicId, text};
 use kafka_protocol::messages::delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic};
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
@@ -44,6 +44,8 @@ pub struct Stretch {
     pub batches: Vec<Batch>,
     /// The offset after the last batch, whether or not that was left out.
     pub end: Option<i64>,
+    /// The headers of all the batches, those that were left out included.
+    pub headers: Vec<BatchHeader>,
     pub log_start: i64,
     pub stable_end: i64,
     pub high_watermark: i64,
@@ -179,16 +181,18 @@ impl Stretch {
         }
         let aborts = data.aborted_transactions.iter().flatten();
         let mut aborts = BTreeSet::from_iter(aborts.map(|abort| (ProducerId(abort.producer_id.0), abort.first_offset)));
-        let (mut batches, mut end) = (Vec::new(), None);
+        let mut batches = Vec::new();
+        let mut headers = Vec::new();
         for batch in Batches(data.records.clone().unwrap_or_default()) {
             let batch = batch?;
-            end = Some(batch.header().end_offset().0);
+            headers.push(*batch.header());
             if !(is_aborted(&batch, &mut aborts) || batch.header().is_control() || batch.header().is_empty()) {
                 batches.push(batch);
             }
         }
         let PartitionData { log_start_offset: log_start, last_stable_offset: stable_end, high_watermark, .. } = *data;
-        Ok(Self { batches, end, log_start, stable_end, high_watermark, is_unlimited: false })
+        let end = headers.last().map(|last| last.end_offset().0);
+        Ok(Self { batches, end, headers, log_start, stable_end, high_watermark, is_unlimited: false })
     }
 }
 

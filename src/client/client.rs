@@ -289,6 +289,11 @@ fn topic_info(topic: &MetadataResponseTopic) -> Result<TopicInfo> {
 }
 
 impl TopicInfo {
+    /// Whether this is another topic than the one with the id `former`. Before Kafka 2.8 there are no ids to tell by.
+    pub fn replaces(&self, former: TopicId) -> bool {
+        self.id != former && ![self.id, former].contains(&TopicId::default())
+    }
+
     pub fn partition(&self, index: i32) -> Result<&PartitionInfo> {
         self.partitions.get(&index).ok_or_else(|| {
             let problem =

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use floodmark_wire::records::Batch;
-use floodmark_wire::{ApiError, ErrorCode, NodeId, text};
+use floodmark_wire::{ApiError, ErrorCode, NodeId, TopicId, text};
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
@@ -14,8 +14,10 @@ use kafka_protocol::messages::fetch_response::PartitionData;
 use kafka_protocol::messages::{FetchRequest, FetchResponse};
 use tokio::time::Instant;
 
-use crate::{Client, Result, Stretch, TopicInfo, check, wait_out};
+use crate::read_epochs::ReadEpochs;
+use crate::{Client, ClientError, Gap, Place, Result, Stretch, TopicInfo, check, wait_out};
 
+pub(crate) const NO_EPOCH: i32 = -1;
 const MAX_WAIT: Duration = Duration::from_millis(500);
 const REFRESH_INTERVAL: Duration = Duration::from_secs(3);
 const PARTITION_FETCH_BYTES: i32 = 1 << 20;
@@ -43,10 +45,25 @@ pub struct Record {
 /// The next offset to read, by partition.
 pub(crate) type Positions = BTreeMap<i32, i64>;
 
+/// Why a partition cannot be read at the moment.
+#[derive(Clone, Debug)]
+pub struct Stall {
+    pub place: Place,
+    pub since: Instant,
+    pub error: ClientError,
+}
+
 pub struct Consumer {
     client: Client,
     topic: TopicInfo,
+    /// The topics that had this name before. A broker with old metadata may still describe one.
+    former_ids: BTreeSet<TopicId>,
     positions: Positions,
+    epochs: BTreeMap<i32, ReadEpochs>,
+    /// The partitions whose leaders have yet to accept a fetch from their positions.
+    unchecked: BTreeSet<i32>,
+    gaps: Vec<Gap>,
+    stalls: BTreeMap<i32, Stall>,
     /// At most one for each leader, so that a quiet one never holds up a busy one.
     fetches: FuturesUnordered<BoxFuture<'static, (Positions, Result<FetchResponse>)>>,
     being_fetched: BTreeSet<i32>,
@@ -60,37 +77,63 @@ pub struct Consumer {
 impl Consumer {
     /// Reads `partitions`, or all of them if that is `None`.
     pub async fn new(client: Client, topic: &str, partitions: Option<&[i32]>, start: StartAt) -> Result<Self> {
-        let topic = client.topic(topic).await?;
-        let chosen = partitions.map_or_else(|| topic.partitions.keys().copied().collect(), <[i32]>::to_vec);
-        let positions = client.offsets(&topic.name, &chosen, start).await?;
-        Ok(Self { reads_all: partitions.is_none(), ..Self::at(client, topic, positions) })
+        let before = client.topic(topic).await?;
+        let chosen = partitions.map_or_else(|| before.partitions.keys().copied().collect(), <[i32]>::to_vec);
+        let positions = client.offsets(topic, &chosen, start).await?;
+        let mut consumer = Self { reads_all: partitions.is_none(), ..Self::at(client, before, positions) };
+        // An election may have come between the two lookups, and the positions may then lie in its epoch.
+        consumer.epochs.clear();
+        consumer.refresh().await?;
+        Ok(consumer)
     }
 
+    /// `topic` must have been looked up after `positions`, so that its epochs are at least those of the records before them.
     pub(crate) fn at(client: Client, topic: TopicInfo, positions: Positions) -> Self {
-        Self {
+        let mut consumer = Self {
             client,
             topic,
+            former_ids: BTreeSet::new(),
+            unchecked: positions.keys().copied().collect(),
             positions,
+            epochs: BTreeMap::new(),
+            gaps: Vec::new(),
+            stalls: BTreeMap::new(),
             fetches: FuturesUnordered::new(),
             being_fetched: BTreeSet::new(),
             reads_all: false,
             next_refresh: Instant::now() + REFRESH_INTERVAL,
             max_fetch_bytes: i32::MAX,
-        }
+        };
+        consumer.assume_current_epochs();
+        consumer
     }
 
     pub fn positions(&self) -> &BTreeMap<i32, i64> {
         &self.positions
     }
 
-    /// The next records, or none after half a second of quiet. Nothing is lost if this is cancelled.
+    /// The gaps that have been found since this was last called.
+    pub fn take_gaps(&mut self) -> Vec<Gap> {
+        std::mem::take(&mut self.gaps)
+    }
+
+    /// Of the partitions whose last fetch failed, the one that has failed for longest. The others are read meanwhile.
+    pub fn longest_stall(&self) -> Option<&Stall> {
+        self.stalls.values().min_by_key(|stall| stall.since)
+    }
+
+    /// The next records, or none after half a second of quiet or at a gap. Nothing is lost if this is cancelled.
     pub async fn poll(&mut self) -> Result<Vec<Record>> {
         let mut backoff = self.client.backoff();
+        let known_gaps = self.gaps.len();
         loop {
             if self.next_refresh <= Instant::now()
                 && let Err(error) = self.refresh().await
             {
                 backoff.after(error).await?;
+            }
+            if self.gaps.len() > known_gaps {
+                return Ok(Vec::new());
             }
             self.start_fetches()?;
             let Some((asked, response)) = self.fetches.next().await else {
@@ -98,44 +141,102 @@ impl Consumer {
                 return Ok(Vec::new());
             };
             self.being_fetched.retain(|partition| !asked.contains_key(partition));
-            match response.and_then(|response| self.take(&asked, response)) {
+            match self.take(&asked, response) {
                 Ok(records) => return Ok(records),
-                Err(error)
-                    if error.code() == Some(ErrorCode::OffsetOutOfRange) && self.skip_deleted(&asked).await? => {}
+                Err(error) if error.code() == Some(ErrorCode::OffsetOutOfRange) && self.get_back_in_range().await? => {}
                 Err(error) => backoff.after(error).await?,
             }
             self.next_refresh = Instant::now();
         }
     }
 
+    pub(crate) fn has_checked_positions(&self) -> bool {
+        self.unchecked.is_empty()
+    }
+
     pub(crate) fn partition_count(&self) -> usize {
         self.topic.partitions.len()
     }
 
-    /// Moves on the partitions that retention has overtaken, and returns whether there were any.
-    async fn skip_deleted(&mut self, asked: &Positions) -> Result<bool> {
-        let partitions = Vec::from_iter(asked.keys().copied());
-        let mut starts = self.client.offsets(&self.topic.name, &partitions, StartAt::Earliest).await?;
-        starts.retain(|partition, start| *start > asked[partition]);
-        for (partition, start) in &starts {
-            tracing::warn!(
-                "{}-{partition} has lost offsets {} to {} to deletion",
-                self.topic.name,
-                asked[partition],
-                start - 1
-            );
+    /// For a position that was committed with the epoch of the record before it.
+    pub(crate) fn set_last_epoch(&mut self, partition: i32, epoch: i32) {
+        self.epochs.insert(partition, ReadEpochs::new(epoch));
+    }
+
+    /// The epoch to commit with `offset`.
+    pub(crate) fn epoch_before(&self, partition: i32, offset: i64) -> i32 {
+        self.epochs.get(&partition).map_or(NO_EPOCH, |epochs| epochs.before(offset))
+    }
+
+    fn place(&self, partition: i32) -> Place {
+        Place::new(&self.topic.name, partition)
+    }
+
+    fn current_epoch(&self, partition: i32) -> i32 {
+        self.topic.partitions.get(&partition).map_or(NO_EPOCH, |info| info.leader_epoch)
+    }
+
+    /// For the partitions of which nothing has been read yet.
+    fn assume_current_epochs(&mut self) {
+        for &partition in self.positions.keys() {
+            let current = self.current_epoch(partition);
+            self.epochs.entry(partition).or_insert_with(|| ReadEpochs::new(current));
         }
-        self.positions.extend(&starts);
-        Ok(!starts.is_empty())
+    }
+
+    /// Deals with the partitions whose leaders have called their positions out of range. Returns whether it could.
+    async fn get_back_in_range(&mut self) -> Result<bool> {
+        let is_out_of_range = |stall: &&Stall| stall.error.code() == Some(ErrorCode::OffsetOutOfRange);
+        let partitions =
+            Vec::from_iter(self.stalls.values().filter(is_out_of_range).map(|stall| stall.place.partition));
+        let mut has_changed = false;
+        for (partition, start) in self.client.offsets(&self.topic.name, &partitions, StartAt::Earliest).await? {
+            let position = self.positions[&partition];
+            if position < start {
+                self.gaps.push(Gap::Deleted { place: self.place(partition), offsets: position..start });
+                self.positions.insert(partition, start);
+            } else if self.epochs[&partition].last == self.current_epoch(partition) {
+                continue;
+            }
+            // What was read says nothing of the new position, and an epoch that the leader cannot place is of no use.
+            self.epochs.remove(&partition);
+            self.stalls.remove(&partition);
+            has_changed = true;
+        }
+        self.assume_current_epochs();
+        Ok(has_changed)
     }
 
     async fn refresh(&mut self) -> Result<()> {
-        self.topic = self.client.topic(&self.topic.name).await?;
+        let topic = self.client.topic(&self.topic.name).await?;
+        if self.former_ids.contains(&topic.id) {
+            return Err(ApiError::new(ErrorCode::InconsistentTopicId, "a broker's metadata is out of date").into());
+        }
+        let former = std::mem::replace(&mut self.topic, topic);
+        if self.topic.replaces(former.id) {
+            self.start_over(former.id);
+        }
         self.next_refresh = Instant::now() + REFRESH_INTERVAL;
         for &partition in self.topic.partitions.keys().filter(|_| self.reads_all) {
             self.positions.entry(partition).or_insert(0);
         }
+        self.assume_current_epochs();
         Ok(())
+    }
+
+    fn start_over(&mut self, former_id: TopicId) {
+        self.former_ids.insert(former_id);
+        self.gaps.push(Gap::Recreated { topic: self.topic.name.clone() });
+        self.fetches.clear();
+        self.being_fetched.clear();
+        self.epochs.clear();
+        self.stalls.clear();
+        if self.reads_all {
+            self.positions.clear();
+        }
+        for position in self.positions.values_mut() {
+            *position = 0;
+        }
     }
 
     fn start_fetches(&mut self) -> Result<()> {
@@ -146,33 +247,112 @@ impl Consumer {
             }
         }
         for (leader, asked) in by_leader {
-            let (client, request) =
-                (self.client.clone(), fetch_request(&self.topic.name, &asked, MAX_WAIT.as_millis() as i32));
-            let request = request
-                .with_isolation_level(client.options.reads_committed.into())
-                .with_max_bytes(self.max_fetch_bytes);
-            // Before v11 only a leader answers, so a broker that has stopped leading says so.
-            let fetch = async move {
-                let response = client.call_slow(&client.address_of(leader)?, &request, 4..=10, MAX_WAIT).await?;
-                wait_out(response.throttle_time_ms).await;
-                Ok(response)
-            };
+            let fetch = fetch(self.client.clone(), leader, self.request_for(&asked));
             self.fetches.push(Box::pin(async move { (asked, fetch.await) }));
         }
         Ok(())
     }
 
-    /// A partition's error is reported once no other partition in the reply has records.
-    fn take(&mut self, asked: &Positions, response: FetchResponse) -> Result<Vec<Record>> {
-        let (mut records, mut outcome) = (Vec::new(), check(response.error_code));
-        for data in response.responses.into_iter().flat_map(|topic| topic.partitions) {
-            let Some(&from) = asked.get(&data.partition_index) else { continue };
-            let problem = format!("cannot read {}-{} at offset {from}", self.topic.name, data.partition_index);
-            outcome = outcome.and(ApiError::check(data.error_code, Some(&problem)).map_err(Into::into));
-            self.positions.insert(data.partition_index, decode(&data, from, &mut records)?);
+    fn request_for(&self, asked: &Positions) -> FetchRequest {
+        let mut request = fetch_request(&self.topic.name, asked, MAX_WAIT.as_millis() as i32)
+            .with_isolation_level(self.client.options.reads_committed.into())
+            .with_max_bytes(self.max_fetch_bytes);
+        let topic = &mut request.topics[0];
+        topic.topic_id = self.topic.id.uuid();
+        for asked in &mut topic.partitions {
+            asked.current_leader_epoch = self.current_epoch(asked.partition);
+            asked.last_fetched_epoch = self.epochs[&asked.partition].last;
         }
-        if records.is_empty() { outcome.map(|()| records) } else { Ok(records) }
+        request
     }
+
+    /// A partition's error is reported once no other partition in the reply has records.
+    fn take(&mut self, asked: &Positions, response: Result<FetchResponse>) -> Result<Vec<Record>> {
+        let response = response.inspect_err(|error| {
+            for &partition in asked.keys() {
+                self.note_stall(partition, error.clone());
+            }
+        })?;
+        let mut records = Vec::new();
+        let mut first_error = None;
+        for data in response.responses.iter().flat_map(|topic| &topic.partitions) {
+            let partition = data.partition_index;
+            let Some(&from) = asked.get(&partition) else { continue };
+            let problem = format!("cannot read {} at offset {from}", self.place(partition));
+            if let Err(error) = ApiError::check(data.error_code, Some(&problem)) {
+                self.note_stall(partition, error.clone().into());
+                first_error.get_or_insert(error);
+                continue;
+            }
+            self.stalls.remove(&partition);
+            if data.diverging_epoch.end_offset >= 0 {
+                self.rewind(data, from);
+            } else {
+                self.advance(data, from, &mut records)?;
+            }
+        }
+        match first_error {
+            Some(error) if records.is_empty() => Err(error.into()),
+            _ => Ok(records),
+        }
+    }
+
+    fn note_stall(&mut self, partition: i32, error: ClientError) {
+        let since = self.stalls.get(&partition).map_or_else(Instant::now, |stall| stall.since);
+        self.stalls.insert(partition, Stall { place: self.place(partition), since, error });
+    }
+
+    /// Goes back to where the leader's log parts from the one that was read.
+    fn rewind(&mut self, data: &PartitionData, position: i64) {
+        let partition = data.partition_index;
+        let Some(epochs) = self.epochs.get_mut(&partition) else { return };
+        let shared_end = epochs.rewind(position, data.diverging_epoch.epoch, data.diverging_epoch.end_offset);
+        if shared_end < position {
+            self.gaps.push(Gap::Truncated { place: self.place(partition), offsets: shared_end..position });
+            self.positions.insert(partition, shared_end);
+        }
+    }
+
+    /// Adds the records from `position` on to `records`, and moves past them.
+    fn advance(&mut self, data: &PartitionData, position: i64, records: &mut Vec<Record>) -> Result<()> {
+        let partition = data.partition_index;
+        let Stretch { batches, end, headers, .. } = Stretch::read(data)?;
+        for batch in &batches {
+            records.extend(Record::all_in(batch, partition)?.into_iter().filter(|record| record.offset >= position));
+        }
+        self.positions.insert(partition, position.max(end.unwrap_or(position)));
+        self.unchecked.remove(&partition);
+
+        let current_epoch = self.current_epoch(partition);
+        let Some(epochs) = self.epochs.get_mut(&partition) else { return Ok(()) };
+        for header in headers {
+            // An empty batch may stand for the offsets of several epochs.
+            if header.is_empty() || header.leader_epoch.0 < 0 {
+                epochs.last = current_epoch;
+            } else {
+                epochs.note_read(header.leader_epoch.0, position.max(header.base_offset.0));
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn fetch(client: Client, leader: Option<NodeId>, mut request: FetchRequest) -> Result<FetchResponse> {
+    let address = client.address_of(leader)?;
+    // Only a request by id cannot be answered by another topic of the same name.
+    let newest = if request.topics[0].topic_id.is_nil() { 12 } else { 13 };
+    let response = match client.call_slow(&address, &request, 12..=newest, MAX_WAIT).await {
+        // Before 2.7, Kafka cannot be asked whether its log has diverged.
+        Err(error) if error.code() == Some(ErrorCode::UnsupportedVersion) => {
+            for partition in &mut request.topics[0].partitions {
+                partition.last_fetched_epoch = NO_EPOCH;
+            }
+            client.call_slow(&address, &request, 4..=10, MAX_WAIT).await?
+        }
+        response => response?,
+    };
+    wait_out(response.throttle_time_ms).await;
+    check(response.error_code).map(|()| response)
 }
 
 impl Record {
@@ -186,15 +366,6 @@ impl Record {
         });
         records.collect()
     }
-}
-
-/// Adds the records from `next` on to `records`, and returns the offset after them.
-fn decode(data: &PartitionData, next: i64, records: &mut Vec<Record>) -> Result<i64> {
-    let Stretch { batches, end, .. } = Stretch::read(data)?;
-    for batch in &batches {
-        records.extend(Record::all_in(batch, data.partition_index)?.into_iter().filter(|record| record.offset >= next));
-    }
-    Ok(next.max(end.unwrap_or(next)))
 }
 
 pub(crate) fn fetch_request(topic: &str, positions: &Positions, max_wait_ms: i32) -> FetchRequest {

@@ -1,12 +1,12 @@
 //! Reading one topic as a member of a classic consumer group, beside any other client that uses the range assignor.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
 use floodmark_host::Address;
-use floodmark_wire::{ApiError, Cursor, ErrorCode, Malformed, PutExt, text};
+use floodmark_wire::{ApiError, Cursor, ErrorCode, Malformed, PutExt, TopicId, text};
 use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
 use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
 use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
@@ -16,8 +16,8 @@ use kafka_protocol::messages::*;
 use kafka_protocol::protocol::StrBytes;
 use tokio::time::{Instant, sleep};
 
-use crate::consumer::Positions;
-use crate::{Client, ClientError, Consumer, Record, Result, StartAt, check};
+use crate::consumer::{NO_EPOCH, Positions};
+use crate::{Client, ClientError, Consumer, Gap, Record, Result, Stall, StartAt, TopicInfo, check};
 
 pub(crate) const GROUP_COORDINATOR: i8 = 0;
 const SESSION_TIMEOUT: Duration = Duration::from_secs(10);
@@ -36,7 +36,13 @@ pub struct GroupConsumer {
     generation: i32,
     /// `None` between generations.
     consumer: Option<Consumer>,
-    uncommitted: Positions,
+    /// The id of the topic that all positions are in, from the first join on.
+    topic_id: Option<TopicId>,
+    /// In this generation, the offset after the last record that is done.
+    done: Positions,
+    /// The partitions in which that has changed since the last commit.
+    uncommitted: BTreeSet<i32>,
+    gaps: Vec<Gap>,
     /// At the last join, and at the first. A partition that is added later is read from its start.
     partition_count: Option<usize>,
     first_partition_count: Option<usize>,
@@ -55,7 +61,10 @@ impl GroupConsumer {
             member_id: StrBytes::new(),
             generation: -1,
             consumer: None,
-            uncommitted: Positions::new(),
+            topic_id: None,
+            done: Positions::new(),
+            uncommitted: BTreeSet::new(),
+            gaps: Vec::new(),
             partition_count: None,
             first_partition_count: None,
             next_heartbeat: Instant::now(),
@@ -67,11 +76,31 @@ impl GroupConsumer {
         self.consumer.as_ref().map(Consumer::positions)
     }
 
+    /// The gaps that have been found since this was last called.
+    pub fn take_gaps(&mut self) -> Vec<Gap> {
+        std::mem::take(&mut self.gaps)
+    }
+
+    /// Whether the leaders have confirmed that they still have the logs in which this member's offsets were committed.
+    pub fn has_checked_positions(&self) -> bool {
+        self.consumer.as_ref().is_some_and(Consumer::has_checked_positions)
+    }
+
+    pub fn longest_stall(&self) -> Option<&Stall> {
+        self.consumer.as_ref()?.longest_stall()
+    }
+
     pub async fn poll(&mut self) -> Result<Vec<Record>> {
         let mut backoff = self.client.backoff();
         loop {
             match (self.keep_membership().await, &mut self.consumer) {
-                (Ok(()), Some(consumer)) => return consumer.poll().await,
+                (Ok(()), Some(consumer)) => {
+                    let records = consumer.poll().await?;
+                    for gap in consumer.take_gaps() {
+                        self.note_gap(gap);
+                    }
+                    return Ok(records);
+                }
                 (Ok(()), None) => {}
                 (Err(error), _) => self.recover(error, &mut backoff).await?,
             }
@@ -79,18 +108,61 @@ impl GroupConsumer {
     }
 
     pub fn mark_done(&mut self, record: &Record) {
-        self.uncommitted.insert(record.partition, record.offset + 1);
+        // With no consumer, the record is of a generation or a topic that is over.
+        if self.consumer.is_some() {
+            self.set_done(record.partition, record.offset + 1);
+        }
+    }
+
+    fn set_done(&mut self, partition: i32, offset: i64) {
+        self.done.insert(partition, offset);
+        self.uncommitted.insert(partition);
+    }
+
+    fn note_gap(&mut self, gap: Gap) {
+        match &gap {
+            Gap::Deleted { place, offsets } => self.set_done(place.partition, offsets.end),
+            Gap::Truncated { place, offsets } => {
+                if self.done.get(&place.partition).is_some_and(|&done| done > offsets.start) {
+                    self.set_done(place.partition, offsets.start);
+                }
+            }
+            // Nothing that was read may be committed to the new topic, all of which is still to be read.
+            Gap::Recreated { .. } => {
+                self.end_generation();
+                self.topic_id = None;
+                self.start = StartAt::Earliest;
+            }
+        }
+        self.gaps.push(gap);
+    }
+
+    fn end_generation(&mut self) {
+        self.consumer = None;
+        self.done.clear();
+        self.uncommitted.clear();
+    }
+
+    /// Looks the topic up, and starts over if it is not the one that has been read so far.
+    async fn current_topic(&mut self) -> Result<TopicInfo> {
+        let topic = self.client.topic(&self.topic).await?;
+        if self.topic_id.is_some_and(|former| topic.replaces(former)) {
+            self.note_gap(Gap::Recreated { topic: self.topic.clone() });
+        }
+        self.topic_id = Some(topic.id);
+        Ok(topic)
     }
 
     /// Commits what is done, and leaves the group.
-    pub async fn close(mut self) -> Result<()> {
+    pub async fn close(&mut self) -> Result<()> {
         let mut backoff = self.client.backoff();
         while let Err(error) = self.commit().await {
             self.coordinator = None;
             backoff.after(error).await?;
         }
         if let Some(coordinator) = self.coordinator.as_ref().filter(|_| !self.member_id.is_empty()) {
-            let request = LeaveGroupRequest::default().with_group_id(self.group).with_member_id(self.member_id);
+            let request =
+                LeaveGroupRequest::default().with_group_id(self.group.clone()).with_member_id(self.member_id.clone());
             // If this is lost, the session runs out instead.
             let _ = self.client.call(coordinator, &request, 0..=2).await;
         }
@@ -137,7 +209,7 @@ impl GroupConsumer {
                 return backoff.after(error).await;
             }
         }
-        (self.consumer, self.uncommitted) = (None, Positions::new());
+        self.end_generation();
         Ok(())
     }
 
@@ -149,7 +221,8 @@ impl GroupConsumer {
     }
 
     async fn join(&mut self) -> Result<()> {
-        let (coordinator, topic) = (self.coordinator().await?, self.client.topic(&self.topic).await?);
+        let coordinator = self.coordinator().await?;
+        let topic = self.current_topic().await?;
         self.first_partition_count.get_or_insert(*self.partition_count.insert(topic.partitions.len()));
         let protocol = JoinGroupRequestProtocol::default()
             .with_name("range".into())
@@ -177,11 +250,7 @@ impl GroupConsumer {
             .with_assignments(self.assign(joined.members).await?);
         let synced = self.client.call_slow(&coordinator, &request, 0..=4, REBALANCE_TIMEOUT).await?;
         check(synced.error_code)?;
-        let positions =
-            self.starting_positions(&coordinator, decode_assignment(&synced.assignment, &self.topic)?).await?;
-        self.uncommitted.clone_from(&positions);
-        self.consumer = Some(Consumer::at(self.client.clone(), self.client.topic(&self.topic).await?, positions));
-        Ok(())
+        self.start_reading(&coordinator, decode_assignment(&synced.assignment, &self.topic)?).await
     }
 
     /// Gives each subscriber of each topic a run of its partitions. Only the leader is told of any members.
@@ -211,26 +280,42 @@ impl GroupConsumer {
         Ok(shares.into_iter().map(assignment).collect())
     }
 
-    async fn starting_positions(&self, coordinator: &Address, partitions: Vec<i32>) -> Result<Positions> {
+    async fn start_reading(&mut self, coordinator: &Address, partitions: Vec<i32>) -> Result<()> {
         let topic =
             OffsetFetchRequestTopic::default().with_name(text(&self.topic)).with_partition_indexes(partitions.clone());
         let request = OffsetFetchRequest::default().with_group_id(self.group.clone()).with_topics(Some(vec![topic]));
-        let (response, mut positions) =
-            (self.client.call(coordinator, &request.with_require_stable(true), 7..=7).await?, Positions::new());
+        let response = self.client.call(coordinator, &request.with_require_stable(true), 7..=7).await?;
+        let mut positions = Positions::new();
+        let mut committed_epochs = BTreeMap::new();
         check(response.error_code)?;
         for answer in response.topics.iter().flat_map(|topic| &topic.partitions) {
             check(answer.error_code)?;
-            positions
-                .extend((answer.committed_offset >= 0).then_some((answer.partition_index, answer.committed_offset)));
+            if answer.committed_offset >= 0 {
+                positions.insert(answer.partition_index, answer.committed_offset);
+                committed_epochs.insert(answer.partition_index, answer.committed_leader_epoch);
+            }
         }
-        let ends = self.client.offsets(&self.topic, &partitions, StartAt::Latest).await?;
-        positions.retain(|partition, committed| ends.get(partition).is_some_and(|end| *committed <= *end));
         let fresh = partitions.into_iter().filter(|partition| !positions.contains_key(partition));
         let (old, added): (Vec<_>, Vec<_>) =
             fresh.partition(|&partition| Some(partition as usize) < self.first_partition_count);
         positions.extend(self.client.offsets(&self.topic, &old, self.start).await?);
         positions.extend(self.client.offsets(&self.topic, &added, StartAt::Earliest).await?);
-        Ok(positions)
+
+        let known_gaps = self.gaps.len();
+        let topic = self.current_topic().await?;
+        if self.gaps.len() > known_gaps {
+            // The positions are in a topic that has gone, so the next poll joins again.
+            return Ok(());
+        }
+        let mut consumer = Consumer::at(self.client.clone(), topic, positions.clone());
+        for (&partition, &epoch) in committed_epochs.iter().filter(|&(_, &epoch)| epoch != NO_EPOCH) {
+            consumer.set_last_epoch(partition, epoch);
+        }
+        // A start that only this member knows is committed, or the next would start from a later end.
+        self.uncommitted = positions.keys().copied().filter(|index| !committed_epochs.contains_key(index)).collect();
+        self.done = positions;
+        self.consumer = Some(consumer);
+        Ok(())
     }
 
     async fn commit(&mut self) -> Result<()> {
@@ -238,8 +323,15 @@ impl GroupConsumer {
             return Ok(());
         }
         let coordinator = self.coordinator().await?;
-        let partitions = self.uncommitted.iter().map(|(&index, &offset)| {
-            OffsetCommitRequestPartition::default().with_partition_index(index).with_committed_offset(offset)
+        // A commit names its topic, and would be taken for a new one that has the same name.
+        self.current_topic().await?;
+        let Some(consumer) = &self.consumer else { return Ok(()) };
+        let partitions = self.uncommitted.iter().map(|&index| {
+            let offset = self.done[&index];
+            OffsetCommitRequestPartition::default()
+                .with_partition_index(index)
+                .with_committed_offset(offset)
+                .with_committed_leader_epoch(consumer.epoch_before(index, offset))
         });
         let request = OffsetCommitRequest::default()
             .with_group_id(self.group.clone())

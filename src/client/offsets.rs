@@ -50,7 +50,13 @@ impl Client {
             by_leader.entry(topic.partition(index)?.leader).or_default().insert(index);
         }
         for (leader, indexes) in by_leader {
-            let ask = |&index| ListOffsetsPartition::default().with_partition_index(index).with_timestamp(timestamp);
+            // With the epoch named, no offset is given that belongs to a later epoch than this client knows of.
+            let ask = |&index| {
+                ListOffsetsPartition::default()
+                    .with_partition_index(index)
+                    .with_current_leader_epoch(topic.partitions[&index].leader_epoch)
+                    .with_timestamp(timestamp)
+            };
             let asked = ListOffsetsTopic::default()
                 .with_name(text(&topic.name))
                 .with_partitions(indexes.iter().map(ask).collect());

@@ -1,18 +1,21 @@
 //! Writing to one topic. With acks=all the producer is idempotent, so its retries write nothing twice.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use bytes::Bytes;
-use floodmark_wire::records::{BatchBuilder, Codec, Sequenced};
+use floodmark_wire::records::{Batch, BatchBuilder, Codec, Sequenced};
 use floodmark_wire::{ApiError, ErrorCode, NodeId, ProducerEpoch, ProducerId, text};
 use futures_util::future::join_all;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
-use kafka_protocol::messages::{InitProducerIdRequest, ProduceRequest};
+use kafka_protocol::messages::{ApiVersionsRequest, InitProducerIdRequest, ProduceRequest};
 use serde::Serialize;
+use tokio::time::timeout;
 
 use crate::partitioner::partition_for_key;
-use crate::{Client, ClientError, Partitioner, Result, TopicInfo, check, only, wait_out};
+use crate::{
+    Client, ClientError, Connection, Partitioner, Record, Result, TopicInfo, check, check_with, only, wait_out,
+};
 
 /// Long enough for a topic to be created, and short enough to report soon that it will not be.
 const TOPIC_PATIENCE: Duration = Duration::from_secs(4);
@@ -114,10 +117,34 @@ impl Producer {
             self.next_sequences.clear();
         }
         self.turn += u64::from(self.options.partitioner == Partitioner::Key);
-        let sealed =
-            batches.into_iter().map(|(partition, builder)| (partition, self.seal(partition, builder))).collect();
+        let queues = batches.into_iter().map(|(partition, builder)| (partition, VecDeque::from([builder]))).collect();
         // Nobody knows which sequences were used, so the next batch goes out under a new id.
-        self.deliver(sealed, deliveries).await.inspect_err(|_| self.identity = None)
+        self.deliver_in_order(queues, deliveries).await.inspect_err(|_| self.identity = None)
+    }
+
+    /// Sends one batch of each partition at a time. One that the topic finds too large is replaced by its two halves.
+    async fn deliver_in_order(
+        &mut self,
+        mut queues: BTreeMap<i32, VecDeque<BatchBuilder>>,
+        deliveries: &mut Vec<Delivery>,
+    ) -> Result<()> {
+        while !queues.is_empty() {
+            let sequences_before = self.next_sequences.clone();
+            let mut sealed = Sealed::new();
+            for (&partition, queue) in &mut queues {
+                sealed.extend(queue.pop_front().map(|builder| (partition, self.seal(partition, builder))));
+            }
+            for (partition, (batch, _)) in self.deliver(sealed, deliveries).await? {
+                // A batch that was refused has used up no sequence.
+                self.next_sequences.insert(partition, sequences_before.get(&partition).copied().unwrap_or(0));
+                let [first, second] = split_in_two(batch, partition)?;
+                let queue = queues.entry(partition).or_default();
+                queue.push_front(second);
+                queue.push_front(first);
+            }
+            queues.retain(|_, queue| !queue.is_empty());
+        }
+        Ok(())
     }
 
     fn seal(&mut self, partition: i32, mut builder: BatchBuilder) -> (Bytes, i32) {
@@ -127,8 +154,10 @@ impl Producer {
         (builder.finish(self.options.codec, producer).to_bytes(), count)
     }
 
-    async fn deliver(&mut self, mut unsent: Sealed, deliveries: &mut Vec<Delivery>) -> Result<()> {
+    /// Returns the batches that were refused as too large, and have more than one record.
+    async fn deliver(&mut self, mut unsent: Sealed, deliveries: &mut Vec<Delivery>) -> Result<Sealed> {
         let mut backoff = self.client.backoff();
+        let mut too_large = Sealed::new();
         while !unsent.is_empty() {
             let mut by_leader: BTreeMap<Option<NodeId>, Sealed> = BTreeMap::new();
             for (&partition, batch) in &unsent {
@@ -136,9 +165,13 @@ impl Producer {
             }
             let mut failure = None;
             for outcomes in join_all(by_leader.iter().map(|(&leader, batches)| self.send(leader, batches))).await {
-                for outcome in outcomes.unwrap_or_else(|error| vec![Err(error)]) {
+                for (partition, outcome) in outcomes {
+                    let can_split = unsent.get(&partition).is_some_and(|&(_, records)| records > 1);
                     match outcome {
-                        Ok(delivery) => deliveries.extend(unsent.remove(&delivery.partition).map(|_| delivery)),
+                        Ok(delivery) => deliveries.extend(unsent.remove(&partition).map(|_| delivery)),
+                        Err(error) if can_split && is_too_large(&error) => {
+                            too_large.extend(unsent.remove_entry(&partition))
+                        }
                         Err(error) => {
                             failure = failure.filter(|first: &ClientError| !first.is_retriable()).or(Some(error))
                         }
@@ -152,10 +185,16 @@ impl Producer {
                 }
             }
         }
-        Ok(())
+        Ok(too_large)
     }
 
-    async fn send(&self, leader: Option<NodeId>, batches: &Sealed) -> Result<Vec<Result<Delivery>>> {
+    /// Returns each partition's outcome.
+    async fn send(&self, leader: Option<NodeId>, batches: &Sealed) -> Vec<(i32, Result<Delivery>)> {
+        let fail_all = |error: ClientError| batches.keys().map(|&partition| (partition, Err(error.clone()))).collect();
+        self.try_send(leader, batches).await.unwrap_or_else(fail_all)
+    }
+
+    async fn try_send(&self, leader: Option<NodeId>, batches: &Sealed) -> Result<Vec<(i32, Result<Delivery>)>> {
         let partitions = batches.iter().map(|(&index, (bytes, _))| {
             PartitionProduceData::default().with_index(index).with_records(Some(bytes.clone()))
         });
@@ -174,18 +213,48 @@ impl Producer {
         if self.options.acks == Acks::None {
             let mut connection = self.client.check_out(&address).await?;
             connection.send(&request, connection.version::<ProduceRequest>(versions)?).await?;
+            self.require_still_open(&mut connection).await?;
             self.client.check_in(&address, connection);
-            return Ok(batches.keys().map(|&partition| Ok(delivery(partition, None))).collect());
+            return Ok(batches.keys().map(|&partition| (partition, Ok(delivery(partition, None)))).collect());
         }
         let response = self.client.call(&address, &request, versions).await?;
         wait_out(response.throttle_time_ms).await;
         let answers = only(response.responses)?.partition_responses;
         let outcomes = answers.iter().map(|answer| {
-            ApiError::check(answer.error_code, answer.error_message.as_deref())?;
-            Ok(delivery(answer.index, Some(answer.base_offset)))
+            let outcome = check_with(answer.error_code, &answer.error_message);
+            (answer.index, outcome.map(|()| delivery(answer.index, Some(answer.base_offset))))
         });
         Ok(outcomes.collect())
     }
+
+    /// With acks=0 a broker refuses records by closing the connection, which only another request can find out.
+    async fn require_still_open(&self, connection: &mut Connection) -> Result<()> {
+        let request = ApiVersionsRequest::default();
+        if let Ok(Ok(_)) = timeout(self.client.options.retry_timeout, connection.call(&request, 0)).await {
+            return Ok(());
+        }
+        // Its code is not retriable, since some of the records may have been written.
+        let problem = "the broker has refused records, or has gone; with acks=1 it would say why";
+        Err(ApiError::new(ErrorCode::UnknownServerError, problem).into())
+    }
+}
+
+fn is_too_large(error: &ClientError) -> bool {
+    matches!(error.code(), Some(ErrorCode::MessageTooLarge | ErrorCode::RecordListTooLarge))
+}
+
+fn split_in_two(mut batch: Bytes, partition: i32) -> Result<[BatchBuilder; 2]> {
+    let records = Record::all_in(&Batch::take(&mut batch)?, partition)?;
+    let rebuild = |records: &[Record]| {
+        let mut builder = BatchBuilder::default();
+        for record in records {
+            let headers = Vec::from_iter(record.headers.iter().map(|(name, value)| (&name[..], value.as_deref())));
+            builder.push_with_headers(record.timestamp, record.key.as_deref(), record.value.as_deref(), &headers);
+        }
+        builder
+    };
+    let (first, second) = records.split_at(records.len() / 2);
+    Ok([rebuild(first), rebuild(second)])
 }
 
 async fn new_identity(client: &Client) -> Result<(ProducerId, ProducerEpoch)> {

@@ -29,7 +29,7 @@ pub fn continuing(seam: &Seam, stretch: Stretch, is_compacted: bool) -> Result<V
 }
 
 /// The offset up to which the source has nothing but the stretch.
-fn reach(seam: &Seam, stretch: &Stretch, is_compacted: bool) -> i64 {
+pub fn reach(seam: &Seam, stretch: &Stretch, is_compacted: bool) -> i64 {
     // Kafka's compaction can remove a log's last batches. Any other log that gives nothing may be waiting for its storage.
     let ends_in_gap = is_compacted && stretch.is_unlimited && stretch.stable_end == stretch.high_watermark;
     match stretch.end {

@@ -10,6 +10,7 @@ use tokio::sync::Notify;
 
 use crate::Trouble;
 use crate::seam::{Pair, Seam};
+use crate::staleness::Staleness;
 
 /// A leader at the source, and one at the target.
 pub type Route = (NodeId, NodeId);
@@ -18,6 +19,7 @@ pub type Route = (NodeId, NodeId);
 pub struct Flow {
     pub pair: Pair,
     pub seam: Cell<Seam>,
+    pub staleness: Cell<Staleness>,
     pub trouble: OnceCell<Trouble>,
 }
 
@@ -37,8 +39,9 @@ impl Pair {
 }
 
 impl Flows {
-    pub fn begin(&self, pair: Pair, seam: Seam) {
-        let flow = Flow { pair, seam: Cell::new(seam), trouble: OnceCell::new() };
+    pub fn begin(&self, pair: Pair, seam: Seam, now_ms: i64) {
+        let staleness = Cell::new(Staleness::new(&seam, now_ms));
+        let flow = Flow { pair, seam: Cell::new(seam), staleness, trouble: OnceCell::new() };
         self.all.borrow_mut().insert(flow.pair.source.place.clone(), Rc::new(flow));
         self.has_new.notify_one();
     }

@@ -12,7 +12,7 @@ use futures_util::stream::FuturesUnordered;
 
 use crate::Trouble::{Conflict, Source, Target};
 use crate::flow::{Flow, Flows, Route};
-use crate::seam::{Seam, conflict};
+use crate::seam::{Seam, conflict, missed_tombstones};
 use crate::{Mirror, Trouble, copies};
 
 const FETCH_WAIT: Duration = Duration::from_millis(500);
@@ -21,6 +21,8 @@ pub struct Lanes<'a> {
     pub mirror: &'a Mirror,
     pub flows: &'a Flows,
     pub fetch_bytes: i32,
+    /// Takes a topic's name and a message.
+    pub warn: &'a dyn Fn(&str, String),
 }
 
 /// What is on its way to one copy.
@@ -69,9 +71,13 @@ impl Lanes<'_> {
     /// Returns those whose batches the target has found fault with.
     async fn copy(&self, flows: &[Rc<Flow>], max_bytes: i32) -> Vec<(Rc<Flow>, ClientError)> {
         let asked = Vec::from_iter(flows.iter().map(|flow| (&flow.pair.source, flow.seam.get().next())));
+        let asked_at_ms = self.mirror.source.wall_clock_ms();
         let stretches = self.mirror.source.read_batches(&asked, max_bytes, FETCH_WAIT).await;
         let (mut shipments, mut appends, mut refused) = (Vec::new(), Vec::new(), Vec::new());
         for (flow, stretch) in flows.iter().zip(each(stretches, flows.len())) {
+            if let Ok(stretch) = &stretch {
+                self.watch_for_missed_tombstones(flow, stretch, asked_at_ms);
+            }
             match stretch.map_err(Source).and_then(|stretch| pack(flow, stretch)) {
                 Ok(Some((shipment, copies))) => {
                     shipments.push(shipment);
@@ -96,6 +102,18 @@ impl Lanes<'_> {
             }
         }
         refused
+    }
+
+    /// A tombstone can have been missed only where the source has left out an offset, and the copy is far enough behind.
+    fn watch_for_missed_tombstones(&self, flow: &Flow, stretch: &Stretch, asked_at_ms: i64) {
+        let from = flow.seam.get().next();
+        let read_end = copies::reach(&flow.seam.get(), stretch, flow.pair.is_compacted);
+        let records: i64 = stretch.headers.iter().map(|header| i64::from(header.record_count)).sum();
+        let age_ms = flow.staleness.get().age_ms(self.mirror.source.wall_clock_ms());
+        if flow.pair.is_compacted && records < read_end - from && age_ms > flow.pair.tombstone_life_ms {
+            (self.warn)(&flow.pair.source.place.topic, missed_tombstones(&flow.pair));
+        }
+        flow.staleness.update(|staleness| staleness.after_fetch(asked_at_ms, read_end, stretch.stable_end));
     }
 
     async fn follow_deletions(&self, flows: &[Rc<Flow>]) {

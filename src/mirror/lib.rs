@@ -12,6 +12,7 @@ mod promote;
 mod run;
 mod seam;
 mod settings;
+mod staleness;
 mod status;
 mod topics;
 

@@ -82,7 +82,8 @@ impl Mirror {
     pub async fn run(&self, options: RunOptions, report: &dyn Fn(Event)) -> ! {
         let (flows, conflicts, said, problems) = Default::default();
         let run = Run { mirror: self, options, report, flows, conflicts, said, problems };
-        let lanes = Lanes { mirror: self, flows: &run.flows, fetch_bytes: options.fetch_bytes };
+        let warn = |topic: &str, message| run.warn(topic, message);
+        let lanes = Lanes { mirror: self, flows: &run.flows, fetch_bytes: options.fetch_bytes, warn: &warn };
         tokio::join!(biased; run.hold_rounds(), run.follow_groups(), run.report_progress(), lanes.run()).0
     }
 }
@@ -192,10 +193,11 @@ impl Run<'_> {
 
     async fn resume(&self, pair: Pair) -> Result<()> {
         let seam = self.mirror.examine(&pair).await?;
-        if let Some(loss) = seam.loss(&pair, self.mirror.source.wall_clock_ms()) {
+        let now_ms = self.mirror.source.wall_clock_ms();
+        if let Some(loss) = seam.loss(&pair, now_ms) {
             self.warn(&pair.source.place.topic, loss);
         }
-        self.flows.begin(pair, seam);
+        self.flows.begin(pair, seam, now_ms);
         Ok(())
     }
 

@@ -58,12 +58,14 @@ impl Seam {
                 source_start - 1
             ));
         }
-        (pair.is_compacted && self.lag() > 0 && self.last_timestamp.is_some_and(is_old)).then(|| {
-            format!(
-                "the copy of {place} is behind by more than delete.retention.ms, and may keep keys that were deleted"
-            )
-        })
+        (pair.is_compacted && self.lag() > 0 && self.last_timestamp.is_some_and(is_old))
+            .then(|| missed_tombstones(pair))
     }
+}
+
+pub fn missed_tombstones(pair: &Pair) -> String {
+    let place = &pair.source.place;
+    format!("the copy of {place} is behind by more than delete.retention.ms, and may keep keys that were deleted")
 }
 
 impl Mirror {

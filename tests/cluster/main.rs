@@ -10,6 +10,7 @@ mod failover;
 mod growth;
 #[path = "../harness/mod.rs"]
 mod harness;
+mod honest_commands;
 #[path = "../harness/http.rs"]
 mod http;
 mod librdkafka;

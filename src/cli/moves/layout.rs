@@ -48,6 +48,18 @@ impl Layout {
         self.partitions.into_iter().filter(|each| each.from != each.to).collect()
     }
 
+    /// The plan, together with the moves that are under way, so that a second run picks up after an interrupted one.
+    pub fn into_plan_with_running(self, survey: &Survey) -> Vec<Move> {
+        let with_running = |planned: Move| match Move::under_way(&planned.place, survey) {
+            Some(running) if survey.is_moving(&planned.place) => {
+                let directories = running.directories.into_iter().filter(|(id, _)| planned.to.contains(id)).collect();
+                Some(Move { from: running.from, directories, ..planned })
+            }
+            _ => (planned.from != planned.to).then_some(planned),
+        };
+        self.partitions.into_iter().filter_map(with_running).collect()
+    }
+
     /// Takes `leaving` out of the internal topics' partitions that every other broker holds already. They grew to that
     /// size by themselves, and will again when there is another broker.
     pub fn shrink_internal_topics(&mut self, leaving: NodeId) {

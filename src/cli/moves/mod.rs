@@ -90,6 +90,9 @@ impl Moving {
         if !self.dry_run && !plan.is_empty() {
             self.consent.require("Go ahead?")?;
             self.carry_out(client, &plan).await?;
+        } else if !self.dry_run {
+            // An interrupted run may have left its throttle on moves that have ended since.
+            throttle::lift_if_idle(client).await?;
         }
         self.report(connect, &plan, if plan.is_empty() { "" } else { "Every move has finished." })
     }

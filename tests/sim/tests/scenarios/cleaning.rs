@@ -1,6 +1,6 @@
 //! Retention, DeleteRecords and compaction across replicas.
 
-use floodmark_client::{Connection, Consumer, StartAt};
+use floodmark_client::{Connection, Consumer, Gap, Place, StartAt};
 use floodmark_host::Bug;
 use floodmark_sim::{BROKER_PORT, Cluster, eventually};
 use floodmark_wire::records::{BatchBuilder, Batches, Codec};
@@ -145,13 +145,15 @@ fn retention_makes_room_on_a_full_disk() {
 }
 
 #[test]
-fn our_consumer_goes_on_from_the_start_when_deletion_overtakes_it() {
+fn our_consumer_reports_the_gap_and_goes_on_from_the_start_when_deletion_overtakes_it() {
     on_cluster(1, &[], async |cluster| {
         create(cluster, &[&[1]]).await;
         let leader = &mut cluster.connect(1).await;
         produce_each(leader, ALL, &["a", "b", "c"]).await;
         let mut consumer = Consumer::new(cluster.client(), "t", None, StartAt::Earliest).await.unwrap();
         delete_before(leader, 2).await.unwrap();
+        assert_eq!(consumer.poll().await.unwrap(), []);
+        assert_eq!(consumer.take_gaps(), [Gap::Deleted { place: Place::new("t", 0), offsets: 0..2 }]);
         assert_eq!(consumer.poll().await.unwrap()[0].offset, 2);
     });
 }

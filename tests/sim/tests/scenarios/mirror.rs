@@ -365,6 +365,58 @@ fn it_stops_at_a_source_that_was_truncated_even_if_that_has_grown_again() {
 }
 
 #[test]
+fn a_mirror_that_falls_behind_while_it_runs_warns_of_the_tombstones_that_it_may_have_missed() {
+    between(1, 1, async |sites| {
+        create(&sites.source, &[&[1]]).await;
+        for (name, value) in [
+            ("cleanup.policy", "compact"),
+            ("delete.retention.ms", "3000"),
+            ("segment.ms", "1"),
+            ("min.cleanable.dirty.ratio", "0"),
+        ] {
+            set(&sites.source, name, value).await;
+        }
+        let mut producer = Producer::new(sites.source.client(), "t", ProducerOptions::default()).await.unwrap();
+        let mut write = async |key: &str, value: Option<&[u8]>| {
+            producer.push(NewRecord { key: Some(key.as_bytes()), value, headers: &[] });
+            producer.flush().await.unwrap();
+        };
+        let has_warned = |sites: &Sites| {
+            let warns =
+                |event: &Event| matches!(event, Event::Warning { message, .. } if message.contains("may keep keys"));
+            sites.events.borrow().iter().any(warns)
+        };
+        sites
+            .while_mirroring(async |sites| {
+                for _ in 0..20 {
+                    write("deleted", Some(b"1")).await;
+                    sleep(A_WHILE / 4).await;
+                }
+                sites.until_level().await;
+                assert!(!has_warned(sites), "it has kept up so far");
+
+                // Each of these takes a fetch of its own, and each fetch now takes a good part of a second.
+                sites.target.delay(1, 600);
+                for number in 0..40 {
+                    write(&format!("backlog {number}"), Some(&[0; 900])).await;
+                }
+                write("deleted", None).await;
+                for number in 0..20 {
+                    write(&format!("later {number}"), Some(b"1")).await;
+                    sleep(A_WHILE / 4).await;
+                }
+                sites.target.heal();
+                sites.until_level().await;
+            })
+            .await;
+        let is_deleted_key = |record: &&Record| record.key.as_deref() == Some(b"deleted");
+        assert_eq!(content(&sites.source).await.1.iter().find(is_deleted_key), None);
+        assert!(content(&sites.target).await.1.iter().rfind(is_deleted_key).unwrap().value.is_some());
+        assert!(has_warned(sites), "{:?}", sites.events);
+    });
+}
+
+#[test]
 fn on_a_compacted_topic_it_warns_of_a_long_absence_and_stops_at_a_value_in_place_of_a_marker() {
     between(1, 1, async |sites| {
         create(&sites.source, &[&[1]]).await;

@@ -1,0 +1,29 @@
+//! Whether a listing that every coordinator contributes to is complete.
+
+use anyhow::{Result, ensure};
+use floodmark_client::Client;
+use floodmark_wire::ErrorCode;
+
+use super::output::counted;
+
+/// Fails if a partition of the internal `topic` has no leader, since no broker then lists the `items` that it holds.
+pub async fn require_all(client: &Client, topic: &str, items: &str) -> Result<()> {
+    let partitions = match client.backoff().retry(|| partitions_without_leader(client, topic)).await {
+        // A user who may not look at the topic cannot be told more than the brokers have said.
+        Err(error) if error.code() == Some(ErrorCode::TopicAuthorizationFailed) => 0,
+        count => count?,
+    };
+    ensure!(
+        partitions == 0,
+        "some {items} may be missing: {topic} has {} without a leader",
+        counted(partitions, "partition")
+    );
+    Ok(())
+}
+
+async fn partitions_without_leader(client: &Client, topic: &str) -> floodmark_client::Result<usize> {
+    match client.topic(topic).await {
+        Err(error) if error.code() == Some(ErrorCode::UnknownTopicOrPartition) => Ok(0),
+        found => Ok(found?.partitions.values().filter(|partition| partition.leader.is_none()).count()),
+    }
+}

@@ -1,0 +1,43 @@
+//! Points in time, as people give them to a command.
+
+use jiff::{SignedDuration, Timestamp, Zoned, civil, tz};
+
+const EXPECTED: &str =
+    "expected a time such as 2026-03-01T09:30:00Z, Unix seconds or milliseconds, or a span such as 15m";
+
+/// Returns Unix milliseconds.
+pub fn parse(text: &str) -> Result<i64, String> {
+    let text = text.trim();
+    if let Ok(number) = text.parse::<i64>() {
+        return from_number(number);
+    }
+    // A time with a zone in brackets would also pass as a local one, with the zone ignored.
+    let time = if text.ends_with(']') {
+        text.parse::<Zoned>().map_err(|error| error.to_string())?.timestamp()
+    } else if let Ok(exact) = text.parse::<Timestamp>() {
+        exact
+    } else if let Ok(local) = text.parse::<civil::DateTime>() {
+        let time = tz::TimeZone::system().to_ambiguous_timestamp(local).unambiguous();
+        time.map_err(|_| "the clocks change then, so give the offset too, as in 2026-03-29T02:30+01:00")?
+    } else {
+        let span = text.parse::<SignedDuration>().map_err(|_| EXPECTED)?;
+        Timestamp::now().checked_sub(span.abs()).map_err(|error| error.to_string())?
+    };
+    Ok(time.as_millisecond())
+}
+
+/// Every time from 2001 to 2286 has 10 digits in seconds, and 13 in milliseconds. Any other number is more likely a
+/// date without its dashes, an offset, or another unit.
+fn from_number(number: i64) -> Result<i64, String> {
+    match number {
+        0 | 1_000_000_000_000..10_000_000_000_000 => Ok(number),
+        1_000_000_000..10_000_000_000 => Ok(number * 1000),
+        _ => Err(format!("a Unix time has 10 digits in seconds, or 13 in milliseconds; otherwise {EXPECTED}")),
+    }
+}
+
+/// Shows a user what was understood.
+pub fn describe(unix_ms: i64) -> String {
+    let Ok(time) = Timestamp::from_millisecond(unix_ms) else { return format!("Unix millisecond {unix_ms}") };
+    if time > Timestamp::now() { format!("{time}, which is in the future") } else { time.to_string() }
+}

@@ -1,0 +1,41 @@
+//! The ways in which a partition can change under a consumer.
+
+use std::fmt;
+use std::ops::Range;
+
+use crate::Place;
+
+/// A break in what a consumer reads. The consumer has gone on from the nearest place that loses nothing more.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Gap {
+    /// These offsets were deleted before they could be read.
+    Deleted { place: Place, offsets: Range<i64> },
+    /// The consumer had passed these offsets, and the log no longer has what they held.
+    Truncated { place: Place, offsets: Range<i64> },
+    /// The topic was deleted, and another has its name.
+    Recreated { topic: String },
+}
+
+impl fmt::Display for Gap {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Deleted { place, offsets } => {
+                write!(
+                    formatter,
+                    "offsets {} to {} of {place} were deleted before they were read",
+                    offsets.start,
+                    offsets.end - 1
+                )
+            }
+            Self::Truncated { place, offsets } => write!(
+                formatter,
+                "{place} has lost what it had at offsets {} to {}, as in an unclean election; going on from {0}",
+                offsets.start,
+                offsets.end - 1
+            ),
+            Self::Recreated { topic } => {
+                write!(formatter, "the topic {topic} was deleted and created again; going on from the new one's start")
+            }
+        }
+    }
+}

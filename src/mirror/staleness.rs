@@ -1,0 +1,45 @@
+//! How far behind its source a copy is, in time.
+//!
+//! A compacted source keeps a tombstone for `delete.retention.ms`. A copy that takes longer than that to get there never
+//! sees it, and keeps the deleted key.
+
+use crate::seam::Seam;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Staleness {
+    /// All that the source had at this time has been copied.
+    complete_as_of_ms: i64,
+    /// A later time, with where the source ended then, which the copy has yet to reach.
+    next_goal: Option<Goal>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Goal {
+    seen_at_ms: i64,
+    source_end: i64,
+}
+
+impl Staleness {
+    /// A copy that begins behind is taken to be as old as its last record. An empty one has no key to keep wrongly.
+    pub fn new(seam: &Seam, now_ms: i64) -> Self {
+        let last_record_ms = seam.last_timestamp.filter(|_| seam.lag() > 0);
+        Self { complete_as_of_ms: last_record_ms.map_or(now_ms, |then| then.min(now_ms)), next_goal: None }
+    }
+
+    pub fn age_ms(self, now_ms: i64) -> i64 {
+        now_ms.saturating_sub(self.complete_as_of_ms)
+    }
+
+    /// For a fetch that was sent at `asked_at_ms`, has read up to `read_end`, and has found the source's end.
+    #[must_use]
+    pub fn after_fetch(mut self, asked_at_ms: i64, read_end: i64, source_end: i64) -> Self {
+        if read_end >= source_end {
+            return Self { complete_as_of_ms: asked_at_ms, next_goal: None };
+        }
+        if let Some(reached) = self.next_goal.take_if(|goal| read_end >= goal.source_end) {
+            self.complete_as_of_ms = reached.seen_at_ms;
+        }
+        self.next_goal.get_or_insert(Goal { seen_at_ms: asked_at_ms, source_end });
+        self
+    }
+}
