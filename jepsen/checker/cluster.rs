@@ -116,9 +116,11 @@ fn require_substance(case: &Case, findings: &mut Findings) {
         findings.require(&format!("hits by {fault}"), hits(*fault), 1);
     }
     // A cluster may well ride these out, and is all the better for it.
-    if case.blows.iter().any(|blow| {
-        !matches!(blow.fault, Fault::PacketLoss | Fault::Flapping | Fault::Bridge | Fault::Reassign | Fault::Reseat)
-    }) {
+    let may_be_ridden_out = |fault: Fault| {
+        fault.slows_syncs()
+            || matches!(fault, Fault::PacketLoss | Fault::Flapping | Fault::Bridge | Fault::Reassign | Fault::Reseat)
+    };
+    if case.blows.iter().any(|blow| !may_be_ridden_out(blow.fault)) {
         findings.require("elections", case.elections(), 1);
     }
 }

@@ -107,7 +107,7 @@ fn excuses_for(case: &Case, round: &[&Entry<Blow>]) -> Vec<Excuse> {
     let for_good =
         |why: &str| vec![excuse(why, Scope::Loss, ALWAYS), excuse(why, Scope::Everything, began..=Micros::MAX)];
     if round.iter().any(|blow| !blow.fault.cuts_power() && blow.fault.exceeds_promise(setup)) {
-        for_good("Kafka does not repair a damaged segment")
+        for_good("Kafka does not repair a damaged replica")
     } else if lost_synced_data.len() >= setup.min_isr() {
         for_good(&why)
     } else if harmed.len() >= setup.min_isr() {

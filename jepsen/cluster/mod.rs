@@ -26,7 +26,7 @@ use serde::{Deserialize, Serialize};
 use self::network::Network;
 use self::power::Disk;
 use self::segments::Flip;
-use self::syncs::Shim;
+use self::syncs::{Shim, Slowdown};
 use crate::Node;
 use crate::history::Event;
 use crate::nemesis::{self, Fault};
@@ -51,8 +51,10 @@ struct Host {
     settings: PathBuf,
     data: PathBuf,
     log: File,
-    /// Only in a run that may cut the power, since watching syncs slows them.
-    power: Option<(Arc<Disk>, Shim)>,
+    /// Only in a run that may cut the power, since copying what is synced takes time and memory.
+    disk: Option<Arc<Disk>>,
+    /// Only in a run that may cut the power or slow a disk.
+    shim: Option<Shim>,
     state: Mutex<State>,
 }
 
@@ -89,13 +91,12 @@ impl Cluster {
             let (data, settings) = (plan.scratch.join(&name), plan.folder.join(format!("{name}.properties")));
             fs::create_dir(&data)?;
             fs::write(&settings, settings::file(setup, id, &listeners, &data))?;
-            let mut power = None;
-            if nemesis::may_cause(setup, Fault::cuts_power) {
-                let disk = Arc::new(Disk::new(&data)?);
-                power = Some((disk.clone(), Shim::install(&plan.scratch, &name, disk)?));
-            }
+            let may_cut_power = nemesis::may_cause(setup, Fault::cuts_power);
+            let disk = if may_cut_power { Some(Arc::new(Disk::new(&data)?)) } else { None };
+            let needs_shim = may_cut_power || nemesis::may_cause(setup, Fault::slows_syncs);
+            let shim = if needs_shim { Some(Shim::install(&plan.scratch, &name, disk.clone())?) } else { None };
             let log = File::options().create(true).append(true).open(plan.folder.join(format!("{name}.log")))?;
-            hosts.push(Host { id, address: own.broker, settings, data, log, power, state: Mutex::default() });
+            hosts.push(Host { id, address: own.broker, settings, data, log, disk, shim, state: Mutex::default() });
         }
         let cluster =
             Self { program: plan.program.clone(), network, hosts, flips: Mutex::default(), crashes: Mutex::default() };
@@ -176,7 +177,7 @@ impl Cluster {
             }
         }
         // A node aborts if its syncs cannot be observed, which is not its fault.
-        self.hosts.iter().flat_map(|host| &host.power).try_for_each(|(_, shim)| shim.check())?;
+        self.hosts.iter().flat_map(|host| &host.shim).try_for_each(Shim::check)?;
         Ok(std::mem::take(&mut self.crashes.lock()))
     }
 
@@ -184,11 +185,16 @@ impl Cluster {
     pub fn lose_power(&self, node: Node, rng: &mut Rng) -> Result<u64> {
         let host = self.host(node);
         let _turn = host.state.lock();
-        let (disk, shim) = host.power.as_ref().context("syncs are not being watched")?;
+        let (disk, shim) = host.disk.as_ref().zip(host.shim.as_ref()).context("syncs are not being watched")?;
         shim.check()?;
         ensure!(disk.has_seen_a_sync(), "node {node} was never seen to sync: it must call libc, linked dynamically");
         self.network.change_boot_id(node)?;
         disk.lose_power(rng).with_context(|| format!("cannot cut the power of node {node}"))
+    }
+
+    /// Makes each of a node's syncs take this much longer, also after a restart, until the result is dropped.
+    pub(crate) fn slow_down_syncs(&self, node: Node, delay_ms: u64) -> Result<Slowdown> {
+        Ok(self.host(node).shim.as_ref().context("syncs are not being watched")?.slow_down(delay_ms))
     }
 
     /// For a node that is held down.
@@ -202,12 +208,12 @@ impl Cluster {
 
     fn format(&self, host: &Host) -> Result<()> {
         self.program.format(&host.settings)?;
-        Ok(host.power.iter().try_for_each(|(disk, _)| disk.take_as_synced())?)
+        Ok(host.disk.iter().try_for_each(|disk| disk.take_as_synced())?)
     }
 
     fn launch(&self, host: &Host, state: &mut State) -> Result<()> {
         let mut command = self.network.place(host.id, self.program.node(&host.settings));
-        host.power.iter().for_each(|(_, shim)| shim.preload_into(&mut command));
+        host.shim.iter().for_each(|shim| shim.preload_into(&mut command));
         writeln!(&host.log, "--- started at {}", jiff::Timestamp::now())?;
         command.stdin(Stdio::null()).stdout(host.log.try_clone()?).stderr(host.log.try_clone()?);
         state.is_stopping = false;

@@ -1,8 +1,9 @@
 //! The nodes' log segments, which both systems keep in Kafka's format: damaging one, and reading them all at the end.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
@@ -61,10 +62,36 @@ impl Cluster {
         let (position, mask) = (rng.usize(..bytes.len()), 1 << rng.u8(..8));
         bytes[position] ^= mask;
         File::options().write(true).open(&segment)?.write_all_at(&[bytes[position]], position as u64)?;
-        host.power.iter().try_for_each(|(disk, _)| disk.note_damage(&segment, position, bytes[position]))?;
+        host.disk.iter().try_for_each(|disk| disk.note_damage(&segment, position, bytes[position]))?;
         let around = bytes.into_iter().skip(position.saturating_sub(MARGIN)).take(2 * MARGIN).collect();
         self.flips.lock().push(Flip { node, partition: partition.clone(), segment, position, mask, around });
         Ok(Some(partition))
+    }
+
+    /// Deletes one file of one of `partitions`, on a node that is held down. Returns which partition.
+    pub fn lose_file(&self, node: Node, partitions: &[String], rng: &mut Rng) -> Result<Option<String>> {
+        let host = self.host(node);
+        let _turn = host.state.lock();
+        // The kind is chosen first, or the few files of some kinds would hardly ever be hit among the many segments.
+        let mut by_kind = BTreeMap::<_, Vec<_>>::new();
+        for partition in partitions {
+            let entries = match fs::read_dir(host.data.join(partition)) {
+                Err(error) if error.kind() == ErrorKind::NotFound => continue,
+                entries => entries?,
+            };
+            for entry in entries {
+                let path = entry?.path();
+                if let Some(kind) = path.extension().or(path.file_name()).filter(|_| path.is_file()) {
+                    by_kind.entry(kind.to_owned()).or_default().push((partition, path.clone()));
+                }
+            }
+        }
+        let Some((partition, path)) = rng.choice(by_kind.values()).and_then(|files| rng.choice(files)) else {
+            return Ok(None);
+        };
+        fs::remove_file(path)?;
+        writeln!(&host.log, "--- the harness has deleted {}", path.display())?;
+        Ok(Some(partition.to_string()))
     }
 
     /// From now on the node has no excuse for it.

@@ -1,4 +1,4 @@
-//! Sees a node's syncs from outside, through a library that is preloaded into it.
+//! Sees and delays a node's syncs from outside, through a library that is preloaded into it.
 //!
 //! For each sync the node connects and names what it is about to sync, and waits while that is copied. It says so again
 //! if the real call has succeeded, and only then does the copy count as being on the disk.
@@ -8,8 +8,10 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 
@@ -21,10 +23,25 @@ pub struct Shim {
     library: PathBuf,
     socket: String,
     failure: Arc<OnceLock<io::Error>>,
+    delay: Arc<Delay>,
+}
+
+#[derive(Default)]
+struct Delay {
+    /// The sum of the slowdowns that are in force.
+    ms: AtomicU64,
+    delayed_syncs: AtomicU64,
+}
+
+/// It ends when this is dropped.
+pub struct Slowdown {
+    delay: Arc<Delay>,
+    ms: u64,
+    delayed_before: u64,
 }
 
 impl Shim {
-    pub fn install(scratch: &Path, name: &str, disk: Arc<Disk>) -> Result<Self> {
+    pub fn install(scratch: &Path, name: &str, disk: Option<Arc<Disk>>) -> Result<Self> {
         let (library, socket) = (scratch.join(format!("{name}.so")), scratch.join(format!("{name}.socket")));
         let can_be_preloaded = !library.to_string_lossy().contains([' ', ':']);
         ensure!(
@@ -33,14 +50,19 @@ impl Shim {
             scratch.display()
         );
         fs::write(&library, LIBRARY)?;
-        let shim = Self { library, socket: socket.display().to_string(), failure: Arc::default() };
+        let shim =
+            Self { library, socket: socket.display().to_string(), failure: Arc::default(), delay: Arc::default() };
+        let delay = shim.delay.clone();
         let (listener, failure) = (UnixListener::bind(&shim.socket)?, shim.failure.clone());
         thread::spawn(move || {
             loop {
                 match listener.accept() {
                     Ok((node, _)) => {
                         let (disk, failure) = (disk.clone(), failure.clone());
-                        thread::spawn(move || observe(&node, &disk).map_err(|error| failure.set(error)));
+                        let delay = delay.clone();
+                        thread::spawn(move || {
+                            observe(&node, disk.as_deref(), &delay).map_err(|error| failure.set(error))
+                        });
                     }
                     Err(error) => return failure.set(error),
                 }
@@ -51,6 +73,12 @@ impl Shim {
 
     pub fn preload_into(&self, command: &mut Command) {
         command.env("LD_PRELOAD", &self.library).env("JEPSEN_SYNC_SOCKET", &self.socket);
+    }
+
+    pub fn slow_down(&self, ms: u64) -> Slowdown {
+        let delayed_before = self.delay.delayed_syncs.load(Relaxed);
+        self.delay.ms.fetch_add(ms, Relaxed);
+        Slowdown { delay: self.delay.clone(), ms, delayed_before }
     }
 
     /// Fails if a sync has been missed.
@@ -64,13 +92,40 @@ impl Shim {
     }
 }
 
+impl Slowdown {
+    pub fn delayed_syncs(&self) -> u64 {
+        self.delay.delayed_syncs.load(Relaxed) - self.delayed_before
+    }
+}
+
+impl Drop for Slowdown {
+    fn drop(&mut self) {
+        self.delay.ms.fetch_sub(self.ms, Relaxed);
+    }
+}
+
+impl Delay {
+    fn wait(&self) {
+        let ms = self.ms.load(Relaxed);
+        if ms > 0 {
+            self.delayed_syncs.fetch_add(1, Relaxed);
+            thread::sleep(Duration::from_millis(ms));
+        }
+    }
+}
+
 /// The node may be killed at any point, which is no failure: its sync then never returned.
-fn observe(mut node: &UnixStream, disk: &Disk) -> io::Result<()> {
+fn observe(mut node: &UnixStream, disk: Option<&Disk>, delay: &Delay) -> io::Result<()> {
     let mut lines = BufReader::new(node).lines().map_while(Result::ok);
     let Some(request) = lines.next() else { return Ok(()) };
-    let copy = path_of(&request).and_then(|path| path.map_or(Ok(None), |path| disk.begin_sync(&path)));
+    let copy =
+        path_of(&request).and_then(|path| path.zip(disk).map_or(Ok(None), |(path, disk)| disk.begin_sync(&path)));
+    // After the copy, since a slow sync need not save what is written while it lasts.
+    delay.wait();
     if node.write_all(b".").is_ok() && lines.next().is_some() {
-        copy?.into_iter().for_each(|copy| disk.end_sync(copy));
+        if let Some((copy, disk)) = copy?.zip(disk) {
+            disk.end_sync(copy);
+        }
         let _ = node.write_all(b".");
     }
     Ok(())

@@ -78,9 +78,14 @@ impl<'a> Attack<'a> {
 
     /// Lets the fault last a while. If it is alone, that is at least until all the nodes that it spares serve again.
     pub fn hold(&mut self) {
+        let spared = Vec::from_iter(self.run.setup.node_ids().filter(|node| !self.blow.nodes.contains(node)));
+        self.hold_until_served_by(spared);
+    }
+
+    /// Lets the fault last a while. If it is alone and `spared` is a majority, that is at least until those nodes serve.
+    pub fn hold_until_served_by(&mut self, spared: Vec<Node>) {
         self.wait(if self.is_alone { 1000..3000 } else { 100..3500 });
         let Self { run, blow, .. } = self;
-        let spared = Vec::from_iter(run.setup.node_ids().filter(|node| !blow.nodes.contains(node)));
         if self.is_alone && 2 * spared.len() > run.setup.nodes {
             wait_until(run.setup.patience(), || run.is_served_since(blow.began_us, &spared));
             (blow.majority, blow.ended_us) = (spared, run.history.now());

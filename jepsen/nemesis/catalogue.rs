@@ -44,6 +44,12 @@ pub enum Fault {
     Wipe,
     /// One node is killed, and returns with a flipped bit in a segment, which it is then made to serve
     Corrupt,
+    /// One node is killed, and returns without one file of a replica, which it is then made to serve
+    LoseFile,
+    /// Every sync of one node takes up to two seconds
+    SlowDisk,
+    /// Every sync of every node takes up to two seconds
+    SlowDiskAll,
     /// A partition is moved off one node, and back
     Reassign,
     /// One node's vote is taken, and given back
@@ -72,6 +78,9 @@ impl Fault {
             Self::PowerLossAll => disks::power_loss_all,
             Self::Wipe => disks::wipe,
             Self::Corrupt => disks::corrupt,
+            Self::LoseFile => disks::lose_file,
+            Self::SlowDisk => disks::slow_disk,
+            Self::SlowDiskAll => disks::slow_disk_all,
             Self::Reassign => chores::reassign,
             Self::Reseat => chores::reseat,
         };
@@ -80,6 +89,15 @@ impl Fault {
 
     pub fn cuts_power(self) -> bool {
         matches!(self, Self::PowerLoss | Self::PowerLossAll)
+    }
+
+    pub fn slows_syncs(self) -> bool {
+        matches!(self, Self::SlowDisk | Self::SlowDiskAll)
+    }
+
+    /// Whether it harms one replica and leaves the rest of the node's disk alone.
+    fn damages_a_replica(self) -> bool {
+        matches!(self, Self::Corrupt | Self::LoseFile)
     }
 
     pub fn needs_namespaces(self) -> bool {
@@ -108,12 +126,12 @@ impl Fault {
 
     /// Whether a node that it hits may lose records that were acknowledged.
     pub fn loses_data(self, setup: &Setup) -> bool {
-        matches!(self, Self::Wipe | Self::Corrupt) || self.cuts_power() && !setup.durable
+        self == Self::Wipe || self.damages_a_replica() || self.cuts_power() && !setup.durable
     }
 
-    /// Whether even by itself it is more than the system promises to survive. Kafka does not repair a segment.
+    /// Whether even by itself it is more than the system promises to survive. Kafka does not repair a replica.
     pub fn exceeds_promise(self, setup: &Setup) -> bool {
-        self == Self::PowerLossAll && !setup.durable || self == Self::Corrupt && setup.system == System::Kafka
+        self == Self::PowerLossAll && !setup.durable || self.damages_a_replica() && setup.system == System::Kafka
     }
 }
 

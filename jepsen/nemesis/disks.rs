@@ -1,12 +1,19 @@
-//! Faults that cost a node some of its data.
+//! Faults of disks.
+
+use std::ops::Range;
 
 use anyhow::Result;
+use fastrand::Rng;
 
 use super::attack::Attack;
 use super::processes::while_down;
+use crate::Node;
 use crate::clients::{Reading, admin, consumer};
+use crate::cluster::Cluster;
 use crate::cluster::network::Rule;
 use crate::run::wait_until;
+
+const SLOW_SYNC_MS: Range<u64> = 200..2000;
 
 pub fn power_loss(attack: Attack<'_>) -> Result<()> {
     cut_power(attack, 1)
@@ -35,14 +42,46 @@ pub fn wipe(mut attack: Attack<'_>) -> Result<()> {
     while_down(&mut attack, 1, |attack, _| attack.run.cluster.wipe(attack.victim()).map(|()| 1))
 }
 
+pub fn slow_disk(attack: Attack<'_>) -> Result<()> {
+    slow_down(attack, 1)
+}
+
+pub fn slow_disk_all(attack: Attack<'_>) -> Result<()> {
+    let count = attack.order.len();
+    slow_down(attack, count)
+}
+
+fn slow_down(mut attack: Attack<'_>, count: usize) -> Result<()> {
+    let cluster = &attack.run.cluster;
+    let (victims, _) = attack.sides(count);
+    let delay_ms = attack.rng.u64(SLOW_SYNC_MS);
+    let slowdowns = victims.iter().map(|&node| cluster.slow_down_syncs(node, delay_ms)).collect::<Result<Vec<_>>>()?;
+    attack.begin(&victims);
+    // A slow node is not a dead one, so the cluster must go on serving with or without it.
+    attack.hold_until_served_by(attack.run.setup.node_ids().collect());
+    attack.end(slowdowns.iter().map(|slowdown| slowdown.delayed_syncs()).sum());
+    Ok(())
+}
+
+pub fn corrupt(attack: Attack<'_>) -> Result<()> {
+    damage_and_read(attack, Cluster::corrupt)
+}
+
+pub fn lose_file(attack: Attack<'_>) -> Result<()> {
+    damage_and_read(attack, Cluster::lose_file)
+}
+
+/// Damages one of the given partitions on a node that is held down, and returns which.
+type Damage = fn(&Cluster, Node, &[String], &mut Rng) -> Result<Option<String>>;
+
 /// Only a leader is read from, so this damages a partition that the victim can afterwards be given to lead.
-pub fn corrupt(mut attack: Attack<'_>) -> Result<()> {
+fn damage_and_read(mut attack: Attack<'_>, damage: Damage) -> Result<()> {
     let (run, victim) = (attack.run, attack.victim());
     let preferring = run.placements().into_iter().filter(|placement| placement.replicas.first() == Some(&victim));
     let candidates = Vec::from_iter(preferring.map(|placement| placement.partition));
     let mut damaged = None;
     while_down(&mut attack, 1, |attack, _| {
-        damaged = run.cluster.corrupt(victim, &candidates, &mut attack.rng)?;
+        damaged = damage(&run.cluster, victim, &candidates, &mut attack.rng)?;
         Ok(damaged.is_some().into())
     })?;
     let Some((topic, index)) = damaged.as_ref().and_then(|partition| run.setup.find_partition(partition)) else {

@@ -34,7 +34,7 @@ pub struct Blow {
     /// The fault was in force for all the time between these two.
     pub began_us: Micros,
     pub ended_us: Micros,
-    /// Packets dropped, processes signalled, bits flipped or bytes lost. With none, the fault has tested nothing.
+    /// Packets dropped, processes signalled, syncs delayed, bits flipped, or files or bytes lost. With none, the fault has tested nothing.
     pub hits: u64,
     /// Nodes that were wholly cut off from a majority.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -130,6 +130,12 @@ fn moves_and_changes_of_voters_are_valid_beside_other_faults() {
 
 #[test]
 #[ignore = "needs namespaces"]
+fn slow_disks_and_lost_files_are_valid() {
+    Place::new().run("--faults slow-disk,slow-disk-all+kill,lose-file --seconds 25 --seed 10", VALID);
+}
+
+#[test]
+#[ignore = "needs namespaces"]
 fn five_nodes_are_valid() {
     Place::new().run("--nodes 5 --seconds 40 --seed 2", VALID);
 }

@@ -79,3 +79,11 @@ fn kafka_is_not_held_to_what_only_floodmark_promises() {
     loss(json!({"system": "kafka"}), |script| script.fault("corrupt", &[1])).shows("(unseen)");
     loss(json!({}), |script| script.fault("corrupt", &[1])).shows("unseen");
 }
+
+#[test]
+fn a_lost_file_counts_as_one_nodes_data_and_a_slow_disk_as_none() {
+    loss(json!({}), |script| script.fault("lose-file", &[1])).shows("unseen");
+    loss(json!({}), |script| script.fault("lose-file", &[1]).fault("wipe", &[2])).shows("(unseen)");
+    loss(json!({"system": "kafka"}), |script| script.fault("lose-file", &[1])).shows("(unseen)");
+    loss(json!({}), |script| script.fault("slow-disk-all", &[1, 2, 3]).fault("wipe", &[2])).shows("unseen");
+}
