@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
-use floodmark_client::{SettingDescription, SettingsOf};
+use floodmark_client::{Client, SettingDescription, SettingsOf};
 use floodmark_wire::NodeId;
 use serde_json::json;
 
@@ -106,14 +106,19 @@ impl Configs {
                 self.connect.show(&report, Vec::from_iter(lines).join("\n"))
             }
             Action::Delete { owner, keys } => {
-                // A broker takes the deletion of any name, and a misspelt one would seem to have worked.
-                let known = client.settings(owner.chosen()).await?;
-                if let Some(key) = keys.iter().find(|key| known.iter().all(|setting| setting.name != **key)) {
-                    bail!("{key:?} is not set there, or is no setting");
-                }
+                require_known(&client, owner.chosen(), keys).await?;
                 client.alter_settings(owner.chosen(), &Vec::from_iter(keys.iter().map(|key| (&**key, None)))).await?;
                 self.connect.show(&json!({ "deleted_configs": keys }), format!("Deleted {}.", keys.join(", ")))
             }
         }
     }
+}
+
+/// A broker takes the deletion of any name, and a misspelt one would seem to have worked.
+pub async fn require_known(client: &Client, owner: SettingsOf<'_>, keys: &[String]) -> Result<()> {
+    let known = client.settings(owner).await?;
+    if let Some(key) = keys.iter().find(|key| known.iter().all(|setting| setting.name != **key)) {
+        bail!("{key:?} is not set there, or is no setting");
+    }
+    Ok(())
 }

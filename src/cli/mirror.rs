@@ -8,8 +8,8 @@ use clap::{Args, Subcommand};
 use floodmark_client::Client;
 use floodmark_host::{Address, os};
 use floodmark_mirror::{
-    Event, GroupStatus, Mirror, NotPromoted, Pattern, Progress, RunOptions, State, Status, TopicStatus,
-    promote_by_force,
+    Event, GroupStatus, MISSED_TOMBSTONES, Mirror, NotPromoted, Pattern, Progress, RunOptions, State, Status,
+    TopicStatus, promote_by_force, with_missed_tombstones,
 };
 use serde_json::json;
 
@@ -17,7 +17,7 @@ use super::connect::client_options;
 use super::line_queue::describe_dropped;
 use super::output::{counted, parse_size, queue_standard_output, size, table};
 use super::signals::stop_requested;
-use super::{Consent, Negative, print, print_json};
+use super::{Consent, Negative, note, print, print_json};
 
 const LARGEST_FETCH_BYTES: u64 = 50_000_000;
 
@@ -165,8 +165,9 @@ impl Choice {
     }
 
     async fn promote(&self) -> Result<()> {
-        let (reason, behind) = match self.mirror().await?.promote().await? {
-            Ok(topics) => return self.show_promoted(&topics),
+        let mirror = self.mirror().await?;
+        let (reason, behind) = match mirror.promote().await? {
+            Ok(topics) => return self.show_promoted(&mirror.target, &topics).await,
             Err(NotPromoted::Busy(topic)) => (format!("{topic} is still being written to at the source"), Vec::new()),
             Err(NotPromoted::Behind(topics)) => ("not every topic has caught up".to_owned(), topics),
         };
@@ -181,11 +182,14 @@ impl Choice {
     async fn promote_by_force(&self, consent: Consent) -> Result<()> {
         let ((target, _), topics) = (self.target().await?, self.topics()?);
         consent.require(&format!("Promote the copies that match {topics}, and give up what they lack?"))?;
-        self.show_promoted(&promote_by_force(&target, topics).await?)
+        self.show_promoted(&target, &promote_by_force(&target, topics).await?).await
     }
 
-    fn show_promoted(&self, topics: &[String]) -> Result<()> {
+    async fn show_promoted(&self, target: &Client, topics: &[String]) -> Result<()> {
         ensure!(!topics.is_empty(), "no mirrored topic matches {}", self.topics()?);
+        for topic in with_missed_tombstones(target, topics).await? {
+            note(format_args!("warning: {topic}: {MISSED_TOMBSTONES}"));
+        }
         match self.json {
             true => print_json(&json!({"promoted": topics})),
             false => print(format_args!("Promoted, and open to producers: {}.", topics.join(", "))),

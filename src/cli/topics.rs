@@ -7,6 +7,7 @@ use floodmark_client::{Client, NewTopic, ReplicaDescription, SettingsOf, TopicDe
 use floodmark_wire::{ErrorCode, NodeId};
 use serde_json::json;
 
+use super::configs::require_known;
 use super::connect::Connect;
 use super::moves::{Layout, Moving};
 use super::output::list;
@@ -175,6 +176,9 @@ impl Changes {
     async fn apply(&self, client: &Client, topic: &str) -> Result<()> {
         let set = self.settings.iter().map(|(key, value)| (key.as_str(), Some(value.as_str())));
         let settings: Vec<_> = set.chain(self.deleted_settings.iter().map(|key| (key.as_str(), None))).collect();
+        if !self.deleted_settings.is_empty() {
+            require_known(client, SettingsOf::Topic(topic), &self.deleted_settings).await?;
+        }
         if !settings.is_empty() {
             client.alter_settings(SettingsOf::Topic(topic), &settings).await?;
         }

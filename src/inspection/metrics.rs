@@ -118,7 +118,8 @@ impl Sight {
             "The partitions of an internal topic with fewer than three replicas, although there are brokers for more.",
         );
         let wanted = self.image.default_replication_factor();
-        for topic in self.image.internal_topics() {
+        let may_describe = |name: &str| self.may(Operation::Describe, Resource::Topic(name));
+        for topic in self.image.internal_topics().filter(|topic| may_describe(&topic.name)) {
             let partitions = self.image.partitions_of(topic.id, 0);
             let short = partitions.filter(|(_, partition)| partition.original_replicas().len() < wanted);
             family.add(&[("topic", &topic.name)], short.count());

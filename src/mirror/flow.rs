@@ -40,7 +40,10 @@ impl Pair {
 
 impl Flows {
     pub fn begin(&self, pair: Pair, seam: Seam, now_ms: i64) {
-        let staleness = Cell::new(Staleness::new(&seam, now_ms));
+        // What this process has seen is better evidence than the timestamp of the copy's last record.
+        let is_same_copy = |former: &Rc<Flow>| former.pair.target.topic_id == pair.target.topic_id;
+        let known = self.get(&pair.source.place).filter(is_same_copy).map(|former| former.staleness.get());
+        let staleness = Cell::new(known.unwrap_or_else(|| Staleness::new(&seam, now_ms)));
         let flow = Flow { pair, seam: Cell::new(seam), staleness, trouble: OnceCell::new() };
         self.all.borrow_mut().insert(flow.pair.source.place.clone(), Rc::new(flow));
         self.has_new.notify_one();

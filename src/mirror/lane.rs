@@ -12,7 +12,7 @@ use futures_util::stream::FuturesUnordered;
 
 use crate::Trouble::{Conflict, Source, Target};
 use crate::flow::{Flow, Flows, Route};
-use crate::seam::{Seam, conflict, missed_tombstones};
+use crate::seam::{Seam, conflict};
 use crate::{Mirror, Trouble, copies};
 
 const FETCH_WAIT: Duration = Duration::from_millis(500);
@@ -21,8 +21,8 @@ pub struct Lanes<'a> {
     pub mirror: &'a Mirror,
     pub flows: &'a Flows,
     pub fetch_bytes: i32,
-    /// Takes a topic's name and a message.
-    pub warn: &'a dyn Fn(&str, String),
+    /// Takes the topic's name.
+    pub on_missed_tombstones: &'a dyn Fn(&str),
 }
 
 /// What is on its way to one copy.
@@ -111,7 +111,7 @@ impl Lanes<'_> {
         let records: i64 = stretch.headers.iter().map(|header| i64::from(header.record_count)).sum();
         let age_ms = flow.staleness.get().age_ms(self.mirror.source.wall_clock_ms());
         if flow.pair.is_compacted && records < read_end - from && age_ms > flow.pair.tombstone_life_ms {
-            (self.warn)(&flow.pair.source.place.topic, missed_tombstones(&flow.pair));
+            (self.on_missed_tombstones)(&flow.pair.source.place.topic);
         }
         flow.staleness.update(|staleness| staleness.after_fetch(asked_at_ms, read_end, stretch.stable_end));
     }

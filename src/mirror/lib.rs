@@ -21,6 +21,7 @@ use floodmark_client::{Client, ClientError};
 pub use pattern::Pattern;
 pub use promote::{NotPromoted, promote_by_force};
 pub use run::{Event, Progress, RunOptions};
+pub use staleness::{MISSED_TOMBSTONES, with_missed_tombstones};
 pub use status::{GroupStatus, State, Status, TopicStatus};
 
 pub struct Mirror {

@@ -17,6 +17,7 @@ use crate::flow::{Flows, Route};
 use crate::groups::Copied;
 use crate::lane::Lanes;
 use crate::seam::Pair;
+use crate::staleness::{MISSED_TOMBSTONES, note_missed_tombstones};
 use crate::topics::{Standing, Twins, mark};
 use crate::{CONCURRENCY, Mirror, Result, Trouble};
 
@@ -64,6 +65,8 @@ struct Run<'a> {
     conflicts: RefCell<BTreeMap<String, [TopicId; 2]>>,
     /// What has been said of each topic as it stands.
     said: RefCell<BTreeMap<String, BTreeSet<Event>>>,
+    /// The topics that may have missed tombstones, until their copies' settings say so.
+    missed_tombstones: RefCell<BTreeSet<String>>,
     /// Those of the last round, and of the last copy of offsets.
     problems: [RefCell<Option<String>>; 2],
 }
@@ -80,10 +83,18 @@ struct Round {
 impl Mirror {
     /// Dropping this at any point does no harm.
     pub async fn run(&self, options: RunOptions, report: &dyn Fn(Event)) -> ! {
-        let (flows, conflicts, said, problems) = Default::default();
-        let run = Run { mirror: self, options, report, flows, conflicts, said, problems };
-        let warn = |topic: &str, message| run.warn(topic, message);
-        let lanes = Lanes { mirror: self, flows: &run.flows, fetch_bytes: options.fetch_bytes, warn: &warn };
+        let run = Run {
+            mirror: self,
+            options,
+            report,
+            flows: Flows::default(),
+            conflicts: RefCell::default(),
+            said: RefCell::default(),
+            missed_tombstones: RefCell::default(),
+            problems: Default::default(),
+        };
+        let on_missed_tombstones = &|topic: &str| run.warn_of_missed_tombstones(topic);
+        let lanes = Lanes { mirror: self, flows: &run.flows, fetch_bytes: options.fetch_bytes, on_missed_tombstones };
         tokio::join!(biased; run.hold_rounds(), run.follow_groups(), run.report_progress(), lanes.run()).0
     }
 }
@@ -130,6 +141,7 @@ impl Run<'_> {
             Standing::Stopped(reason) => self.announce(name, Event::Stopped { topic, reason }),
             Standing::Mirrored(twins) if self.is_in_conflict(name, &twins) => {}
             Standing::Missing(source) => {
+                self.missed_tombstones.borrow_mut().remove(name);
                 round.is_unfinished = true;
                 mirror.create(&source, self.options.replication_factor).await?;
             }
@@ -149,6 +161,12 @@ impl Run<'_> {
                     .settings
                     .refusals()
                     .for_each(|why| self.warn(name, format!("a setting is left out: {why}")));
+                if self.missed_tombstones.borrow().contains(name) {
+                    if !twins.target.settings.has_missed_tombstones() {
+                        note_missed_tombstones(&mirror.target, name).await?;
+                    }
+                    self.missed_tombstones.borrow_mut().remove(name);
+                }
                 round.is_unfinished |= mirror.align(&twins).await?;
                 round.mirrored.insert(name.to_owned(), twins);
             }
@@ -194,7 +212,7 @@ impl Run<'_> {
     async fn resume(&self, pair: Pair) -> Result<()> {
         let seam = self.mirror.examine(&pair).await?;
         let now_ms = self.mirror.source.wall_clock_ms();
-        if let Some(loss) = seam.loss(&pair, now_ms) {
+        if let Some(loss) = seam.loss(&pair) {
             self.warn(&pair.source.place.topic, loss);
         }
         self.flows.begin(pair, seam, now_ms);
@@ -238,6 +256,13 @@ impl Run<'_> {
         if self.said.borrow_mut().entry(name.to_owned()).or_default().insert(warning.clone()) {
             (self.report)(warning);
         }
+    }
+
+    fn warn_of_missed_tombstones(&self, name: &str) {
+        self.warn(name, MISSED_TOMBSTONES.to_owned());
+        self.missed_tombstones.borrow_mut().insert(name.to_owned());
+        // The next round notes it at the target, and should not wait until the copy has caught up and been promoted.
+        self.flows.has_trouble.notify_one();
     }
 
     async fn follow_groups(&self) -> ! {

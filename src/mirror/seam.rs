@@ -47,25 +47,18 @@ impl Seam {
         (self.source_end - self.next()).max((self.end < self.source_end).into())
     }
 
-    /// What the source has removed, or may have, while nothing was copied.
-    pub fn loss(&self, pair: &Pair, now_ms: i64) -> Option<String> {
-        let (Self { end, source_start, .. }, place) = (*self, &pair.source.place);
-        let is_old = |timestamp| now_ms.saturating_sub(timestamp) > pair.tombstone_life_ms;
+    /// What the source has deleted while nothing was copied.
+    pub fn loss(&self, pair: &Pair) -> Option<String> {
+        let Self { end, source_start, .. } = *self;
         // A new copy gets to its source's start in steps of this size.
-        if end < source_start && end % MAX_COPIED_OFFSETS != 0 {
-            return Some(format!(
-                "offsets {end} to {} of {place} were deleted before they were copied",
-                source_start - 1
-            ));
-        }
-        (pair.is_compacted && self.lag() > 0 && self.last_timestamp.is_some_and(is_old))
-            .then(|| missed_tombstones(pair))
+        (end < source_start && end % MAX_COPIED_OFFSETS != 0).then(|| {
+            format!(
+                "offsets {end} to {} of {} were deleted before they were copied",
+                source_start - 1,
+                pair.source.place
+            )
+        })
     }
-}
-
-pub fn missed_tombstones(pair: &Pair) -> String {
-    let place = &pair.source.place;
-    format!("the copy of {place} is behind by more than delete.retention.ms, and may keep keys that were deleted")
 }
 
 impl Mirror {

@@ -22,8 +22,14 @@ const INHERITED: [&Overridable; 11] = [
     &TIMESTAMP_TYPE,
 ];
 /// These belong to their cluster.
-const LOCAL: [&Overridable; 5] =
-    [&FOLLOWER_THROTTLED_REPLICAS, &LEADER_THROTTLED_REPLICAS, &MIRROR_SOURCE, &REPLICATION_GOAL, &WRITE_CACHING];
+const LOCAL: [&Overridable; 6] = [
+    &FOLLOWER_THROTTLED_REPLICAS,
+    &LEADER_THROTTLED_REPLICAS,
+    &MIRROR_MISSED_TOMBSTONES,
+    &MIRROR_SOURCE,
+    &REPLICATION_GOAL,
+    &WRITE_CACHING,
+];
 
 /// Those of one topic, by name.
 pub struct Settings(BTreeMap<String, Value>);
@@ -44,6 +50,10 @@ impl Settings {
 
     pub fn mirroring(&self) -> Mirroring {
         self.0.get(MIRROR_SOURCE.setting.name).and_then(|value| value.text.parse().ok()).unwrap_or_default()
+    }
+
+    pub fn has_missed_tombstones(&self) -> bool {
+        self.0.get(MIRROR_MISSED_TOMBSTONES.setting.name).is_some_and(|value| value.text == "true")
     }
 
     pub fn is_compacted(&self) -> bool {

@@ -1,9 +1,33 @@
 //! How far behind its source a copy is, in time.
 //!
 //! A compacted source keeps a tombstone for `delete.retention.ms`. A copy that takes longer than that to get there never
-//! sees it, and keeps the deleted key.
+//! sees it, and keeps the deleted key. That is noted in the copy's settings, since whoever promotes the copy may never
+//! have seen the output of the mirror that found it.
 
+use floodmark_client::{Client, SettingsOf};
+use floodmark_config::table::MIRROR_MISSED_TOMBSTONES;
+
+use crate::Result;
+use crate::Trouble::Target;
 use crate::seam::Seam;
+use crate::settings::Settings;
+
+pub const MISSED_TOMBSTONES: &str =
+    "the copy has been behind by more than delete.retention.ms, and may keep keys that were deleted";
+
+pub(crate) async fn note_missed_tombstones(target: &Client, topic: &str) -> Result<()> {
+    let change = (MIRROR_MISSED_TOMBSTONES.setting.name, Some("true"));
+    target.alter_settings(SettingsOf::Topic(topic), &[change]).await.map_err(Target)
+}
+
+/// Those of `topics` whose copies may keep keys that their sources have deleted.
+pub async fn with_missed_tombstones(target: &Client, topics: &[String]) -> Result<Vec<String>> {
+    let topics = Vec::from_iter(topics.iter().map(String::as_str));
+    let keys = [MIRROR_MISSED_TOMBSTONES.setting.name];
+    let described = target.backoff().retry(|| target.settings_of_topics(&topics, &keys)).await.map_err(Target)?;
+    let has_missed = |(topic, settings)| Settings::new(settings).has_missed_tombstones().then_some(topic);
+    Ok(described.into_iter().filter_map(has_missed).collect())
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Staleness {

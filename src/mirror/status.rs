@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use crate::Trouble::{Conflict, Source, Target};
 use crate::seam::Seam;
+use crate::staleness::MISSED_TOMBSTONES;
 use crate::topics::{Side, Standing, Twins};
 use crate::{CONCURRENCY, Mirror, Result};
 
@@ -28,7 +29,7 @@ pub struct TopicStatus {
     pub state: State,
     /// The offsets that are still to be copied, those of open transactions included.
     pub lag: i64,
-    /// Why it is stopped or pending.
+    /// Why it is stopped or pending, or why a mirrored copy may differ from its source.
     pub reason: Option<String>,
 }
 
@@ -129,6 +130,7 @@ impl Mirror {
             seams.iter().any(lacks_deletion).then_some("it has yet to delete what the source has deleted")
         };
         let state = if reason.is_some() { State::Pending } else { State::Mirrored };
+        let reason = reason.or(target.settings.has_missed_tombstones().then_some(MISSED_TOMBSTONES));
         Ok((state, seams.iter().map(|(_, seam)| seam.lag()).sum(), reason))
     }
 

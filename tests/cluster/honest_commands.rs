@@ -206,3 +206,11 @@ fn a_command_whose_reader_has_gone_still_does_its_work_and_gives_its_answer() {
     assert_eq!(exit_code("groups reset g --topic t --to-latest --yes"), Some(0));
     assert_eq!(cluster.json("groups lag g")[0]["committed"], 1);
 }
+
+#[test]
+fn deleting_a_misspelt_setting_of_a_topic_does_not_seem_to_work() {
+    let cluster = Cluster::start(1, &[]);
+    cluster.create("t", "--config retention.ms=1000");
+    assert_fails_saying(cluster.command("topics alter t --delete-config retention.millis", ""), "is no setting");
+    cluster.run("topics alter t --delete-config retention.ms");
+}

@@ -215,6 +215,8 @@ overridable_settings! {
     FILE_DELETE_DELAY_MS: "file.delete.delay.ms" from "log.segment.delete.delay.ms", Long(0), "60000" => NoEffect;
     /// Set by floodmark mirror: the id of the topic that this is a read-only copy of, and later the word promoted.
     MIRROR_SOURCE: "floodmark.mirror.source", MirrorSource, "";
+    /// Set by floodmark mirror: whether this copy has been so far behind that it may keep keys which its source deleted.
+    MIRROR_MISSED_TOMBSTONES: "floodmark.mirror.missed.tombstones", Bool, "false";
     /// Set by the cluster: the replication factor that the topic grows to as brokers join.
     REPLICATION_GOAL: "floodmark.replication.goal", IntUpTo(1, 32767), "1";
     /// The write that makes this many unsynced records waits for a sync, even with acks=1 or write.caching.

@@ -6,7 +6,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use floodmark_client::{Consumer, Copies, NewRecord, Place, Producer, ProducerOptions, Record, SettingsOf, StartAt};
-use floodmark_mirror::{Event, Mirror, NotPromoted, RunOptions, State, TopicStatus, promote_by_force};
+use floodmark_mirror::{
+    Event, MISSED_TOMBSTONES, Mirror, NotPromoted, RunOptions, State, TopicStatus, promote_by_force,
+    with_missed_tombstones,
+};
 use floodmark_sim::{Cluster, Protocol, Transactor, eventually, simulate};
 use floodmark_wire::records::{BatchBuilder, Batches, Codec, Verdict};
 use floodmark_wire::{ErrorCode, TopicId, text};
@@ -407,12 +410,18 @@ fn a_mirror_that_falls_behind_while_it_runs_warns_of_the_tombstones_that_it_may_
                 }
                 sites.target.heal();
                 sites.until_level().await;
+                sleep(A_WHILE).await;
             })
             .await;
         let is_deleted_key = |record: &&Record| record.key.as_deref() == Some(b"deleted");
         assert_eq!(content(&sites.source).await.1.iter().find(is_deleted_key), None);
         assert!(content(&sites.target).await.1.iter().rfind(is_deleted_key).unwrap().value.is_some());
         assert!(has_warned(sites), "{:?}", sites.events);
+
+        // With that mirror gone, whoever looks at the copy or promotes it is still told.
+        assert_eq!(sites.status().await.reason.as_deref(), Some(MISSED_TOMBSTONES));
+        let promoted = sites.mirror().promote().await.unwrap().unwrap();
+        assert_eq!(with_missed_tombstones(&sites.target.client(), &promoted).await.unwrap(), ["t"]);
     });
 }
 
