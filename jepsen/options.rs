@@ -73,9 +73,12 @@ pub struct Options {
     /// What producers wait for
     #[arg(long, value_enum, default_value_t = Acks::All)]
     acks: Acks,
-    /// Sync before acknowledging, as with flush.messages=1
+    /// Set flush.messages=1, without which Kafka acknowledges what it has not synced
     #[arg(long)]
     durable: bool,
+    /// Set log.write.caching=true, so that Floodmark acknowledges what it has not synced
+    #[arg(long)]
+    write_caching: bool,
     /// Allow unclean leader elections
     #[arg(long)]
     unclean: bool,
@@ -97,6 +100,10 @@ impl Options {
     pub fn setups(&self) -> Result<Vec<Setup>> {
         let (nodes, replicas) = (self.nodes, self.replicas);
         ensure!(replicas <= nodes, "--replicas {replicas} needs as many nodes, and there are {nodes}");
+        ensure!(
+            !self.write_caching || self.system == System::Floodmark,
+            "--write-caching is Floodmark's; Kafka always caches"
+        );
         let workloads = WORKLOADS.iter().map(|workload| workload.name.to_owned());
         let setup = Setup {
             system: self.system,
@@ -109,6 +116,7 @@ impl Options {
             workloads: workloads.filter(|name| self.workloads.contains(name)).collect(),
             acks: self.acks,
             durable: self.durable,
+            write_caching: self.write_caching,
             unclean: self.unclean,
             settings: self.settings.clone(),
             loopback: self.loopback,

@@ -24,10 +24,19 @@ pub struct Setup {
     pub targets: Vec<Target>,
     pub workloads: Vec<String>,
     pub acks: Acks,
+    /// Whether `flush.messages` is 1.
     pub durable: bool,
+    /// Whether Floodmark may acknowledge what it has not synced. Kafka always may.
+    #[serde(default = "was_always_on")]
+    pub write_caching: bool,
     pub unclean: bool,
     pub settings: Vec<String>,
     pub loopback: bool,
+}
+
+/// A history that does not say is of a release which had no other mode.
+fn was_always_on() -> bool {
+    true
 }
 
 impl Event for Setup {
@@ -53,6 +62,11 @@ pub enum Acks {
 impl Setup {
     pub fn node_ids(&self) -> RangeInclusive<Node> {
         1..=self.nodes as Node
+    }
+
+    /// Whether what acks=all has acknowledged is promised to survive a power cut.
+    pub fn syncs_before_acknowledging(&self) -> bool {
+        self.durable || self.system == System::Floodmark && !self.write_caching
     }
 
     pub fn min_isr(&self) -> usize {
@@ -102,6 +116,7 @@ impl Setup {
             (self.workloads.len() != WORKLOADS.len(), format!("--workloads {}", list(&self.workloads, ","))),
             (self.acks == Acks::Leader, "--acks 1".to_owned()),
             (self.durable, "--durable".to_owned()),
+            (self.write_caching && self.system == System::Floodmark, "--write-caching".to_owned()),
             (self.unclean, "--unclean".to_owned()),
             (self.loopback, "--loopback".to_owned()),
         ];

@@ -12,7 +12,7 @@ use crate::nemesis::Blow;
 use crate::setup::{Acks, System, list};
 use crate::workloads::is_transactional;
 
-/// Floodmark syncs every five seconds, and the syncs get as long again. Kafka leaves it all to the kernel.
+/// With write caching, Floodmark syncs every five seconds, and the syncs get as long again. Kafka leaves it all to the kernel.
 const FLOODMARK_UNSYNCED_US: Micros = 10_000_000;
 const UNCLEAN: &str = "an unclean election gives up what its winner lacks";
 const ALWAYS: RangeInclusive<Micros> = 0..=Micros::MAX;

@@ -1,4 +1,4 @@
-//! A node's properties file, which is the same for both systems.
+//! A node's properties file. Both systems get the same, but for write caching.
 
 use std::path::Path;
 
@@ -9,6 +9,7 @@ use crate::Node;
 use crate::setup::Setup;
 
 const OF_EACH_NODE: [&str; 4] = ["node.id", "listeners", "controller.quorum.voters", "log.dirs"];
+const WRITE_CACHING: &str = "log.write.caching";
 /// Small segments, and quick groups. A user's settings replace these.
 const TUNING: &str = "log.roll.ms=5000
 log.index.size.max.bytes=65536
@@ -19,8 +20,8 @@ group.min.session.timeout.ms=1000
 ";
 
 /// What the harness or the checker relies on.
-fn fixed(setup: &Setup) -> [(&'static str, String); 12] {
-    [
+fn fixed(setup: &Setup) -> Vec<(&'static str, String)> {
+    let mut settings = vec![
         ("process.roles", "broker,controller".to_owned()),
         ("controller.listener.names", "CONTROLLER".to_owned()),
         ("auto.create.topics.enable", false.to_string()),
@@ -33,7 +34,12 @@ fn fixed(setup: &Setup) -> [(&'static str, String); 12] {
         ("min.insync.replicas", setup.min_isr().to_string()),
         ("unclean.leader.election.enable", setup.unclean.to_string()),
         ("log.flush.interval.messages", if setup.durable { 1 } else { i64::MAX }.to_string()),
-    ]
+    ];
+    // Otherwise it is left out, so that the run tests the default.
+    if setup.write_caching {
+        settings.push((WRITE_CACHING, true.to_string()));
+    }
+    settings
 }
 
 pub fn check_additions(setup: &Setup) -> Result<()> {
@@ -43,7 +49,8 @@ pub fn check_additions(setup: &Setup) -> Result<()> {
             "--set {setting:?} is not one line of the form KEY=VALUE"
         );
         let key = key_of(setting);
-        let mut own = OF_EACH_NODE.into_iter().chain(fixed(setup).map(|(key, _)| key));
+        let mut own =
+            OF_EACH_NODE.into_iter().chain([WRITE_CACHING]).chain(fixed(setup).into_iter().map(|(key, _)| key));
         ensure!(!own.any(|own| own == key), "--set cannot change {key}: the harness sets it from its other flags");
         let deletes_records = ["log.retention.", "log.cleanup."].iter().any(|prefix| key.starts_with(prefix));
         ensure!(!deletes_records, "--set cannot change {key}: the checker expects every record to stay");

@@ -126,12 +126,13 @@ impl Fault {
 
     /// Whether a node that it hits may lose records that were acknowledged.
     pub fn loses_data(self, setup: &Setup) -> bool {
-        self == Self::Wipe || self.damages_a_replica() || self.cuts_power() && !setup.durable
+        self == Self::Wipe || self.damages_a_replica() || self.cuts_power() && !setup.syncs_before_acknowledging()
     }
 
     /// Whether even by itself it is more than the system promises to survive. Kafka does not repair a replica.
     pub fn exceeds_promise(self, setup: &Setup) -> bool {
-        self == Self::PowerLossAll && !setup.durable || self.damages_a_replica() && setup.system == System::Kafka
+        self == Self::PowerLossAll && !setup.syncs_before_acknowledging()
+            || self.damages_a_replica() && setup.system == System::Kafka
     }
 }
 

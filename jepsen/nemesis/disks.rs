@@ -33,7 +33,7 @@ fn cut_power(mut attack: Attack<'_>, count: usize) -> Result<()> {
     let lost_bytes = victims.iter().map(|node| cluster.lose_power(*node, &mut attack.rng)).sum::<Result<u64>>()?;
     attack.hold();
     // Where every write is synced, a cut that finds nothing to drop has still tested that.
-    attack.end(if attack.run.setup.durable { killed + lost_bytes } else { lost_bytes });
+    attack.end(if attack.run.setup.syncs_before_acknowledging() { killed + lost_bytes } else { lost_bytes });
     silence.mend()?;
     victims.into_iter().try_for_each(|node| cluster.release(node))
 }

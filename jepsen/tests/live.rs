@@ -142,18 +142,19 @@ fn five_nodes_are_valid() {
 
 #[test]
 #[ignore = "needs namespaces"]
-fn cutting_all_power_loses_records_by_default_and_none_that_were_synced() {
-    assert!(Place::new().run("--faults power-loss-all --seconds 15 --seed 3", LOSS).contains("lost-write"));
-    Place::new().run("--faults power-loss-all --seconds 15 --seed 3 --durable", VALID);
+fn cutting_all_power_loses_records_only_with_write_caching() {
+    let flags = "--faults power-loss-all --seconds 15 --seed 3";
+    Place::new().run(flags, VALID);
+    assert!(Place::new().run(&format!("{flags} --write-caching"), LOSS).contains("lost-write"));
 }
 
 #[test]
 #[ignore = "needs namespaces"]
 fn a_broker_that_only_claims_to_sync_is_blamed() {
     let place = Place::new();
-    let never = "--override log.flush.interval.messages=1000000";
+    let never = "--override log.write.caching=true";
     place.write_broker("cheat", &format!("exec '{}' \"$@\" {never}", floodmark().display()));
-    let printed = place.run("--faults power-loss-all --seconds 10 --seed 3 --durable --binary cheat", INVALID);
+    let printed = place.run("--faults power-loss-all --seconds 10 --seed 3 --binary cheat", INVALID);
     assert!(printed.contains("lost-write") && place.only_run().join("data/node-1").is_dir(), "{printed}");
 }
 
@@ -242,6 +243,7 @@ fn a_bad_flag_is_named_before_anything_starts() {
         ("--replicas 5", "--replicas 5 needs as many nodes"),
         ("--loopback --faults kill+isolate", "isolate needs namespaces"),
         ("--set min.insync.replicas=1", "cannot change min.insync.replicas"),
+        ("--set log.write.caching=true", "cannot change log.write.caching"),
         ("--faults reseat+wipe", "it takes --nodes 5"),
         ("--set verbose", "KEY=VALUE"),
         ("check absent", "cannot check absent"),

@@ -8,33 +8,40 @@ fn loss(setup: Value, faults: impl Fn(Script) -> Script) -> Script {
     faults(script_with(setup).written(1)).settled().after_seconds(1).ends_with(&[])
 }
 
+fn caching() -> Value {
+    json!({"write_caching": true})
+}
+
 fn all_power(script: Script) -> Script {
     script.fault("power-loss-all", &[1, 2, 3])
 }
 
 #[test]
-fn losing_all_power_excuses_a_loss_unless_writes_are_synced() {
-    assert_eq!(loss(json!({}), all_power).verdict(), Verdict::Loss);
-    assert_eq!(loss(json!({"durable": true}), all_power).verdict(), Verdict::Invalid);
+fn losing_all_power_excuses_a_loss_only_where_writes_are_cached() {
+    assert_eq!(loss(json!({}), all_power).verdict(), Verdict::Invalid);
+    assert_eq!(loss(caching(), all_power).verdict(), Verdict::Loss);
+    assert_eq!(loss(json!({"write_caching": true, "durable": true}), all_power).verdict(), Verdict::Invalid);
+    assert_eq!(loss(json!({"system": "kafka"}), all_power).verdict(), Verdict::Loss);
+    assert_eq!(loss(json!({"system": "kafka", "durable": true}), all_power).verdict(), Verdict::Invalid);
 }
 
 #[test]
 fn it_excuses_only_what_can_have_been_unsynced() {
     let later = |script: Script| all_power(script.after_seconds(11));
-    loss(json!({}), later).shows("unseen");
+    loss(caching(), later).shows("unseen");
     loss(json!({"system": "kafka"}), later).shows("(unseen)");
-    all_power(script_with(json!({}))).settled().written(1).ends_with(&[]).shows("unseen");
+    all_power(script_with(caching())).settled().written(1).ends_with(&[]).shows("unseen");
 }
 
 #[test]
 fn it_does_not_excuse_staying_down() {
-    all_power(script_with(json!({}))).settled().with(json!({"complaint": "no leader"})).shows("no-recovery");
+    all_power(script_with(caching())).settled().with(json!({"complaint": "no leader"})).shows("no-recovery");
 }
 
 #[test]
 fn nodes_that_lose_data_are_counted_until_the_cluster_has_settled() {
     loss(json!({}), |script| script.fault("wipe", &[1]).fault("kill-all", &[1, 2, 3])).shows("unseen");
-    loss(json!({}), |script| script.fault("wipe", &[1]).fault("power-loss", &[1])).shows("unseen");
+    loss(caching(), |script| script.fault("wipe", &[1]).fault("power-loss", &[1])).shows("unseen");
     loss(json!({}), |script| script.fault("wipe", &[1]).settled().fault("wipe", &[2])).shows("unseen");
     loss(json!({}), |script| script.fault("wipe", &[1]).fault("corrupt", &[2])).shows("(unseen)");
     loss(json!({"nodes": 5, "replicas": 5}), |script| script.fault("wipe", &[1]).fault("wipe", &[2])).shows("unseen");
@@ -51,7 +58,7 @@ fn two_wiped_disks_excuse_anything_after_them_and_no_crash_before() {
 #[test]
 fn a_producer_may_notice_a_loss_after_the_cluster_has_settled() {
     let fatal =
-        all_power(script_with(json!({}))).settled().add("fatal", json!({"client": "writer", "error": "sequence"}));
+        all_power(script_with(caching())).settled().add("fatal", json!({"client": "writer", "error": "sequence"}));
     fatal.shows("fatal-error");
     fatal.with(json!({"began_us": 0})).shows("(fatal-error)");
 }

@@ -14,7 +14,8 @@ pub struct Script {
 pub fn script_with(changes: Value) -> Script {
     let setup = json!({
         "system": "floodmark", "nodes": 3, "replicas": 3, "seconds": 1, "seed": 0, "faults": [], "targets": ["any"],
-        "workloads": ["queue"], "acks": "all", "durable": false, "unclean": false, "settings": [], "loopback": false,
+        "workloads": ["queue"], "acks": "all", "durable": false, "write_caching": false,
+        "unclean": false, "settings": [], "loopback": false,
     });
     let empty = Script { lines: Vec::new(), now: 0 };
     empty.add("setup", setup).with(changes).add("placement", json!({"partition": "queue-0", "replicas": [1, 2, 3]}))
