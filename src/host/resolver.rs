@@ -24,6 +24,8 @@ use crate::{Address, Complaints, Host, Plane, Socket, SocketReader, complain, wa
 const FRESH_ANSWER_WAIT: Duration = Duration::from_millis(50);
 /// A lookup that takes this long is logged.
 const SLOW_LOOKUP: Duration = Duration::from_millis(500);
+/// The pause before a failed lookup is repeated, for the sake of connections that it was to confirm.
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// How long one address may stay silent before the next is tried beside it, as in RFC 8305.
 const NEXT_ADDRESS_DELAY: Duration = Duration::from_millis(250);
 
@@ -42,6 +44,7 @@ struct Name {
     preferred: Option<String>,
     /// There is at most one at a time, so that attempts which give up cannot pile up threads.
     lookup: Option<Lookup>,
+    lookups_ended: u64,
     was_last_lookup_slow: bool,
     /// Why the last lookup failed, if it did.
     failure: Option<(ErrorKind, String)>,
@@ -82,15 +85,31 @@ impl Host {
     fn lookup_in_progress(&self, host_name: &str) -> Lookup {
         let begin = || {
             // On the control plane, whose blocking threads are not those that sync the logs.
-            self.on(Plane::Control).spawn(self.clone().look_up(host_name.to_owned())).detach();
-            Lookup { began: Instant::now(), has_ended: watch::Sender::new(false) }
+            self.on(Plane::Control).spawn(self.clone().look_up_until_confirmed(host_name.to_owned())).detach();
+            Lookup::begin()
         };
         self.resolver.with_name(host_name, |name| name.lookup.get_or_insert_with(begin).clone())
     }
 
-    async fn look_up(self, host_name: String) {
+    /// A connection that stays open has nobody dial its name again, so a lookup that fails is repeated here.
+    async fn look_up_until_confirmed(self, host_name: String) {
+        loop {
+            let answer = self.look_up(&host_name).await;
+            let has_failed = answer.is_err();
+            let lookups_ended = self.resolver.with_name(&host_name, |name| name.end_lookup(answer));
+            if !has_failed {
+                return;
+            }
+            sleep(RETRY_PAUSE).await;
+            if !self.resolver.with_name(&host_name, |name| name.begin_retry(lookups_ended)) {
+                return;
+            }
+        }
+    }
+
+    async fn look_up(&self, host_name: &str) -> io::Result<Vec<String>> {
         let began = Instant::now();
-        let mut lookup = pin!(self.network.look_up(&host_name));
+        let mut lookup = pin!(self.network.look_up(host_name));
         let complaints = &self.resolver.complaints;
         let answer = match timeout(SLOW_LOOKUP, &mut lookup).await {
             Ok(answer) => answer,
@@ -105,7 +124,7 @@ impl Host {
         {
             complain!(complaints, "the lookup of {host_name} has failed after {:.1?}: {error}", began.elapsed());
         }
-        self.resolver.with_name(&host_name, |name| name.end_lookup(answer));
+        answer
     }
 
     /// Returns the address that accepted, with the connection to it.
@@ -137,6 +156,12 @@ impl Host {
     }
 }
 
+impl Lookup {
+    fn begin() -> Self {
+        Self { began: Instant::now(), has_ended: watch::Sender::new(false) }
+    }
+}
+
 impl Resolver {
     fn with_name<T>(&self, host_name: &str, work: impl FnOnce(&mut Name) -> T) -> T {
         work(self.names.lock().entry(host_name.to_owned()).or_default())
@@ -160,7 +185,8 @@ impl Name {
         Ok(candidates)
     }
 
-    fn end_lookup(&mut self, answer: io::Result<Vec<String>>) {
+    /// Returns how many lookups have now ended.
+    fn end_lookup(&mut self, answer: io::Result<Vec<String>>) -> u64 {
         self.failure = answer.as_ref().err().map(|error| (error.kind(), error.to_string()));
         if let Ok(addresses) = answer {
             for (address, breaker) in self.unconfirmed.drain(..) {
@@ -175,6 +201,18 @@ impl Name {
             self.was_last_lookup_slow = lookup.began.elapsed() > FRESH_ANSWER_WAIT;
             lookup.has_ended.send(true);
         }
+        self.lookups_ended += 1;
+        self.lookups_ended
+    }
+
+    /// Returns whether a lookup is to be repeated. It is not if another has begun since, whose task then does that.
+    fn begin_retry(&mut self, lookups_ended: u64) -> bool {
+        self.unconfirmed.retain(|(_, breaker)| !breaker.is_closed());
+        let is_due = self.lookup.is_none() && self.lookups_ended == lookups_ended && !self.unconfirmed.is_empty();
+        if is_due {
+            self.lookup = Some(Lookup::begin());
+        }
+        is_due
     }
 
     /// An old address may belong to another node by now, so a connection to one lasts only if a lookup still gives it.

@@ -189,6 +189,7 @@ impl Cluster {
     }
 
     /// Makes a lookup of a node's name give the addresses of these nodes. One that the cluster lacks never answers.
+    /// With none, the lookup fails.
     pub fn set_addresses(&self, id: i32, addresses: &[i32]) {
         let absent = addresses.iter().copied().filter(|id| !self.nodes.contains_key(id));
         self.change_network(|faults| {

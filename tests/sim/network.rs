@@ -146,7 +146,11 @@ impl Network for Interface {
         if let Some(lookup_time) = lookup_time {
             sleep(lookup_time).await;
         }
-        Ok(self.network.faults.borrow().addresses.get(name).cloned().unwrap_or_else(|| vec![name.to_owned()]))
+        match self.network.faults.borrow().addresses.get(name) {
+            Some(addresses) if addresses.is_empty() => Err(ErrorKind::NotFound.into()),
+            Some(addresses) => Ok(addresses.clone()),
+            None => Ok(vec![name.to_owned()]),
+        }
     }
 
     async fn connect(&self, address: &Address) -> io::Result<Socket> {

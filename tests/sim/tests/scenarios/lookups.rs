@@ -84,10 +84,12 @@ fn a_follower_that_has_dialled_its_leaders_old_address_finds_the_new_one() {
         create(&cluster, &[&[4, 5]]).await;
         cluster.set_addresses(4, &[6]);
         tokio::time::sleep(5 * A_WHILE).await;
-        cluster.set_addresses(4, &[4]);
-        cluster.reset_connections(5);
 
-        // The follower dials the old address once more, since its lookup is slow.
+        // The follower dials the old address once more, since for now it can get no other.
+        cluster.set_addresses(4, &[]);
+        cluster.reset_connections(5);
+        tokio::time::sleep(5 * A_WHILE).await;
+        cluster.set_addresses(4, &[4]);
         tokio::time::sleep(5 * A_WHILE).await;
         write(&cluster, "a").await;
         assert_same_bytes(&cluster, &[4, 5]);
