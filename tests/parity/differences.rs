@@ -17,6 +17,7 @@ const DELIBERATE: &[(&str, &str)] = &[
     (r"^operations: (the same level|unregister): .*error_message .* -> null", "Error messages are our own"),
     (r"^(settings|topics|acls): .*/max.decompressed.message.bytes/value", "To 128 MiB"),
     (r#"^(settings|topics|acls): .*/write.caching "absent" -> "#, "`write.caching=true`"),
+    (r"^settings: broker: .*/default.replication.factor/synonyms/value", "Defaults to one replica"),
     (r"^(settings|topics|acls): .*/min.insync.replicas/(config_source|synonyms)", "Copies `min.insync.replicas`"),
 ];
 

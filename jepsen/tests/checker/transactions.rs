@@ -60,7 +60,7 @@ fn stuck_partition() {
     let ends = |script: Script, stable: i64| {
         script.add("stable", json!({"partition": "transactions-0", "last_stable_offset": stable, "high_watermark": 9}))
     };
-    let start = || crate::script::script_with(json!({"workloads": ["transactions"]}));
+    let start = || crate::script::script_with(json!({"workloads": ["transactions"], "write_caching": true}));
     ends(start(), 4).shows("stuck-partition");
     ends(start(), 9).is_legal();
     ends(start().fault("power-loss-all", &[1, 2, 3]).settled().after_seconds(60), 4).shows("(stuck-partition)");
