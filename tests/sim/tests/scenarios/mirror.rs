@@ -67,6 +67,11 @@ impl Sites {
         self.while_mirroring(async |sites| sites.until_level().await).await;
     }
 
+    fn has_warned_of_tombstones(&self) -> bool {
+        let warns = |event: &Event| matches!(event, Event::Warning { message, .. } if message == MISSED_TOMBSTONES);
+        self.events.borrow().iter().any(warns)
+    }
+
     /// Returns the records.
     async fn assert_same(&self) -> Vec<Record> {
         let (original, copy) = (content(&self.source).await, content(&self.target).await);
@@ -367,27 +372,48 @@ fn it_stops_at_a_source_that_was_truncated_even_if_that_has_grown_again() {
     }
 }
 
+/// Its source compacts at once, and keeps a tombstone for three seconds.
+async fn create_forgetful_table(source: &Cluster) {
+    create(source, &[&[1]]).await;
+    for (name, value) in [
+        ("cleanup.policy", "compact"),
+        ("delete.retention.ms", "3000"),
+        ("segment.ms", "1"),
+        ("min.cleanable.dirty.ratio", "0"),
+    ] {
+        set(source, name, value).await;
+    }
+}
+
 #[test]
-fn a_mirror_that_falls_behind_while_it_runs_warns_of_the_tombstones_that_it_may_have_missed() {
+fn a_mirror_that_was_stopped_for_too_long_warns_of_the_tombstones_that_it_may_have_missed() {
     between(1, 1, async |sites| {
-        create(&sites.source, &[&[1]]).await;
-        for (name, value) in [
-            ("cleanup.policy", "compact"),
-            ("delete.retention.ms", "3000"),
-            ("segment.ms", "1"),
-            ("min.cleanable.dirty.ratio", "0"),
-        ] {
-            set(&sites.source, name, value).await;
-        }
+        create_forgetful_table(&sites.source).await;
         let mut producer = Producer::new(sites.source.client(), "t", ProducerOptions::default()).await.unwrap();
         let mut write = async |key: &str, value: Option<&[u8]>| {
             producer.push(NewRecord { key: Some(key.as_bytes()), value, headers: &[] });
             producer.flush().await.unwrap();
         };
-        let has_warned = |sites: &Sites| {
-            let warns =
-                |event: &Event| matches!(event, Event::Warning { message, .. } if message.contains("may keep keys"));
-            sites.events.borrow().iter().any(warns)
+        write("deleted", Some(b"1")).await;
+        sites.catch_up().await;
+        write("deleted", None).await;
+        for number in 0..20 {
+            write(&format!("later {number}"), Some(b"1")).await;
+            sleep(A_WHILE / 4).await;
+        }
+        sites.catch_up().await;
+        assert!(sites.has_warned_of_tombstones(), "{:?}", sites.events);
+    });
+}
+
+#[test]
+fn a_mirror_that_falls_behind_while_it_runs_warns_of_the_tombstones_that_it_may_have_missed() {
+    between(1, 1, async |sites| {
+        create_forgetful_table(&sites.source).await;
+        let mut producer = Producer::new(sites.source.client(), "t", ProducerOptions::default()).await.unwrap();
+        let mut write = async |key: &str, value: Option<&[u8]>| {
+            producer.push(NewRecord { key: Some(key.as_bytes()), value, headers: &[] });
+            producer.flush().await.unwrap();
         };
         sites
             .while_mirroring(async |sites| {
@@ -396,7 +422,7 @@ fn a_mirror_that_falls_behind_while_it_runs_warns_of_the_tombstones_that_it_may_
                     sleep(A_WHILE / 4).await;
                 }
                 sites.until_level().await;
-                assert!(!has_warned(sites), "it has kept up so far");
+                assert!(!sites.has_warned_of_tombstones(), "it has kept up so far");
 
                 // Each of these takes a fetch of its own, and each fetch now takes a good part of a second.
                 sites.target.delay(1, 600);
@@ -416,7 +442,7 @@ fn a_mirror_that_falls_behind_while_it_runs_warns_of_the_tombstones_that_it_may_
         let is_deleted_key = |record: &&Record| record.key.as_deref() == Some(b"deleted");
         assert_eq!(content(&sites.source).await.1.iter().find(is_deleted_key), None);
         assert!(content(&sites.target).await.1.iter().rfind(is_deleted_key).unwrap().value.is_some());
-        assert!(has_warned(sites), "{:?}", sites.events);
+        assert!(sites.has_warned_of_tombstones(), "{:?}", sites.events);
 
         // With that mirror gone, whoever looks at the copy or promotes it is still told.
         assert_eq!(sites.status().await.reason.as_deref(), Some(MISSED_TOMBSTONES));
@@ -426,7 +452,7 @@ fn a_mirror_that_falls_behind_while_it_runs_warns_of_the_tombstones_that_it_may_
 }
 
 #[test]
-fn on_a_compacted_topic_it_warns_of_a_long_absence_and_stops_at_a_value_in_place_of_a_marker() {
+fn on_a_compacted_topic_it_stops_at_a_value_in_place_of_a_marker() {
     between(1, 1, async |sites| {
         create(&sites.source, &[&[1]]).await;
         set(&sites.source, "cleanup.policy", "compact").await;
@@ -442,9 +468,7 @@ fn on_a_compacted_topic_it_warns_of_a_long_absence_and_stops_at_a_value_in_place
         sleep(A_WHILE).await;
         transact(producer, 0, &["aborted"], Verdict::Abort).await;
         sites.catch_up().await;
-        let warns =
-            |event: &Event| matches!(event, Event::Warning { message, .. } if message.contains("may keep keys"));
-        assert!(sites.events.borrow().iter().any(warns));
+        assert!(!sites.has_warned_of_tombstones(), "the absence was long, but the source has removed nothing");
 
         sites.source.ignore_violations();
         cut_power_after(&mut sites.source, 1, before_the_marker).await;

@@ -67,6 +67,8 @@ fn nothing_commits_while_a_replica_outside_the_isr_is_eligible() {
         cluster.stop(6).await;
         cluster.stop(5).await;
         produce_each(&mut cluster.connect(4).await, 1, &["x"]).await;
+        // acks=1 is answered before the sync, and a leader that was going to commit would do so after it.
+        sleep(A_WHILE).await;
         cluster.kill(4).await;
         cluster.start(5);
         until_standing(cluster, 5, 5, &[5]).await;
