@@ -13,7 +13,9 @@ use crate::cluster::Cluster;
 use crate::cluster::network::Rule;
 use crate::run::wait_until;
 
-const SLOW_SYNC_MS: Range<u64> = 200..2000;
+/// A write can wait for three syncs in a row, and the clients here give up on a request after 1.5 s.
+const BEARABLE_SYNC_MS: Range<u64> = 100..450;
+const VERY_SLOW_SYNC_MS: Range<u64> = 450..2000;
 
 pub fn power_loss(attack: Attack<'_>) -> Result<()> {
     cut_power(attack, 1)
@@ -54,11 +56,16 @@ pub fn slow_disk_all(attack: Attack<'_>) -> Result<()> {
 fn slow_down(mut attack: Attack<'_>, count: usize) -> Result<()> {
     let cluster = &attack.run.cluster;
     let (victims, _) = attack.sides(count);
-    let delay_ms = attack.rng.u64(SLOW_SYNC_MS);
+    let is_bearable = attack.rng.bool();
+    let delay_ms = attack.rng.u64(if is_bearable { BEARABLE_SYNC_MS } else { VERY_SLOW_SYNC_MS });
     let slowdowns = victims.iter().map(|&node| cluster.slow_down_syncs(node, delay_ms)).collect::<Result<Vec<_>>>()?;
     attack.begin(&victims);
-    // A slow node is not a dead one, so the cluster must go on serving with or without it.
-    attack.hold_until_served_by(attack.run.setup.node_ids().collect());
+    if is_bearable {
+        // A slow node is not a dead one, so the cluster must go on serving with or without it.
+        attack.hold_until_served_by(attack.run.setup.node_ids().collect());
+    } else {
+        attack.wait(3000..6000);
+    }
     attack.end(slowdowns.iter().map(|slowdown| slowdown.delayed_syncs()).sum());
     Ok(())
 }
