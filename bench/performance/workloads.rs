@@ -14,7 +14,7 @@ use crate::figures::Figures;
 use crate::system::System;
 use crate::usage::cpu_seconds;
 
-/// Floodmark syncs up to five seconds behind its writes, and that counts as its work. Kafka leaves it to the kernel.
+/// Floodmark syncs its indexes up to five seconds behind its writes, and that counts as its work.
 const SYNC_DELAY: Duration = Duration::from_millis(5500);
 
 pub struct Workload {

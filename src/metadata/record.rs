@@ -219,7 +219,7 @@ impl Record {
             Self::Restored(_) => key(8, &[]),
             Self::Access(entry) => key(ACCESS_KEY, &[&native::encode(&entry.key())]),
             Self::ClusterName(_) => key(10, &[]),
-            Self::DeletedTopic(serial, _) => key(20, &[&deletions::slot_of(*serial).to_be_bytes()]),
+            Self::DeletedTopic(serial, _) => key(11, &[&deletions::slot_of(*serial).to_be_bytes()]),
             Self::Lineage(_) => key(12, &[]),
         }
     }
@@ -308,7 +308,9 @@ mod tests {
         let acl = Acl::from_wire(["t", "U:a", "*"], [2, 4, 3, 3]).unwrap();
         let entity = Entity::from_wire([("user", Some("a")), ("client-id", None)].into_iter()).unwrap();
         let credential = native::decode(&[7, 1, 2, 1, 3, 1, 4]).map(Arc::new).unwrap();
-        let pinned: [(Record, &[u8]); 14] = [
+        let pinned: [(Record, &[u8]); 16] = [
+            (Record::DeletedTopic(3, TopicId(7)), &[12, 3, 7]),
+            (Record::Lineage(Lineage::default().with_epoch(5, 6).into()), &[13, 5, 0, 1, 5, 6]),
             (Record::ClusterName("c".into()), b"\x0b\x01c"),
             (Record::Access(Entry::Acl(acl)), b"\x0a\x00\x00\x01t\x01\x03U:a\x01*\x01\x01"),
             (
@@ -344,7 +346,9 @@ mod tests {
         ];
         let wide = |kind: u8, id: u8, rest: &[u8]| [&[kind][..], &[0; 15], &[id], rest].concat();
         let keys = [
-            &[10][..],
+            &[11, 0, 0, 0, 0, 0, 0, 0, 3][..],
+            &[12],
+            &[10],
             b"\x09\x00\x00\x01t\x01\x03U:a\x01*\x01\x01",
             b"\x09\x01\x01a\x01",
             b"\x09\x02\x02\x00\x01\x01a\x01\x00\x03",

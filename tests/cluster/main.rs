@@ -5,6 +5,7 @@
 
 mod command_line;
 mod console;
+mod damage;
 mod environment;
 mod failover;
 mod growth;

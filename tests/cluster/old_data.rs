@@ -16,6 +16,7 @@ use crate::transactions::leave_open;
 
 /// Nothing expires, however old the files come to be.
 const KEEP_ALL: [&str; 3] = ["log.retention.ms=-1", "offsets.retention.minutes=2147483647", AUTHORIZER];
+const FORMATS: [&str; 2] = ["format-1", "format-2"];
 const CODECS: [&str; 5] = ["none", "gzip", "snappy", "lz4", "zstd"];
 
 pub fn stored(name: &str) -> PathBuf {
@@ -27,22 +28,26 @@ pub fn copy(from: &Path, to: &Path) {
 }
 
 #[test]
-fn format_1_opens_whole() {
-    // Git keeps no empty folder, and without this one the seal would not fit.
-    assert_format_1_is_whole(|data| fs::create_dir_all(data.join("quorum/sled/blobs")).unwrap());
+fn every_format_opens_whole() {
+    for format in FORMATS {
+        // Git keeps no empty folder, and without this one the seal would not fit.
+        assert_is_whole(format, |data| fs::create_dir_all(data.join("quorum/sled/blobs")).unwrap());
+    }
 }
 
 #[test]
-fn format_1_opens_whole_from_the_snapshot_and_the_journal_alone_and_as_after_a_crash() {
-    assert_format_1_is_whole(|data| {
-        fs::remove_dir_all(data.join("quorum/sled")).unwrap();
-        fs::remove_file(data.join("clean-stop")).unwrap();
-    });
+fn every_format_opens_whole_from_the_snapshot_and_the_journal_alone_and_as_after_a_crash() {
+    for format in FORMATS {
+        assert_is_whole(format, |data| {
+            fs::remove_dir_all(data.join("quorum/sled")).unwrap();
+            fs::remove_file(data.join("clean-stop")).unwrap();
+        });
+    }
 }
 
-fn assert_format_1_is_whole(prepare: fn(&Path)) {
+fn assert_is_whole(format: &str, prepare: fn(&Path)) {
     let directory = TempDir::new().unwrap();
-    copy(&stored("format-1"), &directory.path().join("node-1"));
+    copy(&stored(format), &directory.path().join("node-1"));
     prepare(&directory.path().join("node-1"));
     let module =
         |user| format!("sasl.jaas.config=ScramLoginModule required username=\"{user}\" password=\"{user}-password\";");
@@ -91,11 +96,11 @@ fn assert_format_1_is_whole(prepare: fn(&Path)) {
     assert_eq!(cluster.run("consume payments --until-end --isolation-level read_committed"), "committed\nafter\n");
     cluster.run("produce orders more --partition 1");
     let log = cluster.log(1);
-    assert!(log.contains("of cluster format-1 ") && !log.contains("ERROR"), "{log}");
+    assert!(log.contains(&format!("of cluster {format} ")) && !log.contains("ERROR"), "{log}");
 }
 
 #[test]
-#[ignore = "adds to tests/data, once for each format: NEW_DATA=format-2"]
+#[ignore = "adds to tests/data, once for each format: NEW_DATA=format-3"]
 fn write_the_data_of_a_new_format() {
     let name = std::env::var("NEW_DATA").unwrap();
     assert!(!stored(&name).exists(), "what a release has stored never changes");
