@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::contacts::Pings;
 use crate::protocol::{self, Answer, Open, Outcome, Statement, Statements};
+use crate::time_slice::TimeSlice;
 use crate::{ChangeSet, Replicas};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
@@ -158,7 +159,9 @@ impl Fetching {
             let ((ping, answers), used): ((u64, Vec<Answer>), _) = native::decode_prefix(&frame)?;
             self.pings.repeated.send_if_different(ping);
             frame.advance(used);
+            let mut slice = TimeSlice::start();
             for Answer { partition, asked, outcome } in answers {
+                slice.yield_if_spent().await;
                 let replica = self.replicas.get(partition);
                 match outcome {
                     Outcome::Matches { record_bytes, .. } if record_bytes > frame.len() => {

@@ -20,6 +20,7 @@ mod session;
 mod storage_report;
 mod sync_delay;
 mod throttle;
+mod time_slice;
 mod topic_configs;
 mod unassigned;
 mod upkeep;

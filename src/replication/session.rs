@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use crate::protocol::{self, Answer, Mismatch, Notice, Open, Outcome, Position, Statement, Statements};
 use crate::replica::Served;
 use crate::throttle::Gate;
+use crate::time_slice::TimeSlice;
 use crate::{ChangeSet, Replicas};
 
 /// A new high watermark waits this long for records to travel with, before it is sent by itself.
@@ -160,9 +161,11 @@ impl Session<'_> {
         let (mut answers, mut records) = (Vec::new(), Payload::default());
         let Open { follower, max_partition_bytes, max_reply_bytes } = self.open;
         let mut origin_bytes = 0;
+        let mut slice = TimeSlice::start();
         while records.len() + origin_bytes < max_reply_bytes.max(1)
             && let Some(partition) = self.due.pop_front()
         {
+            slice.yield_if_spent().await;
             let Some(Standing { position, told }) = self.standing.get_mut(&partition) else { continue };
             let asked = (position.leader_epoch, position.end);
             let mut answer = |outcome| answers.push(Answer { partition, asked, outcome });
