@@ -45,13 +45,13 @@ pub struct Broker {
     pub fetch_sessions: FetchSessions,
     pub loggers: Arc<Loggers>,
     pub inspector: Arc<Inspector>,
+    /// Changes only when the users do, so that other changes to the metadata wake no connection.
+    pub users: watch::Sender<Access>,
     producer_ids: tokio::sync::Mutex<ProducerIds>,
 }
 
 #[derive(Default)]
 struct ProducerIds {
-    /// Changes only when the users do, so that other changes to the metadata wake no connection.
-    pub users: watch::Sender<Access>,
     /// What is left of this broker's block. A restart abandons it.
     block: Range<i64>,
     /// The request for the next block. It outlasts the client that caused it, because a quorum on slow disks may need
