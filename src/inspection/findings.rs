@@ -74,7 +74,9 @@ fn damaged(broker: NodeId, DamagedLog { name, range }: &DamagedLog, image: &Imag
         None => format!("has found its log of {name} damaged; its own log says where"),
     };
     let remedy = if has_other_replicas {
-        "It fetches the records again once another replica is in sync. Start any replica that is down, and replace no disk meanwhile."
+        "It fetches the records again once a complete replica is in sync. Start any replica that is down, and replace no disk \
+         and delete no kept file meanwhile. If no replica is complete, stop this broker and put the segment back, from a backup \
+         or another replica, or give the records up by retention or DeleteRecords."
     } else {
         "There is no other replica. Stop the broker, put the segment back from a backup, and start it. Without a backup \
          those records are lost, and retention or DeleteRecords clears the damage where the topic allows them."

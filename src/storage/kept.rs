@@ -90,9 +90,29 @@ impl Log {
         segment.files().iter().try_for_each(|file| file.remove())
     }
 
-    /// Copies the bytes that are about to be cut off the last segment's file.
-    pub(crate) fn keep_tail(&mut self, file: &LazyFile, positions: Range<u64>) -> DiskResult<()> {
-        let kept = self.name_kept_file(self.end_offset(), None);
+    /// Like [`Self::truncate`], but the records that go are kept aside.
+    pub fn truncate_and_keep(&mut self, offset: Offset, now_ms: i64) -> DiskResult<()> {
+        let index = self.segments.partition_point(|segment| segment.end_offset <= offset);
+        if let Some(segment) = self.segments.get(index).cloned() {
+            let first_offset = offset.max(segment.base_offset);
+            let first_batch =
+                segment.scan_from(first_offset, Access::Blocking).and_then(|mut scan| scan.next().transpose());
+            let position = match first_batch {
+                Err(error) if error.is_damage() => 0,
+                found => found?.map_or(segment.size, |(position, _)| position),
+            };
+            if position < segment.size {
+                self.keep_tail(&segment.log, position..segment.size, first_offset)?;
+            }
+            self.void_reads();
+            self.take_out_from(index + 1)?;
+        }
+        self.truncate(offset, now_ms)
+    }
+
+    /// Copies the bytes that are about to be cut off a segment's file.
+    pub(crate) fn keep_tail(&mut self, file: &LazyFile, positions: Range<u64>, first_offset: Offset) -> DiskResult<()> {
+        let kept = self.name_kept_file(first_offset, None);
         let copy = LazyFile::new(&self.resources, self.directory.join(&kept.name));
         copy.open(OpenMode::Replace)?;
         let copied = positions.clone().step_by(COPY_CHUNK_BYTES as usize).try_for_each(|position| {

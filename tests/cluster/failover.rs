@@ -1,5 +1,7 @@
 //! Truncation and unclean elections, with real files and a real client.
 
+use std::fs;
+
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::{Message, Offset, TopicPartitionList};
 use rustix::process::Signal;
@@ -70,4 +72,12 @@ fn a_partition_says_whom_it_waits_for_until_an_unclean_election_whose_loss_is_lo
     old_leader.until_it_says("lacks the committed offsets 1 to 1");
     cluster.until_in_sync("t");
     assert_eq!(cluster.segments(4, "t-0"), cluster.segments(5, "t-0"));
+
+    let files = fs::read_dir(cluster.data(4).join("t-0")).unwrap().map(|entry| entry.unwrap().path());
+    let kept = Vec::from_iter(files.filter(|path| path.extension().is_some_and(|extension| extension == "kept")));
+    assert_eq!(kept.len(), 1, "{kept:?}");
+    assert!(fs::read(&kept[0]).unwrap().ends_with(b"lost\0"));
+    let mut health = cluster.command("health", "");
+    assert_eq!(health.wait().code(), Some(3));
+    assert!(health.stdout().contains("of t-0 aside"), "{}", health.stdout());
 }

@@ -7,15 +7,16 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
-use floodmark_client::{Client, ClientOptions, Election, NewRecord, NewTopic, Producer, ProducerOptions, SettingsOf};
-use rdkafka::consumer::{BaseConsumer, Consumer};
+use floodmark_client::{
+    Client, ClientOptions, Consumer, Election, NewRecord, NewTopic, Producer, ProducerOptions, SettingsOf, StartAt,
+};
 use rdkafka::producer::{BaseRecord, Producer as _};
-use rdkafka::{Message, Offset, TopicPartitionList};
 use rustix::process::Signal;
 use serde_json::Value;
+use tokio::runtime::Runtime;
 
-use crate::harness::{Cluster, Process, eventually, floodmark, send_signal};
-use crate::librdkafka::{Place, config, delivered, producer};
+use crate::harness::{Cluster, PATIENCE, Process, eventually, floodmark, send_signal};
+use crate::librdkafka::{Place, delivered, producer};
 
 const TOPICS: [&str; 2] = ["plain", "durable"];
 const PARTITIONS: i32 = 6;
@@ -122,49 +123,53 @@ fn write(cluster: &Cluster, topic: &str, acknowledged: &AtomicUsize, is_over: &A
     written
 }
 
+/// Not librdkafka's consumer, which can deadlock on its own locks if a broker goes while it validates a position.
 struct Reader {
-    consumer: BaseConsumer,
+    runtime: Runtime,
+    consumer: Consumer,
     read: BTreeMap<Place, String>,
 }
 
 impl Reader {
     fn new(cluster: &Cluster, topic: &str) -> Self {
-        let settings = [
-            ("group.id", "g"),
-            ("enable.auto.commit", "false"),
-            ("check.crcs", "true"),
-            ("auto.offset.reset", "error"),
-        ];
-        let (consumer, mut start): (BaseConsumer, _) =
-            (config(cluster, &settings).create().unwrap(), TopicPartitionList::new());
-        (0..PARTITIONS).for_each(|index| start.add_partition_offset(topic, index, Offset::Offset(0)).unwrap());
-        consumer.assign(&start).unwrap();
-        Self { consumer, read: BTreeMap::new() }
+        let runtime = runtime();
+        let options = ClientOptions { retry_timeout: PATIENCE, ..client_options(cluster) };
+        let consumer = runtime.block_on(async {
+            let client = Client::new(floodmark_host::os::current(), options);
+            Consumer::new(client, topic, None, StartAt::Offset(0)).await.unwrap()
+        });
+        Self { runtime, consumer, read: BTreeMap::new() }
     }
 
     fn read_until(mut self, is_done: impl Fn(&BTreeMap<Place, String>) -> bool) -> Self {
         while !is_done(&self.read) {
             let next = || {
-                if is_done(&self.read) {
-                    Some(None)
-                } else {
-                    self.consumer.poll(Duration::from_millis(100))?.ok().map(|record| Some(record.detach()))
-                }
+                let records = self.runtime.block_on(self.consumer.poll()).unwrap();
+                assert_eq!(self.consumer.take_gaps(), []);
+                (!records.is_empty() || is_done(&self.read)).then_some(records)
             };
-            let Some(record) = eventually("a record arrives", next) else { break };
-            let value = record.payload_view::<str>().unwrap().unwrap().to_owned();
-            assert_eq!(self.read.insert((record.partition(), record.offset()), value), None);
+            for record in eventually("a record arrives", next) {
+                let value = String::from_utf8(record.value.unwrap().to_vec()).unwrap();
+                assert_eq!(self.read.insert((record.partition, record.offset), value), None);
+            }
         }
         self
     }
 }
 
+fn runtime() -> Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+}
+
+fn client_options(cluster: &Cluster) -> ClientOptions {
+    ClientOptions::new(cluster.bootstrap().split(',').map(|server| server.parse().unwrap()).collect())
+}
+
 /// Moves leaderships back, switches syncing on and off, and re-creates a topic that is being written. A request may
 /// well fail, since its broker may be dying.
 fn administer(cluster: &Cluster, is_over: &AtomicBool) {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
-        let options =
-            ClientOptions::new(cluster.bootstrap().split(',').map(|server| server.parse().unwrap()).collect());
+    runtime().block_on(async {
+        let options = client_options(cluster);
         let patience = Duration::from_secs(1);
         let client = Client::new(
             floodmark_host::os::current(),

@@ -124,15 +124,29 @@ pub fn samples() -> Vec<Vec<u8>> {
     derived.flat_map(|(file, _)| [0, BATCHES].map(|point| vec![point, file, 0, 0, 0, 0])).collect()
 }
 
-#[test]
-fn a_synced_batch_that_ends_before_it_begins_does_not_send_a_reader_back() {
-    let input = [&b"\x0f\x0d\x6d\x0a\x0a"[..], &[0xf5; 39], &[0x0a; 14], b"\x00\x61"].concat();
-    assert!(!run(&input));
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-#[test]
-fn a_first_batch_with_an_earlier_epoch_than_the_file_of_epochs_gives_can_be_read() {
-    let edits =
-        [[245, 0, 0, 1, 245], [1, 0, 0, 0, 99], [4, 99, 99, 99, 0], [228, 0, 114, 228, 114], [114, 142, 0, 245, 0]];
-    assert!(run(&[&[0], edits.as_flattened()].concat()));
+    const REMOVE: u8 = 0;
+    const SET_AND_RESEAL: u8 = 5;
+    const EPOCH_LOW_BYTE: u8 = 15;
+    const LAST_OFFSET_DELTA_HIGH_BYTE: u8 = 23;
+
+    /// The number by which an edit names a segment's batches.
+    fn segment(index: usize) -> u8 {
+        let mut logs = (0..).zip(&*INTACT).filter(|(_, (name, _))| name.extension().is_some_and(|kind| kind == "log"));
+        logs.nth(index).unwrap().0
+    }
+
+    #[test]
+    fn a_synced_batch_that_ends_before_it_begins_does_not_send_a_reader_back() {
+        assert!(!run(&[BATCHES, segment(0), SET_AND_RESEAL, 0, LAST_OFFSET_DELTA_HIGH_BYTE, 0xf5]));
+    }
+
+    #[test]
+    fn a_first_batch_with_an_earlier_epoch_than_the_file_of_epochs_gives_can_be_read() {
+        let edits = [[segment(0), REMOVE, 0, 0, 0], [segment(1), SET_AND_RESEAL, 0, EPOCH_LOW_BYTE, 0]];
+        assert!(run(&[&[0], edits.as_flattened()].concat()));
+    }
 }

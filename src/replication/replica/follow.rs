@@ -99,7 +99,7 @@ impl Replica {
         };
         let (old_end, high_watermark, now_ms) =
             (state.log.end_offset(), state.high_watermark, self.shared.host.wall_clock_ms());
-        let mut cut = match &mismatch {
+        let cut = match &mismatch {
             Mismatch::Diverges(leaders) => leaders.end_offset.min(state.log.end_of_epoch(leaders.epoch).end_offset),
             Mismatch::Unplaced => high_watermark,
             Mismatch::StartsAt(origin) => {
@@ -110,7 +110,12 @@ impl Replica {
                 return self.after_cut(state, restarted);
             }
         };
-        if cut.max(state.log.first_offset()) < high_watermark {
+        let cuts_committed = cut.max(state.log.first_offset()) < high_watermark;
+        // A log that was put back from a copy may hold committed records above the high watermark that it knows.
+        let may_hold_lost_records = lossy_epoch > state.log.epoch_at(cut.max(state.log.first_offset()));
+        // What stayed might lack records that had given way to those that are lost.
+        let must_start_afresh = cuts_committed && state.log.may_be_compacted();
+        if cuts_committed {
             let lacking =
                 format!("{}: its leader lacks the committed offsets {cut} to {}", self.name, high_watermark + -1);
             // Only a bug could ask for this without a recorded loss, and obeying would destroy the evidence.
@@ -120,12 +125,15 @@ impl Replica {
             }
             tracing::warn!("{lacking}, which are lost with an unclean election or recovery");
             state.log.recall_committed();
-            // What stayed might lack records that had given way to those that are lost.
-            if state.log.may_be_compacted() {
-                cut = Offset(0);
-            }
         }
-        let truncated = state.log.truncate(cut, now_ms);
+        let mut truncated = if may_hold_lost_records {
+            state.log.truncate_and_keep(cut, now_ms)
+        } else {
+            state.log.truncate(cut, now_ms)
+        };
+        if must_start_afresh {
+            truncated = truncated.and_then(|()| state.log.truncate(Offset(0), now_ms));
+        }
         let goal = if matches!(mismatch, Mismatch::Unplaced) {
             "its last known high watermark"
         } else {

@@ -171,7 +171,8 @@ impl Log {
         let tail = last.size..last.log.size()?;
         let is_only_torn = last.end_offset >= attempt.expected.synced_end
             && self.batch_rules(attempt).find_next_batch(&last, last_epoch)?.is_none();
-        let kept = if tail.is_empty() || is_only_torn { Ok(()) } else { self.keep_tail(&last.log, tail) };
+        let kept =
+            if tail.is_empty() || is_only_torn { Ok(()) } else { self.keep_tail(&last.log, tail, last.end_offset) };
         match kept {
             Ok(()) => last.log.truncate(last.size)?,
             // The tail cannot be copied, so the whole file is kept.

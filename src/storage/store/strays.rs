@@ -61,7 +61,7 @@ impl StrayReason {
         match self {
             Self::UnknownTopic => "the metadata has no record of its topic, nor of the topic's deletion",
             Self::NotAssigned { .. } => "the metadata neither puts it on this broker nor shows that it was moved away",
-            Self::SecondCopy => "it is a second copy of a log",
+            Self::SecondCopy => "it is a second copy of a log, or the only one in a folder that was renamed",
             Self::UnreadableTopicId => "nothing says which topic it belongs to",
             Self::UnfinishedMove => "it is part of a copy of a log that has since lost records",
         }

@@ -338,8 +338,9 @@ fn a_transaction_that_no_coordinator_knows_of_is_found_and_can_be_aborted() {
 }
 
 #[test]
-fn aborted_records_whose_marker_a_power_cut_has_taken_are_not_committed_with_the_next_transaction() {
-    on_cluster(1, &[("log.write.caching", "true")], async |cluster| {
+fn aborted_records_whose_marker_is_lost_are_not_committed_with_the_next_transaction() {
+    // The marker was synced, so only an unclean election lets the partition go on without it.
+    on_cluster(1, &[("unclean.leader.election.enable", "true")], async |cluster| {
         cluster.ignore_violations();
         create(cluster, &[&[1]]).await;
         let mut producer = producer(cluster, "p", Protocol::Newer).await;
