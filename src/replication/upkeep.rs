@@ -62,10 +62,15 @@ async fn run(replicas: Replicas, mut stopped: oneshot::Receiver<()>) {
             last_checkpoint = Instant::now();
         }
         let (store, job) = (shared.store.clone(), shared.control.vitals.begin("a checkpoint"));
+        let fatal = shared.control.fatal.clone();
         let tidy = move || {
             let _job = job;
             store.close_files();
-            store.check_directories();
+            if let Err(error) = store.check_directories() {
+                drop(store.unmark_running());
+                fatal.raise(format!("the data directory was removed or unmounted under this node: {error}"));
+                return Ok(());
+            }
             store.empty_trash().and(if is_checkpoint_due { store.save_checkpoints() } else { Ok(()) })
         };
         // An old checkpoint is safe, and only makes a recovery longer.

@@ -130,7 +130,10 @@ impl DataDirs {
             // A folder named like a partition would be taken for a stale one, and deleted.
             let names = self.disk.list(path).during("list", path)?;
             return match names.iter().find(|name| crate::store::parse_log_directory(name).is_some()) {
-                Some(name) => Err(foreign(format!("holds {name:?} but no {IDENTITY_FILE}, so its owner is unknown"))),
+                Some(name) => Err(foreign(format!(
+                    "holds {name:?} but no {IDENTITY_FILE}, so its owner is unknown. Put that file back, or move the \
+                     directory aside and start on an empty one"
+                ))),
                 None => Ok(None),
             };
         };

@@ -45,3 +45,14 @@ fn health_and_a_metric_name_flipped_bits_on_a_single_node_until_the_segments_are
     cluster.run("produce t d");
     assert_eq!(cluster.run("consume t --group g --until-end"), "d\n");
 }
+
+#[test]
+fn a_node_whose_directory_goes_while_it_runs_stops_and_is_missed() {
+    let mut cluster = Cluster::start(3, &[]);
+    cluster.create("t", "");
+    cluster.run("produce t a");
+    fs::rename(cluster.data(3), cluster.directory.path().join("elsewhere")).unwrap();
+    cluster.process.until_it_says("node 3 is down");
+    eventually("it is missed", || (cluster.command("health", "").wait().code() == Some(3)).then_some(()));
+    assert_eq!(cluster.run("consume t --until-end"), "a\n");
+}

@@ -239,17 +239,17 @@ impl LogStore {
         true
     }
 
-    /// Looks for a directory that has gone or cannot be read, which no write need have come upon.
-    pub fn check_directories(&self) {
-        for Directory { path, .. } in self.working().filter(|_| self.directories.len() > 1) {
+    /// Looks for a directory that has gone or cannot be read, which no write need have come upon. Fails if the last has gone.
+    pub fn check_directories(&self) -> DiskResult<()> {
+        for Directory { path, .. } in self.working() {
             let file = path.join(IDENTITY_FILE);
             match self.resources.disk.open(&file, OpenMode::Existing).during("open", &file) {
-                Err(error) if error.is_outage() || error.kind() == ErrorKind::NotFound => {
-                    self.give_up(path, &error);
-                }
+                Err(error) if error.kind() == ErrorKind::NotFound => self.contain(path, error)?,
+                Err(error) if error.is_outage() => drop(self.give_up(path, &error)),
                 _ => {}
             }
         }
+        Ok(())
     }
 
     /// An error that costs only the directory at `path` is no failure of the job as a whole.
