@@ -61,7 +61,7 @@ pub fn kind_of(path: &Path) -> String {
     };
     let mut kind = Vec::from_iter(names.iter().map(generalize));
     match names[0].rsplit_once('-') {
-        Some((_, "future")) if names.len() > 1 => kind[0] = "<partition>".to_owned(),
+        Some((_, "delete" | "future")) if names.len() > 1 => kind[0] = "<partition>".to_owned(),
         Some((_, suffix @ ("delete" | "future"))) => kind[0] = format!("<partition>-{suffix}"),
         Some((_, index)) if index.parse::<u32>().is_ok() => kind[0] = "<partition>".to_owned(),
         _ => {}
