@@ -1,6 +1,7 @@
 //! A node with the controller role: its seat in the quorum, and the requests that it answers.
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -46,6 +47,10 @@ pub struct Voter {
 impl Voter {
     pub async fn start(control: &Control, options: VoterOptions) -> Result<Arc<Self>, QuorumError> {
         let Control { host, config, .. } = control;
+        if config.log_dirs.iter().any(|path| *path != config.metadata_dir) {
+            let control = control.clone();
+            host.blocking(move || warn_of_misplaced_files(&control)).await;
+        }
         let directory = if host.planted().has(Bug::VoterKeepsIdentity) { 0 } else { options.directory.0 };
         let quorum = QuorumOptions {
             voter: VoterId { node: options.node.0, directory },
@@ -299,6 +304,20 @@ impl Voter {
             leader if leader == self.quorum.voter() => Some(self.address.clone()),
             leader => self.control.address_of(leader, status.addresses.get(&leader)?),
         }
+    }
+}
+
+/// `metadata.log.dir` defaults to the first of `log.dirs`, so a new first entry leaves the quorum's files behind. Blocks.
+fn warn_of_misplaced_files(Control { host, config, .. }: &Control) {
+    let has_files = |path: &Path| host.disk.list(&path.join(QUORUM_FOLDER)).is_ok_and(|names| !names.is_empty());
+    if !has_files(&config.metadata_dir)
+        && let Some(other) = config.log_dirs.iter().find(|path| has_files(path))
+    {
+        tracing::warn!(
+            "the quorum's files are in {other:?}, and this node looks for them in {:?}; to use them, set metadata.log.dir \
+             to {other:?}",
+            config.metadata_dir
+        );
     }
 }
 

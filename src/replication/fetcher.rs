@@ -174,8 +174,9 @@ impl Fetching {
                         }
                     }
                     Outcome::Mismatch(mismatch) => {
-                        if let Some(replica) = replica {
-                            shared.host.blocking(move || replica.reconcile(asked, mismatch)).await;
+                        let Some(replica) = replica else { continue };
+                        if shared.host.blocking(move || replica.reconcile(asked, mismatch)).await.is_err() {
+                            self.outbox.later.mark(partition);
                         }
                     }
                 }

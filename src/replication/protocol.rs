@@ -62,6 +62,8 @@ pub struct Position {
     pub demands: Demands,
     /// The last answer was corrupt, so the leader should check its own copy.
     pub doubts_leader: bool,
+    /// The follower asks for [`Mismatch::Unproven`], and is not to be counted until it has compared its last batch.
+    pub is_unproven: bool,
 }
 
 /// What a leader wants of its followers besides copying. Each only grows within an epoch.
@@ -109,4 +111,6 @@ pub enum Mismatch {
     StartsAt(Origin),
     /// The follower's last epoch predates the leader's history, so it can trust only what it knows to be committed.
     Unplaced,
+    /// The epochs match. This is the checksum of the leader's batch at the follower's last offset, unless that is deleted.
+    Unproven(Option<u32>),
 }

@@ -90,13 +90,13 @@ pub struct FoundLog {
     pub log: Log,
     pub high_watermark: Offset,
     /// Whether it is shorter than it is known to have been, or is from an older copy of its directory.
-    pub has_gone_back: bool,
+    pub may_be_older_copy: bool,
 }
 
 impl From<Log> for FoundLog {
     /// For a log of which nothing else is known.
     fn from(log: Log) -> Self {
-        Self { high_watermark: log.start_offset(), has_gone_back: false, log }
+        Self { high_watermark: log.start_offset(), may_be_older_copy: false, log }
     }
 }
 

@@ -196,6 +196,16 @@ impl Session<'_> {
                     }
                     Err(_) => self.failed.push(partition),
                 },
+                Served::Unproven => {
+                    let last_offset = position.end.end_offset + -1;
+                    match self.replicas.shared.host.blocking(move || replica.checksum_at(last_offset)).await {
+                        Ok(checksum) => {
+                            answer(Outcome::Mismatch(Mismatch::Unproven(checksum)));
+                            self.standing.remove(&partition);
+                        }
+                        Err(_) => self.failed.push(partition),
+                    }
+                }
                 Served::Held(pause) => {
                     if self.held.0.is_empty() {
                         self.held.1 = Instant::now() + pause;

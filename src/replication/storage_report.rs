@@ -45,12 +45,12 @@ impl Replicas {
         let strays = self.shared.store.strays().into_iter().map(|stray| (stray, 0)).collect();
         let mut report = StorageReport { strays, ..StorageReport::default() };
         for replica in self.all() {
-            let condition = replica.condition();
-            report.damaged.extend(condition.damage);
+            let found = replica.storage_report();
+            report.damaged.extend(found.damage);
             let kept = |path| KeptFile { log: replica.name().clone(), path, bytes: 0 };
-            report.kept_files.extend(condition.kept_files.into_iter().map(kept));
-            if condition.unsynced_for > report.longest_unsynced.as_ref().map(|&(_, age)| age) {
-                report.longest_unsynced = condition.unsynced_for.map(|age| (replica.name().clone(), age));
+            report.kept_files.extend(found.kept_files.into_iter().map(kept));
+            if found.unsynced_for > report.longest_unsynced.as_ref().map(|&(_, age)| age) {
+                report.longest_unsynced = found.unsynced_for.map(|age| (replica.name().clone(), age));
             }
         }
         report

@@ -26,7 +26,7 @@ pub async fn review(replicas: Replicas) {
             heard: &contacts.followers,
             is_active: &|id| image.active_broker(id).is_some(),
             has_lost_controller: outlook.has_lost_controller,
-            own_sync_delay: shared.sync_delay.lock().longest(Instant::now()),
+            leader_sync_delay: shared.sync_delay.lock().longest(Instant::now()),
         };
         replicas.take_marked(&shared.unsettled).iter().for_each(|replica| replica.review(&scene));
 

@@ -53,7 +53,7 @@ impl Log {
     }
 
     /// Newest first, so that a crash halfway leaves a prefix of the log.
-    pub(crate) fn take_out_from(&mut self, first: usize) -> DiskResult<()> {
+    fn take_out_from(&mut self, first: usize) -> DiskResult<()> {
         let first_offset = self.first_offset();
         while let Some(newest) = self.segments[first..].last().cloned() {
             self.keep_segment(&newest, Some(newest.end_offset))?;

@@ -18,7 +18,7 @@ const FORMAT: &str = "2";
 /// A directory of format 1 lacks files that it gains as it is used, so opening it is all the migration that it needs.
 const READABLE_FORMATS: [&str; 2] = ["1", FORMAT];
 /// The same lines with a checksum. One wrong character in an id would make the directory another node's, or a new disk.
-const IDENTITY_COPY_FILE: &str = "meta.properties.copy";
+pub(crate) const IDENTITY_COPY_FILE: &str = "meta.properties.copy";
 
 /// Every directory that a node uses, locked for as long as this lives.
 pub struct DataDirs {

@@ -3,11 +3,13 @@
 use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock, Weak};
 
 use floodmark_host::{Disk, DiskResult, File, IoContext, OpenMode};
 use parking_lot::Mutex;
+
+use crate::write_back::{DescriptorBudget, UnsyncedRecords};
 
 const MAX_OPEN_FILES: usize = 2048;
 
@@ -18,14 +20,13 @@ pub struct Resources {
     max_open_files: usize,
     /// Oldest first. These references are what keeps a file open between uses.
     open_files: Mutex<VecDeque<Arc<dyn File>>>,
-    /// How many more files may be held open because they have unsynced records.
-    spare_descriptors: AtomicUsize,
+    spare_descriptors: DescriptorBudget,
 }
 
 impl Resources {
     pub fn new(disk: Arc<dyn Disk>) -> Arc<Self> {
         let max_open_files = (disk.max_descriptors() / 4).clamp(1, MAX_OPEN_FILES);
-        let spare_descriptors = AtomicUsize::new(disk.max_descriptors() / 8);
+        let spare_descriptors = DescriptorBudget::new(disk.max_descriptors() / 8);
         let open_files = Mutex::default();
         Arc::new(Self { disk, tail_bytes: AtomicUsize::new(0), max_open_files, open_files, spare_descriptors })
     }
@@ -57,8 +58,7 @@ pub(crate) struct LazyFile {
     resources: Arc<Resources>,
     open: Mutex<Option<Weak<dyn File>>>,
     pinned: OnceLock<Arc<dyn File>>,
-    /// Keeps the file open from a write of records until their sync.
-    unsynced: Mutex<Option<Arc<dyn File>>>,
+    unsynced: Mutex<Option<UnsyncedRecords>>,
 }
 
 impl LazyFile {
@@ -115,47 +115,33 @@ impl LazyFile {
         self.open(OpenMode::Existing)?.write_all_at(parts, position).during("write", &self.path)
     }
 
-    /// Writes, and keeps the file open until it is synced. Linux forgets a failure to write a file back once it has
-    /// dropped the file's inode from memory, which it may do as soon as the file is closed.
-    pub fn write_records(&self, parts: &mut [IoSlice<'_>], position: u64) -> DiskResult<()> {
+    /// Appends at `position`, so that [`Self::sync`] is sure to fail if the device does not get the bytes.
+    pub fn append_records(&self, parts: &mut [IoSlice<'_>], position: u64) -> DiskResult<()> {
         let file = self.open(OpenMode::Existing)?;
-        file.write_all_at(parts, position).during("write", &self.path)?;
         let mut unsynced = self.unsynced.lock();
-        if unsynced.is_some() {
-            return Ok(());
-        }
-        if self.resources.spare_descriptors.fetch_update(Relaxed, Relaxed, |spare| spare.checked_sub(1)).is_err() {
-            // The file cannot stay open, so this is the only chance to hear of a failure.
-            return file.sync().during("sync", &self.path);
-        }
-        *unsynced = Some(file);
-        Ok(())
+        let records =
+            unsynced.get_or_insert_with(|| UnsyncedRecords::begin(&self.resources.spare_descriptors, &file, position));
+        records.append(&*file, parts, position).during("write", &self.path)
     }
 
     pub fn truncate(&self, size: u64) -> DiskResult<()> {
-        self.open(OpenMode::CreateIfMissing)?.truncate(size).during("truncate", &self.path)
+        let file = self.open(OpenMode::CreateIfMissing)?;
+        let must_sync_first = self.unsynced.lock().as_ref().is_some_and(|records| records.needs_bytes_past(size));
+        if must_sync_first {
+            self.sync()?;
+        }
+        file.truncate(size).during("truncate", &self.path)
     }
 
     pub fn sync(&self) -> DiskResult<()> {
         let file = self.open(OpenMode::Existing)?;
-        // Before the sync, so that a write which the sync misses holds the file open again.
-        self.release_descriptor();
-        file.sync().during("sync", &self.path)
-    }
-
-    fn release_descriptor(&self) {
-        if self.unsynced.lock().take().is_some() {
-            self.resources.spare_descriptors.fetch_add(1, Relaxed);
-        }
+        // Taken before the sync, so that an append which the sync misses is left to the next one.
+        let unsynced = self.unsynced.lock().take();
+        file.sync().during("sync", &self.path)?;
+        unsynced.map_or(Ok(()), |records| records.confirm(&*file)).during("sync", &self.path)
     }
 
     pub fn remove(&self) -> DiskResult<()> {
         self.resources.disk.discard(&self.path)
-    }
-}
-
-impl Drop for LazyFile {
-    fn drop(&mut self) {
-        self.release_descriptor();
     }
 }

@@ -90,7 +90,8 @@ impl Log {
         segment.files().iter().try_for_each(|file| file.remove())
     }
 
-    /// Like [`Self::truncate`], but the records that go are kept aside.
+    /// Like [`Self::truncate`], but the records that go are kept aside. Their files name no end offset, since the records
+    /// that take their place may have the same offsets and epoch.
     pub fn truncate_and_keep(&mut self, offset: Offset, now_ms: i64) -> DiskResult<()> {
         let index = self.segments.partition_point(|segment| segment.end_offset <= offset);
         if let Some(segment) = self.segments.get(index).cloned() {
@@ -105,7 +106,10 @@ impl Log {
                 self.keep_tail(&segment.log, position..segment.size, first_offset)?;
             }
             self.void_reads();
-            self.take_out_from(index + 1)?;
+            while let Some(newest) = self.segments[index + 1..].last().cloned() {
+                self.keep_segment(&newest, None)?;
+                self.segments.pop();
+            }
         }
         self.truncate(offset, now_ms)
     }

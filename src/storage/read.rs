@@ -69,6 +69,12 @@ pub struct TimeLookup {
     timestamp: i64,
 }
 
+/// A search for the checksum of the batch that holds an offset, under the same terms as a [`DiskRead`].
+pub struct ChecksumLookup {
+    segment: Segment,
+    offset: Offset,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TimedOffset {
     pub offset: Offset,
@@ -113,6 +119,13 @@ impl Log {
         let reaching = self.live_segments().filter(may_match);
         let segments = Vec::from_iter(reaching.take(2).cloned());
         (!segments.is_empty()).then_some(TimeLookup { segments, start, timestamp })
+    }
+
+    /// `None` if no segment holds `offset`.
+    pub fn find_checksum(&self, offset: Offset) -> Option<ChecksumLookup> {
+        let segment =
+            self.segments.iter().rfind(|segment| (segment.base_offset..segment.end_offset).contains(&offset))?;
+        Some(ChecksumLookup { segment: segment.clone(), offset })
     }
 
     fn live_segments(&self) -> impl Iterator<Item = &Segment> {
@@ -203,6 +216,16 @@ fn without_fillers(mut verified: &[u8]) -> Bytes {
         kept.extend_from_slice(if header.is_empty() { &[] } else { batch });
     }
     kept.into()
+}
+
+impl ChecksumLookup {
+    /// May wait for the device.
+    pub fn run(&self) -> DiskResult<u32> {
+        let Self { segment, offset } = self;
+        let found = segment.scan_from(*offset, Access::Blocking)?.next().transpose()?;
+        let (_, header) = found.ok_or_else(|| segment.damaged(format!("offset {offset} is missing")))?;
+        Ok(header.checksum)
+    }
 }
 
 impl TimeLookup {

@@ -123,7 +123,7 @@ impl Segment {
     /// Writes all of `batches` in one call, or none of them.
     pub fn append(&mut self, batches: &[Batch], config: &TopicConfig, now_ms: i64) -> DiskResult<()> {
         let mut parts: Vec<_> = batches.iter().flat_map(Batch::parts).map(|part| IoSlice::new(part)).collect();
-        if let Err(error) = self.log.write_records(&mut parts, self.size) {
+        if let Err(error) = self.log.append_records(&mut parts, self.size) {
             // Should this fail too, the next append overwrites the fragment, or recovery cuts it.
             let _ = self.log.truncate(self.size);
             return Err(error);

@@ -10,13 +10,14 @@ use floodmark_controller::{Control, Link, explain_wait};
 use floodmark_host::{Host, Task};
 use floodmark_inspection::Inspector;
 use floodmark_metadata::decide::{BrokerLife, Register, SetBrokerState};
-use floodmark_metadata::{BrokerState, Image};
+use floodmark_metadata::{BrokerState, Image, Loss};
 use floodmark_replication::{FoundLog, Replicas, ReplicasOptions, Running, reason_to_keep};
 use floodmark_storage::{Ending, Log, LogStore, Recovered, Resources, Shortfall};
-use floodmark_wire::{BrokerEpoch, DirectoryId, ErrorCode, IncarnationId, NodeId, Offset};
+use floodmark_wire::{BrokerEpoch, ErrorCode, IncarnationId, NodeId, Offset};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::losses::{losses, missing_logs, report_lost_logs};
+use super::identity::Identity;
+use super::losses::{has_missed_a_life, losses, missing_logs, report_lost_logs};
 use super::{Bound, NodeError, advertised};
 use crate::broker::Broker;
 use crate::{Loggers, connection};
@@ -72,7 +73,7 @@ impl BrokerRole {
     pub async fn start(
         &mut self,
         id: NodeId,
-        mut directories: Vec<DirectoryId>,
+        identity: &Identity,
         listeners: Vec<Bound>,
         loggers: Arc<Loggers>,
         inspector: Arc<Inspector>,
@@ -86,12 +87,21 @@ impl BrokerRole {
         let is_older_copy = self.recovered.last_life.is_some_and(|life| Some(life.epoch) < last_registered);
         let previous = image.broker(id).map(|broker| broker.directories.clone()).unwrap_or_default();
         let missing = missing_logs(&self.recovered, &image, id);
+        let mut directories = identity.log_directory_ids();
+        let has_every_directory = previous.iter().all(|old| directories.contains(old));
         // One that has failed may come back whole, and cannot say which it is. Those that work must show that they are
         // the same disks.
         if self.store.directories().any(|(_, works)| !works) && previous.iter().any(|old| directories.contains(old)) {
             directories = BTreeSet::from_iter(directories.iter().chain(&previous).copied()).into_iter().collect();
         }
-        let losses = losses(&self.recovered, &missing, &previous, &directories);
+        let mut losses = losses(&self.recovered, &missing, &previous, &directories);
+        if has_every_directory && has_missed_a_life(&self.recovered, identity.noted_version, last_registered) {
+            tracing::error!(
+                "this broker's data directories are an older copy, and lack what it has stored since; none of its \
+                 replicas can be elected until it has caught up"
+            );
+            losses.of_all_logs = Some(Loss::Certain);
+        }
         let registration = Register {
             id,
             incarnation: self.incarnation,
@@ -104,7 +114,11 @@ impl BrokerRole {
             newest_format: self.control.peers.formats().newest,
             losses,
         };
-        let epoch = explain_wait(self.register(registration), || format!("broker {id} to be registered")).await?;
+        // If this is cancelled, the controller may have begun a new life, and a stop must leave no marker of the old one.
+        let last_life = self.recovered.last_life.take();
+        let registered = explain_wait(self.register(registration), || format!("broker {id} to be registered")).await;
+        self.recovered.last_life = last_life;
+        let epoch = registered?;
         let life = *self.life.insert(BrokerLife { id, epoch });
         let mut images = self.control.feed.images();
         let swept = images.wait_until(|image| life.find(image).is_ok_and(|broker| broker.is_swept));
@@ -121,7 +135,7 @@ impl BrokerRole {
         let Recovered { logs, shortfalls, .. } = &mut self.recovered;
         let found = |(log, high_watermark): (Log, Offset)| {
             let is_shorter = matches!(shortfalls.get(&log.name().id), Some(Shortfall::Lost { .. }));
-            FoundLog { log, high_watermark, has_gone_back: is_older_copy || is_shorter }
+            FoundLog { log, high_watermark, may_be_older_copy: is_older_copy || is_shorter }
         };
         let mut logs = Vec::from_iter(logs.drain(..).map(found));
         let offline = missing.into_iter().filter_map(|name| self.store.create_offline(name, self.defaults.clone()));

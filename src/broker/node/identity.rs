@@ -6,6 +6,7 @@ use std::sync::Arc;
 use floodmark_config::NodeConfig;
 use floodmark_controller::{Control, Link};
 use floodmark_host::Host;
+use floodmark_metadata::ActedOn;
 use floodmark_metadata::decide::GenerateNodeId;
 use floodmark_storage::{DataDirs, DirectoryError};
 use floodmark_wire::{ClusterId, DirectoryId, NodeId};
@@ -17,6 +18,8 @@ use super::{NodeError, lineage_file};
 pub struct Identity {
     control: Control,
     directories: Arc<Mutex<DataDirs>>,
+    /// The newest version of the metadata that the log directories noted before this start, if they have a note.
+    pub noted_version: Option<u64>,
 }
 
 impl Identity {
@@ -35,11 +38,15 @@ impl Identity {
             require_configured(&control.config, id, "this node's data is")?;
             control.peers.join_cluster(id);
         }
-        let identity = Self { control: control.clone(), directories: Arc::new(Mutex::new(directories)) };
+        let directories = Arc::new(Mutex::new(directories));
+        let mut identity = Self { control: control.clone(), directories, noted_version: None };
         let disk = control.host.disk.clone();
         let log_directories = identity.working_log_directories();
         let id = identity.node_id();
         let acted_on = control.host.blocking(move || lineage_file::load(&*disk, &log_directories, id)).await;
+        if let Some(ActedOn::Position(position)) = acted_on {
+            identity.noted_version = Some(position.version);
+        }
         control.feed.resume_from(acted_on);
         Ok(identity)
     }

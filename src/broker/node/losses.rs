@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use floodmark_metadata::decide::MAX_PARTITIONS_PER_DECISION;
 use floodmark_metadata::{Image, Loss, Losses};
 use floodmark_storage::{Ending, LogName, Recovered, Shortfall};
-use floodmark_wire::{DirectoryId, NodeId};
+use floodmark_wire::{BrokerEpoch, DirectoryId, NodeId};
 
 /// The replicas of broker `id` for which no log was found. Each was never written to, or was in a directory that is
 /// gone, and nothing says which.
@@ -36,6 +36,16 @@ pub fn losses(recovered: &Recovered, missing: &[LogName], previous: &[DirectoryI
     some.sort_by_key(|&(_, loss)| std::cmp::Reverse(loss));
     of_all_logs = of_all_logs.max(some.get(MAX_PARTITIONS_PER_DECISION).map(|&(_, loss)| loss));
     Losses { of_all_logs, of_some_logs: some.into_iter().take(MAX_PARTITIONS_PER_DECISION).collect() }
+}
+
+/// Whether the directories are a copy from before the broker's last registration. Both the marker of their last life and
+/// their note of the metadata must say so, since one file alone may have been put back.
+pub fn has_missed_a_life(recovered: &Recovered, noted_version: Option<u64>, registered: Option<BrokerEpoch>) -> bool {
+    let (Some(life), Some(noted_version), Some(registered)) = (recovered.last_life, noted_version, registered) else {
+        return false;
+    };
+    // A broker's epoch is the version at which it registered.
+    life.epoch < registered && noted_version < registered.0 as u64
 }
 
 /// Only now is it known which of them were simply deleted.

@@ -123,8 +123,7 @@ impl Node {
             }
             let serve = async {
                 if let Some(broker) = &mut broker {
-                    let directories = identity.log_directory_ids();
-                    broker.start(id, directories, broker_listeners, Arc::new(loggers), inspector.clone()).await?;
+                    broker.start(id, &identity, broker_listeners, Arc::new(loggers), inspector.clone()).await?;
                 }
                 inspector.note_ready(id, link.clone());
                 on_ready(Ready { id, cluster: control.feed.image().cluster_name().unwrap_or_default(), endpoints });

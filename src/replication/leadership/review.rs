@@ -26,7 +26,7 @@ pub struct Scene<'a> {
     pub is_active: &'a (dyn Fn(NodeId) -> bool + Sync),
     pub has_lost_controller: bool,
     /// The longest that a write has lately waited for this broker's own sync.
-    pub own_sync_delay: Duration,
+    pub leader_sync_delay: Duration,
 }
 
 impl Leadership {
@@ -138,7 +138,7 @@ impl Scene<'_> {
 
     /// The part of a follower's lag that a disk as slow as the leader's would not explain.
     fn unexcused_lag(&self, follower: &Follower) -> Duration {
-        self.lag(follower).saturating_sub(EXCUSED_SYNC_DELAYS * self.own_sync_delay)
+        self.lag(follower).saturating_sub(EXCUSED_SYNC_DELAYS * self.leader_sync_delay)
     }
 
     fn silence(&self, follower: &Follower) -> Duration {

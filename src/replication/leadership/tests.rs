@@ -54,7 +54,7 @@ fn review_on_slow_disk(
     start: Instant,
     seconds: f64,
     heard: &[i32],
-    own_sync_delay: Duration,
+    leader_sync_delay: Duration,
 ) -> Option<Cause> {
     let (now, mut attention) = (start + Duration::from_secs_f64(seconds), Attention::new(Duration::MAX, start));
     attention.tick(now);
@@ -66,7 +66,7 @@ fn review_on_slow_disk(
         heard: &BTreeMap::from_iter(heard.iter().map(|&id| (NodeId(id), now))),
         is_active: &|_| true,
         has_lost_controller: false,
-        own_sync_delay,
+        leader_sync_delay,
     };
     leadership.review(own, Offset(0), false, &scene)
 }
@@ -166,15 +166,15 @@ fn other_values_of_flush_messages_hold_back_only_the_write_that_reaches_them() {
 #[test]
 fn a_follower_that_is_only_as_slow_as_its_leader_stays_in_the_isr() {
     let start = Instant::now();
-    let seconds_until_dropped = |own: Reach, own_sync_seconds| {
+    let seconds_until_dropped = |own: Reach, leader_sync_seconds| {
         let mut leadership = leading(&[1, 2, 3], [0, 0], start);
         leadership.partition = Arc::new(Partition { is_durable: true, ..Partition::clone(&leadership.partition) });
         leadership.wants_durability = true;
         leadership.demand_sync(own);
-        let own_sync_delay = Duration::from_secs(own_sync_seconds);
+        let leader_sync_delay = Duration::from_secs(leader_sync_seconds);
         (0..100).find(|&seconds| {
             let seconds = f64::from(seconds) + 0.1;
-            review_on_slow_disk(&mut leadership, own, start, seconds, &[2, 3], own_sync_delay).is_some()
+            review_on_slow_disk(&mut leadership, own, start, seconds, &[2, 3], leader_sync_delay).is_some()
         })
     };
     assert_eq!(seconds_until_dropped(reach(10, 10), 0), Some(10));

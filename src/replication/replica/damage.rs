@@ -67,7 +67,7 @@ impl Replica {
         }
         // The others have dropped tombstones on this replica's word that it had compacted them. An older copy of its
         // log would bring those keys back, so it starts over, unless the controller counts on that very log.
-        if partition.leader.is_some() && std::mem::take(&mut state.has_gone_back) {
+        if partition.leader.is_some() && std::mem::take(&mut state.may_be_older_copy) {
             let is_needed = partition.is_electable(self.shared.broker.id);
             if state.log.may_be_compacted() && state.log.size_bytes() > 0 && !is_needed {
                 let damage = Damage { from: state.log.start_offset(), is_usable: true };

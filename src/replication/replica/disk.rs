@@ -54,6 +54,15 @@ impl Replica {
         self.checked(result, from, truncations)
     }
 
+    /// The checksum of the batch that holds `offset`, or `None` if the log has no such batch. Blocks.
+    pub(crate) fn checksum_at(&self, offset: Offset) -> Result<Option<u32>, ErrorCode> {
+        let state = self.state.lock();
+        let lookup = state.log.find_checksum(offset);
+        let truncations = state.log.truncations();
+        drop(state);
+        self.checked(lookup.map(|lookup| lookup.run()).transpose(), offset, truncations)
+    }
+
     /// Voids what was read while the log was being cut, and takes note of damage at or after `from`.
     pub(super) fn checked<T>(&self, result: DiskResult<T>, from: Offset, truncations: u64) -> Result<T, ErrorCode> {
         let state = &mut *self.state.lock();

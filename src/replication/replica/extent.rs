@@ -22,17 +22,17 @@ pub struct Extent {
 }
 
 /// One replica's part of a [`StorageReport`](crate::StorageReport).
-pub(crate) struct Condition {
+pub(crate) struct ReplicaReport {
     pub damage: Option<DamagedLog>,
     pub kept_files: Vec<PathBuf>,
     pub unsynced_for: Option<Duration>,
 }
 
 impl Replica {
-    pub(crate) fn condition(&self) -> Condition {
+    pub(crate) fn storage_report(&self) -> ReplicaReport {
         let state = self.state.lock();
         let is_offline = self.shared.store.is_offline(&state.log);
-        Condition {
+        ReplicaReport {
             damage: state.damage.map(|_| DamagedLog { name: self.name.clone(), range: state.log.first_damage() }),
             kept_files: state.log.kept_files().collect(),
             unsynced_for: state.unsynced_since.filter(|_| !is_offline).map(|since| since.elapsed()),

@@ -1,24 +1,21 @@
-//! A replica as follower: copying what the leader sends, and cutting what the leader does not have.
+//! A replica as follower: stating its position, and copying what the leader sends.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use floodmark_controller::timeline;
-use floodmark_host::{Bug, DiskResult};
-use floodmark_storage::{Depth, Log};
+use floodmark_host::Bug;
+use floodmark_storage::Log;
 use floodmark_wire::records::Batch;
-use floodmark_wire::{EpochEnd, LeaderEpoch, Malformed, NodeId, Offset, PartitionId};
-use parking_lot::MutexGuard;
+use floodmark_wire::{EpochEnd, LeaderEpoch, Malformed, NodeId, PartitionId};
 
-use super::{Damage, Event, Following, Replica, Role, State};
+use super::{Following, Replica, Role, State};
 use crate::fetcher::Outbox;
-use crate::protocol::{Mismatch, Notice, Position, Statement};
-use crate::replicas::Shared;
+use crate::protocol::{Notice, Position, Statement};
 
 /// The epoch and the log end that an answer is for.
-type Asked = (LeaderEpoch, EpochEnd);
+pub(super) type Asked = (LeaderEpoch, EpochEnd);
 
 impl Replica {
     /// What this replica has to say to `leader`. It will use `outbox` when it has more.
@@ -30,7 +27,9 @@ impl Replica {
             return Statement::Withdraw;
         }
         following.outbox = Arc::downgrade(outbox);
-        let Following { demands, doubts_leader, .. } = *following;
+        // An empty log has nothing to compare.
+        following.is_unproven &= state.log.first_offset() < state.log.end_offset();
+        let Following { demands, doubts_leader, is_unproven, .. } = *following;
         let (leader_epoch, end, durable_end) =
             (following.partition.leader_epoch, state.log.end(), state.log.synced_records_end());
         let (high_watermark, cleaned) = (state.high_watermark, state.log.durably_cleaned());
@@ -47,6 +46,7 @@ impl Replica {
                 cleaned,
                 demands,
                 doubts_leader,
+                is_unproven,
             })
         }
     }
@@ -90,102 +90,10 @@ impl Replica {
         }
         Ok(())
     }
-
-    /// Takes one step towards a log that matches the leader's, unless the replica has moved since it asked. Blocks.
-    pub(crate) fn reconcile(&self, asked: Asked, mismatch: Mismatch) {
-        let (_turn, mut state) = (self.disk_turn.lock(), self.state.lock());
-        let Some(lossy_epoch) = state.following_at(asked).map(|following| following.partition.lossy_epoch) else {
-            return;
-        };
-        let (old_end, high_watermark, now_ms) =
-            (state.log.end_offset(), state.high_watermark, self.shared.host.wall_clock_ms());
-        let cut = match &mismatch {
-            Mismatch::Diverges(leaders) => leaders.end_offset.min(state.log.end_of_epoch(leaders.epoch).end_offset),
-            Mismatch::Unplaced => high_watermark,
-            Mismatch::StartsAt(origin) => {
-                let offset = origin.end.end_offset;
-                tracing::warn!("{} starts afresh at offset {offset}, where its leader's log begins", self.name);
-                state.log.recall_committed();
-                let restarted = state.log.restart_at(origin, now_ms);
-                return self.after_cut(state, restarted);
-            }
-        };
-        let cuts_committed = cut.max(state.log.first_offset()) < high_watermark;
-        // A log that was put back from a copy may hold committed records above the high watermark that it knows.
-        let may_hold_lost_records = lossy_epoch > state.log.epoch_at(cut.max(state.log.first_offset()));
-        // What stayed might lack records that had given way to those that are lost.
-        let must_start_afresh = cuts_committed && state.log.may_be_compacted();
-        if cuts_committed {
-            let lacking =
-                format!("{}: its leader lacks the committed offsets {cut} to {}", self.name, high_watermark + -1);
-            // Only a bug could ask for this without a recorded loss, and obeying would destroy the evidence.
-            if lossy_epoch <= state.log.epoch_at(cut) {
-                tracing::error!("{lacking}, for no known reason; this replica keeps them, and stops following");
-                return state.following_at(asked).into_iter().for_each(|following| following.is_halted = true);
-            }
-            tracing::warn!("{lacking}, which are lost with an unclean election or recovery");
-            state.log.recall_committed();
-        }
-        let mut truncated = if may_hold_lost_records {
-            state.log.truncate_and_keep(cut, now_ms)
-        } else {
-            state.log.truncate(cut, now_ms)
-        };
-        if must_start_afresh {
-            truncated = truncated.and_then(|()| state.log.truncate(Offset(0), now_ms));
-        }
-        let goal = if matches!(mismatch, Mismatch::Unplaced) {
-            "its last known high watermark"
-        } else {
-            "to match its leader"
-        };
-        tracing::info!("{} was truncated from offset {old_end} to {}, {goal}", self.name, state.log.end_offset());
-        self.note_truncation(old_end, state.log.end_offset());
-        self.after_cut(state, truncated);
-    }
-
-    fn note_truncation(&self, from: Offset, to: Offset) {
-        let Shared { host, broker, control, measures, .. } = &*self.shared;
-        host.witness(&Event::Truncated);
-        measures.truncations.fetch_add(1, Relaxed);
-        measures.truncated_offsets.fetch_add((from - to).max(0) as u64, Relaxed);
-        let event = timeline::Event::Truncated { broker: broker.id, from, to };
-        control.timeline.note(control.feed.image().version, Some(self.id()), event);
-    }
-
-    /// Makes a cut durable before anything is written in its place. The disk turn is held.
-    pub(super) fn after_cut(&self, mut state: MutexGuard<'_, State>, cut: DiskResult<()>) {
-        let (start, end) = (state.log.start_offset(), state.log.end_offset());
-        let was_committed = end < state.high_watermark;
-        state.high_watermark = state.high_watermark.clamp(start, end);
-        match cut {
-            // It may be half done, so none of the log can be trusted.
-            Err(error) if error.is_failed_sync() => return self.give_up_directory(&mut state, &error),
-            Err(error) if error.is_damage() || error.is_full() => {
-                return self.note_damage(&mut state, Damage { from: Offset(0), is_usable: false }, &error);
-            }
-            Err(error) => return self.give_up_directory(&mut state, &error),
-            Ok(()) => state.is_cutting = true,
-        }
-        drop(state);
-        // A failure that matters has stopped the node. After any other the records are synced, and the rest follows.
-        drop(self.sync_in_turn(Depth::Everything));
-        if was_committed {
-            let state = self.state.lock();
-            self.shared.store.note_checkpoint(&state.log, state.high_watermark);
-            drop(state);
-            self.shared.store.lower_checkpoints().unwrap_or_else(|error| self.shared.control.fatal.raise(error));
-        }
-        let state = &mut *self.state.lock();
-        state.is_cutting = false;
-        if let Role::Follower(following) = &state.role {
-            following.outbox.upgrade().inspect(|outbox| outbox.moved.mark(self.id()));
-        }
-    }
 }
 
 impl State {
-    fn following_at(&mut self, asked: Asked) -> Option<&mut Following> {
+    pub(super) fn following_at(&mut self, asked: Asked) -> Option<&mut Following> {
         match &mut self.role {
             Role::Follower(following) if (following.partition.leader_epoch, self.log.end()) == asked => Some(following),
             _ => None,

@@ -8,6 +8,7 @@ mod disk;
 mod extent;
 mod follow;
 mod lead;
+mod reconcile;
 mod serve;
 mod sync;
 mod transactions;
@@ -59,7 +60,7 @@ struct State {
     consumers: Vec<Weak<ChangeSet>>,
     damage: Option<Damage>,
     /// Whether the log may be an older copy of itself, until that has been dealt with.
-    has_gone_back: bool,
+    may_be_older_copy: bool,
     /// When the oldest write that is not synced was made, or a little later if a sync was running then.
     unsynced_since: Option<Instant>,
     /// Whether this replica is in [`Shared::unsaved`].
@@ -109,6 +110,8 @@ struct Following {
     demands: Demands,
     outbox: Weak<Outbox>,
     doubts_leader: bool,
+    /// Whether matching epochs do not prove that this log matches the leader's, until their batches have been compared.
+    is_unproven: bool,
     /// Whether it was told to cut committed records, and fetches nothing more from this leader.
     is_halted: bool,
 }
@@ -133,7 +136,7 @@ pub enum Event {
 
 impl Replica {
     pub(crate) fn new(shared: Arc<Shared>, found: FoundLog) -> Arc<Self> {
-        let FoundLog { log, high_watermark, has_gone_back } = found;
+        let FoundLog { log, high_watermark, may_be_older_copy } = found;
         let name = log.name().clone();
         let damage = Damage::found_in(&log);
         let state = Mutex::new(State {
@@ -142,7 +145,7 @@ impl Replica {
             role: Role::Unassigned,
             consumers: Vec::new(),
             damage,
-            has_gone_back,
+            may_be_older_copy,
             unsynced_since: None,
             is_unsaved: false,
             is_syncing: false,
@@ -200,17 +203,15 @@ impl Replica {
             }
             _ if may_lead => self.take_the_lead(state, partition),
             _ => {
-                let (partition, demands) = (partition.clone(), Demands::default());
-                self.change_role(
-                    state,
-                    Role::Follower(Following {
-                        partition,
-                        demands,
-                        outbox: Weak::new(),
-                        doubts_leader: false,
-                        is_halted: false,
-                    }),
-                );
+                let following = Following {
+                    partition: partition.clone(),
+                    demands: Demands::default(),
+                    outbox: Weak::new(),
+                    doubts_leader: false,
+                    is_unproven: self.may_be_from_another_history(&state.log, partition, image),
+                    is_halted: false,
+                };
+                self.change_role(state, Role::Follower(following));
             }
         }
         self.after_isr_change(state, image);

@@ -23,6 +23,8 @@ pub(crate) enum Served {
     Mismatch(Mismatch),
     /// The follower needs [`Replica::origin`].
     Behind,
+    /// The follower needs [`Replica::checksum_at`] its last offset.
+    Unproven,
     /// The follower holds everything, and will be woken.
     Parked(Notice),
     /// A throttle lets nothing through for this long.
@@ -93,6 +95,9 @@ impl Replica {
         let is_trusted = self.shared.host.planted().has(Bug::IgnoresDivergence) && end <= log_end;
         if let Some(refusal) = compare(&state.log, &leading.leadership, follower.id, position).filter(|_| !is_trusted) {
             return Some(refusal);
+        }
+        if position.is_unproven {
+            return Some(Served::Unproven);
         }
         let (reach, cleaned) = (Reach { end, durable_end: position.durable_end.min(end) }, position.cleaned);
         let progress = Progress { broker: follower, reach, cleaned, roll_call: position.demands.roll_call };

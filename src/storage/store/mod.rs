@@ -23,7 +23,7 @@ pub use relocation::Relocation;
 pub use strays::{Stray, StrayReason};
 
 use crate::checkpoint::{self, Checkpoints};
-use crate::directory::IDENTITY_FILE;
+use crate::directory::{IDENTITY_COPY_FILE, IDENTITY_FILE};
 use crate::{Log, LogName, Resources, last_life};
 
 const TRASH_SUFFIX: &str = "-delete";
@@ -242,8 +242,16 @@ impl LogStore {
     /// Looks for a directory that has gone or cannot be read, which no write need have come upon. Fails if the last has gone.
     pub fn check_directories(&self) -> DiskResult<()> {
         for Directory { path, .. } in self.working() {
-            let file = path.join(IDENTITY_FILE);
-            match self.resources.disk.open(&file, OpenMode::Existing).during("open", &file) {
+            let open = |name| {
+                let file = path.join(name);
+                self.resources.disk.open(&file, OpenMode::Existing).during("open", &file)
+            };
+            // The next start restores either file from the other.
+            let opened = match open(IDENTITY_COPY_FILE) {
+                Err(error) if error.kind() == ErrorKind::NotFound => open(IDENTITY_FILE),
+                opened => opened,
+            };
+            match opened {
                 Err(error) if error.kind() == ErrorKind::NotFound => self.contain(path, error)?,
                 Err(error) if error.is_outage() => drop(self.give_up(path, &error)),
                 _ => {}

@@ -5,6 +5,7 @@
 mod damage;
 mod memory;
 mod transactions;
+mod write_back;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -230,7 +230,9 @@ fn a_log_does_not_move_into_a_directory_that_has_failed_meanwhile() {
         create(cluster, &[&[4]]).await;
         produce_each(&mut cluster.connect(4).await, ALL, &[&"x".repeat(200_000)]).await;
         assert_eq!(relocate(cluster, 4, 0, SECOND_DIRECTORY).await, None);
-        cluster.disk(4).discard(&Path::new(SECOND_DIRECTORY).join("meta.properties")).unwrap();
+        for name in ["meta.properties", "meta.properties.copy"] {
+            cluster.remove_files(4, Path::new(SECOND_DIRECTORY).join(name));
+        }
         sleep(30 * A_WHILE).await;
         assert_eq!(directories(cluster, 4).await, ["0", "failed"]);
     });
@@ -268,4 +270,20 @@ fn a_power_cut_at_any_step_of_a_move_between_directories_leaves_one_whole_log() 
             );
         });
     }
+}
+
+#[test]
+fn a_new_first_directory_is_told_where_the_quorums_files_are() {
+    on_cluster(1, &[], async |cluster| {
+        create(cluster, &[&[1]]).await;
+        produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
+        cluster.stop(1).await;
+        cluster.set(1, "log.dirs", "/more,/data");
+        cluster.start(1);
+        assert!(cluster.failure(1).await.contains("nothing was changed"));
+        assert!(cluster.world.log.contains("set metadata.log.dir to \"/data\""));
+        cluster.set(1, "metadata.log.dir", "/data");
+        cluster.start(1);
+        assert_eq!(read_all(cluster).await, "a");
+    });
 }

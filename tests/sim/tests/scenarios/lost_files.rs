@@ -9,17 +9,10 @@ use tokio::time::sleep;
 
 use crate::cleaning::delete_before;
 use crate::requests::*;
-use crate::{PATIENT, on_cluster};
+use crate::{EVERY_BATCH_ROLLS, KEEP_ALL, PATIENT, on_cluster};
 
-const EVERY_BATCH_ROLLS: (&str, &str) = ("log.index.size.max.bytes", "4");
-const KEEP_ALL: (&str, &str) = ("log.retention.ms", "-1");
 /// Where a batch of one letter has that letter.
 const VALUE_AT: usize = 67;
-
-async fn findings(cluster: &Cluster, id: i32) -> Vec<String> {
-    let findings = cluster.client().storage_findings(NodeId(id)).await.unwrap();
-    findings.into_iter().map(|finding| finding.kind).collect()
-}
 
 async fn restart(cluster: &mut Cluster, id: i32, meanwhile: impl FnOnce(&mut Cluster)) {
     cluster.stop(id).await;
@@ -233,4 +226,15 @@ fn a_copy_of_a_logs_folder_under_another_name_is_kept_and_never_taken_for_the_lo
             ("ab", vec!["data_kept_aside".into()])
         );
     });
+}
+
+#[test]
+fn a_running_node_outlives_the_loss_of_either_identity_file() {
+    for name in ["/data/meta.properties", "/data/meta.properties.copy"] {
+        on_cluster(1, &[], async |cluster| {
+            cluster.remove_files(1, name);
+            sleep(10 * A_WHILE).await;
+            assert!(!cluster.has_stopped_by_itself(1));
+        });
+    }
 }

@@ -17,6 +17,7 @@ mod lookups;
 mod lost_files;
 mod lost_raft_state;
 mod mirror;
+mod older_directories;
 mod produce;
 mod quorum;
 mod quotas;
@@ -44,6 +45,10 @@ const PATIENT: [(&str, &str); 2] = [("broker.session.timeout.ms", "20000"), ("au
 
 /// For a script in which acknowledged records are to be unsynced.
 const CACHING: (&str, &str) = ("log.write.caching", "true");
+
+/// An index with room for no entry gives each batch a segment of its own.
+const EVERY_BATCH_ROLLS: (&str, &str) = ("log.index.size.max.bytes", "4");
+const KEEP_ALL: (&str, &str) = ("log.retention.ms", "-1");
 
 /// Runs `scenario` on a new cluster of `size` nodes.
 fn on_cluster(size: i32, settings: &[(&str, &str)], scenario: impl AsyncFnOnce(&mut Cluster)) {

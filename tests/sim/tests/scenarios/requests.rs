@@ -255,3 +255,9 @@ pub async fn create_named(cluster: &Cluster, asked: i32, name: &str) {
 pub async fn until_logged(cluster: &Cluster, text: &str) {
     eventually(&format!("a node logs {text:?}"), async || cluster.world.log.contains(text).then_some(())).await;
 }
+
+/// The kinds of what `floodmark health` would say of one broker's stored data.
+pub async fn findings(cluster: &Cluster, id: i32) -> Vec<String> {
+    let findings = cluster.client().storage_findings(NodeId(id)).await.unwrap();
+    findings.into_iter().map(|finding| finding.kind).collect()
+}

@@ -1,0 +1,163 @@
+//! The kernel may forget that it failed to write a file back, once nobody has the file open.
+
+use std::io::IoSlice;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use floodmark_host::{File, FileLock, OpenMode, Space};
+
+use super::*;
+
+#[derive(Default)]
+struct Observations {
+    syncs: AtomicUsize,
+    /// The segments that were closed with writes that nobody had synced.
+    closed_unsynced: Mutex<Vec<PathBuf>>,
+}
+
+struct WatchedDisk {
+    max_descriptors: usize,
+    seen: Arc<Observations>,
+}
+
+struct WatchedFile {
+    file: Arc<dyn File>,
+    path: PathBuf,
+    is_unsynced: Mutex<bool>,
+    seen: Arc<Observations>,
+}
+
+impl floodmark_host::Disk for WatchedDisk {
+    fn open(&self, path: &Path, mode: OpenMode) -> std::io::Result<Arc<dyn File>> {
+        Ok(Arc::new(WatchedFile {
+            file: OsDisk.open(path, mode)?,
+            path: path.to_owned(),
+            is_unsynced: Mutex::new(false),
+            seen: self.seen.clone(),
+        }))
+    }
+
+    fn create_dir_all(&self, path: &Path) -> std::io::Result<()> {
+        OsDisk.create_dir_all(path)
+    }
+
+    fn list(&self, directory: &Path) -> std::io::Result<Vec<String>> {
+        OsDisk.list(directory)
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> std::io::Result<()> {
+        OsDisk.rename(from, to)
+    }
+
+    fn remove_file(&self, path: &Path) -> std::io::Result<()> {
+        OsDisk.remove_file(path)
+    }
+
+    fn remove_dir_all(&self, path: &Path) -> std::io::Result<()> {
+        OsDisk.remove_dir_all(path)
+    }
+
+    fn sync_dir(&self, path: &Path) -> std::io::Result<()> {
+        OsDisk.sync_dir(path)
+    }
+
+    fn lock(&self, path: &Path) -> std::io::Result<FileLock> {
+        OsDisk.lock(path)
+    }
+
+    fn space(&self, path: &Path) -> std::io::Result<Space> {
+        OsDisk.space(path)
+    }
+
+    fn max_descriptors(&self) -> usize {
+        self.max_descriptors
+    }
+}
+
+impl File for WatchedFile {
+    fn size(&self) -> std::io::Result<u64> {
+        self.file.size()
+    }
+
+    fn read_exact_at(&self, buffer: &mut [u8], position: u64) -> std::io::Result<()> {
+        self.file.read_exact_at(buffer, position)
+    }
+
+    fn read_cached_at(&self, buffer: &mut [u8], position: u64) -> std::io::Result<()> {
+        self.file.read_cached_at(buffer, position)
+    }
+
+    fn write_all_at(&self, parts: &mut [IoSlice<'_>], position: u64) -> std::io::Result<()> {
+        *self.is_unsynced.lock().unwrap() = true;
+        self.file.write_all_at(parts, position)
+    }
+
+    fn truncate(&self, size: u64) -> std::io::Result<()> {
+        self.file.truncate(size)
+    }
+
+    fn sync(&self) -> std::io::Result<()> {
+        *self.is_unsynced.lock().unwrap() = false;
+        self.seen.syncs.fetch_add(1, SeqCst);
+        self.file.sync()
+    }
+
+    fn reserve(&self, size: u64) -> std::io::Result<()> {
+        self.file.reserve(size)
+    }
+
+    fn drop_cache(&self) -> std::io::Result<()> {
+        self.file.drop_cache()
+    }
+}
+
+impl Drop for WatchedFile {
+    fn drop(&mut self) {
+        if *self.is_unsynced.lock().unwrap() && self.path.extension().is_some_and(|extension| extension == "log") {
+            self.seen.closed_unsynced.lock().unwrap().push(self.path.clone());
+        }
+    }
+}
+
+/// A log with ten segments, none of them synced, and with every file closed that can be.
+fn unsynced_log(disk: &Disk, max_descriptors: usize) -> (Log, Arc<Observations>) {
+    let seen = Arc::new(Observations::default());
+    let resources = Resources::new(Arc::new(WatchedDisk { max_descriptors, seen: seen.clone() }));
+    let mut log = Log::new(&resources, disk.directory.path(), name(), disk.config.clone());
+    append(&mut log, 10, 1);
+    resources.close_files();
+    (log, seen)
+}
+
+fn every_batch_rolls() -> Disk {
+    Disk::new(|config| config.max_index_bytes = 4)
+}
+
+#[test]
+fn a_segment_stays_open_until_its_sync() {
+    let (_log, seen) = unsynced_log(&every_batch_rolls(), 1024);
+    assert_eq!(*seen.closed_unsynced.lock().unwrap(), [] as [PathBuf; 0]);
+}
+
+#[test]
+fn an_append_waits_for_no_sync_however_few_descriptors_there_are() {
+    let disk = every_batch_rolls();
+    let (mut log, seen) = unsynced_log(&disk, 16);
+    assert_eq!(seen.syncs.load(SeqCst), 0);
+    log.truncate(Offset(7), 0).unwrap();
+    append(&mut log, 2, 1);
+    sync(&mut log, false);
+    assert_eq!(log.synced_records_end(), log.end_offset());
+}
+
+#[test]
+fn a_write_that_was_lost_while_its_segment_was_closed_fails_the_sync() {
+    let disk = every_batch_rolls();
+    let (mut log, seen) = unsynced_log(&disk, 16);
+    let closed = seen.closed_unsynced.lock().unwrap().pop();
+    let closed = closed.unwrap();
+    let size = std::fs::metadata(&closed).unwrap().len();
+    std::fs::write(&closed, vec![0; size as usize]).unwrap();
+    let job = log.begin_sync(Depth::Records, Offset(0), 0).unwrap().unwrap();
+    assert!(job.run().unwrap_err().is_failed_sync());
+}

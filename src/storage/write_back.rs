@@ -1,0 +1,99 @@
+//! Noticing that the kernel has failed to write records back to the device.
+//!
+//! Linux reports such a failure at the next sync only while it has the file's inode in memory, and it may drop the inode
+//! once the file is closed. So a file with unsynced records is held open. When descriptors run short, its records are
+//! read back after the sync instead: if the inode has gone, so have its cached pages, and the read shows what the device holds.
+
+use std::io::{self, IoSlice};
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use crc_fast::{CrcAlgorithm, Digest};
+use floodmark_host::File;
+
+const READ_BACK_BYTES: u64 = 256 << 10;
+
+/// The records that were appended to one file since its last sync began.
+pub(crate) enum UnsyncedRecords {
+    HeldOpen { _file: Arc<dyn File>, _permit: DescriptorPermit },
+    ToReadBack(Box<WrittenRange>),
+}
+
+#[derive(Clone)]
+pub(crate) struct WrittenRange {
+    positions: Range<u64>,
+    checksum: Digest,
+}
+
+/// How many more files may be held open for their unsynced records.
+pub(crate) struct DescriptorBudget(Arc<AtomicUsize>);
+
+/// Returns its descriptor to the budget when it is dropped.
+pub(crate) struct DescriptorPermit(Arc<AtomicUsize>);
+
+impl DescriptorBudget {
+    pub fn new(descriptors: usize) -> Self {
+        Self(Arc::new(AtomicUsize::new(descriptors)))
+    }
+
+    fn take(&self) -> Option<DescriptorPermit> {
+        self.0.fetch_update(Relaxed, Relaxed, |spare| spare.checked_sub(1)).ok()?;
+        Some(DescriptorPermit(self.0.clone()))
+    }
+}
+
+impl Drop for DescriptorPermit {
+    fn drop(&mut self) {
+        self.0.fetch_add(1, Relaxed);
+    }
+}
+
+impl UnsyncedRecords {
+    /// For before the first append since a sync, which is at `position`.
+    pub fn begin(budget: &DescriptorBudget, file: &Arc<dyn File>, position: u64) -> Self {
+        match budget.take() {
+            Some(permit) => Self::HeldOpen { _file: file.clone(), _permit: permit },
+            None => {
+                let checksum = Digest::new(CrcAlgorithm::Crc32Iscsi);
+                Self::ToReadBack(Box::new(WrittenRange { positions: position..position, checksum }))
+            }
+        }
+    }
+
+    /// Writes at `position`, which is where the last append ended.
+    pub fn append(&mut self, file: &dyn File, parts: &mut [IoSlice<'_>], position: u64) -> io::Result<()> {
+        let Self::ToReadBack(written) = self else { return file.write_all_at(parts, position) };
+        // The write consumes `parts`, and a write that fails must not count.
+        let mut extended = WrittenRange::clone(written);
+        for part in parts.iter() {
+            extended.checksum.update(part);
+            extended.positions.end += part.len() as u64;
+        }
+        file.write_all_at(parts, position)?;
+        **written = extended;
+        Ok(())
+    }
+
+    /// Whether truncating the file to `size` would remove bytes that [`Self::confirm`] has to read.
+    pub fn needs_bytes_past(&self, size: u64) -> bool {
+        matches!(self, Self::ToReadBack(written) if written.positions.end > size)
+    }
+
+    /// For after a sync of `file` has succeeded. Fails if the records are not there.
+    pub fn confirm(self, file: &dyn File) -> io::Result<()> {
+        let Self::ToReadBack(written) = self else { return Ok(()) };
+        let Range { start, end } = written.positions;
+        let mut found = Digest::new(CrcAlgorithm::Crc32Iscsi);
+        let mut chunk = Vec::new();
+        for position in (start..end).step_by(READ_BACK_BYTES as usize) {
+            chunk.resize(READ_BACK_BYTES.min(end - position) as usize, 0);
+            file.read_exact_at(&mut chunk, position)?;
+            found.update(&chunk);
+        }
+        if found.finalize() != written.checksum.finalize() {
+            return Err(io::Error::other(format!("the device has lost what was written from byte {start} to {end}")));
+        }
+        Ok(())
+    }
+}
