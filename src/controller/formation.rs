@@ -3,6 +3,7 @@
 //! The founders form the quorum only when every one of them says that it is empty. Otherwise two wiped nodes out of
 //! three could found a new cluster, and the survivor would delete its data to match. Everyone else joins.
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use floodmark_config::Seed;
@@ -37,7 +38,10 @@ impl Voter {
         loop {
             let reason = tokio::select! {
                 biased;
-                () = self.quorum.went_back() => "another voter has seen this one's journal go further than it does now",
+                () = self.quorum.went_back() => {
+                    self.has_gone_back.store(true, SeqCst);
+                    "another voter has seen this one's journal go further than it does now"
+                }
                 () = self.until_superseded() => "this voter's quorum has no majority, and a restored one has taken its place",
                 () = self.stay_joined(link) => return,
             };

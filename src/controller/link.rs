@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -121,6 +122,11 @@ impl Link {
     /// `None` without the controller role.
     pub fn quorum_status(&self) -> Option<watch::Receiver<Status>> {
         Some(self.0.voter.as_ref()?.quorum.status())
+    }
+
+    /// Whether this node's `metadata.log.dir` has turned out to be an older copy since the node started.
+    pub fn has_voter_gone_back(&self) -> bool {
+        self.0.voter.as_ref().is_some_and(|voter| voter.has_gone_back.load(SeqCst))
     }
 
     /// Completes "waiting for …" when no controller answers.

@@ -153,7 +153,8 @@ impl Pulse {
         if is_newly_foreign {
             tracing::warn!(
                 "the voter at {address} belongs to another quorum of this cluster, as after `quorum restore` or a start \
-                 without its files; the two quorums refuse each other"
+                 without its files; the two quorums refuse each other. To keep one, stop the other's voters, move \
+                 their folders named quorum away, and start them again"
             );
         }
         if is_news {

@@ -3,6 +3,7 @@
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use floodmark_host::{Address, Bug, Listener, Socket, Task};
@@ -40,6 +41,8 @@ pub struct Voter {
     pub(crate) quorum: Arc<Quorum>,
     pub(crate) address: Address,
     pub(crate) monitor: Arc<Monitor>,
+    /// Whether another voter has shown that this one's journal, and its own note of that journal, are older copies.
+    pub(crate) has_gone_back: AtomicBool,
     work: mpsc::Sender<Work>,
     _tasks: [Task; 3],
 }
@@ -78,7 +81,15 @@ impl Voter {
             host.spawn(async move { watcher.run().await }),
             host.spawn(seats::tidy_up(quorum.clone(), config.timers)),
         ];
-        Ok(Arc::new(Self { control: control.clone(), quorum, address: options.address, monitor, work, _tasks: tasks }))
+        Ok(Arc::new(Self {
+            control: control.clone(),
+            quorum,
+            address: options.address,
+            monitor,
+            has_gone_back: false.into(),
+            work,
+            _tasks: tasks,
+        }))
     }
 
     /// Where the other nodes reach this one.

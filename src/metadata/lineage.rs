@@ -65,7 +65,7 @@ impl Lineage {
         Self { origin, restored_ms: self.restored_ms, epochs }
     }
 
-    /// The lineage of metadata that is restored at `now_ms`, and goes on from `first_version`.
+    /// The lineage of metadata that is restored at `now_ms`, and lacks the versions from `first_version` on.
     #[must_use]
     pub(crate) fn restored(&self, id: u64, first_version: u64, now_ms: i64) -> Self {
         let restored_ms = now_ms.max(self.restored_ms.saturating_add(1));
@@ -108,12 +108,15 @@ impl Image {
         self.lineage.restored_ms > position.restored_ms
     }
 
+    /// Whether this metadata has every change up to `position`.
+    pub fn descends_from(&self, position: MetadataPosition) -> bool {
+        self.lineage.contains(position, self.version)
+    }
+
     /// Whether a node may act on this image: it follows from what the node has acted on, or was restored since.
     pub fn continues(&self, acted_on: ActedOn) -> bool {
         match acted_on {
-            ActedOn::Position(position) => {
-                self.is_restored_since(position) || self.lineage.contains(position, self.version)
-            }
+            ActedOn::Position(position) => self.is_restored_since(position) || self.descends_from(position),
             // A broker's epoch is the version at which it registered.
             ActedOn::Registration(id, epoch) => {
                 let is_restored_since = u64::try_from(epoch.0).is_ok_and(|version| self.restored_at > version);

@@ -39,7 +39,7 @@ impl Image {
         let mut restored = self.clone();
         restored.version = leap.past(self.version, 1 << 16);
         restored.restored_at = restored.version;
-        restored.lineage = Arc::new(self.lineage.restored(epoch_id, restored.version, now_ms));
+        restored.lineage = Arc::new(self.lineage.restored(epoch_id, self.version + 1, now_ms));
         restored.next_producer_id = ProducerId(leap.past(self.next_producer_id.0 as u64, 1 << 24) as i64);
         for broker in self.registered_brokers() {
             let fenced = Broker { state: BrokerState::Fenced, ..Broker::clone(broker) };

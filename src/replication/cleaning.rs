@@ -12,8 +12,10 @@ use crate::{Replica, Replicas};
 pub async fn apply_retention(replicas: Replicas) {
     loop {
         sleep(replicas.shared.control.config.cleaning.retention_interval).await;
-        for replica in replicas.all().into_iter().filter(|replica| replica.apply_retention()) {
-            replicas.shared.host.blocking(move || replica.trim()).await;
+        for replica in replicas.all() {
+            if replicas.shared.may_delete_records() && replica.apply_retention() {
+                replicas.shared.host.blocking(move || replica.trim()).await;
+            }
         }
     }
 }
@@ -23,7 +25,7 @@ pub async fn compact(replicas: Replicas) {
     let Some(interval) = replicas.shared.control.config.cleaning.compaction_interval else { return };
     loop {
         let mut has_worked = false;
-        for replica in replicas.all() {
+        for replica in replicas.all().into_iter().filter(|_| replicas.shared.may_delete_records()) {
             let Some(pass) = replica.begin_compaction() else { continue };
             let (pass, outcome) = run(&replicas, &replica, pass).await;
             has_worked |= replicas.shared.host.blocking(move || replica.end_compaction(&pass, outcome)).await;

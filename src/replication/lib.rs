@@ -15,6 +15,8 @@ pub mod protocol;
 mod replica;
 mod replicas;
 mod reports;
+mod retention_guard;
+mod retention_note;
 mod roles;
 mod session;
 mod storage_report;

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use floodmark_config::Timers;
 use floodmark_metadata::decide::BrokerLife;
-use floodmark_storage::{Cleaned, Origin};
+use floodmark_storage::{BatchChecksum, Cleaned, Origin};
 use floodmark_wire::{EpochEnd, LeaderEpoch, Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
@@ -112,5 +112,5 @@ pub enum Mismatch {
     /// The follower's last epoch predates the leader's history, so it can trust only what it knows to be committed.
     Unplaced,
     /// The epochs match. This is the checksum of the leader's batch at the follower's last offset, unless that is deleted.
-    Unproven(Option<u32>),
+    Unproven(Option<BatchChecksum>),
 }

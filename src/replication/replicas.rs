@@ -21,7 +21,7 @@ use crate::directories::{self, Destination};
 use crate::roles::Roles;
 use crate::sync_delay::SyncDelay;
 use crate::throttle::Throttles;
-use crate::{ChangeSet, Replica, cleaning, reports, upkeep, watchdog};
+use crate::{ChangeSet, Replica, cleaning, reports, retention_guard, upkeep, watchdog};
 
 /// Clones are cheap.
 #[derive(Clone)]
@@ -46,6 +46,8 @@ pub(crate) struct Shared {
     pub is_cut_off: watch::Sender<bool>,
     /// From a failed write until the disk takes one again.
     pub lacks_room: watch::Sender<bool>,
+    /// The time of the last restore for which this broker has checked the retention settings, once it has read its note.
+    pub restore_checked_ms: watch::Sender<Option<i64>>,
     /// Replicas with something to sync or to checkpoint.
     pub unsaved: ChangeSet,
     /// Leaders with a follower behind, or a proposal outstanding.
@@ -103,7 +105,7 @@ impl From<Log> for FoundLog {
 /// The tasks behind [`Replicas`].
 pub struct Running {
     replicas: Replicas,
-    tasks: [Task; 10],
+    tasks: [Task; 11],
     upkeep: upkeep::Upkeep,
 }
 
@@ -125,6 +127,7 @@ impl Replicas {
             contacts: Mutex::default(),
             is_cut_off: watch::Sender::new(false),
             lacks_room: watch::Sender::new(false),
+            restore_checked_ms: watch::Sender::new(None),
             unsaved: ChangeSet::default(),
             unsettled: ChangeSet::default(),
             proposing: ChangeSet::default(),
@@ -148,6 +151,7 @@ impl Replicas {
         let tasks = [
             host.spawn(roles.follow(updates)),
             host.spawn(watchdog::review(replicas.clone())),
+            host.spawn(retention_guard::run(replicas.clone())),
             host.spawn(cleaning::apply_retention(replicas.clone())),
             host.spawn(cleaning::compact(replicas.clone())),
             host.spawn(upkeep::watch_for_room(replicas.shared.clone())),

@@ -32,6 +32,8 @@ pub async fn report_logs(replicas: Replicas) -> Result<(), ApiError> {
     loop {
         shared.leaderless.wait().await;
         images.wait_until(|image| shared.broker.is_active(image)).await;
+        let restored_ms = replicas.image().lineage.restored_ms();
+        shared.restore_checked_ms.subscribe().wait_until(|&checked| checked >= Some(restored_ms)).await;
         let marked = replicas.take_marked(&shared.leaderless);
         let logs: Vec<_> = marked.iter().filter_map(|replica| replica.report()).collect();
         for some in logs.chunks(MAX_PARTITIONS_PER_DECISION) {

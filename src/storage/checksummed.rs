@@ -3,12 +3,12 @@
 use floodmark_wire::records::checksum;
 
 /// `content`, followed by its checksum.
-pub(crate) fn seal(content: &[u8]) -> Vec<u8> {
+pub fn seal(content: &[u8]) -> Vec<u8> {
     [content, trailer(content).as_bytes()].concat()
 }
 
 /// What precedes the checksum, or `None` if the checksum is missing or wrong.
-pub(crate) fn verify(file: &[u8]) -> Option<&[u8]> {
+pub fn verify(file: &[u8]) -> Option<&[u8]> {
     let (content, found) = file.split_at(file.len().checked_sub(trailer(&[]).len())?);
     (found == trailer(content).as_bytes()).then_some(content)
 }

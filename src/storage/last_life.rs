@@ -12,7 +12,7 @@ use floodmark_wire::BrokerEpoch;
 const CLEAN_STOP_FILE: &str = "clean-stop";
 /// Holds the broker's epoch and the [`page_cache_id`]. It is written after the registration.
 const RUNNING_FILE: &str = "running";
-/// Names the other directories that have failed so badly that their markers could not be removed.
+/// Names the other directories that have failed with their markers in place.
 const OUTAGES_FILE: &str = "outages";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,11 +78,13 @@ pub(crate) fn mark_running(
     boot_id: Option<&str>,
 ) -> DiskResult<()> {
     let cache = page_cache_id(disk, directory, boot_id).unwrap_or_default();
-    disk.replace(&directory.join(RUNNING_FILE), format!("{epoch} {cache}\n").as_bytes())?;
-    disk.discard(&directory.join(OUTAGES_FILE))
+    disk.replace(&directory.join(RUNNING_FILE), format!("{epoch} {cache}\n").as_bytes())
 }
 
 pub(crate) fn note_outages(disk: &(dyn Disk + 'static), witness: &Path, failed: &[&Path]) -> DiskResult<()> {
+    if failed.is_empty() {
+        return disk.discard(&witness.join(OUTAGES_FILE));
+    }
     let lines = String::from_iter(failed.iter().map(|path| format!("{}\n", path.display())));
     disk.replace(&witness.join(OUTAGES_FILE), lines.as_bytes())
 }

@@ -13,6 +13,7 @@ pub const LASTING_KINDS: &[&str] = &[
     "quorum-serials",
     "recovery-points",
     "replication-offset-checkpoint",
+    "retention-settings",
     "running",
     "<partition>",
     "<partition>/*.first",

@@ -101,7 +101,7 @@ async fn alter(call: &Call<'_>, alteration: Alteration<'_>, deadline: Instant) -
 
 fn log_level((name, edit): &(String, Edit)) -> Result<(&str, Option<&str>), ApiError> {
     match edit {
-        Edit::Set(level) => Ok((name, Some(level))),
+        Edit::Set(level) | Edit::Raise(level) => Ok((name, Some(level))),
         Edit::Delete => Ok((name, None)),
         Edit::Append(_) | Edit::Subtract(_) => Err(invalid(format!("The level of {name} is not a list."))),
     }

@@ -10,14 +10,14 @@ use floodmark_controller::{Control, Link, explain_wait};
 use floodmark_host::{Host, Task};
 use floodmark_inspection::Inspector;
 use floodmark_metadata::decide::{BrokerLife, Register, SetBrokerState};
-use floodmark_metadata::{BrokerState, Image, Loss};
+use floodmark_metadata::{BrokerState, Image};
 use floodmark_replication::{FoundLog, Replicas, ReplicasOptions, Running, reason_to_keep};
 use floodmark_storage::{Ending, Log, LogStore, Recovered, Resources, Shortfall};
 use floodmark_wire::{BrokerEpoch, ErrorCode, IncarnationId, NodeId, Offset};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::identity::Identity;
-use super::losses::{has_missed_a_life, losses, missing_logs, report_lost_logs};
+use super::losses::{losses, missing_logs, outdated_directories, report_lost_logs};
 use super::{Bound, NodeError, advertised};
 use crate::broker::Broker;
 use crate::{Loggers, connection};
@@ -84,24 +84,17 @@ impl BrokerRole {
         inspector.note_caught_up();
         self.set_aside_unexplained_logs(id, &image).await?;
         let last_registered = image.broker(id).map(|broker| broker.epoch);
-        let is_older_copy = self.recovered.last_life.is_some_and(|life| Some(life.epoch) < last_registered);
+        let has_older_marker = self.recovered.last_life.is_some_and(|life| Some(life.epoch) < last_registered);
         let previous = image.broker(id).map(|broker| broker.directories.clone()).unwrap_or_default();
         let missing = missing_logs(&self.recovered, &image, id);
         let mut directories = identity.log_directory_ids();
-        let has_every_directory = previous.iter().all(|old| directories.contains(old));
+        let older_copies = self.find_older_copies(identity, last_registered);
         // One that has failed may come back whole, and cannot say which it is. Those that work must show that they are
         // the same disks.
         if self.store.directories().any(|(_, works)| !works) && previous.iter().any(|old| directories.contains(old)) {
             directories = BTreeSet::from_iter(directories.iter().chain(&previous).copied()).into_iter().collect();
         }
-        let mut losses = losses(&self.recovered, &missing, &previous, &directories);
-        if has_every_directory && has_missed_a_life(&self.recovered, identity.noted_version, last_registered) {
-            tracing::error!(
-                "this broker's data directories are an older copy, and lack what it has stored since; none of its \
-                 replicas can be elected until it has caught up"
-            );
-            losses.of_all_logs = Some(Loss::Certain);
-        }
+        let losses = losses(&self.recovered, &missing, &previous, &directories, &older_copies);
         let registration = Register {
             id,
             incarnation: self.incarnation,
@@ -135,7 +128,8 @@ impl BrokerRole {
         let Recovered { logs, shortfalls, .. } = &mut self.recovered;
         let found = |(log, high_watermark): (Log, Offset)| {
             let is_shorter = matches!(shortfalls.get(&log.name().id), Some(Shortfall::Lost { .. }));
-            FoundLog { log, high_watermark, may_be_older_copy: is_older_copy || is_shorter }
+            let is_in_older_copy = older_copies.iter().any(|path| path == log.data_directory());
+            FoundLog { log, high_watermark, may_be_older_copy: has_older_marker || is_in_older_copy || is_shorter }
         };
         let mut logs = Vec::from_iter(logs.drain(..).map(found));
         let offline = missing.into_iter().filter_map(|name| self.store.create_offline(name, self.defaults.clone()));
@@ -153,6 +147,31 @@ impl BrokerRole {
             .extend(listeners.into_iter().map(|bound| connection::listen(&broker, bound.entrance, bound.listener)));
         self.serving.push(coordinators);
         Ok(())
+    }
+
+    /// The log directories that are known to have been put back from a copy.
+    fn find_older_copies(&self, identity: &Identity, last_registered: Option<BrokerEpoch>) -> Vec<PathBuf> {
+        // A directory that has failed may hold the note that another missed the last life by failing itself.
+        let has_every_directory = self.store.directories().all(|(_, works)| works);
+        let mut older_copies = match last_registered {
+            Some(epoch) if has_every_directory => {
+                outdated_directories(&self.recovered, &identity.noted_versions, epoch)
+            }
+            _ => Vec::new(),
+        };
+        let config = &self.control.config;
+        let shares_voters_directory = config.log_dirs.contains(&config.metadata_dir);
+        if shares_voters_directory && self.link.has_voter_gone_back() && !older_copies.contains(&config.metadata_dir) {
+            older_copies.push(config.metadata_dir.clone());
+        }
+        for path in &older_copies {
+            tracing::error!(
+                "{} is an older copy, and lacks what this broker has stored since; no replica in it can be elected until \
+                 it has caught up",
+                path.display()
+            );
+        }
+        older_copies
     }
 
     /// Before the registration, after which nothing would show that the last life began before a restore.

@@ -1,12 +1,12 @@
 //! Which node this is, and of which cluster.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use floodmark_config::NodeConfig;
 use floodmark_controller::{Control, Link};
 use floodmark_host::Host;
-use floodmark_metadata::ActedOn;
 use floodmark_metadata::decide::GenerateNodeId;
 use floodmark_storage::{DataDirs, DirectoryError};
 use floodmark_wire::{ClusterId, DirectoryId, NodeId};
@@ -18,8 +18,8 @@ use super::{NodeError, lineage_file};
 pub struct Identity {
     control: Control,
     directories: Arc<Mutex<DataDirs>>,
-    /// The newest version of the metadata that the log directories noted before this start, if they have a note.
-    pub noted_version: Option<u64>,
+    /// The version of the metadata that each log directory had noted before this start.
+    pub noted_versions: BTreeMap<PathBuf, u64>,
 }
 
 impl Identity {
@@ -39,14 +39,16 @@ impl Identity {
             control.peers.join_cluster(id);
         }
         let directories = Arc::new(Mutex::new(directories));
-        let mut identity = Self { control: control.clone(), directories, noted_version: None };
+        let mut identity = Self { control: control.clone(), directories, noted_versions: BTreeMap::new() };
         let disk = control.host.disk.clone();
         let log_directories = identity.working_log_directories();
         let id = identity.node_id();
-        let acted_on = control.host.blocking(move || lineage_file::load(&*disk, &log_directories, id)).await;
-        if let Some(ActedOn::Position(position)) = acted_on {
-            identity.noted_version = Some(position.version);
-        }
+        let load = move || {
+            let acted_on = lineage_file::load(&*disk, &log_directories, id);
+            (acted_on, lineage_file::noted_versions(&*disk, &log_directories))
+        };
+        let (acted_on, noted_versions) = control.host.blocking(load).await;
+        identity.noted_versions = noted_versions;
         control.feed.resume_from(acted_on);
         Ok(identity)
     }

@@ -4,6 +4,7 @@
 //! decision. It is synced every few seconds and at a stop. A file that is behind only refuses fewer quorums, and one that
 //! is missing or torn leaves the judgement to the broker's last registration.
 
+use std::collections::BTreeMap;
 use std::io::IoSlice;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -37,13 +38,15 @@ pub fn load(disk: &(dyn Disk + 'static), directories: &[PathBuf], id: Option<Nod
     id.filter(|_| was_registered).map(|id| ActedOn::Registration(id, epoch.unwrap_or_default()))
 }
 
+/// The version of the metadata in each of `directories` that has a note. Blocks.
+pub fn noted_versions(disk: &(dyn Disk + 'static), directories: &[PathBuf]) -> BTreeMap<PathBuf, u64> {
+    let version = |directory: &PathBuf| Some((directory.clone(), read(disk, &directory.join(FILE_NAME))?.version));
+    directories.iter().filter_map(version).collect()
+}
+
 fn read(disk: &(dyn Disk + 'static), path: &Path) -> Option<MetadataPosition> {
     let bytes = disk.read(path, 1 << 16).ok()??;
-    let position = decode(&bytes);
-    if position.is_none() {
-        tracing::info!("{} is damaged, and will be written again", path.display());
-    }
-    position
+    decode(&bytes)
 }
 
 fn encode(position: MetadataPosition) -> Vec<u8> {

@@ -1,6 +1,7 @@
 //! What a broker that starts may lack of the data of its last life.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
 use floodmark_metadata::decide::MAX_PARTITIONS_PER_DECISION;
 use floodmark_metadata::{Image, Loss, Losses};
@@ -15,18 +16,27 @@ pub fn missing_logs(recovered: &Recovered, image: &Image, id: NodeId) -> Vec<Log
     missing.filter_map(|(id, _)| Some(LogName { id, topic: image.topic(id.topic)?.name.clone() })).collect()
 }
 
-/// `previous` are the directories of the last life, and `present` those of this one.
-pub fn losses(recovered: &Recovered, missing: &[LogName], previous: &[DirectoryId], present: &[DirectoryId]) -> Losses {
+/// `previous` are the directories of the last life, and `present` those of this one, of which `older_copies` have gone back.
+pub fn losses(
+    recovered: &Recovered,
+    missing: &[LogName],
+    previous: &[DirectoryId],
+    present: &[DirectoryId],
+    older_copies: &[PathBuf],
+) -> Losses {
     let mut of_all_logs = match recovered.last_life.map(|life| life.ending) {
         Some(Ending::Clean) => None,
         Some(Ending::Killed) => Some(Loss::Unlikely),
         Some(Ending::Rebooted) => Some(Loss::Unsynced),
         None => Some(Loss::Unknown),
     };
-    let mut some: Vec<_> = (recovered.shortfalls.iter())
-        .map(|(&id, shortfall)| (id, if *shortfall == Shortfall::Torn { Loss::Unknown } else { Loss::Certain }))
-        .collect();
-    let of_missing = match previous.iter().all(|directory| present.contains(directory)) {
+    let loss_of = |shortfall: &Shortfall| if *shortfall == Shortfall::Torn { Loss::Unknown } else { Loss::Certain };
+    let mut of_found = BTreeMap::from_iter(recovered.shortfalls.iter().map(|(&id, short)| (id, loss_of(short))));
+    let outdated =
+        recovered.logs.iter().filter(|(log, _)| older_copies.iter().any(|path| path == log.data_directory()));
+    of_found.extend(outdated.map(|(log, _)| (log.name().id, Loss::Certain)));
+    let mut some = Vec::from_iter(of_found);
+    let of_missing = match older_copies.is_empty() && previous.iter().all(|directory| present.contains(directory)) {
         true => recovered.may_lack_logs.then_some(Loss::Unknown),
         false => Some(Loss::Certain),
     };
@@ -38,14 +48,17 @@ pub fn losses(recovered: &Recovered, missing: &[LogName], previous: &[DirectoryI
     Losses { of_all_logs, of_some_logs: some.into_iter().take(MAX_PARTITIONS_PER_DECISION).collect() }
 }
 
-/// Whether the directories are a copy from before the broker's last registration. Both the marker of their last life and
+/// The directories that are copies from before the broker's last registration. Both the marker of their last life and
 /// their note of the metadata must say so, since one file alone may have been put back.
-pub fn has_missed_a_life(recovered: &Recovered, noted_version: Option<u64>, registered: Option<BrokerEpoch>) -> bool {
-    let (Some(life), Some(noted_version), Some(registered)) = (recovered.last_life, noted_version, registered) else {
-        return false;
-    };
+pub fn outdated_directories(
+    recovered: &Recovered,
+    noted_versions: &BTreeMap<PathBuf, u64>,
+    registered: BrokerEpoch,
+) -> Vec<PathBuf> {
     // A broker's epoch is the version at which it registered.
-    life.epoch < registered && noted_version < registered.0 as u64
+    let is_note_older = |path: &PathBuf| noted_versions.get(path).is_some_and(|&noted| noted < registered.0 as u64);
+    let outdated = recovered.marked_epochs.iter().filter(|&(path, &epoch)| epoch < registered && is_note_older(path));
+    outdated.map(|(path, _)| path.clone()).collect()
 }
 
 /// Only now is it known which of them were simply deleted.

@@ -38,6 +38,13 @@ pub enum Edit {
     /// Adds items to a list.
     Append(String),
     Subtract(String),
+    /// Sets a limit, unless it is overridden with a larger one.
+    Raise(String),
+}
+
+/// The value of a limit such as `retention.ms`, in which -1 stands for none.
+pub fn as_limit(value: &str) -> u64 {
+    value.parse().unwrap_or(u64::MAX)
 }
 
 impl AlterSettings {
@@ -106,7 +113,10 @@ impl Edit {
             Ok(items(overrides.get(&name).map(String::as_str).or(setting.default).unwrap_or_default()))
         };
         let value = match self {
-            Self::Set(value) => value,
+            Self::Raise(value) if overrides.get(&name).is_some_and(|old| as_limit(old) >= as_limit(&value)) => {
+                return Ok(());
+            }
+            Self::Set(value) | Self::Raise(value) => value,
             Self::Delete => {
                 overrides.remove(&name);
                 return Ok(());

@@ -36,17 +36,21 @@ impl Replica {
         let mut state = self.state.lock();
         let Some(following) = state.following_at(asked) else { return Ok(()) };
         match mismatch {
-            Mismatch::Unproven(leaders) if leaders.is_none() || leaders == own_checksum => {
-                following.is_unproven = false;
-                if let Some(outbox) = following.outbox.upgrade() {
-                    outbox.moved.mark(self.id());
+            Mismatch::Unproven(leaders) => match leaders.zip(own_checksum) {
+                Some((leaders, own)) if leaders.value != own.value => {
+                    if leaders.may_be_compacted || own.may_be_compacted {
+                        self.fetch_again(state);
+                    } else {
+                        self.give_up_last_epoch(state, asked);
+                    }
                 }
-            }
-            Mismatch::Unproven(_) => {
-                let epoch_start = state.log.epoch_starts().last().map_or(Offset(0), |&(_, start)| start);
-                let offset = epoch_start.max(state.log.first_offset());
-                self.truncate_to(state, asked, offset, "since its leader has other records in the same epoch");
-            }
+                _ => {
+                    following.is_unproven = false;
+                    if let Some(outbox) = following.outbox.upgrade() {
+                        outbox.moved.mark(self.id());
+                    }
+                }
+            },
             Mismatch::Diverges(leaders) => {
                 let offset = leaders.end_offset.min(state.log.end_of_epoch(leaders.epoch).end_offset);
                 self.truncate_to(state, asked, offset, "to match its leader");
@@ -58,6 +62,21 @@ impl Replica {
             Mismatch::StartsAt(origin) => self.start_afresh(state, &origin),
         }
         Ok(())
+    }
+
+    fn give_up_last_epoch(&self, state: MutexGuard<'_, State>, asked: Asked) {
+        let epoch_start = state.log.epoch_starts().last().map_or(Offset(0), |&(_, start)| start);
+        let offset = epoch_start.max(state.log.first_offset());
+        self.truncate_to(state, asked, offset, "since its leader has other records in the same epoch");
+    }
+
+    /// Replaces the whole log with the leader's, as a repair does.
+    fn fetch_again(&self, mut state: MutexGuard<'_, State>) {
+        tracing::info!("{} is fetched again, since compaction has left nothing to compare it by", self.name);
+        state.log.recall_committed();
+        let first_offset = state.log.first_offset();
+        let cut = state.log.set_aside_from(first_offset, self.shared.host.wall_clock_ms());
+        self.after_cut(state, cut);
     }
 
     fn start_afresh(&self, mut state: MutexGuard<'_, State>, origin: &Origin) {

@@ -186,8 +186,10 @@ impl LogStore {
                 .start(&*self.resources.disk)
                 .or_else(|error| self.contain(&directory.path, error))?;
         }
-        let marked =
-            self.each_directory(|disk, path| last_life::mark_running(disk, path, epoch, self.boot_id.as_deref()));
+        let marked = self.each_directory(|disk, path| {
+            last_life::mark_running(disk, path, epoch, self.boot_id.as_deref())?;
+            last_life::note_outages(disk, path, &self.failed_paths())
+        });
         marked.or_else(|error| if error.is_full() { Ok(()) } else { Err(error) })
     }
 
@@ -233,7 +235,7 @@ impl LogStore {
         tracing::error!("{} has failed, and its replicas are offline until it is mended: {cause}", path.display());
         let disk = &*self.resources.disk;
         if last_life::unmark_running(disk, path).is_err() {
-            let failed = Vec::from_iter(self.directories().filter(|(_, works)| !works).map(|(path, _)| path));
+            let failed = self.failed_paths();
             self.working().for_each(|witness| drop(last_life::note_outages(disk, &witness.path, &failed)));
         }
         true
@@ -264,6 +266,10 @@ impl LogStore {
     fn contain(&self, path: &Path, error: DiskError) -> DiskResult<()> {
         let is_contained = (error.is_outage() || error.kind() == ErrorKind::NotFound) && self.give_up(path, &error);
         if is_contained { Ok(()) } else { Err(error) }
+    }
+
+    fn failed_paths(&self) -> Vec<&Path> {
+        self.directories().filter(|(_, works)| !works).map(|(path, _)| path).collect()
     }
 
     fn working(&self) -> impl Iterator<Item = &Directory> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use floodmark_config::TopicConfig;
 use floodmark_host::{DiskResult, IoContext};
-use floodmark_wire::{Offset, PartitionId};
+use floodmark_wire::{BrokerEpoch, Offset, PartitionId};
 use parking_lot::Mutex;
 
 use super::commit_points::CommitPoints;
@@ -21,6 +21,8 @@ pub struct Recovered {
     /// Each log that has a directory, with its checkpointed high watermark.
     pub logs: Vec<(Log, Offset)>,
     pub last_life: Option<LastLife>,
+    /// The broker's epoch in each directory that has a marker of its last life.
+    pub marked_epochs: BTreeMap<PathBuf, BrokerEpoch>,
     pub shortfalls: BTreeMap<PartitionId, Shortfall>,
     /// Whether some directory cannot say how that life ended, so that a log which was not found may have been in it.
     pub may_lack_logs: bool,
@@ -144,8 +146,11 @@ impl LogStore {
         let last_life =
             all.iter().filter_map(|(_, found)| found.last_life).max_by_key(|life| (life.epoch, life.ending));
         let is_in_step = |found: &Found| found.last_life.map(|life| life.epoch) == last_life.map(|life| life.epoch);
+        let marked_epoch =
+            |(directory, found): &(&Directory, Found)| Some((directory.path.clone(), found.last_life?.epoch));
         let mut recovered = Recovered {
             last_life,
+            marked_epochs: all.iter().filter_map(marked_epoch).collect(),
             may_lack_logs: !all.iter().all(|(_, found)| is_in_step(found)),
             ..Recovered::default()
         };

@@ -287,3 +287,17 @@ fn a_new_first_directory_is_told_where_the_quorums_files_are() {
         assert_eq!(read_all(cluster).await, "a");
     });
 }
+
+#[test]
+fn a_directory_that_was_unreadable_for_a_whole_life_is_not_taken_for_an_older_copy() {
+    on_cluster(4, &TWO, async |cluster| {
+        spread(cluster, &[4]).await;
+        for (failed_directory, leaders) in [(Some(SECOND_DIRECTORY), [-1, 4]), (None, [4, 4])] {
+            cluster.stop(4).await;
+            cluster.device(4).failed_directory = failed_directory;
+            cluster.start(4);
+            cluster.until_all_active().await;
+            until_leaders(cluster, leaders).await;
+        }
+    });
+}

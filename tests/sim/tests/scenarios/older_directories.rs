@@ -4,6 +4,7 @@ use std::path::Path;
 
 use floodmark_client::Election;
 use floodmark_sim::{Cluster, eventually};
+use floodmark_wire::NodeId;
 use tokio::time::sleep;
 
 use crate::requests::*;
@@ -142,5 +143,51 @@ fn a_node_that_is_stopped_at_any_moment_of_its_start_is_not_taken_for_an_older_c
             cluster.start(4);
             until_standing(cluster, 4, 4, &[4]).await;
         }
+    });
+}
+
+#[test]
+fn one_older_directory_of_two_costs_only_its_own_replicas_their_lead() {
+    on_cluster(4, &[("log.dirs", "/data,/more")], async |cluster| {
+        cluster.ignore_violations();
+        create(cluster, &[&[4], &[4]]).await;
+        produce_each(&mut cluster.connect(4).await, ALL, &["a"]).await;
+        let mut to_second = produce_request(ALL, batch(&["x"]));
+        to_second.topic_data[0].partition_data[0].index = 1;
+        offset_written(&cluster.connect(4).await.call(&to_second, 9).await.unwrap()).unwrap();
+        cluster.stop(4).await;
+        let older = cluster.copy_files(4, "/data");
+        cluster.start(4);
+        until_standing(cluster, 4, 4, &[4]).await;
+        produce_each(&mut cluster.connect(4).await, ALL, &["b"]).await;
+        cluster.stop(4).await;
+
+        cluster.put_back(4, &older);
+        cluster.start(4);
+        sleep(2 * A_WHILE).await;
+        let leaders = Vec::from_iter(cluster.image().partitions().map(|(_, partition)| partition.leader));
+        assert_eq!(leaders, [None, Some(NodeId(4))]);
+    });
+}
+
+#[test]
+fn a_snapshot_of_a_running_voter_is_noticed_by_the_other_voters() {
+    on_cluster(3, &[], async |cluster| {
+        cluster.ignore_violations();
+        create(cluster, &[&[1]]).await;
+        produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
+        sleep(A_WHILE).await;
+        let snapshot = cluster.copy_files(1, "/data");
+        produce_each(&mut cluster.connect(1).await, ALL, &["b"]).await;
+        create_named(cluster, 1, "later").await;
+        sleep(A_WHILE).await;
+        cluster.stop(1).await;
+
+        cluster.put_back(1, &snapshot);
+        cluster.start(1);
+        cluster.until_all_active().await;
+        sleep(A_WHILE).await;
+        assert_eq!(partition(cluster).leader, None);
+        assert!(findings(cluster, 1).await.contains(&"records_lost".to_owned()));
     });
 }

@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use floodmark_client::{Election, NewRecord, NewTopic, Producer, ProducerOptions};
+use floodmark_client::{Election, NewRecord, NewTopic, Producer, ProducerOptions, SettingsOf};
 use floodmark_sim::{Cluster, eventually};
 use floodmark_wire::NodeId;
 use tokio::time::sleep;
 
-use crate::on_cluster;
 use crate::requests::*;
+use crate::{EVERY_BATCH_ROLLS, on_cluster};
 
 pub async fn write(cluster: &Cluster, topic: &str, value: &[u8]) {
     let mut producer = Producer::new(cluster.client(), topic, ProducerOptions::default()).await.unwrap();
@@ -156,4 +156,87 @@ fn a_restored_quorum_and_a_surviving_old_majority_refuse_each_other() {
             eventually("it has joined", async || cluster.client_of(&[2]).topic("restored").await.ok()).await;
         });
     }
+}
+
+const QUICK_CLEANING: [(&str, &str); 3] =
+    [EVERY_BATCH_ROLLS, ("log.retention.check.interval.ms", "10"), ("log.cleaner.backoff.ms", "10")];
+
+/// Stops every node, and starts them on the quorum that node 1 restores from `backup` or from its own files.
+async fn restore_whole_cluster(cluster: &mut Cluster, backup: Option<&str>) {
+    for id in cluster.ids() {
+        if cluster.is_running(id) {
+            cluster.stop(id).await;
+        }
+        if id != 1 {
+            cluster.remove_files(id, "/data/quorum");
+        }
+    }
+    cluster.restore(1, backup).unwrap();
+    cluster.ids().into_iter().for_each(|id| cluster.start(id));
+    cluster.until_all_active().await;
+    sleep(10 * A_WHILE).await;
+}
+
+async fn write_keyed(cluster: &Cluster, value: &str) {
+    let mut producer = Producer::new(cluster.client(), "t", ProducerOptions::default()).await.unwrap();
+    producer.push(NewRecord { key: Some(b"key"), value: Some(value.as_bytes()), ..NewRecord::default() });
+    producer.flush().await.unwrap();
+}
+
+#[test]
+fn a_backups_settings_delete_no_record_that_later_settings_kept() {
+    let changes = [
+        (SettingsOf::Topic("t"), "retention.ms", "1000", "-1"),
+        (SettingsOf::Topic("t"), "retention.bytes", "1", "1000000"),
+        (SettingsOf::Topic("t"), "cleanup.policy", "compact", "delete"),
+        (SettingsOf::Cluster, "log.retention.ms", "1000", "3600000"),
+    ];
+    for (subject, name, in_backup, later) in changes {
+        on_cluster(3, &QUICK_CLEANING, async |cluster| {
+            create(cluster, &[&[1, 2, 3]]).await;
+            cluster.client().alter_settings(subject, &[(name, Some(in_backup))]).await.unwrap();
+            sleep(A_WHILE).await;
+            cluster.back_up(1, 1, "/backup");
+            cluster.client().alter_settings(subject, &[(name, Some(later))]).await.unwrap();
+            sleep(A_WHILE).await;
+            for value in ["a", "b", "c"] {
+                write_keyed(cluster, value).await;
+            }
+            for _ in 0..2 {
+                restore_whole_cluster(cluster, Some("/backup")).await;
+                assert_eq!(read_all(cluster).await, "abc", "with {name}");
+                assert_same_bytes(cluster, &[1, 2, 3]);
+            }
+        });
+    }
+}
+
+#[test]
+fn a_broker_that_was_down_brings_back_no_setting_that_is_older_than_the_restored_one() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        write_keyed(cluster, "a").await;
+        cluster.stop(3).await;
+        set(cluster, "cleanup.policy", "compact").await;
+        sleep(A_WHILE).await;
+        restore_whole_cluster(cluster, None).await;
+        assert_eq!(cluster.image().topic_named("t").unwrap().overrides["cleanup.policy"], "compact");
+    });
+}
+
+#[test]
+fn a_follower_whose_last_batch_the_others_have_compacted_is_healthy_after_a_restore() {
+    on_cluster(3, &QUICK_CLEANING, async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        set(cluster, "cleanup.policy", "compact").await;
+        write_keyed(cluster, "a").await;
+        cluster.stop(3).await;
+        for value in ["b", "c"] {
+            write_keyed(cluster, value).await;
+        }
+        eventually("the first is compacted", async || (cluster.stored(1, "t-0").len() == 2).then_some(())).await;
+        restore_whole_cluster(cluster, None).await;
+        assert_eq!(cluster.stored(3, "t-0"), cluster.stored(1, "t-0"));
+        assert_eq!(findings(cluster, 3).await, [""; 0]);
+    });
 }
