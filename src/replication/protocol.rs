@@ -97,10 +97,12 @@ pub enum Outcome {
     Mismatch(Mismatch),
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Notice {
     pub high_watermark: Offset,
     pub demands: Demands,
+    /// The leader has removed tombstones from before this offset.
+    pub removed_tombstones_end: Offset,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -140,7 +140,8 @@ impl Session<'_> {
         for (id, statement) in statements {
             match statement {
                 Statement::Fetch(position @ Position { high_watermark, demands, .. }) => {
-                    self.standing.insert(id, Standing { position, told: Notice { high_watermark, demands } });
+                    let told = Notice { high_watermark, demands, ..Notice::default() };
+                    self.standing.insert(id, Standing { position, told });
                     self.due.push_back(id);
                 }
                 Statement::Progress(position) => {

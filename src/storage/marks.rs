@@ -20,6 +20,8 @@ pub(crate) struct Marks {
     pub cleaned: Cleaned,
     /// The end of the last empty batch that was appended, and not made by compaction here.
     pub fillers_end: Option<Offset>,
+    /// Compaction has removed tombstones from before this offset, and none from here on.
+    pub removed_tombstones_end: Offset,
     /// Oldest first.
     pub tombstone_ages: Vec<TombstoneAge>,
 }
@@ -40,6 +42,7 @@ impl Marks {
     pub fn cut(&mut self, end: Offset) {
         let Cleaned { start, compacted_end } = self.cleaned;
         self.cleaned = Cleaned { start: start.min(end), compacted_end: compacted_end.min(end) };
+        self.removed_tombstones_end = self.removed_tombstones_end.min(end);
         self.tombstone_ages.iter_mut().for_each(|age| age.until = age.until.min(end));
     }
 
@@ -58,8 +61,12 @@ impl Marks {
 
     /// Lines of numbers, and their checksum: a wrong digit here would delete records.
     pub fn render(&self) -> String {
-        let fillers_end = self.fillers_end.map(|end| format!(" {end}")).unwrap_or_default();
-        let head = format!("{} {}{fillers_end}\n", self.cleaned.start, self.cleaned.compacted_end);
+        let optional = match (self.fillers_end, self.removed_tombstones_end) {
+            (None, Offset(0)) => String::new(),
+            (Some(fillers_end), Offset(0)) => format!(" {fillers_end}"),
+            (fillers_end, tombstones_end) => format!(" {} {tombstones_end}", Offset::to_wire(fillers_end)),
+        };
+        let head = format!("{} {}{optional}\n", self.cleaned.start, self.cleaned.compacted_end);
         let text =
             self.tombstone_ages.iter().fold(head, |text, age| format!("{text}{} {}\n", age.until, age.compacted_ms));
         format!("{text}{}", checksum(text.as_bytes()))
@@ -69,10 +76,12 @@ impl Marks {
         let (text, _) = str::from_utf8(content).ok()?.rsplit_once('\n')?;
         let mut lines = text.lines().map(|line| line.split(' ').map_while(|number| number.parse::<i64>().ok()));
         let mut head = lines.next()?.map(Offset);
-        let (cleaned, fillers_end) = (Cleaned { start: head.next()?, compacted_end: head.next()? }, head.next());
+        let cleaned = Cleaned { start: head.next()?, compacted_end: head.next()? };
+        let fillers_end = head.next().and_then(|end| Offset::from_wire(end.0));
+        let removed_tombstones_end = head.next().unwrap_or_default();
         let tombstone_ages =
             lines.map_while(|mut line| Some(TombstoneAge { until: Offset(line.next()?), compacted_ms: line.next()? }));
-        let marks = Self { cleaned, fillers_end, tombstone_ages: tombstone_ages.collect() };
+        let marks = Self { cleaned, fillers_end, removed_tombstones_end, tombstone_ages: tombstone_ages.collect() };
         (marks.render().as_bytes() == content).then_some(marks)
     }
 }

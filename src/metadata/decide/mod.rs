@@ -31,7 +31,7 @@ pub use format::RaiseFormat;
 pub use growth::GrowTopic;
 pub use isr::{AlterIsr, IsrProposal};
 pub use reassignment::Reassign;
-pub use recovery::{ElectLeaders, LogReports, ReportLogs};
+pub use recovery::{ElectLeaders, LogReport, LogReports, ReportLogs};
 pub use settings::{AlterSettings, Edit, Subject, as_limit};
 pub use topics::{
     CreatePartitions, CreateTopic, DeleteTopic, FindTopic, Layout, MAX_TOPIC_NAME_LENGTH, check_new_partitions,

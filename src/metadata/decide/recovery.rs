@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use floodmark_wire::{ApiError, EpochEnd, ErrorCode, LeaderEpoch, NodeId, PartitionId};
+use floodmark_wire::{ApiError, EpochEnd, ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use super::elections::{elect_preferred, fill_vacancy};
@@ -17,15 +17,22 @@ pub struct LogReports(BTreeMap<PartitionId, Vec<Report>>);
 
 struct Report {
     broker: BrokerLife,
-    leader_epoch: LeaderEpoch,
-    end: EpochEnd,
+    log: LogReport,
 }
 
-/// Where a broker's logs end, for the partitions that have no leader in the given epochs.
+/// How far one replica's log reaches, while its partition has no leader in `leader_epoch`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct LogReport {
+    pub leader_epoch: LeaderEpoch,
+    pub end: EpochEnd,
+    pub high_watermark: Offset,
+}
+
+/// A broker's logs of the partitions that have no leader.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ReportLogs {
     pub broker: BrokerLife,
-    pub logs: Vec<(PartitionId, LeaderEpoch, EpochEnd)>,
+    pub logs: Vec<(PartitionId, LogReport)>,
 }
 
 impl Decision for ReportLogs {
@@ -33,14 +40,15 @@ impl Decision for ReportLogs {
 
     fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
         let image = draft.image().clone();
-        for (id, leader_epoch, end) in self.logs {
-            let Some(old) = image.partition(id).filter(|old| old.leader_epoch == leader_epoch && old.leader.is_none())
+        for (id, log) in self.logs {
+            let Some(old) =
+                image.partition(id).filter(|old| old.leader_epoch == log.leader_epoch && old.leader.is_none())
             else {
                 continue;
             };
             let reports = draft.reports.0.entry(id).or_default();
             reports.retain(|report| report.broker != self.broker);
-            reports.push(Report { broker: self.broker, leader_epoch, end });
+            reports.push(Report { broker: self.broker, log });
             compare_logs(draft, id, old, image.allows_unclean_election(id.topic, &old.replicas));
         }
         Ok(())
@@ -80,14 +88,21 @@ impl Decision for ElectLeaders {
 fn compare_logs(draft: &mut Draft<'_>, id: PartitionId, old: &Partition, allows_unclean: bool) -> bool {
     // An eligible replica that has just returned may be one chunk of a sweep away from leading.
     let reports = draft.reports.0.get(&id).filter(|_| !draft.image.needs_sweep());
-    let ends = reports.and_then(|reports| ends_of_live_logs(&draft.image, old, reports)).unwrap_or_default();
-    let Some(leader) = most_complete(old, &ends) else { return false };
+    let logs = reports.and_then(|reports| live_logs(&draft.image, old, reports)).unwrap_or_default();
+    let ends = Vec::from_iter(logs.iter().map(|&(log, id)| (log.end, id)));
+    let Some((trusted_end, trusted)) = most_complete(old, &ends) else { return false };
+    // The trusted log may be an older copy of itself. A high watermark past its end shows that, unless it is from before
+    // the last recorded loss and so may cover records that were given up.
+    let shows_more = |log: &LogReport| log.high_watermark > trusted_end.end_offset && old.lossy_epoch <= log.end.epoch;
+    let better = logs.iter().filter(|(log, _)| shows_more(log)).max_by_key(|(log, _)| log.end);
+    let is_known_short = better.is_some();
+    let leader = better.map_or(trusted, |&(_, id)| id);
 
     let has_reported = |id: &NodeId| ends.iter().any(|(_, reporter)| reporter == id);
     // A replica cannot always tell that one of its files was cut short or put back from an older copy, so a second
     // log must have had the chance to show more. A page cache is weaker evidence than a sync, and takes a majority.
     let has_enough_reports = old.is_durable && ends.len() >= 2 || 2 * ends.len() > old.replicas.len();
-    let is_complete = old.intact_replicas.iter().any(has_reported) && has_enough_reports;
+    let is_complete = old.intact_replicas.iter().any(has_reported) && has_enough_reports && !is_known_short;
     let is_best_left = old.eligible_replicas.is_empty()
         && !old.last_known_replicas.is_empty()
         && old.last_known_replicas.iter().all(has_reported);
@@ -102,7 +117,7 @@ fn compare_logs(draft: &mut Draft<'_>, id: PartitionId, old: &Partition, allows_
         // Or one of them could later be elected as if it were complete, and silently erase this leader's records.
         new.forget_outsiders();
     }
-    if !is_complete && (!is_best_left || old.intact_replicas.is_empty()) {
+    if !is_complete && (!is_best_left || old.intact_replicas.is_empty() || is_known_short) {
         new.lossy_epoch = Some(old.leader_epoch.next());
     }
     fill_vacancy(draft.image(), id, &mut new);
@@ -113,20 +128,21 @@ fn compare_logs(draft: &mut Draft<'_>, id: PartitionId, old: &Partition, allows_
 }
 
 /// `None` unless every live replica has reported.
-fn ends_of_live_logs(image: &Image, partition: &Partition, reports: &[Report]) -> Option<Vec<(EpochEnd, NodeId)>> {
-    let end_of = |broker: BrokerLife| {
-        let is_current = |report: &&Report| (report.broker, report.leader_epoch) == (broker, partition.leader_epoch);
-        Some((reports.iter().find(is_current)?.end, broker.id))
+fn live_logs(image: &Image, partition: &Partition, reports: &[Report]) -> Option<Vec<(LogReport, NodeId)>> {
+    let log_of = |broker: BrokerLife| {
+        let is_current =
+            |report: &&Report| report.broker == broker && report.log.leader_epoch == partition.leader_epoch;
+        Some((reports.iter().find(is_current)?.log, broker.id))
     };
     partition
         .replicas
         .iter()
         .filter_map(|&id| image.live_replica(partition, id))
-        .map(|broker| end_of(broker.life()))
+        .map(|broker| log_of(broker.life()))
         .collect()
 }
 
-fn most_complete(partition: &Partition, ends: &[(EpochEnd, NodeId)]) -> Option<NodeId> {
+fn most_complete(partition: &Partition, ends: &[(EpochEnd, NodeId)]) -> Option<(EpochEnd, NodeId)> {
     // Another replica's later epoch proves nothing: it may be a dead branch, beside records that were committed since.
     // In a log that recovery has cut, it may even be a flipped bit.
     let newest_among =
@@ -138,5 +154,5 @@ fn most_complete(partition: &Partition, ends: &[(EpochEnd, NodeId)]) -> Option<N
         |end: &EpochEnd, id| partition.last_known_replicas.contains(id) || partition.lossy_epoch <= end.epoch;
     let candidates =
         ends.iter().filter(|(end, id)| trusted_epoch.is_none_or(|epoch| end.epoch == epoch && is_current(end, id)));
-    candidates.rev().max_by_key(|&&(end, _)| end).map(|&(_, id)| id)
+    candidates.rev().max_by_key(|&&(end, _)| end).copied()
 }

@@ -129,8 +129,8 @@ impl Cluster {
 
     fn report_in_epoch(&mut self, id: i32, epoch: i32, end_offset: i64) {
         let end = EpochEnd { epoch: Some(LeaderEpoch(epoch)), end_offset: Offset(end_offset) };
-        self.decide(ReportLogs { broker: self.life(id), logs: vec![(FIRST, self.partition().leader_epoch, end)] })
-            .unwrap();
+        let log = LogReport { leader_epoch: self.partition().leader_epoch, end, high_watermark: Offset(0) };
+        self.decide(ReportLogs { broker: self.life(id), logs: vec![(FIRST, log)] }).unwrap();
     }
 }
 

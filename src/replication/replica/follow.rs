@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use floodmark_host::Bug;
+use floodmark_metadata::decide::LogReport;
 use floodmark_storage::Log;
 use floodmark_wire::records::Batch;
 use floodmark_wire::{EpochEnd, LeaderEpoch, Malformed, NodeId, PartitionId};
@@ -52,13 +53,15 @@ impl Replica {
     }
 
     /// Where the log ends, if the partition has no leader.
-    pub(crate) fn report(&self) -> Option<(PartitionId, LeaderEpoch, EpochEnd)> {
+    pub(crate) fn report(&self) -> Option<(PartitionId, LogReport)> {
         let state = self.state.lock();
         let Role::Follower(Following { partition, .. }) = &state.role else { return None };
         // A damaged log that has given way to another must not win again by its length: nobody can copy all of it.
         let has_given_way = state.damage.is_some() && !partition.last_known_replicas.contains(&self.shared.broker.id);
         let end = if has_given_way { EpochEnd::default() } else { state.log.end() };
-        (partition.leader.is_none() && state.is_usable()).then(|| (self.id(), partition.leader_epoch, end))
+        let high_watermark = state.high_watermark.min(end.end_offset);
+        let log = LogReport { leader_epoch: partition.leader_epoch, end, high_watermark };
+        (partition.leader.is_none() && state.is_usable()).then(|| (self.id(), log))
     }
 
     /// Appends the leader's answer, unless the replica has moved since it asked.
@@ -66,6 +69,9 @@ impl Replica {
         self.shared.measures.copied_bytes.fetch_add(records.len() as u64, Relaxed);
         let (batches, now_ms) = (check_batches(asked, records), self.shared.host.wall_clock_ms());
         let state = &mut *self.state.lock();
+        if state.following_at(asked).is_some() && std::mem::take(&mut state.is_as_found) {
+            self.check_for_missed_tombstones(state, notice.removed_tombstones_end);
+        }
         let Some(following) = state.following_at(asked) else { return Ok(()) };
         if let (false, Err(problem)) = (std::mem::replace(&mut following.doubts_leader, batches.is_err()), &batches) {
             tracing::warn!("{}: the leader sent a bad batch after offset {}: {problem}", self.name, asked.1.end_offset);

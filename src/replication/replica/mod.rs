@@ -61,6 +61,8 @@ struct State {
     damage: Option<Damage>,
     /// Whether the log may be an older copy of itself, until that has been dealt with.
     may_be_older_copy: bool,
+    /// Whether no leader has sent anything since the log was found on disk.
+    is_as_found: bool,
     /// When the oldest write that is not synced was made, or a little later if a sync was running then.
     unsynced_since: Option<Instant>,
     /// Whether this replica is in [`Shared::unsaved`].
@@ -146,6 +148,7 @@ impl Replica {
             consumers: Vec::new(),
             damage,
             may_be_older_copy,
+            is_as_found: true,
             unsynced_since: None,
             is_unsaved: false,
             is_syncing: false,

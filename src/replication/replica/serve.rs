@@ -46,7 +46,11 @@ impl Replica {
             return refusal;
         }
         let Ok(leading) = state.role.lead(None) else { return Served::NotLeading };
-        let notice = Notice { high_watermark: state.high_watermark, demands: leading.leadership.demands };
+        let notice = Notice {
+            high_watermark: state.high_watermark,
+            demands: leading.leadership.demands,
+            removed_tombstones_end: state.log.removed_tombstones_end(),
+        };
         let mut range =
             ReadRange { from: position.end.end_offset, until: state.log.end_offset(), max_bytes, at_least_one: true };
         if range.from == range.until {

@@ -116,6 +116,7 @@ impl Log {
     pub fn finish_compaction(&mut self, pass: &Compaction) {
         self.marks.cleaned.compacted_end = self.marks.cleaned.compacted_end.max(pass.dirty.end);
         self.forget_settled_aborts();
+        self.marks.removed_tombstones_end = self.marks.removed_tombstones_end.max(pass.tombstones_end);
         self.marks.tombstone_ages.retain(|age| age.until > pass.tombstones_end);
         if pass.has_kept_new_tombstones {
             self.marks.note_tombstones(TombstoneAge { until: pass.dirty.end, compacted_ms: pass.now_ms });
@@ -125,6 +126,11 @@ impl Log {
     /// Whether any record may have given way to a later one.
     pub fn may_be_compacted(&self) -> bool {
         self.config.compaction.is_some() || self.fillers_end > Offset(0)
+    }
+
+    /// A copy of this log that ends before this offset has missed tombstones which it can no longer fetch.
+    pub fn removed_tombstones_end(&self) -> Offset {
+        self.marks.removed_tombstones_end
     }
 
     pub fn compacted_end(&self) -> Offset {

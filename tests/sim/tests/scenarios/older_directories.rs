@@ -8,6 +8,7 @@ use floodmark_wire::NodeId;
 use tokio::time::sleep;
 
 use crate::requests::*;
+use crate::restore::write_keyed;
 use crate::{EVERY_BATCH_ROLLS, KEEP_ALL, on_cluster};
 
 const ONE_SEGMENT: (&str, &str) = ("log.index.size.max.bytes", "1048576");
@@ -27,6 +28,11 @@ async fn write_with(cluster: &mut Cluster, ids: [i32; 2], values: &[&str]) -> i3
     let leader_epoch = cluster.client_of(&[1]).topic("t").await.unwrap().partitions[&0].leader_epoch;
     stop_both(cluster, [ids[1], ids[0]]).await;
     leader_epoch
+}
+
+async fn until_all_in_sync(cluster: &Cluster) {
+    let is_whole = async || (partition(cluster).in_sync_replicas.len() == 3).then_some(());
+    eventually("every replica is in sync", is_whole).await;
 }
 
 /// Whether some file that node `id` keeps aside holds the batch of `value`.
@@ -66,8 +72,7 @@ fn replicas_that_took_different_records_in_one_leader_epoch_agree_after_a_restor
                     let client = cluster.client_of(&[id]);
                     eventually("it has joined", async || client.topic("t").await.ok()).await;
                 }
-                let is_whole = async || (partition(cluster).in_sync_replicas.len() == 3).then_some(());
-                eventually("every replica is in sync", is_whole).await;
+                until_all_in_sync(cluster).await;
                 sleep(10 * A_WHILE).await;
                 assert_same_bytes(cluster, &[1, 2, 3]);
                 assert_eq!(read_all(cluster).await, survivors);
@@ -189,5 +194,56 @@ fn a_snapshot_of_a_running_voter_is_noticed_by_the_other_voters() {
         sleep(A_WHILE).await;
         assert_eq!(partition(cluster).leader, None);
         assert!(findings(cluster, 1).await.contains(&"records_lost".to_owned()));
+    });
+}
+
+/// Nothing in the snapshot of a broker that is no voter shows its age, so the other replicas must.
+#[test]
+fn a_snapshot_of_a_running_broker_is_not_elected_over_a_later_high_watermark() {
+    on_cluster(6, &[("auto.leader.rebalance.enable", "false")], async |cluster| {
+        cluster.ignore_violations();
+        create(cluster, &[&[6, 4, 5]]).await;
+        produce_each(&mut cluster.connect(6).await, ALL, &["a"]).await;
+        sleep(A_WHILE).await;
+        let snapshot = cluster.copy_files(4, "/data");
+        cluster.stop(6).await;
+        cluster.start(6);
+        until_all_in_sync(cluster).await;
+        produce_each(&mut cluster.connect(4).await, ALL, &["b"]).await;
+        sleep(A_WHILE).await;
+        for id in [6, 5, 4] {
+            cluster.stop(id).await;
+        }
+
+        cluster.put_back(4, &snapshot);
+        [4, 6].into_iter().for_each(|id| cluster.start(id));
+        sleep(2 * A_WHILE).await;
+        assert_eq!(partition(cluster).leader, None);
+        cluster.start(5);
+        assert_eq!(read_all(cluster).await, "ab");
+    });
+}
+
+#[test]
+fn a_snapshot_of_a_running_broker_brings_back_no_key_that_was_deleted_since() {
+    let settings = [EVERY_BATCH_ROLLS, ("log.cleaner.backoff.ms", "100"), ("log.cleaner.delete.retention.ms", "100")];
+    on_cluster(6, &settings, async |cluster| {
+        cluster.ignore_violations();
+        create(cluster, &[&[4, 5, 6]]).await;
+        set(cluster, "cleanup.policy", "compact").await;
+        write_keyed(cluster, "deleted", Some("a")).await;
+        sleep(A_WHILE).await;
+        let snapshot = cluster.copy_files(6, "/data");
+        write_keyed(cluster, "deleted", None).await;
+        write_keyed(cluster, "other", Some("b")).await;
+        eventually("the tombstone is gone", async || (cluster.stored(4, "t-0").len() == 1).then_some(())).await;
+
+        cluster.kill(6).await;
+        cluster.put_back(6, &snapshot);
+        cluster.start(6);
+        sleep(5 * A_WHILE).await;
+        assert_eq!(partition(cluster).in_sync_replicas.len(), 3);
+        assert_eq!(cluster.stored(6, "t-0"), cluster.stored(4, "t-0"));
+        assert_eq!(findings(cluster, 6).await, [""; 0]);
     });
 }

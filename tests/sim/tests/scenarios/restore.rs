@@ -177,9 +177,9 @@ async fn restore_whole_cluster(cluster: &mut Cluster, backup: Option<&str>) {
     sleep(10 * A_WHILE).await;
 }
 
-async fn write_keyed(cluster: &Cluster, value: &str) {
+pub async fn write_keyed(cluster: &Cluster, key: &str, value: Option<&str>) {
     let mut producer = Producer::new(cluster.client(), "t", ProducerOptions::default()).await.unwrap();
-    producer.push(NewRecord { key: Some(b"key"), value: Some(value.as_bytes()), ..NewRecord::default() });
+    producer.push(NewRecord { key: Some(key.as_bytes()), value: value.map(str::as_bytes), ..NewRecord::default() });
     producer.flush().await.unwrap();
 }
 
@@ -200,7 +200,7 @@ fn a_backups_settings_delete_no_record_that_later_settings_kept() {
             cluster.client().alter_settings(subject, &[(name, Some(later))]).await.unwrap();
             sleep(A_WHILE).await;
             for value in ["a", "b", "c"] {
-                write_keyed(cluster, value).await;
+                write_keyed(cluster, "key", Some(value)).await;
             }
             for _ in 0..2 {
                 restore_whole_cluster(cluster, Some("/backup")).await;
@@ -215,7 +215,7 @@ fn a_backups_settings_delete_no_record_that_later_settings_kept() {
 fn a_broker_that_was_down_brings_back_no_setting_that_is_older_than_the_restored_one() {
     on_cluster(3, &[], async |cluster| {
         create(cluster, &[&[1, 2, 3]]).await;
-        write_keyed(cluster, "a").await;
+        write_keyed(cluster, "key", Some("a")).await;
         cluster.stop(3).await;
         set(cluster, "cleanup.policy", "compact").await;
         sleep(A_WHILE).await;
@@ -229,10 +229,10 @@ fn a_follower_whose_last_batch_the_others_have_compacted_is_healthy_after_a_rest
     on_cluster(3, &QUICK_CLEANING, async |cluster| {
         create(cluster, &[&[1, 2, 3]]).await;
         set(cluster, "cleanup.policy", "compact").await;
-        write_keyed(cluster, "a").await;
+        write_keyed(cluster, "key", Some("a")).await;
         cluster.stop(3).await;
         for value in ["b", "c"] {
-            write_keyed(cluster, value).await;
+            write_keyed(cluster, "key", Some(value)).await;
         }
         eventually("the first is compacted", async || (cluster.stored(1, "t-0").len() == 2).then_some(())).await;
         restore_whole_cluster(cluster, None).await;
