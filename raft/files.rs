@@ -43,9 +43,9 @@ pub fn open(host: &Host, options: &QuorumOptions, serials: &SerialMap) -> DiskRe
         Ok(None) => create(host, directory, options.voter.renewed(host.random())),
         Err(error) if !error.is_damage() => Err(error),
         Err(error) if options.is_only_founder => Err(error.with_advice(
-            "nothing was changed, and this node knows of no other voter. Check metadata.log.dir and its mount. If the files \
-             cannot be put back, run `floodmark quorum restore` with this node's settings: it recovers what is left of \
-             them, or with --from it takes a backup",
+            "nothing was changed, and this node knows of no other voter. Check metadata.log.dir, which defaults to the \
+             first of log.dirs, and its mount. If the files cannot be put back, run `floodmark quorum restore` with this \
+             node's settings: it recovers what is left of them, or with --from it takes a backup",
         )),
         Err(error) => start_over(host, options, &error.to_string()),
     }

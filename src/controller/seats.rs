@@ -58,7 +58,14 @@ impl Voter {
                 format!("Node {id} is not a voter, or has another directory."),
             )));
         };
-        let heard = voters.iter().filter(|voter| self.quorum.hears(**voter)).count();
+        let count_heard = || voters.iter().filter(|voter| self.quorum.hears(**voter)).count();
+        // A controller that has just taken over may have yet to hear from voters that are running.
+        let timers = self.control.config.timers;
+        let deadline = Instant::now() + timers.session_timeout;
+        while 2 * count_heard() <= voters.len() && Instant::now() < deadline {
+            sleep(timers.tick()).await;
+        }
+        let heard = count_heard();
         if 2 * heard <= voters.len() {
             let problem = format!(
                 "Without node {id} there would be {} voters, of which {heard} answer: that is no majority.",

@@ -50,10 +50,6 @@ pub struct Voter {
 impl Voter {
     pub async fn start(control: &Control, options: VoterOptions) -> Result<Arc<Self>, QuorumError> {
         let Control { host, config, .. } = control;
-        if config.log_dirs.iter().any(|path| *path != config.metadata_dir) {
-            let control = control.clone();
-            host.blocking(move || warn_of_misplaced_files(&control)).await;
-        }
         let directory = if host.planted().has(Bug::VoterKeepsIdentity) { 0 } else { options.directory.0 };
         let quorum = QuorumOptions {
             voter: VoterId { node: options.node.0, directory },
@@ -71,6 +67,11 @@ impl Voter {
             subscriber: control.feed.clone(),
             fatal: control.fatal.clone(),
         };
+        // The only founder does not start without its files, and says that in its error.
+        if !quorum.is_only_founder && config.log_dirs.iter().any(|path| *path != config.metadata_dir) {
+            let control = control.clone();
+            host.blocking(move || warn_of_misplaced_files(&control)).await;
+        }
         let quorum = Arc::new(Quorum::start(host, quorum).await?);
         let (work, queue) = mpsc::channel(QUEUE_LENGTH);
         let monitor = Arc::new(Monitor::new(control, quorum.clone()));

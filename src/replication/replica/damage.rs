@@ -4,7 +4,7 @@
 
 use std::fmt::Display;
 
-use floodmark_host::DiskError;
+use floodmark_host::{Bug, DiskError};
 use floodmark_metadata::Partition;
 use floodmark_storage::Log;
 use floodmark_wire::Offset;
@@ -75,7 +75,8 @@ impl Replica {
 
     /// For a log as it was found on disk. It may be an older copy, even if nothing else on this broker shows that.
     pub(super) fn check_for_missed_tombstones(&self, state: &mut State, removed_tombstones_end: Offset) {
-        if state.log.end_offset() < removed_tombstones_end {
+        let is_checked = !self.shared.host.planted().has(Bug::RemovesTombstonesByTimer);
+        if is_checked && state.log.end_offset() < removed_tombstones_end {
             let is_electable = state.partition().is_some_and(|partition| partition.is_electable(self.shared.broker.id));
             self.distrust_keys(state, is_electable);
         }

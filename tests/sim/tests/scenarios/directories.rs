@@ -273,17 +273,18 @@ fn a_power_cut_at_any_step_of_a_move_between_directories_leaves_one_whole_log() 
 }
 
 #[test]
-fn a_new_first_directory_is_told_where_the_quorums_files_are() {
-    on_cluster(1, &[], async |cluster| {
-        create(cluster, &[&[1]]).await;
+fn voters_with_a_new_first_directory_are_told_where_their_files_are() {
+    on_cluster(3, &[], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
         produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
-        cluster.stop(1).await;
-        cluster.set(1, "log.dirs", "/more,/data");
-        cluster.start(1);
-        assert!(cluster.failure(1).await.contains("nothing was changed"));
-        assert!(cluster.world.log.contains("set metadata.log.dir to \"/data\""));
-        cluster.set(1, "metadata.log.dir", "/data");
-        cluster.start(1);
+        for (key, value) in [("log.dirs", "/more,/data"), ("metadata.log.dir", "/data")] {
+            for id in 1..=3 {
+                cluster.stop(id).await;
+                cluster.set(id, key, value);
+            }
+            (1..=3).for_each(|id| cluster.start(id));
+            until_logged(cluster, "set metadata.log.dir to \"/data\"").await;
+        }
         assert_eq!(read_all(cluster).await, "a");
     });
 }
