@@ -62,6 +62,8 @@ pub fn kind_of(path: &Path) -> String {
     };
     let mut kind = Vec::from_iter(names.iter().map(generalize));
     match names[0].rsplit_once('-') {
+        // A folder that was renamed holds what a partition's does.
+        _ if kind[0] == "*.stray" && names.len() > 1 => kind[0] = "<partition>".to_owned(),
         Some((_, "delete" | "future")) if names.len() > 1 => kind[0] = "<partition>".to_owned(),
         Some((_, suffix @ ("delete" | "future"))) => kind[0] = format!("<partition>-{suffix}"),
         Some((_, index)) if index.parse::<u32>().is_ok() => kind[0] = "<partition>".to_owned(),

@@ -147,8 +147,9 @@ fn most_complete(partition: &Partition, ends: &[(EpochEnd, NodeId)]) -> Option<(
     // In a log that recovery has cut, it may even be a flipped bit.
     let newest_among =
         |trusted: &[NodeId]| ends.iter().filter(|(_, id)| trusted.contains(id)).map(|(end, _)| end.epoch).max();
-    let trusted_epoch =
-        newest_among(&partition.intact_replicas).or_else(|| newest_among(&partition.last_known_replicas));
+    // Every log continues an empty one, so an intact log that is empty rules none out. Its files may have gone missing.
+    let intact_epoch = newest_among(&partition.intact_replicas).filter(Option::is_some);
+    let trusted_epoch = intact_epoch.or_else(|| newest_among(&partition.last_known_replicas));
     // Nor does its greater length, if a loss has been recorded since: that part may have been given up.
     let is_current =
         |end: &EpochEnd, id| partition.last_known_replicas.contains(id) || partition.lossy_epoch <= end.epoch;

@@ -128,7 +128,10 @@ impl Cluster {
     }
 
     fn report_in_epoch(&mut self, id: i32, epoch: i32, end_offset: i64) {
-        let end = EpochEnd { epoch: Some(LeaderEpoch(epoch)), end_offset: Offset(end_offset) };
+        self.report_end(id, EpochEnd { epoch: Some(LeaderEpoch(epoch)), end_offset: Offset(end_offset) });
+    }
+
+    fn report_end(&mut self, id: i32, end: EpochEnd) {
         let log = LogReport { leader_epoch: self.partition().leader_epoch, end, high_watermark: Offset(0) };
         self.decide(ReportLogs { broker: self.life(id), logs: vec![(FIRST, log)] }).unwrap();
     }
@@ -269,6 +272,17 @@ fn a_later_epoch_in_a_log_that_lost_its_tail_does_not_beat_an_intact_log() {
     cluster.report_in_epoch(1, 3, 51);
     cluster.report_in_epoch(2, 2, 100);
     assert_eq!(cluster.standing().0, 2);
+}
+
+#[test]
+fn an_intact_log_that_is_empty_does_not_beat_one_that_lost_only_its_tail() {
+    let mut cluster = Cluster::with_partition();
+    cluster.fence(&[3, 2, 1]);
+    cluster.restart(1, Stop::PowerCut);
+    cluster.restart(2, Stop::Killed);
+    cluster.report(1, 2);
+    cluster.report_end(2, EpochEnd::default());
+    assert_eq!(cluster.standing().0, 1);
 }
 
 #[test]

@@ -24,7 +24,8 @@ pub struct Recovered {
     /// The broker's epoch in each directory that has a marker of its last life.
     pub marked_epochs: BTreeMap<PathBuf, BrokerEpoch>,
     pub shortfalls: BTreeMap<PartitionId, Shortfall>,
-    /// Whether some directory cannot say how that life ended, so that a log which was not found may have been in it.
+    /// Whether a log that was not found may have existed: some directory cannot say how that life ended, or has a folder
+    /// that cannot be identified.
     pub may_lack_logs: bool,
 }
 
@@ -45,6 +46,8 @@ struct Found {
     commit_points: BTreeMap<PartitionId, Offset>,
     /// The copies that were on their way here from another directory.
     futures: Vec<(PartitionId, PathBuf)>,
+    /// Whether a partition's folder was set aside because nothing says whose it is.
+    has_unidentified_log: bool,
 }
 
 impl Found {
@@ -122,14 +125,25 @@ impl LogStore {
         let commit_points = directory.commit_points.load(disk)?;
         let known = KnownLogs::new(&saved, &commit_points);
         let commit_points = commit_points.iter().map(|point| (point.id, point.offset)).collect();
-        let mut found = Found { last_life, logs: Vec::new(), saved, commit_points, futures: Vec::new() };
+        let mut found = Found {
+            last_life,
+            logs: Vec::new(),
+            saved,
+            commit_points,
+            futures: Vec::new(),
+            has_unidentified_log: false,
+        };
         for entry in disk.list(path).during("list", path)? {
             if parse_passing_name(&entry, TRASH_SUFFIX).is_some() {
                 directory.state.lock().trash.push(path.join(&entry));
             }
             found.futures.extend(parse_passing_name(&entry, FUTURE_SUFFIX).map(|id| (id, path.join(&entry))));
             self.find_stray(directory, &entry)?;
-            let Some(name) = self.identify_log(directory, &entry, &known)? else { continue };
+            let strays_before = directory.state.lock().strays.len();
+            let Some(name) = self.identify_log(directory, &entry, &known)? else {
+                found.has_unidentified_log |= directory.state.lock().strays.len() > strays_before;
+                continue;
+            };
             let mut log = Log::new(&self.resources, path, name, defaults.clone());
             // The last life may have ended in a failed sync, which leaves pages in the cache that the disk never got.
             if last_life.is_none() {
@@ -151,7 +165,7 @@ impl LogStore {
         let mut recovered = Recovered {
             last_life,
             marked_epochs: all.iter().filter_map(marked_epoch).collect(),
-            may_lack_logs: !all.iter().all(|(_, found)| is_in_step(found)),
+            may_lack_logs: all.iter().any(|(_, found)| !is_in_step(found) || found.has_unidentified_log),
             ..Recovered::default()
         };
 
