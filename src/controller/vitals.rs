@@ -14,11 +14,21 @@ pub struct Vitals {
     applied_version: AtomicU64,
     is_stuck: AtomicBool,
     next_job: AtomicU64,
-    /// Oldest first.
-    jobs: Mutex<BTreeMap<u64, (&'static str, Instant)>>,
+    jobs: Mutex<BTreeMap<u64, Watched>>,
+    /// When any job last made progress.
+    last_progress: Mutex<Option<Instant>>,
     slow_disk_log: SlowDiskLog,
     /// When the control thread last showed that it runs.
     control_ran: Mutex<Option<Instant>>,
+}
+
+#[derive(Clone, Copy)]
+struct Watched {
+    what: &'static str,
+    /// When it began, or last made progress.
+    since: Instant,
+    /// Whether it may be waiting its turn behind other jobs.
+    is_queued: bool,
 }
 
 /// A job that is under way, until this is dropped.
@@ -31,9 +41,28 @@ const PROBE: &str = "every data thread";
 impl Vitals {
     /// `what` completes "… has been stuck".
     pub fn begin(self: &Arc<Self>, what: &'static str) -> Job {
+        self.add(Watched { what, since: Instant::now(), is_queued: false })
+    }
+
+    /// For a job that waits behind others, and so is not stuck while any of those makes progress.
+    pub fn enqueue(self: &Arc<Self>, what: &'static str) -> Job {
+        self.add(Watched { what, since: Instant::now(), is_queued: true })
+    }
+
+    fn add(self: &Arc<Self>, job: Watched) -> Job {
         let number = self.next_job.fetch_add(1, Relaxed);
-        self.jobs.lock().insert(number, (what, Instant::now()));
+        self.jobs.lock().insert(number, job);
         Job(self.clone(), number)
+    }
+
+    /// The job that has gone longest without progress, and since when.
+    fn longest_stalled(&self) -> Option<(&'static str, Instant)> {
+        let last_progress = *self.last_progress.lock();
+        let stalled_since = |job: &Watched| match last_progress {
+            Some(progress) if job.is_queued => job.since.max(progress),
+            _ => job.since,
+        };
+        self.jobs.lock().values().map(|job| (job.what, stalled_since(job))).min_by_key(|&(_, since)| since)
     }
 
     pub fn note_applied(&self, version: u64) {
@@ -84,8 +113,7 @@ impl Vitals {
             }
             sleep(timers.session_timeout).await;
             attention.tick(Instant::now());
-            let oldest = self.jobs.lock().values().next().copied();
-            let stuck = oldest.filter(|&(_, start)| attention.since(start) > timers.longest_stall());
+            let stuck = self.longest_stalled().filter(|&(_, start)| attention.since(start) > timers.longest_stall());
             if let (false, Some((what, start))) = (self.is_stuck.swap(stuck.is_some(), Relaxed), stuck) {
                 tracing::error!(
                     "{what} has been stuck for {:.0?}, so this broker lets itself be fenced",
@@ -96,11 +124,23 @@ impl Vitals {
     }
 }
 
+impl Job {
+    /// For when one of the job's steps has ended. A job with many steps on a slow disk is not stuck.
+    pub fn note_progress(&self, now: Instant) {
+        let Self(vitals, number) = self;
+        if let Some(job) = vitals.jobs.lock().get_mut(number) {
+            job.since = now;
+        }
+        let mut last_progress = vitals.last_progress.lock();
+        *last_progress = (*last_progress).max(Some(now));
+    }
+}
+
 impl Drop for Job {
     fn drop(&mut self) {
         let job = self.0.jobs.lock().remove(&self.1);
-        if let Some((what, start)) = job.filter(|&(what, _)| what != PROBE) {
-            self.0.slow_disk_log.note(what, start.elapsed());
+        if let Some(job) = job.filter(|job| job.what != PROBE) {
+            self.0.slow_disk_log.note(job.what, job.since.elapsed());
         }
     }
 }

@@ -57,6 +57,11 @@ pub trait Machine: Send + Sync {
     /// Changes whenever the page cache may have been lost. `None` if the system does not say.
     fn boot_id(&self) -> Option<String>;
 
+    /// The time as a blocking job sees it. The simulator runs a job in one step, and adds what its syncs have taken so far.
+    fn now_in_blocking_job(&self) -> tokio::time::Instant {
+        tokio::time::Instant::now()
+    }
+
     fn planted(&self) -> Planted {
         Planted::default()
     }
@@ -134,6 +139,10 @@ impl Host {
     /// Milliseconds since the Unix epoch. It may jump; measure durations with `tokio::time::Instant`.
     pub fn wall_clock_ms(&self) -> i64 {
         self.machine.wall_clock_ms()
+    }
+
+    pub fn now_in_blocking_job(&self) -> tokio::time::Instant {
+        self.machine.now_in_blocking_job()
     }
 
     pub fn random(&self) -> u64 {

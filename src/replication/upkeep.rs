@@ -61,7 +61,7 @@ async fn run(replicas: Replicas, mut stopped: oneshot::Receiver<()>) {
         if is_checkpoint_due {
             last_checkpoint = Instant::now();
         }
-        let (store, job) = (shared.store.clone(), shared.control.vitals.begin("a checkpoint"));
+        let (store, job) = (shared.store.clone(), shared.control.vitals.enqueue("a checkpoint"));
         let fatal = shared.control.fatal.clone();
         let tidy = move || {
             let _job = job;
@@ -90,7 +90,7 @@ async fn sync_all(
 ) -> DiskResult<()> {
     let (host, vitals) = (shared.host.clone(), shared.control.vitals.clone());
     let syncs = stream::iter(replicas).map(move |replica| {
-        let job = vitals.begin("a sync");
+        let job = vitals.enqueue("a sync");
         host.blocking(move || sync(&replica)).inspect(|_| drop(job))
     });
     syncs.buffer_unordered(CONCURRENT_SYNCS).boxed().fold(Ok(()), async |first, next| first.and(next)).await

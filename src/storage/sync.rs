@@ -236,9 +236,18 @@ impl Log {
 
 impl SyncJob {
     pub fn run(self) -> DiskResult<Synced> {
+        self.run_with_progress(|| ())
+    }
+
+    /// Calls `note_progress` after each file, since there may be any number of them.
+    pub fn run_with_progress(self, note_progress: impl Fn()) -> DiskResult<Synced> {
         let Self { resources, directory, .. } = &self;
         let disk = &resources.disk;
-        self.files.iter().try_for_each(|file| file.sync())?;
+        let replace = |path: PathBuf, content: &[u8]| disk.replace(&path, content).inspect(|()| note_progress());
+        for file in &self.files {
+            file.sync()?;
+            note_progress();
+        }
         if self.is_new_directory {
             LazyFile::new(resources, directory.join(TOPIC_ID_FILE)).sync()?;
             disk.sync_parent(directory)?;
@@ -247,22 +256,25 @@ impl SyncJob {
             disk.sync_dir(directory).during("sync", directory)?;
         }
         if let Some(epochs) = &self.epochs {
-            disk.replace(&directory.join(epochs::FILE_NAME), epochs)?;
+            replace(directory.join(epochs::FILE_NAME), epochs)?;
         }
         // Recovery takes a snapshot as proof that the aborts before it are saved.
         for (name, content) in &self.aborts {
             let path = offset_file(directory, *name, aborts::EXTENSION);
-            content.as_ref().map_or_else(|| disk.discard(&path), |content| disk.replace(&path, content))?;
+            match content {
+                Some(content) => replace(path, content)?,
+                None => disk.discard(&path)?,
+            }
         }
         // Before the snapshots too, or a crash could leave one with no way to tell that an abort file has gone missing.
         if let Some(manifest) = &self.manifest {
-            disk.replace(&directory.join(manifest::FILE_NAME), manifest)?;
+            replace(directory.join(manifest::FILE_NAME), manifest)?;
         }
         for (&offset, snapshot) in &self.promise.snapshots {
-            disk.replace(&offset_file(directory, offset, SNAPSHOT_EXTENSION), snapshot)?;
+            replace(offset_file(directory, offset, SNAPSHOT_EXTENSION), snapshot)?;
         }
         if let Some(marks) = &self.promise.marks {
-            disk.replace(&directory.join(marks::FILE_NAME), marks.render().as_bytes())?;
+            replace(directory.join(marks::FILE_NAME), marks.render().as_bytes())?;
         }
         for &offset in &self.obsolete_snapshots {
             disk.discard(&offset_file(directory, offset, SNAPSHOT_EXTENSION))?;

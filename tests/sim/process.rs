@@ -4,12 +4,14 @@ use std::any::Any;
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
 use floodmark_host::{BlockingJob, Machine, Plane, Planted, watch};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
 use crate::World;
@@ -116,15 +118,19 @@ impl Machine for Process {
         let run = async move {
             tokio::time::sleep(delay).await;
             stuck.wait_until(|&stuck| stuck != Some(plane)).await;
-            let before = device.lock().time_in_syncs;
+            device.lock().time_in_syncs = Duration::ZERO;
             let deliver_result = job();
-            let time_in_syncs = device.lock().time_in_syncs - before;
+            let time_in_syncs = std::mem::take(&mut device.lock().time_in_syncs);
             if !time_in_syncs.is_zero() {
                 tokio::time::sleep(time_in_syncs).await;
             }
             deliver_result();
         };
         self.spawn(plane, run.boxed());
+    }
+
+    fn now_in_blocking_job(&self) -> Instant {
+        Instant::now() + self.device.lock().time_in_syncs
     }
 
     fn wall_clock_ms(&self) -> i64 {

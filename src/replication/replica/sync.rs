@@ -108,6 +108,7 @@ impl Replica {
         if self.shared.control.fatal.reason().is_some() {
             return Ok(());
         }
+        let watched = self.shared.control.vitals.begin("a sync");
         let mut state = self.state.lock();
         if self.shared.store.is_offline(&state.log) {
             return Ok(());
@@ -123,7 +124,8 @@ impl Replica {
         drop(state);
 
         let began = Instant::now();
-        let synced = job.map(|job| job.run()).transpose()?;
+        let note_progress = || watched.note_progress(self.shared.host.now_in_blocking_job());
+        let synced = job.map(|job| job.run_with_progress(note_progress)).transpose()?;
 
         let mut state = self.state.lock();
         let synced_before = state.log.synced_records_end();

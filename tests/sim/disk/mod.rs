@@ -45,7 +45,7 @@ pub struct Device {
     pub syncs: usize,
     /// How long each sync of a file or a directory takes.
     pub(crate) sync_time: Duration,
-    /// The total time of all syncs so far.
+    /// The time that the syncs of the running job have taken.
     pub(crate) time_in_syncs: Duration,
     /// How many more changes it takes. After that it takes none, and calls `on_death`.
     pub(crate) changes_left: Option<u64>,

@@ -7,8 +7,8 @@ use floodmark_wire::NodeId;
 use kafka_protocol::messages::InitProducerIdRequest;
 use tokio::time::{Instant, sleep};
 
-use crate::on_cluster;
 use crate::requests::*;
+use crate::{CACHING, EVERY_BATCH_ROLLS, on_cluster};
 
 async fn write_to_leader(cluster: &Cluster, value: &str) {
     eventually("a write is acknowledged", async || {
@@ -131,4 +131,15 @@ fn sigterm_ends_a_node_whose_control_thread_is_stuck() {
             assert!(signalled.elapsed() < Duration::from_secs(5), "{:?}", signalled.elapsed());
         });
     }
+}
+
+#[test]
+fn a_slow_sync_of_many_segments_is_not_taken_for_a_stuck_disk() {
+    on_cluster(3, &[CACHING, EVERY_BATCH_ROLLS], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        (1..=3).for_each(|id| cluster.slow_down_disk(id, Duration::from_secs(2)));
+        produce_each(&mut cluster.connect(1).await, ALL, &["a"; 10]).await;
+        until_logged(cluster, "a sync took").await;
+        assert!(!cluster.world.log.contains("has been stuck"));
+    });
 }
