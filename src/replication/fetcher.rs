@@ -175,9 +175,13 @@ impl Fetching {
                     }
                     Outcome::Mismatch(mismatch) => {
                         let Some(replica) = replica else { continue };
-                        if shared.host.blocking(move || replica.reconcile(asked, mismatch)).await.is_err() {
-                            self.outbox.later.mark(partition);
-                        }
+                        let outbox = self.outbox.clone();
+                        // A truncation takes several syncs, for which the other partitions must not wait.
+                        drop(shared.host.blocking(move || {
+                            if replica.reconcile(asked, mismatch).is_err() {
+                                outbox.later.mark(partition);
+                            }
+                        }));
                     }
                 }
             }
