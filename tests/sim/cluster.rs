@@ -226,6 +226,18 @@ impl Cluster {
         process.kill().await;
     }
 
+    /// As a service manager does: SIGTERM, and kill -9 if the node still runs after `limit`.
+    pub async fn stop_within(&mut self, id: i32, limit: Duration) {
+        self.resume(id);
+        let Life { process, stop, exit } = self.node(id).life.take().unwrap();
+        drop(stop);
+        match timeout(limit, exit).await {
+            Ok(outcome) => assert_eq!(outcome, Ok(()), "node {id}"),
+            Err(_) => tracing::info!("node {id} has not stopped in time, and is killed"),
+        }
+        process.kill().await;
+    }
+
     /// As kill -9 does: the page cache survives, and the kernel closes the sockets.
     pub async fn kill(&mut self, id: i32) {
         let Life { process, stop: _never_sent, exit } = self.node(id).life.take().unwrap();

@@ -149,7 +149,8 @@ impl<'a> Nemesis<'a> {
         match fault {
             Stop => {
                 cluster.unstick_disk(id);
-                cluster.stop(id).await;
+                // On a slow disk the last syncs can take longer than the clients wait for this node to return.
+                cluster.stop_within(id, Duration::from_secs(30)).await;
             }
             Kill => cluster.kill(id).await,
             KillAtWork => cluster.kill_at_work(id).await,
