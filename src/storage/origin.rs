@@ -31,6 +31,8 @@ pub struct OriginLookup {
     snapshot: Option<(Offset, Snapshot)>,
     /// The segments between that snapshot and `end`.
     segments: Vec<Segment>,
+    /// Stands in if those files cannot be read. It lacks only producers of which the rest of the log has batches.
+    remembered: Producers,
     max_producers: usize,
 }
 
@@ -67,6 +69,7 @@ impl Log {
             end: EpochEnd { epoch: self.epochs.at(end_offset + -1), end_offset },
             snapshot,
             segments: self.segments.iter().filter(needs_replay).cloned().collect(),
+            remembered: self.producers.before(end_offset),
             max_producers: self.config.max_producers,
         }
     }
@@ -121,12 +124,14 @@ impl Log {
 }
 
 impl OriginLookup {
-    /// Blocks. Damage to what is deleted costs only the producers that it held, and is logged.
+    /// Blocks.
     pub fn run(self, now_ms: i64) -> DiskResult<Origin> {
         let mut producers = Producers::default();
         match self.rebuild(&mut producers, now_ms) {
             Err(error) if error.is_damage() => {
-                tracing::warn!("some producers from before offset {} are forgotten: {error}", self.end.end_offset);
+                let offset = self.end.end_offset;
+                tracing::warn!("the producers from before offset {offset} are taken from memory: {error}");
+                producers = self.remembered;
             }
             rebuilt => rebuilt?,
         }

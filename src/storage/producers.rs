@@ -136,6 +136,17 @@ impl Producers {
         self.all.values_mut().for_each(|producer| producer.open_from = None);
     }
 
+    /// The producers that remember a batch from before `offset`, each with those batches alone and no transaction.
+    pub fn before(&self, offset: Offset) -> Self {
+        let mut earlier = self.clone();
+        earlier.forget_transactions();
+        for producer in earlier.all.values_mut() {
+            producer.batches.retain(|batch| batch.written.end_offset <= offset);
+        }
+        earlier.all.retain(|_, producer| !producer.batches.is_empty());
+        earlier
+    }
+
     pub fn expire(&mut self, before_ms: i64) {
         self.all.retain(|_, producer| !producer.has_expired(before_ms));
     }

@@ -114,3 +114,22 @@ fn old_aborts_are_read_from_disk_and_are_still_found_after_a_restart_and_a_cut()
     sync(&mut log, true);
     assert_eq!(aborts(&disk.recover(2500), 0, 3000).len(), 1250);
 }
+
+#[test]
+fn a_copy_that_starts_afresh_gets_its_leaders_producers_though_their_snapshot_cannot_be_read() {
+    let disk = Disk::new(|config| config.max_index_bytes = 4);
+    let mut source = disk.log();
+    for producer in 0..3 {
+        copy_producers(&mut source, producer..producer + 1);
+    }
+    sync(&mut source, false);
+    source.raise_start(Offset(2));
+    for snapshot in disk.files(".snapshot") {
+        fs::write(disk.path(&snapshot), "damaged").unwrap();
+    }
+
+    let other_disk = Disk::new(|_| ());
+    let mut copy = other_disk.log();
+    copy.restart_at(&source.plan_origin().run(0).unwrap(), 0).unwrap();
+    assert_eq!([0, 1, 2].map(|producer| knows(&copy, producer)), [true, true, false]);
+}
