@@ -107,8 +107,8 @@ fn lost_logs(broker: NodeId, image: &Image) -> impl Iterator<Item = Finding> {
 fn kept_file(broker: NodeId, KeptFile { log, path, bytes }: &KeptFile) -> Finding {
     let message = format!(
         "Broker {broker} keeps {bytes} bytes of {log} aside in {path:?}. It removes the file once the log is sure to have \
-         those records again, which after an unclean election or a restore may be never. If you do not want them, delete \
-         the file."
+         those records again. After an unclean election or a restore it cannot be sure, and the file stays until you \
+         delete it."
     );
     finding("data_kept_aside", Some(log), message)
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use floodmark_config::Timers;
 use floodmark_metadata::decide::BrokerLife;
-use floodmark_storage::{BatchChecksum, Cleaned, Origin};
+use floodmark_storage::{Cleaned, Origin};
 use floodmark_wire::{EpochEnd, LeaderEpoch, Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
@@ -62,8 +62,8 @@ pub struct Position {
     pub demands: Demands,
     /// The last answer was corrupt, so the leader should check its own copy.
     pub doubts_leader: bool,
-    /// The follower asks for [`Mismatch::Unproven`], and is not to be counted until it has compared its last batch.
-    pub is_unproven: bool,
+    /// The follower asks for [`Mismatch::LastBatchChecksum`], and is not to be counted until it has compared its last batch.
+    pub must_compare_last_batch: bool,
 }
 
 /// What a leader wants of its followers besides copying. Each only grows within an epoch.
@@ -114,5 +114,5 @@ pub enum Mismatch {
     /// The follower's last epoch predates the leader's history, so it can trust only what it knows to be committed.
     Unplaced,
     /// The epochs match. This is the checksum of the leader's batch at the follower's last offset, unless that is deleted.
-    Unproven(Option<BatchChecksum>),
+    LastBatchChecksum(Option<u32>),
 }

@@ -1,8 +1,8 @@
 //! Keeping a restore of older metadata from deleting records.
 //!
 //! A backup may have a shorter retention than a topic was given since. So each broker notes the settings that it acts on,
-//! and after a restore it gives back to the controller those that keep more. Until then it deletes nothing, and reports no
-//! log, without which no partition gets a leader.
+//! and after a restore it has the controller change those that would delete more. Until then it deletes nothing, and
+//! reports no log, without which no partition gets a leader.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -19,38 +19,30 @@ use crate::replicas::Shared;
 use crate::retention_note::{LIMITS, RetentionNote, RetentionSettings};
 
 impl Shared {
-    /// False from a restore until this broker has given its retention settings back.
+    /// False from a restore until this broker has checked the restored settings against its note.
     pub fn may_delete_records(&self) -> bool {
         *self.restore_checked_ms.borrow() >= Some(self.control.feed.image().lineage.restored_ms())
     }
 }
 
-/// Keeps the note up to date, for as long as it runs.
+/// Keeps the note up to date, and defends it after each restore, for as long as it runs.
 pub async fn run(replicas: Replicas) {
     let shared = &replicas.shared;
     let (image, mut updates) = shared.control.feed.updates();
     let mut update = Update { image, changes: None };
-    let mut note = load(shared).await;
+    let stored = load(shared).await;
+    let mut note = stored.iter().flatten().max_by_key(|note| (note.since.restored_ms, note.since.version)).cloned();
     // A directory may be new, or have lost its file.
-    let mut is_unsaved = true;
+    let mut is_unsaved = stored.iter().any(|each| *each != note);
     loop {
-        let image = &update.image;
-        let restored_over = note.as_ref().filter(|note| image.is_restored_since(note.since));
-        let is_restored = restored_over.is_some();
-        if let Some(newer) = restored_over.filter(|note| !image.descends_from(note.since)) {
-            give_back(&replicas, &newer.settings).await;
-            // The note must not pass through the backup's settings on its way to those that were given back.
+        if let Some(newer) = note.as_ref().filter(|note| note.is_undone_by(&update.image)) {
+            protect_records(&replicas, &newer.settings).await;
+            // The note must not pass through the backup's settings on its way to the corrected ones.
             while let Ok(next) = updates.try_recv() {
                 update = Update { image: next.image, changes: None };
             }
         }
-        if let Some(position) = update.image.position() {
-            let note = note.get_or_insert(RetentionNote { since: position, settings: RetentionSettings::default() });
-            if follow(shared, &mut note.settings, &update) || is_restored {
-                note.since = position;
-                is_unsaved = true;
-            }
-        }
+        is_unsaved |= update_note(shared, &mut note, &update);
         shared.restore_checked_ms.send_if_different(Some(update.image.lineage.restored_ms()));
         if let Some(note) = note.as_ref().filter(|_| is_unsaved && updates.is_empty()) {
             is_unsaved = !save(shared, note.clone()).await;
@@ -60,8 +52,20 @@ pub async fn run(replicas: Replicas) {
     }
 }
 
+/// Returns whether the note has changed.
+fn update_note(shared: &Shared, note: &mut Option<RetentionNote>, update: &Update) -> bool {
+    let Some(position) = update.image.position() else { return false };
+    let is_new = note.as_ref().is_none_or(|note| update.image.is_restored_since(note.since));
+    let note = note.get_or_insert(RetentionNote { since: position, settings: RetentionSettings::default() });
+    let has_changed = update_settings(shared, &mut note.settings, update) || is_new;
+    if has_changed {
+        note.since = position;
+    }
+    has_changed
+}
+
 /// Brings `settings` into line with an update, and returns whether that has changed them.
-fn follow(shared: &Shared, settings: &mut RetentionSettings, Update { image, changes }: &Update) -> bool {
+fn update_settings(shared: &Shared, settings: &mut RetentionSettings, Update { image, changes }: &Update) -> bool {
     let topic_of = |change: &Change| match change {
         Change::Put(Record::Topic(topic)) => Some(topic.id),
         Change::RemoveTopic(id) => Some(*id),
@@ -83,8 +87,8 @@ fn follow(shared: &Shared, settings: &mut RetentionSettings, Update { image, cha
     has_changed
 }
 
-/// Ends once the replicas act on what was given back.
-async fn give_back(replicas: &Replicas, noted: &RetentionSettings) {
+/// Changes each restored setting that would delete records which `noted` kept. Ends once the replicas act on the changes.
+async fn protect_records(replicas: &Replicas, noted: &RetentionSettings) {
     let shared = &replicas.shared;
     let mut images = replicas.images();
     let restored_ms = shared.control.feed.image().lineage.restored_ms();
@@ -99,7 +103,7 @@ async fn give_back(replicas: &Replicas, noted: &RetentionSettings) {
             match shared.link.submit(AlterSettings { subject, replaces_all: false, edits, validate_only: false }).await
             {
                 Ok(((), version)) => images.wait_until(|image| image.version >= version).await,
-                Err(refusal) => tracing::error!("{name} of the topic {} cannot be set back: {refusal}", topic.name),
+                Err(refusal) => tracing::error!("{name} of the topic {} cannot be changed: {refusal}", topic.name),
             }
         }
     }
@@ -115,30 +119,31 @@ fn edits_for(shared: &Shared, noted: &RetentionSettings, image: &Image, topic: &
         let former = noted.value(setting, topic.id, node);
         let (restored, _) = setting.resolve(sources);
         let edit = if name == CLEANUP_POLICY.setting.name {
-            let has_new_policy = split_list(&restored).any(|policy| split_list(&former).all(|old| old != policy));
-            has_new_policy.then(|| Edit::Set(former.clone()))
+            // No policy is put back: this broker may have been down while it was given up, and it would delete records.
+            let (shared_policies, new_policies): (Vec<_>, Vec<_>) =
+                split_list(&restored).partition(|&policy| split_list(&former).any(|old| old == policy));
+            (!new_policies.is_empty()).then(|| Edit::Restrict(shared_policies.join(",")))
         } else {
             (as_limit(&restored) < as_limit(&former)).then(|| Edit::Raise(former.clone()))
         };
-        if let Some(edit) = edit {
+        if let Some(edit @ (Edit::Restrict(value) | Edit::Raise(value))) = &edit {
             tracing::warn!(
-                "the restored metadata gives the topic {} {name}={restored}, which would delete records that it has kept; \
-                 it is set back to {former}",
+                "the restored metadata gives the topic {} {name}={restored}, which would delete records that \
+                 {name}={former} has kept; it is changed to {value:?}",
                 topic.name
             );
-            edits.push((name, edit));
+            edits.push((name, edit.clone()));
         }
     }
     edits
 }
 
-/// The newest note in any directory.
-async fn load(shared: &Arc<Shared>) -> Option<RetentionNote> {
+/// The note in each directory that works.
+async fn load(shared: &Arc<Shared>) -> Vec<Option<RetentionNote>> {
     let owned = shared.clone();
     let load = move || {
         let working = owned.store.directories().filter(|&(_, works)| works);
-        let notes = working.filter_map(|(path, _)| RetentionNote::load(&*owned.host.disk, path));
-        notes.max_by_key(|note| (note.since.restored_ms, note.since.version))
+        working.map(|(path, _)| RetentionNote::load(&*owned.host.disk, path)).collect()
     };
     shared.host.blocking(load).await
 }

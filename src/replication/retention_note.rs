@@ -30,7 +30,7 @@ pub struct RetentionSettings {
 }
 
 /// It is stored, so it never changes.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RetentionNote {
     /// The metadata in which the broker first saw these settings.
     pub since: MetadataPosition,
@@ -79,6 +79,11 @@ fn about_retention(overrides: &Overrides) -> Overrides {
 }
 
 impl RetentionNote {
+    /// Whether `image` was restored from a backup that is older than these settings.
+    pub fn is_undone_by(&self, image: &Image) -> bool {
+        image.is_restored_since(self.since) && !image.descends_from(self.since)
+    }
+
     /// `None` if the file is missing or damaged. Blocks.
     pub fn load(disk: &(dyn Disk + 'static), directory: &Path) -> Option<Self> {
         let bytes = disk.read(&directory.join(FILE_NAME), MAX_FILE_BYTES).ok()??;

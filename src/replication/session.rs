@@ -197,11 +197,11 @@ impl Session<'_> {
                     }
                     Err(_) => self.failed.push(partition),
                 },
-                Served::Unproven => {
+                Served::NeedsChecksum => {
                     let last_offset = position.end.end_offset + -1;
                     match self.replicas.shared.host.blocking(move || replica.checksum_at(last_offset)).await {
                         Ok(checksum) => {
-                            answer(Outcome::Mismatch(Mismatch::Unproven(checksum)));
+                            answer(Outcome::Mismatch(Mismatch::LastBatchChecksum(checksum)));
                             self.standing.remove(&partition);
                         }
                         Err(_) => self.failed.push(partition),

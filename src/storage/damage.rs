@@ -7,6 +7,7 @@ use floodmark_host::DiskResult;
 use floodmark_wire::Offset;
 
 use crate::Log;
+use crate::kept::Replacement;
 use crate::producers::Producers;
 
 /// From the first unreadable offset of one segment to its last.
@@ -38,10 +39,24 @@ impl Log {
     /// Takes the segment that holds `offset`, and all after it, out of the log. Their files are kept until the log has
     /// their records again. The terms are those of [`Self::truncate`].
     pub fn set_aside_from(&mut self, offset: Offset, now_ms: i64) -> DiskResult<()> {
+        self.take_out_from(self.segment_index(offset), Replacement::SameRecords, now_ms)
+    }
+
+    /// Takes every segment out of a log that may be from another history than its leader's, and keeps their files.
+    /// The terms are those of [`Self::truncate`].
+    pub fn keep_all_aside(&mut self, now_ms: i64) -> DiskResult<()> {
+        self.take_out_from(0, Replacement::OtherRecords, now_ms)
+    }
+
+    fn take_out_from(&mut self, mut first: usize, replacement: Replacement, now_ms: i64) -> DiskResult<()> {
         self.void_reads();
-        let mut first = self.segment_index(offset);
         loop {
-            self.take_out_from(first)?;
+            let first_offset = self.first_offset();
+            self.keep_segments_from(first, replacement)?;
+            if self.segments.is_empty() {
+                self.producers = Producers::default();
+                self.roll(first_offset)?;
+            }
             let end_offset = self.end_offset();
             self.unsynced.note_cut(end_offset);
             match self.restore_state(end_offset, now_ms).map_err(|failure| failure.into_error()) {
@@ -50,20 +65,6 @@ impl Log {
                 restored => return restored,
             }
         }
-    }
-
-    /// Newest first, so that a crash halfway leaves a prefix of the log.
-    fn take_out_from(&mut self, first: usize) -> DiskResult<()> {
-        let first_offset = self.first_offset();
-        while let Some(newest) = self.segments[first..].last().cloned() {
-            self.keep_segment(&newest, Some(newest.end_offset))?;
-            self.segments.pop();
-        }
-        if self.segments.is_empty() {
-            self.producers = Producers::default();
-            self.roll(first_offset)?;
-        }
-        Ok(())
     }
 
     fn segment_index(&self, offset: Offset) -> usize {

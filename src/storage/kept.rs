@@ -25,6 +25,15 @@ pub(crate) struct KeptFile {
     end: Option<(Option<LeaderEpoch>, Option<Offset>)>,
 }
 
+/// What the log will hold in place of the records that are kept aside.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Replacement {
+    /// A file can go once the log has its offsets again, in the same epoch.
+    SameRecords,
+    /// The same offsets and epoch prove nothing, so a file's name gives no end offset.
+    OtherRecords,
+}
+
 /// What a replica knows of its partition, by which kept files are judged.
 #[derive(Clone, Copy, Debug)]
 pub struct Completeness {
@@ -90,8 +99,18 @@ impl Log {
         segment.files().iter().try_for_each(|file| file.remove())
     }
 
-    /// Like [`Self::truncate`], but the records that go are kept aside. Their files name no end offset, since the records
-    /// that take their place may have the same offsets and epoch.
+    /// Takes the segments from index `first` on out of the log. The newest goes first, so that a crash halfway leaves a
+    /// prefix of the log.
+    pub(crate) fn keep_segments_from(&mut self, first: usize, replacement: Replacement) -> DiskResult<()> {
+        while let Some(newest) = self.segments[first..].last().cloned() {
+            let end_offset = (replacement == Replacement::SameRecords).then_some(newest.end_offset);
+            self.keep_segment(&newest, end_offset)?;
+            self.segments.pop();
+        }
+        Ok(())
+    }
+
+    /// Like [`Self::truncate`], but the records that go are kept aside, since other records may take their place.
     pub fn truncate_and_keep(&mut self, offset: Offset, now_ms: i64) -> DiskResult<()> {
         let index = self.segments.partition_point(|segment| segment.end_offset <= offset);
         if let Some(segment) = self.segments.get(index).cloned() {
@@ -106,10 +125,7 @@ impl Log {
                 self.keep_tail(&segment.log, position..segment.size, first_offset)?;
             }
             self.void_reads();
-            while let Some(newest) = self.segments[index + 1..].last().cloned() {
-                self.keep_segment(&newest, None)?;
-                self.segments.pop();
-            }
+            self.keep_segments_from(index + 1, Replacement::OtherRecords)?;
         }
         self.truncate(offset, now_ms)
     }

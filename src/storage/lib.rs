@@ -48,7 +48,7 @@ pub use log::{Log, LogName};
 pub use marks::Cleaned;
 pub use origin::{Origin, OriginLookup};
 pub use producers::{Producer, Sequence, Written};
-pub use read::{BatchChecksum, ChecksumLookup, DiskRead, Fetched, Read, ReadRange, TimeLookup, TimedOffset};
+pub use read::{ChecksumLookup, DiskRead, Fetched, Read, ReadRange, TimeLookup, TimedOffset};
 pub use recovery::{Condition, Expected};
 pub use retention::Removal;
 pub use store::{LogStore, Recovered, Relocation, Shortfall, Stray, StrayReason, parse_log_directory};

@@ -31,8 +31,6 @@ pub struct OriginLookup {
     snapshot: Option<(Offset, Snapshot)>,
     /// The segments between that snapshot and `end`.
     segments: Vec<Segment>,
-    /// Stands in if those files cannot be read. It lacks only producers of which the rest of the log has batches.
-    remembered: Producers,
     max_producers: usize,
 }
 
@@ -66,12 +64,22 @@ impl Log {
         };
         OriginLookup {
             disk: self.resources.disk.clone(),
-            end: EpochEnd { epoch: self.epochs.at(end_offset + -1), end_offset },
+            end: self.origin_end(),
             snapshot,
             segments: self.segments.iter().filter(needs_replay).cloned().collect(),
-            remembered: self.producers.before(end_offset),
             max_producers: self.config.max_producers,
         }
+    }
+
+    /// Stands in when an [`OriginLookup`] meets damage. It lacks only producers of which the rest of the log has batches.
+    pub fn origin_from_memory(&self) -> Origin {
+        let end = self.origin_end();
+        Origin { end, producers: self.producers.before(end.end_offset).encode() }
+    }
+
+    fn origin_end(&self) -> EpochEnd {
+        let end_offset = self.first_live_offset();
+        EpochEnd { epoch: self.epochs.at(end_offset + -1), end_offset }
     }
 
     /// Whether removing the deleted segments would lose producers, unless [`Self::keep_origin`] comes first.
@@ -127,22 +135,10 @@ impl OriginLookup {
     /// Blocks.
     pub fn run(self, now_ms: i64) -> DiskResult<Origin> {
         let mut producers = Producers::default();
-        match self.rebuild(&mut producers, now_ms) {
-            Err(error) if error.is_damage() => {
-                let offset = self.end.end_offset;
-                tracing::warn!("the producers from before offset {offset} are taken from memory: {error}");
-                producers = self.remembered;
-            }
-            rebuilt => rebuilt?,
-        }
-        Ok(Origin { end: self.end, producers: producers.encode() })
-    }
-
-    fn rebuild(&self, producers: &mut Producers, now_ms: i64) -> DiskResult<()> {
         let mut from = Offset(0);
         if let Some((offset, snapshot)) = &self.snapshot {
             from = *offset;
-            *producers = match snapshot {
+            producers = match snapshot {
                 Snapshot::Unsaved(content) => Producers::decode(content, now_ms).unwrap_or_default(),
                 Snapshot::Saved(path) => {
                     let content = self.disk.read(path, MAX_FILE_BYTES)?.unwrap_or_default();
@@ -153,13 +149,13 @@ impl OriginLookup {
         }
         for segment in &self.segments {
             let mut replay = Replay::new(segment, from);
-            while let Some(replayed) = replay.next(producers)? {
+            while let Some(replayed) = replay.next(&producers)? {
                 if let Replayed::Batch(header, marker) = replayed {
                     producers.observe(&header, marker, segment.written_ms.min(now_ms));
                     producers.limit_to(self.max_producers);
                 }
             }
         }
-        Ok(())
+        Ok(Origin { end: self.end, producers: producers.encode() })
     }
 }

@@ -6,7 +6,6 @@ use bytes::Bytes;
 use floodmark_host::{DiskResult, FileRange, IoContext, Loan, OpenMode, Payload};
 use floodmark_wire::records::BatchHeader;
 use floodmark_wire::{LeaderEpoch, Offset};
-use serde::{Deserialize, Serialize};
 
 use crate::ONCE_ACCEPTED;
 use crate::epochs::Epochs;
@@ -74,14 +73,6 @@ pub struct TimeLookup {
 pub struct ChecksumLookup {
     segment: Segment,
     offset: Offset,
-    compacted_end: Offset,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct BatchChecksum {
-    pub value: u32,
-    /// Whether compaction may have changed the batch since it was produced.
-    pub may_be_compacted: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -134,7 +125,7 @@ impl Log {
     pub fn find_checksum(&self, offset: Offset) -> Option<ChecksumLookup> {
         let segment =
             self.segments.iter().rfind(|segment| (segment.base_offset..segment.end_offset).contains(&offset))?;
-        Some(ChecksumLookup { segment: segment.clone(), offset, compacted_end: self.compacted_end() })
+        Some(ChecksumLookup { segment: segment.clone(), offset })
     }
 
     fn live_segments(&self) -> impl Iterator<Item = &Segment> {
@@ -229,11 +220,11 @@ fn without_fillers(mut verified: &[u8]) -> Bytes {
 
 impl ChecksumLookup {
     /// May wait for the device.
-    pub fn run(&self) -> DiskResult<BatchChecksum> {
-        let Self { segment, offset, compacted_end } = self;
+    pub fn run(&self) -> DiskResult<u32> {
+        let Self { segment, offset } = self;
         let found = segment.scan_from(*offset, Access::Blocking)?.next().transpose()?;
         let (_, header) = found.ok_or_else(|| segment.damaged(format!("offset {offset} is missing")))?;
-        Ok(BatchChecksum { value: header.checksum, may_be_compacted: offset < compacted_end || header.is_empty() })
+        Ok(header.checksum)
     }
 }
 

@@ -1,6 +1,7 @@
 //! A cluster of simulated machines: starting and stopping its nodes, and looking at them.
 
 use std::collections::BTreeMap;
+use std::future::pending;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -220,20 +221,22 @@ impl Cluster {
 
     /// Sends SIGTERM, and leaves stuck whatever is stuck.
     pub async fn stop_without_resuming(&mut self, id: i32) {
-        let Life { process, stop, exit } = self.node(id).life.take().unwrap();
-        drop(stop);
-        assert_eq!(exit.await, Ok(()), "node {id}");
-        process.kill().await;
+        self.terminate(id, pending()).await;
     }
 
     /// As a service manager does: SIGTERM, and kill -9 if the node still runs after `limit`.
     pub async fn stop_within(&mut self, id: i32, limit: Duration) {
         self.resume(id);
+        self.terminate(id, sleep(limit)).await;
+    }
+
+    async fn terminate(&mut self, id: i32, time_to_kill: impl Future<Output = ()>) {
         let Life { process, stop, exit } = self.node(id).life.take().unwrap();
         drop(stop);
-        match timeout(limit, exit).await {
-            Ok(outcome) => assert_eq!(outcome, Ok(()), "node {id}"),
-            Err(_) => tracing::info!("node {id} has not stopped in time, and is killed"),
+        tokio::select! {
+            biased;
+            outcome = exit => assert_eq!(outcome, Ok(()), "node {id}"),
+            () = time_to_kill => tracing::info!("node {id} has not stopped in time, and is killed"),
         }
         process.kill().await;
     }

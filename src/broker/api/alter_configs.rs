@@ -103,7 +103,9 @@ fn log_level((name, edit): &(String, Edit)) -> Result<(&str, Option<&str>), ApiE
     match edit {
         Edit::Set(level) | Edit::Raise(level) => Ok((name, Some(level))),
         Edit::Delete => Ok((name, None)),
-        Edit::Append(_) | Edit::Subtract(_) => Err(invalid(format!("The level of {name} is not a list."))),
+        Edit::Append(_) | Edit::Subtract(_) | Edit::Restrict(_) => {
+            Err(invalid(format!("The level of {name} is not a list.")))
+        }
     }
 }
 

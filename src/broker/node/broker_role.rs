@@ -17,7 +17,8 @@ use floodmark_wire::{BrokerEpoch, ErrorCode, IncarnationId, NodeId, Offset};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::identity::Identity;
-use super::losses::{losses, missing_logs, outdated_directories, report_lost_logs};
+use super::losses::{losses, missing_logs, report_lost_logs};
+use super::older_copies::OlderCopies;
 use super::{Bound, NodeError, advertised};
 use crate::broker::Broker;
 use crate::{Loggers, connection};
@@ -89,6 +90,7 @@ impl BrokerRole {
         let missing = missing_logs(&self.recovered, &image, id);
         let mut directories = identity.log_directory_ids();
         let older_copies = self.find_older_copies(identity, last_registered);
+        older_copies.report();
         // One that has failed may come back whole, and cannot say which it is. Those that work must show that they are
         // the same disks.
         if self.store.directories().any(|(_, works)| !works) && previous.iter().any(|old| directories.contains(old)) {
@@ -128,8 +130,8 @@ impl BrokerRole {
         let Recovered { logs, shortfalls, .. } = &mut self.recovered;
         let found = |(log, high_watermark): (Log, Offset)| {
             let is_shorter = matches!(shortfalls.get(&log.name().id), Some(Shortfall::Lost { .. }));
-            let is_in_older_copy = older_copies.iter().any(|path| path == log.data_directory());
-            FoundLog { log, high_watermark, may_be_older_copy: has_older_marker || is_in_older_copy || is_shorter }
+            let may_be_older_copy = has_older_marker || older_copies.holds(&log) || is_shorter;
+            FoundLog { log, high_watermark, may_be_older_copy }
         };
         let mut logs = Vec::from_iter(logs.drain(..).map(found));
         let offline = missing.into_iter().filter_map(|name| self.store.create_offline(name, self.defaults.clone()));
@@ -149,27 +151,20 @@ impl BrokerRole {
         Ok(())
     }
 
-    /// The log directories that are known to have been put back from a copy.
-    fn find_older_copies(&self, identity: &Identity, last_registered: Option<BrokerEpoch>) -> Vec<PathBuf> {
-        // A directory that has failed may hold the note that another missed the last life by failing itself.
+    fn find_older_copies(&self, identity: &Identity, last_registered: Option<BrokerEpoch>) -> OlderCopies {
+        // A directory that was offline for the whole last life looks like an older copy. Only the other directories
+        // record that outage, so all of them must be readable.
         let has_every_directory = self.store.directories().all(|(_, works)| works);
         let mut older_copies = match last_registered {
             Some(epoch) if has_every_directory => {
-                outdated_directories(&self.recovered, &identity.noted_versions, epoch)
+                OlderCopies::from_before(epoch, &self.recovered, &identity.noted_positions)
             }
-            _ => Vec::new(),
+            _ => OlderCopies::default(),
         };
         let config = &self.control.config;
         let shares_voters_directory = config.log_dirs.contains(&config.metadata_dir);
-        if shares_voters_directory && self.link.has_voter_gone_back() && !older_copies.contains(&config.metadata_dir) {
-            older_copies.push(config.metadata_dir.clone());
-        }
-        for path in &older_copies {
-            tracing::error!(
-                "{} is an older copy, and lacks what this broker has stored since; no replica in it can be elected until \
-                 it has caught up",
-                path.display()
-            );
+        if shares_voters_directory && self.link.has_voter_gone_back() {
+            older_copies.add(&config.metadata_dir);
         }
         older_copies
     }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use floodmark_config::NodeConfig;
 use floodmark_controller::{Control, Link};
 use floodmark_host::Host;
+use floodmark_metadata::MetadataPosition;
 use floodmark_metadata::decide::GenerateNodeId;
 use floodmark_storage::{DataDirs, DirectoryError};
 use floodmark_wire::{ClusterId, DirectoryId, NodeId};
@@ -18,8 +19,8 @@ use super::{NodeError, lineage_file};
 pub struct Identity {
     control: Control,
     directories: Arc<Mutex<DataDirs>>,
-    /// The version of the metadata that each log directory had noted before this start.
-    pub noted_versions: BTreeMap<PathBuf, u64>,
+    /// The newest metadata that each log directory had noted before this start.
+    pub noted_positions: BTreeMap<PathBuf, MetadataPosition>,
 }
 
 impl Identity {
@@ -39,16 +40,16 @@ impl Identity {
             control.peers.join_cluster(id);
         }
         let directories = Arc::new(Mutex::new(directories));
-        let mut identity = Self { control: control.clone(), directories, noted_versions: BTreeMap::new() };
+        let mut identity = Self { control: control.clone(), directories, noted_positions: BTreeMap::new() };
         let disk = control.host.disk.clone();
         let log_directories = identity.working_log_directories();
         let id = identity.node_id();
         let load = move || {
-            let acted_on = lineage_file::load(&*disk, &log_directories, id);
-            (acted_on, lineage_file::noted_versions(&*disk, &log_directories))
+            let noted = lineage_file::load(&*disk, &log_directories);
+            (lineage_file::acted_on(&*disk, &log_directories, &noted, id), noted)
         };
-        let (acted_on, noted_versions) = control.host.blocking(load).await;
-        identity.noted_versions = noted_versions;
+        let (acted_on, noted_positions) = control.host.blocking(load).await;
+        identity.noted_positions = noted_positions;
         control.feed.resume_from(acted_on);
         Ok(identity)
     }

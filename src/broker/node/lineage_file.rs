@@ -24,10 +24,20 @@ const FILE_NAME: &str = "metadata-lineage";
 const CONTENT_BYTES: usize = 60;
 const SYNC_INTERVAL: Duration = Duration::from_secs(5);
 
+/// The position that each of `directories` has noted, if any. Blocks.
+pub fn load(disk: &(dyn Disk + 'static), directories: &[PathBuf]) -> BTreeMap<PathBuf, MetadataPosition> {
+    let note_of = |directory: &PathBuf| Some((directory.clone(), read(disk, &directory.join(FILE_NAME))?));
+    directories.iter().filter_map(note_of).collect()
+}
+
 /// The newest metadata that the log directories of broker `id` show it to have acted on. Blocks.
-pub fn load(disk: &(dyn Disk + 'static), directories: &[PathBuf], id: Option<NodeId>) -> Option<ActedOn> {
-    let positions = directories.iter().filter_map(|directory| read(disk, &directory.join(FILE_NAME)));
-    if let Some(newest) = positions.max_by_key(|position| (position.restored_ms, position.version)) {
+pub fn acted_on(
+    disk: &(dyn Disk + 'static),
+    directories: &[PathBuf],
+    noted: &BTreeMap<PathBuf, MetadataPosition>,
+    id: Option<NodeId>,
+) -> Option<ActedOn> {
+    if let Some(&newest) = noted.values().max_by_key(|position| (position.restored_ms, position.version)) {
         return Some(ActedOn::Position(newest));
     }
     let epoch = directories.iter().filter_map(|directory| last_broker_epoch(disk, directory)).max();
@@ -38,15 +48,13 @@ pub fn load(disk: &(dyn Disk + 'static), directories: &[PathBuf], id: Option<Nod
     id.filter(|_| was_registered).map(|id| ActedOn::Registration(id, epoch.unwrap_or_default()))
 }
 
-/// The version of the metadata in each of `directories` that has a note. Blocks.
-pub fn noted_versions(disk: &(dyn Disk + 'static), directories: &[PathBuf]) -> BTreeMap<PathBuf, u64> {
-    let version = |directory: &PathBuf| Some((directory.clone(), read(disk, &directory.join(FILE_NAME))?.version));
-    directories.iter().filter_map(version).collect()
-}
-
 fn read(disk: &(dyn Disk + 'static), path: &Path) -> Option<MetadataPosition> {
     let bytes = disk.read(path, 1 << 16).ok()??;
-    decode(&bytes)
+    let position = decode(&bytes);
+    if position.is_none() {
+        tracing::info!("{} is damaged, and will be written again", path.display());
+    }
+    position
 }
 
 fn encode(position: MetadataPosition) -> Vec<u8> {

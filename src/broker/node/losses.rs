@@ -1,12 +1,13 @@
 //! What a broker that starts may lack of the data of its last life.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 
 use floodmark_metadata::decide::MAX_PARTITIONS_PER_DECISION;
 use floodmark_metadata::{Image, Loss, Losses};
 use floodmark_storage::{Ending, LogName, Recovered, Shortfall};
-use floodmark_wire::{BrokerEpoch, DirectoryId, NodeId};
+use floodmark_wire::{DirectoryId, NodeId};
+
+use super::older_copies::OlderCopies;
 
 /// The replicas of broker `id` for which no log was found. Each was never written to, or was in a directory that is
 /// gone, and nothing says which.
@@ -22,7 +23,7 @@ pub fn losses(
     missing: &[LogName],
     previous: &[DirectoryId],
     present: &[DirectoryId],
-    older_copies: &[PathBuf],
+    older_copies: &OlderCopies,
 ) -> Losses {
     let mut of_all_logs = match recovered.last_life.map(|life| life.ending) {
         Some(Ending::Clean) => None,
@@ -32,9 +33,8 @@ pub fn losses(
     };
     let loss_of = |shortfall: &Shortfall| if *shortfall == Shortfall::Torn { Loss::Unknown } else { Loss::Certain };
     let mut of_found = BTreeMap::from_iter(recovered.shortfalls.iter().map(|(&id, short)| (id, loss_of(short))));
-    let outdated =
-        recovered.logs.iter().filter(|(log, _)| older_copies.iter().any(|path| path == log.data_directory()));
-    of_found.extend(outdated.map(|(log, _)| (log.name().id, Loss::Certain)));
+    let in_older_copies = recovered.logs.iter().filter(|(log, _)| older_copies.holds(log));
+    of_found.extend(in_older_copies.map(|(log, _)| (log.name().id, Loss::Certain)));
     let mut some = Vec::from_iter(of_found);
     let of_missing = match older_copies.is_empty() && previous.iter().all(|directory| present.contains(directory)) {
         true => recovered.may_lack_logs.then_some(Loss::Unknown),
@@ -46,19 +46,6 @@ pub fn losses(
     some.sort_by_key(|&(_, loss)| std::cmp::Reverse(loss));
     of_all_logs = of_all_logs.max(some.get(MAX_PARTITIONS_PER_DECISION).map(|&(_, loss)| loss));
     Losses { of_all_logs, of_some_logs: some.into_iter().take(MAX_PARTITIONS_PER_DECISION).collect() }
-}
-
-/// The directories that are copies from before the broker's last registration. Both the marker of their last life and
-/// their note of the metadata must say so, since one file alone may have been put back.
-pub fn outdated_directories(
-    recovered: &Recovered,
-    noted_versions: &BTreeMap<PathBuf, u64>,
-    registered: BrokerEpoch,
-) -> Vec<PathBuf> {
-    // A broker's epoch is the version at which it registered.
-    let is_note_older = |path: &PathBuf| noted_versions.get(path).is_some_and(|&noted| noted < registered.0 as u64);
-    let outdated = recovered.marked_epochs.iter().filter(|&(path, &epoch)| epoch < registered && is_note_older(path));
-    outdated.map(|(path, _)| path.clone()).collect()
 }
 
 /// Only now is it known which of them were simply deleted.

@@ -4,6 +4,7 @@ mod broker_role;
 mod identity;
 mod lineage_file;
 mod losses;
+mod older_copies;
 mod restore;
 
 use std::collections::BTreeMap;

@@ -150,7 +150,7 @@ fn most_complete(partition: &Partition, ends: &[(EpochEnd, NodeId)]) -> Option<(
     // Every log continues an empty one, so an intact log that is empty rules none out. Its files may have gone missing.
     let intact_epoch = newest_among(&partition.intact_replicas).filter(Option::is_some);
     let trusted_epoch = intact_epoch.or_else(|| newest_among(&partition.last_known_replicas));
-    // Nor does its greater length, if a loss has been recorded since: that part may have been given up.
+    // A longer log is no better if a loss has been recorded since its last epoch: the extra part may have been given up.
     let is_current =
         |end: &EpochEnd, id| partition.last_known_replicas.contains(id) || partition.lossy_epoch <= end.epoch;
     let candidates =

@@ -40,6 +40,8 @@ pub enum Edit {
     Subtract(String),
     /// Sets a limit, unless it is overridden with a larger one.
     Raise(String),
+    /// Sets a list, less any items that its override lacks.
+    Restrict(String),
 }
 
 /// The value of a limit such as `retention.ms`, in which -1 stands for none.
@@ -117,6 +119,13 @@ impl Edit {
                 return Ok(());
             }
             Self::Set(value) | Self::Raise(value) => value,
+            Self::Restrict(allowed) => {
+                let mut remaining = items(&allowed);
+                if let Some(old) = overrides.get(&name) {
+                    remaining.retain(|item| items(old).contains(item));
+                }
+                remaining.join(",")
+            }
             Self::Delete => {
                 overrides.remove(&name);
                 return Ok(());

@@ -77,7 +77,7 @@ impl Replica {
         drop(state.log.roll_if_spent());
         let lookup = state.log.lacks_origin_snapshot().then(|| state.log.plan_origin());
         drop(state);
-        if let Some(Ok(origin)) = lookup.map(|lookup| lookup.run(self.shared.host.wall_clock_ms())) {
+        if let Some(Ok(origin)) = lookup.map(|lookup| self.look_up_origin(lookup)) {
             self.state.lock().log.keep_origin(origin);
         }
         drop(self.sync_in_turn(Depth::Everything));

@@ -66,7 +66,7 @@ impl Replica {
             self.note_damage(state, Damage { from, is_usable: false }, &"it claims a leader epoch that has not begun");
         }
         if partition.leader.is_some() && std::mem::take(&mut state.may_be_older_copy) && state.log.may_be_compacted() {
-            self.distrust_keys(state, partition.is_electable(self.shared.broker.id));
+            self.refetch_for_missed_tombstones(state, partition.is_electable(self.shared.broker.id));
         }
         if state.damage.is_some() {
             self.shared.damaged.mark(self.id());
@@ -78,13 +78,13 @@ impl Replica {
         let is_checked = !self.shared.host.planted().has(Bug::RemovesTombstonesByTimer);
         if is_checked && state.log.end_offset() < removed_tombstones_end {
             let is_electable = state.partition().is_some_and(|partition| partition.is_electable(self.shared.broker.id));
-            self.distrust_keys(state, is_electable);
+            self.refetch_for_missed_tombstones(state, is_electable);
         }
     }
 
     /// The others have dropped tombstones on this replica's word that it had compacted them. An older copy of its log would
     /// bring those keys back, so it starts over, unless the controller counts on that very log.
-    fn distrust_keys(&self, state: &mut State, is_electable: bool) {
+    fn refetch_for_missed_tombstones(&self, state: &mut State, is_electable: bool) {
         if state.log.size_bytes() > 0 && !is_electable {
             let damage = Damage { from: state.log.start_offset(), is_usable: true };
             self.note_damage(state, damage, &"it may hold keys whose tombstones the other replicas have removed");

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 
 use floodmark_host::DiskResult;
 use floodmark_metadata::Image;
-use floodmark_storage::{Access, BatchChecksum, Fetched, Read, ReadRange};
+use floodmark_storage::{Access, Fetched, Read, ReadRange};
 use floodmark_wire::{ApiError, ErrorCode, Offset};
 use tokio::time::Instant;
 
@@ -55,7 +55,7 @@ impl Replica {
     }
 
     /// The checksum of the batch that holds `offset`, or `None` if the log has no such batch. Blocks.
-    pub(crate) fn checksum_at(&self, offset: Offset) -> Result<Option<BatchChecksum>, ErrorCode> {
+    pub(crate) fn checksum_at(&self, offset: Offset) -> Result<Option<u32>, ErrorCode> {
         let state = self.state.lock();
         let lookup = state.log.find_checksum(offset);
         let truncations = state.log.truncations();

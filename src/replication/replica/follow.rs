@@ -29,8 +29,8 @@ impl Replica {
         }
         following.outbox = Arc::downgrade(outbox);
         // An empty log has nothing to compare.
-        following.is_unproven &= state.log.first_offset() < state.log.end_offset();
-        let Following { demands, doubts_leader, is_unproven, .. } = *following;
+        following.must_compare_last_batch &= state.log.first_offset() < state.log.end_offset();
+        let Following { demands, doubts_leader, must_compare_last_batch, .. } = *following;
         let (leader_epoch, end, durable_end) =
             (following.partition.leader_epoch, state.log.end(), state.log.synced_records_end());
         let (high_watermark, cleaned) = (state.high_watermark, state.log.durably_cleaned());
@@ -47,7 +47,7 @@ impl Replica {
                 cleaned,
                 demands,
                 doubts_leader,
-                is_unproven,
+                must_compare_last_batch,
             })
         }
     }
@@ -69,7 +69,7 @@ impl Replica {
         self.shared.measures.copied_bytes.fetch_add(records.len() as u64, Relaxed);
         let (batches, now_ms) = (check_batches(asked, records), self.shared.host.wall_clock_ms());
         let state = &mut *self.state.lock();
-        if state.following_at(asked).is_some() && std::mem::take(&mut state.is_as_found) {
+        if state.following_at(asked).is_some() && std::mem::take(&mut state.must_check_tombstones) {
             self.check_for_missed_tombstones(state, notice.removed_tombstones_end);
         }
         let Some(following) = state.following_at(asked) else { return Ok(()) };

@@ -61,8 +61,8 @@ struct State {
     damage: Option<Damage>,
     /// Whether the log may be an older copy of itself, until that has been dealt with.
     may_be_older_copy: bool,
-    /// Whether no leader has sent anything since the log was found on disk.
-    is_as_found: bool,
+    /// True until a leader's first answer, which shows whether the log on disk has missed tombstones that are now gone.
+    must_check_tombstones: bool,
     /// When the oldest write that is not synced was made, or a little later if a sync was running then.
     unsynced_since: Option<Instant>,
     /// Whether this replica is in [`Shared::unsaved`].
@@ -112,8 +112,8 @@ struct Following {
     demands: Demands,
     outbox: Weak<Outbox>,
     doubts_leader: bool,
-    /// Whether matching epochs do not prove that this log matches the leader's, until their batches have been compared.
-    is_unproven: bool,
+    /// After a restore, matching epochs do not prove that this log matches the leader's. Their last batches must match too.
+    must_compare_last_batch: bool,
     /// Whether it was told to cut committed records, and fetches nothing more from this leader.
     is_halted: bool,
 }
@@ -148,7 +148,7 @@ impl Replica {
             consumers: Vec::new(),
             damage,
             may_be_older_copy,
-            is_as_found: true,
+            must_check_tombstones: true,
             unsynced_since: None,
             is_unsaved: false,
             is_syncing: false,
@@ -211,7 +211,7 @@ impl Replica {
                     demands: Demands::default(),
                     outbox: Weak::new(),
                     doubts_leader: false,
-                    is_unproven: self.may_be_from_another_history(&state.log, partition, image),
+                    must_compare_last_batch: self.may_be_from_another_history(&state.log, partition, image),
                     is_halted: false,
                 };
                 self.change_role(state, Role::Follower(following));

@@ -19,7 +19,7 @@ impl Replica {
     ///
     /// Voters that start on older copies of their files cannot know what was decided since, and issue the same leader
     /// epochs again. Only a restore brings the brokers of two such histories together, and the first election after it
-    /// records a possible loss. A replica that has been in the ISR since then has already proved its log.
+    /// records a possible loss. A replica that has been in the ISR since then has already been compared.
     pub(super) fn may_be_from_another_history(&self, log: &Log, partition: &Partition, image: &Image) -> bool {
         let was_restored = image.restored_at > 0;
         was_restored && partition.lossy_epoch > log.end().epoch && !partition.is_electable(self.shared.broker.id)
@@ -30,27 +30,23 @@ impl Replica {
     pub(crate) fn reconcile(&self, asked: Asked, mismatch: Mismatch) -> Result<(), ErrorCode> {
         let _turn = self.disk_turn.lock();
         let own_checksum = match mismatch {
-            Mismatch::Unproven(_) => self.checksum_at(asked.1.end_offset + -1)?,
+            Mismatch::LastBatchChecksum(_) => self.checksum_at(asked.1.end_offset + -1)?,
             _ => None,
         };
         let mut state = self.state.lock();
         let Some(following) = state.following_at(asked) else { return Ok(()) };
         match mismatch {
-            Mismatch::Unproven(leaders) => match leaders.zip(own_checksum) {
-                Some((leaders, own)) if leaders.value != own.value => {
-                    if leaders.may_be_compacted || own.may_be_compacted {
-                        self.fetch_again(state);
-                    } else {
-                        self.give_up_last_epoch(state, asked);
-                    }
-                }
-                _ => {
-                    following.is_unproven = false;
+            Mismatch::LastBatchChecksum(leaders) => {
+                let differs = leaders.zip(own_checksum).is_some_and(|(leaders, own)| leaders != own);
+                if differs {
+                    self.leave_own_history(state, asked);
+                } else {
+                    following.must_compare_last_batch = false;
                     if let Some(outbox) = following.outbox.upgrade() {
                         outbox.moved.mark(self.id());
                     }
                 }
-            },
+            }
             Mismatch::Diverges(leaders) => {
                 let offset = leaders.end_offset.min(state.log.end_of_epoch(leaders.epoch).end_offset);
                 self.truncate_to(state, asked, offset, "to match its leader");
@@ -64,19 +60,18 @@ impl Replica {
         Ok(())
     }
 
-    fn give_up_last_epoch(&self, state: MutexGuard<'_, State>, asked: Asked) {
+    /// For a log whose last batch differs from the leader's in the same epoch. What it gives up is kept aside.
+    fn leave_own_history(&self, mut state: MutexGuard<'_, State>, asked: Asked) {
+        // A compacted log cannot be cut in the middle, nor compared further back, so all of it goes.
+        if state.log.may_be_compacted() || state.log.compacted_end() > Offset(0) {
+            tracing::warn!("{} differs from its leader's log, and is kept aside and fetched again", self.name);
+            state.log.recall_committed();
+            let cut = state.log.keep_all_aside(self.shared.host.wall_clock_ms());
+            return self.after_cut(state, cut);
+        }
         let epoch_start = state.log.epoch_starts().last().map_or(Offset(0), |&(_, start)| start);
         let offset = epoch_start.max(state.log.first_offset());
         self.truncate_to(state, asked, offset, "since its leader has other records in the same epoch");
-    }
-
-    /// Replaces the whole log with the leader's, as a repair does.
-    fn fetch_again(&self, mut state: MutexGuard<'_, State>) {
-        tracing::info!("{} is fetched again, since compaction has left nothing to compare it by", self.name);
-        state.log.recall_committed();
-        let first_offset = state.log.first_offset();
-        let cut = state.log.set_aside_from(first_offset, self.shared.host.wall_clock_ms());
-        self.after_cut(state, cut);
     }
 
     fn start_afresh(&self, mut state: MutexGuard<'_, State>, origin: &Origin) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use floodmark_host::{Bug, DiskResult};
 use floodmark_metadata::decide::BrokerLife;
-use floodmark_storage::{Log, Origin, ReadRange};
+use floodmark_storage::{Log, Origin, OriginLookup, ReadRange};
 use floodmark_wire::{EpochEnd, LeaderEpoch, NodeId, Offset};
 use tokio::time::Instant;
 
@@ -24,7 +24,7 @@ pub(crate) enum Served {
     /// The follower needs [`Replica::origin`].
     Behind,
     /// The follower needs [`Replica::checksum_at`] its last offset.
-    Unproven,
+    NeedsChecksum,
     /// The follower holds everything, and will be woken.
     Parked(Notice),
     /// A throttle lets nothing through for this long.
@@ -83,7 +83,18 @@ impl Replica {
     pub(crate) fn origin(&self) -> DiskResult<Origin> {
         let _turn = self.disk_turn.lock();
         let lookup = self.state.lock().log.plan_origin();
-        lookup.run(self.shared.host.wall_clock_ms())
+        self.look_up_origin(lookup)
+    }
+
+    /// The disk turn is held. Blocks.
+    pub(super) fn look_up_origin(&self, lookup: OriginLookup) -> DiskResult<Origin> {
+        match lookup.run(self.shared.host.wall_clock_ms()) {
+            Err(error) if error.is_damage() => {
+                tracing::warn!("{}: the producers from before its start are taken from memory: {error}", self.name);
+                Ok(self.state.lock().log.origin_from_memory())
+            }
+            found => found,
+        }
     }
 
     pub(crate) fn note_cannot_write(&self, follower: NodeId, epoch: LeaderEpoch) {
@@ -100,8 +111,8 @@ impl Replica {
         if let Some(refusal) = compare(&state.log, &leading.leadership, follower.id, position).filter(|_| !is_trusted) {
             return Some(refusal);
         }
-        if position.is_unproven {
-            return Some(Served::Unproven);
+        if position.must_compare_last_batch {
+            return Some(Served::NeedsChecksum);
         }
         let (reach, cleaned) = (Reach { end, durable_end: position.durable_end.min(end) }, position.cleaned);
         let progress = Progress { broker: follower, reach, cleaned, roll_call: position.demands.roll_call };

@@ -18,6 +18,15 @@ use crate::{Log, LogName};
 /// One character of an id's text stands for this many bits. Two random ids differ in about 64.
 const BITS_PER_CHARACTER: u32 = 6;
 
+/// What an entry of a data directory turns out to be.
+pub(super) enum Identified {
+    Log(LogName),
+    /// A partition's folder that nothing explains. It has been set aside.
+    Stray,
+    /// Anything that holds no records.
+    NoLog,
+}
+
 /// The logs that a directory is known to have held.
 pub(super) struct KnownLogs {
     name_checksums: BTreeMap<PartitionId, u32>,
@@ -62,18 +71,13 @@ pub fn parse_log_directory(name: &str) -> Option<(&str, i32)> {
 
 impl LogStore {
     /// Which log an entry of a data directory is, if any. A folder that cannot be told is kept as a stray.
-    pub(super) fn identify_log(
-        &self,
-        directory: &Directory,
-        entry: &str,
-        known: &KnownLogs,
-    ) -> DiskResult<Option<LogName>> {
-        let Some((topic, index)) = parse_log_directory(entry) else { return Ok(None) };
+    pub(super) fn identify_log(&self, directory: &Directory, entry: &str, known: &KnownLogs) -> DiskResult<Identified> {
+        let Some((topic, index)) = parse_log_directory(entry) else { return Ok(Identified::NoLog) };
         let disk = &self.resources.disk;
         let folder = directory.path.join(entry);
         let file = folder.join(TOPIC_ID_FILE);
         let content = match disk.read(&file, 1 << 16) {
-            Err(error) if error.kind() == ErrorKind::NotADirectory => return Ok(None),
+            Err(error) if error.kind() == ErrorKind::NotADirectory => return Ok(Identified::NoLog),
             content => content?,
         };
         let claimed = content.and_then(|content| Log::parse_topic_id(&content));
@@ -87,7 +91,7 @@ impl LogStore {
                         replaced => replaced?,
                     }
                 }
-                return Ok(Some(LogName { id: PartitionId::new(id, index), topic: topic.into() }));
+                return Ok(Identified::Log(LogName { id: PartitionId::new(id, index), topic: topic.into() }));
             }
             Err(reason) => reason,
         };
@@ -97,9 +101,9 @@ impl LogStore {
         let is_blank = |name: &String| name == TOPIC_ID_FILE || self.file_size(&folder.join(name)) == Some(0);
         if claimed.is_none() && names.iter().all(is_blank) {
             disk.remove_dir_all(&folder).during("remove", &folder)?;
-        } else {
-            self.keep_folder(directory, &folder, claimed.map(|id| PartitionId::new(id, index)), reason)?;
+            return Ok(Identified::NoLog);
         }
-        Ok(None)
+        self.keep_folder(directory, &folder, claimed.map(|id| PartitionId::new(id, index)), reason)?;
+        Ok(Identified::Stray)
     }
 }

@@ -10,7 +10,7 @@ use floodmark_wire::{BrokerEpoch, Offset, PartitionId};
 use parking_lot::Mutex;
 
 use super::commit_points::CommitPoints;
-use super::identify::KnownLogs;
+use super::identify::{Identified, KnownLogs};
 use super::{Directory, FUTURE_SUFFIX, LogStore, StrayReason, TRASH_SUFFIX};
 use crate::checkpoint::{self, Checkpoints};
 use crate::last_life::{Ending, LastLife, saw_outage};
@@ -139,10 +139,13 @@ impl LogStore {
             }
             found.futures.extend(parse_passing_name(&entry, FUTURE_SUFFIX).map(|id| (id, path.join(&entry))));
             self.find_stray(directory, &entry)?;
-            let strays_before = directory.state.lock().strays.len();
-            let Some(name) = self.identify_log(directory, &entry, &known)? else {
-                found.has_unidentified_log |= directory.state.lock().strays.len() > strays_before;
-                continue;
+            let name = match self.identify_log(directory, &entry, &known)? {
+                Identified::Log(name) => name,
+                Identified::Stray => {
+                    found.has_unidentified_log = true;
+                    continue;
+                }
+                Identified::NoLog => continue,
             };
             let mut log = Log::new(&self.resources, path, name, defaults.clone());
             // The last life may have ended in a failed sync, which leaves pages in the cache that the disk never got.

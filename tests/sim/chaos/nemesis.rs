@@ -91,13 +91,15 @@ pub struct Nemesis<'a> {
     profile: Profile,
     /// With a min ISR of 2, one replica may lose what it had acknowledged.
     may_destroy: bool,
+    /// Only then may a node take long to stop.
+    has_slowed_a_disk: bool,
     /// A directory that has failed is used again only by the next life.
     to_restart: BTreeSet<i32>,
 }
 
 impl<'a> Nemesis<'a> {
     pub fn new(cluster: &'a mut Cluster, profile: Profile) -> Self {
-        Self { cluster, profile, may_destroy: true, to_restart: BTreeSet::new() }
+        Self { cluster, profile, may_destroy: true, has_slowed_a_disk: false, to_restart: BTreeSet::new() }
     }
 
     /// Ends with every fault healed and every node started. Returns how many faults there were.
@@ -141,6 +143,7 @@ impl<'a> Nemesis<'a> {
     }
 
     async fn inject(&mut self, fault: Fault, id: i32) {
+        self.has_slowed_a_disk |= matches!(fault, SlowDisk | SlowAllDisks);
         let (others, running): (Vec<_>, Vec<_>) = (
             self.cluster.ids().into_iter().filter(|&other| other != id).collect(),
             self.cluster.ids().into_iter().filter(|&id| self.cluster.is_running(id)).collect(),
@@ -149,8 +152,12 @@ impl<'a> Nemesis<'a> {
         match fault {
             Stop => {
                 cluster.unstick_disk(id);
-                // On a slow disk the last syncs can take longer than the clients wait for this node to return.
-                cluster.stop_within(id, Duration::from_secs(30)).await;
+                if self.has_slowed_a_disk {
+                    // The last syncs can take longer than the clients wait for this node to return.
+                    cluster.stop_within(id, Duration::from_secs(30)).await;
+                } else {
+                    cluster.stop(id).await;
+                }
             }
             Kill => cluster.kill(id).await,
             KillAtWork => cluster.kill_at_work(id).await,

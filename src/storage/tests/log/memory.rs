@@ -130,6 +130,7 @@ fn a_copy_that_starts_afresh_gets_its_leaders_producers_though_their_snapshot_ca
 
     let other_disk = Disk::new(|_| ());
     let mut copy = other_disk.log();
-    copy.restart_at(&source.plan_origin().run(0).unwrap(), 0).unwrap();
+    assert!(source.plan_origin().run(0).unwrap_err().is_damage());
+    copy.restart_at(&source.origin_from_memory(), 0).unwrap();
     assert_eq!([0, 1, 2].map(|producer| knows(&copy, producer)), [true, true, false]);
 }

@@ -385,15 +385,6 @@ async fn create_forgetful_table(source: &Cluster) {
     }
 }
 
-/// Writes one key at a time, with `None` for a tombstone.
-async fn table_writer(source: &Cluster) -> impl AsyncFnMut(&str, Option<&[u8]>) + use<> {
-    let mut producer = Producer::new(source.client(), "t", ProducerOptions::default()).await.unwrap();
-    async move |key: &str, value: Option<&[u8]>| {
-        producer.push(NewRecord { key: Some(key.as_bytes()), value, headers: &[] });
-        producer.flush().await.unwrap();
-    }
-}
-
 #[test]
 fn a_mirror_that_was_stopped_for_too_long_warns_of_the_tombstones_that_it_may_have_missed() {
     between(1, 1, async |sites| {

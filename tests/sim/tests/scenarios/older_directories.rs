@@ -1,33 +1,68 @@
 //! A node starts on an older copy of its whole data directory.
 
-use std::path::Path;
-
 use floodmark_client::Election;
-use floodmark_sim::{Cluster, eventually};
+use floodmark_sim::{Cluster, FileCopy, eventually};
 use floodmark_wire::NodeId;
 use tokio::time::sleep;
 
 use crate::requests::*;
-use crate::restore::write_keyed;
 use crate::{EVERY_BATCH_ROLLS, KEEP_ALL, on_cluster};
 
 const ONE_SEGMENT: (&str, &str) = ("log.index.size.max.bytes", "1048576");
 
-async fn stop_both(cluster: &mut Cluster, ids: [i32; 2]) {
-    for id in ids {
+async fn stop_each(cluster: &mut Cluster, ids: &[i32]) {
+    for &id in ids {
         cluster.stop(id).await;
     }
 }
 
-/// Starts node 1 and one other, has node 1 take `values`, and stops both. Returns the leader epoch of the writes.
-async fn write_with(cluster: &mut Cluster, ids: [i32; 2], values: &[&str]) -> i32 {
-    ids.into_iter().for_each(|id| cluster.start(id));
-    until_standing(cluster, 1, 1, &ids).await;
-    produce_each(&mut cluster.connect(1).await, ALL, values).await;
+/// Starts nodes 1 and `other`, writes `values` under one key, and stops both. Returns the leader epoch of the writes.
+async fn write_with(cluster: &mut Cluster, other: i32, values: &[&str]) -> i32 {
+    cluster.start(1);
+    cluster.start(other);
+    until_standing(cluster, 1, 1, &[1, other]).await;
+    for value in values {
+        write_keyed(cluster, "key", Some(value)).await;
+    }
     sleep(A_WHILE).await;
     let leader_epoch = cluster.client_of(&[1]).topic("t").await.unwrap().partitions[&0].leader_epoch;
-    stop_both(cluster, [ids[1], ids[0]]).await;
+    stop_each(cluster, &[other, 1]).await;
     leader_epoch
+}
+
+/// Nodes 1 and 2 take `original`. Node 1 then goes back to an older copy, and takes `on_copy` with node 3. Those two
+/// cannot know what came after the copy, so they use the same leader epoch again. A restore brings all three together.
+async fn fork_and_restore(cluster: &mut Cluster, original: &[&str], on_copy: &[&str]) {
+    cluster.ignore_violations();
+    stop_each(cluster, &[3, 2, 1]).await;
+    let copy = cluster.copy_files(1, "/data");
+    let first_epoch = write_with(cluster, 2, original).await;
+    cluster.put_back(1, &copy);
+    let second_epoch = write_with(cluster, 3, on_copy).await;
+    assert_eq!(first_epoch, second_epoch);
+
+    cluster.restore(1, None).unwrap();
+    cluster.start(1);
+    // Together, the other two would be a majority of the former quorum.
+    for id in 2..=3 {
+        cluster.start(id);
+        let client = cluster.client_of(&[id]);
+        eventually("it has joined", async || client.topic("t").await.ok()).await;
+    }
+    until_all_in_sync(cluster).await;
+    sleep(10 * A_WHILE).await;
+}
+
+/// Copies a broker's directory between two runs, and writes `b` to the partition that it alone holds in the second.
+/// Returns the copy, and leaves the broker stopped.
+async fn copy_and_write_more(cluster: &mut Cluster, id: i32, path: &str) -> FileCopy {
+    cluster.stop(id).await;
+    let copy = cluster.copy_files(id, path);
+    cluster.start(id);
+    until_standing(cluster, id, id, &[id]).await;
+    produce_each(&mut cluster.connect(id).await, ALL, &["b"]).await;
+    cluster.stop(id).await;
+    copy
 }
 
 async fn until_all_in_sync(cluster: &Cluster) {
@@ -35,52 +70,44 @@ async fn until_all_in_sync(cluster: &Cluster) {
     eventually("every replica is in sync", is_whole).await;
 }
 
-/// Whether some file that node `id` keeps aside holds the batch of `value`.
-fn is_kept(cluster: &Cluster, id: i32, value: &str) -> bool {
-    let (disk, folder) = (cluster.disk(id), Path::new("/data/t-0"));
-    // The base offset and the leader epoch come first, and are set by the leader.
-    let wanted = batch(&[value]).slice(16..);
-    let names = disk.list(folder).unwrap().into_iter().filter(|name| name.ends_with(".kept"));
-    let mut contents = names.map(|name| disk.read(&folder.join(name), u64::MAX).unwrap().unwrap());
-    contents.any(|content| content.windows(wanted.len()).any(|bytes| bytes == wanted))
-}
-
-/// Nodes 1 and 3 cannot know that nodes 1 and 2 went on after the copy, so they use the same leader epoch again.
 #[test]
 fn replicas_that_took_different_records_in_one_leader_epoch_agree_after_a_restore_and_keep_the_rest() {
+    let original = ["[b]", "[c]", "[d]"];
+    let shorter = ["[x]", "[y]"];
+    let longer = ["[x]", "[y]", "[z]", "[z]"];
     for segments in [ONE_SEGMENT, EVERY_BATCH_ROLLS] {
-        for (on_copy, survivors, losers) in
-            [(&["x", "y"][..], "abcd", [1, 3]), (&["x", "y", "z", "z"], "axyzz", [2, 2])]
-        {
+        for (on_copy, is_original_elected) in [(&shorter[..], true), (&longer[..], false)] {
             on_cluster(3, &[segments, KEEP_ALL], async |cluster| {
-                cluster.ignore_violations();
                 create(cluster, &[&[1, 2, 3]]).await;
-                produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
-                stop_both(cluster, [3, 2]).await;
-                cluster.stop(1).await;
-                let copy = cluster.copy_files(1, "/data");
-                let first_epoch = write_with(cluster, [1, 2], &["b", "c", "d"]).await;
-                cluster.put_back(1, &copy);
-                let second_epoch = write_with(cluster, [1, 3], on_copy).await;
-                assert_eq!(first_epoch, second_epoch);
+                write_keyed(cluster, "key", Some("a")).await;
+                fork_and_restore(cluster, &original, on_copy).await;
 
-                cluster.restore(1, None).unwrap();
-                cluster.start(1);
-                // Together, the other two would be a majority of the former quorum.
-                for id in 2..=3 {
-                    cluster.start(id);
-                    let client = cluster.client_of(&[id]);
-                    eventually("it has joined", async || client.topic("t").await.ok()).await;
-                }
-                until_all_in_sync(cluster).await;
-                sleep(10 * A_WHILE).await;
+                let (elected, given_up, losers) = match is_original_elected {
+                    true => (&original[..], on_copy, &[1, 3][..]),
+                    false => (on_copy, &original[..], &[2][..]),
+                };
                 assert_same_bytes(cluster, &[1, 2, 3]);
-                assert_eq!(read_all(cluster).await, survivors);
-                let given_up = if survivors == "abcd" { on_copy } else { &["b", "c", "d"] };
-                assert!(losers.iter().all(|&id| given_up.iter().all(|value| is_kept(cluster, id, value))));
+                assert_eq!(read_all(cluster).await, format!("a{}", elected.concat()));
+                for &id in losers {
+                    assert!(given_up.iter().all(|value| is_kept_aside(cluster, id, value.as_bytes())));
+                }
             });
         }
     }
+}
+
+#[test]
+fn the_records_of_another_history_are_kept_though_the_leader_has_compacted_its_own() {
+    on_cluster(3, &[EVERY_BATCH_ROLLS, ("log.cleaner.backoff.ms", "10")], async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        set(cluster, "cleanup.policy", "compact").await;
+        write_keyed(cluster, "key", Some("a")).await;
+        fork_and_restore(cluster, &["[b]", "[c]", "[d]", "[e]"], &["[x]"]).await;
+        for id in [1, 3] {
+            assert_eq!(cluster.stored(id, "t-0"), cluster.stored(2, "t-0"));
+            assert!(is_kept_aside(cluster, id, b"[x]"));
+        }
+    });
 }
 
 #[test]
@@ -90,12 +117,7 @@ fn the_only_replica_waits_for_its_newer_directory_or_for_an_unclean_election() {
             cluster.ignore_violations();
             create(cluster, &[&[4]]).await;
             produce_each(&mut cluster.connect(4).await, ALL, &["a"]).await;
-            cluster.stop(4).await;
-            let older = cluster.copy_files(4, "/data");
-            cluster.start(4);
-            until_standing(cluster, 4, 4, &[4]).await;
-            produce_each(&mut cluster.connect(4).await, ALL, &["b"]).await;
-            cluster.stop(4).await;
+            let older = copy_and_write_more(cluster, 4, "/data").await;
             let newer = cluster.copy_files(4, "/data");
 
             cluster.put_back(4, &older);
@@ -122,15 +144,10 @@ fn the_only_replica_waits_for_its_newer_directory_or_for_an_unclean_election() {
 fn an_older_stop_marker_alone_does_not_pass_for_an_older_directory() {
     on_cluster(1, &[], async |cluster| {
         create(cluster, &[&[1]]).await;
-        cluster.stop(1).await;
-        let older = cluster.copy_files(1, "/data/clean-stop");
-        cluster.start(1);
-        until_standing(cluster, 1, 1, &[1]).await;
-        produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
-        cluster.stop(1).await;
+        let older = copy_and_write_more(cluster, 1, "/data/clean-stop").await;
         cluster.put_back(1, &older);
         cluster.start(1);
-        assert_eq!(read_all(cluster).await, "a");
+        assert_eq!(read_all(cluster).await, "b");
     });
 }
 
@@ -160,12 +177,7 @@ fn one_older_directory_of_two_costs_only_its_own_replicas_their_lead() {
         let mut to_second = produce_request(ALL, batch(&["x"]));
         to_second.topic_data[0].partition_data[0].index = 1;
         offset_written(&cluster.connect(4).await.call(&to_second, 9).await.unwrap()).unwrap();
-        cluster.stop(4).await;
-        let older = cluster.copy_files(4, "/data");
-        cluster.start(4);
-        until_standing(cluster, 4, 4, &[4]).await;
-        produce_each(&mut cluster.connect(4).await, ALL, &["b"]).await;
-        cluster.stop(4).await;
+        let older = copy_and_write_more(cluster, 4, "/data").await;
 
         cluster.put_back(4, &older);
         cluster.start(4);
@@ -211,9 +223,7 @@ fn a_snapshot_of_a_running_broker_is_not_elected_over_a_later_high_watermark() {
         until_all_in_sync(cluster).await;
         produce_each(&mut cluster.connect(4).await, ALL, &["b"]).await;
         sleep(A_WHILE).await;
-        for id in [6, 5, 4] {
-            cluster.stop(id).await;
-        }
+        stop_each(cluster, &[6, 5, 4]).await;
 
         cluster.put_back(4, &snapshot);
         [4, 6].into_iter().for_each(|id| cluster.start(id));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use floodmark_client::{Connection, Consumer, NewTopic, SettingsOf, StartAt};
+use floodmark_client::{Connection, Consumer, NewRecord, NewTopic, Producer, ProducerOptions, SettingsOf, StartAt};
 use floodmark_host::OpenMode;
 use floodmark_metadata::Partition;
 use floodmark_sim::{Cluster, eventually};
@@ -260,4 +260,27 @@ pub async fn until_logged(cluster: &Cluster, text: &str) {
 pub async fn findings(cluster: &Cluster, id: i32) -> Vec<String> {
     let findings = cluster.client().storage_findings(NodeId(id)).await.unwrap();
     findings.into_iter().map(|finding| finding.kind).collect()
+}
+
+/// Writes one key at a time to `t`, with `None` for a tombstone.
+pub async fn table_writer(cluster: &Cluster) -> impl AsyncFnMut(&str, Option<&[u8]>) + use<> {
+    let mut producer = Producer::new(cluster.client(), "t", ProducerOptions::default()).await.unwrap();
+    async move |key: &str, value: Option<&[u8]>| {
+        producer.push(NewRecord { key: Some(key.as_bytes()), value, headers: &[] });
+        producer.flush().await.unwrap();
+    }
+}
+
+pub async fn write_keyed(cluster: &Cluster, key: &str, value: Option<&str>) {
+    let mut write = table_writer(cluster).await;
+    write(key, value.map(str::as_bytes)).await;
+}
+
+/// Whether some file that node `id` keeps aside for `t-0` has these bytes.
+pub fn is_kept_aside(cluster: &Cluster, id: i32, wanted: &[u8]) -> bool {
+    let disk = cluster.disk(id);
+    let folder = Path::new("/data/t-0");
+    let names = disk.list(folder).unwrap().into_iter().filter(|name| name.ends_with(".kept"));
+    let mut contents = names.map(|name| disk.read(&folder.join(name), u64::MAX).unwrap().unwrap());
+    contents.any(|content| content.windows(wanted.len()).any(|bytes| bytes == wanted))
 }

@@ -177,12 +177,6 @@ async fn restore_whole_cluster(cluster: &mut Cluster, backup: Option<&str>) {
     sleep(10 * A_WHILE).await;
 }
 
-pub async fn write_keyed(cluster: &Cluster, key: &str, value: Option<&str>) {
-    let mut producer = Producer::new(cluster.client(), "t", ProducerOptions::default()).await.unwrap();
-    producer.push(NewRecord { key: Some(key.as_bytes()), value: value.map(str::as_bytes), ..NewRecord::default() });
-    producer.flush().await.unwrap();
-}
-
 #[test]
 fn a_backups_settings_delete_no_record_that_later_settings_kept() {
     let changes = [
@@ -225,7 +219,7 @@ fn a_broker_that_was_down_brings_back_no_setting_that_is_older_than_the_restored
 }
 
 #[test]
-fn a_follower_whose_last_batch_the_others_have_compacted_is_healthy_after_a_restore() {
+fn a_follower_whose_last_batch_the_others_have_compacted_catches_up_after_a_restore() {
     on_cluster(3, &QUICK_CLEANING, async |cluster| {
         create(cluster, &[&[1, 2, 3]]).await;
         set(cluster, "cleanup.policy", "compact").await;
@@ -237,6 +231,25 @@ fn a_follower_whose_last_batch_the_others_have_compacted_is_healthy_after_a_rest
         eventually("the first is compacted", async || (cluster.stored(1, "t-0").len() == 2).then_some(())).await;
         restore_whole_cluster(cluster, None).await;
         assert_eq!(cluster.stored(3, "t-0"), cluster.stored(1, "t-0"));
-        assert_eq!(findings(cluster, 3).await, [""; 0]);
+        assert_eq!(partition(cluster).in_sync_replicas.len(), 3);
+    });
+}
+
+#[test]
+fn a_broker_that_was_down_brings_back_no_cleanup_policy_that_was_given_up_since() {
+    on_cluster(3, &QUICK_CLEANING, async |cluster| {
+        create(cluster, &[&[1, 2, 3]]).await;
+        write_keyed(cluster, "other", Some("a")).await;
+        cluster.back_up(1, 1, "/backup");
+        set(cluster, "cleanup.policy", "compact").await;
+        sleep(A_WHILE).await;
+        cluster.stop(3).await;
+        set(cluster, "cleanup.policy", "delete").await;
+        sleep(A_WHILE).await;
+        for value in ["b", "c", "d"] {
+            write_keyed(cluster, "key", Some(value)).await;
+        }
+        restore_whole_cluster(cluster, Some("/backup")).await;
+        assert_eq!(read_all(cluster).await, "abcd");
     });
 }
