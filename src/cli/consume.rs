@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use clap::Args;
-use floodmark_client::{Client, ClientOptions, Consumer, Gap, GroupConsumer, Record, Stall, StartAt};
+use floodmark_client::{Client, ClientOptions, Consumer, Gap, GroupConsumer, Place, Record, Stall, StartAt};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
@@ -122,7 +122,17 @@ impl Consume {
         if partitions.is_empty() {
             partitions.extend(client.topic(&self.topic).await?.partitions.keys());
         }
-        Ok(Some(client.offsets(&self.topic, &partitions, StartAt::Latest).await?))
+        if !client.reads_committed() {
+            return Ok(Some(client.offsets(&self.topic, &partitions, StartAt::Latest).await?));
+        }
+        // Asked first, so that a record which is written between the two questions does not pass for a hidden one.
+        let high_watermarks = client.reading_uncommitted().offsets(&self.topic, &partitions, StartAt::Latest).await?;
+        let ends = client.offsets(&self.topic, &partitions, StartAt::Latest).await?;
+        for (index, end) in ends.iter().filter(|&(index, end)| Some(end) < high_watermarks.get(index)) {
+            let place = Place::new(&self.topic, *index);
+            note(format_args!("warning: {place} is read only up to offset {end}, where a transaction is still open"));
+        }
+        Ok(Some(ends))
     }
 
     fn start(&self) -> StartAt {

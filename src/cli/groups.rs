@@ -1,6 +1,6 @@
 //! `floodmark groups`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
@@ -124,6 +124,11 @@ impl Groups {
                     groups.iter().map(|name| find(name)).collect::<Result<Vec<_>>>()?
                 };
                 let lags = lags(&client, &chosen).await?;
+                let unmeasured =
+                    BTreeSet::from_iter(lags.iter().filter(|each| each.end.is_none()).map(|each| &each.place));
+                for place in unmeasured {
+                    note(format_args!("warning: {place} has no leader, so its lag is not known"));
+                }
                 let row = |each: &Lag| {
                     [
                         each.group.escape_debug().to_string(),

@@ -129,7 +129,22 @@ impl Choice {
         let (source, source_id) = reach(&self.from, self.from_config.as_deref()).await.context("at the source")?;
         let (target, target_id) = self.target().await?;
         ensure!(source_id.is_none() || source_id != target_id, "--from and --to are the same cluster");
+        self.warn_of_unmatched_parts(&source).await?;
         Ok(Mirror { source, target, topics: self.topics()?.clone(), groups: self.groups.clone() })
+    }
+
+    /// A misspelt name among several would otherwise leave its topic behind unnoticed.
+    async fn warn_of_unmatched_parts(&self, source: &Client) -> Result<()> {
+        let pattern = self.topics()?;
+        let topics = source.cluster(None, false).await.context("at the source")?.topics;
+        let names = Vec::from_iter(topics.iter().map(|topic| &*topic.name));
+        // A pattern that matches nothing at all shows by itself.
+        if names.iter().any(|name| pattern.matches(name)) {
+            for part in pattern.unmatched_parts(&names) {
+                note(format_args!("warning: no topic of the source matches {part:?}"));
+            }
+        }
+        Ok(())
     }
 
     async fn target(&self) -> Result<(Client, Option<String>)> {

@@ -62,13 +62,10 @@ pub struct Copies {
 impl TopicInfo {
     pub fn led(&self, index: i32) -> Result<Led> {
         let partition = self.partition(index)?;
-        let leader = partition.leader.ok_or(ErrorCode::LeaderNotAvailable)?;
-        Ok(Led {
-            place: Place::new(&self.name, index),
-            topic_id: self.id,
-            leader,
-            leader_epoch: partition.leader_epoch,
-        })
+        let place = Place::new(&self.name, index);
+        let leaderless = || ApiError::new(ErrorCode::LeaderNotAvailable, format!("{place} has no leader"));
+        let leader = partition.leader.ok_or_else(leaderless)?;
+        Ok(Led { place, topic_id: self.id, leader, leader_epoch: partition.leader_epoch })
     }
 }
 

@@ -99,6 +99,15 @@ impl Client {
         Self::new(self.host.clone(), ClientOptions { bootstrap: vec![broker], ..ClientOptions::clone(&self.options) })
     }
 
+    pub fn reads_committed(&self) -> bool {
+        self.options.reads_committed
+    }
+
+    /// A client with the same options, which sees past open transactions.
+    pub fn reading_uncommitted(&self) -> Self {
+        Self::new(self.host.clone(), ClientOptions { reads_committed: false, ..ClientOptions::clone(&self.options) })
+    }
+
     /// The brokers, and the named topics or else all of them. It asks once, and a missing topic is an error.
     pub async fn cluster(&self, topics: Option<&[&str]>, auto_create: bool) -> Result<Cluster> {
         let topics = topics.map(|names| {

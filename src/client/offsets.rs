@@ -47,7 +47,7 @@ impl Client {
     async fn list_offsets(&self, topic: &TopicInfo, partitions: &[i32], timestamp: i64) -> Result<BTreeMap<i32, i64>> {
         let (mut by_leader, mut offsets) = (BTreeMap::<_, BTreeSet<_>>::new(), BTreeMap::new());
         for &index in partitions {
-            by_leader.entry(topic.partition(index)?.leader).or_default().insert(index);
+            by_leader.entry(topic.led(index)?.leader).or_default().insert(index);
         }
         for (leader, indexes) in by_leader {
             // With the epoch named, no offset is given that belongs to a later epoch than this client knows of.
@@ -62,7 +62,7 @@ impl Client {
                 .with_partitions(indexes.iter().map(ask).collect());
             let request = ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(vec![asked]);
             let request = request.with_isolation_level(self.options.reads_committed.into());
-            let answers = only(self.call(&self.address_of(leader)?, &request, 2..=7).await?.topics)?.partitions;
+            let answers = only(self.call(&self.address_of(Some(leader))?, &request, 2..=7).await?.topics)?.partitions;
             let mut answers = BTreeMap::from_iter(answers.into_iter().map(|answer| (answer.partition_index, answer)));
             for index in indexes {
                 let answer = only(Vec::from_iter(answers.remove(&index)))?;

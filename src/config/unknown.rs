@@ -18,7 +18,7 @@ const SECURITY_PREFIXES: &str = "
 const DATA_PREFIXES: &str = "log.retention log.cleanup log.dir offsets.retention";
 
 /// The settings beside those whose misspelling would cost data or open access.
-const CRITICAL_SETTINGS: [&str; 15] = [
+const CRITICAL_SETTINGS: [&str; 17] = [
     LISTENERS.name,
     INTER_BROKER_LISTENER_NAME.name,
     MAX_REAUTH_MS.name,
@@ -31,6 +31,8 @@ const CRITICAL_SETTINGS: [&str; 15] = [
     TRANSACTION_TOPIC_REPLICATION_FACTOR.name,
     TRANSACTION_TOPIC_MIN_ISR.name,
     "min.insync.replicas",
+    "min.isr",
+    "replication.factor",
     "log.cleaner.delete.retention.ms",
     "log.cleaner.min.compaction.lag.ms",
     "log.flush.interval.messages",
@@ -92,6 +94,7 @@ fn node_name_of_topic_setting(key: &str) -> Option<&'static str> {
 
 fn is_critical(name: &str) -> bool {
     let name = name.to_ascii_lowercase().replace(['_', '-'], ".");
+    let name = name.strip_prefix("kafka.").unwrap_or(&name);
     let mut prefixes = SECURITY_PREFIXES.split_whitespace().chain(DATA_PREFIXES.split_whitespace());
-    prefixes.any(|prefix| name.starts_with(prefix)) || CRITICAL_SETTINGS.contains(&name.as_str())
+    prefixes.any(|prefix| name.starts_with(prefix)) || CRITICAL_SETTINGS.contains(&name)
 }

@@ -27,6 +27,8 @@ pub trait Disk: Send + Sync {
     fn lock(&self, path: &Path) -> io::Result<FileLock>;
     /// That of the file system which holds `path`.
     fn space(&self, path: &Path) -> io::Result<Space>;
+    /// Which file `path` names now.
+    fn file_id(&self, path: &Path) -> io::Result<FileId>;
 
     /// A number that no other mount has had since the machine started, or `None` if the system has no such number.
     /// Mounting a file system again loses its page cache, as a restart of the machine does.
@@ -46,7 +48,15 @@ pub struct Space {
     pub usable_bytes: u64,
 }
 
+/// Tells a file from any other that exists at the same time, whatever their names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FileId {
+    pub device: u64,
+    pub inode: u64,
+}
+
 pub trait File: Any + Send + Sync {
+    fn id(&self) -> io::Result<FileId>;
     fn size(&self) -> io::Result<u64>;
     fn read_exact_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
     /// Like `read_exact_at`, but fails with [`io::ErrorKind::WouldBlock`] instead of waiting for the device.

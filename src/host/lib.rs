@@ -28,7 +28,7 @@ use tokio::time::Instant;
 
 pub use attention::Attention;
 pub use complaints::Complaints;
-pub use disk::{Disk, DiskError, DiskResult, File, FileLock, IoContext, OpenMode, Space, means_full};
+pub use disk::{Disk, DiskError, DiskResult, File, FileId, FileLock, IoContext, OpenMode, Space, means_full};
 pub use fatal::Fatal;
 pub use network::{Address, Listener, Network, Socket, SocketReader, SocketWriter};
 pub use payload::{Chunk, FileRange, Loan, Payload};

@@ -96,8 +96,9 @@ fn lost_logs(broker: NodeId, image: &Image) -> impl Iterator<Item = Finding> {
     lost.filter_map(|(id, _)| {
         let name = LogName { id, topic: image.topic(id.topic)?.name.clone() };
         let message = format!(
-            "Every replica that held all of {name} has lost acknowledged records. Put back the missing files if you can. \
-             Then `floodmark elect {} --partition {} --unclean` goes on with what there is.",
+            "Every replica that held all of {name} has since started without some acknowledged records. If the files are \
+             still missing, put them back if you can. Then, with every replica running, `floodmark elect {} --partition {} \
+             --unclean` elects the longest log. That loses nothing if one log is whole again.",
             name.topic, id.index
         );
         Some(finding("records_lost", Some(&name), message))

@@ -13,6 +13,12 @@ impl Pattern {
     pub fn matches(&self, name: &str) -> bool {
         self.0.iter().any(|each| each.is_match(name))
     }
+
+    /// The parts that match none of `names`.
+    pub fn unmatched_parts(&self, names: &[&str]) -> Vec<&str> {
+        let parts = floodmark_config::split_list(&self.1).zip(&self.0);
+        parts.filter(|(_, regex)| !names.iter().any(|name| regex.is_match(name))).map(|(part, _)| part).collect()
+    }
 }
 
 impl FromStr for Pattern {

@@ -13,7 +13,7 @@ pub async fn apply_retention(replicas: Replicas) {
     loop {
         sleep(replicas.shared.control.config.cleaning.retention_interval).await;
         for replica in replicas.all() {
-            if replicas.shared.may_delete_records() && replica.apply_retention() {
+            if replicas.shared.may_delete_records() && replica.check_retention() {
                 replicas.shared.host.blocking(move || replica.trim()).await;
             }
         }

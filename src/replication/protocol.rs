@@ -58,6 +58,8 @@ pub struct Position {
     pub durable_end: Offset,
     pub high_watermark: Offset,
     pub cleaned: Cleaned,
+    /// The follower's own retention would delete the records before this offset.
+    pub expired_end: Offset,
     /// The last that it has heard in this epoch.
     pub demands: Demands,
     /// The last answer was corrupt, so the leader should check its own copy.

@@ -145,7 +145,10 @@ impl Session<'_> {
                     self.due.push_back(id);
                 }
                 Statement::Progress(position) => {
-                    self.standing.entry(id).and_modify(|standing| standing.position.cleaned = position.cleaned);
+                    if let Some(standing) = self.standing.get_mut(&id) {
+                        standing.position.cleaned = position.cleaned;
+                        standing.position.expired_end = position.expired_end;
+                    }
                     self.replicas.get(id).inspect(|replica| replica.hear(follower, position));
                 }
                 Statement::Withdraw => drop(self.standing.remove(&id)),

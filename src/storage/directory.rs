@@ -9,7 +9,7 @@ use floodmark_config::Properties;
 use floodmark_host::{Disk, DiskError, FileLock, Host, IoContext};
 use floodmark_wire::{ClusterId, DirectoryId, NodeId};
 
-use crate::checksummed;
+use crate::{checksummed, parse_log_directory};
 
 pub(crate) const IDENTITY_FILE: &str = "meta.properties";
 /// Covers the layout of a data directory and every file in it. Kafka's own directories lack the key.
@@ -41,6 +41,22 @@ pub enum DirectoryError {
     Disk(#[from] DiskError),
 }
 
+/// One directory may lie inside another, but not in a folder that is named like a partition's.
+fn refuse_nesting(paths: &[PathBuf]) -> Result<(), DirectoryError> {
+    let is_named_as_log = |folder: &&Path| {
+        let name = folder.file_name().and_then(|name| name.to_str());
+        name.and_then(parse_log_directory).is_some()
+    };
+    let is_in_data_directory = |folder: &&Path| paths.iter().any(|outer| folder.parent() == Some(outer));
+    for path in paths {
+        if let Some(folder) = path.ancestors().filter(is_named_as_log).find(is_in_data_directory) {
+            let problem = format!("lies inside another, where {} would be taken for a partition", folder.display());
+            return Err(DirectoryError::Foreign { path: path.clone(), problem });
+        }
+    }
+    Ok(())
+}
+
 impl DataDirs {
     /// Locks the directories, makes sure that they all belong to this node, and adopts those that are new. It does
     /// without those of `dispensable` that have failed, as long as another has not.
@@ -50,6 +66,7 @@ impl DataDirs {
         dispensable: &[PathBuf],
         node_id: Option<NodeId>,
     ) -> Result<Self, DirectoryError> {
+        refuse_nesting(paths)?;
         let (disk, (directories, failed, _locks)) = (host.disk.clone(), Default::default());
         let dispensable = dispensable.to_vec();
         let mut all = Self { disk, directories, dispensable, failed, node_id, cluster_id: None, _locks };

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock, Weak};
 
-use floodmark_host::{Disk, DiskResult, File, IoContext, OpenMode};
+use floodmark_host::{Disk, DiskError, DiskResult, File, IoContext, OpenMode};
 use parking_lot::Mutex;
 
 use crate::write_back::{DescriptorBudget, UnsyncedRecords};
@@ -135,10 +135,22 @@ impl LazyFile {
 
     pub fn sync(&self) -> DiskResult<()> {
         let file = self.open(OpenMode::Existing)?;
+        if self.unsynced.lock().is_some() {
+            self.check_name(&*file)?;
+        }
         // Taken before the sync, so that an append which the sync misses is left to the next one.
         let unsynced = self.unsynced.lock().take();
         file.sync().during("sync", &self.path)?;
         unsynced.map_or(Ok(()), |records| records.confirm(&*file)).during("sync", &self.path)
+    }
+
+    /// A file that somebody has removed or replaced still takes writes and syncs, and the next start finds none of them.
+    fn check_name(&self, file: &dyn File) -> DiskResult<()> {
+        let named = self.resources.disk.file_id(&self.path).during("find", &self.path)?;
+        if named != file.id().during("find", &self.path)? {
+            return Err(DiskError::damaged(&self.path, "it was replaced by another file while in use"));
+        }
+        Ok(())
     }
 
     pub fn remove(&self) -> DiskResult<()> {

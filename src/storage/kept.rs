@@ -93,8 +93,12 @@ impl Log {
         if has_content {
             let kept = self.name_kept_file(segment.base_offset, end_offset);
             let path = segment.log.path();
-            self.resources.disk.rename(path, &self.directory.join(&kept.name)).during("rename", path)?;
-            self.kept.push(kept);
+            match self.resources.disk.rename(path, &self.directory.join(&kept.name)).during("rename", path) {
+                Ok(()) => self.kept.push(kept),
+                // Somebody has removed the file while it was open.
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) => return Err(error),
+            }
         }
         segment.files().iter().try_for_each(|file| file.remove())
     }

@@ -174,7 +174,7 @@ impl Log {
         if self.producers.len() < most { Ok(()) } else { Err(ApiError::new(ErrorCode::PolicyViolation, problem())) }
     }
 
-    pub(crate) fn expire_producers(&mut self, now_ms: i64) {
+    pub fn expire_producers(&mut self, now_ms: i64) {
         let (usual_ms, is_crowded) =
             (self.config.producer_expiration_ms, self.producers.len() >= self.config.max_producers);
         self.producers.expire(now_ms - if is_crowded { usual_ms.min(CROWDED_EXPIRATION_MS) } else { usual_ms });

@@ -49,10 +49,9 @@ impl Log {
         rises
     }
 
-    /// Moves the start past the committed segments that are too many or too old, and forgets idle producers.
-    pub fn apply_retention(&mut self, high_watermark: Offset, now_ms: i64) {
-        self.expire_producers(now_ms);
-        let Some(retention) = self.config.retention else { return };
+    /// The end of the committed segments that are too many or too old.
+    pub fn expired_end(&self, high_watermark: Offset, now_ms: i64) -> Offset {
+        let Some(retention) = self.config.retention else { return Offset(0) };
         let (mut size, mut start) = (self.size_bytes(), self.deleted_end());
         for (at, segment) in
             self.segments.iter().enumerate().take_while(|(_, segment)| segment.end_offset <= high_watermark)
@@ -67,7 +66,7 @@ impl Log {
             }
             start = start.max(segment.end_offset);
         }
-        self.raise_start(start);
+        start
     }
 
     pub fn has_spent_segments(&self) -> bool {

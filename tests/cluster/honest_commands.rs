@@ -214,3 +214,40 @@ fn deleting_a_misspelt_setting_of_a_topic_does_not_seem_to_work() {
     assert_fails_saying(cluster.command("topics alter t --delete-config retention.millis", ""), "is no setting");
     cluster.run("topics alter t --delete-config retention.ms");
 }
+
+#[test]
+fn a_read_to_the_end_says_that_an_open_transaction_hides_later_records() {
+    let cluster = Cluster::start(1, &["transaction.state.log.num.partitions=1"]);
+    cluster.create("t", "");
+    let _open = crate::transactions::leave_open(&cluster, "refunds", "t");
+    cluster.run("produce t a");
+    let mut consume = cluster.command("consume t --until-end --isolation-level read_committed", "");
+    assert_eq!(consume.output(), "");
+    assert!(consume.stderr().contains("t-0 is read only up to offset 0"), "{}", consume.stderr());
+}
+
+#[test]
+fn lag_says_which_partitions_it_cannot_measure() {
+    let mut cluster = Cluster::start(3, &["offsets.topic.num.partitions=1"]);
+    cluster.create("t", "--replica-assignment 3");
+    cluster.run("produce t a");
+    cluster.run("consume t --group g --until-end");
+    cluster.kill_node(3);
+    cluster.until_partition("t", "leader", json!(null));
+    let mut lag = cluster.command("groups lag g", "");
+    lag.output();
+    assert!(lag.stderr().contains("t-0 has no leader"), "{}", lag.stderr());
+}
+
+#[test]
+fn what_is_kept_aside_is_measured_with_its_subfolders() {
+    let mut cluster = Cluster::start(1, &[]);
+    cluster.process.stop();
+    let nested = cluster.data(1).join("backup-1/t-0");
+    std::fs::create_dir_all(&nested).unwrap();
+    std::fs::write(nested.join("00000000000000000000.log"), [0; 100_000]).unwrap();
+    cluster.run_again();
+    let mut health = cluster.command("health", "");
+    health.wait();
+    assert!(health.stdout().contains("keeps 1000"), "{}", health.stdout());
+}

@@ -58,6 +58,20 @@ fn mistakes_in_the_flags_are_named_at_once() {
 }
 
 #[test]
+fn a_name_that_matches_no_topic_is_reported_beside_those_that_do() {
+    let source = Cluster::start(1, &[]);
+    let target = Cluster::start(1, &[]);
+    source.run("produce orders a");
+    let mirror = Mirror::new(&source.bootstrap(), &target.bootstrap(), "orders,paymnets");
+    let warning = "no topic of the source matches \"paymnets\"";
+    let mut copying = mirror.start();
+    copying.until_it_says(warning);
+    for words in ["status", "promote"] {
+        mirror.command(words).until_it_says(warning);
+    }
+}
+
+#[test]
 fn copies_need_the_permission_to_write_between_secured_clusters() {
     let [source, target] = ["SASL_SSL", "SSL"].map(|protocol| Secured::start(1, protocol, &[]));
     source.cluster.run("produce t a");

@@ -2,11 +2,11 @@
 
 use std::fs::{self, OpenOptions, TryLockError};
 use std::io::{self, IoSlice};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::{Disk, File, FileLock, OpenMode, Space};
+use crate::{Disk, File, FileId, FileLock, OpenMode, Space};
 
 pub struct OsDisk;
 
@@ -18,6 +18,10 @@ pub(super) const MAX_SLICES: usize = 1024;
 fn open(path: &Path, mode: OpenMode) -> io::Result<fs::File> {
     let (create, truncate) = (mode != OpenMode::Existing, mode == OpenMode::Replace);
     OpenOptions::new().read(true).write(true).create(create).truncate(truncate).open(path)
+}
+
+fn id_of(metadata: fs::Metadata) -> FileId {
+    FileId { device: metadata.dev(), inode: metadata.ino() }
 }
 
 #[cfg(target_os = "linux")]
@@ -94,6 +98,10 @@ impl Disk for OsDisk {
         (status.stx_mask & STATX_MNT_ID_UNIQUE != 0).then_some(status.stx_mnt_id)
     }
 
+    fn file_id(&self, path: &Path) -> io::Result<FileId> {
+        fs::metadata(path).map(id_of)
+    }
+
     fn space(&self, path: &Path) -> io::Result<Space> {
         let system = rustix::fs::statvfs(path)?;
         let bytes = |blocks: u64| blocks.saturating_mul(system.f_frsize);
@@ -102,6 +110,10 @@ impl Disk for OsDisk {
 }
 
 impl File for OsFile {
+    fn id(&self) -> io::Result<FileId> {
+        self.0.metadata().map(id_of)
+    }
+
     fn size(&self) -> io::Result<u64> {
         Ok(self.0.metadata()?.len())
     }

@@ -63,6 +63,8 @@ pub struct Progress {
     pub broker: BrokerLife,
     pub reach: Reach,
     pub cleaned: Cleaned,
+    /// Its own retention would delete the records before this offset.
+    pub expired_end: Offset,
     /// The last roll call that it has answered.
     pub roll_call: u64,
 }
@@ -136,6 +138,12 @@ impl Leadership {
         self.demands.log_start = before.log_start.max(log_start);
         self.demands.compacted_by_all = before.compacted_by_all.max(compacted);
         self.demands != before
+    }
+
+    /// The retention of every in-sync replica would delete the records before this offset.
+    pub fn expired_by_all(&self, own: Offset) -> Offset {
+        let expired_end = |follower: &Follower| follower.progress.map_or(Offset(0), |progress| progress.expired_end);
+        self.maximal_isr().map(expired_end).fold(own, Offset::min)
     }
 
     /// No replica that could be elected would bring back a record from before this.

@@ -19,6 +19,7 @@ fn at(id: i32, reach: Reach) -> Progress {
         broker: BrokerLife { id: NodeId(id), epoch: BrokerEpoch(5) },
         reach,
         cleaned: Cleaned::default(),
+        expired_end: Offset(0),
         roll_call: 0,
     }
 }

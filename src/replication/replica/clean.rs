@@ -1,4 +1,4 @@
-//! Deleting a replica's old records, and compacting them. Every replica does both by itself, below its high watermark.
+//! Deleting a replica's old records, and compacting them. Both stay below its high watermark.
 
 use floodmark_host::{Bug, DiskError, DiskResult};
 use floodmark_storage::{Compaction, CompactionBounds, Depth, Rewritten};
@@ -44,17 +44,24 @@ impl Replica {
         }
     }
 
-    /// Returns whether that leaves anything for [`Self::trim`].
-    pub(crate) fn apply_retention(&self) -> bool {
-        let (now_ms, state) = (self.shared.host.wall_clock_ms(), &mut *self.state.lock());
-        let start = state.log.start_offset();
+    /// Works out what this replica's own clock and settings would delete. The leader deletes it once the whole ISR
+    /// agrees, so that one wrong clock or file costs nothing. Returns whether there is anything for [`Self::trim`].
+    pub(crate) fn check_retention(&self) -> bool {
+        let now_ms = self.shared.host.wall_clock_ms();
+        let state = &mut *self.state.lock();
         if state.may_be_trimmed() {
-            state.log.apply_retention(state.high_watermark, now_ms);
-        }
-        if state.log.start_offset() > start {
-            state.forget_deleted_damage();
-            self.wake_consumers(state);
-            self.advance(state);
+            state.log.expire_producers(now_ms);
+            let expired_end = state.log.expired_end(state.high_watermark, now_ms);
+            let is_news = expired_end != state.expired_end;
+            state.expired_end = expired_end;
+            // A replica that cannot write does not hear from its leader either.
+            let must_make_room = *self.shared.lacks_room.borrow() && expired_end > state.log.deleted_end();
+            if must_make_room {
+                self.delete_before(state, expired_end);
+            }
+            if is_news || must_make_room {
+                self.announce_progress(state);
+            }
         }
         state.log.has_spent_segments()
     }

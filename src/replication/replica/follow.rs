@@ -45,6 +45,7 @@ impl Replica {
                 durable_end,
                 high_watermark,
                 cleaned,
+                expired_end: state.expired_end,
                 demands,
                 doubts_leader,
                 must_compare_last_batch,

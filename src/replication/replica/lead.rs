@@ -232,6 +232,10 @@ impl Replica {
 
     /// Acts on whatever has changed in the log, the followers or the settings.
     pub(super) fn advance(&self, state: &mut State) {
+        if let Role::Leader(leading) = &state.role {
+            let expired_end = leading.leadership.expired_by_all(state.expired_end);
+            self.delete_before(state, expired_end);
+        }
         let (own, Role::Leader(leading)) = (reach_of(&state.log), &mut state.role) else { return };
         let cleaned = state.log.durably_cleaned();
         let demands_sync = leading.leadership.demand_sync(own);

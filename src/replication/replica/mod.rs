@@ -59,6 +59,8 @@ struct State {
     /// The fetches to wake, once, when the high watermark or the role changes.
     consumers: Vec<Weak<ChangeSet>>,
     damage: Option<Damage>,
+    /// At its last check, retention would have deleted the records before this offset.
+    expired_end: Offset,
     /// Whether the log may be an older copy of itself, until that has been dealt with.
     may_be_older_copy: bool,
     /// True until a leader's first answer, which shows whether the log on disk has missed tombstones that are now gone.
@@ -147,6 +149,7 @@ impl Replica {
             role: Role::Unassigned,
             consumers: Vec::new(),
             damage,
+            expired_end: Offset(0),
             may_be_older_copy,
             must_check_tombstones: true,
             unsynced_since: None,
@@ -193,6 +196,9 @@ impl Replica {
         let state = &mut *self.state.lock();
         if matches!(state.role, Role::Retired) {
             return;
+        }
+        if config.retention != state.log.config().retention {
+            state.expired_end = Offset(0);
         }
         state.log.set_config(config);
         self.check_for_damage(state, partition);

@@ -136,6 +136,7 @@ impl Replica {
         let (start, end) = (state.log.start_offset(), state.log.end_offset());
         let was_committed = end < state.high_watermark;
         state.high_watermark = state.high_watermark.clamp(start, end);
+        state.expired_end = Offset(0);
         match cut {
             // It may be half done, so none of the log can be trusted.
             Err(error) if error.is_failed_sync() => return self.give_up_directory(&mut state, &error),

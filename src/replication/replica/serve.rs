@@ -114,8 +114,13 @@ impl Replica {
         if position.must_compare_last_batch {
             return Some(Served::NeedsChecksum);
         }
-        let (reach, cleaned) = (Reach { end, durable_end: position.durable_end.min(end) }, position.cleaned);
-        let progress = Progress { broker: follower, reach, cleaned, roll_call: position.demands.roll_call };
+        let progress = Progress {
+            broker: follower,
+            reach: Reach { end, durable_end: position.durable_end.min(end) },
+            cleaned: position.cleaned,
+            expired_end: position.expired_end,
+            roll_call: position.demands.roll_call,
+        };
         if !leading.leadership.record(progress, log_end, now) {
             return Some(Served::NotLeading);
         }

@@ -1,5 +1,6 @@
 //! Folders of logs that the broker cannot explain. They are kept, reported, and taken back if the explanation returns.
 
+use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,6 +14,8 @@ use crate::{Expected, Log, LogName};
 const SUFFIX: &str = ".stray";
 /// Says inside the folder what it was, and why it was set aside.
 const NOTE_FILE: &str = "stray.properties";
+/// Symbolic links can make a tree endless.
+const MAX_MEASURED_FOLDERS: usize = 10_000;
 
 #[derive(Clone, Debug)]
 pub struct Stray {
@@ -161,10 +164,26 @@ impl LogStore {
         self.working().flat_map(|directory| directory.state.lock().strays.clone()).collect()
     }
 
-    /// The size of the files in a folder, or `None` if there is no such folder. Blocks.
+    /// The size of the files in a folder and its subfolders, or `None` if there is no such folder. Blocks.
     pub fn folder_size(&self, path: &Path) -> Option<u64> {
-        let names = self.resources.disk.list(path).ok()?;
-        Some(names.iter().filter_map(|name| self.file_size(&path.join(name))).sum())
+        let list = |folder: &Path| {
+            let names = self.resources.disk.list(folder).ok()?;
+            Some(Vec::from_iter(names.iter().map(|name| folder.join(name))))
+        };
+        let mut entries = VecDeque::from(list(path)?);
+        let mut size = 0;
+        let mut folders = 0;
+        while let Some(entry) = entries.pop_front() {
+            match self.file_size(&entry) {
+                Some(bytes) => size += bytes,
+                None if folders < MAX_MEASURED_FOLDERS => {
+                    folders += 1;
+                    entries.extend(list(&entry).unwrap_or_default());
+                }
+                None => {}
+            }
+        }
+        Some(size)
     }
 
     /// `None` if there is no such file, or it cannot be opened. Blocks.

@@ -53,6 +53,10 @@ fn a_setting_that_was_meant_to_keep_data_or_to_keep_people_out_is_never_ignored(
         ("retention.ms=-1", "in a node's file it is log.retention.ms"),
         ("cleanup.policy=compact", "in a node's file it is log.cleanup.policy"),
         ("logs.dirs=elsewhere", "did you mean log.dirs?"),
+        ("replication.factor=3", "could lose data or open access"),
+        ("min.isr=2", "could lose data or open access"),
+        ("kafka.authorizer.class.name=x", "could lose data or open access"),
+        ("log.dirs=data,data/disk-2", "would be taken for a partition"),
         ("min_insync_replicas=3", "did you mean min.insync.replicas?"),
     ] {
         assert_refused(&serve(line, &[]), why);

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind, IoSlice};
 use std::ops::Range;
 use std::sync::Arc;
 
-use floodmark_host::File;
+use floodmark_host::{File, FileId};
 use parking_lot::Mutex;
 
 use super::Device;
@@ -90,6 +90,10 @@ impl Content {
 }
 
 impl File for SimFile {
+    fn id(&self) -> io::Result<FileId> {
+        Ok(FileId { device: 0, inode: std::ptr::from_ref(self).addr() as u64 })
+    }
+
     fn size(&self) -> io::Result<u64> {
         Ok(self.content.lock().current.len() as u64)
     }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_host::{Disk, File, FileLock, OpenMode, Space};
+use floodmark_host::{Disk, File, FileId, FileLock, OpenMode, Space};
 use floodmark_raft::{AppliedStore, Change, MemoryStore, OpenStore};
 use parking_lot::Mutex;
 
@@ -282,6 +282,10 @@ impl Disk for SimDisk {
 
     fn mount_id(&self, _: &Path) -> Option<u64> {
         Some(self.device.lock().remounts)
+    }
+
+    fn file_id(&self, path: &Path) -> io::Result<FileId> {
+        self.open(path, OpenMode::Existing)?.id()
     }
 
     fn space(&self, path: &Path) -> io::Result<Space> {

@@ -81,7 +81,7 @@ fn no_flipped_bit_in_an_index_changes_what_is_found_or_deletes_a_segment_early()
         for (position, bit) in (0..intact.len()).flat_map(|position| [1, 8].map(|bit| (position, bit))) {
             edit(&file, |content| content[position] ^= bit);
             let mut log = disk.recover(7);
-            log.apply_retention(Offset(7), time_of(7));
+            log.raise_start(log.expired_end(Offset(7), time_of(7)));
             for offset in 0..7 {
                 assert_eq!(read(&log, offset, offset + 1, 1 << 20), [offset]);
                 assert_eq!(log.find_by_time(time_of(offset)).unwrap().run().unwrap().unwrap().offset, Offset(offset));

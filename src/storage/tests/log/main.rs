@@ -579,7 +579,7 @@ fn retention_deletes_whole_segments_by_size_or_age_and_a_read_under_way_still_en
         sync(&mut log, false);
         let range = ReadRange { from: Offset(0), until: Offset(5), max_bytes: 1000, at_least_one: true };
         let Read::FromDisk(under_way) = log.read(range, Offset(5)) else { panic!("it is not in memory") };
-        log.apply_retention(Offset(5), 10);
+        log.raise_start(log.expired_end(Offset(5), 10));
         while let Some(removal) = log.begin_removal() {
             removal.run().unwrap();
             log.finish_removal();

@@ -31,7 +31,7 @@ fn a_copy_remembers_no_more_producers_than_its_leader_could_and_forgets_idle_one
     }
     for mut log in [log, disk.recover(0)] {
         assert!(log.producers().len() <= 125 && (1900..2000).all(|producer| knows(&log, producer)));
-        log.apply_retention(Offset(0), 2 * DAY_MS);
+        log.expire_producers(2 * DAY_MS);
         assert_eq!(log.producers().len(), 0);
     }
 }
@@ -90,9 +90,11 @@ fn producers_and_segments_without_timestamps_keep_their_age_across_a_restart() {
     let paths = [disk.directory.path().to_owned()];
     let opened = LogStore::open(Resources::new(Arc::new(OsDisk)), &paths, &[], &disk.config, None, DAY_MS);
     let (mut log, _) = opened.unwrap().1.logs.remove(0);
-    log.apply_retention(Offset(2), DAY_MS);
+    log.expire_producers(DAY_MS);
+    log.raise_start(log.expired_end(Offset(2), DAY_MS));
     assert_eq!((log.start_offset(), log.producers().len()), (Offset(0), 2));
-    log.apply_retention(Offset(2), DAY_MS + 10);
+    log.expire_producers(DAY_MS + 10);
+    log.raise_start(log.expired_end(Offset(2), DAY_MS + 10));
     assert_eq!((log.start_offset(), log.producers().len()), (Offset(2), 0));
 }
 

@@ -4,7 +4,7 @@ use std::io::IoSlice;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use floodmark_host::{File, FileLock, OpenMode, Space};
+use floodmark_host::{File, FileId, FileLock, OpenMode, Space};
 
 use super::*;
 
@@ -65,6 +65,10 @@ impl floodmark_host::Disk for WatchedDisk {
         OsDisk.lock(path)
     }
 
+    fn file_id(&self, path: &Path) -> std::io::Result<FileId> {
+        OsDisk.file_id(path)
+    }
+
     fn space(&self, path: &Path) -> std::io::Result<Space> {
         OsDisk.space(path)
     }
@@ -75,6 +79,10 @@ impl floodmark_host::Disk for WatchedDisk {
 }
 
 impl File for WatchedFile {
+    fn id(&self) -> std::io::Result<FileId> {
+        self.file.id()
+    }
+
     fn size(&self) -> std::io::Result<u64> {
         self.file.size()
     }

@@ -107,6 +107,49 @@ fn retention_spares_what_is_not_committed() {
 }
 
 #[test]
+fn a_wrong_clock_on_one_replica_expires_nothing_whether_it_leads_or_follows() {
+    const DAY_MS: i64 = 24 * 3600 * 1000;
+    for wrong in [1, 2] {
+        on_cluster(3, &EAGER, async |cluster| {
+            create(cluster, &[&[1, 2, 3]]).await;
+            set(cluster, "retention.ms", &DAY_MS.to_string()).await;
+            crate::restore::write(cluster, "t", b"a").await;
+            cluster.jump_clock(wrong, 30 * DAY_MS);
+            sleep(A_CLEANING).await;
+            cluster.stop(1).await;
+            sleep(A_CLEANING).await;
+            assert_eq!([1, 2, 3].map(|id| stored(cluster, id)), ["a"; 3]);
+
+            cluster.jump_clock(2, 30 * DAY_MS);
+            cluster.jump_clock(3, 30 * DAY_MS);
+            until_stored(cluster, &[2, 3], "").await;
+        });
+    }
+}
+
+#[test]
+fn a_follower_with_a_full_disk_makes_room_without_its_leader() {
+    on_cluster(3, &EAGER, async |cluster| {
+        cluster.stop(2).await;
+        cluster.set(2, "log.retention.bytes", "700000");
+        cluster.start(2);
+        cluster.until_all_active().await;
+        create(cluster, &[&[1, 2, 3]]).await;
+        set(cluster, "segment.bytes", "1048576").await;
+        let leader = &mut cluster.connect(1).await;
+        let large = "x".repeat(700_000);
+        produce_each(leader, ALL, &[large.as_str(); 4]).await;
+        sleep(A_CLEANING).await;
+        assert_eq!(cluster.stored(2, "t-0").len(), 4);
+
+        cluster.device(2).free_bytes = Some(0);
+        produce_each(leader, 1, &[&large]).await;
+        eventually("it has made room", async || (cluster.stored(2, "t-0").len() < 4).then_some(())).await;
+        assert_eq!(cluster.stored(1, "t-0").len(), 5);
+    });
+}
+
+#[test]
 fn a_follower_that_retention_has_left_behind_starts_afresh_and_still_knows_the_producers() {
     on_cluster(3, &EAGER, async |cluster| {
         create(cluster, &[&[1, 3, 2]]).await;

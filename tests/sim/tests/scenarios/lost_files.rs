@@ -238,3 +238,49 @@ fn a_running_node_outlives_the_loss_of_either_identity_file() {
         });
     }
 }
+
+const FIRST_SEGMENT: &str = "/data/t-0/00000000000000000000.log";
+
+/// As a backup tool does, or `rm`. The node goes on holding the old file open.
+fn take_away_active_segment(cluster: &Cluster, id: i32, leaves_copy: bool) {
+    if leaves_copy {
+        cluster.edit_file(id, FIRST_SEGMENT, |_| ());
+    } else {
+        cluster.remove_files(id, FIRST_SEGMENT);
+    }
+}
+
+#[test]
+fn no_write_is_acknowledged_into_a_file_that_has_lost_its_name() {
+    for leaves_copy in [true, false] {
+        on_cluster(1, &[KEEP_ALL], async |cluster| {
+            cluster.ignore_violations();
+            create(cluster, &[&[1]]).await;
+            let leader = &mut cluster.connect(1).await;
+            produce_each(leader, ALL, &["a"]).await;
+            take_away_active_segment(cluster, 1, leaves_copy);
+            for value in ["b", "c"] {
+                assert!(try_produce(leader, batch(&[value])).await.is_err());
+            }
+            assert!(findings(cluster, 1).await.contains(&"log_damaged".to_owned()));
+        });
+    }
+}
+
+#[test]
+fn a_replica_whose_open_segment_is_replaced_or_removed_fetches_it_again() {
+    for (victim, leaves_copy) in [(1, true), (1, false), (2, true), (2, false)] {
+        on_cluster(3, &[KEEP_ALL], async |cluster| {
+            cluster.ignore_violations();
+            create(cluster, &[&[1, 2, 3]]).await;
+            crate::restore::write(cluster, "t", b"a").await;
+            take_away_active_segment(cluster, victim, leaves_copy);
+            crate::restore::write(cluster, "t", b"b").await;
+            sleep(20 * A_WHILE).await;
+            assert_eq!(partition(cluster).in_sync_replicas.len(), 3);
+            assert_eq!(cluster.stored(victim, "t-0").len(), 2);
+            assert_same_bytes(cluster, &[1, 2, 3]);
+            assert_eq!(findings(cluster, victim).await, [""; 0]);
+        });
+    }
+}
