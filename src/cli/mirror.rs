@@ -138,7 +138,7 @@ impl Choice {
         let pattern = self.topics()?;
         let topics = source.cluster(None, false).await.context("at the source")?.topics;
         let names = Vec::from_iter(topics.iter().map(|topic| &*topic.name));
-        // A pattern that matches nothing at all shows by itself.
+        // If no part matches, `status` and `promote` fail with an error of their own.
         if names.iter().any(|name| pattern.matches(name)) {
             for part in pattern.unmatched_parts(&names) {
                 note(format_args!("warning: no topic of the source matches {part:?}"));

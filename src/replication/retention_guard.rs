@@ -25,7 +25,7 @@ impl Shared {
     }
 }
 
-/// Keeps the note up to date, and defends it after each restore, for as long as it runs.
+/// Keeps the note up to date, and corrects the settings after each restore, for as long as it runs.
 pub async fn run(replicas: Replicas) {
     let shared = &replicas.shared;
     let (image, mut updates) = shared.control.feed.updates();
@@ -119,10 +119,10 @@ fn edits_for(shared: &Shared, noted: &RetentionSettings, image: &Image, topic: &
         let former = noted.value(setting, topic.id, node);
         let (restored, _) = setting.resolve(sources);
         let edit = if name == CLEANUP_POLICY.setting.name {
-            // No policy is put back: this broker may have been down while it was given up, and it would delete records.
-            let (shared_policies, new_policies): (Vec<_>, Vec<_>) =
+            // Policies are only removed. The note may be stale, and a policy added from it would delete records.
+            let (common_policies, new_policies): (Vec<_>, Vec<_>) =
                 split_list(&restored).partition(|&policy| split_list(&former).any(|old| old == policy));
-            (!new_policies.is_empty()).then(|| Edit::Restrict(shared_policies.join(",")))
+            (!new_policies.is_empty()).then(|| Edit::Restrict(common_policies.join(",")))
         } else {
             (as_limit(&restored) < as_limit(&former)).then(|| Edit::Raise(former.clone()))
         };

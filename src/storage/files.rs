@@ -135,17 +135,19 @@ impl LazyFile {
 
     pub fn sync(&self) -> DiskResult<()> {
         let file = self.open(OpenMode::Existing)?;
-        if self.unsynced.lock().is_some() {
-            self.check_name(&*file)?;
+        let has_unsynced_records = self.unsynced.lock().is_some();
+        let mut unsynced = None;
+        if has_unsynced_records {
+            self.check_not_replaced(&*file)?;
+            // Taken before the sync, so that an append which the sync misses is left to the next one.
+            unsynced = self.unsynced.lock().take();
         }
-        // Taken before the sync, so that an append which the sync misses is left to the next one.
-        let unsynced = self.unsynced.lock().take();
         file.sync().during("sync", &self.path)?;
         unsynced.map_or(Ok(()), |records| records.confirm(&*file)).during("sync", &self.path)
     }
 
     /// A file that somebody has removed or replaced still takes writes and syncs, and the next start finds none of them.
-    fn check_name(&self, file: &dyn File) -> DiskResult<()> {
+    fn check_not_replaced(&self, file: &dyn File) -> DiskResult<()> {
         let named = self.resources.disk.file_id(&self.path).during("find", &self.path)?;
         if named != file.id().during("find", &self.path)? {
             return Err(DiskError::damaged(&self.path, "it was replaced by another file while in use"));

@@ -40,7 +40,7 @@ pub enum Edit {
     Subtract(String),
     /// Sets a limit, unless it is overridden with a larger one.
     Raise(String),
-    /// Sets a list, less any items that its override lacks.
+    /// Sets a list to these items. If it is already overridden, only the items that both have remain.
     Restrict(String),
 }
 

@@ -45,7 +45,7 @@ impl Replica {
     }
 
     /// Works out what this replica's own clock and settings would delete. The leader deletes it once the whole ISR
-    /// agrees, so that one wrong clock or file costs nothing. Returns whether there is anything for [`Self::trim`].
+    /// agrees, so that one wrong clock or setting costs nothing. Returns whether there is anything for [`Self::trim`].
     pub(crate) fn check_retention(&self) -> bool {
         let now_ms = self.shared.host.wall_clock_ms();
         let state = &mut *self.state.lock();

@@ -39,7 +39,7 @@ impl Replica {
             Mismatch::LastBatchChecksum(leaders) => {
                 let differs = leaders.zip(own_checksum).is_some_and(|(leaders, own)| leaders != own);
                 if differs {
-                    self.leave_own_history(state, asked);
+                    self.set_aside_divergent_records(state, asked);
                 } else {
                     following.must_compare_last_batch = false;
                     if let Some(outbox) = following.outbox.upgrade() {
@@ -61,7 +61,7 @@ impl Replica {
     }
 
     /// For a log whose last batch differs from the leader's in the same epoch. What it gives up is kept aside.
-    fn leave_own_history(&self, mut state: MutexGuard<'_, State>, asked: Asked) {
+    fn set_aside_divergent_records(&self, mut state: MutexGuard<'_, State>, asked: Asked) {
         // A compacted log cannot be cut in the middle, nor compared further back, so all of it goes.
         if state.log.may_be_compacted() || state.log.compacted_end() > Offset(0) {
             tracing::warn!("{} differs from its leader's log, and is kept aside and fetched again", self.name);

@@ -91,7 +91,7 @@ pub struct Nemesis<'a> {
     profile: Profile,
     /// With a min ISR of 2, one replica may lose what it had acknowledged.
     may_destroy: bool,
-    /// Only then may a node take long to stop.
+    /// Until a disk has been slowed, a node that does not stop fails the run.
     has_slowed_a_disk: bool,
     /// A directory that has failed is used again only by the next life.
     to_restart: BTreeSet<i32>,

@@ -232,6 +232,8 @@ fn a_follower_whose_last_batch_the_others_have_compacted_catches_up_after_a_rest
         restore_whole_cluster(cluster, None).await;
         assert_eq!(cluster.stored(3, "t-0"), cluster.stored(1, "t-0"));
         assert_eq!(partition(cluster).in_sync_replicas.len(), 3);
+        // It cannot tell the leader's compaction from another history, so it keeps its old segment.
+        assert_eq!(findings(cluster, 3).await, ["data_kept_aside"]);
     });
 }
 
