@@ -8,54 +8,54 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use floodmark_client::{Client, ClientOptions, NewRecord, NewTopic, Producer, ProducerOptions};
+use floodmark_client::{Client, ClientOptions, NewTopic, Producer, ProducerOptions, ProducerRecord};
 use floodmark_host::{Address, os};
-use floodmark_security::Dialer;
+use floodmark_security::SecureConnector;
 use floodmark_wire::{ErrorCode, NodeId};
 use tempfile::TempDir;
 
 use crate::network::{Listeners, Network};
-use crate::process::Process;
+use crate::process::ChildProcess;
 use crate::system::System;
-use crate::wait::until;
+use crate::wait::wait_until;
 
 pub const NODES: [NodeId; 3] = [NodeId(1), NodeId(2), NodeId(3)];
 
 /// The nodes are killed, and their data deleted, when this is dropped.
-pub struct Cluster<'a> {
+pub struct BenchCluster<'a> {
     pub system: System<'a>,
     pub network: &'a Network,
-    nodes: Vec<RefCell<Node>>,
+    nodes: Vec<RefCell<NodeProcess>>,
     pub servers: Vec<Address>,
     pub client: Client,
     pub directory: TempDir,
 }
 
 #[derive(Default)]
-pub struct Setup<'a> {
+pub struct ClusterSetup<'a> {
     /// Lines to add to every node's file.
     pub settings: &'a str,
     /// What a client needs under those.
-    pub dialer: Arc<Dialer>,
+    pub connector: Arc<SecureConnector>,
     pub max_open_files: Option<u32>,
 }
 
-struct Node {
+struct NodeProcess {
     command: Command,
-    process: Process,
+    process: ChildProcess,
 }
 
-impl<'a> Cluster<'a> {
+impl<'a> BenchCluster<'a> {
     /// `settings` are lines to add to every node's file. Also returns the time from launching the nodes to the first
     /// write that all three acknowledged. Kafka's format step comes before that.
     pub async fn start(system: System<'a>, network: &'a Network, settings: &str) -> Result<(Self, Duration)> {
-        Self::start_with(system, network, Setup { settings, ..Setup::default() }).await
+        Self::start_with(system, network, ClusterSetup { settings, ..ClusterSetup::default() }).await
     }
 
     pub async fn start_with(
         system: System<'a>,
         network: &'a Network,
-        Setup { settings, dialer, max_open_files }: Setup<'_>,
+        ClusterSetup { settings, connector: dialer, max_open_files }: ClusterSetup<'_>,
     ) -> Result<(Self, Duration)> {
         let (directory, listeners) = (TempDir::with_prefix("floodmark-bench-")?, network.listeners()?);
         let files = write_settings(directory.path(), &listeners, settings)?;
@@ -65,18 +65,22 @@ impl<'a> Cluster<'a> {
         let (mut cluster, launched) =
             (Self { system, network, nodes: Vec::new(), servers, client, directory }, Instant::now());
         for (id, file) in NODES.into_iter().zip(files) {
-            let node = max_open_files.into_iter().fold(system.node(&file), with_open_files);
-            let (mut command, log) = (network.place(id, node), File::create(file.with_extension("log"))?);
-            let process = Process::start(command.stdout(log.try_clone()?).stderr(log))?;
-            cluster.nodes.push(RefCell::new(Node { command, process }));
+            let node = max_open_files.into_iter().fold(system.node_command(&file), with_open_file_limit);
+            let (mut command, log) = (network.command_on_node(id, node), File::create(file.with_extension("log"))?);
+            let process = ChildProcess::start(command.stdout(log.try_clone()?).stderr(log))?;
+            cluster.nodes.push(RefCell::new(NodeProcess { command, process }));
         }
-        until("every broker is up", async || {
-            Ok(cluster.client.cluster(Some(&[]), false).await.is_ok_and(|seen| seen.brokers.len() == NODES.len()))
+        wait_until("every broker is up", async || {
+            Ok(cluster
+                .client
+                .fetch_metadata(Some(&[]), false)
+                .await
+                .is_ok_and(|seen| seen.brokers.len() == NODES.len()))
         })
         .await?;
         cluster.client.create_topic(&NewTopic { name: "first".to_owned(), ..NewTopic::default() }).await?;
         let mut producer = Producer::new(cluster.client.clone(), "first", ProducerOptions::default()).await?;
-        producer.push(NewRecord::default());
+        producer.push(ProducerRecord::default());
         producer.flush().await?;
         Ok((cluster, launched.elapsed()))
     }
@@ -87,21 +91,21 @@ impl<'a> Cluster<'a> {
 
     /// A client that asks `node` for as long as that answers.
     pub fn client_of(&self, node: NodeId) -> Client {
-        Client::new(os::current(), ClientOptions::new(vec![self.servers[index(node)].clone()]))
+        Client::new(os::current(), ClientOptions::new(vec![self.servers[node_index(node)].clone()]))
     }
 
     pub fn pids(&self) -> impl Iterator<Item = u32> {
         self.nodes.iter().map(|node| node.borrow().process.id())
     }
 
-    pub fn process(&self, node: NodeId) -> RefMut<'_, Process> {
-        RefMut::map(self.nodes[index(node)].borrow_mut(), |node| &mut node.process)
+    pub fn process(&self, node: NodeId) -> RefMut<'_, ChildProcess> {
+        RefMut::map(self.nodes[node_index(node)].borrow_mut(), |node| &mut node.process)
     }
 
     /// Starts a node that has ended, and does not wait for it.
     pub fn restart(&self, node: NodeId) -> Result<()> {
-        let mut node = self.nodes[index(node)].borrow_mut();
-        node.process = Process::start(&mut node.command)?;
+        let mut node = self.nodes[node_index(node)].borrow_mut();
+        node.process = ChildProcess::start(&mut node.command)?;
         Ok(())
     }
 
@@ -114,9 +118,12 @@ impl<'a> Cluster<'a> {
     pub async fn controller(&self) -> Result<NodeId> {
         let ask = || async {
             match self.system {
-                System::Floodmark(_) => {
-                    Ok(self.client.cluster(Some(&[]), false).await?.controller.ok_or(ErrorCode::NotController)?)
-                }
+                System::Floodmark(_) => Ok(self
+                    .client
+                    .fetch_metadata(Some(&[]), false)
+                    .await?
+                    .controller
+                    .ok_or(ErrorCode::NotController)?),
                 // Kafka's Metadata names a broker at random.
                 System::Kafka(_) => Ok(self.client.describe_quorum().await?.leader),
             }
@@ -144,9 +151,9 @@ impl<'a> Cluster<'a> {
     }
 
     /// Waits until every replica of `topic` is in the ISR and holds all of its `records`.
-    pub async fn until_replicated(&self, topic: &str, records: u64) -> Result<()> {
-        until(&format!("all replicas of {topic} hold {records} records"), async || {
-            let Ok(seen) = self.client.cluster(Some(&[topic]), false).await else { return Ok(false) };
+    pub async fn wait_until_replicated(&self, topic: &str, records: u64) -> Result<()> {
+        wait_until(&format!("all replicas of {topic} hold {records} records"), async || {
+            let Ok(seen) = self.client.fetch_metadata(Some(&[topic]), false).await else { return Ok(false) };
             let Ok(described) = self.client.describe_topic(&seen, &seen.topics[0]).await else { return Ok(false) };
             let (partitions, replicas) = (described.partitions, NODES.len());
             let logs = partitions.iter().filter(|partition| partition.isr.len() == replicas);
@@ -179,14 +186,14 @@ impl<'a> Cluster<'a> {
 
     /// Deletes `topic`, and waits until its files are gone and nothing is left to write out, so that no round pays
     /// for the one before.
-    pub async fn discard(&self, topic: &str) -> Result<()> {
+    pub async fn delete_topic_and_files(&self, topic: &str) -> Result<()> {
         self.delete_topic(topic).await?;
-        self.until_files_are_gone(topic).await?;
-        self.until_written_out()
+        self.wait_until_files_are_gone(topic).await?;
+        self.flush_file_system()
     }
 
-    pub async fn until_files_are_gone(&self, topic: &str) -> Result<()> {
-        until("the topic's files are gone", async || {
+    pub async fn wait_until_files_are_gone(&self, topic: &str) -> Result<()> {
+        wait_until("the topic's files are gone", async || {
             let entries = NODES
                 .iter()
                 .map(|id| fs::read_dir(self.directory.path().join(id.to_string())))
@@ -198,22 +205,22 @@ impl<'a> Cluster<'a> {
         .await
     }
 
-    pub fn until_written_out(&self) -> Result<()> {
+    pub fn flush_file_system(&self) -> Result<()> {
         Ok(rustix::fs::syncfs(File::open(self.directory.path())?)?)
     }
 }
 
 /// The two nodes that are not `node`.
-pub fn others(node: NodeId) -> [NodeId; 2] {
-    [1, 2].map(|step| NODES[(index(node) + step) % NODES.len()])
+pub fn other_nodes(node: NodeId) -> [NodeId; 2] {
+    [1, 2].map(|step| NODES[(node_index(node) + step) % NODES.len()])
 }
 
 /// The place of `node` in [`NODES`].
-pub fn index(node: NodeId) -> usize {
+pub fn node_index(node: NodeId) -> usize {
     node.0 as usize - 1
 }
 
-fn with_open_files(command: Command, limit: u32) -> Command {
+fn with_open_file_limit(command: Command, limit: u32) -> Command {
     let mut shell = Command::new("sh");
     shell
         .args(["-c", &format!("ulimit -n {limit} && exec \"$@\""), "sh"])

@@ -3,7 +3,7 @@
 #![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "benchmarks run on the real machine")]
 
 mod cluster;
-mod contest;
+mod comparison;
 mod failover;
 mod figures;
 mod flapping;
@@ -30,7 +30,7 @@ use crate::wait::unless_interrupted;
 /// Measures three nodes of Floodmark, and of Apache Kafka, on this machine. Needs Linux.
 #[derive(Parser)]
 #[command(args_override_self = true)]
-struct Options {
+struct BenchOptions {
     #[command(subcommand)]
     benchmark: Benchmark,
     /// Use this floodmark program, instead of building one for release
@@ -41,13 +41,13 @@ struct Options {
 #[derive(Subcommand)]
 enum Benchmark {
     /// Speed, cost, latency and scale, as tables, JSON and plots. Needs Go, and for Kafka Java 17 and Maven
-    Performance(performance::Options),
+    Performance(performance::PerformanceOptions),
     /// Speed, CPU time and memory under Kafka's own performance tools. Needs Java 17 and Maven
-    Throughput(throughput::Options),
+    Throughput(throughput::ThroughputOptions),
     /// How long writes stall when a node fails. Needs a JDK 17, Maven, Go, iproute2 and util-linux
-    Failover(failover::Options),
+    Failover(failover::FailoverOptions),
     /// Checks that neither a busy machine nor a pause of the whole cluster makes Floodmark fail over
-    Flapping(flapping::Options),
+    Flapping(flapping::FlappingOptions),
     /// One of the producers that `failover` starts
     #[command(hide = true)]
     LibrdkafkaProducer,
@@ -55,7 +55,7 @@ enum Benchmark {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let Options { benchmark, binary } = Options::parse();
+    let BenchOptions { benchmark, binary } = BenchOptions::parse();
     match benchmark {
         Benchmark::Throughput(options) => throughput::run(&floodmark(binary.as_deref())?, &options).await,
         Benchmark::Performance(options) => {

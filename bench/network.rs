@@ -16,8 +16,8 @@ use floodmark_host::Address;
 use floodmark_wire::NodeId;
 use jepsen::process::output_of;
 
-use crate::cluster::{NODES, index, others};
-use crate::process::Process;
+use crate::cluster::{NODES, node_index, other_nodes};
+use crate::process::ChildProcess;
 
 /// Tells this program, once it has been started anew, which namespace it has left.
 const OUTER_NAMESPACE: &str = "FLOODMARK_BENCH_OUTER_NAMESPACE";
@@ -28,7 +28,7 @@ const PROBE: &str = "set -e; ip link add name near type veth peer name far; ip r
 pub enum Network {
     Loopback,
     /// An idle process holds each node's namespace, so that it outlives the node.
-    Namespaces(Vec<Process>),
+    Namespaces(Vec<ChildProcess>),
 }
 
 pub struct Listeners {
@@ -43,7 +43,7 @@ impl Network {
         let current = fs::read_link("/proc/self/ns/net")?;
         if env::var_os(OUTER_NAMESPACE).is_some_and(|outer| outer != current) {
             fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
-            shell(Command::new("sh"), "ip link set lo up")?;
+            run_script(Command::new("sh"), "ip link set lo up")?;
             return Ok(Self::Namespaces(NODES.into_iter().map(attach_namespace).collect::<Result<_>>()?));
         }
         if let Err(error) = output_of(in_new_namespace().args(["sh", "-c", PROBE])) {
@@ -63,7 +63,7 @@ impl Network {
         // Every port stays taken until all are chosen, so that none is chosen twice.
         let mut taken = Vec::new();
         let mut address = |node, usual_port| -> Result<Address> {
-            if self.can_cut() {
+            if self.can_isolate() {
                 return Ok(Address::new(host_of(node), usual_port));
             }
             let listener = TcpListener::bind("127.0.0.1:0")?;
@@ -76,19 +76,19 @@ impl Network {
     }
 
     /// Has `command` run where `node` lives. The process that it starts is the program itself, not a parent of it.
-    pub fn place(&self, node: NodeId, command: Command) -> Command {
+    pub fn command_on_node(&self, node: NodeId, command: Command) -> Command {
         let Self::Namespaces(holders) = self else { return command };
-        let mut placed = beside(&holders[index(node)], command.get_program());
+        let mut placed = in_namespace_of(&holders[node_index(node)], command.get_program());
         placed.args(command.get_args());
         placed
     }
 
-    pub fn can_cut(&self) -> bool {
+    pub fn can_isolate(&self) -> bool {
         matches!(self, Self::Namespaces(_))
     }
 
     /// Packets between `node` and the other nodes vanish, without a reset or an ICMP error. Clients still reach it.
-    pub fn cut_off(&self, node: NodeId) -> Result<()> {
+    pub fn isolate(&self, node: NodeId) -> Result<()> {
         self.change_black_holes("add", node)
     }
 
@@ -97,12 +97,12 @@ impl Network {
     }
 
     fn change_black_holes(&self, change: &str, node: NodeId) -> Result<()> {
-        assert!(self.can_cut(), "these would be the host's routing rules");
-        let rules = others(node)
+        assert!(self.can_isolate(), "these would be the host's routing rules");
+        let rules = other_nodes(node)
             .into_iter()
             .flat_map(|other| [(node, other), (other, node)])
             .map(|(from, to)| format!("rule {change} from {} to {} blackhole\n", host_of(from), host_of(to)));
-        shell(Command::new("sh"), &format!("ip -batch - <<END\n{}END", rules.collect::<String>()))
+        run_script(Command::new("sh"), &format!("ip -batch - <<END\n{}END", rules.collect::<String>()))
     }
 }
 
@@ -111,10 +111,10 @@ fn host_of(node: NodeId) -> String {
 }
 
 /// Makes a namespace for `node`, with a link to this one. Returns the process that holds it.
-fn attach_namespace(node: NodeId) -> Result<Process> {
+fn attach_namespace(node: NodeId) -> Result<ChildProcess> {
     let mut command = Command::new("unshare");
     let (holder, _, mut output) =
-        Process::start_with_pipes(command.args(["--net", "sh", "-c", "echo; exec sleep infinity"]))?;
+        ChildProcess::start_with_pipes(command.args(["--net", "sh", "-c", "echo; exec sleep infinity"]))?;
     output.read_exact(&mut [0]).context("cannot make a network namespace")?;
     let (link, router, host) = (format!("node{node}"), format!("10.0.{node}.1"), host_of(node));
     let near_end = format!(
@@ -129,8 +129,8 @@ fn attach_namespace(node: NodeId) -> Result<Process> {
          ip link set uplink up
          ip route add default via {router}"
     );
-    shell(Command::new("sh"), &near_end)?;
-    shell(beside(&holder, "sh"), &far_end)?;
+    run_script(Command::new("sh"), &near_end)?;
+    run_script(in_namespace_of(&holder, "sh"), &far_end)?;
     Ok(holder)
 }
 
@@ -144,12 +144,12 @@ fn in_new_namespace() -> Command {
     command
 }
 
-fn beside(holder: &Process, program: impl AsRef<OsStr>) -> Command {
+fn in_namespace_of(holder: &ChildProcess, program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("nsenter");
     command.arg(format!("--net=/proc/{}/ns/net", holder.id())).arg(program);
     command
 }
 
-fn shell(mut sh: Command, script: &str) -> Result<()> {
+fn run_script(mut sh: Command, script: &str) -> Result<()> {
     output_of(sh.args(["-ec", script])).map(drop)
 }

@@ -9,16 +9,16 @@ use jepsen::process::output_of;
 
 /// `package` starts at bench/.
 pub fn go_program(package: &str) -> Result<PathBuf> {
-    let program = built(&package.replace('/', "-"))?;
-    output_of(Command::new("go").current_dir(source(package)).args(["build", "-o"]).arg(&program))?;
+    let program = path_in_target_directory(&package.replace('/', "-"))?;
+    output_of(Command::new("go").current_dir(source_path(package)).args(["build", "-o"]).arg(&program))?;
     Ok(program)
 }
 
 /// `path` starts at bench/.
-pub fn source(path: &str) -> PathBuf {
+pub fn source_path(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
-fn built(path: &str) -> Result<PathBuf> {
+fn path_in_target_directory(path: &str) -> Result<PathBuf> {
     Ok(env::current_exe()?.ancestors().nth(2).context("this program is not in a target directory")?.join(path))
 }

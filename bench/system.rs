@@ -23,7 +23,7 @@ impl System<'_> {
         }
     }
 
-    pub fn node(self, settings: &Path) -> Command {
+    pub fn node_command(self, settings: &Path) -> Command {
         match self {
             Self::Floodmark(program) => {
                 let mut command = Command::new(program);

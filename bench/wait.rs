@@ -5,20 +5,20 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::cluster::Cluster;
+use crate::cluster::BenchCluster;
 use crate::usage::cpu_seconds;
 
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub async fn until(what: &str, holds: impl AsyncFnMut() -> Result<bool>) -> Result<()> {
-    if !comes_about_within(PATIENCE, holds).await? {
+pub async fn wait_until(what: &str, holds: impl AsyncFnMut() -> Result<bool>) -> Result<()> {
+    if !becomes_true_within(WAIT_TIMEOUT, holds).await? {
         bail!("it never came about that {what}");
     }
     Ok(())
 }
 
 /// Looks every 5 ms at first, and later at intervals of a hundredth of the time waited.
-pub async fn comes_about_within(limit: Duration, mut holds: impl AsyncFnMut() -> Result<bool>) -> Result<bool> {
+pub async fn becomes_true_within(limit: Duration, mut holds: impl AsyncFnMut() -> Result<bool>) -> Result<bool> {
     let start = Instant::now();
     while !holds().await? {
         if start.elapsed() > limit {
@@ -30,14 +30,14 @@ pub async fn comes_about_within(limit: Duration, mut holds: impl AsyncFnMut() ->
 }
 
 /// Waits, for `limit` at most, until the nodes together use under a fifth of a core.
-pub async fn until_quiet(cluster: &Cluster<'_>, limit: Duration) -> Result<()> {
+pub async fn wait_until_quiet(cluster: &BenchCluster<'_>, limit: Duration) -> Result<()> {
     const GLANCE: Duration = Duration::from_millis(250);
     let is_quiet = async || {
         let before = cpu_seconds(cluster.pids())?;
         tokio::time::sleep(GLANCE).await;
         Ok(cpu_seconds(cluster.pids())? - before < GLANCE.as_secs_f64() / 5.0)
     };
-    comes_about_within(limit, is_quiet).await.map(drop)
+    becomes_true_within(limit, is_quiet).await.map(drop)
 }
 
 /// On SIGINT or SIGTERM it drops `work`, and with it the nodes and their data. A frozen node would not end by itself.

@@ -9,6 +9,7 @@ mod clients;
 mod cluster;
 pub mod history;
 pub mod nemesis;
+mod observer;
 pub mod options;
 pub mod process;
 pub mod programs;
@@ -16,7 +17,6 @@ pub mod report;
 pub mod run;
 pub mod sandbox;
 pub mod setup;
-mod watch;
 pub mod workloads;
 
 /// A node's id, from 1.

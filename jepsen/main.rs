@@ -6,12 +6,12 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use jepsen::checker::{Case, Judgement, Verdict, judge};
+use jepsen::checker::{CheckResult, ParsedHistory, RunVerdict, check_history};
 use jepsen::history::{self, History};
-use jepsen::options::{Action, Arguments, Options};
-use jepsen::programs::Program;
+use jepsen::options::{Arguments, JepsenAction, Options};
+use jepsen::programs::BrokerProgram;
 use jepsen::report::{self, Availability};
-use jepsen::run::{self, Plan};
+use jepsen::run::{self, RunPlan};
 use jepsen::sandbox::{self, Sandbox};
 
 /// Also what clap exits with.
@@ -20,9 +20,9 @@ const COULD_NOT_RUN: u8 = 2;
 fn main() -> ExitCode {
     let Arguments { action, options } = Arguments::parse();
     let outcome = match action {
-        None => run_all(&options).map(Verdict::exit_code),
-        Some(Action::Check { runs }) => check_all(&runs).map(Verdict::exit_code),
-        Some(Action::Record { plan }) => run::record(&plan).map(|()| 0),
+        None => run_all(&options).map(RunVerdict::exit_code),
+        Some(JepsenAction::Check { runs }) => check_all(&runs).map(RunVerdict::exit_code),
+        Some(JepsenAction::Record { plan }) => run::record(&plan).map(|()| 0),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
@@ -30,50 +30,50 @@ fn main() -> ExitCode {
     }))
 }
 
-fn run_all(options: &Options) -> Result<Verdict> {
+fn run_all(options: &Options) -> Result<RunVerdict> {
     let setups = options.setups()?;
     if !options.loopback {
         sandbox::require_namespaces()?;
     }
-    let program = Program::prepare(options.system, options.binary.as_deref())?;
-    let mut tally = Tally::default();
+    let program = BrokerProgram::prepare(options.system, options.binary.as_deref())?;
+    let mut tally = RunResults::default();
     for setup in setups {
         let name = format!("{}-{}-seed-{}", jiff::Zoned::now().strftime("%Y%m%d-%H%M%S"), setup.system, setup.seed);
         let folder = std::path::absolute(options.out.join(name))?;
         fs::create_dir_all(&options.out)
             .and_then(|()| fs::create_dir(&folder))
             .with_context(|| format!("cannot make {}", folder.display()))?;
-        println!("{}", setup.command());
+        println!("{}", setup.command_line());
         let mut sandbox = Sandbox::new()?;
-        let recorded = sandbox.record(&Plan::new(setup, program.clone(), &folder, sandbox.scratch())?);
+        let recorded = sandbox.record(&RunPlan::new(setup, program.clone(), &folder, sandbox.scratch())?);
         // A broken broker can be why a run breaks off, and then its history shows that.
-        match tally.check(&folder.join(history::FILE)) {
-            Ok(Verdict::Invalid) => sandbox.copy_scratch_to(&folder.join("data"))?,
+        match tally.check_history(&folder.join(history::FILE_NAME)) {
+            Ok(RunVerdict::Invalid) => sandbox.copy_scratch_to(&folder.join("data"))?,
             checked => recorded.and(checked.map(drop))?,
         }
     }
-    Ok(tally.close())
+    Ok(tally.print_summary())
 }
 
-fn check_all(runs: &[PathBuf]) -> Result<Verdict> {
-    let mut tally = Tally::default();
+fn check_all(runs: &[PathBuf]) -> Result<RunVerdict> {
+    let mut tally = RunResults::default();
     for run in runs {
-        tally.check(&if run.is_dir() { run.join(history::FILE) } else { run.clone() })?;
+        tally.check_history(&if run.is_dir() { run.join(history::FILE_NAME) } else { run.clone() })?;
     }
-    Ok(tally.close())
+    Ok(tally.print_summary())
 }
 
 #[derive(Default)]
-struct Tally {
-    verdicts: Vec<Verdict>,
+struct RunResults {
+    verdicts: Vec<RunVerdict>,
     availability: Availability,
 }
 
-impl Tally {
-    fn check(&mut self, file: &Path) -> Result<Verdict> {
-        let examine = || -> Result<(Case, Judgement)> {
-            let case = Case::new(History::parse(&fs::read_to_string(file)?)?)?;
-            judge(&case).map(|judgement| (case, judgement))
+impl RunResults {
+    fn check_history(&mut self, file: &Path) -> Result<RunVerdict> {
+        let examine = || -> Result<(ParsedHistory, CheckResult)> {
+            let case = ParsedHistory::new(History::parse(&fs::read_to_string(file)?)?)?;
+            check_history(&case).map(|judgement| (case, judgement))
         };
         let (case, judgement) = examine().with_context(|| format!("cannot check {}", file.display()))?;
         let page = file.with_file_name("report.html");
@@ -86,12 +86,12 @@ impl Tally {
     }
 
     /// The worst verdict.
-    fn close(mut self) -> Verdict {
+    fn print_summary(mut self) -> RunVerdict {
         self.verdicts.sort();
         if self.verdicts.len() > 1 {
             print!("{}", self.availability);
             self.verdicts.chunk_by(PartialEq::eq).for_each(|same| println!("{:>4} {}", same.len(), same[0]));
         }
-        self.verdicts.pop().unwrap_or(Verdict::Inconclusive)
+        self.verdicts.pop().unwrap_or(RunVerdict::Inconclusive)
     }
 }

@@ -23,13 +23,13 @@ Exit codes: 0 valid, 1 invalid, 2 could not run, 3 inconclusive, 4 loss that the
 #[command(name = "jepsen", args_conflicts_with_subcommands = true, after_help = AFTER_HELP)]
 pub struct Arguments {
     #[command(subcommand)]
-    pub action: Option<Action>,
+    pub action: Option<JepsenAction>,
     #[command(flatten)]
     pub options: Options,
 }
 
 #[derive(Subcommand)]
-pub enum Action {
+pub enum JepsenAction {
     /// Check saved histories again, and rewrite their reports
     Check {
         /// A run's folder, or the history in it
@@ -121,10 +121,10 @@ impl Options {
             settings: self.settings.clone(),
             loopback: self.loopback,
         };
-        if let Some(obstacle) = self.faults.iter().find_map(|round| Fault::obstacle(round.faults(), &setup)) {
+        if let Some(obstacle) = self.faults.iter().find_map(|round| Fault::why_impossible(round.faults(), &setup)) {
             bail!(obstacle);
         }
-        settings::check_additions(&setup)?;
+        settings::check_user_settings(&setup)?;
         let first = self.seed.unwrap_or_else(|| fastrand::u32(..1_000_000));
         Ok((0..self.runs).map(|run| Setup { seed: first.wrapping_add(run.into()), ..setup.clone() }).collect())
     }

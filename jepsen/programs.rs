@@ -16,12 +16,12 @@ const JAVA_FLAGS: &str = "-Xmx512M -XX:+UseSerialGC -XX:TieredStopAtLevel=1 -XX:
 const KAFKA_CLUSTER_ID: &str = "amVwc2VuLWthZmthLXJ1bg";
 
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Program {
+pub enum BrokerProgram {
     Floodmark(PathBuf),
     Kafka { class_path: String },
 }
 
-impl Program {
+impl BrokerProgram {
     /// Builds or downloads it, unless `binary` is given.
     pub fn prepare(system: System, binary: Option<&Path>) -> Result<Self> {
         match system {
@@ -34,16 +34,16 @@ impl Program {
     }
 
     /// Prepares an empty data directory, if the system needs that.
-    pub(crate) fn format(&self, settings: &Path) -> Result<()> {
+    pub(crate) fn format_storage(&self, settings: &Path) -> Result<()> {
         let Self::Kafka { class_path } = self else { return Ok(()) };
-        let mut tool = java(class_path, "kafka.tools.StorageTool");
+        let mut tool = java_command(class_path, "kafka.tools.StorageTool");
         output_of(tool.args(["format", "-t", KAFKA_CLUSTER_ID, "-c"]).arg(settings)).map(drop)
     }
 
-    pub(crate) fn node(&self, settings: &Path) -> Command {
+    pub(crate) fn node_command(&self, settings: &Path) -> Command {
         let mut command = match self {
             Self::Floodmark(program) => Command::new(program),
-            Self::Kafka { class_path } => java(class_path, "kafka.Kafka"),
+            Self::Kafka { class_path } => java_command(class_path, "kafka.Kafka"),
         };
         command.args(matches!(self, Self::Floodmark(_)).then_some("serve")).arg(settings);
         command
@@ -88,7 +88,7 @@ fn build_floodmark() -> Result<PathBuf> {
     Ok(artifact.context("Cargo built no program")?.executable)
 }
 
-fn java(class_path: &str, class: &str) -> Command {
+fn java_command(class_path: &str, class: &str) -> Command {
     let mut command = Command::new("java");
     command.args(JAVA_FLAGS.split_whitespace()).args(["-cp", class_path, class]);
     command

@@ -12,15 +12,15 @@ use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
 
 use crate::process::output_of;
-use crate::run::Plan;
+use crate::run::RunPlan;
 
 /// `$0` is the run's process group, and `$1` its scratch directory. A killed process may finish one more system call.
-const JANITOR: &str =
+const CLEANUP_SCRIPT: &str =
     r#"trap '' HUP INT TERM; read -r _; kill -s KILL -- "-$0" 2>/dev/null && sleep 0.5; rm -rf -- "$1""#;
-const PROGRAMS: [(&str, &str); 5] =
+const REQUIRED_PROGRAMS: [(&str, &str); 5] =
     [("unshare", "util-linux"), ("nsenter", "util-linux"), ("mount", "mount"), ("ip", "iproute2"), ("nft", "nftables")];
 /// Each kernel feature as a script that tries it, and what to do if that fails.
-const FEATURES: [(&str, &str); 4] = [
+const REQUIRED_KERNEL_FEATURES: [(&str, &str); 4] = [
     (
         "true",
         "Namespaces are not allowed here. Run as root (in a container, with --privileged), or allow user namespaces: \
@@ -43,13 +43,13 @@ const FEATURES: [(&str, &str); 4] = [
 
 pub struct Sandbox {
     scratch: TempDir,
-    janitor: Option<Child>,
+    cleanup_process: Option<Child>,
 }
 
 impl Sandbox {
     pub fn new() -> Result<Self> {
         let scratch = TempDir::with_prefix("jepsen-").context("cannot make a directory for the nodes' data")?;
-        Ok(Self { scratch, janitor: None })
+        Ok(Self { scratch, cleanup_process: None })
     }
 
     pub fn scratch(&self) -> &Path {
@@ -57,16 +57,16 @@ impl Sandbox {
     }
 
     /// Returns when the run is over, and its history is written.
-    pub fn record(&mut self, plan: &Plan) -> Result<()> {
+    pub fn record(&mut self, plan: &RunPlan) -> Result<()> {
         let program = env::current_exe()?;
         let mut command = if plan.setup.loopback { Command::new(program) } else { in_namespaces(&program) };
         // In a group of its own, Ctrl-C does not reach it as a fault that the history knows nothing of.
         command.arg("record").arg(serde_json::to_string(plan)?).stdin(Stdio::null()).process_group(0);
         let mut recorder = command.spawn().context("cannot start the run")?;
         let mut janitor = Command::new("sh");
-        janitor.args(["-c", JANITOR, &recorder.id().to_string()]).arg(self.scratch());
+        janitor.args(["-c", CLEANUP_SCRIPT, &recorder.id().to_string()]).arg(self.scratch());
         let janitor = janitor.stdin(Stdio::piped()).process_group(0).spawn().inspect_err(|_| drop(recorder.kill()));
-        self.janitor = Some(janitor.context("cannot run sh")?);
+        self.cleanup_process = Some(janitor.context("cannot run sh")?);
         let status = recorder.wait()?;
         ensure!(status.success(), "the run broke off ({status}); what it recorded is in {}", plan.folder.display());
         Ok(())
@@ -80,7 +80,7 @@ impl Sandbox {
 impl Drop for Sandbox {
     fn drop(&mut self) {
         // Waiting closes its pipe first.
-        drop(self.janitor.as_mut().map(Child::wait));
+        drop(self.cleanup_process.as_mut().map(Child::wait));
     }
 }
 
@@ -88,14 +88,14 @@ impl Drop for Sandbox {
 pub fn require_namespaces() -> Result<()> {
     const OFFER: &str = "Or add --loopback, which runs the faults of processes and files alone.";
     let is_installed = |program: &str| env::split_paths(&search_path()).any(|folder| folder.join(program).is_file());
-    let missing = PROGRAMS.iter().filter(|(program, _)| !is_installed(program));
+    let missing = REQUIRED_PROGRAMS.iter().filter(|(program, _)| !is_installed(program));
     let (programs, mut packages): (Vec<&str>, Vec<&str>) = missing.copied().unzip();
     packages.dedup();
     if !programs.is_empty() {
         let (programs, packages) = (programs.join(", "), packages.join(" "));
         bail!("network faults need {programs}. On Debian or Ubuntu, run: sudo apt-get install {packages}\n{OFFER}");
     }
-    for (script, advice) in FEATURES {
+    for (script, advice) in REQUIRED_KERNEL_FEATURES {
         if let Err(error) = output_of(in_namespaces(Path::new("sh")).args(["-ec", script])) {
             bail!("{error:#}\n{advice}\n{OFFER}");
         }

@@ -8,9 +8,9 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use crate::Node;
-use crate::history::Event;
+use crate::history::HistoryEvent;
 use crate::nemesis::{Combination, Target};
-use crate::workloads::{Topic, WORKLOADS, Workload};
+use crate::workloads::{WORKLOADS, Workload, WorkloadTopic};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Setup {
@@ -27,7 +27,7 @@ pub struct Setup {
     /// Whether `flush.messages` is 1.
     pub durable: bool,
     /// Whether Floodmark may acknowledge what it has not synced. Kafka always may.
-    #[serde(default = "was_always_on")]
+    #[serde(default = "default_write_caching")]
     pub write_caching: bool,
     pub unclean: bool,
     pub settings: Vec<String>,
@@ -35,11 +35,11 @@ pub struct Setup {
 }
 
 /// A history that does not say is of a release which had no other mode.
-fn was_always_on() -> bool {
+fn default_write_caching() -> bool {
     true
 }
 
-impl Event for Setup {
+impl HistoryEvent for Setup {
     const KIND: &str = "setup";
 }
 
@@ -65,7 +65,7 @@ impl Setup {
     }
 
     /// Whether what acks=all has acknowledged is promised to survive a power cut.
-    pub fn syncs_before_acknowledging(&self) -> bool {
+    pub fn flushes_before_acknowledging(&self) -> bool {
         self.durable || self.system == System::Floodmark && !self.write_caching
     }
 
@@ -74,7 +74,7 @@ impl Setup {
     }
 
     /// Whether `side` holds enough of a partition's `replicas` to commit without the rest.
-    pub fn suffices(&self, side: &[Node], replicas: &[Node]) -> bool {
+    pub fn has_min_isr_within(&self, side: &[Node], replicas: &[Node]) -> bool {
         replicas.iter().filter(|replica| side.contains(replica)).count() >= self.min_isr()
     }
 
@@ -83,37 +83,37 @@ impl Setup {
     }
 
     /// The topic and index of a partition that takes records, by its name.
-    pub(crate) fn find_partition(&self, name: &str) -> Option<(&'static Topic, i32)> {
+    pub(crate) fn find_partition(&self, name: &str) -> Option<(&'static WorkloadTopic, i32)> {
         let (topic, index) = name.rsplit_once('-')?;
         Some((self.topics().find(|each| each.name == topic)?, index.parse().ok()?))
     }
 
     /// Whether `side` alone is sure to have all that a write to `partition` takes.
     pub(crate) fn can_serve(&self, side: &[Node], partition: &str, replicas: &[Node]) -> bool {
-        self.suffices(side, replicas) && !crate::workloads::is_transactional(partition)
+        self.has_min_isr_within(side, replicas) && !crate::workloads::is_transactional(partition)
     }
 
     /// The topics that take records.
-    pub(crate) fn topics(&self) -> impl Iterator<Item = &'static Topic> {
+    pub(crate) fn topics(&self) -> impl Iterator<Item = &'static WorkloadTopic> {
         self.chosen_workloads().flat_map(|workload| workload.topics)
     }
 
     /// How long a majority may take to serve again. It is well above each system's longest failure detection.
-    pub fn patience(&self) -> Duration {
+    pub fn recovery_timeout(&self) -> Duration {
         Duration::from_secs(if self.system == System::Kafka { 60 } else { 15 })
     }
 
     /// The command that makes the same run.
-    pub fn command(&self) -> String {
+    pub fn command_line(&self) -> String {
         let Self { nodes, seconds, seed, .. } = self;
         let mut words =
             vec![format!("cargo run --release -p jepsen -- --nodes {nodes} --seconds {seconds} --seed {seed}")];
         let unusual = [
             (self.system != System::Floodmark, format!("--system {}", self.system)),
             (self.replicas != 3, format!("--replicas {}", self.replicas)),
-            (!self.faults.is_empty(), format!("--faults {}", list(&self.faults, ","))),
-            (self.targets != Target::value_variants(), format!("--targets {}", list(&self.targets, ","))),
-            (self.workloads.len() != WORKLOADS.len(), format!("--workloads {}", list(&self.workloads, ","))),
+            (!self.faults.is_empty(), format!("--faults {}", join(&self.faults, ","))),
+            (self.targets != Target::value_variants(), format!("--targets {}", join(&self.targets, ","))),
+            (self.workloads.len() != WORKLOADS.len(), format!("--workloads {}", join(&self.workloads, ","))),
             (self.acks == Acks::Leader, "--acks 1".to_owned()),
             (self.durable, "--durable".to_owned()),
             (self.write_caching && self.system == System::Floodmark, "--write-caching".to_owned()),
@@ -128,15 +128,15 @@ impl Setup {
 
 impl fmt::Display for System {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write_name(self, formatter)
+        write_flag_value(self, formatter)
     }
 }
 
 /// Writes a value as its flag takes it.
-pub(crate) fn write_name(value: &impl ValueEnum, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+pub(crate) fn write_flag_value(value: &impl ValueEnum, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
     value.to_possible_value().map_or(Ok(()), |value| formatter.pad(value.get_name()))
 }
 
-pub(crate) fn list(items: impl IntoIterator<Item: ToString>, joint: &str) -> String {
+pub(crate) fn join(items: impl IntoIterator<Item: ToString>, joint: &str) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(joint)
 }

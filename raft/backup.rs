@@ -5,31 +5,32 @@ use std::path::Path;
 
 use floodmark_host::{Disk, DiskError, DiskResult, IoContext};
 
-use crate::format::{self, Applied, LogId, Members, Snapshot, Vote};
-use crate::journal::{self, Content, Step};
-use crate::storage::read_store;
+use crate::format::{self, AppliedState, LogId, MapSnapshot, QuorumMembers, Vote};
+use crate::journal::{self, JournalContent, JournalOperation};
+use crate::snapshot_storage::read_store;
 use crate::{
-    AppliedStore, Change, JOURNAL_FILE, MemoryStore, OpenStore, QuorumId, SNAPSHOT_FILE, STORE_FOLDER, VoterId, mend,
+    AppliedStore, JOURNAL_FILE, KeyChange, MemoryStore, OpenStore, QuorumId, SNAPSHOT_FILE, STORE_FOLDER, VoterId,
+    bit_repair,
 };
 
 #[derive(Clone, Debug)]
 pub struct Backup {
     pub version: u64,
     /// In order of key.
-    pub records: Vec<Change>,
+    pub records: Vec<KeyChange>,
     last_entry: Option<LogId>,
 }
 
 impl Backup {
     /// All that the voter in `directory` has stored, which may end in a batch that never committed. It may be running.
-    pub fn of_voter(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<Self> {
+    pub fn read_from_voter(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<Self> {
         // The journal first, because a snapshot is written before the entries that it replaces are dropped.
         let path = directory.join(JOURNAL_FILE);
         let absence = || DiskError::damaged(&path, "it is missing, so this is not a controller's metadata directory");
         let bytes = disk.read(&path, journal::MAX_FILE_BYTES)?.ok_or_else(absence)?;
-        let (content, _) = Content::parse(&bytes, &path)?;
-        let snapshot = Snapshot::read(disk, &directory.join(SNAPSHOT_FILE))?.unwrap_or_default();
-        content.check_against(snapshot.progress().index(), directory)?;
+        let (content, _) = JournalContent::parse(&bytes, &path)?;
+        let snapshot = MapSnapshot::read(disk, &directory.join(SNAPSHOT_FILE))?.unwrap_or_default();
+        content.check_against_snapshot(snapshot.applied().index(), directory)?;
         Self::replay(snapshot, content).during("read", &path)
     }
 
@@ -40,9 +41,9 @@ impl Backup {
             Err(error) if error.is_damage() => Ok(Vec::new()),
             bytes => bytes.map(Option::unwrap_or_default),
         };
-        let content = Content::salvage(&read(JOURNAL_FILE)?);
-        let snapshot = mend::unframe(&read(SNAPSHOT_FILE)?).and_then(|(frame, _)| format::decode(&frame).ok());
-        let mut start: Snapshot = snapshot.unwrap_or_default();
+        let content = JournalContent::salvage(&read(JOURNAL_FILE)?);
+        let snapshot = bit_repair::unframe(&read(SNAPSHOT_FILE)?).and_then(|(frame, _)| format::decode(&frame).ok());
+        let mut start: MapSnapshot = snapshot.unwrap_or_default();
         if names.iter().any(|name| name == STORE_FOLDER) {
             let folder = directory.join(STORE_FOLDER);
             let store = open_store(&folder).during("open", &folder)?;
@@ -50,7 +51,7 @@ impl Backup {
             store.close().during("close", &folder)?;
             if let Some((owner, stored)) = stored
                 && content.owner.is_none_or(|voter| voter == owner)
-                && stored.progress().index() > start.progress().index()
+                && stored.applied().index() > start.applied().index()
             {
                 start = stored;
             }
@@ -59,8 +60,8 @@ impl Backup {
     }
 
     /// Applies the entries that follow `start`, up to the first that is missing.
-    fn replay(start: Snapshot, mut journal: Content) -> io::Result<Self> {
-        let Snapshot::V1 { mut progress, records } = start;
+    fn replay(start: MapSnapshot, mut journal: JournalContent) -> io::Result<Self> {
+        let MapSnapshot::V1 { applied: mut progress, records } = start;
         let mut map = MemoryStore::default();
         map.apply(&records)?;
         while let Some(entry) = journal.entries.remove(&progress.index().map_or(0, |index| index.saturating_add(1))) {
@@ -72,19 +73,19 @@ impl Backup {
     }
 
     pub fn load(disk: &(dyn Disk + 'static), path: &Path) -> DiskResult<Self> {
-        let Snapshot::V1 { progress, records } =
-            Snapshot::read(disk, path)?.ok_or(ErrorKind::NotFound.into()).during("read", path)?;
+        let MapSnapshot::V1 { applied: progress, records } =
+            MapSnapshot::read(disk, path)?.ok_or(ErrorKind::NotFound.into()).during("read", path)?;
         Ok(Self { version: progress.version, records, last_entry: progress.last_applied })
     }
 
     pub fn save(self, disk: &(dyn Disk + 'static), path: &Path) -> DiskResult<()> {
-        let progress = Applied { last_applied: self.last_entry, version: self.version, ..Applied::default() };
-        disk.replace(path, &format::frame(&Snapshot::V1 { progress, records: self.records }))
+        let progress = AppliedState { last_applied: self.last_entry, version: self.version, ..AppliedState::default() };
+        disk.replace(path, &format::frame(&MapSnapshot::V1 { applied: progress, records: self.records }))
     }
 
     /// Fills the new `directory` with the files of a quorum that holds this map, and has `voter` alone. `leap`
     /// raises the term and the index, given how many a second uses up, so that any old voter finds itself behind.
-    pub fn found_quorum(
+    pub fn create_quorum(
         self,
         disk: &(dyn Disk + 'static),
         directory: &Path,
@@ -96,15 +97,20 @@ impl Backup {
         let (term, index) = self.last_entry.map_or((0, 0), |id| (id.term, id.index));
         let (term, index) = (leap(term, 1), leap(index, 1 << 16));
         let id = LogId { term, leader: voter, index };
-        let members = Members { voters: vec![[voter].into()], addresses: [(voter, address)].into() };
-        let progress = Applied { last_applied: Some(id), members_since: Some(id), members, version: self.version };
+        let members = QuorumMembers { voters: vec![[voter].into()], addresses: [(voter, address)].into() };
+        let progress = AppliedState { last_applied: Some(id), members_since: Some(id), members, version: self.version };
         disk.create_dir_all(directory).during("create", directory)?;
         disk.replace(
             &directory.join(SNAPSHOT_FILE),
-            &format::frame(&Snapshot::V1 { progress, records: self.records }),
+            &format::frame(&MapSnapshot::V1 { applied: progress, records: self.records }),
         )?;
         let vote = Vote { term, candidate: voter, is_committed: false };
-        let steps = [Step::Owner(voter), Step::Quorum(quorum), Step::Vote(vote), Step::Purge(id)];
-        disk.replace(&directory.join(JOURNAL_FILE), &journal::whole_file(&steps))
+        let steps = [
+            JournalOperation::Owner(voter),
+            JournalOperation::Quorum(quorum),
+            JournalOperation::Vote(vote),
+            JournalOperation::Purge(id),
+        ];
+        disk.replace(&directory.join(JOURNAL_FILE), &journal::encode_file(&steps))
     }
 }

@@ -5,19 +5,19 @@
 
 use std::time::Duration;
 
-use floodmark_host::{Attention, Host, watch};
+use floodmark_host::{Host, PauseAwareClock, watch};
 use openraft::{Raft, ReadPolicy};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::log_store::LogStore;
-use crate::state_machine::StateMachine;
-use crate::{Status, Types, VoterId};
+use crate::log_store::RaftLogStore;
+use crate::state_machine::MapStateMachine;
+use crate::{QuorumStatus, Types, VoterId};
 
 /// The reasons to campaign, or not to.
 #[derive(Default)]
-pub struct Vigil {
+pub struct ElectionSignals {
     /// When this voter last heard from a leader, or gave a candidate its vote.
     last_contact: Mutex<Option<Instant>>,
     pub leader_died: Notify,
@@ -25,14 +25,14 @@ pub struct Vigil {
 
 pub struct Campaigner {
     pub host: Host,
-    pub raft: Raft<Types, StateMachine>,
-    pub log: LogStore,
-    pub status: watch::Receiver<Status>,
+    pub raft: Raft<Types, MapStateMachine>,
+    pub log: RaftLogStore,
+    pub status: watch::Receiver<QuorumStatus>,
     pub lease: Duration,
 }
 
-impl Vigil {
-    pub fn note_contact(&self) {
+impl ElectionSignals {
+    pub fn record_contact(&self) {
         *self.last_contact.lock() = Some(Instant::now());
     }
 
@@ -44,7 +44,7 @@ impl Vigil {
 impl Campaigner {
     /// Begins with a campaign, since a cluster that is starting has no leader to wait for. Pre-vote keeps a campaign
     /// from disturbing a quorum that has one.
-    pub async fn run(self, vigil: &Vigil) {
+    pub async fn run(self, vigil: &ElectionSignals) {
         loop {
             // The last round may have been cut short while it had them off.
             self.raft.runtime_config().heartbeat(true);
@@ -52,12 +52,12 @@ impl Campaigner {
                 biased;
                 // A leader may come and go during one pause of a campaign.
                 () = vigil.leader_died.notified() => {}
-                () = self.campaign_until_contact(vigil) => self.until_leader_is_lost(vigil).await,
+                () = self.campaign_until_contact(vigil) => self.wait_until_leader_is_lost(vigil).await,
             }
         }
     }
 
-    async fn campaign_until_contact(&self, vigil: &Vigil) {
+    async fn campaign_until_contact(&self, vigil: &ElectionSignals) {
         let (before, mut pause) = (vigil.last_contact(), self.lease / 20);
         sleep(pause * self.rank()).await;
         while vigil.last_contact() == before && !self.is_leader() {
@@ -72,17 +72,17 @@ impl Campaigner {
     }
 
     /// The other voters refuse to vote until their leases have run out, so this waits a little longer than one.
-    async fn until_leader_is_lost(&self, vigil: &Vigil) {
-        let (mut attention, mut confirmed) = (Attention::new(self.lease / 2, Instant::now()), Instant::now());
-        while timeout_at(self.host.next_beat(self.lease / 12), vigil.leader_died.notified()).await.is_err() {
+    async fn wait_until_leader_is_lost(&self, vigil: &ElectionSignals) {
+        let (mut attention, mut confirmed) = (PauseAwareClock::new(self.lease / 2, Instant::now()), Instant::now());
+        while timeout_at(self.host.next_tick(self.lease / 12), vigil.leader_died.notified()).await.is_err() {
             attention.tick(Instant::now());
             if self.is_leader() {
-                vigil.note_contact();
-                self.make_way_if_unconfirmed(&attention, &mut confirmed).await;
+                vigil.record_contact();
+                self.pause_heartbeats_if_unconfirmed(&attention, &mut confirmed).await;
             } else {
                 confirmed = Instant::now();
             }
-            if vigil.last_contact().is_none_or(|contact| attention.since(contact) > self.lease * 4 / 3) {
+            if vigil.last_contact().is_none_or(|contact| attention.observed_time_since(contact) > self.lease * 4 / 3) {
                 return;
             }
         }
@@ -90,10 +90,10 @@ impl Campaigner {
 
     /// A leader whose heartbeats arrive and are never answered can decide nothing, and would keep the others from
     /// electing one that can. So it falls silent for long enough that they do.
-    async fn make_way_if_unconfirmed(&self, attention: &Attention, confirmed: &mut Instant) {
+    async fn pause_heartbeats_if_unconfirmed(&self, attention: &PauseAwareClock, confirmed: &mut Instant) {
         if self.raft.get_read_linearizer(ReadPolicy::LeaseRead).await.is_ok() {
             *confirmed = Instant::now();
-        } else if attention.since(*confirmed) > 2 * self.lease {
+        } else if attention.observed_time_since(*confirmed) > 2 * self.lease {
             self.raft.runtime_config().heartbeat(false);
             let me = Some(*self.raft.node_id());
             let _ = timeout(2 * self.lease, self.status.clone().wait_until(|status| status.leader != me)).await;

@@ -8,59 +8,59 @@ use std::path::{Path, PathBuf};
 
 use floodmark_host::{Bug, Disk, DiskError, DiskResult, Host, IoContext, OpenMode};
 
-use crate::format::Snapshot;
-use crate::journal::{self, Content, Journal, Step};
+use crate::format::MapSnapshot;
+use crate::journal::{self, Journal, JournalContent, JournalOperation};
 use crate::serials::SerialMap;
-use crate::{JOURNAL_FILE, QuorumOptions, SNAPSHOT_FILE, VoterId, mend};
+use crate::{JOURNAL_FILE, QuorumOptions, SNAPSHOT_FILE, VoterId, bit_repair};
 
-pub struct Files {
+pub struct VoterFiles {
     pub voter: VoterId,
     pub journal: Journal,
-    pub content: Content,
-    pub snapshot: Snapshot,
+    pub content: JournalContent,
+    pub snapshot: MapSnapshot,
 }
 
 /// Files that were read and found whole.
-struct Intact {
+struct IntactFiles {
     voter: VoterId,
-    content: Content,
+    content: JournalContent,
     /// How many bytes of the journal are whole frames.
     journal_bytes: u64,
-    snapshot: Snapshot,
+    snapshot: MapSnapshot,
 }
 
 /// Blocks.
-pub fn open(host: &Host, options: &QuorumOptions, serials: &SerialMap) -> DiskResult<Files> {
+pub fn open(host: &Host, options: &QuorumOptions, serials: &SerialMap) -> DiskResult<VoterFiles> {
     let directory = &options.directory;
     match read(&*host.disk, options, serials) {
-        Ok(Some(Intact { voter, content, journal_bytes, snapshot })) => {
+        Ok(Some(IntactFiles { voter, content, journal_bytes, snapshot })) => {
             let journal = Journal::open(host.disk.clone(), &directory.join(JOURNAL_FILE), journal_bytes)?;
-            Ok(Files { voter, journal, content, snapshot })
+            Ok(VoterFiles { voter, journal, content, snapshot })
         }
-        Ok(None) if serials.is_empty() || host.planted().has(Bug::VoterKeepsIdentity) => {
+        Ok(None) if serials.is_empty() || host.planted_bugs().has(Bug::VoterKeepsIdentity) => {
             create(host, directory, options.voter)
         }
-        Ok(None) => create(host, directory, options.voter.renewed(host.random())),
+        Ok(None) => create(host, directory, options.voter.with_new_identity(host.random())),
         Err(error) if !error.is_damage() => Err(error),
-        Err(error) if options.is_only_founder => Err(error.with_advice(
+        Err(error) if options.is_only_initial_voter => Err(error.with_advice(
             "nothing was changed, and this node knows of no other voter. Check metadata.log.dir, which defaults to the \
              first of log.dirs, and its mount. If the files cannot be put back, run `floodmark quorum restore` with this \
              node's settings: it recovers what is left of them, or with --from it takes a backup",
         )),
-        Err(error) => start_over(host, options, &error.to_string()),
+        Err(error) => recreate_as_new_voter(host, options, &error.to_string()),
     }
 }
 
 /// Keeps the voter's files aside because of `reason`, and creates those of a new voter. Blocks.
-pub fn start_over(host: &Host, options: &QuorumOptions, reason: &str) -> DiskResult<Files> {
-    let kept = set_aside(&*host.disk, &options.directory)?;
+pub fn recreate_as_new_voter(host: &Host, options: &QuorumOptions, reason: &str) -> DiskResult<VoterFiles> {
+    let kept = quarantine_quorum_directory(&*host.disk, &options.directory)?;
     let kept = kept.map(|path| format!("; its former files are kept in {}", path.display())).unwrap_or_default();
     tracing::warn!("{reason}; this node has no vote until the quorum has admitted it anew{kept}");
-    create(host, &options.directory, options.voter.renewed(host.random()))
+    create(host, &options.directory, options.voter.with_new_identity(host.random()))
 }
 
 /// Renames a quorum's folder to `<its name>.old.<n>`, unless it is missing or empty. Returns the new path.
-pub fn set_aside(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<Option<PathBuf>> {
+pub fn quarantine_quorum_directory(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<Option<PathBuf>> {
     let is_missing = |path: &Path| disk.list(path).is_err_and(|error| error.kind() == ErrorKind::NotFound);
     if is_missing(directory) || disk.list(directory).is_ok_and(|names| names.is_empty()) {
         return Ok(None);
@@ -69,23 +69,23 @@ pub fn set_aside(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<Op
     let kept =
         candidates.find(|path| is_missing(path)).ok_or(ErrorKind::AlreadyExists.into()).during("rename", directory)?;
     disk.rename(directory, &kept).during("rename", directory)?;
-    disk.sync_parent(directory)?;
+    disk.fsync_parent(directory)?;
     Ok(Some(kept))
 }
 
-fn create(host: &Host, directory: &Path, voter: VoterId) -> DiskResult<Files> {
+fn create(host: &Host, directory: &Path, voter: VoterId) -> DiskResult<VoterFiles> {
     let path = directory.join(JOURNAL_FILE);
-    let bytes = journal::whole_file(&[Step::Owner(voter)]);
+    let bytes = journal::encode_file(&[JournalOperation::Owner(voter)]);
     host.disk.create_dir_all(directory).during("create", directory)?;
-    host.disk.sync_parent(directory)?;
+    host.disk.fsync_parent(directory)?;
     host.disk.replace(&path, &bytes)?;
     let journal = Journal::open(host.disk.clone(), &path, bytes.len() as u64)?;
-    let content = Content { owner: Some(voter), ..Content::default() };
-    Ok(Files { voter, journal, content, snapshot: Snapshot::default() })
+    let content = JournalContent { owner: Some(voter), ..JournalContent::default() };
+    Ok(VoterFiles { voter, journal, content, snapshot: MapSnapshot::default() })
 }
 
 /// `None` for a voter that has never stored anything. It changes no file.
-fn read(disk: &(dyn Disk + 'static), options: &QuorumOptions, serials: &SerialMap) -> DiskResult<Option<Intact>> {
+fn read(disk: &(dyn Disk + 'static), options: &QuorumOptions, serials: &SerialMap) -> DiskResult<Option<IntactFiles>> {
     let directory = &options.directory;
     let path = directory.join(JOURNAL_FILE);
     match disk.open(&path, OpenMode::Existing) {
@@ -96,14 +96,14 @@ fn read(disk: &(dyn Disk + 'static), options: &QuorumOptions, serials: &SerialMa
         // After a failed sync the cache holds a frame that the disk never will.
         opened => opened.and_then(|file| file.drop_cache()).during("read", &path)?,
     }
-    let snapshot = Snapshot::read(disk, &directory.join(SNAPSHOT_FILE))?;
+    let snapshot = MapSnapshot::read(disk, &directory.join(SNAPSHOT_FILE))?;
     let gone = || DiskError::damaged(&path, "this node has been in a cluster, and its quorum files are gone");
     let Some(bytes) = disk.read(&path, journal::MAX_FILE_BYTES)? else {
         return if options.has_been_in_cluster || snapshot.is_some() { Err(gone()) } else { Ok(None) };
     };
     let snapshot = snapshot.unwrap_or_default();
-    let (content, journal_bytes) = Content::parse(&bytes, &path)?;
-    content.check_against(snapshot.progress().index(), directory)?;
+    let (content, journal_bytes) = JournalContent::parse(&bytes, &path)?;
+    content.check_against_snapshot(snapshot.applied().index(), directory)?;
     if options.has_been_in_cluster && content.owner.is_none() && content.last_id().is_none() {
         return Err(gone());
     }
@@ -118,8 +118,8 @@ fn read(disk: &(dyn Disk + 'static), options: &QuorumOptions, serials: &SerialMa
         ));
     }
     // With no note to go by, as in data format 1, a last frame that is whole but for one bit was not torn by a crash.
-    if !serials.contains_key(&voter) && bytes.get(journal_bytes as usize..).and_then(mend::unframe).is_some() {
+    if !serials.contains_key(&voter) && bytes.get(journal_bytes as usize..).and_then(bit_repair::unframe).is_some() {
         return Err(DiskError::damaged(&path, "a bit has flipped in its last frame"));
     }
-    Ok(Some(Intact { voter, content, journal_bytes, snapshot }))
+    Ok(Some(IntactFiles { voter, content, journal_bytes, snapshot }))
 }

@@ -13,7 +13,7 @@ use openraft::{EntryPayload, Membership};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Batch, Change, Types, VoterId};
+use crate::{ChangeBatch, KeyChange, Types, VoterId};
 
 /// The most that one file or message may hold, and so the most that the whole map may.
 pub const MAX_BYTES: usize = 256 << 20;
@@ -35,37 +35,37 @@ pub struct Vote {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Members {
+pub struct QuorumMembers {
     /// One set, or two during a change of membership.
     pub voters: Vec<BTreeSet<VoterId>>,
     pub addresses: BTreeMap<VoterId, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct RaftEntry {
     pub id: LogId,
-    pub payload: Payload,
+    pub payload: RaftPayload,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Payload {
+pub enum RaftPayload {
     Blank,
-    Members(Members),
-    Batch(Batch),
+    Members(QuorumMembers),
+    Batch(ChangeBatch),
 }
 
 /// How far the state machine has come.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Applied {
+pub struct AppliedState {
     pub last_applied: Option<LogId>,
     pub members_since: Option<LogId>,
-    pub members: Members,
+    pub members: QuorumMembers,
     pub version: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Snapshot {
-    V1 { progress: Applied, records: Vec<Change> },
+pub enum MapSnapshot {
+    V1 { applied: AppliedState, records: Vec<KeyChange> },
 }
 
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
@@ -123,19 +123,19 @@ impl From<Vote> for VoteOf<Types> {
     }
 }
 
-impl From<Members> for Membership<VoterId, String> {
-    fn from(Members { voters, addresses }: Members) -> Self {
+impl From<QuorumMembers> for Membership<VoterId, String> {
+    fn from(QuorumMembers { voters, addresses }: QuorumMembers) -> Self {
         let nodes = addresses.keys().copied().collect::<Vec<_>>();
         Self::new(voters.clone(), addresses).unwrap_or_else(|_| Self::new_with_defaults(voters, nodes))
     }
 }
 
-impl From<EntryOf<Types>> for Entry {
+impl From<EntryOf<Types>> for RaftEntry {
     fn from(entry: EntryOf<Types>) -> Self {
         let payload = match entry.payload {
-            EntryPayload::Blank => Payload::Blank,
-            EntryPayload::Normal(batch) => Payload::Batch(batch),
-            EntryPayload::Membership(membership) => Payload::Members(Members {
+            EntryPayload::Blank => RaftPayload::Blank,
+            EntryPayload::Normal(batch) => RaftPayload::Batch(batch),
+            EntryPayload::Membership(membership) => RaftPayload::Members(QuorumMembers {
                 voters: membership.get_joint_config().clone(),
                 addresses: membership.nodes().map(|(&id, address)| (id, address.clone())).collect(),
             }),
@@ -144,35 +144,35 @@ impl From<EntryOf<Types>> for Entry {
     }
 }
 
-impl From<Entry> for EntryOf<Types> {
-    fn from(entry: Entry) -> Self {
+impl From<RaftEntry> for EntryOf<Types> {
+    fn from(entry: RaftEntry) -> Self {
         let payload = match entry.payload {
-            Payload::Blank => EntryPayload::Blank,
-            Payload::Batch(batch) => EntryPayload::Normal(batch),
-            Payload::Members(members) => EntryPayload::Membership(members.into()),
+            RaftPayload::Blank => EntryPayload::Blank,
+            RaftPayload::Batch(batch) => EntryPayload::Normal(batch),
+            RaftPayload::Members(members) => EntryPayload::Membership(members.into()),
         };
         Self { log_id: entry.id.into(), payload }
     }
 }
 
-impl Entry {
+impl RaftEntry {
     /// Roughly what the entry costs to keep or send.
     pub fn size_bytes(&self) -> usize {
-        size_of::<Self>() + if let Payload::Batch(batch) = &self.payload { batch.size_bytes() } else { 0 }
+        size_of::<Self>() + if let RaftPayload::Batch(batch) = &self.payload { batch.size_bytes() } else { 0 }
     }
 }
 
-impl Applied {
+impl AppliedState {
     /// Takes note of the next entry. Returns its batch, unless that was decided on a version that is gone.
-    pub fn advance(&mut self, Entry { id, payload }: Entry) -> Option<Batch> {
+    pub fn advance(&mut self, RaftEntry { id, payload }: RaftEntry) -> Option<ChangeBatch> {
         self.last_applied = Some(id);
         match payload {
-            Payload::Batch(batch) if batch.based_on == self.version => {
+            RaftPayload::Batch(batch) if batch.base_version == self.version => {
                 self.version += 1;
                 return Some(batch);
             }
-            Payload::Members(members) => (self.members, self.members_since) = (members, Some(id)),
-            Payload::Batch(_) | Payload::Blank => {}
+            RaftPayload::Members(members) => (self.members, self.members_since) = (members, Some(id)),
+            RaftPayload::Batch(_) | RaftPayload::Blank => {}
         }
         None
     }
@@ -187,13 +187,13 @@ impl Applied {
     }
 }
 
-impl Default for Snapshot {
+impl Default for MapSnapshot {
     fn default() -> Self {
-        Self::V1 { progress: Applied::default(), records: Vec::new() }
+        Self::V1 { applied: AppliedState::default(), records: Vec::new() }
     }
 }
 
-impl Snapshot {
+impl MapSnapshot {
     /// `None` if there is no such file.
     pub fn read(disk: &(dyn Disk + 'static), path: &Path) -> DiskResult<Option<Self>> {
         let Some(bytes) = disk.read(path, MAX_BYTES as u64)? else { return Ok(None) };
@@ -201,13 +201,13 @@ impl Snapshot {
         decode(content).map(Some).during("decode", path)
     }
 
-    pub fn progress(&self) -> &Applied {
-        let Self::V1 { progress, .. } = self;
+    pub fn applied(&self) -> &AppliedState {
+        let Self::V1 { applied: progress, .. } = self;
         progress
     }
 
     pub fn size_bytes(&self) -> u64 {
         let Self::V1 { records, .. } = self;
-        records.iter().map(Change::size_bytes).sum::<usize>() as u64
+        records.iter().map(KeyChange::size_bytes).sum::<usize>() as u64
     }
 }

@@ -4,86 +4,86 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_host::{Complaints, Fatal, Host, IoContext, Task, watch};
+use floodmark_host::{FatalSignal, Host, IoContext, RateLimitedLog, Task, watch};
 use openraft::async_runtime::watch::WatchReceiver;
 use openraft::metrics::RaftServerMetrics;
 use openraft::{Config, Raft, SnapshotPolicy};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use crate::campaign::{Campaigner, Vigil};
-use crate::files::Files;
-use crate::log_store::LogStore;
-use crate::network::Network;
-use crate::quorum::failed;
-use crate::runtime::{ENVIRONMENT, Environment};
-use crate::serials::{SerialMap, Serials};
-use crate::state_machine::StateMachine;
-use crate::storage::Storage;
-use crate::{MemoryStore, QuorumError, QuorumOptions, STORE_FOLDER, Status, Types, VoterId};
+use crate::campaign::{Campaigner, ElectionSignals};
+use crate::files::VoterFiles;
+use crate::log_store::RaftLogStore;
+use crate::network::VoterNetwork;
+use crate::quorum::quorum_error;
+use crate::runtime::{ENVIRONMENT, RuntimeEnvironment};
+use crate::serials::{JournalSerials, SerialMap};
+use crate::snapshot_storage::SnapshotStorage;
+use crate::state_machine::MapStateMachine;
+use crate::{MemoryStore, QuorumError, QuorumOptions, QuorumStatus, STORE_FOLDER, Types, VoterId};
 
 /// A follower that is only this far behind a snapshot catches up from the log instead.
 const ENTRIES_KEPT_BEHIND_SNAPSHOT: u64 = 8;
 /// How long a candidate waits for a vote, in leases.
 const VOTE_TIMEOUT_LEASES: u32 = 50;
 
-pub struct Instance {
+pub struct RaftInstance {
     host: Host,
-    pub raft: Raft<Types, StateMachine>,
-    pub log: LogStore,
-    pub serials: Arc<Serials>,
-    pub status: watch::Receiver<Status>,
+    pub raft: Raft<Types, MapStateMachine>,
+    pub log: RaftLogStore,
+    pub serials: Arc<JournalSerials>,
+    pub status: watch::Receiver<QuorumStatus>,
     pub lease: Duration,
-    pub vigil: Arc<Vigil>,
-    pub complaints: Complaints,
-    storage: Arc<Storage>,
+    pub election_signals: Arc<ElectionSignals>,
+    pub rate_limited_log: RateLimitedLog,
+    storage: Arc<SnapshotStorage>,
     tasks: Mutex<Vec<Task>>,
 }
 
 /// What openraft is started on.
-pub struct Stores {
+pub struct RaftStores {
     pub voter: VoterId,
-    pub log: LogStore,
-    pub state_machine: StateMachine,
-    pub serials: Arc<Serials>,
+    pub log: RaftLogStore,
+    pub state_machine: MapStateMachine,
+    pub serials: Arc<JournalSerials>,
 }
 
-impl Stores {
+impl RaftStores {
     /// Blocks.
-    pub fn open(host: &Host, options: &QuorumOptions, files: Files, known: SerialMap) -> io::Result<Self> {
-        let Files { voter, journal, content, snapshot } = files;
+    pub fn open(host: &Host, options: &QuorumOptions, files: VoterFiles, known: SerialMap) -> io::Result<Self> {
+        let VoterFiles { voter, journal, content, snapshot } = files;
         let folder = options.directory.join(STORE_FOLDER);
         let store = match (options.open_store)(&folder).during("open", &folder) {
             Err(error) if error.is_full() => Box::new(MemoryStore::default()),
             opened => opened?,
         };
-        let (storage, start) = Storage::open(host, voter, &options.directory, store, &content, snapshot);
-        let state_machine = StateMachine::new(storage, start, &content, options.subscriber.clone())?;
-        let serials = Serials::new(host, &options.serials_file, voter, content.serial, known);
-        let log = LogStore::start(host, journal, content, serials.clone());
+        let (storage, start) = SnapshotStorage::open(host, voter, &options.directory, store, &content, snapshot);
+        let state_machine = MapStateMachine::new(storage, start, &content, options.subscriber.clone())?;
+        let serials = JournalSerials::new(host, &options.serials_file, voter, content.serial, known);
+        let log = RaftLogStore::start(host, journal, content, serials.clone());
         Ok(Self { voter, log, state_machine, serials })
     }
 }
 
-impl Instance {
+impl RaftInstance {
     /// From here on `status` is that of the new instance.
     pub async fn start(
         host: &Host,
         options: &QuorumOptions,
-        stores: Stores,
-        status: &watch::Sender<Status>,
+        stores: RaftStores,
+        status: &watch::Sender<QuorumStatus>,
     ) -> Result<Arc<Self>, QuorumError> {
-        let Stores { voter, log, state_machine, serials } = stores;
+        let RaftStores { voter, log, state_machine, serials } = stores;
         let lease = options.lease;
         let storage = state_machine.storage.clone();
         let backlog_bytes = state_machine.backlog_bytes.subscribe();
-        let config = config(lease)?;
-        let environment = Environment {
+        let config = openraft_config(lease)?;
+        let environment = RuntimeEnvironment {
             host: host.clone(),
             election_timeout_min: Duration::from_millis(config.election_timeout_min),
             vote_timeout: VOTE_TIMEOUT_LEASES * lease,
         };
-        let network = Network {
+        let network = VoterNetwork {
             host: host.clone(),
             transport: options.transport.clone(),
             timeout: 5 * lease,
@@ -94,10 +94,10 @@ impl Instance {
             peer: Default::default(),
         };
         let raft = Raft::new(voter, config, network, log.clone(), state_machine);
-        let raft = ENVIRONMENT.scope(environment, raft).await.map_err(failed)?;
+        let raft = ENVIRONMENT.scope(environment, raft).await.map_err(quorum_error)?;
         status.send(first_status(&raft).await?);
 
-        let vigil = Arc::<Vigil>::default();
+        let vigil = Arc::<ElectionSignals>::default();
         let campaigner =
             Campaigner { host: host.clone(), raft: raft.clone(), log: log.clone(), status: status.subscribe(), lease };
         let instance = Arc::new(Self {
@@ -107,8 +107,8 @@ impl Instance {
             serials: serials.clone(),
             status: status.subscribe(),
             lease,
-            vigil: vigil.clone(),
-            complaints: Complaints::default(),
+            election_signals: vigil.clone(),
+            rate_limited_log: RateLimitedLog::default(),
             storage: storage.clone(),
             tasks: Mutex::default(),
         });
@@ -117,29 +117,29 @@ impl Instance {
         let note_own_leadership = async move {
             statuses.wait_until(|status| status.leader == Some(voter)).await;
             if let Some(instance) = watched.upgrade() {
-                instance.note_leader();
+                instance.on_leader_known();
             }
         };
         *instance.tasks.lock() = vec![
             host.spawn(async move { campaigner.run(&vigil).await }),
             host.spawn(publish_status(raft.clone(), status.clone(), options.fatal.clone())),
             host.spawn(take_snapshots(raft, storage, backlog_bytes, options.snapshot_bytes, 5 * lease)),
-            host.spawn(serials.keep_saved()),
+            host.spawn(serials.run_save_loop()),
             host.spawn(note_own_leadership),
         ];
         Ok(instance)
     }
 
     /// For when this voter hears from the leader, or has become it.
-    pub fn note_leader(&self) {
+    pub fn on_leader_known(&self) {
         if self.serials.confirm() {
-            self.log.mark_start(*self.raft.node_id());
+            self.log.write_start_marker(*self.raft.node_id());
         }
     }
 
     /// Returns once nothing more will be written to the files.
     pub async fn stop(&self) -> Result<(), QuorumError> {
-        self.raft.shutdown().await.map_err(failed)?;
+        self.raft.shutdown().await.map_err(quorum_error)?;
         self.log.close().await;
         let storage = self.storage.clone();
         let serials = self.serials.clone();
@@ -154,18 +154,18 @@ impl Instance {
 }
 
 /// The metrics are blank until the core has run once, and a voter must never pass for an empty one.
-async fn first_status(raft: &Raft<Types, StateMachine>) -> Result<Status, QuorumError> {
+async fn first_status(raft: &Raft<Types, MapStateMachine>) -> Result<QuorumStatus, QuorumError> {
     let has_members = raft.with_raft_state(|state| state.membership_state.effective().log_id().is_some());
-    let has_members = has_members.await.map_err(failed)?;
+    let has_members = has_members.await.map_err(quorum_error)?;
     let mut metrics = raft.server_metrics();
     while has_members && metrics.borrow_and_update().membership_config.log_id().is_none() {
-        metrics.changed().await.map_err(failed)?;
+        metrics.changed().await.map_err(quorum_error)?;
     }
-    let status = Status::from(&*metrics.borrow_watched());
+    let status = QuorumStatus::from(&*metrics.borrow_watched());
     Ok(status)
 }
 
-fn config(lease: Duration) -> Result<Arc<Config>, QuorumError> {
+fn openraft_config(lease: Duration) -> Result<Arc<Config>, QuorumError> {
     let lease_ms = lease.as_millis() as u64;
     let config = Config {
         heartbeat_interval: lease_ms / 6,
@@ -182,13 +182,13 @@ fn config(lease: Duration) -> Result<Arc<Config>, QuorumError> {
         max_in_snapshot_log_to_keep: ENTRIES_KEPT_BEHIND_SNAPSHOT,
         ..Config::default()
     };
-    config.validate().map(Arc::new).map_err(failed)
+    config.validate().map(Arc::new).map_err(quorum_error)
 }
 
-async fn publish_status(raft: Raft<Types, StateMachine>, status: watch::Sender<Status>, fatal: Fatal) {
+async fn publish_status(raft: Raft<Types, MapStateMachine>, status: watch::Sender<QuorumStatus>, fatal: FatalSignal) {
     let mut metrics = raft.server_metrics();
     loop {
-        status.send_if_different(Status::from(&*metrics.borrow_and_update()));
+        status.send_if_different(QuorumStatus::from(&*metrics.borrow_and_update()));
         if metrics.changed().await.is_err() {
             break;
         }
@@ -202,8 +202,8 @@ async fn publish_status(raft: Raft<Types, StateMachine>, status: watch::Sender<S
 
 /// A failover rewrites much of the map. It is given `grace` to end in, before a snapshot competes with it.
 async fn take_snapshots(
-    raft: Raft<Types, StateMachine>,
-    storage: Arc<Storage>,
+    raft: Raft<Types, MapStateMachine>,
+    storage: Arc<SnapshotStorage>,
     mut backlog_bytes: watch::Receiver<u64>,
     limit: u64,
     grace: Duration,
@@ -217,7 +217,7 @@ async fn take_snapshots(
     }
 }
 
-impl From<&RaftServerMetrics<Types>> for Status {
+impl From<&RaftServerMetrics<Types>> for QuorumStatus {
     fn from(metrics: &RaftServerMetrics<Types>) -> Self {
         Self {
             term: metrics.vote.leader_id.term,

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use floodmark_host::{Disk, DiskError, DiskResult, File, IoContext, OpenMode};
 use serde::{Deserialize, Serialize};
 
-use crate::format::{self, Entry, LogId, Vote};
-use crate::{JOURNAL_FILE, QuorumId, SNAPSHOT_FILE, VoterId, mend};
+use crate::format::{self, LogId, RaftEntry, Vote};
+use crate::{JOURNAL_FILE, QuorumId, SNAPSHOT_FILE, VoterId, bit_repair};
 
 pub const MAX_FILE_BYTES: u64 = 4 * format::MAX_BYTES as u64;
 
@@ -21,9 +21,9 @@ const RESERVE_BYTES: u64 = 2 << 20;
 
 /// A frame holds a list of these.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Step {
+pub enum JournalOperation {
     Vote(Vote),
-    Append(Entry),
+    Append(RaftEntry),
     /// Removes the entries from this index on.
     Truncate(u64),
     /// Removes the entries up to and including this one.
@@ -38,17 +38,17 @@ pub enum Step {
 
 /// What the steps add up to.
 #[derive(Default)]
-pub struct Content {
+pub struct JournalContent {
     pub vote: Option<Vote>,
     pub last_purged: Option<LogId>,
-    pub entries: BTreeMap<u64, Entry>,
+    pub entries: BTreeMap<u64, RaftEntry>,
     pub serial: u64,
     /// `None` in a journal of data format 1, whose owner has the id of its data directory.
     pub owner: Option<VoterId>,
-    pub quorum: QuorumId,
+    pub quorum_id: QuorumId,
 }
 
-impl Content {
+impl JournalContent {
     /// Also returns how many of the bytes are whole frames.
     pub fn parse(bytes: &[u8], path: &Path) -> DiskResult<(Self, u64)> {
         if let Some((&[b'F', b'M', b'Q', b'J', 0, 0, 0, version @ 2..=255], _)) = bytes.split_first_chunk() {
@@ -57,7 +57,10 @@ impl Content {
         let damaged = |at| DiskError::damaged(path, format!("it is damaged at byte {at}"));
         let (mut content, mut rest) = (Self::default(), bytes.strip_prefix(HEADER).ok_or_else(|| damaged(0))?);
         while let Some((frame, after)) = format::unframe(rest) {
-            format::decode::<Vec<Step>>(frame).during("decode", path)?.into_iter().for_each(|step| content.apply(step));
+            format::decode::<Vec<JournalOperation>>(frame)
+                .during("decode", path)?
+                .into_iter()
+                .for_each(|step| content.apply(step));
             rest = after;
         }
         // Only the last frame can be torn. Damage before that would take back a vote or an entry that others count on.
@@ -72,8 +75,8 @@ impl Content {
     pub fn salvage(bytes: &[u8]) -> Self {
         let mut content = Self::default();
         let mut rest = bytes.get(HEADER.len()..).unwrap_or_default();
-        while let Some((frame, after)) = mend::unframe(rest)
-            && let Ok(steps) = format::decode::<Vec<Step>>(&frame)
+        while let Some((frame, after)) = bit_repair::unframe(rest)
+            && let Ok(steps) = format::decode::<Vec<JournalOperation>>(&frame)
         {
             steps.into_iter().for_each(|step| content.apply(step));
             rest = after;
@@ -81,23 +84,23 @@ impl Content {
         content
     }
 
-    pub fn apply(&mut self, step: Step) {
+    pub fn apply(&mut self, step: JournalOperation) {
         match step {
-            Step::Vote(vote) => self.vote = Some(vote),
-            Step::Append(entry) => drop(self.entries.insert(entry.id.index, entry)),
-            Step::Truncate(index) => drop(self.entries.split_off(&index)),
-            Step::Purge(id) => {
+            JournalOperation::Vote(vote) => self.vote = Some(vote),
+            JournalOperation::Append(entry) => drop(self.entries.insert(entry.id.index, entry)),
+            JournalOperation::Truncate(index) => drop(self.entries.split_off(&index)),
+            JournalOperation::Purge(id) => {
                 self.entries = self.entries.split_off(&id.index.saturating_add(1));
                 self.last_purged = Some(id);
             }
-            Step::Serial(serial) => self.serial = serial,
-            Step::Owner(voter) => self.owner = Some(voter),
-            Step::Quorum(id) => self.quorum = id,
+            JournalOperation::Serial(serial) => self.serial = serial,
+            JournalOperation::Owner(voter) => self.owner = Some(voter),
+            JournalOperation::Quorum(id) => self.quorum_id = id,
         }
     }
 
     /// Whether this and the snapshot in `directory`, which reaches `snapshot_index`, are all that a voter has stored.
-    pub fn check_against(&self, snapshot_index: Option<u64>, directory: &Path) -> DiskResult<()> {
+    pub fn check_against_snapshot(&self, snapshot_index: Option<u64>, directory: &Path) -> DiskResult<()> {
         let (file, problem) = match () {
             () if self.last_purged.map(|id| id.index) > snapshot_index => {
                 (SNAPSHOT_FILE, "it is missing, or older than the start of the journal")
@@ -113,12 +116,12 @@ impl Content {
     }
 
     /// The fewest steps that give this content.
-    pub fn steps(&self) -> Vec<Step> {
-        let mut steps = vec![Step::Serial(self.serial), Step::Quorum(self.quorum)];
-        steps.extend(self.owner.map(Step::Owner));
-        steps.extend(self.vote.map(Step::Vote));
-        steps.extend(self.last_purged.map(Step::Purge));
-        steps.extend(self.entries.values().cloned().map(Step::Append));
+    pub fn to_operations(&self) -> Vec<JournalOperation> {
+        let mut steps = vec![JournalOperation::Serial(self.serial), JournalOperation::Quorum(self.quorum_id)];
+        steps.extend(self.owner.map(JournalOperation::Owner));
+        steps.extend(self.vote.map(JournalOperation::Vote));
+        steps.extend(self.last_purged.map(JournalOperation::Purge));
+        steps.extend(self.entries.values().cloned().map(JournalOperation::Append));
         steps
     }
 }
@@ -140,27 +143,27 @@ impl Journal {
         if size < file.size().during("read", path)? {
             file.truncate(size).during("truncate", path)?;
         }
-        file.sync().during("sync", path)?;
-        disk.sync_parent(path)?;
+        file.fsync().during("sync", path)?;
+        disk.fsync_parent(path)?;
         let mut journal = Self { disk, path: path.to_owned(), file, size, next_reservation: 0 };
         journal.reserve();
         Ok(journal)
     }
 
     /// Nothing has changed after a failure for lack of room. Any other failure is final.
-    pub fn append(&mut self, steps: &[Step]) -> io::Result<()> {
+    pub fn append(&mut self, steps: &[JournalOperation]) -> io::Result<()> {
         let frame = format::frame(&steps);
         self.file.write_all_at(&mut [IoSlice::new(&frame)], self.size).during("write", &self.path)?;
         self.size += frame.len() as u64;
         self.reserve();
-        self.file.sync().during("sync", &self.path).map_err(io::Error::other)
+        self.file.fsync().during("sync", &self.path).map_err(io::Error::other)
     }
 
     /// Replaces the file with one that holds only `steps`. Returns false, and changes nothing, if there is no room.
-    pub fn rewrite(&mut self, steps: &[Step]) -> DiskResult<bool> {
-        let frames = whole_file(steps);
+    pub fn rewrite(&mut self, steps: &[JournalOperation]) -> DiskResult<bool> {
+        let frames = encode_file(steps);
         match self.disk.replace(&self.path, &frames) {
-            Err(error) if error.is_full() && !error.is_failed_sync() => return Ok(false),
+            Err(error) if error.is_full() && !error.is_failed_fsync() => return Ok(false),
             replaced => replaced?,
         }
         self.file = self.disk.open(&self.path, OpenMode::Existing).during("open", &self.path)?;
@@ -178,6 +181,6 @@ impl Journal {
 }
 
 /// The empty frame keeps damage to the first from ever passing for a torn write.
-pub fn whole_file(steps: &[Step]) -> Vec<u8> {
-    [HEADER, &format::frame(&steps), &format::frame(&Vec::<Step>::new())].concat()
+pub fn encode_file(steps: &[JournalOperation]) -> Vec<u8> {
+    [HEADER, &format::frame(&steps), &format::frame(&Vec::<JournalOperation>::new())].concat()
 }

@@ -8,25 +8,25 @@
 //!                                                          └─► AppliedStore (sled)
 //! ```
 
-mod applied;
+mod applied_store;
 mod backup;
+mod bit_repair;
 mod campaign;
 mod files;
 mod format;
+mod full_disk;
 mod instance;
 mod journal;
 mod log_store;
 mod membership;
-mod mend;
 mod network;
 mod quorum;
 mod receive;
-mod room;
 mod runtime;
 mod serials;
 mod sled_store;
+mod snapshot_storage;
 mod state_machine;
-mod storage;
 #[cfg(test)]
 mod tests;
 
@@ -35,11 +35,11 @@ use std::fmt;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-pub use applied::{AppliedStore, MemoryStore, OpenStore};
+pub use applied_store::{AppliedStore, MemoryStore, OpenStore};
 pub use backup::Backup;
-pub use files::set_aside;
-pub use network::{Envelope, Transport};
-pub use quorum::{Progress, Quorum, QuorumError, QuorumOptions, Status};
+pub use files::quarantine_quorum_directory;
+pub use network::{RaftEnvelope, RaftTransport};
+pub use quorum::{Quorum, QuorumError, QuorumOptions, QuorumProgress, QuorumStatus};
 pub use sled_store::SledStore;
 
 use types::Types;
@@ -51,7 +51,7 @@ const STORE_FOLDER: &str = "sled";
 mod types {
     openraft::declare_raft_types!(
         pub Types:
-            D = crate::Batch,
+            D = crate::ChangeBatch,
             R = bool,
             NodeId = crate::VoterId,
             Node = String,
@@ -78,48 +78,48 @@ pub struct QuorumId {
 
 /// Changes that are applied together, or not at all if the map has moved on from the version they were decided on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Batch {
-    pub based_on: u64,
-    pub changes: Vec<Change>,
+pub struct ChangeBatch {
+    pub base_version: u64,
+    pub changes: Vec<KeyChange>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Change {
+pub struct KeyChange {
     pub key: Bytes,
     /// `None` removes every key that starts with `key`.
     pub value: Option<Bytes>,
 }
 
 /// Hears of the map's content at start, and of each change. An error stops the quorum on this node.
-pub trait Subscriber: Send + Sync {
+pub trait MapSubscriber: Send + Sync {
     /// The map now holds exactly `records`, which are in order of key.
-    fn reset(&self, version: u64, records: &[Change]) -> Result<(), String>;
+    fn reset(&self, version: u64, records: &[KeyChange]) -> Result<(), String>;
     /// The map has moved to the version after `batch.based_on`.
-    fn apply(&self, batch: &Batch) -> Result<(), String>;
+    fn apply(&self, batch: &ChangeBatch) -> Result<(), String>;
     /// The map as the subscriber holds it, in order of key. May block.
-    fn records(&self) -> Vec<Change>;
+    fn records(&self) -> Vec<KeyChange>;
 }
 
 impl VoterId {
     /// A new identity for the same node and data directory.
     #[must_use]
-    pub fn renewed(self, random: u64) -> Self {
+    pub fn with_new_identity(self, random: u64) -> Self {
         Self { node: self.node, directory: self.directory >> 64 << 64 | u128::from(random) }
     }
 
     /// Whether this is one of the identities that a voter has had in the data directory with the id `directory`.
-    pub fn is_in(self, directory: u128) -> bool {
+    pub fn belongs_to_directory(self, directory: u128) -> bool {
         self.directory >> 64 == directory >> 64
     }
 }
 
-impl Batch {
+impl ChangeBatch {
     pub fn size_bytes(&self) -> usize {
-        self.changes.iter().map(Change::size_bytes).sum()
+        self.changes.iter().map(KeyChange::size_bytes).sum()
     }
 }
 
-impl Change {
+impl KeyChange {
     fn size_bytes(&self) -> usize {
         self.key.len() + self.value.as_ref().map_or(0, Bytes::len)
     }
@@ -131,8 +131,8 @@ impl fmt::Display for VoterId {
     }
 }
 
-impl fmt::Display for Batch {
+impl fmt::Display for ChangeBatch {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} changes to version {}", self.changes.len(), self.based_on)
+        write!(formatter, "{} changes to version {}", self.changes.len(), self.base_version)
     }
 }

@@ -18,15 +18,15 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use crate::format::{self, Entry, LogId, Snapshot, Vote};
-use crate::log_store::LogStore;
-use crate::serials::{SerialMap, Serials};
-use crate::{QuorumId, Status, Types, VoterId};
+use crate::format::{self, LogId, MapSnapshot, RaftEntry, Vote};
+use crate::log_store::RaftLogStore;
+use crate::serials::{JournalSerials, SerialMap};
+use crate::{QuorumId, QuorumStatus, Types, VoterId};
 
 const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[async_trait]
-pub trait Transport: Send + Sync {
+pub trait RaftTransport: Send + Sync {
     /// Hands `message` to that voter's [`Quorum::receive`](crate::Quorum::receive), and returns what that returned.
     /// `address` is the one that the voter had when it joined.
     async fn call(&self, to: VoterId, address: &str, message: Vec<u8>) -> io::Result<Vec<u8>>;
@@ -34,35 +34,35 @@ pub trait Transport: Send + Sync {
 
 /// What one voter sends to another.
 #[derive(Serialize, Deserialize)]
-pub struct Envelope {
+pub struct RaftEnvelope {
     pub(crate) to: VoterId,
-    pub(crate) quorum: Option<QuorumId>,
+    pub(crate) quorum_id: Option<QuorumId>,
     pub(crate) serials: SerialMap,
     pub(crate) vote: Vote,
-    pub(crate) message: Message,
+    pub(crate) message: RaftRequest,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Response {
+pub struct RaftResponse {
     pub serials: SerialMap,
     /// Encoded, and of the type that the [`Message`] names.
-    pub answer: Vec<u8>,
+    pub body: Vec<u8>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Message {
+pub enum RaftRequest {
     /// Answered with [`Appended`].
-    Append { previous: Option<LogId>, entries: Vec<Entry>, committed: Option<LogId> },
+    Append { previous: Option<LogId>, entries: Vec<RaftEntry>, committed: Option<LogId> },
     /// Answered with [`Voted`].
     Vote { last: Option<LogId>, is_pre_vote: bool, is_transfer: bool },
     /// Answered with the receiver's [`Vote`].
-    Snapshot(Snapshot),
+    Snapshot(MapSnapshot),
     /// Answered with whether it was accepted.
     TransferLeader { successor: VoterId, last: Option<LogId> },
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Appended {
+pub enum AppendEntriesResult {
     All,
     UpTo(Option<LogId>),
     Conflict,
@@ -70,7 +70,7 @@ pub enum Appended {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Voted {
+pub struct VoteResult {
     pub vote: Vote,
     pub last: Option<LogId>,
     pub is_granted: bool,
@@ -78,35 +78,45 @@ pub struct Voted {
 
 /// Serves as the factory, and with a `peer` set as the connection to it.
 #[derive(Clone)]
-pub struct Network {
+pub struct VoterNetwork {
     pub host: Host,
-    pub transport: Arc<dyn Transport>,
+    pub transport: Arc<dyn RaftTransport>,
     /// In place of openraft's hint of one heartbeat interval, which a sync on a busy disk can outlast.
     pub timeout: Duration,
     pub vote_timeout: Duration,
     /// openraft keeps a connection when only its member's address changes.
-    pub status: watch::Receiver<Status>,
-    pub log: LogStore,
-    pub serials: Arc<Serials>,
+    pub status: watch::Receiver<QuorumStatus>,
+    pub log: RaftLogStore,
+    pub serials: Arc<JournalSerials>,
     pub peer: (VoterId, String),
 }
 
-impl Network {
-    async fn call<T: DeserializeOwned>(&self, vote: VoteOf<Types>, message: Message) -> Result<T, Unreachable<Types>> {
+impl VoterNetwork {
+    async fn call<T: DeserializeOwned>(
+        &self,
+        vote: VoteOf<Types>,
+        message: RaftRequest,
+    ) -> Result<T, Unreachable<Types>> {
         let answer = self.exchange(vote.into(), message).await;
         answer.and_then(|answer| format::decode(&answer)).map_err(|error| Unreachable::new(&error))
     }
 
-    async fn exchange(&self, vote: Vote, message: Message) -> io::Result<Vec<u8>> {
+    async fn exchange(&self, vote: Vote, message: RaftRequest) -> io::Result<Vec<u8>> {
         self.serials.require_intact()?;
         let to = self.peer.0;
         let address = self.status.borrow().addresses.get(&to).unwrap_or(&self.peer.1).clone();
         let timeout = match message {
-            Message::Snapshot(_) => SNAPSHOT_TIMEOUT,
-            Message::Vote { is_pre_vote: false, .. } => self.vote_timeout,
+            RaftRequest::Snapshot(_) => SNAPSHOT_TIMEOUT,
+            RaftRequest::Vote { is_pre_vote: false, .. } => self.vote_timeout,
             _ => self.timeout,
         };
-        let envelope = Envelope { to, quorum: self.log.quorum(), serials: self.serials.announcement(), vote, message };
+        let envelope = RaftEnvelope {
+            to,
+            quorum_id: self.log.quorum_id(),
+            serials: self.serials.serials_to_announce(),
+            vote,
+            message,
+        };
         let request = format::encode(&envelope);
         let transport = self.transport.clone();
         let (sender, reply) = oneshot::channel();
@@ -116,19 +126,19 @@ impl Network {
         };
         self.host.spawn(call).detach();
         let reply = reply.await.ok().and_then(Result::ok).ok_or(io::ErrorKind::TimedOut)??;
-        let response: Response = format::decode(&reply)?;
+        let response: RaftResponse = format::decode(&reply)?;
         self.serials.merge(&response.serials, &self.status.borrow());
         self.serials.require_intact()?;
-        Ok(response.answer)
+        Ok(response.body)
     }
 
-    async fn ask_vote(
+    async fn request_vote(
         &self,
         request: VoteRequest<Types>,
         is_pre_vote: bool,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
         let (last, is_transfer) = (request.last_log_id.map(Into::into), request.leadership_transfer);
-        let voted: Voted = self.call(request.vote, Message::Vote { last, is_pre_vote, is_transfer }).await?;
+        let voted: VoteResult = self.call(request.vote, RaftRequest::Vote { last, is_pre_vote, is_transfer }).await?;
         Ok(VoteResponse {
             vote: voted.vote.into(),
             vote_granted: voted.is_granted,
@@ -137,7 +147,7 @@ impl Network {
     }
 }
 
-impl RaftNetworkFactory<Types> for Network {
+impl RaftNetworkFactory<Types> for VoterNetwork {
     type Network = Self;
 
     async fn new_client(&mut self, target: VoterId, address: &String) -> Self {
@@ -145,24 +155,24 @@ impl RaftNetworkFactory<Types> for Network {
     }
 }
 
-impl RaftNetworkV2<Types> for Network {
-    type SnapshotData = Snapshot;
+impl RaftNetworkV2<Types> for VoterNetwork {
+    type SnapshotData = MapSnapshot;
 
     async fn append_entries(
         &mut self,
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
     ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
-        let message = Message::Append {
+        let message = RaftRequest::Append {
             previous: request.prev_log_id.map(Into::into),
             entries: request.entries.into_iter().map(Into::into).collect(),
             committed: request.leader_commit.map(Into::into),
         };
         Ok(match self.call(request.vote, message).await? {
-            Appended::All => AppendEntriesResponse::Success,
-            Appended::UpTo(last) => AppendEntriesResponse::PartialSuccess(last.map(Into::into)),
-            Appended::Conflict => AppendEntriesResponse::Conflict,
-            Appended::HigherVote(vote) => AppendEntriesResponse::HigherVote(vote.into()),
+            AppendEntriesResult::All => AppendEntriesResponse::Success,
+            AppendEntriesResult::UpTo(last) => AppendEntriesResponse::PartialSuccess(last.map(Into::into)),
+            AppendEntriesResult::Conflict => AppendEntriesResponse::Conflict,
+            AppendEntriesResult::HigherVote(vote) => AppendEntriesResponse::HigherVote(vote.into()),
         })
     }
 
@@ -171,7 +181,7 @@ impl RaftNetworkV2<Types> for Network {
         request: VoteRequest<Types>,
         _: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        self.ask_vote(request, false).await
+        self.request_vote(request, false).await
     }
 
     async fn pre_vote(
@@ -179,20 +189,20 @@ impl RaftNetworkV2<Types> for Network {
         request: VoteRequest<Types>,
         _: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        self.ask_vote(request, true).await
+        self.request_vote(request, true).await
     }
 
     async fn full_snapshot(
         &mut self,
         vote: VoteOf<Types>,
-        snapshot: SnapshotOf<Types, Snapshot>,
+        snapshot: SnapshotOf<Types, MapSnapshot>,
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
         tokio::select! {
             biased;
             closed = cancel => Err(closed.into()),
-            vote = self.call::<Vote>(vote, Message::Snapshot(snapshot.snapshot)) => Ok(SnapshotResponse::new(vote?.into())),
+            vote = self.call::<Vote>(vote, RaftRequest::Snapshot(snapshot.snapshot)) => Ok(SnapshotResponse::new(vote?.into())),
         }
     }
 
@@ -201,7 +211,7 @@ impl RaftNetworkV2<Types> for Network {
         request: TransferLeaderRequest<Types>,
         _: RPCOption,
     ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
-        let message = Message::TransferLeader {
+        let message = RaftRequest::TransferLeader {
             successor: *request.to_node_id(),
             last: request.last_log_id().copied().map(Into::into),
         };

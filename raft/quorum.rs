@@ -6,16 +6,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_host::{Fatal, Host, watch};
+use floodmark_host::{FatalSignal, Host, watch};
 use openraft::async_runtime::watch::WatchReceiver;
 use openraft::raft::TransferLeaderRequest;
 use openraft::type_config::alias::LogIdOf;
 use openraft::{Instant, Raft, ReadPolicy};
 use parking_lot::Mutex;
 
-use crate::instance::{Instance, Stores};
-use crate::state_machine::StateMachine;
-use crate::{Batch, OpenStore, QuorumId, Subscriber, Transport, Types, VoterId, files, receive, serials};
+use crate::instance::{RaftInstance, RaftStores};
+use crate::state_machine::MapStateMachine;
+use crate::{ChangeBatch, MapSubscriber, OpenStore, QuorumId, RaftTransport, Types, VoterId, files, receive, serials};
 
 pub struct QuorumOptions {
     /// Who this node is, unless its journal says otherwise or it has to start over.
@@ -27,26 +27,26 @@ pub struct QuorumOptions {
     /// Whether the node's other files show that it has been in a cluster, so that an empty `directory` is a loss.
     pub has_been_in_cluster: bool,
     /// Whether this node knows of no other voter to catch up from. It then does not start on damaged files.
-    pub is_only_founder: bool,
+    pub is_only_initial_voter: bool,
     /// How long a leader counts as one after a majority last confirmed it. Every other timer scales with this.
     pub lease: Duration,
     pub snapshot_bytes: u64,
     pub open_store: OpenStore,
-    pub transport: Arc<dyn Transport>,
-    pub subscriber: Arc<dyn Subscriber>,
-    pub fatal: Fatal,
+    pub transport: Arc<dyn RaftTransport>,
+    pub subscriber: Arc<dyn MapSubscriber>,
+    pub fatal: FatalSignal,
 }
 
 pub struct Quorum {
     host: Host,
     options: Arc<QuorumOptions>,
-    instance: Mutex<Arc<Instance>>,
-    status: watch::Sender<Status>,
+    instance: Mutex<Arc<RaftInstance>>,
+    status: watch::Sender<QuorumStatus>,
 }
 
 /// What this node believes. A leader that is cut off goes on believing that it leads; see [`Quorum::holds_lease`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Status {
+pub struct QuorumStatus {
     pub term: u64,
     pub leader: Option<VoterId>,
     pub voters: BTreeSet<VoterId>,
@@ -55,18 +55,18 @@ pub struct Status {
 }
 
 /// Ends are counted in log entries.
-pub struct Progress {
+pub struct QuorumProgress {
     pub committed_end: u64,
     pub log_ends: BTreeMap<VoterId, u64>,
     /// The time since each last answered.
-    pub silences: BTreeMap<VoterId, Duration>,
+    pub time_since_response: BTreeMap<VoterId, Duration>,
 }
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct QuorumError(String);
 
-pub(crate) fn failed(error: impl ToString) -> QuorumError {
+pub(crate) fn quorum_error(error: impl ToString) -> QuorumError {
     QuorumError(error.to_string())
 }
 
@@ -79,34 +79,34 @@ impl Quorum {
             move || {
                 let known = serials::load(&*host.disk, &options.serials_file);
                 let files = files::open(&host, &options, &known)?;
-                Stores::open(&host, &options, files, known)
+                RaftStores::open(&host, &options, files, known)
             }
         };
-        let stores = host.blocking(open).await.map_err(failed)?;
-        let status = watch::Sender::new(Status::default());
-        let instance = Instance::start(host, &options, stores, &status).await?;
+        let stores = host.blocking(open).await.map_err(quorum_error)?;
+        let status = watch::Sender::new(QuorumStatus::default());
+        let instance = RaftInstance::start(host, &options, stores, &status).await?;
         Ok(Self { host: host.clone(), options, instance: Mutex::new(instance), status })
     }
 
     /// Ends if another voter proves that this one's journal has gone back. This voter then takes part in nothing until
     /// it has started over.
-    pub async fn went_back(&self) {
-        let mut went_back = self.instance().serials.went_back.subscribe();
+    pub async fn wait_for_journal_rollback(&self) {
+        let mut went_back = self.instance().serials.rolled_back.subscribe();
         went_back.wait_until(|&went_back| went_back).await;
     }
 
     /// Keeps this voter's files aside because of `reason`, and goes on as a new voter that is in no quorum yet.
-    pub async fn start_over(&self, reason: String) -> Result<(), QuorumError> {
+    pub async fn restart_as_new_voter(&self, reason: String) -> Result<(), QuorumError> {
         let old = self.instance();
         old.stop().await?;
         let host = self.host.clone();
         let options = self.options.clone();
         let open = move || {
-            let files = files::start_over(&host, &options, &reason)?;
-            Stores::open(&host, &options, files, old.serials.known())
+            let files = files::recreate_as_new_voter(&host, &options, &reason)?;
+            RaftStores::open(&host, &options, files, old.serials.known())
         };
-        let stores = self.host.blocking(open).await.map_err(failed)?;
-        let new = Instance::start(&self.host, &self.options, stores, &self.status).await?;
+        let stores = self.host.blocking(open).await.map_err(quorum_error)?;
+        let new = RaftInstance::start(&self.host, &self.options, stores, &self.status).await?;
         *self.instance.lock() = new;
         Ok(())
     }
@@ -117,17 +117,17 @@ impl Quorum {
 
     /// `None` until this node has been brought into a quorum.
     pub fn id(&self) -> Option<QuorumId> {
-        self.instance().log.quorum()
+        self.instance().log.quorum_id()
     }
 
-    pub fn status(&self) -> watch::Receiver<Status> {
+    pub fn status(&self) -> watch::Receiver<QuorumStatus> {
         self.status.subscribe()
     }
 
     /// Founds the quorum. The caller has made sure that none of `founders` has ever been in one.
-    pub async fn found(&self, founders: BTreeMap<VoterId, String>) -> Result<(), QuorumError> {
-        self.instance().log.prepare_to_found(QuorumId { restored_ms: 0, random: self.host.random() });
-        self.raft().initialize(founders).await.map_err(failed)
+    pub async fn initialize(&self, founders: BTreeMap<VoterId, String>) -> Result<(), QuorumError> {
+        self.instance().log.prepare_to_initialize(QuorumId { restored_ms: 0, random: self.host.random() });
+        self.raft().initialize(founders).await.map_err(quorum_error)
     }
 
     /// Answers a message that another voter gave to its [`Transport`].
@@ -137,7 +137,7 @@ impl Quorum {
 
     /// Succeeds on the leader, once its subscriber has heard of everything that was ever committed.
     pub async fn catch_up_as_leader(&self) -> Result<(), QuorumError> {
-        self.raft().ensure_linearizable(ReadPolicy::ReadIndex).await.map(drop).map_err(failed)
+        self.raft().ensure_linearizable(ReadPolicy::ReadIndex).await.map(drop).map_err(quorum_error)
     }
 
     /// Whether this node leads, and a majority has confirmed that lately.
@@ -146,13 +146,13 @@ impl Quorum {
     }
 
     /// Returns once the batch is applied here. After an error it may be applied all the same.
-    pub async fn commit(&self, batch: Batch) -> Result<(), QuorumError> {
-        let is_applied = self.raft().client_write(batch).await.map_err(failed)?.data;
-        if is_applied { Ok(()) } else { Err(failed("the batch was decided on a version that is gone")) }
+    pub async fn commit(&self, batch: ChangeBatch) -> Result<(), QuorumError> {
+        let is_applied = self.raft().client_write(batch).await.map_err(quorum_error)?.data;
+        if is_applied { Ok(()) } else { Err(quorum_error("the batch was decided on a version that is gone")) }
     }
 
     /// For when the process of `node` is known to be gone. If it led, its lease is not waited for.
-    pub async fn note_death(&self, node: i32) {
+    pub async fn on_node_death(&self, node: i32) {
         let vote = self.raft().server_metrics().borrow_watched().vote;
         if vote.committed && vote.leader_id.node_id.node == node && node != self.voter().node {
             // A transfer to anyone else ends the lease here. It still takes a majority that has done so to elect.
@@ -160,34 +160,39 @@ impl Quorum {
                 .raft()
                 .handle_transfer_leader(TransferLeaderRequest::new(vote, vote.leader_id.node_id, None))
                 .await;
-            self.instance().vigil.leader_died.notify_one();
+            self.instance().election_signals.leader_died.notify_one();
         }
     }
 
     /// Those whose votes can be counted on: a change that is under way neither gives nor takes them.
-    pub fn settled_voters(&self) -> BTreeSet<VoterId> {
+    pub fn stable_voters(&self) -> BTreeSet<VoterId> {
         let committed = self.raft().server_metrics().borrow_watched().committed_membership_config.clone();
         let sets = committed.membership().get_joint_config();
         committed.voter_ids().filter(|voter| sets.iter().all(|set| set.contains(voter))).collect()
     }
 
     /// How far the log has come. Only the leader knows that of the others.
-    pub fn progress(&self) -> Progress {
+    pub fn progress(&self) -> QuorumProgress {
         let metrics = self.raft().metrics().borrow_watched().clone();
         let end_after = |id: Option<LogIdOf<Types>>| id.map_or(0, |id| id.index + 1);
         let ends = metrics.replication.into_iter().flatten().map(|(voter, matched)| (voter, end_after(matched)));
         let heard =
             metrics.heartbeat.into_iter().flatten().filter_map(|(voter, at)| Some((voter, at?.into_inner().elapsed())));
-        Progress { committed_end: end_after(metrics.last_applied), log_ends: ends.collect(), silences: heard.collect() }
+        QuorumProgress {
+            committed_end: end_after(metrics.last_applied),
+            log_ends: ends.collect(),
+            time_since_response: heard.collect(),
+        }
     }
 
     /// If this node leads, passes that to the most up-to-date voter that `is_fit`, and waits for it to take over.
-    pub async fn hand_over(&self, is_fit: impl Fn(VoterId) -> bool) -> Result<(), QuorumError> {
-        let (me, Status { leader, voters, .. }) = (self.voter(), self.status.borrow().clone());
-        let candidates =
-            voters.into_iter().filter(|&voter| leader == Some(me) && voter != me && self.hears(voter) && is_fit(voter));
+    pub async fn transfer_leadership(&self, is_fit: impl Fn(VoterId) -> bool) -> Result<(), QuorumError> {
+        let (me, QuorumStatus { leader, voters, .. }) = (self.voter(), self.status.borrow().clone());
+        let candidates = voters.into_iter().filter(|&voter| {
+            leader == Some(me) && voter != me && self.has_recent_response_from(voter) && is_fit(voter)
+        });
         if let Some(successor) = candidates.max_by_key(|&voter| self.matched_index(voter)) {
-            self.raft().trigger().transfer_leader(successor).await.map_err(failed)?;
+            self.raft().trigger().transfer_leader(successor).await.map_err(quorum_error)?;
             self.status().wait_until(|status| status.leader.is_some_and(|leader| leader != me)).await;
         }
         Ok(())
@@ -198,21 +203,21 @@ impl Quorum {
     }
 
     /// Whether this node, as the leader, has heard from `member` just now.
-    pub fn hears(&self, member: VoterId) -> bool {
+    pub fn has_recent_response_from(&self, member: VoterId) -> bool {
         member == self.voter()
-            || self.progress().silences.get(&member).is_some_and(|&silence| silence < self.options.lease / 2)
+            || self.progress().time_since_response.get(&member).is_some_and(|&silence| silence < self.options.lease / 2)
     }
 
     /// How long it is since this node heard from a leader, or was one.
     pub fn time_without_leader(&self) -> Duration {
-        self.instance().vigil.last_contact().map_or(Duration::MAX, |contact| contact.elapsed())
+        self.instance().election_signals.last_contact().map_or(Duration::MAX, |contact| contact.elapsed())
     }
 
-    fn instance(&self) -> Arc<Instance> {
+    fn instance(&self) -> Arc<RaftInstance> {
         self.instance.lock().clone()
     }
 
-    pub(crate) fn raft(&self) -> Raft<Types, StateMachine> {
+    pub(crate) fn raft(&self) -> Raft<Types, MapStateMachine> {
         self.instance().raft.clone()
     }
 

@@ -2,57 +2,57 @@
 
 use std::io;
 
-use floodmark_host::complain;
+use floodmark_host::warn_rate_limited;
 use openraft::async_runtime::watch::WatchReceiver;
 use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest};
 use openraft::type_config::alias::VoteOf;
 use tokio::time::timeout;
 
-use crate::format::{self, Entry, LogId, Vote};
-use crate::instance::Instance;
-use crate::network::{Appended, Envelope, Message, Response, Voted};
+use crate::format::{self, LogId, RaftEntry, Vote};
+use crate::instance::RaftInstance;
+use crate::network::{AppendEntriesResult, RaftEnvelope, RaftRequest, RaftResponse, VoteResult};
 use crate::state_machine::with_meta;
 use crate::{QuorumId, Types};
 
-pub async fn receive(instance: &Instance, bytes: &[u8]) -> io::Result<Vec<u8>> {
-    let Instance { raft, serials, .. } = instance;
-    let Envelope { to, quorum, serials: announced, vote, message } = format::decode(bytes)?;
+pub async fn receive(instance: &RaftInstance, bytes: &[u8]) -> io::Result<Vec<u8>> {
+    let RaftInstance { raft, serials, .. } = instance;
+    let RaftEnvelope { to, quorum_id: quorum, serials: announced, vote, message } = format::decode(bytes)?;
     if to != *raft.node_id() {
         return Err(io::Error::other(format!("this is not the voter {to} that joined; its directory has changed")));
     }
-    check_quorum(instance, quorum, vote)?;
+    check_quorum_id(instance, quorum, vote)?;
     serials.merge(&announced, &instance.status.borrow());
     serials.require_intact()?;
     // Before the message is handled, which may wait for a slow disk.
     if vote.is_committed && VoteOf::<Types>::from(vote) >= raft.server_metrics().borrow_watched().vote {
         check_history(instance, &message)?;
-        instance.vigil.note_contact();
-        instance.note_leader();
+        instance.election_signals.record_contact();
+        instance.on_leader_known();
     }
     let answer = match message {
-        Message::Append { previous, entries, committed } => {
-            format::encode(&append(instance, vote, previous, entries, committed).await?)
+        RaftRequest::Append { previous, entries, committed } => {
+            format::encode(&handle_append(instance, vote, previous, entries, committed).await?)
         }
-        Message::Vote { last, is_pre_vote, is_transfer } => {
+        RaftRequest::Vote { last, is_pre_vote, is_transfer } => {
             let request =
                 VoteRequest { vote: vote.into(), last_log_id: last.map(Into::into), leadership_transfer: is_transfer };
-            format::encode(&answer_candidate(instance, request, is_pre_vote).await?)
+            format::encode(&handle_vote_request(instance, request, is_pre_vote).await?)
         }
-        Message::Snapshot(snapshot) => {
+        RaftRequest::Snapshot(snapshot) => {
             let response =
                 raft.install_full_snapshot(vote.into(), with_meta(snapshot)).await.map_err(io::Error::other)?;
             format::encode(&Vote::from(response.vote))
         }
-        Message::TransferLeader { successor, last } => {
+        RaftRequest::TransferLeader { successor, last } => {
             let request = TransferLeaderRequest::new(vote.into(), successor, last.map(Into::into));
             format::encode(&raft.handle_transfer_leader(request).await.map_err(io::Error::other)?.is_ok())
         }
     };
-    Ok(format::encode(&Response { serials: serials.announcement(), answer }))
+    Ok(format::encode(&RaftResponse { serials: serials.serials_to_announce(), body: answer }))
 }
 
-fn check_quorum(instance: &Instance, theirs: Option<QuorumId>, vote: Vote) -> io::Result<()> {
-    match (instance.log.quorum(), theirs) {
+fn check_quorum_id(instance: &RaftInstance, theirs: Option<QuorumId>, vote: Vote) -> io::Result<()> {
+    match (instance.log.quorum_id(), theirs) {
         (Some(ours), theirs) if theirs != Some(ours) => return Err(io::Error::other("it belongs to another quorum")),
         (None, Some(theirs)) if vote.is_committed => instance.log.join(theirs),
         _ => {}
@@ -62,14 +62,14 @@ fn check_quorum(instance: &Instance, theirs: Option<QuorumId>, vote: Vote) -> io
 
 /// A majority that has gone back unnoticed can elect a leader that lacks committed entries. openraft assumes that this
 /// cannot happen, and would append the leader's entries to a state that they were not decided on.
-fn check_history(instance: &Instance, message: &Message) -> io::Result<()> {
-    let Message::Append { previous, entries, .. } = message else { return Ok(()) };
+fn check_history(instance: &RaftInstance, message: &RaftRequest) -> io::Result<()> {
+    let RaftRequest::Append { previous, entries, .. } = message else { return Ok(()) };
     let Some(applied) = instance.raft.metrics().borrow_watched().last_applied.map(LogId::from) else { return Ok(()) };
     let replaces_applied =
-        |id: LogId| id.index <= applied.index && (id.term > applied.term || instance.log.contradicts(id));
+        |id: LogId| id.index <= applied.index && (id.term > applied.term || instance.log.has_conflicting_entry(id));
     if previous.iter().copied().chain(entries.iter().map(|entry| entry.id)).any(replaces_applied) {
-        complain!(
-            instance.complaints,
+        warn_rate_limited!(
+            instance.rate_limited_log,
             "the quorum's leader lacks entries that this voter has applied, so this voter does not follow it; put back \
              the other voters' newest files, or run `floodmark quorum restore` on this node"
         );
@@ -78,13 +78,13 @@ fn check_history(instance: &Instance, message: &Message) -> io::Result<()> {
     Ok(())
 }
 
-async fn append(
-    instance: &Instance,
+async fn handle_append(
+    instance: &RaftInstance,
     vote: Vote,
     previous: Option<LogId>,
-    entries: Vec<Entry>,
+    entries: Vec<RaftEntry>,
     committed: Option<LogId>,
-) -> io::Result<Appended> {
+) -> io::Result<AppendEntriesResult> {
     let is_heartbeat = entries.is_empty();
     let request = AppendEntriesRequest {
         vote: vote.into(),
@@ -97,18 +97,24 @@ async fn append(
     // its lease with every entry, so the heartbeat is answered here if the answer needs none of those writes.
     let response = match timeout(instance.lease / 30, &mut response).await {
         Ok(response) => response,
-        Err(_) if is_heartbeat && instance.log.can_confirm(vote, previous) => return Ok(Appended::All),
+        Err(_) if is_heartbeat && instance.log.can_acknowledge_heartbeat(vote, previous) => {
+            return Ok(AppendEntriesResult::All);
+        }
         Err(_) => response.await,
     };
     Ok(match response.map_err(io::Error::other)? {
-        AppendEntriesResponse::Success => Appended::All,
-        AppendEntriesResponse::PartialSuccess(last) => Appended::UpTo(last.map(Into::into)),
-        AppendEntriesResponse::Conflict => Appended::Conflict,
-        AppendEntriesResponse::HigherVote(vote) => Appended::HigherVote(vote.into()),
+        AppendEntriesResponse::Success => AppendEntriesResult::All,
+        AppendEntriesResponse::PartialSuccess(last) => AppendEntriesResult::UpTo(last.map(Into::into)),
+        AppendEntriesResponse::Conflict => AppendEntriesResult::Conflict,
+        AppendEntriesResponse::HigherVote(vote) => AppendEntriesResult::HigherVote(vote.into()),
     })
 }
 
-async fn answer_candidate(instance: &Instance, request: VoteRequest<Types>, is_pre_vote: bool) -> io::Result<Voted> {
+async fn handle_vote_request(
+    instance: &RaftInstance,
+    request: VoteRequest<Types>,
+    is_pre_vote: bool,
+) -> io::Result<VoteResult> {
     // A new election would void the vote that is being synced, and on a slow disk no election would ever end.
     if is_pre_vote && instance.log.is_saving_vote() {
         return Err(io::Error::other("an election is under way"));
@@ -116,9 +122,9 @@ async fn answer_candidate(instance: &Instance, request: VoteRequest<Types>, is_p
     let response = if is_pre_vote { instance.raft.pre_vote(request).await } else { instance.raft.vote(request).await };
     let response = response.map_err(io::Error::other)?;
     if response.vote_granted && !is_pre_vote {
-        instance.vigil.note_contact();
+        instance.election_signals.record_contact();
     }
-    Ok(Voted {
+    Ok(VoteResult {
         vote: response.vote.into(),
         last: response.last_log_id.map(Into::into),
         is_granted: response.vote_granted,

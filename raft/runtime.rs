@@ -14,11 +14,11 @@ use tokio::sync::oneshot;
 
 tokio::task_local! {
     /// openraft spawns through static functions, so its environment travels with its tasks.
-    pub static ENVIRONMENT: Environment;
+    pub static ENVIRONMENT: RuntimeEnvironment;
 }
 
 #[derive(Clone)]
-pub struct Environment {
+pub struct RuntimeEnvironment {
     pub host: Host,
     /// openraft drops a vote that takes longer than this, and has no separate setting for that. The runtime knows
     /// those timeouts by their length, since openraft uses it only for the calls of an election or a transfer.
@@ -77,7 +77,7 @@ impl AsyncRuntime for HostRuntime {
     }
 
     fn timeout<R, F: Future<Output = R> + Send>(duration: Duration, future: F) -> Self::Timeout<R, F> {
-        let for_vote = |environment: &Environment| {
+        let for_vote = |environment: &RuntimeEnvironment| {
             (duration == environment.election_timeout_min).then_some(environment.vote_timeout)
         };
         TokioRuntime::timeout(ENVIRONMENT.try_with(for_vote).ok().flatten().unwrap_or(duration), future)

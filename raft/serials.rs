@@ -16,7 +16,7 @@ use floodmark_host::{Bug, Disk, DiskResult, File, Host, IoContext, OpenMode, wat
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::{Status, VoterId, format};
+use crate::{QuorumStatus, VoterId, format};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 /// The file is padded to one sector, so that it can be overwritten on a full disk.
@@ -25,25 +25,25 @@ const MIN_FILE_BYTES: usize = 512;
 /// The newest serial that each voter's journal is known to have reached.
 pub type SerialMap = BTreeMap<VoterId, u64>;
 
-pub struct Serials {
+pub struct JournalSerials {
     host: Host,
     path: PathBuf,
     voter: VoterId,
-    state: Mutex<State>,
+    state: Mutex<SerialsState>,
     /// Held while the file is written.
-    saving: Mutex<()>,
+    file_lock: Mutex<()>,
     others_advanced: Notify,
     /// Becomes true once another voter knows of a later write than this voter's journal holds.
-    pub went_back: watch::Sender<bool>,
+    pub rolled_back: watch::Sender<bool>,
 }
 
-struct State {
+struct SerialsState {
     known: SerialMap,
     /// The serial that the journal had when it was opened, until this voter first follows a leader or becomes one.
     ///
     /// Until then the voter announces no later serial, so any later one that it hears of is from a past that it has
     /// lost. From then on it ignores what others say of it, so that a copy of it cannot push it out.
-    unconfirmed: Option<u64>,
+    unconfirmed_serial: Option<u64>,
 }
 
 /// A file that is missing or unreadable says nothing.
@@ -52,17 +52,17 @@ pub fn load(disk: &(dyn Disk + 'static), path: &Path) -> SerialMap {
     format::unframe(&bytes).and_then(|(content, _)| format::decode(content).ok()).unwrap_or_default()
 }
 
-impl Serials {
+impl JournalSerials {
     pub fn new(host: &Host, path: &Path, voter: VoterId, serial: u64, mut known: SerialMap) -> Arc<Self> {
         known.insert(voter, serial);
         Arc::new(Self {
             host: host.clone(),
             path: path.to_owned(),
             voter,
-            state: Mutex::new(State { known, unconfirmed: Some(serial) }),
-            saving: Mutex::default(),
+            state: Mutex::new(SerialsState { known, unconfirmed_serial: Some(serial) }),
+            file_lock: Mutex::default(),
             others_advanced: Notify::new(),
-            went_back: watch::Sender::new(false),
+            rolled_back: watch::Sender::new(false),
         })
     }
 
@@ -71,23 +71,23 @@ impl Serials {
     }
 
     /// What to tell another voter.
-    pub fn announcement(&self) -> SerialMap {
+    pub fn serials_to_announce(&self) -> SerialMap {
         let state = self.state.lock();
         let mut announced = state.known.clone();
-        if let Some(serial) = state.unconfirmed {
+        if let Some(serial) = state.unconfirmed_serial {
             announced.insert(self.voter, serial);
         }
         announced
     }
 
     /// Takes in another voter's announcement. Only the serials of the quorum's members are kept.
-    pub fn merge(&self, announced: &SerialMap, status: &Status) {
-        if self.host.planted().has(Bug::VoterKeepsIdentity) {
+    pub fn merge(&self, announced: &SerialMap, status: &QuorumStatus) {
+        if self.host.planted_bugs().has(Bug::VoterKeepsIdentity) {
             return;
         }
         let mut state = self.state.lock();
         let own = announced.get(&self.voter).copied();
-        let went_back = state.unconfirmed.zip(own).is_some_and(|(opened_at, reached)| reached > opened_at);
+        let went_back = state.unconfirmed_serial.zip(own).is_some_and(|(opened_at, reached)| reached > opened_at);
         let mut has_advanced = false;
         for (&voter, &serial) in announced {
             let is_kept = if voter == self.voter { went_back } else { status.addresses.contains_key(&voter) };
@@ -101,7 +101,7 @@ impl Serials {
         }
         drop(state);
         if went_back {
-            self.went_back.send_if_different(true);
+            self.rolled_back.send_if_different(true);
         }
         if has_advanced {
             self.others_advanced.notify_one();
@@ -110,22 +110,22 @@ impl Serials {
 
     /// Fails once this voter's journal is known to have gone back, after which it takes part in nothing.
     pub fn require_intact(&self) -> io::Result<()> {
-        if *self.went_back.borrow() { Err(io::Error::other("the voter's journal has gone back")) } else { Ok(()) }
+        if *self.rolled_back.borrow() { Err(io::Error::other("the voter's journal has gone back")) } else { Ok(()) }
     }
 
     /// For when this voter follows a leader or is one. Returns whether that is the first time since it was opened.
     pub fn confirm(&self) -> bool {
-        self.state.lock().unconfirmed.take().is_some()
+        self.state.lock().unconfirmed_serial.take().is_some()
     }
 
     /// For when a write to this voter's journal has been synced, and before it is acknowledged. Blocks.
-    pub fn note_own(&self, serial: u64) {
+    pub fn record_own_serial(&self, serial: u64) {
         self.state.lock().known.entry(self.voter).and_modify(|known| *known = serial.max(*known));
         self.save();
     }
 
     /// Writes down what is learnt of the other voters, for as long as it runs.
-    pub async fn keep_saved(self: Arc<Self>) {
+    pub async fn run_save_loop(self: Arc<Self>) {
         loop {
             self.others_advanced.notified().await;
             let serials = self.clone();
@@ -135,8 +135,8 @@ impl Serials {
 
     /// Blocks.
     pub fn close(&self) {
-        let synced = self.write().and_then(|file| file.sync().during("sync", &self.path));
-        if let Err(error) = synced.and_then(|()| self.host.disk.sync_parent(&self.path)) {
+        let synced = self.write().and_then(|file| file.fsync().during("sync", &self.path));
+        if let Err(error) = synced.and_then(|()| self.host.disk.fsync_parent(&self.path)) {
             tracing::debug!("the journals' serials are not saved: {error}");
         }
     }
@@ -149,7 +149,7 @@ impl Serials {
     }
 
     fn write(&self) -> DiskResult<Arc<dyn File>> {
-        let _saving = self.saving.lock();
+        let _saving = self.file_lock.lock();
         let mut bytes = format::frame(&self.known());
         bytes.resize(bytes.len().max(MIN_FILE_BYTES), 0);
         let file = self.host.disk.open(&self.path, OpenMode::CreateIfMissing).during("open", &self.path)?;

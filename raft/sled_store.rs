@@ -12,7 +12,7 @@ use std::{fs, io};
 use bytes::Bytes;
 use crc_fast::{CrcAlgorithm, Digest};
 
-use crate::{AppliedStore, Change};
+use crate::{AppliedStore, KeyChange};
 
 const SEAL_FILE: &str = "seal";
 /// The subscriber holds the map in memory already; sled is read only at start.
@@ -42,16 +42,16 @@ impl SledStore {
 }
 
 impl AppliedStore for SledStore {
-    fn records(&self) -> io::Result<Vec<Change>> {
-        let record = |(key, value): (sled::IVec, sled::IVec)| Change {
+    fn records(&self) -> io::Result<Vec<KeyChange>> {
+        let record = |(key, value): (sled::IVec, sled::IVec)| KeyChange {
             key: Bytes::copy_from_slice(&key),
             value: Some(Bytes::copy_from_slice(&value)),
         };
         self.database.iter().map(|pair| Ok(record(pair?))).collect()
     }
 
-    fn apply(&mut self, changes: &[Change]) -> io::Result<()> {
-        for Change { key, value } in changes {
+    fn apply(&mut self, changes: &[KeyChange]) -> io::Result<()> {
+        for KeyChange { key, value } in changes {
             match value {
                 Some(value) => drop(self.database.insert(key, &value[..])?),
                 None => {

@@ -9,49 +9,49 @@ use openraft::RaftSnapshotBuilder;
 use openraft::storage::{EntryResponder, RaftStateMachine};
 use openraft::type_config::alias::{LogIdOf, SnapshotMetaOf, SnapshotOf, StoredMembershipOf};
 
-use crate::format::{Applied, Entry, Snapshot};
-use crate::journal::Content;
-use crate::room::with_room;
-use crate::storage::Storage;
-use crate::{Subscriber, Types};
+use crate::format::{AppliedState, MapSnapshot, RaftEntry};
+use crate::full_disk::retry_while_disk_full;
+use crate::journal::JournalContent;
+use crate::snapshot_storage::SnapshotStorage;
+use crate::{MapSubscriber, Types};
 
-pub struct StateMachine {
-    progress: Applied,
-    subscriber: Arc<dyn Subscriber>,
-    pub storage: Arc<Storage>,
+pub struct MapStateMachine {
+    applied: AppliedState,
+    subscriber: Arc<dyn MapSubscriber>,
+    pub storage: Arc<SnapshotStorage>,
     /// The size of the entries applied since the last snapshot.
     pub backlog_bytes: watch::Sender<u64>,
 }
 
-impl StateMachine {
+impl MapStateMachine {
     pub fn new(
-        storage: Storage,
-        Snapshot::V1 { progress, records }: Snapshot,
-        journal: &Content,
-        subscriber: Arc<dyn Subscriber>,
+        storage: SnapshotStorage,
+        MapSnapshot::V1 { applied: progress, records }: MapSnapshot,
+        journal: &JournalContent,
+        subscriber: Arc<dyn MapSubscriber>,
     ) -> io::Result<Self> {
         subscriber.reset(progress.version, &records).map_err(io::Error::other)?;
         let backlog = journal.entries.values().filter(|entry| Some(entry.id.index) <= progress.index());
         let backlog_bytes = watch::Sender::new(backlog.map(|entry| entry.size_bytes() as u64).sum());
-        Ok(Self { progress, subscriber, storage: Arc::new(storage), backlog_bytes })
+        Ok(Self { applied: progress, subscriber, storage: Arc::new(storage), backlog_bytes })
     }
 
     fn with_storage<T, F>(&self, job: F) -> impl Future<Output = T> + Send + use<T, F>
     where
         T: Send + 'static,
-        F: FnOnce(&Storage) -> T + Send + 'static,
+        F: FnOnce(&SnapshotStorage) -> T + Send + 'static,
     {
         let storage = self.storage.clone();
         self.storage.host.blocking(move || job(&storage))
     }
 }
 
-impl RaftStateMachine<Types> for StateMachine {
-    type SnapshotData = Snapshot;
+impl RaftStateMachine<Types> for MapStateMachine {
+    type SnapshotData = MapSnapshot;
     type SnapshotBuilder = SnapshotBuilder;
 
     async fn applied_state(&mut self) -> io::Result<(Option<LogIdOf<Types>>, StoredMembershipOf<Types>)> {
-        let meta = self.progress.meta();
+        let meta = self.applied.meta();
         Ok((meta.last_log_id, meta.last_membership))
     }
 
@@ -61,9 +61,9 @@ impl RaftStateMachine<Types> for StateMachine {
     {
         let (mut changes, mut bytes) = (Vec::new(), 0);
         while let Some((entry, responder)) = entries.try_next().await? {
-            let entry = Entry::from(entry);
+            let entry = RaftEntry::from(entry);
             bytes += entry.size_bytes() as u64;
-            let batch = self.progress.advance(entry);
+            let batch = self.applied.advance(entry);
             let is_applied = batch.is_some();
             if let Some(batch) = batch {
                 self.subscriber.apply(&batch).map_err(io::Error::other)?;
@@ -73,7 +73,7 @@ impl RaftStateMachine<Types> for StateMachine {
                 responder.send(is_applied);
             }
         }
-        self.storage.note_applied(&self.progress, changes);
+        self.storage.queue_changes(&self.applied, changes);
         self.backlog_bytes.send_if_modified(|backlog| {
             *backlog += bytes;
             true
@@ -82,34 +82,34 @@ impl RaftStateMachine<Types> for StateMachine {
     }
 
     async fn get_snapshot_builder(&mut self) -> SnapshotBuilder {
-        let (progress, subscriber) = (self.progress.clone(), self.subscriber.clone());
+        let (progress, subscriber) = (self.applied.clone(), self.subscriber.clone());
         // Nothing is applied meanwhile, so the records are those of this progress.
         let records = self.with_storage(move |storage| {
-            storage.catch_up_store();
+            storage.write_pending_changes();
             subscriber.records()
         });
-        let snapshot = Snapshot::V1 { progress, records: records.await };
+        let snapshot = MapSnapshot::V1 { applied: progress, records: records.await };
         self.backlog_bytes.send(0);
         SnapshotBuilder { storage: self.storage.clone(), snapshot }
     }
 
-    async fn install_snapshot(&mut self, _: &SnapshotMetaOf<Types>, snapshot: Snapshot) -> io::Result<()> {
-        let (saved, (_, Snapshot::V1 { progress, records })) =
-            with_room(&self.storage.host, (self.storage.clone(), snapshot), |(storage, snapshot)| {
-                Ok(storage.write_snapshot(snapshot).map(|()| storage.fill_store(snapshot))?)
+    async fn install_snapshot(&mut self, _: &SnapshotMetaOf<Types>, snapshot: MapSnapshot) -> io::Result<()> {
+        let (saved, (_, MapSnapshot::V1 { applied: progress, records })) =
+            retry_while_disk_full(&self.storage.host, (self.storage.clone(), snapshot), |(storage, snapshot)| {
+                Ok(storage.write_snapshot(snapshot).map(|()| storage.reset_store(snapshot))?)
             })
             .await;
         saved?;
-        self.progress = progress;
+        self.applied = progress;
         self.backlog_bytes.send(0);
-        self.subscriber.reset(self.progress.version, &records).map_err(io::Error::other)
+        self.subscriber.reset(self.applied.version, &records).map_err(io::Error::other)
     }
 
-    async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, Snapshot>>> {
-        match self.with_storage(Storage::read_snapshot).await {
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, MapSnapshot>>> {
+        match self.with_storage(SnapshotStorage::read_snapshot).await {
             Err(error) if error.is_damage() => {
                 tracing::warn!("{error}; it is written again from the metadata in memory");
-                self.with_storage(Storage::keep_damaged_snapshot).await;
+                self.with_storage(SnapshotStorage::quarantine_damaged_snapshot).await;
                 self.get_snapshot_builder().await.build_snapshot().await.map(Some)
             }
             read => Ok(read?.map(with_meta)),
@@ -118,21 +118,26 @@ impl RaftStateMachine<Types> for StateMachine {
 }
 
 pub struct SnapshotBuilder {
-    storage: Arc<Storage>,
-    snapshot: Snapshot,
+    storage: Arc<SnapshotStorage>,
+    snapshot: MapSnapshot,
 }
 
 impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
-    type SnapshotData = Snapshot;
+    type SnapshotData = MapSnapshot;
 
-    async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, Snapshot>> {
+    async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, MapSnapshot>> {
         let both = (self.storage.clone(), std::mem::take(&mut self.snapshot));
         let (written, (_, snapshot)) =
-            with_room(&self.storage.host, both, |(storage, snapshot)| Ok(storage.write_snapshot(snapshot)?)).await;
+            retry_while_disk_full(
+                &self.storage.host,
+                both,
+                |(storage, snapshot)| Ok(storage.write_snapshot(snapshot)?),
+            )
+            .await;
         written.map(|()| with_meta(snapshot))
     }
 }
 
-pub fn with_meta(snapshot: Snapshot) -> SnapshotOf<Types, Snapshot> {
-    SnapshotOf::<Types, Snapshot> { meta: snapshot.progress().meta(), snapshot }
+pub fn with_meta(snapshot: MapSnapshot) -> SnapshotOf<Types, MapSnapshot> {
+    SnapshotOf::<Types, MapSnapshot> { meta: snapshot.applied().meta(), snapshot }
 }

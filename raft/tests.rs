@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_host::{Fatal, os};
+use floodmark_host::{FatalSignal, os};
 use openraft::StorageError;
 use openraft::storage::RaftLogStorage;
 use openraft::testing::log::{StoreBuilder, Suite};
@@ -13,10 +13,10 @@ use parking_lot::Mutex;
 use tempfile::TempDir;
 
 use super::*;
-use crate::format::{Applied, Entry, LogId, Members, Payload, Snapshot, Vote};
-use crate::journal::Step;
-use crate::log_store::LogStore;
-use crate::state_machine::StateMachine;
+use crate::format::{AppliedState, LogId, MapSnapshot, QuorumMembers, RaftEntry, RaftPayload, Vote};
+use crate::journal::JournalOperation;
+use crate::log_store::RaftLogStore;
+use crate::state_machine::MapStateMachine;
 
 const VOTER: VoterId = VoterId { node: 1, directory: 7 };
 
@@ -28,90 +28,90 @@ impl From<u64> for VoterId {
 
 /// The map as a subscriber sees it, and the version at which it was last reset.
 #[derive(Default)]
-struct Seen(Mutex<(MemoryStore, u64)>);
+struct RecordingSubscriber(Mutex<(MemoryStore, u64)>);
 
-impl Subscriber for Seen {
-    fn reset(&self, version: u64, records: &[Change]) -> Result<(), String> {
+impl MapSubscriber for RecordingSubscriber {
+    fn reset(&self, version: u64, records: &[KeyChange]) -> Result<(), String> {
         *self.0.lock() = (MemoryStore::default(), version);
-        self.apply(&Batch { based_on: 0, changes: records.to_vec() })
+        self.apply(&ChangeBatch { base_version: 0, changes: records.to_vec() })
     }
 
-    fn apply(&self, batch: &Batch) -> Result<(), String> {
+    fn apply(&self, batch: &ChangeBatch) -> Result<(), String> {
         self.0.lock().0.apply(&batch.changes).map_err(|error| error.to_string())
     }
 
-    fn records(&self) -> Vec<Change> {
+    fn records(&self) -> Vec<KeyChange> {
         self.0.lock().0.records().unwrap()
     }
 }
 
-struct Alone;
+struct DisconnectedTransport;
 
 #[async_trait::async_trait]
-impl Transport for Alone {
+impl RaftTransport for DisconnectedTransport {
     async fn call(&self, _: VoterId, _: &str, _: Vec<u8>) -> std::io::Result<Vec<u8>> {
         Err(std::io::ErrorKind::NotConnected.into())
     }
 }
 
-struct OnDisk;
+struct OnDiskStoreBuilder;
 
-impl StoreBuilder<Types, LogStore, StateMachine, TempDir> for OnDisk {
-    async fn build(&self) -> Result<(TempDir, LogStore, StateMachine), StorageError<Types>> {
+impl StoreBuilder<Types, RaftLogStore, MapStateMachine, TempDir> for OnDiskStoreBuilder {
+    async fn build(&self) -> Result<(TempDir, RaftLogStore, MapStateMachine), StorageError<Types>> {
         let directory = TempDir::new().unwrap();
         let options = options(directory.path(), Arc::default());
         let files = files::open(&os::current(), &options, &Default::default()).unwrap();
-        let stores = instance::Stores::open(&os::current(), &options, files, Default::default()).unwrap();
+        let stores = instance::RaftStores::open(&os::current(), &options, files, Default::default()).unwrap();
         Ok((directory, stores.log, stores.state_machine))
     }
 }
 
 #[tokio::test]
 async fn openrafts_storage_suite_passes() {
-    let environment = runtime::Environment {
+    let environment = runtime::RuntimeEnvironment {
         host: os::current(),
         election_timeout_min: Duration::ZERO,
         vote_timeout: Duration::ZERO,
     };
-    runtime::ENVIRONMENT.scope(environment, Suite::test_all(OnDisk)).await.unwrap();
+    runtime::ENVIRONMENT.scope(environment, Suite::test_all(OnDiskStoreBuilder)).await.unwrap();
 }
 
-fn options(directory: &Path, seen: Arc<Seen>) -> QuorumOptions {
+fn options(directory: &Path, seen: Arc<RecordingSubscriber>) -> QuorumOptions {
     QuorumOptions {
         voter: VOTER,
         directory: directory.to_owned(),
         serials_file: directory.join("serials"),
         has_been_in_cluster: false,
-        is_only_founder: true,
+        is_only_initial_voter: true,
         lease: Duration::from_millis(60),
         snapshot_bytes: 5000,
         open_store: Box::new(SledStore::open),
-        transport: Arc::new(Alone),
+        transport: Arc::new(DisconnectedTransport),
         subscriber: seen,
-        fatal: Fatal::default(),
+        fatal: FatalSignal::default(),
     }
 }
 
-async fn start(directory: &Path) -> Result<(Quorum, Arc<Seen>), QuorumError> {
-    let seen = Arc::new(Seen::default());
+async fn start(directory: &Path) -> Result<(Quorum, Arc<RecordingSubscriber>), QuorumError> {
+    let seen = Arc::new(RecordingSubscriber::default());
     let quorum = Quorum::start(&os::current(), options(directory, seen.clone())).await?;
     if quorum.status().borrow().voters.is_empty() {
-        quorum.found([(VOTER, String::new())].into()).await?;
+        quorum.initialize([(VOTER, String::new())].into()).await?;
     }
     quorum.status().wait_until(|status| status.leader.is_some()).await;
     quorum.catch_up_as_leader().await?;
     Ok((quorum, seen))
 }
 
-fn put(version: u64) -> Batch {
-    Batch {
-        based_on: version,
-        changes: vec![Change { key: version.to_be_bytes().to_vec().into(), value: Some("x".into()) }],
+fn put(version: u64) -> ChangeBatch {
+    ChangeBatch {
+        base_version: version,
+        changes: vec![KeyChange { key: version.to_be_bytes().to_vec().into(), value: Some("x".into()) }],
     }
 }
 
 /// Runs a sole voter that writes `versions`. Returns the version that it started from without replay.
-async fn run(directory: &Path, versions: std::ops::Range<u64>) -> u64 {
+async fn run_voter(directory: &Path, versions: std::ops::Range<u64>) -> u64 {
     let (quorum, seen) = start(directory).await.unwrap();
     let expected: Vec<_> = (0..versions.start).flat_map(|version| put(version).changes).collect();
     assert_eq!(seen.0.lock().0.records().unwrap(), expected);
@@ -132,22 +132,22 @@ async fn the_map_comes_back_whole_with_sled_deleted_stale_or_corrupt() {
     let temporary = TempDir::new().unwrap();
     let (directory, old_sled) = (temporary.path().join("quorum"), temporary.path().join("old"));
     let sled = directory.join("sled");
-    run(&directory, 0..5).await;
+    run_voter(&directory, 0..5).await;
     copy_folder(&sled, &old_sled);
-    assert_eq!(run(&directory, 5..10).await, 5, "an intact store needs no replay");
+    assert_eq!(run_voter(&directory, 5..10).await, 5, "an intact store needs no replay");
 
     copy_folder(&old_sled, &sled);
-    assert_eq!(run(&directory, 10..300).await, 5, "a stale store is caught up from the journal");
+    assert_eq!(run_voter(&directory, 10..300).await, 5, "a stale store is caught up from the journal");
     assert!(fs::metadata(directory.join("journal")).unwrap().len() < 5000, "the log has been purged");
     copy_folder(&old_sled, &sled);
-    assert!(run(&directory, 300..305).await > 200, "a store from before the snapshot is replaced");
+    assert!(run_voter(&directory, 300..305).await > 200, "a store from before the snapshot is replaced");
 
     fs::remove_dir_all(&sled).unwrap();
-    run(&directory, 305..310).await;
+    run_voter(&directory, 305..310).await;
     for file in ["db", "conf", "seal"] {
         let garbled: Vec<u8> = fs::read(sled.join(file)).unwrap().iter().map(|byte| byte ^ 0x55).collect();
         fs::write(sled.join(file), garbled).unwrap();
-        run(&directory, 310..310).await;
+        run_voter(&directory, 310..310).await;
     }
 }
 
@@ -156,18 +156,18 @@ async fn a_batch_decided_on_a_stale_version_is_skipped() {
     let directory = TempDir::new().unwrap();
     let (quorum, seen) = start(directory.path()).await.unwrap();
     quorum.commit(put(0)).await.unwrap();
-    assert!(quorum.commit(Batch { based_on: 0, ..put(1) }).await.is_err());
+    assert!(quorum.commit(ChangeBatch { base_version: 0, ..put(1) }).await.is_err());
     assert_eq!(seen.0.lock().0.records().unwrap(), put(0).changes);
 }
 
 #[tokio::test]
-async fn a_torn_journal_is_cut_and_a_damaged_one_is_refused() {
+async fn a_torn_journal_is_truncated_and_a_damaged_one_is_refused() {
     let directory = TempDir::new().unwrap();
     let journal = directory.path().join("journal");
-    run(directory.path(), 0..3).await;
-    let torn = format::frame(&vec![Step::Truncate(0)]);
+    run_voter(directory.path(), 0..3).await;
+    let torn = format::frame(&vec![JournalOperation::Truncate(0)]);
     fs::write(&journal, [&fs::read(&journal).unwrap(), &torn[..torn.len() - 1]].concat()).unwrap();
-    run(directory.path(), 3..4).await;
+    run_voter(directory.path(), 3..4).await;
 
     let mut damaged = fs::read(&journal).unwrap();
     damaged[20] ^= 1;
@@ -181,7 +181,7 @@ async fn a_torn_journal_is_cut_and_a_damaged_one_is_refused() {
 async fn a_voter_whose_journal_is_zeroed_or_gone_does_not_start_as_its_old_self() {
     let directory = TempDir::new().unwrap();
     let journal = directory.path().join("journal");
-    run(directory.path(), 0..300).await;
+    run_voter(directory.path(), 0..300).await;
     let refusal = async || start(directory.path()).await.err().unwrap().to_string();
     fs::write(&journal, b"FMQJ\0\0\0\x02").unwrap();
     assert!(refusal().await.contains("has format 2"));
@@ -195,7 +195,7 @@ async fn a_voter_whose_journal_is_zeroed_or_gone_does_not_start_as_its_old_self(
 async fn a_flipped_bit_in_the_last_frame_is_no_torn_write_even_without_the_serials() {
     let directory = TempDir::new().unwrap();
     let journal = directory.path().join("journal");
-    run(directory.path(), 0..3).await;
+    run_voter(directory.path(), 0..3).await;
     fs::remove_file(directory.path().join("serials")).unwrap();
     let mut damaged = fs::read(&journal).unwrap();
     *damaged.last_mut().unwrap() ^= 1;
@@ -207,7 +207,7 @@ async fn a_flipped_bit_in_the_last_frame_is_no_torn_write_even_without_the_seria
 #[tokio::test]
 async fn the_whole_map_is_salvaged_from_sled_once_the_journal_and_the_snapshot_are_gone() {
     let directory = TempDir::new().unwrap();
-    run(directory.path(), 0..300).await;
+    run_voter(directory.path(), 0..300).await;
     for name in ["journal", "snapshot"] {
         fs::remove_file(directory.path().join(name)).unwrap();
     }
@@ -218,7 +218,7 @@ async fn the_whole_map_is_salvaged_from_sled_once_the_journal_and_the_snapshot_a
 
 #[tokio::test]
 async fn every_write_after_a_failed_one_gives_the_first_cause() {
-    let (directory, mut log_store, _) = OnDisk.build().await.unwrap();
+    let (directory, mut log_store, _) = OnDiskStoreBuilder.build().await.unwrap();
     directory.close().unwrap();
     log_store.purge(LogId { term: 1, leader: VOTER, index: 0 }.into()).await.unwrap();
     let first = log_store.truncate_after(None).await.unwrap_err().to_string();
@@ -229,24 +229,31 @@ async fn every_write_after_a_failed_one_gives_the_first_cause() {
 #[test]
 fn the_stored_bytes_never_change() {
     let id = LogId { term: 2, leader: VOTER, index: 3 };
-    let members = Members { voters: vec![[VOTER].into()], addresses: [(VOTER, "a".into())].into() };
-    let records = vec![Change { key: "k".into(), value: Some("v".into()) }];
+    let members = QuorumMembers { voters: vec![[VOTER].into()], addresses: [(VOTER, "a".into())].into() };
+    let records = vec![KeyChange { key: "k".into(), value: Some("v".into()) }];
     let steps = vec![
-        Step::Vote(Vote { term: 2, candidate: VOTER, is_committed: true }),
-        Step::Append(Entry { id, payload: Payload::Members(members.clone()) }),
-        Step::Append(Entry { id, payload: Payload::Batch(Batch { based_on: 9, changes: records.clone() }) }),
-        Step::Truncate(4),
-        Step::Purge(id),
+        JournalOperation::Vote(Vote { term: 2, candidate: VOTER, is_committed: true }),
+        JournalOperation::Append(RaftEntry { id, payload: RaftPayload::Members(members.clone()) }),
+        JournalOperation::Append(RaftEntry {
+            id,
+            payload: RaftPayload::Batch(ChangeBatch { base_version: 9, changes: records.clone() }),
+        }),
+        JournalOperation::Truncate(4),
+        JournalOperation::Purge(id),
     ];
     let pinned = b"\x05\0\x02\x02\x07\x01\x01\x02\x02\x07\x03\x01\x01\x01\x02\x07\x01\x02\x07\x01a\
         \x01\x02\x02\x07\x03\x02\x09\x01\x01k\x01\x01v\x02\x04\x03\x02\x02\x07\x03";
     assert_eq!(format::encode(&steps), pinned);
-    let progress = Applied { last_applied: Some(id), members_since: None, members, version: 9 };
+    let applied = AppliedState { last_applied: Some(id), members_since: None, members, version: 9 };
     let pinned = b"\0\x01\x02\x02\x07\x03\0\x01\x01\x02\x07\x01\x02\x07\x01a\x09\x01\x01k\x01\x01v";
-    assert_eq!(format::encode(&Snapshot::V1 { progress, records }), pinned);
-    let steps = [Step::Serial(9), Step::Owner(VOTER), Step::Quorum(QuorumId { restored_ms: 1, random: 3 })];
+    assert_eq!(format::encode(&MapSnapshot::V1 { applied, records }), pinned);
+    let steps = [
+        JournalOperation::Serial(9),
+        JournalOperation::Owner(VOTER),
+        JournalOperation::Quorum(QuorumId { restored_ms: 1, random: 3 }),
+    ];
     assert_eq!(format::encode(&steps), [4, 9, 5, 2, 7, 6, 2, 3]);
-    assert_eq!(format::encode(&Payload::Blank), [0]);
-    assert!(journal::whole_file(&[]).starts_with(b"FMQJ\0\0\0\x01\0\0\0\x01"));
+    assert_eq!(format::encode(&RaftPayload::Blank), [0]);
+    assert!(journal::encode_file(&[]).starts_with(b"FMQJ\0\0\0\x01\0\0\0\x01"));
     assert_eq!(format::frame(&()), [0, 0, 0, 0, 0x48, 0x67, 0x4b, 0xc7, 0, 0, 0, 0]);
 }

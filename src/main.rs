@@ -26,17 +26,17 @@ fn main() -> ExitCode {
             if backtrace.status() == BacktraceStatus::Captured { format!("\n{backtrace}") } else { String::new() };
         let thread = std::thread::current();
         // Not by the usual hook, which would wait on a full pipe, and leave the process running with its invariant broken.
-        cli::finish(Some(&format!("thread '{}' {panic}{calls}", thread.name().unwrap_or("unnamed"))));
+        cli::flush_before_exit(Some(&format!("thread '{}' {panic}{calls}", thread.name().unwrap_or("unnamed"))));
         std::process::abort();
     }));
 
     let (code, reason) = match cli::Command::parse().run() {
         Ok(()) => (ExitCode::SUCCESS, None),
         Err(error) if cli::is_closed_output(&error) => (ExitCode::SUCCESS, None),
-        Err(error) if error.is::<cli::Negative>() => (ExitCode::from(cli::Negative::EXIT_CODE), None),
-        Err(error) if error.is::<cli::Verbatim>() => (ExitCode::FAILURE, Some(error.to_string())),
+        Err(error) if error.is::<cli::NegativeAnswer>() => (ExitCode::from(cli::NegativeAnswer::EXIT_CODE), None),
+        Err(error) if error.is::<cli::PreformattedError>() => (ExitCode::FAILURE, Some(error.to_string())),
         Err(error) => (ExitCode::FAILURE, Some(format!("error: {error:#}"))),
     };
-    cli::finish(reason.as_deref());
+    cli::flush_before_exit(reason.as_deref());
     code
 }

@@ -10,29 +10,29 @@ use super::producers::PARTITIONS;
 pub struct Acknowledgements {
     /// In the order of their arrival.
     by_partition: [Vec<Acknowledgement>; PARTITIONS],
-    pub failed: u64,
+    pub failed_deliveries: u64,
     first_failure: Option<String>,
     /// Whether the producer has stopped, and accounted for every record.
     pub are_complete: bool,
 }
 
 struct Acknowledgement {
-    sent: SystemTime,
-    arrived: SystemTime,
+    sent_at: SystemTime,
+    arrived_at: SystemTime,
 }
 
 impl Acknowledgements {
     /// Takes in one line of a producer's output.
-    pub fn note(&mut self, line: &str) -> Result<()> {
+    pub fn add_report_line(&mut self, line: &str) -> Result<()> {
         let time =
             |microseconds: &str| microseconds.parse().map(|us| SystemTime::UNIX_EPOCH + Duration::from_micros(us));
         match line.split(' ').collect::<Vec<_>>()[..] {
             ["acknowledged", partition, sent, arrived] => {
                 let partition = self.by_partition.get_mut(partition.parse::<usize>()?).context("no such partition")?;
-                partition.push(Acknowledgement { sent: time(sent)?, arrived: time(arrived)? });
+                partition.push(Acknowledgement { sent_at: time(sent)?, arrived_at: time(arrived)? });
             }
             ["failed", ref cause @ ..] => {
-                self.failed += 1;
+                self.failed_deliveries += 1;
                 self.first_failure.get_or_insert_with(|| cause.join(" "));
             }
             ["stopped"] => self.are_complete = true,
@@ -43,22 +43,25 @@ impl Acknowledgements {
 
     /// Whether every partition has acknowledged a record that was sent after `time`.
     pub fn cover_all_partitions_after(&self, time: SystemTime) -> bool {
-        self.by_partition.iter().all(|all| all.last().is_some_and(|last| last.sent > time))
+        self.by_partition.iter().all(|all| all.last().is_some_and(|last| last.sent_at > time))
     }
 
     /// The longest gap on any partition, from its last acknowledgement before `start` to that of its first record
     /// sent after `end`. `None` if a partition lacks either.
     pub fn longest_gap(&self, start: SystemTime, end: SystemTime) -> Option<Duration> {
         self.by_partition.iter().try_fold(Duration::ZERO, |longest, all| {
-            let first = all.iter().rposition(|each| each.arrived < start)?;
-            let last = all.iter().position(|each| each.sent > end)?;
-            let gap = |pair: &[Acknowledgement]| pair[1].arrived.duration_since(pair[0].arrived).unwrap_or_default();
+            let first = all.iter().rposition(|each| each.arrived_at < start)?;
+            let last = all.iter().position(|each| each.sent_at > end)?;
+            let gap =
+                |pair: &[Acknowledgement]| pair[1].arrived_at.duration_since(pair[0].arrived_at).unwrap_or_default();
             Some(all.get(first..=last)?.windows(2).map(gap).fold(longest, Duration::max))
         })
     }
 
     pub fn describe_failures(&self) -> Option<String> {
-        self.first_failure.as_ref().map(|cause| format!("{} deliveries failed, the first with: {cause}", self.failed))
+        self.first_failure
+            .as_ref()
+            .map(|cause| format!("{} deliveries failed, the first with: {cause}", self.failed_deliveries))
     }
 }
 
@@ -71,14 +74,14 @@ mod tests {
         let mut seen = Acknowledgements::default();
         let smooth = (1..PARTITIONS).flat_map(|partition| (0..50).map(move |tick| (partition, (tick * 10, tick * 10))));
         for (partition, (sent, arrived)) in first_partition.iter().map(|&times| (0, times)).chain(smooth) {
-            seen.note(&format!("acknowledged {partition} {sent} {arrived}")).unwrap();
+            seen.add_report_line(&format!("acknowledged {partition} {sent} {arrived}")).unwrap();
         }
         let at = |microseconds| SystemTime::UNIX_EPOCH + Duration::from_micros(microseconds);
         seen.longest_gap(at(100), at(200)).map(|gap| gap.as_micros())
     }
 
     #[test]
-    fn stalls_before_the_fault_and_after_the_recovery_do_not_count() {
+    fn stalls_before_the_fault_or_after_the_recovery_do_not_count() {
         assert_eq!(longest_gap(&[(0, 1), (10, 95), (100, 160), (205, 210), (215, 900)]), Some(65));
     }
 

@@ -8,8 +8,8 @@ use clap::ValueEnum;
 use floodmark_wire::NodeId;
 use rustix::process::Signal;
 
-use crate::cluster::{Cluster, NODES, others};
-use crate::wait::until;
+use crate::cluster::{BenchCluster, NODES, other_nodes};
+use crate::wait::wait_until;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Fault {
@@ -24,7 +24,7 @@ pub enum Fault {
 
 impl Fault {
     /// The median to reach.
-    pub fn target(self) -> Duration {
+    pub fn target_stall(self) -> Duration {
         Duration::from_millis(match self {
             Self::Terminate => 150,
             Self::KillLeader => 300,
@@ -36,7 +36,7 @@ impl Fault {
 
     /// Where either will do, the controller is the victim of the second trial in every three.
     pub fn victim(self, trial: u32, controller: NodeId) -> NodeId {
-        let [next, last] = others(controller);
+        let [next, last] = other_nodes(controller);
         match self {
             Self::KillLeader => next,
             Self::KillController => controller,
@@ -44,11 +44,11 @@ impl Fault {
         }
     }
 
-    pub fn strikes_a_leader(self) -> bool {
+    pub fn affects_a_leader(self) -> bool {
         !matches!(self, Self::FreezeFollower | Self::CutFollower)
     }
 
-    pub fn is_a_cut(self) -> bool {
+    pub fn is_network_partition(self) -> bool {
         matches!(self, Self::CutFollower | Self::CutLeader)
     }
 
@@ -67,24 +67,24 @@ impl Fault {
     }
 
     /// How long the fault lasts even if writes resume sooner, so that a second stall is seen too.
-    pub fn least_duration(self) -> Duration {
+    pub fn min_duration(self) -> Duration {
         Duration::from_secs(if self.nodes_restarted() == 0 { 3 } else { 1 })
     }
 
     /// Returns when the fault is complete: a node that is to end has ended.
-    pub async fn cause(self, cluster: &Cluster<'_>, victim: NodeId) -> Result<()> {
+    pub async fn inject(self, cluster: &BenchCluster<'_>, victim: NodeId) -> Result<()> {
         let signal = match self {
-            Self::CutFollower | Self::CutLeader => return cluster.network.cut_off(victim),
+            Self::CutFollower | Self::CutLeader => return cluster.network.isolate(victim),
             Self::FreezeFollower | Self::FreezeLeader => return cluster.process(victim).signal(Signal::STOP),
             Self::KillLeader | Self::KillController => Signal::KILL,
             Self::Terminate => Signal::TERM,
         };
         cluster.process(victim).signal(signal)?;
-        until("the node has ended", async || cluster.process(victim).has_ended()).await
+        wait_until("the node has ended", async || cluster.process(victim).has_ended()).await
     }
 
     /// Does not wait for the node to rejoin.
-    pub fn undo(self, cluster: &Cluster<'_>, victim: NodeId) -> Result<()> {
+    pub fn undo(self, cluster: &BenchCluster<'_>, victim: NodeId) -> Result<()> {
         match self {
             Self::CutFollower | Self::CutLeader => cluster.network.reconnect(victim),
             Self::FreezeFollower | Self::FreezeLeader => cluster.process(victim).signal(Signal::CONT),

@@ -9,8 +9,8 @@ use rustix::process::Signal;
 use tokio::time::timeout;
 
 use super::topics;
-use crate::cluster::{Cluster, NODES, others};
-use crate::wait::{PATIENCE, until};
+use crate::cluster::{BenchCluster, NODES, other_nodes};
+use crate::wait::{WAIT_TIMEOUT, wait_until};
 
 /// Few enough that asking for one topic every 5 ms is no burden.
 const PARTITIONS_PER_TOPIC: usize = 100;
@@ -21,41 +21,41 @@ pub struct ManyPartitions {
 }
 
 impl ManyPartitions {
-    pub async fn create(cluster: &Cluster<'_>, partitions: u32) -> Result<Self> {
-        topics::until_in_sync(cluster, &[]).await?;
+    pub async fn create(cluster: &BenchCluster<'_>, partitions: u32) -> Result<Self> {
+        topics::wait_until_in_sync(cluster, &[]).await?;
         let (mut topics, mut leaders, total) = (Vec::new(), NODES, partitions as usize);
         let create_all = async {
             for first in (0..total).step_by(PARTITIONS_PER_TOPIC) {
                 let name = format!("idle-{first}-of-{total}");
                 topics::create(cluster, &name, PARTITIONS_PER_TOPIC.min(total - first), &leaders).await?;
-                cluster.until_replicated(&name, 0).await?;
+                cluster.wait_until_replicated(&name, 0).await?;
                 leaders.rotate_left(PARTITIONS_PER_TOPIC % NODES.len());
                 topics.push(name);
             }
             anyhow::Ok(())
         };
-        timeout(2 * PATIENCE, create_all)
+        timeout(2 * WAIT_TIMEOUT, create_all)
             .await
             .with_context(|| format!("only {} topics were created", topics.len()))??;
         Ok(Self { topics })
     }
 
     /// The victim is not the controller, and neither is the broker that is asked. Leaves the victim starting again.
-    pub async fn time_new_leaders(&self, cluster: &Cluster<'_>) -> Result<Duration> {
-        timeout(2 * PATIENCE, self.settle(cluster)).await.context("the cluster did not settle")??;
-        let [victim, witness] = others(cluster.controller().await?);
+    pub async fn time_new_leaders(&self, cluster: &BenchCluster<'_>) -> Result<Duration> {
+        timeout(2 * WAIT_TIMEOUT, self.wait_until_stable(cluster)).await.context("the cluster did not settle")??;
+        let [victim, witness] = other_nodes(cluster.controller().await?);
         let witness = cluster.client_of(witness);
-        let mut watched = self.first_without_successor(&witness, victim).await?;
+        let mut watched = self.first_topic_without_new_leaders(&witness, victim).await?;
         ensure!(watched.is_some(), "node {victim} leads nothing");
 
         let start = Instant::now();
         cluster.process(victim).signal(Signal::KILL)?;
         // All topics are asked for only once the watched one has its new leaders.
-        until("every partition has a new leader", async || {
+        wait_until("every partition has a new leader", async || {
             if let Some(topic) = &watched
-                && let Ok(seen) = witness.cluster(Some(&[topic]), false).await
-                && !seen.topics.iter().any(|topic| lacks_successor(topic, victim))
-                && let Ok(next) = self.first_without_successor(&witness, victim).await
+                && let Ok(seen) = witness.fetch_metadata(Some(&[topic]), false).await
+                && !seen.topics.iter().any(|topic| lacks_new_leader(topic, victim))
+                && let Ok(next) = self.first_topic_without_new_leaders(&witness, victim).await
             {
                 watched = next;
             }
@@ -64,31 +64,32 @@ impl ManyPartitions {
         .await?;
         let time = start.elapsed();
 
-        until("the node has ended", async || cluster.process(victim).has_ended()).await?;
+        wait_until("the node has ended", async || cluster.process(victim).has_ended()).await?;
         cluster.restart(victim)?;
         Ok(time)
     }
 
     /// Metadata can run ahead of the replicas, so each topic's leaders are also made to answer.
-    async fn settle(&self, cluster: &Cluster<'_>) -> Result<()> {
-        topics::make_whole(cluster, &self.topics).await?;
+    async fn wait_until_stable(&self, cluster: &BenchCluster<'_>) -> Result<()> {
+        topics::restore_preferred_leaders(cluster, &self.topics).await?;
         for topic in &self.topics {
-            cluster.until_replicated(topic, 0).await?;
-            let partitions = cluster.client.backoff().retry(|| cluster.client.topic(topic)).await?.partitions;
+            cluster.wait_until_replicated(topic, 0).await?;
+            let partitions =
+                cluster.client.backoff().retry(|| cluster.client.fetch_topic_metadata(topic)).await?.partitions;
             let one_for_each_leader: Vec<_> = partitions.into_keys().take(NODES.len()).collect();
-            cluster.client.offsets(topic, &one_for_each_leader, StartAt::Latest).await?;
+            cluster.client.resolve_offsets(topic, &one_for_each_leader, StartAt::Latest).await?;
         }
-        cluster.until_written_out()?;
-        topics::make_whole(cluster, &self.topics).await
+        cluster.flush_file_system()?;
+        topics::restore_preferred_leaders(cluster, &self.topics).await
     }
 
-    async fn first_without_successor(&self, witness: &Client, victim: NodeId) -> Result<Option<String>> {
+    async fn first_topic_without_new_leaders(&self, witness: &Client, victim: NodeId) -> Result<Option<String>> {
         let names: Vec<_> = self.topics.iter().map(String::as_str).collect();
-        let seen = witness.cluster(Some(&names), false).await?;
-        Ok(seen.topics.into_iter().find(|topic| lacks_successor(topic, victim)).map(|topic| topic.name))
+        let seen = witness.fetch_metadata(Some(&names), false).await?;
+        Ok(seen.topics.into_iter().find(|topic| lacks_new_leader(topic, victim)).map(|topic| topic.name))
     }
 }
 
-fn lacks_successor(topic: &TopicInfo, victim: NodeId) -> bool {
+fn lacks_new_leader(topic: &TopicInfo, victim: NodeId) -> bool {
     topic.partitions.values().any(|partition| partition.leader.is_none_or(|leader| leader == victim))
 }

@@ -5,9 +5,9 @@ mod fault;
 mod metadata;
 pub mod producers;
 mod report;
+mod system_run;
 mod topics;
 mod trial;
-mod turn;
 
 use std::fmt;
 use std::path::Path;
@@ -16,8 +16,8 @@ use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum, value_parser};
 
 use self::fault::Fault;
-use self::producers::Library;
-use self::report::{Results, report};
+use self::producers::ClientLibrary;
+use self::report::{FailoverResults, render_report};
 use crate::java::Java;
 use crate::network::Network;
 use crate::system::System;
@@ -30,16 +30,16 @@ const SHORT_TIMEOUTS: &str = "broker.session.timeout.ms=1000\nbroker.heartbeat.i
     replica.lag.time.max.ms=1000\n";
 
 #[derive(Args)]
-pub struct Options {
+pub struct FailoverOptions {
     /// The systems to run
-    #[arg(long, value_delimiter = ',', default_values_t = Contender::value_variants().to_vec(), value_enum)]
-    only: Vec<Contender>,
+    #[arg(long, value_delimiter = ',', default_values_t = SystemVariant::value_variants().to_vec(), value_enum)]
+    only: Vec<SystemVariant>,
     /// The faults to cause. Without a value, none
     #[arg(long, value_delimiter = ',', num_args = 0.., default_values_t = Fault::value_variants().to_vec(), value_enum)]
     faults: Vec<Fault>,
     /// The clients that write, all at the same time
-    #[arg(long, value_delimiter = ',', default_values_t = Library::value_variants().to_vec(), value_enum)]
-    clients: Vec<Library>,
+    #[arg(long, value_delimiter = ',', default_values_t = ClientLibrary::value_variants().to_vec(), value_enum)]
+    clients: Vec<ClientLibrary>,
     /// How often each fault is measured
     #[arg(long, default_value_t = 10, value_parser = value_parser!(u32).range(1..))]
     trials: u32,
@@ -62,13 +62,13 @@ pub struct Options {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Contender {
+enum SystemVariant {
     Floodmark,
     Kafka,
     KafkaShortTimeouts,
 }
 
-pub async fn run(floodmark: &Path, options: &Options) -> Result<()> {
+pub async fn run(floodmark: &Path, options: &FailoverOptions) -> Result<()> {
     let java = Java::with_kafka()?;
     // Whatever has to be downloaded is, before the way out is gone.
     options.clients.iter().try_for_each(|library| library.command(&java).map(drop))?;
@@ -77,28 +77,28 @@ pub async fn run(floodmark: &Path, options: &Options) -> Result<()> {
     let mut all = Vec::new();
     for &contender in &options.only {
         let system =
-            if contender == Contender::Floodmark { System::Floodmark(floodmark) } else { System::Kafka(&java) };
-        let mut results = Results::new(contender);
-        if let Err(error) = turn::take(system, &java, &network, options, &mut results).await {
-            results.break_off(&error);
+            if contender == SystemVariant::Floodmark { System::Floodmark(floodmark) } else { System::Kafka(&java) };
+        let mut results = FailoverResults::new(contender);
+        if let Err(error) = system_run::measure_system(system, &java, &network, options, &mut results).await {
+            results.mark_aborted(&error);
         }
-        println!("{}", report(std::slice::from_ref(&results)));
+        println!("{}", render_report(std::slice::from_ref(&results)));
         all.push(results);
     }
     if all.len() > 1 {
-        println!("{}", report(&all));
+        println!("{}", render_report(&all));
     }
-    ensure!(!all.iter().any(Results::broke_off), "not everything was measured");
+    ensure!(!all.iter().any(FailoverResults::was_aborted), "not everything was measured");
     Ok(())
 }
 
-impl Contender {
+impl SystemVariant {
     fn settings(self) -> String {
         [NO_REBALANCING, if self == Self::KafkaShortTimeouts { SHORT_TIMEOUTS } else { "" }].concat()
     }
 }
 
-impl fmt::Display for Contender {
+impl fmt::Display for SystemVariant {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
             Self::Floodmark => "Floodmark",

@@ -6,93 +6,93 @@ use std::time::Duration;
 
 use comfy_table::{Table, presets};
 
-use super::Contender;
+use super::SystemVariant;
 use super::fault::Fault;
-use super::producers::Library;
+use super::producers::ClientLibrary;
 use crate::samples::Samples;
 
 /// No trial may take longer than this many times the target.
-const WORST_TO_TARGET: f64 = 3.0;
+const MAX_RATIO_OF_WORST_TO_TARGET: f64 = 3.0;
 
-pub struct Results {
-    pub contender: Contender,
+pub struct FailoverResults {
+    pub variant: SystemVariant,
     /// `None` where not even one trial could be finished.
-    cells: BTreeMap<Row, Option<Cell>>,
+    cells: BTreeMap<ReportRow, Option<ReportCell>>,
     notes: Vec<String>,
-    broke_off: bool,
+    was_aborted: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Row {
-    Gap(Fault, Library),
+pub enum ReportRow {
+    WriteStall(Fault, ClientLibrary),
     Metadata(u32),
 }
 
-struct Cell {
+struct ReportCell {
     /// Infinite for a trial in which writes did not resume.
     milliseconds: Samples,
     failed_deliveries: u64,
 }
 
-impl Results {
-    pub fn new(contender: Contender) -> Self {
-        Self { contender, cells: BTreeMap::new(), notes: Vec::new(), broke_off: false }
+impl FailoverResults {
+    pub fn new(contender: SystemVariant) -> Self {
+        Self { variant: contender, cells: BTreeMap::new(), notes: Vec::new(), was_aborted: false }
     }
 
     /// `time` is `None` if writes did not resume.
-    pub fn add(&mut self, row: Row, time: Option<Duration>, failed_deliveries: u64) {
+    pub fn add(&mut self, row: ReportRow, time: Option<Duration>, failed_deliveries: u64) {
         let sample = time.map_or(f64::INFINITY, milliseconds);
         match self.cells.entry(row).or_default() {
             Some(cell) => {
                 cell.milliseconds.add(sample);
                 cell.failed_deliveries += failed_deliveries;
             }
-            empty => *empty = Some(Cell { milliseconds: Samples::new(sample), failed_deliveries }),
+            empty => *empty = Some(ReportCell { milliseconds: Samples::new(sample), failed_deliveries }),
         }
     }
 
     /// Printed at once, and again under the table.
-    pub fn note(&mut self, note: String) {
-        eprintln!("{}: {note}", self.contender);
+    pub fn add_note(&mut self, note: String) {
+        eprintln!("{}: {note}", self.variant);
         self.notes.push(note);
     }
 
     /// The system cannot manage `row`, which is a result in itself.
-    pub fn give_up(&mut self, row: Row, cause: &anyhow::Error) {
+    pub fn give_up(&mut self, row: ReportRow, cause: &anyhow::Error) {
         self.cells.entry(row).or_default();
-        self.note(format!("gave up on \"{row}\": {cause:#}"));
+        self.add_note(format!("gave up on \"{row}\": {cause:#}"));
     }
 
-    pub fn break_off(&mut self, cause: &anyhow::Error) {
-        self.broke_off = true;
-        self.note(format!("the run broke off: {cause:#}"));
+    pub fn mark_aborted(&mut self, cause: &anyhow::Error) {
+        self.was_aborted = true;
+        self.add_note(format!("the run broke off: {cause:#}"));
     }
 
-    pub fn broke_off(&self) -> bool {
-        self.broke_off
+    pub fn was_aborted(&self) -> bool {
+        self.was_aborted
     }
 }
 
-impl Row {
+impl ReportRow {
     fn target(self) -> Option<f64> {
-        let Self::Gap(fault, library) = self else { return None };
-        Some(milliseconds(fault.target() + library.allowance()))
+        let Self::WriteStall(fault, library) = self else { return None };
+        Some(milliseconds(fault.target_stall() + library.backoff_allowance()))
     }
 }
 
-impl fmt::Display for Row {
+impl fmt::Display for ReportRow {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Gap(fault, _) => fault.fmt(formatter),
+            Self::WriteStall(fault, _) => fault.fmt(formatter),
             Self::Metadata(partitions) => write!(formatter, "kill -9 to Metadata, {partitions} partitions"),
         }
     }
 }
 
-impl Cell {
+impl ReportCell {
     fn meets(&self, target: f64) -> bool {
         self.milliseconds.median() <= target
-            && self.milliseconds.highest() <= WORST_TO_TARGET * target
+            && self.milliseconds.highest() <= MAX_RATIO_OF_WORST_TO_TARGET * target
             && self.failed_deliveries == 0
     }
 
@@ -105,15 +105,15 @@ impl Cell {
 }
 
 /// A Markdown table, with its legend and notes.
-pub fn report(all: &[Results]) -> String {
-    let floodmark = all.iter().find(|results| results.contender == Contender::Floodmark);
+pub fn render_report(all: &[FailoverResults]) -> String {
+    let floodmark = all.iter().find(|results| results.variant == SystemVariant::Floodmark);
     let mut header = ["Fault", "Client", "Target"].map(str::to_owned).to_vec();
-    header.extend(all.iter().map(|results| results.contender.to_string()));
+    header.extend(all.iter().map(|results| results.variant.to_string()));
     header.extend(floodmark.map(|_| "Floodmark met it".to_owned()));
     let mut table = Table::new();
     table.load_style(presets::ASCII_MARKDOWN).set_header(header);
     for &row in all.iter().flat_map(|results| results.cells.keys()).collect::<BTreeSet<_>>() {
-        let client = if let Row::Gap(_, library) = row { library.to_string() } else { String::new() };
+        let client = if let ReportRow::WriteStall(_, library) = row { library.to_string() } else { String::new() };
         let mut cells = vec![row.to_string(), client, row.target().map(|ms| format!("{ms:.0}")).unwrap_or_default()];
         cells.extend(all.iter().map(|results| match results.cells.get(&row) {
             Some(Some(cell)) => cell.describe(),
@@ -126,10 +126,10 @@ pub fn report(all: &[Results]) -> String {
         }));
         table.add_row(cells);
     }
-    let notes = all.iter().flat_map(|each| each.notes.iter().map(|note| format!("- {}: {note}\n", each.contender)));
+    let notes = all.iter().flat_map(|each| each.notes.iter().map(|note| format!("- {}: {note}\n", each.variant)));
     format!(
         "{table}\n\nMilliseconds: median / worst (trials). In a stalled trial, writes did not resume in time.\n\
-         A target is met if the median is within it, no trial is over {WORST_TO_TARGET} times it, and no delivery \
+         A target is met if the median is within it, no trial is over {MAX_RATIO_OF_WORST_TO_TARGET} times it, and no delivery \
          failed.\n{}",
         notes.collect::<String>()
     )

@@ -1,17 +1,17 @@
 //! Topics whose leaders are known beforehand, and bringing a cluster back to that state.
 
 use anyhow::{Result, bail};
-use floodmark_client::{Election, NewTopic, PartitionInfo};
+use floodmark_client::{ElectionType, NewTopic, PartitionInfo};
 use floodmark_wire::NodeId;
 
-use crate::cluster::{Cluster, NODES, others};
-use crate::wait::until;
+use crate::cluster::{BenchCluster, NODES, other_nodes};
+use crate::wait::wait_until;
 
 /// Every node has a replica of every partition. The `leaders` take turns, and so do their successors.
-pub async fn create(cluster: &Cluster<'_>, name: &str, partitions: usize, leaders: &[NodeId]) -> Result<()> {
+pub async fn create(cluster: &BenchCluster<'_>, name: &str, partitions: usize, leaders: &[NodeId]) -> Result<()> {
     let replicas = |partition: usize| {
         let leader = leaders[partition % leaders.len()];
-        let mut followers = others(leader);
+        let mut followers = other_nodes(leader);
         followers.rotate_left(partition / leaders.len() % 2);
         [&[leader], &followers[..]].concat()
     };
@@ -20,13 +20,13 @@ pub async fn create(cluster: &Cluster<'_>, name: &str, partitions: usize, leader
 }
 
 /// Whether each node sees all three, and `topics` as they were created: in sync, and led by their first replicas.
-pub async fn are_whole(cluster: &Cluster<'_>, topics: &[String]) -> bool {
+pub async fn are_in_sync_with_preferred_leaders(cluster: &BenchCluster<'_>, topics: &[String]) -> bool {
     all_nodes_see(cluster, topics, |partition| is_in_sync(partition) && has_preferred_leader(partition)).await
 }
 
 /// Waits until every node has rejoined the cluster, and the ISRs of `topics`.
-pub async fn until_in_sync(cluster: &Cluster<'_>, topics: &[String]) -> Result<()> {
-    until("every replica is in sync", async || {
+pub async fn wait_until_in_sync(cluster: &BenchCluster<'_>, topics: &[String]) -> Result<()> {
+    wait_until("every replica is in sync", async || {
         ensure_running(cluster)?;
         Ok(all_nodes_see(cluster, topics, is_in_sync).await)
     })
@@ -34,13 +34,13 @@ pub async fn until_in_sync(cluster: &Cluster<'_>, topics: &[String]) -> Result<(
 }
 
 /// Waits for the ISRs, and hands each partition back to its first replica.
-pub async fn make_whole(cluster: &Cluster<'_>, topics: &[String]) -> Result<()> {
-    until_in_sync(cluster, topics).await?;
-    until("every partition has its preferred leader", async || {
-        if are_whole(cluster, topics).await {
+pub async fn restore_preferred_leaders(cluster: &BenchCluster<'_>, topics: &[String]) -> Result<()> {
+    wait_until_in_sync(cluster, topics).await?;
+    wait_until("every partition has its preferred leader", async || {
+        if are_in_sync_with_preferred_leaders(cluster, topics).await {
             return Ok(true);
         }
-        match cluster.client.elect_leaders(Election::Preferred, None).await {
+        match cluster.client.elect_leaders(ElectionType::Preferred, None).await {
             Err(error) if !error.is_retriable() => Err(error.into()),
             _ => Ok(false),
         }
@@ -48,10 +48,10 @@ pub async fn make_whole(cluster: &Cluster<'_>, topics: &[String]) -> Result<()> 
     .await
 }
 
-async fn all_nodes_see(cluster: &Cluster<'_>, topics: &[String], holds: impl Fn(&PartitionInfo) -> bool) -> bool {
+async fn all_nodes_see(cluster: &BenchCluster<'_>, topics: &[String], holds: impl Fn(&PartitionInfo) -> bool) -> bool {
     let names: Vec<_> = topics.iter().map(String::as_str).collect();
     for node in NODES {
-        let Ok(seen) = cluster.client_of(node).cluster(Some(&names), false).await else { return false };
+        let Ok(seen) = cluster.client_of(node).fetch_metadata(Some(&names), false).await else { return false };
         let mut partitions = seen.topics.iter().flat_map(|topic| topic.partitions.values());
         if seen.brokers.len() < NODES.len() || !partitions.all(&holds) {
             return false;
@@ -68,7 +68,7 @@ fn has_preferred_leader(partition: &PartitionInfo) -> bool {
     partition.leader == partition.replicas.first().copied()
 }
 
-fn ensure_running(cluster: &Cluster<'_>) -> Result<()> {
+fn ensure_running(cluster: &BenchCluster<'_>) -> Result<()> {
     for node in NODES {
         if cluster.process(node).has_ended()? {
             let log = cluster.log(node)?;

@@ -7,28 +7,28 @@ use floodmark_wire::NodeId;
 use tokio::time::sleep;
 
 use super::fault::Fault;
-use super::producers::{PARTITIONS, Producer};
-use super::report::{Results, Row, milliseconds};
+use super::producers::{PARTITIONS, ProducerProcess};
+use super::report::{FailoverResults, ReportRow, milliseconds};
 use super::topics;
-use crate::cluster::{Cluster, NODES, others};
-use crate::wait::{comes_about_within, until};
+use crate::cluster::{BenchCluster, NODES, other_nodes};
+use crate::wait::{becomes_true_within, wait_until};
 
 /// How often a trial is set up before giving up on a cluster that fails over by itself.
-const ATTEMPTS: u32 = 5;
-const LEAST_LEAD_IN: Duration = Duration::from_secs(1);
+const MAX_SET_UP_ATTEMPTS: u32 = 5;
+const MIN_LEAD_IN: Duration = Duration::from_secs(1);
 
-pub struct Trials<'a> {
-    cluster: &'a Cluster<'a>,
-    producers: Vec<Producer>,
-    patience: Duration,
+pub struct TrialRunner<'a> {
+    cluster: &'a BenchCluster<'a>,
+    producers: Vec<ProducerProcess>,
+    recovery_timeout: Duration,
     /// One for each producer.
     topics: Vec<String>,
     loads_started: u32,
 }
 
-impl<'a> Trials<'a> {
-    pub fn new(cluster: &'a Cluster<'a>, producers: Vec<Producer>, patience: Duration) -> Self {
-        Self { cluster, producers, patience, topics: Vec::new(), loads_started: 0 }
+impl<'a> TrialRunner<'a> {
+    pub fn new(cluster: &'a BenchCluster<'a>, producers: Vec<ProducerProcess>, patience: Duration) -> Self {
+        Self { cluster, producers, recovery_timeout: patience, topics: Vec::new(), loads_started: 0 }
     }
 
     pub async fn warm_up(&mut self, duration: Duration) -> Result<()> {
@@ -37,37 +37,41 @@ impl<'a> Trials<'a> {
         self.abandon_load("the warm-up").await
     }
 
-    pub async fn run(&mut self, fault: Fault, trial: u32, results: &mut Results) -> Result<()> {
+    pub async fn run(&mut self, fault: Fault, trial: u32, results: &mut FailoverResults) -> Result<()> {
         let (victim, controller) = self.set_up(fault, trial, results).await?;
-        let gaps = self.strike(fault, victim).await?;
+        let gaps = self.inject_and_measure(fault, victim).await?;
         fault.undo(self.cluster, victim)?;
         self.stop_load().await?;
 
         let mut outcomes = Vec::new();
         for (producer, gap) in self.producers.iter().zip(gaps) {
             let acknowledgements = producer.acknowledgements();
-            results.add(Row::Gap(fault, producer.library), gap, acknowledgements.failed);
+            results.add(ReportRow::WriteStall(fault, producer.library), gap, acknowledgements.failed_deliveries);
             let gap = gap.map_or("did not resume".to_owned(), |gap| format!("{:.0} ms", milliseconds(gap)));
             let failures = acknowledgements.describe_failures().map(|failures| format!(" ({failures})"));
             outcomes.push(format!("{} {gap}{}", producer.library, failures.unwrap_or_default()));
         }
         let role = if victim == controller { ", the controller" } else { "" };
-        eprintln!("{}: {fault}, trial {trial} (node {victim}{role}): {}", results.contender, outcomes.join(", "));
+        eprintln!("{}: {fault}, trial {trial} (node {victim}{role}): {}", results.variant, outcomes.join(", "));
         self.clean_up().await
     }
 
     /// Leaves the load running steadily. Returns the victim and the controller.
-    async fn set_up(&mut self, fault: Fault, trial: u32, results: &mut Results) -> Result<(NodeId, NodeId)> {
-        for _ in 0..ATTEMPTS {
+    async fn set_up(&mut self, fault: Fault, trial: u32, results: &mut FailoverResults) -> Result<(NodeId, NodeId)> {
+        for _ in 0..MAX_SET_UP_ATTEMPTS {
             let controller = self.cluster.controller().await?;
             let victim = fault.victim(trial, controller);
-            let leaders = if fault.strikes_a_leader() { &NODES[..] } else { &others(victim) };
+            let leaders = if fault.affects_a_leader() { &NODES[..] } else { &other_nodes(victim) };
             self.start_load(leaders, fault.client_timeout()).await?;
             sleep(self.lead_in(fault)).await;
-            if topics::are_whole(self.cluster, &self.topics).await && self.cluster.controller().await? == controller {
+            if topics::are_in_sync_with_preferred_leaders(self.cluster, &self.topics).await
+                && self.cluster.controller().await? == controller
+            {
                 return Ok((victim, controller));
             }
-            results.note(format!("trial {trial} of \"{fault}\" was set up anew: the cluster changed before the fault"));
+            results.add_note(format!(
+                "trial {trial} of \"{fault}\" was set up anew: the cluster changed before the fault"
+            ));
             self.abandon_load("that attempt").await?;
         }
         bail!("the cluster does not stay whole even without a fault")
@@ -75,17 +79,17 @@ impl<'a> Trials<'a> {
 
     fn lead_in(&self, fault: Fault) -> Duration {
         let needed = self.producers.iter().map(|producer| producer.library.time_until_it_can_refresh());
-        needed.filter(|_| fault.strikes_a_leader()).fold(LEAST_LEAD_IN, Duration::max)
+        needed.filter(|_| fault.affects_a_leader()).fold(MIN_LEAD_IN, Duration::max)
     }
 
     /// Returns each producer's longest gap, or `None` if its writes did not resume. The fault is left in place.
-    async fn strike(&mut self, fault: Fault, victim: NodeId) -> Result<Vec<Option<Duration>>> {
+    async fn inject_and_measure(&mut self, fault: Fault, victim: NodeId) -> Result<Vec<Option<Duration>>> {
         let start = SystemTime::now();
-        fault.cause(self.cluster, victim).await?;
-        let end = SystemTime::now() + fault.least_duration();
-        sleep(fault.least_duration()).await;
-        let patience = self.patience.saturating_sub(start.elapsed()?);
-        comes_about_within(patience, async || self.all_wrote_after(end)).await?;
+        fault.inject(self.cluster, victim).await?;
+        let end = SystemTime::now() + fault.min_duration();
+        sleep(fault.min_duration()).await;
+        let patience = self.recovery_timeout.saturating_sub(start.elapsed()?);
+        becomes_true_within(patience, async || self.all_wrote_after(end)).await?;
         Ok(self.producers.iter().map(|producer| producer.acknowledgements().longest_gap(start, end)).collect())
     }
 
@@ -97,24 +101,24 @@ impl<'a> Trials<'a> {
             topics::create(self.cluster, topic, PARTITIONS, leaders).await?;
         }
         for topic in &self.topics {
-            self.cluster.until_replicated(topic, 0).await?;
+            self.cluster.wait_until_replicated(topic, 0).await?;
         }
         let start = SystemTime::now();
         for (producer, topic) in self.producers.iter_mut().zip(&self.topics) {
             producer.start(&self.cluster.bootstrap(), topic, timeout)?;
         }
-        until("every partition is being written", async || self.all_wrote_after(start)).await
+        wait_until("every partition is being written", async || self.all_wrote_after(start)).await
     }
 
     fn all_wrote_after(&mut self, time: SystemTime) -> Result<bool> {
-        self.producers.iter_mut().try_for_each(Producer::ensure_running)?;
+        self.producers.iter_mut().try_for_each(ProducerProcess::ensure_running)?;
         Ok(self.producers.iter().all(|producer| producer.acknowledgements().cover_all_partitions_after(time)))
     }
 
     async fn stop_load(&mut self) -> Result<()> {
-        self.producers.iter_mut().try_for_each(Producer::stop)?;
-        until("every producer has stopped", async || {
-            self.producers.iter_mut().try_for_each(Producer::ensure_running)?;
+        self.producers.iter_mut().try_for_each(ProducerProcess::stop)?;
+        wait_until("every producer has stopped", async || {
+            self.producers.iter_mut().try_for_each(ProducerProcess::ensure_running)?;
             Ok(self.producers.iter().all(|producer| producer.acknowledgements().are_complete))
         })
         .await
@@ -132,7 +136,7 @@ impl<'a> Trials<'a> {
     }
 
     async fn clean_up(&mut self) -> Result<()> {
-        topics::until_in_sync(self.cluster, &self.topics).await?;
+        topics::wait_until_in_sync(self.cluster, &self.topics).await?;
         for topic in &self.topics {
             self.cluster.delete_topic(topic).await?;
         }

@@ -5,18 +5,18 @@ use std::fmt;
 use anyhow::Result;
 use rustix::process::Signal;
 
-use crate::cluster::{Cluster, NODES};
-use crate::wait::until;
+use crate::cluster::{BenchCluster, NODES};
+use crate::wait::wait_until;
 
 #[derive(Clone, Copy)]
-pub struct Events {
+pub struct FailoverEvents {
     pub controller_elections: u64,
     pub fencings: u64,
     pub isr_shrinks: u64,
 }
 
-impl Events {
-    pub fn logged_by(cluster: &Cluster<'_>) -> Result<Self> {
+impl FailoverEvents {
+    pub fn logged_by(cluster: &BenchCluster<'_>) -> Result<Self> {
         let logs = NODES.into_iter().map(|node| cluster.log(node)).collect::<Result<String>>()?;
         let count = |words| logs.lines().filter(|line| line.contains(words)).count() as u64;
         Ok(Self {
@@ -35,11 +35,11 @@ impl Events {
     }
 
     /// Freezes the controller for good. Without this, a reworded log line would pass for a cluster that never flaps.
-    pub async fn ensure_they_are_logged(cluster: &Cluster<'_>) -> Result<()> {
+    pub async fn ensure_they_are_logged(cluster: &BenchCluster<'_>) -> Result<()> {
         let before = Self::logged_by(cluster)?;
         let controller = cluster.controller().await?;
         cluster.process(controller).signal(Signal::STOP)?;
-        until("a real failure shows in the logs as an election and a fencing", async || {
+        wait_until("a real failure shows in the logs as an election and a fencing", async || {
             let events = Self::logged_by(cluster)?.since(before);
             Ok(events.controller_elections > 0 && events.fencings > 0)
         })
@@ -47,7 +47,7 @@ impl Events {
     }
 }
 
-impl fmt::Display for Events {
+impl fmt::Display for FailoverEvents {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { controller_elections, fencings, isr_shrinks } = self;
         write!(formatter, "{controller_elections} controller elections, {fencings} fencings, {isr_shrinks} ISR shrinks")

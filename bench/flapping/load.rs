@@ -4,63 +4,63 @@ use std::cell::{Cell, RefCell};
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use floodmark_client::{Consumer, NewRecord, NewTopic, Partitioner, Producer, ProducerOptions, StartAt};
+use floodmark_client::{Consumer, NewTopic, Partitioner, Producer, ProducerOptions, ProducerRecord, StartAt};
 use futures_util::future::try_join_all;
 use tokio::try_join;
 
-use crate::cluster::Cluster;
-use crate::wait::PATIENCE;
+use crate::cluster::BenchCluster;
+use crate::wait::WAIT_TIMEOUT;
 
 /// Each lane fills and reads one topic, deletes it, and goes on to the next. With three replicas they hold 2.4 GB.
-const LANES: u32 = 4;
+const WORKERS: u32 = 4;
 const RECORDS_PER_TOPIC: u64 = 200_000;
 const RECORDS_PER_FLUSH: u64 = 1000;
 const PARTITIONS: i32 = 6;
 const VALUE: &[u8] = &[b'x'; 1000];
 
-pub struct Load<'a> {
-    cluster: &'a Cluster<'a>,
-    totals: RefCell<Totals>,
+pub struct SaturatingLoad<'a> {
+    cluster: &'a BenchCluster<'a>,
+    totals: RefCell<LoadTotals>,
     is_ending: Cell<bool>,
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Totals {
-    pub written: u64,
-    pub read: u64,
+pub struct LoadTotals {
+    pub records_written: u64,
+    pub records_read: u64,
     /// The leader epochs that each topic had reached when it was deleted. A partition starts at 0.
     pub leader_elections: u64,
 }
 
-impl<'a> Load<'a> {
-    pub fn new(cluster: &'a Cluster<'a>) -> Self {
+impl<'a> SaturatingLoad<'a> {
+    pub fn new(cluster: &'a BenchCluster<'a>) -> Self {
         Self { cluster, totals: RefCell::default(), is_ending: Cell::new(false) }
     }
 
-    pub fn totals(&self) -> Totals {
+    pub fn totals(&self) -> LoadTotals {
         *self.totals.borrow()
     }
 
     /// Runs for as long as `work` does, and then until all that was written has been read.
-    pub async fn during(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
+    pub async fn run_during(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
         let work = async { work.await.inspect(|()| self.is_ending.set(true)) };
-        try_join!(work, try_join_all((1..=LANES).map(|lane| self.run_lane(lane)))).map(drop)
+        try_join!(work, try_join_all((1..=WORKERS).map(|lane| self.run_worker(lane)))).map(drop)
     }
 
-    async fn run_lane(&self, lane: u32) -> Result<()> {
+    async fn run_worker(&self, lane: u32) -> Result<()> {
         let client = &self.cluster.client;
         for round in (1..).take_while(|_| !self.is_ending.get()) {
             let name = format!("round{round}-lane{lane}");
             let topic = NewTopic { name: name.clone(), partitions: Some(PARTITIONS), ..NewTopic::default() };
             self.cluster.create_topic(&topic).await?;
-            self.cluster.until_replicated(&name, 0).await?;
+            self.cluster.wait_until_replicated(&name, 0).await?;
             let final_count = Cell::new(None);
             try_join!(self.write(&name, &final_count), self.read(&name, &final_count))?;
-            let partitions = client.backoff().retry(|| client.topic(&name)).await?.partitions;
+            let partitions = client.backoff().retry(|| client.fetch_topic_metadata(&name)).await?.partitions;
             let epochs: i32 = partitions.values().map(|partition| partition.leader_epoch).sum();
             self.totals.borrow_mut().leader_elections += u64::try_from(epochs)?;
             self.cluster.delete_topic(&name).await?;
-            self.cluster.until_files_are_gone(&name).await?;
+            self.cluster.wait_until_files_are_gone(&name).await?;
         }
         Ok(())
     }
@@ -72,11 +72,11 @@ impl<'a> Load<'a> {
         let mut written = 0;
         while written < RECORDS_PER_TOPIC && !self.is_ending.get() {
             for _ in 0..RECORDS_PER_FLUSH {
-                producer.push(NewRecord { value: Some(VALUE), ..NewRecord::default() });
+                producer.push(ProducerRecord { value: Some(VALUE), ..ProducerRecord::default() });
             }
             producer.flush().await?;
             written += RECORDS_PER_FLUSH;
-            self.totals.borrow_mut().written += RECORDS_PER_FLUSH;
+            self.totals.borrow_mut().records_written += RECORDS_PER_FLUSH;
         }
         final_count.set(Some(written));
         Ok(())
@@ -92,17 +92,17 @@ impl<'a> Load<'a> {
             if records > 0 {
                 last_progress = Instant::now();
             }
-            ensure!(last_progress.elapsed() < PATIENCE, "only {read} records of {topic} could be read");
+            ensure!(last_progress.elapsed() < WAIT_TIMEOUT, "only {read} records of {topic} could be read");
             read += records;
-            self.totals.borrow_mut().read += records;
+            self.totals.borrow_mut().records_read += records;
         }
         ensure!(final_count.get() == Some(read), "more records were read from {topic} than were written");
         Ok(())
     }
 }
 
-impl Totals {
+impl LoadTotals {
     pub fn megabytes_written(self) -> f64 {
-        self.written as f64 * VALUE.len() as f64 / 1e6
+        self.records_written as f64 * VALUE.len() as f64 / 1e6
     }
 }

@@ -13,11 +13,11 @@ use comfy_table::{Table, presets};
 use rustix::process::Signal;
 use tokio::time::sleep;
 
-use self::events::Events;
-use self::load::{Load, Totals};
-use crate::cluster::{Cluster, NODES};
+use self::events::FailoverEvents;
+use self::load::{LoadTotals, SaturatingLoad};
+use crate::cluster::{BenchCluster, NODES};
 use crate::network::Network;
-use crate::process::Process;
+use crate::process::ChildProcess;
 use crate::system::System;
 
 const BUSY_LOOPS: usize = 2;
@@ -25,7 +25,7 @@ const BUSY_LOOPS: usize = 2;
 const TIME_AFTER_A_PAUSE: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
-pub struct Options {
+pub struct FlappingOptions {
     /// How long the load runs before the first pause
     #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = value_parser!(u64).range(1..))]
     duration: u64,
@@ -37,31 +37,39 @@ pub struct Options {
     pause: u64,
 }
 
-pub async fn run(floodmark: &Path, options: &Options) -> Result<()> {
-    let (cluster, _) = Cluster::start(System::Floodmark(floodmark), &Network::Loopback, "").await?;
-    let before = Events::logged_by(&cluster)?;
-    let busy_loop = |_| Process::start(Command::new("sh").args(["-c", "while :; do :; done"]));
+pub async fn run(floodmark: &Path, options: &FlappingOptions) -> Result<()> {
+    let (cluster, _) = BenchCluster::start(System::Floodmark(floodmark), &Network::Loopback, "").await?;
+    let before = FailoverEvents::logged_by(&cluster)?;
+    let busy_loop = |_| ChildProcess::start(Command::new("sh").args(["-c", "while :; do :; done"]));
     let busy_loops = (0..BUSY_LOOPS).map(busy_loop).collect::<Result<Vec<_>>>()?;
 
-    let load = Load::new(&cluster);
-    let outcome = load.during(disturb(&cluster, &load, before, options)).await;
+    let load = SaturatingLoad::new(&cluster);
+    let outcome = load.run_during(load_then_pause(&cluster, &load, before, options)).await;
     drop(busy_loops);
-    let (totals, events) = (load.totals(), Events::logged_by(&cluster)?.since(before));
+    let (totals, events) = (load.totals(), FailoverEvents::logged_by(&cluster)?.since(before));
     println!("{}", table(totals, events));
 
     outcome?;
     ensure!(totals.leader_elections + events.controller_elections + events.fencings == 0, "the cluster flapped");
-    Events::ensure_they_are_logged(&cluster).await
+    FailoverEvents::ensure_they_are_logged(&cluster).await
 }
 
 /// Lets the load run, and then pauses the cluster. Records must be written and read in every stretch.
-async fn disturb(cluster: &Cluster<'_>, load: &Load<'_>, before: Events, options: &Options) -> Result<()> {
+async fn load_then_pause(
+    cluster: &BenchCluster<'_>,
+    load: &SaturatingLoad<'_>,
+    before: FailoverEvents,
+    options: &FlappingOptions,
+) -> Result<()> {
     let let_run = async |stretch: &str, duration| {
         let start = load.totals();
         sleep(duration).await;
-        let (now, events) = (load.totals(), Events::logged_by(cluster)?.since(before));
+        let (now, events) = (load.totals(), FailoverEvents::logged_by(cluster)?.since(before));
         eprintln!("after {stretch}: {:.0} MB written, {events}", now.megabytes_written());
-        ensure!(now.written > start.written && now.read > start.read, "the load stood still in {stretch}");
+        ensure!(
+            now.records_written > start.records_written && now.records_read > start.records_read,
+            "the load stood still in {stretch}"
+        );
         Ok(())
     };
     for start in (0..options.duration).step_by(60) {
@@ -77,7 +85,7 @@ async fn disturb(cluster: &Cluster<'_>, load: &Load<'_>, before: Events, options
     Ok(())
 }
 
-fn table(totals: Totals, events: Events) -> Table {
+fn table(totals: LoadTotals, events: FailoverEvents) -> Table {
     let mut table = Table::new();
     table.load_style(presets::ASCII_MARKDOWN).set_header(["Figure", "Count"]);
     for (figure, count) in [
@@ -85,8 +93,8 @@ fn table(totals: Totals, events: Events) -> Table {
         ("controller elections", events.controller_elections),
         ("fencings", events.fencings),
         ("ISR shrinks", events.isr_shrinks),
-        ("records written", totals.written),
-        ("records read", totals.read),
+        ("records written", totals.records_written),
+        ("records read", totals.records_read),
         ("MB written", totals.megabytes_written() as u64),
     ] {
         table.add_row([figure.to_owned(), count.to_string()]);

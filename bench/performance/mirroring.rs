@@ -10,23 +10,23 @@ use anyhow::Result;
 use floodmark_client::StartAt;
 use rustix::process::Signal;
 
-use super::Options;
-use super::load::{Load, Loader, PARTITIONS, RECORD_BYTES};
-use super::report::Report;
-use crate::cluster::Cluster;
+use super::PerformanceOptions;
+use super::load::{LoadGenerator, LoadPattern, PARTITIONS, RECORD_BYTES};
+use super::report::PerformanceReport;
+use crate::cluster::BenchCluster;
 use crate::figures::Better::{Higher, Lower};
 use crate::figures::Figures;
 use crate::java::Java;
 use crate::network::Network;
-use crate::process::Process;
+use crate::process::ChildProcess;
 use crate::system::System;
 use crate::usage::{cpu_seconds, resident_megabytes};
-use crate::wait::until;
+use crate::wait::wait_until;
 
-const BACKLOG: Load = Load::Backlog { records: 400_000 };
+const BACKLOG: LoadPattern = LoadPattern::Backlog { records: 400_000 };
 const WARM_UP: Duration = Duration::from_secs(180);
 /// Tuned for speed, and to outlast the pause in which a backlog is written.
-const MIRROR_MAKER: &str = "
+const MIRROR_MAKER_SETTINGS: &str = "
 clusters=source,target
 source->target.enabled=true
 replication.policy.class=org.apache.kafka.connect.mirror.IdentityReplicationPolicy
@@ -43,22 +43,27 @@ plugin.discovery=service_load
 ";
 
 /// A tool, which is paused whenever it is not being measured, and the topic that it copies.
-struct Copier {
+struct MirrorTool {
     name: &'static str,
-    process: Process,
+    process: ChildProcess,
     topic: String,
     figures: Figures,
 }
 
-struct Sites<'a> {
-    source: Cluster<'a>,
-    target: Cluster<'a>,
-    loader: &'a Loader,
+struct ClusterPair<'a> {
+    source: BenchCluster<'a>,
+    target: BenchCluster<'a>,
+    generator: &'a LoadGenerator,
 }
 
-pub async fn run(floodmark: &Path, loader: &Loader, options: &Options, report: &mut Report) -> Result<()> {
-    let start = async || anyhow::Ok(Cluster::start(System::Floodmark(floodmark), &Network::Loopback, "").await?.0);
-    let sites = Sites { source: start().await?, target: start().await?, loader };
+pub async fn run(
+    floodmark: &Path,
+    loader: &LoadGenerator,
+    options: &PerformanceOptions,
+    report: &mut PerformanceReport,
+) -> Result<()> {
+    let start = async || anyhow::Ok(BenchCluster::start(System::Floodmark(floodmark), &Network::Loopback, "").await?.0);
+    let sites = ClusterPair { source: start().await?, target: start().await?, generator: loader };
     let (from, to) = (sites.source.bootstrap(), sites.target.bootstrap());
     let ours = |topic: &str| {
         let mut command = Command::new(floodmark);
@@ -68,17 +73,17 @@ pub async fn run(floodmark: &Path, loader: &Loader, options: &Options, report: &
     let theirs = |topic: &str| {
         let file = sites.source.directory.path().join("mm2.properties");
         let own = format!("source.bootstrap.servers={from}\ntarget.bootstrap.servers={to}\ntopics={topic}");
-        fs::write(&file, own + MIRROR_MAKER)?;
+        fs::write(&file, own + MIRROR_MAKER_SETTINGS)?;
         Java::mirror_maker(&file)
     };
 
-    let mut copiers = vec![sites.start("floodmark mirror", ours).await?];
+    let mut copiers = vec![sites.start_tool("floodmark mirror", ours).await?];
     if !options.quick {
-        let (mut copier, began) = (sites.start("MirrorMaker 2", theirs).await?, Instant::now());
+        let (mut copier, began) = (sites.start_tool("MirrorMaker 2", theirs).await?, Instant::now());
         while began.elapsed() < WARM_UP {
             sites.copy_backlog(&mut copier).await?;
         }
-        copiers.push(Copier { figures: Figures::default(), ..copier });
+        copiers.push(MirrorTool { figures: Figures::default(), ..copier });
     }
     for _ in 0..options.rounds() {
         for copier in &mut copiers {
@@ -89,21 +94,22 @@ pub async fn run(floodmark: &Path, loader: &Loader, options: &Options, report: &
     report.add_table("Mirroring", columns.collect(), "Times better")
 }
 
-impl Sites<'_> {
-    async fn start(&self, name: &'static str, command: impl Fn(&str) -> Result<Command>) -> Result<Copier> {
-        let topic = self.loader.new_topic(&self.source, BACKLOG).await?;
-        let process = Process::start(command(&topic)?.stdout(Stdio::null()).stderr(Stdio::null()))?;
-        until("the copy exists", async || Ok(self.target.client.topic(&topic).await.is_ok())).await?;
-        let mut copier = Copier { name, process, topic, figures: Figures::default() };
+impl ClusterPair<'_> {
+    async fn start_tool(&self, name: &'static str, command: impl Fn(&str) -> Result<Command>) -> Result<MirrorTool> {
+        let topic = self.generator.new_topic(&self.source, BACKLOG).await?;
+        let process = ChildProcess::start(command(&topic)?.stdout(Stdio::null()).stderr(Stdio::null()))?;
+        wait_until("the copy exists", async || Ok(self.target.client.fetch_topic_metadata(&topic).await.is_ok()))
+            .await?;
+        let mut copier = MirrorTool { name, process, topic, figures: Figures::default() };
         copier.process.signal(Signal::STOP).map(|()| copier)
     }
 
-    async fn copy_backlog(&self, Copier { name, process, topic, figures }: &mut Copier) -> Result<()> {
-        let records = self.loader.write(&self.source, topic, BACKLOG, Duration::from_secs(30)).await?.records;
-        let (wanted, pid) = (ends(&self.source, topic).await?, [process.id()]);
+    async fn copy_backlog(&self, MirrorTool { name, process, topic, figures }: &mut MirrorTool) -> Result<()> {
+        let records = self.generator.write(&self.source, topic, BACKLOG, Duration::from_secs(30)).await?.records;
+        let (wanted, pid) = (end_offsets(&self.source, topic).await?, [process.id()]);
         let (began, cpu_before) = (Instant::now(), cpu_seconds(pid.into_iter())?);
         process.signal(Signal::CONT)?;
-        until("the backlog is copied", async || Ok(ends(&self.target, topic).await? == wanted)).await?;
+        wait_until("the backlog is copied", async || Ok(end_offsets(&self.target, topic).await? == wanted)).await?;
         let (seconds, bytes) = (began.elapsed().as_secs_f64(), (records * RECORD_BYTES) as f64);
         eprintln!("{name}: {:.0} MB/s", bytes / 1e6 / seconds);
         figures.add("MB/s", Higher, bytes / 1e6 / seconds);
@@ -111,18 +117,18 @@ impl Sites<'_> {
         figures.add("its peak resident, MB", Lower, resident_megabytes(pid.into_iter(), "VmHWM")?);
         process.signal(Signal::STOP)?;
 
-        self.target.until_replicated(topic, wanted.values().sum::<i64>() as u64).await?;
+        self.target.wait_until_replicated(topic, wanted.values().sum::<i64>() as u64).await?;
         for cluster in [&self.source, &self.target] {
-            let seen = cluster.client.topic(topic).await?;
+            let seen = cluster.client.fetch_topic_metadata(topic).await?;
             for (&index, &end) in &wanted {
-                cluster.client.delete_records(&[(&seen.led(index)?, end)]).await?.remove(0)?;
+                cluster.client.delete_records(&[(&seen.partition_at_leader(index)?, end)]).await?.remove(0)?;
             }
-            cluster.until_written_out()?;
+            cluster.flush_file_system()?;
         }
         Ok(())
     }
 }
 
-async fn ends(cluster: &Cluster<'_>, topic: &str) -> Result<BTreeMap<i32, i64>> {
-    Ok(cluster.client.offsets(topic, &Vec::from_iter(0..PARTITIONS), StartAt::Latest).await?)
+async fn end_offsets(cluster: &BenchCluster<'_>, topic: &str) -> Result<BTreeMap<i32, i64>> {
+    Ok(cluster.client.resolve_offsets(topic, &Vec::from_iter(0..PARTITIONS), StartAt::Latest).await?)
 }

@@ -1,13 +1,13 @@
 //! Speed, cost and latency beside Kafka, and Floodmark's cost at two scales.
 
-mod floor;
+mod kernel_baseline;
 mod load;
 mod memory;
 mod mirroring;
 mod plot;
-mod race;
 mod report;
 mod scale;
+mod side_by_side;
 mod workloads;
 
 use std::path::{Path, PathBuf};
@@ -17,17 +17,17 @@ use clap::{Args, ValueEnum};
 
 use crate::java::Java;
 use crate::system::System;
-use load::Loader;
-use report::Report;
+use load::LoadGenerator;
+use report::PerformanceReport;
 
 #[derive(Args)]
-pub struct Options {
+pub struct PerformanceOptions {
     /// Leave out Kafka and the larger scale, and take short rounds
     #[arg(long)]
     quick: bool,
     /// Measure only these
     #[arg(long, value_delimiter = ',')]
-    parts: Vec<Part>,
+    parts: Vec<PerformancePart>,
     /// How often each workload is measured on each system [default: 5, or 1 with --quick]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
@@ -37,7 +37,7 @@ pub struct Options {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Part {
+enum PerformancePart {
     /// Batches of 1 MiB
     Large,
     /// Batches of 256 KB, compressed
@@ -66,8 +66,8 @@ enum Part {
     Mirror,
 }
 
-impl Options {
-    fn wants(&self, part: Part) -> bool {
+impl PerformanceOptions {
+    fn wants(&self, part: PerformancePart) -> bool {
         self.parts.is_empty() || self.parts.contains(&part)
     }
 
@@ -76,14 +76,14 @@ impl Options {
     }
 }
 
-pub async fn run(floodmark: &Path, options: &Options) -> Result<()> {
-    let (loader, mut report) = (Loader::build()?, Report::new(&options.out)?);
-    if race::is_wanted(options) {
+pub async fn run(floodmark: &Path, options: &PerformanceOptions) -> Result<()> {
+    let (loader, mut report) = (LoadGenerator::build()?, PerformanceReport::new(&options.out)?);
+    if side_by_side::is_wanted(options) {
         let java = (!options.quick).then(Java::with_kafka).transpose()?;
         let systems = [System::Floodmark(floodmark)].into_iter().chain(java.as_ref().map(System::Kafka));
-        race::run(systems.collect(), &loader, options, &mut report).await?;
+        side_by_side::run(systems.collect(), &loader, options, &mut report).await?;
     }
-    if options.wants(Part::Mirror) {
+    if options.wants(PerformancePart::Mirror) {
         mirroring::run(floodmark, &loader, options, &mut report).await?;
     }
     scale::run(floodmark, &loader, options, &mut report).await

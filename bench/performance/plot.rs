@@ -4,8 +4,8 @@ use maud::{Markup, html};
 use serde::Serialize;
 
 const COLOURS: [&str; 2] = ["#1668b8", "#c2571a"];
-const RATES: Axis = Axis { powers: (2, 6), from: 70.0, to: 690.0 };
-const MILLISECONDS: Axis = Axis { powers: (-1, 4), from: 340.0, to: 40.0 };
+const RATE_AXIS: Axis = Axis { powers: (2, 6), from: 70.0, to: 690.0 };
+const LATENCY_AXIS: Axis = Axis { powers: (-1, 4), from: 340.0, to: 40.0 };
 
 #[derive(Serialize)]
 pub struct Curve {
@@ -25,18 +25,18 @@ pub fn latency_against_load(curves: &[Curve]) -> Markup {
     html! {
         svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 730 390" font-family="sans-serif" font-size="13" {
             rect width="100%" height="100%" fill="white" {}
-            text x=(RATES.from) y="22" font-weight="bold" { "From producer to consumer: p99 in ms" }
+            text x=(RATE_AXIS.from) y="22" font-weight="bold" { "From producer to consumer: p99 in ms" }
             text x="380" y="380" text-anchor="middle" { "Records of 1 KB a second" }
-            @for (x, value) in RATES.ticks() {
-                line x1=(x) x2=(x) y1=(MILLISECONDS.from) y2=(MILLISECONDS.to) stroke="#ddd" {}
+            @for (x, value) in RATE_AXIS.ticks() {
+                line x1=(x) x2=(x) y1=(LATENCY_AXIS.from) y2=(LATENCY_AXIS.to) stroke="#ddd" {}
                 text x=(x) y="358" text-anchor="middle" { (value) }
             }
-            @for (y, value) in MILLISECONDS.ticks() {
-                line x1=(RATES.from) x2=(RATES.to) y1=(y) y2=(y) stroke="#ddd" {}
+            @for (y, value) in LATENCY_AXIS.ticks() {
+                line x1=(RATE_AXIS.from) x2=(RATE_AXIS.to) y1=(y) y2=(y) stroke="#ddd" {}
                 text x="62" y=(y + 4.0) text-anchor="end" { (value) }
             }
             @for ((curve, colour), row) in curves.iter().zip(COLOURS).zip(0..) {
-                @let places = || curve.points.iter().map(|&(rate, p99)| (RATES.place(rate), MILLISECONDS.place(p99)));
+                @let places = || curve.points.iter().map(|&(rate, p99)| (RATE_AXIS.position(rate), LATENCY_AXIS.position(p99)));
                 @let points = String::from_iter(places().map(|(x, y)| format!("{x},{y} ")));
                 polyline points=(points) fill="none" stroke=(colour) stroke-width="2" {}
                 @for (x, y) in places() { circle cx=(x) cy=(y) r="3" fill=(colour) {} }
@@ -47,13 +47,13 @@ pub fn latency_against_load(curves: &[Curve]) -> Markup {
 }
 
 impl Axis {
-    fn place(&self, value: f64) -> f64 {
+    fn position(&self, value: f64) -> f64 {
         let (lowest, highest) = (f64::from(self.powers.0), f64::from(self.powers.1));
         let share = ((value.log10() - lowest) / (highest - lowest)).clamp(0.0, 1.0);
         (self.from + share * (self.to - self.from)).round()
     }
 
     fn ticks(&self) -> impl Iterator<Item = (f64, f64)> {
-        (self.powers.0..=self.powers.1).map(|power| 10f64.powi(power)).map(|value| (self.place(value), value))
+        (self.powers.0..=self.powers.1).map(|power| 10f64.powi(power)).map(|value| (self.position(value), value))
     }
 }

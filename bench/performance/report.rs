@@ -10,22 +10,22 @@ use super::plot::{self, Curve};
 use crate::figures::{self, Figures};
 
 #[derive(Default, Serialize)]
-pub struct Report {
+pub struct PerformanceReport {
     #[serde(skip)]
     directory: PathBuf,
     #[serde(skip)]
     markdown: String,
-    tables: Vec<Table>,
+    tables: Vec<ReportTable>,
     latency_against_load: Vec<Curve>,
 }
 
 #[derive(Serialize)]
-struct Table {
+struct ReportTable {
     title: &'static str,
     columns: Vec<(String, Figures)>,
 }
 
-impl Report {
+impl PerformanceReport {
     pub fn new(directory: &Path) -> Result<Self> {
         fs::create_dir_all(directory).with_context(|| format!("cannot create {}", directory.display()))?;
         eprintln!("The results go to {}", directory.display());
@@ -38,7 +38,7 @@ impl Report {
         let section = format!("## {title}\n\n{}\n\n", figures::table(&columns, ratio));
         print!("{section}");
         self.markdown += &section;
-        self.tables.push(Table { title, columns });
+        self.tables.push(ReportTable { title, columns });
         self.save()
     }
 

@@ -9,13 +9,13 @@ use floodmark_client::NewTopic;
 use jepsen::process::output_of;
 use tokio::time::sleep;
 
-use super::Options;
-use crate::cluster::{Cluster, Setup};
+use super::ThroughputOptions;
+use crate::cluster::{BenchCluster, ClusterSetup};
 use crate::figures::{Better, Figures};
 use crate::java::Java;
 use crate::network::Network;
 use crate::system::System;
-use crate::tls::Tls;
+use crate::tls::TlsSetup;
 use crate::usage::{cpu_seconds, resident_megabytes};
 
 const RECORD_BYTES: u64 = 1000;
@@ -28,26 +28,26 @@ const BACKGROUND_WORK_TIME: Duration = Duration::from_secs(6);
 /// Kafka's default `batch.size`, and one that people tune to.
 const WORKLOADS: [(&str, u32); 2] = [("16 KB batches", 16 << 10), ("256 KB batches", 256 << 10)];
 
-struct Turn<'a> {
+struct ThroughputRun<'a> {
     java: &'a Java,
-    cluster: Cluster<'a>,
-    tls: Option<Tls>,
-    topics: u32,
+    cluster: BenchCluster<'a>,
+    tls: Option<TlsSetup>,
+    topics_created: u32,
 }
 
-pub async fn measure(system: System<'_>, java: &Java, options: &Options) -> Result<Figures> {
-    let tls = options.tls.then(Tls::new).transpose()?;
-    let (settings, dialer) = tls.as_ref().map(|tls| (tls.settings.as_str(), tls.dialer.clone())).unwrap_or_default();
-    let setup = Setup { settings, dialer, ..Setup::default() };
-    let (cluster, first_write) = Cluster::start_with(system, &Network::Loopback, setup).await?;
-    let (mut turn, mut figures) = (Turn { java, cluster, tls, topics: 0 }, Figures::default());
+pub async fn measure(system: System<'_>, java: &Java, options: &ThroughputOptions) -> Result<Figures> {
+    let tls = options.tls.then(TlsSetup::new).transpose()?;
+    let (settings, dialer) = tls.as_ref().map(|tls| (tls.settings.as_str(), tls.connector.clone())).unwrap_or_default();
+    let setup = ClusterSetup { settings, connector: dialer, ..ClusterSetup::default() };
+    let (cluster, first_write) = BenchCluster::start_with(system, &Network::Loopback, setup).await?;
+    let (mut turn, mut figures) = (ThroughputRun { java, cluster, tls, topics_created: 0 }, Figures::default());
     figures.add("launch to first acknowledged write, s", Better::Lower, first_write.as_secs_f64());
     sleep(SETTLING_TIME).await;
     figures.add("resident per idle node, MB", Better::Lower, resident_megabytes(turn.cluster.pids(), "VmRSS")?);
 
     turn.write_payloads()?;
-    turn.warm_up(options.contest.warm_up(system)).await?;
-    for round in 1..=options.contest.rounds {
+    turn.warm_up(options.comparison.announce_warm_up(system)).await?;
+    for round in 1..=options.comparison.rounds {
         for (workload, batch_bytes) in WORKLOADS {
             let [written, read, cpu] = turn.round(options.records, batch_bytes).await?;
             eprintln!(
@@ -69,7 +69,7 @@ pub async fn measure(system: System<'_>, java: &Java, options: &Options) -> Resu
     Ok(figures)
 }
 
-impl Turn<'_> {
+impl ThroughputRun<'_> {
     /// Without a file the tool draws each record byte by byte, and is itself the limit.
     fn write_payloads(&self) -> Result<()> {
         let line = |number: u64| format!("{number:0width$}\n", width = RECORD_BYTES as usize);
@@ -83,7 +83,7 @@ impl Turn<'_> {
             let topic = self.new_topic().await?;
             self.produce(&topic, 300_000, 4096)?;
             self.consume(&topic, 300_000)?;
-            self.cluster.discard(&topic).await?;
+            self.cluster.delete_topic_and_files(&topic).await?;
         }
         Ok(())
     }
@@ -94,23 +94,23 @@ impl Turn<'_> {
         let cpu_before = cpu_seconds(self.cluster.pids())?;
         let written = self.produce(&topic, records, batch_bytes)?;
         sleep(BACKGROUND_WORK_TIME).await;
-        self.cluster.until_written_out()?;
+        self.cluster.flush_file_system()?;
         let read = self.consume(&topic, records)?;
         let cpu = cpu_seconds(self.cluster.pids())? - cpu_before;
-        self.cluster.until_replicated(&topic, records).await?;
-        self.cluster.discard(&topic).await?;
+        self.cluster.wait_until_replicated(&topic, records).await?;
+        self.cluster.delete_topic_and_files(&topic).await?;
         let megabytes = |records: f64| records * RECORD_BYTES as f64 / 1e6;
         Ok([megabytes(written), megabytes(read), cpu / (megabytes(records as f64) / 1e3)])
     }
 
     async fn new_topic(&mut self) -> Result<String> {
-        self.topics += 1;
-        let name = format!("load{}", self.topics);
+        self.topics_created += 1;
+        let name = format!("load{}", self.topics_created);
         self.cluster
             .client
             .create_topic(&NewTopic { name: name.clone(), partitions: Some(PARTITIONS), ..NewTopic::default() })
             .await?;
-        self.cluster.until_replicated(&name, 0).await?;
+        self.cluster.wait_until_replicated(&name, 0).await?;
         Ok(name)
     }
 

@@ -7,12 +7,12 @@ use std::path::Path;
 use anyhow::Result;
 use clap::Args;
 
-use crate::contest::Contest;
+use crate::comparison::ComparisonOptions;
 
 #[derive(Args)]
-pub struct Options {
+pub struct ThroughputOptions {
     #[command(flatten)]
-    contest: Contest,
+    comparison: ComparisonOptions,
     /// How many records of 1,000 bytes one round writes and reads. The disk must hold three copies
     #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u64).range(1..))]
     records: u64,
@@ -21,6 +21,9 @@ pub struct Options {
     tls: bool,
 }
 
-pub async fn run(floodmark: &Path, options: &Options) -> Result<()> {
-    options.contest.hold(floodmark, async |system, java| measure::measure(system, java, options).await).await
+pub async fn run(floodmark: &Path, options: &ThroughputOptions) -> Result<()> {
+    options
+        .comparison
+        .compare_systems(floodmark, async |system, java| measure::measure(system, java, options).await)
+        .await
 }

@@ -4,38 +4,43 @@
 
 use std::collections::BTreeMap;
 
-use super::{Anomaly, Case, Cause, Findings};
-use crate::clients::Reading;
-use crate::history::Outcome;
+use super::{Anomaly, AnomalyCause, Findings, ParsedHistory};
+use crate::clients::ReadMode;
+use crate::history::OperationOutcome;
 
 const POLL_SKIP: [Anomaly; 2] =
-    pair("poll-skip", "int-poll-skip", "A consumer jumped over a committed record.", Cause::Loss);
-const NONMONOTONIC_POLL: [Anomaly; 2] = pair(
+    anomaly_pair("poll-skip", "int-poll-skip", "A consumer jumped over a committed record.", AnomalyCause::Loss);
+const NONMONOTONIC_POLL: [Anomaly; 2] = anomaly_pair(
     "nonmonotonic-poll",
     "int-nonmonotonic-poll",
     "A consumer was given an offset that is not after its previous one.",
-    Cause::Loss,
+    AnomalyCause::Loss,
 );
-const NONMONOTONIC_SEND: [Anomaly; 2] = pair(
+const NONMONOTONIC_SEND: [Anomaly; 2] = anomaly_pair(
     "nonmonotonic-send",
     "int-nonmonotonic-send",
     "A producer's later record landed before its earlier one.",
-    Cause::Retry,
+    AnomalyCause::Retry,
 );
 
-const fn pair(between: &'static str, within: &'static str, meaning: &'static str, cause: Cause) -> [Anomaly; 2] {
+const fn anomaly_pair(
+    between: &'static str,
+    within: &'static str,
+    meaning: &'static str,
+    cause: AnomalyCause,
+) -> [Anomaly; 2] {
     [Anomaly { name: between, meaning, cause }, Anomaly { name: within, meaning, cause }]
 }
 
-pub fn check(case: &Case, findings: &mut Findings) {
+pub fn check(case: &ParsedHistory, findings: &mut Findings) {
     check_polls(case, findings);
     check_sends(case, findings);
 }
 
-fn check_polls(case: &Case, findings: &mut Findings) {
+fn check_polls(case: &ParsedHistory, findings: &mut Findings) {
     let mut committed = BTreeMap::new();
     for (poll, offset, value) in case.polled() {
-        if case.sent(value).is_some_and(|sent| case.outcome(sent) != Outcome::Failed) {
+        if case.send_of(value).is_some_and(|sent| case.outcome(sent) != OperationOutcome::Failed) {
             committed.entry((&poll.partition, offset)).or_insert(poll.line);
         }
     }
@@ -43,7 +48,7 @@ fn check_polls(case: &Case, findings: &mut Findings) {
     for (poll, offset, _) in case.polled() {
         let (client, partition) = (&poll.client, &poll.partition);
         let Some((previous, line)) = positions.insert((client, partition), (offset, poll.line)) else { continue };
-        if line != poll.line && poll.reading == Reading::Subscribed {
+        if line != poll.line && poll.reading == ReadMode::Subscribed {
             continue;
         }
         let (which, text) = (usize::from(line == poll.line), || {
@@ -59,7 +64,7 @@ fn check_polls(case: &Case, findings: &mut Findings) {
     }
 }
 
-fn check_sends(case: &Case, findings: &mut Findings) {
+fn check_sends(case: &ParsedHistory, findings: &mut Findings) {
     let mut placed: Vec<_> = case.sends.iter().filter_map(|sent| Some((sent, sent.offset?))).collect();
     placed.sort_by_key(|(sent, _)| sent.value);
     let mut positions = BTreeMap::new();

@@ -2,51 +2,57 @@
 
 use std::collections::BTreeMap;
 
-use super::{Anomaly, Case, Cause, Findings};
-use crate::clients::Reading;
-use crate::history::{Line, Outcome};
+use super::{Anomaly, AnomalyCause, Findings, ParsedHistory};
+use crate::clients::ReadMode;
+use crate::history::{LineNumber, OperationOutcome};
 
-const INCONSISTENT_OFFSETS: Anomaly =
-    Anomaly { name: "inconsistent-offsets", meaning: "One offset was seen with two values.", cause: Cause::Loss };
+const INCONSISTENT_OFFSETS: Anomaly = Anomaly {
+    name: "inconsistent-offsets",
+    meaning: "One offset was seen with two values.",
+    cause: AnomalyCause::Loss,
+};
 const DUPLICATE: Anomaly =
-    Anomaly { name: "duplicate", meaning: "One value was seen at two offsets.", cause: Cause::Retry };
+    Anomaly { name: "duplicate", meaning: "One value was seen at two offsets.", cause: AnomalyCause::Retry };
 const LOST_WRITE: Anomaly = Anomaly {
     name: "lost-write",
     meaning: "A value that was acknowledged or shown is missing at the end, though the log has gone on past it.",
-    cause: Cause::Loss,
+    cause: AnomalyCause::Loss,
 };
 const UNSEEN: Anomaly = Anomaly {
     name: "unseen",
     meaning: "The final reading never got to a value that was acknowledged or shown: a lost tail, or a stuck partition.",
-    cause: Cause::Loss,
+    cause: AnomalyCause::Loss,
 };
 const ABORTED_READ: Anomaly = Anomaly {
     name: "G1a",
     meaning: "A consumer was shown a value whose send or transaction had definitely failed.",
-    cause: Cause::Bug,
+    cause: AnomalyCause::Bug,
 };
-const PHANTOM: Anomaly =
-    Anomaly { name: "phantom", meaning: "A consumer was shown a value that nobody sent there.", cause: Cause::Bug };
+const PHANTOM: Anomaly = Anomaly {
+    name: "phantom",
+    meaning: "A consumer was shown a value that nobody sent there.",
+    cause: AnomalyCause::Bug,
+};
 
 /// The first line that puts a value at an offset. A poll is preferred, since it shows the record to be committed.
 #[derive(Clone, Copy)]
-struct Sighting {
+struct Observation {
     is_polled: bool,
-    line: Line,
+    line: LineNumber,
 }
 
-type Sightings<'a> = BTreeMap<(&'a str, i64, u64), Sighting>;
+type Observations<'a> = BTreeMap<(&'a str, i64, u64), Observation>;
 
-pub fn check(case: &Case, findings: &mut Findings) {
-    let mut sightings = Sightings::new();
+pub fn check(case: &ParsedHistory, findings: &mut Findings) {
+    let mut sightings = Observations::new();
     for (poll, offset, value) in case.polled() {
-        sightings.entry((&poll.partition, offset, value)).or_insert(Sighting { is_polled: true, line: poll.line });
+        sightings.entry((&poll.partition, offset, value)).or_insert(Observation { is_polled: true, line: poll.line });
     }
-    check_origins(case, &sightings, findings);
+    check_polled_values_were_sent(case, &sightings, findings);
     let sent = case.sends.iter().filter_map(|sent| Some(((&*sent.partition, sent.offset?, sent.value), sent.line)));
     let retried = case.retries.iter().map(|retry| ((&*retry.partition, retry.offset, retry.value), retry.line));
     for (place, line) in sent.chain(retried) {
-        sightings.entry(place).or_insert(Sighting { is_polled: false, line });
+        sightings.entry(place).or_insert(Observation { is_polled: false, line });
     }
     for ((partition, offset), [(one, first), (other, second)]) in conflicts(&sightings, |offset, value| (offset, value))
     {
@@ -64,20 +70,20 @@ pub fn check(case: &Case, findings: &mut Findings) {
             [first, second],
         );
     }
-    if case.is_whole {
-        check_survival(case, &sightings, findings);
+    if case.is_complete {
+        check_nothing_is_lost(case, &sightings, findings);
     }
 }
 
-fn check_origins(case: &Case, polled: &Sightings<'_>, findings: &mut Findings) {
-    for (&(partition, offset, value), &Sighting { line, .. }) in polled {
+fn check_polled_values_were_sent(case: &ParsedHistory, polled: &Observations<'_>, findings: &mut Findings) {
+    for (&(partition, offset, value), &Observation { line, .. }) in polled {
         let text = || format!("offset {offset} of {partition} holds {value}");
-        match case.sent(value).filter(|sent| sent.partition == partition) {
-            Some(sent) if case.outcome(sent) == Outcome::Failed => {
+        match case.send_of(value).filter(|sent| sent.partition == partition) {
+            Some(sent) if case.outcome(sent) == OperationOutcome::Failed => {
                 findings.add(&ABORTED_READ, text(), [sent.line, line])
             }
             // In a history that breaks off, its send may not have ended yet.
-            None if case.is_whole => findings.add(&PHANTOM, text(), [line]),
+            None if case.is_complete => findings.add(&PHANTOM, text(), [line]),
             _ => {}
         }
     }
@@ -85,9 +91,9 @@ fn check_origins(case: &Case, polled: &Sightings<'_>, findings: &mut Findings) {
 
 /// Wherever one key has two different things in a partition, the two best attested. One that was never polled is first.
 fn conflicts<'a, K: Ord, V: Copy>(
-    sightings: &Sightings<'a>,
+    sightings: &Observations<'a>,
     split: impl Fn(i64, u64) -> (K, V),
-) -> impl Iterator<Item = ((&'a str, K), [(V, Line); 2])> {
+) -> impl Iterator<Item = ((&'a str, K), [(V, LineNumber); 2])> {
     let mut by_key = BTreeMap::<_, Vec<_>>::new();
     for (&(partition, offset, value), &sighting) in sightings {
         let (key, thing) = split(offset, value);
@@ -99,18 +105,21 @@ fn conflicts<'a, K: Ord, V: Copy>(
     })
 }
 
-fn check_survival(case: &Case, sightings: &Sightings<'_>, findings: &mut Findings) {
+fn check_nothing_is_lost(case: &ParsedHistory, sightings: &Observations<'_>, findings: &mut Findings) {
     let mut due = BTreeMap::new();
-    for sent in case.sends.iter().filter(|sent| case.outcome(sent) == Outcome::Ok) {
+    for sent in case.sends.iter().filter(|sent| case.outcome(sent) == OperationOutcome::Ok) {
         due.insert((sent.partition.as_str(), sent.value), (sent.offset, sent.line));
     }
     for (&(partition, offset, value), sighting) in sightings.iter().filter(|(_, sighting)| sighting.is_polled) {
-        if case.sent(value).is_some_and(|sent| sent.partition == partition && case.outcome(sent) != Outcome::Failed) {
+        if case
+            .send_of(value)
+            .is_some_and(|sent| sent.partition == partition && case.outcome(sent) != OperationOutcome::Failed)
+        {
             due.insert((partition, value), (Some(offset), sighting.line));
         }
     }
-    let mut at_end = BTreeMap::<&str, BTreeMap<i64, Line>>::new();
-    for (poll, offset, value) in case.polled_by(Reading::Final) {
+    let mut at_end = BTreeMap::<&str, BTreeMap<i64, LineNumber>>::new();
+    for (poll, offset, value) in case.polled_by(ReadMode::Final) {
         due.remove(&(&poll.partition, value));
         at_end.entry(&poll.partition).or_default().insert(offset, poll.line);
     }

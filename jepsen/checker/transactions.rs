@@ -2,30 +2,33 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Anomaly, Case, Cause, Findings};
-use crate::clients::Reading;
-use crate::history::Line;
-use crate::setup::list;
+use super::{Anomaly, AnomalyCause, Findings, ParsedHistory};
+use crate::clients::ReadMode;
+use crate::history::LineNumber;
+use crate::setup::join;
 
 const PRECOMMITTED_READ: Anomaly = Anomaly {
     name: "precommitted-read",
     meaning: "A transaction was shown a value that it had sent itself.",
-    cause: Cause::Bug,
+    cause: AnomalyCause::Bug,
 };
-const READ_CYCLE: Anomaly =
-    Anomaly { name: "G1c", meaning: "Transactions have read each other's writes in a cycle.", cause: Cause::Bug };
-const TORN: Anomaly = Anomaly {
+const READ_CYCLE: Anomaly = Anomaly {
+    name: "G1c",
+    meaning: "Transactions have read each other's writes in a cycle.",
+    cause: AnomalyCause::Bug,
+};
+const TORN_TRANSACTION: Anomaly = Anomaly {
     name: "torn-transaction",
     meaning: "Some of a transaction's values are there at the end, and some are not.",
-    cause: Cause::Loss,
+    cause: AnomalyCause::Loss,
 };
 
 /// For each transaction, those that it has read from, with the send and the poll that show it.
-type Reads = BTreeMap<u64, BTreeMap<u64, [Line; 2]>>;
+type ReadGraph = BTreeMap<u64, BTreeMap<u64, [LineNumber; 2]>>;
 
-pub fn check(case: &Case, findings: &mut Findings) {
-    let mut reads = Reads::new();
-    for (poll, sent) in case.polled().filter_map(|(poll, _, value)| Some((poll, case.sent(value)?))) {
+pub fn check(case: &ParsedHistory, findings: &mut Findings) {
+    let mut reads = ReadGraph::new();
+    for (poll, sent) in case.polled().filter_map(|(poll, _, value)| Some((poll, case.send_of(value)?))) {
         let (Some(reader), Some(writer)) = (poll.transaction, sent.transaction) else { continue };
         if reader == writer {
             findings.add(
@@ -37,17 +40,17 @@ pub fn check(case: &Case, findings: &mut Findings) {
             reads.entry(reader).or_default().entry(writer).or_insert([sent.line, poll.line]);
         }
     }
-    for cycle in cycles(&reads) {
+    for cycle in find_cycles(&reads) {
         let lines = cycle.iter().zip(cycle.iter().cycle().skip(1)).flat_map(|(reader, writer)| reads[reader][writer]);
-        findings.add(&READ_CYCLE, format!("each of the transactions {} read from the next", list(&cycle, ", ")), lines);
+        findings.add(&READ_CYCLE, format!("each of the transactions {} read from the next", join(&cycle, ", ")), lines);
     }
-    if case.is_whole {
-        check_wholeness(case, findings);
+    if case.is_complete {
+        check_atomicity(case, findings);
     }
 }
 
 /// At least one, if there is any: a depth-first search, which closes a cycle whenever it meets its own path.
-fn cycles(reads: &Reads) -> Vec<Vec<u64>> {
+fn find_cycles(reads: &ReadGraph) -> Vec<Vec<u64>> {
     let sources = |reader: u64| reads.get(&reader).into_iter().flat_map(BTreeMap::keys).copied();
     let (mut visited, mut cycles) = (BTreeSet::new(), Vec::new());
     for &start in reads.keys() {
@@ -66,15 +69,15 @@ fn cycles(reads: &Reads) -> Vec<Vec<u64>> {
     cycles
 }
 
-fn check_wholeness(case: &Case, findings: &mut Findings) {
-    let at_end = case.polled_by(Reading::Final);
-    let at_end: BTreeMap<u64, Line> = at_end.map(|(poll, _, value)| (value, poll.line)).collect();
-    let present: BTreeMap<u64, (u64, Line)> =
-        at_end.iter().filter_map(|(value, line)| Some((case.sent(*value)?.transaction?, (*value, *line)))).collect();
+fn check_atomicity(case: &ParsedHistory, findings: &mut Findings) {
+    let at_end = case.polled_by(ReadMode::Final);
+    let at_end: BTreeMap<u64, LineNumber> = at_end.map(|(poll, _, value)| (value, poll.line)).collect();
+    let present: BTreeMap<u64, (u64, LineNumber)> =
+        at_end.iter().filter_map(|(value, line)| Some((case.send_of(*value)?.transaction?, (*value, *line)))).collect();
     for sent in case.acknowledged().filter(|sent| !at_end.contains_key(&sent.value)) {
         if let Some((id, (other, line))) = sent.transaction.and_then(|id| present.get_key_value(&id)) {
             findings.add(
-                &TORN,
+                &TORN_TRANSACTION,
                 format!("of transaction {id}, {other} is there and {} is not", sent.value),
                 [sent.line, *line],
             );

@@ -10,50 +10,50 @@ use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, Rebalance};
 use rdkafka::error::KafkaError;
 use rdkafka::{ClientContext, Message, Offset, TopicPartitionList};
 
-use super::{Poll, Reading};
+use super::{Poll, ReadMode};
 use crate::run::Run;
-use crate::workloads::Topic;
+use crate::workloads::WorkloadTopic;
 
 const POLL_TIME: Duration = Duration::from_millis(50);
 
-pub struct Reader<'a> {
+pub struct RecordingConsumer<'a> {
     run: &'a Run,
-    topic: &'a Topic,
+    topic: &'a WorkloadTopic,
     name: String,
-    reading: Reading,
-    pub consumer: BaseConsumer<Rebalances>,
+    reading: ReadMode,
+    pub consumer: BaseConsumer<RebalanceCounter>,
     /// The one that its polls are part of.
     pub transaction: Option<u64>,
     /// Any greater value was sent after this reader was made.
     last_old_value: u64,
     /// The partitions in which it has read all that was there by then. Under load it may never meet their ends.
-    finished: BTreeSet<i32>,
+    finished_partitions: BTreeSet<i32>,
 }
 
 #[derive(Default)]
-pub struct Rebalances(AtomicUsize);
+pub struct RebalanceCounter(AtomicUsize);
 
-impl ClientContext for Rebalances {}
+impl ClientContext for RebalanceCounter {}
 
-impl ConsumerContext for Rebalances {
+impl ConsumerContext for RebalanceCounter {
     fn pre_rebalance(&self, _: &BaseConsumer<Self>, _: &Rebalance<'_>) {
         self.0.fetch_add(1, Relaxed);
     }
 }
 
-impl<'a> Reader<'a> {
+impl<'a> RecordingConsumer<'a> {
     /// One that subscribes does so in a group named after the topic.
-    pub fn new(run: &'a Run, name: &str, topic: &'a Topic, reading: Reading) -> Result<Self> {
+    pub fn new(run: &'a Run, name: &str, topic: &'a WorkloadTopic, reading: ReadMode) -> Result<Self> {
         let mut config = super::config(run, name);
-        config.set("group.id", if reading == Reading::Subscribed { topic.name } else { name });
+        config.set("group.id", if reading == ReadMode::Subscribed { topic.name } else { name });
         config.set("session.timeout.ms", "3000").set("heartbeat.interval.ms", "300");
         config.set("max.poll.interval.ms", "10000").set("coordinator.query.interval.ms", "1000");
         config.set("enable.auto.commit", "false").set("auto.offset.reset", "earliest");
         config.set("isolation.level", "read_committed").set("check.crcs", "true");
         config.set("fetch.wait.max.ms", "100").set("fetch.error.backoff.ms", "100");
         config.set("enable.partition.eof", "true");
-        let consumer: BaseConsumer<_> = config.create_with_context(Rebalances::default())?;
-        if reading == Reading::Subscribed {
+        let consumer: BaseConsumer<_> = config.create_with_context(RebalanceCounter::default())?;
+        if reading == ReadMode::Subscribed {
             consumer.subscribe(&[topic.name])?;
         }
         let last_old_value = run.next_value();
@@ -65,7 +65,7 @@ impl<'a> Reader<'a> {
             consumer,
             transaction: None,
             last_old_value,
-            finished: BTreeSet::new(),
+            finished_partitions: BTreeSet::new(),
         })
     }
 
@@ -87,9 +87,9 @@ impl<'a> Reader<'a> {
                 Some(Ok(record)) => {
                     let value = record.payload_view::<str>().and_then(|payload| payload.ok()?.parse().ok());
                     polled.entry(record.partition()).or_default().push((record.offset(), value.unwrap_or(0)));
-                    self.finished.extend((value > Some(self.last_old_value)).then(|| record.partition()));
+                    self.finished_partitions.extend((value > Some(self.last_old_value)).then(|| record.partition()));
                 }
-                Some(Err(KafkaError::PartitionEOF(partition))) => drop(self.finished.insert(partition)),
+                Some(Err(KafkaError::PartitionEOF(partition))) => drop(self.finished_partitions.insert(partition)),
                 // librdkafka goes on by itself. An error that lasts shows as records that are never seen.
                 Some(Err(_)) | None => {}
             }
@@ -101,7 +101,7 @@ impl<'a> Reader<'a> {
 
     fn record(&self, polled: BTreeMap<i32, Vec<(i64, u64)>>) {
         for (index, records) in polled {
-            let (client, partition) = (self.name.clone(), self.topic.partition(index));
+            let (client, partition) = (self.name.clone(), self.topic.partition_name(index));
             self.run.history.record(&Poll {
                 client,
                 reading: self.reading,
@@ -116,18 +116,24 @@ impl<'a> Reader<'a> {
 pub fn read_everything(run: &Run) -> Result<()> {
     run.setup
         .topics()
-        .try_for_each(|topic| read_to_end(run, "final", topic, 0..topic.partitions, Reading::Final).map(drop))
+        .try_for_each(|topic| read_to_end(run, "final", topic, 0..topic.partitions, ReadMode::Final).map(drop))
 }
 
 /// Reads from the start. Returns whether it got to the end, and gives up once it has long made no progress.
-pub fn read_to_end(run: &Run, name: &str, topic: &Topic, partitions: Range<i32>, reading: Reading) -> Result<bool> {
-    let mut reader = Reader::new(run, name, topic, reading)?;
+pub fn read_to_end(
+    run: &Run,
+    name: &str,
+    topic: &WorkloadTopic,
+    partitions: Range<i32>,
+    reading: ReadMode,
+) -> Result<bool> {
+    let mut reader = RecordingConsumer::new(run, name, topic, reading)?;
     reader.assign(partitions.clone(), Offset::Beginning)?;
     let mut progressed = Instant::now();
-    while reader.finished.len() < partitions.len() && progressed.elapsed() < run.setup.patience() {
+    while reader.finished_partitions.len() < partitions.len() && progressed.elapsed() < run.setup.recovery_timeout() {
         if !reader.poll().is_empty() {
             progressed = Instant::now();
         }
     }
-    Ok(reader.finished.len() == partitions.len())
+    Ok(reader.finished_partitions.len() == partitions.len())
 }

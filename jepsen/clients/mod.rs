@@ -14,7 +14,7 @@ use rdkafka::ClientConfig;
 use serde::{Deserialize, Serialize};
 
 use crate::Node;
-use crate::history::{Event, Micros, Outcome};
+use crate::history::{HistoryEvent, Micros, OperationOutcome};
 use crate::run::Run;
 
 /// One record, with a value that no other has. Each client sends its values in rising order.
@@ -24,7 +24,7 @@ pub struct Sent {
     pub partition: String,
     pub value: u64,
     pub began_us: Micros,
-    pub outcome: Outcome,
+    pub outcome: OperationOutcome,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub offset: Option<i64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -36,18 +36,18 @@ pub struct Sent {
     pub transaction: Option<u64>,
 }
 
-impl Event for Sent {
+impl HistoryEvent for Sent {
     const KIND: &str = "send";
 }
 
 /// How a transaction ended. One with no such line has an unknown outcome.
 #[derive(Serialize, Deserialize)]
-pub struct Transaction {
+pub struct TransactionEnd {
     pub id: u64,
-    pub outcome: Outcome,
+    pub outcome: OperationOutcome,
 }
 
-impl Event for Transaction {
+impl HistoryEvent for TransactionEnd {
     const KIND: &str = "transaction";
 }
 
@@ -55,7 +55,7 @@ impl Event for Transaction {
 #[derive(Serialize, Deserialize)]
 pub struct Poll {
     pub client: String,
-    pub reading: Reading,
+    pub reading: ReadMode,
     pub partition: String,
     /// Each an offset and a value, which is 0 if the record holds none.
     pub records: Vec<(i64, u64)>,
@@ -63,13 +63,13 @@ pub struct Poll {
     pub transaction: Option<u64>,
 }
 
-impl Event for Poll {
+impl HistoryEvent for Poll {
     const KIND: &str = "poll";
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Reading {
+pub enum ReadMode {
     Assigned,
     /// In a group, whose rebalances may move its position between polls.
     Subscribed,
@@ -79,14 +79,14 @@ pub enum Reading {
 
 /// A client has met an error that it cannot go on from.
 #[derive(Serialize, Deserialize)]
-pub struct Fatal {
+pub struct FatalError {
     pub client: String,
     /// When the client started. The cause may lie anywhere since.
     pub began_us: Micros,
     pub error: String,
 }
 
-impl Event for Fatal {
+impl HistoryEvent for FatalError {
     const KIND: &str = "fatal";
 }
 

@@ -13,12 +13,12 @@ use kafka_protocol::records::{Compression, Record, RecordBatchEncoder, RecordEnc
 use serde::{Deserialize, Serialize};
 
 use super::producer;
-use super::socket::{Socket, text};
+use super::socket::{NodeSocket, protocol_string};
 use crate::Node;
-use crate::history::{Event, Micros, Outcome};
+use crate::history::{HistoryEvent, Micros, OperationOutcome};
 use crate::run::Run;
 use crate::setup::Acks;
-use crate::workloads::Topic;
+use crate::workloads::WorkloadTopic;
 
 const INTERVAL: Duration = Duration::from_millis(50);
 const LATEST: i64 = -1;
@@ -26,40 +26,40 @@ const NO_PRODUCER: i64 = -1;
 
 /// A node's answer for the end of a partition.
 #[derive(Serialize, Deserialize)]
-pub struct Latest {
+pub struct LatestOffset {
     pub via: Node,
     pub partition: String,
     pub began_us: Micros,
     pub offset: i64,
 }
 
-impl Event for Latest {
+impl HistoryEvent for LatestOffset {
     const KIND: &str = "latest";
 }
 
 pub struct Probe<'a> {
     run: &'a Run,
     node: Node,
-    topic: &'a Topic,
-    socket: Socket,
+    topic: &'a WorkloadTopic,
+    socket: NodeSocket,
 }
 
 impl<'a> Probe<'a> {
-    pub fn new(run: &'a Run, node: Node, topic: &'a Topic) -> Self {
-        Self { run, node, topic, socket: Socket::to(run, node) }
+    pub fn new(run: &'a Run, node: Node, topic: &'a WorkloadTopic) -> Self {
+        Self { run, node, topic, socket: NodeSocket::to(run, node) }
     }
 
     /// Takes `step` again and again, for as long as the run is under load.
     pub fn repeat(mut self, step: fn(&mut Self, i32) -> Result<()>) -> Result<()> {
         while self.run.is_under_load() {
             let claims = |index: &i32| {
-                let board = self.run.board.lock();
+                let board = self.run.observed.lock();
                 board
-                    .partition(self.node, &self.topic.partition(*index))
+                    .partition(self.node, &self.topic.partition_name(*index))
                     .is_some_and(|seen| seen.leader == Some(self.node))
             };
             let claimed: Vec<_> = (0..self.topic.partitions).filter(claims).collect();
-            if let Some(index) = fastrand::choice(claimed).filter(|_| self.socket.is_up()) {
+            if let Some(index) = fastrand::choice(claimed).filter(|_| self.socket.try_connect()) {
                 step(&mut self, index)?;
             }
             sleep(INTERVAL);
@@ -73,43 +73,45 @@ impl<'a> Probe<'a> {
 
     /// Returns the value and its batch, if it was acknowledged.
     pub fn write_as(&mut self, client: &str, producer_id: i64, index: i32) -> Result<Option<(u64, Bytes)>> {
-        let mut sent = producer::begin(self.run, client, self.topic.partition(index));
-        let batch = batch_of(sent.value, producer_id, false)?;
+        let mut sent = producer::begin_send(self.run, client, self.topic.partition_name(index));
+        let batch = encode_batch(sent.value, producer_id, false)?;
         sent.via = Some(self.node);
         match self.produce(index, batch.clone()) {
-            Ok(offset) => (sent.outcome, sent.offset) = (Outcome::Ok, Some(offset)),
+            Ok(offset) => (sent.outcome, sent.offset) = (OperationOutcome::Ok, Some(offset)),
             // The only refusal that a broker never gives after appending.
             Err(Some(error @ ResponseError::NotEnoughReplicas)) => {
-                (sent.outcome, sent.error) = (Outcome::Failed, Some(error.to_string()));
+                (sent.outcome, sent.error) = (OperationOutcome::Failed, Some(error.to_string()));
             }
             Err(error) => sent.error = Some(error.map_or("no answer".to_owned(), |error| error.to_string())),
         }
-        producer::note(self.run, &sent);
-        Ok((sent.outcome == Outcome::Ok).then_some((sent.value, batch)))
+        producer::record_send(self.run, &sent);
+        Ok((sent.outcome == OperationOutcome::Ok).then_some((sent.value, batch)))
     }
 
     /// A write for a transaction that is long over, as a delayed packet would be. Nothing would end one that it opened.
-    pub fn write_astray(&mut self, index: i32) -> Result<()> {
-        let batch = batch_of(0, i64::MAX, true)?;
-        let _refused = self.produce_within(Some("astray"), index, batch);
+    pub fn write_outside_transaction(&mut self, index: i32) -> Result<()> {
+        let batch = encode_batch(0, i64::MAX, true)?;
+        let _refused = self.produce_with_transactional_id(Some("astray"), index, batch);
         Ok(())
     }
 
     /// Returns the batch's offset, or the node's refusal if it gave one.
     pub fn produce(&mut self, index: i32, batch: Bytes) -> Result<i64, Option<ResponseError>> {
-        self.produce_within(None, index, batch)
+        self.produce_with_transactional_id(None, index, batch)
     }
 
-    fn produce_within(
+    fn produce_with_transactional_id(
         &mut self,
         transaction: Option<&str>,
         index: i32,
         batch: Bytes,
     ) -> Result<i64, Option<ResponseError>> {
         let partition = PartitionProduceData::default().with_index(index).with_records(Some(batch));
-        let topic = TopicProduceData::default().with_name(text(self.topic.name)).with_partition_data(vec![partition]);
+        let topic = TopicProduceData::default()
+            .with_name(protocol_string(self.topic.name))
+            .with_partition_data(vec![partition]);
         let request = ProduceRequest::default().with_acks(if self.run.setup.acks == Acks::All { -1 } else { 1 });
-        let request = request.with_transactional_id(transaction.map(text));
+        let request = request.with_transactional_id(transaction.map(protocol_string));
         let response = self.socket.call(&request.with_timeout_ms(300).with_topic_data(vec![topic]), 9).or(Err(None))?;
         let answer = response.responses.first().and_then(|topic| topic.partition_responses.first()).ok_or(None)?;
         ResponseError::try_from_code(answer.error_code).map_or(Ok(answer.base_offset), |error| Err(Some(error)))
@@ -120,12 +122,12 @@ impl<'a> Probe<'a> {
         (response.error_code == 0).then_some(response.producer_id.0)
     }
 
-    pub fn ask_for_latest(&mut self, index: i32) -> Result<()> {
+    pub fn record_latest_offset(&mut self, index: i32) -> Result<()> {
         let began_us = self.run.history.now();
-        if let Some(offset) = self.end(index, false) {
-            self.run.history.record(&Latest {
+        if let Some(offset) = self.list_end_offset(index, false) {
+            self.run.history.record(&LatestOffset {
                 via: self.node,
-                partition: self.topic.partition(index),
+                partition: self.topic.partition_name(index),
                 began_us,
                 offset,
             });
@@ -134,9 +136,10 @@ impl<'a> Probe<'a> {
     }
 
     /// The high watermark, or the last stable offset.
-    pub fn end(&mut self, index: i32, is_stable: bool) -> Option<i64> {
+    pub fn list_end_offset(&mut self, index: i32, is_stable: bool) -> Option<i64> {
         let partition = ListOffsetsPartition::default().with_partition_index(index).with_timestamp(LATEST);
-        let topic = ListOffsetsTopic::default().with_name(text(self.topic.name)).with_partitions(vec![partition]);
+        let topic =
+            ListOffsetsTopic::default().with_name(protocol_string(self.topic.name)).with_partitions(vec![partition]);
         let request = ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(vec![topic]);
         let topics = self.socket.call(&request.with_isolation_level(is_stable.into()), 7).ok()?.topics;
         topics.first()?.partitions.first().filter(|answer| answer.error_code == 0).map(|answer| answer.offset)
@@ -144,7 +147,7 @@ impl<'a> Probe<'a> {
 }
 
 /// With a producer id, it is that producer's first batch.
-fn batch_of(value: u64, producer_id: i64, transactional: bool) -> Result<Bytes> {
+fn encode_batch(value: u64, producer_id: i64, transactional: bool) -> Result<Bytes> {
     let first = if producer_id == NO_PRODUCER { -1 } else { 0 };
     let record = Record {
         transactional,

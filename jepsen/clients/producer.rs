@@ -7,47 +7,49 @@ use anyhow::Result;
 use rdkafka::producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, ProducerContext, PurgeConfig};
 use rdkafka::{ClientConfig, ClientContext, Message};
 
-use super::{Fatal, Sent};
-use crate::history::Outcome;
+use super::{FatalError, Sent};
+use crate::history::OperationOutcome;
 use crate::run::Run;
 use crate::setup::Acks;
-use crate::workloads::Topic;
+use crate::workloads::WorkloadTopic;
 
 /// Between two records to one partition.
 const INTERVAL: Duration = Duration::from_millis(25);
 
-pub struct Deliveries(pub Arc<Run>);
+pub struct SendRecorder(pub Arc<Run>);
 
-impl ClientContext for Deliveries {}
+impl ClientContext for SendRecorder {}
 
-impl ProducerContext for Deliveries {
+impl ProducerContext for SendRecorder {
     type DeliveryOpaque = Box<Sent>;
 
     /// Any error may come after an attempt that was written, whatever librdkafka says of its persistence (KAFKA-13574).
     fn delivery(&self, result: &DeliveryResult<'_>, mut sent: Box<Sent>) {
         match result {
-            Ok(record) => (sent.outcome, sent.offset) = (Outcome::Ok, Some(record.offset()).filter(|at| *at >= 0)),
+            Ok(record) => {
+                (sent.outcome, sent.offset) = (OperationOutcome::Ok, Some(record.offset()).filter(|at| *at >= 0))
+            }
             Err((error, _)) => sent.error = Some(error.to_string()),
         }
-        note(&self.0, &sent);
+        record_send(&self.0, &sent);
     }
 }
 
-pub(super) fn note(run: &Run, sent: &Sent) {
+pub(super) fn record_send(run: &Run, sent: &Sent) {
     run.history.record(sent);
-    if sent.outcome == Outcome::Ok {
-        run.board.lock().note_acknowledged(&sent.partition, sent.began_us);
+    if sent.outcome == OperationOutcome::Ok {
+        run.observed.lock().record_acknowledgement(&sent.partition, sent.began_us);
     }
 }
 
 /// A send of the next value that begins now.
-pub fn begin(run: &Run, client: &str, partition: String) -> Sent {
+pub fn begin_send(run: &Run, client: &str, partition: String) -> Sent {
     Sent {
         client: client.to_owned(),
         partition,
         value: run.next_value(),
         began_us: run.history.now(),
-        outcome: Outcome::Unknown,
+        outcome: OperationOutcome::Unknown,
         offset: None,
         error: None,
         via: None,
@@ -56,17 +58,17 @@ pub fn begin(run: &Run, client: &str, partition: String) -> Sent {
 }
 
 /// Writes for as long as the run is under load. After a fatal error a new producer takes over.
-pub fn write(run: &Arc<Run>, name: &str, topic: &Topic) -> Result<()> {
+pub fn write(run: &Arc<Run>, name: &str, topic: &WorkloadTopic) -> Result<()> {
     for life in (1..).take_while(|_| run.is_under_load()) {
         let (client, began_us) = (format!("{name}.{life}"), run.history.now());
-        let producer: BaseProducer<_> = config(run, &client).create_with_context(Deliveries(run.clone()))?;
+        let producer: BaseProducer<_> = config(run, &client).create_with_context(SendRecorder(run.clone()))?;
         while run.is_under_load() && producer.client().fatal_error().is_none() {
             (0..topic.partitions)
-                .for_each(|index| send(&producer, begin(run, &client, topic.partition(index)), topic, index));
+                .for_each(|index| send(&producer, begin_send(run, &client, topic.partition_name(index)), topic, index));
             producer.poll(INTERVAL);
         }
         if let Some((code, why)) = producer.client().fatal_error() {
-            run.history.record(&Fatal { client, began_us, error: format!("{code}: {why}") });
+            run.history.record(&FatalError { client, began_us, error: format!("{code}: {why}") });
         }
         close(run, &producer)?;
     }
@@ -84,7 +86,7 @@ pub fn config(run: &Run, client: &str) -> ClientConfig {
 /// Has every record reported. What is purged is reported like any other error.
 pub fn close<C: ProducerContext>(run: &Run, producer: &BaseProducer<C>) -> Result<()> {
     if producer.client().fatal_error().is_none() {
-        drop(producer.flush(run.setup.patience()));
+        drop(producer.flush(run.setup.recovery_timeout()));
     }
     abandon(run, producer)
 }
@@ -92,13 +94,16 @@ pub fn close<C: ProducerContext>(run: &Run, producer: &BaseProducer<C>) -> Resul
 /// The same without waiting for any to be written.
 pub fn abandon<C: ProducerContext>(run: &Run, producer: &BaseProducer<C>) -> Result<()> {
     producer.purge(PurgeConfig::default().queue().inflight());
-    Ok(producer.flush(run.setup.patience())?)
+    Ok(producer.flush(run.setup.recovery_timeout())?)
 }
 
-pub fn send(producer: &BaseProducer<Deliveries>, sent: Sent, topic: &Topic, index: i32) {
+pub fn send(producer: &BaseProducer<SendRecorder>, sent: Sent, topic: &WorkloadTopic, index: i32) {
     let (run, payload, sent) = (&producer.context().0, sent.value.to_string(), Box::new(sent));
     let record = BaseRecord::<(), _, _>::with_opaque_to(topic.name, sent).partition(index).payload(&payload);
     if let Err((error, record)) = producer.send(record) {
-        note(run, &Sent { outcome: Outcome::Failed, error: Some(error.to_string()), ..*record.delivery_opaque });
+        record_send(
+            run,
+            &Sent { outcome: OperationOutcome::Failed, error: Some(error.to_string()), ..*record.delivery_opaque },
+        );
     }
 }

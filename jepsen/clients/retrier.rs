@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 
 use super::probe::Probe;
 use crate::Node;
-use crate::history::Event;
+use crate::history::HistoryEvent;
 use crate::run::Run;
-use crate::workloads::Topic;
+use crate::workloads::WorkloadTopic;
 
 const INTERVAL: Duration = Duration::from_millis(25);
 
@@ -27,22 +27,22 @@ pub struct Retry {
     pub offset: i64,
 }
 
-impl Event for Retry {
+impl HistoryEvent for Retry {
     const KIND: &str = "retry";
 }
 
-struct Written {
+struct AcknowledgedBatch {
     via: Node,
     value: u64,
     batch: Bytes,
 }
 
-pub fn retry_after_elections(run: &Run, topic: &Topic) -> Result<()> {
-    let mut written = BTreeMap::<i32, Written>::new();
+pub fn retry_after_elections(run: &Run, topic: &WorkloadTopic) -> Result<()> {
+    let mut written = BTreeMap::<i32, AcknowledgedBatch>::new();
     for index in (0..topic.partitions).cycle().take_while(|_| run.is_under_load()) {
         sleep(INTERVAL);
-        let partition = topic.partition(index);
-        let Some(via) = run.board.lock().leader(&partition) else { continue };
+        let partition = topic.partition_name(index);
+        let Some(via) = run.observed.lock().leader(&partition) else { continue };
         let mut probe = Probe::new(run, via, topic);
         if let Some(first) = written.get(&index) {
             if first.via != via
@@ -54,7 +54,7 @@ pub fn retry_after_elections(run: &Run, topic: &Topic) -> Result<()> {
         } else if let Some(id) = probe.new_producer_id()
             && let Some((value, batch)) = probe.write_as(&format!("retrier.{id}"), id, index)?
         {
-            written.insert(index, Written { via, value, batch });
+            written.insert(index, AcknowledgedBatch { via, value, batch });
         }
     }
     Ok(())

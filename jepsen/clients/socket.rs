@@ -13,29 +13,29 @@ use crate::Node;
 use crate::run::Run;
 
 const TIMEOUT: Duration = Duration::from_millis(2500);
-const LARGEST_REPLY: usize = 16 << 20;
+const MAX_RESPONSE_BYTES: usize = 16 << 20;
 
-pub struct Socket {
+pub struct NodeSocket {
     address: SocketAddr,
     stream: Option<TcpStream>,
 }
 
-impl Socket {
+impl NodeSocket {
     pub fn to(run: &Run, node: Node) -> Self {
         Self { address: run.cluster.address(node), stream: None }
     }
 
     /// Connects if need be. A request that cannot even be sent is not worth a line of history.
-    pub fn is_up(&mut self) -> bool {
-        self.stream = self.connection().ok();
+    pub fn try_connect(&mut self) -> bool {
+        self.stream = self.take_connection().ok();
         self.stream.is_some()
     }
 
     /// After an error the request may have been carried out all the same.
     pub fn call<R: Request>(&mut self, request: &R, version: i16) -> Result<R::Response> {
         let header = RequestHeader::default().with_request_api_key(R::KEY).with_request_api_version(version);
-        let (mut stream, mut body) = (self.connection()?, BytesMut::new());
-        header.with_client_id(Some(text("probe"))).encode(&mut body, R::header_version(version))?;
+        let (mut stream, mut body) = (self.take_connection()?, BytesMut::new());
+        header.with_client_id(Some(protocol_string("probe"))).encode(&mut body, R::header_version(version))?;
         request.encode(&mut body, version)?;
         let mut frame = (body.len() as u32).to_be_bytes().to_vec();
         frame.put(body);
@@ -44,7 +44,7 @@ impl Socket {
         let mut size = [0; 4];
         stream.read_exact(&mut size)?;
         let size = u32::from_be_bytes(size) as usize;
-        ensure!(size <= LARGEST_REPLY, "a reply claims to have {size} bytes");
+        ensure!(size <= MAX_RESPONSE_BYTES, "a reply claims to have {size} bytes");
         let mut reply = vec![0; size];
         stream.read_exact(&mut reply)?;
         let mut reply = Bytes::from(reply);
@@ -55,7 +55,7 @@ impl Socket {
     }
 
     /// It is put back only after a whole exchange, so a late reply is never taken for the next one.
-    fn connection(&mut self) -> Result<TcpStream> {
+    fn take_connection(&mut self) -> Result<TcpStream> {
         if let Some(stream) = self.stream.take() {
             return Ok(stream);
         }
@@ -65,6 +65,6 @@ impl Socket {
     }
 }
 
-pub fn text<T: From<StrBytes>>(text: &str) -> T {
+pub fn protocol_string<T: From<StrBytes>>(text: &str) -> T {
     StrBytes::from_string(text.to_owned()).into()
 }

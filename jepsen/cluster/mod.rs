@@ -2,11 +2,11 @@
 //!
 //! Faults overlap, so a node counts those that hold it down, and starts again when the last lets go.
 
+mod fsync_shim;
 pub mod network;
 mod power;
 pub mod segments;
 pub mod settings;
-mod syncs;
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -23,49 +23,49 @@ use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 
+use self::fsync_shim::{FsyncShim, Slowdown};
 use self::network::Network;
-use self::power::Disk;
-use self::segments::Flip;
-use self::syncs::{Shim, Slowdown};
+use self::power::ShadowDisk;
+use self::segments::BitFlip;
 use crate::Node;
-use crate::history::Event;
+use crate::history::HistoryEvent;
 use crate::nemesis::{self, Fault};
-use crate::programs::Program;
-use crate::run::{Plan, wait_until};
-use crate::setup::list;
+use crate::programs::BrokerProgram;
+use crate::run::{RunPlan, wait_until};
+use crate::setup::join;
 
 /// What a JVM exits with after an orderly stop on SIGTERM.
 const STOPPED_BY_SIGTERM: i32 = 143;
 
 pub struct Cluster {
-    program: Program,
+    program: BrokerProgram,
     pub network: Network,
-    hosts: Vec<Host>,
-    flips: Mutex<Vec<Flip>>,
+    hosts: Vec<NodeHost>,
+    bit_flips: Mutex<Vec<BitFlip>>,
     crashes: Mutex<Vec<Crash>>,
 }
 
-struct Host {
+struct NodeHost {
     id: Node,
     address: SocketAddr,
-    settings: PathBuf,
-    data: PathBuf,
+    settings_file: PathBuf,
+    data_dir: PathBuf,
     log: File,
     /// Only in a run that may cut the power, since copying what is synced takes time and memory.
-    disk: Option<Arc<Disk>>,
+    disk: Option<Arc<ShadowDisk>>,
     /// Only in a run that may cut the power or slow a disk.
-    shim: Option<Shim>,
-    state: Mutex<State>,
+    shim: Option<FsyncShim>,
+    state: Mutex<ProcessState>,
 }
 
 #[derive(Default)]
-struct State {
+struct ProcessState {
     process: Option<Child>,
     holds: usize,
     is_stopping: bool,
 }
 
-pub struct Stop {
+pub struct StopResult {
     pub was_running: bool,
     pub is_in_time: bool,
 }
@@ -77,30 +77,44 @@ pub struct Crash {
     pub status: String,
 }
 
-impl Event for Crash {
+impl HistoryEvent for Crash {
     const KIND: &str = "crash";
 }
 
 impl Cluster {
     /// Does not wait for the nodes to be ready.
-    pub fn start(plan: &Plan) -> Result<Self> {
+    pub fn start(plan: &RunPlan) -> Result<Self> {
         let (setup, network) = (&plan.setup, Network::new(plan)?);
         let (listeners, mut hosts) = (network.listeners(setup)?, Vec::new());
         for (id, own) in setup.node_ids().zip(&listeners) {
             let name = format!("node-{id}");
             let (data, settings) = (plan.scratch.join(&name), plan.folder.join(format!("{name}.properties")));
             fs::create_dir(&data)?;
-            fs::write(&settings, settings::file(setup, id, &listeners, &data))?;
+            fs::write(&settings, settings::properties_file(setup, id, &listeners, &data))?;
             let may_cut_power = nemesis::may_cause(setup, Fault::cuts_power);
-            let disk = if may_cut_power { Some(Arc::new(Disk::new(&data)?)) } else { None };
-            let needs_shim = may_cut_power || nemesis::may_cause(setup, Fault::slows_syncs);
-            let shim = if needs_shim { Some(Shim::install(&plan.scratch, &name, disk.clone())?) } else { None };
+            let disk = if may_cut_power { Some(Arc::new(ShadowDisk::new(&data)?)) } else { None };
+            let needs_shim = may_cut_power || nemesis::may_cause(setup, Fault::slows_fsyncs);
+            let shim = if needs_shim { Some(FsyncShim::install(&plan.scratch, &name, disk.clone())?) } else { None };
             let log = File::options().create(true).append(true).open(plan.folder.join(format!("{name}.log")))?;
-            hosts.push(Host { id, address: own.broker, settings, data, log, disk, shim, state: Mutex::default() });
+            hosts.push(NodeHost {
+                id,
+                address: own.broker,
+                settings_file: settings,
+                data_dir: data,
+                log,
+                disk,
+                shim,
+                state: Mutex::default(),
+            });
         }
-        let cluster =
-            Self { program: plan.program.clone(), network, hosts, flips: Mutex::default(), crashes: Mutex::default() };
-        cluster.hosts.iter().try_for_each(|host| cluster.format(host))?;
+        let cluster = Self {
+            program: plan.program.clone(),
+            network,
+            hosts,
+            bit_flips: Mutex::default(),
+            crashes: Mutex::default(),
+        };
+        cluster.hosts.iter().try_for_each(|host| cluster.format_storage(host))?;
         cluster.hosts.iter().try_for_each(|host| cluster.launch(host, &mut host.state.lock()))?;
         Ok(cluster)
     }
@@ -110,7 +124,7 @@ impl Cluster {
     }
 
     pub fn bootstrap(&self) -> String {
-        list(self.hosts.iter().map(|host| host.address), ",")
+        join(self.hosts.iter().map(|host| host.address), ",")
     }
 
     /// Holds the nodes down until [`Self::release`]. Returns how many were running.
@@ -134,7 +148,7 @@ impl Cluster {
     }
 
     /// The same by SIGTERM, and by SIGKILL after `patience`.
-    pub fn stop(&self, node: Node, patience: Duration) -> Result<Stop> {
+    pub fn stop(&self, node: Node, patience: Duration) -> Result<StopResult> {
         let state = &self.host(node).state;
         state.lock().holds += 1;
         state.lock().is_stopping = true;
@@ -143,7 +157,7 @@ impl Cluster {
         let is_in_time = wait_until(patience, has_ended);
         self.kill(&[node])?;
         state.lock().holds -= 1;
-        Ok(Stop { was_running, is_in_time })
+        Ok(StopResult { was_running, is_in_time })
     }
 
     pub fn release(&self, node: Node) -> Result<()> {
@@ -177,7 +191,7 @@ impl Cluster {
             }
         }
         // A node aborts if its syncs cannot be observed, which is not its fault.
-        self.hosts.iter().flat_map(|host| &host.shim).try_for_each(Shim::check)?;
+        self.hosts.iter().flat_map(|host| &host.shim).try_for_each(FsyncShim::check)?;
         Ok(std::mem::take(&mut self.crashes.lock()))
     }
 
@@ -187,13 +201,13 @@ impl Cluster {
         let _turn = host.state.lock();
         let (disk, shim) = host.disk.as_ref().zip(host.shim.as_ref()).context("syncs are not being watched")?;
         shim.check()?;
-        ensure!(disk.has_seen_a_sync(), "node {node} was never seen to sync: it must call libc, linked dynamically");
+        ensure!(disk.has_seen_an_fsync(), "node {node} was never seen to sync: it must call libc, linked dynamically");
         self.network.change_boot_id(node)?;
         disk.lose_power(rng).with_context(|| format!("cannot cut the power of node {node}"))
     }
 
     /// Makes each of a node's syncs take this much longer, also after a restart, until the result is dropped.
-    pub(crate) fn slow_down_syncs(&self, node: Node, delay_ms: u64) -> Result<Slowdown> {
+    pub(crate) fn slow_down_fsyncs(&self, node: Node, delay_ms: u64) -> Result<Slowdown> {
         Ok(self.host(node).shim.as_ref().context("syncs are not being watched")?.slow_down(delay_ms))
     }
 
@@ -201,18 +215,18 @@ impl Cluster {
     pub fn wipe(&self, node: Node) -> Result<()> {
         let host = self.host(node);
         let _turn = host.state.lock();
-        fs::remove_dir_all(&host.data).and_then(|()| fs::create_dir(&host.data))?;
-        self.flips.lock().retain(|flip| flip.node != node);
-        self.format(host)
+        fs::remove_dir_all(&host.data_dir).and_then(|()| fs::create_dir(&host.data_dir))?;
+        self.bit_flips.lock().retain(|flip| flip.node != node);
+        self.format_storage(host)
     }
 
-    fn format(&self, host: &Host) -> Result<()> {
-        self.program.format(&host.settings)?;
-        Ok(host.disk.iter().try_for_each(|disk| disk.take_as_synced())?)
+    fn format_storage(&self, host: &NodeHost) -> Result<()> {
+        self.program.format_storage(&host.settings_file)?;
+        Ok(host.disk.iter().try_for_each(|disk| disk.mark_all_flushed())?)
     }
 
-    fn launch(&self, host: &Host, state: &mut State) -> Result<()> {
-        let mut command = self.network.place(host.id, self.program.node(&host.settings));
+    fn launch(&self, host: &NodeHost, state: &mut ProcessState) -> Result<()> {
+        let mut command = self.network.in_namespace_of(host.id, self.program.node_command(&host.settings_file));
         host.shim.iter().for_each(|shim| shim.preload_into(&mut command));
         writeln!(&host.log, "--- started at {}", jiff::Timestamp::now())?;
         command.stdin(Stdio::null()).stdout(host.log.try_clone()?).stderr(host.log.try_clone()?);
@@ -221,7 +235,7 @@ impl Cluster {
         Ok(())
     }
 
-    fn host(&self, node: Node) -> &Host {
+    fn host(&self, node: Node) -> &NodeHost {
         &self.hosts[node as usize - 1]
     }
 }

@@ -14,11 +14,11 @@ use anyhow::{Context, Result, ensure};
 
 use crate::Node;
 use crate::process::output_of;
-use crate::run::Plan;
-use crate::setup::{Setup, list};
+use crate::run::RunPlan;
+use crate::setup::{Setup, join};
 
 /// `$0` is the file that the node will take for the kernel's boot id.
-const HOLDER: &str = r#"mount --bind "$0" /proc/sys/kernel/random/boot_id; echo; exec sleep infinity"#;
+const HOLDER_SCRIPT: &str = r#"mount --bind "$0" /proc/sys/kernel/random/boot_id; echo; exec sleep infinity"#;
 
 pub struct Network {
     /// One for each node, or none on loopback.
@@ -39,16 +39,16 @@ pub struct Listeners {
 }
 
 /// Which packets vanish.
-pub enum Rule<'a> {
+pub enum DropRule<'a> {
     /// All from the first nodes to the second.
     OneWay(&'a [Node], &'a [Node]),
     /// This percentage of those to and from the nodes, the clients' included.
-    Share(&'a [Node], u8),
+    Percentage(&'a [Node], u8),
 }
 
 /// Rules in force, in an nftables table of their own so that faults can overlap.
 #[must_use]
-pub struct Cut {
+pub struct ActiveRules {
     table: String,
 }
 
@@ -57,9 +57,9 @@ pub fn current_namespace() -> Result<PathBuf> {
 }
 
 impl Network {
-    pub fn new(plan: &Plan) -> Result<Self> {
+    pub fn new(plan: &RunPlan) -> Result<Self> {
         let mut network = Self { namespaces: Vec::new(), tables_made: AtomicUsize::new(0) };
-        let Some(host_network) = &plan.host_network else { return Ok(network) };
+        let Some(host_network) = &plan.host_network_namespace else { return Ok(network) };
         let is_sandboxed = std::process::id() == 1 && current_namespace()? != *host_network;
         ensure!(is_sandboxed, "this is not a sandbox, so its network is left alone");
         fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
@@ -74,7 +74,7 @@ impl Network {
         let mut taken = Vec::new();
         let mut address = |node, usual_port| -> Result<SocketAddr> {
             if !self.namespaces.is_empty() {
-                return Ok((host_of(node), usual_port).into());
+                return Ok((node_ip(node), usual_port).into());
             }
             // Below the ports that the kernel hands out, which a client could be given while its node is down.
             let mut tries = (0..1000).map(|_| TcpListener::bind((Ipv4Addr::LOCALHOST, fastrand::u16(30_001..32_768))));
@@ -88,7 +88,7 @@ impl Network {
     }
 
     /// The process that the result starts is the program itself, and not a parent of it.
-    pub(super) fn place(&self, node: Node, command: Command) -> Command {
+    pub(super) fn in_namespace_of(&self, node: Node, command: Command) -> Command {
         self.namespaces.get(node as usize - 1).map(|namespace| namespace.enter(&command)).unwrap_or(command)
     }
 
@@ -99,16 +99,16 @@ impl Network {
     }
 
     /// The rules take effect all at once.
-    pub fn cut(&self, rules: &[Rule<'_>]) -> Result<Cut> {
+    pub fn drop_packets(&self, rules: &[DropRule<'_>]) -> Result<ActiveRules> {
         ensure!(!self.namespaces.is_empty(), "nothing can be cut on loopback");
-        let set = |nodes: &[Node]| list(nodes.iter().copied().map(host_of), ", ");
+        let set = |nodes: &[Node]| join(nodes.iter().copied().map(node_ip), ", ");
         let (mut arriving, mut leaving) = (String::new(), String::new());
         for rule in rules {
             match *rule {
-                Rule::OneWay(from, to) => {
+                DropRule::OneWay(from, to) => {
                     arriving += &format!("ip saddr {{ {} }} ip daddr {{ {} }} counter drop; ", set(from), set(to))
                 }
-                Rule::Share(nodes, percent) => {
+                DropRule::Percentage(nodes, percent) => {
                     let some = format!("{{ {} }} numgen random mod 100 <= {} counter drop; ", set(nodes), percent - 1);
                     arriving += &format!("ip saddr {some}");
                     leaving += &format!("ip daddr {some}");
@@ -118,13 +118,13 @@ impl Network {
         let table = format!("fault{}", self.tables_made.fetch_add(1, Relaxed));
         let chain = |hook, rules| format!("chain {hook} {{ type filter hook {hook} priority 0; {rules} }};");
         nft(&format!("table ip {table} {{ {} {} }}", chain("prerouting", arriving), chain("postrouting", leaving)))?;
-        Ok(Cut { table })
+        Ok(ActiveRules { table })
     }
 }
 
-impl Cut {
+impl ActiveRules {
     /// Returns how many packets it dropped.
-    pub fn mend(self) -> Result<u64> {
+    pub fn heal(self) -> Result<u64> {
         let listing = nft(&format!("list table ip {}", self.table))?;
         nft(&format!("delete table ip {}", self.table))?;
         Ok(listing.split("packets ").skip(1).filter_map(|rest| rest.split(' ').next()?.parse::<u64>().ok()).sum())
@@ -135,11 +135,14 @@ impl Namespace {
     fn attach(node: Node, boot_id: &Path) -> Result<Self> {
         write_new_id(boot_id)?;
         let mut unshare = Command::new("unshare");
-        let mut holder =
-            unshare.args(["--net", "--mount", "sh", "-ec", HOLDER]).arg(boot_id).stdout(Stdio::piped()).spawn()?;
+        let mut holder = unshare
+            .args(["--net", "--mount", "sh", "-ec", HOLDER_SCRIPT])
+            .arg(boot_id)
+            .stdout(Stdio::piped())
+            .spawn()?;
         let is_ready = holder.stdout.take().is_some_and(|mut output| output.read_exact(&mut [0]).is_ok());
         ensure!(is_ready, "cannot make a namespace for node {node}");
-        let (router, host, holder_id) = (Ipv4Addr::new(10, 0, node as u8, 1), host_of(node), holder.id());
+        let (router, host, holder_id) = (Ipv4Addr::new(10, 0, node as u8, 1), node_ip(node), holder.id());
         let namespace = Self { holder, boot_id: boot_id.to_owned() };
         output_of(&mut script(&[
             format!("ip link add name node{node} type veth peer name uplink netns {holder_id}"),
@@ -162,7 +165,7 @@ impl Namespace {
     }
 }
 
-fn host_of(node: Node) -> Ipv4Addr {
+fn node_ip(node: Node) -> Ipv4Addr {
     Ipv4Addr::new(10, 0, node as u8, 2)
 }
 

@@ -18,23 +18,23 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 const SECTOR: usize = 512;
 
-pub struct Disk {
+pub struct ShadowDisk {
     root: PathBuf,
-    state: Mutex<State>,
+    state: Mutex<ShadowState>,
 }
 
 #[derive(Default)]
-struct State {
+struct ShadowState {
     inodes: BTreeMap<u64, Inode>,
-    syncs_begun: u64,
+    fsyncs_begun: u64,
 }
 
 struct Inode {
     /// While it is open its number is not reused, and a deletion can be undone.
     file: File,
-    synced: Content,
+    flushed: Content,
     /// Which sync that came from. They may end out of order.
-    sync: u64,
+    fsync_number: u64,
 }
 
 #[derive(Clone, PartialEq)]
@@ -48,13 +48,13 @@ enum Content {
 }
 
 /// What a sync will have saved, if it succeeds.
-pub struct PendingSync {
+pub struct PendingFsync {
     inode: u64,
     content: Content,
-    sync: u64,
+    fsync_number: u64,
 }
 
-impl Disk {
+impl ShadowDisk {
     pub fn new(root: &Path) -> io::Result<Self> {
         let most = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
@@ -62,44 +62,44 @@ impl Disk {
     }
 
     /// `None` for a file that is not on this disk.
-    pub fn begin_sync(&self, path: &Path) -> io::Result<Option<PendingSync>> {
+    pub fn begin_fsync(&self, path: &Path) -> io::Result<Option<PendingFsync>> {
         let (file, mut state) = (File::open(path)?, self.state.lock());
         if !fs::read_link(path_of(&file))?.starts_with(&self.root) {
             return Ok(None);
         }
-        state.syncs_begun += 1;
+        state.fsyncs_begun += 1;
         let inode = state.keep_open(file)?;
-        Ok(Some(PendingSync { inode, content: state.current(inode)?, sync: state.syncs_begun }))
+        Ok(Some(PendingFsync { inode, content: state.current_content(inode)?, fsync_number: state.fsyncs_begun }))
     }
 
-    pub fn end_sync(&self, PendingSync { inode, content, sync }: PendingSync) {
-        if let Some(inode) = self.state.lock().inodes.get_mut(&inode).filter(|inode| inode.sync < sync) {
-            (inode.synced, inode.sync) = (content, sync);
+    pub fn end_fsync(&self, PendingFsync { inode, content, fsync_number: sync }: PendingFsync) {
+        if let Some(inode) = self.state.lock().inodes.get_mut(&inode).filter(|inode| inode.fsync_number < sync) {
+            (inode.flushed, inode.fsync_number) = (content, sync);
         }
     }
 
-    pub fn has_seen_a_sync(&self) -> bool {
-        self.state.lock().syncs_begun > 0
+    pub fn has_seen_an_fsync(&self) -> bool {
+        self.state.lock().fsyncs_begun > 0
     }
 
     /// For when the harness itself has laid out the files.
-    pub fn take_as_synced(&self) -> io::Result<()> {
+    pub fn mark_all_flushed(&self) -> io::Result<()> {
         let mut state = self.state.lock();
         state.inodes.clear();
         let mut due = vec![state.keep_open(File::open(&self.root)?)?];
         while let Some(number) = due.pop() {
-            let (content, sync) = (state.current(number)?, state.syncs_begun);
+            let (content, sync) = (state.current_content(number)?, state.fsyncs_begun);
             if let Content::Directory(entries) = &content {
                 due.extend(entries.values());
             }
-            state.inodes.entry(number).and_modify(|inode| (inode.synced, inode.sync) = (content, sync));
+            state.inodes.entry(number).and_modify(|inode| (inode.flushed, inode.fsync_number) = (content, sync));
         }
         Ok(())
     }
 
     /// Makes damage to a file last through a power cut, where that part has been synced.
-    pub fn note_damage(&self, path: &Path, position: usize, byte: u8) -> io::Result<()> {
-        if let Some(Inode { synced: Content::File { bytes, .. }, .. }) =
+    pub fn persist_damage(&self, path: &Path, position: usize, byte: u8) -> io::Result<()> {
+        if let Some(Inode { flushed: Content::File { bytes, .. }, .. }) =
             self.state.lock().inodes.get_mut(&fs::metadata(path)?.ino())
         {
             bytes.get_mut(position).into_iter().for_each(|synced| *synced = byte);
@@ -110,15 +110,15 @@ impl Disk {
     /// Replaces the files of a dead node with what might be left of them. Returns by how many bytes they have shrunk.
     pub fn lose_power(&self, rng: &mut Rng) -> io::Result<u64> {
         let (before, remains) = (size_of_tree(&self.root)?, self.root.with_extension("remains"));
-        self.state.lock().write_remains(fs::metadata(&self.root)?.ino(), &remains, rng)?;
+        self.state.lock().write_surviving_content(fs::metadata(&self.root)?.ino(), &remains, rng)?;
         fs::remove_dir_all(&self.root)?;
         fs::rename(&remains, &self.root)?;
-        self.take_as_synced()?;
+        self.mark_all_flushed()?;
         Ok(before.saturating_sub(size_of_tree(&self.root)?))
     }
 }
 
-impl State {
+impl ShadowState {
     fn keep_open(&mut self, file: File) -> io::Result<u64> {
         let metadata = file.metadata()?;
         let synced = if metadata.is_dir() {
@@ -126,11 +126,11 @@ impl State {
         } else {
             Content::File { bytes: Vec::new(), length: 0 }
         };
-        self.inodes.entry(metadata.ino()).or_insert(Inode { file, synced, sync: 0 });
+        self.inodes.entry(metadata.ino()).or_insert(Inode { file, flushed: synced, fsync_number: 0 });
         Ok(metadata.ino())
     }
 
-    fn current(&mut self, inode: u64) -> io::Result<Content> {
+    fn current_content(&mut self, inode: u64) -> io::Result<Content> {
         let file = &self.inodes[&inode].file;
         if file.metadata()?.is_file() {
             return read_sparse(file);
@@ -138,32 +138,34 @@ impl State {
         // A listing is not atomic, and one that overlaps a rename could miss both names.
         let directory = path_of(file);
         loop {
-            let names = list(&directory)?;
+            let names = list_directory(&directory)?;
             let open = |name: &OsString| Ok((name.clone(), self.keep_open(File::open(directory.join(name))?)?));
             match names.keys().map(open).collect::<io::Result<_>>() {
-                Ok(entries) if list(&directory)? == names => return Ok(Content::Directory(entries)),
+                Ok(entries) if list_directory(&directory)? == names => return Ok(Content::Directory(entries)),
                 Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
                 _ => {}
             }
         }
     }
 
-    fn write_remains(&mut self, inode: u64, path: &Path, rng: &mut Rng) -> io::Result<()> {
-        match remains(self.current(inode)?, self.inodes[&inode].synced.clone(), rng) {
+    fn write_surviving_content(&mut self, inode: u64, path: &Path, rng: &mut Rng) -> io::Result<()> {
+        match surviving_content(self.current_content(inode)?, self.inodes[&inode].flushed.clone(), rng) {
             Content::File { bytes, length } => {
                 let file = File::create_new(path)?;
                 file.write_all_at(&bytes, 0).and_then(|()| file.set_len(length))
             }
             Content::Directory(entries) => {
                 fs::create_dir(path)?;
-                entries.into_iter().try_for_each(|(name, inode)| self.write_remains(inode, &path.join(name), rng))
+                entries
+                    .into_iter()
+                    .try_for_each(|(name, inode)| self.write_surviving_content(inode, &path.join(name), rng))
             }
         }
     }
 }
 
 /// Mostly all that was unsynced is gone. A directory changes as a whole, so that a rename stays atomic.
-fn remains(current: Content, synced: Content, rng: &mut Rng) -> Content {
+fn surviving_content(current: Content, synced: Content, rng: &mut Rng) -> Content {
     match (rng.u8(..10), current, &synced) {
         (0..6, ..) => synced,
         (fate @ 6..9, Content::File { mut bytes, length }, Content::File { bytes: old, length: old_length })
@@ -200,13 +202,13 @@ fn read_sparse(file: &File) -> io::Result<Content> {
 }
 
 /// Nothing, for a directory that has been removed.
-fn list(directory: &Path) -> io::Result<BTreeMap<OsString, u64>> {
+fn list_directory(directory: &Path) -> io::Result<BTreeMap<OsString, u64>> {
     fs::read_dir(directory)?.map(|entry| entry.map(|entry| (entry.file_name(), entry.ino()))).collect()
 }
 
 fn size_of_tree(path: &Path) -> io::Result<u64> {
     if path.is_dir() {
-        list(path)?.keys().map(|name| size_of_tree(&path.join(name))).sum()
+        list_directory(path)?.keys().map(|name| size_of_tree(&path.join(name))).sum()
     } else {
         Ok(fs::metadata(path)?.len())
     }
@@ -228,9 +230,9 @@ mod tests {
             let scratch = tempfile::tempdir().unwrap();
             let root = scratch.path().join("node");
             fs::create_dir(&root).unwrap();
-            let disk = Disk::new(&root).unwrap();
-            disk.take_as_synced().unwrap();
-            script(&root, &|name| disk.end_sync(disk.begin_sync(&root.join(name)).unwrap().unwrap()));
+            let disk = ShadowDisk::new(&root).unwrap();
+            disk.mark_all_flushed().unwrap();
+            script(&root, &|name| disk.end_fsync(disk.begin_fsync(&root.join(name)).unwrap().unwrap()));
             disk.lose_power(&mut Rng::with_seed(seed)).unwrap();
             fs::read_to_string(root.join("a")).ok()
         };
@@ -242,7 +244,7 @@ mod tests {
     }
 
     #[test]
-    fn synced_bytes_stay_and_later_ones_are_dropped_torn_zeroed_or_kept() {
+    fn flushed_bytes_stay_and_later_ones_are_dropped_torn_zeroed_or_kept() {
         let found = outcomes(|root, sync| {
             fs::write(root.join("a"), "12").unwrap();
             ["a", "."].into_iter().for_each(sync);
@@ -252,7 +254,7 @@ mod tests {
     }
 
     #[test]
-    fn a_synced_file_may_lose_its_name() {
+    fn a_flushed_file_may_lose_its_name() {
         let found = outcomes(|root, sync| {
             fs::write(root.join("a"), "1").unwrap();
             sync("a");
@@ -261,7 +263,7 @@ mod tests {
     }
 
     #[test]
-    fn a_rename_is_atomic_and_lasts_once_its_directory_is_synced() {
+    fn a_rename_is_atomic_and_lasts_once_its_directory_is_flushed() {
         for (last_synced, expected) in [("a", some(&["old", "new"])), (".", some(&["new"]))] {
             let found = outcomes(|root, sync| {
                 fs::write(root.join("a"), "old").unwrap();

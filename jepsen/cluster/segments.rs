@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Cluster;
 use crate::Node;
-use crate::history::Event;
+use crate::history::HistoryEvent;
 use crate::run::{Placement, Run, wait_until};
 
 /// A batch begins with its offset, and the length of the rest.
@@ -23,7 +23,7 @@ const MARGIN: usize = 8;
 
 /// What one node holds of a partition at the end.
 #[derive(Serialize, Deserialize)]
-pub struct Replica {
+pub struct ReplicaContents {
     pub partition: String,
     pub node: Node,
     /// Bits that the harness flipped and the node may never have read. They are flipped back before the hashing.
@@ -33,19 +33,19 @@ pub struct Replica {
     pub batches: Vec<(i64, u32)>,
 }
 
-impl Event for Replica {
+impl HistoryEvent for ReplicaContents {
     const KIND: &str = "replica";
 }
 
 /// Damage that its node need not have noticed yet.
-pub(super) struct Flip {
+pub(super) struct BitFlip {
     pub(super) node: Node,
     partition: String,
     segment: PathBuf,
     position: usize,
     mask: u8,
     /// The bytes around it, as damaged.
-    around: Vec<u8>,
+    surrounding_bytes: Vec<u8>,
 }
 
 impl Cluster {
@@ -55,16 +55,23 @@ impl Cluster {
         let _turn = host.state.lock();
         let mut candidates = Vec::new();
         for partition in partitions {
-            let segments = self.segments(node, partition)?.into_iter().filter(|(_, bytes)| !bytes.is_empty());
+            let segments = self.read_segments(node, partition)?.into_iter().filter(|(_, bytes)| !bytes.is_empty());
             candidates.extend(segments.map(|(path, bytes)| (partition.clone(), path, bytes)));
         }
         let Some((partition, segment, mut bytes)) = rng.choice(candidates) else { return Ok(None) };
         let (position, mask) = (rng.usize(..bytes.len()), 1 << rng.u8(..8));
         bytes[position] ^= mask;
         File::options().write(true).open(&segment)?.write_all_at(&[bytes[position]], position as u64)?;
-        host.disk.iter().try_for_each(|disk| disk.note_damage(&segment, position, bytes[position]))?;
+        host.disk.iter().try_for_each(|disk| disk.persist_damage(&segment, position, bytes[position]))?;
         let around = bytes.into_iter().skip(position.saturating_sub(MARGIN)).take(2 * MARGIN).collect();
-        self.flips.lock().push(Flip { node, partition: partition.clone(), segment, position, mask, around });
+        self.bit_flips.lock().push(BitFlip {
+            node,
+            partition: partition.clone(),
+            segment,
+            position,
+            mask,
+            surrounding_bytes: around,
+        });
         Ok(Some(partition))
     }
 
@@ -75,7 +82,7 @@ impl Cluster {
         // The kind is chosen first, or the few files of some kinds would hardly ever be hit among the many segments.
         let mut by_kind = BTreeMap::<_, Vec<_>>::new();
         for partition in partitions {
-            let entries = match fs::read_dir(host.data.join(partition)) {
+            let entries = match fs::read_dir(host.data_dir.join(partition)) {
                 Err(error) if error.kind() == ErrorKind::NotFound => continue,
                 entries => entries?,
             };
@@ -95,13 +102,13 @@ impl Cluster {
     }
 
     /// From now on the node has no excuse for it.
-    pub fn note_damage_was_read(&self, partition: &str) {
-        self.flips.lock().retain(|flip| flip.partition != partition);
+    pub fn mark_damage_read(&self, partition: &str) {
+        self.bit_flips.lock().retain(|flip| flip.partition != partition);
     }
 
-    fn segments(&self, node: Node, partition: &str) -> Result<Vec<(PathBuf, Vec<u8>)>> {
+    fn read_segments(&self, node: Node, partition: &str) -> Result<Vec<(PathBuf, Vec<u8>)>> {
         let read = || {
-            let mut paths = fs::read_dir(self.host(node).data.join(partition))?
+            let mut paths = fs::read_dir(self.host(node).data_dir.join(partition))?
                 .map(|entry| Ok(entry?.path()))
                 .collect::<std::io::Result<Vec<_>>>()?;
             paths.retain(|path| path.extension().is_some_and(|extension| extension == "log"));
@@ -114,23 +121,25 @@ impl Cluster {
         }
     }
 
-    fn replica(&self, node: Node, partition: &str) -> Result<Replica> {
-        let mut replica = Replica { partition: partition.to_owned(), node, unread_flips: 0, batches: Vec::new() };
-        for (path, mut bytes) in self.segments(node, partition)? {
-            for flip in self.flips.lock().iter().rev().filter(|flip| flip.segment == path) {
+    fn read_replica(&self, node: Node, partition: &str) -> Result<ReplicaContents> {
+        let mut replica =
+            ReplicaContents { partition: partition.to_owned(), node, unread_flips: 0, batches: Vec::new() };
+        for (path, mut bytes) in self.read_segments(node, partition)? {
+            for flip in self.bit_flips.lock().iter().rev().filter(|flip| flip.segment == path) {
                 replica.unread_flips += usize::from(flip.undo(&mut bytes));
             }
-            replica.batches.extend(batches(&bytes));
+            replica.batches.extend(hash_batches(&bytes));
         }
         Ok(replica)
     }
 }
 
-impl Flip {
+impl BitFlip {
     /// Returns whether the damage was still there.
     fn undo(&self, bytes: &mut [u8]) -> bool {
-        let is_there =
-            bytes.get(self.position.saturating_sub(MARGIN)..).is_some_and(|rest| rest.starts_with(&self.around));
+        let is_there = bytes
+            .get(self.position.saturating_sub(MARGIN)..)
+            .is_some_and(|rest| rest.starts_with(&self.surrounding_bytes));
         if is_there {
             bytes[self.position] ^= self.mask;
         }
@@ -141,11 +150,12 @@ impl Flip {
 /// Gives followers time for the last batches, and then records what each replica holds, equal or not.
 pub fn record_replicas(run: &Run) -> Result<()> {
     let read = |Placement { partition, replicas }: &Placement| {
-        replicas.iter().map(|node| run.cluster.replica(*node, partition)).collect::<Result<Vec<_>>>()
+        replicas.iter().map(|node| run.cluster.read_replica(*node, partition)).collect::<Result<Vec<_>>>()
     };
-    let are_equal = |replicas: &Vec<Replica>| replicas.iter().all(|replica| replica.batches == replicas[0].batches);
+    let are_equal =
+        |replicas: &Vec<ReplicaContents>| replicas.iter().all(|replica| replica.batches == replicas[0].batches);
     let (placements, mut all) = (run.placements(), Ok(Vec::new()));
-    wait_until(run.setup.patience(), || {
+    wait_until(run.setup.recovery_timeout(), || {
         all = placements.iter().map(read).collect::<Result<Vec<_>>>();
         all.as_ref().map_or(true, |all| all.iter().all(are_equal))
     });
@@ -153,7 +163,7 @@ pub fn record_replicas(run: &Run) -> Result<()> {
     Ok(())
 }
 
-fn batches(mut bytes: &[u8]) -> impl Iterator<Item = (i64, u32)> {
+fn hash_batches(mut bytes: &[u8]) -> impl Iterator<Item = (i64, u32)> {
     fn first_batch(bytes: &[u8]) -> Option<(i64, &[u8])> {
         let (offset, rest) = bytes.split_first_chunk()?;
         let length = u32::from_be_bytes(*rest.first_chunk()?) as usize;

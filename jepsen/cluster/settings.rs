@@ -8,7 +8,7 @@ use super::network::Listeners;
 use crate::Node;
 use crate::setup::Setup;
 
-const OF_EACH_NODE: [&str; 4] = ["node.id", "listeners", "controller.quorum.voters", "log.dirs"];
+const PER_NODE_KEYS: [&str; 4] = ["node.id", "listeners", "controller.quorum.voters", "log.dirs"];
 const WRITE_CACHING: &str = "log.write.caching";
 /// Small segments, and quick groups. A user's settings replace these.
 const TUNING: &str = "log.roll.ms=5000
@@ -20,7 +20,7 @@ group.min.session.timeout.ms=1000
 ";
 
 /// What the harness or the checker relies on.
-fn fixed(setup: &Setup) -> Vec<(&'static str, String)> {
+fn fixed_settings(setup: &Setup) -> Vec<(&'static str, String)> {
     let mut settings = vec![
         ("process.roles", "broker,controller".to_owned()),
         ("controller.listener.names", "CONTROLLER".to_owned()),
@@ -42,15 +42,17 @@ fn fixed(setup: &Setup) -> Vec<(&'static str, String)> {
     settings
 }
 
-pub fn check_additions(setup: &Setup) -> Result<()> {
+pub fn check_user_settings(setup: &Setup) -> Result<()> {
     for setting in &setup.settings {
         ensure!(
             setting.contains('=') && !setting.contains(['\n', '\r']),
             "--set {setting:?} is not one line of the form KEY=VALUE"
         );
         let key = key_of(setting);
-        let mut own =
-            OF_EACH_NODE.into_iter().chain([WRITE_CACHING]).chain(fixed(setup).into_iter().map(|(key, _)| key));
+        let mut own = PER_NODE_KEYS
+            .into_iter()
+            .chain([WRITE_CACHING])
+            .chain(fixed_settings(setup).into_iter().map(|(key, _)| key));
         ensure!(!own.any(|own| own == key), "--set cannot change {key}: the harness sets it from its other flags");
         let deletes_records = ["log.retention.", "log.cleanup."].iter().any(|prefix| key.starts_with(prefix));
         ensure!(!deletes_records, "--set cannot change {key}: the checker expects every record to stay");
@@ -58,7 +60,7 @@ pub fn check_additions(setup: &Setup) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn file(setup: &Setup, node: Node, all: &[Listeners], data: &Path) -> String {
+pub(super) fn properties_file(setup: &Setup, node: Node, all: &[Listeners], data: &Path) -> String {
     let Listeners { broker, controller } = all[node as usize - 1];
     let voters: Vec<_> =
         setup.node_ids().zip(all).map(|(id, listeners)| format!("{id}@{}", listeners.controller)).collect();
@@ -69,7 +71,8 @@ pub(super) fn file(setup: &Setup, node: Node, all: &[Listeners], data: &Path) ->
         data.display().to_string(),
     ];
     let is_replaced = |line: &&str| setup.settings.iter().any(|added| key_of(added) == key_of(line));
-    let lines = OF_EACH_NODE.into_iter().zip(own).chain(fixed(setup)).map(|(key, value)| format!("{key}={value}"));
+    let lines =
+        PER_NODE_KEYS.into_iter().zip(own).chain(fixed_settings(setup)).map(|(key, value)| format!("{key}={value}"));
     let tuning = TUNING.lines().filter(|line| !is_replaced(line)).map(str::to_owned);
     lines.chain(tuning).chain(setup.settings.clone()).map(|line| line + "\n").collect()
 }

@@ -7,9 +7,9 @@ use anyhow::Result;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use super::attack::Attack;
-use super::{chores, disks, links, processes};
-use crate::setup::{Setup, System, list, write_name};
+use super::injection::Injection;
+use super::{admin_operations, disks, network, processes};
+use crate::setup::{Setup, System, join, write_flag_value};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -61,19 +61,19 @@ impl Fault {
         Self::value_variants().iter().copied()
     }
 
-    pub(super) fn strike(self, attack: Attack<'_>) -> Result<()> {
+    pub(super) fn inject(self, attack: Injection<'_>) -> Result<()> {
         let strike = match self {
             Self::Kill => processes::kill,
             Self::KillAll => processes::kill_all,
             Self::KillIsr => processes::kill_isr,
             Self::Pause => processes::pause,
             Self::RollingRestart => processes::rolling_restart,
-            Self::Isolate => links::isolate,
-            Self::Split => links::split,
-            Self::Bridge => links::bridge,
-            Self::OneWay => links::one_way,
-            Self::Flapping => links::flapping,
-            Self::PacketLoss => links::packet_loss,
+            Self::Isolate => network::isolate,
+            Self::Split => network::split,
+            Self::Bridge => network::bridge,
+            Self::OneWay => network::one_way,
+            Self::Flapping => network::flapping,
+            Self::PacketLoss => network::packet_loss,
             Self::PowerLoss => disks::power_loss,
             Self::PowerLossAll => disks::power_loss_all,
             Self::Wipe => disks::wipe,
@@ -81,8 +81,8 @@ impl Fault {
             Self::LoseFile => disks::lose_file,
             Self::SlowDisk => disks::slow_disk,
             Self::SlowDiskAll => disks::slow_disk_all,
-            Self::Reassign => chores::reassign,
-            Self::Reseat => chores::reseat,
+            Self::Reassign => admin_operations::reassign,
+            Self::Reseat => admin_operations::reseat,
         };
         strike(attack)
     }
@@ -91,7 +91,7 @@ impl Fault {
         matches!(self, Self::PowerLoss | Self::PowerLossAll)
     }
 
-    pub fn slows_syncs(self) -> bool {
+    pub fn slows_fsyncs(self) -> bool {
         matches!(self, Self::SlowDisk | Self::SlowDiskAll)
     }
 
@@ -109,7 +109,7 @@ impl Fault {
     }
 
     /// Why these cannot make up a round.
-    pub fn obstacle(round: &[Self], setup: &Setup) -> Option<String> {
+    pub fn why_impossible(round: &[Self], setup: &Setup) -> Option<String> {
         let count = |fault| round.iter().filter(|each| **each == fault).count();
         if let Some(fault) = round.iter().find(|fault| setup.loopback && fault.needs_namespaces()) {
             Some(format!("the fault {fault} needs namespaces, which --loopback does without"))
@@ -126,12 +126,12 @@ impl Fault {
 
     /// Whether a node that it hits may lose records that were acknowledged.
     pub fn loses_data(self, setup: &Setup) -> bool {
-        self == Self::Wipe || self.damages_a_replica() || self.cuts_power() && !setup.syncs_before_acknowledging()
+        self == Self::Wipe || self.damages_a_replica() || self.cuts_power() && !setup.flushes_before_acknowledging()
     }
 
     /// Whether even by itself it is more than the system promises to survive. Kafka does not repair a replica.
     pub fn exceeds_promise(self, setup: &Setup) -> bool {
-        self == Self::PowerLossAll && !setup.syncs_before_acknowledging()
+        self == Self::PowerLossAll && !setup.flushes_before_acknowledging()
             || self.damages_a_replica() && setup.system == System::Kafka
     }
 }
@@ -181,7 +181,7 @@ impl FromStr for Combination {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let unknown = |name| {
-            format!("{name:?} is no fault; there are {}, and mixed by itself", list(Fault::value_variants(), ", "))
+            format!("{name:?} is no fault; there are {}, and mixed by itself", join(Fault::value_variants(), ", "))
         };
         let faults = text.split('+').map(|name| Fault::from_str(name, false).map_err(|_| unknown(name)));
         if text == "mixed" { Ok(Self::Mixed) } else { faults.collect::<Result<_, _>>().map(Self::Of) }
@@ -205,7 +205,7 @@ impl From<Combination> for String {
 impl fmt::Display for Combination {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Of(faults) => formatter.pad(&list(faults, "+")),
+            Self::Of(faults) => formatter.pad(&join(faults, "+")),
             Self::Mixed => formatter.pad("mixed"),
         }
     }
@@ -213,12 +213,12 @@ impl fmt::Display for Combination {
 
 impl fmt::Display for Fault {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write_name(self, formatter)
+        write_flag_value(self, formatter)
     }
 }
 
 impl fmt::Display for Target {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write_name(self, formatter)
+        write_flag_value(self, formatter)
     }
 }

@@ -5,60 +5,60 @@ use std::ops::Range;
 use anyhow::Result;
 use fastrand::Rng;
 
-use super::attack::Attack;
+use super::injection::Injection;
 use super::processes::while_down;
 use crate::Node;
-use crate::clients::{Reading, admin, consumer};
+use crate::clients::{ReadMode, admin, consumer};
 use crate::cluster::Cluster;
-use crate::cluster::network::Rule;
+use crate::cluster::network::DropRule;
 use crate::run::wait_until;
 
 /// A write can wait for three syncs in a row, and the clients here give up on a request after 1.5 s.
-const BEARABLE_SYNC_MS: Range<u64> = 100..450;
-const VERY_SLOW_SYNC_MS: Range<u64> = 450..2000;
+const TOLERABLE_FSYNC_DELAY_MS: Range<u64> = 100..450;
+const VERY_SLOW_FSYNC_DELAY_MS: Range<u64> = 450..2000;
 
-pub fn power_loss(attack: Attack<'_>) -> Result<()> {
+pub fn power_loss(attack: Injection<'_>) -> Result<()> {
     cut_power(attack, 1)
 }
 
-pub fn power_loss_all(attack: Attack<'_>) -> Result<()> {
-    let count = attack.order.len();
+pub fn power_loss_all(attack: Injection<'_>) -> Result<()> {
+    let count = attack.node_order.len();
     cut_power(attack, count)
 }
 
-fn cut_power(mut attack: Attack<'_>, count: usize) -> Result<()> {
-    let (cluster, (victims, _)) = (&attack.run.cluster, attack.sides(count));
+fn cut_power(mut attack: Injection<'_>, count: usize) -> Result<()> {
+    let (cluster, (victims, _)) = (&attack.run.cluster, attack.split_nodes(count));
     // A machine with no power closes no connection and refuses none.
-    let silence = cluster.network.cut(&[Rule::Share(&victims, 100)])?;
+    let silence = cluster.network.drop_packets(&[DropRule::Percentage(&victims, 100)])?;
     let killed = cluster.kill(&victims)?;
     attack.begin(&victims);
     let lost_bytes = victims.iter().map(|node| cluster.lose_power(*node, &mut attack.rng)).sum::<Result<u64>>()?;
     attack.hold();
     // Where every write is synced, a cut that finds nothing to drop has still tested that.
-    attack.end(if attack.run.setup.syncs_before_acknowledging() { killed + lost_bytes } else { lost_bytes });
-    silence.mend()?;
+    attack.end(if attack.run.setup.flushes_before_acknowledging() { killed + lost_bytes } else { lost_bytes });
+    silence.heal()?;
     victims.into_iter().try_for_each(|node| cluster.release(node))
 }
 
-pub fn wipe(mut attack: Attack<'_>) -> Result<()> {
+pub fn wipe(mut attack: Injection<'_>) -> Result<()> {
     while_down(&mut attack, 1, |attack, _| attack.run.cluster.wipe(attack.victim()).map(|()| 1))
 }
 
-pub fn slow_disk(attack: Attack<'_>) -> Result<()> {
+pub fn slow_disk(attack: Injection<'_>) -> Result<()> {
     slow_down(attack, 1)
 }
 
-pub fn slow_disk_all(attack: Attack<'_>) -> Result<()> {
-    let count = attack.order.len();
+pub fn slow_disk_all(attack: Injection<'_>) -> Result<()> {
+    let count = attack.node_order.len();
     slow_down(attack, count)
 }
 
-fn slow_down(mut attack: Attack<'_>, count: usize) -> Result<()> {
+fn slow_down(mut attack: Injection<'_>, count: usize) -> Result<()> {
     let cluster = &attack.run.cluster;
-    let (victims, _) = attack.sides(count);
+    let (victims, _) = attack.split_nodes(count);
     let is_bearable = attack.rng.bool();
-    let delay_ms = attack.rng.u64(if is_bearable { BEARABLE_SYNC_MS } else { VERY_SLOW_SYNC_MS });
-    let slowdowns = victims.iter().map(|&node| cluster.slow_down_syncs(node, delay_ms)).collect::<Result<Vec<_>>>()?;
+    let delay_ms = attack.rng.u64(if is_bearable { TOLERABLE_FSYNC_DELAY_MS } else { VERY_SLOW_FSYNC_DELAY_MS });
+    let slowdowns = victims.iter().map(|&node| cluster.slow_down_fsyncs(node, delay_ms)).collect::<Result<Vec<_>>>()?;
     attack.begin(&victims);
     if is_bearable {
         // A slow node is not a dead one, so the cluster must go on serving with or without it.
@@ -66,15 +66,15 @@ fn slow_down(mut attack: Attack<'_>, count: usize) -> Result<()> {
     } else {
         attack.wait(3000..6000);
     }
-    attack.end(slowdowns.iter().map(|slowdown| slowdown.delayed_syncs()).sum());
+    attack.end(slowdowns.iter().map(|slowdown| slowdown.delayed_fsyncs()).sum());
     Ok(())
 }
 
-pub fn corrupt(attack: Attack<'_>) -> Result<()> {
+pub fn corrupt(attack: Injection<'_>) -> Result<()> {
     damage_and_read(attack, Cluster::corrupt)
 }
 
-pub fn lose_file(attack: Attack<'_>) -> Result<()> {
+pub fn lose_file(attack: Injection<'_>) -> Result<()> {
     damage_and_read(attack, Cluster::lose_file)
 }
 
@@ -82,7 +82,7 @@ pub fn lose_file(attack: Attack<'_>) -> Result<()> {
 type Damage = fn(&Cluster, Node, &[String], &mut Rng) -> Result<Option<String>>;
 
 /// Only a leader is read from, so this damages a partition that the victim can afterwards be given to lead.
-fn damage_and_read(mut attack: Attack<'_>, damage: Damage) -> Result<()> {
+fn damage_and_read(mut attack: Injection<'_>, damage: Damage) -> Result<()> {
     let (run, victim) = (attack.run, attack.victim());
     let preferring = run.placements().into_iter().filter(|placement| placement.replicas.first() == Some(&victim));
     let candidates = Vec::from_iter(preferring.map(|placement| placement.partition));
@@ -94,22 +94,22 @@ fn damage_and_read(mut attack: Attack<'_>, damage: Damage) -> Result<()> {
     let Some((topic, index)) = damaged.as_ref().and_then(|partition| run.setup.find_partition(partition)) else {
         return Ok(());
     };
-    let partition = topic.partition(index);
-    let leads = || run.board.lock().leader(&partition) == Some(victim);
-    let is_elected = run.settles_within(run.setup.patience())
+    let partition = topic.partition_name(index);
+    let leads = || run.observed.lock().leader(&partition) == Some(victim);
+    let is_elected = run.settles_within(run.setup.recovery_timeout())
         && admin::elect_preferred(run, topic, index)
-        && wait_until(run.setup.patience(), leads);
+        && wait_until(run.setup.recovery_timeout(), leads);
     if is_elected
         && consumer::read_to_end(
             run,
             &format!("inspector.{}", run.next_value()),
             topic,
             index..index + 1,
-            Reading::Assigned,
+            ReadMode::Assigned,
         )?
         && attack.is_alone
     {
-        run.cluster.note_damage_was_read(&partition);
+        run.cluster.mark_damage_read(&partition);
     }
     Ok(())
 }

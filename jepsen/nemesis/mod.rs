@@ -1,10 +1,10 @@
 //! The nemesis works in rounds: it causes one fault or several at once, ends them, and waits for the cluster to settle.
 
-mod attack;
+mod admin_operations;
 mod catalogue;
-mod chores;
 mod disks;
-mod links;
+mod injection;
+mod network;
 mod processes;
 
 use std::thread;
@@ -14,11 +14,11 @@ use anyhow::{Result, anyhow};
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 
-use self::attack::Attack;
 pub use self::catalogue::{Combination, Fault, Target};
+use self::injection::Injection;
 use crate::Node;
-use crate::checker::{Case, judge};
-use crate::history::{Event, Micros};
+use crate::checker::{ParsedHistory, check_history};
+use crate::history::{HistoryEvent, Micros};
 use crate::run::{Run, wait_until};
 use crate::setup::Setup;
 
@@ -27,7 +27,7 @@ const MIXED_ROUNDS: usize = 5;
 
 /// One fault, recorded when it is over.
 #[derive(Serialize, Deserialize)]
-pub struct Blow {
+pub struct InjectedFault {
     pub fault: Fault,
     pub target: Target,
     pub nodes: Vec<Node>,
@@ -44,26 +44,28 @@ pub struct Blow {
     pub majority: Vec<Node>,
 }
 
-impl Event for Blow {
+impl HistoryEvent for InjectedFault {
     const KIND: &str = "fault";
 }
 
 /// The end of a round.
 #[derive(Serialize, Deserialize)]
-pub struct Settled {
+pub struct RoundEnd {
     /// What was still wrong, if the nemesis gave up waiting.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub complaint: Option<String>,
 }
 
-impl Event for Settled {
+impl HistoryEvent for RoundEnd {
     const KIND: &str = "settled";
 }
 
-pub(crate) fn attack(run: &Run) -> Result<()> {
+pub(crate) fn run_rounds(run: &Run) -> Result<()> {
     let (deadline, mut deck) = (Instant::now() + Duration::from_secs(run.setup.seconds), Vec::new());
     let mut rng = Rng::with_seed(run.setup.seed.into());
-    while Instant::now() < deadline || (deadline.elapsed() < 4 * run.setup.patience() && proves_too_little(run)?) {
+    while Instant::now() < deadline
+        || (deadline.elapsed() < 4 * run.setup.recovery_timeout() && proves_too_little(run)?)
+    {
         if deck.is_empty() {
             deck = rounds(&run.setup);
             rng.shuffle(&mut deck);
@@ -72,17 +74,17 @@ pub(crate) fn attack(run: &Run) -> Result<()> {
             Some(Combination::Of(faults)) => faults,
             _ => random_pair(&run.setup, &mut rng),
         };
-        strike(run, &faults, &mut rng)?;
-        let complaint = run.why_unsettled_after(4 * run.setup.patience());
-        run.history.record(&Settled { complaint: complaint.clone() });
+        inject_faults(run, &faults, &mut rng)?;
+        let complaint = run.why_unsettled_after(4 * run.setup.recovery_timeout());
+        run.history.record(&RoundEnd { complaint: complaint.clone() });
         run.history.flush()?;
         if let Some(complaint) = complaint {
-            run.say(&format!("the cluster does not recover: {complaint}"));
+            run.print_progress(&format!("the cluster does not recover: {complaint}"));
             break;
         }
         // A group may need a session timeout to form again, and would otherwise never get to commit between faults.
         let settled = run.history.now();
-        wait_until(run.setup.patience(), || run.board.lock().is_at_work_since(settled));
+        wait_until(run.setup.recovery_timeout(), || run.observed.lock().all_acknowledged_since(settled));
         thread::sleep(Duration::from_millis(rng.u64(200..800)));
     }
     Ok(())
@@ -90,23 +92,23 @@ pub(crate) fn attack(run: &Run) -> Result<()> {
 
 /// How much gets done in a given time depends on the machine, and the verdict should not.
 fn proves_too_little(run: &Run) -> Result<bool> {
-    Ok(judge(&Case::new(run.history.so_far()?)?)?.needs_more_rounds)
+    Ok(check_history(&ParsedHistory::new(run.history.read_so_far()?)?)?.needs_more_rounds)
 }
 
 pub(crate) fn may_cause(setup: &Setup, is_meant: fn(Fault) -> bool) -> bool {
     rounds(setup).into_iter().any(|round| match round {
         Combination::Of(faults) => faults.into_iter().any(is_meant),
-        Combination::Mixed => tolerable(setup).any(is_meant),
+        Combination::Mixed => tolerable_faults(setup).any(is_meant),
     })
 }
 
-fn strike(run: &Run, faults: &[Fault], rng: &mut Rng) -> Result<()> {
+fn inject_faults(run: &Run, faults: &[Fault], rng: &mut Rng) -> Result<()> {
     thread::scope(|scope| {
         let mut attacks = Vec::new();
         for &fault in faults {
             // The next is aimed when it begins, often at a successor that has only just been elected.
             let (own, pause) = (rng.fork(), Duration::from_millis(rng.u64(..1500)));
-            attacks.push(scope.spawn(move || fault.strike(Attack::aim(run, fault, faults.len() == 1, own))));
+            attacks.push(scope.spawn(move || fault.inject(Injection::aim(run, fault, faults.len() == 1, own))));
             if attacks.len() < faults.len() {
                 thread::sleep(pause);
             }
@@ -119,19 +121,23 @@ fn rounds(setup: &Setup) -> Vec<Combination> {
     if !setup.faults.is_empty() {
         return setup.faults.clone();
     }
-    tolerable(setup).map(|fault| Combination::Of(vec![fault])).chain(vec![Combination::Mixed; MIXED_ROUNDS]).collect()
+    tolerable_faults(setup)
+        .map(|fault| Combination::Of(vec![fault]))
+        .chain(vec![Combination::Mixed; MIXED_ROUNDS])
+        .collect()
 }
 
 /// The faults that can be caused here, and that the system promises to survive as it is set up.
-fn tolerable(setup: &Setup) -> impl Iterator<Item = Fault> {
-    let is_possible = |fault: &Fault| Fault::obstacle(&[*fault], setup).is_none();
+fn tolerable_faults(setup: &Setup) -> impl Iterator<Item = Fault> {
+    let is_possible = |fault: &Fault| Fault::why_impossible(&[*fault], setup).is_none();
     Fault::all().filter(is_possible).filter(|fault| !fault.exceeds_promise(setup))
 }
 
 fn random_pair(setup: &Setup, rng: &mut Rng) -> Vec<Fault> {
-    let pairs = tolerable(setup).flat_map(|first| tolerable(setup).map(move |second| vec![first, second]));
+    let pairs =
+        tolerable_faults(setup).flat_map(|first| tolerable_faults(setup).map(move |second| vec![first, second]));
     let is_tolerable =
         |pair: &Vec<Fault>| pair.iter().filter(|fault| fault.loses_data(setup)).count() < setup.min_isr();
-    rng.choice(Vec::from_iter(pairs.filter(is_tolerable).filter(|pair| Fault::obstacle(pair, setup).is_none())))
+    rng.choice(Vec::from_iter(pairs.filter(is_tolerable).filter(|pair| Fault::why_impossible(pair, setup).is_none())))
         .unwrap_or_default()
 }

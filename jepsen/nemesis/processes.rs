@@ -5,31 +5,31 @@ use std::time::Duration;
 use anyhow::Result;
 use rustix::process::Signal;
 
-use super::attack::Attack;
+use super::injection::Injection;
 use crate::cluster::Crash;
 use crate::run::wait_until;
 
 /// Beside another fault. A node that is cut off cannot hand anything over, and Kafka would go on trying for minutes.
-const TIME_TO_STOP: Duration = Duration::from_secs(10);
+const OVERLAPPING_STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub fn kill(mut attack: Attack<'_>) -> Result<()> {
+pub fn kill(mut attack: Injection<'_>) -> Result<()> {
     while_down(&mut attack, 1, |_, killed| Ok(killed))
 }
 
-pub fn kill_all(mut attack: Attack<'_>) -> Result<()> {
-    let count = attack.order.len();
+pub fn kill_all(mut attack: Injection<'_>) -> Result<()> {
+    let count = attack.node_order.len();
     while_down(&mut attack, count, |_, killed| Ok(killed))
 }
 
 /// Kills the first `count` nodes, does `harm`, and later starts them again. `harm` is told how many were running, and
 /// returns the hits.
 pub fn while_down(
-    attack: &mut Attack<'_>,
+    attack: &mut Injection<'_>,
     count: usize,
-    harm: impl FnOnce(&mut Attack<'_>, u64) -> Result<u64>,
+    harm: impl FnOnce(&mut Injection<'_>, u64) -> Result<u64>,
 ) -> Result<()> {
     let cluster = &attack.run.cluster;
-    let (victims, _) = attack.sides(count);
+    let (victims, _) = attack.split_nodes(count);
     let killed = cluster.kill(&victims)?;
     attack.begin(&victims);
     let hits = harm(attack, killed)?;
@@ -39,22 +39,22 @@ pub fn while_down(
 }
 
 /// Leaves only a replica that lacks acknowledged records. Unless unclean elections are allowed, it must not lead.
-pub fn kill_isr(mut attack: Attack<'_>) -> Result<()> {
+pub fn kill_isr(mut attack: Injection<'_>) -> Result<()> {
     let (run, partition) = (attack.run, attack.partition.clone());
     let seen = || {
-        let board = run.board.lock();
+        let board = run.observed.lock();
         board
             .partition(board.leader(&partition)?, &partition)
             .map(|seen| (seen.leader, seen.replicas.clone(), seen.in_sync.clone()))
     };
     let (leader, replicas, _) = seen().unwrap_or_default();
-    let Some(&laggard) = attack.order.iter().rev().find(|node| replicas.contains(node) && leader != Some(**node))
+    let Some(&laggard) = attack.node_order.iter().rev().find(|node| replicas.contains(node) && leader != Some(**node))
     else {
         return kill(attack);
     };
     let mut hits = run.cluster.kill(&[laggard])?;
     attack.begin(&replicas);
-    let patience = if attack.is_alone { run.setup.patience() } else { Duration::from_secs(2) };
+    let patience = if attack.is_alone { run.setup.recovery_timeout() } else { Duration::from_secs(2) };
     wait_until(patience, || seen().is_some_and(|(.., in_sync)| !in_sync.contains(&laggard)));
     attack.wait(500..1500);
 
@@ -62,14 +62,14 @@ pub fn kill_isr(mut attack: Attack<'_>) -> Result<()> {
     hits += run.cluster.kill(&complete)?;
     run.cluster.release(laggard)?;
     if run.setup.unclean && 2 * complete.len() < run.setup.nodes {
-        wait_until(patience, || run.board.lock().leader(&partition) == Some(laggard));
+        wait_until(patience, || run.observed.lock().leader(&partition) == Some(laggard));
     }
     attack.wait(1500..3000);
     attack.end(hits);
     complete.into_iter().try_for_each(|node| run.cluster.release(node))
 }
 
-pub fn pause(mut attack: Attack<'_>) -> Result<()> {
+pub fn pause(mut attack: Injection<'_>) -> Result<()> {
     let (cluster, victim) = (&attack.run.cluster, attack.victim());
     let was_running = cluster.signal(victim, Signal::STOP)?;
     attack.begin(&[victim]);
@@ -78,12 +78,14 @@ pub fn pause(mut attack: Attack<'_>) -> Result<()> {
     cluster.signal(victim, Signal::CONT).map(drop)
 }
 
-pub fn rolling_restart(mut attack: Attack<'_>) -> Result<()> {
-    let (run, order) = (attack.run, attack.order.clone());
+pub fn rolling_restart(mut attack: Injection<'_>) -> Result<()> {
+    let (run, order) = (attack.run, attack.node_order.clone());
     attack.begin(&order);
     let mut hits = 0;
     for &node in &order {
-        let stop = run.cluster.stop(node, if attack.is_alone { run.setup.patience() } else { TIME_TO_STOP })?;
+        let stop = run
+            .cluster
+            .stop(node, if attack.is_alone { run.setup.recovery_timeout() } else { OVERLAPPING_STOP_TIMEOUT })?;
         hits += u64::from(stop.was_running);
         if attack.is_alone && !stop.is_in_time {
             run.history.record(&Crash { node, status: "SIGKILL, since SIGTERM did not stop it".to_owned() });
@@ -91,7 +93,7 @@ pub fn rolling_restart(mut attack: Attack<'_>) -> Result<()> {
         run.cluster.release(node)?;
         // As an operator would, unless another fault is there to keep it from settling.
         if attack.is_alone {
-            run.settles_within(run.setup.patience());
+            run.settles_within(run.setup.recovery_timeout());
         }
         attack.wait(100..600);
     }

@@ -5,12 +5,12 @@ use std::fmt;
 
 use comfy_table::{CellAlignment, Table, presets};
 
-use crate::checker::Case;
-use crate::history::{Entry, Micros, seconds};
-use crate::nemesis::{Blow, Fault};
+use crate::checker::ParsedHistory;
+use crate::history::{HistoryEntry, Micros, seconds};
+use crate::nemesis::{Fault, InjectedFault};
 
-pub struct Cost<'a> {
-    pub blow: &'a Entry<Blow>,
+pub struct FaultCost<'a> {
+    pub injected: &'a HistoryEntry<InjectedFault>,
     /// Whether its round had no other fault.
     pub is_alone: bool,
     /// The writes that were acknowledged while it lasted.
@@ -20,23 +20,23 @@ pub struct Cost<'a> {
     pub longest_gap: Option<Micros>,
 }
 
-pub fn costs(case: &Case) -> Vec<Cost<'_>> {
+pub fn fault_costs(case: &ParsedHistory) -> Vec<FaultCost<'_>> {
     let mut times = BTreeMap::<&String, Vec<Micros>>::new();
     for sent in case.acknowledged().filter(|sent| sent.via.is_none()) {
         times.entry(&sent.partition).or_default().push(sent.at);
     }
-    let cost = |blow| -> Cost<'_> {
-        let blow: &Entry<Blow> = blow;
+    let cost = |blow| -> FaultCost<'_> {
+        let blow: &HistoryEntry<InjectedFault> = blow;
         let settled = case.settled_after(blow.began_us);
         let next_round =
-            case.blows.iter().map(|next| next.began_us).find(|began| settled.is_some_and(|at| *began > at));
+            case.faults.iter().map(|next| next.began_us).find(|began| settled.is_some_and(|at| *began > at));
         let side = if blow.majority.is_empty() { Vec::from_iter(case.setup.node_ids()) } else { blow.majority.clone() };
         let pairs =
             case.servable_by(&side).filter_map(|partition| times.get(partition)).flat_map(|times| times.windows(2));
         let gaps = pairs.filter(|pair| pair[1] > blow.began_us && next_round.is_none_or(|next| pair[0] < next));
-        Cost {
-            blow,
-            is_alone: case.blows.iter().filter(|other| case.share_a_round(blow, other)).count() == 1,
+        FaultCost {
+            injected: blow,
+            is_alone: case.faults.iter().filter(|other| case.share_a_round(blow, other)).count() == 1,
             acknowledged: times.values().flatten().filter(|at| (blow.began_us..blow.ended_us).contains(at)).count(),
             // A gap that runs on into the next round is that round's to answer for.
             longest_gap: gaps
@@ -44,7 +44,7 @@ pub fn costs(case: &Case) -> Vec<Cost<'_>> {
                 .max(),
         }
     };
-    case.blows.iter().map(cost).collect()
+    case.faults.iter().map(cost).collect()
 }
 
 /// The longest gaps of the faults that came alone, over many runs.
@@ -52,8 +52,9 @@ pub fn costs(case: &Case) -> Vec<Cost<'_>> {
 pub struct Availability(BTreeMap<(Fault, String), Vec<Micros>>);
 
 impl Availability {
-    pub fn add(&mut self, case: &Case) {
-        for Cost { blow, longest_gap, .. } in costs(case).into_iter().filter(|cost| cost.is_alone) {
+    pub fn add(&mut self, case: &ParsedHistory) {
+        for FaultCost { injected: blow, longest_gap, .. } in fault_costs(case).into_iter().filter(|cost| cost.is_alone)
+        {
             let gaps = self.0.entry((blow.fault, case.setup.system.to_string())).or_default();
             gaps.extend(longest_gap);
             gaps.sort();

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use maud::{Markup, html};
 
-use crate::checker::Case;
-use crate::history::{Micros, Outcome, seconds};
-use crate::setup::list;
-use crate::watch::{CONTROLLER, COORDINATOR};
+use crate::checker::ParsedHistory;
+use crate::history::{Micros, OperationOutcome, seconds};
+use crate::observer::{CONTROLLER, COORDINATOR};
+use crate::setup::join;
 
 const WIDTH: f64 = 1100.0;
 /// Room for labels: left of the plot, above it and below it.
@@ -15,30 +15,35 @@ const LEFT: f64 = 84.0;
 const TOP: f64 = 84.0;
 const BOTTOM: f64 = 24.0;
 const PLOT_HEIGHT: f64 = 170.0;
-const LANE_HEIGHT: f64 = 18.0;
+const ROW_HEIGHT: f64 = 18.0;
 const COLUMNS: u64 = 340;
 /// The latency axis, in powers of ten of a millisecond.
 const DECADES: [&str; 6] = ["1 ms", "10 ms", "100 ms", "1 s", "10 s", "100 s"];
 
 pub struct Charts<'a> {
-    case: &'a Case,
+    parsed: &'a ParsedHistory,
     start: Micros,
     end: Micros,
 }
 
 impl<'a> Charts<'a> {
     /// From the first send or fault to the last.
-    pub fn new(case: &'a Case) -> Self {
-        let times =
-            || case.sends.iter().map(|sent| sent.at).chain(case.blows.iter().flat_map(|blow| [blow.began_us, blow.at]));
+    pub fn new(case: &'a ParsedHistory) -> Self {
+        let times = || {
+            case.sends.iter().map(|sent| sent.at).chain(case.faults.iter().flat_map(|blow| [blow.began_us, blow.at]))
+        };
         let start = times().min().unwrap_or(0);
-        Self { case, start, end: times().max().unwrap_or(0).min(case.history.end()).max(start + 1_000_000) }
+        Self {
+            parsed: case,
+            start,
+            end: times().max().unwrap_or(0).min(case.history.end_time()).max(start + 1_000_000),
+        }
     }
 
     pub fn throughput(&self) -> Markup {
         let mut counts = BTreeMap::<u64, [u32; 2]>::new();
-        for sent in &self.case.sends {
-            counts.entry(self.column(sent.at)).or_default()[usize::from(sent.outcome != Outcome::Ok)] += 1;
+        for sent in &self.parsed.sends {
+            counts.entry(self.column(sent.at)).or_default()[usize::from(sent.outcome != OperationOutcome::Ok)] += 1;
         }
         let rate = |count: u32| f64::from(count) / seconds(self.column_time());
         // The backlog that follows a stall would flatten everything else.
@@ -62,7 +67,7 @@ impl<'a> Charts<'a> {
 
     pub fn latency(&self) -> Markup {
         let mut latencies = BTreeMap::<u64, Vec<Micros>>::new();
-        for sent in self.case.acknowledged().filter(|sent| sent.via.is_none()) {
+        for sent in self.parsed.acknowledged().filter(|sent| sent.via.is_none()) {
             latencies.entry(self.column(sent.began_us)).or_default().push(sent.at.saturating_sub(sent.began_us));
         }
         latencies.values_mut().for_each(|column| column.sort());
@@ -85,17 +90,18 @@ impl<'a> Charts<'a> {
     }
 
     pub fn leaders(&self) -> Markup {
-        let mut roles = Vec::from_iter(BTreeSet::from_iter(self.case.leaders.iter().map(|change| change.of.as_str())));
+        let mut roles =
+            Vec::from_iter(BTreeSet::from_iter(self.parsed.leader_changes.iter().map(|change| change.of.as_str())));
         roles.sort_by_key(|role| *role != CONTROLLER);
-        self.frame("Who led when", LANE_HEIGHT * roles.len() as f64, html! {
+        self.frame("Who led when", ROW_HEIGHT * roles.len() as f64, html! {
             @for (lane, role) in roles.iter().enumerate() {
-                @let y = LANE_HEIGHT * lane as f64;
-                @let changes = Vec::from_iter(self.case.leaders.iter().filter(|change| change.of == *role));
+                @let y = ROW_HEIGHT * lane as f64;
+                @let changes = Vec::from_iter(self.parsed.leader_changes.iter().filter(|change| change.of == *role));
                 text.end x=(LEFT - 6.0) y=(y + 13.0) { (if *role == COORDINATOR { "coordinator" } else { role }) }
                 @for (at, change) in changes.iter().enumerate() {
                     @let (left, right) = (self.x(change.at), self.x(changes.get(at + 1).map_or(self.end, |next| next.at)));
                     @if let Some(node) = change.leader {
-                        rect class={ "node n" (node) } x=(left) y=(y + 2.0) width=(tenths(right - left)) height=(LANE_HEIGHT - 4.0) {
+                        rect class={ "node n" (node) } x=(left) y=(y + 2.0) width=(round_to_tenths(right - left)) height=(ROW_HEIGHT - 4.0) {
                             title { "node " (node) ", epoch " (change.epoch) }
                         }
                         @if right - left > 12.0 { text.on-node x=(left + 3.0) y=(y + 13.0) { (node) } }
@@ -110,14 +116,14 @@ impl<'a> Charts<'a> {
         let ticks = (self.start.div_ceil(step)..=self.end / step).map(|tick| tick * step);
         html! {
             svg viewBox={ "0 " (-TOP) " " (WIDTH) " " (TOP + height + BOTTOM) } role="img" aria-label=(title) {
-                @for blow in &self.case.blows {
+                @for blow in &self.parsed.faults {
                     @let left = self.x(blow.began_us);
-                    rect.fault x=(left) y="0" width=(tenths(self.x(blow.ended_us) - left).max(1.0)) height=(height) {
-                        title { (blow.fault) " on " (list(&blow.nodes, ", ")) }
+                    rect.fault x=(left) y="0" width=(round_to_tenths(self.x(blow.ended_us) - left).max(1.0)) height=(height) {
+                        title { (blow.fault) " on " (join(&blow.nodes, ", ")) }
                     }
                 }
-                @for round in self.case.blows.chunk_by(|one, other| self.case.share_a_round(one, other)) {
-                    @let names = list(round.iter().map(|blow| blow.fault), " + ");
+                @for round in self.parsed.faults.chunk_by(|one, other| self.parsed.share_a_round(one, other)) {
+                    @let names = join(round.iter().map(|blow| blow.fault), " + ");
                     text transform={ "translate(" (self.x(round[0].began_us) + 6.0) " -4) rotate(-35)" } { (names) }
                 }
                 @for tick in ticks { text.middle x=(self.x(tick)) y=(height + 16.0) { (seconds(tick)) " s" } }
@@ -129,7 +135,7 @@ impl<'a> Charts<'a> {
     fn bar(&self, class: &str, column: u64, top: f64, bottom: f64) -> Markup {
         let [left, right] =
             [column, column + 1].map(|column| self.x(self.start.saturating_add(column * self.column_time())));
-        html! { rect class=(class) x=(left) y=(tenths(top)) width=(tenths(right - left)) height=(tenths(bottom - top)) {} }
+        html! { rect class=(class) x=(left) y=(round_to_tenths(top)) width=(round_to_tenths(right - left)) height=(round_to_tenths(bottom - top)) {} }
     }
 
     fn column_time(&self) -> Micros {
@@ -142,7 +148,7 @@ impl<'a> Charts<'a> {
 
     fn x(&self, time: Micros) -> f64 {
         let share = (time.clamp(self.start, self.end) - self.start) as f64 / (self.end - self.start).max(1) as f64;
-        tenths(LEFT + share * (WIDTH - LEFT - 50.0))
+        round_to_tenths(LEFT + share * (WIDTH - LEFT - 50.0))
     }
 }
 
@@ -150,13 +156,13 @@ impl<'a> Charts<'a> {
 fn grid(labels: &[(f64, String)]) -> Markup {
     html! {
         @for (share, label) in labels {
-            @let y = tenths(PLOT_HEIGHT * (1.0 - share));
+            @let y = round_to_tenths(PLOT_HEIGHT * (1.0 - share));
             line x1=(LEFT) x2=(WIDTH - 50.0) y1=(y) y2=(y) {}
             text.end x=(LEFT - 6.0) y=(y + 4.0) { (label) }
         }
     }
 }
 
-fn tenths(length: f64) -> f64 {
+fn round_to_tenths(length: f64) -> f64 {
     (length * 10.0).round() / 10.0
 }

@@ -2,16 +2,16 @@
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::availability::{Cost, costs};
+use super::availability::{FaultCost, fault_costs};
 use super::charts::Charts;
-use crate::checker::{Case, Judgement, Occurrence};
+use crate::checker::{AnomalySummary, CheckResult, ParsedHistory};
 use crate::history::seconds;
-use crate::setup::list;
+use crate::setup::join;
 
 /// The most items of a list that a line of evidence shows in full.
-const LONGEST_LIST: usize = 8;
+const ABRIDGE_ABOVE_ITEMS: usize = 8;
 
-pub fn page(case: &Case, judgement: &Judgement) -> String {
+pub fn page(case: &ParsedHistory, judgement: &CheckResult) -> String {
     let (setup, verdict, charts) = (&case.setup, judgement.verdict, Charts::new(case));
     let page = html! {
         (DOCTYPE)
@@ -25,34 +25,34 @@ pub fn page(case: &Case, judgement: &Judgement) -> String {
             body {
                 header class=(verdict.to_string().to_lowercase()) {
                     h1 { (verdict) }
-                    p { (setup.nodes) " nodes of " (setup.system) " for " (format!("{:.0}", seconds(case.history.end()))) " s: " (verdict.meaning()) "." }
-                    @for doubt in &judgement.doubts { p { "There were " (doubt) "." } }
+                    p { (setup.nodes) " nodes of " (setup.system) " for " (format!("{:.0}", seconds(case.history.end_time()))) " s: " (verdict.meaning()) "." }
+                    @for doubt in &judgement.inconclusive_reasons { p { "There were " (doubt) "." } }
                 }
-                pre.command { (setup.command()) }
-                dl { @for (what, count) in super::figures(case) { div { dd { (count) } dt { (what) } } } }
+                pre.command { (setup.command_line()) }
+                dl { @for (what, count) in super::key_figures(case) { div { dd { (count) } dt { (what) } } } }
                 @if !judgement.anomalies.is_empty() { h2 { "Anomalies" } }
-                @for found in &judgement.anomalies { (anomaly(case, found)) }
-                (figure("Throughput", "Writes by when they ended; red ones failed or are unknown. Shaded times are faults. Bursts are cut off at the top.", charts.throughput()))
-                (figure("Latency", "librdkafka's acknowledged writes by when they began: the median, and faintly up to the slowest.", charts.latency()))
-                (figure("Who led when", "Each colour is a node, from when any node first reported it until another was. A blank means that none was.", charts.leaders()))
+                @for found in &judgement.anomalies { (anomaly_section(case, found)) }
+                (chart_section("Throughput", "Writes by when they ended; red ones failed or are unknown. Shaded times are faults. Bursts are cut off at the top.", charts.throughput()))
+                (chart_section("Latency", "librdkafka's acknowledged writes by when they began: the median, and faintly up to the slowest.", charts.latency()))
+                (chart_section("Who led when", "Each colour is a node, from when any node first reported it until another was. A blank means that none was.", charts.leaders()))
                 h2 { "Faults" }
                 p.note {
                     "Hits are packets dropped, processes signalled, bits flipped or bytes lost. The gap is the longest "
                     "that one partition went without an acknowledgement. A + marks faults that shared a round."
                 }
-                div.wide { (faults(case)) }
+                div.wide { (fault_table(case)) }
             }
         }
     };
     page.into_string()
 }
 
-fn anomaly(case: &Case, found: &Occurrence) -> Markup {
+fn anomaly_section(case: &ParsedHistory, found: &AnomalySummary) -> Markup {
     html! {
-        section class=(if found.excuse.is_some() { "loss" } else { "invalid" }) {
+        section class=(if found.exemption.is_some() { "loss" } else { "invalid" }) {
             h3 { (found.anomaly.name) span.note { " × " (found.count) } }
             p { (found.anomaly.meaning) }
-            @if let Some(excuse) = &found.excuse { p { b { "Allowed: " } (excuse) "." } }
+            @if let Some(excuse) = &found.exemption { p { b { "Allowed: " } (excuse) "." } }
             @for (place, example) in found.examples.iter().enumerate() {
                 details open[place == 0] {
                     summary { (example.text) }
@@ -69,7 +69,8 @@ fn anomaly(case: &Case, found: &Occurrence) -> Markup {
 fn abridged(line: &str, finding: &str) -> String {
     let named = Vec::from_iter(finding.split([' ', ',']).filter(|word| word.parse::<i64>().is_ok()));
     let Some((head, rest)) = line.split_once(":[[") else { return line.to_owned() };
-    let Some((pairs, tail)) = rest.split_once("]]").filter(|_| rest.matches("],[").count() >= LONGEST_LIST) else {
+    let Some((pairs, tail)) = rest.split_once("]]").filter(|_| rest.matches("],[").count() >= ABRIDGE_ABOVE_ITEMS)
+    else {
         return line.to_owned();
     };
     let is_named = |pair: &str| pair.split(',').any(|number| named.contains(&number));
@@ -80,23 +81,23 @@ fn abridged(line: &str, finding: &str) -> String {
     format!("{head}:[{}]{tail}", kept.join(","))
 }
 
-fn figure(title: &str, caption: &str, chart: Markup) -> Markup {
+fn chart_section(title: &str, caption: &str, chart: Markup) -> Markup {
     html! { h2 { (title) } p.note { (caption) } div.wide { (chart) } }
 }
 
-fn faults(case: &Case) -> Markup {
+fn fault_table(case: &ParsedHistory) -> Markup {
     let time = |micros| format!("{:.2}", seconds(micros));
     html! {
         table {
             tr { @for title in ["Fault", "Aimed at", "Nodes", "Began, s", "Lasted, s", "Hits", "Acknowledged", "Gap, s"] { th { (title) } } }
-            @for Cost { blow, is_alone, acknowledged, longest_gap } in costs(case) {
+            @for FaultCost { injected, is_alone, acknowledged, longest_gap } in fault_costs(case) {
                 tr {
-                    td { (blow.fault) @if !is_alone { " +" } }
-                    td { (blow.target) }
-                    td { (list(&blow.nodes, ", ")) }
-                    td { (time(blow.began_us)) }
-                    td { (time(blow.ended_us.saturating_sub(blow.began_us))) }
-                    td { (blow.hits) }
+                    td { (injected.fault) @if !is_alone { " +" } }
+                    td { (injected.target) }
+                    td { (join(&injected.nodes, ", ")) }
+                    td { (time(injected.began_us)) }
+                    td { (time(injected.ended_us.saturating_sub(injected.began_us))) }
+                    td { (injected.hits) }
                     td { (acknowledged) }
                     td { (longest_gap.map(time).unwrap_or_default()) }
                 }

@@ -25,16 +25,16 @@ const LOSS: i32 = 4;
 static MACHINE: ReentrantMutex<()> = ReentrantMutex::new(());
 
 /// A turn on the machine, and a directory that stands in for both the working directory and `/tmp`.
-struct Place {
+struct TestDirectory {
     directory: TempDir,
-    _turn: ReentrantMutexGuard<'static, ()>,
+    _machine_lock: ReentrantMutexGuard<'static, ()>,
 }
 
-impl Place {
+impl TestDirectory {
     fn new() -> Self {
         let (_turn, directory) = (MACHINE.lock(), TempDir::new().unwrap());
         fs::create_dir(directory.path().join("tmp")).unwrap();
-        Self { directory, _turn }
+        Self { directory, _machine_lock: _turn }
     }
 
     fn command(&self, words: &str) -> Command {
@@ -49,7 +49,7 @@ impl Place {
     }
 
     fn run(&self, words: &str, code: i32) -> String {
-        expect(&mut self.command(words), code)
+        expect_exit_code(&mut self.command(words), code)
     }
 
     /// A program for `--binary`, whose nodes run `script`.
@@ -72,7 +72,7 @@ impl Place {
         list(&self.directory.path().join("tmp")).chain(list(Path::new("/proc")).filter(is_ours)).collect()
     }
 
-    fn until_nothing_is_left(&self) {
+    fn wait_until_nothing_is_left(&self) {
         let deadline = Instant::now() + Duration::from_secs(60);
         while !self.leftovers().is_empty() {
             assert!(Instant::now() < deadline, "{:?}", self.leftovers());
@@ -88,7 +88,7 @@ fn floodmark() -> PathBuf {
 }
 
 /// Returns all that it printed.
-fn expect(command: &mut Command, code: i32) -> String {
+fn expect_exit_code(command: &mut Command, code: i32) -> String {
     let output = command.output().unwrap();
     let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     assert_eq!(output.status.code(), Some(code), "{printed}");
@@ -98,60 +98,61 @@ fn expect(command: &mut Command, code: i32) -> String {
 #[test]
 #[ignore = "needs namespaces"]
 fn the_usual_run_is_valid_leaves_only_its_folder_and_checks_the_same_again() {
-    let place = Place::new();
+    let place = TestDirectory::new();
     let printed = place.run("--seed 1", VALID);
-    place.until_nothing_is_left();
+    place.wait_until_nothing_is_left();
     let (run, read) = (place.only_run(), |name| fs::read_to_string(place.only_run().join(name)).unwrap());
     assert!(read("node-3.log").contains("is ready"));
 
     let page = read("report.html");
     assert!(!["src=", "href=", "url(", "@import"].iter().any(|reference| page.contains(reference)));
     fs::remove_file(run.join("report.html")).unwrap();
-    assert!(printed.ends_with(&expect(place.command("check").arg(&run), VALID)));
+    assert!(printed.ends_with(&expect_exit_code(place.command("check").arg(&run), VALID)));
     assert_eq!(read("report.html"), page);
 
     let history = read("history.jsonl");
     let last_poll = history.lines().rfind(|line| line.contains(r#""reading":"final""#)).unwrap();
     fs::write(run.join("history.jsonl"), history.replace(&format!("{last_poll}\n"), "")).unwrap();
-    assert!(expect(place.command("check").arg(&run), INVALID).contains("unseen"));
+    assert!(expect_exit_code(place.command("check").arg(&run), INVALID).contains("unseen"));
 }
 
 #[test]
 #[ignore = "needs namespaces"]
 fn a_run_that_would_prove_too_little_goes_on() {
-    Place::new().run("--faults kill,pause --targets leader --seconds 1 --seed 7", VALID);
+    TestDirectory::new().run("--faults kill,pause --targets leader --seconds 1 --seed 7", VALID);
 }
 
 #[test]
 #[ignore = "needs namespaces"]
 fn moves_and_changes_of_voters_are_valid_beside_other_faults() {
-    Place::new().run("--nodes 5 --faults reassign+kill,reseat+pause,reassign+reseat --seconds 15 --seed 9", VALID);
+    TestDirectory::new()
+        .run("--nodes 5 --faults reassign+kill,reseat+pause,reassign+reseat --seconds 15 --seed 9", VALID);
 }
 
 #[test]
 #[ignore = "needs namespaces"]
 fn slow_disks_and_lost_files_are_valid() {
-    Place::new().run("--faults slow-disk,slow-disk-all+kill,lose-file --seconds 25 --seed 10", VALID);
+    TestDirectory::new().run("--faults slow-disk,slow-disk-all+kill,lose-file --seconds 25 --seed 10", VALID);
 }
 
 #[test]
 #[ignore = "needs namespaces"]
 fn five_nodes_are_valid() {
-    Place::new().run("--nodes 5 --seconds 40 --seed 2", VALID);
+    TestDirectory::new().run("--nodes 5 --seconds 40 --seed 2", VALID);
 }
 
 #[test]
 #[ignore = "needs namespaces"]
 fn cutting_all_power_loses_records_only_with_write_caching() {
     let flags = "--faults power-loss-all --seconds 15 --seed 3";
-    Place::new().run(flags, VALID);
-    assert!(Place::new().run(&format!("{flags} --write-caching"), LOSS).contains("lost-write"));
+    TestDirectory::new().run(flags, VALID);
+    assert!(TestDirectory::new().run(&format!("{flags} --write-caching"), LOSS).contains("lost-write"));
 }
 
 #[test]
 #[ignore = "needs namespaces"]
 fn a_broker_that_only_claims_to_sync_is_blamed() {
-    let place = Place::new();
+    let place = TestDirectory::new();
     let never = "--override log.write.caching=true";
     place.write_broker("cheat", &format!("exec '{}' \"$@\" {never}", floodmark().display()));
     let printed = place.run("--faults power-loss-all --seconds 10 --seed 3 --binary cheat", INVALID);
@@ -164,9 +165,9 @@ fn each_planted_bug_in_transactions_is_blamed() {
     let bugs =
         [("SkipsVerification", "stuck-partition"), ("MissesLaterAborts", "G1a"), ("DropsMarkers", "torn-transaction")];
     for (bug, anomaly) in bugs {
-        let (place, program) = (Place::new(), floodmark().with_file_name("planted-node"));
+        let (place, program) = (TestDirectory::new(), floodmark().with_file_name("planted-node"));
         let mut command = place.command("--workloads transactions --faults kill --seconds 20 --seed 8 --binary");
-        let printed = expect(command.arg(program).env("BUG", bug), INVALID);
+        let printed = expect_exit_code(command.arg(program).env("BUG", bug), INVALID);
         assert!(printed.contains(anomaly), "{bug}: {printed}");
     }
 }
@@ -175,7 +176,7 @@ fn each_planted_bug_in_transactions_is_blamed() {
 #[ignore = "needs namespaces"]
 fn acks_1_loses_records_under_a_partition() {
     assert!(
-        Place::new()
+        TestDirectory::new()
             .run("--acks 1 --faults isolate --targets leader --seconds 10 --seed 4", LOSS)
             .contains("lost-write")
     );
@@ -185,27 +186,27 @@ fn acks_1_loses_records_under_a_partition() {
 #[ignore = "needs namespaces"]
 fn killing_the_isr_loses_records_only_by_an_unclean_election() {
     let flags = "--nodes 5 --faults kill-isr --targets leader --workloads queue --seconds 10 --seed 5";
-    assert!(Place::new().run(&format!("{flags} --unclean"), LOSS).contains("lost-write"));
-    Place::new().run(flags, VALID);
+    assert!(TestDirectory::new().run(&format!("{flags} --unclean"), LOSS).contains("lost-write"));
+    TestDirectory::new().run(flags, VALID);
 }
 
 #[test]
 #[ignore = "needs namespaces"]
 fn a_harness_that_runs_out_of_files_says_so_and_does_not_blame_the_nodes() {
-    let place = Place::new();
+    let place = TestDirectory::new();
     let lower_the_harness_limit = "prlimit --pid $PPID --nofile=200";
     let sync_many = r#"cd "$(sed -n s/^log.dirs=//p "$2")" && touch $(seq 300) && sync $(seq 300)"#;
     place.write_broker("hoarder", &format!("{lower_the_harness_limit} && {sync_many}; exec sleep 600"));
     let printed = place.run("--faults power-loss --binary hoarder", COULD_NOT_RUN);
     assert!(printed.contains("Too many open files"), "{printed}");
-    place.until_nothing_is_left();
+    place.wait_until_nothing_is_left();
 }
 
 #[test]
 #[ignore = "needs namespaces"]
 fn nothing_is_left_after_ctrl_c_or_a_crash() {
     for (flags, is_ctrl_c) in [("", true), ("", false), (" --loopback", true), (" --loopback", false)] {
-        let place = Place::new();
+        let place = TestDirectory::new();
         let mut command = place.command(&format!("--faults pause{flags}"));
         let mut harness = command.stdout(Stdio::piped()).process_group(0).spawn().unwrap();
         let mut progress = BufReader::new(harness.stdout.take().unwrap()).lines();
@@ -214,16 +215,17 @@ fn nothing_is_left_after_ctrl_c_or_a_crash() {
         let pid = Pid::from_child(&harness);
         if is_ctrl_c { kill_process_group(pid, Signal::INT) } else { kill_process(pid, Signal::KILL) }.unwrap();
         assert!(!harness.wait().unwrap().success());
-        place.until_nothing_is_left();
+        place.wait_until_nothing_is_left();
     }
 }
 
 #[test]
 #[ignore = "needs namespaces"]
 fn without_namespaces_it_says_what_to_change_and_offers_loopback() {
-    let place = Place::new();
+    let place = TestDirectory::new();
     assert!(
-        expect(place.command("--seed 6").env("PATH", "/nowhere"), COULD_NOT_RUN).contains("apt-get install util-linux")
+        expect_exit_code(place.command("--seed 6").env("PATH", "/nowhere"), COULD_NOT_RUN)
+            .contains("apt-get install util-linux")
     );
     let forbidding = |flags: &str| {
         let script = format!(r#"echo 0 >/proc/sys/user/max_net_namespaces; exec "$0" --binary "$1" --seed 6 {flags}"#);
@@ -231,9 +233,9 @@ fn without_namespaces_it_says_what_to_change_and_offers_loopback() {
         command.args(["--map-root-user", "sh", "-ec", &script, JEPSEN]).arg(floodmark()).current_dir(&place.directory);
         command
     };
-    let advice = expect(&mut forbidding(""), COULD_NOT_RUN);
+    let advice = expect_exit_code(&mut forbidding(""), COULD_NOT_RUN);
     assert!(advice.contains("sysctl") && advice.contains("--loopback"), "{advice}");
-    expect(&mut forbidding("--loopback --seconds 20"), VALID);
+    expect_exit_code(&mut forbidding("--loopback --seconds 20"), VALID);
 }
 
 #[test]
@@ -248,7 +250,7 @@ fn a_bad_flag_is_named_before_anything_starts() {
         ("--set verbose", "KEY=VALUE"),
         ("check absent", "cannot check absent"),
     ] {
-        let place = Place::new();
+        let place = TestDirectory::new();
         let printed = place.run(flags, COULD_NOT_RUN);
         assert!(printed.contains(complaint) && !place.directory.path().join("jepsen-runs").exists(), "{printed}");
     }

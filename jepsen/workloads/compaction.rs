@@ -13,18 +13,18 @@ use rdkafka::producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, Prod
 use rdkafka::{ClientContext, Message};
 use serde::{Deserialize, Serialize};
 
-use super::{Topic, Workload};
+use super::{Workload, WorkloadTopic};
 use crate::Node;
-use crate::checker::{Anomaly, Case, Cause, Findings};
-use crate::clients::socket::{Socket, text};
+use crate::checker::{Anomaly, AnomalyCause, Findings, ParsedHistory};
+use crate::clients::socket::{NodeSocket, protocol_string};
 use crate::clients::{admin, producer};
-use crate::history::{Entry, Event, Micros};
+use crate::history::{HistoryEntry, HistoryEvent, Micros};
 use crate::run::Run;
 use crate::setup::Acks;
 
 /// Its topic is not listed, since the common checks expect every record to stay.
 pub const WORKLOAD: Workload = Workload { name: "compaction", topics: &[], start, finish, check };
-const TOPIC: Topic = Topic {
+const TOPIC: WorkloadTopic = WorkloadTopic {
     name: "table",
     partitions: 1,
     settings: &[
@@ -35,7 +35,7 @@ const TOPIC: Topic = Topic {
     ],
 };
 /// A reading that takes longer may rightly see a value and miss its tombstone.
-const TOMBSTONES_STAY_US: Micros = 2_000_000;
+const TOMBSTONE_RETENTION_US: Micros = 2_000_000;
 const KEYS: u32 = 300;
 /// A shorter run may be over before the first compaction.
 const SECONDS_TO_COMPACT: u64 = 30;
@@ -43,17 +43,17 @@ const SECONDS_TO_COMPACT: u64 = 30;
 const LOST_KEY: Anomaly = Anomaly {
     name: "lost-key",
     meaning: "A replica has no value for a key whose last write gave it one.",
-    cause: Cause::Loss,
+    cause: AnomalyCause::Loss,
 };
 const STALE_KEY: Anomaly = Anomaly {
     name: "stale-key",
     meaning: "A replica's last value for a key is one that was since replaced or deleted.",
-    cause: Cause::Loss,
+    cause: AnomalyCause::Loss,
 };
 
 /// One client makes all of them, in order.
 #[derive(Serialize, Deserialize)]
-struct Update {
+struct KeyUpdate {
     key: u32,
     /// Unique and rising.
     number: u64,
@@ -63,13 +63,13 @@ struct Update {
     offset: Option<i64>,
 }
 
-impl Event for Update {
+impl HistoryEvent for KeyUpdate {
     const KIND: &str = "update";
 }
 
 /// All that one replica showed before `end`.
 #[derive(Default, Serialize, Deserialize)]
-struct Table {
+struct TableSnapshot {
     via: Node,
     began_us: Micros,
     end: i64,
@@ -78,27 +78,27 @@ struct Table {
     values: Vec<(u32, u64)>,
 }
 
-impl Event for Table {
+impl HistoryEvent for TableSnapshot {
     const KIND: &str = "table";
 }
 
-struct Deliveries(Arc<Run>);
+struct UpdateRecorder(Arc<Run>);
 
-impl ClientContext for Deliveries {}
+impl ClientContext for UpdateRecorder {}
 
-impl ProducerContext for Deliveries {
-    type DeliveryOpaque = Box<Update>;
+impl ProducerContext for UpdateRecorder {
+    type DeliveryOpaque = Box<KeyUpdate>;
 
-    fn delivery(&self, result: &DeliveryResult<'_>, update: Box<Update>) {
-        self.0.history.record(&Update { offset: result.as_ref().ok().map(Message::offset), ..*update });
+    fn delivery(&self, result: &DeliveryResult<'_>, update: Box<KeyUpdate>) {
+        self.0.history.record(&KeyUpdate { offset: result.as_ref().ok().map(Message::offset), ..*update });
     }
 }
 
 fn start(run: &Arc<Run>) {
-    run.spawn_client(|run| admin::create_topic(run, &TOPIC).and_then(|()| update(run)));
+    run.spawn_client(|run| admin::create_topic(run, &TOPIC).and_then(|()| update_keys(run)));
     run.spawn_client(|run| {
         for node in run.setup.node_ids().cycle().take_while(|_| run.is_under_load()) {
-            read(run, node).inspect(|table| run.history.record(table)).ok();
+            read_table(run, node).inspect(|table| run.history.record(table)).ok();
             sleep(Duration::from_millis(300));
         }
         Ok(())
@@ -106,18 +106,19 @@ fn start(run: &Arc<Run>) {
 }
 
 fn finish(run: &Run) -> Result<()> {
-    run.setup.node_ids().filter_map(|node| read(run, node).ok()).for_each(|table| run.history.record(&table));
+    run.setup.node_ids().filter_map(|node| read_table(run, node).ok()).for_each(|table| run.history.record(&table));
     Ok(())
 }
 
 /// Low keys change often and high ones seldom.
-fn update(run: &Arc<Run>) -> Result<()> {
+fn update_keys(run: &Arc<Run>) -> Result<()> {
     while run.is_under_load() {
-        let client: BaseProducer<_> = producer::config(run, "updater").create_with_context(Deliveries(run.clone()))?;
+        let client: BaseProducer<_> =
+            producer::config(run, "updater").create_with_context(UpdateRecorder(run.clone()))?;
         while run.is_under_load() && client.client().fatal_error().is_none() {
             let (key, number, is_tombstone) =
                 (fastrand::u32(..=fastrand::u32(..KEYS)), run.next_value(), fastrand::u8(..3) == 0);
-            let update = Box::new(Update { key, number, is_tombstone, began_us: run.history.now(), offset: None });
+            let update = Box::new(KeyUpdate { key, number, is_tombstone, began_us: run.history.now(), offset: None });
             let (key, value) = (key.to_string(), number.to_string());
             let record = BaseRecord::with_opaque_to(TOPIC.name, update).key(&key);
             // One that is refused here was never sent.
@@ -129,12 +130,12 @@ fn update(run: &Arc<Run>) -> Result<()> {
     Ok(())
 }
 
-fn read(run: &Run, via: Node) -> Result<Table> {
-    let (mut socket, mut values) = (Socket::to(run, via), BTreeMap::new());
-    let mut table = Table { via, began_us: run.history.now(), ..Table::default() };
+fn read_table(run: &Run, via: Node) -> Result<TableSnapshot> {
+    let (mut socket, mut values) = (NodeSocket::to(run, via), BTreeMap::new());
+    let mut table = TableSnapshot { via, began_us: run.history.now(), ..TableSnapshot::default() };
     loop {
         let partitions = vec![FetchPartition::default().with_fetch_offset(table.end).with_partition_max_bytes(1 << 20)];
-        let topics = vec![FetchTopic::default().with_topic(text(TOPIC.name)).with_partitions(partitions)];
+        let topics = vec![FetchTopic::default().with_topic(protocol_string(TOPIC.name)).with_partitions(partitions)];
         let mut answers = socket
             .call(&FetchRequest::default().with_topics(topics), 12)?
             .responses
@@ -147,8 +148,10 @@ fn read(run: &Run, via: Node) -> Result<Table> {
             .flat_map(|batch| batch.records)
             .filter(|record| record.offset >= from)
         {
-            values
-                .insert(number(record.key.as_deref()).context("a key is no number")?, number(record.value.as_deref()));
+            values.insert(
+                parse_number(record.key.as_deref()).context("a key is no number")?,
+                parse_number(record.value.as_deref()),
+            );
             (table.end, table.records) = (record.offset + 1, table.records + 1);
         }
         if table.end == from {
@@ -158,12 +161,12 @@ fn read(run: &Run, via: Node) -> Result<Table> {
     }
 }
 
-fn number<T: std::str::FromStr>(field: Option<&[u8]>) -> Option<T> {
+fn parse_number<T: std::str::FromStr>(field: Option<&[u8]>) -> Option<T> {
     str::from_utf8(field?).ok()?.parse().ok()
 }
 
-fn check(case: &Case, findings: &mut Findings) -> Result<()> {
-    let (mut updates, tables) = (case.history.of::<Update>()?, case.history.of::<Table>()?);
+fn check(case: &ParsedHistory, findings: &mut Findings) -> Result<()> {
+    let (mut updates, tables) = (case.history.entries::<KeyUpdate>()?, case.history.entries::<TableSnapshot>()?);
     let compacted = tables.iter().filter(|table| table.records < table.end).count();
     findings.require("readings of a compacted log", compacted, (case.setup.seconds >= SECONDS_TO_COMPACT).into());
     updates.sort_by_key(|update| update.number);
@@ -184,13 +187,18 @@ fn check(case: &Case, findings: &mut Findings) -> Result<()> {
     Ok(())
 }
 
-fn check_key(table: &Entry<Table>, update: &Entry<Update>, found: Option<u64>, findings: &mut Findings) {
-    let (Update { key, number, is_tombstone, .. }, via, lines) = (&**update, table.via, [update.line, table.line]);
+fn check_key(
+    table: &HistoryEntry<TableSnapshot>,
+    update: &HistoryEntry<KeyUpdate>,
+    found: Option<u64>,
+    findings: &mut Findings,
+) {
+    let (KeyUpdate { key, number, is_tombstone, .. }, via, lines) = (&**update, table.via, [update.line, table.line]);
     match found {
         None if !is_tombstone => {
             findings.add(&LOST_KEY, format!("node {via} lacks key {key}, set by update {number}"), lines)
         }
-        Some(_) if *is_tombstone && table.at.saturating_sub(table.began_us) > TOMBSTONES_STAY_US => {}
+        Some(_) if *is_tombstone && table.at.saturating_sub(table.began_us) > TOMBSTONE_RETENTION_US => {}
         Some(old) if old != *number => {
             findings.add(&STALE_KEY, format!("node {via} has update {old} for key {key}, and not {number}"), lines)
         }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::checker::{Case, Findings};
+use crate::checker::{Findings, ParsedHistory};
 use crate::run::Run;
 
 pub static WORKLOADS: [&Workload; 5] =
@@ -21,23 +21,23 @@ pub struct Workload {
     pub name: &'static str,
     /// These are created first. At the end they are read in full and their replicas compared, and all sends and polls
     /// are checked alike, whichever workload made them.
-    pub(crate) topics: &'static [Topic],
+    pub(crate) topics: &'static [WorkloadTopic],
     /// Spawns its clients.
     pub(crate) start: fn(&Arc<Run>),
     /// For last looks, once the cluster has healed and the clients have ended.
     pub(crate) finish: fn(&Run) -> Result<()>,
-    pub(crate) check: fn(&Case, &mut Findings) -> Result<()>,
+    pub(crate) check: fn(&ParsedHistory, &mut Findings) -> Result<()>,
 }
 
-pub(crate) struct Topic {
+pub(crate) struct WorkloadTopic {
     pub name: &'static str,
     pub partitions: i32,
     pub settings: &'static [(&'static str, &'static str)],
 }
 
-impl Topic {
+impl WorkloadTopic {
     /// Its name in the history, and that of its directory.
-    pub fn partition(&self, index: i32) -> String {
+    pub fn partition_name(&self, index: i32) -> String {
         format!("{}-{index}", self.name)
     }
 }

@@ -16,4 +16,4 @@ mod transactions;
 
 pub use api::served_versions;
 pub use loggers::{LogLevels, Loggers};
-pub use node::{Node, NodeError, NodeOptions, Ready, restore};
+pub use node::{Node, NodeError, NodeOptions, ReadyNode, restore};

@@ -9,8 +9,8 @@ use tracing::level_filters::LevelFilter;
 /// At DEBUG it has a line for each request. It goes by Kafka's name, and follows no other logger.
 pub const REQUEST_LOGGER: &str = "kafka.request.logger";
 /// All of Floodmark's own.
-const ROOT: (&str, &str) = ("root", "floodmark");
-const PARTS: [&str; 9] = [
+const ROOT_LOGGER: (&str, &str) = ("root", "floodmark");
+const COMPONENT_LOGGERS: [&str; 9] = [
     "floodmark_broker",
     "floodmark_controller",
     "floodmark_coordinator",
@@ -35,7 +35,7 @@ const LEVELS: [(&str, LevelFilter); 7] = [
 pub type LogLevels = BTreeMap<String, LevelFilter>;
 
 pub struct Loggers {
-    at_start: LogLevels,
+    initial_levels: LogLevels,
     levels: Mutex<LogLevels>,
     apply: Box<dyn Fn(&LogLevels) + Send + Sync>,
 }
@@ -49,7 +49,7 @@ impl Default for Loggers {
 
 impl Loggers {
     pub fn new(at_start: LogLevels, apply: impl Fn(&LogLevels) + Send + Sync + 'static) -> Self {
-        Self { levels: Mutex::new(at_start.clone()), at_start, apply: Box::new(apply) }
+        Self { levels: Mutex::new(at_start.clone()), initial_levels: at_start, apply: Box::new(apply) }
     }
 
     /// Each logger, with its level.
@@ -62,7 +62,7 @@ impl Loggers {
                 .map_or(LevelFilter::OFF, |(_, &level)| level);
             LEVELS.iter().find(|(_, known)| *known == level).map_or("OFF", |(name, _)| name)
         };
-        loggers().map(|(name, target)| (name, level_of(target))).collect()
+        logger_names_and_targets().map(|(name, target)| (name, level_of(target))).collect()
     }
 
     /// Makes all of the changes or none. With no level, a logger goes back to how it started.
@@ -73,13 +73,14 @@ impl Loggers {
         let mut levels = self.levels.lock();
         let mut new = levels.clone();
         for &(name, level) in changes {
-            let target = loggers().find(|(known, _)| *known == name).map(|(_, target)| target);
-            let target = target.ok_or_else(|| refuse("logger", name, loggers().map(|(name, _)| name).collect()))?;
+            let target = logger_names_and_targets().find(|(known, _)| *known == name).map(|(_, target)| target);
+            let target = target
+                .ok_or_else(|| refuse("logger", name, logger_names_and_targets().map(|(name, _)| name).collect()))?;
             let parse = |level: &str| {
                 let found = LEVELS.iter().find(|(known, _)| *known == level).map(|&(_, level)| level);
                 found.ok_or_else(|| refuse("log level", level, LEVELS.map(|(name, _)| name).into()))
             };
-            match level.map(parse).transpose()?.or(self.at_start.get(target).copied()) {
+            match level.map(parse).transpose()?.or(self.initial_levels.get(target).copied()) {
                 Some(level) => new.insert(target.to_owned(), level),
                 None => new.remove(target),
             };
@@ -93,6 +94,6 @@ impl Loggers {
 }
 
 /// Each name, with its target.
-fn loggers() -> impl Iterator<Item = (&'static str, &'static str)> {
-    std::iter::once(ROOT).chain(PARTS.map(|name| (name, name)))
+fn logger_names_and_targets() -> impl Iterator<Item = (&'static str, &'static str)> {
+    std::iter::once(ROOT_LOGGER).chain(COMPONENT_LOGGERS.map(|name| (name, name)))
 }

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use floodmark_config::table::{MIN_INSYNC_REPLICAS, REPLICATION_GOAL};
 use floodmark_config::{
-    FULL_REPLICATION_FACTOR, InternalTopic, Overridable, Overrides, Source, Synonym, default_min_isr,
+    ConfigSource, ConfigSynonym, FULL_REPLICATION_FACTOR, InternalTopicConfig, Overridable, Overrides, default_min_isr,
 };
 use floodmark_metadata::decide::GrowTopic;
-use floodmark_metadata::{Image, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, Topic};
+use floodmark_metadata::{MetadataImage, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, Topic};
 use floodmark_wire::NodeId;
 use tokio::time::{Instant, sleep};
 
-use crate::broker::{Broker, CONTROLLER_PATIENCE};
+use crate::broker::{Broker, CONTROLLER_TIMEOUT};
 
 /// Looking for topics to grow costs as much as there are topics, so busy metadata has it done no more often than this.
 const GROWTH_CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -27,37 +27,37 @@ impl Broker {
         }
         let image = self.replicas.image();
         let factor = image.default_replication_factor();
-        if factor < FULL_REPLICATION_FACTOR && !self.knows_every_broker(&image) {
+        if factor < FULL_REPLICATION_FACTOR && !self.have_all_brokers_registered(&image) {
             overrides.insert(REPLICATION_GOAL.setting.name.to_owned(), FULL_REPLICATION_FACTOR.to_string());
         }
         factor as i16
     }
 
     /// The replication factor that an internal topic is created with.
-    pub fn initial_replication_factor(&self, topic: InternalTopic) -> i16 {
+    pub fn initial_replication_factor(&self, topic: InternalTopicConfig) -> i16 {
         topic.replication_factor.unwrap_or_else(|| self.replicas.image().default_replication_factor() as i16)
     }
 
     /// Only the voters are known before they register. Where brokers are not voters, nothing says how many will come.
-    fn knows_every_broker(&self, image: &Image) -> bool {
-        let Some(status) = self.link.quorum_status() else { return false };
+    fn have_all_brokers_registered(&self, image: &MetadataImage) -> bool {
+        let Some(status) = self.controller_client.quorum_status() else { return false };
         let has_registered = |node: i32| image.broker(NodeId(node)).is_some();
         status.borrow().voters.iter().all(|voter| has_registered(voter.node))
     }
 
     /// Has replicas added to the topics that are waiting for more brokers. The active broker with the lowest id does it.
-    pub async fn grow_topics(&self) {
-        let mut images = self.replicas.images();
+    pub async fn run_replication_growth(&self) {
+        let mut images = self.replicas.watch_image();
         loop {
             let image = Arc::clone(&images.borrow_and_update());
             let is_in_charge = image.active_brokers().next().is_some_and(|first| first.id == self.id);
-            let due = if is_in_charge { self.growth_due(&image) } else { Vec::new() };
+            let due = if is_in_charge { self.topics_due_for_growth(&image) } else { Vec::new() };
             drop(image);
             if due.is_empty() {
                 images.next_change().await;
             }
             for growth in due {
-                if let Err(error) = self.forward(growth, Instant::now() + CONTROLLER_PATIENCE).await {
+                if let Err(error) = self.forward_to_controller(growth, Instant::now() + CONTROLLER_TIMEOUT).await {
                     tracing::debug!("adding replicas to a topic will be tried again: {error}");
                     break;
                 }
@@ -66,9 +66,9 @@ impl Broker {
         }
     }
 
-    fn growth_due(&self, image: &Image) -> Vec<GrowTopic> {
+    fn topics_due_for_growth(&self, image: &MetadataImage) -> Vec<GrowTopic> {
         let goal_of =
-            |topic: InternalTopic| topic.replication_factor.map_or(FULL_REPLICATION_FACTOR, |set| set as usize);
+            |topic: InternalTopicConfig| topic.replication_factor.map_or(FULL_REPLICATION_FACTOR, |set| set as usize);
         let growth = |topic: &Arc<Topic>| {
             let default_goal = match &*topic.name {
                 OFFSETS_TOPIC => goal_of(self.config.groups.topic),
@@ -87,27 +87,29 @@ impl Broker {
     /// `min.insync.replicas` depends on the topic's replicas and on their brokers' files, and not on this broker's file.
     pub fn resolve_topic_setting(
         &self,
-        image: &Image,
+        image: &MetadataImage,
         topic: &Topic,
         replication_factor: usize,
         setting: &Overridable,
-    ) -> (String, Vec<Synonym>) {
-        let (value, mut synonyms) = setting.resolve(image.sources(&topic.overrides, self.id, &self.config.values));
+    ) -> (String, Vec<ConfigSynonym>) {
+        let (value, mut synonyms) =
+            setting.resolve(image.setting_sources(&topic.overrides, self.id, &self.config.values));
         let name = setting.setting.name;
         if name != MIN_INSYNC_REPLICAS.setting.name {
             return (value, synonyms);
         }
         let default = default_min_isr(replication_factor);
         let partitions = image.partitions_of(topic.id, 0);
-        let strictest = partitions.map(|(_, partition)| image.min_isr_by_files(partition.original_replicas())).max();
+        let strictest =
+            partitions.map(|(_, partition)| image.min_isr_from_broker_files(partition.original_replicas())).max();
         // A topic that is only being validated has no partitions yet.
         let by_files = strictest.or(self.config.default_min_isr).unwrap_or(default);
 
-        synonyms.retain(|synonym| !matches!(synonym.source, Source::NodeFile | Source::Default));
+        synonyms.retain(|synonym| !matches!(synonym.source, ConfigSource::NodeFile | ConfigSource::Default));
         if by_files != default || self.config.default_min_isr == Some(by_files) {
-            synonyms.push(Synonym { name, value: by_files.to_string(), source: Source::NodeFile });
+            synonyms.push(ConfigSynonym { name, value: by_files.to_string(), source: ConfigSource::NodeFile });
         }
-        synonyms.push(Synonym { name, value: default.to_string(), source: Source::Default });
+        synonyms.push(ConfigSynonym { name, value: default.to_string(), source: ConfigSource::Default });
         (synonyms[0].value.clone(), synonyms)
     }
 }

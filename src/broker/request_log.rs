@@ -5,30 +5,30 @@ use kafka_protocol::messages::ApiKey;
 use tokio::time::Instant;
 use tracing::Level;
 
-use crate::connection::Client;
+use crate::connection::ClientInfo;
 use crate::loggers::REQUEST_LOGGER;
 
 /// The line is written when this is dropped.
 pub struct LoggedRequest {
-    what: String,
-    began: Instant,
+    description: String,
+    started_at: Instant,
 }
 
 impl LoggedRequest {
-    pub fn begin(client: &Client, head: &RequestHead, bytes: usize) -> Option<Self> {
+    pub fn begin(client: &ClientInfo, head: &RequestHead, bytes: usize) -> Option<Self> {
         tracing::enabled!(target: REQUEST_LOGGER, Level::DEBUG).then(|| {
             let RequestHead { api_key, version, correlation_id, client_id } = head;
             let (remote, principal) = (client.remote, &client.caller.principal);
             let api = ApiKey::try_from(*api_key).map_or_else(|_| api_key.to_string(), |api| format!("{api:?}"));
             let who = format!("client={:?} from={remote} principal={principal}", client_id.as_str());
             let what = format!("request {api} v{version} id={correlation_id} {who} bytes={bytes}");
-            Self { what, began: Instant::now() }
+            Self { description: what, started_at: Instant::now() }
         })
     }
 }
 
 impl Drop for LoggedRequest {
     fn drop(&mut self) {
-        tracing::debug!(target: REQUEST_LOGGER, "{} took={:.3?}", self.what, self.began.elapsed());
+        tracing::debug!(target: REQUEST_LOGGER, "{} took={:.3?}", self.description, self.started_at.elapsed());
     }
 }

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use floodmark_config::table::{CLEANUP_POLICY, COMPRESSION_TYPE, MIN_INSYNC_REPLICAS, SEGMENT_BYTES, UNCLEAN_ELECTION};
 use floodmark_config::{NodeConfig, Overridable, Overrides, default_min_isr};
-use floodmark_host::complain;
-use floodmark_metadata::decide::{CreateTopic, Layout};
-use floodmark_metadata::{Image, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, Topic};
+use floodmark_host::warn_rate_limited;
+use floodmark_metadata::decide::{CreateTopic, TopicLayout};
+use floodmark_metadata::{MetadataImage, OFFSETS_TOPIC, TRANSACTIONS_TOPIC, Topic};
 use floodmark_wire::{ErrorCode, PartitionId, TopicId};
 use tokio::time::{Instant, timeout_at};
 
-use crate::broker::{Broker, CONTROLLER_PATIENCE};
+use crate::broker::{Broker, CONTROLLER_TIMEOUT};
 
 /// How a request names a topic.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,7 +24,7 @@ impl TopicRef {
         if is_by_id { Self::WithId(id.into()) } else { Self::Named(name.into()) }
     }
 
-    pub fn find<'a>(&self, image: &'a Image) -> Result<&'a Arc<Topic>, ErrorCode> {
+    pub fn find<'a>(&self, image: &'a MetadataImage) -> Result<&'a Arc<Topic>, ErrorCode> {
         match self {
             Self::Named(name) => find_topic(image, name),
             Self::WithId(id) => image.topic(*id).ok_or(ErrorCode::UnknownTopicId),
@@ -32,7 +32,7 @@ impl TopicRef {
     }
 }
 
-pub fn find_topic<'a>(image: &'a Image, name: &str) -> Result<&'a Arc<Topic>, ErrorCode> {
+pub fn find_topic<'a>(image: &'a MetadataImage, name: &str) -> Result<&'a Arc<Topic>, ErrorCode> {
     image.topic_named(name).ok_or(ErrorCode::UnknownTopicOrPartition)
 }
 
@@ -43,27 +43,30 @@ pub fn find_partition(topic: &Topic, index: i32) -> Result<PartitionId, ErrorCod
 
 impl Broker {
     /// Creates those of `names` that are missing, with the defaults. The caller looks at the image for the outcome.
-    pub async fn auto_create(&self, names: &[&str]) {
-        let deadline = Instant::now() + CONTROLLER_PATIENCE;
-        let create = async |name: &str| match self.forward(self.default_topic(name), deadline).await {
-            Err(error) if error.code() == ErrorCode::TopicAlreadyExists => {
-                let _ =
-                    timeout_at(deadline, self.replicas.images().wait_until(|image| image.topic_named(name).is_some()))
-                        .await;
-            }
-            Err(error) => complain!(self.complaints, "cannot create the topic {name}: {error}"),
-            Ok(_) => {}
-        };
-        crate::api::concurrently(names.iter().map(|name| create(name)).collect()).await;
+    pub async fn auto_create_topics(&self, names: &[&str]) {
+        let deadline = Instant::now() + CONTROLLER_TIMEOUT;
+        let create =
+            async |name: &str| match self.forward_to_controller(self.default_topic_creation(name), deadline).await {
+                Err(error) if error.code() == ErrorCode::TopicAlreadyExists => {
+                    let _ = timeout_at(
+                        deadline,
+                        self.replicas.watch_image().wait_until(|image| image.topic_named(name).is_some()),
+                    )
+                    .await;
+                }
+                Err(error) => warn_rate_limited!(self.rate_limited_log, "cannot create the topic {name}: {error}"),
+                Ok(_) => {}
+            };
+        crate::api::run_concurrently(names.iter().map(|name| create(name)).collect()).await;
     }
 
-    pub async fn create_if_missing(&self, name: &str) {
+    pub async fn create_topic_if_missing(&self, name: &str) {
         if self.replicas.image().topic_named(name).is_none() {
-            self.auto_create(&[name]).await;
+            self.auto_create_topics(&[name]).await;
         }
     }
 
-    fn default_topic(&self, name: &str) -> CreateTopic {
+    fn default_topic_creation(&self, name: &str) -> CreateTopic {
         let NodeConfig { groups, transactions, default_partitions, .. } = *self.config;
         let mut overrides = Overrides::new();
         let mut set = |key: &Overridable, value: &dyn ToString| {
@@ -75,7 +78,7 @@ impl Broker {
                 set(&SEGMENT_BYTES, &groups.topic.segment_bytes);
                 set(&COMPRESSION_TYPE, &"producer");
                 let replication_factor = self.initial_replication_factor(groups.topic);
-                Layout::Spread { partitions: groups.topic.partitions, replication_factor }
+                TopicLayout::Spread { partitions: groups.topic.partitions, replication_factor }
             }
             TRANSACTIONS_TOPIC => {
                 let replication_factor = self.initial_replication_factor(transactions.topic);
@@ -85,11 +88,11 @@ impl Broker {
                 set(&COMPRESSION_TYPE, &"uncompressed");
                 set(&MIN_INSYNC_REPLICAS, &min_isr);
                 set(&UNCLEAN_ELECTION, &false);
-                Layout::Spread { partitions: transactions.topic.partitions, replication_factor }
+                TopicLayout::Spread { partitions: transactions.topic.partitions, replication_factor }
             }
             _ => {
                 let replication_factor = self.default_replication_factor(&mut overrides);
-                Layout::Spread { partitions: default_partitions, replication_factor }
+                TopicLayout::Spread { partitions: default_partitions, replication_factor }
             }
         };
         CreateTopic { id: TopicId::random(&self.host), name: name.to_owned(), layout, overrides, validate_only: false }

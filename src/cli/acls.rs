@@ -4,47 +4,47 @@ use anyhow::{Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Args, Subcommand};
 use floodmark_client::Client;
-use floodmark_security::{Acl, AclFilter, Matching, Named, Operation, ResourceKind};
+use floodmark_security::{Acl, AclFilter, Named, Operation, PatternType, ResourceKind};
 use serde_json::{Value, json};
 
-use super::connect::Connect;
-use super::output::{counted, table};
-use super::{Consent, note};
+use super::connect::ConnectionArgs;
+use super::output::{format_count, format_table};
+use super::{Confirmation, print_stderr};
 
 /// Show and change who may do what.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark acls allow User:shop write --topic orders\n  floodmark acls list")]
-pub struct Acls {
+pub struct AclsCommand {
     #[command(subcommand)]
-    action: Action,
+    action: AclsAction,
     #[command(flatten)]
-    connect: Connect,
+    connect: ConnectionArgs,
 }
 
 #[derive(Subcommand)]
-enum Action {
+enum AclsAction {
     /// Show ACLs. For a resource, that is all that bear on it, with prefixes and wildcards
     #[command(after_help = "Example:\n  floodmark acls list --topic orders")]
-    List(Choice),
+    List(AclFilterArgs),
     /// Allow operations
     #[command(after_help = "Example:\n  floodmark acls allow User:billing read --topic orders --group billing")]
-    Allow(Rule),
+    Allow(AclRuleArgs),
     /// Deny operations, whatever is allowed
     #[command(after_help = "Example:\n  floodmark acls deny User:guest all --topic payments- --prefixed")]
-    Deny(Rule),
+    Deny(AclRuleArgs),
     /// Remove ACLs. For a resource, that is only those with this very name
     #[command(after_help = "Example:\n  floodmark acls remove --principal User:billing --topic orders")]
     Remove {
         #[command(flatten)]
-        choice: Choice,
+        choice: AclFilterArgs,
         #[command(flatten)]
-        consent: Consent,
+        consent: Confirmation,
     },
 }
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("named").args(["topic", "group", "transactional_id"]).multiple(true))]
-struct Resources {
+struct AclResourceArgs {
     /// A topic, or * for all. May be repeated
     #[arg(long, value_name = "NAME")]
     topic: Vec<String>,
@@ -63,7 +63,7 @@ struct Resources {
 }
 
 #[derive(Args)]
-struct Rule {
+struct AclRuleArgs {
     /// User:NAME, or User:* for everybody
     #[arg(value_parser = parse_principal)]
     principal: String,
@@ -71,16 +71,16 @@ struct Rule {
     #[arg(required = true, value_delimiter = ',', num_args = 1, value_parser = operations())]
     operations: Vec<Operation>,
     #[command(flatten)]
-    resources: Resources,
+    resources: AclResourceArgs,
     /// Only from this IP address, or this range in CIDR notation
     #[arg(long, default_value = "*")]
     host: String,
 }
 
 #[derive(Args)]
-struct Choice {
+struct AclFilterArgs {
     #[command(flatten)]
-    resources: Resources,
+    resources: AclResourceArgs,
     /// Only those of this principal
     #[arg(long, value_name = "User:NAME")]
     principal: Option<String>,
@@ -98,56 +98,58 @@ struct Choice {
     deny: bool,
 }
 
-impl Acls {
+impl AclsCommand {
     pub async fn run(self) -> Result<()> {
-        let client = self.connect.client().await?;
+        let client = self.connect.connect().await?;
         match &self.action {
-            Action::List(choice) => {
-                let acls = choice.find(&client, true).await?;
-                self.connect.show(&as_json(&acls), as_table(&acls))
+            AclsAction::List(choice) => {
+                let acls = choice.find_matching(&client, true).await?;
+                self.connect.print_result(&acls_to_json(&acls), format_acls(&acls))
             }
-            Action::Allow(rule) | Action::Deny(rule) => {
-                let acls = rule.acls(matches!(self.action, Action::Allow(_)))?;
+            AclsAction::Allow(rule) | AclsAction::Deny(rule) => {
+                let acls = rule.to_acls(matches!(self.action, AclsAction::Allow(_)))?;
                 client.create_acls(&acls).await?;
-                self.connect.show(&as_json(&acls), as_table(&acls))
+                self.connect.print_result(&acls_to_json(&acls), format_acls(&acls))
             }
-            Action::Remove { choice, consent } => {
-                let acls = choice.find(&client, false).await?;
+            AclsAction::Remove { choice, consent } => {
+                let acls = choice.find_matching(&client, false).await?;
                 ensure!(!acls.is_empty(), "no ACL is like that");
-                self.connect.preview(&as_table(&acls))?;
-                consent.require(&format!("Remove {}?", counted(acls.len(), "ACL")))?;
+                self.connect.print_preview(&format_acls(&acls))?;
+                consent.require(&format!("Remove {}?", format_count(acls.len(), "ACL")))?;
                 client.delete_acls(&acls).await?;
-                self.connect.show(&as_json(&acls), format!("Removed {}.", counted(acls.len(), "ACL")))
+                self.connect.print_result(&acls_to_json(&acls), format!("Removed {}.", format_count(acls.len(), "ACL")))
             }
         }
     }
 }
 
-impl Resources {
-    fn patterns(&self) -> Vec<(ResourceKind, &str, Matching)> {
-        let matching = if self.prefixed { Matching::Prefixed } else { Matching::Literal };
+impl AclResourceArgs {
+    fn patterns(&self) -> Vec<(ResourceKind, &str, PatternType)> {
+        let matching = if self.prefixed { PatternType::Prefixed } else { PatternType::Literal };
         let named = [
             (ResourceKind::Topic, &self.topic),
             (ResourceKind::Group, &self.group),
             (ResourceKind::TransactionalId, &self.transactional_id),
         ];
         let named = named.into_iter().flat_map(|(kind, names)| names.iter().map(move |name| (kind, &**name, matching)));
-        named.chain(self.cluster.then_some((ResourceKind::Cluster, Acl::CLUSTER_NAME, Matching::Literal))).collect()
+        named.chain(self.cluster.then_some((ResourceKind::Cluster, Acl::CLUSTER_NAME, PatternType::Literal))).collect()
     }
 }
 
-impl Rule {
-    fn acls(&self, allows: bool) -> Result<Vec<Acl>> {
+impl AclRuleArgs {
+    fn to_acls(&self, allows: bool) -> Result<Vec<Acl>> {
         let mut acls = Vec::new();
         for (kind, name, matching) in self.resources.patterns() {
-            if name.contains('*') && (name != "*" || matching == Matching::Prefixed) {
-                note(format_args!("note: the * in {name:?} stands only for itself; for a prefix, use --prefixed"));
+            if name.contains('*') && (name != "*" || matching == PatternType::Prefixed) {
+                print_stderr(format_args!(
+                    "note: the * in {name:?} stands only for itself; for a prefix, use --prefixed"
+                ));
             }
             for &operation in &self.operations {
                 let (name, principal, host) = (name.to_owned(), self.principal.clone(), self.host.clone());
-                let acl = Acl { kind, name, matching, principal, host, operation, allows };
+                let acl = Acl { kind, name, pattern_type: matching, principal, host, operation, allows };
                 ensure!(acl.can_match_a_host(), "--host {:?} is no IP address, and no range of them", self.host);
-                ensure!(kind.has(operation), "there is no operation {} on a {}", operation.name(), kind.name());
+                ensure!(kind.supports(operation), "there is no operation {} on a {}", operation.name(), kind.name());
                 acls.push(acl);
             }
         }
@@ -156,8 +158,8 @@ impl Rule {
     }
 }
 
-impl Choice {
-    async fn find(&self, client: &Client, finds_covering: bool) -> Result<Vec<Acl>> {
+impl AclFilterArgs {
+    async fn find_matching(&self, client: &Client, finds_covering: bool) -> Result<Vec<Acl>> {
         let filter = AclFilter {
             principal: self.principal.clone(),
             host: self.host.clone(),
@@ -169,11 +171,11 @@ impl Choice {
         let filters = Vec::from_iter(self.resources.patterns().into_iter().map(|(kind, name, matching)| AclFilter {
             kind: Some(kind),
             name: Some(name.to_owned()),
-            matching: (!finds_covering).then_some(matching),
+            pattern_type: (!finds_covering).then_some(matching),
             finds_covering,
             ..AclFilter::default()
         }));
-        let mut acls = client.acls(&filter).await?;
+        let mut acls = client.describe_acls(&filter).await?;
         acls.retain(|acl| filters.is_empty() || filters.iter().any(|filter| filter.matches(acl)));
         Ok(acls)
     }
@@ -181,7 +183,7 @@ impl Choice {
 
 fn operations() -> impl TypedValueParser<Value = Operation> {
     let names = PossibleValuesParser::new(Operation::ALL.iter().map(|(.., name)| name));
-    names.try_map(|name| Operation::named(&name).ok_or("it is no operation"))
+    names.try_map(|name| Operation::from_name(&name).ok_or("it is no operation"))
 }
 
 fn parse_principal(text: &str) -> Result<String, &'static str> {
@@ -190,16 +192,16 @@ fn parse_principal(text: &str) -> Result<String, &'static str> {
 
 const COLUMNS: [&str; 7] = ["RESOURCE", "NAME", "PATTERN", "PRINCIPAL", "HOST", "PERMISSION", "OPERATION"];
 
-fn fields(acl: &Acl) -> [&str; 7] {
+fn column_values(acl: &Acl) -> [&str; 7] {
     let permission = if acl.allows { "allow" } else { "deny" };
-    [acl.kind.name(), &acl.name, acl.matching.name(), &acl.principal, &acl.host, permission, acl.operation.name()]
+    [acl.kind.name(), &acl.name, acl.pattern_type.name(), &acl.principal, &acl.host, permission, acl.operation.name()]
 }
 
-fn as_table(acls: &[Acl]) -> String {
-    table(COLUMNS, acls.iter().map(|acl| fields(acl).map(|text| text.escape_debug().to_string())))
+fn format_acls(acls: &[Acl]) -> String {
+    format_table(COLUMNS, acls.iter().map(|acl| column_values(acl).map(|text| text.escape_debug().to_string())))
 }
 
-fn as_json(acls: &[Acl]) -> Value {
-    let object = |acl| Value::from_iter(COLUMNS.map(str::to_lowercase).into_iter().zip(fields(acl)));
+fn acls_to_json(acls: &[Acl]) -> Value {
+    let object = |acl| Value::from_iter(COLUMNS.map(str::to_lowercase).into_iter().zip(column_values(acl)));
     json!(Vec::from_iter(acls.iter().map(object)))
 }

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
-use floodmark_client::{Client, SettingDescription, SettingsOf};
+use floodmark_client::{Client, ConfigResource, SettingDescription};
 use floodmark_wire::NodeId;
 use serde_json::json;
 
-use super::connect::Connect;
-use super::output::table;
-use super::parse_node;
+use super::connect::ConnectionArgs;
+use super::output::format_table;
+use super::parse_node_id;
 use super::settings::{KeyValue, parse_key_value};
 
 /// Show and change the settings of a topic, a group, a broker or the cluster, and a broker's log levels.
@@ -18,20 +18,20 @@ use super::settings::{KeyValue, parse_key_value};
 #[command(
     after_help = "Example:\n  floodmark configs describe --topic orders\n  floodmark configs set --loggers 1 root=DEBUG"
 )]
-pub struct Configs {
+pub struct ConfigsCommand {
     #[command(subcommand)]
-    action: Action,
+    action: ConfigsAction,
     #[command(flatten)]
-    connect: Connect,
+    connect: ConnectionArgs,
 }
 
 #[derive(Subcommand)]
-enum Action {
+enum ConfigsAction {
     /// Show the settings that are not at their defaults, and where each value comes from
     #[command(after_help = "Example:\n  floodmark configs describe --broker 1 --all")]
     Describe {
         #[command(flatten)]
-        owner: Owner,
+        owner: ConfigResourceArgs,
         /// Show the defaults too
         #[arg(long)]
         all: bool,
@@ -40,7 +40,7 @@ enum Action {
     #[command(after_help = "Example:\n  floodmark configs set --cluster log.retention.ms=86400000")]
     Set {
         #[command(flatten)]
-        owner: Owner,
+        owner: ConfigResourceArgs,
         /// The settings, with their new values
         #[arg(required = true, value_name = "KEY=VALUE", value_parser = parse_key_value)]
         settings: Vec<KeyValue>,
@@ -49,7 +49,7 @@ enum Action {
     #[command(after_help = "Example:\n  floodmark configs delete --topic orders retention.ms")]
     Delete {
         #[command(flatten)]
-        owner: Owner,
+        owner: ConfigResourceArgs,
         /// The names of the settings
         #[arg(required = true)]
         keys: Vec<String>,
@@ -58,7 +58,7 @@ enum Action {
 
 #[derive(Args)]
 #[group(required = true, multiple = false)]
-struct Owner {
+struct ConfigResourceArgs {
     /// This topic's settings
     #[arg(long)]
     topic: Option<String>,
@@ -66,57 +66,61 @@ struct Owner {
     #[arg(long)]
     group: Option<String>,
     /// This broker's settings
-    #[arg(long, value_name = "ID", value_parser = parse_node)]
+    #[arg(long, value_name = "ID", value_parser = parse_node_id)]
     broker: Option<NodeId>,
     /// This broker's log levels, which last until it restarts
-    #[arg(long, value_name = "ID", value_parser = parse_node)]
+    #[arg(long, value_name = "ID", value_parser = parse_node_id)]
     loggers: Option<NodeId>,
     /// The defaults of every broker
     #[arg(long)]
     cluster: bool,
 }
 
-impl Owner {
-    fn chosen(&self) -> SettingsOf<'_> {
-        let named = self.topic.as_deref().map(SettingsOf::Topic).or(self.group.as_deref().map(SettingsOf::Group));
+impl ConfigResourceArgs {
+    fn to_resource(&self) -> ConfigResource<'_> {
+        let named =
+            self.topic.as_deref().map(ConfigResource::Topic).or(self.group.as_deref().map(ConfigResource::Group));
         named
-            .or(self.broker.map(SettingsOf::Broker))
-            .or(self.loggers.map(SettingsOf::Loggers))
-            .unwrap_or(SettingsOf::Cluster)
+            .or(self.broker.map(ConfigResource::Broker))
+            .or(self.loggers.map(ConfigResource::Loggers))
+            .unwrap_or(ConfigResource::Cluster)
     }
 }
 
-impl Configs {
+impl ConfigsCommand {
     pub async fn run(self) -> Result<()> {
-        let client = self.connect.client().await?;
+        let client = self.connect.connect().await?;
         match &self.action {
-            Action::Describe { owner, all } => {
-                let mut settings = client.settings(owner.chosen()).await?;
+            ConfigsAction::Describe { owner, all } => {
+                let mut settings = client.describe_settings(owner.to_resource()).await?;
                 settings.retain(|setting| *all || setting.source != "default");
                 let row = |SettingDescription { name, value, source }: &SettingDescription| {
                     [name.clone(), value.as_deref().unwrap_or("-").escape_debug().to_string(), source.to_string()]
                 };
-                self.connect.show(&settings, table(["NAME", "VALUE", "SOURCE"], settings.iter().map(row)))
+                self.connect
+                    .print_result(&settings, format_table(["NAME", "VALUE", "SOURCE"], settings.iter().map(row)))
             }
-            Action::Set { owner, settings } => {
+            ConfigsAction::Set { owner, settings } => {
                 let changes = Vec::from_iter(settings.iter().map(|(key, value)| (&**key, Some(&**value))));
-                client.alter_settings(owner.chosen(), &changes).await?;
+                client.alter_settings(owner.to_resource(), &changes).await?;
                 let lines = settings.iter().map(|(key, value)| format!("Set {key}={}.", value.escape_debug()));
                 let report = json!({ "configs": BTreeMap::from_iter(changes) });
-                self.connect.show(&report, Vec::from_iter(lines).join("\n"))
+                self.connect.print_result(&report, Vec::from_iter(lines).join("\n"))
             }
-            Action::Delete { owner, keys } => {
-                require_known(&client, owner.chosen(), keys).await?;
-                client.alter_settings(owner.chosen(), &Vec::from_iter(keys.iter().map(|key| (&**key, None)))).await?;
-                self.connect.show(&json!({ "deleted_configs": keys }), format!("Deleted {}.", keys.join(", ")))
+            ConfigsAction::Delete { owner, keys } => {
+                require_known_settings(&client, owner.to_resource(), keys).await?;
+                client
+                    .alter_settings(owner.to_resource(), &Vec::from_iter(keys.iter().map(|key| (&**key, None))))
+                    .await?;
+                self.connect.print_result(&json!({ "deleted_configs": keys }), format!("Deleted {}.", keys.join(", ")))
             }
         }
     }
 }
 
 /// A broker takes the deletion of any name, and a misspelt one would seem to have worked.
-pub async fn require_known(client: &Client, owner: SettingsOf<'_>, keys: &[String]) -> Result<()> {
-    let known = client.settings(owner).await?;
+pub async fn require_known_settings(client: &Client, owner: ConfigResource<'_>, keys: &[String]) -> Result<()> {
+    let known = client.describe_settings(owner).await?;
     if let Some(key) = keys.iter().find(|key| known.iter().all(|setting| setting.name != **key)) {
         bail!("{key:?} is not set there, or is no setting");
     }

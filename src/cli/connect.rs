@@ -10,17 +10,17 @@ use clap::Args;
 use floodmark_client::{Client, ClientOptions};
 use floodmark_config::{ClientSecurity, Property};
 use floodmark_host::{Address, os};
-use floodmark_security::Dialer;
+use floodmark_security::SecureConnector;
 use serde::Serialize;
 
 use super::settings::read_properties;
-use super::{note, print, print_json};
+use super::{print, print_json, print_stderr};
 
 pub const READ_UNCOMMITTED: &str = "read_uncommitted";
 pub const READ_COMMITTED: &str = "read_committed";
 
 #[derive(Args)]
-pub struct Connect {
+pub struct ConnectionArgs {
     /// Brokers to ask first, separated by commas [default: localhost:9092]
     #[arg(long, short, global = true, value_name = "HOST:PORT", value_delimiter = ',')]
     bootstrap_server: Vec<Address>,
@@ -32,32 +32,32 @@ pub struct Connect {
     pub json: bool,
 }
 
-impl Connect {
+impl ConnectionArgs {
     /// Prints one or the other.
-    pub fn show(&self, value: &impl Serialize, text: impl Display) -> Result<()> {
+    pub fn print_result(&self, value: &impl Serialize, text: impl Display) -> Result<()> {
         if self.json { print_json(value) } else { print(text) }
     }
 
     /// What a command is about to do. With `--json` it goes to standard error, so that whoever is asked has seen it.
-    pub fn preview(&self, text: &str) -> Result<()> {
+    pub fn print_preview(&self, text: &str) -> Result<()> {
         if self.json {
-            note(format_args!("{text}"));
+            print_stderr(format_args!("{text}"));
             return Ok(());
         }
         print(text)
     }
 
     /// A client that has reached a broker. A wrong address fails here, at once, and not after many retries.
-    pub async fn client(&self) -> Result<Client> {
-        self.client_with(|_| ()).await
+    pub async fn connect(&self) -> Result<Client> {
+        self.connect_with(|_| ()).await
     }
 
     /// The same, where a command's own flags have the last word.
-    pub async fn client_with(&self, change: impl FnOnce(&mut ClientOptions)) -> Result<Client> {
+    pub async fn connect_with(&self, change: impl FnOnce(&mut ClientOptions)) -> Result<Client> {
         let mut options = client_options(&self.bootstrap_server, self.command_config.as_deref())?;
         change(&mut options);
         let client = Client::new(os::current(), options);
-        client.cluster(Some(&[]), false).await?;
+        client.fetch_metadata(Some(&[]), false).await?;
         Ok(client)
     }
 }
@@ -66,10 +66,10 @@ impl Connect {
 pub fn client_options(servers: &[Address], file: Option<&Path>) -> Result<ClientOptions> {
     let mut options = ClientOptions::new(vec![Address::new("localhost", 9092)]);
     let properties = file.map(read_properties).transpose()?.unwrap_or_default();
-    let (security, others) = ClientSecurity::of_client(&properties)?;
-    options.dialer = Arc::new(Dialer::open(&security).map_err(|problem| anyhow!(problem))?);
+    let (security, others) = ClientSecurity::from_client_properties(&properties)?;
+    options.dialer = Arc::new(SecureConnector::open(&security).map_err(|problem| anyhow!(problem))?);
     for property in others {
-        apply(&mut options, property).map_err(|problem| property.error(problem))?;
+        apply_property(&mut options, property).map_err(|problem| property.error(problem))?;
     }
     if !servers.is_empty() {
         options.bootstrap = servers.to_vec();
@@ -77,7 +77,7 @@ pub fn client_options(servers: &[Address], file: Option<&Path>) -> Result<Client
     Ok(options)
 }
 
-fn apply(options: &mut ClientOptions, Property { key, value, origin }: &Property) -> Result<()> {
+fn apply_property(options: &mut ClientOptions, Property { key, value, origin }: &Property) -> Result<()> {
     let millis = || {
         value.parse::<u32>().map(|ms| Duration::from_millis(ms.into())).map_err(|_| anyhow!("expected milliseconds"))
     };
@@ -97,7 +97,7 @@ fn apply(options: &mut ClientOptions, Property { key, value, origin }: &Property
             options.reads_committed = value == READ_COMMITTED
         }
         "isolation.level" => bail!("expected {READ_UNCOMMITTED} or {READ_COMMITTED}"),
-        _ => note(format_args!("note: {origin}: {key:?} has no effect on this command")),
+        _ => print_stderr(format_args!("note: {origin}: {key:?} has no effect on this command")),
     }
     Ok(())
 }

@@ -9,25 +9,28 @@ use anyhow::{Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use clap::Args;
-use floodmark_client::{Client, ClientOptions, Consumer, Gap, GroupConsumer, Place, Record, Stall, StartAt};
+use floodmark_client::{
+    Client, ClientOptions, Consumer, ConsumerGap, ConsumerRecord, GroupConsumer, StalledPartition, StartAt,
+    TopicPartition,
+};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, sleep};
 
-use super::connect::{Connect, READ_COMMITTED, READ_UNCOMMITTED};
+use super::connect::{ConnectionArgs, READ_COMMITTED, READ_UNCOMMITTED};
 use super::signals::stop_requested;
-use super::{is_closed_output, note, time};
+use super::{is_closed_output, print_stderr, time};
 
 /// After Ctrl-C, output that is under way gets this long, so that what was printed is also committed.
-const OUTPUT_GRACE: Duration = Duration::from_secs(1);
+const OUTPUT_GRACE_PERIOD: Duration = Duration::from_secs(1);
 /// A partition that cannot be read for less than this is taken to be between two leaders.
 const LONG_STALL: Duration = Duration::from_secs(5);
 
 /// Print a topic's records, from its end unless told otherwise, until Ctrl-C. Exits with 1 if it has missed any.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark consume orders --from-beginning --print-key --until-end")]
-pub struct Consume {
+pub struct ConsumeCommand {
     /// The topic to read
     topic: String,
     /// Share the partitions with this group, and resume from its offsets. The --from flags apply where it has none
@@ -70,77 +73,96 @@ pub struct Consume {
     #[arg(long)]
     print_key: bool,
     #[command(flatten)]
-    connect: Connect,
+    connect: ConnectionArgs,
 }
 
-enum Reader {
-    Alone(Box<Consumer>),
+enum AnyConsumer {
+    Standalone(Box<Consumer>),
     InGroup(Box<GroupConsumer>),
 }
 
-struct Progress {
+struct ConsumeProgress {
     /// With `--until-end`.
-    ends: Option<BTreeMap<i32, i64>>,
-    gaps: usize,
+    end_offsets: Option<BTreeMap<i32, i64>>,
+    gap_count: usize,
     /// When the stall that was last reported began.
-    reported_stall: Option<Instant>,
+    reported_stall_start: Option<Instant>,
 }
 
-impl Consume {
+impl ConsumeCommand {
     pub async fn run(self) -> Result<()> {
         let reads_committed = self.isolation_level.as_ref().map(|level| level == READ_COMMITTED);
         let isolate =
             |options: &mut ClientOptions| options.reads_committed = reads_committed.unwrap_or(options.reads_committed);
-        let client = self.connect.client_with(isolate).await?;
-        client.topic(&self.topic).await?;
+        let client = self.connect.connect_with(isolate).await?;
+        client.fetch_topic_metadata(&self.topic).await?;
         if let Some(time) = self.from_time {
-            note(format_args!("Reading from {}.", time::describe(time)));
+            print_stderr(format_args!("Reading from {}.", time::describe(time)));
         }
-        let mut progress = Progress { ends: self.ends(&client).await?, gaps: 0, reported_stall: None };
+        let mut progress = ConsumeProgress {
+            end_offsets: self.fetch_end_offsets(&client).await?,
+            gap_count: 0,
+            reported_stall_start: None,
+        };
         let chosen = (!self.partitions.is_empty()).then_some(&self.partitions[..]);
         let mut reader = match &self.group {
-            Some(group) => Reader::InGroup(GroupConsumer::new(client.clone(), group, &self.topic, self.start()).into()),
-            None => Reader::Alone(Consumer::new(client.clone(), &self.topic, chosen, self.start()).await?.into()),
+            Some(group) => AnyConsumer::InGroup(
+                GroupConsumer::new(client.clone(), group, &self.topic, self.start_position()).into(),
+            ),
+            None => AnyConsumer::Standalone(
+                Consumer::new(client.clone(), &self.topic, chosen, self.start_position()).await?.into(),
+            ),
         };
         let outcome = self.print_records(&client, &mut reader, &mut progress).await;
-        if let Reader::InGroup(member) = &mut reader {
+        if let AnyConsumer::InGroup(member) = &mut reader {
             member.close().await?;
         }
         progress.report_gaps(&mut reader);
         if outcome.as_ref().err().is_none_or(is_closed_output) {
-            ensure!(progress.gaps == 0, "the output is not the topic's records as they are: see the warnings above");
+            ensure!(
+                progress.gap_count == 0,
+                "the output is not the topic's records as they are: see the warnings above"
+            );
         }
         outcome
     }
 
     /// With `--until-end`, where each partition ends now.
-    async fn ends(&self, client: &Client) -> Result<Option<BTreeMap<i32, i64>>> {
+    async fn fetch_end_offsets(&self, client: &Client) -> Result<Option<BTreeMap<i32, i64>>> {
         if !self.until_end {
             return Ok(None);
         }
         let mut partitions = self.partitions.clone();
         if partitions.is_empty() {
-            partitions.extend(client.topic(&self.topic).await?.partitions.keys());
+            partitions.extend(client.fetch_topic_metadata(&self.topic).await?.partitions.keys());
         }
         if !client.reads_committed() {
-            return Ok(Some(client.offsets(&self.topic, &partitions, StartAt::Latest).await?));
+            return Ok(Some(client.resolve_offsets(&self.topic, &partitions, StartAt::Latest).await?));
         }
         // Asked first, so that a record which is written between the two questions does not pass for a hidden one.
-        let high_watermarks = client.reading_uncommitted().offsets(&self.topic, &partitions, StartAt::Latest).await?;
-        let ends = client.offsets(&self.topic, &partitions, StartAt::Latest).await?;
+        let high_watermarks =
+            client.with_read_uncommitted().resolve_offsets(&self.topic, &partitions, StartAt::Latest).await?;
+        let ends = client.resolve_offsets(&self.topic, &partitions, StartAt::Latest).await?;
         for (index, end) in ends.iter().filter(|&(index, end)| Some(end) < high_watermarks.get(index)) {
-            let place = Place::new(&self.topic, *index);
-            note(format_args!("warning: {place} is read only up to offset {end}, where a transaction is still open"));
+            let place = TopicPartition::new(&self.topic, *index);
+            print_stderr(format_args!(
+                "warning: {place} is read only up to offset {end}, where a transaction is still open"
+            ));
         }
         Ok(Some(ends))
     }
 
-    fn start(&self) -> StartAt {
+    fn start_position(&self) -> StartAt {
         let given = self.from_offset.map(StartAt::Offset).or(self.from_time.map(StartAt::Time));
         given.unwrap_or(if self.from_beginning || self.until_end { StartAt::Earliest } else { StartAt::Latest })
     }
 
-    async fn print_records(&self, client: &Client, reader: &mut Reader, progress: &mut Progress) -> Result<()> {
+    async fn print_records(
+        &self,
+        client: &Client,
+        reader: &mut AnyConsumer,
+        progress: &mut ConsumeProgress,
+    ) -> Result<()> {
         let mut stdout = tokio::io::stdout();
         let is_terminal = io::stdout().is_terminal();
         let mut stop = std::pin::pin!(stop_requested()?);
@@ -149,15 +171,15 @@ impl Consume {
         let mut quiet_since = None;
         while left > 0 && !progress.has_reached_end(reader) {
             if is_stopping {
-                return self.interrupted();
+                return self.result_after_signal();
             }
             let mut records = tokio::select! {
-                () = &mut stop => return self.interrupted(),
+                () = &mut stop => return self.result_after_signal(),
                 records = reader.poll() => records?,
             };
             if progress.report_gaps(reader) {
                 // The old ends may now never be reached.
-                progress.ends = self.ends(client).await?;
+                progress.end_offsets = self.fetch_end_offsets(client).await?;
             }
             progress.report_stall(reader);
             records.retain(|record| progress.is_before_end(record.partition, record.offset));
@@ -165,7 +187,7 @@ impl Consume {
             let mut output = Vec::new();
             for record in &records {
                 match self.connect.json {
-                    true => writeln!(output, "{}", to_json(record))?,
+                    true => writeln!(output, "{}", record_to_json(record))?,
                     false => self.write_text(&mut output, record, is_terminal)?,
                 }
             }
@@ -173,15 +195,15 @@ impl Consume {
             let give_up = async {
                 stop.as_mut().await;
                 is_stopping = true;
-                sleep(OUTPUT_GRACE).await;
+                sleep(OUTPUT_GRACE_PERIOD).await;
             };
             tokio::select! {
                 written = async { stdout.write_all(&output).await.and(stdout.flush().await) } => written?,
-                () = give_up => return self.interrupted(),
-                never = reader.stay_alive() => match never {},
+                () = give_up => return self.result_after_signal(),
+                never = reader.keep_session_alive() => match never {},
             }
-            if let Reader::InGroup(member) = reader {
-                records.iter().for_each(|record| member.mark_done(record));
+            if let AnyConsumer::InGroup(member) = reader {
+                records.iter().for_each(|record| member.mark_processed(record));
             }
             left -= records.len() as u64;
             let since = *quiet_since.insert(quiet_since.filter(|_| records.is_empty()).unwrap_or_else(Instant::now));
@@ -189,7 +211,9 @@ impl Consume {
                 && self.timeout_ms.is_some_and(|ms| since.elapsed() >= Duration::from_millis(ms.into()))
             {
                 // A partition that cannot be read is not a quiet one.
-                let Some(Stall { place, since, error }) = reader.longest_stall() else { break };
+                let Some(StalledPartition { topic_partition: place, since, error }) = reader.longest_stall() else {
+                    break;
+                };
                 ensure!(since.elapsed() < LONG_STALL, "--timeout-ms has run out while {place} cannot be read: {error}");
             }
         }
@@ -197,13 +221,13 @@ impl Consume {
     }
 
     /// A signal is how an endless read is meant to end, but it leaves a read to the end incomplete.
-    fn interrupted(&self) -> Result<()> {
+    fn result_after_signal(&self) -> Result<()> {
         ensure!(!self.until_end, "stopped before the end of {}", self.topic);
         Ok(())
     }
 
     /// Bytes go to a pipe as they are. On a terminal, control characters are shown and not obeyed.
-    fn write_text(&self, output: &mut impl Write, record: &Record, is_terminal: bool) -> io::Result<()> {
+    fn write_text(&self, output: &mut impl Write, record: &ConsumerRecord, is_terminal: bool) -> io::Result<()> {
         let put = |output: &mut dyn Write, bytes: Option<&Bytes>, then: &str| {
             match bytes {
                 Some(bytes) if is_terminal => {
@@ -237,14 +261,15 @@ impl Consume {
     }
 }
 
-impl Progress {
+impl ConsumeProgress {
     fn is_before_end(&self, partition: i32, offset: i64) -> bool {
-        self.ends.as_ref().is_none_or(|ends| ends.get(&partition).is_some_and(|&end| offset < end))
+        self.end_offsets.as_ref().is_none_or(|ends| ends.get(&partition).is_some_and(|&end| offset < end))
     }
 
     /// A group's offset may lie at the end only because the log was truncated, which takes a fetch to find out.
-    fn has_reached_end(&self, reader: &Reader) -> bool {
-        let Some(positions) = reader.positions().filter(|_| self.ends.is_some() && reader.has_checked_positions())
+    fn has_reached_end(&self, reader: &AnyConsumer) -> bool {
+        let Some(positions) =
+            reader.positions().filter(|_| self.end_offsets.is_some() && reader.has_validated_positions())
         else {
             return false;
         };
@@ -252,76 +277,80 @@ impl Progress {
     }
 
     /// Returns whether a gap has replaced records, and so may have moved the end.
-    fn report_gaps(&mut self, reader: &mut Reader) -> bool {
+    fn report_gaps(&mut self, reader: &mut AnyConsumer) -> bool {
         let mut has_replaced_records = false;
         for gap in reader.take_gaps() {
             match &gap {
-                Gap::Deleted { place, offsets } if !self.is_before_end(place.partition, offsets.start) => continue,
-                Gap::Deleted { .. } => {}
-                Gap::Truncated { .. } | Gap::Recreated { .. } => has_replaced_records = true,
+                ConsumerGap::Deleted { topic_partition: place, offsets }
+                    if !self.is_before_end(place.partition, offsets.start) =>
+                {
+                    continue;
+                }
+                ConsumerGap::Deleted { .. } => {}
+                ConsumerGap::Truncated { .. } | ConsumerGap::TopicRecreated { .. } => has_replaced_records = true,
             }
-            note(format_args!("warning: {gap}"));
-            self.gaps += 1;
+            print_stderr(format_args!("warning: {gap}"));
+            self.gap_count += 1;
         }
         has_replaced_records
     }
 
-    fn report_stall(&mut self, reader: &Reader) {
-        if let Some(Stall { place, since, error }) = reader.longest_stall()
+    fn report_stall(&mut self, reader: &AnyConsumer) {
+        if let Some(StalledPartition { topic_partition: place, since, error }) = reader.longest_stall()
             && since.elapsed() >= LONG_STALL
-            && self.reported_stall.replace(*since) != Some(*since)
+            && self.reported_stall_start.replace(*since) != Some(*since)
         {
-            note(format_args!("warning: {place} cannot be read, and is being tried again: {error}"));
+            print_stderr(format_args!("warning: {place} cannot be read, and is being tried again: {error}"));
         }
     }
 }
 
-impl Reader {
-    fn take_gaps(&mut self) -> Vec<Gap> {
+impl AnyConsumer {
+    fn take_gaps(&mut self) -> Vec<ConsumerGap> {
         match self {
-            Self::Alone(consumer) => consumer.take_gaps(),
+            Self::Standalone(consumer) => consumer.take_gaps(),
             Self::InGroup(member) => member.take_gaps(),
         }
     }
 
-    fn longest_stall(&self) -> Option<&Stall> {
+    fn longest_stall(&self) -> Option<&StalledPartition> {
         match self {
-            Self::Alone(consumer) => consumer.longest_stall(),
+            Self::Standalone(consumer) => consumer.longest_stall(),
             Self::InGroup(member) => member.longest_stall(),
         }
     }
 
-    fn has_checked_positions(&self) -> bool {
+    fn has_validated_positions(&self) -> bool {
         match self {
-            Self::Alone(_) => true,
-            Self::InGroup(member) => member.has_checked_positions(),
+            Self::Standalone(_) => true,
+            Self::InGroup(member) => member.has_validated_positions(),
         }
     }
 
-    async fn poll(&mut self) -> floodmark_client::Result<Vec<Record>> {
+    async fn poll(&mut self) -> floodmark_client::Result<Vec<ConsumerRecord>> {
         match self {
-            Self::Alone(consumer) => consumer.poll().await,
+            Self::Standalone(consumer) => consumer.poll().await,
             Self::InGroup(member) => member.poll().await,
         }
     }
 
-    async fn stay_alive(&mut self) -> Infallible {
+    async fn keep_session_alive(&mut self) -> Infallible {
         match self {
-            Self::Alone(_) => std::future::pending().await,
-            Self::InGroup(member) => member.stay_alive().await,
+            Self::Standalone(_) => std::future::pending().await,
+            Self::InGroup(member) => member.keep_session_alive().await,
         }
     }
 
     fn positions(&self) -> Option<&BTreeMap<i32, i64>> {
         match self {
-            Self::Alone(consumer) => Some(consumer.positions()),
+            Self::Standalone(consumer) => Some(consumer.positions()),
             Self::InGroup(member) => member.positions(),
         }
     }
 }
 
 /// Text is a string, null is null, and anything else is `{"base64": …}`.
-pub fn to_json(record: &Record) -> Value {
+pub fn record_to_json(record: &ConsumerRecord) -> Value {
     let field = |bytes: Option<&Bytes>| {
         bytes.map(|bytes| {
             str::from_utf8(bytes).map_or_else(|_| json!({ "base64": BASE64_STANDARD.encode(bytes) }), Value::from)

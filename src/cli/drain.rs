@@ -5,46 +5,50 @@ use clap::Args;
 use floodmark_client::Client;
 use floodmark_wire::NodeId;
 
-use super::connect::Connect;
-use super::moves::{self, Layout, Move, Moving};
-use super::survey::Survey;
-use super::{note, parse_node};
+use super::connect::ConnectionArgs;
+use super::reassignment::{self, PartitionMove, ReassignmentArgs, ReplicaLayout};
+use super::snapshot::ClusterSnapshot;
+use super::{parse_node_id, print_stderr};
 
 /// Move every replica off a broker, alive or not, and unregister it.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark drain 4 --throttle 50MB")]
-pub struct Drain {
+pub struct DrainCommand {
     /// The broker's id
-    #[arg(value_parser = parse_node)]
+    #[arg(value_parser = parse_node_id)]
     node: NodeId,
     #[command(flatten)]
-    moving: Moving,
+    moving: ReassignmentArgs,
     #[command(flatten)]
-    connect: Connect,
+    connect: ConnectionArgs,
 }
 
-impl Drain {
+impl DrainCommand {
     pub async fn run(self) -> Result<()> {
-        let (Self { node, moving, connect }, client) = (&self, self.connect.client().await?);
-        let survey = Survey::take(&client).await?;
+        let (Self { node, moving, connect }, client) = (&self, self.connect.connect().await?);
+        let survey = ClusterSnapshot::fetch(&client).await?;
         let is_registered = survey.brokers.contains_key(node);
-        let mut plan = self.plan(&survey)?;
+        let mut plan = self.plan_moves(&survey)?;
         ensure!(is_registered || !plan.is_empty(), "there is no broker {node}");
-        moves::show(connect, &plan)?;
-        for Move { place, .. } in plan.iter().filter(|each| survey.is_leaderless(&each.place)) {
-            note(format_args!("{place} has no leader, so it cannot move until a replica with its records is back."));
+        reassignment::print_plan(connect, &plan)?;
+        for PartitionMove { topic_partition: place, .. } in
+            plan.iter().filter(|each| survey.is_leaderless(&each.topic_partition))
+        {
+            print_stderr(format_args!(
+                "{place} has no leader, so it cannot move until a replica with its records is back."
+            ));
         }
         if moving.dry_run {
-            return moving.report(connect, &plan, "");
+            return moving.print_outcome(connect, &plan, "");
         }
-        moving.consent.require(&format!("Move these, and unregister broker {node}?"))?;
-        self.empty(&client, &mut plan, 0).await?;
+        moving.confirmation.require(&format!("Move these, and unregister broker {node}?"))?;
+        self.move_until_empty(&client, &mut plan, 0).await?;
         if is_registered {
-            client.unregister(*node).await?;
+            client.unregister_broker(*node).await?;
             // Until then a new topic could still be placed on it.
-            let (done, late) = (plan.len(), self.plan(&Survey::take(&client).await?)?);
+            let (done, late) = (plan.len(), self.plan_moves(&ClusterSnapshot::fetch(&client).await?)?);
             plan.extend(late);
-            self.empty(&client, &mut plan, done).await?;
+            self.move_until_empty(&client, &mut plan, done).await?;
         }
         let is_voter =
             client.backoff().retry(|| client.describe_quorum()).await?.voters.iter().any(|voter| voter.node == *node);
@@ -53,27 +57,27 @@ impl Drain {
         } else {
             "It can be stopped.".to_owned()
         };
-        moving.report(connect, &plan, &format!("Broker {node} is empty and unregistered. {next}"))
+        moving.print_outcome(connect, &plan, &format!("Broker {node} is empty and unregistered. {next}"))
     }
 
     /// Carries out `plan` from the move at `done` on, and whatever else has come to the broker meanwhile.
-    async fn empty(&self, client: &Client, plan: &mut Vec<Move>, mut done: usize) -> Result<()> {
+    async fn move_until_empty(&self, client: &Client, plan: &mut Vec<PartitionMove>, mut done: usize) -> Result<()> {
         while done < plan.len() {
-            self.moving.carry_out(client, &plan[done..]).await?;
+            self.moving.execute_and_wait(client, &plan[done..]).await?;
             done = plan.len();
-            plan.extend(self.plan(&Survey::take(client).await?)?);
+            plan.extend(self.plan_moves(&ClusterSnapshot::fetch(client).await?)?);
         }
         Ok(())
     }
 
     /// It includes the moves off this broker that are under way already, so that a second run picks up after the first.
-    fn plan(&self, survey: &Survey) -> Result<Vec<Move>> {
-        let mut layout = Layout::of(survey);
+    fn plan_moves(&self, survey: &ClusterSnapshot) -> Result<Vec<PartitionMove>> {
+        let mut layout = ReplicaLayout::from_snapshot(survey);
         layout.shrink_internal_topics(self.node);
         layout.evacuate(&[self.node])?;
         let mut plan = layout.into_plan();
-        let leaving = survey.moving.values().filter(|each| each.removing.contains(&self.node));
-        plan.extend(leaving.filter_map(|each| Move::under_way(&each.place, survey)));
+        let leaving = survey.reassignments.values().filter(|each| each.removing_replicas.contains(&self.node));
+        plan.extend(leaving.filter_map(|each| PartitionMove::current(&each.topic_partition, survey)));
         Ok(plan)
     }
 }

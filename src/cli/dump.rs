@@ -6,29 +6,29 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
-use floodmark_client::Record;
+use floodmark_client::ConsumerRecord;
 use floodmark_controller::MetadataBackup;
 use floodmark_host::os::OsDisk;
-use floodmark_metadata::{Image, Owner, Partition, Topic};
+use floodmark_metadata::{MetadataImage, OverridesOwner, Partition, Topic};
 use floodmark_wire::records::{Batch, BatchHeader, HEADER_BYTES};
 use serde_json::{Value, json};
 
 use super::consume;
-use super::output::print_or_end;
+use super::output::print_or_fail_if_closed;
 
 /// Print a segment or the metadata straight from the disk. It needs no running node, and changes nothing.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark dump metadata floodmark-data/node-1")]
-pub struct Dump {
+pub struct DumpCommand {
     #[command(subcommand)]
-    what: What,
+    what: DumpAction,
     /// Print a JSON object on each line, for scripts
     #[arg(long, global = true)]
     json: bool,
 }
 
 #[derive(Subcommand)]
-enum What {
+enum DumpAction {
     /// Print the batches of a .log file, and check their checksums
     #[command(
         after_help = "Example:\n  floodmark dump segment floodmark-data/node-1/orders-0/00000000000000000000.log --records"
@@ -48,22 +48,22 @@ enum What {
     },
 }
 
-impl Dump {
+impl DumpCommand {
     pub fn run(self) -> Result<()> {
         match &self.what {
-            What::Segment { file, records } => self.segment(file, *records),
-            What::Metadata { path } => self.metadata(&MetadataBackup::read(&OsDisk, path)?.image),
+            DumpAction::Segment { file, records } => self.print_segment(file, *records),
+            DumpAction::Metadata { path } => self.print_metadata(&MetadataBackup::read(&OsDisk, path)?.image),
         }
     }
 
-    fn segment(&self, path: &Path, with_records: bool) -> Result<()> {
+    fn print_segment(&self, path: &Path, with_records: bool) -> Result<()> {
         let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
         let (mut file, mut position) = (BufReader::new(file), 0);
         let at = |position| format!("{}, at byte {position}", path.display());
-        while let Some(batch) = next_batch(&mut file).with_context(|| at(position))? {
+        while let Some(batch) = read_next_batch(&mut file).with_context(|| at(position))? {
             let header = batch.header();
-            let marker = batch.marker().map(|marker| format!("{:?}", marker.verdict).to_lowercase());
-            self.line(
+            let marker = batch.marker().map(|marker| format!("{:?}", marker.result).to_lowercase());
+            self.print_line(
                 "batch",
                 &[
                     ("position", json!(position)),
@@ -82,8 +82,12 @@ impl Dump {
                 ],
             )?;
             if with_records && !header.is_control() {
-                for record in Record::all_in(&batch, 0).with_context(|| at(position))?.iter().map(consume::to_json) {
-                    self.line(
+                for record in ConsumerRecord::decode_batch(&batch, 0)
+                    .with_context(|| at(position))?
+                    .iter()
+                    .map(consume::record_to_json)
+                {
+                    self.print_line(
                         "record",
                         &["offset", "timestamp", "key", "value", "headers"].map(|name| (name, record[name].clone())),
                     )?;
@@ -94,8 +98,8 @@ impl Dump {
         Ok(())
     }
 
-    fn metadata(&self, image: &Image) -> Result<()> {
-        self.line(
+    fn print_metadata(&self, image: &MetadataImage) -> Result<()> {
+        self.print_line(
             "cluster",
             &[
                 ("id", json!(image.cluster_name())),
@@ -106,7 +110,7 @@ impl Dump {
         )?;
         for broker in image.brokers() {
             let endpoints = broker.endpoints.iter().map(|(name, address)| format!("{name}://{address}"));
-            self.line(
+            self.print_line(
                 "broker",
                 &[
                     ("id", json!(broker.id)),
@@ -120,20 +124,25 @@ impl Dump {
         }
         for owner in image.owners_of_overrides() {
             let whose = match owner {
-                Owner::Broker(id) => ("broker", json!(id)),
-                Owner::Group(id) => ("group", json!(id)),
+                OverridesOwner::Broker(id) => ("broker", json!(id)),
+                OverridesOwner::Group(id) => ("group", json!(id)),
             };
-            self.line("configs", &[whose, ("configs", json!(image.overrides(owner)))])?;
+            self.print_line("configs", &[whose, ("configs", json!(image.overrides(owner)))])?;
         }
         for Topic { id, name, overrides, .. } in image.topics().map(|topic| &**topic) {
-            self.line("topic", &[("name", json!(name)), ("id", json!(id.to_string())), ("configs", json!(overrides))])?;
-            image.partitions_of(*id, 0).try_for_each(|(index, partition)| self.partition(name, index, partition))?;
+            self.print_line(
+                "topic",
+                &[("name", json!(name)), ("id", json!(id.to_string())), ("configs", json!(overrides))],
+            )?;
+            image
+                .partitions_of(*id, 0)
+                .try_for_each(|(index, partition)| self.print_partition(name, index, partition))?;
         }
         Ok(())
     }
 
-    fn partition(&self, topic: &str, index: i32, partition: &Partition) -> Result<()> {
-        self.line(
+    fn print_partition(&self, topic: &str, index: i32, partition: &Partition) -> Result<()> {
+        self.print_line(
             "partition",
             &[
                 ("topic", json!(topic)),
@@ -153,18 +162,18 @@ impl Dump {
     }
 
     /// For people it leaves out the fields that hold nothing.
-    fn line(&self, kind: &str, fields: &[(&str, Value)]) -> Result<()> {
+    fn print_line(&self, kind: &str, fields: &[(&str, Value)]) -> Result<()> {
         if self.json {
-            return print_or_end(Value::from_iter(fields.iter().cloned().chain([("kind", json!(kind))])));
+            return print_or_fail_if_closed(Value::from_iter(fields.iter().cloned().chain([("kind", json!(kind))])));
         }
         let shown =
             fields.iter().filter(|(_, value)| ![json!(null), json!(false), json!([]), json!({})].contains(value));
-        print_or_end(shown.fold(kind.to_owned(), |line, (name, value)| format!("{line} {name}={value}")))
+        print_or_fail_if_closed(shown.fold(kind.to_owned(), |line, (name, value)| format!("{line} {name}={value}")))
     }
 }
 
 /// It takes no more memory than the file has bytes, whatever length a batch claims.
-fn next_batch(file: &mut impl Read) -> Result<Option<Batch>> {
+fn read_next_batch(file: &mut impl Read) -> Result<Option<Batch>> {
     let mut bytes = Vec::new();
     if file.take(HEADER_BYTES as u64).read_to_end(&mut bytes)? == 0 {
         return Ok(None);

@@ -13,30 +13,30 @@ use parking_lot::{Condvar, Mutex};
 /// Lines that would take the queue past this are dropped, and counted.
 const MAX_QUEUED_BYTES: usize = 4 << 20;
 /// At exit, an output that takes no line for this long is given up.
-const FLUSH_STALL: Duration = Duration::from_secs(1);
+const FLUSH_STALL_TIMEOUT: Duration = Duration::from_secs(1);
 /// At exit, an output that merely trickles is given up after this long.
-const LONGEST_FLUSH: Duration = Duration::from_secs(5);
-const FULL_OUTPUT_PAUSE: Duration = Duration::from_millis(10);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
+const WOULD_BLOCK_RETRY_DELAY: Duration = Duration::from_millis(10);
 
 /// Clones share one queue.
 #[derive(Clone)]
-pub struct LineQueue(Arc<Shared>);
+pub struct LineQueue(Arc<SharedLineQueue>);
 
 #[derive(Default)]
-struct Shared {
-    state: Mutex<State>,
-    has_entries: Condvar,
-    has_progressed: Condvar,
+struct SharedLineQueue {
+    state: Mutex<LineQueueState>,
+    entry_queued: Condvar,
+    entry_written: Condvar,
 }
 
 #[derive(Default)]
-struct State {
-    entries: VecDeque<Entry>,
-    bytes: usize,
+struct LineQueueState {
+    entries: VecDeque<LineQueueEntry>,
+    queued_bytes: usize,
     is_writing: bool,
 }
 
-enum Entry {
+enum LineQueueEntry {
     Line(Vec<u8>),
     /// So many lines are missing at this place.
     Dropped(u64),
@@ -52,7 +52,7 @@ impl LineQueue {
         let shared = queue.0.clone();
         std::thread::Builder::new()
             .name("output".to_owned())
-            .spawn(move || shared.write_all(output, describe_dropped))?;
+            .spawn(move || shared.run_writer(output, describe_dropped))?;
         Ok(queue)
     }
 
@@ -68,24 +68,24 @@ impl LineQueue {
 
     fn push_bytes(&self, line: Vec<u8>, limit: usize) {
         let mut state = self.0.state.lock();
-        if state.bytes + line.len() <= limit {
-            state.bytes += line.len();
-            state.entries.push_back(Entry::Line(line));
-        } else if let Some(Entry::Dropped(count)) = state.entries.back_mut() {
+        if state.queued_bytes + line.len() <= limit {
+            state.queued_bytes += line.len();
+            state.entries.push_back(LineQueueEntry::Line(line));
+        } else if let Some(LineQueueEntry::Dropped(count)) = state.entries.back_mut() {
             *count += 1;
         } else {
-            state.entries.push_back(Entry::Dropped(1));
+            state.entries.push_back(LineQueueEntry::Dropped(1));
         }
-        self.0.has_entries.notify_one();
+        self.0.entry_queued.notify_one();
     }
 
     /// Waits until every line has been written, unless the output does not take them.
     pub fn flush(&self) {
-        let deadline = std::time::Instant::now() + LONGEST_FLUSH;
+        let deadline = std::time::Instant::now() + FLUSH_TIMEOUT;
         let mut state = self.0.state.lock();
         while state.is_writing || !state.entries.is_empty() {
-            let stalled_at = deadline.min(std::time::Instant::now() + FLUSH_STALL);
-            if self.0.has_progressed.wait_until(&mut state, stalled_at).timed_out() {
+            let stalled_at = deadline.min(std::time::Instant::now() + FLUSH_STALL_TIMEOUT);
+            if self.0.entry_written.wait_until(&mut state, stalled_at).timed_out() {
                 return;
             }
         }
@@ -104,19 +104,19 @@ impl Write for LineQueue {
     }
 }
 
-impl Shared {
-    fn write_all(&self, mut output: impl Write, describe_dropped: impl Fn(u64) -> String) -> ! {
+impl SharedLineQueue {
+    fn run_writer(&self, mut output: impl Write, describe_dropped: impl Fn(u64) -> String) -> ! {
         // The lines that the output has refused, as a full disk does, and that it has yet to be told of.
         let mut lost = 0;
         loop {
             let entry = self.next_entry();
-            if let Entry::Dropped(count) = entry {
+            if let LineQueueEntry::Dropped(count) = entry {
                 lost += count;
             }
             if lost > 0 && write_line(&mut output, format!("{}\n", describe_dropped(lost)).as_bytes()).is_ok() {
                 lost = 0;
             }
-            if let Entry::Line(line) = entry
+            if let LineQueueEntry::Line(line) = entry
                 && write_line(&mut output, &line).is_err()
             {
                 lost += 1;
@@ -125,19 +125,19 @@ impl Shared {
     }
 
     /// Also says that the entry before has been dealt with.
-    fn next_entry(&self) -> Entry {
+    fn next_entry(&self) -> LineQueueEntry {
         let mut state = self.state.lock();
         state.is_writing = false;
-        self.has_progressed.notify_all();
+        self.entry_written.notify_all();
         loop {
             if let Some(entry) = state.entries.pop_front() {
-                if let Entry::Line(line) = &entry {
-                    state.bytes -= line.len();
+                if let LineQueueEntry::Line(line) = &entry {
+                    state.queued_bytes -= line.len();
                 }
                 state.is_writing = true;
                 return entry;
             }
-            self.has_entries.wait(&mut state);
+            self.entry_queued.wait(&mut state);
         }
     }
 }
@@ -148,7 +148,7 @@ fn write_line(output: &mut impl Write, mut line: &[u8]) -> io::Result<()> {
         match output.write(line) {
             Ok(0) => return Err(ErrorKind::WriteZero.into()),
             Ok(written) => line = &line[written..],
-            Err(error) if error.kind() == ErrorKind::WouldBlock => std::thread::sleep(FULL_OUTPUT_PAUSE),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => std::thread::sleep(WOULD_BLOCK_RETRY_DELAY),
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
             Err(error) => return Err(error),
         }
@@ -175,7 +175,7 @@ mod tests {
         for number in 0..LINES {
             queue.push(format_args!("{number:01000}"));
         }
-        assert!(queue.0.state.lock().bytes <= MAX_QUEUED_BYTES);
+        assert!(queue.0.state.lock().queued_bytes <= MAX_QUEUED_BYTES);
         queue.push_last("last");
 
         let mut next = 0;

@@ -13,19 +13,19 @@ mod elect;
 mod groups;
 mod health;
 mod line_queue;
-mod lines;
+mod line_reader;
 mod logging;
 mod mirror;
-mod moves;
 mod output;
 mod produce;
 mod quorum;
 mod quotas;
 mod reassign;
+mod reassignment;
 mod serve;
 mod settings;
 mod signals;
-mod survey;
+mod snapshot;
 mod time;
 mod topics;
 mod transactions;
@@ -36,32 +36,32 @@ use std::io::{self, IsTerminal, Write};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, CommandFactory, Parser};
 use floodmark_wire::NodeId;
-pub use output::{finish, is_closed_output};
-use output::{note, print, print_json};
+pub use output::{flush_before_exit, is_closed_output};
+use output::{print, print_json, print_stderr};
 
 /// A Kafka-compatible clustered broker in one binary.
 #[derive(Parser)]
 #[command(name = "floodmark", version, after_help = "Example:\n  floodmark cluster")]
 pub enum Command {
-    Serve(serve::Serve),
-    Cluster(cluster::Cluster),
-    Topics(topics::Topics),
-    Produce(produce::Produce),
-    Consume(consume::Consume),
-    Groups(groups::Groups),
-    Transactions(transactions::Transactions),
-    Configs(configs::Configs),
-    Acls(acls::Acls),
-    Users(users::Users),
-    Quotas(quotas::Quotas),
-    Health(health::Health),
-    Balance(balance::Balance),
-    Drain(drain::Drain),
-    Reassign(reassign::Reassign),
-    Elect(elect::Elect),
-    Quorum(quorum::Quorum),
+    Serve(serve::ServeCommand),
+    Cluster(cluster::ClusterCommand),
+    Topics(topics::TopicsCommand),
+    Produce(produce::ProduceCommand),
+    Consume(consume::ConsumeCommand),
+    Groups(groups::GroupsCommand),
+    Transactions(transactions::TransactionsCommand),
+    Configs(configs::ConfigsCommand),
+    Acls(acls::AclsCommand),
+    Users(users::UsersCommand),
+    Quotas(quotas::QuotasCommand),
+    Health(health::HealthCommand),
+    Balance(balance::BalanceCommand),
+    Drain(drain::DrainCommand),
+    Reassign(reassign::ReassignCommand),
+    Elect(elect::ElectCommand),
+    Quorum(quorum::QuorumCommand),
     Mirror(Box<mirror::MirrorCommand>),
-    Dump(dump::Dump),
+    Dump(dump::DumpCommand),
     /// Print a script that completes these commands in a shell.
     #[command(after_help = "Example:\n  source <(floodmark completions bash)")]
     Completions {
@@ -73,38 +73,38 @@ pub enum Command {
 /// The answer to a command's question is no. What it has printed says why.
 #[derive(Debug, thiserror::Error)]
 #[error("the answer is no")]
-pub struct Negative;
+pub struct NegativeAnswer;
 
-impl Negative {
+impl NegativeAnswer {
     pub const EXIT_CODE: u8 = 3;
 }
 
 /// A failure that is printed as it is.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Verbatim(String);
+pub struct PreformattedError(String);
 
 impl Command {
     pub fn run(self) -> Result<()> {
         match self {
             Self::Serve(serve) => serve.run(),
-            Self::Cluster(cluster) => on_one_thread(cluster.run()),
-            Self::Topics(topics) => on_one_thread(topics.run()),
-            Self::Produce(produce) => on_one_thread(produce.run()),
-            Self::Consume(consume) => on_one_thread(consume.run()),
-            Self::Groups(groups) => on_one_thread(groups.run()),
-            Self::Transactions(transactions) => on_one_thread(transactions.run()),
-            Self::Configs(configs) => on_one_thread(configs.run()),
-            Self::Acls(acls) => on_one_thread(acls.run()),
-            Self::Users(users) => on_one_thread(users.run()),
-            Self::Quotas(quotas) => on_one_thread(quotas.run()),
-            Self::Health(health) => on_one_thread(health.run()),
-            Self::Balance(balance) => on_one_thread(balance.run()),
-            Self::Drain(drain) => on_one_thread(drain.run()),
-            Self::Reassign(reassign) => on_one_thread(reassign.run()),
-            Self::Elect(elect) => on_one_thread(elect.run()),
-            Self::Quorum(quorum) => on_one_thread(quorum.run()),
-            Self::Mirror(mirror) => on_one_thread(mirror.run()),
+            Self::Cluster(cluster) => run_on_one_thread(cluster.run()),
+            Self::Topics(topics) => run_on_one_thread(topics.run()),
+            Self::Produce(produce) => run_on_one_thread(produce.run()),
+            Self::Consume(consume) => run_on_one_thread(consume.run()),
+            Self::Groups(groups) => run_on_one_thread(groups.run()),
+            Self::Transactions(transactions) => run_on_one_thread(transactions.run()),
+            Self::Configs(configs) => run_on_one_thread(configs.run()),
+            Self::Acls(acls) => run_on_one_thread(acls.run()),
+            Self::Users(users) => run_on_one_thread(users.run()),
+            Self::Quotas(quotas) => run_on_one_thread(quotas.run()),
+            Self::Health(health) => run_on_one_thread(health.run()),
+            Self::Balance(balance) => run_on_one_thread(balance.run()),
+            Self::Drain(drain) => run_on_one_thread(drain.run()),
+            Self::Reassign(reassign) => run_on_one_thread(reassign.run()),
+            Self::Elect(elect) => run_on_one_thread(elect.run()),
+            Self::Quorum(quorum) => run_on_one_thread(quorum.run()),
+            Self::Mirror(mirror) => run_on_one_thread(mirror.run()),
             Self::Dump(dump) => dump.run(),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
@@ -115,7 +115,7 @@ impl Command {
     }
 }
 
-fn on_one_thread(command: impl Future<Output = Result<()>>) -> Result<()> {
+fn run_on_one_thread(command: impl Future<Output = Result<()>>) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start")?;
     let result = runtime.block_on(command);
     // Not waiting for a read of standard input that may never end.
@@ -124,13 +124,13 @@ fn on_one_thread(command: impl Future<Output = Result<()>>) -> Result<()> {
 }
 
 #[derive(Args, Clone, Copy)]
-pub struct Consent {
+pub struct Confirmation {
     /// Do not ask first
     #[arg(long, short)]
     yes: bool,
 }
 
-impl Consent {
+impl Confirmation {
     fn require(self, question: &str) -> Result<()> {
         if !self.yes {
             ensure!(io::stdin().is_terminal(), "there is no terminal to ask on, so give --yes to go ahead");
@@ -143,7 +143,7 @@ impl Consent {
     }
 }
 
-fn parse_node(text: &str) -> Result<NodeId, String> {
+fn parse_node_id(text: &str) -> Result<NodeId, String> {
     text.trim().parse().ok().and_then(NodeId::from_wire).ok_or_else(|| format!("{text:?} is not a broker id"))
 }
 
@@ -151,7 +151,7 @@ fn parse_node(text: &str) -> Result<NodeId, String> {
 mod tests {
     use super::*;
 
-    fn require_examples(command: &clap::Command) {
+    fn assert_examples_parse(command: &clap::Command) {
         let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
         let examples = Vec::from_iter(help.lines().filter_map(|line| line.strip_prefix("  floodmark ")));
         assert!(help.starts_with("Example"), "{} has no example", command.get_name());
@@ -162,11 +162,11 @@ mod tests {
                 None
             );
         }
-        command.get_subcommands().for_each(require_examples);
+        command.get_subcommands().for_each(assert_examples_parse);
     }
 
     #[test]
     fn every_command_has_an_example_that_parses() {
-        require_examples(&Command::command());
+        assert_examples_parse(&Command::command());
     }
 }

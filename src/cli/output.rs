@@ -40,10 +40,10 @@ fn start_queue(stream: impl AsFd, describe_dropped: impl Fn(u64) -> String + Sen
 }
 
 /// Says why the process ends, if there is a reason, and gives the lines that are queued a moment to get out.
-pub fn finish(reason: Option<&str>) {
+pub fn flush_before_exit(reason: Option<&str>) {
     match (reason, STANDARD_ERROR_QUEUE.get()) {
         (Some(reason), Some(queue)) => queue.push_last(reason),
-        (Some(reason), None) => note(format_args!("{reason}")),
+        (Some(reason), None) => print_stderr(format_args!("{reason}")),
         (None, _) => {}
     }
     for queue in [&STANDARD_OUTPUT_QUEUE, &STANDARD_ERROR_QUEUE].into_iter().filter_map(OnceLock::get) {
@@ -52,7 +52,7 @@ pub fn finish(reason: Option<&str>) {
 }
 
 /// A line on standard error, if anybody is still reading that.
-pub fn note(line: std::fmt::Arguments<'_>) {
+pub fn print_stderr(line: std::fmt::Arguments<'_>) {
     match STANDARD_ERROR_QUEUE.get() {
         Some(queue) => queue.push(line),
         None => drop(writeln!(io::stderr(), "{line}")),
@@ -65,11 +65,11 @@ pub fn print(line: impl Display) -> Result<()> {
         queue.push(line);
         return Ok(());
     }
-    print_or_end(line).or_else(|error| if is_closed_output(&error) { Ok(()) } else { Err(error) })
+    print_or_fail_if_closed(line).or_else(|error| if is_closed_output(&error) { Ok(()) } else { Err(error) })
 }
 
 /// A line on standard output, for a command that does nothing but print, and so ends when its reader has gone.
-pub fn print_or_end(line: impl Display) -> Result<()> {
+pub fn print_or_fail_if_closed(line: impl Display) -> Result<()> {
     Ok(writeln!(io::stdout(), "{line}")?)
 }
 
@@ -77,33 +77,36 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
     print(serde_json::to_string(value)?)
 }
 
-pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub fn format_table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     Table::new().load_style(presets::NOTHING).set_header(header).add_rows(rows).trim_fmt()
 }
 
 /// Joined by commas, or a dash if there are none.
-pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
+pub fn format_list(items: impl IntoIterator<Item = impl Display>) -> String {
     let items = Vec::from_iter(items.into_iter().map(|item| item.to_string()));
     if items.is_empty() { "-".to_owned() } else { items.join(",") }
 }
 
-pub fn counted(count: usize, noun: &str) -> String {
+pub fn format_count(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-const UNITS: [&str; 5] = ["B", "KB", "MB", "GB", "TB"];
+const SIZE_UNITS: [&str; 5] = ["B", "KB", "MB", "GB", "TB"];
 
-pub fn size(bytes: u64) -> String {
-    match (bytes.max(1).ilog10() as usize / 3).min(UNITS.len() - 1) {
+pub fn format_size(bytes: u64) -> String {
+    match (bytes.max(1).ilog10() as usize / 3).min(SIZE_UNITS.len() - 1) {
         0 => format!("{bytes} B"),
-        unit => format!("{:.1} {}", bytes as f64 / 1000f64.powi(unit as i32), UNITS[unit]),
+        unit => format!("{:.1} {}", bytes as f64 / 1000f64.powi(unit as i32), SIZE_UNITS[unit]),
     }
 }
 
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let power =
-        if unit.is_empty() { Some(0) } else { UNITS.iter().position(|known| known.eq_ignore_ascii_case(unit.trim())) };
+    let power = if unit.is_empty() {
+        Some(0)
+    } else {
+        SIZE_UNITS.iter().position(|known| known.eq_ignore_ascii_case(unit.trim()))
+    };
     let bytes =
         digits.parse::<u64>().ok().zip(power).and_then(|(number, power)| number.checked_mul(1000u64.pow(power as u32)));
     bytes

@@ -2,14 +2,14 @@
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
-use floodmark_client::{Acks, Client, NewRecord, Partitioner, Producer, ProducerOptions};
+use floodmark_client::{Acks, Client, Partitioner, Producer, ProducerOptions, ProducerRecord};
 use floodmark_config::table::MAX_MESSAGE_BYTES;
 use floodmark_wire::records::{Codec, HEADER_BYTES};
 
-use super::connect::Connect;
-use super::lines::Lines;
+use super::connect::ConnectionArgs;
+use super::line_reader::LineReader;
 use super::settings::{KeyValue, parse_key_value};
-use super::{note, print_json};
+use super::{print_json, print_stderr};
 
 /// What a record takes in a batch besides its key, value and headers, at most.
 const RECORD_OVERHEAD_BYTES: usize = 24;
@@ -19,7 +19,7 @@ const RECORD_OVERHEAD_BYTES: usize = 24;
 #[command(
     after_help = "Example:\n  printf 'ann:paid\\nbob:sent\\n' | floodmark produce orders --key-separator : --header source=shop"
 )]
-pub struct Produce {
+pub struct ProduceCommand {
     /// The topic to write to
     topic: String,
     /// A value for each record
@@ -38,10 +38,10 @@ pub struct Produce {
     partition: Option<i32>,
     /// How to choose each record's partition
     #[arg(long, default_value = "key")]
-    partitioner: Choice,
+    partitioner: PartitionerArg,
     /// Which replicas must have a record before it counts as written
     #[arg(long, default_value = "all", allow_negative_numbers = true)]
-    acks: Wait,
+    acks: AcksArg,
     /// none, gzip, snappy, lz4 or zstd
     #[arg(long, value_name = "CODEC", default_value = "none")]
     compression: Codec,
@@ -52,11 +52,11 @@ pub struct Produce {
     #[arg(long, conflicts_with = "batch_size")]
     one_at_a_time: bool,
     #[command(flatten)]
-    connect: Connect,
+    connect: ConnectionArgs,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Choice {
+enum PartitionerArg {
     /// By the hash of the key, as Java does. Records without one stay together for a batch
     Key,
     RoundRobin,
@@ -64,7 +64,7 @@ enum Choice {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Wait {
+enum AcksArg {
     #[value(name = "0")]
     None,
     #[value(name = "1")]
@@ -73,33 +73,40 @@ enum Wait {
     All,
 }
 
-struct Writer<'a> {
-    command: &'a Produce,
+struct RecordWriter<'a> {
+    command: &'a ProduceCommand,
     headers: Vec<(&'a [u8], Option<&'a [u8]>)>,
     producer: Producer,
     max_pending_bytes: usize,
     pending_bytes: usize,
-    read: u64,
-    written: u64,
+    lines_read: u64,
+    records_written: u64,
 }
 
-impl Produce {
+impl ProduceCommand {
     pub async fn run(self) -> Result<()> {
-        let client = self.connect.client().await?;
-        let producer = Producer::new(client.clone(), &self.topic, self.options()).await?;
+        let client = self.connect.connect().await?;
+        let producer = Producer::new(client.clone(), &self.topic, self.producer_options()).await?;
         let max_pending_bytes = self.max_pending_bytes(&client).await;
         let headers = self.headers.iter().map(|(name, value)| (name.as_bytes(), Some(value.as_bytes()))).collect();
-        let mut writer =
-            Writer { command: &self, headers, producer, max_pending_bytes, pending_bytes: 0, read: 0, written: 0 };
+        let mut writer = RecordWriter {
+            command: &self,
+            headers,
+            producer,
+            max_pending_bytes,
+            pending_bytes: 0,
+            lines_read: 0,
+            records_written: 0,
+        };
         let outcome = writer.write_all().await;
         // What came before a bad line is still sent.
         writer
             .flush()
             .await
             .and(outcome)
-            .with_context(|| format!("stopped after writing {} records", writer.written))?;
+            .with_context(|| format!("stopped after writing {} records", writer.records_written))?;
         if !self.connect.json {
-            note(format_args!("Wrote {} record(s) to {}.", writer.written, self.topic));
+            print_stderr(format_args!("Wrote {} record(s) to {}.", writer.records_written, self.topic));
         }
         Ok(())
     }
@@ -108,54 +115,55 @@ impl Produce {
     /// topic's limit is kept to from the start, if this user may know it.
     async fn max_pending_bytes(&self, client: &Client) -> usize {
         let topic_limit = async || {
-            let settings = client.settings_of_topics(&[&self.topic], &[MAX_MESSAGE_BYTES.setting.name]).await.ok()?;
+            let settings =
+                client.describe_topic_settings(&[&self.topic], &[MAX_MESSAGE_BYTES.setting.name]).await.ok()?;
             settings.get(&self.topic)?.first()?.value.as_ref()?.parse::<usize>().ok()
         };
-        let limit = if matches!(self.acks, Wait::None) { topic_limit().await } else { None };
+        let limit = if matches!(self.acks, AcksArg::None) { topic_limit().await } else { None };
         limit.map_or(self.batch_size, |limit| self.batch_size.min(limit.saturating_sub(HEADER_BYTES)))
     }
 
-    fn options(&self) -> ProducerOptions {
+    fn producer_options(&self) -> ProducerOptions {
         let partitioner = match (self.partition, self.partitioner) {
             (Some(index), _) => Partitioner::Fixed(index),
-            (None, Choice::Key) => Partitioner::Key,
-            (None, Choice::RoundRobin) => Partitioner::RoundRobin,
-            (None, Choice::Random) => Partitioner::Random,
+            (None, PartitionerArg::Key) => Partitioner::Key,
+            (None, PartitionerArg::RoundRobin) => Partitioner::RoundRobin,
+            (None, PartitionerArg::Random) => Partitioner::Random,
         };
         let acks = match self.acks {
-            Wait::None => Acks::None,
-            Wait::Leader => Acks::Leader,
-            Wait::All => Acks::All,
+            AcksArg::None => Acks::None,
+            AcksArg::Leader => Acks::Leader,
+            AcksArg::All => Acks::All,
         };
         ProducerOptions { acks, codec: self.compression, partitioner }
     }
 }
 
-impl Writer<'_> {
+impl RecordWriter<'_> {
     async fn write_all(&mut self) -> Result<()> {
         for value in &self.command.values {
-            self.write(value.as_bytes()).await?;
+            self.write_line(value.as_bytes()).await?;
         }
         if !self.command.values.is_empty() {
             return Ok(());
         }
-        let mut lines = Lines::new(tokio::io::stdin());
+        let mut lines = LineReader::new(tokio::io::stdin());
         loop {
             if !lines.has_next_ready() {
                 self.flush().await?;
             }
-            let Some(line) = lines.next().await? else { return Ok(()) };
-            self.write(line).await?;
+            let Some(line) = lines.next_line().await? else { return Ok(()) };
+            self.write_line(line).await?;
         }
     }
 
-    async fn write(&mut self, line: &[u8]) -> Result<()> {
-        self.read += 1;
+    async fn write_line(&mut self, line: &[u8]) -> Result<()> {
+        self.lines_read += 1;
         let (key, value) = match &self.command.key_separator {
             None => (self.command.key.as_deref().map(str::as_bytes), line),
             Some(separator) => {
                 let at = line.windows(separator.len()).position(|window| window == separator.as_bytes());
-                let at = at.with_context(|| format!("line {} has no key separator {separator:?}", self.read))?;
+                let at = at.with_context(|| format!("line {} has no key separator {separator:?}", self.lines_read))?;
                 (Some(&line[..at]), &line[at + separator.len()..])
             }
         };
@@ -165,7 +173,7 @@ impl Writer<'_> {
             self.flush().await?;
         }
         self.pending_bytes += size;
-        self.producer.push(NewRecord { key, value: Some(value), headers: &self.headers });
+        self.producer.push(ProducerRecord { key, value: Some(value), headers: &self.headers });
         Ok(())
     }
 
@@ -176,7 +184,7 @@ impl Writer<'_> {
         let mut deliveries = Vec::new();
         let outcome = self.producer.flush_into(&mut deliveries).await;
         for delivery in deliveries {
-            self.written += delivery.records as u64;
+            self.records_written += delivery.records as u64;
             if self.command.connect.json {
                 print_json(&delivery)?;
             }

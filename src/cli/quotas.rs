@@ -2,12 +2,12 @@
 
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
-use floodmark_client::Quota;
-use floodmark_security::{Entity, EntityKind, Named};
+use floodmark_client::QuotaDescription;
+use floodmark_security::{Named, QuotaEntity, QuotaEntityKind};
 use serde_json::{Value, json};
 
-use super::connect::Connect;
-use super::output::table;
+use super::connect::ConnectionArgs;
+use super::output::format_table;
 use super::settings::parse_key_value;
 
 /// Show and change the rates that clients are held to, on each broker.
@@ -15,15 +15,15 @@ use super::settings::parse_key_value;
 #[command(
     after_help = "Example:\n  floodmark quotas set --user alice producer_byte_rate=1000000\n  floodmark quotas list"
 )]
-pub struct Quotas {
+pub struct QuotasCommand {
     #[command(subcommand)]
-    action: Action,
+    action: QuotasAction,
     #[command(flatten)]
-    connect: Connect,
+    connect: ConnectionArgs,
 }
 
 #[derive(Subcommand)]
-enum Action {
+enum QuotasAction {
     /// Show every quota
     #[command(after_help = "Example:\n  floodmark quotas list")]
     List,
@@ -32,7 +32,7 @@ enum Action {
     #[command(after_help = "Example:\n  floodmark quotas set --default-user consumer_byte_rate=50000000")]
     Set {
         #[command(flatten)]
-        whose: Whose,
+        whose: QuotaEntityArgs,
         /// The quotas, with their rates
         #[arg(required = true, value_name = "QUOTA=RATE", value_parser = parse_rate)]
         rates: Vec<(String, f64)>,
@@ -41,7 +41,7 @@ enum Action {
     #[command(after_help = "Example:\n  floodmark quotas delete --user alice producer_byte_rate")]
     Delete {
         #[command(flatten)]
-        whose: Whose,
+        whose: QuotaEntityArgs,
         /// The names of the quotas
         #[arg(required = true, value_name = "QUOTA")]
         names: Vec<String>,
@@ -50,7 +50,7 @@ enum Action {
 
 #[derive(Args)]
 #[group(required = true)]
-struct Whose {
+struct QuotaEntityArgs {
     /// This user
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
@@ -71,50 +71,52 @@ struct Whose {
     default_ip: bool,
 }
 
-impl Quotas {
+impl QuotasCommand {
     pub async fn run(self) -> Result<()> {
-        let client = self.connect.client().await?;
+        let client = self.connect.connect().await?;
         match &self.action {
-            Action::List => self.show(&client.quotas().await?),
-            Action::Set { whose, rates } => {
+            QuotasAction::List => self.print_quotas(&client.describe_quotas().await?),
+            QuotasAction::Set { whose, rates } => {
                 let (entity, changes) = (whose.entity()?, rates.iter().map(|(name, rate)| (&**name, Some(*rate))));
                 client.alter_quotas(&entity, &Vec::from_iter(changes)).await?;
-                let set = rates.iter().cloned().map(|(name, rate)| Quota { entity: entity.clone(), name, rate });
-                self.show(&Vec::from_iter(set))
+                let set =
+                    rates.iter().cloned().map(|(name, rate)| QuotaDescription { entity: entity.clone(), name, rate });
+                self.print_quotas(&Vec::from_iter(set))
             }
-            Action::Delete { whose, names } => {
-                let (entity, known) = (whose.entity()?, client.quotas().await?);
+            QuotasAction::Delete { whose, names } => {
+                let (entity, known) = (whose.entity()?, client.describe_quotas().await?);
                 let is_set = |name: &String| known.iter().any(|quota| quota.entity == entity && quota.name == *name);
                 if let Some(name) = names.iter().find(|name| !is_set(name)) {
                     bail!("{name:?} is not set for the {entity}");
                 }
                 client.alter_quotas(&entity, &Vec::from_iter(names.iter().map(|name| (&**name, None)))).await?;
-                self.connect.show(&json!({ "deleted_quotas": names }), format!("Deleted {}.", names.join(", ")))
+                self.connect.print_result(&json!({ "deleted_quotas": names }), format!("Deleted {}.", names.join(", ")))
             }
         }
     }
 
-    fn show(&self, quotas: &[Quota]) -> Result<()> {
-        let object = |Quota { entity, name, rate }: &Quota| {
+    fn print_quotas(&self, quotas: &[QuotaDescription]) -> Result<()> {
+        let object = |QuotaDescription { entity, name, rate }: &QuotaDescription| {
             let entity = Value::from_iter(entity.0.iter().map(|(kind, name)| (kind.name(), name.clone())));
             json!({ "entity": entity, "quota": name, "rate": rate })
         };
-        let row =
-            |quota: &Quota| [quota.entity.to_string(), quota.name.escape_debug().to_string(), quota.rate.to_string()];
-        let text = table(["ENTITY", "QUOTA", "RATE"], quotas.iter().map(row));
-        self.connect.show(&Vec::from_iter(quotas.iter().map(object)), text)
+        let row = |quota: &QuotaDescription| {
+            [quota.entity.to_string(), quota.name.escape_debug().to_string(), quota.rate.to_string()]
+        };
+        let text = format_table(["ENTITY", "QUOTA", "RATE"], quotas.iter().map(row));
+        self.connect.print_result(&Vec::from_iter(quotas.iter().map(object)), text)
     }
 }
 
-impl Whose {
-    fn entity(&self) -> Result<Entity> {
+impl QuotaEntityArgs {
+    fn entity(&self) -> Result<QuotaEntity> {
         let parts = [
-            (EntityKind::User, &self.user, self.default_user),
-            (EntityKind::ClientId, &self.client_id, self.default_client_id),
-            (EntityKind::Ip, &self.ip, self.default_ip),
+            (QuotaEntityKind::User, &self.user, self.default_user),
+            (QuotaEntityKind::ClientId, &self.client_id, self.default_client_id),
+            (QuotaEntityKind::Ip, &self.ip, self.default_ip),
         ];
         let given = parts.into_iter().filter(|(_, name, is_default)| name.is_some() || *is_default);
-        Ok(Entity::from_wire(given.map(|(kind, name, _)| (kind.name(), name.as_deref())))?)
+        Ok(QuotaEntity::from_wire(given.map(|(kind, name, _)| (kind.name(), name.as_deref())))?)
     }
 }
 

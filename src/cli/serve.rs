@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
-use floodmark_broker::{Node, NodeOptions, Ready};
+use floodmark_broker::{Node, NodeOptions, ReadyNode};
 use floodmark_config::table::LOGGING_FORMAT;
 use floodmark_config::{NodeConfig, Properties};
 use floodmark_console::Console;
@@ -14,22 +14,22 @@ use tokio::sync::oneshot;
 
 use super::settings::{KeyValue, apply_environment, apply_overrides, parse_key_value, read_properties};
 use super::signals::stop_requested;
-use super::{Verbatim, logging};
+use super::{PreformattedError, logging};
 
 /// Run one node in the foreground, until SIGTERM, SIGHUP or Ctrl-C.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark serve config/single-node.properties --override num.partitions=6\n\n\
     Variables such as KAFKA_NUM_PARTITIONS win over the file. RUST_LOG=floodmark=debug logs more.")]
-pub struct Serve {
+pub struct ServeCommand {
     #[command(flatten)]
-    node: NodeFile,
+    node: NodeConfigArgs,
     /// Be a node of the `floodmark cluster` that holds this lock file: stop with it, and read no KAFKA_ variables
     #[arg(long, value_name = "FILE")]
     stop_with: Option<PathBuf>,
 }
 
 #[derive(Args)]
-pub struct NodeFile {
+pub struct NodeConfigArgs {
     /// A Kafka server.properties. Without one, this is a single node on localhost:9092
     file: Option<PathBuf>,
     /// A setting that wins over the file's. May be repeated
@@ -37,13 +37,13 @@ pub struct NodeFile {
     overrides: Vec<KeyValue>,
 }
 
-impl Serve {
+impl ServeCommand {
     pub fn run(self) -> Result<()> {
-        let (properties, passed_over) = self.node.properties(self.stop_with.is_none())?;
+        let (properties, passed_over) = self.node.read_properties(self.stop_with.is_none())?;
         let as_json = properties.get(LOGGING_FORMAT.name) == Some("json");
         let outcome = self.run_node(&properties, passed_over, as_json);
         outcome.map_err(|error| match as_json {
-            true => Verbatim(logging::json_line("ERROR", &format!("{error:#}"))).into(),
+            true => PreformattedError(logging::json_line("ERROR", &format!("{error:#}"))).into(),
             false => error,
         })
     }
@@ -51,9 +51,10 @@ impl Serve {
     fn run_node(&self, properties: &Properties, mut without_effect: Vec<String>, as_json: bool) -> Result<()> {
         let (loggers, config) = (logging::start(as_json)?, NodeConfig::new(properties)?);
         config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        without_effect.extend_from_slice(&config.without_effect);
+        without_effect.extend_from_slice(&config.no_effect_keys);
         Runtimes::start().context("cannot start threads")?.run(async |host| {
-            let (signalled, orphaned) = (stop_requested()?, self.stop_with.as_deref().map(lock_released).transpose()?);
+            let (signalled, orphaned) =
+                (stop_requested()?, self.stop_with.as_deref().map(watch_for_lock_release).transpose()?);
             let stop = async {
                 tokio::select! {
                     () = signalled => {}
@@ -62,20 +63,20 @@ impl Serve {
             };
             let node = Node::new(NodeOptions { loggers, ..NodeOptions::new(host, config, Box::new(SledStore::open)) })?;
             let console = Console::start(node.inspector.clone()).await.map_err(|problem| anyhow!(problem))?;
-            node.run(|ready| announce(ready, console.as_ref(), &without_effect), stop).await?;
+            node.run(|ready| log_ready(ready, console.as_ref(), &without_effect), stop).await?;
             tracing::info!("stopped");
             Ok(())
         })
     }
 }
 
-impl NodeFile {
-    pub fn read(&self) -> Result<NodeConfig> {
-        Ok(NodeConfig::new(&self.properties(true)?.0)?)
+impl NodeConfigArgs {
+    pub fn read_config(&self) -> Result<NodeConfig> {
+        Ok(NodeConfig::new(&self.read_properties(true)?.0)?)
     }
 
     /// Also returns the variables that are Kafka's, and no setting.
-    fn properties(&self, with_environment: bool) -> Result<(Properties, Vec<String>)> {
+    fn read_properties(&self, with_environment: bool) -> Result<(Properties, Vec<String>)> {
         let mut properties = self.file.as_deref().map(read_properties).transpose()?.unwrap_or_default();
         let passed_over = if with_environment { apply_environment(&mut properties)? } else { Vec::new() };
         apply_overrides(&mut properties, &self.overrides);
@@ -93,7 +94,7 @@ impl NodeFile {
     }
 }
 
-fn announce(Ready { id, cluster, endpoints }: Ready, console: Option<&Console>, without_effect: &[String]) {
+fn log_ready(ReadyNode { id, cluster, endpoints }: ReadyNode, console: Option<&Console>, without_effect: &[String]) {
     if !without_effect.is_empty() {
         tracing::info!(
             "these Kafka settings have no effect in Floodmark: {}",
@@ -109,7 +110,7 @@ fn announce(Ready { id, cluster, endpoints }: Ready, console: Option<&Console>, 
 }
 
 /// Ends when nobody holds the lock on `path`. The kernel lets go of a lock however its holder dies.
-fn lock_released(path: &Path) -> Result<oneshot::Receiver<()>> {
+fn watch_for_lock_release(path: &Path) -> Result<oneshot::Receiver<()>> {
     os::resume_when_parent_dies()?;
     let file = std::fs::File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
     let (held, released) = oneshot::channel();

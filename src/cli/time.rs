@@ -2,14 +2,14 @@
 
 use jiff::{SignedDuration, Timestamp, Zoned, civil, tz};
 
-const EXPECTED: &str =
+const EXPECTED_FORMATS: &str =
     "expected a time such as 2026-03-01T09:30:00Z, Unix seconds or milliseconds, or a span such as 15m";
 
 /// Returns Unix milliseconds.
 pub fn parse(text: &str) -> Result<i64, String> {
     let text = text.trim();
     if let Ok(number) = text.parse::<i64>() {
-        return from_number(number);
+        return unix_number_to_millis(number);
     }
     // A time with a zone in brackets would also pass as a local one, with the zone ignored.
     let time = if text.ends_with(']') {
@@ -20,7 +20,7 @@ pub fn parse(text: &str) -> Result<i64, String> {
         let time = tz::TimeZone::system().to_ambiguous_timestamp(local).unambiguous();
         time.map_err(|_| "the clocks change then, so give the offset too, as in 2026-03-29T02:30+01:00")?
     } else {
-        let span = text.parse::<SignedDuration>().map_err(|_| EXPECTED)?;
+        let span = text.parse::<SignedDuration>().map_err(|_| EXPECTED_FORMATS)?;
         Timestamp::now().checked_sub(span.abs()).map_err(|error| error.to_string())?
     };
     Ok(time.as_millisecond())
@@ -28,11 +28,11 @@ pub fn parse(text: &str) -> Result<i64, String> {
 
 /// Every time from 2001 to 2286 has 10 digits in seconds, and 13 in milliseconds. Any other number is more likely a
 /// date without its dashes, an offset, or another unit.
-fn from_number(number: i64) -> Result<i64, String> {
+fn unix_number_to_millis(number: i64) -> Result<i64, String> {
     match number {
         0 | 1_000_000_000_000..10_000_000_000_000 => Ok(number),
         1_000_000_000..10_000_000_000 => Ok(number * 1000),
-        _ => Err(format!("a Unix time has 10 digits in seconds, or 13 in milliseconds; otherwise {EXPECTED}")),
+        _ => Err(format!("a Unix time has 10 digits in seconds, or 13 in milliseconds; otherwise {EXPECTED_FORMATS}")),
     }
 }
 

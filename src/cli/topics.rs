@@ -3,30 +3,30 @@
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use comfy_table::{Table, presets};
-use floodmark_client::{Client, NewTopic, ReplicaDescription, SettingsOf, TopicDescription};
+use floodmark_client::{Client, ConfigResource, NewTopic, ReplicaDescription, TopicDescription};
 use floodmark_wire::{ErrorCode, NodeId};
 use serde_json::json;
 
-use super::configs::require_known;
-use super::connect::Connect;
-use super::moves::{Layout, Moving};
-use super::output::list;
+use super::configs::require_known_settings;
+use super::connect::ConnectionArgs;
+use super::output::format_list;
+use super::reassignment::{ReassignmentArgs, ReplicaLayout};
 use super::settings::{KeyValue, parse_key_value};
-use super::survey::Survey;
-use super::{Consent, parse_node, print, print_json};
+use super::snapshot::ClusterSnapshot;
+use super::{Confirmation, parse_node_id, print, print_json};
 
 /// Create, list, describe, alter and delete topics.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark topics create orders --partitions 6")]
-pub struct Topics {
+pub struct TopicsCommand {
     #[command(subcommand)]
-    action: Action,
+    action: TopicsAction,
     #[command(flatten)]
-    connect: Connect,
+    connect: ConnectionArgs,
 }
 
 #[derive(Subcommand)]
-enum Action {
+enum TopicsAction {
     /// Create a topic
     #[command(after_help = "Example:\n  floodmark topics create orders --partitions 6 --config min.insync.replicas=2")]
     Create {
@@ -40,7 +40,7 @@ enum Action {
         replication_factor: Option<i16>,
         /// The brokers of each partition, in place of the two counts, such as 1:2:3,2:3:1
         #[arg(long, value_name = "IDS", value_delimiter = ',', value_parser = parse_replicas, conflicts_with_all = ["partitions", "replication_factor"])]
-        replica_assignment: Vec<Replicas>,
+        replica_assignment: Vec<ReplicaList>,
         /// A topic setting. May be repeated
         #[arg(long = "config", value_name = "KEY=VALUE", value_parser = parse_key_value)]
         settings: Vec<KeyValue>,
@@ -70,9 +70,9 @@ enum Action {
         /// The topic's name
         topic: String,
         #[command(flatten)]
-        changes: Changes,
+        changes: TopicChanges,
         #[command(flatten)]
-        moving: Moving,
+        moving: ReassignmentArgs,
     },
     /// Delete a topic with all its records
     #[command(after_help = "Example:\n  floodmark topics delete orders --yes")]
@@ -80,13 +80,13 @@ enum Action {
         /// The topic's name
         topic: String,
         #[command(flatten)]
-        consent: Consent,
+        consent: Confirmation,
     },
 }
 
 #[derive(Args)]
 #[group(required = true)]
-struct Changes {
+struct TopicChanges {
     /// The new total, which can only grow. Keys will then map to other partitions
     #[arg(long, value_name = "COUNT")]
     partitions: Option<i32>,
@@ -102,18 +102,25 @@ struct Changes {
 }
 
 #[derive(Clone)]
-struct Replicas(Vec<NodeId>);
+struct ReplicaList(Vec<NodeId>);
 
-fn parse_replicas(text: &str) -> Result<Replicas, String> {
-    text.split(':').map(parse_node).collect::<Result<_, _>>().map(Replicas)
+fn parse_replicas(text: &str) -> Result<ReplicaList, String> {
+    text.split(':').map(parse_node_id).collect::<Result<_, _>>().map(ReplicaList)
 }
 
-impl Topics {
+impl TopicsCommand {
     pub async fn run(self) -> Result<()> {
-        let (client, json) = (self.connect.client().await?, self.connect.json);
-        let report = |value: serde_json::Value, sentence: String| self.connect.show(&value, sentence);
+        let (client, json) = (self.connect.connect().await?, self.connect.json);
+        let report = |value: serde_json::Value, sentence: String| self.connect.print_result(&value, sentence);
         match self.action {
-            Action::Create { topic, partitions, replication_factor, replica_assignment, settings, if_not_exists } => {
+            TopicsAction::Create {
+                topic,
+                partitions,
+                replication_factor,
+                replica_assignment,
+                settings,
+                if_not_exists,
+            } => {
                 let assignment = replica_assignment.into_iter().map(|replicas| replicas.0).collect();
                 match client
                     .create_topic(&NewTopic {
@@ -132,9 +139,9 @@ impl Topics {
                     Ok(()) => report(json!({ "topic": topic, "created": true }), format!("Created topic {topic}.")),
                 }
             }
-            Action::List { internal } => {
+            TopicsAction::List { internal } => {
                 let topics = client
-                    .cluster(None, false)
+                    .fetch_metadata(None, false)
                     .await?
                     .topics
                     .into_iter()
@@ -143,26 +150,26 @@ impl Topics {
                 names.sort();
                 if json { print_json(&names) } else { names.iter().try_for_each(print) }
             }
-            Action::Describe { topics } => {
+            TopicsAction::Describe { topics } => {
                 let described = describe(&client, &topics).await?;
-                if json { print_json(&described) } else { described.iter().map(render).try_for_each(print) }
+                if json { print_json(&described) } else { described.iter().map(format_topic).try_for_each(print) }
             }
-            Action::Alter { topic, changes: Changes { replication_factor: Some(factor), .. }, moving } => {
-                client.topic(&topic).await?;
-                let survey = Survey::take(&client).await?;
-                let mut layout = Layout::of(&survey);
+            TopicsAction::Alter { topic, changes: TopicChanges { replication_factor: Some(factor), .. }, moving } => {
+                client.fetch_topic_metadata(&topic).await?;
+                let survey = ClusterSnapshot::fetch(&client).await?;
+                let mut layout = ReplicaLayout::from_snapshot(&survey);
                 layout.set_replication_factor(&topic, factor.into())?;
                 let mut plan = layout.into_plan_with_running(&survey);
-                plan.retain(|each| each.place.topic == topic);
-                moving.run(&self.connect, &client, plan).await
+                plan.retain(|each| each.topic_partition.topic == topic);
+                moving.confirm_and_execute(&self.connect, &client, plan).await
             }
-            Action::Alter { topic, changes, moving } => {
+            TopicsAction::Alter { topic, changes, moving } => {
                 moving.require_unused("--replication-factor")?;
                 changes.apply(&client, &topic).await?;
                 report(changes.to_json(&topic), changes.to_sentences(&topic))
             }
-            Action::Delete { topic, consent } => {
-                client.topic(&topic).await?;
+            TopicsAction::Delete { topic, consent } => {
+                client.fetch_topic_metadata(&topic).await?;
                 consent.require(&format!("Delete the topic {topic} and all its records?"))?;
                 client.delete_topic(&topic).await?;
                 report(json!({ "topic": topic, "deleted": true }), format!("Deleted topic {topic}."))
@@ -171,16 +178,16 @@ impl Topics {
     }
 }
 
-impl Changes {
+impl TopicChanges {
     /// The settings go first, so that a mistake in one stops the command before the step that cannot be undone.
     async fn apply(&self, client: &Client, topic: &str) -> Result<()> {
         let set = self.settings.iter().map(|(key, value)| (key.as_str(), Some(value.as_str())));
         let settings: Vec<_> = set.chain(self.deleted_settings.iter().map(|key| (key.as_str(), None))).collect();
         if !self.deleted_settings.is_empty() {
-            require_known(client, SettingsOf::Topic(topic), &self.deleted_settings).await?;
+            require_known_settings(client, ConfigResource::Topic(topic), &self.deleted_settings).await?;
         }
         if !settings.is_empty() {
-            client.alter_settings(SettingsOf::Topic(topic), &settings).await?;
+            client.alter_settings(ConfigResource::Topic(topic), &settings).await?;
         }
         let Some(count) = self.partitions else { return Ok(()) };
         let grown = client.create_partitions(topic, count).await;
@@ -216,15 +223,16 @@ impl Changes {
 
 async fn describe(client: &Client, names: &[String]) -> Result<Vec<TopicDescription>> {
     let names: Vec<&str> = names.iter().map(String::as_str).collect();
-    let (cluster, mut described) = (client.cluster((!names.is_empty()).then_some(&names), false).await?, Vec::new());
+    let (cluster, mut described) =
+        (client.fetch_metadata((!names.is_empty()).then_some(&names), false).await?, Vec::new());
     for topic in cluster.topics.iter().filter(|topic| !names.is_empty() || !topic.is_internal) {
         described.push(client.describe_topic(&cluster, topic).await?);
     }
     Ok(described)
 }
 
-fn render(topic: &TopicDescription) -> String {
-    let ids = |ids: &[NodeId]| list(ids);
+fn format_topic(topic: &TopicDescription) -> String {
+    let ids = |ids: &[NodeId]| format_list(ids);
     let offsets = |logs: &[ReplicaDescription], pick: fn(&ReplicaDescription) -> Option<i64>| {
         let of = |log: &ReplicaDescription| {
             format!("{}:{}", log.broker, pick(log).map_or("?".to_owned(), |offset| offset.to_string()))

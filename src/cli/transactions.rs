@@ -7,22 +7,22 @@ use floodmark_metadata::TRANSACTIONS_TOPIC;
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::connect::Connect;
-use super::output::table;
-use super::{Consent, coordinators};
+use super::connect::ConnectionArgs;
+use super::output::format_table;
+use super::{Confirmation, coordinators};
 
 /// List and describe transactions, find those that hang, and abort them.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark transactions list --state Ongoing")]
-pub struct Transactions {
+pub struct TransactionsCommand {
     #[command(subcommand)]
-    action: Action,
+    action: TransactionsAction,
     #[command(flatten)]
-    connect: Connect,
+    connect: ConnectionArgs,
 }
 
 #[derive(Subcommand)]
-enum Action {
+enum TransactionsAction {
     /// List the transactional ids
     #[command(after_help = "Example:\n  floodmark transactions list --state Ongoing")]
     List {
@@ -63,7 +63,7 @@ enum Action {
         #[arg(long, value_name = "OFFSET")]
         start_offset: i64,
         #[command(flatten)]
-        consent: Consent,
+        consent: Confirmation,
     },
     /// Abort an id's open transaction in all of its partitions, and fence its producer
     #[command(after_help = "Example:\n  floodmark transactions terminate payments-1")]
@@ -71,45 +71,45 @@ enum Action {
         /// The producer's transactional id
         transactional_id: String,
         #[command(flatten)]
-        consent: Consent,
+        consent: Confirmation,
     },
 }
 
-impl Transactions {
+impl TransactionsCommand {
     pub async fn run(self) -> Result<()> {
-        let client = self.connect.client().await?;
-        let show = |value: serde_json::Value, text: String| self.connect.show(&value, text);
+        let client = self.connect.connect().await?;
+        let show = |value: serde_json::Value, text: String| self.connect.print_result(&value, text);
         match self.action {
-            Action::List { states } => {
+            TransactionsAction::List { states } => {
                 let listed = client.list_transactions(&states).await?;
-                show(json!(listed), listings(&listed))?;
-                coordinators::require_all(&client, TRANSACTIONS_TOPIC, "transactions").await
+                show(json!(listed), format_listings(&listed))?;
+                coordinators::require_all_available(&client, TRANSACTIONS_TOPIC, "transactions").await
             }
-            Action::Describe { transactional_id } => {
+            TransactionsAction::Describe { transactional_id } => {
                 let described = client.describe_transaction(&transactional_id).await?;
-                show(json!(described), description(&described))
+                show(json!(described), format_description(&described))
             }
-            Action::Producers { topic, partition } => {
-                let found = client.producers(&client.topic(&topic).await?, partition).await?;
-                show(json!(found), producers(&found))
+            TransactionsAction::Producers { topic, partition } => {
+                let found = client.describe_producers(&client.fetch_topic_metadata(&topic).await?, partition).await?;
+                show(json!(found), format_producers(&found))
             }
-            Action::FindHanging { topics } => {
+            TransactionsAction::FindHanging { topics } => {
                 let names = Vec::from_iter(topics.iter().map(String::as_str));
-                let topics = client.cluster((!names.is_empty()).then_some(&names), false).await?.topics;
-                let found = client.hanging_transactions(&topics).await?;
+                let topics = client.fetch_metadata((!names.is_empty()).then_some(&names), false).await?.topics;
+                let found = client.find_hanging_transactions(&topics).await?;
                 show(
                     json!(found),
-                    if found.is_empty() { "No transaction hangs.".to_owned() } else { producers(&found) },
+                    if found.is_empty() { "No transaction hangs.".to_owned() } else { format_producers(&found) },
                 )
             }
-            Action::Abort { topic, partition, start_offset, consent } => {
-                let aborted = abort(&client, &topic, partition, start_offset, consent).await?;
+            TransactionsAction::Abort { topic, partition, start_offset, consent } => {
+                let aborted = abort_hanging_transaction(&client, &topic, partition, start_offset, consent).await?;
                 show(
                     json!(aborted),
                     format!("Aborted the transaction from offset {start_offset} of {topic}-{partition}."),
                 )
             }
-            Action::Terminate { transactional_id: id, consent } => {
+            TransactionsAction::Terminate { transactional_id: id, consent } => {
                 client.describe_transaction(&id).await?;
                 consent.require(&format!("Abort the transaction of {id:?}, and fence its producer?"))?;
                 client.fence_producer(&id).await?;
@@ -122,19 +122,19 @@ impl Transactions {
     }
 }
 
-async fn abort(
+async fn abort_hanging_transaction(
     client: &Client,
     topic: &str,
     partition: i32,
     start: i64,
-    consent: Consent,
+    consent: Confirmation,
 ) -> Result<PartitionProducer> {
-    let (info, place) = (client.topic(topic).await?, format!("offset {start} of {topic}-{partition}"));
+    let (info, place) = (client.fetch_topic_metadata(topic).await?, format!("offset {start} of {topic}-{partition}"));
     let is_meant = |each: &PartitionProducer| (each.partition, each.open_from) == (partition, Some(start));
-    let open = client.producers(&info, Some(partition)).await?.into_iter().find(is_meant);
+    let open = client.describe_producers(&info, Some(partition)).await?.into_iter().find(is_meant);
     let open = open.with_context(|| format!("no open transaction begins at {place}"))?;
     ensure!(
-        client.hanging_transactions(&[info]).await?.iter().any(is_meant),
+        client.find_hanging_transactions(&[info]).await?.iter().any(is_meant),
         "the transaction from {place} does not hang, and to abort it here alone could tear it; `transactions terminate` aborts all of it"
     );
     consent.require(&format!("Abort the transaction from {place}?"))?;
@@ -142,20 +142,20 @@ async fn abort(
     Ok(open)
 }
 
-fn time(ms: Option<i64>) -> String {
+fn format_time(ms: Option<i64>) -> String {
     let time = ms.filter(|&ms| ms >= 0).and_then(|ms| Timestamp::from_millisecond(ms).ok());
     time.map_or("-".to_owned(), |time| time.to_string())
 }
 
-fn listings(listed: &[TransactionListing]) -> String {
+fn format_listings(listed: &[TransactionListing]) -> String {
     let row = |each: &TransactionListing| {
         let id = each.transactional_id.escape_debug().to_string();
         [id, each.coordinator.to_string(), each.producer_id.to_string(), each.state.clone()]
     };
-    table(["TRANSACTIONAL ID", "COORDINATOR", "PRODUCER", "STATE"], listed.iter().map(row))
+    format_table(["TRANSACTIONAL ID", "COORDINATOR", "PRODUCER", "STATE"], listed.iter().map(row))
 }
 
-fn description(described: &TransactionDescription) -> String {
+fn format_description(described: &TransactionDescription) -> String {
     let partitions = described
         .partitions
         .iter()
@@ -165,14 +165,14 @@ fn description(described: &TransactionDescription) -> String {
         described.producer_id.to_string(),
         described.producer_epoch.to_string(),
         described.state.clone(),
-        time(described.started_ms),
+        format_time(described.started_ms),
         described.timeout_ms.to_string(),
         Vec::from_iter(partitions).join(","),
     ];
-    table(["TRANSACTIONAL ID", "PRODUCER", "EPOCH", "STATE", "STARTED", "TIMEOUT MS", "PARTITIONS"], [row])
+    format_table(["TRANSACTIONAL ID", "PRODUCER", "EPOCH", "STATE", "STARTED", "TIMEOUT MS", "PARTITIONS"], [row])
 }
 
-fn producers(found: &[PartitionProducer]) -> String {
+fn format_producers(found: &[PartitionProducer]) -> String {
     let row = |each: &PartitionProducer| {
         [
             each.topic.clone(),
@@ -180,11 +180,11 @@ fn producers(found: &[PartitionProducer]) -> String {
             each.producer_id.to_string(),
             each.producer_epoch.to_string(),
             each.last_sequence.to_string(),
-            time(Some(each.last_timestamp)),
+            format_time(Some(each.last_timestamp)),
             each.open_from.map_or("-".to_owned(), |offset| offset.to_string()),
         ]
     };
-    table(
+    format_table(
         ["TOPIC", "PARTITION", "PRODUCER", "EPOCH", "LAST SEQUENCE", "LAST TIMESTAMP", "START OFFSET"],
         found.iter().map(row),
     )

@@ -4,14 +4,14 @@ use std::io::{self, BufRead, IsTerminal, Read, Write};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
-use floodmark_client::StoredCredential;
-use floodmark_config::{Mechanism, ScramHash, Secret};
+use floodmark_client::ScramCredentialInfo;
+use floodmark_config::{SaslMechanism, ScramHash, Secret};
 use floodmark_security::sasl::scram::ITERATIONS;
 use rustix::termios::{LocalModes, OptionalActions, tcgetattr, tcsetattr};
 use serde_json::json;
 
-use super::connect::Connect;
-use super::output::table;
+use super::connect::ConnectionArgs;
+use super::output::format_table;
 use super::signals::stop_requested;
 
 const MAX_PASSWORD_BYTES: u64 = 4096;
@@ -19,15 +19,15 @@ const MAX_PASSWORD_BYTES: u64 = 4096;
 /// Show and change the users that log in with a password.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark users set alice\n  floodmark users list")]
-pub struct Users {
+pub struct UsersCommand {
     #[command(subcommand)]
-    action: Action,
+    action: UsersAction,
     #[command(flatten)]
-    connect: Connect,
+    connect: ConnectionArgs,
 }
 
 #[derive(Subcommand)]
-enum Action {
+enum UsersAction {
     /// Show the users in the metadata. Those in a node's file are not among them
     #[command(after_help = "Example:\n  floodmark users list")]
     List,
@@ -54,55 +54,55 @@ enum Action {
     },
 }
 
-impl Users {
+impl UsersCommand {
     pub async fn run(self) -> Result<()> {
-        let client = self.connect.client().await?;
+        let client = self.connect.connect().await?;
         match &self.action {
-            Action::List => {
-                let all = client.credentials().await?;
-                let object = |StoredCredential { user, hash, iterations }: &StoredCredential| json!({ "user": user, "mechanism": name_of(*hash), "iterations": iterations });
-                let row = |StoredCredential { user, hash, iterations }: &StoredCredential| {
-                    [user.escape_debug().to_string(), name_of(*hash).to_owned(), iterations.to_string()]
+            UsersAction::List => {
+                let all = client.describe_credentials().await?;
+                let object = |ScramCredentialInfo { user, hash, iterations }: &ScramCredentialInfo| json!({ "user": user, "mechanism": mechanism_name(*hash), "iterations": iterations });
+                let row = |ScramCredentialInfo { user, hash, iterations }: &ScramCredentialInfo| {
+                    [user.escape_debug().to_string(), mechanism_name(*hash).to_owned(), iterations.to_string()]
                 };
-                let text = table(["USER", "MECHANISM", "ITERATIONS"], all.iter().map(row));
-                self.connect.show(&Vec::from_iter(all.iter().map(object)), text)
+                let text = format_table(["USER", "MECHANISM", "ITERATIONS"], all.iter().map(row));
+                self.connect.print_result(&Vec::from_iter(all.iter().map(object)), text)
             }
-            Action::Set { name, mechanism, iterations } => {
-                let (password, hashes) = (read_password(name).await?, chosen(*mechanism));
+            UsersAction::Set { name, mechanism, iterations } => {
+                let (password, hashes) = (read_password(name).await?, selected_hashes(*mechanism));
                 for &hash in &hashes {
                     client.set_password(name, hash, &password, *iterations).await?;
                 }
-                self.report("Set", name, &hashes)
+                self.print_outcome("Set", name, &hashes)
             }
-            Action::Delete { name, mechanism } => {
-                let (all, mut hashes) = (client.credentials().await?, chosen(*mechanism));
+            UsersAction::Delete { name, mechanism } => {
+                let (all, mut hashes) = (client.describe_credentials().await?, selected_hashes(*mechanism));
                 hashes.retain(|&hash| all.iter().any(|stored| stored.user == *name && stored.hash == hash));
                 ensure!(!hashes.is_empty(), "the metadata has no such password of the user {name:?}");
                 for &hash in &hashes {
                     client.delete_credential(name, hash).await?;
                 }
-                self.report("Deleted", name, &hashes)
+                self.print_outcome("Deleted", name, &hashes)
             }
         }
     }
 
-    fn report(&self, done: &str, user: &str, hashes: &[ScramHash]) -> Result<()> {
-        let names = Vec::from_iter(hashes.iter().copied().map(name_of));
+    fn print_outcome(&self, done: &str, user: &str, hashes: &[ScramHash]) -> Result<()> {
+        let names = Vec::from_iter(hashes.iter().copied().map(mechanism_name));
         let text = format!("{done} the password of {user:?} for {}.", names.join(" and "));
-        self.connect.show(&json!({ "user": user, "mechanisms": names }), text)
+        self.connect.print_result(&json!({ "user": user, "mechanisms": names }), text)
     }
 }
 
-fn chosen(only: Option<ScramHash>) -> Vec<ScramHash> {
+fn selected_hashes(only: Option<ScramHash>) -> Vec<ScramHash> {
     only.map_or(ScramHash::ALL.into(), |hash| vec![hash])
 }
 
-fn name_of(hash: ScramHash) -> &'static str {
-    Mechanism::Scram(hash).name()
+fn mechanism_name(hash: ScramHash) -> &'static str {
+    SaslMechanism::Scram(hash).name()
 }
 
 fn parse_mechanism(text: &str) -> Result<ScramHash, &'static str> {
-    let found = ScramHash::ALL.into_iter().find(|&hash| name_of(hash).eq_ignore_ascii_case(text));
+    let found = ScramHash::ALL.into_iter().find(|&hash| mechanism_name(hash).eq_ignore_ascii_case(text));
     found.ok_or("expected SCRAM-SHA-256 or SCRAM-SHA-512")
 }
 
@@ -113,7 +113,7 @@ fn iterations() -> clap::builder::RangedI64ValueParser<u16> {
 /// Never from a flag, which any user of the machine could read.
 async fn read_password(user: &str) -> Result<Secret> {
     if !io::stdin().is_terminal() {
-        return read_line();
+        return read_password_line();
     }
     let (echoing, interrupted) = (tcgetattr(io::stdin())?, stop_requested()?);
     let mut silent = echoing.clone();
@@ -121,7 +121,8 @@ async fn read_password(user: &str) -> Result<Secret> {
     tcsetattr(io::stdin(), OptionalActions::Flush, &silent)?;
     let prompt = format!("Password for {user:?}: ");
     let typed = tokio::task::spawn_blocking(move || {
-        let ask = |prompt: &str| write!(io::stderr(), "{prompt}").map_err(Into::into).and_then(|()| read_line());
+        let ask =
+            |prompt: &str| write!(io::stderr(), "{prompt}").map_err(Into::into).and_then(|()| read_password_line());
         let password = ask(&prompt)?;
         ensure!(password.expose() == ask("Once more: ")?.expose(), "the two passwords differ");
         Ok(password)
@@ -134,7 +135,7 @@ async fn read_password(user: &str) -> Result<Secret> {
     typed.context("nothing was changed")?
 }
 
-fn read_line() -> Result<Secret> {
+fn read_password_line() -> Result<Secret> {
     let mut line = String::new();
     let size = io::stdin().lock().take(MAX_PASSWORD_BYTES + 1).read_line(&mut line);
     ensure!(size.context("cannot read the password")? as u64 <= MAX_PASSWORD_BYTES, "the password is too long");

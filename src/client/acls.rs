@@ -6,15 +6,15 @@ use kafka_protocol::messages::create_acls_request::AclCreation;
 use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
 use kafka_protocol::messages::{CreateAclsRequest, DeleteAclsRequest, DescribeAclsRequest};
 
-use crate::{Client, Result, check_with};
+use crate::{Client, Result, check_error_with_message};
 
 /// Well below what a broker takes in one request.
-const BATCH: usize = 1000;
+const ACLS_PER_REQUEST: usize = 1000;
 
 impl Client {
     /// In order of resource.
-    pub async fn acls(&self, filter: &AclFilter) -> Result<Vec<Acl>> {
-        let [kind, matching, operation, permission] = filter.numbers();
+    pub async fn describe_acls(&self, filter: &AclFilter) -> Result<Vec<Acl>> {
+        let [kind, matching, operation, permission] = filter.wire_codes();
         let request = DescribeAclsRequest::default()
             .with_resource_type_filter(kind)
             .with_resource_name_filter(filter.name.as_deref().map(text))
@@ -23,8 +23,8 @@ impl Client {
             .with_host_filter(filter.host.as_deref().map(text))
             .with_operation(operation)
             .with_permission_type(permission);
-        let (response, mut all) = (self.call_any(&request, 1..=3).await?, Vec::new());
-        check_with(response.error_code, &response.error_message)?;
+        let (response, mut all) = (self.call_any_broker(&request, 1..=3).await?, Vec::new());
+        check_error_with_message(response.error_code, &response.error_message)?;
         for resource in &response.resources {
             for acl in &resource.acls {
                 let numbers = [resource.resource_type, resource.pattern_type, acl.operation, acl.permission_type];
@@ -40,16 +40,16 @@ impl Client {
             AclCreation::default()
                 .with_resource_type(acl.kind.to_wire())
                 .with_resource_name(text(&acl.name))
-                .with_resource_pattern_type(acl.matching.to_wire())
+                .with_resource_pattern_type(acl.pattern_type.to_wire())
                 .with_principal(text(&acl.principal))
                 .with_host(text(&acl.host))
                 .with_operation(acl.operation.to_wire())
                 .with_permission_type(acl.permission())
         };
-        for some in acls.chunks(BATCH) {
+        for some in acls.chunks(ACLS_PER_REQUEST) {
             let request = CreateAclsRequest::default().with_creations(some.iter().map(creation).collect());
-            let results = self.call_any(&request, 1..=3).await?.results;
-            results.iter().try_for_each(|result| check_with(result.error_code, &result.error_message))?;
+            let results = self.call_any_broker(&request, 1..=3).await?.results;
+            results.iter().try_for_each(|result| check_error_with_message(result.error_code, &result.error_message))?;
         }
         Ok(())
     }
@@ -60,17 +60,20 @@ impl Client {
             DeleteAclsFilter::default()
                 .with_resource_type_filter(acl.kind.to_wire())
                 .with_resource_name_filter(Some(text(&acl.name)))
-                .with_pattern_type_filter(acl.matching.to_wire())
+                .with_pattern_type_filter(acl.pattern_type.to_wire())
                 .with_principal_filter(Some(text(&acl.principal)))
                 .with_host_filter(Some(text(&acl.host)))
                 .with_operation(acl.operation.to_wire())
                 .with_permission_type(acl.permission())
         };
-        for some in acls.chunks(BATCH) {
+        for some in acls.chunks(ACLS_PER_REQUEST) {
             let request = DeleteAclsRequest::default().with_filters(some.iter().map(filter).collect());
-            for result in self.call_any(&request, 1..=3).await?.filter_results {
-                check_with(result.error_code, &result.error_message)?;
-                result.matching_acls.iter().try_for_each(|acl| check_with(acl.error_code, &acl.error_message))?;
+            for result in self.call_any_broker(&request, 1..=3).await?.filter_results {
+                check_error_with_message(result.error_code, &result.error_message)?;
+                result
+                    .matching_acls
+                    .iter()
+                    .try_for_each(|acl| check_error_with_message(acl.error_code, &acl.error_message))?;
             }
         }
         Ok(())

@@ -1,12 +1,12 @@
 //! The registered brokers, and their directories.
 
-use floodmark_wire::{ApiError, ErrorCode, FINDINGS_TAG, Finding, NodeId, native, text};
+use floodmark_wire::{ApiError, ErrorCode, FINDINGS_TAG, NodeId, StorageFinding, native, text};
 use kafka_protocol::messages::alter_replica_log_dirs_request::{AlterReplicaLogDir, AlterReplicaLogDirTopic};
 use kafka_protocol::messages::{
     AlterReplicaLogDirsRequest, BrokerId, DescribeClusterRequest, DescribeLogDirsRequest, UnregisterBrokerRequest,
 };
 
-use crate::{Client, Place, Result, check, check_with, only};
+use crate::{Client, Result, TopicPartition, check_error_code, check_error_with_message, single_entry};
 
 #[derive(Clone, Debug)]
 pub struct BrokerInfo {
@@ -16,17 +16,17 @@ pub struct BrokerInfo {
 }
 
 #[derive(Clone, Debug)]
-pub struct LogDirectory {
+pub struct LogDirDescription {
     pub path: String,
     pub has_failed: bool,
     /// The usable and the total bytes of its file system.
-    pub space: Option<(u64, u64)>,
-    pub logs: Vec<StoredLog>,
+    pub usable_and_total_bytes: Option<(u64, u64)>,
+    pub logs: Vec<ReplicaLogInfo>,
 }
 
 #[derive(Clone, Debug)]
-pub struct StoredLog {
-    pub place: Place,
+pub struct ReplicaLogInfo {
+    pub topic_partition: TopicPartition,
     pub bytes: u64,
     /// Whether it is a copy that is on its way from another of the broker's directories.
     pub is_future: bool,
@@ -34,10 +34,10 @@ pub struct StoredLog {
 
 impl Client {
     /// Those that are down too.
-    pub async fn brokers(&self) -> Result<Vec<BrokerInfo>> {
+    pub async fn describe_brokers(&self) -> Result<Vec<BrokerInfo>> {
         let response =
-            self.call_any(&DescribeClusterRequest::default().with_include_fenced_brokers(true), 2..=2).await?;
-        check_with(response.error_code, &response.error_message)?;
+            self.call_any_broker(&DescribeClusterRequest::default().with_include_fenced_brokers(true), 2..=2).await?;
+        check_error_with_message(response.error_code, &response.error_message)?;
         let brokers = response.brokers.into_iter().map(|broker| BrokerInfo {
             id: NodeId(broker.broker_id.0),
             rack: broker.rack.map(|rack| rack.to_string()),
@@ -46,34 +46,38 @@ impl Client {
         Ok(brokers.collect())
     }
 
-    pub async fn unregister(&self, broker: NodeId) -> Result<()> {
+    pub async fn unregister_broker(&self, broker: NodeId) -> Result<()> {
         let request = UnregisterBrokerRequest::default().with_broker_id(BrokerId(broker.0));
         // A broker that is unregistered hangs up on its clients, perhaps before it has answered.
-        let others = self.cluster(Some(&[]), false).await?.brokers;
+        let others = self.fetch_metadata(Some(&[]), false).await?.brokers;
         let response = match others.iter().find(|(id, _)| **id != broker) {
             Some((_, address)) => self.call(address, &request, 0..=0).await?,
-            None => self.call_any(&request, 0..=0).await?,
+            None => self.call_any_broker(&request, 0..=0).await?,
         };
-        check_with(response.error_code, &response.error_message)
+        check_error_with_message(response.error_code, &response.error_message)
     }
 
-    pub async fn log_directories(&self, broker: NodeId) -> Result<Vec<LogDirectory>> {
+    pub async fn describe_log_dirs(&self, broker: NodeId) -> Result<Vec<LogDirDescription>> {
         let response = self
-            .call(&self.broker_address(broker).await?, &DescribeLogDirsRequest::default().with_topics(None), 1..=4)
+            .call(&self.find_broker_address(broker).await?, &DescribeLogDirsRequest::default().with_topics(None), 1..=4)
             .await?;
-        check(response.error_code)?;
+        check_error_code(response.error_code)?;
         let directories = response.results.into_iter().map(|directory| {
             let logs = directory.topics.iter().flat_map(|topic| {
-                topic.partitions.iter().map(|log| StoredLog {
-                    place: Place::new(&topic.name, log.partition_index),
+                topic.partitions.iter().map(|log| ReplicaLogInfo {
+                    topic_partition: TopicPartition::new(&topic.name, log.partition_index),
                     bytes: log.partition_size.max(0) as u64,
                     is_future: log.is_future_key,
                 })
             });
-            LogDirectory {
+            LogDirDescription {
                 path: directory.log_dir.to_string(),
                 has_failed: directory.error_code != 0,
-                space: directory.usable_bytes.try_into().ok().zip(directory.total_bytes.try_into().ok()),
+                usable_and_total_bytes: directory
+                    .usable_bytes
+                    .try_into()
+                    .ok()
+                    .zip(directory.total_bytes.try_into().ok()),
                 logs: logs.collect(),
             }
         });
@@ -81,25 +85,27 @@ impl Client {
     }
 
     /// What a broker finds wrong with its stored data. One of Kafka's does not say, and finds nothing.
-    pub async fn storage_findings(&self, broker: NodeId) -> Result<Vec<Finding>> {
+    pub async fn fetch_storage_findings(&self, broker: NodeId) -> Result<Vec<StorageFinding>> {
         let request = DescribeLogDirsRequest::default()
             .with_topics(Some(Vec::new()))
             .with_unknown_tagged_field(FINDINGS_TAG, Default::default());
-        let response = self.call(&self.broker_address(broker).await?, &request, 2..=4).await?;
-        check(response.error_code)?;
+        let response = self.call(&self.find_broker_address(broker).await?, &request, 2..=4).await?;
+        check_error_code(response.error_code)?;
         let findings = response.unknown_tagged_fields.get(&FINDINGS_TAG).map(|findings| native::decode(findings));
         Ok(findings.transpose()?.unwrap_or_default())
     }
 
     /// Has a broker keep its replica in the directory at `path`, or create it there when it gets one.
-    pub async fn relocate(&self, broker: NodeId, place: &Place, path: &str) -> Result<()> {
+    pub async fn alter_replica_log_dir(&self, broker: NodeId, place: &TopicPartition, path: &str) -> Result<()> {
         let topic =
             AlterReplicaLogDirTopic::default().with_name(text(&place.topic)).with_partitions(vec![place.partition]);
         let request = AlterReplicaLogDirsRequest::default()
             .with_dirs(vec![AlterReplicaLogDir::default().with_path(text(path)).with_topics(vec![topic])]);
-        let code =
-            only(only(self.call(&self.broker_address(broker).await?, &request, 1..=2).await?.results)?.partitions)?
-                .error_code;
+        let code = single_entry(
+            single_entry(self.call(&self.find_broker_address(broker).await?, &request, 1..=2).await?.results)?
+                .partitions,
+        )?
+        .error_code;
         let code = if code == ErrorCode::ReplicaNotAvailable.code() { 0 } else { code };
         Ok(ApiError::check(code, Some(&format!("broker {broker} cannot keep {place} in {path:?}")))?)
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_host::{Address, Host};
-use floodmark_security::Dialer;
+use floodmark_security::SecureConnector;
 use floodmark_wire::guard::Guarded;
 use floodmark_wire::{ApiError, ErrorCode, NodeId, PartitionId, TopicId, text};
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
@@ -15,17 +15,17 @@ use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, MetadataRequest
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::connection::unreachable;
-use crate::{ClientError, Connection, Result, check, only};
+use crate::connection::unreachable_error;
+use crate::{BrokerConnection, ClientError, Result, check_error_code, single_entry};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(5);
-const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+const INITIAL_BACKOFF: Duration = Duration::from_millis(5);
+const MAX_BACKOFF: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug)]
 pub struct ClientOptions {
     pub bootstrap: Vec<Address>,
     pub client_id: String,
-    pub dialer: Arc<Dialer>,
+    pub dialer: Arc<SecureConnector>,
     /// For one request.
     pub request_timeout: Duration,
     /// For one operation, with all its retries.
@@ -52,20 +52,20 @@ impl ClientOptions {
 pub struct Client {
     pub(crate) host: Host,
     pub(crate) options: Arc<ClientOptions>,
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<ClientState>>,
 }
 
 #[derive(Default)]
-struct State {
-    idle: BTreeMap<Address, Vec<Connection>>,
+struct ClientState {
+    idle_connections: BTreeMap<Address, Vec<BrokerConnection>>,
     /// Where to ask for metadata, the one that last answered first.
-    known: Vec<Address>,
-    brokers: BTreeMap<NodeId, Address>,
-    leader_epochs: BTreeMap<PartitionId, i32>,
+    metadata_addresses: Vec<Address>,
+    broker_addresses: BTreeMap<NodeId, Address>,
+    newest_leader_epochs: BTreeMap<PartitionId, i32>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Cluster {
+pub struct ClusterMetadata {
     pub id: Option<String>,
     pub brokers: BTreeMap<NodeId, Address>,
     pub controller: Option<NodeId>,
@@ -90,12 +90,12 @@ pub struct PartitionInfo {
 
 impl Client {
     pub fn new(host: Host, options: ClientOptions) -> Self {
-        let state = State { known: options.bootstrap.clone(), ..State::default() };
+        let state = ClientState { metadata_addresses: options.bootstrap.clone(), ..ClientState::default() };
         Self { host, options: Arc::new(options), state: Arc::new(Mutex::new(state)) }
     }
 
     /// A client with the same options, which asks this broker first.
-    pub fn asking(&self, broker: Address) -> Self {
+    pub fn with_bootstrap_broker(&self, broker: Address) -> Self {
         Self::new(self.host.clone(), ClientOptions { bootstrap: vec![broker], ..ClientOptions::clone(&self.options) })
     }
 
@@ -104,17 +104,17 @@ impl Client {
     }
 
     /// A client with the same options, which sees past open transactions.
-    pub fn reading_uncommitted(&self) -> Self {
+    pub fn with_read_uncommitted(&self) -> Self {
         Self::new(self.host.clone(), ClientOptions { reads_committed: false, ..ClientOptions::clone(&self.options) })
     }
 
     /// The brokers, and the named topics or else all of them. It asks once, and a missing topic is an error.
-    pub async fn cluster(&self, topics: Option<&[&str]>, auto_create: bool) -> Result<Cluster> {
+    pub async fn fetch_metadata(&self, topics: Option<&[&str]>, auto_create: bool) -> Result<ClusterMetadata> {
         let topics = topics.map(|names| {
             names.iter().map(|name| MetadataRequestTopic::default().with_name(Some(text(name)))).collect()
         });
         let response = self
-            .call_any(
+            .call_any_broker(
                 &MetadataRequest::default().with_topics(topics).with_allow_auto_topic_creation(auto_create),
                 4..=12,
             )
@@ -125,33 +125,35 @@ impl Client {
             .map(|broker| (NodeId(broker.node_id.0), Address::new(broker.host.as_str(), broker.port as u16)))
             .collect();
         let mut state = self.state.lock();
-        let unknown: Vec<_> = brokers.values().filter(|address| !state.known.contains(address)).cloned().collect();
-        state.known.extend(unknown);
-        state.brokers.extend(brokers.clone());
-        let topics = response.topics.iter().map(topic_info).collect::<Result<_>>()?;
+        let unknown: Vec<_> =
+            brokers.values().filter(|address| !state.metadata_addresses.contains(address)).cloned().collect();
+        state.metadata_addresses.extend(unknown);
+        state.broker_addresses.extend(brokers.clone());
+        let topics = response.topics.iter().map(parse_topic_metadata).collect::<Result<_>>()?;
         let id = response.cluster_id.map(|id| id.to_string());
-        Ok(Cluster { id, brokers, controller: NodeId::from_wire(response.controller_id.0), topics })
+        Ok(ClusterMetadata { id, brokers, controller: NodeId::from_wire(response.controller_id.0), topics })
     }
 
-    pub async fn topic(&self, name: &str) -> Result<TopicInfo> {
-        self.unless_stale(only(self.cluster(Some(&[name]), false).await?.topics)?)
+    pub async fn fetch_topic_metadata(&self, name: &str) -> Result<TopicInfo> {
+        self.reject_stale_metadata(single_entry(self.fetch_metadata(Some(&[name]), false).await?.topics)?)
     }
 
     /// Never goes back to an earlier leader epoch (KIP-320). A deposed leader that is cut off still names itself, and
     /// would take a producer's next batch for one that is out of order.
-    pub fn unless_stale(&self, topic: TopicInfo) -> Result<TopicInfo> {
+    pub fn reject_stale_metadata(&self, topic: TopicInfo) -> Result<TopicInfo> {
         // Without an id, one topic cannot be told from the next.
         if topic.id == TopicId::default() {
             return Ok(topic);
         }
         let (mut state, mut is_stale) = (self.state.lock(), false);
         for (&index, partition) in &topic.partitions {
-            let newest = state.leader_epochs.entry(PartitionId::new(topic.id, index)).or_insert(partition.leader_epoch);
+            let newest =
+                state.newest_leader_epochs.entry(PartitionId::new(topic.id, index)).or_insert(partition.leader_epoch);
             is_stale |= partition.leader_epoch < *newest;
             *newest = partition.leader_epoch.max(*newest);
         }
         if is_stale {
-            state.known.rotate_left(1);
+            state.metadata_addresses.rotate_left(1);
             return Err(ApiError::new(ErrorCode::FencedLeaderEpoch, "a broker's metadata is out of date").into());
         }
         Ok(topic)
@@ -159,33 +161,37 @@ impl Client {
 
     pub(crate) async fn find_coordinator(&self, kind: i8, key: &str) -> Result<Address> {
         let request = FindCoordinatorRequest::default().with_key_type(kind).with_key(text(key));
-        let found = self.call_any(&request, kind.into()..=3).await?;
-        check(found.error_code).map(|()| Address::new(found.host.as_str(), found.port as u16))
+        let found = self.call_any_broker(&request, kind.into()..=3).await?;
+        check_error_code(found.error_code).map(|()| Address::new(found.host.as_str(), found.port as u16))
     }
 
-    pub(crate) fn address_of(&self, broker: Option<NodeId>) -> Result<Address> {
-        let address = broker.and_then(|id| self.state.lock().brokers.get(&id).cloned());
+    pub(crate) fn cached_address(&self, broker: Option<NodeId>) -> Result<Address> {
+        let address = broker.and_then(|id| self.state.lock().broker_addresses.get(&id).cloned());
         Ok(address.ok_or(ErrorCode::LeaderNotAvailable)?)
     }
 
     /// For a request that only this broker can answer.
-    pub(crate) async fn broker_address(&self, broker: NodeId) -> Result<Address> {
-        if self.address_of(Some(broker)).is_err() {
-            self.cluster(Some(&[]), false).await?;
+    pub(crate) async fn find_broker_address(&self, broker: NodeId) -> Result<Address> {
+        if self.cached_address(Some(broker)).is_err() {
+            self.fetch_metadata(Some(&[]), false).await?;
         }
         let absent =
             |_| ApiError::new(ErrorCode::BrokerNotAvailable, format!("there is no live broker {broker}")).into();
-        self.address_of(Some(broker)).map_err(absent)
+        self.cached_address(Some(broker)).map_err(absent)
     }
 
     /// Asks whichever broker answers.
-    pub(crate) async fn call_any<R: Guarded>(&self, request: &R, versions: RangeInclusive<i16>) -> Result<R::Response> {
-        let (known, mut failure) = (self.state.lock().known.clone(), None);
+    pub(crate) async fn call_any_broker<R: Guarded>(
+        &self,
+        request: &R,
+        versions: RangeInclusive<i16>,
+    ) -> Result<R::Response> {
+        let (known, mut failure) = (self.state.lock().metadata_addresses.clone(), None);
         for address in known {
             match self.call(&address, request, versions.clone()).await {
                 Err(error @ ClientError::Unreachable { .. }) => drop(failure.get_or_insert(error)),
                 answered => {
-                    self.state.lock().known.sort_by_key(|other| *other != address);
+                    self.state.lock().metadata_addresses.sort_by_key(|other| *other != address);
                     return answered;
                 }
             }
@@ -199,11 +205,11 @@ impl Client {
         request: &R,
         versions: RangeInclusive<i16>,
     ) -> Result<R::Response> {
-        self.call_slow(address, request, versions, Duration::ZERO).await
+        self.call_with_extra_timeout(address, request, versions, Duration::ZERO).await
     }
 
     /// For a request that the broker may rightly hold for `wait`.
-    pub(crate) async fn call_slow<R: Guarded>(
+    pub(crate) async fn call_with_extra_timeout<R: Guarded>(
         &self,
         address: &Address,
         request: &R,
@@ -212,28 +218,28 @@ impl Client {
     ) -> Result<R::Response> {
         let mut silence = "it did not answer in time";
         let exchange = async {
-            let mut connection = self.check_out(address).await?;
+            let mut connection = self.take_connection(address).await?;
             silence = "it did not answer in time, perhaps for want of a controller; a change may yet take effect";
-            let response = connection.call(request, connection.version::<R>(versions)?).await?;
-            self.check_in(address, connection);
+            let response = connection.call(request, connection.pick_version::<R>(versions)?).await?;
+            self.return_connection(address, connection);
             Ok(response)
         };
         let outcome = timeout(self.options.request_timeout + wait, exchange).await;
         outcome
-            .unwrap_or_else(|_| Err(unreachable(address, silence)))
-            .inspect_err(|_| drop(self.state.lock().idle.remove(address)))
+            .unwrap_or_else(|_| Err(unreachable_error(address, silence)))
+            .inspect_err(|_| drop(self.state.lock().idle_connections.remove(address)))
     }
 
-    pub(crate) async fn check_out(&self, address: &Address) -> Result<Connection> {
-        let idle = self.state.lock().idle.get_mut(address).and_then(Vec::pop);
-        match idle.filter(Connection::is_fresh) {
+    pub(crate) async fn take_connection(&self, address: &Address) -> Result<BrokerConnection> {
+        let idle = self.state.lock().idle_connections.get_mut(address).and_then(Vec::pop);
+        match idle.filter(BrokerConnection::is_reusable) {
             Some(connection) => Ok(connection),
-            None => Connection::dial(&self.host, &self.options.dialer, address, &self.options.client_id).await,
+            None => BrokerConnection::connect(&self.host, &self.options.dialer, address, &self.options.client_id).await,
         }
     }
 
-    pub(crate) fn check_in(&self, address: &Address, connection: Connection) {
-        self.state.lock().idle.entry(address.clone()).or_default().push(connection);
+    pub(crate) fn return_connection(&self, address: &Address, connection: BrokerConnection) {
+        self.state.lock().idle_connections.entry(address.clone()).or_default().push(connection);
     }
 
     pub fn wall_clock_ms(&self) -> i64 {
@@ -241,42 +247,42 @@ impl Client {
     }
 
     pub fn backoff(&self) -> Backoff {
-        Backoff { deadline: Instant::now() + self.options.retry_timeout, pause: FIRST_PAUSE }
+        Backoff { deadline: Instant::now() + self.options.retry_timeout, next_delay: INITIAL_BACKOFF }
     }
 }
 
 /// The pauses between the attempts of one operation.
 pub struct Backoff {
     deadline: Instant,
-    pause: Duration,
+    next_delay: Duration,
 }
 
 impl Backoff {
-    pub(crate) fn within(self, limit: Duration) -> Self {
+    pub(crate) fn limited_to(self, limit: Duration) -> Self {
         Self { deadline: self.deadline.min(Instant::now() + limit), ..self }
     }
 
     /// Pauses if the operation should be tried again after `error`, and otherwise returns it.
-    pub async fn after(&mut self, error: ClientError) -> Result<()> {
+    pub async fn wait_or_fail(&mut self, error: ClientError) -> Result<()> {
         if !error.is_retriable() || Instant::now() >= self.deadline {
             return Err(error);
         }
-        sleep(self.pause).await;
-        self.pause = LONGEST_PAUSE.min(2 * self.pause);
+        sleep(self.next_delay).await;
+        self.next_delay = MAX_BACKOFF.min(2 * self.next_delay);
         Ok(())
     }
 
     pub async fn retry<T, F: Future<Output = Result<T>>>(mut self, mut attempt: impl FnMut() -> F) -> Result<T> {
         loop {
             match attempt().await {
-                Err(error) => self.after(error).await?,
+                Err(error) => self.wait_or_fail(error).await?,
                 done => return done,
             }
         }
     }
 }
 
-fn topic_info(topic: &MetadataResponseTopic) -> Result<TopicInfo> {
+fn parse_topic_metadata(topic: &MetadataResponseTopic) -> Result<TopicInfo> {
     let name = topic.name.as_ref().map(|name| name.to_string()).unwrap_or_default();
     let is_missing = topic.error_code == ErrorCode::UnknownTopicOrPartition.code();
     ApiError::check(

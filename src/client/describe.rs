@@ -9,9 +9,9 @@ use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListO
 use kafka_protocol::messages::{BrokerId, DescribeTopicPartitionsRequest, ListOffsetsRequest};
 use serde::Serialize;
 
-use crate::consumer::fetch_request;
-use crate::offsets::LATEST;
-use crate::{Client, Cluster, Result, TopicInfo, check, only};
+use crate::consumer::basic_fetch_request;
+use crate::offsets::LATEST_TIMESTAMP;
+use crate::{Client, ClusterMetadata, Result, TopicInfo, check_error_code, single_entry};
 
 /// With this as its replica id, a client may ask a follower for the end of its log.
 const DEBUGGING_REPLICA: BrokerId = BrokerId(-2);
@@ -48,10 +48,11 @@ pub struct ReplicaDescription {
 }
 
 impl Client {
-    pub async fn describe_topic(&self, cluster: &Cluster, topic: &TopicInfo) -> Result<TopicDescription> {
-        let ask = async |&broker: &NodeId| (broker, self.replica_offsets(broker, topic).await.unwrap_or_default());
+    pub async fn describe_topic(&self, cluster: &ClusterMetadata, topic: &TopicInfo) -> Result<TopicDescription> {
+        let ask =
+            async |&broker: &NodeId| (broker, self.fetch_replica_offsets(broker, topic).await.unwrap_or_default());
         let offsets: BTreeMap<_, _> = join_all(cluster.brokers.keys().map(ask)).await.into_iter().collect();
-        let mut awaited = match self.awaited_brokers(topic).await {
+        let mut awaited = match self.describe_awaited_brokers(topic).await {
             // An older Kafka cannot say.
             Err(error) if error.code() == Some(ErrorCode::UnsupportedVersion) => BTreeMap::new(),
             awaited => awaited?,
@@ -72,12 +73,12 @@ impl Client {
                 logs: info.replicas.iter().map(log_of).collect(),
             }
         });
-        let (partitions, configs) = (partitions.collect(), self.topic_overrides(&topic.name).await?);
+        let (partitions, configs) = (partitions.collect(), self.describe_topic_overrides(&topic.name).await?);
         Ok(TopicDescription { name: topic.name.clone(), id: topic.id.to_string(), configs, partitions })
     }
 
     /// Whom each leaderless partition waits for (KIP-966). Each page of the reply is asked to start at one of them.
-    async fn awaited_brokers(&self, topic: &TopicInfo) -> Result<BTreeMap<i32, BTreeSet<NodeId>>> {
+    async fn describe_awaited_brokers(&self, topic: &TopicInfo) -> Result<BTreeMap<i32, BTreeSet<NodeId>>> {
         let is_leaderless = |index: &i32| topic.partitions.get(index).is_some_and(|info| info.leader.is_none());
         let mut awaited = BTreeMap::new();
         for index in topic.partitions.keys().copied().filter(is_leaderless) {
@@ -87,8 +88,8 @@ impl Client {
             let request = DescribeTopicPartitionsRequest::default()
                 .with_topics(vec![TopicRequest::default().with_name(text(&topic.name))])
                 .with_cursor(Some(Cursor::default().with_topic_name(text(&topic.name)).with_partition_index(index)));
-            let page = only(self.call_any(&request, 0..=0).await?.topics)?;
-            check(page.error_code)?;
+            let page = single_entry(self.call_any_broker(&request, 0..=0).await?.topics)?;
+            check_error_code(page.error_code)?;
             for partition in page.partitions.into_iter().filter(|partition| is_leaderless(&partition.partition_index)) {
                 let brokers = partition.eligible_leader_replicas.into_iter().chain(partition.last_known_elr).flatten();
                 awaited.insert(partition.partition_index, brokers.map(|id| NodeId(id.0)).collect());
@@ -98,11 +99,16 @@ impl Client {
     }
 
     /// A fetch at the end of a replica's log returns no records, and says where its high watermark is.
-    async fn replica_offsets(&self, broker: NodeId, topic: &TopicInfo) -> Result<BTreeMap<i32, ReplicaDescription>> {
-        let address = self.address_of(Some(broker))?;
+    async fn fetch_replica_offsets(
+        &self,
+        broker: NodeId,
+        topic: &TopicInfo,
+    ) -> Result<BTreeMap<i32, ReplicaDescription>> {
+        let address = self.cached_address(Some(broker))?;
         let held = topic.partitions.iter().filter(|(_, info)| info.replicas.contains(&broker));
-        let partitions =
-            held.map(|(&index, _)| ListOffsetsPartition::default().with_partition_index(index).with_timestamp(LATEST));
+        let partitions = held.map(|(&index, _)| {
+            ListOffsetsPartition::default().with_partition_index(index).with_timestamp(LATEST_TIMESTAMP)
+        });
         let topics =
             vec![ListOffsetsTopic::default().with_name(text(&topic.name)).with_partitions(partitions.collect())];
         let request = ListOffsetsRequest::default().with_replica_id(DEBUGGING_REPLICA).with_topics(topics);
@@ -114,7 +120,7 @@ impl Client {
                 .map(|answer| (answer.partition_index, answer.offset))
                 .collect())
         };
-        let fetched = self.call(&address, &fetch_request(&topic.name, &log_ends().await?, 0), 11..=12).await?;
+        let fetched = self.call(&address, &basic_fetch_request(&topic.name, &log_ends().await?, 0), 11..=12).await?;
         let answers =
             fetched.responses.into_iter().flat_map(|topic| topic.partitions).filter(|answer| answer.error_code == 0);
         let high_watermarks: BTreeMap<_, _> =

@@ -4,11 +4,11 @@ use floodmark_wire::ApiError;
 use kafka_protocol::messages::ElectLeadersRequest;
 use kafka_protocol::messages::elect_leaders_request::TopicPartitions;
 
-use crate::place::by_topic;
+use crate::topic_partition::group_by_topic;
 use crate::{Client, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Election {
+pub enum ElectionType {
     /// Hands a partition to its first replica, if that is in sync.
     Preferred = 0,
     /// Gives a leaderless partition to a live replica, even one that lacks acknowledged records.
@@ -27,14 +27,14 @@ impl Client {
     /// Holds an election for the given partitions, or else for all that need one. The results come sorted.
     pub async fn elect_leaders(
         &self,
-        election: Election,
+        election: ElectionType,
         partitions: Option<&[(&str, i32)]>,
     ) -> Result<Vec<ElectionResult>> {
         let request = ElectLeadersRequest::default()
             .with_election_type(election as i8)
-            .with_topic_partitions(partitions.map(listed))
+            .with_topic_partitions(partitions.map(to_topic_partitions))
             .with_timeout_ms(self.broker_timeout_ms());
-        let response = self.call_any(&request, 1..=2).await?;
+        let response = self.call_any_broker(&request, 1..=2).await?;
         ApiError::check(response.error_code, Some("the elections could not be held"))?;
         let results = response.replica_election_results.iter().flat_map(|topic| {
             topic.partition_result.iter().map(|result| ElectionResult {
@@ -49,7 +49,7 @@ impl Client {
     }
 }
 
-fn listed(partitions: &[(&str, i32)]) -> Vec<TopicPartitions> {
+fn to_topic_partitions(partitions: &[(&str, i32)]) -> Vec<TopicPartitions> {
     let entry = |(topic, indexes)| TopicPartitions::default().with_topic(topic).with_partitions(indexes);
-    by_topic(partitions.iter().copied()).map(entry).collect()
+    group_by_topic(partitions.iter().copied()).map(entry).collect()
 }

@@ -4,7 +4,6 @@
 //! It shares our reading of that protocol, so it is no judge of compatibility: other people's clients are.
 
 mod acls;
-mod admin;
 mod batches;
 mod brokers;
 mod client;
@@ -13,43 +12,44 @@ mod consumer;
 mod describe;
 mod election;
 mod gap;
-mod group;
-mod groups;
+mod group_admin;
+mod group_consumer;
 mod offsets;
 mod partitioner;
-mod place;
 mod producer;
 mod quorum;
 mod quotas;
 mod read_epochs;
 mod reassignment;
 mod settings;
+mod topic_admin;
+mod topic_partition;
 mod transactions;
 mod users;
 
-pub use admin::NewTopic;
-pub use batches::{Copies, Edge, Led, Stretch};
-pub use brokers::{BrokerInfo, LogDirectory, StoredLog};
-pub use client::{Backoff, Client, ClientOptions, Cluster, PartitionInfo, TopicInfo};
-pub use connection::Connection;
-pub use consumer::{Consumer, Record, Stall, StartAt};
+pub use batches::{FetchedBatches, LogBoundary, MirroredBatches, PartitionAtLeader};
+pub use brokers::{BrokerInfo, LogDirDescription, ReplicaLogInfo};
+pub use client::{Backoff, Client, ClientOptions, ClusterMetadata, PartitionInfo, TopicInfo};
+pub use connection::BrokerConnection;
+pub use consumer::{Consumer, ConsumerRecord, StalledPartition, StartAt};
 pub use describe::{PartitionDescription, ReplicaDescription, TopicDescription};
-pub use election::{Election, ElectionResult};
+pub use election::{ElectionResult, ElectionType};
 use floodmark_host::Address;
 use floodmark_wire::{ApiError, ErrorCode, Malformed};
-pub use gap::Gap;
-pub use group::GroupConsumer;
-pub use groups::{Committed, GroupListing};
+pub use gap::ConsumerGap;
+pub use group_admin::{GroupListing, OffsetAndMetadata};
+pub use group_consumer::GroupConsumer;
 use kafka_protocol::protocol::StrBytes;
 pub use partitioner::Partitioner;
-pub use place::Place;
-pub use producer::{Acks, Delivery, NewRecord, Producer, ProducerOptions};
+pub use producer::{Acks, DeliveredBatch, Producer, ProducerOptions, ProducerRecord};
 pub use quorum::{QuorumDescription, QuorumReplica};
-pub use quotas::Quota;
-pub use reassignment::Reassignment;
-pub use settings::{SettingDescription, SettingsOf};
+pub use quotas::QuotaDescription;
+pub use reassignment::OngoingReassignment;
+pub use settings::{ConfigResource, SettingDescription};
+pub use topic_admin::NewTopic;
+pub use topic_partition::TopicPartition;
 pub use transactions::{PartitionProducer, TransactionDescription, TransactionListing};
-pub use users::StoredCredential;
+pub use users::ScramCredentialInfo;
 
 pub type Result<T> = std::result::Result<T, ClientError>;
 
@@ -59,16 +59,16 @@ pub enum ClientError {
     Unreachable { address: Address, cause: String },
     /// TLS or the login has failed.
     #[error("cannot connect to {address}: {cause}")]
-    Rejected { address: Address, cause: String },
+    HandshakeFailed { address: Address, cause: String },
     #[error(transparent)]
-    Refused(#[from] ApiError),
+    Api(#[from] ApiError),
     #[error("a broker's reply makes no sense: {0}")]
     Malformed(Malformed),
 }
 
 impl ClientError {
     pub fn code(&self) -> Option<ErrorCode> {
-        if let Self::Refused(error) = self { Some(error.code()) } else { None }
+        if let Self::Api(error) = self { Some(error.code()) } else { None }
     }
 
     pub fn is_retriable(&self) -> bool {
@@ -78,7 +78,7 @@ impl ClientError {
 
 impl From<ErrorCode> for ClientError {
     fn from(code: ErrorCode) -> Self {
-        Self::Refused(code.into())
+        Self::Api(code.into())
     }
 }
 
@@ -89,22 +89,22 @@ impl From<Malformed> for ClientError {
     }
 }
 
-fn check(error_code: i16) -> Result<()> {
+fn check_error_code(error_code: i16) -> Result<()> {
     Ok(ApiError::check(error_code, None)?)
 }
 
-fn check_with(error_code: i16, message: &Option<StrBytes>) -> Result<()> {
+fn check_error_with_message(error_code: i16, message: &Option<StrBytes>) -> Result<()> {
     Ok(ApiError::check(error_code, message.as_deref())?)
 }
 
 /// A broker reads nothing more from a client that is over its quota, for as long as it has said.
-async fn wait_out(throttle_time_ms: i32) {
+async fn sleep_for_throttle(throttle_time_ms: i32) {
     if let Ok(ms @ 1..) = u64::try_from(throttle_time_ms) {
         tokio::time::sleep(std::time::Duration::from_millis(ms)).await;
     }
 }
 
 /// The one entry that a reply should have.
-fn only<T>(entries: impl IntoIterator<Item = T>) -> Result<T> {
+fn single_entry<T>(entries: impl IntoIterator<Item = T>) -> Result<T> {
     Ok(entries.into_iter().next().ok_or(Malformed::new("it lacks what was asked for"))?)
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use bytes::Bytes;
-use floodmark_wire::records::{Batch, BatchBuilder, Codec, Sequenced};
+use floodmark_wire::records::{Batch, BatchBuilder, BatchProducer, Codec};
 use floodmark_wire::{ApiError, ErrorCode, NodeId, ProducerEpoch, ProducerId, text};
 use futures_util::future::join_all;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
@@ -14,11 +14,12 @@ use tokio::time::timeout;
 
 use crate::partitioner::partition_for_key;
 use crate::{
-    Client, ClientError, Connection, Partitioner, Record, Result, TopicInfo, check, check_with, only, wait_out,
+    BrokerConnection, Client, ClientError, ConsumerRecord, Partitioner, Result, TopicInfo, check_error_code,
+    check_error_with_message, single_entry, sleep_for_throttle,
 };
 
 /// Long enough for a topic to be created, and short enough to report soon that it will not be.
-const TOPIC_PATIENCE: Duration = Duration::from_secs(4);
+const TOPIC_CREATION_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Acks {
@@ -36,7 +37,7 @@ pub struct ProducerOptions {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct NewRecord<'a> {
+pub struct ProducerRecord<'a> {
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
     pub headers: &'a [(&'a [u8], Option<&'a [u8]>)],
@@ -44,7 +45,7 @@ pub struct NewRecord<'a> {
 
 /// One batch that was written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub struct Delivery {
+pub struct DeliveredBatch {
     pub partition: i32,
     /// Of its first record. Unknown with acks=0.
     pub offset: Option<i64>,
@@ -55,47 +56,49 @@ pub struct Producer {
     client: Client,
     options: ProducerOptions,
     topic: TopicInfo,
-    identity: Option<(ProducerId, ProducerEpoch)>,
+    id_and_epoch: Option<(ProducerId, ProducerEpoch)>,
     next_sequences: BTreeMap<i32, i32>,
-    batches: BTreeMap<i32, BatchBuilder>,
+    open_batches: BTreeMap<i32, BatchBuilder>,
     /// Counts records for round-robin, and flushes for records without a key.
-    turn: u64,
+    partition_cursor: u64,
 }
 
 /// Sealed batches and their record counts, by partition.
-type Sealed = BTreeMap<i32, (Bytes, i32)>;
+type SealedBatches = BTreeMap<i32, (Bytes, i32)>;
 
 impl Producer {
     /// Creates the topic if it is missing and the brokers allow that.
     pub async fn new(client: Client, topic: &str, options: ProducerOptions) -> Result<Self> {
         let names = [topic];
-        let find = || async { client.unless_stale(only(client.cluster(Some(&names), true).await?.topics)?) };
-        let topic = client.backoff().within(TOPIC_PATIENCE).retry(find).await?;
+        let find = || async {
+            client.reject_stale_metadata(single_entry(client.fetch_metadata(Some(&names), true).await?.topics)?)
+        };
+        let topic = client.backoff().limited_to(TOPIC_CREATION_TIMEOUT).retry(find).await?;
         topic.partition(if let Partitioner::Fixed(index) = options.partitioner { index } else { 0 })?;
         let turn = if options.partitioner == Partitioner::RoundRobin { 0 } else { client.host.random() >> 1 };
         Ok(Self {
             client,
             options,
             topic,
-            identity: None,
+            id_and_epoch: None,
             next_sequences: BTreeMap::new(),
-            batches: BTreeMap::new(),
-            turn,
+            open_batches: BTreeMap::new(),
+            partition_cursor: turn,
         })
     }
 
     /// Adds a record to its partition's batch, to be sent by the next [`Self::flush`].
-    pub fn push(&mut self, record: NewRecord<'_>) {
+    pub fn push(&mut self, record: ProducerRecord<'_>) {
         let count = self.topic.partitions.len() as u64;
         let partition = match (self.options.partitioner, record.key) {
             (Partitioner::Fixed(index), _) => index as u64,
             (Partitioner::Key, Some(key)) => partition_for_key(key, count as u32).into(),
-            (Partitioner::Key | Partitioner::RoundRobin, _) => self.turn % count,
+            (Partitioner::Key | Partitioner::RoundRobin, _) => self.partition_cursor % count,
             (Partitioner::Random, _) => self.client.host.random() % count,
         };
-        self.turn += u64::from(self.options.partitioner == Partitioner::RoundRobin);
+        self.partition_cursor += u64::from(self.options.partitioner == Partitioner::RoundRobin);
         let now_ms = self.client.host.wall_clock_ms();
-        self.batches.entry(partition as i32).or_default().push_with_headers(
+        self.open_batches.entry(partition as i32).or_default().push_with_headers(
             now_ms,
             record.key,
             record.value,
@@ -104,37 +107,37 @@ impl Producer {
     }
 
     /// Sends all that was pushed.
-    pub async fn flush(&mut self) -> Result<Vec<Delivery>> {
+    pub async fn flush(&mut self) -> Result<Vec<DeliveredBatch>> {
         let mut deliveries = Vec::new();
         self.flush_into(&mut deliveries).await.map(|()| deliveries)
     }
 
     /// After an error, `deliveries` has what is known to have been written, and the rest is dropped.
-    pub async fn flush_into(&mut self, deliveries: &mut Vec<Delivery>) -> Result<()> {
-        let batches = std::mem::take(&mut self.batches);
-        if self.options.acks == Acks::All && self.identity.is_none() && !batches.is_empty() {
-            self.identity = Some(self.client.backoff().retry(|| new_identity(&self.client)).await?);
+    pub async fn flush_into(&mut self, deliveries: &mut Vec<DeliveredBatch>) -> Result<()> {
+        let batches = std::mem::take(&mut self.open_batches);
+        if self.options.acks == Acks::All && self.id_and_epoch.is_none() && !batches.is_empty() {
+            self.id_and_epoch = Some(self.client.backoff().retry(|| init_producer_id(&self.client)).await?);
             self.next_sequences.clear();
         }
-        self.turn += u64::from(self.options.partitioner == Partitioner::Key);
+        self.partition_cursor += u64::from(self.options.partitioner == Partitioner::Key);
         let queues = batches.into_iter().map(|(partition, builder)| (partition, VecDeque::from([builder]))).collect();
         // Nobody knows which sequences were used, so the next batch goes out under a new id.
-        self.deliver_in_order(queues, deliveries).await.inspect_err(|_| self.identity = None)
+        self.deliver_in_order(queues, deliveries).await.inspect_err(|_| self.id_and_epoch = None)
     }
 
     /// Sends one batch of each partition at a time. One that the topic finds too large is replaced by its two halves.
     async fn deliver_in_order(
         &mut self,
         mut queues: BTreeMap<i32, VecDeque<BatchBuilder>>,
-        deliveries: &mut Vec<Delivery>,
+        deliveries: &mut Vec<DeliveredBatch>,
     ) -> Result<()> {
         while !queues.is_empty() {
             let sequences_before = self.next_sequences.clone();
-            let mut sealed = Sealed::new();
+            let mut sealed = SealedBatches::new();
             for (&partition, queue) in &mut queues {
-                sealed.extend(queue.pop_front().map(|builder| (partition, self.seal(partition, builder))));
+                sealed.extend(queue.pop_front().map(|builder| (partition, self.seal_batch(partition, builder))));
             }
-            for (partition, (batch, _)) in self.deliver(sealed, deliveries).await? {
+            for (partition, (batch, _)) in self.deliver_with_retries(sealed, deliveries).await? {
                 // A batch that was refused has used up no sequence.
                 self.next_sequences.insert(partition, sequences_before.get(&partition).copied().unwrap_or(0));
                 let [first, second] = split_in_two(batch, partition)?;
@@ -147,24 +150,30 @@ impl Producer {
         Ok(())
     }
 
-    fn seal(&mut self, partition: i32, mut builder: BatchBuilder) -> (Bytes, i32) {
+    fn seal_batch(&mut self, partition: i32, mut builder: BatchBuilder) -> (Bytes, i32) {
         let (count, next) = (builder.count(), self.next_sequences.entry(partition).or_default());
-        let producer = self.identity.map(|(id, epoch)| Sequenced { id, epoch, base_sequence: *next });
+        let producer = self.id_and_epoch.map(|(id, epoch)| BatchProducer { id, epoch, base_sequence: *next });
         *next = producer.map_or(0, |producer| producer.sequence_after(count));
         (builder.finish(self.options.codec, producer).to_bytes(), count)
     }
 
     /// Returns the batches that were refused as too large, and have more than one record.
-    async fn deliver(&mut self, mut unsent: Sealed, deliveries: &mut Vec<Delivery>) -> Result<Sealed> {
+    async fn deliver_with_retries(
+        &mut self,
+        mut unsent: SealedBatches,
+        deliveries: &mut Vec<DeliveredBatch>,
+    ) -> Result<SealedBatches> {
         let mut backoff = self.client.backoff();
-        let mut too_large = Sealed::new();
+        let mut too_large = SealedBatches::new();
         while !unsent.is_empty() {
-            let mut by_leader: BTreeMap<Option<NodeId>, Sealed> = BTreeMap::new();
+            let mut by_leader: BTreeMap<Option<NodeId>, SealedBatches> = BTreeMap::new();
             for (&partition, batch) in &unsent {
                 by_leader.entry(self.topic.partition(partition)?.leader).or_default().insert(partition, batch.clone());
             }
             let mut failure = None;
-            for outcomes in join_all(by_leader.iter().map(|(&leader, batches)| self.send(leader, batches))).await {
+            for outcomes in
+                join_all(by_leader.iter().map(|(&leader, batches)| self.send_to_leader(leader, batches))).await
+            {
                 for (partition, outcome) in outcomes {
                     let can_split = unsent.get(&partition).is_some_and(|&(_, records)| records > 1);
                     match outcome {
@@ -179,8 +188,8 @@ impl Producer {
                 }
             }
             if !unsent.is_empty() {
-                backoff.after(failure.unwrap_or(ErrorCode::UnknownServerError.into())).await?;
-                if let Ok(topic) = self.client.topic(&self.topic.name).await {
+                backoff.wait_or_fail(failure.unwrap_or(ErrorCode::UnknownServerError.into())).await?;
+                if let Ok(topic) = self.client.fetch_topic_metadata(&self.topic.name).await {
                     self.topic = topic;
                 }
             }
@@ -189,12 +198,20 @@ impl Producer {
     }
 
     /// Returns each partition's outcome.
-    async fn send(&self, leader: Option<NodeId>, batches: &Sealed) -> Vec<(i32, Result<Delivery>)> {
+    async fn send_to_leader(
+        &self,
+        leader: Option<NodeId>,
+        batches: &SealedBatches,
+    ) -> Vec<(i32, Result<DeliveredBatch>)> {
         let fail_all = |error: ClientError| batches.keys().map(|&partition| (partition, Err(error.clone()))).collect();
-        self.try_send(leader, batches).await.unwrap_or_else(fail_all)
+        self.try_send_to_leader(leader, batches).await.unwrap_or_else(fail_all)
     }
 
-    async fn try_send(&self, leader: Option<NodeId>, batches: &Sealed) -> Result<Vec<(i32, Result<Delivery>)>> {
+    async fn try_send_to_leader(
+        &self,
+        leader: Option<NodeId>,
+        batches: &SealedBatches,
+    ) -> Result<Vec<(i32, Result<DeliveredBatch>)>> {
         let partitions = batches.iter().map(|(&index, (bytes, _))| {
             PartitionProduceData::default().with_index(index).with_records(Some(bytes.clone()))
         });
@@ -204,31 +221,31 @@ impl Producer {
             .with_acks(self.options.acks as i16)
             .with_timeout_ms(self.client.broker_timeout_ms())
             .with_topic_data(vec![topic]);
-        let (address, versions) = (self.client.address_of(leader)?, 7..=12);
-        let delivery = |partition, offset| Delivery {
+        let (address, versions) = (self.client.cached_address(leader)?, 7..=12);
+        let delivery = |partition, offset| DeliveredBatch {
             partition,
             offset,
             records: batches.get(&partition).map_or(0, |batch| batch.1),
         };
         if self.options.acks == Acks::None {
-            let mut connection = self.client.check_out(&address).await?;
-            connection.send(&request, connection.version::<ProduceRequest>(versions)?).await?;
+            let mut connection = self.client.take_connection(&address).await?;
+            connection.send(&request, connection.pick_version::<ProduceRequest>(versions)?).await?;
             self.require_still_open(&mut connection).await?;
-            self.client.check_in(&address, connection);
+            self.client.return_connection(&address, connection);
             return Ok(batches.keys().map(|&partition| (partition, Ok(delivery(partition, None)))).collect());
         }
         let response = self.client.call(&address, &request, versions).await?;
-        wait_out(response.throttle_time_ms).await;
-        let answers = only(response.responses)?.partition_responses;
+        sleep_for_throttle(response.throttle_time_ms).await;
+        let answers = single_entry(response.responses)?.partition_responses;
         let outcomes = answers.iter().map(|answer| {
-            let outcome = check_with(answer.error_code, &answer.error_message);
+            let outcome = check_error_with_message(answer.error_code, &answer.error_message);
             (answer.index, outcome.map(|()| delivery(answer.index, Some(answer.base_offset))))
         });
         Ok(outcomes.collect())
     }
 
     /// With acks=0 a broker refuses records by closing the connection, which only another request can find out.
-    async fn require_still_open(&self, connection: &mut Connection) -> Result<()> {
+    async fn require_still_open(&self, connection: &mut BrokerConnection) -> Result<()> {
         let request = ApiVersionsRequest::default();
         if let Ok(Ok(_)) = timeout(self.client.options.retry_timeout, connection.call(&request, 0)).await {
             return Ok(());
@@ -244,8 +261,8 @@ fn is_too_large(error: &ClientError) -> bool {
 }
 
 fn split_in_two(mut batch: Bytes, partition: i32) -> Result<[BatchBuilder; 2]> {
-    let records = Record::all_in(&Batch::take(&mut batch)?, partition)?;
-    let rebuild = |records: &[Record]| {
+    let records = ConsumerRecord::decode_batch(&Batch::take(&mut batch)?, partition)?;
+    let rebuild = |records: &[ConsumerRecord]| {
         let mut builder = BatchBuilder::default();
         for record in records {
             let headers = Vec::from_iter(record.headers.iter().map(|(name, value)| (&name[..], value.as_deref())));
@@ -257,7 +274,8 @@ fn split_in_two(mut batch: Bytes, partition: i32) -> Result<[BatchBuilder; 2]> {
     Ok([rebuild(first), rebuild(second)])
 }
 
-async fn new_identity(client: &Client) -> Result<(ProducerId, ProducerEpoch)> {
-    let response = client.call_any(&InitProducerIdRequest::default().with_transactional_id(None), 0..=4).await?;
-    check(response.error_code).map(|()| (ProducerId(response.producer_id.0), ProducerEpoch(response.producer_epoch)))
+async fn init_producer_id(client: &Client) -> Result<(ProducerId, ProducerEpoch)> {
+    let response = client.call_any_broker(&InitProducerIdRequest::default().with_transactional_id(None), 0..=4).await?;
+    check_error_code(response.error_code)
+        .map(|()| (ProducerId(response.producer_id.0), ProducerEpoch(response.producer_epoch)))
 }

@@ -8,7 +8,7 @@ use kafka_protocol::messages::{
     AddRaftVoterRequest, ApiVersionsRequest, DescribeQuorumRequest, RemoveRaftVoterRequest, UpdateFeaturesRequest,
 };
 
-use crate::{Client, Result, check_with, only};
+use crate::{Client, Result, check_error_with_message, single_entry};
 
 /// The protocol names the metadata log as partition 0 of this topic.
 const METADATA_TOPIC: &str = "__cluster_metadata";
@@ -28,7 +28,7 @@ pub struct QuorumReplica {
     pub node: NodeId,
     /// `None` until the leader has heard from the node.
     pub log_end: Option<i64>,
-    pub directory: DirectoryId,
+    pub directory_id: DirectoryId,
     /// How much longer ago than the leader it was last heard, in milliseconds.
     pub silence_ms: Option<i64>,
 }
@@ -37,9 +37,9 @@ impl Client {
     pub async fn describe_quorum(&self) -> Result<QuorumDescription> {
         let topic =
             TopicData::default().with_topic_name(text(METADATA_TOPIC)).with_partitions(vec![PartitionData::default()]);
-        let response = self.call_any(&DescribeQuorumRequest::default().with_topics(vec![topic]), 0..=2).await?;
+        let response = self.call_any_broker(&DescribeQuorumRequest::default().with_topics(vec![topic]), 0..=2).await?;
         ApiError::check(response.error_code, response.error_message.as_deref())?;
-        let log = only(only(response.topics)?.partitions)?;
+        let log = single_entry(single_entry(response.topics)?.partitions)?;
         ApiError::check(log.error_code, log.error_message.as_deref())?;
         let now_ms = log.current_voters.iter().map(|voter| voter.last_fetch_timestamp).max().unwrap_or(0);
         Ok(QuorumDescription {
@@ -57,23 +57,23 @@ impl Client {
             .with_cluster_id(None)
             .with_voter_id(node.0)
             .with_timeout_ms(self.broker_timeout_ms());
-        let response = self.call_any(&request, 0..=0).await?;
-        check_with(response.error_code, &response.error_message)
+        let response = self.call_any_broker(&request, 0..=0).await?;
+        check_error_with_message(response.error_code, &response.error_message)
     }
 
     pub async fn remove_voter(&self, node: NodeId) -> Result<()> {
         let response = self
-            .call_any(&RemoveRaftVoterRequest::default().with_cluster_id(None).with_voter_id(node.0), 0..=0)
+            .call_any_broker(&RemoveRaftVoterRequest::default().with_cluster_id(None).with_voter_id(node.0), 0..=0)
             .await?;
-        check_with(response.error_code, &response.error_message)
+        check_error_with_message(response.error_code, &response.error_message)
     }
 
     /// The cluster's, and the highest that the broker which answers understands. Apache Kafka has none.
-    pub async fn format_levels(&self) -> Result<Option<(FormatLevel, FormatLevel)>> {
+    pub async fn fetch_format_levels(&self) -> Result<Option<(FormatLevel, FormatLevel)>> {
         let request = ApiVersionsRequest::default()
             .with_client_software_name(text("floodmark"))
             .with_client_software_version(text("1"));
-        let response = self.call_any(&request, 3..=4).await?;
+        let response = self.call_any_broker(&request, 3..=4).await?;
         let in_use = response.finalized_features.iter().find(|feature| feature.name.as_str() == FormatLevel::FEATURE);
         let newest = response.supported_features.iter().find(|feature| feature.name.as_str() == FormatLevel::FEATURE);
         Ok(in_use
@@ -81,13 +81,13 @@ impl Client {
             .map(|(in_use, newest)| (FormatLevel(in_use.max_version_level), FormatLevel(newest.max_version))))
     }
 
-    pub async fn raise_format(&self, level: FormatLevel, validate_only: bool) -> Result<()> {
+    pub async fn raise_format_level(&self, level: FormatLevel, validate_only: bool) -> Result<()> {
         let update =
             FeatureUpdateKey::default().with_feature(text(FormatLevel::FEATURE)).with_max_version_level(level.0);
         let request =
             UpdateFeaturesRequest::default().with_feature_updates(vec![update]).with_validate_only(validate_only);
-        let response = self.call_any(&request.with_timeout_ms(self.broker_timeout_ms()), 2..=2).await?;
-        check_with(response.error_code, &response.error_message)
+        let response = self.call_any_broker(&request.with_timeout_ms(self.broker_timeout_ms()), 2..=2).await?;
+        check_error_with_message(response.error_code, &response.error_message)
     }
 }
 
@@ -95,7 +95,7 @@ fn sorted_replicas(states: &[ReplicaState], now_ms: i64) -> Vec<QuorumReplica> {
     let replicas = states.iter().map(|state| QuorumReplica {
         node: NodeId(state.replica_id.0),
         log_end: (state.log_end_offset >= 0).then_some(state.log_end_offset),
-        directory: state.replica_directory_id.into(),
+        directory_id: state.replica_directory_id.into(),
         silence_ms: (state.last_fetch_timestamp >= 0).then(|| now_ms.saturating_sub(state.last_fetch_timestamp).max(0)),
     });
     let mut replicas: Vec<_> = replicas.collect();

@@ -1,29 +1,30 @@
 //! Listing and changing the quotas of clients.
 
-use floodmark_security::{Entity, Named};
+use floodmark_security::{Named, QuotaEntity};
 use floodmark_wire::text;
 use kafka_protocol::messages::alter_client_quotas_request::{EntityData, EntryData, OpData};
 use kafka_protocol::messages::{AlterClientQuotasRequest, DescribeClientQuotasRequest};
 
-use crate::{Client, Result, check_with, only};
+use crate::{Client, Result, check_error_with_message, single_entry};
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Quota {
-    pub entity: Entity,
+pub struct QuotaDescription {
+    pub entity: QuotaEntity,
     pub name: String,
     pub rate: f64,
 }
 
 impl Client {
     /// In order of entity.
-    pub async fn quotas(&self) -> Result<Vec<Quota>> {
-        let (response, mut all) = (self.call_any(&DescribeClientQuotasRequest::default(), 0..=1).await?, Vec::new());
-        check_with(response.error_code, &response.error_message)?;
+    pub async fn describe_quotas(&self) -> Result<Vec<QuotaDescription>> {
+        let (response, mut all) =
+            (self.call_any_broker(&DescribeClientQuotasRequest::default(), 0..=1).await?, Vec::new());
+        check_error_with_message(response.error_code, &response.error_message)?;
         for entry in response.entries.iter().flatten() {
             let parts = entry.entity.iter().map(|part| (&*part.entity_type, part.entity_name.as_deref()));
-            let entity = Entity::from_wire(parts)?;
+            let entity = QuotaEntity::from_wire(parts)?;
             for value in &entry.values {
-                all.push(Quota { entity: entity.clone(), name: value.key.to_string(), rate: value.value });
+                all.push(QuotaDescription { entity: entity.clone(), name: value.key.to_string(), rate: value.value });
             }
         }
         all.sort_by(|one, other| (&one.entity, &one.name).cmp(&(&other.entity, &other.name)));
@@ -31,7 +32,7 @@ impl Client {
     }
 
     /// Sets each quota to its rate, or deletes it if that is `None`: all of them or none.
-    pub async fn alter_quotas(&self, entity: &Entity, changes: &[(&str, Option<f64>)]) -> Result<()> {
+    pub async fn alter_quotas(&self, entity: &QuotaEntity, changes: &[(&str, Option<f64>)]) -> Result<()> {
         let parts = entity.0.iter().map(|(kind, name)| {
             EntityData::default().with_entity_type(kind.name().into()).with_entity_name(name.as_deref().map(text))
         });
@@ -40,7 +41,7 @@ impl Client {
         });
         let entry = EntryData::default().with_entity(parts.collect()).with_ops(changes.collect());
         let request = AlterClientQuotasRequest::default().with_entries(vec![entry]);
-        let result = only(self.call_any(&request, 0..=1).await?.entries)?;
-        check_with(result.error_code, &result.error_message)
+        let result = single_entry(self.call_any_broker(&request, 0..=1).await?.entries)?;
+        check_error_with_message(result.error_code, &result.error_message)
     }
 }

@@ -4,30 +4,33 @@ use floodmark_wire::{ApiError, NodeId};
 use kafka_protocol::messages::alter_partition_reassignments_request::{ReassignablePartition, ReassignableTopic};
 use kafka_protocol::messages::{AlterPartitionReassignmentsRequest, BrokerId, ListPartitionReassignmentsRequest};
 
-use crate::place::by_topic;
-use crate::{Client, Place, Result, check_with};
+use crate::topic_partition::group_by_topic;
+use crate::{Client, Result, TopicPartition, check_error_with_message};
 
 /// Far within what one request may list.
 const PARTITIONS_PER_REQUEST: usize = 5000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Reassignment {
-    pub place: Place,
+pub struct OngoingReassignment {
+    pub topic_partition: TopicPartition,
     /// The old and the new.
     pub replicas: Vec<NodeId>,
-    pub adding: Vec<NodeId>,
-    pub removing: Vec<NodeId>,
+    pub adding_replicas: Vec<NodeId>,
+    pub removing_replicas: Vec<NodeId>,
 }
 
-impl Reassignment {
-    pub fn target(&self) -> Vec<NodeId> {
-        self.replicas.iter().copied().filter(|id| !self.removing.contains(id)).collect()
+impl OngoingReassignment {
+    pub fn target_replicas(&self) -> Vec<NodeId> {
+        self.replicas.iter().copied().filter(|id| !self.removing_replicas.contains(id)).collect()
     }
 }
 
 impl Client {
     /// Begins each move, or cancels it if it has no replicas. Returns those that were refused.
-    pub async fn reassign(&self, moves: &[(Place, Option<Vec<NodeId>>)]) -> Result<Vec<(Place, ApiError)>> {
+    pub async fn alter_reassignments(
+        &self,
+        moves: &[(TopicPartition, Option<Vec<NodeId>>)],
+    ) -> Result<Vec<(TopicPartition, ApiError)>> {
         let mut refused = Vec::new();
         for some in moves.chunks(PARTITIONS_PER_REQUEST) {
             let partitions = some.iter().map(|(place, replicas)| {
@@ -37,19 +40,19 @@ impl Client {
                     ReassignablePartition::default().with_partition_index(place.partition).with_replicas(replicas),
                 )
             });
-            let topics = by_topic(partitions)
+            let topics = group_by_topic(partitions)
                 .map(|(name, all)| ReassignableTopic::default().with_name(name).with_partitions(all));
             let request = AlterPartitionReassignmentsRequest::default()
                 .with_topics(topics.collect())
                 .with_timeout_ms(self.broker_timeout_ms());
             let attempt = || async {
-                let response = self.call_any(&request, 0..=1).await?;
-                check_with(response.error_code, &response.error_message).map(|()| response.responses)
+                let response = self.call_any_broker(&request, 0..=1).await?;
+                check_error_with_message(response.error_code, &response.error_message).map(|()| response.responses)
             };
             for topic in self.backoff().retry(attempt).await? {
                 refused.extend(topic.partitions.iter().filter_map(|answer| {
                     let error = ApiError::check(answer.error_code, answer.error_message.as_deref()).err()?;
-                    Some((Place::new(&topic.name, answer.partition_index), error))
+                    Some((TopicPartition::new(&topic.name, answer.partition_index), error))
                 }));
             }
         }
@@ -57,23 +60,23 @@ impl Client {
     }
 
     /// Those under way, in order.
-    pub async fn reassignments(&self) -> Result<Vec<Reassignment>> {
+    pub async fn list_reassignments(&self) -> Result<Vec<OngoingReassignment>> {
         let request =
             ListPartitionReassignmentsRequest::default().with_topics(None).with_timeout_ms(self.broker_timeout_ms());
         let attempt = || async {
-            let response = self.call_any(&request, 0..=0).await?;
-            check_with(response.error_code, &response.error_message).map(|()| response.topics)
+            let response = self.call_any_broker(&request, 0..=0).await?;
+            check_error_with_message(response.error_code, &response.error_message).map(|()| response.topics)
         };
         let (ids, mut all) = (|ids: &[BrokerId]| ids.iter().map(|id| NodeId(id.0)).collect(), Vec::new());
         for topic in self.backoff().retry(attempt).await? {
-            all.extend(topic.partitions.iter().map(|each| Reassignment {
-                place: Place::new(&topic.name, each.partition_index),
+            all.extend(topic.partitions.iter().map(|each| OngoingReassignment {
+                topic_partition: TopicPartition::new(&topic.name, each.partition_index),
                 replicas: ids(&each.replicas),
-                adding: ids(&each.adding_replicas),
-                removing: ids(&each.removing_replicas),
+                adding_replicas: ids(&each.adding_replicas),
+                removing_replicas: ids(&each.removing_replicas),
             }));
         }
-        all.sort_by(|one, other| one.place.cmp(&other.place));
+        all.sort_by(|one, other| one.topic_partition.cmp(&other.topic_partition));
         Ok(all)
     }
 }

@@ -11,15 +11,16 @@ use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsRe
 use kafka_protocol::messages::{DescribeConfigsRequest, IncrementalAlterConfigsRequest};
 use serde::Serialize;
 
-use crate::{Client, Result, check_with, only};
+use crate::{Client, Result, check_error_with_message, single_entry};
 
 const SET_OPERATION: i8 = 0;
 const DELETE_OPERATION: i8 = 1;
 /// By their numbers in DescribeConfigs.
-const SOURCES: [&str; 9] = ["unknown", "topic", "broker", "cluster", "file", "default", "logger", "unknown", "group"];
+const SOURCE_NAMES: [&str; 9] =
+    ["unknown", "topic", "broker", "cluster", "file", "default", "logger", "unknown", "group"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SettingsOf<'a> {
+pub enum ConfigResource<'a> {
     Topic(&'a str),
     Group(&'a str),
     Broker(NodeId),
@@ -37,8 +38,8 @@ pub struct SettingDescription {
     pub source: &'static str,
 }
 
-impl SettingsOf<'_> {
-    fn resource(self) -> (i8, String) {
+impl ConfigResource<'_> {
+    fn type_and_name(self) -> (i8, String) {
         match self {
             Self::Topic(name) => (2, name.to_owned()),
             Self::Group(name) => (32, name.to_owned()),
@@ -49,9 +50,9 @@ impl SettingsOf<'_> {
     }
 
     /// With no `keys`, for all of them.
-    fn question(self, keys: &[&str]) -> DescribeConfigsResource {
+    fn to_describe_resource(self, keys: &[&str]) -> DescribeConfigsResource {
         let ((kind, name), keys) =
-            (self.resource(), (!keys.is_empty()).then(|| keys.iter().map(|key| text(key)).collect()));
+            (self.type_and_name(), (!keys.is_empty()).then(|| keys.iter().map(|key| text(key)).collect()));
         DescribeConfigsResource::default()
             .with_resource_type(kind)
             .with_resource_name(text(&name))
@@ -61,8 +62,8 @@ impl SettingsOf<'_> {
 
 impl Client {
     /// Sets each key to its value, or deletes it if that is `None`: all of them or none. Other keys stay as they are.
-    pub async fn alter_settings(&self, owner: SettingsOf<'_>, changes: &[(&str, Option<&str>)]) -> Result<()> {
-        let (resource_type, name) = owner.resource();
+    pub async fn alter_settings(&self, owner: ConfigResource<'_>, changes: &[(&str, Option<&str>)]) -> Result<()> {
+        let (resource_type, name) = owner.type_and_name();
         let configs = changes.iter().map(|&(key, value)| {
             AlterableConfig::default()
                 .with_name(text(key))
@@ -74,75 +75,80 @@ impl Client {
             .with_resource_name(text(&name))
             .with_configs(configs.collect());
         let request = IncrementalAlterConfigsRequest::default().with_resources(vec![resource]);
-        let result = only(self.call_about(owner, &request, 0..=1).await?.responses)?;
-        check_with(result.error_code, &result.error_message)
+        let result = single_entry(self.call_broker_for_resource(owner, &request, 0..=1).await?.responses)?;
+        check_error_with_message(result.error_code, &result.error_message)
     }
 
     /// In order of name.
-    pub async fn settings(&self, owner: SettingsOf<'_>) -> Result<Vec<SettingDescription>> {
-        let request = DescribeConfigsRequest::default().with_resources(vec![owner.question(&[])]);
-        described(only(self.call_about(owner, &request, 1..=4).await?.results)?)
+    pub async fn describe_settings(&self, owner: ConfigResource<'_>) -> Result<Vec<SettingDescription>> {
+        let request = DescribeConfigsRequest::default().with_resources(vec![owner.to_describe_resource(&[])]);
+        parse_settings(single_entry(self.call_broker_for_resource(owner, &request, 1..=4).await?.results)?)
     }
 
     /// Those named by `keys`, for each of `topics` that still exists.
-    pub async fn settings_of_topics(
+    pub async fn describe_topic_settings(
         &self,
         topics: &[&str],
         keys: &[&str],
     ) -> Result<BTreeMap<String, Vec<SettingDescription>>> {
-        let each = self.settings_of_each(topics, keys).await?;
+        let each = self.try_describe_topic_settings(topics, keys).await?;
         each.into_iter().map(|(topic, settings)| Ok((topic, settings?))).collect()
     }
 
     /// The same, where some may be refused.
-    pub async fn settings_of_each(
+    pub async fn try_describe_topic_settings(
         &self,
         topics: &[&str],
         keys: &[&str],
     ) -> Result<BTreeMap<String, Result<Vec<SettingDescription>>>> {
         let mut all = BTreeMap::new();
         for some in topics.chunks(1000) {
-            let request = DescribeConfigsRequest::default()
-                .with_resources(some.iter().map(|name| SettingsOf::Topic(name).question(keys)).collect());
+            let request = DescribeConfigsRequest::default().with_resources(
+                some.iter().map(|name| ConfigResource::Topic(name).to_describe_resource(keys)).collect(),
+            );
             for result in self
-                .call_any(&request, 1..=4)
+                .call_any_broker(&request, 1..=4)
                 .await?
                 .results
                 .into_iter()
                 .filter(|result| result.error_code != ErrorCode::UnknownTopicOrPartition.code())
             {
-                all.insert(result.resource_name.to_string(), described(result));
+                all.insert(result.resource_name.to_string(), parse_settings(result));
             }
         }
         Ok(all)
     }
 
-    pub(crate) async fn topic_overrides(&self, name: &str) -> Result<BTreeMap<String, String>> {
-        let own = self.settings(SettingsOf::Topic(name)).await?.into_iter().filter(|setting| setting.source == "topic");
+    pub(crate) async fn describe_topic_overrides(&self, name: &str) -> Result<BTreeMap<String, String>> {
+        let own = self
+            .describe_settings(ConfigResource::Topic(name))
+            .await?
+            .into_iter()
+            .filter(|setting| setting.source == "topic");
         Ok(own.map(|setting| (setting.name, setting.value.unwrap_or_default())).collect())
     }
 
-    async fn call_about<R: Guarded>(
+    async fn call_broker_for_resource<R: Guarded>(
         &self,
-        owner: SettingsOf<'_>,
+        owner: ConfigResource<'_>,
         request: &R,
         versions: RangeInclusive<i16>,
     ) -> Result<R::Response> {
         match owner {
-            SettingsOf::Broker(id) | SettingsOf::Loggers(id) => {
-                self.call(&self.broker_address(id).await?, request, versions).await
+            ConfigResource::Broker(id) | ConfigResource::Loggers(id) => {
+                self.call(&self.find_broker_address(id).await?, request, versions).await
             }
-            _ => self.call_any(request, versions).await,
+            _ => self.call_any_broker(request, versions).await,
         }
     }
 }
 
-fn described(result: DescribeConfigsResult) -> Result<Vec<SettingDescription>> {
-    check_with(result.error_code, &result.error_message)?;
+fn parse_settings(result: DescribeConfigsResult) -> Result<Vec<SettingDescription>> {
+    check_error_with_message(result.error_code, &result.error_message)?;
     let mut all = Vec::from_iter(result.configs.into_iter().map(|config| SettingDescription {
         name: config.name.to_string(),
         value: config.value.map(|value| value.to_string()),
-        source: SOURCES.get(config.config_source as usize).unwrap_or(&SOURCES[0]),
+        source: SOURCE_NAMES.get(config.config_source as usize).unwrap_or(&SOURCE_NAMES[0]),
     }));
     all.sort_by(|one, other| one.name.cmp(&other.name));
     Ok(all)

@@ -9,9 +9,9 @@ use kafka_protocol::messages::write_txn_markers_request::{WritableTxnMarker, Wri
 use kafka_protocol::messages::*;
 use serde::Serialize;
 
-use crate::{Client, Result, TopicInfo, check, only};
+use crate::{Client, Result, TopicInfo, check_error_code, single_entry};
 
-const TRANSACTION_COORDINATOR: i8 = 1;
+const TRANSACTION_KEY_TYPE: i8 = 1;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct TransactionListing {
@@ -55,9 +55,9 @@ impl Client {
             ListTransactionsRequest::default().with_state_filters(states.iter().map(|state| text(state)).collect());
         let attempt = || async {
             let mut all = Vec::new();
-            for (coordinator, address) in self.cluster(Some(&[]), false).await?.brokers {
+            for (coordinator, address) in self.fetch_metadata(Some(&[]), false).await?.brokers {
                 let response = self.call(&address, &request, 0..=2).await?;
-                check(response.error_code)?;
+                check_error_code(response.error_code)?;
                 if let Some(state) = response.unknown_state_filters.first() {
                     return Err(ApiError::new(
                         ErrorCode::InvalidRequest,
@@ -81,8 +81,8 @@ impl Client {
     pub async fn describe_transaction(&self, id: &str) -> Result<TransactionDescription> {
         let request = DescribeTransactionsRequest::default().with_transactional_ids(vec![text(id)]);
         let attempt = || async {
-            let coordinator = self.find_coordinator(TRANSACTION_COORDINATOR, id).await?;
-            let state = only(self.call(&coordinator, &request, 0..=0).await?.transaction_states)?;
+            let coordinator = self.find_coordinator(TRANSACTION_KEY_TYPE, id).await?;
+            let state = single_entry(self.call(&coordinator, &request, 0..=0).await?.transaction_states)?;
             ApiError::check(state.error_code, Some(&format!("cannot describe the transactional id {id:?}")))?;
             Ok(TransactionDescription {
                 transactional_id: id.to_owned(),
@@ -104,14 +104,18 @@ impl Client {
             .with_transactional_id(Some(text(id)))
             .with_transaction_timeout_ms(timeout_ms);
         let attempt = || async {
-            let coordinator = self.find_coordinator(TRANSACTION_COORDINATOR, id).await?;
-            check(self.call(&coordinator, &request, 0..=5).await?.error_code)
+            let coordinator = self.find_coordinator(TRANSACTION_KEY_TYPE, id).await?;
+            check_error_code(self.call(&coordinator, &request, 0..=5).await?.error_code)
         };
         self.backoff().retry(attempt).await
     }
 
     /// Of one partition of `topic`, or of all.
-    pub async fn producers(&self, topic: &TopicInfo, partition: Option<i32>) -> Result<Vec<PartitionProducer>> {
+    pub async fn describe_producers(
+        &self,
+        topic: &TopicInfo,
+        partition: Option<i32>,
+    ) -> Result<Vec<PartitionProducer>> {
         partition.map(|index| topic.partition(index)).transpose()?;
         let (mut by_leader, mut all) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
         for (&index, info) in topic.partitions.iter().filter(|&(&index, _)| partition.is_none_or(|only| only == index))
@@ -121,8 +125,10 @@ impl Client {
         for (leader, indexes) in by_leader {
             let asked = TopicRequest::default().with_name(text(&topic.name)).with_partition_indexes(indexes);
             let request = DescribeProducersRequest::default().with_topics(vec![asked]);
-            for answer in only(self.call(&self.address_of(leader)?, &request, 0..=0).await?.topics)?.partitions {
-                check(answer.error_code)?;
+            for answer in
+                single_entry(self.call(&self.cached_address(leader)?, &request, 0..=0).await?.topics)?.partitions
+            {
+                check_error_code(answer.error_code)?;
                 all.extend(answer.active_producers.iter().map(|each| PartitionProducer {
                     topic: topic.name.clone(),
                     partition: answer.partition_index,
@@ -140,11 +146,13 @@ impl Client {
     }
 
     /// The open transactions in `topics` that no coordinator is going to end.
-    pub async fn hanging_transactions(&self, topics: &[TopicInfo]) -> Result<Vec<PartitionProducer>> {
+    pub async fn find_hanging_transactions(&self, topics: &[TopicInfo]) -> Result<Vec<PartitionProducer>> {
         let open = async || -> Result<Vec<PartitionProducer>> {
             let mut all = Vec::new();
             for topic in topics {
-                all.extend(self.producers(topic, None).await?.into_iter().filter(|each| each.open_from.is_some()));
+                all.extend(
+                    self.describe_producers(topic, None).await?.into_iter().filter(|each| each.open_from.is_some()),
+                );
             }
             Ok(all)
         };
@@ -175,9 +183,10 @@ impl Client {
             .with_producer_epoch(open.producer_epoch as i16)
             .with_coordinator_epoch(open.coordinator_epoch.max(0))
             .with_topics(vec![topic]);
-        let leader = self.address_of(self.topic(&open.topic).await?.partition(open.partition)?.leader)?;
+        let leader =
+            self.cached_address(self.fetch_topic_metadata(&open.topic).await?.partition(open.partition)?.leader)?;
         let request = WriteTxnMarkersRequest::default().with_markers(vec![marker]);
-        let response = self.call_slow(&leader, &request, 1..=1, Duration::from_secs(20)).await?;
-        check(only(only(only(response.markers)?.topics)?.partitions)?.error_code)
+        let response = self.call_with_extra_timeout(&leader, &request, 1..=1, Duration::from_secs(20)).await?;
+        check_error_code(single_entry(single_entry(single_entry(response.markers)?.topics)?.partitions)?.error_code)
     }
 }

@@ -1,17 +1,17 @@
 //! The users that log in by SCRAM. A password is salted here, and never sent.
 
 use floodmark_config::{ScramHash, Secret};
-use floodmark_security::sasl::scram::Salted;
+use floodmark_security::sasl::scram::SaltedPassword;
 use floodmark_wire::{Malformed, text};
 use kafka_protocol::messages::alter_user_scram_credentials_request::{
     ScramCredentialDeletion, ScramCredentialUpsertion,
 };
 use kafka_protocol::messages::{AlterUserScramCredentialsRequest, DescribeUserScramCredentialsRequest};
 
-use crate::{Client, Result, check_with, only};
+use crate::{Client, Result, check_error_with_message, single_entry};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct StoredCredential {
+pub struct ScramCredentialInfo {
     pub user: String,
     pub hash: ScramHash,
     pub iterations: i32,
@@ -19,15 +19,16 @@ pub struct StoredCredential {
 
 impl Client {
     /// In order of user.
-    pub async fn credentials(&self) -> Result<Vec<StoredCredential>> {
-        let response = self.call_any(&DescribeUserScramCredentialsRequest::default().with_users(None), 0..=0).await?;
-        check_with(response.error_code, &response.error_message)?;
+    pub async fn describe_credentials(&self) -> Result<Vec<ScramCredentialInfo>> {
+        let response =
+            self.call_any_broker(&DescribeUserScramCredentialsRequest::default().with_users(None), 0..=0).await?;
+        check_error_with_message(response.error_code, &response.error_message)?;
         let mut all = Vec::new();
         for result in &response.results {
             for info in &result.credential_infos {
                 let hash =
                     ScramHash::from_wire(info.mechanism).ok_or(Malformed::new("it names an unknown mechanism"))?;
-                all.push(StoredCredential { user: result.user.to_string(), hash, iterations: info.iterations });
+                all.push(ScramCredentialInfo { user: result.user.to_string(), hash, iterations: info.iterations });
             }
         }
         all.sort();
@@ -35,7 +36,8 @@ impl Client {
     }
 
     pub async fn set_password(&self, user: &str, hash: ScramHash, password: &Secret, iterations: u16) -> Result<()> {
-        let salted = Salted::new(hash, password, self.host.random_u128().to_be_bytes().into(), iterations.into());
+        let salted =
+            SaltedPassword::new(hash, password, self.host.random_u128().to_be_bytes().into(), iterations.into());
         let upsertion = ScramCredentialUpsertion::default()
             .with_name(text(user))
             .with_mechanism(hash as i8)
@@ -51,7 +53,7 @@ impl Client {
     }
 
     async fn alter_user(&self, request: AlterUserScramCredentialsRequest) -> Result<()> {
-        let result = only(self.call_any(&request, 0..=0).await?.results)?;
-        check_with(result.error_code, &result.error_message)
+        let result = single_entry(self.call_any_broker(&request, 0..=0).await?.results)?;
+        check_error_with_message(result.error_code, &result.error_message)
     }
 }

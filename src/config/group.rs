@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use crate::table::*;
-use crate::{ConfigError, InternalTopic, Overrides, Sources, Values};
+use crate::{ConfigError, ConfigSources, ConfigValues, InternalTopicConfig, Overrides};
 
 #[derive(Clone, Copy, Debug)]
 pub struct GroupConfig {
-    pub topic: InternalTopic,
+    pub topic: InternalTopicConfig,
     pub commit_timeout: Duration,
     pub max_offset_metadata_bytes: usize,
     pub offset_retention_ms: i64,
@@ -31,7 +31,7 @@ pub struct ConsumerProtocolConfig {
     pub may_upgrade: bool,
     pub may_downgrade: bool,
     /// Whether ACLs decide which topics a pattern finds.
-    pub hides_topics: bool,
+    pub filters_topics_by_acl: bool,
     /// Those of a group that overrides nothing.
     timers: MemberTimers,
 }
@@ -49,7 +49,7 @@ pub enum Assignor {
 }
 
 impl Assignor {
-    pub fn named(name: &str) -> Option<Self> {
+    pub fn from_name(name: &str) -> Option<Self> {
         [Self::Uniform, Self::Range].into_iter().find(|assignor| assignor.name() == name)
     }
 
@@ -59,10 +59,10 @@ impl Assignor {
 }
 
 impl GroupConfig {
-    pub(crate) fn read(values: &Values) -> Result<Self, ConfigError> {
+    pub(crate) fn read(values: &ConfigValues) -> Result<Self, ConfigError> {
         let topic = [&OFFSETS_TOPIC_PARTITIONS, &OFFSETS_TOPIC_REPLICATION_FACTOR, &OFFSETS_TOPIC_SEGMENT_BYTES];
         Ok(Self {
-            topic: InternalTopic::read(values, topic),
+            topic: InternalTopicConfig::read(values, topic),
             commit_timeout: values.millis(&OFFSETS_COMMIT_TIMEOUT_MS),
             max_offset_metadata_bytes: values.get(&OFFSET_METADATA_MAX_BYTES),
             offset_retention_ms: values.get::<i64>(&OFFSETS_RETENTION_MINUTES) * 60_000,
@@ -79,8 +79,8 @@ impl GroupConfig {
 }
 
 impl ConsumerProtocolConfig {
-    fn read(values: &Values) -> Result<Self, ConfigError> {
-        let assignors = Vec::from_iter(values.list(&CONSUMER_ASSIGNORS).filter_map(Assignor::named));
+    fn read(values: &ConfigValues) -> Result<Self, ConfigError> {
+        let assignors = Vec::from_iter(values.list(&CONSUMER_ASSIGNORS).filter_map(Assignor::from_name));
         let &default_assignor =
             assignors.first().ok_or_else(|| values.error(&CONSUMER_ASSIGNORS, "expected uniform, range or both"))?;
         let allows = |way| [Some(way), Some("bidirectional")].contains(&values.text(&CONSUMER_MIGRATION_POLICY));
@@ -90,8 +90,8 @@ impl ConsumerProtocolConfig {
             allows_other_assignor: assignors.iter().any(|&assignor| assignor != default_assignor),
             may_upgrade: allows("upgrade"),
             may_downgrade: allows("downgrade"),
-            hides_topics: values.is_set(&AUTHORIZER),
-            timers: MemberTimers::read(Sources::of_node(values))?,
+            filters_topics_by_acl: values.is_set(&AUTHORIZER),
+            timers: MemberTimers::read(ConfigSources::of_node(values))?,
         })
     }
 
@@ -112,7 +112,7 @@ impl ConsumerProtocolConfig {
 
 impl MemberTimers {
     /// Also holds a group's overrides to the bounds that the node sets for them.
-    pub fn read(sources: Sources<'_>) -> Result<Self, ConfigError> {
+    pub fn read(sources: ConfigSources<'_>) -> Result<Self, ConfigError> {
         let timers = [
             (&CONSUMER_HEARTBEAT_INTERVAL_MS, &CONSUMER_MIN_HEARTBEAT_INTERVAL_MS, &CONSUMER_MAX_HEARTBEAT_INTERVAL_MS),
             (&CONSUMER_SESSION_TIMEOUT_MS, &CONSUMER_MIN_SESSION_TIMEOUT_MS, &CONSUMER_MAX_SESSION_TIMEOUT_MS),
@@ -120,7 +120,7 @@ impl MemberTimers {
         let [heartbeat_ms, session_ms] = timers.map(|(timer, least, most)| {
             let (name, ms) = (timer.setting.name, sources.parse::<u64>(timer));
             let bounds = sources.node.get(least)..=sources.node.get(most);
-            if sources.own.contains_key(name) && !bounds.contains(&ms) {
+            if sources.resource.contains_key(name) && !bounds.contains(&ms) {
                 let (from, to) = bounds.into_inner();
                 let bounds = format!("from {from} to {to}, by {} and {}", least.name, most.name);
                 return Err(ConfigError(format!("Invalid value {ms} for configuration {name}: it must be {bounds}")));

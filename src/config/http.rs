@@ -5,13 +5,13 @@ use std::net::IpAddr;
 use floodmark_host::Address;
 
 use crate::table::*;
-use crate::{ConfigError, Listeners, ServerSecurity, Values};
+use crate::{ConfigError, ConfigValues, Listeners, ServerSecurity};
 
 /// By default its port is this much below the first listener's, so that nodes on one machine differ: 8092 for 9092.
-const PORT_DISTANCE: u16 = 1000;
+const DEFAULT_PORT_OFFSET: u16 = 1000;
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 /// Another node on this machine may be about to ask for one.
-const KAFKAS_PORTS: std::ops::Range<u16> = 9092..9200;
+const COMMON_KAFKA_PORTS: std::ops::Range<u16> = 9092..9200;
 
 #[derive(Clone, Debug)]
 pub struct HttpConfig {
@@ -21,7 +21,7 @@ pub struct HttpConfig {
     pub is_console_local_only: bool,
     advertised_url: Option<String>,
     /// The names, beside addresses and the machine's own, that a request may give as its `Host`.
-    pub hosts: Vec<String>,
+    pub allowed_hosts: Vec<String>,
     /// That of one of Kafka's listeners.
     pub security: ServerSecurity,
     /// That listener's.
@@ -36,7 +36,7 @@ impl HttpConfig {
     }
 
     /// What an operator should know of how it is reached.
-    pub fn warning(&self) -> Option<&'static str> {
+    pub fn exposure_warning(&self) -> Option<&'static str> {
         match () {
             () if self.bind.is_loopback() => None,
             () if self.is_console_local_only && !self.security.authenticates() => None,
@@ -48,7 +48,7 @@ impl HttpConfig {
         }
     }
 
-    pub(crate) fn read(values: &Values, listeners: &Listeners) -> Result<Option<Self>, ConfigError> {
+    pub(crate) fn read(values: &ConfigValues, listeners: &Listeners) -> Result<Option<Self>, ConfigError> {
         let all = || listeners.broker.iter().chain(&listeners.controller);
         // A broker's controller listener is for nodes, and says nothing of how people log in.
         let own = if listeners.broker.is_empty() { &listeners.controller } else { &listeners.broker };
@@ -59,10 +59,10 @@ impl HttpConfig {
             None => {
                 let is_spare = |port: &u16| {
                     *port >= FIRST_UNPRIVILEGED_PORT
-                        && !KAFKAS_PORTS.contains(port)
+                        && !COMMON_KAFKA_PORTS.contains(port)
                         && all().all(|each| each.bind.port != *port)
                 };
-                let port = first.bind.port.checked_sub(PORT_DISTANCE).filter(is_spare);
+                let port = first.bind.port.checked_sub(DEFAULT_PORT_OFFSET).filter(is_spare);
                 Address::new("127.0.0.1", port.unwrap_or(0))
             }
         };
@@ -90,7 +90,7 @@ impl HttpConfig {
             is_explicit: values.is_set(&HTTP_LISTENER),
             is_console_local_only: values.get(&HTTP_CONSOLE_LOCAL_ONLY),
             advertised_url,
-            hosts,
+            allowed_hosts: hosts,
             security,
             listener_name,
         }))

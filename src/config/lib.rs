@@ -4,9 +4,9 @@
 //! are read from there. This crate opens no file and knows nothing of how a setting is put to use.
 
 mod environment;
-mod foreign;
 mod group;
 mod http;
+mod kafka_only;
 mod limits;
 mod listeners;
 mod mirroring;
@@ -30,18 +30,18 @@ pub use http::HttpConfig;
 pub use limits::{ConnectionLimits, QuotaWindows};
 pub use listeners::{Endpoint, Listeners};
 pub use mirroring::Mirroring;
-pub use node::{CleaningConfig, LagLimits, NodeConfig, ReplicationConfig, Timers};
-pub use overrides::{Overridable, Overrides, Scope, Source, Sources, Synonym};
+pub use node::{CleaningConfig, FailureTimeouts, LagLimits, NodeConfig, ReplicationConfig};
+pub use overrides::{ConfigSource, ConfigSources, ConfigSynonym, Overridable, OverrideScope, Overrides};
 pub use properties::{Properties, Property};
-pub use quorum::{Roles, Seed};
+pub use quorum::{InitialVoter, ProcessRoles};
 pub use replication_defaults::{FULL_REPLICATION_FACTOR, default_min_isr, default_replication_factor};
 pub use secret::Secret;
 pub use security::*;
-pub use setting::{Kind, Setting, Support, split_list};
-pub use throttle::{Rates, ReplicaSet};
-pub use topic::{CompactionRules, InternalTopic, Retention, TopicConfig};
+pub use setting::{Setting, SettingKind, Support, split_list};
+pub use throttle::{ThrottleRates, ThrottledReplicas};
+pub use topic::{CompactionRules, InternalTopicConfig, RetentionLimits, TopicConfig};
 pub use transaction::TransactionConfig;
-pub use values::Values;
+pub use values::ConfigValues;
 
 /// One line that names the setting, its value and what is wrong.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::table::*;
-use crate::{ConfigError, Values};
+use crate::{ConfigError, ConfigValues};
 
 #[derive(Clone, Debug)]
 pub struct ConnectionLimits {
-    pub max_count: usize,
+    pub max_connections: usize,
     pub max_per_address: usize,
     /// By host name or address.
-    pub max_for_host: BTreeMap<String, usize>,
+    pub host_overrides: BTreeMap<String, usize>,
     pub max_per_second: Option<u32>,
     pub max_idle: Duration,
     pub max_request_bytes: usize,
@@ -21,13 +21,13 @@ pub struct ConnectionLimits {
 /// For how long a quota that goes unused builds up.
 #[derive(Clone, Copy, Debug)]
 pub struct QuotaWindows {
-    pub one: Duration,
+    pub single_window: Duration,
     pub burst: Duration,
     pub mutation_burst: Duration,
 }
 
 impl ConnectionLimits {
-    pub(crate) fn read(values: &Values) -> Result<Self, ConfigError> {
+    pub(crate) fn read(values: &ConfigValues) -> Result<Self, ConfigError> {
         let for_host = |item: &str| {
             let parsed = item.rsplit_once(':').and_then(|(host, count)| {
                 Some((host.trim().trim_matches(['[', ']']).to_owned(), count.trim().parse().ok()?))
@@ -36,9 +36,9 @@ impl ConnectionLimits {
         };
         let buffered = usize::try_from(values.get::<i64>(&QUEUED_MAX_REQUEST_BYTES)).ok().filter(|&bytes| bytes > 0);
         Ok(Self {
-            max_count: values.get(&MAX_CONNECTIONS),
+            max_connections: values.get(&MAX_CONNECTIONS),
             max_per_address: values.get(&MAX_CONNECTIONS_PER_IP),
-            max_for_host: values.list(&MAX_CONNECTIONS_OVERRIDES).map(for_host).collect::<Result<_, _>>()?,
+            host_overrides: values.list(&MAX_CONNECTIONS_OVERRIDES).map(for_host).collect::<Result<_, _>>()?,
             max_per_second: values.is_set(&MAX_CONNECTION_RATE).then(|| values.get(&MAX_CONNECTION_RATE)),
             max_idle: values.millis(&CONNECTIONS_MAX_IDLE_MS),
             max_request_bytes: values.get(&SOCKET_REQUEST_MAX_BYTES),
@@ -48,10 +48,10 @@ impl ConnectionLimits {
 }
 
 impl QuotaWindows {
-    pub(crate) fn read(values: &Values) -> Self {
+    pub(crate) fn read(values: &ConfigValues) -> Self {
         let windows = |count: u64, size| Duration::from_secs(count.max(1) * values.get::<u64>(size));
         Self {
-            one: windows(1, &QUOTA_WINDOW_SECONDS),
+            single_window: windows(1, &QUOTA_WINDOW_SECONDS),
             burst: windows(values.get::<u64>(&QUOTA_WINDOWS) - 1, &QUOTA_WINDOW_SECONDS),
             mutation_burst: windows(values.get(&MUTATION_WINDOWS), &MUTATION_WINDOW_SECONDS),
         }

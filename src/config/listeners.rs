@@ -3,7 +3,7 @@
 use floodmark_host::Address;
 
 use crate::table::*;
-use crate::{ClientSecurity, ConfigError, Mechanism, Protocol, ServerSecurity, Setting, Values};
+use crate::{ClientSecurity, ConfigError, ConfigValues, SaslMechanism, SecurityProtocol, ServerSecurity, Setting};
 
 #[derive(Clone, Debug)]
 pub struct Endpoint {
@@ -26,7 +26,11 @@ pub struct Listeners {
 }
 
 impl Listeners {
-    pub(crate) fn read(values: &Values, has_peers: bool, warnings: &mut Vec<String>) -> Result<Self, ConfigError> {
+    pub(crate) fn read(
+        values: &ConfigValues,
+        has_peers: bool,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self, ConfigError> {
         let mut controller_names: Vec<String> =
             values.list(&CONTROLLER_LISTENER_NAMES).map(str::to_uppercase).collect();
         if controller_names.is_empty() {
@@ -47,7 +51,7 @@ impl Listeners {
                 bind: bind.clone(),
                 advertised: address_of(&advertised, name).unwrap_or(bind).clone(),
                 security: ServerSecurity::read(values, name, protocol_of(values, name)?)?,
-                max_connections: values.within(name).get(&MAX_CONNECTIONS),
+                max_connections: values.for_scope(name).get(&MAX_CONNECTIONS),
             })
         };
         let endpoints = bound.iter().map(endpoint).collect::<Result<Vec<_>, ConfigError>>()?.into_iter();
@@ -66,7 +70,7 @@ impl Listeners {
             if !has_peers && controller.is_empty() {
                 return Ok(ClientSecurity::default());
             }
-            let dialling = ClientSecurity::of_node(values, name, protocol_of(values, name)?, choice)?;
+            let dialling = ClientSecurity::for_node(values, name, protocol_of(values, name)?, choice)?;
             let own = broker.iter().chain(&controller).find(|each| each.name == name);
             match own.and_then(|own| own.security.sasl.as_ref()).zip(dialling.login.as_ref()) {
                 Some((sasl, login)) if sasl.mechanisms.iter().all(|each| each.mechanism != login.mechanism()) => {
@@ -83,19 +87,19 @@ impl Listeners {
     }
 
     /// The names of those that anybody on the network can use.
-    pub fn open_to_all(&self) -> impl Iterator<Item = &str> {
+    pub fn unauthenticated_public_names(&self) -> impl Iterator<Item = &str> {
         let all = self.broker.iter().chain(&self.controller);
         all.filter(move |each| !each.security.authenticates() && !each.bind.is_loopback())
             .map(|each| each.name.as_str())
     }
 }
 
-fn inter_broker_name(values: &Values, listeners: &[Endpoint]) -> Result<String, ConfigError> {
+fn inter_broker_name(values: &ConfigValues, listeners: &[Endpoint]) -> Result<String, ConfigError> {
     let exists = |name: &str| listeners.iter().any(|endpoint| endpoint.name == name);
     let setting =
         if values.is_set(&INTER_BROKER_LISTENER_NAME) { &INTER_BROKER_LISTENER_NAME } else { &INTER_BROKER_PROTOCOL };
     let name = values.get::<String>(setting).to_uppercase();
-    let promised = Protocol::named(&values.get::<String>(&INTER_BROKER_PROTOCOL));
+    let promised = SecurityProtocol::from_name(&values.get::<String>(&INTER_BROKER_PROTOCOL));
     if listeners.is_empty() {
         Ok(name)
     } else if values.is_set(&INTER_BROKER_PROTOCOL) && exists(&name) && promised != Some(protocol_of(values, &name)?) {
@@ -111,10 +115,10 @@ fn inter_broker_name(values: &Values, listeners: &[Endpoint]) -> Result<String, 
 }
 
 /// Returns a warning for each setting whose prefix fits no listener, or fails if a listener may be left open by that.
-fn check_prefixes(values: &Values, listeners: &[&String], has_clients: bool) -> Result<Vec<String>, ConfigError> {
+fn check_prefixes(values: &ConfigValues, listeners: &[&String], has_clients: bool) -> Result<Vec<String>, ConfigError> {
     let fits = |scope: &str, listener: &str| match scope.strip_prefix(&listener.to_lowercase()) {
         Some("") => true,
-        rest => rest.and_then(|rest| Mechanism::named(&rest.strip_prefix('.')?.to_uppercase())).is_some(),
+        rest => rest.and_then(|rest| SaslMechanism::from_name(&rest.strip_prefix('.')?.to_uppercase())).is_some(),
     };
     let mut warnings = Vec::new();
     for (scope, property) in values.scoped() {
@@ -141,7 +145,7 @@ fn address_of<'a>(addresses: &'a [(String, Address)], name: &str) -> Option<&'a 
     addresses.iter().find(|(candidate, _)| candidate == name).map(|(_, address)| address)
 }
 
-fn named_addresses(values: &Values, setting: &Setting) -> Result<Vec<(String, Address)>, ConfigError> {
+fn named_addresses(values: &ConfigValues, setting: &Setting) -> Result<Vec<(String, Address)>, ConfigError> {
     let mut addresses = Vec::new();
     for item in values.list(setting) {
         let malformed = || values.error(setting, format!("{item:?} is not NAME://HOST:PORT"));
@@ -155,19 +159,21 @@ fn named_addresses(values: &Values, setting: &Setting) -> Result<Vec<(String, Ad
     Ok(addresses)
 }
 
-fn protocol_of(values: &Values, name: &str) -> Result<Protocol, ConfigError> {
-    let mut protocol = Protocol::named(name);
+fn protocol_of(values: &ConfigValues, name: &str) -> Result<SecurityProtocol, ConfigError> {
+    let mut protocol = SecurityProtocol::from_name(name);
     for item in values.list(&LISTENER_PROTOCOLS) {
         let malformed =
-            || values.error(&LISTENER_PROTOCOLS, format!("{item:?} is not NAME: and then {}", Protocol::NAMES));
+            || values.error(&LISTENER_PROTOCOLS, format!("{item:?} is not NAME: and then {}", SecurityProtocol::NAMES));
         let (listener, mapped) = item.split_once(':').ok_or_else(malformed)?;
-        let mapped = Protocol::named(mapped.trim()).ok_or_else(malformed)?;
+        let mapped = SecurityProtocol::from_name(mapped.trim()).ok_or_else(malformed)?;
         if listener.trim().eq_ignore_ascii_case(name) {
             protocol = Some(mapped);
         }
     }
     // Where anything is secured, a listener that was forgotten must not quietly be open.
-    let is_secure = |text: &str| Protocol::named(text.trim()).is_some_and(|protocol| protocol != Protocol::default());
+    let is_secure = |text: &str| {
+        SecurityProtocol::from_name(text.trim()).is_some_and(|protocol| protocol != SecurityProtocol::default())
+    };
     let mapped = values.list(&LISTENER_PROTOCOLS).filter_map(|item| Some(item.split_once(':')?.1));
     let named = values.list(&LISTENERS).filter_map(|item| Some(item.split_once(':')?.0));
     match protocol {

@@ -4,14 +4,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_host::Attention;
+use floodmark_host::PauseAwareClock;
 use floodmark_wire::NodeId;
 use tokio::time::Instant;
 
 use crate::table::*;
 use crate::{
-    AccessConfig, ConfigError, ConnectionLimits, GroupConfig, HttpConfig, Listeners, Properties, QuotaWindows, Roles,
-    Seed, TransactionConfig, Values, quorum,
+    AccessConfig, ConfigError, ConfigValues, ConnectionLimits, GroupConfig, HttpConfig, InitialVoter, Listeners,
+    ProcessRoles, Properties, QuotaWindows, TransactionConfig, quorum,
 };
 
 const KAFKA_SESSION_TIMEOUT: Duration = Duration::from_secs(9);
@@ -24,21 +24,21 @@ pub struct NodeConfig {
     pub reserved_max_id: NodeId,
     pub cluster_name: Option<String>,
     pub rack: Option<String>,
-    pub roles: Roles,
+    pub roles: ProcessRoles,
     /// Empty for a node that is its own quorum.
-    pub seeds: Vec<Seed>,
+    pub initial_voters: Vec<InitialVoter>,
     pub listeners: Listeners,
     pub http: Option<HttpConfig>,
     pub log_dirs: Vec<PathBuf>,
     pub metadata_dir: PathBuf,
     pub snapshot_bytes: u64,
-    pub timers: Timers,
+    pub timeouts: FailureTimeouts,
     pub controlled_shutdown: bool,
     /// How long a broker must have been steady before it gets its leaderships back, if it ever does.
-    pub leader_return_delay: Option<Duration>,
+    pub preferred_leader_delay: Option<Duration>,
     pub replication: ReplicationConfig,
     pub cleaning: CleaningConfig,
-    pub sends_consumers_to_their_rack: bool,
+    pub rack_aware_fetch: bool,
     pub groups: GroupConfig,
     pub transactions: TransactionConfig,
     pub auto_create_topics: bool,
@@ -55,21 +55,21 @@ pub struct NodeConfig {
     pub max_fetch_bytes: usize,
     pub fetch_session_slots: usize,
     pub partition_page_limit: usize,
-    pub values: Values,
+    pub values: ConfigValues,
     /// A line for each key that nobody knows, or that another overrules.
     pub warnings: Vec<String>,
     /// The keys that were set, are Kafka's, and do nothing here.
-    pub without_effect: Vec<String>,
+    pub no_effect_keys: Vec<String>,
 }
 
 /// Failure detection. Everything scales with the session timeout, so a noisy host needs one setting.
 #[derive(Clone, Copy, Debug)]
-pub struct Timers {
+pub struct FailureTimeouts {
     pub session_timeout: Duration,
     /// The most silence that is borne where haste could do harm. It is at least Kafka's session timeout.
-    pub longest_silence: Duration,
+    pub extended_session_timeout: Duration,
     /// Whether a leader's only follower gets the longest silence. It does not if the session timeout was set.
-    pub spares_last_follower: bool,
+    pub extends_last_follower_session: bool,
     pub heartbeat_interval: Duration,
     /// How long a controller counts as one after a majority last confirmed it.
     pub controller_lease: Duration,
@@ -79,17 +79,17 @@ pub struct Timers {
 #[derive(Clone, Copy, Debug)]
 pub struct LagLimits {
     /// While its leader hears nothing from it.
-    pub silent: Duration,
-    pub slow: Duration,
+    pub when_silent: Duration,
+    pub when_slow: Duration,
     /// When the ISR cannot spare it.
-    pub longest: Duration,
+    pub when_needed_in_isr: Duration,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct ReplicationConfig {
     pub lag: LagLimits,
     pub fetch_partition_bytes: usize,
-    pub fetch_reply_bytes: usize,
+    pub fetch_response_bytes: usize,
     pub checkpoint_interval: Duration,
 }
 
@@ -98,52 +98,52 @@ pub struct CleaningConfig {
     pub retention_interval: Duration,
     /// `None` if this broker does not compact.
     pub compaction_interval: Option<Duration>,
-    pub key_buffer_bytes: usize,
+    pub dedupe_buffer_bytes: usize,
 }
 
 impl NodeConfig {
     pub fn new(properties: &Properties) -> Result<Self, ConfigError> {
         let mut warnings = Vec::new();
-        let (values, without_effect) = Values::check(properties, &mut warnings)?;
+        let (values, without_effect) = ConfigValues::check(properties, &mut warnings)?;
         for (winner, loser) in [(&LOG_DIRS, &LOG_DIR), (&QUORUM_VOTERS, &QUORUM_BOOTSTRAP_SERVERS)] {
             if values.is_set(winner) && values.is_set(loser) {
                 warnings.push(values.error(loser, format!("ignored, because {} is set", winner.name)).0);
             }
         }
         let node_id = quorum::read_node_id(&values)?;
-        let seeds = quorum::read_seeds(&values)?;
+        let seeds = quorum::read_initial_voters(&values)?;
         let listeners = Listeners::read(&values, !seeds.is_empty(), &mut warnings)?;
         let log_dirs = read_log_dirs(&values)?;
-        let timers = Timers::read(&values)?;
+        let timers = FailureTimeouts::read(&values)?;
         Ok(Self {
             node_id,
             reserved_max_id: NodeId(values.get(&RESERVED_BROKER_MAX_ID)),
             cluster_name: read_cluster_name(&values)?,
             rack: values.text(&BROKER_RACK).map(str::to_owned),
             roles: quorum::read_roles(&values, node_id, &seeds, &listeners)?,
-            seeds,
+            initial_voters: seeds,
             http: HttpConfig::read(&values, &listeners)?,
             listeners,
             metadata_dir: values.text(&METADATA_LOG_DIR).map_or_else(|| log_dirs[0].clone(), PathBuf::from),
             log_dirs,
             snapshot_bytes: values.get(&SNAPSHOT_BYTES),
-            timers,
+            timeouts: timers,
             controlled_shutdown: values.get(&CONTROLLED_SHUTDOWN_ENABLE),
-            leader_return_delay: values
+            preferred_leader_delay: values
                 .get::<bool>(&AUTO_LEADER_REBALANCE_ENABLE)
-                .then(|| Duration::from_secs(values.get(&LEADER_RETURN_SECONDS))),
+                .then(|| Duration::from_secs(values.get(&LEADER_IMBALANCE_CHECK_INTERVAL_SECONDS))),
             replication: ReplicationConfig {
                 lag: LagLimits::read(&values, timers),
                 fetch_partition_bytes: values.get(&REPLICA_FETCH_MAX_BYTES),
-                fetch_reply_bytes: values.get(&REPLICA_FETCH_RESPONSE_MAX_BYTES),
+                fetch_response_bytes: values.get(&REPLICA_FETCH_RESPONSE_MAX_BYTES),
                 checkpoint_interval: values.millis(&CHECKPOINT_INTERVAL_MS),
             },
             cleaning: CleaningConfig {
                 retention_interval: values.millis(&RETENTION_CHECK_INTERVAL_MS),
                 compaction_interval: values.get::<bool>(&CLEANER_ENABLE).then(|| values.millis(&CLEANER_BACKOFF_MS)),
-                key_buffer_bytes: values.get(&CLEANER_BUFFER_BYTES),
+                dedupe_buffer_bytes: values.get(&CLEANER_BUFFER_BYTES),
             },
-            sends_consumers_to_their_rack: values.is_set(&REPLICA_SELECTOR),
+            rack_aware_fetch: values.is_set(&REPLICA_SELECTOR),
             groups: GroupConfig::read(&values)?,
             transactions: TransactionConfig::read(&values),
             auto_create_topics: values.get(&AUTO_CREATE_TOPICS_ENABLE),
@@ -160,16 +160,16 @@ impl NodeConfig {
             partition_page_limit: values.get(&PARTITION_PAGE_LIMIT),
             values,
             warnings,
-            without_effect,
+            no_effect_keys: without_effect,
         })
     }
 
     /// The value of `name` on node `id` if that is not simply its default: what the user set, or what was worked out.
-    pub fn in_force(&self, name: &str, id: NodeId) -> Option<String> {
+    pub fn effective_value(&self, name: &str, id: NodeId) -> Option<String> {
         let derived = [
             (&NODE_ID, id.to_string()),
             (&BROKER_ID, id.to_string()),
-            (&BROKER_SESSION_TIMEOUT_MS, self.timers.session_timeout.as_millis().to_string()),
+            (&BROKER_SESSION_TIMEOUT_MS, self.timeouts.session_timeout.as_millis().to_string()),
         ];
         let derived =
             derived.into_iter().find(|(setting, value)| setting.name == name && setting.default != Some(value));
@@ -177,7 +177,7 @@ impl NodeConfig {
     }
 }
 
-fn read_cluster_name(values: &Values) -> Result<Option<String>, ConfigError> {
+fn read_cluster_name(values: &ConfigValues) -> Result<Option<String>, ConfigError> {
     match values.text(&CLUSTER_ID) {
         Some(name) if name.len() > MAX_CLUSTER_NAME_BYTES || name.contains(char::is_control) => {
             Err(values.error(&CLUSTER_ID, format!("expected at most {MAX_CLUSTER_NAME_BYTES} bytes of printable text")))
@@ -187,7 +187,7 @@ fn read_cluster_name(values: &Values) -> Result<Option<String>, ConfigError> {
 }
 
 /// Never empty.
-fn read_log_dirs(values: &Values) -> Result<Vec<PathBuf>, ConfigError> {
+fn read_log_dirs(values: &ConfigValues) -> Result<Vec<PathBuf>, ConfigError> {
     let setting = if values.is_set(&LOG_DIRS) { &LOG_DIRS } else { &LOG_DIR };
     let directories: Vec<PathBuf> = values.list(setting).map(PathBuf::from).collect();
     if directories.is_empty() || (1..directories.len()).any(|at| directories[..at].contains(&directories[at])) {
@@ -196,13 +196,13 @@ fn read_log_dirs(values: &Values) -> Result<Vec<PathBuf>, ConfigError> {
     Ok(directories)
 }
 
-impl Timers {
+impl FailureTimeouts {
     /// Long enough for a silent broker to be replaced. A request that has to wait longer gets a retriable error.
-    pub fn failover_patience(&self) -> Duration {
+    pub fn failover_timeout(&self) -> Duration {
         (2 * self.session_timeout).clamp(Duration::from_secs(2), Duration::from_secs(10))
     }
 
-    fn read(values: &Values) -> Result<Self, ConfigError> {
+    fn read(values: &ConfigValues) -> Result<Self, ConfigError> {
         let mut session_timeout = values.millis(&BROKER_SESSION_TIMEOUT_MS);
         let mut heartbeat_interval = (session_timeout / 10).min(Duration::from_millis(200));
         if values.is_set(&BROKER_HEARTBEAT_INTERVAL_MS) {
@@ -217,8 +217,8 @@ impl Timers {
         }
         Ok(Self {
             session_timeout,
-            longest_silence: session_timeout.max(KAFKA_SESSION_TIMEOUT),
-            spares_last_follower: !values.is_set(&BROKER_SESSION_TIMEOUT_MS),
+            extended_session_timeout: session_timeout.max(KAFKA_SESSION_TIMEOUT),
+            extends_last_follower_session: !values.is_set(&BROKER_SESSION_TIMEOUT_MS),
             heartbeat_interval,
             controller_lease: session_timeout * 3 / 5,
         })
@@ -230,28 +230,28 @@ impl Timers {
     }
 
     /// How often a failure detector looks at the clock.
-    pub fn tick(&self) -> Duration {
+    pub fn tick_interval(&self) -> Duration {
         self.session_timeout / 20
     }
 
     /// How long a broker may beat while getting nowhere with a job. A busy disk can rightly take a good many sessions.
-    pub fn longest_stall(&self) -> Duration {
-        self.longest_silence.max(30 * self.session_timeout)
+    pub fn stall_timeout(&self) -> Duration {
+        self.extended_session_timeout.max(30 * self.session_timeout)
     }
 
     /// For a failure detector that runs every [`Self::tick`].
-    pub fn attention(&self, now: Instant) -> Attention {
-        Attention::new(self.session_timeout / 3, now)
+    pub fn pause_aware_clock(&self, now: Instant) -> PauseAwareClock {
+        PauseAwareClock::new(self.session_timeout / 3, now)
     }
 }
 
 impl LagLimits {
-    fn read(values: &Values, timers: Timers) -> Self {
+    fn read(values: &ConfigValues, timers: FailureTimeouts) -> Self {
         let longest = values.millis(&REPLICA_LAG_TIME_MAX_MS);
         let sessions = |count: u32| match values.is_set(&REPLICA_LAG_TIME_MAX_MS) {
             true => longest,
             false => longest.min(count * timers.session_timeout),
         };
-        Self { silent: sessions(1), slow: sessions(10), longest }
+        Self { when_silent: sessions(1), when_slow: sessions(10), when_needed_in_isr: longest }
     }
 }

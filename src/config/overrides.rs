@@ -6,14 +6,14 @@ use std::str::FromStr;
 
 use crate::setting::suggestion;
 use crate::table::*;
-use crate::{ConfigError, Setting, Values};
+use crate::{ConfigError, ConfigValues, Setting};
 
 /// What was set at run time, each value passed by [`Scope::check`].
 pub type Overrides = BTreeMap<String, String>;
 
 /// What overrides are set on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scope {
+pub enum OverrideScope {
     Topic,
     /// The defaults of every topic, under the names that a node's file uses, and the rates of throttles.
     Cluster,
@@ -24,12 +24,12 @@ pub enum Scope {
 
 /// Everything that can give a setting its value.
 #[derive(Clone, Copy)]
-pub struct Sources<'a> {
+pub struct ConfigSources<'a> {
     /// The topic's or the group's.
-    pub own: &'a Overrides,
+    pub resource: &'a Overrides,
     pub broker: &'a Overrides,
     pub cluster: &'a Overrides,
-    pub node: &'a Values,
+    pub node: &'a ConfigValues,
 }
 
 #[derive(Debug)]
@@ -38,12 +38,12 @@ pub struct Overridable {
     /// The name under which a node's file sets the default.
     pub node_name: Option<&'static str>,
     /// Node settings that do the same in a larger unit, each with the size of that unit.
-    pub coarser: &'static [(&'static Setting, i64)],
+    pub coarser_units: &'static [(&'static Setting, i64)],
 }
 
 /// Where a value comes from, numbered as DescribeConfigs numbers it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
+pub enum ConfigSource {
     Topic = 1,
     Broker = 2,
     Cluster = 3,
@@ -54,37 +54,42 @@ pub enum Source {
 
 /// One of the places that give a setting a value.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Synonym {
+pub struct ConfigSynonym {
     pub name: &'static str,
     pub value: String,
-    pub source: Source,
+    pub source: ConfigSource,
 }
 
 impl Overridable {
     /// The value in force, and every place that gives one, the winner first.
-    pub fn resolve(&self, sources: Sources<'_>) -> (String, Vec<Synonym>) {
+    pub fn resolve(&self, sources: ConfigSources<'_>) -> (String, Vec<ConfigSynonym>) {
         let (Setting { name, default, .. }, node) = (&self.setting, sources.node);
-        let synonym = |name, value: &str, source| Synonym { name, value: value.to_owned(), source };
-        let own = if Scope::Group.settings().any(|(known, _)| known == *name) { Source::Group } else { Source::Topic };
-        let mut synonyms = Vec::from_iter(sources.own.get(*name).map(|value| synonym(name, value, own)));
+        let synonym = |name, value: &str, source| ConfigSynonym { name, value: value.to_owned(), source };
+        let own = if OverrideScope::Group.settings().any(|(known, _)| known == *name) {
+            ConfigSource::Group
+        } else {
+            ConfigSource::Topic
+        };
+        let mut synonyms = Vec::from_iter(sources.resource.get(*name).map(|value| synonym(name, value, own)));
         if let Some(name) = self.node_name {
-            synonyms.extend(sources.broker.get(name).map(|value| synonym(name, value, Source::Broker)));
-            synonyms.extend(sources.cluster.get(name).map(|value| synonym(name, value, Source::Cluster)));
-            synonyms.extend(node.explicit(name).map(|value| synonym(name, value, Source::NodeFile)));
+            synonyms.extend(sources.broker.get(name).map(|value| synonym(name, value, ConfigSource::Broker)));
+            synonyms.extend(sources.cluster.get(name).map(|value| synonym(name, value, ConfigSource::Cluster)));
+            synonyms.extend(node.explicit(name).map(|value| synonym(name, value, ConfigSource::NodeFile)));
         }
         // As in Kafka, a coarser setting gives the value and is not listed.
-        let coarse = self.coarser.iter().find(|(coarse, _)| node.is_set(coarse));
+        let coarse = self.coarser_units.iter().find(|(coarse, _)| node.is_set(coarse));
         let coarse = coarse.map(|(coarse, unit)| (node.get::<i64>(coarse) * unit).max(-1).to_string());
         let value = synonyms.first().map(|winner| winner.value.clone()).or(coarse);
-        let shown =
-            self.node_name.and_then(|name| Some(synonym(name, shown_default(name, &self.setting)?, Source::Default)));
+        let shown = self
+            .node_name
+            .and_then(|name| Some(synonym(name, shown_default(name, &self.setting)?, ConfigSource::Default)));
         synonyms.extend(shown);
         (value.unwrap_or_else(|| default.unwrap_or_default().to_owned()), synonyms)
     }
 
     /// Whether a client is told of it, for a topic or a group with these overrides.
     pub fn is_listed(&self, own: &Overrides) -> bool {
-        !self.setting.is_floodmarks_own() || own.contains_key(self.setting.name)
+        !self.setting.is_floodmark_only() || own.contains_key(self.setting.name)
     }
 
     /// The value that was set at run time, which is all that the controller can know of.
@@ -93,7 +98,7 @@ impl Overridable {
     }
 }
 
-impl Scope {
+impl OverrideScope {
     /// Every setting that can be overridden here, with the name that it goes by.
     pub fn settings(self) -> impl Iterator<Item = (&'static str, &'static Overridable)> {
         let is_for_all = |name: &&str| [MIN_INSYNC_REPLICAS.setting.name, UNCLEAN_ELECTION.setting.name].contains(name);
@@ -145,11 +150,11 @@ impl Scope {
     }
 }
 
-impl<'a> Sources<'a> {
+impl<'a> ConfigSources<'a> {
     /// Those of a topic that overrides nothing, in a cluster that overrides nothing.
-    pub fn of_node(node: &'a Values) -> Self {
+    pub fn of_node(node: &'a ConfigValues) -> Self {
         const NONE: &Overrides = &Overrides::new();
-        Self { own: NONE, broker: NONE, cluster: NONE, node }
+        Self { resource: NONE, broker: NONE, cluster: NONE, node }
     }
 
     /// Overrides arrive from the controller, so one that cannot be read here is passed over and not fatal.

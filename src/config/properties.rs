@@ -89,7 +89,7 @@ impl Properties {
     }
 
     /// A file that reads back as these properties.
-    pub fn render(&self) -> String {
+    pub fn to_file_text(&self) -> String {
         let escape = |text: &str| text.replace('\\', r"\\").replace('\n', r"\n").replace('\r', r"\r");
         let line = |property: &Property| {
             let key = escape(&property.key).replace(' ', r"\ ").replace(':', r"\:").replace('=', r"\=");

@@ -1,12 +1,12 @@
 //! What is known about one setting.
 
 use crate::secret::is_url_with_secret;
-use crate::{Mirroring, ReplicaSet};
+use crate::{Mirroring, ThrottledReplicas};
 
 #[derive(Debug)]
 pub struct Setting {
     pub name: &'static str,
-    pub kind: Kind,
+    pub kind: SettingKind,
     pub default: Option<&'static str>,
     pub support: Support,
     pub doc: &'static str,
@@ -14,7 +14,7 @@ pub struct Setting {
 
 /// A type with its range. Numbers carry their least value.
 #[derive(Clone, Copy, Debug)]
-pub enum Kind {
+pub enum SettingKind {
     Bool,
     Short(i16),
     Int(i32),
@@ -45,13 +45,13 @@ pub enum Support {
 
 impl Setting {
     /// Kafka does not know such a setting. It is shown only where it is set, and as read-only, so that no tool copies it.
-    pub fn is_floodmarks_own(&self) -> bool {
+    pub fn is_floodmark_only(&self) -> bool {
         self.name.starts_with("floodmark.")
     }
 
     /// Whether `value` must not be shown.
-    pub fn hides(&self, value: Option<&str>) -> bool {
-        matches!(self.kind, Kind::Password) || value.is_some_and(|value| is_url_with_secret(self.name, value))
+    pub fn is_sensitive(&self, value: Option<&str>) -> bool {
+        matches!(self.kind, SettingKind::Password) || value.is_some_and(|value| is_url_with_secret(self.name, value))
     }
 
     /// The value in its usual spelling, or what is wrong with it.
@@ -66,7 +66,7 @@ impl Setting {
     }
 }
 
-impl Kind {
+impl SettingKind {
     fn check(self, value: &str) -> Result<String, String> {
         let whole = |least: i64, most: i64| match value.parse::<i64>() {
             Ok(number) if (least..=most).contains(&number) => Ok(number.to_string()),
@@ -92,7 +92,7 @@ impl Kind {
             Self::ListOf(choices) => {
                 Ok(split_list(value).map(|item| one_of(choices, item)).collect::<Result<Vec<_>, _>>()?.join(","))
             }
-            Self::Replicas => value.parse::<ReplicaSet>().map(|_| value.to_owned()),
+            Self::Replicas => value.parse::<ThrottledReplicas>().map(|_| value.to_owned()),
             Self::MirrorSource => value.parse::<Mirroring>().map(|_| value.to_owned()),
             // Taken literally, either of these would quietly name some other directory or host.
             Self::Text | Self::List if value.starts_with(['"', '\'', '“', '‘']) => {
@@ -112,11 +112,11 @@ pub fn split_list(value: &str) -> impl Iterator<Item = &str> {
 
 /// "; did you mean …?" if one of `names` is a likely spelling of `key`, and otherwise nothing.
 pub(crate) fn suggestion<'a>(key: &str, names: impl Iterator<Item = &'a str>) -> String {
-    closest(key, names).map(|name| format!("; did you mean {name}?")).unwrap_or_default()
+    closest_name(key, names).map(|name| format!("; did you mean {name}?")).unwrap_or_default()
 }
 
 /// The one of `names` that `key` is a likely misspelling of.
-pub(crate) fn closest<'a>(key: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+pub(crate) fn closest_name<'a>(key: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let key = key.to_ascii_lowercase().replace(['_', '-'], ".");
     let within_reach = names.filter(|name| name.len().abs_diff(key.len()) <= 3);
     let (distance, name) = within_reach.map(|name| (strsim::damerau_levenshtein(&key, name), name)).min()?;

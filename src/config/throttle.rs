@@ -5,25 +5,25 @@ use std::str::FromStr;
 
 use floodmark_wire::NodeId;
 
-use crate::table::{FOLLOWER_THROTTLED_RATE, LEADER_THROTTLED_RATE, RELOCATION_RATE};
-use crate::{Overridable, Sources, split_list};
+use crate::table::{FOLLOWER_THROTTLED_RATE, LEADER_THROTTLED_RATE, LOG_DIR_MOVE_RATE};
+use crate::{ConfigSources, Overridable, split_list};
 
 /// Some of a topic's replicas.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum ReplicaSet {
+pub enum ThrottledReplicas {
     All,
     Listed(BTreeSet<(i32, NodeId)>),
 }
 
 /// One broker's, in bytes a second. `None` is no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Rates {
+pub struct ThrottleRates {
     pub leader: Option<u64>,
     pub follower: Option<u64>,
-    pub relocation: Option<u64>,
+    pub log_dir_move: Option<u64>,
 }
 
-impl ReplicaSet {
+impl ThrottledReplicas {
     pub fn contains(&self, partition: i32, broker: NodeId) -> bool {
         match self {
             Self::All => true,
@@ -32,7 +32,7 @@ impl ReplicaSet {
     }
 }
 
-impl FromStr for ReplicaSet {
+impl FromStr for ThrottledReplicas {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -50,13 +50,13 @@ impl FromStr for ReplicaSet {
     }
 }
 
-impl Rates {
-    pub fn new(sources: Sources<'_>) -> Self {
+impl ThrottleRates {
+    pub fn new(sources: ConfigSources<'_>) -> Self {
         let rate = |setting: &Overridable| Some(sources.parse::<u64>(setting)).filter(|&rate| rate < i64::MAX as u64);
         Self {
             leader: rate(&LEADER_THROTTLED_RATE),
             follower: rate(&FOLLOWER_THROTTLED_RATE),
-            relocation: rate(&RELOCATION_RATE),
+            log_dir_move: rate(&LOG_DIR_MOVE_RATE),
         }
     }
 }

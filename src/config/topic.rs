@@ -1,9 +1,9 @@
 //! A topic's settings, typed.
 
-use floodmark_wire::records::{Codec, Levels, ProduceRules, TimestampType};
+use floodmark_wire::records::{Codec, CompressionLevels, ProduceRules, TimestampType};
 
 use crate::table::*;
-use crate::{Mirroring, Overridable, ReplicaSet, Setting, Sources, Values, split_list};
+use crate::{ConfigSources, ConfigValues, Mirroring, Overridable, Setting, ThrottledReplicas, split_list};
 
 /// The settings that a partition's log and leader act on.
 #[derive(Clone, Debug, PartialEq)]
@@ -19,16 +19,16 @@ pub struct TopicConfig {
     pub max_index_bytes: u64,
     pub producer_expiration_ms: i64,
     pub max_producers: usize,
-    pub throttled_leaders: ReplicaSet,
-    pub throttled_followers: ReplicaSet,
+    pub throttled_leaders: ThrottledReplicas,
+    pub throttled_followers: ThrottledReplicas,
     pub mirroring: Mirroring,
     /// Each is there if `cleanup.policy` names it.
-    pub retention: Option<Retention>,
+    pub retention: Option<RetentionLimits>,
     pub compaction: Option<CompactionRules>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Retention {
+pub struct RetentionLimits {
     pub max_age_ms: Option<i64>,
     pub max_bytes: Option<u64>,
 }
@@ -38,20 +38,20 @@ pub struct CompactionRules {
     pub min_dirty_ratio: f64,
     pub min_lag_ms: i64,
     pub max_lag_ms: i64,
-    pub tombstone_ms: i64,
+    pub delete_retention_ms: i64,
 }
 
 /// How a coordinator's topic is created.
 #[derive(Clone, Copy, Debug)]
-pub struct InternalTopic {
+pub struct InternalTopicConfig {
     pub partitions: i32,
     /// `None` if it follows the size of the cluster.
     pub replication_factor: Option<i16>,
     pub segment_bytes: i32,
 }
 
-impl InternalTopic {
-    pub(crate) fn read(values: &Values, [partitions, replication_factor, segment_bytes]: [&Setting; 3]) -> Self {
+impl InternalTopicConfig {
+    pub(crate) fn read(values: &ConfigValues, [partitions, replication_factor, segment_bytes]: [&Setting; 3]) -> Self {
         Self {
             partitions: values.get(partitions),
             replication_factor: values.get_if_set(replication_factor),
@@ -61,7 +61,7 @@ impl InternalTopic {
 }
 
 impl TopicConfig {
-    pub fn new(sources: Sources<'_>) -> Self {
+    pub fn new(sources: ConfigSources<'_>) -> Self {
         let text = |setting: &Overridable| setting.resolve(sources).0;
         let has_policy = |wanted| split_list(&text(&CLEANUP_POLICY)).any(|policy| policy == wanted);
         Self {
@@ -73,7 +73,7 @@ impl TopicConfig {
                     "uncompressed" => Some(Codec::None),
                     name => name.parse().ok(),
                 },
-                levels: Levels { gzip: sources.parse(&GZIP_LEVEL), zstd: sources.parse(&ZSTD_LEVEL) },
+                levels: CompressionLevels { gzip: sources.parse(&GZIP_LEVEL), zstd: sources.parse(&ZSTD_LEVEL) },
                 timestamp_type: match text(&TIMESTAMP_TYPE).as_str() {
                     "LogAppendTime" => TimestampType::LogAppendTime,
                     _ => TimestampType::CreateTime,
@@ -94,7 +94,7 @@ impl TopicConfig {
             throttled_leaders: sources.parse(&LEADER_THROTTLED_REPLICAS),
             throttled_followers: sources.parse(&FOLLOWER_THROTTLED_REPLICAS),
             mirroring: sources.parse(&MIRROR_SOURCE),
-            retention: has_policy("delete").then(|| Retention {
+            retention: has_policy("delete").then(|| RetentionLimits {
                 max_age_ms: Some(sources.parse(&RETENTION_MS)).filter(|&ms| ms >= 0),
                 max_bytes: sources.parse::<i64>(&RETENTION_BYTES).try_into().ok(),
             }),
@@ -102,7 +102,7 @@ impl TopicConfig {
                 min_dirty_ratio: sources.parse(&MIN_CLEANABLE_RATIO),
                 min_lag_ms: sources.parse(&MIN_COMPACTION_LAG_MS),
                 max_lag_ms: sources.parse(&MAX_COMPACTION_LAG_MS),
-                tombstone_ms: sources.parse(&DELETE_RETENTION_MS),
+                delete_retention_ms: sources.parse(&DELETE_RETENTION_MS),
             }),
         }
     }
@@ -115,6 +115,6 @@ impl TopicConfig {
 
 impl Default for TopicConfig {
     fn default() -> Self {
-        Self::new(Sources::of_node(&Values::default()))
+        Self::new(ConfigSources::of_node(&ConfigValues::default()))
     }
 }

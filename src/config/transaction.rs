@@ -1,11 +1,11 @@
 //! The transaction coordinator's settings, typed.
 
 use crate::table::*;
-use crate::{InternalTopic, Values};
+use crate::{ConfigValues, InternalTopicConfig};
 
 #[derive(Clone, Copy, Debug)]
 pub struct TransactionConfig {
-    pub topic: InternalTopic,
+    pub topic: InternalTopicConfig,
     /// `None` if it follows the number of replicas.
     pub topic_min_isr: Option<u32>,
     pub max_timeout_ms: i32,
@@ -15,11 +15,11 @@ pub struct TransactionConfig {
 }
 
 impl TransactionConfig {
-    pub(crate) fn read(values: &Values) -> Self {
+    pub(crate) fn read(values: &ConfigValues) -> Self {
         let topic =
             [&TRANSACTION_TOPIC_PARTITIONS, &TRANSACTION_TOPIC_REPLICATION_FACTOR, &TRANSACTION_TOPIC_SEGMENT_BYTES];
         Self {
-            topic: InternalTopic::read(values, topic),
+            topic: InternalTopicConfig::read(values, topic),
             topic_min_isr: values.get_if_set(&TRANSACTION_TOPIC_MIN_ISR),
             max_timeout_ms: values.get(&TRANSACTION_MAX_TIMEOUT_MS),
             id_expiration_ms: values.get(&TRANSACTIONAL_ID_EXPIRATION_MS),

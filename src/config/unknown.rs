@@ -3,10 +3,10 @@
 //! Most such keys are ignored, so that a file written for Kafka starts a node. One that was meant to keep data or to keep
 //! people out stops the node instead, since nobody reads a warning from a node that seems to work.
 
-use crate::setting::closest;
+use crate::setting::closest_name;
 use crate::table::*;
-use crate::values::endings;
-use crate::{ConfigError, Property, foreign};
+use crate::values::scope_name_splits;
+use crate::{ConfigError, Property, kafka_only};
 
 /// How the keys that decide who gets in begin. The last four are variables of Bitnami's image.
 const SECURITY_PREFIXES: &str = "
@@ -38,7 +38,7 @@ const CRITICAL_SETTINGS: [&str; 17] = [
     "log.flush.interval.messages",
 ];
 
-pub(crate) enum Ignored {
+pub(crate) enum IgnoredKey {
     /// It asks for what Floodmark does anyway.
     Silently,
     /// It is Kafka's, and does nothing here.
@@ -47,9 +47,9 @@ pub(crate) enum Ignored {
 }
 
 /// Fails if a node must not start without knowing `property`.
-pub(crate) fn judge(property: &Property) -> Result<Ignored, ConfigError> {
+pub(crate) fn check_unknown_key(property: &Property) -> Result<IgnoredKey, ConfigError> {
     let Property { key, value, origin } = property;
-    if let Some(problem) = endings(key).find_map(|(_, name)| foreign::refusal(name, value)) {
+    if let Some(problem) = scope_name_splits(key).find_map(|(_, name)| kafka_only::unsupported_reason(name, value)) {
         return Err(property.error(problem));
     }
     if let Some(name) = key.strip_prefix("cfg.") {
@@ -59,33 +59,36 @@ pub(crate) fn judge(property: &Property) -> Result<Ignored, ConfigError> {
             name.to_uppercase().replace('.', "_")
         )));
     }
-    let is_unset_plugin = value.is_empty() && endings(key).any(|(_, name)| foreign::refusal(name, "any").is_some());
-    if is_unset_plugin || foreign::is_built_in_class(value) {
-        return Ok(Ignored::Silently);
+    let is_unset_plugin = value.is_empty()
+        && scope_name_splits(key).any(|(_, name)| kafka_only::unsupported_reason(name, "any").is_some());
+    if is_unset_plugin || kafka_only::is_built_in_class(value) {
+        return Ok(IgnoredKey::Silently);
     }
-    if endings(key).any(|(_, name)| foreign::is_kafka_setting(name)) {
-        return Ok(Ignored::WithoutEffect);
+    if scope_name_splits(key).any(|(_, name)| kafka_only::is_kafka_setting(name)) {
+        return Ok(IgnoredKey::WithoutEffect);
     }
     if let Some(node_name) = node_name_of_topic_setting(key).filter(|name| is_critical(name)) {
         return Err(property.error(format!("that is a topic's setting; in a node's file it is {node_name}")));
     }
 
-    let likely = endings(key).find_map(|(_, name)| closest(name, known_names().filter(|known| *known != name)));
+    let likely =
+        scope_name_splits(key).find_map(|(_, name)| closest_name(name, known_names().filter(|known| *known != name)));
     let hint = likely.map(|name| format!("; did you mean {name}?")).unwrap_or_default();
-    let is_meant_to_protect = endings(key).any(|(_, name)| is_critical(name)) || likely.is_some_and(is_critical);
+    let is_meant_to_protect =
+        scope_name_splits(key).any(|(_, name)| is_critical(name)) || likely.is_some_and(is_critical);
     if is_meant_to_protect && !value.is_empty() {
         let problem = "this setting is unknown, and ignoring it could lose data or open access";
         // The value is left out, since nothing says whether it is a secret.
         Err(ConfigError(format!("{origin}: {}: {problem}{hint}", key.escape_debug())))
-    } else if likely.is_none() && foreign::is_in_kafka_family(key) {
-        Ok(Ignored::WithoutEffect)
+    } else if likely.is_none() && kafka_only::is_in_kafka_family(key) {
+        Ok(IgnoredKey::WithoutEffect)
     } else {
-        Ok(Ignored::WithWarning(format!("{origin}: unknown setting {key:?} is ignored{hint}")))
+        Ok(IgnoredKey::WithWarning(format!("{origin}: unknown setting {key:?} is ignored{hint}")))
     }
 }
 
 fn known_names() -> impl Iterator<Item = &'static str> {
-    node_names().map(|(name, _)| name).chain(foreign::names())
+    node_names().map(|(name, _)| name).chain(kafka_only::setting_names())
 }
 
 fn node_name_of_topic_setting(key: &str) -> Option<&'static str> {

@@ -6,20 +6,20 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use crate::setting::split_list;
-use crate::unknown::{self, Ignored};
-use crate::{ConfigError, Kind, Properties, Property, Setting, Support, table};
+use crate::unknown::{self, IgnoredKey};
+use crate::{ConfigError, Properties, Property, Setting, SettingKind, Support, table};
 
 const LISTENER_PREFIX: &str = "listener.name.";
 
 /// What the user set, each value checked against the table.
 #[derive(Clone, Debug, Default)]
-pub struct Values {
-    plain: BTreeMap<&'static str, Property>,
+pub struct ConfigValues {
+    unscoped: BTreeMap<&'static str, Property>,
     /// By what stands between `listener.name.` and the setting: a listener's name, and perhaps a mechanism's.
     scoped: BTreeMap<(String, &'static str), Property>,
 }
 
-impl Values {
+impl ConfigValues {
     /// Adds to `warnings` a line for each unknown key, and returns the known keys that have no effect.
     pub(crate) fn check(
         properties: &Properties,
@@ -36,10 +36,10 @@ impl Values {
                 let value = setting.check(value).map_err(|problem| property.error(problem))?;
                 values.scoped.insert((scope, setting.name), Property { value, ..property.clone() });
             } else {
-                match unknown::judge(property)? {
-                    Ignored::Silently => {}
-                    Ignored::WithoutEffect => without_effect.push(key.clone()),
-                    Ignored::WithWarning(warning) => warnings.push(warning),
+                match unknown::check_unknown_key(property)? {
+                    IgnoredKey::Silently => {}
+                    IgnoredKey::WithoutEffect => without_effect.push(key.clone()),
+                    IgnoredKey::WithWarning(warning) => warnings.push(warning),
                 }
             }
         }
@@ -57,23 +57,23 @@ impl Values {
         let is_directory = [table::LOG_DIRS.name, table::LOG_DIR.name].contains(&name);
         if property.value.is_empty()
             && !is_directory
-            && (setting.default.is_none() || matches!(setting.kind, Kind::List))
+            && (setting.default.is_none() || matches!(setting.kind, SettingKind::List))
         {
             return Ok(false);
         }
         let value = setting.check(&property.value).map_err(|problem| property.error(problem))?;
-        self.plain.insert(name, Property { value, ..property.clone() });
+        self.unscoped.insert(name, Property { value, ..property.clone() });
         Ok(true)
     }
 
     /// These values, with those that have the prefix `listener.name.SCOPE.` laid over them.
-    pub(crate) fn within(&self, scope: &str) -> Self {
+    pub(crate) fn for_scope(&self, scope: &str) -> Self {
         let mut values = self.clone();
         for ((_, name), property) in self.scoped.iter().filter(|((each, _), _)| each.eq_ignore_ascii_case(scope)) {
             // As without a prefix, an empty value means unset.
             match property.value.is_empty() && *name != table::ENDPOINT_IDENTIFICATION.name {
-                true => values.plain.remove(name),
-                false => values.plain.insert(name, property.clone()),
+                true => values.unscoped.remove(name),
+                false => values.unscoped.insert(name, property.clone()),
             };
         }
         values
@@ -81,7 +81,7 @@ impl Values {
 
     /// Whether `setting` has its value from a listener's prefix.
     pub(crate) fn is_scoped(&self, setting: &Setting) -> bool {
-        self.plain.get(setting.name).is_some_and(|property| property.key != setting.name)
+        self.unscoped.get(setting.name).is_some_and(|property| property.key != setting.name)
     }
 
     /// Each key that has a listener's prefix, with its scope in lower case.
@@ -91,11 +91,11 @@ impl Values {
 
     /// The value that the user gave for `name`.
     pub fn explicit(&self, name: &str) -> Option<&str> {
-        self.plain.get(name).map(|property| property.value.as_str())
+        self.unscoped.get(name).map(|property| property.value.as_str())
     }
 
     pub(crate) fn is_set(&self, setting: &Setting) -> bool {
-        self.plain.contains_key(setting.name)
+        self.unscoped.contains_key(setting.name)
     }
 
     pub(crate) fn text(&self, setting: &Setting) -> Option<&str> {
@@ -124,7 +124,7 @@ impl Values {
 
     /// An error that points at where `setting` was set.
     pub(crate) fn error(&self, setting: &Setting, problem: impl Display) -> ConfigError {
-        match self.plain.get(setting.name) {
+        match self.unscoped.get(setting.name) {
             Some(property) => property.error(problem),
             None => ConfigError(format!("{} is not set: {problem}", setting.name)),
         }
@@ -132,13 +132,13 @@ impl Values {
 }
 
 /// `key` itself and, if it has a listener's prefix, each way of cutting it into a scope and a name.
-pub(crate) fn endings(key: &str) -> impl Iterator<Item = (&str, &str)> {
+pub(crate) fn scope_name_splits(key: &str) -> impl Iterator<Item = (&str, &str)> {
     let rest = key.strip_prefix(LISTENER_PREFIX).unwrap_or_default();
     [("", key)].into_iter().chain(rest.match_indices('.').take(3).map(|(at, _)| (&rest[..at], &rest[at + 1..])))
 }
 
 fn scoped_setting(key: &str) -> Option<(String, &'static Setting)> {
-    endings(key).skip(1).find_map(|(scope, name)| {
+    scope_name_splits(key).skip(1).find_map(|(scope, name)| {
         let mut settings = table::CHANNEL_SETTINGS.iter().chain([&table::MAX_CONNECTIONS]);
         Some((scope.to_lowercase(), settings.find(|setting| setting.name == name)?))
     })

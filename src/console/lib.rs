@@ -4,8 +4,8 @@
 //! rendered here, where `maud` escapes all that is not a literal; the one script merely fetches a page again and
 //! again, and patches in what has changed.
 
-mod admission;
-mod exchange;
+mod access_control;
+mod http_messages;
 mod pages;
 mod query;
 mod routes;

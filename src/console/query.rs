@@ -16,7 +16,7 @@ impl Query {
         Self { path: path.to_owned(), values: form_urlencoded::parse(query.as_bytes()).into_owned().collect() }
     }
 
-    pub fn to(path: &str) -> Self {
+    pub fn for_path(path: &str) -> Self {
         Self::parse(path, "")
     }
 
@@ -36,9 +36,9 @@ impl Query {
     pub fn number<T: FromStr + Default>(&self, name: &str) -> Result<T, ApiError> {
         match self.text(name).trim() {
             "" => Ok(T::default()),
-            text => {
-                text.parse().map_err(|_| invalid(format!("{name} is {text:?}, which is no number that it can be.")))
-            }
+            text => text
+                .parse()
+                .map_err(|_| invalid_request(format!("{name} is {text:?}, which is no number that it can be."))),
         }
     }
 
@@ -60,6 +60,6 @@ impl Query {
     }
 }
 
-pub fn invalid(problem: String) -> ApiError {
+pub fn invalid_request(problem: String) -> ApiError {
     ApiError::new(ErrorCode::InvalidRequest, problem)
 }

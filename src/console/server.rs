@@ -9,15 +9,15 @@ use floodmark_host::{Address, Listener, Socket, Task};
 use floodmark_inspection::Inspector;
 use tokio::time::{sleep, timeout};
 
-use crate::admission::Admission;
-use crate::exchange::RequestReader;
+use crate::access_control::HttpAccessControl;
+use crate::http_messages::HttpRequestReader;
 use crate::routes::Routes;
 
 /// One more closes the oldest, so that sockets which are opened and left keep no probe out.
 const MAX_CONNECTIONS: usize = 128;
 /// For a handshake, for the next request, and for a response to be taken.
-const PATIENCE: Duration = Duration::from_secs(30);
-const ACCEPT_PAUSE: Duration = Duration::from_millis(500);
+const IO_TIMEOUT: Duration = Duration::from_secs(30);
+const ACCEPT_ERROR_BACKOFF: Duration = Duration::from_millis(500);
 
 /// It serves until this is dropped.
 pub struct Console {
@@ -50,17 +50,21 @@ impl Console {
             config.bind.host.clone()
         };
         let url = config.url(&Address::new(name, listener.port()));
-        inspector.url.get_or_init(|| url.clone());
-        let routes = Arc::new(Routes::new(Admission::new(&host, config)?, inspector.clone()));
-        Ok(Some(Self { url, warning: config.warning(), _task: host.spawn(accept_all(listener, routes)) }))
+        inspector.console_url.get_or_init(|| url.clone());
+        let routes = Arc::new(Routes::new(HttpAccessControl::new(&host, config)?, inspector.clone()));
+        Ok(Some(Self {
+            url,
+            warning: config.exposure_warning(),
+            _task: host.spawn(accept_connections(listener, routes)),
+        }))
     }
 }
 
-async fn accept_all(mut listener: Box<dyn Listener>, routes: Arc<Routes>) {
+async fn accept_connections(mut listener: Box<dyn Listener>, routes: Arc<Routes>) {
     let mut connections = VecDeque::<Task>::new();
     loop {
         let Ok(socket) = listener.accept().await else {
-            sleep(ACCEPT_PAUSE).await;
+            sleep(ACCEPT_ERROR_BACKOFF).await;
             continue;
         };
         connections.retain(|connection| !connection.is_finished());
@@ -69,7 +73,7 @@ async fn accept_all(mut listener: Box<dyn Listener>, routes: Arc<Routes>) {
         }
         let (remote, shared) = (socket.remote, routes.clone());
         connections.push_back(routes.inspector.host.spawn(async move {
-            if let Err(error) = converse(socket, &shared).await {
+            if let Err(error) = serve_connection(socket, &shared).await {
                 tracing::debug!("closed the HTTP connection from {remote}: {error}");
             }
         }));
@@ -77,17 +81,17 @@ async fn accept_all(mut listener: Box<dyn Listener>, routes: Arc<Routes>) {
     }
 }
 
-async fn converse(socket: Socket, routes: &Routes) -> io::Result<()> {
+async fn serve_connection(socket: Socket, routes: &Routes) -> io::Result<()> {
     let (Socket { reader, mut writer, .. }, visitor) =
-        timeout(PATIENCE, routes.admission.porter.admit(socket)).await??;
-    let mut requests = RequestReader::new(reader);
+        timeout(IO_TIMEOUT, routes.access_control.authenticator.accept(socket)).await??;
+    let mut requests = HttpRequestReader::new(reader);
     loop {
-        let (response, goes_on, with_body) = match timeout(PATIENCE, requests.next()).await?? {
-            Ok(request) => (routes.answer(&request, &visitor).await, request.keeps_alive, !request.is_head),
+        let (response, goes_on, with_body) = match timeout(IO_TIMEOUT, requests.read_request()).await?? {
+            Ok(request) => (routes.respond(&request, &visitor).await, request.keep_alive, !request.is_head),
             Err(refusal) => (refusal, false, true),
         };
         let (payload, _turn) = response.encode(goes_on, with_body);
-        timeout(PATIENCE, writer.send(payload)).await??;
+        timeout(IO_TIMEOUT, writer.send(payload)).await??;
         if !goes_on {
             return Ok(());
         }

@@ -4,15 +4,15 @@ use std::path::{Path, PathBuf};
 
 use floodmark_config::NodeConfig;
 use floodmark_host::{Disk, DiskError, DiskResult, Host, IoContext};
-use floodmark_metadata::{Image, Leap};
-use floodmark_raft::{Backup, OpenStore, QuorumId, VoterId, set_aside};
+use floodmark_metadata::{CounterAdvance, MetadataImage};
+use floodmark_raft::{Backup, OpenStore, QuorumId, VoterId, quarantine_quorum_directory};
 use floodmark_wire::{ClusterId, FormatLevel};
 
-use crate::feed::{decode_all, encode_all};
+use crate::metadata_publisher::{decode_image, encode_image};
 use crate::voter::QUORUM_FOLDER;
 
 pub struct MetadataBackup {
-    pub image: Image,
+    pub image: MetadataImage,
     pub cluster_id: ClusterId,
     stored: Backup,
 }
@@ -21,7 +21,7 @@ impl MetadataBackup {
     /// From a file that [`Self::save`] wrote, or from a controller's `metadata.log.dir`, even while that runs.
     pub fn read(disk: &(dyn Disk + 'static), path: &Path) -> DiskResult<Self> {
         let stored = match disk.list(path) {
-            Ok(_) => Backup::of_voter(disk, &quorum_folder(disk, path)),
+            Ok(_) => Backup::read_from_voter(disk, &quorum_folder(disk, path)),
             Err(_) => Backup::load(disk, path),
         }?;
         Self::decode(stored, path)
@@ -40,8 +40,8 @@ impl MetadataBackup {
 
     fn decode(stored: Backup, path: &Path) -> DiskResult<Self> {
         let unusable = |problem: String| DiskError::damaged(path, problem);
-        let image = decode_all(stored.version, &stored.records).map_err(unusable)?;
-        image.format_level.check(FormatLevel::NEWEST).map_err(unusable)?;
+        let image = decode_image(stored.version, &stored.records).map_err(unusable)?;
+        image.format_level.check_supported(FormatLevel::NEWEST).map_err(unusable)?;
         let cluster_id = image.cluster_id.ok_or_else(|| unusable("it holds no metadata of a cluster".to_owned()))?;
         Ok(Self { image, cluster_id, stored })
     }
@@ -63,17 +63,17 @@ impl MetadataBackup {
         let now_ms = host.wall_clock_ms();
         let image = self.image.restored(now_ms, host.random());
         self.stored.version = image.version;
-        self.stored.records = encode_all(&image);
-        let quorum = QuorumId { restored_ms: image.lineage.restored_ms(), random: host.random() };
+        self.stored.records = encode_image(&image);
+        let quorum = QuorumId { restored_ms: image.controller_history.restored_ms(), random: host.random() };
         // The old identity's journal is known to have come further than the new journal has.
-        let voter = voter.renewed(host.random());
+        let voter = voter.with_new_identity(host.random());
         let folder = config.metadata_dir.join(QUORUM_FOLDER);
         let new = folder.with_extension("new");
-        let leap = |old, per_second| Leap::at(now_ms).past(old, per_second);
-        self.stored.found_quorum(disk, &new, quorum, voter, address, leap)?;
-        let kept = set_aside(disk, &folder)?;
+        let leap = |old, per_second| CounterAdvance::at(now_ms).advance(old, per_second);
+        self.stored.create_quorum(disk, &new, quorum, voter, address, leap)?;
+        let kept = quarantine_quorum_directory(disk, &folder)?;
         disk.rename(&new, &folder).during("rename", &new)?;
-        disk.sync_parent(&folder).map(|()| kept)
+        disk.fsync_parent(&folder).map(|()| kept)
     }
 }
 

@@ -1,32 +1,32 @@
 //! The quorum as its leader sees it, for operators.
 
-use floodmark_raft::{Progress, Status, VoterId};
+use floodmark_raft::{QuorumProgress, QuorumStatus, VoterId};
 use floodmark_wire::{DirectoryId, NodeId};
 
-use crate::{Member, QuorumReport, Voter};
+use crate::{QuorumMember, QuorumReport, Voter};
 
 impl Voter {
     pub(crate) fn describe(&self) -> QuorumReport {
-        let (Status { term, addresses, .. }, me) = (self.quorum.status().borrow().clone(), self.quorum.voter());
-        let (Progress { committed_end, log_ends, silences }, image) =
-            (self.quorum.progress(), self.control.feed.image());
-        let member = |(voter, address): (&VoterId, &String)| Member {
+        let (QuorumStatus { term, addresses, .. }, me) = (self.quorum.status().borrow().clone(), self.quorum.voter());
+        let (QuorumProgress { committed_end, log_ends, time_since_response: silences }, image) =
+            (self.quorum.progress(), self.control.metadata.image());
+        let member = |(voter, address): (&VoterId, &String)| QuorumMember {
             id: NodeId(voter.node),
             directory: DirectoryId(voter.directory),
             address: if *voter == me { Some(self.address.clone()) } else { self.control.address_of(*voter, address) },
             log_end: log_ends.get(voter).copied(),
             silence: if *voter == me { Some(Default::default()) } else { silences.get(voter).copied() },
         };
-        let voters = self.quorum.settled_voters();
+        let voters = self.quorum.stable_voters();
         let (seated, learners): (Vec<_>, Vec<_>) = addresses.iter().partition(|(id, _)| voters.contains(id));
         // A broker outside the quorum gets only the batches, so it is as many entries behind as it is versions.
         let outsiders =
             image.registered_brokers().filter(|broker| addresses.keys().all(|voter| voter.node != broker.id.0));
         let outsiders = outsiders.map(|broker| {
-            let (version, silence) = self.monitor.last_beat(broker.incarnation).unzip();
+            let (version, silence) = self.failure_detector.last_heartbeat(broker.incarnation).unzip();
             let log_end = version.map(|version| committed_end.saturating_sub(image.version.saturating_sub(version)));
             let directory = broker.directories.first().copied().unwrap_or_default();
-            Member { id: broker.id, directory, address: None, log_end, silence }
+            QuorumMember { id: broker.id, directory, address: None, log_end, silence }
         });
         let voters = seated.into_iter().map(member).collect();
         let observers = learners.into_iter().map(member).chain(outsiders).collect();

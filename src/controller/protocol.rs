@@ -3,32 +3,32 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use floodmark_config::Timers;
+use floodmark_config::FailureTimeouts;
 use floodmark_host::Address;
-use floodmark_metadata::ActedOn;
-use floodmark_metadata::decide::{BrokerLife, Command};
-use floodmark_peer::Lane;
-use floodmark_raft::{Batch, Change, QuorumId, VoterId};
+use floodmark_metadata::AppliedMetadata;
+use floodmark_metadata::decide::{BrokerIdAndEpoch, Command};
+use floodmark_peer::Channel;
+use floodmark_raft::{ChangeBatch, KeyChange, QuorumId, VoterId};
 use floodmark_wire::{ApiError, DirectoryId, FormatLevel, IncarnationId, NodeId, native};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Request {
+pub enum ControlRequest {
     /// Answered with Raft's reply.
     Raft(Bytes),
     /// Answered with the voter's [`Standing`].
     Probe,
     /// From here on the connection carries [`Beat`]s one way, and [`View`]s the other.
-    Heartbeats(Introduction),
-    Controller(Caller, ControllerRequest),
+    Heartbeats(HeartbeatHello),
+    Controller(CallerHistory, ControllerRequest),
 }
 
 /// The history that a node belongs to. A controller with another history does nothing for it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Caller {
+pub struct CallerHistory {
     /// The only quorum that may answer, if the node is tied to one.
     pub quorum: Option<QuorumId>,
-    pub acted_on: Option<ActedOn>,
+    pub applied_metadata: Option<AppliedMetadata>,
 }
 
 /// What only the active controller answers.
@@ -37,27 +37,27 @@ pub enum ControllerRequest {
     /// Asks to be brought into the quorum.
     Join(VoterId, Address),
     /// Says that a fenced broker is alive and ready to serve.
-    Activate(BrokerLife),
+    Activate(BrokerIdAndEpoch),
     Decide(Command),
     /// Answered with the [`QuorumId`] and [`News`], as soon as there is any after this version.
-    Follow(u64),
+    FetchMetadata(u64),
     /// Answered, once a majority has confirmed the controller, with a version that holds all that has been decided.
     NewestVersion,
     /// Answered with a [`QuorumReport`].
     Describe,
-    AddVoter(Seat),
-    RemoveVoter(Seat),
+    AddVoter(VoterSelector),
+    RemoveVoter(VoterSelector),
 }
 
 /// A member of the quorum. With no directory, whichever that node has.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Seat {
+pub struct VoterSelector {
     pub id: NodeId,
     pub directory: Option<DirectoryId>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Reply {
+pub enum ControlResponse {
     /// `version` is that of an image which holds whatever the request changed.
     Done { result: Result<Bytes, ApiError>, version: u64 },
     /// With the address of the controller, if it is known.
@@ -68,29 +68,29 @@ pub enum Reply {
     LacksHistory(Option<QuorumId>),
 }
 
-impl Reply {
-    pub fn value(value: &impl Serialize) -> Self {
+impl ControlResponse {
+    pub fn success(value: &impl Serialize) -> Self {
         Self::Done { result: Ok(native::encode(value).into()), version: 0 }
     }
 
-    pub fn of(outcome: Result<(), ApiError>) -> Self {
-        outcome.map_or_else(Self::refusal, |()| Self::value(&()))
+    pub fn from_result(outcome: Result<(), ApiError>) -> Self {
+        outcome.map_or_else(Self::error, |()| Self::success(&()))
     }
 
-    pub fn refusal(error: ApiError) -> Self {
+    pub fn error(error: ApiError) -> Self {
         Self::Done { result: Err(error), version: 0 }
     }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Standing {
+pub struct ProbeResponse {
     pub voter: VoterId,
-    pub history: History,
+    pub history: VoterHistory,
     pub newest_format: FormatLevel,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum History {
+pub enum VoterHistory {
     /// It has never been part of a cluster.
     Empty,
     /// Its data directories have been, but its quorum files are gone.
@@ -100,24 +100,24 @@ pub enum History {
 
 /// The committed records, for a node that is not in the quorum.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum News {
-    Batches(Vec<Batch>),
-    Everything { version: u64, records: Vec<Change> },
+pub enum MetadataDelta {
+    Batches(Vec<ChangeBatch>),
+    Snapshot { version: u64, records: Vec<KeyChange> },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Introduction {
-    pub process: IncarnationId,
+pub struct HeartbeatHello {
+    pub incarnation: IncarnationId,
     /// Its id, if it is a voter.
     pub voter: Option<NodeId>,
     /// Where to dial it, to find out whether it has died.
     pub address: Address,
-    pub lane: Lane,
+    pub channel: Channel,
     pub heartbeat_interval: Duration,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Beat {
+pub struct NodeHeartbeat {
     /// The newest metadata that its replicas act on.
     pub applied_version: u64,
     /// The newest [`View::liveness_check`] that it has had from the voter that it beats to.
@@ -126,7 +126,7 @@ pub struct Beat {
 
 /// One voter's opinion of the brokers.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct View {
+pub struct VoterView {
     pub voter: NodeId,
     pub quorum: Option<QuorumId>,
     /// Raised to find out who is alive right now. Each node repeats it in its beats.
@@ -137,16 +137,16 @@ pub struct View {
     /// That of its image.
     pub version: u64,
     /// The active brokers that it does not hear.
-    pub suspected: Vec<BrokerLife>,
-    pub inactive: Vec<BrokerLife>,
-    pub applied_by_all: u64,
+    pub suspected: Vec<BrokerIdAndEpoch>,
+    pub inactive: Vec<BrokerIdAndEpoch>,
+    pub version_applied_by_all: u64,
     /// So that a node which was told of only some of them can do without those.
     pub voters: Vec<Address>,
     pub heartbeat_interval: Duration,
 }
 
 /// Each side judges the other by its own timers, so both keep to the shorter interval.
-pub fn shared_interval(ours: Timers, theirs: Duration) -> Duration {
+pub fn agreed_heartbeat_interval(ours: FailureTimeouts, theirs: Duration) -> Duration {
     ours.heartbeat_interval.min(theirs.max(Duration::from_millis(10)))
 }
 
@@ -158,13 +158,13 @@ pub struct QuorumReport {
     pub committed_end: u64,
     /// That of the leader's controller listener, if it has one.
     pub listener_name: String,
-    pub voters: Vec<Member>,
+    pub voters: Vec<QuorumMember>,
     /// Learners, and the brokers that follow the metadata from outside the quorum.
-    pub observers: Vec<Member>,
+    pub observers: Vec<QuorumMember>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Member {
+pub struct QuorumMember {
     pub id: NodeId,
     pub directory: DirectoryId,
     /// Only those in the quorum have one.

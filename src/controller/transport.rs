@@ -4,27 +4,27 @@ use std::io;
 
 use async_trait::async_trait;
 use floodmark_host::Address;
-use floodmark_raft::{Transport, VoterId};
+use floodmark_raft::{RaftTransport, VoterId};
 use floodmark_wire::NodeId;
 
-use crate::Control;
-use crate::protocol::{Reply, Request};
+use crate::ControlPlane;
+use crate::protocol::{ControlRequest, ControlResponse};
 
-impl Control {
+impl ControlPlane {
     /// `controller.quorum.voters` wins over the address that a voter joined with, so that voters can be moved.
     pub(crate) fn address_of(&self, voter: VoterId, joined_with: &str) -> Option<Address> {
-        let listed = self.config.seeds.iter().find(|seed| seed.id == Some(NodeId(voter.node)));
+        let listed = self.config.initial_voters.iter().find(|seed| seed.id == Some(NodeId(voter.node)));
         listed.map(|seed| seed.address.clone()).or_else(|| joined_with.parse().ok())
     }
 }
 
 #[async_trait]
-impl Transport for Control {
+impl RaftTransport for ControlPlane {
     async fn call(&self, to: VoterId, address: &str, message: Vec<u8>) -> io::Result<Vec<u8>> {
         let address = self.address_of(to, address).ok_or(io::ErrorKind::AddrNotAvailable)?;
-        match self.peers.call(&address, &Request::Raft(message.into())).await.map_err(io::Error::other)? {
-            Reply::Done { result, .. } => result.map(Into::into).map_err(io::Error::other),
-            Reply::NotController(_) | Reply::OtherQuorum | Reply::LacksHistory(_) => {
+        match self.peers.call(&address, &ControlRequest::Raft(message.into())).await.map_err(io::Error::other)? {
+            ControlResponse::Done { result, .. } => result.map(Into::into).map_err(io::Error::other),
+            ControlResponse::NotController(_) | ControlResponse::OtherQuorum | ControlResponse::LacksHistory(_) => {
                 Err(io::ErrorKind::InvalidData.into())
             }
         }

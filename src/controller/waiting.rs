@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-const FIRST_NOTICE: Duration = Duration::from_secs(1);
-const LONGEST_SILENCE: Duration = Duration::from_secs(60);
+const FIRST_LOG_DELAY: Duration = Duration::from_secs(1);
+const MAX_LOG_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Awaits `future`, and logs "waiting for `reason`" at growing intervals meanwhile.
-pub async fn explain_wait<T>(future: impl Future<Output = T>, reason: impl Fn() -> String) -> T {
-    let (mut future, mut silence) = (std::pin::pin!(future), FIRST_NOTICE);
+pub async fn log_while_waiting<T>(future: impl Future<Output = T>, reason: impl Fn() -> String) -> T {
+    let (mut future, mut silence) = (std::pin::pin!(future), FIRST_LOG_DELAY);
     loop {
         match tokio::time::timeout(silence, &mut future).await {
             Ok(value) => return value,
             Err(_) => tracing::info!("waiting for {}", reason()),
         }
-        silence = LONGEST_SILENCE.min(4 * silence);
+        silence = MAX_LOG_INTERVAL.min(4 * silence);
     }
 }

@@ -6,10 +6,10 @@ use bytes::Bytes;
 use floodmark_config::Assignor;
 use floodmark_wire::TopicId;
 
-use crate::{Identity, Partitions};
+use crate::{MemberIdentity, PartitionSet};
 
 #[derive(Clone, Debug)]
-pub struct Listing {
+pub struct GroupListing {
     pub id: String,
     pub is_classic: bool,
     pub protocol_type: String,
@@ -18,23 +18,23 @@ pub struct Listing {
 }
 
 #[derive(Clone, Debug)]
-pub enum Description {
+pub enum GroupDescription {
     Classic {
-        listing: Listing,
+        listing: GroupListing,
         /// Empty unless the group is stable, as is the members' metadata.
         protocol: String,
-        members: Vec<ClassicMember>,
+        members: Vec<ClassicMemberDescription>,
     },
     Consumer {
-        listing: Listing,
+        listing: GroupListing,
         epoch: i32,
         assignment_epoch: i32,
         assignor: Assignor,
-        members: Vec<ConsumerMember>,
+        members: Vec<ConsumerMemberDescription>,
     },
 }
 
-impl Description {
+impl GroupDescription {
     /// Those whose names a description gives away, so that its reader must be allowed to describe them.
     pub fn assigned_topics(&self) -> BTreeSet<TopicId> {
         let Self::Consumer { members, .. } = self else { return BTreeSet::new() };
@@ -43,8 +43,8 @@ impl Description {
 }
 
 #[derive(Clone, Debug)]
-pub struct ClassicMember {
-    pub identity: Identity,
+pub struct ClassicMemberDescription {
+    pub identity: MemberIdentity,
     pub client_id: String,
     pub client_host: String,
     pub metadata: Bytes,
@@ -52,8 +52,8 @@ pub struct ClassicMember {
 }
 
 #[derive(Clone, Debug)]
-pub struct ConsumerMember {
-    pub identity: Identity,
+pub struct ConsumerMemberDescription {
+    pub identity: MemberIdentity,
     pub client_id: String,
     pub client_host: String,
     pub rack: Option<String>,
@@ -61,6 +61,6 @@ pub struct ConsumerMember {
     pub epoch: i32,
     pub topics: BTreeSet<String>,
     pub pattern: Option<String>,
-    pub assigned: Partitions,
-    pub target: Partitions,
+    pub assigned: PartitionSet,
+    pub target: PartitionSet,
 }

@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::BufMut;
-use floodmark_metadata::Image;
+use floodmark_metadata::MetadataImage;
 use floodmark_metadata::decide::MAX_TOPIC_NAME_LENGTH;
-use floodmark_wire::records::{Marker, Verdict};
+use floodmark_wire::records::{TransactionMarker, TransactionResult};
 use floodmark_wire::{Cursor, ErrorCode, Malformed, ProducerId, PutExt, TopicId};
 use serde::{Deserialize, Serialize};
 
-use crate::runtime::{Step, Within};
-use crate::stored::{Kind, new_value, read_value};
+use crate::records::{GroupRecordKind, new_value, read_value};
+use crate::runtime::{StepContext, TransactionContext};
 
 const VALUE_VERSION: i16 = 4;
 const TOPIC_ID_TAG: u32 = 0;
@@ -36,7 +36,7 @@ pub struct CommittedOffset {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Offsets {
+pub struct GroupOffsetStore {
     committed: BTreeMap<TopicPartition, CommittedOffset>,
     /// In the order of the log. Of two that commit, the one that was written later counts, as it does for compaction.
     pending: BTreeMap<TopicPartition, Vec<(ProducerId, CommittedOffset)>>,
@@ -53,7 +53,7 @@ impl TopicPartition {
 
 impl CommittedOffset {
     /// Offsets go with their topic: one of the same name that is created later starts with none.
-    pub fn is_current(&self, image: &Image) -> bool {
+    pub fn is_current(&self, image: &MetadataImage) -> bool {
         image.topic(self.topic_id).is_some()
     }
 
@@ -79,7 +79,7 @@ impl CommittedOffset {
     }
 }
 
-impl Offsets {
+impl GroupOffsetStore {
     pub fn committed(&self) -> &BTreeMap<TopicPartition, CommittedOffset> {
         &self.committed
     }
@@ -89,7 +89,7 @@ impl Offsets {
         self.pending.contains_key(partition)
     }
 
-    pub(crate) fn pending(&self) -> BTreeSet<TopicPartition> {
+    pub(crate) fn pending_partitions(&self) -> BTreeSet<TopicPartition> {
         self.pending.keys().cloned().collect()
     }
 
@@ -100,12 +100,13 @@ impl Offsets {
     pub(crate) fn commit(
         &mut self,
         group: &str,
-        within: Option<Within>,
+        within: Option<TransactionContext>,
         offsets: Vec<(TopicPartition, CommittedOffset)>,
-        step: &mut Step<'_>,
+        step: &mut StepContext<'_>,
     ) -> Result<(), ErrorCode> {
-        let mut records = offsets.iter().map(|(partition, offset)| (key(group, partition), Some(offset.encode())));
-        step.journal.append_within(within, &mut records).map_err(|error| match error {
+        let mut records =
+            offsets.iter().map(|(partition, offset)| (offset_key(group, partition), Some(offset.encode())));
+        step.journal.append_in_transaction(within, &mut records).map_err(|error| match error {
             ErrorCode::MessageTooLarge => ErrorCode::InvalidCommitOffsetSize,
             other => other,
         })?;
@@ -125,13 +126,13 @@ impl Offsets {
         }
     }
 
-    pub(crate) fn end_transaction(&mut self, marker: Marker) {
+    pub(crate) fn end_transaction(&mut self, marker: TransactionMarker) {
         self.pending.retain(|partition, pending| {
             let Some(at) = pending.iter().position(|&(producer, _)| producer == marker.producer.id) else {
                 return true;
             };
             let (_, offset) = pending.remove(at);
-            if marker.verdict == Verdict::Commit {
+            if marker.result == TransactionResult::Commit {
                 pending.drain(..at);
                 self.committed.insert(partition.clone(), offset);
             }
@@ -144,13 +145,13 @@ impl Offsets {
         &mut self,
         group: &str,
         test: impl Fn(&TopicPartition, &CommittedOffset) -> bool,
-        step: &mut Step<'_>,
+        step: &mut StepContext<'_>,
     ) -> Result<(), ErrorCode> {
         let pending = self.pending.iter().filter_map(|(partition, pending)| Some((partition, &pending.last()?.1)));
         let doomed = self.committed.iter().chain(pending).filter(|(partition, offset)| test(partition, offset));
         let doomed = Vec::from_iter(BTreeSet::from_iter(doomed.map(|(partition, _)| partition.clone())));
         for some in doomed.chunks(REMOVAL_BATCH_BYTES / (group.len() + MAX_TOPIC_NAME_LENGTH)) {
-            step.journal.append(&mut some.iter().map(|partition| (key(group, partition), None)))?;
+            step.journal.append(&mut some.iter().map(|partition| (offset_key(group, partition), None)))?;
             some.iter().for_each(|partition| self.remove(partition));
         }
         Ok(())
@@ -177,8 +178,8 @@ impl Offsets {
     }
 }
 
-fn key(group: &str, partition: &TopicPartition) -> Vec<u8> {
-    let mut key = Kind::Offset.key(&[group, &partition.topic]);
+fn offset_key(group: &str, partition: &TopicPartition) -> Vec<u8> {
+    let mut key = GroupRecordKind::OffsetCommit.key(&[group, &partition.topic]);
     key.put_i32(partition.index);
     key
 }

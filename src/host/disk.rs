@@ -18,15 +18,15 @@ pub trait Disk: Send + Sync {
     fn remove_file(&self, path: &Path) -> io::Result<()>;
     fn remove_dir_all(&self, path: &Path) -> io::Result<()>;
     /// Makes the creations, renames and removals in a directory durable.
-    fn sync_dir(&self, path: &Path) -> io::Result<()>;
+    fn fsync_dir(&self, path: &Path) -> io::Result<()>;
     /// Makes `path`'s own entry in `parent` durable.
-    fn sync_entry(&self, parent: &Path, _path: &Path) -> io::Result<()> {
-        self.sync_dir(parent)
+    fn fsync_entry(&self, parent: &Path, _path: &Path) -> io::Result<()> {
+        self.fsync_dir(parent)
     }
     /// Takes an exclusive lock, or fails with [`io::ErrorKind::WouldBlock`] if another process holds it.
     fn lock(&self, path: &Path) -> io::Result<FileLock>;
     /// That of the file system which holds `path`.
-    fn space(&self, path: &Path) -> io::Result<Space>;
+    fn space(&self, path: &Path) -> io::Result<DiskSpace>;
     /// Which file `path` names now.
     fn file_id(&self, path: &Path) -> io::Result<FileId>;
 
@@ -43,7 +43,7 @@ pub trait Disk: Send + Sync {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Space {
+pub struct DiskSpace {
     pub total_bytes: u64,
     pub usable_bytes: u64,
 }
@@ -63,7 +63,7 @@ pub trait File: Any + Send + Sync {
     fn read_cached_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
     fn write_all_at(&self, parts: &mut [IoSlice<'_>], position: u64) -> io::Result<()>;
     fn truncate(&self, size: u64) -> io::Result<()>;
-    fn sync(&self) -> io::Result<()>;
+    fn fsync(&self) -> io::Result<()>;
     /// Sets space aside so that the file can grow to `size` on a full disk, where the system allows that.
     fn reserve(&self, size: u64) -> io::Result<()>;
     /// Forgets the cached pages that count as written, so that the next read shows what the device holds.
@@ -104,32 +104,32 @@ impl dyn Disk {
         let temporary = PathBuf::from(temporary);
         let file = self.open(&temporary, OpenMode::Replace).during("create", &temporary)?;
         file.write_all_at(&mut [IoSlice::new(content)], 0).during("write", &temporary)?;
-        file.sync().during("sync", &temporary)?;
+        file.fsync().during("sync", &temporary)?;
         self.rename(&temporary, path).during("replace", path)?;
-        self.sync_parent(path)
+        self.fsync_parent(path)
     }
 
     /// Removes a file that may not exist.
-    pub fn discard(&self, path: &Path) -> DiskResult<()> {
+    pub fn remove_if_exists(&self, path: &Path) -> DiskResult<()> {
         match self.remove_file(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             removed => removed.during("remove", path),
         }
     }
 
-    pub fn sync_parent(&self, path: &Path) -> DiskResult<()> {
+    pub fn fsync_parent(&self, path: &Path) -> DiskResult<()> {
         let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        self.sync_entry(parent, path).during("sync", parent)
+        self.fsync_entry(parent, path).during("sync", parent)
     }
 }
 
 /// Whether an error of this kind passes once there is room on the disk.
-pub fn means_full(kind: io::ErrorKind) -> bool {
+pub fn is_disk_full(kind: io::ErrorKind) -> bool {
     matches!(kind, io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
 /// How a file system says that the device has failed, or that its own structures or checksums are wrong.
-const CORRUPTION: &[Errno] = &[
+const CORRUPTION_ERRNOS: &[Errno] = &[
     Errno::IO,
     Errno::BADMSG,
     Errno::NODATA,
@@ -138,7 +138,7 @@ const CORRUPTION: &[Errno] = &[
 ];
 
 /// How it says that a directory can no longer be used: it is read-only, forbidden, unmounted, or on a lost server.
-const UNREACHABLE: &[Errno] = &[
+const UNREACHABLE_ERRNOS: &[Errno] = &[
     Errno::ROFS,
     Errno::ACCESS,
     Errno::PERM,
@@ -184,27 +184,27 @@ impl DiskError {
     }
 
     pub fn is_full(&self) -> bool {
-        means_full(self.kind())
+        is_disk_full(self.kind())
     }
 
     /// Whether stored bytes are wrong, missing or unreadable, as opposed to the system being short of something.
     pub fn is_damage(&self) -> bool {
         matches!(self.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof | io::ErrorKind::NotFound)
-            || self.is_among(CORRUPTION)
+            || self.has_errno_in(CORRUPTION_ERRNOS)
     }
 
     /// Whether the directory as a whole has stopped working, as when its device has died or been made read-only.
-    pub fn is_outage(&self) -> bool {
-        self.is_failed_sync() || self.is_among(CORRUPTION) || self.is_among(UNREACHABLE)
+    pub fn is_directory_failure(&self) -> bool {
+        self.is_failed_fsync() || self.has_errno_in(CORRUPTION_ERRNOS) || self.has_errno_in(UNREACHABLE_ERRNOS)
     }
 
-    fn is_among(&self, errors: &[Errno]) -> bool {
+    fn has_errno_in(&self, errors: &[Errno]) -> bool {
         Errno::from_io_error(&self.cause).is_some_and(|errno| errors.contains(&errno))
     }
 
     /// Such a failure is final. The kernel may have marked the pages clean, so that a second sync would succeed
     /// without writing them.
-    pub fn is_failed_sync(&self) -> bool {
+    pub fn is_failed_fsync(&self) -> bool {
         // Syncing a directory begins by opening it.
         let never_began = matches!(Errno::from_io_error(&self.cause), Some(Errno::MFILE | Errno::NFILE | Errno::NOENT));
         self.action == "sync" && !never_began
@@ -241,10 +241,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_corrupt_or_lost_file_system_is_an_outage_and_a_shortage_is_not() {
+    fn a_corrupt_or_lost_file_system_fails_the_directory_and_a_shortage_does_not() {
         let is_outage = |errno: &Errno| {
             let failure: io::Result<()> = Err((*errno).into());
-            failure.during("write", Path::new("file")).unwrap_err().is_outage()
+            failure.during("write", Path::new("file")).unwrap_err().is_directory_failure()
         };
         assert!([Errno::IO, Errno::UCLEAN, Errno::BADMSG, Errno::STALE, Errno::ROFS].iter().all(is_outage));
         assert!(![Errno::NOSPC, Errno::DQUOT, Errno::MFILE, Errno::NOMEM].iter().any(is_outage));

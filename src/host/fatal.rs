@@ -6,15 +6,15 @@ use crate::watch;
 
 /// Clones share one state. The first reason is the one that is kept.
 #[derive(Clone)]
-pub struct Fatal(watch::Sender<Option<String>>);
+pub struct FatalSignal(watch::Sender<Option<String>>);
 
-impl Default for Fatal {
+impl Default for FatalSignal {
     fn default() -> Self {
         Self(watch::Sender::new(None))
     }
 }
 
-impl Fatal {
+impl FatalSignal {
     pub fn raise(&self, reason: impl Display) {
         self.0.send_if_modified(|first| first.is_none() && first.replace(reason.to_string()).is_none());
     }

@@ -5,14 +5,14 @@
 //!
 //! For the same reason, every `select!` in a node is `biased`, and [`watch`] stands in for tokio's.
 
-mod attention;
-mod complaints;
 mod disk;
 mod fatal;
 mod network;
 pub mod os;
+mod pause_aware_clock;
 mod payload;
 mod planted;
+mod rate_limited_log;
 mod resolver;
 mod slow_disk;
 mod task;
@@ -26,13 +26,13 @@ use futures_util::future::BoxFuture;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::Instant;
 
-pub use attention::Attention;
-pub use complaints::Complaints;
-pub use disk::{Disk, DiskError, DiskResult, File, FileId, FileLock, IoContext, OpenMode, Space, means_full};
-pub use fatal::Fatal;
+pub use disk::{Disk, DiskError, DiskResult, DiskSpace, File, FileId, FileLock, IoContext, OpenMode, is_disk_full};
+pub use fatal::FatalSignal;
 pub use network::{Address, Listener, Network, Socket, SocketReader, SocketWriter};
-pub use payload::{Chunk, FileRange, Loan, Payload};
-pub use planted::{Bug, Planted};
+pub use pause_aware_clock::PauseAwareClock;
+pub use payload::{Chunk, FileRange, Payload, SendfileGuard};
+pub use planted::{Bug, PlantedBugs};
+pub use rate_limited_log::RateLimitedLog;
 pub use slow_disk::SlowDiskLog;
 pub use task::{Task, TaskSet};
 
@@ -43,7 +43,7 @@ pub struct Host {
     pub network: Arc<dyn Network>,
     machine: Arc<dyn Machine>,
     plane: Plane,
-    first_beat: Arc<OnceLock<Instant>>,
+    first_tick: Arc<OnceLock<Instant>>,
     resolver: Arc<resolver::Resolver>,
 }
 
@@ -62,11 +62,11 @@ pub trait Machine: Send + Sync {
         tokio::time::Instant::now()
     }
 
-    fn planted(&self) -> Planted {
-        Planted::default()
+    fn planted_bugs(&self) -> PlantedBugs {
+        PlantedBugs::default()
     }
 
-    fn witness(&self, _event: &dyn Any) {}
+    fn report_to_simulator(&self, _event: &dyn Any) {}
 }
 
 /// A job that waits for the disk. It returns the step that hands its result to the caller, which the simulator delays
@@ -82,11 +82,11 @@ pub enum Plane {
 
 impl Host {
     pub fn new(disk: Arc<dyn Disk>, network: Arc<dyn Network>, machine: Arc<dyn Machine>) -> Self {
-        Self { disk, network, machine, plane: Plane::Data, first_beat: Arc::default(), resolver: Arc::default() }
+        Self { disk, network, machine, plane: Plane::Data, first_tick: Arc::default(), resolver: Arc::default() }
     }
 
     /// The same machine, spawning onto `plane`.
-    pub fn on(&self, plane: Plane) -> Self {
+    pub fn on_plane(&self, plane: Plane) -> Self {
         Self { plane, ..self.clone() }
     }
 
@@ -119,7 +119,7 @@ impl Host {
     }
 
     /// The same once one of `turns` is free. The job keeps it to its end, so callers who give up cannot pile jobs up.
-    pub async fn blocking_in_turn<T: Send + 'static>(
+    pub async fn blocking_with_permit<T: Send + 'static>(
         &self,
         turns: &Arc<Semaphore>,
         job: impl FnOnce() -> T + Send + 'static,
@@ -130,9 +130,9 @@ impl Host {
 
     /// When work that recurs every `period` is next due. All such work keeps to one beat and so shares its wake-ups,
     /// which are most of what an idle node costs.
-    pub fn next_beat(&self, period: Duration) -> Instant {
+    pub fn next_tick(&self, period: Duration) -> Instant {
         let now = Instant::now();
-        let since_last = (now - *self.first_beat.get_or_init(|| now)).as_nanos() % period.as_nanos().max(1);
+        let since_last = (now - *self.first_tick.get_or_init(|| now)).as_nanos() % period.as_nanos().max(1);
         now + period - Duration::from_nanos(since_last as u64)
     }
 
@@ -161,12 +161,12 @@ impl Host {
         self.machine.boot_id()
     }
 
-    pub fn planted(&self) -> Planted {
-        self.machine.planted()
+    pub fn planted_bugs(&self) -> PlantedBugs {
+        self.machine.planted_bugs()
     }
 
     /// Tells the simulator of something that it checks or counts. A real machine takes no notice.
-    pub fn witness(&self, event: &dyn Any) {
-        self.machine.witness(event);
+    pub fn report_to_simulator(&self, event: &dyn Any) {
+        self.machine.report_to_simulator(event);
     }
 }

@@ -26,20 +26,20 @@ pub struct FileRange {
     pub file: Arc<dyn File>,
     pub position: u64,
     pub len: usize,
-    pub loan: Loan,
+    pub guard: SendfileGuard,
 }
 
 /// The terms on which ranges of a file wait to be sent. The file's owner recalls them before it changes their bytes.
 #[derive(Clone, Default)]
-pub struct Loan(Arc<AtomicBool>);
+pub struct SendfileGuard(Arc<AtomicBool>);
 
-impl Loan {
+impl SendfileGuard {
     /// Voids every range that was lent so far.
-    pub fn recall(&mut self) {
+    pub fn revoke(&mut self) {
         std::mem::take(self).0.store(true, SeqCst);
     }
 
-    pub(crate) fn check(&self) -> io::Result<()> {
+    pub(crate) fn check_not_revoked(&self) -> io::Result<()> {
         if self.0.load(SeqCst) {
             Err(io::Error::other("records were cut while they waited to be sent"))
         } else {
@@ -71,7 +71,7 @@ impl Chunk {
 impl FileRange {
     pub(crate) fn read_at(&self, buffer: &mut [u8], skipped: usize) -> io::Result<()> {
         self.file.read_exact_at(buffer, self.position + skipped as u64)?;
-        self.loan.check()
+        self.guard.check_not_revoked()
     }
 }
 

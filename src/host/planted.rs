@@ -46,9 +46,9 @@ pub enum Bug {
 
 /// A set of bugs, empty by default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Planted(u32);
+pub struct PlantedBugs(u32);
 
-impl Planted {
+impl PlantedBugs {
     #[must_use]
     pub fn with(self, bug: Bug) -> Self {
         Self(self.0 | 1 << bug as u32)

@@ -18,7 +18,7 @@ use tokio::io::{AsyncRead, ReadBuf};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::{Address, Complaints, Host, Plane, Socket, SocketReader, complain, watch};
+use crate::{Address, Host, Plane, RateLimitedLog, Socket, SocketReader, warn_rate_limited, watch};
 
 /// How long a new lookup is waited for when there is a previous answer.
 const FRESH_ANSWER_WAIT: Duration = Duration::from_millis(50);
@@ -32,29 +32,29 @@ const NEXT_ADDRESS_DELAY: Duration = Duration::from_millis(250);
 #[derive(Default)]
 pub(crate) struct Resolver {
     /// These are the names of a cluster's nodes, so there are few.
-    names: Mutex<BTreeMap<String, Name>>,
-    complaints: Complaints,
+    names: Mutex<BTreeMap<String, NameState>>,
+    warnings: RateLimitedLog,
 }
 
 #[derive(Default)]
-struct Name {
+struct NameState {
     /// The last answer. It is kept when a later lookup fails.
     addresses: Vec<String>,
     /// The address to try first: the last that worked, or the one after the last that stayed silent.
     preferred: Option<String>,
     /// There is at most one at a time, so that attempts which give up cannot pile up threads.
-    lookup: Option<Lookup>,
+    lookup: Option<NameLookup>,
     lookups_ended: u64,
     was_last_lookup_slow: bool,
     /// Why the last lookup failed, if it did.
-    failure: Option<(ErrorKind, String)>,
+    last_failure: Option<(ErrorKind, String)>,
     /// The connections that were made without waiting for a lookup, each with its address and a way to break it.
     unconfirmed: Vec<(String, oneshot::Sender<()>)>,
 }
 
 #[derive(Clone)]
-struct Lookup {
-    began: Instant,
+struct NameLookup {
+    started_at: Instant,
     has_ended: watch::Sender<bool>,
 }
 
@@ -66,27 +66,27 @@ impl Host {
         }
         let candidates = self.resolve(&address.host).await?;
         let (chosen, socket) = self.connect_to_any(address, candidates).await?;
-        self.resolver.with_name(&address.host, |name| name.confirm(chosen, socket))
+        self.resolver.with_name(&address.host, |name| name.check_connection(chosen, socket))
     }
 
     async fn resolve(&self, host_name: &str) -> io::Result<Vec<String>> {
-        let lookup = self.lookup_in_progress(host_name);
+        let lookup = self.current_or_new_lookup(host_name);
         let mut has_ended = lookup.has_ended.subscribe();
         let answer = has_ended.wait_until(|&has_ended| has_ended);
-        match self.resolver.with_name(host_name, |name| name.longest_wait()) {
+        match self.resolver.with_name(host_name, |name| name.max_lookup_wait()) {
             None => answer.await,
             Some(Duration::ZERO) => {}
-            Some(wait) => drop(timeout_at(lookup.began + wait, answer).await),
+            Some(wait) => drop(timeout_at(lookup.started_at + wait, answer).await),
         }
         self.resolver.with_name(host_name, |name| name.candidates())
     }
 
     /// Begins one unless there is one.
-    fn lookup_in_progress(&self, host_name: &str) -> Lookup {
+    fn current_or_new_lookup(&self, host_name: &str) -> NameLookup {
         let begin = || {
             // On the control plane, whose blocking threads are not those that sync the logs.
-            self.on(Plane::Control).spawn(self.clone().look_up_until_confirmed(host_name.to_owned())).detach();
-            Lookup::begin()
+            self.on_plane(Plane::Control).spawn(self.clone().look_up_until_confirmed(host_name.to_owned())).detach();
+            NameLookup::begin()
         };
         self.resolver.with_name(host_name, |name| name.lookup.get_or_insert_with(begin).clone())
     }
@@ -110,19 +110,26 @@ impl Host {
     async fn look_up(&self, host_name: &str) -> io::Result<Vec<String>> {
         let began = Instant::now();
         let mut lookup = pin!(self.network.look_up(host_name));
-        let complaints = &self.resolver.complaints;
+        let complaints = &self.resolver.warnings;
         let answer = match timeout(SLOW_LOOKUP, &mut lookup).await {
             Ok(answer) => answer,
             Err(_) => {
                 // Said now, since the lookup may never end.
-                complain!(complaints, "name lookups are slow: that of {host_name} has taken over {SLOW_LOOKUP:?}");
+                warn_rate_limited!(
+                    complaints,
+                    "name lookups are slow: that of {host_name} has taken over {SLOW_LOOKUP:?}"
+                );
                 lookup.await
             }
         };
         if let Err(error) = &answer
             && began.elapsed() >= SLOW_LOOKUP
         {
-            complain!(complaints, "the lookup of {host_name} has failed after {:.1?}: {error}", began.elapsed());
+            warn_rate_limited!(
+                complaints,
+                "the lookup of {host_name} has failed after {:.1?}: {error}",
+                began.elapsed()
+            );
         }
         answer
     }
@@ -156,27 +163,27 @@ impl Host {
     }
 }
 
-impl Lookup {
+impl NameLookup {
     fn begin() -> Self {
-        Self { began: Instant::now(), has_ended: watch::Sender::new(false) }
+        Self { started_at: Instant::now(), has_ended: watch::Sender::new(false) }
     }
 }
 
 impl Resolver {
-    fn with_name<T>(&self, host_name: &str, work: impl FnOnce(&mut Name) -> T) -> T {
+    fn with_name<T>(&self, host_name: &str, work: impl FnOnce(&mut NameState) -> T) -> T {
         work(self.names.lock().entry(host_name.to_owned()).or_default())
     }
 }
 
-impl Name {
+impl NameState {
     /// How long a lookup is worth waiting for, from its beginning. `None` if there is nothing to use instead.
-    fn longest_wait(&self) -> Option<Duration> {
+    fn max_lookup_wait(&self) -> Option<Duration> {
         let wait = if self.was_last_lookup_slow { Duration::ZERO } else { FRESH_ANSWER_WAIT };
         (!self.addresses.is_empty()).then_some(wait)
     }
 
     fn candidates(&self) -> io::Result<Vec<String>> {
-        if let Some((kind, cause)) = self.failure.clone().filter(|_| self.addresses.is_empty()) {
+        if let Some((kind, cause)) = self.last_failure.clone().filter(|_| self.addresses.is_empty()) {
             return Err(io::Error::new(kind, cause));
         }
         let mut candidates = self.addresses.clone();
@@ -187,7 +194,7 @@ impl Name {
 
     /// Returns how many lookups have now ended.
     fn end_lookup(&mut self, answer: io::Result<Vec<String>>) -> u64 {
-        self.failure = answer.as_ref().err().map(|error| (error.kind(), error.to_string()));
+        self.last_failure = answer.as_ref().err().map(|error| (error.kind(), error.to_string()));
         if let Ok(addresses) = answer {
             for (address, breaker) in self.unconfirmed.drain(..) {
                 if !addresses.contains(&address) {
@@ -198,7 +205,7 @@ impl Name {
             self.addresses = addresses;
         }
         if let Some(lookup) = self.lookup.take() {
-            self.was_last_lookup_slow = lookup.began.elapsed() > FRESH_ANSWER_WAIT;
+            self.was_last_lookup_slow = lookup.started_at.elapsed() > FRESH_ANSWER_WAIT;
             lookup.has_ended.send(true);
         }
         self.lookups_ended += 1;
@@ -210,29 +217,29 @@ impl Name {
         self.unconfirmed.retain(|(_, breaker)| !breaker.is_closed());
         let is_due = self.lookup.is_none() && self.lookups_ended == lookups_ended && !self.unconfirmed.is_empty();
         if is_due {
-            self.lookup = Some(Lookup::begin());
+            self.lookup = Some(NameLookup::begin());
         }
         is_due
     }
 
     /// An old address may belong to another node by now, so a connection to one lasts only if a lookup still gives it.
-    fn confirm(&mut self, address: String, mut socket: Socket) -> io::Result<Socket> {
-        let is_answer_current = self.lookup.is_none() && self.failure.is_none();
+    fn check_connection(&mut self, address: String, mut socket: Socket) -> io::Result<Socket> {
+        let is_answer_current = self.lookup.is_none() && self.last_failure.is_none();
         if is_answer_current && !self.addresses.contains(&address) {
-            return Err(moved());
+            return Err(address_changed_error());
         }
         if !is_answer_current {
             let (breaker, broken) = oneshot::channel();
             self.unconfirmed.retain(|(_, breaker)| !breaker.is_closed());
             self.unconfirmed.push((address.clone(), breaker));
-            socket.reader = Box::new(UnconfirmedReader { reader: socket.reader, broken: Some(broken) });
+            socket.reader = Box::new(UnconfirmedReader { reader: socket.reader, disconnect_signal: Some(broken) });
         }
         self.preferred = Some(address);
         Ok(socket)
     }
 }
 
-fn moved() -> io::Error {
+fn address_changed_error() -> io::Error {
     io::Error::new(ErrorKind::HostUnreachable, "the host has another address now")
 }
 
@@ -240,7 +247,7 @@ fn moved() -> io::Error {
 struct UnconfirmedReader {
     reader: SocketReader,
     /// `None` once a lookup has answered.
-    broken: Option<oneshot::Receiver<()>>,
+    disconnect_signal: Option<oneshot::Receiver<()>>,
 }
 
 impl AsyncRead for UnconfirmedReader {
@@ -249,12 +256,12 @@ impl AsyncRead for UnconfirmedReader {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if let Some(broken) = &mut self.broken
+        if let Some(broken) = &mut self.disconnect_signal
             && let Poll::Ready(signal) = Pin::new(broken).poll(context)
         {
-            self.broken = None;
+            self.disconnect_signal = None;
             if signal.is_ok() {
-                return Poll::Ready(Err(moved()));
+                return Poll::Ready(Err(address_changed_error()));
             }
         }
         Pin::new(&mut self.reader).poll_read(context, buffer)

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 /// A healthy disk syncs in a few milliseconds, and a busy one in some tens.
-const SLOW: Duration = Duration::from_millis(300);
+const SLOW_THRESHOLD: Duration = Duration::from_millis(300);
 const REPORT_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Holds the time of the last report.
@@ -15,8 +15,8 @@ pub struct SlowDiskLog(Mutex<Option<Instant>>);
 
 impl SlowDiskLog {
     /// Logs that `what` took `time`, if that is slow and nothing was logged in the last minute.
-    pub fn note(&self, what: &str, time: Duration) {
-        if time < SLOW {
+    pub fn log_if_slow(&self, what: &str, time: Duration) {
+        if time < SLOW_THRESHOLD {
             return;
         }
         let mut reported = self.0.lock();

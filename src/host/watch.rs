@@ -11,18 +11,18 @@ use tokio::sync::Notify;
 
 pub type Ref<'a, T> = parking_lot::RwLockReadGuard<'a, T>;
 
-pub struct Sender<T>(Arc<Shared<T>>);
+pub struct Sender<T>(Arc<WatchState<T>>);
 
 pub struct Receiver<T> {
-    shared: Arc<Shared<T>>,
-    seen: u64,
+    shared: Arc<WatchState<T>>,
+    seen_version: u64,
 }
 
 /// Every sender is gone, so the value will not change again.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Closed;
 
-struct Shared<T> {
+struct WatchState<T> {
     value: RwLock<T>,
     version: AtomicU64,
     senders: AtomicUsize,
@@ -31,7 +31,7 @@ struct Shared<T> {
 
 impl<T> Sender<T> {
     pub fn new(value: T) -> Self {
-        Self(Arc::new(Shared {
+        Self(Arc::new(WatchState {
             value: RwLock::new(value),
             version: AtomicU64::new(0),
             senders: AtomicUsize::new(1),
@@ -75,7 +75,7 @@ impl<T> Sender<T> {
 
     /// A receiver that has seen the current value.
     pub fn subscribe(&self) -> Receiver<T> {
-        Receiver { shared: self.0.clone(), seen: self.0.version.load(SeqCst) }
+        Receiver { shared: self.0.clone(), seen_version: self.0.version.load(SeqCst) }
     }
 
     pub fn has_receivers(&self) -> bool {
@@ -91,7 +91,7 @@ impl<T> Receiver<T> {
     /// The current value, which from now on counts as seen.
     pub fn borrow_and_update(&mut self) -> Ref<'_, T> {
         let value = self.shared.value.read();
-        self.seen = self.shared.version.load(SeqCst);
+        self.seen_version = self.shared.version.load(SeqCst);
         value
     }
 
@@ -101,8 +101,8 @@ impl<T> Receiver<T> {
             let notified = self.shared.changed.notified();
             let closed = self.shared.senders.load(SeqCst) == 0;
             let version = self.shared.version.load(SeqCst);
-            if version != self.seen {
-                self.seen = version;
+            if version != self.seen_version {
+                self.seen_version = version;
                 return Ok(());
             }
             if closed {
@@ -151,7 +151,7 @@ impl<T> Drop for Sender<T> {
 
 impl<T> Clone for Receiver<T> {
     fn clone(&self) -> Self {
-        Self { shared: self.shared.clone(), seen: self.seen }
+        Self { shared: self.shared.clone(), seen_version: self.seen_version }
     }
 }
 

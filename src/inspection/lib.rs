@@ -4,32 +4,32 @@
 //! one caller to the ACLs, so nothing above this crate can show too much. What only another broker knows is asked of
 //! it, with little patience: a view with a gap is better than none. This crate knows nothing of HTTP.
 
+mod authorized_view;
 mod brokers;
-mod census;
-mod findings;
 mod groups;
-mod history;
 mod inspector;
 mod metrics;
+mod partition_counts;
 mod partitions;
-mod questions;
+mod peer_requests;
 mod records;
-mod requests;
-mod sight;
+mod request_metrics;
+mod storage_findings;
 mod throughput;
+mod timeline;
 mod topics;
 mod traffic;
 mod watermarks;
 
-pub use brokers::{BrokerView, Directory};
-pub use census::Census;
+pub use authorized_view::{AuthorizedView, PAGE_SIZE, Paged};
+pub use brokers::{BrokerView, DirectoryView};
 pub use floodmark_metrics::Exposition;
-pub use groups::{GroupDetail, GroupSummary, MemberView, Position};
-pub use history::{Line, Scope};
+pub use groups::{GroupDetail, GroupMemberView, GroupPosition, GroupSummary};
 pub use inspector::Inspector;
+pub use partition_counts::PartitionCounts;
 pub use partitions::{PartitionView, ReplicaView};
-pub use records::{Field, RecordView, Start, Window};
-pub use requests::{RequestMetrics, Timing};
-pub use sight::{PAGE, Paged, Sight};
+pub use records::{RecordField, RecordView, RecordWindow, RecordsStart};
+pub use request_metrics::{RequestMetrics, RequestTimer};
+pub use timeline::{TimelineRow, TimelineScope};
 pub use topics::{TopicSetting, TopicView};
-pub use traffic::{Rate, SLOT_SECONDS, Traffic};
+pub use traffic::{SLOT_SECONDS, Traffic, TrafficRate};

@@ -3,13 +3,13 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use floodmark_metadata::BrokerState;
-use floodmark_metrics::{Exposition, Family};
+use floodmark_metrics::{Exposition, MetricFamily};
 use floodmark_replication::StorageReport;
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ApiError, TopicId};
 
-use crate::groups::Standing;
-use crate::{Census, Directory, Inspector, Position, Sight};
+use crate::groups::GroupLag;
+use crate::{AuthorizedView, DirectoryView, GroupPosition, Inspector, PartitionCounts};
 
 /// Each line repeats a group's id, which a client chooses. A group that does not fit is left out.
 const MAX_LAG_BYTES: usize = 32 << 20;
@@ -17,18 +17,18 @@ const LAG_LINE_BYTES: usize = 64;
 
 type LogSizes = Vec<(TopicId, u64)>;
 
-impl Sight {
+impl AuthorizedView {
     /// The series that name a topic or a group are only those that the caller may describe.
     pub async fn metrics(&self) -> Result<String, ApiError> {
-        self.require(Operation::Describe, Resource::Cluster)?;
+        self.require_permission(Operation::Describe, Resource::Cluster)?;
         let measure = |inspector: &Inspector| {
             (
-                inspector.directories(),
+                inspector.measure_directories(),
                 inspector.broker.get().map(|broker| broker.replicas.bytes_by_topic()).unwrap_or_default(),
             )
         };
-        let standings = async { self.standings(self.listings(|_| true, usize::MAX).await.0).await };
-        let (standings, disks) = tokio::join!(biased; standings, self.inspector.on_disks(measure));
+        let standings = async { self.group_lags(self.local_group_listings(|_| true, usize::MAX).await.0).await };
+        let (standings, disks) = tokio::join!(biased; standings, self.inspector.run_disk_job(measure));
         let storage = self.inspector.storage_report().await;
         let expose = move |sight: &Self| {
             let mut out = Exposition::default();
@@ -39,17 +39,17 @@ impl Sight {
             if let Some(report) = &storage {
                 expose_storage(&mut out, report);
             }
-            sight.inspector.requests.expose(&mut out);
+            sight.inspector.request_metrics.expose(&mut out);
             sight.expose_traffic(&mut out);
             expose_lag(&mut out, &standings);
             out.finish()
         };
-        Ok(self.walk(expose).await)
+        Ok(self.run_blocking(expose).await)
     }
 
     fn expose_node(&self, out: &mut Exposition) {
         let (inspector, control) = (&self.inspector, &self.inspector.control);
-        let (member, cluster) = (inspector.member.get(), self.cluster_name().unwrap_or_default());
+        let (member, cluster) = (inspector.ready_node.get(), self.cluster_name().unwrap_or_default());
         let node = member.map(|member| member.id.to_string()).unwrap_or_default();
         out.gauge("floodmark_node_info", "Always 1. The labels say which node this is.")
             .add(&[("cluster_id", &cluster), ("node", &node), ("version", &env!("CARGO_PKG_VERSION"))], 1);
@@ -58,10 +58,11 @@ impl Sight {
         out.gauge("floodmark_metadata_version", "How many batches of metadata this node has applied.")
             .add(&[], self.image.version);
 
-        let has_controller = member.is_some() && !control.pulse.outlook().has_lost_controller;
+        let has_controller = member.is_some() && !control.health.view().has_lost_controller;
         let is_controller =
-            has_controller && member.is_some_and(|member| member.link.controller_id() == Some(member.id));
-        let status = member.and_then(|member| member.link.quorum_status()).map(|status| status.borrow().clone());
+            has_controller && member.is_some_and(|member| member.controller_client.controller_id() == Some(member.id));
+        let status =
+            member.and_then(|member| member.controller_client.quorum_status()).map(|status| status.borrow().clone());
         out.gauge("floodmark_quorum_has_controller", "1 if this node hears an active controller.")
             .add(&[], u8::from(has_controller));
         out.gauge("floodmark_quorum_is_controller", "1 on the active controller.").add(&[], u8::from(is_controller));
@@ -78,9 +79,9 @@ impl Sight {
     }
 
     fn expose_cluster(&self, out: &mut Exposition) {
-        let (me, mut census, mut held, mut led) = (self.inspector.node_id(), Census::default(), 0, 0);
+        let (me, mut census, mut held, mut led) = (self.inspector.node_id(), PartitionCounts::default(), 0, 0);
         for (_, partition) in self.image.partitions() {
-            census.count(partition);
+            census.add_partition(partition);
             held += usize::from(me.is_some_and(|me| partition.replicas.contains(&me)));
             led += usize::from(me.is_some() && partition.leader == me);
         }
@@ -118,7 +119,7 @@ impl Sight {
             "The partitions of an internal topic with fewer than three replicas, although there are brokers for more.",
         );
         let wanted = self.image.default_replication_factor();
-        let may_describe = |name: &str| self.may(Operation::Describe, Resource::Topic(name));
+        let may_describe = |name: &str| self.is_allowed(Operation::Describe, Resource::Topic(name));
         for topic in self.image.internal_topics().filter(|topic| may_describe(&topic.name)) {
             let partitions = self.image.partitions_of(topic.id, 0);
             let short = partitions.filter(|(_, partition)| partition.original_replicas().len() < wanted);
@@ -138,12 +139,12 @@ impl Sight {
     }
 
     fn expose_replication(&self, out: &mut Exposition) {
-        let Some(measures) = self.inspector.broker.get().map(|broker| broker.replicas.measures()) else { return };
+        let Some(measures) = self.inspector.broker.get().map(|broker| broker.replicas.metrics()) else { return };
         let mut count = |name, help, counter: &AtomicU64| out.counter(name, help).add(&[], counter.load(Relaxed));
         count(
             "floodmark_replication_in_bytes_total",
             "What this broker has fetched from leaders.",
-            &measures.copied_bytes,
+            &measures.replicated_bytes,
         );
         count(
             "floodmark_log_truncations_total",
@@ -156,17 +157,17 @@ impl Sight {
             &measures.truncated_offsets,
         );
         out.histogram("floodmark_log_sync_duration_seconds", "The time to sync one log to disk.")
-            .add_histogram(&[], &measures.sync_times);
+            .add_histogram(&[], &measures.flush_times);
     }
 
-    fn expose_disks(&self, out: &mut Exposition, disks: Option<(Vec<Directory>, LogSizes)>) {
+    fn expose_disks(&self, out: &mut Exposition, disks: Option<(Vec<DirectoryView>, LogSizes)>) {
         out.gauge(
             "floodmark_disks_unresponsive",
             "1 if the disks did not answer in time, so that their figures are missing.",
         )
         .add(&[], u8::from(disks.is_none()));
         let (directories, sizes) = disks.unwrap_or_default();
-        let mut gauge = |name, help, value: fn(&Directory) -> Option<u64>| {
+        let mut gauge = |name, help, value: fn(&DirectoryView) -> Option<u64>| {
             let mut family = out.gauge(name, help);
             for directory in &directories {
                 value(directory).inspect(|value| family.add(&[("path", &directory.path)], value));
@@ -181,7 +182,7 @@ impl Sight {
         gauge("floodmark_directory_size_bytes", "The size of a data directory's file system.", |each| {
             Some(each.space?.1)
         });
-        self.by_topic(
+        self.add_topic_series(
             out.gauge("floodmark_topic_log_bytes", "The size of a topic's logs on this broker, unless they are empty."),
             sizes,
         );
@@ -190,20 +191,20 @@ impl Sight {
     fn expose_traffic(&self, out: &mut Exposition) {
         let totals = self.inspector.traffic.totals();
         let family = out.counter("floodmark_topic_in_records_total", "The records that producers have written here.");
-        self.by_topic(family, totals.iter().map(|(topic, total)| (*topic, total.records_in)));
+        self.add_topic_series(family, totals.iter().map(|(topic, total)| (*topic, total.records_in)));
         let family =
             out.counter("floodmark_topic_in_bytes_total", "The size of the batches that producers have written here.");
-        self.by_topic(family, totals.iter().map(|(topic, total)| (*topic, total.bytes_in)));
+        self.add_topic_series(family, totals.iter().map(|(topic, total)| (*topic, total.bytes_in)));
         let family =
             out.counter("floodmark_topic_out_bytes_total", "The size of the batches that consumers have fetched here.");
-        self.by_topic(family, totals.iter().map(|(topic, total)| (*topic, total.bytes_out)));
+        self.add_topic_series(family, totals.iter().map(|(topic, total)| (*topic, total.bytes_out)));
     }
 
-    fn by_topic(&self, mut family: Family<'_>, values: impl IntoIterator<Item = (TopicId, u64)>) {
+    fn add_topic_series(&self, mut family: MetricFamily<'_>, values: impl IntoIterator<Item = (TopicId, u64)>) {
         for (id, value) in values {
             self.image
                 .topic(id)
-                .filter(|topic| self.sees(topic))
+                .filter(|topic| self.may_describe_topic(topic))
                 .inspect(|topic| family.add(&[("topic", &topic.name)], value));
         }
     }
@@ -213,23 +214,23 @@ fn expose_storage(out: &mut Exposition, report: &StorageReport) {
     out.gauge("floodmark_log_damaged_replicas", "The replicas on this broker with damage that is not repaired yet.")
         .add(&[], report.damaged.len());
     out.gauge("floodmark_log_kept_aside_bytes", "What this broker keeps of logs that it cannot explain or replace.")
-        .add(&[], report.kept_bytes());
-    let unsynced_for = report.longest_unsynced.as_ref().map(|&(_, age)| age).unwrap_or_default();
+        .add(&[], report.quarantined_bytes());
+    let unsynced_for = report.longest_unflushed.as_ref().map(|&(_, age)| age).unwrap_or_default();
     out.gauge("floodmark_log_unsynced_age_seconds", "The age of the oldest write on this broker that is not synced.")
         .add(&[], unsynced_for.as_secs_f64());
 }
 
-fn expose_lag(out: &mut Exposition, standings: &[Standing]) {
+fn expose_lag(out: &mut Exposition, standings: &[GroupLag]) {
     let help = "The offsets from a group's committed one to the high watermark, on the group's coordinator.";
     let (mut family, mut room, mut missing) = (out.gauge("floodmark_group_lag", help), MAX_LAG_BYTES, Vec::new());
-    for Standing { listing, positions } in standings {
+    for GroupLag { listing, positions } in standings {
         let bytes: usize = positions.iter().map(|each| LAG_LINE_BYTES + listing.id.len() + each.topic.len()).sum();
         let mut unknown = positions.len();
         if bytes <= room {
             room -= bytes;
             family.reserve(bytes);
             for (position, lag) in positions.iter().filter_map(|position| Some((position, position.lag()?))) {
-                let Position { topic, partition, .. } = position;
+                let GroupPosition { topic, partition, .. } = position;
                 family.add(&[("group", &listing.id), ("topic", topic), ("partition", &partition.index)], lag);
                 unknown -= 1;
             }
@@ -245,16 +246,16 @@ fn expose_lag(out: &mut Exposition, standings: &[Standing]) {
 
 #[cfg(test)]
 mod tests {
-    use floodmark_coordinator::Listing;
+    use floodmark_coordinator::GroupListing;
     use floodmark_wire::{Offset, PartitionId};
 
     use super::*;
 
     #[test]
     fn a_group_with_a_huge_id_is_counted_and_does_not_crowd_out_the_others() {
-        let standing = |id: String| Standing {
-            listing: Listing { id, is_classic: true, protocol_type: String::new(), state: "Empty" },
-            positions: Vec::from_iter((0..2000).map(|index| Position {
+        let standing = |id: String| GroupLag {
+            listing: GroupListing { id, is_classic: true, protocol_type: String::new(), state: "Empty" },
+            positions: Vec::from_iter((0..2000).map(|index| GroupPosition {
                 topic: "t".into(),
                 partition: PartitionId::new(TopicId(1), index),
                 committed: Offset(1),

@@ -4,15 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use floodmark_replication::{FetchFrom, Isolation, OffsetQuery, Replica};
+use floodmark_replication::{ConsumerFetch, IsolationLevel, OffsetQuery, Replica};
 use floodmark_security::{Operation, Resource};
-use floodmark_wire::records::{Batch, Batches, Verdict};
+use floodmark_wire::records::{Batch, Batches, TransactionResult};
 use floodmark_wire::{ApiError, ErrorCode, Malformed, Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
-use crate::questions::Question;
-use crate::sight::no_answer;
-use crate::{Inspector, Sight};
+use crate::authorized_view::no_response_error;
+use crate::peer_requests::InspectionRequest;
+use crate::{AuthorizedView, Inspector};
 
 const MAX_FIELD_BYTES: usize = 16 << 10;
 const MAX_HEADER_BYTES: usize = 256;
@@ -21,7 +21,7 @@ const FETCH_BYTES: usize = 1 << 20;
 const MAX_DECOMPRESSED_BYTES: usize = 128 << 20;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Start {
+pub enum RecordsStart {
     Newest,
     /// One that has been deleted stands for the log's start.
     Offset(Offset),
@@ -30,7 +30,7 @@ pub enum Start {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Window {
+pub struct RecordWindow {
     pub log_start: Offset,
     pub high_watermark: Offset,
     pub from: Offset,
@@ -43,41 +43,41 @@ pub struct Window {
 pub struct RecordView {
     pub offset: Offset,
     pub timestamp: i64,
-    pub key: Option<Field>,
-    pub value: Option<Field>,
-    pub headers: Vec<(Field, Option<Field>)>,
+    pub key: Option<RecordField>,
+    pub value: Option<RecordField>,
+    pub headers: Vec<(RecordField, Option<RecordField>)>,
     pub header_count: usize,
     pub is_transactional: bool,
     /// For the marker that ends a transaction.
-    pub verdict: Option<Verdict>,
+    pub verdict: Option<TransactionResult>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Field {
+pub struct RecordField {
     /// All of it, unless it is long.
     pub head: Bytes,
     pub len: usize,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct ReadRecords(PartitionId, Start);
+pub(crate) struct ReadRecordsRequest(PartitionId, RecordsStart);
 
-impl Window {
-    pub const RECORDS: usize = 20;
+impl RecordWindow {
+    pub const MAX_RECORDS: usize = 20;
 
     /// Blocks.
-    fn take(&mut self, records: Bytes) -> Result<(), Malformed> {
+    fn add_batches(&mut self, records: Bytes) -> Result<(), Malformed> {
         for batch in Batches(records) {
-            if self.records.len() < Self::RECORDS {
-                self.take_batch(&batch?)?;
+            if self.records.len() < Self::MAX_RECORDS {
+                self.add_batch(&batch?)?;
             }
         }
         Ok(())
     }
 
-    fn take_batch(&mut self, batch: &Batch) -> Result<(), Malformed> {
+    fn add_batch(&mut self, batch: &Batch) -> Result<(), Malformed> {
         let cut = |most: usize| {
-            move |bytes: &[u8]| Field {
+            move |bytes: &[u8]| RecordField {
                 head: Bytes::copy_from_slice(&bytes[..bytes.len().min(most)]),
                 len: bytes.len(),
             }
@@ -85,7 +85,7 @@ impl Window {
         let (field, header) = (cut(MAX_FIELD_BYTES), cut(MAX_HEADER_BYTES));
         for record in batch.records(MAX_DECOMPRESSED_BYTES)?.iter() {
             let record = record?;
-            if self.records.len() == Self::RECORDS {
+            if self.records.len() == Self::MAX_RECORDS {
                 self.next = record.offset;
                 return Ok(());
             }
@@ -98,7 +98,7 @@ impl Window {
                     record.headers().take(MAX_HEADERS).map(|(name, value)| (header(name), value.map(header))).collect(),
                 header_count: record.headers().count(),
                 is_transactional: batch.header().is_transactional(),
-                verdict: batch.marker().map(|marker| marker.verdict),
+                verdict: batch.marker().map(|marker| marker.result),
             }));
         }
         self.next = batch.header().end_offset();
@@ -106,45 +106,45 @@ impl Window {
     }
 }
 
-impl Question for ReadRecords {
-    type Answer = Result<Window, ApiError>;
-    const PATIENCE: Duration = Duration::from_secs(4);
+impl InspectionRequest for ReadRecordsRequest {
+    type Response = Result<RecordWindow, ApiError>;
+    const TIMEOUT: Duration = Duration::from_secs(4);
 
-    async fn answer(self, inspector: &Arc<Inspector>) -> Option<Self::Answer> {
+    async fn handle(self, inspector: &Arc<Inspector>) -> Option<Self::Response> {
         let replica = inspector.broker.get()?.replicas.get(self.0)?;
-        Some(read(inspector, &replica, self.1).await)
+        Some(read_window(inspector, &replica, self.1).await)
     }
 }
 
-async fn read(inspector: &Inspector, replica: &Replica, start: Start) -> Result<Window, ApiError> {
-    let (isolation, extent) = (Isolation::ReadUncommitted, replica.extent());
+async fn read_window(inspector: &Inspector, replica: &Replica, start: RecordsStart) -> Result<RecordWindow, ApiError> {
+    let (isolation, extent) = (IsolationLevel::ReadUncommitted, replica.log_offsets());
     let (log_start, high_watermark) = (extent.start, extent.high_watermark);
     let wanted = match start {
-        Start::Newest => high_watermark + -(Window::RECORDS as i64),
-        Start::Offset(offset) => offset,
-        Start::Time(ms) => {
+        RecordsStart::Newest => high_watermark + -(RecordWindow::MAX_RECORDS as i64),
+        RecordsStart::Offset(offset) => offset,
+        RecordsStart::Time(ms) => {
             let found = replica.find_offset(OffsetQuery::AtOrAfter(ms.max(0)), isolation, None).await?;
             found.map_or(high_watermark, |found| found.offset)
         }
     };
     let from = wanted.min(high_watermark).max(log_start);
-    let mut window = Window { log_start, high_watermark, from, next: from, records: Vec::new() };
-    while window.records.len() < Window::RECORDS && window.next < high_watermark {
+    let mut window = RecordWindow { log_start, high_watermark, from, next: from, records: Vec::new() };
+    while window.records.len() < RecordWindow::MAX_RECORDS && window.next < high_watermark {
         let (offset, max_bytes) = (window.next, FETCH_BYTES);
-        let from = FetchFrom {
+        let from = ConsumerFetch {
             offset,
             isolation,
             leader_epoch: None,
-            last_epoch: None,
+            last_fetched_epoch: None,
             max_bytes,
             at_least_one: true,
             allow_follower: false,
         };
         let records = replica.fetch(from, &Arc::default()).await?.fetched.records;
-        let take = move || window.take(records.to_bytes().map_err(Malformed::from_error)?).map(|()| window);
+        let take = move || window.add_batches(records.to_bytes().map_err(Malformed::from_error)?).map(|()| window);
         let unreadable =
             |problem| ApiError::new(ErrorCode::CorruptMessage, format!("Offset {offset} cannot be shown: {problem}."));
-        window = inspector.offload(take).await.map_err(unreadable)?;
+        window = inspector.run_blocking(take).await.map_err(unreadable)?;
         if window.next <= offset {
             break;
         }
@@ -152,14 +152,14 @@ async fn read(inspector: &Inspector, replica: &Replica, start: Start) -> Result<
     Ok(window)
 }
 
-impl Sight {
+impl AuthorizedView {
     /// What a `read_uncommitted` consumer would get, and the markers of transactions.
-    pub async fn records(&self, name: &str, index: i32, start: Start) -> Result<Window, ApiError> {
-        self.require(Operation::Read, Resource::Topic(name))?;
+    pub async fn records(&self, name: &str, index: i32, start: RecordsStart) -> Result<RecordWindow, ApiError> {
+        self.require_permission(Operation::Read, Resource::Topic(name))?;
         let topic = self.topic(name)?;
         let leader = self.partition_record(&topic, index)?.leader;
         let leader = leader.ok_or(ApiError::new(ErrorCode::LeaderNotAvailable, "The partition has no leader."))?;
-        let question = ReadRecords(PartitionId::new(topic.id, index), start);
-        self.inspector.ask(leader, question).await.ok_or_else(|| no_answer(leader))?
+        let question = ReadRecordsRequest(PartitionId::new(topic.id, index), start);
+        self.inspector.request_from(leader, question).await.ok_or_else(|| no_response_error(leader))?
     }
 }

@@ -6,46 +6,47 @@ use floodmark_security::Caller;
 use floodmark_wire::TopicId;
 use serde::{Deserialize, Serialize};
 
-use crate::questions::Question;
-use crate::traffic::SLOTS;
-use crate::{Inspector, Rate, Sight, TopicView};
+use crate::peer_requests::InspectionRequest;
+use crate::traffic::SLOT_COUNT;
+use crate::{AuthorizedView, Inspector, TopicView, TrafficRate};
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Throughput {
+pub(crate) struct ThroughputRequest {
     caller: Caller,
     /// `None` asks for one sum of all that the caller may describe.
     topics: Option<Vec<TopicId>>,
-    end: u32,
+    end_slot: u32,
 }
 
-impl Question for Throughput {
-    type Answer = Vec<Vec<Rate>>;
+impl InspectionRequest for ThroughputRequest {
+    type Response = Vec<Vec<TrafficRate>>;
 
-    async fn answer(self, inspector: &Arc<Inspector>) -> Option<Self::Answer> {
-        let Self { caller, topics, end } = self;
-        let sum = move |sight: &Sight| match topics {
+    async fn handle(self, inspector: &Arc<Inspector>) -> Option<Self::Response> {
+        let Self { caller, topics, end_slot: end } = self;
+        let sum = move |sight: &AuthorizedView| match topics {
             Some(topics) => topics.into_iter().map(|topic| sight.inspector.traffic.rates([topic], end)).collect(),
-            None => vec![sight.inspector.traffic.rates(sight.topics_seen().map(|topic| topic.id), end)],
+            None => vec![sight.inspector.traffic.rates(sight.visible_topics().map(|topic| topic.id), end)],
         };
-        Some(inspector.sight(caller).walk(sum).await)
+        Some(inspector.authorized_view(caller).run_blocking(sum).await)
     }
 }
 
-impl Sight {
+impl AuthorizedView {
     /// Of all the topics that the caller may describe, oldest first. A broker that is down takes its share along.
-    pub async fn total_throughput(&self) -> Vec<Rate> {
+    pub async fn total_throughput(&self) -> Vec<TrafficRate> {
         self.sum_over_brokers(None).await.concat()
     }
 
     /// The same for each of `topics`.
-    pub async fn throughput(&self, topics: &[TopicView]) -> Vec<Vec<Rate>> {
+    pub async fn throughput(&self, topics: &[TopicView]) -> Vec<Vec<TrafficRate>> {
         self.sum_over_brokers(Some(topics.iter().map(|view| view.topic.id).collect())).await
     }
 
-    async fn sum_over_brokers(&self, topics: Option<Vec<TopicId>>) -> Vec<Vec<Rate>> {
-        let mut sums = vec![vec![Rate::default(); SLOTS as usize]; topics.as_ref().map_or(1, Vec::len)];
-        let question = Throughput { caller: self.caller.clone(), topics, end: self.inspector.traffic.current_slot() };
-        for answer in self.inspector.ask_all(question).await.into_iter().filter_map(|(_, answer)| answer) {
+    async fn sum_over_brokers(&self, topics: Option<Vec<TopicId>>) -> Vec<Vec<TrafficRate>> {
+        let mut sums = vec![vec![TrafficRate::default(); SLOT_COUNT as usize]; topics.as_ref().map_or(1, Vec::len)];
+        let question =
+            ThroughputRequest { caller: self.caller.clone(), topics, end_slot: self.inspector.traffic.current_slot() };
+        for answer in self.inspector.request_from_all(question).await.into_iter().filter_map(|(_, answer)| answer) {
             sums.iter_mut().flatten().zip(answer.into_iter().flatten()).for_each(|(sum, rate)| sum.add(rate));
         }
         sums

@@ -8,17 +8,17 @@ use floodmark_wire::{NodeId, Offset, PartitionId, TopicId};
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 
-use crate::questions::Question;
-use crate::{Inspector, Sight};
+use crate::peer_requests::InspectionRequest;
+use crate::{AuthorizedView, Inspector};
 
 #[derive(Default)]
-pub(crate) struct Watermarks(BTreeMap<TopicId, Vec<Option<Offset>>>);
+pub(crate) struct WatermarkTable(BTreeMap<TopicId, Vec<Option<Offset>>>);
 
 /// The indexes that are wanted of each topic. The answer is in the same order.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct HighWatermarks(BTreeMap<TopicId, Vec<i32>>);
+pub(crate) struct HighWatermarksRequest(BTreeMap<TopicId, Vec<i32>>);
 
-impl Watermarks {
+impl WatermarkTable {
     /// `None` if no leader has said.
     pub fn get(&self, id: PartitionId) -> Option<Offset> {
         *self.0.get(&id.topic)?.get(id.index as usize)?
@@ -31,41 +31,41 @@ impl Watermarks {
     }
 }
 
-impl HighWatermarks {
-    fn ids(&self) -> impl Iterator<Item = PartitionId> {
+impl HighWatermarksRequest {
+    fn partition_ids(&self) -> impl Iterator<Item = PartitionId> {
         self.0.iter().flat_map(|(&topic, indexes)| indexes.iter().map(move |&index| PartitionId::new(topic, index)))
     }
 }
 
-impl Question for HighWatermarks {
-    type Answer = Vec<Option<Offset>>;
+impl InspectionRequest for HighWatermarksRequest {
+    type Response = Vec<Option<Offset>>;
 
-    async fn answer(self, inspector: &Arc<Inspector>) -> Option<Self::Answer> {
+    async fn handle(self, inspector: &Arc<Inspector>) -> Option<Self::Response> {
         let replicas = inspector.broker.get()?.replicas.clone();
-        let look_up = move || self.ids().map(|id| Some(replicas.get(id)?.high_watermark())).collect();
-        Some(inspector.offload(look_up).await)
+        let look_up = move || self.partition_ids().map(|id| Some(replicas.get(id)?.high_watermark())).collect();
+        Some(inspector.run_blocking(look_up).await)
     }
 }
 
-impl Sight {
-    pub(crate) async fn watermarks(&self, topics: BTreeSet<TopicId>) -> Watermarks {
-        let questions = self.walk(move |sight| sight.questions_by_leader(topics)).await;
-        let ask = async |(leader, question): (NodeId, HighWatermarks)| {
-            (self.inspector.ask(leader, question.clone()).await.unwrap_or_default(), question)
+impl AuthorizedView {
+    pub(crate) async fn fetch_high_watermarks(&self, topics: BTreeSet<TopicId>) -> WatermarkTable {
+        let questions = self.run_blocking(move |sight| sight.requests_by_leader(topics)).await;
+        let ask = async |(leader, question): (NodeId, HighWatermarksRequest)| {
+            (self.inspector.request_from(leader, question.clone()).await.unwrap_or_default(), question)
         };
         let answers = join_all(questions.into_iter().map(ask)).await;
-        self.walk(move |_| {
-            let mut watermarks = Watermarks::default();
+        self.run_blocking(move |_| {
+            let mut watermarks = WatermarkTable::default();
             for (offsets, question) in answers {
-                question.ids().zip(offsets).for_each(|(id, offset)| watermarks.set(id, offset));
+                question.partition_ids().zip(offsets).for_each(|(id, offset)| watermarks.set(id, offset));
             }
             watermarks
         })
         .await
     }
 
-    fn questions_by_leader(&self, topics: BTreeSet<TopicId>) -> BTreeMap<NodeId, HighWatermarks> {
-        let mut questions = BTreeMap::<_, HighWatermarks>::new();
+    fn requests_by_leader(&self, topics: BTreeSet<TopicId>) -> BTreeMap<NodeId, HighWatermarksRequest> {
+        let mut questions = BTreeMap::<_, HighWatermarksRequest>::new();
         for topic in topics {
             for (index, partition) in self.image.partitions_of(topic, 0) {
                 let Some(leader) = partition.leader else { continue };
@@ -81,8 +81,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn leaders_may_answer_in_any_order_and_a_silent_one_leaves_a_gap() {
-        let (mut watermarks, id) = (Watermarks::default(), |topic, index| PartitionId::new(TopicId(topic), index));
+    fn leaders_may_respond_in_any_order_and_a_silent_one_leaves_a_gap() {
+        let (mut watermarks, id) = (WatermarkTable::default(), |topic, index| PartitionId::new(TopicId(topic), index));
         watermarks.set(id(1, 2), Some(Offset(20)));
         watermarks.set(id(1, 0), Some(Offset(5)));
         let found = [id(1, -1), id(1, 0), id(1, 1), id(1, 2), id(1, 3), id(2, 0)].map(|id| watermarks.get(id));

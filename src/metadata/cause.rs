@@ -9,7 +9,7 @@ use crate::BrokerState;
 
 /// It is for people, and no rule reads it. It is stored, so it grows only at the end.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Cause {
+pub enum PartitionChangeCause {
     #[default]
     Creation,
     /// A replica's broker has come to be in this state.
@@ -19,7 +19,7 @@ pub enum Cause {
     FollowersCaughtUp,
     FollowersLag,
     LeaderCannotWrite,
-    NoFollowerIsHeard,
+    NoFollowerResponds,
     PreferredReplica,
     Damage(NodeId),
     FailedDirectory(NodeId),
@@ -30,10 +30,10 @@ pub enum Cause {
 }
 
 /// Completes "because …".
-impl fmt::Display for Cause {
+impl fmt::Display for PartitionChangeCause {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
-            Self::Broker(id, state) => return write!(formatter, "broker {id} {}", state.news()),
+            Self::Broker(id, state) => return write!(formatter, "broker {id} {}", state.describe_transition()),
             Self::Damage(id) => return write!(formatter, "broker {id} has found damage in its log"),
             Self::FailedDirectory(id) => return write!(formatter, "a directory of broker {id} has failed"),
             Self::Creation => "the partition was created",
@@ -42,7 +42,7 @@ impl fmt::Display for Cause {
             Self::FollowersCaughtUp => "a follower has caught up",
             Self::FollowersLag => "a follower does not keep up",
             Self::LeaderCannotWrite => "the leader cannot write to its disk",
-            Self::NoFollowerIsHeard => "the leader hears from no follower",
+            Self::NoFollowerResponds => "the leader hears from no follower",
             Self::PreferredReplica => "the preferred replica is in sync",
             Self::Reassignment => "the partition is reassigned",
             Self::LogsCompared => "the replicas have compared their logs",
@@ -54,7 +54,7 @@ impl fmt::Display for Cause {
 
 impl BrokerState {
     /// Completes "broker 1 …", for one that has just come to be in this state.
-    pub fn news(self) -> &'static str {
+    pub fn describe_transition(self) -> &'static str {
         match self {
             Self::Active => "is active",
             Self::Fenced => "is gone",

@@ -4,7 +4,7 @@
 use floodmark_wire::{LeaderEpoch, NodeId, PartitionId, TopicId};
 use rpds::{RedBlackTreeMapSync as Map, RedBlackTreeSetSync as Set};
 
-use crate::{Image, Record};
+use crate::{MetadataImage, MetadataRecord};
 
 /// A broker that misses more deletions than this keeps the logs of the older ones aside, and reports them.
 const REMEMBERED_DELETIONS: u64 = 20_000;
@@ -32,12 +32,12 @@ impl DeletedTopics {
         self.next_serial = self.next_serial.max(serial.saturating_add(1));
     }
 
-    pub fn record_for(&self, id: TopicId) -> Record {
-        Record::DeletedTopic(self.next_serial, id)
+    pub fn record_for(&self, id: TopicId) -> MetadataRecord {
+        MetadataRecord::DeletedTopic(self.next_serial, id)
     }
 
-    pub fn records(&self) -> impl Iterator<Item = Record> {
-        self.by_slot.values().map(|&(serial, id)| Record::DeletedTopic(serial, id))
+    pub fn records(&self) -> impl Iterator<Item = MetadataRecord> {
+        self.by_slot.values().map(|&(serial, id)| MetadataRecord::DeletedTopic(serial, id))
     }
 }
 
@@ -52,7 +52,7 @@ pub struct UnassignedLog {
     pub predates_restore: bool,
 }
 
-impl Image {
+impl MetadataImage {
     /// Whether a committed record has deleted the log's topic, or has moved the partition off its broker.
     pub fn has_deleted(&self, log: UnassignedLog) -> bool {
         let Some(partition) = self.partition(log.id) else { return self.deleted_topics.ids.contains(&log.id.topic) };
@@ -75,6 +75,6 @@ mod tests {
         }
         assert_eq!([0, 1].map(|id| deleted.ids.contains(&TopicId(id))), [false, true]);
         assert_eq!(deleted.records().count() as u64, REMEMBERED_DELETIONS);
-        assert_eq!(deleted.record_for(TopicId(7)), Record::DeletedTopic(REMEMBERED_DELETIONS + 1, TopicId(7)));
+        assert_eq!(deleted.record_for(TopicId(7)), MetadataRecord::DeletedTopic(REMEMBERED_DELETIONS + 1, TopicId(7)));
     }
 }

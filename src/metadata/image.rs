@@ -3,106 +3,113 @@
 use std::sync::Arc;
 
 use floodmark_config::table::{MIN_INSYNC_REPLICAS, UNCLEAN_ELECTION};
-use floodmark_config::{Overrides, Sources, Values, default_min_isr, default_replication_factor};
-use floodmark_security::Access;
+use floodmark_config::{ConfigSources, ConfigValues, Overrides, default_min_isr, default_replication_factor};
+use floodmark_security::AccessMetadata;
 use floodmark_wire::{ClusterId, DirectoryId, FormatLevel, NodeId, PartitionId, ProducerId, TopicId};
 use rpds::RedBlackTreeMapSync as Map;
 
 use crate::deletions::DeletedTopics;
 use crate::{
-    Broker, BrokerState, Change, Lineage, OFFSETS_TOPIC, Owner, Partition, Record, Settings, TRANSACTIONS_TOPIC, Topic,
+    BrokerRegistration, BrokerState, ClusterSettings, ControllerHistory, MetadataChange, MetadataRecord, OFFSETS_TOPIC,
+    OverridesOwner, Partition, TRANSACTIONS_TOPIC, Topic,
 };
 
 /// The maps share structure: a clone costs nothing, and a change costs what it touches.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Image {
+pub struct MetadataImage {
     /// How many batches of changes have been applied.
     pub version: u64,
     pub cluster_id: Option<ClusterId>,
-    given_name: Option<Arc<str>>,
+    configured_cluster_name: Option<Arc<str>>,
     pub format_level: FormatLevel,
     /// The version at which this was last restored from a backup, or 0.
-    pub restored_at: u64,
-    pub lineage: Arc<Lineage>,
-    pub settings: Arc<Settings>,
-    pub access: Access,
+    pub restored_at_version: u64,
+    pub controller_history: Arc<ControllerHistory>,
+    pub settings: Arc<ClusterSettings>,
+    pub access: AccessMetadata,
     /// Changes whenever a topic comes, grows or goes.
     pub topics_fingerprint: u128,
     pub(crate) next_producer_id: ProducerId,
     pub(crate) generated_node_ids: Map<DirectoryId, NodeId>,
     pub(crate) deleted_topics: DeletedTopics,
-    brokers: Map<NodeId, Arc<Broker>>,
+    brokers: Map<NodeId, Arc<BrokerRegistration>>,
     topics: Map<TopicId, Arc<Topic>>,
     topics_by_name: Map<Arc<str>, Arc<Topic>>,
     /// Kafka treats `.` and `_` as the same in topic names, because its metrics do.
-    names_by_underscored: Map<String, Arc<str>>,
+    names_by_collision_key: Map<String, Arc<str>>,
     partitions: Map<PartitionId, Arc<Partition>>,
-    overrides: Map<Owner, Arc<Overrides>>,
+    overrides: Map<OverridesOwner, Arc<Overrides>>,
     /// The size of the records that hold clients' text.
-    text_bytes: usize,
+    client_record_bytes: usize,
 }
 
 /// Generous for a partition's record with a dozen replicas.
 const PARTITION_BYTES: usize = 128;
 
-impl Image {
-    pub fn apply(&mut self, change: &Change) {
-        self.text_bytes -= self.text_bytes_at(change);
-        self.replace(change.clone());
-        self.text_bytes += self.text_bytes_at(change);
+impl MetadataImage {
+    pub fn apply(&mut self, change: &MetadataChange) {
+        self.client_record_bytes -= self.client_record_bytes_at(change);
+        self.apply_to_maps(change.clone());
+        self.client_record_bytes += self.client_record_bytes_at(change);
     }
 
     /// About what a snapshot takes.
     pub(crate) fn size_bytes(&self) -> usize {
-        self.text_bytes + PARTITION_BYTES * self.partition_count()
+        self.client_record_bytes + PARTITION_BYTES * self.partition_count()
     }
 
     /// Of the record that `change` would replace, if that is of a kind which clients fill.
-    fn text_bytes_at(&self, change: &Change) -> usize {
-        let topic = |id| self.topics.get(id).cloned().map(Record::Topic);
+    fn client_record_bytes_at(&self, change: &MetadataChange) -> usize {
+        let topic = |id| self.topics.get(id).cloned().map(MetadataRecord::Topic);
         let record = match change {
-            Change::Put(Record::Topic(new)) => topic(&new.id),
-            Change::RemoveTopic(id) => topic(id),
-            Change::Put(Record::Overrides(owner, _)) | Change::RemoveOverrides(owner) => {
-                self.overrides.get(owner).map(|overrides| Record::Overrides(owner.clone(), overrides.clone()))
+            MetadataChange::Put(MetadataRecord::Topic(new)) => topic(&new.id),
+            MetadataChange::RemoveTopic(id) => topic(id),
+            MetadataChange::Put(MetadataRecord::Overrides(owner, _)) | MetadataChange::RemoveOverrides(owner) => {
+                self.overrides.get(owner).map(|overrides| MetadataRecord::Overrides(owner.clone(), overrides.clone()))
             }
-            Change::Put(Record::Access(entry)) => self.access.get(entry.key()).map(Record::Access),
-            Change::RemoveAccess(key) => self.access.get(key.clone()).map(Record::Access),
-            Change::Put(_) => None,
+            MetadataChange::Put(MetadataRecord::Access(entry)) => {
+                self.access.get(entry.key()).map(MetadataRecord::Access)
+            }
+            MetadataChange::RemoveAccess(key) => self.access.get(key.clone()).map(MetadataRecord::Access),
+            MetadataChange::Put(_) => None,
         };
-        record.map_or(0, |record| Change::Put(record).size_bytes())
+        record.map_or(0, |record| MetadataChange::Put(record).size_bytes())
     }
 
-    fn replace(&mut self, change: Change) {
+    fn apply_to_maps(&mut self, change: MetadataChange) {
         match change {
-            Change::Put(Record::ClusterId(id)) => self.cluster_id = Some(id),
-            Change::Put(Record::ClusterName(name)) => self.given_name = Some(name),
-            Change::Put(Record::NextProducerId(id)) => self.next_producer_id = id,
-            Change::Put(Record::GeneratedNodeId(directory, id)) => self.generated_node_ids.insert_mut(directory, id),
-            Change::Put(Record::Broker(broker)) => self.brokers.insert_mut(broker.id, broker),
-            Change::Put(Record::Topic(topic)) => {
+            MetadataChange::Put(MetadataRecord::ClusterId(id)) => self.cluster_id = Some(id),
+            MetadataChange::Put(MetadataRecord::ClusterName(name)) => self.configured_cluster_name = Some(name),
+            MetadataChange::Put(MetadataRecord::NextProducerId(id)) => self.next_producer_id = id,
+            MetadataChange::Put(MetadataRecord::GeneratedNodeId(directory, id)) => {
+                self.generated_node_ids.insert_mut(directory, id)
+            }
+            MetadataChange::Put(MetadataRecord::Broker(broker)) => self.brokers.insert_mut(broker.id, broker),
+            MetadataChange::Put(MetadataRecord::Topic(topic)) => {
                 self.topics_fingerprint ^=
                     topic.fingerprint() ^ self.topics.get(&topic.id).map_or(0, |old| old.fingerprint());
-                self.names_by_underscored.insert_mut(topic.name.replace('.', "_"), topic.name.clone());
+                self.names_by_collision_key.insert_mut(topic.name.replace('.', "_"), topic.name.clone());
                 self.topics_by_name.insert_mut(topic.name.clone(), topic.clone());
                 self.topics.insert_mut(topic.id, topic);
             }
-            Change::Put(Record::Partition(id, partition)) => self.partitions.insert_mut(id, partition),
-            Change::Put(Record::Settings(settings)) => self.settings = settings,
-            Change::Put(Record::Overrides(owner, overrides)) => self.overrides.insert_mut(owner, overrides),
-            Change::Put(Record::FormatLevel(level)) => self.format_level = level,
-            Change::Put(Record::Restored(version)) => self.restored_at = version,
-            Change::Put(Record::Lineage(lineage)) => self.lineage = lineage,
-            Change::Put(Record::Access(entry)) => self.access.put(entry),
-            Change::Put(Record::DeletedTopic(serial, id)) => self.deleted_topics.insert(serial, id),
-            Change::RemoveAccess(key) => self.access.remove(key),
-            Change::RemoveOverrides(owner) => drop(self.overrides.remove_mut(&owner)),
-            Change::RemoveTopic(id) => {
+            MetadataChange::Put(MetadataRecord::Partition(id, partition)) => self.partitions.insert_mut(id, partition),
+            MetadataChange::Put(MetadataRecord::Settings(settings)) => self.settings = settings,
+            MetadataChange::Put(MetadataRecord::Overrides(owner, overrides)) => {
+                self.overrides.insert_mut(owner, overrides)
+            }
+            MetadataChange::Put(MetadataRecord::FormatLevel(level)) => self.format_level = level,
+            MetadataChange::Put(MetadataRecord::Restored(version)) => self.restored_at_version = version,
+            MetadataChange::Put(MetadataRecord::ControllerHistory(lineage)) => self.controller_history = lineage,
+            MetadataChange::Put(MetadataRecord::Access(entry)) => self.access.put(entry),
+            MetadataChange::Put(MetadataRecord::DeletedTopic(serial, id)) => self.deleted_topics.insert(serial, id),
+            MetadataChange::RemoveAccess(key) => self.access.remove(key),
+            MetadataChange::RemoveOverrides(owner) => drop(self.overrides.remove_mut(&owner)),
+            MetadataChange::RemoveTopic(id) => {
                 let Some(topic) = self.topics.get(&id).cloned() else { return };
                 self.topics_fingerprint ^= topic.fingerprint();
                 self.topics.remove_mut(&id);
                 self.topics_by_name.remove_mut(&topic.name);
-                self.names_by_underscored.remove_mut(&topic.name.replace('.', "_"));
+                self.names_by_collision_key.remove_mut(&topic.name.replace('.', "_"));
                 for index in 0..topic.partition_count {
                     self.partitions.remove_mut(&PartitionId::new(id, index));
                 }
@@ -111,63 +118,79 @@ impl Image {
     }
 
     /// The records that, applied to an empty image, give this one.
-    pub fn records(&self) -> impl Iterator<Item = Record> {
-        (self.cluster_id.map(Record::ClusterId).into_iter())
-            .chain([Record::NextProducerId(self.next_producer_id)])
-            .chain(self.generated_node_ids.iter().map(|(&directory, &id)| Record::GeneratedNodeId(directory, id)))
-            .chain(self.brokers().cloned().map(Record::Broker))
-            .chain(self.topics().cloned().map(Record::Topic))
-            .chain(self.partitions().map(|(id, partition)| Record::Partition(id, partition.clone())))
-            .chain([Record::Settings(self.settings.clone())])
-            .chain(self.overrides.iter().map(|(owner, overrides)| Record::Overrides(owner.clone(), overrides.clone())))
-            .chain([Record::FormatLevel(self.format_level), Record::Restored(self.restored_at)])
-            .chain([Record::Lineage(self.lineage.clone())])
-            .chain(self.access.entries().map(Record::Access))
+    pub fn records(&self) -> impl Iterator<Item = MetadataRecord> {
+        (self.cluster_id.map(MetadataRecord::ClusterId).into_iter())
+            .chain([MetadataRecord::NextProducerId(self.next_producer_id)])
+            .chain(
+                self.generated_node_ids.iter().map(|(&directory, &id)| MetadataRecord::GeneratedNodeId(directory, id)),
+            )
+            .chain(self.brokers().cloned().map(MetadataRecord::Broker))
+            .chain(self.topics().cloned().map(MetadataRecord::Topic))
+            .chain(self.partitions().map(|(id, partition)| MetadataRecord::Partition(id, partition.clone())))
+            .chain([MetadataRecord::Settings(self.settings.clone())])
+            .chain(
+                self.overrides
+                    .iter()
+                    .map(|(owner, overrides)| MetadataRecord::Overrides(owner.clone(), overrides.clone())),
+            )
+            .chain([MetadataRecord::FormatLevel(self.format_level), MetadataRecord::Restored(self.restored_at_version)])
+            .chain([MetadataRecord::ControllerHistory(self.controller_history.clone())])
+            .chain(self.access.entries().map(MetadataRecord::Access))
             .chain(self.deleted_topics.records())
-            .chain(self.given_name.clone().map(Record::ClusterName))
+            .chain(self.configured_cluster_name.clone().map(MetadataRecord::ClusterName))
     }
 
     /// The cluster's id, as clients and operators know it.
     pub fn cluster_name(&self) -> Option<String> {
-        self.given_name.as_deref().map(str::to_owned).or_else(|| Some(self.cluster_id?.to_string()))
+        self.configured_cluster_name.as_deref().map(str::to_owned).or_else(|| Some(self.cluster_id?.to_string()))
     }
 
-    pub fn overrides(&self, owner: &Owner) -> &Overrides {
+    pub fn overrides(&self, owner: &OverridesOwner) -> &Overrides {
         const NONE: &Overrides = &Overrides::new();
         self.overrides.get(owner).map_or(NONE, |overrides| overrides)
     }
 
-    pub fn owners_of_overrides(&self) -> impl Iterator<Item = &Owner> {
+    pub fn owners_of_overrides(&self) -> impl Iterator<Item = &OverridesOwner> {
         self.overrides.keys()
     }
 
     /// What gives a topic or a group with the overrides `own` its settings on `broker`, whose file has `node`.
-    pub fn sources<'a>(&'a self, own: &'a Overrides, broker: NodeId, node: &'a Values) -> Sources<'a> {
-        Sources { own, broker: self.overrides(&Owner::Broker(broker)), cluster: &self.settings.overrides, node }
+    pub fn setting_sources<'a>(
+        &'a self,
+        own: &'a Overrides,
+        broker: NodeId,
+        node: &'a ConfigValues,
+    ) -> ConfigSources<'a> {
+        ConfigSources {
+            resource: own,
+            broker: self.overrides(&OverridesOwner::Broker(broker)),
+            cluster: &self.settings.overrides,
+            node,
+        }
     }
 
-    pub fn broker(&self, id: NodeId) -> Option<&Arc<Broker>> {
+    pub fn broker(&self, id: NodeId) -> Option<&Arc<BrokerRegistration>> {
         self.brokers.get(&id)
     }
 
-    pub fn brokers(&self) -> impl Iterator<Item = &Arc<Broker>> {
+    pub fn brokers(&self) -> impl Iterator<Item = &Arc<BrokerRegistration>> {
         self.brokers.values()
     }
 
-    pub fn registered_brokers(&self) -> impl Iterator<Item = &Arc<Broker>> {
+    pub fn registered_brokers(&self) -> impl Iterator<Item = &Arc<BrokerRegistration>> {
         self.brokers().filter(|broker| broker.state != BrokerState::Unregistered)
     }
 
     /// The broker of a replica that could serve: it is active, and the replica's directory works.
-    pub fn live_replica(&self, partition: &Partition, id: NodeId) -> Option<&Arc<Broker>> {
-        self.active_broker(id).filter(|broker| !partition.offline_replicas.contains(&broker.life()))
+    pub fn live_replica(&self, partition: &Partition, id: NodeId) -> Option<&Arc<BrokerRegistration>> {
+        self.active_broker(id).filter(|broker| !partition.offline_replicas.contains(&broker.id_and_epoch()))
     }
 
-    pub fn active_broker(&self, id: NodeId) -> Option<&Arc<Broker>> {
+    pub fn active_broker(&self, id: NodeId) -> Option<&Arc<BrokerRegistration>> {
         self.broker(id).filter(|broker| broker.state == BrokerState::Active)
     }
 
-    pub fn active_brokers(&self) -> impl Iterator<Item = &Arc<Broker>> {
+    pub fn active_brokers(&self) -> impl Iterator<Item = &Arc<BrokerRegistration>> {
         self.brokers().filter(|broker| broker.state == BrokerState::Active)
     }
 
@@ -185,7 +208,7 @@ impl Image {
     }
 
     pub(crate) fn topic_colliding_with(&self, name: &str) -> Option<&str> {
-        self.names_by_underscored.get(&name.replace('.', "_")).map(|name| &**name)
+        self.names_by_collision_key.get(&name.replace('.', "_")).map(|name| &**name)
     }
 
     /// In order of name.
@@ -216,21 +239,21 @@ impl Image {
     }
 
     /// Whether some partition may not yet reflect a change to a broker or a setting.
-    pub fn needs_sweep(&self) -> bool {
-        self.settings.needs_sweep || self.brokers().any(|broker| !broker.is_swept)
+    pub fn needs_reconciliation(&self) -> bool {
+        self.settings.needs_reconciliation || self.brokers().any(|broker| !broker.is_reconciled)
     }
 
     /// What was set at run time, or else the strictest of the replicas' files; and never more than there are replicas.
     pub(crate) fn min_isr(&self, topic: &Topic, replicas: &[NodeId]) -> u32 {
         let overridden = MIN_INSYNC_REPLICAS.overridden(&topic.overrides, &self.settings.overrides);
-        overridden.unwrap_or_else(|| self.min_isr_by_files(replicas)).min(replicas.len() as u32)
+        overridden.unwrap_or_else(|| self.min_isr_from_broker_files(replicas)).min(replicas.len() as u32)
     }
 
     /// The highest `min.insync.replicas` in the files of these replicas' brokers. A file with none counts as the default.
-    pub fn min_isr_by_files(&self, replicas: &[NodeId]) -> u32 {
+    pub fn min_isr_from_broker_files(&self, replicas: &[NodeId]) -> u32 {
         let default = default_min_isr(replicas.len());
-        let of_broker = |broker: &Arc<Broker>| match broker.default_min_isr {
-            Broker::MIN_ISR_UNSET => default,
+        let of_broker = |broker: &Arc<BrokerRegistration>| match broker.default_min_isr {
+            BrokerRegistration::MIN_ISR_UNSET => default,
             set => set,
         };
         replicas.iter().filter_map(|&id| self.broker(id)).map(of_broker).max().unwrap_or(default)

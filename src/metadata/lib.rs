@@ -5,20 +5,23 @@
 //! of Raft.
 
 mod cause;
+mod controller_history;
 pub mod decide;
 mod deletions;
 mod image;
-mod lineage;
 mod partition;
 mod record;
 mod restore;
 
-pub use cause::Cause;
+pub use cause::PartitionChangeCause;
+pub use controller_history::{AppliedMetadata, ControllerHistory, MetadataPosition};
 pub use deletions::UnassignedLog;
-pub use image::Image;
-pub use lineage::{ActedOn, Lineage, MetadataPosition};
-pub use record::{Broker, BrokerState, Change, Loss, Losses, Owner, Partition, Reassignment, Record, Settings, Topic};
-pub use restore::Leap;
+pub use image::MetadataImage;
+pub use record::{
+    BrokerRegistration, BrokerState, ClusterSettings, MetadataChange, MetadataRecord, OverridesOwner, Partition,
+    PossibleLoss, PossibleLosses, Reassignment, Topic,
+};
+pub use restore::CounterAdvance;
 
 /// Where consumer groups keep their offsets.
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";

@@ -20,7 +20,7 @@ impl Partition {
     }
 
     /// Whether `id` counts for anything in an election that is not unclean.
-    pub fn has_standing(&self, id: NodeId) -> bool {
+    pub fn is_clean_election_candidate(&self, id: NodeId) -> bool {
         self.is_electable(id) || self.last_known_replicas.contains(&id)
     }
 
@@ -35,12 +35,12 @@ impl Partition {
     }
 
     /// Whether a reassignment has made `id` a replica, and has not finished.
-    pub fn is_newcomer(&self, id: NodeId) -> bool {
+    pub fn is_adding_replica(&self, id: NodeId) -> bool {
         self.replicas.contains(&id) && !self.original_replicas().contains(&id)
     }
 
     pub fn adding_replicas(&self) -> Vec<NodeId> {
-        self.target_replicas().iter().copied().filter(|&id| self.is_newcomer(id)).collect()
+        self.target_replicas().iter().copied().filter(|&id| self.is_adding_replica(id)).collect()
     }
 
     pub fn removing_replicas(&self) -> Vec<NodeId> {
@@ -48,7 +48,7 @@ impl Partition {
     }
 
     /// For a partition with no leader: completes "it waits …".
-    pub fn describe_wait(&self) -> String {
+    pub fn describe_wait_for_leader(&self) -> String {
         let list = |ids: &[NodeId], joint| ids.iter().map(NodeId::to_string).collect::<Vec<_>>().join(joint);
         match (&self.eligible_replicas[..], &self.last_known_replicas[..]) {
             ([], []) => "for an unclean election, since every complete replica has lost data".to_owned(),
@@ -70,17 +70,17 @@ impl Partition {
     /// For when `id` is known to lack committed records.
     pub(crate) fn disqualify(&mut self, id: NodeId) {
         self.leader.take_if(|leader| *leader == id);
-        for members in self.standings() {
+        for members in self.candidate_sets() {
             members.retain(|member| *member != id);
         }
     }
 
     /// For when the replicas outside the ISR can no longer be assumed to hold every committed record.
-    pub(crate) fn forget_outsiders(&mut self) {
-        self.standings().into_iter().skip(1).for_each(Vec::clear);
+    pub(crate) fn clear_candidates_outside_isr(&mut self) {
+        self.candidate_sets().into_iter().skip(1).for_each(Vec::clear);
     }
 
-    fn standings(&mut self) -> [&mut Vec<NodeId>; 4] {
+    fn candidate_sets(&mut self) -> [&mut Vec<NodeId>; 4] {
         [
             &mut self.in_sync_replicas,
             &mut self.eligible_replicas,

@@ -8,57 +8,57 @@ use std::sync::Arc;
 
 use floodmark_config::Overrides;
 use floodmark_host::Address;
-use floodmark_security::{Entry, Key};
+use floodmark_security::{AccessEntry, AccessKey};
 use floodmark_wire::*;
 use serde::{Deserialize, Serialize};
 
-use crate::decide::BrokerLife;
-use crate::{Cause, Lineage, deletions};
+use crate::decide::BrokerIdAndEpoch;
+use crate::{ControllerHistory, PartitionChangeCause, deletions};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Record {
+pub enum MetadataRecord {
     ClusterId(ClusterId),
     /// The first producer id that no broker has been given.
     NextProducerId(ProducerId),
     /// The id generated for the broker that owns a directory.
     GeneratedNodeId(DirectoryId, NodeId),
-    Broker(Arc<Broker>),
+    Broker(Arc<BrokerRegistration>),
     Topic(Arc<Topic>),
     Partition(PartitionId, Arc<Partition>),
-    Settings(Arc<Settings>),
+    Settings(Arc<ClusterSettings>),
     /// Never empty.
-    Overrides(Owner, Arc<Overrides>),
+    Overrides(OverridesOwner, Arc<Overrides>),
     FormatLevel(FormatLevel),
     /// The version at which the metadata was last restored from a backup.
     Restored(u64),
     /// An ACL, a user's credential or a quota.
-    Access(Entry),
+    Access(AccessEntry),
     /// The `cluster.id` that the cluster was formed with, if it was given one.
     ClusterName(Arc<str>),
     /// How many topics were deleted before this one, and its id.
     DeletedTopic(u64, TopicId),
-    Lineage(Arc<Lineage>),
+    ControllerHistory(Arc<ControllerHistory>),
 }
 
 /// What has settings of its own and no record to keep them in.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Owner {
+pub enum OverridesOwner {
     Broker(NodeId),
     Group(Arc<str>),
 }
 
 /// What holds for the whole cluster.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Settings {
+pub struct ClusterSettings {
     pub overrides: Overrides,
     /// `unclean.leader.election.enable` in the active controller's file.
     pub controller_allows_unclean_election: bool,
     /// Whether some `min.insync.replicas` has changed, and not every partition reflects that yet.
-    pub needs_sweep: bool,
+    pub needs_reconciliation: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Broker {
+pub struct BrokerRegistration {
     pub id: NodeId,
     /// One for each life of the process, so that nothing said by an earlier life counts for this one.
     pub epoch: BrokerEpoch,
@@ -74,9 +74,9 @@ pub struct Broker {
     pub newest_format: FormatLevel,
     pub state: BrokerState,
     /// What this life may lack of the last one's data, until every partition has taken that into account.
-    pub losses: Losses,
+    pub losses: PossibleLosses,
     /// Whether every partition reflects this record. That can take several batches, and a new controller resumes it.
-    pub is_swept: bool,
+    pub is_reconciled: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -93,27 +93,27 @@ pub enum BrokerState {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Losses {
+pub struct PossibleLosses {
     /// `None` after a clean stop.
-    pub of_all_logs: Option<Loss>,
+    pub all_logs: Option<PossibleLoss>,
     /// The logs that fared worse.
-    pub of_some_logs: BTreeMap<PartitionId, Loss>,
+    pub by_partition: BTreeMap<PartitionId, PossibleLoss>,
 }
 
 /// The most that a log may have lost, least first. It is stored, so a new one goes last and needs an `Ord` by hand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Loss {
+pub enum PossibleLoss {
     /// The process died, and the machine kept its page cache.
     Unlikely,
     /// The machine restarted.
-    Unsynced,
+    Unflushed,
     /// Recovery cut off a tail that may have been synced, or nothing is known of how the last life ended.
     Unknown,
     /// Synced data is damaged or gone, or the disk is another one.
     Certain,
 }
 
-impl Broker {
+impl BrokerRegistration {
     /// Stands for a file that has no `min.insync.replicas`. The setting itself cannot be 0.
     pub const MIN_ISR_UNSET: u32 = 0;
 }
@@ -125,15 +125,15 @@ impl BrokerState {
     }
 }
 
-impl Losses {
-    pub fn of(&self, partition: PartitionId) -> Option<Loss> {
-        self.of_all_logs.max(self.of_some_logs.get(&partition).copied())
+impl PossibleLosses {
+    pub fn for_partition(&self, partition: PartitionId) -> Option<PossibleLoss> {
+        self.all_logs.max(self.by_partition.get(&partition).copied())
     }
 
-    pub(crate) fn add(&mut self, other: &Self) {
-        self.of_all_logs = self.of_all_logs.max(other.of_all_logs);
-        for (&partition, &loss) in &other.of_some_logs {
-            self.of_some_logs.entry(partition).and_modify(|ours| *ours = loss.max(*ours)).or_insert(loss);
+    pub(crate) fn merge(&mut self, other: &Self) {
+        self.all_logs = self.all_logs.max(other.all_logs);
+        for (&partition, &loss) in &other.by_partition {
+            self.by_partition.entry(partition).and_modify(|ours| *ours = loss.max(*ours)).or_insert(loss);
         }
     }
 }
@@ -174,9 +174,9 @@ pub struct Partition {
     /// The last epoch whose leader could not be proved to hold every committed record.
     pub lossy_epoch: Option<LeaderEpoch>,
     /// The replicas whose directory has failed, each in the life in which it did.
-    pub offline_replicas: Vec<BrokerLife>,
+    pub offline_replicas: Vec<BrokerIdAndEpoch>,
     pub reassignment: Option<Reassignment>,
-    pub cause: Cause,
+    pub cause: PartitionChangeCause,
 }
 
 /// While one lasts, the partition's replicas are those of `target`, followed by those that will go.
@@ -187,12 +187,12 @@ pub struct Reassignment {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Change {
-    Put(Record),
+pub enum MetadataChange {
+    Put(MetadataRecord),
     /// Removes the topic's partitions too.
     RemoveTopic(TopicId),
-    RemoveOverrides(Owner),
-    RemoveAccess(Key),
+    RemoveOverrides(OverridesOwner),
+    RemoveAccess(AccessKey),
 }
 
 const TOPIC_KEY: u8 = 4;
@@ -203,7 +203,7 @@ fn key(kind: u8, parts: &[&[u8]]) -> Vec<u8> {
     [&[kind][..], &parts.concat()].concat()
 }
 
-impl Record {
+impl MetadataRecord {
     /// No key is a prefix of another, except that a topic's is a prefix of its partitions'.
     fn key(&self) -> Vec<u8> {
         match self {
@@ -220,12 +220,12 @@ impl Record {
             Self::Access(entry) => key(ACCESS_KEY, &[&native::encode(&entry.key())]),
             Self::ClusterName(_) => key(10, &[]),
             Self::DeletedTopic(serial, _) => key(11, &[&deletions::slot_of(*serial).to_be_bytes()]),
-            Self::Lineage(_) => key(12, &[]),
+            Self::ControllerHistory(_) => key(12, &[]),
         }
     }
 }
 
-impl Change {
+impl MetadataChange {
     /// A key with its new value, or with `None` to remove every key that starts with it.
     pub fn encode(&self) -> (Vec<u8>, Option<Vec<u8>>) {
         match self {
@@ -255,13 +255,13 @@ impl Change {
 #[cfg(test)]
 mod tests {
     use floodmark_config::ScramHash;
-    use floodmark_security::{Acl, Entity, QuotaKind};
+    use floodmark_security::{Acl, QuotaEntity, QuotaKind};
 
     use super::*;
 
     #[test]
     fn the_stored_bytes_never_change() {
-        let broker = Broker {
+        let broker = BrokerRegistration {
             id: NodeId(1),
             epoch: BrokerEpoch(2),
             incarnation: IncarnationId(3),
@@ -272,11 +272,11 @@ mod tests {
             allows_unclean_election: false,
             newest_format: FormatLevel(1),
             state: BrokerState::Stopped,
-            losses: Losses {
-                of_all_logs: Some(Loss::Unsynced),
-                of_some_logs: [(PartitionId::new(TopicId(7), 0), Loss::Certain)].into(),
+            losses: PossibleLosses {
+                all_logs: Some(PossibleLoss::Unflushed),
+                by_partition: [(PartitionId::new(TopicId(7), 0), PossibleLoss::Certain)].into(),
             },
-            is_swept: true,
+            is_reconciled: true,
         };
         let topic = Topic {
             id: TopicId(7),
@@ -296,48 +296,51 @@ mod tests {
             min_isr: 2,
             is_durable: true,
             lossy_epoch: Some(LeaderEpoch(3)),
-            offline_replicas: vec![broker.life()],
+            offline_replicas: vec![broker.id_and_epoch()],
             reassignment: Some(Reassignment { original: vec![NodeId(3)], target: vec![NodeId(1)] }),
-            cause: Cause::Broker(NodeId(2), BrokerState::Silent),
+            cause: PartitionChangeCause::Broker(NodeId(2), BrokerState::Silent),
         };
-        let settings = Settings {
+        let settings = ClusterSettings {
             overrides: topic.overrides.clone(),
             controller_allows_unclean_election: true,
-            needs_sweep: false,
+            needs_reconciliation: false,
         };
         let acl = Acl::from_wire(["t", "U:a", "*"], [2, 4, 3, 3]).unwrap();
-        let entity = Entity::from_wire([("user", Some("a")), ("client-id", None)].into_iter()).unwrap();
+        let entity = QuotaEntity::from_wire([("user", Some("a")), ("client-id", None)].into_iter()).unwrap();
         let credential = native::decode(&[7, 1, 2, 1, 3, 1, 4]).map(Arc::new).unwrap();
-        let pinned: [(Record, &[u8]); 16] = [
-            (Record::DeletedTopic(3, TopicId(7)), &[12, 3, 7]),
-            (Record::Lineage(Lineage::default().with_epoch(5, 6).into()), &[13, 5, 0, 1, 5, 6]),
-            (Record::ClusterName("c".into()), b"\x0b\x01c"),
-            (Record::Access(Entry::Acl(acl)), b"\x0a\x00\x00\x01t\x01\x03U:a\x01*\x01\x01"),
+        let pinned: [(MetadataRecord, &[u8]); 16] = [
+            (MetadataRecord::DeletedTopic(3, TopicId(7)), &[12, 3, 7]),
             (
-                Record::Access(Entry::User("a".into(), ScramHash::Sha512, credential)),
+                MetadataRecord::ControllerHistory(ControllerHistory::default().with_epoch(5, 6).into()),
+                &[13, 5, 0, 1, 5, 6],
+            ),
+            (MetadataRecord::ClusterName("c".into()), b"\x0b\x01c"),
+            (MetadataRecord::Access(AccessEntry::Acl(acl)), b"\x0a\x00\x00\x01t\x01\x03U:a\x01*\x01\x01"),
+            (
+                MetadataRecord::Access(AccessEntry::User("a".into(), ScramHash::Sha512, credential)),
                 b"\x0a\x01\x01a\x01\x07\x01\x02\x01\x03\x01\x04",
             ),
             (
-                Record::Access(Entry::Quota(entity, QuotaKind::Mutations, 9)),
+                MetadataRecord::Access(AccessEntry::Quota(entity, QuotaKind::Mutations, 9)),
                 b"\x0a\x02\x02\x00\x01\x01a\x01\x00\x03\x09",
             ),
-            (Record::FormatLevel(FormatLevel(1)), &[8, 2]),
-            (Record::Restored(9), &[9, 9]),
+            (MetadataRecord::FormatLevel(FormatLevel(1)), &[8, 2]),
+            (MetadataRecord::Restored(9), &[9, 9]),
             (
-                Record::Overrides(Owner::Group("g".into()), topic.overrides.clone().into()),
+                MetadataRecord::Overrides(OverridesOwner::Group("g".into()), topic.overrides.clone().into()),
                 b"\x07\x01\x01g\x01\x01k\x01v",
             ),
-            (Record::Settings(settings.into()), b"\x06\x01\x01k\x01v\x01\x00"),
-            (Record::ClusterId(ClusterId(9)), &[0, 9]),
-            (Record::NextProducerId(ProducerId(9)), &[1, 18]),
-            (Record::GeneratedNodeId(DirectoryId(9), NodeId(1)), &[2, 9, 2]),
+            (MetadataRecord::Settings(settings.into()), b"\x06\x01\x01k\x01v\x01\x00"),
+            (MetadataRecord::ClusterId(ClusterId(9)), &[0, 9]),
+            (MetadataRecord::NextProducerId(ProducerId(9)), &[1, 18]),
+            (MetadataRecord::GeneratedNodeId(DirectoryId(9), NodeId(1)), &[2, 9, 2]),
             (
-                Record::Broker(broker.into()),
+                MetadataRecord::Broker(broker.into()),
                 b"\x03\x02\x04\x03\x01\x04\x01\x01L\x01h\x05\x01\x01r\x06\x00\x02\x02\x01\x01\x01\x07\x00\x03\x01",
             ),
-            (Record::Topic(topic.into()), b"\x04\x07\x01t\x02\x01\x01k\x01v"),
+            (MetadataRecord::Topic(topic.into()), b"\x04\x07\x01t\x02\x01\x01k\x01v"),
             (
-                Record::Partition(PartitionId::new(TopicId(7), 0), partition.into()),
+                MetadataRecord::Partition(PartitionId::new(TopicId(7), 0), partition.into()),
                 &[
                     5, 7, 0, 3, 2, 4, 6, 1, 2, 8, 10, 1, 2, 1, 4, 1, 6, 1, 6, 2, 1, 1, 6, 1, 2, 4, 1, 1, 6, 1, 2, 1, 4,
                     3,
@@ -364,11 +367,11 @@ mod tests {
             &wide(4, 7, &[0; 4]),
         ];
         for ((record, bytes), pinned_key) in pinned.into_iter().zip(keys) {
-            let change = Change::Put(record);
+            let change = MetadataChange::Put(record);
             let (key, value) = change.encode();
             assert_eq!(key, pinned_key, "{change:?}");
             assert_eq!(value.as_deref(), Some(bytes), "{change:?}");
-            assert_eq!(Change::decode(&key, Some(bytes)), Ok(change));
+            assert_eq!(MetadataChange::decode(&key, Some(bytes)), Ok(change));
         }
     }
 
@@ -380,10 +383,10 @@ mod tests {
                 variants.map(|(variant, _)| format!("{} ", format!("{variant:?}").split('(').next().unwrap())),
             )
         }
-        assert!(names::<Owner>().starts_with("Broker Group "));
-        assert!(names::<Loss>().starts_with("Unlikely Unsynced Unknown Certain "));
+        assert!(names::<OverridesOwner>().starts_with("Broker Group "));
+        assert!(names::<PossibleLoss>().starts_with("Unlikely Unsynced Unknown Certain "));
         assert!(names::<BrokerState>().starts_with("Fenced Active Stopped Silent Unregistered "));
-        assert!(names::<Cause>().starts_with(
+        assert!(names::<PartitionChangeCause>().starts_with(
             "Creation Broker MinIsrChanged DurabilityChanged FollowersCaughtUp FollowersLag LeaderCannotWrite \
              NoFollowerIsHeard PreferredReplica Damage FailedDirectory Reassignment LogsCompared UncleanElection Restore "
         ));

@@ -10,7 +10,7 @@ pub type Labels<'a> = &'a [(&'a str, &'a dyn Display)];
 pub struct Exposition(String);
 
 /// The series of one metric, which must stand together.
-pub struct Family<'a> {
+pub struct MetricFamily<'a> {
     text: &'a mut String,
     name: &'static str,
 }
@@ -18,15 +18,15 @@ pub struct Family<'a> {
 impl Exposition {
     pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-    pub fn gauge(&mut self, name: &'static str, help: &str) -> Family<'_> {
+    pub fn gauge(&mut self, name: &'static str, help: &str) -> MetricFamily<'_> {
         self.family(name, "gauge", help)
     }
 
-    pub fn counter(&mut self, name: &'static str, help: &str) -> Family<'_> {
+    pub fn counter(&mut self, name: &'static str, help: &str) -> MetricFamily<'_> {
         self.family(name, "counter", help)
     }
 
-    pub fn histogram(&mut self, name: &'static str, help: &str) -> Family<'_> {
+    pub fn histogram(&mut self, name: &'static str, help: &str) -> MetricFamily<'_> {
         self.family(name, "histogram", help)
     }
 
@@ -34,15 +34,15 @@ impl Exposition {
         self.0
     }
 
-    fn family(&mut self, name: &'static str, kind: &str, help: &str) -> Family<'_> {
+    fn family(&mut self, name: &'static str, kind: &str, help: &str) -> MetricFamily<'_> {
         self.0.extend(["# HELP ", name, " ", help, "\n# TYPE ", name, " ", kind, "\n"]);
-        Family { text: &mut self.0, name }
+        MetricFamily { text: &mut self.0, name }
     }
 }
 
-impl Family<'_> {
+impl MetricFamily<'_> {
     pub fn add(&mut self, labels: Labels<'_>, value: impl Display) {
-        self.line("", labels, value);
+        self.write_sample("", labels, value);
     }
 
     /// Spares megabytes of series from being copied as the text grows.
@@ -54,28 +54,28 @@ impl Family<'_> {
         let mut count = 0;
         for (bound, total) in histogram.cumulative() {
             let bound = bound.map_or("+Inf".to_owned(), |seconds| seconds.to_string());
-            self.line("_bucket", &[labels, &[("le", &bound)]].concat(), total);
+            self.write_sample("_bucket", &[labels, &[("le", &bound)]].concat(), total);
             count = total;
         }
-        self.line("_sum", labels, histogram.sum_seconds());
-        self.line("_count", labels, count);
+        self.write_sample("_sum", labels, histogram.sum_seconds());
+        self.write_sample("_count", labels, count);
     }
 
-    fn line(&mut self, suffix: &str, labels: Labels<'_>, value: impl Display) {
+    fn write_sample(&mut self, suffix: &str, labels: Labels<'_>, value: impl Display) {
         self.text.extend([self.name, suffix]);
         // Writing to a string cannot fail.
         for (at, (name, value)) in labels.iter().enumerate() {
             self.text.extend([if at == 0 { "{" } else { "," }, name, "=\""]);
-            let _ = write!(Escaping(self.text), "{value}");
+            let _ = write!(LabelEscaper(self.text), "{value}");
             self.text.push_str(if at + 1 == labels.len() { "\"}" } else { "\"" });
         }
         let _ = writeln!(self.text, " {value}");
     }
 }
 
-struct Escaping<'a>(&'a mut String);
+struct LabelEscaper<'a>(&'a mut String);
 
-impl Write for Escaping<'_> {
+impl Write for LabelEscaper<'_> {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         for character in text.chars() {
             match character {

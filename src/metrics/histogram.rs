@@ -4,21 +4,21 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 /// The upper bounds of all buckets but the last, in microseconds.
-const BOUNDS: [u64; 15] = [
+const BUCKET_BOUNDS_MICROS: [u64; 15] = [
     100, 250, 500, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000, 1_000_000, 2_500_000,
     10_000_000,
 ];
 
 #[derive(Default)]
 pub struct Histogram {
-    buckets: [AtomicU64; BOUNDS.len() + 1],
+    buckets: [AtomicU64; BUCKET_BOUNDS_MICROS.len() + 1],
     sum_micros: AtomicU64,
 }
 
 impl Histogram {
     pub fn observe(&self, duration: Duration) {
         let micros = duration.as_micros() as u64;
-        self.buckets[BOUNDS.partition_point(|&bound| bound < micros)].fetch_add(1, Relaxed);
+        self.buckets[BUCKET_BOUNDS_MICROS.partition_point(|&bound| bound < micros)].fetch_add(1, Relaxed);
         self.sum_micros.fetch_add(micros, Relaxed);
     }
 
@@ -30,7 +30,7 @@ impl Histogram {
     pub(crate) fn cumulative(&self) -> impl Iterator<Item = (Option<f64>, u64)> {
         self.buckets.iter().enumerate().scan(0, |total, (at, bucket)| {
             *total += bucket.load(Relaxed);
-            Some((BOUNDS.get(at).map(|&micros| seconds(micros)), *total))
+            Some((BUCKET_BOUNDS_MICROS.get(at).map(|&micros| seconds(micros)), *total))
         })
     }
 

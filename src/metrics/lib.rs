@@ -6,5 +6,5 @@
 mod exposition;
 mod histogram;
 
-pub use exposition::{Exposition, Family, Labels};
+pub use exposition::{Exposition, Labels, MetricFamily};
 pub use histogram::Histogram;

@@ -5,54 +5,69 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use floodmark_client::{Committed, GroupListing, Place};
+use floodmark_client::{GroupListing, OffsetAndMetadata, TopicPartition};
 use floodmark_wire::ErrorCode;
 use futures_util::{StreamExt, stream};
 
-use crate::Trouble::{Source, Target};
-use crate::{CONCURRENCY, Mirror, Result};
+use crate::MirrorError::{Source, Target};
+use crate::{MAX_CONCURRENT_LOOKUPS, Mirror, Result};
 
-pub type Commits = BTreeMap<Place, Committed>;
+pub type GroupOffsets = BTreeMap<TopicPartition, OffsetAndMetadata>;
 
 /// The source's offsets as this process has last dealt with them, by group.
 #[derive(Default)]
-pub struct Copied(RefCell<BTreeMap<String, Commits>>);
+pub struct CopiedGroupOffsets(RefCell<BTreeMap<String, GroupOffsets>>);
 
 impl Mirror {
-    pub(crate) async fn chosen_groups(&self) -> Result<Vec<GroupListing>> {
+    pub(crate) async fn list_selected_groups(&self) -> Result<Vec<GroupListing>> {
         let mut all = self.source.list_groups().await.map_err(Source)?;
         all.retain(|each| self.groups.matches(&each.group) && !each.protocol.eq_ignore_ascii_case("share"));
         Ok(all)
     }
 
     /// The group's offsets at the source in the partitions of `ends`, none of them past its end.
-    pub(crate) async fn offsets_within(&self, group: &str, ends: &BTreeMap<Place, i64>) -> Result<Commits> {
-        let within = |(place, committed): (Place, Committed)| {
+    pub(crate) async fn fetch_clamped_source_offsets(
+        &self,
+        group: &str,
+        ends: &BTreeMap<TopicPartition, i64>,
+    ) -> Result<GroupOffsets> {
+        let within = |(place, committed): (TopicPartition, OffsetAndMetadata)| {
             let offset = committed.offset.min(*ends.get(&place)?);
-            Some((place, Committed { offset, ..committed }))
+            Some((place, OffsetAndMetadata { offset, ..committed }))
         };
-        Ok(self.source.commits(group).await.map_err(Source)?.into_iter().filter_map(within).collect())
+        Ok(self.source.fetch_group_offsets_once(group).await.map_err(Source)?.into_iter().filter_map(within).collect())
     }
 
     /// One group's trouble does not keep the others from their turn.
-    pub(crate) async fn copy_offsets(&self, ends: &BTreeMap<Place, i64>, copied: &Copied) -> Result<()> {
-        let groups = self.chosen_groups().await?;
+    pub(crate) async fn copy_all_group_offsets(
+        &self,
+        ends: &BTreeMap<TopicPartition, i64>,
+        copied: &CopiedGroupOffsets,
+    ) -> Result<()> {
+        let groups = self.list_selected_groups().await?;
         copied.0.borrow_mut().retain(|name, _| groups.binary_search_by(|each| each.group.cmp(name)).is_ok());
-        let outcomes = stream::iter(&groups).map(|each| self.copy_group(&each.group, ends, copied));
-        outcomes.buffer_unordered(CONCURRENCY).fold(Ok(()), async |first, next| first.and(next)).await
+        let outcomes = stream::iter(&groups).map(|each| self.copy_group_offsets(&each.group, ends, copied));
+        outcomes.buffer_unordered(MAX_CONCURRENT_LOOKUPS).fold(Ok(()), async |first, next| first.and(next)).await
     }
 
-    async fn copy_group(&self, group: &str, ends: &BTreeMap<Place, i64>, copied: &Copied) -> Result<()> {
-        let wanted = self.offsets_within(group, ends).await?;
+    async fn copy_group_offsets(
+        &self,
+        group: &str,
+        ends: &BTreeMap<TopicPartition, i64>,
+        copied: &CopiedGroupOffsets,
+    ) -> Result<()> {
+        let wanted = self.fetch_clamped_source_offsets(group, ends).await?;
         let before = copied.0.borrow().get(group).cloned().unwrap_or_default();
         if wanted.is_empty() {
             return Ok(());
         }
-        let present = self.target.commits(group).await.map_err(Target)?;
-        let is_due = |(place, wanted): &(Place, Committed)| may_replace(wanted, present.get(place), before.get(place));
-        let due = Commits::from_iter(wanted.clone().into_iter().filter(is_due));
+        let present = self.target.fetch_group_offsets_once(group).await.map_err(Target)?;
+        let is_due = |(place, wanted): &(TopicPartition, OffsetAndMetadata)| {
+            should_copy_offset(wanted, present.get(place), before.get(place))
+        };
+        let due = GroupOffsets::from_iter(wanted.clone().into_iter().filter(is_due));
         if !due.is_empty() {
-            match self.target.commit(group, &due).await {
+            match self.target.commit_group_offsets_once(group, &due).await {
                 // The group has members at the target, and its offsets are theirs.
                 Err(error) if error.code() == Some(ErrorCode::UnknownMemberId) => {}
                 outcome => outcome.map_err(Target)?,
@@ -65,6 +80,10 @@ impl Mirror {
 
 /// A group that has moved to the target goes on, or is reset, there. So only a change at the source is copied, and it takes
 /// an offset back only if that is the one copied `before`.
-fn may_replace(wanted: &Committed, present: Option<&Committed>, before: Option<&Committed>) -> bool {
+fn should_copy_offset(
+    wanted: &OffsetAndMetadata,
+    present: Option<&OffsetAndMetadata>,
+    before: Option<&OffsetAndMetadata>,
+) -> bool {
     present.is_none_or(|present| before != Some(wanted) && (wanted.offset > present.offset || before == Some(present)))
 }

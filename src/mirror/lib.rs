@@ -3,14 +3,14 @@
 //! A mirror stores nothing. A copy's end says where to go on, each append names that end, and a topic setting says what
 //! it is a copy of. So a mirror can be killed at any moment, and two of them cannot write a record twice.
 
-mod copies;
-mod flow;
+mod batches;
+mod copier;
 mod groups;
-mod lane;
+mod partition_copy;
 mod pattern;
+mod position;
 mod promote;
 mod run;
-mod seam;
 mod settings;
 mod staleness;
 mod status;
@@ -18,21 +18,21 @@ mod topics;
 
 use floodmark_client::{Client, ClientError};
 
-pub use pattern::Pattern;
-pub use promote::{NotPromoted, promote_by_force};
-pub use run::{Event, Progress, RunOptions};
-pub use staleness::{MISSED_TOMBSTONES, with_missed_tombstones};
-pub use status::{GroupStatus, State, Status, TopicStatus};
+pub use pattern::NamePattern;
+pub use promote::{PromotionRefusal, promote_by_force};
+pub use run::{MirrorEvent, MirrorProgress, RunOptions};
+pub use staleness::{MISSED_TOMBSTONES_WARNING, find_topics_with_missed_tombstones};
+pub use status::{GroupStatus, MirrorState, MirrorStatus, TopicStatus};
 
 pub struct Mirror {
     pub source: Client,
     pub target: Client,
-    pub topics: Pattern,
-    pub groups: Pattern,
+    pub topics: NamePattern,
+    pub groups: NamePattern,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
-pub enum Trouble {
+pub enum MirrorError {
     #[error("at the source, {0}")]
     Source(ClientError),
     #[error("at the target, {0}")]
@@ -42,7 +42,7 @@ pub enum Trouble {
     Conflict(String),
 }
 
-type Result<T> = std::result::Result<T, Trouble>;
+type Result<T> = std::result::Result<T, MirrorError>;
 
 /// How many partitions of one broker, or how many groups, are asked about at once.
-const CONCURRENCY: usize = 8;
+const MAX_CONCURRENT_LOOKUPS: usize = 8;

@@ -7,9 +7,9 @@ use regex_lite::Regex;
 
 /// Regular expressions separated by commas, as MirrorMaker takes them. One must match all of a name.
 #[derive(Clone, Debug)]
-pub struct Pattern(Vec<Regex>, String);
+pub struct NamePattern(Vec<Regex>, String);
 
-impl Pattern {
+impl NamePattern {
     pub fn matches(&self, name: &str) -> bool {
         self.0.iter().any(|each| each.is_match(name))
     }
@@ -21,7 +21,7 @@ impl Pattern {
     }
 }
 
-impl FromStr for Pattern {
+impl FromStr for NamePattern {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -33,7 +33,7 @@ impl FromStr for Pattern {
     }
 }
 
-impl fmt::Display for Pattern {
+impl fmt::Display for NamePattern {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{:?}", self.1)
     }
@@ -45,10 +45,10 @@ mod tests {
 
     #[test]
     fn a_part_must_match_all_of_a_name() {
-        let pattern: Pattern = "orders, pay.*|log".parse().unwrap();
+        let pattern: NamePattern = "orders, pay.*|log".parse().unwrap();
         let names = ["orders", "payments", "log", "orders2", "my-payments", "logs"];
         assert_eq!(names.map(|name| pattern.matches(name)), [true, true, true, false, false, false]);
-        assert!(!"".parse::<Pattern>().unwrap().matches("orders"));
-        assert!("*".parse::<Pattern>().unwrap_err().contains(".* matches any text"));
+        assert!(!"".parse::<NamePattern>().unwrap().matches("orders"));
+        assert!("*".parse::<NamePattern>().unwrap_err().contains(".* matches any text"));
     }
 }

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use floodmark_client::SettingDescription;
 use floodmark_config::table::*;
-use floodmark_config::{Mirroring, Overridable, Scope, split_list};
+use floodmark_config::{Mirroring, Overridable, OverrideScope, split_list};
 
 /// These decide what is kept and accepted. They are matched even where the source's brokers set them, or a copy under
 /// the target's defaults could delete what the source keeps.
-const INHERITED: [&Overridable; 11] = [
+const ALWAYS_COPIED: [&Overridable; 11] = [
     &CLEANUP_POLICY,
     &COMPRESSION_TYPE,
     &DELETE_RETENTION_MS,
@@ -22,7 +22,7 @@ const INHERITED: [&Overridable; 11] = [
     &TIMESTAMP_TYPE,
 ];
 /// These belong to their cluster.
-const LOCAL: [&Overridable; 6] = [
+const NEVER_COPIED: [&Overridable; 6] = [
     &FOLLOWER_THROTTLED_REPLICAS,
     &LEADER_THROTTLED_REPLICAS,
     &MIRROR_MISSED_TOMBSTONES,
@@ -32,18 +32,18 @@ const LOCAL: [&Overridable; 6] = [
 ];
 
 /// Those of one topic, by name.
-pub struct Settings(BTreeMap<String, Value>);
+pub struct DescribedSettings(BTreeMap<String, DescribedValue>);
 
-struct Value {
+struct DescribedValue {
     text: String,
     /// Whether it is set on the topic itself.
-    is_own: bool,
+    is_topic_override: bool,
 }
 
-impl Settings {
+impl DescribedSettings {
     pub fn new(described: Vec<SettingDescription>) -> Self {
         let entry = |SettingDescription { name, value, source }| {
-            Some((name, Value { text: value?, is_own: source == "topic" }))
+            Some((name, DescribedValue { text: value?, is_topic_override: source == "topic" }))
         };
         Self(described.into_iter().filter_map(entry).collect())
     }
@@ -62,7 +62,7 @@ impl Settings {
             .is_some_and(|value| split_list(&value.text).any(|each| each == "compact"))
     }
 
-    pub fn tombstone_life_ms(&self) -> i64 {
+    pub fn delete_retention_ms(&self) -> i64 {
         self.0.get(DELETE_RETENTION_MS.setting.name).and_then(|value| value.text.parse().ok()).unwrap_or(0)
     }
 
@@ -70,24 +70,25 @@ impl Settings {
     pub fn changes_for(&self, copy: &Self) -> Vec<(&'static str, Option<String>)> {
         let change = |name: &'static str| {
             let (ours, theirs) = (self.0.get(name)?, copy.0.get(name)?);
-            let wanted = Scope::Topic.check(name, &ours.text).ok()?;
-            match ours.is_own || is_among(name, &INHERITED) {
-                true => (wanted != theirs.text || ours.is_own && !theirs.is_own).then_some((name, Some(wanted))),
-                false => theirs.is_own.then_some((name, None)),
+            let wanted = OverrideScope::Topic.check(name, &ours.text).ok()?;
+            match ours.is_topic_override || is_among(name, &ALWAYS_COPIED) {
+                true => (wanted != theirs.text || ours.is_topic_override && !theirs.is_topic_override)
+                    .then_some((name, Some(wanted))),
+                false => theirs.is_topic_override.then_some((name, None)),
             }
         };
-        Scope::Topic
+        OverrideScope::Topic
             .settings()
             .map(|(name, _)| name)
-            .filter(|name| !is_among(name, &LOCAL))
+            .filter(|name| !is_among(name, &NEVER_COPIED))
             .filter_map(change)
             .collect()
     }
 
     /// Why each that is set on the topic cannot be copied, if it cannot.
-    pub fn refusals(&self) -> impl Iterator<Item = String> {
-        let own = self.0.iter().filter(|(_, value)| value.is_own);
-        own.filter_map(|(name, value)| Some(Scope::Topic.check(name, &value.text).err()?.0))
+    pub fn uncopyable_reasons(&self) -> impl Iterator<Item = String> {
+        let own = self.0.iter().filter(|(_, value)| value.is_topic_override);
+        own.filter_map(|(name, value)| Some(OverrideScope::Topic.check(name, &value.text).err()?.0))
     }
 }
 
@@ -99,17 +100,17 @@ fn is_among(name: &str, settings: &[&Overridable]) -> bool {
 mod tests {
     use super::*;
 
-    fn settings(all: &[(&str, &str, &'static str)]) -> Settings {
+    fn settings(all: &[(&str, &str, &'static str)]) -> DescribedSettings {
         let described = |&(name, value, source): &(&str, &str, _)| SettingDescription {
             name: name.to_owned(),
             value: Some(value.to_owned()),
             source,
         };
-        Settings::new(all.iter().map(described).collect())
+        DescribedSettings::new(all.iter().map(described).collect())
     }
 
     #[test]
-    fn a_copy_keeps_what_its_source_keeps_and_its_own_throttles() {
+    fn a_copy_takes_its_sources_retention_and_keeps_its_own_throttles() {
         let source = settings(&[
             ("retention.ms", "-1", "file"),
             ("segment.ms", "5", "file"),
@@ -129,6 +130,6 @@ mod tests {
         let set = |name, value: &str| (name, Some(value.to_owned()));
         let expected = [("flush.ms", None), set("index.interval.bytes", "4096"), set("retention.ms", "-1")];
         assert_eq!(source.changes_for(&copy), expected);
-        assert!(matches!(&Vec::from_iter(source.refusals())[..], [only] if only.contains("segment.bytes")));
+        assert!(matches!(&Vec::from_iter(source.uncopyable_reasons())[..], [only] if only.contains("segment.bytes")));
     }
 }

@@ -4,28 +4,28 @@
 //! sees it, and keeps the deleted key. That is noted in the copy's settings, since whoever promotes the copy may never
 //! have seen the output of the mirror that found it.
 
-use floodmark_client::{Client, SettingsOf};
+use floodmark_client::{Client, ConfigResource};
 use floodmark_config::table::MIRROR_MISSED_TOMBSTONES;
 
+use crate::MirrorError::Target;
 use crate::Result;
-use crate::Trouble::Target;
-use crate::seam::Seam;
-use crate::settings::Settings;
+use crate::position::CopyPosition;
+use crate::settings::DescribedSettings;
 
-pub const MISSED_TOMBSTONES: &str =
+pub const MISSED_TOMBSTONES_WARNING: &str =
     "the copy has been behind by more than delete.retention.ms, and may keep keys that were deleted";
 
-pub(crate) async fn note_missed_tombstones(target: &Client, topic: &str) -> Result<()> {
+pub(crate) async fn record_missed_tombstones(target: &Client, topic: &str) -> Result<()> {
     let change = (MIRROR_MISSED_TOMBSTONES.setting.name, Some("true"));
-    target.alter_settings(SettingsOf::Topic(topic), &[change]).await.map_err(Target)
+    target.alter_settings(ConfigResource::Topic(topic), &[change]).await.map_err(Target)
 }
 
 /// Those of `topics` whose copies may keep keys that their sources have deleted.
-pub async fn with_missed_tombstones(target: &Client, topics: &[String]) -> Result<Vec<String>> {
+pub async fn find_topics_with_missed_tombstones(target: &Client, topics: &[String]) -> Result<Vec<String>> {
     let topics = Vec::from_iter(topics.iter().map(String::as_str));
     let keys = [MIRROR_MISSED_TOMBSTONES.setting.name];
-    let described = target.backoff().retry(|| target.settings_of_topics(&topics, &keys)).await.map_err(Target)?;
-    let has_missed = |(topic, settings)| Settings::new(settings).has_missed_tombstones().then_some(topic);
+    let described = target.backoff().retry(|| target.describe_topic_settings(&topics, &keys)).await.map_err(Target)?;
+    let has_missed = |(topic, settings)| DescribedSettings::new(settings).has_missed_tombstones().then_some(topic);
     Ok(described.into_iter().filter_map(has_missed).collect())
 }
 
@@ -34,20 +34,20 @@ pub struct Staleness {
     /// All that the source had at this time has been copied.
     complete_as_of_ms: i64,
     /// A later time, with where the source ended then, which the copy has yet to reach.
-    next_goal: Option<Goal>,
+    pending_sample: Option<SourceEndSample>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Goal {
+struct SourceEndSample {
     seen_at_ms: i64,
     source_end: i64,
 }
 
 impl Staleness {
     /// A copy that begins behind is taken to be as old as its last record. An empty one has no key to keep wrongly.
-    pub fn new(seam: &Seam, now_ms: i64) -> Self {
+    pub fn new(seam: &CopyPosition, now_ms: i64) -> Self {
         let last_record_ms = seam.last_timestamp.filter(|_| seam.lag() > 0);
-        Self { complete_as_of_ms: last_record_ms.map_or(now_ms, |then| then.min(now_ms)), next_goal: None }
+        Self { complete_as_of_ms: last_record_ms.map_or(now_ms, |then| then.min(now_ms)), pending_sample: None }
     }
 
     pub fn age_ms(self, now_ms: i64) -> i64 {
@@ -58,12 +58,12 @@ impl Staleness {
     #[must_use]
     pub fn after_fetch(mut self, asked_at_ms: i64, read_end: i64, source_end: i64) -> Self {
         if read_end >= source_end {
-            return Self { complete_as_of_ms: asked_at_ms, next_goal: None };
+            return Self { complete_as_of_ms: asked_at_ms, pending_sample: None };
         }
-        if let Some(reached) = self.next_goal.take_if(|goal| read_end >= goal.source_end) {
+        if let Some(reached) = self.pending_sample.take_if(|goal| read_end >= goal.source_end) {
             self.complete_as_of_ms = reached.seen_at_ms;
         }
-        self.next_goal.get_or_insert(Goal { seen_at_ms: asked_at_ms, source_end });
+        self.pending_sample.get_or_insert(SourceEndSample { seen_at_ms: asked_at_ms, source_end });
         self
     }
 }

@@ -9,12 +9,12 @@ use serde::de::DeserializeOwned;
 use crate::PeerError;
 
 /// The two halves can be used apart, to read and write at the same time.
-pub struct Connection {
+pub struct PeerConnection {
     pub frames: FrameReader,
     pub writer: Box<dyn SocketWriter>,
 }
 
-impl Connection {
+impl PeerConnection {
     pub async fn send(&mut self, message: &impl Serialize) -> Result<(), PeerError> {
         Ok(self.writer.send(message_frame(message).finish()).await?)
     }

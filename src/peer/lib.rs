@@ -4,45 +4,45 @@
 //! our own. This crate carries messages without knowing what they mean.
 
 mod connection;
-mod exchange;
 mod handshake;
+mod multiplexed;
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use floodmark_host::{Address, Complaints, Fatal, Host, Task, watch};
-use floodmark_security::{DialError, Kinship};
+use floodmark_host::{Address, FatalSignal, Host, RateLimitedLog, Task, watch};
+use floodmark_security::{ConnectError, NodeAuthorizer};
 use floodmark_wire::{ClusterId, FormatLevel, FrameError, Malformed};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout};
 
-pub use connection::{Connection, message_frame};
-pub use exchange::{Exchange, answer_all};
-pub use handshake::{Formats, Lane, MAX_HELLO_BYTES, is_hello, refuse_hello};
+pub use connection::{PeerConnection, message_frame};
+pub use handshake::{Channel, FormatLevels, MAX_HELLO_BYTES, is_hello, refuse_hello};
+pub use multiplexed::{MultiplexedClient, serve_multiplexed};
 
 /// More than this many idle connections to one node are closed.
 const MAX_IDLE_CONNECTIONS: usize = 8;
-const SPARE_DIAL_TIMEOUT: Duration = Duration::from_secs(2);
+const SPARE_CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// One node's dealings with the others.
 pub struct Peers {
     host: Host,
-    pub kinship: Kinship,
-    complaints: Complaints,
+    pub node_authorizer: NodeAuthorizer,
+    warnings: RateLimitedLog,
     /// When a node that speaks another protocol was last logged.
-    other_protocol_reported: Mutex<Option<Instant>>,
+    protocol_mismatch_logged_at: Mutex<Option<Instant>>,
     cluster_id: OnceLock<ClusterId>,
-    formats: Mutex<Formats>,
+    format_levels: Mutex<FormatLevels>,
     /// Raised once a node that this one has dialled proves to be at a level that this one does not understand.
-    outdated: Fatal,
-    idle: Mutex<BTreeMap<Address, Vec<Connection>>>,
+    unsupported_format_signal: FatalSignal,
+    idle_connections: Mutex<BTreeMap<Address, Vec<PeerConnection>>>,
     /// Each with the time at which it began.
-    spare_dials: Mutex<BTreeMap<Address, (Instant, Task)>>,
-    strangers: watch::Sender<BTreeMap<Address, ClusterId>>,
+    spare_connects: Mutex<BTreeMap<Address, (Instant, Task)>>,
+    foreign_cluster_nodes: watch::Sender<BTreeMap<Address, ClusterId>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -57,12 +57,12 @@ pub enum PeerError {
     Refused(String),
 }
 
-impl From<DialError> for PeerError {
-    fn from(error: DialError) -> Self {
+impl From<ConnectError> for PeerError {
+    fn from(error: ConnectError) -> Self {
         match error {
-            DialError::Io(error) => error.into(),
-            DialError::Frame(error) => error.into(),
-            DialError::Refused(reason) => Self::Refused(reason),
+            ConnectError::Io(error) => error.into(),
+            ConnectError::Frame(error) => error.into(),
+            ConnectError::Refused(reason) => Self::Refused(reason),
         }
     }
 }
@@ -86,18 +86,18 @@ impl PeerError {
 }
 
 impl Peers {
-    pub fn new(host: Host, kinship: Kinship, newest: FormatLevel, outdated: Fatal) -> Self {
+    pub fn new(host: Host, kinship: NodeAuthorizer, newest: FormatLevel, outdated: FatalSignal) -> Self {
         Self {
-            outdated,
+            unsupported_format_signal: outdated,
             host,
-            kinship,
-            complaints: Complaints::default(),
-            other_protocol_reported: Mutex::default(),
-            spare_dials: Mutex::default(),
+            node_authorizer: kinship,
+            warnings: RateLimitedLog::default(),
+            protocol_mismatch_logged_at: Mutex::default(),
+            spare_connects: Mutex::default(),
             cluster_id: OnceLock::new(),
-            formats: Mutex::new(Formats { in_use: FormatLevel::default(), newest }),
-            idle: Mutex::default(),
-            strangers: watch::Sender::new(BTreeMap::new()),
+            format_levels: Mutex::new(FormatLevels { in_use: FormatLevel::default(), newest }),
+            idle_connections: Mutex::default(),
+            foreign_cluster_nodes: watch::Sender::new(BTreeMap::new()),
         }
     }
 
@@ -110,19 +110,19 @@ impl Peers {
         self.cluster_id.get().copied()
     }
 
-    pub fn formats(&self) -> Formats {
-        *self.formats.lock()
+    pub fn format_levels(&self) -> FormatLevels {
+        *self.format_levels.lock()
     }
 
     /// From now on, nodes that do not understand `level` are refused. It fails if this one does not.
-    pub fn use_format(&self, level: FormatLevel) -> Result<(), String> {
-        let formats = &mut *self.formats.lock();
-        level.check(formats.newest).map(|()| formats.in_use = level)
+    pub fn set_format_level(&self, level: FormatLevel) -> Result<(), String> {
+        let formats = &mut *self.format_levels.lock();
+        level.check_supported(formats.newest).map(|()| formats.in_use = level)
     }
 
     /// The nodes that, when last dialled, belonged to another cluster.
-    pub fn strangers(&self) -> watch::Receiver<BTreeMap<Address, ClusterId>> {
-        self.strangers.subscribe()
+    pub fn foreign_cluster_nodes(&self) -> watch::Receiver<BTreeMap<Address, ClusterId>> {
+        self.foreign_cluster_nodes.subscribe()
     }
 
     /// One request and its reply, on the control lane. Each call has a connection to itself for as long as it lasts,
@@ -132,12 +132,12 @@ impl Peers {
         address: &Address,
         request: &impl Serialize,
     ) -> Result<T, PeerError> {
-        let pooled = self.idle.lock().get_mut(address).and_then(Vec::pop);
+        let pooled = self.idle_connections.lock().get_mut(address).and_then(Vec::pop);
         let mut connection = match pooled {
             Some(connection) => connection,
             None => {
-                self.dial_spare(address);
-                self.dial(address, Lane::Control).await?
+                self.connect_spare(address);
+                self.connect(address, Channel::Control).await?
             }
         };
         let reply = async {
@@ -145,7 +145,7 @@ impl Peers {
             connection.receive().await
         }
         .await;
-        let mut pools = self.idle.lock();
+        let mut pools = self.idle_connections.lock();
         let pool = pools.entry(address.clone()).or_default();
         match reply {
             Ok(_) if pool.len() < MAX_IDLE_CONNECTIONS => pool.push(connection),
@@ -158,17 +158,17 @@ impl Peers {
 
     /// TLS and SASL take several round trips, which can be more than a heartbeat waits. Without a dial that outlasts its
     /// caller, two distant nodes would never get a connection.
-    fn dial_spare(self: &Arc<Self>, address: &Address) {
-        let mut dials = self.spare_dials.lock();
-        if self.dialer(Lane::Control).is_plain()
-            || dials.get(address).is_some_and(|(began, _)| began.elapsed() < SPARE_DIAL_TIMEOUT)
+    fn connect_spare(self: &Arc<Self>, address: &Address) {
+        let mut dials = self.spare_connects.lock();
+        if self.connector(Channel::Control).is_plaintext()
+            || dials.get(address).is_some_and(|(began, _)| began.elapsed() < SPARE_CONNECT_TIMEOUT)
         {
             return;
         }
         let (peers, to) = (self.clone(), address.clone());
         let dial = async move {
-            if let Ok(Ok(connection)) = timeout(SPARE_DIAL_TIMEOUT, peers.dial(&to, Lane::Control)).await {
-                peers.idle.lock().entry(to).or_default().push(connection);
+            if let Ok(Ok(connection)) = timeout(SPARE_CONNECT_TIMEOUT, peers.connect(&to, Channel::Control)).await {
+                peers.idle_connections.lock().entry(to).or_default().push(connection);
             }
         };
         dials.insert(address.clone(), (Instant::now(), self.host.spawn(dial)));

@@ -4,41 +4,45 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 
 use floodmark_host::watch;
-use floodmark_metadata::Image;
+use floodmark_metadata::MetadataImage;
 use floodmark_wire::NodeId;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::{Duration, Instant, timeout_at};
 
-use crate::Replicas;
+use crate::ReplicaManager;
 
 #[derive(Clone, Default)]
-pub struct Contacts {
-    pub followers: BTreeMap<NodeId, Instant>,
-    pub leaders: BTreeMap<NodeId, Weak<Pings>>,
+pub struct PeerContacts {
+    pub follower_last_seen: BTreeMap<NodeId, Instant>,
+    pub leader_pings: BTreeMap<NodeId, Weak<LeaderPings>>,
     /// Whether as a follower or as a leader.
-    pub peers: BTreeMap<NodeId, Instant>,
+    pub peer_last_seen: BTreeMap<NodeId, Instant>,
 }
 
 /// The last number that was sent to one leader, and the last that came back.
-pub struct Pings {
+pub struct LeaderPings {
     pub sent: watch::Sender<u64>,
-    pub repeated: watch::Sender<u64>,
+    pub echoed: watch::Sender<u64>,
     /// A number and when it was sent: the first after the last that is known to have come back.
-    oldest: Mutex<(u64, Instant)>,
+    oldest_outstanding: Mutex<(u64, Instant)>,
 }
 
-impl Default for Pings {
+impl Default for LeaderPings {
     fn default() -> Self {
-        Self { sent: watch::Sender::new(0), repeated: watch::Sender::new(0), oldest: Mutex::new((0, Instant::now())) }
+        Self {
+            sent: watch::Sender::new(0),
+            echoed: watch::Sender::new(0),
+            oldest_outstanding: Mutex::new((0, Instant::now())),
+        }
     }
 }
 
-impl Pings {
+impl LeaderPings {
     /// Returns its number, and since when the leader has owed an answer.
     fn send(&self) -> (u64, Instant) {
-        let (mut oldest, number) = (self.oldest.lock(), *self.sent.borrow() + 1);
-        if oldest.0 <= *self.repeated.borrow() {
+        let (mut oldest, number) = (self.oldest_outstanding.lock(), *self.sent.borrow() + 1);
+        if oldest.0 <= *self.echoed.borrow() {
             *oldest = (number, Instant::now());
         }
         self.sent.send(number);
@@ -46,14 +50,14 @@ impl Pings {
     }
 }
 
-impl Replicas {
+impl ReplicaManager {
     /// Waits for a sign of life, given after this call, from each broker that this one follows and that `is_wanted`.
     /// One silence gets `patience` only once, so a broken link does not slow every caller.
     pub async fn ping_leaders(&self, patience: Duration, is_wanted: impl Fn(NodeId) -> bool) {
-        let leaders = self.shared.contacts.lock().leaders.clone();
+        let leaders = self.context.contacts.lock().leader_pings.clone();
         let wanted = leaders.into_iter().filter_map(|(id, pings)| pings.upgrade().filter(|_| is_wanted(id)));
-        let ping = async |pings: Arc<Pings>| {
-            let ((number, since), mut repeated) = (pings.send(), pings.repeated.subscribe());
+        let ping = async |pings: Arc<LeaderPings>| {
+            let ((number, since), mut repeated) = (pings.send(), pings.echoed.subscribe());
             drop(pings);
             // The sender goes when the broker is no longer followed.
             let answer = async { while *repeated.borrow_and_update() < number && repeated.changed().await.is_ok() {} };
@@ -63,19 +67,19 @@ impl Replicas {
     }
 }
 
-impl Contacts {
-    pub fn hear_follower(&mut self, id: NodeId) {
-        self.followers.insert(id, Instant::now());
-        self.hear_peer(id);
+impl PeerContacts {
+    pub fn record_follower_contact(&mut self, id: NodeId) {
+        self.follower_last_seen.insert(id, Instant::now());
+        self.record_peer_contact(id);
     }
 
-    pub fn hear_peer(&mut self, id: NodeId) {
-        self.peers.insert(id, Instant::now());
+    pub fn record_peer_contact(&mut self, id: NodeId) {
+        self.peer_last_seen.insert(id, Instant::now());
     }
 }
 
 /// The brokers that `me` should be hearing from. `None` if no other broker could take any of its partitions over.
-pub fn partners(image: &Image, me: NodeId) -> Option<BTreeSet<NodeId>> {
+pub fn replication_peers(image: &MetadataImage, me: NodeId) -> Option<BTreeSet<NodeId>> {
     let shared = image.partitions().map(|(_, each)| each);
     let mut shared = shared
         .filter(|each| {

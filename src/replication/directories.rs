@@ -5,23 +5,23 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use floodmark_host::{DiskResult, Space};
+use floodmark_host::{DiskResult, DiskSpace};
 use floodmark_metadata::decide::{MAX_PARTITIONS_PER_DECISION, TakeOffline};
-use floodmark_storage::{LogName, Relocation};
+use floodmark_storage::{LogDirectoryMove, LogName};
 use floodmark_wire::{ApiError, ErrorCode, Offset, PartitionId, TopicId};
 use tokio::time::{Instant, sleep};
 
-use crate::replicas::Shared;
-use crate::throttle::Pace;
-use crate::{Event, Replica, Replicas};
+use crate::replicas::ReplicaContext;
+use crate::throttle::RateLimiter;
+use crate::{Replica, ReplicaEvent, ReplicaManager};
 
 /// The most that one job copies.
-const STEP_BYTES: usize = 8 << 20;
+const MAX_CHUNK_BYTES: usize = 8 << 20;
 
 pub struct DirectoryUsage {
     pub path: PathBuf,
     /// `None` if it has failed.
-    pub space: Option<Space>,
+    pub space: Option<DiskSpace>,
     pub logs: Vec<LogUsage>,
 }
 
@@ -36,17 +36,17 @@ pub struct LogUsage {
 
 /// The directory that an operator wants a replica in, and how far its copy there has come.
 #[derive(Clone)]
-pub(crate) struct Destination {
+pub(crate) struct MoveDestination {
     pub path: PathBuf,
     copied: (u64, Offset),
 }
 
-impl Replicas {
+impl ReplicaManager {
     pub async fn directory_usage(&self) -> Vec<DirectoryUsage> {
         let (mut logs, destinations) =
-            (BTreeMap::<PathBuf, Vec<LogUsage>>::new(), self.shared.destinations.lock().clone());
+            (BTreeMap::<PathBuf, Vec<LogUsage>>::new(), self.context.move_destinations.lock().clone());
         for (path, usage) in self.all().iter().map(|replica| replica.usage()) {
-            if let Some(Destination { path, copied: (bytes, position) }) =
+            if let Some(MoveDestination { path, copied: (bytes, position) }) =
                 destinations.get(&usage.name.id).filter(|to| to.path != path)
             {
                 let future =
@@ -56,20 +56,20 @@ impl Replicas {
             logs.entry(path).or_default().push(usage);
         }
         let this = self.clone();
-        let usage = |(path, space): (PathBuf, Option<Space>)| DirectoryUsage {
+        let usage = |(path, space): (PathBuf, Option<DiskSpace>)| DirectoryUsage {
             logs: logs.remove(&path).filter(|_| space.is_some()).unwrap_or_default(),
             path,
             space,
         };
-        self.shared.host.blocking(move || this.directory_spaces()).await.into_iter().map(usage).collect()
+        self.context.host.blocking(move || this.directory_spaces()).await.into_iter().map(usage).collect()
     }
 
     /// One that has failed has no space. Blocks.
-    pub fn directory_spaces(&self) -> Vec<(PathBuf, Option<Space>)> {
+    pub fn directory_spaces(&self) -> Vec<(PathBuf, Option<DiskSpace>)> {
         let space = |(path, works): (&Path, bool)| {
-            (path.to_owned(), works.then(|| self.shared.host.disk.space(path).ok()).flatten())
+            (path.to_owned(), works.then(|| self.context.host.disk.space(path).ok()).flatten())
         };
-        self.shared.store.directories().map(space).collect()
+        self.context.store.directories().map(space).collect()
     }
 
     /// Of the topics that take any room.
@@ -81,34 +81,40 @@ impl Replicas {
     }
 
     /// Has a replica moved to `destination`. If this broker has none yet, that is where it will be created.
-    pub fn relocate(&self, id: Option<PartitionId>, destination: &Path) -> Result<(), ErrorCode> {
+    pub fn request_directory_move(&self, id: Option<PartitionId>, destination: &Path) -> Result<(), ErrorCode> {
         let is_meant = |path: &Path| std::path::absolute(path).is_ok_and(|path| path == destination);
         let (path, works) =
-            self.shared.store.directories().find(|(path, _)| is_meant(path)).ok_or(ErrorCode::LogDirNotFound)?;
+            self.context.store.directories().find(|(path, _)| is_meant(path)).ok_or(ErrorCode::LogDirNotFound)?;
         let id = id.ok_or(ErrorCode::UnknownTopicOrPartition)?;
         let replica = self.get(id);
         if !works || replica.as_ref().is_some_and(|replica| replica.retire_if_offline()) {
             return Err(ErrorCode::KafkaStorageError);
         }
-        self.shared.destinations.lock().insert(id, Destination { path: path.to_owned(), copied: (0, Offset(0)) });
-        self.shared.relocating.mark(id);
+        self.context
+            .move_destinations
+            .lock()
+            .insert(id, MoveDestination { path: path.to_owned(), copied: (0, Offset(0)) });
+        self.context.pending_moves.mark(id);
         replica.map(drop).ok_or(ErrorCode::ReplicaNotAvailable)
     }
 
     /// Retires the replicas whose directories have failed, and tells the controller.
-    pub(crate) async fn take_offline(&self) -> Result<(), ApiError> {
+    pub(crate) async fn report_offline_replicas(&self) -> Result<(), ApiError> {
         let offline =
             Vec::from_iter(self.all().iter().filter(|replica| replica.retire_if_offline()).map(|replica| replica.id()));
         for some in offline.chunks(MAX_PARTITIONS_PER_DECISION) {
-            self.shared.link.submit(TakeOffline { broker: self.shared.broker, partitions: some.to_vec() }).await?;
+            self.context
+                .controller_client
+                .submit(TakeOffline { broker: self.context.broker, partitions: some.to_vec() })
+                .await?;
         }
         Ok(())
     }
 }
 
-impl Shared {
+impl ReplicaContext {
     /// For whoever may have made the store give up a directory.
-    pub fn note_outage(&self) {
+    pub fn check_failed_directories(&self) {
         let config = &self.control.config;
         let failed = Vec::from_iter(self.store.directories().filter(|(_, works)| !works).map(|(path, _)| path));
         if config.roles.controller && failed.contains(&&*config.metadata_dir) {
@@ -121,25 +127,25 @@ impl Shared {
     }
 }
 
-pub async fn report_outages(replicas: Replicas) -> Result<(), ApiError> {
-    let (mut failed, mut known) = (replicas.shared.failed_directories.subscribe(), 0);
+pub async fn report_failed_directories(replicas: ReplicaManager) -> Result<(), ApiError> {
+    let (mut failed, mut known) = (replicas.context.failed_directories.subscribe(), 0);
     loop {
         known = failed.wait_for(|&count| (count > known).then_some(count)).await;
-        replicas.take_offline().await?;
+        replicas.report_offline_replicas().await?;
     }
 }
 
 /// Moves one log at a time.
-pub async fn relocate(replicas: Replicas) {
-    let (shared, mut pace) = (&replicas.shared, Pace::default());
+pub async fn run_directory_moves(replicas: ReplicaManager) {
+    let (shared, mut pace) = (&replicas.context, RateLimiter::default());
     loop {
-        shared.relocating.wait().await;
-        for replica in replicas.take_marked(&shared.relocating) {
-            let wanted = || shared.destinations.lock().get(&replica.id()).map(|to| to.path.clone());
+        shared.pending_moves.wait().await;
+        for replica in replicas.take_marked(&shared.pending_moves) {
+            let wanted = || shared.move_destinations.lock().get(&replica.id()).map(|to| to.path.clone());
             while let Some(path) =
                 wanted().filter(|path| *path != replica.usage().0 && replica.leader_epoch().is_some())
             {
-                if let Err(error) = attempt(shared, &replica, &path, &mut pace).await {
+                if let Err(error) = try_directory_move(shared, &replica, &path, &mut pace).await {
                     tracing::error!(
                         "{} cannot be moved to {}, and stays where it is: {error}",
                         replica.name(),
@@ -148,59 +154,65 @@ pub async fn relocate(replicas: Replicas) {
                     break;
                 }
             }
-            replica.end_relocation();
-            shared.destinations.lock().remove(&replica.id());
+            replica.end_directory_move();
+            shared.move_destinations.lock().remove(&replica.id());
         }
         let image = replicas.image();
-        shared.destinations.lock().retain(|id, _| image.partition(*id).is_some());
+        shared.move_destinations.lock().retain(|id, _| image.partition(*id).is_some());
     }
 }
 
 /// Ends when the log has moved, has been cut, or is wanted somewhere else.
-async fn attempt(shared: &Shared, replica: &Arc<Replica>, path: &Path, pace: &mut Pace) -> DiskResult<()> {
-    let Some(mut relocation) = replica.begin_relocation(path) else {
-        sleep(shared.timers().tick()).await;
+async fn try_directory_move(
+    shared: &ReplicaContext,
+    replica: &Arc<Replica>,
+    path: &Path,
+    pace: &mut RateLimiter,
+) -> DiskResult<()> {
+    let Some(mut relocation) = replica.begin_directory_move(path) else {
+        sleep(shared.timers().tick_interval()).await;
         return Ok(());
     };
-    let is_wanted = |relocation: &Relocation| {
-        let mut destinations = shared.destinations.lock();
+    let is_wanted = |relocation: &LogDirectoryMove| {
+        let mut destinations = shared.move_destinations.lock();
         let destination = destinations.get_mut(&replica.id()).filter(|to| to.path == path);
-        destination.map(|to| to.copied = (relocation.copied_bytes, relocation.position())).is_some()
+        destination.map(|to| to.copied = (relocation.copied_bytes, relocation.current_base_offset())).is_some()
     };
     let mut outcome = Ok(false);
-    while matches!(outcome, Ok(false)) && is_wanted(&relocation) && replica.update_relocation(&mut relocation) {
-        let rate = shared.throttles.lock().rates.relocation;
-        let limit = match rate.map_or(Ok(STEP_BYTES), |rate| pace.allowance(rate, Instant::now())) {
-            Ok(bytes) => bytes.min(STEP_BYTES),
+    while matches!(outcome, Ok(false)) && is_wanted(&relocation) && replica.update_directory_move(&mut relocation) {
+        let rate = shared.throttles.lock().rates.log_dir_move;
+        let limit = match rate.map_or(Ok(MAX_CHUNK_BYTES), |rate| pace.allowance(rate, Instant::now())) {
+            Ok(bytes) => bytes.min(MAX_CHUNK_BYTES),
             Err(pause) => {
                 sleep(pause).await;
                 continue;
             }
         };
         let (replica, before) = (replica.clone(), relocation.copied_bytes);
-        let step = move || (step(&replica, &mut relocation, limit), relocation);
+        let step = move || (copy_next_chunk(&replica, &mut relocation, limit), relocation);
         (outcome, relocation) = shared.host.blocking(step).await;
         pace.charge(rate.map_or(0, |_| (relocation.copied_bytes - before) as usize));
     }
     if matches!(outcome, Ok(true)) {
-        shared.host.witness(&Event::Relocated);
+        shared.host.report_to_simulator(&ReplicaEvent::MovedDirectory);
         tracing::info!("{} has moved to {}", replica.name(), path.display());
     } else {
         shared.host.blocking(move || relocation.abandon()).await;
     }
-    shared.note_outage();
+    shared.check_failed_directories();
     outcome.map(drop)
 }
 
 /// Returns whether the log has moved. Blocks.
-fn step(replica: &Replica, relocation: &mut Relocation, limit: usize) -> DiskResult<bool> {
-    let position = relocation.position();
-    match relocation.advance(limit as u64) {
-        Ok(false) => replica.finish_relocation(relocation),
+fn copy_next_chunk(replica: &Replica, relocation: &mut LogDirectoryMove, limit: usize) -> DiskResult<bool> {
+    let position = relocation.current_base_offset();
+    match relocation.copy_next_chunk(limit as u64) {
+        Ok(false) => replica.finish_directory_move(relocation),
         // Retention has removed the segment meanwhile, or the log has been cut.
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::UnexpectedEof) => {
-            let _turn = replica.disk_turn.lock();
-            let is_explained = !replica.update_relocation(relocation) || relocation.position() != position;
+            let _turn = replica.disk_lock.lock();
+            let is_explained =
+                !replica.update_directory_move(relocation) || relocation.current_base_offset() != position;
             if is_explained { Ok(false) } else { Err(error) }
         }
         advanced => advanced.map(|_| false),

@@ -6,33 +6,34 @@
 
 mod change_set;
 mod cleaning;
-mod confirm;
 mod contacts;
+mod controller_requests;
 mod directories;
+mod fetch_session;
 mod fetcher;
+mod flush_delay;
 mod leadership;
+mod leadership_check;
+mod log_flusher;
+mod periodic_review;
 pub mod protocol;
 mod replica;
 mod replicas;
-mod reports;
+mod retention_file;
 mod retention_guard;
-mod retention_note;
 mod roles;
-mod session;
 mod storage_report;
-mod sync_delay;
 mod throttle;
 mod time_slice;
 mod topic_configs;
 mod unassigned;
-mod upkeep;
-mod watchdog;
 
 pub use change_set::ChangeSet;
 pub use directories::{DirectoryUsage, LogUsage};
 pub use replica::{
-    Appended, Commit, Consumed, Event, Extent, FetchFrom, Isolation, OffsetQuery, Replica, Turn, Warrant, WriteTerms,
+    AppendOptions, AppendResult, CommitWaiter, ConsumerFetch, ConsumerFetchResult, CoordinatorRevision, IsolationLevel,
+    LogOffsets, OffsetQuery, Replica, ReplicaEvent, VerificationGuard,
 };
-pub use replicas::{FoundLog, Measures, Replicas, ReplicasOptions, Running};
-pub use storage_report::{DamagedLog, KeptFile, StorageReport};
-pub use unassigned::reason_to_keep;
+pub use replicas::{FoundLog, ReplicaManager, ReplicaManagerOptions, ReplicaTasks, ReplicationMetrics};
+pub use storage_report::{DamagedLog, QuarantinedFileReport, StorageReport};
+pub use unassigned::reason_to_quarantine;

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use floodmark_config::{NodeConfig, Overrides, Rates, TopicConfig};
-use floodmark_metadata::{Change, Image, Owner, Record, Topic, is_internal_topic};
+use floodmark_config::{NodeConfig, Overrides, ThrottleRates, TopicConfig};
+use floodmark_metadata::{MetadataChange, MetadataImage, MetadataRecord, OverridesOwner, Topic, is_internal_topic};
 use floodmark_wire::{NodeId, TopicId};
 
 /// The active segment is never compacted, and a new coordinator has to replay all of it.
@@ -25,15 +25,19 @@ impl TopicConfigs {
     }
 
     /// Follows which topics are durable, and returns whether replicas that `changes` do not name may be affected.
-    pub fn follow(&mut self, image: &Image, changes: &[Change]) -> bool {
+    pub fn apply_changes(&mut self, image: &MetadataImage, changes: &[MetadataChange]) -> bool {
         let had_durable_topics = !self.durable_topics.is_empty();
         for change in changes {
             let (id, is_durable) = match change {
-                Change::Put(Record::Settings(_) | Record::Overrides(Owner::Broker(_), _))
-                | Change::RemoveOverrides(Owner::Broker(_)) => return true,
-                Change::Put(Record::Topic(topic)) => (topic.id, self.is_durable(image, topic)),
-                Change::RemoveTopic(id) => (*id, false),
-                Change::Put(_) | Change::RemoveOverrides(_) | Change::RemoveAccess(_) => continue,
+                MetadataChange::Put(
+                    MetadataRecord::Settings(_) | MetadataRecord::Overrides(OverridesOwner::Broker(_), _),
+                )
+                | MetadataChange::RemoveOverrides(OverridesOwner::Broker(_)) => return true,
+                MetadataChange::Put(MetadataRecord::Topic(topic)) => (topic.id, self.is_durable(image, topic)),
+                MetadataChange::RemoveTopic(id) => (*id, false),
+                MetadataChange::Put(_) | MetadataChange::RemoveOverrides(_) | MetadataChange::RemoveAccess(_) => {
+                    continue;
+                }
             };
             self.durable_topics.remove(&id);
             self.durable_topics.extend(is_durable.then_some(id));
@@ -41,21 +45,21 @@ impl TopicConfigs {
         had_durable_topics == self.durable_topics.is_empty()
     }
 
-    pub fn rates(&self, image: &Image) -> Rates {
-        Rates::new(image.sources(&Overrides::new(), self.broker, &self.node.values))
+    pub fn rates(&self, image: &MetadataImage) -> ThrottleRates {
+        ThrottleRates::new(image.setting_sources(&Overrides::new(), self.broker, &self.node.values))
     }
 
-    pub fn read_defaults(&mut self, image: &Image) {
+    pub fn reload(&mut self, image: &MetadataImage) {
         self.defaults = Arc::new(self.resolve(image, &Overrides::new()));
         self.durable_topics =
             image.topics().filter(|topic| self.is_durable(image, topic)).map(|topic| topic.id).collect();
     }
 
-    fn is_durable(&self, image: &Image, topic: &Topic) -> bool {
-        !is_internal_topic(&topic.name) && self.of(image, topic).is_durable()
+    fn is_durable(&self, image: &MetadataImage, topic: &Topic) -> bool {
+        !is_internal_topic(&topic.name) && self.for_topic(image, topic).is_durable()
     }
 
-    pub fn of(&self, image: &Image, topic: &Topic) -> Arc<TopicConfig> {
+    pub fn for_topic(&self, image: &MetadataImage, topic: &Topic) -> Arc<TopicConfig> {
         if is_internal_topic(&topic.name) {
             let config = self.resolve(image, &topic.overrides);
             // After a power loss, a group's offsets must not be older than what it was told that it had committed.
@@ -69,7 +73,7 @@ impl TopicConfigs {
         }
     }
 
-    fn resolve(&self, image: &Image, topic: &Overrides) -> TopicConfig {
-        TopicConfig::new(image.sources(topic, self.broker, &self.node.values))
+    fn resolve(&self, image: &MetadataImage, topic: &Overrides) -> TopicConfig {
+        TopicConfig::new(image.setting_sources(topic, self.broker, &self.node.values))
     }
 }

@@ -1,13 +1,18 @@
 //! What becomes of a log that the metadata does not put on this broker.
 
-use floodmark_metadata::{Image, UnassignedLog};
+use floodmark_metadata::{MetadataImage, UnassignedLog};
 use floodmark_storage::{Log, StrayReason};
 use floodmark_wire::NodeId;
 
 /// Why `log` must be kept aside, or `None` if it is assigned to `broker`, holds nothing, or is shown to be deleted.
 ///
 /// `predates_restore` is whether the metadata may have been restored since it last put the log on this broker.
-pub fn reason_to_keep(image: &Image, log: &Log, broker: NodeId, predates_restore: bool) -> Option<StrayReason> {
+pub fn reason_to_quarantine(
+    image: &MetadataImage,
+    log: &Log,
+    broker: NodeId,
+    predates_restore: bool,
+) -> Option<StrayReason> {
     let id = log.name().id;
     let topic = image.topic(id.topic);
     if !log.has_directory() {
@@ -21,7 +26,7 @@ pub fn reason_to_keep(image: &Image, log: &Log, broker: NodeId, predates_restore
         return None;
     }
     Some(match topic {
-        Some(_) => StrayReason::NotAssigned { restored_at: image.restored_at },
+        Some(_) => StrayReason::NotAssigned { restored_at: image.restored_at_version },
         None => StrayReason::UnknownTopic,
     })
 }

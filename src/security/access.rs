@@ -5,85 +5,90 @@
 use std::fmt;
 use std::sync::Arc;
 
-use floodmark_config::{Mechanism, ScramHash};
+use floodmark_config::{SaslMechanism, ScramHash};
 use rpds::RedBlackTreeMapSync as Map;
 use serde::{Deserialize, Serialize};
 
-use crate::sasl::Credential;
-use crate::{Acl, Acls, Entity, Named, QuotaKind, Quotas};
+use crate::sasl::ScramCredential;
+use crate::{Acl, Acls, Named, QuotaEntity, QuotaKind, Quotas};
 
 /// A clone costs nothing.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Access {
+pub struct AccessMetadata {
     pub acls: Acls,
     pub quotas: Quotas,
-    users: Map<(String, ScramHash), Arc<Credential>>,
+    users: Map<(String, ScramHash), Arc<ScramCredential>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Entry {
+pub enum AccessEntry {
     Acl(Acl),
-    User(String, ScramHash, Arc<Credential>),
+    User(String, ScramHash, Arc<ScramCredential>),
     /// With the bits of an `f64`.
-    Quota(Entity, QuotaKind, u64),
+    Quota(QuotaEntity, QuotaKind, u64),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Key {
+pub enum AccessKey {
     Acl(Acl),
     User(String, ScramHash),
-    Quota(Entity, QuotaKind),
+    Quota(QuotaEntity, QuotaKind),
 }
 
-impl Entry {
-    pub fn key(&self) -> Key {
+impl AccessEntry {
+    pub fn key(&self) -> AccessKey {
         match self.clone() {
-            Self::Acl(acl) => Key::Acl(acl),
-            Self::User(name, hash, _) => Key::User(name, hash),
-            Self::Quota(entity, kind, _) => Key::Quota(entity, kind),
+            Self::Acl(acl) => AccessKey::Acl(acl),
+            Self::User(name, hash, _) => AccessKey::User(name, hash),
+            Self::Quota(entity, kind, _) => AccessKey::Quota(entity, kind),
         }
     }
 }
 
-impl Access {
-    pub fn put(&mut self, entry: Entry) {
+impl AccessMetadata {
+    pub fn put(&mut self, entry: AccessEntry) {
         match entry {
-            Entry::Acl(acl) => self.acls.insert(acl),
-            Entry::User(name, hash, credential) => self.users.insert_mut((name, hash), credential),
-            Entry::Quota(entity, kind, bits) => self.quotas.set(entity, kind, Some(f64::from_bits(bits))),
+            AccessEntry::Acl(acl) => self.acls.insert(acl),
+            AccessEntry::User(name, hash, credential) => self.users.insert_mut((name, hash), credential),
+            AccessEntry::Quota(entity, kind, bits) => self.quotas.set(entity, kind, Some(f64::from_bits(bits))),
         }
     }
 
-    pub fn remove(&mut self, key: Key) {
+    pub fn remove(&mut self, key: AccessKey) {
         match key {
-            Key::Acl(acl) => self.acls.remove(&acl),
-            Key::User(name, hash) => drop(self.users.remove_mut(&(name, hash))),
-            Key::Quota(entity, kind) => self.quotas.set(entity, kind, None),
+            AccessKey::Acl(acl) => self.acls.remove(&acl),
+            AccessKey::User(name, hash) => drop(self.users.remove_mut(&(name, hash))),
+            AccessKey::Quota(entity, kind) => self.quotas.set(entity, kind, None),
         }
     }
 
-    pub fn get(&self, key: Key) -> Option<Entry> {
+    pub fn get(&self, key: AccessKey) -> Option<AccessEntry> {
         match key {
-            Key::Acl(acl) => self.acls.contains(&acl).then_some(Entry::Acl(acl)),
-            Key::User(name, hash) => self.credential(&name, hash).cloned().map(|found| Entry::User(name, hash, found)),
-            Key::Quota(entity, kind) => {
-                self.quotas.get(&entity, kind).map(|rate| Entry::Quota(entity, kind, rate.to_bits()))
+            AccessKey::Acl(acl) => self.acls.contains(&acl).then_some(AccessEntry::Acl(acl)),
+            AccessKey::User(name, hash) => {
+                self.credential(&name, hash).cloned().map(|found| AccessEntry::User(name, hash, found))
+            }
+            AccessKey::Quota(entity, kind) => {
+                self.quotas.get(&entity, kind).map(|rate| AccessEntry::Quota(entity, kind, rate.to_bits()))
             }
         }
     }
 
-    pub fn entries(&self) -> impl Iterator<Item = Entry> {
-        let users =
-            self.users.iter().map(|((name, hash), credential)| Entry::User(name.clone(), *hash, credential.clone()));
-        let quotas = self.quotas.iter().map(|(entity, kind, rate)| Entry::Quota(entity.clone(), kind, rate.to_bits()));
-        self.acls.iter().cloned().map(Entry::Acl).chain(users).chain(quotas)
+    pub fn entries(&self) -> impl Iterator<Item = AccessEntry> {
+        let users = self
+            .users
+            .iter()
+            .map(|((name, hash), credential)| AccessEntry::User(name.clone(), *hash, credential.clone()));
+        let quotas =
+            self.quotas.iter().map(|(entity, kind, rate)| AccessEntry::Quota(entity.clone(), kind, rate.to_bits()));
+        self.acls.iter().cloned().map(AccessEntry::Acl).chain(users).chain(quotas)
     }
 
     pub fn entry_count(&self) -> usize {
         self.acls.count() + self.users.size() + self.quotas.count()
     }
 
-    pub fn credential(&self, user: &str, hash: ScramHash) -> Option<&Arc<Credential>> {
+    pub fn credential(&self, user: &str, hash: ScramHash) -> Option<&Arc<ScramCredential>> {
         self.users.get(&(user.to_owned(), hash))
     }
 
@@ -102,22 +107,22 @@ impl Access {
 #[derive(Clone, Debug)]
 pub struct StoredLogin {
     pub(crate) user: String,
-    pub(crate) mechanism: Mechanism,
+    pub(crate) mechanism: SaslMechanism,
 }
 
 impl StoredLogin {
     /// A new password ends no login, so that it can be changed before the clients that use it are restarted.
-    pub fn is_revoked(&self, access: &Access) -> bool {
+    pub fn is_revoked(&self, access: &AccessMetadata) -> bool {
         let is_deleted = |hash| access.credential(&self.user, hash).is_none();
         match self.mechanism {
-            Mechanism::Scram(hash) => is_deleted(hash),
-            Mechanism::Plain | Mechanism::OAuthBearer => ScramHash::ALL.into_iter().all(is_deleted),
+            SaslMechanism::Scram(hash) => is_deleted(hash),
+            SaslMechanism::Plain | SaslMechanism::OAuthBearer => ScramHash::ALL.into_iter().all(is_deleted),
         }
     }
 }
 
 /// Safe in a line of a log, and without any secret.
-impl fmt::Display for Entry {
+impl fmt::Display for AccessEntry {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Quota(.., bits) => write!(formatter, "{} to {}", self.key(), f64::from_bits(*bits)),
@@ -126,10 +131,10 @@ impl fmt::Display for Entry {
     }
 }
 
-impl fmt::Display for Key {
+impl fmt::Display for AccessKey {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Acl(Acl { kind, name, matching, principal, host, operation, allows }) => {
+            Self::Acl(Acl { kind, name, pattern_type: matching, principal, host, operation, allows }) => {
                 let (verb, what) = (if *allows { "allows" } else { "denies" }, operation.name());
                 let (matching, kind) = (matching.name(), kind.name());
                 write!(
@@ -138,7 +143,7 @@ impl fmt::Display for Key {
                 )
             }
             Self::User(name, hash) => {
-                write!(formatter, "the {} credential of {name:?}", Mechanism::Scram(*hash).name())
+                write!(formatter, "the {} credential of {name:?}", SaslMechanism::Scram(*hash).name())
             }
             Self::Quota(entity, kind) => write!(formatter, "{} of {entity}", kind.name()),
         }

@@ -3,7 +3,7 @@
 use floodmark_wire::records::checksum;
 
 /// `content`, followed by its checksum.
-pub fn seal(content: &[u8]) -> Vec<u8> {
+pub fn append_checksum(content: &[u8]) -> Vec<u8> {
     [content, trailer(content).as_bytes()].concat()
 }
 

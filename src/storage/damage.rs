@@ -7,8 +7,8 @@ use floodmark_host::DiskResult;
 use floodmark_wire::Offset;
 
 use crate::Log;
-use crate::kept::Replacement;
-use crate::producers::Producers;
+use crate::producers::ProducerStates;
+use crate::quarantine::Replacement;
 
 /// From the first unreadable offset of one segment to its last.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,11 +19,11 @@ pub struct DamagedRange {
 
 impl Log {
     /// For a read that has failed at `offset`. The manifest keeps this, so that each start checks the segment again.
-    pub fn note_damage(&mut self, offset: Offset) {
+    pub fn mark_damaged(&mut self, offset: Offset) {
         let at = self.segment_index(offset);
         if let Some(segment) = self.segments.get_mut(at) {
-            self.unsynced.manifest |= segment.damaged.is_none();
-            segment.note_damage(offset..offset + 1);
+            self.unflushed.has_stale_manifest |= segment.damaged_offsets.is_none();
+            segment.mark_damaged(offset..offset + 1);
         }
     }
 
@@ -31,35 +31,38 @@ impl Log {
     pub fn first_damage(&self) -> Option<DamagedRange> {
         let start = self.start_offset();
         self.segments.iter().find_map(|segment| {
-            let damaged = segment.damaged.as_ref().filter(|damaged| damaged.end > start)?;
-            Some(DamagedRange { offsets: damaged.start.max(start)..damaged.end, file: segment.log.path().to_owned() })
+            let damaged = segment.damaged_offsets.as_ref().filter(|damaged| damaged.end > start)?;
+            Some(DamagedRange {
+                offsets: damaged.start.max(start)..damaged.end,
+                file: segment.log_file.path().to_owned(),
+            })
         })
     }
 
     /// Takes the segment that holds `offset`, and all after it, out of the log. Their files are kept until the log has
     /// their records again. The terms are those of [`Self::truncate`].
-    pub fn set_aside_from(&mut self, offset: Offset, now_ms: i64) -> DiskResult<()> {
-        self.take_out_from(self.segment_index(offset), Replacement::SameRecords, now_ms)
+    pub fn quarantine_from(&mut self, offset: Offset, now_ms: i64) -> DiskResult<()> {
+        self.quarantine_and_rebuild(self.segment_index(offset), Replacement::SameRecords, now_ms)
     }
 
     /// Takes every segment out of a log that may be from another history than its leader's, and keeps their files.
     /// The terms are those of [`Self::truncate`].
-    pub fn keep_all_aside(&mut self, now_ms: i64) -> DiskResult<()> {
-        self.take_out_from(0, Replacement::OtherRecords, now_ms)
+    pub fn quarantine_all(&mut self, now_ms: i64) -> DiskResult<()> {
+        self.quarantine_and_rebuild(0, Replacement::OtherRecords, now_ms)
     }
 
-    fn take_out_from(&mut self, mut first: usize, replacement: Replacement, now_ms: i64) -> DiskResult<()> {
-        self.void_reads();
+    fn quarantine_and_rebuild(&mut self, mut first: usize, replacement: Replacement, now_ms: i64) -> DiskResult<()> {
+        self.invalidate_reads();
         loop {
             let first_offset = self.first_offset();
-            self.keep_segments_from(first, replacement)?;
+            self.quarantine_segments_from(first, replacement)?;
             if self.segments.is_empty() {
-                self.producers = Producers::default();
+                self.producers = ProducerStates::default();
                 self.roll(first_offset)?;
             }
             let end_offset = self.end_offset();
-            self.unsynced.note_cut(end_offset);
-            match self.restore_state(end_offset, now_ms).map_err(|failure| failure.into_error()) {
+            self.unflushed.on_truncate(end_offset);
+            match self.rebuild_derived_state(end_offset, now_ms).map_err(|failure| failure.into_error()) {
                 // Rebuilding the producers has come upon more damage further back.
                 Err(error) if error.is_damage() && first > 0 => first -= 1,
                 restored => return restored,

@@ -24,7 +24,7 @@ pub(crate) const IDENTITY_COPY_FILE: &str = "meta.properties.copy";
 pub struct DataDirs {
     disk: Arc<dyn Disk>,
     directories: Vec<(PathBuf, DirectoryId)>,
-    dispensable: Vec<PathBuf>,
+    optional: Vec<PathBuf>,
     failed: Vec<PathBuf>,
     node_id: Option<NodeId>,
     cluster_id: Option<ClusterId>,
@@ -69,19 +69,27 @@ impl DataDirs {
         refuse_nesting(paths)?;
         let (disk, (directories, failed, _locks)) = (host.disk.clone(), Default::default());
         let dispensable = dispensable.to_vec();
-        let mut all = Self { disk, directories, dispensable, failed, node_id, cluster_id: None, _locks };
+        let mut all = Self { disk, directories, optional: dispensable, failed, node_id, cluster_id: None, _locks };
         for path in paths {
-            all.add(host, path).or_else(|error| all.do_without(path, error, paths.len()))?;
+            all.lock_and_add(host, path).or_else(|error| all.skip_failed_directory(path, error, paths.len()))?;
         }
         for (path, id) in all.directories.clone() {
-            all.save(&path, id).or_else(|error| all.do_without(&path, error.into(), paths.len()))?;
+            all.write_identity_files(&path, id)
+                .or_else(|error| all.skip_failed_directory(&path, error.into(), paths.len()))?;
         }
         Ok(all)
     }
 
-    fn do_without(&mut self, path: &Path, error: DirectoryError, in_all: usize) -> Result<(), DirectoryError> {
+    fn skip_failed_directory(
+        &mut self,
+        path: &Path,
+        error: DirectoryError,
+        in_all: usize,
+    ) -> Result<(), DirectoryError> {
         match error {
-            DirectoryError::Disk(error) if self.can_bear(path, &error) && self.failed.len() + 1 < in_all => {
+            DirectoryError::Disk(error)
+                if self.is_tolerable_failure(path, &error) && self.failed.len() + 1 < in_all =>
+            {
                 tracing::error!("this node starts without the directory {}: {error}", path.display());
                 self.directories.retain(|(opened, _)| opened != path);
                 self.failed.push(path.to_owned());
@@ -91,19 +99,19 @@ impl DataDirs {
         }
     }
 
-    fn can_bear(&self, path: &Path, error: &DiskError) -> bool {
-        error.is_outage() && self.dispensable.iter().any(|dispensable| dispensable == path)
+    fn is_tolerable_failure(&self, path: &Path, error: &DiskError) -> bool {
+        error.is_directory_failure() && self.optional.iter().any(|dispensable| dispensable == path)
     }
 
-    fn add(&mut self, host: &Host, path: &Path) -> Result<(), DirectoryError> {
+    fn lock_and_add(&mut self, host: &Host, path: &Path) -> Result<(), DirectoryError> {
         self.disk.create_dir_all(path).during("create", path)?;
         // Once before the lock, whose file does not belong in a stranger's directory, and once under it.
-        self.identify(path)?;
+        self.verify_identity(path)?;
         self._locks.push(match self.disk.lock(&path.join(".lock")) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(DirectoryError::Locked(path.to_owned())),
             lock => lock.during("lock", path)?,
         });
-        let id = self.identify(path)?.unwrap_or_else(|| DirectoryId::random(host));
+        let id = self.verify_identity(path)?.unwrap_or_else(|| DirectoryId::random(host));
         self.directories.push((path.to_owned(), id));
         Ok(())
     }
@@ -127,13 +135,13 @@ impl DataDirs {
     }
 
     /// Writes down what the node has learnt about itself.
-    pub fn record(&mut self, node_id: NodeId, cluster_id: Option<ClusterId>) -> Result<(), DiskError> {
+    pub fn save_identity(&mut self, node_id: NodeId, cluster_id: Option<ClusterId>) -> Result<(), DiskError> {
         self.node_id = Some(node_id);
         self.cluster_id = self.cluster_id.or(cluster_id);
         for (path, id) in &self.directories {
-            match self.save(path, *id) {
+            match self.write_identity_files(path, *id) {
                 // Its logs may be open by now, so it is for their store to give the directory up.
-                Err(error) if self.can_bear(path, &error) => tracing::warn!("{error}"),
+                Err(error) if self.is_tolerable_failure(path, &error) => tracing::warn!("{error}"),
                 saved => saved?,
             }
         }
@@ -141,7 +149,7 @@ impl DataDirs {
     }
 
     /// The directory's id, or `None` if it is new.
-    fn identify(&mut self, path: &Path) -> Result<Option<DirectoryId>, DirectoryError> {
+    fn verify_identity(&mut self, path: &Path) -> Result<Option<DirectoryId>, DirectoryError> {
         let foreign = |problem: String| DirectoryError::Foreign { path: path.to_owned(), problem };
         let Some(content) = self.read_identity(path)? else {
             // A folder named like a partition would be taken for a stale one, and deleted.
@@ -161,10 +169,11 @@ impl DataDirs {
             Some(other) => return Err(foreign(format!("has format {other:?}, and this version reads up to {FORMAT}"))),
             None => return Err(foreign("belongs to Apache Kafka, not to Floodmark".to_owned())),
         }
-        let node_id = field(&identity, "node.id").map_err(foreign)?.map(NodeId);
-        agree(&mut self.node_id, node_id, "node").map_err(foreign)?;
-        agree(&mut self.cluster_id, field(&identity, "cluster.id").map_err(foreign)?, "cluster").map_err(foreign)?;
-        let id = field(&identity, "directory.id").map_err(foreign)?;
+        let node_id = parse_field(&identity, "node.id").map_err(foreign)?.map(NodeId);
+        adopt_or_match_id(&mut self.node_id, node_id, "node").map_err(foreign)?;
+        adopt_or_match_id(&mut self.cluster_id, parse_field(&identity, "cluster.id").map_err(foreign)?, "cluster")
+            .map_err(foreign)?;
+        let id = parse_field(&identity, "directory.id").map_err(foreign)?;
         id.map(Some).ok_or_else(|| foreign(format!("has no directory.id in its {IDENTITY_FILE}")))
     }
 
@@ -178,12 +187,12 @@ impl DataDirs {
         Ok(if is_sound { original } else { Some(copy.to_vec()) })
     }
 
-    fn save(&self, path: &Path, id: DirectoryId) -> Result<(), DiskError> {
+    fn write_identity_files(&self, path: &Path, id: DirectoryId) -> Result<(), DiskError> {
         let mut content = format!("version=1\n{FORMAT_KEY}={FORMAT}\ndirectory.id={id}\n");
         content.extend(self.node_id.map(|id| format!("node.id={id}\n")));
         content.extend(self.cluster_id.map(|id| format!("cluster.id={id}\n")));
         let copy = path.join(IDENTITY_COPY_FILE);
-        let sealed = checksummed::seal(content.as_bytes());
+        let sealed = checksummed::append_checksum(content.as_bytes());
         let has_copy = self.disk.read(&copy, 1 << 16)?.as_ref() == Some(&sealed);
         if !has_copy {
             self.disk.replace(&copy, &sealed)?;
@@ -194,19 +203,19 @@ impl DataDirs {
                 tracing::warn!("{} was missing or changed, and is restored from its copy", file.display());
             }
             self.disk.replace(&file, content.as_bytes())?;
-            self.disk.sync_parent(path)?;
+            self.disk.fsync_parent(path)?;
         }
         Ok(())
     }
 }
 
-fn field<T: FromStr>(identity: &Properties, key: &str) -> Result<Option<T>, String> {
+fn parse_field<T: FromStr>(identity: &Properties, key: &str) -> Result<Option<T>, String> {
     let parse =
         |text: &str| text.parse().map_err(|_| format!("has the unreadable {key} {text:?} in its {IDENTITY_FILE}"));
     identity.get(key).map(parse).transpose()
 }
 
-fn agree<T: Copy + PartialEq + std::fmt::Display>(
+fn adopt_or_match_id<T: Copy + PartialEq + std::fmt::Display>(
     ours: &mut Option<T>,
     found: Option<T>,
     what: &str,

@@ -15,14 +15,14 @@ use crate::{checkpoint, checksummed};
 pub(crate) const FILE_NAME: &str = "leader-epoch-checkpoint";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Epochs {
+pub(crate) struct LeaderEpochCache {
     /// Shared with the reads that are under way.
     starts: Arc<Vec<(LeaderEpoch, Offset)>>,
     /// Whether the file is behind.
-    pub changed: bool,
+    pub is_dirty: bool,
 }
 
-impl Epochs {
+impl LeaderEpochCache {
     pub fn last(&self) -> Option<LeaderEpoch> {
         self.starts.last().map(|&(epoch, _)| epoch)
     }
@@ -31,23 +31,23 @@ impl Epochs {
         &self.starts
     }
 
-    pub fn observe(&mut self, epoch: LeaderEpoch, base_offset: Offset) {
+    pub fn track_batch(&mut self, epoch: LeaderEpoch, base_offset: Offset) {
         if self.last() < Some(epoch) {
             Arc::make_mut(&mut self.starts).push((epoch, base_offset));
-            self.changed = true;
+            self.is_dirty = true;
         }
     }
 
     pub fn truncate(&mut self, end_offset: Offset) {
         let kept = self.starts.partition_point(|&(_, start)| start < end_offset);
-        self.changed |= kept < self.starts.len();
+        self.is_dirty |= kept < self.starts.len();
         Arc::make_mut(&mut self.starts).truncate(kept);
     }
 
     /// Keeps the epoch that holds `offset`, and all after it.
-    pub fn forget_before(&mut self, offset: Offset) {
+    pub fn remove_before(&mut self, offset: Offset) {
         let forgotten = self.starts.partition_point(|&(_, start)| start <= offset).saturating_sub(1);
-        self.changed |= forgotten > 0;
+        self.is_dirty |= forgotten > 0;
         Arc::make_mut(&mut self.starts).drain(..forgotten);
     }
 
@@ -60,13 +60,13 @@ impl Epochs {
         }
     }
 
-    pub fn at(&self, offset: Offset) -> Option<LeaderEpoch> {
+    pub fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
         self.starts[..self.starts.partition_point(|&(_, start)| start <= offset)].last().map(|&(epoch, _)| epoch)
     }
 
     pub fn render(&self) -> Vec<u8> {
         let lines = checkpoint::render(self.starts.iter().map(|(epoch, start)| format!("{epoch} {start}")));
-        checksummed::seal(lines.as_bytes())
+        checksummed::append_checksum(lines.as_bytes())
     }
 
     /// `content` is the file without its checksum, which format 1 lacks.
@@ -75,6 +75,6 @@ impl Epochs {
         let starts = checkpoint::parse(content, entry)?;
         starts
             .is_sorted_by(|one, next| one.0 < next.0 && one.1 < next.1)
-            .then_some(Self { starts: starts.into(), changed: false })
+            .then_some(Self { starts: starts.into(), is_dirty: false })
     }
 }

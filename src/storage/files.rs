@@ -9,26 +9,26 @@ use std::sync::{Arc, OnceLock, Weak};
 use floodmark_host::{Disk, DiskError, DiskResult, File, IoContext, OpenMode};
 use parking_lot::Mutex;
 
-use crate::write_back::{DescriptorBudget, UnsyncedRecords};
+use crate::write_back::{DescriptorBudget, UnflushedRecords};
 
 const MAX_OPEN_FILES: usize = 2048;
 
-pub struct Resources {
+pub struct LogResources {
     pub(crate) disk: Arc<dyn Disk>,
     /// The memory that all tails together hold.
-    pub(crate) tail_bytes: AtomicUsize,
+    pub(crate) tail_cache_bytes: AtomicUsize,
     max_open_files: usize,
     /// Oldest first. These references are what keeps a file open between uses.
     open_files: Mutex<VecDeque<Arc<dyn File>>>,
     spare_descriptors: DescriptorBudget,
 }
 
-impl Resources {
+impl LogResources {
     pub fn new(disk: Arc<dyn Disk>) -> Arc<Self> {
         let max_open_files = (disk.max_descriptors() / 4).clamp(1, MAX_OPEN_FILES);
         let spare_descriptors = DescriptorBudget::new(disk.max_descriptors() / 8);
         let open_files = Mutex::default();
-        Arc::new(Self { disk, tail_bytes: AtomicUsize::new(0), max_open_files, open_files, spare_descriptors })
+        Arc::new(Self { disk, tail_cache_bytes: AtomicUsize::new(0), max_open_files, open_files, spare_descriptors })
     }
 
     /// Closes every file that is not in use at this moment. The busy ones are soon opened again.
@@ -47,7 +47,7 @@ impl Resources {
 
 /// Whether a read may wait for the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
+pub enum ReadMode {
     /// Fails with [`std::io::ErrorKind::WouldBlock`] instead, and waits at most for the file to be opened.
     CachedOnly,
     Blocking,
@@ -55,20 +55,20 @@ pub enum Access {
 
 pub(crate) struct LazyFile {
     path: PathBuf,
-    resources: Arc<Resources>,
-    open: Mutex<Option<Weak<dyn File>>>,
+    resources: Arc<LogResources>,
+    handle: Mutex<Option<Weak<dyn File>>>,
     pinned: OnceLock<Arc<dyn File>>,
-    unsynced: Mutex<Option<UnsyncedRecords>>,
+    unflushed: Mutex<Option<UnflushedRecords>>,
 }
 
 impl LazyFile {
-    pub fn new(resources: &Arc<Resources>, path: PathBuf) -> Arc<Self> {
+    pub fn new(resources: &Arc<LogResources>, path: PathBuf) -> Arc<Self> {
         Arc::new(Self {
             path,
             resources: resources.clone(),
-            open: Mutex::new(None),
+            handle: Mutex::new(None),
             pinned: OnceLock::new(),
-            unsynced: Mutex::new(None),
+            unflushed: Mutex::new(None),
         })
     }
 
@@ -77,7 +77,7 @@ impl LazyFile {
     }
 
     pub fn open(&self, mode: OpenMode) -> DiskResult<Arc<dyn File>> {
-        let mut open = self.open.lock();
+        let mut open = self.handle.lock();
         if let Some(file) = open.as_ref().and_then(Weak::upgrade).filter(|_| mode != OpenMode::Replace) {
             return Ok(file);
         }
@@ -96,12 +96,12 @@ impl LazyFile {
         self.open(OpenMode::Existing)?.size().during("read", &self.path)
     }
 
-    pub fn read(&self, position: u64, len: usize, access: Access) -> DiskResult<Vec<u8>> {
+    pub fn read(&self, position: u64, len: usize, access: ReadMode) -> DiskResult<Vec<u8>> {
         let file = self.open(OpenMode::Existing)?;
         let mut content = vec![0; len];
         match access {
-            Access::CachedOnly => file.read_cached_at(&mut content, position),
-            Access::Blocking => file.read_exact_at(&mut content, position),
+            ReadMode::CachedOnly => file.read_cached_at(&mut content, position),
+            ReadMode::Blocking => file.read_exact_at(&mut content, position),
         }
         .during("read", &self.path)?;
         Ok(content)
@@ -118,32 +118,32 @@ impl LazyFile {
     /// Appends at `position`, so that [`Self::sync`] is sure to fail if the device does not get the bytes.
     pub fn append_records(&self, parts: &mut [IoSlice<'_>], position: u64) -> DiskResult<()> {
         let file = self.open(OpenMode::Existing)?;
-        let mut unsynced = self.unsynced.lock();
+        let mut unsynced = self.unflushed.lock();
         let records =
-            unsynced.get_or_insert_with(|| UnsyncedRecords::begin(&self.resources.spare_descriptors, &file, position));
+            unsynced.get_or_insert_with(|| UnflushedRecords::begin(&self.resources.spare_descriptors, &file, position));
         records.append(&*file, parts, position).during("write", &self.path)
     }
 
     pub fn truncate(&self, size: u64) -> DiskResult<()> {
         let file = self.open(OpenMode::CreateIfMissing)?;
-        let must_sync_first = self.unsynced.lock().as_ref().is_some_and(|records| records.needs_bytes_past(size));
+        let must_sync_first = self.unflushed.lock().as_ref().is_some_and(|records| records.needs_bytes_past(size));
         if must_sync_first {
-            self.sync()?;
+            self.flush()?;
         }
         file.truncate(size).during("truncate", &self.path)
     }
 
-    pub fn sync(&self) -> DiskResult<()> {
+    pub fn flush(&self) -> DiskResult<()> {
         let file = self.open(OpenMode::Existing)?;
-        let has_unsynced_records = self.unsynced.lock().is_some();
+        let has_unsynced_records = self.unflushed.lock().is_some();
         let mut unsynced = None;
         if has_unsynced_records {
             self.check_not_replaced(&*file)?;
             // Taken before the sync, so that an append which the sync misses is left to the next one.
-            unsynced = self.unsynced.lock().take();
+            unsynced = self.unflushed.lock().take();
         }
-        file.sync().during("sync", &self.path)?;
-        unsynced.map_or(Ok(()), |records| records.confirm(&*file)).during("sync", &self.path)
+        file.fsync().during("sync", &self.path)?;
+        unsynced.map_or(Ok(()), |records| records.verify_after_fsync(&*file)).during("sync", &self.path)
     }
 
     /// A file that somebody has removed or replaced still takes writes and syncs, and the next start finds none of them.
@@ -156,6 +156,6 @@ impl LazyFile {
     }
 
     pub fn remove(&self) -> DiskResult<()> {
-        self.resources.disk.discard(&self.path)
+        self.resources.disk.remove_if_exists(&self.path)
     }
 }

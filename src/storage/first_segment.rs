@@ -18,7 +18,7 @@ pub(crate) fn load(disk: &(dyn Disk + 'static), directory: &Path, names: &[Strin
     let mut markers = offsets_of_files(names, EXTENSION);
     let newest = markers.pop();
     for older in markers {
-        disk.discard(&offset_file(directory, older, EXTENSION))?;
+        disk.remove_if_exists(&offset_file(directory, older, EXTENSION))?;
     }
     Ok(newest)
 }
@@ -43,6 +43,6 @@ pub(crate) fn set(disk: &(dyn Disk + 'static), directory: &Path, old: Option<Off
 
 pub(crate) fn remove(disk: &(dyn Disk + 'static), directory: &Path, marker: Offset) -> DiskResult<()> {
     let path = offset_file(directory, marker, EXTENSION);
-    disk.discard(&path)?;
-    disk.sync_parent(&path)
+    disk.remove_if_exists(&path)?;
+    disk.fsync_parent(&path)
 }

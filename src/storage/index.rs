@@ -6,12 +6,12 @@ use std::sync::Arc;
 use bytes::{Buf, BufMut};
 use floodmark_host::DiskResult;
 
-use crate::files::{Access, LazyFile};
+use crate::files::{LazyFile, ReadMode};
 
 /// New entries are written out this many at a time, and a search reads the last of its range in a block this long.
 const BLOCK_ENTRIES: usize = 256;
 
-pub(crate) trait Entry: Copy {
+pub(crate) trait IndexEntry: Copy {
     const BYTES: usize;
     fn decode(bytes: &[u8]) -> Self;
     fn encode(&self, out: &mut Vec<u8>);
@@ -37,14 +37,14 @@ pub(crate) struct TimeEntry {
 pub(crate) struct Index<E> {
     pub file: Arc<LazyFile>,
     /// How many entries are in the file. `pending` follows them.
-    stored: usize,
+    stored_count: usize,
     pending: Arc<Vec<E>>,
     last: Option<E>,
 }
 
-impl<E: Entry> Index<E> {
+impl<E: IndexEntry> Index<E> {
     pub fn empty(file: Arc<LazyFile>) -> Self {
-        Self { file, stored: 0, pending: Arc::default(), last: None }
+        Self { file, stored_count: 0, pending: Arc::default(), last: None }
     }
 
     /// Takes a synced file as it is, or gives `None` if it is missing or of an impossible size.
@@ -53,15 +53,15 @@ impl<E: Entry> Index<E> {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
             size => size? as usize,
         };
-        let mut index = Self { stored: size / E::BYTES, ..Self::empty(file) };
-        if let Some(last) = index.stored.checked_sub(1) {
-            index.last = index.read(last, 1, Access::Blocking)?.pop();
+        let mut index = Self { stored_count: size / E::BYTES, ..Self::empty(file) };
+        if let Some(last) = index.stored_count.checked_sub(1) {
+            index.last = index.read(last, 1, ReadMode::Blocking)?.pop();
         }
         Ok((size % E::BYTES == 0).then_some(index))
     }
 
     pub fn size_bytes(&self) -> u64 {
-        ((self.stored + self.pending.len()) * E::BYTES) as u64
+        ((self.stored_count + self.pending.len()) * E::BYTES) as u64
     }
 
     pub fn last(&self) -> Option<E> {
@@ -81,19 +81,19 @@ impl<E: Entry> Index<E> {
         if !self.pending.is_empty() {
             let mut encoded = Vec::with_capacity(self.pending.len() * E::BYTES);
             self.pending.iter().for_each(|entry| entry.encode(&mut encoded));
-            self.file.write(&mut [IoSlice::new(&encoded)], (self.stored * E::BYTES) as u64)?;
-            self.stored += std::mem::take(&mut self.pending).len();
+            self.file.write(&mut [IoSlice::new(&encoded)], (self.stored_count * E::BYTES) as u64)?;
+            self.stored_count += std::mem::take(&mut self.pending).len();
         }
         Ok(())
     }
 
     /// The last entry that passes `test`, which must hold for a prefix of the entries.
-    pub fn last_where(&self, access: Access, test: impl Fn(&E) -> bool) -> DiskResult<Option<E>> {
+    pub fn find_last(&self, access: ReadMode, test: impl Fn(&E) -> bool) -> DiskResult<Option<E>> {
         let last_of = |entries: &[E]| entries[..entries.partition_point(&test)].last().copied();
         if let Some(found) = self.last.filter(&test).or_else(|| last_of(&self.pending)) {
             return Ok(Some(found));
         }
-        let (mut low, mut high) = (0, self.stored);
+        let (mut low, mut high) = (0, self.stored_count);
         while high - low > BLOCK_ENTRIES {
             let middle = low + (high - low) / 2;
             if self.read(middle, 1, access)?.iter().all(&test) { low = middle } else { high = middle }
@@ -103,27 +103,27 @@ impl<E: Entry> Index<E> {
 
     /// Keeps the leading entries that are in order and pass `test`. What a crash left behind them may be anything,
     /// so this reads from the start and does not bisect. It writes nothing, and so works on a full disk.
-    pub fn keep_while(&mut self, test: impl Fn(&E) -> bool) -> DiskResult<()> {
+    pub fn retain_prefix(&mut self, test: impl Fn(&E) -> bool) -> DiskResult<()> {
         let (mut kept, mut last) = (0, None);
         let mut keeps = |entry: &E| {
             let is_kept = test(entry) && last.is_none_or(|previous| entry.may_follow(&previous));
             last = if is_kept { Some(*entry) } else { last };
             is_kept
         };
-        while kept < self.stored {
-            let block = self.read(kept, (self.stored - kept).min(32 * BLOCK_ENTRIES), Access::Blocking)?;
+        while kept < self.stored_count {
+            let block = self.read(kept, (self.stored_count - kept).min(32 * BLOCK_ENTRIES), ReadMode::Blocking)?;
             let sound = block.iter().take_while(|entry| keeps(entry)).count();
             kept += sound;
             if sound < block.len() {
-                (self.stored, self.pending) = (kept, Arc::default());
+                (self.stored_count, self.pending) = (kept, Arc::default());
             }
         }
         self.pending = Arc::new(self.pending.iter().copied().take_while(keeps).collect());
         self.last = last;
-        self.file.truncate((self.stored * E::BYTES) as u64)
+        self.file.truncate((self.stored_count * E::BYTES) as u64)
     }
 
-    fn read(&self, first: usize, count: usize, access: Access) -> DiskResult<Vec<E>> {
+    fn read(&self, first: usize, count: usize, access: ReadMode) -> DiskResult<Vec<E>> {
         if count == 0 {
             return Ok(Vec::new());
         }
@@ -132,7 +132,7 @@ impl<E: Entry> Index<E> {
     }
 }
 
-impl Entry for OffsetEntry {
+impl IndexEntry for OffsetEntry {
     const BYTES: usize = 8;
 
     fn decode(mut bytes: &[u8]) -> Self {
@@ -149,7 +149,7 @@ impl Entry for OffsetEntry {
     }
 }
 
-impl Entry for TimeEntry {
+impl IndexEntry for TimeEntry {
     const BYTES: usize = 12;
 
     fn decode(mut bytes: &[u8]) -> Self {

@@ -7,25 +7,25 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use floodmark_config::TopicConfig;
-use floodmark_host::{DiskResult, IoContext, Loan, OpenMode};
+use floodmark_host::{DiskResult, IoContext, OpenMode, SendfileGuard};
 use floodmark_wire::records::{Batch, BatchHeader};
 use floodmark_wire::{ApiError, EpochEnd, ErrorCode, LeaderEpoch, Offset, PartitionId, TopicId};
 
-use crate::epochs::Epochs;
-use crate::kept::KeptFile;
-use crate::marks::Marks;
-use crate::producers::Producers;
+use crate::cleaner_checkpoint::CleanerCheckpoint;
+use crate::epochs::LeaderEpochCache;
+use crate::flush::UnflushedState;
+use crate::producers::ProducerStates;
+use crate::quarantine::QuarantinedFile;
 use crate::rebuild::RebuildFailure;
 use crate::segment::Segment;
-use crate::sync::Unsynced;
-use crate::tail::Tail;
-use crate::transactions::Outcomes;
-use crate::{Origin, Resources, Sequence, Written};
+use crate::tail_cache::TailCache;
+use crate::transactions::CompletedTransactions;
+use crate::{AppendInfo, LogResources, LogStartSnapshot, SequenceCheck};
 
 /// Well past the two minutes for which a producer retries by default.
-const CROWDED_EXPIRATION_MS: i64 = 300_000;
+const EXPIRATION_AT_PRODUCER_LIMIT_MS: i64 = 300_000;
 /// Otherwise each refusal would cost a look at every producer.
-const CROWDED_SWEEP_INTERVAL_MS: u64 = 1000;
+const EXPIRATION_INTERVAL_AT_PRODUCER_LIMIT_MS: u64 = 1000;
 
 pub(crate) const TOPIC_ID_FILE: &str = "partition.metadata";
 const TOPIC_ID_PREFIX: &str = "version: 0\ntopic_id: ";
@@ -36,27 +36,27 @@ const COMMITTED_TAIL_BYTES: usize = 64 << 10;
 pub struct Log {
     pub(crate) name: LogName,
     pub(crate) directory: PathBuf,
-    pub(crate) resources: Arc<Resources>,
+    pub(crate) resources: Arc<LogResources>,
     pub(crate) config: Arc<TopicConfig>,
     /// Oldest first, each ending where the next begins. The last is the one appended to.
     pub(crate) segments: Vec<Segment>,
     /// The offset that the marker of the first segment has on disk.
     pub(crate) first_segment_marker: Option<Offset>,
-    pub(crate) kept: Vec<KeptFile>,
-    pub(crate) epochs: Epochs,
-    pub(crate) producers: Producers,
-    pub(crate) outcomes: Outcomes,
+    pub(crate) quarantined: Vec<QuarantinedFile>,
+    pub(crate) epochs: LeaderEpochCache,
+    pub(crate) producers: ProducerStates,
+    pub(crate) transactions: CompletedTransactions,
     /// The offsets at which the producers have a snapshot on disk.
-    pub(crate) snapshots: BTreeSet<Offset>,
-    pub(crate) marks: Marks,
-    pub(crate) saved_marks: Marks,
+    pub(crate) producer_snapshots: BTreeSet<Offset>,
+    pub(crate) cleaner_checkpoint: CleanerCheckpoint,
+    pub(crate) saved_cleaner_checkpoint: CleanerCheckpoint,
     /// As far as is known, no batch from here on is empty.
-    pub(crate) fillers_end: Offset,
-    pub(crate) tail: Tail,
-    pub(crate) unsynced: Unsynced,
-    pub(crate) loan: Loan,
-    truncations: u64,
-    producers_swept_ms: i64,
+    pub(crate) empty_batches_end: Offset,
+    pub(crate) tail_cache: TailCache,
+    pub(crate) unflushed: UnflushedState,
+    pub(crate) sendfile_guard: SendfileGuard,
+    truncation_count: u64,
+    last_producer_expiration_ms: i64,
 }
 
 /// Prints as the name of the log's directory.
@@ -74,7 +74,7 @@ impl fmt::Display for LogName {
 
 impl Log {
     /// An empty log that will live in `data_directory`.
-    pub fn new(resources: &Arc<Resources>, data_directory: &Path, name: LogName, config: Arc<TopicConfig>) -> Self {
+    pub fn new(resources: &Arc<LogResources>, data_directory: &Path, name: LogName, config: Arc<TopicConfig>) -> Self {
         Self {
             directory: data_directory.join(name.to_string()),
             name,
@@ -82,19 +82,19 @@ impl Log {
             config,
             segments: Vec::new(),
             first_segment_marker: None,
-            kept: Vec::new(),
-            epochs: Epochs::default(),
-            producers: Producers::default(),
-            outcomes: Outcomes::default(),
-            snapshots: BTreeSet::new(),
-            marks: Marks::default(),
-            saved_marks: Marks::default(),
-            fillers_end: Offset(0),
-            tail: Tail::new(resources.clone()),
-            unsynced: Unsynced::default(),
-            loan: Loan::default(),
-            truncations: 0,
-            producers_swept_ms: 0,
+            quarantined: Vec::new(),
+            epochs: LeaderEpochCache::default(),
+            producers: ProducerStates::default(),
+            transactions: CompletedTransactions::default(),
+            producer_snapshots: BTreeSet::new(),
+            cleaner_checkpoint: CleanerCheckpoint::default(),
+            saved_cleaner_checkpoint: CleanerCheckpoint::default(),
+            empty_batches_end: Offset(0),
+            tail_cache: TailCache::new(resources.clone()),
+            unflushed: UnflushedState::default(),
+            sendfile_guard: SendfileGuard::default(),
+            truncation_count: 0,
+            last_producer_expiration_ms: 0,
         }
     }
 
@@ -150,23 +150,25 @@ impl Log {
     }
 
     pub fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
-        self.epochs.at(offset)
+        self.epochs.epoch_at(offset)
     }
 
     /// Rises whenever bytes that were in the log may have changed.
-    pub fn truncations(&self) -> u64 {
-        self.truncations
+    pub fn truncation_count(&self) -> u64 {
+        self.truncation_count
     }
 
-    pub fn check_sequence(&self, header: &BatchHeader, now_ms: i64) -> Result<Sequence, ApiError> {
-        self.producers.check(header, now_ms - self.config.producer_expiration_ms)
+    pub fn check_sequence(&self, header: &BatchHeader, now_ms: i64) -> Result<SequenceCheck, ApiError> {
+        self.producers.check_sequence(header, now_ms - self.config.producer_expiration_ms)
     }
 
     /// For before the first write of a producer that is not known.
-    pub fn make_room_for_producer(&mut self, now_ms: i64) -> Result<(), ApiError> {
+    pub fn check_producer_limit(&mut self, now_ms: i64) -> Result<(), ApiError> {
         let most = self.config.max_producers;
-        if self.producers.len() >= most && now_ms.abs_diff(self.producers_swept_ms) >= CROWDED_SWEEP_INTERVAL_MS {
-            self.producers_swept_ms = now_ms;
+        if self.producers.len() >= most
+            && now_ms.abs_diff(self.last_producer_expiration_ms) >= EXPIRATION_INTERVAL_AT_PRODUCER_LIMIT_MS
+        {
+            self.last_producer_expiration_ms = now_ms;
             self.expire_producers(now_ms);
         }
         let problem =
@@ -177,11 +179,12 @@ impl Log {
     pub fn expire_producers(&mut self, now_ms: i64) {
         let (usual_ms, is_crowded) =
             (self.config.producer_expiration_ms, self.producers.len() >= self.config.max_producers);
-        self.producers.expire(now_ms - if is_crowded { usual_ms.min(CROWDED_EXPIRATION_MS) } else { usual_ms });
+        self.producers
+            .expire(now_ms - if is_crowded { usual_ms.min(EXPIRATION_AT_PRODUCER_LIMIT_MS) } else { usual_ms });
     }
 
     /// Gives `batch` the next offsets and appends it, as a leader does.
-    pub fn append(&mut self, batch: Batch, epoch: LeaderEpoch, now_ms: i64) -> DiskResult<Written> {
+    pub fn append(&mut self, batch: Batch, epoch: LeaderEpoch, now_ms: i64) -> DiskResult<AppendInfo> {
         let mut batches = [batch];
         self.append_all(&mut batches, epoch, now_ms).map(|()| batches[0].header().into())
     }
@@ -190,17 +193,17 @@ impl Log {
     pub fn append_all(&mut self, batches: &mut [Batch], epoch: LeaderEpoch, now_ms: i64) -> DiskResult<()> {
         let mut end_offset = self.end_offset();
         for batch in &mut *batches {
-            batch.stamp(end_offset, epoch);
+            batch.assign_offset_and_epoch(end_offset, epoch);
             end_offset = batch.header().end_offset();
         }
-        self.write(batches, now_ms).inspect_err(|_| self.tail.clear())?;
-        batches.iter().for_each(|batch| self.tail.push(batch.clone()));
+        self.write(batches, now_ms).inspect_err(|_| self.tail_cache.clear())?;
+        batches.iter().for_each(|batch| self.tail_cache.push(batch.clone()));
         Ok(())
     }
 
     /// Appends batches just as a leader stamped them. Each must pass [`Self::may_follow`].
     pub fn append_replicated(&mut self, batches: &[Batch], now_ms: i64) -> DiskResult<()> {
-        self.tail.clear();
+        self.tail_cache.clear();
         self.write(batches, now_ms)
     }
 
@@ -214,7 +217,8 @@ impl Log {
     fn write(&mut self, mut batches: &[Batch], now_ms: i64) -> DiskResult<()> {
         while let Some(first) = batches.first() {
             assert!(Self::may_follow(self.end(), first.header()), "{}: {first:?} after {:?}", self.name, self.end());
-            let room = self.segments.last().map_or(0, |active| active.room_for(batches, &self.config, now_ms));
+            let room =
+                self.segments.last().map_or(0, |active| active.count_fitting_batches(batches, &self.config, now_ms));
             let Some(active) = self.segments.last_mut().filter(|_| room > 0) else {
                 self.roll(self.end_offset())?;
                 continue;
@@ -222,20 +226,21 @@ impl Log {
             let (fitting, rest) = batches.split_at(room);
             active.append(fitting, &self.config, now_ms)?;
             for batch in fitting {
-                self.note_if_filler(batch.header());
-                self.epochs.observe(batch.header().leader_epoch, batch.header().base_offset);
-                self.outcomes.observe(&mut self.producers, batch.header(), batch.marker(), now_ms);
+                self.track_empty_batch(batch.header());
+                self.epochs.track_batch(batch.header().leader_epoch, batch.header().base_offset);
+                self.transactions.track_batch(&mut self.producers, batch.header(), batch.marker(), now_ms);
             }
-            self.producers.limit_to(self.config.max_producers);
-            self.unsynced.note_appends(fitting);
+            self.producers.evict_excess(self.config.max_producers);
+            self.unflushed.on_append(fitting);
             batches = rest;
         }
         Ok(())
     }
 
-    pub(crate) fn note_if_filler(&mut self, header: &BatchHeader) {
-        if header.is_empty() && header.end_offset() > self.fillers_end {
-            (self.fillers_end, self.marks.fillers_end) = (header.end_offset(), Some(header.end_offset()));
+    pub(crate) fn track_empty_batch(&mut self, header: &BatchHeader) {
+        if header.is_empty() && header.end_offset() > self.empty_batches_end {
+            (self.empty_batches_end, self.cleaner_checkpoint.appended_empty_batches_end) =
+                (header.end_offset(), Some(header.end_offset()));
         }
     }
 
@@ -243,15 +248,15 @@ impl Log {
         if self.segments.is_empty() {
             self.create_directory()?;
         }
-        let next = Segment::at(&self.resources, &self.directory, base_offset);
+        let next = Segment::new(&self.resources, &self.directory, base_offset);
         next.create_files()?;
         if let Some(previous) = self.segments.last_mut() {
-            previous.index_newest();
-            self.unsynced.manifest = true;
+            previous.index_max_timestamp();
+            self.unflushed.has_stale_manifest = true;
         }
         self.segments.push(next);
-        self.unsynced.note_roll(base_offset, &self.producers);
-        (self.unsynced.content, self.unsynced.file_names) = (true, true);
+        self.unflushed.on_roll(base_offset, &self.producers);
+        (self.unflushed.has_changes, self.unflushed.has_changed_file_names) = (true, true);
         Ok(())
     }
 
@@ -260,7 +265,7 @@ impl Log {
         disk.create_dir_all(&self.directory).during("create", &self.directory)?;
         let content = Self::render_topic_id(self.name.id.topic);
         let file = disk.open(&path, OpenMode::CreateIfMissing).during("create", &path)?;
-        self.unsynced.directory = true;
+        self.unflushed.is_new_directory = true;
         file.write_all_at(&mut [IoSlice::new(content.as_bytes())], 0).during("write", &path)
     }
 
@@ -279,10 +284,10 @@ impl Log {
             return Ok(());
         }
         // What stayed might lack records that had given way to those that go.
-        if offset < self.settled_end() {
-            return self.restart_at(&Origin::default(), now_ms);
+        if offset < self.transactions_resolved_end() {
+            return self.truncate_fully_and_start_at(&LogStartSnapshot::default(), now_ms);
         }
-        self.void_reads();
+        self.invalidate_reads();
         // Newest first, so that a crash halfway leaves a prefix of the log.
         while self.segments.len() > 1
             && let Some(newest) = self.segments.pop_if(|newest| newest.base_offset >= offset)
@@ -293,28 +298,28 @@ impl Log {
             active.truncate(offset, &self.config, now_ms)?;
         }
         let end_offset = self.end_offset();
-        self.unsynced.note_cut(end_offset);
-        self.restore_state(end_offset, now_ms).map_err(RebuildFailure::into_error)
+        self.unflushed.on_truncate(end_offset);
+        self.rebuild_derived_state(end_offset, now_ms).map_err(RebuildFailure::into_error)
     }
 
     /// For before committed records are cut: a reply that still refers to them must not carry what takes their place.
-    pub fn recall_committed(&mut self) {
-        self.loan.recall();
+    pub fn revoke_sendfile_ranges(&mut self) {
+        self.sendfile_guard.revoke();
     }
 
-    pub(crate) fn void_reads(&mut self) {
-        self.truncations += 1;
-        self.tail.clear();
+    pub(crate) fn invalidate_reads(&mut self) {
+        self.truncation_count += 1;
+        self.tail_cache.clear();
     }
 
     /// Lets go of the memory that only followers needed.
-    pub fn note_committed(&mut self, high_watermark: Offset) {
-        self.tail.shrink_to(COMMITTED_TAIL_BYTES, high_watermark);
-        self.outcomes.note_committed(high_watermark);
+    pub fn on_high_watermark_advanced(&mut self, high_watermark: Offset) {
+        self.tail_cache.shrink_to(COMMITTED_TAIL_BYTES, high_watermark);
+        self.transactions.on_high_watermark_advanced(high_watermark);
     }
 
     /// Lets go of every batch that is held in memory.
-    pub fn drop_tail(&mut self) {
-        self.tail.clear();
+    pub fn clear_tail_cache(&mut self) {
+        self.tail_cache.clear();
     }
 }

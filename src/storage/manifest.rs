@@ -23,7 +23,7 @@ pub(crate) struct Manifest {
     /// The base offsets of the segments in which damage has been found.
     pub damaged_segments: Vec<Offset>,
     /// The marker of the last abort in each `.txnindex` file.
-    pub last_aborts: Vec<Offset>,
+    pub last_abort_markers: Vec<Offset>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,13 +33,13 @@ pub(crate) struct RolledSegment {
     pub size: u64,
     pub index_bytes: u64,
     pub max_timestamp: i64,
-    pub written_ms: i64,
+    pub last_append_ms: i64,
     /// How many records compaction left in it, if compaction wrote it.
     pub compacted_records: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
-enum Stored {
+enum VersionedManifest {
     Version1(Manifest),
 }
 
@@ -48,7 +48,7 @@ impl Manifest {
     pub fn load(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<Option<Self>> {
         let path = directory.join(FILE_NAME);
         let Some(content) = disk.read(&path, MAX_FILE_BYTES)? else { return Ok(None) };
-        let Some(Ok(Stored::Version1(manifest))) = checksummed::verify(&content).map(native::decode) else {
+        let Some(Ok(VersionedManifest::Version1(manifest))) = checksummed::verify(&content).map(native::decode) else {
             tracing::warn!("{} is damaged, and is written anew", path.display());
             return Ok(None);
         };
@@ -56,7 +56,7 @@ impl Manifest {
     }
 
     pub fn encode(self) -> Vec<u8> {
-        checksummed::seal(&native::encode(&Stored::Version1(self)))
+        checksummed::append_checksum(&native::encode(&VersionedManifest::Version1(self)))
     }
 
     pub fn segment(&self, base_offset: Offset) -> Option<RolledSegment> {
@@ -68,11 +68,11 @@ impl Manifest {
 impl Log {
     pub(crate) fn manifest(&self) -> Manifest {
         let rolled = self.segments.split_last().map_or(&[][..], |(_active, rolled)| rolled);
-        let damaged = self.segments.iter().filter(|segment| segment.damaged.is_some());
+        let damaged = self.segments.iter().filter(|segment| segment.damaged_offsets.is_some());
         Manifest {
             segments: rolled.iter().map(RolledSegment::from).collect(),
             damaged_segments: damaged.map(|segment| segment.base_offset).collect(),
-            last_aborts: self.outcomes.aborts.last_of_each_file(),
+            last_abort_markers: self.transactions.aborts.last_marker_of_each_file(),
         }
     }
 }
@@ -83,9 +83,9 @@ impl From<&Segment> for RolledSegment {
             base_offset: segment.base_offset,
             end_offset: segment.end_offset,
             size: segment.size,
-            index_bytes: segment.offsets.size_bytes(),
+            index_bytes: segment.offset_index.size_bytes(),
             max_timestamp: segment.max_timestamp(),
-            written_ms: segment.written_ms,
+            last_append_ms: segment.last_append_ms,
             compacted_records: segment.compacted_records,
         }
     }

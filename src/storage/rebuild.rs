@@ -4,11 +4,11 @@ use floodmark_host::{DiskError, DiskResult, IoContext};
 use floodmark_wire::Offset;
 
 use crate::checkpoint::MAX_FILE_BYTES;
-use crate::marks::{self, Marks};
-use crate::producers::{Producers, SNAPSHOT_EXTENSION};
-use crate::replay::{Replay, Replayed};
+use crate::cleaner_checkpoint::{self, CleanerCheckpoint};
+use crate::producers::{ProducerStates, SNAPSHOT_EXTENSION};
+use crate::replay::{ReplayItem, SegmentReplay};
 use crate::segment::offset_file;
-use crate::{Cleaned, Log, epochs, first_segment};
+use crate::{CleanedOffsets, Log, epochs, first_segment};
 
 pub(crate) enum RebuildFailure {
     Disk(DiskError),
@@ -35,67 +35,73 @@ impl RebuildFailure {
 }
 
 impl Log {
-    pub(crate) fn wrong_epochs(&self) -> DiskError {
+    pub(crate) fn epoch_mismatch_error(&self) -> DiskError {
         DiskError::damaged(&self.directory.join(epochs::FILE_NAME), "it does not match the log")
     }
 
     /// Makes all that is derived from the batches match them again. The epochs are right up to `epochs_known_until`.
-    pub(crate) fn restore_state(&mut self, epochs_known_until: Offset, now_ms: i64) -> Result<(), RebuildFailure> {
+    pub(crate) fn rebuild_derived_state(
+        &mut self,
+        epochs_known_until: Offset,
+        now_ms: i64,
+    ) -> Result<(), RebuildFailure> {
         let end_offset = self.end_offset();
         self.epochs.truncate(epochs_known_until);
-        self.cut_marks(end_offset)?;
-        self.unsynced.snapshots.retain(|&offset, _| offset <= end_offset);
+        self.truncate_cleaner_checkpoint(end_offset)?;
+        self.unflushed.producer_snapshots.retain(|&offset, _| offset <= end_offset);
         let snapshot_offset = self.load_producers(now_ms)?;
-        self.outcomes.forget_from(snapshot_offset, &*self.resources.disk, &self.directory)?;
-        if snapshot_offset <= self.settled_end() {
-            self.producers.forget_transactions();
+        self.transactions.truncate_from(snapshot_offset, &*self.resources.disk, &self.directory)?;
+        if snapshot_offset <= self.transactions_resolved_end() {
+            self.producers.clear_open_transactions();
         }
-        self.unsynced.batches_since_snapshot = 0;
-        self.unsynced.bytes_since_snapshot = 0;
+        self.unflushed.batches_since_snapshot = 0;
+        self.unflushed.bytes_since_snapshot = 0;
         let from = snapshot_offset.min(epochs_known_until);
         for segment in self.segments.iter().filter(|segment| segment.end_offset >= from) {
             if segment.base_offset > snapshot_offset {
-                self.unsynced.note_roll(segment.base_offset, &self.producers);
+                self.unflushed.on_roll(segment.base_offset, &self.producers);
             }
-            let mut replay = Replay::new(segment, from);
+            let mut replay = SegmentReplay::new(segment, from);
             while let Some(replayed) = replay.next(&self.producers)? {
                 let (header, marker) = match replayed {
-                    Replayed::Batch(header, marker) => (header, marker),
-                    Replayed::Gap(gap)
-                        if gap.offsets.end > snapshot_offset && self.producers.first_open().is_some() =>
+                    ReplayItem::Batch(header, marker) => (header, marker),
+                    ReplayItem::Gap(gap)
+                        if gap.offsets.end > snapshot_offset
+                            && self.producers.first_open_transaction_offset().is_some() =>
                     {
-                        let error = segment.unreadable(gap);
+                        let error = segment.gap_error(gap);
                         return Err(RebuildFailure::TransactionAcrossGap { gap_start: gap.offsets.start, error });
                     }
-                    Replayed::Gap(_) => continue,
+                    ReplayItem::Gap(_) => continue,
                 };
                 if header.base_offset >= epochs_known_until {
                     if Some(header.leader_epoch) < self.epochs.last() {
-                        return Err(self.wrong_epochs().into());
+                        return Err(self.epoch_mismatch_error().into());
                     }
-                    self.epochs.observe(header.leader_epoch, header.base_offset);
+                    self.epochs.track_batch(header.leader_epoch, header.base_offset);
                 }
                 if header.base_offset >= snapshot_offset {
-                    self.outcomes.observe(&mut self.producers, &header, marker, now_ms);
-                    self.producers.limit_to(self.config.max_producers);
-                    self.unsynced.batches_since_snapshot += 1;
-                    self.unsynced.bytes_since_snapshot += header.size;
+                    self.transactions.track_batch(&mut self.producers, &header, marker, now_ms);
+                    self.producers.evict_excess(self.config.max_producers);
+                    self.unflushed.batches_since_snapshot += 1;
+                    self.unflushed.bytes_since_snapshot += header.size;
                 }
             }
         }
-        self.forget_settled_aborts();
-        self.unsynced.content |= self.epochs.changed;
+        self.remove_obsolete_aborts();
+        self.unflushed.has_changes |= self.epochs.is_dirty;
         Ok(())
     }
 
     /// Loads the newest valid snapshot that the log reaches, removes any newer, and returns its offset.
     fn load_producers(&mut self, now_ms: i64) -> DiskResult<Offset> {
-        self.producers = Producers::default();
+        self.producers = ProducerStates::default();
         self.discard_snapshots_after(self.end_offset())?;
         // A full disk can leave one from before the first segment, which knows nothing of the batches in between.
-        while let Some(&offset) = self.snapshots.last().filter(|&&offset| offset >= self.first_offset()) {
+        while let Some(&offset) = self.producer_snapshots.last().filter(|&&offset| offset >= self.first_offset()) {
             let path = offset_file(&self.directory, offset, SNAPSHOT_EXTENSION);
-            match Producers::decode(&self.resources.disk.read(&path, MAX_FILE_BYTES)?.unwrap_or_default(), now_ms) {
+            match ProducerStates::decode(&self.resources.disk.read(&path, MAX_FILE_BYTES)?.unwrap_or_default(), now_ms)
+            {
                 Ok(producers) => {
                     self.producers = producers;
                     return Ok(offset);
@@ -109,35 +115,35 @@ impl Log {
 
     /// For good, since whatever is done next may hide the reason to distrust them.
     pub(crate) fn discard_snapshots_after(&mut self, limit: Offset) -> DiskResult<()> {
-        let count = self.snapshots.len();
-        while let Some(&newest) = self.snapshots.last().filter(|&&newest| newest > limit) {
-            self.resources.disk.discard(&offset_file(&self.directory, newest, SNAPSHOT_EXTENSION))?;
-            self.snapshots.pop_last();
+        let count = self.producer_snapshots.len();
+        while let Some(&newest) = self.producer_snapshots.last().filter(|&&newest| newest > limit) {
+            self.resources.disk.remove_if_exists(&offset_file(&self.directory, newest, SNAPSHOT_EXTENSION))?;
+            self.producer_snapshots.pop_last();
         }
-        match self.snapshots.len() < count {
-            true => self.resources.disk.sync_dir(&self.directory).during("sync", &self.directory),
+        match self.producer_snapshots.len() < count {
+            true => self.resources.disk.fsync_dir(&self.directory).during("sync", &self.directory),
             false => Ok(()),
         }
     }
 
     /// At once on disk too, or they would delete the records that are about to take those offsets.
-    fn cut_marks(&mut self, end_offset: Offset) -> DiskResult<()> {
-        self.marks.cut(end_offset);
+    fn truncate_cleaner_checkpoint(&mut self, end_offset: Offset) -> DiskResult<()> {
+        self.cleaner_checkpoint.truncate(end_offset);
         if let Some(marker) = self.first_segment_marker.filter(|&marker| marker > end_offset) {
             first_segment::remove(&*self.resources.disk, &self.directory, marker)?;
             self.first_segment_marker = None;
         }
-        let Cleaned { start, compacted_end } = self.saved_marks.cleaned;
+        let CleanedOffsets { log_start_offset: start, compacted_end } = self.saved_cleaner_checkpoint.cleaned;
         if start.max(compacted_end) <= end_offset {
             return Ok(());
         }
         if end_offset < compacted_end {
             self.discard_snapshots_after(self.first_offset())?;
         }
-        let (disk, path) = (&self.resources.disk, self.directory.join(marks::FILE_NAME));
+        let (disk, path) = (&self.resources.disk, self.directory.join(cleaner_checkpoint::FILE_NAME));
         // What stays of them is saved with the next sync. Removing takes no room.
-        disk.discard(&path).and_then(|()| disk.sync_parent(&path))?;
-        self.saved_marks = Marks::default();
+        disk.remove_if_exists(&path).and_then(|()| disk.fsync_parent(&path))?;
+        self.saved_cleaner_checkpoint = CleanerCheckpoint::default();
         Ok(())
     }
 }

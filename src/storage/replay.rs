@@ -2,61 +2,65 @@
 
 use floodmark_host::DiskResult;
 use floodmark_wire::Offset;
-use floodmark_wire::records::{BatchHeader, Marker};
+use floodmark_wire::records::{BatchHeader, TransactionMarker};
 
-use crate::Access;
-use crate::producers::Producers;
+use crate::ReadMode;
+use crate::producers::ProducerStates;
 use crate::scan::damaged_at;
-use crate::segment::{Gap, Segment};
+use crate::segment::{Segment, SegmentGap};
 
 /// No marker is larger. A flipped bit can make one look like any other batch, so every batch this small is verified.
 const MAX_MARKER_BYTES: usize = 128;
 
-pub(crate) enum Replayed<'a> {
-    Batch(BatchHeader, Option<Marker>),
-    Gap(&'a Gap),
+pub(crate) enum ReplayItem<'a> {
+    Batch(BatchHeader, Option<TransactionMarker>),
+    Gap(&'a SegmentGap),
 }
 
 type Headers<'a> = Box<dyn Iterator<Item = DiskResult<(u64, BatchHeader)>> + 'a>;
 
-pub(crate) struct Replay<'a> {
+pub(crate) struct SegmentReplay<'a> {
     segment: &'a Segment,
     next_offset: Offset,
     /// The scan up to the next gap, once it has begun.
     headers: Option<Headers<'a>>,
 }
 
-impl<'a> Replay<'a> {
+impl<'a> SegmentReplay<'a> {
     /// Begins with the batch that holds `from`, or with the segment's first.
     pub fn new(segment: &'a Segment, from: Offset) -> Self {
         Self { segment, next_offset: from.max(segment.base_offset), headers: None }
     }
 
     /// Verifies the batches that decide a transaction's extent or outcome, going by what `producers` has open.
-    pub fn next(&mut self, producers: &Producers) -> DiskResult<Option<Replayed<'a>>> {
+    pub fn next(&mut self, producers: &ProducerStates) -> DiskResult<Option<ReplayItem<'a>>> {
         let (segment, offset) = (self.segment, self.next_offset);
         if offset >= segment.end_offset {
             return Ok(None);
         }
-        if let Some(gap) = segment.gap_from(offset).filter(|gap| gap.offsets.contains(&offset)) {
+        if let Some(gap) = segment.gap_at_or_after(offset).filter(|gap| gap.offsets.contains(&offset)) {
             self.next_offset = gap.offsets.end;
             self.headers = None;
-            return Ok(Some(Replayed::Gap(gap)));
+            return Ok(Some(ReplayItem::Gap(gap)));
         }
         let headers = match &mut self.headers {
             Some(headers) => headers,
-            None => self.headers.insert(Box::new(segment.scan_from(offset, Access::Blocking)?)),
+            None => self.headers.insert(Box::new(segment.scan_from(offset, ReadMode::Blocking)?)),
         };
         let Some((position, header)) = headers.next().transpose()? else {
-            return Err(segment.damaged(format!("offset {offset} is missing")));
+            return Err(segment.damage_error(format!("offset {offset} is missing")));
         };
         if !(header.base_offset..header.end_offset()).contains(&offset) {
-            return Err(damaged_at(&segment.log, position, format!("a batch claims offset {}", header.base_offset)));
+            return Err(damaged_at(
+                &segment.log_file,
+                position,
+                format!("a batch claims offset {}", header.base_offset),
+            ));
         }
         self.next_offset = header.end_offset();
         let needs_verifying =
             header.is_control() || header.size <= MAX_MARKER_BYTES || producers.would_open_transaction(&header);
         let marker = if needs_verifying { segment.read_batch(position, &header)?.marker() } else { None };
-        Ok(Some(Replayed::Batch(header, marker)))
+        Ok(Some(ReplayItem::Batch(header, marker)))
     }
 }

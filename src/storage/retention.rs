@@ -8,11 +8,11 @@ use floodmark_wire::Offset;
 
 use crate::files::LazyFile;
 use crate::segment::Segment;
-use crate::{Cleaned, Log, first_segment};
+use crate::{CleanedOffsets, Log, first_segment};
 
 /// Removes a log's first segment. It must not overlap any other job that changes the log's files.
 #[must_use]
-pub struct Removal {
+pub struct SegmentDeletion {
     disk: Arc<dyn Disk>,
     directory: PathBuf,
     files: [Arc<LazyFile>; 3],
@@ -24,27 +24,27 @@ impl Log {
     /// The first offset that clients can read. It may lie inside a batch.
     pub fn start_offset(&self) -> Offset {
         // A cut that fails halfway has lowered the end, and not yet the mark.
-        self.marks.cleaned.start.max(self.first_offset()).min(self.end_offset())
+        self.cleaner_checkpoint.cleaned.log_start_offset.max(self.first_offset()).min(self.end_offset())
     }
 
     /// Retention or DeleteRecords has deleted the records before this. A leader has its followers delete these, and no
     /// others: that its own files begin later is no reason for them to.
     pub fn deleted_end(&self) -> Offset {
-        self.marks.cleaned.start.min(self.end_offset())
+        self.cleaner_checkpoint.cleaned.log_start_offset.min(self.end_offset())
     }
 
     /// What a power loss cannot undo.
-    pub fn durably_cleaned(&self) -> Cleaned {
-        let saved = self.saved_marks.cleaned;
-        Cleaned { start: saved.start.max(self.first_offset()), ..saved }
+    pub fn flushed_cleaned_offsets(&self) -> CleanedOffsets {
+        let saved = self.saved_cleaner_checkpoint.cleaned;
+        CleanedOffsets { log_start_offset: saved.log_start_offset.max(self.first_offset()), ..saved }
     }
 
     /// Deletes the records before `offset`, which are committed. Returns whether there were any.
-    pub fn raise_start(&mut self, offset: Offset) -> bool {
+    pub fn advance_start_offset(&mut self, offset: Offset) -> bool {
         assert!(offset <= self.end_offset(), "{} cannot start at {offset}", self.name);
-        let rises = offset > self.marks.cleaned.start;
+        let rises = offset > self.cleaner_checkpoint.cleaned.log_start_offset;
         if rises {
-            self.marks.cleaned.start = offset;
+            self.cleaner_checkpoint.cleaned.log_start_offset = offset;
         }
         rises
     }
@@ -59,7 +59,7 @@ impl Log {
             size -= segment.size;
             let is_surplus = retention.max_bytes.is_some_and(|max| size >= max);
             // One with no timestamp, as when compaction has emptied it, is at least as old as the next that has one.
-            let timed = self.segments[at..].iter().find(|later| later.newest.is_some()).unwrap_or(segment);
+            let timed = self.segments[at..].iter().find(|later| later.max_time_entry.is_some()).unwrap_or(segment);
             let is_old = retention.max_age_ms.is_some_and(|max| segment.age_ms(now_ms).max(timed.age_ms(now_ms)) > max);
             if !(is_surplus || is_old || segment.end_offset <= start) {
                 break;
@@ -69,13 +69,13 @@ impl Log {
         start
     }
 
-    pub fn has_spent_segments(&self) -> bool {
-        self.segments.first().is_some_and(|first| self.is_spent(first))
+    pub fn has_expired_segments(&self) -> bool {
+        self.segments.first().is_some_and(|first| self.is_expired(first))
     }
 
     /// Begins a new segment if all of the active one is deleted, so that it can go and the log's end is not forgotten.
-    pub fn roll_if_spent(&mut self) -> DiskResult<()> {
-        if self.segments.last().is_some_and(|active| self.is_spent(active)) {
+    pub fn roll_if_expired(&mut self) -> DiskResult<()> {
+        if self.segments.last().is_some_and(|active| self.is_expired(active)) {
             self.roll(self.end_offset())
         } else {
             Ok(())
@@ -83,10 +83,10 @@ impl Log {
     }
 
     /// Only one segment at a time, so that no crash can leave a hole. The name of the next must be durable.
-    pub fn begin_removal(&self) -> Option<Removal> {
+    pub fn begin_segment_deletion(&self) -> Option<SegmentDeletion> {
         let [first, next, ..] = &self.segments[..] else { return None };
-        let has_durable_successor = self.segments.len() > 2 || !self.unsynced.file_names;
-        (self.is_spent(first) && has_durable_successor).then(|| Removal {
+        let has_durable_successor = self.segments.len() > 2 || !self.unflushed.has_changed_file_names;
+        (self.is_expired(first) && has_durable_successor).then(|| SegmentDeletion {
             disk: self.resources.disk.clone(),
             directory: self.directory.clone(),
             files: first.files().map(Arc::clone),
@@ -96,21 +96,21 @@ impl Log {
     }
 
     /// For once [`Removal::run`] has succeeded.
-    pub fn finish_removal(&mut self) {
+    pub fn finish_segment_deletion(&mut self) {
         self.segments.remove(0);
         self.first_segment_marker = Some(self.first_offset());
-        self.unsynced.manifest = true;
-        self.epochs.forget_before(self.first_offset() + -1);
-        self.forget_settled_aborts();
-        self.unsynced.content = true;
+        self.unflushed.has_stale_manifest = true;
+        self.epochs.remove_before(self.first_offset() + -1);
+        self.remove_obsolete_aborts();
+        self.unflushed.has_changes = true;
     }
 
-    pub(crate) fn is_spent(&self, segment: &Segment) -> bool {
+    pub(crate) fn is_expired(&self, segment: &Segment) -> bool {
         segment.end_offset > segment.base_offset && segment.end_offset <= self.start_offset()
     }
 }
 
-impl Removal {
+impl SegmentDeletion {
     /// Reads that are under way go on from the open files. The last of those to be dropped frees the space.
     pub fn run(&self) -> DiskResult<()> {
         for file in &self.files {
@@ -122,6 +122,6 @@ impl Removal {
         }
         first_segment::set(&*self.disk, &self.directory, self.old_marker, self.next_base_offset)?;
         self.files.iter().rev().try_for_each(|file| file.remove())?;
-        self.disk.sync_parent(self.files[0].path())
+        self.disk.fsync_parent(self.files[0].path())
     }
 }

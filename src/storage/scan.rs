@@ -3,7 +3,7 @@
 use floodmark_host::{DiskError, DiskResult};
 use floodmark_wire::records::{BatchHeader, HEADER_BYTES};
 
-use crate::files::{Access, LazyFile};
+use crate::files::{LazyFile, ReadMode};
 
 /// A scan reads this much at a time: by default, all the headers between two index entries.
 const WINDOW_BYTES: u64 = 4096 + 2 * HEADER_BYTES as u64;
@@ -13,17 +13,17 @@ pub(crate) fn damaged_at(file: &LazyFile, position: u64, problem: impl std::fmt:
 }
 
 /// The position and header of each batch in part of a file. An error is the last item.
-pub(crate) struct Scan<'a> {
+pub(crate) struct HeaderScan<'a> {
     file: &'a LazyFile,
     position: u64,
     end: u64,
-    access: Access,
+    access: ReadMode,
     window: Vec<u8>,
     window_start: u64,
 }
 
-impl<'a> Scan<'a> {
-    pub fn new(file: &'a LazyFile, position: u64, end: u64, access: Access) -> Self {
+impl<'a> HeaderScan<'a> {
+    pub fn new(file: &'a LazyFile, position: u64, end: u64, access: ReadMode) -> Self {
         Self { file, position, end, access, window: Vec::new(), window_start: position }
     }
 
@@ -54,7 +54,7 @@ impl<'a> Scan<'a> {
     }
 }
 
-impl Iterator for Scan<'_> {
+impl Iterator for HeaderScan<'_> {
     type Item = DiskResult<(u64, BatchHeader)>;
 
     fn next(&mut self) -> Option<Self::Item> {

@@ -11,15 +11,15 @@ use floodmark_host::{DiskError, DiskResult, OpenMode};
 use floodmark_wire::Offset;
 use floodmark_wire::records::{Batch, BatchHeader, NO_TIMESTAMP};
 
-use crate::epochs::Epochs;
-use crate::files::{Access, LazyFile, Resources};
-use crate::index::{Entry, Index, OffsetEntry, TimeEntry};
-use crate::scan::{Scan, damaged_at};
-use crate::verify::Verifier;
+use crate::epochs::LeaderEpochCache;
+use crate::files::{LazyFile, LogResources, ReadMode};
+use crate::index::{Index, IndexEntry, OffsetEntry, TimeEntry};
+use crate::scan::{HeaderScan, damaged_at};
+use crate::verify::BatchVerifier;
 
 /// A segment's batches are read this much at a time.
 const READ_AHEAD_BYTES: usize = 256 << 10;
-pub(crate) const EXTENSIONS: [&str; 3] = ["log", "index", "timeindex"];
+pub(crate) const SEGMENT_EXTENSIONS: [&str; 3] = ["log", "index", "timeindex"];
 
 /// A clone is a snapshot, which can be read while the original is appended to.
 #[derive(Clone)]
@@ -29,26 +29,26 @@ pub(crate) struct Segment {
     pub size: u64,
     /// How much of its start is from an earlier life, and was not read during recovery.
     pub unchecked_bytes: u64,
-    pub log: Arc<LazyFile>,
-    pub offsets: Index<OffsetEntry>,
-    pub times: Index<TimeEntry>,
+    pub log_file: Arc<LazyFile>,
+    pub offset_index: Index<OffsetEntry>,
+    pub time_index: Index<TimeEntry>,
     /// The largest timestamp so far.
-    pub newest: Option<TimeEntry>,
+    pub max_time_entry: Option<TimeEntry>,
     /// The time from which the segment's age is counted: that of its first batch.
-    pub started_ms: Option<i64>,
+    pub first_batch_ms: Option<i64>,
     /// When it was last appended to. This is its age if no record has a timestamp.
-    pub written_ms: i64,
+    pub last_append_ms: i64,
     /// How many records compaction left in it, if compaction wrote it.
     pub compacted_records: Option<u64>,
     /// In order. Only recovery makes them.
-    pub gaps: Vec<Gap>,
+    pub gaps: Vec<SegmentGap>,
     /// From the first offset that is known to be unreadable to the last.
-    pub damaged: Option<Range<Offset>>,
+    pub damaged_offsets: Option<Range<Offset>>,
 }
 
 /// Offsets whose batches are missing or damaged, and the bytes that lie in their place.
 #[derive(Clone, Debug)]
-pub(crate) struct Gap {
+pub(crate) struct SegmentGap {
     pub offsets: Range<Offset>,
     pub positions: Range<u64>,
 }
@@ -69,33 +69,33 @@ pub(crate) fn offsets_of_files(names: &[String], extension: &str) -> Vec<Offset>
 
 impl Segment {
     /// An empty segment. Its files are neither made nor read.
-    pub fn at(resources: &Arc<Resources>, directory: &Path, base_offset: Offset) -> Self {
+    pub fn new(resources: &Arc<LogResources>, directory: &Path, base_offset: Offset) -> Self {
         Self::with_suffix(resources, directory, base_offset, "")
     }
 
-    pub fn with_suffix(resources: &Arc<Resources>, directory: &Path, base_offset: Offset, suffix: &str) -> Self {
+    pub fn with_suffix(resources: &Arc<LogResources>, directory: &Path, base_offset: Offset, suffix: &str) -> Self {
         let file =
             |extension| LazyFile::new(resources, offset_file(directory, base_offset, &format!("{extension}{suffix}")));
-        let [log, offsets, times] = EXTENSIONS.map(file);
+        let [log, offsets, times] = SEGMENT_EXTENSIONS.map(file);
         Self {
             base_offset,
             end_offset: base_offset,
             size: 0,
             unchecked_bytes: 0,
-            log,
-            offsets: Index::empty(offsets),
-            times: Index::empty(times),
-            newest: None,
-            started_ms: None,
-            written_ms: 0,
+            log_file: log,
+            offset_index: Index::empty(offsets),
+            time_index: Index::empty(times),
+            max_time_entry: None,
+            first_batch_ms: None,
+            last_append_ms: 0,
             compacted_records: None,
             gaps: Vec::new(),
-            damaged: None,
+            damaged_offsets: None,
         }
     }
 
     pub fn files(&self) -> [&Arc<LazyFile>; 3] {
-        [&self.log, &self.offsets.file, &self.times.file]
+        [&self.log_file, &self.offset_index.file, &self.time_index.file]
     }
 
     pub fn create_files(&self) -> DiskResult<()> {
@@ -103,11 +103,11 @@ impl Segment {
     }
 
     /// How many of `batches` go into this segment before it must be rolled.
-    pub fn room_for(&self, batches: &[Batch], config: &TopicConfig, now_ms: i64) -> usize {
+    pub fn count_fitting_batches(&self, batches: &[Batch], config: &TopicConfig, now_ms: i64) -> usize {
         let time_of = |header: &BatchHeader| if header.max_timestamp >= 0 { header.max_timestamp } else { now_ms };
-        let indexes_are_full = self.offsets.size_bytes() + OffsetEntry::BYTES as u64 > config.max_index_bytes
-            || self.times.size_bytes() + 2 * TimeEntry::BYTES as u64 > config.max_index_bytes;
-        let (mut size, mut started_ms) = (self.size, self.started_ms);
+        let indexes_are_full = self.offset_index.size_bytes() + OffsetEntry::BYTES as u64 > config.max_index_bytes
+            || self.time_index.size_bytes() + 2 * TimeEntry::BYTES as u64 > config.max_index_bytes;
+        let (mut size, mut started_ms) = (self.size, self.first_batch_ms);
         let fits = |header: &&BatchHeader| {
             let started_ms = *started_ms.get_or_insert(time_of(header));
             let age_ms = if header.is_empty() { 0 } else { time_of(header).saturating_sub(started_ms) };
@@ -123,120 +123,122 @@ impl Segment {
     /// Writes all of `batches` in one call, or none of them.
     pub fn append(&mut self, batches: &[Batch], config: &TopicConfig, now_ms: i64) -> DiskResult<()> {
         let mut parts: Vec<_> = batches.iter().flat_map(Batch::parts).map(|part| IoSlice::new(part)).collect();
-        if let Err(error) = self.log.append_records(&mut parts, self.size) {
+        if let Err(error) = self.log_file.append_records(&mut parts, self.size) {
             // Should this fail too, the next append overwrites the fragment, or recovery cuts it.
-            let _ = self.log.truncate(self.size);
+            let _ = self.log_file.truncate(self.size);
             return Err(error);
         }
-        batches.iter().for_each(|batch| self.account_for(batch.header(), config, now_ms));
+        batches.iter().for_each(|batch| self.track_batch(batch.header(), config, now_ms));
         Ok(())
     }
 
     /// Takes note of a batch that the file holds at `self.size`.
-    pub fn account_for(&mut self, header: &BatchHeader, config: &TopicConfig, now_ms: i64) {
-        let relative_offset = self.relative(header.last_offset());
+    pub fn track_batch(&mut self, header: &BatchHeader, config: &TopicConfig, now_ms: i64) {
+        let relative_offset = self.relative_offset(header.last_offset());
         if header.max_timestamp > self.max_timestamp() {
-            self.newest = Some(TimeEntry { timestamp: header.max_timestamp, relative_offset });
+            self.max_time_entry = Some(TimeEntry { timestamp: header.max_timestamp, relative_offset });
         }
-        let last_indexed = self.offsets.last().map_or(0, |entry| u64::from(entry.position));
+        let last_indexed = self.offset_index.last().map_or(0, |entry| u64::from(entry.position));
         if self.size - last_indexed > config.index_interval_bytes {
-            self.offsets.push(OffsetEntry { relative_offset, position: self.size as u32 });
-            self.index_newest();
+            self.offset_index.push(OffsetEntry { relative_offset, position: self.size as u32 });
+            self.index_max_timestamp();
         }
-        self.note_start(header, now_ms);
+        self.set_first_batch_time(header, now_ms);
         self.size += header.size as u64;
-        (self.end_offset, self.written_ms) = (header.end_offset(), now_ms);
+        (self.end_offset, self.last_append_ms) = (header.end_offset(), now_ms);
     }
 
     /// Takes note that what lies between the segment's end and this position and offset cannot be read.
-    pub fn skip_to(&mut self, position: u64, offset: Offset) {
-        let gap = Gap { offsets: self.end_offset..offset, positions: self.size..position };
-        self.note_damage(gap.offsets.clone());
+    pub fn add_gap_until(&mut self, position: u64, offset: Offset) {
+        let gap = SegmentGap { offsets: self.end_offset..offset, positions: self.size..position };
+        self.mark_damaged(gap.offsets.clone());
         self.gaps.push(gap);
         self.size = position;
         self.end_offset = offset;
     }
 
-    pub fn note_damage(&mut self, offsets: Range<Offset>) {
-        let known = self.damaged.take().unwrap_or(offsets.clone());
-        self.damaged = Some(known.start.min(offsets.start)..known.end.max(offsets.end));
+    pub fn mark_damaged(&mut self, offsets: Range<Offset>) {
+        let known = self.damaged_offsets.take().unwrap_or(offsets.clone());
+        self.damaged_offsets = Some(known.start.min(offsets.start)..known.end.max(offsets.end));
     }
 
     /// The gap that holds `offset`, or else the first after it.
-    pub fn gap_from(&self, offset: Offset) -> Option<&Gap> {
+    pub fn gap_at_or_after(&self, offset: Offset) -> Option<&SegmentGap> {
         self.gaps.iter().find(|gap| gap.offsets.end > offset)
     }
 
     /// The position and the offset at which the readable batches from `offset` on end.
     pub fn readable_end(&self, offset: Offset) -> (u64, Offset) {
-        self.gap_from(offset).map_or((self.size, self.end_offset), |gap| (gap.positions.start, gap.offsets.start))
+        self.gap_at_or_after(offset)
+            .map_or((self.size, self.end_offset), |gap| (gap.positions.start, gap.offsets.start))
     }
 
-    pub fn unreadable(&self, gap: &Gap) -> DiskError {
-        self.damaged(format!("offsets {} to {} are missing or damaged", gap.offsets.start, gap.offsets.end + -1))
+    pub fn gap_error(&self, gap: &SegmentGap) -> DiskError {
+        self.damage_error(format!("offsets {} to {} are missing or damaged", gap.offsets.start, gap.offsets.end + -1))
     }
 
-    fn note_start(&mut self, first: &BatchHeader, now_ms: i64) {
-        self.started_ms.get_or_insert(if first.max_timestamp >= 0 { first.max_timestamp } else { now_ms });
+    fn set_first_batch_time(&mut self, first: &BatchHeader, now_ms: i64) {
+        self.first_batch_ms.get_or_insert(if first.max_timestamp >= 0 { first.max_timestamp } else { now_ms });
     }
 
     /// In a rolled segment the time index ends with the largest timestamp, so that reopening it needs no scan.
-    pub fn index_newest(&mut self) {
-        if let Some(newest) = self.newest.filter(|&newest| self.times.last() != Some(newest)) {
-            self.times.push(newest);
+    pub fn index_max_timestamp(&mut self) {
+        if let Some(newest) = self.max_time_entry.filter(|&newest| self.time_index.last() != Some(newest)) {
+            self.time_index.push(newest);
         }
     }
 
     /// Forgets everything after the last indexed batch that ends before `offset`, and cuts the indexes to match.
     /// The log file is untouched: the caller accounts again for those of its batches that stay.
     pub fn rewind_before(&mut self, offset: Offset, file_size: u64, now_ms: i64) -> DiskResult<()> {
-        let limit = self.relative(offset);
-        self.offsets.keep_while(|entry| entry.relative_offset < limit && entry.position > 0)?;
-        let header_at = |position| Scan::new(&self.log, position, file_size, Access::Blocking).next()?.ok();
+        let limit = self.relative_offset(offset);
+        self.offset_index.retain_prefix(|entry| entry.relative_offset < limit && entry.position > 0)?;
+        let header_at =
+            |position| HeaderScan::new(&self.log_file, position, file_size, ReadMode::Blocking).next()?.ok();
         let indexed_batch = |entry: OffsetEntry| {
             let found = header_at(entry.position.into());
-            found.filter(|(_, header)| self.relative(header.last_offset()) == entry.relative_offset)
+            found.filter(|(_, header)| self.relative_offset(header.last_offset()) == entry.relative_offset)
         };
-        let (first, resume) = (header_at(0), self.offsets.last().and_then(indexed_batch));
-        (self.size, self.end_offset, self.started_ms) = (0, self.base_offset, None);
+        let (first, resume) = (header_at(0), self.offset_index.last().and_then(indexed_batch));
+        (self.size, self.end_offset, self.first_batch_ms) = (0, self.base_offset, None);
         match resume.zip(first) {
             Some(((position, header), (_, first))) => {
                 (self.size, self.end_offset) = (position + header.size as u64, header.end_offset());
-                self.note_start(&first, now_ms);
+                self.set_first_batch_time(&first, now_ms);
             }
-            None => self.offsets.keep_while(|_| false)?,
+            None => self.offset_index.retain_prefix(|_| false)?,
         }
-        let limit = self.relative(self.end_offset);
-        self.times.keep_while(|entry| entry.relative_offset < limit)?;
-        self.newest = self.times.last();
+        let limit = self.relative_offset(self.end_offset);
+        self.time_index.retain_prefix(|entry| entry.relative_offset < limit)?;
+        self.max_time_entry = self.time_index.last();
         Ok(())
     }
 
     /// Removes every batch that reaches `offset`.
     pub fn truncate(&mut self, offset: Offset, config: &TopicConfig, now_ms: i64) -> DiskResult<()> {
-        let (log, file_size) = (self.log.clone(), self.size);
+        let (log, file_size) = (self.log_file.clone(), self.size);
         self.rewind_before(offset, file_size, now_ms)?;
-        for found in Scan::new(&log, self.size, file_size, Access::Blocking) {
+        for found in HeaderScan::new(&log, self.size, file_size, ReadMode::Blocking) {
             let (_, header) = found?;
             if header.last_offset() >= offset {
                 break;
             }
-            self.account_for(&header, config, now_ms);
+            self.track_batch(&header, config, now_ms);
         }
         self.unchecked_bytes = self.unchecked_bytes.min(self.size);
-        self.log.truncate(self.size)
+        self.log_file.truncate(self.size)
     }
 
     pub fn max_timestamp(&self) -> i64 {
-        self.newest.map_or(NO_TIMESTAMP, |newest| newest.timestamp)
+        self.max_time_entry.map_or(NO_TIMESTAMP, |newest| newest.timestamp)
     }
 
     pub fn newest_ms(&self) -> i64 {
-        match self.newest {
+        match self.max_time_entry {
             // The records in a gap may be newer than all that can be read.
-            Some(newest) if !self.gaps.is_empty() => newest.timestamp.max(self.written_ms),
+            Some(newest) if !self.gaps.is_empty() => newest.timestamp.max(self.last_append_ms),
             Some(newest) => newest.timestamp,
-            None => self.written_ms,
+            None => self.last_append_ms,
         }
     }
 
@@ -249,21 +251,22 @@ impl Segment {
     pub fn batches_from<'a>(
         &'a self,
         mut offset: Offset,
-        epochs: &'a Epochs,
+        epochs: &'a LeaderEpochCache,
     ) -> impl Iterator<Item = DiskResult<Batch>> + 'a {
         let mut read = Bytes::new();
         let mut next = move || {
             if read.is_empty() && offset < self.end_offset {
-                let found = self.scan_from(offset, Access::Blocking)?.next().transpose()?;
-                let (position, header) = found.ok_or_else(|| self.damaged(format!("offset {offset} is missing")))?;
+                let found = self.scan_from(offset, ReadMode::Blocking)?.next().transpose()?;
+                let (position, header) =
+                    found.ok_or_else(|| self.damage_error(format!("offset {offset} is missing")))?;
                 let len = READ_AHEAD_BYTES.max(header.size).min((self.size - position) as usize);
-                read = self.log.read(position, len, Access::Blocking)?.into();
-                let mut verifier = Verifier::new(&self.log, epochs, position, offset);
+                read = self.log_file.read(position, len, ReadMode::Blocking)?.into();
+                let mut verifier = BatchVerifier::new(&self.log_file, epochs, position, offset);
                 verifier.check_memory(&read)?;
-                read.truncate(verifier.bytes);
+                read.truncate(verifier.verified_bytes);
                 offset = verifier.next_offset;
             }
-            (!read.is_empty()).then(|| Batch::take(&mut read).map_err(|problem| self.damaged(problem))).transpose()
+            (!read.is_empty()).then(|| Batch::take(&mut read).map_err(|problem| self.damage_error(problem))).transpose()
         };
         let mut has_failed = false;
         std::iter::from_fn(
@@ -271,22 +274,22 @@ impl Segment {
         )
     }
 
-    pub fn damaged(&self, problem: impl std::fmt::Display) -> DiskError {
-        DiskError::damaged(self.log.path(), problem)
+    pub fn damage_error(&self, problem: impl std::fmt::Display) -> DiskError {
+        DiskError::damaged(self.log_file.path(), problem)
     }
 
     /// The positions and headers from the batch that holds `offset` on, up to the next gap.
     pub fn scan_from(
         &self,
         offset: Offset,
-        access: Access,
+        access: ReadMode,
     ) -> DiskResult<impl Iterator<Item = DiskResult<(u64, BatchHeader)>>> {
-        if let Some(gap) = self.gap_from(offset).filter(|gap| gap.offsets.contains(&offset)) {
-            return Err(self.unreadable(gap));
+        if let Some(gap) = self.gap_at_or_after(offset).filter(|gap| gap.offsets.contains(&offset)) {
+            return Err(self.gap_error(gap));
         }
         let earlier_gap = self.gaps.iter().rfind(|gap| gap.offsets.end <= offset);
         let positions = earlier_gap.map_or(0, |gap| gap.positions.end)..self.readable_end(offset).0;
-        let relative_offset = self.relative(offset);
+        let relative_offset = self.relative_offset(offset);
         let scan = self.scan_from_index(positions, access, |entry| entry.relative_offset <= relative_offset)?;
         Ok(scan.skip_while(move |found| found.as_ref().is_ok_and(|(_, header)| header.last_offset() < offset)))
     }
@@ -297,27 +300,28 @@ impl Segment {
     pub fn scan_from_index(
         &self,
         positions: Range<u64>,
-        access: Access,
+        access: ReadMode,
         test: impl Fn(&OffsetEntry) -> bool,
-    ) -> DiskResult<Scan<'_>> {
+    ) -> DiskResult<HeaderScan<'_>> {
         let mut limit = u32::MAX;
-        while let Some(entry) = self.offsets.last_where(access, |entry| entry.relative_offset < limit && test(entry))?
+        while let Some(entry) =
+            self.offset_index.find_last(access, |entry| entry.relative_offset < limit && test(entry))?
             && u64::from(entry.position) > positions.start
         {
-            let mut scan = Scan::new(&self.log, entry.position.into(), positions.end, access);
-            let last_offset = scan.peek()?.map(|header| self.relative(header.last_offset()));
+            let mut scan = HeaderScan::new(&self.log_file, entry.position.into(), positions.end, access);
+            let last_offset = scan.peek()?.map(|header| self.relative_offset(header.last_offset()));
             if last_offset == Some(entry.relative_offset) {
                 return Ok(scan);
             }
             limit = entry.relative_offset;
         }
-        Ok(Scan::new(&self.log, positions.start, positions.end, access))
+        Ok(HeaderScan::new(&self.log_file, positions.start, positions.end, access))
     }
 
     /// Whether the batch that an entry of the time index names bears it out. That index has no checksum either.
-    pub fn confirms(&self, entry: TimeEntry) -> DiskResult<bool> {
+    pub fn verify_time_entry(&self, entry: TimeEntry) -> DiskResult<bool> {
         let offset = self.base_offset + entry.relative_offset.into();
-        match self.scan_from(offset, Access::Blocking).and_then(|mut scan| scan.next().transpose()) {
+        match self.scan_from(offset, ReadMode::Blocking).and_then(|mut scan| scan.next().transpose()) {
             Ok(Some((_, header))) => Ok(header.last_offset() == offset && header.max_timestamp == entry.timestamp),
             Ok(None) => Ok(false),
             Err(error) if error.is_damage() => Ok(false),
@@ -326,11 +330,11 @@ impl Segment {
     }
 
     pub fn read_batch(&self, position: u64, header: &BatchHeader) -> DiskResult<Batch> {
-        let mut bytes = self.log.read(position, header.size, Access::Blocking)?.into();
-        Batch::take(&mut bytes).map_err(|problem| damaged_at(&self.log, position, problem))
+        let mut bytes = self.log_file.read(position, header.size, ReadMode::Blocking)?.into();
+        Batch::take(&mut bytes).map_err(|problem| damaged_at(&self.log_file, position, problem))
     }
 
-    pub fn relative(&self, offset: Offset) -> u32 {
+    pub fn relative_offset(&self, offset: Offset) -> u32 {
         (offset - self.base_offset).clamp(0, u32::MAX.into()) as u32
     }
 }

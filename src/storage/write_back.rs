@@ -15,7 +15,7 @@ use floodmark_host::File;
 const READ_BACK_BYTES: u64 = 256 << 10;
 
 /// The records that were appended to one file since its last sync began.
-pub(crate) enum UnsyncedRecords {
+pub(crate) enum UnflushedRecords {
     HeldOpen { _file: Arc<dyn File>, _permit: DescriptorPermit },
     ToReadBack(Box<WrittenRange>),
 }
@@ -37,7 +37,7 @@ impl DescriptorBudget {
         Self(Arc::new(AtomicUsize::new(descriptors)))
     }
 
-    fn take(&self) -> Option<DescriptorPermit> {
+    fn try_acquire(&self) -> Option<DescriptorPermit> {
         self.0.fetch_update(Relaxed, Relaxed, |spare| spare.checked_sub(1)).ok()?;
         Some(DescriptorPermit(self.0.clone()))
     }
@@ -49,10 +49,10 @@ impl Drop for DescriptorPermit {
     }
 }
 
-impl UnsyncedRecords {
+impl UnflushedRecords {
     /// For before the first append since a sync, which is at `position`.
     pub fn begin(budget: &DescriptorBudget, file: &Arc<dyn File>, position: u64) -> Self {
-        match budget.take() {
+        match budget.try_acquire() {
             Some(permit) => Self::HeldOpen { _file: file.clone(), _permit: permit },
             None => {
                 let checksum = Digest::new(CrcAlgorithm::Crc32Iscsi);
@@ -81,7 +81,7 @@ impl UnsyncedRecords {
     }
 
     /// For after a sync of `file` has succeeded. Fails if the records are not there.
-    pub fn confirm(self, file: &dyn File) -> io::Result<()> {
+    pub fn verify_after_fsync(self, file: &dyn File) -> io::Result<()> {
         let Self::ToReadBack(written) = self else { return Ok(()) };
         let Range { start, end } = written.positions;
         let mut found = Digest::new(CrcAlgorithm::Crc32Iscsi);

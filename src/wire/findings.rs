@@ -8,7 +8,7 @@ pub const FINDINGS_TAG: i32 = 7001;
 
 /// The encoding is positional, so a change to this takes a new tag.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Finding {
+pub struct StorageFinding {
     /// A word for programs, such as `log_damaged`.
     pub kind: String,
     /// What is wrong and what to do about it, in sentences.

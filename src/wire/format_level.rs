@@ -16,7 +16,7 @@ impl FormatLevel {
     pub const FEATURE: &str = "floodmark.format";
 
     /// Whether a node that understands up to `newest` can work at this level.
-    pub fn check(self, newest: Self) -> Result<(), String> {
+    pub fn check_supported(self, newest: Self) -> Result<(), String> {
         match self <= newest {
             true => Ok(()),
             false => Err(format!("the cluster is at format level {self}, and this release understands up to {newest}")),

@@ -7,20 +7,20 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use floodmark_host::{Payload, SocketReader};
 use tokio::io::AsyncReadExt;
 
-use crate::{Budget, Claim};
+use crate::{MemoryBudget, MemoryReservation};
 
 /// Small frames are read several at a time into a shared buffer of this size. A larger one gets its own.
 const SHARED_BUFFER_BYTES: usize = 8 << 10;
 /// How much memory a size prefix alone can claim. Beyond it, the buffer grows only as bytes really arrive.
-const TRUSTED_BYTES: usize = 8 << 20;
+const MAX_PREALLOCATED_BYTES: usize = 8 << 20;
 
 pub struct FrameReader {
     socket: SocketReader,
     buffer: BytesMut,
     max_frame_bytes: usize,
-    budget: Option<Arc<Budget>>,
+    budget: Option<Arc<MemoryBudget>>,
     /// For the large frame that is being read, or has just been.
-    claim: Option<Claim>,
+    reservation: Option<MemoryReservation>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -37,30 +37,30 @@ pub enum FrameError {
 
 impl FrameReader {
     pub fn new(socket: SocketReader, max_frame_bytes: usize) -> Self {
-        Self { socket, buffer: BytesMut::new(), max_frame_bytes, budget: None, claim: None }
+        Self { socket, buffer: BytesMut::new(), max_frame_bytes, budget: None, reservation: None }
     }
 
     /// With a budget, each large frame is followed by a call to [`Self::take_claim`].
-    pub fn set_budget(&mut self, budget: Option<Arc<Budget>>) {
+    pub fn set_budget(&mut self, budget: Option<Arc<MemoryBudget>>) {
         self.budget = budget;
     }
 
     /// What the last frame holds of the budget.
-    pub fn take_claim(&mut self) -> Option<Claim> {
-        self.claim.take()
+    pub fn take_reservation(&mut self) -> Option<MemoryReservation> {
+        self.reservation.take()
     }
 
     /// Ends when a frame that is partly read has had its memory for too long.
-    pub async fn overdue(&mut self) {
-        match &self.claim {
-            Some(claim) => claim.overdue().await,
+    pub async fn wait_until_overdue(&mut self) {
+        match &self.reservation {
+            Some(claim) => claim.wait_until_overdue().await,
             None => std::future::pending().await,
         }
     }
 
     /// Gives up any frame that is partly read. No other can follow.
-    pub fn discard(&mut self) {
-        (self.buffer, self.claim) = Default::default();
+    pub fn discard_partial_frame(&mut self) {
+        (self.buffer, self.reservation) = Default::default();
     }
 
     pub fn set_max_frame_bytes(&mut self, max_frame_bytes: usize) {
@@ -103,18 +103,18 @@ impl FrameReader {
 
     async fn fill(&mut self, wanted: usize) -> Result<(), FrameError> {
         let is_full = self.buffer.len() == self.buffer.capacity();
-        if is_full || self.claim.is_none() && self.buffer.capacity() < wanted.min(TRUSTED_BYTES) {
+        if is_full || self.reservation.is_none() && self.buffer.capacity() < wanted.min(MAX_PREALLOCATED_BYTES) {
             let mut larger = BytesMut::with_capacity(self.next_capacity(wanted).await);
             larger.put_slice(&self.buffer);
             self.buffer = larger;
         }
         let read = self.socket.read_buf(&mut self.buffer);
-        let count = match &self.claim {
+        let count = match &self.reservation {
             None => read.await?,
             // The claim comes first, or a steady trickle would never be looked at.
             Some(claim) => tokio::select! {
                 biased;
-                () = claim.overdue() => return Err(FrameError::Evicted),
+                () = claim.wait_until_overdue() => return Err(FrameError::Evicted),
                 count = read => count?,
             },
         };
@@ -123,10 +123,10 @@ impl FrameReader {
 
     async fn next_capacity(&mut self, wanted: usize) -> usize {
         let earned = wanted.min(2 * self.buffer.len()).max(SHARED_BUFFER_BYTES);
-        let trusted = earned.max(wanted.min(TRUSTED_BYTES));
+        let trusted = earned.max(wanted.min(MAX_PREALLOCATED_BYTES));
         let Some(budget) = self.budget.as_ref().filter(|_| wanted > SHARED_BUFFER_BYTES) else { return trusted };
-        let claim = self.claim.get_or_insert_with(|| budget.charge(0));
-        if claim.grow_if_plentiful(trusted) {
+        let claim = self.reservation.get_or_insert_with(|| budget.reserve_now(0));
+        if claim.grow_if_half_free(trusted) {
             return trusted;
         }
         claim.grow(earned).await;
@@ -152,13 +152,13 @@ impl Default for FrameWriter {
 impl FrameWriter {
     pub fn splice(&mut self, records: Payload) {
         if !records.is_empty() {
-            self.cut();
+            self.close_chunk();
             self.rest.append(records);
         }
     }
 
     pub fn finish(mut self) -> Payload {
-        self.cut();
+        self.close_chunk();
         let mut head = self.size_and_head.unwrap_or_default();
         let size = (head.len() - 4 + self.rest.len()) as u32;
         head[..4].copy_from_slice(&size.to_be_bytes());
@@ -167,7 +167,7 @@ impl FrameWriter {
         frame
     }
 
-    fn cut(&mut self) {
+    fn close_chunk(&mut self) {
         let written = self.fields.split();
         match self.size_and_head {
             None => self.size_and_head = Some(written),
@@ -187,7 +187,7 @@ mod tests {
 
     #[tokio::test]
     async fn frames_of_every_size_come_back_whole() {
-        let sizes = [0, 1, 5000, 5000, SHARED_BUFFER_BYTES - 4, 100_000, 3, 2 * TRUSTED_BYTES + 1, 7];
+        let sizes = [0, 1, 5000, 5000, SHARED_BUFFER_BYTES - 4, 100_000, 3, 2 * MAX_PREALLOCATED_BYTES + 1, 7];
         let mut stream = Vec::new();
         for size in sizes {
             let mut frame = FrameWriter::default();
@@ -206,13 +206,13 @@ mod tests {
     async fn a_size_alone_claims_little_memory() {
         let mut reader = reader(i32::MAX.to_be_bytes().to_vec(), usize::MAX);
         assert!(matches!(reader.next().await, Err(FrameError::Closed)));
-        assert!(reader.buffer.capacity() <= TRUSTED_BYTES);
+        assert!(reader.buffer.capacity() <= MAX_PREALLOCATED_BYTES);
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_stalled_frame_keeps_its_memory_only_until_another_needs_it() {
         use tokio::io::AsyncWriteExt;
-        let (budget, size) = (Budget::new(1 << 20), 3 << 20);
+        let (budget, size) = (MemoryBudget::new(1 << 20), 3 << 20);
         let connect = async |sent: usize| {
             let (mut client, server) = tokio::io::duplex(2 * size);
             client.write_all(&[&(size as i32).to_be_bytes()[..], &vec![7; sent]].concat()).await.unwrap();

@@ -62,12 +62,12 @@ number!(ProducerEpoch(i16));
 
 /// A producer in one of its epochs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct ProducerLife {
+pub struct ProducerIdAndEpoch {
     pub id: ProducerId,
     pub epoch: ProducerEpoch,
 }
 
-impl ProducerLife {
+impl ProducerIdAndEpoch {
     pub fn new(id: i64, epoch: i16) -> Self {
         Self { id: ProducerId(id), epoch: ProducerEpoch(epoch) }
     }
@@ -152,7 +152,7 @@ random_id!(
 
 impl ClusterId {
     /// Kafka takes any text for a cluster's id. One that does not spell an id stands for its hash, which is stored.
-    pub fn named(text: &str) -> Self {
+    pub fn from_name(text: &str) -> Self {
         let quarter = |seed| u128::from(XxHash32::oneshot(seed, text.as_bytes())) << (32 * seed);
         text.parse().unwrap_or_else(|_| Self((0..4).map(quarter).sum()))
     }

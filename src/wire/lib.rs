@@ -3,7 +3,6 @@
 //! Everything here is fed bytes from sockets and disks, so nothing here may panic on them, or allocate more than a
 //! bound because of them. This crate knows nothing of logs, replicas or the controller.
 
-mod budget;
 mod cursor;
 mod error;
 mod findings;
@@ -11,17 +10,18 @@ mod format_level;
 mod frame;
 pub mod guard;
 mod ids;
+mod memory_budget;
 mod message;
 pub mod native;
 pub mod records;
 
-pub use budget::{Budget, Claim};
 pub use cursor::{Cursor, Malformed, PutExt};
 pub use error::{ApiError, ErrorCode, error_code};
-pub use findings::{FINDINGS_TAG, Finding};
+pub use findings::{FINDINGS_TAG, StorageFinding};
 pub use format_level::FormatLevel;
 pub use frame::{FrameError, FrameReader, FrameWriter};
 pub use ids::*;
+pub use memory_budget::{MemoryBudget, MemoryReservation};
 pub use message::{
-    RequestHead, decode_request, decode_response, encode_request, encode_response, errors_in_response, text,
+    RequestHead, decode_request, decode_response, encode_request, encode_response, for_each_response_error, text,
 };

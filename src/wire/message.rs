@@ -51,7 +51,7 @@ where
 }
 
 /// Tells `note` of each error in what [`encode_response`] has made.
-pub fn errors_in_response<R: Guarded>(frame: &Payload, version: i16, note: impl FnMut(i16)) {
+pub fn for_each_response_error<R: Guarded>(frame: &Payload, version: i16, note: impl FnMut(i16)) {
     let header_bytes = 2 * size_of::<i32>() + usize::from(R::Response::header_version(version) >= 1);
     if let Ok(frame) = frame.to_bytes() {
         let _ = guard::find_errors::<R>(&frame[header_bytes..], version, note);

@@ -10,7 +10,7 @@ use crate::Malformed;
 
 /// The most that the fields of one value may add up to, so that a claimed length allocates no more. A list of small
 /// items can take a few times that in memory.
-const LIMIT: usize = 256 << 20;
+const MAX_DECODED_BYTES: usize = 256 << 20;
 
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
     bincode::serde::encode_to_vec(value, config::standard()).expect("our types all have a known length")
@@ -26,7 +26,8 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Malformed> {
 
 /// Decodes a value from the start of `bytes`, and says how many it took.
 pub fn decode_prefix<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, usize), Malformed> {
-    bincode::serde::decode_from_slice(bytes, config::standard().with_limit::<LIMIT>()).map_err(Malformed::from_error)
+    bincode::serde::decode_from_slice(bytes, config::standard().with_limit::<MAX_DECODED_BYTES>())
+        .map_err(Malformed::from_error)
 }
 
 #[cfg(test)]
@@ -34,7 +35,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_claimed_terabyte_and_a_tail_are_refused() {
+    fn a_huge_claimed_length_and_trailing_bytes_are_refused() {
         assert!(decode::<String>(&encode(&(1u64 << 40))).is_err());
         assert!(decode::<u8>(&[1, 2]).is_err());
         assert_eq!(decode::<String>(&encode(&"fine")).unwrap(), "fine");

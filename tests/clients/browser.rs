@@ -3,7 +3,7 @@
 use crate::harness::{Cluster, Process};
 use crate::numbered_lines;
 use crate::secured::Secured;
-use crate::tour::node;
+use crate::tour::node_script;
 
 const SCREENSHOTS: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/console");
 /// It has no space, which would split it into two arguments.
@@ -17,7 +17,7 @@ fn a_page_that_is_left_open_shows_the_election_the_truncation_and_the_catch_up()
     cluster.create("orders", &format!("--replica-assignment 1:2 {settings}"));
     let produce = |cluster: &Cluster, count| cluster.command("produce orders", &numbered_lines(0..count)).output();
     produce(&cluster, 100);
-    let mut browser = Process::start(node("console-live").args([&cluster.console(3), SCREENSHOTS]));
+    let mut browser = Process::start(node_script("console-live").args([&cluster.console(3), SCREENSHOTS]));
     browser.until_it_says("level");
     cluster.kill_node(2);
     produce(&cluster, 40);
@@ -44,5 +44,6 @@ fn every_page_asks_for_a_login_fits_any_screen_and_keeps_text_as_text() {
     cluster.run(&format!("consume orders --group {MARKUP} --from-beginning --max-messages 700"));
     cluster.run(&format!("produce orders {MARKUP} --partition 0 --key {MARKUP} --header k={MARKUP}"));
     secured.cluster.kill_node(1);
-    Process::start(node("console-pages").args([&secured.cluster.console(3), SCREENSHOTS, MARKUP])).output_by_steps();
+    Process::start(node_script("console-pages").args([&secured.cluster.console(3), SCREENSHOTS, MARKUP]))
+        .output_by_steps();
 }

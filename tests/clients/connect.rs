@@ -10,7 +10,7 @@ use crate::harness::{Cluster, Process, eventually, free_ports};
 use crate::kafka::{class_path, java_with};
 use crate::numbered_lines;
 
-const WORKER: &str = "
+const WORKER_SETTINGS: &str = "
 group.id=connect
 key.converter=org.apache.kafka.connect.storage.StringConverter
 value.converter=org.apache.kafka.connect.storage.StringConverter
@@ -44,7 +44,7 @@ fn a_file_goes_through_a_topic_and_back_exactly_once_across_a_broker_failure() {
         ["worker.properties", "source", "sink"].map(|name| cluster.directory.path().join(name));
     fs::write(
         &settings,
-        format!("bootstrap.servers={}\nlisteners=http://127.0.0.1:{port}{WORKER}", cluster.bootstrap()),
+        format!("bootstrap.servers={}\nlisteners=http://127.0.0.1:{port}{WORKER_SETTINGS}", cluster.bootstrap()),
     )
     .unwrap();
     let mut file = File::create(&source).unwrap();

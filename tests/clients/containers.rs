@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use crate::harness::{Cluster, Process, eventually, floodmark, free_ports, undisturbed};
 use crate::http::Http;
 use crate::secured::Authority;
-use crate::tour::python;
+use crate::tour::python_script;
 
 const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy");
 
@@ -24,9 +24,10 @@ fn entrypoint(volume: &TempDir) -> Command {
     command
 }
 
-fn forms_a_cluster(file: &str) {
+fn assert_forms_a_cluster(file: &str) {
     let found =
-        Process::start(python("deployment").args([format!("{DEPLOY}/{file}"), free_ports(12).to_string()])).output();
+        Process::start(python_script("deployment").args([format!("{DEPLOY}/{file}"), free_ports(12).to_string()]))
+            .output();
     let nodes: Vec<BTreeMap<String, String>> = serde_json::from_str(&found).unwrap();
     let volumes = Vec::from_iter(nodes.iter().map(|_| TempDir::new().unwrap()));
     let mut running = Vec::from_iter(
@@ -54,17 +55,17 @@ fn forms_a_cluster(file: &str) {
 #[test]
 #[ignore = "needs Python"]
 fn the_variables_of_the_compose_file_form_a_cluster() {
-    forms_a_cluster("compose.yaml");
+    assert_forms_a_cluster("compose.yaml");
 }
 
 #[test]
 #[ignore = "needs Python"]
 fn the_variables_of_the_stateful_set_form_a_cluster() {
-    forms_a_cluster("kubernetes.yaml");
+    assert_forms_a_cluster("kubernetes.yaml");
 }
 
 /// Stands in for kubectl. Its pods are the nodes at `$SERVERS`, and one is up to date once it is listed in `deleted`.
-const KUBECTL: &str = r#"#!/usr/bin/env bash
+const FAKE_KUBECTL: &str = r#"#!/usr/bin/env bash
 case "$*" in
   *eneration*) echo 1 ;;
   *updateRevision*) echo new ;;
@@ -87,7 +88,7 @@ fn a_rollout_deletes_no_pod_that_the_cluster_needs_while_another_is_down() {
 
     // These nodes are numbered from 1, so there is no pod 0 to replace. The pod that is down is up to date.
     let deleted = cluster.file("deleted", "floodmark-0\nfloodmark-1\n");
-    fs::set_permissions(cluster.file("kubectl", KUBECTL), Permissions::from_mode(0o755)).unwrap();
+    fs::set_permissions(cluster.file("kubectl", FAKE_KUBECTL), Permissions::from_mode(0o755)).unwrap();
     let binaries = Path::new(env!("CARGO_BIN_EXE_floodmark")).parent().unwrap().display();
     let path = format!("{}:{binaries}:{}", cluster.directory.path().display(), std::env::var("PATH").unwrap());
     let mut command = undisturbed(&format!("{DEPLOY}/kubernetes-roll"));

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use crate::harness::{Cluster, Process};
-use crate::{numbered_lines, sorted};
+use crate::{numbered_lines, sorted_lines};
 
 #[test]
 #[ignore = "needs kcat"]
@@ -21,5 +21,7 @@ fn kcat_writes_with_every_codec_and_reads_in_a_group_with_a_node_killed() {
     }
     assert!(kcat("-L", "").contains("3 brokers"));
     cluster.kill_node(1);
-    assert!(sorted(&kcat("-G readers -X auto.offset.reset=earliest -E -c 5000 t", "")) == numbered_lines(0..5000));
+    assert!(
+        sorted_lines(&kcat("-G readers -X auto.offset.reset=earliest -E -c 5000 t", "")) == numbered_lines(0..5000)
+    );
 }

@@ -10,7 +10,6 @@
 mod harness;
 
 mod browser;
-mod cases;
 mod connect;
 mod containers;
 #[path = "../harness/http.rs"]
@@ -23,6 +22,7 @@ mod migration;
 mod mirror;
 mod operations;
 mod prometheus;
+mod reported_bugs;
 #[path = "../harness/secured.rs"]
 mod secured;
 mod security;
@@ -39,7 +39,7 @@ fn numbered_lines(numbers: std::ops::Range<u32>) -> String {
     numbers.map(|number| format!("{number:08}\n")).collect()
 }
 
-fn sorted(lines: &str) -> String {
+fn sorted_lines(lines: &str) -> String {
     let mut lines: Vec<_> = lines.split_inclusive('\n').collect();
     lines.sort_unstable();
     lines.concat()

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::harness::{Cluster, Process, eventually};
 use crate::kafka::{self, class_path, java, java_with};
 use crate::mirror::Mirror;
-use crate::{numbered_lines, sorted};
+use crate::{numbered_lines, sorted_lines};
 
 const KAFKA_SETTINGS: [&str; 5] = [
     "default.replication.factor=3",
@@ -19,9 +19,9 @@ const KAFKA_SETTINGS: [&str; 5] = [
 ];
 
 /// One process of `java/Shop.java`.
-struct Shop(Process, PathBuf);
+struct ShopApplication(Process, PathBuf);
 
-impl Shop {
+impl ShopApplication {
     fn start(cluster: &Cluster, job: &str, servers: &str, name: &str) -> Self {
         let (mut program, stop) = (
             java(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients/java/Shop.java"), "warn"),
@@ -30,7 +30,7 @@ impl Shop {
         Self(Process::start(program.args([job, servers]).arg(&stop)), stop)
     }
 
-    fn until_it_has_gone_on(&self) {
+    fn wait_for_progress(&self) {
         let lines = || self.0.stdout().lines().count();
         let before = lines();
         eventually("the application goes on", || (lines() > before + 100).then_some(()));
@@ -44,18 +44,23 @@ impl Shop {
 
 #[test]
 #[ignore = "needs Java and Maven"]
-fn a_group_moves_over_from_kafka_under_load_and_sees_each_record_once() {
+fn a_group_migrates_from_kafka_under_load_and_sees_each_record_once() {
     let (kafka, mut target) = (kafka::Cluster::start(&KAFKA_SETTINGS), Cluster::start(3, &[]));
     let (old, new) = (&kafka.bootstrap(), &target.bootstrap());
     let on = |cluster: &Cluster, servers: &str, words: &str| cluster.command_at(servers, words, "").output();
     let all = |cluster: &Cluster, servers, topic: &str| {
-        sorted(&on(cluster, servers, &format!("consume {topic} --until-end --json --isolation-level read_committed")))
+        sorted_lines(&on(
+            cluster,
+            servers,
+            &format!("consume {topic} --until-end --json --isolation-level read_committed"),
+        ))
     };
     on(&target, old, "topics create orders --partitions 3");
     let eager = "--config segment.ms=500 --config min.cleanable.dirty.ratio=0.01 --config delete.retention.ms=1000";
     on(&target, old, &format!("topics create latest --config cleanup.policy=compact {eager}"));
-    let (writer, reader) = (Shop::start(&target, "write", old, "before"), Shop::start(&target, "read", old, "old"));
-    reader.until_it_has_gone_on();
+    let (writer, reader) =
+        (ShopApplication::start(&target, "write", old, "before"), ShopApplication::start(&target, "read", old, "old"));
+    reader.wait_for_progress();
     eventually("Kafka has compacted", || (!all(&target, old, "latest").contains("before-10\"")).then_some(()));
 
     let mirror = Mirror::new(old, new, "orders,latest");
@@ -63,13 +68,13 @@ fn a_group_moves_over_from_kafka_under_load_and_sees_each_record_once() {
     process.until_it_says("orders: mirroring 3 partitions");
     let mut seen = reader.stop();
     mirror.until("status --may-move billing");
-    let reader = Shop::start(&target, "read", new, "new");
-    reader.until_it_has_gone_on();
+    let reader = ShopApplication::start(&target, "read", new, "new");
+    reader.wait_for_progress();
     assert_eq!(mirror.command("promote").wait().code(), Some(3));
     drop(process);
     let _process = mirror.start();
     target.kill_node(1);
-    reader.until_it_has_gone_on();
+    reader.wait_for_progress();
     let _returned = target.bring_back(1);
 
     let mut written = writer.stop();
@@ -92,12 +97,12 @@ fn a_group_moves_over_from_kafka_under_load_and_sees_each_record_once() {
         };
         assert_eq!(ends(new), ends(old));
     }
-    let writer = Shop::start(&target, "write", new, "after");
-    writer.until_it_has_gone_on();
+    let writer = ShopApplication::start(&target, "write", new, "after");
+    writer.wait_for_progress();
     written += &writer.stop();
 
     let of = |topic, seen: &str| {
-        sorted(&String::from_iter(seen.split_inclusive('\n').filter_map(|line| line.strip_prefix(topic))))
+        sorted_lines(&String::from_iter(seen.split_inclusive('\n').filter_map(|line| line.strip_prefix(topic))))
     };
     let last = format!("latest {}\n", written.lines().last().unwrap());
     eventually("all has been read", || {
@@ -105,13 +110,13 @@ fn a_group_moves_over_from_kafka_under_load_and_sees_each_record_once() {
         (of("orders ", &seen).len() >= written.len() && seen.contains(&last)).then_some(())
     });
     seen += &reader.stop();
-    assert!(of("orders ", &seen) == sorted(&written));
+    assert!(of("orders ", &seen) == sorted_lines(&written));
     // Compaction may have come first, so some of these are never seen.
     let (latest, written) = (of("latest ", &seen), BTreeSet::from_iter(written.lines()));
     assert!(latest.lines().is_sorted_by(|one, next| one < next) && latest.lines().all(|order| written.contains(order)));
 }
 
-const MIRROR_MAKER: &str = "
+const MIRROR_MAKER_SETTINGS: &str = "
 clusters=kafka,floodmark
 kafka->floodmark.enabled=true
 floodmark->kafka.enabled=true
@@ -139,7 +144,8 @@ fn mirror_maker_copies_records_settings_and_offsets_both_ways() {
         run(servers, "produce lines");
         run(servers, "consume lines --group readers --from-beginning --max-messages 300");
     }
-    let settings = format!("kafka.bootstrap.servers={theirs}\nfloodmark.bootstrap.servers={ours}{MIRROR_MAKER}");
+    let settings =
+        format!("kafka.bootstrap.servers={theirs}\nfloodmark.bootstrap.servers={ours}{MIRROR_MAKER_SETTINGS}");
     let mut program = java_with(&class_path("connect"), "org.apache.kafka.connect.mirror.MirrorMaker", "warn");
     let _mirror_maker = Process::start(program.arg(cluster.file("mm2.properties", &settings)));
 

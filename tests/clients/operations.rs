@@ -4,15 +4,15 @@ use serde_json::json;
 
 use crate::harness::{Cluster, Process, eventually};
 use crate::numbered_lines;
-use crate::tools::{java, run};
-use crate::tour::go;
+use crate::tools::{run_tool, tool_command};
+use crate::tour::go_program;
 
 /// For the tools that take the servers before their subcommand.
-fn run_after_servers(cluster: &Cluster, tool: &str, words: &str) -> String {
-    Process::start(&mut java(tool, &format!("--bootstrap-server {} {words}", cluster.bootstrap()))).output()
+fn run_tool_with_servers_first(cluster: &Cluster, tool: &str, words: &str) -> String {
+    Process::start(&mut tool_command(tool, &format!("--bootstrap-server {} {words}", cluster.bootstrap()))).output()
 }
 
-fn assert_has(output: &str, expected: &[&str]) {
+fn assert_contains_all(output: &str, expected: &[&str]) {
     assert!(expected.iter().all(|words| output.contains(words)), "{output} lacks some of {expected:?}");
 }
 
@@ -23,14 +23,14 @@ fn the_reassignment_tool_generates_throttles_cancels_executes_and_verifies() {
     let _fourth = cluster.join(4, "broker", &["a", "b"]);
     cluster.create("t", "--replica-assignment 1:2");
     cluster.command("produce t --batch-size 1000", &numbered_lines(0..50_000)).output();
-    let tool = |words: &str| run(&cluster, "reassign.ReassignPartitionsCommand", words, "");
+    let tool = |words: &str| run_tool(&cluster, "reassign.ReassignPartitionsCommand", words, "");
     let topics = cluster.file("topics.json", r#"{"version":1,"topics":[{"topic":"t"}]}"#);
     let generated = tool(&format!("--generate --topics-to-move-json-file {topics} --broker-list 3,4"));
     let plan = format!("--reassignment-json-file {}", cluster.file("plan.json", generated.lines().last().unwrap()));
 
-    assert_has(&tool(&format!("--execute {plan} --throttle 1000")), &["Successfully started"]);
-    assert_has(&tool("--list"), &["t-0: replicas: ", "adding: ", "removing: 1,2"]);
-    assert_has(&tool(&format!("--cancel {plan} --preserve-throttles")), &["Successfully cancelled"]);
+    assert_contains_all(&tool(&format!("--execute {plan} --throttle 1000")), &["Successfully started"]);
+    assert_contains_all(&tool("--list"), &["t-0: replicas: ", "adding: ", "removing: 1,2"]);
+    assert_contains_all(&tool(&format!("--cancel {plan} --preserve-throttles")), &["Successfully cancelled"]);
     assert_eq!(cluster.partitions("t")[0]["replicas"], json!([1, 2]));
 
     for name in ["b", "a"] {
@@ -43,8 +43,8 @@ fn the_reassignment_tool_generates_throttles_cancels_executes_and_verifies() {
         });
         assert!(directory.join("t-0").is_dir());
     }
-    assert_has(
-        &run(&cluster, "LogDirsCommand", "--describe --broker-list 4 --topic-list t", ""),
+    assert_contains_all(
+        &run_tool(&cluster, "LogDirsCommand", "--describe --broker-list 4 --topic-list t", ""),
         &[r#"/a"#, r#""partition":"t-0""#],
     );
     assert!(
@@ -60,8 +60,8 @@ fn the_group_tool_resets_offsets_in_every_way_and_the_offset_tools_read_and_dele
     cluster.create("t", "");
     cluster.command("produce t", &numbered_lines(0..10)).output();
     cluster.run("consume t --group g --from-beginning -n 4");
-    let groups = |words: &str| run(&cluster, "consumer.group.ConsumerGroupCommand", words, "");
-    assert_has(&groups("--list --state"), &["g ", "Empty"]);
+    let groups = |words: &str| run_tool(&cluster, "consumer.group.ConsumerGroupCommand", words, "");
+    assert_contains_all(&groups("--list --state"), &["g ", "Empty"]);
     assert!(groups("--describe --group g").split_whitespace().collect::<Vec<_>>().join(" ").contains("g t 0 4 10 6"));
     let from_file = format!("--from-file {}", cluster.file("offsets.csv", "t,0,7\n"));
     for (flags, committed) in [
@@ -77,16 +77,16 @@ fn the_group_tool_resets_offsets_in_every_way_and_the_offset_tools_read_and_dele
         groups(&format!("--reset-offsets --group g --topic t --execute {flags}"));
         assert_eq!(cluster.json("groups lag g")[0]["committed"], committed, "{flags}");
     }
-    assert_has(&groups("--delete-offsets --group g --topic t"), &["Successful"]);
-    assert_has(&groups("--delete --group g"), &["successful"]);
+    assert_contains_all(&groups("--delete-offsets --group g --topic t"), &["Successful"]);
+    assert_contains_all(&groups("--delete --group g"), &["successful"]);
 
     let offsets =
         cluster.file("offsets.json", r#"{"version":1,"partitions":[{"topic":"t","partition":0,"offset":3}]}"#);
-    assert_has(
-        &run(&cluster, "DeleteRecordsCommand", &format!("--offset-json-file {offsets}"), ""),
+    assert_contains_all(
+        &run_tool(&cluster, "DeleteRecordsCommand", &format!("--offset-json-file {offsets}"), ""),
         &["low_watermark: 3"],
     );
-    assert_eq!(run(&cluster, "GetOffsetShell", "--topic t --time earliest", ""), "t:0:3\n");
+    assert_eq!(run_tool(&cluster, "GetOffsetShell", "--topic t --time earliest", ""), "t:0:3\n");
 }
 
 #[test]
@@ -95,39 +95,44 @@ fn the_cluster_tools_show_versions_and_features_change_voters_and_loggers_and_un
     let cluster = Cluster::start(3, &[]);
     let mut fourth = cluster.join(4, "broker,controller", &["a"]);
     assert_eq!(
-        run(&cluster, "BrokerApiVersionsCommand", "", "").matches("AlterPartitionReassignments(45): 0 to 1").count(),
+        run_tool(&cluster, "BrokerApiVersionsCommand", "", "")
+            .matches("AlterPartitionReassignments(45): 0 to 1")
+            .count(),
         4
     );
-    assert_has(&run_after_servers(&cluster, "FeatureCommand", "describe"), &["floodmark.format", "4.1-IV1"]);
-    assert_has(
-        &run_after_servers(&cluster, "FeatureCommand", "upgrade --feature floodmark.format=1"),
+    assert_contains_all(
+        &run_tool_with_servers_first(&cluster, "FeatureCommand", "describe"),
+        &["floodmark.format", "4.1-IV1"],
+    );
+    assert_contains_all(
+        &run_tool_with_servers_first(&cluster, "FeatureCommand", "upgrade --feature floodmark.format=1"),
         &["was upgraded to 1"],
     );
     let loggers = |words: &str| {
-        run(&cluster, "ConfigCommand", &format!("--entity-type broker-loggers --entity-name 4 {words}"), "")
+        run_tool(&cluster, "ConfigCommand", &format!("--entity-type broker-loggers --entity-name 4 {words}"), "")
     };
     loggers("--alter --add-config kafka.request.logger=DEBUG");
-    assert_has(&loggers("--describe"), &["kafka.request.logger=DEBUG", "root=INFO"]);
+    assert_contains_all(&loggers("--describe"), &["kafka.request.logger=DEBUG", "root=INFO"]);
     fourth.until_it_says("request DescribeConfigs");
 
-    let quorum = |words: &str| run_after_servers(&cluster, "MetadataQuorumCommand", words);
-    assert_has(
+    let quorum = |words: &str| run_tool_with_servers_first(&cluster, "MetadataQuorumCommand", words);
+    assert_contains_all(
         &quorum(&format!("--command-config {}.properties add-controller", cluster.data(4).display())),
         &["Added controller 4"],
     );
     let member = cluster.json("quorum describe")["members"][3].clone();
     assert_eq!((&member["node"], &member["role"]), (&json!(4), &json!("voter")));
     let directory = member["directory"].as_str().unwrap();
-    assert_has(
+    assert_contains_all(
         &quorum(&format!("remove-controller --controller-id 4 --controller-directory-id={directory}")),
         &["Removed"],
     );
 
     fourth.stop();
-    let tool = |words: &str| run(&cluster, "ClusterTool", words, "");
-    assert_has(&tool("cluster-id"), &["Cluster ID: "]);
+    let tool = |words: &str| run_tool(&cluster, "ClusterTool", words, "");
+    assert_contains_all(&tool("cluster-id"), &["Cluster ID: "]);
     assert_eq!(tool("list-endpoints --include-fenced-brokers").matches(" fenced").count(), 1);
-    assert_has(&tool("unregister --id 4"), &["no longer registered"]);
+    assert_contains_all(&tool("unregister --id 4"), &["no longer registered"]);
     eventually("it is gone", || cluster.command("health", "").wait().success().then_some(()));
 }
 
@@ -138,8 +143,8 @@ fn kadm_moves_a_partition_to_another_broker_and_directory() {
     let (_fourth, directory) = (cluster.join(4, "broker", &["a", "b"]), cluster.data(4).join("b"));
     cluster.create("t", "--replica-assignment 1:2");
     cluster.run("produce t word");
-    let said = Process::start(go("kadm").arg(cluster.bootstrap()).arg(&directory)).output();
-    assert_has(
+    let said = Process::start(go_program("kadm").arg(cluster.bootstrap()).arg(&directory)).output();
+    assert_contains_all(
         &said,
         &["broker: INVALID_REPLICA_ASSIGNMENT", "cancel: NO_REASSIGNMENT", "election: <nil>", "feature: <nil>"],
     );

@@ -14,12 +14,12 @@ use tempfile::TempDir;
 use crate::harness::{Process, eventually, floodmark, free_ports, send_signal};
 use crate::kafka::java;
 use crate::secured::{MECHANISMS, Secured};
-use crate::tour::{go, python};
+use crate::tour::{go_program, python_script};
 use crate::{numbered_lines, tools};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
-fn logs_in(client: &str, program: impl Fn(&Secured, &[&str]) -> Command) {
+fn assert_logs_in_by_each_mechanism(client: &str, program: impl Fn(&Secured, &[&str]) -> Command) {
     for (protocol, ways) in [("SASL_SSL", &MECHANISMS[..]), ("SSL", &["SSL"])] {
         let secured = Secured::start(3, protocol, &["connections.max.reauth.ms=2000"]);
         secured.cluster.run(&format!("acls allow User:alice all --topic {client}- --group {client}- --prefixed"));
@@ -38,7 +38,7 @@ fn logs_in(client: &str, program: impl Fn(&Secured, &[&str]) -> Command) {
 #[test]
 #[ignore = "needs Java and Maven"]
 fn java_logs_in_by_each_mechanism() {
-    logs_in("java", |secured, ways| {
+    assert_logs_in_by_each_mechanism("java", |secured, ways| {
         let handler = "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginCallbackHandler";
         let file = |way: &&str| {
             let more =
@@ -51,7 +51,7 @@ fn java_logs_in_by_each_mechanism() {
     });
 }
 
-fn with_files(mut program: Command, secured: &Secured, token: String, ways: &[&str]) -> Command {
+fn with_login_arguments(mut program: Command, secured: &Secured, token: String, ways: &[&str]) -> Command {
     program.args([secured.cluster.bootstrap(), secured.authority.trust(), secured.key_of("alice"), token]).args(ways);
     program
 }
@@ -59,16 +59,16 @@ fn with_files(mut program: Command, secured: &Secured, token: String, ways: &[&s
 #[test]
 #[ignore = "needs Python"]
 fn librdkafka_logs_in_by_each_mechanism() {
-    logs_in("librdkafka", |secured, ways| {
-        with_files(python("logins"), secured, format!("{}/token", secured.issuer.url), ways)
+    assert_logs_in_by_each_mechanism("librdkafka", |secured, ways| {
+        with_login_arguments(python_script("logins"), secured, format!("{}/token", secured.issuer.url), ways)
     });
 }
 
 #[test]
 #[ignore = "needs Go"]
 fn franz_go_logs_in_by_each_mechanism() {
-    logs_in("franz-go", |secured, ways| {
-        with_files(go("logins"), secured, secured.issuer.token("alice", json!({})), ways)
+    assert_logs_in_by_each_mechanism("franz-go", |secured, ways| {
+        with_login_arguments(go_program("logins"), secured, secured.issuer.token("alice", json!({})), ways)
     });
 }
 
@@ -77,7 +77,7 @@ fn franz_go_logs_in_by_each_mechanism() {
 fn kafkas_tools_manage_acls_users_and_quotas() {
     let Secured { cluster, .. } = &Secured::start(1, "SASL_SSL", &[]);
     let config = cluster.command_config.as_ref().unwrap();
-    let run = |tool, words: &str| tools::run(cluster, tool, &format!("{words} --command-config {config}"), "");
+    let run = |tool, words: &str| tools::run_tool(cluster, tool, &format!("{words} --command-config {config}"), "");
     let (acls, configs) = (|words| run("AclCommand", words), |words| run("ConfigCommand", words));
     acls("--add --allow-principal User:bob --producer --topic t");
     assert_eq!(cluster.json("acls list --principal User:bob").as_array().unwrap().len(), 3);
@@ -99,7 +99,7 @@ fn kafkas_tools_manage_acls_users_and_quotas() {
     assert!(!cluster.run("users list").contains("bob"));
 }
 
-fn shell(directory: &Path, line: &str) {
+fn run_shell(directory: &Path, line: &str) {
     Process::start(Command::new("sh").current_dir(directory).args(["-c", line])).output();
 }
 
@@ -116,15 +116,15 @@ fn stores_from_keytool_and_openssl_work_and_a_jks_store_gets_the_command_that_co
         run(&format!("serve --override {}", settings.replace(' ', " --override ")))
     };
     let keytool = "keytool -storepass secret -keypass secret -alias node";
-    shell(directory.path(), &format!(
+    run_shell(directory.path(), &format!(
         "{keytool} -genkeypair -keyalg RSA -dname CN=localhost -storetype JKS -keystore node.jks &&
          {keytool} -exportcert -keystore node.jks -file node.der && {keytool} -importcert -noprompt -file node.der -keystore trust.p12"
     ));
     let error = serve("node.jks").error_line();
     let command = error[error.find("keytool ").unwrap()..].trim();
-    shell(directory.path(), &format!("{command} -srcstorepass secret -deststorepass secret"));
+    run_shell(directory.path(), &format!("{command} -srcstorepass secret -deststorepass secret"));
     let converted = command.split(' ').skip_while(|word| *word != "-destkeystore").nth(1).unwrap().trim_matches('\'');
-    shell(
+    run_shell(
         directory.path(),
         &format!(
             "openssl pkcs12 -in {converted} -passin pass:secret -passout pass:secret -out encrypted.pem &&
@@ -151,7 +151,7 @@ fn the_secured_sample_loses_and_repeats_nothing_while_each_node_in_turn_is_kille
         let moved = ports.fold(shipped, |text, (old, new)| text.replace(&format!(":{old}"), &format!(":{new}")));
         fs::write(directory.path().join(name), moved).unwrap();
     }
-    shell(directory.path(), &format!("'{ROOT}/config/secure/prepare'"));
+    run_shell(directory.path(), &format!("'{ROOT}/config/secure/prepare'"));
     let start = |words: &str, input: &str| {
         Process::with_input(floodmark().current_dir(&directory).args(words.split(' ')), input)
     };
@@ -189,5 +189,5 @@ fn the_secured_sample_loses_and_repeats_nothing_while_each_node_in_turn_is_kille
         until_healthy();
     }
     let read = start("consume t --from-beginning --until-end --command-config client", "").output();
-    assert!(crate::sorted(&read) == numbered_lines(0..3 * EACH));
+    assert!(crate::sorted_lines(&read) == numbered_lines(0..3 * EACH));
 }

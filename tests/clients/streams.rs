@@ -15,12 +15,12 @@ fn region(customer: u32) -> String {
     format!("region{}", customer % 3)
 }
 
-fn instance(cluster: &Cluster, number: u32) -> Process {
+fn start_instance(cluster: &Cluster, number: u32) -> Process {
     let mut program = java(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients/java/Orders.java"), "warn");
     Process::start(program.arg(cluster.bootstrap()).arg(cluster.directory.path().join(format!("state-{number}"))))
 }
 
-fn counts(cluster: &Cluster, isolation: &str) -> BTreeMap<String, Vec<u32>> {
+fn read_counts(cluster: &Cluster, isolation: &str) -> BTreeMap<String, Vec<u32>> {
     let mut counts = BTreeMap::<_, Vec<_>>::new();
     for line in cluster.run(&format!("consume counts --until-end --print-key --isolation-level {isolation}")).lines() {
         let (window, count) = line.split_once('\t').unwrap();
@@ -38,7 +38,7 @@ fn a_join_and_a_windowed_count_are_exact_through_kills_and_restore_from_their_ch
     cluster.command("produce customers --key-separator :", &customers).output();
 
     let (mut expected, mut instances, mut returned) =
-        (BTreeMap::<_, Vec<u32>>::new(), vec![instance(&cluster, 0), instance(&cluster, 1)], Vec::new());
+        (BTreeMap::<_, Vec<u32>>::new(), vec![start_instance(&cluster, 0), start_instance(&cluster, 1)], Vec::new());
     let total = |counts: &BTreeMap<String, Vec<u32>>| counts.values().flatten().count();
     for step in 0..4 {
         let orders = (step * ORDERS_PER_STEP..(step + 1) * ORDERS_PER_STEP)
@@ -50,16 +50,16 @@ fn a_join_and_a_windowed_count_are_exact_through_kills_and_restore_from_their_ch
             lines += &format!("c{customer} {second}\n");
         }
         cluster.command("produce orders", &lines).output();
-        eventually("the work has begun", || (total(&counts(&cluster, "read_uncommitted")) > before).then_some(()));
+        eventually("the work has begun", || (total(&read_counts(&cluster, "read_uncommitted")) > before).then_some(()));
         if step < 3 {
             let node = step as u16 + 1;
             cluster.kill_node(node);
             drop(instances.remove(0));
-            instances.push(instance(&cluster, step + 2));
+            instances.push(start_instance(&cluster, step + 2));
             returned.push(cluster.bring_back(node));
         }
     }
-    let is_done = || Some(counts(&cluster, "read_committed")).filter(|counts| total(counts) >= total(&expected));
+    let is_done = || Some(read_counts(&cluster, "read_committed")).filter(|counts| total(counts) >= total(&expected));
     assert_eq!(eventually("every order is counted", is_done), expected);
     assert!(instances.iter().any(|instance| instance.stdout().contains("restored tallies")));
     assert!(instances.iter().all(|instance| !instance.stdout().contains("ERROR")));

@@ -3,16 +3,17 @@
 use std::process::Command;
 
 use crate::harness::{Cluster, Process};
-use crate::{numbered_lines, sorted, transactions};
+use crate::{numbered_lines, sorted_lines, transactions};
 
-pub fn java(tool: &str, words: &str) -> Command {
+pub fn tool_command(tool: &str, words: &str) -> Command {
     let mut java = crate::kafka::java(&format!("org.apache.kafka.tools.{tool}"), "error");
     java.args(words.split_whitespace());
     java
 }
 
-pub fn run(cluster: &Cluster, tool: &str, words: &str, input: &str) -> String {
-    let mut process = Process::with_input(java(tool, words).args(["--bootstrap-server", &cluster.bootstrap()]), input);
+pub fn run_tool(cluster: &Cluster, tool: &str, words: &str, input: &str) -> String {
+    let mut process =
+        Process::with_input(tool_command(tool, words).args(["--bootstrap-server", &cluster.bootstrap()]), input);
     let output = process.output();
     assert!(!process.stderr().contains("ERROR"), "{}", process.stderr());
     output
@@ -22,7 +23,7 @@ pub fn run(cluster: &Cluster, tool: &str, words: &str, input: &str) -> String {
 #[ignore = "needs Java and Maven"]
 fn the_topic_tool_creates_grows_describes_and_deletes() {
     let cluster = Cluster::start(3, &[]);
-    let topics = |words: &str| run(&cluster, "TopicCommand", words, "");
+    let topics = |words: &str| run_tool(&cluster, "TopicCommand", words, "");
     topics("--create --topic t --partitions 2 --replication-factor 3 --config max.message.bytes=5000");
     topics("--alter --topic t --partitions 3");
     let described = topics("--describe --topic t");
@@ -47,14 +48,14 @@ fn the_producer_writes_with_every_codec_and_a_group_resumes_with_a_node_killed()
         let words = format!(
             "--topic t --compression-codec {codec} --request-required-acks all --message-send-max-retries 1000"
         );
-        run(&cluster, "ConsoleProducer", &words, &numbered_lines(10_000 * part..10_000 * (part + 1)));
+        run_tool(&cluster, "ConsoleProducer", &words, &numbered_lines(10_000 * part..10_000 * (part + 1)));
     }
     let consume = |cluster: &Cluster| {
-        run(cluster, "consumer.ConsoleConsumer", "--topic t --group g --from-beginning --max-messages 25000", "")
+        run_tool(cluster, "consumer.ConsoleConsumer", "--topic t --group g --from-beginning --max-messages 25000", "")
     };
     let first_half = consume(&cluster);
     cluster.kill_node(1);
-    assert!(sorted(&(first_half + &consume(&cluster))) == numbered_lines(0..50_000));
+    assert!(sorted_lines(&(first_half + &consume(&cluster))) == numbered_lines(0..50_000));
 }
 
 #[test]
@@ -63,7 +64,7 @@ fn the_operators_tools_change_settings_elect_leaders_and_describe_the_quorum() {
     let mut cluster = Cluster::start(3, &["auto.leader.rebalance.enable=false"]);
     cluster.create("t", "--replica-assignment 3:2:1");
     for entity in ["topics --entity-name t", "brokers --entity-default"] {
-        let configs = |words: &str| run(&cluster, "ConfigCommand", &format!("--entity-type {entity} {words}"), "");
+        let configs = |words: &str| run_tool(&cluster, "ConfigCommand", &format!("--entity-type {entity} {words}"), "");
         configs("--alter --add-config unclean.leader.election.enable=true");
         assert!(configs("--describe").contains("  unclean.leader.election.enable=true sensitive=false"));
     }
@@ -71,11 +72,11 @@ fn the_operators_tools_change_settings_elect_leaders_and_describe_the_quorum() {
     cluster.kill_node(3);
     let _returned = cluster.bring_back(3);
     cluster.until_in_sync("t");
-    let elected = run(&cluster, "LeaderElectionCommand", "--election-type preferred --all-topic-partitions", "");
+    let elected = run_tool(&cluster, "LeaderElectionCommand", "--election-type preferred --all-topic-partitions", "");
     assert!(elected.contains("Successfully completed leader election (PREFERRED) for partitions t-0"), "{elected}");
 
     let describe = |words: &str| {
-        Process::start(&mut java(
+        Process::start(&mut tool_command(
             "MetadataQuorumCommand",
             &format!("--bootstrap-server {} describe {words}", cluster.bootstrap()),
         ))
@@ -96,8 +97,11 @@ fn the_transactions_tool_lists_describes_finds_and_aborts_and_the_log_reader_pri
     let mut cluster = Cluster::start(1, &["transaction.state.log.num.partitions=1"]);
     cluster.create("t", "");
     let tool = |cluster: &Cluster, words: &str| {
-        Process::start(&mut java("TransactionsCommand", &format!("--bootstrap-server {} {words}", cluster.bootstrap())))
-            .output()
+        Process::start(&mut tool_command(
+            "TransactionsCommand",
+            &format!("--bootstrap-server {} {words}", cluster.bootstrap()),
+        ))
+        .output()
     };
     let _open = transactions::leave_open(&cluster, "payments", "t");
     assert!(
@@ -123,7 +127,7 @@ fn the_transactions_tool_lists_describes_finds_and_aborts_and_the_log_reader_pri
 
     cluster.process.stop();
     let dump = |file: &str, flags: &str| {
-        Process::start(java("DumpLogSegments", flags).arg("--files").arg(cluster.data(1).join(file))).output()
+        Process::start(tool_command("DumpLogSegments", flags).arg("--files").arg(cluster.data(1).join(file))).output()
     };
     assert_eq!(dump("t-0/00000000000000000000.log", "--deep-iteration").matches("endTxnMarker: ABORT").count(), 2);
     assert!(
@@ -148,7 +152,7 @@ fn dump_log_segments_reads_our_segments_indexes_snapshots_and_offsets() {
             .unwrap()
             .map(|entry| entry.unwrap().path().display().to_string());
         let files: Vec<_> = files.filter(|file| file.ends_with(extension)).collect();
-        let mut tool = Process::start(java("DumpLogSegments", flags).args(["--files", &files.join(",")]));
+        let mut tool = Process::start(tool_command("DumpLogSegments", flags).args(["--files", &files.join(",")]));
         let output = tool.output();
         // The tool says this of any segment that does not start at 0, Kafka's own included.
         let is_routine =

@@ -14,28 +14,28 @@ use floodmark_wire::records::Batches;
 use crate::harness::{Cluster, Process};
 use crate::kafka::java;
 
-const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients");
+const CLIENTS_DIRECTORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients");
 const EVERY_CODEC: &[&str] = &["none", "gzip", "snappy", "lz4", "zstd"];
 
-static INSTALLED: LazyLock<PathBuf> = LazyLock::new(|| {
-    let found = Command::new(format!("{HERE}/install")).output().unwrap();
+static INSTALL_DIRECTORY: LazyLock<PathBuf> = LazyLock::new(|| {
+    let found = Command::new(format!("{CLIENTS_DIRECTORY}/install")).output().unwrap();
     assert!(found.status.success(), "{}", String::from_utf8_lossy(&found.stderr));
     String::from_utf8(found.stdout).unwrap().trim().into()
 });
 
-pub fn go(name: &str) -> Command {
-    Command::new(INSTALLED.join("go").join(name))
+pub fn go_program(name: &str) -> Command {
+    Command::new(INSTALL_DIRECTORY.join("go").join(name))
 }
 
-pub fn python(name: &str) -> Command {
-    let mut python = Command::new(INSTALLED.join("python/bin/python"));
-    python.arg("-B").arg(format!("{HERE}/python/{name}.py"));
+pub fn python_script(name: &str) -> Command {
+    let mut python = Command::new(INSTALL_DIRECTORY.join("python/bin/python"));
+    python.arg("-B").arg(format!("{CLIENTS_DIRECTORY}/python/{name}.py"));
     python
 }
 
-pub fn node(name: &str) -> Command {
+pub fn node_script(name: &str) -> Command {
     let mut node = Command::new("node");
-    node.arg(INSTALLED.join(format!("node/{name}.js")));
+    node.arg(INSTALL_DIRECTORY.join(format!("node/{name}.js")));
     node
 }
 
@@ -78,15 +78,15 @@ macro_rules! tours {
 }
 
 tours! {
-    java_classic: java(&format!("{HERE}/java/Tour.java"), "error"), "classic", EVERY_CODEC;
-    java_consumer: java(&format!("{HERE}/java/Tour.java"), "error"), "consumer", EVERY_CODEC;
-    confluent_kafka_classic: python("with_confluent_kafka"), "classic", EVERY_CODEC;
-    confluent_kafka_consumer: python("with_confluent_kafka"), "consumer", EVERY_CODEC;
-    franz_go_classic: go("franz-go"), "classic", EVERY_CODEC;
-    franz_go_consumer: go("franz-go"), "consumer", EVERY_CODEC;
-    sarama: go("sarama"), "classic", EVERY_CODEC;
-    kafka_go: go("kafka-go"), "classic", EVERY_CODEC;
-    kafka_python: python("with_kafka_python"), "classic", EVERY_CODEC;
-    aiokafka: python("with_aiokafka"), "classic", EVERY_CODEC;
-    kafkajs: node("with-kafkajs"), "classic", &["none", "gzip"];
+    java_classic: java(&format!("{CLIENTS_DIRECTORY}/java/Tour.java"), "error"), "classic", EVERY_CODEC;
+    java_consumer: java(&format!("{CLIENTS_DIRECTORY}/java/Tour.java"), "error"), "consumer", EVERY_CODEC;
+    confluent_kafka_classic: python_script("with_confluent_kafka"), "classic", EVERY_CODEC;
+    confluent_kafka_consumer: python_script("with_confluent_kafka"), "consumer", EVERY_CODEC;
+    franz_go_classic: go_program("franz-go"), "classic", EVERY_CODEC;
+    franz_go_consumer: go_program("franz-go"), "consumer", EVERY_CODEC;
+    sarama: go_program("sarama"), "classic", EVERY_CODEC;
+    kafka_go: go_program("kafka-go"), "classic", EVERY_CODEC;
+    kafka_python: python_script("with_kafka_python"), "classic", EVERY_CODEC;
+    aiokafka: python_script("with_aiokafka"), "classic", EVERY_CODEC;
+    kafkajs: node_script("with-kafkajs"), "classic", &["none", "gzip"];
 }

@@ -60,7 +60,7 @@ fn describe_shows_each_replicas_offsets_and_who_is_out_of_sync() {
 }
 
 #[test]
-fn records_go_where_and_how_they_are_told() {
+fn produce_follows_its_partitioning_batching_and_acks_flags() {
     let cluster = Cluster::start(1, &["num.partitions=3"]);
     let batches = |words: &str, input: &str| {
         let deliveries = json_lines(&cluster.command(&format!("{words} --json"), input).output());
@@ -120,7 +120,7 @@ fn a_group_resumes_after_exactly_the_records_that_were_printed() {
 }
 
 #[test]
-fn a_start_out_of_range_does_not_spoil_the_group() {
+fn a_start_offset_out_of_range_is_not_committed_for_the_group() {
     let cluster = Cluster::start(1, &[]);
     cluster.run("produce t a");
     assert!(cluster.command("consume t -g g --from-offset 999", "").error_line().contains("outside 0..=1"));

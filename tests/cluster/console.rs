@@ -8,13 +8,13 @@ use serde_json::json;
 
 use crate::harness::Cluster;
 use crate::http::Http;
-use crate::librdkafka::config;
+use crate::librdkafka::client_config;
 use crate::secured::{Authority, Secured};
 
 const PAGES: [&str; 6] = ["/", "/topics", "/groups", "/reassignments", "/timeline", "/metrics"];
 
 #[test]
-fn any_node_shows_every_partition_group_and_move_and_says_why_leaders_changed() {
+fn any_node_shows_every_partition_group_and_reassignment_and_why_leaders_changed() {
     let mut cluster = Cluster::start(3, &["offsets.topic.num.partitions=1"]);
     let console = Http::to(cluster.console(3));
     cluster.create("t", "--replica-assignment 1:2 --config min.insync.replicas=1");
@@ -113,7 +113,7 @@ fn a_user_logs_in_as_on_kafkas_listener_and_sees_only_what_the_acls_allow() {
     let member = [("group.id", "ours"), ("group.protocol", "consumer"), ("client.id", "their-client")];
     let login = [("sasl.mechanism", "PLAIN"), ("sasl.username", "admin"), ("sasl.password", "admin-password")];
     let member = [&member[..], &login, &[("security.protocol", "SASL_PLAINTEXT")]].concat();
-    let member: BaseConsumer = config(cluster, &member).create().unwrap();
+    let member: BaseConsumer = client_config(cluster, &member).create().unwrap();
     member.subscribe(&["hidden"]).unwrap();
     admin.until_it_shows("/group?id=ours", "their-client");
     assert!(!alice.words("/group?id=ours").contains("their-client"));

@@ -11,7 +11,7 @@ fn first_segment(cluster: &Cluster, partition: &str) -> PathBuf {
 }
 
 #[test]
-fn health_and_a_metric_name_flipped_bits_on_a_single_node_until_the_segments_are_put_back() {
+fn health_and_a_metric_report_damaged_segments_on_a_single_node_until_they_are_restored() {
     let mut cluster = Cluster::start(1, &["offsets.topic.num.partitions=1"]);
     cluster.create("t", "");
     for value in ["a", "b", "c"] {
@@ -47,7 +47,7 @@ fn health_and_a_metric_name_flipped_bits_on_a_single_node_until_the_segments_are
 }
 
 #[test]
-fn a_node_whose_directory_goes_while_it_runs_stops_and_is_missed() {
+fn a_node_whose_data_directory_disappears_stops_and_health_reports_it() {
     let mut cluster = Cluster::start(3, &[]);
     cluster.create("t", "");
     cluster.run("produce t a");

@@ -8,13 +8,13 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::harness::{Cluster, eventually, send_signal};
-use crate::librdkafka::{config, take};
+use crate::librdkafka::{client_config, poll_records};
 
-const LEADERS_STAY: &str = "auto.leader.rebalance.enable=false";
+const NO_LEADER_REBALANCING: &str = "auto.leader.rebalance.enable=false";
 
 #[test]
-fn a_leader_that_died_with_an_uncommitted_tail_cuts_back_to_the_high_watermark_and_rejoins() {
-    let mut cluster = Cluster::start(3, &[LEADERS_STAY]);
+fn a_leader_that_died_with_an_uncommitted_tail_truncates_to_the_high_watermark_and_rejoins() {
+    let mut cluster = Cluster::start(3, &[NO_LEADER_REBALANCING]);
     cluster.create("t", "--replica-assignment 1:2:3");
     cluster.run("produce t a b");
     cluster.until_in_sync("t");
@@ -37,20 +37,20 @@ fn a_leader_that_died_with_an_uncommitted_tail_cuts_back_to_the_high_watermark_a
 }
 
 #[test]
-fn a_partition_says_whom_it_waits_for_until_an_unclean_election_whose_loss_is_logged_and_noticed() {
-    let mut cluster = Cluster::start(5, &[LEADERS_STAY]);
+fn an_offline_partition_names_the_replica_it_waits_for_and_an_unclean_election_reports_its_data_loss() {
+    let mut cluster = Cluster::start(5, &[NO_LEADER_REBALANCING]);
     cluster.create("t", "--replica-assignment 4:5 --config min.insync.replicas=1");
     cluster.run("produce t a");
     cluster.kill_node(5);
     cluster.run("produce t lost");
     let consumer: BaseConsumer =
-        config(&cluster, &[("group.id", "g"), ("enable.auto.commit", "false")]).create().unwrap();
+        client_config(&cluster, &[("group.id", "g"), ("enable.auto.commit", "false")]).create().unwrap();
     let mut start = TopicPartitionList::new();
     start.add_partition_offset("t", 0, Offset::Beginning).unwrap();
     consumer.assign(&start).unwrap();
     let read = |count| {
         Vec::from_iter(
-            take(&consumer, count).iter().map(|record| (record.offset(), record.payload().unwrap().to_vec())),
+            poll_records(&consumer, count).iter().map(|record| (record.offset(), record.payload().unwrap().to_vec())),
         )
     };
     assert_eq!(read(2), [(0, b"a".to_vec()), (1, b"lost".to_vec())]);

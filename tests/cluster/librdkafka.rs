@@ -13,11 +13,11 @@ use rdkafka::{ClientConfig, ClientContext, Message, Offset, TopicPartitionList};
 use crate::harness::{Cluster, PATIENCE, eventually};
 
 /// A partition and an offset.
-pub type Place = (i32, i64);
+pub type PartitionAndOffset = (i32, i64);
 
 /// Where each numbered record went, or why it failed.
 #[derive(Default)]
-pub struct Deliveries(pub Mutex<BTreeMap<usize, Result<Place, String>>>);
+pub struct Deliveries(pub Mutex<BTreeMap<usize, Result<PartitionAndOffset, String>>>);
 
 impl ClientContext for Deliveries {}
 
@@ -30,7 +30,7 @@ impl ProducerContext for Deliveries {
     }
 }
 
-pub fn config(cluster: &Cluster, settings: &[(&str, &str)]) -> ClientConfig {
+pub fn client_config(cluster: &Cluster, settings: &[(&str, &str)]) -> ClientConfig {
     let mut config = ClientConfig::new();
     config
         .set("bootstrap.servers", cluster.bootstrap())
@@ -38,11 +38,14 @@ pub fn config(cluster: &Cluster, settings: &[(&str, &str)]) -> ClientConfig {
     config
 }
 
-pub fn producer(cluster: &Cluster, settings: &[(&str, &str)]) -> ThreadedProducer<Deliveries> {
-    config(cluster, settings).set("enable.idempotence", "true").create_with_context(Deliveries::default()).unwrap()
+pub fn idempotent_producer(cluster: &Cluster, settings: &[(&str, &str)]) -> ThreadedProducer<Deliveries> {
+    client_config(cluster, settings)
+        .set("enable.idempotence", "true")
+        .create_with_context(Deliveries::default())
+        .unwrap()
 }
 
-pub fn delivered(producer: &ThreadedProducer<Deliveries>) -> Vec<Place> {
+pub fn flush_and_list_offsets(producer: &ThreadedProducer<Deliveries>) -> Vec<PartitionAndOffset> {
     producer.flush(PATIENCE).unwrap();
     producer.context().0.lock().unwrap().values().cloned().map(Result::unwrap).collect()
 }
@@ -54,13 +57,13 @@ pub fn group_member(cluster: &Cluster, topic: &str) -> BaseConsumer {
         ("enable.auto.commit", "false"),
         ("check.crcs", "true"),
     ];
-    let consumer: BaseConsumer = config(cluster, &settings).create().unwrap();
+    let consumer: BaseConsumer = client_config(cluster, &settings).create().unwrap();
     consumer.subscribe(&[topic]).unwrap();
     consumer
 }
 
 /// librdkafka reports a lost connection as an error, and carries on.
-pub fn take(consumer: &BaseConsumer, count: usize) -> Vec<OwnedMessage> {
+pub fn poll_records(consumer: &BaseConsumer, count: usize) -> Vec<OwnedMessage> {
     let next = || eventually("a record arrives", || Some(consumer.poll(Duration::from_secs(1))?.ok()?.detach()));
     std::iter::repeat_with(next).take(count).collect()
 }
@@ -69,13 +72,13 @@ pub fn take(consumer: &BaseConsumer, count: usize) -> Vec<OwnedMessage> {
 fn a_topic_is_created_written_and_read_in_a_group_while_nodes_are_killed() {
     const RECORDS: usize = 30_000;
     let mut cluster = Cluster::start(3, &["log.segment.bytes=2000000"]);
-    let admin: AdminClient<_> = config(&cluster, &[]).create().unwrap();
+    let admin: AdminClient<_> = client_config(&cluster, &[]).create().unwrap();
     let (topics, options) = ([NewTopic::new("orders", 6, TopicReplication::Fixed(3))], AdminOptions::new());
     let created =
         tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(admin.create_topics(&topics, &options));
     assert_eq!(created.unwrap(), [Ok("orders".to_owned())]);
 
-    let (producer, value) = (producer(&cluster, &[]), |number: usize| format!("{number:01000}"));
+    let (producer, value) = (idempotent_producer(&cluster, &[]), |number: usize| format!("{number:01000}"));
     for number in 0..RECORDS {
         producer
             .send(BaseRecord::with_opaque_to("orders", number).key(&number.to_string()).payload(&value(number)))
@@ -85,18 +88,19 @@ fn a_topic_is_created_written_and_read_in_a_group_while_nodes_are_killed() {
             cluster.kill_node(1);
         }
     }
-    let acknowledged: BTreeMap<_, _> = delivered(&producer).into_iter().zip((0..RECORDS).map(value)).collect();
+    let acknowledged: BTreeMap<_, _> =
+        flush_and_list_offsets(&producer).into_iter().zip((0..RECORDS).map(value)).collect();
     assert_eq!(acknowledged.len(), RECORDS);
 
     let _returned = cluster.bring_back(1);
     cluster.until_in_sync("orders");
     let first = group_member(&cluster, "orders");
-    let mut read = take(&first, RECORDS / 3);
+    let mut read = poll_records(&first, RECORDS / 3);
     cluster.kill_node(2);
-    read.extend(take(&first, RECORDS / 3));
+    read.extend(poll_records(&first, RECORDS / 3));
     eventually("the offsets are committed", || first.commit_consumer_state(CommitMode::Sync).ok());
     drop(first);
-    read.extend(take(&group_member(&cluster, "orders"), RECORDS / 3));
+    read.extend(poll_records(&group_member(&cluster, "orders"), RECORDS / 3));
 
     let read = read.iter().map(|message| {
         ((message.partition(), message.offset()), message.payload_view::<str>().unwrap().unwrap().to_owned())
@@ -109,11 +113,11 @@ fn a_topic_is_created_written_and_read_in_a_group_while_nodes_are_killed() {
 }
 
 #[test]
-fn timestamps_headers_and_null_against_empty_survive_every_codec() {
+fn timestamps_headers_and_null_or_empty_fields_survive_every_codec() {
     let cluster = Cluster::start(1, &[]);
     let padding = "compressible ".repeat(100);
     for (codec_id, codec) in (0..).zip(["none", "gzip", "snappy", "lz4", "zstd"]) {
-        let producer = producer(&cluster, &[("compression.codec", codec)]);
+        let producer = idempotent_producer(&cluster, &[("compression.codec", codec)]);
         let headers = OwnedHeaders::new()
             .insert(Header { key: "null", value: None::<&str> })
             .insert(Header { key: "empty", value: Some("") });
@@ -122,12 +126,12 @@ fn timestamps_headers_and_null_against_empty_survive_every_codec() {
         for record in [record(0).key(&padding).headers(headers), record(1).payload(""), record(2).key("")] {
             producer.send(record).unwrap();
         }
-        assert_eq!(delivered(&producer), [(0, 0), (0, 1), (0, 2)]);
+        assert_eq!(flush_and_list_offsets(&producer), [(0, 0), (0, 1), (0, 2)]);
         let segment = std::fs::read(cluster.data(1).join(format!("{codec}-0/00000000000000000000.log"))).unwrap();
         assert_eq!(segment[22] & 7, codec_id, "the batch is stored as it was compressed");
 
         let consumer = group_member(&cluster, codec);
-        let read = take(&consumer, 3);
+        let read = poll_records(&consumer, 3);
         let fields: Vec<_> = read
             .iter()
             .map(|message| (message.timestamp().to_millis().unwrap(), message.key(), message.payload()))
@@ -154,16 +158,16 @@ fn librdkafka_reads_what_our_producer_compressed_and_agrees_on_each_keys_partiti
         let lines: String = some.iter().map(|key| format!("{key}={codec}\n")).collect();
         cluster.command(&format!("produce ours --key-separator = --compression {codec}"), &lines).output();
     }
-    let producer = producer(&cluster, &[("partitioner", "murmur2_random")]);
+    let producer = idempotent_producer(&cluster, &[("partitioner", "murmur2_random")]);
     for (number, key) in keys.iter().enumerate() {
         producer.send(BaseRecord::with_opaque_to("theirs", number).key(key).payload("")).unwrap();
     }
     let theirs: BTreeMap<_, _> = keys
         .iter()
         .map(|key| key.as_bytes().to_vec())
-        .zip(delivered(&producer).into_iter().map(|place| place.0))
+        .zip(flush_and_list_offsets(&producer).into_iter().map(|place| place.0))
         .collect();
-    let ours = take(&group_member(&cluster, "ours"), keys.len());
+    let ours = poll_records(&group_member(&cluster, "ours"), keys.len());
     assert_eq!(
         ours.iter().map(|message| (message.key().unwrap().to_vec(), message.partition())).collect::<BTreeMap<_, _>>(),
         theirs

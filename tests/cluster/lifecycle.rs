@@ -13,7 +13,7 @@ fn cluster_with_records() -> Cluster {
     cluster
 }
 
-fn assert_whole(cluster: &Cluster) {
+fn assert_records_survive_and_writes_work(cluster: &Cluster) {
     assert_eq!(cluster.run("consume t --from-beginning --until-end"), "a\nb\nc\n");
     cluster.run("produce t d");
     cluster.until_in_sync("t");
@@ -36,16 +36,16 @@ fn a_second_run_reuses_the_data_even_with_sled_deleted_stale_or_corrupt() {
     fs::remove_dir_all(&sled[1]).unwrap();
     fs::write(sled[2].join("db"), [0xab; 5000]).unwrap();
     cluster.run_again();
-    assert_whole(&cluster);
+    assert_records_survive_and_writes_work(&cluster);
 }
 
 #[test]
-fn a_cluster_returns_by_itself_after_kill_9_of_every_node() {
+fn a_cluster_recovers_after_kill_9_of_every_node() {
     let mut cluster = cluster_with_records();
     (1..=3).for_each(|id| cluster.kill_node(id));
     cluster.process.stop();
     cluster.run_again();
-    assert_whole(&cluster);
+    assert_records_survive_and_writes_work(&cluster);
 }
 
 #[test]
@@ -59,7 +59,7 @@ fn no_node_outlives_a_killed_cluster_not_even_one_brought_back_by_hand() {
     send_signal(cluster.process.pid(), Signal::KILL);
     assert!(returned.wait().success());
     cluster.run_again();
-    assert_whole(&cluster);
+    assert_records_survive_and_writes_work(&cluster);
 }
 
 #[test]

@@ -3,8 +3,8 @@
 use std::io::Write;
 use std::process::Command;
 
-use floodmark_wire::records::{BatchBuilder, Codec, Sequenced};
-use floodmark_wire::{ErrorCode, ProducerLife, text};
+use floodmark_wire::records::{BatchBuilder, BatchProducer, Codec};
+use floodmark_wire::{ErrorCode, ProducerIdAndEpoch, text};
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
@@ -16,13 +16,13 @@ use crate::secured::Secured;
 use crate::session::Socket;
 
 /// One node, under a limit of the system's.
-struct Confined {
+struct UlimitedNode {
     node: Process,
     port: u16,
     _directory: TempDir,
 }
 
-impl Confined {
+impl UlimitedNode {
     fn start(ulimit: &str, settings: &[&str]) -> Self {
         let (directory, port, mut shell) = (TempDir::new().unwrap(), free_ports(1), Command::new("sh"));
         shell.current_dir(&directory).args(["-c", &format!("ulimit {ulimit} && exec \"$@\""), "sh"]);
@@ -40,7 +40,7 @@ impl Confined {
     }
 }
 
-fn write(socket: &mut Socket, partition: i32, producer: Option<Sequenced>) -> i16 {
+fn produce_one_record(socket: &mut Socket, partition: i32, producer: Option<BatchProducer>) -> i16 {
     let batch = BatchBuilder::default().push(1, None, Some(b"v")).finish(Codec::None, producer).to_bytes();
     let data = vec![PartitionProduceData::default().with_index(partition).with_records(Some(batch))];
     let topics = vec![TopicProduceData::default().with_name(text("t")).with_partition_data(data)];
@@ -49,8 +49,8 @@ fn write(socket: &mut Socket, partition: i32, producer: Option<Sequenced>) -> i1
 }
 
 #[test]
-fn with_few_descriptors_silent_sockets_make_way_clients_are_counted_and_the_logs_still_have_files() {
-    let mut confined = Confined::start("-n 128", &[]);
+fn with_few_file_descriptors_silent_connections_are_closed_clients_are_capped_and_logs_can_still_open_files() {
+    let mut confined = UlimitedNode::start("-n 128", &[]);
     confined.run("topics create t --partitions 200", "");
     let mut first = Socket::served(confined.port).unwrap();
     let silent = Vec::from_iter((0..400).map(|_| Socket::connect(confined.port)));
@@ -59,7 +59,7 @@ fn with_few_descriptors_silent_sockets_make_way_clients_are_counted_and_the_logs
 
     let crowd = Vec::from_iter((0..200).filter_map(|_| Socket::served(confined.port)));
     assert!((32..64).contains(&crowd.len()), "{} were let in", crowd.len());
-    (0..200).for_each(|partition| assert_eq!(write(&mut first, partition, None), 0));
+    (0..200).for_each(|partition| assert_eq!(produce_one_record(&mut first, partition, None), 0));
     drop(crowd);
     eventually("there is room again", || Socket::served(confined.port));
     assert_eq!(confined.run("consume t --from-beginning --until-end", "").lines().count(), 201);
@@ -68,7 +68,7 @@ fn with_few_descriptors_silent_sockets_make_way_clients_are_counted_and_the_logs
 
 #[test]
 fn with_little_memory_requests_that_never_end_are_closed_and_large_ones_still_get_through() {
-    let mut confined = Confined::start("-v 1500000", &["queued.max.request.bytes=16000000"]);
+    let mut confined = UlimitedNode::start("-v 1500000", &["queued.max.request.bytes=16000000"]);
     let stalled = Vec::from_iter((0..300).map(|_| {
         let mut socket = Socket::served(confined.port).unwrap();
         socket.0.write_all(&[&100_000_000i32.to_be_bytes()[..], &[0; 60_000]].concat()).unwrap();
@@ -102,7 +102,7 @@ fn slow_half_open_and_idle_connections_are_closed_in_time_and_little_is_read_bef
 }
 
 #[test]
-fn an_address_has_only_so_many_connections() {
+fn max_connections_per_ip_is_enforced_with_its_overrides() {
     let cluster = Cluster::start(1, &["max.connections.per.ip=1", "max.connections.per.ip.overrides=127.0.0.1:3"]);
     let connect = || Socket::served(cluster.port);
     let mut held = Vec::from_iter((0..3).map(|_| eventually("it is let in", connect)));
@@ -113,7 +113,7 @@ fn an_address_has_only_so_many_connections() {
 }
 
 #[test]
-fn partitions_producers_sessions_ids_groups_and_members_are_counted() {
+fn limits_on_partitions_producers_fetch_sessions_transactional_ids_groups_and_members_are_enforced() {
     let settings = "max.partitions=5 max.producers.per.partition=1 max.incremental.fetch.session.cache.slots=1 \
         max.transactional.ids.per.partition=1 max.groups.per.partition=2 max.members.per.partition=1 \
         offsets.topic.num.partitions=1 transaction.state.log.num.partitions=1";
@@ -124,8 +124,13 @@ fn partitions_producers_sessions_ids_groups_and_members_are_counted() {
         assert!(cluster.command(too_many, "").error_line().contains("max.partitions"));
     }
 
-    let first_of = |id| Some(Sequenced { base_sequence: 0, ..Sequenced::unnumbered(ProducerLife::new(id, 0)) });
-    assert_eq!([first_of(1), first_of(2), None].map(|producer| write(&mut socket, 0, producer)), [0, policy, 0]);
+    let first_of = |id| {
+        Some(BatchProducer { base_sequence: 0, ..BatchProducer::without_sequence(ProducerIdAndEpoch::new(id, 0)) })
+    };
+    assert_eq!(
+        [first_of(1), first_of(2), None].map(|producer| produce_one_record(&mut socket, 0, producer)),
+        [0, policy, 0]
+    );
 
     let partitions = vec![FetchPartition::default().with_partition_max_bytes(1000)];
     let topics = vec![FetchTopic::default().with_topic(text("t")).with_partitions(partitions)];
@@ -157,7 +162,7 @@ fn partitions_producers_sessions_ids_groups_and_members_are_counted() {
 }
 
 #[test]
-fn a_client_that_takes_more_than_its_share_of_time_is_told_to_wait_and_others_are_not() {
+fn only_a_client_over_its_request_quota_is_throttled() {
     let cluster = Cluster::start(1, &["quota.window.num=2"]);
     let (mut socket, request) = (Socket::connect(cluster.port), MetadataRequest::default().with_topics(None));
     cluster.run("quotas set --client-id other request_percentage=0.0001");

@@ -3,17 +3,17 @@
 #![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "these tests run on the real machine")]
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod command_edge_cases;
 mod command_line;
 mod console;
 mod damage;
 mod environment;
 mod failover;
-mod growth;
 #[path = "../harness/mod.rs"]
 mod harness;
-mod honest_commands;
 #[path = "../harness/http.rs"]
 mod http;
+mod internal_topic_growth;
 mod librdkafka;
 mod lifecycle;
 mod limits;
@@ -21,10 +21,11 @@ mod limits;
 mod mirror;
 mod mirror_commands;
 mod monitoring;
-mod moving_commands;
-mod old_data;
 mod operator_commands;
+#[cfg(target_os = "linux")]
+mod process_environment;
 mod raw_frames;
+mod reassignment_commands;
 mod references;
 #[path = "../harness/secured.rs"]
 mod secured;
@@ -34,9 +35,8 @@ mod session;
 #[cfg(target_os = "linux")]
 mod slow_lookups;
 mod startup;
+mod stored_formats;
 mod stress;
-#[cfg(target_os = "linux")]
-mod surroundings;
 mod transaction_commands;
 #[path = "../harness/transactions.rs"]
 mod transactions;

@@ -7,7 +7,7 @@ use crate::mirror::Mirror;
 use crate::secured::Secured;
 
 #[test]
-fn a_mirror_resumes_after_a_kill_and_its_copy_opens_once_promoted() {
+fn a_mirror_resumes_after_a_kill_and_its_topics_accept_writes_once_promoted() {
     let (source, target) = (Cluster::start(1, &["offsets.topic.num.partitions=1"]), Cluster::start(1, &[]));
     let mirror = Mirror::new(&source.bootstrap(), &target.bootstrap(), "orders|later");
     source.create("orders", "--partitions 2 --config segment.ms=5000");
@@ -44,7 +44,7 @@ fn a_mirror_resumes_after_a_kill_and_its_copy_opens_once_promoted() {
 }
 
 #[test]
-fn mistakes_in_the_flags_are_named_at_once() {
+fn mistakes_in_the_flags_are_reported_at_once() {
     let (one, other) = (Cluster::start(1, &[]), Cluster::start(1, &[]));
     let (one, other, nobody) = (&one.bootstrap(), &other.bootstrap(), &format!("127.0.0.1:{}", free_ports(1)));
     assert!(Mirror::new(one, one, "t").start().error_line().contains("the same cluster"));
@@ -72,7 +72,7 @@ fn a_name_that_matches_no_topic_is_reported_beside_those_that_do() {
 }
 
 #[test]
-fn copies_need_the_permission_to_write_between_secured_clusters() {
+fn mirroring_between_secured_clusters_needs_write_permission_on_the_target() {
     let [source, target] = ["SASL_SSL", "SSL"].map(|protocol| Secured::start(1, protocol, &[]));
     source.cluster.run("produce t a");
     source.cluster.run("produce hidden b");

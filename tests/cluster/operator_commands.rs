@@ -7,12 +7,12 @@ use serde_json::{Value, json};
 
 use crate::harness::{Cluster, Process, eventually, floodmark};
 
-fn offline(words: &str) -> Process {
+fn start_offline_command(words: &str) -> Process {
     Process::start(floodmark().args(words.split(' ')))
 }
 
 /// Waits until `health` with these flags names exactly these kinds of problem, and exits accordingly.
-fn until_health(cluster: &Cluster, flags: &str, kinds: &[&str]) {
+fn wait_for_health_problems(cluster: &Cluster, flags: &str, kinds: &[&str]) {
     eventually(&format!("health finds {kinds:?}"), || {
         let mut health = cluster.command(&format!("health --json{flags}"), "");
         let code = health.wait().code();
@@ -23,26 +23,26 @@ fn until_health(cluster: &Cluster, flags: &str, kinds: &[&str]) {
 }
 
 #[test]
-fn health_names_what_is_wrong_and_who_may_restart_and_elect_gives_leadership_back() {
+fn health_reports_problems_and_unsafe_restarts_and_elect_restores_the_preferred_leader() {
     let mut cluster = Cluster::start(3, &["auto.leader.rebalance.enable=false"]);
     cluster.create("t", "--replica-assignment 3:1:2");
-    until_health(&cluster, " --restart 1", &[]);
+    wait_for_health_problems(&cluster, " --restart 1", &[]);
     cluster.kill_node(3);
-    until_health(&cluster, "", &["broker_down", "voter_silent", "under_replicated"]);
-    until_health(&cluster, " --restart 1", &["would_lose_quorum", "would_stop_writes"]);
-    until_health(&cluster, " --restart 3", &[]);
+    wait_for_health_problems(&cluster, "", &["broker_down", "voter_silent", "under_replicated"]);
+    wait_for_health_problems(&cluster, " --restart 1", &["would_lose_quorum", "would_stop_writes"]);
+    wait_for_health_problems(&cluster, " --restart 3", &[]);
     assert_eq!(cluster.command("elect t", "").wait().code(), Some(3));
     assert!(cluster.command("health --restart 9", "").error_line().contains("no node 9"));
 
     let _back = cluster.bring_back(3);
-    until_health(&cluster, "", &[]);
+    wait_for_health_problems(&cluster, "", &[]);
     assert_eq!(cluster.json("elect"), json!([{"topic": "t", "partition": 0, "error": null}]));
     assert!(cluster.command("elect --unclean", "").error_line().contains("--yes"));
 
     let _fourth = cluster.join(4, "broker", &["a", "b"]);
     cluster.create("spread", "--replica-assignment 4,4");
     fs::remove_dir_all(cluster.data(4).join("b")).unwrap();
-    until_health(&cluster, "", &["directory_failed", "no_leader"]);
+    wait_for_health_problems(&cluster, "", &["directory_failed", "no_leader"]);
     cluster.command("produce spread --partition 0", "still served\n").output();
 }
 
@@ -136,14 +136,14 @@ fn voters_are_added_and_removed_and_a_backup_brings_back_a_quorum_that_is_gone()
     let (data, backup) =
         (cluster.data(2).display().to_string(), cluster.directory.path().join("backup").display().to_string());
     let restore = format!("quorum restore {data}.properties --from {backup} --yes");
-    assert!(offline(&format!("quorum backup {data} {backup}")).output().contains("1 topic"));
-    assert!(offline(&format!("quorum backup {data} {backup}")).error_line().contains("exists already"));
-    assert!(offline(&format!("dump metadata {backup}")).output().contains("topic name=\"t\""));
-    assert!(offline(&restore).error_line().contains("in use by another process"));
+    assert!(start_offline_command(&format!("quorum backup {data} {backup}")).output().contains("1 topic"));
+    assert!(start_offline_command(&format!("quorum backup {data} {backup}")).error_line().contains("exists already"));
+    assert!(start_offline_command(&format!("dump metadata {backup}")).output().contains("topic name=\"t\""));
+    assert!(start_offline_command(&restore).error_line().contains("in use by another process"));
     cluster.run("produce t after");
     cluster.process.stop();
     (1..=3).for_each(|id| fs::remove_dir_all(cluster.data(id).join("quorum")).unwrap());
-    offline(&restore).output();
+    start_offline_command(&restore).output();
     cluster.run_again();
     for id in [1, 3] {
         cluster.run(&format!("quorum add {id}"));
@@ -157,7 +157,7 @@ fn a_segment_is_printed_up_to_its_damage() {
     cluster.command("produce t --one-at-a-time --key k --compression zstd", "one\ntwo\x1b\n").output();
     cluster.process.stop();
     let path = cluster.data(1).join("t-0/00000000000000000000.log");
-    let dump = |flags: &str| offline(&format!("dump segment {} {flags}", path.display()));
+    let dump = |flags: &str| start_offline_command(&format!("dump segment {} {flags}", path.display()));
     assert!(dump("--records").output().contains(r#"key="k" value="two\u001b""#));
     let mut bytes = fs::read(&path).unwrap();
     *bytes.last_mut().unwrap() ^= 1;
@@ -169,7 +169,7 @@ fn a_segment_is_printed_up_to_its_damage() {
 
 #[test]
 fn bash_completes_a_command() {
-    let script = offline("completions bash").output()
+    let script = start_offline_command("completions bash").output()
         + "COMP_WORDS=(floodmark dra); COMP_CWORD=1; _floodmark floodmark dra floodmark; echo $COMPREPLY";
     assert_eq!(Process::with_input(&mut Command::new("bash"), &script).output(), "drain\n");
 }

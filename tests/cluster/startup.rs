@@ -13,7 +13,7 @@ fn serve(directory: &Path, file_name: &str, content: &str) -> Process {
     Process::start(floodmark().current_dir(directory).args(["serve", file_name]))
 }
 
-fn round_trip(port: u16) {
+fn assert_produce_and_consume_work(port: u16) {
     let run = |words: &str| {
         Process::start(floodmark().args(words.split(' ')).args(["-b", &format!("localhost:{port}")])).output()
     };
@@ -22,7 +22,7 @@ fn round_trip(port: u16) {
 }
 
 /// A shipped file with its ports moved to the eight from `first`.
-fn on_free_ports(shipped: &str, first: u16) -> String {
+fn with_free_ports(shipped: &str, first: u16) -> String {
     let ports = [":9092", ":9093", ":9094", ":9192", ":9193", ":9194", ":9095", ":9101"].into_iter().zip(first..);
     ports.fold(shipped.to_owned(), |text, (old, new)| text.replace(old, &format!(":{new}")))
         + "group.initial.rebalance.delay.ms=0\n"
@@ -37,7 +37,7 @@ fn with_no_file_it_is_a_single_node_where_groups_work_and_the_log_is_quiet() {
     ];
     let mut node = Process::start(floodmark().current_dir(&directory).arg("serve").args(overrides));
     node.until_it_says("node 1 of cluster");
-    round_trip(port);
+    assert_produce_and_consume_work(port);
     node.stop();
     assert!(
         node.stderr().lines().all(|line| line.contains(" INFO ")) && node.stderr().lines().count() < 10,
@@ -50,15 +50,15 @@ fn with_no_file_it_is_a_single_node_where_groups_work_and_the_log_is_quiet() {
 fn the_shipped_single_node_file_works() {
     let (directory, port) = (TempDir::new().unwrap(), free_ports(8));
     let mut node =
-        serve(directory.path(), "node", &on_free_ports(include_str!("../../config/single-node.properties"), port));
+        serve(directory.path(), "node", &with_free_ports(include_str!("../../config/single-node.properties"), port));
     node.until_it_says("is ready");
-    round_trip(port);
+    assert_produce_and_consume_work(port);
 }
 
 #[test]
 fn the_shipped_three_node_files_start_in_any_order_and_say_what_they_wait_for_and_a_fourth_joins() {
     let (directory, port) = (TempDir::new().unwrap(), free_ports(8));
-    let start = |name, shipped| serve(directory.path(), name, &on_free_ports(shipped, port));
+    let start = |name, shipped| serve(directory.path(), name, &with_free_ports(shipped, port));
     let mut third = start("3", include_str!("../../config/node-3.properties"));
     third.until_it_says(&format!(
         "waiting for every founder, to form the quorum; not ready: node 1 at localhost:{}",
@@ -69,22 +69,22 @@ fn the_shipped_three_node_files_start_in_any_order_and_say_what_they_wait_for_an
         start("2", include_str!("../../config/node-2.properties")),
     ];
     others.iter_mut().chain([&mut third]).for_each(|node| node.until_it_says("is ready"));
-    round_trip(port + 2);
+    assert_produce_and_consume_work(port + 2);
     let mut fourth = start("4", include_str!("../../config/node-4.properties"));
     fourth.until_it_says("is ready");
-    round_trip(port + 6);
+    assert_produce_and_consume_work(port + 6);
 }
 
 #[test]
-fn the_shipped_dedicated_controller_carries_a_broker() {
+fn the_shipped_dedicated_controller_file_works_with_a_separate_broker() {
     let (directory, port) = (TempDir::new().unwrap(), free_ports(8));
-    let start = |name, shipped| serve(directory.path(), name, &on_free_ports(shipped, port));
+    let start = |name, shipped| serve(directory.path(), name, &with_free_ports(shipped, port));
     let _controller = start("101", include_str!("../../config/dedicated-controller.properties"));
     let file = "listeners=PLAINTEXT://localhost:9092\ncontroller.quorum.bootstrap.servers=localhost:9101\n\
         offsets.topic.replication.factor=1\n";
     let mut broker = start("broker", file);
     broker.until_it_says("is ready");
-    round_trip(port);
+    assert_produce_and_consume_work(port);
 }
 
 #[test]
@@ -99,9 +99,9 @@ fn a_file_with_the_settings_of_kafka_4s_sample_starts_a_node() {
         offsets.topic.replication.factor=1\nshare.coordinator.state.topic.replication.factor=1\n\
         share.coordinator.state.topic.min.isr=1\ntransaction.state.log.replication.factor=1\ntransaction.state.log.min.isr=1\n\
         log.retention.hours=168\nlog.segment.bytes=1073741824\nlog.retention.check.interval.ms=300000\n";
-    let mut node = serve(directory.path(), "server.properties", &on_free_ports(sample, port));
+    let mut node = serve(directory.path(), "server.properties", &with_free_ports(sample, port));
     node.until_it_says("is ready");
-    round_trip(port);
+    assert_produce_and_consume_work(port);
     assert_eq!(
         (node.stderr().matches("no effect").count(), node.stderr().matches("WARN").count()),
         (1, node.stderr().matches("are open to the network").count()),
@@ -166,7 +166,7 @@ fn a_controller_and_a_broker_run_apart_and_partitions_spread_over_log_dirs() {
         format!("{shared}process.roles=controller\nnode.id=1\nlisteners=QUORUM://127.0.0.1:{}\nlog.dirs=c\n", port + 1);
     let mut controller = serve(directory.path(), "controller", &controller_file);
     broker.until_it_says("node 1001 of cluster");
-    round_trip(port);
+    assert_produce_and_consume_work(port);
     broker.stop();
     controller.stop();
     assert!(["a/t-0", "b/__consumer_offsets-0", "c/quorum"].iter().all(|path| directory.path().join(path).is_dir()));

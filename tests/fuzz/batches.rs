@@ -4,7 +4,7 @@ use bytes::Bytes;
 use floodmark_wire::records::*;
 
 const MAX_BYTES: usize = 1 << 20;
-const LEVELS: Levels = Levels { gzip: 1, zstd: 1 };
+const LEVELS: CompressionLevels = CompressionLevels { gzip: 1, zstd: 1 };
 
 /// The first byte chooses the topic's settings.
 pub fn run(input: &[u8]) -> bool {
@@ -20,30 +20,35 @@ pub fn run(input: &[u8]) -> bool {
         max_future_ms: if choice & 4 == 0 { 1000 } else { i64::MAX },
     };
     let mut batch = batch.to_vec();
-    reseal(&mut batch);
+    fix_length_and_checksum(&mut batch);
     let batch = Bytes::from(batch);
     // As a follower or a consumer reads it, with no validation.
     if let Ok(unchecked) = Batch::take(&mut batch.clone()) {
         let _ = (unchecked.marker(), unchecked.retain(MAX_BYTES, LEVELS, |record| record.headers().count() > 0));
     }
-    for copy in validate_copies(batch.clone(), &rules, &mut Allowance::for_request(0)).unwrap_or_default() {
-        assert_eq!(count(&copy, |_| true), copy.header().record_count as usize);
+    for copy in
+        validate_mirrored_batches(batch.clone(), &rules, &mut ValidationBudget::for_request(0)).unwrap_or_default()
+    {
+        assert_eq!(count_records(&copy, |_| true), copy.header().record_count as usize);
         copy.retain(MAX_BYTES, LEVELS, |record| record.key.is_some()).unwrap();
     }
-    let Ok(accepted) = validate(batch, &rules, &mut Allowance::for_request(0), 1_000_000) else { return false };
+    let Ok(accepted) = validate(batch, &rules, &mut ValidationBudget::for_request(0), 1_000_000) else { return false };
     let stored = Batch::take(&mut accepted.to_bytes()).unwrap();
-    let keyed = count(&stored, |record| record.key.is_some());
-    assert_eq!(count(&stored, |_| true), stored.header().record_count as usize);
-    assert_eq!(count(&stored.retain(MAX_BYTES, LEVELS, |record| record.key.is_some()).unwrap(), |_| true), keyed);
+    let keyed = count_records(&stored, |record| record.key.is_some());
+    assert_eq!(count_records(&stored, |_| true), stored.header().record_count as usize);
+    assert_eq!(
+        count_records(&stored.retain(MAX_BYTES, LEVELS, |record| record.key.is_some()).unwrap(), |_| true),
+        keyed
+    );
     true
 }
 
-fn count(batch: &Batch, counts: impl Fn(&Record<'_>) -> bool) -> usize {
+fn count_records(batch: &Batch, counts: impl Fn(&Record<'_>) -> bool) -> usize {
     batch.records(MAX_BYTES).unwrap().iter().map(Result::unwrap).filter(counts).count()
 }
 
 /// Gives a batch the size and the checksum of what it holds, which no search would hit upon.
-pub fn reseal(batch: &mut [u8]) {
+pub fn fix_length_and_checksum(batch: &mut [u8]) {
     if batch.len() >= HEADER_BYTES {
         let (size, sum) = (batch.len() as u32 - 12, checksum(&batch[21..]));
         batch[8..12].copy_from_slice(&size.to_be_bytes());

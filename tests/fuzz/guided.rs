@@ -5,9 +5,9 @@
 
 use std::sync::LazyLock;
 
-use floodmark_fuzz::{TARGETS, Target};
+use floodmark_fuzz::{FuzzTarget, TARGETS};
 
-static TARGET: LazyLock<&Target> = LazyLock::new(|| {
+static TARGET: LazyLock<&FuzzTarget> = LazyLock::new(|| {
     let name = std::env::var("FUZZ_TARGET").unwrap_or_default();
     let names = Vec::from_iter(TARGETS.iter().map(|target| target.name));
     TARGETS.iter().find(|target| target.name == name).unwrap_or_else(|| panic!("{name:?} is not among {names:?}"))

@@ -13,7 +13,7 @@ mod recovery;
 mod requests;
 mod scram;
 
-pub struct Target {
+pub struct FuzzTarget {
     pub name: &'static str,
     /// Returns whether the parser took the input.
     pub run: fn(&[u8]) -> bool,
@@ -23,13 +23,13 @@ pub struct Target {
 
 macro_rules! targets {
     ($($name:ident: $rounds:literal),*) => {
-        pub const TARGETS: &[Target] = &[$(Target { name: stringify!($name), run: $name::run, samples: $name::samples }),*];
+        pub const TARGETS: &[FuzzTarget] = &[$(FuzzTarget { name: stringify!($name), run: $name::run, samples: $name::samples }),*];
 
         #[cfg(test)]
         mod survives_seeded_mutations {
             $(#[test]
             fn $name() {
-                crate::mutations::survive(crate::$name::run, &crate::$name::samples(), $rounds);
+                crate::mutations::assert_survives_mutations(crate::$name::run, &crate::$name::samples(), $rounds);
             })*
         }
     };

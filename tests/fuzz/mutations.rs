@@ -4,7 +4,7 @@ use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
-pub fn survive(run: fn(&[u8]) -> bool, samples: &[Vec<u8>], rounds: usize) {
+pub fn assert_survives_mutations(run: fn(&[u8]) -> bool, samples: &[Vec<u8>], rounds: usize) {
     samples.iter().for_each(|sample| assert!(run(sample), "the sample {} is refused", sample.escape_ascii()));
     let (mut random, mut taken) = (SmallRng::seed_from_u64(0), 0);
     for _ in 0..rounds {

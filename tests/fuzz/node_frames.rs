@@ -3,42 +3,45 @@
 use std::io::Cursor;
 use std::time::Duration;
 
-use floodmark_controller::protocol::{Beat, Introduction, News, QuorumReport, Reply, Request, Standing, View};
+use floodmark_controller::protocol::{
+    ControlRequest, ControlResponse, HeartbeatHello, MetadataDelta, NodeHeartbeat, ProbeResponse, QuorumReport,
+    VoterView,
+};
 use floodmark_host::Address;
-use floodmark_metadata::{Change, Record};
-use floodmark_raft::Envelope;
-use floodmark_replication::protocol::{Answer, Open, Statement, Statements};
+use floodmark_metadata::{MetadataChange, MetadataRecord};
+use floodmark_raft::RaftEnvelope;
+use floodmark_replication::protocol::{OpenFetchSession, PartitionRequest, PartitionResponse, ReplicaFetchRequest};
 use floodmark_wire::{FrameReader, PartitionId, TopicId, native};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const MESSAGES: &[fn(&[u8]) -> bool] = &[
-    reads_as::<Request>,
-    reads_as::<Reply>,
-    reads_as::<Envelope>,
-    reads_as::<Standing>,
-    reads_as::<News>,
-    reads_as::<Introduction>,
-    reads_as::<Beat>,
-    reads_as::<View>,
-    reads_as::<QuorumReport>,
-    reads_as::<Record>,
-    reads_as::<Open>,
-    reads_as::<Statements>,
-    reads_as::<(u64, Vec<Answer>)>,
-    |key| Change::decode(key, None).is_ok(),
+const DECODERS: &[fn(&[u8]) -> bool] = &[
+    decodes_as::<ControlRequest>,
+    decodes_as::<ControlResponse>,
+    decodes_as::<RaftEnvelope>,
+    decodes_as::<ProbeResponse>,
+    decodes_as::<MetadataDelta>,
+    decodes_as::<HeartbeatHello>,
+    decodes_as::<NodeHeartbeat>,
+    decodes_as::<VoterView>,
+    decodes_as::<QuorumReport>,
+    decodes_as::<MetadataRecord>,
+    decodes_as::<OpenFetchSession>,
+    decodes_as::<ReplicaFetchRequest>,
+    decodes_as::<(u64, Vec<PartitionResponse>)>,
+    |key| MetadataChange::decode(key, None).is_ok(),
 ];
 
 pub fn run(input: &[u8]) -> bool {
     let (mut frames, mut is_taken) = (FrameReader::new(Box::new(Cursor::new(input.to_vec())), 1 << 16), false);
     while let Ok(frame) = futures_executor::block_on(frames.next()) {
-        is_taken |= MESSAGES.iter().filter(|reads| reads(&frame)).count() > 0;
+        is_taken |= DECODERS.iter().filter(|reads| reads(&frame)).count() > 0;
     }
     is_taken
 }
 
 /// What is read means the same when it is passed on.
-fn reads_as<T: Serialize + DeserializeOwned>(frame: &[u8]) -> bool {
+fn decodes_as<T: Serialize + DeserializeOwned>(frame: &[u8]) -> bool {
     let Ok(passed_on) = native::decode::<T>(frame).map(|message| native::encode(&message)) else { return false };
     assert_eq!(native::encode(&native::decode::<T>(&passed_on).unwrap()), passed_on);
     true
@@ -46,13 +49,17 @@ fn reads_as<T: Serialize + DeserializeOwned>(frame: &[u8]) -> bool {
 
 pub fn samples() -> Vec<Vec<u8>> {
     let (address, partitions) =
-        (Address::new("n1", 9093), vec![(PartitionId::new(TopicId(5), 1), Statement::Withdraw)]);
-    let view = View { voters: vec![address.clone()], heartbeat_interval: Duration::from_millis(50), ..View::default() };
+        (Address::new("n1", 9093), vec![(PartitionId::new(TopicId(5), 1), PartitionRequest::Withdraw)]);
+    let view = VoterView {
+        voters: vec![address.clone()],
+        heartbeat_interval: Duration::from_millis(50),
+        ..VoterView::default()
+    };
     let messages = [
-        native::encode(&Request::Raft("message".into())),
-        native::encode(&Reply::NotController(Some(address))),
+        native::encode(&ControlRequest::Raft("message".into())),
+        native::encode(&ControlResponse::NotController(Some(address))),
         native::encode(&view),
-        native::encode(&Statements { ping: 300, throttled_rate: Some(1 << 40), partitions }),
+        native::encode(&ReplicaFetchRequest { ping: 300, throttled_rate: Some(1 << 40), partitions }),
     ];
     messages.map(|message| [&(message.len() as u32).to_be_bytes()[..], &message].concat()).into()
 }

@@ -1,13 +1,14 @@
 //! Properties files, a node's and a client's, with the login modules and listeners in them.
 
-use floodmark_config::{ClientSecurity, NodeConfig, Properties, Sources, TopicConfig};
+use floodmark_config::{ClientSecurity, ConfigSources, NodeConfig, Properties, TopicConfig};
 
 pub fn run(input: &[u8]) -> bool {
     let Ok(properties) = Properties::parse(input, "file") else { return false };
-    let is_of_client = ClientSecurity::of_client(&properties).is_ok_and(|(security, _)| security.login.is_some());
+    let is_of_client =
+        ClientSecurity::from_client_properties(&properties).is_ok_and(|(security, _)| security.login.is_some());
     match NodeConfig::new(&properties) {
         Ok(config) => {
-            TopicConfig::new(Sources::of_node(&config.values));
+            TopicConfig::new(ConfigSources::of_node(&config.values));
             true
         }
         Err(error) => {

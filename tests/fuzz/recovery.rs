@@ -9,29 +9,36 @@ use std::sync::{Arc, LazyLock};
 use floodmark_config::TopicConfig;
 use floodmark_host::os::OsDisk;
 use floodmark_storage::*;
-use floodmark_wire::records::{Batch, BatchBuilder, BatchHeader, Batches, Codec, Marker, Sequenced, Verdict};
-use floodmark_wire::{LeaderEpoch, Offset, PartitionId, ProducerLife, TopicId};
+use floodmark_wire::records::{
+    Batch, BatchBuilder, BatchHeader, BatchProducer, Batches, Codec, TransactionMarker, TransactionResult,
+};
+use floodmark_wire::{LeaderEpoch, Offset, PartitionId, ProducerIdAndEpoch, TopicId};
 use tempfile::TempDir;
 
-use crate::batches::reseal;
+use crate::batches::fix_length_and_checksum;
 
 const BATCHES: u8 = 15;
 const PARTITION: &str = "t-0";
 
 /// Segments with all that is kept beside them, written by a transactional producer in several epochs.
-static INTACT: LazyLock<Vec<(PathBuf, Vec<u8>)>> = LazyLock::new(|| {
-    let (directory, producer) = (TempDir::new().unwrap(), ProducerLife::new(7, 0));
-    let mut log = open(directory.path());
+static INTACT_FILES: LazyLock<Vec<(PathBuf, Vec<u8>)>> = LazyLock::new(|| {
+    let (directory, producer) = (TempDir::new().unwrap(), ProducerIdAndEpoch::new(7, 0));
+    let mut log = open_log(directory.path());
     for number in 0..i32::from(BATCHES) {
         let (epoch, base_sequence) = (LeaderEpoch(number / 4), number - number / 3);
         let batch = match number % 3 {
-            2 => Marker { producer, verdict: Verdict::new(number % 2 == 0), coordinator_epoch: epoch }.to_batch(0),
-            _ => record(number.into())
-                .finish_in_transaction(Sequenced { base_sequence, ..Sequenced::unnumbered(producer) }),
+            2 => TransactionMarker {
+                producer,
+                result: TransactionResult::new(number % 2 == 0),
+                coordinator_epoch: epoch,
+            }
+            .to_batch(0),
+            _ => one_record(number.into())
+                .finish_in_transaction(BatchProducer { base_sequence, ..BatchProducer::without_sequence(producer) }),
         };
         log.append(batch, epoch, 0).unwrap();
     }
-    log.begin_sync(Depth::Closing, log.end_offset(), 0).unwrap().unwrap().run().unwrap();
+    log.begin_flush(FlushDepth::Closing, log.end_offset(), 0).unwrap().unwrap().run().unwrap();
     let paths = fs::read_dir(directory.path().join(PARTITION)).unwrap().map(|entry| entry.unwrap().path());
     let mut files = Vec::from_iter(paths.map(|path| (path.file_name().unwrap().into(), fs::read(&path).unwrap())));
     files.sort();
@@ -41,29 +48,29 @@ static INTACT: LazyLock<Vec<(PathBuf, Vec<u8>)>> = LazyLock::new(|| {
 pub fn run(input: &[u8]) -> bool {
     let Some((&point, edits)) = input.split_first() else { return false };
     let (directory, point) = (TempDir::new().unwrap(), Offset((point % (BATCHES + 1)).into()));
-    let mut files = Vec::from_iter(INTACT.iter().map(|(name, content)| (name, Some(content.clone()))));
+    let mut files = Vec::from_iter(INTACT_FILES.iter().map(|(name, content)| (name, Some(content.clone()))));
     for &[file, kind, high, low, value] in edits.as_chunks().0.iter().take(16) {
-        let (_, content) = &mut files[usize::from(file) % INTACT.len()];
-        edit(content, kind, u16::from_be_bytes([high, low]).into(), value);
+        let (_, content) = &mut files[usize::from(file) % INTACT_FILES.len()];
+        damage_file(content, kind, u16::from_be_bytes([high, low]).into(), value);
     }
     fs::create_dir(directory.path().join(PARTITION)).unwrap();
     for (name, content) in files.into_iter().filter_map(|(name, content)| Some((name, content?))) {
         fs::write(directory.path().join(PARTITION).join(name), content).unwrap();
     }
 
-    let mut log = open(directory.path());
+    let mut log = open_log(directory.path());
     log.recover(point, 0).unwrap();
     let end = log.end_offset();
     let is_whole = read_all(&mut log) == end;
     assert!(is_whole || point > Offset(0), "all of it was checked, and yet it cannot be read");
     let _ = log.find_by_time(7).map(|lookup| lookup.run());
     let epoch = log.end().epoch.unwrap_or(LeaderEpoch(0));
-    log.append(record(99).finish(Codec::None, None), epoch, 0).unwrap();
+    log.append(one_record(99).finish(Codec::None, None), epoch, 0).unwrap();
     assert_eq!(log.end_offset(), end + 1);
     is_whole && end == Offset(BATCHES.into())
 }
 
-fn edit(file: &mut Option<Vec<u8>>, kind: u8, place: usize, value: u8) {
+fn damage_file(file: &mut Option<Vec<u8>>, kind: u8, place: usize, value: u8) {
     let Some(content) = file.as_mut().filter(|content| !content.is_empty()) else { return };
     let place = place % content.len();
     match kind % 8 {
@@ -77,7 +84,7 @@ fn edit(file: &mut Option<Vec<u8>>, kind: u8, place: usize, value: u8) {
             let mut start = 0;
             content[place] = value;
             while let Some(size) = content.get(start..).and_then(|rest| Some(BatchHeader::parse(rest).ok()?.size)) {
-                content.get_mut(start..start + size).into_iter().for_each(reseal);
+                content.get_mut(start..start + size).into_iter().for_each(fix_length_and_checksum);
                 start += size;
             }
         }
@@ -89,13 +96,13 @@ fn read_all(log: &mut Log) -> Offset {
     let (mut from, until) = (log.first_offset(), log.end_offset());
     while from < until {
         let fetched = match log.read(ReadRange { from, until, max_bytes: 300, at_least_one: true }, Offset(0)) {
-            Read::Ready(fetched) => Ok(fetched),
-            Read::FromDisk(read) => read.run(Access::Blocking),
+            LogRead::Ready(fetched) => Ok(fetched),
+            LogRead::FromDisk(read) => read.run(ReadMode::Blocking),
         };
         let Ok(fetched) = fetched else {
             let Some(damaged) = log.first_damage().filter(|damaged| damaged.offsets.contains(&from)) else { break };
             from = damaged.offsets.end;
-            log.raise_start(from);
+            log.advance_start_offset(from);
             continue;
         };
         let batches = Vec::from_iter(Batches(fetched.records.to_bytes().unwrap()).map(Result::unwrap));
@@ -106,13 +113,13 @@ fn read_all(log: &mut Log) -> Offset {
     from
 }
 
-fn open(directory: &Path) -> Log {
+fn open_log(directory: &Path) -> Log {
     let config = TopicConfig { segment_bytes: 500, index_interval_bytes: 100, ..TopicConfig::default() };
     let name = LogName { id: PartitionId::new(TopicId(1), 0), topic: "t".into() };
-    Log::new(&Resources::new(Arc::new(OsDisk)), directory, name, Arc::new(config))
+    Log::new(&LogResources::new(Arc::new(OsDisk)), directory, name, Arc::new(config))
 }
 
-fn record(timestamp: i64) -> BatchBuilder {
+fn one_record(timestamp: i64) -> BatchBuilder {
     let mut builder = BatchBuilder::default();
     builder.push(timestamp, Some(b"key"), Some(b"value"));
     builder
@@ -120,7 +127,7 @@ fn record(timestamp: i64) -> BatchBuilder {
 
 /// Each loses one of the files that can be made again.
 pub fn samples() -> Vec<Vec<u8>> {
-    let derived = (0..).zip(&*INTACT).filter(|(_, (name, _))| name.extension().is_none_or(|kind| kind != "log"));
+    let derived = (0..).zip(&*INTACT_FILES).filter(|(_, (name, _))| name.extension().is_none_or(|kind| kind != "log"));
     derived.flat_map(|(file, _)| [0, BATCHES].map(|point| vec![point, file, 0, 0, 0, 0])).collect()
 }
 
@@ -129,24 +136,35 @@ mod tests {
     use super::*;
 
     const REMOVE: u8 = 0;
-    const SET_AND_RESEAL: u8 = 5;
+    const SET_BYTE_AND_FIX_CHECKSUM: u8 = 5;
     const EPOCH_LOW_BYTE: u8 = 15;
     const LAST_OFFSET_DELTA_HIGH_BYTE: u8 = 23;
 
     /// The number by which an edit names a segment's batches.
-    fn segment(index: usize) -> u8 {
-        let mut logs = (0..).zip(&*INTACT).filter(|(_, (name, _))| name.extension().is_some_and(|kind| kind == "log"));
+    fn segment_file_number(index: usize) -> u8 {
+        let mut logs =
+            (0..).zip(&*INTACT_FILES).filter(|(_, (name, _))| name.extension().is_some_and(|kind| kind == "log"));
         logs.nth(index).unwrap().0
     }
 
     #[test]
-    fn a_synced_batch_that_ends_before_it_begins_does_not_send_a_reader_back() {
-        assert!(!run(&[BATCHES, segment(0), SET_AND_RESEAL, 0, LAST_OFFSET_DELTA_HIGH_BYTE, 0xf5]));
+    fn a_flushed_batch_with_a_negative_last_offset_delta_does_not_send_a_reader_backwards() {
+        assert!(!run(&[
+            BATCHES,
+            segment_file_number(0),
+            SET_BYTE_AND_FIX_CHECKSUM,
+            0,
+            LAST_OFFSET_DELTA_HIGH_BYTE,
+            0xf5
+        ]));
     }
 
     #[test]
-    fn a_first_batch_with_an_earlier_epoch_than_the_file_of_epochs_gives_can_be_read() {
-        let edits = [[segment(0), REMOVE, 0, 0, 0], [segment(1), SET_AND_RESEAL, 0, EPOCH_LOW_BYTE, 0]];
+    fn a_first_batch_with_an_older_epoch_than_the_leader_epoch_checkpoint_can_be_read() {
+        let edits = [
+            [segment_file_number(0), REMOVE, 0, 0, 0],
+            [segment_file_number(1), SET_BYTE_AND_FIX_CHECKSUM, 0, EPOCH_LOW_BYTE, 0],
+        ];
         assert!(run(&[&[0], edits.as_flattened()].concat()));
     }
 }

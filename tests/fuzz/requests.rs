@@ -12,18 +12,18 @@ use floodmark_wire::{RequestHead, decode_request, encode_request};
 type Decoder = fn(Bytes, i16) -> bool;
 
 #[derive(Default)]
-struct Apis {
+struct ApiDecoders {
     decoders: BTreeMap<(i16, i16), Decoder>,
     samples: Vec<Vec<u8>>,
 }
 
-static APIS: LazyLock<Apis> = LazyLock::new(|| {
-    let mut apis = Apis::default();
+static APIS: LazyLock<ApiDecoders> = LazyLock::new(|| {
+    let mut apis = ApiDecoders::default();
     guard::visit_all(&mut apis);
     apis
 });
 
-impl Visitor for Apis {
+impl Visitor for ApiDecoders {
     fn visit<R: Guarded<Response: Default + Debug> + Default + Debug>(&mut self) {
         for version in R::VERSIONS.min..=R::VERSIONS.max {
             self.decoders.insert((R::KEY, version), |body, version| decode_request::<R>(body, version).is_ok());

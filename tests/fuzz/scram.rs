@@ -3,39 +3,42 @@
 use std::sync::LazyLock;
 
 use floodmark_config::ScramHash;
-use floodmark_security::sasl::scram::{Attempt, Challenge, Demand, Opening, Salted};
+use floodmark_security::sasl::scram::{
+    ClientFirstMessage, SaltedPassword, ScramChallenge, ScramClient, ServerFirstMessage,
+};
 
-struct Login {
-    salted: Salted,
-    attempt: Attempt,
-    challenge: Challenge,
-    demand: Demand,
+struct ScramExchange {
+    salted: SaltedPassword,
+    attempt: ScramClient,
+    challenge: ScramChallenge,
+    demand: ServerFirstMessage,
     messages: [Vec<u8>; 4],
 }
 
-static LOGIN: LazyLock<Login> = LazyLock::new(|| {
-    let salted = Salted::new(ScramHash::Sha256, &"password".into(), b"salt".into(), 4096);
-    let (attempt, first) = Attempt::begin("a=b,c", "client");
-    let (challenge, second) = Opening::parse(&first).unwrap().challenge(salted.hash, salted.credential(), "server");
-    let demand = attempt.read(&second).unwrap();
-    let third = demand.proof(&salted);
+static EXCHANGE: LazyLock<ScramExchange> = LazyLock::new(|| {
+    let salted = SaltedPassword::new(ScramHash::Sha256, &"password".into(), b"salt".into(), 4096);
+    let (attempt, first) = ScramClient::begin("a=b,c", "client");
+    let (challenge, second) =
+        ClientFirstMessage::parse(&first).unwrap().challenge(salted.hash, salted.credential(), "server");
+    let demand = attempt.read_server_first(&second).unwrap();
+    let third = demand.client_final_message(&salted);
     let fourth = challenge.verify(&third).unwrap().unwrap();
-    Login { salted, attempt, challenge, demand, messages: [first, second, third, fourth] }
+    ScramExchange { salted, attempt, challenge, demand, messages: [first, second, third, fourth] }
 });
 
 pub fn run(input: &[u8]) -> bool {
-    let Login { salted, attempt, challenge, demand, messages: [.., proof, signature] } = &*LOGIN;
-    let opening = Opening::parse(input).map(|opening| {
-        assert_eq!(Opening::parse(&Attempt::begin(&opening.user, "n").1).unwrap().user, opening.user);
+    let ScramExchange { salted, attempt, challenge, demand, messages: [.., proof, signature] } = &*EXCHANGE;
+    let opening = ClientFirstMessage::parse(input).map(|opening| {
+        assert_eq!(ClientFirstMessage::parse(&ScramClient::begin(&opening.user, "n").1).unwrap().user, opening.user);
         opening.challenge(salted.hash, salted.credential(), "server")
     });
     let is_proven = matches!(challenge.verify(input), Ok(Some(_)));
     assert_eq!(is_proven, input == proof);
-    let is_signed = demand.check(salted, input).is_ok();
+    let is_signed = demand.verify_server_final(salted, input).is_ok();
     assert!(!is_signed || input.starts_with(signature));
-    [opening.is_ok(), attempt.read(input).is_ok(), is_proven, is_signed].contains(&true)
+    [opening.is_ok(), attempt.read_server_first(input).is_ok(), is_proven, is_signed].contains(&true)
 }
 
 pub fn samples() -> Vec<Vec<u8>> {
-    LOGIN.messages.clone().into()
+    EXCHANGE.messages.clone().into()
 }

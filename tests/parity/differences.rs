@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use regex_lite::Regex;
 
-use crate::reply::Difference;
+use crate::comparison::Difference;
 
 /// A pattern for `scenario: step: /path Kafka's -> ours`, and words of its row in `docs/compatibility.md`.
-const DELIBERATE: &[(&str, &str)] = &[
+const DELIBERATE_DIFFERENCES: &[(&str, &str)] = &[
     (r#"^discovery: versions: /api_keys/\d+ .* -> "absent"$"#, "advertises no others"),
     (r"^discovery: versions: /api_keys/(2|8|9|18|27|28|35|42|80)/max_version", "at the versions of Kafka 4.1"),
     (r"^discovery: versions: /(supported|finalized)_features/", "each at one level"),
@@ -21,13 +21,13 @@ const DELIBERATE: &[(&str, &str)] = &[
     (r"^(settings|topics|acls): .*/min.insync.replicas/(config_source|synonyms)", "Copies `min.insync.replicas`"),
 ];
 
-pub fn require_all_deliberate(found: &[Difference]) {
+pub fn assert_all_deliberate(found: &[Difference]) {
     let mut left = BTreeMap::<String, Vec<i16>>::new();
-    for Difference { place, version, kafka, ours } in found {
+    for Difference { location: place, version, kafka, ours } in found {
         left.entry(format!("{place} {kafka} -> {ours}")).or_default().push(*version);
     }
     let mut stale = Vec::<&&str>::new();
-    for (pattern, words) in DELIBERATE {
+    for (pattern, words) in DELIBERATE_DIFFERENCES {
         assert!(include_str!("../../docs/compatibility.md").contains(words), "the manual does not say {words:?}");
         let regex = Regex::new(pattern).unwrap();
         stale.extend((left.extract_if(.., |difference, _| regex.is_match(difference)).count() == 0).then_some(pattern));

@@ -5,25 +5,25 @@
 #![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "these tests run on the real machine")]
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod client;
+mod comparison;
 mod differences;
 #[path = "../harness/mod.rs"]
 mod harness;
 #[path = "../harness/kafka.rs"]
 mod kafka;
-mod reply;
 mod requests;
 mod scenarios;
 mod secured;
-mod talk;
-mod transactor;
+mod transactional_producer;
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::PathBuf;
 
+use client::ParityClient;
 use harness::Cluster;
 use scenarios::Scenario;
-use talk::Talk;
 
 const SETTINGS: [&str; 10] = [
     "default.replication.factor=3",
@@ -38,7 +38,7 @@ const SETTINGS: [&str; 10] = [
     "log.retention.check.interval.ms=200",
 ];
 
-fn recording(scenario: &str) -> PathBuf {
+fn recording_path(scenario: &str) -> PathBuf {
     format!("{}/tests/parity/kafka/{scenario}.jsonl", env!("CARGO_MANIFEST_DIR")).into()
 }
 
@@ -55,19 +55,19 @@ fn served_versions() -> BTreeSet<(i16, i16)> {
 }
 
 #[tokio::test]
-async fn every_api_at_every_version_answers_as_kafka_does() {
+async fn every_api_at_every_version_responds_as_kafka_does() {
     let (mut found, mut left) = (Vec::new(), served_versions());
     for (settings, scenarios) in suites() {
         let cluster = Cluster::start(3, &settings);
-        let mut talk = Talk::new(cluster.port).await;
+        let mut talk = ParityClient::new(cluster.port).await;
         for (name, scenario) in scenarios {
             scenario(&mut talk).await;
-            let recorded = reply::parse(&fs::read_to_string(recording(name)).unwrap());
-            found.extend(reply::compare(name, &recorded, &talk.take_replies()));
+            let recorded = comparison::parse_recording(&fs::read_to_string(recording_path(name)).unwrap());
+            found.extend(comparison::compare(name, &recorded, &talk.take_recorded()));
         }
-        left = &left - &talk.covered();
+        left = &left - &talk.covered_versions();
     }
-    differences::require_all_deliberate(&found);
+    differences::assert_all_deliberate(&found);
     assert!(left.is_empty(), "not compared: {left:?}");
 }
 
@@ -76,10 +76,10 @@ async fn every_api_at_every_version_answers_as_kafka_does() {
 async fn record_kafka() {
     for (settings, scenarios) in suites() {
         let cluster = kafka::Cluster::start(&settings);
-        let mut talk = Talk::new(cluster.port).await;
+        let mut talk = ParityClient::new(cluster.port).await;
         for (name, scenario) in scenarios {
             scenario(&mut talk).await;
-            fs::write(recording(name), reply::render(&talk.take_replies())).unwrap();
+            fs::write(recording_path(name), comparison::render_recording(&talk.take_recorded())).unwrap();
         }
     }
 }

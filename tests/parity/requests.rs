@@ -1,7 +1,7 @@
 //! Requests that several scenarios make.
 
 use bytes::Bytes;
-use floodmark_wire::records::{BatchBuilder, Batches, Codec, Marker, Sequenced};
+use floodmark_wire::records::{BatchBuilder, BatchProducer, Batches, Codec, TransactionMarker};
 use floodmark_wire::text;
 use kafka_protocol::messages::create_topics_request::{
     CreatableReplicaAssignment, CreatableTopic, CreatableTopicConfig,
@@ -17,18 +17,18 @@ use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProdu
 use kafka_protocol::messages::*;
 use uuid::Uuid;
 
-use crate::talk::Talk;
+use crate::client::ParityClient;
 
 pub const LATEST: i64 = -1;
 pub const EARLIEST: i64 = -2;
 
 #[derive(Clone, Copy)]
-pub struct Topic {
+pub struct TestTopic {
     pub name: &'static str,
     pub id: Uuid,
 }
 
-pub const MISSING: Topic = Topic { name: "missing", id: Uuid::from_u128(7) };
+pub const MISSING_TOPIC: TestTopic = TestTopic { name: "missing", id: Uuid::from_u128(7) };
 
 pub fn new_topic(name: &str, assignment: &[&[i32]], settings: &[(&str, &str)]) -> CreatableTopic {
     let replicas = (0..).zip(assignment).map(|(index, ids)| {
@@ -43,7 +43,7 @@ pub fn new_topic(name: &str, assignment: &[&[i32]], settings: &[(&str, &str)]) -
     topic.with_assignments(replicas.collect()).with_configs(configs.collect())
 }
 
-pub fn create(topics: Vec<CreatableTopic>) -> CreateTopicsRequest {
+pub fn create_topics(topics: Vec<CreatableTopic>) -> CreateTopicsRequest {
     CreateTopicsRequest::default().with_topics(topics)
 }
 
@@ -52,51 +52,57 @@ pub fn metadata(names: &[&str]) -> MetadataRequest {
     MetadataRequest::default().with_topics(Some(topics.collect()))
 }
 
-impl Talk {
+impl ParityClient {
     /// Node 1 leads every partition, and is the one that is talked to afterwards. Records never expire unless `settings`
     /// say so.
-    pub async fn topic(&mut self, name: &'static str, partitions: usize, settings: &[(&str, &str)]) -> Topic {
+    pub async fn create_topic(
+        &mut self,
+        name: &'static str,
+        partitions: usize,
+        settings: &[(&str, &str)],
+    ) -> TestTopic {
         let mut settings = settings.to_vec();
         settings.extend(settings.iter().all(|(name, _)| *name != "retention.ms").then_some(("retention.ms", "-1")));
-        let created =
-            self.quietly(7, &create(vec![new_topic(name, &vec![&[1, 2, 3][..]; partitions], &settings)])).await;
+        let created = self
+            .call_unrecorded(7, &create_topics(vec![new_topic(name, &vec![&[1, 2, 3][..]; partitions], &settings)]))
+            .await;
         assert_eq!(created.topics[0].error_code, 0, "{created:?}");
-        let topic = Topic { name, id: created.topics[0].topic_id };
-        self.until_partitions(name, partitions).await;
-        self.turn_to(1).await;
-        self.until(7, &topic.list_offset(LATEST), |reply| reply.topics[0].partitions[0].error_code == 0).await;
+        let topic = TestTopic { name, id: created.topics[0].topic_id };
+        self.wait_for_partition_count(name, partitions).await;
+        self.connect_to(1).await;
+        self.retry_until(7, &topic.list_offset(LATEST), |reply| reply.topics[0].partitions[0].error_code == 0).await;
         topic
     }
 
-    pub async fn until_partitions(&mut self, name: &str, count: usize) {
+    pub async fn wait_for_partition_count(&mut self, name: &str, count: usize) {
         let request = metadata(&[name]).with_allow_auto_topic_creation(false);
-        self.until_all(12, &request, |reply| reply.topics[0].partitions.len() == count).await;
+        self.retry_on_all_brokers_until(12, &request, |reply| reply.topics[0].partitions.len() == count).await;
     }
 
-    pub async fn write(&mut self, topic: Topic, records: Bytes) {
-        let reply = self.quietly(9, &topic.produce(records)).await;
+    pub async fn produce_unrecorded(&mut self, topic: TestTopic, records: Bytes) {
+        let reply = self.call_unrecorded(9, &topic.produce(records)).await;
         assert_eq!(reply.responses[0].partition_responses[0].error_code, 0, "{reply:?}");
     }
 
     /// Compares the records as text, since their bytes hold times and a compressor's choices.
-    pub async fn fetch(&mut self, step: &str, version: i16, request: FetchRequest) -> FetchResponse {
-        let mut response = self.quietly(version, &request).await;
+    pub async fn record_fetch(&mut self, step: &str, version: i16, request: FetchRequest) -> FetchResponse {
+        let mut response = self.call_unrecorded(version, &request).await;
         for records in
             response.responses.iter_mut().flat_map(|topic| &mut topic.partitions).flat_map(|each| &mut each.records)
         {
             *records = describe_batches(records.clone()).into();
         }
-        self.note::<FetchRequest>(step, version, &response);
+        self.record_response::<FetchRequest>(step, version, &response);
         response
     }
 
     /// Turns to the one coordinator of all groups, once it has loaded.
-    pub async fn turn_to_coordinator(&mut self) {
+    pub async fn connect_to_group_coordinator(&mut self) {
         let found = self
-            .until(3, &FindCoordinatorRequest::default().with_key(text("any")), |reply| reply.error_code == 0)
+            .retry_until(3, &FindCoordinatorRequest::default().with_key(text("any")), |reply| reply.error_code == 0)
             .await;
-        self.turn_to(found.node_id.0).await;
-        self.until(7, &fetch_offsets("any", None, 7), |reply| reply.error_code == 0).await;
+        self.connect_to(found.node_id.0).await;
+        self.retry_until(7, &fetch_offsets("any", None, 7), |reply| reply.error_code == 0).await;
     }
 }
 
@@ -107,7 +113,7 @@ fn describe_batches(records: Bytes) -> String {
     let batches = Batches(records).map(|batch| {
         let (batch, mut text) = (batch.unwrap(), String::new());
         let header = batch.header();
-        if let Some(Marker { producer, verdict, .. }) = batch.marker() {
+        if let Some(TransactionMarker { producer, result: verdict, .. }) = batch.marker() {
             return format!("[{verdict:?} at {} in epoch {}]", header.base_offset, producer.epoch);
         }
         for record in batch.records(1 << 20).unwrap().iter().map(Result::unwrap) {
@@ -125,7 +131,7 @@ pub fn batch(timestamps: &[i64]) -> Bytes {
     batch_with(timestamps, Codec::None, None)
 }
 
-pub fn batch_with(timestamps: &[i64], codec: Codec, producer: Option<Sequenced>) -> Bytes {
+pub fn batch_with(timestamps: &[i64], codec: Codec, producer: Option<BatchProducer>) -> Bytes {
     let mut builder = BatchBuilder::default();
     for &time in timestamps {
         builder.push(time, None, Some(b"v"));
@@ -134,7 +140,7 @@ pub fn batch_with(timestamps: &[i64], codec: Codec, producer: Option<Sequenced>)
 }
 
 /// Each is for partition 0.
-impl Topic {
+impl TestTopic {
     pub fn produce(self, records: Bytes) -> ProduceRequest {
         let partition = PartitionProduceData::default().with_records(Some(records));
         let topic = TopicProduceData::default().with_name(text(self.name)).with_topic_id(self.id);
@@ -169,7 +175,7 @@ impl Topic {
 }
 
 /// Of partitions 0 and 1, or with no topic of all.
-pub fn fetch_offsets(group: &str, topic: Option<Topic>, version: i16) -> OffsetFetchRequest {
+pub fn fetch_offsets(group: &str, topic: Option<TestTopic>, version: i16) -> OffsetFetchRequest {
     let (name, request) = (topic.map(|topic| text(topic.name)), OffsetFetchRequest::default());
     if version < 8 {
         let topics = name

@@ -7,30 +7,30 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_broker::{NodeOptions, restore};
-use floodmark_client::{Client, ClientOptions, Connection};
+use floodmark_client::{BrokerConnection, Client, ClientOptions};
 use floodmark_config::{NodeConfig, Properties};
 use floodmark_controller::MetadataBackup;
 use floodmark_host::{Address, Disk, Host, Task};
-use floodmark_metadata::Image;
+use floodmark_metadata::MetadataImage;
 use floodmark_wire::guard::Guarded;
 use floodmark_wire::records::Batches;
 use floodmark_wire::{FormatLevel, NodeId};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::committed_log::{StoredRecord, records_of};
 use crate::disk::SimDisk;
-use crate::invariants::Checker;
-use crate::ledger::{Stored, records_of};
+use crate::invariants::InvariantChecker;
 use crate::network::SimNetwork;
 use crate::process::{Computer, Process};
-use crate::{Counts, Traffic, World};
+use crate::{EventCounts, Traffic, World};
 
 pub const BROKER_PORT: u16 = 9092;
 pub const CONTROLLER_PORT: u16 = 9093;
 pub(crate) const DATA_DIRECTORY: &str = "/data";
 /// For a node that is given two.
 pub const SECOND_DIRECTORY: &str = "/more";
-const PATIENCE: Duration = Duration::from_secs(120);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Node `n` runs on the host `n<n>`. Up to the first three are voters, and any others are brokers alone.
 pub struct Cluster {
@@ -38,21 +38,21 @@ pub struct Cluster {
     /// The machine that clients run on. No fault cuts it off.
     pub client_host: Host,
     pub(crate) network: Arc<SimNetwork>,
-    pub(crate) checker: Arc<Checker>,
-    pub(crate) nodes: BTreeMap<i32, Node>,
+    pub(crate) checker: Arc<InvariantChecker>,
+    pub(crate) nodes: BTreeMap<i32, SimNode>,
 }
 
-pub(crate) struct Node {
+pub(crate) struct SimNode {
     properties: Properties,
     newest_format: FormatLevel,
     pub computer: Arc<Computer>,
     pub disk: Arc<SimDisk>,
     /// Its next recovery may cut committed records.
-    pub has_bad_bytes: bool,
-    pub life: Option<Life>,
+    pub has_damaged_files: bool,
+    pub incarnation: Option<RunningNode>,
 }
 
-pub(crate) struct Life {
+pub(crate) struct RunningNode {
     pub process: Arc<Process>,
     stop: oneshot::Sender<()>,
     exit: Task<Result<(), String>>,
@@ -89,23 +89,23 @@ impl Cluster {
             let (computer, disk) = (Computer::new(&host_name(id)), SimDisk::new(world));
             (
                 id,
-                Node {
+                SimNode {
                     properties,
                     newest_format: FormatLevel::NEWEST,
                     computer,
                     disk,
-                    has_bad_bytes: false,
-                    life: None,
+                    has_damaged_files: false,
+                    incarnation: None,
                 },
             )
         };
-        let (network, checker) = (SimNetwork::new(world), Checker::new(world));
+        let (network, checker) = (SimNetwork::new(world), InvariantChecker::new(world));
         let client_disk = SimDisk::new(world);
         let client = Process::new(world, &Computer::new("client"), &client_disk, &checker);
         let client_host = Host::new(client_disk, network.interface("client"), client);
         let cluster =
             Self { world: world.clone(), client_host, network, checker, nodes: (1..=size).map(node).collect() };
-        cluster.show_disks_to_checker();
+        cluster.register_disks_with_checker();
         cluster
     }
 
@@ -113,26 +113,26 @@ impl Cluster {
     pub async fn started(world: &Arc<World>, size: i32, overrides: &[(&str, &str)]) -> Self {
         let mut cluster = Self::new(world, size, overrides);
         (1..=size).for_each(|id| cluster.start(id));
-        cluster.until_all_active().await;
+        cluster.wait_until_all_active().await;
         cluster
     }
 
-    pub async fn until_all_active(&self) {
+    pub async fn wait_until_all_active(&self) {
         for &id in self.nodes.keys() {
-            let client = self.client_of(&[id]);
+            let client = self.client_via(&[id]);
             let sees_all = async || {
-                client.cluster(Some(&[]), false).await.ok().filter(|seen| seen.brokers.len() == self.nodes.len())
+                client.fetch_metadata(Some(&[]), false).await.ok().filter(|seen| seen.brokers.len() == self.nodes.len())
             };
             eventually("every broker is active", sees_all).await;
         }
     }
 
-    pub fn set(&mut self, id: i32, key: &str, value: &str) {
-        self.node(id).properties.set(key, value, "test");
+    pub fn set_property(&mut self, id: i32, key: &str, value: &str) {
+        self.node_mut(id).properties.set(key, value, "test");
     }
 
     /// Takes a setting out of every node's file, from that node's next start.
-    pub fn unset(&mut self, key: &str) {
+    pub fn unset_property(&mut self, key: &str) {
         for node in self.nodes.values_mut() {
             let mut kept = Properties::default();
             for property in node.properties.iter().filter(|property| property.key != key) {
@@ -145,24 +145,24 @@ impl Cluster {
     /// Makes one of the nodes beyond the third a controller too, which joins as an observer.
     pub fn give_controller_role(&mut self, id: i32) {
         let founders = Vec::from_iter((1..=3).map(|id| format!("{}:{CONTROLLER_PORT}", host_name(id))));
-        self.set(id, "listeners", &format!("PLAINTEXT://:{BROKER_PORT},CONTROLLER://:{CONTROLLER_PORT}"));
-        self.set(id, "controller.quorum.voters", "");
-        self.set(id, "controller.quorum.bootstrap.servers", &founders.join(","));
+        self.set_property(id, "listeners", &format!("PLAINTEXT://:{BROKER_PORT},CONTROLLER://:{CONTROLLER_PORT}"));
+        self.set_property(id, "controller.quorum.voters", "");
+        self.set_property(id, "controller.quorum.bootstrap.servers", &founders.join(","));
     }
 
     /// Takes the broker role from one of the first three nodes.
     pub fn make_dedicated_controller(&mut self, id: i32) {
-        self.set(id, "process.roles", "controller");
-        self.set(id, "listeners", &format!("CONTROLLER://:{CONTROLLER_PORT}"));
+        self.set_property(id, "process.roles", "controller");
+        self.set_property(id, "listeners", &format!("CONTROLLER://:{CONTROLLER_PORT}"));
     }
 
     /// From its next start, the node is of a release that understands format levels up to this one.
     pub fn install_release(&mut self, id: i32, newest_format: i16) {
-        self.node(id).newest_format = FormatLevel(newest_format);
+        self.node_mut(id).newest_format = FormatLevel(newest_format);
     }
 
     /// Saves a voter's metadata to `file` on the disk of node `to`.
-    pub fn back_up(&self, id: i32, to: i32, file: &str) {
+    pub fn back_up_metadata(&self, id: i32, to: i32, file: &str) {
         MetadataBackup::read(&*self.disk(id), Path::new(DATA_DIRECTORY))
             .unwrap()
             .save(&*self.disk(to), Path::new(file))
@@ -170,7 +170,7 @@ impl Cluster {
     }
 
     /// Makes a stopped node the only voter.
-    pub fn restore(&self, id: i32, file: Option<&str>) -> Result<(), String> {
+    pub fn restore_quorum(&self, id: i32, file: Option<&str>) -> Result<(), String> {
         let (node, network) = (&self.nodes[&id], self.network.interface(&host_name(id)));
         let process = Process::new(&self.world, &node.computer, &node.disk, &self.checker);
         let host = Host::new(node.disk.clone(), network, process);
@@ -184,19 +184,19 @@ impl Cluster {
     }
 
     pub fn is_running(&self, id: i32) -> bool {
-        self.nodes[&id].life.is_some()
+        self.nodes[&id].incarnation.is_some()
     }
 
     pub fn start(&mut self, id: i32) {
-        if self.network.faults.send_if_modified(|faults| faults.dark.remove(&host_name(id))) {
+        if self.network.faults.send_if_modified(|faults| faults.powered_off.remove(&host_name(id))) {
             self.reset_connections(id);
         }
-        if self.nodes[&id].has_bad_bytes {
-            self.checker.note_loss(NodeId(id));
+        if self.nodes[&id].has_damaged_files {
+            self.checker.record_data_loss(NodeId(id));
         }
         let process = Process::new(&self.world, &self.nodes[&id].computer, &self.nodes[&id].disk, &self.checker);
         let network = self.network.interface(&host_name(id));
-        let node = self.node(id);
+        let node = self.node_mut(id);
         let host = Host::new(node.disk.clone(), network, process.clone());
         let config = NodeConfig::new(&node.properties).unwrap();
         let (options, (stop, stopped)) = (
@@ -210,7 +210,10 @@ impl Cluster {
             let run = async { floodmark_broker::Node::new(options)?.run(drop, async { drop(stopped.await) }).await };
             run.await.map_err(|error| error.to_string())
         });
-        assert!(node.life.replace(Life { process, stop, exit }).is_none(), "node {id} is running already");
+        assert!(
+            node.incarnation.replace(RunningNode { process, stop, exit }).is_none(),
+            "node {id} is running already"
+        );
     }
 
     /// As SIGTERM does.
@@ -231,7 +234,7 @@ impl Cluster {
     }
 
     async fn terminate(&mut self, id: i32, time_to_kill: impl Future<Output = ()>) {
-        let Life { process, stop, exit } = self.node(id).life.take().unwrap();
+        let RunningNode { process, stop, exit } = self.node_mut(id).incarnation.take().unwrap();
         drop(stop);
         tokio::select! {
             biased;
@@ -243,7 +246,7 @@ impl Cluster {
 
     /// As kill -9 does: the page cache survives, and the kernel closes the sockets.
     pub async fn kill(&mut self, id: i32) {
-        let Life { process, stop: _never_sent, exit } = self.node(id).life.take().unwrap();
+        let RunningNode { process, stop: _never_sent, exit } = self.node_mut(id).incarnation.take().unwrap();
         if exit.is_finished() {
             panic!("node {id} had stopped by itself: {:?}", exit.await);
         }
@@ -251,23 +254,23 @@ impl Cluster {
     }
 
     pub fn has_stopped_by_itself(&self, id: i32) -> bool {
-        self.nodes[&id].life.as_ref().is_some_and(|life| life.exit.is_finished())
+        self.nodes[&id].incarnation.as_ref().is_some_and(|life| life.exit.is_finished())
     }
 
     /// Waits for a node to stop by itself, and returns why.
-    pub async fn failure(&mut self, id: i32) -> String {
-        let Life { process, stop: _never_sent, exit } = self.node(id).life.take().unwrap();
+    pub async fn wait_for_failure(&mut self, id: i32) -> String {
+        let RunningNode { process, stop: _never_sent, exit } = self.node_mut(id).incarnation.take().unwrap();
         let reason = exit.await.unwrap_err();
         process.kill().await;
         reason
     }
 
     /// The newest metadata that any node has.
-    pub fn image(&self) -> Arc<Image> {
+    pub fn image(&self) -> Arc<MetadataImage> {
         self.checker.state.lock().image.clone()
     }
 
-    pub fn counts(&self) -> Counts {
+    pub fn counts(&self) -> EventCounts {
         self.checker.state.lock().counts
     }
 
@@ -276,7 +279,7 @@ impl Cluster {
         self.network.traffic.lock().remove(&port).unwrap_or_default()
     }
 
-    pub(crate) fn show_disks_to_checker(&self) {
+    pub(crate) fn register_disks_with_checker(&self) {
         self.checker.state.lock().disks =
             self.nodes.iter().map(|(&id, node)| (NodeId(id), node.disk.clone())).collect();
     }
@@ -293,26 +296,26 @@ impl Cluster {
     }
 
     /// The records in those segments.
-    pub fn stored(&self, id: i32, partition: &str) -> Vec<Stored> {
+    pub fn stored_records(&self, id: i32, partition: &str) -> Vec<StoredRecord> {
         Batches(self.log_bytes(id, partition).into()).flat_map(|batch| records_of(&batch.unwrap())).collect()
     }
 
     pub fn client(&self) -> Client {
-        self.client_of(&self.ids())
+        self.client_via(&self.ids())
     }
 
     /// A client that asks these nodes first.
-    pub fn client_of(&self, ids: &[i32]) -> Client {
+    pub fn client_via(&self, ids: &[i32]) -> Client {
         new_client(&self.client_host, ids)
     }
 
     /// One that skips aborted transactions, and stops at open ones.
-    pub fn committed_reader(&self) -> Client {
-        Client::new(self.client_host.clone(), ClientOptions { reads_committed: true, ..options(&self.ids()) })
+    pub fn read_committed_client(&self) -> Client {
+        Client::new(self.client_host.clone(), ClientOptions { reads_committed: true, ..client_options(&self.ids()) })
     }
 
     /// Each client that it makes asks the nodes in an order of its own.
-    pub(crate) fn client_maker(&self) -> Box<dyn Fn() -> Client> {
+    pub(crate) fn client_factory(&self) -> Box<dyn Fn() -> Client> {
         let (host, ids) = (self.client_host.clone(), self.ids());
         Box::new(move || {
             let (before, after) = ids.split_at(host.random() as usize % ids.len());
@@ -320,28 +323,28 @@ impl Cluster {
         })
     }
 
-    pub async fn connect(&self, id: i32) -> Connection {
-        self.dialer().connect(id).await.unwrap()
+    pub async fn connect(&self, id: i32) -> BrokerConnection {
+        self.raw_client().connect(id).await.unwrap()
     }
 
-    pub(crate) fn dialer(&self) -> Dialer {
-        Dialer { host: self.client_host.clone(), nodes: self.nodes.len() as i32 }
+    pub(crate) fn raw_client(&self) -> RawClient {
+        RawClient { host: self.client_host.clone(), node_count: self.nodes.len() as i32 }
     }
 
-    pub(crate) fn node(&mut self, id: i32) -> &mut Node {
+    pub(crate) fn node_mut(&mut self, id: i32) -> &mut SimNode {
         self.nodes.get_mut(&id).unwrap()
     }
 }
 
 /// For a client that sends its own requests while the cluster is being harmed.
-pub(crate) struct Dialer {
+pub(crate) struct RawClient {
     host: Host,
-    nodes: i32,
+    node_count: i32,
 }
 
-impl Dialer {
-    async fn connect(&self, id: i32) -> Option<Connection> {
-        Connection::open(&self.host, &Address::new(host_name(id), BROKER_PORT), "test").await.ok()
+impl RawClient {
+    async fn connect(&self, id: i32) -> Option<BrokerConnection> {
+        BrokerConnection::connect_plaintext(&self.host, &Address::new(host_name(id), BROKER_PORT), "test").await.ok()
     }
 
     /// One attempt, of two seconds at most.
@@ -354,23 +357,23 @@ impl Dialer {
         self.host.wall_clock_ms()
     }
 
-    pub fn any_node(&self) -> i32 {
-        (self.host.random() % self.nodes as u64) as i32 + 1
+    pub fn random_node(&self) -> i32 {
+        (self.host.random() % self.node_count as u64) as i32 + 1
     }
 }
 
 fn new_client(host: &Host, ids: &[i32]) -> Client {
-    Client::new(host.clone(), options(ids))
+    Client::new(host.clone(), client_options(ids))
 }
 
-fn options(ids: &[i32]) -> ClientOptions {
+fn client_options(ids: &[i32]) -> ClientOptions {
     let options = ClientOptions::new(ids.iter().map(|&id| Address::new(host_name(id), BROKER_PORT)).collect());
-    ClientOptions { request_timeout: Duration::from_secs(2), retry_timeout: PATIENCE, ..options }
+    ClientOptions { request_timeout: Duration::from_secs(2), retry_timeout: WAIT_TIMEOUT, ..options }
 }
 
 /// Asks until there is an answer, and panics if two simulated minutes bring none.
 pub async fn eventually<T>(what: &str, mut ask: impl AsyncFnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + WAIT_TIMEOUT;
     loop {
         if let Some(answer) = ask().await {
             return answer;

@@ -4,7 +4,7 @@
 use std::path::Path;
 
 /// What a stopped node's data directory has in the normal course of things. `*` stands for any digits.
-pub const LASTING_KINDS: &[&str] = &[
+pub const PERMANENT_FILE_KINDS: &[&str] = &[
     "clean-stop",
     "commit-points",
     "meta.properties",
@@ -33,7 +33,7 @@ pub const LASTING_KINDS: &[&str] = &[
 
 /// What exists only in the middle of a job or after a fault. No start depends on its content, except that of a `.swap`
 /// file, which the storage tests damage. sled is not simulated, and the tests of real processes damage it.
-const PASSING_KINDS: &[&str] = &[
+const TRANSIENT_FILE_KINDS: &[&str] = &[
     "outages",
     "quorum.new",
     "quorum.new/journal",
@@ -54,7 +54,7 @@ const PASSING_KINDS: &[&str] = &[
 ];
 
 /// The kind of a file or folder, given its path within a data directory.
-pub fn kind_of(path: &Path) -> String {
+pub fn file_kind_of(path: &Path) -> String {
     let names = Vec::from_iter(path.iter().map(|name| name.to_string_lossy().into_owned()));
     let generalize = |name: &String| {
         let parts = name.split('.').map(|part| if part.parse::<i64>().is_ok() { "*" } else { part });
@@ -75,5 +75,5 @@ pub fn kind_of(path: &Path) -> String {
 pub(crate) fn is_known(kind: &str) -> bool {
     // A file is replaced by way of a temporary one.
     let kind = kind.strip_suffix(".tmp").unwrap_or(kind);
-    LASTING_KINDS.contains(&kind) || PASSING_KINDS.contains(&kind)
+    PERMANENT_FILE_KINDS.contains(&kind) || TRANSIENT_FILE_KINDS.contains(&kind)
 }

@@ -11,100 +11,100 @@ use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use floodmark_metadata::Image;
-use floodmark_replication::Event;
+use floodmark_metadata::MetadataImage;
+use floodmark_replication::ReplicaEvent;
 use floodmark_wire::{BrokerEpoch, LeaderEpoch, NodeId, Offset, PartitionId};
 use parking_lot::Mutex;
 
 use crate::World;
+use crate::committed_log::{CommittedLog, ReplicaSegments};
 use crate::disk::SimDisk;
-use crate::ledger::{Ledger, Segments};
 
-pub struct Checker {
+pub struct InvariantChecker {
     world: Arc<World>,
-    pub(crate) state: Mutex<State>,
+    pub(crate) state: Mutex<CheckerState>,
 }
 
 #[derive(Default)]
-pub(crate) struct State {
+pub(crate) struct CheckerState {
     pub disks: BTreeMap<NodeId, Arc<SimDisk>>,
     /// Whether the faults go beyond what the settings promise to survive.
     pub may_lose_records: bool,
-    pub is_off: bool,
-    pub counts: Counts,
+    pub ignores_violations: bool,
+    pub counts: EventCounts,
     /// The partitions that have lost committed records.
-    pub bereaved: BTreeSet<PartitionId>,
+    pub partitions_with_loss: BTreeSet<PartitionId>,
     /// The newest metadata that any node has.
-    pub image: Arc<Image>,
-    images: BTreeMap<u64, Arc<Image>>,
-    ledgers: BTreeMap<PartitionId, Ledger>,
+    pub image: Arc<MetadataImage>,
+    images_by_version: BTreeMap<u64, Arc<MetadataImage>>,
+    committed_logs: BTreeMap<PartitionId, CommittedLog>,
     /// The nodes that have lost data, each with the life that did.
-    unreported: BTreeMap<NodeId, Option<BrokerEpoch>>,
+    unreported_losses: BTreeMap<NodeId, Option<BrokerEpoch>>,
     /// The node that has lost a file. It may stay electable with a gap in its log until another can stand in.
-    lacks_a_file: Option<NodeId>,
+    node_with_missing_file: Option<NodeId>,
 }
 
 /// Evidence that a run did what it was meant to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counts {
+pub struct EventCounts {
     pub elections: usize,
     /// The elections that were decided by comparing logs.
-    pub comparisons: usize,
+    pub elections_by_log_comparison: usize,
     /// The elections that recorded a possible loss.
     pub lossy_elections: usize,
     pub truncations: usize,
-    pub deduplicated: usize,
+    pub deduplicated_retries: usize,
     pub repairs: usize,
     pub compactions: usize,
     /// The reassignments that dropped a replica or added one, and the logs that changed directory.
-    pub moves: usize,
-    pub relocations: usize,
+    pub reassignments: usize,
+    pub log_directory_moves: usize,
 }
 
-impl Checker {
+impl InvariantChecker {
     pub fn new(world: &Arc<World>) -> Arc<Self> {
         Arc::new(Self { world: world.clone(), state: Mutex::default() })
     }
 
-    pub fn note_loss(&self, node: NodeId) {
+    pub fn record_data_loss(&self, node: NodeId) {
         let mut state = self.state.lock();
         let life = state.image.broker(node).map(|broker| broker.epoch);
-        state.unreported.insert(node, life);
+        state.unreported_losses.insert(node, life);
     }
 
-    pub fn note_missing_file(&self, node: NodeId) {
-        self.state.lock().lacks_a_file = Some(node);
+    pub fn record_missing_file(&self, node: NodeId) {
+        self.state.lock().node_with_missing_file = Some(node);
     }
 
-    pub fn witness(&self, event: &dyn Any) {
+    pub fn on_event(&self, event: &dyn Any) {
         let state = &mut *self.state.lock();
-        let verdict = match (event.downcast_ref::<Arc<Image>>(), event.downcast_ref::<Event>()) {
-            (Some(image), _) => state.apply(image),
-            (_, Some(&event)) => state.take(event),
+        let verdict = match (event.downcast_ref::<Arc<MetadataImage>>(), event.downcast_ref::<ReplicaEvent>()) {
+            (Some(image), _) => state.on_metadata_image(image),
+            (_, Some(&event)) => state.on_replication_event(event),
             _ => Ok(()),
         };
-        if let (Err(violation), false) = (verdict, state.is_off) {
+        if let (Err(violation), false) = (verdict, state.ignores_violations) {
             self.world.fail(violation);
         }
     }
 }
 
-impl State {
-    fn take(&mut self, event: Event) -> Result<(), String> {
+impl CheckerState {
+    fn on_replication_event(&mut self, event: ReplicaEvent) -> Result<(), String> {
         match event {
-            Event::Committed { node, partition, leader_epoch, is_leader, end } => {
-                return self.commit(node, partition, leader_epoch, is_leader, end);
+            ReplicaEvent::Committed { node, partition, leader_epoch, is_leader, end } => {
+                return self.on_high_watermark(node, partition, leader_epoch, is_leader, end);
             }
-            Event::Truncated => self.counts.truncations += 1,
-            Event::Deduplicated => self.counts.deduplicated += 1,
-            Event::Repaired => self.counts.repairs += 1,
-            Event::Relocated => self.counts.relocations += 1,
-            Event::Compacted => self.counts.compactions += 1,
+            ReplicaEvent::Truncated => self.counts.truncations += 1,
+            ReplicaEvent::Deduplicated => self.counts.deduplicated_retries += 1,
+            ReplicaEvent::Repaired => self.counts.repairs += 1,
+            ReplicaEvent::MovedDirectory => self.counts.log_directory_moves += 1,
+            ReplicaEvent::Compacted => self.counts.compactions += 1,
         }
         Ok(())
     }
 
-    fn commit(
+    fn on_high_watermark(
         &mut self,
         node: NodeId,
         id: PartitionId,
@@ -115,15 +115,15 @@ impl State {
         let Some(partition) = self.image.partition(id) else { return Ok(()) };
         // An unclean election does not stop the old leader and its followers, wherever they are, from going on.
         if self.may_lose_records && Some(epoch) < partition.lossy_epoch {
-            self.bereaved.insert(id);
+            self.partitions_with_loss.insert(id);
             return Ok(());
         }
-        let (log, name) = (self.segments(node, id), self.name(id));
-        let ledger = self.ledgers.entry(id).or_insert_with(Ledger::new);
-        let (agreed, committed) = (ledger.agreement(&log, false), ledger.end());
+        let (log, name) = (self.segments(node, id), self.partition_name(id));
+        let ledger = self.committed_logs.entry(id).or_insert_with(CommittedLog::new);
+        let (agreed, committed) = (ledger.matching_end_offset(&log, false), ledger.end_offset());
         // The winner of a later unclean election may bring back, with its high watermark, what an earlier one gave up.
-        let may_extend = is_leader || self.bereaved.contains(&id);
-        let may_have_gap = self.lacks_a_file == Some(node);
+        let may_extend = is_leader || self.partitions_with_loss.contains(&id);
+        let may_have_gap = self.node_with_missing_file == Some(node);
         if agreed < end.min(committed) && !may_have_gap || end > committed && !may_extend {
             return Err(format!(
                 "replicas disagree: {name} on node {node} has the high watermark {end}, and what was committed only up to {agreed}"
@@ -136,82 +136,88 @@ impl State {
         if !is_leader {
             return Ok(());
         }
-        self.check_electable(id).map_err(|lack| format!("a high watermark moved too soon: {lack}"))
+        self.check_electable_replicas(id).map_err(|lack| format!("a high watermark moved too soon: {lack}"))
     }
 
-    fn apply(&mut self, image: &Arc<Image>) -> Result<(), String> {
+    fn on_metadata_image(&mut self, image: &Arc<MetadataImage>) -> Result<(), String> {
         if self.image.cluster_id.is_some_and(|ours| image.cluster_id != Some(ours)) {
             return Ok(());
         }
         // A quorum that was founded anew with the same cluster id has a history of its own.
-        if self.image.position().zip(image.position()).is_some_and(|(ours, theirs)| !theirs.has_origin_of(ours)) {
+        if self.image.position().zip(image.position()).is_some_and(|(ours, theirs)| !theirs.has_same_first_epoch(ours))
+        {
             return Ok(());
         }
-        if *self.images.entry(image.version).or_insert(image.clone()) != *image {
+        if *self.images_by_version.entry(image.version).or_insert(image.clone()) != *image {
             return Err(format!("the metadata has forked: version {} was decided twice", image.version));
         }
         if image.version <= self.image.version {
             return Ok(());
         }
         let before = std::mem::replace(&mut self.image, image.clone());
-        self.unreported
+        self.unreported_losses
             .retain(|&node, life| image.active_broker(node).is_none_or(|broker| Some(broker.epoch) == *life));
-        self.ledgers.retain(|&id, _| image.partition(id).is_some());
-        for id in Vec::from_iter(self.ledgers.keys().copied()) {
+        self.committed_logs.retain(|&id, _| image.partition(id).is_some());
+        for id in Vec::from_iter(self.committed_logs.keys().copied()) {
             let Some((old, new)) = before.partition(id).zip(image.partition(id)) else { continue };
             let [from, to] = [old, new].map(|partition| BTreeSet::from_iter(partition.original_replicas()));
-            self.counts.moves += usize::from(from != to);
+            self.counts.reassignments += usize::from(from != to);
             if let Some(leader) = new.leader.filter(|_| new.leader != old.leader) {
                 self.counts.elections += 1;
-                self.counts.comparisons += usize::from(!old.is_electable(leader));
+                self.counts.elections_by_log_comparison += usize::from(!old.is_electable(leader));
                 if new.lossy_epoch != old.lossy_epoch {
-                    self.write_off(id, leader)?;
+                    self.on_lossy_election(id, leader)?;
                 }
             }
-            self.check_electable(id)
+            self.check_electable_replicas(id)
                 .map_err(|lack| format!("a replica could be elected without committed records: {lack}"))?;
         }
         Ok(())
     }
 
-    fn write_off(&mut self, id: PartitionId, leader: NodeId) -> Result<(), String> {
+    fn on_lossy_election(&mut self, id: PartitionId, leader: NodeId) -> Result<(), String> {
         self.counts.lossy_elections += 1;
-        let (log, name) = (self.segments(leader, id), self.name(id));
-        let ledger = self.ledgers.get_mut(&id).unwrap();
-        let (kept, committed) = (ledger.agreement(&log, false), ledger.end());
+        let (log, name) = (self.segments(leader, id), self.partition_name(id));
+        let ledger = self.committed_logs.get_mut(&id).unwrap();
+        let (kept, committed) = (ledger.matching_end_offset(&log, false), ledger.end_offset());
         if kept < committed && self.may_lose_records {
             ledger.truncate(kept);
-            self.bereaved.insert(id);
-        } else if kept < committed && !self.unreported.contains_key(&leader) && self.lacks_a_file != Some(leader) {
+            self.partitions_with_loss.insert(id);
+        } else if kept < committed
+            && !self.unreported_losses.contains_key(&leader)
+            && self.node_with_missing_file != Some(leader)
+        {
             return Err(format!("committed records are lost: node {leader} leads {name} with {kept} of {committed}"));
         }
         Ok(())
     }
 
-    fn check_electable(&self, id: PartitionId) -> Result<(), String> {
-        let (partition, ledger) = (self.image.partition(id).unwrap(), &self.ledgers[&id]);
+    fn check_electable_replicas(&self, id: PartitionId) -> Result<(), String> {
+        let (partition, ledger) = (self.image.partition(id).unwrap(), &self.committed_logs[&id]);
         let is_bound = |node: &&NodeId| {
-            partition.is_electable(**node) && !self.unreported.contains_key(node) && self.lacks_a_file != Some(**node)
+            partition.is_electable(**node)
+                && !self.unreported_losses.contains_key(node)
+                && self.node_with_missing_file != Some(**node)
         };
         for &node in partition.replicas.iter().filter(is_bound) {
-            let held = ledger.agreement(&self.segments(node, id), partition.is_durable);
-            if held < ledger.end() {
+            let held = ledger.matching_end_offset(&self.segments(node, id), partition.is_durable);
+            if held < ledger.end_offset() {
                 let how = if partition.is_durable { "synced" } else { "written" };
                 return Err(format!(
                     "node {node} has {how} {} up to {held}, and {} is committed",
-                    self.name(id),
-                    ledger.end()
+                    self.partition_name(id),
+                    ledger.end_offset()
                 ));
             }
         }
         Ok(())
     }
 
-    fn segments(&self, node: NodeId, id: PartitionId) -> Segments {
-        Segments::on(&self.disks[&node], &self.image.topic(id.topic).unwrap().name, id)
+    fn segments(&self, node: NodeId, id: PartitionId) -> ReplicaSegments {
+        ReplicaSegments::find(&self.disks[&node], &self.image.topic(id.topic).unwrap().name, id)
     }
 
-    fn name(&self, id: PartitionId) -> String {
+    fn partition_name(&self, id: PartitionId) -> String {
         format!("{}-{}", self.image.topic(id.topic).unwrap().name, id.index)
     }
 }

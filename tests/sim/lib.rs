@@ -9,25 +9,25 @@
 
 mod chaos;
 mod cluster;
-mod copies;
+mod committed_log;
 mod disk;
 mod faults;
+mod file_copies;
 mod file_kinds;
 mod invariants;
-mod ledger;
 mod log_lines;
 mod network;
 mod process;
-mod transactor;
+mod transactional_producer;
 mod world;
 
-pub use chaos::{ChaosReport, chaos};
+pub use chaos::{ChaosReport, run_chaos};
 pub use cluster::{BROKER_PORT, CONTROLLER_PORT, Cluster, SECOND_DIRECTORY, eventually};
-pub use copies::FileCopy;
 pub use disk::Device;
-pub use file_kinds::{LASTING_KINDS, kind_of};
-pub use invariants::Counts;
+pub use file_copies::FileCopy;
+pub use file_kinds::{PERMANENT_FILE_KINDS, file_kind_of};
+pub use invariants::EventCounts;
 pub use log_lines::LogLines;
 pub use network::Traffic;
-pub use transactor::{Protocol, Transactor};
+pub use transactional_producer::{TransactionProtocol, TransactionalProducer};
 pub use world::{World, simulate, try_simulate};

@@ -28,12 +28,12 @@ pub struct Route {
 }
 
 #[derive(Default)]
-pub struct Faults {
+pub struct NetworkFaults {
     pub blocked: BTreeSet<Route>,
     /// The hosts that have no power.
-    pub dark: BTreeSet<String>,
+    pub powered_off: BTreeSet<String>,
     /// The most that each host's traffic is held up, in milliseconds.
-    pub delays: BTreeMap<String, u64>,
+    pub max_delays_ms: BTreeMap<String, u64>,
     /// The hosts behind a proxy, which accepts for a dead process and then closes.
     pub proxied: BTreeSet<String>,
     /// How long each host's name lookups take.
@@ -51,7 +51,7 @@ pub struct Traffic {
 pub struct SimNetwork {
     world: Arc<World>,
     listeners: Mutex<BTreeMap<Address, mpsc::UnboundedSender<Socket>>>,
-    pub faults: watch::Sender<Faults>,
+    pub faults: watch::Sender<NetworkFaults>,
     streams: Mutex<Vec<(Route, AbortHandle)>>,
     /// All that has been sent, by port.
     pub traffic: Mutex<BTreeMap<u16, Traffic>>,
@@ -62,74 +62,76 @@ impl SimNetwork {
         Arc::new(Self {
             world: world.clone(),
             listeners: Mutex::default(),
-            faults: watch::Sender::new(Faults::default()),
+            faults: watch::Sender::new(NetworkFaults::default()),
             streams: Mutex::default(),
             traffic: Mutex::default(),
         })
     }
 
     pub fn interface(self: &Arc<Self>, host: &str) -> Arc<dyn Network> {
-        Arc::new(Interface { network: self.clone(), host: host.to_owned() })
+        Arc::new(HostInterface { network: self.clone(), host: host.to_owned() })
     }
 
     /// Breaks every connection of `host`, and drops what they held.
-    pub fn reset(&self, host: &str) {
+    pub fn reset_connections(&self, host: &str) {
         let mut streams = self.streams.lock();
         streams
             .extract_if(.., |(route, _)| route.from == host || route.to == host)
             .for_each(|(_, stream)| stream.abort());
     }
 
-    async fn until_open(&self, route: &Route) {
-        let is_open = |faults: &Faults| {
-            !(faults.blocked.contains(route) || faults.dark.contains(&route.from) || faults.dark.contains(&route.to))
+    async fn wait_until_open(&self, route: &Route) {
+        let is_open = |faults: &NetworkFaults| {
+            !(faults.blocked.contains(route)
+                || faults.powered_off.contains(&route.from)
+                || faults.powered_off.contains(&route.to))
         };
         self.faults.subscribe().wait_until(is_open).await;
     }
 
-    fn count(&self, port: u16, message: &[u8]) {
+    fn count_traffic(&self, port: u16, message: &[u8]) {
         let mut all = self.traffic.lock();
         let traffic = all.entry(port).or_default();
         traffic.messages += 1;
         traffic.bytes += message.len() as u64;
     }
 
-    fn latency(&self, route: &Route) -> Duration {
-        let delays = &self.faults.borrow().delays;
+    fn random_latency(&self, route: &Route) -> Duration {
+        let delays = &self.faults.borrow().max_delays_ms;
         self.world.random_millis(0..LATENCY_MS + delays.get(&route.from).max(delays.get(&route.to)).unwrap_or(&0))
     }
 
     /// One direction of a connection.
-    fn stream(self: &Arc<Self>, route: Route) -> (Box<dyn SocketWriter>, SocketReader) {
+    fn open_stream(self: &Arc<Self>, route: Route) -> (Box<dyn SocketWriter>, SocketReader) {
         let (sender, mut in_flight) = mpsc::channel::<(Instant, Bytes)>(16);
         let (mut arrived, reader) = tokio::io::duplex(SOCKET_BUFFER_BYTES);
         let (network, carried) = (self.clone(), route.clone());
         let carrier = tokio::spawn(async move {
             while let Some((due, bytes)) = in_flight.recv().await {
                 sleep_until(due).await;
-                network.until_open(&carried).await;
-                network.world.trace((&carried, &bytes));
+                network.wait_until_open(&carried).await;
+                network.world.record_in_trace((&carried, &bytes));
                 if arrived.write_all(&bytes).await.is_err() {
                     return;
                 }
             }
             // The close travels as data does.
-            network.until_open(&carried).await;
+            network.wait_until_open(&carried).await;
         });
         let mut streams = self.streams.lock();
         streams.retain(|(_, stream)| !stream.is_finished());
         streams.push((route.clone(), carrier.abort_handle()));
-        (Box::new(Writer { network: self.clone(), route, sender }), Box::new(reader))
+        (Box::new(SimSocketWriter { network: self.clone(), route, sender }), Box::new(reader))
     }
 }
 
-struct Interface {
+struct HostInterface {
     network: Arc<SimNetwork>,
     host: String,
 }
 
 #[async_trait]
-impl Network for Interface {
+impl Network for HostInterface {
     async fn listen(&self, address: &Address) -> io::Result<Box<dyn Listener>> {
         let (sender, backlog) = mpsc::unbounded_channel();
         let (mut listeners, address) = (self.network.listeners.lock(), Address::new(&self.host, address.port));
@@ -137,7 +139,7 @@ impl Network for Interface {
             return Err(ErrorKind::AddrInUse.into());
         }
         listeners.insert(address.clone(), sender);
-        Ok(Box::new(Backlog { port: address.port, backlog }))
+        Ok(Box::new(SimListener { port: address.port, backlog }))
     }
 
     /// A host's address is its name, unless a test has said otherwise.
@@ -156,11 +158,11 @@ impl Network for Interface {
     async fn connect(&self, address: &Address) -> io::Result<Socket> {
         let there = Route { from: self.host.clone(), to: address.host.clone(), port: address.port };
         let back = Route { from: there.to.clone(), to: there.from.clone(), port: there.port };
-        self.network.until_open(&there).await;
-        sleep(self.network.latency(&there)).await;
-        self.network.until_open(&back).await;
+        self.network.wait_until_open(&there).await;
+        sleep(self.network.random_latency(&there)).await;
+        self.network.wait_until_open(&back).await;
         let ((our_writer, their_reader), (their_writer, our_reader)) =
-            (self.network.stream(there), self.network.stream(back));
+            (self.network.open_stream(there), self.network.open_stream(back));
         let remote = ([127, 0, 0, 1], address.port).into();
         let (listener, theirs) = (
             self.network.listeners.lock().get(address).cloned(),
@@ -175,13 +177,13 @@ impl Network for Interface {
     }
 }
 
-struct Backlog {
+struct SimListener {
     port: u16,
     backlog: mpsc::UnboundedReceiver<Socket>,
 }
 
 #[async_trait]
-impl Listener for Backlog {
+impl Listener for SimListener {
     async fn accept(&mut self) -> io::Result<Socket> {
         Ok(self.backlog.recv().await.ok_or(ErrorKind::NotConnected)?)
     }
@@ -191,17 +193,17 @@ impl Listener for Backlog {
     }
 }
 
-struct Writer {
+struct SimSocketWriter {
     network: Arc<SimNetwork>,
     route: Route,
     sender: mpsc::Sender<(Instant, Bytes)>,
 }
 
 #[async_trait]
-impl SocketWriter for Writer {
+impl SocketWriter for SimSocketWriter {
     async fn send(&mut self, payload: Payload) -> io::Result<()> {
-        let (due, bytes) = (Instant::now() + self.network.latency(&self.route), payload.to_bytes()?);
-        self.network.count(self.route.port, &bytes);
+        let (due, bytes) = (Instant::now() + self.network.random_latency(&self.route), payload.to_bytes()?);
+        self.network.count_traffic(self.route.port, &bytes);
         Ok(self.sender.send((due, bytes)).await.map_err(|_| ErrorKind::BrokenPipe)?)
     }
 }

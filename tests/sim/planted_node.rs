@@ -7,7 +7,7 @@ use std::error::Error;
 use floodmark_broker::{Node, NodeOptions};
 use floodmark_config::{NodeConfig, Properties};
 use floodmark_host::os::Runtimes;
-use floodmark_host::{Bug, Planted};
+use floodmark_host::{Bug, PlantedBugs};
 use floodmark_raft::SledStore;
 
 const BUGS: [Bug; 3] = [Bug::SkipsVerification, Bug::MissesLaterAborts, Bug::DropsMarkers];
@@ -17,7 +17,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let bug = BUGS.into_iter().find(|bug| format!("{bug:?}") == name).ok_or(format!("BUG must be one of {BUGS:?}"))?;
     let Some(file) = std::env::args().nth(2) else { return Ok(()) };
     let config = NodeConfig::new(&Properties::parse(&std::fs::read(&file)?, &file)?)?;
-    Runtimes::start()?.with_bugs(Planted::default().with(bug)).run(async |host| {
+    Runtimes::start()?.with_bugs(PlantedBugs::default().with(bug)).run(async |host| {
         let options = NodeOptions::new(host, config, Box::new(SledStore::open));
         Ok(Node::new(options)?.run(drop, std::future::pending()).await?)
     })

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use floodmark_host::{BlockingJob, Machine, Plane, Planted, watch};
+use floodmark_host::{BlockingJob, Machine, Plane, PlantedBugs, watch};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -16,22 +16,27 @@ use tracing::{Instrument, Span};
 
 use crate::World;
 use crate::disk::{Device, SimDisk};
-use crate::invariants::Checker;
+use crate::invariants::InvariantChecker;
 use crate::world::describe_panic;
 
 /// What outlives a process.
 pub struct Computer {
     pub name: String,
-    pub boots: Mutex<u32>,
+    pub boot_count: Mutex<u32>,
     pub clock_error_ms: Mutex<i64>,
     /// The plane whose blocking jobs get nowhere.
-    pub stuck_disk: watch::Sender<Option<Plane>>,
+    pub stuck_disk_plane: watch::Sender<Option<Plane>>,
 }
 
 impl Computer {
     pub fn new(name: &str) -> Arc<Self> {
         let (boots, clock_error_ms) = Default::default();
-        Arc::new(Self { name: name.to_owned(), boots, clock_error_ms, stuck_disk: watch::Sender::new(None) })
+        Arc::new(Self {
+            name: name.to_owned(),
+            boot_count: boots,
+            clock_error_ms,
+            stuck_disk_plane: watch::Sender::new(None),
+        })
     }
 }
 
@@ -40,23 +45,28 @@ pub struct Process {
     world: Arc<World>,
     computer: Arc<Computer>,
     device: Arc<Mutex<Device>>,
-    checker: Arc<Checker>,
+    checker: Arc<InvariantChecker>,
     span: Span,
     /// `None` once killed.
     tasks: Mutex<Option<JoinSet<()>>>,
-    pause: Mutex<Pause>,
+    pause: Mutex<PauseState>,
 }
 
 #[derive(Default)]
-struct Pause {
+struct PauseState {
     /// The planes whose tasks do not run.
-    planes: Vec<Plane>,
+    paused_planes: Vec<Plane>,
     /// The tasks that have tried to run meanwhile.
-    held: Vec<Waker>,
+    blocked_tasks: Vec<Waker>,
 }
 
 impl Process {
-    pub fn new(world: &Arc<World>, computer: &Arc<Computer>, disk: &SimDisk, checker: &Arc<Checker>) -> Arc<Self> {
+    pub fn new(
+        world: &Arc<World>,
+        computer: &Arc<Computer>,
+        disk: &SimDisk,
+        checker: &Arc<InvariantChecker>,
+    ) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
             world: world.clone(),
@@ -76,16 +86,16 @@ impl Process {
     }
 
     pub fn pause(&self) {
-        self.pause.lock().planes = vec![Plane::Control, Plane::Data];
+        self.pause.lock().paused_planes = vec![Plane::Control, Plane::Data];
     }
 
     pub fn pause_plane(&self, plane: Plane) {
-        self.pause.lock().planes.push(plane);
+        self.pause.lock().paused_planes.push(plane);
     }
 
     pub fn resume(&self) {
         let pause = std::mem::take(&mut *self.pause.lock());
-        pause.held.into_iter().for_each(Waker::wake);
+        pause.blocked_tasks.into_iter().for_each(Waker::wake);
     }
 }
 
@@ -94,8 +104,8 @@ impl Machine for Process {
         let (process, mut task) = (self.this.upgrade().unwrap(), AssertUnwindSafe(task).catch_unwind());
         let gated = std::future::poll_fn(move |context| {
             let mut pause = process.pause.lock();
-            if pause.planes.contains(&plane) {
-                pause.held.push(context.waker().clone());
+            if pause.paused_planes.contains(&plane) {
+                pause.blocked_tasks.push(context.waker().clone());
                 return Poll::Pending;
             }
             drop(pause);
@@ -113,14 +123,14 @@ impl Machine for Process {
 
     fn spawn_blocking(&self, plane: Plane, job: BlockingJob) {
         let delay = self.world.random_millis(0..3);
-        let mut stuck = self.computer.stuck_disk.subscribe();
+        let mut stuck = self.computer.stuck_disk_plane.subscribe();
         let device = self.device.clone();
         let run = async move {
             tokio::time::sleep(delay).await;
             stuck.wait_until(|&stuck| stuck != Some(plane)).await;
-            device.lock().time_in_syncs = Duration::ZERO;
+            device.lock().time_in_fsyncs = Duration::ZERO;
             let deliver_result = job();
-            let time_in_syncs = std::mem::take(&mut device.lock().time_in_syncs);
+            let time_in_syncs = std::mem::take(&mut device.lock().time_in_fsyncs);
             if !time_in_syncs.is_zero() {
                 tokio::time::sleep(time_in_syncs).await;
             }
@@ -130,7 +140,7 @@ impl Machine for Process {
     }
 
     fn now_in_blocking_job(&self) -> Instant {
-        Instant::now() + self.device.lock().time_in_syncs
+        Instant::now() + self.device.lock().time_in_fsyncs
     }
 
     fn wall_clock_ms(&self) -> i64 {
@@ -146,14 +156,14 @@ impl Machine for Process {
     }
 
     fn boot_id(&self) -> Option<String> {
-        Some(self.computer.boots.lock().to_string())
+        Some(self.computer.boot_count.lock().to_string())
     }
 
-    fn planted(&self) -> Planted {
-        self.world.planted()
+    fn planted_bugs(&self) -> PlantedBugs {
+        self.world.planted_bugs()
     }
 
-    fn witness(&self, event: &dyn Any) {
-        self.checker.witness(event);
+    fn report_to_simulator(&self, event: &dyn Any) {
+        self.checker.on_event(event);
     }
 }

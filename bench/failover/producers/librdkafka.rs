@@ -14,7 +14,7 @@ use rdkafka::{ClientConfig, ClientContext, Message};
 use super::PARTITIONS;
 
 const INTERVAL: Duration = Duration::from_millis(10);
-const FLUSH_TIME: Duration = Duration::from_secs(30);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
 const VALUE: &[u8] = &[0; 100];
 
 pub fn run() -> Result<()> {
@@ -25,18 +25,18 @@ pub fn run() -> Result<()> {
         let [bootstrap, topic, ref timeout_ms @ ..] = words[..] else { bail!("{order:?} is not an order") };
         let producer = connect(bootstrap, timeout_ms.first().copied())?;
         write_until(&orders, &producer, topic)?;
-        if producer.flush(FLUSH_TIME).is_err() {
+        if producer.flush(FLUSH_TIMEOUT).is_err() {
             // This fails whatever is left.
             producer.purge(PurgeConfig::default().queue().inflight());
-            producer.flush(FLUSH_TIME)?;
+            producer.flush(FLUSH_TIMEOUT)?;
         }
-        producer.context().add("stopped");
+        producer.context().print_line("stopped");
         producer.context().flush()?;
     }
     Ok(())
 }
 
-fn connect(bootstrap: &str, timeout_ms: Option<&str>) -> Result<ThreadedProducer<Reports>> {
+fn connect(bootstrap: &str, timeout_ms: Option<&str>) -> Result<ThreadedProducer<DeliveryReporter>> {
     let mut config = ClientConfig::new();
     config.set("bootstrap.servers", bootstrap).set("enable.idempotence", "true");
     if let Some(timeout_ms) = timeout_ms {
@@ -44,16 +44,16 @@ fn connect(bootstrap: &str, timeout_ms: Option<&str>) -> Result<ThreadedProducer
             config.set(name, timeout_ms);
         }
     }
-    Ok(config.create_with_context(Reports(Mutex::new(BufWriter::new(io::stdout()))))?)
+    Ok(config.create_with_context(DeliveryReporter(Mutex::new(BufWriter::new(io::stdout()))))?)
 }
 
-fn write_until(stop: &Receiver<String>, producer: &ThreadedProducer<Reports>, topic: &str) -> Result<()> {
+fn write_until(stop: &Receiver<String>, producer: &ThreadedProducer<DeliveryReporter>, topic: &str) -> Result<()> {
     let mut next = Instant::now();
     while stop.recv_timeout(next.saturating_duration_since(Instant::now())) == Err(RecvTimeoutError::Timeout) {
         for partition in 0..PARTITIONS as i32 {
-            let record = BaseRecord::<(), _, _>::with_opaque_to(topic, Box::new(now())).partition(partition);
+            let record = BaseRecord::<(), _, _>::with_opaque_to(topic, Box::new(now_micros())).partition(partition);
             if let Err((error, _)) = producer.send(record.payload(VALUE)) {
-                producer.context().add(&format!("failed {error}"));
+                producer.context().print_line(&format!("failed {error}"));
             }
         }
         producer.context().flush()?;
@@ -62,10 +62,10 @@ fn write_until(stop: &Receiver<String>, producer: &ThreadedProducer<Reports>, to
     Ok(())
 }
 
-struct Reports(Mutex<BufWriter<Stdout>>);
+struct DeliveryReporter(Mutex<BufWriter<Stdout>>);
 
-impl Reports {
-    fn add(&self, line: &str) {
+impl DeliveryReporter {
+    fn print_line(&self, line: &str) {
         // The next flush meets the same error.
         let _ = writeln!(self.0.lock(), "{line}");
     }
@@ -75,20 +75,20 @@ impl Reports {
     }
 }
 
-impl ClientContext for Reports {}
+impl ClientContext for DeliveryReporter {}
 
-impl ProducerContext for Reports {
+impl ProducerContext for DeliveryReporter {
     /// When the record was sent.
     type DeliveryOpaque = Box<u128>;
 
     fn delivery(&self, result: &DeliveryResult<'_>, sent: Box<u128>) {
-        self.add(&match result {
-            Ok(record) => format!("acknowledged {} {sent} {}", record.partition(), now()),
+        self.print_line(&match result {
+            Ok(record) => format!("acknowledged {} {sent} {}", record.partition(), now_micros()),
             Err((error, _)) => format!("failed {error}"),
         });
     }
 }
 
-fn now() -> u128 {
+fn now_micros() -> u128 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros()
 }

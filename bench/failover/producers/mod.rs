@@ -26,55 +26,56 @@ use clap::ValueEnum;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::acknowledgements::Acknowledgements;
-use crate::cluster::Cluster;
+use crate::cluster::BenchCluster;
 use crate::java::Java;
-use crate::process::Process;
-use crate::programs::{go_program, source};
+use crate::process::ChildProcess;
+use crate::programs::{go_program, source_path};
 
 pub const PARTITIONS: usize = 12;
 
-pub struct Producer {
-    pub library: Library,
-    process: Process,
-    orders: ChildStdin,
-    log: PathBuf,
+pub struct ProducerProcess {
+    pub library: ClientLibrary,
+    process: ChildProcess,
+    stdin: ChildStdin,
+    log_path: PathBuf,
     acknowledgements: Arc<Mutex<Acknowledgements>>,
     /// Ends when the program does, or prints nonsense.
     reader: Option<thread::JoinHandle<Result<()>>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
-pub enum Library {
+pub enum ClientLibrary {
     Java,
     Librdkafka,
     FranzGo,
 }
 
-impl Producer {
-    pub fn launch(library: Library, java: &Java, cluster: &Cluster<'_>) -> Result<Self> {
+impl ProducerProcess {
+    pub fn launch(library: ClientLibrary, java: &Java, cluster: &BenchCluster<'_>) -> Result<Self> {
         let log = cluster.directory.path().join(format!("{library}.log"));
-        let (process, orders, reports) = Process::start_with_pipes(library.command(java)?.stderr(File::create(&log)?))?;
+        let (process, orders, reports) =
+            ChildProcess::start_with_pipes(library.command(java)?.stderr(File::create(&log)?))?;
         let acknowledgements = Arc::new(Mutex::new(Acknowledgements::default()));
         let shared = Arc::clone(&acknowledgements);
         let reader = thread::spawn(move || {
             BufReader::new(reports).lines().try_for_each(|line| {
                 let line = line?;
-                shared.lock().note(&line).with_context(|| format!("{library} printed {line:?}"))
+                shared.lock().add_report_line(&line).with_context(|| format!("{library} printed {line:?}"))
             })
         });
-        Ok(Self { library, process, orders, log, acknowledgements, reader: Some(reader) })
+        Ok(Self { library, process, stdin: orders, log_path: log, acknowledgements, reader: Some(reader) })
     }
 
     pub fn start(&mut self, bootstrap: &str, topic: &str, timeout: Option<Duration>) -> Result<()> {
         self.ensure_running()?;
         *self.acknowledgements() = Acknowledgements::default();
         let timeout = timeout.map(|timeout| format!(" {}", timeout.as_millis())).unwrap_or_default();
-        Ok(writeln!(self.orders, "{bootstrap} {topic}{timeout}")?)
+        Ok(writeln!(self.stdin, "{bootstrap} {topic}{timeout}")?)
     }
 
     pub fn stop(&mut self) -> Result<()> {
         self.ensure_running()?;
-        Ok(writeln!(self.orders)?)
+        Ok(writeln!(self.stdin)?)
     }
 
     /// Since the last start.
@@ -87,17 +88,17 @@ impl Producer {
             outcome?;
         }
         if self.process.has_ended()? {
-            bail!("the {} producer has ended:\n{}", self.library, fs::read_to_string(&self.log)?);
+            bail!("the {} producer has ended:\n{}", self.library, fs::read_to_string(&self.log_path)?);
         }
         Ok(())
     }
 }
 
-impl Library {
+impl ClientLibrary {
     /// Builds the program if it needs that.
     pub fn command(self, java: &Java) -> Result<Command> {
         Ok(match self {
-            Self::Java => java.tool(&source("failover/producers/SteadyProducer.java").to_string_lossy()),
+            Self::Java => java.tool(&source_path("failover/producers/SteadyProducer.java").to_string_lossy()),
             Self::Librdkafka => {
                 let mut command = Command::new("/proc/self/exe");
                 command.arg("librdkafka-producer");
@@ -108,7 +109,7 @@ impl Library {
     }
 
     /// Added to every target, for a client that backs off longer.
-    pub fn allowance(self) -> Duration {
+    pub fn backoff_allowance(self) -> Duration {
         if self == Self::FranzGo { Duration::from_millis(400) } else { Duration::ZERO }
     }
 
@@ -119,7 +120,7 @@ impl Library {
     }
 }
 
-impl fmt::Display for Library {
+impl fmt::Display for ClientLibrary {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
             Self::Java => "Java",

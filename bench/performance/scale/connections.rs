@@ -4,25 +4,25 @@ use std::cell::Cell;
 use std::convert::Infallible;
 
 use anyhow::{Result, ensure};
-use floodmark_client::{Client, ClientOptions, Connection, GroupConsumer, NewTopic, StartAt};
+use floodmark_client::{BrokerConnection, Client, ClientOptions, GroupConsumer, NewTopic, StartAt};
 use floodmark_host::os;
 use futures_util::future::try_join_all;
 use kafka_protocol::messages::MetadataRequest;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::{Costs, idle_cpu, until_synced};
-use crate::cluster::Cluster;
+use super::{Costs, idle_cpu, wait_until_flushed};
+use crate::cluster::BenchCluster;
 use crate::usage::resident_megabytes;
-use crate::wait::until;
+use crate::wait::wait_until;
 
-pub async fn measure(cluster: &Cluster<'_>, count: u32, mut costs: Costs<'_>) -> Result<()> {
+pub async fn measure(cluster: &BenchCluster<'_>, count: u32, mut costs: Costs<'_>) -> Result<()> {
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
     ensure!(most.is_none_or(|most| most >= 2 * u64::from(count)), "`ulimit -Hn` is too low for {count} connections");
     let (host, resident) = (os::current(), || resident_megabytes(cluster.pids().take(1), "VmRSS"));
     let (before, mut connections) = (resident()?, Vec::new());
     for _ in 0..count {
-        let mut connection = Connection::open(&host, &cluster.servers[0], "bench").await?;
+        let mut connection = BrokerConnection::connect_plaintext(&host, &cluster.servers[0], "bench").await?;
         connection.call(&MetadataRequest::default(), 9).await?;
         connections.push(connection);
     }
@@ -31,10 +31,10 @@ pub async fn measure(cluster: &Cluster<'_>, count: u32, mut costs: Costs<'_>) ->
 
     cluster.create_topic(&NewTopic { name: "quiet".to_owned(), ..NewTopic::default() }).await?;
     let (groups, joined) = (count / 10, Cell::new(0));
-    let members = try_join_all((0..groups).map(|number| be_a_member(cluster, number, &joined)));
+    let members = try_join_all((0..groups).map(|number| run_group_member(cluster, number, &joined)));
     let watch = async {
-        until("every group has formed", async || Ok(joined.get() == groups)).await?;
-        until_synced(cluster).await?;
+        wait_until("every group has formed", async || Ok(joined.get() == groups)).await?;
+        wait_until_flushed(cluster).await?;
         costs.add("with the groups: CPU of a node, % of a core", idle_cpu(cluster).await?);
         costs.add("with the groups: resident, MB", resident_megabytes(cluster.pids(), "VmRSS")?);
         anyhow::Ok(())
@@ -49,7 +49,7 @@ pub async fn measure(cluster: &Cluster<'_>, count: u32, mut costs: Costs<'_>) ->
     Ok(())
 }
 
-async fn be_a_member(cluster: &Cluster<'_>, number: u32, joined: &Cell<u32>) -> Result<Infallible> {
+async fn run_group_member(cluster: &BenchCluster<'_>, number: u32, joined: &Cell<u32>) -> Result<Infallible> {
     let client = Client::new(os::current(), ClientOptions::new(cluster.servers.clone()));
     let mut member = GroupConsumer::new(client, &format!("group{number}"), "quiet", StartAt::Earliest);
     member.poll().await?;

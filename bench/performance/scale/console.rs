@@ -7,12 +7,16 @@ use floodmark_wire::NodeId;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::cluster::Cluster;
+use crate::cluster::BenchCluster;
 
 const REPEATS: usize = 10;
 
 /// The slowest of several requests for each of `paths` to each of `nodes`, in milliseconds, and the longest reply.
-pub async fn slowest(cluster: &Cluster<'_>, nodes: &[NodeId], paths: &[&str]) -> Result<(f64, String)> {
+pub async fn time_slowest_request(
+    cluster: &BenchCluster<'_>,
+    nodes: &[NodeId],
+    paths: &[&str],
+) -> Result<(f64, String)> {
     let (mut slowest, mut longest) = (0.0f64, String::new());
     for &node in nodes {
         let log = cluster.log(node)?;

@@ -2,9 +2,9 @@
 
 mod connections;
 mod console;
-mod neighbours;
 mod partitions;
 mod restart;
+mod slow_consumers;
 
 use std::path::Path;
 use std::time::Duration;
@@ -12,43 +12,51 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::time::sleep;
 
-use super::load::Loader;
-use super::report::Report;
-use super::{Options, Part};
-use crate::cluster::{Cluster, Setup};
+use super::load::LoadGenerator;
+use super::report::PerformanceReport;
+use super::{PerformanceOptions, PerformancePart};
+use crate::cluster::{BenchCluster, ClusterSetup};
 use crate::figures::{Better, Figures};
 use crate::network::Network;
 use crate::system::System;
 use crate::usage::cpu_seconds;
-use crate::wait::{PATIENCE, until_quiet};
+use crate::wait::{WAIT_TIMEOUT, wait_until_quiet};
 
 /// Long enough for a round of background syncs, or the checkpoint after it, to have begun.
-const ROUND_OF_SYNCS: Duration = Duration::from_millis(5500);
+const BACKGROUND_FLUSH_PERIOD: Duration = Duration::from_millis(5500);
 const IDLE_TIME: Duration = Duration::from_secs(10);
 
 /// Every one is the better for being lower.
 struct Costs<'a>(&'a mut Figures);
 
-pub async fn run(floodmark: &Path, loader: &Loader, options: &Options, report: &mut Report) -> Result<()> {
+pub async fn run(
+    floodmark: &Path,
+    loader: &LoadGenerator,
+    options: &PerformanceOptions,
+    report: &mut PerformanceReport,
+) -> Result<()> {
     let parts = [
-        (Part::Partitions, "Partitions", 10_000, "partitions"),
-        (Part::Connections, "Connections and groups", 1_000, "connections"),
-        (Part::Restart, "A restart under load", 1, "GB on each node"),
-        (Part::Neighbours, "Consumers that are behind or have stalled", 10, "stalled consumers"),
+        (PerformancePart::Partitions, "Partitions", 10_000, "partitions"),
+        (PerformancePart::Connections, "Connections and groups", 1_000, "connections"),
+        (PerformancePart::Restart, "A restart under load", 1, "GB on each node"),
+        (PerformancePart::Neighbours, "Consumers that are behind or have stalled", 10, "stalled consumers"),
     ];
     for (part, title, smaller, unit) in parts.into_iter().filter(|&(part, ..)| options.wants(part)) {
         let mut columns = Vec::new();
         for size in [smaller].into_iter().chain((!options.quick).then_some(10 * smaller)) {
             eprintln!("{title}: {size} {unit}");
-            let setup = Setup { max_open_files: (part == Part::Partitions).then_some(4096), ..Setup::default() };
-            let cluster = Cluster::start_with(System::Floodmark(floodmark), &Network::Loopback, setup).await?.0;
+            let setup = ClusterSetup {
+                max_open_files: (part == PerformancePart::Partitions).then_some(4096),
+                ..ClusterSetup::default()
+            };
+            let cluster = BenchCluster::start_with(System::Floodmark(floodmark), &Network::Loopback, setup).await?.0;
             let mut figures = Figures::default();
             let costs = Costs(&mut figures);
             match part {
-                Part::Partitions => partitions::measure(&cluster, size, costs).await?,
-                Part::Connections => connections::measure(&cluster, size, costs).await?,
-                Part::Restart => restart::measure(&cluster, loader, size, options.rounds(), costs).await?,
-                _ => neighbours::measure(&cluster, loader, size, options.rounds(), costs).await?,
+                PerformancePart::Partitions => partitions::measure(&cluster, size, costs).await?,
+                PerformancePart::Connections => connections::measure(&cluster, size, costs).await?,
+                PerformancePart::Restart => restart::measure(&cluster, loader, size, options.rounds(), costs).await?,
+                _ => slow_consumers::measure(&cluster, loader, size, options.rounds(), costs).await?,
             }
             columns.push((format!("{size} {unit}"), figures));
         }
@@ -64,16 +72,16 @@ impl Costs<'_> {
     }
 }
 
-async fn until_synced(cluster: &Cluster<'_>) -> Result<()> {
+async fn wait_until_flushed(cluster: &BenchCluster<'_>) -> Result<()> {
     for _ in 0..2 {
-        sleep(ROUND_OF_SYNCS).await;
-        until_quiet(cluster, PATIENCE).await?;
+        sleep(BACKGROUND_FLUSH_PERIOD).await;
+        wait_until_quiet(cluster, WAIT_TIMEOUT).await?;
     }
     Ok(())
 }
 
 /// That of the busiest node, in percent of a core.
-async fn idle_cpu(cluster: &Cluster<'_>) -> Result<f64> {
+async fn idle_cpu(cluster: &BenchCluster<'_>) -> Result<f64> {
     let of_each = || cluster.pids().map(|pid| cpu_seconds([pid].into_iter())).collect::<Result<Vec<_>>>();
     let before = of_each()?;
     sleep(IDLE_TIME).await;

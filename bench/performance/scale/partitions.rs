@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use floodmark_client::{Connection, NewRecord, NewTopic, Partitioner, Place, Producer, ProducerOptions};
+use floodmark_client::{
+    BrokerConnection, NewTopic, Partitioner, Producer, ProducerOptions, ProducerRecord, TopicPartition,
+};
 use floodmark_host::os;
 use floodmark_wire::{NodeId, text};
 use futures_util::future::try_join_all;
@@ -12,13 +14,13 @@ use kafka_protocol::messages::ListOffsetsRequest;
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use rustix::process::Signal;
 
-use super::console::slowest;
-use super::{Costs, idle_cpu, until_synced};
-use crate::cluster::{Cluster, NODES, index, others};
+use super::console::time_slowest_request;
+use super::{Costs, idle_cpu, wait_until_flushed};
+use crate::cluster::{BenchCluster, NODES, node_index, other_nodes};
 use crate::usage::resident_megabytes;
-use crate::wait::until;
+use crate::wait::wait_until;
 
-const PER_TOPIC: i32 = 1000;
+const PARTITIONS_PER_TOPIC: i32 = 1000;
 const LATEST: i64 = -1;
 const PAGES: [&str; 9] = [
     "/",
@@ -32,72 +34,76 @@ const PAGES: [&str; 9] = [
     "/timeline",
 ];
 
-pub async fn measure(cluster: &Cluster<'_>, partitions: u32, mut costs: Costs<'_>) -> Result<()> {
-    let topics = Vec::from_iter((0..partitions as i32 / PER_TOPIC).map(|number| format!("many{number}")));
+pub async fn measure(cluster: &BenchCluster<'_>, partitions: u32, mut costs: Costs<'_>) -> Result<()> {
+    let topics = Vec::from_iter((0..partitions as i32 / PARTITIONS_PER_TOPIC).map(|number| format!("many{number}")));
     let began = Instant::now();
     for name in topics.clone() {
-        cluster.create_topic(&NewTopic { name, partitions: Some(PER_TOPIC), ..NewTopic::default() }).await?;
+        cluster.create_topic(&NewTopic { name, partitions: Some(PARTITIONS_PER_TOPIC), ..NewTopic::default() }).await?;
     }
     let options = ProducerOptions { partitioner: Partitioner::RoundRobin, ..ProducerOptions::default() };
     let with_data = topics.iter().step_by(10).map(|topic| Producer::new(cluster.client.clone(), topic, options));
     let mut producers = try_join_all(with_data).await?;
-    write_to_each(&mut producers).await?;
-    until_all_are_led(cluster, &topics, &NODES.map(index)).await?;
+    write_to_each_partition(&mut producers).await?;
+    wait_for_all_leaders(cluster, &topics, &NODES.map(node_index)).await?;
     let writable = began.elapsed();
     costs.add("from the first CreateTopics until writable, s", writable.as_secs_f64());
-    until_synced(cluster).await?;
+    wait_until_flushed(cluster).await?;
     costs.add("from then until synced and quiet, s", (began.elapsed() - writable).as_secs_f64());
     costs.add("CPU of an idle node, % of a core", idle_cpu(cluster).await?);
     costs.add("resident per idle node, MB", resident_megabytes(cluster.pids(), "VmRSS")?);
-    costs.add("slowest scrape, ms", slowest(cluster, &NODES, &["/metrics"]).await?.0);
+    costs.add("slowest scrape, ms", time_slowest_request(cluster, &NODES, &["/metrics"]).await?.0);
 
     let victim = cluster.controller().await?;
     let killed = Instant::now();
     cluster.process(victim).signal(Signal::KILL)?;
-    write_to_each(&mut producers).await?;
+    write_to_each_partition(&mut producers).await?;
     costs.add("from kill -9 until those with data acknowledge, s", killed.elapsed().as_secs_f64());
-    until_all_are_led(cluster, &topics, &others(victim).map(index)).await?;
+    wait_for_all_leaders(cluster, &topics, &other_nodes(victim).map(node_index)).await?;
     costs.add("from kill -9 until all answer, s", killed.elapsed().as_secs_f64());
-    watch_with_a_group(cluster, &topics, &others(victim), costs).await
+    measure_console_with_a_group(cluster, &topics, &other_nodes(victim), costs).await
 }
 
 /// The group has an offset in every partition.
-async fn watch_with_a_group(
-    cluster: &Cluster<'_>,
+async fn measure_console_with_a_group(
+    cluster: &BenchCluster<'_>,
     topics: &[String],
     nodes: &[NodeId],
     mut costs: Costs<'_>,
 ) -> Result<()> {
     for topic in topics {
-        let offsets = (0..PER_TOPIC).map(|index| (Place::new(topic, index), 0)).collect();
+        let offsets = (0..PARTITIONS_PER_TOPIC).map(|index| (TopicPartition::new(topic, index), 0)).collect();
         cluster.client.commit_offsets("all", &offsets).await?;
     }
-    until_synced(cluster).await?;
-    let (time, scrape) = slowest(cluster, nodes, &["/metrics"]).await?;
-    ensure!(scrape.matches("floodmark_group_lag{").count() == topics.len() * PER_TOPIC as usize, "some lag is missing");
+    wait_until_flushed(cluster).await?;
+    let (time, scrape) = time_slowest_request(cluster, nodes, &["/metrics"]).await?;
+    ensure!(
+        scrape.matches("floodmark_group_lag{").count() == topics.len() * PARTITIONS_PER_TOPIC as usize,
+        "some lag is missing"
+    );
     costs.add("then slowest scrape with the lag of each, ms", time);
-    costs.add("then slowest page of the console, ms", slowest(cluster, nodes, &PAGES).await?.0);
+    costs.add("then slowest page of the console, ms", time_slowest_request(cluster, nodes, &PAGES).await?.0);
     Ok(())
 }
 
-async fn write_to_each(producers: &mut [Producer]) -> Result<()> {
+async fn write_to_each_partition(producers: &mut [Producer]) -> Result<()> {
     for producer in producers.iter_mut() {
-        (0..PER_TOPIC).for_each(|_| producer.push(NewRecord { value: Some(&[0; 100]), ..NewRecord::default() }));
+        (0..PARTITIONS_PER_TOPIC)
+            .for_each(|_| producer.push(ProducerRecord { value: Some(&[0; 100]), ..ProducerRecord::default() }));
     }
     let deliveries = try_join_all(producers.iter_mut().map(Producer::flush)).await?;
-    ensure!(deliveries.iter().all(|each| each.len() == PER_TOPIC as usize), "a partition was left out");
+    ensure!(deliveries.iter().all(|each| each.len() == PARTITIONS_PER_TOPIC as usize), "a partition was left out");
     Ok(())
 }
 
 /// Only a leader that is ready to serve gives the latest offset.
-async fn until_all_are_led(cluster: &Cluster<'_>, topics: &[String], servers: &[usize]) -> Result<()> {
+async fn wait_for_all_leaders(cluster: &BenchCluster<'_>, topics: &[String], servers: &[usize]) -> Result<()> {
     let (host, mut connections) = (os::current(), Vec::new());
     for &server in servers {
-        connections.push(Connection::open(&host, &cluster.servers[server], "bench").await?);
+        connections.push(BrokerConnection::connect_plaintext(&host, &cluster.servers[server], "bench").await?);
     }
     for topic in topics {
-        let mut silent = BTreeSet::from_iter(0..PER_TOPIC);
-        until("every partition has a leader that answers", async || {
+        let mut silent = BTreeSet::from_iter(0..PARTITIONS_PER_TOPIC);
+        wait_until("every partition has a leader that answers", async || {
             for connection in &mut connections {
                 let latest =
                     |&index| ListOffsetsPartition::default().with_partition_index(index).with_timestamp(LATEST);

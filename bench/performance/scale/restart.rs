@@ -9,17 +9,17 @@ use tokio::process::Command;
 use tokio::time::sleep;
 
 use super::Costs;
-use crate::cluster::{Cluster, NODES, others};
-use crate::performance::load::{Load, Loader};
-use crate::wait::{PATIENCE, until};
+use crate::cluster::{BenchCluster, NODES, other_nodes};
+use crate::performance::load::{LoadGenerator, LoadPattern};
+use crate::wait::{WAIT_TIMEOUT, wait_until};
 
-const LOAD: Load = Load::Pace { records_a_second: 10_000 };
+const LOAD: LoadPattern = LoadPattern::FixedRate { records_a_second: 10_000 };
 const BEFORE_THE_KILL: Duration = Duration::from_secs(4);
 const LOAD_TIME: Duration = Duration::from_secs(8);
 
 pub async fn measure(
-    cluster: &Cluster<'_>,
-    loader: &Loader,
+    cluster: &BenchCluster<'_>,
+    loader: &LoadGenerator,
     gigabytes: u32,
     rounds: u32,
     mut costs: Costs<'_>,
@@ -27,19 +27,22 @@ pub async fn measure(
     fill_sparsely(cluster, loader, gigabytes).await?;
     for victim in NODES.into_iter().cycle().take(rounds as usize) {
         let topic = loader.new_topic(cluster, LOAD).await?;
-        let (_, time) = tokio::try_join!(loader.drive(cluster, &topic, LOAD, LOAD_TIME), time_return(cluster, victim))?;
+        let (_, time) = tokio::try_join!(
+            loader.write_and_verify(cluster, &topic, LOAD, LOAD_TIME),
+            time_isr_rejoin(cluster, victim)
+        )?;
         costs.add("from its start until it is in every ISR, s", time.as_secs_f64());
-        cluster.discard(&topic).await?;
+        cluster.delete_topic_and_files(&topic).await?;
     }
     Ok(())
 }
 
 /// The records are zeros, which are turned into holes as they come, so that three copies take little of the disk.
-async fn fill_sparsely(cluster: &Cluster<'_>, loader: &Loader, gigabytes: u32) -> Result<()> {
-    let (topic, mut records) = (loader.new_topic(cluster, Load::Blank).await?, 0);
+async fn fill_sparsely(cluster: &BenchCluster<'_>, loader: &LoadGenerator, gigabytes: u32) -> Result<()> {
+    let (topic, mut records) = (loader.new_topic(cluster, LoadPattern::Zeros).await?, 0);
     for _ in 0..gigabytes {
-        records += loader.write(cluster, &topic, Load::Blank, PATIENCE).await?.records;
-        cluster.until_replicated(&topic, records).await?;
+        records += loader.write(cluster, &topic, LoadPattern::Zeros, WAIT_TIMEOUT).await?.records;
+        cluster.wait_until_replicated(&topic, records).await?;
         for node in NODES {
             for segment in cluster.segments(node, &topic)? {
                 let status = Command::new("fallocate").arg("--dig-holes").arg(&segment).status().await;
@@ -50,23 +53,23 @@ async fn fill_sparsely(cluster: &Cluster<'_>, loader: &Loader, gigabytes: u32) -
     }
     let stored = cluster.stored_bytes(&topic)?;
     ensure!(stored >= u64::from(gigabytes) * 1_000_000_000, "each node has only {stored} bytes");
-    cluster.until_written_out()
+    cluster.flush_file_system()
 }
 
-async fn time_return(cluster: &Cluster<'_>, victim: NodeId) -> Result<Duration> {
-    let witness = cluster.client_of(others(victim)[0]);
+async fn time_isr_rejoin(cluster: &BenchCluster<'_>, victim: NodeId) -> Result<Duration> {
+    let witness = cluster.client_of(other_nodes(victim)[0]);
     let is_everywhere = async |is_in_sync: bool| {
-        let seen = witness.cluster(None, false).await?;
+        let seen = witness.fetch_metadata(None, false).await?;
         ensure!(!seen.topics.is_empty(), "there are no topics");
         let mut partitions = seen.topics.iter().flat_map(|topic| topic.partitions.values());
         Ok(partitions.all(|partition| partition.in_sync_replicas.contains(&victim) == is_in_sync))
     };
     sleep(BEFORE_THE_KILL).await;
     cluster.process(victim).signal(Signal::KILL)?;
-    until("the node has ended", async || cluster.process(victim).has_ended()).await?;
-    until("it has left every ISR", async || is_everywhere(false).await).await?;
+    wait_until("the node has ended", async || cluster.process(victim).has_ended()).await?;
+    wait_until("it has left every ISR", async || is_everywhere(false).await).await?;
     let started = Instant::now();
     cluster.restart(victim)?;
-    until("it is in every ISR", async || is_everywhere(true).await).await?;
+    wait_until("it is in every ISR", async || is_everywhere(true).await).await?;
     Ok(started.elapsed())
 }

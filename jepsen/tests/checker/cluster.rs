@@ -1,4 +1,4 @@
-use jepsen::checker::Verdict;
+use jepsen::checker::RunVerdict;
 use serde_json::{Value, json};
 
 use crate::script::{Script, script, script_with};
@@ -9,10 +9,10 @@ fn minority_acknowledgement() {
         let sent = script().written(1).with(json!({"via": via}));
         sent.fault("isolate", &[1]).with(json!({"minority": [1], "began_us": began}))
     };
-    cut(1, 0).shows("minority-acknowledgement");
-    cut(2, 0).is_legal();
+    cut(1, 0).assert_anomalies("minority-acknowledgement");
+    cut(2, 0).assert_legal();
     // The send began just before the cut.
-    cut(1, script().written(1).now).is_legal();
+    cut(1, script().written(1).now).assert_legal();
 }
 
 #[test]
@@ -21,44 +21,48 @@ fn a_minority_that_holds_two_replicas_may_acknowledge() {
         let sent = script_with(json!({"nodes": 5})).written(1).with(json!({"via": 1}));
         sent.fault("split", &minority).with(json!({"minority": minority, "began_us": 0}))
     };
-    cut([1, 2]).is_legal();
-    cut([1, 4]).shows("minority-acknowledgement");
+    cut([1, 2]).assert_legal();
+    cut([1, 4]).assert_anomalies("minority-acknowledgement");
 }
 
 #[test]
 fn majority_stall() {
     let cut =
         |script: Script, majority: Value| script.fault("kill", &[1]).with(json!({"majority": majority, "began_us": 0}));
-    cut(script().unknown(1), json!([2, 3])).shows("majority-stall");
-    cut(script().written(1).with(json!({"via": 1})), json!([2, 3])).shows("majority-stall");
-    cut(script().written(1), json!([2, 3])).is_legal();
-    cut(script_with(json!({"nodes": 5})).unknown(1), json!([3, 4, 5])).is_legal();
+    cut(script().unknown(1), json!([2, 3])).assert_anomalies("majority-stall");
+    cut(script().written(1).with(json!({"via": 1})), json!([2, 3])).assert_anomalies("majority-stall");
+    cut(script().written(1), json!([2, 3])).assert_legal();
+    cut(script_with(json!({"nodes": 5})).unknown(1), json!([3, 4, 5])).assert_legal();
 }
 
 #[test]
 fn no_recovery() {
-    script().fault("kill", &[1]).settled().with(json!({"complaint": "node 1 does not answer"})).shows("no-recovery");
-    script().fault("kill", &[1]).settled().is_legal();
+    script()
+        .fault("kill", &[1])
+        .settled()
+        .with(json!({"complaint": "node 1 does not answer"}))
+        .assert_anomalies("no-recovery");
+    script().fault("kill", &[1]).settled().assert_legal();
 }
 
 #[test]
 fn crash_and_fatal_error() {
-    script().add("crash", json!({"node": 1, "status": "signal: 6"})).shows("crash");
-    script().add("fatal", json!({"client": "writer", "error": "out of order"})).shows("fatal-error");
-    script().fault("kill", &[1]).unknown(1).with(json!({"error": "timed out"})).is_legal();
+    script().add("crash", json!({"node": 1, "status": "signal: 6"})).assert_anomalies("crash");
+    script().add("fatal", json!({"client": "writer", "error": "out of order"})).assert_anomalies("fatal-error");
+    script().fault("kill", &[1]).unknown(1).with(json!({"error": "timed out"})).assert_legal();
 }
 
 #[test]
 fn divergent_replicas() {
     let first = script().replica(1, &[(0, 7), (1, 8)]);
-    first.clone().replica(2, &[(0, 7), (1, 9)]).shows("divergent-replicas");
-    first.clone().replica(2, &[(0, 7)]).shows("divergent-replicas");
-    first.clone().replica(2, &[(0, 7), (1, 8), (2, 9)]).shows("divergent-replicas");
-    first.replica(2, &[(0, 7), (1, 8)]).is_legal();
+    first.clone().replica(2, &[(0, 7), (1, 9)]).assert_anomalies("divergent-replicas");
+    first.clone().replica(2, &[(0, 7)]).assert_anomalies("divergent-replicas");
+    first.clone().replica(2, &[(0, 7), (1, 8), (2, 9)]).assert_anomalies("divergent-replicas");
+    first.replica(2, &[(0, 7), (1, 8)]).assert_legal();
 }
 
 /// A whole run, with the first `from` in it changed.
-fn verdict_after(from: &str, to: &str) -> Verdict {
+fn verdict_with_replacement(from: &str, to: &str) -> RunVerdict {
     let elected = json!({"of": "queue-0", "epoch": 1, "leader": 2});
     let run = script_with(json!({"faults": ["kill"]})).written(50).fault("kill", &[1]).add("leader", elected).settled();
     let records = Vec::from_iter((0..50).zip(1..));
@@ -67,12 +71,12 @@ fn verdict_after(from: &str, to: &str) -> Verdict {
     let text = run.ends_with(&records).text();
     assert!(text.contains(from));
     let history = jepsen::history::History::parse(&text.replacen(from, to, 1)).unwrap();
-    jepsen::checker::judge(&jepsen::checker::Case::new(history).unwrap()).unwrap().verdict
+    jepsen::checker::check_history(&jepsen::checker::ParsedHistory::new(history).unwrap()).unwrap().verdict
 }
 
 #[test]
 fn a_run_is_valid_only_if_it_has_tested_something() {
-    assert_eq!(verdict_after("", ""), Verdict::Valid);
+    assert_eq!(verdict_with_replacement("", ""), RunVerdict::Valid);
     for (from, to) in [
         (r#""outcome":"ok""#, r#""outcome":"unknown""#),
         (r#""hits":1"#, r#""hits":0"#),
@@ -83,13 +87,13 @@ fn a_run_is_valid_only_if_it_has_tested_something() {
         (r#""kind":"poll""#, r#""kind":"settled""#),
         (r#""kind":"end""#, r#""kind":"settled""#),
     ] {
-        assert_eq!(verdict_after(from, to), Verdict::Inconclusive, "{to}");
+        assert_eq!(verdict_with_replacement(from, to), RunVerdict::Inconclusive, "{to}");
     }
 }
 
 #[test]
-fn cutting_off_a_leader_must_bring_a_truncation_and_a_deduplicated_retry() {
-    let doubts = |script: Script| script.ends_with(&[(0, 1), (1, 2)]).judged().1.doubts.join("\n");
+fn isolating_a_leader_must_bring_a_truncation_and_a_deduplicated_retry() {
+    let doubts = |script: Script| script.ends_with(&[(0, 1), (1, 2)]).check().1.inconclusive_reasons.join("\n");
     let cut = |node: i32| {
         let probed = script().written(1).with(json!({"via": 1})).acknowledged(1, 2);
         probed.fault("isolate", &[node]).with(json!({"minority": [node], "majority": [3 - node, 3]}))
@@ -105,6 +109,6 @@ fn cutting_off_a_leader_must_bring_a_truncation_and_a_deduplicated_retry() {
 #[test]
 fn a_line_that_no_check_reads_is_refused() {
     let history = jepsen::history::History::parse(&script().add("Send", json!({})).text()).unwrap();
-    let error = jepsen::checker::judge(&jepsen::checker::Case::new(history).unwrap()).err().unwrap();
+    let error = jepsen::checker::check_history(&jepsen::checker::ParsedHistory::new(history).unwrap()).err().unwrap();
     assert_eq!(error.to_string(), r#"line 3 is of the unknown kind "Send""#);
 }

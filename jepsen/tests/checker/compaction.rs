@@ -18,18 +18,18 @@ fn set() -> Script {
 
 #[test]
 fn lost_key() {
-    set().table(9, &[]).shows("lost-key");
-    set().table(9, &[(7, 1)]).is_legal();
-    set().table(1, &[]).is_legal();
-    set().update(2, true).with(json!({"offset": null})).table(9, &[]).is_legal();
+    set().table(9, &[]).assert_anomalies("lost-key");
+    set().table(9, &[(7, 1)]).assert_legal();
+    set().table(1, &[]).assert_legal();
+    set().update(2, true).with(json!({"offset": null})).table(9, &[]).assert_legal();
 }
 
 #[test]
 fn stale_key() {
-    set().update(2, false).table(9, &[(7, 1)]).shows("stale-key");
-    set().update(2, true).table(9, &[(7, 1)]).shows("stale-key");
-    set().update(2, true).table(9, &[]).is_legal();
-    set().update(2, false).with(json!({"offset": -1001})).table(2, &[(7, 1)]).is_legal();
-    set().update(2, true).table(2, &[(7, 1)]).is_legal();
-    set().update(2, true).after_seconds(3).table(9, &[(7, 1)]).with(json!({"began_us": 0})).is_legal();
+    set().update(2, false).table(9, &[(7, 1)]).assert_anomalies("stale-key");
+    set().update(2, true).table(9, &[(7, 1)]).assert_anomalies("stale-key");
+    set().update(2, true).table(9, &[]).assert_legal();
+    set().update(2, false).with(json!({"offset": -1001})).table(2, &[(7, 1)]).assert_legal();
+    set().update(2, true).table(2, &[(7, 1)]).assert_legal();
+    set().update(2, true).after_seconds(3).table(9, &[(7, 1)]).with(json!({"began_us": 0})).assert_legal();
 }

@@ -4,8 +4,8 @@
 
 mod cluster;
 mod compaction;
+mod exemptions;
 mod groups;
-mod promise;
 mod records;
 mod reports;
 mod script;

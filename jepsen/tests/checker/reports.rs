@@ -1,4 +1,4 @@
-use jepsen::checker::{Case, judge};
+use jepsen::checker::{ParsedHistory, check_history};
 use jepsen::history::History;
 use jepsen::report::{page, summary};
 use serde_json::json;
@@ -7,7 +7,7 @@ use crate::script::script;
 
 #[test]
 fn the_evidence_is_the_lines_that_conflict_and_no_others() {
-    let (case, judgement) = script().written(20).poll(&[(7, 9)]).judged();
+    let (case, judgement) = script().written(20).poll(&[(7, 9)]).check();
     let found = judgement.anomalies.iter().find(|found| found.anomaly.name == "inconsistent-offsets").unwrap();
     let evidence = Vec::from_iter(found.examples[0].lines.iter().map(|line| case.history.text(*line)));
     assert!(
@@ -21,7 +21,7 @@ fn the_evidence_is_the_lines_that_conflict_and_no_others() {
 fn a_long_line_of_evidence_is_cut_down_to_the_records_in_question() {
     let mut records = Vec::from_iter((100..130).zip(1..));
     records.swap(14, 15);
-    let (case, judgement) = (1..=30).fold(script(), |script, value| script.unknown(value)).poll(&records).judged();
+    let (case, judgement) = (1..=30).fold(script(), |script, value| script.unknown(value)).poll(&records).check();
     assert!(page(&case, &judgement).contains(":[…,[115,16],[114,15],…]"));
 }
 
@@ -29,7 +29,7 @@ fn a_long_line_of_evidence_is_cut_down_to_the_records_in_question() {
 fn text_from_a_history_stays_text() {
     let hostile = "<script>alert(1)</script>\u{1b}[2J";
     let fatal = script().add("fatal", json!({"client": hostile, "error": hostile}));
-    let (case, judgement) = fatal.add("leader", json!({"of": hostile, "epoch": 1, "leader": 1})).judged();
+    let (case, judgement) = fatal.add("leader", json!({"of": hostile, "epoch": 1, "leader": 1})).check();
     let page = page(&case, &judgement);
     assert!(page.contains("&lt;script&gt;") && !page.contains("<script"));
     assert!(!summary(&case, &judgement).contains('\u{1b}'));
@@ -39,7 +39,7 @@ fn text_from_a_history_stays_text() {
 fn a_damaged_history_is_refused_with_its_line() {
     let text = script().written(2).text();
     let refusal = |text: &str| {
-        let judged = History::parse(text).and_then(Case::new).and_then(|case| judge(&case));
+        let judged = History::parse(text).and_then(ParsedHistory::new).and_then(|case| check_history(&case));
         format!("{:#}", judged.err().unwrap())
     };
     assert!(refusal(&text[..text.len() - 5]).starts_with("line 4 is unreadable"));

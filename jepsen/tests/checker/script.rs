@@ -1,6 +1,6 @@
 //! Constructed histories. Each line comes a millisecond after the one before.
 
-use jepsen::checker::{Case, Judgement, Verdict, judge};
+use jepsen::checker::{CheckResult, ParsedHistory, RunVerdict, check_history};
 use jepsen::history::History;
 use serde_json::{Value, json};
 
@@ -88,20 +88,20 @@ impl Script {
         self.lines.iter().map(|line| format!("{line}\n")).collect()
     }
 
-    pub fn judged(&self) -> (Case, Judgement) {
-        let case = Case::new(History::parse(&self.text()).unwrap()).unwrap();
-        let judgement = judge(&case).unwrap();
+    pub fn check(&self) -> (ParsedHistory, CheckResult) {
+        let case = ParsedHistory::new(History::parse(&self.text()).unwrap()).unwrap();
+        let judgement = check_history(&case).unwrap();
         (case, judgement)
     }
 
-    pub fn verdict(&self) -> Verdict {
-        self.judged().1.verdict
+    pub fn verdict(&self) -> RunVerdict {
+        self.check().1.verdict
     }
 
     /// Exactly these, in the order of their names. One that is excused is in brackets, after the others.
     #[track_caller]
-    pub fn shows(&self, expected: &str) {
-        let names = self.judged().1.anomalies.into_iter().map(|found| match found.excuse {
+    pub fn assert_anomalies(&self, expected: &str) {
+        let names = self.check().1.anomalies.into_iter().map(|found| match found.exemption {
             Some(_) => format!("({})", found.anomaly.name),
             None => found.anomaly.name.to_owned(),
         });
@@ -109,7 +109,7 @@ impl Script {
     }
 
     #[track_caller]
-    pub fn is_legal(&self) {
-        self.shows("");
+    pub fn assert_legal(&self) {
+        self.assert_anomalies("");
     }
 }

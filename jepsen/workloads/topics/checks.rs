@@ -4,38 +4,38 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-use super::{Change, Changed, Shown, ShownAtEnd};
+use super::{TopicChange, TopicChangeAttempt, TopicShown, TopicsShownAtEnd};
 use crate::Node;
-use crate::checker::{Anomaly, Case, Cause, Findings, MINORITY_ACKNOWLEDGEMENT};
-use crate::history::{Entry, Line, Outcome};
+use crate::checker::{Anomaly, AnomalyCause, Findings, MINORITY_ACKNOWLEDGEMENT, ParsedHistory};
+use crate::history::{HistoryEntry, LineNumber, OperationOutcome};
 
-const FEWEST_CHANGES: usize = 5;
-const MOST_UNKNOWN: usize = 12;
+const MIN_CHANGES: usize = 5;
+const MAX_UNKNOWN_OUTCOMES: usize = 12;
 
 const LOST_CHANGE: Anomaly = Anomaly {
     name: "lost-topic-change",
     meaning: "No order of the changes to a topic explains the replies to them and its state at the end.",
-    cause: Cause::Bug,
+    cause: AnomalyCause::Bug,
 };
 const FORK: Anomaly = Anomaly {
     name: "metadata-fork",
     meaning: "Two nodes have shown histories of a topic that cannot both be true.",
-    cause: Cause::Bug,
+    cause: AnomalyCause::Bug,
 };
 const REGRESSION: Anomaly = Anomaly {
     name: "metadata-regression",
     meaning: "One node showed a topic with fewer partitions than before, or again after it was gone.",
-    cause: Cause::Bug,
+    cause: AnomalyCause::Bug,
 };
 
-pub fn check(case: &Case, findings: &mut Findings) -> Result<()> {
-    let (changes, shown) = (case.history.of::<Changed>()?, case.history.of::<Shown>()?);
-    let ends = case.history.of::<ShownAtEnd>()?;
-    let acknowledged: Vec<_> = changes.iter().filter(|changed| changed.outcome == Outcome::Ok).collect();
-    findings.require("acknowledged changes of topics", acknowledged.len(), FEWEST_CHANGES);
+pub fn check(case: &ParsedHistory, findings: &mut Findings) -> Result<()> {
+    let (changes, shown) = (case.history.entries::<TopicChangeAttempt>()?, case.history.entries::<TopicShown>()?);
+    let ends = case.history.entries::<TopicsShownAtEnd>()?;
+    let acknowledged: Vec<_> = changes.iter().filter(|changed| changed.outcome == OperationOutcome::Ok).collect();
+    findings.require("acknowledged changes of topics", acknowledged.len(), MIN_CHANGES);
     findings.require_at_end("nodes that listed their topics at the end", ends.len(), case.setup.nodes);
     for (changed, via) in acknowledged.iter().filter_map(|changed| Some((changed, changed.via?))) {
-        if let Some(blow) = case.cuts_around(via, changed.began_us, changed.at).next() {
+        if let Some(blow) = case.isolations_during(via, changed.began_us, changed.at).next() {
             let text = format!("node {via} changed the topic {} without a quorum", changed.topic);
             findings.add(&MINORITY_ACKNOWLEDGEMENT, text, [changed.line, blow.line]);
         }
@@ -46,7 +46,7 @@ pub fn check(case: &Case, findings: &mut Findings) -> Result<()> {
         let shown = Vec::from_iter(shown.iter().filter(|shown| shown.topic == *name));
         check_changes(name, &changes, ends.first(), findings)?;
         check_agreement(name, &shown, findings);
-        ends.first().inspect(|end| check_origins(name, &changes, &shown, end, findings));
+        ends.first().inspect(|end| check_shown_states_were_requested(name, &changes, &shown, end, findings));
         if let Some(other) = ends.iter().find(|other| other.topics.get(name) != ends[0].topics.get(name)) {
             let text = format!("nodes {} and {} still differ on {name} at the end", ends[0].node, other.node);
             findings.add(&FORK, text, [ends[0].line, other.line]);
@@ -56,9 +56,9 @@ pub fn check(case: &Case, findings: &mut Findings) -> Result<()> {
 }
 
 /// How a topic might be: its number of partitions, and the changes, by place, that may yet take effect.
-type Possibility = (Option<usize>, BTreeSet<usize>);
+type PossibleState = (Option<usize>, BTreeSet<usize>);
 
-impl Change {
+impl TopicChange {
     /// `None` if it would be refused.
     fn apply(self, partitions: Option<usize>) -> Option<Option<usize>> {
         match (self, partitions) {
@@ -72,21 +72,21 @@ impl Change {
 
 fn check_changes(
     name: &str,
-    changes: &[&Entry<Changed>],
-    end: Option<&Entry<ShownAtEnd>>,
+    changes: &[&HistoryEntry<TopicChangeAttempt>],
+    end: Option<&HistoryEntry<TopicsShownAtEnd>>,
     findings: &mut Findings,
 ) -> Result<()> {
-    let unknown = changes.iter().filter(|changed| changed.outcome == Outcome::Unknown).count();
+    let unknown = changes.iter().filter(|changed| changed.outcome == OperationOutcome::Unknown).count();
     anyhow::ensure!(
-        unknown <= MOST_UNKNOWN,
+        unknown <= MAX_UNKNOWN_OUTCOMES,
         "{unknown} changes of {name} have no known outcome, which are too many to put in order"
     );
     let mut possible = BTreeSet::from([(None, BTreeSet::new())]);
     for (place, changed) in changes.iter().enumerate() {
-        let step = |(partitions, mut pending): Possibility| match changed.outcome {
-            Outcome::Ok => Some((changed.change.apply(partitions)?, pending)),
-            Outcome::Failed => Some((partitions, pending)),
-            Outcome::Unknown => pending.insert(place).then_some((partitions, pending)),
+        let step = |(partitions, mut pending): PossibleState| match changed.outcome {
+            OperationOutcome::Ok => Some((changed.change.apply(partitions)?, pending)),
+            OperationOutcome::Failed => Some((partitions, pending)),
+            OperationOutcome::Unknown => pending.insert(place).then_some((partitions, pending)),
         };
         possible = with_late_effects(possible.into_iter().filter_map(step).collect(), changes);
         possible.retain(|(partitions, _)| changed.exists.is_none_or(|exists| exists == partitions.is_some()));
@@ -107,7 +107,10 @@ fn check_changes(
     Ok(())
 }
 
-fn with_late_effects(mut possible: BTreeSet<Possibility>, changes: &[&Entry<Changed>]) -> BTreeSet<Possibility> {
+fn with_late_effects(
+    mut possible: BTreeSet<PossibleState>,
+    changes: &[&HistoryEntry<TopicChangeAttempt>],
+) -> BTreeSet<PossibleState> {
     let mut due = Vec::from_iter(possible.clone());
     while let Some((partitions, pending)) = due.pop() {
         let after =
@@ -118,13 +121,13 @@ fn with_late_effects(mut possible: BTreeSet<Possibility>, changes: &[&Entry<Chan
 }
 
 /// Each node may lag and skip, but all must follow one history.
-fn check_agreement(name: &str, shown: &[&Entry<Shown>], findings: &mut Findings) {
-    let mut successions = BTreeMap::<(&str, &str), (Node, [Line; 2])>::new();
+fn check_agreement(name: &str, shown: &[&HistoryEntry<TopicShown>], findings: &mut Findings) {
+    let mut successions = BTreeMap::<(&str, &str), (Node, [LineNumber; 2])>::new();
     let states = || shown.iter().enumerate().filter_map(|(place, shown)| Some((place, shown, shown.state.as_ref()?)));
     for (place, later, new) in states() {
         for (earlier_place, earlier, old) in states().take_while(|(earlier, ..)| *earlier < place) {
             let (node, lines) = (later.node, [earlier.line, later.line]);
-            let is_gone = |between: &&Entry<Shown>| {
+            let is_gone = |between: &&HistoryEntry<TopicShown>| {
                 between.node == node && between.state.as_ref().is_none_or(|state| state.id != old.id)
             };
             if old.id == new.id && old.replicas.iter().zip(&new.replicas).any(|(old, new)| old != new) {
@@ -147,33 +150,33 @@ fn check_agreement(name: &str, shown: &[&Entry<Shown>], findings: &mut Findings)
 }
 
 /// What any node has shown is committed, so it must have been asked for, and can be undone only by a deletion.
-fn check_origins(
+fn check_shown_states_were_requested(
     name: &str,
-    changes: &[&Entry<Changed>],
-    shown: &[&Entry<Shown>],
-    end: &Entry<ShownAtEnd>,
+    changes: &[&HistoryEntry<TopicChangeAttempt>],
+    shown: &[&HistoryEntry<TopicShown>],
+    end: &HistoryEntry<TopicsShownAtEnd>,
     findings: &mut Findings,
 ) {
-    let attempts = |is_meant: fn(Change) -> bool| {
-        changes.iter().filter(|changed| changed.outcome != Outcome::Failed && is_meant(changed.change)).count()
+    let attempts = |is_meant: fn(TopicChange) -> bool| {
+        changes.iter().filter(|changed| changed.outcome != OperationOutcome::Failed && is_meant(changed.change)).count()
     };
     let mut lives = BTreeMap::new();
     lives.extend(shown.iter().filter_map(|shown| shown.state.as_ref().map(|state| (&state.id, shown.line))));
     let gone = lives.keys().filter(|id| end.topics.get(name).is_none_or(|last| last.id != ***id)).count();
-    if lives.len() > attempts(|change| matches!(change, Change::Create(_))) {
+    if lives.len() > attempts(|change| matches!(change, TopicChange::Create(_))) {
         findings.add(
             &LOST_CHANGE,
             format!("{name} was shown with more ids than it was ever created"),
             lives.into_values(),
         );
-    } else if gone > attempts(|change| matches!(change, Change::Delete)) {
+    } else if gone > attempts(|change| matches!(change, TopicChange::Delete)) {
         findings.add(
             &LOST_CHANGE,
             format!("{name} was shown, and is gone without a deletion"),
             lives.into_values().chain([end.line]),
         );
     }
-    let has_shrunk = |shown: &&&Entry<Shown>| {
+    let has_shrunk = |shown: &&&HistoryEntry<TopicShown>| {
         let states = shown.state.as_ref().zip(end.topics.get(name));
         states.is_some_and(|(earlier, last)| earlier.id == last.id && earlier.replicas.len() > last.replicas.len())
     };

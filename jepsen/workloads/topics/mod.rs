@@ -16,21 +16,27 @@ use serde::{Deserialize, Serialize};
 use super::Workload;
 use crate::Node;
 use crate::clients::admin::Admin;
-use crate::clients::socket::{Socket, text};
-use crate::history::{Event, Micros, Outcome};
+use crate::clients::socket::{NodeSocket, protocol_string};
+use crate::history::{HistoryEvent, Micros, OperationOutcome};
+use crate::observer::{CONTROLLER, ObservedTopic};
 use crate::run::{Run, wait_until};
-use crate::watch::{CONTROLLER, TopicView};
 
 pub const WORKLOAD: Workload = Workload { name: "topics", topics: &[], start, finish, check: checks::check };
 const PREFIX: &str = "passing.";
 /// What happens to each name. Few steps, since any that timed out may still take effect, in any order.
-const STEPS: [Change; 6] =
-    [Change::Create(1), Change::Grow(2), Change::Delete, Change::Create(3), Change::Grow(4), Change::Delete];
+const STEPS: [TopicChange; 6] = [
+    TopicChange::Create(1),
+    TopicChange::Grow(2),
+    TopicChange::Delete,
+    TopicChange::Create(3),
+    TopicChange::Grow(4),
+    TopicChange::Delete,
+];
 const INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-enum Change {
+enum TopicChange {
     /// With this many partitions.
     Create(usize),
     /// To this many.
@@ -40,11 +46,11 @@ enum Change {
 
 /// The changes to one name are asked for one after another.
 #[derive(Serialize, Deserialize)]
-struct Changed {
+struct TopicChangeAttempt {
     topic: String,
-    change: Change,
+    change: TopicChange,
     began_us: Micros,
-    outcome: Outcome,
+    outcome: OperationOutcome,
     /// Whether the topic exists, if a refusal says so.
     #[serde(skip_serializing_if = "Option::is_none")]
     exists: Option<bool>,
@@ -54,12 +60,12 @@ struct Changed {
     via: Option<Node>,
 }
 
-impl Event for Changed {
+impl HistoryEvent for TopicChangeAttempt {
     const KIND: &str = "topic-change";
 }
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-struct State {
+struct TopicState {
     id: String,
     /// For each partition.
     replicas: Vec<Vec<Node>>,
@@ -67,30 +73,30 @@ struct State {
 
 /// A node shows a topic differently from before.
 #[derive(Serialize, Deserialize)]
-struct Shown {
+struct TopicShown {
     node: Node,
     topic: String,
-    state: Option<State>,
+    state: Option<TopicState>,
 }
 
-impl Event for Shown {
+impl HistoryEvent for TopicShown {
     const KIND: &str = "topic-shown";
 }
 
 #[derive(Serialize, Deserialize)]
-struct ShownAtEnd {
+struct TopicsShownAtEnd {
     node: Node,
-    topics: BTreeMap<String, State>,
+    topics: BTreeMap<String, TopicState>,
 }
 
-impl Event for ShownAtEnd {
+impl HistoryEvent for TopicsShownAtEnd {
     const KIND: &str = "topics-at-end";
 }
 
 fn start(run: &Arc<Run>) {
-    run.spawn_client(|run| administer(run));
+    run.spawn_client(|run| change_topics(run));
     run.spawn_client(|run| {
-        tempt_minorities(run);
+        create_topics_on_isolated_nodes(run);
         Ok(())
     });
     run.spawn_client(|run| {
@@ -99,7 +105,7 @@ fn start(run: &Arc<Run>) {
     });
 }
 
-fn administer(run: &Run) -> Result<()> {
+fn change_topics(run: &Run) -> Result<()> {
     let admin = Admin::new(run)?;
     // Every fourth topic stays, and must still be there at the end.
     let steps = (0..).flat_map(|number| {
@@ -108,9 +114,9 @@ fn administer(run: &Run) -> Result<()> {
     for (number, change) in steps.take_while(|_| run.is_under_load()) {
         let (topic, began_us) = (format!("{PREFIX}{number}"), run.history.now());
         let result = match change {
-            Change::Create(partitions) => admin.create(&topic, partitions as i32, &[]),
-            Change::Grow(partitions) => admin.grow(&topic, partitions as i32),
-            Change::Delete => admin.delete(&topic),
+            TopicChange::Create(partitions) => admin.create(&topic, partitions as i32, &[]),
+            TopicChange::Grow(partitions) => admin.grow(&topic, partitions as i32),
+            TopicChange::Delete => admin.delete(&topic),
         };
         let exists = match result {
             Err(RDKafkaErrorCode::TopicAlreadyExists) => Some(true),
@@ -118,29 +124,32 @@ fn administer(run: &Run) -> Result<()> {
             _ => None,
         };
         // Even those two may answer a broker's second try at forwarding a change that its first try made.
-        let (outcome, error) =
-            result.map_or_else(|code| (Outcome::Unknown, Some(code.to_string())), |()| (Outcome::Ok, None));
-        run.history.record(&Changed { topic, change, began_us, outcome, exists, error, via: None });
-        if outcome == Outcome::Ok {
-            run.board.lock().note_acknowledged(CONTROLLER, began_us);
+        let (outcome, error) = result
+            .map_or_else(|code| (OperationOutcome::Unknown, Some(code.to_string())), |()| (OperationOutcome::Ok, None));
+        run.history.record(&TopicChangeAttempt { topic, change, began_us, outcome, exists, error, via: None });
+        if outcome == OperationOutcome::Ok {
+            run.observed.lock().record_acknowledgement(CONTROLLER, began_us);
         }
         sleep(INTERVAL);
     }
     Ok(())
 }
 
-fn tempt_minorities(run: &Run) {
+fn create_topics_on_isolated_nodes(run: &Run) {
     while run.is_under_load() {
-        let minority = run.board.lock().minority.clone();
+        let minority = run.observed.lock().minority.clone();
         if let Some(node) = fastrand::choice(minority) {
             let (topic, began_us) = (format!("{PREFIX}minority.{}", run.next_value()), run.history.now());
-            let new =
-                CreatableTopic::default().with_name(text(&topic)).with_num_partitions(1).with_replication_factor(-1);
+            let new = CreatableTopic::default()
+                .with_name(protocol_string(&topic))
+                .with_num_partitions(1)
+                .with_replication_factor(-1);
             let request = CreateTopicsRequest::default().with_topics(vec![new]).with_timeout_ms(1000);
-            let answers = Socket::to(run, node).call(&request, 7).unwrap_or_default().topics;
+            let answers = NodeSocket::to(run, node).call(&request, 7).unwrap_or_default().topics;
             let is_created = answers.first().is_some_and(|answer| answer.error_code == 0);
-            let (change, outcome) = (Change::Create(1), if is_created { Outcome::Ok } else { Outcome::Unknown });
-            run.history.record(&Changed {
+            let (change, outcome) =
+                (TopicChange::Create(1), if is_created { OperationOutcome::Ok } else { OperationOutcome::Unknown });
+            run.history.record(&TopicChangeAttempt {
                 topic,
                 change,
                 began_us,
@@ -155,7 +164,7 @@ fn tempt_minorities(run: &Run) {
 }
 
 fn record_what_is_shown(run: &Run) {
-    let mut last = BTreeMap::<Node, BTreeMap<String, State>>::new();
+    let mut last = BTreeMap::<Node, BTreeMap<String, TopicState>>::new();
     while run.is_under_load() {
         for (node, new) in shown_since(run, 0) {
             let old = last.insert(node, new.clone()).unwrap_or_default();
@@ -163,29 +172,29 @@ fn record_what_is_shown(run: &Run) {
                 .into_iter()
                 .filter(|topic| old.get(*topic) != new.get(*topic))
             {
-                run.history.record(&Shown { node, topic: topic.clone(), state: new.get(topic).cloned() });
+                run.history.record(&TopicShown { node, topic: topic.clone(), state: new.get(topic).cloned() });
             }
         }
         sleep(Duration::from_millis(50));
     }
 }
 
-fn shown_since(run: &Run, since: Micros) -> BTreeMap<Node, BTreeMap<String, State>> {
-    let state = |(name, topic): (&String, &TopicView)| {
+fn shown_since(run: &Run, since: Micros) -> BTreeMap<Node, BTreeMap<String, TopicState>> {
+    let state = |(name, topic): (&String, &ObservedTopic)| {
         let replicas = topic.partitions.iter().map(|partition| partition.replicas.clone()).collect();
-        name.starts_with(PREFIX).then(|| (name.clone(), State { id: topic.id.clone(), replicas }))
+        name.starts_with(PREFIX).then(|| (name.clone(), TopicState { id: topic.id.clone(), replicas }))
     };
-    let board = run.board.lock();
-    let views = board.views.iter().filter(|(_, view)| view.asked >= since);
+    let board = run.observed.lock();
+    let views = board.metadata_by_node.iter().filter(|(_, view)| view.requested_at >= since);
     views.map(|(node, view)| (*node, view.topics.iter().filter_map(state).collect())).collect()
 }
 
 fn finish(run: &Run) -> Result<()> {
     let (since, mut shown) = (run.history.now(), BTreeMap::new());
-    wait_until(run.setup.patience(), || {
+    wait_until(run.setup.recovery_timeout(), || {
         shown = shown_since(run, since);
         shown.len() == run.setup.nodes && shown.values().all(|topics| Some(topics) == shown.values().next())
     });
-    shown.into_iter().for_each(|(node, topics)| run.history.record(&ShownAtEnd { node, topics }));
+    shown.into_iter().for_each(|(node, topics)| run.history.record(&TopicsShownAtEnd { node, topics }));
     Ok(())
 }

@@ -1,8 +1,8 @@
 //! AlterConfigs, which replaces all of a resource's overrides, and what it shares with IncrementalAlterConfigs.
 
 use floodmark_config::MemberTimers;
-use floodmark_metadata::Owner;
-use floodmark_metadata::decide::{AlterSettings, Edit, FindTopic, Subject, check_topic_name};
+use floodmark_metadata::OverridesOwner;
+use floodmark_metadata::decide::{AlterSettings, FindTopic, SettingEdit, SettingsTarget, check_topic_name};
 use floodmark_security::Operation;
 use floodmark_wire::{ApiError, ErrorCode};
 use kafka_protocol::messages::alter_configs_request::AlterConfigsResource;
@@ -12,27 +12,29 @@ use kafka_protocol::protocol::StrBytes;
 use tokio::time::Instant;
 
 use super::shared::{
-    BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, TOPIC_RESOURCE, admin_deadline, concurrently, invalid,
-    owner_of_settings, repeated,
+    BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, TOPIC_RESOURCE, acl_resource_for_config, admin_deadline,
+    find_duplicates, invalid_request, run_concurrently,
 };
-use super::{Call, Handler};
+use super::{Handler, RequestContext};
 
 /// One resource of either request.
-pub struct Alteration<'a> {
+pub struct ResourceAlteration<'a> {
     pub resource: (i8, &'a str),
-    pub edits: Result<Vec<(String, Edit)>, ApiError>,
+    pub edits: Result<Vec<(String, SettingEdit)>, ApiError>,
     pub replaces_all: bool,
     pub validate_only: bool,
 }
 
 impl Handler for AlterConfigsRequest {
-    async fn handle(self, call: &Call<'_>) -> AlterConfigsResponse {
-        let alterations = self.resources.iter().map(|resource| Alteration {
+    async fn handle(self, call: &RequestContext<'_>) -> AlterConfigsResponse {
+        let alterations = self.resources.iter().map(|resource| ResourceAlteration {
             resource: (resource.resource_type, &resource.resource_name),
             edits: resource
                 .configs
                 .iter()
-                .map(|config| Ok((config.name.to_string(), Edit::Set(value_of(&config.name, &config.value)?))))
+                .map(|config| {
+                    Ok((config.name.to_string(), SettingEdit::Set(require_value(&config.name, &config.value)?)))
+                })
                 .collect(),
             replaces_all: true,
             validate_only: self.validate_only,
@@ -44,71 +46,87 @@ impl Handler for AlterConfigsRequest {
                 .with_error_code(error.as_ref().map_or(0, ApiError::wire_code))
                 .with_error_message(error.and_then(|error| error.wire_message()))
         };
-        let errors = alter_all(call, alterations.collect()).await;
+        let errors = alter_resources(call, alterations.collect()).await;
         AlterConfigsResponse::default().with_responses(self.resources.iter().zip(errors).map(answer).collect())
     }
 }
 
 /// The error of each, if it has one.
-pub async fn alter_all(call: &Call<'_>, alterations: Vec<Alteration<'_>>) -> Vec<Option<ApiError>> {
-    let (deadline, repeated) = (admin_deadline(0), repeated(alterations.iter().map(|each| each.resource)));
+pub async fn alter_resources(
+    call: &RequestContext<'_>,
+    alterations: Vec<ResourceAlteration<'_>>,
+) -> Vec<Option<ApiError>> {
+    let (deadline, repeated) = (admin_deadline(0), find_duplicates(alterations.iter().map(|each| each.resource)));
     let work = alterations.into_iter().map(|each| {
         let edits = if repeated.contains(&each.resource) {
-            Err(invalid("Each resource must appear at most once."))
+            Err(invalid_request("Each resource must appear at most once."))
         } else {
             each.edits
         };
-        alter(call, Alteration { edits, ..each }, deadline)
+        alter_resource(call, ResourceAlteration { edits, ..each }, deadline)
     });
-    concurrently(work.collect()).await.into_iter().map(Result::err).collect()
+    run_concurrently(work.collect()).await.into_iter().map(Result::err).collect()
 }
 
-async fn alter(call: &Call<'_>, alteration: Alteration<'_>, deadline: Instant) -> Result<(), ApiError> {
-    let (Alteration { resource, edits, replaces_all, validate_only }, broker) = (alteration, call.broker);
-    call.authorize_with_reason(Operation::AlterConfigs, owner_of_settings(resource))?;
+async fn alter_resource(
+    call: &RequestContext<'_>,
+    alteration: ResourceAlteration<'_>,
+    deadline: Instant,
+) -> Result<(), ApiError> {
+    let (ResourceAlteration { resource, edits, replaces_all, validate_only }, broker) = (alteration, call.broker);
+    call.authorize_with_reason(Operation::AlterConfigs, acl_resource_for_config(resource))?;
     let edits = edits?;
-    if let Some(name) = repeated(edits.iter().map(|(name, _)| name)).first() {
-        return Err(invalid(format!("Error due to duplicate config keys: {name}")));
+    if let Some(name) = find_duplicates(edits.iter().map(|(name, _)| name)).first() {
+        return Err(invalid_request(format!("Error due to duplicate config keys: {name}")));
     }
     let subject = match resource {
-        (TOPIC_RESOURCE | GROUP_RESOURCE, "") => return Err(invalid("Only brokers have a default resource.")),
+        (TOPIC_RESOURCE | GROUP_RESOURCE, "") => return Err(invalid_request("Only brokers have a default resource.")),
         (TOPIC_RESOURCE, name) => {
             check_topic_name(name)?;
-            Subject::Topic(broker.forward(FindTopic::Named(name.to_owned()), deadline).await?.id)
+            SettingsTarget::Topic(broker.forward_to_controller(FindTopic::Named(name.to_owned()), deadline).await?.id)
         }
-        (BROKER_RESOURCE, "") => Subject::Cluster,
-        (BROKER_RESOURCE, id) if id.parse() == Ok(broker.id.0) => Subject::Other(Owner::Broker(broker.id)),
-        (LOGGER_RESOURCE, _) if replaces_all => return Err(invalid("Loggers are changed by IncrementalAlterConfigs.")),
+        (BROKER_RESOURCE, "") => SettingsTarget::Cluster,
+        (BROKER_RESOURCE, id) if id.parse() == Ok(broker.id.0) => {
+            SettingsTarget::Other(OverridesOwner::Broker(broker.id))
+        }
+        (LOGGER_RESOURCE, _) if replaces_all => {
+            return Err(invalid_request("Loggers are changed by IncrementalAlterConfigs."));
+        }
         (LOGGER_RESOURCE, id) if id.parse() == Ok(broker.id.0) => {
-            return broker.loggers.alter(&edits.iter().map(log_level).collect::<Result<Vec<_>, _>>()?, validate_only);
+            return broker
+                .loggers
+                .alter(&edits.iter().map(log_level_change).collect::<Result<Vec<_>, _>>()?, validate_only);
         }
         (BROKER_RESOURCE | LOGGER_RESOURCE, id) => {
-            return Err(invalid(format!("This is broker {}, and not {id}.", broker.id)));
+            return Err(invalid_request(format!("This is broker {}, and not {id}.", broker.id)));
         }
-        (GROUP_RESOURCE, id) => Subject::Other(Owner::Group(id.into())),
-        (other, _) => return Err(invalid(format!("Unknown resource type {other}"))),
+        (GROUP_RESOURCE, id) => SettingsTarget::Other(OverridesOwner::Group(id.into())),
+        (other, _) => return Err(invalid_request(format!("Unknown resource type {other}"))),
     };
-    let decision = AlterSettings { subject, replaces_all, edits, validate_only };
+    let decision = AlterSettings { target: subject, replaces_all, edits, validate_only };
     // The bounds on a group's settings are in a broker's file, which the controller does not know.
     if resource.0 == GROUP_RESOURCE {
         let image = broker.replicas.image();
         let (_, overrides) = decision.preview(&image)?;
-        MemberTimers::read(image.sources(&overrides, broker.id, &broker.config.values))
+        MemberTimers::read(image.setting_sources(&overrides, broker.id, &broker.config.values))
             .map_err(|error| ApiError::new(ErrorCode::InvalidConfig, error.0))?;
     }
-    broker.forward(decision, deadline).await
+    broker.forward_to_controller(decision, deadline).await
 }
 
-fn log_level((name, edit): &(String, Edit)) -> Result<(&str, Option<&str>), ApiError> {
+fn log_level_change((name, edit): &(String, SettingEdit)) -> Result<(&str, Option<&str>), ApiError> {
     match edit {
-        Edit::Set(level) | Edit::Raise(level) => Ok((name, Some(level))),
-        Edit::Delete => Ok((name, None)),
-        Edit::Append(_) | Edit::Subtract(_) | Edit::Restrict(_) => {
-            Err(invalid(format!("The level of {name} is not a list.")))
+        SettingEdit::Set(level) | SettingEdit::Raise(level) => Ok((name, Some(level))),
+        SettingEdit::Delete => Ok((name, None)),
+        SettingEdit::Append(_) | SettingEdit::Subtract(_) | SettingEdit::Restrict(_) => {
+            Err(invalid_request(format!("The level of {name} is not a list.")))
         }
     }
 }
 
-pub fn value_of(name: &str, value: &Option<StrBytes>) -> Result<String, ApiError> {
-    value.as_ref().map(ToString::to_string).ok_or_else(|| invalid(format!("Null value not supported for {name}")))
+pub fn require_value(name: &str, value: &Option<StrBytes>) -> Result<String, ApiError> {
+    value
+        .as_ref()
+        .map(ToString::to_string)
+        .ok_or_else(|| invalid_request(format!("Null value not supported for {name}")))
 }

@@ -10,16 +10,16 @@ use kafka_protocol::messages::alter_partition_reassignments_response::{
 use kafka_protocol::messages::{AlterPartitionReassignmentsRequest, AlterPartitionReassignmentsResponse};
 
 use super::shared::{admin_deadline, code_and_message, find_partition_by_name, node_ids};
-use super::{Call, Handler};
+use super::{Handler, RequestContext};
 
 impl Handler for AlterPartitionReassignmentsRequest {
-    async fn handle(self, call: &Call<'_>) -> AlterPartitionReassignmentsResponse {
+    async fn handle(self, call: &RequestContext<'_>) -> AlterPartitionReassignmentsResponse {
         let response = AlterPartitionReassignmentsResponse::default().with_error_message(None);
         let response = response.with_allow_replication_factor_change(self.allow_replication_factor_change);
         match reassign(call, &self).await {
             Ok(topics) => response.with_responses(topics),
             Err(error) => response
-                .with_responses(answers(&self, |_, _| Err(error.clone())))
+                .with_responses(topic_responses(&self, |_, _| Err(error.clone())))
                 .with_error_code(error.wire_code())
                 .with_error_message(error.wire_message()),
         }
@@ -27,7 +27,7 @@ impl Handler for AlterPartitionReassignmentsRequest {
 }
 
 async fn reassign(
-    call: &Call<'_>,
+    call: &RequestContext<'_>,
     request: &AlterPartitionReassignmentsRequest,
 ) -> Result<Vec<ReassignableTopicResponse>, ApiError> {
     call.authorize_with_reason(Operation::Alter, Resource::Cluster)?;
@@ -45,16 +45,16 @@ async fn reassign(
     for some in Vec::from_iter(known).chunks(MAX_PARTITIONS_PER_DECISION) {
         let decision =
             Reassign { targets: some.to_vec(), may_change_replication_factor: request.allow_replication_factor_change };
-        outcomes.extend(call.broker.forward(decision, deadline).await?);
+        outcomes.extend(call.broker.forward_to_controller(decision, deadline).await?);
     }
 
     let mut outcomes = outcomes.into_iter();
-    Ok(answers(request, |name, index| {
+    Ok(topic_responses(request, |name, index| {
         find_partition_by_name(&image, name, index).and_then(|_| outcomes.next().unwrap_or(Ok(())))
     }))
 }
 
-fn answers(
+fn topic_responses(
     request: &AlterPartitionReassignmentsRequest,
     mut outcome: impl FnMut(&str, i32) -> Result<(), ApiError>,
 ) -> Vec<ReassignableTopicResponse> {

@@ -10,11 +10,11 @@ use kafka_protocol::messages::alter_replica_log_dirs_response::{
 };
 use kafka_protocol::messages::{AlterReplicaLogDirsRequest, AlterReplicaLogDirsResponse};
 
-use super::{Call, Handler};
+use super::{Handler, RequestContext};
 use crate::topics::{find_partition, find_topic};
 
 impl Handler for AlterReplicaLogDirsRequest {
-    async fn handle(self, call: &Call<'_>) -> AlterReplicaLogDirsResponse {
+    async fn handle(self, call: &RequestContext<'_>) -> AlterReplicaLogDirsResponse {
         let (replicas, mut wanted) = (&call.broker.replicas, BTreeMap::<_, BTreeMap<_, _>>::new());
         for (directory, topic) in
             self.dirs.iter().flat_map(|directory| directory.topics.iter().map(move |topic| (directory, topic)))
@@ -28,7 +28,7 @@ impl Handler for AlterReplicaLogDirsRequest {
         let results = wanted.into_iter().map(|(name, partitions)| {
             let partitions = partitions.into_iter().map(|(index, path)| {
                 let id = find_topic(&image, name).and_then(|topic| find_partition(topic, index));
-                let outcome = permission.and_then(|()| replicas.relocate(id.ok(), path));
+                let outcome = permission.and_then(|()| replicas.request_directory_move(id.ok(), path));
                 AlterReplicaLogDirPartitionResult::default()
                     .with_partition_index(index)
                     .with_error_code(error_code(&outcome))

@@ -1,9 +1,9 @@
 //! AlterUserScramCredentials. As in Kafka, a request can make one change to each user.
 
-use floodmark_config::{Mechanism, ScramHash};
+use floodmark_config::{SaslMechanism, ScramHash};
 use floodmark_metadata::decide::AccessEdit;
-use floodmark_security::sasl::scram::{ITERATIONS, Salted, key_bytes};
-use floodmark_security::{Access, Entry, Key, Operation, Resource};
+use floodmark_security::sasl::scram::{ITERATIONS, SaltedPassword, key_bytes};
+use floodmark_security::{AccessEntry, AccessKey, AccessMetadata, Operation, Resource};
 use floodmark_wire::{ApiError, ErrorCode};
 use kafka_protocol::messages::alter_user_scram_credentials_request::{
     ScramCredentialDeletion, ScramCredentialUpsertion,
@@ -11,14 +11,14 @@ use kafka_protocol::messages::alter_user_scram_credentials_request::{
 use kafka_protocol::messages::alter_user_scram_credentials_response::AlterUserScramCredentialsResult;
 use kafka_protocol::messages::{AlterUserScramCredentialsRequest, AlterUserScramCredentialsResponse};
 
-use super::shared::{admin_deadline, alter_access, code_and_message, distinct, repeated};
-use super::{Call, Handler};
+use super::shared::{admin_deadline, alter_access, code_and_message, deduplicate, find_duplicates};
+use super::{Handler, RequestContext};
 
 /// For a name, and for a salt.
-const MAX_BYTES: usize = 4096;
+const MAX_NAME_OR_SALT_BYTES: usize = 4096;
 
 impl Handler for AlterUserScramCredentialsRequest {
-    async fn handle(self, call: &Call<'_>) -> AlterUserScramCredentialsResponse {
+    async fn handle(self, call: &RequestContext<'_>) -> AlterUserScramCredentialsResponse {
         let newest = async {
             call.authorize_with_reason(Operation::Alter, Resource::Cluster)?;
             call.broker.newest_image(admin_deadline(0)).await
@@ -27,12 +27,12 @@ impl Handler for AlterUserScramCredentialsRequest {
         let deletions = self
             .deletions
             .iter()
-            .map(|asked| (&asked.name, image.clone().and_then(|image| deletion(asked, &image.access))));
+            .map(|asked| (&asked.name, image.clone().and_then(|image| deletion_edit(asked, &image.access))));
         let upsertions =
-            self.upsertions.iter().map(|asked| (&asked.name, image.clone().and_then(|_| upsertion(asked))));
+            self.upsertions.iter().map(|asked| (&asked.name, image.clone().and_then(|_| upsertion_edit(asked))));
         let all = Vec::from_iter(deletions.chain(upsertions));
-        let repeated = repeated(all.iter().map(|(name, _)| *name));
-        let mut all = distinct(all, |(name, _)| *name);
+        let repeated = find_duplicates(all.iter().map(|(name, _)| *name));
+        let mut all = deduplicate(all, |(name, _)| *name);
         for (name, edit) in all.iter_mut().filter(|(name, _)| image.is_ok() && repeated.contains(name)) {
             *edit =
                 Err(ApiError::new(ErrorCode::DuplicateResource, format!("One request cannot change {name:?} twice.")));
@@ -49,40 +49,42 @@ impl Handler for AlterUserScramCredentialsRequest {
     }
 }
 
-fn deletion(asked: &ScramCredentialDeletion, access: &Access) -> Result<AccessEdit, ApiError> {
-    let (name, hash) = (asked.name.as_str(), check(&asked.name, asked.mechanism)?);
+fn deletion_edit(asked: &ScramCredentialDeletion, access: &AccessMetadata) -> Result<AccessEdit, ApiError> {
+    let (name, hash) = (asked.name.as_str(), validate_name_and_mechanism(&asked.name, asked.mechanism)?);
     let absent = || {
         ApiError::new(
             ErrorCode::ResourceNotFound,
-            format!("{name:?} has no {} credential.", Mechanism::Scram(hash).name()),
+            format!("{name:?} has no {} credential.", SaslMechanism::Scram(hash).name()),
         )
     };
-    access.credential(name, hash).map(|_| AccessEdit::Remove(Key::User(name.to_owned(), hash))).ok_or_else(absent)
+    access.credential(name, hash).map(|_| AccessEdit::Remove(AccessKey::User(name.to_owned(), hash))).ok_or_else(absent)
 }
 
-fn upsertion(asked: &ScramCredentialUpsertion) -> Result<AccessEdit, ApiError> {
-    let (hash, iterations) = (check(&asked.name, asked.mechanism)?, asked.iterations as u32);
+fn upsertion_edit(asked: &ScramCredentialUpsertion) -> Result<AccessEdit, ApiError> {
+    let (hash, iterations) = (validate_name_and_mechanism(&asked.name, asked.mechanism)?, asked.iterations as u32);
     if !ITERATIONS.contains(&iterations) {
-        return Err(unacceptable(format!("{} iterations are not within {ITERATIONS:?}.", asked.iterations)));
-    } else if !(1..=MAX_BYTES).contains(&asked.salt.len()) || asked.salted_password.len() != key_bytes(hash) {
-        return Err(unacceptable(format!(
-            "A salt has from 1 to {MAX_BYTES} bytes, and a salted password {}.",
+        return Err(unacceptable_credential(format!("{} iterations are not within {ITERATIONS:?}.", asked.iterations)));
+    } else if !(1..=MAX_NAME_OR_SALT_BYTES).contains(&asked.salt.len())
+        || asked.salted_password.len() != key_bytes(hash)
+    {
+        return Err(unacceptable_credential(format!(
+            "A salt has from 1 to {MAX_NAME_OR_SALT_BYTES} bytes, and a salted password {}.",
             key_bytes(hash)
         )));
     }
-    let salted = Salted { hash, iterations, salt: asked.salt.to_vec(), key: asked.salted_password.to_vec() };
-    Ok(AccessEdit::Put(Entry::User(asked.name.to_string(), hash, salted.credential().into())))
+    let salted = SaltedPassword { hash, iterations, salt: asked.salt.to_vec(), key: asked.salted_password.to_vec() };
+    Ok(AccessEdit::Put(AccessEntry::User(asked.name.to_string(), hash, salted.credential().into())))
 }
 
-fn check(name: &str, mechanism: i8) -> Result<ScramHash, ApiError> {
-    if !(1..=MAX_BYTES).contains(&name.len()) {
-        return Err(unacceptable(format!("A user's name has from 1 to {MAX_BYTES} bytes.")));
+fn validate_name_and_mechanism(name: &str, mechanism: i8) -> Result<ScramHash, ApiError> {
+    if !(1..=MAX_NAME_OR_SALT_BYTES).contains(&name.len()) {
+        return Err(unacceptable_credential(format!("A user's name has from 1 to {MAX_NAME_OR_SALT_BYTES} bytes.")));
     }
     let unknown =
         || ApiError::new(ErrorCode::UnsupportedSaslMechanism, format!("There is no SCRAM mechanism {mechanism}."));
     ScramHash::from_wire(mechanism).ok_or_else(unknown)
 }
 
-fn unacceptable(problem: String) -> ApiError {
+fn unacceptable_credential(problem: String) -> ApiError {
     ApiError::new(ErrorCode::UnacceptableCredential, problem)
 }

@@ -7,7 +7,7 @@ use kafka_protocol::messages::api_versions_response::{ApiVersion, FinalizedFeatu
 use kafka_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse, ProduceRequest};
 use kafka_protocol::protocol::{Message, Request};
 
-use super::{Call, Handler, PendingReply, served_versions};
+use super::{Handler, PendingResponse, RequestContext, served_versions};
 use crate::broker::Broker;
 
 /// Each has one level, for good. `metadata.version` 27 stands for Kafka 4.1, whose versions these are.
@@ -19,27 +19,30 @@ pub const FIXED_FEATURES: [(&str, i16); 4] = [
 ];
 
 impl Handler for ApiVersionsRequest {
-    async fn handle(self, call: &Call<'_>) -> ApiVersionsResponse {
-        describe(call.broker, &self, call.head.version)
+    async fn handle(self, call: &RequestContext<'_>) -> ApiVersionsResponse {
+        build_response(call.broker, &self, call.header.version)
     }
 }
 
 /// It is the one request that needs no login.
-pub fn answer_before_login(broker: &Broker, mut frame: Bytes) -> Result<Payload, Malformed> {
+pub fn respond_before_authentication(broker: &Broker, mut frame: Bytes) -> Result<Payload, Malformed> {
     let RequestHead { api_key, version, correlation_id, .. } = RequestHead::take(&mut frame)?;
     if api_key != ApiVersionsRequest::KEY {
         return Err(Malformed::new(format!("it sent a request with API key {api_key} before it had logged in")));
     } else if !(0..=ApiVersionsRequest::VERSIONS.max).contains(&version) {
-        return refusal(correlation_id);
+        return unsupported_version_response(correlation_id);
     }
-    encode_response(&describe(broker, &decode_request(frame, version)?, version), version, correlation_id)
+    encode_response(&build_response(broker, &decode_request(frame, version)?, version), version, correlation_id)
 }
 
-fn describe(broker: &Broker, request: &ApiVersionsRequest, version: i16) -> ApiVersionsResponse {
-    if version >= 3 && !(is_plain(&request.client_software_name) && is_plain(&request.client_software_version)) {
+fn build_response(broker: &Broker, request: &ApiVersionsRequest, version: i16) -> ApiVersionsResponse {
+    if version >= 3
+        && !(is_valid_software_name(&request.client_software_name)
+            && is_valid_software_name(&request.client_software_version))
+    {
         return ApiVersionsResponse::default().with_error_code(ErrorCode::InvalidRequest.code());
     }
-    let (image, newest) = (broker.replicas.image(), broker.peers.formats().newest);
+    let (image, newest) = (broker.replicas.image(), broker.peers.format_levels().newest);
     let fixed = FIXED_FEATURES.into_iter().map(|(name, level)| (name, level..=level, level));
     let features = fixed.chain([(FormatLevel::FEATURE, 1..=newest.0, image.format_level.0)]);
     let supported = features.clone().map(|(name, known, _)| {
@@ -55,25 +58,25 @@ fn describe(broker: &Broker, request: &ApiVersionsRequest, version: i16) -> ApiV
             .with_max_version_level(level)
     });
     ApiVersionsResponse::default()
-        .with_api_keys(advertised().collect())
+        .with_api_keys(advertised_versions().collect())
         .with_supported_features(supported.collect())
         .with_finalized_features(finalized.collect())
         .with_finalized_features_epoch(image.version as i64)
 }
 
 /// A client newer than us opens with a version that we lack. It is answered in the oldest layout, and asks again.
-pub fn refuse_version(call: Call<'_>, _: Bytes) -> PendingReply<'_> {
-    Box::pin(std::future::ready(refusal(call.head.correlation_id)))
+pub fn serve_unsupported_version(call: RequestContext<'_>, _: Bytes) -> PendingResponse<'_> {
+    Box::pin(std::future::ready(unsupported_version_response(call.header.correlation_id)))
 }
 
-fn refusal(correlation_id: i32) -> Result<Payload, Malformed> {
+fn unsupported_version_response(correlation_id: i32) -> Result<Payload, Malformed> {
     let response = ApiVersionsResponse::default()
         .with_error_code(ErrorCode::UnsupportedVersion.code())
-        .with_api_keys(advertised().filter(|api| api.api_key == ApiVersionsRequest::KEY).collect());
+        .with_api_keys(advertised_versions().filter(|api| api.api_key == ApiVersionsRequest::KEY).collect());
     encode_response(&response, 0, correlation_id)
 }
 
-fn advertised() -> impl Iterator<Item = ApiVersion> {
+fn advertised_versions() -> impl Iterator<Item = ApiVersion> {
     served_versions().map(|(key, versions)| {
         // Older librdkafka stops compressing unless Produce v0 is listed, so Kafka lists it too (KAFKA-18659).
         let oldest = if key == ProduceRequest::KEY { 0 } else { *versions.start() };
@@ -81,7 +84,7 @@ fn advertised() -> impl Iterator<Item = ApiVersion> {
     })
 }
 
-fn is_plain(text: &str) -> bool {
+fn is_valid_software_name(text: &str) -> bool {
     let is_inner = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '.';
     !text.is_empty() && text.chars().all(is_inner) && text.trim_matches(['-', '.']) == text
 }

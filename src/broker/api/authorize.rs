@@ -2,21 +2,21 @@
 
 use std::sync::Arc;
 
-use floodmark_host::complain;
-use floodmark_metadata::{Image, Topic};
-use floodmark_security::{Named, Operation, Permissions, Resource, Viewer};
+use floodmark_host::warn_rate_limited;
+use floodmark_metadata::{MetadataImage, Topic};
+use floodmark_security::{Named, Operation, Permissions, Resource, TopicViewer};
 use floodmark_wire::{ApiError, ErrorCode};
 
-use super::Call;
+use super::RequestContext;
 use crate::topics::TopicRef;
 
-const OPERATIONS_NOT_ASKED_FOR: i32 = i32::MIN;
+const AUTHORIZED_OPERATIONS_OMITTED: i32 = i32::MIN;
 
-impl Call<'_> {
+impl RequestContext<'_> {
     /// For choosing what to show, where a no is no news.
-    pub fn may(&self, operation: Operation, resource: Resource<'_>) -> bool {
+    pub fn is_allowed(&self, operation: Operation, resource: Resource<'_>) -> bool {
         self.client.caller.is_unrestricted(&self.broker.config.access)
-            || self.permissions(|can| can.allow(operation, resource))
+            || self.with_permissions(|can| can.allows(operation, resource))
     }
 
     pub fn authorize(&self, operation: Operation, resource: Resource<'_>) -> Result<(), ErrorCode> {
@@ -25,7 +25,7 @@ impl Call<'_> {
 
     /// For a reply that has room for words.
     pub fn authorize_with_reason(&self, operation: Operation, resource: Resource<'_>) -> Result<(), ApiError> {
-        if self.may(operation, resource) {
+        if self.is_allowed(operation, resource) {
             return Ok(());
         }
         let caller = &self.client.caller;
@@ -35,59 +35,59 @@ impl Call<'_> {
             caller.address,
             operation.name()
         );
-        complain!(self.broker.complaints, "{reason}");
-        Err(ApiError::new(resource.refusal(), reason))
+        warn_rate_limited!(self.broker.rate_limited_log, "{reason}");
+        Err(ApiError::new(resource.authorization_error(), reason))
     }
 
     /// Finds a topic on which the caller may do this.
-    pub fn topic<'i>(
+    pub fn authorized_topic<'i>(
         &self,
         operation: Operation,
         named: &TopicRef,
-        image: &'i Image,
+        image: &'i MetadataImage,
     ) -> Result<&'i Arc<Topic>, ErrorCode> {
         let found = named.find(image);
         let name = if let TopicRef::Named(name) = named { name } else { &found?.name };
         self.authorize(operation, Resource::Topic(name)).and(found)
     }
 
-    pub fn topic_named<'i>(
+    pub fn authorized_topic_named<'i>(
         &self,
         operation: Operation,
         name: &str,
-        image: &'i Image,
+        image: &'i MetadataImage,
     ) -> Result<&'i Arc<Topic>, ErrorCode> {
         self.authorize(operation, Resource::Topic(name)).and_then(|()| crate::topics::find_topic(image, name))
     }
 
-    pub fn authorize_creation(&self, topic: &str) -> Result<(), ApiError> {
-        match self.may(Operation::Create, Resource::Cluster) {
+    pub fn authorize_topic_creation(&self, topic: &str) -> Result<(), ApiError> {
+        match self.is_allowed(Operation::Create, Resource::Cluster) {
             true => Ok(()),
             false => self.authorize_with_reason(Operation::Create, Resource::Topic(topic)),
         }
     }
 
     /// For a field of authorized operations (KIP-430).
-    pub fn operations(&self, resource: Resource<'_>, asked_for: bool) -> i32 {
+    pub fn authorized_operations(&self, resource: Resource<'_>, asked_for: bool) -> i32 {
         match resource {
-            _ if !asked_for => OPERATIONS_NOT_ASKED_FOR,
-            Resource::Cluster if !self.may(Operation::Describe, resource) => 0,
-            _ => self.permissions(|can| can.operation_bits(resource)),
+            _ if !asked_for => AUTHORIZED_OPERATIONS_OMITTED,
+            Resource::Cluster if !self.is_allowed(Operation::Describe, resource) => 0,
+            _ => self.with_permissions(|can| can.operation_bits(resource)),
         }
     }
 
-    pub fn viewer(&self) -> Option<Viewer> {
+    pub fn viewer(&self) -> Option<TopicViewer> {
         let config = &self.broker.config.access;
-        config.enforces_acls.then(|| Viewer { config: config.clone(), caller: self.client.caller.clone() })
+        config.enforces_acls.then(|| TopicViewer { config: config.clone(), caller: self.client.caller.clone() })
     }
 
-    pub fn permissions<T>(&self, ask: impl FnOnce(Permissions<'_>) -> T) -> T {
+    pub fn with_permissions<T>(&self, ask: impl FnOnce(Permissions<'_>) -> T) -> T {
         let acls = &self.broker.replicas.image().access.acls;
         ask(Permissions { config: &self.broker.config.access, acls, caller: &self.client.caller })
     }
 
     /// For the requests about ACLs themselves, which would be stored and not enforced.
-    pub fn authorize_for_acls(&self, operation: Operation) -> Result<(), ApiError> {
+    pub fn authorize_acl_request(&self, operation: Operation) -> Result<(), ApiError> {
         if !self.broker.config.access.enforces_acls {
             return Err(ApiError::new(
                 ErrorCode::SecurityDisabled,

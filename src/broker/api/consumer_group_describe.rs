@@ -1,20 +1,20 @@
 //! ConsumerGroupDescribe. v1 says which members are classic.
 
-use floodmark_coordinator::{ConsumerMember, Description, Partitions, by_topic};
-use floodmark_metadata::Image;
+use floodmark_coordinator::{ConsumerMemberDescription, GroupDescription, PartitionSet, indexes_by_topic};
+use floodmark_metadata::MetadataImage;
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ApiError, ErrorCode, text};
 use kafka_protocol::messages::consumer_group_describe_response::{Assignment, DescribedGroup, Member, TopicPartitions};
 use kafka_protocol::messages::{ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, GroupId};
 
-use super::shared::{concurrently, distinct};
-use super::{Call, Handler};
+use super::shared::{deduplicate, run_concurrently};
+use super::{Handler, RequestContext};
 
 impl Handler for ConsumerGroupDescribeRequest {
-    async fn handle(self, call: &Call<'_>) -> ConsumerGroupDescribeResponse {
-        let answer = async |id: GroupId| match describe(call, &id).await {
+    async fn handle(self, call: &RequestContext<'_>) -> ConsumerGroupDescribeResponse {
+        let answer = async |id: GroupId| match describe_group(call, &id).await {
             Ok(group) => {
-                let operations = call.operations(Resource::Group(&id), self.include_authorized_operations);
+                let operations = call.authorized_operations(Resource::Group(&id), self.include_authorized_operations);
                 group.with_authorized_operations(operations).with_group_id(id)
             }
             Err(error) => DescribedGroup::default()
@@ -22,24 +22,25 @@ impl Handler for ConsumerGroupDescribeRequest {
                 .with_error_code(error.wire_code())
                 .with_error_message(error.wire_message()),
         };
-        let ids = distinct(self.group_ids.clone(), Clone::clone);
-        ConsumerGroupDescribeResponse::default().with_groups(concurrently(ids.into_iter().map(answer).collect()).await)
+        let ids = deduplicate(self.group_ids.clone(), Clone::clone);
+        ConsumerGroupDescribeResponse::default()
+            .with_groups(run_concurrently(ids.into_iter().map(answer).collect()).await)
     }
 }
 
-async fn describe(call: &Call<'_>, id: &str) -> Result<DescribedGroup, ApiError> {
+async fn describe_group(call: &RequestContext<'_>, id: &str) -> Result<DescribedGroup, ApiError> {
     call.authorize_with_reason(Operation::Describe, Resource::Group(id))?;
     if id.is_empty() {
         return Err(ErrorCode::InvalidGroupId.into());
     }
-    let (described, image) = (call.broker.groups.describe(id).await?, call.broker.replicas.image());
-    let topics = described.as_ref().map(Description::assigned_topics).unwrap_or_default();
-    let Some(Description::Consumer { listing, epoch, assignment_epoch, assignor, members }) = described else {
+    let (described, image) = (call.broker.group_coordinator.describe(id).await?, call.broker.replicas.image());
+    let topics = described.as_ref().map(GroupDescription::assigned_topics).unwrap_or_default();
+    let Some(GroupDescription::Consumer { listing, epoch, assignment_epoch, assignor, members }) = described else {
         let why = if described.is_some() { "has the classic protocol" } else { "does not exist" };
         return Err(ApiError::new(ErrorCode::GroupIdNotFound, format!("Group {id} {why}.")));
     };
     let mut topics = topics.into_iter().filter_map(|id| image.topic(id));
-    if !topics.all(|topic| call.may(Operation::Describe, Resource::Topic(&topic.name))) {
+    if !topics.all(|topic| call.is_allowed(Operation::Describe, Resource::Topic(&topic.name))) {
         return Err(ApiError::new(
             ErrorCode::TopicAuthorizationFailed,
             "The group reads a topic that this client may not see.",
@@ -50,10 +51,10 @@ async fn describe(call: &Call<'_>, id: &str) -> Result<DescribedGroup, ApiError>
         .with_group_epoch(epoch)
         .with_assignment_epoch(assignment_epoch)
         .with_assignor_name(assignor.name().into())
-        .with_members(members.into_iter().map(|each| member(each, &image)).collect()))
+        .with_members(members.into_iter().map(|each| describe_member(each, &image)).collect()))
 }
 
-fn member(member: ConsumerMember, image: &Image) -> Member {
+fn describe_member(member: ConsumerMemberDescription, image: &MetadataImage) -> Member {
     Member::default()
         .with_member_id(member.identity.member_id.into())
         .with_instance_id(member.identity.instance_id.map(Into::into))
@@ -63,13 +64,13 @@ fn member(member: ConsumerMember, image: &Image) -> Member {
         .with_client_host(member.client_host.into())
         .with_subscribed_topic_names(member.topics.iter().map(|name| text(name)).collect())
         .with_subscribed_topic_regex(Some(member.pattern.unwrap_or_default().into()))
-        .with_assignment(assignment(&member.assigned, image))
-        .with_target_assignment(assignment(&member.target, image))
+        .with_assignment(describe_assignment(&member.assigned, image))
+        .with_target_assignment(describe_assignment(&member.target, image))
         .with_member_type((!member.is_classic).into())
 }
 
-fn assignment(partitions: &Partitions, image: &Image) -> Assignment {
-    let topics = by_topic(partitions).into_iter().filter_map(|(id, indexes)| {
+fn describe_assignment(partitions: &PartitionSet, image: &MetadataImage) -> Assignment {
+    let topics = indexes_by_topic(partitions).into_iter().filter_map(|(id, indexes)| {
         let topic = TopicPartitions::default().with_topic_id(id.uuid()).with_topic_name(text(&image.topic(id)?.name));
         Some(topic.with_partitions(indexes))
     });

@@ -1,31 +1,34 @@
 //! ConsumerGroupHeartbeat (KIP-848). In v1 the client makes its own member id, and may subscribe by pattern.
 
 use floodmark_config::Assignor;
-use floodmark_coordinator::{Beat, BeatReply, by_topic};
+use floodmark_coordinator::{ConsumerHeartbeat, ConsumerHeartbeatResult, indexes_by_topic};
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ApiError, ErrorCode, PartitionId};
 use kafka_protocol::messages::consumer_group_heartbeat_response::{Assignment, TopicPartitions};
 use kafka_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::shared::{identity, millis};
-use super::{Call, Handler};
+use super::shared::{duration_from_millis, member_identity};
+use super::{Handler, RequestContext};
 
 const UNCHANGED_TIMEOUT: i32 = -1;
 
 impl Handler for ConsumerGroupHeartbeatRequest {
-    async fn handle(self, call: &Call<'_>) -> ConsumerGroupHeartbeatResponse {
+    async fn handle(self, call: &RequestContext<'_>) -> ConsumerGroupHeartbeatResponse {
         let response = ConsumerGroupHeartbeatResponse::default();
-        let outcome = match beat(call, &self) {
-            Ok(beat) => call.broker.groups.consumer_heartbeat(&self.group_id, beat).await,
+        let outcome = match parse_heartbeat(call, &self) {
+            Ok(beat) => call.broker.group_coordinator.consumer_heartbeat(&self.group_id, beat).await,
             Err(error) => Err(error),
         };
-        let BeatReply { member_id, epoch, interval, assignment } = match outcome {
-            Ok(reply) => reply,
-            Err(error) => return response.with_error_code(error.wire_code()).with_error_message(error.wire_message()),
-        };
+        let ConsumerHeartbeatResult { member_id, member_epoch: epoch, heartbeat_interval: interval, assignment } =
+            match outcome {
+                Ok(reply) => reply,
+                Err(error) => {
+                    return response.with_error_code(error.wire_code()).with_error_message(error.wire_message());
+                }
+            };
         let assignment = assignment.map(|partitions| {
-            let topics = by_topic(&partitions)
+            let topics = indexes_by_topic(&partitions)
                 .into_iter()
                 .map(|(id, indexes)| TopicPartitions::default().with_topic_id(id.uuid()).with_partitions(indexes));
             Assignment::default().with_topic_partitions(topics.collect())
@@ -38,16 +41,20 @@ impl Handler for ConsumerGroupHeartbeatRequest {
     }
 }
 
-fn beat(call: &Call<'_>, request: &ConsumerGroupHeartbeatRequest) -> Result<Beat, ApiError> {
+fn parse_heartbeat(
+    call: &RequestContext<'_>,
+    request: &ConsumerGroupHeartbeatRequest,
+) -> Result<ConsumerHeartbeat, ApiError> {
     call.authorize_with_reason(Operation::Read, Resource::Group(&request.group_id))?;
     for name in request.subscribed_topic_names.iter().flatten() {
         call.authorize_with_reason(Operation::Describe, Resource::Topic(name))?;
     }
-    if let Some(problem) = flaw(request, call.head.version) {
+    if let Some(problem) = find_validation_error(request, call.header.version) {
         return Err(ApiError::new(ErrorCode::InvalidRequest, problem));
     }
     let assignor = |name: &StrBytes| {
-        let allowed = Assignor::named(name).filter(|&assignor| call.broker.config.groups.consumers.allows(assignor));
+        let allowed =
+            Assignor::from_name(name).filter(|&assignor| call.broker.config.groups.consumers.allows(assignor));
         allowed.ok_or_else(|| {
             ApiError::new(ErrorCode::UnsupportedAssignor, format!("{name} is not in group.consumer.assignors."))
         })
@@ -58,28 +65,29 @@ fn beat(call: &Call<'_>, request: &ConsumerGroupHeartbeatRequest) -> Result<Beat
             .flat_map(|topic| topic.partitions.iter().map(|&index| PartitionId::new(topic.topic_id.into(), index)))
             .collect()
     });
-    Ok(Beat {
-        identity: identity(&request.member_id, &request.instance_id),
-        epoch: request.member_epoch,
-        client_id: call.head.client_id.to_string(),
+    Ok(ConsumerHeartbeat {
+        identity: member_identity(&request.member_id, &request.instance_id),
+        member_epoch: request.member_epoch,
+        client_id: call.header.client_id.to_string(),
         client_host: call.client_host(),
         rack: request.rack_id.as_ref().map(StrBytes::to_string),
         rebalance_timeout: (request.rebalance_timeout_ms != UNCHANGED_TIMEOUT)
-            .then(|| millis(request.rebalance_timeout_ms)),
+            .then(|| duration_from_millis(request.rebalance_timeout_ms)),
         topics: request
             .subscribed_topic_names
             .as_ref()
             .map(|names| names.iter().map(|name| name.to_string()).collect()),
         pattern: request.subscribed_topic_regex.as_ref().map(StrBytes::to_string),
         assignor: request.server_assignor.as_ref().map(assignor).transpose()?,
-        owned,
+        owned_partitions: owned,
         viewer: call.viewer(),
     })
 }
 
-fn flaw(request: &ConsumerGroupHeartbeatRequest, version: i16) -> Option<&'static str> {
+fn find_validation_error(request: &ConsumerGroupHeartbeatRequest, version: i16) -> Option<&'static str> {
     let (epoch, is_blank) = (request.member_epoch, |text: &StrBytes| text.trim().is_empty());
-    let (is_joining, needs_member_id) = (epoch == Beat::JOINING, version >= 1 || epoch > 0 || epoch == Beat::LEAVING);
+    let (is_joining, needs_member_id) =
+        (epoch == ConsumerHeartbeat::JOIN_EPOCH, version >= 1 || epoch > 0 || epoch == ConsumerHeartbeat::LEAVE_EPOCH);
     let has_no_subscription = request.subscribed_topic_names.is_none() && request.subscribed_topic_regex.is_none();
     let flaws = [
         (needs_member_id && is_blank(&request.member_id), "The member id is empty."),
@@ -92,8 +100,11 @@ fn flaw(request: &ConsumerGroupHeartbeatRequest, version: i16) -> Option<&'stati
             "A joiner must give an empty list of partitions.",
         ),
         (is_joining && has_no_subscription, "A joiner must give topics or a pattern."),
-        (epoch == Beat::AWAY && request.instance_id.is_none(), "Only a static member can leave with the epoch -2."),
-        (epoch < Beat::AWAY, "The member epoch is below -2."),
+        (
+            epoch == ConsumerHeartbeat::STATIC_LEAVE_EPOCH && request.instance_id.is_none(),
+            "Only a static member can leave with the epoch -2.",
+        ),
+        (epoch < ConsumerHeartbeat::STATIC_LEAVE_EPOCH, "The member epoch is below -2."),
     ];
     flaws.into_iter().find_map(|(is_so, problem)| is_so.then_some(problem))
 }

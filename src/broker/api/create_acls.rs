@@ -1,20 +1,21 @@
 //! CreateAcls.
 
 use floodmark_metadata::decide::AccessEdit;
-use floodmark_security::{Acl, Entry, Operation};
+use floodmark_security::{AccessEntry, Acl, Operation};
 use floodmark_wire::ApiError;
 use kafka_protocol::messages::create_acls_request::AclCreation;
 use kafka_protocol::messages::create_acls_response::AclCreationResult;
 use kafka_protocol::messages::{CreateAclsRequest, CreateAclsResponse};
 
 use super::shared::{alter_access, code_and_message};
-use super::{Call, Handler};
+use super::{Handler, RequestContext};
 
 impl Handler for CreateAclsRequest {
-    async fn handle(self, call: &Call<'_>) -> CreateAclsResponse {
-        let permission = call.authorize_for_acls(Operation::Alter);
-        let acls = Vec::from_iter(self.creations.iter().map(|asked| permission.clone().and_then(|()| acl(asked))));
-        let edits = Vec::from_iter(acls.iter().flatten().map(|acl| AccessEdit::Put(Entry::Acl(acl.clone()))));
+    async fn handle(self, call: &RequestContext<'_>) -> CreateAclsResponse {
+        let permission = call.authorize_acl_request(Operation::Alter);
+        let acls =
+            Vec::from_iter(self.creations.iter().map(|asked| permission.clone().and_then(|()| parse_acl(asked))));
+        let edits = Vec::from_iter(acls.iter().flatten().map(|acl| AccessEdit::Put(AccessEntry::Acl(acl.clone()))));
         let stored = alter_access(call, &edits).await;
         let results = acls.into_iter().map(|acl| {
             let (code, message) = code_and_message(acl.and_then(|_| stored.clone()));
@@ -26,7 +27,7 @@ impl Handler for CreateAclsRequest {
     }
 }
 
-fn acl(asked: &AclCreation) -> Result<Acl, ApiError> {
+fn parse_acl(asked: &AclCreation) -> Result<Acl, ApiError> {
     let numbers = [asked.resource_type, asked.resource_pattern_type, asked.operation, asked.permission_type];
     Acl::from_wire([&asked.resource_name, &asked.principal, &asked.host], numbers)
 }

@@ -4,23 +4,23 @@
 use std::collections::BTreeMap;
 
 use floodmark_config::table::TOPIC_SETTINGS;
-use floodmark_config::{Overridable, Overrides, Source};
+use floodmark_config::{ConfigSource, Overridable, Overrides};
 use floodmark_metadata::Topic;
-use floodmark_metadata::decide::{CreateTopic, Layout, check_new_partitions};
+use floodmark_metadata::decide::{CreateTopic, TopicLayout, check_new_partitions};
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ApiError, ErrorCode, TopicId};
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::create_topics_response::{CreatableTopicConfigs, CreatableTopicResult};
 use kafka_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
 
-use super::shared::{admin_deadline, concurrently, distinct, node_ids, repeated};
-use super::{Call, Handler};
+use super::shared::{admin_deadline, deduplicate, find_duplicates, node_ids, run_concurrently};
+use super::{Handler, RequestContext};
 
 impl Handler for CreateTopicsRequest {
-    async fn handle(self, call: &Call<'_>) -> CreateTopicsResponse {
+    async fn handle(self, call: &RequestContext<'_>) -> CreateTopicsResponse {
         let (deadline, repeated) =
-            (admin_deadline(self.timeout_ms), repeated(self.topics.iter().map(|topic| topic.name.clone())));
-        let topics = distinct(self.topics, |topic| topic.name.clone());
+            (admin_deadline(self.timeout_ms), find_duplicates(self.topics.iter().map(|topic| topic.name.clone())));
+        let topics = deduplicate(self.topics, |topic| topic.name.clone());
         // The limit also bounds the reply, which lists every setting of each topic.
         let size = |asked: &CreatableTopic| match asked.num_partitions {
             -1 if asked.assignments.is_empty() => call.broker.config.default_partitions as usize,
@@ -32,22 +32,25 @@ impl Handler for CreateTopicsRequest {
             if repeated.contains(&asked.name) {
                 return Err(ApiError::new(ErrorCode::InvalidRequest, "Duplicate topic name."));
             }
-            call.authorize_creation(&asked.name)?;
-            let create = call.broker.forward(decision(call, asked, self.validate_only)?, deadline);
-            call.account.mutate(if self.validate_only { 0 } else { size(asked) }, call.head.version >= 6, create).await
+            call.authorize_topic_creation(&asked.name)?;
+            let create =
+                call.broker.forward_to_controller(creation_decision(call, asked, self.validate_only)?, deadline);
+            call.quotas
+                .charge_mutations(if self.validate_only { 0 } else { size(asked) }, call.header.version >= 6, create)
+                .await
         };
-        let outcomes = concurrently(topics.iter().map(create).collect()).await;
+        let outcomes = run_concurrently(topics.iter().map(create).collect()).await;
         let results = topics.into_iter().zip(outcomes).map(|(asked, outcome)| {
             let result = CreatableTopicResult::default().with_name(asked.name).with_error_message(None);
             match outcome {
-                Ok((topic, _)) if !call.may(Operation::DescribeConfigs, Resource::Topic(&topic.name)) => result
+                Ok((topic, _)) if !call.is_allowed(Operation::DescribeConfigs, Resource::Topic(&topic.name)) => result
                     .with_topic_id(topic.id.uuid())
                     .with_topic_config_error_code(ErrorCode::TopicAuthorizationFailed.code()),
                 Ok((topic, replication_factor)) => result
                     .with_topic_id(topic.id.uuid())
                     .with_num_partitions(topic.partition_count)
                     .with_replication_factor(replication_factor as i16)
-                    .with_configs(Some(describe_all(call, &topic, replication_factor))),
+                    .with_configs(Some(describe_settings(call, &topic, replication_factor))),
                 Err(error) => result.with_error_code(error.wire_code()).with_error_message(error.wire_message()),
             }
         });
@@ -55,7 +58,11 @@ impl Handler for CreateTopicsRequest {
     }
 }
 
-fn decision(call: &Call<'_>, asked: &CreatableTopic, validate_only: bool) -> Result<CreateTopic, ApiError> {
+fn creation_decision(
+    call: &RequestContext<'_>,
+    asked: &CreatableTopic,
+    validate_only: bool,
+) -> Result<CreateTopic, ApiError> {
     let overrides = asked.configs.iter().map(|config| match &config.value {
         Some(value) => Ok((config.name.to_string(), value.to_string())),
         None => Err(ApiError::new(
@@ -64,15 +71,19 @@ fn decision(call: &Call<'_>, asked: &CreatableTopic, validate_only: bool) -> Res
         )),
     });
     let mut overrides = overrides.collect::<Result<_, _>>()?;
-    let layout = layout(call, asked, &mut overrides)?;
+    let layout = requested_layout(call, asked, &mut overrides)?;
     let id = TopicId::random(&call.broker.host);
     Ok(CreateTopic { id, name: asked.name.to_string(), layout, overrides, validate_only })
 }
 
-fn layout(call: &Call<'_>, asked: &CreatableTopic, overrides: &mut Overrides) -> Result<Layout, ApiError> {
+fn requested_layout(
+    call: &RequestContext<'_>,
+    asked: &CreatableTopic,
+    overrides: &mut Overrides,
+) -> Result<TopicLayout, ApiError> {
     let config = &call.broker.config;
     if asked.assignments.is_empty() {
-        return Ok(Layout::Spread {
+        return Ok(TopicLayout::Spread {
             partitions: if asked.num_partitions == -1 { config.default_partitions } else { asked.num_partitions },
             replication_factor: if asked.replication_factor == -1 {
                 call.broker.default_replication_factor(overrides)
@@ -91,19 +102,29 @@ fn layout(call: &Call<'_>, asked: &CreatableTopic, overrides: &mut Overrides) ->
         let problem = "The partitions of a manual assignment must be numbered from 0, each once and with no gap.";
         return Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, problem));
     }
-    Ok(Layout::Assigned(by_index.into_values().collect()))
+    Ok(TopicLayout::Assigned(by_index.into_values().collect()))
 }
 
-fn describe_all(call: &Call<'_>, topic: &Topic, replication_factor: usize) -> Vec<CreatableTopicConfigs> {
+fn describe_settings(
+    call: &RequestContext<'_>,
+    topic: &Topic,
+    replication_factor: usize,
+) -> Vec<CreatableTopicConfigs> {
     let listed = TOPIC_SETTINGS.iter().filter(|setting| setting.is_listed(&topic.overrides));
-    listed.map(|setting| describe(call, topic, replication_factor, setting)).collect()
+    listed.map(|setting| describe_setting(call, topic, replication_factor, setting)).collect()
 }
 
-fn describe(call: &Call<'_>, topic: &Topic, replication_factor: usize, setting: &Overridable) -> CreatableTopicConfigs {
+fn describe_setting(
+    call: &RequestContext<'_>,
+    topic: &Topic,
+    replication_factor: usize,
+    setting: &Overridable,
+) -> CreatableTopicConfigs {
     let image = call.broker.replicas.image();
     let (value, synonyms) = call.broker.resolve_topic_setting(&image, topic, replication_factor, setting);
     // Here Kafka does say that a value comes from the file, when that gives it in a coarser unit.
-    let otherwise = if Some(&*value) == setting.setting.default { Source::Default } else { Source::NodeFile };
+    let otherwise =
+        if Some(&*value) == setting.setting.default { ConfigSource::Default } else { ConfigSource::NodeFile };
     CreatableTopicConfigs::default()
         .with_name(setting.setting.name.into())
         .with_value(Some(value.into()))

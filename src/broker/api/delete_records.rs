@@ -1,7 +1,7 @@
 //! DeleteRecords. It is answered once no replica that could be elected would bring the records back.
 
 use floodmark_metadata::is_internal_topic;
-use floodmark_replication::Commit;
+use floodmark_replication::CommitWaiter;
 use floodmark_security::Operation;
 use floodmark_wire::{ErrorCode, Offset, error_code};
 use kafka_protocol::messages::delete_records_request::DeleteRecordsPartition;
@@ -10,17 +10,17 @@ use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
 use tokio::time::timeout_at;
 
 use super::shared::admin_deadline;
-use super::{Call, Handler};
+use super::{Handler, RequestContext};
 
 const HIGH_WATERMARK: i64 = -1;
 
 impl Handler for DeleteRecordsRequest {
-    async fn handle(self, call: &Call<'_>) -> DeleteRecordsResponse {
+    async fn handle(self, call: &RequestContext<'_>) -> DeleteRecordsResponse {
         let (deadline, mut response) = (admin_deadline(self.timeout_ms), DeleteRecordsResponse::default());
         let begun = self
             .topics
             .iter()
-            .map(|topic| Vec::from_iter(topic.partitions.iter().map(|asked| begin(call, &topic.name, asked))));
+            .map(|topic| Vec::from_iter(topic.partitions.iter().map(|asked| begin_deletion(call, &topic.name, asked))));
         for (begun, topic) in Vec::from_iter(begun).into_iter().zip(self.topics) {
             let mut partitions = Vec::new();
             for (asked, begun) in topic.partitions.iter().zip(begun) {
@@ -42,10 +42,15 @@ impl Handler for DeleteRecordsRequest {
     }
 }
 
-fn begin(call: &Call<'_>, topic: &str, asked: &DeleteRecordsPartition) -> Result<(Offset, Commit), ErrorCode> {
-    let replica = call
-        .broker
-        .replica(call.topic_named(Operation::Delete, topic, &call.broker.replicas.image())?, asked.partition_index)?;
+fn begin_deletion(
+    call: &RequestContext<'_>,
+    topic: &str,
+    asked: &DeleteRecordsPartition,
+) -> Result<(Offset, CommitWaiter), ErrorCode> {
+    let replica = call.broker.find_replica(
+        call.authorized_topic_named(Operation::Delete, topic, &call.broker.replicas.image())?,
+        asked.partition_index,
+    )?;
     if is_internal_topic(topic) {
         return Err(ErrorCode::InvalidTopicException);
     }

@@ -6,14 +6,14 @@ use floodmark_wire::ErrorCode;
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
 use kafka_protocol::messages::{BrokerId, DescribeClusterRequest, DescribeClusterResponse};
 
-use super::shared::Reachable;
-use super::{Call, Handler};
+use super::shared::BrokerEndpoint;
+use super::{Handler, RequestContext};
 
 const BROKER_ENDPOINTS: i8 = 1;
 const CONTROLLER_ENDPOINTS: i8 = 2;
 
 impl Handler for DescribeClusterRequest {
-    async fn handle(self, call: &Call<'_>) -> DescribeClusterResponse {
+    async fn handle(self, call: &RequestContext<'_>) -> DescribeClusterResponse {
         if self.endpoint_type != BROKER_ENDPOINTS {
             let is_known = self.endpoint_type == CONTROLLER_ENDPOINTS;
             let error = if is_known { ErrorCode::MismatchedEndpointType } else { ErrorCode::UnsupportedEndpointType };
@@ -26,20 +26,21 @@ impl Handler for DescribeClusterRequest {
         let listed = image
             .registered_brokers()
             .filter(|broker| self.include_fenced_brokers || broker.state == BrokerState::Active);
-        let brokers = listed.filter_map(|broker| Reachable::on(broker, &call.client.listener)).map(|each| {
-            DescribeClusterBroker::default()
-                .with_broker_id(each.id())
-                .with_host(each.host())
-                .with_port(each.port())
-                .with_rack(each.rack())
-                .with_is_fenced(each.broker.state != BrokerState::Active)
-        });
+        let brokers =
+            listed.filter_map(|broker| BrokerEndpoint::on_listener(broker, &call.client.listener)).map(|each| {
+                DescribeClusterBroker::default()
+                    .with_broker_id(each.id())
+                    .with_host(each.host())
+                    .with_port(each.port())
+                    .with_rack(each.rack())
+                    .with_is_fenced(each.broker.state != BrokerState::Active)
+            });
         DescribeClusterResponse::default()
             .with_cluster_id(image.cluster_name().unwrap_or_default().into())
             .with_controller_id(BrokerId(call.broker.controller_for_clients(&image).0))
             .with_brokers(brokers.collect())
             .with_cluster_authorized_operations(
-                call.operations(Resource::Cluster, self.include_cluster_authorized_operations),
+                call.authorized_operations(Resource::Cluster, self.include_cluster_authorized_operations),
             )
     }
 }

@@ -1,8 +1,8 @@
 //! DescribeConfigs, for topics, groups, this broker and its loggers. v3 adds types and documentation.
 
 use floodmark_config::table::{node_names, shown_default_in_cluster};
-use floodmark_config::{Kind, Scope, Setting, Source, Synonym};
-use floodmark_metadata::Owner;
+use floodmark_config::{ConfigSource, ConfigSynonym, OverrideScope, Setting, SettingKind};
+use floodmark_metadata::OverridesOwner;
 use floodmark_metadata::decide::check_topic_name;
 use floodmark_security::Operation;
 use floodmark_wire::{ApiError, ErrorCode};
@@ -12,31 +12,33 @@ use kafka_protocol::messages::describe_configs_response::{
 };
 use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 
-use super::shared::{BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, TOPIC_RESOURCE, distinct, owner_of_settings};
-use super::{Call, Handler};
+use super::shared::{
+    BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, TOPIC_RESOURCE, acl_resource_for_config, deduplicate,
+};
+use super::{Handler, RequestContext};
 use crate::topics::find_topic;
 
 const LOGGER_SOURCE: i8 = 6;
 
-struct Described {
+struct DescribedSetting {
     name: &'static str,
     setting: &'static Setting,
     value: Option<String>,
     /// The winner first.
-    synonyms: Vec<Synonym>,
+    synonyms: Vec<ConfigSynonym>,
 }
 
 impl Handler for DescribeConfigsRequest {
-    async fn handle(mut self, call: &Call<'_>) -> DescribeConfigsResponse {
+    async fn handle(mut self, call: &RequestContext<'_>) -> DescribeConfigsResponse {
         let resources =
-            distinct(std::mem::take(&mut self.resources), |each| (each.resource_type, each.resource_name.clone()));
+            deduplicate(std::mem::take(&mut self.resources), |each| (each.resource_type, each.resource_name.clone()));
         let results = resources.into_iter().map(|resource| {
             let keys = resource.configuration_keys.as_deref().unwrap_or_default();
             let is_wanted = |name: &str| keys.is_empty() || keys.iter().any(|key| key == name);
             let result = DescribeConfigsResult::default()
                 .with_resource_type(resource.resource_type)
                 .with_resource_name(resource.resource_name.clone());
-            let owner = owner_of_settings((resource.resource_type, &resource.resource_name));
+            let owner = acl_resource_for_config((resource.resource_type, &resource.resource_name));
             let entries = call.authorize_with_reason(Operation::DescribeConfigs, owner).and_then(|()| {
                 match resource.resource_type {
                     LOGGER_RESOURCE if resource.resource_name.parse() == Ok(call.broker.id.0) => Ok(call
@@ -47,10 +49,10 @@ impl Handler for DescribeConfigsRequest {
                         .filter(|(name, _)| is_wanted(name))
                         .map(logger_entry)
                         .collect()),
-                    _ => describe(call, &resource).map(|all| {
+                    _ => describe_settings(call, &resource).map(|all| {
                         all.into_iter()
                             .filter(|each| is_wanted(each.name))
-                            .map(|each| entry(each, &self, &resource))
+                            .map(|each| setting_entry(each, &self, &resource))
                             .collect()
                     }),
                 }
@@ -64,7 +66,10 @@ impl Handler for DescribeConfigsRequest {
     }
 }
 
-fn describe(call: &Call<'_>, resource: &DescribeConfigsResource) -> Result<Vec<Described>, ApiError> {
+fn describe_settings(
+    call: &RequestContext<'_>,
+    resource: &DescribeConfigsResource,
+) -> Result<Vec<DescribedSetting>, ApiError> {
     let (values, id, name) = (&call.broker.config.values, call.broker.id, resource.resource_name.as_str());
     let image = call.broker.replicas.image();
     let cluster = &image.settings.overrides;
@@ -74,45 +79,45 @@ fn describe(call: &Call<'_>, resource: &DescribeConfigsResource) -> Result<Vec<D
             let topic = find_topic(&image, name)?;
             let partitions = image.partitions_of(topic.id, 0);
             let factor = partitions.map(|(_, partition)| partition.original_replicas().len()).max().unwrap_or(0);
-            let listed = Scope::Topic.settings().filter(|(_, each)| each.is_listed(&topic.overrides));
+            let listed = OverrideScope::Topic.settings().filter(|(_, each)| each.is_listed(&topic.overrides));
             let described = listed.map(|(name, each)| {
                 let (value, synonyms) = call.broker.resolve_topic_setting(&image, topic, factor, each);
-                Described { name, setting: &each.setting, value: Some(value), synonyms }
+                DescribedSetting { name, setting: &each.setting, value: Some(value), synonyms }
             });
             Ok(described.collect())
         }
         GROUP_RESOURCE if name.is_empty() => Err(ApiError::new(ErrorCode::InvalidRequest, "The group id is empty.")),
         GROUP_RESOURCE => {
-            let own = image.overrides(&Owner::Group(name.into()));
-            let described = Scope::Group.settings().map(|(name, each)| {
-                let (value, synonyms) = each.resolve(image.sources(own, id, values));
-                Described { name, setting: &each.setting, value: Some(value), synonyms }
+            let own = image.overrides(&OverridesOwner::Group(name.into()));
+            let described = OverrideScope::Group.settings().map(|(name, each)| {
+                let (value, synonyms) = each.resolve(image.setting_sources(own, id, values));
+                DescribedSetting { name, setting: &each.setting, value: Some(value), synonyms }
             });
             Ok(described.collect())
         }
         // The empty name asks for the defaults that were set at run time for all brokers.
         BROKER_RESOURCE if name.is_empty() => {
             let described = node_names().filter_map(|(name, setting)| {
-                let synonym = Synonym { name, value: cluster.get(name)?.clone(), source: Source::Cluster };
-                Some(Described { name, setting, value: Some(synonym.value.clone()), synonyms: vec![synonym] })
+                let synonym = ConfigSynonym { name, value: cluster.get(name)?.clone(), source: ConfigSource::Cluster };
+                Some(DescribedSetting { name, setting, value: Some(synonym.value.clone()), synonyms: vec![synonym] })
             });
             Ok(described.collect())
         }
         BROKER_RESOURCE if name.parse() == Ok(id.0) => {
             let brokers = image.registered_brokers().count();
             let described = node_names().map(|(name, setting)| {
-                let explicit = call.broker.config.in_force(name, id);
+                let explicit = call.broker.config.effective_value(name, id);
                 let places = [
-                    (image.overrides(&Owner::Broker(id)).get(name).cloned(), Source::Broker),
-                    (cluster.get(name).cloned(), Source::Cluster),
-                    (explicit, Source::NodeFile),
-                    (shown_default_in_cluster(name, setting, brokers), Source::Default),
+                    (image.overrides(&OverridesOwner::Broker(id)).get(name).cloned(), ConfigSource::Broker),
+                    (cluster.get(name).cloned(), ConfigSource::Cluster),
+                    (explicit, ConfigSource::NodeFile),
+                    (shown_default_in_cluster(name, setting, brokers), ConfigSource::Default),
                 ];
                 let synonyms: Vec<_> = places
                     .into_iter()
-                    .filter_map(|(value, source)| Some(Synonym { name, value: value?, source }))
+                    .filter_map(|(value, source)| Some(ConfigSynonym { name, value: value?, source }))
                     .collect();
-                Described { name, setting, value: synonyms.first().map(|winner| winner.value.clone()), synonyms }
+                DescribedSetting { name, setting, value: synonyms.first().map(|winner| winner.value.clone()), synonyms }
             });
             Ok(described.collect())
         }
@@ -124,30 +129,31 @@ fn describe(call: &Call<'_>, resource: &DescribeConfigsResource) -> Result<Vec<D
     }
 }
 
-fn entry(
-    described: Described,
+fn setting_entry(
+    described: DescribedSetting,
     request: &DescribeConfigsRequest,
     resource: &DescribeConfigsResource,
 ) -> DescribeConfigsResourceResult {
-    let Described { name, setting, value, synonyms } = described;
-    let is_secret = setting.hides(value.as_deref());
+    let DescribedSetting { name, setting, value, synonyms } = described;
+    let is_secret = setting.is_sensitive(value.as_deref());
     let shown = |value: String| (!is_secret).then(|| value.into());
-    let source = synonyms.first().map_or(Source::Default, |winner| winner.source);
-    let synonyms = synonyms.into_iter().filter(|_| request.include_synonyms).map(|Synonym { name, value, source }| {
-        DescribeConfigsSynonym::default().with_name(name.into()).with_value(shown(value)).with_source(source as i8)
-    });
+    let source = synonyms.first().map_or(ConfigSource::Default, |winner| winner.source);
+    let synonyms =
+        synonyms.into_iter().filter(|_| request.include_synonyms).map(|ConfigSynonym { name, value, source }| {
+            DescribeConfigsSynonym::default().with_name(name.into()).with_value(shown(value)).with_source(source as i8)
+        });
     DescribeConfigsResourceResult::default()
         .with_name(name.into())
         .with_value(value.and_then(shown))
         .with_is_sensitive(is_secret)
         .with_read_only(
-            setting.is_floodmarks_own()
+            setting.is_floodmark_only()
                 || resource.resource_type == BROKER_RESOURCE
-                    && Scope::Cluster.settings().all(|(known, _)| known != name),
+                    && OverrideScope::Cluster.settings().all(|(known, _)| known != name),
         )
         .with_config_source(source as i8)
         .with_synonyms(synonyms.collect())
-        .with_config_type(type_id(setting.kind))
+        .with_config_type(config_type_id(setting.kind))
         .with_documentation(request.include_documentation.then(|| setting.doc.into()))
 }
 
@@ -156,15 +162,15 @@ fn logger_entry((name, level): (&'static str, &'static str)) -> DescribeConfigsR
     entry.with_config_source(LOGGER_SOURCE)
 }
 
-fn type_id(kind: Kind) -> i8 {
+fn config_type_id(kind: SettingKind) -> i8 {
     match kind {
-        Kind::Bool => 1,
-        Kind::Text | Kind::OneOf(_) | Kind::MirrorSource => 2,
-        Kind::Int(_) | Kind::IntUpTo(..) => 3,
-        Kind::Short(_) => 4,
-        Kind::Long(_) => 5,
-        Kind::Ratio => 6,
-        Kind::List | Kind::ListOf(_) | Kind::Replicas => 7,
-        Kind::Password => 9,
+        SettingKind::Bool => 1,
+        SettingKind::Text | SettingKind::OneOf(_) | SettingKind::MirrorSource => 2,
+        SettingKind::Int(_) | SettingKind::IntUpTo(..) => 3,
+        SettingKind::Short(_) => 4,
+        SettingKind::Long(_) => 5,
+        SettingKind::Ratio => 6,
+        SettingKind::List | SettingKind::ListOf(_) | SettingKind::Replicas => 7,
+        SettingKind::Password => 9,
     }
 }

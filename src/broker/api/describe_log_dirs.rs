@@ -12,10 +12,10 @@ use kafka_protocol::messages::describe_log_dirs_response::{
 use kafka_protocol::messages::{DescribeLogDirsRequest, DescribeLogDirsResponse};
 
 use super::shared::existing_partitions;
-use super::{Call, Handler};
+use super::{Handler, RequestContext};
 
 impl Handler for DescribeLogDirsRequest {
-    async fn handle(self, call: &Call<'_>) -> DescribeLogDirsResponse {
+    async fn handle(self, call: &RequestContext<'_>) -> DescribeLogDirsResponse {
         if let Err(error) = call.authorize(Operation::Describe, Resource::Cluster) {
             return DescribeLogDirsResponse::default().with_error_code(error.code());
         }
@@ -35,7 +35,7 @@ impl Handler for DescribeLogDirsRequest {
             logs.retain(|log| asked.as_ref().is_none_or(|asked| asked.contains(&log.name.id)));
             let signed = |bytes: u64| bytes.try_into().unwrap_or(i64::MAX);
             result
-                .with_topics(by_topic(logs))
+                .with_topics(describe_logs_by_topic(logs))
                 .with_total_bytes(signed(space.total_bytes))
                 .with_usable_bytes(signed(space.usable_bytes))
         };
@@ -44,7 +44,7 @@ impl Handler for DescribeLogDirsRequest {
     }
 }
 
-fn by_topic(logs: Vec<LogUsage>) -> Vec<DescribeLogDirsTopic> {
+fn describe_logs_by_topic(logs: Vec<LogUsage>) -> Vec<DescribeLogDirsTopic> {
     let mut topics = BTreeMap::<_, Vec<_>>::new();
     for LogUsage { name, bytes, future_lag, .. } in logs {
         let partition = DescribeLogDirsPartition::default()

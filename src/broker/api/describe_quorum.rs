@@ -1,6 +1,6 @@
 //! DescribeQuorum, which any broker answers with the controller's view. v1 adds times, and v2 directories and addresses.
 
-use floodmark_controller::{Member, QuorumReport};
+use floodmark_controller::{QuorumMember, QuorumReport};
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::ErrorCode;
 use kafka_protocol::messages::describe_quorum_response::{Listener, Node, PartitionData, ReplicaState, TopicData};
@@ -8,13 +8,13 @@ use kafka_protocol::messages::{BrokerId, DescribeQuorumRequest, DescribeQuorumRe
 use tokio::time::timeout_at;
 
 use super::shared::admin_deadline;
-use super::{Call, Handler};
+use super::{Handler, RequestContext};
 
 /// Kafka's quorum is a partition, and tools ask for it by this name.
 const METADATA_TOPIC: &str = "__cluster_metadata";
 
 impl Handler for DescribeQuorumRequest {
-    async fn handle(self, call: &Call<'_>) -> DescribeQuorumResponse {
+    async fn handle(self, call: &RequestContext<'_>) -> DescribeQuorumResponse {
         let response = DescribeQuorumResponse::default();
         if let Err(error) = call.authorize(Operation::Describe, Resource::Cluster) {
             return response.with_error_code(error.code());
@@ -30,34 +30,36 @@ impl Handler for DescribeQuorumRequest {
             });
             return response.with_topics(topics.collect());
         }
-        let Ok(Ok(report)) = timeout_at(admin_deadline(0), call.broker.link.describe_quorum()).await else {
+        let Ok(Ok(report)) = timeout_at(admin_deadline(0), call.broker.controller_client.describe_quorum()).await
+        else {
             return response.with_error_code(ErrorCode::RequestTimedOut.code());
         };
         let partition = PartitionData::default()
             .with_leader_id(BrokerId(report.leader.0))
             .with_leader_epoch(report.term.try_into().unwrap_or(i32::MAX))
             .with_high_watermark(report.committed_end as i64)
-            .with_current_voters(report.voters.iter().map(|voter| state(call, &report, voter)).collect())
-            .with_observers(report.observers.iter().map(|observer| state(call, &report, observer)).collect());
+            .with_current_voters(report.voters.iter().map(|voter| replica_state(call, &report, voter)).collect())
+            .with_observers(report.observers.iter().map(|observer| replica_state(call, &report, observer)).collect());
         let topic =
             TopicData::default().with_topic_name(floodmark_wire::text(METADATA_TOPIC)).with_partitions(vec![partition]);
-        let nodes = report.voters.iter().filter(|_| call.head.version >= 2).map(|voter| node(&report, voter));
+        let nodes =
+            report.voters.iter().filter(|_| call.header.version >= 2).map(|voter| describe_node(&report, voter));
         response.with_topics(vec![topic]).with_nodes(nodes.collect())
     }
 }
 
-fn state(call: &Call<'_>, report: &QuorumReport, member: &Member) -> ReplicaState {
+fn replica_state(call: &RequestContext<'_>, report: &QuorumReport, member: &QuorumMember) -> ReplicaState {
     let heard_ms = member.silence.map(|silence| call.broker.host.wall_clock_ms() - silence.as_millis() as i64);
     let is_caught_up = member.log_end >= Some(report.committed_end);
     ReplicaState::default()
         .with_replica_id(BrokerId(member.id.0))
-        .with_replica_directory_id(if call.head.version >= 2 { member.directory.uuid() } else { Default::default() })
+        .with_replica_directory_id(if call.header.version >= 2 { member.directory.uuid() } else { Default::default() })
         .with_log_end_offset(member.log_end.map_or(-1, |end| end as i64))
         .with_last_fetch_timestamp(heard_ms.unwrap_or(-1))
         .with_last_caught_up_timestamp(heard_ms.filter(|_| is_caught_up).unwrap_or(-1))
 }
 
-fn node(report: &QuorumReport, voter: &Member) -> Node {
+fn describe_node(report: &QuorumReport, voter: &QuorumMember) -> Node {
     let listeners = voter.address.iter().filter(|address| address.port != 0).map(|address| {
         let name = report.listener_name.clone();
         Listener::default().with_name(name.into()).with_host(address.host.clone().into()).with_port(address.port)

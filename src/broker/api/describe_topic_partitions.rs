@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use floodmark_metadata::decide::check_topic_name;
-use floodmark_metadata::{Image, Partition, is_internal_topic};
+use floodmark_metadata::{MetadataImage, Partition, is_internal_topic};
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, text};
 use kafka_protocol::messages::describe_topic_partitions_response::{
@@ -12,25 +12,25 @@ use kafka_protocol::messages::describe_topic_partitions_response::{
 };
 use kafka_protocol::messages::{BrokerId, DescribeTopicPartitionsRequest, DescribeTopicPartitionsResponse};
 
-use super::shared::{Reachable, broker_ids, offline_replicas};
-use super::{Call, Handler};
+use super::shared::{BrokerEndpoint, broker_ids, offline_replicas};
+use super::{Handler, RequestContext};
 
 impl Handler for DescribeTopicPartitionsRequest {
-    async fn handle(self, call: &Call<'_>) -> DescribeTopicPartitionsResponse {
+    async fn handle(self, call: &RequestContext<'_>) -> DescribeTopicPartitionsResponse {
         let (image, mut response) = (call.broker.replicas.image(), DescribeTopicPartitionsResponse::default());
         let mut names: BTreeSet<&str> = self.topics.iter().map(|topic| topic.name.as_str()).collect();
         let (first_name, first_index) =
             self.cursor.as_ref().map_or(("", 0), |cursor| (cursor.topic_name.as_str(), cursor.partition_index));
         if first_index < 0 || self.cursor.is_some() && !names.is_empty() && !names.contains(first_name) {
             return response
-                .with_topics(names.into_iter().map(|name| refuse(name, ErrorCode::InvalidRequest)).collect());
+                .with_topics(names.into_iter().map(|name| error_entry(name, ErrorCode::InvalidRequest)).collect());
         }
         if names.is_empty() {
             names.extend(
                 image
                     .topics()
                     .map(|topic| &*topic.name)
-                    .filter(|name| call.may(Operation::Describe, Resource::Topic(name))),
+                    .filter(|name| call.is_allowed(Operation::Describe, Resource::Topic(name))),
             );
         }
 
@@ -41,21 +41,24 @@ impl Handler for DescribeTopicPartitionsRequest {
                 return response.with_next_cursor(continue_at(name, 0));
             }
             if let Err(error) = call.authorize(Operation::Describe, Resource::Topic(name)) {
-                response.topics.push(refuse(name, error).with_is_internal(false));
+                response.topics.push(error_entry(name, error).with_is_internal(false));
                 continue;
             }
-            let operations = call.operations(Resource::Topic(name), true);
+            let operations = call.authorized_operations(Resource::Topic(name), true);
             let Some(topic) = image.topic_named(name) else {
                 let error =
                     check_topic_name(name).map_or_else(|error| error.code(), |()| ErrorCode::UnknownTopicOrPartition);
-                response.topics.push(refuse(name, error).with_topic_authorized_operations(operations));
+                response.topics.push(error_entry(name, error).with_topic_authorized_operations(operations));
                 continue;
             };
             let mut rest = image.partitions_of(topic.id, if name == first_name { first_index } else { 0 });
-            let page: Vec<_> =
-                rest.by_ref().take(room).map(|(index, partition)| describe(&image, index, partition, call)).collect();
+            let page: Vec<_> = rest
+                .by_ref()
+                .take(room)
+                .map(|(index, partition)| describe_partition(&image, index, partition, call))
+                .collect();
             room -= page.len();
-            let entry = entry(name).with_topic_id(topic.id.uuid()).with_topic_authorized_operations(operations);
+            let entry = topic_entry(name).with_topic_id(topic.id.uuid()).with_topic_authorized_operations(operations);
             response.topics.push(entry.with_partitions(page));
             if let Some((index, _)) = rest.next() {
                 return response.with_next_cursor(continue_at(name, index));
@@ -65,19 +68,25 @@ impl Handler for DescribeTopicPartitionsRequest {
     }
 }
 
-fn entry(name: &str) -> TopicEntry {
+fn topic_entry(name: &str) -> TopicEntry {
     TopicEntry::default().with_name(Some(text(name))).with_is_internal(is_internal_topic(name))
 }
 
-fn refuse(name: &str, error: ErrorCode) -> TopicEntry {
-    entry(name).with_error_code(error.code())
+fn error_entry(name: &str, error: ErrorCode) -> TopicEntry {
+    topic_entry(name).with_error_code(error.code())
 }
 
-fn describe(image: &Image, index: i32, partition: &Partition, call: &Call<'_>) -> PartitionEntry {
+fn describe_partition(
+    image: &MetadataImage,
+    index: i32,
+    partition: &Partition,
+    call: &RequestContext<'_>,
+) -> PartitionEntry {
     PartitionEntry::default()
         .with_partition_index(index)
         .with_leader_id(
-            Reachable::leader_of(image, partition, &call.client.listener).map_or(BrokerId(-1), |leader| leader.id()),
+            BrokerEndpoint::of_leader(image, partition, &call.client.listener)
+                .map_or(BrokerId(-1), |leader| leader.id()),
         )
         .with_leader_epoch(partition.leader_epoch.0)
         .with_replica_nodes(broker_ids(&partition.replicas))

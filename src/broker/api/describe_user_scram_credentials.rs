@@ -8,15 +8,15 @@ use kafka_protocol::messages::describe_user_scram_credentials_response::{
 };
 use kafka_protocol::messages::{DescribeUserScramCredentialsRequest, DescribeUserScramCredentialsResponse};
 
-use super::shared::{code_and_message, distinct, repeated};
-use super::{Call, Handler};
+use super::shared::{code_and_message, deduplicate, find_duplicates};
+use super::{Handler, RequestContext};
 
 impl Handler for DescribeUserScramCredentialsRequest {
-    async fn handle(self, call: &Call<'_>) -> DescribeUserScramCredentialsResponse {
+    async fn handle(self, call: &RequestContext<'_>) -> DescribeUserScramCredentialsResponse {
         let (permission, image) =
             (call.authorize_with_reason(Operation::Describe, Resource::Cluster), call.broker.replicas.image());
         let mut names = Vec::from_iter(self.users.iter().flatten().map(|user| user.name.as_str()));
-        let repeated = repeated(names.iter().copied());
+        let repeated = find_duplicates(names.iter().copied());
         if names.is_empty() && permission.is_ok() {
             names.extend(image.access.user_names());
         }
@@ -36,7 +36,7 @@ impl Handler for DescribeUserScramCredentialsRequest {
                 () => Ok(known),
             }
         };
-        let results = distinct(names, |&name| name).into_iter().map(|name| {
+        let results = deduplicate(names, |&name| name).into_iter().map(|name| {
             let result = DescribeUserScramCredentialsResult::default().with_user(text(if permission.is_ok() {
                 name
             } else {

@@ -1,40 +1,48 @@
 //! FindCoordinator, which also creates the internal topics on first use. From v4 it takes several keys.
 
-use floodmark_metadata::{Image, OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
+use floodmark_metadata::{MetadataImage, OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ApiError, ErrorCode, PartitionId};
 use kafka_protocol::messages::find_coordinator_response::Coordinator;
 use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, FindCoordinatorResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::shared::Reachable;
-use super::{Call, Handler};
+use super::shared::BrokerEndpoint;
+use super::{Handler, RequestContext};
 use crate::broker::Broker;
 
-const GROUP: i8 = 0;
-const TRANSACTION: i8 = 1;
+const GROUP_KEY_TYPE: i8 = 0;
+const TRANSACTION_KEY_TYPE: i8 = 1;
 
 impl Handler for FindCoordinatorRequest {
-    async fn handle(self, call: &Call<'_>) -> FindCoordinatorResponse {
-        let keys = if call.head.version >= 4 { &self.coordinator_keys[..] } else { std::slice::from_ref(&self.key) };
-        if keys.iter().any(|key| resource(self.key_type, key).is_ok_and(|each| call.may(Operation::Describe, each))) {
+    async fn handle(self, call: &RequestContext<'_>) -> FindCoordinatorResponse {
+        let keys = if call.header.version >= 4 { &self.coordinator_keys[..] } else { std::slice::from_ref(&self.key) };
+        if keys
+            .iter()
+            .any(|key| resource_of_key(self.key_type, key).is_ok_and(|each| call.is_allowed(Operation::Describe, each)))
+        {
             call.broker
-                .create_if_missing(if self.key_type == GROUP { OFFSETS_TOPIC } else { TRANSACTIONS_TOPIC })
+                .create_topic_if_missing(if self.key_type == GROUP_KEY_TYPE {
+                    OFFSETS_TOPIC
+                } else {
+                    TRANSACTIONS_TOPIC
+                })
                 .await;
         }
-        let coordinates = |image: &Image, id| {
+        let coordinates = |image: &MetadataImage, id| {
             let mut partitions =
-                keys.iter().filter_map(|key| image.partition(partition_for(call, self.key_type, key).ok()?));
+                keys.iter().filter_map(|key| image.partition(coordinator_partition(call, self.key_type, key).ok()?));
             partitions.any(|partition| partition.leader == Some(id))
         };
-        call.broker.outwait_failover(coordinates).await;
+        call.broker.wait_for_failover(coordinates).await;
         let response = FindCoordinatorResponse::default();
-        if call.head.version >= 4 {
+        if call.header.version >= 4 {
             return response.with_coordinators(
-                self.coordinator_keys.into_iter().map(|key| find(call, self.key_type, key)).collect(),
+                self.coordinator_keys.into_iter().map(|key| find_coordinator(call, self.key_type, key)).collect(),
             );
         }
-        let Coordinator { error_code, error_message, node_id, host, port, .. } = find(call, self.key_type, self.key);
+        let Coordinator { error_code, error_message, node_id, host, port, .. } =
+            find_coordinator(call, self.key_type, self.key);
         response
             .with_error_code(error_code)
             .with_error_message(if error_code == 0 { Some("NONE".into()) } else { error_message })
@@ -44,27 +52,28 @@ impl Handler for FindCoordinatorRequest {
     }
 }
 
-fn resource(key_type: i8, key: &str) -> Result<Resource<'_>, ApiError> {
+fn resource_of_key(key_type: i8, key: &str) -> Result<Resource<'_>, ApiError> {
     match key_type {
-        GROUP => Ok(Resource::Group(key)),
-        TRANSACTION => Ok(Resource::TransactionalId(key)),
+        GROUP_KEY_TYPE => Ok(Resource::Group(key)),
+        TRANSACTION_KEY_TYPE => Ok(Resource::TransactionalId(key)),
         // Not COORDINATOR_NOT_AVAILABLE, which a client would retry for ever.
         _ => Err(ApiError::new(ErrorCode::InvalidRequest, "Floodmark does not support share groups.")),
     }
 }
 
-fn partition_for(call: &Call<'_>, key_type: i8, key: &str) -> Result<PartitionId, ApiError> {
-    call.authorize_with_reason(Operation::Describe, resource(key_type, key)?)?;
-    let Broker { groups, transactions, .. } = call.broker;
-    let partition = if key_type == GROUP { groups.partition_for(key) } else { transactions.partition_for(key) };
+fn coordinator_partition(call: &RequestContext<'_>, key_type: i8, key: &str) -> Result<PartitionId, ApiError> {
+    call.authorize_with_reason(Operation::Describe, resource_of_key(key_type, key)?)?;
+    let Broker { group_coordinator: groups, transaction_coordinator: transactions, .. } = call.broker;
+    let partition =
+        if key_type == GROUP_KEY_TYPE { groups.partition_for(key) } else { transactions.partition_for(key) };
     Ok(partition.ok_or(ErrorCode::CoordinatorNotAvailable)?)
 }
 
-fn find(call: &Call<'_>, key_type: i8, key: StrBytes) -> Coordinator {
+fn find_coordinator(call: &RequestContext<'_>, key_type: i8, key: StrBytes) -> Coordinator {
     let image = call.broker.replicas.image();
-    let found = partition_for(call, key_type, &key).and_then(|id| {
+    let found = coordinator_partition(call, key_type, &key).and_then(|id| {
         let leader =
-            image.partition(id).and_then(|each| Reachable::leader_of(&image, each, &call.client.listener).ok());
+            image.partition(id).and_then(|each| BrokerEndpoint::of_leader(&image, each, &call.client.listener).ok());
         Ok(leader.ok_or(ErrorCode::CoordinatorNotAvailable)?)
     });
     let answer = Coordinator::default().with_key(key);

@@ -4,16 +4,16 @@ use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, error_code};
 use kafka_protocol::messages::{HeartbeatRequest, HeartbeatResponse};
 
-use super::shared::identity;
-use super::{Call, Handler};
+use super::shared::member_identity;
+use super::{Handler, RequestContext};
 
 impl Handler for HeartbeatRequest {
-    async fn handle(self, call: &Call<'_>) -> HeartbeatResponse {
+    async fn handle(self, call: &RequestContext<'_>) -> HeartbeatResponse {
         if let Err(error) = call.authorize(Operation::Read, Resource::Group(&self.group_id)) {
             return HeartbeatResponse::default().with_error_code(error.code());
         }
-        let member = identity(&self.member_id, &self.group_instance_id);
-        match call.broker.groups.heartbeat(&self.group_id, &member, self.generation_id).await {
+        let member = member_identity(&self.member_id, &self.group_instance_id);
+        match call.broker.group_coordinator.heartbeat(&self.group_id, &member, self.generation_id).await {
             // Sessions start afresh after a load, so the member need not be alarmed.
             Err(ErrorCode::CoordinatorLoadInProgress) => HeartbeatResponse::default(),
             outcome => HeartbeatResponse::default().with_error_code(error_code(&outcome)),

@@ -1,20 +1,20 @@
 //! IncrementalAlterConfigs, for topics, brokers, loggers and groups.
 
-use floodmark_metadata::decide::Edit;
+use floodmark_metadata::decide::SettingEdit;
 use floodmark_wire::ApiError;
 use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
 use kafka_protocol::messages::incremental_alter_configs_response::AlterConfigsResourceResponse;
 use kafka_protocol::messages::{IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse};
 
-use super::alter_configs::{Alteration, alter_all, value_of};
-use super::shared::invalid;
-use super::{Call, Handler};
+use super::alter_configs::{ResourceAlteration, alter_resources, require_value};
+use super::shared::invalid_request;
+use super::{Handler, RequestContext};
 
 impl Handler for IncrementalAlterConfigsRequest {
-    async fn handle(self, call: &Call<'_>) -> IncrementalAlterConfigsResponse {
-        let alterations = self.resources.iter().map(|resource| Alteration {
+    async fn handle(self, call: &RequestContext<'_>) -> IncrementalAlterConfigsResponse {
+        let alterations = self.resources.iter().map(|resource| ResourceAlteration {
             resource: (resource.resource_type, &resource.resource_name),
-            edits: resource.configs.iter().map(edit).collect(),
+            edits: resource.configs.iter().map(parse_edit).collect(),
             replaces_all: false,
             validate_only: self.validate_only,
         });
@@ -25,20 +25,20 @@ impl Handler for IncrementalAlterConfigsRequest {
                 .with_error_code(error.as_ref().map_or(0, ApiError::wire_code))
                 .with_error_message(error.and_then(|error| error.wire_message()))
         };
-        let errors = alter_all(call, alterations.collect()).await;
+        let errors = alter_resources(call, alterations.collect()).await;
         IncrementalAlterConfigsResponse::default()
             .with_responses(self.resources.iter().zip(errors).map(answer).collect())
     }
 }
 
-fn edit(config: &AlterableConfig) -> Result<(String, Edit), ApiError> {
-    let value = || value_of(&config.name, &config.value);
+fn parse_edit(config: &AlterableConfig) -> Result<(String, SettingEdit), ApiError> {
+    let value = || require_value(&config.name, &config.value);
     let edit = match config.config_operation {
-        0 => Edit::Set(value()?),
-        1 => Edit::Delete,
-        2 => Edit::Append(value()?),
-        3 => Edit::Subtract(value()?),
-        other => return Err(invalid(format!("Unknown operation type {other}"))),
+        0 => SettingEdit::Set(value()?),
+        1 => SettingEdit::Delete,
+        2 => SettingEdit::Append(value()?),
+        3 => SettingEdit::Subtract(value()?),
+        other => return Err(invalid_request(format!("Unknown operation type {other}"))),
     };
     Ok((config.name.to_string(), edit))
 }

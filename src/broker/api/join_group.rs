@@ -2,49 +2,53 @@
 //! returning static leader skip the assignment.
 
 use bytes::Bytes;
-use floodmark_coordinator::{Join, JoinRefusal, Protocol};
+use floodmark_coordinator::{JoinGroupError, JoinGroupParams, MemberProtocol};
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::ErrorCode;
 use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
 use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 
-use super::shared::{identity, millis};
-use super::{Call, Handler};
+use super::shared::{duration_from_millis, member_identity};
+use super::{Handler, RequestContext};
 
 /// Choosing among protocols takes time with the square of their number, under the coordinator's lock.
 const MAX_PROTOCOLS: usize = 256;
 
 impl Handler for JoinGroupRequest {
-    async fn handle(self, call: &Call<'_>) -> JoinGroupResponse {
-        let version = call.head.version;
+    async fn handle(self, call: &RequestContext<'_>) -> JoinGroupResponse {
+        let version = call.header.version;
         // Copied, so that the group does not keep the connection's buffers alive.
-        let protocols = self
-            .protocols
-            .iter()
-            .map(|each| Protocol { name: each.name.to_string(), metadata: Bytes::copy_from_slice(&each.metadata) });
-        let join = Join {
-            identity: identity(&self.member_id, &self.group_instance_id),
-            client_id: call.head.client_id.to_string(),
+        let protocols = self.protocols.iter().map(|each| MemberProtocol {
+            name: each.name.to_string(),
+            metadata: Bytes::copy_from_slice(&each.metadata),
+        });
+        let join = JoinGroupParams {
+            identity: member_identity(&self.member_id, &self.group_instance_id),
+            client_id: call.header.client_id.to_string(),
             client_host: call.client_host(),
-            session_timeout: millis(self.session_timeout_ms),
-            rebalance_timeout: millis(if version == 0 { self.session_timeout_ms } else { self.rebalance_timeout_ms }),
+            session_timeout: duration_from_millis(self.session_timeout_ms),
+            rebalance_timeout: duration_from_millis(if version == 0 {
+                self.session_timeout_ms
+            } else {
+                self.rebalance_timeout_ms
+            }),
             protocol_type: self.protocol_type.to_string(),
             protocols: protocols.collect(),
-            takes_id_first: version >= 4,
+            requires_known_member_id: version >= 4,
             can_skip_assignment: version >= 9,
         };
         let refusal = JoinGroupResponse::default().with_protocol_name((version < 7).then(Default::default));
         let outcome = match call.authorize(Operation::Read, Resource::Group(&self.group_id)) {
             Err(error) => return refusal.with_error_code(error.code()),
             Ok(()) if join.protocols.len() > MAX_PROTOCOLS => Err(ErrorCode::InvalidRequest.into()),
-            Ok(()) => call.broker.groups.join(&self.group_id, join).await,
+            Ok(()) => call.broker.group_coordinator.join(&self.group_id, join).await,
         };
         let joined = match outcome {
             Ok(joined) => joined,
-            Err(JoinRefusal::MemberIdRequired(id)) => {
+            Err(JoinGroupError::MemberIdRequired(id)) => {
                 return refusal.with_error_code(ErrorCode::MemberIdRequired.code()).with_member_id(id.into());
             }
-            Err(JoinRefusal::Error(error)) => {
+            Err(JoinGroupError::Error(error)) => {
                 return refusal.with_error_code(error.code()).with_member_id(self.member_id);
             }
         };

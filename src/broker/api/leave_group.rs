@@ -5,23 +5,23 @@ use floodmark_wire::error_code;
 use kafka_protocol::messages::leave_group_response::MemberResponse;
 use kafka_protocol::messages::{LeaveGroupRequest, LeaveGroupResponse};
 
-use super::shared::identity;
-use super::{Call, Handler};
+use super::shared::member_identity;
+use super::{Handler, RequestContext};
 
 impl Handler for LeaveGroupRequest {
-    async fn handle(self, call: &Call<'_>) -> LeaveGroupResponse {
-        let (groups, response) = (&call.broker.groups, LeaveGroupResponse::default());
+    async fn handle(self, call: &RequestContext<'_>) -> LeaveGroupResponse {
+        let (groups, response) = (&call.broker.group_coordinator, LeaveGroupResponse::default());
         if let Err(error) = call.authorize(Operation::Read, Resource::Group(&self.group_id)) {
             return response.with_error_code(error.code());
         }
-        if call.head.version < 3 {
-            let outcomes = groups.leave(&self.group_id, &[identity(&self.member_id, &None)]).await;
+        if call.header.version < 3 {
+            let outcomes = groups.leave(&self.group_id, &[member_identity(&self.member_id, &None)]).await;
             return response.with_error_code(error_code(
                 &outcomes.and_then(|outcomes| outcomes.into_iter().collect::<Result<(), _>>()),
             ));
         }
         let leavers: Vec<_> =
-            self.members.iter().map(|member| identity(&member.member_id, &member.group_instance_id)).collect();
+            self.members.iter().map(|member| member_identity(&member.member_id, &member.group_instance_id)).collect();
         let outcomes = groups.leave(&self.group_id, &leavers).await;
         let members = self.members.into_iter().zip(outcomes.iter().flatten()).map(|(member, outcome)| {
             MemberResponse::default()

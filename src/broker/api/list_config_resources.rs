@@ -1,36 +1,39 @@
 //! ListConfigResources. v0 lists only subscriptions to client metrics, of which there are none.
 
-use floodmark_metadata::Owner;
+use floodmark_metadata::OverridesOwner;
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, text};
 use kafka_protocol::messages::list_config_resources_response::ConfigResource;
 use kafka_protocol::messages::{ListConfigResourcesRequest, ListConfigResourcesResponse};
 
 use super::shared::{BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, TOPIC_RESOURCE};
-use super::{Call, Handler};
+use super::{Handler, RequestContext};
 
 const CLIENT_METRICS_RESOURCE: i8 = 16;
-const KNOWN: [i8; 5] = [TOPIC_RESOURCE, BROKER_RESOURCE, LOGGER_RESOURCE, CLIENT_METRICS_RESOURCE, GROUP_RESOURCE];
+const RESOURCE_TYPES: [i8; 5] =
+    [TOPIC_RESOURCE, BROKER_RESOURCE, LOGGER_RESOURCE, CLIENT_METRICS_RESOURCE, GROUP_RESOURCE];
 
 impl Handler for ListConfigResourcesRequest {
-    async fn handle(self, call: &Call<'_>) -> ListConfigResourcesResponse {
+    async fn handle(self, call: &RequestContext<'_>) -> ListConfigResourcesResponse {
         let (image, response) = (call.broker.replicas.image(), ListConfigResourcesResponse::default());
         if let Err(error) = call.authorize(Operation::DescribeConfigs, Resource::Cluster) {
             return response.with_error_code(error.code());
         }
-        if !self.resource_types.iter().all(|kind| KNOWN.contains(kind)) {
+        if !self.resource_types.iter().all(|kind| RESOURCE_TYPES.contains(kind)) {
             return response.with_error_code(ErrorCode::UnsupportedVersion.code());
         }
-        let is_wanted =
-            |kind: &i8| self.resource_types.is_empty() && call.head.version >= 1 || self.resource_types.contains(kind);
-        let group = |owner: &Owner| if let Owner::Group(id) = owner { Some(id.to_string()) } else { None };
+        let is_wanted = |kind: &i8| {
+            self.resource_types.is_empty() && call.header.version >= 1 || self.resource_types.contains(kind)
+        };
+        let group =
+            |owner: &OverridesOwner| if let OverridesOwner::Group(id) = owner { Some(id.to_string()) } else { None };
         let names = |kind| match kind {
             TOPIC_RESOURCE => image.topics().map(|topic| topic.name.to_string()).collect(),
             BROKER_RESOURCE | LOGGER_RESOURCE => image.active_brokers().map(|broker| broker.id.to_string()).collect(),
             GROUP_RESOURCE => image.owners_of_overrides().filter_map(group).collect(),
             _ => Vec::new(),
         };
-        let resources = KNOWN.into_iter().filter(is_wanted).flat_map(|kind| {
+        let resources = RESOURCE_TYPES.into_iter().filter(is_wanted).flat_map(|kind| {
             names(kind)
                 .into_iter()
                 .map(move |name| ConfigResource::default().with_resource_type(kind).with_resource_name(text(&name)))

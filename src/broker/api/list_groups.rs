@@ -8,21 +8,21 @@ use kafka_protocol::messages::list_groups_response::ListedGroup;
 use kafka_protocol::messages::{ListGroupsRequest, ListGroupsResponse};
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Call, Handler};
+use super::{Handler, RequestContext};
 
 impl Handler for ListGroupsRequest {
-    async fn handle(self, call: &Call<'_>) -> ListGroupsResponse {
+    async fn handle(self, call: &RequestContext<'_>) -> ListGroupsResponse {
         let normalized =
             |filter: &[StrBytes]| BTreeSet::from_iter(filter.iter().map(|name| name.trim().to_ascii_lowercase()));
         let (states, types) = (normalized(&self.states_filter), normalized(&self.types_filter));
         let passes =
             |filter: &BTreeSet<String>, name: &str| filter.is_empty() || filter.contains(&name.to_ascii_lowercase());
-        let listed = call.broker.groups.list().await;
-        let sees_all = call.may(Operation::Describe, Resource::Cluster);
+        let listed = call.broker.group_coordinator.list().await;
+        let sees_all = call.is_allowed(Operation::Describe, Resource::Cluster);
         let seen = listed
             .iter()
             .flatten()
-            .filter(|group| sees_all || call.may(Operation::Describe, Resource::Group(&group.id)));
+            .filter(|group| sees_all || call.is_allowed(Operation::Describe, Resource::Group(&group.id)));
         let groups = seen.map(|group| {
             ListedGroup::default()
                 .with_group_id(text(&group.id))

@@ -10,10 +10,10 @@ use kafka_protocol::messages::list_partition_reassignments_response::{
 use kafka_protocol::messages::{ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse};
 
 use super::shared::{admin_deadline, broker_ids, existing_partitions};
-use super::{Call, Handler};
+use super::{Handler, RequestContext};
 
 impl Handler for ListPartitionReassignmentsRequest {
-    async fn handle(self, call: &Call<'_>) -> ListPartitionReassignmentsResponse {
+    async fn handle(self, call: &RequestContext<'_>) -> ListPartitionReassignmentsResponse {
         let response = ListPartitionReassignmentsResponse::default().with_error_message(None);
         if let Err(error) = call.authorize(Operation::Describe, Resource::Cluster) {
             return response.with_error_code(error.code());

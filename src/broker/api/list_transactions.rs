@@ -2,16 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use floodmark_coordinator::{Phase, Status, compile_pattern};
+use floodmark_coordinator::{TransactionMetadata, TransactionalIdState, compile_pattern};
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::{error_code, text};
 use kafka_protocol::messages::list_transactions_response::TransactionState;
 use kafka_protocol::messages::{ListTransactionsRequest, ListTransactionsResponse};
 
-use super::{Call, Handler};
+use super::{Handler, RequestContext};
 
 impl Handler for ListTransactionsRequest {
-    async fn handle(self, call: &Call<'_>) -> ListTransactionsResponse {
+    async fn handle(self, call: &RequestContext<'_>) -> ListTransactionsResponse {
         let response = ListTransactionsResponse::default();
         let pattern = self.transactional_id_pattern.as_deref().filter(|pattern| !pattern.is_empty());
         let pattern = match pattern.map(compile_pattern).transpose() {
@@ -21,25 +21,27 @@ impl Handler for ListTransactionsRequest {
         let states = BTreeSet::from_iter(self.state_filters.iter().map(|state| state.as_str()));
         let producers = BTreeSet::from_iter(self.producer_id_filters.iter().map(|id| id.0));
         let now_ms = call.broker.host.wall_clock_ms();
-        let pick = |id: &str, status: &Status| {
-            let is_wanted = (states.is_empty() || states.contains(status.phase.name()))
+        let pick = |id: &str, status: &TransactionMetadata| {
+            let is_wanted = (states.is_empty() || states.contains(status.state.name()))
                 && (producers.is_empty() || producers.contains(&status.producer.id.0))
                 && (self.duration_filter < 0 || now_ms.saturating_sub(status.started_ms) > self.duration_filter);
             is_wanted.then(|| {
                 TransactionState::default()
                     .with_transactional_id(text(id))
                     .with_producer_id(status.producer.id.0.into())
-                    .with_transaction_state(status.phase.name().into())
+                    .with_transaction_state(status.state.name().into())
             })
         };
-        let listed = call.broker.transactions.list(pick).await;
+        let listed = call.broker.transaction_coordinator.list(pick).await;
         let (code, mut listed) = (error_code(&listed), listed.unwrap_or_default());
         // Not while a shard is locked, since a pattern can be slow.
-        listed.retain(|each| call.may(Operation::Describe, Resource::TransactionalId(&each.transactional_id)));
+        listed.retain(|each| call.is_allowed(Operation::Describe, Resource::TransactionalId(&each.transactional_id)));
         listed.retain(|each| pattern.as_ref().is_none_or(|pattern| pattern.is_match(&each.transactional_id)));
         response
             .with_error_code(code)
-            .with_unknown_state_filters(states.into_iter().filter(|state| !Phase::is_name(state)).map(text).collect())
+            .with_unknown_state_filters(
+                states.into_iter().filter(|state| !TransactionalIdState::is_known_name(state)).map(text).collect(),
+            )
             .with_transaction_states(listed)
     }
 }

@@ -64,18 +64,18 @@ use std::ops::RangeInclusive;
 use bytes::Bytes;
 use floodmark_host::Payload;
 use floodmark_wire::guard::Guarded;
-use floodmark_wire::{ErrorCode, Malformed, RequestHead, decode_request, encode_response, errors_in_response};
+use floodmark_wire::{ErrorCode, Malformed, RequestHead, decode_request, encode_response, for_each_response_error};
 use futures_util::future::BoxFuture;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
 
-pub use api_versions::answer_before_login;
+pub use api_versions::respond_before_authentication;
 pub use fetch::FetchSessions;
 pub use produce::{RefusedBatches, serve as produce};
-pub use shared::concurrently;
+pub use shared::run_concurrently;
 
 use crate::broker::Broker;
-use crate::connection::{Account, Client};
+use crate::connection::{ClientInfo, ClientQuotaTracker};
 
 /// An API with a [`Handler`].
 macro_rules! api {
@@ -159,34 +159,34 @@ struct Api {
     serve: Serve,
 }
 
-pub type PendingReply<'a> = BoxFuture<'a, Result<Payload, Malformed>>;
+pub type PendingResponse<'a> = BoxFuture<'a, Result<Payload, Malformed>>;
 
 #[derive(Clone, Copy)]
 pub enum Serve {
     /// By [`produce()`], which does its work and leaves its reply, if it has one, to come later.
     Produce,
-    InTurn(for<'a> fn(Call<'a>, Bytes) -> PendingReply<'a>),
+    InTurn(for<'a> fn(RequestContext<'a>, Bytes) -> PendingResponse<'a>),
 }
 
 /// One request's circumstances.
-pub struct Call<'a> {
+pub struct RequestContext<'a> {
     pub broker: &'a Broker,
-    pub client: &'a Client,
-    pub account: &'a Account,
-    pub head: RequestHead,
+    pub client: &'a ClientInfo,
+    pub quotas: &'a ClientQuotaTracker,
+    pub header: RequestHead,
 }
 
-impl Call<'_> {
+impl RequestContext<'_> {
     /// Versions from before `since` know a fenced producer by another code.
-    fn fencing(&self, since: i16) -> impl Fn(ErrorCode) -> ErrorCode + use<> {
-        let is_older = self.head.version < since;
+    fn map_fenced_error_before(&self, since: i16) -> impl Fn(ErrorCode) -> ErrorCode + use<> {
+        let is_older = self.header.version < since;
         move |error| {
             if is_older && error == ErrorCode::ProducerFenced { ErrorCode::InvalidProducerEpoch } else { error }
         }
     }
 
-    fn note_error(&self, code: i16) {
-        self.broker.inspector.requests.note_error(self.head.api_key, code);
+    fn record_error_metric(&self, code: i16) {
+        self.broker.inspector.request_metrics.record_error(self.header.api_key, code);
     }
 
     /// As Java prints an address.
@@ -196,7 +196,7 @@ impl Call<'_> {
 }
 
 trait Handler: Guarded + Send + 'static {
-    fn handle(self, call: &Call<'_>) -> impl Future<Output = Self::Response> + Send;
+    fn handle(self, call: &RequestContext<'_>) -> impl Future<Output = Self::Response> + Send;
 }
 
 impl Api {
@@ -207,18 +207,22 @@ impl Api {
 
 type SetThrottle<R> = fn(&mut <R as Request>::Response, i32);
 
-async fn answer<R: Handler>(call: Call<'_>, body: Bytes, set_throttle: SetThrottle<R>) -> Result<Payload, Malformed> {
-    let RequestHead { version, correlation_id, .. } = call.head;
+async fn answer<R: Handler>(
+    call: RequestContext<'_>,
+    body: Bytes,
+    set_throttle: SetThrottle<R>,
+) -> Result<Payload, Malformed> {
+    let RequestHead { version, correlation_id, .. } = call.header;
     let mut response = decode_request::<R>(body, version)?.handle(&call).await;
-    set_throttle(&mut response, call.account.throttle_ms());
+    set_throttle(&mut response, call.quotas.throttle_ms());
     let reply = encode_response(&response, version, correlation_id)?;
-    errors_in_response::<R>(&reply, version, |code| call.note_error(code));
+    for_each_response_error::<R>(&reply, version, |code| call.record_error_metric(code));
     Ok(reply)
 }
 
 /// For what is forwarded to the controller. It is judged here, for its own caller, by ACLs as new as the controller's.
 async fn administer<R: Handler>(
-    call: Call<'_>,
+    call: RequestContext<'_>,
     body: Bytes,
     set_throttle: SetThrottle<R>,
 ) -> Result<Payload, Malformed> {
@@ -233,13 +237,13 @@ pub fn route(head: &RequestHead) -> Result<Serve, Malformed> {
     let RequestHead { api_key, version, .. } = *head;
     match APIS.iter().find(|api| api.key == api_key) {
         Some(api) if api.versions.contains(&version) => Ok(api.serve),
-        Some(_) if api_key == ApiVersionsRequest::KEY => Ok(Serve::InTurn(api_versions::refuse_version)),
+        Some(_) if api_key == ApiVersionsRequest::KEY => Ok(Serve::InTurn(api_versions::serve_unsupported_version)),
         _ => Err(Malformed::new(format!("API {api_key} is not served at version {version}"))),
     }
 }
 
 /// Whether a reply is about as long as its request, whatever the cluster holds.
-pub fn replies_in_kind(head: &RequestHead) -> bool {
+pub fn has_small_response(head: &RequestHead) -> bool {
     use ApiKey::*;
     let of_groups = [FindCoordinator, Heartbeat, LeaveGroup, OffsetCommit, ConsumerGroupHeartbeat];
     let of_transactions = [InitProducerId, AddPartitionsToTxn, AddOffsetsToTxn, TxnOffsetCommit, EndTxn];

@@ -1,21 +1,21 @@
 //! OffsetCommit. Until v4 it may say how long to keep the offsets. v6 adds leader epochs, v7 static members, and v9
 //! member epochs and GROUP_ID_NOT_FOUND.
 
-use floodmark_coordinator::{Claim, CommittedOffset, TopicPartition};
+use floodmark_coordinator::{CommittedOffset, OffsetRequester, TopicPartition};
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, error_code};
 use kafka_protocol::messages::offset_commit_response::{OffsetCommitResponsePartition, OffsetCommitResponseTopic};
 use kafka_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
 
-use super::shared::identity;
-use super::{Call, Handler};
+use super::shared::member_identity;
+use super::{Handler, RequestContext};
 use crate::topics::find_partition;
 
-const USUAL_RETENTION: i64 = -1;
+const DEFAULT_RETENTION: i64 = -1;
 
 /// The offsets of one request that have passed their checks.
-pub(super) struct Commits<'a> {
-    call: &'a Call<'a>,
+pub(super) struct ValidatedOffsets<'a> {
+    context: &'a RequestContext<'a>,
     /// Whether the caller may commit for this group at all.
     permission: Result<(), ErrorCode>,
     committed_ms: i64,
@@ -23,28 +23,35 @@ pub(super) struct Commits<'a> {
     pub offsets: Vec<(TopicPartition, CommittedOffset)>,
 }
 
-pub(super) struct Proposed<'a> {
+pub(super) struct RequestedOffset<'a> {
     pub index: i32,
     pub offset: i64,
     pub leader_epoch: i32,
     pub metadata: Option<&'a str>,
 }
 
-impl<'a> Commits<'a> {
-    pub fn new(call: &'a Call<'a>, permission: Result<(), ErrorCode>, retention_ms: Option<i64>) -> Self {
-        Self { call, permission, committed_ms: call.broker.host.wall_clock_ms(), retention_ms, offsets: Vec::new() }
+impl<'a> ValidatedOffsets<'a> {
+    pub fn new(call: &'a RequestContext<'a>, permission: Result<(), ErrorCode>, retention_ms: Option<i64>) -> Self {
+        Self {
+            context: call,
+            permission,
+            committed_ms: call.broker.host.wall_clock_ms(),
+            retention_ms,
+            offsets: Vec::new(),
+        }
     }
 
-    pub fn take(
+    pub fn validate_and_add(
         &mut self,
         topic: &str,
-        Proposed { index, offset, leader_epoch, metadata }: Proposed<'_>,
+        RequestedOffset { index, offset, leader_epoch, metadata }: RequestedOffset<'_>,
     ) -> Result<(), ErrorCode> {
         self.permission?;
-        let image = self.call.broker.replicas.image();
-        let topic_id = find_partition(self.call.topic_named(Operation::Read, topic, &image)?, index)?.topic;
+        let image = self.context.broker.replicas.image();
+        let topic_id =
+            find_partition(self.context.authorized_topic_named(Operation::Read, topic, &image)?, index)?.topic;
         let (metadata, committed_ms) = (metadata.unwrap_or_default().to_owned(), self.committed_ms);
-        if metadata.len() > self.call.broker.config.groups.max_offset_metadata_bytes {
+        if metadata.len() > self.context.broker.config.groups.max_offset_metadata_bytes {
             return Err(ErrorCode::OffsetMetadataTooLarge);
         }
         let expires_ms = self.retention_ms.map(|ms| committed_ms.saturating_add(ms));
@@ -55,16 +62,17 @@ impl<'a> Commits<'a> {
 }
 
 impl Handler for OffsetCommitRequest {
-    async fn handle(self, call: &Call<'_>) -> OffsetCommitResponse {
-        let retention_ms = Some(self.retention_time_ms).filter(|&ms| ms != USUAL_RETENTION);
+    async fn handle(self, call: &RequestContext<'_>) -> OffsetCommitResponse {
+        let retention_ms = Some(self.retention_time_ms).filter(|&ms| ms != DEFAULT_RETENTION);
         let permission = call.authorize(Operation::Read, Resource::Group(&self.group_id));
         let (mut commits, mut response) =
-            (Commits::new(call, permission, retention_ms), OffsetCommitResponse::default());
+            (ValidatedOffsets::new(call, permission, retention_ms), OffsetCommitResponse::default());
         for topic in self.topics {
             let partitions = topic.partitions.iter().map(|asked| {
                 let (index, offset) = (asked.partition_index, asked.committed_offset);
                 let (leader_epoch, metadata) = (asked.committed_leader_epoch, asked.committed_metadata.as_deref());
-                let checked = commits.take(&topic.name, Proposed { index, offset, leader_epoch, metadata });
+                let checked =
+                    commits.validate_and_add(&topic.name, RequestedOffset { index, offset, leader_epoch, metadata });
                 OffsetCommitResponsePartition::default()
                     .with_partition_index(index)
                     .with_error_code(error_code(&checked))
@@ -75,15 +83,16 @@ impl Handler for OffsetCommitRequest {
         if commits.offsets.is_empty() {
             return response;
         }
-        let claim = Claim {
-            identity: identity(&self.member_id, &self.group_instance_id),
+        let claim = OffsetRequester {
+            identity: member_identity(&self.member_id, &self.group_instance_id),
             epoch: self.generation_id_or_member_epoch,
-            knows_member_epochs: call.head.version >= 9,
+            supports_member_epochs: call.header.version >= 9,
         };
-        let outcome = match call.broker.groups.commit_offsets(&self.group_id, &claim, None, commits.offsets).await {
-            Err(ErrorCode::GroupIdNotFound) if call.head.version < 9 => Err(ErrorCode::IllegalGeneration),
-            outcome => outcome,
-        };
+        let outcome =
+            match call.broker.group_coordinator.commit_offsets(&self.group_id, &claim, None, commits.offsets).await {
+                Err(ErrorCode::GroupIdNotFound) if call.header.version < 9 => Err(ErrorCode::IllegalGeneration),
+                outcome => outcome,
+            };
         let accepted = response
             .topics
             .iter_mut()

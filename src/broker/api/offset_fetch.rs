@@ -4,19 +4,19 @@
 
 use std::collections::BTreeSet;
 
-use floodmark_coordinator::{Claim, CommittedOffset, TopicPartition};
+use floodmark_coordinator::{CommittedOffset, OffsetRequester, TopicPartition};
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, error_code, text};
 use kafka_protocol::messages::offset_fetch_response::*;
 use kafka_protocol::messages::{OffsetFetchRequest, OffsetFetchResponse, TopicName};
 
-use super::shared::{distinct, identity};
-use super::{Call, Handler};
+use super::shared::{deduplicate, member_identity};
+use super::{Handler, RequestContext};
 
 /// Partitions by topic.
-type Asked = Vec<(TopicName, Vec<i32>)>;
-type Found = Vec<(TopicName, Vec<(i32, Looked)>)>;
-type Looked = Result<Option<CommittedOffset>, ErrorCode>;
+type RequestedPartitions = Vec<(TopicName, Vec<i32>)>;
+type OffsetsByTopic = Vec<(TopicName, Vec<(i32, OffsetLookup)>)>;
+type OffsetLookup = Result<Option<CommittedOffset>, ErrorCode>;
 
 /// The two layouts differ only in the names of their types.
 macro_rules! topics {
@@ -42,33 +42,33 @@ macro_rules! topics {
 }
 
 impl Handler for OffsetFetchRequest {
-    async fn handle(self, call: &Call<'_>) -> OffsetFetchResponse {
+    async fn handle(self, call: &RequestContext<'_>) -> OffsetFetchResponse {
         let mut response = OffsetFetchResponse::default();
-        if call.head.version < 8 {
-            let asked: Option<Asked> = self
+        if call.header.version < 8 {
+            let asked: Option<RequestedPartitions> = self
                 .topics
                 .map(|topics| topics.into_iter().map(|topic| (topic.name, topic.partition_indexes)).collect());
-            return match find(call, &self.group_id, None, asked.clone(), self.require_stable).await {
+            return match fetch_group_offsets(call, &self.group_id, None, asked.clone(), self.require_stable).await {
                 Ok(found) => {
                     response.with_topics(topics!(found, OffsetFetchResponseTopic, OffsetFetchResponsePartition))
                 }
-                Err(error) if call.head.version >= 2 => response.with_error_code(error.code()),
+                Err(error) if call.header.version >= 2 => response.with_error_code(error.code()),
                 Err(error) => {
-                    let nothing = look_up(asked.unwrap_or_default(), |_| Err(error));
+                    let nothing = look_up_offsets(asked.unwrap_or_default(), |_| Err(error));
                     response.with_topics(topics!(nothing, OffsetFetchResponseTopic, OffsetFetchResponsePartition))
                 }
             };
         }
-        for group in distinct(self.groups, |group| group.group_id.clone()) {
+        for group in deduplicate(self.groups, |group| group.group_id.clone()) {
             let asked = group
                 .topics
                 .map(|topics| topics.into_iter().map(|topic| (topic.name, topic.partition_indexes)).collect());
-            let claim = (group.member_id.is_some() || group.member_epoch >= 0).then(|| Claim {
-                identity: identity(&group.member_id.unwrap_or_default(), &None),
+            let claim = (group.member_id.is_some() || group.member_epoch >= 0).then(|| OffsetRequester {
+                identity: member_identity(&group.member_id.unwrap_or_default(), &None),
                 epoch: group.member_epoch,
-                knows_member_epochs: true,
+                supports_member_epochs: true,
             });
-            let found = find(call, &group.group_id, claim, asked, self.require_stable).await;
+            let found = fetch_group_offsets(call, &group.group_id, claim, asked, self.require_stable).await;
             let entry =
                 OffsetFetchResponseGroup::default().with_group_id(group.group_id).with_error_code(error_code(&found));
             response.groups.push(entry.with_topics(topics!(
@@ -81,23 +81,24 @@ impl Handler for OffsetFetchRequest {
     }
 }
 
-async fn find(
-    call: &Call<'_>,
+async fn fetch_group_offsets(
+    call: &RequestContext<'_>,
     group: &str,
-    claim: Option<Claim>,
-    asked: Option<Asked>,
+    claim: Option<OffsetRequester>,
+    asked: Option<RequestedPartitions>,
     requires_stable: bool,
-) -> Result<Found, ErrorCode> {
+) -> Result<OffsetsByTopic, ErrorCode> {
     call.authorize(Operation::Describe, Resource::Group(group))?;
     let image = call.broker.replicas.image();
-    let found = call.broker.groups.read_offsets(group, claim.as_ref(), |offsets| {
+    let found = call.broker.group_coordinator.read_offsets(group, claim.as_ref(), |offsets| {
         let asked = asked.unwrap_or_else(|| {
             let current = offsets.committed().iter().filter(|(_, committed)| committed.is_current(&image));
             let topics = TopicPartition::by_topic(current.map(|(partition, _)| partition));
-            let seen = topics.into_iter().filter(|(name, _)| call.may(Operation::Describe, Resource::Topic(name)));
+            let seen =
+                topics.into_iter().filter(|(name, _)| call.is_allowed(Operation::Describe, Resource::Topic(name)));
             seen.map(|(name, indexes)| (text(name), indexes)).collect()
         });
-        look_up(asked, |partition| match requires_stable && offsets.is_pending(partition) {
+        look_up_offsets(asked, |partition| match requires_stable && offsets.is_pending(partition) {
             _ if let Err(error) = call.authorize(Operation::Describe, Resource::Topic(&partition.topic)) => Err(error),
             true => Err(ErrorCode::UnstableOffsetCommit),
             false => Ok(offsets.committed().get(partition).filter(|committed| committed.is_current(&image)).cloned()),
@@ -107,7 +108,7 @@ async fn find(
 }
 
 /// Answers once for each partition, however often it is named.
-fn look_up(asked: Asked, committed: impl Fn(&TopicPartition) -> Looked) -> Found {
+fn look_up_offsets(asked: RequestedPartitions, committed: impl Fn(&TopicPartition) -> OffsetLookup) -> OffsetsByTopic {
     let mut seen = BTreeSet::new();
     let topics = asked.into_iter().map(|(name, indexes)| {
         let mut partition = TopicPartition { topic: name.to_string(), index: 0 };

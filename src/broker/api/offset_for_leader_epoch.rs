@@ -3,61 +3,70 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use floodmark_metadata::{Image, Topic};
+use floodmark_metadata::{MetadataImage, Topic};
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, LeaderEpoch, PartitionId, error_code};
 use kafka_protocol::messages::offset_for_leader_epoch_request::OffsetForLeaderPartition;
 use kafka_protocol::messages::offset_for_leader_epoch_response::{EpochEndOffset, OffsetForLeaderTopicResult};
 use kafka_protocol::messages::{OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse};
 
-use super::{Call, Handler};
-use crate::failover::is_later_epoch;
+use super::{Handler, RequestContext};
+use crate::failover::is_client_epoch_ahead;
 use crate::topics::find_topic;
 
 impl Handler for OffsetForLeaderEpochRequest {
-    async fn handle(self, call: &Call<'_>) -> OffsetForLeaderEpochResponse {
+    async fn handle(self, call: &RequestContext<'_>) -> OffsetForLeaderEpochResponse {
         let is_behind = |image: &_| {
             self.topics.iter().any(|asked| {
-                let topic = find(call, &asked.topic, image);
+                let topic = find_authorized_topic(call, &asked.topic, image);
                 asked
                     .partitions
                     .iter()
-                    .any(|asked| is_later_epoch(image, topic, asked.partition, asked.current_leader_epoch))
+                    .any(|asked| is_client_epoch_ahead(image, topic, asked.partition, asked.current_leader_epoch))
             })
         };
-        call.broker.catch_up(is_behind).await;
+        call.broker.wait_for_metadata(is_behind).await;
         // A deposed leader knows nothing of later epochs, and a consumer would take that for a truncation.
         let (image, mut all) = (call.broker.replicas.image(), Vec::new());
-        for (topic, asked) in
-            self.topics.iter().filter_map(|asked| Some((find(call, &asked.topic, &image).ok()?, asked)))
+        for (topic, asked) in self
+            .topics
+            .iter()
+            .filter_map(|asked| Some((find_authorized_topic(call, &asked.topic, &image).ok()?, asked)))
         {
             all.extend(asked.partitions.iter().map(|asked| PartitionId::new(topic.id, asked.partition)));
         }
-        let unconfirmed = call.broker.replicas.unconfirmed(all).await;
+        let unconfirmed = call.broker.replicas.unconfirmed_leaderships(all).await;
         let topics = self.topics.into_iter().map(|topic| {
-            let partitions =
-                topic.partitions.iter().map(|asked| answer(call, &topic.topic, asked, &unconfirmed)).collect();
+            let partitions = topic
+                .partitions
+                .iter()
+                .map(|asked| epoch_end_offset(call, &topic.topic, asked, &unconfirmed))
+                .collect();
             OffsetForLeaderTopicResult::default().with_topic(topic.topic).with_partitions(partitions)
         });
         OffsetForLeaderEpochResponse::default().with_topics(topics.collect())
     }
 }
 
-fn find<'a>(call: &Call<'_>, name: &str, image: &'a Image) -> Result<&'a Arc<Topic>, ErrorCode> {
-    match call.may(Operation::ClusterAction, Resource::Cluster) {
+fn find_authorized_topic<'a>(
+    call: &RequestContext<'_>,
+    name: &str,
+    image: &'a MetadataImage,
+) -> Result<&'a Arc<Topic>, ErrorCode> {
+    match call.is_allowed(Operation::ClusterAction, Resource::Cluster) {
         true => find_topic(image, name),
-        false => call.topic_named(Operation::Describe, name, image),
+        false => call.authorized_topic_named(Operation::Describe, name, image),
     }
 }
 
-fn answer(
-    call: &Call<'_>,
+fn epoch_end_offset(
+    call: &RequestContext<'_>,
     topic: &str,
     asked: &OffsetForLeaderPartition,
     unconfirmed: &BTreeSet<PartitionId>,
 ) -> EpochEndOffset {
-    let replica =
-        find(call, topic, &call.broker.replicas.image()).and_then(|topic| call.broker.replica(topic, asked.partition));
+    let replica = find_authorized_topic(call, topic, &call.broker.replicas.image())
+        .and_then(|topic| call.broker.find_replica(topic, asked.partition));
     let believed = LeaderEpoch::from_wire(asked.current_leader_epoch);
     let end = replica.and_then(|replica| {
         let end = replica.end_of_epoch(LeaderEpoch(asked.leader_epoch), believed)?;

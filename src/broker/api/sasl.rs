@@ -5,16 +5,16 @@ use kafka_protocol::messages::{
     SaslAuthenticateRequest, SaslAuthenticateResponse, SaslHandshakeRequest, SaslHandshakeResponse,
 };
 
-use super::{Call, Handler};
+use super::{Handler, RequestContext};
 
 impl Handler for SaslHandshakeRequest {
-    async fn handle(self, _: &Call<'_>) -> SaslHandshakeResponse {
+    async fn handle(self, _: &RequestContext<'_>) -> SaslHandshakeResponse {
         SaslHandshakeResponse::default().with_error_code(ErrorCode::IllegalSaslState.code())
     }
 }
 
 impl Handler for SaslAuthenticateRequest {
-    async fn handle(self, _: &Call<'_>) -> SaslAuthenticateResponse {
+    async fn handle(self, _: &RequestContext<'_>) -> SaslAuthenticateResponse {
         let response = SaslAuthenticateResponse::default().with_error_code(ErrorCode::IllegalSaslState.code());
         response.with_error_message(Some("No login is under way on this connection.".into()))
     }

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use floodmark_coordinator::{Identity, TopicPartition};
+use floodmark_coordinator::{MemberIdentity, TopicPartition};
 use floodmark_host::Address;
 use floodmark_metadata::decide::{AccessEdit, AlterAccess};
-use floodmark_metadata::{Broker, Image, Partition};
+use floodmark_metadata::{BrokerRegistration, MetadataImage, Partition};
 use floodmark_security::{Caller, Resource};
 use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, NodeId, PartitionId};
 use futures_util::{StreamExt, stream};
@@ -14,7 +14,7 @@ use kafka_protocol::messages::{BrokerId, TopicName};
 use kafka_protocol::protocol::StrBytes;
 use tokio::time::Instant;
 
-use super::Call;
+use super::RequestContext;
 use crate::topics::find_partition;
 
 /// What settings belong to.
@@ -28,27 +28,27 @@ const DEFAULT_ADMIN_TIMEOUT: Duration = Duration::from_secs(30);
 const CONCURRENT_DECISIONS: usize = 8;
 const MAX_EDITS_PER_DECISION: usize = 200;
 
-pub fn millis(ms: i32) -> Duration {
+pub fn duration_from_millis(ms: i32) -> Duration {
     Duration::from_millis(ms.max(0) as u64)
 }
 
 pub fn admin_deadline(timeout_ms: i32) -> Instant {
-    Instant::now() + if timeout_ms > 0 { millis(timeout_ms) } else { DEFAULT_ADMIN_TIMEOUT }
+    Instant::now() + if timeout_ms > 0 { duration_from_millis(timeout_ms) } else { DEFAULT_ADMIN_TIMEOUT }
 }
 
 /// The results of `work`, in order.
-pub async fn concurrently<F: Future>(work: Vec<F>) -> Vec<F::Output> {
+pub async fn run_concurrently<F: Future>(work: Vec<F>) -> Vec<F::Output> {
     stream::iter(work).buffered(CONCURRENT_DECISIONS).collect().await
 }
 
 /// The items that occur more than once.
-pub fn repeated<T: Ord + Clone>(items: impl Iterator<Item = T>) -> BTreeSet<T> {
+pub fn find_duplicates<T: Ord + Clone>(items: impl Iterator<Item = T>) -> BTreeSet<T> {
     let mut seen = BTreeSet::new();
     items.filter(|item| !seen.insert(item.clone())).collect()
 }
 
 /// Keeps the first item with each key. A small request must not be able to ask for the same large answer many times.
-pub fn distinct<T, K: Ord>(mut items: Vec<T>, key: impl Fn(&T) -> K) -> Vec<T> {
+pub fn deduplicate<T, K: Ord>(mut items: Vec<T>, key: impl Fn(&T) -> K) -> Vec<T> {
     let mut seen = BTreeSet::new();
     items.retain(|item| seen.insert(key(item)));
     items
@@ -61,14 +61,14 @@ pub fn distinct_partitions<'a>(topics: impl Iterator<Item = (&'a TopicName, &'a 
     BTreeSet::from_iter(all).into_iter().collect()
 }
 
-pub fn find_partition_by_name(image: &Image, name: &str, index: i32) -> Result<PartitionId, ApiError> {
+pub fn find_partition_by_name(image: &MetadataImage, name: &str, index: i32) -> Result<PartitionId, ApiError> {
     let unknown = |problem| ApiError::new(ErrorCode::UnknownTopicOrPartition, problem);
     let topic = image.topic_named(name).ok_or_else(|| unknown(format!("No such topic as {name}")))?;
     find_partition(topic, index).map_err(|_| unknown(format!("No such partition as {name}-{index}")))
 }
 
 pub fn existing_partitions<'a>(
-    image: &Image,
+    image: &MetadataImage,
     topics: impl Iterator<Item = (&'a TopicName, &'a Vec<i32>)>,
 ) -> BTreeSet<PartitionId> {
     topics
@@ -81,7 +81,7 @@ pub fn code_and_message(outcome: Result<(), ApiError>) -> (i16, Option<StrBytes>
 }
 
 /// Has the controller make `edits`. Each is logged first, with who asked for it, since it may be made with no answer.
-pub async fn alter_access(call: &Call<'_>, edits: &[AccessEdit]) -> Result<(), ApiError> {
+pub async fn alter_access(call: &RequestContext<'_>, edits: &[AccessEdit]) -> Result<(), ApiError> {
     let deadline = admin_deadline(0);
     for some in edits.chunks(MAX_EDITS_PER_DECISION) {
         let Caller { principal, address } = &call.client.caller;
@@ -89,14 +89,14 @@ pub async fn alter_access(call: &Call<'_>, edits: &[AccessEdit]) -> Result<(), A
             AccessEdit::Put(entry) => tracing::info!("{principal} at {address} sets {entry}"),
             AccessEdit::Remove(key) => tracing::info!("{principal} at {address} removes {key}"),
         });
-        let outcome = call.broker.forward(AlterAccess(some.to_vec()), deadline).await;
+        let outcome = call.broker.forward_to_controller(AlterAccess(some.to_vec()), deadline).await;
         outcome.inspect_err(|error| tracing::warn!("the changes by {principal} are not confirmed: {error}"))?;
     }
     Ok(())
 }
 
 /// The resource whose permissions decide on these settings.
-pub fn owner_of_settings((kind, name): (i8, &str)) -> Resource<'_> {
+pub fn acl_resource_for_config((kind, name): (i8, &str)) -> Resource<'_> {
     match kind {
         TOPIC_RESOURCE => Resource::Topic(name),
         GROUP_RESOURCE => Resource::Group(name),
@@ -104,7 +104,7 @@ pub fn owner_of_settings((kind, name): (i8, &str)) -> Resource<'_> {
     }
 }
 
-pub fn invalid(problem: impl Into<String>) -> ApiError {
+pub fn invalid_request(problem: impl Into<String>) -> ApiError {
     ApiError::new(ErrorCode::InvalidRequest, problem)
 }
 
@@ -116,29 +116,29 @@ pub fn node_ids(ids: &[BrokerId]) -> Vec<NodeId> {
     ids.iter().map(|id| NodeId(id.0)).collect()
 }
 
-pub fn identity(member_id: &StrBytes, instance_id: &Option<StrBytes>) -> Identity {
-    Identity { member_id: member_id.to_string(), instance_id: instance_id.as_ref().map(StrBytes::to_string) }
+pub fn member_identity(member_id: &StrBytes, instance_id: &Option<StrBytes>) -> MemberIdentity {
+    MemberIdentity { member_id: member_id.to_string(), instance_id: instance_id.as_ref().map(StrBytes::to_string) }
 }
 
 /// A broker as a client on one listener can reach it.
 #[derive(Clone, Copy)]
-pub struct Reachable<'a> {
-    pub broker: &'a Broker,
+pub struct BrokerEndpoint<'a> {
+    pub broker: &'a BrokerRegistration,
     pub address: &'a Address,
 }
 
-impl<'a> Reachable<'a> {
-    pub fn on(broker: &'a Broker, listener: &str) -> Option<Self> {
+impl<'a> BrokerEndpoint<'a> {
+    pub fn on_listener(broker: &'a BrokerRegistration, listener: &str) -> Option<Self> {
         Some(Self { broker, address: broker.endpoints.get(listener)? })
     }
 
-    pub fn active(image: &'a Image, id: NodeId, listener: &str) -> Option<Self> {
-        Self::on(image.active_broker(id)?, listener)
+    pub fn of_active_broker(image: &'a MetadataImage, id: NodeId, listener: &str) -> Option<Self> {
+        Self::on_listener(image.active_broker(id)?, listener)
     }
 
-    pub fn leader_of(image: &'a Image, partition: &Partition, listener: &str) -> Result<Self, ErrorCode> {
+    pub fn of_leader(image: &'a MetadataImage, partition: &Partition, listener: &str) -> Result<Self, ErrorCode> {
         let leader = partition.leader.and_then(|id| image.active_broker(id)).ok_or(ErrorCode::LeaderNotAvailable)?;
-        Self::on(leader, listener).ok_or(ErrorCode::ListenerNotFound)
+        Self::on_listener(leader, listener).ok_or(ErrorCode::ListenerNotFound)
     }
 
     pub fn id(&self) -> BrokerId {
@@ -158,22 +158,23 @@ impl<'a> Reachable<'a> {
     }
 }
 
-pub fn offline_replicas(image: &Image, partition: &Partition, listener: &str) -> Vec<BrokerId> {
-    let is_offline =
-        |&&id: &&NodeId| image.live_replica(partition, id).and_then(|broker| Reachable::on(broker, listener)).is_none();
+pub fn offline_replicas(image: &MetadataImage, partition: &Partition, listener: &str) -> Vec<BrokerId> {
+    let is_offline = |&&id: &&NodeId| {
+        image.live_replica(partition, id).and_then(|broker| BrokerEndpoint::on_listener(broker, listener)).is_none()
+    };
     let offline = partition.replicas.iter().filter(is_offline);
     offline.map(|id| BrokerId(id.0)).collect()
 }
 
 /// Where a client that got `error` should go instead, which spares it a back-off and a Metadata request (KIP-951).
 pub fn leader_hint<'a>(
-    image: &'a Image,
+    image: &'a MetadataImage,
     id: PartitionId,
     error: ErrorCode,
     listener: &str,
-) -> Option<(Reachable<'a>, LeaderEpoch)> {
+) -> Option<(BrokerEndpoint<'a>, LeaderEpoch)> {
     let partition = image
         .partition(id)
         .filter(|_| matches!(error, ErrorCode::NotLeaderOrFollower | ErrorCode::FencedLeaderEpoch))?;
-    Some((Reachable::leader_of(image, partition, listener).ok()?, partition.leader_epoch))
+    Some((BrokerEndpoint::of_leader(image, partition, listener).ok()?, partition.leader_epoch))
 }

@@ -6,13 +6,13 @@ use floodmark_wire::NodeId;
 use kafka_protocol::messages::{UnregisterBrokerRequest, UnregisterBrokerResponse};
 
 use super::shared::{admin_deadline, code_and_message};
-use super::{Call, Handler};
+use super::{Handler, RequestContext};
 
 impl Handler for UnregisterBrokerRequest {
-    async fn handle(self, call: &Call<'_>) -> UnregisterBrokerResponse {
+    async fn handle(self, call: &RequestContext<'_>) -> UnregisterBrokerResponse {
         let unregister = async {
             call.authorize_with_reason(Operation::Alter, Resource::Cluster)?;
-            call.broker.forward(Unregister(NodeId(self.broker_id.0)), admin_deadline(0)).await
+            call.broker.forward_to_controller(Unregister(NodeId(self.broker_id.0)), admin_deadline(0)).await
         };
         let (code, message) = code_and_message(unregister.await);
         UnregisterBrokerResponse::default().with_error_code(code).with_error_message(message)

@@ -7,15 +7,15 @@ use kafka_protocol::messages::update_features_response::UpdatableFeatureResult;
 use kafka_protocol::messages::{UpdateFeaturesRequest, UpdateFeaturesResponse};
 
 use super::api_versions::FIXED_FEATURES;
-use super::shared::{admin_deadline, code_and_message, distinct};
-use super::{Call, Handler};
+use super::shared::{admin_deadline, code_and_message, deduplicate};
+use super::{Handler, RequestContext};
 
 impl Handler for UpdateFeaturesRequest {
-    async fn handle(self, call: &Call<'_>) -> UpdateFeaturesResponse {
-        let (code, message) = code_and_message(update(call, &self).await);
-        let done = distinct(self.feature_updates, |update| update.feature.clone())
+    async fn handle(self, call: &RequestContext<'_>) -> UpdateFeaturesResponse {
+        let (code, message) = code_and_message(update_features(call, &self).await);
+        let done = deduplicate(self.feature_updates, |update| update.feature.clone())
             .into_iter()
-            .filter(|_| code == 0 && call.head.version < 2);
+            .filter(|_| code == 0 && call.header.version < 2);
         let results =
             done.map(|update| UpdatableFeatureResult::default().with_feature(update.feature).with_error_message(None));
         UpdateFeaturesResponse::default()
@@ -25,7 +25,7 @@ impl Handler for UpdateFeaturesRequest {
     }
 }
 
-async fn update(call: &Call<'_>, request: &UpdateFeaturesRequest) -> Result<(), ApiError> {
+async fn update_features(call: &RequestContext<'_>, request: &UpdateFeaturesRequest) -> Result<(), ApiError> {
     call.authorize_with_reason(Operation::Alter, Resource::Cluster)?;
     let mut format = None;
     for update in &request.feature_updates {
@@ -43,6 +43,9 @@ async fn update(call: &Call<'_>, request: &UpdateFeaturesRequest) -> Result<(), 
     }
     let Some(level) = format else { return Ok(()) };
     call.broker
-        .forward(RaiseFormat { level, validate_only: request.validate_only }, admin_deadline(request.timeout_ms))
+        .forward_to_controller(
+            RaiseFormat { level, validate_only: request.validate_only },
+            admin_deadline(request.timeout_ms),
+        )
         .await
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use floodmark_config::NodeConfig;
-use floodmark_controller::{Control, Link};
+use floodmark_controller::{ControlPlane, ControllerClient};
 use floodmark_host::Host;
 use floodmark_metadata::MetadataPosition;
 use floodmark_metadata::decide::GenerateNodeId;
@@ -13,44 +13,44 @@ use floodmark_storage::{DataDirs, DirectoryError};
 use floodmark_wire::{ClusterId, DirectoryId, NodeId};
 use parking_lot::Mutex;
 
-use super::{NodeError, lineage_file};
+use super::{NodeError, position_file};
 
 /// Holds the locks of the node's directories.
-pub struct Identity {
-    control: Control,
+pub struct NodeIdentity {
+    control: ControlPlane,
     directories: Arc<Mutex<DataDirs>>,
     /// The newest metadata that each log directory had noted before this start.
-    pub noted_positions: BTreeMap<PathBuf, MetadataPosition>,
+    pub saved_metadata_positions: BTreeMap<PathBuf, MetadataPosition>,
 }
 
-impl Identity {
-    pub async fn open(control: &Control) -> Result<Self, NodeError> {
+impl NodeIdentity {
+    pub async fn open(control: &ControlPlane) -> Result<Self, NodeError> {
         let (host, config) = (control.host.clone(), control.config.clone());
         let open = move || -> Result<DataDirs, NodeError> {
             let mut directories = open_directories(&host, &config)?;
             // A controller without an id is its own quorum, so there is nobody to ask for one.
             if directories.node_id().is_none() && config.roles.controller {
-                directories.record(config.reserved_max_id.next(), None)?;
+                directories.save_identity(config.reserved_max_id.next(), None)?;
             }
             Ok(directories)
         };
         let directories = control.host.blocking(open).await?;
         if let Some(id) = directories.cluster_id() {
-            require_configured(&control.config, id, "this node's data is")?;
+            check_configured_cluster_id(&control.config, id, "this node's data is")?;
             control.peers.join_cluster(id);
         }
         let directories = Arc::new(Mutex::new(directories));
-        let mut identity = Self { control: control.clone(), directories, noted_positions: BTreeMap::new() };
+        let mut identity = Self { control: control.clone(), directories, saved_metadata_positions: BTreeMap::new() };
         let disk = control.host.disk.clone();
         let log_directories = identity.working_log_directories();
         let id = identity.node_id();
         let load = move || {
-            let noted = lineage_file::load(&*disk, &log_directories);
-            (lineage_file::acted_on(&*disk, &log_directories, &noted, id), noted)
+            let noted = position_file::load_positions(&*disk, &log_directories);
+            (position_file::newest_acted_on(&*disk, &log_directories, &noted, id), noted)
         };
         let (acted_on, noted_positions) = control.host.blocking(load).await;
-        identity.noted_positions = noted_positions;
-        control.feed.resume_from(acted_on);
+        identity.saved_metadata_positions = noted_positions;
+        control.metadata.resume_from(acted_on);
         Ok(identity)
     }
 
@@ -87,11 +87,15 @@ impl Identity {
     }
 
     /// Ties the directories to the cluster that the quorum has turned out to be, and gets an id if there is none.
-    pub async fn settle(&mut self, cluster_id: ClusterId, link: &Link) -> Result<NodeId, NodeError> {
+    pub async fn bind_to_cluster(
+        &mut self,
+        cluster_id: ClusterId,
+        link: &ControllerClient,
+    ) -> Result<NodeId, NodeError> {
         if let Some(ours) = self.control.peers.cluster_id().filter(|&ours| ours != cluster_id) {
-            return Err(NodeError::Fatal(foreign_cluster(&self.control, ours, cluster_id)));
+            return Err(NodeError::Fatal(foreign_cluster_message(&self.control, ours, cluster_id)));
         }
-        require_configured(&self.control.config, cluster_id, "the quorum is")?;
+        check_configured_cluster_id(&self.control.config, cluster_id, "the quorum is")?;
         self.control.peers.join_cluster(cluster_id);
         let id = match self.node_id() {
             Some(id) => id,
@@ -105,13 +109,13 @@ impl Identity {
             }
         };
         let directories = self.directories.clone();
-        self.control.host.blocking(move || directories.lock().record(id, Some(cluster_id))).await?;
+        self.control.host.blocking(move || directories.lock().save_identity(id, Some(cluster_id))).await?;
         Ok(id)
     }
 }
 
-fn require_configured(config: &NodeConfig, found: ClusterId, what: &str) -> Result<(), NodeError> {
-    match config.cluster_name.as_deref().filter(|name| ClusterId::named(name) != found) {
+fn check_configured_cluster_id(config: &NodeConfig, found: ClusterId, what: &str) -> Result<(), NodeError> {
+    match config.cluster_name.as_deref().filter(|name| ClusterId::from_name(name) != found) {
         Some(name) => Err(NodeError::Fatal(format!(
             "cluster.id or CLUSTER_ID is {name:?}, and {what} of another cluster, {found}; nothing was deleted"
         ))),
@@ -139,17 +143,17 @@ pub fn open_directories(host: &Host, config: &NodeConfig) -> Result<DataDirs, Di
 }
 
 /// Stops the node once most of its founders prove to be of another cluster. A lone stranger stops only itself.
-pub async fn leave_foreign_cluster(control: Control) {
-    let (seeds, mut strangers) = (&control.config.seeds, control.peers.strangers());
+pub async fn stop_if_cluster_is_foreign(control: ControlPlane) {
+    let (seeds, mut strangers) = (&control.config.initial_voters, control.peers.foreign_cluster_nodes());
     let theirs = strangers.wait_for(|strangers| {
         let ids: Vec<_> = seeds.iter().filter_map(|seed| strangers.get(&seed.address)).collect();
         ids.iter().find(|&id| 2 * ids.iter().filter(|&other| other == id).count() > seeds.len()).map(|&&id| id)
     });
     let theirs = theirs.await;
-    control.fatal.raise(foreign_cluster(&control, control.peers.cluster_id().unwrap_or_default(), theirs));
+    control.fatal.raise(foreign_cluster_message(&control, control.peers.cluster_id().unwrap_or_default(), theirs));
 }
 
-fn foreign_cluster(control: &Control, ours: ClusterId, theirs: ClusterId) -> String {
+fn foreign_cluster_message(control: &ControlPlane, ours: ClusterId, theirs: ClusterId) -> String {
     let config = &control.config;
     let path = if config.roles.broker { &config.log_dirs[0] } else { &config.metadata_dir }.display();
     format!(

@@ -2,28 +2,30 @@
 
 mod broker_role;
 mod identity;
-mod lineage_file;
 mod losses;
 mod older_copies;
+mod position_file;
 mod restore;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use floodmark_config::{Endpoint, NodeConfig};
-use floodmark_controller::{Control, Heart, Introduction, Link, Voter, VoterOptions, explain_wait};
+use floodmark_controller::{
+    ControlPlane, ControllerClient, HeartbeatHello, HeartbeatSender, Voter, VoterOptions, log_while_waiting,
+};
 use floodmark_host::{Address, DiskError, Host, Listener, Task};
 use floodmark_inspection::Inspector;
-use floodmark_peer::Lane;
+use floodmark_peer::Channel;
 use floodmark_raft::{OpenStore, QuorumError};
-use floodmark_security::{Doorman, Entrance, Kinship};
+use floodmark_security::{ConnectionQuotas, NodeAuthorizer, SecureListener};
 use floodmark_storage::DirectoryError;
 use floodmark_wire::{ApiError, FormatLevel, IncarnationId, NodeId};
 use tokio::time::timeout;
 
 use broker_role::BrokerRole;
-use identity::Identity;
-use lineage_file::LineageFiles;
+use identity::NodeIdentity;
+use position_file::MetadataPositionFiles;
 pub use restore::restore;
 
 use crate::Loggers;
@@ -44,7 +46,7 @@ impl NodeOptions {
 }
 
 /// What a node knows once it is serving.
-pub struct Ready {
+pub struct ReadyNode {
     pub id: NodeId,
     pub cluster: String,
     /// The advertised address of each listener, by name.
@@ -69,8 +71,8 @@ pub enum NodeError {
 }
 
 /// A listener that holds its port, and accepts nobody yet.
-struct Bound {
-    entrance: Arc<Entrance>,
+struct BoundListener {
+    secure_listener: Arc<SecureListener>,
     advertised: Address,
     listener: Box<dyn Listener>,
 }
@@ -78,7 +80,7 @@ struct Bound {
 /// A node that has not begun to run, and can already be looked at.
 pub struct Node {
     pub inspector: Arc<Inspector>,
-    control: Control,
+    control: ControlPlane,
     open_store: OpenStore,
     loggers: Loggers,
 }
@@ -87,21 +89,30 @@ impl Node {
     pub fn new(
         NodeOptions { host, config, open_store, loggers, newest_format }: NodeOptions,
     ) -> Result<Self, NodeError> {
-        let kinship = Kinship::open(&config).map_err(NodeError::Fatal)?;
-        let control = Control::new(&host, config, kinship, newest_format);
+        let kinship = NodeAuthorizer::open(&config).map_err(NodeError::Fatal)?;
+        let control = ControlPlane::new(&host, config, kinship, newest_format);
         Ok(Self { inspector: Inspector::new(&host, &control), control, open_store, loggers })
     }
 
     /// Runs until `stop` ends, and then shuts down in order.
-    pub async fn run(self, on_ready: impl FnOnce(Ready), stop: impl Future<Output = ()>) -> Result<(), NodeError> {
+    pub async fn run(self, on_ready: impl FnOnce(ReadyNode), stop: impl Future<Output = ()>) -> Result<(), NodeError> {
         let Self { inspector, control, open_store, loggers } = self;
         let host = inspector.host.clone();
         let config = &control.config;
         let mut stop = std::pin::pin!(stop);
-        let _control_runs = control.host.spawn(control.vitals.clone().show_control_runs(host.clone(), config.timers));
-        let Opened { mut identity, voter, link, process, endpoints, broker_listeners, mut control_tasks } = tokio::select! {
+        let _control_runs =
+            control.host.spawn(control.watchdog.clone().record_control_ticks(host.clone(), config.timeouts));
+        let OpenedNode {
+            mut identity,
+            voter,
+            controller_client: link,
+            incarnation: process,
+            endpoints,
+            broker_listeners,
+            mut control_tasks,
+        } = tokio::select! {
             biased;
-            opened = open(&host, &control, open_store) => opened?,
+            opened = open_node(&host, &control, open_store) => opened?,
             () = &mut stop => return Ok(()),
         };
 
@@ -116,7 +127,8 @@ impl Node {
         let mut lineage_files = None;
         if let Some(id) = id {
             if config.roles.broker {
-                let files = LineageFiles::new(&host, control.feed.clone(), &identity.working_log_directories());
+                let files =
+                    MetadataPositionFiles::new(&host, control.metadata.clone(), &identity.working_log_directories());
                 control_tasks.push(host.spawn(files.clone().keep_saved()));
                 lineage_files = Some(files);
                 broker =
@@ -126,11 +138,15 @@ impl Node {
                 if let Some(broker) = &mut broker {
                     broker.start(id, &identity, broker_listeners, Arc::new(loggers), inspector.clone()).await?;
                 }
-                inspector.note_ready(id, link.clone());
-                on_ready(Ready { id, cluster: control.feed.image().cluster_name().unwrap_or_default(), endpoints });
+                inspector.mark_ready(id, link.clone());
+                on_ready(ReadyNode {
+                    id,
+                    cluster: control.metadata.image().cluster_name().unwrap_or_default(),
+                    endpoints,
+                });
                 // A broker has done this before it registered.
-                if broker.is_none() && link.newest_image(control.feed.images()).await.is_ok() {
-                    inspector.note_caught_up();
+                if broker.is_none() && link.newest_image(control.metadata.watch_image()).await.is_ok() {
+                    inspector.mark_caught_up();
                 }
                 std::future::pending().await
             };
@@ -142,11 +158,11 @@ impl Node {
             }
         }
 
-        inspector.note_stopping();
-        let mut control_stuck = std::pin::pin!(control.vitals.until_control_stuck(config.timers));
+        inspector.mark_stopping();
+        let mut control_stuck = std::pin::pin!(control.watchdog.until_control_stuck(config.timeouts));
         let is_control_stuck = tokio::select! {
             biased;
-            () = hand_over(&control, voter.as_ref(), broker.as_mut()) => false,
+            () = hand_over_leaderships(&control, voter.as_ref(), broker.as_mut()) => false,
             () = &mut control_stuck => true,
         };
         if let Some(broker) = broker {
@@ -161,7 +177,7 @@ impl Node {
             let stopped = control.host.spawn(async move { voter.stop().await });
             tokio::select! {
                 biased;
-                stopped = timeout(config.timers.longest_stall(), stopped) => stopped.unwrap_or(Ok(()))?,
+                stopped = timeout(config.timeouts.stall_timeout(), stopped) => stopped.unwrap_or(Ok(()))?,
                 () = control_stuck => {}
             }
         }
@@ -170,105 +186,129 @@ impl Node {
 }
 
 /// A node that holds its ports and its directories, and whose control plane runs.
-struct Opened {
-    identity: Identity,
+struct OpenedNode {
+    identity: NodeIdentity,
     voter: Option<Arc<Voter>>,
-    link: Link,
-    process: IncarnationId,
+    controller_client: ControllerClient,
+    incarnation: IncarnationId,
     endpoints: BTreeMap<String, Address>,
-    broker_listeners: Vec<Bound>,
+    broker_listeners: Vec<BoundListener>,
     control_tasks: Vec<Task>,
 }
 
-async fn open(host: &Host, control: &Control, open_store: OpenStore) -> Result<Opened, NodeError> {
+async fn open_node(host: &Host, control: &ControlPlane, open_store: OpenStore) -> Result<OpenedNode, NodeError> {
     let config = &control.config;
-    let doorman = Doorman::new(&config.connections, host.disk.max_descriptors()).map_err(NodeError::Fatal)?;
+    let doorman = ConnectionQuotas::new(&config.connections, host.disk.max_descriptors()).map_err(NodeError::Fatal)?;
     let broker_entrance = |endpoint: &Endpoint| {
-        Entrance::open(host, endpoint, doorman.clone(), true, endpoint.name == config.listeners.inter_broker)
+        SecureListener::open(host, endpoint, doorman.clone(), true, endpoint.name == config.listeners.inter_broker)
     };
     let controller_entrance =
-        |endpoint: &Endpoint| Entrance::open(&control.host, endpoint, doorman.clone(), false, true);
-    let broker_listeners = bind(host, &config.listeners.broker, broker_entrance).await?;
-    let controller_listeners = bind(&control.host, &config.listeners.controller, controller_entrance).await?;
-    warn_of_open_doors(control);
-    let endpoints = advertised(broker_listeners.iter().chain(&controller_listeners));
-    let identity = Identity::open(control).await?;
+        |endpoint: &Endpoint| SecureListener::open(&control.host, endpoint, doorman.clone(), false, true);
+    let broker_listeners = bind_listeners(host, &config.listeners.broker, broker_entrance).await?;
+    let controller_listeners = bind_listeners(&control.host, &config.listeners.controller, controller_entrance).await?;
+    warn_of_insecure_listeners(control);
+    let endpoints = advertised_endpoints(broker_listeners.iter().chain(&controller_listeners));
+    let identity = NodeIdentity::open(control).await?;
 
     let (voter, link, mut control_tasks) =
         start_control_plane(control, &identity, controller_listeners, open_store).await?;
-    control_tasks.push(control.host.spawn(identity::leave_foreign_cluster(control.clone())));
+    control_tasks.push(control.host.spawn(identity::stop_if_cluster_is_foreign(control.clone())));
     let process = IncarnationId::random(host);
     let (address, lane) = match &voter {
-        Some(voter) => (voter.address().clone(), Lane::Control),
-        None => (endpoints.get(&config.listeners.inter_broker).cloned().unwrap_or_default(), Lane::Replication),
+        Some(voter) => (voter.address().clone(), Channel::Control),
+        None => (endpoints.get(&config.listeners.inter_broker).cloned().unwrap_or_default(), Channel::Replication),
     };
     let seat = voter.as_ref().and(identity.node_id());
-    let introduction =
-        Introduction { process, voter: seat, address, lane, heartbeat_interval: config.timers.heartbeat_interval };
-    let heart = Heart { control: control.clone(), link: link.clone(), voter: voter.clone(), introduction };
+    let introduction = HeartbeatHello {
+        incarnation: process,
+        voter: seat,
+        address,
+        channel: lane,
+        heartbeat_interval: config.timeouts.heartbeat_interval,
+    };
+    let heart = HeartbeatSender {
+        control: control.clone(),
+        controller_client: link.clone(),
+        voter: voter.clone(),
+        hello: introduction,
+    };
     control_tasks.push(control.host.spawn(heart.run()));
     if config.roles.broker {
-        control_tasks.push(control.host.spawn(control.vitals.clone().watch(host.clone(), config.timers)));
+        control_tasks
+            .push(control.host.spawn(control.watchdog.clone().watch_data_plane(host.clone(), config.timeouts)));
     }
-    Ok(Opened { identity, voter, link, process, endpoints, broker_listeners, control_tasks })
+    Ok(OpenedNode {
+        identity,
+        voter,
+        controller_client: link,
+        incarnation: process,
+        endpoints,
+        broker_listeners,
+        control_tasks,
+    })
 }
 
 /// Waits for a quorum of this node's cluster, and as a broker for one that has all that it has acted on.
-async fn join_cluster(control: &Control, identity: &mut Identity, link: &Link) -> Result<NodeId, NodeError> {
-    let mut images = control.feed.images();
+async fn join_cluster(
+    control: &ControlPlane,
+    identity: &mut NodeIdentity,
+    link: &ControllerClient,
+) -> Result<NodeId, NodeError> {
+    let mut images = control.metadata.watch_image();
     let cluster_id = images.wait_for(|image| image.cluster_id);
     // A voter says for itself what it is waiting for.
     let cluster_id = if control.config.roles.controller {
         cluster_id.await
     } else {
-        explain_wait(cluster_id, || link.describe_search()).await
+        log_while_waiting(cluster_id, || link.describe_controller_search()).await
     };
-    let id = identity.settle(cluster_id, link).await?;
+    let id = identity.bind_to_cluster(cluster_id, link).await?;
     if control.config.roles.broker {
-        explain_wait(link.confirm_history(), || link.describe_search()).await?;
+        log_while_waiting(link.confirm_history(), || link.describe_controller_search()).await?;
     }
     Ok(id)
 }
 
 /// Passes on the quorum's leadership and the broker's partitions.
-async fn hand_over(control: &Control, voter: Option<&Arc<Voter>>, broker: Option<&mut BrokerRole>) {
+async fn hand_over_leaderships(control: &ControlPlane, voter: Option<&Arc<Voter>>, broker: Option<&mut BrokerRole>) {
     let give_up_control = async || {
         if let Some(voter) = voter.cloned() {
-            control.host.spawn(async move { voter.hand_over().await }).await;
+            control.host.spawn(async move { voter.transfer_leadership().await }).await;
         }
     };
     give_up_control().await;
     if let Some(broker) = broker {
-        broker.hand_over().await;
+        broker.controlled_shutdown().await;
         // Another node that was stopping may have passed the quorum to this one meanwhile.
         give_up_control().await;
     }
 }
 
 async fn start_control_plane(
-    control: &Control,
-    identity: &Identity,
-    listeners: Vec<Bound>,
+    control: &ControlPlane,
+    identity: &NodeIdentity,
+    listeners: Vec<BoundListener>,
     open_store: OpenStore,
-) -> Result<(Option<Arc<Voter>>, Link, Vec<Task>), NodeError> {
+) -> Result<(Option<Arc<Voter>>, ControllerClient, Vec<Task>), NodeError> {
     let Some(node) = identity.node_id().filter(|_| control.config.roles.controller) else {
-        let link = Link::new(control, None);
+        let link = ControllerClient::new(control, None);
         return Ok((None, link.clone(), vec![control.host.spawn(link.follow_metadata())]));
     };
     let address = voter_address(&control.host, &control.config, node, listeners.first().map(|first| &first.advertised));
     let (options, starter) =
         (VoterOptions { node, directory: identity.metadata_directory_id(), address, open_store }, control.clone());
     let voter = control.host.spawn(async move { Voter::start(&starter, options).await }).await?;
-    let link = Link::new(control, Some(voter.clone()));
-    let mut tasks: Vec<_> = listeners.into_iter().map(|bound| voter.serve(bound.listener, bound.entrance)).collect();
+    let link = ControllerClient::new(control, Some(voter.clone()));
+    let mut tasks: Vec<_> =
+        listeners.into_iter().map(|bound| voter.serve(bound.listener, bound.secure_listener)).collect();
     let (seat_taker, seat_link) = (voter.clone(), link.clone());
-    tasks.push(control.host.spawn(async move { seat_taker.take_seat(&seat_link).await }));
+    tasks.push(control.host.spawn(async move { seat_taker.maintain_membership(&seat_link).await }));
     Ok((Some(voter), link, tasks))
 }
 
 /// Where the others reach the voter `node`, whose first controller listener is `own`.
 fn voter_address(host: &Host, config: &NodeConfig, node: NodeId, own: Option<&Address>) -> Address {
-    let listed = config.seeds.iter().find(|seed| seed.id == Some(node)).map(|seed| &seed.address);
+    let listed = config.initial_voters.iter().find(|seed| seed.id == Some(node)).map(|seed| &seed.address);
     listed.or(own).map(|address| with_host_name(host, address.clone())).unwrap_or_default()
 }
 
@@ -277,11 +317,11 @@ fn with_host_name(host: &Host, address: Address) -> Address {
 }
 
 /// Binds on the plane of `host`, which will then drive the connections.
-async fn bind(
+async fn bind_listeners(
     host: &Host,
     endpoints: &[Endpoint],
-    open: impl Fn(&Endpoint) -> Result<Entrance, String>,
-) -> Result<Vec<Bound>, NodeError> {
+    open: impl Fn(&Endpoint) -> Result<SecureListener, String>,
+) -> Result<Vec<BoundListener>, NodeError> {
     let mut bound = Vec::new();
     for endpoint in endpoints {
         let entrance = Arc::new(open(endpoint).map_err(NodeError::Fatal)?);
@@ -292,22 +332,22 @@ async fn bind(
         if advertised.port == 0 {
             advertised.port = listener.port();
         }
-        bound.push(Bound { entrance, advertised: with_host_name(host, advertised), listener });
+        bound.push(BoundListener { secure_listener: entrance, advertised: with_host_name(host, advertised), listener });
     }
     Ok(bound)
 }
 
-fn warn_of_open_doors(Control { config, peers, .. }: &Control) {
-    let open = Vec::from_iter(config.listeners.open_to_all()).join(", ");
+fn warn_of_insecure_listeners(ControlPlane { config, peers, .. }: &ControlPlane) {
+    let open = Vec::from_iter(config.listeners.unauthenticated_public_names()).join(", ");
     if !open.is_empty() {
         tracing::warn!("these listeners are open to the network, and ask nobody who they are: {open}");
     }
-    let kinship = &peers.kinship;
-    if [&kinship.to_brokers, &kinship.to_controllers].into_iter().any(|own| kinship.has_no_way_to_tell(own)) {
+    let kinship = &peers.node_authorizer;
+    if [&kinship.to_brokers, &kinship.to_controllers].into_iter().any(|own| kinship.accepts_any_principal(own)) {
         tracing::warn!("any client that is let in could act as a node; name the nodes in super.users");
     }
 }
 
-fn advertised<'a>(listeners: impl Iterator<Item = &'a Bound>) -> BTreeMap<String, Address> {
-    listeners.map(|bound| (bound.entrance.name().to_string(), bound.advertised.clone())).collect()
+fn advertised_endpoints<'a>(listeners: impl Iterator<Item = &'a BoundListener>) -> BTreeMap<String, Address> {
+    listeners.map(|bound| (bound.secure_listener.name().to_string(), bound.advertised.clone())).collect()
 }

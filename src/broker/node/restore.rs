@@ -10,7 +10,7 @@ use floodmark_raft::{OpenStore, VoterId};
 use super::identity::open_directories;
 use super::{NodeError, voter_address};
 
-pub struct Restored {
+pub struct RestoredQuorum {
     /// How many topics the restored metadata has, the internal ones included.
     pub topic_count: usize,
     /// Where the node's former quorum files are kept, if it had any.
@@ -23,7 +23,7 @@ pub fn restore(
     config: &NodeConfig,
     backup: Option<&Path>,
     open_store: &OpenStore,
-) -> Result<Restored, NodeError> {
+) -> Result<RestoredQuorum, NodeError> {
     let refuse = |problem: String| Err(NodeError::Fatal(problem));
     if !config.roles.controller {
         return refuse("the quorum is restored on a node with the controller role".to_owned());
@@ -39,10 +39,10 @@ pub fn restore(
             backup.cluster_id
         ));
     }
-    directories.record(node, Some(backup.cluster_id))?;
+    directories.save_identity(node, Some(backup.cluster_id))?;
     let address = voter_address(host, config, node, config.listeners.controller.first().map(|first| &first.advertised));
     let topic_count = backup.image.topic_count();
     let former_files =
         backup.restore(host, config, VoterId { node: node.0, directory: directory.0 }, address.to_string())?;
-    Ok(Restored { topic_count, former_files })
+    Ok(RestoredQuorum { topic_count, former_files })
 }

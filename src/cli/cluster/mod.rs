@@ -13,24 +13,24 @@ use clap::Args;
 use floodmark_client::{Client, ClientOptions};
 use floodmark_config::NodeConfig;
 use floodmark_host::{Address, os};
-use floodmark_security::Dialer;
+use floodmark_security::SecureConnector;
 use tokio::process::Child;
 use tokio::time::{sleep, timeout};
 
-use node::{Node, lock_file, next_exit, settings_file};
+use node::{ChildNode, lock_file, settings_file, wait_for_next_exit};
 
 use super::line_queue::describe_dropped;
 use super::output::{queue_standard_error, queue_standard_output};
 use super::settings::{KeyValue, parse_key_value};
 use super::signals::stop_requested;
-use super::{note, print};
+use super::{print, print_stderr};
 
-const SLOW_START: Duration = Duration::from_secs(10);
+const SLOW_START_THRESHOLD: Duration = Duration::from_secs(10);
 
 /// Run a local quorum as child processes, until SIGTERM or Ctrl-C.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark cluster --port 19092 --override num.partitions=6")]
-pub struct Cluster {
+pub struct ClusterCommand {
     /// How many nodes
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..=100))]
     nodes: u16,
@@ -45,26 +45,26 @@ pub struct Cluster {
     overrides: Vec<KeyValue>,
 }
 
-impl Cluster {
+impl ClusterCommand {
     pub async fn run(self) -> Result<()> {
         let mut stop = std::pin::pin!(stop_requested()?);
         queue_standard_output(describe_dropped)?;
         queue_standard_error(describe_dropped)?;
         let directory = std::path::absolute(&self.data_dir)?;
-        let files = self.settings(&directory)?;
+        let files = self.build_node_properties(&directory)?;
         // It asks whether the nodes are ready as one of them would.
-        let dialer = Dialer::open(&NodeConfig::new(&files[0])?.listeners.to_brokers);
+        let dialer = SecureConnector::open(&NodeConfig::new(&files[0])?.listeners.to_brokers);
         let dialer = Arc::new(dialer.map_err(|problem| anyhow!(problem))?);
-        let _lock = self.claim(&directory)?;
+        let _lock = self.lock_data_directory(&directory)?;
         let mut nodes = Vec::new();
         for (id, properties) in (1..).zip(&files) {
-            nodes.push(Node::start(id, self.client_address(id), &directory, properties)?);
+            nodes.push(ChildNode::start(id, self.client_address(id), &directory, properties)?);
         }
         let outcome = tokio::select! {
             () = &mut stop => Ok(()),
             failed = supervise(&mut nodes, &dialer) => failed,
         };
-        nodes.iter().for_each(Node::ask_to_stop);
+        nodes.iter().for_each(ChildNode::request_stop);
         for process in nodes.iter_mut().filter_map(|node| node.process.as_mut()) {
             process.wait().await?;
         }
@@ -72,7 +72,7 @@ impl Cluster {
     }
 
     /// Takes the lock that the nodes watch, so that none outlives this process.
-    fn claim(&self, directory: &Path) -> Result<File> {
+    fn lock_data_directory(&self, directory: &Path) -> Result<File> {
         let cannot_use = || format!("cannot use the data directory {}", directory.display());
         fs::create_dir_all(directory).with_context(cannot_use)?;
         let lock = File::create(lock_file(directory)).with_context(cannot_use)?;
@@ -93,30 +93,30 @@ impl Cluster {
 }
 
 /// Ends only if a node fails to start.
-async fn supervise(nodes: &mut [Node], dialer: &Arc<Dialer>) -> Result<()> {
+async fn supervise(nodes: &mut [ChildNode], dialer: &Arc<SecureConnector>) -> Result<()> {
     let addresses: Vec<_> = nodes.iter().map(|node| node.address.clone()).collect();
-    let logs = nodes[0].log.with_file_name("node-*.log");
+    let logs = nodes[0].log_path.with_file_name("node-*.log");
     let ready = async {
-        if timeout(SLOW_START, accepts_writes(&addresses, dialer)).await.is_err() {
-            note(format_args!("still starting; {} say what the nodes are waiting for", logs.display()));
-            accepts_writes(&addresses, dialer).await;
+        if timeout(SLOW_START_THRESHOLD, wait_until_writable(&addresses, dialer)).await.is_err() {
+            print_stderr(format_args!("still starting; {} say what the nodes are waiting for", logs.display()));
+            wait_until_writable(&addresses, dialer).await;
         }
     };
     tokio::select! {
         () = ready => {}
-        (node, _) = next_exit(nodes) => bail!("node {} did not start: {}", node.id, node.last_words()),
+        (node, _) = wait_for_next_exit(nodes) => bail!("node {} did not start: {}", node.id, node.exit_reason()),
     }
-    announce(nodes)?;
+    print_ready(nodes)?;
     loop {
-        let (node, status) = next_exit(nodes).await;
+        let (node, status) = wait_for_next_exit(nodes).await;
         print(format!("node {} is down ({status}). To bring it back:\n  {}", node.id, node.shell_command()))?;
     }
 }
 
-fn announce(nodes: &[Node]) -> Result<()> {
+fn print_ready(nodes: &[ChildNode]) -> Result<()> {
     let servers: Vec<_> = nodes.iter().map(|node| node.address.to_string()).collect();
     let mut lines = vec![format!("bootstrap.servers={}", servers.join(","))];
-    for Node { id, address, console, log, process, .. } in nodes {
+    for ChildNode { id, address, console_url: console, log_path: log, process, .. } in nodes {
         let pid = process.as_ref().and_then(Child::id).unwrap_or_default();
         let console = console.as_ref().map(|url| format!("  console {url}")).unwrap_or_default();
         lines.push(format!("node {id}  pid {pid}  {address}{console}  log {}", log.display()));
@@ -125,14 +125,14 @@ fn announce(nodes: &[Node]) -> Result<()> {
 }
 
 /// Waits until every node knows every other, and every partition that can have a leader has one.
-async fn accepts_writes(addresses: &[Address], dialer: &Arc<Dialer>) {
+async fn wait_until_writable(addresses: &[Address], dialer: &Arc<SecureConnector>) {
     for address in addresses {
         let options = ClientOptions { dialer: dialer.clone(), ..ClientOptions::new(vec![address.clone()]) };
         let client = Client::new(os::current(), options);
         let (mut patience, mut pause) = (100, Duration::from_millis(5));
         loop {
             if let Some(cluster) =
-                client.cluster(None, false).await.ok().filter(|cluster| cluster.brokers.len() >= addresses.len())
+                client.fetch_metadata(None, false).await.ok().filter(|cluster| cluster.brokers.len() >= addresses.len())
             {
                 let mut partitions = cluster.topics.iter().flat_map(|topic| topic.partitions.values());
                 if patience == 0

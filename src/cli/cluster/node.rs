@@ -12,20 +12,21 @@ use floodmark_host::Address;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::{Child, Command};
 
-pub struct Node {
+pub struct ChildNode {
     pub id: u16,
     pub address: Address,
-    pub console: Option<String>,
-    pub log: PathBuf,
+    pub console_url: Option<String>,
+    pub log_path: PathBuf,
     /// The program and its arguments.
     command: Vec<PathBuf>,
     pub process: Option<Child>,
 }
 
-impl Node {
+impl ChildNode {
     pub fn start(id: u16, address: Address, directory: &Path, properties: &Properties) -> Result<Self> {
         let (file, log) = (settings_file(directory, id), directory.join(format!("node-{id}.log")));
-        write_privately(&file, &properties.render()).with_context(|| format!("cannot write {}", file.display()))?;
+        write_owner_only(&file, &properties.to_file_text())
+            .with_context(|| format!("cannot write {}", file.display()))?;
         let output = File::options()
             .create(true)
             .append(true)
@@ -41,26 +42,26 @@ impl Node {
         Ok(Self {
             id,
             address,
-            console: NodeConfig::new(properties)?.http.map(|http| http.url(&http.bind)),
-            log,
+            console_url: NodeConfig::new(properties)?.http.map(|http| http.url(&http.bind)),
+            log_path: log,
             process: Some(process.with_context(|| format!("cannot start node {id}"))?),
             command,
         })
     }
 
-    pub fn ask_to_stop(&self) {
+    pub fn request_stop(&self) {
         if let Some(pid) = self.process.as_ref().and_then(|process| Pid::from_raw(process.id()? as i32)) {
             // A node that has already gone needs no asking, and a paused one must wake up to hear.
             let _ = kill_process(pid, Signal::TERM).and_then(|()| kill_process(pid, Signal::CONT));
         }
     }
 
-    pub fn last_words(&self) -> String {
-        let log = fs::read_to_string(&self.log).unwrap_or_default();
+    pub fn exit_reason(&self) -> String {
+        let log = fs::read_to_string(&self.log_path).unwrap_or_default();
         let last = log.lines().last().unwrap_or_default();
         let in_json = || Some(serde_json::from_str::<serde_json::Value>(last).ok()?["message"].as_str()?.to_owned());
         let words = last.strip_prefix("error: ").map(str::to_owned).or_else(in_json);
-        words.unwrap_or_else(|| format!("see {}", self.log.display()))
+        words.unwrap_or_else(|| format!("see {}", self.log_path.display()))
     }
 
     pub fn shell_command(&self) -> String {
@@ -72,7 +73,7 @@ impl Node {
     }
 }
 
-pub async fn next_exit(nodes: &mut [Node]) -> (&Node, ExitStatus) {
+pub async fn wait_for_next_exit(nodes: &mut [ChildNode]) -> (&ChildNode, ExitStatus) {
     let (index, status) = std::future::poll_fn(|context| {
         let mut running =
             nodes.iter_mut().enumerate().filter_map(|(index, node)| Some((index, node.process.as_mut()?)));
@@ -96,7 +97,7 @@ pub fn settings_file(directory: &Path, id: u16) -> PathBuf {
 }
 
 /// Settings may hold passwords.
-fn write_privately(path: &Path, content: &str) -> std::io::Result<()> {
+fn write_owner_only(path: &Path, content: &str) -> std::io::Result<()> {
     let mut file = File::options().create(true).write(true).truncate(true).mode(0o600).open(path)?;
     file.set_permissions(fs::Permissions::from_mode(0o600))?;
     file.write_all(content.as_bytes())

@@ -7,15 +7,15 @@ use anyhow::{Context, Result, bail, ensure};
 use floodmark_config::{NodeConfig, Properties};
 use floodmark_host::Address;
 
-use super::Cluster;
-use crate::cli::note;
+use super::ClusterCommand;
+use crate::cli::print_stderr;
 use crate::cli::settings::{apply_environment, apply_overrides};
 
 const HOST: &str = "127.0.0.1";
 /// More voters than this only slow the quorum down. Further nodes are brokers alone.
 const MAX_VOTERS: u16 = 5;
 /// What tells the nodes apart, and so cannot be set for all of them. HTTP can only be turned off.
-const OWN_SETTINGS: [&str; 12] = [
+const PER_NODE_SETTINGS: [&str; 12] = [
     "process.roles",
     "advertised.listeners",
     "metadata.log.dir",
@@ -30,18 +30,18 @@ const OWN_SETTINGS: [&str; 12] = [
     "controller.quorum.voters",
 ];
 
-impl Cluster {
+impl ClusterCommand {
     pub(super) fn client_address(&self, id: u16) -> Address {
         Address::new(HOST, self.port + (id - 1))
     }
 
     /// Each node's file, checked.
-    pub(super) fn settings(&self, directory: &Path) -> Result<Vec<Properties>> {
+    pub(super) fn build_node_properties(&self, directory: &Path) -> Result<Vec<Properties>> {
         let Self { nodes, port, .. } = *self;
         ensure!(port.checked_add(nodes - 1).is_some(), "--port {port} leaves no room for {nodes} nodes");
         let is_plain = directory.to_str().is_some_and(|path| !path.contains(','));
         ensure!(is_plain, "{} must be UTF-8 and have no comma", directory.display());
-        let given = self.given()?;
+        let given = self.user_properties()?;
 
         // All are held at once, so that they differ from each other.
         let bind = |port| {
@@ -57,15 +57,15 @@ impl Cluster {
         };
         let controllers = (0..nodes.min(MAX_VOTERS)).map(|_| reserve(0)).collect::<Result<Vec<_>>>()?;
         let settings_of = |id: u16| {
-            let mut properties = self.layout(id, &controllers, directory);
+            let mut properties = self.base_properties(id, &controllers, directory);
             given.iter().for_each(|given| properties.set(&given.key, &given.value, &given.origin));
             let config = NodeConfig::new(&properties)?;
             if let Some(http) = &config.http {
                 properties.set("http.listener", &reserve(http.bind.port)?.to_string(), "floodmark cluster");
             }
             if id == 1 {
-                config.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
-                config.without_effect.iter().for_each(|key| note_no_effect(key));
+                config.warnings.iter().for_each(|warning| print_stderr(format_args!("warning: {warning}")));
+                config.no_effect_keys.iter().for_each(|key| print_no_effect_note(key));
             }
             Ok(properties)
         };
@@ -73,18 +73,19 @@ impl Cluster {
     }
 
     /// What the user wants for every node.
-    fn given(&self) -> Result<Properties> {
+    fn user_properties(&self) -> Result<Properties> {
         let mut given = Properties::default();
-        apply_environment(&mut given)?.iter().for_each(|name| note_no_effect(name));
+        apply_environment(&mut given)?.iter().for_each(|name| print_no_effect_note(name));
         apply_overrides(&mut given, &self.overrides);
-        let is_own = |key: &str, value: &str| OWN_SETTINGS.contains(&key) && (key, value) != ("http.listener", "off");
+        let is_own =
+            |key: &str, value: &str| PER_NODE_SETTINGS.contains(&key) && (key, value) != ("http.listener", "off");
         if let Some(own) = given.iter().find(|each| is_own(&each.key, &each.value)) {
             bail!("{} {}: each node needs its own, so use --port, --nodes or --data-dir", own.origin, own.key);
         }
         Ok(given)
     }
 
-    fn layout(&self, id: u16, controllers: &[Address], directory: &Path) -> Properties {
+    fn base_properties(&self, id: u16, controllers: &[Address], directory: &Path) -> Properties {
         let voters: Vec<_> = (1..).zip(controllers).map(|(id, address)| format!("{id}@{address}")).collect();
         let controller = controllers.get(usize::from(id - 1)).map(|address| format!(",CONTROLLER://{address}"));
         let (mut properties, copies) = (Properties::default(), self.nodes.min(3));
@@ -103,6 +104,6 @@ impl Cluster {
     }
 }
 
-fn note_no_effect(name: &str) {
-    note(format_args!("note: {} has no effect in Floodmark", name.escape_debug()));
+fn print_no_effect_note(name: &str) {
+    print_stderr(format_args!("note: {} has no effect in Floodmark", name.escape_debug()));
 }

@@ -4,30 +4,30 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use floodmark_client::{LogDirectory, Place};
+use floodmark_client::{LogDirDescription, TopicPartition};
 use floodmark_wire::NodeId;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::cli::moves::Move;
+use crate::cli::reassignment::PartitionMove;
 use crate::cli::settings::read_file;
-use crate::cli::survey::Survey;
+use crate::cli::snapshot::ClusterSnapshot;
 
 const MAX_FILE_BYTES: u64 = 256 << 20;
 const VERSION: u32 = 1;
 /// In place of a directory, this leaves the choice to the broker.
-const ANY: &str = "any";
+const ANY_LOG_DIR: &str = "any";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct TopicsFile {
     version: Option<u32>,
-    topics: Vec<TopicEntry>,
+    topics: Vec<TopicsFileEntry>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct TopicEntry {
+struct TopicsFileEntry {
     topic: String,
 }
 
@@ -35,12 +35,12 @@ struct TopicEntry {
 #[serde(deny_unknown_fields)]
 pub struct PlanFile {
     version: Option<u32>,
-    partitions: Vec<PartitionEntry>,
+    partitions: Vec<PlanFileEntry>,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct PartitionEntry {
+struct PlanFileEntry {
     topic: String,
     partition: i32,
     replicas: Vec<NodeId>,
@@ -49,21 +49,21 @@ struct PartitionEntry {
 }
 
 pub fn read_topics(path: &Path) -> Result<Vec<String>> {
-    let TopicsFile { topics, .. } = read(path, "a list of topics", |file: &TopicsFile| file.version)?;
+    let TopicsFile { topics, .. } = read_json_file(path, "a list of topics", |file: &TopicsFile| file.version)?;
     ensure!(!topics.is_empty(), "{} lists no topic", path.display());
     Ok(topics.into_iter().map(|entry| entry.topic).collect())
 }
 
 /// Every partition of the file, whether or not it is where that says.
-pub fn read_plan(path: &Path, survey: &Survey) -> Result<Vec<Move>> {
+pub fn read_plan(path: &Path, survey: &ClusterSnapshot) -> Result<Vec<PartitionMove>> {
     let (PlanFile { partitions, .. }, mut seen) =
-        (read(path, "a reassignment", |file: &PlanFile| file.version)?, BTreeSet::new());
+        (read_json_file(path, "a reassignment", |file: &PlanFile| file.version)?, BTreeSet::new());
     ensure!(!partitions.is_empty(), "{} lists no partition", path.display());
-    let checked = partitions.into_iter().map(|PartitionEntry { topic, partition, replicas, log_dirs }| {
-        let place = Place { topic, partition };
+    let checked = partitions.into_iter().map(|PlanFileEntry { topic, partition, replicas, log_dirs }| {
+        let place = TopicPartition { topic, partition };
         let unknown = || format!("there is no partition {partition} of a topic {:?}", place.topic);
-        let current = Move::under_way(&place, survey).with_context(unknown)?;
-        let directories = log_dirs.unwrap_or_else(|| vec![ANY.to_owned(); replicas.len()]);
+        let current = PartitionMove::current(&place, survey).with_context(unknown)?;
+        let directories = log_dirs.unwrap_or_else(|| vec![ANY_LOG_DIR.to_owned(); replicas.len()]);
         ensure!(seen.insert(place.clone()), "{place} is listed twice");
         ensure!(
             !replicas.is_empty() && BTreeSet::from_iter(&replicas).len() == replicas.len(),
@@ -75,23 +75,24 @@ pub fn read_plan(path: &Path, survey: &Survey) -> Result<Vec<Move>> {
             replicas.len(),
             directories.len()
         );
-        let mut directories = Vec::from_iter(replicas.iter().copied().zip(directories).filter(|(_, path)| path != ANY));
+        let mut directories =
+            Vec::from_iter(replicas.iter().copied().zip(directories).filter(|(_, path)| path != ANY_LOG_DIR));
         for (broker, path) in &directories {
-            let has_it = |all: &Vec<LogDirectory>| all.iter().any(|each| Path::new(&each.path) == Path::new(path));
-            ensure!(survey.directories.get(broker).is_none_or(has_it), "broker {broker} has no directory {path:?}");
+            let has_it = |all: &Vec<LogDirDescription>| all.iter().any(|each| Path::new(&each.path) == Path::new(path));
+            ensure!(survey.log_dirs.get(broker).is_none_or(has_it), "broker {broker} has no directory {path:?}");
         }
         let is_there = |(broker, path): &(NodeId, String)| {
-            survey.directory_of(&place, *broker).map(Path::new) == Some(Path::new(path))
+            survey.current_log_dir(&place, *broker).map(Path::new) == Some(Path::new(path))
         };
         directories.retain(|wanted| !is_there(wanted) || !current.directories.is_empty());
-        Ok(Move { to: replicas, directories, ..current })
+        Ok(PartitionMove { to: replicas, directories, ..current })
     });
     checked.collect::<Result<_>>().with_context(|| path.display().to_string())
 }
 
 impl PlanFile {
-    pub fn new<'a>(partitions: impl Iterator<Item = (&'a Place, &'a Vec<NodeId>)>) -> Self {
-        let entry = |(place, replicas): (&Place, &Vec<NodeId>)| PartitionEntry {
+    pub fn new<'a>(partitions: impl Iterator<Item = (&'a TopicPartition, &'a Vec<NodeId>)>) -> Self {
+        let entry = |(place, replicas): (&TopicPartition, &Vec<NodeId>)| PlanFileEntry {
             topic: place.topic.clone(),
             partition: place.partition,
             replicas: replicas.clone(),
@@ -101,7 +102,7 @@ impl PlanFile {
     }
 }
 
-fn read<T: DeserializeOwned>(path: &Path, what: &str, version: fn(&T) -> Option<u32>) -> Result<T> {
+fn read_json_file<T: DeserializeOwned>(path: &Path, what: &str, version: fn(&T) -> Option<u32>) -> Result<T> {
     let content = read_file(path, MAX_FILE_BYTES, what)?;
     let content = content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&content);
     let file =

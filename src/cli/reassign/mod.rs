@@ -12,25 +12,25 @@ use floodmark_client::Client;
 use floodmark_wire::{ErrorCode, NodeId};
 use serde_json::json;
 
-use super::connect::Connect;
-use super::moves::{self, Layout, Move, Moving, throttle};
-use super::output::{counted, list, table};
-use super::survey::{Relocation, Survey};
-use super::{Consent, Negative, note, parse_node, print_json};
+use super::connect::ConnectionArgs;
+use super::output::{format_count, format_list, format_table};
+use super::reassignment::{self, PartitionMove, ReassignmentArgs, ReplicaLayout, throttle};
+use super::snapshot::{ClusterSnapshot, OngoingLogDirMove};
+use super::{Confirmation, NegativeAnswer, parse_node_id, print_json, print_stderr};
 
 /// Move partitions by hand, in Kafka's three steps and with its JSON files.
 #[derive(Args)]
 #[command(after_help = "Example:\n  floodmark reassign generate orders --broker-list 2,3,4 > plan.json\n  \
     floodmark reassign execute plan.json --throttle 50MB --no-wait\n  floodmark reassign verify plan.json")]
-pub struct Reassign {
+pub struct ReassignCommand {
     #[command(subcommand)]
-    action: Action,
+    action: ReassignAction,
     #[command(flatten)]
-    connect: Connect,
+    connect: ConnectionArgs,
 }
 
 #[derive(Subcommand)]
-enum Action {
+enum ReassignAction {
     /// Print a plan that spreads topics evenly over some brokers
     #[command(after_help = "Example:\n  floodmark reassign generate orders --broker-list 2,3,4 > plan.json")]
     Generate {
@@ -41,7 +41,7 @@ enum Action {
         #[arg(long, value_name = "FILE")]
         topics_to_move_json_file: Option<PathBuf>,
         /// The brokers to spread them over, separated by commas
-        #[arg(long, required = true, value_name = "IDS", value_delimiter = ',', value_parser = parse_node)]
+        #[arg(long, required = true, value_name = "IDS", value_delimiter = ',', value_parser = parse_node_id)]
         broker_list: Vec<NodeId>,
     },
     /// Carry out a plan
@@ -53,7 +53,7 @@ enum Action {
         #[arg(long)]
         no_wait: bool,
         #[command(flatten)]
-        moving: Moving,
+        moving: ReassignmentArgs,
     },
     /// Say whether a plan has been carried out, and exit with 3 if not
     #[command(after_help = "Example:\n  floodmark reassign verify plan.json")]
@@ -73,50 +73,55 @@ enum Action {
         /// The plan's file [default: all that are moving]
         plan: Option<PathBuf>,
         #[command(flatten)]
-        consent: Consent,
+        consent: Confirmation,
     },
 }
 
-impl Reassign {
+impl ReassignCommand {
     pub async fn run(self) -> Result<()> {
-        let (connect, client) = (&self.connect, self.connect.client().await?);
-        let survey = Survey::take(&client).await?;
+        let (connect, client) = (&self.connect, self.connect.connect().await?);
+        let survey = ClusterSnapshot::fetch(&client).await?;
         match self.action {
-            Action::Generate { mut topics, topics_to_move_json_file, broker_list } => {
+            ReassignAction::Generate { mut topics, topics_to_move_json_file, broker_list } => {
                 topics.extend(
                     topics_to_move_json_file.as_deref().map(files::read_topics).transpose()?.into_iter().flatten(),
                 );
                 generate(survey, &topics, &broker_list)
             }
-            Action::Execute { plan, no_wait, moving } => {
+            ReassignAction::Execute { plan, no_wait, moving } => {
                 let mut plan = files::read_plan(&plan, &survey)?;
                 plan.iter().try_for_each(|each| require_brokers(&survey, &each.to))?;
                 plan.retain(|each| !is_complete(each, &survey));
                 if !no_wait || moving.dry_run || plan.is_empty() {
-                    return moving.run(connect, &client, plan).await;
+                    return moving.confirm_and_execute(connect, &client, plan).await;
                 }
-                moves::show(connect, &plan)?;
-                moving.consent.require("Go ahead?")?;
-                moving.begin(&client, &plan).await?;
-                moving.report(connect, &plan, "The moves have begun.")
+                reassignment::print_plan(connect, &plan)?;
+                moving.confirmation.require("Go ahead?")?;
+                moving.start(&client, &plan).await?;
+                moving.print_outcome(connect, &plan, "The moves have begun.")
             }
-            Action::Verify { plan } => verify(connect, &client, &survey, &plan).await,
-            Action::List => {
-                let all = Move::all_under_way(&survey);
-                connect.show(&all, if all.is_empty() { "Nothing is moving.".to_owned() } else { moves::render(&all) })
+            ReassignAction::Verify { plan } => verify(connect, &client, &survey, &plan).await,
+            ReassignAction::List => {
+                let all = PartitionMove::all_in_progress(&survey);
+                connect.print_result(
+                    &all,
+                    if all.is_empty() { "Nothing is moving.".to_owned() } else { reassignment::format_plan(&all) },
+                )
             }
-            Action::Wait => {
-                let plan = Move::all_under_way(&survey);
-                moves::follow(&client, &plan).await?;
-                throttle::lift_if_idle(&client).await?;
-                connect.show(&json!({ "moves": plan }), "Every move has finished.")
+            ReassignAction::Wait => {
+                let plan = PartitionMove::all_in_progress(&survey);
+                reassignment::wait_for_moves(&client, &plan).await?;
+                throttle::remove_if_nothing_moves(&client).await?;
+                connect.print_result(&json!({ "moves": plan }), "Every move has finished.")
             }
-            Action::Cancel { plan, consent } => cancel(connect, &client, &survey, plan.as_deref(), consent).await,
+            ReassignAction::Cancel { plan, consent } => {
+                cancel(connect, &client, &survey, plan.as_deref(), consent).await
+            }
         }
     }
 }
 
-fn generate(mut survey: Survey, topics: &[String], brokers: &[NodeId]) -> Result<()> {
+fn generate(mut survey: ClusterSnapshot, topics: &[String], brokers: &[NodeId]) -> Result<()> {
     require_brokers(&survey, brokers)?;
     if let Some(topic) = topics.iter().find(|topic| survey.partitions.keys().all(|place| place.topic != **topic)) {
         bail!("the topic {topic:?} does not exist");
@@ -126,67 +131,74 @@ fn generate(mut survey: Survey, topics: &[String], brokers: &[NodeId]) -> Result
     survey.brokers.values_mut().for_each(|broker| broker.is_fenced = !brokers.contains(&broker.id));
     let holders = survey.partitions.values().flat_map(|partition| &partition.replicas);
     let others = BTreeSet::from_iter(holders.copied().filter(|id| !brokers.contains(id)));
-    let mut layout = Layout::of(&survey);
+    let mut layout = ReplicaLayout::from_snapshot(&survey);
     layout.evacuate(&Vec::from_iter(others))?;
     layout.balance();
-    let mut all =
-        BTreeMap::from_iter(survey.partitions.keys().filter_map(|place| Some((place.clone(), survey.target(place)?))));
-    note(format_args!("To go back, execute this:\n{}", serde_json::to_string(&PlanFile::new(all.iter()))?));
-    all.extend(layout.into_plan().into_iter().map(|each| (each.place, each.to)));
+    let mut all = BTreeMap::from_iter(
+        survey.partitions.keys().filter_map(|place| Some((place.clone(), survey.target_replicas(place)?))),
+    );
+    print_stderr(format_args!("To go back, execute this:\n{}", serde_json::to_string(&PlanFile::new(all.iter()))?));
+    all.extend(layout.into_plan().into_iter().map(|each| (each.topic_partition, each.to)));
     print_json(&PlanFile::new(all.iter()))
 }
 
-async fn verify(connect: &Connect, client: &Client, survey: &Survey, plan: &Path) -> Result<()> {
+async fn verify(connect: &ConnectionArgs, client: &Client, survey: &ClusterSnapshot, plan: &Path) -> Result<()> {
     let plan = files::read_plan(plan, survey)?;
-    let state = |each: &Move| match is_complete(each, survey) {
+    let state = |each: &PartitionMove| match is_complete(each, survey) {
         true => "complete",
-        false if survey.is_moving(&each.place) => "moving",
+        false if survey.is_moving(&each.topic_partition) => "moving",
         false => "elsewhere",
     };
     let states = Vec::from_iter(
         plan.iter()
-            .map(|each| json!({ "topic": each.place.topic, "partition": each.place.partition, "state": state(each) })),
+            .map(|each| json!({ "topic": each.topic_partition.topic, "partition": each.topic_partition.partition, "state": state(each) })),
     );
-    let rows = plan.iter().map(|each| [each.place.to_string(), list(&each.to), state(each).to_owned()]);
-    throttle::lift_if_idle(client).await?;
-    connect.show(&states, table(["PARTITION", "TO", "STATE"], rows))?;
-    ensure!(plan.iter().all(|each| is_complete(each, survey)), Negative);
+    let rows =
+        plan.iter().map(|each| [each.topic_partition.to_string(), format_list(&each.to), state(each).to_owned()]);
+    throttle::remove_if_nothing_moves(client).await?;
+    connect.print_result(&states, format_table(["PARTITION", "TO", "STATE"], rows))?;
+    ensure!(plan.iter().all(|each| is_complete(each, survey)), NegativeAnswer);
     Ok(())
 }
 
 async fn cancel(
-    connect: &Connect,
+    connect: &ConnectionArgs,
     client: &Client,
-    survey: &Survey,
+    survey: &ClusterSnapshot,
     plan: Option<&Path>,
-    consent: Consent,
+    consent: Confirmation,
 ) -> Result<()> {
-    let mut chosen = plan.map_or_else(|| Ok(Move::all_under_way(survey)), |plan| files::read_plan(plan, survey))?;
-    chosen.retain(|each| survey.is_moving(&each.place));
+    let mut chosen =
+        plan.map_or_else(|| Ok(PartitionMove::all_in_progress(survey)), |plan| files::read_plan(plan, survey))?;
+    chosen.retain(|each| survey.is_moving(&each.topic_partition));
     if !chosen.is_empty() {
-        consent.require(&format!("Cancel {}, and drop what has been copied?", counted(chosen.len(), "move")))?;
+        consent.require(&format!("Cancel {}, and drop what has been copied?", format_count(chosen.len(), "move")))?;
     }
-    for Relocation { place, broker, .. } in
-        survey.relocations.iter().filter(|found| chosen.iter().any(|each| each.place == found.place))
+    for OngoingLogDirMove { topic_partition: place, broker, .. } in survey
+        .log_dir_moves
+        .iter()
+        .filter(|found| chosen.iter().any(|each| each.topic_partition == found.topic_partition))
     {
-        if let Some(current) = survey.directory_of(place, *broker) {
-            client.relocate(*broker, place, current).await?;
+        if let Some(current) = survey.current_log_dir(place, *broker) {
+            client.alter_replica_log_dir(*broker, place, current).await?;
         }
     }
-    let refused = client.reassign(&Vec::from_iter(chosen.iter().map(|each| (each.place.clone(), None)))).await?;
+    let refused = client
+        .alter_reassignments(&Vec::from_iter(chosen.iter().map(|each| (each.topic_partition.clone(), None))))
+        .await?;
     if let Some((place, error)) = refused.iter().find(|(_, error)| error.code() != ErrorCode::NoReassignmentInProgress)
     {
         bail!("the move of {place} cannot be cancelled: {error}");
     }
-    throttle::lift_if_idle(client).await?;
+    throttle::remove_if_nothing_moves(client).await?;
     let count = chosen.len();
-    connect.show(&json!({ "cancelled": count }), format!("Cancelled {}.", counted(count, "move")))
+    connect.print_result(&json!({ "cancelled": count }), format!("Cancelled {}.", format_count(count, "move")))
 }
 
-fn is_complete(each: &Move, survey: &Survey) -> bool {
-    each.from == each.to && each.directories.is_empty() && !survey.is_moving(&each.place)
+fn is_complete(each: &PartitionMove, survey: &ClusterSnapshot) -> bool {
+    each.from == each.to && each.directories.is_empty() && !survey.is_moving(&each.topic_partition)
 }
 
-fn require_brokers(survey: &Survey, ids: &[NodeId]) -> Result<()> {
+fn require_brokers(survey: &ClusterSnapshot, ids: &[NodeId]) -> Result<()> {
     ids.iter().find(|id| !survey.brokers.contains_key(id)).map_or(Ok(()), |id| bail!("there is no broker {id}"))
 }

@@ -13,7 +13,7 @@ pub struct LoginModule {
     pub options: BTreeMap<String, Secret>,
 }
 
-enum Token {
+enum JaasToken {
     Word(String),
     Equals,
     End,
@@ -22,17 +22,19 @@ enum Token {
 impl LoginModule {
     pub fn parse(text: &str) -> Result<Self, &'static str> {
         let tokens = tokens(text)?;
-        let [Token::Word(class), Token::Word(flag), rest @ ..] = &tokens[..] else {
+        let [JaasToken::Word(class), JaasToken::Word(flag), rest @ ..] = &tokens[..] else {
             return Err("expected a login module, then \"required\", then its options");
         };
         if !["required", "requisite", "sufficient", "optional"].contains(&flag.to_ascii_lowercase().as_str()) {
             return Err("the login module must be followed by \"required\"");
         }
-        let [options @ .., Token::End] = rest else {
+        let [options @ .., JaasToken::End] = rest else {
             return Err("it must end with a semicolon, and each of its lines but the last with \\");
         };
         let options = options.chunks(3).map(|option| match option {
-            [Token::Word(name), Token::Equals, Token::Word(value)] => Ok((name.clone(), Secret::from(value))),
+            [JaasToken::Word(name), JaasToken::Equals, JaasToken::Word(value)] => {
+                Ok((name.clone(), Secret::from(value)))
+            }
             _ => Err("expected one login module, whose options are each NAME=\"VALUE\""),
         });
         let class = class.rsplit('.').next().unwrap_or_default().to_owned();
@@ -40,18 +42,18 @@ impl LoginModule {
     }
 }
 
-fn tokens(text: &str) -> Result<Vec<Token>, &'static str> {
+fn tokens(text: &str) -> Result<Vec<JaasToken>, &'static str> {
     let (mut rest, mut tokens) = (text.chars().peekable(), Vec::new());
     while let Some(first) = rest.next() {
         let mut word = String::new();
         tokens.push(match first {
             _ if first.is_whitespace() => continue,
-            '=' => Token::Equals,
-            ';' => Token::End,
+            '=' => JaasToken::Equals,
+            ';' => JaasToken::End,
             '“' | '”' | '‘' | '’' => return Err("its quotes must be straight ones"),
             '"' | '\'' => loop {
                 match rest.next().ok_or("a quote is not closed")? {
-                    quote if quote == first => break Token::Word(word),
+                    quote if quote == first => break JaasToken::Word(word),
                     '\\' => word.extend(rest.next().map(|escaped| match escaped {
                         'n' => '\n',
                         'r' => '\r',
@@ -64,7 +66,7 @@ fn tokens(text: &str) -> Result<Vec<Token>, &'static str> {
             _ => {
                 word.push(first);
                 word.extend(std::iter::from_fn(|| rest.next_if(|&c| !c.is_whitespace() && !"=;\"'".contains(c))));
-                Token::Word(word)
+                JaasToken::Word(word)
             }
         });
     }

@@ -7,14 +7,14 @@ mod tls;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-pub use sasl::{Login, Mechanism, MechanismConfig, SaslConfig, ScramHash, TokenRules, TokenSource};
-pub use tls::{ClientAuth, Store, StoreSource, TlsConfig};
+pub use sasl::{Login, MechanismConfig, SaslConfig, SaslMechanism, ScramHash, TokenRules, TokenSource};
+pub use tls::{ClientAuth, TlsConfig, TlsStore, TlsStoreSource};
 
 use crate::table::*;
-use crate::{ConfigError, Properties, Property, Setting, Values, foreign};
+use crate::{ConfigError, ConfigValues, Properties, Property, Setting, kafka_only};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Protocol {
+pub struct SecurityProtocol {
     pub has_tls: bool,
     pub has_sasl: bool,
 }
@@ -42,10 +42,10 @@ pub struct AccessConfig {
     pub allows_without_acl: bool,
 }
 
-impl Protocol {
+impl SecurityProtocol {
     pub(crate) const NAMES: &str = "PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL";
 
-    pub(crate) fn named(name: &str) -> Option<Self> {
+    pub(crate) fn from_name(name: &str) -> Option<Self> {
         let index = ["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"]
             .iter()
             .position(|each| each.eq_ignore_ascii_case(name))?;
@@ -54,10 +54,10 @@ impl Protocol {
 }
 
 impl ServerSecurity {
-    pub(crate) fn read(values: &Values, listener: &str, protocol: Protocol) -> Result<Self, ConfigError> {
-        let values = values.within(listener);
+    pub(crate) fn read(values: &ConfigValues, listener: &str, protocol: SecurityProtocol) -> Result<Self, ConfigError> {
+        let values = values.for_scope(listener);
         Ok(Self {
-            tls: protocol.has_tls.then(|| TlsConfig::of_listener(&values, listener, protocol)).transpose()?,
+            tls: protocol.has_tls.then(|| TlsConfig::for_listener(&values, listener, protocol)).transpose()?,
             sasl: protocol.has_sasl.then(|| SaslConfig::read(&values, listener)).transpose()?,
             setup_timeout: values.millis(&SETUP_TIMEOUT_MS),
         })
@@ -71,41 +71,41 @@ impl ServerSecurity {
 
 impl ClientSecurity {
     /// For dialling the listener of this name on other nodes. `choice` is the setting that names the mechanism.
-    pub(crate) fn of_node(
-        values: &Values,
+    pub(crate) fn for_node(
+        values: &ConfigValues,
         listener: &str,
-        protocol: Protocol,
+        protocol: SecurityProtocol,
         choice: &Setting,
     ) -> Result<Self, ConfigError> {
-        let values = values.within(listener);
+        let values = values.for_scope(listener);
         Ok(Self {
             tls: protocol.has_tls.then(|| TlsConfig::read(&values, protocol)).transpose()?,
-            login: protocol.has_sasl.then(|| Login::of_node(&values, listener, choice)).transpose()?,
+            login: protocol.has_sasl.then(|| Login::for_node(&values, listener, choice)).transpose()?,
         })
     }
 
     /// Reads a Kafka client's properties, and returns those that are not about security.
-    pub fn of_client(properties: &Properties) -> Result<(Self, Vec<&Property>), ConfigError> {
+    pub fn from_client_properties(properties: &Properties) -> Result<(Self, Vec<&Property>), ConfigError> {
         let (mut values, mut protocol, mut mechanism, mut others) =
-            (Values::default(), Protocol::default(), None, vec![]);
+            (ConfigValues::default(), SecurityProtocol::default(), None, vec![]);
         for property in properties.iter() {
             let (key, value) = (property.key.as_str(), property.value.as_str());
             if key == "security.protocol" {
-                let unknown = || property.error(format_args!("expected {}", Protocol::NAMES));
-                protocol = Protocol::named(value).ok_or_else(unknown)?;
+                let unknown = || property.error(format_args!("expected {}", SecurityProtocol::NAMES));
+                protocol = SecurityProtocol::from_name(value).ok_or_else(unknown)?;
             } else if key == "sasl.mechanism" {
                 mechanism = Some(property);
             } else if let Some(setting) = CHANNEL_SETTINGS.iter().find(|each| each.name == key && is_for_clients(key)) {
                 values.set(setting.name, setting, property)?;
-            } else if let Some(problem) = foreign::refusal(key, value) {
+            } else if let Some(problem) = kafka_only::unsupported_reason(key, value) {
                 return Err(property.error(problem));
-            } else if !foreign::is_built_in_class(value) {
+            } else if !kafka_only::is_built_in_class(value) {
                 others.push(property);
             }
         }
         let security = Self {
             tls: protocol.has_tls.then(|| TlsConfig::read(&values, protocol)).transpose()?,
-            login: protocol.has_sasl.then(|| Login::of_client(&values, mechanism)).transpose()?,
+            login: protocol.has_sasl.then(|| Login::for_client(&values, mechanism)).transpose()?,
         };
         let is_unused =
             |key: &str| key.starts_with("ssl.") && !protocol.has_tls || key.starts_with("sasl.") && !protocol.has_sasl;
@@ -122,7 +122,7 @@ fn is_for_clients(key: &str) -> bool {
 }
 
 impl AccessConfig {
-    pub(crate) fn read(values: &Values) -> Result<Self, ConfigError> {
+    pub(crate) fn read(values: &ConfigValues) -> Result<Self, ConfigError> {
         let listed = values.text(&SUPER_USERS).unwrap_or_default().split(';').map(str::trim);
         let super_users = BTreeSet::from_iter(listed.filter(|name| !name.is_empty()).map(str::to_owned));
         if let Some(odd) = super_users.iter().find(|name| !name.starts_with("User:") || name.contains(",User:")) {

@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use super::jaas::LoginModule;
 use crate::table::*;
-use crate::{ConfigError, Property, Secret, Setting, Values};
+use crate::{ConfigError, ConfigValues, Property, Secret, Setting};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Mechanism {
+pub enum SaslMechanism {
     Plain,
     Scram(ScramHash),
     OAuthBearer,
@@ -33,7 +33,7 @@ pub struct SaslConfig {
 
 #[derive(Clone, Debug)]
 pub struct MechanismConfig {
-    pub mechanism: Mechanism,
+    pub mechanism: SaslMechanism,
     /// The passwords that the file gives.
     pub users: BTreeMap<String, Secret>,
     pub max_session: Option<Duration>,
@@ -76,8 +76,8 @@ impl ScramHash {
     }
 }
 
-impl Mechanism {
-    pub fn named(name: &str) -> Option<Self> {
+impl SaslMechanism {
+    pub fn from_name(name: &str) -> Option<Self> {
         let all = [Self::Plain, Self::OAuthBearer].into_iter().chain(ScramHash::ALL.map(Self::Scram));
         all.into_iter().find(|mechanism| mechanism.name() == name)
     }
@@ -91,14 +91,15 @@ impl Mechanism {
         }
     }
 
-    fn values(self, of_listener: &Values, listener: &str) -> Values {
-        of_listener.within(&format!("{listener}.{}", self.name()))
+    fn scoped_values(self, of_listener: &ConfigValues, listener: &str) -> ConfigValues {
+        of_listener.for_scope(&format!("{listener}.{}", self.name()))
     }
 }
 
 impl SaslConfig {
-    pub(super) fn read(values: &Values, listener: &str) -> Result<Self, ConfigError> {
-        let mechanisms = enabled(values).map(|each| MechanismConfig::read(each, &each.values(values, listener)));
+    pub(super) fn read(values: &ConfigValues, listener: &str) -> Result<Self, ConfigError> {
+        let mechanisms =
+            enabled_mechanisms(values).map(|each| MechanismConfig::read(each, &each.scoped_values(values, listener)));
         let mechanisms = mechanisms.collect::<Result<Vec<_>, _>>()?;
         if mechanisms.is_empty() {
             return Err(values.error(&ENABLED_MECHANISMS, format!("listener {listener} needs at least one")));
@@ -108,27 +109,27 @@ impl SaslConfig {
     }
 }
 
-fn enabled(values: &Values) -> impl Iterator<Item = Mechanism> {
-    values.list(&ENABLED_MECHANISMS).filter_map(Mechanism::named)
+fn enabled_mechanisms(values: &ConfigValues) -> impl Iterator<Item = SaslMechanism> {
+    values.list(&ENABLED_MECHANISMS).filter_map(SaslMechanism::from_name)
 }
 
 impl MechanismConfig {
-    fn read(mechanism: Mechanism, values: &Values) -> Result<Self, ConfigError> {
+    fn read(mechanism: SaslMechanism, values: &ConfigValues) -> Result<Self, ConfigError> {
         let module = login_module(values)?;
-        let listed = module.options.iter().filter(|_| mechanism == Mechanism::Plain);
+        let listed = module.options.iter().filter(|_| mechanism == SaslMechanism::Plain);
         let listed =
             listed.filter_map(|(name, password)| Some((name.strip_prefix("user_")?.to_owned(), password.clone())));
         Ok(Self {
             mechanism,
             users: own_user(&module).into_iter().chain(listed).collect(),
             max_session: Some(values.millis(&MAX_REAUTH_MS)).filter(|lifetime| !lifetime.is_zero()),
-            tokens: (mechanism == Mechanism::OAuthBearer).then(|| TokenRules::read(values)).transpose()?,
+            tokens: (mechanism == SaslMechanism::OAuthBearer).then(|| TokenRules::read(values)).transpose()?,
         })
     }
 }
 
 impl TokenRules {
-    fn read(values: &Values) -> Result<Self, ConfigError> {
+    fn read(values: &ConfigValues) -> Result<Self, ConfigError> {
         let keys_url = url(values, &JWKS_URL, "OAUTHBEARER needs it, since unsigned tokens are never accepted")?;
         // Providers sign the tokens of many tenants and services with the same keys, so a signature alone proves little.
         for (expected, waiver, tokens) in [
@@ -152,42 +153,43 @@ impl TokenRules {
 }
 
 impl Login {
-    pub fn mechanism(&self) -> Mechanism {
+    pub fn mechanism(&self) -> SaslMechanism {
         match self {
-            Self::Plain { .. } => Mechanism::Plain,
-            Self::Scram { hash, .. } => Mechanism::Scram(*hash),
-            Self::Token(_) => Mechanism::OAuthBearer,
+            Self::Plain { .. } => SaslMechanism::Plain,
+            Self::Scram { hash, .. } => SaslMechanism::Scram(*hash),
+            Self::Token(_) => SaslMechanism::OAuthBearer,
         }
     }
 
-    pub(super) fn of_node(values: &Values, listener: &str, choice: &Setting) -> Result<Self, ConfigError> {
-        let chosen = values.text(choice).and_then(Mechanism::named).or_else(|| enabled(values).next());
+    pub(super) fn for_node(values: &ConfigValues, listener: &str, choice: &Setting) -> Result<Self, ConfigError> {
+        let chosen =
+            values.text(choice).and_then(SaslMechanism::from_name).or_else(|| enabled_mechanisms(values).next());
         let chosen = chosen.ok_or_else(|| values.error(choice, format!("this node must log in to {listener}")))?;
-        Self::read(chosen, &chosen.values(values, listener))
+        Self::read(chosen, &chosen.scoped_values(values, listener))
     }
 
-    pub(super) fn of_client(values: &Values, mechanism: Option<&Property>) -> Result<Self, ConfigError> {
+    pub(super) fn for_client(values: &ConfigValues, mechanism: Option<&Property>) -> Result<Self, ConfigError> {
         const EXPECTED: &str = "expected PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER";
         let mechanism = mechanism.ok_or_else(|| ConfigError(format!("sasl.mechanism is not set: {EXPECTED}")))?;
-        Self::read(Mechanism::named(&mechanism.value).ok_or_else(|| mechanism.error(EXPECTED))?, values)
+        Self::read(SaslMechanism::from_name(&mechanism.value).ok_or_else(|| mechanism.error(EXPECTED))?, values)
     }
 
-    fn read(mechanism: Mechanism, values: &Values) -> Result<Self, ConfigError> {
+    fn read(mechanism: SaslMechanism, values: &ConfigValues) -> Result<Self, ConfigError> {
         let module = login_module(values)?;
         let own_user = || {
             let problem = format!("logging in by {} takes a username and a password", mechanism.name());
             own_user(&module).ok_or_else(|| values.error(&JAAS_CONFIG, problem))
         };
         match mechanism {
-            Mechanism::Plain => own_user().map(|(user, password)| Self::Plain { user, password }),
-            Mechanism::Scram(hash) => own_user().map(|(user, password)| Self::Scram { hash, user, password }),
-            Mechanism::OAuthBearer => TokenSource::read(values, &module).map(Self::Token),
+            SaslMechanism::Plain => own_user().map(|(user, password)| Self::Plain { user, password }),
+            SaslMechanism::Scram(hash) => own_user().map(|(user, password)| Self::Scram { hash, user, password }),
+            SaslMechanism::OAuthBearer => TokenSource::read(values, &module).map(Self::Token),
         }
     }
 }
 
 impl TokenSource {
-    fn read(values: &Values, module: &LoginModule) -> Result<Self, ConfigError> {
+    fn read(values: &ConfigValues, module: &LoginModule) -> Result<Self, ConfigError> {
         let url = url(values, &TOKEN_URL, "logging in by OAUTHBEARER takes a token")?;
         let either = |setting, option| values.text(setting).or_else(|| module.options.get(option).map(Secret::expose));
         let client = either(&OAUTH_CLIENT_ID, "clientId").zip(either(&OAUTH_CLIENT_SECRET, "clientSecret"));
@@ -199,7 +201,7 @@ impl TokenSource {
     }
 }
 
-fn login_module(values: &Values) -> Result<LoginModule, ConfigError> {
+fn login_module(values: &ConfigValues) -> Result<LoginModule, ConfigError> {
     let Some(text) = values.text(&JAAS_CONFIG) else { return Ok(LoginModule::default()) };
     let module = LoginModule::parse(text).map_err(|problem| values.error(&JAAS_CONFIG, problem))?;
     if !["PlainLoginModule", "ScramLoginModule", "OAuthBearerLoginModule"].contains(&module.class.as_str()) {
@@ -214,7 +216,7 @@ fn own_user(module: &LoginModule) -> Option<(String, Secret)> {
     Some((module.options.get("username")?.expose().to_owned(), module.options.get("password")?.clone()))
 }
 
-fn url(values: &Values, setting: &Setting, need: &str) -> Result<String, ConfigError> {
+fn url(values: &ConfigValues, setting: &Setting, need: &str) -> Result<String, ConfigError> {
     let url = values.text(setting).ok_or_else(|| values.error(setting, need))?;
     match ["file:", "http://", "https://"].iter().any(|scheme| url.starts_with(scheme)) {
         true => Ok(url.to_owned()),

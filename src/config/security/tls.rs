@@ -2,15 +2,15 @@
 
 use std::path::PathBuf;
 
-use super::Protocol;
+use super::SecurityProtocol;
 use crate::table::*;
-use crate::{ConfigError, Secret, Setting, Values};
+use crate::{ConfigError, ConfigValues, Secret, Setting};
 
 #[derive(Clone, Debug)]
 pub struct TlsConfig {
-    pub keystore: Option<Store>,
+    pub keystore: Option<TlsStore>,
     pub key_password: Option<Secret>,
-    pub truststore: Option<Store>,
+    pub truststore: Option<TlsStore>,
     pub client_auth: ClientAuth,
     pub mapping_rules: String,
     pub allows_tls_1_2: bool,
@@ -28,22 +28,26 @@ pub enum ClientAuth {
 }
 
 #[derive(Clone, Debug)]
-pub struct Store {
-    pub source: StoreSource,
+pub struct TlsStore {
+    pub source: TlsStoreSource,
     /// Whether it was said to be PEM, or said to be PKCS#12.
     pub is_pem: Option<bool>,
     pub password: Option<Secret>,
 }
 
 #[derive(Clone, Debug)]
-pub enum StoreSource {
+pub enum TlsStoreSource {
     File(PathBuf),
     /// With the name of the setting that holds it.
     Text(&'static str, Secret),
 }
 
 impl TlsConfig {
-    pub(super) fn of_listener(values: &Values, listener: &str, protocol: Protocol) -> Result<Self, ConfigError> {
+    pub(super) fn for_listener(
+        values: &ConfigValues,
+        listener: &str,
+        protocol: SecurityProtocol,
+    ) -> Result<Self, ConfigError> {
         let config = Self::read(values, protocol)?;
         if config.keystore.is_none() {
             return Err(values.error(&KEYSTORE_LOCATION, format!("listener {listener} needs a key and a certificate")));
@@ -55,7 +59,7 @@ impl TlsConfig {
         Ok(config)
     }
 
-    pub(super) fn read(values: &Values, protocol: Protocol) -> Result<Self, ConfigError> {
+    pub(super) fn read(values: &ConfigValues, protocol: SecurityProtocol) -> Result<Self, ConfigError> {
         let allows = |version| values.list(&TLS_VERSIONS).any(|listed| listed == version);
         if !allows("TLSv1.2") && !allows("TLSv1.3") {
             return Err(values.error(&TLS_VERSIONS, "expected TLSv1.2, TLSv1.3 or both"));
@@ -64,9 +68,9 @@ impl TlsConfig {
         let keystore = [&KEYSTORE_LOCATION, &KEYSTORE_TYPE, &KEYSTORE_PASSWORD];
         let truststore = [&TRUSTSTORE_LOCATION, &TRUSTSTORE_TYPE, &TRUSTSTORE_PASSWORD];
         Ok(Self {
-            keystore: Store::read(values, keystore, &[&KEYSTORE_KEY, &KEYSTORE_CHAIN])?,
+            keystore: TlsStore::read(values, keystore, &[&KEYSTORE_KEY, &KEYSTORE_CHAIN])?,
             key_password: values.text(&KEY_PASSWORD).map(Secret::from),
-            truststore: Store::read(values, truststore, &[&TRUSTSTORE_CERTIFICATES])?,
+            truststore: TlsStore::read(values, truststore, &[&TRUSTSTORE_CERTIFICATES])?,
             client_auth: match asks.map(str::to_ascii_lowercase).as_deref() {
                 Some("required") => ClientAuth::Required,
                 Some("requested") => ClientAuth::Requested,
@@ -81,9 +85,9 @@ impl TlsConfig {
     }
 }
 
-impl Store {
+impl TlsStore {
     fn read(
-        values: &Values,
+        values: &ConfigValues,
         [location, kind, password]: [&Setting; 3],
         texts: &[&Setting],
     ) -> Result<Option<Self>, ConfigError> {
@@ -94,14 +98,14 @@ impl Store {
             (Some(_), Some(text)) if values.is_scoped(location) == values.is_scoped(text) => {
                 return Err(values.error(location, format!("{} is set too, and only one of them can be", text.name)));
             }
-            (Some(path), _) if given.is_none() || values.is_scoped(location) => StoreSource::File(path.into()),
+            (Some(path), _) if given.is_none() || values.is_scoped(location) => TlsStoreSource::File(path.into()),
             _ => {
                 let part = |text: &&Setting| {
                     values
                         .text(text)
                         .ok_or_else(|| values.error(text, "a key needs its certificate, and a certificate its key"))
                 };
-                StoreSource::Text(
+                TlsStoreSource::Text(
                     texts[0].name,
                     texts.iter().map(part).collect::<Result<Vec<_>, _>>()?.join("\n").into(),
                 )

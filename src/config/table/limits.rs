@@ -1,6 +1,6 @@
 //! The settings that bound what clients can take.
 
-use crate::Kind::{Int, List, Long};
+use crate::SettingKind::{Int, List, Long};
 use crate::{Setting, Support};
 
 node_settings! {

@@ -1,6 +1,6 @@
 //! Every setting: its name, type and range, default, and meaning. `docs/settings.md` is generated from this.
 
-use crate::Kind::{Bool, Int, IntUpTo, List, ListOf, Long, MirrorSource, OneOf, Ratio, Replicas, Short, Text};
+use crate::SettingKind::{Bool, Int, IntUpTo, List, ListOf, Long, MirrorSource, OneOf, Ratio, Replicas, Short, Text};
 use crate::{Overridable, Setting, Support, default_min_isr, default_replication_factor};
 
 macro_rules! setting {
@@ -31,7 +31,7 @@ macro_rules! overridable_settings {
         $(#[doc = $doc] pub const $id: Overridable = Overridable {
             setting: setting!($name, $kind, [$default], [$($support)?], $doc),
             node_name: [$(Some($node),)? None][0],
-            coarser: &[$($((&$coarse, $factor)),*)?],
+            coarser_units: &[$($((&$coarse, $factor)),*)?],
         };)*
         pub const $all: &[Overridable] = &[$($id),*];
     };
@@ -108,7 +108,7 @@ node_settings! {
     /// Whether leadership returns by itself to the first replica of each partition.
     AUTO_LEADER_REBALANCE_ENABLE: "auto.leader.rebalance.enable", Bool, "true";
     /// How long a broker must have been steady before leadership returns to it. Kafka's default is 300.
-    LEADER_RETURN_SECONDS: "leader.imbalance.check.interval.seconds", Int(1), "30";
+    LEADER_IMBALANCE_CHECK_INTERVAL_SECONDS: "leader.imbalance.check.interval.seconds", Int(1), "30";
     /// How long a follower may stay behind before it leaves the ISR. If unset, it leaves sooner while two others stay.
     REPLICA_LAG_TIME_MAX_MS: "replica.lag.time.max.ms", Long(1), "30000";
     /// The most that a follower fetches from one partition at a time, unless a single batch is larger.
@@ -299,7 +299,7 @@ overridable_settings! {
     /// The bytes a second that a broker's throttled leaders send to replicas outside the ISR.
     LEADER_THROTTLED_RATE: "leader.replication.throttled.rate" from "leader.replication.throttled.rate", Long(0), NEVER;
     /// The bytes a second that a broker copies between its own directories.
-    RELOCATION_RATE: "replica.alter.log.dirs.io.max.bytes.per.second" from "replica.alter.log.dirs.io.max.bytes.per.second",
+    LOG_DIR_MOVE_RATE: "replica.alter.log.dirs.io.max.bytes.per.second" from "replica.alter.log.dirs.io.max.bytes.per.second",
         Long(0), NEVER;
 }
 

@@ -1,6 +1,6 @@
 //! The settings of TLS, SASL and ACLs.
 
-use crate::Kind::{Bool, Int, List, ListOf, Long, OneOf, Password, Text};
+use crate::SettingKind::{Bool, Int, List, ListOf, Long, OneOf, Password, Text};
 use crate::{Setting, Support};
 
 const MECHANISMS: &[&str] = &["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"];

@@ -48,17 +48,17 @@ fn every_way_of_saving_a_file_reads_the_same() {
 fn a_rendered_file_reads_back() {
     let mut properties = Properties::default();
     properties.set("odd key=:", "C:\\dir é\nnode.id=9", "test");
-    let read = Properties::parse(properties.render().as_bytes(), "file").unwrap();
+    let read = Properties::parse(properties.to_file_text().as_bytes(), "file").unwrap();
     assert_eq!((read.get("odd key=:"), read.get("node.id")), (properties.get("odd key=:"), None));
 }
 
 #[test]
-fn a_misspelt_key_gets_a_suggestion_and_kafkas_own_get_one_notice() {
+fn a_misspelt_key_gets_a_suggestion_and_kafka_only_keys_get_one_notice() {
     let config = load(
         "num.partition=3\nauto_create_topics_enable=false\nnum.io.threads=8\nlog.preallocate=true\nssl.protocol=TLS\nwhatever=1",
     )
     .unwrap();
-    assert_eq!(config.without_effect, ["num.io.threads", "log.preallocate", "ssl.protocol"]);
+    assert_eq!(config.no_effect_keys, ["num.io.threads", "log.preallocate", "ssl.protocol"]);
     let expected = [
         "file:1: unknown setting \"num.partition\" is ignored; did you mean num.partitions?",
         "file:2: unknown setting \"auto_create_topics_enable\" is ignored; did you mean auto.create.topics.enable?",
@@ -109,7 +109,11 @@ fn each_mistake_gets_one_line_that_names_the_value_and_the_cause() {
 fn a_topic_setting_comes_from_the_topic_then_the_finest_unit_in_the_file() {
     let segment_ms = |content, overrides: &[(&str, &str)]| {
         let overrides = overrides.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect();
-        TopicConfig::new(Sources { own: &overrides, ..Sources::of_node(&load(content).unwrap().values) }).segment_ms
+        TopicConfig::new(ConfigSources {
+            resource: &overrides,
+            ..ConfigSources::of_node(&load(content).unwrap().values)
+        })
+        .segment_ms
     };
     assert_eq!(segment_ms("", &[]), 604_800_000);
     assert_eq!(segment_ms("log.roll.hours=2", &[]), 7_200_000);
@@ -124,7 +128,10 @@ fn every_default_passes_its_own_check_and_no_extreme_value_panics() {
             load(format!("{name}={default}")).unwrap();
         }
         for extreme in [i64::MIN, -1, 0, i16::MAX.into(), i32::MAX.into(), i64::MAX] {
-            drop(load(format!("{name}={extreme}")).map(|config| TopicConfig::new(Sources::of_node(&config.values))));
+            drop(
+                load(format!("{name}={extreme}"))
+                    .map(|config| TopicConfig::new(ConfigSources::of_node(&config.values))),
+            );
         }
     }
 }
@@ -158,7 +165,9 @@ fn http_is_on_loopback_unless_moved_and_knows_its_names() {
         assert_eq!(url(taken).unwrap(), "http://127.0.0.1:0", "{taken}");
     }
     assert_eq!(url("http.advertised.url=https://[::1]/").unwrap(), "https://[::1]");
-    assert!(http("http.advertised.url=http://a.test:80").unwrap().unwrap().hosts.contains(&"a.test".to_owned()));
+    assert!(
+        http("http.advertised.url=http://a.test:80").unwrap().unwrap().allowed_hosts.contains(&"a.test".to_owned())
+    );
     for line in [
         "http.listener=8092",
         "http.advertised.url=javascript:alert(1)",

@@ -1,26 +1,26 @@
 //! Consumer groups, and how far behind they are.
 
-use floodmark_inspection::{GroupDetail, GroupSummary, MemberView, PAGE, Sight};
+use floodmark_inspection::{AuthorizedView, GroupDetail, GroupMemberView, GroupSummary, PAGE_SIZE};
 use floodmark_wire::ApiError;
 use maud::{Markup, html};
 
 use super::Page;
-use super::parts::{Tone, chip, figure, of_partition, pager, partition_link, table};
-use super::words::{number, visible};
+use super::components::{Tone, chip, key_figure, pager, partition_link, partition_query, table};
+use super::formatting::{escape_invisible, format_number};
 use crate::query::Query;
 
-pub async fn list(query: &Query, sight: &Sight) -> Page {
+pub async fn render_list(query: &Query, sight: &AuthorizedView) -> Page {
     let (page, is_complete) =
         sight.groups(query.text("name").to_owned(), query.optional("after").map(str::to_owned)).await;
     let rows = html! {
         @for group in &page.items {
             tr {
-                td.text { a href=(Query::to("/group").with("id", &group.id).href()) { (name(&group.id)) } }
-                td { (state(group)) }
-                td { (protocol(group)) }
+                td.text { a href=(Query::for_path("/group").with("id", &group.id).href()) { (group_name(&group.id)) } }
+                td { (state_chip(group)) }
+                td { (protocol_name(group)) }
                 td.n { (group.coordinator) }
-                td.n { (number(group.partitions)) }
-                td.n { (lag(group)) }
+                td.n { (format_number(group.partitions)) }
+                td.n { (lag_text(group)) }
             }
         }
     };
@@ -39,35 +39,35 @@ pub async fn list(query: &Query, sight: &Sight) -> Page {
     Page::new("Groups", "/groups", body)
 }
 
-pub async fn render(query: &Query, sight: &Sight) -> Result<Page, ApiError> {
+pub async fn render(query: &Query, sight: &AuthorizedView) -> Result<Page, ApiError> {
     let skipped: usize = query.number("skip")?;
     let GroupDetail { summary, members, positions } = sight.group(query.text("id"), skipped).await?;
     let position_rows = html! {
         @for position in &positions.items {
-            @let next = of_partition("/records", &position.topic, position.partition.index).with("from", position.committed);
+            @let next = partition_query("/records", &position.topic, position.partition.index).with("from", position.committed);
             tr {
                 td { (partition_link(&position.topic, position.partition.index)) }
-                td.n { a href=(next.href()) { (number(position.committed)) } }
-                td.n { (position.high_watermark.map_or("unknown".to_owned(), number)) }
-                td.n { (position.lag().map_or("unknown".to_owned(), number)) }
+                td.n { a href=(next.href()) { (format_number(position.committed)) } }
+                td.n { (position.high_watermark.map_or("unknown".to_owned(), format_number)) }
+                td.n { (position.lag().map_or("unknown".to_owned(), format_number)) }
             }
         }
     };
     let body = html! {
-        h1 { (name(&summary.id)) " " (state(&summary)) }
+        h1 { (group_name(&summary.id)) " " (state_chip(&summary)) }
         dl.figures.card {
-            (figure("Lag", Tone::Plain, lag(&summary)))
-            (figure("Partitions", Tone::Plain, number(summary.partitions)))
-            (figure("Protocol", Tone::Plain, protocol(&summary)))
-            (figure("Coordinator", Tone::Plain, format!("Broker {}", summary.coordinator)))
+            (key_figure("Lag", Tone::Plain, lag_text(&summary)))
+            (key_figure("Partitions", Tone::Plain, format_number(summary.partitions)))
+            (key_figure("Protocol", Tone::Plain, protocol_name(&summary)))
+            (key_figure("Coordinator", Tone::Plain, format!("Broker {}", summary.coordinator)))
         }
         section.card {
             h2 { "Offsets" }
             (table(&["Partition", "#Committed", "#High watermark", "#Lag"], position_rows, "It has committed none."))
-            (pager(query, "skip", positions.has_more.then(|| skipped + PAGE)))
+            (pager(query, "skip", positions.has_more.then(|| skipped + PAGE_SIZE)))
         }
         section.card {
-            h2 { "Members " @if members.as_ref().is_some_and(|all| all.has_more) { small { "the first " (PAGE) } } }
+            h2 { "Members " @if members.as_ref().is_some_and(|all| all.has_more) { small { "the first " (PAGE_SIZE) } } }
             @match &members {
                 Some(all) => (table(&["Member", "Client", "Host"], member_rows(&all.items), "It has none.")),
                 None => p.empty { "They read a topic that you may not see." },
@@ -77,19 +77,19 @@ pub async fn render(query: &Query, sight: &Sight) -> Result<Page, ApiError> {
     Ok(Page::new(&summary.id, "/groups", body))
 }
 
-fn member_rows(members: &[MemberView]) -> Markup {
+fn member_rows(members: &[GroupMemberView]) -> Markup {
     html! {
-        @for MemberView { id, client_id, client_host } in members {
-            tr { @for field in [id, client_id, client_host] { td.text { (visible(field)) } } }
+        @for GroupMemberView { id, client_id, client_host } in members {
+            tr { @for field in [id, client_id, client_host] { td.text { (escape_invisible(field)) } } }
         }
     }
 }
 
-fn name(id: &str) -> Markup {
-    html! { @if id.is_empty() { em { "the empty id" } } @else { (visible(id)) } }
+fn group_name(id: &str) -> Markup {
+    html! { @if id.is_empty() { em { "the empty id" } } @else { (escape_invisible(id)) } }
 }
 
-fn state(group: &GroupSummary) -> Markup {
+fn state_chip(group: &GroupSummary) -> Markup {
     let tone = match group.state.as_str() {
         "Stable" => Tone::Good,
         "Empty" => Tone::Plain,
@@ -98,10 +98,10 @@ fn state(group: &GroupSummary) -> Markup {
     chip(tone, &group.state)
 }
 
-fn protocol(group: &GroupSummary) -> &'static str {
+fn protocol_name(group: &GroupSummary) -> &'static str {
     if group.is_classic { "classic" } else { "consumer" }
 }
 
-fn lag(group: &GroupSummary) -> String {
-    format!("{}{}", if group.unknown > 0 { "at least " } else { "" }, number(group.lag))
+fn lag_text(group: &GroupSummary) -> String {
+    format!("{}{}", if group.unknown > 0 { "at least " } else { "" }, format_number(group.lag))
 }

@@ -1,25 +1,25 @@
 //! The pages, a file each, and the frame around them.
 
-mod bars;
-mod contents;
+mod components;
+mod formatting;
 mod groups;
+mod log_bars;
 mod overview;
 mod partition;
-mod parts;
 mod plots;
 mod reassignments;
+mod record_format;
 mod records;
 mod timeline;
 mod topic;
 mod topics;
-mod words;
 
-use floodmark_inspection::{Inspector, Sight};
+use floodmark_inspection::{AuthorizedView, Inspector};
 use floodmark_wire::{ApiError, ErrorCode};
 use maud::{DOCTYPE, Markup, html};
 
 use crate::query::Query;
-use words::visible;
+use formatting::escape_invisible;
 
 const SECTIONS: [(&str, &str); 5] = [
     ("/", "Overview"),
@@ -38,14 +38,14 @@ pub struct Page {
     body: Markup,
 }
 
-pub async fn render(path: &str, query: &Query, sight: &Sight) -> Result<Page, ApiError> {
+pub async fn render(path: &str, query: &Query, sight: &AuthorizedView) -> Result<Page, ApiError> {
     match path {
         "/" => Ok(overview::render(sight).await),
         "/topics" => Ok(topics::render(query, sight).await),
         "/topic" => topic::render(query, sight).await,
         "/partition" => partition::render(query, sight).await,
         "/records" => records::render(query, sight).await,
-        "/groups" => Ok(groups::list(query, sight).await),
+        "/groups" => Ok(groups::render_list(query, sight).await),
         "/group" => groups::render(query, sight).await,
         "/reassignments" => reassignments::render(query, sight).await,
         "/timeline" => Ok(timeline::render(sight).await),
@@ -55,15 +55,15 @@ pub async fn render(path: &str, query: &Query, sight: &Sight) -> Result<Page, Ap
 
 impl Page {
     fn new(title: &str, section: &'static str, body: Markup) -> Self {
-        Self { title: visible(title), section, refresh_ms: Some(1000), body }
+        Self { title: escape_invisible(title), section, refresh_ms: Some(1000), body }
     }
 
     /// It is fetched again like any other, since a leader may be elected or a topic created.
-    pub fn of_error(error: &ApiError) -> Self {
-        Self::new("Not shown", "", html! { h1 { "Not shown" } (parts::problem(error)) })
+    pub fn for_error(error: &ApiError) -> Self {
+        Self::new("Not shown", "", html! { h1 { "Not shown" } (components::error_message(error)) })
     }
 
-    pub fn frame(self, inspector: &Inspector, sight: &Sight) -> Markup {
+    pub fn into_document(self, inspector: &Inspector, sight: &AuthorizedView) -> Markup {
         let principal = &sight.caller().principal;
         html! {
             (DOCTYPE)
@@ -86,12 +86,12 @@ impl Page {
                         }
                         span.who {
                             @if let Some(id) = inspector.node_id() { "node " (id) }
-                            @if !principal.is_anonymous() { " · " (visible(principal.name())) }
+                            @if !principal.is_anonymous() { " · " (escape_invisible(principal.name())) }
                         }
                     }
                     p #lost .notice.bad role="alert" hidden {}
                     main data-refresh=[self.refresh_ms] {
-                        div { (caveat(inspector)) }
+                        div { (node_status_notice(inspector)) }
                         (self.body)
                     }
                 }
@@ -100,7 +100,7 @@ impl Page {
     }
 }
 
-fn caveat(inspector: &Inspector) -> Markup {
+fn node_status_notice(inspector: &Inspector) -> Markup {
     html! {
         @if let Err(why) = inspector.check_ready() {
             p.notice.bad { "This node is not ready: " (why) ". What it shows may be out of date." }

@@ -1,66 +1,66 @@
 //! The cluster at a glance.
 
-use floodmark_controller::{Member, QuorumReport};
-use floodmark_inspection::{BrokerView, Census, Directory, Scope, Sight};
+use floodmark_controller::{QuorumMember, QuorumReport};
+use floodmark_inspection::{AuthorizedView, BrokerView, DirectoryView, PartitionCounts, TimelineScope};
 use floodmark_metadata::BrokerState;
 use maud::{Markup, html};
 
-use super::parts::{Tone, chip, figure, problem, table};
-use super::words::{bytes, list, number, visible};
+use super::components::{Tone, chip, error_message, key_figure, table};
+use super::formatting::{escape_invisible, format_bytes, format_list, format_number};
 use super::{Page, plots, timeline};
 
-const RECENT_LINES: usize = 8;
+const RECENT_TIMELINE_ROWS: usize = 8;
 
-pub async fn render(sight: &Sight) -> Page {
-    let lines = sight.timeline(Scope::Cluster, RECENT_LINES);
-    let (census, brokers, quorum, rates, lines) =
-        tokio::join!(biased; sight.census(), sight.brokers(), sight.quorum(), sight.total_throughput(), lines);
+pub async fn render(sight: &AuthorizedView) -> Page {
+    let lines = sight.timeline(TimelineScope::Cluster, RECENT_TIMELINE_ROWS);
+    let (census, brokers, quorum, rates, lines) = tokio::join!(biased; sight.partition_counts(), sight.brokers(), sight.quorum(), sight.total_throughput(), lines);
     let body = html! {
-        h1 { "Cluster " small { (visible(&sight.cluster_name().unwrap_or_default())) } }
-        (figures(&census, &brokers))
-        (plots::plots(&rates))
+        h1 { "Cluster " small { (escape_invisible(&sight.cluster_name().unwrap_or_default())) } }
+        (cluster_figures(&census, &brokers))
+        (plots::throughput_plots(&rates))
         section.card #brokers { h2 { "Brokers" } (broker_table(&brokers)) }
         div.halves {
             section.card #quorum {
                 @match &quorum {
                     Ok(report) => { h2 { "Quorum " small { "term " (report.term) } } (quorum_table(report)) }
-                    Err(error) => { h2 { "Quorum" } (problem(error)) }
+                    Err(error) => { h2 { "Quorum" } (error_message(error)) }
                 }
             }
-            section.card { h2 { "Lately " small { a href="/timeline" { "more" } } } (timeline::lines(&lines)) }
+            section.card { h2 { "Lately " small { a href="/timeline" { "more" } } } (timeline::event_list(&lines)) }
         }
     };
     Page::new("Overview", "/", body)
 }
 
-fn figures(census: &Census, brokers: &[BrokerView]) -> Markup {
+fn cluster_figures(census: &PartitionCounts, brokers: &[BrokerView]) -> Markup {
     let active = brokers.iter().filter(|broker| broker.state == BrokerState::Active).count();
-    let troubled = |count| html! { @if count == 0 { "0" } @else { a href="/topics?troubled=on" { (number(count)) } } };
+    let troubled =
+        |count| html! { @if count == 0 { "0" } @else { a href="/topics?troubled=on" { (format_number(count)) } } };
     html! {
         dl.figures.card {
-            (figure("Brokers up", Tone::Bad.unless_zero(brokers.len() - active), format!("{active} of {}", brokers.len())))
-            (figure("Topics", Tone::Plain, number(census.topics)))
-            (figure("Partitions", Tone::Plain, number(census.partitions)))
-            (figure("Under-replicated", Tone::Warn.unless_zero(census.under_replicated), troubled(census.under_replicated)))
-            (figure("Under min ISR", Tone::Bad.unless_zero(census.under_min_isr), troubled(census.under_min_isr)))
-            (figure("Offline", Tone::Bad.unless_zero(census.offline), troubled(census.offline)))
+            (key_figure("Brokers up", Tone::Bad.unless_zero(brokers.len() - active), format!("{active} of {}", brokers.len())))
+            (key_figure("Topics", Tone::Plain, format_number(census.topics)))
+            (key_figure("Partitions", Tone::Plain, format_number(census.partitions)))
+            (key_figure("Under-replicated", Tone::Warn.unless_zero(census.under_replicated), troubled(census.under_replicated)))
+            (key_figure("Under min ISR", Tone::Bad.unless_zero(census.under_min_isr), troubled(census.under_min_isr)))
+            (key_figure("Offline", Tone::Bad.unless_zero(census.offline), troubled(census.offline)))
         }
     }
 }
 
 fn broker_table(brokers: &[BrokerView]) -> Markup {
     let rows = html! {
-        @for BrokerView { id, state, rack, addresses, has_answered, url, directories, leaderships, replicas } in brokers {
+        @for BrokerView { id, state, rack, addresses, has_responded, console_url, directories, leader_count, replica_count } in brokers {
             tr {
-                td { @if let Some(url) = url { a href=(url) { "Broker " (id) } } @else { "Broker " (id) } }
-                td { (state_chip(*state, *has_answered)) }
-                td { (list(addresses)) }
-                td { (visible(rack.as_deref().unwrap_or_default())) }
-                td.n { (number(leaderships)) }
-                td.n { (number(replicas)) }
+                td { @if let Some(url) = console_url { a href=(url) { "Broker " (id) } } @else { "Broker " (id) } }
+                td { (state_chip(*state, *has_responded)) }
+                td { (format_list(addresses)) }
+                td { (escape_invisible(rack.as_deref().unwrap_or_default())) }
+                td.n { (format_number(leader_count)) }
+                td.n { (format_number(replica_count)) }
                 td.n {
-                    @for directory in directories.iter().flatten() { (room(directory)) }
-                    @if *has_answered && directories.is_none() { (chip(Tone::Bad, "no answer")) }
+                    @for directory in directories.iter().flatten() { (free_space(directory)) }
+                    @if *has_responded && directories.is_none() { (chip(Tone::Bad, "no answer")) }
                 }
             }
         }
@@ -82,25 +82,25 @@ fn state_chip(state: BrokerState, has_answered: bool) -> Markup {
     }
 }
 
-fn room(Directory { path, space }: &Directory) -> Markup {
+fn free_space(DirectoryView { path, space }: &DirectoryView) -> Markup {
     html! {
         div title=(path) {
-            @if let Some((usable, total)) = *space { (bytes(usable)) " of " (bytes(total)) } @else { (chip(Tone::Bad, "failed")) }
+            @if let Some((usable, total)) = *space { (format_bytes(usable)) " of " (format_bytes(total)) } @else { (chip(Tone::Bad, "failed")) }
         }
     }
 }
 
 fn quorum_table(report: &QuorumReport) -> Markup {
-    let row = |&Member { id, log_end, silence, .. }: &Member, role: Markup| {
+    let row = |&QuorumMember { id, log_end, silence, .. }: &QuorumMember, role: Markup| {
         html! {
             tr {
                 td { "Node " (id) }
                 td { (role) }
-                td.n { @if let Some(end) = log_end { (number(report.committed_end.saturating_sub(end))) } @else { "unknown" } }
+                td.n { @if let Some(end) = log_end { (format_number(report.committed_end.saturating_sub(end))) } @else { "unknown" } }
                 td.n {
                     @match silence.map(|silence| silence.as_secs()) {
                         Some(0) => "now",
-                        Some(seconds) => (chip(Tone::Bad, format!("{} s ago", number(seconds)))),
+                        Some(seconds) => (chip(Tone::Bad, format!("{} s ago", format_number(seconds)))),
                         None => (chip(Tone::Bad, "not in this term")),
                     }
                 }

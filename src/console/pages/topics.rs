@@ -1,15 +1,15 @@
 //! The list of topics.
 
-use floodmark_inspection::Sight;
+use floodmark_inspection::AuthorizedView;
 use maud::html;
 
 use super::Page;
-use super::parts::{health, pager, table, topic_link, trouble_filter};
-use super::plots::{BYTES_IN, BYTES_OUT, curve, latest};
-use super::words::number;
+use super::components::{health_chip, pager, table, topic_link, trouble_filter};
+use super::formatting::format_number;
+use super::plots::{BYTES_IN, BYTES_OUT, curve, latest_rate};
 use crate::query::Query;
 
-pub async fn render(query: &Query, sight: &Sight) -> Page {
+pub async fn render(query: &Query, sight: &AuthorizedView) -> Page {
     let page = sight
         .topics(query.text("name").trim().to_owned(), query.text("after").to_owned(), query.flag("troubled"))
         .await;
@@ -18,11 +18,11 @@ pub async fn render(query: &Query, sight: &Sight) -> Page {
         @for (topic, rates) in page.items.iter().zip(&rates) {
             tr {
                 td.text { (topic_link(&topic.name)) }
-                td { (health(&topic.census)) }
-                td.n { (number(topic.census.partitions)) }
+                td { (health_chip(&topic.counts)) }
+                td.n { (format_number(topic.counts.partitions)) }
                 td.n { (topic.replication_factor) }
-                td.n { (latest(rates, BYTES_IN, "B/s")) }
-                td.n { (latest(rates, BYTES_OUT, "B/s")) }
+                td.n { (latest_rate(rates, BYTES_IN, "B/s")) }
+                td.n { (latest_rate(rates, BYTES_OUT, "B/s")) }
                 td { (curve(rates, BYTES_IN)) }
             }
         }

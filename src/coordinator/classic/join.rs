@@ -2,44 +2,49 @@
 
 use floodmark_wire::ErrorCode;
 
-use super::{ClassicGroup, JoinReply, Member, Phase};
-use crate::runtime::Step;
-use crate::{Identity, Join, JoinRefusal, Joined, JoinedMember};
+use super::{ClassicGroup, ClassicGroupState, ClassicMember, JoinResponder};
+use crate::runtime::StepContext;
+use crate::{JoinGroupError, JoinGroupMember, JoinGroupParams, JoinGroupResult, MemberIdentity};
 
-enum Admission {
+enum JoinOutcome {
     /// The member waits for the next generation.
-    Rebalance(String),
+    AwaitRebalance(String),
     /// The current generation still stands.
-    Current(Box<Joined>),
+    CurrentGeneration(Box<JoinGroupResult>),
 }
 
 impl ClassicGroup {
     /// `unique` is never the same twice.
-    pub fn join(&mut self, join: Join, unique: &str, reply: JoinReply, step: &mut Step<'_>) {
-        match self.admit(join, unique, step) {
-            Ok(Admission::Rebalance(id)) => {
+    pub fn join(&mut self, join: JoinGroupParams, unique: &str, reply: JoinResponder, step: &mut StepContext<'_>) {
+        match self.admit_member(join, unique, step) {
+            Ok(JoinOutcome::AwaitRebalance(id)) => {
                 if let Some(member) = self.members.get_mut(&id) {
-                    member.refuse_waiting(ErrorCode::RebalanceInProgress);
-                    member.joining = Some(reply);
+                    member.fail_waiting_requests(ErrorCode::RebalanceInProgress);
+                    member.awaiting_join = Some(reply);
                 }
                 self.begin_rebalance(step.now);
                 self.try_complete_join(step);
             }
-            Ok(Admission::Current(joined)) => drop(reply.send(Ok(*joined))),
+            Ok(JoinOutcome::CurrentGeneration(joined)) => drop(reply.send(Ok(*joined))),
             Err(refusal) => drop(reply.send(Err(refusal))),
         }
     }
 
-    fn admit(&mut self, join: Join, unique: &str, step: &mut Step<'_>) -> Result<Admission, JoinRefusal> {
-        let Identity { member_id, instance_id } = join.identity.clone();
-        if !member_id.is_empty() && self.is_blank() {
+    fn admit_member(
+        &mut self,
+        join: JoinGroupParams,
+        unique: &str,
+        step: &mut StepContext<'_>,
+    ) -> Result<JoinOutcome, JoinGroupError> {
+        let MemberIdentity { member_id, instance_id } = join.identity.clone();
+        if !member_id.is_empty() && self.is_vacant() {
             return Err(ErrorCode::UnknownMemberId.into());
         }
-        let former_id = instance_id.as_ref().and_then(|instance| self.member_id_of(instance));
+        let former_id = instance_id.as_ref().and_then(|instance| self.static_member_id(instance));
         if !self.shares_a_protocol(&join, former_id.as_ref().unwrap_or(&member_id)) {
             return Err(ErrorCode::InconsistentGroupProtocol.into());
         }
-        if !member_id.is_empty() && (instance_id.is_some() || self.expected.remove(&member_id).is_none()) {
+        if !member_id.is_empty() && (instance_id.is_some() || self.pending_members.remove(&member_id).is_none()) {
             return self.rejoin(join, step);
         }
 
@@ -50,28 +55,32 @@ impl ClassicGroup {
         if self.members.len() >= self.config.max_size {
             return Err(ErrorCode::GroupMaxSizeReached.into());
         }
-        if member_id.is_empty() && instance_id.is_none() && join.takes_id_first {
-            self.expected.insert(id.clone(), step.now + join.session_timeout);
-            return Err(JoinRefusal::MemberIdRequired(id));
+        if member_id.is_empty() && instance_id.is_none() && join.requires_known_member_id {
+            self.pending_members.insert(id.clone(), step.now + join.session_timeout);
+            return Err(JoinGroupError::MemberIdRequired(id));
         }
-        if let Phase::Preparing { deadline, not_before: Some(not_before) } = &mut self.phase {
+        if let ClassicGroupState::PreparingRebalance { deadline, not_before: Some(not_before) } = &mut self.state {
             *not_before = (*deadline).min(step.now + self.config.initial_rebalance_delay);
         }
         self.protocol_type.clone_from(&join.protocol_type);
         self.leader.get_or_insert_with(|| id.clone());
         self.members.entry(id.clone()).or_default().update(join, step);
-        Ok(Admission::Rebalance(id))
+        Ok(JoinOutcome::AwaitRebalance(id))
     }
 
-    fn rejoin(&mut self, join: Join, step: &Step<'_>) -> Result<Admission, JoinRefusal> {
-        let (id, phase) = (join.identity.member_id.clone(), self.phase);
+    fn rejoin(&mut self, join: JoinGroupParams, step: &StepContext<'_>) -> Result<JoinOutcome, JoinGroupError> {
+        let (id, phase) = (join.identity.member_id.clone(), self.state);
         let is_leader = self.leader.as_ref() == Some(&id);
-        let member = self.member(&join.identity)?;
+        let member = self.find_member(&join.identity)?;
         // A leader joins again when the topics have changed. Anyone else who has not changed merely missed the reply.
-        let is_repeat = member.seat.protocols == join.protocols
-            && (phase == Phase::Completing || phase == Phase::Stable && !is_leader);
+        let is_repeat = member.metadata.protocols == join.protocols
+            && (phase == ClassicGroupState::CompletingRebalance || phase == ClassicGroupState::Stable && !is_leader);
         member.update(join, step);
-        Ok(if is_repeat { Admission::Current(self.joined(&id).into()) } else { Admission::Rebalance(id) })
+        Ok(if is_repeat {
+            JoinOutcome::CurrentGeneration(self.join_result(&id).into())
+        } else {
+            JoinOutcome::AwaitRebalance(id)
+        })
     }
 
     /// A static member that restarts takes over its old place, which in a stable group needs no rebalance.
@@ -79,30 +88,30 @@ impl ClassicGroup {
         &mut self,
         old_id: &str,
         id: String,
-        join: Join,
-        step: &mut Step<'_>,
-    ) -> Result<Admission, JoinRefusal> {
+        join: JoinGroupParams,
+        step: &mut StepContext<'_>,
+    ) -> Result<JoinOutcome, JoinGroupError> {
         let (old_leader, can_skip_assignment) = (self.leader.clone(), join.can_skip_assignment);
         self.rename_member(old_id, &id);
         if let Some(member) = self.members.get_mut(&id) {
-            member.refuse_waiting(ErrorCode::FencedInstanceId);
+            member.fail_waiting_requests(ErrorCode::FencedInstanceId);
             member.update(join, step);
         }
-        if self.phase != Phase::Stable || self.choose_protocol() != self.protocol {
-            return Ok(Admission::Rebalance(id));
+        if self.state != ClassicGroupState::Stable || self.choose_protocol() != self.protocol {
+            return Ok(JoinOutcome::AwaitRebalance(id));
         }
-        if let Err(error) = self.record(step) {
+        if let Err(error) = self.write_group_record(step) {
             self.rename_member(&id, old_id);
             return Err(error.into());
         }
-        let mut joined = Joined { was_recorded: true, ..self.joined(&id) };
+        let mut joined = JoinGroupResult { awaits_commit: true, ..self.join_result(&id) };
         if joined.leader == id && can_skip_assignment {
             joined.skip_assignment = true;
         } else {
             // An older client that saw itself as leader would work out an assignment that a stable group ignores.
             (joined.leader, joined.members) = (old_leader.unwrap_or_default(), Vec::new());
         }
-        Ok(Admission::Current(joined.into()))
+        Ok(JoinOutcome::CurrentGeneration(joined.into()))
     }
 
     fn rename_member(&mut self, old_id: &str, new_id: &str) {
@@ -115,9 +124,10 @@ impl ClassicGroup {
     }
 
     /// Whether the joiner offers a protocol that every other member does.
-    fn shares_a_protocol(&self, join: &Join, own_id: &str) -> bool {
-        let is_shared =
-            |name: &str| self.members.iter().all(|(id, member)| id == own_id || member.metadata(name).is_some());
+    fn shares_a_protocol(&self, join: &JoinGroupParams, own_id: &str) -> bool {
+        let is_shared = |name: &str| {
+            self.members.iter().all(|(id, member)| id == own_id || member.protocol_metadata(name).is_some())
+        };
         let is_same_type = self.members.is_empty() || self.protocol_type == join.protocol_type;
         !join.protocol_type.is_empty()
             && is_same_type
@@ -125,21 +135,29 @@ impl ClassicGroup {
     }
 
     /// The current generation, as member `id` is told of it.
-    pub(super) fn joined(&self, id: &str) -> Joined {
+    pub(super) fn join_result(&self, id: &str) -> JoinGroupResult {
         let (protocol, leader) = (self.protocol.clone().unwrap_or_default(), self.leader.clone().unwrap_or_default());
-        let describe = |(id, member): (&String, &Member)| JoinedMember {
-            identity: Identity { member_id: id.clone(), instance_id: member.seat.instance_id.clone() },
-            metadata: member.metadata(&protocol).cloned().unwrap_or_default(),
+        let describe = |(id, member): (&String, &ClassicMember)| JoinGroupMember {
+            identity: MemberIdentity { member_id: id.clone(), instance_id: member.metadata.instance_id.clone() },
+            metadata: member.protocol_metadata(&protocol).cloned().unwrap_or_default(),
         };
         let members = if leader == id { self.members.iter().map(describe).collect() } else { Vec::new() };
         let (generation, protocol_type) = (self.generation, self.protocol_type.clone());
-        Joined { generation, protocol_type, protocol, leader, member_id: id.to_owned(), members, ..Joined::default() }
+        JoinGroupResult {
+            generation,
+            protocol_type,
+            protocol,
+            leader,
+            member_id: id.to_owned(),
+            members,
+            ..JoinGroupResult::default()
+        }
     }
 }
 
-impl Member {
-    fn update(&mut self, join: Join, step: &Step<'_>) {
-        let seat = &mut self.seat;
+impl ClassicMember {
+    fn update(&mut self, join: JoinGroupParams, step: &StepContext<'_>) {
+        let seat = &mut self.metadata;
         seat.instance_id = join.identity.instance_id.or(seat.instance_id.take());
         (seat.client_id, seat.client_host, seat.protocols) = (join.client_id, join.client_host, join.protocols);
         (seat.session_timeout, seat.rebalance_timeout) = (join.session_timeout, join.rebalance_timeout);

@@ -6,15 +6,15 @@ use std::iter::successors;
 use floodmark_config::Assignor;
 use floodmark_wire::{PartitionId, TopicId};
 
-use crate::Partitions;
+use crate::PartitionSet;
 
 /// For each move, so that its cost does not grow with the number of topics.
-const TOPICS_COMPARED: usize = 32;
+const MAX_TOPICS_COMPARED: usize = 32;
 
 pub struct Subscriber {
     /// Each with its partition count.
     pub topics: BTreeMap<TopicId, i32>,
-    pub target: Partitions,
+    pub target: PartitionSet,
 }
 
 /// Replaces the targets, so that each partition of a subscribed topic is in exactly one.
@@ -24,16 +24,16 @@ pub fn assign(assignor: Assignor, members: &mut [Subscriber]) {
         member.topics.iter().for_each(|(&topic, &count)| readers.entry((topic, count)).or_default().push(at));
     }
     match assignor {
-        Assignor::Range => in_ranges(members, readers),
+        Assignor::Range => assign_ranges(members, readers),
         Assignor::Uniform => {
-            fill(members, readers);
-            while level(members) {}
+            assign_unowned_partitions(members, readers);
+            while balance_load(members) {}
         }
     }
 }
 
 /// Topics with the same size and readers are split alike, so that a member gets the same keys from each.
-fn in_ranges(members: &mut [Subscriber], readers: BTreeMap<(TopicId, i32), Vec<usize>>) {
+fn assign_ranges(members: &mut [Subscriber], readers: BTreeMap<(TopicId, i32), Vec<usize>>) {
     members.iter_mut().for_each(|member| member.target.clear());
     for ((topic, count), readers) in readers {
         let (share, extra) = (count as usize / readers.len(), count as usize % readers.len());
@@ -45,8 +45,8 @@ fn in_ranges(members: &mut [Subscriber], readers: BTreeMap<(TopicId, i32), Vec<u
 }
 
 /// Leaves each partition where it is if it can stay, and gives any other to its reader that has the fewest.
-fn fill(members: &mut [Subscriber], readers: BTreeMap<(TopicId, i32), Vec<usize>>) {
-    let mut taken = Partitions::new();
+fn assign_unowned_partitions(members: &mut [Subscriber], readers: BTreeMap<(TopicId, i32), Vec<usize>>) {
+    let mut taken = PartitionSet::new();
     for Subscriber { topics, target } in members.iter_mut() {
         target.retain(|id| topics.get(&id.topic).is_some_and(|&count| id.index < count) && taken.insert(*id));
     }
@@ -63,7 +63,7 @@ fn fill(members: &mut [Subscriber], readers: BTreeMap<(TopicId, i32), Vec<usize>
 }
 
 /// Moves partitions from the members with the most to readers with at least two fewer. Returns whether it has.
-fn level(members: &mut [Subscriber]) -> bool {
+fn balance_load(members: &mut [Subscriber]) -> bool {
     let mut by_load = BTreeSet::from_iter(members.iter().enumerate().map(|(at, member)| (member.target.len(), at)));
     let mut has_moved = false;
     while let Some((most, giver)) = by_load.pop_last() {
@@ -72,7 +72,7 @@ fn level(members: &mut [Subscriber]) -> bool {
             let last_of_each_topic =
                 successors(held.last(), |id| held.range(..PartitionId::new(id.topic, 0)).next_back());
             // Highest index first, which takes from each topic in turn rather than one whole.
-            let gifts = last_of_each_topic.filter(|id| topics.contains_key(&id.topic)).take(TOPICS_COMPARED);
+            let gifts = last_of_each_topic.filter(|id| topics.contains_key(&id.topic)).take(MAX_TOPICS_COMPARED);
             Some((load, taker, *gifts.max_by_key(|gift| gift.index)?))
         };
         if let Some((load, taker, gift)) = by_load.iter().take_while(|&&(load, _)| load + 1 < most).find_map(gift_for) {

@@ -10,24 +10,24 @@ mod assignors;
 mod classic_members;
 mod heartbeat;
 mod member;
-mod stored;
+mod records;
 mod subscriptions;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use floodmark_config::{Assignor, ConsumerProtocolConfig, MemberTimers};
-use floodmark_metadata::{Image, Owner};
+use floodmark_metadata::{MetadataImage, OverridesOwner};
 use floodmark_wire::{ApiError, ErrorCode, PartitionId};
 use tokio::time::Instant;
 
-use member::{Member, Stage};
-use subscriptions::Subscriptions;
+use member::{ConsumerMember, ConsumerMemberState};
+use subscriptions::SubscriptionCache;
 pub use subscriptions::compile_pattern;
 
-use crate::embedded::PROTOCOL_TYPE;
-use crate::runtime::Step;
-use crate::{Claim, Description, Identity, Listing};
+use crate::embedded_protocol::PROTOCOL_TYPE;
+use crate::runtime::StepContext;
+use crate::{GroupDescription, GroupListing, MemberIdentity, OffsetRequester};
 
 /// Room for the three tombstones of a member, however long its id and the group's are.
 const MAX_REMOVAL_BYTES: usize = 256 << 10;
@@ -37,20 +37,20 @@ pub(crate) struct ConsumerGroup {
     id: Arc<str>,
     config: ConsumerProtocolConfig,
     /// `None` unless the group is of this protocol.
-    epochs: Option<Epochs>,
-    members: BTreeMap<String, Member>,
+    epochs: Option<GroupEpochs>,
+    members: BTreeMap<String, ConsumerMember>,
     /// What they all count for.
-    places: usize,
+    member_slots: usize,
     /// How many members hold each partition, which is one except while a change is rolled back.
-    holders: BTreeMap<PartitionId, usize>,
-    subscriptions: Subscriptions,
-    kept_epochs: Option<Epochs>,
+    holder_counts: BTreeMap<PartitionId, usize>,
+    subscriptions: SubscriptionCache,
+    written_epochs: Option<GroupEpochs>,
     /// Each member that has been touched since the last changes were kept, as it was.
-    kept_members: BTreeMap<String, Option<Member>>,
+    undo_log: BTreeMap<String, Option<ConsumerMember>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-struct Epochs {
+struct GroupEpochs {
     group: i32,
     /// Of the subscribed topics when `group` was last raised.
     topics_fingerprint: i64,
@@ -58,8 +58,8 @@ struct Epochs {
     assignment: i32,
 }
 
-impl Epochs {
-    const FIRST: Self = Self { group: 1, topics_fingerprint: 0, assignment: 1 };
+impl GroupEpochs {
+    const INITIAL: Self = Self { group: 1, topics_fingerprint: 0, assignment: 1 };
 }
 
 impl ConsumerGroup {
@@ -69,11 +69,11 @@ impl ConsumerGroup {
             config,
             epochs: None,
             members: BTreeMap::new(),
-            places: 0,
-            holders: BTreeMap::new(),
-            subscriptions: Subscriptions::new(config.hides_topics),
-            kept_epochs: None,
-            kept_members: BTreeMap::new(),
+            member_slots: 0,
+            holder_counts: BTreeMap::new(),
+            subscriptions: SubscriptionCache::new(config.filters_topics_by_acl),
+            written_epochs: None,
+            undo_log: BTreeMap::new(),
         }
     }
 
@@ -85,45 +85,45 @@ impl ConsumerGroup {
         self.members.is_empty()
     }
 
-    pub fn places(&self) -> usize {
-        self.places
+    pub fn member_slots(&self) -> usize {
+        self.member_slots
     }
 
-    pub fn places_of(&self, Identity { member_id, instance_id }: &Identity) -> usize {
-        let predecessor = instance_id.as_ref().and_then(|instance| self.member_id_of(instance));
-        self.members.get(predecessor.as_ref().unwrap_or(member_id)).map_or(0, Member::places)
+    pub fn member_slots_of(&self, MemberIdentity { member_id, instance_id }: &MemberIdentity) -> usize {
+        let predecessor = instance_id.as_ref().and_then(|instance| self.static_member_id(instance));
+        self.members.get(predecessor.as_ref().unwrap_or(member_id)).map_or(0, ConsumerMember::member_slots)
     }
 
     pub fn create(&mut self) {
-        self.epochs = Some(Epochs::FIRST);
+        self.epochs = Some(GroupEpochs::INITIAL);
     }
 
-    pub fn dissolve(&mut self) {
-        Vec::from_iter(self.members.keys().cloned()).iter().for_each(|id| self.put(id, None));
+    pub fn reset(&mut self) {
+        Vec::from_iter(self.members.keys().cloned()).iter().for_each(|id| self.set_member(id, None));
         self.epochs = None;
     }
 
     pub fn keep_changes(&mut self) {
-        self.kept_members.clear();
-        self.kept_epochs = self.epochs;
+        self.undo_log.clear();
+        self.written_epochs = self.epochs;
     }
 
     pub fn roll_back(&mut self) {
-        std::mem::take(&mut self.kept_members).into_iter().for_each(|(id, member)| drop(self.replace(&id, member)));
-        self.epochs = self.kept_epochs;
+        std::mem::take(&mut self.undo_log).into_iter().for_each(|(id, member)| drop(self.replace_member(&id, member)));
+        self.epochs = self.written_epochs;
     }
 
-    pub fn renew_sessions(&mut self, now: Instant, image: &Image) {
+    pub fn renew_sessions(&mut self, now: Instant, image: &MetadataImage) {
         let session_timeout = self.timers(image).session_timeout;
         self.members.values_mut().for_each(|member| member.restart_timers(now, session_timeout));
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.members.values().filter_map(Member::deadline).min()
+        self.members.values().filter_map(ConsumerMember::deadline).min()
     }
 
-    pub fn expire(&mut self, step: &Step<'_>) {
-        let is_late = |member: &Member| member.deadline().is_some_and(|deadline| deadline <= step.now);
+    pub fn expire(&mut self, step: &StepContext<'_>) {
+        let is_late = |member: &ConsumerMember| member.deadline().is_some_and(|deadline| deadline <= step.now);
         let mut bytes = 0;
         // The rest are still due afterwards, and get a batch of their own.
         let fits = |id: &&String| {
@@ -132,63 +132,71 @@ impl ConsumerGroup {
         };
         let late = self.members.iter().filter(|(_, member)| is_late(member)).map(|(id, _)| id);
         let late = Vec::from_iter(late.take_while(fits).cloned());
-        self.remove(&late, step.image);
+        self.remove_members(&late, step.image);
     }
 
     /// A member may still commit in an earlier epoch of its own for what it has held ever since (KIP-1251).
-    pub fn admit_commit(
+    pub fn validate_offset_commit(
         &self,
-        claim: &Claim,
+        claim: &OffsetRequester,
         mut partitions: impl Iterator<Item = PartitionId>,
     ) -> Result<(), ErrorCode> {
         if claim.epoch < 0 && self.is_empty() {
             return Ok(());
         }
         let member = self.members.get(&claim.identity.member_id).ok_or(ErrorCode::UnknownMemberId)?;
-        if !claim.knows_member_epochs && !member.is_classic() {
+        if !claim.supports_member_epochs && !member.is_classic() {
             return Err(ErrorCode::UnsupportedVersion);
         }
-        let has_held = |partition| member.held_since.get(&partition).is_some_and(|&since| since <= claim.epoch);
-        if claim.epoch < member.progress.epoch && !member.is_classic() && partitions.all(has_held) {
+        let has_held = |partition| member.assignment_epochs.get(&partition).is_some_and(|&since| since <= claim.epoch);
+        if claim.epoch < member.current.epoch && !member.is_classic() && partitions.all(has_held) {
             return Ok(());
         }
         member.check_epoch(claim.epoch)
     }
 
-    pub fn admit_fetch(&self, claim: &Claim) -> Result<(), ErrorCode> {
+    pub fn validate_offset_fetch(&self, claim: &OffsetRequester) -> Result<(), ErrorCode> {
         self.members.get(&claim.identity.member_id).ok_or(ErrorCode::UnknownMemberId)?.check_epoch(claim.epoch)
     }
 
-    pub fn listing(&self) -> Listing {
-        let Epochs { group, assignment, .. } = self.epochs();
-        let has_arrived =
-            |member: &Member| member.progress.stage == Stage::Stable && member.progress.epoch == assignment;
+    pub fn listing(&self) -> GroupListing {
+        let GroupEpochs { group, assignment, .. } = self.epochs();
+        let has_arrived = |member: &ConsumerMember| {
+            member.current.state == ConsumerMemberState::Stable && member.current.epoch == assignment
+        };
         let state = match () {
             () if self.is_empty() => "Empty",
             () if group > assignment => "Assigning",
             () if self.members.values().all(has_arrived) => "Stable",
             () => "Reconciling",
         };
-        Listing { id: self.id.to_string(), is_classic: false, protocol_type: PROTOCOL_TYPE.to_owned(), state }
+        GroupListing { id: self.id.to_string(), is_classic: false, protocol_type: PROTOCOL_TYPE.to_owned(), state }
     }
 
-    pub fn describe(&self) -> Description {
-        let (Epochs { group, assignment, .. }, assignor) = (self.epochs(), self.assignor());
+    pub fn describe(&self) -> GroupDescription {
+        let (GroupEpochs { group, assignment, .. }, assignor) = (self.epochs(), self.preferred_assignor());
         let members = self.members.iter().map(|(id, member)| member.describe(id)).collect();
-        Description::Consumer { listing: self.listing(), epoch: group, assignment_epoch: assignment, assignor, members }
+        GroupDescription::Consumer {
+            listing: self.listing(),
+            epoch: group,
+            assignment_epoch: assignment,
+            assignor,
+            members,
+        }
     }
 
-    fn epochs(&self) -> Epochs {
+    fn epochs(&self) -> GroupEpochs {
         self.epochs.unwrap_or_default()
     }
 
-    fn timers(&self, image: &Image) -> MemberTimers {
-        self.config.timers(image.overrides(&Owner::Group(self.id.clone())))
+    fn timers(&self, image: &MetadataImage) -> MemberTimers {
+        self.config.timers(image.overrides(&OverridesOwner::Group(self.id.clone())))
     }
 
     /// The one that most members have asked for.
-    fn assignor(&self) -> Assignor {
-        let votes = |assignor| self.members.values().filter(|member| member.profile.assignor == Some(assignor)).count();
+    fn preferred_assignor(&self) -> Assignor {
+        let votes =
+            |assignor| self.members.values().filter(|member| member.metadata.assignor == Some(assignor)).count();
         let default = self.config.default_assignor;
         [Assignor::Uniform, Assignor::Range]
             .into_iter()
@@ -196,11 +204,14 @@ impl ConsumerGroup {
             .unwrap_or(default)
     }
 
-    fn member(&self, Identity { member_id, instance_id }: &Identity) -> Result<&Member, ApiError> {
+    fn find_member(
+        &self,
+        MemberIdentity { member_id, instance_id }: &MemberIdentity,
+    ) -> Result<&ConsumerMember, ApiError> {
         let unknown =
             |name| ApiError::new(ErrorCode::UnknownMemberId, format!("Group {} has no member {name}.", self.id));
         if let Some(instance) = instance_id
-            && self.member_id_of(instance).ok_or_else(|| unknown(instance))? != *member_id
+            && self.static_member_id(instance).ok_or_else(|| unknown(instance))? != *member_id
         {
             let problem = format!("The instance id {instance} belongs to another member than {member_id}.");
             return Err(ApiError::new(ErrorCode::FencedInstanceId, problem));
@@ -208,39 +219,42 @@ impl ConsumerGroup {
         self.members.get(member_id).ok_or_else(|| unknown(member_id))
     }
 
-    fn member_id_of(&self, instance: &str) -> Option<String> {
+    fn static_member_id(&self, instance: &str) -> Option<String> {
         let mut members = self.members.iter();
-        members.find(|(_, member)| member.profile.instance_id.as_deref() == Some(instance)).map(|(id, _)| id.clone())
+        members.find(|(_, member)| member.metadata.instance_id.as_deref() == Some(instance)).map(|(id, _)| id.clone())
     }
 
-    fn remove(&mut self, ids: &[String], image: &Image) {
-        ids.iter().for_each(|id| self.put(id, None));
+    fn remove_members(&mut self, ids: &[String], image: &MetadataImage) {
+        ids.iter().for_each(|id| self.set_member(id, None));
         if !ids.is_empty() {
-            self.review_epoch(true, image);
+            self.maybe_bump_group_epoch(true, image);
         }
         if self.is_empty() {
-            self.review_targets(image);
+            self.update_target_assignment(image);
         }
     }
 
-    fn put(&mut self, id: &str, member: Option<Member>) {
-        let old = self.replace(id, member);
-        self.kept_members.entry(id.to_owned()).or_insert(old);
+    fn set_member(&mut self, id: &str, member: Option<ConsumerMember>) {
+        let old = self.replace_member(id, member);
+        self.undo_log.entry(id.to_owned()).or_insert(old);
     }
 
-    fn replace(&mut self, id: &str, member: Option<Member>) -> Option<Member> {
+    fn replace_member(&mut self, id: &str, member: Option<ConsumerMember>) -> Option<ConsumerMember> {
         let old = self.members.remove(id);
-        if old.as_ref().map(|old| &old.progress) != member.as_ref().map(|new| &new.progress) {
-            for partition in old.iter().flat_map(Member::held) {
-                self.holders.entry(partition).and_modify(|count| *count -= 1);
-                self.holders.extract_if(partition..=partition, |_, count| *count == 0).for_each(drop);
+        if old.as_ref().map(|old| &old.current) != member.as_ref().map(|new| &new.current) {
+            for partition in old.iter().flat_map(ConsumerMember::held_partitions) {
+                self.holder_counts.entry(partition).and_modify(|count| *count -= 1);
+                self.holder_counts.extract_if(partition..=partition, |_, count| *count == 0).for_each(drop);
             }
-            member.iter().flat_map(Member::held).for_each(|partition| *self.holders.entry(partition).or_default() += 1);
+            member
+                .iter()
+                .flat_map(ConsumerMember::held_partitions)
+                .for_each(|partition| *self.holder_counts.entry(partition).or_default() += 1);
         }
-        if old.as_ref().map(|old| &old.profile) != member.as_ref().map(|new| &new.profile) {
+        if old.as_ref().map(|old| &old.metadata) != member.as_ref().map(|new| &new.metadata) {
             self.subscriptions.invalidate();
-            self.places =
-                self.places + member.as_ref().map_or(0, Member::places) - old.as_ref().map_or(0, Member::places);
+            self.member_slots = self.member_slots + member.as_ref().map_or(0, ConsumerMember::member_slots)
+                - old.as_ref().map_or(0, ConsumerMember::member_slots);
         }
         self.members.extend(member.map(|member| (id.to_owned(), member)));
         old

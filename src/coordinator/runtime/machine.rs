@@ -2,28 +2,28 @@
 
 use std::time::Duration;
 
-use floodmark_metadata::Image;
-use floodmark_replication::Warrant;
-use floodmark_wire::records::Marker;
-use floodmark_wire::{ErrorCode, LeaderEpoch, Malformed, ProducerId, ProducerLife};
+use floodmark_metadata::MetadataImage;
+use floodmark_replication::VerificationGuard;
+use floodmark_wire::records::TransactionMarker;
+use floodmark_wire::{ErrorCode, LeaderEpoch, Malformed, ProducerId, ProducerIdAndEpoch};
 use tokio::time::Instant;
 
 /// For a timer whose work the journal has refused.
-pub const EXPIRY_RETRY_PAUSE: Duration = Duration::from_secs(1);
+pub const EXPIRY_RETRY_BACKOFF: Duration = Duration::from_secs(1);
 
-pub trait Machine: Clone + Send + Sync + 'static {
+pub trait CoordinatorStateMachine: Clone + Send + Sync + 'static {
     type State: Default + Send + 'static;
 
-    fn replay(&self, state: &mut Self::State, record: Replayed<'_>) -> Result<(), Malformed>;
+    fn replay(&self, state: &mut Self::State, record: ReplayedRecord<'_>) -> Result<(), Malformed>;
     /// For each marker in the log, replayed or new.
-    fn end_transaction(&self, _state: &mut Self::State, _marker: Marker) {}
+    fn end_transaction(&self, _state: &mut Self::State, _marker: TransactionMarker) {}
     /// Called once, after the last replay.
-    fn start(&self, state: &mut Self::State, step: &mut Step<'_>);
+    fn on_loaded(&self, state: &mut Self::State, step: &mut StepContext<'_>);
     fn next_deadline(&self, state: &Self::State) -> Option<Instant>;
-    fn expire(&self, state: &mut Self::State, step: &mut Step<'_>);
+    fn expire(&self, state: &mut Self::State, step: &mut StepContext<'_>);
 }
 
-pub struct Replayed<'a> {
+pub struct ReplayedRecord<'a> {
     pub key: &'a [u8],
     pub value: Option<&'a [u8]>,
     /// The producer of the transaction that it is part of.
@@ -31,37 +31,37 @@ pub struct Replayed<'a> {
 }
 
 /// What a machine is given for one step.
-pub struct Step<'a> {
+pub struct StepContext<'a> {
     pub now: Instant,
     pub wall_clock_ms: i64,
-    pub epoch: LeaderEpoch,
-    pub image: &'a Image,
-    pub journal: &'a mut dyn Journal,
+    pub coordinator_epoch: LeaderEpoch,
+    pub image: &'a MetadataImage,
+    pub journal: &'a mut dyn CoordinatorJournal,
 }
 
 /// A key with its value, or with none to delete it.
-pub type Entry = (Vec<u8>, Option<Vec<u8>>);
+pub type CoordinatorRecord = (Vec<u8>, Option<Vec<u8>>);
 
 /// The transaction that a write is part of.
 #[derive(Clone, Copy, Debug)]
-pub struct Within {
-    pub producer: ProducerLife,
-    pub warrant: Option<Warrant>,
+pub struct TransactionContext {
+    pub producer: ProducerIdAndEpoch,
+    pub guard: Option<VerificationGuard>,
 }
 
-pub trait Journal {
+pub trait CoordinatorJournal {
     /// Appends the keys and values as one batch, or none of them. As in Kafka, one that is too large has no code of its own.
-    fn append(&mut self, records: &mut dyn Iterator<Item = Entry>) -> Result<(), ErrorCode> {
-        self.append_within(None, records).map_err(|error| match error {
+    fn append(&mut self, records: &mut dyn Iterator<Item = CoordinatorRecord>) -> Result<(), ErrorCode> {
+        self.append_in_transaction(None, records).map_err(|error| match error {
             ErrorCode::MessageTooLarge => ErrorCode::UnknownServerError,
             other => other,
         })
     }
 
-    fn append_within(
+    fn append_in_transaction(
         &mut self,
-        within: Option<Within>,
-        records: &mut dyn Iterator<Item = Entry>,
+        within: Option<TransactionContext>,
+        records: &mut dyn Iterator<Item = CoordinatorRecord>,
     ) -> Result<(), ErrorCode>;
 }
 
@@ -70,16 +70,16 @@ pub(crate) mod tests {
     use super::*;
 
     #[derive(Default)]
-    pub struct Log {
-        pub records: Vec<Entry>,
+    pub struct TestJournal {
+        pub records: Vec<CoordinatorRecord>,
         pub is_down: bool,
     }
 
-    impl Journal for Log {
-        fn append_within(
+    impl CoordinatorJournal for TestJournal {
+        fn append_in_transaction(
             &mut self,
-            _: Option<Within>,
-            records: &mut dyn Iterator<Item = Entry>,
+            _: Option<TransactionContext>,
+            records: &mut dyn Iterator<Item = CoordinatorRecord>,
         ) -> Result<(), ErrorCode> {
             let records = Vec::from_iter(records);
             if self.is_down && !records.is_empty() {

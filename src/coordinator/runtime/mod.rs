@@ -12,16 +12,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_host::{Host, Task};
-use floodmark_replication::Replicas;
+use floodmark_replication::ReplicaManager;
 use floodmark_wire::{ErrorCode, PartitionId};
 use parking_lot::Mutex;
 
 pub use machine::*;
 pub use shard::Shard;
 
-pub struct Runtime<M: Machine> {
+pub struct CoordinatorRuntime<M: CoordinatorStateMachine> {
     host: Host,
-    replicas: Replicas,
+    replicas: ReplicaManager,
     topic: &'static str,
     machine: M,
     commit_timeout: Duration,
@@ -31,20 +31,25 @@ pub struct Runtime<M: Machine> {
 /// A shard, and the task that loads it and runs its timers.
 type RunningShard<M> = (Arc<Shard<M>>, Task);
 
-impl<M: Machine> Runtime<M> {
-    pub fn new(host: Host, replicas: Replicas, topic: &'static str, machine: M, commit_timeout: Duration) -> Self {
+impl<M: CoordinatorStateMachine> CoordinatorRuntime<M> {
+    pub fn new(
+        host: Host,
+        replicas: ReplicaManager,
+        topic: &'static str,
+        machine: M,
+        commit_timeout: Duration,
+    ) -> Self {
         Self { host, replicas, topic, machine, commit_timeout, shards: Mutex::default() }
     }
 
     /// Loads and unloads shards as leadership comes and goes, so that their timers run without waiting for a request.
     pub async fn follow_leadership(&self) {
-        let mut images = self.replicas.images();
+        let mut images = self.replicas.watch_image();
         loop {
             let topic = images.borrow_and_update().topic_named(self.topic).cloned();
             match topic {
-                Some(topic) => {
-                    (0..topic.partition_count).for_each(|index| drop(self.reconcile(PartitionId::new(topic.id, index))))
-                }
+                Some(topic) => (0..topic.partition_count)
+                    .for_each(|index| drop(self.reconcile_shard(PartitionId::new(topic.id, index)))),
                 None => std::mem::take(&mut *self.shards.lock()).into_values().for_each(|(shard, _)| shard.unload()),
             }
             images.next_change().await;
@@ -59,19 +64,19 @@ impl<M: Machine> Runtime<M> {
     }
 
     pub async fn shard_for(&self, key: &str) -> Result<Arc<Shard<M>>, ErrorCode> {
-        self.shard(self.partition_for(key).ok_or(ErrorCode::NotCoordinator)?).await
+        self.loaded_shard(self.partition_for(key).ok_or(ErrorCode::NotCoordinator)?).await
     }
 
-    pub async fn shard(&self, id: PartitionId) -> Result<Arc<Shard<M>>, ErrorCode> {
-        let shard = self.reconcile(id).ok_or(ErrorCode::NotCoordinator)?;
-        shard.loaded().await.map(|()| shard)
+    pub async fn loaded_shard(&self, id: PartitionId) -> Result<Arc<Shard<M>>, ErrorCode> {
+        let shard = self.reconcile_shard(id).ok_or(ErrorCode::NotCoordinator)?;
+        shard.wait_until_loaded().await.map(|()| shard)
     }
 
     /// All that this broker leads, once they are loaded.
-    pub async fn shards(&self) -> Result<Vec<Arc<Shard<M>>>, ErrorCode> {
+    pub async fn loaded_shards(&self) -> Result<Vec<Arc<Shard<M>>>, ErrorCode> {
         let shards = self.led_shards();
         for shard in &shards {
-            shard.loaded().await?;
+            shard.wait_until_loaded().await?;
         }
         Ok(shards)
     }
@@ -80,19 +85,19 @@ impl<M: Machine> Runtime<M> {
         let topic = self.replicas.image().topic_named(self.topic).cloned();
         let ids =
             topic.iter().flat_map(|topic| (0..topic.partition_count).map(|index| PartitionId::new(topic.id, index)));
-        ids.filter_map(|id| self.reconcile(id)).collect()
+        ids.filter_map(|id| self.reconcile_shard(id)).collect()
     }
 
     /// Waits until all that `shard` has shown is committed, and makes sure that no successor could have shown more.
-    pub async fn confirm(&self, shard: &Shard<M>) -> Result<(), ErrorCode> {
-        if !self.replicas.unconfirmed([shard.replica.id()]).await.is_empty() {
+    pub async fn confirm_leadership(&self, shard: &Shard<M>) -> Result<(), ErrorCode> {
+        if !self.replicas.unconfirmed_leaderships([shard.replica.id()]).await.is_empty() {
             return Err(ErrorCode::NotCoordinator);
         }
-        shard.committed().await
+        shard.wait_for_commit().await
     }
 
     /// The shard for the epoch in which this broker leads `id` now, if it does.
-    pub fn reconcile(&self, id: PartitionId) -> Option<Arc<Shard<M>>> {
+    pub fn reconcile_shard(&self, id: PartitionId) -> Option<Arc<Shard<M>>> {
         let mut shards = self.shards.lock();
         let leading = self.replicas.get(id).and_then(|replica| Some((replica.leading_epoch()?, replica)));
         if let Some((shard, _)) = shards.get(&id.index) {

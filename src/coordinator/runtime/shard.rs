@@ -4,60 +4,65 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_host::{Host, watch};
-use floodmark_replication::{Commit, Replica, Replicas, Warrant, WriteTerms};
-use floodmark_wire::records::{Batch, BatchBuilder, Batches, Codec, Marker, Sequenced};
+use floodmark_replication::{AppendOptions, CommitWaiter, Replica, ReplicaManager, VerificationGuard};
+use floodmark_wire::records::{Batch, BatchBuilder, BatchProducer, Batches, Codec, TransactionMarker};
 use floodmark_wire::{ErrorCode, LeaderEpoch, Malformed};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::{Entry, Journal, Machine, Replayed, Step, Within};
+use super::{
+    CoordinatorJournal, CoordinatorRecord, CoordinatorStateMachine, ReplayedRecord, StepContext, TransactionContext,
+};
 
 /// A request waits this long for a load to end, which spares its client a back-off.
-const LOAD_PATIENCE: Duration = Duration::from_secs(1);
-const RETRY_PAUSE: Duration = Duration::from_millis(200);
+const LOAD_TIMEOUT: Duration = Duration::from_secs(1);
+const COMMIT_RETRY_BACKOFF: Duration = Duration::from_millis(200);
 const MAX_BATCH_BYTES: usize = 128 << 20;
 
 /// One partition, for one leader epoch.
-pub struct Shard<M: Machine> {
+pub struct Shard<M: CoordinatorStateMachine> {
     host: Host,
-    replicas: Replicas,
+    replicas: ReplicaManager,
     machine: M,
     pub(super) replica: Arc<Replica>,
     pub epoch: LeaderEpoch,
     commit_timeout: Duration,
     /// `None` before the load has ended and after the epoch has. Dropping the state fails whatever is parked in it.
     state: Mutex<Option<M::State>>,
-    stage: watch::Sender<Stage>,
+    stage: watch::Sender<ShardStage>,
     deadline_moved: Notify,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Stage {
+enum ShardStage {
     Loading,
     Serving,
-    Over,
+    Unloaded,
 }
 
-impl<M: Machine> Shard<M> {
+impl<M: CoordinatorStateMachine> Shard<M> {
     pub(super) fn new(
         host: Host,
-        replicas: Replicas,
+        replicas: ReplicaManager,
         machine: M,
         replica: Arc<Replica>,
         epoch: LeaderEpoch,
         commit_timeout: Duration,
     ) -> Self {
-        let (state, stage, deadline_moved) = (Mutex::new(None), watch::Sender::new(Stage::Loading), Notify::new());
+        let (state, stage, deadline_moved) = (Mutex::new(None), watch::Sender::new(ShardStage::Loading), Notify::new());
         Self { host, replicas, machine, replica, epoch, commit_timeout, state, stage, deadline_moved }
     }
 
-    pub fn step<T>(&self, work: impl FnOnce(&mut M::State, &mut Step<'_>) -> T) -> Result<T, ErrorCode> {
+    pub fn step<T>(&self, work: impl FnOnce(&mut M::State, &mut StepContext<'_>) -> T) -> Result<T, ErrorCode> {
         let mut state = self.state.lock();
         let state = state.as_mut().ok_or(ErrorCode::NotCoordinator)?;
         let deadline = self.machine.next_deadline(state);
         let (now, wall_clock_ms, image) = (Instant::now(), self.host.wall_clock_ms(), &*self.replicas.image());
-        let result = work(state, &mut Step { now, wall_clock_ms, epoch: self.epoch, image, journal: &mut &*self });
+        let result = work(
+            state,
+            &mut StepContext { now, wall_clock_ms, coordinator_epoch: self.epoch, image, journal: &mut &*self },
+        );
         if self.machine.next_deadline(state) != deadline {
             self.deadline_moved.notify_one();
         }
@@ -65,20 +70,27 @@ impl<M: Machine> Shard<M> {
     }
 
     /// Waits until all that has been written so far is committed.
-    pub async fn committed(&self) -> Result<(), ErrorCode> {
-        let commit = self.replica.commit_all(self.epoch).map_err(for_client)?;
-        timeout(self.commit_timeout, commit.wait()).await.unwrap_or(Err(ErrorCode::RequestTimedOut)).map_err(for_client)
+    pub async fn wait_for_commit(&self) -> Result<(), ErrorCode> {
+        let commit = self.replica.commit_waiter_for_log_end(self.epoch).map_err(to_coordinator_error)?;
+        timeout(self.commit_timeout, commit.wait())
+            .await
+            .unwrap_or(Err(ErrorCode::RequestTimedOut))
+            .map_err(to_coordinator_error)
     }
 
     /// Waits for as long as that takes, or the epoch lasts.
-    pub async fn committed_at_last(&self) {
-        while self.committed().await.is_err() {
-            sleep(RETRY_PAUSE).await;
+    pub async fn wait_for_commit_with_retries(&self) {
+        while self.wait_for_commit().await.is_err() {
+            sleep(COMMIT_RETRY_BACKOFF).await;
         }
     }
 
     /// Writes a marker, and has the machine act on it. Errors are those of the log.
-    pub fn append_marker(&self, marker: Marker, warrant: Option<Warrant>) -> Result<Commit, ErrorCode> {
+    pub fn append_marker(
+        &self,
+        marker: TransactionMarker,
+        warrant: Option<VerificationGuard>,
+    ) -> Result<CommitWaiter, ErrorCode> {
         let mut state = self.state.lock();
         let state = state.as_mut().ok_or(ErrorCode::NotLeaderOrFollower)?;
         // A later epoch has a shard of its own, which must not miss the marker.
@@ -87,22 +99,22 @@ impl<M: Machine> Shard<M> {
         Ok(commit)
     }
 
-    pub async fn ended(&self) {
-        self.stage.subscribe().wait_until(|&stage| stage == Stage::Over).await;
+    pub async fn wait_until_unloaded(&self) {
+        self.stage.subscribe().wait_until(|&stage| stage == ShardStage::Unloaded).await;
     }
 
-    pub(super) async fn loaded(&self) -> Result<(), ErrorCode> {
-        if *self.stage.borrow() > Stage::Loading {
+    pub(super) async fn wait_until_loaded(&self) -> Result<(), ErrorCode> {
+        if *self.stage.borrow() > ShardStage::Loading {
             return Ok(());
         }
         let mut stage = self.stage.subscribe();
-        let loaded = timeout(LOAD_PATIENCE, stage.wait_until(|&stage| stage > Stage::Loading)).await;
+        let loaded = timeout(LOAD_TIMEOUT, stage.wait_until(|&stage| stage > ShardStage::Loading)).await;
         loaded.map_err(|_| ErrorCode::CoordinatorLoadInProgress)
     }
 
     pub(super) fn unload(&self) {
         *self.state.lock() = None;
-        self.stage.send(Stage::Over);
+        self.stage.send(ShardStage::Unloaded);
     }
 
     pub(super) async fn run(self: Arc<Self>) {
@@ -116,13 +128,15 @@ impl<M: Machine> Shard<M> {
                 }
                 Err(_) => {}
             }
-            sleep(LOAD_PATIENCE).await;
+            sleep(LOAD_TIMEOUT).await;
         };
         // The last coordinator may have acknowledged more than this replica has heard to be committed.
-        self.committed_at_last().await;
+        self.wait_for_commit_with_retries().await;
         *self.state.lock() = Some(state);
-        if self.step(|state, step| self.machine.start(state, step)).is_ok() {
-            self.stage.send_if_modified(|stage| std::mem::replace(stage, Stage::Serving.max(*stage)) == Stage::Loading);
+        if self.step(|state, step| self.machine.on_loaded(state, step)).is_ok() {
+            self.stage.send_if_modified(|stage| {
+                std::mem::replace(stage, ShardStage::Serving.max(*stage)) == ShardStage::Loading
+            });
         }
 
         while let Ok(deadline) = self.step(|state, step| {
@@ -140,7 +154,7 @@ impl<M: Machine> Shard<M> {
     async fn load(&self) -> Result<M::State, Malformed> {
         let (mut state, mut next) = (M::State::default(), None);
         loop {
-            let chunk = self.replica.load(next, self.epoch).await.map_err(Malformed::from_error)?;
+            let chunk = self.replica.read_for_coordinator(next, self.epoch).await.map_err(Malformed::from_error)?;
             if chunk.is_empty() {
                 return Ok(state);
             }
@@ -158,20 +172,20 @@ impl<M: Machine> Shard<M> {
             batch.marker().into_iter().for_each(|marker| self.machine.end_transaction(state, marker));
             return Ok(());
         }
-        let transaction = batch.header().transaction().map(|producer| producer.id);
+        let transaction = batch.header().transactional_producer().map(|producer| producer.id);
         batch.records(MAX_BATCH_BYTES)?.iter().try_for_each(|record| {
             let record = record?;
             self.machine
-                .replay(state, Replayed { key: record.key.unwrap_or_default(), value: record.value, transaction })
+                .replay(state, ReplayedRecord { key: record.key.unwrap_or_default(), value: record.value, transaction })
         })
     }
 }
 
-impl<M: Machine> Journal for &Shard<M> {
-    fn append_within(
+impl<M: CoordinatorStateMachine> CoordinatorJournal for &Shard<M> {
+    fn append_in_transaction(
         &mut self,
-        within: Option<Within>,
-        records: &mut dyn Iterator<Item = Entry>,
+        within: Option<TransactionContext>,
+        records: &mut dyn Iterator<Item = CoordinatorRecord>,
     ) -> Result<(), ErrorCode> {
         let (mut batch, now_ms) = (BatchBuilder::default(), self.host.wall_clock_ms());
         let max_bytes = self.replica.config().produce.max_batch_bytes;
@@ -184,19 +198,23 @@ impl<M: Machine> Journal for &Shard<M> {
             return Ok(());
         }
         let (batch, warrant) = match within {
-            Some(Within { producer, warrant }) => {
-                (batch.finish_in_transaction(Sequenced::unnumbered(producer)), warrant)
+            Some(TransactionContext { producer, guard: warrant }) => {
+                (batch.finish_in_transaction(BatchProducer::without_sequence(producer)), warrant)
             }
             None => (batch.finish(Codec::None, None), None),
         };
-        let terms =
-            WriteTerms { needs_commit: true, leader_epoch: Some(self.epoch), sequence_if_unknown: None, warrant };
-        self.replica.append(batch, terms).map(drop).map_err(|error| for_client(error.code()))
+        let terms = AppendOptions {
+            needs_commit: true,
+            leader_epoch: Some(self.epoch),
+            sequence_if_unknown: None,
+            verification_guard: warrant,
+        };
+        self.replica.append(batch, terms).map(drop).map_err(|error| to_coordinator_error(error.code()))
     }
 }
 
 /// A client of a coordinator knows nothing of logs, and can only try again here or look elsewhere.
-fn for_client(error: ErrorCode) -> ErrorCode {
+fn to_coordinator_error(error: ErrorCode) -> ErrorCode {
     match error {
         ErrorCode::NotLeaderOrFollower | ErrorCode::KafkaStorageError => ErrorCode::NotCoordinator,
         ErrorCode::InvalidProducerEpoch => error,

@@ -1,160 +1,187 @@
 //! A transactional id by itself, with a clock and a journal that the test controls.
 
 use floodmark_config::{NodeConfig, Properties};
-use floodmark_metadata::Image;
+use floodmark_metadata::MetadataImage;
 
 use super::*;
-use crate::runtime::tests::Log;
+use crate::runtime::tests::TestJournal;
 use ErrorCode::*;
-use Verdict::{Abort, Commit};
+use TransactionResult::{Abort, Commit};
 
 const TIMEOUT_MS: i32 = 5000;
 const WEEK_MS: u64 = 7 * 24 * 3_600_000;
 
-struct Coordinator {
+struct TransactionFixture {
     transaction: Transaction,
-    log: Log,
+    journal: TestJournal,
     start: Instant,
     now_ms: u64,
-    last_id: i64,
-    markers: Vec<(Verdict, i16)>,
+    last_producer_id: i64,
+    markers: Vec<(TransactionResult, i16)>,
 }
 
-fn life(epoch: i16) -> ProducerLife {
-    ProducerLife::new(1, epoch)
+fn producer_at(epoch: i16) -> ProducerIdAndEpoch {
+    ProducerIdAndEpoch::new(1, epoch)
 }
 
-fn blank() -> Transaction {
+fn new_transaction() -> Transaction {
     Transaction::new("id".into(), NodeConfig::new(&Properties::default()).unwrap().transactions)
 }
 
-impl Coordinator {
+impl TransactionFixture {
     /// The id belongs to producer 1, in epoch 0.
     fn new() -> Self {
         let (log, now_ms, last_id, markers) = Default::default();
-        let mut coordinator = Self { transaction: blank(), log, start: Instant::now(), now_ms, last_id, markers };
-        assert_eq!(coordinator.init(None), Ok(life(0)));
+        let mut coordinator = Self {
+            transaction: new_transaction(),
+            journal: log,
+            start: Instant::now(),
+            now_ms,
+            last_producer_id: last_id,
+            markers,
+        };
+        assert_eq!(coordinator.init(None), Ok(producer_at(0)));
         coordinator
     }
 
-    fn step<T>(&mut self, work: impl FnOnce(&mut Transaction, &mut Step<'_>) -> T) -> T {
-        let (now, image) = (self.start + Duration::from_millis(self.now_ms), &Image::default());
+    fn step<T>(&mut self, work: impl FnOnce(&mut Transaction, &mut StepContext<'_>) -> T) -> T {
+        let (now, image) = (self.start + Duration::from_millis(self.now_ms), &MetadataImage::default());
         let (wall_clock_ms, epoch) = (self.now_ms as i64, LeaderEpoch(0));
-        work(&mut self.transaction, &mut Step { now, wall_clock_ms, epoch, image, journal: &mut self.log })
+        work(
+            &mut self.transaction,
+            &mut StepContext { now, wall_clock_ms, coordinator_epoch: epoch, image, journal: &mut self.journal },
+        )
     }
 
     fn write_markers(&mut self) {
-        let Decision { marker, .. } = self.transaction.take_decision(LeaderEpoch(0)).unwrap();
-        self.markers.push((marker.verdict, marker.producer.epoch.0));
+        let TransactionDecision { marker, .. } = self.transaction.take_decision(LeaderEpoch(0)).unwrap();
+        self.markers.push((marker.result, marker.producer.epoch.0));
         self.step(|transaction, step| transaction.complete(step));
     }
 
     /// Markers are written only when a request waits for them.
-    fn ask<T>(
+    fn run_operation<T>(
         &mut self,
-        work: impl Fn(&mut Transaction, Option<ProducerId>, &mut Step<'_>) -> Result<T, Stall>,
+        work: impl Fn(&mut Transaction, Option<ProducerId>, &mut StepContext<'_>) -> Result<T, OperationBlocked>,
     ) -> Result<T, ErrorCode> {
         let mut unused = None;
         loop {
             match self.step(|transaction, step| work(transaction, unused, step)) {
                 Ok(answer) => return Ok(answer),
-                Err(Stall::Refused(error)) => return Err(error),
-                Err(Stall::UntilMarked(_)) => self.write_markers(),
-                Err(Stall::UntilGivenId) => {
-                    self.last_id += 1;
-                    unused = Some(ProducerId(self.last_id));
+                Err(OperationBlocked::Refused(error)) => return Err(error),
+                Err(OperationBlocked::AwaitingMarkers(_)) => self.write_markers(),
+                Err(OperationBlocked::NeedsProducerId) => {
+                    self.last_producer_id += 1;
+                    unused = Some(ProducerId(self.last_producer_id));
                 }
             }
         }
     }
 
-    fn init(&mut self, claims: Option<ProducerLife>) -> Result<ProducerLife, ErrorCode> {
-        self.ask(|transaction, unused, step| {
-            transaction.init(Init { claims, timeout_ms: TIMEOUT_MS, number: 1 }, unused, step)
+    fn init(&mut self, claims: Option<ProducerIdAndEpoch>) -> Result<ProducerIdAndEpoch, ErrorCode> {
+        self.run_operation(|transaction, unused, step| {
+            transaction.init_producer_id(
+                InitProducerParams { expected_producer: claims, timeout_ms: TIMEOUT_MS, number: 1 },
+                unused,
+                step,
+            )
         })
     }
 
-    fn add(&mut self, producer: ProducerLife) -> Result<(), ErrorCode> {
+    fn add(&mut self, producer: ProducerIdAndEpoch) -> Result<(), ErrorCode> {
         let partitions = [TopicPartition { topic: "t".to_owned(), index: 0 }];
-        self.ask(|transaction, _, step| transaction.add(producer, &partitions, Some(5), step))
+        self.run_operation(|transaction, _, step| transaction.add_partitions(producer, &partitions, Some(5), step))
     }
 
-    fn end(&mut self, producer: ProducerLife, verdict: Verdict, raises_epoch: bool) -> Result<ProducerLife, ErrorCode> {
-        self.ask(|transaction, unused, step| {
-            transaction.end(End { producer, verdict, raises_epoch, connection: 5 }, unused, step)
+    fn end(
+        &mut self,
+        producer: ProducerIdAndEpoch,
+        verdict: TransactionResult,
+        raises_epoch: bool,
+    ) -> Result<ProducerIdAndEpoch, ErrorCode> {
+        self.run_operation(|transaction, unused, step| {
+            transaction.end(
+                EndTransactionParams { producer, result: verdict, bumps_epoch: raises_epoch, connection_number: 5 },
+                unused,
+                step,
+            )
         })
     }
 
-    fn pass(&mut self, ms: u64) {
+    fn advance_time(&mut self, ms: u64) {
         self.now_ms += ms;
         self.step(Transaction::expire);
     }
 
     fn fail_over(&mut self) {
-        let stored = self.log.records.last().unwrap().1.as_deref().map(|value| Status::decode(value).unwrap());
-        assert_eq!(stored, self.transaction.status);
-        self.transaction = Transaction { status: stored, ..blank() };
-        self.step(|transaction, step| transaction.take_up(step));
+        let stored =
+            self.journal.records.last().unwrap().1.as_deref().map(|value| TransactionMetadata::decode(value).unwrap());
+        assert_eq!(stored, self.transaction.metadata);
+        self.transaction = Transaction { metadata: stored, ..new_transaction() };
+        self.step(|transaction, step| transaction.on_metadata_changed(step));
     }
 
     fn at_epoch(epoch: i16) -> Self {
         let mut coordinator = Self::new();
-        coordinator.transaction.status.as_mut().unwrap().producer = life(epoch);
+        coordinator.transaction.metadata.as_mut().unwrap().producer = producer_at(epoch);
         coordinator
     }
 }
 
 #[test]
-fn a_retried_end_gets_the_same_answer_from_the_next_coordinator_which_sends_the_markers_again() {
-    for (raises_epoch, next) in [(false, life(0)), (true, life(1))] {
-        let mut coordinator = Coordinator::new();
-        coordinator.add(life(0)).unwrap();
-        assert_eq!(coordinator.end(life(0), Commit, raises_epoch), Ok(next));
+fn a_retried_end_gets_the_same_response_from_the_next_coordinator_which_resends_the_markers() {
+    for (raises_epoch, next) in [(false, producer_at(0)), (true, producer_at(1))] {
+        let mut coordinator = TransactionFixture::new();
+        coordinator.add(producer_at(0)).unwrap();
+        assert_eq!(coordinator.end(producer_at(0), Commit, raises_epoch), Ok(next));
         assert!(coordinator.transaction.take_decision(LeaderEpoch(0)).is_some());
         coordinator.fail_over();
-        assert_eq!(coordinator.end(life(0), Commit, raises_epoch), Ok(next));
-        assert_eq!(coordinator.end(life(0), Abort, raises_epoch), Err(InvalidTxnState));
+        assert_eq!(coordinator.end(producer_at(0), Commit, raises_epoch), Ok(next));
+        assert_eq!(coordinator.end(producer_at(0), Abort, raises_epoch), Err(InvalidTxnState));
         assert_eq!((coordinator.add(next), coordinator.markers), (Ok(()), vec![(Commit, next.epoch.0)]));
     }
 }
 
 #[test]
 fn a_new_producer_aborts_what_the_old_one_left_open_and_the_old_one_cannot_come_back() {
-    let mut coordinator = Coordinator::new();
-    coordinator.add(life(0)).unwrap();
-    assert_eq!((coordinator.init(None), &coordinator.markers[..]), (Ok(life(2)), &[(Abort, 1)][..]));
-    coordinator.add(life(2)).unwrap();
-    for old in [life(0), life(1)] {
+    let mut coordinator = TransactionFixture::new();
+    coordinator.add(producer_at(0)).unwrap();
+    assert_eq!((coordinator.init(None), &coordinator.markers[..]), (Ok(producer_at(2)), &[(Abort, 1)][..]));
+    coordinator.add(producer_at(2)).unwrap();
+    for old in [producer_at(0), producer_at(1)] {
         assert_eq!([coordinator.init(Some(old)), coordinator.end(old, Abort, true)], [Err(ProducerFenced); 2]);
     }
-    assert_eq!(coordinator.end(life(2), Commit, true), Ok(life(3)));
+    assert_eq!(coordinator.end(producer_at(2), Commit, true), Ok(producer_at(3)));
 }
 
 #[test]
 fn a_timeout_counts_from_the_start_across_a_failover_and_its_producer_can_go_on() {
-    let mut coordinator = Coordinator::new();
-    coordinator.add(life(0)).unwrap();
-    coordinator.pass(4999);
+    let mut coordinator = TransactionFixture::new();
+    coordinator.add(producer_at(0)).unwrap();
+    coordinator.advance_time(4999);
     coordinator.fail_over();
-    coordinator.pass(0);
-    assert_eq!(coordinator.add(life(0)), Ok(()));
-    coordinator.pass(1);
+    coordinator.advance_time(0);
+    assert_eq!(coordinator.add(producer_at(0)), Ok(()));
+    coordinator.advance_time(1);
     assert_eq!(
-        (coordinator.add(life(0)), coordinator.end(life(0), Commit, true)),
+        (coordinator.add(producer_at(0)), coordinator.end(producer_at(0), Commit, true)),
         (Err(ProducerFenced), Err(InvalidTxnState))
     );
-    assert_eq!([coordinator.end(life(0), Abort, true), coordinator.init(Some(life(0)))], [Ok(life(1)); 2]);
+    assert_eq!(
+        [coordinator.end(producer_at(0), Abort, true), coordinator.init(Some(producer_at(0)))],
+        [Ok(producer_at(1)); 2]
+    );
     assert_eq!(coordinator.markers, [(Abort, 1)]);
 }
 
 #[test]
 fn a_producer_whose_epochs_are_used_up_gets_a_new_id_however_that_comes_about() {
-    let (last, new) = (life(i16::MAX - 1), ProducerLife::new(2, 0));
-    assert_eq!(Coordinator::at_epoch(last.epoch.0).init(Some(last)), Ok(new));
+    let (last, new) = (producer_at(i16::MAX - 1), ProducerIdAndEpoch::new(2, 0));
+    assert_eq!(TransactionFixture::at_epoch(last.epoch.0).init(Some(last)), Ok(new));
     for (verdict, waited_ms) in [(Commit, 0), (Abort, 5000)] {
-        let mut coordinator = Coordinator::at_epoch(last.epoch.0);
+        let mut coordinator = TransactionFixture::at_epoch(last.epoch.0);
         coordinator.add(last).unwrap();
-        coordinator.pass(waited_ms);
+        coordinator.advance_time(waited_ms);
         assert_eq!(coordinator.end(last, verdict, true), Ok(new));
         coordinator.fail_over();
         assert_eq!((coordinator.end(last, verdict, true), coordinator.add(new)), (Ok(new), Ok(())));
@@ -163,46 +190,51 @@ fn a_producer_whose_epochs_are_used_up_gets_a_new_id_however_that_comes_about() 
 }
 
 #[test]
-fn an_end_from_an_older_connection_counts_only_if_that_asks_again() {
-    let mut coordinator = Coordinator::new();
-    coordinator.add(life(0)).unwrap();
-    let end = End { producer: life(0), verdict: Commit, raises_epoch: false, connection: 4 };
-    let mut ask = || coordinator.ask(|transaction, unused, step| transaction.end(end, unused, step));
-    assert_eq!([ask(), ask()], [Err(ConcurrentTransactions), Ok(life(0))]);
+fn an_end_from_an_older_connection_is_accepted_only_when_it_is_retried() {
+    let mut coordinator = TransactionFixture::new();
+    coordinator.add(producer_at(0)).unwrap();
+    let end =
+        EndTransactionParams { producer: producer_at(0), result: Commit, bumps_epoch: false, connection_number: 4 };
+    let mut ask = || coordinator.run_operation(|transaction, unused, step| transaction.end(end, unused, step));
+    assert_eq!([ask(), ask()], [Err(ConcurrentTransactions), Ok(producer_at(0))]);
 }
 
 #[test]
 fn nothing_changes_while_the_journal_is_down_and_an_idle_id_expires_once_it_is_back() {
-    let mut coordinator = Coordinator::new();
-    coordinator.log.is_down = true;
+    let mut coordinator = TransactionFixture::new();
+    coordinator.journal.is_down = true;
     assert_eq!(
-        (coordinator.add(life(0)), coordinator.init(None)),
+        (coordinator.add(producer_at(0)), coordinator.init(None)),
         (Err(CoordinatorNotAvailable), Err(CoordinatorNotAvailable))
     );
-    coordinator.pass(WEEK_MS);
+    coordinator.advance_time(WEEK_MS);
     coordinator.fail_over();
-    coordinator.log.is_down = false;
-    coordinator.pass(0);
+    coordinator.journal.is_down = false;
+    coordinator.advance_time(0);
     coordinator.fail_over();
-    assert_eq!(coordinator.add(life(0)), Err(InvalidProducerIdMapping));
+    assert_eq!(coordinator.add(producer_at(0)), Err(InvalidProducerIdMapping));
 }
 
 #[test]
-fn a_request_for_the_id_that_was_overtaken_while_it_waited_fences_nobody() {
-    let (mut coordinator, abandoned) = (Coordinator::new(), Init { claims: None, timeout_ms: TIMEOUT_MS, number: 0 });
-    assert_eq!(coordinator.ask(|each, unused, step| each.init(abandoned, unused, step)), Err(ConcurrentTransactions));
-    assert_eq!(coordinator.add(life(0)), Ok(()));
+fn an_init_that_was_overtaken_while_it_waited_fences_nobody() {
+    let (mut coordinator, abandoned) =
+        (TransactionFixture::new(), InitProducerParams { expected_producer: None, timeout_ms: TIMEOUT_MS, number: 0 });
+    assert_eq!(
+        coordinator.run_operation(|each, unused, step| each.init_producer_id(abandoned, unused, step)),
+        Err(ConcurrentTransactions)
+    );
+    assert_eq!(coordinator.add(producer_at(0)), Ok(()));
 }
 
 #[test]
 fn a_completion_is_stored_only_if_no_transaction_follows_at_once() {
-    let mut coordinator = Coordinator::new();
+    let mut coordinator = TransactionFixture::new();
     for epoch in 0..2 {
-        coordinator.add(life(epoch)).and(coordinator.end(life(epoch), Commit, true)).unwrap();
+        coordinator.add(producer_at(epoch)).and(coordinator.end(producer_at(epoch), Commit, true)).unwrap();
         coordinator.write_markers();
     }
-    assert_eq!(coordinator.log.records.len(), 5);
-    coordinator.pass(200);
+    assert_eq!(coordinator.journal.records.len(), 5);
+    coordinator.advance_time(200);
     coordinator.fail_over();
-    assert!(coordinator.log.records.len() == 6 && coordinator.transaction.take_decision(LeaderEpoch(1)).is_none());
+    assert!(coordinator.journal.records.len() == 6 && coordinator.transaction.take_decision(LeaderEpoch(1)).is_none());
 }

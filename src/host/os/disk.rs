@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::{Disk, File, FileId, FileLock, OpenMode, Space};
+use crate::{Disk, DiskSpace, File, FileId, FileLock, OpenMode};
 
 pub struct OsDisk;
 
@@ -25,12 +25,12 @@ fn id_of(metadata: fs::Metadata) -> FileId {
 }
 
 #[cfg(target_os = "linux")]
-fn sync_file_system(path: &Path) -> io::Result<()> {
+fn fsync_file_system(path: &Path) -> io::Result<()> {
     Ok(rustix::fs::syncfs(fs::File::open(path)?)?)
 }
 
 #[cfg(not(target_os = "linux"))]
-fn sync_file_system(_: &Path) -> io::Result<()> {
+fn fsync_file_system(_: &Path) -> io::Result<()> {
     rustix::fs::sync();
     Ok(())
 }
@@ -68,14 +68,14 @@ impl Disk for OsDisk {
         fs::remove_dir_all(path)
     }
 
-    fn sync_dir(&self, path: &Path) -> io::Result<()> {
+    fn fsync_dir(&self, path: &Path) -> io::Result<()> {
         fs::File::open(path)?.sync_all()
     }
 
-    fn sync_entry(&self, parent: &Path, path: &Path) -> io::Result<()> {
-        match self.sync_dir(parent) {
+    fn fsync_entry(&self, parent: &Path, path: &Path) -> io::Result<()> {
+        match self.fsync_dir(parent) {
             // A directory must be readable to be synced, and a data directory's parent may be merely searchable.
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => sync_file_system(path),
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => fsync_file_system(path),
             outcome => outcome,
         }
     }
@@ -102,10 +102,10 @@ impl Disk for OsDisk {
         fs::metadata(path).map(id_of)
     }
 
-    fn space(&self, path: &Path) -> io::Result<Space> {
+    fn space(&self, path: &Path) -> io::Result<DiskSpace> {
         let system = rustix::fs::statvfs(path)?;
         let bytes = |blocks: u64| blocks.saturating_mul(system.f_frsize);
-        Ok(Space { total_bytes: bytes(system.f_blocks), usable_bytes: bytes(system.f_bavail) })
+        Ok(DiskSpace { total_bytes: bytes(system.f_blocks), usable_bytes: bytes(system.f_bavail) })
     }
 }
 
@@ -159,7 +159,7 @@ impl File for OsFile {
         self.0.set_len(size)
     }
 
-    fn sync(&self) -> io::Result<()> {
+    fn fsync(&self) -> io::Result<()> {
         self.0.sync_data()
     }
 

@@ -15,7 +15,7 @@ use tokio::runtime::{Builder, Handle, Runtime};
 
 pub use disk::OsDisk;
 
-use crate::{BlockingJob, Host, Machine, Plane, Planted};
+use crate::{BlockingJob, Host, Machine, Plane, PlantedBugs};
 
 /// Enough for the syncs and cold reads that one machine's disks can usefully serve at once.
 const MAX_BLOCKING_THREADS: usize = 32;
@@ -24,7 +24,7 @@ const MAX_BLOCKING_THREADS: usize = 32;
 pub struct Runtimes {
     data: Runtime,
     control: Runtime,
-    planted: Planted,
+    planted_bugs: PlantedBugs,
 }
 
 impl Runtimes {
@@ -36,18 +36,18 @@ impl Runtimes {
             .enable_all()
             .build()?;
         let control = Builder::new_multi_thread().thread_name("control").worker_threads(1).enable_all().build()?;
-        Ok(Self { data, control, planted: Planted::default() })
+        Ok(Self { data, control, planted_bugs: PlantedBugs::default() })
     }
 
     /// For a test's own build of a node.
     #[must_use]
-    pub fn with_bugs(self, planted: Planted) -> Self {
-        Self { planted, ..self }
+    pub fn with_bugs(self, planted: PlantedBugs) -> Self {
+        Self { planted_bugs: planted, ..self }
     }
 
     /// Runs `main` on the calling thread, then abandons whatever is still running.
     pub fn run<T>(self, main: impl AsyncFnOnce(Host) -> T) -> T {
-        let host = host(self.data.handle().clone(), self.control.handle().clone(), self.planted);
+        let host = host(self.data.handle().clone(), self.control.handle().clone(), self.planted_bugs);
         let result = self.data.block_on(main(host));
         self.data.shutdown_background();
         self.control.shutdown_background();
@@ -73,17 +73,21 @@ fn raise_descriptor_limit() {
 
 /// A host on the caller's runtime, for clients and tests.
 pub fn current() -> Host {
-    host(Handle::current(), Handle::current(), Planted::default())
+    host(Handle::current(), Handle::current(), PlantedBugs::default())
 }
 
-fn host(data: Handle, control: Handle, planted: Planted) -> Host {
-    Host::new(Arc::new(OsDisk), Arc::new(network::OsNetwork), Arc::new(OsMachine { data, control, planted }))
+fn host(data: Handle, control: Handle, planted: PlantedBugs) -> Host {
+    Host::new(
+        Arc::new(OsDisk),
+        Arc::new(network::OsNetwork),
+        Arc::new(OsMachine { data, control, planted_bugs: planted }),
+    )
 }
 
 struct OsMachine {
     data: Handle,
     control: Handle,
-    planted: Planted,
+    planted_bugs: PlantedBugs,
 }
 
 impl OsMachine {
@@ -115,8 +119,8 @@ impl Machine for OsMachine {
         rand::random()
     }
 
-    fn planted(&self) -> Planted {
-        self.planted
+    fn planted_bugs(&self) -> PlantedBugs {
+        self.planted_bugs
     }
 
     fn host_name(&self) -> String {

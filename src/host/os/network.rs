@@ -127,7 +127,7 @@ impl OsWriter {
         let (mut position, mut left) = (range.position, range.len);
         while left > 0 {
             let send = || {
-                range.loan.check()?;
+                range.guard.check_not_revoked()?;
                 Ok(rustix::fs::sendfile(stream, file, Some(&mut position), left)?)
             };
             match stream.async_io(tokio::io::Interest::WRITABLE, send).await? {

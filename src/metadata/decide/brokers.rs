@@ -8,34 +8,34 @@ use floodmark_host::Address;
 use floodmark_wire::{ApiError, BrokerEpoch, DirectoryId, ErrorCode, FormatLevel, IncarnationId, NodeId, ProducerId};
 use serde::{Deserialize, Serialize};
 
-use super::{Decision, Draft, growth};
-use crate::{Broker, BrokerState, Image, Loss, Losses, Record};
+use super::{Decision, DraftBatch, growth};
+use crate::{BrokerRegistration, BrokerState, MetadataImage, MetadataRecord, PossibleLoss, PossibleLosses};
 
-const PRODUCER_ID_BLOCK: i64 = 1000;
+const PRODUCER_ID_BLOCK_SIZE: i64 = 1000;
 
 /// One life of one broker's process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct BrokerLife {
+pub struct BrokerIdAndEpoch {
     pub id: NodeId,
     pub epoch: BrokerEpoch,
 }
 
-impl BrokerLife {
+impl BrokerIdAndEpoch {
     /// The broker's record, if this is still the life that is registered.
-    pub fn find(self, image: &Image) -> Result<&Arc<Broker>, ApiError> {
+    pub fn find_registration(self, image: &MetadataImage) -> Result<&Arc<BrokerRegistration>, ApiError> {
         image.broker(self.id).filter(|broker| broker.epoch == self.epoch).ok_or_else(|| {
             ApiError::new(ErrorCode::StaleBrokerEpoch, format!("another process has registered as broker {}", self.id))
         })
     }
 
-    pub fn is_active(self, image: &Image) -> bool {
+    pub fn is_active(self, image: &MetadataImage) -> bool {
         image.active_broker(self.id).is_some_and(|broker| broker.epoch == self.epoch)
     }
 }
 
-impl Broker {
-    pub fn life(&self) -> BrokerLife {
-        BrokerLife { id: self.id, epoch: self.epoch }
+impl BrokerRegistration {
+    pub fn id_and_epoch(&self) -> BrokerIdAndEpoch {
+        BrokerIdAndEpoch { id: self.id, epoch: self.epoch }
     }
 }
 
@@ -47,9 +47,9 @@ pub struct GenerateNodeId {
 }
 
 impl Decision for GenerateNodeId {
-    type Reply = NodeId;
+    type Response = NodeId;
 
-    fn decide(self, draft: &mut Draft<'_>) -> Result<NodeId, ApiError> {
+    fn decide(self, draft: &mut DraftBatch<'_>) -> Result<NodeId, ApiError> {
         let image = draft.image();
         if let Some(&id) = image.generated_node_ids.get(&self.directory) {
             return Ok(id);
@@ -59,7 +59,7 @@ impl Decision for GenerateNodeId {
         if highest.next() == highest {
             return Err(ApiError::new(ErrorCode::InvalidRequest, format!("there is no id above {highest}")));
         }
-        draft.put(Record::GeneratedNodeId(self.directory, highest.next()));
+        draft.put(MetadataRecord::GeneratedNodeId(self.directory, highest.next()));
         Ok(highest.next())
     }
 }
@@ -76,21 +76,21 @@ pub struct Register {
     pub allows_unclean_election: bool,
     pub newest_format: FormatLevel,
     /// The life that `losses` are measured from, if the disk says which that was.
-    pub last_epoch: Option<BrokerEpoch>,
-    pub losses: Losses,
+    pub previous_epoch: Option<BrokerEpoch>,
+    pub losses: PossibleLosses,
 }
 
 impl Decision for Register {
-    type Reply = BrokerEpoch;
+    type Response = BrokerEpoch;
 
-    fn decide(self, draft: &mut Draft<'_>) -> Result<BrokerEpoch, ApiError> {
+    fn decide(self, draft: &mut DraftBatch<'_>) -> Result<BrokerEpoch, ApiError> {
         let Self { id, incarnation, directories, endpoints, rack, default_min_isr, allows_unclean_election, .. } = self;
         let (mut epoch, mut losses) = (BrokerEpoch(draft.image().version as i64 + 1), self.losses);
         let newest_format = self.newest_format;
         draft
             .image()
             .format_level
-            .check(newest_format)
+            .check_supported(newest_format)
             .map_err(|why| ApiError::new(ErrorCode::UnsupportedVersion, why))?;
         if let Some(previous) = draft.image().broker(id) {
             if previous.incarnation == incarnation {
@@ -104,15 +104,15 @@ impl Decision for Register {
                 return Err(ApiError::new(ErrorCode::DuplicateBrokerRegistration, problem));
             }
             let unaccounted = match has_same_disks {
-                true => (self.last_epoch != Some(previous.epoch)).then_some(Loss::Unknown),
-                false => Some(Loss::Certain),
+                true => (self.previous_epoch != Some(previous.epoch)).then_some(PossibleLoss::Unknown),
+                false => Some(PossibleLoss::Certain),
             };
-            losses.of_all_logs = losses.of_all_logs.max(unaccounted);
-            losses.add(&previous.losses);
+            losses.all_logs = losses.all_logs.max(unaccounted);
+            losses.merge(&previous.losses);
             epoch = epoch.max(previous.epoch.next());
         }
         let (state, is_swept) = (BrokerState::Fenced, false);
-        let broker = Broker {
+        let broker = BrokerRegistration {
             id,
             epoch,
             incarnation,
@@ -124,9 +124,9 @@ impl Decision for Register {
             newest_format,
             state,
             losses,
-            is_swept,
+            is_reconciled: is_swept,
         };
-        draft.put(Record::Broker(Arc::new(broker)));
+        draft.put(MetadataRecord::Broker(Arc::new(broker)));
         Ok(epoch)
     }
 }
@@ -134,23 +134,27 @@ impl Decision for Register {
 /// Activates, fences or stops a broker. A change that is not possible yet, or any more, is passed over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SetBrokerState {
-    pub broker: BrokerLife,
+    pub broker: BrokerIdAndEpoch,
     pub state: BrokerState,
 }
 
 impl Decision for SetBrokerState {
-    type Reply = ();
+    type Response = ();
 
-    fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
-        let broker = self.broker.find(draft.image())?;
+    fn decide(self, draft: &mut DraftBatch<'_>) -> Result<(), ApiError> {
+        let broker = self.broker.find_registration(draft.image())?;
         let is_possible = match (broker.state, self.state) {
             // Until the sweep ends, some partition may still name it as leader in an epoch that it has lost.
-            (BrokerState::Fenced | BrokerState::Silent, BrokerState::Active) => broker.is_swept,
+            (BrokerState::Fenced | BrokerState::Silent, BrokerState::Active) => broker.is_reconciled,
             (BrokerState::Stopped | BrokerState::Unregistered, _) | (BrokerState::Fenced, BrokerState::Silent) => false,
             (old, new) => old != new,
         };
         if is_possible {
-            draft.put(Record::Broker(Arc::new(Broker { state: self.state, is_swept: false, ..Broker::clone(broker) })));
+            draft.put(MetadataRecord::Broker(Arc::new(BrokerRegistration {
+                state: self.state,
+                is_reconciled: false,
+                ..BrokerRegistration::clone(broker)
+            })));
         }
         Ok(())
     }
@@ -161,15 +165,19 @@ impl Decision for SetBrokerState {
 pub struct Unregister(pub NodeId);
 
 impl Decision for Unregister {
-    type Reply = ();
+    type Response = ();
 
-    fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
+    fn decide(self, draft: &mut DraftBatch<'_>) -> Result<(), ApiError> {
         let unknown =
             || ApiError::new(ErrorCode::BrokerIdNotRegistered, format!("Broker {} is not registered.", self.0));
         let broker = draft.image().registered_brokers().find(|broker| broker.id == self.0).ok_or_else(unknown)?;
-        let record = Broker { state: BrokerState::Unregistered, is_swept: false, ..Broker::clone(broker) };
-        draft.put(Record::Broker(Arc::new(record)));
-        growth::forget_goals_met_by_shrinking(draft);
+        let record = BrokerRegistration {
+            state: BrokerState::Unregistered,
+            is_reconciled: false,
+            ..BrokerRegistration::clone(broker)
+        };
+        draft.put(MetadataRecord::Broker(Arc::new(record)));
+        growth::clear_goals_lowered_for_removal(draft);
         Ok(())
     }
 }
@@ -179,11 +187,11 @@ impl Decision for Unregister {
 pub struct AllocateProducerIds;
 
 impl Decision for AllocateProducerIds {
-    type Reply = Range<i64>;
+    type Response = Range<i64>;
 
-    fn decide(self, draft: &mut Draft<'_>) -> Result<Range<i64>, ApiError> {
+    fn decide(self, draft: &mut DraftBatch<'_>) -> Result<Range<i64>, ApiError> {
         let first = draft.image().next_producer_id.0;
-        draft.put(Record::NextProducerId(ProducerId(first + PRODUCER_ID_BLOCK)));
-        Ok(first..first + PRODUCER_ID_BLOCK)
+        draft.put(MetadataRecord::NextProducerId(ProducerId(first + PRODUCER_ID_BLOCK_SIZE)));
+        Ok(first..first + PRODUCER_ID_BLOCK_SIZE)
     }
 }

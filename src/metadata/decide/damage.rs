@@ -5,25 +5,25 @@ use std::sync::Arc;
 use floodmark_wire::{ApiError, PartitionId};
 use serde::{Deserialize, Serialize};
 
-use super::elections::{drop_absent, fill_vacancy};
-use super::{BrokerLife, Decision, Draft};
-use crate::{Cause, Partition};
+use super::elections::{elect_if_leaderless, remove_unavailable_replicas};
+use super::{BrokerIdAndEpoch, Decision, DraftBatch};
+use crate::{Partition, PartitionChangeCause};
 
 /// A broker gives up its claim to logs in which it has found damage. The reply lists those that it may now cut and
 /// fetch again; the only complete copy that is still of some use stays as it is.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ForfeitLogs {
-    pub broker: BrokerLife,
+    pub broker: BrokerIdAndEpoch,
     /// Each with whether the rest of it can still be served.
     pub logs: Vec<(PartitionId, bool)>,
 }
 
 impl Decision for ForfeitLogs {
-    type Reply = Vec<PartitionId>;
+    type Response = Vec<PartitionId>;
 
-    fn decide(self, draft: &mut Draft<'_>) -> Result<Vec<PartitionId>, ApiError> {
+    fn decide(self, draft: &mut DraftBatch<'_>) -> Result<Vec<PartitionId>, ApiError> {
         let (image, mut forfeited) = (draft.image().clone(), Vec::new());
-        self.broker.find(&image)?;
+        self.broker.find_registration(&image)?;
         for (id, is_usable) in self.logs {
             let Some(old) = image.partition(id) else { continue };
             let is_complete = |other| old.is_electable(other) || old.intact_replicas.contains(&other);
@@ -33,8 +33,8 @@ impl Decision for ForfeitLogs {
                 // In a new epoch the leader forgets how far this replica had come, and so cannot propose it again.
                 let mut new = Partition { leader_epoch: old.leader_epoch.next(), ..Partition::clone(old) };
                 new.disqualify(self.broker.id);
-                fill_vacancy(&image, id, &mut new);
-                draft.update_partition(id, old, new, Cause::Damage(self.broker.id));
+                elect_if_leaderless(&image, id, &mut new);
+                draft.update_partition(id, old, new, PartitionChangeCause::Damage(self.broker.id));
                 forfeited.push(id);
             }
         }
@@ -45,16 +45,16 @@ impl Decision for ForfeitLogs {
 /// A broker says that these replicas are in a directory that has failed. For them it is as if it were fenced.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TakeOffline {
-    pub broker: BrokerLife,
+    pub broker: BrokerIdAndEpoch,
     pub partitions: Vec<PartitionId>,
 }
 
 impl Decision for TakeOffline {
-    type Reply = ();
+    type Response = ();
 
-    fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
+    fn decide(self, draft: &mut DraftBatch<'_>) -> Result<(), ApiError> {
         let image = draft.image().clone();
-        self.broker.find(&image)?;
+        self.broker.find_registration(&image)?;
         let is_news = |old: &&Arc<Partition>| {
             old.replicas.contains(&self.broker.id) && !old.offline_replicas.contains(&self.broker)
         };
@@ -63,9 +63,9 @@ impl Decision for TakeOffline {
             // In a new epoch the leader forgets how far this replica had come, and so cannot propose it again.
             let mut new = Partition { leader_epoch: old.leader_epoch.next(), ..Partition::clone(old) };
             new.offline_replicas.push(self.broker);
-            drop_absent(&image, &mut new);
-            fill_vacancy(&image, id, &mut new);
-            draft.update_partition(id, old, new, Cause::FailedDirectory(self.broker.id));
+            remove_unavailable_replicas(&image, &mut new);
+            elect_if_leaderless(&image, id, &mut new);
+            draft.update_partition(id, old, new, PartitionChangeCause::FailedDirectory(self.broker.id));
         }
         Ok(())
     }

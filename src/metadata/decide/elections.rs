@@ -6,61 +6,76 @@ use std::sync::Arc;
 use floodmark_host::Bug;
 use floodmark_wire::{ApiError, ErrorCode, NodeId, PartitionId};
 
-use super::Draft;
-use super::reassignment::finish_if_ready;
-use crate::{Broker, BrokerState, Cause, Image, Loss, Losses, Partition, Record, Settings};
+use super::DraftBatch;
+use super::reassignment::finish_reassignment_if_ready;
+use crate::{
+    BrokerRegistration, BrokerState, ClusterSettings, MetadataImage, MetadataRecord, Partition, PartitionChangeCause,
+    PossibleLoss, PossibleLosses,
+};
 
 /// Brings every partition into line with the brokers' records and the settings, or as many as fit into the draft.
-pub fn sweep(draft: &mut Draft<'_>) {
+pub fn reconcile_partitions(draft: &mut DraftBatch<'_>) {
     let image = draft.image().clone();
-    if !image.needs_sweep() {
+    if !image.needs_reconciliation() {
         return;
     }
     let mut losses = BTreeMap::from_iter(image.brokers().map(|broker| (broker.id, &broker.losses)));
-    losses.retain(|_, losses| **losses != Losses::default() && !draft.planted.has(Bug::TrustsUncleanStop));
-    let unswept: Vec<_> = image.brokers().filter(|broker| !broker.is_swept).map(|broker| broker.id).collect();
-    let is_affected =
-        |partition: &Partition| image.settings.needs_sweep || partition.replicas.iter().any(|id| unswept.contains(id));
+    losses.retain(|_, losses| **losses != PossibleLosses::default() && !draft.planted.has(Bug::TrustsUncleanStop));
+    let unswept: Vec<_> = image.brokers().filter(|broker| !broker.is_reconciled).map(|broker| broker.id).collect();
+    let is_affected = |partition: &Partition| {
+        image.settings.needs_reconciliation || partition.replicas.iter().any(|id| unswept.contains(id))
+    };
     for (id, old) in image.partitions().filter(|(_, partition)| is_affected(partition)) {
         if draft.is_full() {
             return;
         }
         let mut new = Partition::clone(old);
-        drop_absent(&image, &mut new);
+        remove_unavailable_replicas(&image, &mut new);
         for replica in &old.replicas {
-            losses.get(replica).and_then(|losses| losses.of(id)).inspect(|&loss| note_loss(&mut new, *replica, loss));
+            losses
+                .get(replica)
+                .and_then(|losses| losses.for_partition(id))
+                .inspect(|&loss| demote_for_loss(&mut new, *replica, loss));
         }
-        fill_vacancy(&image, id, &mut new);
-        finish_if_ready(draft, id, &mut new);
+        elect_if_leaderless(&image, id, &mut new);
+        finish_reassignment_if_ready(draft, id, &mut new);
         if new != **old {
-            let cause = cause_of_sweep(&image, old, &new);
+            let cause = cause_of_reconciliation(&image, old, &new);
             draft.update_partition(id, old, new, cause);
         }
     }
-    for broker in image.brokers().filter(|broker| !broker.is_swept) {
-        let swept = Broker { losses: Losses::default(), is_swept: true, ..Broker::clone(broker) };
-        draft.put(Record::Broker(Arc::new(swept)));
+    for broker in image.brokers().filter(|broker| !broker.is_reconciled) {
+        let swept = BrokerRegistration {
+            losses: PossibleLosses::default(),
+            is_reconciled: true,
+            ..BrokerRegistration::clone(broker)
+        };
+        draft.put(MetadataRecord::Broker(Arc::new(swept)));
     }
-    if image.settings.needs_sweep {
-        draft.put(Record::Settings(Arc::new(Settings { needs_sweep: false, ..Settings::clone(&image.settings) })));
+    if image.settings.needs_reconciliation {
+        draft.put(MetadataRecord::Settings(Arc::new(ClusterSettings {
+            needs_reconciliation: false,
+            ..ClusterSettings::clone(&image.settings)
+        })));
     }
 }
 
 /// Of the brokers that have changed, the one that matters most: the old leader, the new one, or one that has left the ISR.
-fn cause_of_sweep(image: &Image, old: &Partition, new: &Partition) -> Cause {
+fn cause_of_reconciliation(image: &MetadataImage, old: &Partition, new: &Partition) -> PartitionChangeCause {
     let leaders = [old.leader, new.leader].into_iter().flatten().filter(|_| old.leader != new.leader);
     let leavers = old.in_sync_replicas.iter().filter(|id| !new.in_sync_replicas.contains(id));
     let mut suspects = leaders.chain(leavers.chain(&old.replicas).copied()).filter_map(|id| image.broker(id));
     suspects
-        .find(|broker| !broker.is_swept)
-        .map_or(Cause::MinIsrChanged, |broker| Cause::Broker(broker.id, broker.state))
+        .find(|broker| !broker.is_reconciled)
+        .map_or(PartitionChangeCause::MinIsrChanged, |broker| PartitionChangeCause::Broker(broker.id, broker.state))
 }
 
-pub(super) fn drop_absent(image: &Image, partition: &mut Partition) {
-    partition.offline_replicas.retain(|broker| broker.find(image).is_ok());
+pub(super) fn remove_unavailable_replicas(image: &MetadataImage, partition: &mut Partition) {
+    partition.offline_replicas.retain(|broker| broker.find_registration(image).is_ok());
     let offline = partition.offline_replicas.clone();
-    let is_in =
-        |state, id| image.broker(id).is_some_and(|broker| broker.state == state && !offline.contains(&broker.life()));
+    let is_in = |state, id| {
+        image.broker(id).is_some_and(|broker| broker.state == state && !offline.contains(&broker.id_and_epoch()))
+    };
     let mut members = partition.in_sync_replicas.clone();
     partition.leader.take_if(|leader| !is_in(BrokerState::Active, *leader));
     members.retain(|&id| is_in(BrokerState::Active, id));
@@ -73,22 +88,22 @@ pub(super) fn drop_absent(image: &Image, partition: &mut Partition) {
 }
 
 /// Elected first, a replica that lost its tail would make the intact ones cut acknowledged records to match.
-fn note_loss(partition: &mut Partition, replica: NodeId, loss: Loss) {
+fn demote_for_loss(partition: &mut Partition, replica: NodeId, loss: PossibleLoss) {
     if let Some(at) = partition.eligible_replicas.iter().position(|&id| id == replica) {
         partition.eligible_replicas.remove(at);
         partition.last_known_replicas.push(replica);
         partition.intact_replicas.push(replica);
     }
     match loss {
-        Loss::Unlikely => {}
-        Loss::Unsynced if partition.is_durable => {}
-        Loss::Unsynced | Loss::Unknown => partition.intact_replicas.retain(|&id| id != replica),
-        Loss::Certain => partition.disqualify(replica),
+        PossibleLoss::Unlikely => {}
+        PossibleLoss::Unflushed if partition.is_durable => {}
+        PossibleLoss::Unflushed | PossibleLoss::Unknown => partition.intact_replicas.retain(|&id| id != replica),
+        PossibleLoss::Certain => partition.disqualify(replica),
     }
 }
 
 /// Elects from the ISR, or else from the eligible replicas, if there is no leader.
-pub(super) fn fill_vacancy(image: &Image, id: PartitionId, partition: &mut Partition) {
+pub(super) fn elect_if_leaderless(image: &MetadataImage, id: PartitionId, partition: &mut Partition) {
     let first_among = |candidates: &[NodeId]| {
         partition
             .replicas
@@ -108,12 +123,12 @@ pub(super) fn fill_vacancy(image: &Image, id: PartitionId, partition: &mut Parti
     // Eligibility rests on the high watermark standing still under the old minimum, so it cannot outlive that.
     if partition.leader.is_some() && min_isr != partition.min_isr {
         partition.min_isr = min_isr;
-        partition.forget_outsiders();
+        partition.clear_candidates_outside_isr();
     }
 }
 
 /// Gives each partition back to its first replica, where that is in sync and `is_steady`.
-pub fn return_leaderships(draft: &mut Draft<'_>, is_steady: impl Fn(NodeId) -> bool) {
+pub fn elect_preferred_leaders(draft: &mut DraftBatch<'_>, is_steady: impl Fn(NodeId) -> bool) {
     let image = draft.image().clone();
     for (id, partition) in image.partitions() {
         let preferred = partition.replicas.first().copied();
@@ -123,7 +138,7 @@ pub fn return_leaderships(draft: &mut Draft<'_>, is_steady: impl Fn(NodeId) -> b
     }
 }
 
-pub(super) fn elect_preferred(draft: &mut Draft<'_>, id: PartitionId, old: &Partition) -> Result<(), ApiError> {
+pub(super) fn elect_preferred(draft: &mut DraftBatch<'_>, id: PartitionId, old: &Partition) -> Result<(), ApiError> {
     let preferred = old.replicas.first().copied();
     if old.leader == preferred {
         return Err(ApiError::new(ErrorCode::ElectionNotNeeded, "The preferred replica already leads."));
@@ -131,6 +146,11 @@ pub(super) fn elect_preferred(draft: &mut Draft<'_>, id: PartitionId, old: &Part
     if preferred.is_none_or(|id| draft.image().active_broker(id).is_none() || !old.in_sync_replicas.contains(&id)) {
         return Err(ApiError::new(ErrorCode::PreferredLeaderNotAvailable, "The preferred replica is not in the ISR."));
     }
-    draft.update_partition(id, old, Partition { leader: preferred, ..old.clone() }, Cause::PreferredReplica);
+    draft.update_partition(
+        id,
+        old,
+        Partition { leader: preferred, ..old.clone() },
+        PartitionChangeCause::PreferredReplica,
+    );
     Ok(())
 }

@@ -3,8 +3,8 @@
 use floodmark_wire::{ApiError, ErrorCode, FormatLevel};
 use serde::{Deserialize, Serialize};
 
-use super::{Decision, Draft};
-use crate::Record;
+use super::{Decision, DraftBatch};
+use crate::MetadataRecord;
 
 /// It checks the brokers. The members of the quorum have no record, and are asked beforehand.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -23,9 +23,9 @@ impl RaiseFormat {
 }
 
 impl Decision for RaiseFormat {
-    type Reply = ();
+    type Response = ();
 
-    fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
+    fn decide(self, draft: &mut DraftBatch<'_>) -> Result<(), ApiError> {
         let current = draft.image().format_level;
         if self.level < current {
             return Err(self.refusal(format_args!("it is {current}, and never goes down")));
@@ -34,7 +34,7 @@ impl Decision for RaiseFormat {
             return Err(self.refusal(format_args!("broker {} understands only up to {}", old.id, old.newest_format)));
         }
         if self.level > current && !self.validate_only {
-            draft.put(Record::FormatLevel(self.level));
+            draft.put(MetadataRecord::FormatLevel(self.level));
         }
         Ok(())
     }

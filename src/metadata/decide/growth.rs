@@ -12,8 +12,8 @@ use floodmark_config::{FULL_REPLICATION_FACTOR, default_min_isr};
 use floodmark_wire::{ApiError, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
-use super::{Decision, Draft, placement, reassignment};
-use crate::{Image, Partition, Record, Settings, Topic, is_internal_topic};
+use super::{Decision, DraftBatch, placement, reassignment};
+use crate::{ClusterSettings, MetadataImage, MetadataRecord, Partition, Topic, is_internal_topic};
 
 /// Starts the reassignments that bring a topic nearer to its goal, as many as fit into one batch.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,11 +27,11 @@ pub struct GrowTopic {
 
 impl GrowTopic {
     /// Whether deciding this would change anything.
-    pub fn is_due(&self, image: &Image) -> bool {
+    pub fn is_due(&self, image: &MetadataImage) -> bool {
         let Some(topic) = image.topic(self.topic) else { return false };
         let goal = self.goal(topic);
         let can_grow = image.partitions_of(topic.id, 0).any(|(_, partition)| can_grow(image, partition, goal));
-        can_grow || has_outlived_goal(image, topic)
+        can_grow || is_goal_obsolete(image, topic)
     }
 
     fn goal(&self, topic: &Topic) -> usize {
@@ -40,23 +40,23 @@ impl GrowTopic {
 }
 
 impl Decision for GrowTopic {
-    type Reply = ();
+    type Response = ();
 
-    fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
+    fn decide(self, draft: &mut DraftBatch<'_>) -> Result<(), ApiError> {
         let image = draft.image().clone();
         let Some(topic) = image.topic(self.topic) else { return Ok(()) };
         let goal = self.goal(topic);
         let mut grown_to = None;
         for (index, partition) in image.partitions_of(topic.id, 0) {
             if can_grow(&image, partition, goal) && !draft.is_full() {
-                let target = placement::extend(&image, partition.target_replicas(), goal, index as usize);
+                let target = placement::extend_replicas(&image, partition.target_replicas(), goal, index as usize);
                 grown_to = grown_to.max(Some(target.len()));
-                reassignment::aim(draft, PartitionId::new(topic.id, index), partition, target);
+                reassignment::set_target_replicas(draft, PartitionId::new(topic.id, index), partition, target);
             }
         }
         if let Some(replicas) = grown_to.filter(|_| self.has_default_min_isr) {
-            follow_with_min_isr(draft, topic, replicas);
-        } else if has_outlived_goal(draft.image(), topic) {
+            update_default_min_isr(draft, topic, replicas);
+        } else if is_goal_obsolete(draft.image(), topic) {
             set_goal(draft, topic, None);
         }
         Ok(())
@@ -70,7 +70,7 @@ impl Topic {
 }
 
 /// A partition that an operator is moving off some broker is left alone until that has ended.
-fn can_grow(image: &Image, partition: &Partition, goal: usize) -> bool {
+fn can_grow(image: &MetadataImage, partition: &Partition, goal: usize) -> bool {
     let target = partition.target_replicas();
     target.len() < goal
         && partition.removing_replicas().is_empty()
@@ -78,13 +78,13 @@ fn can_grow(image: &Image, partition: &Partition, goal: usize) -> bool {
 }
 
 /// Whether a topic has a goal that no longer says anything. An internal topic's stays, since it overrules the files.
-fn has_outlived_goal(image: &Image, topic: &Topic) -> bool {
+fn is_goal_obsolete(image: &MetadataImage, topic: &Topic) -> bool {
     let is_reached =
         |goal| image.partitions_of(topic.id, 0).all(|(_, partition)| partition.target_replicas().len() >= goal);
     !is_internal_topic(&topic.name) && topic.replication_goal().is_some_and(is_reached)
 }
 
-fn follow_with_min_isr(draft: &mut Draft<'_>, topic: &Topic, replicas: usize) {
+fn update_default_min_isr(draft: &mut DraftBatch<'_>, topic: &Topic, replicas: usize) {
     let name = MIN_INSYNC_REPLICAS.setting.name;
     let current = topic.overrides.get(name).and_then(|value| value.parse::<u32>().ok());
     // No default is higher than this, so an operator has chosen a value that is.
@@ -93,13 +93,13 @@ fn follow_with_min_isr(draft: &mut Draft<'_>, topic: &Topic, replicas: usize) {
     }
     let mut topic = topic.clone();
     topic.overrides.insert(name.to_owned(), default_min_isr(replicas).to_string());
-    draft.put(Record::Topic(Arc::new(topic)));
-    let settings = Settings { needs_sweep: true, ..Settings::clone(&draft.image().settings) };
-    draft.put(Record::Settings(Arc::new(settings)));
+    draft.put(MetadataRecord::Topic(Arc::new(topic)));
+    let settings = ClusterSettings { needs_reconciliation: true, ..ClusterSettings::clone(&draft.image().settings) };
+    draft.put(MetadataRecord::Settings(Arc::new(settings)));
 }
 
 /// For when an operator reduces one of a topic's partitions to `replicas`.
-pub(super) fn stop_at(draft: &mut Draft<'_>, topic: TopicId, replicas: usize) {
+pub(super) fn lower_goal_to(draft: &mut DraftBatch<'_>, topic: TopicId, replicas: usize) {
     let Some(topic) = draft.image().topic(topic).cloned() else { return };
     let would_grow_back = match topic.replication_goal() {
         Some(goal) => goal > replicas,
@@ -111,7 +111,7 @@ pub(super) fn stop_at(draft: &mut Draft<'_>, topic: TopicId, replicas: usize) {
 }
 
 /// For when a broker has left. An internal topic that was reduced to let it go grows again when another broker joins.
-pub(super) fn forget_goals_met_by_shrinking(draft: &mut Draft<'_>) {
+pub(super) fn clear_goals_lowered_for_removal(draft: &mut DraftBatch<'_>) {
     let image = draft.image().clone();
     let brokers = image.registered_brokers().count();
     for topic in image.internal_topics() {
@@ -121,12 +121,12 @@ pub(super) fn forget_goals_met_by_shrinking(draft: &mut Draft<'_>) {
     }
 }
 
-fn set_goal(draft: &mut Draft<'_>, topic: &Topic, goal: Option<usize>) {
+fn set_goal(draft: &mut DraftBatch<'_>, topic: &Topic, goal: Option<usize>) {
     let name = REPLICATION_GOAL.setting.name;
     let mut topic = topic.clone();
     match goal {
         Some(goal) => topic.overrides.insert(name.to_owned(), goal.to_string()),
         None => topic.overrides.remove(name),
     };
-    draft.put(Record::Topic(Arc::new(topic)));
+    draft.put(MetadataRecord::Topic(Arc::new(topic)));
 }

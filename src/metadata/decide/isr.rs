@@ -4,13 +4,13 @@ use floodmark_host::Bug;
 use floodmark_wire::{ApiError, LeaderEpoch, NodeId, PartitionEpoch, PartitionId};
 use serde::{Deserialize, Serialize};
 
-use super::{BrokerLife, Decision, Draft};
-use crate::{Cause, Partition};
+use super::{BrokerIdAndEpoch, Decision, DraftBatch};
+use crate::{Partition, PartitionChangeCause};
 
 /// There is no verdict in the reply: the leader learns the outcome from the partition's next record.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AlterIsr {
-    pub leader: BrokerLife,
+    pub leader: BrokerIdAndEpoch,
     pub proposals: Vec<(PartitionId, IsrProposal)>,
 }
 
@@ -20,19 +20,19 @@ pub struct IsrProposal {
     pub leader_epoch: LeaderEpoch,
     pub partition_epoch: PartitionEpoch,
     /// Each in the life that was seen to catch up: a later one may have come back with less (KIP-903).
-    pub add: Vec<BrokerLife>,
+    pub add: Vec<BrokerIdAndEpoch>,
     pub remove: Vec<NodeId>,
     /// A member that is to lead instead.
     pub successor: Option<NodeId>,
     pub is_durable: bool,
-    pub cause: Cause,
+    pub cause: PartitionChangeCause,
 }
 
 impl Decision for AlterIsr {
-    type Reply = ();
+    type Response = ();
 
-    fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
-        self.leader.find(draft.image())?;
+    fn decide(self, draft: &mut DraftBatch<'_>) -> Result<(), ApiError> {
+        self.leader.find_registration(draft.image())?;
         for (id, proposal) in self.proposals {
             let Some(old) = draft.image().partition(id).cloned() else { continue };
             let assumed = (Some(self.leader.id), proposal.leader_epoch, proposal.partition_epoch);
@@ -40,10 +40,12 @@ impl Decision for AlterIsr {
                 continue;
             }
             let is_active = |id| draft.image().live_replica(&old, id).is_some();
-            let is_current =
-                |broker: &BrokerLife| broker.is_active(draft.image()) || draft.planted.has(Bug::AdmitsEarlierLife);
-            let may_join =
-                |broker: &BrokerLife| is_active(broker.id) && is_current(broker) && old.replicas.contains(&broker.id);
+            let is_current = |broker: &BrokerIdAndEpoch| {
+                broker.is_active(draft.image()) || draft.planted.has(Bug::AdmitsEarlierLife)
+            };
+            let may_join = |broker: &BrokerIdAndEpoch| {
+                is_active(broker.id) && is_current(broker) && old.replicas.contains(&broker.id)
+            };
             let is_added = |id: &NodeId| proposal.add.iter().any(|broker| broker.id == *id);
             let stays = |id: &NodeId| old.in_sync_replicas.contains(id) && !proposal.remove.contains(id);
             let (leader, mut new) = (proposal.successor.unwrap_or(self.leader.id), Partition::clone(&old));

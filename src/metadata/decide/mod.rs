@@ -18,27 +18,27 @@ mod topics;
 
 use std::sync::Arc;
 
-use floodmark_host::Planted;
+use floodmark_host::PlantedBugs;
 use floodmark_wire::{ApiError, ErrorCode, PartitionId, native};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use access::{AccessEdit, AlterAccess};
-pub use brokers::{AllocateProducerIds, BrokerLife, GenerateNodeId, Register, SetBrokerState, Unregister};
+pub use brokers::{AllocateProducerIds, BrokerIdAndEpoch, GenerateNodeId, Register, SetBrokerState, Unregister};
 pub use damage::{ForfeitLogs, TakeOffline};
-pub use elections::{return_leaderships, sweep};
+pub use elections::{elect_preferred_leaders, reconcile_partitions};
 pub use format::RaiseFormat;
 pub use growth::GrowTopic;
 pub use isr::{AlterIsr, IsrProposal};
 pub use reassignment::Reassign;
 pub use recovery::{ElectLeaders, LogReport, LogReports, ReportLogs};
-pub use settings::{AlterSettings, Edit, Subject, as_limit};
+pub use settings::{AlterSettings, SettingEdit, SettingsTarget, parse_limit};
 pub use topics::{
-    CreatePartitions, CreateTopic, DeleteTopic, FindTopic, Layout, MAX_TOPIC_NAME_LENGTH, check_new_partitions,
+    CreatePartitions, CreateTopic, DeleteTopic, FindTopic, MAX_TOPIC_NAME_LENGTH, TopicLayout, check_new_partitions,
     check_topic_name,
 };
 
-use crate::{Cause, Change, Image, Partition, Record};
+use crate::{MetadataChange, MetadataImage, MetadataRecord, Partition, PartitionChangeCause};
 
 /// Decisions stop being added to a batch at this size, so that committing one never holds up the quorum for long.
 const FULL_BATCH_BYTES: usize = 512 << 10;
@@ -50,51 +50,51 @@ const MAX_METADATA_BYTES: usize = 192 << 20;
 pub const MAX_PARTITIONS_PER_DECISION: usize = 5000;
 
 /// The next batch: its changes, and the image as it will be if they commit.
-pub struct Draft<'a> {
-    image: Image,
-    changes: Vec<Change>,
-    bytes: usize,
-    reports: &'a mut LogReports,
+pub struct DraftBatch<'a> {
+    image: MetadataImage,
+    changes: Vec<MetadataChange>,
+    size_bytes: usize,
+    log_reports: &'a mut LogReports,
     max_partitions: usize,
-    planted: Planted,
+    planted: PlantedBugs,
 }
 
-impl<'a> Draft<'a> {
-    pub fn new(image: Image, reports: &'a mut LogReports, max_partitions: usize, planted: Planted) -> Self {
-        Self { image, changes: Vec::new(), bytes: 0, reports, max_partitions, planted }
+impl<'a> DraftBatch<'a> {
+    pub fn new(image: MetadataImage, reports: &'a mut LogReports, max_partitions: usize, planted: PlantedBugs) -> Self {
+        Self { image, changes: Vec::new(), size_bytes: 0, log_reports: reports, max_partitions, planted }
     }
 
-    pub fn image(&self) -> &Image {
+    pub fn image(&self) -> &MetadataImage {
         &self.image
     }
 
     pub fn is_full(&self) -> bool {
-        self.bytes >= FULL_BATCH_BYTES
+        self.size_bytes >= FULL_BATCH_BYTES
     }
 
-    pub fn into_changes(self) -> Vec<Change> {
+    pub fn into_changes(self) -> Vec<MetadataChange> {
         self.changes
     }
 
-    pub fn put(&mut self, record: Record) {
-        self.push(Change::Put(record));
+    pub fn put(&mut self, record: MetadataRecord) {
+        self.push(MetadataChange::Put(record));
     }
 
-    fn push(&mut self, change: Change) {
-        self.bytes += change.size_bytes();
+    fn push(&mut self, change: MetadataChange) {
+        self.size_bytes += change.size_bytes();
         self.image.apply(&change);
         self.changes.push(change);
     }
 
     /// Undoes and refuses `decide` if it makes the metadata grow past its limit.
     fn within_size_limit<T>(&mut self, decide: impl FnOnce(&mut Self) -> Result<T, ApiError>) -> Result<T, ApiError> {
-        let (image, count, bytes) = (self.image.clone(), self.changes.len(), self.bytes);
+        let (image, count, bytes) = (self.image.clone(), self.changes.len(), self.size_bytes);
         let reply = decide(self)?;
         if self.image.size_bytes() <= MAX_METADATA_BYTES.max(image.size_bytes()) {
             return Ok(reply);
         }
         self.changes.truncate(count);
-        (self.image, self.bytes) = (image, bytes);
+        (self.image, self.size_bytes) = (image, bytes);
         let problem =
             format!("The topics, settings and ACLs of a cluster can take {} MiB in all.", MAX_METADATA_BYTES >> 20);
         Err(ApiError::new(ErrorCode::PolicyViolation, problem))
@@ -102,24 +102,24 @@ impl<'a> Draft<'a> {
 
     /// Replaces a partition's record, finishing its reassignment if that has become possible, and raising the epochs
     /// that the difference calls for.
-    fn update_partition(&mut self, id: PartitionId, old: &Partition, mut new: Partition, cause: Cause) {
-        reassignment::finish_if_ready(self, id, &mut new);
-        let is_overshadowed = new.replicas != old.replicas && cause != Cause::UncleanElection;
-        new.cause = if is_overshadowed { Cause::Reassignment } else { cause };
+    fn update_partition(&mut self, id: PartitionId, old: &Partition, mut new: Partition, cause: PartitionChangeCause) {
+        reassignment::finish_reassignment_if_ready(self, id, &mut new);
+        let is_overshadowed = new.replicas != old.replicas && cause != PartitionChangeCause::UncleanElection;
+        new.cause = if is_overshadowed { PartitionChangeCause::Reassignment } else { cause };
         new.partition_epoch = old.partition_epoch.next();
         // In a new epoch the leader forgets how far a removed replica had come, in case that is added again.
         if new.leader != old.leader || old.replicas.iter().any(|id| !new.replicas.contains(id)) {
             new.leader_epoch = old.leader_epoch.next();
         }
-        self.put(Record::Partition(id, Arc::new(new)));
+        self.put(MetadataRecord::Partition(id, Arc::new(new)));
     }
 }
 
 pub trait Decision: Into<Command> {
-    type Reply: Serialize + DeserializeOwned;
+    type Response: Serialize + DeserializeOwned;
 
     /// A refusal leaves the draft as it was.
-    fn decide(self, draft: &mut Draft<'_>) -> Result<Self::Reply, ApiError>;
+    fn decide(self, draft: &mut DraftBatch<'_>) -> Result<Self::Response, ApiError>;
 }
 
 macro_rules! commands {
@@ -138,7 +138,7 @@ macro_rules! commands {
 
         impl Command {
             /// The reply is that of the decision, encoded.
-            pub fn decide(self, draft: &mut Draft<'_>) -> Result<Vec<u8>, ApiError> {
+            pub fn decide(self, draft: &mut DraftBatch<'_>) -> Result<Vec<u8>, ApiError> {
                 draft.within_size_limit(|draft| match self {
                     $(Self::$name(decision) => decision.decide(draft).map(|reply| native::encode(&reply))),*
                 })

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use floodmark_wire::{ApiError, ErrorCode, NodeId};
 
-use crate::{Broker, BrokerState, Image};
+use crate::{BrokerRegistration, BrokerState, MetadataImage};
 
 /// The replicas of `count` new partitions.
 ///
@@ -13,7 +13,11 @@ use crate::{Broker, BrokerState, Image};
 /// spread as evenly as one large one. Each lap starts the followers one broker further on, so that a dead broker's
 /// leaderships scatter over all the others. No rack gets a second replica before every rack has one. As in Kafka,
 /// brokers that are down make up a shortfall.
-pub(super) fn place(image: &Image, count: usize, replication_factor: usize) -> Result<Vec<Vec<NodeId>>, ApiError> {
+pub(super) fn place_partitions(
+    image: &MetadataImage,
+    count: usize,
+    replication_factor: usize,
+) -> Result<Vec<Vec<NodeId>>, ApiError> {
     let (active, down): (Vec<_>, Vec<_>) =
         image.registered_brokers().partition(|broker| broker.state == BrokerState::Active);
     let registered = active.len() + down.len();
@@ -25,11 +29,11 @@ pub(super) fn place(image: &Image, count: usize, replication_factor: usize) -> R
         let problem = format!("The replication factor {replication_factor} cannot be reached: {reason}");
         return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, problem));
     }
-    let (others, active) = (active.len() - 1, alternating_racks(active));
+    let (others, active) = (active.len() - 1, interleave_racks(active));
     let replicas_of = |ordinal: usize| {
         let (lap, leader) = (ordinal / active.len(), ordinal % active.len());
         let followers = (0..others).map(|step| (leader + 1 + (lap + step) % others) % active.len());
-        let live = alternating_racks(std::iter::once(leader).chain(followers).map(|position| active[position]));
+        let live = interleave_racks(std::iter::once(leader).chain(followers).map(|position| active[position]));
         let spare = down.iter().copied().cycle().skip(ordinal % down.len().max(1));
         live.into_iter().chain(spare).take(replication_factor).map(|broker| broker.id).collect()
     };
@@ -39,57 +43,69 @@ pub(super) fn place(image: &Image, count: usize, replication_factor: usize) -> R
 /// `replicas`, followed by as many other active brokers as it takes to reach `replication_factor`, if there are enough.
 ///
 /// Racks that have no replica come first. `ordinal` varies the choice among equals from one partition to the next.
-pub(super) fn extend(image: &Image, replicas: &[NodeId], replication_factor: usize, ordinal: usize) -> Vec<NodeId> {
+pub(super) fn extend_replicas(
+    image: &MetadataImage,
+    replicas: &[NodeId],
+    replication_factor: usize,
+    ordinal: usize,
+) -> Vec<NodeId> {
     let mut candidates = Vec::from_iter(image.active_brokers().filter(|broker| !replicas.contains(&broker.id)));
     let first = ordinal % candidates.len().max(1);
     candidates.rotate_left(first);
     let holders = replicas.iter().filter_map(|&id| image.broker(id));
-    let ranked = alternating_racks(holders.chain(candidates));
+    let ranked = interleave_racks(holders.chain(candidates));
     let added = ranked.into_iter().map(|broker| broker.id).filter(|id| !replicas.contains(id));
     replicas.iter().copied().chain(added).take(replication_factor).collect()
 }
 
 /// The first broker of each rack, then the second of each, and so on, and otherwise in the order given.
-fn alternating_racks<'a>(brokers: impl IntoIterator<Item = &'a Arc<Broker>>) -> Vec<&'a Arc<Broker>> {
+fn interleave_racks<'a>(
+    brokers: impl IntoIterator<Item = &'a Arc<BrokerRegistration>>,
+) -> Vec<&'a Arc<BrokerRegistration>> {
     let mut counts = BTreeMap::<_, usize>::new();
-    let ranked =
-        |broker: &'a Arc<Broker>| (*counts.entry(&broker.rack).and_modify(|count| *count += 1).or_default(), broker);
+    let ranked = |broker: &'a Arc<BrokerRegistration>| {
+        (*counts.entry(&broker.rack).and_modify(|count| *count += 1).or_default(), broker)
+    };
     let mut brokers = Vec::from_iter(brokers.into_iter().map(ranked));
     brokers.sort_by_key(|&(rank, _)| rank);
     brokers.into_iter().map(|(_, broker)| broker).collect()
 }
 
 /// Checks replicas that a client chose.
-pub(super) fn check(image: &Image, assignment: &[Vec<NodeId>], replication_factor: usize) -> Result<(), ApiError> {
+pub(super) fn check_assignment(
+    image: &MetadataImage,
+    assignment: &[Vec<NodeId>],
+    replication_factor: usize,
+) -> Result<(), ApiError> {
     for replicas in assignment {
         check_replicas(image, replicas)?;
         if replicas.len() != replication_factor {
             let count = replicas.len();
-            return Err(invalid(format!(
+            return Err(invalid_assignment(format!(
                 "a partition with {count} replica(s), where the others have {replication_factor}"
             )));
         }
         if replicas.iter().all(|&id| image.active_broker(id).is_none()) {
-            return Err(invalid("a partition whose brokers are all fenced or stopped".to_owned()));
+            return Err(invalid_assignment("a partition whose brokers are all fenced or stopped".to_owned()));
         }
     }
     Ok(())
 }
 
 /// The part of that which holds for a reassignment too.
-pub(super) fn check_replicas(image: &Image, replicas: &[NodeId]) -> Result<(), ApiError> {
+pub(super) fn check_replicas(image: &MetadataImage, replicas: &[NodeId]) -> Result<(), ApiError> {
     let mut seen = BTreeSet::new();
     for &id in replicas {
         if image.broker(id).is_none_or(|broker| broker.state == BrokerState::Unregistered) {
-            return Err(invalid(format!("broker {id}, but no such broker is registered")));
+            return Err(invalid_assignment(format!("broker {id}, but no such broker is registered")));
         }
         if !seen.insert(id) {
-            return Err(invalid(format!("the broker {id} more than once")));
+            return Err(invalid_assignment(format!("the broker {id} more than once")));
         }
     }
-    if replicas.is_empty() { Err(invalid("an empty replica list".to_owned())) } else { Ok(()) }
+    if replicas.is_empty() { Err(invalid_assignment("an empty replica list".to_owned())) } else { Ok(()) }
 }
 
-fn invalid(what: String) -> ApiError {
+fn invalid_assignment(what: String) -> ApiError {
     ApiError::new(ErrorCode::InvalidReplicaAssignment, format!("The manual partition assignment includes {what}."))
 }

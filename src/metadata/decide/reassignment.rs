@@ -6,9 +6,9 @@ use floodmark_host::Bug;
 use floodmark_wire::{ApiError, ErrorCode, NodeId, PartitionId};
 use serde::{Deserialize, Serialize};
 
-use super::elections::fill_vacancy;
-use super::{Decision, Draft, growth, placement};
-use crate::{Cause, Partition, Reassignment};
+use super::elections::elect_if_leaderless;
+use super::{Decision, DraftBatch, growth, placement};
+use crate::{Partition, PartitionChangeCause, Reassignment};
 
 /// The reply has an outcome for each partition.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -19,9 +19,9 @@ pub struct Reassign {
 }
 
 impl Decision for Reassign {
-    type Reply = Vec<Result<(), ApiError>>;
+    type Response = Vec<Result<(), ApiError>>;
 
-    fn decide(self, draft: &mut Draft<'_>) -> Result<Self::Reply, ApiError> {
+    fn decide(self, draft: &mut DraftBatch<'_>) -> Result<Self::Response, ApiError> {
         let reassign = |(id, target): (PartitionId, Option<Vec<NodeId>>)| {
             let old = draft.image().partition(id).cloned().ok_or(ErrorCode::UnknownTopicOrPartition)?;
             let target = match target {
@@ -34,44 +34,49 @@ impl Decision for Reassign {
                 return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, problem));
             }
             if wanted < factor {
-                growth::stop_at(draft, id.topic, wanted);
+                growth::lower_goal_to(draft, id.topic, wanted);
             }
-            aim(draft, id, &old, target);
+            set_target_replicas(draft, id, &old, target);
             Ok(())
         };
         Ok(self.targets.into_iter().map(reassign).collect())
     }
 }
 
-fn cancel(draft: &mut Draft<'_>, id: PartitionId, old: &Partition) -> Result<(), ApiError> {
+fn cancel(draft: &mut DraftBatch<'_>, id: PartitionId, old: &Partition) -> Result<(), ApiError> {
     let moving = old.reassignment.as_ref().ok_or(ErrorCode::NoReassignmentInProgress)?;
-    aim(draft, id, old, moving.original.clone());
+    set_target_replicas(draft, id, old, moving.original.clone());
     Ok(())
 }
 
-pub(super) fn aim(draft: &mut Draft<'_>, id: PartitionId, old: &Partition, target: Vec<NodeId>) {
+pub(super) fn set_target_replicas(draft: &mut DraftBatch<'_>, id: PartitionId, old: &Partition, target: Vec<NodeId>) {
     if old.target_replicas() != target {
         let leaving = BTreeSet::from_iter(old.replicas.iter().filter(|id| !target.contains(id)));
         let replicas = target.iter().chain(leaving).copied().collect();
         let reassignment = Some(Reassignment { original: old.original_replicas().to_vec(), target });
-        draft.update_partition(id, old, Partition { replicas, reassignment, ..old.clone() }, Cause::Reassignment);
+        draft.update_partition(
+            id,
+            old,
+            Partition { replicas, reassignment, ..old.clone() },
+            PartitionChangeCause::Reassignment,
+        );
     }
 }
 
-pub(super) fn finish_if_ready(draft: &Draft<'_>, id: PartitionId, partition: &mut Partition) {
-    if partition.reassignment.is_some() && is_ready(draft, id, partition) {
+pub(super) fn finish_reassignment_if_ready(draft: &DraftBatch<'_>, id: PartitionId, partition: &mut Partition) {
+    if partition.reassignment.is_some() && is_ready_to_finish(draft, id, partition) {
         partition.removing_replicas().into_iter().for_each(|id| partition.disqualify(id));
         partition.replicas = partition.target_replicas().to_vec();
         partition.reassignment = None;
         partition.offline_replicas.retain(|broker| partition.replicas.contains(&broker.id));
         // What is left of the ISR decides again whether the high watermark stands still.
         partition.set_in_sync_replicas(partition.in_sync_replicas.clone());
-        fill_vacancy(draft.image(), id, partition);
+        elect_if_leaderless(draft.image(), id, partition);
     }
 }
 
 /// Whether the replicas that stay can do without those that go.
-fn is_ready(draft: &Draft<'_>, id: PartitionId, partition: &Partition) -> bool {
+fn is_ready_to_finish(draft: &DraftBatch<'_>, id: PartitionId, partition: &Partition) -> bool {
     let (image, original, target) = (draft.image(), partition.original_replicas(), partition.target_replicas());
     // A member that has restarted is still listed until the sweep reaches it, and may have come back with nothing.
     let is_in_sync =
@@ -82,7 +87,8 @@ fn is_ready(draft: &Draft<'_>, id: PartitionId, partition: &Partition) -> bool {
         true => 1,
         false => in_sync_of(original).min(target.len()).max(min_isr as usize),
     };
-    let drops_nothing_of_worth = partition.removing_replicas().iter().all(|&id| !partition.has_standing(id));
+    let drops_nothing_of_worth =
+        partition.removing_replicas().iter().all(|&id| !partition.is_clean_election_candidate(id));
     // With no leader, even a replica that lags may be the best that an unclean election could find.
     let keeps_originals = original.iter().all(|id| target.contains(id));
     partition.adding_replicas().iter().all(is_in_sync)

@@ -7,16 +7,16 @@ use std::collections::BTreeMap;
 use floodmark_wire::{ApiError, EpochEnd, ErrorCode, LeaderEpoch, NodeId, Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
-use super::elections::{elect_preferred, fill_vacancy};
-use super::{BrokerLife, Decision, Draft};
-use crate::{Cause, Image, Partition};
+use super::elections::{elect_if_leaderless, elect_preferred};
+use super::{BrokerIdAndEpoch, Decision, DraftBatch};
+use crate::{MetadataImage, Partition, PartitionChangeCause};
 
 /// The reports that a controller has heard. They are not stored: brokers repeat them until there is a leader.
 #[derive(Default)]
-pub struct LogReports(BTreeMap<PartitionId, Vec<Report>>);
+pub struct LogReports(BTreeMap<PartitionId, Vec<BrokerLogReport>>);
 
-struct Report {
-    broker: BrokerLife,
+struct BrokerLogReport {
+    broker: BrokerIdAndEpoch,
     log: LogReport,
 }
 
@@ -31,14 +31,14 @@ pub struct LogReport {
 /// A broker's logs of the partitions that have no leader.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ReportLogs {
-    pub broker: BrokerLife,
+    pub broker: BrokerIdAndEpoch,
     pub logs: Vec<(PartitionId, LogReport)>,
 }
 
 impl Decision for ReportLogs {
-    type Reply = ();
+    type Response = ();
 
-    fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
+    fn decide(self, draft: &mut DraftBatch<'_>) -> Result<(), ApiError> {
         let image = draft.image().clone();
         for (id, log) in self.logs {
             let Some(old) =
@@ -46,10 +46,10 @@ impl Decision for ReportLogs {
             else {
                 continue;
             };
-            let reports = draft.reports.0.entry(id).or_default();
+            let reports = draft.log_reports.0.entry(id).or_default();
             reports.retain(|report| report.broker != self.broker);
-            reports.push(Report { broker: self.broker, log });
-            compare_logs(draft, id, old, image.allows_unclean_election(id.topic, &old.replicas));
+            reports.push(BrokerLogReport { broker: self.broker, log });
+            elect_by_comparing_logs(draft, id, old, image.allows_unclean_election(id.topic, &old.replicas));
         }
         Ok(())
     }
@@ -63,9 +63,9 @@ pub struct ElectLeaders {
 }
 
 impl Decision for ElectLeaders {
-    type Reply = Vec<Option<Result<(), ApiError>>>;
+    type Response = Vec<Option<Result<(), ApiError>>>;
 
-    fn decide(self, draft: &mut Draft<'_>) -> Result<Self::Reply, ApiError> {
+    fn decide(self, draft: &mut DraftBatch<'_>) -> Result<Self::Response, ApiError> {
         let elect = |id| {
             let image = draft.image().clone();
             let Some(old) = image.partition(id) else { return Some(Err(ErrorCode::UnknownTopicOrPartition.into())) };
@@ -76,7 +76,7 @@ impl Decision for ElectLeaders {
             } else if old.replicas.iter().all(|&id| image.live_replica(old, id).is_none()) {
                 Some(Err(ApiError::new(ErrorCode::EligibleLeadersNotAvailable, "No replica is alive.")))
             } else {
-                compare_logs(draft, id, old, true).then_some(Ok(()))
+                elect_by_comparing_logs(draft, id, old, true).then_some(Ok(()))
             }
         };
         Ok(self.partitions.iter().copied().map(elect).collect())
@@ -85,12 +85,12 @@ impl Decision for ElectLeaders {
 
 /// Elects the best log, if every live replica has reported and waiting for the others could not give a better one, or
 /// is not wanted. Returns whether it did.
-fn compare_logs(draft: &mut Draft<'_>, id: PartitionId, old: &Partition, allows_unclean: bool) -> bool {
+fn elect_by_comparing_logs(draft: &mut DraftBatch<'_>, id: PartitionId, old: &Partition, allows_unclean: bool) -> bool {
     // An eligible replica that has just returned may be one chunk of a sweep away from leading.
-    let reports = draft.reports.0.get(&id).filter(|_| !draft.image.needs_sweep());
-    let logs = reports.and_then(|reports| live_logs(&draft.image, old, reports)).unwrap_or_default();
+    let reports = draft.log_reports.0.get(&id).filter(|_| !draft.image.needs_reconciliation());
+    let logs = reports.and_then(|reports| reports_of_live_replicas(&draft.image, old, reports)).unwrap_or_default();
     let ends = Vec::from_iter(logs.iter().map(|&(log, id)| (log.end, id)));
-    let Some((trusted_end, trusted)) = most_complete(old, &ends) else { return false };
+    let Some((trusted_end, trusted)) = most_complete_log(old, &ends) else { return false };
     // The trusted log may be an older copy of itself. A high watermark past its end shows that, unless it is from before
     // the last recorded loss and so may cover records that were given up.
     let shows_more = |log: &LogReport| log.high_watermark > trusted_end.end_offset && old.lossy_epoch <= log.end.epoch;
@@ -115,34 +115,42 @@ fn compare_logs(draft: &mut Draft<'_>, id: PartitionId, old: &Partition, allows_
     new.is_durable &= old.intact_replicas.contains(&leader);
     if !is_complete && !is_best_left {
         // Or one of them could later be elected as if it were complete, and silently erase this leader's records.
-        new.forget_outsiders();
+        new.clear_candidates_outside_isr();
     }
     if !is_complete && (!is_best_left || old.intact_replicas.is_empty() || is_known_short) {
         new.lossy_epoch = Some(old.leader_epoch.next());
     }
-    fill_vacancy(draft.image(), id, &mut new);
-    draft.reports.0.remove(&id);
-    let cause = if new.lossy_epoch == old.lossy_epoch { Cause::LogsCompared } else { Cause::UncleanElection };
+    elect_if_leaderless(draft.image(), id, &mut new);
+    draft.log_reports.0.remove(&id);
+    let cause = if new.lossy_epoch == old.lossy_epoch {
+        PartitionChangeCause::LogsCompared
+    } else {
+        PartitionChangeCause::UncleanElection
+    };
     draft.update_partition(id, old, new, cause);
     true
 }
 
 /// `None` unless every live replica has reported.
-fn live_logs(image: &Image, partition: &Partition, reports: &[Report]) -> Option<Vec<(LogReport, NodeId)>> {
-    let log_of = |broker: BrokerLife| {
+fn reports_of_live_replicas(
+    image: &MetadataImage,
+    partition: &Partition,
+    reports: &[BrokerLogReport],
+) -> Option<Vec<(LogReport, NodeId)>> {
+    let log_of = |broker: BrokerIdAndEpoch| {
         let is_current =
-            |report: &&Report| report.broker == broker && report.log.leader_epoch == partition.leader_epoch;
+            |report: &&BrokerLogReport| report.broker == broker && report.log.leader_epoch == partition.leader_epoch;
         Some((reports.iter().find(is_current)?.log, broker.id))
     };
     partition
         .replicas
         .iter()
         .filter_map(|&id| image.live_replica(partition, id))
-        .map(|broker| log_of(broker.life()))
+        .map(|broker| log_of(broker.id_and_epoch()))
         .collect()
 }
 
-fn most_complete(partition: &Partition, ends: &[(EpochEnd, NodeId)]) -> Option<(EpochEnd, NodeId)> {
+fn most_complete_log(partition: &Partition, ends: &[(EpochEnd, NodeId)]) -> Option<(EpochEnd, NodeId)> {
     // Another replica's later epoch proves nothing: it may be a dead branch, beside records that were committed since.
     // In a log that recovery has cut, it may even be a flipped bit.
     let newest_among =

@@ -3,21 +3,21 @@ use std::collections::BTreeMap;
 use floodmark_wire::*;
 
 use super::*;
-use crate::{BrokerState, Change, Loss, Losses};
+use crate::{BrokerState, MetadataChange, PossibleLoss, PossibleLosses};
 
-const FIRST: PartitionId = PartitionId { topic: TopicId(1), index: 0 };
+const FIRST_PARTITION: PartitionId = PartitionId { topic: TopicId(1), index: 0 };
 
 /// A controller with no quorum: each batch commits at once.
 #[derive(Default)]
-struct Cluster {
-    image: Image,
+struct TestCluster {
+    image: MetadataImage,
     reports: LogReports,
-    lives: u128,
-    topics: u128,
-    largest_batch: usize,
+    incarnation_count: u128,
+    topic_count: u128,
+    largest_batch_bytes: usize,
 }
 
-enum Stop {
+enum TestShutdown {
     Clean,
     Killed,
     PowerCut,
@@ -28,10 +28,10 @@ fn ids(nodes: &[NodeId]) -> Vec<i32> {
     nodes.iter().map(|id| id.0).collect()
 }
 
-impl Cluster {
+impl TestCluster {
     fn with_brokers(count: i32) -> Self {
         let mut cluster = Self::default();
-        (1..=count).for_each(|id| cluster.restart(id, Stop::Clean));
+        (1..=count).for_each(|id| cluster.restart(id, TestShutdown::Clean));
         cluster
     }
 
@@ -42,75 +42,75 @@ impl Cluster {
         cluster
     }
 
-    fn commit<T>(&mut self, work: impl FnOnce(&mut Draft<'_>) -> T) -> T {
-        let mut draft = Draft::new(self.image.clone(), &mut self.reports, usize::MAX, Default::default());
+    fn commit<T>(&mut self, work: impl FnOnce(&mut DraftBatch<'_>) -> T) -> T {
+        let mut draft = DraftBatch::new(self.image.clone(), &mut self.reports, usize::MAX, Default::default());
         let reply = work(&mut draft);
-        sweep(&mut draft);
-        self.largest_batch = self.largest_batch.max(draft.bytes);
+        reconcile_partitions(&mut draft);
+        self.largest_batch_bytes = self.largest_batch_bytes.max(draft.size_bytes);
         draft.into_changes().iter().for_each(|change| self.image.apply(change));
         self.image.version += 1;
         reply
     }
 
-    fn decide<D: Decision>(&mut self, decision: D) -> Result<D::Reply, ErrorCode> {
+    fn decide<D: Decision>(&mut self, decision: D) -> Result<D::Response, ErrorCode> {
         self.commit(|draft| decision.decide(draft)).map_err(|error| error.code())
     }
 
-    fn life(&self, id: i32) -> BrokerLife {
-        self.image.broker(NodeId(id)).unwrap().life()
+    fn id_and_epoch(&self, id: i32) -> BrokerIdAndEpoch {
+        self.image.broker(NodeId(id)).unwrap().id_and_epoch()
     }
 
-    fn registration(&mut self, id: i32, stop: Stop) -> Register {
-        self.lives += 1;
+    fn registration(&mut self, id: i32, stop: TestShutdown) -> Register {
+        self.incarnation_count += 1;
         let previous = self.image.broker(NodeId(id));
-        let kept = previous.filter(|_| !matches!(stop, Stop::Wiped)).map(|broker| broker.directories.clone());
+        let kept = previous.filter(|_| !matches!(stop, TestShutdown::Wiped)).map(|broker| broker.directories.clone());
         let loss = match stop {
-            Stop::Clean => None,
-            Stop::Killed => Some(Loss::Unlikely),
-            Stop::PowerCut | Stop::Wiped => Some(Loss::Unsynced),
+            TestShutdown::Clean => None,
+            TestShutdown::Killed => Some(PossibleLoss::Unlikely),
+            TestShutdown::PowerCut | TestShutdown::Wiped => Some(PossibleLoss::Unflushed),
         };
         Register {
             newest_format: floodmark_wire::FormatLevel::NEWEST,
             id: NodeId(id),
-            incarnation: IncarnationId(self.lives),
-            directories: kept.unwrap_or(vec![DirectoryId(self.lives)]),
+            incarnation: IncarnationId(self.incarnation_count),
+            directories: kept.unwrap_or(vec![DirectoryId(self.incarnation_count)]),
             endpoints: BTreeMap::new(),
             rack: None,
             default_min_isr: 2,
             allows_unclean_election: false,
-            last_epoch: previous.map(|broker| broker.epoch),
-            losses: Losses { of_all_logs: loss, ..Losses::default() },
+            previous_epoch: previous.map(|broker| broker.epoch),
+            losses: PossibleLosses { all_logs: loss, ..PossibleLosses::default() },
         }
     }
 
-    fn restart(&mut self, id: i32, stop: Stop) {
+    fn restart(&mut self, id: i32, stop: TestShutdown) {
         let registration = self.registration(id, stop);
         self.decide(registration).unwrap();
-        self.set(id, BrokerState::Active);
+        self.set_state(id, BrokerState::Active);
     }
 
-    fn set(&mut self, id: i32, state: BrokerState) {
-        self.decide(SetBrokerState { broker: self.life(id), state }).unwrap();
+    fn set_state(&mut self, id: i32, state: BrokerState) {
+        self.decide(SetBrokerState { broker: self.id_and_epoch(id), state }).unwrap();
     }
 
     fn fence(&mut self, brokers: &[i32]) {
-        brokers.iter().for_each(|&id| self.set(id, BrokerState::Fenced));
+        brokers.iter().for_each(|&id| self.set_state(id, BrokerState::Fenced));
     }
 
     fn create(&mut self, name: &str, partitions: i32, replication_factor: i16) -> Result<(), ErrorCode> {
-        self.topics += 1;
-        let (id, layout) = (TopicId(self.topics), Layout::Spread { partitions, replication_factor });
+        self.topic_count += 1;
+        let (id, layout) = (TopicId(self.topic_count), TopicLayout::Spread { partitions, replication_factor });
         // With write caching, a power cut can take committed records, which gives elections the most to decide.
         let overrides = [("write.caching".to_owned(), "true".to_owned())].into();
         self.decide(CreateTopic { id, name: name.into(), layout, overrides, validate_only: false }).map(drop)
     }
 
     fn partition(&self) -> &Partition {
-        self.image.partition(FIRST).unwrap()
+        self.image.partition(FIRST_PARTITION).unwrap()
     }
 
     /// The leader, the ISR and the eligible replicas.
-    fn standing(&self) -> (i32, Vec<i32>, Vec<i32>) {
+    fn leader_isr_and_eligible(&self) -> (i32, Vec<i32>, Vec<i32>) {
         let partition = self.partition();
         (NodeId::to_wire(partition.leader), ids(&partition.in_sync_replicas), ids(&partition.eligible_replicas))
     }
@@ -118,9 +118,9 @@ impl Cluster {
     fn proposal(&self, add: &[i32], remove: &[i32]) -> AlterIsr {
         let Partition { leader, leader_epoch, partition_epoch, .. } = *self.partition();
         let (add, remove) =
-            (add.iter().map(|&id| self.life(id)).collect(), remove.iter().copied().map(NodeId).collect());
+            (add.iter().map(|&id| self.id_and_epoch(id)).collect(), remove.iter().copied().map(NodeId).collect());
         let proposal = IsrProposal { leader_epoch, partition_epoch, add, remove, ..IsrProposal::default() };
-        AlterIsr { leader: self.life(leader.unwrap().0), proposals: vec![(FIRST, proposal)] }
+        AlterIsr { leader: self.id_and_epoch(leader.unwrap().0), proposals: vec![(FIRST_PARTITION, proposal)] }
     }
 
     fn report(&mut self, id: i32, end_offset: i64) {
@@ -133,29 +133,38 @@ impl Cluster {
 
     fn report_end(&mut self, id: i32, end: EpochEnd) {
         let log = LogReport { leader_epoch: self.partition().leader_epoch, end, high_watermark: Offset(0) };
-        self.decide(ReportLogs { broker: self.life(id), logs: vec![(FIRST, log)] }).unwrap();
+        self.decide(ReportLogs { broker: self.id_and_epoch(id), logs: vec![(FIRST_PARTITION, log)] }).unwrap();
     }
 }
 
 #[test]
 fn the_first_eligible_replica_in_assignment_order_is_elected() {
-    let mut cluster = Cluster::with_brokers(4);
-    let layout = Layout::Assigned(vec![[2, 4, 3, 1].map(NodeId).into()]);
+    let mut cluster = TestCluster::with_brokers(4);
+    let layout = TopicLayout::Assigned(vec![[2, 4, 3, 1].map(NodeId).into()]);
     cluster
-        .decide(CreateTopic { id: FIRST.topic, name: "t".into(), layout, overrides: [].into(), validate_only: false })
+        .decide(CreateTopic {
+            id: FIRST_PARTITION.topic,
+            name: "t".into(),
+            layout,
+            overrides: [].into(),
+            validate_only: false,
+        })
         .unwrap();
     cluster.fence(&[4]);
     assert_eq!(cluster.partition().leader_epoch, LeaderEpoch(0));
-    cluster.set(4, BrokerState::Active);
+    cluster.set_state(4, BrokerState::Active);
     cluster.fence(&[2]);
-    assert_eq!((cluster.standing(), cluster.partition().leader_epoch), ((3, vec![3, 1], vec![]), LeaderEpoch(1)));
+    assert_eq!(
+        (cluster.leader_isr_and_eligible(), cluster.partition().leader_epoch),
+        ((3, vec![3, 1], vec![]), LeaderEpoch(1))
+    );
 }
 
 #[test]
 fn leaders_and_replicas_spread_evenly_across_small_topics() {
-    let mut cluster = Cluster::with_brokers(5);
+    let mut cluster = TestCluster::with_brokers(5);
     (0..20).for_each(|topic| cluster.create(&format!("t{topic}"), 2, 3).unwrap());
-    let count = |cluster: &Cluster, test: &dyn Fn(&Partition) -> bool| {
+    let count = |cluster: &TestCluster, test: &dyn Fn(&Partition) -> bool| {
         cluster.image.partitions().filter(|(_, each)| test(each)).count()
     };
     for id in (1..=5).map(NodeId) {
@@ -168,21 +177,24 @@ fn leaders_and_replicas_spread_evenly_across_small_topics() {
 
 #[test]
 fn a_fenced_broker_makes_up_the_replication_factor_but_not_the_isr() {
-    let mut cluster = Cluster::with_brokers(3);
+    let mut cluster = TestCluster::with_brokers(3);
     cluster.fence(&[1]);
     assert_eq!(cluster.create("t", 1, 3), Ok(()));
     assert_eq!(cluster.create("u", 1, 4), Err(ErrorCode::InvalidReplicationFactor));
-    assert_eq!((ids(&cluster.partition().replicas), cluster.standing()), (vec![2, 3, 1], (2, vec![2, 3], vec![])));
+    assert_eq!(
+        (ids(&cluster.partition().replicas), cluster.leader_isr_and_eligible()),
+        (vec![2, 3, 1], (2, vec![2, 3], vec![]))
+    );
 }
 
 #[test]
-fn a_new_life_ends_the_old_ones_leadership_and_a_retry_keeps_its_epoch() {
-    let mut cluster = Cluster::with_partition();
-    let (old, registration) = (cluster.life(1), cluster.registration(1, Stop::Killed));
+fn a_new_incarnation_ends_the_old_ones_leadership_and_a_retry_keeps_its_epoch() {
+    let mut cluster = TestCluster::with_partition();
+    let (old, registration) = (cluster.id_and_epoch(1), cluster.registration(1, TestShutdown::Killed));
     let epoch = cluster.decide(registration.clone()).unwrap();
     assert!(epoch > old.epoch);
     assert_eq!(cluster.decide(registration), Ok(epoch));
-    assert_eq!(cluster.standing(), (2, vec![2, 3], vec![]));
+    assert_eq!(cluster.leader_isr_and_eligible(), (2, vec![2, 3], vec![]));
     assert_eq!(
         cluster.decide(SetBrokerState { broker: old, state: BrokerState::Active }),
         Err(ErrorCode::StaleBrokerEpoch)
@@ -191,149 +203,150 @@ fn a_new_life_ends_the_old_ones_leadership_and_a_retry_keeps_its_epoch() {
 
 #[test]
 fn a_second_broker_cannot_take_a_live_ones_id() {
-    let mut cluster = Cluster::with_brokers(1);
-    let twin = cluster.registration(1, Stop::Wiped);
+    let mut cluster = TestCluster::with_brokers(1);
+    let twin = cluster.registration(1, TestShutdown::Wiped);
     assert_eq!(cluster.decide(twin), Err(ErrorCode::DuplicateBrokerRegistration));
 }
 
 #[test]
 fn a_deposed_leaders_delayed_shrink_is_ignored() {
-    let mut cluster = Cluster::with_partition();
+    let mut cluster = TestCluster::with_partition();
     let delayed = cluster.proposal(&[], &[2, 3]);
     cluster.fence(&[1]);
     cluster.decide(delayed).unwrap();
-    assert_eq!(cluster.standing(), (2, vec![2, 3], vec![]));
+    assert_eq!(cluster.leader_isr_and_eligible(), (2, vec![2, 3], vec![]));
 }
 
 #[test]
 fn a_refused_proposal_cannot_land_later() {
-    let mut cluster = Cluster::with_partition();
+    let mut cluster = TestCluster::with_partition();
     cluster.fence(&[3]);
     let add = cluster.proposal(&[3], &[]);
     cluster.decide(add.clone()).unwrap();
-    cluster.set(3, BrokerState::Active);
+    cluster.set_state(3, BrokerState::Active);
     cluster.decide(add).unwrap();
-    assert_eq!(cluster.standing(), (1, vec![1, 2], vec![]));
+    assert_eq!(cluster.leader_isr_and_eligible(), (1, vec![1, 2], vec![]));
     cluster.decide(cluster.proposal(&[3], &[])).unwrap();
-    assert_eq!(cluster.standing(), (1, vec![1, 2, 3], vec![]));
+    assert_eq!(cluster.leader_isr_and_eligible(), (1, vec![1, 2, 3], vec![]));
 }
 
 #[test]
 fn a_replica_that_restarted_after_catching_up_is_not_admitted() {
-    let mut cluster = Cluster::with_partition();
+    let mut cluster = TestCluster::with_partition();
     cluster.decide(cluster.proposal(&[], &[3])).unwrap();
     let add = cluster.proposal(&[3], &[]);
-    cluster.restart(3, Stop::Killed);
+    cluster.restart(3, TestShutdown::Killed);
     cluster.decide(add).unwrap();
-    assert_eq!(cluster.standing(), (1, vec![1, 2], vec![]));
+    assert_eq!(cluster.leader_isr_and_eligible(), (1, vec![1, 2], vec![]));
 }
 
 #[test]
-fn the_last_replica_standing_does_not_lead_after_losing_its_page_cache() {
-    let mut cluster = Cluster::with_partition();
+fn the_last_in_sync_replica_does_not_lead_after_losing_its_page_cache() {
+    let mut cluster = TestCluster::with_partition();
     cluster.fence(&[3, 2, 1]);
-    assert_eq!(cluster.standing(), (-1, vec![], vec![2, 1]));
-    cluster.restart(1, Stop::PowerCut);
-    cluster.restart(3, Stop::Clean);
+    assert_eq!(cluster.leader_isr_and_eligible(), (-1, vec![], vec![2, 1]));
+    cluster.restart(1, TestShutdown::PowerCut);
+    cluster.restart(3, TestShutdown::Clean);
     [1, 3].into_iter().for_each(|id| cluster.report(id, 5));
-    assert_eq!(cluster.standing(), (-1, vec![], vec![2]));
-    cluster.restart(2, Stop::Clean);
-    assert_eq!((cluster.standing(), cluster.partition().lossy_epoch), ((2, vec![2], vec![]), None));
+    assert_eq!(cluster.leader_isr_and_eligible(), (-1, vec![], vec![2]));
+    cluster.restart(2, TestShutdown::Clean);
+    assert_eq!((cluster.leader_isr_and_eligible(), cluster.partition().lossy_epoch), ((2, vec![2], vec![]), None));
 }
 
 #[test]
 fn with_nobody_eligible_the_longest_log_leads_once_all_have_reported() {
-    let mut cluster = Cluster::with_partition();
-    (1..=3).for_each(|id| cluster.restart(id, Stop::PowerCut));
+    let mut cluster = TestCluster::with_partition();
+    (1..=3).for_each(|id| cluster.restart(id, TestShutdown::PowerCut));
     cluster.report(1, 90);
     cluster.report(3, 95);
-    assert_eq!(cluster.standing().0, -1);
+    assert_eq!(cluster.leader_isr_and_eligible().0, -1);
     cluster.report(2, 100);
-    assert_eq!(cluster.standing(), (2, vec![2], vec![]));
+    assert_eq!(cluster.leader_isr_and_eligible(), (2, vec![2], vec![]));
     assert_eq!(cluster.partition().lossy_epoch, Some(cluster.partition().leader_epoch));
 }
 
 #[test]
 fn a_dead_branch_in_a_later_epoch_does_not_win_the_comparison() {
-    let mut cluster = Cluster::with_partition();
-    [2, 1, 3].into_iter().for_each(|id| cluster.restart(id, Stop::Killed));
+    let mut cluster = TestCluster::with_partition();
+    [2, 1, 3].into_iter().for_each(|id| cluster.restart(id, TestShutdown::Killed));
     cluster.report_in_epoch(2, 2, 11);
     cluster.report_in_epoch(1, 1, 11);
     cluster.report_in_epoch(3, 1, 11);
-    assert_eq!(cluster.standing().0, 1);
+    assert_eq!(cluster.leader_isr_and_eligible().0, 1);
 }
 
 #[test]
 fn a_later_epoch_in_a_log_that_lost_its_tail_does_not_beat_an_intact_log() {
-    let mut cluster = Cluster::with_partition();
+    let mut cluster = TestCluster::with_partition();
     cluster.fence(&[3, 2, 1]);
-    cluster.restart(1, Stop::PowerCut);
-    cluster.restart(2, Stop::Killed);
+    cluster.restart(1, TestShutdown::PowerCut);
+    cluster.restart(2, TestShutdown::Killed);
     cluster.report_in_epoch(1, 3, 51);
     cluster.report_in_epoch(2, 2, 100);
-    assert_eq!(cluster.standing().0, 2);
+    assert_eq!(cluster.leader_isr_and_eligible().0, 2);
 }
 
 #[test]
 fn an_intact_log_that_is_empty_does_not_beat_one_that_lost_only_its_tail() {
-    let mut cluster = Cluster::with_partition();
+    let mut cluster = TestCluster::with_partition();
     cluster.fence(&[3, 2, 1]);
-    cluster.restart(1, Stop::PowerCut);
-    cluster.restart(2, Stop::Killed);
+    cluster.restart(1, TestShutdown::PowerCut);
+    cluster.restart(2, TestShutdown::Killed);
     cluster.report(1, 2);
     cluster.report_end(2, EpochEnd::default());
-    assert_eq!(cluster.standing().0, 1);
+    assert_eq!(cluster.leader_isr_and_eligible().0, 1);
 }
 
 #[test]
 fn records_that_an_unclean_election_gave_up_do_not_win_a_later_comparison() {
-    let mut cluster = Cluster::with_partition();
+    let mut cluster = TestCluster::with_partition();
     cluster.fence(&[3, 2, 1]);
-    cluster.set(3, BrokerState::Active);
+    cluster.set_state(3, BrokerState::Active);
     cluster.report(3, 5);
-    cluster.decide(ElectLeaders { is_unclean: true, partitions: vec![FIRST] }).unwrap();
-    [3, 1].into_iter().for_each(|id| cluster.restart(id, Stop::Killed));
+    cluster.decide(ElectLeaders { is_unclean: true, partitions: vec![FIRST_PARTITION] }).unwrap();
+    [3, 1].into_iter().for_each(|id| cluster.restart(id, TestShutdown::Killed));
     cluster.report(1, 100);
     cluster.report(3, 5);
-    assert_eq!(cluster.standing().0, 3);
+    assert_eq!(cluster.leader_isr_and_eligible().0, 3);
 }
 
 #[test]
-fn a_page_cache_counts_only_with_a_majority_and_not_if_an_earlier_life_lost_one() {
-    for (first_stop, leader) in [(Stop::Killed, 2), (Stop::PowerCut, -1)] {
-        let mut cluster = Cluster::with_partition();
+fn a_page_cache_counts_only_with_a_majority_and_not_if_an_earlier_incarnation_lost_one() {
+    for (first_stop, leader) in [(TestShutdown::Killed, 2), (TestShutdown::PowerCut, -1)] {
+        let mut cluster = TestCluster::with_partition();
         cluster.fence(&[1, 2, 3]);
         cluster.restart(2, first_stop);
-        cluster.restart(2, Stop::Killed);
+        cluster.restart(2, TestShutdown::Killed);
         cluster.report(2, 100);
-        assert_eq!(cluster.standing().0, -1);
-        cluster.restart(1, Stop::Killed);
+        assert_eq!(cluster.leader_isr_and_eligible().0, -1);
+        cluster.restart(1, TestShutdown::Killed);
         cluster.report(1, 90);
-        assert_eq!((cluster.standing().0, cluster.partition().lossy_epoch), (leader, None));
+        assert_eq!((cluster.leader_isr_and_eligible().0, cluster.partition().lossy_epoch), (leader, None));
     }
 }
 
 #[test]
-fn a_synced_log_is_compared_with_a_second_before_it_leads() {
-    let mut cluster = Cluster::with_partition();
+fn a_flushed_log_is_compared_with_a_second_before_it_leads() {
+    let mut cluster = TestCluster::with_partition();
     let mut make_durable = cluster.proposal(&[], &[]);
     make_durable.proposals[0].1.is_durable = true;
     cluster.decide(make_durable).unwrap();
     cluster.fence(&[1, 2, 3]);
-    cluster.restart(2, Stop::Killed);
+    cluster.restart(2, TestShutdown::Killed);
     // It should have 100 records, and does not know that its file was cut short.
     cluster.report(2, 95);
-    assert_eq!(cluster.standing().0, -1);
-    cluster.restart(3, Stop::PowerCut);
+    assert_eq!(cluster.leader_isr_and_eligible().0, -1);
+    cluster.restart(3, TestShutdown::PowerCut);
     cluster.report(3, 100);
-    assert_eq!((cluster.standing().0, cluster.partition().lossy_epoch), (3, None));
+    assert_eq!((cluster.leader_isr_and_eligible().0, cluster.partition().lossy_epoch), (3, None));
 }
 
 #[test]
-fn a_start_that_cannot_name_its_last_life_is_not_trusted() {
-    let mut cluster = Cluster::with_partition();
+fn a_broker_that_cannot_name_its_previous_epoch_is_not_trusted() {
+    let mut cluster = TestCluster::with_partition();
     cluster.fence(&[1, 2, 3]);
-    let registration = Register { last_epoch: Some(BrokerEpoch(0)), ..cluster.registration(2, Stop::Clean) };
+    let registration =
+        Register { previous_epoch: Some(BrokerEpoch(0)), ..cluster.registration(2, TestShutdown::Clean) };
     cluster.decide(registration).unwrap();
     assert_eq!(
         (ids(&cluster.partition().last_known_replicas), ids(&cluster.partition().intact_replicas)),
@@ -343,62 +356,66 @@ fn a_start_that_cannot_name_its_last_life_is_not_trusted() {
 
 #[test]
 fn an_unclean_election_takes_the_best_live_log_and_ends_all_eligibility() {
-    let mut cluster = Cluster::with_brokers(4);
+    let mut cluster = TestCluster::with_brokers(4);
     cluster.create("t", 1, 4).unwrap();
     cluster.fence(&[3, 4, 2, 1]);
-    let elect = ElectLeaders { is_unclean: true, partitions: vec![FIRST] };
+    let elect = ElectLeaders { is_unclean: true, partitions: vec![FIRST_PARTITION] };
     let refusal = cluster.decide(elect.clone()).unwrap().remove(0).unwrap().unwrap_err();
     assert_eq!(refusal.code(), ErrorCode::EligibleLeadersNotAvailable);
-    (3..=4).for_each(|id| cluster.set(id, BrokerState::Active));
+    (3..=4).for_each(|id| cluster.set_state(id, BrokerState::Active));
     cluster.report(3, 5);
     assert_eq!(cluster.decide(elect.clone()), Ok(vec![None]));
     cluster.report(4, 7);
-    assert_eq!(cluster.standing(), (-1, vec![], vec![2, 1]));
+    assert_eq!(cluster.leader_isr_and_eligible(), (-1, vec![], vec![2, 1]));
     assert_eq!(cluster.decide(elect), Ok(vec![Some(Ok(()))]));
-    assert_eq!(cluster.standing(), (4, vec![4], vec![]));
+    assert_eq!(cluster.leader_isr_and_eligible(), (4, vec![4], vec![]));
     assert_eq!(cluster.partition().lossy_epoch, Some(cluster.partition().leader_epoch));
 }
 
 #[test]
 fn lowering_min_isr_ends_the_eligibility_that_rested_on_it() {
-    let mut cluster = Cluster::with_partition();
+    let mut cluster = TestCluster::with_partition();
     cluster.fence(&[3, 2]);
     let before = cluster.partition().clone();
-    assert_eq!(cluster.standing(), (1, vec![1], vec![2]));
-    let edits = vec![("min.insync.replicas".to_owned(), Edit::Set("1".to_owned()))];
+    assert_eq!(cluster.leader_isr_and_eligible(), (1, vec![1], vec![2]));
+    let edits = vec![("min.insync.replicas".to_owned(), SettingEdit::Set("1".to_owned()))];
     cluster
-        .decide(AlterSettings { subject: Subject::Cluster, replaces_all: false, edits, validate_only: false })
+        .decide(AlterSettings { target: SettingsTarget::Cluster, replaces_all: false, edits, validate_only: false })
         .unwrap();
-    assert_eq!((cluster.standing(), cluster.partition().min_isr), ((1, vec![1], vec![]), 1));
-    assert!(cluster.partition().partition_epoch > before.partition_epoch && !cluster.image.needs_sweep());
+    assert_eq!((cluster.leader_isr_and_eligible(), cluster.partition().min_isr), ((1, vec![1], vec![]), 1));
+    assert!(cluster.partition().partition_epoch > before.partition_epoch && !cluster.image.needs_reconciliation());
 }
 
 #[test]
 fn a_broker_that_is_fenced_or_stopping_in_the_same_batch_is_not_admitted() {
     for state in [BrokerState::Fenced, BrokerState::Silent, BrokerState::Stopped] {
-        let mut cluster = Cluster::with_partition();
+        let mut cluster = TestCluster::with_partition();
         cluster.decide(cluster.proposal(&[], &[3])).unwrap();
-        let (add, leave) = (cluster.proposal(&[3], &[]), SetBrokerState { broker: cluster.life(3), state });
+        let (add, leave) = (cluster.proposal(&[3], &[]), SetBrokerState { broker: cluster.id_and_epoch(3), state });
         cluster.commit(|draft| leave.decide(draft).and_then(|()| add.decide(draft))).unwrap();
-        assert_eq!(cluster.standing(), (1, vec![1, 2], vec![]));
+        assert_eq!(cluster.leader_isr_and_eligible(), (1, vec![1, 2], vec![]));
     }
 }
 
 #[test]
 fn a_damaged_replica_forfeits_its_place_unless_it_is_the_last_that_is_complete() {
-    let mut cluster = Cluster::with_partition();
+    let mut cluster = TestCluster::with_partition();
     cluster.fence(&[3]);
-    let forfeit =
-        |cluster: &mut Cluster, id| cluster.decide(ForfeitLogs { broker: cluster.life(id), logs: vec![(FIRST, true)] });
-    assert_eq!((forfeit(&mut cluster, 1), cluster.standing()), (Ok(vec![FIRST]), (2, vec![2], vec![])));
-    assert_eq!((forfeit(&mut cluster, 2), cluster.standing()), (Ok(vec![]), (2, vec![2], vec![])));
+    let forfeit = |cluster: &mut TestCluster, id| {
+        cluster.decide(ForfeitLogs { broker: cluster.id_and_epoch(id), logs: vec![(FIRST_PARTITION, true)] })
+    };
+    assert_eq!(
+        (forfeit(&mut cluster, 1), cluster.leader_isr_and_eligible()),
+        (Ok(vec![FIRST_PARTITION]), (2, vec![2], vec![]))
+    );
+    assert_eq!((forfeit(&mut cluster, 2), cluster.leader_isr_and_eligible()), (Ok(vec![]), (2, vec![2], vec![])));
 }
 
 #[test]
 fn a_repeated_delete_or_growth_succeeds_and_spares_a_re_created_topic() {
-    let mut cluster = Cluster::with_partition();
+    let mut cluster = TestCluster::with_partition();
     let seen = cluster.decide(FindTopic::Named("t".into())).unwrap();
-    let grow = CreatePartitions { seen: seen.clone(), count: 2, assignment: None, validate_only: false };
+    let grow = CreatePartitions { topic: seen.clone(), count: 2, assignment: None, validate_only: false };
     assert_eq!([cluster.decide(grow.clone()), cluster.decide(grow)], [Ok(()), Ok(())]);
     cluster.decide(DeleteTopic(seen.id)).unwrap();
     cluster.create("other", 1, 1).unwrap();
@@ -409,32 +426,32 @@ fn a_repeated_delete_or_growth_succeeds_and_spares_a_re_created_topic() {
 
 #[test]
 fn a_stale_replica_does_not_lead_when_the_complete_ones_were_wiped() {
-    let mut cluster = Cluster::with_partition();
+    let mut cluster = TestCluster::with_partition();
     cluster.fence(&[3, 2, 1]);
-    (1..=2).for_each(|id| cluster.restart(id, Stop::Wiped));
-    cluster.restart(3, Stop::Clean);
+    (1..=2).for_each(|id| cluster.restart(id, TestShutdown::Wiped));
+    cluster.restart(3, TestShutdown::Clean);
     (1..=3).for_each(|id| cluster.report(id, 0));
-    assert_eq!(cluster.standing().0, -1);
+    assert_eq!(cluster.leader_isr_and_eligible().0, -1);
 }
 
 #[test]
-fn a_large_sweep_goes_in_chunks_and_the_broker_returns_only_after_it() {
-    let mut cluster = Cluster::with_brokers(3);
+fn a_large_reconciliation_goes_in_chunks_and_the_broker_returns_only_after_it() {
+    let mut cluster = TestCluster::with_brokers(3);
     (0..3).for_each(|topic| cluster.create(&format!("t{topic}"), 8000, 3).unwrap());
     cluster.fence(&[1]);
-    assert!(!cluster.image.broker(NodeId(1)).unwrap().is_swept);
-    cluster.set(1, BrokerState::Active);
+    assert!(!cluster.image.broker(NodeId(1)).unwrap().is_reconciled);
+    cluster.set_state(1, BrokerState::Active);
     assert!(cluster.image.active_broker(NodeId(1)).is_none());
-    while !cluster.image.broker(NodeId(1)).unwrap().is_swept {
+    while !cluster.image.broker(NodeId(1)).unwrap().is_reconciled {
         cluster.commit(|_| ());
     }
     assert!(cluster.image.partitions().all(|(_, partition)| !partition.in_sync_replicas.contains(&NodeId(1))));
-    assert!(cluster.largest_batch < 1 << 20);
+    assert!(cluster.largest_batch_bytes < 1 << 20);
 }
 
 #[test]
 fn topic_names_are_checked_as_kafka_checks_them() {
-    let mut cluster = Cluster::with_brokers(1);
+    let mut cluster = TestCluster::with_brokers(1);
     cluster.create("a.b", 1, 1).unwrap();
     assert_eq!(cluster.create("a.b", 1, 1), Err(ErrorCode::TopicAlreadyExists));
     for name in ["", "..", "../x", "a b", "a_b", &"x".repeat(250)] {
@@ -445,7 +462,7 @@ fn topic_names_are_checked_as_kafka_checks_them() {
 
 #[test]
 fn generated_ids_and_producer_ids_are_never_given_twice() {
-    let mut cluster = Cluster::with_brokers(1);
+    let mut cluster = TestCluster::with_brokers(1);
     let mut generate =
         |directory| cluster.decide(GenerateNodeId { directory: DirectoryId(directory), above: NodeId(1000) });
     assert_eq!([generate(7), generate(8), generate(7)], [1001, 1002, 1001].map(NodeId).map(Ok));
@@ -457,41 +474,46 @@ fn generated_ids_and_producer_ids_are_never_given_twice() {
 
 #[test]
 fn an_image_is_rebuilt_from_its_records() {
-    let mut cluster = Cluster::with_partition();
+    let mut cluster = TestCluster::with_partition();
     cluster.create("gone", 4, 1).unwrap();
     cluster.decide(DeleteTopic(TopicId(2))).unwrap();
-    let mut rebuilt = Image::default();
+    let mut rebuilt = MetadataImage::default();
     rebuilt.version = cluster.image.version;
-    cluster.image.records().for_each(|record| rebuilt.apply(&Change::Put(record)));
+    cluster.image.records().for_each(|record| rebuilt.apply(&MetadataChange::Put(record)));
     assert_eq!((rebuilt.partition_count(), &rebuilt), (1, &cluster.image));
 }
 
 #[test]
-fn an_unclean_election_that_also_ends_a_move_is_on_record_as_one() {
-    let mut cluster = Cluster::with_partition();
+fn an_unclean_election_that_also_ends_a_reassignment_is_recorded_as_unclean() {
+    let mut cluster = TestCluster::with_partition();
     cluster.fence(&[3, 2, 1]);
     let moving = crate::Reassignment { original: cluster.partition().replicas.clone(), target: vec![NodeId(3)] };
     let record = Partition { reassignment: Some(moving), ..Partition::clone(cluster.partition()) };
-    cluster.commit(|draft| draft.put(Record::Partition(FIRST, record.into())));
-    cluster.set(3, BrokerState::Active);
+    cluster.commit(|draft| draft.put(MetadataRecord::Partition(FIRST_PARTITION, record.into())));
+    cluster.set_state(3, BrokerState::Active);
     cluster.report(3, 5);
-    cluster.decide(ElectLeaders { is_unclean: true, partitions: vec![FIRST] }).unwrap();
-    assert_eq!((ids(&cluster.partition().replicas), cluster.partition().cause), (vec![3], Cause::UncleanElection));
+    cluster.decide(ElectLeaders { is_unclean: true, partitions: vec![FIRST_PARTITION] }).unwrap();
+    assert_eq!(
+        (ids(&cluster.partition().replicas), cluster.partition().cause),
+        (vec![3], PartitionChangeCause::UncleanElection)
+    );
 }
 
 #[test]
 fn the_metadata_cannot_outgrow_what_a_voter_can_read_and_deleting_makes_room() {
-    let mut cluster = Cluster::with_partition();
-    let mut edit = |number: usize, edit: Edit| {
-        let subject = Subject::Other(crate::Owner::Group(format!("{number}{}", "x".repeat(32_000)).into()));
+    let mut cluster = TestCluster::with_partition();
+    let mut edit = |number: usize, edit: SettingEdit| {
+        let subject =
+            SettingsTarget::Other(crate::OverridesOwner::Group(format!("{number}{}", "x".repeat(32_000)).into()));
         let edits = vec![("consumer.session.timeout.ms".to_owned(), edit)];
-        let command = Command::from(AlterSettings { subject, replaces_all: false, edits, validate_only: false });
+        let command =
+            Command::from(AlterSettings { target: subject, replaces_all: false, edits, validate_only: false });
         cluster.commit(|draft| command.decide(draft)).err().map(|error| error.code())
     };
-    let set = || Edit::Set("50000".to_owned());
+    let set = || SettingEdit::Set("50000".to_owned());
     let refused = (0..4000).find(|&number| edit(number, set()).is_some()).unwrap();
     assert_eq!(edit(refused, set()), Some(ErrorCode::PolicyViolation));
-    assert_eq!([edit(1, set()), edit(0, Edit::Delete), edit(refused, set())], [None; 3]);
+    assert_eq!([edit(1, set()), edit(0, SettingEdit::Delete), edit(refused, set())], [None; 3]);
     cluster.fence(&[1]);
-    assert_eq!(cluster.standing().0, 2);
+    assert_eq!(cluster.leader_isr_and_eligible().0, 2);
 }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use floodmark_config::table::WRITE_CACHING;
-use floodmark_config::{Overrides, Scope};
+use floodmark_config::{OverrideScope, Overrides};
 use floodmark_wire::{ApiError, ErrorCode, NodeId, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
-use super::{Decision, Draft, placement};
-use crate::{Change, Partition, Record, Topic};
+use super::{Decision, DraftBatch, placement};
+use crate::{MetadataChange, MetadataRecord, Partition, Topic};
 
 pub const MAX_TOPIC_NAME_LENGTH: usize = 249;
 const QUORUM_TOPIC: &str = "__cluster_metadata";
@@ -20,13 +20,13 @@ const MAX_NEW_PARTITIONS: usize = 10_000;
 pub struct CreateTopic {
     pub id: TopicId,
     pub name: String,
-    pub layout: Layout,
+    pub layout: TopicLayout,
     pub overrides: Overrides,
     pub validate_only: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Layout {
+pub enum TopicLayout {
     Spread {
         partitions: i32,
         replication_factor: i16,
@@ -36,9 +36,9 @@ pub enum Layout {
 }
 
 impl Decision for CreateTopic {
-    type Reply = (Topic, usize);
+    type Response = (Topic, usize);
 
-    fn decide(self, draft: &mut Draft<'_>) -> Result<Self::Reply, ApiError> {
+    fn decide(self, draft: &mut DraftBatch<'_>) -> Result<Self::Response, ApiError> {
         let Self { id, name, layout, mut overrides, validate_only } = self;
         let image = draft.image();
         if name == QUORUM_TOPIC {
@@ -57,35 +57,40 @@ impl Decision for CreateTopic {
             (None, None) => {}
         }
         for (key, value) in &mut overrides {
-            *value = Scope::Topic.check(key, value).or_else(|error| refuse(ErrorCode::InvalidConfig, error.0))?;
+            *value =
+                OverrideScope::Topic.check(key, value).or_else(|error| refuse(ErrorCode::InvalidConfig, error.0))?;
         }
-        Scope::Topic.check_together(&overrides).map_err(|error| ApiError::new(ErrorCode::InvalidConfig, error.0))?;
+        OverrideScope::Topic
+            .check_together(&overrides)
+            .map_err(|error| ApiError::new(ErrorCode::InvalidConfig, error.0))?;
         let assignment = match layout {
-            Layout::Spread { replication_factor: factor @ ..=0, .. } => {
+            TopicLayout::Spread { replication_factor: factor @ ..=0, .. } => {
                 return refuse(
                     ErrorCode::InvalidReplicationFactor,
                     format!("The replication factor is {factor}, and must be larger than 0."),
                 );
             }
-            Layout::Spread { partitions: count @ ..=0, .. } => {
+            TopicLayout::Spread { partitions: count @ ..=0, .. } => {
                 return refuse(
                     ErrorCode::InvalidPartitions,
                     format!("The number of partitions is {count}, and must be larger than 0."),
                 );
             }
-            Layout::Spread { partitions, replication_factor } => {
-                placement::place(image, check_room(draft, partitions as usize)?, replication_factor as usize)?
-            }
-            Layout::Assigned(assignment) => {
-                check_room(draft, assignment.len())?;
-                placement::check(image, &assignment, assignment.first().map_or(0, Vec::len))?;
+            TopicLayout::Spread { partitions, replication_factor } => placement::place_partitions(
+                image,
+                check_partition_limits(draft, partitions as usize)?,
+                replication_factor as usize,
+            )?,
+            TopicLayout::Assigned(assignment) => {
+                check_partition_limits(draft, assignment.len())?;
+                placement::check_assignment(image, &assignment, assignment.first().map_or(0, Vec::len))?;
                 assignment
             }
         };
         let topic = Topic { id, name: name.into(), partition_count: assignment.len() as i32, overrides };
         let reply = (topic.clone(), assignment.first().map_or(0, Vec::len));
         if !validate_only {
-            put_with_last_partitions(draft, topic, assignment);
+            put_topic_and_new_partitions(draft, topic, assignment);
         }
         Ok(reply)
     }
@@ -95,7 +100,7 @@ impl Decision for CreateTopic {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CreatePartitions {
     /// As [`FindTopic`] gave it.
-    pub seen: Topic,
+    pub topic: Topic,
     pub count: i32,
     /// The replicas of each new partition.
     pub assignment: Option<Vec<Vec<NodeId>>>,
@@ -103,10 +108,11 @@ pub struct CreatePartitions {
 }
 
 impl Decision for CreatePartitions {
-    type Reply = ();
+    type Response = ();
 
-    fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
-        let Self { seen: Topic { id, name, partition_count: seen_count, .. }, count, assignment, validate_only } = self;
+    fn decide(self, draft: &mut DraftBatch<'_>) -> Result<(), ApiError> {
+        let Self { topic: Topic { id, name, partition_count: seen_count, .. }, count, assignment, validate_only } =
+            self;
         let topic = Topic::clone(draft.image().topic(id).ok_or_else(|| unknown_topic(&name))?);
         let current = topic.partition_count;
         if seen_count < count && count == current {
@@ -124,10 +130,13 @@ impl Decision for CreatePartitions {
                 format!("The topic {name} currently has {current} partition(s); {count} would not be an increase.");
             return refuse(ErrorCode::InvalidPartitions, problem);
         }
-        let (added, factor) = (check_room(draft, (count - current) as usize)?, replication_factor(draft, topic.id));
+        let (added, factor) =
+            (check_partition_limits(draft, (count - current) as usize)?, replication_factor(draft, topic.id));
         let assignment = match assignment {
-            None => placement::place(draft.image(), added, factor)?,
-            Some(given) if given.len() == added => placement::check(draft.image(), &given, factor).map(|()| given)?,
+            None => placement::place_partitions(draft.image(), added, factor)?,
+            Some(given) if given.len() == added => {
+                placement::check_assignment(draft.image(), &given, factor).map(|()| given)?
+            }
             Some(given) => {
                 let problem =
                     format!("Attempted to add {added} partition(s), but {} assignment(s) were given.", given.len());
@@ -135,7 +144,7 @@ impl Decision for CreatePartitions {
             }
         };
         if !validate_only {
-            put_with_last_partitions(draft, Topic { partition_count: count, ..topic }, assignment);
+            put_topic_and_new_partitions(draft, Topic { partition_count: count, ..topic }, assignment);
         }
         Ok(())
     }
@@ -149,9 +158,9 @@ pub enum FindTopic {
 }
 
 impl Decision for FindTopic {
-    type Reply = Topic;
+    type Response = Topic;
 
-    fn decide(self, draft: &mut Draft<'_>) -> Result<Topic, ApiError> {
+    fn decide(self, draft: &mut DraftBatch<'_>) -> Result<Topic, ApiError> {
         Ok(Topic::clone(match self {
             Self::Named(name) => draft.image().topic_named(&name).ok_or_else(|| unknown_topic(&name))?,
             Self::WithId(id) => draft.image().topic(id).ok_or(ErrorCode::UnknownTopicId)?,
@@ -163,11 +172,11 @@ impl Decision for FindTopic {
 pub struct DeleteTopic(pub TopicId);
 
 impl Decision for DeleteTopic {
-    type Reply = ();
+    type Response = ();
 
-    fn decide(self, draft: &mut Draft<'_>) -> Result<(), ApiError> {
+    fn decide(self, draft: &mut DraftBatch<'_>) -> Result<(), ApiError> {
         if draft.image().topic(self.0).is_some() {
-            draft.push(Change::RemoveTopic(self.0));
+            draft.push(MetadataChange::RemoveTopic(self.0));
             draft.put(draft.image().deleted_topics.record_for(self.0));
         }
         Ok(())
@@ -188,9 +197,9 @@ pub fn check_topic_name(name: &str) -> Result<(), ApiError> {
     refuse(ErrorCode::InvalidTopicException, format!("Topic name is invalid: {name:?} {problem}"))
 }
 
-fn put_with_last_partitions(draft: &mut Draft<'_>, topic: Topic, assignment: Vec<Vec<NodeId>>) {
+fn put_topic_and_new_partitions(draft: &mut DraftBatch<'_>, topic: Topic, assignment: Vec<Vec<NodeId>>) {
     let topic = Arc::new(topic);
-    draft.put(Record::Topic(topic.clone()));
+    draft.put(MetadataRecord::Topic(topic.clone()));
     // An empty partition has synced all of its records. If its leader's own file turns write caching on, the leader
     // syncs until it has had this changed.
     let is_durable = WRITE_CACHING.overridden(&topic.overrides, &draft.image().settings.overrides) != Some(true);
@@ -204,15 +213,15 @@ fn put_with_last_partitions(draft: &mut Draft<'_>, topic: Topic, assignment: Vec
             is_durable,
             ..Partition::default()
         };
-        draft.put(Record::Partition(PartitionId::new(topic.id, index), Arc::new(partition)));
+        draft.put(MetadataRecord::Partition(PartitionId::new(topic.id, index), Arc::new(partition)));
     }
 }
 
-fn replication_factor(draft: &Draft<'_>, topic: TopicId) -> usize {
+fn replication_factor(draft: &DraftBatch<'_>, topic: TopicId) -> usize {
     draft.image().partition(PartitionId::new(topic, 0)).map_or(0, |first| first.target_replicas().len())
 }
 
-fn check_room(draft: &Draft<'_>, count: usize) -> Result<usize, ApiError> {
+fn check_partition_limits(draft: &DraftBatch<'_>, count: usize) -> Result<usize, ApiError> {
     let (existing, most) = (draft.image().partition_count(), draft.max_partitions);
     if existing + check_new_partitions(count)? > most {
         let problem =

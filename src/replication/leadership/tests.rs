@@ -2,30 +2,30 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use floodmark_config::LagLimits;
-use floodmark_host::Attention;
+use floodmark_host::PauseAwareClock;
 use floodmark_wire::{BrokerEpoch, PartitionEpoch};
 
 use super::*;
 
-const END: Offset = Offset(10);
-const OWN: Reach = reach(10, 0);
+const LEADER_END: Offset = Offset(10);
+const LEADER_ENDS: LogEnds = log_ends(10, 0);
 
-const fn reach(end: i64, durable_end: i64) -> Reach {
-    Reach { end: Offset(end), durable_end: Offset(durable_end) }
+const fn log_ends(end: i64, durable_end: i64) -> LogEnds {
+    LogEnds { end: Offset(end), flushed_end: Offset(durable_end) }
 }
 
-fn at(id: i32, reach: Reach) -> Progress {
-    Progress {
-        broker: BrokerLife { id: NodeId(id), epoch: BrokerEpoch(5) },
-        reach,
-        cleaned: Cleaned::default(),
+fn progress_of(id: i32, reach: LogEnds) -> FollowerProgress {
+    FollowerProgress {
+        broker: BrokerIdAndEpoch { id: NodeId(id), epoch: BrokerEpoch(5) },
+        log_ends: reach,
+        cleaned: CleanedOffsets::default(),
         expired_end: Offset(0),
-        roll_call: 0,
+        leadership_check: 0,
     }
 }
 
 /// Broker 1 leads 1, 2 and 3, with a min ISR of 2.
-fn record(partition_epoch: i32, in_sync: &[i32]) -> Arc<Partition> {
+fn partition_record(partition_epoch: i32, in_sync: &[i32]) -> Arc<Partition> {
     Arc::new(Partition {
         replicas: [1, 2, 3].map(NodeId).into(),
         leader: Some(NodeId(1)),
@@ -36,38 +36,44 @@ fn record(partition_epoch: i32, in_sync: &[i32]) -> Arc<Partition> {
     })
 }
 
-fn leading(in_sync: &[i32], ends: [i64; 2], now: Instant) -> Leadership {
-    let mut leadership = Leadership::new(record(0, in_sync), Offset(0), now, Planted::default());
+fn leadership_with(in_sync: &[i32], ends: [i64; 2], now: Instant) -> Leadership {
+    let mut leadership = Leadership::new(partition_record(0, in_sync), Offset(0), now, PlantedBugs::default());
     for (id, end) in (2..).zip(ends) {
-        leadership.record(at(id, reach(end, 0)), END, now);
+        leadership.record_progress(progress_of(id, log_ends(end, 0)), LEADER_END, now);
     }
     leadership
 }
 
 /// Reviews `seconds` after `start`, when the followers in `heard` have just spoken and the others not since `start`.
-fn review(leadership: &mut Leadership, own: Reach, start: Instant, seconds: f64, heard: &[i32]) -> Option<Cause> {
+fn review(
+    leadership: &mut Leadership,
+    own: LogEnds,
+    start: Instant,
+    seconds: f64,
+    heard: &[i32],
+) -> Option<PartitionChangeCause> {
     review_on_slow_disk(leadership, own, start, seconds, heard, Duration::ZERO)
 }
 
 fn review_on_slow_disk(
     leadership: &mut Leadership,
-    own: Reach,
+    own: LogEnds,
     start: Instant,
     seconds: f64,
     heard: &[i32],
     leader_sync_delay: Duration,
-) -> Option<Cause> {
-    let (now, mut attention) = (start + Duration::from_secs_f64(seconds), Attention::new(Duration::MAX, start));
+) -> Option<PartitionChangeCause> {
+    let (now, mut attention) = (start + Duration::from_secs_f64(seconds), PauseAwareClock::new(Duration::MAX, start));
     attention.tick(now);
     let [silent, slow, longest] = [1, 10, 30].map(Duration::from_secs);
-    let scene = Scene {
-        attention: &attention,
-        limits: LagLimits { silent, slow, longest },
+    let scene = ReviewContext {
+        clock: &attention,
+        limits: LagLimits { when_silent: silent, when_slow: slow, when_needed_in_isr: longest },
         session_timeout: silent,
-        heard: &BTreeMap::from_iter(heard.iter().map(|&id| (NodeId(id), now))),
+        follower_last_seen: &BTreeMap::from_iter(heard.iter().map(|&id| (NodeId(id), now))),
         is_active: &|_| true,
         has_lost_controller: false,
-        leader_sync_delay,
+        leader_flush_delay: leader_sync_delay,
     };
     leadership.review(own, Offset(0), false, &scene)
 }
@@ -75,57 +81,60 @@ fn review_on_slow_disk(
 #[test]
 fn a_replica_counts_from_its_proposal_until_its_removal_commits() {
     let now = Instant::now();
-    let mut leadership = leading(&[1, 2], [10, 4], now);
-    assert_eq!(leadership.high_watermark(OWN), Some(END));
+    let mut leadership = leadership_with(&[1, 2], [10, 4], now);
+    assert_eq!(leadership.high_watermark(LEADER_ENDS), Some(LEADER_END));
     assert!(leadership.propose_additions(Offset(4), now, |_| true));
-    assert_eq!(leadership.high_watermark(OWN), Some(Offset(4)));
+    assert_eq!(leadership.high_watermark(LEADER_ENDS), Some(Offset(4)));
 
-    leadership.update(record(1, &[1, 2, 3]), Offset(0), Instant::now());
-    assert_eq!(review(&mut leadership, OWN, now, 60.0, &[2]), Some(Cause::FollowersLag));
-    leadership.update(record(1, &[1, 2, 3]), Offset(0), Instant::now());
-    assert_eq!(leadership.high_watermark(OWN), Some(Offset(4)));
-    leadership.update(record(2, &[1, 2]), Offset(0), Instant::now());
-    assert_eq!(leadership.high_watermark(OWN), Some(END));
+    leadership.update(partition_record(1, &[1, 2, 3]), Offset(0), Instant::now());
+    assert_eq!(review(&mut leadership, LEADER_ENDS, now, 60.0, &[2]), Some(PartitionChangeCause::FollowersLag));
+    leadership.update(partition_record(1, &[1, 2, 3]), Offset(0), Instant::now());
+    assert_eq!(leadership.high_watermark(LEADER_ENDS), Some(Offset(4)));
+    leadership.update(partition_record(2, &[1, 2]), Offset(0), Instant::now());
+    assert_eq!(leadership.high_watermark(LEADER_ENDS), Some(LEADER_END));
 }
 
 #[test]
 fn the_high_watermark_stands_still_under_the_minimum_whatever_is_proposed() {
     let now = Instant::now();
-    let mut leadership = leading(&[1], [10, 10], now);
-    assert!(leadership.propose_additions(END, now, |_| true));
-    assert_eq!(leadership.high_watermark(OWN), None);
+    let mut leadership = leadership_with(&[1], [10, 10], now);
+    assert!(leadership.propose_additions(LEADER_END, now, |_| true));
+    assert_eq!(leadership.high_watermark(LEADER_ENDS), None);
 }
 
 #[test]
 fn a_follower_joins_only_from_the_start_of_the_epoch() {
     let now = Instant::now();
-    let mut leadership = Leadership::new(record(0, &[1, 2]), END, now, Planted::default());
-    leadership.record(at(3, reach(5, 0)), END, now);
+    let mut leadership = Leadership::new(partition_record(0, &[1, 2]), LEADER_END, now, PlantedBugs::default());
+    leadership.record_progress(progress_of(3, log_ends(5, 0)), LEADER_END, now);
     assert!(!leadership.propose_additions(Offset(5), now, |_| true));
-    leadership.record(at(3, OWN), END, now);
+    leadership.record_progress(progress_of(3, LEADER_ENDS), LEADER_END, now);
     assert!(leadership.propose_additions(Offset(5), now, |_| true));
 }
 
 #[test]
-fn an_earlier_life_or_an_old_connection_changes_nothing() {
+fn an_earlier_broker_epoch_or_an_old_connection_changes_nothing() {
     let now = Instant::now();
-    let mut leadership = leading(&[1, 2, 3], [10, 3], now);
-    let earlier = Progress { broker: BrokerLife { id: NodeId(3), epoch: BrokerEpoch(4) }, ..at(3, OWN) };
-    assert!(!leadership.record(earlier, END, now));
-    leadership.record(at(3, reach(1, 0)), END, now);
-    assert_eq!(leadership.high_watermark(OWN), Some(Offset(3)));
+    let mut leadership = leadership_with(&[1, 2, 3], [10, 3], now);
+    let earlier = FollowerProgress {
+        broker: BrokerIdAndEpoch { id: NodeId(3), epoch: BrokerEpoch(4) },
+        ..progress_of(3, LEADER_ENDS)
+    };
+    assert!(!leadership.record_progress(earlier, LEADER_END, now));
+    leadership.record_progress(progress_of(3, log_ends(1, 0)), LEADER_END, now);
+    assert_eq!(leadership.high_watermark(LEADER_ENDS), Some(Offset(3)));
 }
 
 #[test]
 fn lag_is_counted_from_when_data_began_to_wait() {
     let start = Instant::now();
-    let mut leadership = leading(&[1, 2, 3], [10, 10], start);
-    let (append, own) = (start + Duration::from_secs(100), reach(11, 0));
-    assert!(leadership.is_settled(OWN));
-    leadership.before_append(END, append);
-    leadership.record(at(2, own), own.end, append);
+    let mut leadership = leadership_with(&[1, 2, 3], [10, 10], start);
+    let (append, own) = (start + Duration::from_secs(100), log_ends(11, 0));
+    assert!(leadership.needs_no_review(LEADER_ENDS));
+    leadership.before_append(LEADER_END, append);
+    leadership.record_progress(progress_of(2, own), own.end, append);
     assert_eq!(review(&mut leadership, own, start, 100.9, &[2]), None);
-    assert_eq!(review(&mut leadership, own, start, 101.1, &[2]), Some(Cause::FollowersLag));
+    assert_eq!(review(&mut leadership, own, start, 101.1, &[2]), Some(PartitionChangeCause::FollowersLag));
     assert_eq!(leadership.proposal().unwrap().remove, [NodeId(3)]);
 }
 
@@ -133,9 +142,13 @@ fn lag_is_counted_from_when_data_began_to_wait() {
 fn a_silent_follower_gets_one_second_a_slow_one_ten_and_the_last_one_thirty() {
     let now = Instant::now();
     let seconds_until_dropped = |in_sync: &[i32], heard: &[i32]| {
-        let mut leadership = leading(in_sync, [0, 0], now);
-        leadership.record(at(3, if in_sync.contains(&3) { OWN } else { reach(0, 0) }), END, now);
-        (0..).find(|&seconds| review(&mut leadership, OWN, now, f64::from(seconds) + 0.1, heard).is_some())
+        let mut leadership = leadership_with(in_sync, [0, 0], now);
+        leadership.record_progress(
+            progress_of(3, if in_sync.contains(&3) { LEADER_ENDS } else { log_ends(0, 0) }),
+            LEADER_END,
+            now,
+        );
+        (0..).find(|&seconds| review(&mut leadership, LEADER_ENDS, now, f64::from(seconds) + 0.1, heard).is_some())
     };
     assert_eq!(seconds_until_dropped(&[1, 2, 3], &[3]), Some(1));
     assert_eq!(seconds_until_dropped(&[1, 2, 3], &[2, 3]), Some(10));
@@ -143,42 +156,42 @@ fn a_silent_follower_gets_one_second_a_slow_one_ten_and_the_last_one_thirty() {
 }
 
 #[test]
-fn in_durable_mode_only_what_is_synced_everywhere_commits_and_the_leader_counts_too() {
+fn in_durable_mode_only_what_is_flushed_everywhere_commits_and_the_leader_counts_too() {
     let now = Instant::now();
-    let mut leadership = leading(&[1, 2], [10, 10], now);
+    let mut leadership = leadership_with(&[1, 2], [10, 10], now);
     leadership.wants_durability = true;
-    assert!(leadership.demand_sync(OWN));
-    leadership.record(at(2, reach(10, 7)), END, now);
-    assert_eq!([5, 10].map(|synced| leadership.high_watermark(reach(10, synced))), [5, 7].map(Offset).map(Some));
-    leadership.record(at(3, reach(10, 6)), END, now);
+    assert!(leadership.update_flush_directive(LEADER_ENDS));
+    leadership.record_progress(progress_of(2, log_ends(10, 7)), LEADER_END, now);
+    assert_eq!([5, 10].map(|synced| leadership.high_watermark(log_ends(10, synced))), [5, 7].map(Offset).map(Some));
+    leadership.record_progress(progress_of(3, log_ends(10, 6)), LEADER_END, now);
     assert!(!leadership.propose_additions(Offset(7), now, |_| true));
 }
 
 #[test]
 fn other_values_of_flush_messages_hold_back_only_the_write_that_reaches_them() {
-    let mut leadership = leading(&[1, 2, 3], [10, 10], Instant::now());
+    let mut leadership = leadership_with(&[1, 2, 3], [10, 10], Instant::now());
     leadership.flush_messages = 11;
-    assert!(!leadership.demand_sync(OWN));
-    assert_eq!(leadership.high_watermark(OWN), Some(END));
-    assert!(leadership.demand_sync(reach(11, 0)));
-    assert_eq!(leadership.high_watermark(reach(11, 11)), Some(Offset(0)));
+    assert!(!leadership.update_flush_directive(LEADER_ENDS));
+    assert_eq!(leadership.high_watermark(LEADER_ENDS), Some(LEADER_END));
+    assert!(leadership.update_flush_directive(log_ends(11, 0)));
+    assert_eq!(leadership.high_watermark(log_ends(11, 11)), Some(Offset(0)));
 }
 
 #[test]
 fn a_follower_that_is_only_as_slow_as_its_leader_stays_in_the_isr() {
     let start = Instant::now();
-    let seconds_until_dropped = |own: Reach, leader_sync_seconds| {
-        let mut leadership = leading(&[1, 2, 3], [0, 0], start);
+    let seconds_until_dropped = |own: LogEnds, leader_sync_seconds| {
+        let mut leadership = leadership_with(&[1, 2, 3], [0, 0], start);
         leadership.partition = Arc::new(Partition { is_durable: true, ..Partition::clone(&leadership.partition) });
         leadership.wants_durability = true;
-        leadership.demand_sync(own);
+        leadership.update_flush_directive(own);
         let leader_sync_delay = Duration::from_secs(leader_sync_seconds);
         (0..100).find(|&seconds| {
             let seconds = f64::from(seconds) + 0.1;
             review_on_slow_disk(&mut leadership, own, start, seconds, &[2, 3], leader_sync_delay).is_some()
         })
     };
-    assert_eq!(seconds_until_dropped(reach(10, 10), 0), Some(10));
-    assert_eq!(seconds_until_dropped(reach(10, 10), 12), Some(58));
-    assert_eq!(seconds_until_dropped(reach(10, 0), 0), None, "the leader has not synced either");
+    assert_eq!(seconds_until_dropped(log_ends(10, 10), 0), Some(10));
+    assert_eq!(seconds_until_dropped(log_ends(10, 10), 12), Some(58));
+    assert_eq!(seconds_until_dropped(log_ends(10, 0), 0), None, "the leader has not synced either");
 }

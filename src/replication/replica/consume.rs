@@ -4,60 +4,60 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use floodmark_host::Bug;
-use floodmark_storage::{Abort, Fetched, ReadRange, TimedOffset};
+use floodmark_storage::{AbortedTxn, FetchedRecords, ReadRange, TimestampAndOffset};
 use floodmark_wire::records::NO_TIMESTAMP;
 use floodmark_wire::{EpochEnd, ErrorCode, LeaderEpoch, NodeId, Offset};
 
-use super::{Replica, Role, State, enlist};
+use super::{Replica, ReplicaRole, ReplicaState, register_waker};
 use crate::ChangeSet;
 
 const LOAD_CHUNK_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Isolation {
+pub enum IsolationLevel {
     #[default]
     ReadUncommitted,
     /// Nothing is seen from the last stable offset on.
     ReadCommitted,
 }
 
-impl Isolation {
+impl IsolationLevel {
     pub fn from_wire(level: i8) -> Self {
         if level == 1 { Self::ReadCommitted } else { Self::ReadUncommitted }
     }
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct FetchFrom {
+pub struct ConsumerFetch {
     pub offset: Offset,
-    pub isolation: Isolation,
+    pub isolation: IsolationLevel,
     /// The partition's epoch, as the client believes.
     pub leader_epoch: Option<LeaderEpoch>,
     /// The epoch of the last record that the client read.
-    pub last_epoch: Option<LeaderEpoch>,
+    pub last_fetched_epoch: Option<LeaderEpoch>,
     pub max_bytes: usize,
     pub at_least_one: bool,
     pub allow_follower: bool,
 }
 
 #[derive(Default)]
-pub struct Consumed {
-    pub fetched: Fetched,
+pub struct ConsumerFetchResult {
+    pub fetched: FetchedRecords,
     pub high_watermark: Offset,
     pub last_stable_offset: Offset,
     pub log_start: Offset,
     /// Only with [`Isolation::ReadCommitted`].
-    pub aborts: Vec<Abort>,
+    pub aborts: Vec<AbortedTxn>,
     /// Set if the client has read records that the log no longer holds.
     pub diverges_at: Option<EpochEnd>,
     /// Set if the client should read from this follower instead.
-    pub nearer: Option<NodeId>,
+    pub preferred_read_replica: Option<NodeId>,
 }
 
-impl Consumed {
+impl ConsumerFetchResult {
     /// Whether the client has to go to another offset or another broker.
-    pub fn sends_elsewhere(&self) -> bool {
-        self.diverges_at.is_some() || self.nearer.is_some()
+    pub fn redirects_client(&self) -> bool {
+        self.diverges_at.is_some() || self.preferred_read_replica.is_some()
     }
 }
 
@@ -75,12 +75,17 @@ pub enum OffsetQuery {
 
 impl Replica {
     /// Reads committed records. `waker` is marked when the answer may have changed.
-    pub async fn fetch(&self, mut from: FetchFrom, waker: &Arc<ChangeSet>) -> Result<Consumed, ErrorCode> {
+    pub async fn fetch(
+        &self,
+        mut from: ConsumerFetch,
+        waker: &Arc<ChangeSet>,
+    ) -> Result<ConsumerFetchResult, ErrorCode> {
         loop {
             match self.fetch_once(from, waker).await? {
-                Some(Consumed { fetched: Fetched { is_hollow: true, more: true, end_offset, .. }, .. }) => {
-                    from = FetchFrom { offset: end_offset, last_epoch: None, ..from }
-                }
+                Some(ConsumerFetchResult {
+                    fetched: FetchedRecords { has_only_empty_batches: true, has_more: true, end_offset, .. },
+                    ..
+                }) => from = ConsumerFetch { offset: end_offset, last_fetched_epoch: None, ..from },
                 Some(consumed) => return Ok(consumed),
                 None => {}
             }
@@ -88,24 +93,33 @@ impl Replica {
     }
 
     /// Sends the client to a follower that `is_near` it, if this replica leads and has one (KIP-392).
-    pub fn redirect(&self, from: FetchFrom, is_near: impl Fn(NodeId) -> bool) -> Option<Consumed> {
+    pub fn redirect_to_follower(
+        &self,
+        from: ConsumerFetch,
+        is_near: impl Fn(NodeId) -> bool,
+    ) -> Option<ConsumerFetchResult> {
         let state = self.state.lock();
-        let leadership = &state.leading(from.leader_epoch).ok().filter(|_| !is_near(self.shared.broker.id))?.leadership;
-        let nearer = Some(leadership.follower_for_reading(from.offset, is_near)?);
-        Some(Consumed { nearer, ..state.bounds() })
+        let leadership =
+            &state.as_leader(from.leader_epoch).ok().filter(|_| !is_near(self.context.broker.id))?.leadership;
+        let nearer = Some(leadership.preferred_read_replica(from.offset, is_near)?);
+        Some(ConsumerFetchResult { preferred_read_replica: nearer, ..state.empty_fetch_result() })
     }
 
     /// `None` if a cleaning or a cut has overtaken the read, so that it is no longer known which of its records were aborted.
-    async fn fetch_once(&self, from: FetchFrom, waker: &Arc<ChangeSet>) -> Result<Option<Consumed>, ErrorCode> {
+    async fn fetch_once(
+        &self,
+        from: ConsumerFetch,
+        waker: &Arc<ChangeSet>,
+    ) -> Result<Option<ConsumerFetchResult>, ErrorCode> {
         let (read, history, mut consumed) = {
             let mut state = self.state.lock();
             if from.allow_follower {
                 state.check_epoch(from.leader_epoch)?
             } else {
-                state.leading(from.leader_epoch).map(drop)?
+                state.as_leader(from.leader_epoch).map(drop)?
             }
-            let (mut consumed, log_start) = (state.bounds(), state.log.start_offset());
-            if let Some(last_epoch) = from.last_epoch.filter(|_| from.offset >= log_start) {
+            let (mut consumed, log_start) = (state.empty_fetch_result(), state.log.start_offset());
+            if let Some(last_epoch) = from.last_fetched_epoch.filter(|_| from.offset >= log_start) {
                 let ours = state.end_of_epoch(last_epoch).ok_or(ErrorCode::OffsetOutOfRange)?;
                 if ours.epoch < Some(last_epoch) || ours.end_offset < from.offset {
                     consumed.diverges_at = Some(ours);
@@ -116,36 +130,36 @@ impl Replica {
             if !(log_start..=state.log.end_offset()).contains(&from.offset) {
                 return Err(ErrorCode::OffsetOutOfRange);
             }
-            enlist(&mut state.consumers, waker);
-            let FetchFrom { offset, max_bytes, at_least_one, .. } = from;
-            let reads_ahead = self.shared.host.planted().has(Bug::ReadsPastHighWatermark);
+            register_waker(&mut state.waiting_fetches, waker);
+            let ConsumerFetch { offset, max_bytes, at_least_one, .. } = from;
+            let reads_ahead = self.context.host.planted_bugs().has(Bug::ReadsPastHighWatermark);
             let until = if reads_ahead { state.log.end_offset() } else { state.visible_end(from.isolation) };
             let read = state.plan_client_read(ReadRange { from: offset, until, max_bytes, at_least_one });
-            (read, state.abort_history(), consumed)
+            (read, state.abort_index_version(), consumed)
         };
         consumed.fetched = self.finish_read(read).await?;
-        if from.isolation == Isolation::ReadCommitted && !consumed.fetched.records.is_empty() {
+        if from.isolation == IsolationLevel::ReadCommitted && !consumed.fetched.records.is_empty() {
             let end = consumed.fetched.end_offset;
-            let lookup = self.state.lock().log.aborts_among(from.offset..end);
+            let lookup = self.state.lock().log.find_aborted_transactions(from.offset..end);
             let aborts =
-                if lookup.reads_disk() { self.shared.host.blocking(move || lookup.run()).await } else { lookup.run() };
-            if self.state.lock().abort_history() != history {
+                if lookup.reads_disk() { self.context.host.blocking(move || lookup.run()).await } else { lookup.run() };
+            if self.state.lock().abort_index_version() != history {
                 return Ok(None);
             }
             let (_, truncations) = history;
-            consumed.aborts = self.checked(aborts, from.offset, truncations)?;
-            if self.shared.host.planted().has(Bug::MissesLaterAborts) {
-                consumed.aborts.retain(|abort| abort.marker < end);
+            consumed.aborts = self.check_read(aborts, from.offset, truncations)?;
+            if self.context.host.planted_bugs().has(Bug::MissesLaterAborts) {
+                consumed.aborts.retain(|abort| abort.marker_offset < end);
             }
         }
         Ok(Some(consumed))
     }
 
     /// The next batches from `offset`, committed or not, for a coordinator that leads this replica in `epoch`.
-    pub async fn load(&self, offset: Option<Offset>, epoch: LeaderEpoch) -> Result<Bytes, ErrorCode> {
+    pub async fn read_for_coordinator(&self, offset: Option<Offset>, epoch: LeaderEpoch) -> Result<Bytes, ErrorCode> {
         let read = {
             let state = self.state.lock();
-            state.leading(Some(epoch))?;
+            state.as_leader(Some(epoch))?;
             let (from, until) = (offset.unwrap_or_default().max(state.log.start_offset()), state.log.end_offset());
             state.plan_read_into_memory(ReadRange { from, until, max_bytes: LOAD_CHUNK_BYTES, at_least_one: true })
         };
@@ -155,24 +169,24 @@ impl Replica {
     pub async fn find_offset(
         &self,
         query: OffsetQuery,
-        isolation: Isolation,
+        isolation: IsolationLevel,
         believed: Option<LeaderEpoch>,
-    ) -> Result<Option<TimedOffset>, ErrorCode> {
+    ) -> Result<Option<TimestampAndOffset>, ErrorCode> {
         let (lookup, visible_end, is_behind, truncations) = {
             let state = self.state.lock();
             let untimed =
-                |offset, leader_epoch| Ok(Some(TimedOffset { offset, timestamp: NO_TIMESTAMP, leader_epoch }));
+                |offset, leader_epoch| Ok(Some(TimestampAndOffset { offset, timestamp: NO_TIMESTAMP, leader_epoch }));
             if query == OffsetQuery::LogEnd {
                 state.check_epoch(believed)?;
                 return untimed(state.log.end_offset(), state.log.end().epoch);
             }
-            let leadership = &state.leading(believed)?.leadership;
+            let leadership = &state.as_leader(believed)?.leadership;
             let (epoch, start) = (leadership.partition.leader_epoch, state.log.start_offset());
             // Until then the last leader may have given out a higher offset, and offsets must not go back (KIP-207).
-            let is_behind = state.high_watermark < leadership.epoch_start;
+            let is_behind = state.high_watermark < leadership.epoch_start_offset;
             let timestamp = match query {
                 OffsetQuery::Earliest => {
-                    let is_own = start >= leadership.epoch_start;
+                    let is_own = start >= leadership.epoch_start_offset;
                     return untimed(start, state.log.epoch_at(start).filter(|_| !is_own).or(Some(epoch)));
                 }
                 OffsetQuery::Latest | OffsetQuery::LogEnd if is_behind => return Err(ErrorCode::OffsetNotAvailable),
@@ -182,12 +196,12 @@ impl Replica {
                 OffsetQuery::MaxTimestamp => state.log.max_timestamp(),
             };
             let lookup = timestamp.and_then(|timestamp| state.log.find_by_time(timestamp));
-            (lookup, state.visible_end(isolation), is_behind, state.log.truncations())
+            (lookup, state.visible_end(isolation), is_behind, state.log.truncation_count())
         };
         let found = match lookup {
             Some(lookup) => {
                 let from = lookup.base_offset();
-                self.checked(self.shared.host.blocking(move || lookup.run()).await, from, truncations)?
+                self.check_read(self.context.host.blocking(move || lookup.run()).await, from, truncations)?
             }
             None => None,
         };
@@ -204,31 +218,31 @@ impl Replica {
         believed: Option<LeaderEpoch>,
     ) -> Result<Option<EpochEnd>, ErrorCode> {
         let state = self.state.lock();
-        state.leading(believed)?;
+        state.as_leader(believed)?;
         Ok(state.end_of_epoch(epoch))
     }
 }
 
-impl State {
+impl ReplicaState {
     /// Changes whenever a cleaning or a cut may have changed which records count as aborted.
-    fn abort_history(&self) -> (Offset, u64) {
-        (self.log.settled_end(), self.log.truncations())
+    fn abort_index_version(&self) -> (Offset, u64) {
+        (self.log.transactions_resolved_end(), self.log.truncation_count())
     }
 
-    fn visible_end(&self, isolation: Isolation) -> Offset {
+    fn visible_end(&self, isolation: IsolationLevel) -> Offset {
         match isolation {
-            Isolation::ReadUncommitted => self.high_watermark,
-            Isolation::ReadCommitted => self.log.last_stable_offset(self.high_watermark),
+            IsolationLevel::ReadUncommitted => self.high_watermark,
+            IsolationLevel::ReadCommitted => self.log.last_stable_offset(self.high_watermark),
         }
     }
 
     /// An answer with no records.
-    fn bounds(&self) -> Consumed {
-        Consumed {
+    fn empty_fetch_result(&self) -> ConsumerFetchResult {
+        ConsumerFetchResult {
             high_watermark: self.high_watermark,
-            last_stable_offset: self.visible_end(Isolation::ReadCommitted),
+            last_stable_offset: self.visible_end(IsolationLevel::ReadCommitted),
             log_start: self.log.start_offset(),
-            ..Consumed::default()
+            ..ConsumerFetchResult::default()
         }
     }
 
@@ -236,7 +250,7 @@ impl State {
     /// first ends where that begins.
     fn end_of_epoch(&self, epoch: LeaderEpoch) -> Option<EpochEnd> {
         let latest = match &self.role {
-            Role::Leader(leading) => leading.leadership.partition.leader_epoch,
+            ReplicaRole::Leader(leading) => leading.leadership.partition.leader_epoch,
             _ => self.log.end().epoch?,
         };
         let in_log = self.log.end_of_epoch(Some(epoch));

@@ -5,17 +5,19 @@ use std::sync::Weak;
 use floodmark_config::Mirroring;
 use floodmark_host::{Bug, DiskResult};
 use floodmark_metadata::decide::IsrProposal;
-use floodmark_metadata::{Cause, Image};
-use floodmark_storage::{Log, Sequence, Written};
+use floodmark_metadata::{MetadataImage, PartitionChangeCause};
+use floodmark_storage::{AppendInfo, Log, SequenceCheck};
 use floodmark_wire::records::{Batch, BatchHeader, NO_TIMESTAMP};
 use floodmark_wire::{ApiError, ErrorCode, LeaderEpoch, NodeId, Offset, TopicId};
 use tokio::time::Instant;
 
-use super::{Commit, Event, Leading, Replica, Role, State, Warrant, reach_of};
-use crate::leadership::Scene;
+use super::{
+    CommitWaiter, LeaderState, Replica, ReplicaEvent, ReplicaRole, ReplicaState, VerificationGuard, log_ends_of,
+};
+use crate::leadership::ReviewContext;
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct WriteTerms {
+pub struct AppendOptions {
     /// acks=all.
     pub needs_commit: bool,
     /// The epoch in which the writer saw this replica lead, if it matters.
@@ -23,30 +25,30 @@ pub struct WriteTerms {
     /// The sequence that the batch must have if the log knows nothing of its producer.
     pub sequence_if_unknown: Option<i32>,
     /// For the first batch of a transaction.
-    pub warrant: Option<Warrant>,
+    pub verification_guard: Option<VerificationGuard>,
 }
 
-pub struct Appended {
+pub struct AppendResult {
     /// For a retried batch, where it went the first time.
-    pub written: Written,
+    pub written: AppendInfo,
     pub is_retry: bool,
     pub log_start: Offset,
-    pub commit: Commit,
+    pub commit: CommitWaiter,
 }
 
 impl Replica {
     /// Appends a batch that has been validated.
-    pub fn append(&self, batch: Batch, terms: WriteTerms) -> Result<Appended, ApiError> {
-        let (host, header) = (&self.shared.host, *batch.header());
+    pub fn append(&self, batch: Batch, terms: AppendOptions) -> Result<AppendResult, ApiError> {
+        let (host, header) = (&self.context.host, *batch.header());
         let (now_ms, state) = (host.wall_clock_ms(), &mut *self.state.lock());
-        self.check_terms(state, terms)?;
+        self.check_can_append(state, terms)?;
         self.check_writable(&state.log, &header)?;
         let (written, is_retry) = match (state.log.check_sequence(&header, now_ms)?, terms.sequence_if_unknown) {
-            (Sequence::Duplicate(original), _) if !host.planted().has(Bug::WritesRetriesAgain) => {
-                host.witness(&Event::Deduplicated);
+            (SequenceCheck::Duplicate(original), _) if !host.planted_bugs().has(Bug::WritesRetriesAgain) => {
+                host.report_to_simulator(&ReplicaEvent::Deduplicated);
                 (original, true)
             }
-            (Sequence::Unknown, Some(expected))
+            (SequenceCheck::UnknownProducer, Some(expected))
                 if header.producer.is_some_and(|batch| batch.base_sequence != expected) =>
             {
                 let problem =
@@ -54,27 +56,29 @@ impl Replica {
                 return Err(ApiError::new(ErrorCode::OutOfOrderSequenceNumber, problem));
             }
             (sequence, _) => {
-                self.check_transaction(state, &header, terms.warrant)?;
+                self.check_transaction(state, &header, terms.verification_guard)?;
                 // A coordinator's writes are not numbered, and are bounded by its own limits.
-                if sequence == Sequence::Unknown && header.producer.is_some_and(|batch| batch.is_numbered()) {
-                    state.log.make_room_for_producer(now_ms)?;
+                if sequence == SequenceCheck::UnknownProducer
+                    && header.producer.is_some_and(|batch| batch.has_sequence())
+                {
+                    state.log.check_producer_limit(now_ms)?;
                 }
-                self.abort_leftover(state, &header, now_ms)?;
-                (self.write(state, batch, now_ms)?, false)
+                self.abort_leftover_transaction(state, &header, now_ms)?;
+                (self.write_batch(state, batch, now_ms)?, false)
             }
         };
         let commit = match terms.needs_commit {
-            _ if is_retry && host.planted().has(Bug::AcknowledgesRetriesAtOnce) => Commit::default(),
-            true => state.commit(written.end_offset, None)?,
-            false => state.own_sync(written.end_offset)?,
+            _ if is_retry && host.planted_bugs().has(Bug::AcknowledgesRetriesAtOnce) => CommitWaiter::default(),
+            true => state.commit_waiter(written.end_offset, None)?,
+            false => state.local_flush_waiter(written.end_offset)?,
         };
-        Ok(Appended { written, is_retry, log_start: state.log.start_offset(), commit })
+        Ok(AppendResult { written, is_retry, log_start: state.log.start_offset(), commit })
     }
 
     /// Appends a mirror's batches, which have been validated, if the log ends where they begin.
-    pub fn append_mirrored(&self, source: TopicId, mut batches: Vec<Batch>) -> Result<Appended, ApiError> {
-        let (now_ms, state) = (self.shared.host.wall_clock_ms(), &mut *self.state.lock());
-        self.check_terms(state, WriteTerms { needs_commit: true, ..WriteTerms::default() })?;
+    pub fn append_mirrored(&self, source: TopicId, mut batches: Vec<Batch>) -> Result<AppendResult, ApiError> {
+        let (now_ms, state) = (self.context.host.wall_clock_ms(), &mut *self.state.lock());
+        self.check_can_append(state, AppendOptions { needs_commit: true, ..AppendOptions::default() })?;
         if state.log.config().mirroring != Mirroring::From(source) {
             let problem = format!("{} is no mirror of the topic {source}.", self.name);
             return Err(ApiError::new(ErrorCode::PolicyViolation, problem));
@@ -86,9 +90,9 @@ impl Replica {
             return Err(ApiError::new(ErrorCode::OffsetOutOfRange, problem));
         }
         self.extend_log(state, |log, epoch| log.append_all(&mut batches, epoch, now_ms))?;
-        let written = Written { base_offset, end_offset: state.log.end_offset(), max_timestamp: NO_TIMESTAMP };
-        let commit = state.commit(written.end_offset, None)?;
-        Ok(Appended { written, is_retry: false, log_start: state.log.start_offset(), commit })
+        let written = AppendInfo { base_offset, end_offset: state.log.end_offset(), max_timestamp: NO_TIMESTAMP };
+        let commit = state.commit_waiter(written.end_offset, None)?;
+        Ok(AppendResult { written, is_retry: false, log_start: state.log.start_offset(), commit })
     }
 
     fn check_writable(&self, log: &Log, header: &BatchHeader) -> Result<(), ApiError> {
@@ -104,10 +108,10 @@ impl Replica {
         Ok(())
     }
 
-    pub(super) fn check_terms(&self, state: &mut State, terms: WriteTerms) -> Result<(), ApiError> {
-        let leading = state.role.lead(terms.leader_epoch)?;
+    pub(super) fn check_can_append(&self, state: &mut ReplicaState, terms: AppendOptions) -> Result<(), ApiError> {
+        let leading = state.role.as_leader_mut(terms.leader_epoch)?;
         let partition = &leading.leadership.partition;
-        let (code, problem) = if leading.is_stranded {
+        let (code, problem) = if leading.is_isolated {
             (
                 ErrorCode::NotLeaderOrFollower,
                 format!("The leader of {} has lost a follower and the controller.", self.name),
@@ -122,40 +126,45 @@ impl Replica {
         Err(ApiError::new(code, problem))
     }
 
-    pub(super) fn write(&self, state: &mut State, batch: Batch, now_ms: i64) -> Result<Written, ApiError> {
+    pub(super) fn write_batch(
+        &self,
+        state: &mut ReplicaState,
+        batch: Batch,
+        now_ms: i64,
+    ) -> Result<AppendInfo, ApiError> {
         self.extend_log(state, |log, epoch| log.append(batch, epoch, now_ms))
     }
 
     fn extend_log<T>(
         &self,
-        state: &mut State,
+        state: &mut ReplicaState,
         append: impl FnOnce(&mut Log, LeaderEpoch) -> DiskResult<T>,
     ) -> Result<T, ApiError> {
-        let leading = state.role.lead(None)?;
+        let leading = state.role.as_leader_mut(None)?;
         leading.leadership.before_append(state.log.end_offset(), Instant::now());
         leading.wake_followers(self.id());
-        self.mark_unsettled(leading);
+        self.mark_for_review(leading);
         let appended = append(&mut state.log, leading.leadership.partition.leader_epoch);
         let written = self.after_write(state, appended)?;
-        self.advance(state);
+        self.advance_leader(state);
         Ok(written)
     }
 
     /// The wait for all that the log holds now.
-    pub fn commit_all(&self, epoch: LeaderEpoch) -> Result<Commit, ErrorCode> {
+    pub fn commit_waiter_for_log_end(&self, epoch: LeaderEpoch) -> Result<CommitWaiter, ErrorCode> {
         let mut state = self.state.lock();
         let end_offset = state.log.end_offset();
-        state.commit(end_offset, Some(epoch))
+        state.commit_waiter(end_offset, Some(epoch))
     }
 
     /// The epoch in which this replica leads, if it does, and the wait for its followers to confirm that. There is no
     /// such wait if a replica outside the ISR could have been elected.
-    pub(crate) fn call_roll(
+    pub(crate) fn start_leadership_check(
         &self,
-        image: &Image,
+        image: &MetadataImage,
     ) -> Option<(LeaderEpoch, Option<impl Future<Output = Result<(), ErrorCode>> + use<>>)> {
         let mut state = self.state.lock();
-        let leading = state.role.lead(None).ok()?;
+        let leading = state.role.as_leader_mut(None).ok()?;
         let partition = leading.leadership.partition.clone();
         let has_outsiders = partition.in_sync_replicas.len() < partition.replicas.len();
         if has_outsiders
@@ -163,39 +172,43 @@ impl Replica {
         {
             return Some((partition.leader_epoch, None));
         }
-        leading.leadership.demands.roll_call += 1;
-        let answered = leading.roll_calls.add(leading.leadership.demands.roll_call);
+        leading.leadership.directives.leadership_check += 1;
+        let answered = leading.leadership_check_waiters.add(leading.leadership.directives.leadership_check);
         leading.wake_followers(self.id());
-        self.advance(&mut state);
+        self.advance_leader(&mut state);
         Some((partition.leader_epoch, Some(answered.wait())))
     }
 
     /// Makes the proposals that time calls for, and stays on the list while it may yet call for any.
-    pub(crate) fn review(&self, scene: &Scene<'_>) {
+    pub(crate) fn review(&self, scene: &ReviewContext<'_>) {
         let state = &mut *self.state.lock();
-        let (own, cannot_write) = (reach_of(&state.log), self.cannot_write(state));
-        let Role::Leader(leading) = &mut state.role else { return };
-        (leading.is_unsettled, leading.is_stranded) = (false, leading.leadership.is_stranded(own, scene));
-        if leading.is_stranded {
-            leading.commits.fail(ErrorCode::NotLeaderOrFollower);
+        let (own, cannot_write) = (log_ends_of(&state.log), self.cannot_write(state));
+        let ReplicaRole::Leader(leading) = &mut state.role else { return };
+        (leading.is_marked_for_review, leading.is_isolated) = (false, leading.leadership.is_isolated(own, scene));
+        if leading.is_isolated {
+            leading.commit_waiters.fail(ErrorCode::NotLeaderOrFollower);
         }
         let cause = leading.leadership.review(own, state.high_watermark, cannot_write, scene);
         match leading.leadership.proposal() {
             Some(proposal) => {
-                cause.inspect(|_| self.explain(proposal));
-                self.announce_proposal(leading);
+                cause.inspect(|_| self.log_proposal(proposal));
+                self.queue_proposal(leading);
             }
-            None if leading.leadership.is_settled(own) => {}
-            None => self.mark_unsettled(leading),
+            None if leading.leadership.needs_no_review(own) => {}
+            None => self.mark_for_review(leading),
         }
     }
 
-    fn explain(&self, IsrProposal { remove, successor, cause, .. }: &IsrProposal) {
+    fn log_proposal(&self, IsrProposal { remove, successor, cause, .. }: &IsrProposal) {
         let (name, successor) = (&self.name, NodeId::to_wire(*successor));
         match cause {
-            Cause::LeaderCannotWrite => tracing::warn!("{name} cannot be written here, and goes to broker {successor}"),
-            Cause::NoFollowerIsHeard => tracing::warn!("{name} hears from no follower, and goes to broker {successor}"),
-            Cause::FollowersLag => {
+            PartitionChangeCause::LeaderCannotWrite => {
+                tracing::warn!("{name} cannot be written here, and goes to broker {successor}")
+            }
+            PartitionChangeCause::NoFollowerResponds => {
+                tracing::warn!("{name} hears from no follower, and goes to broker {successor}")
+            }
+            PartitionChangeCause::FollowersLag => {
                 let late: Vec<_> = remove.iter().map(|id| id.0).collect();
                 tracing::warn!("{name}: brokers {late:?} do not keep up, and leave the ISR");
             }
@@ -204,85 +217,93 @@ impl Replica {
     }
 
     pub(crate) fn proposal(&self) -> Option<IsrProposal> {
-        self.state.lock().leading(None).ok()?.leadership.proposal().cloned()
+        self.state.lock().as_leader(None).ok()?.leadership.proposal().cloned()
     }
 
     /// For when a broker has become active: it may be waiting at the end of the log, with no reason to fetch again.
-    pub(crate) fn review_isr(&self, image: &Image) {
+    pub(crate) fn review_isr(&self, image: &MetadataImage) {
         self.after_isr_change(&mut self.state.lock(), image);
     }
 
-    pub(super) fn after_isr_change(&self, state: &mut State, image: &Image) {
-        let Role::Leader(leading) = &mut state.role else { return };
+    pub(super) fn after_isr_change(&self, state: &mut ReplicaState, image: &MetadataImage) {
+        let ReplicaRole::Leader(leading) = &mut state.role else { return };
         leading.leadership.wants_durability = state.log.config().is_durable();
         leading.leadership.flush_messages = state.log.config().flush_messages;
         if leading.leadership.partition.is_under_min_isr() {
-            leading.commits.fail(ErrorCode::NotEnoughReplicasAfterAppend);
+            leading.commit_waiters.fail(ErrorCode::NotEnoughReplicasAfterAppend);
             // Those that have just left may be elected, and have not answered.
-            leading.roll_calls.fail(ErrorCode::NotEnoughReplicas);
+            leading.leadership_check_waiters.fail(ErrorCode::NotEnoughReplicas);
         }
-        self.advance(state);
-        let (own, Role::Leader(leading)) = (reach_of(&state.log), &mut state.role) else { return };
+        self.advance_leader(state);
+        let (own, ReplicaRole::Leader(leading)) = (log_ends_of(&state.log), &mut state.role) else { return };
         if leading.leadership.propose_additions(own.end, Instant::now(), |broker| broker.is_active(image)) {
-            self.announce_proposal(leading);
-        } else if !leading.leadership.is_settled(own) {
-            self.mark_unsettled(leading);
+            self.queue_proposal(leading);
+        } else if !leading.leadership.needs_no_review(own) {
+            self.mark_for_review(leading);
         }
     }
 
     /// Acts on whatever has changed in the log, the followers or the settings.
-    pub(super) fn advance(&self, state: &mut State) {
-        if let Role::Leader(leading) = &state.role {
+    pub(super) fn advance_leader(&self, state: &mut ReplicaState) {
+        if let ReplicaRole::Leader(leading) = &state.role {
             let expired_end = leading.leadership.expired_by_all(state.expired_end);
             self.delete_before(state, expired_end);
         }
-        let (own, Role::Leader(leading)) = (reach_of(&state.log), &mut state.role) else { return };
-        let cleaned = state.log.durably_cleaned();
-        let demands_sync = leading.leadership.demand_sync(own);
-        let demands_cleaning = leading.leadership.demand_cleaning(state.log.deleted_end(), cleaned);
+        let (own, ReplicaRole::Leader(leading)) = (log_ends_of(&state.log), &mut state.role) else { return };
+        let cleaned = state.log.flushed_cleaned_offsets();
+        let demands_sync = leading.leadership.update_flush_directive(own);
+        let demands_cleaning = leading.leadership.update_cleaning_directives(state.log.deleted_end(), cleaned);
         if demands_sync || demands_cleaning {
             leading.wake_followers(self.id());
         }
-        leading.syncs.release(own.durable_end);
-        leading.deletions.release(leading.leadership.stored_start(cleaned));
-        leading.roll_calls.release(leading.leadership.roll_call_answered());
+        leading.flush_waiters.release(own.flushed_end);
+        leading.deletion_waiters.release(leading.leadership.lowest_stored_log_start(cleaned));
+        leading.leadership_check_waiters.release(leading.leadership.confirmed_leadership_check());
         if let Some(offset) = leading.leadership.high_watermark(own).filter(|&offset| offset > state.high_watermark) {
-            leading.parked.iter().filter_map(Weak::upgrade).for_each(|wakers| wakers.committed.mark(self.id()));
+            leading
+                .parked_sessions
+                .iter()
+                .filter_map(Weak::upgrade)
+                .for_each(|wakers| wakers.committed.mark(self.id()));
             self.raise_high_watermark(state, offset);
             // Only now, so that no record is acknowledged before its commit point is written.
-            if let Role::Leader(leading) = &mut state.role {
-                leading.commits.release(offset);
+            if let ReplicaRole::Leader(leading) = &mut state.role {
+                leading.commit_waiters.release(offset);
             }
         }
-        self.meet_sync_demand(state);
+        self.start_flush_if_directed(state);
     }
 
-    pub(super) fn announce_proposal(&self, leading: &mut Leading) {
-        self.shared.proposing.mark(self.id());
-        self.mark_unsettled(leading);
+    pub(super) fn queue_proposal(&self, leading: &mut LeaderState) {
+        self.context.pending_proposals.mark(self.id());
+        self.mark_for_review(leading);
     }
 
-    fn mark_unsettled(&self, leading: &mut Leading) {
-        if !std::mem::replace(&mut leading.is_unsettled, true) {
-            self.shared.unsettled.mark(self.id());
+    fn mark_for_review(&self, leading: &mut LeaderState) {
+        if !std::mem::replace(&mut leading.is_marked_for_review, true) {
+            self.context.needs_review.mark(self.id());
         }
     }
 }
 
-impl State {
-    pub(super) fn commit(&mut self, offset: Offset, epoch: Option<LeaderEpoch>) -> Result<Commit, ErrorCode> {
-        let leading = self.role.lead(epoch)?;
+impl ReplicaState {
+    pub(super) fn commit_waiter(
+        &mut self,
+        offset: Offset,
+        epoch: Option<LeaderEpoch>,
+    ) -> Result<CommitWaiter, ErrorCode> {
+        let leading = self.role.as_leader_mut(epoch)?;
         match offset <= self.high_watermark {
-            true => Ok(Commit::default()),
+            true => Ok(CommitWaiter::default()),
             false if leading.leadership.partition.is_under_min_isr() => Err(ErrorCode::NotEnoughReplicasAfterAppend),
-            false => Ok(leading.commits.add(offset)),
+            false => Ok(leading.commit_waiters.add(offset)),
         }
     }
 
     /// With acks=1, a write waits only for a sync that `flush.messages` has called for.
-    fn own_sync(&mut self, offset: Offset) -> Result<Commit, ErrorCode> {
-        let leading = self.role.lead(None)?;
-        let is_owed = self.log.synced_records_end() < offset && offset <= leading.leadership.flush_through;
-        Ok(if is_owed { leading.syncs.add(offset) } else { Commit::default() })
+    fn local_flush_waiter(&mut self, offset: Offset) -> Result<CommitWaiter, ErrorCode> {
+        let leading = self.role.as_leader_mut(None)?;
+        let is_owed = self.log.flushed_records_end() < offset && offset <= leading.leadership.flush_messages_end;
+        Ok(if is_owed { leading.flush_waiters.add(offset) } else { CommitWaiter::default() })
     }
 }

@@ -4,140 +4,150 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use floodmark_host::{Bug, DiskResult};
-use floodmark_metadata::decide::BrokerLife;
-use floodmark_storage::{Log, Origin, OriginLookup, ReadRange};
+use floodmark_metadata::decide::BrokerIdAndEpoch;
+use floodmark_storage::{Log, LogStartLookup, LogStartSnapshot, ReadRange};
 use floodmark_wire::{EpochEnd, LeaderEpoch, NodeId, Offset};
 use tokio::time::Instant;
 
 use super::disk::PlannedRead;
-use super::{Replica, State, enlist};
-use crate::leadership::{Leadership, Progress, Reach};
-use crate::protocol::{Mismatch, Notice, Position};
-use crate::session::Wakers;
-use crate::throttle::{Gate, Throttled};
+use super::{Replica, ReplicaState, register_waker};
+use crate::fetch_session::SessionWakers;
+use crate::leadership::{FollowerProgress, Leadership, LogEnds};
+use crate::protocol::{FetchPosition, LeaderUpdate, LogMismatch};
+use crate::throttle::{SessionThrottle, ThrottledSides};
 
 /// What a leader has for a follower's position.
-pub(crate) enum Served {
+pub(crate) enum ServeResult {
     /// This replica does not lead in that epoch.
     NotLeading,
-    Mismatch(Mismatch),
+    Mismatch(LogMismatch),
     /// The follower needs [`Replica::origin`].
-    Behind,
+    NeedsLogStart,
     /// The follower needs [`Replica::checksum_at`] its last offset.
     NeedsChecksum,
     /// The follower holds everything, and will be woken.
-    Parked(Notice),
+    Parked(LeaderUpdate),
     /// A throttle lets nothing through for this long.
-    Held(Duration),
-    Records(Notice, PlannedRead, Throttled),
+    Throttled(Duration),
+    Records(LeaderUpdate, PlannedRead, ThrottledSides),
 }
 
 impl Replica {
-    pub(crate) fn serve(
+    pub(crate) fn serve_fetch(
         &self,
-        follower: BrokerLife,
-        position: Position,
+        follower: BrokerIdAndEpoch,
+        position: FetchPosition,
         max_bytes: usize,
-        wakers: &Arc<Wakers>,
-        gate: &mut Gate<'_>,
-    ) -> Served {
+        wakers: &Arc<SessionWakers>,
+        gate: &mut SessionThrottle<'_>,
+    ) -> ServeResult {
         let state = &mut *self.state.lock();
-        if let Some(refusal) = self.count(state, follower, position) {
+        if let Some(refusal) = self.check_and_record_position(state, follower, position) {
             return refusal;
         }
-        let Ok(leading) = state.role.lead(None) else { return Served::NotLeading };
-        let notice = Notice {
+        let Ok(leading) = state.role.as_leader_mut(None) else { return ServeResult::NotLeading };
+        let notice = LeaderUpdate {
             high_watermark: state.high_watermark,
-            demands: leading.leadership.demands,
+            directives: leading.leadership.directives,
             removed_tombstones_end: state.log.removed_tombstones_end(),
         };
         let mut range =
             ReadRange { from: position.end.end_offset, until: state.log.end_offset(), max_bytes, at_least_one: true };
         if range.from == range.until {
             // By session, not by follower: a dying session must not take its successor's place.
-            enlist(&mut leading.parked, wakers);
-            return Served::Parked(notice);
+            register_waker(&mut leading.parked_sessions, wakers);
+            return ServeResult::Parked(notice);
         }
         let (config, index) = (state.log.config(), self.id().index);
-        let throttled = match leading.leadership.is_awaited(follower.id) {
-            true => Throttled::default(),
-            false => Throttled {
-                leader: config.throttled_leaders.contains(index, self.shared.broker.id),
+        let throttled = match leading.leadership.is_in_maximal_isr(follower.id) {
+            true => ThrottledSides::default(),
+            false => ThrottledSides {
+                leader: config.throttled_leaders.contains(index, self.context.broker.id),
                 follower: config.throttled_followers.contains(index, follower.id),
             },
         };
         match gate.allowance(throttled) {
             Ok(bytes) => range.max_bytes = max_bytes.min(bytes),
-            Err(pause) => return Served::Held(pause),
+            Err(pause) => return ServeResult::Throttled(pause),
         }
-        let read = if position.doubts_leader { state.plan_read_into_memory(range) } else { state.plan_read(range) };
-        Served::Records(notice, read, throttled)
+        let read =
+            if position.received_corrupt_batch { state.plan_read_into_memory(range) } else { state.plan_read(range) };
+        ServeResult::Records(notice, read, throttled)
     }
 
     /// For a position that asks for no answer.
-    pub(crate) fn hear(&self, follower: BrokerLife, position: Position) {
-        self.count(&mut self.state.lock(), follower, position);
+    pub(crate) fn record_follower_progress(&self, follower: BrokerIdAndEpoch, position: FetchPosition) {
+        self.check_and_record_position(&mut self.state.lock(), follower, position);
     }
 
     /// Blocks.
-    pub(crate) fn origin(&self) -> DiskResult<Origin> {
-        let _turn = self.disk_turn.lock();
-        let lookup = self.state.lock().log.plan_origin();
-        self.look_up_origin(lookup)
+    pub(crate) fn log_start_snapshot(&self) -> DiskResult<LogStartSnapshot> {
+        let _turn = self.disk_lock.lock();
+        let lookup = self.state.lock().log.plan_log_start_snapshot();
+        self.look_up_log_start_snapshot(lookup)
     }
 
     /// The disk turn is held. Blocks.
-    pub(super) fn look_up_origin(&self, lookup: OriginLookup) -> DiskResult<Origin> {
-        match lookup.run(self.shared.host.wall_clock_ms()) {
+    pub(super) fn look_up_log_start_snapshot(&self, lookup: LogStartLookup) -> DiskResult<LogStartSnapshot> {
+        match lookup.run(self.context.host.wall_clock_ms()) {
             Err(error) if error.is_damage() => {
                 tracing::warn!("{}: the producers from before its start are taken from memory: {error}", self.name);
-                Ok(self.state.lock().log.origin_from_memory())
+                Ok(self.state.lock().log.log_start_snapshot_from_memory())
             }
             found => found,
         }
     }
 
-    pub(crate) fn note_cannot_write(&self, follower: NodeId, epoch: LeaderEpoch) {
-        if let Ok(leading) = self.state.lock().role.lead(Some(epoch)) {
-            leading.leadership.note_cannot_write(follower);
+    pub(crate) fn mark_follower_cannot_write(&self, follower: NodeId, epoch: LeaderEpoch) {
+        if let Ok(leading) = self.state.lock().role.as_leader_mut(Some(epoch)) {
+            leading.leadership.mark_cannot_write(follower);
         }
     }
 
     /// Only a position in this epoch, of a log that matches, is progress. Any other gets its answer here.
-    fn count(&self, state: &mut State, follower: BrokerLife, position: Position) -> Option<Served> {
-        let Ok(leading) = state.role.lead(Some(position.leader_epoch)) else { return Some(Served::NotLeading) };
+    fn check_and_record_position(
+        &self,
+        state: &mut ReplicaState,
+        follower: BrokerIdAndEpoch,
+        position: FetchPosition,
+    ) -> Option<ServeResult> {
+        let Ok(leading) = state.role.as_leader_mut(Some(position.leader_epoch)) else {
+            return Some(ServeResult::NotLeading);
+        };
         let (end, log_end, now) = (position.end.end_offset, state.log.end_offset(), Instant::now());
-        let is_trusted = self.shared.host.planted().has(Bug::IgnoresDivergence) && end <= log_end;
-        if let Some(refusal) = compare(&state.log, &leading.leadership, follower.id, position).filter(|_| !is_trusted) {
+        let is_trusted = self.context.host.planted_bugs().has(Bug::IgnoresDivergence) && end <= log_end;
+        if let Some(refusal) =
+            find_mismatch(&state.log, &leading.leadership, follower.id, position).filter(|_| !is_trusted)
+        {
             return Some(refusal);
         }
         if position.must_compare_last_batch {
-            return Some(Served::NeedsChecksum);
+            return Some(ServeResult::NeedsChecksum);
         }
-        let progress = Progress {
+        let progress = FollowerProgress {
             broker: follower,
-            reach: Reach { end, durable_end: position.durable_end.min(end) },
+            log_ends: LogEnds { end, flushed_end: position.flushed_end.min(end) },
             cleaned: position.cleaned,
             expired_end: position.expired_end,
-            roll_call: position.demands.roll_call,
+            leadership_check: position.directives.leadership_check,
         };
-        if !leading.leadership.record(progress, log_end, now) {
-            return Some(Served::NotLeading);
+        if !leading.leadership.record_progress(progress, log_end, now) {
+            return Some(ServeResult::NotLeading);
         }
-        let may_join = |broker: BrokerLife| broker == follower && broker.is_active(&self.shared.image.borrow());
+        let may_join = |broker: BrokerIdAndEpoch| broker == follower && broker.is_active(&self.context.image.borrow());
         if leading.leadership.propose_additions(state.high_watermark, now, may_join) {
-            self.announce_proposal(leading);
+            self.queue_proposal(leading);
         }
-        self.advance(state);
+        self.advance_leader(state);
         None
     }
 }
 
-fn compare(log: &Log, leadership: &Leadership, follower: NodeId, position: Position) -> Option<Served> {
+fn find_mismatch(log: &Log, leadership: &Leadership, follower: NodeId, position: FetchPosition) -> Option<ServeResult> {
     let (start, theirs, ours) = (log.first_offset(), position.end, log.end_of_epoch(position.end.epoch));
-    let diverges = |end| Served::Mismatch(Mismatch::Diverges(end));
+    let diverges = |end| ServeResult::Mismatch(LogMismatch::Diverges(end));
     if theirs.end_offset < start || theirs.epoch.is_none() && theirs.end_offset > start && start > Offset(0) {
-        return Some(Served::Behind);
+        return Some(ServeResult::NeedsLogStart);
     }
     if ours.epoch.is_some() || start == Offset(0) {
         return (ours.epoch < theirs.epoch || ours.end_offset < theirs.end_offset).then_some(diverges(ours));
@@ -146,10 +156,10 @@ fn compare(log: &Log, leadership: &Leadership, follower: NodeId, position: Posit
     // follower that could be elected holds it, and must not cut it on the word of a high watermark that may lag.
     if !leadership.may_be_elected(follower) {
         if theirs.end_offset > position.high_watermark {
-            return Some(Served::Mismatch(Mismatch::Unplaced));
+            return Some(ServeResult::Mismatch(LogMismatch::EpochTooOld));
         }
         if theirs.epoch.is_some() && leadership.partition.lossy_epoch > theirs.epoch {
-            return Some(Served::Behind);
+            return Some(ServeResult::NeedsLogStart);
         }
     }
     (theirs.end_offset > start).then_some(diverges(EpochEnd { epoch: theirs.epoch, end_offset: start }))

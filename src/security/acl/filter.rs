@@ -2,7 +2,7 @@
 
 use floodmark_wire::{ApiError, ErrorCode};
 
-use super::{Acl, Matching, Named, Operation, ResourceKind};
+use super::{Acl, Named, Operation, PatternType, ResourceKind};
 
 const ANY: i8 = 1;
 const MATCH: i8 = 2;
@@ -12,7 +12,7 @@ const MATCH: i8 = 2;
 pub struct AclFilter {
     pub kind: Option<ResourceKind>,
     pub name: Option<String>,
-    pub matching: Option<Matching>,
+    pub pattern_type: Option<PatternType>,
     /// Whether `name` is that of a resource, and every ACL that bears on it is meant.
     pub finds_covering: bool,
     pub principal: Option<String>,
@@ -30,9 +30,9 @@ impl AclFilter {
         Ok(Self {
             kind: or_any(kind, ResourceKind::from_wire(kind), "resource type")?,
             name,
-            matching: or_any(
+            pattern_type: or_any(
                 if matching == MATCH { ANY } else { matching },
-                Matching::from_wire(matching),
+                PatternType::from_wire(matching),
                 "pattern type",
             )?,
             finds_covering: matching == MATCH,
@@ -43,10 +43,10 @@ impl AclFilter {
         })
     }
 
-    pub fn numbers(&self) -> [i8; 4] {
+    pub fn wire_codes(&self) -> [i8; 4] {
         [
             self.kind.map_or(ANY, Named::to_wire),
-            self.matching.map_or(if self.finds_covering { MATCH } else { ANY }, Named::to_wire),
+            self.pattern_type.map_or(if self.finds_covering { MATCH } else { ANY }, Named::to_wire),
             self.operation.map_or(ANY, Named::to_wire),
             self.allows.map_or(ANY, |allows| if allows { Acl::ALLOW } else { Acl::DENY }),
         ]
@@ -62,7 +62,7 @@ impl AclFilter {
         };
         has_name
             && fits(&self.kind, &acl.kind)
-            && fits(&self.matching, &acl.matching)
+            && fits(&self.pattern_type, &acl.pattern_type)
             && fits(&self.principal, &acl.principal)
             && fits(&self.host, &acl.host)
             && fits(&self.operation, &acl.operation)
@@ -71,11 +71,11 @@ impl AclFilter {
 }
 
 impl From<Acl> for AclFilter {
-    fn from(Acl { kind, name, matching, principal, host, operation, allows }: Acl) -> Self {
+    fn from(Acl { kind, name, pattern_type: matching, principal, host, operation, allows }: Acl) -> Self {
         Self {
             kind: Some(kind),
             name: Some(name),
-            matching: Some(matching),
+            pattern_type: Some(matching),
             finds_covering: false,
             principal: Some(principal),
             host: Some(host),

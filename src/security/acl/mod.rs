@@ -11,7 +11,7 @@ use std::fmt;
 
 pub use filter::AclFilter;
 use floodmark_wire::{ApiError, ErrorCode};
-pub use permissions::{Permissions, Viewer};
+pub use permissions::{Permissions, TopicViewer};
 use serde::{Deserialize, Serialize};
 pub use store::Acls;
 
@@ -24,7 +24,7 @@ const MAX_TEXT_BYTES: usize = 4096;
 pub struct Acl {
     pub kind: ResourceKind,
     pub name: String,
-    pub matching: Matching,
+    pub pattern_type: PatternType,
     pub principal: String,
     pub host: String,
     pub operation: Operation,
@@ -48,7 +48,7 @@ pub trait Named: Copy + PartialEq + 'static {
         Self::ALL.iter().find(|(_, known, _)| *known == code).map(|(found, ..)| *found)
     }
 
-    fn named(name: &str) -> Option<Self> {
+    fn from_name(name: &str) -> Option<Self> {
         Self::ALL.iter().find(|(.., known)| *known == name).map(|(found, ..)| *found)
     }
 
@@ -76,7 +76,7 @@ named!(ResourceKind {
     Topic = 2 "topic", Group = 3 "group", Cluster = 4 "cluster", TransactionalId = 5 "transactional-id",
     DelegationToken = 6 "delegation-token", User = 7 "user",
 });
-named!(Matching { Literal = 3 "literal", Prefixed = 4 "prefixed" });
+named!(PatternType { Literal = 3 "literal", Prefixed = 4 "prefixed" });
 named!(Operation {
     All = 2 "all", Read = 3 "read", Write = 4 "write", Create = 5 "create", Delete = 6 "delete", Alter = 7 "alter",
     Describe = 8 "describe", ClusterAction = 9 "cluster-action", DescribeConfigs = 10 "describe-configs",
@@ -101,7 +101,7 @@ impl Acl {
         let acl = Self {
             kind: ResourceKind::from_wire(kind).ok_or_else(|| unknown("resource type", kind))?,
             name: name.to_owned(),
-            matching: Matching::from_wire(matching).ok_or_else(|| unknown("pattern type", matching))?,
+            pattern_type: PatternType::from_wire(matching).ok_or_else(|| unknown("pattern type", matching))?,
             principal: principal.to_owned(),
             host: host.to_owned(),
             operation: Operation::from_wire(operation).ok_or_else(|| unknown("operation", operation))?,
@@ -110,10 +110,10 @@ impl Acl {
         if acl.permission() != permission {
             return Err(unknown("permission type", permission));
         }
-        acl.flaw().map_or(Ok(acl), |problem| Err(invalid(problem)))
+        acl.find_problem().map_or(Ok(acl), |problem| Err(invalid(problem)))
     }
 
-    fn flaw(&self) -> Option<String> {
+    fn find_problem(&self) -> Option<String> {
         let Self { name, principal, host, .. } = self;
         Some(match () {
             () if [name, principal, host].iter().any(|text| text.len() > MAX_TEXT_BYTES) => {
@@ -137,16 +137,16 @@ impl Acl {
     }
 
     fn covers(&self, name: &str) -> bool {
-        match self.matching {
-            Matching::Literal => self.name == name || self.name == WILDCARD,
-            Matching::Prefixed => name.starts_with(&self.name),
+        match self.pattern_type {
+            PatternType::Literal => self.name == name || self.name == WILDCARD,
+            PatternType::Prefixed => name.starts_with(&self.name),
         }
     }
 }
 
 impl<'a> Resource<'a> {
     /// The error for one who may not use it.
-    pub fn refusal(self) -> ErrorCode {
+    pub fn authorization_error(self) -> ErrorCode {
         match self {
             Self::Topic(_) => ErrorCode::TopicAuthorizationFailed,
             Self::Group(_) => ErrorCode::GroupAuthorizationFailed,
@@ -167,7 +167,7 @@ impl<'a> Resource<'a> {
 
 impl ResourceKind {
     /// Whether any request needs it.
-    pub fn has(self, operation: Operation) -> bool {
+    pub fn supports(self, operation: Operation) -> bool {
         operation == Operation::All || self.operations().contains(&operation)
     }
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use floodmark_config::AccessConfig;
 
-use super::store::ByPrincipal;
-use super::{Acl, Acls, EVERYONE, Matching, Named, Operation, Resource, ResourceKind, hosts};
+use super::store::AclsByPrincipal;
+use super::{Acl, Acls, EVERYONE, Named, Operation, PatternType, Resource, ResourceKind, hosts};
 use crate::Caller;
 
 #[derive(Clone, Copy)]
@@ -17,80 +17,80 @@ pub struct Permissions<'a> {
 
 /// A caller on whose behalf topics are chosen later, by the ACLs of that time.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Viewer {
+pub struct TopicViewer {
     pub config: Arc<AccessConfig>,
     pub caller: Caller,
 }
 
 #[derive(PartialEq, Eq)]
-enum Verdict {
+enum AclDecision {
     Allowed,
     Denied,
     /// No ACL covers the resource, for anybody.
-    Unguarded,
+    NoAclFound,
 }
 
 impl<'a> Permissions<'a> {
-    pub fn allow(self, operation: Operation, resource: Resource<'_>) -> bool {
+    pub fn allows(self, operation: Operation, resource: Resource<'_>) -> bool {
         self.caller.is_unrestricted(self.config)
-            || match self.verdict(operation, resource) {
-                Verdict::Unguarded => self.config.allows_without_acl,
-                verdict => verdict == Verdict::Allowed,
+            || match self.decide(operation, resource) {
+                AclDecision::NoAclFound => self.config.allows_without_acl,
+                verdict => verdict == AclDecision::Allowed,
             }
     }
 
     /// Whether there is any topic, existing or not, on which it is allowed (KIP-679).
-    pub fn allow_on_some_topic(self, operation: Operation) -> bool {
+    pub fn allows_on_some_topic(self, operation: Operation) -> bool {
         // No topic has this in its name, so only a prefix or a wildcard can cover it.
         const FRESH: &str = "\0";
-        let example = |acl: &Acl| acl.name.clone() + if acl.matching == Matching::Prefixed { FRESH } else { "" };
-        let own = self.acls.of_kind(ResourceKind::Topic).flat_map(|pattern| self.own(pattern));
+        let example = |acl: &Acl| acl.name.clone() + if acl.pattern_type == PatternType::Prefixed { FRESH } else { "" };
+        let own = self.acls.of_kind(ResourceKind::Topic).flat_map(|pattern| self.acls_for_caller(pattern));
         let mut examples = std::iter::once(FRESH.to_owned()).chain(own.filter(|acl| acl.allows).map(example));
-        examples.any(|name| self.allow(operation, Resource::Topic(&name)))
+        examples.any(|name| self.allows(operation, Resource::Topic(&name)))
     }
 
     /// A bit for each operation that is allowed, as the fields of authorized operations have them (KIP-430).
     pub fn operation_bits(self, resource: Resource<'_>) -> i32 {
         let allowed =
-            resource.kind_and_name().0.operations().iter().filter(|&&operation| self.allow(operation, resource));
+            resource.kind_and_name().0.operations().iter().filter(|&&operation| self.allows(operation, resource));
         allowed.map(|operation| 1 << operation.to_wire()).sum()
     }
 
     /// Whether it is allowed by an ACL that says so, and not merely for want of any.
-    pub fn grant(self, operation: Operation, resource: Resource<'_>) -> bool {
-        self.verdict(operation, resource) == Verdict::Allowed
+    pub fn explicitly_allows(self, operation: Operation, resource: Resource<'_>) -> bool {
+        self.decide(operation, resource) == AclDecision::Allowed
     }
 
-    fn verdict(self, operation: Operation, resource: Resource<'_>) -> Verdict {
+    fn decide(self, operation: Operation, resource: Resource<'_>) -> AclDecision {
         let (kind, name) = resource.kind_and_name();
         let (mut is_guarded, mut is_allowed) = (false, false);
         for pattern in self.acls.covering(kind, name) {
             is_guarded = true;
-            for acl in self.own(pattern).filter(|acl| acl.bears_on(operation)) {
+            for acl in self.acls_for_caller(pattern).filter(|acl| acl.applies_to(operation)) {
                 if !acl.allows {
-                    return Verdict::Denied;
+                    return AclDecision::Denied;
                 }
                 is_allowed = true;
             }
         }
         match (is_allowed, is_guarded) {
-            (true, _) => Verdict::Allowed,
-            (false, true) => Verdict::Denied,
-            (false, false) => Verdict::Unguarded,
+            (true, _) => AclDecision::Allowed,
+            (false, true) => AclDecision::Denied,
+            (false, false) => AclDecision::NoAclFound,
         }
     }
 
-    fn own(self, pattern: &'a ByPrincipal) -> impl Iterator<Item = &'a Acl> {
+    fn acls_for_caller(self, pattern: &'a AclsByPrincipal) -> impl Iterator<Item = &'a Acl> {
         let acls =
             [self.caller.principal.as_str(), EVERYONE].into_iter().filter_map(|principal| pattern.get(principal));
         acls.flatten().filter(move |acl| hosts::includes(&acl.host, self.caller.address))
     }
 }
 
-impl Viewer {
-    pub fn sees(&self, topic: &str, acls: &Acls) -> bool {
+impl TopicViewer {
+    pub fn may_describe(&self, topic: &str, acls: &Acls) -> bool {
         Permissions { config: &self.config, acls, caller: &self.caller }
-            .allow(Operation::Describe, Resource::Topic(topic))
+            .allows(Operation::Describe, Resource::Topic(topic))
     }
 }
 
@@ -103,7 +103,7 @@ impl Caller {
 
 impl Acl {
     /// Whoever is allowed to use or change a thing may also see it. A denial implies nothing.
-    fn bears_on(&self, operation: Operation) -> bool {
+    fn applies_to(&self, operation: Operation) -> bool {
         use Operation::*;
         let is_implied = matches!(
             (self.operation, operation),

@@ -6,14 +6,14 @@ use std::ops::Bound;
 
 use rpds::RedBlackTreeMapSync as Map;
 
-use super::{Acl, Matching, ResourceKind, WILDCARD};
+use super::{Acl, PatternType, ResourceKind, WILDCARD};
 
 /// The ACLs of one pattern. It is never empty.
-pub type ByPrincipal = Map<String, BTreeSet<Acl>>;
+pub type AclsByPrincipal = Map<String, BTreeSet<Acl>>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Acls {
-    patterns: BTreeMap<(ResourceKind, Matching), Map<String, ByPrincipal>>,
+    patterns: BTreeMap<(ResourceKind, PatternType), Map<String, AclsByPrincipal>>,
     count: usize,
     fingerprint: u64,
 }
@@ -34,7 +34,7 @@ impl Acls {
     }
 
     pub(crate) fn contains(&self, acl: &Acl) -> bool {
-        let alike = || self.patterns.get(&(acl.kind, acl.matching))?.get(&acl.name)?.get(&acl.principal);
+        let alike = || self.patterns.get(&(acl.kind, acl.pattern_type))?.get(&acl.name)?.get(&acl.principal);
         alike().is_some_and(|acls| acls.contains(acl))
     }
 
@@ -47,15 +47,16 @@ impl Acls {
     }
 
     /// Every pattern of this kind.
-    pub(super) fn of_kind(&self, kind: ResourceKind) -> impl Iterator<Item = &ByPrincipal> {
+    pub(super) fn of_kind(&self, kind: ResourceKind) -> impl Iterator<Item = &AclsByPrincipal> {
         self.patterns
-            .range((kind, Matching::Literal)..=(kind, Matching::Prefixed))
+            .range((kind, PatternType::Literal)..=(kind, PatternType::Prefixed))
             .flat_map(|(_, names)| names.values())
     }
 
     /// The patterns that cover a resource.
-    pub(super) fn covering(&self, kind: ResourceKind, name: &str) -> impl Iterator<Item = &ByPrincipal> {
-        let [literal, prefixed] = [Matching::Literal, Matching::Prefixed].map(|how| self.patterns.get(&(kind, how)));
+    pub(super) fn covering(&self, kind: ResourceKind, name: &str) -> impl Iterator<Item = &AclsByPrincipal> {
+        let [literal, prefixed] =
+            [PatternType::Literal, PatternType::Prefixed].map(|how| self.patterns.get(&(kind, how)));
         let mut rest = name;
         // The last pattern that sorts no later than a name is its longest prefix, or else says how long that can be.
         let prefixes = std::iter::from_fn(move || {
@@ -76,7 +77,7 @@ impl Acls {
 
     /// `change` gets the ACLs that share a pattern and a principal with `acl`, and says whether `acl` came or went.
     fn edit(&mut self, acl: &Acl, change: impl FnOnce(&mut BTreeSet<Acl>) -> bool) -> bool {
-        let names = self.patterns.entry((acl.kind, acl.matching)).or_default();
+        let names = self.patterns.entry((acl.kind, acl.pattern_type)).or_default();
         let mut principals = names.get(&acl.name).cloned().unwrap_or_default();
         let mut acls = principals.get(&acl.principal).cloned().unwrap_or_default();
         let has_changed = change(&mut acls);

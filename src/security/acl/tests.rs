@@ -6,16 +6,16 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
 use super::*;
-use crate::{Access, Caller, Entry, Key, Principal};
+use crate::{AccessEntry, AccessKey, AccessMetadata, Caller, Principal};
 
 const NAMES: [&str; 8] = ["*", "a", "ab", "abc", "abd", "ac", "é", "éa"];
 
 #[test]
-fn a_denial_beats_an_allowance_and_only_what_no_acl_names_can_be_open() {
+fn deny_beats_allow_and_only_a_resource_without_acls_can_be_open() {
     let mut random = SmallRng::seed_from_u64(0);
     let caller = Caller { principal: Principal::user("ann"), address: [10, 0, 0, 1].into() };
     for _ in 0..500 {
-        let (mut access, mut all) = (Access::default(), Vec::<Acl>::new());
+        let (mut access, mut all) = (AccessMetadata::default(), Vec::<Acl>::new());
         let config = AccessConfig { enforces_acls: true, allows_without_acl: random.random(), ..Default::default() };
         for _ in 0..8 {
             let mut pick = |choices: &[&str]| (*choices.choose(&mut random).unwrap()).to_owned();
@@ -24,16 +24,16 @@ fn a_denial_beats_an_allowance_and_only_what_no_acl_names_can_be_open() {
                 principal: pick(&["User:ann", "User:*", "User:bob"]),
                 host: pick(&["*", "10.0.0.1", "10.0.0.0/8", "11.0.0.0/8"]),
                 kind: *[ResourceKind::Topic, ResourceKind::Topic, ResourceKind::Group].choose(&mut random).unwrap(),
-                matching: Matching::ALL.choose(&mut random).unwrap().0,
+                pattern_type: PatternType::ALL.choose(&mut random).unwrap().0,
                 operation: *[Operation::All, Operation::Read, Operation::Describe].choose(&mut random).unwrap(),
                 allows: random.random_ratio(3, 4),
             };
             all.push(acl.clone());
-            access.put(Entry::Acl(acl));
+            access.put(AccessEntry::Acl(acl));
         }
         for gone in all.drain(..2).collect::<Vec<_>>() {
             all.retain(|acl| *acl != gone);
-            access.remove(Key::Acl(gone));
+            access.remove(AccessKey::Acl(gone));
         }
         for name in &NAMES[1..] {
             let covering = Vec::from_iter(all.iter().filter(|acl| acl.kind == ResourceKind::Topic && acl.covers(name)));
@@ -41,7 +41,7 @@ fn a_denial_beats_an_allowance_and_only_what_no_acl_names_can_be_open() {
             let is_denied = own().any(|acl| !acl.allows && acl.operation != Operation::Read);
             let is_allowed = own().any(|acl| acl.allows) || covering.is_empty() && config.allows_without_acl;
             let permissions = Permissions { config: &config, acls: &access.acls, caller: &caller };
-            let verdict = permissions.allow(Operation::Describe, Resource::Topic(name));
+            let verdict = permissions.allows(Operation::Describe, Resource::Topic(name));
             assert_eq!(verdict, is_allowed && !is_denied, "{name} under {all:#?}");
         }
     }

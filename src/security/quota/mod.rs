@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use floodmark_wire::{ApiError, ErrorCode};
-pub use meter::{Meter, Meters};
+pub use meter::{QuotaMeter, QuotaMeters};
 use rpds::RedBlackTreeMapSync as Map;
 use serde::{Deserialize, Serialize};
 
@@ -26,7 +26,7 @@ pub enum QuotaKind {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum EntityKind {
+pub enum QuotaEntityKind {
     User,
     ClientId,
     Ip,
@@ -42,22 +42,23 @@ impl Named for QuotaKind {
     ];
 }
 
-impl Named for EntityKind {
+impl Named for QuotaEntityKind {
     const ALL: &[(Self, i8, &str)] = &[(Self::User, 0, "user"), (Self::ClientId, 1, "client-id"), (Self::Ip, 2, "ip")];
 }
 
 /// A user, a client id, the two together, or an address. A part with no name stands for each that has no quota of its own.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Entity(pub BTreeMap<EntityKind, Option<String>>);
+pub struct QuotaEntity(pub BTreeMap<QuotaEntityKind, Option<String>>);
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Quotas(Map<(Entity, QuotaKind), f64>);
+pub struct Quotas(Map<(QuotaEntity, QuotaKind), f64>);
 
-impl Entity {
+impl QuotaEntity {
     pub fn from_wire<'a>(parts: impl Iterator<Item = (&'a str, Option<&'a str>)>) -> Result<Self, ApiError> {
         let mut entity = BTreeMap::new();
         for (kind, name) in parts {
-            let kind = EntityKind::named(kind).ok_or_else(|| invalid(format!("There is no entity type {kind:?}.")))?;
+            let kind = QuotaEntityKind::from_name(kind)
+                .ok_or_else(|| invalid(format!("There is no entity type {kind:?}.")))?;
             let name = match name {
                 Some(name) if name.is_empty() || name.len() > MAX_NAME_BYTES => {
                     return Err(invalid(format!(
@@ -65,7 +66,7 @@ impl Entity {
                         kind.name()
                     )));
                 }
-                Some(name) if kind == EntityKind::Ip => {
+                Some(name) if kind == QuotaEntityKind::Ip => {
                     let address = name.parse::<IpAddr>().map_err(|_| invalid(format!("{name:?} is no IP address.")))?;
                     Some(address.to_canonical().to_string())
                 }
@@ -77,15 +78,17 @@ impl Entity {
         }
         match entity.len() {
             0 => Err(invalid("The entity is empty.".to_owned())),
-            2.. if entity.contains_key(&EntityKind::Ip) => Err(invalid("An ip is an entity by itself.".to_owned())),
+            2.. if entity.contains_key(&QuotaEntityKind::Ip) => {
+                Err(invalid("An ip is an entity by itself.".to_owned()))
+            }
             _ => Ok(Self(entity)),
         }
     }
 
     /// The kind of quota that `key` names, if this entity can have it at this rate.
     pub fn check(&self, key: &str, rate: Option<f64>) -> Result<QuotaKind, ApiError> {
-        let suits = |kind: &QuotaKind| (*kind == QuotaKind::Connections) == self.0.contains_key(&EntityKind::Ip);
-        let kind = QuotaKind::named(key).filter(suits).ok_or_else(|| {
+        let suits = |kind: &QuotaKind| (*kind == QuotaKind::Connections) == self.0.contains_key(&QuotaEntityKind::Ip);
+        let kind = QuotaKind::from_name(key).filter(suits).ok_or_else(|| {
             let known = Vec::from_iter(QuotaKind::ALL.iter().filter(|(kind, ..)| suits(kind)).map(|(.., name)| *name));
             invalid(format!("This entity cannot have the quota {key:?}; it can have {}.", known.join(", ")))
         })?;
@@ -102,9 +105,9 @@ impl Entity {
     }
 }
 
-impl std::fmt::Display for Entity {
+impl std::fmt::Display for QuotaEntity {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let part = |(kind, name): (&EntityKind, &Option<String>)| match name {
+        let part = |(kind, name): (&QuotaEntityKind, &Option<String>)| match name {
             Some(name) => format!("{} {name:?}", kind.name()),
             None => format!("default {}", kind.name()),
         };
@@ -118,7 +121,7 @@ impl Quotas {
     }
 
     /// Those of one entity come together.
-    pub fn iter(&self) -> impl Iterator<Item = (&Entity, QuotaKind, f64)> {
+    pub fn iter(&self) -> impl Iterator<Item = (&QuotaEntity, QuotaKind, f64)> {
         self.0.iter().map(|((entity, kind), &rate)| (entity, *kind, rate))
     }
 
@@ -127,11 +130,11 @@ impl Quotas {
         self.0.ptr_eq(&other.0)
     }
 
-    pub(crate) fn get(&self, entity: &Entity, kind: QuotaKind) -> Option<f64> {
+    pub(crate) fn get(&self, entity: &QuotaEntity, kind: QuotaKind) -> Option<f64> {
         self.0.get(&(entity.clone(), kind)).copied()
     }
 
-    pub(crate) fn set(&mut self, entity: Entity, kind: QuotaKind, rate: Option<f64>) {
+    pub(crate) fn set(&mut self, entity: QuotaEntity, kind: QuotaKind, rate: Option<f64>) {
         match rate {
             Some(rate) => self.0.insert_mut((entity, kind), rate),
             None => drop(self.0.remove_mut(&(entity, kind))),
@@ -139,29 +142,36 @@ impl Quotas {
     }
 
     /// The rate for a client, and the entity whose clients all share it. The more specific quota wins, the user's first.
-    pub fn of_client(&self, kind: QuotaKind, user: &str, client_id: &str) -> Option<(Entity, f64)> {
-        let (user, client) = ((EntityKind::User, user), (EntityKind::ClientId, client_id));
-        let mut ways = choices(user).into_iter().flat_map(|user| choices(client).map(|client| [user.clone(), client]));
-        ways.find_map(|parts| self.shared(kind, Entity(parts.into_iter().flatten().collect()), &[user, client]))
-    }
-
-    pub fn of_address(&self, address: IpAddr) -> Option<(Entity, f64)> {
-        let ip = (EntityKind::Ip, &*address.to_string());
-        choices(ip)
+    pub fn for_client(&self, kind: QuotaKind, user: &str, client_id: &str) -> Option<(QuotaEntity, f64)> {
+        let (user, client) = ((QuotaEntityKind::User, user), (QuotaEntityKind::ClientId, client_id));
+        let mut ways = entity_candidates(user)
             .into_iter()
-            .find_map(|part| self.shared(QuotaKind::Connections, Entity(part.into_iter().collect()), &[ip]))
+            .flat_map(|user| entity_candidates(client).map(|client| [user.clone(), client]));
+        ways.find_map(|parts| self.resolve(kind, QuotaEntity(parts.into_iter().flatten().collect()), &[user, client]))
     }
 
-    fn shared(&self, kind: QuotaKind, entity: Entity, names: &[(EntityKind, &str)]) -> Option<(Entity, f64)> {
+    pub fn for_address(&self, address: IpAddr) -> Option<(QuotaEntity, f64)> {
+        let ip = (QuotaEntityKind::Ip, &*address.to_string());
+        entity_candidates(ip)
+            .into_iter()
+            .find_map(|part| self.resolve(QuotaKind::Connections, QuotaEntity(part.into_iter().collect()), &[ip]))
+    }
+
+    fn resolve(
+        &self,
+        kind: QuotaKind,
+        entity: QuotaEntity,
+        names: &[(QuotaEntityKind, &str)],
+    ) -> Option<(QuotaEntity, f64)> {
         let key = (entity, kind);
         let rate = *self.0.get(&key)?;
         let named = names.iter().filter(|(part, _)| key.0.0.contains_key(part));
-        Some((Entity(named.map(|&(part, name)| (part, Some(name.to_owned()))).collect()), rate))
+        Some((QuotaEntity(named.map(|&(part, name)| (part, Some(name.to_owned()))).collect()), rate))
     }
 }
 
 /// By its name, by default, or not at all.
-fn choices((kind, name): (EntityKind, &str)) -> [Option<(EntityKind, Option<String>)>; 3] {
+fn entity_candidates((kind, name): (QuotaEntityKind, &str)) -> [Option<(QuotaEntityKind, Option<String>)>; 3] {
     [Some((kind, Some(name.to_owned()))), Some((kind, None)), None]
 }
 

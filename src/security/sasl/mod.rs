@@ -1,14 +1,14 @@
 //! The mechanisms of SASL, on both ends.
 
-pub(crate) mod method;
 pub(crate) mod oauth;
 pub(crate) mod plain;
 pub mod scram;
+pub(crate) mod server;
 pub(crate) mod tokens;
 mod users;
 
 use floodmark_wire::Malformed;
-pub use scram::Credential;
+pub use scram::ScramCredential;
 
 fn utf8(message: &[u8]) -> Result<&str, Malformed> {
     str::from_utf8(message).map_err(|_| Malformed::new("the message is not UTF-8"))
@@ -36,7 +36,7 @@ fn unescape(name: &str) -> Result<String, Malformed> {
     }
 }
 
-fn require_same(user: &str, acts_as: Option<&str>) -> Result<(), Malformed> {
+fn check_authorization_id(user: &str, acts_as: Option<&str>) -> Result<(), Malformed> {
     match acts_as.is_none_or(|other| other == user) {
         true => Ok(()),
         false => Err(Malformed::new("a client cannot act as another user")),

@@ -3,32 +3,32 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_config::{Secret, Store, TokenRules};
+use floodmark_config::{Secret, TlsStore, TokenRules};
 use floodmark_host::Host;
 use floodmark_wire::Malformed;
 use jsonwebtoken::jwk::{AlgorithmParameters, Jwk, PublicKeyUse};
 use jsonwebtoken::{DecodingKey, Validation};
 use serde_json::Value;
 
-use super::tokens::Location;
-use super::{require_same, split_gs2_header, utf8};
-use crate::reloaded::{Content, FILE_CHECK_INTERVAL, Reloaded};
+use super::tokens::OAuthEndpoint;
+use super::{check_authorization_id, split_gs2_header, utf8};
+use crate::reloadable::{FILE_CHECK_INTERVAL, RawContent, Reloadable};
 
 /// Anybody can name a key that is not known, and so have the keys fetched. It happens no more often than this.
-const MISS_INTERVAL: Duration = Duration::from_secs(1);
-const FETCH_PATIENCE: Duration = Duration::from_secs(3);
+const UNKNOWN_KEY_REFETCH_INTERVAL: Duration = Duration::from_secs(1);
+const UNKNOWN_KEY_FETCH_TIMEOUT: Duration = Duration::from_secs(3);
 /// Keys that are merely old are waited for only this long.
-const REFRESH_PATIENCE: Duration = Duration::from_millis(100);
+const REFRESH_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// Each with its id.
-type Keys = Vec<(Option<String>, DecodingKey)>;
+type SigningKeys = Vec<(Option<String>, DecodingKey)>;
 
-pub struct Validator {
+pub struct TokenValidator {
     rules: TokenRules,
-    keys: Arc<Reloaded<Keys>>,
+    keys: Arc<Reloadable<SigningKeys>>,
 }
 
-pub struct Bearer {
+pub struct VerifiedToken {
     pub user: String,
     pub time_left: Duration,
 }
@@ -46,13 +46,13 @@ pub fn parse(message: &[u8]) -> Result<(Secret, Option<String>), Malformed> {
     }
 }
 
-impl Validator {
+impl TokenValidator {
     /// Blocks. A file must be there, and a server may be down for now.
-    pub fn open(rules: &TokenRules, truststore: Option<&Store>) -> Result<Self, String> {
-        let (location, mut rules) = (Location::new(&rules.keys_url, truststore)?, rules.clone());
+    pub fn open(rules: &TokenRules, truststore: Option<&TlsStore>) -> Result<Self, String> {
+        let (location, mut rules) = (OAuthEndpoint::new(&rules.keys_url, truststore)?, rules.clone());
         let (is_file, name) = (location.is_file(), location.to_string());
-        let parse = move |content: &Content| parse_keys(&content[0]).map_err(|problem| format!("{name}: {problem}"));
-        let keys = Reloaded::new("the keys that sign tokens".to_owned(), move || Ok(vec![location.get()?]), parse);
+        let parse = move |content: &RawContent| parse_keys(&content[0]).map_err(|problem| format!("{name}: {problem}"));
+        let keys = Reloadable::new("the keys that sign tokens".to_owned(), move || Ok(vec![location.fetch()?]), parse);
         match keys.load() {
             Err(problem) if is_file => return Err(problem),
             Err(problem) => tracing::warn!("no token is accepted until there are keys to check it with: {problem}"),
@@ -63,14 +63,21 @@ impl Validator {
     }
 
     /// No error quotes the token.
-    pub async fn check(&self, host: &Host, token: &Secret, acts_as: Option<&str>) -> Result<Bearer, String> {
+    pub async fn check(&self, host: &Host, token: &Secret, acts_as: Option<&str>) -> Result<VerifiedToken, String> {
         let header = jsonwebtoken::decode_header(token.expose()).map_err(|_| "it is not a signed JWT")?;
         let is_named =
             |(id, _): &&(Option<String>, DecodingKey)| header.kid.is_none() || id.is_none() || *id == header.kid;
-        let mut keys =
-            self.keys.no_older_than(self.rules.refresh_interval, REFRESH_PATIENCE, host).await.unwrap_or_default();
+        let mut keys = self
+            .keys
+            .reload_if_older_than(self.rules.refresh_interval, REFRESH_TIMEOUT, host)
+            .await
+            .unwrap_or_default();
         if !keys.iter().any(|key| is_named(&key)) {
-            keys = self.keys.no_older_than(MISS_INTERVAL, FETCH_PATIENCE, host).await.unwrap_or_default();
+            keys = self
+                .keys
+                .reload_if_older_than(UNKNOWN_KEY_REFETCH_INTERVAL, UNKNOWN_KEY_FETCH_TIMEOUT, host)
+                .await
+                .unwrap_or_default();
         }
         let mut outcome = Err("its key is not among those of sasl.oauthbearer.jwks.endpoint.url".to_owned());
         for (_, key) in keys.iter().filter(is_named) {
@@ -80,10 +87,10 @@ impl Validator {
         let (claims, claim) = (outcome?.claims, &self.rules.subject_claim);
         let user = claims[claim].as_str().map(str::trim).filter(|name| !name.is_empty());
         let user = user.ok_or_else(|| format!("it has no claim {claim:?}"))?.to_owned();
-        require_same(&user, acts_as).map_err(|problem| problem.to_string())?;
+        check_authorization_id(&user, acts_as).map_err(|problem| problem.to_string())?;
         let seconds_left = claims["exp"].as_f64().unwrap_or_default() - host.wall_clock_ms() as f64 / 1000.0;
         // One that only the allowance for clocks lets in still gets a moment.
-        Ok(Bearer { user, time_left: Duration::from_secs_f64(seconds_left.clamp(1.0, 1e9)) })
+        Ok(VerifiedToken { user, time_left: Duration::from_secs_f64(seconds_left.clamp(1.0, 1e9)) })
     }
 
     fn validation(&self, algorithm: jsonwebtoken::Algorithm) -> Validation {
@@ -116,7 +123,7 @@ fn describe(error: &jsonwebtoken::errors::ErrorKind) -> String {
 }
 
 /// Those of a kind that is not known are passed over, and so are shared secrets, which a JWKS would give away.
-fn parse_keys(content: &[u8]) -> Result<Keys, String> {
+fn parse_keys(content: &[u8]) -> Result<SigningKeys, String> {
     let content = content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(content);
     let set: Value = serde_json::from_slice(content).map_err(|error| format!("it is not JSON: {error}"))?;
     let keys =
@@ -125,7 +132,7 @@ fn parse_keys(content: &[u8]) -> Result<Keys, String> {
         !matches!(key.algorithm, AlgorithmParameters::OctetKey(_))
             && key.common.public_key_use != Some(PublicKeyUse::Encryption)
     };
-    let keys = Keys::from_iter(
+    let keys = SigningKeys::from_iter(
         keys.filter(signs).filter_map(|key| Some((key.common.key_id.clone(), DecodingKey::from_jwk(&key).ok()?))),
     );
     if keys.is_empty() { Err("it lists no public key for signatures under \"keys\"".to_owned()) } else { Ok(keys) }

@@ -12,17 +12,17 @@ use ring::{digest, hmac, pbkdf2};
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
 
-use super::{require_same, split_gs2_header, unescape, utf8};
+use super::{check_authorization_id, split_gs2_header, unescape, utf8};
 
 /// Kafka's bounds.
 pub const ITERATIONS: RangeInclusive<u32> = 4096..=16384;
 /// What a server can make a client do.
-const MAX_ASKED_ITERATIONS: u32 = 1 << 20;
-const PLAIN_HEADER: &str = "n,,";
+const MAX_CLIENT_ITERATIONS: u32 = 1 << 20;
+const GS2_HEADER: &str = "n,,";
 
 /// What a server keeps in place of a password.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Credential {
+pub struct ScramCredential {
     pub iterations: u32,
     salt: Vec<u8>,
     stored_key: Vec<u8>,
@@ -31,20 +31,20 @@ pub struct Credential {
 
 /// A password after its slow hash. A client that has it can log in.
 #[derive(Clone)]
-pub struct Salted {
+pub struct SaltedPassword {
     pub hash: ScramHash,
     pub iterations: u32,
     pub salt: Vec<u8>,
     pub key: Vec<u8>,
 }
 
-impl fmt::Debug for Credential {
+impl fmt::Debug for ScramCredential {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str("[hidden]")
     }
 }
 
-impl Salted {
+impl SaltedPassword {
     /// Takes milliseconds.
     pub fn new(hash: ScramHash, password: &Secret, salt: Vec<u8>, iterations: u32) -> Self {
         let algorithm = if hash == ScramHash::Sha256 { pbkdf2::PBKDF2_HMAC_SHA256 } else { pbkdf2::PBKDF2_HMAC_SHA512 };
@@ -53,10 +53,10 @@ impl Salted {
         Self { hash, iterations, salt, key }
     }
 
-    pub fn credential(&self) -> Credential {
+    pub fn credential(&self) -> ScramCredential {
         let (stored_key, server_key) =
             (digest_of(self.hash, &self.client_key()), sign(self.hash, &self.key, "Server Key"));
-        Credential { iterations: self.iterations, salt: self.salt.clone(), stored_key, server_key }
+        ScramCredential { iterations: self.iterations, salt: self.salt.clone(), stored_key, server_key }
     }
 
     fn client_key(&self) -> Vec<u8> {
@@ -64,15 +64,15 @@ impl Salted {
     }
 }
 
-impl Credential {
+impl ScramCredential {
     /// One that no password fits, so that a user who does not exist looks like one who does.
     pub(crate) fn decoy(salt: Vec<u8>) -> Self {
         Self { iterations: *ITERATIONS.start(), salt, stored_key: Vec::new(), server_key: Vec::new() }
     }
 
     /// Takes milliseconds.
-    pub(crate) fn fits(&self, hash: ScramHash, password: &Secret) -> bool {
-        Salted::new(hash, password, self.salt.clone(), self.iterations)
+    pub(crate) fn matches_password(&self, hash: ScramHash, password: &Secret) -> bool {
+        SaltedPassword::new(hash, password, self.salt.clone(), self.iterations)
             .credential()
             .stored_key
             .ct_eq(&self.stored_key)
@@ -81,7 +81,7 @@ impl Credential {
 }
 
 /// A client's first message, as a server reads it.
-pub struct Opening {
+pub struct ClientFirstMessage {
     pub user: String,
     header: String,
     bare: String,
@@ -89,16 +89,16 @@ pub struct Opening {
 }
 
 /// A server that waits for the client's proof.
-pub struct Challenge {
+pub struct ScramChallenge {
     pub user: String,
     hash: ScramHash,
-    credential: Credential,
+    credential: ScramCredential,
     header: String,
     nonce: String,
     transcript: String,
 }
 
-impl Opening {
+impl ClientFirstMessage {
     pub fn parse(message: &[u8]) -> Result<Self, Malformed> {
         let (header, acts_as, bare) = split_gs2_header(utf8(message)?)?;
         let [user, nonce] = fields(bare, ["n=", "r="])?;
@@ -106,20 +106,23 @@ impl Opening {
             return Err(Malformed::new("Floodmark has no delegation tokens"));
         }
         let user = unescape(user)?;
-        require_same(&user, acts_as.as_deref())?;
+        check_authorization_id(&user, acts_as.as_deref())?;
         Ok(Self { user, header: header.to_owned(), bare: bare.to_owned(), nonce: nonce.to_owned() })
     }
 
     /// Also returns the server's first message.
-    pub fn challenge(self, hash: ScramHash, credential: Credential, own_nonce: &str) -> (Challenge, Vec<u8>) {
+    pub fn challenge(self, hash: ScramHash, credential: ScramCredential, own_nonce: &str) -> (ScramChallenge, Vec<u8>) {
         let (Self { user, header, bare, nonce }, salt) = (self, BASE64.encode(&credential.salt));
         let nonce = nonce + own_nonce;
         let message = format!("r={nonce},s={salt},i={}", credential.iterations);
-        (Challenge { user, hash, credential, header, nonce, transcript: format!("{bare},{message}") }, message.into())
+        (
+            ScramChallenge { user, hash, credential, header, nonce, transcript: format!("{bare},{message}") },
+            message.into(),
+        )
     }
 }
 
-impl Challenge {
+impl ScramChallenge {
     /// The server's last message, or `None` if the proof is wrong.
     pub fn verify(&self, message: &[u8]) -> Result<Option<Vec<u8>>, Malformed> {
         let (signed, proof) = utf8(message)?.rsplit_once(",p=").ok_or(Malformed::new("the message has no proof"))?;
@@ -128,7 +131,7 @@ impl Challenge {
         if decode(binding)? != self.header.as_bytes() || !nonce.ends_with(&self.nonce) {
             return Err(Malformed::new("the message does not answer the challenge"));
         }
-        let (Credential { stored_key, server_key, .. }, transcript) =
+        let (ScramCredential { stored_key, server_key, .. }, transcript) =
             (&self.credential, format!("{},{signed}", self.transcript));
         let (proof, signature) = (decode(proof)?, sign(self.hash, stored_key, &transcript));
         let is_right = digest_of(self.hash, &xor(&proof, &signature)).ct_eq(stored_key);
@@ -138,48 +141,53 @@ impl Challenge {
 }
 
 /// A client that has begun.
-pub struct Attempt {
+pub struct ScramClient {
     bare: String,
     nonce: String,
 }
 
 /// A server's first message, as a client reads it.
-pub struct Demand {
+pub struct ServerFirstMessage {
     pub salt: Vec<u8>,
     pub iterations: u32,
-    signed: String,
+    client_final_without_proof: String,
     transcript: String,
 }
 
-impl Attempt {
+impl ScramClient {
     /// Also returns the client's first message.
     pub fn begin(user: &str, nonce: &str) -> (Self, Vec<u8>) {
         let bare = format!("n={},r={nonce}", user.replace('=', "=3D").replace(',', "=2C"));
-        let message = format!("{PLAIN_HEADER}{bare}");
+        let message = format!("{GS2_HEADER}{bare}");
         (Self { bare, nonce: nonce.to_owned() }, message.into())
     }
 
-    pub fn read(&self, message: &[u8]) -> Result<Demand, Malformed> {
+    pub fn read_server_first(&self, message: &[u8]) -> Result<ServerFirstMessage, Malformed> {
         let message = utf8(message)?;
         let [nonce, salt, iterations] = fields(message, ["r=", "s=", "i="])?;
         let iterations =
-            iterations.parse().ok().filter(|count| (*ITERATIONS.start()..=MAX_ASKED_ITERATIONS).contains(count));
+            iterations.parse().ok().filter(|count| (*ITERATIONS.start()..=MAX_CLIENT_ITERATIONS).contains(count));
         let iterations = iterations.filter(|_| nonce.starts_with(&self.nonce));
         let iterations =
             iterations.ok_or(Malformed::new("the challenge has a wrong nonce, or too few or too many iterations"))?;
-        let signed = format!("c={},r={nonce}", BASE64.encode(PLAIN_HEADER));
-        Ok(Demand { salt: decode(salt)?, iterations, transcript: format!("{},{message},{signed}", self.bare), signed })
+        let signed = format!("c={},r={nonce}", BASE64.encode(GS2_HEADER));
+        Ok(ServerFirstMessage {
+            salt: decode(salt)?,
+            iterations,
+            transcript: format!("{},{message},{signed}", self.bare),
+            client_final_without_proof: signed,
+        })
     }
 }
 
-impl Demand {
-    pub fn proof(&self, salted: &Salted) -> Vec<u8> {
+impl ServerFirstMessage {
+    pub fn client_final_message(&self, salted: &SaltedPassword) -> Vec<u8> {
         let signature = sign(salted.hash, &salted.credential().stored_key, &self.transcript);
-        format!("{},p={}", self.signed, BASE64.encode(xor(&salted.client_key(), &signature))).into()
+        format!("{},p={}", self.client_final_without_proof, BASE64.encode(xor(&salted.client_key(), &signature))).into()
     }
 
     /// Requires the server's last message to show that it knows the user.
-    pub fn check(&self, salted: &Salted, message: &[u8]) -> Result<(), Malformed> {
+    pub fn verify_server_final(&self, salted: &SaltedPassword, message: &[u8]) -> Result<(), Malformed> {
         let [signature] = fields(utf8(message)?, ["v="])?;
         match decode(signature)?.ct_eq(&sign(salted.hash, &salted.credential().server_key, &self.transcript)).into() {
             true => Ok(()),
@@ -228,17 +236,18 @@ mod tests {
 
     /// The example of RFC 7677, section 3.
     #[test]
-    fn both_ends_say_what_the_standard_does() {
+    fn both_ends_match_the_example_in_the_rfc() {
         let salt = decode("W22ZaJ0SNY7soEsUEjb6gQ==").unwrap();
-        let salted = Salted::new(ScramHash::Sha256, &"pencil".into(), salt, 4096);
-        let (attempt, first) = Attempt::begin("user", "rOprNGfwEbeRWgbNEkqO");
-        let opening = Opening::parse(&first).unwrap();
+        let salted = SaltedPassword::new(ScramHash::Sha256, &"pencil".into(), salt, 4096);
+        let (attempt, first) = ScramClient::begin("user", "rOprNGfwEbeRWgbNEkqO");
+        let opening = ClientFirstMessage::parse(&first).unwrap();
         let (challenge, second) = opening.challenge(salted.hash, salted.credential(), "%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0");
-        let proof = attempt.read(&second).unwrap().proof(&salted);
+        let proof = attempt.read_server_first(&second).unwrap().client_final_message(&salted);
         assert!(proof.ends_with(b",p=dHzbZapWIk4jUhN+Ute9ytag9zjfMHgsqmmiz7AndVQ="));
         assert_eq!(challenge.verify(&proof).unwrap().unwrap(), b"v=6rriTRBi23WpRR/wtup+mMhUZUn/dB5nLTJRsjl95G4=");
 
-        let (later, _) = Opening::parse(&first).unwrap().challenge(salted.hash, salted.credential(), "other");
+        let (later, _) =
+            ClientFirstMessage::parse(&first).unwrap().challenge(salted.hash, salted.credential(), "other");
         assert!(later.verify(&proof).is_err(), "a proof can be replayed");
     }
 }

@@ -6,25 +6,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base64::Engine;
-use floodmark_config::{Secret, Store, TokenSource};
+use floodmark_config::{Secret, TlsStore, TokenSource};
 use serde_json::Value;
 use ureq::http::Response;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use crate::reloaded::{MAX_CONTENT_BYTES, read_file};
+use crate::reloadable::{MAX_CONTENT_BYTES, read_file};
 use crate::tls;
 
 const HTTP_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub enum Location {
+pub enum OAuthEndpoint {
     File(PathBuf),
     Web(Agent, String),
 }
 
-impl Location {
+impl OAuthEndpoint {
     /// An https server may have its certificate from one of the system's authorities, or from one in `truststore`.
-    pub fn new(url: &str, truststore: Option<&Store>) -> Result<Self, String> {
+    pub fn new(url: &str, truststore: Option<&TlsStore>) -> Result<Self, String> {
         if let Some(path) = url.strip_prefix("file:") {
             return Ok(Self::File(path.strip_prefix("//").unwrap_or(path).into()));
         }
@@ -43,18 +43,18 @@ impl Location {
         matches!(self, Self::File(_))
     }
 
-    pub fn get(&self) -> Result<Vec<u8>, String> {
+    pub fn fetch(&self) -> Result<Vec<u8>, String> {
         match self {
             Self::File(path) => read_file(path),
-            Self::Web(agent, url) => self.body(agent.get(url).call()),
+            Self::Web(agent, url) => self.read_body(agent.get(url).call()),
         }
     }
 
     /// The token in the file, or one granted for client credentials (RFC 6749, 4.4), with how long that lasts.
-    pub fn token(&self, source: &TokenSource) -> Result<(Secret, Duration), String> {
+    pub fn fetch_token(&self, source: &TokenSource) -> Result<(Secret, Duration), String> {
         let (Self::Web(agent, url), Some((id, secret))) = (self, &source.client) else {
             return Ok((
-                String::from_utf8_lossy(&self.get()?).trim_start_matches('\u{feff}').trim().into(),
+                String::from_utf8_lossy(&self.fetch()?).trim_start_matches('\u{feff}').trim().into(),
                 Duration::ZERO,
             ));
         };
@@ -62,13 +62,13 @@ impl Location {
         let form = [("grant_type", "client_credentials")]
             .into_iter()
             .chain(source.scope.as_deref().map(|scope| ("scope", scope)));
-        let body = self.body(agent.post(url).header("Authorization", format!("Basic {basic}")).send_form(form))?;
+        let body = self.read_body(agent.post(url).header("Authorization", format!("Basic {basic}")).send_form(form))?;
         let grant: Value = serde_json::from_slice(&body).unwrap_or_default();
         let token = grant["access_token"].as_str().ok_or_else(|| format!("{self} gave no access_token"))?;
         Ok((token.into(), Duration::from_secs(grant["expires_in"].as_u64().unwrap_or(0).min(u32::MAX.into()))))
     }
 
-    fn body(&self, response: Result<Response<Body>, ureq::Error>) -> Result<Vec<u8>, String> {
+    fn read_body(&self, response: Result<Response<Body>, ureq::Error>) -> Result<Vec<u8>, String> {
         let body = response.and_then(|response| match response.status() {
             status if status.is_success() => {
                 response.into_body().into_with_config().limit(MAX_CONTENT_BYTES).read_to_vec()
@@ -79,7 +79,7 @@ impl Location {
     }
 }
 
-impl fmt::Display for Location {
+impl fmt::Display for OAuthEndpoint {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::File(path) => path.display().fmt(formatter),

@@ -9,7 +9,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_config::{ClientAuth, Store, TlsConfig};
+use floodmark_config::{ClientAuth, TlsConfig, TlsStore};
 use floodmark_host::{Host, Socket};
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::ServerName;
@@ -19,30 +19,30 @@ use rustls::{ClientConfig, ClientConnection, ServerConfig, ServerConnection, Sup
 
 use names::MappingRules;
 pub use stores::authorities;
-use trust::Trust;
+use trust::CertificateVerifier;
 
 use crate::Principal;
-use crate::reloaded::{Content, FILE_CHECK_INTERVAL, Reloaded};
+use crate::reloadable::{FILE_CHECK_INTERVAL, RawContent, Reloadable};
 
 /// A disk that is stuck must not keep nodes from reaching each other.
-const RELOAD_PATIENCE: Duration = Duration::from_millis(100);
+const RELOAD_TIMEOUT: Duration = Duration::from_millis(100);
 
-pub struct Acceptor {
-    server: Arc<Reloaded<ServerConfig>>,
+pub struct TlsAcceptor {
+    server: Arc<Reloadable<ServerConfig>>,
     rules: MappingRules,
 }
 
-pub struct Connector {
-    client: Arc<Reloaded<Dialling>>,
+pub struct TlsConnector {
+    client: Arc<Reloadable<ClientTls>>,
     rules: MappingRules,
 }
 
-struct Dialling {
+struct ClientTls {
     config: Arc<ClientConfig>,
     identity: Option<Arc<CertifiedKey>>,
 }
 
-impl Acceptor {
+impl TlsAcceptor {
     /// Blocks.
     pub fn open(config: &TlsConfig, listener: &str) -> Result<Self, String> {
         let server = load(config, format!("the certificates of listener {listener}"), server_config)?;
@@ -61,7 +61,7 @@ impl Acceptor {
     }
 }
 
-impl Connector {
+impl TlsConnector {
     /// Blocks.
     pub fn open(config: &TlsConfig) -> Result<Self, String> {
         let client = load(config, "the certificates for dialling".to_owned(), client_config)?;
@@ -81,36 +81,36 @@ impl Connector {
     }
 }
 
-async fn current<T: Send + Sync + 'static>(files: &Arc<Reloaded<T>>, host: &Host) -> io::Result<Arc<T>> {
-    Ok(files.no_older_than(FILE_CHECK_INTERVAL, RELOAD_PATIENCE, host).await.ok_or(io::ErrorKind::NotFound)?)
+async fn current<T: Send + Sync + 'static>(files: &Arc<Reloadable<T>>, host: &Host) -> io::Result<Arc<T>> {
+    Ok(files.reload_if_older_than(FILE_CHECK_INTERVAL, RELOAD_TIMEOUT, host).await.ok_or(io::ErrorKind::NotFound)?)
 }
 
 /// What either end is built from.
-struct Parts {
+struct TlsMaterial {
     provider: Arc<CryptoProvider>,
     versions: Vec<&'static SupportedProtocolVersion>,
     identity: Option<Arc<CertifiedKey>>,
     truststore: Vec<u8>,
 }
 
-type Build<T> = fn(&TlsConfig, Parts) -> Result<T, String>;
+type BuildConfig<T> = fn(&TlsConfig, TlsMaterial) -> Result<T, String>;
 
 fn load<T: Send + Sync + 'static>(
     config: &TlsConfig,
     what: String,
-    build: Build<T>,
-) -> Result<Arc<Reloaded<T>>, String> {
+    build: BuildConfig<T>,
+) -> Result<Arc<Reloadable<T>>, String> {
     let (files, config) = ([config.keystore.clone(), config.truststore.clone()], config.clone());
     let read = move || files.iter().map(|store| store.as_ref().map_or(Ok(Vec::new()), stores::read)).collect();
-    let parse = move |content: &Content| {
+    let parse = move |content: &RawContent| {
         let provider = provider(&config.cipher_suites)?;
-        let identity = |store: &Store| stores::identity(store, &content[0], config.key_password.as_ref(), &provider);
+        let identity = |store: &TlsStore| stores::identity(store, &content[0], config.key_password.as_ref(), &provider);
         let identity = config.keystore.as_ref().map(identity).transpose()?.map(Arc::new);
         let versions = [(config.allows_tls_1_3, &version::TLS13), (config.allows_tls_1_2, &version::TLS12)];
         let versions = versions.into_iter().filter_map(|(is_allowed, version)| is_allowed.then_some(version)).collect();
-        build(&config, Parts { provider, versions, identity, truststore: content[1].clone() })
+        build(&config, TlsMaterial { provider, versions, identity, truststore: content[1].clone() })
     };
-    let files = Reloaded::new(what, read, parse);
+    let files = Reloadable::new(what, read, parse);
     files.load().map(|_| files)
 }
 
@@ -127,7 +127,7 @@ pub fn provider(wanted: &[String]) -> Result<Arc<CryptoProvider>, String> {
     }
 }
 
-fn server_config(config: &TlsConfig, parts: Parts) -> Result<ServerConfig, String> {
+fn server_config(config: &TlsConfig, parts: TlsMaterial) -> Result<ServerConfig, String> {
     let builder = ServerConfig::builder_with_provider(parts.provider.clone()).with_protocol_versions(&parts.versions);
     let builder = match config.client_auth {
         ClientAuth::None => builder.map_err(unusable)?.with_no_client_auth(),
@@ -140,7 +140,7 @@ fn server_config(config: &TlsConfig, parts: Parts) -> Result<ServerConfig, Strin
     Ok(server)
 }
 
-fn client_config(config: &TlsConfig, parts: Parts) -> Result<Dialling, String> {
+fn client_config(config: &TlsConfig, parts: TlsMaterial) -> Result<ClientTls, String> {
     let builder = ClientConfig::builder_with_provider(parts.provider.clone()).with_protocol_versions(&parts.versions);
     let builder = builder.map_err(unusable)?.dangerous().with_custom_certificate_verifier(trust(config, &parts)?);
     let mut client = match &parts.identity {
@@ -148,12 +148,12 @@ fn client_config(config: &TlsConfig, parts: Parts) -> Result<Dialling, String> {
         None => builder.with_no_client_auth(),
     };
     client.resumption = rustls::client::Resumption::disabled();
-    Ok(Dialling { config: Arc::new(client), identity: parts.identity })
+    Ok(ClientTls { config: Arc::new(client), identity: parts.identity })
 }
 
-fn trust(config: &TlsConfig, parts: &Parts) -> Result<Arc<Trust>, String> {
+fn trust(config: &TlsConfig, parts: &TlsMaterial) -> Result<Arc<CertificateVerifier>, String> {
     let certificates = stores::certificates_or_system(config.truststore.as_ref(), &parts.truststore)?;
-    Ok(Arc::new(Trust::new(config, certificates, parts.provider.signature_verification_algorithms)))
+    Ok(Arc::new(CertificateVerifier::new(config, certificates, parts.provider.signature_verification_algorithms)))
 }
 
 fn unusable(error: rustls::Error) -> String {

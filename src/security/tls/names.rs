@@ -59,9 +59,9 @@ fn escaped(text: &str) -> String {
 }
 
 /// The first that matches the whole of a subject gives the name.
-pub struct MappingRules(Vec<Rule>);
+pub struct MappingRules(Vec<MappingRule>);
 
-struct Rule {
+struct MappingRule {
     pattern: Regex,
     replacement: String,
     case: fn(&str) -> String,
@@ -86,7 +86,7 @@ impl MappingRules {
                     Some(plain) => plain.as_str().replace('$', "$$"),
                     None => format!("${{{}}}", &found[2]),
                 });
-            rules.push(Rule {
+            rules.push(MappingRule {
                 pattern: compile(part(1, "")).and_then(|_| compile(&format!("^(?:{})$", part(1, "(?s).*"))))?,
                 replacement: replacement.into_owned(),
                 case: match part(3, "") {

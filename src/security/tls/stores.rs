@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use floodmark_config::{Secret, Store, StoreSource};
+use floodmark_config::{Secret, TlsStore, TlsStoreSource};
 use p12_keystore::Pkcs12Archive;
 use pkcs8::{EncryptedPrivateKeyInfoRef, SecretDocument};
 use rustls::crypto::CryptoProvider;
@@ -10,36 +10,37 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 use x509_parser::parse_x509_certificate;
 
-use crate::reloaded::read_file;
+use crate::reloadable::read_file;
 
 const JAVA_MAGICS: [[u8; 4]; 2] = [[0xfe, 0xed, 0xfe, 0xed], [0xce, 0xce, 0xce, 0xce]];
 
 #[derive(Default)]
-struct Contents {
+struct StoreContents {
     keys: Vec<Vec<u8>>,
     certificates: Vec<CertificateDer<'static>>,
 }
 
-pub fn read(store: &Store) -> Result<Vec<u8>, String> {
+pub fn read(store: &TlsStore) -> Result<Vec<u8>, String> {
     match &store.source {
-        StoreSource::File(path) => read_file(path),
-        StoreSource::Text(_, text) => Ok(text.expose().into()),
+        TlsStoreSource::File(path) => read_file(path),
+        TlsStoreSource::Text(_, text) => Ok(text.expose().into()),
     }
 }
 
 /// The store's first key, with its certificate and those that lead from it towards a root.
 pub fn identity(
-    store: &Store,
+    store: &TlsStore,
     content: &[u8],
     key_password: Option<&Secret>,
     provider: &CryptoProvider,
 ) -> Result<CertifiedKey, String> {
-    let Contents { keys, mut certificates } =
-        parse(store, content, Some(key_password)).map_err(|problem| blame(store, problem))?;
-    let key = keys.into_iter().next().ok_or_else(|| blame(store, "it holds no private key"))?;
+    let StoreContents { keys, mut certificates } =
+        parse(store, content, Some(key_password)).map_err(|problem| store_error(store, problem))?;
+    let key = keys.into_iter().next().ok_or_else(|| store_error(store, "it holds no private key"))?;
     let key = PrivateKeyDer::try_from(key).ok().and_then(|key| provider.key_provider.load_private_key(key).ok());
-    let key = key
-        .ok_or_else(|| blame(store, "its key is not RSA of 2048 to 4096 bits, ECDSA on P-256 or P-384, or Ed25519"))?;
+    let key = key.ok_or_else(|| {
+        store_error(store, "its key is not RSA of 2048 to 4096 bits, ECDSA on P-256 or P-384, or Ed25519")
+    })?;
 
     let is_of_key = |der: &CertificateDer<'_>| {
         parse_x509_certificate(der)
@@ -52,22 +53,25 @@ pub fn identity(
         chain.push(certificate);
     }
     if chain.is_empty() {
-        Err(blame(store, "it holds no certificate for its key"))
+        Err(store_error(store, "it holds no certificate for its key"))
     } else {
         Ok(CertifiedKey::new(chain, key))
     }
 }
 
 /// Blocks.
-pub fn authorities(store: Option<&Store>) -> Result<Vec<CertificateDer<'static>>, String> {
+pub fn authorities(store: Option<&TlsStore>) -> Result<Vec<CertificateDer<'static>>, String> {
     let trusted = certificates_or_system(store, &store.map(read).transpose()?.unwrap_or_default())?;
     Ok(trusted.into_iter().filter(|der| super::trust::may_sign(der)).collect())
 }
 
-pub fn certificates_or_system(store: Option<&Store>, content: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
+pub fn certificates_or_system(
+    store: Option<&TlsStore>,
+    content: &[u8],
+) -> Result<Vec<CertificateDer<'static>>, String> {
     let Some(store) = store else { return Ok(rustls_native_certs::load_native_certs().certs) };
-    let certificates = parse(store, content, None).map_err(|problem| blame(store, problem))?.certificates;
-    if certificates.is_empty() { Err(blame(store, "it holds no certificate")) } else { Ok(certificates) }
+    let certificates = parse(store, content, None).map_err(|problem| store_error(store, problem))?.certificates;
+    if certificates.is_empty() { Err(store_error(store, "it holds no certificate")) } else { Ok(certificates) }
 }
 
 fn is_issuer(issuer: &[u8], of: &[u8]) -> Option<bool> {
@@ -76,11 +80,11 @@ fn is_issuer(issuer: &[u8], of: &[u8]) -> Option<bool> {
 }
 
 /// `keys` is `None` if no key is wanted, and otherwise holds their password.
-fn parse(store: &Store, content: &[u8], keys: Option<Option<&Secret>>) -> Result<Contents, String> {
+fn parse(store: &TlsStore, content: &[u8], keys: Option<Option<&Secret>>) -> Result<StoreContents, String> {
     let text = String::from_utf8_lossy(content);
     let is_pem = text.contains("-----BEGIN");
     match &store.source {
-        StoreSource::File(path) if JAVA_MAGICS.iter().any(|magic| content.starts_with(magic)) => {
+        TlsStoreSource::File(path) if JAVA_MAGICS.iter().any(|magic| content.starts_with(magic)) => {
             let [from, to] = [path.clone(), path.with_extension("p12")]
                 .map(|path| path.display().to_string().replace('\'', r"'\''"));
             Err(format!(
@@ -95,23 +99,23 @@ fn parse(store: &Store, content: &[u8], keys: Option<Option<&Secret>>) -> Result
     }
 }
 
-fn parse_pkcs12(content: &[u8], password: Option<&Secret>) -> Result<Contents, String> {
+fn parse_pkcs12(content: &[u8], password: Option<&Secret>) -> Result<StoreContents, String> {
     let archive =
         Pkcs12Archive::from_pkcs12(content, password.map_or("", Secret::expose)).map_err(|error| match error {
             p12_keystore::error::Error::MacError(_) if password.is_none() => "it needs a password".to_owned(),
             p12_keystore::error::Error::MacError(_) => "its password is wrong".to_owned(),
             error => format!("it is neither PEM nor PKCS#12 that can be read ({error})"),
         })?;
-    Ok(Contents {
+    Ok(StoreContents {
         keys: archive.keys.iter().map(|bag| bag.key.as_der().to_vec()).collect(),
         certificates: archive.certs.iter().map(|bag| bag.cert.as_der().to_vec().into()).collect(),
     })
 }
 
 /// Takes no notice of white space, since a properties file joins the lines.
-fn parse_pem(text: &str, keys: Option<Option<&Secret>>) -> Result<Contents, String> {
+fn parse_pem(text: &str, keys: Option<Option<&Secret>>) -> Result<StoreContents, String> {
     use base64::Engine;
-    let mut contents = Contents::default();
+    let mut contents = StoreContents::default();
     for block in text.split("-----BEGIN ").skip(1) {
         let parts = block.split_once("-----").and_then(|(label, rest)| Some((label, rest.split_once("-----END")?.0)));
         let (label, body) = parts.ok_or("a block of it has no end")?;
@@ -144,9 +148,9 @@ fn decrypt(der: &[u8], password: Option<&Secret>) -> Result<SecretDocument, &'st
     key.decrypt(password.expose()).map_err(|_| "ssl.key.password is wrong")
 }
 
-fn blame(store: &Store, problem: impl Display) -> String {
+fn store_error(store: &TlsStore, problem: impl Display) -> String {
     match &store.source {
-        StoreSource::File(path) => format!("{}: {problem}", path.display()),
-        StoreSource::Text(setting, _) => format!("{setting}: {problem}"),
+        TlsStoreSource::File(path) => format!("{}: {problem}", path.display()),
+        TlsStoreSource::Text(setting, _) => format!("{setting}: {problem}"),
     }
 }

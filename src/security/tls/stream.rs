@@ -14,8 +14,8 @@ use rustls::Connection;
 use rustls::pki_types::CertificateDer;
 use tokio::io::{AsyncRead, AsyncReadExt, ReadBuf};
 
-const LEAST_READ_BYTES: usize = 4 << 10;
-const MOST_READ_BYTES: usize = 64 << 10;
+const MIN_READ_BYTES: usize = 4 << 10;
+const MAX_READ_BYTES: usize = 64 << 10;
 /// This much is encrypted and sent at a time, which bounds what a slow reader can have waiting in memory.
 const PIECE_BYTES: usize = 128 << 10;
 
@@ -24,12 +24,12 @@ pub async fn handshake(mut tls: Connection, socket: Socket) -> io::Result<(Socke
     let (Socket { mut reader, mut writer, remote }, mut unread) = (socket, Bytes::new());
     tls.set_buffer_limit(None);
     loop {
-        writer.send(outgoing(&mut tls, 0)?).await?;
+        writer.send(take_encrypted_output(&mut tls, 0)?).await?;
         if !tls.is_handshaking() {
             break;
         }
         if unread.is_empty() {
-            let mut buffer = Vec::with_capacity(LEAST_READ_BYTES);
+            let mut buffer = Vec::with_capacity(MIN_READ_BYTES);
             if reader.read_buf(&mut buffer).await? == 0 {
                 return Err(io::Error::new(
                     io::ErrorKind::UnexpectedEof,
@@ -38,23 +38,23 @@ pub async fn handshake(mut tls: Connection, socket: Socket) -> io::Result<(Socke
             }
             unread = buffer.into();
         }
-        match take_in(&mut tls, &unread) {
+        match feed_encrypted(&mut tls, &unread) {
             Ok(count) => unread.advance(count),
             Err(error) => {
                 // The alert that tells the other end why.
-                let _ = writer.send(outgoing(&mut tls, 0)?).await;
+                let _ = writer.send(take_encrypted_output(&mut tls, 0)?).await;
                 return Err(error);
             }
         }
     }
     let certificate = tls.peer_certificates().and_then(<[_]>::first).cloned();
     let (tls, unread) = (Arc::new(Mutex::new(tls)), Bytes::copy_from_slice(&unread));
-    let reader = Box::new(Reader { tls: tls.clone(), socket: reader, unread });
-    Ok((Socket { reader, writer: Box::new(Writer { tls, socket: writer }), remote }, certificate))
+    let reader = Box::new(TlsReader { tls: tls.clone(), socket: reader, unread });
+    Ok((Socket { reader, writer: Box::new(TlsWriter { tls, socket: writer }), remote }, certificate))
 }
 
 /// Returns how much of `encrypted` it has taken.
-fn take_in(tls: &mut Connection, mut encrypted: &[u8]) -> io::Result<usize> {
+fn feed_encrypted(tls: &mut Connection, mut encrypted: &[u8]) -> io::Result<usize> {
     let count = tls.read_tls(&mut encrypted)?;
     tls.process_new_packets().map_err(|error| match error {
         rustls::Error::InvalidMessage(_) if tls.is_handshaking() => {
@@ -67,7 +67,7 @@ fn take_in(tls: &mut Connection, mut encrypted: &[u8]) -> io::Result<usize> {
     if count == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(count) }
 }
 
-fn outgoing(tls: &mut Connection, plain_bytes: usize) -> io::Result<Payload> {
+fn take_encrypted_output(tls: &mut Connection, plain_bytes: usize) -> io::Result<Payload> {
     let mut encrypted = Vec::with_capacity(plain_bytes + plain_bytes / 256 + 64);
     while tls.wants_write() {
         tls.write_tls(&mut encrypted)?;
@@ -79,21 +79,21 @@ fn invalid(problem: String) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, problem)
 }
 
-struct Reader {
+struct TlsReader {
     tls: Arc<Mutex<Connection>>,
     socket: SocketReader,
     /// What has come from the socket, and was more than the last caller had room for.
     unread: Bytes,
 }
 
-impl AsyncRead for Reader {
+impl AsyncRead for TlsReader {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let (this, room) = (self.get_mut(), out.remaining());
         let unread = std::mem::take(&mut this.unread);
         let mut is_over = this.decrypt(&unread, out)?;
         while out.remaining() == room && room > 0 && !is_over {
-            let mut space = [MaybeUninit::uninit(); MOST_READ_BYTES];
-            let mut encrypted = ReadBuf::uninit(&mut space[..room.clamp(LEAST_READ_BYTES, MOST_READ_BYTES)]);
+            let mut space = [MaybeUninit::uninit(); MAX_READ_BYTES];
+            let mut encrypted = ReadBuf::uninit(&mut space[..room.clamp(MIN_READ_BYTES, MAX_READ_BYTES)]);
             ready!(Pin::new(&mut this.socket).poll_read(context, &mut encrypted))?;
             // Frames carry their size, so an end without a goodbye cannot pass for the end of one.
             is_over = encrypted.filled().is_empty() || this.decrypt(encrypted.filled(), out)?;
@@ -102,7 +102,7 @@ impl AsyncRead for Reader {
     }
 }
 
-impl Reader {
+impl TlsReader {
     /// Fills `out` as far as it can, and keeps the rest. Returns whether the other end has said goodbye.
     fn decrypt(&mut self, mut encrypted: &[u8], out: &mut ReadBuf<'_>) -> io::Result<bool> {
         let tls = &mut *self.tls.lock();
@@ -117,7 +117,7 @@ impl Reader {
                 }
                 Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
                 Err(_) if encrypted.is_empty() => break,
-                Err(_) => encrypted.advance(take_in(tls, encrypted)?),
+                Err(_) => encrypted.advance(feed_encrypted(tls, encrypted)?),
             }
         }
         self.unread = Bytes::copy_from_slice(encrypted);
@@ -125,13 +125,13 @@ impl Reader {
     }
 }
 
-struct Writer {
+struct TlsWriter {
     tls: Arc<Mutex<Connection>>,
     socket: Box<dyn SocketWriter>,
 }
 
 #[async_trait]
-impl SocketWriter for Writer {
+impl SocketWriter for TlsWriter {
     async fn send(&mut self, payload: Payload) -> io::Result<()> {
         let (mut piece, mut room) = (Vec::new(), PIECE_BYTES);
         for chunk in payload.chunks() {
@@ -150,7 +150,7 @@ impl SocketWriter for Writer {
     }
 }
 
-impl Writer {
+impl TlsWriter {
     async fn send_piece(&mut self, piece: Vec<Bytes>) -> io::Result<()> {
         let encrypted = {
             let (tls, slices) = (&mut *self.tls.lock(), Vec::from_iter(piece.iter().map(|part| IoSlice::new(part))));
@@ -158,7 +158,7 @@ impl Writer {
             if written < piece.iter().map(Bytes::len).sum() {
                 return Err(io::ErrorKind::WriteZero.into());
             }
-            outgoing(tls, written)?
+            take_encrypted_output(tls, written)?
         };
         drop(piece);
         self.socket.send(encrypted).await

@@ -13,7 +13,7 @@ use webpki::{EndEntityCert, KeyUsage, RawPublicKeyEntity};
 use x509_parser::prelude::{ASN1Time, GeneralName, X509Certificate, X509Version};
 
 #[derive(Debug)]
-pub struct Trust {
+pub struct CertificateVerifier {
     certificates: Vec<CertificateDer<'static>>,
     /// Those of them that may sign others.
     authorities: Vec<CertificateDer<'static>>,
@@ -25,7 +25,7 @@ pub struct Trust {
 
 type Chain<'a> = (&'a CertificateDer<'a>, &'a [CertificateDer<'a>]);
 
-impl Trust {
+impl CertificateVerifier {
     pub fn new(
         config: &TlsConfig,
         certificates: Vec<CertificateDer<'static>>,
@@ -56,10 +56,10 @@ impl Trust {
                 self.authorities.iter().filter_map(|der| parse(der).ok()).any(|issuer| has_signed(&issuer, &leaf))
             }
             _ => {
-                let leaf = EndEntityCert::try_from(der).map_err(refusal)?;
+                let leaf = EndEntityCert::try_from(der).map_err(to_rustls_error)?;
                 let path =
                     leaf.verify_for_usage(self.algorithms.all, &self.anchors, intermediates, now, usage, None, None);
-                path.map(|_| true).map_err(refusal)?
+                path.map(|_| true).map_err(to_rustls_error)?
             }
         };
         if is_trusted { Ok(()) } else { Err(CertificateError::UnknownIssuer.into()) }
@@ -72,7 +72,7 @@ impl Trust {
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
         let key = public_key(der)?;
-        let key = RawPublicKeyEntity::try_from(&key).map_err(refusal)?;
+        let key = RawPublicKeyEntity::try_from(&key).map_err(to_rustls_error)?;
         let candidates = self.algorithms.mapping.iter().filter(|(scheme, _)| *scheme == signed.scheme);
         match candidates
             .flat_map(|(_, all)| *all)
@@ -120,7 +120,7 @@ macro_rules! signature_checks {
     };
 }
 
-impl ServerCertVerifier for Trust {
+impl ServerCertVerifier for CertificateVerifier {
     fn verify_server_cert(
         &self,
         leaf: &CertificateDer<'_>,
@@ -141,7 +141,7 @@ impl ServerCertVerifier for Trust {
     signature_checks!();
 }
 
-impl ClientCertVerifier for Trust {
+impl ClientCertVerifier for CertificateVerifier {
     fn client_auth_mandatory(&self) -> bool {
         self.requires_certificate
     }
@@ -200,7 +200,7 @@ fn public_key(der: &[u8]) -> Result<SubjectPublicKeyInfoDer<'_>, Error> {
     Ok(parse(der)?.tbs_certificate.subject_pki.raw.into())
 }
 
-fn refusal(error: webpki::Error) -> Error {
+fn to_rustls_error(error: webpki::Error) -> Error {
     match error {
         webpki::Error::UnknownIssuer | webpki::Error::CaUsedAsEndEntity => CertificateError::UnknownIssuer.into(),
         other => CertificateError::Other(rustls::OtherError(std::sync::Arc::new(other))).into(),

@@ -8,98 +8,103 @@ use floodmark_host::{Disk, DiskError, DiskResult, IoContext, OpenMode};
 use floodmark_wire::records::checksum;
 use floodmark_wire::{Cursor, Malformed, Offset, ProducerId};
 
-use super::Abort;
+use super::AbortedTxn;
 use crate::segment::offset_file;
 
 pub(crate) const EXTENSION: &str = "txnindex";
 /// A file holds the aborts whose markers lie in this many offsets.
-pub(super) const SPAN: i64 = 1 << 20;
+pub(super) const OFFSETS_PER_FILE: i64 = 1 << 20;
 pub(super) const BLOCK_ENTRIES: usize = 1024;
 const ENTRY_VERSION: i16 = 0;
 const ENTRY_BYTES: usize = 34;
 
 /// What stays in memory of up to [`BLOCK_ENTRIES`] consecutive entries of a file.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Block {
+pub(super) struct AbortBlock {
     position: u64,
     len: usize,
     checksum: u32,
-    pub first_marker: Offset,
+    pub first_marker_offset: Offset,
     /// Where the earliest of its transactions began.
-    pub earliest_first: Offset,
-    pub last: Abort,
+    pub min_first_offset: Offset,
+    pub last_abort: AbortedTxn,
 }
 
 /// The name of the file for an abort with this marker.
-pub(crate) fn file_for(marker: Offset) -> Offset {
-    Offset(marker.0 / SPAN * SPAN)
+pub(crate) fn file_base_offset_for(marker: Offset) -> Offset {
+    Offset(marker.0 / OFFSETS_PER_FILE * OFFSETS_PER_FILE)
 }
 
-impl Block {
+impl AbortBlock {
     /// For the entries of the file's block with this number. `None` if there are none.
-    pub fn summarize((number, entries): (usize, &[Abort])) -> Option<Self> {
+    pub fn summarize((number, entries): (usize, &[AbortedTxn])) -> Option<Self> {
         let encoded = encode_entries(entries.iter());
         Some(Self {
             position: (number * BLOCK_ENTRIES * ENTRY_BYTES) as u64,
             len: encoded.len(),
             checksum: checksum(&encoded),
-            first_marker: entries.first()?.marker,
-            earliest_first: entries.iter().map(|abort| abort.first).min()?,
-            last: *entries.last()?,
+            first_marker_offset: entries.first()?.marker_offset,
+            min_first_offset: entries.iter().map(|abort| abort.first_offset).min()?,
+            last_abort: *entries.last()?,
         })
     }
 
-    pub fn file(&self) -> Offset {
-        file_for(self.first_marker)
+    pub fn file_base_offset(&self) -> Offset {
+        file_base_offset_for(self.first_marker_offset)
     }
 
-    pub fn read(&self, disk: &dyn Disk, directory: &Path) -> DiskResult<Vec<Abort>> {
-        let path = offset_file(directory, self.file(), EXTENSION);
+    pub fn read(&self, disk: &dyn Disk, directory: &Path) -> DiskResult<Vec<AbortedTxn>> {
+        let path = offset_file(directory, self.file_base_offset(), EXTENSION);
         let file = disk.open(&path, OpenMode::Existing).during("open", &path)?;
         let mut encoded = vec![0; self.len];
         file.read_exact_at(&mut encoded, self.position).during("read", &path)?;
         if checksum(&encoded) != self.checksum {
             return Err(DiskError::damaged(&path, "it has changed since it was written"));
         }
-        decode_entries(self.file(), &encoded).map_err(|problem| DiskError::damaged(&path, problem))
+        decode_entries(self.file_base_offset(), &encoded).map_err(|problem| DiskError::damaged(&path, problem))
     }
 }
 
-pub(super) fn encode<'a>(entries: impl Iterator<Item = &'a Abort>) -> Vec<u8> {
+pub(super) fn encode<'a>(entries: impl Iterator<Item = &'a AbortedTxn>) -> Vec<u8> {
     let mut content = encode_entries(entries);
     content.put_u32(checksum(&content));
     content
 }
 
-pub(super) fn decode(name: Offset, content: &[u8]) -> Result<Vec<Abort>, Malformed> {
+pub(super) fn decode(name: Offset, content: &[u8]) -> Result<Vec<AbortedTxn>, Malformed> {
     match content.split_last_chunk() {
         Some((entries, sum)) if checksum(entries).to_be_bytes() == *sum => decode_entries(name, entries),
         _ => Err(Malformed::new("its checksum is wrong")),
     }
 }
 
-fn encode_entries<'a>(entries: impl Iterator<Item = &'a Abort>) -> Vec<u8> {
+fn encode_entries<'a>(entries: impl Iterator<Item = &'a AbortedTxn>) -> Vec<u8> {
     let mut encoded = Vec::new();
     for abort in entries {
         encoded.put_i16(ENTRY_VERSION);
-        for field in [abort.producer.0, abort.first.0, abort.marker.0, abort.stable_end.0] {
+        for field in [abort.producer_id.0, abort.first_offset.0, abort.marker_offset.0, abort.last_stable_offset.0] {
             encoded.put_i64(field);
         }
     }
     encoded
 }
 
-fn decode_entries(name: Offset, encoded: &[u8]) -> Result<Vec<Abort>, Malformed> {
+fn decode_entries(name: Offset, encoded: &[u8]) -> Result<Vec<AbortedTxn>, Malformed> {
     let mut cursor = Cursor(encoded);
     let mut entries = Vec::new();
     while cursor.remaining() > 0 {
         let version = cursor.i16()?;
         let producer = ProducerId(cursor.i64()?);
         let [first, marker, stable_end] = [cursor.i64()?, cursor.i64()?, cursor.i64()?].map(Offset);
-        if version != ENTRY_VERSION || file_for(marker) != name {
+        if version != ENTRY_VERSION || file_base_offset_for(marker) != name {
             return Err(Malformed::new(format!("its entry for offset {marker} does not belong in it")));
         }
-        entries.push(Abort { producer, first, marker, stable_end });
+        entries.push(AbortedTxn {
+            producer_id: producer,
+            first_offset: first,
+            marker_offset: marker,
+            last_stable_offset: stable_end,
+        });
     }
     Ok(entries)
 }

@@ -12,64 +12,66 @@ use std::sync::Arc;
 use floodmark_host::{Disk, DiskResult};
 use floodmark_wire::{Malformed, Offset, ProducerId};
 
-use file::{BLOCK_ENTRIES, Block, SPAN};
-pub(crate) use file::{EXTENSION, file_for};
+use file::{AbortBlock, BLOCK_ENTRIES, OFFSETS_PER_FILE};
+pub(crate) use file::{EXTENSION, file_base_offset_for};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Abort {
-    pub producer: ProducerId,
-    pub first: Offset,
-    pub marker: Offset,
+pub struct AbortedTxn {
+    pub producer_id: ProducerId,
+    pub first_offset: Offset,
+    pub marker_offset: Offset,
     /// No transaction that ended later began before this.
-    pub(crate) stable_end: Offset,
+    pub(crate) last_stable_offset: Offset,
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Aborts {
+pub(crate) struct AbortIndex {
     /// The older aborts, which are only on disk. A file is either wholly here or wholly in `entries`.
-    blocks: VecDeque<Block>,
+    blocks: VecDeque<AbortBlock>,
     /// The newer aborts. Both lists are in the order of the markers.
-    entries: VecDeque<Abort>,
+    entries: VecDeque<AbortedTxn>,
     /// The names of the files that there are or should be, and of those that are out of date.
     files: BTreeSet<Offset>,
     stale_files: BTreeSet<Offset>,
 }
 
 /// A file's name, with its content or with none if it is to go.
-pub(crate) type FileChange = (Offset, Option<Vec<u8>>);
+pub(crate) type AbortFileChange = (Offset, Option<Vec<u8>>);
 
 /// A search for the aborts that overlap some offsets, to run with the log's lock released.
 #[must_use]
 pub struct AbortLookup {
     offsets: Range<Offset>,
     /// The log's directory, and the blocks to read from it.
-    on_disk: Option<(Arc<dyn Disk>, PathBuf, Vec<Block>)>,
-    in_memory: Vec<Abort>,
+    on_disk: Option<(Arc<dyn Disk>, PathBuf, Vec<AbortBlock>)>,
+    in_memory: Vec<AbortedTxn>,
 }
 
-impl Aborts {
-    pub fn push(&mut self, abort: Abort) {
+impl AbortIndex {
+    pub fn push(&mut self, abort: AbortedTxn) {
         self.entries.push_back(abort);
-        self.stale_files.insert(file_for(abort.marker));
+        self.stale_files.insert(file_base_offset_for(abort.marker_offset));
     }
 
     /// Looks for those that have a record or their marker among `offsets`, or on both sides of them.
-    pub fn overlapping(&self, offsets: Range<Offset>, disk: &Arc<dyn Disk>, directory: &Path) -> AbortLookup {
+    pub fn find_overlapping(&self, offsets: Range<Offset>, disk: &Arc<dyn Disk>, directory: &Path) -> AbortLookup {
         let mut blocks = Vec::new();
-        for block in self.blocks.range(self.blocks.partition_point(|block| block.last.marker < offsets.start)..) {
-            if block.earliest_first < offsets.end {
+        for block in
+            self.blocks.range(self.blocks.partition_point(|block| block.last_abort.marker_offset < offsets.start)..)
+        {
+            if block.min_first_offset < offsets.end {
                 blocks.push(*block);
             }
-            if block.last.stable_end >= offsets.end {
+            if block.last_abort.last_stable_offset >= offsets.end {
                 break;
             }
         }
         let mut in_memory = Vec::new();
         for abort in self.entries.range(self.count_before(offsets.start)..) {
-            if abort.first < offsets.end {
+            if abort.first_offset < offsets.end {
                 in_memory.push(*abort);
             }
-            if abort.stable_end >= offsets.end {
+            if abort.last_stable_offset >= offsets.end {
                 break;
             }
         }
@@ -77,49 +79,50 @@ impl Aborts {
         AbortLookup { offsets, on_disk, in_memory }
     }
 
-    pub fn forget_before(&mut self, offset: Offset) {
-        while self.blocks.pop_front_if(|block| block.last.marker < offset).is_some() {}
+    pub fn remove_before(&mut self, offset: Offset) {
+        while self.blocks.pop_front_if(|block| block.last_abort.marker_offset < offset).is_some() {}
         let forgotten = self.entries.drain(..self.count_before(offset));
-        self.stale_files.extend(forgotten.map(|abort| file_for(abort.marker)));
+        self.stale_files.extend(forgotten.map(|abort| file_base_offset_for(abort.marker_offset)));
     }
 
     /// The file that holds `offset` is about to change, so this reads it back if it is only on disk.
-    pub fn forget_from(&mut self, offset: Offset, disk: &dyn Disk, directory: &Path) -> DiskResult<()> {
-        let first_changed = self.blocks.partition_point(|block| block.file() < file_for(offset));
+    pub fn truncate_from(&mut self, offset: Offset, disk: &dyn Disk, directory: &Path) -> DiskResult<()> {
+        let first_changed =
+            self.blocks.partition_point(|block| block.file_base_offset() < file_base_offset_for(offset));
         let mut reloaded = Vec::new();
-        for block in self.blocks.range(first_changed..).take_while(|block| block.first_marker < offset) {
+        for block in self.blocks.range(first_changed..).take_while(|block| block.first_marker_offset < offset) {
             reloaded.extend(block.read(disk, directory)?);
         }
-        self.stale_files.extend(self.blocks.drain(first_changed..).map(|block| block.file()));
+        self.stale_files.extend(self.blocks.drain(first_changed..).map(|block| block.file_base_offset()));
         for abort in reloaded.into_iter().rev() {
             self.entries.push_front(abort);
         }
         let forgotten = self.entries.drain(self.count_before(offset)..);
-        self.stale_files.extend(forgotten.map(|abort| file_for(abort.marker)));
+        self.stale_files.extend(forgotten.map(|abort| file_base_offset_for(abort.marker_offset)));
         Ok(())
     }
 
     /// Drops from memory the files that are saved, and whose span ends by `committed_end`.
     pub fn unload_before(&mut self, committed_end: Offset) {
-        while let Some(name) = self.entries.front().map(|oldest| file_for(oldest.marker))
-            && name + SPAN <= committed_end
+        while let Some(name) = self.entries.front().map(|oldest| file_base_offset_for(oldest.marker_offset))
+            && name + OFFSETS_PER_FILE <= committed_end
             && !self.stale_files.contains(&name)
         {
-            let entries = Vec::from_iter(self.entries.drain(..self.count_before(name + SPAN)));
-            self.blocks.extend((0..).zip(entries.chunks(BLOCK_ENTRIES)).filter_map(Block::summarize));
+            let entries = Vec::from_iter(self.entries.drain(..self.count_before(name + OFFSETS_PER_FILE)));
+            self.blocks.extend((0..).zip(entries.chunks(BLOCK_ENTRIES)).filter_map(AbortBlock::summarize));
             self.entries.shrink_to_fit();
         }
     }
 
     fn count_before(&self, offset: Offset) -> usize {
-        self.entries.partition_point(|abort| abort.marker < offset)
+        self.entries.partition_point(|abort| abort.marker_offset < offset)
     }
 
     /// The marker of the last abort in each file, oldest first.
-    pub fn last_of_each_file(&self) -> Vec<Offset> {
-        let all = self.blocks.iter().map(|block| &block.last).chain(&self.entries);
-        let mut markers = Vec::from_iter(all.rev().map(|abort| abort.marker));
-        markers.dedup_by_key(|marker| file_for(*marker));
+    pub fn last_marker_of_each_file(&self) -> Vec<Offset> {
+        let all = self.blocks.iter().map(|block| &block.last_abort).chain(&self.entries);
+        let mut markers = Vec::from_iter(all.rev().map(|abort| abort.marker_offset));
+        markers.dedup_by_key(|marker| file_base_offset_for(*marker));
         markers.reverse();
         markers
     }
@@ -129,20 +132,21 @@ impl Aborts {
     }
 
     /// Only a file wholly before `floor` is removed: a crash can undo that, and what it holds must then be of no account.
-    pub fn take_changes(&mut self, floor: Offset) -> Vec<FileChange> {
+    pub fn take_changes(&mut self, floor: Offset) -> Vec<AbortFileChange> {
         let stale = std::mem::take(&mut self.stale_files);
         self.files.extend(&stale);
-        let mut changes = Vec::from_iter(self.files.extract_if(..file_for(floor), |_| true).map(|name| (name, None)));
-        for &name in stale.range(file_for(floor)..) {
-            let entries = self.entries.range(self.count_before(name)..self.count_before(name + SPAN));
+        let mut changes =
+            Vec::from_iter(self.files.extract_if(..file_base_offset_for(floor), |_| true).map(|name| (name, None)));
+        for &name in stale.range(file_base_offset_for(floor)..) {
+            let entries = self.entries.range(self.count_before(name)..self.count_before(name + OFFSETS_PER_FILE));
             changes.push((name, Some(file::encode(entries))));
         }
         changes
     }
 
     /// For when the changes that were taken may not have been made.
-    pub fn note_unsaved(&mut self) {
-        let first_in_memory = self.blocks.back().map_or(Offset(0), |block| block.file() + SPAN);
+    pub fn mark_unsaved(&mut self) {
+        let first_in_memory = self.blocks.back().map_or(Offset(0), |block| block.file_base_offset() + OFFSETS_PER_FILE);
         self.stale_files.extend(self.files.range(first_in_memory..));
     }
 
@@ -162,10 +166,11 @@ impl AbortLookup {
     }
 
     /// The aborts, in the order of their markers.
-    pub fn run(&self) -> DiskResult<Vec<Abort>> {
+    pub fn run(&self) -> DiskResult<Vec<AbortedTxn>> {
         let mut found = Vec::new();
         if let Some((disk, directory, blocks)) = &self.on_disk {
-            let overlaps = |abort: &Abort| abort.marker >= self.offsets.start && abort.first < self.offsets.end;
+            let overlaps =
+                |abort: &AbortedTxn| abort.marker_offset >= self.offsets.start && abort.first_offset < self.offsets.end;
             for block in blocks {
                 found.extend(block.read(&**disk, directory)?.into_iter().filter(overlaps));
             }

@@ -5,51 +5,56 @@ use floodmark_host::{DiskError, DiskResult};
 use floodmark_wire::records::{BatchHeader, HEADER_BYTES};
 use floodmark_wire::{EpochEnd, LeaderEpoch, Offset};
 
-use crate::epochs::Epochs;
-use crate::scan::{Scan, damaged_at};
+use crate::epochs::LeaderEpochCache;
+use crate::scan::{HeaderScan, damaged_at};
 use crate::segment::Segment;
-use crate::{Access, Log};
+use crate::{Log, ReadMode};
 
 /// The search for a whole batch reads this much at a time.
 const SEARCH_WINDOW_BYTES: u64 = 64 << 10;
 /// Where a header has its magic byte, and what that is.
-const MAGIC_AT: usize = 16;
+const MAGIC_POSITION: usize = 16;
 const MAGIC: u8 = 2;
 /// A search gives up after verifying this many things that only look like batches, which records could be made of.
 const MAX_FALSE_HEADERS: usize = 64;
 
 /// What the segments of one log are checked by.
-pub(super) struct BatchRules<'a> {
+pub(super) struct SegmentChecker<'a> {
     pub config: &'a TopicConfig,
     pub now_ms: i64,
     /// A bad batch before this leaves a gap, and one from here on ends the log.
     pub gaps_before: Offset,
     /// The saved epochs, which are proved right before `proven_epochs_end`.
-    pub epochs: &'a Epochs,
+    pub epochs: &'a LeaderEpochCache,
     pub proven_epochs_end: Offset,
 }
 
 /// What checking one segment has shown, besides what the segment now says of itself.
 #[derive(Default)]
-pub(super) struct Checked {
+pub(super) struct SegmentCheckResult {
     /// What is wrong where the segment's whole batches end, if its file does not end there too.
     pub fault: Option<DiskError>,
     /// The epoch of the last batch that was checked, in this segment or an earlier one.
     pub last_epoch: Option<LeaderEpoch>,
-    pub records: u64,
-    pub last_filler: Option<BatchHeader>,
+    pub record_count: u64,
+    pub last_empty_batch: Option<BatchHeader>,
 }
 
-impl BatchRules<'_> {
+impl SegmentChecker<'_> {
     /// Accounts for the segment's batches, of which those before `from` may be taken from its indexes.
-    pub fn check(&self, segment: &mut Segment, from: Offset, last_epoch: Option<LeaderEpoch>) -> DiskResult<Checked> {
-        let file_size = segment.log.size()?;
+    pub fn check(
+        &self,
+        segment: &mut Segment,
+        from: Offset,
+        last_epoch: Option<LeaderEpoch>,
+    ) -> DiskResult<SegmentCheckResult> {
+        let file_size = segment.log_file.size()?;
         segment.gaps.clear();
-        segment.damaged = None;
+        segment.damaged_offsets = None;
         segment.rewind_before(from, file_size, self.now_ms)?;
         segment.unchecked_bytes = segment.size;
-        let mut checked = Checked { last_epoch, ..Checked::default() };
-        while let Err(fault) = self.account_for_run(segment, file_size, &mut checked) {
+        let mut checked = SegmentCheckResult { last_epoch, ..SegmentCheckResult::default() };
+        while let Err(fault) = self.track_valid_batches(segment, file_size, &mut checked) {
             if !fault.is_damage() {
                 return Err(fault);
             }
@@ -60,34 +65,43 @@ impl BatchRules<'_> {
                 break;
             };
             tracing::error!("{fault}; the next whole batch is at offset {offset}");
-            segment.skip_to(position, offset);
+            segment.add_gap_until(position, offset);
         }
         Ok(checked)
     }
 
     /// Accounts for batches up to the end of the file, or fails at the first bad one.
-    fn account_for_run(&self, segment: &mut Segment, file_size: u64, checked: &mut Checked) -> DiskResult<()> {
-        let file = segment.log.clone();
-        for found in Scan::new(&file, segment.size, file_size, Access::Blocking) {
+    fn track_valid_batches(
+        &self,
+        segment: &mut Segment,
+        file_size: u64,
+        checked: &mut SegmentCheckResult,
+    ) -> DiskResult<()> {
+        let file = segment.log_file.clone();
+        for found in HeaderScan::new(&file, segment.size, file_size, ReadMode::Blocking) {
             let (position, header) = found?;
-            if !self.fits(EpochEnd { epoch: checked.last_epoch, end_offset: segment.end_offset }, &header) {
+            if !self.has_valid_offset_and_epoch(
+                EpochEnd { epoch: checked.last_epoch, end_offset: segment.end_offset },
+                &header,
+            ) {
                 let problem = format!("a batch claims offset {} in epoch {}", header.base_offset, header.leader_epoch);
                 return Err(damaged_at(&file, position, problem));
             }
             segment.read_batch(position, &header)?;
-            segment.account_for(&header, self.config, self.now_ms);
+            segment.track_batch(&header, self.config, self.now_ms);
             checked.last_epoch = Some(header.leader_epoch);
-            checked.records += header.record_count.max(0) as u64;
+            checked.record_count += header.record_count.max(0) as u64;
             if header.is_empty() {
-                checked.last_filler = Some(header);
+                checked.last_empty_batch = Some(header);
             }
         }
         Ok(())
     }
 
     /// Judges the two fields that a batch's checksum does not cover.
-    fn fits(&self, end: EpochEnd, header: &BatchHeader) -> bool {
-        let saved_epoch = self.epochs.at(header.base_offset).filter(|_| header.base_offset < self.proven_epochs_end);
+    fn has_valid_offset_and_epoch(&self, end: EpochEnd, header: &BatchHeader) -> bool {
+        let saved_epoch =
+            self.epochs.epoch_at(header.base_offset).filter(|_| header.base_offset < self.proven_epochs_end);
         Log::may_follow(end, header) && saved_epoch.is_none_or(|epoch| epoch == header.leader_epoch)
     }
 
@@ -97,21 +111,22 @@ impl BatchRules<'_> {
         segment: &Segment,
         last_epoch: Option<LeaderEpoch>,
     ) -> DiskResult<Option<(u64, Offset)>> {
-        let file_size = segment.log.size()?;
+        let file_size = segment.log_file.size()?;
         let is_plausible = |position: u64, header: &BatchHeader| {
             header.base_offset > segment.end_offset
                 && header.last_offset() - segment.base_offset <= i32::MAX.into()
                 && header.size as u64 <= file_size - position
-                && self.fits(EpochEnd { epoch: last_epoch, end_offset: header.base_offset }, header)
+                && self
+                    .has_valid_offset_and_epoch(EpochEnd { epoch: last_epoch, end_offset: header.base_offset }, header)
         };
-        let header_at = |position| Scan::new(&segment.log, position, file_size, Access::Blocking).peek();
+        let header_at = |position| HeaderScan::new(&segment.log_file, position, file_size, ReadMode::Blocking).peek();
 
         // Mostly the bad batch's length is right. Going by it also passes over batches that its records may contain.
         if let Some(bad) = header_at(segment.size)?
             && let position = segment.size + bad.size as u64
             && let Some(header) = header_at(position)?
             && is_plausible(position, &header)
-            && is_whole(segment, position, &header)?
+            && is_valid_batch(segment, position, &header)?
         {
             return Ok(Some((position, header.base_offset)));
         }
@@ -119,20 +134,20 @@ impl BatchRules<'_> {
         let mut false_headers = 0;
         for start in (segment.size + 1..file_size).step_by(SEARCH_WINDOW_BYTES as usize) {
             let len = (SEARCH_WINDOW_BYTES + HEADER_BYTES as u64 - 1).min(file_size - start);
-            let window = match segment.log.read(start, len as usize, Access::Blocking) {
+            let window = match segment.log_file.read(start, len as usize, ReadMode::Blocking) {
                 // The device cannot read this part, and may still read the next.
                 Err(error) if error.is_damage() => continue,
                 window => window?,
             };
             for (position, bytes) in (start..).zip(window.windows(HEADER_BYTES)) {
-                if bytes[MAGIC_AT] != MAGIC {
+                if bytes[MAGIC_POSITION] != MAGIC {
                     continue;
                 }
                 let Some(header) = BatchHeader::parse(bytes).ok().filter(|header| is_plausible(position, header))
                 else {
                     continue;
                 };
-                if is_whole(segment, position, &header)? {
+                if is_valid_batch(segment, position, &header)? {
                     return Ok(Some((position, header.base_offset)));
                 }
                 false_headers += 1;
@@ -145,7 +160,7 @@ impl BatchRules<'_> {
     }
 }
 
-fn is_whole(segment: &Segment, position: u64, header: &BatchHeader) -> DiskResult<bool> {
+fn is_valid_batch(segment: &Segment, position: u64, header: &BatchHeader) -> DiskResult<bool> {
     match segment.read_batch(position, header) {
         Err(error) if error.is_damage() => Ok(false),
         read => read.map(|_| true),

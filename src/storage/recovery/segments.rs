@@ -3,18 +3,18 @@
 use floodmark_host::{DiskError, DiskResult, IoContext};
 use floodmark_wire::{LeaderEpoch, Offset};
 
-use super::Attempt;
-use super::batches::{BatchRules, Checked};
+use super::RecoveryAttempt;
+use super::batches::{SegmentCheckResult, SegmentChecker};
 use crate::index::Index;
 use crate::manifest::{Manifest, RolledSegment};
-use crate::segment::{EXTENSIONS, Segment, offset_file, offsets_of_files};
-use crate::{Access, Log, first_segment};
+use crate::segment::{SEGMENT_EXTENSIONS, Segment, offset_file, offsets_of_files};
+use crate::{Log, ReadMode, first_segment};
 
 /// What the manifest and the directory's listing say of one segment.
 #[derive(Clone, Copy)]
-struct Listing {
+struct SegmentListing {
     next_base: Option<Offset>,
-    rolled: Option<RolledSegment>,
+    manifest_entry: Option<RolledSegment>,
     was_damaged: bool,
     has_manifest: bool,
 }
@@ -24,29 +24,32 @@ impl Log {
         &mut self,
         names: &[String],
         manifest: Option<&Manifest>,
-        attempt: &mut Attempt,
+        attempt: &mut RecoveryAttempt,
     ) -> DiskResult<()> {
         let mut bases = offsets_of_files(names, "log");
         self.remove_orphaned_indexes(names, &bases)?;
-        self.account_for_missing_start(&mut bases, attempt)?;
+        self.handle_missing_first_segments(&mut bases, attempt)?;
         // With no checkpoint, the manifest is all that says how far the log was synced.
         if let Some(last_rolled) = manifest.and_then(|manifest| manifest.segments.last())
             && attempt.expected.checkpoint.is_none()
         {
-            attempt.raise_synced_end(last_rolled.end_offset);
+            attempt.raise_flushed_end(last_rolled.end_offset);
         }
 
         let mut last_epoch = None;
         for (at, &base) in bases.iter().enumerate() {
-            let mut segment = Segment::at(&self.resources, &self.directory, base);
+            let mut segment = Segment::new(&self.resources, &self.directory, base);
             if base < self.end_offset() {
-                tracing::warn!("{} overlaps the segment before it, and is kept aside", segment.log.path().display());
-                self.keep_segment(&segment, None)?;
+                tracing::warn!(
+                    "{} overlaps the segment before it, and is kept aside",
+                    segment.log_file.path().display()
+                );
+                self.quarantine_segment(&segment, None)?;
                 continue;
             }
-            let listing = Listing {
+            let listing = SegmentListing {
                 next_base: bases.get(at + 1).copied(),
-                rolled: manifest.and_then(|manifest| manifest.segment(base)),
+                manifest_entry: manifest.and_then(|manifest| manifest.segment(base)),
                 was_damaged: manifest.is_some_and(|manifest| manifest.damaged_segments.binary_search(&base).is_ok()),
                 has_manifest: manifest.is_some(),
             };
@@ -55,7 +58,7 @@ impl Log {
 
             let later_bases = &bases[at + 1..];
             let next_base = later_bases.iter().copied().find(|&later| later >= segment.end_offset);
-            let fault = bridge(&mut segment, next_base, checked.fault, attempt.gaps_before)?;
+            let fault = connect_to_next_segment(&mut segment, next_base, checked.fault, attempt.gaps_before)?;
             if listing.was_damaged && segment.gaps.is_empty() {
                 // Its file has been put right, so its batches may tell of producers that later snapshots lack.
                 self.discard_snapshots_after(base)?;
@@ -65,36 +68,40 @@ impl Log {
             }
             self.segments.push(segment);
             if let Some(fault) = fault {
-                return self.end_at_last_segment(&fault, later_bases, last_epoch, attempt);
+                return self.truncate_after_last_valid_batch(&fault, later_bases, last_epoch, attempt);
             }
         }
         Ok(())
     }
 
     /// If segments are missing before the first, an empty one takes their place, and will get a gap for their offsets.
-    fn account_for_missing_start(&mut self, bases: &mut Vec<Offset>, attempt: &mut Attempt) -> DiskResult<()> {
+    fn handle_missing_first_segments(
+        &mut self,
+        bases: &mut Vec<Offset>,
+        attempt: &mut RecoveryAttempt,
+    ) -> DiskResult<()> {
         let expected_first = self.first_segment_marker.unwrap_or_default();
         let Some(&found_first) = bases.first().filter(|&&first| first > expected_first) else { return Ok(()) };
         // Format 1 had no marker, and did not always store the start of a log whose first segments were deleted.
         let is_format_1 = attempt.expected.checkpoint.is_some_and(|checkpoint| checkpoint.summary.is_none());
-        if is_format_1 || found_first <= self.marks.cleaned.start {
+        if is_format_1 || found_first <= self.cleaner_checkpoint.cleaned.log_start_offset {
             let disk = &*self.resources.disk;
             first_segment::set(disk, &self.directory, self.first_segment_marker, found_first)?;
-            disk.sync_dir(&self.directory).during("sync", &self.directory)?;
+            disk.fsync_dir(&self.directory).during("sync", &self.directory)?;
             self.first_segment_marker = Some(found_first);
             return Ok(());
         }
-        Segment::at(&self.resources, &self.directory, expected_first).create_files()?;
+        Segment::new(&self.resources, &self.directory, expected_first).create_files()?;
         bases.insert(0, expected_first);
-        attempt.raise_synced_end(found_first);
+        attempt.raise_flushed_end(found_first);
         Ok(())
     }
 
     fn remove_orphaned_indexes(&self, names: &[String], bases: &[Offset]) -> DiskResult<()> {
-        for extension in &EXTENSIONS[1..] {
+        for extension in &SEGMENT_EXTENSIONS[1..] {
             for base in offsets_of_files(names, extension).into_iter().filter(|base| bases.binary_search(base).is_err())
             {
-                self.resources.disk.discard(&offset_file(&self.directory, base, extension))?;
+                self.resources.disk.remove_if_exists(&offset_file(&self.directory, base, extension))?;
             }
         }
         Ok(())
@@ -103,49 +110,51 @@ impl Log {
     fn load_segment(
         &mut self,
         segment: &mut Segment,
-        listing: Listing,
+        listing: SegmentListing,
         last_epoch: Option<LeaderEpoch>,
-        attempt: &Attempt,
-    ) -> DiskResult<Checked> {
+        attempt: &RecoveryAttempt,
+    ) -> DiskResult<SegmentCheckResult> {
         let has_indexes = open_indexes(segment)?;
         // Whoever deletes index files to have them rebuilt may well have deleted those of the aborts too.
         if !has_indexes && !listing.has_manifest {
             self.discard_snapshots_after(segment.base_offset)?;
         }
-        segment.written_ms = listing.rolled.map_or(attempt.now_ms, |rolled| rolled.written_ms);
+        segment.last_append_ms = listing.manifest_entry.map_or(attempt.now_ms, |rolled| rolled.last_append_ms);
         let is_sound = has_indexes && !listing.was_damaged;
-        let is_before_recovery_point = listing.next_base.is_some_and(|end| match listing.rolled {
+        let is_before_recovery_point = listing.next_base.is_some_and(|end| match listing.manifest_entry {
             Some(rolled) => rolled.end_offset <= attempt.check_from,
             None => end < attempt.check_from,
         });
-        if is_sound && is_before_recovery_point && adopt_unchecked(segment, listing)? {
-            return Ok(Checked { last_epoch, ..Checked::default() });
+        if is_sound && is_before_recovery_point && load_without_checking(segment, listing)? {
+            return Ok(SegmentCheckResult { last_epoch, ..SegmentCheckResult::default() });
         }
 
-        let rules = self.batch_rules(attempt);
+        let rules = self.segment_checker(attempt);
         let from = if is_sound && !is_before_recovery_point { attempt.check_from } else { segment.base_offset };
         let mut checked = rules.check(segment, from, last_epoch)?;
-        if segment.unchecked_bytes > 0 && !has_true_time_index(segment, listing, attempt)? {
+        if segment.unchecked_bytes > 0 && !is_time_index_trustworthy(segment, listing, attempt)? {
             checked = rules.check(segment, segment.base_offset, last_epoch)?;
         }
-        restore_age(segment, listing, attempt);
-        if let Some(rolled) = listing.rolled.filter(|rolled| rolled.end_offset >= segment.end_offset) {
+        restore_last_append_time(segment, listing, attempt);
+        if let Some(rolled) = listing.manifest_entry.filter(|rolled| rolled.end_offset >= segment.end_offset) {
             segment.compacted_records = rolled.compacted_records;
             // A copy from before a compaction has only whole batches, and would bring deleted keys back.
-            let has_too_many = rolled.compacted_records.is_some_and(|records| checked.records > records);
-            if has_too_many && segment.base_offset < self.marks.cleaned.compacted_end.min(attempt.gaps_before) {
-                tracing::error!("{} is from before its last compaction", segment.log.path().display());
+            let has_too_many = rolled.compacted_records.is_some_and(|records| checked.record_count > records);
+            if has_too_many
+                && segment.base_offset < self.cleaner_checkpoint.cleaned.compacted_end.min(attempt.gaps_before)
+            {
+                tracing::error!("{} is from before its last compaction", segment.log_file.path().display());
                 make_unreadable(segment);
             }
         }
-        if let Some(filler) = &checked.last_filler {
-            self.note_if_filler(filler);
+        if let Some(filler) = &checked.last_empty_batch {
+            self.track_empty_batch(filler);
         }
         Ok(checked)
     }
 
-    fn batch_rules(&self, attempt: &Attempt) -> BatchRules<'_> {
-        BatchRules {
+    fn segment_checker(&self, attempt: &RecoveryAttempt) -> SegmentChecker<'_> {
+        SegmentChecker {
             config: &self.config,
             now_ms: attempt.now_ms,
             gaps_before: attempt.gaps_before,
@@ -155,29 +164,32 @@ impl Log {
     }
 
     /// Cuts off what follows the last segment's whole batches. It is kept aside unless it is only a torn write.
-    fn end_at_last_segment(
+    fn truncate_after_last_valid_batch(
         &mut self,
         fault: &DiskError,
         later_bases: &[Offset],
         last_epoch: Option<LeaderEpoch>,
-        attempt: &mut Attempt,
+        attempt: &mut RecoveryAttempt,
     ) -> DiskResult<()> {
-        attempt.has_cut = true;
-        let kept_before = self.kept.len();
+        attempt.has_truncated = true;
+        let kept_before = self.quarantined.len();
         for &base in later_bases.iter().rev() {
-            self.keep_segment(&Segment::at(&self.resources, &self.directory, base), None)?;
+            self.quarantine_segment(&Segment::new(&self.resources, &self.directory, base), None)?;
         }
         let Some(last) = self.segments.last().cloned() else { return Ok(()) };
-        let tail = last.size..last.log.size()?;
-        let is_only_torn = last.end_offset >= attempt.expected.synced_end
-            && self.batch_rules(attempt).find_next_batch(&last, last_epoch)?.is_none();
-        let kept =
-            if tail.is_empty() || is_only_torn { Ok(()) } else { self.keep_tail(&last.log, tail, last.end_offset) };
+        let tail = last.size..last.log_file.size()?;
+        let is_only_torn = last.end_offset >= attempt.expected.flushed_end
+            && self.segment_checker(attempt).find_next_batch(&last, last_epoch)?.is_none();
+        let kept = if tail.is_empty() || is_only_torn {
+            Ok(())
+        } else {
+            self.quarantine_tail(&last.log_file, tail, last.end_offset)
+        };
         match kept {
-            Ok(()) => last.log.truncate(last.size)?,
+            Ok(()) => last.log_file.truncate(last.size)?,
             // The tail cannot be copied, so the whole file is kept.
-            Err(error) if error.is_full() && !error.is_failed_sync() || error.is_damage() => {
-                self.keep_segment(&last, None)?;
+            Err(error) if error.is_full() && !error.is_failed_fsync() || error.is_damage() => {
+                self.quarantine_segment(&last, None)?;
                 self.segments.pop();
                 if self.segments.is_empty() {
                     self.roll(last.base_offset)?;
@@ -186,7 +198,7 @@ impl Log {
             Err(error) => return Err(error),
         }
         let (name, end_offset) = (&self.name, self.end_offset());
-        if self.kept.len() > kept_before {
+        if self.quarantined.len() > kept_before {
             tracing::error!("{fault}; {name} now ends at offset {end_offset}, and what followed is in .kept files");
         } else {
             tracing::info!("{name} was cut back to its last whole batch, at offset {end_offset} ({fault})");
@@ -195,18 +207,18 @@ impl Log {
     }
 }
 
-impl Attempt {
+impl RecoveryAttempt {
     /// For evidence from the log's own files. It does not undo a decision to end the log at a gap.
-    fn raise_synced_end(&mut self, offset: Offset) {
-        if self.gaps_before == self.expected.synced_end {
+    fn raise_flushed_end(&mut self, offset: Offset) {
+        if self.gaps_before == self.expected.flushed_end {
             self.gaps_before = self.gaps_before.max(offset);
         }
-        self.expected.synced_end = self.expected.synced_end.max(offset);
+        self.expected.flushed_end = self.expected.flushed_end.max(offset);
     }
 }
 
 /// Makes a segment reach the next, with a gap if need be. Returns why the log must end in it instead, if it must.
-fn bridge(
+fn connect_to_next_segment(
     segment: &mut Segment,
     next_base: Option<Offset>,
     fault: Option<DiskError>,
@@ -218,72 +230,77 @@ fn bridge(
         return Ok(None);
     }
     let missing = format!("offsets {} to {} are missing after it", segment.end_offset, next_base + -1);
-    let fault = fault.unwrap_or_else(|| segment.damaged(missing));
+    let fault = fault.unwrap_or_else(|| segment.damage_error(missing));
     if segment.end_offset >= gaps_before {
         return Ok(Some(fault));
     }
     tracing::error!("{fault}; the next whole batch is at offset {next_base}");
-    segment.skip_to(segment.log.size()?, next_base);
+    segment.add_gap_until(segment.log_file.size()?, next_base);
     Ok(None)
 }
 
 /// Adopts the segment's index files if both look sound. Otherwise they are to be rebuilt.
 fn open_indexes(segment: &mut Segment) -> DiskResult<bool> {
-    let size = segment.log.size()?;
-    let Some(offsets) = Index::open(segment.offsets.file.clone())? else { return Ok(false) };
-    let Some(times) = Index::open(segment.times.file.clone())? else { return Ok(false) };
-    segment.offsets = offsets;
-    segment.times = times;
-    Ok(segment.offsets.last().is_none_or(|last| last.position > 0 && u64::from(last.position) < size))
+    let size = segment.log_file.size()?;
+    let Some(offsets) = Index::open(segment.offset_index.file.clone())? else { return Ok(false) };
+    let Some(times) = Index::open(segment.time_index.file.clone())? else { return Ok(false) };
+    segment.offset_index = offsets;
+    segment.time_index = times;
+    Ok(segment.offset_index.last().is_none_or(|last| last.position > 0 && u64::from(last.position) < size))
 }
 
 /// Takes a rolled segment as it is, if its files are as the manifest says. Returns whether they are.
 ///
 /// One that the manifest lacks must at least end where the next begins.
-fn adopt_unchecked(segment: &mut Segment, listing: Listing) -> DiskResult<bool> {
-    segment.size = segment.log.size()?;
+fn load_without_checking(segment: &mut Segment, listing: SegmentListing) -> DiskResult<bool> {
+    segment.size = segment.log_file.size()?;
     segment.unchecked_bytes = segment.size;
-    segment.newest = segment.times.last();
-    if let Some(rolled) = listing.rolled {
+    segment.max_time_entry = segment.time_index.last();
+    if let Some(rolled) = listing.manifest_entry {
         segment.end_offset = rolled.end_offset;
         segment.compacted_records = rolled.compacted_records;
         return Ok(RolledSegment::from(&*segment) == rolled);
     }
-    let last_batch = segment.scan_from_index(0..segment.size, Access::Blocking, |_| true)?.last().transpose();
+    let last_batch = segment.scan_from_index(0..segment.size, ReadMode::Blocking, |_| true)?.last().transpose();
     match last_batch {
         Ok(Some((_, header))) => segment.end_offset = header.end_offset(),
         Err(error) if !error.is_damage() => return Err(error),
         _ => return Ok(false),
     }
-    let has_true_newest = segment.newest.map_or(Ok(false), |newest| segment.confirms(newest))?;
+    let has_true_newest = segment.max_time_entry.map_or(Ok(false), |newest| segment.verify_time_entry(newest))?;
     Ok(Some(segment.end_offset) == listing.next_base && has_true_newest)
 }
 
 /// Whether the newest timestamp, of which the unchecked part came from the time index, can be believed. One that is too
 /// old would have retention delete the segment early.
-fn has_true_time_index(segment: &Segment, listing: Listing, attempt: &Attempt) -> DiskResult<bool> {
-    let in_manifest = listing.rolled.map(|rolled| rolled.max_timestamp);
+fn is_time_index_trustworthy(
+    segment: &Segment,
+    listing: SegmentListing,
+    attempt: &RecoveryAttempt,
+) -> DiskResult<bool> {
+    let in_manifest = listing.manifest_entry.map(|rolled| rolled.max_timestamp);
     let known = in_manifest.max(checkpointed_newest_ms(segment, attempt));
     if Some(segment.max_timestamp()) < known {
         return Ok(false);
     }
-    segment.newest.map_or(Ok(true), |newest| segment.confirms(newest))
+    segment.max_time_entry.map_or(Ok(true), |newest| segment.verify_time_entry(newest))
 }
 
 /// The time from which `segment` aged at the checkpoint, if it was the one being written then.
-fn checkpointed_newest_ms(segment: &Segment, attempt: &Attempt) -> Option<i64> {
+fn checkpointed_newest_ms(segment: &Segment, attempt: &RecoveryAttempt) -> Option<i64> {
     let checkpoint = attempt.expected.checkpoint?;
-    let was_being_written = segment.base_offset < checkpoint.synced_end && checkpoint.synced_end <= segment.end_offset;
+    let was_being_written =
+        segment.base_offset < checkpoint.flushed_end && checkpoint.flushed_end <= segment.end_offset;
     checkpoint.summary.filter(|_| was_being_written).map(|summary| summary.newest_ms).filter(|&ms| ms >= 0)
 }
 
 /// Checking a segment is no write to it, and must not make it young again.
-fn restore_age(segment: &mut Segment, listing: Listing, attempt: &Attempt) {
+fn restore_last_append_time(segment: &mut Segment, listing: SegmentListing, attempt: &RecoveryAttempt) {
     let is_as_checkpointed =
-        attempt.expected.checkpoint.is_some_and(|checkpoint| checkpoint.synced_end == segment.end_offset);
+        attempt.expected.checkpoint.is_some_and(|checkpoint| checkpoint.flushed_end == segment.end_offset);
     let checkpointed = checkpointed_newest_ms(segment, attempt).filter(|_| is_as_checkpointed);
-    let in_manifest = listing.rolled.map(|rolled| rolled.written_ms);
-    segment.written_ms = in_manifest.or(checkpointed).unwrap_or(attempt.now_ms);
+    let in_manifest = listing.manifest_entry.map(|rolled| rolled.last_append_ms);
+    segment.last_append_ms = in_manifest.or(checkpointed).unwrap_or(attempt.now_ms);
 }
 
 fn make_unreadable(segment: &mut Segment) {
@@ -291,22 +308,22 @@ fn make_unreadable(segment: &mut Segment) {
     segment.gaps.clear();
     segment.size = 0;
     segment.end_offset = segment.base_offset;
-    segment.skip_to(size, end_offset);
+    segment.add_gap_until(size, end_offset);
 }
 
 /// Completes the indexes of a rolled segment.
 fn finish_indexes(segment: &mut Segment, recovery_point: Offset) -> DiskResult<()> {
-    segment.index_newest();
+    segment.index_max_timestamp();
     // No later sync goes back this far.
     let needs_sync = segment.unchecked_bytes == 0 && segment.end_offset < recovery_point;
     let mut save = || {
-        segment.offsets.write_pending()?;
-        segment.times.write_pending()?;
-        segment.files()[1..].iter().filter(|_| needs_sync).try_for_each(|file| file.sync())
+        segment.offset_index.write_pending()?;
+        segment.time_index.write_pending()?;
+        segment.files()[1..].iter().filter(|_| needs_sync).try_for_each(|file| file.flush())
     };
     match save() {
         // On a full disk the entries stay in memory, and the log can still be read and deleted.
-        Err(error) if error.is_full() && !error.is_failed_sync() => Ok(()),
+        Err(error) if error.is_full() && !error.is_failed_fsync() => Ok(()),
         saved => saved,
     }
 }

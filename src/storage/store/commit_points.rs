@@ -32,17 +32,17 @@ pub(super) struct CommitPoint {
 
 pub(super) struct CommitPoints {
     path: PathBuf,
-    slots: Mutex<Slots>,
+    slots: Mutex<CommitPointSlots>,
 }
 
 #[derive(Default)]
-struct Slots {
+struct CommitPointSlots {
     /// `None` until the broker has registered, since the old file is evidence until then.
     file: Option<Arc<dyn File>>,
     taken: BTreeMap<PartitionId, (usize, CommitPoint)>,
     free: Vec<usize>,
     /// Whether the disk may still show a slot that has since been lowered or freed, and whether writing one failed.
-    has_unsynced_lowering: bool,
+    has_unflushed_lowering: bool,
     has_failed_lowering: bool,
 }
 
@@ -89,7 +89,7 @@ impl CommitPoints {
     }
 
     /// Replaces the last life's file. No log may be in use yet.
-    pub fn start(&self, disk: &(dyn Disk + 'static)) -> DiskResult<()> {
+    pub fn rewrite_and_open(&self, disk: &(dyn Disk + 'static)) -> DiskResult<()> {
         let mut slots = self.slots.lock();
         let mut content = vec![0; (slots.taken.len() + slots.free.len()) * SLOT_BYTES];
         for (slot, point) in slots.taken.values() {
@@ -97,9 +97,9 @@ impl CommitPoints {
         }
         match disk.replace(&self.path, &content) {
             // An empty file takes no room, and says nothing that is no longer true.
-            Err(error) if error.is_full() && !error.is_failed_sync() => {
+            Err(error) if error.is_full() && !error.is_failed_fsync() => {
                 let file = disk.open(&self.path, OpenMode::Replace).during("create", &self.path)?;
-                file.sync().during("sync", &self.path)?;
+                file.fsync().during("sync", &self.path)?;
             }
             replaced => replaced?,
         }
@@ -145,22 +145,22 @@ impl CommitPoints {
             slots.free.push(slot);
         }
         if let Some(file) = &slots.file {
-            slots.has_unsynced_lowering = true;
+            slots.has_unflushed_lowering = true;
             slots.has_failed_lowering |= write_slot(&**file, slot, &content).is_err();
         }
     }
 
     /// Makes sure that the disk shows no slot as it was before [`Self::lower`].
-    pub fn sync_lowerings(&self) -> DiskResult<()> {
+    pub fn flush_lowerings(&self) -> DiskResult<()> {
         let mut slots = self.slots.lock();
-        let needs_sync = std::mem::take(&mut slots.has_unsynced_lowering);
+        let needs_sync = std::mem::take(&mut slots.has_unflushed_lowering);
         let needs_emptying = std::mem::take(&mut slots.has_failed_lowering);
         let Some(file) = slots.file.clone().filter(|_| needs_sync) else { return Ok(()) };
         drop(slots);
         if needs_emptying {
             file.truncate(0).during("truncate", &self.path)?;
         }
-        file.sync().during("sync", &self.path)
+        file.fsync().during("sync", &self.path)
     }
 }
 

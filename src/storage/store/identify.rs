@@ -10,7 +10,7 @@ use floodmark_host::{DiskResult, IoContext};
 use floodmark_wire::{PartitionId, TopicId};
 
 use super::commit_points::{CommitPoint, name_checksum};
-use super::{Directory, LogStore, StrayReason};
+use super::{LogStore, StoreDirectory, StrayReason};
 use crate::checkpoint::Checkpoints;
 use crate::log::TOPIC_ID_FILE;
 use crate::{Log, LogName};
@@ -19,7 +19,7 @@ use crate::{Log, LogName};
 const BITS_PER_CHARACTER: u32 = 6;
 
 /// What an entry of a data directory turns out to be.
-pub(super) enum Identified {
+pub(super) enum FolderIdentity {
     Log(LogName),
     /// A partition's folder that nothing explains. It has been set aside.
     Stray,
@@ -46,7 +46,7 @@ impl KnownLogs {
     }
 
     /// The id of the topic in the folder for `topic` and `index`, whose file says `claimed`.
-    fn decide(&self, topic: &str, index: i32, claimed: Option<TopicId>) -> Result<TopicId, StrayReason> {
+    fn resolve_topic_id(&self, topic: &str, index: i32, claimed: Option<TopicId>) -> Result<TopicId, StrayReason> {
         let checksum = name_checksum(topic);
         let by_name = self.topic_ids.get(&(checksum, index)).copied();
         let Some(claimed) = claimed else { return by_name.ok_or(StrayReason::UnreadableTopicId) };
@@ -71,27 +71,32 @@ pub fn parse_log_directory(name: &str) -> Option<(&str, i32)> {
 
 impl LogStore {
     /// Which log an entry of a data directory is, if any. A folder that cannot be told is kept as a stray.
-    pub(super) fn identify_log(&self, directory: &Directory, entry: &str, known: &KnownLogs) -> DiskResult<Identified> {
-        let Some((topic, index)) = parse_log_directory(entry) else { return Ok(Identified::NoLog) };
+    pub(super) fn identify_log(
+        &self,
+        directory: &StoreDirectory,
+        entry: &str,
+        known: &KnownLogs,
+    ) -> DiskResult<FolderIdentity> {
+        let Some((topic, index)) = parse_log_directory(entry) else { return Ok(FolderIdentity::NoLog) };
         let disk = &self.resources.disk;
         let folder = directory.path.join(entry);
         let file = folder.join(TOPIC_ID_FILE);
         let content = match disk.read(&file, 1 << 16) {
-            Err(error) if error.kind() == ErrorKind::NotADirectory => return Ok(Identified::NoLog),
+            Err(error) if error.kind() == ErrorKind::NotADirectory => return Ok(FolderIdentity::NoLog),
             content => content?,
         };
         let claimed = content.and_then(|content| Log::parse_topic_id(&content));
-        let reason = match known.decide(topic, index, claimed) {
+        let reason = match known.resolve_topic_id(topic, index, claimed) {
             Ok(id) => {
                 if claimed != Some(id) {
                     tracing::warn!("{} was missing or damaged, and is written anew", file.display());
                     match disk.replace(&file, Log::render_topic_id(id).as_bytes()) {
                         // The next start comes to the same id.
-                        Err(error) if error.is_full() && !error.is_failed_sync() => {}
+                        Err(error) if error.is_full() && !error.is_failed_fsync() => {}
                         replaced => replaced?,
                     }
                 }
-                return Ok(Identified::Log(LogName { id: PartitionId::new(id, index), topic: topic.into() }));
+                return Ok(FolderIdentity::Log(LogName { id: PartitionId::new(id, index), topic: topic.into() }));
             }
             Err(reason) => reason,
         };
@@ -101,9 +106,9 @@ impl LogStore {
         let is_blank = |name: &String| name == TOPIC_ID_FILE || self.file_size(&folder.join(name)) == Some(0);
         if claimed.is_none() && names.iter().all(is_blank) {
             disk.remove_dir_all(&folder).during("remove", &folder)?;
-            return Ok(Identified::NoLog);
+            return Ok(FolderIdentity::NoLog);
         }
-        self.keep_folder(directory, &folder, claimed.map(|id| PartitionId::new(id, index)), reason)?;
-        Ok(Identified::Stray)
+        self.quarantine_folder(directory, &folder, claimed.map(|id| PartitionId::new(id, index)), reason)?;
+        Ok(FolderIdentity::Stray)
     }
 }

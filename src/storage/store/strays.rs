@@ -8,17 +8,17 @@ use floodmark_config::{Properties, TopicConfig};
 use floodmark_host::{DiskResult, IoContext};
 use floodmark_wire::{Offset, PartitionId};
 
-use super::{Directory, LogStore};
-use crate::{Expected, Log, LogName};
+use super::{LogStore, StoreDirectory};
+use crate::{ExpectedLogState, Log, LogName};
 
 const SUFFIX: &str = ".stray";
 /// Says inside the folder what it was, and why it was set aside.
-const NOTE_FILE: &str = "stray.properties";
+const STRAY_INFO_FILE: &str = "stray.properties";
 /// Symbolic links can make a tree endless.
 const MAX_MEASURED_FOLDERS: usize = 10_000;
 
 #[derive(Clone, Debug)]
-pub struct Stray {
+pub struct StrayLog {
     pub path: PathBuf,
     /// The name that the folder had. A folder that format 1 set aside has neither this nor a reason.
     pub former_name: Option<String>,
@@ -71,10 +71,10 @@ impl StrayReason {
     }
 }
 
-impl Stray {
+impl StrayLog {
     /// Whether metadata that puts its partition on this broker again is the metadata that the log was written under.
     /// A mere reassignment is not: the partition may have gone on without these records, which would then be cut.
-    fn belongs_to(&self, id: PartitionId, restored_at: u64) -> bool {
+    fn can_be_restored_as(&self, id: PartitionId, restored_at: u64) -> bool {
         self.id == Some(id)
             && match self.reason {
                 Some(StrayReason::UnknownTopic) => true,
@@ -86,19 +86,19 @@ impl Stray {
 
 impl LogStore {
     /// Takes a log out of use and keeps its files. It leaves the log empty.
-    pub fn set_aside(&self, log: &mut Log, reason: StrayReason) -> DiskResult<()> {
+    pub fn quarantine_log(&self, log: &mut Log, reason: StrayReason) -> DiskResult<()> {
         let directory = self.directory_of(log);
-        log.forget_files();
+        log.detach_from_files();
         if directory.has_failed() {
             return Ok(());
         }
-        directory.forget(&log.name);
-        self.keep_folder(directory, &log.directory, Some(log.name.id), reason)
+        directory.unregister_log(&log.name);
+        self.quarantine_folder(directory, &log.directory, Some(log.name.id), reason)
     }
 
-    pub(super) fn keep_folder(
+    pub(super) fn quarantine_folder(
         &self,
-        directory: &Directory,
+        directory: &StoreDirectory,
         folder: &Path,
         id: Option<PartitionId>,
         reason: StrayReason,
@@ -106,16 +106,16 @@ impl LogStore {
         let former_name = folder.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let path = match self.rename_as_stray(directory, folder, &former_name, id, reason) {
             Ok(path) => path,
-            Err(error) => return self.contain(&directory.path, error),
+            Err(error) => return self.handle_directory_error(&directory.path, error),
         };
         tracing::warn!("{} is kept in {}, because {}", folder.display(), path.display(), reason.explain());
-        directory.state.lock().strays.push(Stray { path, former_name: Some(former_name), reason: Some(reason), id });
+        directory.state.lock().strays.push(StrayLog { path, former_name: Some(former_name), reason: Some(reason), id });
         Ok(())
     }
 
     fn rename_as_stray(
         &self,
-        directory: &Directory,
+        directory: &StoreDirectory,
         folder: &Path,
         former_name: &str,
         id: Option<PartitionId>,
@@ -123,45 +123,45 @@ impl LogStore {
     ) -> DiskResult<PathBuf> {
         let disk = &self.resources.disk;
         let mut note = Properties::default();
-        note.set("folder", former_name, NOTE_FILE);
-        note.set("reason", &reason.render(), NOTE_FILE);
+        note.set("folder", former_name, STRAY_INFO_FILE);
+        note.set("reason", &reason.render(), STRAY_INFO_FILE);
         if let Some(id) = id {
-            note.set("topic.id", &id.topic.to_string(), NOTE_FILE);
-            note.set("partition", &id.index.to_string(), NOTE_FILE);
+            note.set("topic.id", &id.topic.to_string(), STRAY_INFO_FILE);
+            note.set("partition", &id.index.to_string(), STRAY_INFO_FILE);
         }
-        match disk.replace(&folder.join(NOTE_FILE), note.render().as_bytes()) {
+        match disk.replace(&folder.join(STRAY_INFO_FILE), note.to_file_text().as_bytes()) {
             // Without its note the folder is still kept and reported.
-            Err(error) if error.is_full() && !error.is_failed_sync() => {}
+            Err(error) if error.is_full() && !error.is_failed_fsync() => {}
             noted => noted?,
         }
         let taken = disk.list(&directory.path).during("list", &directory.path)?;
         let free = (0..).map(|number| format!("{number}{SUFFIX}")).find(|name| taken.binary_search(name).is_err());
         let path = directory.path.join(free.unwrap_or_default());
         disk.rename(folder, &path).during("rename", folder)?;
-        disk.sync_parent(&path)?;
+        disk.fsync_parent(&path)?;
         Ok(path)
     }
 
     /// Takes note of an entry of a data directory, if it is a stray.
-    pub(super) fn find_stray(&self, directory: &Directory, entry: &str) -> DiskResult<()> {
+    pub(super) fn load_stray(&self, directory: &StoreDirectory, entry: &str) -> DiskResult<()> {
         if entry.strip_suffix(SUFFIX).is_none_or(|number| number.parse::<u64>().is_err()) {
             return Ok(());
         }
         let path = directory.path.join(entry);
-        let content = match self.resources.disk.read(&path.join(NOTE_FILE), 1 << 16) {
+        let content = match self.resources.disk.read(&path.join(STRAY_INFO_FILE), 1 << 16) {
             Err(error) if error.kind() == std::io::ErrorKind::NotADirectory => return Ok(()),
             content => content?.unwrap_or_default(),
         };
-        let note = Properties::parse(&content, NOTE_FILE).unwrap_or_default();
+        let note = Properties::parse(&content, STRAY_INFO_FILE).unwrap_or_default();
         let id = || Some(PartitionId::new(note.get("topic.id")?.parse().ok()?, note.get("partition")?.parse().ok()?));
         let reason = note.get("reason").and_then(StrayReason::parse);
-        let stray = Stray { path, former_name: note.get("folder").map(str::to_owned), reason, id: id() };
+        let stray = StrayLog { path, former_name: note.get("folder").map(str::to_owned), reason, id: id() };
         directory.state.lock().strays.push(stray);
         Ok(())
     }
 
-    pub fn strays(&self) -> Vec<Stray> {
-        self.working().flat_map(|directory| directory.state.lock().strays.clone()).collect()
+    pub fn strays(&self) -> Vec<StrayLog> {
+        self.online_directories().flat_map(|directory| directory.state.lock().strays.clone()).collect()
     }
 
     /// The size of the files in a folder and its subfolders, or `None` if there is no such folder. Blocks.
@@ -192,22 +192,23 @@ impl LogStore {
     }
 
     /// Whether [`Self::take_back`] would find anything, under metadata that was last restored at `restored_at`.
-    pub fn has_stray_of(&self, id: PartitionId, restored_at: u64) -> bool {
-        self.working()
-            .any(|directory| directory.state.lock().strays.iter().any(|stray| stray.belongs_to(id, restored_at)))
+    pub fn has_restorable_stray(&self, id: PartitionId, restored_at: u64) -> bool {
+        self.online_directories().any(|directory| {
+            directory.state.lock().strays.iter().any(|stray| stray.can_be_restored_as(id, restored_at))
+        })
     }
 
     /// Makes a stray the log of its partition again, if there is one. Blocks.
-    pub fn take_back(
+    pub fn restore_stray(
         &self,
         name: LogName,
         restored_at: u64,
         config: Arc<TopicConfig>,
         now_ms: i64,
     ) -> DiskResult<Option<Log>> {
-        let found = self.working().find_map(|directory| {
+        let found = self.online_directories().find_map(|directory| {
             let strays = &mut directory.state.lock().strays;
-            let at = strays.iter().rposition(|stray| stray.belongs_to(name.id, restored_at))?;
+            let at = strays.iter().rposition(|stray| stray.can_be_restored_as(name.id, restored_at))?;
             Some((directory, strays.remove(at)))
         });
         let Some((directory, stray)) = found else { return Ok(None) };
@@ -218,10 +219,10 @@ impl LogStore {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
             renamed => renamed?,
         }
-        disk.sync_parent(&log.directory)?;
-        disk.discard(&log.directory.join(NOTE_FILE))?;
-        log.recover(Expected::from(Offset(0)), now_ms)?;
-        directory.state.lock().logs += 1;
+        disk.fsync_parent(&log.directory)?;
+        disk.remove_if_exists(&log.directory.join(STRAY_INFO_FILE))?;
+        log.recover(ExpectedLogState::from(Offset(0)), now_ms)?;
+        directory.state.lock().log_count += 1;
         tracing::info!("{} is back in use, from {}", log.name, stray.path.display());
         Ok(Some(log))
     }

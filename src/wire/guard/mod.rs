@@ -55,105 +55,105 @@ pub enum Kind {
 }
 
 impl Field {
-    pub fn is_in(&self, version: i16) -> bool {
+    pub fn is_in_version(&self, version: i16) -> bool {
         (self.first_version..=self.last_version).contains(&version)
     }
 }
 
 /// Checks a request's body, and returns how many bytes of it the decoder will read. Like Kafka, it allows a tail.
 pub fn check_request<R: Guarded>(body: &[u8], version: i16) -> Result<usize, Malformed> {
-    Walk::new::<R>(version, MAX_REQUEST_ELEMENTS, &mut drop).message(R::REQUEST, body)
+    MessageWalker::new::<R>(version, MAX_REQUEST_ELEMENTS, &mut drop).walk_message(R::REQUEST, body)
 }
 
 pub fn check_response<R: Guarded>(body: &[u8], version: i16) -> Result<usize, Malformed> {
-    Walk::new::<R>(version, MAX_RESPONSE_ELEMENTS, &mut drop).message(R::RESPONSE, body)
+    MessageWalker::new::<R>(version, MAX_RESPONSE_ELEMENTS, &mut drop).walk_message(R::RESPONSE, body)
 }
 
 /// Tells `note` of each error that a response's body reports, at whatever depth.
 pub fn find_errors<R: Guarded>(body: &[u8], version: i16, mut note: impl FnMut(i16)) -> Result<usize, Malformed> {
-    Walk::new::<R>(version, usize::MAX, &mut note).message(R::RESPONSE, body)
+    MessageWalker::new::<R>(version, usize::MAX, &mut note).walk_message(R::RESPONSE, body)
 }
 
 /// A long name is compared or copied for each element under it, so each counts once more for this much of the name.
 const NAME_BYTES_PER_ELEMENT: usize = 256;
 
-struct Walk<'a> {
+struct MessageWalker<'a> {
     version: i16,
     flexible: bool,
     elements_left: usize,
     /// What an element costs, given the strings before it in the structs around it.
-    weight: usize,
-    note_error: &'a mut dyn FnMut(i16),
+    element_cost: usize,
+    on_error_code: &'a mut dyn FnMut(i16),
 }
 
-impl<'a> Walk<'a> {
+impl<'a> MessageWalker<'a> {
     fn new<R: Guarded>(version: i16, elements_left: usize, note_error: &'a mut dyn FnMut(i16)) -> Self {
-        Self { version, flexible: R::is_flexible(version), elements_left, weight: 1, note_error }
+        Self { version, flexible: R::is_flexible(version), elements_left, element_cost: 1, on_error_code: note_error }
     }
 
-    fn message(mut self, fields: &[Field], body: &[u8]) -> Result<usize, Malformed> {
+    fn walk_message(mut self, fields: &[Field], body: &[u8]) -> Result<usize, Malformed> {
         let mut cursor = Cursor(body);
-        self.fields(fields, &mut cursor)?;
+        self.walk_fields(fields, &mut cursor)?;
         Ok(body.len() - cursor.remaining())
     }
 
-    fn fields(&mut self, fields: &[Field], cursor: &mut Cursor<'_>) -> Result<(), Malformed> {
-        let outer_weight = self.weight;
+    fn walk_fields(&mut self, fields: &[Field], cursor: &mut Cursor<'_>) -> Result<(), Malformed> {
+        let outer_weight = self.element_cost;
         for field in fields {
-            if field.tag.is_none() && field.is_in(self.version) {
+            if field.tag.is_none() && field.is_in_version(self.version) {
                 let before = cursor.remaining();
-                self.value(&field.kind, cursor)?;
+                self.walk_value(&field.kind, cursor)?;
                 if matches!(field.kind, Kind::String) {
-                    self.weight += (before - cursor.remaining()) / NAME_BYTES_PER_ELEMENT;
+                    self.element_cost += (before - cursor.remaining()) / NAME_BYTES_PER_ELEMENT;
                 }
             }
         }
-        self.weight = outer_weight;
-        if self.flexible { self.tagged_fields(fields, cursor) } else { Ok(()) }
+        self.element_cost = outer_weight;
+        if self.flexible { self.walk_tagged_fields(fields, cursor) } else { Ok(()) }
     }
 
-    fn tagged_fields(&mut self, fields: &[Field], cursor: &mut Cursor<'_>) -> Result<(), Malformed> {
+    fn walk_tagged_fields(&mut self, fields: &[Field], cursor: &mut Cursor<'_>) -> Result<(), Malformed> {
         let count = cursor.unsigned_varint()?;
-        for _ in 0..self.spend(count.into())? {
+        for _ in 0..self.count_elements(count.into())? {
             let (tag, len) = (cursor.unsigned_varint()?, cursor.unsigned_varint()?);
             let mut content = Cursor(cursor.take(len as usize)?);
             // The decoder ignores the declared size of a tag that it knows, so the two must agree.
             if let Some(field) = fields.iter().find(|field| field.tag == Some(tag)) {
-                self.value(&field.kind, &mut content)?;
+                self.walk_value(&field.kind, &mut content)?;
                 content.finish()?;
             }
         }
         Ok(())
     }
 
-    fn value(&mut self, kind: &Kind, cursor: &mut Cursor<'_>) -> Result<(), Malformed> {
+    fn walk_value(&mut self, kind: &Kind, cursor: &mut Cursor<'_>) -> Result<(), Malformed> {
         match kind {
             Kind::Fixed(len) => cursor.take(*len).map(drop),
             Kind::ErrorCode => {
-                cursor.i16().map(|code| (code != 0).then_some(code).into_iter().for_each(&mut self.note_error))
+                cursor.i16().map(|code| (code != 0).then_some(code).into_iter().for_each(&mut self.on_error_code))
             }
-            Kind::String => match self.length(cursor, |cursor| cursor.i16().map(i64::from))? {
+            Kind::String => match self.read_length(cursor, |cursor| cursor.i16().map(i64::from))? {
                 len if len > i16::MAX.into() => Err(Malformed::new(format!("a string of {len} bytes is too long"))),
                 len => cursor.nullable(len).map(drop),
             },
             Kind::Bytes => {
-                let len = self.length(cursor, |cursor| cursor.i32().map(i64::from))?;
+                let len = self.read_length(cursor, |cursor| cursor.i32().map(i64::from))?;
                 cursor.nullable(len).map(drop)
             }
             Kind::Array(element) => {
-                let count = self.length(cursor, |cursor| cursor.i32().map(i64::from))?;
-                (0..self.spend(count)?).try_for_each(|_| self.value(element, cursor))
+                let count = self.read_length(cursor, |cursor| cursor.i32().map(i64::from))?;
+                (0..self.count_elements(count)?).try_for_each(|_| self.walk_value(element, cursor))
             }
-            Kind::Struct(fields) => self.fields(fields, cursor),
+            Kind::Struct(fields) => self.walk_fields(fields, cursor),
             Kind::Optional(fields) => match cursor.i8()? {
                 -1 => Ok(()),
-                1 => self.fields(fields, cursor),
+                1 => self.walk_fields(fields, cursor),
                 marker => Err(Malformed::new(format!("an optional struct is marked {marker}"))),
             },
         }
     }
 
-    fn length(
+    fn read_length(
         &self,
         cursor: &mut Cursor<'_>,
         classic: impl FnOnce(&mut Cursor<'_>) -> Result<i64, Malformed>,
@@ -161,15 +161,16 @@ impl<'a> Walk<'a> {
         if self.flexible { Ok(i64::from(cursor.unsigned_varint()?) - 1) } else { classic(cursor) }
     }
 
-    fn spend(&mut self, count: i64) -> Result<usize, Malformed> {
+    fn count_elements(&mut self, count: i64) -> Result<usize, Malformed> {
         let elements = if count == -1 { Some(0) } else { usize::try_from(count).ok() };
-        let elements = elements.filter(|&elements| elements <= self.elements_left / self.weight).ok_or_else(|| {
-            Malformed::new(format!(
-                "an array claims {count} elements, with room for {}",
-                self.elements_left / self.weight
-            ))
-        })?;
-        self.elements_left -= elements * self.weight;
+        let elements =
+            elements.filter(|&elements| elements <= self.elements_left / self.element_cost).ok_or_else(|| {
+                Malformed::new(format!(
+                    "an array claims {count} elements, with room for {}",
+                    self.elements_left / self.element_cost
+                ))
+            })?;
+        self.elements_left -= elements * self.element_cost;
         Ok(elements)
     }
 }

@@ -42,7 +42,7 @@ impl Batch {
     }
 
     /// A batch of `body` under a new or changed header, whose size and checksum are worked out here.
-    pub(super) fn seal(mut header: BatchHeader, body: Bytes) -> Self {
+    pub(super) fn with_checksum(mut header: BatchHeader, body: Bytes) -> Self {
         header.size = HEADER_BYTES + body.len();
         let mut digest = Digest::new(CrcAlgorithm::Crc32Iscsi);
         digest.update(&header.encode()[CHECKSUMMED_FROM..]);
@@ -52,7 +52,7 @@ impl Batch {
     }
 
     /// Gives the batch its place in a log. The checksum covers neither field.
-    pub fn stamp(&mut self, base_offset: Offset, leader_epoch: LeaderEpoch) {
+    pub fn assign_offset_and_epoch(&mut self, base_offset: Offset, leader_epoch: LeaderEpoch) {
         self.header = BatchHeader { base_offset, leader_epoch, ..self.header };
         let stamped = self.header.encode();
         self.encoded_header = [&stamped[..CHECKSUMMED_FROM], &self.encoded_header[CHECKSUMMED_FROM..]].concat().into();
@@ -73,7 +73,7 @@ impl Batch {
     }
 
     /// The same batch in buffers of its own.
-    pub fn detached(self) -> Self {
+    pub fn into_own_buffer(self) -> Self {
         let mut encoded_header = self.to_bytes();
         Self { header: self.header, body: encoded_header.split_off(HEADER_BYTES), encoded_header }
     }

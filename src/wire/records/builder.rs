@@ -3,7 +3,7 @@
 use bytes::BufMut;
 
 use super::header::TRANSACTIONAL;
-use super::{Batch, BatchHeader, Codec, HEADER_BYTES, Levels, NO_TIMESTAMP, Sequenced};
+use super::{Batch, BatchHeader, BatchProducer, Codec, CompressionLevels, HEADER_BYTES, NO_TIMESTAMP};
 use crate::{LeaderEpoch, Offset, PutExt};
 
 #[derive(Default)]
@@ -55,17 +55,17 @@ impl BatchBuilder {
     }
 
     /// Gives the batch, and leaves the builder empty.
-    pub fn finish(&mut self, codec: Codec, producer: Option<Sequenced>) -> Batch {
-        self.records = codec.compress(std::mem::take(&mut self.records), Levels::default());
+    pub fn finish(&mut self, codec: Codec, producer: Option<BatchProducer>) -> Batch {
+        self.records = codec.compress(std::mem::take(&mut self.records), CompressionLevels::default());
         self.finish_with(codec as i16, producer)
     }
 
     /// The same for an uncompressed batch that is part of its producer's transaction.
-    pub fn finish_in_transaction(&mut self, producer: Sequenced) -> Batch {
+    pub fn finish_in_transaction(&mut self, producer: BatchProducer) -> Batch {
         self.finish_with(TRANSACTIONAL, Some(producer))
     }
 
-    pub(super) fn finish_with(&mut self, attributes: i16, producer: Option<Sequenced>) -> Batch {
+    pub(super) fn finish_with(&mut self, attributes: i16, producer: Option<BatchProducer>) -> Batch {
         let Self { records, count, base_timestamp, max_timestamp } = std::mem::take(self);
         let header = BatchHeader {
             base_offset: Offset(0),
@@ -79,7 +79,7 @@ impl BatchBuilder {
             producer,
             record_count: count,
         };
-        Batch::seal(header, records.into())
+        Batch::with_checksum(header, records.into())
     }
 }
 

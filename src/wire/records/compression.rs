@@ -21,13 +21,13 @@ pub enum Codec {
 
 /// How hard the codecs try that have a choice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Levels {
+pub struct CompressionLevels {
     /// -1 is the library's default.
     pub gzip: i32,
     pub zstd: i32,
 }
 
-impl Default for Levels {
+impl Default for CompressionLevels {
     fn default() -> Self {
         Self { gzip: -1, zstd: zstd::DEFAULT_COMPRESSION_LEVEL }
     }
@@ -69,7 +69,7 @@ impl Codec {
         output.map(Bytes::from).map_err(|error| Malformed::new(format!("cannot decompress {}: {error}", self.name())))
     }
 
-    pub(super) fn compress(self, input: Vec<u8>, levels: Levels) -> Vec<u8> {
+    pub(super) fn compress(self, input: Vec<u8>, levels: CompressionLevels) -> Vec<u8> {
         let output = match self {
             Self::None => return input,
             Self::Gzip => {

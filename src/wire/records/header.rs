@@ -3,15 +3,15 @@
 use bytes::BufMut;
 
 use super::Codec;
-use crate::{Cursor, LeaderEpoch, Malformed, Offset, ProducerEpoch, ProducerId, ProducerLife};
+use crate::{Cursor, LeaderEpoch, Malformed, Offset, ProducerEpoch, ProducerId, ProducerIdAndEpoch};
 
 pub const HEADER_BYTES: usize = 61;
 /// The checksum covers everything from here on. The base offset and leader epoch come before it.
 pub(super) const CHECKSUMMED_FROM: usize = 21;
-pub(super) const MAGIC_AT: usize = 16;
+pub(super) const MAGIC_POSITION: usize = 16;
 pub(super) const MAGIC: i8 = 2;
 /// The base offset and the length, which the length does not count.
-const UNCOUNTED_BYTES: usize = 12;
+const LOG_OVERHEAD_BYTES: usize = 12;
 
 pub(super) const CODEC_MASK: i16 = 0x07;
 pub(super) const LOG_APPEND_TIME: i16 = 0x08;
@@ -29,30 +29,30 @@ pub struct BatchHeader {
     pub last_offset_delta: i32,
     pub base_timestamp: i64,
     pub max_timestamp: i64,
-    pub producer: Option<Sequenced>,
+    pub producer: Option<BatchProducer>,
     pub record_count: i32,
 }
 
 /// Who wrote an idempotent batch, and where it stands among that producer's batches for the partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Sequenced {
+pub struct BatchProducer {
     pub id: ProducerId,
     pub epoch: ProducerEpoch,
     pub base_sequence: i32,
 }
 
-impl Sequenced {
+impl BatchProducer {
     /// For a batch that a broker writes on a producer's behalf.
-    pub fn unnumbered(ProducerLife { id, epoch }: ProducerLife) -> Self {
+    pub fn without_sequence(ProducerIdAndEpoch { id, epoch }: ProducerIdAndEpoch) -> Self {
         Self { id, epoch, base_sequence: -1 }
     }
 
-    pub fn is_numbered(&self) -> bool {
+    pub fn has_sequence(&self) -> bool {
         self.base_sequence >= 0
     }
 
-    pub fn life(&self) -> ProducerLife {
-        ProducerLife { id: self.id, epoch: self.epoch }
+    pub fn id_and_epoch(&self) -> ProducerIdAndEpoch {
+        ProducerIdAndEpoch { id: self.id, epoch: self.epoch }
     }
 
     /// The sequence `records` further on. Sequences wrap from `i32::MAX` to 0.
@@ -69,7 +69,7 @@ impl BatchHeader {
         if magic != MAGIC {
             return Err(Malformed::new(format!("a batch has the format {magic}, and only {MAGIC} is supported")));
         }
-        let size = usize::try_from(length).map_or(0, |length| length + UNCOUNTED_BYTES);
+        let size = usize::try_from(length).map_or(0, |length| length + LOG_OVERHEAD_BYTES);
         if size < HEADER_BYTES {
             return Err(Malformed::new(format!("a batch has the length {length}, too short for its header")));
         }
@@ -85,7 +85,7 @@ impl BatchHeader {
             last_offset_delta,
             base_timestamp,
             max_timestamp,
-            producer: ProducerId::from_wire(id).map(|id| Sequenced { id, epoch, base_sequence }),
+            producer: ProducerId::from_wire(id).map(|id| BatchProducer { id, epoch, base_sequence }),
             record_count: cursor.i32()?,
         })
     }
@@ -94,7 +94,7 @@ impl BatchHeader {
         let mut encoded = [0; HEADER_BYTES];
         let mut out = &mut encoded[..];
         out.put_i64(self.base_offset.0);
-        out.put_i32((self.size - UNCOUNTED_BYTES) as i32);
+        out.put_i32((self.size - LOG_OVERHEAD_BYTES) as i32);
         out.put_i32(self.leader_epoch.0);
         out.put_i8(MAGIC);
         out.put_u32(self.checksum);
@@ -137,8 +137,8 @@ impl BatchHeader {
     }
 
     /// Its producer, if the batch is part of a transaction or ends one.
-    pub fn transaction(&self) -> Option<ProducerLife> {
-        self.producer.filter(|_| self.is_transactional()).map(|producer| producer.life())
+    pub fn transactional_producer(&self) -> Option<ProducerIdAndEpoch> {
+        self.producer.filter(|_| self.is_transactional()).map(|producer| producer.id_and_epoch())
     }
 
     pub fn is_control(&self) -> bool {

@@ -21,22 +21,25 @@ const WINDOW_BYTES: usize = 64 << 10;
 
 thread_local! {
     /// Only the part that blocks have reached is ever touched.
-    static BLOCK: RefCell<Vec<u8>> = RefCell::new(vec![0; MAX_BLOCK_BYTES]);
+    static BLOCK_BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; MAX_BLOCK_BYTES]);
 }
 
 /// Stops after the block that takes the output past `max_bytes`.
 pub fn decompress(input: &[u8], max_bytes: usize) -> Result<Vec<u8>, Malformed> {
     let (mut cursor, mut output) = (Cursor(input), Vec::new());
     let (flags, block_bytes) = read_header(&mut cursor)?;
-    while let size @ 1.. = word(&mut cursor)? {
+    while let size @ 1.. = read_u32_le(&mut cursor)? {
         let block = cursor.take((size & !STORED_BLOCK) as usize)?;
         ensure(block.len() <= block_bytes, "a block is larger than its frame allows")?;
-        ensure(flags & BLOCK_CHECKSUMS == 0 || word(&mut cursor)? == checksum(block), "a block's checksum is wrong")?;
+        ensure(
+            flags & BLOCK_CHECKSUMS == 0 || read_u32_le(&mut cursor)? == checksum(block),
+            "a block's checksum is wrong",
+        )?;
         if size & STORED_BLOCK != 0 {
             output.extend_from_slice(block);
         } else {
             let window = if flags & INDEPENDENT_BLOCKS == 0 { WINDOW_BYTES.min(output.len()) } else { 0 };
-            BLOCK.with_borrow_mut(|buffer| {
+            BLOCK_BUFFER.with_borrow_mut(|buffer| {
                 let earlier = &output[output.len() - window..];
                 let len = lz4_flex::block::decompress_into_with_dict(block, &mut buffer[..block_bytes], earlier);
                 len.map(|len| output.extend_from_slice(&buffer[..len])).map_err(Malformed::from_error)
@@ -46,13 +49,13 @@ pub fn decompress(input: &[u8], max_bytes: usize) -> Result<Vec<u8>, Malformed> 
             return Ok(output);
         }
     }
-    ensure(flags & CONTENT_CHECKSUM == 0 || word(&mut cursor)? == checksum(&output), "the checksum is wrong")?;
+    ensure(flags & CONTENT_CHECKSUM == 0 || read_u32_le(&mut cursor)? == checksum(&output), "the checksum is wrong")?;
     cursor.finish().map(|()| output)
 }
 
 /// The flags, and the size of the largest block.
 fn read_header(cursor: &mut Cursor<'_>) -> Result<(u8, usize), Malformed> {
-    ensure(word(cursor)? == MAGIC, "it is not an LZ4 frame")?;
+    ensure(read_u32_le(cursor)? == MAGIC, "it is not an LZ4 frame")?;
     let start = cursor.0;
     let [flags, size_code] = cursor.array()?;
     let optional = INDEPENDENT_BLOCKS | BLOCK_CHECKSUMS | CONTENT_SIZE | CONTENT_CHECKSUM;
@@ -63,7 +66,7 @@ fn read_header(cursor: &mut Cursor<'_>) -> Result<(u8, usize), Malformed> {
     Ok((flags, 256 << (size_code / 8)))
 }
 
-fn word(cursor: &mut Cursor<'_>) -> Result<u32, Malformed> {
+fn read_u32_le(cursor: &mut Cursor<'_>) -> Result<u32, Malformed> {
     cursor.array().map(u32::from_le_bytes)
 }
 

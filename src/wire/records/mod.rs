@@ -5,22 +5,22 @@
 mod batch;
 mod builder;
 mod compression;
-mod copies;
 mod header;
 mod lz4;
 mod marker;
+mod mirrored;
 mod record;
 mod rewrite;
 mod validate;
 
 pub use batch::{Batch, Batches};
 pub use builder::BatchBuilder;
-pub use compression::{Codec, Levels};
-pub use copies::{COPIES_TAG, MAX_COPIED_OFFSETS, validate_copies};
-pub use header::{BatchHeader, HEADER_BYTES, Sequenced};
-pub use marker::{Marker, Verdict};
+pub use compression::{Codec, CompressionLevels};
+pub use header::{BatchHeader, BatchProducer, HEADER_BYTES};
+pub use marker::{TransactionMarker, TransactionResult};
+pub use mirrored::{MAX_MIRRORED_OFFSETS, MIRRORED_BATCHES_TAG, validate_mirrored_batches};
 pub use record::{Record, RecordReader};
-pub use validate::{Allowance, ProduceRules, Refusal, TimestampType, validate};
+pub use validate::{BatchRejection, ProduceRules, TimestampType, ValidationBudget, validate};
 
 /// The timestamp of a record that has none.
 pub const NO_TIMESTAMP: i64 = -1;

@@ -35,7 +35,7 @@ impl RecordReader {
     }
 
     /// A field of one of these records, as a buffer that can outlive the reader without a copy.
-    pub fn share(&self, field: &[u8]) -> Bytes {
+    pub fn share_field(&self, field: &[u8]) -> Bytes {
         self.bytes.slice_ref(field)
     }
 
@@ -52,10 +52,10 @@ impl<'a> Record<'a> {
     #[inline]
     fn read(batch: &BatchHeader, records: &mut Cursor<'a>) -> Result<Self, Malformed> {
         let start = records.0;
-        let mut cursor = Cursor(field(records)?.unwrap_or_default());
+        let mut cursor = Cursor(read_field(records)?.unwrap_or_default());
         let (size, encoded) = (cursor.remaining(), &start[..start.len() - records.remaining()]);
         let (_attributes, timestamp_delta, offset_delta) = (cursor.i8()?, cursor.varlong()?, cursor.varint()?);
-        let (key, value) = (field(&mut cursor)?, field(&mut cursor)?);
+        let (key, value) = (read_field(&mut cursor)?, read_field(&mut cursor)?);
         let header_count = u32::try_from(cursor.varint()?).map_err(|_| Malformed::new("a header count is negative"))?;
         let headers = cursor.clone();
         for _ in 0..header_count {
@@ -86,11 +86,11 @@ impl<'a> Record<'a> {
 }
 
 #[inline]
-fn field<'a>(cursor: &mut Cursor<'a>) -> Result<Option<&'a [u8]>, Malformed> {
+fn read_field<'a>(cursor: &mut Cursor<'a>) -> Result<Option<&'a [u8]>, Malformed> {
     let len = cursor.varint()?;
     cursor.nullable(len.into())
 }
 
 fn header<'a>(cursor: &mut Cursor<'a>) -> Result<(&'a [u8], Option<&'a [u8]>), Malformed> {
-    Ok((field(cursor)?.ok_or(Malformed::new("a header has a null name"))?, field(cursor)?))
+    Ok((read_field(cursor)?.ok_or(Malformed::new("a header has a null name"))?, read_field(cursor)?))
 }

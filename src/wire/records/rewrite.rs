@@ -5,12 +5,12 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::header::{CODEC_MASK, TRANSACTIONAL};
-use super::{Batch, BatchHeader, Codec, HEADER_BYTES, Levels, NO_TIMESTAMP, Record, RecordReader};
+use super::{Batch, BatchHeader, Codec, CompressionLevels, HEADER_BYTES, NO_TIMESTAMP, Record, RecordReader};
 use crate::{LeaderEpoch, Malformed, Offset};
 
 impl Batch {
     /// Stands for `offsets` and holds nothing. There must be from 1 to 2^31 of them.
-    pub fn filler(offsets: Range<Offset>, leader_epoch: LeaderEpoch) -> Self {
+    pub fn empty(offsets: Range<Offset>, leader_epoch: LeaderEpoch) -> Self {
         let header = BatchHeader {
             base_offset: offsets.start,
             size: HEADER_BYTES,
@@ -23,14 +23,14 @@ impl Batch {
             producer: None,
             record_count: 0,
         };
-        Self::seal(header, Bytes::new())
+        Self::with_checksum(header, Bytes::new())
     }
 
     /// The same offsets, producer and codec, with only the records that `keeps` passes.
     pub fn retain(
         self,
         max_bytes: usize,
-        levels: Levels,
+        levels: CompressionLevels,
         mut keeps: impl FnMut(&Record<'_>) -> bool,
     ) -> Result<Self, Malformed> {
         let (old, mut body) = (*self.header(), Vec::new());
@@ -51,17 +51,22 @@ impl Batch {
     }
 
     /// The same batch as part of no transaction, so that it needs no marker any more.
-    pub fn out_of_transaction(self) -> Self {
+    pub fn into_non_transactional(self) -> Self {
         let header = BatchHeader { attributes: self.header().attributes & !TRANSACTIONAL, ..*self.header() };
-        Self::seal(header, self.parts()[1].clone())
+        Self::with_checksum(header, self.parts()[1].clone())
     }
 
-    pub(super) fn recompressed(header: BatchHeader, records: RecordReader, codec: Codec, levels: Levels) -> Self {
+    pub(super) fn recompressed(
+        header: BatchHeader,
+        records: RecordReader,
+        codec: Codec,
+        levels: CompressionLevels,
+    ) -> Self {
         Self::compressed(header, records.bytes.into(), codec, levels)
     }
 
-    fn compressed(header: BatchHeader, records: Vec<u8>, codec: Codec, levels: Levels) -> Self {
+    fn compressed(header: BatchHeader, records: Vec<u8>, codec: Codec, levels: CompressionLevels) -> Self {
         let attributes = header.attributes & !CODEC_MASK | codec as i16;
-        Self::seal(BatchHeader { attributes, ..header }, codec.compress(records, levels).into())
+        Self::with_checksum(BatchHeader { attributes, ..header }, codec.compress(records, levels).into())
     }
 }

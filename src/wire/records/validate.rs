@@ -2,21 +2,21 @@
 
 use bytes::Bytes;
 
-use super::header::{LOG_APPEND_TIME, MAGIC, MAGIC_AT};
-use super::{Batch, BatchHeader, Codec, Levels, NO_TIMESTAMP, Record, RecordReader};
+use super::header::{LOG_APPEND_TIME, MAGIC, MAGIC_POSITION};
+use super::{Batch, BatchHeader, Codec, CompressionLevels, NO_TIMESTAMP, Record, RecordReader};
 use crate::{ApiError, ErrorCode, Malformed};
 
 /// For a whole batch, unless its topic allows a single record to be larger.
-const USUAL_MAX_DECOMPRESSED_BATCH_BYTES: usize = 128 << 20;
+const DEFAULT_MAX_DECOMPRESSED_BATCH_BYTES: usize = 128 << 20;
 
 /// What the batches of one request may cost together, so that the work stays in proportion to the bytes that were sent.
-pub struct Allowance {
+pub struct ValidationBudget {
     decompressed_bytes: usize,
     /// How many more bad records may be named in the reply.
     record_errors: usize,
 }
 
-impl Allowance {
+impl ValidationBudget {
     pub fn for_request(request_bytes: usize) -> Self {
         Self { decompressed_bytes: (256 << 20) + 200 * request_bytes, record_errors: 1000 }
     }
@@ -31,7 +31,7 @@ pub struct ProduceRules {
     pub require_keys: bool,
     /// `None` keeps the producer's.
     pub codec: Option<Codec>,
-    pub levels: Levels,
+    pub levels: CompressionLevels,
     pub timestamp_type: TimestampType,
     pub max_past_ms: i64,
     pub max_future_ms: i64,
@@ -45,15 +45,15 @@ pub enum TimestampType {
 
 /// Why a batch was refused.
 #[derive(Debug)]
-pub struct Refusal {
+pub struct BatchRejection {
     pub error: ApiError,
     /// The index of each record at fault, and what is wrong with it (KIP-467).
-    pub records: Vec<(i32, String)>,
+    pub record_errors: Vec<(i32, String)>,
 }
 
-impl<E: Into<ApiError>> From<E> for Refusal {
+impl<E: Into<ApiError>> From<E> for BatchRejection {
     fn from(error: E) -> Self {
-        Self { error: error.into(), records: Vec::new() }
+        Self { error: error.into(), record_errors: Vec::new() }
     }
 }
 
@@ -62,10 +62,10 @@ impl<E: Into<ApiError>> From<E> for Refusal {
 pub fn validate(
     mut bytes: Bytes,
     rules: &ProduceRules,
-    allowance: &mut Allowance,
+    allowance: &mut ValidationBudget,
     now_ms: i64,
-) -> Result<Batch, Refusal> {
-    if bytes.get(MAGIC_AT).is_none_or(|&magic| magic as i8 != MAGIC) {
+) -> Result<Batch, BatchRejection> {
+    if bytes.get(MAGIC_POSITION).is_none_or(|&magic| magic as i8 != MAGIC) {
         return Err(invalid(format!("A produce request must hold a record batch with magic version {MAGIC}.")));
     }
     let size = BatchHeader::parse(&bytes).map_err(corrupt)?.size;
@@ -89,10 +89,10 @@ pub fn validate(
         let batch = Batch::recompressed(settled, records, codec, rules.levels);
         return check_size(batch.header().size, rules).map(|()| batch);
     }
-    Ok(if settled == header { batch } else { Batch::seal(settled, batch.parts()[1].clone()) })
+    Ok(if settled == header { batch } else { Batch::with_checksum(settled, batch.parts()[1].clone()) })
 }
 
-fn check_size(size: usize, rules: &ProduceRules) -> Result<(), Refusal> {
+fn check_size(size: usize, rules: &ProduceRules) -> Result<(), BatchRejection> {
     if size > rules.max_batch_bytes {
         let problem = format!("The batch has {size} bytes, and max.message.bytes is {}.", rules.max_batch_bytes);
         return Err(ApiError::new(ErrorCode::MessageTooLarge, problem).into());
@@ -100,7 +100,7 @@ fn check_size(size: usize, rules: &ProduceRules) -> Result<(), Refusal> {
     Ok(())
 }
 
-fn check_header(header: &BatchHeader) -> Result<(), Refusal> {
+fn check_header(header: &BatchHeader) -> Result<(), BatchRejection> {
     let BatchHeader { record_count, last_offset_delta, .. } = *header;
     if record_count <= 0 || last_offset_delta != record_count - 1 {
         return Err(invalid(format!("The batch claims {record_count} records, the last at {last_offset_delta}.")));
@@ -111,7 +111,7 @@ fn check_header(header: &BatchHeader) -> Result<(), Refusal> {
     if header.is_transactional() && header.producer.is_none() {
         return Err(invalid("The batch is transactional, and names no producer."));
     }
-    if let Some(producer) = header.producer.filter(|producer| !producer.is_numbered()) {
+    if let Some(producer) = header.producer.filter(|producer| !producer.has_sequence()) {
         return Err(invalid(format!("Producer {} sent the sequence {}.", producer.id, producer.base_sequence)));
     }
     if header.has_log_append_time() {
@@ -123,9 +123,10 @@ fn check_header(header: &BatchHeader) -> Result<(), Refusal> {
 pub(super) fn decompress(
     batch: &Batch,
     rules: &ProduceRules,
-    allowance: &mut Allowance,
-) -> Result<RecordReader, Refusal> {
-    let limit = rules.max_decompressed_bytes.max(USUAL_MAX_DECOMPRESSED_BATCH_BYTES).min(allowance.decompressed_bytes);
+    allowance: &mut ValidationBudget,
+) -> Result<RecordReader, BatchRejection> {
+    let limit =
+        rules.max_decompressed_bytes.max(DEFAULT_MAX_DECOMPRESSED_BATCH_BYTES).min(allowance.decompressed_bytes);
     let records = batch.records(limit);
     allowance.decompressed_bytes -= records.as_ref().map_or(limit, |records| records.size().min(limit));
     // Its checksum is right, so sending it again would not help.
@@ -145,11 +146,11 @@ fn check_records(
     header: &BatchHeader,
     records: &RecordReader,
     rules: &ProduceRules,
-    allowance: &mut Allowance,
+    allowance: &mut ValidationBudget,
     now_ms: i64,
-) -> Result<i64, Refusal> {
+) -> Result<i64, BatchRejection> {
     let (mut count, mut max_timestamp) = (0, NO_TIMESTAMP);
-    let mut refusal: Option<Refusal> = None;
+    let mut refusal: Option<BatchRejection> = None;
     for record in records.iter() {
         let record = record.map_err(|problem| invalid(format!("Record {count} is malformed: {problem}.")))?;
         if record.offset_delta != count {
@@ -162,7 +163,7 @@ fn check_records(
                 break;
             }
             allowance.record_errors -= 1;
-            refusal.records.push((count, problem));
+            refusal.record_errors.push((count, problem));
         }
         max_timestamp = max_timestamp.max(record.timestamp);
         count += 1;
@@ -189,10 +190,10 @@ fn check_record(record: &Record<'_>, rules: &ProduceRules, now_ms: i64) -> Resul
     Ok(())
 }
 
-pub(super) fn invalid(problem: impl Into<String>) -> Refusal {
+pub(super) fn invalid(problem: impl Into<String>) -> BatchRejection {
     ApiError::new(ErrorCode::InvalidRecord, problem).into()
 }
 
-pub(super) fn corrupt(problem: Malformed) -> Refusal {
+pub(super) fn corrupt(problem: Malformed) -> BatchRejection {
     ApiError::new(ErrorCode::CorruptMessage, problem.to_string()).into()
 }

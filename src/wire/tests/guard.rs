@@ -18,15 +18,15 @@ use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 /// Writes a random message of a given shape.
-struct Generator {
+struct MessageGenerator {
     random: SmallRng,
     version: i16,
     flexible: bool,
 }
 
-impl Generator {
+impl MessageGenerator {
     fn fields(&mut self, fields: &[Field], out: &mut Vec<u8>) {
-        let present: Vec<_> = fields.iter().filter(|field| field.is_in(self.version)).collect();
+        let present: Vec<_> = fields.iter().filter(|field| field.is_in_version(self.version)).collect();
         present.iter().filter(|field| field.tag.is_none()).for_each(|field| self.value(&field.kind, out));
         if self.flexible {
             let mut tags: Vec<_> = present.iter().filter_map(|field| Some((field.tag?, field.kind))).collect();
@@ -63,9 +63,13 @@ impl Generator {
     }
 }
 
-type Check = fn(&[u8], i16) -> Result<usize, Malformed>;
+type GuardCheck = fn(&[u8], i16) -> Result<usize, Malformed>;
 
-fn hold<M: Encodable + Decodable + Default + Debug>(shape: &[Field], check: Check, generator: &mut Generator) {
+fn check_shape<M: Encodable + Decodable + Default + Debug>(
+    shape: &[Field],
+    check: GuardCheck,
+    generator: &mut MessageGenerator,
+) {
     let version = generator.version;
     let context = format!("{} v{version}", std::any::type_name::<M>());
     let walks_exactly = |message: &M| {
@@ -99,14 +103,14 @@ fn hold<M: Encodable + Decodable + Default + Debug>(shape: &[Field], check: Chec
     }
 }
 
-fn hold_error_codes<R: Guarded<Response: Debug>>(generator: &mut Generator) {
+fn check_error_codes<R: Guarded<Response: Debug>>(generator: &mut MessageGenerator) {
     let version = generator.version;
     for _ in 0..30 {
         let (mut body, mut found) = (Vec::new(), Vec::new());
         generator.fields(R::RESPONSE, &mut body);
         let response = R::Response::decode(&mut Bytes::from(body), version).unwrap();
         let frame = floodmark_wire::encode_response(&response, version, 7).unwrap();
-        floodmark_wire::errors_in_response::<R>(&frame, version, |code| found.push(code));
+        floodmark_wire::for_each_response_error::<R>(&frame, version, |code| found.push(code));
         let shown = format!("{response:?}");
         let codes =
             shown.split("error_code: ").skip(1).map(|rest| rest.split([',', ' ']).next().unwrap().parse().unwrap());
@@ -117,16 +121,16 @@ fn hold_error_codes<R: Guarded<Response: Debug>>(generator: &mut Generator) {
     }
 }
 
-struct Holder;
+struct ShapeChecker;
 
-impl guard::Visitor for Holder {
+impl guard::Visitor for ShapeChecker {
     fn visit<R: Guarded<Response: Default + Debug> + Default + Debug>(&mut self) {
         for version in R::VERSIONS.min..=R::VERSIONS.max {
             let random = SmallRng::seed_from_u64(version as u64);
-            let mut generator = Generator { random, version, flexible: R::is_flexible(version) };
-            hold::<R>(R::REQUEST, guard::check_request::<R>, &mut generator);
-            hold::<R::Response>(R::RESPONSE, guard::check_response::<R>, &mut generator);
-            hold_error_codes::<R>(&mut generator);
+            let mut generator = MessageGenerator { random, version, flexible: R::is_flexible(version) };
+            check_shape::<R>(R::REQUEST, guard::check_request::<R>, &mut generator);
+            check_shape::<R::Response>(R::RESPONSE, guard::check_response::<R>, &mut generator);
+            check_error_codes::<R>(&mut generator);
         }
     }
 }
@@ -134,7 +138,7 @@ impl guard::Visitor for Holder {
 // One test, because the allocation count is the whole process's.
 #[test]
 fn the_guard_reads_what_the_decoder_reads_and_bounds_what_it_allocates() {
-    guard::visit_all(&mut Holder);
+    guard::visit_all(&mut ShapeChecker);
 
     assert!(guard::check_request::<MetadataRequest>(&i32::MAX.to_be_bytes(), 1).is_err());
     let under_a_name = |len: usize| {

@@ -12,17 +12,17 @@ const RULES: ProduceRules = ProduceRules {
     max_decompressed_bytes: 1 << 20,
     require_keys: false,
     codec: None,
-    levels: Levels { gzip: -1, zstd: 3 },
+    levels: CompressionLevels { gzip: -1, zstd: 3 },
     timestamp_type: TimestampType::CreateTime,
     max_past_ms: i64::MAX,
     max_future_ms: 1000,
 };
 
-fn validate(bytes: Bytes, rules: &ProduceRules, now_ms: i64) -> Result<Batch, Refusal> {
-    floodmark_wire::records::validate(bytes, rules, &mut Allowance::for_request(0), now_ms)
+fn validate(bytes: Bytes, rules: &ProduceRules, now_ms: i64) -> Result<Batch, BatchRejection> {
+    floodmark_wire::records::validate(bytes, rules, &mut ValidationBudget::for_request(0), now_ms)
 }
 
-fn sample(codec: Codec) -> Bytes {
+fn sample_batch(codec: Codec) -> Bytes {
     let mut builder = BatchBuilder::default();
     builder.push_with_headers(100, None, Some(b""), &[(b"a", None), (b"", Some(b""))]);
     builder.push(400, Some(b""), None).push(200, Some(b"key"), Some(b"value")).finish(codec, None).to_bytes()
@@ -37,14 +37,14 @@ fn edited(batch: &[u8], edit: impl FnOnce(&mut Vec<u8>)) -> Bytes {
     batch.into()
 }
 
-fn refusal(bytes: Bytes, rules: &ProduceRules) -> ErrorCode {
+fn rejection_code(bytes: Bytes, rules: &ProduceRules) -> ErrorCode {
     validate(bytes, rules, NOW).expect_err("the batch should be refused").error.code()
 }
 
 #[test]
 fn timestamps_headers_and_null_against_empty_survive_every_codec() {
     for codec in Codec::ALL {
-        let records = validate(sample(codec), &RULES, NOW).unwrap().records(1000).unwrap();
+        let records = validate(sample_batch(codec), &RULES, NOW).unwrap().records(1000).unwrap();
         let records: Vec<_> = records.iter().map(Result::unwrap).collect();
         let fields: Vec<_> = records.iter().map(|record| (record.timestamp, record.key, record.value)).collect();
         let (empty, key, value) = (Some(&b""[..]), Some(&b"key"[..]), Some(&b"value"[..]));
@@ -54,10 +54,10 @@ fn timestamps_headers_and_null_against_empty_survive_every_codec() {
 }
 
 #[test]
-fn stamping_leaves_the_records_in_their_frame_and_the_checksum_valid() {
-    let frame = sample(Codec::None);
+fn assigning_an_offset_leaves_the_records_in_their_frame_and_the_checksum_valid() {
+    let frame = sample_batch(Codec::None);
     let mut batch = validate(frame.clone(), &RULES, NOW).unwrap();
-    batch.stamp(Offset(70), LeaderEpoch(3));
+    batch.assign_offset_and_epoch(Offset(70), LeaderEpoch(3));
     assert_eq!(batch.parts()[1].as_ptr(), frame[HEADER_BYTES..].as_ptr());
     let decoded = RecordBatchDecoder::decode(&mut batch.to_bytes()).unwrap().records;
     let places: Vec<_> = decoded.iter().map(|record| (record.offset, record.partition_leader_epoch)).collect();
@@ -87,7 +87,7 @@ fn as_in_kafka_the_setting_limits_each_compressed_record_and_the_refusal_is_fina
 
 #[test]
 fn a_wrong_largest_timestamp_is_corrected() {
-    let unset = edited(&sample(Codec::Lz4), |batch| batch[35..43].fill(0xff));
+    let unset = edited(&sample_batch(Codec::Lz4), |batch| batch[35..43].fill(0xff));
     let mut stored = validate(unset, &RULES, NOW).unwrap().to_bytes();
     assert_eq!(Batch::take(&mut stored).unwrap().header().max_timestamp, 400);
 }
@@ -95,25 +95,34 @@ fn a_wrong_largest_timestamp_is_corrected() {
 #[test]
 fn log_append_time_replaces_every_timestamp() {
     let rules = ProduceRules { timestamp_type: TimestampType::LogAppendTime, ..RULES };
-    let mut stored = validate(sample(Codec::Gzip), &rules, NOW).unwrap().to_bytes();
+    let mut stored = validate(sample_batch(Codec::Gzip), &rules, NOW).unwrap().to_bytes();
     let records = Batch::take(&mut stored).unwrap().records(1000).unwrap();
     assert_eq!(records.iter().map(|record| record.unwrap().timestamp).collect::<Vec<_>>(), [NOW; 3]);
 }
 
 #[test]
 fn each_fault_gets_its_own_error() {
-    let good = sample(Codec::None);
+    let good = sample_batch(Codec::None);
     let mut flipped = good.to_vec();
     flipped[70] ^= 1;
-    assert_eq!(refusal(flipped.into(), &RULES), ErrorCode::CorruptMessage);
-    assert_eq!(refusal(Bytes::new(), &RULES), ErrorCode::InvalidRecord);
-    assert_eq!(refusal([&good[..], &good].concat().into(), &RULES), ErrorCode::InvalidRecord);
-    assert_eq!(refusal(edited(&good, |batch| batch[22] |= 0x20), &RULES), ErrorCode::InvalidRecord);
-    assert_eq!(refusal(edited(&good, |batch| (batch[26], batch[60]) = (3, 4)), &RULES), ErrorCode::InvalidRecord);
-    assert_eq!(refusal(good.clone(), &ProduceRules { max_batch_bytes: 70, ..RULES }), ErrorCode::MessageTooLarge);
-    assert_eq!(refusal(good.clone(), &ProduceRules { max_past_ms: 10, ..RULES }), ErrorCode::InvalidTimestamp);
+    assert_eq!(rejection_code(flipped.into(), &RULES), ErrorCode::CorruptMessage);
+    assert_eq!(rejection_code(Bytes::new(), &RULES), ErrorCode::InvalidRecord);
+    assert_eq!(rejection_code([&good[..], &good].concat().into(), &RULES), ErrorCode::InvalidRecord);
+    assert_eq!(rejection_code(edited(&good, |batch| batch[22] |= 0x20), &RULES), ErrorCode::InvalidRecord);
+    assert_eq!(
+        rejection_code(edited(&good, |batch| (batch[26], batch[60]) = (3, 4)), &RULES),
+        ErrorCode::InvalidRecord
+    );
+    assert_eq!(
+        rejection_code(good.clone(), &ProduceRules { max_batch_bytes: 70, ..RULES }),
+        ErrorCode::MessageTooLarge
+    );
+    assert_eq!(rejection_code(good.clone(), &ProduceRules { max_past_ms: 10, ..RULES }), ErrorCode::InvalidTimestamp);
     let keyless = validate(good, &ProduceRules { require_keys: true, ..RULES }, NOW).unwrap_err();
-    assert_eq!((keyless.error.code(), keyless.records.len(), keyless.records[0].0), (ErrorCode::InvalidRecord, 1, 0));
+    assert_eq!(
+        (keyless.error.code(), keyless.record_errors.len(), keyless.record_errors[0].0),
+        (ErrorCode::InvalidRecord, 1, 0)
+    );
 }
 
 #[test]
@@ -123,18 +132,18 @@ fn a_wrong_offset_delta_cannot_hide_behind_a_huge_base_offset() {
         batch[..8].copy_from_slice(&i64::MAX.to_be_bytes());
         batch[HEADER_BYTES + 3] = 40;
     });
-    assert_eq!(refusal(hidden, &RULES), ErrorCode::InvalidRecord);
+    assert_eq!(rejection_code(hidden, &RULES), ErrorCode::InvalidRecord);
 }
 
 #[test]
-fn the_batches_of_one_request_share_one_allowance() {
+fn the_batches_of_one_request_share_one_validation_budget() {
     let rules = ProduceRules { max_decompressed_bytes: 128 << 20, max_past_ms: 0, ..RULES };
     let bomb = BatchBuilder::default().push(NOW, None, Some(&vec![0; 100 << 20])).finish(Codec::Zstd, None).to_bytes();
-    let mut allowance = Allowance::for_request(3 * bomb.len());
+    let mut allowance = ValidationBudget::for_request(3 * bomb.len());
     let mut check = |bytes: &Bytes| floodmark_wire::records::validate(bytes.clone(), &rules, &mut allowance, NOW);
     assert_eq!([(); 3].map(|()| check(&bomb).is_ok()), [true, true, false]);
-    let stale = sample(Codec::None);
-    assert_eq!((0..1000).map(|_| check(&stale).unwrap_err().records.len()).sum::<usize>(), 1000);
+    let stale = sample_batch(Codec::None);
+    assert_eq!((0..1000).map(|_| check(&stale).unwrap_err().record_errors.len()).sum::<usize>(), 1000);
 }
 
 proptest! {
@@ -145,7 +154,7 @@ proptest! {
         codec in prop::sample::select(&Codec::ALL[..]),
         edits in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4),
     ) {
-        let mutated = edited(&sample(codec), |batch| edits.iter().for_each(|(at, byte)| *at.get_mut(batch) = *byte));
+        let mutated = edited(&sample_batch(codec), |batch| edits.iter().for_each(|(at, byte)| *at.get_mut(batch) = *byte));
         if let Ok(batch) = validate(mutated, &RULES, NOW) {
             let stored = Batch::take(&mut batch.to_bytes()).unwrap();
             let readable = stored.records(1 << 20).unwrap().iter().map(Result::unwrap).count();
@@ -155,26 +164,26 @@ proptest! {
 }
 
 #[test]
-fn copies_may_have_gaps_only_inside_a_batch_and_must_be_what_they_claim() {
+fn mirrored_batches_may_have_gaps_only_inside_a_batch_and_must_match_their_headers() {
     let at = |offset, mut bytes: Bytes| {
         let mut batch = Batch::take(&mut bytes).unwrap();
-        batch.stamp(Offset(offset), LeaderEpoch(0));
+        batch.assign_offset_and_epoch(Offset(offset), LeaderEpoch(0));
         batch
     };
     let judge = |batches: &[&Batch]| {
         let bytes = Vec::from_iter(batches.iter().flat_map(|batch| batch.to_bytes()));
-        let copies = validate_copies(bytes.into(), &RULES, &mut Allowance::for_request(0));
+        let copies = validate_mirrored_batches(bytes.into(), &RULES, &mut ValidationBudget::for_request(0));
         copies.map(|copies| copies.len()).map_err(|refusal| refusal.error.code())
     };
-    let filler = |from, until| Batch::filler(Offset(from)..Offset(until), LeaderEpoch(0));
-    let thinned = at(5, sample(Codec::Zstd)).retain(1000, RULES.levels, |record| record.key.is_some()).unwrap();
-    assert_eq!(judge(&[&thinned, &filler(8, 20), &at(20, sample(Codec::None))]), Ok(3));
+    let filler = |from, until| Batch::empty(Offset(from)..Offset(until), LeaderEpoch(0));
+    let thinned = at(5, sample_batch(Codec::Zstd)).retain(1000, RULES.levels, |record| record.key.is_some()).unwrap();
+    assert_eq!(judge(&[&thinned, &filler(8, 20), &at(20, sample_batch(Codec::None))]), Ok(3));
     assert_eq!(judge(&[]), Err(ErrorCode::CorruptMessage));
 
-    let miscounted = at(0, edited(&sample(Codec::None), |bytes| bytes[60] = 2));
-    let too_short = at(0, edited(&sample(Codec::None), |bytes| bytes[26] = 1));
-    let of_a_producer = at(0, edited(&sample(Codec::None), |bytes| bytes[43..57].fill(0)));
-    let half = MAX_COPIED_OFFSETS / 2;
+    let miscounted = at(0, edited(&sample_batch(Codec::None), |bytes| bytes[60] = 2));
+    let too_short = at(0, edited(&sample_batch(Codec::None), |bytes| bytes[26] = 1));
+    let of_a_producer = at(0, edited(&sample_batch(Codec::None), |bytes| bytes[43..57].fill(0)));
+    let half = MAX_MIRRORED_OFFSETS / 2;
     let (first_half, too_long) = (filler(0, half), filler(half, 2 * half + 1));
     let refused: [&[&Batch]; 5] =
         [&[&thinned, &filler(9, 20)], &[&miscounted], &[&too_short], &[&of_a_producer], &[&first_half, &too_long]];

@@ -1,27 +1,28 @@
 //! `docs/commands.md`, from what the binary prints for `-h`.
 
-use super::{check, code, prose, table};
+use super::{assert_page_is_current, escape_markdown, inline_code, markdown_table};
 use crate::harness::floodmark;
 
 /// They are listed once, and not with each command.
 const SHARED_FLAGS: [&str; 3] = ["--bootstrap-server <", "--command-config <", "--json"];
 
-struct Help(String);
+struct HelpText(String);
 
 #[test]
 fn the_manual_has_every_command() {
-    let mut shared = Help::of("health").entries("Options:");
-    shared.retain(is_shared);
-    let sections = String::from_iter(Help::of("").subcommands().iter().map(|name| section(name, &shared)));
+    let mut shared = HelpText::for_command("health").entries("Options:");
+    shared.retain(is_shared_flag);
+    let sections =
+        String::from_iter(HelpText::for_command("").subcommands().iter().map(|name| command_section(name, &shared)));
     let body = format!(
         "[Command line](command-line.md) says what they print. Those that talk to a cluster share these flags:\n\n{}\n{sections}",
-        flags(&shared)
+        flag_table(&shared)
     );
-    check("commands.md", "Commands", &body);
+    assert_page_is_current("commands.md", "Commands", &body);
 }
 
-fn section(words: &str, shared: &[[String; 2]]) -> String {
-    let help = Help::of(words);
+fn command_section(words: &str, shared: &[[String; 2]]) -> String {
+    let help = HelpText::for_command(words);
     let mut own = [help.entries("Arguments:"), help.entries("Options:")].concat();
     if shared.iter().all(|flag| own.contains(flag)) {
         own.retain(|flag| !shared.contains(flag));
@@ -31,27 +32,31 @@ fn section(words: &str, shared: &[[String; 2]]) -> String {
     let usage = Vec::from_iter(help.paragraph("Usage:").trim_start_matches("Usage:").lines().map(str::trim)).join("\n");
     let examples =
         String::from_iter(help.paragraph("Example").lines().skip(1).map(|line| format!("{}\n", line.trim())));
-    let (level, about) = ("#".repeat(1 + words.split(' ').count()), prose(help.paragraph("").trim_end_matches('.')));
+    let (level, about) =
+        ("#".repeat(1 + words.split(' ').count()), escape_markdown(help.paragraph("").trim_end_matches('.')));
     let mut parts = vec![format!("{level} floodmark {words}\n"), format!("{about}.\n")];
     if help.subcommands().is_empty() || !own.is_empty() {
         parts.push(format!("```text\n{usage}\n```\n"));
-        parts.extend((!own.is_empty()).then(|| flags(&own)));
+        parts.extend((!own.is_empty()).then(|| flag_table(&own)));
         parts.push(format!("```sh\n{examples}```\n"));
     }
-    let nested = help.subcommands().into_iter().map(|name| section(&format!("{words} {name}"), shared));
+    let nested = help.subcommands().into_iter().map(|name| command_section(&format!("{words} {name}"), shared));
     parts.join("\n") + "\n" + &String::from_iter(nested)
 }
 
-fn is_shared([flag, _]: &[String; 2]) -> bool {
+fn is_shared_flag([flag, _]: &[String; 2]) -> bool {
     SHARED_FLAGS.iter().any(|shared| flag.contains(shared))
 }
 
-fn flags(entries: &[[String; 2]]) -> String {
-    table(["Argument", "Meaning"], entries.iter().map(|[flag, meaning]| [code(flag), prose(meaning)]))
+fn flag_table(entries: &[[String; 2]]) -> String {
+    markdown_table(
+        ["Argument", "Meaning"],
+        entries.iter().map(|[flag, meaning]| [inline_code(flag), escape_markdown(meaning)]),
+    )
 }
 
-impl Help {
-    fn of(words: &str) -> Self {
+impl HelpText {
+    fn for_command(words: &str) -> Self {
         Self(String::from_utf8(floodmark().args(words.split_whitespace()).arg("-h").output().unwrap().stdout).unwrap())
     }
 

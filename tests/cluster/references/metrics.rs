@@ -2,7 +2,7 @@
 
 use regex_lite::Regex;
 
-use super::{check, code, prose, table};
+use super::{assert_page_is_current, escape_markdown, inline_code, markdown_table};
 use crate::harness::Cluster;
 use crate::http::Http;
 
@@ -18,16 +18,16 @@ fn the_manual_has_every_metric_and_the_alerts_use_no_other() {
     let label = Regex::new(r#"[{,](\w+)=""#).unwrap();
     let rows = family.captures_iter(&scrape).map(|found| {
         let series = found.get(4).unwrap_or_else(|| panic!("{} has no series", &found[1])).as_str();
-        let labels = label.captures_iter(series).map(|name| code(&name[1])).filter(|name| name != "`le`");
-        [code(&found[1]), found[3].to_owned(), Vec::from_iter(labels).join(", "), prose(&found[2])]
+        let labels = label.captures_iter(series).map(|name| inline_code(&name[1])).filter(|name| name != "`le`");
+        [inline_code(&found[1]), found[3].to_owned(), Vec::from_iter(labels).join(", "), escape_markdown(&found[2])]
     });
-    let body = table(["Name", "Type", "Labels", "Meaning"], rows);
-    check(
+    let body = markdown_table(["Name", "Type", "Labels", "Meaning"], rows);
+    assert_page_is_current(
         "metrics.md",
         "Metrics",
         &format!("[Monitoring](monitoring.md) says how to scrape and combine them.\n\n{body}"),
     );
     for name in Regex::new(r"floodmark_\w+").unwrap().find_iter(include_str!("../../../deploy/alerts.yml")) {
-        assert!(body.contains(&code(name.as_str())), "there is no metric {}", name.as_str());
+        assert!(body.contains(&inline_code(name.as_str())), "there is no metric {}", name.as_str());
     }
 }

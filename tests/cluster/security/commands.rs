@@ -2,12 +2,12 @@
 
 use serde_json::json;
 
-use super::assert_says;
+use super::assert_contains;
 use crate::harness::Cluster;
 use crate::secured::Secured;
 
 #[test]
-fn acls_are_made_found_enforced_and_removed_and_outlive_a_restart() {
+fn acls_are_created_listed_enforced_and_removed_and_survive_a_restart() {
     let mut secured = Secured::start(1, "SASL_PLAINTEXT", &[]);
     for rule in [
         "allow User:alice read,write --topic shop- --prefixed",
@@ -25,7 +25,7 @@ fn acls_are_made_found_enforced_and_removed_and_outlive_a_restart() {
     secured.as_user("alice", "produce shop-orders a").output();
     assert_eq!(secured.as_user("alice", "consume shop-orders --group readers --from-beginning -n 1").output(), "a\n");
     for refused in ["produce shop-keys a", "produce other a", "consume shop-orders --group remote", "acls list"] {
-        assert_says(&secured.as_user("alice", refused).error_line(), "AuthorizationFailed");
+        assert_contains(&secured.as_user("alice", refused).error_line(), "AuthorizationFailed");
     }
 
     let cluster = &secured.cluster;
@@ -34,7 +34,7 @@ fn acls_are_made_found_enforced_and_removed_and_outlive_a_restart() {
         "principal": "User:alice", "host": "*", "permission": "deny", "operation": "write",
     });
     assert_eq!(cluster.json("acls list --topic shop-keys").as_array().unwrap().len(), 3);
-    assert_says(&cluster.command("acls remove --topic shop-keys", "").error_line(), "--yes");
+    assert_contains(&cluster.command("acls remove --topic shop-keys", "").error_line(), "--yes");
     assert_eq!(cluster.json("acls remove --topic shop-keys --yes"), json!([denial]));
     secured.as_user("alice", "produce shop-keys a").output();
     for (mistake, complaint) in [
@@ -43,7 +43,7 @@ fn acls_are_made_found_enforced_and_removed_and_outlive_a_restart() {
         ("allow User:a read --topic t --host example.org", "is no IP address"),
         ("remove --topic absent --yes", "no ACL is like that"),
     ] {
-        assert_says(&cluster.command(&format!("acls {mistake}"), "").error_line(), complaint);
+        assert_contains(&cluster.command(&format!("acls {mistake}"), "").error_line(), complaint);
     }
 }
 
@@ -68,6 +68,6 @@ fn users_and_quotas_are_set_listed_and_deleted_and_acls_need_an_authorizer() {
         ("quotas delete --user ann request_percentage", "is not set for the user"),
         ("acls list", "authorizer.class.name is not set"),
     ] {
-        assert_says(&cluster.command(mistake, "").error_line(), complaint);
+        assert_contains(&cluster.command(mistake, "").error_line(), complaint);
     }
 }

@@ -2,11 +2,11 @@
 
 use tempfile::TempDir;
 
-use super::assert_says;
+use super::assert_contains;
 use crate::harness::{Process, eventually, floodmark, free_ports};
 
 /// Returns the node's output, once it has either failed or become ready.
-fn serve(file: &str, variables: &[(&str, &str)]) -> String {
+fn startup_output(file: &str, variables: &[(&str, &str)]) -> String {
     let directory = TempDir::new().unwrap();
     let listeners = format!("node.id=1\nhttp.listener=off\nlisteners=MAIN://127.0.0.1:{}\n", free_ports(1));
     std::fs::write(directory.path().join("file"), listeners + file).unwrap();
@@ -16,31 +16,34 @@ fn serve(file: &str, variables: &[(&str, &str)]) -> String {
     eventually("it starts or fails", || Some(node.stderr()).filter(is_decided))
 }
 
-fn assert_refused(said: &str, why: &str) {
+fn assert_start_refused(said: &str, why: &str) {
     assert!(said.starts_with("error: "), "it started:\n{said}");
-    assert_says(said, why);
+    assert_contains(said, why);
 }
 
 #[test]
 fn oauthbearer_needs_an_issuer_and_an_audience() {
     let oauth = "listener.security.protocol.map=MAIN:SASL_PLAINTEXT\nsasl.enabled.mechanisms=OAUTHBEARER
         sasl.oauthbearer.jwks.endpoint.url=file:keys.json";
-    let without_issuer = serve(&format!("{oauth}\nsasl.oauthbearer.expected.audience=kafka"), &[]);
-    assert_refused(&without_issuer, "sasl.oauthbearer.expected.issuer is not set");
-    let without_audience = serve(&format!("{oauth}\nsasl.oauthbearer.allow.unverified.issuer=true"), &[]);
-    assert_refused(&without_audience, "sasl.oauthbearer.allow.unverified.audience=true");
+    let without_issuer = startup_output(&format!("{oauth}\nsasl.oauthbearer.expected.audience=kafka"), &[]);
+    assert_start_refused(&without_issuer, "sasl.oauthbearer.expected.issuer is not set");
+    let without_audience = startup_output(&format!("{oauth}\nsasl.oauthbearer.allow.unverified.issuer=true"), &[]);
+    assert_start_refused(&without_audience, "sasl.oauthbearer.allow.unverified.audience=true");
 }
 
 #[test]
 fn the_variables_of_bitnamis_image_stop_a_node() {
     let authorizer = "org.apache.kafka.metadata.authorizer.StandardAuthorizer";
-    assert_refused(&serve("", &[("KAFKA_CFG_AUTHORIZER_CLASS_NAME", authorizer)]), "KAFKA_AUTHORIZER_CLASS_NAME");
-    assert_refused(&serve("", &[("KAFKA_TLS_CLIENT_AUTH", "required")]), "$KAFKA_TLS_CLIENT_AUTH");
-    assert_refused(&serve("", &[("KAFKA_CLIENT_USERS", "ann")]), "$KAFKA_CLIENT_USERS");
+    assert_start_refused(
+        &startup_output("", &[("KAFKA_CFG_AUTHORIZER_CLASS_NAME", authorizer)]),
+        "KAFKA_AUTHORIZER_CLASS_NAME",
+    );
+    assert_start_refused(&startup_output("", &[("KAFKA_TLS_CLIENT_AUTH", "required")]), "$KAFKA_TLS_CLIENT_AUTH");
+    assert_start_refused(&startup_output("", &[("KAFKA_CLIENT_USERS", "ann")]), "$KAFKA_CLIENT_USERS");
 }
 
 #[test]
-fn a_setting_that_was_meant_to_keep_data_or_to_keep_people_out_is_never_ignored() {
+fn an_unknown_setting_that_looks_like_retention_or_security_stops_the_node() {
     for (line, why) in [
         ("remote.log.storage.system.enable=true", "no tiered storage"),
         ("ssl.client.authentication=required", "could lose data or open access"),
@@ -59,7 +62,7 @@ fn a_setting_that_was_meant_to_keep_data_or_to_keep_people_out_is_never_ignored(
         ("log.dirs=data,data/disk-2", "would be taken for a partition"),
         ("min_insync_replicas=3", "did you mean min.insync.replicas?"),
     ] {
-        assert_refused(&serve(line, &[]), why);
+        assert_start_refused(&startup_output(line, &[]), why);
     }
 }
 
@@ -69,5 +72,5 @@ fn kafkas_harmless_security_settings_and_the_variables_of_a_kubernetes_service_s
         sasl.kerberos.service.name=kafka\nlistener.name.main.ssl.secure.random.implementation=SHA1PRNG
         zookeeper.ssl.client.enable=true\nconfluent.metrics.reporter.ssl.truststore.location=x";
     let links = [("KAFKA_SSL_PORT", "tcp://192.0.2.1:9093"), ("KAFKA_SSL_PORT_9093_TCP_PROTO", "tcp")];
-    assert_says(&serve(file, &links), "is ready");
+    assert_contains(&startup_output(file, &links), "is ready");
 }

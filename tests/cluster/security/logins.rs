@@ -3,13 +3,13 @@
 use kafka_protocol::messages::*;
 use serde_json::json;
 
-use super::assert_says;
+use super::assert_contains;
 use crate::harness::{Process, eventually, floodmark};
 use crate::secured::{MECHANISMS, Secured, TokenIssuer};
 use crate::session::Socket;
 
 #[test]
-fn each_mechanism_takes_the_right_password_alone_and_no_secret_is_ever_shown() {
+fn each_sasl_mechanism_accepts_only_the_right_password_and_no_secret_is_ever_shown() {
     let secured = Secured::start(
         1,
         "SASL_SSL",
@@ -27,7 +27,7 @@ fn each_mechanism_takes_the_right_password_alone_and_no_secret_is_ever_shown() {
         secured.with(&alice, &format!("produce t {mechanism}")).output();
         let wrong = secured.with(&alice.replace("alice-password", "wrong-password"), "topics list").error_line();
         if mechanism != "OAUTHBEARER" {
-            assert_says(&wrong, "the user name or the password is wrong");
+            assert_contains(&wrong, "the user name or the password is wrong");
             let swapped = alice.replace("\"alice\"", "\"swapped-password\"");
             assert_eq!(secured.with(&swapped, "topics list").error_line(), wrong, "it tells who exists");
         }
@@ -36,9 +36,9 @@ fn each_mechanism_takes_the_right_password_alone_and_no_secret_is_ever_shown() {
     }
     assert_eq!(secured.cluster.run("consume t --from-beginning --until-end"), MECHANISMS.join("\n") + "\n");
     said += &secured.cluster.run("configs describe --broker 1 --all");
-    assert_says(&said, "sasl.jaas.config");
+    assert_contains(&said, "sasl.jaas.config");
     said += &(secured.cluster.log(1) + &secured.cluster.process.stderr());
-    assert_says(&said, "the password of User:alice is wrong");
+    assert_contains(&said, "the password of User:alice is wrong");
     assert_eq!(Vec::from_iter(said.lines().filter(|line| line.contains("-password") || line.contains("eyJ"))), [""; 0]);
 }
 
@@ -65,7 +65,7 @@ fn the_first_user_comes_from_the_file_until_the_metadata_has_a_password_for_it()
 }
 
 #[test]
-fn a_token_must_be_current_for_us_and_signed_by_a_key_of_the_issuer_even_a_new_one() {
+fn a_token_needs_valid_times_audience_issuer_and_signature_and_key_rotation_is_followed() {
     let secured = Secured::start(1, "SASL_PLAINTEXT", &[]);
     let with = |token: &str| {
         let file = secured.authority.file("token", token);
@@ -84,7 +84,7 @@ fn a_token_must_be_current_for_us_and_signed_by_a_key_of_the_issuer_even_a_new_o
         (TokenIssuer::start().token("admin", json!({})), "its signature"),
         (unsigned, "it is not a signed JWT"),
     ] {
-        assert_says(&with(&token).error_line(), "invalid_token");
+        assert_contains(&with(&token).error_line(), "invalid_token");
         eventually(reason, || secured.cluster.log(1).contains(reason).then_some(()));
     }
     secured.issuer.rotate();
@@ -95,7 +95,7 @@ fn a_token_must_be_current_for_us_and_signed_by_a_key_of_the_issuer_even_a_new_o
 }
 
 #[test]
-fn a_token_for_any_audience_and_from_any_issuer_is_taken_once_both_checks_are_waived() {
+fn a_token_for_any_audience_and_from_any_issuer_is_accepted_once_both_checks_are_waived() {
     let waivers = [
         "sasl.oauthbearer.expected.audience=",
         "sasl.oauthbearer.expected.issuer=",
@@ -137,7 +137,7 @@ fn deleting_a_user_closes_its_connections_on_every_broker_and_changing_its_passw
 }
 
 #[test]
-fn a_login_runs_out_unless_the_same_user_repeats_it() {
+fn a_sasl_session_expires_unless_the_same_user_reauthenticates() {
     let secured =
         Secured::start(1, "SASL_PLAINTEXT", &["listener.name.plaintext.plain.connections.max.reauth.ms=3000"]);
     let log_in = |socket: &mut Socket, user: &str| {

@@ -7,6 +7,6 @@ mod nodes;
 mod tls;
 
 #[track_caller]
-fn assert_says(said: &str, words: &str) {
+fn assert_contains(said: &str, words: &str) {
     assert!(said.contains(words), "{words:?} is not in:\n{said}");
 }

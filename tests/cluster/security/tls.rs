@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::assert_says;
+use super::assert_contains;
 use crate::harness::{Process, eventually, floodmark, free_ports};
 use crate::secured::{Authority, Secured};
 
@@ -12,7 +12,7 @@ fn serve(authority: &Authority, settings: &str) -> Process {
 }
 
 #[test]
-fn a_certificate_names_its_user_and_no_other_gets_in() {
+fn a_client_certificate_determines_the_principal_and_untrusted_clients_are_refused() {
     let secured = Secured::start(3, "SSL", &[]);
     secured.cluster.create("t", "");
     secured.cluster.run("acls allow User:alice read,write --topic t");
@@ -20,7 +20,7 @@ fn a_certificate_names_its_user_and_no_other_gets_in() {
     let large = "x".repeat(100_000);
     secured.as_user("alice", &format!("produce t {large} small")).output();
     assert_eq!(secured.as_user("alice", "consume t --from-beginning --until-end").output(), large + "\nsmall\n");
-    assert_says(&secured.as_user("bob", "produce t x").error_line(), "TopicAuthorizationFailed");
+    assert_contains(&secured.as_user("bob", "produce t x").error_line(), "TopicAuthorizationFailed");
 
     let (alice, other) = (secured.client("alice", ""), Authority::new());
     let without_key = String::from_iter(alice.split_inclusive('\n').filter(|line| !line.contains("keystore")));
@@ -30,15 +30,15 @@ fn a_certificate_names_its_user_and_no_other_gets_in() {
         (format!("{alice}ssl.truststore.location={}", other.trust()), "UnknownIssuer"),
         (String::new(), "expect TLS"),
     ] {
-        assert_says(&secured.with(&properties, "topics list").error_line(), complaint);
+        assert_contains(&secured.with(&properties, "topics list").error_line(), complaint);
     }
     secured.with(&format!("{alice}ssl.enabled.protocols=TLSv1.2"), "produce t old").output();
     let by_name = format!("localhost:{}", secured.cluster.port);
-    assert_says(&secured.cluster.command_at(&by_name, "topics list", "").error_line(), "is not for localhost");
+    assert_contains(&secured.cluster.command_at(&by_name, "topics list", "").error_line(), "is not for localhost");
 }
 
 #[test]
-fn certificates_are_replaced_without_a_restart_and_a_broken_one_is_not_taken() {
+fn certificates_are_reloaded_without_a_restart_and_a_broken_one_is_ignored() {
     let (secured, new) = (Secured::start(1, "SASL_SSL", &[]), Authority::new());
     let trusting_new = format!("{}ssl.truststore.location={}", secured.client("alice", "PLAIN"), new.trust());
     secured.with(&trusting_new, "topics list").error_line();
@@ -53,7 +53,7 @@ fn certificates_are_replaced_without_a_restart_and_a_broken_one_is_not_taken() {
 }
 
 #[test]
-fn each_listener_has_its_own_settings_and_gives_out_its_own_address() {
+fn each_listener_has_its_own_settings_and_advertises_its_own_address() {
     let (authority, other, port) = (Authority::new(), Authority::new(), free_ports(3));
     let inline = fs::read_to_string(other.issue("node", &["localhost"])).unwrap();
     let (key, chain) = inline.split_at(inline.find("-----BEGIN CERTIFICATE").unwrap());
@@ -79,13 +79,13 @@ fn each_listener_has_its_own_settings_and_gives_out_its_own_address() {
             Process::start(floodmark().args(words).args(["-b", &server, "--command-config", &file])).output()
         };
         run(&["produce", "t", &server]);
-        assert_says(&run(&["consume", "t", "--from-beginning", "--until-end"]), &server);
+        assert_contains(&run(&["consume", "t", "--from-beginning", "--until-end"]), &server);
     }
     assert!(!node.stderr().contains("WARN"), "{}", node.stderr());
 }
 
 #[test]
-fn a_listener_that_is_open_to_the_network_with_no_login_earns_one_warning() {
+fn unauthenticated_listeners_that_are_open_to_the_network_cause_one_warning() {
     let (authority, port) = (Authority::new(), free_ports(2));
     let mut node = serve(&authority, &format!("listeners=PLAINTEXT://:{port},MORE://:{}", port + 1));
     node.until_it_says("is ready");
@@ -94,7 +94,7 @@ fn a_listener_that_is_open_to_the_network_with_no_login_earns_one_warning() {
 }
 
 #[test]
-fn a_store_that_cannot_be_used_stops_the_node_with_its_name_and_the_cause() {
+fn an_unusable_keystore_stops_the_node_with_its_name_and_the_cause() {
     let authority = Authority::new();
     let write = |name: &str, content: &[u8]| {
         fs::write(authority.directory.path().join(name), content).unwrap();
@@ -114,7 +114,7 @@ fn a_store_that_cannot_be_used_stops_the_node_with_its_name_and_the_cause() {
             "listeners=SSL://127.0.0.1:0\nlistener.security.protocol.map=CONTROLLER:SSL\nssl.keystore.location={store}"
         );
         let error = serve(&authority, &settings).error_line();
-        assert_says(&error, &store);
-        assert_says(&error, cause);
+        assert_contains(&error, &store);
+        assert_contains(&error, cause);
     }
 }

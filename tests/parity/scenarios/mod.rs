@@ -18,9 +18,9 @@ mod transactions;
 
 use futures_util::future::LocalBoxFuture;
 
-use crate::talk::Talk;
+use crate::client::ParityClient;
 
-pub type Scenario = fn(&mut Talk) -> LocalBoxFuture<'_, ()>;
+pub type Scenario = fn(&mut ParityClient) -> LocalBoxFuture<'_, ()>;
 
 macro_rules! scenarios {
     ($($name:ident),*) => { &[$((stringify!($name), |talk| Box::pin($name::run(talk)))),*] };

@@ -2,35 +2,35 @@
 
 use floodmark_wire::records::Codec;
 
+use crate::client::ParityClient;
 use crate::requests::*;
-use crate::talk::Talk;
 
-pub async fn run(talk: &mut Talk) {
+pub async fn run(talk: &mut ParityClient) {
     let layouts = [("one-batch", Codec::None, 4), ("one-compressed", Codec::Gzip, 4), ("four-batches", Codec::None, 1)];
     for (name, codec, records_each) in layouts {
-        let topic = talk.topic(name, 1, &[]).await;
+        let topic = talk.create_topic(name, 1, &[]).await;
         for times in [2, 4, 6, 8].chunks(records_each) {
-            talk.write(topic, batch_with(times, codec, None)).await;
+            talk.produce_unrecorded(topic, batch_with(times, codec, None)).await;
         }
         for time in [0, 2, 3, 5, 8, 9] {
-            talk.once(&format!("{name} at {time}"), topic.list_offset(time)).await;
+            talk.record_latest(&format!("{name} at {time}"), topic.list_offset(time)).await;
         }
     }
-    let topic = talk.topic("unordered", 1, &[]).await;
+    let topic = talk.create_topic("unordered", 1, &[]).await;
     for time in [-3, -2, -1, 0] {
-        talk.once(&format!("empty at {time}"), topic.list_offset(time)).await;
+        talk.record_latest(&format!("empty at {time}"), topic.list_offset(time)).await;
     }
-    talk.write(topic, batch(&[100, 400, 200])).await;
+    talk.produce_unrecorded(topic, batch(&[100, 400, 200])).await;
     for time in [-9, -5, -4, -3, -2, -1, 150, 500] {
-        talk.each(&format!("at {time}"), |_| topic.list_offset(time)).await;
+        talk.record_all_versions(&format!("at {time}"), |_| topic.list_offset(time)).await;
     }
-    talk.once("read committed", topic.list_offset(LATEST).with_isolation_level(1)).await;
-    talk.each("missing topic", |_| MISSING.list_offset(LATEST)).await;
+    talk.record_latest("read committed", topic.list_offset(LATEST).with_isolation_level(1)).await;
+    talk.record_all_versions("missing topic", |_| MISSING_TOPIC.list_offset(LATEST)).await;
     let (mut twice, mut later) = (topic.list_offset(LATEST), topic.list_offset(LATEST));
     twice.topics.extend(twice.topics.clone());
-    talk.once("twice", twice).await;
+    talk.record_latest("twice", twice).await;
     later.topics[0].partitions[0].current_leader_epoch = 5;
-    talk.once("later epoch", later).await;
-    talk.turn_to(2).await;
-    talk.each("follower", |_| topic.list_offset(EARLIEST)).await;
+    talk.record_latest("later epoch", later).await;
+    talk.connect_to(2).await;
+    talk.record_all_versions("follower", |_| topic.list_offset(EARLIEST)).await;
 }

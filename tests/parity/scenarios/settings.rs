@@ -4,7 +4,7 @@ use floodmark_wire::text;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::*;
 
-use crate::talk::Talk;
+use crate::client::ParityClient;
 
 type Resource<'a> = (i8, &'a str);
 
@@ -17,7 +17,7 @@ pub const DELETE: i8 = 1;
 pub const APPEND: i8 = 2;
 const SUBTRACT: i8 = 3;
 
-pub fn describe((kind, name): Resource, keys: &[&str]) -> DescribeConfigsRequest {
+pub fn describe_configs((kind, name): Resource, keys: &[&str]) -> DescribeConfigsRequest {
     let keys = (!keys.is_empty()).then(|| keys.iter().map(|key| text(key)).collect());
     let resource = DescribeConfigsResource::default().with_resource_type(kind).with_resource_name(text(name));
     DescribeConfigsRequest::default()
@@ -25,7 +25,10 @@ pub fn describe((kind, name): Resource, keys: &[&str]) -> DescribeConfigsRequest
         .with_include_synonyms(true)
 }
 
-pub fn edit((kind, name): Resource, edits: &[(i8, &str, Option<&str>)]) -> IncrementalAlterConfigsRequest {
+pub fn incremental_alter_configs(
+    (kind, name): Resource,
+    edits: &[(i8, &str, Option<&str>)],
+) -> IncrementalAlterConfigsRequest {
     use incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
     let configs = edits.iter().map(|&(operation, key, value)| {
         AlterableConfig::default().with_config_operation(operation).with_name(text(key)).with_value(value.map(text))
@@ -34,7 +37,7 @@ pub fn edit((kind, name): Resource, edits: &[(i8, &str, Option<&str>)]) -> Incre
     IncrementalAlterConfigsRequest::default().with_resources(vec![resource.with_configs(configs.collect())])
 }
 
-pub fn replace((kind, name): Resource, settings: &[(&str, Option<&str>)]) -> AlterConfigsRequest {
+pub fn alter_configs((kind, name): Resource, settings: &[(&str, Option<&str>)]) -> AlterConfigsRequest {
     use alter_configs_request::{AlterConfigsResource, AlterableConfig};
     let configs = settings
         .iter()
@@ -44,16 +47,16 @@ pub fn replace((kind, name): Resource, settings: &[(&str, Option<&str>)]) -> Alt
 }
 
 /// Describes `keys` once the first of them has `value`.
-async fn show(talk: &mut Talk, step: &str, resource: Resource<'_>, keys: &[&str], value: &str) {
+async fn record_once_applied(talk: &mut ParityClient, step: &str, resource: Resource<'_>, keys: &[&str], value: &str) {
     let has_value = |reply: &DescribeConfigsResponse| {
         reply.results[0].configs.iter().any(|config| config.value.as_deref() == Some(value))
     };
-    talk.until(4, &describe(resource, &keys[..1]), has_value).await;
-    talk.once(step, describe(resource, keys)).await;
+    talk.retry_until(4, &describe_configs(resource, &keys[..1]), has_value).await;
+    talk.record_latest(step, describe_configs(resource, keys)).await;
 }
 
-pub async fn run(talk: &mut Talk) {
-    talk.topic(TOPIC.1, 1, &[("max.message.bytes", "5000")]).await;
+pub async fn run(talk: &mut ParityClient) {
+    talk.create_topic(TOPIC.1, 1, &[("max.message.bytes", "5000")]).await;
     descriptions(talk).await;
     refusals(talk).await;
     topics(talk).await;
@@ -61,19 +64,20 @@ pub async fn run(talk: &mut Talk) {
     groups(talk).await;
 }
 
-async fn descriptions(talk: &mut Talk) {
-    talk.once("whole topic", describe(TOPIC, &[])).await;
-    talk.each("some of a topic", |version| {
-        describe(TOPIC, &["max.message.bytes", "nope"]).with_include_documentation(version >= 3)
+async fn descriptions(talk: &mut ParityClient) {
+    talk.record_latest("whole topic", describe_configs(TOPIC, &[])).await;
+    talk.record_all_versions("some of a topic", |version| {
+        describe_configs(TOPIC, &["max.message.bytes", "nope"]).with_include_documentation(version >= 3)
     })
     .await;
-    talk.once("no synonyms", describe(TOPIC, &["max.message.bytes"]).with_include_synonyms(false)).await;
+    talk.record_latest("no synonyms", describe_configs(TOPIC, &["max.message.bytes"]).with_include_synonyms(false))
+        .await;
     let read_by_tools =
         "num.partitions auto.create.topics.enable default.replication.factor delete.topic.enable node.id
         log.retention.ms log.retention.minutes log.retention.hours log.retention.bytes log.roll.ms log.roll.hours
         log.cleanup.policy message.max.bytes min.insync.replicas offsets.retention.minutes group.max.session.timeout.ms
         group.consumer.session.timeout.ms group.consumer.assignors log.flush.interval.ms broker.rack";
-    talk.once("broker", describe(BROKER, &Vec::from_iter(read_by_tools.split_whitespace()))).await;
+    talk.record_latest("broker", describe_configs(BROKER, &Vec::from_iter(read_by_tools.split_whitespace()))).await;
     for (step, resource) in [
         ("missing topic", (2, "missing")),
         ("bad name", (2, "a b")),
@@ -81,11 +85,11 @@ async fn descriptions(talk: &mut Talk) {
         ("no broker", (4, "x")),
         ("no group", (32, "")),
     ] {
-        talk.once(step, describe(resource, &[])).await;
+        talk.record_latest(step, describe_configs(resource, &[])).await;
     }
 }
 
-async fn refusals(talk: &mut Talk) {
+async fn refusals(talk: &mut ParityClient) {
     let refused = [
         ("unknown key", TOPIC, "nope", Some("1")),
         ("bad value", TOPIC, "retention.ms", Some("soon")),
@@ -103,45 +107,57 @@ async fn refusals(talk: &mut Talk) {
         ("odd resource", (99, "x"), "retention.ms", Some("1")),
     ];
     for (step, resource, key, value) in refused {
-        talk.once(&format!("edit: {step}"), edit(resource, &[(SET, key, value)])).await;
-        talk.once(&format!("replace: {step}"), replace(resource, &[(key, value)])).await;
+        talk.record_latest(&format!("edit: {step}"), incremental_alter_configs(resource, &[(SET, key, value)])).await;
+        talk.record_latest(&format!("replace: {step}"), alter_configs(resource, &[(key, value)])).await;
     }
-    talk.once("edit twice", edit(TOPIC, &[(SET, "retention.ms", Some("1")), (DELETE, "retention.ms", None)])).await;
-    talk.once("append to a number", edit(TOPIC, &[(APPEND, "retention.ms", Some("1"))])).await;
-    let mut twice = edit(TOPIC, &[]);
+    talk.record_latest(
+        "edit twice",
+        incremental_alter_configs(TOPIC, &[(SET, "retention.ms", Some("1")), (DELETE, "retention.ms", None)]),
+    )
+    .await;
+    talk.record_latest("append to a number", incremental_alter_configs(TOPIC, &[(APPEND, "retention.ms", Some("1"))]))
+        .await;
+    let mut twice = incremental_alter_configs(TOPIC, &[]);
     twice.resources.extend(twice.resources.clone());
-    talk.once("resource twice", twice).await;
+    talk.record_latest("resource twice", twice).await;
 }
 
-async fn topics(talk: &mut Talk) {
+async fn topics(talk: &mut ParityClient) {
     let keys = ["cleanup.policy", "max.message.bytes", "segment.ms", "retention.ms"];
-    talk.once("validate", edit(TOPIC, &[(SET, "segment.ms", Some("5"))]).with_validate_only(true)).await;
-    talk.each("edit", |_| edit(TOPIC, &[(APPEND, keys[0], Some("compact")), (DELETE, keys[1], None)])).await;
-    show(talk, "edited", TOPIC, &keys, "delete,compact").await;
-    talk.once("subtract", edit(TOPIC, &[(SUBTRACT, keys[0], Some("delete"))])).await;
-    show(talk, "subtracted", TOPIC, &keys, "compact").await;
-    talk.each("replace", |_| replace(TOPIC, &[("segment.ms", Some("70000"))])).await;
-    show(talk, "replaced", TOPIC, &keys, "delete").await;
+    talk.record_latest(
+        "validate",
+        incremental_alter_configs(TOPIC, &[(SET, "segment.ms", Some("5"))]).with_validate_only(true),
+    )
+    .await;
+    talk.record_all_versions("edit", |_| {
+        incremental_alter_configs(TOPIC, &[(APPEND, keys[0], Some("compact")), (DELETE, keys[1], None)])
+    })
+    .await;
+    record_once_applied(talk, "edited", TOPIC, &keys, "delete,compact").await;
+    talk.record_latest("subtract", incremental_alter_configs(TOPIC, &[(SUBTRACT, keys[0], Some("delete"))])).await;
+    record_once_applied(talk, "subtracted", TOPIC, &keys, "compact").await;
+    talk.record_all_versions("replace", |_| alter_configs(TOPIC, &[("segment.ms", Some("70000"))])).await;
+    record_once_applied(talk, "replaced", TOPIC, &keys, "delete").await;
 }
 
-async fn brokers(talk: &mut Talk) {
+async fn brokers(talk: &mut ParityClient) {
     let key = "message.max.bytes";
-    talk.once("set a default", edit(CLUSTER, &[(SET, key, Some("2000000"))])).await;
-    show(talk, "default", CLUSTER, &[key], "2000000").await;
-    talk.once("set on a broker", edit(BROKER, &[(SET, key, Some("3000000"))])).await;
-    show(talk, "broker's own", BROKER, &[key], "3000000").await;
-    show(talk, "topic under both", TOPIC, &["max.message.bytes"], "3000000").await;
-    talk.once("clear a broker", replace(BROKER, &[])).await;
-    talk.once("delete a default", edit(CLUSTER, &[(DELETE, key, None)])).await;
-    show(talk, "broker as before", BROKER, &[key], "1048588").await;
+    talk.record_latest("set a default", incremental_alter_configs(CLUSTER, &[(SET, key, Some("2000000"))])).await;
+    record_once_applied(talk, "default", CLUSTER, &[key], "2000000").await;
+    talk.record_latest("set on a broker", incremental_alter_configs(BROKER, &[(SET, key, Some("3000000"))])).await;
+    record_once_applied(talk, "broker's own", BROKER, &[key], "3000000").await;
+    record_once_applied(talk, "topic under both", TOPIC, &["max.message.bytes"], "3000000").await;
+    talk.record_latest("clear a broker", alter_configs(BROKER, &[])).await;
+    talk.record_latest("delete a default", incremental_alter_configs(CLUSTER, &[(DELETE, key, None)])).await;
+    record_once_applied(talk, "broker as before", BROKER, &[key], "1048588").await;
 }
 
-async fn groups(talk: &mut Talk) {
+async fn groups(talk: &mut ParityClient) {
     let keys = ["consumer.session.timeout.ms", "consumer.heartbeat.interval.ms"];
-    talk.once("set on a group", edit(GROUP, &[(SET, keys[0], Some("50000"))])).await;
-    show(talk, "group", GROUP, &keys, "50000").await;
+    talk.record_latest("set on a group", incremental_alter_configs(GROUP, &[(SET, keys[0], Some("50000"))])).await;
+    record_once_applied(talk, "group", GROUP, &keys, "50000").await;
     let list = |kinds: &[i8]| ListConfigResourcesRequest::default().with_resource_types(kinds.to_vec());
-    talk.ask("resources", 0, list(&[])).await;
-    talk.ask("resources", 1, list(&[2, 4, 16, 32])).await;
-    talk.once("odd resources", list(&[99])).await;
+    talk.record_at("resources", 0, list(&[])).await;
+    talk.record_at("resources", 1, list(&[2, 4, 16, 32])).await;
+    talk.record_latest("odd resources", list(&[99])).await;
 }

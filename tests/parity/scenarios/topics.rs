@@ -5,24 +5,32 @@ use kafka_protocol::messages::create_partitions_request::{CreatePartitionsAssign
 use kafka_protocol::messages::delete_topics_request::DeleteTopicState;
 use kafka_protocol::messages::*;
 
+use crate::client::ParityClient;
 use crate::requests::*;
-use crate::talk::Talk;
 
-pub async fn run(talk: &mut Talk) {
-    let existing = talk.topic("exi.sting", 1, &[]).await;
+pub async fn run(talk: &mut ParityClient) {
+    let existing = talk.create_topic("exi.sting", 1, &[]).await;
     creation(talk, existing).await;
-    growth(talk, existing).await;
+    adding_partitions(talk, existing).await;
     deletion(talk, existing).await;
 }
 
-async fn creation(talk: &mut Talk, existing: Topic) {
+async fn creation(talk: &mut ParityClient, existing: TestTopic) {
     let sized = |name: &str, partitions, factor| {
         new_topic(name, &[], &[]).with_num_partitions(partitions).with_replication_factor(factor)
     };
     let set = |name, settings: &[(&str, &str)]| new_topic(name, &[], settings);
-    talk.each("create", |version| create(vec![sized(&format!("new-{version}"), 2, 2)])).await;
-    talk.once("validate", create(vec![set("validated", &[("segment.ms", "60000")])]).with_validate_only(true)).await;
-    talk.once("validate an existing name", create(vec![sized(existing.name, 1, 1)]).with_validate_only(true)).await;
+    talk.record_all_versions("create", |version| create_topics(vec![sized(&format!("new-{version}"), 2, 2)])).await;
+    talk.record_latest(
+        "validate",
+        create_topics(vec![set("validated", &[("segment.ms", "60000")])]).with_validate_only(true),
+    )
+    .await;
+    talk.record_latest(
+        "validate an existing name",
+        create_topics(vec![sized(existing.name, 1, 1)]).with_validate_only(true),
+    )
+    .await;
     let mut null = set("null", &[("retention.ms", "")]);
     null.configs[0].value = None;
     let refused = vec![
@@ -51,37 +59,45 @@ async fn creation(talk: &mut Talk, existing: Topic) {
         set("crossed-lags", &[("min.compaction.lag.ms", "9"), ("max.compaction.lag.ms", "8")]),
         null,
     ];
-    talk.each("refused creations", |_| create(refused.clone())).await;
+    talk.record_all_versions("refused creations", |_| create_topics(refused.clone())).await;
 }
 
-async fn growth(talk: &mut Talk, existing: Topic) {
+async fn adding_partitions(talk: &mut ParityClient, existing: TestTopic) {
     let to =
         |name, count| CreatePartitionsTopic::default().with_name(text(name)).with_count(count).with_assignments(None);
     let grow = |topics| CreatePartitionsRequest::default().with_topics(topics).with_timeout_ms(30_000);
-    talk.each("grow", |version| grow(vec![to(existing.name, i32::from(version) + 2), to("missing", 2)])).await;
-    talk.once("shrink", grow(vec![to(existing.name, 1)])).await;
-    talk.once("stay", grow(vec![to(existing.name, 5)])).await;
-    talk.once("grow twice", grow(vec![to(existing.name, 6), to(existing.name, 7)])).await;
-    talk.once("validate growth", grow(vec![to(existing.name, 9)]).with_validate_only(true)).await;
+    talk.record_all_versions("grow", |version| grow(vec![to(existing.name, i32::from(version) + 2), to("missing", 2)]))
+        .await;
+    talk.record_latest("shrink", grow(vec![to(existing.name, 1)])).await;
+    talk.record_latest("stay", grow(vec![to(existing.name, 5)])).await;
+    talk.record_latest("grow twice", grow(vec![to(existing.name, 6), to(existing.name, 7)])).await;
+    talk.record_latest("validate growth", grow(vec![to(existing.name, 9)]).with_validate_only(true)).await;
     for (step, count, ids) in
         [("too few lists", 7, &[1, 2, 3][..]), ("short list", 6, &[1]), ("unknown broker", 6, &[1, 2, 9])]
     {
         let list = CreatePartitionsAssignment::default().with_broker_ids(ids.iter().copied().map(BrokerId).collect());
-        talk.once(step, grow(vec![to(existing.name, count).with_assignments(Some(vec![list]))])).await;
+        talk.record_latest(step, grow(vec![to(existing.name, count).with_assignments(Some(vec![list]))])).await;
     }
 }
 
-async fn deletion(talk: &mut Talk, existing: Topic) {
+async fn deletion(talk: &mut ParityClient, existing: TestTopic) {
     let named = |name: &str| DeleteTopicState::default().with_name(Some(text(name)));
     let with_id = |id| DeleteTopicState::default().with_name(None).with_topic_id(id);
     let delete = |version, names: &[&str]| match DeleteTopicsRequest::default().with_timeout_ms(30_000) {
         request if version < 6 => request.with_topic_names(names.iter().map(|name| text(name)).collect()),
         request => request.with_topics(names.iter().map(|name| named(name)).collect()),
     };
-    talk.each("delete", |version| delete(version, &[&format!("new-{}", version + 1), "missing"])).await;
-    talk.each("delete twice", |version| delete(version, &[existing.name, existing.name])).await;
-    talk.once("delete by both", delete(6, &[]).with_topics(vec![named(existing.name).with_topic_id(existing.id)]))
-        .await;
-    talk.once("delete by neither", delete(6, &[]).with_topics(vec![with_id(Default::default())])).await;
-    talk.once("delete by id", delete(6, &[]).with_topics(vec![with_id(existing.id), with_id(MISSING.id)])).await;
+    talk.record_all_versions("delete", |version| delete(version, &[&format!("new-{}", version + 1), "missing"])).await;
+    talk.record_all_versions("delete twice", |version| delete(version, &[existing.name, existing.name])).await;
+    talk.record_latest(
+        "delete by both",
+        delete(6, &[]).with_topics(vec![named(existing.name).with_topic_id(existing.id)]),
+    )
+    .await;
+    talk.record_latest("delete by neither", delete(6, &[]).with_topics(vec![with_id(Default::default())])).await;
+    talk.record_latest(
+        "delete by id",
+        delete(6, &[]).with_topics(vec![with_id(existing.id), with_id(MISSING_TOPIC.id)]),
+    )
+    .await;
 }

@@ -5,8 +5,8 @@ use kafka_protocol::messages::create_acls_request::AclCreation;
 use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
 use kafka_protocol::messages::*;
 
+use crate::client::ParityClient;
 use crate::requests::*;
-use crate::talk::Talk;
 
 const ANY: i8 = 1;
 pub const TOPIC: i8 = 2;
@@ -40,7 +40,7 @@ pub fn create_acls(acls: &[AclCreation]) -> CreateAclsRequest {
     CreateAclsRequest::default().with_creations(acls.to_vec())
 }
 
-pub fn find(kind: i8, name: Option<&str>, matching: i8) -> DescribeAclsRequest {
+pub fn describe_acls(kind: i8, name: Option<&str>, matching: i8) -> DescribeAclsRequest {
     DescribeAclsRequest::default()
         .with_resource_type_filter(kind)
         .with_resource_name_filter(name.map(text))
@@ -51,11 +51,11 @@ pub fn find(kind: i8, name: Option<&str>, matching: i8) -> DescribeAclsRequest {
         .with_permission_type(ANY)
 }
 
-pub fn find_all() -> DescribeAclsRequest {
-    find(ANY, None, ANY)
+pub fn describe_all_acls() -> DescribeAclsRequest {
+    describe_acls(ANY, None, ANY)
 }
 
-pub fn delete(found: DescribeAclsRequest) -> DeleteAclsRequest {
+pub fn delete_acls(found: DescribeAclsRequest) -> DeleteAclsRequest {
     let filter = DeleteAclsFilter::default()
         .with_resource_type_filter(found.resource_type_filter)
         .with_resource_name_filter(found.resource_name_filter)
@@ -67,15 +67,15 @@ pub fn delete(found: DescribeAclsRequest) -> DeleteAclsRequest {
     DeleteAclsRequest::default().with_filters(vec![filter])
 }
 
-pub async fn until_count(talk: &mut Talk, count: usize) {
+pub async fn wait_for_acl_count(talk: &mut ParityClient, count: usize) {
     let has_count = |reply: &DescribeAclsResponse| reply.resources.iter().flat_map(|each| &each.acls).count() == count;
-    talk.until_all(3, &find_all(), has_count).await;
+    talk.retry_on_all_brokers_until(3, &describe_all_acls(), has_count).await;
 }
 
-pub async fn run(talk: &mut Talk) {
+pub async fn run(talk: &mut ParityClient) {
     let names = ["shop-orders", "shop-keys", "shop", "wiki", "remote"];
     for name in names {
-        talk.topic(name, 1, &[]).await;
+        talk.create_topic(name, 1, &[]).await;
     }
     let acls = [
         allow("alice", ALL, TOPIC, "shop-").with_resource_pattern_type(PREFIXED),
@@ -86,47 +86,50 @@ pub async fn run(talk: &mut Talk) {
         allow("alice", ALTER, CLUSTER, "kafka-cluster"),
         allow("alice", READ, GROUP, "shop"),
     ];
-    talk.each("create", |_| create_acls(&acls)).await;
+    talk.record_all_versions("create", |_| create_acls(&acls)).await;
     refusals(talk).await;
-    until_count(talk, acls.len()).await;
+    wait_for_acl_count(talk, acls.len()).await;
 
-    talk.each("all", |_| find_all()).await;
+    talk.record_all_versions("all", |_| describe_all_acls()).await;
     for (step, matching) in [("any", ANY), ("covering", MATCH), ("literal", LITERAL), ("prefixed", PREFIXED)] {
-        talk.once(&format!("{step}, by name"), find(TOPIC, Some("shop-keys"), matching)).await;
-        talk.once(&format!("{step}, with no name"), find(ANY, None, matching)).await;
+        talk.record_latest(&format!("{step}, by name"), describe_acls(TOPIC, Some("shop-keys"), matching)).await;
+        talk.record_latest(&format!("{step}, with no name"), describe_acls(ANY, None, matching)).await;
     }
-    talk.once("of everybody", find_all().with_principal_filter(Some(text("User:*")))).await;
-    talk.once("of a host", find_all().with_host_filter(Some(text("192.0.2.1")))).await;
-    talk.once("that deny reading", find_all().with_operation(READ).with_permission_type(DENY)).await;
+    talk.record_latest("of everybody", describe_all_acls().with_principal_filter(Some(text("User:*")))).await;
+    talk.record_latest("of a host", describe_all_acls().with_host_filter(Some(text("192.0.2.1")))).await;
+    talk.record_latest("that deny reading", describe_all_acls().with_operation(READ).with_permission_type(DENY)).await;
 
     talk.log_in(Some("alice")).await;
     let asked = metadata(&names).with_include_topic_authorized_operations(true);
-    talk.once("what she may do to topics", asked).await;
-    talk.once("what she sees", metadata(&[]).with_topics(None)).await;
-    talk.once("to the cluster", DescribeClusterRequest::default().with_include_cluster_authorized_operations(true))
-        .await;
+    talk.record_latest("what she may do to topics", asked).await;
+    talk.record_latest("what she sees", metadata(&[]).with_topics(None)).await;
+    talk.record_latest(
+        "to the cluster",
+        DescribeClusterRequest::default().with_include_cluster_authorized_operations(true),
+    )
+    .await;
     let producer = InitProducerIdRequest::default().with_transactional_id(None);
-    talk.until(5, &producer, |reply| reply.error_code == 0).await;
-    talk.once(
+    talk.retry_until(5, &producer, |reply| reply.error_code == 0).await;
+    talk.record_latest(
         "a topic of hers and another",
-        create(["shop-new", "new"].map(|name| new_topic(name, &[], &[])).into()).with_validate_only(true),
+        create_topics(["shop-new", "new"].map(|name| new_topic(name, &[], &[])).into()).with_validate_only(true),
     )
     .await;
     talk.log_in(Some("admin")).await;
 
-    talk.each("delete one", |_| delete(find(GROUP, Some("shop"), LITERAL))).await;
-    talk.once("delete what covers", delete(find(TOPIC, Some("shop-keys"), MATCH))).await;
-    talk.once("delete the rest", delete(find_all())).await;
-    until_count(talk, 0).await;
+    talk.record_all_versions("delete one", |_| delete_acls(describe_acls(GROUP, Some("shop"), LITERAL))).await;
+    talk.record_latest("delete what covers", delete_acls(describe_acls(TOPIC, Some("shop-keys"), MATCH))).await;
+    talk.record_latest("delete the rest", delete_acls(describe_all_acls())).await;
+    wait_for_acl_count(talk, 0).await;
 }
 
-async fn refusals(talk: &mut Talk) {
+async fn refusals(talk: &mut ParityClient) {
     let good = || allow("bob", READ, TOPIC, "t");
     for (step, acl) in [
         ("no name", allow("bob", READ, TOPIC, "")),
         ("another cluster", allow("bob", ALTER, CLUSTER, "other")),
         ("a bare principal", good().with_principal(text("bob"))),
     ] {
-        talk.once(step, create_acls(&[acl])).await;
+        talk.record_latest(step, create_acls(&[acl])).await;
     }
 }

@@ -3,8 +3,8 @@
 use floodmark_wire::text;
 use kafka_protocol::messages::*;
 
+use crate::client::ParityClient;
 use crate::requests::*;
-use crate::talk::Talk;
 
 pub fn handshake(mechanism: &str) -> SaslHandshakeRequest {
     SaslHandshakeRequest::default().with_mechanism(text(mechanism))
@@ -14,13 +14,13 @@ fn authenticate(message: &'static str) -> SaslAuthenticateRequest {
     SaslAuthenticateRequest::default().with_auth_bytes(message.into())
 }
 
-pub async fn run(talk: &mut Talk) {
+pub async fn run(talk: &mut ParityClient) {
     talk.log_in(Some("admin")).await;
-    talk.until_all(12, &metadata(&[]), |reply| reply.brokers.len() == 3).await;
-    talk.each("authenticate with no handshake", |_| authenticate("\0admin\0admin-password")).await;
+    talk.retry_on_all_brokers_until(12, &metadata(&[]), |reply| reply.brokers.len() == 3).await;
+    talk.record_all_versions("authenticate with no handshake", |_| authenticate("\0admin\0admin-password")).await;
     for (version, mechanism) in [(0, "PLAIN"), (1, "PLAIN"), (0, "GSSAPI"), (1, "GSSAPI"), (1, "plain")] {
         talk.log_in(None).await;
-        talk.ask(mechanism, version, handshake(mechanism)).await;
+        talk.record_at(mechanism, version, handshake(mechanism)).await;
     }
     for (step, message) in [
         ("right", "\0alice\0alice-password"),
@@ -33,8 +33,8 @@ pub async fn run(talk: &mut Talk) {
     ] {
         for version in 0..=2 {
             talk.log_in(None).await;
-            talk.quietly(1, &handshake("PLAIN")).await;
-            talk.ask(step, version, authenticate(message)).await;
+            talk.call_unrecorded(1, &handshake("PLAIN")).await;
+            talk.record_at(step, version, authenticate(message)).await;
         }
     }
     talk.log_in(Some("admin")).await;

@@ -1,12 +1,12 @@
 //! Scenarios for a cluster that asks for a login and enforces ACLs.
 
 mod acls;
+mod every_api;
 mod logins;
 mod probes;
 mod quotas;
 mod refusals;
 mod users;
-mod walk;
 
 use crate::scenarios::{Scenario, scenarios};
 

@@ -5,17 +5,17 @@ use kafka_protocol::messages::alter_client_quotas_request::{EntityData, EntryDat
 use kafka_protocol::messages::describe_client_quotas_request::ComponentData;
 use kafka_protocol::messages::*;
 
-use crate::talk::Talk;
+use crate::client::ParityClient;
 
-pub const PRODUCE: &str = "producer_byte_rate";
-const CONNECT: &str = "connection_creation_rate";
+pub const PRODUCER_BYTE_RATE: &str = "producer_byte_rate";
+const CONNECTION_CREATION_RATE: &str = "connection_creation_rate";
 const EXACT: i8 = 0;
 const DEFAULT: i8 = 1;
 const ANY: i8 = 2;
 
 type Entity<'a> = &'a [(&'a str, Option<&'a str>)];
 
-pub fn alter(entity: Entity<'_>, key: &str, rate: Option<f64>) -> AlterClientQuotasRequest {
+pub fn alter_quota(entity: Entity<'_>, key: &str, rate: Option<f64>) -> AlterClientQuotasRequest {
     let parts = entity
         .iter()
         .map(|(kind, name)| EntityData::default().with_entity_type(text(kind)).with_entity_name(name.map(text)));
@@ -24,55 +24,63 @@ pub fn alter(entity: Entity<'_>, key: &str, rate: Option<f64>) -> AlterClientQuo
         .with_entries(vec![EntryData::default().with_entity(parts.collect()).with_ops(vec![change])])
 }
 
-pub fn find(parts: &[(&str, i8, Option<&str>)]) -> DescribeClientQuotasRequest {
+pub fn describe_quotas(parts: &[(&str, i8, Option<&str>)]) -> DescribeClientQuotasRequest {
     let component = |&(kind, how, name): &(&str, i8, Option<&str>)| {
         ComponentData::default().with_entity_type(text(kind)).with_match_type(how).with_match(name.map(text))
     };
     DescribeClientQuotasRequest::default().with_components(parts.iter().map(component).collect())
 }
 
-pub async fn run(talk: &mut Talk) {
+pub async fn run(talk: &mut ParityClient) {
     let ann: Entity = &[("user", Some("ann"))];
     let quotas: [(Entity, &str); 5] = [
-        (ann, PRODUCE),
+        (ann, PRODUCER_BYTE_RATE),
         (&[("user", None)], "consumer_byte_rate"),
         (&[("user", Some("ann")), ("client-id", Some("app"))], "request_percentage"),
         (&[("client-id", None)], "controller_mutation_rate"),
-        (&[("ip", Some("192.0.2.1"))], CONNECT),
+        (&[("ip", Some("192.0.2.1"))], CONNECTION_CREATION_RATE),
     ];
     for (entity, key) in quotas {
-        talk.each(key, |_| alter(entity, key, Some(1e9))).await;
+        talk.record_all_versions(key, |_| alter_quota(entity, key, Some(1e9))).await;
     }
     let refused: [(&str, Entity, &str, f64); 9] = [
         ("unknown key", ann, "speed", 1.0),
-        ("zero", ann, PRODUCE, 0.0),
-        ("a fraction of a byte", ann, PRODUCE, 1.5),
-        ("connections of a user", ann, CONNECT, 1.0),
-        ("bytes of an address", &[("ip", None)], PRODUCE, 1.0),
-        ("an address and a user", &[("ip", None), ("user", None)], CONNECT, 1.0),
-        ("unknown type", &[("team", Some("a"))], PRODUCE, 1.0),
-        ("no entity", &[], PRODUCE, 1.0),
-        ("no name", &[("user", Some(""))], PRODUCE, 1.0),
+        ("zero", ann, PRODUCER_BYTE_RATE, 0.0),
+        ("a fraction of a byte", ann, PRODUCER_BYTE_RATE, 1.5),
+        ("connections of a user", ann, CONNECTION_CREATION_RATE, 1.0),
+        ("bytes of an address", &[("ip", None)], PRODUCER_BYTE_RATE, 1.0),
+        ("an address and a user", &[("ip", None), ("user", None)], CONNECTION_CREATION_RATE, 1.0),
+        ("unknown type", &[("team", Some("a"))], PRODUCER_BYTE_RATE, 1.0),
+        ("no entity", &[], PRODUCER_BYTE_RATE, 1.0),
+        ("no name", &[("user", Some(""))], PRODUCER_BYTE_RATE, 1.0),
     ];
     for (step, entity, key, rate) in refused {
-        talk.once(step, alter(entity, key, Some(rate))).await;
+        talk.record_latest(step, alter_quota(entity, key, Some(rate))).await;
     }
-    talk.once("validate", alter(&[("user", Some("bob"))], PRODUCE, Some(1.0)).with_validate_only(true)).await;
-    talk.until(1, &find(&[]), |reply| reply.entries.iter().flatten().count() == quotas.len()).await;
+    talk.record_latest(
+        "validate",
+        alter_quota(&[("user", Some("bob"))], PRODUCER_BYTE_RATE, Some(1.0)).with_validate_only(true),
+    )
+    .await;
+    talk.retry_until(1, &describe_quotas(&[]), |reply| reply.entries.iter().flatten().count() == quotas.len()).await;
 
-    talk.each("all", |_| find(&[])).await;
-    talk.once("strictly nothing", find(&[]).with_strict(true)).await;
+    talk.record_all_versions("all", |_| describe_quotas(&[])).await;
+    talk.record_latest("strictly nothing", describe_quotas(&[]).with_strict(true)).await;
     for (step, how, name) in [("one", EXACT, Some("ann")), ("the default", DEFAULT, None), ("any", ANY, None)] {
-        talk.once(&format!("{step} user"), find(&[("user", how, name)])).await;
-        talk.once(&format!("{step} user, strictly"), find(&[("user", how, name)]).with_strict(true)).await;
+        talk.record_latest(&format!("{step} user"), describe_quotas(&[("user", how, name)])).await;
+        talk.record_latest(
+            &format!("{step} user, strictly"),
+            describe_quotas(&[("user", how, name)]).with_strict(true),
+        )
+        .await;
     }
-    talk.once("addresses", find(&[("ip", ANY, None)])).await;
-    talk.once("find an unknown type", find(&[("team", ANY, None)])).await;
-    talk.once("find a type twice", find(&[("user", ANY, None), ("user", ANY, None)])).await;
-    talk.once("find an address and a user", find(&[("user", ANY, None), ("ip", ANY, None)])).await;
-    talk.once("find exactly no name", find(&[("user", EXACT, None)])).await;
+    talk.record_latest("addresses", describe_quotas(&[("ip", ANY, None)])).await;
+    talk.record_latest("find an unknown type", describe_quotas(&[("team", ANY, None)])).await;
+    talk.record_latest("find a type twice", describe_quotas(&[("user", ANY, None), ("user", ANY, None)])).await;
+    talk.record_latest("find an address and a user", describe_quotas(&[("user", ANY, None), ("ip", ANY, None)])).await;
+    talk.record_latest("find exactly no name", describe_quotas(&[("user", EXACT, None)])).await;
     for (entity, key) in quotas {
-        talk.once(&format!("remove {key}"), alter(entity, key, None)).await;
+        talk.record_latest(&format!("remove {key}"), alter_quota(entity, key, None)).await;
     }
-    talk.until(1, &find(&[]), |reply| reply.entries.iter().flatten().count() == 0).await;
+    talk.retry_until(1, &describe_quotas(&[]), |reply| reply.entries.iter().flatten().count() == 0).await;
 }

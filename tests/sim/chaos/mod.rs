@@ -1,9 +1,9 @@
 //! One run of random faults under load, and the checks at its end.
 
-mod chores;
-mod cleaning;
-mod members;
+mod cleanup;
+mod group_members;
 mod nemesis;
+mod operator;
 mod transactions;
 mod workload;
 
@@ -17,27 +17,27 @@ use floodmark_wire::PartitionId;
 use futures_util::future::OptionFuture;
 use tokio::time::Instant;
 
-use crate::{Cluster, Counts, World, eventually, file_kinds};
-use chores::Chores;
-use cleaning::Cleaning;
-use members::Members;
+use crate::{Cluster, EventCounts, World, eventually, file_kinds};
+use cleanup::CleanupWorkload;
+use group_members::GroupMembersWorkload;
 use nemesis::Nemesis;
-use transactions::Transactions;
-use workload::{PARTITIONS, TOPIC, Workload};
+use operator::Operator;
+use transactions::TransactionWorkload;
+use workload::{PARTITIONS, ProduceConsumeWorkload, TOPIC};
 
 const REPLICAS: usize = 3;
 
 /// What the seed has chosen to set up.
 #[derive(Clone, Copy, Debug)]
-struct Profile {
-    nodes: i32,
+struct RunProfile {
+    node_count: i32,
     /// No write caching, so that any number of machines may lose power.
     is_durable: bool,
     /// Unclean elections, and faults that go beyond every promise. Offsets may go back, and a producer may be refused.
-    is_reckless: bool,
-    accuses_at_random: bool,
+    allows_data_loss: bool,
+    suspects_at_random: bool,
     /// Whether partitions move and, on five nodes, voters come and go.
-    has_chores: bool,
+    has_operator: bool,
     has_two_directories: bool,
 }
 
@@ -46,47 +46,50 @@ pub struct ChaosReport {
     pub faults: usize,
     /// From the first fault to the last healing.
     pub duration: Duration,
-    pub acknowledged: usize,
+    pub acknowledged_records: usize,
     /// How often a member of the consumer protocol was given a partition.
-    pub handovers: usize,
-    pub transactions: usize,
+    pub partition_assignments: usize,
+    pub committed_transactions: usize,
     pub voter_changes: usize,
-    pub counts: Counts,
+    pub counts: EventCounts,
 }
 
 /// Writes and reads through random faults, heals the cluster, and panics unless every promise was kept.
-pub async fn chaos(world: Arc<World>) -> ChaosReport {
+pub async fn run_chaos(world: Arc<World>) -> ChaosReport {
     let one_in = |count| world.random(0..count) == 0;
-    let profile = Profile {
-        nodes: if one_in(3) { 5 } else { 3 },
+    let profile = RunProfile {
+        node_count: if one_in(3) { 5 } else { 3 },
         is_durable: !one_in(3),
-        is_reckless: one_in(6),
-        accuses_at_random: one_in(5),
-        has_chores: one_in(2),
+        allows_data_loss: one_in(6),
+        suspects_at_random: one_in(5),
+        has_operator: one_in(2),
         has_two_directories: one_in(3),
     };
     tracing::info!("{profile:?}");
     let mut cluster = set_up(&world, profile).await;
-    let chores = Chores::new(&cluster, profile);
-    OptionFuture::from(profile.has_chores.then(|| chores.set_up())).await;
-    let (planted, start) = (world.planted(), Instant::now());
-    if profile.accuses_at_random {
-        world.plant(planted.with(Bug::AccusesAtRandom));
+    let chores = Operator::new(&cluster, profile);
+    OptionFuture::from(profile.has_operator.then(|| chores.set_up())).await;
+    let (planted, start) = (world.planted_bugs(), Instant::now());
+    if profile.suspects_at_random {
+        world.set_planted_bugs(planted.with(Bug::AccusesAtRandom));
     }
 
-    let (workload, members, cleaning) =
-        (Workload::new(&cluster, profile), Members::new(&cluster), Cleaning::new(&cluster));
-    let transactions = Transactions::new(&cluster);
+    let (workload, members, cleaning) = (
+        ProduceConsumeWorkload::new(&cluster, profile),
+        GroupMembersWorkload::new(&cluster),
+        CleanupWorkload::new(&cluster),
+    );
+    let transactions = TransactionWorkload::new(&cluster);
     let trouble = async {
         let faults = tokio::select! {
             biased;
             faults = Nemesis::new(&mut cluster, profile).run() => faults,
-            () = chores.run(), if profile.has_chores => unreachable!(),
+            () = chores.run(), if profile.has_operator => unreachable!(),
         };
         let duration = start.elapsed();
-        world.plant(planted);
-        cluster.until_all_active().await;
-        OptionFuture::from(profile.has_chores.then(|| chores.finish())).await;
+        world.set_planted_bugs(planted);
+        cluster.wait_until_all_active().await;
+        OptionFuture::from(profile.has_operator.then(|| chores.finish())).await;
         workload.wind_down();
         members.wind_down();
         transactions.wind_down();
@@ -94,17 +97,17 @@ pub async fn chaos(world: Arc<World>) -> ChaosReport {
     };
     // Members, transactions and cleaning hold the cluster to promises that a reckless run does not make.
     let demanding = async { tokio::join!(biased; members.run(), transactions.run()) };
-    let demanding = OptionFuture::from((!profile.is_reckless).then_some(demanding));
+    let demanding = OptionFuture::from((!profile.allows_data_loss).then_some(demanding));
     let work = async { tokio::join!(biased; trouble, workload.run(), demanding).0 };
     let (faults, duration) = tokio::select! {
         biased;
         done = work => done,
-        never = cleaning.run(), if !profile.is_reckless => match never {},
+        never = cleaning.run(), if !profile.allows_data_loss => match never {},
     };
 
-    let acknowledged = check_at_rest(&cluster, &workload).await;
+    let acknowledged = check_final_logs(&cluster, &workload).await;
     cleaning.check(&cluster).await;
-    let transactions = if profile.is_reckless { 0 } else { transactions.check(&cluster).await };
+    let transactions = if profile.allows_data_loss { 0 } else { transactions.check(&cluster).await };
     for id in cluster.ids() {
         cluster.stop(id).await;
         let unknown = cluster.device(id).created_kinds.iter().find(|kind| !file_kinds::is_known(kind)).cloned();
@@ -113,15 +116,15 @@ pub async fn chaos(world: Arc<World>) -> ChaosReport {
     ChaosReport {
         faults,
         duration,
-        acknowledged,
-        handovers: members.handovers.get(),
-        transactions,
+        acknowledged_records: acknowledged,
+        partition_assignments: members.partition_assignments.get(),
+        committed_transactions: transactions,
         voter_changes: chores.voter_changes.get(),
         counts: cluster.counts(),
     }
 }
 
-async fn set_up(world: &Arc<World>, profile: Profile) -> Cluster {
+async fn set_up(world: &Arc<World>, profile: RunProfile) -> Cluster {
     let mut settings = vec![
         ("metadata.log.max.record.bytes.between.snapshots", "3000"),
         ("log.roll.ms", "3000"),
@@ -135,40 +138,42 @@ async fn set_up(world: &Arc<World>, profile: Profile) -> Cluster {
     ];
     settings.extend((world.random(0..2) == 0).then_some(("replica.lag.time.max.ms", "2000")));
     settings.extend((!profile.is_durable).then_some(("log.write.caching", "true")));
-    settings.extend(profile.is_reckless.then_some(("unclean.leader.election.enable", "true")));
+    settings.extend(profile.allows_data_loss.then_some(("unclean.leader.election.enable", "true")));
     // What a loss takes from the ledger may be all that justified a compaction.
-    settings.extend(profile.is_reckless.then_some(("log.cleaner.enable", "false")));
+    settings.extend(profile.allows_data_loss.then_some(("log.cleaner.enable", "false")));
     settings.extend(profile.has_two_directories.then_some(("log.dirs", "/data,/more")));
-    let mut cluster = Cluster::new(world, profile.nodes, &settings);
-    (4..=profile.nodes).filter(|_| profile.has_chores).for_each(|id| cluster.give_controller_role(id));
-    (1..=profile.nodes).for_each(|id| cluster.start(id));
-    cluster.until_all_active().await;
-    if profile.is_reckless {
-        cluster.accept_losses();
+    let mut cluster = Cluster::new(world, profile.node_count, &settings);
+    (4..=profile.node_count).filter(|_| profile.has_operator).for_each(|id| cluster.give_controller_role(id));
+    (1..=profile.node_count).for_each(|id| cluster.start(id));
+    cluster.wait_until_all_active().await;
+    if profile.allows_data_loss {
+        cluster.allow_data_loss();
     }
     let topic = NewTopic { name: TOPIC.to_owned(), partitions: Some(PARTITIONS), ..NewTopic::default() };
-    for topic in cleaning::topics().iter().chain([&topic, &transactions::topic()]) {
+    for topic in cleanup::topics().iter().chain([&topic, &transactions::topic()]) {
         cluster.client().create_topic(topic).await.unwrap();
     }
     for id in cluster.ids() {
-        eventually("the topic is known", async || cluster.client_of(&[id]).topic(TOPIC).await.ok()).await;
+        eventually("the topic is known", async || cluster.client_via(&[id]).fetch_topic_metadata(TOPIC).await.ok())
+            .await;
     }
     cluster
 }
 
 /// Returns how many records were acknowledged.
-async fn check_at_rest(cluster: &Cluster, workload: &Workload) -> usize {
+async fn check_final_logs(cluster: &Cluster, workload: &ProduceConsumeWorkload) -> usize {
     let client = cluster.client();
     let is_in_sync = |topic: &TopicInfo| topic.partitions.values().all(|each| each.in_sync_replicas.len() == REPLICAS);
     let in_sync = async |name| {
-        eventually("every replica is in sync", async || client.topic(name).await.ok().filter(is_in_sync)).await
+        eventually("every replica is in sync", async || client.fetch_topic_metadata(name).await.ok().filter(is_in_sync))
+            .await
     };
-    for name in [TOPIC, cleaning::TABLE, cleaning::STREAM, transactions::TOPIC] {
+    for name in [TOPIC, cleanup::COMPACTED_TOPIC, cleanup::EXPIRING_TOPIC, transactions::TOPIC] {
         in_sync(name).await;
     }
     let (log, topic) = (workload::read_all(&client).await, in_sync(TOPIC).await);
-    let bereaved = cluster.checker.state.lock().bereaved.clone();
-    let (acknowledged, shown) = (workload.acknowledged.borrow(), workload.shown.borrow());
+    let bereaved = cluster.checker.state.lock().partitions_with_loss.clone();
+    let (acknowledged, shown) = (workload.acknowledged.borrow(), workload.consumed.borrow());
     let is_promised = |&(index, _): &(i32, i64)| !bereaved.contains(&PartitionId::new(topic.id, index));
     for (value, place) in acknowledged.iter().chain(shown.iter().map(|(place, value)| (value, place))) {
         assert!(

@@ -13,19 +13,19 @@ use crate::World;
 pub struct SimFile {
     world: Arc<World>,
     device: Arc<Mutex<Device>>,
-    content: Mutex<Content>,
+    content: Mutex<FileContent>,
 }
 
 #[derive(Default)]
-struct Content {
-    current: Vec<u8>,
-    durable: Vec<u8>,
+struct FileContent {
+    cached: Vec<u8>,
+    on_device: Vec<u8>,
     /// The size that it can grow to without taking more room.
     allocated: usize,
     /// What a failed sync has marked clean without writing it.
-    unwritten: Range<usize>,
+    lost_by_failed_fsync: Range<usize>,
     /// A position, and the bit that was flipped there.
-    flip: Option<(usize, u8)>,
+    flipped_bit: Option<(usize, u8)>,
 }
 
 impl SimFile {
@@ -34,7 +34,7 @@ impl SimFile {
     }
 
     pub fn flip_bit(&self, position: usize, bit: u8) {
-        let Content { current, durable, flip, .. } = &mut *self.content.lock();
+        let FileContent { cached: current, on_device: durable, flipped_bit: flip, .. } = &mut *self.content.lock();
         for byte in [current, durable].into_iter().filter_map(|bytes| bytes.get_mut(position)) {
             *byte ^= 1 << bit;
         }
@@ -44,8 +44,8 @@ impl SimFile {
     /// Shows what was written, or with `is_durable` what of that is on the device, as it was before any flip.
     pub(crate) fn inspect<T>(&self, is_durable: bool, look: impl FnOnce(&[u8]) -> T) -> T {
         let content = self.content.lock();
-        let bytes = if is_durable { &content.durable } else { &content.current };
-        let Some((position, mask)) = content.flip.filter(|&(position, _)| position < bytes.len()) else {
+        let bytes = if is_durable { &content.on_device } else { &content.cached };
+        let Some((position, mask)) = content.flipped_bit.filter(|&(position, _)| position < bytes.len()) else {
             return look(bytes);
         };
         let mut mended = bytes.clone();
@@ -61,8 +61,9 @@ impl SimFile {
     /// have grown with zeros.
     pub(super) fn lose_power(&self) {
         let content = &mut *self.content.lock();
-        content.forget_unwritten();
-        let (agreed, Content { current, durable, .. }) = (content.agreed(), &mut *content);
+        content.drop_pages_of_failed_fsync();
+        let (agreed, FileContent { cached: current, on_device: durable, .. }) =
+            (content.flushed_prefix_len(), &mut *content);
         let between = |from: usize, to: usize| self.world.random(from as u64..to as u64 + 1) as usize;
         let written = between(agreed, current.len());
         let hole_start = if self.world.random(0..4) == 0 { between(agreed, written) } else { written };
@@ -72,20 +73,20 @@ impl SimFile {
             durable[part.clone()].copy_from_slice(&current[part]);
         }
         current.clone_from(durable);
-        content.allocated = content.allocated.max(content.current.len());
-        content.flip.take_if(|(position, _)| *position >= hole_start);
+        content.allocated = content.allocated.max(content.cached.len());
+        content.flipped_bit.take_if(|(position, _)| *position >= hole_start);
     }
 }
 
-impl Content {
+impl FileContent {
     /// How much of the start is the same in the cache and on the device.
-    fn agreed(&self) -> usize {
-        self.current.iter().zip(&self.durable).take_while(|(new, old)| new == old).count()
+    fn flushed_prefix_len(&self) -> usize {
+        self.cached.iter().zip(&self.on_device).take_while(|(new, old)| new == old).count()
     }
 
-    fn forget_unwritten(&mut self) {
-        let lost = std::mem::take(&mut self.unwritten);
-        self.current[lost].fill(0);
+    fn drop_pages_of_failed_fsync(&mut self) {
+        let lost = std::mem::take(&mut self.lost_by_failed_fsync);
+        self.cached[lost].fill(0);
     }
 }
 
@@ -95,13 +96,13 @@ impl File for SimFile {
     }
 
     fn size(&self) -> io::Result<u64> {
-        Ok(self.content.lock().current.len() as u64)
+        Ok(self.content.lock().cached.len() as u64)
     }
 
     fn read_exact_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
         self.device.lock().bytes_read += buffer.len();
         let (content, start) = (self.content.lock(), position as usize);
-        buffer.copy_from_slice(content.current.get(start..start + buffer.len()).ok_or(ErrorKind::UnexpectedEof)?);
+        buffer.copy_from_slice(content.cached.get(start..start + buffer.len()).ok_or(ErrorKind::UnexpectedEof)?);
         Ok(())
     }
 
@@ -119,8 +120,8 @@ impl File for SimFile {
             device.begin_change()?;
             content.allocated += device.allocate((start + part.len()).saturating_sub(content.allocated));
             let end = content.allocated.clamp(start, start + part.len());
-            content.current.resize(content.current.len().max(end), 0);
-            content.current[start..end].copy_from_slice(&part[..end - start]);
+            content.cached.resize(content.cached.len().max(end), 0);
+            content.cached[start..end].copy_from_slice(&part[..end - start]);
             if end < start + part.len() {
                 return Err(ErrorKind::StorageFull.into());
             }
@@ -133,22 +134,24 @@ impl File for SimFile {
         let (content, device, size) = (&mut *self.content.lock(), &mut *self.device.lock(), size as usize);
         device.begin_change()?;
         device.release(std::mem::replace(&mut content.allocated, size).saturating_sub(size));
-        content.current.resize(size, 0);
-        content.unwritten = content.unwritten.start.min(size)..content.unwritten.end.min(size);
-        content.flip.take_if(|(position, _)| *position >= size);
+        content.cached.resize(size, 0);
+        content.lost_by_failed_fsync =
+            content.lost_by_failed_fsync.start.min(size)..content.lost_by_failed_fsync.end.min(size);
+        content.flipped_bit.take_if(|(position, _)| *position >= size);
         Ok(())
     }
 
-    fn sync(&self) -> io::Result<()> {
+    fn fsync(&self) -> io::Result<()> {
         let (content, device) = (&mut *self.content.lock(), &mut *self.device.lock());
-        device.begin_sync()?;
-        device.syncs += 1;
-        if device.fails_next_sync && content.current != content.durable {
-            (device.fails_next_sync, content.unwritten) = (false, content.agreed()..content.current.len());
+        device.begin_fsync()?;
+        device.fsync_count += 1;
+        if device.fails_next_fsync && content.cached != content.on_device {
+            (device.fails_next_fsync, content.lost_by_failed_fsync) =
+                (false, content.flushed_prefix_len()..content.cached.len());
             return Err(io::Error::other("the device has failed"));
         }
-        content.durable.clone_from(&content.current);
-        content.durable[content.unwritten.clone()].fill(0);
+        content.on_device.clone_from(&content.cached);
+        content.on_device[content.lost_by_failed_fsync.clone()].fill(0);
         Ok(())
     }
 
@@ -163,7 +166,7 @@ impl File for SimFile {
     }
 
     fn drop_cache(&self) -> io::Result<()> {
-        self.content.lock().forget_unwritten();
+        self.content.lock().drop_pages_of_failed_fsync();
         Ok(())
     }
 }

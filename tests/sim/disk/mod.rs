@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use floodmark_host::{Disk, File, FileId, FileLock, OpenMode, Space};
-use floodmark_raft::{AppliedStore, Change, MemoryStore, OpenStore};
+use floodmark_host::{Disk, DiskSpace, File, FileId, FileLock, OpenMode};
+use floodmark_raft::{AppliedStore, KeyChange, MemoryStore, OpenStore};
 use parking_lot::Mutex;
 
 pub use file::SimFile;
@@ -19,10 +19,10 @@ use crate::cluster::{DATA_DIRECTORY, SECOND_DIRECTORY};
 
 pub struct SimDisk {
     world: Arc<World>,
-    root: Arc<Directory>,
+    root: Arc<SimDirectory>,
     pub device: Arc<Mutex<Device>>,
     /// Stands in for sled's folder. It is saved only now and then, so it comes back stale.
-    applied: Arc<Mutex<MemoryStore>>,
+    saved_applied_store: Arc<Mutex<MemoryStore>>,
 }
 
 /// The faults that are armed, and what has been done.
@@ -31,8 +31,8 @@ pub struct Device {
     /// `None` for no limit.
     pub free_bytes: Option<usize>,
     /// Whether something else on the machine takes all the room that is freed.
-    pub is_freed_room_taken: bool,
-    pub fails_next_sync: bool,
+    pub is_freed_space_taken: bool,
+    pub fails_next_fsync: bool,
     /// How often the file system has been mounted again.
     pub(crate) remounts: u64,
     /// The kinds of the files and folders that have been created in the data directories.
@@ -42,22 +42,22 @@ pub struct Device {
     /// How many more of those it allows first.
     pub uses_before_failing: usize,
     pub bytes_read: usize,
-    pub syncs: usize,
+    pub fsync_count: usize,
     /// How long each sync of a file or a directory takes.
-    pub(crate) sync_time: Duration,
+    pub(crate) fsync_time: Duration,
     /// The time that the syncs of the running job have taken.
-    pub(crate) time_in_syncs: Duration,
+    pub(crate) time_in_fsyncs: Duration,
     /// How many more changes it takes. After that it takes none, and calls `on_death`.
-    pub(crate) changes_left: Option<u64>,
-    pub(crate) on_death: Option<Box<dyn FnOnce() + Send>>,
+    pub(crate) changes_until_crash: Option<u64>,
+    pub(crate) on_crash: Option<Box<dyn FnOnce() + Send>>,
 }
 
 impl Device {
     fn begin_change(&mut self) -> io::Result<()> {
-        match &mut self.changes_left {
+        match &mut self.changes_until_crash {
             None => {}
             Some(0) => {
-                self.on_death.take().into_iter().for_each(|call| call());
+                self.on_crash.take().into_iter().for_each(|call| call());
                 return Err(io::Error::other("the process has died"));
             }
             Some(left) => *left -= 1,
@@ -65,8 +65,8 @@ impl Device {
         Ok(())
     }
 
-    fn begin_sync(&mut self) -> io::Result<()> {
-        self.time_in_syncs += self.sync_time;
+    fn begin_fsync(&mut self) -> io::Result<()> {
+        self.time_in_fsyncs += self.fsync_time;
         self.begin_change()
     }
 
@@ -78,29 +78,29 @@ impl Device {
     }
 
     fn release(&mut self, bytes: usize) {
-        self.free_bytes = self.free_bytes.map(|free| if self.is_freed_room_taken { free } else { free + bytes });
+        self.free_bytes = self.free_bytes.map(|free| if self.is_freed_space_taken { free } else { free + bytes });
     }
 }
 
 /// What programs see, and what the device holds.
 #[derive(Default)]
-struct Cached<T> {
-    current: T,
-    durable: T,
+struct CachedAndStored<T> {
+    cached: T,
+    on_device: T,
 }
 
-type Directory = Mutex<Cached<BTreeMap<String, Entry>>>;
+type SimDirectory = Mutex<CachedAndStored<BTreeMap<String, DirectoryEntry>>>;
 
 #[derive(Clone)]
-enum Entry {
-    Directory(Arc<Directory>),
+enum DirectoryEntry {
+    Directory(Arc<SimDirectory>),
     File(Arc<SimFile>),
 }
 
-impl Entry {
+impl DirectoryEntry {
     fn allocated_bytes(&self) -> usize {
         match self {
-            Self::Directory(directory) => directory.lock().current.values().map(Self::allocated_bytes).sum(),
+            Self::Directory(directory) => directory.lock().cached.values().map(Self::allocated_bytes).sum(),
             Self::File(file) => file.allocated_bytes(),
         }
     }
@@ -108,71 +108,76 @@ impl Entry {
 
 impl SimDisk {
     pub fn new(world: &Arc<World>) -> Arc<Self> {
-        Arc::new(Self { world: world.clone(), root: Arc::default(), device: Arc::default(), applied: Arc::default() })
+        Arc::new(Self {
+            world: world.clone(),
+            root: Arc::default(),
+            device: Arc::default(),
+            saved_applied_store: Arc::default(),
+        })
     }
 
     pub fn lose_power(&self) {
-        self.forget_unsynced(&self.root);
+        self.drop_unflushed(&self.root);
     }
 
     /// The files in a directory, without counting as a read.
     pub fn files_in(&self, path: &Path) -> BTreeMap<String, Arc<SimFile>> {
-        let file = |(name, entry): (&String, &Entry)| match entry {
-            Entry::File(file) => Some((name.clone(), file.clone())),
-            Entry::Directory(_) => None,
+        let file = |(name, entry): (&String, &DirectoryEntry)| match entry {
+            DirectoryEntry::File(file) => Some((name.clone(), file.clone())),
+            DirectoryEntry::Directory(_) => None,
         };
-        self.directory(path)
-            .map(|directory| directory.lock().current.iter().filter_map(file).collect())
+        self.find_directory(path)
+            .map(|directory| directory.lock().cached.iter().filter_map(file).collect())
             .unwrap_or_default()
     }
 
     /// That of a partition such as `orders-0`, in whichever data directory has one.
     pub fn log_directory(&self, partition: &str) -> PathBuf {
         let [first, second] = [DATA_DIRECTORY, SECOND_DIRECTORY].map(|directory| Path::new(directory).join(partition));
-        if self.directory(&first).is_err() && self.directory(&second).is_ok() { second } else { first }
+        if self.find_directory(&first).is_err() && self.find_directory(&second).is_ok() { second } else { first }
     }
 
     /// Opens the stand-in for sled. Like sled, it is empty once its folder is gone.
     pub fn store_opener(self: &Arc<Self>) -> OpenStore {
         let disk = self.clone();
         Box::new(move |folder| {
-            if disk.directory(folder).is_err() {
-                *disk.applied.lock() = MemoryStore::default();
+            if disk.find_directory(folder).is_err() {
+                *disk.saved_applied_store.lock() = MemoryStore::default();
                 disk.create_dir_all(folder)?;
             }
-            Ok(Box::new(ForgetfulStore {
+            Ok(Box::new(SimAppliedStore {
                 world: disk.world.clone(),
                 device: disk.device.clone(),
-                current: disk.applied.lock().clone(),
-                saved: disk.applied.clone(),
+                current: disk.saved_applied_store.lock().clone(),
+                saved: disk.saved_applied_store.clone(),
             }))
         })
     }
 
-    fn forget_unsynced(&self, directory: &Directory) {
+    fn drop_unflushed(&self, directory: &SimDirectory) {
         let names = &mut *directory.lock();
         // The kernel may have written any directory out by itself.
         if self.world.random(0..2) == 0 {
-            names.current.clone_from(&names.durable);
+            names.cached.clone_from(&names.on_device);
         }
-        names.durable.clone_from(&names.current);
-        for entry in names.current.values() {
+        names.on_device.clone_from(&names.cached);
+        for entry in names.cached.values() {
             match entry {
-                Entry::Directory(inner) => self.forget_unsynced(inner),
-                Entry::File(file) => file.lose_power(),
+                DirectoryEntry::Directory(inner) => self.drop_unflushed(inner),
+                DirectoryEntry::File(file) => file.lose_power(),
             }
         }
     }
 
-    fn directory(&self, path: &Path) -> io::Result<Arc<Directory>> {
-        names_in(path).try_fold(self.root.clone(), |directory, name| match directory.lock().current.get(&name) {
-            Some(Entry::Directory(inner)) => Ok(inner.clone()),
-            Some(Entry::File(_)) => Err(ErrorKind::NotADirectory.into()),
+    fn find_directory(&self, path: &Path) -> io::Result<Arc<SimDirectory>> {
+        path_components(path).try_fold(self.root.clone(), |directory, name| match directory.lock().cached.get(&name) {
+            Some(DirectoryEntry::Directory(inner)) => Ok(inner.clone()),
+            Some(DirectoryEntry::File(_)) => Err(ErrorKind::NotADirectory.into()),
             None => Err(ErrorKind::NotFound.into()),
         })
     }
 
-    fn reach(&self, path: &Path) -> io::Result<()> {
+    fn check_accessible(&self, path: &Path) -> io::Result<()> {
         const EIO: i32 = 5;
         let mut device = self.device.lock();
         if device.failed_directory.is_some_and(|failed| path.starts_with(failed)) {
@@ -182,49 +187,49 @@ impl SimDisk {
         Ok(())
     }
 
-    fn place(&self, path: &Path) -> io::Result<(Arc<Directory>, String)> {
-        self.reach(path)?;
-        Ok((self.directory(path.parent().unwrap())?, names_in(path).last().unwrap()))
+    fn parent_and_name(&self, path: &Path) -> io::Result<(Arc<SimDirectory>, String)> {
+        self.check_accessible(path)?;
+        Ok((self.find_directory(path.parent().unwrap())?, path_components(path).last().unwrap()))
     }
 
-    fn note_created(&self, path: &Path) {
+    fn record_created_kind(&self, path: &Path) {
         let within = [DATA_DIRECTORY, SECOND_DIRECTORY].into_iter().find_map(|root| path.strip_prefix(root).ok());
         if let Some(within) = within.filter(|within| !within.as_os_str().is_empty()) {
-            self.device.lock().created_kinds.insert(crate::kind_of(within));
+            self.device.lock().created_kinds.insert(crate::file_kind_of(within));
         }
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
-        let bytes = self.take(path)?.allocated_bytes();
+        let bytes = self.unlink(path)?.allocated_bytes();
         self.device.lock().release(bytes);
         Ok(())
     }
 
-    fn take(&self, path: &Path) -> io::Result<Entry> {
+    fn unlink(&self, path: &Path) -> io::Result<DirectoryEntry> {
         self.device.lock().begin_change()?;
-        let (directory, name) = self.place(path)?;
-        Ok(directory.lock().current.remove(&name).ok_or(ErrorKind::NotFound)?)
+        let (directory, name) = self.parent_and_name(path)?;
+        Ok(directory.lock().cached.remove(&name).ok_or(ErrorKind::NotFound)?)
     }
 }
 
-fn names_in(path: &Path) -> impl Iterator<Item = String> {
+fn path_components(path: &Path) -> impl Iterator<Item = String> {
     path.iter().map(|name| name.to_string_lossy().into_owned()).filter(|name| name != "/" && name != ".")
 }
 
 impl Disk for SimDisk {
     fn open(&self, path: &Path, mode: OpenMode) -> io::Result<Arc<dyn File>> {
-        let (directory, name) = self.place(path)?;
-        let names = &mut directory.lock().current;
+        let (directory, name) = self.parent_and_name(path)?;
+        let names = &mut directory.lock().cached;
         match mode {
             _ if names.contains_key(&name) => {}
             OpenMode::Existing => return Err(ErrorKind::NotFound.into()),
             _ => {
                 self.device.lock().begin_change()?;
-                self.note_created(path);
+                self.record_created_kind(path);
             }
         }
-        let new_file = || Entry::File(SimFile::new(&self.world, &self.device));
-        let Entry::File(file) = names.entry(name).or_insert_with(new_file) else {
+        let new_file = || DirectoryEntry::File(SimFile::new(&self.world, &self.device));
+        let DirectoryEntry::File(file) = names.entry(name).or_insert_with(new_file) else {
             return Err(ErrorKind::IsADirectory.into());
         };
         if mode == OpenMode::Replace {
@@ -234,27 +239,27 @@ impl Disk for SimDisk {
     }
 
     fn create_dir_all(&self, path: &Path) -> io::Result<()> {
-        self.reach(path)?;
-        if self.directory(path).is_err() {
+        self.check_accessible(path)?;
+        if self.find_directory(path).is_err() {
             self.create_dir_all(path.parent().unwrap())?;
             self.device.lock().begin_change()?;
-            let (parent, name) = self.place(path)?;
-            self.note_created(path);
-            parent.lock().current.entry(name).or_insert_with(|| Entry::Directory(Arc::default()));
+            let (parent, name) = self.parent_and_name(path)?;
+            self.record_created_kind(path);
+            parent.lock().cached.entry(name).or_insert_with(|| DirectoryEntry::Directory(Arc::default()));
         }
         Ok(())
     }
 
     fn list(&self, directory: &Path) -> io::Result<Vec<String>> {
-        self.reach(directory)?;
-        Ok(self.directory(directory)?.lock().current.keys().cloned().collect())
+        self.check_accessible(directory)?;
+        Ok(self.find_directory(directory)?.lock().cached.keys().cloned().collect())
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        let ((directory, name), entry) = (self.place(to)?, self.take(from)?);
-        let replaced = directory.lock().current.insert(name, entry).map_or(0, |old| old.allocated_bytes());
+        let ((directory, name), entry) = (self.parent_and_name(to)?, self.unlink(from)?);
+        let replaced = directory.lock().cached.insert(name, entry).map_or(0, |old| old.allocated_bytes());
         self.device.lock().release(replaced);
-        self.note_created(to);
+        self.record_created_kind(to);
         Ok(())
     }
 
@@ -266,12 +271,12 @@ impl Disk for SimDisk {
         self.remove(path)
     }
 
-    fn sync_dir(&self, path: &Path) -> io::Result<()> {
-        self.device.lock().begin_sync()?;
-        self.reach(path)?;
-        let directory = self.directory(path)?;
+    fn fsync_dir(&self, path: &Path) -> io::Result<()> {
+        self.device.lock().begin_fsync()?;
+        self.check_accessible(path)?;
+        let directory = self.find_directory(path)?;
         let names = &mut *directory.lock();
-        names.durable.clone_from(&names.current);
+        names.on_device.clone_from(&names.cached);
         Ok(())
     }
 
@@ -288,28 +293,28 @@ impl Disk for SimDisk {
         self.open(path, OpenMode::Existing)?.id()
     }
 
-    fn space(&self, path: &Path) -> io::Result<Space> {
+    fn space(&self, path: &Path) -> io::Result<DiskSpace> {
         let total_bytes = 1 << 30;
-        self.reach(path).map(|()| Space {
+        self.check_accessible(path).map(|()| DiskSpace {
             total_bytes,
             usable_bytes: self.device.lock().free_bytes.map_or(total_bytes, |free| free as u64),
         })
     }
 }
 
-struct ForgetfulStore {
+struct SimAppliedStore {
     world: Arc<World>,
     device: Arc<Mutex<Device>>,
     current: MemoryStore,
     saved: Arc<Mutex<MemoryStore>>,
 }
 
-impl AppliedStore for ForgetfulStore {
-    fn records(&self) -> io::Result<Vec<Change>> {
+impl AppliedStore for SimAppliedStore {
+    fn records(&self) -> io::Result<Vec<KeyChange>> {
         self.current.records()
     }
 
-    fn apply(&mut self, changes: &[Change]) -> io::Result<()> {
+    fn apply(&mut self, changes: &[KeyChange]) -> io::Result<()> {
         if self.device.lock().free_bytes == Some(0) {
             return Err(ErrorKind::StorageFull.into());
         }

@@ -5,17 +5,17 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use floodmark_host::{Bug, Planted};
-use floodmark_sim::{ChaosReport, chaos, simulate, try_simulate};
+use floodmark_host::{Bug, PlantedBugs};
+use floodmark_sim::{ChaosReport, run_chaos, simulate, try_simulate};
 
 #[global_allocator]
 static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 
 #[test]
 fn a_run_of_whole_nodes_replays_exactly_from_its_seed() {
-    let first = simulate(7, chaos);
-    assert_eq!(simulate(7, chaos), first);
-    assert_ne!(simulate(8, chaos).1, first.1);
+    let first = simulate(7, run_chaos);
+    assert_eq!(simulate(7, run_chaos), first);
+    assert_ne!(simulate(8, run_chaos).1, first.1);
 }
 
 #[test]
@@ -26,7 +26,7 @@ fn random_faults_expose_each_planted_bug_in_transactions() {
         (Bug::DropsMarkers, "a torn transaction"),
     ];
     for (bug, anomaly) in bugs {
-        let failures = (0..8).filter_map(|seed| try_simulate(seed, Planted::default().with(bug), chaos).err());
+        let failures = (0..8).filter_map(|seed| try_simulate(seed, PlantedBugs::default().with(bug), run_chaos).err());
         let mut failures = failures.inspect(|failure| println!("{bug:?}: {failure}"));
         assert!(failures.any(|failure| failure.contains(anomaly)), "{bug:?} went unnoticed");
     }
@@ -43,7 +43,7 @@ fn every_promise_is_kept_under_random_faults() {
     let (seeds, reports, failures) = (Mutex::new(first..end), Mutex::new(Vec::new()), Mutex::new(Vec::new()));
     let work = || {
         for seed in std::iter::from_fn(|| seeds.lock().unwrap().next()) {
-            match try_simulate(seed, Planted::default(), chaos) {
+            match try_simulate(seed, PlantedBugs::default(), run_chaos) {
                 Ok((report, _)) => reports.lock().unwrap().push(report),
                 Err(failure) => failures.lock().unwrap().push(format!("SEEDS={seed}: {failure}")),
             }
@@ -58,19 +58,19 @@ fn every_promise_is_kept_under_random_faults() {
     let total = |count: fn(&ChaosReport) -> usize| reports.iter().map(count).sum::<usize>();
     let evidence = [
         ("faults", total(|report| report.faults)),
-        ("records acknowledged", total(|report| report.acknowledged)),
+        ("records acknowledged", total(|report| report.acknowledged_records)),
         ("elections", total(|report| report.counts.elections)),
-        ("elections by comparing logs", total(|report| report.counts.comparisons)),
+        ("elections by comparing logs", total(|report| report.counts.elections_by_log_comparison)),
         ("truncations", total(|report| report.counts.truncations)),
         ("compactions", total(|report| report.counts.compactions)),
-        ("partitions handed to members", total(|report| report.handovers)),
-        ("transactions committed", total(|report| report.transactions)),
-        ("partitions moved", total(|report| report.counts.moves)),
-        ("retries deduplicated", total(|report| report.counts.deduplicated)),
+        ("partitions handed to members", total(|report| report.partition_assignments)),
+        ("transactions committed", total(|report| report.committed_transactions)),
+        ("partitions moved", total(|report| report.counts.reassignments)),
+        ("retries deduplicated", total(|report| report.counts.deduplicated_retries)),
     ];
     let rare = [
         ("possibly lossy elections", total(|report| report.counts.lossy_elections)),
-        ("logs moved between directories", total(|report| report.counts.relocations)),
+        ("logs moved between directories", total(|report| report.counts.log_directory_moves)),
         ("changes of voters", total(|report| report.voter_changes)),
         ("repairs", total(|report| report.counts.repairs)),
     ];

@@ -4,34 +4,34 @@ use std::collections::BTreeMap;
 
 use bytes::{BufMut, BytesMut};
 use floodmark_host::Payload;
-use floodmark_metadata::Image;
-use floodmark_replication::Consumed;
+use floodmark_metadata::MetadataImage;
+use floodmark_replication::ConsumerFetchResult;
 use floodmark_wire::{ErrorCode, FrameWriter, LeaderEpoch, NodeId, Offset, PutExt, error_code};
 
-use super::Answer;
-use crate::api::Call;
-use crate::api::shared::{Reachable, leader_hint};
+use super::PartitionRead;
+use crate::api::RequestContext;
+use crate::api::shared::{BrokerEndpoint, leader_hint};
 use crate::topics::TopicRef;
 
 const DIVERGING_EPOCH_TAG: u32 = 0;
 const CURRENT_LEADER_TAG: u32 = 1;
 const NODE_ENDPOINTS_TAG: u32 = 0;
 
-pub struct Reply<'a> {
-    pub call: &'a Call<'a>,
+pub struct FetchResponseEncoder<'a> {
+    pub context: &'a RequestContext<'a>,
     /// Only a read_committed fetch gets a list of aborted transactions. Some clients apply it whatever they asked for.
-    pub lists_aborts: bool,
+    pub lists_aborted_transactions: bool,
 }
 
-impl Reply<'_> {
-    pub(super) fn encode(&self, session: Result<i32, ErrorCode>, answers: Vec<Answer>) -> Payload {
-        let (image, mut leaders) = (self.call.broker.replicas.image(), BTreeMap::new());
+impl FetchResponseEncoder<'_> {
+    pub(super) fn encode(&self, session: Result<i32, ErrorCode>, answers: Vec<PartitionRead>) -> Payload {
+        let (image, mut leaders) = (self.context.broker.replicas.image(), BTreeMap::new());
         let mut frame = FrameWriter::default();
-        frame.fields.put_i32(self.call.head.correlation_id);
-        self.put_tag(&mut frame.fields, None);
-        self.call.account.charge_fetched(answers.iter().map(Answer::record_bytes).sum());
-        self.measure(session, &answers);
-        frame.fields.put_i32(self.call.account.throttle_ms());
+        frame.fields.put_i32(self.context.header.correlation_id);
+        self.put_tagged_fields(&mut frame.fields, None);
+        self.context.quotas.charge_fetched(answers.iter().map(PartitionRead::record_bytes).sum());
+        self.record_metrics(session, &answers);
+        frame.fields.put_i32(self.context.quotas.throttle_ms());
         if self.version() >= 7 {
             frame.fields.put_i16(error_code(&session));
             frame.fields.put_i32(session.unwrap_or(0));
@@ -51,28 +51,31 @@ impl Reply<'_> {
                 .by_ref()
                 .take(count)
                 .for_each(|answer| self.put_partition(&mut frame, answer, &image, &mut leaders));
-            self.put_tag(&mut frame.fields, None);
+            self.put_tagged_fields(&mut frame.fields, None);
         }
-        self.put_tag(&mut frame.fields, (!leaders.is_empty()).then(|| (NODE_ENDPOINTS_TAG, self.endpoints(&leaders))));
+        self.put_tagged_fields(
+            &mut frame.fields,
+            (!leaders.is_empty()).then(|| (NODE_ENDPOINTS_TAG, self.encode_node_endpoints(&leaders))),
+        );
         frame.finish()
     }
 
-    fn measure(&self, session: Result<i32, ErrorCode>, answers: &[Answer]) {
+    fn record_metrics(&self, session: Result<i32, ErrorCode>, answers: &[PartitionRead]) {
         let errors = answers.iter().filter_map(|answer| answer.result.as_ref().err().copied()).chain(session.err());
-        errors.for_each(|error| self.call.note_error(error.code()));
+        errors.for_each(|error| self.context.record_error_metric(error.code()));
         for answer in answers.iter().filter(|answer| answer.record_bytes() > 0) {
             answer
                 .partition
-                .inspect(|id| self.call.broker.inspector.traffic.note_fetched(id.topic, answer.record_bytes()));
+                .inspect(|id| self.context.broker.inspector.traffic.record_fetched(id.topic, answer.record_bytes()));
         }
     }
 
     fn put_partition<'a>(
         &self,
         frame: &mut FrameWriter,
-        answer: Answer,
-        image: &'a Image,
-        leaders: &mut BTreeMap<NodeId, Reachable<'a>>,
+        answer: PartitionRead,
+        image: &'a MetadataImage,
+        leaders: &mut BTreeMap<NodeId, BrokerEndpoint<'a>>,
     ) {
         let error = answer.result.as_ref().err().copied();
         let is_unknown = matches!(
@@ -85,11 +88,11 @@ impl Reply<'_> {
             Some(ErrorCode::KafkaStorageError) if self.version() <= 5 => ErrorCode::NotLeaderOrFollower.code(),
             _ => error_code(&answer.result),
         });
-        let consumed = answer.result.unwrap_or(Consumed {
+        let consumed = answer.result.unwrap_or(ConsumerFetchResult {
             high_watermark: Offset(-1),
             last_stable_offset: Offset(-1),
             log_start: Offset(-1),
-            ..Consumed::default()
+            ..ConsumerFetchResult::default()
         });
 
         frame.fields.put_i64(consumed.high_watermark.0);
@@ -97,14 +100,17 @@ impl Reply<'_> {
         if self.version() >= 5 {
             frame.fields.put_i64(consumed.log_start.0);
         }
-        self.put_length(&mut frame.fields, (self.lists_aborts || is_unknown).then_some(consumed.aborts.len()));
+        self.put_length(
+            &mut frame.fields,
+            (self.lists_aborted_transactions || is_unknown).then_some(consumed.aborts.len()),
+        );
         for abort in &consumed.aborts {
-            frame.fields.put_i64(abort.producer.0);
-            frame.fields.put_i64(abort.first.0);
-            self.put_tag(&mut frame.fields, None);
+            frame.fields.put_i64(abort.producer_id.0);
+            frame.fields.put_i64(abort.first_offset.0);
+            self.put_tagged_fields(&mut frame.fields, None);
         }
         if self.version() >= 11 {
-            frame.fields.put_i32(NodeId::to_wire(consumed.nearer));
+            frame.fields.put_i32(NodeId::to_wire(consumed.preferred_read_replica));
         }
         // Never null, even with an error: librdkafka takes that for a protocol fault.
         self.put_length(&mut frame.fields, Some(consumed.fetched.records.len()));
@@ -117,16 +123,16 @@ impl Reply<'_> {
             )
         });
         let hint = answer.partition.zip(error).filter(|_| self.version() >= 16);
-        let hint = hint.and_then(|(id, error)| leader_hint(image, id, error, &self.call.client.listener)).map(
+        let hint = hint.and_then(|(id, error)| leader_hint(image, id, error, &self.context.client.listener)).map(
             |(leader, epoch)| {
                 leaders.insert(leader.broker.id, leader);
                 (CURRENT_LEADER_TAG, [&leader.id().0.to_be_bytes()[..], &epoch.0.to_be_bytes(), &[0]].concat())
             },
         );
-        self.put_tag(&mut frame.fields, diverging.or(hint));
+        self.put_tagged_fields(&mut frame.fields, diverging.or(hint));
     }
 
-    fn endpoints(&self, leaders: &BTreeMap<NodeId, Reachable<'_>>) -> Vec<u8> {
+    fn encode_node_endpoints(&self, leaders: &BTreeMap<NodeId, BrokerEndpoint<'_>>) -> Vec<u8> {
         let mut out = BytesMut::new();
         self.put_length(&mut out, Some(leaders.len()));
         for (id, leader) in leaders {
@@ -134,7 +140,7 @@ impl Reply<'_> {
             out.put_compact_string(&leader.address.host);
             out.put_i32(leader.port());
             out.put_compact_bytes(leader.broker.rack.as_deref().map(str::as_bytes));
-            self.put_tag(&mut out, None);
+            self.put_tagged_fields(&mut out, None);
         }
         out.into()
     }
@@ -148,14 +154,14 @@ impl Reply<'_> {
     }
 
     /// Ends a struct. None here ever has more than one tagged field.
-    fn put_tag(&self, out: &mut BytesMut, field: Option<(u32, Vec<u8>)>) {
+    fn put_tagged_fields(&self, out: &mut BytesMut, field: Option<(u32, Vec<u8>)>) {
         if self.is_flexible() {
             out.put_tagged_fields(field.as_ref().map(|(tag, content)| (*tag, &content[..])).as_slice());
         }
     }
 
     fn version(&self) -> i16 {
-        self.call.head.version
+        self.context.header.version
     }
 
     fn is_flexible(&self) -> bool {

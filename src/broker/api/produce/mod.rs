@@ -3,7 +3,7 @@
 
 mod append;
 mod refused;
-mod reply;
+mod response;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,82 +12,95 @@ use std::time::Duration;
 use bytes::Bytes;
 use floodmark_metadata::{Topic, is_internal_topic};
 use floodmark_security::{Operation, Resource};
-use floodmark_wire::records::{Allowance, BatchHeader, COPIES_TAG};
+use floodmark_wire::records::{BatchHeader, MIRRORED_BATCHES_TAG, ValidationBudget};
 use floodmark_wire::{ErrorCode, PartitionId, decode_request};
 use kafka_protocol::messages::ProduceRequest;
 use kafka_protocol::messages::produce_request::TopicProduceData;
 
-use append::Appender;
+use append::BatchAppender;
 pub use refused::RefusedBatches;
-use reply::Reply;
+use response::ProduceResponseBuilder;
 
-use super::shared::millis;
-use super::{Call, PendingReply};
-use crate::connection::Closed;
+use super::shared::duration_from_millis;
+use super::{PendingResponse, RequestContext};
+use crate::connection::CloseReason;
 use crate::topics::TopicRef;
-use crate::transactions::{Opening, Warrants};
+use crate::transactions::{TransactionalWrite, VerificationGuards};
 
 /// A batch keeps its whole request in memory for as long as it is cached, unless it is less than this part of it.
-const SMALLEST_SHARE: usize = 4;
+const SMALL_BATCH_DIVISOR: usize = 4;
 
 /// What a request has for one partition.
-struct Write {
+struct PartitionWrite {
     /// The place of its topic in the request.
-    topic_at: usize,
-    named: TopicRef,
+    topic_position: usize,
+    topic_ref: TopicRef,
     topic: Result<Arc<Topic>, ErrorCode>,
     partition: PartitionId,
     records: Bytes,
     /// `None` unless the records are one whole batch.
     header: Option<BatchHeader>,
     /// The topic that a mirror has them from.
-    source: Option<Bytes>,
+    mirror_source: Option<Bytes>,
 }
 
 pub async fn serve(
-    call: Call<'_>,
+    call: RequestContext<'_>,
     body: Bytes,
     refused: &mut RefusedBatches,
-) -> Result<Option<PendingReply<'static>>, Closed> {
+) -> Result<Option<PendingResponse<'static>>, CloseReason> {
     let request_bytes = body.len();
-    call.account.charge_produced(request_bytes);
+    call.quotas.charge_produced(request_bytes);
     let ProduceRequest { transactional_id, acks, timeout_ms, topic_data, .. } =
-        decode_request(body, call.head.version)?;
+        decode_request(body, call.header.version)?;
     let transactional_id =
         transactional_id.filter(|id| call.authorize(Operation::Write, Resource::TransactionalId(id)).is_ok());
-    let mut reply = Reply::new(&call, &topic_data);
-    let writes = resolve(&call, topic_data, request_bytes);
+    let mut reply = ProduceResponseBuilder::new(&call, &topic_data);
+    let writes = resolve_writes(&call, topic_data, request_bytes);
 
     let followed = followed_partitions(&call, &writes);
     if !followed.is_empty() {
-        call.broker.outwait_election(&followed).await;
+        call.broker.wait_for_election(&followed).await;
     }
     let warrants = match &transactional_id {
-        Some(id) => Some(obtain_warrants(&call, id, &writes, millis(timeout_ms)).await),
+        Some(id) => Some(obtain_verification_guards(&call, id, &writes, duration_from_millis(timeout_ms)).await),
         None => None,
     };
-    let mut appender =
-        Appender { call: &call, acks, warrants, allowance: Allowance::for_request(request_bytes), refused };
-    writes.into_iter().for_each(|write| reply.add(write.topic_at, appender.append(write)));
-    if acks == 0 { reply.omit(&call).map(|()| None) } else { Ok(Some(reply.once_committed(&call, millis(timeout_ms)))) }
+    let mut appender = BatchAppender {
+        context: &call,
+        acks,
+        verification_guards: warrants,
+        allowance: ValidationBudget::for_request(request_bytes),
+        refused,
+    };
+    writes.into_iter().for_each(|write| reply.add(write.topic_position, appender.append(write)));
+    if acks == 0 {
+        reply.finish_without_response(&call).map(|()| None)
+    } else {
+        Ok(Some(reply.respond_once_committed(&call, duration_from_millis(timeout_ms))))
+    }
 }
 
-fn resolve(call: &Call<'_>, topics: Vec<TopicProduceData>, request_bytes: usize) -> Vec<Write> {
+fn resolve_writes(
+    call: &RequestContext<'_>,
+    topics: Vec<TopicProduceData>,
+    request_bytes: usize,
+) -> Vec<PartitionWrite> {
     let (image, mut writes) = (call.broker.replicas.image(), Vec::new());
     for (topic_at, data) in topics.into_iter().enumerate() {
-        let named = TopicRef::new(&data.name, data.topic_id, call.head.version >= 13);
-        let topic = call.topic(Operation::Write, &named, &image);
+        let named = TopicRef::new(&data.name, data.topic_id, call.header.version >= 13);
+        let topic = call.authorized_topic(Operation::Write, &named, &image);
         writes.extend(data.partition_data.into_iter().map(|mut data| {
             let records = data.records.unwrap_or_default();
-            let is_small = records.len() < request_bytes / SMALLEST_SHARE;
-            Write {
-                topic_at,
-                named: named.clone(),
+            let is_small = records.len() < request_bytes / SMALL_BATCH_DIVISOR;
+            PartitionWrite {
+                topic_position: topic_at,
+                topic_ref: named.clone(),
                 topic: topic.cloned(),
                 partition: PartitionId::new(topic.map(|topic| topic.id).unwrap_or_default(), data.index),
                 header: BatchHeader::parse(&records).ok().filter(|header| header.size == records.len()),
                 records: if is_small { Bytes::copy_from_slice(&records) } else { records },
-                source: data.unknown_tagged_fields.remove(&COPIES_TAG),
+                mirror_source: data.unknown_tagged_fields.remove(&MIRRORED_BATCHES_TAG),
             }
         }));
     }
@@ -95,7 +108,7 @@ fn resolve(call: &Call<'_>, topics: Vec<TopicProduceData>, request_bytes: usize)
 }
 
 /// Those that this broker does not lead, and could be about to.
-fn followed_partitions(call: &Call<'_>, writes: &[Write]) -> Vec<PartitionId> {
+fn followed_partitions(call: &RequestContext<'_>, writes: &[PartitionWrite]) -> Vec<PartitionId> {
     let (image, me) = (call.broker.replicas.image(), call.broker.id);
     let is_followed =
         |id: &PartitionId| image.partition(*id).is_some_and(|each| each.leader != Some(me) && each.is_electable(me));
@@ -103,14 +116,27 @@ fn followed_partitions(call: &Call<'_>, writes: &[Write]) -> Vec<PartitionId> {
 }
 
 /// For the transactional batches, which must all be from one producer.
-async fn obtain_warrants(call: &Call<'_>, transactional_id: &str, writes: &[Write], patience: Duration) -> Warrants {
+async fn obtain_verification_guards(
+    call: &RequestContext<'_>,
+    transactional_id: &str,
+    writes: &[PartitionWrite],
+    patience: Duration,
+) -> VerificationGuards {
     let allowed = writes.iter().filter(|write| write.topic.as_ref().is_ok_and(|topic| !is_internal_topic(&topic.name)));
-    let pairs = BTreeSet::from_iter(allowed.filter_map(|write| Some((write.header?.transaction()?, write.partition))));
+    let pairs = BTreeSet::from_iter(
+        allowed.filter_map(|write| Some((write.header?.transactional_producer()?, write.partition))),
+    );
     let (producers, partitions): (BTreeSet<_>, Vec<_>) = pairs.into_iter().unzip();
     let (Some(&producer), 1) = (producers.first(), producers.len()) else {
         return partitions.into_iter().map(|id| (id, Err(ErrorCode::InvalidProducerIdMapping))).collect();
     };
-    let (adds_partitions, knows_abortable) = (call.head.version >= 12, call.head.version >= 11);
-    let opening = Opening { transactional_id, producer, adds_partitions, knows_abortable, patience };
-    call.broker.obtain_warrants(opening, &partitions).await
+    let (adds_partitions, knows_abortable) = (call.header.version >= 12, call.header.version >= 11);
+    let opening = TransactionalWrite {
+        transactional_id,
+        producer,
+        adds_partitions,
+        supports_abortable_error: knows_abortable,
+        timeout: patience,
+    };
+    call.broker.obtain_verification_guards(opening, &partitions).await
 }

@@ -9,7 +9,7 @@
 use std::collections::BTreeMap;
 
 use floodmark_metadata::decide::MAX_TOPIC_NAME_LENGTH;
-use floodmark_wire::records::Sequenced;
+use floodmark_wire::records::BatchProducer;
 use floodmark_wire::{ErrorCode, ProducerId};
 
 use crate::topics::TopicRef;
@@ -19,34 +19,34 @@ const MAX_ENTRIES: usize = 1000;
 const MAX_SUCCESSORS: u8 = 4;
 
 #[derive(Default)]
-pub struct RefusedBatches(BTreeMap<(ProducerId, TopicRef, i32), Refused>);
+pub struct RefusedBatches(BTreeMap<(ProducerId, TopicRef, i32), RefusedBatch>);
 
-struct Refused {
-    batch: Sequenced,
+struct RefusedBatch {
+    batch: BatchProducer,
     error: ErrorCode,
     successors: u8,
 }
 
 impl RefusedBatches {
     /// The sequence that must be sent again before `batch` can be the first that a log sees.
-    pub fn first(&self, topic: &TopicRef, index: i32, batch: Option<Sequenced>) -> Option<i32> {
+    pub fn required_first_sequence(&self, topic: &TopicRef, index: i32, batch: Option<BatchProducer>) -> Option<i32> {
         let batch = batch.filter(|_| !self.0.is_empty())?;
         let refused = self.0.get(&(batch.id, topic.clone(), index))?;
         refused.precedes(batch).then_some(refused.batch.base_sequence)
     }
 
-    pub fn note_accepted(&mut self, topic: &TopicRef, index: i32, batch: Option<Sequenced>) {
+    pub fn record_accepted(&mut self, topic: &TopicRef, index: i32, batch: Option<BatchProducer>) {
         if let Some(batch) = batch.filter(|_| !self.0.is_empty()) {
             self.0.remove(&(batch.id, topic.clone(), index));
         }
     }
 
     /// Returns the error to answer with.
-    pub fn note_refused(
+    pub fn record_refused(
         &mut self,
         topic: &TopicRef,
         index: i32,
-        batch: Option<Sequenced>,
+        batch: Option<BatchProducer>,
         error: ErrorCode,
     ) -> ErrorCode {
         let Some(batch) = batch else { return error };
@@ -56,11 +56,11 @@ impl RefusedBatches {
                 earlier.successors += 1;
                 return earlier.error;
             }
-            None if error.is_retriable() && could_exist(topic) => {
+            None if error.is_retriable() && has_possible_name(topic) => {
                 if self.0.len() == MAX_ENTRIES {
                     self.0.pop_first();
                 }
-                self.0.insert(key, Refused { batch, error, successors: 0 });
+                self.0.insert(key, RefusedBatch { batch, error, successors: 0 });
             }
             _ => {}
         }
@@ -68,12 +68,12 @@ impl RefusedBatches {
     }
 }
 
-impl Refused {
-    fn precedes(&self, batch: Sequenced) -> bool {
+impl RefusedBatch {
+    fn precedes(&self, batch: BatchProducer) -> bool {
         self.batch.epoch == batch.epoch && self.batch.base_sequence < batch.base_sequence
     }
 }
 
-fn could_exist(topic: &TopicRef) -> bool {
+fn has_possible_name(topic: &TopicRef) -> bool {
     !matches!(topic, TopicRef::Named(name) if name.len() > MAX_TOPIC_NAME_LENGTH)
 }

@@ -1,32 +1,33 @@
 //! Damage to synced records, and to the files that are derived from them.
 
-use super::transactions::{aborts, play};
+use super::transactions::{aborts, append_script};
 use super::*;
 
 /// Opens the log as a start with no checkpoint of its indexes would, knowing only how far it was synced.
-fn recover_synced(disk: &Disk, synced_end: i64) -> Log {
+fn recover_with_flushed_end(disk: &TestDir, synced_end: i64) -> Log {
     let mut log = disk.log();
-    log.recover(Expected { recovery_point: Offset(0), synced_end: Offset(synced_end), checkpoint: None }, 0).unwrap();
+    log.recover(ExpectedLogState { recovery_point: Offset(0), flushed_end: Offset(synced_end), checkpoint: None }, 0)
+        .unwrap();
     log
 }
 
 fn is_unreadable(log: &Log, from: i64) -> bool {
     let range = ReadRange { from: Offset(from), until: log.end_offset(), max_bytes: 1 << 20, at_least_one: true };
-    matches!(log.read(range, Offset(0)), Read::FromDisk(read) if read.run(Access::Blocking).is_err())
+    matches!(log.read(range, Offset(0)), LogRead::FromDisk(read) if read.run(ReadMode::Blocking).is_err())
 }
 
 #[test]
-fn a_flipped_bit_anywhere_in_a_synced_batch_costs_that_batch_alone() {
+fn a_flipped_bit_anywhere_in_a_flushed_batch_loses_only_that_batch() {
     let size = batch(2, 0, None).header().size;
     let epoch_field = 12..16;
     for position in (0..size).step_by(3).filter(|position| !epoch_field.contains(position)) {
-        let disk = Disk::new(|config| config.index_interval_bytes = 600);
+        let disk = TestDir::new(|config| config.index_interval_bytes = 600);
         append(&mut disk.log(), 6, 2);
-        edit(&disk.path(FIRST_SEGMENT), |segment| segment[2 * size + position] ^= 4);
-        let mut log = recover_synced(&disk, 12);
+        edit_file(&disk.path(FIRST_SEGMENT), |segment| segment[2 * size + position] ^= 4);
+        let mut log = recover_with_flushed_end(&disk, 12);
         assert_eq!(log.first_damage().map(|damaged| damaged.offsets), Some(Offset(4)..Offset(6)), "byte {position}");
         append(&mut log, 1, 2);
-        sync(&mut log, true);
+        flush(&mut log, true);
         for _ in 0..2 {
             assert_eq!([0, 6].map(|from| read(&log, from, 14, 1 << 20)), [vec![0, 2], vec![6, 8, 10, 12]]);
             assert!(is_unreadable(&log, 4) && is_unreadable(&log, 5));
@@ -38,34 +39,34 @@ fn a_flipped_bit_anywhere_in_a_synced_batch_costs_that_batch_alone() {
 
 #[test]
 fn a_gap_that_may_have_held_a_marker_ends_the_log_so_that_no_aborted_record_is_shown() {
-    let disk = Disk::new(|_| ());
+    let disk = TestDir::new(|_| ());
     let mut log = disk.log();
-    play(&mut log, "1a");
+    append_script(&mut log, "1a");
     let before_the_marker = log.size_bytes() as usize;
-    play(&mut log, "1- 1b 1+");
-    edit(&disk.path(FIRST_SEGMENT), |segment| segment[before_the_marker + 22] ^= 0x20);
-    let log = recover_synced(&disk, 4);
+    append_script(&mut log, "1- 1b 1+");
+    edit_file(&disk.path(FIRST_SEGMENT), |segment| segment[before_the_marker + 22] ^= 0x20);
+    let log = recover_with_flushed_end(&disk, 4);
     assert_eq!((log.end_offset(), log.last_stable_offset(Offset(1))), (Offset(1), Offset(0)));
     assert_eq!(disk.files(".kept").len(), 1);
 }
 
 #[test]
 fn a_marker_whose_flag_has_flipped_is_not_replayed_as_a_record() {
-    let disk = Disk::new(|config| config.index_interval_bytes = 0);
+    let disk = TestDir::new(|config| config.index_interval_bytes = 0);
     let mut log = disk.log();
-    play(&mut log, "1a");
+    append_script(&mut log, "1a");
     let before_the_marker = log.size_bytes() as usize;
-    play(&mut log, "1- 1b 1+ 2c 2+");
-    sync(&mut log, false);
-    edit(&disk.path(FIRST_SEGMENT), |segment| segment[before_the_marker + 22] ^= 0x20);
+    append_script(&mut log, "1- 1b 1+ 2c 2+");
+    flush(&mut log, false);
+    edit_file(&disk.path(FIRST_SEGMENT), |segment| segment[before_the_marker + 22] ^= 0x20);
     let log = disk.recover(6);
     assert!(aborts(&log, 0, 1) == [(0, 1)] || log.last_stable_offset(log.end_offset()) == Offset(0));
 }
 
 #[test]
 fn no_flipped_bit_in_an_index_changes_what_is_found_or_deletes_a_segment_early() {
-    let retention = Retention { max_age_ms: Some(1000), max_bytes: None };
-    let disk = Disk::new(|config| {
+    let retention = RetentionLimits { max_age_ms: Some(1000), max_bytes: None };
+    let disk = TestDir::new(|config| {
         config.segment_bytes = 1000;
         config.index_interval_bytes = 0;
         config.retention = Some(retention);
@@ -75,13 +76,13 @@ fn no_flipped_bit_in_an_index_changes_what_is_found_or_deletes_a_segment_early()
     for offset in 0..7 {
         log.append(batch(1, time_of(offset), None), LeaderEpoch(0), 0).unwrap();
     }
-    sync(&mut log, true);
+    flush(&mut log, true);
     for file in ["00000000000000000000.index", "00000000000000000000.timeindex"].map(|name| disk.path(name)) {
         let intact = fs::read(&file).unwrap();
         for (position, bit) in (0..intact.len()).flat_map(|position| [1, 8].map(|bit| (position, bit))) {
-            edit(&file, |content| content[position] ^= bit);
+            edit_file(&file, |content| content[position] ^= bit);
             let mut log = disk.recover(7);
-            log.raise_start(log.expired_end(Offset(7), time_of(7)));
+            log.advance_start_offset(log.expired_end(Offset(7), time_of(7)));
             for offset in 0..7 {
                 assert_eq!(read(&log, offset, offset + 1, 1 << 20), [offset]);
                 assert_eq!(log.find_by_time(time_of(offset)).unwrap().run().unwrap().unwrap().offset, Offset(offset));
@@ -93,29 +94,29 @@ fn no_flipped_bit_in_an_index_changes_what_is_found_or_deletes_a_segment_early()
 
 #[test]
 fn a_damaged_swap_file_does_not_replace_the_segments_that_it_was_made_from() {
-    let disk = compacted_disk(0.0, 0);
+    let disk = compacted_dir(0.0, 0);
     let mut log = disk.log();
-    [b"a", b"a", b"b", b"c"].iter().for_each(|key| put(&mut log, 100, Codec::None, &[(*key, Some(b"v"))]));
-    sync(&mut log, true);
+    [b"a", b"a", b"b", b"c"].iter().for_each(|key| append_keyed(&mut log, 100, Codec::None, &[(*key, Some(b"v"))]));
+    flush(&mut log, true);
     let written = all_records(&log);
     let bounds = CompactionBounds { high_watermark: Offset(4), compacted_by_all: Offset(0) };
     let mut pass = log.plan_compaction(bounds, 0).unwrap();
-    pass.note_keys(1000, 7, &|| true).unwrap();
-    pass.rewrite_next(&|| true).unwrap().unwrap().decide().unwrap();
-    edit(&disk.path(&disk.files(".swap")[0]), |content| content.truncate(content.len() - 1));
+    pass.build_offset_map(1000, 7, &|| true).unwrap();
+    pass.rewrite_next(&|| true).unwrap().unwrap().commit().unwrap();
+    edit_file(&disk.path(&disk.files(".swap")[0]), |content| content.truncate(content.len() - 1));
     assert_eq!(all_records(&disk.recover(4)), written);
 }
 
 #[test]
-fn a_segment_that_was_deleted_while_nothing_else_could_be_saved_is_not_missed() {
-    let disk = Disk::new(|config| config.max_index_bytes = 4);
+fn a_segment_deleted_before_the_log_start_offset_was_flushed_is_not_reported_missing() {
+    let disk = TestDir::new(|config| config.max_index_bytes = 4);
     let mut log = disk.log();
     append(&mut log, 4, 1);
-    sync(&mut log, false);
-    log.raise_start(Offset(2));
-    while let Some(removal) = log.begin_removal() {
+    flush(&mut log, false);
+    log.advance_start_offset(Offset(2));
+    while let Some(removal) = log.begin_segment_deletion() {
         removal.run().unwrap();
-        log.finish_removal();
+        log.finish_segment_deletion();
     }
     let log = disk.recover(4);
     assert_eq!((log.start_offset(), log.first_damage()), (Offset(2), None));

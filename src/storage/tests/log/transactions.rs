@@ -1,38 +1,41 @@
 //! Open and aborted transactions, through cuts, crashes, damage and compaction.
 
-use floodmark_wire::records::{Marker, Verdict};
+use floodmark_wire::records::{TransactionMarker, TransactionResult};
 
 use super::*;
 
-const ABORTS: &str = "00000000000000000000.txnindex";
+const FIRST_TXNINDEX: &str = "00000000000000000000.txnindex";
 
 /// Each word is a producer's digit, and then `+` to commit, `-` to abort, or a key to write.
-pub fn play(log: &mut Log, script: &str) {
+pub fn append_script(log: &mut Log, script: &str) {
     for word in script.split(' ') {
-        let producer = ProducerLife::new(word[..1].parse().unwrap(), 0);
+        let producer = ProducerIdAndEpoch::new(word[..1].parse().unwrap(), 0);
         let batch = match &word[1..] {
-            sign @ ("+" | "-") => {
-                Marker { producer, verdict: Verdict::new(sign == "+"), coordinator_epoch: LeaderEpoch(0) }.to_batch(0)
+            sign @ ("+" | "-") => TransactionMarker {
+                producer,
+                result: TransactionResult::new(sign == "+"),
+                coordinator_epoch: LeaderEpoch(0),
             }
+            .to_batch(0),
             key => BatchBuilder::default()
                 .push(0, Some(key.as_bytes()), Some(b"v"))
-                .finish_in_transaction(Sequenced::unnumbered(producer)),
+                .finish_in_transaction(BatchProducer::without_sequence(producer)),
         };
         log.append(batch, LeaderEpoch(0), 0).unwrap();
     }
 }
 
 pub fn aborts(log: &Log, from: i64, until: i64) -> Vec<(i64, i64)> {
-    log.aborts_among(Offset(from)..Offset(until))
+    log.find_aborted_transactions(Offset(from)..Offset(until))
         .run()
         .unwrap()
         .iter()
-        .map(|abort| (abort.first.0, abort.marker.0))
+        .map(|abort| (abort.first_offset.0, abort.marker_offset.0))
         .collect()
 }
 
 /// The offset of each record that is left, with `t` for one that is still part of a transaction and `m` for a marker.
-fn left(log: &Log) -> String {
+fn describe_remaining_records(log: &Log) -> String {
     let (mut words, mut next) = (Vec::new(), log.first_offset());
     while next < log.end_offset() {
         for batch in Batches(read_payload(log, next.0, log.end_offset().0, 1 << 20, 0).to_bytes().unwrap()) {
@@ -53,9 +56,9 @@ fn left(log: &Log) -> String {
 
 #[test]
 fn the_stable_offset_waits_for_the_oldest_open_transaction_and_for_its_marker_to_commit() {
-    let disk = Disk::new(|_| ());
+    let disk = TestDir::new(|_| ());
     let mut log = disk.log();
-    play(&mut log, "1a 2a 1+ 3a 2- 3+");
+    append_script(&mut log, "1a 2a 1+ 3a 2- 3+");
     let stable = Vec::from_iter((0..=6).map(|high_watermark| log.last_stable_offset(Offset(high_watermark)).0));
     assert_eq!(stable, [0, 0, 0, 1, 1, 3, 6]);
     log.truncate(Offset(4), 0).unwrap();
@@ -64,60 +67,60 @@ fn the_stable_offset_waits_for_the_oldest_open_transaction_and_for_its_marker_to
 
 #[test]
 fn a_damaged_or_deleted_list_of_aborts_is_rebuilt() {
-    let harms: [fn(&Disk); 4] = [
+    let harms: [fn(&TestDir); 4] = [
         |_| (),
-        |disk| fs::remove_file(disk.path(ABORTS)).unwrap(),
-        |disk| edit(&disk.path(ABORTS), |content| content[17] ^= 1),
+        |disk| fs::remove_file(disk.path(FIRST_TXNINDEX)).unwrap(),
+        |disk| edit_file(&disk.path(FIRST_TXNINDEX), |content| content[17] ^= 1),
         |disk| disk.files("index").iter().for_each(|name| fs::remove_file(disk.path(name)).unwrap()),
     ];
     for harm in harms {
-        let disk = Disk::new(|config| config.segment_bytes = 200);
+        let disk = TestDir::new(|config| config.segment_bytes = 200);
         let mut log = disk.log();
-        play(&mut log, "1a 2a 2- 2a 2+ 1- 3a");
-        sync(&mut log, true);
+        append_script(&mut log, "1a 2a 2- 2a 2+ 1- 3a");
+        flush(&mut log, true);
         harm(&disk);
         for _ in 0..2 {
             log = disk.recover(7);
             assert_eq!((aborts(&log, 0, 7), log.last_stable_offset(Offset(7))), (vec![(1, 2), (0, 5)], Offset(6)));
-            sync(&mut log, true);
+            flush(&mut log, true);
         }
     }
 }
 
 #[test]
 fn compaction_stops_at_an_open_transaction_drops_what_was_aborted_and_keeps_markers_like_tombstones() {
-    let rules = CompactionRules { min_dirty_ratio: 0.0, min_lag_ms: 0, max_lag_ms: i64::MAX, tombstone_ms: 100 };
-    let disk = Disk::new(|config| (config.segment_bytes, config.compaction) = (1, Some(rules)));
+    let rules = CompactionRules { min_dirty_ratio: 0.0, min_lag_ms: 0, max_lag_ms: i64::MAX, delete_retention_ms: 100 };
+    let disk = TestDir::new(|config| (config.segment_bytes, config.compaction) = (1, Some(rules)));
     let mut log = disk.log();
-    play(&mut log, "1a 1b 1+ 2a 2- 1b 1+ 3a 2c 2+");
+    append_script(&mut log, "1a 1b 1+ 2a 2- 1b 1+ 3a 2c 2+");
     compact_all(&mut log, 1 << 10, 0);
-    assert_eq!((left(&log).as_str(), aborts(&log, 0, 10)), ("0 2m 4m 5 6m 7t 8t 9m", vec![]));
+    assert_eq!((describe_remaining_records(&log).as_str(), aborts(&log, 0, 10)), ("0 2m 4m 5 6m 7t 8t 9m", vec![]));
     compact_all(&mut log, 1 << 10, 100);
-    assert_eq!(left(&log), "0 5 7t 8t 9m");
+    assert_eq!(describe_remaining_records(&log), "0 5 7t 8t 9m");
 
     // Several snapshots have a transaction open whose marker is gone.
-    edit(&disk.path("cleaning-marks"), |content| content[0] ^= 1);
+    edit_file(&disk.path("cleaning-marks"), |content| content[0] ^= 1);
     log = disk.recover(10);
     log.truncate(Offset(4), 0).unwrap();
     assert_eq!(log.last_stable_offset(log.end_offset()), log.end_offset());
-    sync(&mut log, false);
-    log.raise_start(Offset(1));
-    log.begin_removal().unwrap().run().unwrap();
-    log.finish_removal();
-    let other = Disk::new(|_| ());
+    flush(&mut log, false);
+    log.advance_start_offset(Offset(1));
+    log.begin_segment_deletion().unwrap().run().unwrap();
+    log.finish_segment_deletion();
+    let other = TestDir::new(|_| ());
     let mut follower = other.log();
-    follower.restart_at(&log.plan_origin().run(0).unwrap(), 0).unwrap();
-    play(&mut follower, "4a 4+");
+    follower.truncate_fully_and_start_at(&log.plan_log_start_snapshot().run(0).unwrap(), 0).unwrap();
+    append_script(&mut follower, "4a 4+");
     assert_eq!(follower.last_stable_offset(Offset(3)), Offset(3));
 }
 
 #[test]
 fn compaction_does_not_act_on_an_uncommitted_marker_even_after_a_restart() {
-    let rules = CompactionRules { min_dirty_ratio: 0.0, min_lag_ms: 0, max_lag_ms: i64::MAX, tombstone_ms: 100 };
-    let disk = Disk::new(|config| (config.segment_bytes, config.compaction) = (1, Some(rules)));
+    let rules = CompactionRules { min_dirty_ratio: 0.0, min_lag_ms: 0, max_lag_ms: i64::MAX, delete_retention_ms: 100 };
+    let disk = TestDir::new(|config| (config.segment_bytes, config.compaction) = (1, Some(rules)));
     let mut log = disk.log();
-    play(&mut log, "1a 1- 2b");
-    sync(&mut log, true);
+    append_script(&mut log, "1a 1- 2b");
+    flush(&mut log, true);
     log = disk.recover(3);
     let bounds = |end| CompactionBounds { high_watermark: Offset(end), compacted_by_all: Offset(0) };
     assert_eq!([1, 3].map(|end| log.plan_compaction(bounds(end), 0).is_some()), [false, true]);
@@ -128,19 +131,19 @@ proptest! {
 
     #[test]
     fn every_read_is_told_of_just_the_aborts_that_it_overlaps(steps in prop::collection::vec((0..12u8, 1..4u8, 0..40i64), 1..50)) {
-        let disk = Disk::new(|config| config.segment_bytes = 400);
+        let disk = TestDir::new(|config| config.segment_bytes = 400);
         let (mut log, mut words) = (disk.log(), Vec::<(u8, char)>::new());
         for (kind, producer, at) in steps {
             match kind {
-                0 => sync(&mut log, at % 2 == 0),
-                1 if log.has_directory() => log = disk.recover(log.fully_synced_end().0),
+                0 => flush(&mut log, at % 2 == 0),
+                1 if log.has_directory() => log = disk.recover(log.fully_flushed_end().0),
                 2 => {
                     log.truncate(Offset(at), 0).unwrap();
                     words.truncate(at as usize);
                 }
                 _ => {
                     words.push((producer, ['a', 'a', '-', '+', '-'][usize::from(kind) % 5]));
-                    play(&mut log, &format!("{producer}{}", words[words.len() - 1].1));
+                    append_script(&mut log, &format!("{producer}{}", words[words.len() - 1].1));
                 }
             }
             let (mut open, mut aborted) = ([None; 4], Vec::new());

@@ -4,15 +4,15 @@ use std::io::IoSlice;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use floodmark_host::{File, FileId, FileLock, OpenMode, Space};
+use floodmark_host::{DiskSpace, File, FileId, FileLock, OpenMode};
 
 use super::*;
 
 #[derive(Default)]
 struct Observations {
-    syncs: AtomicUsize,
+    fsyncs: AtomicUsize,
     /// The segments that were closed with writes that nobody had synced.
-    closed_unsynced: Mutex<Vec<PathBuf>>,
+    closed_unflushed: Mutex<Vec<PathBuf>>,
 }
 
 struct WatchedDisk {
@@ -23,7 +23,7 @@ struct WatchedDisk {
 struct WatchedFile {
     file: Arc<dyn File>,
     path: PathBuf,
-    is_unsynced: Mutex<bool>,
+    is_unflushed: Mutex<bool>,
     seen: Arc<Observations>,
 }
 
@@ -32,7 +32,7 @@ impl floodmark_host::Disk for WatchedDisk {
         Ok(Arc::new(WatchedFile {
             file: OsDisk.open(path, mode)?,
             path: path.to_owned(),
-            is_unsynced: Mutex::new(false),
+            is_unflushed: Mutex::new(false),
             seen: self.seen.clone(),
         }))
     }
@@ -57,8 +57,8 @@ impl floodmark_host::Disk for WatchedDisk {
         OsDisk.remove_dir_all(path)
     }
 
-    fn sync_dir(&self, path: &Path) -> std::io::Result<()> {
-        OsDisk.sync_dir(path)
+    fn fsync_dir(&self, path: &Path) -> std::io::Result<()> {
+        OsDisk.fsync_dir(path)
     }
 
     fn lock(&self, path: &Path) -> std::io::Result<FileLock> {
@@ -69,7 +69,7 @@ impl floodmark_host::Disk for WatchedDisk {
         OsDisk.file_id(path)
     }
 
-    fn space(&self, path: &Path) -> std::io::Result<Space> {
+    fn space(&self, path: &Path) -> std::io::Result<DiskSpace> {
         OsDisk.space(path)
     }
 
@@ -96,7 +96,7 @@ impl File for WatchedFile {
     }
 
     fn write_all_at(&self, parts: &mut [IoSlice<'_>], position: u64) -> std::io::Result<()> {
-        *self.is_unsynced.lock().unwrap() = true;
+        *self.is_unflushed.lock().unwrap() = true;
         self.file.write_all_at(parts, position)
     }
 
@@ -104,10 +104,10 @@ impl File for WatchedFile {
         self.file.truncate(size)
     }
 
-    fn sync(&self) -> std::io::Result<()> {
-        *self.is_unsynced.lock().unwrap() = false;
-        self.seen.syncs.fetch_add(1, SeqCst);
-        self.file.sync()
+    fn fsync(&self) -> std::io::Result<()> {
+        *self.is_unflushed.lock().unwrap() = false;
+        self.seen.fsyncs.fetch_add(1, SeqCst);
+        self.file.fsync()
     }
 
     fn reserve(&self, size: u64) -> std::io::Result<()> {
@@ -121,51 +121,51 @@ impl File for WatchedFile {
 
 impl Drop for WatchedFile {
     fn drop(&mut self) {
-        if *self.is_unsynced.lock().unwrap() && self.path.extension().is_some_and(|extension| extension == "log") {
-            self.seen.closed_unsynced.lock().unwrap().push(self.path.clone());
+        if *self.is_unflushed.lock().unwrap() && self.path.extension().is_some_and(|extension| extension == "log") {
+            self.seen.closed_unflushed.lock().unwrap().push(self.path.clone());
         }
     }
 }
 
 /// A log with ten segments, none of them synced, and with every file closed that can be.
-fn unsynced_log(disk: &Disk, max_descriptors: usize) -> (Log, Arc<Observations>) {
+fn unflushed_log(disk: &TestDir, max_descriptors: usize) -> (Log, Arc<Observations>) {
     let seen = Arc::new(Observations::default());
-    let resources = Resources::new(Arc::new(WatchedDisk { max_descriptors, seen: seen.clone() }));
-    let mut log = Log::new(&resources, disk.directory.path(), name(), disk.config.clone());
+    let resources = LogResources::new(Arc::new(WatchedDisk { max_descriptors, seen: seen.clone() }));
+    let mut log = Log::new(&resources, disk.directory.path(), log_name(), disk.config.clone());
     append(&mut log, 10, 1);
     resources.close_files();
     (log, seen)
 }
 
-fn every_batch_rolls() -> Disk {
-    Disk::new(|config| config.max_index_bytes = 4)
+fn every_batch_rolls() -> TestDir {
+    TestDir::new(|config| config.max_index_bytes = 4)
 }
 
 #[test]
-fn a_segment_stays_open_until_its_sync() {
-    let (_log, seen) = unsynced_log(&every_batch_rolls(), 1024);
-    assert_eq!(*seen.closed_unsynced.lock().unwrap(), [] as [PathBuf; 0]);
+fn a_segment_stays_open_until_it_is_flushed() {
+    let (_log, seen) = unflushed_log(&every_batch_rolls(), 1024);
+    assert_eq!(*seen.closed_unflushed.lock().unwrap(), [] as [PathBuf; 0]);
 }
 
 #[test]
-fn an_append_waits_for_no_sync_however_few_descriptors_there_are() {
+fn an_append_never_waits_for_an_fsync_however_few_descriptors_there_are() {
     let disk = every_batch_rolls();
-    let (mut log, seen) = unsynced_log(&disk, 16);
-    assert_eq!(seen.syncs.load(SeqCst), 0);
+    let (mut log, seen) = unflushed_log(&disk, 16);
+    assert_eq!(seen.fsyncs.load(SeqCst), 0);
     log.truncate(Offset(7), 0).unwrap();
     append(&mut log, 2, 1);
-    sync(&mut log, false);
-    assert_eq!(log.synced_records_end(), log.end_offset());
+    flush(&mut log, false);
+    assert_eq!(log.flushed_records_end(), log.end_offset());
 }
 
 #[test]
-fn a_write_that_was_lost_while_its_segment_was_closed_fails_the_sync() {
+fn a_write_that_was_lost_while_its_segment_was_closed_fails_the_flush() {
     let disk = every_batch_rolls();
-    let (mut log, seen) = unsynced_log(&disk, 16);
-    let closed = seen.closed_unsynced.lock().unwrap().pop();
+    let (mut log, seen) = unflushed_log(&disk, 16);
+    let closed = seen.closed_unflushed.lock().unwrap().pop();
     let closed = closed.unwrap();
     let size = std::fs::metadata(&closed).unwrap().len();
     std::fs::write(&closed, vec![0; size as usize]).unwrap();
-    let job = log.begin_sync(Depth::Records, Offset(0), 0).unwrap().unwrap();
-    assert!(job.run().unwrap_err().is_failed_sync());
+    let job = log.begin_flush(FlushDepth::Records, Offset(0), 0).unwrap().unwrap();
+    assert!(job.run().unwrap_err().is_failed_fsync());
 }

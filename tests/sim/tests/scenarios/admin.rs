@@ -1,25 +1,25 @@
 //! Settings changed at run time, elections on request, and the quorum's description. The codes are Kafka's.
 
-use floodmark_client::{Election, SettingsOf};
+use floodmark_client::{ConfigResource, ElectionType};
 use floodmark_sim::{Cluster, eventually};
 use floodmark_wire::{ErrorCode, text};
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
 use kafka_protocol::messages::{DescribeConfigsRequest, IncrementalAlterConfigsRequest};
 
+use crate::helpers::*;
 use crate::on_cluster;
-use crate::requests::*;
 
-const TOPIC: (i8, &str) = (2, "t");
-const CLUSTER: (i8, &str) = (4, "");
+const TOPIC_RESOURCE: (i8, &str) = (2, "t");
+const CLUSTER_RESOURCE: (i8, &str) = (4, "");
 const SET: i8 = 0;
 const DELETE: i8 = 1;
 const APPEND: i8 = 2;
 const SUBTRACT: i8 = 3;
 
-type Edit<'a> = (&'a str, i8, Option<&'a str>);
+type ConfigEdit<'a> = (&'a str, i8, Option<&'a str>);
 
-pub fn alter_request((kind, name): (i8, &str), edits: &[Edit<'_>]) -> IncrementalAlterConfigsRequest {
+pub fn alter_request((kind, name): (i8, &str), edits: &[ConfigEdit<'_>]) -> IncrementalAlterConfigsRequest {
     let configs = edits.iter().map(|&(key, operation, value)| {
         AlterableConfig::default().with_name(text(key)).with_config_operation(operation).with_value(value.map(text))
     });
@@ -32,7 +32,7 @@ async fn alter(cluster: &Cluster, request: IncrementalAlterConfigsRequest) -> Op
 }
 
 /// Each place that gives `key` a value, the winner first.
-async fn describe(cluster: &Cluster, (kind, name): (i8, &str), key: &str) -> Vec<String> {
+async fn describe_synonyms(cluster: &Cluster, (kind, name): (i8, &str), key: &str) -> Vec<String> {
     let resource = DescribeConfigsResource::default().with_resource_type(kind).with_resource_name(text(name));
     let resources = vec![resource.with_configuration_keys(Some(vec![text(key)]))];
     let request = DescribeConfigsRequest::default().with_resources(resources).with_include_synonyms(true);
@@ -44,40 +44,43 @@ async fn describe(cluster: &Cluster, (kind, name): (i8, &str), key: &str) -> Vec
 #[test]
 fn a_topic_overrides_the_cluster_which_overrides_the_file_and_each_takes_effect_at_once() {
     on_cluster(1, &[("message.max.bytes", "5000")], async |cluster| {
-        create(cluster, &[&[1]]).await;
+        create_topic(cluster, &[&[1]]).await;
         let (client, large) = (cluster.client(), "x".repeat(1000));
         let fits =
-            async |cluster: &Cluster| produce(&mut cluster.connect(1).await, ALL, batch(&[&large])).await.is_ok();
-        client.alter_settings(SettingsOf::Cluster, &[("message.max.bytes", Some("100"))]).await.unwrap();
+            async |cluster: &Cluster| produce(&mut cluster.connect(1).await, ACKS_ALL, batch(&[&large])).await.is_ok();
+        client.alter_settings(ConfigResource::Cluster, &[("message.max.bytes", Some("100"))]).await.unwrap();
         assert!(!fits(cluster).await);
-        set(cluster, "max.message.bytes", "2000").await;
+        set_topic_setting(cluster, "max.message.bytes", "2000").await;
         cluster.stop(1).await;
         cluster.start(1);
-        until_standing(cluster, 1, 1, &[1]).await;
+        wait_for_leader_and_isr(cluster, 1, 1, &[1]).await;
         assert!(fits(cluster).await);
         assert_eq!(
-            describe(cluster, TOPIC, "max.message.bytes").await,
+            describe_synonyms(cluster, TOPIC_RESOURCE, "max.message.bytes").await,
             ["2000 from 1", "100 from 3", "5000 from 4", "1048588 from 5"]
         );
-        assert_eq!(describe(cluster, CLUSTER, "message.max.bytes").await, ["100 from 3"]);
+        assert_eq!(describe_synonyms(cluster, CLUSTER_RESOURCE, "message.max.bytes").await, ["100 from 3"]);
         assert_eq!(
-            describe(cluster, (4, "1"), "message.max.bytes").await,
+            describe_synonyms(cluster, (4, "1"), "message.max.bytes").await,
             ["100 from 3", "5000 from 4", "1048588 from 5"]
         );
-        assert_eq!(alter(cluster, alter_request(TOPIC, &[("max.message.bytes", DELETE, None)])).await, None);
+        assert_eq!(alter(cluster, alter_request(TOPIC_RESOURCE, &[("max.message.bytes", DELETE, None)])).await, None);
         assert!(!fits(cluster).await);
     });
 }
 
 #[test]
-fn lists_grow_and_shrink_from_their_default() {
+fn append_and_subtract_on_a_list_setting_start_from_its_default() {
     on_cluster(1, &[], async |cluster| {
-        create(cluster, &[&[1]]).await;
+        create_topic(cluster, &[&[1]]).await;
         for (operation, items, result) in
             [(APPEND, "compact,delete", "delete,compact from 1"), (SUBTRACT, "delete,other", "compact from 1")]
         {
-            assert_eq!(alter(cluster, alter_request(TOPIC, &[("cleanup.policy", operation, Some(items))])).await, None);
-            assert_eq!(describe(cluster, TOPIC, "cleanup.policy").await[0], result);
+            assert_eq!(
+                alter(cluster, alter_request(TOPIC_RESOURCE, &[("cleanup.policy", operation, Some(items))])).await,
+                None
+            );
+            assert_eq!(describe_synonyms(cluster, TOPIC_RESOURCE, "cleanup.policy").await[0], result);
         }
     });
 }
@@ -86,36 +89,36 @@ fn lists_grow_and_shrink_from_their_default() {
 fn a_refused_or_merely_validated_change_leaves_every_setting_as_it_was() {
     use ErrorCode::*;
     on_cluster(1, &[], async |cluster| {
-        create(cluster, &[&[1]]).await;
+        create_topic(cluster, &[&[1]]).await;
         let (version, good) = (cluster.image().version, ("index.interval.bytes", SET, Some("1")));
-        let cases: [((i8, &str), &[Edit<'_>], ErrorCode); 11] = [
-            (TOPIC, &[good, ("nope", SET, Some("1"))], InvalidConfig),
-            (TOPIC, &[good, ("flush.messages", SET, Some("0"))], InvalidConfig),
-            (TOPIC, &[good, ("flush.ms", APPEND, Some("1"))], InvalidConfig),
-            (TOPIC, &[good, ("flush.ms", SET, None)], InvalidRequest),
-            (TOPIC, &[good, good], InvalidRequest),
+        let cases: [((i8, &str), &[ConfigEdit<'_>], ErrorCode); 11] = [
+            (TOPIC_RESOURCE, &[good, ("nope", SET, Some("1"))], InvalidConfig),
+            (TOPIC_RESOURCE, &[good, ("flush.messages", SET, Some("0"))], InvalidConfig),
+            (TOPIC_RESOURCE, &[good, ("flush.ms", APPEND, Some("1"))], InvalidConfig),
+            (TOPIC_RESOURCE, &[good, ("flush.ms", SET, None)], InvalidRequest),
+            (TOPIC_RESOURCE, &[good, good], InvalidRequest),
             ((2, "missing"), &[good], UnknownTopicOrPartition),
             ((2, "bad name"), &[good], InvalidTopicException),
             ((99, "t"), &[good], InvalidRequest),
-            (CLUSTER, &[("log.dirs", SET, Some("/x"))], InvalidRequest),
-            (CLUSTER, &[("min.insync.replicas", SET, Some("many"))], InvalidRequest),
+            (CLUSTER_RESOURCE, &[("log.dirs", SET, Some("/x"))], InvalidRequest),
+            (CLUSTER_RESOURCE, &[("min.insync.replicas", SET, Some("many"))], InvalidRequest),
             ((4, "1"), &[("min.insync.replicas", SET, Some("1"))], InvalidConfig),
         ];
         for (resource, edits, error) in cases {
             assert_eq!(alter(cluster, alter_request(resource, edits)).await, Some(error), "{resource:?} {edits:?}");
         }
-        assert_eq!(alter(cluster, alter_request(TOPIC, &[good]).with_validate_only(true)).await, None);
+        assert_eq!(alter(cluster, alter_request(TOPIC_RESOURCE, &[good]).with_validate_only(true)).await, None);
         assert_eq!(cluster.image().version, version);
     });
 }
 
 #[test]
-fn a_preferred_election_says_for_each_partition_what_came_of_it() {
+fn a_preferred_leader_election_reports_a_result_for_each_partition() {
     on_cluster(3, &[], async |cluster| {
-        create(cluster, &[&[3, 2], &[2, 3]]).await;
-        let client = cluster.client_of(&[1]);
+        create_topic(cluster, &[&[3, 2], &[2, 3]]).await;
+        let client = cluster.client_via(&[1]);
         let elect = async |partitions: Option<&[(&str, i32)]>| -> Vec<_> {
-            let results = client.elect_leaders(Election::Preferred, partitions).await.unwrap().into_iter();
+            let results = client.elect_leaders(ElectionType::Preferred, partitions).await.unwrap().into_iter();
             results.map(|result| (result.partition, result.outcome.err().map(|error| error.code()))).collect()
         };
         cluster.stop(3).await;
@@ -123,9 +126,9 @@ fn a_preferred_election_says_for_each_partition_what_came_of_it() {
             [ErrorCode::PreferredLeaderNotAvailable, ErrorCode::ElectionNotNeeded, ErrorCode::UnknownTopicOrPartition];
         assert_eq!(elect(Some(&[("t", 0), ("t", 1), ("t", 2)])).await, Vec::from_iter((0..).zip(errors.map(Some))));
         cluster.start(3);
-        until_standing(cluster, 1, 2, &[3, 2]).await;
+        wait_for_leader_and_isr(cluster, 1, 2, &[3, 2]).await;
         assert_eq!(elect(None).await, [(0, None)]);
-        until_standing(cluster, 1, 3, &[3, 2]).await;
+        wait_for_leader_and_isr(cluster, 1, 3, &[3, 2]).await;
     });
 }
 
@@ -133,7 +136,7 @@ fn a_preferred_election_says_for_each_partition_what_came_of_it() {
 fn any_broker_describes_the_quorum_with_its_voters_and_observers() {
     on_cluster(4, &[], async |cluster| {
         cluster.kill(1).await;
-        create(cluster, &[&[4]]).await;
+        create_topic(cluster, &[&[4]]).await;
         let is_level = |quorum: &floodmark_client::QuorumDescription| {
             quorum.voters[1..]
                 .iter()
@@ -141,7 +144,7 @@ fn any_broker_describes_the_quorum_with_its_voters_and_observers() {
                 .all(|member| member.log_end == Some(quorum.high_watermark))
         };
         let quorum = eventually("the live nodes are level", async || {
-            cluster.client_of(&[4]).describe_quorum().await.ok().filter(is_level)
+            cluster.client_via(&[4]).describe_quorum().await.ok().filter(is_level)
         })
         .await;
         let ids =

@@ -8,12 +8,13 @@ use floodmark_sim::{Cluster, eventually, simulate};
 use kafka_protocol::messages::ProduceRequest;
 use tokio::time::sleep;
 
-use crate::groups::{commit, committed, coordinator};
-use crate::requests::*;
-use crate::{CACHING, catching, on_cluster};
+use crate::groups::{commit_offset, committed_offset, find_coordinator};
+use crate::helpers::*;
+use crate::{WRITE_CACHING, on_cluster, with_and_without_bug};
 
-async fn until_known_durable(cluster: &Cluster) {
-    eventually("the controller knows it to be durable", async || partition(cluster).is_durable.then_some(())).await;
+async fn wait_until_marked_durable(cluster: &Cluster) {
+    eventually("the controller knows it to be durable", async || partition_state(cluster).is_durable.then_some(()))
+        .await;
 }
 
 async fn cut_all_power(cluster: &mut Cluster) {
@@ -25,23 +26,24 @@ async fn cut_all_power(cluster: &mut Cluster) {
 
 async fn restart_and_read(cluster: &mut Cluster, ids: &[i32]) -> String {
     ids.iter().for_each(|&id| cluster.start(id));
-    let client = cluster.client_of(&ids[..1]);
+    let client = cluster.client_via(&ids[..1]);
     let is_whole = |each: &floodmark_client::PartitionInfo| each.in_sync_replicas.len() == ids.len();
-    let leader =
-        eventually("it is back", async || client.topic("t").await.ok()?.partitions.remove(&0).filter(is_whole)?.leader)
-            .await;
+    let leader = eventually("it is back", async || {
+        client.fetch_topic_metadata("t").await.ok()?.partitions.remove(&0).filter(is_whole)?.leader
+    })
+    .await;
     fetch(&mut cluster.connect(leader.0).await, 0).await.unwrap()
 }
 
 /// How many of 20 power cuts, each `delay` after writing "abc" with `acks`, lose some of it.
-fn losses(size: i32, settings: &[(&str, &str)], acks: i16, delay: Duration) -> usize {
+fn count_runs_with_loss(size: i32, settings: &[(&str, &str)], acks: i16, delay: Duration) -> usize {
     let loses = |&seed: &u64| {
         let run = async |world| {
             let cluster = &mut Cluster::started(&world, size, settings).await;
-            cluster.accept_losses();
-            create(cluster, &[&cluster.ids()]).await;
-            if settings.contains(&CACHING) && !settings.contains(&("log.flush.interval.messages", "1")) {
-                until_caching(cluster).await;
+            cluster.allow_data_loss();
+            create_topic(cluster, &[&cluster.ids()]).await;
+            if settings.contains(&WRITE_CACHING) && !settings.contains(&("log.flush.interval.messages", "1")) {
+                wait_for_write_caching(cluster).await;
             }
             produce_each(&mut cluster.connect(1).await, acks, &["a", "b", "c"]).await;
             sleep(delay).await;
@@ -55,31 +57,35 @@ fn losses(size: i32, settings: &[(&str, &str)], acks: i16, delay: Duration) -> u
 
 #[test]
 fn a_power_cut_everywhere_loses_no_acknowledged_record_unless_write_caching_is_on() {
-    assert_eq!(losses(3, &[], ALL, Duration::ZERO), 0);
-    assert_eq!(losses(1, &[], ALL, Duration::ZERO), 0);
-    assert!(losses(3, &[CACHING], ALL, Duration::ZERO) > 0);
+    assert_eq!(count_runs_with_loss(3, &[], ACKS_ALL, Duration::ZERO), 0);
+    assert_eq!(count_runs_with_loss(1, &[], ACKS_ALL, Duration::ZERO), 0);
+    assert!(count_runs_with_loss(3, &[WRITE_CACHING], ACKS_ALL, Duration::ZERO) > 0);
 }
 
 #[test]
-fn the_flush_settings_only_add_syncs() {
+fn the_flush_settings_only_add_flushes() {
     let from_kafka = [("log.flush.interval.messages", "10000"), ("log.flush.interval.ms", "60000")];
-    assert_eq!(losses(1, &from_kafka, ALL, Duration::ZERO), 0);
-    assert_eq!(losses(3, &[CACHING, ("log.flush.interval.messages", "1")], ALL, Duration::ZERO), 0);
+    assert_eq!(count_runs_with_loss(1, &from_kafka, ACKS_ALL, Duration::ZERO), 0);
+    assert_eq!(
+        count_runs_with_loss(3, &[WRITE_CACHING, ("log.flush.interval.messages", "1")], ACKS_ALL, Duration::ZERO),
+        0
+    );
 }
 
 #[test]
-fn acks_1_waits_for_the_leaders_sync_whenever_flush_messages_calls_for_one() {
-    let lost_with = |count| losses(1, &[CACHING, ("log.flush.interval.messages", count)], 1, Duration::ZERO);
+fn acks_1_waits_for_the_leaders_flush_whenever_flush_messages_calls_for_one() {
+    let lost_with =
+        |count| count_runs_with_loss(1, &[WRITE_CACHING, ("log.flush.interval.messages", count)], 1, Duration::ZERO);
     assert_eq!([lost_with("1"), lost_with("3")], [0, 0]);
     assert!(lost_with("4") > 0);
 }
 
 #[test]
-fn acks_1_does_not_wait_for_a_sync_and_its_records_are_shown_only_after_one() {
+fn acks_1_does_not_wait_for_a_flush_and_its_records_are_visible_only_after_one() {
     on_cluster(1, &[], async |cluster| {
-        create(cluster, &[&[1]]).await;
+        create_topic(cluster, &[&[1]]).await;
         let leader = &mut cluster.connect(1).await;
-        cluster.stick_disk(1);
+        cluster.stall_disk(1);
         produce_each(leader, 1, &["a"]).await;
         assert_eq!(fetch(leader, 0).await.unwrap(), "");
         cluster.heal();
@@ -88,60 +94,60 @@ fn acks_1_does_not_wait_for_a_sync_and_its_records_are_shown_only_after_one() {
 }
 
 #[test]
-fn with_write_caching_the_unsynced_window_is_bounded_by_default_and_by_flush_ms() {
+fn with_write_caching_the_unflushed_window_is_bounded_by_default_and_by_flush_ms() {
     let moment = Duration::from_millis(150);
-    assert!(losses(1, &[CACHING], ALL, moment) > 0);
-    assert_eq!(losses(1, &[CACHING], ALL, Duration::from_millis(5100)), 0);
-    assert_eq!(losses(1, &[CACHING, ("log.flush.interval.ms", "100")], ALL, moment), 0);
+    assert!(count_runs_with_loss(1, &[WRITE_CACHING], ACKS_ALL, moment) > 0);
+    assert_eq!(count_runs_with_loss(1, &[WRITE_CACHING], ACKS_ALL, Duration::from_millis(5100)), 0);
+    assert_eq!(count_runs_with_loss(1, &[WRITE_CACHING, ("log.flush.interval.ms", "100")], ACKS_ALL, moment), 0);
 }
 
 #[test]
-fn nothing_is_acknowledged_or_shown_before_it_is_synced_on_the_whole_isr() {
-    catching(Bug::CommitsBeforeSync, "a high watermark moved too soon", 3, &[], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
-        until_known_durable(cluster).await;
-        cluster.stick_disk(3);
+fn nothing_is_acknowledged_or_visible_before_the_whole_isr_has_flushed_it() {
+    with_and_without_bug(Bug::CommitsBeforeSync, "a high watermark moved too soon", 3, &[], async |cluster| {
+        create_topic(cluster, &[&[1, 2, 3]]).await;
+        wait_until_marked_durable(cluster).await;
+        cluster.stall_disk(3);
         let leader = &mut cluster.connect(1).await;
         assert!(try_produce(leader, batch(&["x"])).await.is_err());
         assert_eq!((replica_offsets(cluster).await, fetch(leader, 0).await.unwrap()), (vec![(1, 0); 3], String::new()));
-        until_standing(cluster, 1, 1, &[1, 2]).await;
+        wait_for_leader_and_isr(cluster, 1, 1, &[1, 2]).await;
         assert_eq!(fetch(leader, 0).await.unwrap(), "x");
     });
 }
 
 #[test]
-fn writes_that_arrive_together_share_a_sync() {
+fn writes_that_arrive_together_share_an_fsync() {
     on_cluster(3, &[], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
+        create_topic(cluster, &[&[1, 2, 3]]).await;
         let mut leader = cluster.connect(1).await;
-        produce_each(&mut leader, ALL, &["a"]).await;
-        until_known_durable(cluster).await;
-        let (before, mut sent) = ([1, 2, 3].map(|id| cluster.device(id).syncs), Vec::new());
+        produce_each(&mut leader, ACKS_ALL, &["a"]).await;
+        wait_until_marked_durable(cluster).await;
+        let (before, mut sent) = ([1, 2, 3].map(|id| cluster.device(id).fsync_count), Vec::new());
         for _ in 0..200 {
-            sent.push(leader.send(&produce_request(ALL, batch(&["x"])), 9).await.unwrap());
+            sent.push(leader.send(&produce_request(ACKS_ALL, batch(&["x"])), 9).await.unwrap());
         }
         for sent in sent {
-            offset_written(&leader.receive::<ProduceRequest>(9, sent).await.unwrap()).unwrap();
+            produced_offset(&leader.receive::<ProduceRequest>(9, sent).await.unwrap()).unwrap();
         }
-        let syncs = [1, 2, 3].map(|id| cluster.device(id).syncs - before[id as usize - 1]);
+        let syncs = [1, 2, 3].map(|id| cluster.device(id).fsync_count - before[id as usize - 1]);
         assert!(syncs.iter().all(|count| (1..50).contains(count)), "{syncs:?}");
     });
 }
 
 #[test]
-fn what_survived_a_kill_in_the_page_cache_is_synced_before_it_counts() {
-    on_cluster(3, &[CACHING], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
-        until_caching(cluster).await;
-        produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
+fn a_killed_replica_flushes_its_page_cache_before_it_rejoins_the_isr_of_a_durable_partition() {
+    on_cluster(3, &[WRITE_CACHING], async |cluster| {
+        create_topic(cluster, &[&[1, 2, 3]]).await;
+        wait_for_write_caching(cluster).await;
+        produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["a"]).await;
         cluster.kill(3).await;
-        set(cluster, "write.caching", "false").await;
-        until_known_durable(cluster).await;
+        set_topic_setting(cluster, "write.caching", "false").await;
+        wait_until_marked_durable(cluster).await;
         cluster.start(3);
-        until_decided(cluster, 1, &[1, 2, 3]).await;
+        wait_for_controller_decision(cluster, 1, &[1, 2, 3]).await;
         cut_all_power(cluster).await;
         assert!(!cluster.log_bytes(3, "t-0").is_empty());
-        assert_same_bytes(cluster, &[1, 2, 3]);
+        assert_identical_logs(cluster, &[1, 2, 3]);
     });
 }
 
@@ -149,13 +155,13 @@ fn what_survived_a_kill_in_the_page_cache_is_synced_before_it_counts() {
 fn a_durable_partition_does_not_wait_for_a_node_that_never_returns() {
     for absent in 1..=3 {
         on_cluster(3, &[], async |cluster| {
-            create(cluster, &[&[1, 2, 3]]).await;
-            produce_each(&mut cluster.connect(1).await, ALL, &["a", "b"]).await;
-            until_known_durable(cluster).await;
+            create_topic(cluster, &[&[1, 2, 3]]).await;
+            produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["a", "b"]).await;
+            wait_until_marked_durable(cluster).await;
             cut_all_power(cluster).await;
             let present: Vec<_> = (1..=3).filter(|&id| id != absent).collect();
             assert_eq!(
-                (restart_and_read(cluster, &present).await, partition(cluster).lossy_epoch),
+                (restart_and_read(cluster, &present).await, partition_state(cluster).lossy_epoch),
                 ("ab".to_owned(), None)
             );
         });
@@ -163,37 +169,37 @@ fn a_durable_partition_does_not_wait_for_a_node_that_never_returns() {
 }
 
 #[test]
-fn a_durable_replica_whose_recovery_cut_something_is_not_taken_to_be_complete() {
+fn a_durable_replica_that_recovery_has_truncated_is_not_assumed_to_be_complete() {
     on_cluster(6, &[], async |cluster| {
-        create(cluster, &[&[4, 5]]).await;
-        produce_each(&mut cluster.connect(4).await, ALL, &["a", "b"]).await;
-        until_known_durable(cluster).await;
+        create_topic(cluster, &[&[4, 5]]).await;
+        produce_each(&mut cluster.connect(4).await, ACKS_ALL, &["a", "b"]).await;
+        wait_until_marked_durable(cluster).await;
         cluster.cut_power(4).await;
         cluster.cut_power(5).await;
         let segment = cluster.disk(4).open(Path::new(FIRST_SEGMENT), OpenMode::Existing).unwrap();
         segment.truncate(segment.size().unwrap() - 1).unwrap();
         cluster.start(4);
-        sleep(10 * A_WHILE).await;
-        assert_eq!(partition(cluster).leader, None);
+        sleep(10 * SETTLE_TIME).await;
+        assert_eq!(partition_state(cluster).leader, None);
         cluster.start(5);
-        until_standing(cluster, 5, 5, &[4, 5]).await;
+        wait_for_leader_and_isr(cluster, 5, 5, &[4, 5]).await;
     });
 }
 
 #[test]
-fn committed_offsets_are_synced_by_default_and_whenever_any_topic_is() {
+fn committed_offsets_are_flushed_by_default_and_whenever_any_topic_is_durable() {
     for seed in 0..16 {
         simulate(seed, async |world| {
             let is_cluster_caching = seed % 2 == 0;
-            let settings = if is_cluster_caching { &[CACHING][..] } else { &[] };
+            let settings = if is_cluster_caching { &[WRITE_CACHING][..] } else { &[] };
             let cluster = &mut Cluster::started(&world, 1, settings).await;
-            create(cluster, &[&[1]]).await;
-            coordinator(cluster, 1).await;
-            set(cluster, "write.caching", if is_cluster_caching { "false" } else { "true" }).await;
-            eventually("it has loaded", async || commit(cluster, 1, 10).await.ok()).await;
+            create_topic(cluster, &[&[1]]).await;
+            find_coordinator(cluster, 1).await;
+            set_topic_setting(cluster, "write.caching", if is_cluster_caching { "false" } else { "true" }).await;
+            eventually("it has loaded", async || commit_offset(cluster, 1, 10).await.ok()).await;
             cut_all_power(cluster).await;
             restart_and_read(cluster, &[1]).await;
-            assert_eq!(eventually("it has loaded", async || committed(cluster, 1).await.ok()).await, 10);
+            assert_eq!(eventually("it has loaded", async || committed_offset(cluster, 1).await.ok()).await, 10);
         });
     }
 }
@@ -201,15 +207,15 @@ fn committed_offsets_are_synced_by_default_and_whenever_any_topic_is() {
 #[test]
 fn recovery_reads_only_what_was_written_since_the_last_checkpoint() {
     on_cluster(1, &[], async |cluster| {
-        create(cluster, &[&[1]]).await;
+        create_topic(cluster, &[&[1]]).await;
         let (leader, large) = (&mut cluster.connect(1).await, "x".repeat(100_000));
-        produce_each(leader, ALL, &[large.as_str(); 100]).await;
-        sleep(3 * A_WHILE).await;
-        produce_each(leader, ALL, &[&large]).await;
+        produce_each(leader, ACKS_ALL, &[large.as_str(); 100]).await;
+        sleep(3 * SETTLE_TIME).await;
+        produce_each(leader, ACKS_ALL, &[&large]).await;
         cluster.kill(1).await;
         cluster.device(1).bytes_read = 0;
         cluster.start(1);
-        until_standing(cluster, 1, 1, &[1]).await;
+        wait_for_leader_and_isr(cluster, 1, 1, &[1]).await;
         assert!((100_000..1_000_000).contains(&cluster.device(1).bytes_read), "of 10 MB");
     });
 }

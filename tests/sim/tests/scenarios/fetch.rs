@@ -1,39 +1,45 @@
 //! Long polls, limits, sessions, and lookups by time.
 
-use floodmark_client::Connection;
+use floodmark_client::BrokerConnection;
 use floodmark_wire::records::{BatchBuilder, Codec};
 use floodmark_wire::{ErrorCode, text};
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::ForgottenTopic;
 use tokio::time::{Duration, Instant, sleep};
 
+use crate::helpers::*;
 use crate::on_cluster;
-use crate::requests::*;
 
-async fn write_to(connection: &mut Connection, partition: i32, value: &str) {
-    let mut request = produce_request(ALL, batch(&[value]));
+async fn write_to_partition(connection: &mut BrokerConnection, partition: i32, value: &str) {
+    let mut request = produce_request(ACKS_ALL, batch(&[value]));
     request.topic_data[0].partition_data[0].index = partition;
-    offset_written(&connection.call(&request, 9).await.unwrap()).unwrap();
+    produced_offset(&connection.call(&request, 9).await.unwrap()).unwrap();
 }
 
-fn values(partition: i32, values: &[&str]) -> (i32, Result<Vec<String>, ErrorCode>) {
+fn partition_with_values(partition: i32, values: &[&str]) -> (i32, Result<Vec<String>, ErrorCode>) {
     (partition, Ok(values.iter().map(|&value| value.to_owned()).collect()))
 }
 
 #[test]
 fn a_long_poll_ends_when_min_bytes_have_come_or_its_time_is_up() {
     on_cluster(1, &[], async |cluster| {
-        create(cluster, &[&[1]]).await;
+        create_topic(cluster, &[&[1]]).await;
         let (writer, reader, start) = (&mut cluster.connect(1).await, &mut cluster.connect(1).await, Instant::now());
         let request = fetch_request(&[(0, 0)]).with_max_wait_ms(10_000).with_min_bytes(100);
         let sent = reader.send(&request, 12).await.unwrap();
         for value in ["a", "b"] {
             sleep(Duration::from_secs(1)).await;
-            write_to(writer, 0, value).await;
+            write_to_partition(writer, 0, value).await;
         }
-        assert_eq!(fetched(&reader.receive::<FetchRequest>(12, sent).await.unwrap()), [values(0, &["a", "b"])]);
+        assert_eq!(
+            fetched_values(&reader.receive::<FetchRequest>(12, sent).await.unwrap()),
+            [partition_with_values(0, &["a", "b"])]
+        );
         assert_eq!(start.elapsed().as_secs(), 2);
-        assert_eq!(fetched(&reader.call(&request.with_min_bytes(1000), 12).await.unwrap()), [values(0, &["a", "b"])]);
+        assert_eq!(
+            fetched_values(&reader.call(&request.with_min_bytes(1000), 12).await.unwrap()),
+            [partition_with_values(0, &["a", "b"])]
+        );
         assert_eq!(start.elapsed().as_secs(), 12);
     });
 }
@@ -41,66 +47,70 @@ fn a_long_poll_ends_when_min_bytes_have_come_or_its_time_is_up() {
 #[test]
 fn byte_limits_hold_except_for_the_first_batch_and_errors_stay_with_their_partition() {
     on_cluster(1, &[], async |cluster| {
-        create(cluster, &[&[1], &[1]]).await;
+        create_topic(cluster, &[&[1], &[1]]).await;
         let connection = &mut cluster.connect(1).await;
-        produce(connection, ALL, batch(&["a", "b"])).await.unwrap();
-        produce(connection, ALL, batch(&["c", "d"])).await.unwrap();
-        write_to(connection, 1, "e").await;
+        produce(connection, ACKS_ALL, batch(&["a", "b"])).await.unwrap();
+        produce(connection, ACKS_ALL, batch(&["c", "d"])).await.unwrap();
+        write_to_partition(connection, 1, "e").await;
         assert_eq!([fetch(connection, 1).await.unwrap(), fetch(connection, 3).await.unwrap()], ["abcd", "cd"]);
 
         let both = fetch_request(&[(0, 0), (1, 0)]);
         assert_eq!(
-            fetched(&connection.call(&both.clone().with_max_bytes(1), 12).await.unwrap()),
-            [values(0, &["a", "b"]), values(1, &[])]
+            fetched_values(&connection.call(&both.clone().with_max_bytes(1), 12).await.unwrap()),
+            [partition_with_values(0, &["a", "b"]), partition_with_values(1, &[])]
         );
         let mut small_partitions = both;
         small_partitions.topics[0].partitions.iter_mut().for_each(|partition| partition.partition_max_bytes = 100);
         assert_eq!(
-            fetched(&connection.call(&small_partitions, 12).await.unwrap()),
-            [values(0, &["a", "b"]), values(1, &["e"])]
+            fetched_values(&connection.call(&small_partitions, 12).await.unwrap()),
+            [partition_with_values(0, &["a", "b"]), partition_with_values(1, &["e"])]
         );
 
-        let faulty = fetched(&connection.call(&fetch_request(&[(0, 100), (1, 0), (2, 0)]), 12).await.unwrap());
+        let faulty = fetched_values(&connection.call(&fetch_request(&[(0, 100), (1, 0), (2, 0)]), 12).await.unwrap());
         assert_eq!(
             faulty,
-            [(0, Err(ErrorCode::OffsetOutOfRange)), values(1, &["e"]), (2, Err(ErrorCode::UnknownTopicOrPartition))]
+            [
+                (0, Err(ErrorCode::OffsetOutOfRange)),
+                partition_with_values(1, &["e"]),
+                (2, Err(ErrorCode::UnknownTopicOrPartition))
+            ]
         );
     });
 }
 
 #[test]
-fn a_session_returns_only_what_changed_and_still_waits_when_idle() {
+fn a_fetch_session_returns_only_what_changed_and_still_waits_when_idle() {
     on_cluster(1, &[], async |cluster| {
-        create(cluster, &[&[1], &[1], &[1]]).await;
+        create_topic(cluster, &[&[1], &[1], &[1]]).await;
         let (writer, reader) = (&mut cluster.connect(1).await, &mut cluster.connect(1).await);
         let opened = reader.call(&fetch_request(&[(0, 0), (1, 0), (2, 0)]).with_session_epoch(0), 12).await.unwrap();
-        assert_eq!(fetched(&opened).len(), 3);
+        assert_eq!(fetched_values(&opened).len(), 3);
         let next = |epoch, moved: &[(i32, i64)]| {
             fetch_request(moved).with_session_id(opened.session_id).with_session_epoch(epoch).with_max_wait_ms(1000)
         };
 
-        write_to(writer, 1, "a").await;
-        assert_eq!(fetched(&reader.call(&next(1, &[]), 12).await.unwrap()), [values(1, &["a"])]);
+        write_to_partition(writer, 1, "a").await;
+        assert_eq!(fetched_values(&reader.call(&next(1, &[]), 12).await.unwrap()), [partition_with_values(1, &["a"])]);
         let start = Instant::now();
-        assert_eq!(fetched(&reader.call(&next(2, &[(1, 1)]), 12).await.unwrap()), []);
+        assert_eq!(fetched_values(&reader.call(&next(2, &[(1, 1)]), 12).await.unwrap()), []);
         assert_eq!(start.elapsed().as_secs(), 1);
 
         // With room for one batch at a time, the partitions take turns.
         for (partition, value) in [(0, "b"), (0, "c"), (2, "d")] {
-            write_to(writer, partition, value).await;
+            write_to_partition(writer, partition, value).await;
         }
         assert_eq!(
-            fetched(&reader.call(&next(3, &[]).with_max_bytes(1), 12).await.unwrap()),
-            [values(0, &["b"]), values(2, &[])]
+            fetched_values(&reader.call(&next(3, &[]).with_max_bytes(1), 12).await.unwrap()),
+            [partition_with_values(0, &["b"]), partition_with_values(2, &[])]
         );
         assert_eq!(
-            fetched(&reader.call(&next(4, &[(0, 1)]).with_max_bytes(1), 12).await.unwrap()),
-            [values(2, &["d"])]
+            fetched_values(&reader.call(&next(4, &[(0, 1)]).with_max_bytes(1), 12).await.unwrap()),
+            [partition_with_values(2, &["d"])]
         );
         let forgotten = vec![ForgottenTopic::default().with_topic(text("t")).with_partitions(vec![2])];
         assert_eq!(
-            fetched(&reader.call(&next(5, &[]).with_forgotten_topics_data(forgotten), 12).await.unwrap()),
-            [values(0, &["c"])]
+            fetched_values(&reader.call(&next(5, &[]).with_forgotten_topics_data(forgotten), 12).await.unwrap()),
+            [partition_with_values(0, &["c"])]
         );
 
         assert_eq!(
@@ -117,16 +127,16 @@ fn a_session_returns_only_what_changed_and_still_waits_when_idle() {
 }
 
 #[test]
-fn a_lookup_by_time_finds_the_record_and_not_the_start_of_its_batch() {
+fn list_offsets_by_timestamp_finds_the_record_and_not_the_start_of_its_batch() {
     for codec in Codec::ALL {
         on_cluster(1, &[], async |cluster| {
-            create(cluster, &[&[1]]).await;
+            create_topic(cluster, &[&[1]]).await;
             let (connection, mut builder) = (&mut cluster.connect(1).await, BatchBuilder::default());
             assert_eq!(list_offset(connection, -3).await, Ok((-1, -1)));
             for time in [2, 4, 9, 8] {
                 builder.push(time, None, None);
             }
-            produce(connection, ALL, builder.finish(codec, None).to_bytes()).await.unwrap();
+            produce(connection, ACKS_ALL, builder.finish(codec, None).to_bytes()).await.unwrap();
             for (time, found) in
                 [(2, (0, 2)), (3, (1, 4)), (8, (2, 9)), (10, (-1, -1)), (-3, (2, 9)), (-2, (0, -1)), (LATEST, (4, -1))]
             {

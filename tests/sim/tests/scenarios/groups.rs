@@ -7,11 +7,11 @@ use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartiti
 use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopic;
 use kafka_protocol::messages::{FindCoordinatorRequest, HeartbeatRequest, OffsetCommitRequest, OffsetFetchRequest};
 
+use crate::helpers::*;
 use crate::on_cluster;
-use crate::requests::*;
 
 /// The coordinator of the group `g`, once node `asked` names one that is running.
-pub async fn coordinator(cluster: &Cluster, asked: i32) -> i32 {
+pub async fn find_coordinator(cluster: &Cluster, asked: i32) -> i32 {
     let request = FindCoordinatorRequest::default().with_key(text("g"));
     eventually("there is a coordinator", async || {
         let found = cluster.connect(asked).await.call(&request, 3).await.unwrap();
@@ -26,12 +26,12 @@ pub fn commit_request(offset: i64) -> OffsetCommitRequest {
     OffsetCommitRequest::default().with_group_id(text("g")).with_topics(topics)
 }
 
-pub async fn commit(cluster: &Cluster, node: i32, offset: i64) -> Result<(), ErrorCode> {
+pub async fn commit_offset(cluster: &Cluster, node: i32, offset: i64) -> Result<(), ErrorCode> {
     let response = cluster.connect(node).await.call(&commit_request(offset), 8).await.unwrap();
     ErrorCode::try_from_code(response.topics[0].partitions[0].error_code).map_or(Ok(()), Err)
 }
 
-pub async fn committed(cluster: &Cluster, node: i32) -> Result<i64, ErrorCode> {
+pub async fn committed_offset(cluster: &Cluster, node: i32) -> Result<i64, ErrorCode> {
     let topics = vec![OffsetFetchRequestTopic::default().with_name(text("t")).with_partition_indexes(vec![0])];
     let request = OffsetFetchRequest::default().with_group_id(text("g")).with_topics(Some(topics));
     let response = cluster.connect(node).await.call(&request, 7).await.unwrap();
@@ -40,38 +40,38 @@ pub async fn committed(cluster: &Cluster, node: i32) -> Result<i64, ErrorCode> {
 }
 
 #[test]
-fn an_offset_is_neither_acknowledged_nor_shown_until_it_is_replicated() {
-    on_cluster(3, &crate::PATIENT, async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
-        let first = coordinator(cluster, 1).await;
-        assert_eq!(eventually("it has loaded", async || committed(cluster, first).await.ok()).await, -1);
-        assert_eq!(commit(cluster, first, 10).await, Ok(()));
-        assert_eq!(commit(cluster, first % 3 + 1, 10).await, Err(ErrorCode::NotCoordinator));
+fn an_offset_commit_is_neither_acknowledged_nor_visible_until_it_is_replicated() {
+    on_cluster(3, &crate::LONG_SESSIONS, async |cluster| {
+        create_topic(cluster, &[&[1, 2, 3]]).await;
+        let first = find_coordinator(cluster, 1).await;
+        assert_eq!(eventually("it has loaded", async || committed_offset(cluster, first).await.ok()).await, -1);
+        assert_eq!(commit_offset(cluster, first, 10).await, Ok(()));
+        assert_eq!(commit_offset(cluster, first % 3 + 1, 10).await, Err(ErrorCode::NotCoordinator));
         cluster.block(first, first % 3 + 1, BROKER_PORT);
-        assert_eq!(commit(cluster, first, 20).await, Err(ErrorCode::CoordinatorNotAvailable));
-        assert_eq!(committed(cluster, first).await, Err(ErrorCode::CoordinatorNotAvailable));
+        assert_eq!(commit_offset(cluster, first, 20).await, Err(ErrorCode::CoordinatorNotAvailable));
+        assert_eq!(committed_offset(cluster, first).await, Err(ErrorCode::CoordinatorNotAvailable));
     });
 }
 
 #[test]
-fn a_deposed_coordinator_neither_reports_an_old_offset_nor_disowns_its_successors_members() {
+fn a_stale_coordinator_returns_not_coordinator_instead_of_an_old_offset_or_unknown_member_id() {
     on_cluster(3, &[], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
-        let first = coordinator(cluster, 1).await;
-        eventually("it has loaded", async || commit(cluster, first, 10).await.ok()).await;
+        create_topic(cluster, &[&[1, 2, 3]]).await;
+        let first = find_coordinator(cluster, 1).await;
+        eventually("it has loaded", async || commit_offset(cluster, first, 10).await.ok()).await;
         cluster.pause(first);
         cluster.isolate(first);
         let second = eventually("another coordinates", async || {
-            Some(coordinator(cluster, first % 3 + 1).await).filter(|&id| id != first)
+            Some(find_coordinator(cluster, first % 3 + 1).await).filter(|&id| id != first)
         })
         .await;
-        eventually("it has loaded", async || commit(cluster, second, 20).await.ok()).await;
+        eventually("it has loaded", async || commit_offset(cluster, second, 20).await.ok()).await;
         // It hears the others, so it does not know itself to be cut off, and it has no news of the controller.
         (1..=3).for_each(|other| cluster.unblock(first, other, BROKER_PORT));
         cluster.resume(first);
         let beat = HeartbeatRequest::default().with_group_id(text("g")).with_member_id(text("of-the-successor"));
         let mut member = cluster.connect(first).await;
-        let (offset, beat) = tokio::join!(biased; committed(cluster, first), member.call(&beat, 4));
+        let (offset, beat) = tokio::join!(biased; committed_offset(cluster, first), member.call(&beat, 4));
         assert_eq!(
             (offset, beat.unwrap().error_code),
             (Err(ErrorCode::NotCoordinator), ErrorCode::NotCoordinator.code())
@@ -82,39 +82,39 @@ fn a_deposed_coordinator_neither_reports_an_old_offset_nor_disowns_its_successor
 #[test]
 fn a_new_coordinator_serves_nothing_older_than_the_last_acknowledged_commit() {
     on_cluster(3, &[], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
-        let first = coordinator(cluster, 1).await;
-        eventually("it has loaded", async || commit(cluster, first, 10).await.ok()).await;
-        commit(cluster, first, 20).await.unwrap();
+        create_topic(cluster, &[&[1, 2, 3]]).await;
+        let first = find_coordinator(cluster, 1).await;
+        eventually("it has loaded", async || commit_offset(cluster, first, 10).await.ok()).await;
+        commit_offset(cluster, first, 20).await.unwrap();
         // Its followers have the commit, and a high watermark from before it.
         let others = [first % 3 + 1, (first + 1) % 3 + 1];
         cluster.block(others[0], others[1], BROKER_PORT);
         cluster.kill(first).await;
-        let second = coordinator(cluster, others[0]).await;
-        tokio::time::sleep(A_WHILE).await;
-        assert_eq!(committed(cluster, second).await, Err(ErrorCode::CoordinatorLoadInProgress));
+        let second = find_coordinator(cluster, others[0]).await;
+        tokio::time::sleep(SETTLE_TIME).await;
+        assert_eq!(committed_offset(cluster, second).await, Err(ErrorCode::CoordinatorLoadInProgress));
         cluster.heal();
-        assert_eq!(eventually("it has loaded", async || committed(cluster, second).await.ok()).await, 20);
+        assert_eq!(eventually("it has loaded", async || committed_offset(cluster, second).await.ok()).await, 20);
     });
 }
 
 #[test]
-fn offsets_go_with_their_deleted_topic() {
+fn committed_offsets_are_deleted_with_their_topic() {
     on_cluster(1, &[], async |cluster| {
-        create(cluster, &[&[1]]).await;
-        coordinator(cluster, 1).await;
-        commit(cluster, 1, 10).await.unwrap();
+        create_topic(cluster, &[&[1]]).await;
+        find_coordinator(cluster, 1).await;
+        commit_offset(cluster, 1, 10).await.unwrap();
         cluster.client().delete_topic("t").await.unwrap();
-        assert_eq!(commit(cluster, 1, 11).await, Err(ErrorCode::UnknownTopicOrPartition));
-        create(cluster, &[&[1]]).await;
-        assert_eq!(committed(cluster, 1).await, Ok(-1));
+        assert_eq!(commit_offset(cluster, 1, 11).await, Err(ErrorCode::UnknownTopicOrPartition));
+        create_topic(cluster, &[&[1]]).await;
+        assert_eq!(committed_offset(cluster, 1).await, Ok(-1));
     });
 }
 
 #[test]
 fn members_share_the_partitions_even_if_the_group_is_first_used_with_a_node_down() {
     on_cluster(3, &[], async |cluster| {
-        create(cluster, &[&[1, 2, 3], &[2, 3, 1], &[3, 1, 2]]).await;
+        create_topic(cluster, &[&[1, 2, 3], &[2, 3, 1], &[3, 1, 2]]).await;
         cluster.kill(3).await;
         let share = async || {
             let mut member = GroupConsumer::new(cluster.client(), "g", "t", StartAt::Earliest);

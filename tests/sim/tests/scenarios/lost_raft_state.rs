@@ -5,38 +5,38 @@ use std::path::Path;
 use floodmark_sim::{Cluster, FileCopy, eventually};
 use tokio::time::sleep;
 
+use crate::helpers::*;
 use crate::on_cluster;
-use crate::requests::*;
 
 const JOURNAL: &str = "/data/quorum/journal";
 const SNAPSHOT: &str = "/data/quorum/snapshot";
-const FOLDER: &str = "/data/quorum";
+const QUORUM_FOLDER: &str = "/data/quorum";
 const FREQUENT_SNAPSHOTS: [(&str, &str); 1] = [("metadata.log.max.record.bytes.between.snapshots", "2000")];
 
 #[derive(Clone, Copy, Debug)]
-enum Fault {
+enum FileFault {
     Delete,
     Empty,
-    CutShort,
+    Truncate,
     FlipAtStart,
     FlipInMiddle,
     FlipAtEnd,
     PutBackOlder,
 }
 
-use Fault::*;
+use FileFault::*;
 
 /// Every fault, with the file or folder that it hits.
-fn faults() -> Vec<(&'static str, Fault)> {
-    let of_files = [Delete, Empty, CutShort, FlipAtStart, FlipInMiddle, FlipAtEnd, PutBackOlder];
-    let mut all = vec![(FOLDER, Delete), (FOLDER, PutBackOlder)];
+fn all_faults() -> Vec<(&'static str, FileFault)> {
+    let of_files = [Delete, Empty, Truncate, FlipAtStart, FlipInMiddle, FlipAtEnd, PutBackOlder];
+    let mut all = vec![(QUORUM_FOLDER, Delete), (QUORUM_FOLDER, PutBackOlder)];
     for path in [JOURNAL, SNAPSHOT] {
         all.extend(of_files.map(|fault| (path, fault)));
     }
     all
 }
 
-fn inject(cluster: &Cluster, id: i32, path: &str, fault: Fault, older: &FileCopy) {
+fn inject(cluster: &Cluster, id: i32, path: &str, fault: FileFault, older: &FileCopy) {
     println!("{fault:?} of {path} on node {id}");
     let flip = |position: fn(usize) -> usize| {
         cluster.edit_file(id, path, |bytes| {
@@ -47,7 +47,7 @@ fn inject(cluster: &Cluster, id: i32, path: &str, fault: Fault, older: &FileCopy
     match fault {
         Delete => cluster.remove_files(id, path),
         Empty => cluster.edit_file(id, path, Vec::clear),
-        CutShort => cluster.edit_file(id, path, |bytes| bytes.truncate(bytes.len() * 2 / 3)),
+        Truncate => cluster.edit_file(id, path, |bytes| bytes.truncate(bytes.len() * 2 / 3)),
         FlipAtStart => flip(|_| 7),
         FlipInMiddle => flip(|size| size / 2),
         FlipAtEnd => flip(|size| size - 1),
@@ -58,14 +58,14 @@ fn inject(cluster: &Cluster, id: i32, path: &str, fault: Fault, older: &FileCopy
 /// Makes enough changes for a snapshot to be taken, and for the journal to be purged up to it.
 async fn fill_journal(cluster: &Cluster, prefix: &str) {
     for number in 0..30 {
-        create_named(cluster, 1, &format!("{prefix}-{number}")).await;
+        create_named_topic(cluster, 1, &format!("{prefix}-{number}")).await;
     }
-    sleep(2 * A_WHILE).await;
+    sleep(2 * SETTLE_TIME).await;
 }
 
 /// Proves that node `id` votes, by doing without another node.
-async fn assert_counts_again(cluster: &mut Cluster, id: i32) {
-    cluster.until_all_active().await;
+async fn assert_votes_again(cluster: &mut Cluster, id: i32) {
+    cluster.wait_until_all_active().await;
     eventually("all three voters answer", async || {
         let quorum = cluster.client().describe_quorum().await.ok()?;
         let caught_up = quorum.voters.iter().filter(|voter| voter.log_end >= Some(quorum.high_watermark));
@@ -73,18 +73,18 @@ async fn assert_counts_again(cluster: &mut Cluster, id: i32) {
     })
     .await;
     cluster.kill(id % 3 + 1).await;
-    create_named(cluster, id, "with-its-vote").await;
+    create_named_topic(cluster, id, "with-its-vote").await;
 }
 
 #[test]
 fn a_voter_that_has_lost_part_of_its_log_waits_for_the_voter_that_has_it() {
-    for (path, fault) in faults().into_iter().chain([("/data", PutBackOlder)]) {
+    for (path, fault) in all_faults().into_iter().chain([("/data", PutBackOlder)]) {
         on_cluster(3, &FREQUENT_SNAPSHOTS, async |cluster| {
             fill_journal(cluster, "early").await;
             let older = cluster.copy_files(2, path);
             fill_journal(cluster, "late").await;
             cluster.kill(3).await;
-            create_named(cluster, 2, "unknown-to-3").await;
+            create_named_topic(cluster, 2, "unknown-to-3").await;
             cluster.kill(1).await;
             cluster.kill(2).await;
             inject(cluster, 2, path, fault, &older);
@@ -92,34 +92,35 @@ fn a_voter_that_has_lost_part_of_its_log_waits_for_the_voter_that_has_it() {
             cluster.world.log.clear();
 
             (2..=3).for_each(|id| cluster.start(id));
-            sleep(10 * A_WHILE).await;
-            assert!(!cluster.has_stopped_by_itself(2), "{}", cluster.failure(2).await);
+            sleep(10 * SETTLE_TIME).await;
+            assert!(!cluster.has_stopped_by_itself(2), "{}", cluster.wait_for_failure(2).await);
             assert!(!cluster.world.log.contains("is the active controller"));
             assert_eq!(cluster.image().version, version);
             assert!(cluster.world.log.contains("a majority of its voters, with their files intact"));
 
             cluster.start(1);
-            assert_counts_again(cluster, 2).await;
-            cluster.client_of(&[2]).topic("unknown-to-3").await.unwrap();
+            assert_votes_again(cluster, 2).await;
+            cluster.client_via(&[2]).fetch_topic_metadata("unknown-to-3").await.unwrap();
         });
     }
 }
 
 #[test]
 fn a_leader_or_a_follower_that_has_lost_part_of_its_log_rejoins_a_running_quorum() {
-    let faults = [(JOURNAL, FlipAtEnd), (JOURNAL, FlipInMiddle), (FOLDER, PutBackOlder), ("/data", PutBackOlder)];
+    let faults =
+        [(JOURNAL, FlipAtEnd), (JOURNAL, FlipInMiddle), (QUORUM_FOLDER, PutBackOlder), ("/data", PutBackOlder)];
     for (path, fault) in faults {
         for is_leader in [false, true] {
             on_cluster(3, &[], async |cluster| {
-                let leader = controller(cluster, 1).await;
+                let leader = controller_id(cluster, 1).await;
                 let id = if is_leader { leader } else { leader % 3 + 1 };
                 let older = cluster.copy_files(id, path);
-                create_named(cluster, id, "later").await;
+                create_named_topic(cluster, id, "later").await;
                 cluster.stop(id).await;
                 inject(cluster, id, path, fault, &older);
                 let damaged = cluster.disk(id).read(Path::new(JOURNAL), u64::MAX).unwrap();
                 cluster.start(id);
-                assert_counts_again(cluster, id).await;
+                assert_votes_again(cluster, id).await;
                 let kept = cluster.disk(id).read(Path::new("/data/quorum.old.1/journal"), u64::MAX).unwrap();
                 assert_eq!(kept, damaged);
             });
@@ -134,27 +135,27 @@ fn a_voter_that_is_killed_at_any_point_of_rejoining_still_gets_its_vote_back() {
             cluster.stop(2).await;
             cluster.edit_file(2, JOURNAL, |bytes| bytes[30] ^= 1);
             cluster.start(2);
-            cluster.kill_after(2, changes, A_WHILE).await;
+            cluster.kill_after_disk_changes(2, changes, SETTLE_TIME).await;
             cluster.start(2);
-            assert_counts_again(cluster, 2).await;
+            assert_votes_again(cluster, 2).await;
         });
     }
 }
 
 #[test]
 fn a_voter_that_starts_once_without_its_mount_gets_its_vote_back() {
-    for mount in ["/data", FOLDER] {
+    for mount in ["/data", QUORUM_FOLDER] {
         on_cluster(3, &[], async |cluster| {
             cluster.stop(2).await;
             let mounted = cluster.copy_files(2, mount);
             cluster.remove_files(2, mount);
             cluster.start(2);
-            cluster.until_all_active().await;
-            sleep(5 * A_WHILE).await;
+            cluster.wait_until_all_active().await;
+            sleep(5 * SETTLE_TIME).await;
             cluster.stop(2).await;
             cluster.put_back(2, &mounted);
             cluster.start(2);
-            assert_counts_again(cluster, 2).await;
+            assert_votes_again(cluster, 2).await;
         });
     }
 }
@@ -163,14 +164,14 @@ fn a_voter_that_starts_once_without_its_mount_gets_its_vote_back() {
 fn a_leader_whose_snapshot_is_damaged_while_it_runs_still_catches_up_a_follower() {
     for fault in [Delete, FlipInMiddle, PutBackOlder] {
         on_cluster(3, &FREQUENT_SNAPSHOTS, async |cluster| {
-            assert_eq!(controller(cluster, 1).await, 1);
+            assert_eq!(controller_id(cluster, 1).await, 1);
             fill_journal(cluster, "early").await;
             let older = cluster.copy_files(1, SNAPSHOT);
             cluster.kill(3).await;
             fill_journal(cluster, "late").await;
             inject(cluster, 1, SNAPSHOT, fault, &older);
             cluster.start(3);
-            assert_counts_again(cluster, 3).await;
+            assert_votes_again(cluster, 3).await;
         });
     }
 }
@@ -179,10 +180,10 @@ fn a_leader_whose_snapshot_is_damaged_while_it_runs_still_catches_up_a_follower(
 fn a_voter_does_not_follow_a_leader_that_lacks_what_it_has_applied() {
     on_cluster(3, &[], async |cluster| {
         cluster.ignore_violations();
-        assert_eq!(controller(cluster, 1).await, 1);
+        assert_eq!(controller_id(cluster, 1).await, 1);
         let older = [2, 3].map(|id| cluster.copy_files(id, "/data"));
-        create(cluster, &[&[1]]).await;
-        produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
+        create_topic(cluster, &[&[1]]).await;
+        produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["a"]).await;
         cluster.isolate(1);
         for (id, copy) in [2, 3].into_iter().zip(&older) {
             cluster.kill(id).await;
@@ -190,37 +191,37 @@ fn a_voter_does_not_follow_a_leader_that_lacks_what_it_has_applied() {
         }
         (2..=3).for_each(|id| cluster.start(id));
         for number in 0..10 {
-            create_named(cluster, 2, &format!("forked-{number}")).await;
+            create_named_topic(cluster, 2, &format!("forked-{number}")).await;
         }
         cluster.heal();
-        until_logged(cluster, "lacks entries that this voter has applied").await;
-        sleep(5 * A_WHILE).await;
-        assert_eq!(cluster.stored(1, "t-0").len(), 1);
+        wait_for_log_line(cluster, "lacks entries that this voter has applied").await;
+        sleep(5 * SETTLE_TIME).await;
+        assert_eq!(cluster.stored_records(1, "t-0").len(), 1);
     });
 }
 
 #[test]
-fn a_single_node_that_has_lost_part_of_its_log_changes_nothing_and_says_what_to_do() {
-    for (path, fault) in faults() {
+fn a_single_node_that_has_lost_part_of_its_log_changes_no_file_and_exits_with_instructions() {
+    for (path, fault) in all_faults() {
         on_cluster(1, &FREQUENT_SNAPSHOTS, async |cluster| {
             fill_journal(cluster, "early").await;
             let older = cluster.copy_files(1, path);
             fill_journal(cluster, "late").await;
-            create(cluster, &[&[1]]).await;
-            produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
-            cluster.back_up(1, 1, "/backup");
+            create_topic(cluster, &[&[1]]).await;
+            produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["a"]).await;
+            cluster.back_up_metadata(1, 1, "/backup");
             cluster.stop(1).await;
             inject(cluster, 1, path, fault, &older);
 
             let before = cluster.copy_files(1, "/data");
             cluster.start(1);
             eventually("the node stops", async || cluster.has_stopped_by_itself(1).then_some(())).await;
-            let reason = cluster.failure(1).await;
+            let reason = cluster.wait_for_failure(1).await;
             assert!(reason.contains("floodmark quorum restore"), "{reason}");
             assert!(cluster.copy_files(1, "/data") == before, "the node has changed its files");
 
             // After a clean stop the applied store holds all the metadata, unless the fault took that too.
-            cluster.restore(1, (path == FOLDER).then_some("/backup")).unwrap();
+            cluster.restore_quorum(1, (path == QUORUM_FOLDER).then_some("/backup")).unwrap();
             cluster.start(1);
             assert_eq!(read_all(cluster).await, "a");
         });
@@ -233,13 +234,13 @@ fn a_flipped_bit_costs_a_single_node_no_metadata_even_after_a_kill() {
         for fault in [FlipAtStart, FlipInMiddle, FlipAtEnd] {
             on_cluster(1, &FREQUENT_SNAPSHOTS, async |cluster| {
                 fill_journal(cluster, "early").await;
-                create_named(cluster, 1, "last").await;
+                create_named_topic(cluster, 1, "last").await;
                 cluster.kill(1).await;
                 inject(cluster, 1, path, fault, &cluster.copy_files(1, path));
-                cluster.restore(1, None).unwrap();
+                cluster.restore_quorum(1, None).unwrap();
                 cluster.start(1);
-                cluster.until_all_active().await;
-                assert_eq!(cluster.client().cluster(None, false).await.unwrap().topics.len(), 31);
+                cluster.wait_until_all_active().await;
+                assert_eq!(cluster.client().fetch_metadata(None, false).await.unwrap().topics.len(), 31);
             });
         }
     }

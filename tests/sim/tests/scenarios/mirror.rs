@@ -5,20 +5,23 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use floodmark_client::{Consumer, Copies, NewRecord, Place, Producer, ProducerOptions, Record, SettingsOf, StartAt};
-use floodmark_mirror::{
-    Event, MISSED_TOMBSTONES, Mirror, NotPromoted, RunOptions, State, TopicStatus, promote_by_force,
-    with_missed_tombstones,
+use floodmark_client::{
+    ConfigResource, Consumer, ConsumerRecord, MirroredBatches, Producer, ProducerOptions, ProducerRecord, StartAt,
+    TopicPartition,
 };
-use floodmark_sim::{Cluster, Protocol, Transactor, eventually, simulate};
-use floodmark_wire::records::{BatchBuilder, Batches, Codec, Verdict};
+use floodmark_mirror::{
+    MISSED_TOMBSTONES_WARNING, Mirror, MirrorEvent, MirrorState, PromotionRefusal, RunOptions, TopicStatus,
+    find_topics_with_missed_tombstones, promote_by_force,
+};
+use floodmark_sim::{Cluster, TransactionProtocol, TransactionalProducer, eventually, simulate};
+use floodmark_wire::records::{BatchBuilder, Batches, Codec, TransactionResult};
 use floodmark_wire::{ErrorCode, TopicId, text};
 use kafka_protocol::messages::AlterConfigsRequest;
 use kafka_protocol::messages::alter_configs_request::AlterConfigsResource;
 use tokio::time::sleep;
 
-use crate::CACHING;
-use crate::requests::*;
+use crate::WRITE_CACHING;
+use crate::helpers::*;
 
 const SETTINGS: [(&str, &str); 3] =
     [("log.retention.ms", "-1"), ("log.cleaner.backoff.ms", "500"), ("auto.leader.rebalance.enable", "false")];
@@ -28,10 +31,10 @@ const OPTIONS: RunOptions =
 struct Sites {
     source: Cluster,
     target: Cluster,
-    events: Rc<RefCell<Vec<Event>>>,
+    events: Rc<RefCell<Vec<MirrorEvent>>>,
 }
 
-fn between(size: i32, seed: u64, scenario: impl AsyncFnOnce(&mut Sites)) {
+fn on_two_clusters(size: i32, seed: u64, scenario: impl AsyncFnOnce(&mut Sites)) {
     simulate(seed, async |world| {
         let source = Cluster::started(&world, size, &SETTINGS).await;
         let target = Cluster::started(&world, size, &SETTINGS).await;
@@ -46,53 +49,53 @@ impl Sites {
     }
 
     /// One process, which is killed when this is dropped.
-    fn run(&self) -> impl Future<Output = ()> + use<> {
+    fn run_mirror(&self) -> impl Future<Output = ()> + use<> {
         let (mirror, events) = (self.mirror(), self.events.clone());
         async move { mirror.run(OPTIONS, &|event| events.borrow_mut().push(event)).await }
     }
 
     async fn while_mirroring(&mut self, work: impl AsyncFnOnce(&mut Self)) {
-        beside(self.run(), work(self)).await;
+        run_with_background(self.run_mirror(), work(self)).await;
     }
 
     async fn status(&self) -> TopicStatus {
         self.mirror().status().await.unwrap().topics.remove(0)
     }
 
-    async fn until_level(&self) {
+    async fn wait_until_caught_up(&self) {
         eventually("the copy has caught up", async || self.status().await.has_caught_up().then_some(())).await;
     }
 
     async fn catch_up(&mut self) {
-        self.while_mirroring(async |sites| sites.until_level().await).await;
+        self.while_mirroring(async |sites| sites.wait_until_caught_up().await).await;
     }
 
     fn has_warned_of_tombstones(&self) -> bool {
-        let warns = |event: &Event| matches!(event, Event::Warning { message, .. } if message == MISSED_TOMBSTONES);
+        let warns = |event: &MirrorEvent| matches!(event, MirrorEvent::Warning { message, .. } if message == MISSED_TOMBSTONES_WARNING);
         self.events.borrow().iter().any(warns)
     }
 
     /// Returns the records.
-    async fn assert_same(&self) -> Vec<Record> {
-        let (original, copy) = (content(&self.source).await, content(&self.target).await);
+    async fn assert_same_content(&self) -> Vec<ConsumerRecord> {
+        let (original, copy) = (topic_content(&self.source).await, topic_content(&self.target).await);
         assert_eq!(copy, original);
         original.1
     }
 
     /// The mirror and its status must both say why, and the copy must stay as it is.
-    async fn assert_stops(&mut self, why: &str) {
-        let before = content(&self.target).await;
-        self.while_mirroring(async |_| sleep(5 * A_WHILE).await).await;
-        let is_so = |event: &&Event| matches!(event, Event::Stopped { reason, .. } if reason.contains(why));
+    async fn assert_mirror_stops(&mut self, why: &str) {
+        let before = topic_content(&self.target).await;
+        self.while_mirroring(async |_| sleep(5 * SETTLE_TIME).await).await;
+        let is_so = |event: &&MirrorEvent| matches!(event, MirrorEvent::Stopped { reason, .. } if reason.contains(why));
         assert_eq!(self.events.borrow().iter().filter(is_so).count(), 1, "{:?}", self.events);
         let status = self.status().await;
-        assert!(status.state == State::Stopped && status.reason.as_ref().unwrap().contains(why), "{status:?}");
-        assert_eq!(self.mirror().promote().await.unwrap(), Err(NotPromoted::Behind(vec![status])));
-        assert_eq!(content(&self.target).await, before);
+        assert!(status.state == MirrorState::Stopped && status.reason.as_ref().unwrap().contains(why), "{status:?}");
+        assert_eq!(self.mirror().promote().await.unwrap(), Err(PromotionRefusal::Behind(vec![status])));
+        assert_eq!(topic_content(&self.target).await, before);
     }
 }
 
-async fn beside<T>(endless: impl Future, work: impl Future<Output = T>) -> T {
+async fn run_with_background<T>(endless: impl Future, work: impl Future<Output = T>) -> T {
     tokio::select! {
         biased;
         _ = endless => unreachable!(),
@@ -101,11 +104,11 @@ async fn beside<T>(endless: impl Future, work: impl Future<Output = T>) -> T {
 }
 
 /// Each partition's start and end, and the committed records.
-async fn content(cluster: &Cluster) -> ([BTreeMap<i32, i64>; 2], Vec<Record>) {
-    let (client, mut records) = (cluster.committed_reader(), Vec::new());
+async fn topic_content(cluster: &Cluster) -> ([BTreeMap<i32, i64>; 2], Vec<ConsumerRecord>) {
+    let (client, mut records) = (cluster.read_committed_client(), Vec::new());
     let mut consumer = Consumer::new(client.clone(), "t", None, StartAt::Earliest).await.unwrap();
     let starts = consumer.positions().clone();
-    let ends = client.offsets("t", &Vec::from_iter(starts.keys().copied()), StartAt::Latest).await.unwrap();
+    let ends = client.resolve_offsets("t", &Vec::from_iter(starts.keys().copied()), StartAt::Latest).await.unwrap();
     while *consumer.positions() != ends {
         records.extend(consumer.poll().await.unwrap());
     }
@@ -115,42 +118,42 @@ async fn content(cluster: &Cluster) -> ([BTreeMap<i32, i64>; 2], Vec<Record>) {
 
 /// A batch for each.
 async fn write(cluster: &Cluster, values: &[&str]) {
-    produce_each(&mut cluster.connect(partition(cluster).leader.unwrap().0).await, ALL, values).await;
+    produce_each(&mut cluster.connect(partition_state(cluster).leader.unwrap().0).await, ACKS_ALL, values).await;
 }
 
-async fn transact(producer: &mut Transactor, index: i32, words: &[&str], verdict: Verdict) {
+async fn transact(producer: &mut TransactionalProducer, index: i32, words: &[&str], verdict: TransactionResult) {
     producer.write(index, words).await.unwrap();
-    producer.end(verdict).await.unwrap();
+    producer.end_transaction(verdict).await.unwrap();
 }
 
 async fn delete_before(cluster: &Cluster, offset: i64) {
     let client = cluster.client();
-    let led = client.topic("t").await.unwrap().led(0).unwrap();
+    let led = client.fetch_topic_metadata("t").await.unwrap().partition_at_leader(0).unwrap();
     client.delete_records(&[(&led, offset)]).await.unwrap().remove(0).unwrap();
 }
 
-fn offsets(records: &[Record]) -> Vec<i64> {
+fn offsets(records: &[ConsumerRecord]) -> Vec<i64> {
     records.iter().map(|record| record.offset).collect()
 }
 
 #[test]
 fn only_committed_records_are_copied_and_every_gap_is_kept() {
-    between(1, 1, async |sites| {
-        create(&sites.source, &[&[1]]).await;
-        let producer = &mut Transactor::new(&sites.source, "p", "t", Protocol::Newer);
+    on_two_clusters(1, 1, async |sites| {
+        create_topic(&sites.source, &[&[1]]).await;
+        let producer = &mut TransactionalProducer::new(&sites.source, "p", "t", TransactionProtocol::V2);
         producer.init().await;
-        transact(producer, 0, &["a", "b"], Verdict::Commit).await;
-        transact(producer, 0, &["aborted"], Verdict::Abort).await;
+        transact(producer, 0, &["a", "b"], TransactionResult::Commit).await;
+        transact(producer, 0, &["aborted"], TransactionResult::Abort).await;
         producer.write(0, &["c"]).await.unwrap();
         write(&sites.source, &["d"]).await;
-        sites.while_mirroring(async |_| sleep(A_WHILE).await).await;
-        assert_eq!((offsets(&sites.assert_same().await), sites.status().await.lag), (vec![0, 1], 2));
+        sites.while_mirroring(async |_| sleep(SETTLE_TIME).await).await;
+        assert_eq!((offsets(&sites.assert_same_content().await), sites.status().await.lag), (vec![0, 1], 2));
 
-        producer.end(Verdict::Commit).await.unwrap();
-        transact(producer, 0, &["aborted"], Verdict::Abort).await;
-        sleep(A_WHILE).await;
+        producer.end_transaction(TransactionResult::Commit).await.unwrap();
+        transact(producer, 0, &["aborted"], TransactionResult::Abort).await;
+        sleep(SETTLE_TIME).await;
         sites.catch_up().await;
-        assert_eq!(offsets(&sites.assert_same().await), [0, 1, 5, 6]);
+        assert_eq!(offsets(&sites.assert_same_content().await), [0, 1, 5, 6]);
         let mut stored = Batches(sites.target.log_bytes(1, "t-0").into()).map(|batch| *batch.unwrap().header());
         assert!(stored.all(|header| header.producer.is_none() && !header.is_transactional() && !header.is_control()));
     });
@@ -158,12 +161,12 @@ fn only_committed_records_are_copied_and_every_gap_is_kept() {
 
 #[test]
 fn a_gap_between_records_is_not_sent_to_clients_even_after_a_restart() {
-    between(1, 1, async |sites| {
-        create(&sites.source, &[&[1]]).await;
-        let producer = &mut Transactor::new(&sites.source, "p", "t", Protocol::Older);
+    on_two_clusters(1, 1, async |sites| {
+        create_topic(&sites.source, &[&[1]]).await;
+        let producer = &mut TransactionalProducer::new(&sites.source, "p", "t", TransactionProtocol::V1);
         producer.init().await;
-        transact(producer, 0, &["aborted"], Verdict::Abort).await;
-        sleep(A_WHILE).await;
+        transact(producer, 0, &["aborted"], TransactionResult::Abort).await;
+        sleep(SETTLE_TIME).await;
         write(&sites.source, &["a"]).await;
         sites.catch_up().await;
         for is_clean in [false, true, false] {
@@ -182,126 +185,132 @@ fn a_gap_between_records_is_not_sent_to_clients_even_after_a_restart() {
 }
 
 #[test]
-fn it_follows_partitions_settings_deletions_and_compaction() {
-    between(1, 1, async |sites| {
-        create(&sites.source, &[&[1]]).await;
+fn the_mirror_follows_new_partitions_settings_deletions_and_compaction() {
+    on_two_clusters(1, 1, async |sites| {
+        create_topic(&sites.source, &[&[1]]).await;
         write(&sites.source, &["a", "b", "c"]).await;
         delete_before(&sites.source, 1).await;
-        let producer = &mut Transactor::new(&sites.source, "p", "t", Protocol::Newer);
+        let producer = &mut TransactionalProducer::new(&sites.source, "p", "t", TransactionProtocol::V2);
         let changes = async |sites: &mut Sites| {
-            sites.until_level().await;
-            assert_eq!(offsets(&sites.assert_same().await), [1, 2]);
+            sites.wait_until_caught_up().await;
+            assert_eq!(offsets(&sites.assert_same_content().await), [1, 2]);
             delete_before(&sites.source, 3).await;
             sites.source.client().create_partitions("t", 2).await.unwrap();
-            sites.until_level().await;
-            assert_eq!(sites.assert_same().await, []);
+            sites.wait_until_caught_up().await;
+            assert_eq!(sites.assert_same_content().await, []);
         };
         sites.while_mirroring(changes).await;
 
-        set(&sites.source, "cleanup.policy", "compact").await;
-        set(&sites.source, "max.compaction.lag.ms", "1000").await;
+        set_topic_setting(&sites.source, "cleanup.policy", "compact").await;
+        set_topic_setting(&sites.source, "max.compaction.lag.ms", "1000").await;
         producer.init().await;
         for words in [&["k=1", "l=1"][..], &["k=2"], &["k=3", "m=1", "m=2"]] {
-            transact(producer, 1, words, Verdict::Commit).await;
+            transact(producer, 1, words, TransactionResult::Commit).await;
         }
-        eventually("the source is compacted", async || (content(&sites.source).await.1.len() == 3).then_some(())).await;
+        eventually("the source is compacted", async || (topic_content(&sites.source).await.1.len() == 3).then_some(()))
+            .await;
         sites.catch_up().await;
-        assert_eq!(offsets(&sites.assert_same().await), [1, 5, 7]);
-        let settings = sites.target.client().settings(SettingsOf::Topic("t")).await.unwrap();
+        assert_eq!(offsets(&sites.assert_same_content().await), [1, 5, 7]);
+        let settings = sites.target.client().describe_settings(ConfigResource::Topic("t")).await.unwrap();
         assert!(settings.iter().any(|each| each.name == "cleanup.policy" && each.value.as_deref() == Some("compact")));
     });
 }
 
 #[test]
-fn it_warns_of_records_that_were_deleted_before_they_were_copied() {
-    between(1, 1, async |sites| {
-        create(&sites.source, &[&[1]]).await;
+fn the_mirror_warns_of_records_that_were_deleted_before_they_were_copied() {
+    on_two_clusters(1, 1, async |sites| {
+        create_topic(&sites.source, &[&[1]]).await;
         write(&sites.source, &["a"]).await;
         delete_before(&sites.source, 1).await;
         sites.catch_up().await;
-        assert!(!sites.events.borrow().iter().any(|event| matches!(event, Event::Warning { .. })));
+        assert!(!sites.events.borrow().iter().any(|event| matches!(event, MirrorEvent::Warning { .. })));
         write(&sites.source, &["b", "c", "d"]).await;
         delete_before(&sites.source, 3).await;
         sites.catch_up().await;
-        assert_eq!(offsets(&sites.assert_same().await), [3]);
+        assert_eq!(offsets(&sites.assert_same_content().await), [3]);
         let message = "offsets 1 to 2 of t-0 were deleted before they were copied".to_owned();
-        assert!(sites.events.borrow().contains(&Event::Warning { topic: "t".to_owned(), message }));
+        assert!(sites.events.borrow().contains(&MirrorEvent::Warning { topic: "t".to_owned(), message }));
     });
 }
 
 #[test]
-fn a_copy_takes_nothing_else_until_it_is_promoted() {
-    between(1, 1, async |sites| {
-        create(&sites.source, &[&[1]]).await;
+fn a_mirrored_topic_refuses_other_writes_until_it_is_promoted() {
+    on_two_clusters(1, 1, async |sites| {
+        create_topic(&sites.source, &[&[1]]).await;
         write(&sites.source, &["a"]).await;
         sites.catch_up().await;
         let (client, leader) = (sites.target.client(), &mut sites.target.connect(1).await);
         let no_settings = AlterConfigsResource::default().with_resource_type(2).with_resource_name(text("t"));
         let replaced = leader.call(&AlterConfigsRequest::default().with_resources(vec![no_settings]), 2).await;
         assert_eq!(replaced.unwrap().responses[0].error_code, 0);
-        sleep(A_WHILE).await;
-        assert_eq!(produce(leader, ALL, batch(&["x"])).await, Err(ErrorCode::PolicyViolation));
-        let producer = &mut Transactor::new(&sites.target, "p", "t", Protocol::Older);
+        sleep(SETTLE_TIME).await;
+        assert_eq!(produce(leader, ACKS_ALL, batch(&["x"])).await, Err(ErrorCode::PolicyViolation));
+        let producer = &mut TransactionalProducer::new(&sites.target, "p", "t", TransactionProtocol::V1);
         producer.init().await;
         assert_eq!(producer.write(0, &["x"]).await, Err(ErrorCode::PolicyViolation));
-        producer.end(Verdict::Abort).await.unwrap();
+        producer.end_transaction(TransactionResult::Abort).await.unwrap();
 
-        let (led, source) = (client.topic("t").await.unwrap().led(0).unwrap(), sites.source.client());
+        let (led, source) =
+            (client.fetch_topic_metadata("t").await.unwrap().partition_at_leader(0).unwrap(), sites.source.client());
         let append = async |source| {
-            let outcomes = client.append_copies(&[(&led, Copies { source, records: batch(&["x"]) })]).await;
+            let outcomes = client
+                .append_mirrored_batches(&[(&led, MirroredBatches { source_topic_id: source, records: batch(&["x"]) })])
+                .await;
             outcomes.unwrap().remove(0).unwrap_err().code().unwrap()
         };
-        let source_id = source.topic("t").await.unwrap().id;
+        let source_id = source.fetch_topic_metadata("t").await.unwrap().id;
         assert_eq!(append(TopicId(7)).await, ErrorCode::PolicyViolation);
         assert_eq!(append(source_id).await, ErrorCode::OffsetOutOfRange);
 
         write(&sites.source, &["b"]).await;
-        assert!(matches!(sites.mirror().promote().await.unwrap(), Err(NotPromoted::Behind(late)) if late[0].lag == 1));
+        assert!(
+            matches!(sites.mirror().promote().await.unwrap(), Err(PromotionRefusal::Behind(late)) if late[0].lag == 1)
+        );
         let promote = async |sites: &mut Sites| {
-            sites.until_level().await;
+            sites.wait_until_caught_up().await;
             let (mirror, late_write) = (sites.mirror(), async {
                 sleep(Duration::from_millis(500)).await;
                 write(&sites.source, &["c"]).await;
             });
             let (refusal, ()) = tokio::join!(biased; mirror.promote(), late_write);
-            assert_eq!(refusal.unwrap(), Err(NotPromoted::Busy("t".to_owned())));
+            assert_eq!(refusal.unwrap(), Err(PromotionRefusal::SourceStillWritten("t".to_owned())));
             assert_eq!(mirror.promote().await.unwrap(), Ok(vec!["t".to_owned()]));
             write(&sites.source, &["too late"]).await;
-            sleep(A_WHILE).await;
+            sleep(SETTLE_TIME).await;
         };
         sites.while_mirroring(promote).await;
-        assert_eq!(produce(leader, ALL, batch(&["d"])).await, Ok(3));
+        assert_eq!(produce(leader, ACKS_ALL, batch(&["d"])).await, Ok(3));
         assert_eq!(read_all(&sites.target).await, "abcd");
         assert_eq!(append(source_id).await, ErrorCode::PolicyViolation);
     });
 }
 
 #[test]
-fn a_copy_can_be_promoted_by_force_once_its_source_is_gone() {
-    between(1, 1, async |sites| {
-        create(&sites.source, &[&[1]]).await;
+fn a_mirrored_topic_can_be_promoted_by_force_once_its_source_is_gone() {
+    on_two_clusters(1, 1, async |sites| {
+        create_topic(&sites.source, &[&[1]]).await;
         write(&sites.source, &["a"]).await;
         sites.catch_up().await;
         sites.source.kill(1).await;
         let Mirror { target, topics, .. } = sites.mirror();
         assert_eq!(promote_by_force(&target, &topics).await.unwrap(), ["t"]);
-        assert_eq!(produce(&mut sites.target.connect(1).await, ALL, batch(&["b"])).await, Ok(1));
+        assert_eq!(produce(&mut sites.target.connect(1).await, ACKS_ALL, batch(&["b"])).await, Ok(1));
     });
 }
 
 #[test]
-fn a_groups_offset_never_passes_the_copy_or_undoes_its_work_at_the_target() {
-    between(1, 1, async |sites| {
-        create(&sites.source, &[&[1]]).await;
+fn a_mirrored_group_offset_never_passes_the_log_end_or_overwrites_a_commit_at_the_target() {
+    on_two_clusters(1, 1, async |sites| {
+        create_topic(&sites.source, &[&[1]]).await;
         write(&sites.source, &["a", "b", "c"]).await;
         let (source, target) = (sites.source.client(), sites.target.client());
-        let at = |offset| BTreeMap::from([(Place::new("t", 0), offset)]);
+        let at = |offset| BTreeMap::from([(TopicPartition::new("t", 0), offset)]);
         let groups = ["moving", "moved", "unchosen"];
         let commit_all = async |offset| {
             for group in groups {
                 source.commit_offsets(group, &at(offset)).await.unwrap();
             }
-            sleep(2 * A_WHILE).await;
+            sleep(2 * SETTLE_TIME).await;
         };
         let copied = async |group| target.committed_offsets(group).await.unwrap();
         let work = async |_: &mut Sites| {
@@ -314,7 +323,7 @@ fn a_groups_offset_never_passes_the_copy_or_undoes_its_work_at_the_target() {
             commit_all(9).await;
             assert_eq!(copied("moving").await, at(3));
             target.commit_offsets("moved", &at(0)).await.unwrap();
-            sleep(2 * A_WHILE).await;
+            sleep(2 * SETTLE_TIME).await;
             assert_eq!(copied("moved").await, at(0));
         };
         sites.while_mirroring(work).await;
@@ -326,76 +335,76 @@ fn a_groups_offset_never_passes_the_copy_or_undoes_its_work_at_the_target() {
 }
 
 #[test]
-fn it_stops_at_a_target_with_other_data_and_adopts_an_empty_one() {
-    between(1, 1, async |sites| {
+fn the_mirror_stops_at_a_target_topic_with_other_data_and_adopts_an_empty_one() {
+    on_two_clusters(1, 1, async |sites| {
         for cluster in [&sites.source, &sites.target] {
-            create(cluster, &[&[1]]).await;
+            create_topic(cluster, &[&[1]]).await;
             write(cluster, &["a"]).await;
         }
-        sites.assert_stops("the target already holds other data in t-0").await;
+        sites.assert_mirror_stops("the target already holds other data in t-0").await;
         sites.target.client().delete_topic("t").await.unwrap();
-        create(&sites.target, &[&[1]]).await;
+        create_topic(&sites.target, &[&[1]]).await;
         sites.catch_up().await;
-        sites.assert_same().await;
+        sites.assert_same_content().await;
     });
 }
 
 #[test]
-fn it_stops_at_a_source_that_was_deleted_or_created_anew() {
-    between(1, 1, async |sites| {
-        create(&sites.source, &[&[1]]).await;
+fn the_mirror_stops_if_the_source_topic_was_deleted_or_recreated() {
+    on_two_clusters(1, 1, async |sites| {
+        create_topic(&sites.source, &[&[1]]).await;
         write(&sites.source, &["a"]).await;
         sites.catch_up().await;
         sites.source.client().delete_topic("t").await.unwrap();
-        sites.assert_stops("the source has no such topic any more").await;
-        create(&sites.source, &[&[1]]).await;
+        sites.assert_mirror_stops("the source has no such topic any more").await;
+        create_topic(&sites.source, &[&[1]]).await;
         write(&sites.source, &["a", "b"]).await;
-        sites.assert_stops("it was re-created").await;
+        sites.assert_mirror_stops("it was re-created").await;
     });
 }
 
 #[test]
-fn it_stops_at_a_source_that_was_truncated_even_if_that_has_grown_again() {
+fn the_mirror_stops_if_the_source_was_truncated_even_if_it_has_grown_again() {
     for (written_since, why) in [(&[][..], "ends at offset 1, and its copy at 2"), (&["x", "y"], "at offset 1")] {
-        between(1, 1, async |sites| {
-            create(&sites.source, &[&[1]]).await;
-            cache_writes(&sites.source).await;
+        on_two_clusters(1, 1, async |sites| {
+            create_topic(&sites.source, &[&[1]]).await;
+            enable_write_caching(&sites.source).await;
             write(&sites.source, &["a", "b"]).await;
             sites.catch_up().await;
             sites.source.ignore_violations();
-            cut_power_keeping(&mut sites.source, 1, 1).await;
+            cut_power_keeping_batches(&mut sites.source, 1, 1).await;
             sites.source.start(1);
             assert_eq!(read_all(&sites.source).await, "a");
             write(&sites.source, written_since).await;
-            sites.assert_stops(why).await;
+            sites.assert_mirror_stops(why).await;
         });
     }
 }
 
 /// Its source compacts at once, and keeps a tombstone for three seconds.
-async fn create_forgetful_table(source: &Cluster) {
-    create(source, &[&[1]]).await;
+async fn create_topic_with_short_lived_tombstones(source: &Cluster) {
+    create_topic(source, &[&[1]]).await;
     for (name, value) in [
         ("cleanup.policy", "compact"),
         ("delete.retention.ms", "3000"),
         ("segment.ms", "1"),
         ("min.cleanable.dirty.ratio", "0"),
     ] {
-        set(source, name, value).await;
+        set_topic_setting(source, name, value).await;
     }
 }
 
 #[test]
 fn a_mirror_that_was_stopped_for_too_long_warns_of_the_tombstones_that_it_may_have_missed() {
-    between(1, 1, async |sites| {
-        create_forgetful_table(&sites.source).await;
-        let mut write = table_writer(&sites.source).await;
+    on_two_clusters(1, 1, async |sites| {
+        create_topic_with_short_lived_tombstones(&sites.source).await;
+        let mut write = keyed_writer(&sites.source).await;
         write("deleted", Some(b"1")).await;
         sites.catch_up().await;
         write("deleted", None).await;
         for number in 0..20 {
             write(&format!("later {number}"), Some(b"1")).await;
-            sleep(A_WHILE / 4).await;
+            sleep(SETTLE_TIME / 4).await;
         }
         sites.catch_up().await;
         assert!(sites.has_warned_of_tombstones(), "{:?}", sites.events);
@@ -404,96 +413,101 @@ fn a_mirror_that_was_stopped_for_too_long_warns_of_the_tombstones_that_it_may_ha
 
 #[test]
 fn a_mirror_that_falls_behind_while_it_runs_warns_of_the_tombstones_that_it_may_have_missed() {
-    between(1, 1, async |sites| {
-        create_forgetful_table(&sites.source).await;
-        let mut write = table_writer(&sites.source).await;
+    on_two_clusters(1, 1, async |sites| {
+        create_topic_with_short_lived_tombstones(&sites.source).await;
+        let mut write = keyed_writer(&sites.source).await;
         sites
             .while_mirroring(async |sites| {
                 for _ in 0..20 {
                     write("deleted", Some(b"1")).await;
-                    sleep(A_WHILE / 4).await;
+                    sleep(SETTLE_TIME / 4).await;
                 }
-                sites.until_level().await;
+                sites.wait_until_caught_up().await;
                 assert!(!sites.has_warned_of_tombstones(), "it has kept up so far");
 
                 // Each of these takes a fetch of its own, and each fetch now takes a good part of a second.
-                sites.target.delay(1, 600);
+                sites.target.delay_traffic(1, 600);
                 for number in 0..40 {
                     write(&format!("backlog {number}"), Some(&[0; 900])).await;
                 }
                 write("deleted", None).await;
                 for number in 0..20 {
                     write(&format!("later {number}"), Some(b"1")).await;
-                    sleep(A_WHILE / 4).await;
+                    sleep(SETTLE_TIME / 4).await;
                 }
                 sites.target.heal();
-                sites.until_level().await;
-                sleep(A_WHILE).await;
+                sites.wait_until_caught_up().await;
+                sleep(SETTLE_TIME).await;
             })
             .await;
-        let is_deleted_key = |record: &&Record| record.key.as_deref() == Some(b"deleted");
-        assert_eq!(content(&sites.source).await.1.iter().find(is_deleted_key), None);
-        assert!(content(&sites.target).await.1.iter().rfind(is_deleted_key).unwrap().value.is_some());
+        let is_deleted_key = |record: &&ConsumerRecord| record.key.as_deref() == Some(b"deleted");
+        assert_eq!(topic_content(&sites.source).await.1.iter().find(is_deleted_key), None);
+        assert!(topic_content(&sites.target).await.1.iter().rfind(is_deleted_key).unwrap().value.is_some());
         assert!(sites.has_warned_of_tombstones(), "{:?}", sites.events);
 
         // With that mirror gone, whoever looks at the copy or promotes it is still told.
-        assert_eq!(sites.status().await.reason.as_deref(), Some(MISSED_TOMBSTONES));
+        assert_eq!(sites.status().await.reason.as_deref(), Some(MISSED_TOMBSTONES_WARNING));
         let promoted = sites.mirror().promote().await.unwrap().unwrap();
-        assert_eq!(with_missed_tombstones(&sites.target.client(), &promoted).await.unwrap(), ["t"]);
+        assert_eq!(find_topics_with_missed_tombstones(&sites.target.client(), &promoted).await.unwrap(), ["t"]);
     });
 }
 
 #[test]
-fn on_a_compacted_topic_it_stops_at_a_value_in_place_of_a_marker() {
-    between(1, 1, async |sites| {
-        create(&sites.source, &[&[1]]).await;
-        set(&sites.source, "cleanup.policy", "compact").await;
-        set(&sites.source, "delete.retention.ms", "1000").await;
-        sites.source.client().alter_settings(SettingsOf::Cluster, &[(CACHING.0, Some(CACHING.1))]).await.unwrap();
-        until_caching(&sites.source).await;
-        let producer = &mut Transactor::new(&sites.source, "p", "t", Protocol::Newer);
+fn the_mirror_stops_if_a_compacted_source_has_a_record_where_it_had_a_marker() {
+    on_two_clusters(1, 1, async |sites| {
+        create_topic(&sites.source, &[&[1]]).await;
+        set_topic_setting(&sites.source, "cleanup.policy", "compact").await;
+        set_topic_setting(&sites.source, "delete.retention.ms", "1000").await;
+        sites
+            .source
+            .client()
+            .alter_settings(ConfigResource::Cluster, &[(WRITE_CACHING.0, Some(WRITE_CACHING.1))])
+            .await
+            .unwrap();
+        wait_for_write_caching(&sites.source).await;
+        let producer = &mut TransactionalProducer::new(&sites.source, "p", "t", TransactionProtocol::V2);
         producer.init().await;
         producer.write(0, &["k=1"]).await.unwrap();
         let before_the_marker = sites.source.log_bytes(1, "t-0").len();
-        producer.end(Verdict::Commit).await.unwrap();
+        producer.end_transaction(TransactionResult::Commit).await.unwrap();
         sites.catch_up().await;
-        sleep(A_WHILE).await;
-        transact(producer, 0, &["aborted"], Verdict::Abort).await;
+        sleep(SETTLE_TIME).await;
+        transact(producer, 0, &["aborted"], TransactionResult::Abort).await;
         sites.catch_up().await;
         assert!(!sites.has_warned_of_tombstones(), "the absence was long, but the source has removed nothing");
 
         sites.source.ignore_violations();
-        cut_power_after(&mut sites.source, 1, before_the_marker).await;
+        cut_power_keeping_bytes(&mut sites.source, 1, before_the_marker).await;
         sites.source.start(1);
         assert_eq!(read_all(&sites.source).await, "1");
         let leader = &mut sites.source.connect(1).await;
         for key in [b"l", b"m", b"n"] {
             let batch = BatchBuilder::default().push(1, Some(key), Some(b"1")).finish(Codec::None, None);
-            produce(leader, ALL, batch.to_bytes()).await.unwrap();
+            produce(leader, ACKS_ALL, batch.to_bytes()).await.unwrap();
         }
         let client = sites.source.client();
-        let hanging = client.producers(&client.topic("t").await.unwrap(), None).await.unwrap().remove(0);
+        let hanging =
+            client.describe_producers(&client.fetch_topic_metadata("t").await.unwrap(), None).await.unwrap().remove(0);
         client.abort_in_partition(&hanging).await.unwrap();
-        sites.assert_stops("differs from its copy at offset 1").await;
+        sites.assert_mirror_stops("differs from its copy at offset 1").await;
     });
 }
 
 #[test]
-fn it_stops_at_a_batch_that_the_target_cannot_take() {
-    between(1, 1, async |sites| {
-        create(&sites.source, &[&[1]]).await;
+fn the_mirror_stops_at_a_batch_that_the_target_rejects() {
+    on_two_clusters(1, 1, async |sites| {
+        create_topic(&sites.source, &[&[1]]).await;
         sites
             .target
             .client()
-            .alter_settings(SettingsOf::Cluster, &[("max.decompressed.message.bytes", Some("500"))])
+            .alter_settings(ConfigResource::Cluster, &[("max.decompressed.message.bytes", Some("500"))])
             .await
             .unwrap();
         write(&sites.source, &["a"]).await;
         let large = BatchBuilder::default().push(1, None, Some(&[0; 600])).finish(Codec::Zstd, None);
-        produce(&mut sites.source.connect(1).await, ALL, large.to_bytes()).await.unwrap();
-        sites.while_mirroring(async |_| sleep(A_WHILE).await).await;
-        let is_so =
-            |event: &Event| matches!(event, Event::Stopped { reason, .. } if reason.contains("offset 1 of t-0"));
+        produce(&mut sites.source.connect(1).await, ACKS_ALL, large.to_bytes()).await.unwrap();
+        sites.while_mirroring(async |_| sleep(SETTLE_TIME).await).await;
+        let is_so = |event: &MirrorEvent| matches!(event, MirrorEvent::Stopped { reason, .. } if reason.contains("offset 1 of t-0"));
         assert!(sites.events.borrow().iter().any(is_so), "{:?}", sites.events);
         assert_eq!(read_all(&sites.target).await, "a");
     });
@@ -502,24 +516,24 @@ fn it_stops_at_a_batch_that_the_target_cannot_take() {
 #[test]
 fn two_mirrors_leave_no_gap_and_no_duplicate_while_they_and_the_brokers_of_both_sides_are_killed() {
     for seed in 0..4 {
-        between(3, seed, async |sites| {
-            create(&sites.source, &[&[1, 2, 3], &[2, 3, 1], &[3, 1, 2]]).await;
+        on_two_clusters(3, seed, async |sites| {
+            create_topic(&sites.source, &[&[1, 2, 3], &[2, 3, 1], &[3, 1, 2]]).await;
             let (world, events) = (sites.source.world.clone(), sites.events.clone());
             let keep_killing = async |mirror: Mirror| loop {
                 let report = |event| events.borrow_mut().push(event);
-                beside(mirror.run(OPTIONS, &report), sleep(world.random_millis(0..4000))).await;
+                run_with_background(mirror.run(OPTIONS, &report), sleep(world.random_millis(0..4000))).await;
             };
             let mirrors =
                 async |[one, other]: [Mirror; 2]| tokio::join!(biased; keep_killing(one), keep_killing(other));
             let mut plain = Producer::new(sites.source.client(), "t", ProducerOptions::default()).await.unwrap();
-            let mut transactor = Transactor::new(&sites.source, "p", "t", Protocol::Newer);
+            let mut transactor = TransactionalProducer::new(&sites.source, "p", "t", TransactionProtocol::V2);
             let load = async {
                 transactor.init().await;
                 for number in 0..100 {
                     let value = number.to_string();
-                    plain.push(NewRecord { key: None, value: Some(value.as_bytes()), headers: &[(b"h", None)] });
+                    plain.push(ProducerRecord { key: None, value: Some(value.as_bytes()), headers: &[(b"h", None)] });
                     plain.flush().await.unwrap();
-                    let verdict = [Verdict::Commit, Verdict::Abort][number as usize % 2];
+                    let verdict = [TransactionResult::Commit, TransactionResult::Abort][number as usize % 2];
                     transact(&mut transactor, number % 3, &[&value], verdict).await;
                     sleep(world.random_millis(0..400)).await;
                 }
@@ -529,18 +543,18 @@ fn two_mirrors_leave_no_gap_and_no_duplicate_while_they_and_the_brokers_of_both_
                 for round in 0..12 {
                     let (cluster, id) =
                         (if round % 2 == 0 { &mut sites.source } else { &mut sites.target }, world.random(1..4));
-                    cluster.kill_at_work(id as i32).await;
+                    cluster.kill_during_disk_write(id as i32).await;
                     sleep(world.random_millis(0..1500)).await;
                     cluster.start(id as i32);
-                    cluster.until_all_active().await;
+                    cluster.wait_until_all_active().await;
                 }
             };
-            beside(mirrors, async { tokio::join!(biased; load, faults) }).await;
-            assert!(content(&sites.target).await.1.len() > 75, "little was copied under the faults");
-            sleep(A_WHILE).await;
+            run_with_background(mirrors, async { tokio::join!(biased; load, faults) }).await;
+            assert!(topic_content(&sites.target).await.1.len() > 75, "little was copied under the faults");
+            sleep(SETTLE_TIME).await;
             sites.catch_up().await;
-            assert_eq!(sites.assert_same().await.len(), 150);
-            assert!(!events.borrow().iter().any(|event| matches!(event, Event::Stopped { .. })), "{events:?}");
+            assert_eq!(sites.assert_same_content().await.len(), 150);
+            assert!(!events.borrow().iter().any(|event| matches!(event, MirrorEvent::Stopped { .. })), "{events:?}");
         });
     }
 }

@@ -1,12 +1,12 @@
 //! A node starts on an older copy of its whole data directory.
 
-use floodmark_client::Election;
+use floodmark_client::ElectionType;
 use floodmark_sim::{Cluster, FileCopy, eventually};
 use floodmark_wire::NodeId;
 use tokio::time::sleep;
 
-use crate::requests::*;
-use crate::{EVERY_BATCH_ROLLS, KEEP_ALL, on_cluster};
+use crate::helpers::*;
+use crate::{EVERY_BATCH_ROLLS, UNLIMITED_RETENTION, on_cluster};
 
 const ONE_SEGMENT: (&str, &str) = ("log.index.size.max.bytes", "1048576");
 
@@ -17,15 +17,15 @@ async fn stop_each(cluster: &mut Cluster, ids: &[i32]) {
 }
 
 /// Starts nodes 1 and `other`, writes `values` under one key, and stops both. Returns the leader epoch of the writes.
-async fn write_with(cluster: &mut Cluster, other: i32, values: &[&str]) -> i32 {
+async fn write_with_follower(cluster: &mut Cluster, other: i32, values: &[&str]) -> i32 {
     cluster.start(1);
     cluster.start(other);
-    until_standing(cluster, 1, 1, &[1, other]).await;
+    wait_for_leader_and_isr(cluster, 1, 1, &[1, other]).await;
     for value in values {
         write_keyed(cluster, "key", Some(value)).await;
     }
-    sleep(A_WHILE).await;
-    let leader_epoch = cluster.client_of(&[1]).topic("t").await.unwrap().partitions[&0].leader_epoch;
+    sleep(SETTLE_TIME).await;
+    let leader_epoch = cluster.client_via(&[1]).fetch_topic_metadata("t").await.unwrap().partitions[&0].leader_epoch;
     stop_each(cluster, &[other, 1]).await;
     leader_epoch
 }
@@ -36,21 +36,21 @@ async fn fork_and_restore(cluster: &mut Cluster, original: &[&str], on_copy: &[&
     cluster.ignore_violations();
     stop_each(cluster, &[3, 2, 1]).await;
     let copy = cluster.copy_files(1, "/data");
-    let first_epoch = write_with(cluster, 2, original).await;
+    let first_epoch = write_with_follower(cluster, 2, original).await;
     cluster.put_back(1, &copy);
-    let second_epoch = write_with(cluster, 3, on_copy).await;
+    let second_epoch = write_with_follower(cluster, 3, on_copy).await;
     assert_eq!(first_epoch, second_epoch);
 
-    cluster.restore(1, None).unwrap();
+    cluster.restore_quorum(1, None).unwrap();
     cluster.start(1);
     // Together, the other two would be a majority of the former quorum.
     for id in 2..=3 {
         cluster.start(id);
-        let client = cluster.client_of(&[id]);
-        eventually("it has joined", async || client.topic("t").await.ok()).await;
+        let client = cluster.client_via(&[id]);
+        eventually("it has joined", async || client.fetch_topic_metadata("t").await.ok()).await;
     }
-    until_all_in_sync(cluster).await;
-    sleep(10 * A_WHILE).await;
+    wait_for_full_isr(cluster).await;
+    sleep(10 * SETTLE_TIME).await;
 }
 
 /// Copies a broker's directory between two runs, and writes `b` to the partition that it alone holds in the second.
@@ -59,26 +59,26 @@ async fn copy_and_write_more(cluster: &mut Cluster, id: i32, path: &str) -> File
     cluster.stop(id).await;
     let copy = cluster.copy_files(id, path);
     cluster.start(id);
-    until_standing(cluster, id, id, &[id]).await;
-    produce_each(&mut cluster.connect(id).await, ALL, &["b"]).await;
+    wait_for_leader_and_isr(cluster, id, id, &[id]).await;
+    produce_each(&mut cluster.connect(id).await, ACKS_ALL, &["b"]).await;
     cluster.stop(id).await;
     copy
 }
 
-async fn until_all_in_sync(cluster: &Cluster) {
-    let is_whole = async || (partition(cluster).in_sync_replicas.len() == 3).then_some(());
+async fn wait_for_full_isr(cluster: &Cluster) {
+    let is_whole = async || (partition_state(cluster).in_sync_replicas.len() == 3).then_some(());
     eventually("every replica is in sync", is_whole).await;
 }
 
 #[test]
-fn replicas_that_took_different_records_in_one_leader_epoch_agree_after_a_restore_and_keep_the_rest() {
+fn replicas_that_diverged_within_one_leader_epoch_converge_after_a_restore_and_quarantine_the_rest() {
     let original = ["[b]", "[c]", "[d]"];
     let shorter = ["[x]", "[y]"];
     let longer = ["[x]", "[y]", "[z]", "[z]"];
     for segments in [ONE_SEGMENT, EVERY_BATCH_ROLLS] {
         for (on_copy, is_original_elected) in [(&shorter[..], true), (&longer[..], false)] {
-            on_cluster(3, &[segments, KEEP_ALL], async |cluster| {
-                create(cluster, &[&[1, 2, 3]]).await;
+            on_cluster(3, &[segments, UNLIMITED_RETENTION], async |cluster| {
+                create_topic(cluster, &[&[1, 2, 3]]).await;
                 write_keyed(cluster, "key", Some("a")).await;
                 fork_and_restore(cluster, &original, on_copy).await;
 
@@ -86,10 +86,10 @@ fn replicas_that_took_different_records_in_one_leader_epoch_agree_after_a_restor
                     true => (&original[..], on_copy, &[1, 3][..]),
                     false => (on_copy, &original[..], &[2][..]),
                 };
-                assert_same_bytes(cluster, &[1, 2, 3]);
+                assert_identical_logs(cluster, &[1, 2, 3]);
                 assert_eq!(read_all(cluster).await, format!("a{}", elected.concat()));
                 for &id in losers {
-                    assert!(given_up.iter().all(|value| is_kept_aside(cluster, id, value.as_bytes())));
+                    assert!(given_up.iter().all(|value| is_quarantined(cluster, id, value.as_bytes())));
                 }
             });
         }
@@ -97,15 +97,15 @@ fn replicas_that_took_different_records_in_one_leader_epoch_agree_after_a_restor
 }
 
 #[test]
-fn the_records_of_another_history_are_kept_though_the_leader_has_compacted_its_own() {
+fn diverged_records_are_quarantined_even_if_the_leader_has_compacted_its_own() {
     on_cluster(3, &[EVERY_BATCH_ROLLS, ("log.cleaner.backoff.ms", "10")], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
-        set(cluster, "cleanup.policy", "compact").await;
+        create_topic(cluster, &[&[1, 2, 3]]).await;
+        set_topic_setting(cluster, "cleanup.policy", "compact").await;
         write_keyed(cluster, "key", Some("a")).await;
         fork_and_restore(cluster, &["[b]", "[c]", "[d]", "[e]"], &["[x]"]).await;
         for id in [1, 3] {
-            assert_eq!(cluster.stored(id, "t-0"), cluster.stored(2, "t-0"));
-            assert!(is_kept_aside(cluster, id, b"[x]"));
+            assert_eq!(cluster.stored_records(id, "t-0"), cluster.stored_records(2, "t-0"));
+            assert!(is_quarantined(cluster, id, b"[x]"));
         }
     });
 }
@@ -115,35 +115,35 @@ fn the_only_replica_waits_for_its_newer_directory_or_for_an_unclean_election() {
     for is_newer_found in [true, false] {
         on_cluster(4, &[], async |cluster| {
             cluster.ignore_violations();
-            create(cluster, &[&[4]]).await;
-            produce_each(&mut cluster.connect(4).await, ALL, &["a"]).await;
+            create_topic(cluster, &[&[4]]).await;
+            produce_each(&mut cluster.connect(4).await, ACKS_ALL, &["a"]).await;
             let older = copy_and_write_more(cluster, 4, "/data").await;
             let newer = cluster.copy_files(4, "/data");
 
             cluster.put_back(4, &older);
             cluster.start(4);
-            cluster.until_all_active().await;
-            sleep(A_WHILE).await;
-            assert_eq!(partition(cluster).leader, None);
-            assert_eq!(findings(cluster, 4).await, ["records_lost"]);
+            cluster.wait_until_all_active().await;
+            sleep(SETTLE_TIME).await;
+            assert_eq!(partition_state(cluster).leader, None);
+            assert_eq!(storage_findings(cluster, 4).await, ["records_lost"]);
 
             if is_newer_found {
                 cluster.stop(4).await;
                 cluster.put_back(4, &newer);
                 cluster.start(4);
-                cluster.until_all_active().await;
-                sleep(A_WHILE).await;
+                cluster.wait_until_all_active().await;
+                sleep(SETTLE_TIME).await;
             }
-            cluster.client().elect_leaders(Election::Unclean, None).await.unwrap().remove(0).outcome.unwrap();
+            cluster.client().elect_leaders(ElectionType::Unclean, None).await.unwrap().remove(0).outcome.unwrap();
             assert_eq!(read_all(cluster).await, if is_newer_found { "ab" } else { "a" });
         });
     }
 }
 
 #[test]
-fn an_older_stop_marker_alone_does_not_pass_for_an_older_directory() {
+fn an_older_clean_shutdown_file_alone_is_not_mistaken_for_an_older_directory() {
     on_cluster(1, &[], async |cluster| {
-        create(cluster, &[&[1]]).await;
+        create_topic(cluster, &[&[1]]).await;
         let older = copy_and_write_more(cluster, 1, "/data/clean-stop").await;
         cluster.put_back(1, &older);
         cluster.start(1);
@@ -152,36 +152,36 @@ fn an_older_stop_marker_alone_does_not_pass_for_an_older_directory() {
 }
 
 #[test]
-fn a_node_that_is_stopped_at_any_moment_of_its_start_is_not_taken_for_an_older_copy() {
+fn a_node_that_is_stopped_at_any_moment_of_its_start_is_not_mistaken_for_an_older_copy() {
     on_cluster(4, &[], async |cluster| {
-        create(cluster, &[&[4]]).await;
-        produce_each(&mut cluster.connect(4).await, ALL, &["a"]).await;
-        cluster.delay(4, 10);
+        create_topic(cluster, &[&[4]]).await;
+        produce_each(&mut cluster.connect(4).await, ACKS_ALL, &["a"]).await;
+        cluster.delay_traffic(4, 10);
         for delay_ms in (0..400).step_by(10) {
             cluster.stop(4).await;
             cluster.start(4);
             sleep(std::time::Duration::from_millis(delay_ms)).await;
             cluster.stop(4).await;
             cluster.start(4);
-            until_standing(cluster, 4, 4, &[4]).await;
+            wait_for_leader_and_isr(cluster, 4, 4, &[4]).await;
         }
     });
 }
 
 #[test]
-fn one_older_directory_of_two_costs_only_its_own_replicas_their_lead() {
+fn one_older_directory_of_two_makes_only_its_own_replicas_ineligible_to_lead() {
     on_cluster(4, &[("log.dirs", "/data,/more")], async |cluster| {
         cluster.ignore_violations();
-        create(cluster, &[&[4], &[4]]).await;
-        produce_each(&mut cluster.connect(4).await, ALL, &["a"]).await;
-        let mut to_second = produce_request(ALL, batch(&["x"]));
+        create_topic(cluster, &[&[4], &[4]]).await;
+        produce_each(&mut cluster.connect(4).await, ACKS_ALL, &["a"]).await;
+        let mut to_second = produce_request(ACKS_ALL, batch(&["x"]));
         to_second.topic_data[0].partition_data[0].index = 1;
-        offset_written(&cluster.connect(4).await.call(&to_second, 9).await.unwrap()).unwrap();
+        produced_offset(&cluster.connect(4).await.call(&to_second, 9).await.unwrap()).unwrap();
         let older = copy_and_write_more(cluster, 4, "/data").await;
 
         cluster.put_back(4, &older);
         cluster.start(4);
-        sleep(2 * A_WHILE).await;
+        sleep(2 * SETTLE_TIME).await;
         let leaders = Vec::from_iter(cluster.image().partitions().map(|(_, partition)| partition.leader));
         assert_eq!(leaders, [None, Some(NodeId(4))]);
     });
@@ -191,21 +191,21 @@ fn one_older_directory_of_two_costs_only_its_own_replicas_their_lead() {
 fn a_snapshot_of_a_running_voter_is_noticed_by_the_other_voters() {
     on_cluster(3, &[], async |cluster| {
         cluster.ignore_violations();
-        create(cluster, &[&[1]]).await;
-        produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
-        sleep(A_WHILE).await;
+        create_topic(cluster, &[&[1]]).await;
+        produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["a"]).await;
+        sleep(SETTLE_TIME).await;
         let snapshot = cluster.copy_files(1, "/data");
-        produce_each(&mut cluster.connect(1).await, ALL, &["b"]).await;
-        create_named(cluster, 1, "later").await;
-        sleep(A_WHILE).await;
+        produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["b"]).await;
+        create_named_topic(cluster, 1, "later").await;
+        sleep(SETTLE_TIME).await;
         cluster.stop(1).await;
 
         cluster.put_back(1, &snapshot);
         cluster.start(1);
-        cluster.until_all_active().await;
-        sleep(A_WHILE).await;
-        assert_eq!(partition(cluster).leader, None);
-        assert!(findings(cluster, 1).await.contains(&"records_lost".to_owned()));
+        cluster.wait_until_all_active().await;
+        sleep(SETTLE_TIME).await;
+        assert_eq!(partition_state(cluster).leader, None);
+        assert!(storage_findings(cluster, 1).await.contains(&"records_lost".to_owned()));
     });
 }
 
@@ -214,21 +214,21 @@ fn a_snapshot_of_a_running_voter_is_noticed_by_the_other_voters() {
 fn a_snapshot_of_a_running_broker_is_not_elected_over_a_later_high_watermark() {
     on_cluster(6, &[("auto.leader.rebalance.enable", "false")], async |cluster| {
         cluster.ignore_violations();
-        create(cluster, &[&[6, 4, 5]]).await;
-        produce_each(&mut cluster.connect(6).await, ALL, &["a"]).await;
-        sleep(A_WHILE).await;
+        create_topic(cluster, &[&[6, 4, 5]]).await;
+        produce_each(&mut cluster.connect(6).await, ACKS_ALL, &["a"]).await;
+        sleep(SETTLE_TIME).await;
         let snapshot = cluster.copy_files(4, "/data");
         cluster.stop(6).await;
         cluster.start(6);
-        until_all_in_sync(cluster).await;
-        produce_each(&mut cluster.connect(4).await, ALL, &["b"]).await;
-        sleep(A_WHILE).await;
+        wait_for_full_isr(cluster).await;
+        produce_each(&mut cluster.connect(4).await, ACKS_ALL, &["b"]).await;
+        sleep(SETTLE_TIME).await;
         stop_each(cluster, &[6, 5, 4]).await;
 
         cluster.put_back(4, &snapshot);
         [4, 6].into_iter().for_each(|id| cluster.start(id));
-        sleep(2 * A_WHILE).await;
-        assert_eq!(partition(cluster).leader, None);
+        sleep(2 * SETTLE_TIME).await;
+        assert_eq!(partition_state(cluster).leader, None);
         cluster.start(5);
         assert_eq!(read_all(cluster).await, "ab");
     });
@@ -239,21 +239,21 @@ fn a_snapshot_of_a_running_broker_brings_back_no_key_that_was_deleted_since() {
     let settings = [EVERY_BATCH_ROLLS, ("log.cleaner.backoff.ms", "100"), ("log.cleaner.delete.retention.ms", "100")];
     on_cluster(6, &settings, async |cluster| {
         cluster.ignore_violations();
-        create(cluster, &[&[4, 5, 6]]).await;
-        set(cluster, "cleanup.policy", "compact").await;
+        create_topic(cluster, &[&[4, 5, 6]]).await;
+        set_topic_setting(cluster, "cleanup.policy", "compact").await;
         write_keyed(cluster, "deleted", Some("a")).await;
-        sleep(A_WHILE).await;
+        sleep(SETTLE_TIME).await;
         let snapshot = cluster.copy_files(6, "/data");
         write_keyed(cluster, "deleted", None).await;
         write_keyed(cluster, "other", Some("b")).await;
-        eventually("the tombstone is gone", async || (cluster.stored(4, "t-0").len() == 1).then_some(())).await;
+        eventually("the tombstone is gone", async || (cluster.stored_records(4, "t-0").len() == 1).then_some(())).await;
 
         cluster.kill(6).await;
         cluster.put_back(6, &snapshot);
         cluster.start(6);
-        sleep(5 * A_WHILE).await;
-        assert_eq!(partition(cluster).in_sync_replicas.len(), 3);
-        assert_eq!(cluster.stored(6, "t-0"), cluster.stored(4, "t-0"));
-        assert_eq!(findings(cluster, 6).await, [""; 0]);
+        sleep(5 * SETTLE_TIME).await;
+        assert_eq!(partition_state(cluster).in_sync_replicas.len(), 3);
+        assert_eq!(cluster.stored_records(6, "t-0"), cluster.stored_records(4, "t-0"));
+        assert_eq!(storage_findings(cluster, 6).await, [""; 0]);
     });
 }

@@ -5,16 +5,16 @@ use floodmark_wire::ErrorCode;
 use kafka_protocol::messages::{ApiVersionsRequest, InitProducerIdRequest, ProduceRequest};
 use tokio::time::timeout;
 
+use crate::helpers::*;
 use crate::on_cluster;
-use crate::requests::*;
 
 #[test]
-fn acks_0_gets_no_reply() {
+fn acks_0_gets_no_response() {
     on_cluster(1, &[], async |cluster| {
-        create(cluster, &[&[1]]).await;
+        create_topic(cluster, &[&[1]]).await;
         let connection = &mut cluster.connect(1).await;
         let sent = connection.send(&produce_request(0, batch(&["quiet"])), 9).await.unwrap();
-        assert!(timeout(A_WHILE, connection.receive::<ProduceRequest>(9, sent)).await.is_err());
+        assert!(timeout(SETTLE_TIME, connection.receive::<ProduceRequest>(9, sent)).await.is_err());
         assert_eq!(fetch(connection, 0).await.unwrap(), "quiet");
 
         connection.send(&produce_request(0, "not a batch".into()), 9).await.unwrap();
@@ -24,19 +24,19 @@ fn acks_0_gets_no_reply() {
 }
 
 #[test]
-fn later_writes_are_appended_while_earlier_ones_wait_and_replies_keep_their_order() {
+fn later_writes_are_appended_while_earlier_ones_wait_and_responses_keep_their_order() {
     on_cluster(3, &[], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
+        create_topic(cluster, &[&[1, 2, 3]]).await;
         cluster.block(1, 3, BROKER_PORT);
         let (mut connection, mut sent) = (cluster.connect(1).await, Vec::new());
-        for acks in [ALL, 1, ALL] {
+        for acks in [ACKS_ALL, 1, ACKS_ALL] {
             sent.push(connection.send(&produce_request(acks, batch(&["x"])), 9).await.unwrap());
         }
         let barrier = connection.send(&ApiVersionsRequest::default(), 0).await.unwrap();
-        until_replica_offsets(cluster, &[(3, 0), (3, 0), (0, 0)]).await;
+        wait_for_replica_offsets(cluster, &[(3, 0), (3, 0), (0, 0)]).await;
         cluster.heal();
         for (offset, id) in (0..).zip(sent) {
-            assert_eq!(offset_written(&connection.receive::<ProduceRequest>(9, id).await.unwrap()), Ok(offset));
+            assert_eq!(produced_offset(&connection.receive::<ProduceRequest>(9, id).await.unwrap()), Ok(offset));
         }
         connection.receive::<ApiVersionsRequest>(0, barrier).await.unwrap();
     });
@@ -45,24 +45,24 @@ fn later_writes_are_appended_while_earlier_ones_wait_and_replies_keep_their_orde
 #[test]
 fn a_retried_batch_is_written_once_across_a_leader_change_and_a_restart() {
     on_cluster(3, &[], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
+        create_topic(cluster, &[&[1, 2, 3]]).await;
         let numbered = |sequence: i32| sequenced_batch(&["x", "y"], Some((0, 2 * sequence)));
         let send_all = async |cluster: &floodmark_sim::Cluster, leader| {
             let connection = &mut cluster.connect(leader).await;
             for sequence in 0..5 {
-                assert_eq!(produce(connection, ALL, numbered(sequence)).await, Ok(2 * i64::from(sequence)));
+                assert_eq!(produce(connection, ACKS_ALL, numbered(sequence)).await, Ok(2 * i64::from(sequence)));
             }
         };
         send_all(cluster, 1).await;
         cluster.kill(1).await;
-        until_standing(cluster, 2, 2, &[2, 3]).await;
+        wait_for_leader_and_isr(cluster, 2, 2, &[2, 3]).await;
         send_all(cluster, 2).await;
         for id in [3, 2] {
             cluster.stop(id).await;
         }
         (2..=3).for_each(|id| cluster.start(id));
         let leader = async || {
-            let partition = cluster.client().topic("t").await.ok()?.partitions.remove(&0)?;
+            let partition = cluster.client().fetch_topic_metadata("t").await.ok()?.partitions.remove(&0)?;
             partition.leader.filter(|_| partition.in_sync_replicas.len() == 2)
         };
         send_all(cluster, eventually("both are back", leader).await.0).await;
@@ -71,12 +71,12 @@ fn a_retried_batch_is_written_once_across_a_leader_change_and_a_restart() {
 }
 
 #[test]
-fn sequences_must_follow_on_and_epochs_must_not_go_back() {
+fn sequence_numbers_must_be_consecutive_and_producer_epochs_must_not_decrease() {
     on_cluster(1, &[], async |cluster| {
-        create(cluster, &[&[1]]).await;
+        create_topic(cluster, &[&[1]]).await;
         let connection = &mut cluster.connect(1).await;
         let mut send = async |epoch, sequence| {
-            produce(connection, ALL, sequenced_batch(&["x", "y"], Some((epoch, sequence)))).await
+            produce(connection, ACKS_ALL, sequenced_batch(&["x", "y"], Some((epoch, sequence)))).await
         };
         assert_eq!(send(1, i32::MAX).await, Ok(0), "an unknown producer may start anywhere");
         assert_eq!(send(1, 2).await, Err(ErrorCode::OutOfOrderSequenceNumber));
@@ -92,11 +92,11 @@ fn a_batch_cannot_overtake_one_that_was_refused_before_the_topic_existed() {
     on_cluster(1, &[], async |cluster| {
         let (connection, numbered) =
             (&mut cluster.connect(1).await, |sequence| sequenced_batch(&["x"], Some((0, sequence))));
-        assert_eq!(produce(connection, ALL, numbered(0)).await, Err(ErrorCode::UnknownTopicOrPartition));
-        create(cluster, &[&[1]]).await;
-        assert_eq!(produce(connection, ALL, numbered(1)).await, Err(ErrorCode::UnknownTopicOrPartition));
+        assert_eq!(produce(connection, ACKS_ALL, numbered(0)).await, Err(ErrorCode::UnknownTopicOrPartition));
+        create_topic(cluster, &[&[1]]).await;
+        assert_eq!(produce(connection, ACKS_ALL, numbered(1)).await, Err(ErrorCode::UnknownTopicOrPartition));
         assert_eq!(
-            [produce(connection, ALL, numbered(0)).await, produce(connection, ALL, numbered(1)).await],
+            [produce(connection, ACKS_ALL, numbered(0)).await, produce(connection, ACKS_ALL, numbered(1)).await],
             [Ok(0), Ok(1)]
         );
     });
@@ -105,24 +105,24 @@ fn a_batch_cannot_overtake_one_that_was_refused_before_the_topic_existed() {
 #[test]
 fn batches_in_flight_behind_a_refused_one_share_its_error_and_later_ones_are_out_of_order() {
     on_cluster(3, &[], async |cluster| {
-        create(cluster, &[&[1, 2]]).await;
+        create_topic(cluster, &[&[1, 2]]).await;
         let (connection, numbered) =
             (&mut cluster.connect(1).await, |sequence| sequenced_batch(&["x"], Some((0, sequence))));
-        produce(connection, ALL, numbered(0)).await.unwrap();
+        produce(connection, ACKS_ALL, numbered(0)).await.unwrap();
         cluster.stop(2).await;
-        assert_eq!(produce(connection, ALL, numbered(1)).await, Err(ErrorCode::NotEnoughReplicas));
+        assert_eq!(produce(connection, ACKS_ALL, numbered(1)).await, Err(ErrorCode::NotEnoughReplicas));
         cluster.start(2);
-        until_standing(cluster, 1, 1, &[1, 2]).await;
+        wait_for_leader_and_isr(cluster, 1, 1, &[1, 2]).await;
         for sequence in 2..=5 {
-            assert_eq!(produce(connection, ALL, numbered(sequence)).await, Err(ErrorCode::NotEnoughReplicas));
+            assert_eq!(produce(connection, ACKS_ALL, numbered(sequence)).await, Err(ErrorCode::NotEnoughReplicas));
         }
-        assert_eq!(produce(connection, ALL, numbered(6)).await, Err(ErrorCode::OutOfOrderSequenceNumber));
-        assert_eq!(produce(connection, ALL, numbered(1)).await, Ok(1));
+        assert_eq!(produce(connection, ACKS_ALL, numbered(6)).await, Err(ErrorCode::OutOfOrderSequenceNumber));
+        assert_eq!(produce(connection, ACKS_ALL, numbered(1)).await, Ok(1));
     });
 }
 
 #[test]
-fn no_producer_id_is_given_twice_by_any_broker_in_any_life() {
+fn producer_ids_are_unique_across_brokers_and_restarts() {
     on_cluster(3, &[], async |cluster| {
         let (request, mut ids) = (InitProducerIdRequest::default().with_transactional_id(None), Vec::new());
         for id in [1, 2, 1, 3] {
@@ -133,7 +133,7 @@ fn no_producer_id_is_given_twice_by_any_broker_in_any_life() {
             }
             cluster.cut_power(id).await;
             cluster.start(id);
-            cluster.until_all_active().await;
+            cluster.wait_until_all_active().await;
         }
     });
 }

@@ -9,26 +9,26 @@ use floodmark_sim::{Cluster, eventually, simulate};
 use floodmark_wire::NodeId;
 use tokio::time::sleep;
 
-use crate::requests::*;
-use crate::{catching, on_cluster};
+use crate::helpers::*;
+use crate::{on_cluster, with_and_without_bug};
 
-const LONG: Duration = Duration::from_secs(30);
+const LONG_WAIT: Duration = Duration::from_secs(30);
 
 async fn is_serving(cluster: &Cluster, id: i32) -> bool {
-    cluster.client_of(&[id]).cluster(None, false).await.is_ok()
+    cluster.client_via(&[id]).fetch_metadata(None, false).await.is_ok()
 }
 
 #[test]
-fn nodes_start_in_any_order_and_form_the_quorum_only_once_all_founders_are_there() {
+fn nodes_start_in_any_order_and_form_the_quorum_only_once_all_initial_voters_are_up() {
     for order in [[4, 1, 2, 3], [3, 2, 4, 1], [1, 3, 4, 2]] {
         simulate(1, async |world| {
             let mut cluster = Cluster::new(&world, 4, &[]);
             for id in order {
                 assert!(!is_serving(&cluster, order[0]).await);
                 cluster.start(id);
-                sleep(A_WHILE).await;
+                sleep(SETTLE_TIME).await;
             }
-            cluster.until_all_active().await;
+            cluster.wait_until_all_active().await;
         });
     }
 }
@@ -44,19 +44,19 @@ fn a_crash_at_any_point_of_the_first_start_is_harmless() {
                 cluster.cut_power(id).await;
             }
             (1..=3).for_each(|id| cluster.start(id));
-            cluster.until_all_active().await;
+            cluster.wait_until_all_active().await;
         });
     }
 }
 
 #[test]
-fn founders_may_be_given_by_address_alone() {
+fn initial_voters_may_be_given_by_address_alone() {
     let settings =
         [("controller.quorum.voters", ""), ("controller.quorum.bootstrap.servers", "n1:9093,n2:9093,n3:9093")];
     on_cluster(4, &settings, async |cluster| {
         cluster.kill(1).await;
         eventually("the other founders elect a controller", async || {
-            cluster.client_of(&[4]).create_topic(&NewTopic { name: "t".to_owned(), ..NewTopic::default() }).await.ok()
+            cluster.client_via(&[4]).create_topic(&NewTopic { name: "t".to_owned(), ..NewTopic::default() }).await.ok()
         })
         .await;
     });
@@ -66,12 +66,12 @@ fn founders_may_be_given_by_address_alone() {
 fn a_broker_without_an_id_is_given_one_above_the_reserved_ids_and_keeps_it() {
     simulate(1, async |world| {
         let mut cluster = Cluster::new(&world, 4, &[("reserved.broker.max.id", "500")]);
-        cluster.set(4, "node.id", "-1");
+        cluster.set_property(4, "node.id", "-1");
         (1..=3).for_each(|id| cluster.start(id));
         for _ in 0..2 {
             cluster.start(4);
-            cluster.until_all_active().await;
-            assert_eq!(cluster.client().cluster(None, false).await.unwrap().brokers[&NodeId(501)].host, "n4");
+            cluster.wait_until_all_active().await;
+            assert_eq!(cluster.client().fetch_metadata(None, false).await.unwrap().brokers[&NodeId(501)].host, "n4");
             cluster.stop(4).await;
         }
     });
@@ -91,73 +91,73 @@ fn a_voter_that_fell_behind_the_purged_log_catches_up_from_a_snapshot() {
         let journal = cluster.disk(1).read(Path::new("/data/quorum/journal"), u64::MAX).unwrap().unwrap();
         assert!(!journal.windows(8).any(|bytes| bytes == b"topic-10"), "the log has been purged");
         cluster.start(3);
-        cluster.until_all_active().await;
-        assert_eq!(cluster.client_of(&[3]).cluster(None, false).await.unwrap().topics.len(), 100);
+        cluster.wait_until_all_active().await;
+        assert_eq!(cluster.client_via(&[3]).fetch_metadata(None, false).await.unwrap().topics.len(), 100);
     });
 }
 
 #[test]
-fn a_voter_that_was_cut_off_does_not_unseat_the_controller_when_it_returns() {
+fn an_isolated_voter_does_not_force_an_election_when_it_returns() {
     on_cluster(3, &[], async |cluster| {
-        let term = async |asked| cluster.client_of(&[asked]).describe_quorum().await.unwrap().leader_epoch;
-        let (before, outsider) = (term(1).await, controller(cluster, 1).await % 3 + 1);
+        let term = async |asked| cluster.client_via(&[asked]).describe_quorum().await.unwrap().leader_epoch;
+        let (before, outsider) = (term(1).await, controller_id(cluster, 1).await % 3 + 1);
         cluster.isolate(outsider);
-        sleep(LONG).await;
+        sleep(LONG_WAIT).await;
         cluster.heal();
-        cluster.until_all_active().await;
-        sleep(LONG).await;
+        cluster.wait_until_all_active().await;
+        sleep(LONG_WAIT).await;
         assert_eq!(term(outsider).await, before);
     });
 }
 
 #[test]
-fn a_wiped_voter_rejoins_under_a_new_identity_and_counts_again() {
+fn a_wiped_voter_rejoins_under_a_new_identity_and_votes_again() {
     on_cluster(3, &[], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
-        produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
+        create_topic(cluster, &[&[1, 2, 3]]).await;
+        produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["a"]).await;
         cluster.kill(2).await;
-        cluster.wipe(2);
+        cluster.wipe_disk(2);
         cluster.start(2);
-        sleep(LONG).await;
-        until_standing(cluster, 1, 1, &[1, 2, 3]).await;
+        sleep(LONG_WAIT).await;
+        wait_for_leader_and_isr(cluster, 1, 1, &[1, 2, 3]).await;
         cluster.kill(1).await;
-        until_standing(cluster, 2, 2, &[2, 3]).await;
+        wait_for_leader_and_isr(cluster, 2, 2, &[2, 3]).await;
         assert_eq!(fetch(&mut cluster.connect(2).await, 0).await.unwrap(), "a");
     });
 }
 
 #[test]
-fn a_wiped_voter_does_not_help_to_forget_what_it_had_stored() {
-    catching(Bug::VoterKeepsIdentity, "the metadata has forked", 3, &[], async |cluster| {
-        assert_eq!(controller(cluster, 1).await, 1);
+fn a_wiped_voter_does_not_help_to_elect_a_controller_that_lacks_committed_metadata() {
+    with_and_without_bug(Bug::VoterKeepsIdentity, "the metadata has forked", 3, &[], async |cluster| {
+        assert_eq!(controller_id(cluster, 1).await, 1);
         cluster.isolate(3);
-        create(cluster, &[&[1]]).await;
+        create_topic(cluster, &[&[1]]).await;
         cluster.kill(2).await;
-        cluster.wipe(2);
+        cluster.wipe_disk(2);
         cluster.kill(1).await;
         cluster.reset_connections(3);
         cluster.heal();
         cluster.start(2);
-        sleep(LONG).await;
+        sleep(LONG_WAIT).await;
         cluster.start(1);
-        cluster.until_all_active().await;
-        cluster.client_of(&[3]).topic("t").await.unwrap();
+        cluster.wait_until_all_active().await;
+        cluster.client_via(&[3]).fetch_topic_metadata("t").await.unwrap();
     });
 }
 
 #[test]
-fn two_wiped_voters_do_not_found_a_new_cluster_over_the_survivor() {
+fn two_wiped_voters_do_not_form_a_new_cluster_beside_the_third() {
     on_cluster(3, &[], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
-        produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
+        create_topic(cluster, &[&[1, 2, 3]]).await;
+        produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["a"]).await;
         let last_copy = cluster.log_bytes(3, "t-0");
         for id in 1..=3 {
             cluster.kill(id).await;
         }
-        (1..=2).for_each(|id| cluster.wipe(id));
+        (1..=2).for_each(|id| cluster.wipe_disk(id));
         for id in 1..=3 {
             cluster.start(id);
-            sleep(LONG).await;
+            sleep(LONG_WAIT).await;
             assert!(!is_serving(cluster, 1).await);
         }
         assert_eq!(cluster.log_bytes(3, "t-0"), last_copy);
@@ -168,14 +168,14 @@ fn two_wiped_voters_do_not_found_a_new_cluster_over_the_survivor() {
 fn a_node_with_another_clusters_disk_exits_and_deletes_nothing() {
     on_cluster(3, &[], async |cluster| {
         let mut other = Cluster::started(&cluster.world, 3, &[]).await;
-        create(&other, &[&[3]]).await;
-        produce_each(&mut other.connect(3).await, ALL, &["theirs"]).await;
+        create_topic(&other, &[&[3]]).await;
+        produce_each(&mut other.connect(3).await, ACKS_ALL, &["theirs"]).await;
         other.stop(3).await;
         let theirs = other.log_bytes(3, "t-0");
         cluster.stop(3).await;
         cluster.swap_disk(3, &mut other);
         cluster.start(3);
-        let reason = cluster.failure(3).await;
+        let reason = cluster.wait_for_failure(3).await;
         assert!(reason.contains("/data belongs to cluster"), "{reason}");
         assert_eq!(cluster.log_bytes(3, "t-0"), theirs);
         assert!(is_serving(cluster, 1).await && is_serving(cluster, 2).await);

@@ -3,32 +3,32 @@
 use std::time::Duration;
 
 use floodmark_client::NewTopic;
-use floodmark_security::Entity;
+use floodmark_security::QuotaEntity;
 use floodmark_sim::Cluster;
 use floodmark_wire::ErrorCode;
 use tokio::time::{Instant, sleep};
 
+use crate::helpers::*;
 use crate::on_cluster;
-use crate::requests::*;
 
 /// A second's worth builds up.
 const SHORT_BURSTS: [(&str, &str); 3] =
     [("quota.window.num", "2"), ("controller.quota.window.num", "1"), ("min.insync.replicas", "1")];
 
-async fn limit(cluster: &Cluster, kind: &str, name: Option<&str>, quota: &str, rate: Option<f64>) {
-    let entity = Entity::from_wire([(kind, name)].into_iter()).unwrap();
+async fn set_quota(cluster: &Cluster, kind: &str, name: Option<&str>, quota: &str, rate: Option<f64>) {
+    let entity = QuotaEntity::from_wire([(kind, name)].into_iter()).unwrap();
     cluster.client().alter_quotas(&entity, &[(quota, rate)]).await.unwrap();
-    sleep(A_WHILE).await;
+    sleep(SETTLE_TIME).await;
 }
 
 /// Writes a megabyte over two connections. Returns the seconds that it took, and the longest throttle.
 async fn write_megabyte(cluster: &Cluster) -> (u64, i32) {
-    let (began, request) = (Instant::now(), produce_request(ALL, batch(&[&"x".repeat(10_000)])));
+    let (began, request) = (Instant::now(), produce_request(ACKS_ALL, batch(&[&"x".repeat(10_000)])));
     let half = async || {
         let (mut connection, mut longest) = (cluster.connect(1).await, 0);
         for _ in 0..50 {
             let response = connection.call(&request, 9).await.unwrap();
-            offset_written(&response).unwrap();
+            produced_offset(&response).unwrap();
             longest = response.throttle_time_ms.max(longest);
         }
         longest
@@ -38,26 +38,26 @@ async fn write_megabyte(cluster: &Cluster) -> (u64, i32) {
 }
 
 #[test]
-fn the_most_specific_quota_on_writes_is_shared_by_a_clients_connections() {
+fn the_most_specific_produce_quota_is_shared_by_a_clients_connections() {
     on_cluster(1, &SHORT_BURSTS, async |cluster| {
         const QUOTA: &str = "producer_byte_rate";
-        create(cluster, &[&[1]]).await;
-        limit(cluster, "client-id", Some("other"), QUOTA, Some(1.0)).await;
+        create_topic(cluster, &[&[1]]).await;
+        set_quota(cluster, "client-id", Some("other"), QUOTA, Some(1.0)).await;
         assert_eq!(write_megabyte(cluster).await, (0, 0));
-        limit(cluster, "client-id", None, QUOTA, Some(100_000.0)).await;
+        set_quota(cluster, "client-id", None, QUOTA, Some(100_000.0)).await;
         assert!(matches!(write_megabyte(cluster).await, (9, 100..=210)));
-        limit(cluster, "user", Some("ANONYMOUS"), QUOTA, Some(200_000.0)).await;
+        set_quota(cluster, "user", Some("ANONYMOUS"), QUOTA, Some(200_000.0)).await;
         assert!(matches!(write_megabyte(cluster).await, (4, 50..=105)));
-        limit(cluster, "user", Some("ANONYMOUS"), QUOTA, None).await;
+        set_quota(cluster, "user", Some("ANONYMOUS"), QUOTA, None).await;
         assert!(matches!(write_megabyte(cluster).await, (9, _)));
     });
 }
 
 #[test]
-fn a_consumer_gets_everything_at_its_rate_and_followers_are_not_held_back() {
+fn a_fetch_quota_throttles_consumers_but_not_followers() {
     on_cluster(3, &SHORT_BURSTS, async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
-        limit(cluster, "user", None, "consumer_byte_rate", Some(100_000.0)).await;
+        create_topic(cluster, &[&[1, 2, 3]]).await;
+        set_quota(cluster, "user", None, "consumer_byte_rate", Some(100_000.0)).await;
         assert!(write_megabyte(cluster).await.0 < 2);
         let began = Instant::now();
         assert_eq!(read_all(cluster).await.len(), 1_000_000);
@@ -66,9 +66,9 @@ fn a_consumer_gets_everything_at_its_rate_and_followers_are_not_held_back() {
 }
 
 #[test]
-fn topics_are_refused_until_the_partitions_before_them_are_paid_for() {
+fn topic_creation_is_refused_while_the_controller_mutation_quota_is_exceeded() {
     on_cluster(1, &SHORT_BURSTS, async |cluster| {
-        limit(cluster, "client-id", None, "controller_mutation_rate", Some(2.0)).await;
+        set_quota(cluster, "client-id", None, "controller_mutation_rate", Some(2.0)).await;
         let create = async |name: &str| {
             let topic = NewTopic { name: name.to_owned(), partitions: Some(12), ..NewTopic::default() };
             cluster.client().create_topic(&topic).await.map_err(|error| error.code().unwrap())
@@ -76,15 +76,15 @@ fn topics_are_refused_until_the_partitions_before_them_are_paid_for() {
         assert_eq!(create("a").await, Ok(()));
         sleep(Duration::from_secs(4)).await;
         assert_eq!(create("b").await, Err(ErrorCode::ThrottlingQuotaExceeded));
-        sleep(A_WHILE).await;
+        sleep(SETTLE_TIME).await;
         assert_eq!(create("b").await, Ok(()));
     });
 }
 
 #[test]
-fn connections_from_one_address_take_turns() {
+fn connections_from_one_address_are_delayed_to_the_connection_creation_rate() {
     on_cluster(1, &SHORT_BURSTS, async |cluster| {
-        limit(cluster, "ip", None, "connection_creation_rate", Some(10.0)).await;
+        set_quota(cluster, "ip", None, "connection_creation_rate", Some(10.0)).await;
         let began = Instant::now();
         for _ in 0..55 {
             cluster.connect(1).await;

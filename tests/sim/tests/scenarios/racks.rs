@@ -7,18 +7,19 @@ use floodmark_sim::{Cluster, simulate};
 use floodmark_wire::text;
 use kafka_protocol::messages::FetchRequest;
 
-use crate::requests::*;
+use crate::helpers::*;
 
-const SELECTOR: (&str, &str) = ("replica.selector.class", "org.apache.kafka.common.replica.RackAwareReplicaSelector");
+const RACK_AWARE_SELECTOR: (&str, &str) =
+    ("replica.selector.class", "org.apache.kafka.common.replica.RackAwareReplicaSelector");
 
-fn in_racks(racks: &[&str], settings: &[(&str, &str)], scenario: impl AsyncFnOnce(&mut Cluster)) {
+fn on_cluster_with_racks(racks: &[&str], settings: &[(&str, &str)], scenario: impl AsyncFnOnce(&mut Cluster)) {
     simulate(1, async |world| {
         let mut cluster = Cluster::new(&world, racks.len() as i32, settings);
         for (id, rack) in (1..).zip(racks) {
-            cluster.set(id, "broker.rack", rack);
+            cluster.set_property(id, "broker.rack", rack);
             cluster.start(id);
         }
-        cluster.until_all_active().await;
+        cluster.wait_until_all_active().await;
         scenario(&mut cluster).await;
     });
 }
@@ -26,7 +27,7 @@ fn in_racks(racks: &[&str], settings: &[(&str, &str)], scenario: impl AsyncFnOnc
 #[test]
 fn each_partition_spans_as_many_racks_as_it_can_and_leaders_stay_even() {
     let racks = ["a", "a", "a", "b", "b", "c"];
-    in_racks(&racks, &[], async |cluster| {
+    on_cluster_with_racks(&racks, &[], async |cluster| {
         for factor in 2..=4 {
             let topic = NewTopic {
                 name: format!("t{factor}"),
@@ -48,10 +49,10 @@ fn each_partition_spans_as_many_racks_as_it_can_and_leaders_stay_even() {
 #[test]
 fn a_consumer_is_sent_to_the_in_sync_follower_in_its_rack_even_within_an_idle_session() {
     for has_selector in [true, false] {
-        in_racks(&["a", "b", "c"], &[SELECTOR][..has_selector.into()], async |cluster| {
-            create(cluster, &[&[1, 2, 3]]).await;
+        on_cluster_with_racks(&["a", "b", "c"], &[RACK_AWARE_SELECTOR][..has_selector.into()], async |cluster| {
+            create_topic(cluster, &[&[1, 2, 3]]).await;
             let leader = &mut cluster.connect(1).await;
-            produce_each(leader, ALL, &["a"]).await;
+            produce_each(leader, ACKS_ALL, &["a"]).await;
             let mut ask = async |request: FetchRequest, rack| {
                 let reply = leader.call(&request.with_rack_id(text(rack)), 12).await.unwrap();
                 let partitions = reply.responses.iter().flat_map(|topic| &topic.partitions);
@@ -66,7 +67,7 @@ fn a_consumer_is_sent_to_the_in_sync_follower_in_its_rack_even_within_an_idle_se
             assert_eq!(again, [3][..has_selector.into()]);
             let waiting = fetch_request(&[(0, 0)]).with_max_wait_ms(1000);
             assert_eq!(
-                fetched(&cluster.connect(3).await.call(&waiting, 12).await.unwrap()),
+                fetched_values(&cluster.connect(3).await.call(&waiting, 12).await.unwrap()),
                 [(0, Ok(vec!["a".to_owned()]))]
             );
             cluster.stop(3).await;

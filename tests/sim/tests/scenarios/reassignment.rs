@@ -2,78 +2,84 @@
 
 use std::time::Duration;
 
-use floodmark_client::{NewRecord, Partitioner, Place, Producer, ProducerOptions, SettingsOf};
+use floodmark_client::{ConfigResource, Partitioner, Producer, ProducerOptions, ProducerRecord, TopicPartition};
 use floodmark_host::Bug;
 use floodmark_sim::{BROKER_PORT, Cluster, eventually};
 use floodmark_wire::{ErrorCode, NodeId};
 use tokio::time::{Instant, sleep};
 
-use crate::requests::*;
-use crate::{PATIENT, catching, on_cluster};
+use crate::helpers::*;
+use crate::{LONG_SESSIONS, on_cluster, with_and_without_bug};
 
-async fn try_move(cluster: &Cluster, index: i32, replicas: Option<&[i32]>) -> Option<ErrorCode> {
+async fn try_reassign(cluster: &Cluster, index: i32, replicas: Option<&[i32]>) -> Option<ErrorCode> {
     let replicas = replicas.map(|ids| ids.iter().copied().map(NodeId).collect());
-    cluster.client().reassign(&[(Place::new("t", index), replicas)]).await.unwrap().pop().map(|(_, error)| error.code())
+    cluster
+        .client()
+        .alter_reassignments(&[(TopicPartition::new("t", index), replicas)])
+        .await
+        .unwrap()
+        .pop()
+        .map(|(_, error)| error.code())
 }
 
-async fn move_to(cluster: &Cluster, replicas: &[i32]) {
-    assert_eq!(try_move(cluster, 0, Some(replicas)).await, None);
+async fn reassign_to(cluster: &Cluster, replicas: &[i32]) {
+    assert_eq!(try_reassign(cluster, 0, Some(replicas)).await, None);
 }
 
-fn replicas(cluster: &Cluster) -> Vec<i32> {
-    partition(cluster).replicas.iter().map(|id| id.0).collect()
+fn replica_ids(cluster: &Cluster) -> Vec<i32> {
+    partition_state(cluster).replicas.iter().map(|id| id.0).collect()
 }
 
-async fn until_on(cluster: &Cluster, expected: &[i32]) {
+async fn wait_until_reassigned_to(cluster: &Cluster, expected: &[i32]) {
     eventually(&format!("it is on {expected:?}"), async || {
-        (replicas(cluster) == expected && partition(cluster).reassignment.is_none()).then_some(())
+        (replica_ids(cluster) == expected && partition_state(cluster).reassignment.is_none()).then_some(())
     })
     .await;
 }
 
-async fn throttle(cluster: &Cluster, side: &str, broker: i32, rate: &str) {
-    set(cluster, &format!("{side}.replication.throttled.replicas"), "*").await;
+async fn set_throttle(cluster: &Cluster, side: &str, broker: i32, rate: &str) {
+    set_topic_setting(cluster, &format!("{side}.replication.throttled.replicas"), "*").await;
     let (client, name) = (cluster.client(), format!("{side}.replication.throttled.rate"));
-    client.alter_settings(SettingsOf::Broker(NodeId(broker)), &[(&name, Some(rate))]).await.unwrap();
+    client.alter_settings(ConfigResource::Broker(NodeId(broker)), &[(&name, Some(rate))]).await.unwrap();
 }
 
 /// 200 KB in each of the first `partitions` of `t`.
-async fn fill(cluster: &Cluster, partitions: i32) {
+async fn fill_partitions(cluster: &Cluster, partitions: i32) {
     for index in 0..partitions {
         let options = ProducerOptions { partitioner: Partitioner::Fixed(index), ..ProducerOptions::default() };
         let mut producer = Producer::new(cluster.client(), "t", options).await.unwrap();
         for _ in 0..100 {
-            producer.push(NewRecord { value: Some(&[b'x'; 1930]), ..NewRecord::default() });
+            producer.push(ProducerRecord { value: Some(&[b'x'; 1930]), ..ProducerRecord::default() });
             producer.flush().await.unwrap();
         }
     }
 }
 
 #[test]
-fn a_move_goes_on_under_load_across_the_death_of_the_controller_the_source_or_the_target() {
+fn a_reassignment_completes_under_load_when_the_controller_the_source_or_the_target_is_killed() {
     for victim in [1, 4, 6] {
         on_cluster(6, &[], async |cluster| {
-            assert_eq!(controller(cluster, 1).await, 1);
-            create(cluster, &[&[4, 2, 3]]).await;
-            fill(cluster, 1).await;
-            throttle(cluster, "follower", 6, "40000").await;
-            move_to(cluster, &[6, 5, 3]).await;
+            assert_eq!(controller_id(cluster, 1).await, 1);
+            create_topic(cluster, &[&[4, 2, 3]]).await;
+            fill_partitions(cluster, 1).await;
+            set_throttle(cluster, "follower", 6, "40000").await;
+            reassign_to(cluster, &[6, 5, 3]).await;
             let mut producer = Producer::new(cluster.client(), "t", ProducerOptions::default()).await.unwrap();
             for (round, offset) in (100..200).enumerate() {
                 match round {
                     20 => {
-                        assert_eq!(replicas(cluster), [6, 5, 3, 2, 4]);
+                        assert_eq!(replica_ids(cluster), [6, 5, 3, 2, 4]);
                         cluster.kill(victim).await;
                     }
                     40 => cluster.start(victim),
                     _ => sleep(Duration::from_millis(100)).await,
                 }
-                producer.push(NewRecord { value: Some(b"y"), ..NewRecord::default() });
+                producer.push(ProducerRecord { value: Some(b"y"), ..ProducerRecord::default() });
                 assert_eq!(producer.flush().await.unwrap()[0].offset, Some(offset));
             }
-            until_on(cluster, &[6, 5, 3]).await;
-            sleep(A_WHILE).await;
-            assert_same_bytes(cluster, &[6, 5, 3]);
+            wait_until_reassigned_to(cluster, &[6, 5, 3]).await;
+            sleep(SETTLE_TIME).await;
+            assert_identical_logs(cluster, &[6, 5, 3]);
             assert_eq!([cluster.log_bytes(2, "t-0"), cluster.log_bytes(4, "t-0")], [[0u8; 0]; 2]);
         });
     }
@@ -81,29 +87,29 @@ fn a_move_goes_on_under_load_across_the_death_of_the_controller_the_source_or_th
 
 #[test]
 fn the_old_replicas_stay_until_enough_of_the_new_are_in_sync() {
-    catching(Bug::FinishesMoveUnderMinIsr, "one copy is left", 6, &[], async |cluster| {
-        create(cluster, &[&[1, 4, 5]]).await;
-        produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
+    with_and_without_bug(Bug::FinishesMoveUnderMinIsr, "one copy is left", 6, &[], async |cluster| {
+        create_topic(cluster, &[&[1, 4, 5]]).await;
+        produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["a"]).await;
         cluster.stop(4).await;
         cluster.stop(5).await;
-        move_to(cluster, &[4, 5, 6]).await;
-        sleep(A_WHILE).await;
-        assert_eq!(partition(cluster).in_sync_replicas, [NodeId(6), NodeId(1)], "one copy is left");
+        reassign_to(cluster, &[4, 5, 6]).await;
+        sleep(SETTLE_TIME).await;
+        assert_eq!(partition_state(cluster).in_sync_replicas, [NodeId(6), NodeId(1)], "one copy is left");
         cluster.start(4);
-        until_on(cluster, &[4, 5, 6]).await;
+        wait_until_reassigned_to(cluster, &[4, 5, 6]).await;
         assert_eq!(read_all(cluster).await, "a");
     });
 }
 
 #[test]
-fn a_power_cut_just_after_a_move_takes_nothing_that_the_old_replicas_had_synced() {
-    catching(Bug::JoinsBeforeSyncingCopy, "old records are gone", 5, &[], async |cluster| {
-        create(cluster, &[&[1, 2]]).await;
-        cache_writes(cluster).await;
-        fill(cluster, 1).await;
+fn a_power_cut_just_after_a_reassignment_loses_nothing_that_the_old_replicas_had_flushed() {
+    with_and_without_bug(Bug::JoinsBeforeSyncingCopy, "old records are gone", 5, &[], async |cluster| {
+        create_topic(cluster, &[&[1, 2]]).await;
+        enable_write_caching(cluster).await;
+        fill_partitions(cluster, 1).await;
         sleep(Duration::from_secs(11)).await;
-        move_to(cluster, &[4, 5]).await;
-        until_on(cluster, &[4, 5]).await;
+        reassign_to(cluster, &[4, 5]).await;
+        wait_until_reassigned_to(cluster, &[4, 5]).await;
         cluster.ignore_violations();
         for id in [4, 5] {
             cluster.cut_power(id).await;
@@ -113,66 +119,66 @@ fn a_power_cut_just_after_a_move_takes_nothing_that_the_old_replicas_had_synced(
 }
 
 #[test]
-fn a_move_is_cancelled_at_once_unless_the_partition_has_come_to_depend_on_its_new_replicas() {
+fn a_reassignment_is_cancelled_at_once_unless_min_isr_depends_on_the_adding_replicas() {
     on_cluster(6, &[], async |cluster| {
-        create(cluster, &[&[1, 4]]).await;
-        produce_each(&mut cluster.connect(1).await, ALL, &["a"]).await;
-        assert_eq!(try_move(cluster, 0, None).await, Some(ErrorCode::NoReassignmentInProgress));
+        create_topic(cluster, &[&[1, 4]]).await;
+        produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["a"]).await;
+        assert_eq!(try_reassign(cluster, 0, None).await, Some(ErrorCode::NoReassignmentInProgress));
         cluster.stop(6).await;
-        move_to(cluster, &[6, 4]).await;
-        assert_eq!((try_move(cluster, 0, None).await, replicas(cluster)), (None, vec![1, 4]));
+        reassign_to(cluster, &[6, 4]).await;
+        assert_eq!((try_reassign(cluster, 0, None).await, replica_ids(cluster)), (None, vec![1, 4]));
 
-        move_to(cluster, &[5, 6]).await;
-        until_decided(cluster, 1, &[5, 1, 4]).await;
+        reassign_to(cluster, &[5, 6]).await;
+        wait_for_controller_decision(cluster, 1, &[5, 1, 4]).await;
         cluster.stop(4).await;
-        produce_each(&mut cluster.connect(1).await, ALL, &["b"]).await;
-        assert_eq!((try_move(cluster, 0, None).await, replicas(cluster)), (None, vec![1, 4, 5, 6]));
+        produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["b"]).await;
+        assert_eq!((try_reassign(cluster, 0, None).await, replica_ids(cluster)), (None, vec![1, 4, 5, 6]));
         cluster.start(4);
-        until_on(cluster, &[1, 4]).await;
+        wait_until_reassigned_to(cluster, &[1, 4]).await;
         assert_eq!(read_all(cluster).await, "ab");
     });
 }
 
 #[test]
-fn writes_go_on_while_a_single_replica_grows_to_three_under_a_minimum_of_two() {
-    on_cluster(3, &PATIENT, async |cluster| {
-        create(cluster, &[&[1]]).await;
+fn writes_continue_while_the_replication_factor_grows_from_1_to_3_with_min_isr_2() {
+    on_cluster(3, &LONG_SESSIONS, async |cluster| {
+        create_topic(cluster, &[&[1]]).await;
         [2, 3].into_iter().for_each(|id| cluster.block(1, id, BROKER_PORT));
         let mut writer = cluster.connect(1).await;
-        move_to(cluster, &[1, 2, 3]).await;
+        reassign_to(cluster, &[1, 2, 3]).await;
         assert_eq!(try_produce(&mut writer, batch(&["a"])).await, Ok(0));
         cluster.heal();
-        until_on(cluster, &[1, 2, 3]).await;
-        assert_eq!((partition(cluster).min_isr, partition(cluster).leader_epoch.0), (2, 0));
-        move_to(cluster, &[3]).await;
+        wait_until_reassigned_to(cluster, &[1, 2, 3]).await;
+        assert_eq!((partition_state(cluster).min_isr, partition_state(cluster).leader_epoch.0), (2, 0));
+        reassign_to(cluster, &[3]).await;
         assert_eq!(
-            (replicas(cluster), partition(cluster).min_isr, read_all(cluster).await.as_str()),
+            (replica_ids(cluster), partition_state(cluster).min_isr, read_all(cluster).await.as_str()),
             (vec![3], 1, "a")
         );
     });
 }
 
 #[test]
-fn a_throttle_holds_all_of_a_brokers_copying_to_its_rate_and_a_new_rate_applies_at_once() {
+fn a_replication_throttle_is_shared_by_a_brokers_partitions_and_a_new_rate_applies_at_once() {
     for (side, broker, sources, targets) in [("leader", 1, [1, 1], [2, 3]), ("follower", 3, [1, 2], [3, 3])] {
         on_cluster(3, &[], async |cluster| {
-            create(cluster, &[&sources[..1], &sources[1..]]).await;
-            fill(cluster, 2).await;
-            throttle(cluster, side, broker, "10000").await;
+            create_topic(cluster, &[&sources[..1], &sources[1..]]).await;
+            fill_partitions(cluster, 2).await;
+            set_throttle(cluster, side, broker, "10000").await;
             for (index, target) in (0..).zip(targets) {
-                assert_eq!(try_move(cluster, index, Some(&[target])).await, None);
+                assert_eq!(try_reassign(cluster, index, Some(&[target])).await, None);
             }
             sleep(Duration::from_secs(20)).await;
             let copied = cluster.log_bytes(targets[0], "t-0").len() + cluster.log_bytes(targets[1], "t-1").len();
             assert!((190_000..215_000).contains(&copied), "{side}: {copied}");
 
             let raised = Instant::now();
-            throttle(cluster, side, broker, "1000000").await;
+            set_throttle(cluster, side, broker, "1000000").await;
             eventually("both have moved", async || {
-                cluster.client().reassignments().await.unwrap().is_empty().then_some(())
+                cluster.client().list_reassignments().await.unwrap().is_empty().then_some(())
             })
             .await;
-            assert!(raised.elapsed() < A_WHILE);
+            assert!(raised.elapsed() < SETTLE_TIME);
         });
     }
 }
@@ -180,16 +186,16 @@ fn a_throttle_holds_all_of_a_brokers_copying_to_its_rate_and_a_new_rate_applies_
 #[test]
 fn a_follower_in_the_isr_is_not_throttled() {
     on_cluster(3, &[], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
-        throttle(cluster, "leader", 1, "1").await;
-        throttle(cluster, "follower", 2, "1").await;
-        fill(cluster, 1).await;
-        assert_eq!(partition(cluster).partition_epoch.0, 0);
+        create_topic(cluster, &[&[1, 2, 3]]).await;
+        set_throttle(cluster, "leader", 1, "1").await;
+        set_throttle(cluster, "follower", 2, "1").await;
+        fill_partitions(cluster, 1).await;
+        assert_eq!(partition_state(cluster).partition_epoch.0, 0);
     });
 }
 
 #[test]
-fn a_broker_that_missed_being_taken_off_and_put_back_does_not_bring_a_deleted_key_back() {
+fn a_replica_that_was_removed_and_added_again_while_offline_does_not_bring_a_deleted_key_back() {
     let settings = [
         ("log.cleanup.policy", "compact"),
         ("log.roll.ms", "500"),
@@ -198,45 +204,48 @@ fn a_broker_that_missed_being_taken_off_and_put_back_does_not_bring_a_deleted_ke
         ("log.cleaner.min.cleanable.ratio", "0"),
     ];
     on_cluster(4, &settings, async |cluster| {
-        create(cluster, &[&[1, 2, 4]]).await;
+        create_topic(cluster, &[&[1, 2, 4]]).await;
         let mut producer = Producer::new(cluster.client(), "t", ProducerOptions::default()).await.unwrap();
         let mut put = async |key: &[u8], value: Option<&[u8]>| {
-            producer.push(NewRecord { key: Some(key), value, ..NewRecord::default() });
+            producer.push(ProducerRecord { key: Some(key), value, ..ProducerRecord::default() });
             producer.flush().await.unwrap();
-            sleep(A_WHILE).await;
+            sleep(SETTLE_TIME).await;
         };
         put(b"gone", Some(b"1")).await;
         cluster.stop(4).await;
-        move_to(cluster, &[1, 2]).await;
+        reassign_to(cluster, &[1, 2]).await;
         put(b"gone", None).await;
         for _ in 0..8 {
             put(b"other", Some(b"2")).await;
         }
         let has_key = |cluster: &Cluster, id| {
-            cluster.stored(id, "t-0").iter().any(|(_, _, key, _)| key.as_deref() == Some(b"gone"))
+            cluster.stored_records(id, "t-0").iter().any(|(_, _, key, _)| key.as_deref() == Some(b"gone"))
         };
         assert!(!has_key(cluster, 1));
-        move_to(cluster, &[1, 2, 4]).await;
+        reassign_to(cluster, &[1, 2, 4]).await;
         cluster.start(4);
-        until_on(cluster, &[1, 2, 4]).await;
+        wait_until_reassigned_to(cluster, &[1, 2, 4]).await;
         assert!(!has_key(cluster, 4));
     });
 }
 
 #[test]
-fn an_unregistered_broker_serves_nobody_and_gets_nothing_until_it_restarts() {
+fn an_unregistered_broker_serves_no_clients_and_gets_no_replicas_until_it_restarts() {
     on_cluster(4, &[], async |cluster| {
-        create(cluster, &[&[4, 1, 2]]).await;
+        create_topic(cluster, &[&[4, 1, 2]]).await;
         let client = cluster.client();
-        client.unregister(NodeId(4)).await.unwrap();
-        until_standing(cluster, 1, 1, &[1, 2]).await;
-        sleep(A_WHILE).await;
-        assert_eq!(client.brokers().await.unwrap().len(), 3);
-        assert!(cluster.client_of(&[4]).cluster(None, false).await.is_err());
-        assert_eq!(try_move(cluster, 0, Some(&[4, 3])).await, Some(ErrorCode::InvalidReplicaAssignment));
-        assert_eq!(client.unregister(NodeId(4)).await.unwrap_err().code(), Some(ErrorCode::BrokerIdNotRegistered));
+        client.unregister_broker(NodeId(4)).await.unwrap();
+        wait_for_leader_and_isr(cluster, 1, 1, &[1, 2]).await;
+        sleep(SETTLE_TIME).await;
+        assert_eq!(client.describe_brokers().await.unwrap().len(), 3);
+        assert!(cluster.client_via(&[4]).fetch_metadata(None, false).await.is_err());
+        assert_eq!(try_reassign(cluster, 0, Some(&[4, 3])).await, Some(ErrorCode::InvalidReplicaAssignment));
+        assert_eq!(
+            client.unregister_broker(NodeId(4)).await.unwrap_err().code(),
+            Some(ErrorCode::BrokerIdNotRegistered)
+        );
         cluster.stop(4).await;
         cluster.start(4);
-        until_standing(cluster, 1, 1, &[4, 1, 2]).await;
+        wait_for_leader_and_isr(cluster, 1, 1, &[4, 1, 2]).await;
     });
 }

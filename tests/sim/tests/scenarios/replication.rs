@@ -7,20 +7,20 @@ use kafka_protocol::messages::offset_for_leader_epoch_request::{OffsetForLeaderP
 use kafka_protocol::messages::{OffsetForLeaderEpochRequest, ProduceRequest};
 use tokio::time::{Duration, Instant, sleep, timeout};
 
-use crate::cleaning::delete_before;
-use crate::requests::*;
-use crate::{PATIENT, catching, on_cluster};
+use crate::helpers::*;
+use crate::log_cleanup::delete_before;
+use crate::{LONG_SESSIONS, on_cluster, with_and_without_bug};
 
 #[test]
 fn log_ends_10_5_and_3_give_a_high_watermark_of_3_and_a_consumer_reads_offsets_0_to_2() {
-    catching(Bug::ReadsPastHighWatermark, "a consumer was shown", 3, &PATIENT, async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
+    with_and_without_bug(Bug::ReadsPastHighWatermark, "a consumer was shown", 3, &LONG_SESSIONS, async |cluster| {
+        create_topic(cluster, &[&[1, 2, 3]]).await;
         let leader = &mut cluster.connect(1).await;
-        produce_each(leader, ALL, &["0", "1", "2"]).await;
-        until_replica_offsets(cluster, &[(3, 3); 3]).await;
+        produce_each(leader, ACKS_ALL, &["0", "1", "2"]).await;
+        wait_for_replica_offsets(cluster, &[(3, 3); 3]).await;
         cluster.block(1, 3, BROKER_PORT);
         produce_each(leader, 1, &["3", "4"]).await;
-        until_replica_offsets(cluster, &[(5, 3), (5, 3), (3, 3)]).await;
+        wait_for_replica_offsets(cluster, &[(5, 3), (5, 3), (3, 3)]).await;
         cluster.block(1, 2, BROKER_PORT);
         produce_each(leader, 1, &["5", "6", "7", "8", "9"]).await;
 
@@ -29,41 +29,41 @@ fn log_ends_10_5_and_3_give_a_high_watermark_of_3_and_a_consumer_reads_offsets_0
         assert_eq!(list_offset(leader, LATEST).await, Ok((3, -1)));
         assert_eq!(fetch(leader, 7).await.unwrap(), "", "between the high watermark and the end is not out of range");
         cluster.heal();
-        until_replica_offsets(cluster, &[(10, 10); 3]).await;
+        wait_for_replica_offsets(cluster, &[(10, 10); 3]).await;
         assert_eq!(fetch(leader, 0).await.unwrap(), "0123456789");
     });
 }
 
 #[test]
 fn with_five_replicas_in_the_isr_and_min_isr_2_acks_all_waits_for_all_five() {
-    on_cluster(5, &PATIENT, async |cluster| {
-        create(cluster, &[&[1, 2, 3, 4, 5]]).await;
+    on_cluster(5, &LONG_SESSIONS, async |cluster| {
+        create_topic(cluster, &[&[1, 2, 3, 4, 5]]).await;
         cluster.block(1, 5, BROKER_PORT);
         let mut leader = cluster.connect(1).await;
-        let sent = leader.send(&produce_request(ALL, batch(&["x"])), 9).await.unwrap();
-        until_replica_offsets(cluster, &[(1, 0), (1, 0), (1, 0), (1, 0), (0, 0)]).await;
-        assert!(timeout(5 * A_WHILE, leader.receive::<ProduceRequest>(9, sent)).await.is_err());
+        let sent = leader.send(&produce_request(ACKS_ALL, batch(&["x"])), 9).await.unwrap();
+        wait_for_replica_offsets(cluster, &[(1, 0), (1, 0), (1, 0), (1, 0), (0, 0)]).await;
+        assert!(timeout(5 * SETTLE_TIME, leader.receive::<ProduceRequest>(9, sent)).await.is_err());
         cluster.heal();
-        assert_eq!(offset_written(&leader.receive::<ProduceRequest>(9, sent).await.unwrap()), Ok(0));
-        until_standing(cluster, 1, 1, &[1, 2, 3, 4, 5]).await;
+        assert_eq!(produced_offset(&leader.receive::<ProduceRequest>(9, sent).await.unwrap()), Ok(0));
+        wait_for_leader_and_isr(cluster, 1, 1, &[1, 2, 3, 4, 5]).await;
     });
 }
 
 #[test]
 fn an_acknowledged_record_is_readable_at_once_and_stays_visible_after_a_leader_change() {
-    on_cluster(3, &PATIENT, async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
+    on_cluster(3, &LONG_SESSIONS, async |cluster| {
+        create_topic(cluster, &[&[1, 2, 3]]).await;
         let (writer, reader) = (&mut cluster.connect(1).await, &mut cluster.connect(1).await);
         for (offset, value) in (0..).zip(["a", "b", "c"]) {
             // No notice of an earlier high watermark is then pending, to carry this one along.
-            sleep(A_WHILE).await;
-            assert_eq!(produce(writer, ALL, batch(&[value])).await, Ok(offset));
+            sleep(SETTLE_TIME).await;
+            assert_eq!(produce(writer, ACKS_ALL, batch(&[value])).await, Ok(offset));
             assert_eq!(fetch(reader, offset).await.unwrap(), value);
         }
         // The followers have not heard that "c" is committed, and the new leader cannot find out yet.
         cluster.block(2, 3, BROKER_PORT);
         cluster.kill(1).await;
-        until_standing(cluster, 2, 2, &[2, 3]).await;
+        wait_for_leader_and_isr(cluster, 2, 2, &[2, 3]).await;
         let reader = &mut cluster.connect(2).await;
         assert_eq!(list_offset(reader, LATEST).await, Err(ErrorCode::OffsetNotAvailable));
         assert_eq!(fetch(reader, 3).await.unwrap(), "");
@@ -76,32 +76,32 @@ fn an_acknowledged_record_is_readable_at_once_and_stays_visible_after_a_leader_c
 #[test]
 fn a_lagging_follower_leaves_the_isr_after_replica_lag_time_and_returns_once_caught_up() {
     on_cluster(3, &[("replica.lag.time.max.ms", "8000")], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
+        create_topic(cluster, &[&[1, 2, 3]]).await;
         let leader = &mut cluster.connect(1).await;
-        produce_each(leader, ALL, &["a"]).await;
+        produce_each(leader, ACKS_ALL, &["a"]).await;
         cluster.block(1, 3, BROKER_PORT);
         tokio::time::sleep(Duration::from_secs(30)).await;
         let start = Instant::now();
-        produce_each(leader, ALL, &["b"]).await;
+        produce_each(leader, ACKS_ALL, &["b"]).await;
         assert!((8000..9000).contains(&start.elapsed().as_millis()), "{:?}", start.elapsed());
-        until_standing(cluster, 1, 1, &[1, 2]).await;
+        wait_for_leader_and_isr(cluster, 1, 1, &[1, 2]).await;
         cluster.heal();
-        until_standing(cluster, 1, 1, &[1, 2, 3]).await;
+        wait_for_leader_and_isr(cluster, 1, 1, &[1, 2, 3]).await;
     });
 }
 
 #[test]
 fn under_min_isr_acks_all_is_refused_and_acks_1_stays_hidden() {
     on_cluster(3, &[("replica.lag.time.max.ms", "1000")], async |cluster| {
-        create(cluster, &[&[1, 2]]).await;
+        create_topic(cluster, &[&[1, 2]]).await;
         cluster.block(1, 2, BROKER_PORT);
         let leader = &mut cluster.connect(1).await;
-        assert_eq!(produce(leader, ALL, batch(&["a"])).await, Err(ErrorCode::NotEnoughReplicasAfterAppend));
-        assert_eq!(produce(leader, ALL, batch(&["-"])).await, Err(ErrorCode::NotEnoughReplicas));
+        assert_eq!(produce(leader, ACKS_ALL, batch(&["a"])).await, Err(ErrorCode::NotEnoughReplicasAfterAppend));
+        assert_eq!(produce(leader, ACKS_ALL, batch(&["-"])).await, Err(ErrorCode::NotEnoughReplicas));
         assert_eq!(produce(leader, 1, batch(&["b"])).await, Ok(1));
         assert_eq!(fetch(leader, 0).await.unwrap(), "");
         cluster.heal();
-        until_replica_offsets(cluster, &[(2, 2); 2]).await;
+        wait_for_replica_offsets(cluster, &[(2, 2); 2]).await;
         assert_eq!(fetch(leader, 0).await.unwrap(), "ab");
     });
 }
@@ -109,20 +109,20 @@ fn under_min_isr_acks_all_is_refused_and_acks_1_stays_hidden() {
 #[test]
 fn a_dead_leader_is_replaced_and_returns_as_a_follower_without_its_uncommitted_tail() {
     on_cluster(3, &[], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
+        create_topic(cluster, &[&[1, 2, 3]]).await;
         let old = &mut cluster.connect(1).await;
-        produce_each(old, ALL, &["a", "b"]).await;
+        produce_each(old, ACKS_ALL, &["a", "b"]).await;
         cluster.isolate(1);
         produce_each(old, 1, &["lost", "lost", "lost"]).await;
         cluster.kill(1).await;
         cluster.reset_connections(1);
         cluster.heal();
-        until_standing(cluster, 2, 2, &[2, 3]).await;
+        wait_for_leader_and_isr(cluster, 2, 2, &[2, 3]).await;
         let new = &mut cluster.connect(2).await;
-        produce_each(new, ALL, &["c"]).await;
+        produce_each(new, ACKS_ALL, &["c"]).await;
 
         cluster.start(1);
-        until_standing(cluster, 2, 2, &[1, 2, 3]).await;
+        wait_for_leader_and_isr(cluster, 2, 2, &[1, 2, 3]).await;
         assert_eq!(cluster.log_bytes(1, "t-0"), cluster.log_bytes(2, "t-0"));
         assert_eq!(fetch(new, 0).await.unwrap(), "abc");
 
@@ -152,25 +152,25 @@ fn a_dead_leader_is_replaced_and_returns_as_a_follower_without_its_uncommitted_t
 }
 
 #[test]
-fn a_deposed_leader_fails_its_waiting_writes_and_says_who_leads() {
+fn a_replaced_leader_fails_its_pending_writes_and_names_the_new_leader() {
     on_cluster(3, &[], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
+        create_topic(cluster, &[&[1, 2, 3]]).await;
         let mut old = cluster.connect(1).await;
         cluster.pause(1);
-        let sent = old.send(&produce_request(ALL, batch(&["x"])), 12).await.unwrap();
-        until_standing(cluster, 2, 2, &[2, 3]).await;
-        produce_each(&mut cluster.connect(2).await, ALL, &["y"]).await;
+        let sent = old.send(&produce_request(ACKS_ALL, batch(&["x"])), 12).await.unwrap();
+        wait_for_leader_and_isr(cluster, 2, 2, &[2, 3]).await;
+        produce_each(&mut cluster.connect(2).await, ACKS_ALL, &["y"]).await;
         cluster.heal();
         let response = old.receive::<ProduceRequest>(12, sent).await.unwrap();
-        assert_eq!(offset_written(&response), Err(ErrorCode::NotLeaderOrFollower));
+        assert_eq!(produced_offset(&response), Err(ErrorCode::NotLeaderOrFollower));
         let hint = &response.responses[0].partition_responses[0].current_leader;
         assert_eq!((hint.leader_id.0, hint.leader_epoch, response.node_endpoints[0].host.as_str()), (2, 1, "n2"));
 
         let mut request = fetch_request(&[(0, 0)]);
-        request.topics[0].topic_id = cluster.client().topic("t").await.unwrap().id.uuid();
+        request.topics[0].topic_id = cluster.client().fetch_topic_metadata("t").await.unwrap().id.uuid();
         request.topics[0].partitions[0].current_leader_epoch = 0;
         let response = old.call(&request, 16).await.unwrap();
-        assert_eq!(fetched(&response), [(0, Err(ErrorCode::FencedLeaderEpoch))]);
+        assert_eq!(fetched_values(&response), [(0, Err(ErrorCode::FencedLeaderEpoch))]);
         assert_eq!(
             (response.responses[0].partitions[0].current_leader.leader_id.0, response.node_endpoints[0].port),
             (2, 9092)
@@ -179,31 +179,31 @@ fn a_deposed_leader_fails_its_waiting_writes_and_says_who_leads() {
 }
 
 #[test]
-fn a_stopping_leader_hands_over_at_once() {
+fn a_controlled_shutdown_moves_leadership_at_once() {
     // The nodes' own timers tick once a second here, and a stop must not wait for one.
     for phase in [0, 250, 500, 750].map(Duration::from_millis) {
         on_cluster(3, &[("broker.session.timeout.ms", "20000")], async |cluster| {
-            create(cluster, &[&[1, 2, 3]]).await;
+            create_topic(cluster, &[&[1, 2, 3]]).await;
             sleep(phase).await;
             let start = Instant::now();
             cluster.stop(1).await;
-            until_standing(cluster, 2, 2, &[2, 3]).await;
-            cluster.client_of(&[3]).create_partitions("t", 2).await.unwrap();
+            wait_for_leader_and_isr(cluster, 2, 2, &[2, 3]).await;
+            cluster.client_via(&[3]).create_partitions("t", 2).await.unwrap();
             assert!(start.elapsed() < Duration::from_millis(700), "it took {:?}", start.elapsed());
         });
     }
 }
 
 #[test]
-fn a_follower_behind_the_start_of_its_leaders_log_starts_there() {
+fn a_follower_behind_its_leaders_log_start_offset_restarts_its_log_there() {
     on_cluster(3, &[("log.index.size.max.bytes", "4"), ("min.insync.replicas", "1")], async |cluster| {
-        create(cluster, &[&[1, 2]]).await;
+        create_topic(cluster, &[&[1, 2]]).await;
         cluster.stop(2).await;
-        produce_each(&mut cluster.connect(1).await, ALL, &["a", "b", "c"]).await;
+        produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["a", "b", "c"]).await;
         assert_eq!(delete_before(&mut cluster.connect(1).await, 1).await, Ok(1));
-        eventually("the segment is gone", async || (cluster.stored(1, "t-0").len() == 2).then_some(())).await;
+        eventually("the segment is gone", async || (cluster.stored_records(1, "t-0").len() == 2).then_some(())).await;
         cluster.start(2);
-        until_standing(cluster, 3, 1, &[1, 2]).await;
+        wait_for_leader_and_isr(cluster, 3, 1, &[1, 2]).await;
         assert_eq!(cluster.log_bytes(2, "t-0"), cluster.log_bytes(1, "t-0"));
         cluster.stop(1).await;
         let reader = &mut cluster.connect(2).await;

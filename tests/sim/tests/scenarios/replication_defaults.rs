@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use floodmark_client::{NewTopic, Place, SettingsOf};
+use floodmark_client::{ConfigResource, NewTopic, TopicPartition};
 use floodmark_metadata::{OFFSETS_TOPIC, TRANSACTIONS_TOPIC};
-use floodmark_sim::{Cluster, Protocol, Transactor, World, eventually, simulate};
+use floodmark_sim::{Cluster, TransactionProtocol, TransactionalProducer, World, eventually, simulate};
 use floodmark_wire::NodeId;
-use floodmark_wire::records::Verdict;
+use floodmark_wire::records::TransactionResult;
 use tokio::time::sleep;
 
-use crate::requests::*;
+use crate::helpers::*;
 
 const REPLICATION_SETTINGS: [&str; 4] = [
     "default.replication.factor",
@@ -20,49 +20,49 @@ const REPLICATION_SETTINGS: [&str; 4] = [
 ];
 
 /// Machines that are not yet started, whose files say nothing about replication.
-fn with_defaults(world: &Arc<World>, size: i32) -> Cluster {
+fn cluster_with_defaults(world: &Arc<World>, size: i32) -> Cluster {
     let mut cluster = Cluster::new(world, size, &[]);
     for key in REPLICATION_SETTINGS {
-        cluster.unset(key);
+        cluster.unset_property(key);
     }
     cluster
 }
 
 /// Starts node 1 as the only voter, and gives it a topic, a group and a transaction. Nodes 2 and 3 can join as brokers.
-async fn single_node_in_use(world: &Arc<World>, settings: &[(&str, &str)]) -> Cluster {
-    let mut cluster = with_defaults(world, 3);
+async fn start_single_node_with_data(world: &Arc<World>, settings: &[(&str, &str)]) -> Cluster {
+    let mut cluster = cluster_with_defaults(world, 3);
     for id in cluster.ids() {
-        cluster.set(id, "controller.quorum.voters", "1@n1:9093");
+        cluster.set_property(id, "controller.quorum.voters", "1@n1:9093");
         for (key, value) in settings {
-            cluster.set(id, key, value);
+            cluster.set_property(id, key, value);
         }
     }
     for id in [2, 3] {
-        cluster.set(id, "listeners", "PLAINTEXT://:9092");
+        cluster.set_property(id, "listeners", "PLAINTEXT://:9092");
     }
     cluster.start(1);
-    until_brokers(&cluster, 1, 1).await;
+    wait_for_broker_count(&cluster, 1, 1).await;
     create_with_defaults(&cluster, "t").await;
-    cluster.client().commit_offsets("g", &committed()).await.unwrap();
+    cluster.client().commit_offsets("g", &group_offsets()).await.unwrap();
     commit_a_transaction(&cluster).await;
     cluster
 }
 
-fn committed() -> BTreeMap<Place, i64> {
-    BTreeMap::from([(Place::new("t", 0), 7)])
+fn group_offsets() -> BTreeMap<TopicPartition, i64> {
+    BTreeMap::from([(TopicPartition::new("t", 0), 7)])
 }
 
 async fn commit_a_transaction(cluster: &Cluster) {
-    let mut producer = Transactor::new(cluster, "p", "t", Protocol::Newer);
+    let mut producer = TransactionalProducer::new(cluster, "p", "t", TransactionProtocol::V2);
     producer.init().await;
     producer.write(0, &["a"]).await.unwrap();
-    producer.end(Verdict::Commit).await.unwrap();
+    producer.end_transaction(TransactionResult::Commit).await.unwrap();
 }
 
-async fn until_brokers(cluster: &Cluster, asked: i32, count: usize) {
-    let client = cluster.client_of(&[asked]);
+async fn wait_for_broker_count(cluster: &Cluster, asked: i32, count: usize) {
+    let client = cluster.client_via(&[asked]);
     eventually("the brokers are active", async || {
-        client.cluster(Some(&[]), false).await.ok().filter(|seen| seen.brokers.len() == count)
+        client.fetch_metadata(Some(&[]), false).await.ok().filter(|seen| seen.brokers.len() == count)
     })
     .await;
 }
@@ -72,7 +72,7 @@ async fn create_with_defaults(cluster: &Cluster, name: &str) {
 }
 
 /// Whether every partition of a topic has this many replicas and this minimum ISR, and is not being reassigned.
-fn has_shape(cluster: &Cluster, topic: &str, replicas: usize, min_isr: u32) -> bool {
+fn has_replication(cluster: &Cluster, topic: &str, replicas: usize, min_isr: u32) -> bool {
     let image = cluster.image();
     let id = image.topic_named(topic).unwrap().id;
     image.partitions_of(id, 0).all(|(_, partition)| {
@@ -80,41 +80,41 @@ fn has_shape(cluster: &Cluster, topic: &str, replicas: usize, min_isr: u32) -> b
     })
 }
 
-async fn until_shape(cluster: &Cluster, topic: &str, replicas: usize, min_isr: u32) {
+async fn wait_for_replication(cluster: &Cluster, topic: &str, replicas: usize, min_isr: u32) {
     let what = format!("{topic} has {replicas} replicas and a minimum ISR of {min_isr}");
-    eventually(&what, async || has_shape(cluster, topic, replicas, min_isr).then_some(())).await;
+    eventually(&what, async || has_replication(cluster, topic, replicas, min_isr).then_some(())).await;
 }
 
-async fn described(cluster: &Cluster, owner: SettingsOf<'_>, name: &str) -> String {
-    let settings = cluster.client().settings(owner).await.unwrap();
+async fn described_setting(cluster: &Cluster, owner: ConfigResource<'_>, name: &str) -> String {
+    let settings = cluster.client().describe_settings(owner).await.unwrap();
     settings.into_iter().find(|setting| setting.name == name).unwrap().value.unwrap()
 }
 
 #[test]
-fn a_topic_gets_three_replicas_or_one_on_each_broker_and_is_described_so() {
+fn the_default_replication_factor_is_the_broker_count_up_to_three_and_describe_configs_reports_it() {
     for (size, replicas, min_isr) in [(1, 1, 1), (2, 2, 1), (3, 3, 2), (5, 3, 2)] {
         simulate(1, async |world| {
-            let mut cluster = with_defaults(&world, size);
+            let mut cluster = cluster_with_defaults(&world, size);
             for id in cluster.ids() {
                 cluster.start(id);
             }
-            cluster.until_all_active().await;
+            cluster.wait_until_all_active().await;
             create_with_defaults(&cluster, "t").await;
-            cluster.client().commit_offsets("g", &committed()).await.unwrap();
+            cluster.client().commit_offsets("g", &group_offsets()).await.unwrap();
             commit_a_transaction(&cluster).await;
 
             for topic in ["t", OFFSETS_TOPIC, TRANSACTIONS_TOPIC] {
-                assert!(has_shape(&cluster, topic, replicas, min_isr), "{topic} on {size} nodes");
+                assert!(has_replication(&cluster, topic, replicas, min_isr), "{topic} on {size} nodes");
                 assert_eq!(
-                    described(&cluster, SettingsOf::Topic(topic), "min.insync.replicas").await,
+                    described_setting(&cluster, ConfigResource::Topic(topic), "min.insync.replicas").await,
                     min_isr.to_string()
                 );
             }
-            let broker = SettingsOf::Broker(NodeId(1));
+            let broker = ConfigResource::Broker(NodeId(1));
             for factor in &REPLICATION_SETTINGS[..3] {
-                assert_eq!(described(&cluster, broker, factor).await, replicas.to_string());
+                assert_eq!(described_setting(&cluster, broker, factor).await, replicas.to_string());
             }
-            assert_eq!(described(&cluster, broker, "min.insync.replicas").await, min_isr.to_string());
+            assert_eq!(described_setting(&cluster, broker, "min.insync.replicas").await, min_isr.to_string());
         });
     }
 }
@@ -122,38 +122,38 @@ fn a_topic_gets_three_replicas_or_one_on_each_broker_and_is_described_so() {
 #[test]
 fn the_first_topic_gets_three_replicas_while_a_node_is_down_and_needs_two_in_sync() {
     simulate(1, async |world| {
-        let mut cluster = with_defaults(&world, 3);
+        let mut cluster = cluster_with_defaults(&world, 3);
         for id in cluster.ids() {
             cluster.start(id);
         }
-        until_brokers(&cluster, 1, 3).await;
+        wait_for_broker_count(&cluster, 1, 3).await;
         cluster.stop(3).await;
         create_with_defaults(&cluster, "t").await;
-        assert!(has_shape(&cluster, "t", 3, 2));
+        assert!(has_replication(&cluster, "t", 3, 2));
     });
 }
 
 #[test]
 fn a_topic_created_before_every_broker_has_registered_gets_its_other_replicas_when_they_do() {
     simulate(1, async |world| {
-        let mut cluster = with_defaults(&world, 6);
+        let mut cluster = cluster_with_defaults(&world, 6);
         for id in 1..=3 {
-            cluster.set(id, "process.roles", "controller");
-            cluster.set(id, "listeners", "CONTROLLER://:9093");
+            cluster.set_property(id, "process.roles", "controller");
+            cluster.set_property(id, "listeners", "CONTROLLER://:9093");
             cluster.start(id);
         }
         cluster.start(4);
-        until_brokers(&cluster, 4, 1).await;
+        wait_for_broker_count(&cluster, 4, 1).await;
         create_with_defaults(&cluster, "t").await;
         let pinned = NewTopic { name: "one".to_owned(), replication_factor: Some(1), ..NewTopic::default() };
         cluster.client().create_topic(&pinned).await.unwrap();
-        produce_each(&mut cluster.connect(4).await, ALL, &["a"]).await;
+        produce_each(&mut cluster.connect(4).await, ACKS_ALL, &["a"]).await;
 
         cluster.start(5);
         cluster.start(6);
-        until_shape(&cluster, "t", 3, 2).await;
-        assert_same_bytes(&cluster, &[4, 5, 6]);
-        assert!(has_shape(&cluster, "one", 1, 1));
+        wait_for_replication(&cluster, "t", 3, 2).await;
+        assert_identical_logs(&cluster, &[4, 5, 6]);
+        assert!(has_replication(&cluster, "one", 1, 1));
         assert_eq!(cluster.image().topic_named("t").unwrap().overrides, BTreeMap::new());
     });
 }
@@ -161,10 +161,10 @@ fn a_topic_created_before_every_broker_has_registered_gets_its_other_replicas_wh
 #[test]
 fn the_internal_topics_of_a_single_node_grow_with_its_cluster_and_other_topics_do_not() {
     simulate(1, async |world| {
-        let mut cluster = single_node_in_use(&world, &[]).await;
+        let mut cluster = start_single_node_with_data(&world, &[]).await;
         cluster.start(2);
         for topic in [OFFSETS_TOPIC, TRANSACTIONS_TOPIC] {
-            until_shape(&cluster, topic, 2, 1).await;
+            wait_for_replication(&cluster, topic, 2, 1).await;
         }
         // The second broker must not have become something that transactions cannot do without.
         cluster.stop(2).await;
@@ -173,41 +173,42 @@ fn the_internal_topics_of_a_single_node_grow_with_its_cluster_and_other_topics_d
         cluster.start(2);
         cluster.start(3);
         for topic in [OFFSETS_TOPIC, TRANSACTIONS_TOPIC] {
-            until_shape(&cluster, topic, 3, 2).await;
+            wait_for_replication(&cluster, topic, 3, 2).await;
         }
-        assert!(has_shape(&cluster, "t", 1, 1));
-        cluster.client().unregister(NodeId(1)).await.unwrap();
-        assert_eq!(cluster.client_of(&[2]).committed_offsets("g").await.unwrap(), committed());
+        assert!(has_replication(&cluster, "t", 1, 1));
+        cluster.client().unregister_broker(NodeId(1)).await.unwrap();
+        assert_eq!(cluster.client_via(&[2]).committed_offsets("g").await.unwrap(), group_offsets());
     });
 }
 
 #[test]
-fn an_internal_topic_keeps_a_factor_that_a_file_or_a_reassignment_has_given_it() {
+fn an_internal_topic_keeps_a_replication_factor_that_was_configured_or_set_by_reassignment() {
     simulate(1, async |world| {
-        let mut cluster = single_node_in_use(&world, &[("transaction.state.log.replication.factor", "1")]).await;
+        let mut cluster =
+            start_single_node_with_data(&world, &[("transaction.state.log.replication.factor", "1")]).await;
         cluster.start(2);
         cluster.start(3);
-        until_shape(&cluster, OFFSETS_TOPIC, 3, 2).await;
+        wait_for_replication(&cluster, OFFSETS_TOPIC, 3, 2).await;
 
-        let two_replicas = |index| (Place::new(OFFSETS_TOPIC, index), Some(vec![NodeId(1), NodeId(2)]));
-        assert!(cluster.client().reassign(&[0, 1, 2].map(two_replicas)).await.unwrap().is_empty());
-        sleep(5 * A_WHILE).await;
-        assert!(has_shape(&cluster, OFFSETS_TOPIC, 2, 1));
-        assert!(has_shape(&cluster, TRANSACTIONS_TOPIC, 1, 1));
+        let two_replicas = |index| (TopicPartition::new(OFFSETS_TOPIC, index), Some(vec![NodeId(1), NodeId(2)]));
+        assert!(cluster.client().alter_reassignments(&[0, 1, 2].map(two_replicas)).await.unwrap().is_empty());
+        sleep(5 * SETTLE_TIME).await;
+        assert!(has_replication(&cluster, OFFSETS_TOPIC, 2, 1));
+        assert!(has_replication(&cluster, TRANSACTIONS_TOPIC, 1, 1));
     });
 }
 
 #[test]
-fn a_topics_minimum_is_described_as_its_replicas_files_make_it_whichever_broker_is_asked() {
+fn every_broker_describes_a_topics_min_isr_as_its_replicas_have_configured_it() {
     simulate(1, async |world| {
-        let mut cluster = with_defaults(&world, 3);
-        cluster.set(3, "min.insync.replicas", "3");
+        let mut cluster = cluster_with_defaults(&world, 3);
+        cluster.set_property(3, "min.insync.replicas", "3");
         for id in cluster.ids() {
             cluster.start(id);
         }
-        cluster.until_all_active().await;
-        create(&cluster, &[&[1, 2, 3]]).await;
-        assert_eq!(partition(&cluster).min_isr, 3);
-        assert_eq!(described(&cluster, SettingsOf::Topic("t"), "min.insync.replicas").await, "3");
+        cluster.wait_until_all_active().await;
+        create_topic(&cluster, &[&[1, 2, 3]]).await;
+        assert_eq!(partition_state(&cluster).min_isr, 3);
+        assert_eq!(described_setting(&cluster, ConfigResource::Topic("t"), "min.insync.replicas").await, "3");
     });
 }

@@ -2,17 +2,17 @@
 
 use std::path::Path;
 
-use floodmark_client::{Election, NewRecord, NewTopic, Producer, ProducerOptions, SettingsOf};
+use floodmark_client::{ConfigResource, ElectionType, NewTopic, Producer, ProducerOptions, ProducerRecord};
 use floodmark_sim::{Cluster, eventually};
 use floodmark_wire::NodeId;
 use tokio::time::sleep;
 
-use crate::requests::*;
+use crate::helpers::*;
 use crate::{EVERY_BATCH_ROLLS, on_cluster};
 
-pub async fn write(cluster: &Cluster, topic: &str, value: &[u8]) {
+pub async fn produce_with_retries(cluster: &Cluster, topic: &str, value: &[u8]) {
     let mut producer = Producer::new(cluster.client(), topic, ProducerOptions::default()).await.unwrap();
-    producer.push(NewRecord { value: Some(value), ..NewRecord::default() });
+    producer.push(ProducerRecord { value: Some(value), ..ProducerRecord::default() });
     producer.flush().await.unwrap();
 }
 
@@ -23,19 +23,19 @@ async fn kill_all(cluster: &mut Cluster) {
 }
 
 #[test]
-fn the_last_voter_founds_a_new_quorum_that_its_replacements_join() {
+fn the_last_voter_forms_a_new_quorum_that_the_replacement_nodes_join() {
     on_cluster(3, &[], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
-        write(cluster, "t", b"a").await;
+        create_topic(cluster, &[&[1, 2, 3]]).await;
+        produce_with_retries(cluster, "t", b"a").await;
         kill_all(cluster).await;
-        (1..=2).for_each(|id| cluster.wipe(id));
-        cluster.restore(3, None).unwrap();
+        (1..=2).for_each(|id| cluster.wipe_disk(id));
+        cluster.restore_quorum(3, None).unwrap();
         (1..=3).for_each(|id| cluster.start(id));
-        cluster.until_all_active().await;
+        cluster.wait_until_all_active().await;
         add_voter(cluster, 1).await;
         add_voter(cluster, 2).await;
-        write(cluster, "t", b"b").await;
-        until_standing(cluster, 1, 3, &[1, 2, 3]).await;
+        produce_with_retries(cluster, "t", b"b").await;
+        wait_for_leader_and_isr(cluster, 1, 3, &[1, 2, 3]).await;
         cluster.kill(3).await;
         assert_eq!(read_all(cluster).await, "ab");
     });
@@ -44,14 +44,14 @@ fn the_last_voter_founds_a_new_quorum_that_its_replacements_join() {
 #[test]
 fn a_partition_waits_for_a_replica_that_never_returns_until_an_election_is_forced() {
     on_cluster(3, &[("min.insync.replicas", "1")], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
-        write(cluster, "t", b"a").await;
+        create_topic(cluster, &[&[1, 2, 3]]).await;
+        produce_with_retries(cluster, "t", b"a").await;
         kill_all(cluster).await;
-        cluster.restore(3, None).unwrap();
+        cluster.restore_quorum(3, None).unwrap();
         cluster.start(3);
-        sleep(5 * A_WHILE).await;
-        assert_eq!(partition(cluster).leader, None);
-        cluster.client().elect_leaders(Election::Unclean, None).await.unwrap();
+        sleep(5 * SETTLE_TIME).await;
+        assert_eq!(partition_state(cluster).leader, None);
+        cluster.client().elect_leaders(ElectionType::Unclean, None).await.unwrap();
         assert_eq!(read_all(cluster).await, "a");
     });
 }
@@ -59,26 +59,26 @@ fn a_partition_waits_for_a_replica_that_never_returns_until_an_election_is_force
 #[test]
 fn an_old_backup_loses_no_record_that_was_written_since_and_deletes_no_log() {
     on_cluster(4, &[("auto.leader.rebalance.enable", "false")], async |cluster| {
-        create(cluster, &[&[4, 2, 3]]).await;
-        write(cluster, "t", b"a").await;
-        cluster.back_up(2, 1, "/backup");
+        create_topic(cluster, &[&[4, 2, 3]]).await;
+        produce_with_retries(cluster, "t", b"a").await;
+        cluster.back_up_metadata(2, 1, "/backup");
         cluster.stop(4).await;
-        write(cluster, "t", b"b").await;
+        produce_with_retries(cluster, "t", b"b").await;
         let later = NewTopic { name: "later".to_owned(), assignment: vec![vec![NodeId(2)]], ..NewTopic::default() };
         cluster.client().create_topic(&later).await.unwrap();
-        eventually("the topic is known", async || cluster.client().topic("later").await.ok()).await;
-        write(cluster, "later", b"kept").await;
+        eventually("the topic is known", async || cluster.client().fetch_topic_metadata("later").await.ok()).await;
+        produce_with_retries(cluster, "later", b"kept").await;
         let unknown = cluster.log_bytes(2, "later-0");
         for id in 1..=3 {
             cluster.kill(id).await;
         }
 
         cluster.disk(2).remove_dir_all(Path::new("/data/quorum")).unwrap();
-        cluster.restore(1, Some("/backup")).unwrap();
+        cluster.restore_quorum(1, Some("/backup")).unwrap();
         (1..=4).for_each(|id| cluster.start(id));
-        cluster.until_all_active().await;
-        write(cluster, "t", b"c").await;
-        assert_eq!((read_all(cluster).await.as_str(), voters(cluster).await), ("abc", vec![1]));
+        cluster.wait_until_all_active().await;
+        produce_with_retries(cluster, "t", b"c").await;
+        assert_eq!((read_all(cluster).await.as_str(), voter_ids(cluster).await), ("abc", vec![1]));
         assert_eq!(
             cluster.disk(2).read(Path::new("/data/0.stray/00000000000000000000.log"), u64::MAX).unwrap(),
             Some(unknown)
@@ -89,15 +89,15 @@ fn an_old_backup_loses_no_record_that_was_written_since_and_deletes_no_log() {
 #[test]
 fn restoring_the_same_backup_again_keeps_what_was_written_in_between() {
     on_cluster(1, &[], async |cluster| {
-        create(cluster, &[&[1]]).await;
-        cluster.back_up(1, 1, "/backup");
+        create_topic(cluster, &[&[1]]).await;
+        cluster.back_up_metadata(1, 1, "/backup");
         for value in [b"a", b"b", b"c"] {
-            write(cluster, "t", value).await;
-            sleep(20 * A_WHILE).await;
+            produce_with_retries(cluster, "t", value).await;
+            sleep(20 * SETTLE_TIME).await;
             cluster.stop(1).await;
-            cluster.restore(1, Some("/backup")).unwrap();
+            cluster.restore_quorum(1, Some("/backup")).unwrap();
             cluster.start(1);
-            cluster.until_all_active().await;
+            cluster.wait_until_all_active().await;
         }
         assert_eq!(read_all(cluster).await, "abc");
     });
@@ -107,19 +107,19 @@ fn restoring_the_same_backup_again_keeps_what_was_written_in_between() {
 fn a_backup_of_another_cluster_or_a_damaged_one_is_refused() {
     on_cluster(1, &[], async |cluster| {
         let mut other = Cluster::new(&cluster.world, 1, &[]);
-        cluster.back_up(1, 1, "/backup");
+        cluster.back_up_metadata(1, 1, "/backup");
         cluster.stop(1).await;
         other.start(1);
-        other.until_all_active().await;
+        other.wait_until_all_active().await;
         other.stop(1).await;
         let mut bytes = cluster.disk(1).read(Path::new("/backup"), u64::MAX).unwrap().unwrap();
         other.disk(1).replace(Path::new("/backup"), &bytes).unwrap();
-        assert!(other.restore(1, Some("/backup")).unwrap_err().contains("the backup is of cluster"));
+        assert!(other.restore_quorum(1, Some("/backup")).unwrap_err().contains("the backup is of cluster"));
         bytes[20] ^= 1;
         cluster.disk(1).replace(Path::new("/backup"), &bytes).unwrap();
-        assert!(cluster.restore(1, Some("/backup")).unwrap_err().contains("checksum"));
+        assert!(cluster.restore_quorum(1, Some("/backup")).unwrap_err().contains("checksum"));
         cluster.start(1);
-        cluster.until_all_active().await;
+        cluster.wait_until_all_active().await;
     });
 }
 
@@ -130,7 +130,7 @@ fn a_restored_quorum_and_a_surviving_old_majority_refuse_each_other() {
             // The two quorums go on from one history in two ways.
             cluster.ignore_violations();
             cluster.stop(1).await;
-            cluster.restore(1, None).unwrap();
+            cluster.restore_quorum(1, None).unwrap();
             if is_old_majority_restarted {
                 for id in 2..=3 {
                     cluster.kill(id).await;
@@ -138,27 +138,28 @@ fn a_restored_quorum_and_a_surviving_old_majority_refuse_each_other() {
                 (2..=3).for_each(|id| cluster.start(id));
             }
             cluster.start(1);
-            sleep(10 * A_WHILE).await;
+            sleep(10 * SETTLE_TIME).await;
 
-            create_named(cluster, 1, "restored").await;
-            create_named(cluster, 2, "old").await;
-            let quorum_of = async |id| cluster.client_of(&[id]).describe_quorum().await.unwrap();
+            create_named_topic(cluster, 1, "restored").await;
+            create_named_topic(cluster, 2, "old").await;
+            let quorum_of = async |id| cluster.client_via(&[id]).describe_quorum().await.unwrap();
             assert_eq!(quorum_of(1).await.voters.len(), 1);
             assert_ne!(quorum_of(2).await.leader, NodeId(1));
-            assert!(cluster.client_of(&[1]).topic("old").await.is_err());
-            assert!(cluster.client_of(&[2]).topic("restored").await.is_err());
+            assert!(cluster.client_via(&[1]).fetch_topic_metadata("old").await.is_err());
+            assert!(cluster.client_via(&[2]).fetch_topic_metadata("restored").await.is_err());
             assert!(cluster.world.log.contains("belongs to another quorum"));
 
             // What is left of the old quorum joins the restored one, once it is no majority.
             cluster.kill(3).await;
             cluster.stop(2).await;
             cluster.start(2);
-            eventually("it has joined", async || cluster.client_of(&[2]).topic("restored").await.ok()).await;
+            eventually("it has joined", async || cluster.client_via(&[2]).fetch_topic_metadata("restored").await.ok())
+                .await;
         });
     }
 }
 
-const QUICK_CLEANING: [(&str, &str); 3] =
+const FREQUENT_CLEANUP: [(&str, &str); 3] =
     [EVERY_BATCH_ROLLS, ("log.retention.check.interval.ms", "10"), ("log.cleaner.backoff.ms", "10")];
 
 /// Stops every node, and starts them on the quorum that node 1 restores from `backup` or from its own files.
@@ -171,48 +172,48 @@ async fn restore_whole_cluster(cluster: &mut Cluster, backup: Option<&str>) {
             cluster.remove_files(id, "/data/quorum");
         }
     }
-    cluster.restore(1, backup).unwrap();
+    cluster.restore_quorum(1, backup).unwrap();
     cluster.ids().into_iter().for_each(|id| cluster.start(id));
-    cluster.until_all_active().await;
-    sleep(10 * A_WHILE).await;
+    cluster.wait_until_all_active().await;
+    sleep(10 * SETTLE_TIME).await;
 }
 
 #[test]
 fn a_backups_settings_delete_no_record_that_later_settings_kept() {
     let changes = [
-        (SettingsOf::Topic("t"), "retention.ms", "1000", "-1"),
-        (SettingsOf::Topic("t"), "retention.bytes", "1", "1000000"),
-        (SettingsOf::Topic("t"), "cleanup.policy", "compact", "delete"),
-        (SettingsOf::Cluster, "log.retention.ms", "1000", "3600000"),
+        (ConfigResource::Topic("t"), "retention.ms", "1000", "-1"),
+        (ConfigResource::Topic("t"), "retention.bytes", "1", "1000000"),
+        (ConfigResource::Topic("t"), "cleanup.policy", "compact", "delete"),
+        (ConfigResource::Cluster, "log.retention.ms", "1000", "3600000"),
     ];
     for (subject, name, in_backup, later) in changes {
-        on_cluster(3, &QUICK_CLEANING, async |cluster| {
-            create(cluster, &[&[1, 2, 3]]).await;
+        on_cluster(3, &FREQUENT_CLEANUP, async |cluster| {
+            create_topic(cluster, &[&[1, 2, 3]]).await;
             cluster.client().alter_settings(subject, &[(name, Some(in_backup))]).await.unwrap();
-            sleep(A_WHILE).await;
-            cluster.back_up(1, 1, "/backup");
+            sleep(SETTLE_TIME).await;
+            cluster.back_up_metadata(1, 1, "/backup");
             cluster.client().alter_settings(subject, &[(name, Some(later))]).await.unwrap();
-            sleep(A_WHILE).await;
+            sleep(SETTLE_TIME).await;
             for value in ["a", "b", "c"] {
                 write_keyed(cluster, "key", Some(value)).await;
             }
             for _ in 0..2 {
                 restore_whole_cluster(cluster, Some("/backup")).await;
                 assert_eq!(read_all(cluster).await, "abc", "with {name}");
-                assert_same_bytes(cluster, &[1, 2, 3]);
+                assert_identical_logs(cluster, &[1, 2, 3]);
             }
         });
     }
 }
 
 #[test]
-fn a_broker_that_was_down_brings_back_no_setting_that_is_older_than_the_restored_one() {
+fn a_broker_that_was_down_does_not_revert_a_restored_setting_to_an_older_value() {
     on_cluster(3, &[], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
+        create_topic(cluster, &[&[1, 2, 3]]).await;
         write_keyed(cluster, "key", Some("a")).await;
         cluster.stop(3).await;
-        set(cluster, "cleanup.policy", "compact").await;
-        sleep(A_WHILE).await;
+        set_topic_setting(cluster, "cleanup.policy", "compact").await;
+        sleep(SETTLE_TIME).await;
         restore_whole_cluster(cluster, None).await;
         assert_eq!(cluster.image().topic_named("t").unwrap().overrides["cleanup.policy"], "compact");
     });
@@ -220,34 +221,35 @@ fn a_broker_that_was_down_brings_back_no_setting_that_is_older_than_the_restored
 
 #[test]
 fn a_follower_whose_last_batch_the_others_have_compacted_catches_up_after_a_restore() {
-    on_cluster(3, &QUICK_CLEANING, async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
-        set(cluster, "cleanup.policy", "compact").await;
+    on_cluster(3, &FREQUENT_CLEANUP, async |cluster| {
+        create_topic(cluster, &[&[1, 2, 3]]).await;
+        set_topic_setting(cluster, "cleanup.policy", "compact").await;
         write_keyed(cluster, "key", Some("a")).await;
         cluster.stop(3).await;
         for value in ["b", "c"] {
             write_keyed(cluster, "key", Some(value)).await;
         }
-        eventually("the first is compacted", async || (cluster.stored(1, "t-0").len() == 2).then_some(())).await;
+        eventually("the first is compacted", async || (cluster.stored_records(1, "t-0").len() == 2).then_some(()))
+            .await;
         restore_whole_cluster(cluster, None).await;
-        assert_eq!(cluster.stored(3, "t-0"), cluster.stored(1, "t-0"));
-        assert_eq!(partition(cluster).in_sync_replicas.len(), 3);
+        assert_eq!(cluster.stored_records(3, "t-0"), cluster.stored_records(1, "t-0"));
+        assert_eq!(partition_state(cluster).in_sync_replicas.len(), 3);
         // It cannot tell the leader's compaction from another history, so it keeps its old segment.
-        assert_eq!(findings(cluster, 3).await, ["data_kept_aside"]);
+        assert_eq!(storage_findings(cluster, 3).await, ["data_kept_aside"]);
     });
 }
 
 #[test]
-fn a_broker_that_was_down_brings_back_no_cleanup_policy_that_was_given_up_since() {
-    on_cluster(3, &QUICK_CLEANING, async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
+fn a_broker_that_was_down_does_not_bring_back_an_outdated_cleanup_policy() {
+    on_cluster(3, &FREQUENT_CLEANUP, async |cluster| {
+        create_topic(cluster, &[&[1, 2, 3]]).await;
         write_keyed(cluster, "other", Some("a")).await;
-        cluster.back_up(1, 1, "/backup");
-        set(cluster, "cleanup.policy", "compact").await;
-        sleep(A_WHILE).await;
+        cluster.back_up_metadata(1, 1, "/backup");
+        set_topic_setting(cluster, "cleanup.policy", "compact").await;
+        sleep(SETTLE_TIME).await;
         cluster.stop(3).await;
-        set(cluster, "cleanup.policy", "delete").await;
-        sleep(A_WHILE).await;
+        set_topic_setting(cluster, "cleanup.policy", "delete").await;
+        sleep(SETTLE_TIME).await;
         for value in ["b", "c", "d"] {
             write_keyed(cluster, "key", Some(value)).await;
         }

@@ -4,208 +4,222 @@
 
 use std::path::Path;
 
-use floodmark_client::Election;
+use floodmark_client::ElectionType;
 use floodmark_host::Bug;
 use floodmark_sim::{BROKER_PORT, CONTROLLER_PORT, Cluster, eventually};
 use floodmark_wire::{ErrorCode, NodeId};
 use kafka_protocol::messages::ProduceRequest;
 use tokio::time::sleep;
 
-use crate::requests::*;
-use crate::{PATIENT, catching, on_cluster};
+use crate::helpers::*;
+use crate::{LONG_SESSIONS, on_cluster, with_and_without_bug};
 
-const TOO_SOON: &str = "a high watermark moved too soon";
-const ELECTABLE_WITHOUT: &str = "a replica could be elected without committed records";
+const HIGH_WATERMARK_TOO_SOON: &str = "a high watermark moved too soon";
+const ELECTABLE_WITHOUT_RECORDS: &str = "a replica could be elected without committed records";
 
 /// Node 4 leads 4 and 5, with "a" committed. Node 6 is active and has it too, and cannot reach its leader.
-async fn with_an_outsider(cluster: &mut Cluster) {
-    create(cluster, &[&[4, 5, 6]]).await;
-    produce_each(&mut cluster.connect(4).await, ALL, &["a"]).await;
+async fn set_up_replica_outside_isr(cluster: &mut Cluster) {
+    create_topic(cluster, &[&[4, 5, 6]]).await;
+    produce_each(&mut cluster.connect(4).await, ACKS_ALL, &["a"]).await;
     cluster.stop(6).await;
     cluster.block(4, 6, BROKER_PORT);
     cluster.start(6);
-    cluster.until_all_active().await;
-    until_standing(cluster, 4, 4, &[4, 5]).await;
+    cluster.wait_until_all_active().await;
+    wait_for_leader_and_isr(cluster, 4, 4, &[4, 5]).await;
 }
 
 #[test]
-fn a_replica_is_waited_for_from_the_moment_that_it_is_proposed() {
-    catching(Bug::IgnoresProposedReplicas, TOO_SOON, 6, &PATIENT, async |cluster| {
-        with_an_outsider(cluster).await;
+fn the_high_watermark_waits_for_a_replica_as_soon_as_it_is_proposed_for_the_isr() {
+    with_and_without_bug(Bug::IgnoresProposedReplicas, HIGH_WATERMARK_TOO_SOON, 6, &LONG_SESSIONS, async |cluster| {
+        set_up_replica_outside_isr(cluster).await;
         (1..=3).for_each(|voter| cluster.block_one_way(voter, 4, CONTROLLER_PORT));
         cluster.unblock(4, 6, BROKER_PORT);
-        until_decided(cluster, 4, &[4, 5, 6]).await;
+        wait_for_controller_decision(cluster, 4, &[4, 5, 6]).await;
         cluster.block(4, 6, BROKER_PORT);
         assert_eq!(try_produce(&mut cluster.connect(4).await, batch(&["x"])).await, Err(ErrorCode::RequestTimedOut));
     });
 }
 
 #[test]
-fn a_replica_that_lost_its_disk_after_catching_up_is_not_admitted() {
-    catching(Bug::AdmitsEarlierLife, ELECTABLE_WITHOUT, 6, &PATIENT, async |cluster| {
-        with_an_outsider(cluster).await;
+fn a_replica_that_lost_its_disk_after_catching_up_is_not_added_to_the_isr() {
+    with_and_without_bug(Bug::AdmitsEarlierLife, ELECTABLE_WITHOUT_RECORDS, 6, &LONG_SESSIONS, async |cluster| {
+        set_up_replica_outside_isr(cluster).await;
         (1..=3).for_each(|voter| cluster.block_one_way(4, voter, CONTROLLER_PORT));
         cluster.unblock(4, 6, BROKER_PORT);
-        sleep(A_WHILE).await;
+        sleep(SETTLE_TIME).await;
         cluster.block(4, 6, BROKER_PORT);
         cluster.kill(6).await;
-        cluster.wipe(6);
+        cluster.wipe_disk(6);
         cluster.start(6);
-        sleep(A_WHILE).await;
-        let before = partition(cluster).partition_epoch;
+        sleep(SETTLE_TIME).await;
+        let before = partition_state(cluster).partition_epoch;
         (1..=3).for_each(|voter| cluster.unblock(4, voter, CONTROLLER_PORT));
-        eventually("the proposal arrives", async || (partition(cluster).partition_epoch > before).then_some(())).await;
-        until_decided(cluster, 4, &[4, 5]).await;
+        eventually("the proposal arrives", async || (partition_state(cluster).partition_epoch > before).then_some(()))
+            .await;
+        wait_for_controller_decision(cluster, 4, &[4, 5]).await;
     });
 }
 
 #[test]
 fn nothing_commits_while_a_replica_outside_the_isr_is_eligible() {
-    catching(Bug::CommitsUnderMinIsr, TOO_SOON, 6, &PATIENT, async |cluster| {
-        create(cluster, &[&[4, 5, 6]]).await;
-        produce_each(&mut cluster.connect(4).await, ALL, &["a"]).await;
+    with_and_without_bug(Bug::CommitsUnderMinIsr, HIGH_WATERMARK_TOO_SOON, 6, &LONG_SESSIONS, async |cluster| {
+        create_topic(cluster, &[&[4, 5, 6]]).await;
+        produce_each(&mut cluster.connect(4).await, ACKS_ALL, &["a"]).await;
         cluster.stop(6).await;
         cluster.stop(5).await;
         produce_each(&mut cluster.connect(4).await, 1, &["x"]).await;
         // acks=1 is answered before the sync, and a leader that was going to commit would do so after it.
-        sleep(A_WHILE).await;
+        sleep(SETTLE_TIME).await;
         cluster.kill(4).await;
         cluster.start(5);
-        until_standing(cluster, 5, 5, &[5]).await;
-        assert_eq!(partition(cluster).lossy_epoch, None);
+        wait_for_leader_and_isr(cluster, 5, 5, &[5]).await;
+        assert_eq!(partition_state(cluster).lossy_epoch, None);
     });
 }
 
 #[test]
-fn a_write_that_waits_when_its_leader_is_deposed_is_not_acknowledged() {
-    catching(Bug::AcknowledgesWhenDeposed, "acknowledged and lost", 6, &PATIENT, async |cluster| {
-        create(cluster, &[&[4, 5, 6]]).await;
+fn a_pending_write_is_not_acknowledged_when_its_leader_is_replaced() {
+    with_and_without_bug(Bug::AcknowledgesWhenDeposed, "acknowledged and lost", 6, &LONG_SESSIONS, async |cluster| {
+        create_topic(cluster, &[&[4, 5, 6]]).await;
         (5..=6).for_each(|follower| cluster.block(4, follower, BROKER_PORT));
         let mut old = cluster.connect(4).await;
-        let sent = old.send(&produce_request(ALL, batch(&["x"])), 9).await.unwrap();
-        sleep(A_WHILE).await;
+        let sent = old.send(&produce_request(ACKS_ALL, batch(&["x"])), 9).await.unwrap();
+        sleep(SETTLE_TIME).await;
         cluster.stop(4).await;
-        let outcome = offset_written(&old.receive::<ProduceRequest>(9, sent).await.unwrap());
-        assert_eq!(produce(&mut cluster.connect(5).await, ALL, batch(&["y"])).await, Ok(0));
+        let outcome = produced_offset(&old.receive::<ProduceRequest>(9, sent).await.unwrap());
+        assert_eq!(produce(&mut cluster.connect(5).await, ACKS_ALL, batch(&["y"])).await, Ok(0));
         assert_eq!(outcome, Err(ErrorCode::NotLeaderOrFollower), "x was acknowledged and lost");
     });
 }
 
 #[test]
-fn a_follower_does_not_join_at_a_new_leaders_stale_high_watermark() {
-    catching(Bug::JoinsBeforeEpochStart, ELECTABLE_WITHOUT, 6, &[], async |cluster| {
-        create(cluster, &[&[4, 5, 3, 6]]).await;
+fn a_follower_does_not_join_the_isr_at_a_new_leaders_stale_high_watermark() {
+    with_and_without_bug(Bug::JoinsBeforeEpochStart, ELECTABLE_WITHOUT_RECORDS, 6, &[], async |cluster| {
+        create_topic(cluster, &[&[4, 5, 3, 6]]).await;
         let leader = &mut cluster.connect(4).await;
-        produce_each(leader, ALL, &["a"]).await;
-        until_replica_offsets(cluster, &[(1, 1); 4]).await;
+        produce_each(leader, ACKS_ALL, &["a"]).await;
+        wait_for_replica_offsets(cluster, &[(1, 1); 4]).await;
         cluster.block(4, 6, BROKER_PORT);
         cluster.block(5, 3, BROKER_PORT);
-        produce_each(leader, ALL, &["b"]).await;
+        produce_each(leader, ACKS_ALL, &["b"]).await;
         // Node 5 has not heard that "b" is committed, and node 6 will not get it.
         cluster.device(6).free_bytes = Some(0);
         cluster.kill(4).await;
-        sleep(A_WHILE).await;
-        until_decided(cluster, 5, &[5, 3]).await;
+        sleep(SETTLE_TIME).await;
+        wait_for_controller_decision(cluster, 5, &[5, 3]).await;
     });
 }
 
 #[test]
 fn the_last_replica_standing_does_not_lead_after_losing_its_page_cache() {
-    catching(Bug::TrustsUncleanStop, ELECTABLE_WITHOUT, 6, &PATIENT, async |cluster| {
+    with_and_without_bug(Bug::TrustsUncleanStop, ELECTABLE_WITHOUT_RECORDS, 6, &LONG_SESSIONS, async |cluster| {
         lose_the_last_leaders_tail(cluster).await;
-        assert_eq!((partition(cluster).leader, partition(cluster).describe_wait()), (None, "for broker 5".to_owned()));
+        assert_eq!(
+            (partition_state(cluster).leader, partition_state(cluster).describe_wait_for_leader()),
+            (None, "for broker 5".to_owned())
+        );
         cluster.start(5);
-        until_standing(cluster, 5, 5, &[4, 5]).await;
+        wait_for_leader_and_isr(cluster, 5, 5, &[4, 5]).await;
         assert_eq!(fetch(&mut cluster.connect(5).await, 0).await.unwrap(), "ab");
     });
 }
 
 /// "a" and "b" are committed, and node 5 has stopped with both. Node 4 is back with only "a".
 async fn lose_the_last_leaders_tail(cluster: &mut Cluster) {
-    create(cluster, &[&[4, 5]]).await;
-    cache_writes(cluster).await;
-    produce_each(&mut cluster.connect(4).await, ALL, &["a", "b"]).await;
-    until_replica_offsets(cluster, &[(2, 2); 2]).await;
+    create_topic(cluster, &[&[4, 5]]).await;
+    enable_write_caching(cluster).await;
+    produce_each(&mut cluster.connect(4).await, ACKS_ALL, &["a", "b"]).await;
+    wait_for_replica_offsets(cluster, &[(2, 2); 2]).await;
     cluster.stop(5).await;
-    cut_power_keeping(cluster, 4, 1).await;
+    cut_power_keeping_batches(cluster, 4, 1).await;
     cluster.start(4);
-    sleep(A_WHILE).await;
+    sleep(SETTLE_TIME).await;
 }
 
 #[test]
-fn a_follower_keeps_committed_records_that_its_leader_lacks_for_no_recorded_reason() {
-    on_cluster(6, &PATIENT, async |cluster| {
+fn a_follower_refuses_to_truncate_committed_records_unless_a_possible_loss_was_recorded() {
+    on_cluster(6, &LONG_SESSIONS, async |cluster| {
         cluster.ignore_violations();
-        cluster.world.plant(cluster.world.planted().with(Bug::TrustsUncleanStop));
+        cluster.world.set_planted_bugs(cluster.world.planted_bugs().with(Bug::TrustsUncleanStop));
         lose_the_last_leaders_tail(cluster).await;
         let evidence = cluster.log_bytes(5, "t-0");
         cluster.start(5);
-        sleep(A_WHILE).await;
-        until_decided(cluster, 4, &[4]).await;
+        sleep(SETTLE_TIME).await;
+        wait_for_controller_decision(cluster, 4, &[4]).await;
         assert_eq!(cluster.log_bytes(5, "t-0"), evidence);
 
         cluster.stop(4).await;
-        until_standing(cluster, 5, 5, &[5]).await;
+        wait_for_leader_and_isr(cluster, 5, 5, &[5]).await;
         assert_eq!(fetch(&mut cluster.connect(5).await, 0).await.unwrap(), "ab");
     });
 }
 
 #[test]
-fn a_leader_that_restarts_before_anyone_misses_it_does_not_resume_its_epoch() {
-    on_cluster(6, &PATIENT, async |cluster| {
-        create(cluster, &[&[4, 5, 6]]).await;
-        produce_each(&mut cluster.connect(4).await, ALL, &["a", "b"]).await;
-        cut_power_keeping(cluster, 4, 1).await;
+fn a_leader_that_restarts_within_its_session_does_not_resume_its_leader_epoch() {
+    on_cluster(6, &LONG_SESSIONS, async |cluster| {
+        create_topic(cluster, &[&[4, 5, 6]]).await;
+        produce_each(&mut cluster.connect(4).await, ACKS_ALL, &["a", "b"]).await;
+        cut_power_keeping_batches(cluster, 4, 1).await;
         cluster.start(4);
-        until_standing(cluster, 5, 5, &[4, 5, 6]).await;
-        assert_eq!(produce(&mut cluster.connect(5).await, ALL, batch(&["c"])).await, Ok(2));
-        assert_same_bytes(cluster, &[4, 5, 6]);
+        wait_for_leader_and_isr(cluster, 5, 5, &[4, 5, 6]).await;
+        assert_eq!(produce(&mut cluster.connect(5).await, ACKS_ALL, batch(&["c"])).await, Ok(2));
+        assert_identical_logs(cluster, &[4, 5, 6]);
     });
 }
 
 #[test]
-fn a_follower_that_slept_while_leadership_went_away_and_came_back_still_reconciles() {
-    on_cluster(6, &PATIENT, async |cluster| {
-        create(cluster, &[&[4, 5, 3, 6]]).await;
-        produce_each(&mut cluster.connect(4).await, ALL, &["a"]).await;
-        until_replica_offsets(cluster, &[(1, 1); 4]).await;
+fn a_follower_that_was_paused_while_leadership_moved_away_and_back_still_truncates() {
+    on_cluster(6, &LONG_SESSIONS, async |cluster| {
+        create_topic(cluster, &[&[4, 5, 3, 6]]).await;
+        produce_each(&mut cluster.connect(4).await, ACKS_ALL, &["a"]).await;
+        wait_for_replica_offsets(cluster, &[(1, 1); 4]).await;
         [5, 3].into_iter().for_each(|follower| cluster.block(4, follower, BROKER_PORT));
         produce_each(&mut cluster.connect(4).await, 1, &["x"]).await;
-        until_replica_offsets(cluster, &[(2, 1), (1, 1), (1, 1), (2, 1)]).await;
+        wait_for_replica_offsets(cluster, &[(2, 1), (1, 1), (1, 1), (2, 1)]).await;
         cluster.pause(6);
         cluster.kill(4).await;
         cluster.reset_connections(4);
         [5, 3].into_iter().for_each(|follower| cluster.unblock(4, follower, BROKER_PORT));
         cluster.start(4);
-        until_standing(cluster, 5, 5, &[4, 5, 3]).await;
-        produce_each(&mut cluster.connect(5).await, ALL, &["y"]).await;
-        cluster.client_of(&[5]).elect_leaders(Election::Preferred, None).await.unwrap();
+        wait_for_leader_and_isr(cluster, 5, 5, &[4, 5, 3]).await;
+        produce_each(&mut cluster.connect(5).await, ACKS_ALL, &["y"]).await;
+        cluster.client_via(&[5]).elect_leaders(ElectionType::Preferred, None).await.unwrap();
         cluster.resume(6);
-        until_standing(cluster, 4, 4, &[4, 5, 3, 6]).await;
-        assert_same_bytes(cluster, &[4, 5, 3, 6]);
+        wait_for_leader_and_isr(cluster, 4, 4, &[4, 5, 3, 6]).await;
+        assert_identical_logs(cluster, &[4, 5, 3, 6]);
     });
 }
 
 #[test]
-fn the_reply_to_a_retry_waits_for_the_high_watermark_too() {
-    catching(Bug::AcknowledgesRetriesAtOnce, "acknowledged with one copy", 3, &PATIENT, async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
-        (2..=3).for_each(|follower| cluster.block(1, follower, BROKER_PORT));
-        let (connection, first) = (&mut cluster.connect(1).await, sequenced_batch(&["x"], Some((0, 0))));
-        assert_eq!(produce(connection, 1, first.clone()).await, Ok(0));
-        assert_eq!(try_produce(connection, first).await, Err(ErrorCode::RequestTimedOut), "acknowledged with one copy");
-    });
+fn the_response_to_a_duplicate_batch_waits_for_the_high_watermark_too() {
+    with_and_without_bug(
+        Bug::AcknowledgesRetriesAtOnce,
+        "acknowledged with one copy",
+        3,
+        &LONG_SESSIONS,
+        async |cluster| {
+            create_topic(cluster, &[&[1, 2, 3]]).await;
+            (2..=3).for_each(|follower| cluster.block(1, follower, BROKER_PORT));
+            let (connection, first) = (&mut cluster.connect(1).await, sequenced_batch(&["x"], Some((0, 0))));
+            assert_eq!(produce(connection, 1, first.clone()).await, Ok(0));
+            assert_eq!(
+                try_produce(connection, first).await,
+                Err(ErrorCode::RequestTimedOut),
+                "acknowledged with one copy"
+            );
+        },
+    );
 }
 
 #[test]
 fn a_retry_that_reaches_the_next_leader_is_not_written_again() {
-    catching(Bug::WritesRetriesAgain, "written twice", 3, &[], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
+    with_and_without_bug(Bug::WritesRetriesAgain, "written twice", 3, &[], async |cluster| {
+        create_topic(cluster, &[&[1, 2, 3]]).await;
         let first = sequenced_batch(&["x"], Some((0, 0)));
-        assert_eq!(produce(&mut cluster.connect(1).await, ALL, first.clone()).await, Ok(0));
+        assert_eq!(produce(&mut cluster.connect(1).await, ACKS_ALL, first.clone()).await, Ok(0));
         cluster.kill(1).await;
-        until_standing(cluster, 2, 2, &[2, 3]).await;
-        assert_eq!(produce(&mut cluster.connect(2).await, ALL, first).await, Ok(0), "written twice");
+        wait_for_leader_and_isr(cluster, 2, 2, &[2, 3]).await;
+        assert_eq!(produce(&mut cluster.connect(2).await, ACKS_ALL, first).await, Ok(0), "written twice");
     });
 }
 
@@ -213,72 +227,76 @@ fn a_retry_that_reaches_the_next_leader_is_not_written_again() {
 fn after_kill_9_of_every_node_two_are_enough_and_nothing_is_lost() {
     for absent in 1..=3 {
         on_cluster(3, &[], async |cluster| {
-            create(cluster, &[&[1, 2, 3]]).await;
-            produce_each(&mut cluster.connect(1).await, ALL, &["a", "b"]).await;
+            create_topic(cluster, &[&[1, 2, 3]]).await;
+            produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["a", "b"]).await;
             (1..=3).for_each(|id| cluster.pause(id));
             for id in 1..=3 {
                 cluster.kill(id).await;
             }
             let present: Vec<_> = (1..=3).filter(|&id| id != absent).collect();
             present.iter().for_each(|&id| cluster.start(id));
-            until_standing(cluster, present[0], present[0], &present).await;
+            wait_for_leader_and_isr(cluster, present[0], present[0], &present).await;
             let leader = &mut cluster.connect(present[0]).await;
-            produce_each(leader, ALL, &["c"]).await;
-            assert_eq!((fetch(leader, 0).await.unwrap(), partition(cluster).lossy_epoch), ("abc".to_owned(), None));
+            produce_each(leader, ACKS_ALL, &["c"]).await;
+            assert_eq!(
+                (fetch(leader, 0).await.unwrap(), partition_state(cluster).lossy_epoch),
+                ("abc".to_owned(), None)
+            );
         });
     }
 }
 
 #[test]
-fn after_a_power_cut_everywhere_the_longest_log_is_waited_for() {
-    on_cluster(6, &PATIENT, async |cluster| {
-        create(cluster, &[&[4, 5, 6]]).await;
-        cache_writes(cluster).await;
-        produce_each(&mut cluster.connect(4).await, ALL, &["a", "b", "c"]).await;
+fn after_a_power_cut_everywhere_the_election_waits_for_the_longest_log() {
+    on_cluster(6, &LONG_SESSIONS, async |cluster| {
+        create_topic(cluster, &[&[4, 5, 6]]).await;
+        enable_write_caching(cluster).await;
+        produce_each(&mut cluster.connect(4).await, ACKS_ALL, &["a", "b", "c"]).await;
         for (id, kept) in [(4, 1), (5, 2), (6, 3)] {
-            cut_power_keeping(cluster, id, kept).await;
+            cut_power_keeping_batches(cluster, id, kept).await;
         }
         (4..=5).for_each(|id| cluster.start(id));
-        sleep(20 * A_WHILE).await;
-        assert_eq!(partition(cluster).leader, None);
+        sleep(20 * SETTLE_TIME).await;
+        assert_eq!(partition_state(cluster).leader, None);
         cluster.start(6);
-        until_standing(cluster, 6, 6, &[4, 5, 6]).await;
+        wait_for_leader_and_isr(cluster, 6, 6, &[4, 5, 6]).await;
         assert_eq!(fetch(&mut cluster.connect(6).await, 0).await.unwrap(), "abc");
         assert_eq!(cluster.counts().lossy_elections, 1);
     });
 }
 
 #[test]
-fn a_replica_whose_directory_was_removed_during_a_clean_stop_is_a_new_one() {
-    on_cluster(6, &PATIENT, async |cluster| {
-        create(cluster, &[&[4, 5], &[4, 5]]).await;
-        produce_each(&mut cluster.connect(4).await, ALL, &["a"]).await;
+fn a_replica_whose_directory_was_removed_after_a_clean_shutdown_is_not_elected() {
+    on_cluster(6, &LONG_SESSIONS, async |cluster| {
+        create_topic(cluster, &[&[4, 5], &[4, 5]]).await;
+        produce_each(&mut cluster.connect(4).await, ACKS_ALL, &["a"]).await;
         cluster.stop(5).await;
         cluster.stop(4).await;
-        cluster.note_loss(4);
+        cluster.record_data_loss(4);
         cluster.disk(4).remove_dir_all(Path::new("/data/t-0")).unwrap();
         cluster.start(4);
-        sleep(A_WHILE).await;
-        let leaders = cluster.client().topic("t").await.unwrap().partitions.into_values().map(|each| each.leader);
+        sleep(SETTLE_TIME).await;
+        let leaders =
+            cluster.client().fetch_topic_metadata("t").await.unwrap().partitions.into_values().map(|each| each.leader);
         assert_eq!(Vec::from_iter(leaders), [None, Some(NodeId(4))], "its other partition is none the worse");
         cluster.start(5);
-        until_standing(cluster, 5, 5, &[4, 5]).await;
-        assert_same_bytes(cluster, &[4, 5]);
+        wait_for_leader_and_isr(cluster, 5, 5, &[4, 5]).await;
+        assert_identical_logs(cluster, &[4, 5]);
     });
 }
 
 #[test]
 fn a_replica_that_missed_a_topics_re_creation_does_not_bring_the_old_records_back() {
     on_cluster(3, &[], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
-        produce_each(&mut cluster.connect(1).await, ALL, &["o"]).await;
+        create_topic(cluster, &[&[1, 2, 3]]).await;
+        produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["o"]).await;
         cluster.stop(3).await;
         cluster.client().delete_topic("t").await.unwrap();
-        sleep(A_WHILE).await;
-        create(cluster, &[&[1, 2, 3]]).await;
-        produce_each(&mut cluster.connect(1).await, ALL, &["n"]).await;
+        sleep(SETTLE_TIME).await;
+        create_topic(cluster, &[&[1, 2, 3]]).await;
+        produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["n"]).await;
         cluster.start(3);
-        until_standing(cluster, 1, 1, &[1, 2, 3]).await;
-        assert_same_bytes(cluster, &[1, 2, 3]);
+        wait_for_leader_and_isr(cluster, 1, 1, &[1, 2, 3]).await;
+        assert_identical_logs(cluster, &[1, 2, 3]);
     });
 }

@@ -6,15 +6,15 @@ use floodmark_wire::NodeId;
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 
-use crate::requests::{A_WHILE, controller};
+use crate::helpers::{SETTLE_TIME, controller_id};
 
 /// For the death of a broker and then of the controller: the messages and bytes to and from controllers, and the
 /// simulated milliseconds until every broker has a live leader for every partition.
-fn costs_of_failures(brokers: i32) -> Vec<[u64; 3]> {
+fn measure_failover_costs(brokers: i32) -> Vec<[u64; 3]> {
     let scenario = async |world| {
         let mut cluster = Cluster::new(&world, 3 + brokers, &[]);
-        (1..=3).for_each(|id| cluster.set(id, "process.roles", "controller"));
-        (1..=3).for_each(|id| cluster.set(id, "listeners", &format!("CONTROLLER://:{CONTROLLER_PORT}")));
+        (1..=3).for_each(|id| cluster.set_property(id, "process.roles", "controller"));
+        (1..=3).for_each(|id| cluster.set_property(id, "listeners", &format!("CONTROLLER://:{CONTROLLER_PORT}")));
         cluster.ids().into_iter().for_each(|id| cluster.start(id));
         eventually("all are active", async || {
             let image = cluster.image();
@@ -22,17 +22,17 @@ fn costs_of_failures(brokers: i32) -> Vec<[u64; 3]> {
         })
         .await;
         let topic = NewTopic { name: "t".to_owned(), partitions: Some(3 * brokers), ..NewTopic::default() };
-        cluster.client_of(&[4]).create_topic(&topic).await.unwrap();
+        cluster.client_via(&[4]).create_topic(&topic).await.unwrap();
 
         let mut costs = Vec::new();
-        for (leader, voter) in [(4, None), (5, Some(controller(&cluster, 4).await))] {
-            sleep(A_WHILE).await;
+        for (leader, voter) in [(4, None), (5, Some(controller_id(&cluster, 4).await))] {
+            sleep(SETTLE_TIME).await;
             cluster.take_traffic(CONTROLLER_PORT);
             let killed = Instant::now();
             for id in voter.into_iter().chain([leader]) {
                 cluster.kill(id).await;
             }
-            join_all((6..4 + brokers).map(|id| until_replaced(&cluster, id, leader))).await;
+            join_all((6..4 + brokers).map(|id| wait_until_leader_is_replaced(&cluster, id, leader))).await;
             let (time, Traffic { messages, bytes }) = (killed.elapsed(), cluster.take_traffic(CONTROLLER_PORT));
             costs.push([messages, bytes, time.as_millis() as u64]);
         }
@@ -41,18 +41,18 @@ fn costs_of_failures(brokers: i32) -> Vec<[u64; 3]> {
     simulate(1, scenario).0
 }
 
-async fn until_replaced(cluster: &Cluster, asked: i32, dead: i32) {
-    let client = cluster.client_of(&[asked]);
+async fn wait_until_leader_is_replaced(cluster: &Cluster, asked: i32, dead: i32) {
+    let client = cluster.client_via(&[asked]);
     eventually("every partition has a live leader", async || {
-        let partitions = client.topic("t").await.ok()?.partitions;
+        let partitions = client.fetch_topic_metadata("t").await.ok()?.partitions;
         partitions.values().all(|each| each.leader.is_some_and(|leader| leader.0 != dead)).then_some(())
     })
     .await;
 }
 
 #[test]
-fn what_a_failure_costs_the_controllers_grows_in_step_with_the_brokers() {
-    let (small, large) = (costs_of_failures(20), costs_of_failures(200));
+fn controller_traffic_and_time_of_a_failover_grow_linearly_with_the_broker_count() {
+    let (small, large) = (measure_failover_costs(20), measure_failover_costs(200));
     println!("messages, bytes and milliseconds with 20 brokers: {small:?}; with 200: {large:?}");
     // Not ten, since heartbeats are counted too, and how many fall into the time varies. A square would be a hundred.
     assert!(small.concat().into_iter().zip(large.concat()).all(|(small, large)| large <= 20 * small));

@@ -7,13 +7,13 @@ use floodmark_wire::NodeId;
 use kafka_protocol::messages::InitProducerIdRequest;
 use tokio::time::{Instant, sleep};
 
-use crate::requests::*;
-use crate::{CACHING, EVERY_BATCH_ROLLS, on_cluster};
+use crate::helpers::*;
+use crate::{EVERY_BATCH_ROLLS, WRITE_CACHING, on_cluster};
 
 async fn write_to_leader(cluster: &Cluster, value: &str) {
     eventually("a write is acknowledged", async || {
-        let leader = partition(cluster).leader.filter(|leader| cluster.is_running(leader.0))?;
-        produce(&mut cluster.connect(leader.0).await, ALL, batch(&[value])).await.ok()
+        let leader = partition_state(cluster).leader.filter(|leader| cluster.is_running(leader.0))?;
+        produce(&mut cluster.connect(leader.0).await, ACKS_ALL, batch(&[value])).await.ok()
     })
     .await;
 }
@@ -26,14 +26,14 @@ fn assert_survives_a_failover(seed: u64, sync_ms: [u64; 3]) {
             cluster.slow_down_disk(id, Duration::from_millis(ms));
             cluster.start(id);
         }
-        cluster.until_all_active().await;
+        cluster.wait_until_all_active().await;
         let client = cluster.client();
         let assignment = vec![[1, 2, 3].map(NodeId).to_vec()];
         let topic = floodmark_client::NewTopic { name: "t".to_owned(), assignment, ..Default::default() };
         eventually("the topic is created", async || {
             // The client's requests time out sooner than the slowest disks sync.
             let _ = client.create_topic(&topic).await;
-            client.topic("t").await.ok()
+            client.fetch_topic_metadata("t").await.ok()
         })
         .await;
         write_to_leader(&cluster, "a").await;
@@ -47,8 +47,9 @@ fn assert_survives_a_failover(seed: u64, sync_ms: [u64; 3]) {
         write_to_leader(&cluster, "b").await;
 
         cluster.start(first.leader.0);
-        cluster.until_all_active().await;
-        eventually("it is in sync", async || (partition(&cluster).in_sync_replicas.len() == 3).then_some(())).await;
+        cluster.wait_until_all_active().await;
+        eventually("it is in sync", async || (partition_state(&cluster).in_sync_replicas.len() == 3).then_some(()))
+            .await;
         let last = client.backoff().retry(|| client.describe_quorum()).await.unwrap();
         assert!(last.leader_epoch <= first.leader_epoch + 2, "there were needless elections");
         assert!(world.log.contains("the disk is slow"));
@@ -56,12 +57,12 @@ fn assert_survives_a_failover(seed: u64, sync_ms: [u64; 3]) {
 }
 
 #[test]
-fn a_cluster_whose_syncs_take_350_ms_forms_elects_takes_writes_and_lets_a_node_rejoin() {
+fn a_cluster_whose_fsyncs_take_350_ms_forms_elects_takes_writes_and_lets_a_node_rejoin() {
     (0..4).for_each(|seed| assert_survives_a_failover(seed, [350; 3]));
 }
 
 #[test]
-fn a_cluster_whose_syncs_take_2_s_forms_elects_takes_writes_and_lets_a_node_rejoin() {
+fn a_cluster_whose_fsyncs_take_2_s_forms_elects_takes_writes_and_lets_a_node_rejoin() {
     (0..4).for_each(|seed| assert_survives_a_failover(seed, [2000; 3]));
 }
 
@@ -73,13 +74,13 @@ fn voters_with_fast_and_slow_disks_elect_one_of_them() {
 }
 
 #[test]
-fn a_controller_on_a_slow_disk_keeps_its_place_through_snapshots_and_a_queue_of_decisions() {
+fn a_controller_on_a_slow_disk_stays_active_through_snapshots_and_many_metadata_changes() {
     on_cluster(3, &[("metadata.log.max.record.bytes.between.snapshots", "500")], async |cluster| {
         let term = async || cluster.client().describe_quorum().await.unwrap().leader_epoch;
         let before = term().await;
         (1..=3).for_each(|id| cluster.slow_down_disk(id, Duration::from_secs(2)));
         for number in 0..15 {
-            create_named(cluster, 1, &format!("topic-{number}")).await;
+            create_named_topic(cluster, 1, &format!("topic-{number}")).await;
         }
         assert_eq!(term().await, before);
     });
@@ -102,18 +103,18 @@ fn a_producer_gets_its_id_though_a_commit_takes_longer_than_its_request_waits() 
 fn a_leader_whose_control_thread_is_stuck_acknowledges_nothing_once_it_is_fenced() {
     for id in [1, 2, 4] {
         on_cluster(4, &[], async |cluster| {
-            create(cluster, &[&[id, 3, id % 2 + 1]]).await;
+            create_topic(cluster, &[&[id, 3, id % 2 + 1]]).await;
             let mut connection = cluster.connect(id).await;
             produce_each(&mut connection, 1, &["a"]).await;
-            cluster.stick_control_thread(id);
+            cluster.stall_control_thread(id);
             eventually("it is fenced", async || cluster.image().active_broker(NodeId(id)).is_none().then_some(()))
                 .await;
             let reply = connection.call(&produce_request(1, batch(&["lost"])), 9).await;
-            assert!(reply.is_err() || offset_written(&reply.unwrap()).is_err());
+            assert!(reply.is_err() || produced_offset(&reply.unwrap()).is_err());
 
-            sleep(A_WHILE).await;
+            sleep(SETTLE_TIME).await;
             cluster.resume(id);
-            cluster.until_all_active().await;
+            cluster.wait_until_all_active().await;
         });
     }
 }
@@ -125,7 +126,7 @@ fn sigterm_ends_a_node_whose_control_thread_is_stuck() {
             cluster.stop(id).await;
             cluster.start(id);
             sleep(Duration::from_millis(ms_since_start)).await;
-            cluster.stick_control_thread(id);
+            cluster.stall_control_thread(id);
             let signalled = Instant::now();
             cluster.stop_without_resuming(id).await;
             assert!(signalled.elapsed() < Duration::from_secs(5), "{:?}", signalled.elapsed());
@@ -134,12 +135,12 @@ fn sigterm_ends_a_node_whose_control_thread_is_stuck() {
 }
 
 #[test]
-fn a_slow_sync_of_many_segments_is_not_taken_for_a_stuck_disk() {
-    on_cluster(3, &[CACHING, EVERY_BATCH_ROLLS], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
+fn a_slow_flush_of_many_segments_is_not_mistaken_for_a_stuck_disk() {
+    on_cluster(3, &[WRITE_CACHING, EVERY_BATCH_ROLLS], async |cluster| {
+        create_topic(cluster, &[&[1, 2, 3]]).await;
         (1..=3).for_each(|id| cluster.slow_down_disk(id, Duration::from_secs(2)));
-        produce_each(&mut cluster.connect(1).await, ALL, &["a"; 10]).await;
-        until_logged(cluster, "a sync took").await;
+        produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["a"; 10]).await;
+        wait_for_log_line(cluster, "a sync took").await;
         assert!(!cluster.world.log.contains("has been stuck"));
     });
 }

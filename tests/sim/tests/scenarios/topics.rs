@@ -13,10 +13,10 @@ use kafka_protocol::messages::{
     CreateTopicsRequest, DescribeConfigsRequest, DescribeTopicPartitionsRequest, MetadataRequest,
 };
 
+use crate::helpers::*;
 use crate::on_cluster;
-use crate::requests::*;
 
-fn named(name: &str, partitions: i32) -> NewTopic {
+fn new_topic(name: &str, partitions: i32) -> NewTopic {
     NewTopic { name: name.to_owned(), partitions: Some(partitions), ..NewTopic::default() }
 }
 
@@ -24,7 +24,7 @@ fn named(name: &str, partitions: i32) -> NewTopic {
 fn a_topics_partition_count_can_grow_but_not_shrink() {
     on_cluster(3, &[], async |cluster| {
         let client = cluster.client();
-        client.create_topic(&named("t", 2)).await.unwrap();
+        client.create_topic(&new_topic("t", 2)).await.unwrap();
         client.create_partitions("t", 5).await.unwrap();
         for count in [5, 3] {
             assert_eq!(
@@ -32,34 +32,37 @@ fn a_topics_partition_count_can_grow_but_not_shrink() {
                 Some(ErrorCode::InvalidPartitions)
             );
         }
-        let partitions = client.topic("t").await.unwrap().partitions;
+        let partitions = client.fetch_topic_metadata("t").await.unwrap().partitions;
         assert_eq!(partitions.values().map(|partition| partition.replicas.len()).collect::<Vec<_>>(), [3; 5]);
     });
 }
 
 #[test]
-fn any_broker_accepts_admin_writes_and_reads_its_own() {
+fn any_broker_accepts_admin_requests_and_shows_their_effect_at_once() {
     on_cluster(5, &[], async |cluster| {
         for id in 1..=5 {
-            let client = cluster.client_of(&[id]);
-            client.create_topic(&named("t", id)).await.unwrap();
-            assert_eq!(client.topic("t").await.unwrap().partitions.len(), id as usize);
+            let client = cluster.client_via(&[id]);
+            client.create_topic(&new_topic("t", id)).await.unwrap();
+            assert_eq!(client.fetch_topic_metadata("t").await.unwrap().partitions.len(), id as usize);
             client.delete_topic("t").await.unwrap();
-            assert_eq!(client.topic("t").await.unwrap_err().code(), Some(ErrorCode::UnknownTopicOrPartition));
+            assert_eq!(
+                client.fetch_topic_metadata("t").await.unwrap_err().code(),
+                Some(ErrorCode::UnknownTopicOrPartition)
+            );
         }
     });
 }
 
 #[test]
-fn topics_auto_create_only_when_both_sides_allow_it() {
+fn topics_are_auto_created_only_when_both_client_and_broker_allow_it() {
     on_cluster(3, &[("num.partitions", "4")], async |cluster| {
         cluster.stop(3).await;
-        cluster.set(3, "auto.create.topics.enable", "false");
+        cluster.set_property(3, "auto.create.topics.enable", "false");
         cluster.start(3);
-        cluster.until_all_active().await;
-        assert!(cluster.client_of(&[1]).cluster(Some(&["t"]), false).await.is_err());
-        assert!(cluster.client_of(&[3]).cluster(Some(&["t"]), true).await.is_err());
-        let created = cluster.client_of(&[1]).cluster(Some(&["t"]), true).await.unwrap().topics.remove(0);
+        cluster.wait_until_all_active().await;
+        assert!(cluster.client_via(&[1]).fetch_metadata(Some(&["t"]), false).await.is_err());
+        assert!(cluster.client_via(&[3]).fetch_metadata(Some(&["t"]), true).await.is_err());
+        let created = cluster.client_via(&[1]).fetch_metadata(Some(&["t"]), true).await.unwrap().topics.remove(0);
         assert_eq!((created.partitions.len(), created.partitions[&0].replicas.len()), (4, 3));
     });
 }
@@ -67,14 +70,14 @@ fn topics_auto_create_only_when_both_sides_allow_it() {
 #[test]
 fn a_broker_that_missed_a_re_creation_keeps_nothing_of_the_old_topic() {
     on_cluster(3, &[], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
-        produce_each(&mut cluster.connect(1).await, ALL, &["old", "old"]).await;
+        create_topic(cluster, &[&[1, 2, 3]]).await;
+        produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["old", "old"]).await;
         cluster.stop(3).await;
         cluster.client().delete_topic("t").await.unwrap();
-        create(cluster, &[&[1, 2, 3]]).await;
-        produce_each(&mut cluster.connect(1).await, ALL, &["new", "new"]).await;
+        create_topic(cluster, &[&[1, 2, 3]]).await;
+        produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["new", "new"]).await;
         cluster.start(3);
-        until_standing(cluster, 1, 1, &[1, 2, 3]).await;
+        wait_for_leader_and_isr(cluster, 1, 1, &[1, 2, 3]).await;
         assert_eq!(cluster.log_bytes(3, "t-0"), cluster.log_bytes(1, "t-0"));
         let has_trash =
             |id| cluster.disk(id).list(Path::new("/data")).unwrap().iter().any(|name| name.ends_with("-delete"));
@@ -85,8 +88,10 @@ fn a_broker_that_missed_a_re_creation_keeps_nothing_of_the_old_topic() {
 #[test]
 fn a_topics_settings_are_checked_applied_and_described_with_their_sources() {
     on_cluster(1, &[("message.max.bytes", "5000")], async |cluster| {
-        let with =
-            |name: &str, value: &str| NewTopic { settings: vec![(name.to_owned(), value.to_owned())], ..named("t", 1) };
+        let with = |name: &str, value: &str| NewTopic {
+            settings: vec![(name.to_owned(), value.to_owned())],
+            ..new_topic("t", 1)
+        };
         for (name, value, hint) in [
             ("segment.byte", "1", "did you mean segment.bytes"),
             ("segment.ms", "soon", "soon"),
@@ -97,7 +102,7 @@ fn a_topics_settings_are_checked_applied_and_described_with_their_sources() {
         }
         cluster.client().create_topic(&with("max.message.bytes", "100")).await.unwrap();
         let connection = &mut cluster.connect(1).await;
-        assert_eq!(produce(connection, ALL, batch(&["x"; 10])).await, Err(ErrorCode::MessageTooLarge));
+        assert_eq!(produce(connection, ACKS_ALL, batch(&["x"; 10])).await, Err(ErrorCode::MessageTooLarge));
 
         let resource = DescribeConfigsResource::default().with_resource_type(2).with_resource_name(text("t"));
         let resources = vec![resource.with_configuration_keys(Some(vec![text("max.message.bytes")]))];
@@ -119,8 +124,9 @@ fn a_topics_settings_are_checked_applied_and_described_with_their_sources() {
 #[test]
 fn a_small_request_cannot_ask_for_a_huge_amount() {
     on_cluster(1, &[], async |cluster| {
-        create(cluster, &[&[1]]).await;
-        let (connection, id) = (&mut cluster.connect(1).await, cluster.client().topic("t").await.unwrap().id.uuid());
+        create_topic(cluster, &[&[1]]).await;
+        let (connection, id) =
+            (&mut cluster.connect(1).await, cluster.client().fetch_topic_metadata("t").await.unwrap().id.uuid());
         let aliases =
             ["a", "b"].map(|name| MetadataRequestTopic::default().with_topic_id(id).with_name(Some(text(name))));
         assert_eq!(
@@ -139,7 +145,7 @@ fn a_small_request_cannot_ask_for_a_huge_amount() {
         let results =
             connection.call(&CreateTopicsRequest::default().with_topics(large.into()), 7).await.unwrap().topics;
         assert!(results.iter().all(|result| result.error_code == ErrorCode::PolicyViolation.code()));
-        assert_eq!(cluster.client().cluster(None, false).await.unwrap().topics.len(), 1);
+        assert_eq!(cluster.client().fetch_metadata(None, false).await.unwrap().topics.len(), 1);
     });
 }
 
@@ -147,7 +153,7 @@ fn a_small_request_cannot_ask_for_a_huge_amount() {
 fn partitions_are_described_in_pages() {
     on_cluster(1, &[], async |cluster| {
         for (name, partitions) in [("b", 3), ("a", 2), ("c", 1)] {
-            cluster.client().create_topic(&named(name, partitions)).await.unwrap();
+            cluster.client().create_topic(&new_topic(name, partitions)).await.unwrap();
         }
         let (mut request, mut pages) =
             (DescribeTopicPartitionsRequest::default().with_response_partition_limit(2), Vec::new());

@@ -7,38 +7,38 @@ use std::time::Duration;
 use floodmark_client::{Client, Consumer, NewTopic, StartAt};
 use floodmark_host::{Bug, OpenMode};
 use floodmark_metadata::TRANSACTIONS_TOPIC;
-use floodmark_sim::{BROKER_PORT, CONTROLLER_PORT, Cluster, Protocol, Transactor, eventually};
-use floodmark_wire::records::Verdict::{Abort, Commit};
+use floodmark_sim::{BROKER_PORT, CONTROLLER_PORT, Cluster, TransactionProtocol, TransactionalProducer, eventually};
+use floodmark_wire::records::TransactionResult::{Abort, Commit};
 use floodmark_wire::{ErrorCode, NodeId};
 use kafka_protocol::messages::EndTxnRequest;
 use tokio::time::{Instant, sleep};
 
-use crate::requests::*;
-use crate::{PATIENT, catching, on_cluster};
+use crate::helpers::*;
+use crate::{LONG_SESSIONS, on_cluster, with_and_without_bug};
 
-async fn producer(cluster: &Cluster, id: &str, protocol: Protocol) -> Transactor {
-    let mut producer = Transactor::new(cluster, id, "t", protocol);
+async fn start_producer(cluster: &Cluster, id: &str, protocol: TransactionProtocol) -> TransactionalProducer {
+    let mut producer = TransactionalProducer::new(cluster, id, "t", protocol);
     producer.init().await;
     producer
 }
 
-async fn apart(cluster: &Cluster, protocol: Protocol) -> Transactor {
+async fn start_with_separate_leaders(cluster: &Cluster, protocol: TransactionProtocol) -> TransactionalProducer {
     let assignment = vec![[4, 1, 2].map(NodeId).into()];
     cluster
         .client()
         .create_topic(&NewTopic { name: TRANSACTIONS_TOPIC.to_owned(), assignment, ..NewTopic::default() })
         .await
         .unwrap();
-    create(cluster, &[&[5, 3], &[6, 3]]).await;
-    producer(cluster, "p", protocol).await
+    create_topic(cluster, &[&[5, 3], &[6, 3]]).await;
+    start_producer(cluster, "p", protocol).await
 }
 
-async fn end_of(client: &Client, index: i32) -> i64 {
-    client.offsets("t", &[index], StartAt::Latest).await.unwrap()[&index]
+async fn end_offset(client: &Client, index: i32) -> i64 {
+    client.resolve_offsets("t", &[index], StartAt::Latest).await.unwrap()[&index]
 }
 
-async fn read(client: Client, index: i32) -> String {
-    let (end, mut values) = (end_of(&client, index).await, String::new());
+async fn read_partition(client: Client, index: i32) -> String {
+    let (end, mut values) = (end_offset(&client, index).await, String::new());
     let mut consumer = Consumer::new(client, "t", Some(&[index]), StartAt::Earliest).await.unwrap();
     while consumer.positions()[&index] < end {
         values.extend(
@@ -49,193 +49,229 @@ async fn read(client: Client, index: i32) -> String {
 }
 
 /// What a read_committed consumer gets, once no transaction is open.
-async fn committed(cluster: &Cluster, index: i32) -> String {
+async fn read_committed(cluster: &Cluster, index: i32) -> String {
     let is_stable = async || {
-        (end_of(&cluster.committed_reader(), index).await == end_of(&cluster.client(), index).await).then_some(())
+        (end_offset(&cluster.read_committed_client(), index).await == end_offset(&cluster.client(), index).await)
+            .then_some(())
     };
     eventually("no partition is stuck", is_stable).await;
-    read(cluster.committed_reader(), index).await
+    read_partition(cluster.read_committed_client(), index).await
 }
 
-async fn state(cluster: &Cluster) -> String {
+async fn transaction_state(cluster: &Cluster) -> String {
     cluster.client().describe_transaction("p").await.unwrap().state
 }
 
 #[test]
 fn aborted_records_are_hidden_only_from_read_committed_even_if_their_marker_is_segments_away() {
-    for protocol in Protocol::BOTH {
-        catching(Bug::MissesLaterAborts, "an aborted read", 3, &[("log.index.size.max.bytes", "4")], async |cluster| {
-            create(cluster, &[&[1, 2, 3]]).await;
-            let (mut one, mut other) = (producer(cluster, "p", protocol).await, producer(cluster, "q", protocol).await);
-            for _ in 0..20 {
-                one.write(0, &["x"]).await.unwrap();
-                other.write(0, &["a"]).await.unwrap();
-                other.end(Commit).await.unwrap();
-                one.end(Abort).await.unwrap();
-            }
-            // The next leader has only what it copied, and nothing in memory.
-            cluster.kill(1).await;
-            assert_eq!(committed(cluster, 0).await, "a".repeat(20), "an aborted read");
-            assert_eq!(read(cluster.client(), 0).await, "xa".repeat(20));
-        });
+    for protocol in TransactionProtocol::BOTH {
+        with_and_without_bug(
+            Bug::MissesLaterAborts,
+            "an aborted read",
+            3,
+            &[("log.index.size.max.bytes", "4")],
+            async |cluster| {
+                create_topic(cluster, &[&[1, 2, 3]]).await;
+                let (mut one, mut other) =
+                    (start_producer(cluster, "p", protocol).await, start_producer(cluster, "q", protocol).await);
+                for _ in 0..20 {
+                    one.write(0, &["x"]).await.unwrap();
+                    other.write(0, &["a"]).await.unwrap();
+                    other.end_transaction(Commit).await.unwrap();
+                    one.end_transaction(Abort).await.unwrap();
+                }
+                // The next leader has only what it copied, and nothing in memory.
+                cluster.kill(1).await;
+                assert_eq!(read_committed(cluster, 0).await, "a".repeat(20), "an aborted read");
+                assert_eq!(read_partition(cluster.client(), 0).await, "xa".repeat(20));
+            },
+        );
     }
 }
 
 #[test]
-fn an_open_transaction_holds_back_lookups_and_its_groups_offset_across_restarts_until_it_times_out() {
-    for protocol in Protocol::BOTH {
+fn an_open_transaction_holds_back_list_offsets_and_offset_fetch_across_restarts_until_it_times_out() {
+    for protocol in TransactionProtocol::BOTH {
         on_cluster(3, &[], async |cluster| {
-            create(cluster, &[&[1, 2, 3]]).await;
-            let (mut dying, reader) = (Transactor::new(cluster, "p", "t", protocol), cluster.committed_reader());
+            create_topic(cluster, &[&[1, 2, 3]]).await;
+            let (mut dying, reader) =
+                (TransactionalProducer::new(cluster, "p", "t", protocol), cluster.read_committed_client());
             dying.timeout_ms = 30_000;
             dying.init().await;
-            dying.write(0, &["a"]).await.and(dying.commit_offset(1).await).and(dying.end(Commit).await).unwrap();
-            sleep(A_WHILE).await;
+            dying
+                .write(0, &["a"])
+                .await
+                .and(dying.commit_offset(1).await)
+                .and(dying.end_transaction(Commit).await)
+                .unwrap();
+            sleep(SETTLE_TIME).await;
             let (began, time) = (Instant::now(), cluster.world.wall_clock_ms());
             assert_eq!((dying.write(0, &["x"]).await, dying.commit_offset(2).await), (Ok(2), Ok(())));
             for id in 1..=3 {
                 cluster.kill(id).await;
                 cluster.start(id);
-                cluster.until_all_active().await;
+                cluster.wait_until_all_active().await;
             }
-            let by_time = reader.offsets("t", &[0], StartAt::Time(time)).await.unwrap()[&0];
-            assert_eq!((end_of(&reader, 0).await, by_time, end_of(&cluster.client(), 0).await), (2, 2, 3));
+            let by_time = reader.resolve_offsets("t", &[0], StartAt::Time(time)).await.unwrap()[&0];
+            assert_eq!((end_offset(&reader, 0).await, by_time, end_offset(&cluster.client(), 0).await), (2, 2, 3));
             assert_eq!(dying.stable_offset().await, Err(ErrorCode::UnstableOffsetCommit));
 
             assert_eq!(eventually("it times out", async || dying.stable_offset().await.ok()).await, 1);
-            assert_eq!((began.elapsed().as_secs(), committed(cluster, 0).await.as_str()), (30, "a"));
+            assert_eq!((began.elapsed().as_secs(), read_committed(cluster, 0).await.as_str()), (30, "a"));
         });
     }
 }
 
 #[test]
-fn a_write_that_is_delayed_past_its_abort_opens_nothing() {
-    catching(Bug::SkipsVerification, "stuck", 3, &[], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
+fn a_write_that_arrives_after_its_abort_does_not_open_a_hanging_transaction() {
+    with_and_without_bug(Bug::SkipsVerification, "stuck", 3, &[], async |cluster| {
+        create_topic(cluster, &[&[1, 2, 3]]).await;
         for (protocol, refusal) in
-            Protocol::BOTH.into_iter().zip([ErrorCode::InvalidTxnState, ErrorCode::InvalidProducerEpoch])
+            TransactionProtocol::BOTH.into_iter().zip([ErrorCode::InvalidTxnState, ErrorCode::InvalidProducerEpoch])
         {
-            let mut producer = producer(cluster, "p", protocol).await;
+            let mut producer = start_producer(cluster, "p", protocol).await;
             producer.write(0, &["x"]).await.unwrap();
             let late = producer.next_batch(0, &["y"]);
-            producer.end(Abort).await.unwrap();
-            sleep(A_WHILE).await;
+            producer.end_transaction(Abort).await.unwrap();
+            sleep(SETTLE_TIME).await;
             let outcome = producer.send(&late).await;
-            assert_eq!((committed(cluster, 0).await.as_str(), outcome), ("", Err(refusal)));
+            assert_eq!((read_committed(cluster, 0).await.as_str(), outcome), ("", Err(refusal)));
         }
     });
 }
 
 #[test]
-fn a_verification_is_void_if_the_marker_overtakes_it() {
-    on_cluster(6, &PATIENT, async |cluster| {
-        let mut producer = apart(cluster, Protocol::Older).await;
-        producer.write(0, &["a"]).await.and(producer.end(Commit).await).and(producer.add(0).await).unwrap();
+fn a_verified_write_is_refused_if_the_marker_was_written_during_verification() {
+    on_cluster(6, &LONG_SESSIONS, async |cluster| {
+        let mut producer = start_with_separate_leaders(cluster, TransactionProtocol::V1).await;
+        producer
+            .write(0, &["a"])
+            .await
+            .and(producer.end_transaction(Commit).await)
+            .and(producer.add_partition(0).await)
+            .unwrap();
         // Node 5 gets neither the answer nor the news that its coordinator has gone, until the next one's marker is in.
         cluster.block_one_way(4, 5, BROKER_PORT);
         (1..=3).for_each(|voter| cluster.block_one_way(voter, 5, CONTROLLER_PORT));
         let (mut leader, late) = (cluster.connect(5).await, producer.next_batch(0, &["x"]));
         let overtake = async {
-            sleep(A_WHILE).await;
+            sleep(SETTLE_TIME).await;
             cluster.kill(4).await;
-            producer.end(Abort).await.unwrap();
-            eventually("the marker is written", async || (state(cluster).await == "CompleteAbort").then_some(())).await;
+            producer.end_transaction(Abort).await.unwrap();
+            eventually("the marker is written", async || {
+                (transaction_state(cluster).await == "CompleteAbort").then_some(())
+            })
+            .await;
             cluster.unblock(4, 5, BROKER_PORT);
         };
         let (reply, ()) = tokio::join!(biased; leader.call(&late, 9), overtake);
         cluster.heal();
         assert_eq!(
-            (offset_written(&reply.unwrap()), committed(cluster, 0).await.as_str()),
+            (produced_offset(&reply.unwrap()), read_committed(cluster, 0).await.as_str()),
             (Err(ErrorCode::NotEnoughReplicas), "a")
         );
     });
 }
 
 #[test]
-fn no_marker_goes_out_before_the_decision_is_committed() {
-    catching(Bug::MarksBeforeDeciding, "a torn transaction", 6, &PATIENT, async |cluster| {
-        let mut producer = apart(cluster, Protocol::Older).await;
+fn no_marker_is_written_before_the_prepare_record_is_committed() {
+    with_and_without_bug(Bug::MarksBeforeDeciding, "a torn transaction", 6, &LONG_SESSIONS, async |cluster| {
+        let mut producer = start_with_separate_leaders(cluster, TransactionProtocol::V1).await;
         producer.write(0, &["a"]).await.and(producer.write(1, &["a"]).await).unwrap();
         [1, 2, 6].into_iter().for_each(|other| cluster.block(4, other, BROKER_PORT));
         let (request, version) = producer.end_request(Commit);
         cluster.connect(4).await.send(&request, version).await.unwrap();
-        sleep(A_WHILE).await;
+        sleep(SETTLE_TIME).await;
         cluster.kill(4).await;
         cluster.reset_connections(4);
         producer.init().await;
-        assert_eq!([committed(cluster, 0).await, committed(cluster, 1).await], ["", ""], "a torn transaction");
+        assert_eq!(
+            [read_committed(cluster, 0).await, read_committed(cluster, 1).await],
+            ["", ""],
+            "a torn transaction"
+        );
     });
 }
 
 #[test]
-fn a_successor_finishes_a_decided_transaction_and_the_old_coordinators_marker_does_not_end_the_next() {
-    for protocol in Protocol::BOTH {
-        catching(Bug::TakesLateMarkers, "a torn transaction", 6, &PATIENT, async |cluster| {
-            let mut producer = apart(cluster, protocol).await;
+fn a_new_coordinator_completes_a_prepared_transaction_and_a_stale_marker_does_not_end_the_next() {
+    for protocol in TransactionProtocol::BOTH {
+        with_and_without_bug(Bug::TakesLateMarkers, "a torn transaction", 6, &LONG_SESSIONS, async |cluster| {
+            let mut producer = start_with_separate_leaders(cluster, protocol).await;
             // The first opens the connections.
             for is_cut in [false, true] {
                 producer.write(0, &["a"]).await.and(producer.write(1, &["a"]).await).unwrap();
                 is_cut.then(|| cluster.block(4, 5, BROKER_PORT));
-                producer.end(Commit).await.unwrap();
+                producer.end_transaction(Commit).await.unwrap();
             }
             sleep(Duration::from_millis(500)).await;
             assert_eq!(
-                (state(cluster).await.as_str(), end_of(&cluster.committed_reader(), 0).await),
+                (transaction_state(cluster).await.as_str(), end_offset(&cluster.read_committed_client(), 0).await),
                 ("PrepareCommit", 2)
             );
             cluster.kill(4).await;
             producer.write(0, &["x"]).await.and(producer.write(1, &["x"]).await).unwrap();
             cluster.heal();
-            sleep(A_WHILE).await;
-            producer.end(Abort).await.unwrap();
-            assert_eq!([committed(cluster, 0).await, committed(cluster, 1).await], ["aa", "aa"], "a torn transaction");
+            sleep(SETTLE_TIME).await;
+            producer.end_transaction(Abort).await.unwrap();
+            assert_eq!(
+                [read_committed(cluster, 0).await, read_committed(cluster, 1).await],
+                ["aa", "aa"],
+                "a torn transaction"
+            );
         });
     }
 }
 
 #[test]
-fn records_are_not_released_by_a_marker_that_is_not_committed_and_the_next_transaction_is_held_for_it() {
-    on_cluster(6, &PATIENT, async |cluster| {
-        let mut producer = apart(cluster, Protocol::Newer).await;
+fn the_last_stable_offset_and_the_next_transaction_wait_until_the_marker_is_replicated() {
+    on_cluster(6, &LONG_SESSIONS, async |cluster| {
+        let mut producer = start_with_separate_leaders(cluster, TransactionProtocol::V2).await;
         producer.write(0, &["a"]).await.unwrap();
         cluster.block(5, 3, BROKER_PORT);
-        producer.end(Commit).await.unwrap();
+        producer.end_transaction(Commit).await.unwrap();
         let (mut other_leader, next) =
             (cluster.connect(6).await, producer.next_batch(1, &["b"]).with_timeout_ms(30_000));
         let mend = async {
-            sleep(A_WHILE).await;
-            assert_eq!((end_of(&cluster.committed_reader(), 0).await, end_of(&cluster.client(), 1).await), (0, 0));
+            sleep(SETTLE_TIME).await;
+            assert_eq!(
+                (end_offset(&cluster.read_committed_client(), 0).await, end_offset(&cluster.client(), 1).await),
+                (0, 0)
+            );
             cluster.heal();
         };
         let (reply, ()) = tokio::join!(biased; other_leader.call(&next, 12), mend);
-        assert_eq!((offset_written(&reply.unwrap()), end_of(&cluster.committed_reader(), 0).await), (Ok(0), 2));
+        assert_eq!(
+            (produced_offset(&reply.unwrap()), end_offset(&cluster.read_committed_client(), 0).await),
+            (Ok(0), 2)
+        );
     });
 }
 
 #[test]
 fn a_commit_that_arrives_after_its_retry_does_not_end_the_next_transaction() {
     for (protocol, refusal) in
-        Protocol::BOTH.into_iter().zip([ErrorCode::ConcurrentTransactions, ErrorCode::ProducerFenced])
+        TransactionProtocol::BOTH.into_iter().zip([ErrorCode::ConcurrentTransactions, ErrorCode::ProducerFenced])
     {
-        on_cluster(6, &PATIENT, async |cluster| {
-            let mut producer = apart(cluster, protocol).await;
+        on_cluster(6, &LONG_SESSIONS, async |cluster| {
+            let mut producer = start_with_separate_leaders(cluster, protocol).await;
             producer.write(0, &["a"]).await.unwrap();
             let (mut given_up, (late, version)) = (cluster.connect(4).await, producer.end_request(Commit));
-            producer.end(Commit).await.and(producer.write(0, &["x"]).await).unwrap();
+            producer.end_transaction(Commit).await.and(producer.write(0, &["x"]).await).unwrap();
             assert_eq!(given_up.call::<EndTxnRequest>(&late, version).await.unwrap().error_code, refusal.code());
-            producer.write(0, &["y"]).await.and(producer.end(Abort).await).unwrap();
-            assert_eq!(committed(cluster, 0).await, "a");
+            producer.write(0, &["y"]).await.and(producer.end_transaction(Abort).await).unwrap();
+            assert_eq!(read_committed(cluster, 0).await, "a");
         });
     }
 }
 
 #[test]
-fn a_deposed_coordinator_neither_fences_a_producer_nor_vouches_for_a_commit() {
+fn a_stale_coordinator_neither_fences_a_producer_nor_confirms_a_commit() {
     on_cluster(6, &[], async |cluster| {
-        let mut producer = apart(cluster, Protocol::Older).await;
-        producer.write(0, &["a"]).await.and(producer.end(Commit).await).unwrap();
+        let mut producer = start_with_separate_leaders(cluster, TransactionProtocol::V1).await;
+        producer.write(0, &["a"]).await.and(producer.end_transaction(Commit).await).unwrap();
         let (mut first, mut second) = (cluster.connect(4).await, cluster.connect(4).await);
-        sleep(A_WHILE).await;
+        sleep(SETTLE_TIME).await;
         cluster.pause(4);
         cluster.isolate(4);
         producer.write(0, &["x"]).await.unwrap();
@@ -257,83 +293,88 @@ fn a_deposed_coordinator_neither_fences_a_producer_nor_vouches_for_a_commit() {
 fn a_transaction_ends_though_its_topic_was_deleted_or_created_again() {
     for is_created_again in [false, true] {
         on_cluster(3, &[], async |cluster| {
-            create(cluster, &[&[1, 2, 3]]).await;
-            let mut producer = producer(cluster, "p", Protocol::Newer).await;
+            create_topic(cluster, &[&[1, 2, 3]]).await;
+            let mut producer = start_producer(cluster, "p", TransactionProtocol::V2).await;
             producer.write(0, &["a"]).await.unwrap();
             cluster.client().delete_topic("t").await.unwrap();
             if is_created_again {
-                create(cluster, &[&[2, 3, 1]]).await;
+                create_topic(cluster, &[&[2, 3, 1]]).await;
             }
-            producer.end(Commit).await.unwrap();
-            eventually("it is complete", async || (state(cluster).await == "CompleteCommit").then_some(())).await;
+            producer.end_transaction(Commit).await.unwrap();
+            eventually("it is complete", async || (transaction_state(cluster).await == "CompleteCommit").then_some(()))
+                .await;
         });
     }
 }
 
 #[test]
-fn markers_outlive_the_need_of_a_replica_that_is_away_with_their_transactions_open() {
-    let settings = [("log.cleaner.backoff.ms", "500"), PATIENT[1]];
-    catching(Bug::RemovesTombstonesByTimer, "stuck", 3, &settings, async |cluster| {
-        create(cluster, &[&[1, 3, 2]]).await;
+fn compaction_keeps_markers_that_an_offline_replica_has_not_seen() {
+    let settings = [("log.cleaner.backoff.ms", "500"), LONG_SESSIONS[1]];
+    with_and_without_bug(Bug::RemovesTombstonesByTimer, "stuck", 3, &settings, async |cluster| {
+        create_topic(cluster, &[&[1, 3, 2]]).await;
         for (name, value) in
             [("cleanup.policy", "compact"), ("max.compaction.lag.ms", "1000"), ("delete.retention.ms", "1000")]
         {
-            set(cluster, name, value).await;
+            set_topic_setting(cluster, name, value).await;
         }
-        let (mut one, mut other) =
-            (producer(cluster, "p", Protocol::Older).await, producer(cluster, "q", Protocol::Newer).await);
+        let (mut one, mut other) = (
+            start_producer(cluster, "p", TransactionProtocol::V1).await,
+            start_producer(cluster, "q", TransactionProtocol::V2).await,
+        );
         one.write(0, &["k=a"]).await.and(other.write(0, &["k=x"]).await).unwrap();
         cluster.stop(3).await;
-        one.end(Commit).await.and(other.end(Abort).await).unwrap();
+        one.end_transaction(Commit).await.and(other.end_transaction(Abort).await).unwrap();
         sleep(Duration::from_secs(30)).await;
-        assert_eq!(read(cluster.client(), 0).await, "a");
+        assert_eq!(read_partition(cluster.client(), 0).await, "a");
 
         cluster.start(3);
-        until_standing(cluster, 3, 1, &[1, 3, 2]).await;
+        wait_for_leader_and_isr(cluster, 3, 1, &[1, 3, 2]).await;
         cluster.stop(1).await;
-        until_standing(cluster, 3, 3, &[3, 2]).await;
-        assert_eq!(committed(cluster, 0).await, "a");
+        wait_for_leader_and_isr(cluster, 3, 3, &[3, 2]).await;
+        assert_eq!(read_committed(cluster, 0).await, "a");
     });
 }
 
 #[test]
-fn of_two_commits_for_one_partition_the_later_written_counts_whichever_ends_first() {
+fn the_offset_commit_written_last_wins_even_if_an_earlier_transactional_one_completes_later() {
     on_cluster(3, &[], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
-        let mut producer = producer(cluster, "g", Protocol::Newer).await;
+        create_topic(cluster, &[&[1, 2, 3]]).await;
+        let mut producer = start_producer(cluster, "g", TransactionProtocol::V2).await;
         producer.commit_offset(5).await.unwrap();
-        let coordinator = crate::groups::coordinator(cluster, 1).await;
-        crate::groups::commit(cluster, coordinator, 7).await.unwrap();
-        producer.end(Commit).await.unwrap();
-        sleep(A_WHILE).await;
+        let coordinator = crate::groups::find_coordinator(cluster, 1).await;
+        crate::groups::commit_offset(cluster, coordinator, 7).await.unwrap();
+        producer.end_transaction(Commit).await.unwrap();
+        sleep(SETTLE_TIME).await;
         assert_eq!(producer.stable_offset().await, Ok(7));
         producer.commit_offset(9).await.unwrap();
         cluster.kill(coordinator).await;
-        producer.end(Commit).await.unwrap();
+        producer.end_transaction(Commit).await.unwrap();
         assert_eq!(eventually("it is stable", async || producer.stable_offset().await.ok()).await, 9);
     });
 }
 
 #[test]
-fn a_transaction_that_no_coordinator_knows_of_is_found_and_can_be_aborted() {
+fn a_hanging_transaction_is_found_and_can_be_aborted() {
     on_cluster(3, &[], async |cluster| {
-        create(cluster, &[&[1, 2, 3]]).await;
-        let (mut sound, client) = (producer(cluster, "q", Protocol::Older).await, cluster.client());
-        let (mut lost, planted) = (producer(cluster, "p", Protocol::Older).await, cluster.world.planted());
-        cluster.world.plant(planted.with(Bug::SkipsVerification));
+        create_topic(cluster, &[&[1, 2, 3]]).await;
+        let (mut sound, client) = (start_producer(cluster, "q", TransactionProtocol::V1).await, cluster.client());
+        let (mut lost, planted) =
+            (start_producer(cluster, "p", TransactionProtocol::V1).await, cluster.world.planted_bugs());
+        cluster.world.set_planted_bugs(planted.with(Bug::SkipsVerification));
         let batch = lost.next_batch(0, &["x"]);
         lost.send(&batch).await.unwrap();
-        cluster.world.plant(planted);
+        cluster.world.set_planted_bugs(planted);
         sound.write(0, &["a"]).await.unwrap();
 
-        let hanging = client.hanging_transactions(&[client.topic("t").await.unwrap()]).await.unwrap();
+        let hanging =
+            client.find_hanging_transactions(&[client.fetch_topic_metadata("t").await.unwrap()]).await.unwrap();
         assert_eq!(
             Vec::from_iter(hanging.iter().map(|each| (each.producer_id, each.open_from))),
-            [(lost.life.id.0, Some(0))]
+            [(lost.id_and_epoch.id.0, Some(0))]
         );
         client.abort_in_partition(&hanging[0]).await.unwrap();
-        sound.end(Commit).await.unwrap();
-        assert_eq!(committed(cluster, 0).await, "a");
+        sound.end_transaction(Commit).await.unwrap();
+        assert_eq!(read_committed(cluster, 0).await, "a");
     });
 }
 
@@ -342,13 +383,14 @@ fn aborted_records_whose_marker_is_lost_are_not_committed_with_the_next_transact
     // The marker was synced, so only an unclean election lets the partition go on without it.
     on_cluster(1, &[("unclean.leader.election.enable", "true")], async |cluster| {
         cluster.ignore_violations();
-        create(cluster, &[&[1]]).await;
-        let mut producer = producer(cluster, "p", Protocol::Newer).await;
+        create_topic(cluster, &[&[1]]).await;
+        let mut producer = start_producer(cluster, "p", TransactionProtocol::V2).await;
         producer.write(0, &["x"]).await.unwrap();
         let before_marker = cluster.log_bytes(1, "t-0").len();
-        producer.end(Abort).await.unwrap();
-        eventually("it is complete", async || (state(cluster).await == "CompleteAbort").then_some(())).await;
-        sleep(A_WHILE).await;
+        producer.end_transaction(Abort).await.unwrap();
+        eventually("it is complete", async || (transaction_state(cluster).await == "CompleteAbort").then_some(()))
+            .await;
+        sleep(SETTLE_TIME).await;
         cluster.kill(1).await;
         cluster
             .disk(1)
@@ -357,7 +399,7 @@ fn aborted_records_whose_marker_is_lost_are_not_committed_with_the_next_transact
             .truncate(before_marker as u64)
             .unwrap();
         cluster.start(1);
-        producer.write(0, &["a"]).await.and(producer.end(Commit).await).unwrap();
-        assert_eq!(committed(cluster, 0).await, "a");
+        producer.write(0, &["a"]).await.and(producer.end_transaction(Commit).await).unwrap();
+        assert_eq!(read_committed(cluster, 0).await, "a");
     });
 }

@@ -3,22 +3,22 @@
 use std::path::Path;
 use std::time::Duration;
 
-use floodmark_client::{Consumer, Election, NewTopic, Place, StartAt};
-use floodmark_sim::{Cluster, Protocol, Transactor, eventually};
-use floodmark_wire::records::{BatchBuilder, Codec, Sequenced, Verdict};
+use floodmark_client::{Consumer, ElectionType, NewTopic, StartAt, TopicPartition};
+use floodmark_sim::{Cluster, TransactionProtocol, TransactionalProducer, eventually};
+use floodmark_wire::records::{BatchBuilder, BatchProducer, Codec, TransactionResult};
 use floodmark_wire::{NodeId, PartitionId, ProducerEpoch, ProducerId, text};
 use tokio::time::{sleep, timeout};
 
-use super::harm::{Files, files_under};
-use crate::cleaning::delete_before;
-use crate::requests::*;
+use super::damage::{FileContents, files_under};
+use crate::helpers::*;
+use crate::log_cleanup::delete_before;
 
 /// It has transactions, an idempotent producer, two leader epochs, and a start that has moved twice.
-pub const STREAM: &str = "t";
+pub const STREAM_TOPIC: &str = "t";
 /// It is compacted, and a key's tombstone has come and gone.
-pub const TABLE: &str = "table";
+pub const COMPACTED_TOPIC: &str = "table";
 /// What a read_committed consumer gets from each. Capitals are aborted, and digits deleted.
-pub const CONTENT: [(&str, &str); 2] = [(STREAM, "abcdefgh"), (TABLE, "kn")];
+pub const EXPECTED_VALUES: [(&str, &str); 2] = [(STREAM_TOPIC, "abcdefgh"), (COMPACTED_TOPIC, "kn")];
 pub const RETRIABLE_OFFSET: i64 = 20;
 
 pub const SETTINGS: [(&str, &str); 8] = [
@@ -32,64 +32,67 @@ pub const SETTINGS: [(&str, &str); 8] = [
     ("transaction.state.log.num.partitions", "1"),
 ];
 /// Long enough for the next write to begin a segment, and for all before it to be synced and checkpointed.
-const A_ROLL: Duration = Duration::from_millis(500);
+const ROLL_TIME: Duration = Duration::from_millis(500);
 
 /// Returns node `id`'s files as they were halfway. Node 1 leads at the end.
-pub async fn write_history(cluster: &mut Cluster, id: i32) -> Files {
+pub async fn write_history(cluster: &mut Cluster, id: i32) -> FileContents {
     let replicas = cluster.ids();
-    create(cluster, &[&replicas]).await;
+    create_topic(cluster, &[&replicas]).await;
     let settings = [("cleanup.policy", "compact"), ("max.compaction.lag.ms", "200"), ("delete.retention.ms", "200")];
     let table = NewTopic {
-        name: TABLE.to_owned(),
+        name: COMPACTED_TOPIC.to_owned(),
         assignment: vec![replicas.iter().copied().map(NodeId).collect()],
         settings: settings.map(|(name, value)| (name.to_owned(), value.to_owned())).into(),
         ..NewTopic::default()
     };
     cluster.client().create_topic(&table).await.unwrap();
-    let transactor = &mut Transactor::new(cluster, "p", STREAM, Protocol::Newer);
+    let transactor = &mut TransactionalProducer::new(cluster, "p", STREAM_TOPIC, TransactionProtocol::V2);
     transactor.init().await;
 
-    write(cluster, STREAM, "", Some("0")).await;
-    write(cluster, TABLE, "kept", Some("k")).await;
-    write(cluster, TABLE, "deleted", Some("1")).await;
-    write(cluster, TABLE, "changed", Some("2")).await;
-    sleep(A_ROLL).await;
-    write(cluster, STREAM, "", Some("1")).await;
-    write(cluster, STREAM, "", Some("a")).await;
-    transact(transactor, "W", Verdict::Abort).await;
-    transact(transactor, "b", Verdict::Commit).await;
+    write(cluster, STREAM_TOPIC, "", Some("0")).await;
+    write(cluster, COMPACTED_TOPIC, "kept", Some("k")).await;
+    write(cluster, COMPACTED_TOPIC, "deleted", Some("1")).await;
+    write(cluster, COMPACTED_TOPIC, "changed", Some("2")).await;
+    sleep(ROLL_TIME).await;
+    write(cluster, STREAM_TOPIC, "", Some("1")).await;
+    write(cluster, STREAM_TOPIC, "", Some("a")).await;
+    transact(transactor, "W", TransactionResult::Abort).await;
+    transact(transactor, "b", TransactionResult::Commit).await;
     delete_before(&mut cluster.connect(1).await, 1).await.unwrap();
-    sleep(A_ROLL).await;
-    write(cluster, STREAM, "", Some("c")).await;
-    sleep(A_ROLL).await;
+    sleep(ROLL_TIME).await;
+    write(cluster, STREAM_TOPIC, "", Some("c")).await;
+    sleep(ROLL_TIME).await;
     let older = files_under(&*cluster.disk(id), Path::new("/data"));
 
     begin_new_epoch(cluster).await;
-    transact(transactor, "X", Verdict::Abort).await;
-    write(cluster, TABLE, "deleted", None).await;
-    write(cluster, TABLE, "changed", Some("n")).await;
+    transact(transactor, "X", TransactionResult::Abort).await;
+    write(cluster, COMPACTED_TOPIC, "deleted", None).await;
+    write(cluster, COMPACTED_TOPIC, "changed", Some("n")).await;
     delete_before(&mut cluster.connect(1).await, 2).await.unwrap();
-    let is_compacted = |&id: &i32| cluster.stored(id, "table-0").len() == 2;
+    let is_compacted = |&id: &i32| cluster.stored_records(id, "table-0").len() == 2;
     eventually("the tombstone is gone", async || replicas.iter().all(is_compacted).then_some(())).await;
-    transact(transactor, "d", Verdict::Commit).await;
-    transact(transactor, "Y", Verdict::Abort).await;
-    write(cluster, STREAM, "", Some("e")).await;
-    sleep(A_ROLL).await;
+    transact(transactor, "d", TransactionResult::Commit).await;
+    transact(transactor, "Y", TransactionResult::Abort).await;
+    write(cluster, STREAM_TOPIC, "", Some("e")).await;
+    sleep(ROLL_TIME).await;
     // These come after the last checkpoint of a node that is killed now.
-    write(cluster, STREAM, "", Some("f")).await;
-    transact(transactor, "Z", Verdict::Abort).await;
-    transact(transactor, "g", Verdict::Commit).await;
-    eventually("the marker is written", async || read(cluster, STREAM).await.filter(|all| all.ends_with('g'))).await;
+    write(cluster, STREAM_TOPIC, "", Some("f")).await;
+    transact(transactor, "Z", TransactionResult::Abort).await;
+    transact(transactor, "g", TransactionResult::Commit).await;
+    eventually("the marker is written", async || {
+        read_committed(cluster, STREAM_TOPIC).await.filter(|all| all.ends_with('g'))
+    })
+    .await;
     assert_eq!(write_retriable(cluster).await, Some(RETRIABLE_OFFSET));
     older
 }
 
 /// Writes the stream's last record, which is not written again however often this is called. Returns its offset.
 pub async fn write_retriable(cluster: &Cluster) -> Option<i64> {
-    let producer = Sequenced { id: ProducerId(1 << 40), epoch: ProducerEpoch(0), base_sequence: 0 };
+    let producer = BatchProducer { id: ProducerId(1 << 40), epoch: ProducerEpoch(0), base_sequence: 0 };
     let mut batch = BatchBuilder::default();
     batch.push(cluster.world.wall_clock_ms(), None, Some(b"h"));
-    let leader = &mut cluster.connect(leader_of(cluster, STREAM)?).await;
+    let leader = &mut cluster.connect(leader_of(cluster, STREAM_TOPIC)?).await;
     try_produce(leader, batch.finish(Codec::None, Some(producer)).to_bytes()).await.ok()
 }
 
@@ -97,24 +100,24 @@ pub async fn write(cluster: &Cluster, topic: &str, key: &str, value: Option<&str
     eventually("the write is acknowledged", async || {
         let mut batch = BatchBuilder::default();
         batch.push(cluster.world.wall_clock_ms(), Some(key.as_bytes()), value.map(str::as_bytes));
-        let mut request = produce_request(ALL, batch.finish(Codec::None, None).to_bytes());
+        let mut request = produce_request(ACKS_ALL, batch.finish(Codec::None, None).to_bytes());
         request.topic_data[0].name = text(topic);
         let leader = &mut cluster.connect(leader_of(cluster, topic)?).await;
-        offset_written(&leader.call(&request, 9).await.ok()?).ok()
+        produced_offset(&leader.call(&request, 9).await.ok()?).ok()
     })
     .await;
 }
 
-async fn transact(transactor: &mut Transactor, value: &str, verdict: Verdict) {
+async fn transact(transactor: &mut TransactionalProducer, value: &str, verdict: TransactionResult) {
     transactor.write(0, &[value]).await.unwrap();
-    transactor.end(verdict).await.unwrap();
+    transactor.end_transaction(verdict).await.unwrap();
 }
 
 async fn begin_new_epoch(cluster: &mut Cluster) {
     if cluster.ids().len() == 1 {
         cluster.stop(1).await;
         cluster.start(1);
-        cluster.until_all_active().await;
+        cluster.wait_until_all_active().await;
     } else {
         make_leader(cluster, 2).await;
     }
@@ -130,13 +133,17 @@ pub fn leader_of(cluster: &Cluster, topic: &str) -> Option<i32> {
 pub async fn make_leader(cluster: &Cluster, id: i32) {
     let others = cluster.ids().into_iter().filter(|&other| other != id);
     let replicas = Vec::from_iter([id].into_iter().chain(others).map(NodeId));
-    let moves = [STREAM, TABLE].map(|topic| (Place::new(topic, 0), Some(replicas.clone())));
-    let client = cluster.client_of(&[id]);
+    let moves = [STREAM_TOPIC, COMPACTED_TOPIC].map(|topic| (TopicPartition::new(topic, 0), Some(replicas.clone())));
+    let client = cluster.client_via(&[id]);
     eventually(&format!("node {id} leads"), async || {
-        client.reassign(&moves).await.ok()?;
-        client.elect_leaders(Election::Preferred, None).await.ok()?;
-        for topic in [STREAM, TABLE] {
-            client.topic(topic).await.ok().filter(|seen| seen.partitions[&0].leader == Some(NodeId(id)))?;
+        client.alter_reassignments(&moves).await.ok()?;
+        client.elect_leaders(ElectionType::Preferred, None).await.ok()?;
+        for topic in [STREAM_TOPIC, COMPACTED_TOPIC] {
+            client
+                .fetch_topic_metadata(topic)
+                .await
+                .ok()
+                .filter(|seen| seen.partitions[&0].leader == Some(NodeId(id)))?;
         }
         Some(())
     })
@@ -144,12 +151,12 @@ pub async fn make_leader(cluster: &Cluster, id: i32) {
 }
 
 /// The values that a read_committed consumer gets, or `None` if it cannot get to the end.
-pub async fn read(cluster: &Cluster, topic: &str) -> Option<String> {
+pub async fn read_committed(cluster: &Cluster, topic: &str) -> Option<String> {
     let mut values = String::new();
     let read_to_end = async {
-        let end = cluster.client().offsets(topic, &[0], StartAt::Latest).await.ok()?[&0];
+        let end = cluster.client().resolve_offsets(topic, &[0], StartAt::Latest).await.ok()?[&0];
         let mut consumer =
-            Consumer::new(cluster.committed_reader(), topic, Some(&[0]), StartAt::Earliest).await.ok()?;
+            Consumer::new(cluster.read_committed_client(), topic, Some(&[0]), StartAt::Earliest).await.ok()?;
         while consumer.positions()[&0] < end {
             for record in consumer.poll().await.ok()? {
                 values.push_str(str::from_utf8(&record.value.unwrap_or_default()).unwrap());

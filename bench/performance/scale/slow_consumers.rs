@@ -1,0 +1,93 @@
+//! What a producer's latency owes to consumers that read from the disk, or have stopped reading their sockets.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use floodmark_client::BrokerConnection;
+use floodmark_host::os;
+use floodmark_wire::records::BatchHeader;
+use floodmark_wire::text;
+use kafka_protocol::messages::FetchRequest;
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use rustix::fs::{Advice, fadvise};
+use tokio::time::{MissedTickBehavior, interval};
+
+use super::Costs;
+use crate::cluster::{BenchCluster, NODES, node_index};
+use crate::performance::load::{LoadGenerator, LoadPattern, PARTITIONS};
+use crate::usage::resident_megabytes;
+
+const LOAD: LoadPattern = LoadPattern::FixedRate { records_a_second: 500 };
+const LOAD_TIME: Duration = Duration::from_secs(6);
+const BACKLOG_BYTES: u64 = 1_000_000_000;
+/// A batch each time is about what a gigabit link carries. Any faster, and the reader itself would take a core.
+const TIME_BETWEEN_BATCHES: Duration = Duration::from_millis(8);
+const FETCH_VERSION: i16 = 11;
+
+pub async fn measure(
+    cluster: &BenchCluster<'_>,
+    loader: &LoadGenerator,
+    stalled: u32,
+    rounds: u32,
+    mut costs: Costs<'_>,
+) -> Result<()> {
+    let backlog = loader.create_filled_topic(cluster, BACKLOG_BYTES).await?;
+    let p99 = async || anyhow::Ok(loader.run_on_temporary_topic(cluster, LOAD, LOAD_TIME).await?.p99);
+    for _ in 0..rounds {
+        costs.add("p99 alone, ms", p99().await?);
+
+        let beside_a_reader = tokio::select! {
+            p99 = p99() => p99?,
+            Err(error) = read_from_the_disk(cluster, &backlog) => return Err(error),
+        };
+        costs.add("p99 beside a reader of the backlog, ms", beside_a_reader);
+
+        let mut connections = Vec::new();
+        for partition in (0..PARTITIONS).cycle().take(stalled as usize) {
+            let mut connection = connect(cluster, &backlog, partition).await?;
+            connection.send(&fetch(&backlog, partition, 0, 50 << 20), FETCH_VERSION).await?;
+            connections.push(connection);
+        }
+        costs.add("p99 beside the stalled, ms", p99().await?);
+        costs.add("resident beside the stalled, MB", resident_megabytes(cluster.pids(), "VmRSS")?);
+    }
+    Ok(())
+}
+
+async fn read_from_the_disk(cluster: &BenchCluster<'_>, topic: &str) -> Result<Infallible> {
+    let mut turns = interval(TIME_BETWEEN_BATCHES);
+    turns.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        for node in NODES {
+            for segment in cluster.segments(node, topic)? {
+                fadvise(File::open(segment)?, 0, None, Advice::DontNeed)?;
+            }
+        }
+        for partition in 0..PARTITIONS {
+            let (mut connection, mut offset, mut end) = (connect(cluster, topic, partition).await?, 0, 1);
+            while offset < end {
+                turns.tick().await;
+                let mut reply = connection.call(&fetch(topic, partition, offset, 1), FETCH_VERSION).await?;
+                let answer = reply.responses.pop().and_then(|mut topic| topic.partitions.pop()).context("no answer")?;
+                ensure!(answer.error_code == 0, "a fetch has failed with {}", answer.error_code);
+                offset = BatchHeader::parse(&answer.records.unwrap_or_default())?.end_offset().0;
+                end = answer.high_watermark;
+            }
+        }
+    }
+}
+
+async fn connect(cluster: &BenchCluster<'_>, topic: &str, partition: i32) -> Result<BrokerConnection> {
+    let leader =
+        cluster.client.fetch_topic_metadata(topic).await?.partition(partition)?.leader.context("there is no leader")?;
+    Ok(BrokerConnection::connect_plaintext(&os::current(), &cluster.servers[node_index(leader)], "bench").await?)
+}
+
+fn fetch(topic: &str, partition: i32, offset: i64, max_bytes: i32) -> FetchRequest {
+    let from = FetchPartition::default().with_partition(partition).with_fetch_offset(offset);
+    let topic =
+        FetchTopic::default().with_topic(text(topic)).with_partitions(vec![from.with_partition_max_bytes(max_bytes)]);
+    FetchRequest::default().with_topics(vec![topic])
+}

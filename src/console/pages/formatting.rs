@@ -1,0 +1,92 @@
+//! Numbers, times and other people's text, fit to be read.
+
+use std::fmt::Display;
+
+use jiff::Timestamp;
+
+/// Spells out the characters that would be invisible, or would reorder the text around them.
+pub fn escape_invisible(text: &str) -> String {
+    let is_hidden = |c: char| {
+        c.is_control() && !matches!(c, '\n' | '\t')
+            || matches!(c, '\u{61c}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{feff}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    text.chars().fold(String::new(), |mut shown, c| {
+        if is_hidden(c) {
+            shown.extend(c.escape_debug())
+        } else {
+            shown.push(c)
+        }
+        shown
+    })
+}
+
+/// With commas between its thousands.
+pub fn format_number(whole: impl Display) -> String {
+    let mut text = whole.to_string();
+    let first_digit = usize::from(text.starts_with('-'));
+    (first_digit + 1..text.len().saturating_sub(2)).rev().step_by(3).for_each(|at| text.insert(at, ','));
+    text
+}
+
+pub fn format_count(amount: usize, thing: &str) -> String {
+    format!("{} {thing}{}", format_number(amount), if amount == 1 { "" } else { "s" })
+}
+
+/// To three digits or so, with the prefix of `unit` that suits it.
+pub fn format_scaled(mut amount: f64, unit: &str) -> String {
+    let mut prefixes = ["", "k", "M", "G", "T", "P"].as_slice();
+    while let ([_, larger @ ..], true) = (prefixes, amount >= 999.5 && prefixes.len() > 1) {
+        (amount, prefixes) = (amount / 1000.0, larger);
+    }
+    let decimals = usize::from(amount < 99.95 && amount.fract() != 0.0);
+    format!("{amount:.decimals$} {}{unit}", prefixes[0])
+}
+
+pub fn format_bytes(amount: u64) -> String {
+    format_scaled(amount as f64, "B")
+}
+
+/// In UTC. A record can claim any time at all.
+pub fn format_time(ms: i64, format: &str) -> String {
+    Timestamp::from_millisecond(ms)
+        .ok()
+        .filter(|_| ms >= 0)
+        .map_or(ms.to_string(), |at| at.strftime(format).to_string())
+}
+
+pub fn format_list(items: &[impl ToString]) -> String {
+    if items.is_empty() { "none".to_owned() } else { Vec::from_iter(items.iter().map(ToString::to_string)).join(", ") }
+}
+
+/// For where an id alone would pass for a count.
+pub fn format_brokers(ids: &[impl ToString]) -> String {
+    match ids.len() {
+        0 => format_list(ids),
+        1 => format!("Broker {}", format_list(ids)),
+        _ => format!("Brokers {}", format_list(ids)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_read_well_at_every_size() {
+        assert_eq!(
+            [0, 999, 1000, -123, -1234, 1_234_567].map(format_number),
+            ["0", "999", "1,000", "-123", "-1,234", "1,234,567"]
+        );
+        assert_eq!(
+            [0, 999, 1500, 999_999, 250_400_000].map(format_bytes),
+            ["0 B", "999 B", "1.5 kB", "1.0 MB", "250 MB"]
+        );
+        assert_eq!([1000, -1, i64::MAX].map(|ms| format_time(ms, "%T")), ["00:00:01", "-1", "9223372036854775807"]);
+        assert_eq!([&[][..], &[2], &[1, 3]].map(format_brokers), ["none", "Broker 2", "Brokers 1, 3"]);
+    }
+
+    #[test]
+    fn invisible_and_direction_changing_characters_are_escaped() {
+        assert_eq!(escape_invisible("é\0\u{202e}\u{1b}"), r"é\0\u{202e}\u{1b}");
+    }
+}

@@ -1,0 +1,71 @@
+//! What an operator would want to hear of a committed batch.
+
+use floodmark_config::{OverrideScope, Overrides, Support};
+use floodmark_metadata::{BrokerState, MetadataChange, MetadataImage, MetadataRecord, is_internal_topic};
+
+/// One batch names this many of the partitions that it leaves without a leader.
+const MAX_NAMED_PARTITIONS: usize = 10;
+
+pub fn log_committed_changes(before: &MetadataImage, after: &MetadataImage, changes: &[MetadataChange]) {
+    for broker in after.brokers() {
+        match (broker.id_and_epoch().is_active(before), broker.state) {
+            (false, BrokerState::Active) | (true, BrokerState::Stopped | BrokerState::Unregistered) => {
+                tracing::info!("broker {} {}", broker.id, broker.state.describe_transition())
+            }
+            (true, BrokerState::Silent | BrokerState::Fenced) => {
+                tracing::warn!("broker {} {}, and is fenced", broker.id, broker.state.describe_transition())
+            }
+            _ => {}
+        }
+    }
+    let mut waiting = Vec::new();
+    for change in changes {
+        match change {
+            MetadataChange::Put(MetadataRecord::Topic(topic)) if !is_internal_topic(&topic.name) => {
+                let old = before.topic(topic.id).map(|old| &old.overrides);
+                warn_of_settings_without_effect(
+                    &format!("topic {}", topic.name),
+                    OverrideScope::Topic,
+                    old,
+                    &topic.overrides,
+                );
+            }
+            MetadataChange::Put(MetadataRecord::FormatLevel(level)) if before.cluster_id.is_some() => {
+                tracing::info!("the format level is now {level}")
+            }
+            MetadataChange::Put(MetadataRecord::Settings(new)) => {
+                warn_of_settings_without_effect(
+                    "the cluster",
+                    OverrideScope::Cluster,
+                    Some(&before.settings.overrides),
+                    &new.overrides,
+                );
+            }
+            MetadataChange::Put(MetadataRecord::Partition(id, new)) if new.leader.is_none() => {
+                waiting.extend(after.topic(id.topic).map(|topic| (&topic.name, id.index, new)));
+            }
+            _ => {}
+        }
+    }
+    // With no broker active, the whole cluster is starting or stopping.
+    if after.active_brokers().next().is_some() {
+        for (topic, index, partition) in waiting.iter().take(MAX_NAMED_PARTITIONS) {
+            tracing::warn!("{topic}-{index} has no leader, and waits {}", partition.describe_wait_for_leader());
+        }
+        if let Some(more @ 1..) = waiting.len().checked_sub(MAX_NAMED_PARTITIONS) {
+            tracing::warn!(
+                "{more} more partitions have no leader; `floodmark topics describe` says whom they wait for"
+            );
+        }
+    }
+}
+
+fn warn_of_settings_without_effect(owner: &str, scope: OverrideScope, old: Option<&Overrides>, new: &Overrides) {
+    let is_new = |name: &&String| old.is_none_or(|old| old.get(*name) != new.get(*name));
+    let is_without_effect =
+        |name: &&String| scope.find(name).is_ok_and(|found| found.setting.support == Support::NoEffect);
+    let names: Vec<&str> = new.keys().filter(is_new).filter(is_without_effect).map(String::as_str).collect();
+    if !names.is_empty() {
+        tracing::warn!("{owner} sets {}, which Floodmark stores but does not act on", names.join(", "));
+    }
+}

@@ -1,0 +1,117 @@
+//! Giving and taking votes while the quorum runs (KIP-853), and forgetting learners that have gone.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use floodmark_config::FailureTimeouts;
+use floodmark_host::Address;
+use floodmark_raft::{Quorum, QuorumError, QuorumStatus, VoterId};
+use floodmark_wire::{ApiError, ErrorCode};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::Voter;
+use crate::protocol::{ControlResponse, VoterSelector};
+
+impl Voter {
+    /// A member that has moved is called at its new address from now on, provided that it answers there.
+    pub(crate) async fn admit(&self, member: VoterId, address: &Address) -> Result<(), QuorumError> {
+        let known = self.quorum.status().borrow().addresses.get(&member).cloned();
+        if known.is_some_and(|known| known != address.to_string())
+            && !self.quorum.has_recent_response_from(member)
+            && self.probe(address).await.is_ok_and(|standing| standing.voter == member)
+        {
+            self.quorum.update_address(member, address.to_string()).await?;
+        }
+        self.quorum.add_member(member, address.to_string()).await
+    }
+
+    pub(crate) async fn add_voter(&self, seat: VoterSelector) -> Result<(), ApiError> {
+        let (QuorumStatus { voters, addresses, .. }, id) = (self.quorum.status().borrow().clone(), seat.id);
+        if voters.iter().any(|voter| voter.node == id.0) {
+            return Err(ApiError::new(ErrorCode::DuplicateVoter, format!("Node {id} is a voter already.")));
+        }
+        let is_ready = |member: &&VoterId| seat.matches(**member) && self.quorum.has_caught_up(**member);
+        let caught_up = async {
+            loop {
+                match addresses.keys().find(is_ready) {
+                    Some(learner) => return *learner,
+                    None => sleep(self.control.config.timeouts.tick_interval()).await,
+                }
+            }
+        };
+        let Ok(learner) = timeout(self.control.config.timeouts.session_timeout, caught_up).await else {
+            let problem =
+                format!("Node {id} lacks the controller role, is not running, or has not caught up with the quorum.");
+            return Err(ApiError::new(ErrorCode::RequestTimedOut, problem));
+        };
+        self.quorum.promote(learner).await.map_err(unfinished_change_error)?;
+        tracing::info!("node {id} has become a voter");
+        Ok(())
+    }
+
+    /// `None` if this node is the one, and has passed the controller's part on for another to take its vote.
+    pub(crate) async fn remove_voter(&self, seat: VoterSelector) -> Option<ControlResponse> {
+        let (mut voters, id) = (self.quorum.status().borrow().voters.clone(), seat.id);
+        let Some(voter) = voters.extract_if(.., |voter| seat.matches(*voter)).next() else {
+            return Some(ControlResponse::error(ApiError::new(
+                ErrorCode::VoterNotFound,
+                format!("Node {id} is not a voter, or has another directory."),
+            )));
+        };
+        let count_heard = || voters.iter().filter(|voter| self.quorum.has_recent_response_from(**voter)).count();
+        // A controller that has just taken over may have yet to hear from voters that are running.
+        let timers = self.control.config.timeouts;
+        let deadline = Instant::now() + timers.session_timeout;
+        while 2 * count_heard() <= voters.len() && Instant::now() < deadline {
+            sleep(timers.tick_interval()).await;
+        }
+        let heard = count_heard();
+        if 2 * heard <= voters.len() {
+            let problem = format!(
+                "Without node {id} there would be {} voters, of which {heard} answer: that is no majority.",
+                voters.len()
+            );
+            return Some(ControlResponse::error(ApiError::new(ErrorCode::InvalidRequest, problem)));
+        }
+        if voter == self.quorum.voter() {
+            self.transfer_leadership().await;
+            return None;
+        }
+        let outcome = self.quorum.demote(voter).await.map_err(unfinished_change_error);
+        Some(ControlResponse::from_result(outcome.inspect(|()| tracing::info!("node {id} is no longer a voter"))))
+    }
+}
+
+impl VoterSelector {
+    fn matches(self, member: VoterId) -> bool {
+        member.node == self.id.0 && self.directory.is_none_or(|directory| member.belongs_to_directory(directory.0))
+    }
+}
+
+fn unfinished_change_error(error: QuorumError) -> ApiError {
+    ApiError::new(ErrorCode::RequestTimedOut, format!("The change of voters has not finished: {error}"))
+}
+
+/// While this node leads: finishes a change that was left half made, and drops the learners that have long been
+/// silent. One that was only away joins again by itself.
+pub(crate) async fn clean_up_membership(quorum: Arc<Quorum>, timers: FailureTimeouts) {
+    let mut silent_since = BTreeMap::<VoterId, Instant>::new();
+    loop {
+        sleep(timers.session_timeout).await;
+        let QuorumStatus { leader, voters, addresses, .. } = quorum.status().borrow().clone();
+        let is_leader = leader == Some(quorum.voter());
+        let silent = addresses
+            .into_keys()
+            .filter(|member| is_leader && !voters.contains(member) && !quorum.has_recent_response_from(*member));
+        silent_since =
+            silent.map(|learner| (learner, silent_since.get(&learner).copied().unwrap_or_else(Instant::now))).collect();
+        let gone = silent_since.iter().filter(|(_, since)| since.elapsed() > timers.stall_timeout());
+        let gone: BTreeSet<VoterId> = gone.map(|(learner, _)| *learner).collect();
+        // A failure is tried again in the next round.
+        if !gone.is_empty() {
+            drop(quorum.remove_learners(gone).await);
+        } else if is_leader {
+            drop(quorum.complete_membership_change().await);
+        }
+    }
+}

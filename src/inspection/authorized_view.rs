@@ -1,0 +1,90 @@
+//! The cluster at one moment, as one caller may see it. Each view takes the permissions of the Kafka request that
+//! would show the same.
+
+use std::sync::Arc;
+
+use floodmark_metadata::{MetadataImage, Topic};
+use floodmark_security::{Caller, Named, Operation, Permissions, Resource};
+use floodmark_wire::{ApiError, ErrorCode, NodeId};
+use serde::{Deserialize, Serialize};
+
+use crate::Inspector;
+
+/// No list is longer, however large the cluster.
+pub const PAGE_SIZE: usize = 50;
+
+/// Clones are cheap.
+#[derive(Clone)]
+pub struct AuthorizedView {
+    pub(crate) inspector: Arc<Inspector>,
+    pub(crate) image: Arc<MetadataImage>,
+    pub(crate) caller: Caller,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Paged<T> {
+    pub items: Vec<T>,
+    pub has_more: bool,
+}
+
+impl<T> FromIterator<T> for Paged<T> {
+    fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
+        let mut rest = items.into_iter();
+        Self { items: rest.by_ref().take(PAGE_SIZE).collect(), has_more: rest.next().is_some() }
+    }
+}
+
+impl Inspector {
+    pub fn authorized_view(self: &Arc<Self>, caller: Caller) -> AuthorizedView {
+        AuthorizedView { inspector: self.clone(), image: self.image(), caller }
+    }
+}
+
+impl AuthorizedView {
+    pub fn caller(&self) -> &Caller {
+        &self.caller
+    }
+
+    pub fn cluster_name(&self) -> Option<String> {
+        self.image.cluster_name()
+    }
+
+    /// A refusal says nothing of whether the topic exists.
+    pub(crate) fn topic(&self, name: &str) -> Result<Arc<Topic>, ApiError> {
+        self.require_permission(Operation::Describe, Resource::Topic(name))?;
+        let unknown = || ApiError::new(ErrorCode::UnknownTopicOrPartition, format!("There is no topic {name:?}."));
+        self.image.topic_named(name).cloned().ok_or_else(unknown)
+    }
+
+    pub(crate) fn visible_topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
+        self.image.topics().filter(|topic| self.may_describe_topic(topic))
+    }
+
+    pub(crate) fn may_describe_topic(&self, topic: &Topic) -> bool {
+        self.is_allowed(Operation::Describe, Resource::Topic(&topic.name))
+    }
+
+    pub(crate) fn is_allowed(&self, operation: Operation, resource: Resource<'_>) -> bool {
+        let (config, acls) = (&self.inspector.control.config.access, &self.image.access.acls);
+        Permissions { config, acls, caller: &self.caller }.allows(operation, resource)
+    }
+
+    pub(crate) fn require_permission(&self, operation: Operation, resource: Resource<'_>) -> Result<(), ApiError> {
+        let reason = || format!("{} lacks the permission {} on {resource}.", self.caller.principal, operation.name());
+        if self.is_allowed(operation, resource) {
+            Ok(())
+        } else {
+            Err(ApiError::new(resource.authorization_error(), reason()))
+        }
+    }
+
+    /// See [`Inspector::offload`].
+    pub async fn run_blocking<T: Send + 'static>(&self, work: impl FnOnce(&Self) -> T + Send + 'static) -> T {
+        let sight = self.clone();
+        self.inspector.run_blocking(move || work(&sight)).await
+    }
+}
+
+pub(crate) fn no_response_error(broker: NodeId) -> ApiError {
+    ApiError::new(ErrorCode::BrokerNotAvailable, format!("Broker {broker} does not answer."))
+}
