@@ -1,4 +1,6 @@
-//! Files and directories. Every call may block; syncs belong in [`Host::blocking`](crate::Host::blocking).
+//! Files and directories, as traits that both the real disk and the simulator implement.
+//!
+//! Every call may block. Run fsyncs inside [`Host::blocking`](crate::Host::blocking), off the async threads.
 
 use std::any::Any;
 use std::fmt;
@@ -8,11 +10,12 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
+/// A file system.
 pub trait Disk: Send + Sync {
     /// Opens a file for reading and writing.
     fn open(&self, path: &Path, mode: OpenMode) -> io::Result<Arc<dyn File>>;
     fn create_dir_all(&self, path: &Path) -> io::Result<()>;
-    /// The names in a directory, sorted.
+    /// Returns the names in a directory, sorted.
     fn list(&self, directory: &Path) -> io::Result<Vec<String>>;
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
     fn remove_file(&self, path: &Path) -> io::Result<()>;
@@ -25,13 +28,15 @@ pub trait Disk: Send + Sync {
     }
     /// Takes an exclusive lock, or fails with [`io::ErrorKind::WouldBlock`] if another process holds it.
     fn lock(&self, path: &Path) -> io::Result<FileLock>;
-    /// That of the file system which holds `path`.
+    /// Returns the total and free space of the file system that holds `path`.
     fn space(&self, path: &Path) -> io::Result<DiskSpace>;
-    /// Which file `path` names now.
+    /// Identifies the file that `path` currently names.
     fn file_id(&self, path: &Path) -> io::Result<FileId>;
 
-    /// A number that no other mount has had since the machine started, or `None` if the system has no such number.
-    /// Mounting a file system again loses its page cache, as a restart of the machine does.
+    /// Identifies the mount that holds `path`, by a number that no other mount has had since the machine started.
+    /// Returns `None` if the system has no such number.
+    ///
+    /// Remounting a file system loses its page cache, as a restart of the machine does.
     fn mount_id(&self, _path: &Path) -> Option<u64> {
         None
     }
@@ -42,19 +47,21 @@ pub trait Disk: Send + Sync {
     }
 }
 
+/// The capacity of a file system, and how much of it this process can still use.
 #[derive(Clone, Copy, Debug)]
 pub struct DiskSpace {
     pub total_bytes: u64,
     pub usable_bytes: u64,
 }
 
-/// Tells a file from any other that exists at the same time, whatever their names.
+/// Distinguishes a file from every other file that exists at the same time, whatever their names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FileId {
     pub device: u64,
     pub inode: u64,
 }
 
+/// An open file. Reads and writes name their position, so threads can share one handle.
 pub trait File: Any + Send + Sync {
     fn id(&self) -> io::Result<FileId>;
     fn size(&self) -> io::Result<u64>;
@@ -64,25 +71,27 @@ pub trait File: Any + Send + Sync {
     fn write_all_at(&self, parts: &mut [IoSlice<'_>], position: u64) -> io::Result<()>;
     fn truncate(&self, size: u64) -> io::Result<()>;
     fn fsync(&self) -> io::Result<()>;
-    /// Sets space aside so that the file can grow to `size` on a full disk, where the system allows that.
+    /// Preallocates space so that the file can grow to `size` even on a full disk, where the system allows that.
     fn reserve(&self, size: u64) -> io::Result<()>;
-    /// Forgets the cached pages that count as written, so that the next read shows what the device holds.
+    /// Evicts the file's clean pages from the page cache, so that the next read shows what the device really holds.
     fn drop_cache(&self) -> io::Result<()>;
 }
 
+/// Whether [`Disk::open`] creates or empties the file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OpenMode {
+    /// Fails if the file does not exist.
     Existing,
     CreateIfMissing,
     /// Creates the file, or empties it.
     Replace,
 }
 
-/// Held for as long as the lock should be.
+/// An exclusive lock on a file, released when this value is dropped.
 pub type FileLock = Box<dyn Any + Send + Sync>;
 
 impl dyn Disk {
-    /// The whole of a file that cannot rightly exceed `limit` bytes, or `None` if there is no such file.
+    /// Reads a whole file, or returns `None` if it does not exist. A file over `limit` bytes is reported as damaged.
     pub fn read(&self, path: &Path, limit: u64) -> DiskResult<Option<Vec<u8>>> {
         let file = match self.open(path, OpenMode::Existing) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
@@ -117,18 +126,19 @@ impl dyn Disk {
         }
     }
 
+    /// Fsyncs the directory that holds `path`, so that the file's creation, rename or removal survives a crash.
     pub fn fsync_parent(&self, path: &Path) -> DiskResult<()> {
         let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
         self.fsync_entry(parent, path).during("sync", parent)
     }
 }
 
-/// Whether an error of this kind passes once there is room on the disk.
+/// Whether an error of this kind goes away once the disk has free space again.
 pub fn is_disk_full(kind: io::ErrorKind) -> bool {
     matches!(kind, io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
-/// How a file system says that the device has failed, or that its own structures or checksums are wrong.
+/// The errors by which a file system reports a failed device, or corruption of its own structures or checksums.
 const CORRUPTION_ERRNOS: &[Errno] = &[
     Errno::IO,
     Errno::BADMSG,
@@ -137,7 +147,7 @@ const CORRUPTION_ERRNOS: &[Errno] = &[
     Errno::UCLEAN,
 ];
 
-/// How it says that a directory can no longer be used: it is read-only, forbidden, unmounted, or on a lost server.
+/// The errors that mean a directory can no longer be used: it is read-only, forbidden, unmounted, or on a lost server.
 const UNREACHABLE_ERRNOS: &[Errno] = &[
     Errno::ROFS,
     Errno::ACCESS,
@@ -153,22 +163,23 @@ const UNREACHABLE_ERRNOS: &[Errno] = &[
 
 pub type DiskResult<T> = Result<T, DiskError>;
 
-/// A failed disk operation, with the file that it was for.
+/// A failed disk operation, with the path of the file involved.
 #[derive(Debug)]
 pub struct DiskError {
+    /// The operation, as a verb that completes "cannot ...". [`Self::is_failed_fsync`] looks for `"sync"` here.
     action: &'static str,
     path: PathBuf,
     cause: io::Error,
 }
 
 impl DiskError {
-    /// The file could be read, but does not hold what it should.
+    /// An error for a file that could be read, but does not hold what it should.
     pub fn damaged(path: &Path, problem: impl fmt::Display) -> Self {
         let cause = io::Error::new(io::ErrorKind::InvalidData, problem.to_string());
         Self { action: "use", path: path.to_owned(), cause }
     }
 
-    /// The same error, followed by what the operator can do about it.
+    /// Appends to the message what the operator can do about the error.
     #[must_use]
     pub fn with_advice(self, advice: &str) -> Self {
         let cause = io::Error::new(self.kind(), format!("{}; {advice}", self.cause));
@@ -202,12 +213,12 @@ impl DiskError {
         Errno::from_io_error(&self.cause).is_some_and(|errno| errors.contains(&errno))
     }
 
-    /// Such a failure is final. The kernel may have marked the pages clean, so that a second sync would succeed
-    /// without writing them.
+    /// Whether an fsync itself failed. That must never be retried: the kernel may have marked the pages clean, so a
+    /// second fsync would succeed without writing them.
     pub fn is_failed_fsync(&self) -> bool {
-        // Syncing a directory begins by opening it.
-        let never_began = matches!(Errno::from_io_error(&self.cause), Some(Errno::MFILE | Errno::NFILE | Errno::NOENT));
-        self.action == "sync" && !never_began
+        // An fsync of a directory begins by opening it. If that step fails, no write has been lost.
+        let open_failed = matches!(Errno::from_io_error(&self.cause), Some(Errno::MFILE | Errno::NFILE | Errno::NOENT));
+        self.action == "sync" && !open_failed
     }
 }
 
@@ -225,8 +236,9 @@ impl From<DiskError> for io::Error {
     }
 }
 
+/// Converts an [`io::Result`] into a [`DiskResult`].
 pub trait IoContext<T> {
-    /// Names the action, as a verb, and the file behind a failure.
+    /// Attaches the failed action (a verb, such as `"read"`) and the file's path to an error.
     fn during(self, action: &'static str, path: &Path) -> DiskResult<T>;
 }
 
@@ -242,11 +254,11 @@ mod tests {
 
     #[test]
     fn a_corrupt_or_lost_file_system_fails_the_directory_and_a_shortage_does_not() {
-        let is_outage = |errno: &Errno| {
+        let fails_directory = |errno: &Errno| {
             let failure: io::Result<()> = Err((*errno).into());
             failure.during("write", Path::new("file")).unwrap_err().is_directory_failure()
         };
-        assert!([Errno::IO, Errno::UCLEAN, Errno::BADMSG, Errno::STALE, Errno::ROFS].iter().all(is_outage));
-        assert!(![Errno::NOSPC, Errno::DQUOT, Errno::MFILE, Errno::NOMEM].iter().any(is_outage));
+        assert!([Errno::IO, Errno::UCLEAN, Errno::BADMSG, Errno::STALE, Errno::ROFS].iter().all(fails_directory));
+        assert!(![Errno::NOSPC, Errno::DQUOT, Errno::MFILE, Errno::NOMEM].iter().any(fails_directory));
     }
 }

@@ -1,10 +1,10 @@
-//! How any part of a node says that the node cannot go on.
+//! A signal by which any part of a node can stop the whole node after an unrecoverable error.
 
 use std::fmt::Display;
 
 use crate::watch;
 
-/// Clones share one state. The first reason is the one that is kept.
+/// Holds the reason why the node must stop, once there is one. Clones share the same state.
 #[derive(Clone)]
 pub struct FatalSignal(watch::Sender<Option<String>>);
 
@@ -15,14 +15,22 @@ impl Default for FatalSignal {
 }
 
 impl FatalSignal {
+    /// Tells the node to stop. Only the first reason is kept.
     pub fn raise(&self, reason: impl Display) {
-        self.0.send_if_modified(|first| first.is_none() && first.replace(reason.to_string()).is_none());
+        self.0.send_if_modified(|stored| {
+            let is_first = stored.is_none();
+            if is_first {
+                *stored = Some(reason.to_string());
+            }
+            is_first
+        });
     }
 
     pub fn reason(&self) -> Option<String> {
         self.0.borrow().clone()
     }
 
+    /// Waits until the signal is raised, and returns the reason.
     pub async fn raised(&self) -> String {
         self.0.subscribe().wait_for(Option::clone).await
     }

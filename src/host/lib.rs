@@ -1,9 +1,9 @@
 //! All that a node needs from its machine: disk, network, wall clock, randomness and spawning.
 //!
-//! Everything else in a node reaches the outside through a [`Host`], which is what lets the simulator run whole
-//! nodes and replay them from a seed. Monotonic time is tokio's. This crate knows nothing of Kafka or Raft.
+//! Everything else in a node reaches the outside through a [`Host`]. That lets the simulator run whole nodes and replay
+//! them from a seed. Monotonic time comes from tokio. This crate knows nothing of Kafka or Raft.
 //!
-//! For the same reason, every `select!` in a node is `biased`, and [`watch`] stands in for tokio's.
+//! To keep replays exact, every `select!` in a node is `biased`, and [`watch`] replaces tokio's watch channel.
 
 mod disk;
 mod fatal;
@@ -42,7 +42,9 @@ pub struct Host {
     pub disk: Arc<dyn Disk>,
     pub network: Arc<dyn Network>,
     machine: Arc<dyn Machine>,
+    /// Where this handle spawns tasks and blocking jobs.
     plane: Plane,
+    /// The instant to which [`Self::next_tick`] aligns all periodic work.
     first_tick: Arc<OnceLock<Instant>>,
     resolver: Arc<resolver::Resolver>,
 }
@@ -54,23 +56,27 @@ pub trait Machine: Send + Sync {
     fn wall_clock_ms(&self) -> i64;
     fn random(&self) -> u64;
     fn host_name(&self) -> String;
-    /// Changes whenever the page cache may have been lost. `None` if the system does not say.
+    /// An id that changes at every boot, and so whenever the page cache may have been lost. `None` if the system has
+    /// none.
     fn boot_id(&self) -> Option<String>;
 
-    /// The time as a blocking job sees it. The simulator runs a job in one step, and adds what its syncs have taken so far.
+    /// The current time, as seen from inside a blocking job. The simulator runs a job in one step with its clock
+    /// stopped, so it adds the time that the job's fsyncs have taken so far.
     fn now_in_blocking_job(&self) -> tokio::time::Instant {
         tokio::time::Instant::now()
     }
 
+    /// The bugs that a test has planted in this node. There are none in production.
     fn planted_bugs(&self) -> PlantedBugs {
         PlantedBugs::default()
     }
 
+    /// See [`Host::report_to_simulator`].
     fn report_to_simulator(&self, _event: &dyn Any) {}
 }
 
-/// A job that waits for the disk. It returns the step that hands its result to the caller, which the simulator delays
-/// by the time that the job's syncs would have taken.
+/// A job that may block on the disk. It returns a closure that delivers its result to the caller. Delivery is a
+/// separate step so that the simulator can delay it by the time that the job's fsyncs would have taken.
 pub type BlockingJob = Box<dyn FnOnce() -> Box<dyn FnOnce() + Send> + Send>;
 
 /// Where a task runs. The control plane has a thread of its own, so that load cannot delay a heartbeat.
@@ -85,7 +91,7 @@ impl Host {
         Self { disk, network, machine, plane: Plane::Data, first_tick: Arc::default(), resolver: Arc::default() }
     }
 
-    /// The same machine, spawning onto `plane`.
+    /// Returns a handle to this machine that spawns onto `plane`.
     pub fn on_plane(&self, plane: Plane) -> Self {
         Self { plane, ..self.clone() }
     }
@@ -97,7 +103,8 @@ impl Host {
         task
     }
 
-    /// Runs a job that waits for the disk. It starts at once, and runs to its end even if nobody awaits it.
+    /// Runs a job that may block on the disk, on a thread pool. The job starts at once, and runs to completion even if
+    /// nobody awaits its result.
     pub fn blocking<T, F>(&self, job: F) -> impl Future<Output = T> + Send + use<T, F>
     where
         T: Send + 'static,
@@ -106,6 +113,7 @@ impl Host {
         let (sender, receiver) = oneshot::channel();
         let job: BlockingJob = Box::new(move || {
             let result = job();
+            // Sending fails only if the caller no longer wants the result.
             Box::new(move || drop(sender.send(result)))
         });
         self.machine.spawn_blocking(self.plane, job);
@@ -118,22 +126,29 @@ impl Host {
         }
     }
 
-    /// The same once one of `turns` is free. The job keeps it to its end, so callers who give up cannot pile jobs up.
+    /// Like [`Self::blocking`], but first waits for one of `permits`. The job itself holds the permit until it ends, so
+    /// callers that give up cannot pile up jobs.
     pub async fn blocking_with_permit<T: Send + 'static>(
         &self,
-        turns: &Arc<Semaphore>,
+        permits: &Arc<Semaphore>,
         job: impl FnOnce() -> T + Send + 'static,
     ) -> T {
-        let turn = turns.clone().acquire_owned().await;
-        self.blocking(move || (job(), turn).0).await
+        let permit = permits.clone().acquire_owned().await;
+        self.blocking(move || {
+            let result = job();
+            drop(permit);
+            result
+        })
+        .await
     }
 
-    /// When work that recurs every `period` is next due. All such work keeps to one beat and so shares its wake-ups,
-    /// which are most of what an idle node costs.
+    /// Returns when work that recurs every `period` is next due. All periodic work is aligned to one starting instant,
+    /// so that it shares wake-ups, which are most of what an idle node costs.
     pub fn next_tick(&self, period: Duration) -> Instant {
         let now = Instant::now();
-        let since_last = (now - *self.first_tick.get_or_init(|| now)).as_nanos() % period.as_nanos().max(1);
-        now + period - Duration::from_nanos(since_last as u64)
+        let first_tick = *self.first_tick.get_or_init(|| now);
+        let nanos_since_last_tick = (now - first_tick).as_nanos() % period.as_nanos().max(1);
+        now + period - Duration::from_nanos(nanos_since_last_tick as u64)
     }
 
     /// Milliseconds since the Unix epoch. It may jump; measure durations with `tokio::time::Instant`.
@@ -165,7 +180,7 @@ impl Host {
         self.machine.planted_bugs()
     }
 
-    /// Tells the simulator of something that it checks or counts. A real machine takes no notice.
+    /// Reports an event that the simulator checks or counts. On a real machine this does nothing.
     pub fn report_to_simulator(&self, event: &dyn Any) {
         self.machine.report_to_simulator(event);
     }

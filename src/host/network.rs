@@ -1,4 +1,4 @@
-//! Stream sockets.
+//! TCP sockets, as traits that both the real network and the simulator implement.
 
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
@@ -11,23 +11,26 @@ use tokio::io::AsyncRead;
 
 use crate::{Host, Payload, TaskSet};
 
-/// A socket is driven by the plane on which it was connected, or on which its listener was bound.
+/// A machine's network. A socket's I/O is driven by the [`Plane`](crate::Plane) on which it was connected, or on which
+/// its listener was bound.
 #[async_trait]
 pub trait Network: Send + Sync {
-    /// An empty host means every interface.
+    /// Binds a listener. An empty host means every interface.
     async fn listen(&self, address: &Address) -> io::Result<Box<dyn Listener>>;
-    /// The addresses of the host with this name, each as [`Self::connect`] takes it. It may take many seconds.
+    /// Resolves a host name to IP addresses, in the form that [`Self::connect`] takes. This may take many seconds.
     async fn look_up(&self, name: &str) -> io::Result<Vec<String>>;
-    /// Connects to one address. [`Host::connect`] is for a host that may be given by its name.
+    /// Connects to one IP address. Use [`Host::connect`] if the host may be a name.
     async fn connect(&self, address: &Address) -> io::Result<Socket>;
 }
 
+/// A bound socket that accepts connections.
 #[async_trait]
 pub trait Listener: Send + Sync {
     async fn accept(&mut self) -> io::Result<Socket>;
     fn port(&self) -> u16;
 }
 
+/// An open connection, split into halves that can be used at the same time.
 pub struct Socket {
     pub reader: SocketReader,
     pub writer: Box<dyn SocketWriter>,
@@ -36,16 +39,19 @@ pub struct Socket {
 
 pub type SocketReader = Box<dyn AsyncRead + Send + Sync + Unpin>;
 
+/// The writing half of a [`Socket`].
 #[async_trait]
 pub trait SocketWriter: Send + Sync {
-    /// Sends all of `payload`. After an error or a cancellation the socket is good for nothing more.
+    /// Sends all of `payload`. After an error or a cancellation, part of it may have been sent, so the socket must not
+    /// be used again.
     async fn send(&mut self, payload: Payload) -> io::Result<()>;
 }
 
 impl Host {
-    /// Serves each connection in a task of its own. Dropping this future closes the listener and all of them.
+    /// Accepts connections, and runs the future that `serve` returns for each in a task of its own. If `serve` returns
+    /// `None`, the connection is closed at once.
     ///
-    /// A connection for which `serve` has no task is closed at once.
+    /// Dropping this future closes the listener and all of its connections.
     pub async fn serve<F>(&self, mut listener: Box<dyn Listener>, mut serve: impl FnMut(Socket) -> Option<F>)
     where
         F: Future<Output = ()> + Send + 'static,
@@ -54,8 +60,11 @@ impl Host {
         loop {
             match listener.accept().await {
                 Ok(socket) => {
-                    serve(socket).into_iter().for_each(|task| connections.add(self.spawn(task)));
-                    // A connection that was evicted for this one must get to close, however fast others arrive.
+                    if let Some(connection) = serve(socket) {
+                        connections.add(self.spawn(connection));
+                    }
+                    // Yield, so that a connection evicted in favour of this one gets to close however fast new ones
+                    // arrive.
                     tokio::task::yield_now().await;
                 }
                 // Usually the process is out of file descriptors, and trying again at once would only spin.
@@ -80,7 +89,7 @@ impl Address {
         Self { host: host.into(), port }
     }
 
-    /// Whether, to bind to, it stands for every interface.
+    /// Whether binding to this address listens on every interface.
     pub fn is_wildcard(&self) -> bool {
         self.host.is_empty() || self.host.parse::<IpAddr>().is_ok_and(|ip| ip.is_unspecified())
     }

@@ -8,19 +8,22 @@ use bytes::Bytes;
 
 use crate::File;
 
+/// A sequence of memory buffers and file ranges, to be sent in order.
 #[derive(Clone, Default)]
 pub struct Payload {
     chunks: Vec<Chunk>,
     len: usize,
 }
 
+/// One piece of a [`Payload`].
 #[derive(Clone)]
 pub enum Chunk {
     Memory(Bytes),
-    /// Read by the kernel as it is sent.
+    /// Bytes that are read from a file only as they are sent, by sendfile where possible.
     File(FileRange),
 }
 
+/// A range of a file that is waiting to be sent.
 #[derive(Clone)]
 pub struct FileRange {
     pub file: Arc<dyn File>,
@@ -29,19 +32,21 @@ pub struct FileRange {
     pub guard: SendfileGuard,
 }
 
-/// The terms on which ranges of a file wait to be sent. The file's owner recalls them before it changes their bytes.
+/// Lets a file's owner cancel the [`FileRange`]s that are still waiting to be sent. The owner revokes the guard before
+/// it changes their bytes, as in a truncation, so that sending fails instead of delivering the wrong data.
 #[derive(Clone, Default)]
 pub struct SendfileGuard(Arc<AtomicBool>);
 
 impl SendfileGuard {
-    /// Voids every range that was lent so far.
+    /// Invalidates every range that holds a clone of this guard, and replaces `self` with a fresh guard for later
+    /// ranges.
     pub fn revoke(&mut self) {
         std::mem::take(self).0.store(true, SeqCst);
     }
 
     pub(crate) fn check_not_revoked(&self) -> io::Result<()> {
         if self.0.load(SeqCst) {
-            Err(io::Error::other("records were cut while they waited to be sent"))
+            Err(io::Error::other("the log was truncated while its records were waiting to be sent"))
         } else {
             Ok(())
         }
@@ -56,27 +61,29 @@ impl Chunk {
         }
     }
 
-    /// A part of it, in memory. It may wait for the disk.
+    /// Returns part of this chunk in memory. This may block on the disk.
     pub fn read(&self, part: std::ops::Range<usize>) -> io::Result<Bytes> {
         match self {
             Self::Memory(bytes) => Ok(bytes.slice(part)),
             Self::File(range) => {
                 let mut content = vec![0; part.len()];
-                range.read_at(&mut content, part.start).map(|()| content.into())
+                range.read_at(&mut content, part.start)?;
+                Ok(content.into())
             }
         }
     }
 }
 
 impl FileRange {
-    pub(crate) fn read_at(&self, buffer: &mut [u8], skipped: usize) -> io::Result<()> {
-        self.file.read_exact_at(buffer, self.position + skipped as u64)?;
+    pub(crate) fn read_at(&self, buffer: &mut [u8], offset_in_range: usize) -> io::Result<()> {
+        self.file.read_exact_at(buffer, self.position + offset_in_range as u64)?;
+        // Check after the read, since the file may have been truncated during it.
         self.guard.check_not_revoked()
     }
 }
 
 impl Payload {
-    /// How much of it is not in files.
+    /// How many of the payload's bytes are held in memory, as opposed to in files.
     pub fn memory_bytes(&self) -> usize {
         self.chunks.iter().map(|chunk| if let Chunk::Memory(bytes) = chunk { bytes.len() } else { 0 }).sum()
     }
@@ -110,7 +117,7 @@ impl Payload {
         &self.chunks
     }
 
-    /// Everything in one buffer. This copies, and may wait for the disk.
+    /// Returns the whole payload in one buffer. This may copy, and may block on the disk.
     pub fn to_bytes(&self) -> io::Result<Bytes> {
         if let [Chunk::Memory(only)] = self.chunks() {
             return Ok(only.clone());

@@ -1,46 +1,52 @@
-//! Bugs that tests plant, to prove that their checks can fail. The `floodmark` program has no way to arm one.
+//! Bugs that tests plant, to prove that their checks can fail. The `floodmark` program has no way to enable one.
 
+/// A deliberate fault in the broker's logic. Each variant describes the wrong behaviour that it switches on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Bug {
     /// The high watermark does not wait for a replica that has been proposed for the ISR.
     IgnoresProposedReplicas,
+    /// The high watermark advances while the ISR is smaller than `min.insync.replicas`.
     CommitsUnderMinIsr,
-    /// Writes that are waiting when their leader is deposed succeed.
+    /// Writes that are still waiting for replication succeed when their leader loses its leadership.
     AcknowledgesWhenDeposed,
-    /// A follower joins the ISR at a new leader's high watermark, short of the start of its epoch.
+    /// A follower joins the ISR on reaching a new leader's high watermark, before it reaches the start of that leader's
+    /// epoch.
     JoinsBeforeEpochStart,
-    /// A leader takes a follower's log end on trust, whatever its epoch.
+    /// A leader trusts a follower's log end offset without checking the epoch of the follower's last batch.
     IgnoresDivergence,
+    /// A replica truncates its log to its own high watermark when it starts.
     CutsToHighWatermarkAtStart,
     /// The controller admits to the ISR a broker that has restarted since it caught up.
     AdmitsEarlierLife,
-    /// A broker stays eligible to lead after an unclean stop.
+    /// A broker stays eligible to lead after an unclean shutdown.
     TrustsUncleanStop,
-    /// A voter with a new disk votes as its old self.
+    /// A voter whose disk was wiped keeps its old identity, and so can vote twice in a term.
     VoterKeepsIdentity,
-    /// The high watermark does not wait for the replicas to sync.
+    /// The high watermark does not wait for the replicas to flush.
     CommitsBeforeSync,
     /// A retried batch is acknowledged without waiting for the original to commit.
     AcknowledgesRetriesAtOnce,
+    /// A retried batch is appended a second time.
     WritesRetriesAgain,
+    /// Consumers are given records beyond the high watermark.
     ReadsPastHighWatermark,
-    /// A tombstone goes after `delete.retention.ms`, whether or not every replica has compacted it.
+    /// A tombstone is removed after `delete.retention.ms`, whether or not every replica has compacted it.
     RemovesTombstonesByTimer,
-    /// A transaction's first write to a partition is taken without asking its coordinator.
+    /// A transaction's first write to a partition is accepted without verifying it with the coordinator.
     SkipsVerification,
-    /// A fetch is told only of the aborts whose markers it reaches.
+    /// A fetch response lists only those aborted transactions whose markers lie within the fetched range.
     MissesLaterAborts,
-    /// Markers are sent while the decision is still on the coordinator alone.
+    /// Markers are sent before the coordinator's commit or abort decision has been replicated.
     MarksBeforeDeciding,
     /// A marker is written though a later transaction of its producer has begun.
     TakesLateMarkers,
-    /// Now and then a commit marker is taken for written, and never sent.
+    /// Now and then a commit marker is treated as written without being sent.
     DropsMarkers,
     /// A reassignment drops the old replicas as soon as the new ones are in the ISR, however few that leaves.
     FinishesMoveUnderMinIsr,
-    /// A replica that a reassignment adds joins the ISR before it has synced what it copied.
+    /// An adding replica joins the ISR before it has flushed what it copied.
     JoinsBeforeSyncingCopy,
-    /// The controller fences brokers at random. This one must do no harm.
+    /// The controller fences brokers at random. Unlike the other bugs, this one must not make any check fail.
     AccusesAtRandom,
 }
 

@@ -1,35 +1,37 @@
-//! Warnings that an outsider can cause as often as it likes.
+//! Rate limiting for warnings that a remote party can trigger as often as it likes.
 
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// This many in a row are all heard of, and after that one in each interval.
+/// How many warnings may be logged in a row. After that, one is logged in each [`INTERVAL`].
 const BURST: u32 = 10;
 const INTERVAL: Duration = Duration::from_secs(10);
 
-/// When the allowance will be whole again.
+/// A token bucket for log lines, used through [`warn_rate_limited!`](crate::warn_rate_limited). It stores only the time
+/// at which the bucket will be full again.
 #[derive(Default)]
 pub struct RateLimitedLog(Mutex<Option<Instant>>);
 
 impl RateLimitedLog {
-    /// Whether there is room for one more in the log.
-    pub fn admit(&self) -> bool {
-        let (mut whole_at, now) = (self.0.lock(), Instant::now());
-        let next = whole_at.unwrap_or(now).max(now) + INTERVAL;
-        let has_room = next <= now + BURST * INTERVAL;
-        if has_room {
-            *whole_at = Some(next);
+    /// Takes one token, and returns whether there was one to take.
+    pub fn try_acquire(&self) -> bool {
+        let mut full_at = self.0.lock();
+        let now = Instant::now();
+        let next_full_at = full_at.unwrap_or(now).max(now) + INTERVAL;
+        let is_allowed = next_full_at <= now + BURST * INTERVAL;
+        if is_allowed {
+            *full_at = Some(next_full_at);
         }
-        has_room
+        is_allowed
     }
 }
 
-/// Logs a warning if its [`Complaints`] has room, and otherwise the same at debug level.
+/// Logs a message as a warning if the given [`RateLimitedLog`] allows it, and otherwise at debug level.
 #[macro_export]
 macro_rules! warn_rate_limited {
-    ($complaints:expr, $($message:tt)*) => {
-        if $complaints.admit() { tracing::warn!($($message)*) } else { tracing::debug!($($message)*) }
+    ($log:expr, $($message:tt)*) => {
+        if $log.try_acquire() { tracing::warn!($($message)*) } else { tracing::debug!($($message)*) }
     };
 }

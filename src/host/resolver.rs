@@ -1,8 +1,8 @@
 //! Connecting to a host by its name, when lookups are slow or some of its addresses are dead.
 //!
-//! Nodes give up on a connection after about a second, which a name server may well exceed. So a lookup outlives the
-//! attempt that began it, and its answer is kept for the next. Every attempt still has the name looked up again, since a
-//! restarted node may have a new address, but it waits only a moment for that before it uses the previous answer.
+//! Nodes give up on a connection after about a second, and a DNS lookup can take longer. So a lookup outlives the
+//! connection attempt that started it, and its result is cached for the next attempt. Every attempt still starts a new
+//! lookup, since a restarted node may have a new address, but waits for it only briefly before using the cached result.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
@@ -20,38 +20,42 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::{Address, Host, Plane, RateLimitedLog, Socket, SocketReader, warn_rate_limited, watch};
 
-/// How long a new lookup is waited for when there is a previous answer.
+/// How long to wait for a new lookup when there is a cached result to fall back on.
 const FRESH_ANSWER_WAIT: Duration = Duration::from_millis(50);
 /// A lookup that takes this long is logged.
 const SLOW_LOOKUP: Duration = Duration::from_millis(500);
-/// The pause before a failed lookup is repeated, for the sake of connections that it was to confirm.
+/// The delay before a failed lookup is retried on behalf of connections whose address is still unconfirmed.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
-/// How long one address may stay silent before the next is tried beside it, as in RFC 8305.
+/// How long to wait for one address to respond before also trying the next, as in RFC 8305.
 const NEXT_ADDRESS_DELAY: Duration = Duration::from_millis(250);
 
+/// The cache of DNS lookups for one machine.
 #[derive(Default)]
 pub(crate) struct Resolver {
-    /// These are the names of a cluster's nodes, so there are few.
+    /// The state of each host name. Entries are never removed: these are the names of a cluster's nodes, so there are
+    /// few.
     names: Mutex<BTreeMap<String, NameState>>,
     warnings: RateLimitedLog,
 }
 
+/// What is known about one host name.
 #[derive(Default)]
 struct NameState {
-    /// The last answer. It is kept when a later lookup fails.
+    /// The result of the last successful lookup. It is kept when a later lookup fails.
     addresses: Vec<String>,
-    /// The address to try first: the last that worked, or the one after the last that stayed silent.
+    /// The address to try first: the last one that worked, or the one after the last that did not respond.
     preferred: Option<String>,
-    /// There is at most one at a time, so that attempts which give up cannot pile up threads.
+    /// The lookup in progress. There is at most one, so that attempts which give up cannot pile up threads.
     lookup: Option<NameLookup>,
     lookups_ended: u64,
     was_last_lookup_slow: bool,
     /// Why the last lookup failed, if it did.
     last_failure: Option<(ErrorKind, String)>,
-    /// The connections that were made without waiting for a lookup, each with its address and a way to break it.
+    /// The connections that were made to a cached address, each with that address and a sender that disconnects it.
     unconfirmed: Vec<(String, oneshot::Sender<()>)>,
 }
 
+/// A lookup in progress, which any number of connection attempts can wait for.
 #[derive(Clone)]
 struct NameLookup {
     started_at: Instant,
@@ -59,7 +63,7 @@ struct NameLookup {
 }
 
 impl Host {
-    /// Connects to the first of the host's addresses that accepts. The caller sets the time that this may take.
+    /// Connects to the first of the host's addresses that accepts. There is no timeout: the caller must set one.
     pub async fn connect(&self, address: &Address) -> io::Result<Socket> {
         if address.host.parse::<IpAddr>().is_ok() {
             return self.network.connect(address).await;
@@ -69,6 +73,7 @@ impl Host {
         self.resolver.with_name(&address.host, |name| name.check_connection(chosen, socket))
     }
 
+    /// Returns the addresses to try, from a new lookup if that finishes in time and otherwise from the cache.
     async fn resolve(&self, host_name: &str) -> io::Result<Vec<String>> {
         let lookup = self.current_or_new_lookup(host_name);
         let mut has_ended = lookup.has_ended.subscribe();
@@ -76,22 +81,24 @@ impl Host {
         match self.resolver.with_name(host_name, |name| name.max_lookup_wait()) {
             None => answer.await,
             Some(Duration::ZERO) => {}
+            // On a timeout, the cached addresses are used.
             Some(wait) => drop(timeout_at(lookup.started_at + wait, answer).await),
         }
         self.resolver.with_name(host_name, |name| name.candidates())
     }
 
-    /// Begins one unless there is one.
+    /// Returns the lookup in progress for `host_name`, starting one if there is none.
     fn current_or_new_lookup(&self, host_name: &str) -> NameLookup {
         let begin = || {
-            // On the control plane, whose blocking threads are not those that sync the logs.
+            // Use the control plane, so that a slow lookup does not occupy a blocking thread that flushes the logs.
             self.on_plane(Plane::Control).spawn(self.clone().look_up_until_confirmed(host_name.to_owned())).detach();
             NameLookup::begin()
         };
         self.resolver.with_name(host_name, |name| name.lookup.get_or_insert_with(begin).clone())
     }
 
-    /// A connection that stays open has nobody dial its name again, so a lookup that fails is repeated here.
+    /// Looks up `host_name`, and retries after a failure for as long as connections are waiting to be confirmed.
+    /// Without the retry, a connection that stays open would never cause another lookup.
     async fn look_up_until_confirmed(self, host_name: String) {
         loop {
             let answer = self.look_up(&host_name).await;
@@ -107,34 +114,35 @@ impl Host {
         }
     }
 
+    /// Runs one lookup, and logs a warning if it is slow.
     async fn look_up(&self, host_name: &str) -> io::Result<Vec<String>> {
-        let began = Instant::now();
+        let started_at = Instant::now();
         let mut lookup = pin!(self.network.look_up(host_name));
-        let complaints = &self.resolver.warnings;
+        let warnings = &self.resolver.warnings;
         let answer = match timeout(SLOW_LOOKUP, &mut lookup).await {
             Ok(answer) => answer,
             Err(_) => {
-                // Said now, since the lookup may never end.
+                // Log before waiting further, since the lookup may never end.
                 warn_rate_limited!(
-                    complaints,
-                    "name lookups are slow: that of {host_name} has taken over {SLOW_LOOKUP:?}"
+                    warnings,
+                    "name lookups are slow: looking up {host_name} has taken over {SLOW_LOOKUP:?}"
                 );
                 lookup.await
             }
         };
         if let Err(error) = &answer
-            && began.elapsed() >= SLOW_LOOKUP
+            && started_at.elapsed() >= SLOW_LOOKUP
         {
             warn_rate_limited!(
-                complaints,
+                warnings,
                 "the lookup of {host_name} has failed after {:.1?}: {error}",
-                began.elapsed()
+                started_at.elapsed()
             );
         }
         answer
     }
 
-    /// Returns the address that accepted, with the connection to it.
+    /// Tries the candidates in order, overlapping slow attempts. Returns the address that accepted, and the connection.
     async fn connect_to_any(&self, address: &Address, candidates: Vec<String>) -> io::Result<(String, Socket)> {
         let attempt = async |candidate: String| {
             let socket = self.network.connect(&Address::new(&candidate, address.port)).await?;
@@ -149,13 +157,13 @@ impl Host {
                 biased;
                 outcome = attempts.next() => match outcome {
                     Some(Ok(connected)) => return Ok(connected),
-                    // A refusal says that the process is gone, which is more than an unusable address says.
+                    // Keep a refusal over any later error: it shows that the process is gone, which the caller acts on.
                     Some(Err(_)) if failure.kind() == ErrorKind::ConnectionRefused => {}
                     Some(Err(error)) => failure = error,
                     None => return Err(failure),
                 },
                 () = sleep(NEXT_ADDRESS_DELAY), if untried.peek().is_some() => {
-                    // If the caller gives up first, its next attempt does not begin with the silent address.
+                    // If the caller times out, its next attempt must not begin with the unresponsive address again.
                     self.resolver.with_name(&address.host, |name| name.preferred = untried.peek().cloned());
                 }
             }
@@ -176,12 +184,13 @@ impl Resolver {
 }
 
 impl NameState {
-    /// How long a lookup is worth waiting for, from its beginning. `None` if there is nothing to use instead.
+    /// How long to wait for a lookup, counted from its start. `None` means no limit, since nothing is cached.
     fn max_lookup_wait(&self) -> Option<Duration> {
         let wait = if self.was_last_lookup_slow { Duration::ZERO } else { FRESH_ANSWER_WAIT };
         (!self.addresses.is_empty()).then_some(wait)
     }
 
+    /// Returns the cached addresses with the preferred one first, or the last lookup's error if there are none.
     fn candidates(&self) -> io::Result<Vec<String>> {
         if let Some((kind, cause)) = self.last_failure.clone().filter(|_| self.addresses.is_empty()) {
             return Err(io::Error::new(kind, cause));
@@ -192,14 +201,15 @@ impl NameState {
         Ok(candidates)
     }
 
-    /// Returns how many lookups have now ended.
+    /// Stores a lookup's result, and disconnects unconfirmed connections to addresses that the host no longer has.
+    /// Returns how many lookups have ended, including this one.
     fn end_lookup(&mut self, answer: io::Result<Vec<String>>) -> u64 {
         self.last_failure = answer.as_ref().err().map(|error| (error.kind(), error.to_string()));
         if let Ok(addresses) = answer {
-            for (address, breaker) in self.unconfirmed.drain(..) {
+            for (address, disconnect) in self.unconfirmed.drain(..) {
                 if !addresses.contains(&address) {
-                    // It fails only if the connection has been closed already.
-                    let _ = breaker.send(());
+                    // Sending fails only if the connection is already closed.
+                    let _ = disconnect.send(());
                 }
             }
             self.addresses = addresses;
@@ -212,9 +222,10 @@ impl NameState {
         self.lookups_ended
     }
 
-    /// Returns whether a lookup is to be repeated. It is not if another has begun since, whose task then does that.
+    /// Starts a retry if one is still needed, and returns whether it did. If another lookup has started since the
+    /// failed one, any retry is left to that lookup's task.
     fn begin_retry(&mut self, lookups_ended: u64) -> bool {
-        self.unconfirmed.retain(|(_, breaker)| !breaker.is_closed());
+        self.unconfirmed.retain(|(_, disconnect)| !disconnect.is_closed());
         let is_due = self.lookup.is_none() && self.lookups_ended == lookups_ended && !self.unconfirmed.is_empty();
         if is_due {
             self.lookup = Some(NameLookup::begin());
@@ -222,17 +233,20 @@ impl NameState {
         is_due
     }
 
-    /// An old address may belong to another node by now, so a connection to one lasts only if a lookup still gives it.
+    /// Checks a new connection's address against the latest lookup, or arranges for that check once a lookup succeeds.
+    /// A cached address may since have been given to another node, so the connection must not outlive a lookup that
+    /// omits it.
     fn check_connection(&mut self, address: String, mut socket: Socket) -> io::Result<Socket> {
         let is_answer_current = self.lookup.is_none() && self.last_failure.is_none();
         if is_answer_current && !self.addresses.contains(&address) {
             return Err(address_changed_error());
         }
         if !is_answer_current {
-            let (breaker, broken) = oneshot::channel();
-            self.unconfirmed.retain(|(_, breaker)| !breaker.is_closed());
-            self.unconfirmed.push((address.clone(), breaker));
-            socket.reader = Box::new(UnconfirmedReader { reader: socket.reader, disconnect_signal: Some(broken) });
+            let (disconnect, disconnect_signal) = oneshot::channel();
+            self.unconfirmed.retain(|(_, disconnect)| !disconnect.is_closed());
+            self.unconfirmed.push((address.clone(), disconnect));
+            socket.reader =
+                Box::new(UnconfirmedReader { reader: socket.reader, disconnect_signal: Some(disconnect_signal) });
         }
         self.preferred = Some(address);
         Ok(socket)
@@ -243,10 +257,10 @@ fn address_changed_error() -> io::Error {
     io::Error::new(ErrorKind::HostUnreachable, "the host has another address now")
 }
 
-/// Fails if a lookup shows that its connection goes to an address which the host no longer has.
+/// A socket reader that fails if a lookup shows that the host no longer has the connection's address.
 struct UnconfirmedReader {
     reader: SocketReader,
-    /// `None` once a lookup has answered.
+    /// Receives a message if the address is stale, and closes if it is confirmed. `None` once either has happened.
     disconnect_signal: Option<oneshot::Receiver<()>>,
 }
 
@@ -256,8 +270,8 @@ impl AsyncRead for UnconfirmedReader {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if let Some(broken) = &mut self.disconnect_signal
-            && let Poll::Ready(signal) = Pin::new(broken).poll(context)
+        if let Some(disconnect_signal) = &mut self.disconnect_signal
+            && let Poll::Ready(signal) = Pin::new(disconnect_signal).poll(context)
         {
             self.disconnect_signal = None;
             if signal.is_ok() {

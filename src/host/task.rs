@@ -1,4 +1,4 @@
-//! Tasks that end with their owner.
+//! Spawned tasks that are cancelled when their handle is dropped, so that no task outlives its owner by accident.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -14,11 +14,13 @@ pub struct Task<T = ()> {
 }
 
 impl<T> Task<T> {
+    /// Returns the task's handle, and the future that the caller must spawn to run it.
     pub(crate) fn new(future: impl Future<Output = T>) -> (Self, impl Future<Output = ()>) {
         let (sender, result) = oneshot::channel();
         let (future, abort) = abortable(future);
         let driver = async move {
             if let Ok(value) = future.await {
+                // Sending fails only if the handle is gone, and then nobody wants the result.
                 drop(sender.send(value));
             }
         };
@@ -32,8 +34,11 @@ impl<T> Task<T> {
 
     /// Cancels the task, and waits until it has really stopped.
     pub async fn cancel(mut self) {
-        self.abort.iter().for_each(AbortHandle::abort);
+        if let Some(abort) = &self.abort {
+            abort.abort();
+        }
         if !self.result.is_terminated() {
+            // The channel yields a result or an error only once the task has stopped, and either will do.
             drop((&mut self.result).await);
         }
     }
@@ -72,6 +77,8 @@ pub struct TaskSet(Vec<Task>);
 
 impl TaskSet {
     pub fn add(&mut self, task: Task) {
+        // Remove finished tasks only when the vector is full, and then leave it half empty, so that adding takes
+        // constant time on average.
         if self.0.len() == self.0.capacity() {
             self.0.retain(|task| !task.is_finished());
             self.0.reserve(self.0.len());

@@ -1,4 +1,4 @@
-//! A value whose changes can be awaited.
+//! A watch channel: a shared value whose changes can be awaited.
 //!
 //! tokio's `watch` spreads its waiters over several queues at random, so the order in which they wake cannot be
 //! replayed. This one wakes them in the order in which they began to wait.
@@ -11,14 +11,16 @@ use tokio::sync::Notify;
 
 pub type Ref<'a, T> = parking_lot::RwLockReadGuard<'a, T>;
 
+/// The writing side of a watch channel. Clones write to the same value.
 pub struct Sender<T>(Arc<WatchState<T>>);
 
+/// The reading side of a watch channel. It remembers which version of the value it has seen.
 pub struct Receiver<T> {
     shared: Arc<WatchState<T>>,
     seen_version: u64,
 }
 
-/// Every sender is gone, so the value will not change again.
+/// The error for a channel whose senders are all gone, so that its value will not change again.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Closed;
 
@@ -46,7 +48,7 @@ impl<T> Sender<T> {
         });
     }
 
-    /// Wakes the receivers if `modify` returns true.
+    /// Lets `modify` edit the value in place, and wakes the receivers if it returns true.
     pub fn send_if_modified(&self, modify: impl FnOnce(&mut T) -> bool) -> bool {
         let mut value = self.0.value.write();
         let modified = modify(&mut value);
@@ -58,6 +60,7 @@ impl<T> Sender<T> {
         modified
     }
 
+    /// Stores `value`, and wakes the receivers only if it differs from the previous one.
     pub fn send_if_different(&self, value: T) -> bool
     where
         T: PartialEq,
@@ -73,7 +76,7 @@ impl<T> Sender<T> {
         self.0.value.read()
     }
 
-    /// A receiver that has seen the current value.
+    /// Returns a receiver that treats the current value as already seen.
     pub fn subscribe(&self) -> Receiver<T> {
         Receiver { shared: self.0.clone(), seen_version: self.0.version.load(SeqCst) }
     }
@@ -88,7 +91,7 @@ impl<T> Receiver<T> {
         self.shared.value.read()
     }
 
-    /// The current value, which from now on counts as seen.
+    /// Returns the current value, and marks it as seen.
     pub fn borrow_and_update(&mut self) -> Ref<'_, T> {
         let value = self.shared.value.read();
         self.seen_version = self.shared.version.load(SeqCst);
@@ -98,6 +101,8 @@ impl<T> Receiver<T> {
     /// Waits for a value that this receiver has not seen.
     pub async fn changed(&mut self) -> Result<(), Closed> {
         loop {
+            // Register for the wake-up before checking, so that a change in between is not missed. Read `closed` before
+            // the version, so that the last value is seen before the close.
             let notified = self.shared.changed.notified();
             let closed = self.shared.senders.load(SeqCst) == 0;
             let version = self.shared.version.load(SeqCst);
@@ -119,7 +124,7 @@ impl<T> Receiver<T> {
         }
     }
 
-    /// Waits, for ever if need be, until `find` gives something for the current value.
+    /// Waits until `find` returns `Some` for the current value. This waits for ever if the senders are gone first.
     pub async fn wait_for<R>(&mut self, mut find: impl FnMut(&T) -> Option<R>) -> R {
         loop {
             if let Some(found) = find(&self.borrow_and_update()) {

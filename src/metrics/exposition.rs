@@ -1,15 +1,17 @@
-//! Version 0.0.4 of Prometheus's text format.
+//! Writing metrics in version 0.0.4 of Prometheus's text exposition format.
 
 use std::fmt::{self, Display, Write};
 
 use crate::Histogram;
 
+/// The labels of one series, as pairs of name and value.
 pub type Labels<'a> = &'a [(&'a str, &'a dyn Display)];
 
+/// The text of one scrape, built one metric at a time.
 #[derive(Default)]
 pub struct Exposition(String);
 
-/// The series of one metric, which must stand together.
+/// Writes the series of one metric. It borrows the whole text, since the format requires them to be contiguous.
 pub struct MetricFamily<'a> {
     text: &'a mut String,
     name: &'static str,
@@ -45,7 +47,7 @@ impl MetricFamily<'_> {
         self.write_sample("", labels, value);
     }
 
-    /// Spares megabytes of series from being copied as the text grows.
+    /// Reserves capacity for `bytes` more, so that megabytes of series are not copied as the text grows.
     pub fn reserve(&mut self, bytes: usize) {
         self.text.reserve(bytes);
     }
@@ -63,16 +65,18 @@ impl MetricFamily<'_> {
 
     fn write_sample(&mut self, suffix: &str, labels: Labels<'_>, value: impl Display) {
         self.text.extend([self.name, suffix]);
-        // Writing to a string cannot fail.
-        for (at, (name, value)) in labels.iter().enumerate() {
-            self.text.extend([if at == 0 { "{" } else { "," }, name, "=\""]);
+        for (index, (name, value)) in labels.iter().enumerate() {
+            self.text.extend([if index == 0 { "{" } else { "," }, name, "=\""]);
+            // Writing to a string cannot fail.
             let _ = write!(LabelEscaper(self.text), "{value}");
-            self.text.push_str(if at + 1 == labels.len() { "\"}" } else { "\"" });
+            self.text.push_str(if index + 1 == labels.len() { "\"}" } else { "\"" });
         }
+        // Writing to a string cannot fail.
         let _ = writeln!(self.text, " {value}");
     }
 }
 
+/// Appends to a string, escaping the characters that are special inside a label value.
 struct LabelEscaper<'a>(&'a mut String);
 
 impl Write for LabelEscaper<'_> {
@@ -103,8 +107,11 @@ mod tests {
 
     #[test]
     fn buckets_include_their_bound_and_all_below() {
-        let (histogram, mut exposition) = (Histogram::default(), Exposition::default());
-        [1, 2, 60_000].into_iter().for_each(|ms| histogram.observe(Duration::from_millis(ms)));
+        let histogram = Histogram::default();
+        let mut exposition = Exposition::default();
+        for ms in [1, 2, 60_000] {
+            histogram.observe(Duration::from_millis(ms));
+        }
         exposition.histogram("h", "Help.").add_histogram(&[], &histogram);
         let text = exposition.finish();
         let buckets = ["\"0.0005\"} 0", "\"0.001\"} 1", "\"10\"} 2", "\"+Inf\"} 3"];

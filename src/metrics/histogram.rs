@@ -1,4 +1,4 @@
-//! How long something takes.
+//! A latency histogram with fixed buckets.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -9,6 +9,7 @@ const BUCKET_BOUNDS_MICROS: [u64; 15] = [
     10_000_000,
 ];
 
+/// Counts durations by bucket. Any thread can record into it without taking a lock.
 #[derive(Default)]
 pub struct Histogram {
     buckets: [AtomicU64; BUCKET_BOUNDS_MICROS.len() + 1],
@@ -18,7 +19,8 @@ pub struct Histogram {
 impl Histogram {
     pub fn observe(&self, duration: Duration) {
         let micros = duration.as_micros() as u64;
-        self.buckets[BUCKET_BOUNDS_MICROS.partition_point(|&bound| bound < micros)].fetch_add(1, Relaxed);
+        let index = BUCKET_BOUNDS_MICROS.partition_point(|&bound| bound < micros);
+        self.buckets[index].fetch_add(1, Relaxed);
         self.sum_micros.fetch_add(micros, Relaxed);
     }
 
@@ -26,11 +28,12 @@ impl Histogram {
         self.buckets.iter().all(|bucket| bucket.load(Relaxed) == 0)
     }
 
-    /// Each bound in seconds, with how many were no longer than that. The last has no bound.
+    /// Returns each bucket's upper bound in seconds, with the number of observations at or below it. The last bucket
+    /// has no bound.
     pub(crate) fn cumulative(&self) -> impl Iterator<Item = (Option<f64>, u64)> {
-        self.buckets.iter().enumerate().scan(0, |total, (at, bucket)| {
+        self.buckets.iter().enumerate().scan(0, |total, (index, bucket)| {
             *total += bucket.load(Relaxed);
-            Some((BUCKET_BOUNDS_MICROS.get(at).map(|&micros| seconds(micros)), *total))
+            Some((BUCKET_BOUNDS_MICROS.get(index).map(|&micros| seconds(micros)), *total))
         })
     }
 

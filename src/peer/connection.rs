@@ -1,4 +1,4 @@
-//! A connection that carries one message in each frame.
+//! A connection between two nodes, which carries one bincode message in each frame.
 
 use bytes::BufMut;
 use floodmark_host::SocketWriter;
@@ -8,7 +8,8 @@ use serde::de::DeserializeOwned;
 
 use crate::PeerError;
 
-/// The two halves can be used apart, to read and write at the same time.
+/// A connection to another node, after the handshake. Its halves can be used separately, to read and write at the same
+/// time.
 pub struct PeerConnection {
     pub frames: FrameReader,
     pub writer: Box<dyn SocketWriter>,
@@ -19,13 +20,13 @@ impl PeerConnection {
         Ok(self.writer.send(message_frame(message).finish()).await?)
     }
 
-    /// Nothing is lost if this is cancelled.
+    /// Receives the next message. This is cancel-safe: a partly read frame is kept for the next call.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T, PeerError> {
         Ok(native::decode(&self.frames.next().await?)?)
     }
 }
 
-/// A frame that starts with `message`. Records may be spliced in after it.
+/// Starts a frame with `message`. The caller may splice records in after it.
 pub fn message_frame(message: &impl Serialize) -> FrameWriter {
     let mut frame = FrameWriter::default();
     frame.fields.put_slice(&native::encode(message));

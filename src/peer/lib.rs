@@ -1,7 +1,7 @@
 //! Connections between nodes: the handshake, and requests over a pool of connections.
 //!
-//! Nodes use Kafka's framing and Kafka's listeners, so a Kafka file needs no extra port, but what the frames hold is
-//! our own. This crate carries messages without knowing what they mean.
+//! Nodes use Kafka's framing and Kafka's listeners, so a configuration written for Kafka needs no extra port. The
+//! messages inside the frames are Floodmark's own. This crate carries them without knowing what they mean.
 
 mod connection;
 mod handshake;
@@ -24,11 +24,11 @@ pub use connection::{PeerConnection, message_frame};
 pub use handshake::{Channel, FormatLevels, MAX_HELLO_BYTES, is_hello, refuse_hello};
 pub use multiplexed::{MultiplexedClient, serve_multiplexed};
 
-/// More than this many idle connections to one node are closed.
+/// The most idle connections that are pooled for one node. Any more are closed.
 const MAX_IDLE_CONNECTIONS: usize = 8;
 const SPARE_CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// One node's dealings with the others.
+/// One node's connections to the other nodes, and the identity that it presents in each handshake.
 pub struct Peers {
     host: Host,
     pub node_authorizer: NodeAuthorizer,
@@ -37,14 +37,16 @@ pub struct Peers {
     protocol_mismatch_logged_at: Mutex<Option<Instant>>,
     cluster_id: OnceLock<ClusterId>,
     format_levels: Mutex<FormatLevels>,
-    /// Raised once a node that this one has dialled proves to be at a level that this one does not understand.
+    /// Raised when a node that this one connects to is using a format level that this release does not understand.
     unsupported_format_signal: FatalSignal,
+    /// The pool of control connections that [`Self::call`] reuses.
     idle_connections: Mutex<BTreeMap<Address, Vec<PeerConnection>>>,
-    /// Each with the time at which it began.
+    /// The latest task started by [`Self::connect_spare`] for each node, with its start time.
     spare_connects: Mutex<BTreeMap<Address, (Instant, Task)>>,
     foreign_cluster_nodes: watch::Sender<BTreeMap<Address, ClusterId>>,
 }
 
+/// Why talking to another node failed. In the messages, "it" is the other node.
 #[derive(Debug, thiserror::Error)]
 pub enum PeerError {
     #[error(transparent)]
@@ -68,7 +70,7 @@ impl From<ConnectError> for PeerError {
 }
 
 impl PeerError {
-    /// Whether the machine is there, and nothing listens on the port.
+    /// Whether the machine is reachable, but nothing listens on the port.
     pub fn is_connection_refused(&self) -> bool {
         matches!(self, Self::Io(error) if error.kind() == ErrorKind::ConnectionRefused)
     }
@@ -86,11 +88,16 @@ impl PeerError {
 }
 
 impl Peers {
-    pub fn new(host: Host, kinship: NodeAuthorizer, newest: FormatLevel, outdated: FatalSignal) -> Self {
+    pub fn new(
+        host: Host,
+        node_authorizer: NodeAuthorizer,
+        newest: FormatLevel,
+        unsupported_format_signal: FatalSignal,
+    ) -> Self {
         Self {
-            unsupported_format_signal: outdated,
+            unsupported_format_signal,
             host,
-            node_authorizer: kinship,
+            node_authorizer,
             warnings: RateLimitedLog::default(),
             protocol_mismatch_logged_at: Mutex::default(),
             spare_connects: Mutex::default(),
@@ -101,7 +108,8 @@ impl Peers {
         }
     }
 
-    /// From now on, nodes of any other cluster are refused. A node that has never been in one accepts any.
+    /// Sets this node's cluster, after which nodes of any other cluster are refused. Until then, any cluster is
+    /// accepted.
     pub fn join_cluster(&self, id: ClusterId) {
         self.cluster_id.get_or_init(|| id);
     }
@@ -114,19 +122,22 @@ impl Peers {
         *self.format_levels.lock()
     }
 
-    /// From now on, nodes that do not understand `level` are refused. It fails if this one does not.
+    /// Records the cluster's format level, after which nodes that do not understand it are refused. Fails if this node
+    /// does not understand it.
     pub fn set_format_level(&self, level: FormatLevel) -> Result<(), String> {
-        let formats = &mut *self.format_levels.lock();
-        level.check_supported(formats.newest).map(|()| formats.in_use = level)
+        let mut levels = self.format_levels.lock();
+        level.check_supported(levels.newest)?;
+        levels.in_use = level;
+        Ok(())
     }
 
-    /// The nodes that, when last dialled, belonged to another cluster.
+    /// Watches the nodes that belonged to another cluster when this node last connected to them.
     pub fn foreign_cluster_nodes(&self) -> watch::Receiver<BTreeMap<Address, ClusterId>> {
         self.foreign_cluster_nodes.subscribe()
     }
 
-    /// One request and its reply, on the control lane. Each call has a connection to itself for as long as it lasts,
-    /// so a slow one holds up no other, and cancelling it closes that connection.
+    /// Sends one request on the control channel and returns its response. Each call has a connection to itself while it
+    /// lasts, so a slow call delays no other. Cancelling a call closes its connection.
     pub async fn call<T: DeserializeOwned>(
         self: &Arc<Self>,
         address: &Address,
@@ -140,37 +151,41 @@ impl Peers {
                 self.connect(address, Channel::Control).await?
             }
         };
-        let reply = async {
+        let response = async {
             connection.send(request).await?;
             connection.receive().await
         }
         .await;
         let mut pools = self.idle_connections.lock();
         let pool = pools.entry(address.clone()).or_default();
-        match reply {
+        match response {
             Ok(_) if pool.len() < MAX_IDLE_CONNECTIONS => pool.push(connection),
             Ok(_) => {}
-            // Whatever broke this connection has most likely broken its fellows.
+            // Whatever broke this connection has most likely broken the other connections to that node.
             Err(_) => pool.clear(),
         }
-        reply
+        response
     }
 
-    /// TLS and SASL take several round trips, which can be more than a heartbeat waits. Without a dial that outlasts its
-    /// caller, two distant nodes would never get a connection.
+    /// Opens one more connection for the pool, in the background, if the control channel is secured.
+    ///
+    /// TLS and SASL take several round trips, which can exceed a heartbeat's timeout. Without an attempt that outlives
+    /// its caller, two distant nodes would never get a connection.
     fn connect_spare(self: &Arc<Self>, address: &Address) {
-        let mut dials = self.spare_connects.lock();
+        let mut spare_connects = self.spare_connects.lock();
         if self.connector(Channel::Control).is_plaintext()
-            || dials.get(address).is_some_and(|(began, _)| began.elapsed() < SPARE_CONNECT_TIMEOUT)
+            || spare_connects.get(address).is_some_and(|(started_at, _)| started_at.elapsed() < SPARE_CONNECT_TIMEOUT)
         {
             return;
         }
-        let (peers, to) = (self.clone(), address.clone());
-        let dial = async move {
-            if let Ok(Ok(connection)) = timeout(SPARE_CONNECT_TIMEOUT, peers.connect(&to, Channel::Control)).await {
-                peers.idle_connections.lock().entry(to).or_default().push(connection);
+        let peers = self.clone();
+        let target = address.clone();
+        let connect = async move {
+            // A failure is not reported here, since the caller's own attempt to connect meets it too.
+            if let Ok(Ok(connection)) = timeout(SPARE_CONNECT_TIMEOUT, peers.connect(&target, Channel::Control)).await {
+                peers.idle_connections.lock().entry(target).or_default().push(connection);
             }
         };
-        dials.insert(address.clone(), (Instant::now(), self.host.spawn(dial)));
+        spare_connects.insert(address.clone(), (Instant::now(), self.host.spawn(connect)));
     }
 }

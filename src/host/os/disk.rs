@@ -1,4 +1,4 @@
-//! The real file system.
+//! [`Disk`] and [`File`] on the real file system.
 
 use std::fs::{self, OpenOptions, TryLockError};
 use std::io::{self, IoSlice};
@@ -8,15 +8,17 @@ use std::sync::Arc;
 
 use crate::{Disk, DiskSpace, File, FileId, FileLock, OpenMode};
 
+/// The operating system's file system.
 pub struct OsDisk;
 
 pub(super) struct OsFile(pub(super) fs::File);
 
-/// The most buffers that one vectored call accepts.
+/// The most buffers that one vectored system call accepts (`IOV_MAX`).
 pub(super) const MAX_SLICES: usize = 1024;
 
 fn open(path: &Path, mode: OpenMode) -> io::Result<fs::File> {
-    let (create, truncate) = (mode != OpenMode::Existing, mode == OpenMode::Replace);
+    let create = mode != OpenMode::Existing;
+    let truncate = mode == OpenMode::Replace;
     OpenOptions::new().read(true).write(true).create(create).truncate(truncate).open(path)
 }
 
@@ -74,9 +76,9 @@ impl Disk for OsDisk {
 
     fn fsync_entry(&self, parent: &Path, path: &Path) -> io::Result<()> {
         match self.fsync_dir(parent) {
-            // A directory must be readable to be synced, and a data directory's parent may be merely searchable.
+            // Only a readable directory can be fsynced, and a data directory's parent may have only search permission.
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => fsync_file_system(path),
-            outcome => outcome,
+            result => result,
         }
     }
 
@@ -89,7 +91,7 @@ impl Disk for OsDisk {
         }
     }
 
-    /// Linux has had such a number since 6.8. An older kernel ignores the request, and leaves its bit out of the reply.
+    /// Linux has unique mount ids from 6.8 on. An older kernel ignores the request, and leaves its bit out of the mask.
     #[cfg(target_os = "linux")]
     fn mount_id(&self, path: &Path) -> Option<u64> {
         use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
@@ -130,7 +132,8 @@ impl File for OsFile {
             Ok(read) if read == wanted => Ok(()),
             // The file system cannot say what is cached (tmpfs, some overlays), so everything counts as cached.
             Err(Errno::OPNOTSUPP) => self.read_exact_at(buffer, position),
-            // A real fault will show again in the blocking read that follows.
+            // The range is not fully cached, or the read failed. A real fault shows again in the blocking read that
+            // follows.
             _ => Err(io::ErrorKind::WouldBlock.into()),
         }
     }
@@ -141,10 +144,11 @@ impl File for OsFile {
     }
 
     fn write_all_at(&self, mut parts: &mut [IoSlice<'_>], mut position: u64) -> io::Result<()> {
+        // Skip leading empty slices, so that an empty write is not mistaken for a failed one.
         IoSlice::advance_slices(&mut parts, 0);
         while !parts.is_empty() {
-            let some = &parts[..parts.len().min(MAX_SLICES)];
-            match rustix::io::retry_on_intr(|| rustix::io::pwritev(&self.0, some, position))? {
+            let slices = &parts[..parts.len().min(MAX_SLICES)];
+            match rustix::io::retry_on_intr(|| rustix::io::pwritev(&self.0, slices, position))? {
                 0 => return Err(io::ErrorKind::WriteZero.into()),
                 written => {
                     position += written as u64;

@@ -1,4 +1,4 @@
-//! The real machine.
+//! The [`Host`] of a real machine: tokio runtimes, the system's clock, and its disk and network.
 
 #![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "this is the code that the rest must use")]
 
@@ -17,7 +17,7 @@ pub use disk::OsDisk;
 
 use crate::{BlockingJob, Host, Machine, Plane, PlantedBugs};
 
-/// Enough for the syncs and cold reads that one machine's disks can usefully serve at once.
+/// Enough threads for all the fsyncs and uncached reads that one machine's disks can usefully serve at once.
 const MAX_BLOCKING_THREADS: usize = 32;
 
 /// The threads of a node: one per core for data, one for control, and a pool for jobs that wait for the disk.
@@ -39,10 +39,10 @@ impl Runtimes {
         Ok(Self { data, control, planted_bugs: PlantedBugs::default() })
     }
 
-    /// For a test's own build of a node.
+    /// Plants bugs in the node. Only binaries built by tests call this.
     #[must_use]
-    pub fn with_bugs(self, planted: PlantedBugs) -> Self {
-        Self { planted_bugs: planted, ..self }
+    pub fn with_bugs(self, planted_bugs: PlantedBugs) -> Self {
+        Self { planted_bugs, ..self }
     }
 
     /// Runs `main` on the calling thread, then abandons whatever is still running.
@@ -55,33 +55,34 @@ impl Runtimes {
     }
 }
 
-/// Lets a process that is paused wake up to notice that its parent has died. Only Linux can.
+/// Asks for SIGCONT when the parent process dies, so that a paused process wakes up and can notice. Works only on
+/// Linux.
 pub fn resume_when_parent_dies() -> io::Result<()> {
     #[cfg(target_os = "linux")]
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::CONT))?;
     Ok(())
 }
 
-/// Connections and log files both count against this limit, and its soft default is often 1,024 or less.
+/// Raises the soft limit on open files as far as allowed. Connections and log files both count against it, and its
+/// default is often 1,024 or less.
 fn raise_descriptor_limit() {
-    // macOS may have no hard limit, and then refuses to do without a soft one.
+    // macOS may report no hard limit, yet refuse an unlimited soft one.
     const MACOS_OPEN_MAX: u64 = 10_240;
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let raise = |current| setrlimit(Resource::Nofile, Rlimit { current, maximum });
-    let _ = raise(maximum).or_else(|_| raise(current.map(|current| current.max(MACOS_OPEN_MAX))));
+    if raise(maximum).is_err() {
+        // If this fails too, the node runs within the limit that it has: see `Disk::max_descriptors`.
+        let _ = raise(current.map(|current| current.max(MACOS_OPEN_MAX)));
+    }
 }
 
-/// A host on the caller's runtime, for clients and tests.
+/// Returns a host on the caller's tokio runtime, for clients and tests.
 pub fn current() -> Host {
     host(Handle::current(), Handle::current(), PlantedBugs::default())
 }
 
-fn host(data: Handle, control: Handle, planted: PlantedBugs) -> Host {
-    Host::new(
-        Arc::new(OsDisk),
-        Arc::new(network::OsNetwork),
-        Arc::new(OsMachine { data, control, planted_bugs: planted }),
-    )
+fn host(data: Handle, control: Handle, planted_bugs: PlantedBugs) -> Host {
+    Host::new(Arc::new(OsDisk), Arc::new(network::OsNetwork), Arc::new(OsMachine { data, control, planted_bugs }))
 }
 
 struct OsMachine {

@@ -1,4 +1,4 @@
-//! Real TCP, with vectored writes and sendfile.
+//! [`Network`] on real TCP, with vectored writes and sendfile.
 
 use std::io::{self, IoSlice};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -19,6 +19,7 @@ pub(super) struct OsNetwork;
 impl Network for OsNetwork {
     async fn listen(&self, address: &Address) -> io::Result<Box<dyn Listener>> {
         if address.host.is_empty() {
+            // An IPv6 wildcard socket accepts IPv4 too. Fall back to IPv4 alone on a machine without IPv6.
             return match bind((Ipv6Addr::UNSPECIFIED, address.port).into()) {
                 Err(error) if error.kind() != io::ErrorKind::AddrInUse => {
                     bind((Ipv4Addr::UNSPECIFIED, address.port).into())
@@ -42,7 +43,8 @@ impl Network for OsNetwork {
     async fn connect(&self, address: &Address) -> io::Result<Socket> {
         let stream = TcpStream::connect((address.host.as_str(), address.port)).await?;
         let remote = stream.peer_addr()?;
-        // Dialling a closed local port can pick that very port as the source, and would then keep its owner out.
+        // When connecting to a closed local port, the kernel can pick that same port as the source. The socket is then
+        // connected to itself, and would keep the port's real owner from binding it.
         if stream.local_addr()? == remote {
             stream.set_zero_linger()?;
             return Err(io::ErrorKind::ConnectionRefused.into());
@@ -124,7 +126,8 @@ impl OsWriter {
         let file: &dyn std::any::Any = &*range.file;
         let super::disk::OsFile(file) = file.downcast_ref().ok_or(io::ErrorKind::Unsupported)?;
         let stream: &TcpStream = self.0.as_ref();
-        let (mut position, mut left) = (range.position, range.len);
+        let mut position = range.position;
+        let mut left = range.len;
         while left > 0 {
             let send = || {
                 range.guard.check_not_revoked()?;
