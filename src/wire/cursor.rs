@@ -1,11 +1,11 @@
-//! Kafka's primitive types, read with every length checked, and written.
+//! Reading and writing the primitive types of Kafka's protocol. Every read checks its length.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use bytes::BufMut;
 
-/// Bytes that do not hold what they should.
+/// The error for bytes that cannot be parsed, with a description of what is wrong.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Malformed(Cow<'static, str>);
@@ -22,7 +22,7 @@ impl Malformed {
 
 const TOO_SHORT: Malformed = Malformed(Cow::Borrowed("a field runs past the end of the data"));
 
-/// The unread rest of some bytes.
+/// Reads values off the front of a byte slice. The field holds the bytes that are still unread.
 #[derive(Clone, Debug)]
 pub struct Cursor<'a>(pub &'a [u8]);
 
@@ -60,6 +60,7 @@ impl<'a> Cursor<'a> {
         self.array().map(i64::from_be_bytes)
     }
 
+    /// Reads an unsigned integer stored seven bits to a byte, lowest bits first.
     #[inline]
     fn base128(&mut self, max_bytes: u32) -> Result<u64, Malformed> {
         let mut value = 0;
@@ -88,7 +89,7 @@ impl<'a> Cursor<'a> {
         self.base128(10).map(|zigzag| (zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
     }
 
-    /// `len` bytes, where -1 means null.
+    /// Takes `len` bytes, or returns `None` if `len` is -1, which means null.
     #[inline]
     pub fn nullable(&mut self, len: i64) -> Result<Option<&'a [u8]>, Malformed> {
         match usize::try_from(len) {
@@ -103,6 +104,7 @@ impl<'a> Cursor<'a> {
         self.nullable(len.into())?.map(utf8).transpose()
     }
 
+    /// Reads a string with a 16-bit length. Null counts as empty.
     pub fn string(&mut self) -> Result<&'a str, Malformed> {
         self.nullable_string().map(Option::unwrap_or_default)
     }
@@ -120,7 +122,8 @@ impl<'a> Cursor<'a> {
         self.compact_nullable_string().map(Option::unwrap_or_default)
     }
 
-    /// Null counts as empty. `item` must take at least a byte, which is what bounds the result.
+    /// Reads an array with a 32-bit count. Null counts as empty. `item` must consume at least one byte, which is what
+    /// keeps a false count from allocating without bound.
     pub fn list<T, C: FromIterator<T>>(
         &mut self,
         mut item: impl FnMut(&mut Self) -> Result<T, Malformed>,
@@ -128,6 +131,7 @@ impl<'a> Cursor<'a> {
         (0..self.i32()?).map(|_| item(self)).collect()
     }
 
+    /// Like [`Self::list`], for a compact array, whose count is a varint of one more than its length.
     pub fn compact_list<T, C: FromIterator<T>>(
         &mut self,
         mut item: impl FnMut(&mut Self) -> Result<T, Malformed>,
@@ -135,22 +139,24 @@ impl<'a> Cursor<'a> {
         (1..self.unsigned_varint()?).map(|_| item(self)).collect()
     }
 
-    /// The tagged fields that end a flexible struct.
+    /// Reads the tagged fields that end a struct in a flexible version, and returns a cursor over each, by tag.
     pub fn tagged_fields(&mut self) -> Result<BTreeMap<u32, Self>, Malformed> {
         let count = self.unsigned_varint()?;
         let field = |_| {
-            let (tag, len) = (self.unsigned_varint()?, self.unsigned_varint()?);
+            let tag = self.unsigned_varint()?;
+            let len = self.unsigned_varint()?;
             Ok((tag, Self(self.take(len as usize)?)))
         };
         (0..count).map(field).collect()
     }
 
+    /// Reads bytes with a 32-bit length. Null counts as empty.
     pub fn bytes(&mut self) -> Result<&'a [u8], Malformed> {
         let len = self.i32()?;
         self.nullable(len.into()).map(Option::unwrap_or_default)
     }
 
-    /// Fails if anything is left.
+    /// Fails if any bytes are still unread.
     #[inline]
     pub fn finish(self) -> Result<(), Malformed> {
         match self.remaining() {
@@ -164,6 +170,7 @@ fn utf8(bytes: &[u8]) -> Result<&str, Malformed> {
     str::from_utf8(bytes).map_err(|_| Malformed::new("a string is not UTF-8"))
 }
 
+/// Writes the primitive types of Kafka's protocol to any buffer.
 pub trait PutExt: BufMut {
     fn put_unsigned_varint(&mut self, mut value: u64) {
         while value >= 0x80 {
@@ -177,7 +184,8 @@ pub trait PutExt: BufMut {
         self.put_unsigned_varint(((value << 1) ^ (value >> 63)) as u64);
     }
 
-    /// The caller keeps `text` under 32 KB, as the guard does for every string in a request.
+    /// Writes a string with a 16-bit length. The caller must keep `text` under 32 KB, which the request guard ensures
+    /// for every string that came from a request.
     fn put_nullable_string(&mut self, text: Option<&str>) {
         self.put_i16(text.map_or(-1, |text| text.len() as i16));
         self.put_slice(text.unwrap_or_default().as_bytes());
@@ -203,10 +211,12 @@ pub trait PutExt: BufMut {
     ) {
         let items = items.into_iter();
         self.put_unsigned_varint(items.len() as u64 + 1);
-        items.for_each(|item| put(self, item));
+        for item in items {
+            put(self, item);
+        }
     }
 
-    /// Ends a flexible struct. The tags must rise.
+    /// Writes the tagged fields that end a struct in a flexible version. The tags must be in ascending order.
     fn put_tagged_fields(&mut self, fields: &[(u32, &[u8])]) {
         self.put_unsigned_varint(fields.len() as u64);
         for &(tag, content) in fields {

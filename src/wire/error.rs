@@ -1,4 +1,4 @@
-//! Refusals that go back to a client.
+//! Errors that are returned to a Kafka client.
 
 use std::fmt;
 
@@ -20,7 +20,7 @@ impl ApiError {
         Self { code: code.code(), message: Some(message) }
     }
 
-    /// The error that a response reports, if any.
+    /// Converts a response's error code and message into a `Result`.
     pub fn check(code: i16, message: Option<&str>) -> Result<(), Self> {
         let message = message.filter(|message| !message.is_empty()).map(str::to_owned);
         if code == 0 { Ok(()) } else { Err(Self { code, message }) }
@@ -39,7 +39,7 @@ impl ApiError {
     }
 }
 
-/// The code that stands for `result` on the wire.
+/// Returns the wire error code for `result`, which is 0 for success.
 pub fn error_code<T>(result: &Result<T, ErrorCode>) -> i16 {
     result.as_ref().err().map_or(0, ErrorCode::code)
 }

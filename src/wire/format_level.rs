@@ -1,26 +1,26 @@
-//! The number that lets releases of different ages share a cluster.
+//! The format level, which lets different releases share a cluster, as `metadata.version` does in Kafka.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// What a cluster's nodes may store and say to each other. A release that knows of a higher level keeps to the
-/// cluster's until an operator raises that, which takes every node to understand it.
+/// Determines what a cluster's nodes may store and send to each other. A release that understands a higher level keeps
+/// to the cluster's level until an operator raises it, which requires every node to understand the new one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct FormatLevel(pub i16);
 
 impl FormatLevel {
-    /// The highest that this release understands.
+    /// The highest level that this release understands.
     pub const NEWEST: Self = Self(1);
-    /// Its name among Kafka's features.
+    /// The name under which the level appears in Kafka's feature APIs.
     pub const FEATURE: &str = "floodmark.format";
 
-    /// Whether a node that understands up to `newest` can work at this level.
+    /// Checks that a node which understands levels up to `newest` can work at this level.
     pub fn check_supported(self, newest: Self) -> Result<(), String> {
-        match self <= newest {
-            true => Ok(()),
-            false => Err(format!("the cluster is at format level {self}, and this release understands up to {newest}")),
+        if self > newest {
+            return Err(format!("the cluster is at format level {self}, and this release understands up to {newest}"));
         }
+        Ok(())
     }
 }
 

@@ -9,27 +9,32 @@ use tokio::io::AsyncReadExt;
 
 use crate::{MemoryBudget, MemoryReservation};
 
-/// Small frames are read several at a time into a shared buffer of this size. A larger one gets its own.
+/// Small frames are read several at a time into a shared buffer of this size. A larger frame gets a buffer of its own.
 const SHARED_BUFFER_BYTES: usize = 8 << 10;
-/// How much memory a size prefix alone can claim. Beyond it, the buffer grows only as bytes really arrive.
+/// The most memory that is allocated on the word of a size prefix. Beyond this, the buffer grows only as bytes arrive.
 const MAX_PREALLOCATED_BYTES: usize = 8 << 20;
 
+/// Reads frames from a socket, with a limit on their size and, optionally, a shared memory budget.
 pub struct FrameReader {
     socket: SocketReader,
     buffer: BytesMut,
     max_frame_bytes: usize,
     budget: Option<Arc<MemoryBudget>>,
-    /// For the large frame that is being read, or has just been.
+    /// The memory reserved for the large frame that is being read, or has just been returned.
     reservation: Option<MemoryReservation>,
 }
 
+/// Why no further frame can be read from a connection.
 #[derive(Debug, thiserror::Error)]
 pub enum FrameError {
     #[error("the connection was closed")]
     Closed,
     #[error("a frame claims {size} bytes, and the limit is {limit}")]
     BadSize { size: i32, limit: usize },
-    #[error("it sat on a large request or reply while others waited for memory (queued.max.request.bytes)")]
+    #[error(
+        "it held a large request or response for too long while other connections waited for memory \
+         (queued.max.request.bytes)"
+    )]
     Evicted,
     #[error(transparent)]
     Io(#[from] io::Error),
@@ -40,51 +45,55 @@ impl FrameReader {
         Self { socket, buffer: BytesMut::new(), max_frame_bytes, budget: None, reservation: None }
     }
 
-    /// With a budget, each large frame is followed by a call to [`Self::take_claim`].
+    /// Sets the budget that large frames are charged to. With a budget, the caller must call [`Self::take_reservation`]
+    /// after each frame.
     pub fn set_budget(&mut self, budget: Option<Arc<MemoryBudget>>) {
         self.budget = budget;
     }
 
-    /// What the last frame holds of the budget.
+    /// Takes the last frame's memory reservation, if it was large enough to need one. Keep it for as long as the frame
+    /// is in use.
     pub fn take_reservation(&mut self) -> Option<MemoryReservation> {
         self.reservation.take()
     }
 
-    /// Ends when a frame that is partly read has had its memory for too long.
+    /// Waits until a partly read frame has held its memory for too long while other connections wait for some.
     pub async fn wait_until_overdue(&mut self) {
         match &self.reservation {
-            Some(claim) => claim.wait_until_overdue().await,
+            Some(reservation) => reservation.wait_until_overdue().await,
             None => std::future::pending().await,
         }
     }
 
-    /// Gives up any frame that is partly read. No other can follow.
+    /// Frees any partly read frame. The position in the stream is lost, so no more frames may be read.
     pub fn discard_partial_frame(&mut self) {
-        (self.buffer, self.reservation) = Default::default();
+        self.buffer = BytesMut::new();
+        self.reservation = None;
     }
 
     pub fn set_max_frame_bytes(&mut self, max_frame_bytes: usize) {
         self.max_frame_bytes = max_frame_bytes;
     }
 
-    /// The next frame, without its size. Nothing is lost if this is cancelled.
+    /// Returns the next frame, without its size prefix. This is cancel-safe: a partly read frame is kept for the next
+    /// call.
     pub async fn next(&mut self) -> Result<Bytes, FrameError> {
         loop {
-            let wanted = match self.buffer.first_chunk().copied().map(i32::from_be_bytes) {
+            let wanted_bytes = match self.buffer.first_chunk().copied().map(i32::from_be_bytes) {
                 None => 4,
                 Some(size) => match usize::try_from(size) {
                     Ok(size) if size <= self.max_frame_bytes => 4 + size,
                     _ => return Err(FrameError::BadSize { size, limit: self.max_frame_bytes }),
                 },
             };
-            if self.buffer.len() >= wanted {
-                return Ok(self.split_frame(wanted));
+            if self.buffer.len() >= wanted_bytes {
+                return Ok(self.split_frame(wanted_bytes));
             }
-            self.fill(wanted).await?;
+            self.fill(wanted_bytes).await?;
         }
     }
 
-    /// Ends when the other side has closed the connection, unless it first sends something more.
+    /// Waits until the other side closes the connection. If it sends more data first, this never returns.
     pub async fn closed(&mut self) {
         if !self.buffer.is_empty() || self.fill(4).await.is_ok() {
             std::future::pending().await
@@ -101,43 +110,52 @@ impl FrameReader {
         frame.freeze()
     }
 
-    async fn fill(&mut self, wanted: usize) -> Result<(), FrameError> {
+    /// Reads from the socket once, first growing the buffer towards `wanted_bytes` if necessary.
+    async fn fill(&mut self, wanted_bytes: usize) -> Result<(), FrameError> {
         let is_full = self.buffer.len() == self.buffer.capacity();
-        if is_full || self.reservation.is_none() && self.buffer.capacity() < wanted.min(MAX_PREALLOCATED_BYTES) {
-            let mut larger = BytesMut::with_capacity(self.next_capacity(wanted).await);
+        let should_preallocate =
+            self.reservation.is_none() && self.buffer.capacity() < wanted_bytes.min(MAX_PREALLOCATED_BYTES);
+        if is_full || should_preallocate {
+            let mut larger = BytesMut::with_capacity(self.next_capacity(wanted_bytes).await);
             larger.put_slice(&self.buffer);
             self.buffer = larger;
         }
         let read = self.socket.read_buf(&mut self.buffer);
         let count = match &self.reservation {
             None => read.await?,
-            // The claim comes first, or a steady trickle would never be looked at.
-            Some(claim) => tokio::select! {
+            // Check the reservation first, or a client that sends a steady trickle would never be evicted.
+            Some(reservation) => tokio::select! {
                 biased;
-                () = claim.wait_until_overdue() => return Err(FrameError::Evicted),
+                () = reservation.wait_until_overdue() => return Err(FrameError::Evicted),
                 count = read => count?,
             },
         };
         if count == 0 { Err(FrameError::Closed) } else { Ok(()) }
     }
 
-    async fn next_capacity(&mut self, wanted: usize) -> usize {
-        let earned = wanted.min(2 * self.buffer.len()).max(SHARED_BUFFER_BYTES);
-        let trusted = earned.max(wanted.min(MAX_PREALLOCATED_BYTES));
-        let Some(budget) = self.budget.as_ref().filter(|_| wanted > SHARED_BUFFER_BYTES) else { return trusted };
-        let claim = self.reservation.get_or_insert_with(|| budget.reserve_now(0));
-        if claim.grow_if_half_free(trusted) {
-            return trusted;
+    /// Chooses the buffer's next size, and reserves that much from the budget. The whole frame is preallocated if
+    /// memory is plentiful. Otherwise the buffer only doubles, so that a client must send bytes to be given memory.
+    async fn next_capacity(&mut self, wanted_bytes: usize) -> usize {
+        let doubled = wanted_bytes.min(2 * self.buffer.len()).max(SHARED_BUFFER_BYTES);
+        let preallocated = doubled.max(wanted_bytes.min(MAX_PREALLOCATED_BYTES));
+        let Some(budget) = self.budget.as_ref().filter(|_| wanted_bytes > SHARED_BUFFER_BYTES) else {
+            return preallocated;
+        };
+        let reservation = self.reservation.get_or_insert_with(|| budget.reserve_now(0));
+        if reservation.grow_if_half_free(preallocated) {
+            return preallocated;
         }
-        claim.grow(earned).await;
-        earned
+        reservation.grow(doubled).await;
+        doubled
     }
 }
 
 /// Builds a frame from small fields, which are written to [`Self::fields`], and records, which are not copied.
 pub struct FrameWriter {
     pub fields: BytesMut,
+    /// The first chunk, once it is closed. It stays writable so that [`Self::finish`] can fill in the size prefix.
     size_and_head: Option<BytesMut>,
+    /// The closed chunks after the first.
     rest: Payload,
 }
 
@@ -150,6 +168,7 @@ impl Default for FrameWriter {
 }
 
 impl FrameWriter {
+    /// Appends `records` after the fields written so far, without copying them.
     pub fn splice(&mut self, records: Payload) {
         if !records.is_empty() {
             self.close_chunk();
@@ -167,6 +186,7 @@ impl FrameWriter {
         frame
     }
 
+    /// Moves the fields written so far into the frame.
     fn close_chunk(&mut self) {
         let written = self.fields.split();
         match self.size_and_head {
@@ -212,7 +232,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_stalled_frame_keeps_its_memory_only_until_another_needs_it() {
         use tokio::io::AsyncWriteExt;
-        let (budget, size) = (MemoryBudget::new(1 << 20), 3 << 20);
+        let budget = MemoryBudget::new(1 << 20);
+        let size = 3 << 20;
         let connect = async |sent: usize| {
             let (mut client, server) = tokio::io::duplex(2 * size);
             client.write_all(&[&(size as i32).to_be_bytes()[..], &vec![7; sent]].concat()).await.unwrap();

@@ -1,4 +1,5 @@
-//! The many numbers that are all plain integers on the wire, each with a type of its own.
+//! Ids, offsets and epochs. Most are plain integers on the wire, but each has its own type so that they cannot be mixed
+//! up.
 
 use std::fmt;
 use std::ops::{Add, Sub};
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use twox_hash::XxHash32;
 use uuid::Uuid;
 
+/// Defines a newtype over an integer.
 macro_rules! number {
     ($(#[$doc:meta])* $name:ident($inner:ty)) => {
         $(#[$doc])*
@@ -18,7 +20,7 @@ macro_rules! number {
         pub struct $name(pub $inner);
 
         impl $name {
-            /// The wire says "none" with a negative number.
+            /// Converts from the wire, where a negative number means "none".
             pub fn from_wire(value: $inner) -> Option<Self> {
                 (value >= 0).then_some(Self(value))
             }
@@ -46,7 +48,7 @@ number!(
     Offset(i64)
 );
 number!(
-    /// Names one life of a broker's process.
+    /// Identifies one incarnation of a broker: each run of its process registers and gets a new epoch.
     BrokerEpoch(i64)
 );
 number!(
@@ -60,7 +62,7 @@ number!(
 number!(ProducerId(i64));
 number!(ProducerEpoch(i16));
 
-/// A producer in one of its epochs.
+/// A producer id together with one of its epochs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ProducerIdAndEpoch {
     pub id: ProducerId,
@@ -89,6 +91,7 @@ impl Sub for Offset {
     }
 }
 
+/// Defines a newtype over a random 128-bit id.
 macro_rules! random_id {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
@@ -96,7 +99,8 @@ macro_rules! random_id {
         pub struct $name(pub u128);
 
         impl $name {
-            /// A fresh id. Its text never starts with a dash, which a command line would take for a flag.
+            /// Generates an id. The top bit is clear, so its text never starts with a dash, which a command line would
+            /// take for a flag. Bit 64 is set, so it is never zero.
             pub fn random(host: &Host) -> Self {
                 Self(host.random_u128() >> 1 | 1 << 64)
             }
@@ -112,7 +116,7 @@ macro_rules! random_id {
             }
         }
 
-        /// As Kafka prints ids: URL-safe base64.
+        /// Prints the id as Kafka does, in URL-safe base64.
         impl fmt::Display for $name {
             fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
                 formatter.write_str(&URL_SAFE_NO_PAD.encode(self.0.to_be_bytes()))
@@ -138,26 +142,28 @@ macro_rules! random_id {
 
 random_id!(ClusterId);
 random_id!(
-    /// A topic that is deleted and created again keeps its name, but not its id.
+    /// Identifies a topic. A topic that is deleted and created again keeps its name, but gets a new id.
     TopicId
 );
 random_id!(
-    /// Given to a data directory when it is first used, so that a wiped disk cannot pass for the old one.
+    /// Identifies a data directory from its first use, so that a wiped disk cannot be mistaken for the old one.
     DirectoryId
 );
 random_id!(
-    /// Drawn by a broker each time its process starts.
+    /// Identifies one run of a broker's process. The broker picks it at random when it starts.
     IncarnationId
 );
 
 impl ClusterId {
-    /// Kafka takes any text for a cluster's id. One that does not spell an id stands for its hash, which is stored.
+    /// Converts a configured `cluster.id`, for which Kafka accepts any text. Text that is not a valid id is hashed. The
+    /// result is stored on disk, so the hash must never change.
     pub fn from_name(text: &str) -> Self {
         let quarter = |seed| u128::from(XxHash32::oneshot(seed, text.as_bytes())) << (32 * seed);
         text.parse().unwrap_or_else(|_| Self((0..4).map(quarter).sum()))
     }
 }
 
+/// Identifies a partition by its topic's id and its index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PartitionId {
     pub topic: TopicId,
@@ -170,7 +176,8 @@ impl PartitionId {
     }
 }
 
-/// Where a leader epoch ends in one replica's log. Of two logs, the one with the greater end is the more complete.
+/// Where a leader epoch ends in one replica's log. Values compare by epoch and then by offset, and the log with the
+/// greater value is the more complete.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct EpochEnd {
     /// `None` stands for the time before the log's first batch.

@@ -1,7 +1,7 @@
 //! Kafka's wire protocol: typed ids and epochs, framing, the request guard, and record batches.
 //!
-//! Everything here is fed bytes from sockets and disks, so nothing here may panic on them, or allocate more than a
-//! bound because of them. This crate knows nothing of logs, replicas or the controller.
+//! This crate parses untrusted bytes from sockets and disks, so no input may make it panic or allocate without a bound.
+//! It knows nothing of logs, replicas or the controller.
 
 mod cursor;
 mod error;

@@ -1,4 +1,5 @@
-//! Requests and responses with their headers. Every decode passes the guard first.
+//! Encoding and decoding Kafka requests and responses with their headers. Every message passes the [`guard`] before it
+//! is decoded.
 
 use bytes::{Buf, BufMut, Bytes};
 use floodmark_host::Payload;
@@ -17,10 +18,12 @@ pub struct RequestHead {
 }
 
 impl RequestHead {
-    /// Takes the head off the front of `frame`.
+    /// Parses the head, and removes it from the front of `frame`.
     pub fn take(frame: &mut Bytes) -> Result<Self, Malformed> {
         let mut cursor = Cursor(frame);
-        let (api_key, version, correlation_id) = (cursor.i16()?, cursor.i16()?, cursor.i32()?);
+        let api_key = cursor.i16()?;
+        let version = cursor.i16()?;
+        let correlation_id = cursor.i32()?;
         let client_id = frame.slice_ref(cursor.string()?.as_bytes());
         let client_id = StrBytes::from_utf8(client_id).map_err(Malformed::from_error)?;
         frame.advance(frame.len() - cursor.remaining());
@@ -37,6 +40,7 @@ pub fn decode_request<R: Guarded>(mut rest: Bytes, version: i16) -> Result<R, Ma
     R::decode(&mut rest, version).map_err(Malformed::from_error)
 }
 
+/// Encodes a response as a whole frame, with its size prefix and header.
 pub fn encode_response<R>(response: &R, version: i16, correlation_id: i32) -> Result<Payload, Malformed>
 where
     R: Encodable + HeaderVersion,
@@ -44,20 +48,24 @@ where
     let mut frame = FrameWriter::default();
     frame.fields.put_i32(correlation_id);
     if R::header_version(version) >= 1 {
+        // The header has no tagged fields.
         frame.fields.put_u8(0);
     }
     response.encode(&mut frame.fields, version).map_err(Malformed::from_error)?;
     Ok(frame.finish())
 }
 
-/// Tells `note` of each error in what [`encode_response`] has made.
-pub fn for_each_response_error<R: Guarded>(frame: &Payload, version: i16, note: impl FnMut(i16)) {
+/// Calls `on_error_code` with each non-zero error code in a frame built by [`encode_response`].
+pub fn for_each_response_error<R: Guarded>(frame: &Payload, version: i16, on_error_code: impl FnMut(i16)) {
+    // The size prefix, the correlation id, and in flexible versions the count of tagged fields.
     let header_bytes = 2 * size_of::<i32>() + usize::from(R::Response::header_version(version) >= 1);
     if let Ok(frame) = frame.to_bytes() {
-        let _ = guard::find_errors::<R>(&frame[header_bytes..], version, note);
+        // The frame was encoded by this process, so it is well formed.
+        let _ = guard::find_errors::<R>(&frame[header_bytes..], version, on_error_code);
     }
 }
 
+/// Encodes a request as a whole frame, with its size prefix and header.
 pub fn encode_request<R: Guarded>(
     request: &R,
     version: i16,
@@ -70,13 +78,14 @@ pub fn encode_request<R: Guarded>(
     frame.fields.put_i32(correlation_id);
     frame.fields.put_string(client_id);
     if R::is_flexible(version) {
+        // The header has no tagged fields.
         frame.fields.put_u8(0);
     }
     request.encode(&mut frame.fields, version).map_err(Malformed::from_error)?;
     Ok(frame.finish())
 }
 
-/// Decodes a whole frame as the answer to the request with `correlation_id`.
+/// Decodes a frame as the response to the request with `correlation_id`.
 pub fn decode_response<R: Guarded>(
     mut frame: Bytes,
     version: i16,
@@ -84,7 +93,9 @@ pub fn decode_response<R: Guarded>(
 ) -> Result<R::Response, Malformed> {
     let echoed = Cursor(&frame).i32()?;
     if echoed != correlation_id {
-        return Err(Malformed::new(format!("the answer to request {correlation_id} is marked {echoed}")));
+        return Err(Malformed::new(format!(
+            "the response to request {correlation_id} has the correlation id {echoed}"
+        )));
     }
     frame.advance(4);
     if R::Response::header_version(version) >= 1 {
@@ -97,14 +108,15 @@ pub fn decode_response<R: Guarded>(
 fn skip_header_tags(frame: &mut Bytes) -> Result<(), Malformed> {
     let mut cursor = Cursor(frame);
     for _ in 0..cursor.unsigned_varint()? {
-        let (_tag, len) = (cursor.unsigned_varint()?, cursor.unsigned_varint()?);
+        let _tag = cursor.unsigned_varint()?;
+        let len = cursor.unsigned_varint()?;
         cursor.take(len as usize)?;
     }
     frame.advance(frame.len() - cursor.remaining());
     Ok(())
 }
 
-/// A copy of `value` as any of the protocol's string types.
+/// Copies `value` into any of `kafka-protocol`'s string types.
 pub fn text<T: From<StrBytes>>(value: &str) -> T {
     StrBytes::from_string(value.to_owned()).into()
 }

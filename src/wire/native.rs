@@ -1,6 +1,6 @@
-//! bincode, for what nodes store and say to each other.
+//! Floodmark's own encoding (bincode), for what nodes store and send to each other.
 //!
-//! The format is positional: a stored type never changes, and a new version of it is a new enum variant at the end.
+//! The format is positional. So a stored type must never change: add a new version of it as an enum variant at the end.
 
 use bincode::config;
 use serde::Serialize;
@@ -8,8 +8,8 @@ use serde::de::DeserializeOwned;
 
 use crate::Malformed;
 
-/// The most that the fields of one value may add up to, so that a claimed length allocates no more. A list of small
-/// items can take a few times that in memory.
+/// The limit on the total size of one value's fields, so that a false length cannot allocate more. A list of small
+/// items can take a few times this much in memory.
 const MAX_DECODED_BYTES: usize = 256 << 20;
 
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
@@ -24,7 +24,7 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Malformed> {
     }
 }
 
-/// Decodes a value from the start of `bytes`, and says how many it took.
+/// Decodes a value from the start of `bytes`, and also returns how many bytes it occupied.
 pub fn decode_prefix<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, usize), Malformed> {
     bincode::serde::decode_from_slice(bytes, config::standard().with_limit::<MAX_DECODED_BYTES>())
         .map_err(Malformed::from_error)

@@ -1,36 +1,39 @@
-//! The shape of each message: only as much as it takes to find its counts, its lengths and its error codes.
+//! The layout ("shape") of each message, in just enough detail to find its counts, lengths and error codes.
 //!
-//! `tests/guard.rs` holds every shape to `kafka-protocol` at every version.
+//! An entry reads `Request: [request fields] => [response fields]`, with the fields in wire order. `all`, `since`,
+//! `until` and `within` give the versions that have a field, bounds included. `each!` is an array of structs.
+//!
+//! `tests/guard.rs` checks every shape against `kafka-protocol` at every version.
 
 use kafka_protocol::messages::*;
 
-use super::{Field, Guarded, Kind, Visitor};
+use super::{Field, FieldKind, Guarded, Visitor};
 
-const BOOL: Kind = Kind::Fixed(1);
-const I8: Kind = Kind::Fixed(1);
-const I16: Kind = Kind::Fixed(2);
-const I32: Kind = Kind::Fixed(4);
-const I64: Kind = Kind::Fixed(8);
-const UUID: Kind = Kind::Fixed(16);
-const ERROR: Kind = Kind::ErrorCode;
-const STR: Kind = Kind::String;
-const BYTES: Kind = Kind::Bytes;
-const I32S: Kind = Kind::Array(&I32);
-const STRS: Kind = Kind::Array(&STR);
+const BOOL: FieldKind = FieldKind::Fixed(1);
+const I8: FieldKind = FieldKind::Fixed(1);
+const I16: FieldKind = FieldKind::Fixed(2);
+const I32: FieldKind = FieldKind::Fixed(4);
+const I64: FieldKind = FieldKind::Fixed(8);
+const UUID: FieldKind = FieldKind::Fixed(16);
+const ERROR: FieldKind = FieldKind::ErrorCode;
+const STR: FieldKind = FieldKind::String;
+const BYTES: FieldKind = FieldKind::Bytes;
+const I32S: FieldKind = FieldKind::Array(&I32);
+const STRS: FieldKind = FieldKind::Array(&STR);
 
-const fn within(first_version: i16, last_version: i16, kind: Kind) -> Field {
+const fn within(first_version: i16, last_version: i16, kind: FieldKind) -> Field {
     Field { kind, first_version, last_version, tag: None }
 }
 
-const fn all(kind: Kind) -> Field {
+const fn all(kind: FieldKind) -> Field {
     within(0, i16::MAX, kind)
 }
 
-const fn since(version: i16, kind: Kind) -> Field {
+const fn since(version: i16, kind: FieldKind) -> Field {
     within(version, i16::MAX, kind)
 }
 
-const fn until(version: i16, kind: Kind) -> Field {
+const fn until(version: i16, kind: FieldKind) -> Field {
     within(0, version, kind)
 }
 
@@ -40,39 +43,42 @@ const fn tagged(tag: u32, field: Field) -> Field {
 
 /// An array of structs.
 macro_rules! each {
-    ($($field:expr),* $(,)?) => { Kind::Array(&const { Kind::Struct(&const { [$($field),*] }) }) };
+    ($($field:expr),* $(,)?) => { FieldKind::Array(&const { FieldKind::Struct(&const { [$($field),*] }) }) };
 }
 
+/// A single nested struct.
 macro_rules! one {
-    ($($field:expr),* $(,)?) => { Kind::Struct(&const { [$($field),*] }) };
+    ($($field:expr),* $(,)?) => { FieldKind::Struct(&const { [$($field),*] }) };
 }
 
+/// Implements [`Guarded`] for each listed request, and defines `visit_all`.
 macro_rules! shapes {
-    ($($request:ident: $asked:tt => $answered:tt)*) => {
+    ($($request:ident: $request_fields:tt => $response_fields:tt)*) => {
         $(impl Guarded for $request {
-            const REQUEST: &[Field] = &$asked;
-            const RESPONSE: &[Field] = &$answered;
+            const REQUEST: &[Field] = &$request_fields;
+            const RESPONSE: &[Field] = &$response_fields;
         })*
 
-        /// Shows `visitor` every API that has a shape.
+        /// Calls `visitor` once for every API that has a shape.
         pub fn visit_all(visitor: &mut impl Visitor) {
             $(visitor.visit::<$request>();)*
         }
     };
 }
 
-const LEADER_HINT: Kind = one![all(I32), all(I32)];
-const ENDPOINTS: Kind = each![all(I32), all(STR), all(I32), all(STR)];
-const PAGE_CURSOR: Kind = Kind::Optional(&[all(STR), all(I32)]);
-const TOPIC_PARTITIONS: Kind = each![all(STR), all(I32S)];
-const COMMITTED_OFFSETS: Kind = each![all(STR), all(each![all(I32), all(I64), since(5, I32), all(STR), all(ERROR)])];
-const ASSIGNED: Kind = each![all(UUID), all(I32S)];
-const DESCRIBED_ASSIGNMENT: Kind = one![all(each![all(UUID), all(STR), all(I32S)])];
-const ALTERED: Kind = each![all(ERROR), all(STR), all(I8), all(STR)];
-const PARTITION_ERRORS: Kind = each![all(STR), all(each![all(I32), all(ERROR)])];
-const ACLS: Kind = each![all(I8), all(STR), all(I8), all(STR), all(STR), all(I16)];
-const QUOTA_ENTITY: Kind = each![all(STR), all(STR)];
-const QUORUM_REPLICAS: Kind = each![all(I32), since(2, UUID), all(I64), since(1, I64), since(1, I64)];
+const LEADER_HINT: FieldKind = one![all(I32), all(I32)];
+const ENDPOINTS: FieldKind = each![all(I32), all(STR), all(I32), all(STR)];
+const PAGE_CURSOR: FieldKind = FieldKind::Optional(&[all(STR), all(I32)]);
+const TOPIC_PARTITIONS: FieldKind = each![all(STR), all(I32S)];
+const COMMITTED_OFFSETS: FieldKind =
+    each![all(STR), all(each![all(I32), all(I64), since(5, I32), all(STR), all(ERROR)])];
+const ASSIGNED: FieldKind = each![all(UUID), all(I32S)];
+const DESCRIBED_ASSIGNMENT: FieldKind = one![all(each![all(UUID), all(STR), all(I32S)])];
+const ALTERED: FieldKind = each![all(ERROR), all(STR), all(I8), all(STR)];
+const PARTITION_ERRORS: FieldKind = each![all(STR), all(each![all(I32), all(ERROR)])];
+const ACLS: FieldKind = each![all(I8), all(STR), all(I8), all(STR), all(STR), all(I16)];
+const QUOTA_ENTITY: FieldKind = each![all(STR), all(STR)];
+const QUORUM_REPLICAS: FieldKind = each![all(I32), since(2, UUID), all(I64), since(1, I64), since(1, I64)];
 
 shapes! {
     ApiVersionsRequest: [since(3, STR), since(3, STR)] => [
@@ -168,7 +174,9 @@ shapes! {
     AlterConfigsRequest: [all(each![all(I8), all(STR), all(each![all(STR), all(STR)])]), all(BOOL)] => [
         all(I32), all(ALTERED),
     ]
-    ListConfigResourcesRequest: [since(1, Kind::Array(&I8))] => [all(I32), all(ERROR), all(each![all(STR), since(1, I8)])]
+    ListConfigResourcesRequest: [since(1, FieldKind::Array(&I8))] => [
+        all(I32), all(ERROR), all(each![all(STR), since(1, I8)]),
+    ]
     DeleteRecordsRequest: [all(each![all(STR), all(each![all(I32), all(I64)])]), all(I32)] => [
         all(I32), all(each![all(STR), all(each![all(I32), all(I64), all(ERROR)])]),
     ]
@@ -178,7 +186,8 @@ shapes! {
     DescribeQuorumRequest: [all(each![all(STR), all(each![all(I32)])])] => [
         all(ERROR), since(2, STR),
         all(each![all(STR), all(each![
-            all(I32), all(ERROR), since(2, STR), all(I32), all(I32), all(I64), all(QUORUM_REPLICAS), all(QUORUM_REPLICAS),
+            all(I32), all(ERROR), since(2, STR), all(I32), all(I32), all(I64),
+            all(QUORUM_REPLICAS), all(QUORUM_REPLICAS),
         ])]),
         since(2, each![all(I32), all(each![all(STR), all(STR), all(I16)])]),
     ]
@@ -235,7 +244,8 @@ shapes! {
     ConsumerGroupHeartbeatRequest: [
         all(STR), all(STR), all(I32), all(STR), all(STR), all(I32), all(STRS), since(1, STR), all(STR), all(ASSIGNED),
     ] => [
-        all(I32), all(ERROR), all(STR), all(STR), all(I32), all(I32), all(Kind::Optional(&const { [all(ASSIGNED)] })),
+        all(I32), all(ERROR), all(STR), all(STR), all(I32), all(I32),
+        all(FieldKind::Optional(&const { [all(ASSIGNED)] })),
     ]
     ConsumerGroupDescribeRequest: [all(STRS), all(BOOL)] => [
         all(I32),
@@ -275,13 +285,14 @@ shapes! {
         all(I32),
         all(each![all(ERROR), all(STR), all(STR), all(I32), all(I64), all(I64), all(I16), all(TOPIC_PARTITIONS)]),
     ]
-    ListTransactionsRequest: [all(STRS), all(Kind::Array(&I64)), since(1, I64), since(2, STR)] => [
+    ListTransactionsRequest: [all(STRS), all(FieldKind::Array(&I64)), since(1, I64), since(2, STR)] => [
         all(I32), all(ERROR), all(STRS), all(each![all(STR), all(I64), all(STR)]),
     ]
     AlterPartitionReassignmentsRequest: [
         all(I32), since(1, BOOL), all(each![all(STR), all(each![all(I32), all(I32S)])]),
     ] => [
-        all(I32), since(1, BOOL), all(ERROR), all(STR), all(each![all(STR), all(each![all(I32), all(ERROR), all(STR)])]),
+        all(I32), since(1, BOOL), all(ERROR), all(STR),
+        all(each![all(STR), all(each![all(I32), all(ERROR), all(STR)])]),
     ]
     ListPartitionReassignmentsRequest: [all(I32), all(TOPIC_PARTITIONS)] => [
         all(I32), all(ERROR), all(STR), all(each![all(STR), all(each![all(I32), all(I32S), all(I32S), all(I32S)])]),
@@ -305,7 +316,8 @@ shapes! {
     SaslHandshakeRequest: [all(STR)] => [all(ERROR), all(STRS)]
     SaslAuthenticateRequest: [all(BYTES)] => [all(ERROR), all(STR), all(BYTES), since(1, I64)]
     DescribeAclsRequest: [all(I8), all(STR), all(I8), all(STR), all(STR), all(I16)] => [
-        all(I32), all(ERROR), all(STR), all(each![all(I8), all(STR), all(I8), all(each![all(STR), all(STR), all(I16)])]),
+        all(I32), all(ERROR), all(STR),
+        all(each![all(I8), all(STR), all(I8), all(each![all(STR), all(STR), all(I16)])]),
     ]
     CreateAclsRequest: [all(ACLS)] => [all(I32), all(each![all(ERROR), all(STR)])]
     DeleteAclsRequest: [all(ACLS)] => [

@@ -1,4 +1,4 @@
-//! A whole batch whose checksum has been verified.
+//! A whole record batch, and iteration over the batches in a buffer.
 
 use bytes::{Buf, Bytes};
 use crc_fast::{CrcAlgorithm, Digest};
@@ -7,8 +7,10 @@ use super::header::CHECKSUMMED_FROM;
 use super::{BatchHeader, HEADER_BYTES, RecordReader, checksum};
 use crate::{LeaderEpoch, Malformed, Offset};
 
-/// The header and the records are separate buffers, so that a leader can stamp the one while the other stays a slice
-/// of the frame that it arrived in.
+/// A record batch whose checksum has been verified.
+///
+/// The header and the records are separate buffers, so that a leader can write the offset and epoch into the header
+/// while the records stay an uncopied slice of the request frame.
 #[derive(Clone, Debug)]
 pub struct Batch {
     header: BatchHeader,
@@ -17,31 +19,34 @@ pub struct Batch {
 }
 
 impl BatchHeader {
-    /// Checks the batch that has this header, and that `bytes` start with, against its checksum.
+    /// Verifies the checksum of the batch at the start of `bytes`, from which this header was parsed.
     pub fn verify(&self, bytes: &[u8]) -> Result<(), Malformed> {
         let Some(whole) = bytes.get(..self.size) else {
             return Err(Malformed::new(format!("a batch of {} bytes is cut off at {}", self.size, bytes.len())));
         };
-        match (self.checksum, checksum(&whole[CHECKSUMMED_FROM..])) {
-            (stored, computed) if stored == computed => Ok(()),
-            (stored, computed) => {
-                Err(Malformed::new(format!("a batch is corrupt (stored crc = {stored}, computed crc = {computed})")))
-            }
+        let stored = self.checksum;
+        let computed = checksum(&whole[CHECKSUMMED_FROM..]);
+        if stored != computed {
+            return Err(Malformed::new(format!(
+                "a batch is corrupt (stored crc = {stored}, computed crc = {computed})"
+            )));
         }
+        Ok(())
     }
 }
 
 impl Batch {
-    /// Takes one batch off the front of `bytes`.
+    /// Parses and verifies one batch, and removes it from the front of `bytes`.
     pub fn take(bytes: &mut Bytes) -> Result<Self, Malformed> {
         let header = BatchHeader::parse(bytes)?;
         header.verify(bytes)?;
-        let (encoded_header, body) = (bytes.slice(..HEADER_BYTES), bytes.slice(HEADER_BYTES..header.size));
+        let encoded_header = bytes.slice(..HEADER_BYTES);
+        let body = bytes.slice(HEADER_BYTES..header.size);
         bytes.advance(header.size);
         Ok(Self { header, encoded_header, body })
     }
 
-    /// A batch of `body` under a new or changed header, whose size and checksum are worked out here.
+    /// Builds a batch from a new or changed header and its encoded records, computing the header's size and checksum.
     pub(super) fn with_checksum(mut header: BatchHeader, body: Bytes) -> Self {
         header.size = HEADER_BYTES + body.len();
         let mut digest = Digest::new(CrcAlgorithm::Crc32Iscsi);
@@ -51,50 +56,56 @@ impl Batch {
         Self { header, encoded_header: Bytes::copy_from_slice(&header.encode()), body }
     }
 
-    /// Gives the batch its place in a log. The checksum covers neither field.
+    /// Sets the base offset and leader epoch. The checksum covers neither field, so it stays valid.
     pub fn assign_offset_and_epoch(&mut self, base_offset: Offset, leader_epoch: LeaderEpoch) {
         self.header = BatchHeader { base_offset, leader_epoch, ..self.header };
-        let stamped = self.header.encode();
-        self.encoded_header = [&stamped[..CHECKSUMMED_FROM], &self.encoded_header[CHECKSUMMED_FROM..]].concat().into();
+        let updated = self.header.encode();
+        self.encoded_header = [&updated[..CHECKSUMMED_FROM], &self.encoded_header[CHECKSUMMED_FROM..]].concat().into();
     }
 
     pub fn header(&self) -> &BatchHeader {
         &self.header
     }
 
-    /// The bytes of the batch, in order.
+    /// Returns the encoded header and the encoded records, which together are the bytes of the batch.
     pub fn parts(&self) -> [&Bytes; 2] {
         [&self.encoded_header, &self.body]
     }
 
-    /// A copy of the batch in one buffer.
+    /// Copies the batch into one buffer.
     pub fn to_bytes(&self) -> Bytes {
         [&self.encoded_header[..], &self.body].concat().into()
     }
 
-    /// The same batch in buffers of its own.
+    /// Copies the batch into a buffer of its own, so that it no longer keeps a larger frame in memory.
     pub fn into_own_buffer(self) -> Self {
         let mut encoded_header = self.to_bytes();
-        Self { header: self.header, body: encoded_header.split_off(HEADER_BYTES), encoded_header }
+        let body = encoded_header.split_off(HEADER_BYTES);
+        Self { header: self.header, encoded_header, body }
     }
 
-    /// Decompresses the records, unless they come to more than `max_bytes`.
+    /// Returns the records, decompressing them if necessary. Fails if they decompress to more than `max_bytes`.
     pub fn records(&self, max_bytes: usize) -> Result<RecordReader, Malformed> {
         Ok(RecordReader::new(self.header, self.header.codec()?.decompress(&self.body, max_bytes)?))
     }
 }
 
-/// The batches in a buffer. A fetch may end in part of a batch, which is left out.
+/// Iterates over the batches in a buffer, stopping after the first error. A fetch response may end with a partial
+/// batch, which is skipped.
 pub struct Batches(pub Bytes);
 
 impl Iterator for Batches {
     type Item = Result<Batch, Malformed>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let cut_off = || BatchHeader::parse(&self.0).is_ok_and(|header| header.size > self.0.len());
-        if self.0.len() < HEADER_BYTES || cut_off() {
+        let is_partial = || BatchHeader::parse(&self.0).is_ok_and(|header| header.size > self.0.len());
+        if self.0.len() < HEADER_BYTES || is_partial() {
             return None;
         }
-        Some(Batch::take(&mut self.0).inspect_err(|_| self.0.clear()))
+        let batch = Batch::take(&mut self.0);
+        if batch.is_err() {
+            self.0.clear();
+        }
+        Some(batch)
     }
 }

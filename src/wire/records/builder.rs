@@ -1,4 +1,4 @@
-//! Writing a new batch.
+//! Building a new record batch.
 
 use bytes::BufMut;
 
@@ -6,6 +6,7 @@ use super::header::TRANSACTIONAL;
 use super::{Batch, BatchHeader, BatchProducer, Codec, CompressionLevels, HEADER_BYTES, NO_TIMESTAMP};
 use crate::{LeaderEpoch, Offset, PutExt};
 
+/// Collects records, and encodes them as one [`Batch`] with base offset 0.
 #[derive(Default)]
 pub struct BatchBuilder {
     records: Vec<u8>,
@@ -29,6 +30,7 @@ impl BatchBuilder {
         if self.count == 0 {
             self.base_timestamp = timestamp;
         }
+        // A record begins with its attributes byte, which is unused.
         let mut record = vec![0];
         record.put_varint(timestamp.wrapping_sub(self.base_timestamp));
         record.put_varint(self.count.into());
@@ -54,13 +56,13 @@ impl BatchBuilder {
         HEADER_BYTES + self.records.len()
     }
 
-    /// Gives the batch, and leaves the builder empty.
+    /// Compresses the records into a batch, and leaves the builder empty.
     pub fn finish(&mut self, codec: Codec, producer: Option<BatchProducer>) -> Batch {
         self.records = codec.compress(std::mem::take(&mut self.records), CompressionLevels::default());
         self.finish_with(codec as i16, producer)
     }
 
-    /// The same for an uncompressed batch that is part of its producer's transaction.
+    /// Like [`Self::finish`], but builds an uncompressed batch that belongs to `producer`'s transaction.
     pub fn finish_in_transaction(&mut self, producer: BatchProducer) -> Batch {
         self.finish_with(TRANSACTIONAL, Some(producer))
     }
@@ -83,6 +85,7 @@ impl BatchBuilder {
     }
 }
 
+/// Writes a varint length, which is -1 for null, and then the bytes.
 fn put_field(out: &mut Vec<u8>, field: Option<&[u8]>) {
     out.put_varint(field.map_or(-1, |bytes| bytes.len() as i64));
     out.put_slice(field.unwrap_or_default());

@@ -1,4 +1,4 @@
-//! Kafka's four codecs, decompressed only up to a bound.
+//! Kafka's four compression codecs. Decompression always has a size limit, since a small batch can expand enormously.
 
 use std::cell::RefCell;
 use std::io::{self, Read, Write};
@@ -9,6 +9,7 @@ use zstd::zstd_safe::{DCtx, ResetDirective};
 
 use crate::{Cursor, Malformed};
 
+/// A compression codec, numbered as in a batch's attributes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Codec {
     #[default]
@@ -19,7 +20,7 @@ pub enum Codec {
     Zstd = 4,
 }
 
-/// How hard the codecs try that have a choice.
+/// The compression level for each codec that has one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CompressionLevels {
     /// -1 is the library's default.
@@ -35,9 +36,9 @@ impl Default for CompressionLevels {
 
 /// Java's clients wrap snappy blocks in this stream format; librdkafka sends one bare block.
 const SNAPPY_STREAM_MAGIC: &[u8] = b"\x82SNAPPY\0";
-/// The format cannot do better than 64 bytes for 3.
+/// A bound on how far a valid snappy block can expand: the format encodes at most 64 bytes in 3.
 const MAX_SNAPPY_RATIO: usize = 32;
-/// A context that some frame has grown beyond this is not kept for the next one.
+/// A zstd context that has grown beyond this size is freed instead of being reused for the next batch.
 const MAX_KEPT_ZSTD_CONTEXT_BYTES: usize = 4 << 20;
 
 thread_local! {
@@ -73,6 +74,7 @@ impl Codec {
         let output = match self {
             Self::None => return input,
             Self::Gzip => {
+                // A negative level selects the library's default.
                 let level = u32::try_from(levels.gzip).map(flate2::Compression::new).unwrap_or_default();
                 let mut encoder = flate2::write::GzEncoder::new(Vec::new(), level);
                 encoder.write_all(&input).and_then(|()| encoder.finish())
@@ -101,7 +103,7 @@ fn too_large(max_bytes: usize) -> io::Error {
     io::Error::other(format!("the records come to more than {max_bytes} bytes"))
 }
 
-/// Stops one byte past `max_bytes`.
+/// Reads at most `max_bytes + 1` bytes from `decoder`. The extra byte lets the caller see that the limit was exceeded.
 fn read_bounded(decoder: impl Read, input: &[u8], max_bytes: usize) -> io::Result<Vec<u8>> {
     let mut output = Vec::with_capacity(max_bytes.min(4 * input.len()));
     decoder.take((max_bytes as u64).saturating_add(1)).read_to_end(&mut output)?;
@@ -120,7 +122,8 @@ fn decompress_zstd(input: &[u8], max_bytes: usize) -> io::Result<Vec<u8>> {
 fn decompress_snappy(input: &[u8], max_bytes: usize) -> io::Result<Vec<u8>> {
     let mut output = Vec::new();
     let mut add_block = |block: &[u8]| {
-        let (start, len) = (output.len(), snap::raw::decompress_len(block)?);
+        let start = output.len();
+        let len = snap::raw::decompress_len(block)?;
         if len > max_bytes - start {
             return Err(too_large(max_bytes));
         }
@@ -128,7 +131,8 @@ fn decompress_snappy(input: &[u8], max_bytes: usize) -> io::Result<Vec<u8>> {
             return Err(io::Error::other(format!("a block of {} bytes claims to hold {len}", block.len())));
         }
         output.resize(start + len, 0);
-        Ok(snap::raw::Decoder::new().decompress(block, &mut output[start..]).map(drop)?)
+        snap::raw::Decoder::new().decompress(block, &mut output[start..])?;
+        Ok(())
     };
     match input.strip_prefix(SNAPPY_STREAM_MAGIC) {
         None => add_block(input)?,

@@ -6,22 +6,24 @@ use super::Codec;
 use crate::{Cursor, LeaderEpoch, Malformed, Offset, ProducerEpoch, ProducerId, ProducerIdAndEpoch};
 
 pub const HEADER_BYTES: usize = 61;
-/// The checksum covers everything from here on. The base offset and leader epoch come before it.
+/// The position from which the checksum covers the batch. The base offset and leader epoch lie before it.
 pub(super) const CHECKSUMMED_FROM: usize = 21;
 pub(super) const MAGIC_POSITION: usize = 16;
 pub(super) const MAGIC: i8 = 2;
-/// The base offset and the length, which the length does not count.
+/// The size of the base offset and length fields, which the length field does not count.
 const LOG_OVERHEAD_BYTES: usize = 12;
 
+// The bits of a batch's attributes.
 pub(super) const CODEC_MASK: i16 = 0x07;
 pub(super) const LOG_APPEND_TIME: i16 = 0x08;
 pub(super) const TRANSACTIONAL: i16 = 0x10;
 pub(super) const CONTROL: i16 = 0x20;
 
+/// The parsed header of a record batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BatchHeader {
     pub base_offset: Offset,
-    /// Of the whole batch, this header included.
+    /// The size of the whole batch in bytes, including this header.
     pub size: usize,
     pub leader_epoch: LeaderEpoch,
     pub checksum: u32,
@@ -29,11 +31,12 @@ pub struct BatchHeader {
     pub last_offset_delta: i32,
     pub base_timestamp: i64,
     pub max_timestamp: i64,
+    /// `None` unless the producer is idempotent or transactional.
     pub producer: Option<BatchProducer>,
     pub record_count: i32,
 }
 
-/// Who wrote an idempotent batch, and where it stands among that producer's batches for the partition.
+/// The producer of an idempotent batch, and the sequence number of the batch's first record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BatchProducer {
     pub id: ProducerId,
@@ -42,7 +45,8 @@ pub struct BatchProducer {
 }
 
 impl BatchProducer {
-    /// For a batch that a broker writes on a producer's behalf.
+    /// Names the producer of a batch that a broker writes on its behalf, such as a marker. Such a batch has no sequence
+    /// number.
     pub fn without_sequence(ProducerIdAndEpoch { id, epoch }: ProducerIdAndEpoch) -> Self {
         Self { id, epoch, base_sequence: -1 }
     }
@@ -55,7 +59,7 @@ impl BatchProducer {
         ProducerIdAndEpoch { id: self.id, epoch: self.epoch }
     }
 
-    /// The sequence `records` further on. Sequences wrap from `i32::MAX` to 0.
+    /// Returns the sequence number that is `records` after the base sequence. Sequences wrap from `i32::MAX` to 0.
     pub fn sequence_after(&self, records: i32) -> i32 {
         self.base_sequence.wrapping_add(records) & i32::MAX
     }
@@ -65,7 +69,10 @@ impl BatchHeader {
     /// Reads the header at the start of `bytes`, which need not hold the rest of the batch.
     pub fn parse(bytes: &[u8]) -> Result<Self, Malformed> {
         let mut cursor = Cursor(bytes);
-        let (base_offset, length, leader_epoch, magic) = (cursor.i64()?, cursor.i32()?, cursor.i32()?, cursor.i8()?);
+        let base_offset = cursor.i64()?;
+        let length = cursor.i32()?;
+        let leader_epoch = cursor.i32()?;
+        let magic = cursor.i8()?;
         if magic != MAGIC {
             return Err(Malformed::new(format!("a batch has the format {magic}, and only {MAGIC} is supported")));
         }
@@ -73,9 +80,14 @@ impl BatchHeader {
         if size < HEADER_BYTES {
             return Err(Malformed::new(format!("a batch has the length {length}, too short for its header")));
         }
-        let (checksum, attributes, last_offset_delta) = (cursor.i32()? as u32, cursor.i16()?, cursor.i32()?);
-        let (base_timestamp, max_timestamp) = (cursor.i64()?, cursor.i64()?);
-        let (id, epoch, base_sequence) = (cursor.i64()?, ProducerEpoch(cursor.i16()?), cursor.i32()?);
+        let checksum = cursor.i32()? as u32;
+        let attributes = cursor.i16()?;
+        let last_offset_delta = cursor.i32()?;
+        let base_timestamp = cursor.i64()?;
+        let max_timestamp = cursor.i64()?;
+        let producer_id = cursor.i64()?;
+        let epoch = ProducerEpoch(cursor.i16()?);
+        let base_sequence = cursor.i32()?;
         Ok(Self {
             base_offset: Offset(base_offset),
             size,
@@ -85,7 +97,7 @@ impl BatchHeader {
             last_offset_delta,
             base_timestamp,
             max_timestamp,
-            producer: ProducerId::from_wire(id).map(|id| BatchProducer { id, epoch, base_sequence }),
+            producer: ProducerId::from_wire(producer_id).map(|id| BatchProducer { id, epoch, base_sequence }),
             record_count: cursor.i32()?,
         })
     }
@@ -113,7 +125,7 @@ impl BatchHeader {
         self.base_offset + self.last_offset_delta.into()
     }
 
-    /// The offset after the last.
+    /// The offset just after the batch's last offset.
     pub fn end_offset(&self) -> Offset {
         self.last_offset() + 1
     }
@@ -122,12 +134,12 @@ impl BatchHeader {
         Codec::from_id(self.attributes & CODEC_MASK)
     }
 
-    /// Compaction leaves these where it has removed every record.
+    /// Whether the batch has no records. Compaction leaves such a batch where it has removed every record.
     pub fn is_empty(&self) -> bool {
         self.record_count == 0
     }
 
-    /// Whether every record counts as stamped with `max_timestamp`, whatever its own field says.
+    /// Whether every record's timestamp is `max_timestamp`, regardless of the record's own timestamp field.
     pub fn has_log_append_time(&self) -> bool {
         self.attributes & LOG_APPEND_TIME != 0
     }
@@ -136,7 +148,7 @@ impl BatchHeader {
         self.attributes & TRANSACTIONAL != 0
     }
 
-    /// Its producer, if the batch is part of a transaction or ends one.
+    /// The batch's producer, if the batch is part of a transaction or ends one.
     pub fn transactional_producer(&self) -> Option<ProducerIdAndEpoch> {
         self.producer.filter(|_| self.is_transactional()).map(|producer| producer.id_and_epoch())
     }

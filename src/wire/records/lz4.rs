@@ -1,7 +1,7 @@
-//! LZ4 frames.
+//! Decompressing LZ4 frames.
 //!
-//! `lz4_flex` has a frame decoder, but it clears a buffer of the frame's declared block size for each frame. Go's
-//! clients declare 4 MB, however small the batch. So the frame is read here, and only its blocks go to the library.
+//! `lz4_flex` has a frame decoder, but for each frame it zeroes a buffer of the declared block size, and Go clients
+//! declare 4 MB however small the batch is. So this module parses the frame, and passes only its blocks to the library.
 
 use std::cell::RefCell;
 
@@ -15,45 +15,52 @@ const INDEPENDENT_BLOCKS: u8 = 0b0010_0000;
 const BLOCK_CHECKSUMS: u8 = 0b0001_0000;
 const CONTENT_SIZE: u8 = 0b0000_1000;
 const CONTENT_CHECKSUM: u8 = 0b0000_0100;
+/// The bit of a block's size field that marks the block as uncompressed.
 const STORED_BLOCK: u32 = 1 << 31;
 const MAX_BLOCK_BYTES: usize = 4 << 20;
 const WINDOW_BYTES: usize = 64 << 10;
 
 thread_local! {
-    /// Only the part that blocks have reached is ever touched.
+    /// Scratch space for one decompressed block. Only the pages that blocks have actually filled take up memory.
     static BLOCK_BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; MAX_BLOCK_BYTES]);
 }
 
-/// Stops after the block that takes the output past `max_bytes`.
+/// Decompresses one frame. Stops after the block that takes the output past `max_bytes`, so the caller must check the
+/// length.
 pub fn decompress(input: &[u8], max_bytes: usize) -> Result<Vec<u8>, Malformed> {
-    let (mut cursor, mut output) = (Cursor(input), Vec::new());
-    let (flags, block_bytes) = read_header(&mut cursor)?;
+    let mut cursor = Cursor(input);
+    let mut output = Vec::new();
+    let (flags, max_block_bytes) = read_header(&mut cursor)?;
     while let size @ 1.. = read_u32_le(&mut cursor)? {
         let block = cursor.take((size & !STORED_BLOCK) as usize)?;
-        ensure(block.len() <= block_bytes, "a block is larger than its frame allows")?;
-        ensure(
-            flags & BLOCK_CHECKSUMS == 0 || read_u32_le(&mut cursor)? == checksum(block),
-            "a block's checksum is wrong",
-        )?;
+        ensure(block.len() <= max_block_bytes, "a block is larger than its frame allows")?;
+        if flags & BLOCK_CHECKSUMS != 0 {
+            ensure(read_u32_le(&mut cursor)? == checksum(block), "a block's checksum is wrong")?;
+        }
         if size & STORED_BLOCK != 0 {
             output.extend_from_slice(block);
         } else {
             let window = if flags & INDEPENDENT_BLOCKS == 0 { WINDOW_BYTES.min(output.len()) } else { 0 };
             BLOCK_BUFFER.with_borrow_mut(|buffer| {
-                let earlier = &output[output.len() - window..];
-                let len = lz4_flex::block::decompress_into_with_dict(block, &mut buffer[..block_bytes], earlier);
-                len.map(|len| output.extend_from_slice(&buffer[..len])).map_err(Malformed::from_error)
+                let dictionary = &output[output.len() - window..];
+                let len = lz4_flex::block::decompress_into_with_dict(block, &mut buffer[..max_block_bytes], dictionary)
+                    .map_err(Malformed::from_error)?;
+                output.extend_from_slice(&buffer[..len]);
+                Ok::<_, Malformed>(())
             })?;
         }
         if output.len() > max_bytes {
             return Ok(output);
         }
     }
-    ensure(flags & CONTENT_CHECKSUM == 0 || read_u32_le(&mut cursor)? == checksum(&output), "the checksum is wrong")?;
-    cursor.finish().map(|()| output)
+    if flags & CONTENT_CHECKSUM != 0 {
+        ensure(read_u32_le(&mut cursor)? == checksum(&output), "the checksum is wrong")?;
+    }
+    cursor.finish()?;
+    Ok(output)
 }
 
-/// The flags, and the size of the largest block.
+/// Reads the frame header, and returns its flags and its maximum block size.
 fn read_header(cursor: &mut Cursor<'_>) -> Result<(u8, usize), Malformed> {
     ensure(read_u32_le(cursor)? == MAGIC, "it is not an LZ4 frame")?;
     let start = cursor.0;
@@ -63,6 +70,7 @@ fn read_header(cursor: &mut Cursor<'_>) -> Result<(u8, usize), Malformed> {
     cursor.take(if flags & CONTENT_SIZE == 0 { 0 } else { 8 })?;
     let descriptor = &start[..start.len() - cursor.remaining()];
     ensure(cursor.array()? == [(checksum(descriptor) >> 8) as u8], "its header's checksum is wrong")?;
+    // The four size codes stand for 64 KiB, 256 KiB, 1 MiB and 4 MiB.
     Ok((flags, 256 << (size_code / 8)))
 }
 

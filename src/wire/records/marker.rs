@@ -6,19 +6,23 @@ use super::header::{CONTROL, TRANSACTIONAL};
 use super::{Batch, BatchBuilder, BatchProducer};
 use crate::{Cursor, LeaderEpoch, ProducerIdAndEpoch};
 
+/// The version field that begins both the key and the value of a control record.
 const VERSION: [u8; 2] = [0, 0];
 const MAX_MARKER_BYTES: usize = 1024;
 
+/// How a transaction ended, numbered as in the control record's key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TransactionResult {
     Abort = 0,
     Commit = 1,
 }
 
+/// The contents of a commit or abort marker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TransactionMarker {
     pub producer: ProducerIdAndEpoch,
     pub result: TransactionResult,
+    /// The leader epoch of the coordinator's partition of `__transaction_state`.
     pub coordinator_epoch: LeaderEpoch,
 }
 
@@ -39,13 +43,18 @@ impl TransactionMarker {
 }
 
 impl Batch {
+    /// Parses this batch as a transaction marker. Returns `None` if it is not a control batch, or not a valid marker.
     pub fn marker(&self) -> Option<TransactionMarker> {
         let producer = self.header().producer.filter(|_| self.header().is_control())?.id_and_epoch();
         let records = self.records(MAX_MARKER_BYTES).ok()?;
         let record = records.iter().next()?.ok()?;
-        let [mut key, mut value] = [record.key?, record.value?].map(|field| Cursor(field.get(2..).unwrap_or_default()));
-        let verdict =
-            *[TransactionResult::Abort, TransactionResult::Commit].get(usize::try_from(key.i16().ok()?).ok()?)?;
-        Some(TransactionMarker { producer, result: verdict, coordinator_epoch: LeaderEpoch(value.i32().ok()?) })
+        let [mut key, mut value] =
+            [record.key?, record.value?].map(|field| Cursor(field.get(VERSION.len()..).unwrap_or_default()));
+        let result = match key.i16().ok()? {
+            0 => TransactionResult::Abort,
+            1 => TransactionResult::Commit,
+            _ => return None,
+        };
+        Some(TransactionMarker { producer, result, coordinator_epoch: LeaderEpoch(value.i32().ok()?) })
     }
 }

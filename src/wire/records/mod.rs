@@ -25,7 +25,7 @@ pub use validate::{BatchRejection, ProduceRules, TimestampType, ValidationBudget
 /// The timestamp of a record that has none.
 pub const NO_TIMESTAMP: i64 = -1;
 
-/// CRC-32C, on the processor's own instructions where it has them.
+/// Computes a CRC-32C, with hardware instructions where the processor has them.
 pub fn checksum(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
 }

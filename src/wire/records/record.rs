@@ -5,6 +5,7 @@ use bytes::Bytes;
 use super::BatchHeader;
 use crate::{Cursor, Malformed, Offset};
 
+/// One record, borrowing its fields from a [`RecordReader`].
 #[derive(Clone, Debug)]
 pub struct Record<'a> {
     pub offset: Offset,
@@ -12,9 +13,9 @@ pub struct Record<'a> {
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
     pub(super) offset_delta: i32,
-    /// Without the length that it begins with.
+    /// The record's size in bytes, not counting its length prefix.
     pub(super) size: usize,
-    /// All of it, as it lies in the batch.
+    /// The record's bytes as they are in the uncompressed batch, including the length prefix.
     pub(super) encoded: &'a [u8],
     headers: Cursor<'a>,
 }
@@ -34,16 +35,23 @@ impl RecordReader {
         self.bytes.len()
     }
 
-    /// A field of one of these records, as a buffer that can outlive the reader without a copy.
+    /// Turns a key, value or header of one of these records into a buffer that can outlive the reader, without copying.
     pub fn share_field(&self, field: &[u8]) -> Bytes {
         self.bytes.slice_ref(field)
     }
 
-    /// Every record, checked as it is read. An error is the last item.
+    /// Iterates over the records, parsing each as it is reached. The iteration ends after an error.
     pub fn iter(&self) -> impl Iterator<Item = Result<Record<'_>, Malformed>> {
         let mut cursor = Cursor(&self.bytes);
         std::iter::from_fn(move || {
-            (cursor.remaining() > 0).then(|| Record::read(&self.header, &mut cursor).inspect_err(|_| cursor.0 = &[]))
+            if cursor.remaining() == 0 {
+                return None;
+            }
+            let record = Record::read(&self.header, &mut cursor);
+            if record.is_err() {
+                cursor.0 = &[];
+            }
+            Some(record)
         })
     }
 }
@@ -53,18 +61,23 @@ impl<'a> Record<'a> {
     fn read(batch: &BatchHeader, records: &mut Cursor<'a>) -> Result<Self, Malformed> {
         let start = records.0;
         let mut cursor = Cursor(read_field(records)?.unwrap_or_default());
-        let (size, encoded) = (cursor.remaining(), &start[..start.len() - records.remaining()]);
-        let (_attributes, timestamp_delta, offset_delta) = (cursor.i8()?, cursor.varlong()?, cursor.varint()?);
-        let (key, value) = (read_field(&mut cursor)?, read_field(&mut cursor)?);
+        let size = cursor.remaining();
+        let encoded = &start[..start.len() - records.remaining()];
+        let _attributes = cursor.i8()?;
+        let timestamp_delta = cursor.varlong()?;
+        let offset_delta = cursor.varint()?;
+        let key = read_field(&mut cursor)?;
+        let value = read_field(&mut cursor)?;
         let header_count = u32::try_from(cursor.varint()?).map_err(|_| Malformed::new("a header count is negative"))?;
         let headers = cursor.clone();
         for _ in 0..header_count {
-            header(&mut cursor)?;
+            read_header(&mut cursor)?;
         }
         cursor.finish()?;
-        let timestamp = match batch.has_log_append_time() {
-            true => batch.max_timestamp,
-            false => batch.base_timestamp.wrapping_add(timestamp_delta),
+        let timestamp = if batch.has_log_append_time() {
+            batch.max_timestamp
+        } else {
+            batch.base_timestamp.wrapping_add(timestamp_delta)
         };
         Ok(Self {
             offset: batch.base_offset + offset_delta.into(),
@@ -81,16 +94,21 @@ impl<'a> Record<'a> {
     /// Each header's name and value, in order.
     pub fn headers(&self) -> impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)> + use<'a> {
         let mut cursor = self.headers.clone();
-        std::iter::from_fn(move || header(&mut cursor).ok())
+        // The headers were checked when the record was read, so an error here only marks their end.
+        std::iter::from_fn(move || read_header(&mut cursor).ok())
     }
 }
 
+/// Reads a varint length and then that many bytes. A length of -1 means null.
 #[inline]
 fn read_field<'a>(cursor: &mut Cursor<'a>) -> Result<Option<&'a [u8]>, Malformed> {
     let len = cursor.varint()?;
     cursor.nullable(len.into())
 }
 
-fn header<'a>(cursor: &mut Cursor<'a>) -> Result<(&'a [u8], Option<&'a [u8]>), Malformed> {
-    Ok((read_field(cursor)?.ok_or(Malformed::new("a header has a null name"))?, read_field(cursor)?))
+/// Reads the name and value of one record header.
+fn read_header<'a>(cursor: &mut Cursor<'a>) -> Result<(&'a [u8], Option<&'a [u8]>), Malformed> {
+    let name = read_field(cursor)?.ok_or(Malformed::new("a header has a null name"))?;
+    let value = read_field(cursor)?;
+    Ok((name, value))
 }

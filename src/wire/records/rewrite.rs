@@ -1,4 +1,4 @@
-//! Batches that a broker makes out of others. Every record that stays keeps its bytes and its offset.
+//! Rewriting batches, for compaction and recompression. Every record that is kept keeps its bytes and its offset.
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ use super::{Batch, BatchHeader, Codec, CompressionLevels, HEADER_BYTES, NO_TIMES
 use crate::{LeaderEpoch, Malformed, Offset};
 
 impl Batch {
-    /// Stands for `offsets` and holds nothing. There must be from 1 to 2^31 of them.
+    /// Builds a batch that covers `offsets` but has no records. The range must hold from 1 to 2^31 offsets.
     pub fn empty(offsets: Range<Offset>, leader_epoch: LeaderEpoch) -> Self {
         let header = BatchHeader {
             base_offset: offsets.start,
@@ -26,18 +26,20 @@ impl Batch {
         Self::with_checksum(header, Bytes::new())
     }
 
-    /// The same offsets, producer and codec, with only the records that `keeps` passes.
+    /// Removes the records for which `keep` returns false. The batch keeps its offset range and its producer, and also
+    /// its codec unless no record is left.
     pub fn retain(
         self,
         max_bytes: usize,
         levels: CompressionLevels,
-        mut keeps: impl FnMut(&Record<'_>) -> bool,
+        mut keep: impl FnMut(&Record<'_>) -> bool,
     ) -> Result<Self, Malformed> {
-        let (old, mut body) = (*self.header(), Vec::new());
+        let old = *self.header();
+        let mut body = Vec::new();
         let mut header = BatchHeader { record_count: 0, max_timestamp: NO_TIMESTAMP, ..old };
         for record in self.records(max_bytes)?.iter() {
             let record = record?;
-            if keeps(&record) {
+            if keep(&record) {
                 body.extend_from_slice(record.encoded);
                 header.record_count += 1;
                 header.max_timestamp = header.max_timestamp.max(record.timestamp);
@@ -50,7 +52,7 @@ impl Batch {
         })
     }
 
-    /// The same batch as part of no transaction, so that it needs no marker any more.
+    /// Clears the transactional flag, so that the batch no longer needs a marker.
     pub fn into_non_transactional(self) -> Self {
         let header = BatchHeader { attributes: self.header().attributes & !TRANSACTIONAL, ..*self.header() };
         Self::with_checksum(header, self.parts()[1].clone())

@@ -6,13 +6,14 @@ use super::header::{LOG_APPEND_TIME, MAGIC, MAGIC_POSITION};
 use super::{Batch, BatchHeader, Codec, CompressionLevels, NO_TIMESTAMP, Record, RecordReader};
 use crate::{ApiError, ErrorCode, Malformed};
 
-/// For a whole batch, unless its topic allows a single record to be larger.
+/// The most that a whole batch may decompress to, unless its topic allows a single record to be larger than this.
 const DEFAULT_MAX_DECOMPRESSED_BATCH_BYTES: usize = 128 << 20;
 
-/// What the batches of one request may cost together, so that the work stays in proportion to the bytes that were sent.
+/// Limits the work of validating all the batches of one request, so that it stays in proportion to the bytes sent.
 pub struct ValidationBudget {
+    /// How many more bytes may be decompressed.
     decompressed_bytes: usize,
-    /// How many more bad records may be named in the reply.
+    /// How many more invalid records may be listed in the response.
     record_errors: usize,
 }
 
@@ -26,17 +27,20 @@ impl ValidationBudget {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ProduceRules {
     pub max_batch_bytes: usize,
-    /// For each record of a compressed batch.
+    /// The limit on the decompressed size of each record in a compressed batch.
     pub max_decompressed_bytes: usize,
     pub require_keys: bool,
-    /// `None` keeps the producer's.
+    /// The codec to store batches with. `None` keeps the producer's codec.
     pub codec: Option<Codec>,
     pub levels: CompressionLevels,
     pub timestamp_type: TimestampType,
+    /// How far behind the broker's clock a record's timestamp may be.
     pub max_past_ms: i64,
+    /// How far ahead of the broker's clock a record's timestamp may be.
     pub max_future_ms: i64,
 }
 
+/// Whether records keep the producer's timestamp or get the broker's (`message.timestamp.type`).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TimestampType {
     CreateTime,
@@ -57,12 +61,12 @@ impl<E: Into<ApiError>> From<E> for BatchRejection {
     }
 }
 
-/// Checks one partition's records from a Produce request. Unless the topic has another codec, the result shares
-/// them with `bytes`.
+/// Validates one partition's batch from a Produce request, and returns it ready to append. The result shares its
+/// records with `bytes`, unless the topic's codec requires recompressing them.
 pub fn validate(
     mut bytes: Bytes,
     rules: &ProduceRules,
-    allowance: &mut ValidationBudget,
+    budget: &mut ValidationBudget,
     now_ms: i64,
 ) -> Result<Batch, BatchRejection> {
     if bytes.get(MAGIC_POSITION).is_none_or(|&magic| magic as i8 != MAGIC) {
@@ -76,20 +80,21 @@ pub fn validate(
     let batch = Batch::take(&mut bytes).map_err(corrupt)?;
     let header = *batch.header();
     check_header(&header)?;
-    let records = decompress(&batch, rules, allowance)?;
-    let max_timestamp = check_records(&header, &records, rules, allowance, now_ms)?;
-    // Some clients leave the largest timestamp unset, and lookups by time depend on it.
-    let settled = match rules.timestamp_type {
+    let records = decompress(&batch, rules, budget)?;
+    let max_timestamp = check_records(&header, &records, rules, budget, now_ms)?;
+    // Always set the max timestamp: some clients leave it unset, and lookups by time depend on it.
+    let final_header = match rules.timestamp_type {
         TimestampType::CreateTime => BatchHeader { max_timestamp, ..header },
         TimestampType::LogAppendTime => {
             BatchHeader { max_timestamp: now_ms, attributes: header.attributes | LOG_APPEND_TIME, ..header }
         }
     };
     if let Some(codec) = rules.codec.filter(|&codec| header.codec() != Ok(codec)) {
-        let batch = Batch::recompressed(settled, records, codec, rules.levels);
-        return check_size(batch.header().size, rules).map(|()| batch);
+        let batch = Batch::recompressed(final_header, records, codec, rules.levels);
+        check_size(batch.header().size, rules)?;
+        return Ok(batch);
     }
-    Ok(if settled == header { batch } else { Batch::with_checksum(settled, batch.parts()[1].clone()) })
+    Ok(if final_header == header { batch } else { Batch::with_checksum(final_header, batch.parts()[1].clone()) })
 }
 
 fn check_size(size: usize, rules: &ProduceRules) -> Result<(), BatchRejection> {
@@ -120,37 +125,42 @@ fn check_header(header: &BatchHeader) -> Result<(), BatchRejection> {
     Ok(())
 }
 
+/// Decompresses a batch's records within the topic's limits, and charges them to the request's budget.
 pub(super) fn decompress(
     batch: &Batch,
     rules: &ProduceRules,
-    allowance: &mut ValidationBudget,
+    budget: &mut ValidationBudget,
 ) -> Result<RecordReader, BatchRejection> {
-    let limit =
-        rules.max_decompressed_bytes.max(DEFAULT_MAX_DECOMPRESSED_BATCH_BYTES).min(allowance.decompressed_bytes);
+    let limit = rules.max_decompressed_bytes.max(DEFAULT_MAX_DECOMPRESSED_BATCH_BYTES).min(budget.decompressed_bytes);
     let records = batch.records(limit);
-    allowance.decompressed_bytes -= records.as_ref().map_or(limit, |records| records.size().min(limit));
-    // Its checksum is right, so sending it again would not help.
+    // A failure is charged the whole limit, since that much work may have been done.
+    budget.decompressed_bytes -= records.as_ref().map_or(limit, |records| records.size().min(limit));
+    // The checksum was right, so resending would not help. Hence INVALID_RECORD, and not the retriable CORRUPT_MESSAGE.
     let records = records.map_err(|problem| invalid(problem.to_string()))?;
-    let most = rules.max_decompressed_bytes;
+    let max_record_bytes = rules.max_decompressed_bytes;
     if batch.header().codec() != Ok(Codec::None)
-        && records.size() > most
-        && let Some(size) = records.iter().map_while(Result::ok).map(|record| record.size).find(|&size| size > most)
+        && records.size() > max_record_bytes
+        && let Some(size) =
+            records.iter().map_while(Result::ok).map(|record| record.size).find(|&size| size > max_record_bytes)
     {
-        return Err(invalid(format!("A record has {size} bytes, and max.decompressed.message.bytes is {most}.")));
+        return Err(invalid(format!(
+            "A record has {size} bytes, and max.decompressed.message.bytes is {max_record_bytes}."
+        )));
     }
     Ok(records)
 }
 
-/// Returns the largest timestamp.
+/// Checks each record against the header and the topic's rules, and returns the largest timestamp.
 fn check_records(
     header: &BatchHeader,
     records: &RecordReader,
     rules: &ProduceRules,
-    allowance: &mut ValidationBudget,
+    budget: &mut ValidationBudget,
     now_ms: i64,
 ) -> Result<i64, BatchRejection> {
-    let (mut count, mut max_timestamp) = (0, NO_TIMESTAMP);
-    let mut refusal: Option<BatchRejection> = None;
+    let mut count = 0;
+    let mut max_timestamp = NO_TIMESTAMP;
+    let mut rejection: Option<BatchRejection> = None;
     for record in records.iter() {
         let record = record.map_err(|problem| invalid(format!("Record {count} is malformed: {problem}.")))?;
         if record.offset_delta != count {
@@ -158,18 +168,18 @@ fn check_records(
         }
         if let Err((code, problem)) = check_record(&record, rules, now_ms) {
             let summary = || ApiError::new(code, format!("Record {count} was refused: {problem}")).into();
-            let refusal = refusal.get_or_insert_with(summary);
-            if allowance.record_errors == 0 {
+            let rejection = rejection.get_or_insert_with(summary);
+            if budget.record_errors == 0 {
                 break;
             }
-            allowance.record_errors -= 1;
-            refusal.record_errors.push((count, problem));
+            budget.record_errors -= 1;
+            rejection.record_errors.push((count, problem));
         }
         max_timestamp = max_timestamp.max(record.timestamp);
         count += 1;
     }
-    match refusal {
-        Some(refusal) => Err(refusal),
+    match rejection {
+        Some(rejection) => Err(rejection),
         None if count == header.record_count => Ok(max_timestamp),
         None => Err(invalid(format!("The batch claims {} records and holds {count}.", header.record_count))),
     }
@@ -180,9 +190,10 @@ fn check_record(record: &Record<'_>, rules: &ProduceRules, now_ms: i64) -> Resul
     if rules.require_keys && record.key.is_none() {
         return Err((ErrorCode::InvalidRecord, "Compacted topic cannot accept message without key.".to_owned()));
     }
-    let (earliest, latest) = (now_ms.saturating_sub(rules.max_past_ms), now_ms.saturating_add(rules.max_future_ms));
-    let checked = rules.timestamp_type == TimestampType::CreateTime && record.timestamp != NO_TIMESTAMP;
-    if checked && !(earliest..=latest).contains(&record.timestamp) {
+    let earliest = now_ms.saturating_sub(rules.max_past_ms);
+    let latest = now_ms.saturating_add(rules.max_future_ms);
+    let is_checked = rules.timestamp_type == TimestampType::CreateTime && record.timestamp != NO_TIMESTAMP;
+    if is_checked && !(earliest..=latest).contains(&record.timestamp) {
         let problem =
             format!("Timestamp {} is out of range; it should be within [{earliest}, {latest}].", record.timestamp);
         return Err((ErrorCode::InvalidTimestamp, problem));

@@ -1,4 +1,4 @@
-//! Holds the guard's shapes to `kafka-protocol`, at every version of every message.
+//! Checks the guard's shapes against `kafka-protocol`, at every version of every message.
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
@@ -6,7 +6,7 @@ use std::alloc::System;
 use std::fmt::Debug;
 
 use bytes::{BufMut, Bytes, BytesMut};
-use floodmark_wire::guard::{self, Field, Guarded, Kind};
+use floodmark_wire::guard::{self, Field, FieldKind, Guarded};
 use floodmark_wire::{Malformed, PutExt};
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Decodable, Encodable};
@@ -27,10 +27,12 @@ struct MessageGenerator {
 impl MessageGenerator {
     fn fields(&mut self, fields: &[Field], out: &mut Vec<u8>) {
         let present: Vec<_> = fields.iter().filter(|field| field.is_in_version(self.version)).collect();
-        present.iter().filter(|field| field.tag.is_none()).for_each(|field| self.value(&field.kind, out));
+        for field in present.iter().filter(|field| field.tag.is_none()) {
+            self.value(&field.kind, out);
+        }
         if self.flexible {
             let mut tags: Vec<_> = present.iter().filter_map(|field| Some((field.tag?, field.kind))).collect();
-            tags.push((99, Kind::Fixed(3)));
+            tags.push((99, FieldKind::Fixed(3)));
             tags.retain(|_| self.random.random());
             out.put_unsigned_varint(tags.len() as u64);
             for (tag, kind) in tags {
@@ -43,28 +45,34 @@ impl MessageGenerator {
         }
     }
 
-    fn value(&mut self, kind: &Kind, out: &mut Vec<u8>) {
+    fn value(&mut self, kind: &FieldKind, out: &mut Vec<u8>) {
         let count = self.random.random_range(0..4);
         match (kind, self.flexible) {
-            (Kind::String | Kind::Bytes | Kind::Array(_), true) => out.put_u8(count + 1),
-            (Kind::String, false) => out.put_i16(count.into()),
-            (Kind::Bytes | Kind::Array(_), false) => out.put_i32(count.into()),
-            (Kind::Optional(_), _) => out.put_i8(if count == 0 { -1 } else { 1 }),
+            (FieldKind::String | FieldKind::Bytes | FieldKind::Array(_), true) => out.put_u8(count + 1),
+            (FieldKind::String, false) => out.put_i16(count.into()),
+            (FieldKind::Bytes | FieldKind::Array(_), false) => out.put_i32(count.into()),
+            (FieldKind::Optional(_), _) => out.put_i8(if count == 0 { -1 } else { 1 }),
             _ => {}
         }
         match kind {
-            Kind::Fixed(len) => out.extend((0..*len).map(|_| self.random.random::<u8>())),
-            Kind::ErrorCode => out.put_i16(self.random.random()),
-            Kind::String | Kind::Bytes => out.put_bytes(b'x', count.into()),
-            Kind::Array(element) => (0..count).for_each(|_| self.value(element, out)),
-            Kind::Optional(_) if count == 0 => {}
-            Kind::Struct(fields) | Kind::Optional(fields) => self.fields(fields, out),
+            FieldKind::Fixed(len) => out.extend((0..*len).map(|_| self.random.random::<u8>())),
+            FieldKind::ErrorCode => out.put_i16(self.random.random()),
+            FieldKind::String | FieldKind::Bytes => out.put_bytes(b'x', count.into()),
+            FieldKind::Array(element) => {
+                for _ in 0..count {
+                    self.value(element, out);
+                }
+            }
+            FieldKind::Optional(_) if count == 0 => {}
+            FieldKind::Struct(fields) | FieldKind::Optional(fields) => self.fields(fields, out),
         }
     }
 }
 
 type GuardCheck = fn(&[u8], i16) -> Result<usize, Malformed>;
 
+/// Checks that the guard reads exactly the bytes that the decoder does, on random messages and on corrupted copies of
+/// them, and that what the guard accepts cannot make the decoder allocate much.
 fn check_shape<M: Encodable + Decodable + Default + Debug>(
     shape: &[Field],
     check: GuardCheck,
@@ -85,7 +93,8 @@ fn check_shape<M: Encodable + Decodable + Default + Debug>(
         walks_exactly(&M::decode(&mut unread, version).expect(&context));
         assert!(unread.is_empty(), "{context}: the decoder left {unread:?}");
 
-        for _ in 0..if body.is_empty() { 0 } else { 20 } {
+        let mutation_count = if body.is_empty() { 0 } else { 20 };
+        for _ in 0..mutation_count {
             let mut mutated = body.clone();
             for _ in 0..generator.random.random_range(1..4) {
                 let value = [0, 1, 2, 0x7f, 0x80, 0xff, generator.random.random()][generator.random.random_range(0..7)];
@@ -95,7 +104,11 @@ fn check_shape<M: Encodable + Decodable + Default + Debug>(
             let mut unread = Bytes::from(mutated);
             let region = Region::new(ALLOCATOR);
             if M::decode(&mut unread, version).is_ok() {
-                assert_eq!(body.len() - unread.len(), walked, "{context}: the guard and the decoder parted ways");
+                assert_eq!(
+                    body.len() - unread.len(),
+                    walked,
+                    "{context}: the guard and the decoder read different lengths"
+                );
             }
             let allocated = region.change().bytes_allocated;
             assert!(allocated <= 256 * body.len() + 65536, "{context}: {allocated} bytes allocated");
@@ -103,10 +116,12 @@ fn check_shape<M: Encodable + Decodable + Default + Debug>(
     }
 }
 
+/// Checks that the guard finds the same error codes as appear in the decoded response's debug output.
 fn check_error_codes<R: Guarded<Response: Debug>>(generator: &mut MessageGenerator) {
     let version = generator.version;
     for _ in 0..30 {
-        let (mut body, mut found) = (Vec::new(), Vec::new());
+        let mut body = Vec::new();
+        let mut found = Vec::new();
         generator.fields(R::RESPONSE, &mut body);
         let response = R::Response::decode(&mut Bytes::from(body), version).unwrap();
         let frame = floodmark_wire::encode_response(&response, version, 7).unwrap();
@@ -135,13 +150,13 @@ impl guard::Visitor for ShapeChecker {
     }
 }
 
-// One test, because the allocation count is the whole process's.
+// This must be the only test in the file, because allocations are counted for the whole process.
 #[test]
 fn the_guard_reads_what_the_decoder_reads_and_bounds_what_it_allocates() {
     guard::visit_all(&mut ShapeChecker);
 
     assert!(guard::check_request::<MetadataRequest>(&i32::MAX.to_be_bytes(), 1).is_err());
-    let under_a_name = |len: usize| {
+    let accepts_topic_name_of = |len: usize| {
         let topic =
             offset_fetch_request::OffsetFetchRequestTopic::default().with_name(floodmark_wire::text(&"x".repeat(len)));
         let mut body = BytesMut::new();
@@ -151,7 +166,7 @@ fn the_guard_reads_what_the_decoder_reads_and_bounds_what_it_allocates() {
             .unwrap();
         guard::check_request::<OffsetFetchRequest>(&body, 1).is_ok()
     };
-    assert_eq!([249, 32_000].map(under_a_name), [true, false]);
+    assert_eq!([249, 32_000].map(accepts_topic_name_of), [true, false]);
     let honest_but_huge = [&(1i32 << 20).to_be_bytes()[..], &vec![0; 2 << 20]].concat();
     assert!(guard::check_request::<MetadataRequest>(&honest_but_huge, 1).is_err());
 }

@@ -47,7 +47,9 @@ fn timestamps_headers_and_null_against_empty_survive_every_codec() {
         let records = validate(sample_batch(codec), &RULES, NOW).unwrap().records(1000).unwrap();
         let records: Vec<_> = records.iter().map(Result::unwrap).collect();
         let fields: Vec<_> = records.iter().map(|record| (record.timestamp, record.key, record.value)).collect();
-        let (empty, key, value) = (Some(&b""[..]), Some(&b"key"[..]), Some(&b"value"[..]));
+        let empty = Some(&b""[..]);
+        let key = Some(&b"key"[..]);
+        let value = Some(&b"value"[..]);
         assert_eq!(fields, [(100, None, empty), (400, empty, None), (200, key, value)]);
         assert_eq!(records[0].headers().collect::<Vec<_>>(), [(&b"a"[..], None), (&b""[..], empty)]);
     }
@@ -60,8 +62,9 @@ fn assigning_an_offset_leaves_the_records_in_their_frame_and_the_checksum_valid(
     batch.assign_offset_and_epoch(Offset(70), LeaderEpoch(3));
     assert_eq!(batch.parts()[1].as_ptr(), frame[HEADER_BYTES..].as_ptr());
     let decoded = RecordBatchDecoder::decode(&mut batch.to_bytes()).unwrap().records;
-    let places: Vec<_> = decoded.iter().map(|record| (record.offset, record.partition_leader_epoch)).collect();
-    assert_eq!(places, [(70, 3), (71, 3), (72, 3)]);
+    let offsets_and_epochs: Vec<_> =
+        decoded.iter().map(|record| (record.offset, record.partition_leader_epoch)).collect();
+    assert_eq!(offsets_and_epochs, [(70, 3), (71, 3), (72, 3)]);
 }
 
 #[test]
@@ -77,9 +80,11 @@ fn every_codec_stops_at_the_decompressed_bound() {
 fn as_in_kafka_the_setting_limits_each_compressed_record_and_the_refusal_is_final() {
     let check = |sizes: &[usize], codec| {
         let mut batch = BatchBuilder::default();
-        sizes.iter().for_each(|&size| _ = batch.push(1, None, Some(&vec![0; size])));
+        for &size in sizes {
+            batch.push(1, None, Some(&vec![0; size]));
+        }
         let rules = ProduceRules { max_decompressed_bytes: 1000, ..RULES };
-        validate(batch.finish(codec, None).to_bytes(), &rules, NOW).err().map(|refusal| refusal.error.code())
+        validate(batch.finish(codec, None).to_bytes(), &rules, NOW).err().map(|rejection| rejection.error.code())
     };
     assert_eq!([check(&[600, 993], Codec::Zstd), check(&[1500], Codec::None)], [None; 2]);
     assert_eq!(check(&[994], Codec::Zstd), Some(ErrorCode::InvalidRecord));
@@ -139,8 +144,8 @@ fn a_wrong_offset_delta_cannot_hide_behind_a_huge_base_offset() {
 fn the_batches_of_one_request_share_one_validation_budget() {
     let rules = ProduceRules { max_decompressed_bytes: 128 << 20, max_past_ms: 0, ..RULES };
     let bomb = BatchBuilder::default().push(NOW, None, Some(&vec![0; 100 << 20])).finish(Codec::Zstd, None).to_bytes();
-    let mut allowance = ValidationBudget::for_request(3 * bomb.len());
-    let mut check = |bytes: &Bytes| floodmark_wire::records::validate(bytes.clone(), &rules, &mut allowance, NOW);
+    let mut budget = ValidationBudget::for_request(3 * bomb.len());
+    let mut check = |bytes: &Bytes| floodmark_wire::records::validate(bytes.clone(), &rules, &mut budget, NOW);
     assert_eq!([(); 3].map(|()| check(&bomb).is_ok()), [true, true, false]);
     let stale = sample_batch(Codec::None);
     assert_eq!((0..1000).map(|_| check(&stale).unwrap_err().record_errors.len()).sum::<usize>(), 1000);
@@ -154,7 +159,11 @@ proptest! {
         codec in prop::sample::select(&Codec::ALL[..]),
         edits in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4),
     ) {
-        let mutated = edited(&sample_batch(codec), |batch| edits.iter().for_each(|(at, byte)| *at.get_mut(batch) = *byte));
+        let mutated = edited(&sample_batch(codec), |batch| {
+            for (index, byte) in &edits {
+                *index.get_mut(batch) = *byte;
+            }
+        });
         if let Ok(batch) = validate(mutated, &RULES, NOW) {
             let stored = Batch::take(&mut batch.to_bytes()).unwrap();
             let readable = stored.records(1 << 20).unwrap().iter().map(Result::unwrap).count();
@@ -170,22 +179,28 @@ fn mirrored_batches_may_have_gaps_only_inside_a_batch_and_must_match_their_heade
         batch.assign_offset_and_epoch(Offset(offset), LeaderEpoch(0));
         batch
     };
-    let judge = |batches: &[&Batch]| {
+    let check = |batches: &[&Batch]| {
         let bytes = Vec::from_iter(batches.iter().flat_map(|batch| batch.to_bytes()));
         let copies = validate_mirrored_batches(bytes.into(), &RULES, &mut ValidationBudget::for_request(0));
-        copies.map(|copies| copies.len()).map_err(|refusal| refusal.error.code())
+        copies.map(|copies| copies.len()).map_err(|rejection| rejection.error.code())
     };
-    let filler = |from, until| Batch::empty(Offset(from)..Offset(until), LeaderEpoch(0));
-    let thinned = at(5, sample_batch(Codec::Zstd)).retain(1000, RULES.levels, |record| record.key.is_some()).unwrap();
-    assert_eq!(judge(&[&thinned, &filler(8, 20), &at(20, sample_batch(Codec::None))]), Ok(3));
-    assert_eq!(judge(&[]), Err(ErrorCode::CorruptMessage));
+    let empty_batch = |from, until| Batch::empty(Offset(from)..Offset(until), LeaderEpoch(0));
+    let compacted = at(5, sample_batch(Codec::Zstd)).retain(1000, RULES.levels, |record| record.key.is_some()).unwrap();
+    assert_eq!(check(&[&compacted, &empty_batch(8, 20), &at(20, sample_batch(Codec::None))]), Ok(3));
+    assert_eq!(check(&[]), Err(ErrorCode::CorruptMessage));
 
     let miscounted = at(0, edited(&sample_batch(Codec::None), |bytes| bytes[60] = 2));
     let too_short = at(0, edited(&sample_batch(Codec::None), |bytes| bytes[26] = 1));
-    let of_a_producer = at(0, edited(&sample_batch(Codec::None), |bytes| bytes[43..57].fill(0)));
+    let with_producer = at(0, edited(&sample_batch(Codec::None), |bytes| bytes[43..57].fill(0)));
     let half = MAX_MIRRORED_OFFSETS / 2;
-    let (first_half, too_long) = (filler(0, half), filler(half, 2 * half + 1));
-    let refused: [&[&Batch]; 5] =
-        [&[&thinned, &filler(9, 20)], &[&miscounted], &[&too_short], &[&of_a_producer], &[&first_half, &too_long]];
-    assert_eq!(refused.map(judge), [Err(ErrorCode::InvalidRecord); 5]);
+    let first_half = empty_batch(0, half);
+    let too_long = empty_batch(half, 2 * half + 1);
+    let refused: [&[&Batch]; 5] = [
+        &[&compacted, &empty_batch(9, 20)],
+        &[&miscounted],
+        &[&too_short],
+        &[&with_producer],
+        &[&first_half, &too_long],
+    ];
+    assert_eq!(refused.map(check), [Err(ErrorCode::InvalidRecord); 5]);
 }
