@@ -3,27 +3,31 @@
 use crate::Properties;
 
 const PREFIX: &str = "KAFKA_";
-/// Variables of Kafka's scripts and its JVM, and those that Kubernetes sets for a service named just `kafka`.
+/// Variables that are not settings, without their prefix: those of Kafka's scripts and JVM, and those that Kubernetes
+/// sets for a service named `kafka`.
 const NOT_SETTINGS: [&str; 5] = ["HOME", "VERSION", "OPTS", "DEBUG", "PORT"];
+/// Prefixes of further variables that are not settings.
 const NOT_SETTINGS_FAMILIES: [&str; 8] = ["HEAP_", "JMX_", "JVM_", "GC_LOG_", "LOG4J_", "TOOLS_", "PORT_", "SERVICE_"];
 
 impl Properties {
+    /// Whether [`Self::set_from_environment`] considers the variable with this name.
     pub fn reads_variable(name: &str) -> bool {
         name.starts_with(PREFIX) || name == "CLUSTER_ID"
     }
 
-    /// Sets what `variables` give. Returns the names of those that are Kafka's, and no setting.
+    /// Sets a property for each variable that names a setting. Returns the `KAFKA_` variables that were ignored because
+    /// they are not settings.
     pub fn set_from_environment(&mut self, variables: impl IntoIterator<Item = (String, String)>) -> Vec<String> {
-        let mut passed_over = Vec::new();
+        let mut ignored = Vec::new();
         for (name, value) in variables.into_iter().filter(|(name, _)| Self::reads_variable(name)) {
-            match name.strip_prefix(PREFIX).unwrap_or(&name) {
-                words if is_setting(words) && !is_service_link(words, &value) => {
-                    self.set(&key_of(words), &value, &format!("${name}"))
-                }
-                _ => passed_over.push(name),
+            let unprefixed = name.strip_prefix(PREFIX).unwrap_or(&name);
+            if is_setting(unprefixed) && !is_service_link(unprefixed, &value) {
+                self.set(&key_of(unprefixed), &value, &format!("${name}"));
+            } else {
+                ignored.push(name);
             }
         }
-        passed_over
+        ignored
     }
 }
 
@@ -31,7 +35,8 @@ fn is_setting(name: &str) -> bool {
     !NOT_SETTINGS.contains(&name) && !NOT_SETTINGS_FAMILIES.iter().any(|family| name.starts_with(family))
 }
 
-/// Whether Kubernetes has set this for a service such as `kafka-ssl`, whose variables would pass for security settings.
+/// Whether Kubernetes set this variable to describe a service. For a service such as `kafka-ssl`, the variables would
+/// otherwise be mistaken for unknown security settings, and stop the node.
 fn is_service_link(name: &str, value: &str) -> bool {
     let names_port = |(_, rest): (&str, &str)| rest.starts_with(|c: char| c.is_ascii_digit());
     name.ends_with("_SERVICE_HOST")
@@ -40,8 +45,8 @@ fn is_service_link(name: &str, value: &str) -> bool {
         || name.ends_with("_PORT") && value.starts_with("tcp://")
 }
 
-/// One underscore stands for a dot, two for an underscore, and three for a dash.
-fn key_of(words: &str) -> String {
-    let words = words.to_lowercase().replace("___", "-");
-    Vec::from_iter(words.split("__").map(|part| part.replace('_', "."))).join("_")
+/// Converts a variable's name to a property key. One underscore becomes a dot, two an underscore, and three a dash.
+fn key_of(unprefixed: &str) -> String {
+    let name = unprefixed.to_lowercase().replace("___", "-");
+    Vec::from_iter(name.split("__").map(|part| part.replace('_', "."))).join("_")
 }

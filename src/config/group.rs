@@ -5,8 +5,10 @@ use std::time::Duration;
 use crate::table::*;
 use crate::{ConfigError, ConfigSources, ConfigValues, InternalTopicConfig, Overrides};
 
+/// The settings of the group coordinator.
 #[derive(Clone, Copy, Debug)]
 pub struct GroupConfig {
+    /// How `__consumer_offsets` is created.
     pub topic: InternalTopicConfig,
     pub commit_timeout: Duration,
     pub max_offset_metadata_bytes: usize,
@@ -15,33 +17,39 @@ pub struct GroupConfig {
     pub initial_rebalance_delay: Duration,
     pub min_session_timeout: Duration,
     pub max_session_timeout: Duration,
+    /// The most members in one classic group.
     pub max_size: usize,
-    /// These two are for one partition of the topic.
+    /// The most groups in one partition of `__consumer_offsets`.
     pub max_groups: usize,
+    /// The most members of all groups together in one partition of `__consumer_offsets`.
     pub max_members: usize,
     pub consumers: ConsumerProtocolConfig,
 }
 
-/// For the groups of KIP-848.
+/// The settings for groups that use the consumer protocol (KIP-848).
 #[derive(Clone, Copy, Debug)]
 pub struct ConsumerProtocolConfig {
     pub max_size: usize,
     pub default_assignor: Assignor,
     pub allows_other_assignor: bool,
+    /// Whether a classic group that has members may be converted to the consumer protocol.
     pub may_upgrade: bool,
+    /// Whether a consumer group that has members may be converted back to the classic protocol.
     pub may_downgrade: bool,
-    /// Whether ACLs decide which topics a pattern finds.
+    /// Whether a regex subscription matches only the topics that ACLs let the member describe.
     pub filters_topics_by_acl: bool,
-    /// Those of a group that overrides nothing.
+    /// The timers of a group that has no overrides.
     timers: MemberTimers,
 }
 
+/// The heartbeat interval and session timeout for the members of a consumer-protocol group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemberTimers {
     pub heartbeat_interval: Duration,
     pub session_timeout: Duration,
 }
 
+/// A server-side partition assignor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Assignor {
     Uniform,
@@ -83,7 +91,8 @@ impl ConsumerProtocolConfig {
         let assignors = Vec::from_iter(values.list(&CONSUMER_ASSIGNORS).filter_map(Assignor::from_name));
         let &default_assignor =
             assignors.first().ok_or_else(|| values.error(&CONSUMER_ASSIGNORS, "expected uniform, range or both"))?;
-        let allows = |way| [Some(way), Some("bidirectional")].contains(&values.text(&CONSUMER_MIGRATION_POLICY));
+        let allows =
+            |direction| [Some(direction), Some("bidirectional")].contains(&values.text(&CONSUMER_MIGRATION_POLICY));
         Ok(Self {
             max_size: values.get(&CONSUMER_GROUP_MAX_SIZE),
             default_assignor,
@@ -99,6 +108,7 @@ impl ConsumerProtocolConfig {
         assignor == self.default_assignor || self.allows_other_assignor
     }
 
+    /// Returns the timers of a group that has these overrides.
     pub fn timers(&self, overrides: &Overrides) -> MemberTimers {
         let overridden = |name| overrides.get(name)?.parse().ok().map(Duration::from_millis);
         MemberTimers {
@@ -111,23 +121,25 @@ impl ConsumerProtocolConfig {
 }
 
 impl MemberTimers {
-    /// Also holds a group's overrides to the bounds that the node sets for them.
+    /// Reads and checks the timers. A group's overrides must lie within the bounds that the node sets for them.
     pub fn read(sources: ConfigSources<'_>) -> Result<Self, ConfigError> {
         let timers = [
             (&CONSUMER_HEARTBEAT_INTERVAL_MS, &CONSUMER_MIN_HEARTBEAT_INTERVAL_MS, &CONSUMER_MAX_HEARTBEAT_INTERVAL_MS),
             (&CONSUMER_SESSION_TIMEOUT_MS, &CONSUMER_MIN_SESSION_TIMEOUT_MS, &CONSUMER_MAX_SESSION_TIMEOUT_MS),
         ];
-        let [heartbeat_ms, session_ms] = timers.map(|(timer, least, most)| {
-            let (name, ms) = (timer.setting.name, sources.parse::<u64>(timer));
-            let bounds = sources.node.get(least)..=sources.node.get(most);
-            if sources.resource.contains_key(name) && !bounds.contains(&ms) {
-                let (from, to) = bounds.into_inner();
-                let bounds = format!("from {from} to {to}, by {} and {}", least.name, most.name);
+        let [heartbeat_ms, session_ms] = timers.map(|(timer, min_setting, max_setting)| {
+            let name = timer.setting.name;
+            let ms = sources.parse::<u64>(timer);
+            let min_ms: u64 = sources.node.get(min_setting);
+            let max_ms: u64 = sources.node.get(max_setting);
+            if sources.resource.contains_key(name) && !(min_ms..=max_ms).contains(&ms) {
+                let bounds = format!("from {min_ms} to {max_ms}, by {} and {}", min_setting.name, max_setting.name);
                 return Err(ConfigError(format!("Invalid value {ms} for configuration {name}: it must be {bounds}")));
             }
             Ok(ms)
         });
-        let (heartbeat_ms, session_ms) = (heartbeat_ms?, session_ms?);
+        let heartbeat_ms = heartbeat_ms?;
+        let session_ms = session_ms?;
         if heartbeat_ms >= session_ms {
             return Err(ConfigError(format!(
                 "consumer.heartbeat.interval.ms is {heartbeat_ms}, and must be less than consumer.session.timeout.ms, \

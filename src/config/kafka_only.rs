@@ -1,6 +1,7 @@
-//! Kafka's settings that are not in our table, so that its files start a node and a misspelling still stands out.
+//! The settings that Kafka has and Floodmark does not. Knowing them lets a file written for Kafka start a node, while a
+//! misspelt key is still noticed.
 
-/// Why a node cannot start with `key` set, if it cannot.
+/// Returns the reason why a node must refuse to start with this setting, if there is one.
 pub(crate) fn unsupported_reason(key: &str, value: &str) -> Option<&'static str> {
     match key {
         _ if value.is_empty() || is_built_in_class(value) => None,
@@ -26,7 +27,7 @@ fn is_standard_certificate_algorithm(value: &str) -> bool {
     ["PKIX", "SunPKIX", "SunX509", "NewSunX509", "X509", "X.509"].iter().any(|name| name.eq_ignore_ascii_case(value))
 }
 
-/// Whether `value` names one of Kafka's own classes, which does what Floodmark does anyway.
+/// Whether `value` names one of Kafka's built-in plugin classes whose behaviour Floodmark already has.
 pub(crate) fn is_built_in_class(value: &str) -> bool {
     let class = value.strip_prefix("org.apache.kafka.").and_then(|path| path.rsplit('.').next());
     class.is_some_and(|class| BUILT_IN_CLASSES.split_whitespace().any(|known| known == class))
@@ -45,6 +46,7 @@ pub(crate) fn setting_names() -> impl Iterator<Item = &'static str> {
     NAMES.split_whitespace().chain(SECURITY_NAMES.split_whitespace())
 }
 
+/// The settings that name a Java class to load.
 const PLUGIN_SETTINGS: &str = "
     alter.config.policy.class.name client.quota.callback.class config.providers create.topic.policy.class.name
     principal.builder.class sasl.client.callback.handler.class sasl.login.callback.handler.class sasl.login.class
@@ -57,6 +59,7 @@ const BUILT_IN_CLASSES: &str = "
     DefaultSslEngineFactory FileJwtRetriever OAuthBearerLoginCallbackHandler OAuthBearerValidatorCallbackHandler
 ";
 
+/// The prefixes that [`is_in_kafka_family`] recognizes.
 const FAMILY_PREFIXES: &str = "
     add.partitions.to.txn. alter.log.dirs. controller.quorum. delegation.token. errors.deadletterqueue.
     group.consumer. group.coordinator. group.share. group.streams. kafka.metrics. listener.name. log.cleaner.
@@ -64,6 +67,7 @@ const FAMILY_PREFIXES: &str = "
     socket.connection.setup. transaction. transactional. zookeeper.
 ";
 
+/// Settings that are accepted and have no effect.
 const NAMES: &str = "
     background.threads controller.socket.timeout.ms cordoned.log.dirs delete.records.purgatory.purge.interval.requests
     early.start.listeners fetch.purgatory.purge.interval.requests follower.fetch.last.tiered.offset.enable
@@ -78,8 +82,9 @@ const NAMES: &str = "
     telemetry.max.bytes
 ";
 
-/// Each is named in full, since a node refuses a security setting that it does not know. Ignoring these lets nobody in:
-/// they tune Java, Kerberos or a client's login, or name files for the scripts of Kafka's images.
+/// Security settings that are accepted and have no effect. Each is listed in full, since a node refuses any security
+/// setting that it does not know. Ignoring these grants no access: they tune Java, Kerberos or a client's login, or
+/// name files for the scripts in Kafka's container images.
 const SECURITY_NAMES: &str = "
     sasl.kerberos.kinit.cmd sasl.kerberos.min.time.before.relogin sasl.kerberos.principal.to.local.rules
     sasl.kerberos.service.name sasl.kerberos.ticket.renew.jitter sasl.kerberos.ticket.renew.window.factor

@@ -1,7 +1,7 @@
 //! Node, topic and group settings, under Kafka's names: one table of them, and the properties files that set them.
 //!
-//! Text is checked against the table once, on its way into [`Values`]; the typed [`NodeConfig`] and [`TopicConfig`]
-//! are read from there. This crate opens no file and knows nothing of how a setting is put to use.
+//! Values are checked against the table once, as text, on their way into [`ConfigValues`]. The typed [`NodeConfig`] and
+//! [`TopicConfig`] are read from there. This crate opens no files, and knows nothing of how a setting is used.
 
 mod environment;
 mod group;
@@ -43,7 +43,7 @@ pub use topic::{CompactionRules, InternalTopicConfig, RetentionLimits, TopicConf
 pub use transaction::TransactionConfig;
 pub use values::ConfigValues;
 
-/// One line that names the setting, its value and what is wrong.
+/// An invalid configuration, described in one line that names the setting, its value and what is wrong.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct ConfigError(pub String);

@@ -1,10 +1,11 @@
-//! Where a node listens, the addresses that it gives out, and how it dials the same listeners on other nodes.
+//! A node's listeners: where it binds, what it advertises, and how it connects to the same listeners on other nodes.
 
 use floodmark_host::Address;
 
 use crate::table::*;
 use crate::{ClientSecurity, ConfigError, ConfigValues, SaslMechanism, SecurityProtocol, ServerSecurity, Setting};
 
+/// One entry of `listeners`, with its advertised address and security settings.
 #[derive(Clone, Debug)]
 pub struct Endpoint {
     pub name: String,
@@ -15,13 +16,17 @@ pub struct Endpoint {
     pub max_connections: usize,
 }
 
+/// All of a node's Kafka listeners, and the security settings for its own connections to other nodes.
 #[derive(Clone, Debug)]
 pub struct Listeners {
-    /// For clients, and for followers on the one named `inter_broker`.
+    /// The listeners for clients. The one named by `inter_broker` also serves other brokers.
     pub broker: Vec<Endpoint>,
     pub controller: Vec<Endpoint>,
+    /// The name of the inter-broker listener.
     pub inter_broker: String,
+    /// How this node secures its connections to the inter-broker listeners of other nodes.
     pub to_brokers: ClientSecurity,
+    /// How this node secures its connections to controller listeners.
     pub to_controllers: ClientSecurity,
 }
 
@@ -45,7 +50,7 @@ impl Listeners {
         let has_clients = bound.iter().any(|(name, _)| !controller_names.contains(name));
         warnings.extend(check_prefixes(values, &names, has_clients)?);
 
-        let endpoint = |(name, bind): &(String, Address)| {
+        let read_endpoint = |(name, bind): &(String, Address)| {
             Ok(Endpoint {
                 name: name.clone(),
                 bind: bind.clone(),
@@ -54,10 +59,11 @@ impl Listeners {
                 max_connections: values.for_scope(name).get(&MAX_CONNECTIONS),
             })
         };
-        let endpoints = bound.iter().map(endpoint).collect::<Result<Vec<_>, ConfigError>>()?.into_iter();
-        let (controller, broker): (Vec<_>, Vec<_>) = endpoints.partition(|each| controller_names.contains(&each.name));
+        let endpoints = bound.iter().map(read_endpoint).collect::<Result<Vec<_>, ConfigError>>()?.into_iter();
+        let (controller, broker): (Vec<_>, Vec<_>) =
+            endpoints.partition(|endpoint| controller_names.contains(&endpoint.name));
         if let Some(wildcard) =
-            broker.iter().find(|each| each.advertised.is_wildcard() && !each.advertised.host.is_empty())
+            broker.iter().find(|endpoint| endpoint.advertised.is_wildcard() && !endpoint.advertised.host.is_empty())
         {
             let problem =
                 format!("clients cannot connect to {}; advertise an address of this machine", wildcard.advertised);
@@ -65,44 +71,54 @@ impl Listeners {
         }
 
         let inter_broker = inter_broker_name(values, &broker)?;
-        // A node that will never meet another needs no login of its own.
-        let dial = |name: &str, choice| {
+        // A node that will never connect to another needs no login of its own.
+        let connect_security = |name: &str, mechanism_setting| {
             if !has_peers && controller.is_empty() {
                 return Ok(ClientSecurity::default());
             }
-            let dialling = ClientSecurity::for_node(values, name, protocol_of(values, name)?, choice)?;
-            let own = broker.iter().chain(&controller).find(|each| each.name == name);
-            match own.and_then(|own| own.security.sasl.as_ref()).zip(dialling.login.as_ref()) {
-                Some((sasl, login)) if sasl.mechanisms.iter().all(|each| each.mechanism != login.mechanism()) => {
-                    Err(values.error(choice, format!("sasl.enabled.mechanisms of listener {name} lacks it")))
+            let security = ClientSecurity::for_node(values, name, protocol_of(values, name)?, mechanism_setting)?;
+            let own_listener = broker.iter().chain(&controller).find(|endpoint| endpoint.name == name);
+            match own_listener.and_then(|endpoint| endpoint.security.sasl.as_ref()).zip(security.login.as_ref()) {
+                Some((sasl, login)) if sasl.mechanisms.iter().all(|enabled| enabled.mechanism != login.mechanism()) => {
+                    Err(values.error(
+                        mechanism_setting,
+                        format!("that mechanism is not in sasl.enabled.mechanisms of listener {name}"),
+                    ))
                 }
-                _ => Ok(dialling),
+                _ => Ok(security),
             }
         };
-        // A controller dials a broker only to see whether its port is closed.
-        let to_brokers =
-            if broker.is_empty() { ClientSecurity::default() } else { dial(&inter_broker, &INTER_BROKER_MECHANISM)? };
-        let to_controllers = dial(&controller_names[0], &CONTROLLER_MECHANISM)?;
+        // A dedicated controller connects to a broker only to see whether its port is closed, which needs no login.
+        let to_brokers = if broker.is_empty() {
+            ClientSecurity::default()
+        } else {
+            connect_security(&inter_broker, &INTER_BROKER_MECHANISM)?
+        };
+        let to_controllers = connect_security(&controller_names[0], &CONTROLLER_MECHANISM)?;
         Ok(Self { broker, controller, inter_broker, to_brokers, to_controllers })
     }
 
-    /// The names of those that anybody on the network can use.
+    /// Returns the names of the listeners that anyone on the network can use without authenticating.
     pub fn unauthenticated_public_names(&self) -> impl Iterator<Item = &str> {
         let all = self.broker.iter().chain(&self.controller);
-        all.filter(move |each| !each.security.authenticates() && !each.bind.is_loopback())
-            .map(|each| each.name.as_str())
+        all.filter(move |endpoint| !endpoint.security.authenticates() && !endpoint.bind.is_loopback())
+            .map(|endpoint| endpoint.name.as_str())
     }
 }
 
+/// Chooses the inter-broker listener among the broker's `listeners`.
 fn inter_broker_name(values: &ConfigValues, listeners: &[Endpoint]) -> Result<String, ConfigError> {
     let exists = |name: &str| listeners.iter().any(|endpoint| endpoint.name == name);
     let setting =
         if values.is_set(&INTER_BROKER_LISTENER_NAME) { &INTER_BROKER_LISTENER_NAME } else { &INTER_BROKER_PROTOCOL };
     let name = values.get::<String>(setting).to_uppercase();
-    let promised = SecurityProtocol::from_name(&values.get::<String>(&INTER_BROKER_PROTOCOL));
+    let named_protocol = SecurityProtocol::from_name(&values.get::<String>(&INTER_BROKER_PROTOCOL));
     if listeners.is_empty() {
         Ok(name)
-    } else if values.is_set(&INTER_BROKER_PROTOCOL) && exists(&name) && promised != Some(protocol_of(values, &name)?) {
+    } else if values.is_set(&INTER_BROKER_PROTOCOL)
+        && exists(&name)
+        && named_protocol != Some(protocol_of(values, &name)?)
+    {
         Err(values
             .error(&INTER_BROKER_PROTOCOL, format!("brokers would use listener {name}, which has another protocol")))
     } else if exists(&name) {
@@ -114,25 +130,27 @@ fn inter_broker_name(values: &ConfigValues, listeners: &[Endpoint]) -> Result<St
     }
 }
 
-/// Returns a warning for each setting whose prefix fits no listener, or fails if a listener may be left open by that.
+/// Checks the settings whose `listener.name.` prefix matches no listener. Such a setting is an error if ignoring it
+/// could leave a listener unprotected. Otherwise a warning is returned for it.
 fn check_prefixes(values: &ConfigValues, listeners: &[&String], has_clients: bool) -> Result<Vec<String>, ConfigError> {
-    let fits = |scope: &str, listener: &str| match scope.strip_prefix(&listener.to_lowercase()) {
+    let names_listener = |scope: &str, listener: &str| match scope.strip_prefix(&listener.to_lowercase()) {
         Some("") => true,
         rest => rest.and_then(|rest| SaslMechanism::from_name(&rest.strip_prefix('.')?.to_uppercase())).is_some(),
     };
     let mut warnings = Vec::new();
     for (scope, property) in values.scoped() {
-        if listeners.iter().any(|listener| fits(scope, listener)) {
+        if listeners.iter().any(|listener| names_listener(scope, listener)) {
             continue;
         }
         let problem = "its prefix names no listener of this node, or no mechanism";
-        // A dedicated controller may share its file with the brokers, and nobody can log in by GSSAPI.
+        // A dedicated controller may share its file with the brokers, and so have settings for their listeners.
         let mut mapped = values.list(&LISTENER_PROTOCOLS).filter_map(|item| item.split_once(':'));
-        let is_for_brokers = !has_clients && mapped.any(|(listener, _)| fits(scope, listener.trim()));
-        // Without these a listener would refuse people, and not let them in.
+        let is_for_brokers = !has_clients && mapped.any(|(listener, _)| names_listener(scope, listener.trim()));
+        // A listener that lacked one of these would turn clients away, never let more in.
         let is_harmless = ["sasl.jaas.config", "ssl.keystore.", "ssl.key.password", "max.connections"]
             .iter()
             .any(|name| property.key.contains(name));
+        // Settings for GSSAPI are harmless too, since that mechanism is never offered.
         if !is_for_brokers && !is_harmless && !scope.ends_with(".gssapi") {
             return Err(property.error(format!("{problem}, so it would protect nothing")));
         }
@@ -145,6 +163,7 @@ fn address_of<'a>(addresses: &'a [(String, Address)], name: &str) -> Option<&'a 
     addresses.iter().find(|(candidate, _)| candidate == name).map(|(_, address)| address)
 }
 
+/// Parses a list of `NAME://HOST:PORT`, converting the names to upper case.
 fn named_addresses(values: &ConfigValues, setting: &Setting) -> Result<Vec<(String, Address)>, ConfigError> {
     let mut addresses = Vec::new();
     for item in values.list(setting) {
@@ -159,18 +178,24 @@ fn named_addresses(values: &ConfigValues, setting: &Setting) -> Result<Vec<(Stri
     Ok(addresses)
 }
 
+/// Returns a listener's protocol: its entry in `listener.security.protocol.map`, or else the protocol that it is named
+/// after.
 fn protocol_of(values: &ConfigValues, name: &str) -> Result<SecurityProtocol, ConfigError> {
     let mut protocol = SecurityProtocol::from_name(name);
     for item in values.list(&LISTENER_PROTOCOLS) {
-        let malformed =
-            || values.error(&LISTENER_PROTOCOLS, format!("{item:?} is not NAME: and then {}", SecurityProtocol::NAMES));
+        let malformed = || {
+            values.error(
+                &LISTENER_PROTOCOLS,
+                format!("{item:?} is not NAME:PROTOCOL, where PROTOCOL is {}", SecurityProtocol::NAMES),
+            )
+        };
         let (listener, mapped) = item.split_once(':').ok_or_else(malformed)?;
         let mapped = SecurityProtocol::from_name(mapped.trim()).ok_or_else(malformed)?;
         if listener.trim().eq_ignore_ascii_case(name) {
             protocol = Some(mapped);
         }
     }
-    // Where anything is secured, a listener that was forgotten must not quietly be open.
+    // If any listener is secured, one that was left out of the map must not silently default to PLAINTEXT.
     let is_secure = |text: &str| {
         SecurityProtocol::from_name(text.trim()).is_some_and(|protocol| protocol != SecurityProtocol::default())
     };

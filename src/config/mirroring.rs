@@ -1,4 +1,4 @@
-//! Whether a topic is a copy of one in another cluster.
+//! Whether a topic mirrors a topic in another cluster.
 
 use std::fmt;
 use std::str::FromStr;
@@ -7,13 +7,15 @@ use floodmark_wire::TopicId;
 
 const PROMOTED: &str = "promoted";
 
+/// The value of a topic's `floodmark.mirror.source`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Mirroring {
+    /// An ordinary topic, which has never been a mirror.
     #[default]
     Never,
-    /// It takes copies from this topic, and nothing else.
+    /// The topic accepts only batches mirrored from the topic with this id.
     From(TopicId),
-    /// It was a copy and now takes writes, so no mirror may claim it again, even while it is empty.
+    /// The topic was a mirror and now accepts ordinary writes. No mirror may claim it again, even while it is empty.
     Promoted,
 }
 

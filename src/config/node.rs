@@ -14,18 +14,20 @@ use crate::{
     ProcessRoles, Properties, QuotaWindows, TransactionConfig, quorum,
 };
 
+/// Kafka's default `broker.session.timeout.ms`.
 const KAFKA_SESSION_TIMEOUT: Duration = Duration::from_secs(9);
 const MAX_CLUSTER_NAME_BYTES: usize = 255;
 
-/// The table in [`crate::table`] says what each field means.
+/// All of a node's settings. [`crate::table`] describes the setting behind each field.
 #[derive(Clone, Debug)]
 pub struct NodeConfig {
+    /// `None` if the node is to be given a generated id.
     pub node_id: Option<NodeId>,
     pub reserved_max_id: NodeId,
     pub cluster_name: Option<String>,
     pub rack: Option<String>,
     pub roles: ProcessRoles,
-    /// Empty for a node that is its own quorum.
+    /// Empty for a single node that forms a quorum by itself.
     pub initial_voters: Vec<InitialVoter>,
     pub listeners: Listeners,
     pub http: Option<HttpConfig>,
@@ -34,19 +36,21 @@ pub struct NodeConfig {
     pub snapshot_bytes: u64,
     pub timeouts: FailureTimeouts,
     pub controlled_shutdown: bool,
-    /// How long a broker must have been steady before it gets its leaderships back, if it ever does.
+    /// How long a broker must have been healthy before leadership returns to it. `None` if automatic rebalancing is
+    /// off.
     pub preferred_leader_delay: Option<Duration>,
     pub replication: ReplicationConfig,
     pub cleaning: CleaningConfig,
+    /// Whether consumers are directed to a replica in their own rack (KIP-392).
     pub rack_aware_fetch: bool,
     pub groups: GroupConfig,
     pub transactions: TransactionConfig,
     pub auto_create_topics: bool,
     pub delete_topics: bool,
     pub default_partitions: i32,
-    /// `None` if it follows the size of the cluster.
+    /// `None` if unset, in which case it depends on the size of the cluster.
     pub default_replication_factor: Option<i16>,
-    /// `None` if it follows the number of a partition's replicas.
+    /// `None` if unset, in which case it depends on the partition's replication factor.
     pub default_min_isr: Option<u32>,
     pub access: Arc<AccessConfig>,
     pub connections: ConnectionLimits,
@@ -56,35 +60,40 @@ pub struct NodeConfig {
     pub fetch_session_slots: usize,
     pub partition_page_limit: usize,
     pub values: ConfigValues,
-    /// A line for each key that nobody knows, or that another overrules.
+    /// A warning for each key that is unknown, or is overruled by another.
     pub warnings: Vec<String>,
-    /// The keys that were set, are Kafka's, and do nothing here.
+    /// The keys that were set and are valid in Kafka, but have no effect in Floodmark.
     pub no_effect_keys: Vec<String>,
 }
 
-/// Failure detection. Everything scales with the session timeout, so a noisy host needs one setting.
+/// The timeouts of failure detection. They all scale with the session timeout, so only one setting needs changing on a
+/// noisy host.
 #[derive(Clone, Copy, Debug)]
 pub struct FailureTimeouts {
+    /// How long a broker may be silent before it is fenced.
     pub session_timeout: Duration,
-    /// The most silence that is borne where haste could do harm. It is at least Kafka's session timeout.
+    /// A longer session timeout, for cases where acting too soon could do harm. It is at least Kafka's default.
     pub extended_session_timeout: Duration,
-    /// Whether a leader's only follower gets the longest silence. It does not if the session timeout was set.
+    /// Whether a leader's only remaining follower gets the extended session timeout. It does not if the user set the
+    /// session timeout.
     pub extends_last_follower_session: bool,
     pub heartbeat_interval: Duration,
-    /// How long a controller counts as one after a majority last confirmed it.
+    /// How long a controller may act as one after a majority of voters last confirmed its leadership.
     pub controller_lease: Duration,
 }
 
-/// How long a follower may hold up the high watermark.
+/// How long a follower may hold up the high watermark before its leader removes it from the ISR.
 #[derive(Clone, Copy, Debug)]
 pub struct LagLimits {
-    /// While its leader hears nothing from it.
+    /// The limit for a follower that has stopped fetching, if the ISR can spare it.
     pub when_silent: Duration,
+    /// The limit for a follower that is fetching but stays behind, if the ISR can spare it.
     pub when_slow: Duration,
-    /// When the ISR cannot spare it.
+    /// The limit when the ISR cannot spare the follower: `replica.lag.time.max.ms`.
     pub when_needed_in_isr: Duration,
 }
 
+/// The settings of replication between brokers.
 #[derive(Clone, Copy, Debug)]
 pub struct ReplicationConfig {
     pub lag: LagLimits,
@@ -93,6 +102,7 @@ pub struct ReplicationConfig {
     pub checkpoint_interval: Duration,
 }
 
+/// The settings of retention and compaction.
 #[derive(Clone, Copy, Debug)]
 pub struct CleaningConfig {
     pub retention_interval: Duration,
@@ -104,36 +114,36 @@ pub struct CleaningConfig {
 impl NodeConfig {
     pub fn new(properties: &Properties) -> Result<Self, ConfigError> {
         let mut warnings = Vec::new();
-        let (values, without_effect) = ConfigValues::check(properties, &mut warnings)?;
-        for (winner, loser) in [(&LOG_DIRS, &LOG_DIR), (&QUORUM_VOTERS, &QUORUM_BOOTSTRAP_SERVERS)] {
-            if values.is_set(winner) && values.is_set(loser) {
-                warnings.push(values.error(loser, format!("ignored, because {} is set", winner.name)).0);
+        let (values, no_effect_keys) = ConfigValues::check(properties, &mut warnings)?;
+        for (preferred, overruled) in [(&LOG_DIRS, &LOG_DIR), (&QUORUM_VOTERS, &QUORUM_BOOTSTRAP_SERVERS)] {
+            if values.is_set(preferred) && values.is_set(overruled) {
+                warnings.push(values.error(overruled, format!("ignored, because {} is set", preferred.name)).0);
             }
         }
         let node_id = quorum::read_node_id(&values)?;
-        let seeds = quorum::read_initial_voters(&values)?;
-        let listeners = Listeners::read(&values, !seeds.is_empty(), &mut warnings)?;
+        let initial_voters = quorum::read_initial_voters(&values)?;
+        let listeners = Listeners::read(&values, !initial_voters.is_empty(), &mut warnings)?;
         let log_dirs = read_log_dirs(&values)?;
-        let timers = FailureTimeouts::read(&values)?;
+        let timeouts = FailureTimeouts::read(&values)?;
         Ok(Self {
             node_id,
             reserved_max_id: NodeId(values.get(&RESERVED_BROKER_MAX_ID)),
             cluster_name: read_cluster_name(&values)?,
             rack: values.text(&BROKER_RACK).map(str::to_owned),
-            roles: quorum::read_roles(&values, node_id, &seeds, &listeners)?,
-            initial_voters: seeds,
+            roles: quorum::read_roles(&values, node_id, &initial_voters, &listeners)?,
+            initial_voters,
             http: HttpConfig::read(&values, &listeners)?,
             listeners,
             metadata_dir: values.text(&METADATA_LOG_DIR).map_or_else(|| log_dirs[0].clone(), PathBuf::from),
             log_dirs,
             snapshot_bytes: values.get(&SNAPSHOT_BYTES),
-            timeouts: timers,
+            timeouts,
             controlled_shutdown: values.get(&CONTROLLED_SHUTDOWN_ENABLE),
             preferred_leader_delay: values
                 .get::<bool>(&AUTO_LEADER_REBALANCE_ENABLE)
                 .then(|| Duration::from_secs(values.get(&LEADER_IMBALANCE_CHECK_INTERVAL_SECONDS))),
             replication: ReplicationConfig {
-                lag: LagLimits::read(&values, timers),
+                lag: LagLimits::read(&values, timeouts),
                 fetch_partition_bytes: values.get(&REPLICA_FETCH_MAX_BYTES),
                 fetch_response_bytes: values.get(&REPLICA_FETCH_RESPONSE_MAX_BYTES),
                 checkpoint_interval: values.millis(&CHECKPOINT_INTERVAL_MS),
@@ -160,11 +170,12 @@ impl NodeConfig {
             partition_page_limit: values.get(&PARTITION_PAGE_LIMIT),
             values,
             warnings,
-            no_effect_keys: without_effect,
+            no_effect_keys,
         })
     }
 
-    /// The value of `name` on node `id` if that is not simply its default: what the user set, or what was worked out.
+    /// Returns the value of `name` on node `id`, whether set by the user or derived. Returns `None` if the default
+    /// applies.
     pub fn effective_value(&self, name: &str, id: NodeId) -> Option<String> {
         let derived = [
             (&NODE_ID, id.to_string()),
@@ -186,18 +197,19 @@ fn read_cluster_name(values: &ConfigValues) -> Result<Option<String>, ConfigErro
     }
 }
 
-/// Never empty.
+/// Reads the log directories, of which there is always at least one.
 fn read_log_dirs(values: &ConfigValues) -> Result<Vec<PathBuf>, ConfigError> {
     let setting = if values.is_set(&LOG_DIRS) { &LOG_DIRS } else { &LOG_DIR };
     let directories: Vec<PathBuf> = values.list(setting).map(PathBuf::from).collect();
-    if directories.is_empty() || (1..directories.len()).any(|at| directories[..at].contains(&directories[at])) {
+    let has_duplicate = (1..directories.len()).any(|index| directories[..index].contains(&directories[index]));
+    if directories.is_empty() || has_duplicate {
         return Err(values.error(setting, "expected one or more directories, each named once"));
     }
     Ok(directories)
 }
 
 impl FailureTimeouts {
-    /// Long enough for a silent broker to be replaced. A request that has to wait longer gets a retriable error.
+    /// How long a request may wait for a silent broker to be replaced, before it gets a retriable error.
     pub fn failover_timeout(&self) -> Duration {
         (2 * self.session_timeout).clamp(Duration::from_secs(2), Duration::from_secs(10))
     }
@@ -208,6 +220,7 @@ impl FailureTimeouts {
         if values.is_set(&BROKER_HEARTBEAT_INTERVAL_MS) {
             heartbeat_interval = values.millis(&BROKER_HEARTBEAT_INTERVAL_MS);
             if !values.is_set(&BROKER_SESSION_TIMEOUT_MS) {
+                // Keep Kafka's default ratio of 9 s to 2 s, so that a file which sets only the interval still works.
                 session_timeout = session_timeout.max(heartbeat_interval * 9 / 2);
             } else if heartbeat_interval >= session_timeout {
                 return Err(
@@ -224,34 +237,34 @@ impl FailureTimeouts {
         })
     }
 
-    /// A node that has heard from nobody for this long takes itself to be cut off. By then the others have replaced it.
+    /// How long a node may hear from no other before it considers itself isolated. By then the others have replaced it.
     pub fn isolation_timeout(&self) -> Duration {
         self.session_timeout * 3 / 2
     }
 
-    /// How often a failure detector looks at the clock.
+    /// How often a failure detector runs.
     pub fn tick_interval(&self) -> Duration {
         self.session_timeout / 20
     }
 
-    /// How long a broker may beat while getting nowhere with a job. A busy disk can rightly take a good many sessions.
+    /// How long a broker may keep sending heartbeats while one of its jobs makes no progress. This is many session
+    /// timeouts, since a busy disk can legitimately take that long.
     pub fn stall_timeout(&self) -> Duration {
         self.extended_session_timeout.max(30 * self.session_timeout)
     }
 
-    /// For a failure detector that runs every [`Self::tick`].
+    /// Creates the clock for a failure detector that runs every [`Self::tick_interval`].
     pub fn pause_aware_clock(&self, now: Instant) -> PauseAwareClock {
         PauseAwareClock::new(self.session_timeout / 3, now)
     }
 }
 
 impl LagLimits {
-    fn read(values: &ConfigValues, timers: FailureTimeouts) -> Self {
-        let longest = values.millis(&REPLICA_LAG_TIME_MAX_MS);
-        let sessions = |count: u32| match values.is_set(&REPLICA_LAG_TIME_MAX_MS) {
-            true => longest,
-            false => longest.min(count * timers.session_timeout),
-        };
-        Self { when_silent: sessions(1), when_slow: sessions(10), when_needed_in_isr: longest }
+    fn read(values: &ConfigValues, timeouts: FailureTimeouts) -> Self {
+        let max_lag = values.millis(&REPLICA_LAG_TIME_MAX_MS);
+        // A limit that the user has set applies in every case, as in Kafka.
+        let is_explicit = values.is_set(&REPLICA_LAG_TIME_MAX_MS);
+        let sessions = |count: u32| if is_explicit { max_lag } else { max_lag.min(count * timeouts.session_timeout) };
+        Self { when_silent: sessions(1), when_slow: sessions(10), when_needed_in_isr: max_lag }
     }
 }

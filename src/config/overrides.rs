@@ -1,5 +1,7 @@
-//! The settings of topics and groups, and where each gets its value: its own override first, then the broker's, then
-//! the cluster's, then the node's file, then the default.
+//! Dynamic settings of topics, groups and brokers, and the order in which their sources apply.
+//!
+//! The first of these that gives a value wins: the topic's or group's own override, the broker's override, the
+//! cluster-wide override, the node's properties file, and the default.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -8,16 +10,16 @@ use crate::setting::suggestion;
 use crate::table::*;
 use crate::{ConfigError, ConfigValues, Setting};
 
-/// What was set at run time, each value passed by [`Scope::check`].
+/// Settings that were changed at run time, by name. Each value has passed [`OverrideScope::check`].
 pub type Overrides = BTreeMap<String, String>;
 
-/// What overrides are set on.
+/// The kind of resource that overrides are set on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OverrideScope {
     Topic,
-    /// The defaults of every topic, under the names that a node's file uses, and the rates of throttles.
+    /// Cluster-wide defaults for topic settings, under the names that a node's file uses, and the throttle rates.
     Cluster,
-    /// The same on one broker, except those that all replicas must agree on.
+    /// The settings of [`Self::Cluster`] for one broker, except those that all replicas must agree on.
     Broker,
     Group,
 }
@@ -25,19 +27,20 @@ pub enum OverrideScope {
 /// Everything that can give a setting its value.
 #[derive(Clone, Copy)]
 pub struct ConfigSources<'a> {
-    /// The topic's or the group's.
+    /// The overrides of the topic or group itself.
     pub resource: &'a Overrides,
     pub broker: &'a Overrides,
     pub cluster: &'a Overrides,
     pub node: &'a ConfigValues,
 }
 
+/// A setting that can be overridden at run time.
 #[derive(Debug)]
 pub struct Overridable {
     pub setting: Setting,
     /// The name under which a node's file sets the default.
     pub node_name: Option<&'static str>,
-    /// Node settings that do the same in a larger unit, each with the size of that unit.
+    /// Node settings that give the same default in a larger unit, such as hours, each with the factor that converts it.
     pub coarser_units: &'static [(&'static Setting, i64)],
 }
 
@@ -52,7 +55,7 @@ pub enum ConfigSource {
     Group = 8,
 }
 
-/// One of the places that give a setting a value.
+/// One of the sources that give a setting a value, as DescribeConfigs lists it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConfigSynonym {
     pub name: &'static str,
@@ -61,22 +64,21 @@ pub struct ConfigSynonym {
 }
 
 impl Overridable {
-    /// The value in force, and every place that gives one, the winner first.
+    /// Returns the effective value, and every source that gives a value, in order of precedence.
     pub fn resolve(&self, sources: ConfigSources<'_>) -> (String, Vec<ConfigSynonym>) {
-        let (Setting { name, default, .. }, node) = (&self.setting, sources.node);
+        let Setting { name, default, .. } = &self.setting;
+        let node = sources.node;
         let synonym = |name, value: &str, source| ConfigSynonym { name, value: value.to_owned(), source };
-        let own = if OverrideScope::Group.settings().any(|(known, _)| known == *name) {
-            ConfigSource::Group
-        } else {
-            ConfigSource::Topic
-        };
-        let mut synonyms = Vec::from_iter(sources.resource.get(*name).map(|value| synonym(name, value, own)));
+        let is_group_setting = OverrideScope::Group.settings().any(|(known, _)| known == *name);
+        let resource_source = if is_group_setting { ConfigSource::Group } else { ConfigSource::Topic };
+        let mut synonyms =
+            Vec::from_iter(sources.resource.get(*name).map(|value| synonym(name, value, resource_source)));
         if let Some(name) = self.node_name {
             synonyms.extend(sources.broker.get(name).map(|value| synonym(name, value, ConfigSource::Broker)));
             synonyms.extend(sources.cluster.get(name).map(|value| synonym(name, value, ConfigSource::Cluster)));
             synonyms.extend(node.explicit(name).map(|value| synonym(name, value, ConfigSource::NodeFile)));
         }
-        // As in Kafka, a coarser setting gives the value and is not listed.
+        // As in Kafka, a setting in a coarser unit can give the value, but is not listed as a synonym.
         let coarse = self.coarser_units.iter().find(|(coarse, _)| node.is_set(coarse));
         let coarse = coarse.map(|(coarse, unit)| (node.get::<i64>(coarse) * unit).max(-1).to_string());
         let value = synonyms.first().map(|winner| winner.value.clone()).or(coarse);
@@ -87,30 +89,33 @@ impl Overridable {
         (value.unwrap_or_else(|| default.unwrap_or_default().to_owned()), synonyms)
     }
 
-    /// Whether a client is told of it, for a topic or a group with these overrides.
-    pub fn is_listed(&self, own: &Overrides) -> bool {
-        !self.setting.is_floodmark_only() || own.contains_key(self.setting.name)
+    /// Whether DescribeConfigs lists this setting for a topic or group that has these overrides.
+    pub fn is_listed(&self, overrides: &Overrides) -> bool {
+        !self.setting.is_floodmark_only() || overrides.contains_key(self.setting.name)
     }
 
-    /// The value that was set at run time, which is all that the controller can know of.
+    /// Returns the topic's or else the cluster's override. The controller can use only these, since it cannot see the
+    /// brokers' files.
     pub fn overridden<T: FromStr>(&self, topic: &Overrides, cluster: &Overrides) -> Option<T> {
         topic.get(self.setting.name).or_else(|| cluster.get(self.node_name?))?.parse().ok()
     }
 }
 
 impl OverrideScope {
-    /// Every setting that can be overridden here, with the name that it goes by.
+    /// Returns every setting that can be overridden in this scope, with its name in this scope.
     pub fn settings(self) -> impl Iterator<Item = (&'static str, &'static Overridable)> {
-        let is_for_all = |name: &&str| [MIN_INSYNC_REPLICAS.setting.name, UNCLEAN_ELECTION.setting.name].contains(name);
+        let is_cluster_wide =
+            |name: &&str| [MIN_INSYNC_REPLICAS.setting.name, UNCLEAN_ELECTION.setting.name].contains(name);
         let all = if self == Self::Group { GROUP_SETTINGS } else { TOPIC_SETTINGS };
         let rates = if matches!(self, Self::Cluster | Self::Broker) { RATE_SETTINGS } else { &[] };
-        all.iter().chain(rates).filter_map(move |each| match self {
-            Self::Topic | Self::Group => Some((each.setting.name, each)),
-            Self::Cluster => Some((each.node_name?, each)),
-            Self::Broker => Some((each.node_name.filter(|name| !is_for_all(name))?, each)),
+        all.iter().chain(rates).filter_map(move |overridable| match self {
+            Self::Topic | Self::Group => Some((overridable.setting.name, overridable)),
+            Self::Cluster => Some((overridable.node_name?, overridable)),
+            Self::Broker => Some((overridable.node_name.filter(|name| !is_cluster_wide(name))?, overridable)),
         })
     }
 
+    /// Looks up a setting by its name in this scope.
     pub fn find(self, name: &str) -> Result<&'static Overridable, ConfigError> {
         let found = self.settings().find(|&(known, _)| known == name);
         found.map(|(_, setting)| setting).ok_or_else(|| {
@@ -128,20 +133,19 @@ impl OverrideScope {
         })
     }
 
-    /// `value` in its usual spelling.
+    /// Checks a value for the setting `name`, and returns it in its canonical spelling.
     pub fn check(self, name: &str, value: &str) -> Result<String, ConfigError> {
         let refuse = |problem| ConfigError(format!("Invalid value {value} for configuration {name}: {problem}"));
         self.find(name)?.setting.check(value).map_err(refuse)
     }
 
-    /// Checks what no value shows by itself.
+    /// Checks the constraints between settings, which [`Self::check`] cannot see from one value.
     pub fn check_together(self, overrides: &Overrides) -> Result<(), ConfigError> {
-        let (least, most) = (&MIN_COMPACTION_LAG_MS, &MAX_COMPACTION_LAG_MS);
         let lag = |setting: &Overridable| {
             let (name, _) = self.settings().find(|(_, known)| known.setting.name == setting.setting.name)?;
             Some((name, overrides.get(name)?.parse::<i64>().ok()?))
         };
-        match lag(least).zip(lag(most)) {
+        match lag(&MIN_COMPACTION_LAG_MS).zip(lag(&MAX_COMPACTION_LAG_MS)) {
             Some(((name, lag), (limit_name, limit))) if lag > limit => {
                 Err(ConfigError(format!("{name} is {lag}, and must not be above {limit_name}, which is {limit}")))
             }
@@ -151,13 +155,14 @@ impl OverrideScope {
 }
 
 impl<'a> ConfigSources<'a> {
-    /// Those of a topic that overrides nothing, in a cluster that overrides nothing.
+    /// Returns sources that consist of the node's file alone, with no overrides.
     pub fn of_node(node: &'a ConfigValues) -> Self {
         const NONE: &Overrides = &Overrides::new();
         Self { resource: NONE, broker: NONE, cluster: NONE, node }
     }
 
-    /// Overrides arrive from the controller, so one that cannot be read here is passed over and not fatal.
+    /// Returns the effective value of `setting` as a `T`. A value that does not parse is skipped in favour of the next
+    /// source: overrides come from the controller, and a bad one must not stop this node.
     pub fn parse<T: FromStr>(self, setting: &Overridable) -> T {
         let (value, synonyms) = setting.resolve(self);
         let others = synonyms.iter().map(|synonym| &*synonym.value).chain(setting.setting.default);

@@ -1,4 +1,4 @@
-//! Java properties files, as people really save them.
+//! Parsing Java properties files, in the encodings and line endings that editors really produce.
 
 use std::fmt;
 
@@ -10,10 +10,11 @@ use crate::secret::is_url_with_secret;
 
 const PEM_START: &str = "-----BEGIN";
 
-/// Keys and values in the order given. Of two with the same key, the later wins.
+/// Keys and values, in the order given. If a key is set twice, the later value wins.
 #[derive(Clone, Debug, Default)]
 pub struct Properties(Vec<Property>);
 
+/// One key and its value. The `Debug` output leaves the value out if it may be a secret.
 #[derive(Clone)]
 pub struct Property {
     pub key: String,
@@ -23,12 +24,13 @@ pub struct Property {
 }
 
 impl Property {
-    /// One line that says where this was set, and to what unless that may be a secret.
+    /// Builds an error that says where this property was set, and its value unless that may be a secret.
     pub fn error(&self, problem: impl fmt::Display) -> ConfigError {
         ConfigError(format!("{self:?}: {problem}"))
     }
 
-    /// By its name, so that it also holds for keys that are misspelt or not ours.
+    /// Guesses from the key whether the value is a secret. Not using the table means that this also works for misspelt
+    /// and unknown keys.
     fn may_be_secret(&self) -> bool {
         let key = self.key.to_ascii_lowercase();
         ["password", "secret", "jaas", "store.key", "store.cert"].iter().any(|word| key.contains(word))
@@ -39,22 +41,24 @@ impl Property {
 impl fmt::Debug for Property {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { key, value, origin } = self;
-        match self.may_be_secret() || value.contains(PEM_START) {
-            true => write!(formatter, "{origin}: {key}"),
-            false => write!(formatter, "{origin}: {key}={}", value.replace(char::is_control, " ")),
+        if self.may_be_secret() || value.contains(PEM_START) {
+            write!(formatter, "{origin}: {key}")
+        } else {
+            write!(formatter, "{origin}: {key}={}", value.replace(char::is_control, " "))
         }
     }
 }
 
 impl Properties {
     pub fn parse(content: &[u8], file_name: &str) -> Result<Self, ConfigError> {
-        // A byte order mark decides the encoding. Without one it is UTF-8 if it can be, and otherwise Java's Latin-1.
+        // A byte order mark decides the encoding. Without one, use UTF-8 if it is valid, and otherwise Latin-1 as Java
+        // does.
         let guess = if str::from_utf8(content).is_ok() { UTF_8 } else { WINDOWS_1252 };
         let (text, ..) = Encoding::decode(guess, content);
         if text.contains('\0') {
             return Err(ConfigError(format!("{file_name} is not a text file; save it as UTF-8")));
         }
-        // Trimming keeps a space after a final backslash from ending a continued line.
+        // Trim each line, so that a space after a final backslash does not stop the line from being continued.
         let lines: Vec<&str> = text.lines().flat_map(|line| line.split('\r')).map(str::trim).collect();
         let text = lines.join("\n");
 
@@ -63,9 +67,9 @@ impl Properties {
             let line = line.map_err(|error| ConfigError(format!("{file_name}: {error}")))?;
             let origin = format!("{file_name}:{}", line.line_number());
             if let LineContent::KVPair(key, value) = line.consume_content() {
-                // The lines of a private key would otherwise be reported one by one, as unknown settings.
-                let blocks = |mark| value.matches(mark).count() + key.matches(mark).count();
-                if blocks(PEM_START) > blocks("-----END") {
+                // Catch unterminated PEM text here, or the lines of a private key would be logged as unknown settings.
+                let count_of = |mark| value.matches(mark).count() + key.matches(mark).count();
+                if count_of(PEM_START) > count_of("-----END") {
                     return Err(ConfigError(format!("{origin}: each line of PEM text but the last must end with \\")));
                 }
                 properties.set(&key, &value, &origin);
@@ -88,7 +92,7 @@ impl Properties {
         self.0.iter()
     }
 
-    /// A file that reads back as these properties.
+    /// Returns the text of a properties file that parses back to these properties.
     pub fn to_file_text(&self) -> String {
         let escape = |text: &str| text.replace('\\', r"\\").replace('\n', r"\n").replace('\r', r"\r");
         let line = |property: &Property| {

@@ -1,4 +1,4 @@
-//! Who a node is, and where it finds the quorum.
+//! A node's id and roles, and the initial voters of its quorum.
 
 use floodmark_host::Address;
 use floodmark_wire::NodeId;
@@ -6,19 +6,22 @@ use floodmark_wire::NodeId;
 use crate::table::*;
 use crate::{ConfigError, ConfigValues, Listeners};
 
+/// The value of `process.roles`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ProcessRoles {
     pub broker: bool,
     pub controller: bool,
 }
 
-/// A founder of the quorum. `controller.quorum.bootstrap.servers` gives no ids.
+/// One of the voters that form the quorum when the cluster first starts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct InitialVoter {
+    /// `None` if the voter comes from `controller.quorum.bootstrap.servers`, which gives no ids.
     pub id: Option<NodeId>,
     pub address: Address,
 }
 
+/// Reads `node.id` or its synonym `broker.id`. Returns `None` if an id is to be generated.
 pub(crate) fn read_node_id(values: &ConfigValues) -> Result<Option<NodeId>, ConfigError> {
     match (NodeId::from_wire(values.get(&NODE_ID)), NodeId::from_wire(values.get(&BROKER_ID))) {
         (Some(node), Some(broker)) if node != broker => Err(values.error(&BROKER_ID, format!("node.id is {node}"))),
@@ -32,7 +35,7 @@ pub(crate) fn read_node_id(values: &ConfigValues) -> Result<Option<NodeId>, Conf
 pub(crate) fn read_initial_voters(values: &ConfigValues) -> Result<Vec<InitialVoter>, ConfigError> {
     let with_ids = values.is_set(&QUORUM_VOTERS);
     let setting = if with_ids { &QUORUM_VOTERS } else { &QUORUM_BOOTSTRAP_SERVERS };
-    let mut seeds: Vec<InitialVoter> = Vec::new();
+    let mut voters: Vec<InitialVoter> = Vec::new();
     for item in values.list(setting) {
         let (id, address) =
             match item.split_once('@').map(|(id, rest)| (id.parse().ok().and_then(NodeId::from_wire), rest)) {
@@ -41,50 +44,51 @@ pub(crate) fn read_initial_voters(values: &ConfigValues) -> Result<Vec<InitialVo
                 _ => (None, item),
             };
         let address: Address = address.parse().map_err(|problem| values.error(setting, problem))?;
-        if seeds.iter().any(|seed| seed.address == address || with_ids && seed.id == id) {
+        if voters.iter().any(|voter| voter.address == address || with_ids && voter.id == id) {
             return Err(values.error(setting, format!("{item:?} repeats an id or an address")));
         }
-        seeds.push(InitialVoter { id, address });
+        voters.push(InitialVoter { id, address });
     }
-    Ok(seeds)
+    Ok(voters)
 }
 
+/// Reads or infers the node's roles, and checks that they agree with its id, voters and listeners.
 pub(crate) fn read_roles(
     values: &ConfigValues,
     id: Option<NodeId>,
-    seeds: &[InitialVoter],
+    voters: &[InitialVoter],
     listeners: &Listeners,
 ) -> Result<ProcessRoles, ConfigError> {
-    let is_listed = id.is_some() && seeds.iter().any(|seed| seed.id == id);
+    let is_listed = id.is_some() && voters.iter().any(|voter| voter.id == id);
     let has_role = |role: &str| values.list(&PROCESS_ROLES).any(|listed| listed == role);
-    let roles = match values.is_set(&PROCESS_ROLES) {
-        true => ProcessRoles { broker: has_role("broker"), controller: has_role("controller") },
-        false => {
-            ProcessRoles { broker: true, controller: seeds.is_empty() || is_listed || !listeners.controller.is_empty() }
-        }
+    let roles = if values.is_set(&PROCESS_ROLES) {
+        ProcessRoles { broker: has_role("broker"), controller: has_role("controller") }
+    } else {
+        ProcessRoles { broker: true, controller: voters.is_empty() || is_listed || !listeners.controller.is_empty() }
     };
     let (setting, problem) = match roles {
         ProcessRoles { broker: false, controller: false } => (&PROCESS_ROLES, "expected broker, controller or both"),
-        ProcessRoles { controller: false, .. } if seeds.is_empty() => {
+        ProcessRoles { controller: false, .. } if voters.is_empty() => {
             (&QUORUM_VOTERS, "a broker must be told where its controllers are")
         }
         ProcessRoles { controller: false, .. } if is_listed => {
-            (&QUORUM_VOTERS, "it lists this node, whose process.roles lacks controller")
+            (&QUORUM_VOTERS, "it lists this node, but this node's process.roles does not include controller")
         }
         ProcessRoles { controller: false, .. } if !listeners.controller.is_empty() => {
             (&LISTENERS, "a node without the controller role cannot have a controller listener")
         }
-        ProcessRoles { controller: true, .. } if id.is_none() && seeds.len() > 1 => {
+        ProcessRoles { controller: true, .. } if id.is_none() && voters.len() > 1 => {
             (&NODE_ID, "a controller needs an id")
         }
         ProcessRoles { controller: true, .. } if values.is_set(&QUORUM_VOTERS) && !is_listed => (
             &QUORUM_VOTERS,
-            "this node is a controller, and its node.id is not among them; one that joins later uses controller.quorum.bootstrap.servers",
+            "this node is a controller, and its node.id is not among them; a controller that joins an existing \
+             quorum uses controller.quorum.bootstrap.servers instead",
         ),
         ProcessRoles { controller: true, broker }
-            if listeners.controller.is_empty() && !(broker && seeds.is_empty()) =>
+            if listeners.controller.is_empty() && !(broker && voters.is_empty()) =>
         {
-            (&LISTENERS, "a controller needs a listener that controller.listener.names names")
+            (&LISTENERS, "a controller needs a listener that is named in controller.listener.names")
         }
         ProcessRoles { broker: true, .. } if listeners.broker.is_empty() => {
             (&LISTENERS, "a broker needs a listener for clients")

@@ -1,9 +1,10 @@
-//! How many replicas a partition gets, and how many must be in sync, where no setting says.
+//! The default replication factor and `min.insync.replicas`, which depend on the size of the cluster.
 
-/// With three replicas and two in sync, one broker can fail without costing a record or stopping writes.
+/// The default replication factor in a large enough cluster. With three replicas and a minimum ISR of two, one broker
+/// can fail without losing a record or stopping writes.
 pub const FULL_REPLICATION_FACTOR: usize = 3;
 
-/// The default replication factor in a cluster that has this many brokers, up or down.
+/// The default replication factor in a cluster that has this many brokers, counting those that are down.
 pub fn default_replication_factor(brokers: usize) -> usize {
     brokers.clamp(1, FULL_REPLICATION_FACTOR)
 }

@@ -1,7 +1,8 @@
-//! Text that must not be shown.
+//! Passwords and other secrets, which must not appear in logs or error messages.
 
 use std::fmt;
 
+/// A string that prints as `[hidden]`. Call [`Self::expose`] to use its contents.
 #[derive(Clone, Default)]
 pub struct Secret(String);
 
@@ -23,7 +24,7 @@ impl fmt::Debug for Secret {
     }
 }
 
-/// A password may stand before an @, and a key after a ?.
+/// Whether a setting is a URL that may contain a secret: a password before an `@`, or a key in the query string.
 pub(crate) fn is_url_with_secret(key: &str, value: &str) -> bool {
     key.ends_with(".url") && value.contains(['@', '?'])
 }

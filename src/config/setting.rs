@@ -1,26 +1,29 @@
-//! What is known about one setting.
+//! The definition of one setting, and the checking of values against it.
 
 use crate::secret::is_url_with_secret;
 use crate::{Mirroring, ThrottledReplicas};
 
+/// One row of the table of settings.
 #[derive(Debug)]
 pub struct Setting {
     pub name: &'static str,
     pub kind: SettingKind,
     pub default: Option<&'static str>,
     pub support: Support,
+    /// The description for users, shown in `docs/settings.md`, in the console and by DescribeConfigs.
     pub doc: &'static str,
 }
 
-/// A type with its range. Numbers carry their least value.
+/// The type of a setting, with its allowed values. Each integer type carries its minimum.
 #[derive(Clone, Copy, Debug)]
 pub enum SettingKind {
     Bool,
     Short(i16),
     Int(i32),
+    /// An `Int` with a minimum and a maximum.
     IntUpTo(i32, i32),
     Long(i64),
-    /// From 0 to 1.
+    /// A number from 0 to 1.
     Ratio,
     Text,
     /// Text that is never shown.
@@ -28,23 +31,25 @@ pub enum SettingKind {
     OneOf(&'static [&'static str]),
     List,
     ListOf(&'static [&'static str]),
-    /// A [`ReplicaSet`].
+    /// A value that parses as [`ThrottledReplicas`].
     Replicas,
-    /// A [`Mirroring`].
+    /// A value that parses as [`Mirroring`].
     MirrorSource,
 }
 
+/// How far Floodmark implements a setting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Support {
     Full,
-    /// Checked, stored and reported, but without effect. Setting it earns a notice.
+    /// The value is checked, stored and reported, but has no effect. Setting it causes a notice.
     NoEffect,
-    /// Anything but the default would be a promise of safety that is not kept, so it is refused.
+    /// Only the default is accepted, since any other value would promise a safety that Floodmark does not provide.
     DefaultOnly,
 }
 
 impl Setting {
-    /// Kafka does not know such a setting. It is shown only where it is set, and as read-only, so that no tool copies it.
+    /// Whether this setting is unknown to Kafka. Such a setting is shown only where it is set, and as read-only, so
+    /// that no tool copies it.
     pub fn is_floodmark_only(&self) -> bool {
         self.name.starts_with("floodmark.")
     }
@@ -54,7 +59,7 @@ impl Setting {
         matches!(self.kind, SettingKind::Password) || value.is_some_and(|value| is_url_with_secret(self.name, value))
     }
 
-    /// The value in its usual spelling, or what is wrong with it.
+    /// Returns the value in its canonical spelling, or says what is wrong with it.
     pub(crate) fn check(&self, value: &str) -> Result<String, String> {
         let value = self.kind.check(value.trim())?;
         match self.default {
@@ -68,21 +73,24 @@ impl Setting {
 
 impl SettingKind {
     fn check(self, value: &str) -> Result<String, String> {
-        let whole = |least: i64, most: i64| match value.parse::<i64>() {
-            Ok(number) if (least..=most).contains(&number) => Ok(number.to_string()),
-            _ if least == i64::MIN => Err("expected a whole number".to_owned()),
-            _ => Err(format!("expected a whole number from {least} to {most}")),
+        let whole_number = |min: i64, max: i64| match value.parse::<i64>() {
+            Ok(number) if (min..=max).contains(&number) => Ok(number.to_string()),
+            _ if min == i64::MIN => Err("expected a whole number".to_owned()),
+            _ => Err(format!("expected a whole number from {min} to {max}")),
         };
-        let one_of = |choices: &[&str], value: &str| match choices.contains(&value) {
-            true => Ok(value.to_owned()),
-            false => Err(format!("expected one of {}", choices.join(", "))),
+        let one_of = |choices: &[&str], value: &str| {
+            if choices.contains(&value) {
+                Ok(value.to_owned())
+            } else {
+                Err(format!("expected one of {}", choices.join(", ")))
+            }
         };
         match self {
             Self::Bool => one_of(&["true", "false"], &value.to_ascii_lowercase()),
-            Self::Short(least) => whole(least.into(), i16::MAX.into()),
-            Self::Int(least) => whole(least.into(), i32::MAX.into()),
-            Self::IntUpTo(least, most) => whole(least.into(), most.into()),
-            Self::Long(least) => whole(least, i64::MAX),
+            Self::Short(min) => whole_number(min.into(), i16::MAX.into()),
+            Self::Int(min) => whole_number(min.into(), i32::MAX.into()),
+            Self::IntUpTo(min, max) => whole_number(min.into(), max.into()),
+            Self::Long(min) => whole_number(min, i64::MAX),
             Self::Ratio => match value.parse::<f64>() {
                 Ok(0.0..=1.0) => Ok(value.to_owned()),
                 _ => Err("expected a number from 0 to 1".to_owned()),
@@ -94,7 +102,8 @@ impl SettingKind {
             }
             Self::Replicas => value.parse::<ThrottledReplicas>().map(|_| value.to_owned()),
             Self::MirrorSource => value.parse::<Mirroring>().map(|_| value.to_owned()),
-            // Taken literally, either of these would quietly name some other directory or host.
+            // A properties file takes quotes and trailing comments literally, which would silently name some other
+            // directory or host.
             Self::Text | Self::List if value.starts_with(['"', '\'', '“', '‘']) => {
                 Err("quotes would become part of the value; remove them".to_owned())
             }
@@ -106,19 +115,20 @@ impl SettingKind {
     }
 }
 
+/// Splits a comma-separated value into its trimmed, non-empty items.
 pub fn split_list(value: &str) -> impl Iterator<Item = &str> {
     value.split(',').map(str::trim).filter(|item| !item.is_empty())
 }
 
-/// "; did you mean …?" if one of `names` is a likely spelling of `key`, and otherwise nothing.
+/// Returns "; did you mean …?" if `key` looks like a misspelling of one of `names`, and otherwise an empty string.
 pub(crate) fn suggestion<'a>(key: &str, names: impl Iterator<Item = &'a str>) -> String {
     closest_name(key, names).map(|name| format!("; did you mean {name}?")).unwrap_or_default()
 }
 
-/// The one of `names` that `key` is a likely misspelling of.
+/// Returns the one of `names` that `key` is most likely a misspelling of, if any is close enough.
 pub(crate) fn closest_name<'a>(key: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let key = key.to_ascii_lowercase().replace(['_', '-'], ".");
-    let within_reach = names.filter(|name| name.len().abs_diff(key.len()) <= 3);
-    let (distance, name) = within_reach.map(|name| (strsim::damerau_levenshtein(&key, name), name)).min()?;
+    let similar_length = names.filter(|name| name.len().abs_diff(key.len()) <= 3);
+    let (distance, name) = similar_length.map(|name| (strsim::damerau_levenshtein(&key, name), name)).min()?;
     (distance <= (key.len() / 4).clamp(1, 3)).then_some(name)
 }

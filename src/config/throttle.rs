@@ -1,4 +1,4 @@
-//! Which copying is throttled, and to what rate (KIP-73).
+//! Replication throttles: which replicas are throttled, and to what rate (KIP-73).
 
 use std::collections::BTreeSet;
 use std::str::FromStr;
@@ -8,14 +8,15 @@ use floodmark_wire::NodeId;
 use crate::table::{FOLLOWER_THROTTLED_RATE, LEADER_THROTTLED_RATE, LOG_DIR_MOVE_RATE};
 use crate::{ConfigSources, Overridable, split_list};
 
-/// Some of a topic's replicas.
+/// The replicas of one topic that a throttle applies to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ThrottledReplicas {
     All,
+    /// Pairs of partition index and broker.
     Listed(BTreeSet<(i32, NodeId)>),
 }
 
-/// One broker's, in bytes a second. `None` is no limit.
+/// One broker's throttle rates, in bytes per second. `None` means no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ThrottleRates {
     pub leader: Option<u64>,

@@ -22,17 +22,20 @@ pub struct TopicConfig {
     pub throttled_leaders: ThrottledReplicas,
     pub throttled_followers: ThrottledReplicas,
     pub mirroring: Mirroring,
-    /// Each is there if `cleanup.policy` names it.
+    /// Set if `cleanup.policy` includes `delete`.
     pub retention: Option<RetentionLimits>,
+    /// Set if `cleanup.policy` includes `compact`.
     pub compaction: Option<CompactionRules>,
 }
 
+/// The limits beyond which a partition's oldest segments are deleted. `None` means no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RetentionLimits {
     pub max_age_ms: Option<i64>,
     pub max_bytes: Option<u64>,
 }
 
+/// The settings that decide when a log is compacted, and when its tombstones are removed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CompactionRules {
     pub min_dirty_ratio: f64,
@@ -41,11 +44,11 @@ pub struct CompactionRules {
     pub delete_retention_ms: i64,
 }
 
-/// How a coordinator's topic is created.
+/// How a coordinator's internal topic is created.
 #[derive(Clone, Copy, Debug)]
 pub struct InternalTopicConfig {
     pub partitions: i32,
-    /// `None` if it follows the size of the cluster.
+    /// `None` if unset, in which case it depends on the size of the cluster.
     pub replication_factor: Option<i16>,
     pub segment_bytes: i32,
 }
@@ -71,6 +74,7 @@ impl TopicConfig {
                 require_keys: has_policy("compact"),
                 codec: match text(&COMPRESSION_TYPE).as_str() {
                     "uncompressed" => Some(Codec::None),
+                    // `producer` is not the name of a codec, and so gives `None`.
                     name => name.parse().ok(),
                 },
                 levels: CompressionLevels { gzip: sources.parse(&GZIP_LEVEL), zstd: sources.parse(&ZSTD_LEVEL) },
@@ -107,7 +111,7 @@ impl TopicConfig {
         }
     }
 
-    /// Whether every record must be synced before it commits.
+    /// Whether every record must be flushed before it is committed.
     pub fn is_durable(&self) -> bool {
         !self.write_caching || self.flush_messages == 1
     }

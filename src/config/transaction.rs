@@ -3,14 +3,16 @@
 use crate::table::*;
 use crate::{ConfigValues, InternalTopicConfig};
 
+/// The settings of the transaction coordinator.
 #[derive(Clone, Copy, Debug)]
 pub struct TransactionConfig {
+    /// How `__transaction_state` is created.
     pub topic: InternalTopicConfig,
-    /// `None` if it follows the number of replicas.
+    /// `None` if unset, in which case it depends on the topic's replication factor.
     pub topic_min_isr: Option<u32>,
     pub max_timeout_ms: i32,
     pub id_expiration_ms: i32,
-    /// For one partition of the topic.
+    /// The most transactional ids in one partition of `__transaction_state`.
     pub max_ids: usize,
 }
 

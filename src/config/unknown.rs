@@ -1,23 +1,23 @@
-//! What becomes of a key that is not in our table.
+//! Handling keys that are not in the table of settings.
 //!
-//! Most such keys are ignored, so that a file written for Kafka starts a node. One that was meant to keep data or to keep
-//! people out stops the node instead, since nobody reads a warning from a node that seems to work.
+//! Most such keys are ignored, so that a file written for Kafka starts a node. But a key that seems meant to protect
+//! data or restrict access stops the node, since nobody reads a warning from a node that appears to work.
 
 use crate::setting::closest_name;
 use crate::table::*;
 use crate::values::scope_name_splits;
 use crate::{ConfigError, Property, kafka_only};
 
-/// How the keys that decide who gets in begin. The last four are variables of Bitnami's image.
+/// The prefixes of keys that control access. The last four come from the variables of Bitnami's container image.
 const SECURITY_PREFIXES: &str = "
     ssl. sasl. tls. security. authorizer. acl. acls. super.user allow.everyone. principal. listener.security.
     http.security. http.console. client.users client.passwords certificate.password inter.broker.user
 ";
 
-/// How the keys that decide where data is and how long it stays begin.
+/// The prefixes of keys that control where data is stored and how long it is kept.
 const DATA_PREFIXES: &str = "log.retention log.cleanup log.dir offsets.retention";
 
-/// The settings beside those whose misspelling would cost data or open access.
+/// Further settings whose misspelling could lose data or open access.
 const CRITICAL_SETTINGS: [&str; 17] = [
     LISTENERS.name,
     INTER_BROKER_LISTENER_NAME.name,
@@ -38,15 +38,17 @@ const CRITICAL_SETTINGS: [&str; 17] = [
     "log.flush.interval.messages",
 ];
 
+/// How an unknown key is ignored.
 pub(crate) enum IgnoredKey {
-    /// It asks for what Floodmark does anyway.
+    /// The key asks for what Floodmark does anyway.
     Silently,
-    /// It is Kafka's, and does nothing here.
+    /// The key is one of Kafka's, and has no effect in Floodmark.
     WithoutEffect,
+    /// The key is not recognized at all.
     WithWarning(String),
 }
 
-/// Fails if a node must not start without knowing `property`.
+/// Decides how to ignore an unknown key, or fails if the node must not start with it.
 pub(crate) fn check_unknown_key(property: &Property) -> Result<IgnoredKey, ConfigError> {
     let Property { key, value, origin } = property;
     if let Some(problem) = scope_name_splits(key).find_map(|(_, name)| kafka_only::unsupported_reason(name, value)) {
@@ -54,8 +56,8 @@ pub(crate) fn check_unknown_key(property: &Property) -> Result<IgnoredKey, Confi
     }
     if let Some(name) = key.strip_prefix("cfg.") {
         return Err(property.error(format!(
-            "Floodmark is not set up as Bitnami's image is; name each such variable without CFG_, as in KAFKA_{}, \
-             and keep the data where KAFKA_LOG_DIRS says",
+            "Floodmark does not use the variables of Bitnami's image; name each such variable without CFG_, as in \
+             KAFKA_{}, and keep the data where KAFKA_LOG_DIRS says",
             name.to_uppercase().replace('.', "_")
         )));
     }
@@ -71,16 +73,16 @@ pub(crate) fn check_unknown_key(property: &Property) -> Result<IgnoredKey, Confi
         return Err(property.error(format!("that is a topic's setting; in a node's file it is {node_name}")));
     }
 
-    let likely =
+    let likely_name =
         scope_name_splits(key).find_map(|(_, name)| closest_name(name, known_names().filter(|known| *known != name)));
-    let hint = likely.map(|name| format!("; did you mean {name}?")).unwrap_or_default();
+    let hint = likely_name.map(|name| format!("; did you mean {name}?")).unwrap_or_default();
     let is_meant_to_protect =
-        scope_name_splits(key).any(|(_, name)| is_critical(name)) || likely.is_some_and(is_critical);
+        scope_name_splits(key).any(|(_, name)| is_critical(name)) || likely_name.is_some_and(is_critical);
     if is_meant_to_protect && !value.is_empty() {
         let problem = "this setting is unknown, and ignoring it could lose data or open access";
-        // The value is left out, since nothing says whether it is a secret.
+        // Leave the value out of the message, since it might be a secret.
         Err(ConfigError(format!("{origin}: {}: {problem}{hint}", key.escape_debug())))
-    } else if likely.is_none() && kafka_only::is_in_kafka_family(key) {
+    } else if likely_name.is_none() && kafka_only::is_in_kafka_family(key) {
         Ok(IgnoredKey::WithoutEffect)
     } else {
         Ok(IgnoredKey::WithWarning(format!("{origin}: unknown setting {key:?} is ignored{hint}")))
@@ -92,9 +94,10 @@ fn known_names() -> impl Iterator<Item = &'static str> {
 }
 
 fn node_name_of_topic_setting(key: &str) -> Option<&'static str> {
-    TOPIC_SETTINGS.iter().find(|each| each.setting.name == key)?.node_name
+    TOPIC_SETTINGS.iter().find(|overridable| overridable.setting.name == key)?.node_name
 }
 
+/// Whether ignoring a key with this name could lose data or open access.
 fn is_critical(name: &str) -> bool {
     let name = name.to_ascii_lowercase().replace(['_', '-'], ".");
     let name = name.strip_prefix("kafka.").unwrap_or(&name);

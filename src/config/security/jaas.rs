@@ -1,14 +1,15 @@
-//! The value of `sasl.jaas.config`: a module's class, a flag, options, and a semicolon.
+//! Parsing `sasl.jaas.config`, which holds a login module's class, a flag, options, and a semicolon.
 //!
-//! No error quotes any of it, since a stray quote can put a password anywhere.
+//! No error message quotes any of the text, since a misplaced quote can put a password in any position.
 
 use std::collections::BTreeMap;
 
 use crate::Secret;
 
+/// A parsed `sasl.jaas.config`.
 #[derive(Default)]
 pub struct LoginModule {
-    /// Without its package.
+    /// The class name, without its package.
     pub class: String,
     pub options: BTreeMap<String, Secret>,
 }
@@ -21,7 +22,7 @@ enum JaasToken {
 
 impl LoginModule {
     pub fn parse(text: &str) -> Result<Self, &'static str> {
-        let tokens = tokens(text)?;
+        let tokens = tokenize(text)?;
         let [JaasToken::Word(class), JaasToken::Word(flag), rest @ ..] = &tokens[..] else {
             return Err("expected a login module, then \"required\", then its options");
         };
@@ -42,15 +43,16 @@ impl LoginModule {
     }
 }
 
-fn tokens(text: &str) -> Result<Vec<JaasToken>, &'static str> {
-    let (mut rest, mut tokens) = (text.chars().peekable(), Vec::new());
+fn tokenize(text: &str) -> Result<Vec<JaasToken>, &'static str> {
+    let mut rest = text.chars().peekable();
+    let mut tokens = Vec::new();
     while let Some(first) = rest.next() {
         let mut word = String::new();
-        tokens.push(match first {
+        let token = match first {
             _ if first.is_whitespace() => continue,
             '=' => JaasToken::Equals,
             ';' => JaasToken::End,
-            '“' | '”' | '‘' | '’' => return Err("its quotes must be straight ones"),
+            '“' | '”' | '‘' | '’' => return Err("it contains curly quotes; replace them with straight quotes"),
             '"' | '\'' => loop {
                 match rest.next().ok_or("a quote is not closed")? {
                     quote if quote == first => break JaasToken::Word(word),
@@ -68,7 +70,8 @@ fn tokens(text: &str) -> Result<Vec<JaasToken>, &'static str> {
                 word.extend(std::iter::from_fn(|| rest.next_if(|&c| !c.is_whitespace() && !"=;\"'".contains(c))));
                 JaasToken::Word(word)
             }
-        });
+        };
+        tokens.push(token);
     }
     Ok(tokens)
 }

@@ -1,4 +1,4 @@
-//! How each end of a connection secures it, and who may then do what.
+//! Typed security settings: TLS and SASL for each end of a connection, and authorization.
 
 mod jaas;
 mod sasl;
@@ -13,32 +13,36 @@ pub use tls::{ClientAuth, TlsConfig, TlsStore, TlsStoreSource};
 use crate::table::*;
 use crate::{ConfigError, ConfigValues, Properties, Property, Setting, kafka_only};
 
+/// One of Kafka's four security protocols. The default is PLAINTEXT.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SecurityProtocol {
     pub has_tls: bool,
     pub has_sasl: bool,
 }
 
-/// The listening end.
+/// The security settings of a listener.
 #[derive(Clone, Debug)]
 pub struct ServerSecurity {
     pub tls: Option<TlsConfig>,
     pub sasl: Option<SaslConfig>,
+    /// How long the TLS handshake and the SASL login may take together.
     pub setup_timeout: Duration,
 }
 
-/// The dialling end: a client, or a node that reaches another.
+/// The security settings for outgoing connections, of a client or of a node that connects to another.
 #[derive(Clone, Debug, Default)]
 pub struct ClientSecurity {
     pub tls: Option<TlsConfig>,
     pub login: Option<Login>,
 }
 
+/// The settings of authorization.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct AccessConfig {
     pub enforces_acls: bool,
-    /// Each is `User:` and a name.
+    /// The principals that bypass ACLs, each in the form `User:NAME`.
     pub super_users: BTreeSet<String>,
+    /// The value of `allow.everyone.if.no.acl.found`.
     pub allows_without_acl: bool,
 }
 
@@ -46,10 +50,14 @@ impl SecurityProtocol {
     pub(crate) const NAMES: &str = "PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL";
 
     pub(crate) fn from_name(name: &str) -> Option<Self> {
-        let index = ["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"]
-            .iter()
-            .position(|each| each.eq_ignore_ascii_case(name))?;
-        Some(Self { has_tls: index % 2 == 1, has_sasl: index >= 2 })
+        let (has_tls, has_sasl) = match name.to_ascii_uppercase().as_str() {
+            "PLAINTEXT" => (false, false),
+            "SSL" => (true, false),
+            "SASL_PLAINTEXT" => (false, true),
+            "SASL_SSL" => (true, true),
+            _ => return None,
+        };
+        Some(Self { has_tls, has_sasl })
     }
 }
 
@@ -63,70 +71,76 @@ impl ServerSecurity {
         })
     }
 
-    /// Whether nobody gets in without showing who they are.
+    /// Whether every client must authenticate, by SASL or with a certificate.
     pub fn authenticates(&self) -> bool {
         self.sasl.is_some() || self.tls.as_ref().is_some_and(|tls| tls.client_auth == ClientAuth::Required)
     }
 }
 
 impl ClientSecurity {
-    /// For dialling the listener of this name on other nodes. `choice` is the setting that names the mechanism.
+    /// Reads the settings with which this node connects to the listener of this name on other nodes.
     pub(crate) fn for_node(
         values: &ConfigValues,
         listener: &str,
         protocol: SecurityProtocol,
-        choice: &Setting,
+        mechanism_setting: &Setting,
     ) -> Result<Self, ConfigError> {
         let values = values.for_scope(listener);
         Ok(Self {
             tls: protocol.has_tls.then(|| TlsConfig::read(&values, protocol)).transpose()?,
-            login: protocol.has_sasl.then(|| Login::for_node(&values, listener, choice)).transpose()?,
+            login: protocol.has_sasl.then(|| Login::for_node(&values, listener, mechanism_setting)).transpose()?,
         })
     }
 
-    /// Reads a Kafka client's properties, and returns those that are not about security.
+    /// Reads a Kafka client's properties. Also returns the properties that were not used.
     pub fn from_client_properties(properties: &Properties) -> Result<(Self, Vec<&Property>), ConfigError> {
-        let (mut values, mut protocol, mut mechanism, mut others) =
-            (ConfigValues::default(), SecurityProtocol::default(), None, vec![]);
+        let mut values = ConfigValues::default();
+        let mut protocol = SecurityProtocol::default();
+        let mut mechanism = None;
+        let mut unused = Vec::new();
         for property in properties.iter() {
-            let (key, value) = (property.key.as_str(), property.value.as_str());
+            let key = property.key.as_str();
+            let value = property.value.as_str();
             if key == "security.protocol" {
                 let unknown = || property.error(format_args!("expected {}", SecurityProtocol::NAMES));
                 protocol = SecurityProtocol::from_name(value).ok_or_else(unknown)?;
             } else if key == "sasl.mechanism" {
                 mechanism = Some(property);
-            } else if let Some(setting) = CHANNEL_SETTINGS.iter().find(|each| each.name == key && is_for_clients(key)) {
+            } else if let Some(setting) = CHANNEL_SETTINGS.iter().find(|known| known.name == key && is_for_clients(key))
+            {
                 values.set(setting.name, setting, property)?;
             } else if let Some(problem) = kafka_only::unsupported_reason(key, value) {
                 return Err(property.error(problem));
             } else if !kafka_only::is_built_in_class(value) {
-                others.push(property);
+                unused.push(property);
             }
         }
         let security = Self {
             tls: protocol.has_tls.then(|| TlsConfig::read(&values, protocol)).transpose()?,
             login: protocol.has_sasl.then(|| Login::for_client(&values, mechanism)).transpose()?,
         };
+        // TLS and SASL settings also count as unused if `security.protocol` does not include that layer.
         let is_unused =
             |key: &str| key.starts_with("ssl.") && !protocol.has_tls || key.starts_with("sasl.") && !protocol.has_sasl;
-        others.retain(|property| !is_unused(&property.key));
-        others.extend(properties.iter().filter(|property| is_unused(&property.key)));
-        Ok((security, others))
+        unused.retain(|property| !is_unused(&property.key));
+        unused.extend(properties.iter().filter(|property| is_unused(&property.key)));
+        Ok((security, unused))
     }
 }
 
+/// Whether a TLS or SASL setting applies to the connecting end.
 fn is_for_clients(key: &str) -> bool {
-    let of_logins = [JAAS_CONFIG, TOKEN_URL, OAUTH_CLIENT_ID, OAUTH_CLIENT_SECRET, OAUTH_SCOPE];
+    let login_settings = [JAAS_CONFIG, TOKEN_URL, OAUTH_CLIENT_ID, OAUTH_CLIENT_SECRET, OAUTH_SCOPE];
     key.starts_with("ssl.") && ![CLIENT_AUTH.name, MAPPING_RULES.name].contains(&key)
-        || of_logins.iter().any(|setting| setting.name == key)
+        || login_settings.iter().any(|setting| setting.name == key)
 }
 
 impl AccessConfig {
     pub(crate) fn read(values: &ConfigValues) -> Result<Self, ConfigError> {
         let listed = values.text(&SUPER_USERS).unwrap_or_default().split(';').map(str::trim);
         let super_users = BTreeSet::from_iter(listed.filter(|name| !name.is_empty()).map(str::to_owned));
-        if let Some(odd) = super_users.iter().find(|name| !name.starts_with("User:") || name.contains(",User:")) {
-            return Err(values.error(&SUPER_USERS, format!("{odd:?} is not User:NAME; semicolons separate them")));
+        if let Some(invalid) = super_users.iter().find(|name| !name.starts_with("User:") || name.contains(",User:")) {
+            return Err(values.error(&SUPER_USERS, format!("{invalid:?} is not User:NAME; semicolons separate them")));
         }
         Ok(Self {
             enforces_acls: values.is_set(&AUTHORIZER),

@@ -9,6 +9,7 @@ use super::jaas::LoginModule;
 use crate::table::*;
 use crate::{ConfigError, ConfigValues, Property, Secret, Setting};
 
+/// A SASL mechanism that Floodmark supports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SaslMechanism {
     Plain,
@@ -16,33 +17,41 @@ pub enum SaslMechanism {
     OAuthBearer,
 }
 
-/// Numbered as on the wire. It is stored, so it grows only at the end.
+/// The hash function of a SCRAM mechanism, numbered as on the wire. This is stored in a positional encoding, so add
+/// variants only at the end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum ScramHash {
     Sha256 = 1,
     Sha512 = 2,
 }
 
+/// The SASL settings of one listener.
 #[derive(Clone, Debug)]
 pub struct SaslConfig {
-    /// Never empty.
+    /// The enabled mechanisms. There is always at least one.
     pub mechanisms: Vec<MechanismConfig>,
+    /// The largest frame that is accepted before the client has logged in.
     pub max_frame_bytes: usize,
+    /// How long the response to a failed login is delayed.
     pub failure_delay: Duration,
 }
 
+/// The settings of one mechanism on one listener.
 #[derive(Clone, Debug)]
 pub struct MechanismConfig {
     pub mechanism: SaslMechanism,
-    /// The passwords that the file gives.
+    /// The users and passwords given in `sasl.jaas.config`.
     pub users: BTreeMap<String, Secret>,
+    /// How long a login lasts before the client must reauthenticate. `None` means no limit.
     pub max_session: Option<Duration>,
-    /// For OAUTHBEARER.
+    /// How tokens are validated. This is set only for OAUTHBEARER.
     pub tokens: Option<TokenRules>,
 }
 
+/// How a listener validates OAUTHBEARER tokens.
 #[derive(Clone, Debug)]
 pub struct TokenRules {
+    /// The URL of the JSON Web Key Set that holds the signing keys.
     pub keys_url: String,
     pub refresh_interval: Duration,
     /// Empty if any audience is accepted.
@@ -53,6 +62,7 @@ pub struct TokenRules {
     pub clock_skew_seconds: u64,
 }
 
+/// The credentials with which a client or node logs in.
 #[derive(Clone, Debug)]
 pub enum Login {
     Plain { user: String, password: Secret },
@@ -60,10 +70,11 @@ pub enum Login {
     Token(TokenSource),
 }
 
+/// Where a client or node gets its OAUTHBEARER token.
 #[derive(Clone, Debug)]
 pub struct TokenSource {
     pub url: String,
-    /// Its id and its secret. A file needs none.
+    /// The OAuth client id and secret. A `file:` URL needs none.
     pub client: Option<(String, Secret)>,
     pub scope: Option<String>,
 }
@@ -91,21 +102,25 @@ impl SaslMechanism {
         }
     }
 
-    fn scoped_values(self, of_listener: &ConfigValues, listener: &str) -> ConfigValues {
-        of_listener.for_scope(&format!("{listener}.{}", self.name()))
+    /// Applies the settings with the prefix `listener.name.LISTENER.MECHANISM.` on top of the listener's values.
+    fn scoped_values(self, listener_values: &ConfigValues, listener: &str) -> ConfigValues {
+        listener_values.for_scope(&format!("{listener}.{}", self.name()))
     }
 }
 
 impl SaslConfig {
     pub(super) fn read(values: &ConfigValues, listener: &str) -> Result<Self, ConfigError> {
-        let mechanisms =
-            enabled_mechanisms(values).map(|each| MechanismConfig::read(each, &each.scoped_values(values, listener)));
+        let mechanisms = enabled_mechanisms(values)
+            .map(|mechanism| MechanismConfig::read(mechanism, &mechanism.scoped_values(values, listener)));
         let mechanisms = mechanisms.collect::<Result<Vec<_>, _>>()?;
         if mechanisms.is_empty() {
-            return Err(values.error(&ENABLED_MECHANISMS, format!("listener {listener} needs at least one")));
+            return Err(values.error(&ENABLED_MECHANISMS, format!("listener {listener} needs at least one mechanism")));
         }
-        let (max_frame_bytes, failure_delay) = (values.get(&SASL_MAX_BYTES), values.millis(&FAILED_LOGIN_DELAY_MS));
-        Ok(Self { mechanisms, max_frame_bytes, failure_delay })
+        Ok(Self {
+            mechanisms,
+            max_frame_bytes: values.get(&SASL_MAX_BYTES),
+            failure_delay: values.millis(&FAILED_LOGIN_DELAY_MS),
+        })
     }
 }
 
@@ -116,6 +131,7 @@ fn enabled_mechanisms(values: &ConfigValues) -> impl Iterator<Item = SaslMechani
 impl MechanismConfig {
     fn read(mechanism: SaslMechanism, values: &ConfigValues) -> Result<Self, ConfigError> {
         let module = login_module(values)?;
+        // Only PLAIN lists users in its login module, as `user_NAME="PASSWORD"`.
         let listed = module.options.iter().filter(|_| mechanism == SaslMechanism::Plain);
         let listed =
             listed.filter_map(|(name, password)| Some((name.strip_prefix("user_")?.to_owned(), password.clone())));
@@ -131,7 +147,8 @@ impl MechanismConfig {
 impl TokenRules {
     fn read(values: &ConfigValues) -> Result<Self, ConfigError> {
         let keys_url = url(values, &JWKS_URL, "OAUTHBEARER needs it, since unsigned tokens are never accepted")?;
-        // Providers sign the tokens of many tenants and services with the same keys, so a signature alone proves little.
+        // Identity providers sign the tokens of many tenants and services with the same keys, so a valid signature
+        // alone proves little. Require an expected issuer and audience, unless the operator waives them.
         for (expected, waiver, tokens) in [
             (&EXPECTED_ISSUER, &ALLOW_UNVERIFIED_ISSUER, "from any issuer"),
             (&EXPECTED_AUDIENCE, &ALLOW_UNVERIFIED_AUDIENCE, "for any audience"),
@@ -161,10 +178,17 @@ impl Login {
         }
     }
 
-    pub(super) fn for_node(values: &ConfigValues, listener: &str, choice: &Setting) -> Result<Self, ConfigError> {
+    pub(super) fn for_node(
+        values: &ConfigValues,
+        listener: &str,
+        mechanism_setting: &Setting,
+    ) -> Result<Self, ConfigError> {
+        let chosen = values
+            .text(mechanism_setting)
+            .and_then(SaslMechanism::from_name)
+            .or_else(|| enabled_mechanisms(values).next());
         let chosen =
-            values.text(choice).and_then(SaslMechanism::from_name).or_else(|| enabled_mechanisms(values).next());
-        let chosen = chosen.ok_or_else(|| values.error(choice, format!("this node must log in to {listener}")))?;
+            chosen.ok_or_else(|| values.error(mechanism_setting, format!("this node must log in to {listener}")))?;
         Self::read(chosen, &chosen.scoped_values(values, listener))
     }
 
@@ -177,7 +201,7 @@ impl Login {
     fn read(mechanism: SaslMechanism, values: &ConfigValues) -> Result<Self, ConfigError> {
         let module = login_module(values)?;
         let own_user = || {
-            let problem = format!("logging in by {} takes a username and a password", mechanism.name());
+            let problem = format!("logging in by {} requires a username and a password", mechanism.name());
             own_user(&module).ok_or_else(|| values.error(&JAAS_CONFIG, problem))
         };
         match mechanism {
@@ -190,14 +214,16 @@ impl Login {
 
 impl TokenSource {
     fn read(values: &ConfigValues, module: &LoginModule) -> Result<Self, ConfigError> {
-        let url = url(values, &TOKEN_URL, "logging in by OAUTHBEARER takes a token")?;
-        let either = |setting, option| values.text(setting).or_else(|| module.options.get(option).map(Secret::expose));
-        let client = either(&OAUTH_CLIENT_ID, "clientId").zip(either(&OAUTH_CLIENT_SECRET, "clientSecret"));
+        let url = url(values, &TOKEN_URL, "logging in by OAUTHBEARER requires a source of tokens")?;
+        let setting_or_option =
+            |setting, option| values.text(setting).or_else(|| module.options.get(option).map(Secret::expose));
+        let client = setting_or_option(&OAUTH_CLIENT_ID, "clientId")
+            .zip(setting_or_option(&OAUTH_CLIENT_SECRET, "clientSecret"));
         if client.is_none() && !url.starts_with("file:") {
-            return Err(values.error(&TOKEN_URL, "it takes a client id and a client secret"));
+            return Err(values.error(&TOKEN_URL, "a token endpoint requires a client id and a client secret"));
         }
         let client = client.map(|(id, secret)| (id.to_owned(), secret.into()));
-        Ok(Self { url, client, scope: either(&OAUTH_SCOPE, "scope").map(str::to_owned) })
+        Ok(Self { url, client, scope: setting_or_option(&OAUTH_SCOPE, "scope").map(str::to_owned) })
     }
 }
 
@@ -212,14 +238,16 @@ fn login_module(values: &ConfigValues) -> Result<LoginModule, ConfigError> {
     Ok(module)
 }
 
+/// Returns the `username` and `password` options, with which this node or client logs in.
 fn own_user(module: &LoginModule) -> Option<(String, Secret)> {
     Some((module.options.get("username")?.expose().to_owned(), module.options.get("password")?.clone()))
 }
 
-fn url(values: &ConfigValues, setting: &Setting, need: &str) -> Result<String, ConfigError> {
-    let url = values.text(setting).ok_or_else(|| values.error(setting, need))?;
-    match ["file:", "http://", "https://"].iter().any(|scheme| url.starts_with(scheme)) {
-        true => Ok(url.to_owned()),
-        false => Err(values.error(setting, "expected a file:, http: or https: URL")),
+/// Reads a required URL.
+fn url(values: &ConfigValues, setting: &Setting, missing_message: &str) -> Result<String, ConfigError> {
+    let url = values.text(setting).ok_or_else(|| values.error(setting, missing_message))?;
+    if !["file:", "http://", "https://"].iter().any(|scheme| url.starts_with(scheme)) {
+        return Err(values.error(setting, "expected a file:, http: or https: URL"));
     }
+    Ok(url.to_owned())
 }

@@ -6,6 +6,7 @@ use super::SecurityProtocol;
 use crate::table::*;
 use crate::{ConfigError, ConfigValues, Secret, Setting};
 
+/// The TLS settings of a listener, or of outgoing connections.
 #[derive(Clone, Debug)]
 pub struct TlsConfig {
     pub keystore: Option<TlsStore>,
@@ -15,11 +16,13 @@ pub struct TlsConfig {
     pub mapping_rules: String,
     pub allows_tls_1_2: bool,
     pub allows_tls_1_3: bool,
-    /// Empty for all.
+    /// The allowed cipher suites. Empty means all supported ones.
     pub cipher_suites: Vec<String>,
+    /// Whether a server's certificate must name the host that was connected to.
     pub verifies_host: bool,
 }
 
+/// Whether a listener asks for a client certificate (`ssl.client.auth`).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ClientAuth {
     None,
@@ -27,18 +30,20 @@ pub enum ClientAuth {
     Required,
 }
 
+/// A key store or trust store.
 #[derive(Clone, Debug)]
 pub struct TlsStore {
     pub source: TlsStoreSource,
-    /// Whether it was said to be PEM, or said to be PKCS#12.
+    /// Whether the configured type is PEM or PKCS#12. With `None`, the content decides.
     pub is_pem: Option<bool>,
     pub password: Option<Secret>,
 }
 
+/// Where the content of a [`TlsStore`] comes from.
 #[derive(Clone, Debug)]
 pub enum TlsStoreSource {
     File(PathBuf),
-    /// With the name of the setting that holds it.
+    /// PEM text given in the configuration, with the name of the setting for use in error messages.
     Text(&'static str, Secret),
 }
 
@@ -52,9 +57,12 @@ impl TlsConfig {
         if config.keystore.is_none() {
             return Err(values.error(&KEYSTORE_LOCATION, format!("listener {listener} needs a key and a certificate")));
         }
-        // With the system's authorities, anybody who can buy a certificate would be let in.
+        // Falling back on the system's certificate authorities would admit anyone who can buy a certificate.
         if config.client_auth != ClientAuth::None && config.truststore.is_none() {
-            return Err(values.error(&TRUSTSTORE_LOCATION, format!("listener {listener} checks clients' certificates")));
+            return Err(values.error(
+                &TRUSTSTORE_LOCATION,
+                format!("listener {listener} checks clients' certificates, so it needs a trust store"),
+            ));
         }
         Ok(config)
     }
@@ -64,14 +72,15 @@ impl TlsConfig {
         if !allows("TLSv1.2") && !allows("TLSv1.3") {
             return Err(values.error(&TLS_VERSIONS, "expected TLSv1.2, TLSv1.3 or both"));
         }
-        let asks = values.text(&CLIENT_AUTH).filter(|_| !protocol.has_sasl || values.is_scoped(&CLIENT_AUTH));
+        // As in Kafka, `ssl.client.auth` applies to a SASL_SSL listener only if it is set with that listener's prefix.
+        let client_auth = values.text(&CLIENT_AUTH).filter(|_| !protocol.has_sasl || values.is_scoped(&CLIENT_AUTH));
         let keystore = [&KEYSTORE_LOCATION, &KEYSTORE_TYPE, &KEYSTORE_PASSWORD];
         let truststore = [&TRUSTSTORE_LOCATION, &TRUSTSTORE_TYPE, &TRUSTSTORE_PASSWORD];
         Ok(Self {
             keystore: TlsStore::read(values, keystore, &[&KEYSTORE_KEY, &KEYSTORE_CHAIN])?,
             key_password: values.text(&KEY_PASSWORD).map(Secret::from),
             truststore: TlsStore::read(values, truststore, &[&TRUSTSTORE_CERTIFICATES])?,
-            client_auth: match asks.map(str::to_ascii_lowercase).as_deref() {
+            client_auth: match client_auth.map(str::to_ascii_lowercase).as_deref() {
                 Some("required") => ClientAuth::Required,
                 Some("requested") => ClientAuth::Requested,
                 _ => ClientAuth::None,
@@ -86,19 +95,20 @@ impl TlsConfig {
 }
 
 impl TlsStore {
+    /// Reads a store that is given either as a file, by `location`, or as text, by all of `pem_settings`.
     fn read(
         values: &ConfigValues,
         [location, kind, password]: [&Setting; 3],
-        texts: &[&Setting],
+        pem_settings: &[&Setting],
     ) -> Result<Option<Self>, ConfigError> {
-        let given = texts.iter().find(|text| values.is_set(text));
-        // What is set for one listener wins over what is set in the other way for all.
-        let source = match (values.text(location), given) {
+        let pem_setting = pem_settings.iter().find(|text| values.is_set(text));
+        // If both forms are set, the one with a listener's prefix wins over the one without.
+        let source = match (values.text(location), pem_setting) {
             (None, None) => return Ok(None),
             (Some(_), Some(text)) if values.is_scoped(location) == values.is_scoped(text) => {
                 return Err(values.error(location, format!("{} is set too, and only one of them can be", text.name)));
             }
-            (Some(path), _) if given.is_none() || values.is_scoped(location) => TlsStoreSource::File(path.into()),
+            (Some(path), _) if pem_setting.is_none() || values.is_scoped(location) => TlsStoreSource::File(path.into()),
             _ => {
                 let part = |text: &&Setting| {
                     values
@@ -106,14 +116,14 @@ impl TlsStore {
                         .ok_or_else(|| values.error(text, "a key needs its certificate, and a certificate its key"))
                 };
                 TlsStoreSource::Text(
-                    texts[0].name,
-                    texts.iter().map(part).collect::<Result<Vec<_>, _>>()?.join("\n").into(),
+                    pem_settings[0].name,
+                    pem_settings.iter().map(part).collect::<Result<Vec<_>, _>>()?.join("\n").into(),
                 )
             }
         };
-        // Java opens PKCS#12 under the name JKS too, which is Kafka's default.
-        let named = values.text(kind).filter(|name| !name.eq_ignore_ascii_case("JKS"));
-        let is_pem = named.map(|name| name.eq_ignore_ascii_case("PEM"));
+        // Treat JKS, which is Kafka's default, as unset: Java also opens PKCS#12 files under that type.
+        let store_type = values.text(kind).filter(|name| !name.eq_ignore_ascii_case("JKS"));
+        let is_pem = store_type.map(|name| name.eq_ignore_ascii_case("PEM"));
         Ok(Some(Self { source, is_pem, password: values.text(password).map(Secret::from) }))
     }
 }

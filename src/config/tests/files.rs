@@ -1,4 +1,4 @@
-//! Properties files as people save them, and what is said when they are wrong.
+//! Parsing properties files in the forms that people save them, and the errors for invalid ones.
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
@@ -128,10 +128,10 @@ fn every_default_passes_its_own_check_and_no_extreme_value_panics() {
             load(format!("{name}={default}")).unwrap();
         }
         for extreme in [i64::MIN, -1, 0, i16::MAX.into(), i32::MAX.into(), i64::MAX] {
-            drop(
-                load(format!("{name}={extreme}"))
-                    .map(|config| TopicConfig::new(ConfigSources::of_node(&config.values))),
-            );
+            // The value may be accepted or refused. Only a panic fails the test.
+            if let Ok(config) = load(format!("{name}={extreme}")) {
+                TopicConfig::new(ConfigSources::of_node(&config.values));
+            }
         }
     }
 }
@@ -139,7 +139,7 @@ fn every_default_passes_its_own_check_and_no_extreme_value_panics() {
 #[test]
 fn variables_are_named_as_in_kafkas_image_and_win_over_the_file() {
     let mut properties = Properties::parse(PLAIN.as_bytes(), "file").unwrap();
-    let passed_over = properties.set_from_environment(
+    let ignored = properties.set_from_environment(
         [
             ("KAFKA_NUM_PARTITIONS", "9"),
             ("KAFKA_LISTENER_NAME_IN__SIDE_SCRAM___SHA___256_SASL_JAAS_CONFIG", "x"),
@@ -151,7 +151,7 @@ fn variables_are_named_as_in_kafkas_image_and_win_over_the_file() {
         ]
         .map(|(name, value)| (name.to_owned(), value.to_owned())),
     );
-    assert_eq!(passed_over, ["KAFKA_HEAP_OPTS", "KAFKA_PORT", "KAFKA_SSL_SERVICE_HOST"]);
+    assert_eq!(ignored, ["KAFKA_HEAP_OPTS", "KAFKA_PORT", "KAFKA_SSL_SERVICE_HOST"]);
     let keys = ["num.partitions", "listener.name.in_side.scram-sha-256.sasl.jaas.config", "cluster.id", "node.id"];
     assert_eq!(keys.map(|key| properties.get(key).unwrap()), ["9", "x", "ours", "4"]);
 }
@@ -190,8 +190,8 @@ fn no_mistake_around_a_secret_repeats_it() {
         "ssl.keystore.pasword=hunter2\nlistener.name.stray.ssl.key.password=hunter2".to_owned(),
         "ssl.keystore.key=-----BEGIN PRIVATE KEY-----\nhunter2\n-----END PRIVATE KEY-----".to_owned(),
     ] {
-        let said = load(&content).map_or_else(|error| error, |config| config.warnings.join("\n"));
-        assert!(!said.is_empty() && !said.contains("hunter2"), "{content}: {said}");
+        let messages = load(&content).map_or_else(|error| error, |config| config.warnings.join("\n"));
+        assert!(!messages.is_empty() && !messages.contains("hunter2"), "{content}: {messages}");
     }
 }
 
@@ -202,5 +202,5 @@ fn a_broker_may_log_in_to_controllers_by_a_mechanism_that_it_does_not_offer() {
         sasl.jaas.config=ScramLoginModule required username=a password=b;\nsasl.mechanism.controller.protocol=PLAIN";
     assert_eq!(load(file).err(), None);
     let error = load(format!("{file}\nsasl.mechanism.inter.broker.protocol=PLAIN")).err().unwrap();
-    assert!(error.contains("lacks it"), "{error}");
+    assert!(error.contains("is not in sasl.enabled.mechanisms"), "{error}");
 }
