@@ -1,6 +1,7 @@
 //! The users, ACLs and quotas of a cluster.
 //!
-//! [`Entry`] and [`Key`] are stored in a positional encoding, so they and all that they hold grow only at the end.
+//! [`AccessEntry`] and [`AccessKey`] are stored in a positional encoding. So they, and every type inside them, may
+//! change only by adding enum variants at the end.
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use crate::sasl::ScramCredential;
 use crate::{Acl, Acls, Named, QuotaEntity, QuotaKind, Quotas};
 
-/// A clone costs nothing.
+/// The part of the cluster's metadata that holds users, ACLs and quotas. Cloning is cheap, since the maps share
+/// structure.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct AccessMetadata {
     pub acls: Acls,
@@ -20,14 +22,16 @@ pub struct AccessMetadata {
     users: Map<(String, ScramHash), Arc<ScramCredential>>,
 }
 
+/// One ACL, credential or quota, as it is stored in the metadata.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum AccessEntry {
     Acl(Acl),
     User(String, ScramHash, Arc<ScramCredential>),
-    /// With the bits of an `f64`.
+    /// The last field is the rate, as the bits of an `f64`.
     Quota(QuotaEntity, QuotaKind, u64),
 }
 
+/// Identifies an [`AccessEntry`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum AccessKey {
     Acl(Acl),
@@ -57,7 +61,9 @@ impl AccessMetadata {
     pub fn remove(&mut self, key: AccessKey) {
         match key {
             AccessKey::Acl(acl) => self.acls.remove(&acl),
-            AccessKey::User(name, hash) => drop(self.users.remove_mut(&(name, hash))),
+            AccessKey::User(name, hash) => {
+                self.users.remove_mut(&(name, hash));
+            }
             AccessKey::Quota(entity, kind) => self.quotas.set(entity, kind, None),
         }
     }
@@ -92,18 +98,19 @@ impl AccessMetadata {
         self.users.get(&(user.to_owned(), hash))
     }
 
-    /// Whether `other` is known to have the same users and passwords, at no cost. It may say no although it has.
+    /// Cheaply checks whether `other` has the same users and credentials. This compares pointers, so it may return
+    /// false for equal contents.
     pub fn shares_users_with(&self, other: &Self) -> bool {
         self.users.ptr_eq(&other.users)
     }
 
-    /// In order. One with both kinds of credential comes twice.
+    /// Returns the user names in order. A user with credentials for both SCRAM hashes appears twice.
     pub fn user_names(&self) -> impl Iterator<Item = &str> {
         self.users.keys().map(|(name, _)| name.as_str())
     }
 }
 
-/// A login that rests on a user in the metadata, and so ends when that user is deleted.
+/// A login as a user that is stored in the metadata. Such a login ends when the user is deleted.
 #[derive(Clone, Debug)]
 pub struct StoredLogin {
     pub(crate) user: String,
@@ -111,7 +118,8 @@ pub struct StoredLogin {
 }
 
 impl StoredLogin {
-    /// A new password ends no login, so that it can be changed before the clients that use it are restarted.
+    /// Whether the user's credential has been deleted. Changing a password does not revoke a login, so that it can be
+    /// changed before the clients that use it are restarted.
     pub fn is_revoked(&self, access: &AccessMetadata) -> bool {
         let is_deleted = |hash| access.credential(&self.user, hash).is_none();
         match self.mechanism {
@@ -121,7 +129,7 @@ impl StoredLogin {
     }
 }
 
-/// Safe in a line of a log, and without any secret.
+/// Describes the entry for a log line, with names escaped and without any secret.
 impl fmt::Display for AccessEntry {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -134,12 +142,14 @@ impl fmt::Display for AccessEntry {
 impl fmt::Display for AccessKey {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Acl(Acl { kind, name, pattern_type: matching, principal, host, operation, allows }) => {
-                let (verb, what) = (if *allows { "allows" } else { "denies" }, operation.name());
-                let (matching, kind) = (matching.name(), kind.name());
+            Self::Acl(Acl { kind, name, pattern_type, principal, host, operation, allows }) => {
+                let verb = if *allows { "allows" } else { "denies" };
                 write!(
                     formatter,
-                    "the ACL that {verb} {principal:?} at {host:?} {what} on the {matching} {kind} {name:?}"
+                    "the ACL that {verb} {principal:?} at {host:?} {} on the {} {} {name:?}",
+                    operation.name(),
+                    pattern_type.name(),
+                    kind.name()
                 )
             }
             Self::User(name, hash) => {

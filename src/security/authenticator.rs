@@ -1,4 +1,4 @@
-//! The listening end of a connection: TLS, then SASL, and SASL again before a login runs out (KIP-368).
+//! Authenticating an accepted connection: TLS, then SASL, and SASL again before the login expires (KIP-368).
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,34 +17,41 @@ use crate::sasl::server::{LoginFailure, SaslServer, SaslState, SaslStep};
 use crate::tls::TlsAcceptor;
 use crate::{AccessMetadata, Caller, Principal, StoredLogin};
 
-/// One for each listener.
+/// The TLS and SASL state that all connections of one listener share.
 pub struct Authenticator {
     pub host: Host,
     pub config: ServerSecurity,
     tls: Option<TlsAcceptor>,
+    /// One server for each enabled mechanism. This is empty if the listener does not use SASL.
     pub sasl_servers: Vec<Arc<SaslServer>>,
 }
 
-/// How far one connection has come.
+/// The authentication state of one connection.
 pub struct AuthSession {
     authenticator: Arc<Authenticator>,
     caller: Caller,
+    /// The mechanism of the completed SASL login, if there has been one.
     login_mechanism: Option<SaslMechanism>,
     stored_login: Option<StoredLogin>,
+    /// When the client must have reauthenticated by, if ever.
     expires_at: Option<Instant>,
+    /// The SASL exchange in progress, if any.
     exchange: Option<Box<SaslExchange>>,
 }
 
+/// A SASL login that has begun and not yet finished.
 struct SaslExchange {
     server: Arc<SaslServer>,
     state: SaslState,
-    /// After a handshake at version 0, SASL's messages come as frames of their own, and not inside requests.
+    /// After SaslHandshake version 0, SASL messages arrive as bare frames instead of SaslAuthenticate requests.
     uses_raw_frames: bool,
 }
 
-/// The connection must be closed, after any last words.
+/// A decision to close a connection.
 pub struct ConnectionRefusal {
+    /// Why the connection is closed, for the log.
     pub reason: String,
+    /// What to send before closing. This may be empty.
     pub response: Payload,
 }
 
@@ -54,23 +61,25 @@ impl<T: ToString> From<T> for ConnectionRefusal {
     }
 }
 
-/// Who is at the other end of one connection, going by TLS alone.
+/// The identity of a connection's remote end as far as TLS establishes it, before any SASL login.
 pub struct TlsIdentity {
     pub(crate) caller: Caller,
     pub(crate) has_certificate: bool,
 }
 
 impl Authenticator {
-    /// Blocks.
+    /// Loads the listener's certificates, users and signing keys. This blocks on files and the network.
     pub fn open(host: &Host, listener: &str, config: &ServerSecurity) -> Result<Arc<Self>, String> {
         let tls = config.tls.as_ref().map(|tls| TlsAcceptor::open(tls, listener)).transpose()?;
         let truststore = config.tls.as_ref().and_then(|tls| tls.truststore.as_ref());
         let mechanisms = config.sasl.iter().flat_map(|sasl| &sasl.mechanisms);
-        let methods =
-            mechanisms.map(|each| SaslServer::open(host, each, truststore).map(Arc::new)).collect::<Result<_, _>>()?;
-        Ok(Arc::new(Self { host: host.clone(), config: config.clone(), tls, sasl_servers: methods }))
+        let servers = mechanisms
+            .map(|mechanism| SaslServer::open(host, mechanism, truststore).map(Arc::new))
+            .collect::<Result<_, _>>()?;
+        Ok(Arc::new(Self { host: host.clone(), config: config.clone(), tls, sasl_servers: servers }))
     }
 
+    /// Performs any TLS handshake, and returns the socket with a session that has not yet logged in by SASL.
     pub async fn accept(self: &Arc<Self>, socket: Socket) -> std::io::Result<(Socket, AuthSession)> {
         let (socket, TlsIdentity { caller, .. }) = self.tls_handshake(socket).await?;
         Ok((
@@ -86,11 +95,13 @@ impl Authenticator {
         ))
     }
 
-    /// Where there is TLS.
+    /// Performs the TLS handshake if the listener uses TLS, and otherwise returns the socket unchanged.
     pub async fn tls_handshake(&self, mut socket: Socket) -> std::io::Result<(Socket, TlsIdentity)> {
-        let (mut principal, mut subject) = (Principal::anonymous(), None);
+        let mut principal = Principal::anonymous();
+        let mut subject = None;
         if let Some(tls) = &self.tls {
             (socket, subject) = tls.accept(&self.host, socket).await?;
+            // On a SASL listener the login decides the principal, not the certificate.
             if let Some(subject) = subject.as_ref().filter(|_| self.sasl_servers.is_empty()) {
                 principal = tls.principal(subject).map_err(std::io::Error::other)?;
             }
@@ -105,7 +116,8 @@ impl AuthSession {
         &self.caller
     }
 
-    /// The owner of the connection must close it once this is revoked.
+    /// The login, if it was as a user stored in the metadata. The connection's owner must close it once this is
+    /// revoked.
     pub fn stored_login(&self) -> Option<StoredLogin> {
         self.stored_login.clone()
     }
@@ -114,24 +126,32 @@ impl AuthSession {
         &self.authenticator.config
     }
 
-    /// Whether it has done all that its listener asks.
+    /// Whether the client has logged in, or the listener requires no login.
     pub fn is_authenticated(&self) -> bool {
         self.authenticator.sasl_servers.is_empty() || self.login_mechanism.is_some()
     }
 
-    /// Whether `frame` is a request that may be served now. This is all that most frames need.
+    /// Whether `frame` may go to the request handlers. If not, pass it to [`Self::handle_auth_frame`].
     pub fn may_serve(&self, frame: &[u8]) -> bool {
-        let is = |key: i16| frame.starts_with(&key.to_be_bytes());
-        let is_current = self.login_mechanism.is_some() && self.expires_at.is_none_or(|end| Instant::now() < end);
-        let is_allowed = if is_current {
-            !is(SaslHandshakeRequest::KEY)
+        if self.authenticator.sasl_servers.is_empty() {
+            return true;
+        }
+        if self.exchange.is_some() {
+            return false;
+        }
+        let has_api_key = |key: i16| frame.starts_with(&key.to_be_bytes());
+        let is_logged_in = self.login_mechanism.is_some() && self.expires_at.is_none_or(|end| Instant::now() < end);
+        if is_logged_in {
+            // A SaslHandshake after a login begins a reauthentication.
+            !has_api_key(SaslHandshakeRequest::KEY)
         } else {
-            !self.is_authenticated() && is(ApiVersionsRequest::KEY)
-        };
-        self.authenticator.sasl_servers.is_empty() || self.exchange.is_none() && is_allowed
+            // Only ApiVersions is served before the first login, and nothing after a login has expired.
+            !self.is_authenticated() && has_api_key(ApiVersionsRequest::KEY)
+        }
     }
 
-    /// Answers a frame that does not pass.
+    /// Handles a frame that [`Self::may_serve`] rejected. It either advances a SASL login, or gets the connection
+    /// refused.
     pub async fn handle_auth_frame(
         &mut self,
         mut frame: Bytes,
@@ -139,18 +159,18 @@ impl AuthSession {
     ) -> Result<Payload, ConnectionRefusal> {
         match self.exchange.take() {
             Some(exchange) if exchange.uses_raw_frames => {
-                let mut reply = FrameWriter::default();
-                reply
-                    .fields
-                    .put_slice(&self.advance(exchange, &frame, access).await.map_err(|failure| failure.log_message)?);
-                Ok(reply.finish())
+                let server_message =
+                    self.advance(exchange, &frame, access).await.map_err(|failure| failure.log_message)?;
+                let mut response = FrameWriter::default();
+                response.fields.put_slice(&server_message);
+                Ok(response.finish())
             }
             exchange => match (RequestHead::take(&mut frame)?, exchange) {
-                (head, None) if is::<SaslHandshakeRequest>(&head) => self.handle_sasl_handshake(&head, frame),
-                (head, Some(exchange)) if is::<SaslAuthenticateRequest>(&head) => {
+                (head, None) if is_request::<SaslHandshakeRequest>(&head) => self.handle_sasl_handshake(&head, frame),
+                (head, Some(exchange)) if is_request::<SaslAuthenticateRequest>(&head) => {
                     self.handle_sasl_authenticate(&head, frame, exchange, access).await
                 }
-                (_, None) if self.is_authenticated() => Err("its login has run out".into()),
+                (_, None) if self.is_authenticated() => Err("its login has expired".into()),
                 (head, _) => {
                     Err(format!("it sent a request with API key {} before it had logged in", head.api_key).into())
                 }
@@ -159,22 +179,24 @@ impl AuthSession {
     }
 
     fn handle_sasl_handshake(&mut self, head: &RequestHead, body: Bytes) -> Result<Payload, ConnectionRefusal> {
-        let (asked, methods) =
-            (decode_request::<SaslHandshakeRequest>(body, head.version)?.mechanism, &self.authenticator.sasl_servers);
+        let requested = decode_request::<SaslHandshakeRequest>(body, head.version)?.mechanism;
+        let servers = &self.authenticator.sasl_servers;
         let offered = SaslHandshakeResponse::default()
-            .with_mechanisms(methods.iter().map(|each| each.mechanism.name().into()).collect());
-        let answer = |code| encode_response(&offered.clone().with_error_code(code), head.version, head.correlation_id);
-        let Some(method) = methods.iter().find(|each| each.mechanism.name() == asked.as_str()).cloned() else {
-            let reason =
-                format!("it asked for the mechanism {:.40}, which is not enabled", asked.escape_debug().to_string());
-            return Err(ConnectionRefusal { reason, response: answer(ErrorCode::UnsupportedSaslMechanism.code())? });
+            .with_mechanisms(servers.iter().map(|server| server.mechanism.name().into()).collect());
+        let encode = |code| encode_response(&offered.clone().with_error_code(code), head.version, head.correlation_id);
+        let Some(server) = servers.iter().find(|server| server.mechanism.name() == requested.as_str()).cloned() else {
+            let reason = format!(
+                "it asked for the mechanism {:.40}, which is not enabled",
+                requested.escape_debug().to_string()
+            );
+            return Err(ConnectionRefusal { reason, response: encode(ErrorCode::UnsupportedSaslMechanism.code())? });
         };
         self.exchange = Some(Box::new(SaslExchange {
-            server: method,
+            server,
             state: SaslState::AwaitingFirstMessage,
             uses_raw_frames: head.version == 0,
         }));
-        Ok(answer(0)?)
+        Ok(encode(0)?)
     }
 
     async fn handle_sasl_authenticate(
@@ -185,49 +207,57 @@ impl AuthSession {
         access: &AccessMetadata,
     ) -> Result<Payload, ConnectionRefusal> {
         let message = decode_request::<SaslAuthenticateRequest>(body, head.version)?.auth_bytes;
-        let answer = |response: SaslAuthenticateResponse| -> Result<_, Malformed> {
+        let encode = |response: SaslAuthenticateResponse| -> Result<_, Malformed> {
             encode_response(&response, head.version, head.correlation_id)
         };
         let response = SaslAuthenticateResponse::default();
         match self.advance(exchange, &message, access).await {
-            Ok(reply) => {
+            Ok(server_message) => {
+                // Report the session's lifetime only in the response that completes the login.
                 let lifetime = self.expires_at.filter(|_| self.exchange.is_none()).map(|end| end - Instant::now());
                 let lifetime_ms = lifetime.map_or(0, |lifetime| lifetime.as_micros().div_ceil(1000) as i64);
-                Ok(answer(response.with_auth_bytes(reply.into()).with_session_lifetime_ms(lifetime_ms))?)
+                Ok(encode(response.with_auth_bytes(server_message.into()).with_session_lifetime_ms(lifetime_ms))?)
             }
-            Err(LoginFailure { client_message: told, log_message: reason }) => {
+            Err(LoginFailure { client_message, log_message: reason }) => {
                 let response = response.with_error_code(ErrorCode::SaslAuthenticationFailed.code());
-                Err(ConnectionRefusal { reason, response: answer(response.with_error_message(Some(told.into())))? })
+                Err(ConnectionRefusal {
+                    reason,
+                    response: encode(response.with_error_message(Some(client_message.into())))?,
+                })
             }
         }
     }
 
-    /// Returns the server's next message.
+    /// Feeds one client message to the SASL exchange, and returns the server's next message. A failure is returned only
+    /// after the configured delay, which slows down password guessing.
     async fn advance(
         &mut self,
         exchange: Box<SaslExchange>,
         message: &[u8],
         access: &AccessMetadata,
     ) -> Result<Vec<u8>, LoginFailure> {
-        let (SaslExchange { server: method, state: progress, uses_raw_frames: is_bare }, gate) =
-            (*exchange, self.authenticator.clone());
-        let outcome = method.step(&gate.host, progress, message, access).await.and_then(|step| match step {
-            SaslStep::Next(progress, reply) => {
-                self.exchange =
-                    Some(Box::new(SaslExchange { server: method.clone(), state: progress, uses_raw_frames: is_bare }));
-                Ok(reply)
+        let SaslExchange { server, state, uses_raw_frames } = *exchange;
+        let authenticator = self.authenticator.clone();
+        let result = match server.step(&authenticator.host, state, message, access).await {
+            Ok(SaslStep::Next(state, response)) => {
+                self.exchange = Some(Box::new(SaslExchange { server: server.clone(), state, uses_raw_frames }));
+                Ok(response)
             }
-            SaslStep::Done { user, lifetime, response: reply } => {
-                self.stored_login = method.stored_login(&user, access);
-                self.log_in(Principal::user(&user), method.mechanism, lifetime).map(|()| reply)
+            Ok(SaslStep::Done { user, lifetime, response }) => {
+                self.stored_login = server.stored_login(&user, access);
+                self.log_in(Principal::user(&user), server.mechanism, lifetime).map(|()| response)
             }
-        });
-        if let (Err(_), Some(sasl)) = (&outcome, &gate.config.sasl) {
+            Err(failure) => Err(failure),
+        };
+        if result.is_err()
+            && let Some(sasl) = &authenticator.config.sasl
+        {
             sleep(sasl.failure_delay).await;
         }
-        outcome
+        result
     }
 
+    /// Records a completed login. A reauthentication must keep the same user and mechanism.
     fn log_in(
         &mut self,
         principal: Principal,
@@ -237,12 +267,14 @@ impl AuthSession {
         if self.login_mechanism.is_some_and(|first| (first, &self.caller.principal) != (mechanism, &principal)) {
             return Err(LoginFailure::new(mechanism, "a connection cannot change its user or its mechanism"));
         }
-        (self.caller.principal, self.login_mechanism) = (principal, Some(mechanism));
+        self.caller.principal = principal;
+        self.login_mechanism = Some(mechanism);
         self.expires_at = lifetime.map(|lifetime| Instant::now() + lifetime);
         Ok(())
     }
 }
 
-fn is<R: Request>(head: &RequestHead) -> bool {
+/// Whether `head` belongs to a request of type `R`, at a version that can be decoded.
+fn is_request<R: Request>(head: &RequestHead) -> bool {
     head.api_key == R::KEY && (R::VERSIONS.min..=R::VERSIONS.max).contains(&head.version)
 }

@@ -1,8 +1,12 @@
-//! How many connections a node takes, and whose.
+//! Limits on the number of connections, in total, per listener and per address.
 //!
-//! A connection is a stranger until it has logged in and spoken. When strangers hold the last places, a newcomer is let
-//! in on probation, and takes the place of the oldest once it has done both. So sockets that are opened and left keep
-//! nobody out, and push nobody out. Nodes never count, and on their listeners there is always probation.
+//! A connection is *unconfirmed* until it has logged in and sent its first request. If unconfirmed connections hold the
+//! last free slots, a new connection is admitted *on probation*, without a slot. Once it is confirmed, it evicts the
+//! oldest unconfirmed connection and takes that slot. So sockets that are opened and left idle neither keep a real
+//! client out nor push one out.
+//!
+//! Connections from other nodes never count against the limits. On a listener that nodes use, a connection that exceeds
+//! a limit is therefore always put on probation, since it may turn out to be a node.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, ToSocketAddrs};
@@ -12,71 +16,79 @@ use floodmark_config::ConnectionLimits;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-/// One for each node.
+/// Counts one node's connections, and decides which new ones to admit.
 pub struct ConnectionQuotas {
     max_connections: usize,
-    /// What sets `max_count`.
+    /// Which limit determined `max_connections`, for error messages.
     limit_name: &'static str,
     max_per_address: usize,
     address_overrides: BTreeMap<IpAddr, usize>,
+    /// The most connections on probation for each listener. At this limit, a new one evicts the oldest.
     max_on_probation: usize,
     state: Mutex<ConnectionTable>,
 }
 
-/// One listener.
+/// The connection limit of one listener.
 #[derive(Clone)]
 pub struct ListenerQuota {
     pub name: Arc<str>,
     pub max_connections: usize,
+    /// Whether other nodes connect to this listener.
     pub is_for_nodes: bool,
 }
 
+/// The open connections, each identified by its permit's number.
 #[derive(Default)]
 struct ConnectionTable {
     permits_issued: u64,
+    /// The connections that hold a slot, whether confirmed or not.
     counted: BTreeMap<u64, ConnectionOrigin>,
     per_address: BTreeMap<IpAddr, usize>,
     per_listener: BTreeMap<Arc<str>, usize>,
-    /// Oldest first. Dropping a sender evicts its connection.
+    /// The unconfirmed connections that hold a slot, oldest first. Dropping a sender evicts its connection.
     unconfirmed: BTreeMap<u64, oneshot::Sender<()>>,
+    /// The connections that hold no slot, by listener and oldest first. Dropping a sender evicts its connection.
     on_probation: BTreeMap<Arc<str>, BTreeMap<u64, oneshot::Sender<()>>>,
 }
 
+/// The listener and remote address that a connection is counted under.
 #[derive(Clone)]
 struct ConnectionOrigin {
     listener: ListenerQuota,
     address: IpAddr,
 }
 
+/// Whether a new connection can have a slot.
 enum SlotAvailability {
     Free,
+    /// A slot can be freed by evicting the unconfirmed connection with this number.
     HeldByUnconfirmed(u64),
 }
 
-/// A connection's place, which is free again when this is dropped.
+/// The right of one connection to stay open. Dropping it frees the connection's slot.
 pub struct ConnectionPermit {
     quotas: Arc<ConnectionQuotas>,
     number: u64,
     eviction: oneshot::Receiver<()>,
     origin: ConnectionOrigin,
-    /// Why it cannot stay as a client, however much room there is.
+    /// A reason why this connection may not stay as a client even if a slot is free. It may still stay as a node.
     client_refusal: Option<String>,
 }
 
 impl ConnectionQuotas {
-    /// Blocks, if an override names a host.
+    /// Creates the quotas. This blocks on DNS if `max.connections.per.ip.overrides` contains a host name.
     pub fn new(limits: &ConnectionLimits, max_descriptors: usize) -> Result<Arc<Self>, String> {
-        // The rest are for the files of logs, for the quorum's, and for other nodes.
-        let for_clients = max_descriptors - (max_descriptors / 2).min(4096 + max_descriptors / 8);
+        // Keep some file descriptors back for log segments, the quorum's files and connections to other nodes.
+        let client_descriptors = max_descriptors - (max_descriptors / 2).min(4096 + max_descriptors / 8);
         let mut max_for_address = BTreeMap::new();
         for (host, &count) in &limits.host_overrides {
-            let found = (host.as_str(), 0).to_socket_addrs();
-            let found = found.map_err(|error| format!("max.connections.per.ip.overrides: {host}: {error}"))?;
-            max_for_address.extend(found.map(|address| (address.ip().to_canonical(), count)));
+            let addresses = (host.as_str(), 0).to_socket_addrs();
+            let addresses = addresses.map_err(|error| format!("max.connections.per.ip.overrides: {host}: {error}"))?;
+            max_for_address.extend(addresses.map(|address| (address.ip().to_canonical(), count)));
         }
         Ok(Arc::new(Self {
-            max_connections: limits.max_connections.min(for_clients),
-            limit_name: if limits.max_connections <= for_clients {
+            max_connections: limits.max_connections.min(client_descriptors),
+            limit_name: if limits.max_connections <= client_descriptors {
                 "max.connections"
             } else {
                 "the limit on open files"
@@ -88,53 +100,62 @@ impl ConnectionQuotas {
         }))
     }
 
-    /// `objection` is any reason of the caller's own for not taking a client.
+    /// Admits a new connection, or returns why it must be closed. `client_refusal` is the caller's own reason, if any,
+    /// for not accepting this connection as a client.
     pub fn admit(
         self: &Arc<Self>,
-        door: &ListenerQuota,
+        listener: &ListenerQuota,
         address: IpAddr,
-        objection: Option<String>,
+        client_refusal: Option<String>,
     ) -> Result<ConnectionPermit, String> {
-        let (state, (keep, eviction)) = (&mut *self.state.lock(), oneshot::channel());
-        let (number, place) = (state.permits_issued, ConnectionOrigin { listener: door.clone(), address });
+        let state = &mut *self.state.lock();
+        let (eviction_sender, eviction) = oneshot::channel();
+        let number = state.permits_issued;
+        let origin = ConnectionOrigin { listener: listener.clone(), address };
         state.permits_issued += 1;
-        match objection.clone().map_or_else(|| self.find_slot(state, &place), Err) {
+        let slot = match &client_refusal {
+            Some(reason) => Err(reason.clone()),
+            None => self.find_slot(state, &origin),
+        };
+        match slot {
             Ok(SlotAvailability::Free) => {
-                state.add(number, place.clone());
-                state.unconfirmed.insert(number, keep);
+                state.add(number, origin.clone());
+                state.unconfirmed.insert(number, eviction_sender);
             }
-            Err(reason) if !door.is_for_nodes => return Err(reason),
+            Err(reason) if !listener.is_for_nodes => return Err(reason),
             _ => {
-                let waiting = state.on_probation.entry(door.name.clone()).or_default();
+                let waiting = state.on_probation.entry(listener.name.clone()).or_default();
                 if waiting.len() >= self.max_on_probation {
                     waiting.pop_first();
                 }
-                waiting.insert(number, keep);
+                waiting.insert(number, eviction_sender);
             }
         }
-        Ok(ConnectionPermit { quotas: self.clone(), number, eviction, origin: place, client_refusal: objection })
+        Ok(ConnectionPermit { quotas: self.clone(), number, eviction, origin, client_refusal })
     }
 
+    /// Finds a slot for a connection from this origin, or returns which limit it would exceed.
     fn find_slot(
         &self,
         state: &ConnectionTable,
-        ConnectionOrigin { listener: door, address }: &ConnectionOrigin,
+        ConnectionOrigin { listener, address }: &ConnectionOrigin,
     ) -> Result<SlotAvailability, String> {
         let max_for_address = self.address_overrides.get(address).copied().unwrap_or(self.max_per_address);
         if state.per_address.get(address).copied().unwrap_or(0) >= max_for_address {
             return Err(format!("its address has {max_for_address} connections, which is max.connections.per.ip"));
         }
-        let is_door_full = state.per_listener.get(&door.name).copied().unwrap_or(0) >= door.max_connections;
-        if !is_door_full && state.counted.len() < self.max_connections {
+        let is_listener_full = state.per_listener.get(&listener.name).copied().unwrap_or(0) >= listener.max_connections;
+        if !is_listener_full && state.counted.len() < self.max_connections {
             return Ok(SlotAvailability::Free);
         }
-        let makes_way = |number: &u64| {
-            !is_door_full || state.counted.get(number).is_some_and(|place| place.listener.name == door.name)
+        // If the listener itself is full, only evicting one of its own connections helps.
+        let frees_a_slot = |number: &u64| {
+            !is_listener_full || state.counted.get(number).is_some_and(|origin| origin.listener.name == listener.name)
         };
-        match state.unconfirmed.keys().copied().find(makes_way) {
+        match state.unconfirmed.keys().copied().find(frees_a_slot) {
             Some(oldest) => Ok(SlotAvailability::HeldByUnconfirmed(oldest)),
-            None if is_door_full => {
-                Err(format!("there are {} connections, which is max.connections", door.max_connections))
+            None if is_listener_full => {
+                Err(format!("there are {} connections, which is max.connections", listener.max_connections))
             }
             None => {
                 Err(format!("there are {} connections, and {} allows no more", self.max_connections, self.limit_name))
@@ -144,30 +165,34 @@ impl ConnectionQuotas {
 }
 
 impl ConnectionTable {
-    fn add(&mut self, number: u64, place: ConnectionOrigin) {
-        *self.per_address.entry(place.address).or_default() += 1;
-        *self.per_listener.entry(place.listener.name.clone()).or_default() += 1;
-        self.counted.insert(number, place);
+    fn add(&mut self, number: u64, origin: ConnectionOrigin) {
+        *self.per_address.entry(origin.address).or_default() += 1;
+        *self.per_listener.entry(origin.listener.name.clone()).or_default() += 1;
+        self.counted.insert(number, origin);
     }
 
     fn remove(&mut self, number: u64) {
         self.unconfirmed.remove(&number);
-        self.on_probation.values_mut().for_each(|waiting| drop(waiting.remove(&number)));
-        if let Some(ConnectionOrigin { listener: door, address }) = self.counted.remove(&number) {
-            self.per_listener.entry(door.name).and_modify(|count| *count -= 1);
+        for waiting in self.on_probation.values_mut() {
+            waiting.remove(&number);
+        }
+        if let Some(ConnectionOrigin { listener, address }) = self.counted.remove(&number) {
+            self.per_listener.entry(listener.name).and_modify(|count| *count -= 1);
             self.per_address.entry(address).and_modify(|count| *count -= 1);
-            self.per_address.extract_if(address..=address, |_, count| *count == 0).for_each(drop);
+            if self.per_address.get(&address) == Some(&0) {
+                self.per_address.remove(&address);
+            }
         }
     }
 }
 
 impl ConnectionPermit {
-    /// Connections are numbered as they are opened.
+    /// The connection's number. Connections are numbered in the order in which they were opened.
     pub fn number(&self) -> u64 {
         self.number
     }
 
-    /// Runs `work`, unless this stranger has to make way first.
+    /// Runs `work`, but fails if this connection is evicted first.
     pub async fn unless_evicted<T>(&mut self, work: impl Future<Output = T>) -> Result<T, String> {
         tokio::select! {
             biased;
@@ -176,13 +201,19 @@ impl ConnectionPermit {
         }
     }
 
-    /// Makes it a client, which is never evicted.
+    /// Confirms the connection as a client's, after which it is never evicted. Fails if it was already evicted, or no
+    /// slot can be found for it.
     pub fn confirm_as_client(&mut self) -> Result<(), String> {
-        self.client_refusal.take().map_or(Ok(()), Err)?;
+        if let Some(reason) = self.client_refusal.take() {
+            return Err(reason);
+        }
         let state = &mut *self.quotas.state.lock();
-        if state.unconfirmed.remove(&self.number).is_none() {
+        let holds_slot = state.unconfirmed.remove(&self.number).is_some();
+        if !holds_slot {
             let waiting = state.on_probation.get_mut(&self.origin.listener.name);
-            waiting.and_then(|waiting| waiting.remove(&self.number)).ok_or(Self::EVICTED)?;
+            if waiting.and_then(|waiting| waiting.remove(&self.number)).is_none() {
+                return Err(Self::EVICTED.to_owned());
+            }
             if let SlotAvailability::HeldByUnconfirmed(oldest) = self.quotas.find_slot(state, &self.origin)? {
                 state.remove(oldest);
             }
@@ -191,7 +222,7 @@ impl ConnectionPermit {
         Ok(())
     }
 
-    const EVICTED: &str = "it had not logged in or spoken, and a newer connection needed its place";
+    const EVICTED: &str = "it had not yet logged in and sent a request, and a newer connection needed its place";
 }
 
 impl Drop for ConnectionPermit {
@@ -206,18 +237,17 @@ mod tests {
 
     #[test]
     fn a_connection_on_probation_evicts_an_unconfirmed_one_only_once_it_is_confirmed() {
-        let (max_for_address, state) = Default::default();
-        let doorman = ConnectionQuotas {
+        let quotas = ConnectionQuotas {
             max_connections: 1,
             limit_name: "",
             max_per_address: 9,
-            address_overrides: max_for_address,
+            address_overrides: BTreeMap::new(),
             max_on_probation: 2,
-            state,
+            state: Mutex::default(),
         };
-        let (doorman, door) =
-            (Arc::new(doorman), ListenerQuota { name: "any".into(), max_connections: 9, is_for_nodes: false });
-        let admit = || doorman.admit(&door, [127, 0, 0, 1].into(), None);
+        let quotas = Arc::new(quotas);
+        let listener = ListenerQuota { name: "any".into(), max_connections: 9, is_for_nodes: false };
+        let admit = || quotas.admit(&listener, [127, 0, 0, 1].into(), None);
 
         let [mut first, mut second, _third, mut fourth] = [(); 4].map(|()| admit().unwrap());
         assert_eq!(
@@ -226,7 +256,7 @@ mod tests {
         );
         assert!(admit().is_err());
         drop(first);
-        let [mut silent, mut newcomer] = [(); 2].map(|()| admit().unwrap());
-        assert_eq!([newcomer.confirm_as_client().is_ok(), silent.confirm_as_client().is_ok()], [true, false]);
+        let [mut silent, mut on_probation] = [(); 2].map(|()| admit().unwrap());
+        assert_eq!([on_probation.confirm_as_client().is_ok(), silent.confirm_as_client().is_ok()], [true, false]);
     }
 }

@@ -1,5 +1,6 @@
-//! The way in for HTTP. It knows the same certificates, users and tokens as one of Kafka's listeners, and every request
-//! brings its own credentials, so there is no session to outlive a password.
+//! Authenticating HTTP requests, with the same certificates, users and tokens as one of the Kafka listeners.
+//!
+//! Every request carries its own credentials, so there is no session that could outlive a password.
 
 use std::io;
 use std::net::IpAddr;
@@ -12,21 +13,23 @@ use tokio::time::sleep;
 use crate::authenticator::{Authenticator, TlsIdentity};
 use crate::{AccessMetadata, Caller, Principal};
 
+/// Authenticates the connections and requests of the HTTP listener.
 pub struct HttpAuthenticator {
     authenticator: Arc<Authenticator>,
     needs_certificate: bool,
 }
 
+/// The credentials in a request's `Authorization` header.
 pub enum HttpCredentials {
     Password { user: String, password: Secret },
     Token(Secret),
 }
 
-/// Why a request is not let in.
+/// Why a request could not be authenticated.
 pub enum HttpAuthError {
     NoCertificate,
     NoCredentials,
-    /// With the reason, for the log alone.
+    /// Holds the reason, which is for the log and must not be sent to the client.
     WrongCredentials(String),
 }
 
@@ -37,38 +40,48 @@ impl TlsIdentity {
 }
 
 impl HttpAuthenticator {
-    /// Blocks.
+    /// Loads the certificates, users and signing keys. This blocks on files and the network.
     pub fn open(host: &Host, config: &ServerSecurity) -> Result<Self, String> {
         let mut config = config.clone();
-        // Probes have no certificate, so it is not the handshake that insists on one.
-        let insisting = config.tls.as_mut().filter(|tls| tls.client_auth == ClientAuth::Required);
-        let needs_certificate = insisting.map(|tls| tls.client_auth = ClientAuth::Requested).is_some();
+        // Health probes have no certificate, so the TLS handshake must not require one. `authenticate` does instead.
+        let mut needs_certificate = false;
+        if let Some(tls) = &mut config.tls
+            && tls.client_auth == ClientAuth::Required
+        {
+            tls.client_auth = ClientAuth::Requested;
+            needs_certificate = true;
+        }
         Ok(Self { authenticator: Authenticator::open(host, "HTTP", &config)?, needs_certificate })
     }
 
+    /// Performs the TLS handshake, if the listener uses TLS.
     pub async fn accept(&self, socket: Socket) -> io::Result<(Socket, TlsIdentity)> {
         self.authenticator.tls_handshake(socket).await
     }
 
+    /// Identifies the caller of one request, trying its credentials against each enabled SASL mechanism.
     pub async fn authenticate(
         &self,
-        visitor: &TlsIdentity,
+        identity: &TlsIdentity,
         credentials: Option<HttpCredentials>,
         access: &AccessMetadata,
     ) -> Result<Caller, HttpAuthError> {
-        if self.needs_certificate && !visitor.has_certificate {
+        if self.needs_certificate && !identity.has_certificate {
             return Err(HttpAuthError::NoCertificate);
         }
-        let Some(sasl) = &self.authenticator.config.sasl else { return Ok(visitor.caller.clone()) };
-        let (credentials, mut problems) = (credentials.ok_or(HttpAuthError::NoCredentials)?, Vec::new());
-        for method in &self.authenticator.sasl_servers {
-            match method.verify(&self.authenticator.host, &credentials, access).await {
-                Some(Ok(user)) => return Ok(Caller { principal: Principal::user(&user), ..visitor.caller }),
+        let Some(sasl) = &self.authenticator.config.sasl else { return Ok(identity.caller.clone()) };
+        let credentials = credentials.ok_or(HttpAuthError::NoCredentials)?;
+        let mut problems = Vec::new();
+        for server in &self.authenticator.sasl_servers {
+            match server.verify(&self.authenticator.host, &credentials, access).await {
+                Some(Ok(user)) => return Ok(Caller { principal: Principal::user(&user), ..identity.caller }),
                 Some(Err(failure)) => problems.push(failure.log_message),
                 None => {}
             }
         }
         sleep(sasl.failure_delay).await;
-        Err(HttpAuthError::WrongCredentials(problems.pop().unwrap_or("no mechanism takes such credentials".to_owned())))
+        Err(HttpAuthError::WrongCredentials(
+            problems.pop().unwrap_or("no enabled mechanism accepts this kind of credentials".to_owned()),
+        ))
     }
 }

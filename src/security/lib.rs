@@ -1,7 +1,8 @@
-//! Who is at the other end of a connection, and what they may do: TLS, SASL, ACLs and quotas.
+//! Authentication, authorization and quotas: TLS, SASL, ACLs, and limits on rates and connections.
 //!
-//! An [`Entrance`] secures the listening end and a [`Dialer`] the other. [`Access`] is the part of the metadata that they and
-//! the handlers consult. This crate knows nothing of where that is stored, or of any request but those of SASL.
+//! A [`SecureListener`] secures incoming connections, and a [`SecureConnector`] outgoing ones. [`AccessMetadata`] holds
+//! the users, ACLs and quotas that they and the request handlers consult. This crate does not know where that metadata
+//! is stored, and handles no requests except those of SASL.
 
 mod access;
 mod acl;
@@ -19,8 +20,7 @@ mod tls;
 
 pub use access::{AccessEntry, AccessKey, AccessMetadata, StoredLogin};
 pub use acl::{Acl, AclFilter, Acls, Named, Operation, PatternType, Permissions, Resource, ResourceKind, TopicViewer};
-pub use authenticator::TlsIdentity;
-pub use authenticator::{AuthSession, ConnectionRefusal};
+pub use authenticator::{AuthSession, ConnectionRefusal, TlsIdentity};
 pub use connection_quotas::{ConnectionPermit, ConnectionQuotas};
 pub use connector::{ConnectError, OutboundConnection, SecureConnector};
 pub use http_authenticator::{HttpAuthError, HttpAuthenticator, HttpCredentials};

@@ -1,4 +1,4 @@
-//! How a node shows the others that it is one of them, and how it tells them from clients.
+//! How a node proves to other nodes that it is one of them, and how it tells other nodes from clients.
 
 use std::sync::Arc;
 
@@ -6,6 +6,8 @@ use floodmark_config::{AccessConfig, ClientAuth, NodeConfig};
 
 use crate::{Acls, AuthSession, Operation, Permissions, Resource, SecureConnector};
 
+/// Holds this node's credentials for connecting to other nodes, and decides which incoming connections may act as
+/// nodes.
 pub struct NodeAuthorizer {
     pub to_brokers: SecureConnector,
     pub to_controllers: SecureConnector,
@@ -13,40 +15,50 @@ pub struct NodeAuthorizer {
 }
 
 impl NodeAuthorizer {
-    /// Blocks.
+    /// Loads this node's credentials. This blocks while it reads key and trust stores.
     pub fn open(config: &NodeConfig) -> Result<Self, String> {
-        let (to_brokers, to_controllers) = (&config.listeners.to_brokers, &config.listeners.to_controllers);
         Ok(Self {
-            to_brokers: SecureConnector::open(to_brokers)?,
-            to_controllers: SecureConnector::open(to_controllers)?,
+            to_brokers: SecureConnector::open(&config.listeners.to_brokers)?,
+            to_controllers: SecureConnector::open(&config.listeners.to_controllers)?,
             config: config.access.clone(),
         })
     }
 
-    /// Whether the other end of `session` may act as a node. `own` is how this node dials the same listener.
+    /// Whether the remote end of `session` may act as a node. `own_connector` is how this node connects to the same
+    /// listener on other nodes.
     ///
-    /// `allow.everyone.if.no.acl.found` makes no user a node, since a node can read and change everything.
-    pub fn is_node(&self, session: &AuthSession, own: &SecureConnector, acls: &Acls) -> bool {
-        let (caller, config) = (session.caller(), &*self.config);
+    /// `allow.everyone.if.no.acl.found` never makes an authenticated user a node, since a node can read and change
+    /// everything.
+    pub fn is_node(&self, session: &AuthSession, own_connector: &SecureConnector, acls: &Acls) -> bool {
+        let caller = session.caller();
+        let config = &*self.config;
         let permissions = Permissions { config, acls, caller };
         let asks_for_certificates =
             session.listener_security().tls.as_ref().is_some_and(|tls| tls.client_auth != ClientAuth::None);
-        match () {
-            () if config.super_users.contains(caller.principal.as_str()) => true,
-            () if caller.principal.is_anonymous() => {
-                session.listener_security().sasl.is_none()
-                    && !asks_for_certificates
-                    && permissions.allows(Operation::ClusterAction, Resource::Cluster)
-            }
-            () if own.principal().as_ref() == Some(&caller.principal) => true,
-            () if config.enforces_acls => permissions.explicitly_allows(Operation::ClusterAction, Resource::Cluster),
-            () => self.accepts_any_principal(own),
+        if config.super_users.contains(caller.principal.as_str()) {
+            return true;
         }
+        if caller.principal.is_anonymous() {
+            // An anonymous caller can be a node only on a listener that gives it no way to identify itself.
+            return session.listener_security().sasl.is_none()
+                && !asks_for_certificates
+                && permissions.allows(Operation::ClusterAction, Resource::Cluster);
+        }
+        if own_connector.principal().as_ref() == Some(&caller.principal) {
+            return true;
+        }
+        if config.enforces_acls {
+            return permissions.explicitly_allows(Operation::ClusterAction, Resource::Cluster);
+        }
+        self.accepts_any_principal(own_connector)
     }
 
-    /// Whether anybody who is let in counts as a node. Each node has a certificate or a token of its own, and nothing
-    /// says which those are.
-    pub fn accepts_any_principal(&self, own: &SecureConnector) -> bool {
-        !self.config.enforces_acls && self.config.super_users.is_empty() && !own.is_plaintext() && own.user().is_none()
+    /// Whether every authenticated principal counts as a node. That is so when nodes identify themselves by certificate
+    /// or token, which may differ for each node, and neither ACLs nor `super.users` say which principals are nodes.
+    pub fn accepts_any_principal(&self, own_connector: &SecureConnector) -> bool {
+        !self.config.enforces_acls
+            && self.config.super_users.is_empty()
+            && !own_connector.is_plaintext()
+            && own_connector.user().is_none()
     }
 }

@@ -1,4 +1,4 @@
-//! Who a request is from.
+//! The identity of a request's sender.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -9,10 +9,11 @@ use serde::{Deserialize, Serialize};
 const PREFIX: &str = "User:";
 const ANONYMOUS: &str = "ANONYMOUS";
 
-/// `User:` and a name.
+/// A Kafka principal, in the form `User:NAME`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Principal(Arc<str>);
 
+/// The principal and IP address that a request comes from, which is what ACLs are matched against.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Caller {
     pub principal: Principal,
@@ -41,7 +42,7 @@ impl Principal {
     }
 }
 
-/// Safe in a line of a log.
+/// Prints the principal safely for a log line: shortened, and with control characters replaced.
 impl fmt::Display for Principal {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{:.300}", self.0.replace(char::is_control, "?"))

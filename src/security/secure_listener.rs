@@ -1,4 +1,4 @@
-//! One listener's way in: from an accepted socket to the first frame of somebody who has shown who they are.
+//! Setting up an incoming connection: from an accepted socket, through TLS and SASL, to its first frame.
 
 use std::fmt::Display;
 use std::io;
@@ -16,9 +16,10 @@ use crate::authenticator::Authenticator;
 use crate::connection_quotas::ListenerQuota;
 use crate::{AccessMetadata, AuthSession, ConnectionPermit, ConnectionQuotas, ConnectionRefusal};
 
-/// How the first record of TLS begins, read as the upper half of a frame's size.
+/// The first two bytes of a TLS handshake. A plaintext listener sees them as the upper half of a frame's size.
 const TLS_HANDSHAKE: i32 = 0x1603;
 
+/// Applies one listener's connection limits and authentication to the sockets that it accepts.
 pub struct SecureListener {
     authenticator: Arc<Authenticator>,
     quota: ListenerQuota,
@@ -26,17 +27,21 @@ pub struct SecureListener {
     warnings: RateLimitedLog,
 }
 
-/// What the owner of a listener decides.
+/// What the owner of a listener supplies to [`SecureListener::accept`].
 pub struct AcceptOptions<'a> {
-    /// These three hold from the login on. `patience` is for the first frame.
+    /// The limit on frames after the login.
     pub max_frame_bytes: usize,
+    /// The memory budget for frames after the login.
     pub budget: Option<Arc<MemoryBudget>>,
+    /// How long to wait for the first frame after the login.
     pub first_frame_timeout: Duration,
+    /// Returns the current users and their credentials.
     pub access: &'a (dyn Fn() -> AccessMetadata + Sync),
-    /// For what may come before a login: ApiVersions, and a frame that is not Kafka's.
+    /// Responds to the frames that may arrive before a login: ApiVersions requests, and a hello from another node.
     pub respond_before_login: &'a (dyn Fn(Bytes) -> Result<Payload, ConnectionRefusal> + Sync),
 }
 
+/// A connection that has authenticated as far as its listener requires, and has sent its first frame.
 pub struct AuthenticatedConnection {
     pub frames: FrameReader,
     pub writer: Box<dyn SocketWriter>,
@@ -45,7 +50,7 @@ pub struct AuthenticatedConnection {
     pub first_frame: Bytes,
 }
 
-/// Why a connection got no further, unless it merely went away.
+/// Why setting up a connection failed. `None` means that the client merely went away, which deserves no warning.
 struct SetupFailure(Option<String>);
 
 impl From<io::Error> for SetupFailure {
@@ -55,59 +60,67 @@ impl From<io::Error> for SetupFailure {
 }
 
 impl SecureListener {
-    /// Blocks. One that is not `for_clients` has room only for those who are still saying who they are.
+    /// Loads the listener's certificates and users, blocking. A listener that is not `for_clients` has no slots for
+    /// clients, so its connections stay on probation until they turn out to be nodes.
     pub fn open(
         host: &Host,
         endpoint: &Endpoint,
-        doorman: Arc<ConnectionQuotas>,
+        connection_quotas: Arc<ConnectionQuotas>,
         for_clients: bool,
         for_nodes: bool,
     ) -> Result<Self, String> {
-        let (name, max_count) = (endpoint.name.as_str(), if for_clients { endpoint.max_connections } else { 0 });
-        let gate = Authenticator::open(host, name, &endpoint.security)
+        let name = endpoint.name.as_str();
+        let max_connections = if for_clients { endpoint.max_connections } else { 0 };
+        let authenticator = Authenticator::open(host, name, &endpoint.security)
             .map_err(|problem| format!("listener {name}: {problem}"))?;
-        let door = ListenerQuota { name: name.into(), max_connections: max_count, is_for_nodes: for_nodes };
-        Ok(Self { authenticator: gate, quota: door, connection_quotas: doorman, warnings: RateLimitedLog::default() })
+        let quota = ListenerQuota { name: name.into(), max_connections, is_for_nodes: for_nodes };
+        Ok(Self { authenticator, quota, connection_quotas, warnings: RateLimitedLog::default() })
     }
 
     pub fn name(&self) -> &Arc<str> {
         &self.quota.name
     }
 
-    /// `objection` is any reason of the caller's own for not taking a client.
-    pub fn acquire_permit(&self, remote: SocketAddr, objection: Option<String>) -> Option<ConnectionPermit> {
-        self.connection_quotas
-            .admit(&self.quota, remote.ip(), objection)
-            .inspect_err(|reason| self.log_closed_connection(remote, reason))
-            .ok()
+    /// Admits a new connection, or logs why not and returns `None`. `client_refusal` is the caller's own reason, if
+    /// any, for not accepting this connection as a client.
+    pub fn acquire_permit(&self, remote: SocketAddr, client_refusal: Option<String>) -> Option<ConnectionPermit> {
+        match self.connection_quotas.admit(&self.quota, remote.ip(), client_refusal) {
+            Ok(permit) => Some(permit),
+            Err(reason) => {
+                self.log_closed_connection(remote, reason);
+                None
+            }
+        }
     }
 
-    /// Says why a connection was closed.
+    /// Logs why a connection was closed, with rate limiting.
     pub fn log_closed_connection(&self, remote: SocketAddr, reason: impl Display) {
         warn_rate_limited!(self.warnings, "listener {} closed the connection from {remote}: {reason}", self.name());
     }
 
+    /// Authenticates a connection and reads its first frame. On any failure, this logs the reason and returns `None`.
     pub async fn accept(
         &self,
         socket: Socket,
-        ticket: &mut ConnectionPermit,
-        terms: AcceptOptions<'_>,
+        permit: &mut ConnectionPermit,
+        options: AcceptOptions<'_>,
     ) -> Option<AuthenticatedConnection> {
-        let (remote, setup_timeout) = (socket.remote, self.authenticator.config.setup_timeout);
-        let receive = async {
+        let remote = socket.remote;
+        let setup_timeout = self.authenticator.config.setup_timeout;
+        let set_up = async {
             let too_slow = |_| SetupFailure(Some("it took longer than socket.connection.setup.timeout.ms".to_owned()));
             let (mut frames, writer, session) =
-                timeout(setup_timeout, self.authenticate(socket, &terms)).await.map_err(too_slow)??;
-            frames.set_max_frame_bytes(terms.max_frame_bytes);
-            frames.set_budget(terms.budget.clone());
+                timeout(setup_timeout, self.authenticate(socket, &options)).await.map_err(too_slow)??;
+            frames.set_max_frame_bytes(options.max_frame_bytes);
+            frames.set_budget(options.budget.clone());
             let first_frame =
-                timeout(terms.first_frame_timeout, frames.next()).await.map_err(|_| SetupFailure(None))?;
+                timeout(options.first_frame_timeout, frames.next()).await.map_err(|_| SetupFailure(None))?;
             let first_frame = first_frame.map_err(|error| frame_failure(error, "socket.request.max.bytes"))?;
             Ok(AuthenticatedConnection { frames, writer, remote, session, first_frame })
         };
-        // Boxed, or every connection would carry room for all this.
-        match ticket.unless_evicted(Box::pin(receive)).await {
-            Ok(Ok(guest)) => return Some(guest),
+        // Box this large future, or its size would be part of every connection's task for as long as it lasts.
+        match permit.unless_evicted(Box::pin(set_up)).await {
+            Ok(Ok(connection)) => return Some(connection),
             Ok(Err(SetupFailure(None))) => {
                 tracing::debug!("the connection from {remote} has ended before its first request")
             }
@@ -116,25 +129,29 @@ impl SecureListener {
         None
     }
 
+    /// Performs the TLS handshake, and handles frames until the SASL login is complete.
     async fn authenticate(
         &self,
         socket: Socket,
-        terms: &AcceptOptions<'_>,
+        options: &AcceptOptions<'_>,
     ) -> Result<(FrameReader, Box<dyn SocketWriter>, AuthSession), SetupFailure> {
         let (Socket { reader, mut writer, .. }, mut session) = self.authenticator.accept(socket).await?;
         let mut frames =
             FrameReader::new(reader, self.authenticator.config.sasl.as_ref().map_or(0, |sasl| sasl.max_frame_bytes));
         while !session.is_authenticated() {
             let frame = frames.next().await.map_err(|error| frame_failure(error, "sasl.server.max.receive.size"))?;
-            let is_foreign = frame.starts_with(&(-1i16).to_be_bytes());
-            let answer = match is_foreign || session.may_serve(&frame) {
-                true => (terms.respond_before_login)(frame),
-                false => session.handle_auth_frame(frame, &(terms.access)()).await,
+            // API key -1 marks a hello from another node.
+            let is_hello = frame.starts_with(&(-1i16).to_be_bytes());
+            let result = if is_hello || session.may_serve(&frame) {
+                (options.respond_before_login)(frame)
+            } else {
+                session.handle_auth_frame(frame, &(options.access)()).await
             };
-            match answer {
-                Ok(reply) => writer.send(reply).await?,
-                Err(ConnectionRefusal { reason, response: reply }) => {
-                    let _ = writer.send(reply).await;
+            match result {
+                Ok(response) => writer.send(response).await?,
+                Err(ConnectionRefusal { reason, response }) => {
+                    // The connection is being closed anyway, and the refusal is the more useful error to report.
+                    let _ = writer.send(response).await;
                     return Err(SetupFailure(Some(reason)));
                 }
             }
@@ -143,12 +160,13 @@ impl SecureListener {
     }
 }
 
-fn frame_failure(error: FrameError, limit: &str) -> SetupFailure {
+/// Explains a failure to read a frame. `limit_setting` names the setting that limits its size.
+fn frame_failure(error: FrameError, limit_setting: &str) -> SetupFailure {
     match error {
         FrameError::BadSize { size, .. } if size >> 16 == TLS_HANDSHAKE => {
             SetupFailure(Some("it speaks TLS, and this listener does not".to_owned()))
         }
-        FrameError::BadSize { .. } => SetupFailure(Some(format!("{error} ({limit})"))),
+        FrameError::BadSize { .. } => SetupFailure(Some(format!("{error} ({limit_setting})"))),
         FrameError::Evicted => SetupFailure(Some(error.to_string())),
         FrameError::Io(error) => error.into(),
         FrameError::Closed => SetupFailure(None),

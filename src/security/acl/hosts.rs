@@ -1,9 +1,10 @@
-//! The host of an ACL: every address, one, or a range in CIDR notation.
+//! Matching the host of an ACL, which is a wildcard, one IP address, or a range in CIDR notation.
 
 use std::net::IpAddr;
 
 use super::WILDCARD;
 
+/// Whether an ACL's `host` matches a client at `address`.
 pub fn includes(host: &str, address: IpAddr) -> bool {
     let is_inside = |(base, free_bits): (IpAddr, u32)| {
         base.is_ipv4() == address.is_ipv4() && (bits(base) ^ bits(address)).unbounded_shr(free_bits) == 0
@@ -11,13 +12,15 @@ pub fn includes(host: &str, address: IpAddr) -> bool {
     host == WILDCARD || range(host).is_some_and(is_inside)
 }
 
-/// An address, and how many of its last bits may differ.
+/// Parses an address or a CIDR range into a base address and the number of trailing bits that may differ from it.
 pub fn range(host: &str) -> Option<(IpAddr, u32)> {
     let Some((base, fixed_bits)) = host.split_once('/') else {
         return Some((host.parse::<IpAddr>().ok()?.to_canonical(), 0));
     };
     let base: IpAddr = base.parse().ok()?;
-    Some((base, u32::checked_sub(if base.is_ipv4() { 32 } else { 128 }, fixed_bits.parse().ok()?)?))
+    let address_bits: u32 = if base.is_ipv4() { 32 } else { 128 };
+    let free_bits = address_bits.checked_sub(fixed_bits.parse().ok()?)?;
+    Some((base, free_bits))
 }
 
 fn bits(address: IpAddr) -> u128 {

@@ -1,4 +1,4 @@
-//! ACLs, as Kafka's StandardAuthorizer has them (KIP-801).
+//! ACLs, with the semantics of Kafka's StandardAuthorizer (KIP-801).
 
 mod filter;
 mod hosts;
@@ -15,11 +15,13 @@ pub use permissions::{Permissions, TopicViewer};
 use serde::{Deserialize, Serialize};
 pub use store::Acls;
 
-/// As a literal name it means every resource, and as a host every host.
+/// As a literal resource name this matches every resource, and as a host it matches every host.
 const WILDCARD: &str = "*";
 const EVERYONE: &str = "User:*";
 const MAX_TEXT_BYTES: usize = 4096;
 
+/// One ACL binding: it allows or denies `principal`, connecting from `host`, an operation on the resources that match a
+/// pattern.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Acl {
     pub kind: ResourceKind,
@@ -40,8 +42,9 @@ pub enum Resource<'a> {
     TransactionalId(&'a str),
 }
 
-/// One of a few things, each with a number on the wire and a name for people.
+/// An enum whose variants each have a code on the wire and a name that users see.
 pub trait Named: Copy + PartialEq + 'static {
+    /// Every variant, with its wire code and its name.
     const ALL: &[(Self, i8, &str)];
 
     fn from_wire(code: i8) -> Option<Self> {
@@ -61,6 +64,7 @@ pub trait Named: Copy + PartialEq + 'static {
     }
 }
 
+/// Defines an enum and implements [`Named`] for it, from entries of the form `Variant = code "name"`.
 macro_rules! named {
     ($type:ident { $($variant:ident = $code:literal $name:literal),* $(,)? }) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -89,19 +93,21 @@ impl Acl {
     const DENY: i8 = 2;
     const ALLOW: i8 = 3;
 
+    /// The wire code of the permission type.
     pub fn permission(&self) -> i8 {
         if self.allows { Self::ALLOW } else { Self::DENY }
     }
 
-    /// The numbers are those of the resource type, the pattern type, the operation and the permission.
-    pub fn from_wire([name, principal, host]: [&str; 3], numbers: [i8; 4]) -> Result<Self, ApiError> {
-        let [kind, matching, operation, permission] = numbers;
+    /// Parses and validates an ACL. `codes` holds the resource type, the pattern type, the operation and the permission
+    /// type.
+    pub fn from_wire([name, principal, host]: [&str; 3], codes: [i8; 4]) -> Result<Self, ApiError> {
+        let [kind, pattern_type, operation, permission] = codes;
         let invalid = |problem: String| ApiError::new(ErrorCode::InvalidRequest, problem);
-        let unknown = |what: &str, code: i8| invalid(format!("An ACL cannot have the {what} {code}."));
+        let unknown = |field_name: &str, code: i8| invalid(format!("An ACL cannot have the {field_name} {code}."));
         let acl = Self {
             kind: ResourceKind::from_wire(kind).ok_or_else(|| unknown("resource type", kind))?,
             name: name.to_owned(),
-            pattern_type: PatternType::from_wire(matching).ok_or_else(|| unknown("pattern type", matching))?,
+            pattern_type: PatternType::from_wire(pattern_type).ok_or_else(|| unknown("pattern type", pattern_type))?,
             principal: principal.to_owned(),
             host: host.to_owned(),
             operation: Operation::from_wire(operation).ok_or_else(|| unknown("operation", operation))?,
@@ -110,32 +116,36 @@ impl Acl {
         if acl.permission() != permission {
             return Err(unknown("permission type", permission));
         }
-        acl.find_problem().map_or(Ok(acl), |problem| Err(invalid(problem)))
+        match acl.find_problem() {
+            Some(problem) => Err(invalid(problem)),
+            None => Ok(acl),
+        }
     }
 
+    /// Returns the reason why this ACL is invalid, if it is.
     fn find_problem(&self) -> Option<String> {
         let Self { name, principal, host, .. } = self;
-        Some(match () {
-            () if [name, principal, host].iter().any(|text| text.len() > MAX_TEXT_BYTES) => {
-                format!("A name, a principal and a host may each have {MAX_TEXT_BYTES} bytes at most.")
-            }
-            () if name.is_empty() => "The name of the resource is empty.".to_owned(),
-            () if self.kind == ResourceKind::Cluster && name != Self::CLUSTER_NAME => {
-                format!("The cluster's name is {}, and not {name:?}.", Self::CLUSTER_NAME)
-            }
-            () if !principal.contains(':') => format!("The principal {principal:?} is not TYPE:NAME."),
-            () if host.contains('/') && hosts::range(host).is_none() => {
-                format!("The host {host:?} is no range of addresses.")
-            }
-            () => return None,
-        })
+        if [name, principal, host].iter().any(|text| text.len() > MAX_TEXT_BYTES) {
+            Some(format!("A name, a principal and a host may each have {MAX_TEXT_BYTES} bytes at most."))
+        } else if name.is_empty() {
+            Some("The name of the resource is empty.".to_owned())
+        } else if self.kind == ResourceKind::Cluster && name != Self::CLUSTER_NAME {
+            Some(format!("The cluster's name is {}, and not {name:?}.", Self::CLUSTER_NAME))
+        } else if !principal.contains(':') {
+            Some(format!("The principal {principal:?} is not TYPE:NAME."))
+        } else if host.contains('/') && hosts::range(host).is_none() {
+            Some(format!("The host {host:?} is not a valid CIDR range."))
+        } else {
+            None
+        }
     }
 
-    /// Whether its host is one that some caller could have. A host name never is.
+    /// Whether this ACL's host can match any client. A host name never does, since clients are matched by IP address.
     pub fn can_match_a_host(&self) -> bool {
         self.host == WILDCARD || hosts::range(&self.host).is_some()
     }
 
+    /// Whether this ACL's pattern matches the resource with this name.
     fn covers(&self, name: &str) -> bool {
         match self.pattern_type {
             PatternType::Literal => self.name == name || self.name == WILDCARD,
@@ -145,7 +155,7 @@ impl Acl {
 }
 
 impl<'a> Resource<'a> {
-    /// The error for one who may not use it.
+    /// The error code for a caller who is not authorized to use this resource.
     pub fn authorization_error(self) -> ErrorCode {
         match self {
             Self::Topic(_) => ErrorCode::TopicAuthorizationFailed,
@@ -166,7 +176,7 @@ impl<'a> Resource<'a> {
 }
 
 impl ResourceKind {
-    /// Whether any request needs it.
+    /// Whether `operation` means anything for this kind of resource.
     pub fn supports(self, operation: Operation) -> bool {
         operation == Operation::All || self.operations().contains(&operation)
     }

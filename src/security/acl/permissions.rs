@@ -1,4 +1,4 @@
-//! What one caller may do. A denial beats any allowance, and a super user beats both.
+//! Authorization decisions for one caller. A deny ACL overrides any allow ACL, and a super user bypasses both.
 
 use std::sync::Arc;
 
@@ -8,6 +8,7 @@ use super::store::AclsByPrincipal;
 use super::{Acl, Acls, EVERYONE, Named, Operation, PatternType, Resource, ResourceKind, hosts};
 use crate::Caller;
 
+/// Everything that is needed to authorize one caller's operations.
 #[derive(Clone, Copy)]
 pub struct Permissions<'a> {
     pub config: &'a AccessConfig,
@@ -15,18 +16,20 @@ pub struct Permissions<'a> {
     pub caller: &'a Caller,
 }
 
-/// A caller on whose behalf topics are chosen later, by the ACLs of that time.
+/// A caller that is remembered so that topics can be filtered for it later, by the ACLs in force at that time. A regex
+/// subscription needs this.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TopicViewer {
     pub config: Arc<AccessConfig>,
     pub caller: Caller,
 }
 
+/// What the ACLs say about one operation on one resource.
 #[derive(PartialEq, Eq)]
 enum AclDecision {
     Allowed,
     Denied,
-    /// No ACL covers the resource, for anybody.
+    /// No ACL covers the resource, for any principal.
     NoAclFound,
 }
 
@@ -35,37 +38,42 @@ impl<'a> Permissions<'a> {
         self.caller.is_unrestricted(self.config)
             || match self.decide(operation, resource) {
                 AclDecision::NoAclFound => self.config.allows_without_acl,
-                verdict => verdict == AclDecision::Allowed,
+                decision => decision == AclDecision::Allowed,
             }
     }
 
-    /// Whether there is any topic, existing or not, on which it is allowed (KIP-679).
+    /// Whether the caller may perform `operation` on at least one topic name, whether or not that topic exists
+    /// (KIP-679).
     pub fn allows_on_some_topic(self, operation: Operation) -> bool {
-        // No topic has this in its name, so only a prefix or a wildcard can cover it.
-        const FRESH: &str = "\0";
-        let example = |acl: &Acl| acl.name.clone() + if acl.pattern_type == PatternType::Prefixed { FRESH } else { "" };
-        let own = self.acls.of_kind(ResourceKind::Topic).flat_map(|pattern| self.acls_for_caller(pattern));
-        let mut examples = std::iter::once(FRESH.to_owned()).chain(own.filter(|acl| acl.allows).map(example));
+        // Try one example name for each of the caller's allow ACLs. No real topic name contains this character, so only
+        // a prefix or a wildcard can cover a name that ends in it.
+        const UNUSED_SUFFIX: &str = "\0";
+        let example =
+            |acl: &Acl| acl.name.clone() + if acl.pattern_type == PatternType::Prefixed { UNUSED_SUFFIX } else { "" };
+        let caller_acls = self.acls.of_kind(ResourceKind::Topic).flat_map(|pattern| self.acls_for_caller(pattern));
+        let mut examples =
+            std::iter::once(UNUSED_SUFFIX.to_owned()).chain(caller_acls.filter(|acl| acl.allows).map(example));
         examples.any(|name| self.allows(operation, Resource::Topic(&name)))
     }
 
-    /// A bit for each operation that is allowed, as the fields of authorized operations have them (KIP-430).
+    /// Returns a bit for each allowed operation, in the format of a response's authorized operations field (KIP-430).
     pub fn operation_bits(self, resource: Resource<'_>) -> i32 {
         let allowed =
             resource.kind_and_name().0.operations().iter().filter(|&&operation| self.allows(operation, resource));
         allowed.map(|operation| 1 << operation.to_wire()).sum()
     }
 
-    /// Whether it is allowed by an ACL that says so, and not merely for want of any.
+    /// Whether an ACL explicitly allows the operation. Super users and `allow.everyone.if.no.acl.found` do not count.
     pub fn explicitly_allows(self, operation: Operation, resource: Resource<'_>) -> bool {
         self.decide(operation, resource) == AclDecision::Allowed
     }
 
     fn decide(self, operation: Operation, resource: Resource<'_>) -> AclDecision {
         let (kind, name) = resource.kind_and_name();
-        let (mut is_guarded, mut is_allowed) = (false, false);
+        let mut has_acls = false;
+        let mut is_allowed = false;
         for pattern in self.acls.covering(kind, name) {
-            is_guarded = true;
+            has_acls = true;
             for acl in self.acls_for_caller(pattern).filter(|acl| acl.applies_to(operation)) {
                 if !acl.allows {
                     return AclDecision::Denied;
@@ -73,13 +81,16 @@ impl<'a> Permissions<'a> {
                 is_allowed = true;
             }
         }
-        match (is_allowed, is_guarded) {
-            (true, _) => AclDecision::Allowed,
-            (false, true) => AclDecision::Denied,
-            (false, false) => AclDecision::NoAclFound,
+        if is_allowed {
+            AclDecision::Allowed
+        } else if has_acls {
+            AclDecision::Denied
+        } else {
+            AclDecision::NoAclFound
         }
     }
 
+    /// Returns those of a pattern's ACLs that match the caller's principal and address.
     fn acls_for_caller(self, pattern: &'a AclsByPrincipal) -> impl Iterator<Item = &'a Acl> {
         let acls =
             [self.caller.principal.as_str(), EVERYONE].into_iter().filter_map(|principal| pattern.get(principal));
@@ -95,14 +106,15 @@ impl TopicViewer {
 }
 
 impl Caller {
-    /// Whether no ACL can make a difference to it.
+    /// Whether this caller bypasses ACLs, because they are not enforced or it is a super user.
     pub fn is_unrestricted(&self, config: &AccessConfig) -> bool {
         !config.enforces_acls || config.super_users.contains(self.principal.as_str())
     }
 }
 
 impl Acl {
-    /// Whoever is allowed to use or change a thing may also see it. A denial implies nothing.
+    /// Whether this ACL applies to `operation`. Allowing someone to use or change a resource also allows them to
+    /// describe it. A deny ACL implies nothing further.
     fn applies_to(&self, operation: Operation) -> bool {
         use Operation::*;
         let is_implied = matches!(

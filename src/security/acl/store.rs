@@ -1,4 +1,4 @@
-//! All ACLs, arranged so that a check looks only at those for its resource and its principal.
+//! All of a cluster's ACLs, indexed so that a check looks only at those for its resource and its principal.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -8,11 +8,13 @@ use rpds::RedBlackTreeMapSync as Map;
 
 use super::{Acl, PatternType, ResourceKind, WILDCARD};
 
-/// The ACLs of one pattern. It is never empty.
+/// The ACLs of one resource pattern, by principal. This is never empty.
 pub type AclsByPrincipal = Map<String, BTreeSet<Acl>>;
 
+/// The set of all ACLs.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Acls {
+    /// By resource type and pattern type, then by resource name.
     patterns: BTreeMap<(ResourceKind, PatternType), Map<String, AclsByPrincipal>>,
     count: usize,
     fingerprint: u64,
@@ -23,49 +25,54 @@ impl Acls {
         self.count
     }
 
-    /// Changes whenever an ACL comes or goes.
+    /// A hash of the whole set, which changes whenever an ACL is added or removed.
     pub fn fingerprint(&self) -> u64 {
         self.fingerprint
     }
 
-    /// Those of one pattern come together.
+    /// Iterates over all ACLs, grouped by resource pattern.
     pub fn iter(&self) -> impl Iterator<Item = &Acl> {
         self.patterns.values().flat_map(Map::values).flat_map(Map::values).flatten()
     }
 
     pub(crate) fn contains(&self, acl: &Acl) -> bool {
-        let alike = || self.patterns.get(&(acl.kind, acl.pattern_type))?.get(&acl.name)?.get(&acl.principal);
-        alike().is_some_and(|acls| acls.contains(acl))
+        let same_pattern_and_principal =
+            || self.patterns.get(&(acl.kind, acl.pattern_type))?.get(&acl.name)?.get(&acl.principal);
+        same_pattern_and_principal().is_some_and(|acls| acls.contains(acl))
     }
 
     pub(crate) fn insert(&mut self, acl: Acl) {
-        self.count += usize::from(self.edit(&acl, |acls| acls.insert(acl.clone())));
+        let was_added = self.edit(&acl, |acls| acls.insert(acl.clone()));
+        self.count += usize::from(was_added);
     }
 
     pub(crate) fn remove(&mut self, acl: &Acl) {
-        self.count -= usize::from(self.edit(acl, |acls| acls.remove(acl)));
+        let was_removed = self.edit(acl, |acls| acls.remove(acl));
+        self.count -= usize::from(was_removed);
     }
 
-    /// Every pattern of this kind.
+    /// Returns the ACLs of every pattern for this resource type.
     pub(super) fn of_kind(&self, kind: ResourceKind) -> impl Iterator<Item = &AclsByPrincipal> {
         self.patterns
             .range((kind, PatternType::Literal)..=(kind, PatternType::Prefixed))
             .flat_map(|(_, names)| names.values())
     }
 
-    /// The patterns that cover a resource.
+    /// Returns the ACLs of every pattern that covers a resource: its literal name, the wildcard, and each prefix.
     pub(super) fn covering(&self, kind: ResourceKind, name: &str) -> impl Iterator<Item = &AclsByPrincipal> {
         let [literal, prefixed] =
-            [PatternType::Literal, PatternType::Prefixed].map(|how| self.patterns.get(&(kind, how)));
+            [PatternType::Literal, PatternType::Prefixed].map(|pattern_type| self.patterns.get(&(kind, pattern_type)));
         let mut rest = name;
-        // The last pattern that sorts no later than a name is its longest prefix, or else says how long that can be.
+        // Find the prefixes, longest first, without scanning all patterns. The last pattern that sorts at or before
+        // `rest` is either its longest prefix, or shares with it a start that bounds the length of any prefix. Either
+        // way, `rest` can be shortened before the next search.
         let prefixes = std::iter::from_fn(move || {
             while !rest.is_empty() {
                 let (pattern, acls) =
                     prefixed?.range::<str, _>((Bound::Unbounded, Bound::Included(rest))).next_back()?;
-                let shared = pattern.bytes().zip(rest.bytes()).take_while(|(one, other)| one == other).count();
-                let is_prefix = shared == pattern.len();
-                rest = &rest[..rest.floor_char_boundary(shared.saturating_sub(is_prefix.into()))];
+                let common_len = pattern.bytes().zip(rest.bytes()).take_while(|(one, other)| one == other).count();
+                let is_prefix = common_len == pattern.len();
+                rest = &rest[..rest.floor_char_boundary(common_len.saturating_sub(is_prefix.into()))];
                 if is_prefix {
                     return Some(acls);
                 }
@@ -75,19 +82,22 @@ impl Acls {
         [name, WILDCARD].into_iter().filter_map(move |name| literal?.get(name)).chain(prefixes)
     }
 
-    /// `change` gets the ACLs that share a pattern and a principal with `acl`, and says whether `acl` came or went.
+    /// Applies `change` to the ACLs that have the same pattern and principal as `acl`, and removes any map that this
+    /// leaves empty. `change` returns whether it added or removed `acl`, and so does this.
     fn edit(&mut self, acl: &Acl, change: impl FnOnce(&mut BTreeSet<Acl>) -> bool) -> bool {
         let names = self.patterns.entry((acl.kind, acl.pattern_type)).or_default();
         let mut principals = names.get(&acl.name).cloned().unwrap_or_default();
         let mut acls = principals.get(&acl.principal).cloned().unwrap_or_default();
         let has_changed = change(&mut acls);
-        match acls.is_empty() {
-            true => drop(principals.remove_mut(&acl.principal)),
-            false => principals.insert_mut(acl.principal.clone(), acls),
+        if acls.is_empty() {
+            principals.remove_mut(&acl.principal);
+        } else {
+            principals.insert_mut(acl.principal.clone(), acls);
         }
-        match principals.is_empty() {
-            true => drop(names.remove_mut(&acl.name)),
-            false => names.insert_mut(acl.name.clone(), principals),
+        if principals.is_empty() {
+            names.remove_mut(&acl.name);
+        } else {
+            names.insert_mut(acl.name.clone(), principals);
         }
         self.patterns.retain(|_, names| !names.is_empty());
         if has_changed {

@@ -1,4 +1,4 @@
-//! The index of ACLs gives the verdicts that reading all of them would.
+//! Checks that the index of ACLs gives the same decisions as a scan of all ACLs would.
 
 use floodmark_config::AccessConfig;
 use rand::rngs::SmallRng;
@@ -15,7 +15,8 @@ fn deny_beats_allow_and_only_a_resource_without_acls_can_be_open() {
     let mut random = SmallRng::seed_from_u64(0);
     let caller = Caller { principal: Principal::user("ann"), address: [10, 0, 0, 1].into() };
     for _ in 0..500 {
-        let (mut access, mut all) = (AccessMetadata::default(), Vec::<Acl>::new());
+        let mut access = AccessMetadata::default();
+        let mut all = Vec::<Acl>::new();
         let config = AccessConfig { enforces_acls: true, allows_without_acl: random.random(), ..Default::default() };
         for _ in 0..8 {
             let mut pick = |choices: &[&str]| (*choices.choose(&mut random).unwrap()).to_owned();
@@ -31,18 +32,18 @@ fn deny_beats_allow_and_only_a_resource_without_acls_can_be_open() {
             all.push(acl.clone());
             access.put(AccessEntry::Acl(acl));
         }
-        for gone in all.drain(..2).collect::<Vec<_>>() {
-            all.retain(|acl| *acl != gone);
-            access.remove(AccessKey::Acl(gone));
+        for removed in all.drain(..2).collect::<Vec<_>>() {
+            all.retain(|acl| *acl != removed);
+            access.remove(AccessKey::Acl(removed));
         }
         for name in &NAMES[1..] {
             let covering = Vec::from_iter(all.iter().filter(|acl| acl.kind == ResourceKind::Topic && acl.covers(name)));
-            let own = || covering.iter().filter(|acl| acl.principal != "User:bob" && acl.host != "11.0.0.0/8");
-            let is_denied = own().any(|acl| !acl.allows && acl.operation != Operation::Read);
-            let is_allowed = own().any(|acl| acl.allows) || covering.is_empty() && config.allows_without_acl;
+            let caller_acls = || covering.iter().filter(|acl| acl.principal != "User:bob" && acl.host != "11.0.0.0/8");
+            let is_denied = caller_acls().any(|acl| !acl.allows && acl.operation != Operation::Read);
+            let is_allowed = caller_acls().any(|acl| acl.allows) || covering.is_empty() && config.allows_without_acl;
             let permissions = Permissions { config: &config, acls: &access.acls, caller: &caller };
-            let verdict = permissions.allows(Operation::Describe, Resource::Topic(name));
-            assert_eq!(verdict, is_allowed && !is_denied, "{name} under {all:#?}");
+            let decision = permissions.allows(Operation::Describe, Resource::Topic(name));
+            assert_eq!(decision, is_allowed && !is_denied, "{name} under {all:#?}");
         }
     }
 }

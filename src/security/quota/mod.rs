@@ -1,4 +1,4 @@
-//! Quotas: who has which rate (KIP-546), and the meters that hold clients to them.
+//! Client quotas (KIP-546): which rate applies to which user, client id or address. [`meter`] enforces them.
 
 mod meter;
 
@@ -14,17 +14,20 @@ use crate::Named;
 
 const MAX_NAME_BYTES: usize = 4096;
 
+/// What a quota limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum QuotaKind {
     ProducedBytes,
     FetchedBytes,
-    /// In percent of one thread.
+    /// Time spent on requests, as a percentage of one thread.
     RequestTime,
     /// Partitions created or deleted.
     Mutations,
+    /// New connections from one IP address.
     Connections,
 }
 
+/// The type of one part of a [`QuotaEntity`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum QuotaEntityKind {
     User,
@@ -46,14 +49,17 @@ impl Named for QuotaEntityKind {
     const ALL: &[(Self, i8, &str)] = &[(Self::User, 0, "user"), (Self::ClientId, 1, "client-id"), (Self::Ip, 2, "ip")];
 }
 
-/// A user, a client id, the two together, or an address. A part with no name stands for each that has no quota of its own.
+/// What a quota is set on: a user, a client id, both together, or an IP address. A part whose name is `None` is the
+/// default, which applies to each user, client id or address that has no quota of its own.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct QuotaEntity(pub BTreeMap<QuotaEntityKind, Option<String>>);
 
+/// The rates of all of a cluster's quotas.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Quotas(Map<(QuotaEntity, QuotaKind), f64>);
 
 impl QuotaEntity {
+    /// Parses and validates an entity from pairs of entity type and name.
     pub fn from_wire<'a>(parts: impl Iterator<Item = (&'a str, Option<&'a str>)>) -> Result<Self, ApiError> {
         let mut entity = BTreeMap::new();
         for (kind, name) in parts {
@@ -62,12 +68,13 @@ impl QuotaEntity {
             let name = match name {
                 Some(name) if name.is_empty() || name.len() > MAX_NAME_BYTES => {
                     return Err(invalid(format!(
-                        "The name of a {} has from 1 to {MAX_NAME_BYTES} bytes.",
+                        "The name of a {} must have from 1 to {MAX_NAME_BYTES} bytes.",
                         kind.name()
                     )));
                 }
                 Some(name) if kind == QuotaEntityKind::Ip => {
-                    let address = name.parse::<IpAddr>().map_err(|_| invalid(format!("{name:?} is no IP address.")))?;
+                    let address =
+                        name.parse::<IpAddr>().map_err(|_| invalid(format!("{name:?} is not an IP address.")))?;
                     Some(address.to_canonical().to_string())
                 }
                 name => name.map(str::to_owned),
@@ -79,17 +86,18 @@ impl QuotaEntity {
         match entity.len() {
             0 => Err(invalid("The entity is empty.".to_owned())),
             2.. if entity.contains_key(&QuotaEntityKind::Ip) => {
-                Err(invalid("An ip is an entity by itself.".to_owned()))
+                Err(invalid("An ip cannot be combined with another entity type.".to_owned()))
             }
             _ => Ok(Self(entity)),
         }
     }
 
-    /// The kind of quota that `key` names, if this entity can have it at this rate.
+    /// Checks that this entity can have the quota named `key` at this rate, and returns the quota's kind.
     pub fn check(&self, key: &str, rate: Option<f64>) -> Result<QuotaKind, ApiError> {
-        let suits = |kind: &QuotaKind| (*kind == QuotaKind::Connections) == self.0.contains_key(&QuotaEntityKind::Ip);
-        let kind = QuotaKind::from_name(key).filter(suits).ok_or_else(|| {
-            let known = Vec::from_iter(QuotaKind::ALL.iter().filter(|(kind, ..)| suits(kind)).map(|(.., name)| *name));
+        let applies = |kind: &QuotaKind| (*kind == QuotaKind::Connections) == self.0.contains_key(&QuotaEntityKind::Ip);
+        let kind = QuotaKind::from_name(key).filter(applies).ok_or_else(|| {
+            let known =
+                Vec::from_iter(QuotaKind::ALL.iter().filter(|(kind, ..)| applies(kind)).map(|(.., name)| *name));
             invalid(format!("This entity cannot have the quota {key:?}; it can have {}.", known.join(", ")))
         })?;
         let may_have_fraction = matches!(kind, QuotaKind::RequestTime | QuotaKind::Mutations);
@@ -98,7 +106,7 @@ impl QuotaEntity {
                 Err(invalid(format!("{key} is {rate}, and must be above 0.")))
             }
             Some(rate) if !may_have_fraction && rate.fract() != 0.0 => {
-                Err(invalid(format!("{key} is {rate}, and must be whole.")))
+                Err(invalid(format!("{key} is {rate}, and must be a whole number.")))
             }
             _ => Ok(kind),
         }
@@ -120,12 +128,12 @@ impl Quotas {
         self.0.size()
     }
 
-    /// Those of one entity come together.
+    /// Iterates over all quotas, grouped by entity.
     pub fn iter(&self) -> impl Iterator<Item = (&QuotaEntity, QuotaKind, f64)> {
         self.0.iter().map(|((entity, kind), &rate)| (entity, *kind, rate))
     }
 
-    /// Cheap, and false after any change.
+    /// Cheaply checks, by comparing pointers, that no quota has changed between `other` and this.
     pub fn is_same_as(&self, other: &Self) -> bool {
         self.0.ptr_eq(&other.0)
     }
@@ -137,19 +145,25 @@ impl Quotas {
     pub(crate) fn set(&mut self, entity: QuotaEntity, kind: QuotaKind, rate: Option<f64>) {
         match rate {
             Some(rate) => self.0.insert_mut((entity, kind), rate),
-            None => drop(self.0.remove_mut(&(entity, kind))),
+            None => {
+                self.0.remove_mut(&(entity, kind));
+            }
         }
     }
 
-    /// The rate for a client, and the entity whose clients all share it. The more specific quota wins, the user's first.
+    /// Finds the quota for a client. Returns the entity whose connections share the quota, and its rate. The most
+    /// specific quota wins, with the user taking precedence over the client id.
     pub fn for_client(&self, kind: QuotaKind, user: &str, client_id: &str) -> Option<(QuotaEntity, f64)> {
-        let (user, client) = ((QuotaEntityKind::User, user), (QuotaEntityKind::ClientId, client_id));
-        let mut ways = entity_candidates(user)
+        let user = (QuotaEntityKind::User, user);
+        let client = (QuotaEntityKind::ClientId, client_id);
+        let mut candidates = entity_candidates(user)
             .into_iter()
             .flat_map(|user| entity_candidates(client).map(|client| [user.clone(), client]));
-        ways.find_map(|parts| self.resolve(kind, QuotaEntity(parts.into_iter().flatten().collect()), &[user, client]))
+        candidates
+            .find_map(|parts| self.resolve(kind, QuotaEntity(parts.into_iter().flatten().collect()), &[user, client]))
     }
 
+    /// Like [`Self::for_client`], for the connection rate of an IP address.
     pub fn for_address(&self, address: IpAddr) -> Option<(QuotaEntity, f64)> {
         let ip = (QuotaEntityKind::Ip, &*address.to_string());
         entity_candidates(ip)
@@ -157,6 +171,8 @@ impl Quotas {
             .find_map(|part| self.resolve(QuotaKind::Connections, QuotaEntity(part.into_iter().collect()), &[ip]))
     }
 
+    /// Looks up the quota of `entity`, and replaces its default parts with the actual `names`. So each user or client
+    /// id that falls under a default quota gets a meter of its own.
     fn resolve(
         &self,
         kind: QuotaKind,
@@ -170,7 +186,8 @@ impl Quotas {
     }
 }
 
-/// By its name, by default, or not at all.
+/// Returns the ways in which an entity can mention one part, most specific first: by name, as the default, or not at
+/// all.
 fn entity_candidates((kind, name): (QuotaEntityKind, &str)) -> [Option<(QuotaEntityKind, Option<String>)>; 3] {
     [Some((kind, Some(name.to_owned()))), Some((kind, None)), None]
 }

@@ -1,4 +1,4 @@
-//! The mechanisms of SASL, on both ends.
+//! The SASL mechanisms, for both the client and the server.
 
 pub(crate) mod oauth;
 pub(crate) mod plain;
@@ -14,31 +14,36 @@ fn utf8(message: &[u8]) -> Result<&str, Malformed> {
     str::from_utf8(message).map_err(|_| Malformed::new("the message is not UTF-8"))
 }
 
-/// Takes the GS2 header (RFC 5801) off a first message. Returns the header, the name to act as, and the rest.
+/// Splits the GS2 header (RFC 5801) off a client's first message. Returns the header, the authorization id (the user
+/// that the client asks to act as), and the rest.
 fn split_gs2_header(message: &str) -> Result<(&str, Option<String>, &str), Malformed> {
     let mut parts = message.splitn(3, ',');
-    // With "y" the client could bind to the channel, and knows that this server does not.
-    let (Some("n" | "y"), Some(acts_as), Some(rest)) = (parts.next(), parts.next(), parts.next()) else {
+    // "n" means that the client does not support channel binding, and "y" that it does but believes this server does
+    // not.
+    let (Some("n" | "y"), Some(authorization_id), Some(rest)) = (parts.next(), parts.next(), parts.next()) else {
         return Err(Malformed::new("the message does not begin with \"n,\""));
     };
-    let acts_as = match acts_as.strip_prefix("a=") {
-        None if acts_as.is_empty() => None,
-        None => return Err(Malformed::new("the header has more than a name to act as")),
+    let authorization_id = match authorization_id.strip_prefix("a=") {
+        None if authorization_id.is_empty() => None,
+        None => return Err(Malformed::new("the GS2 header holds something other than an authorization id")),
         Some(name) => Some(unescape(name)?).filter(|name| !name.is_empty()),
     };
-    Ok((&message[..message.len() - rest.len()], acts_as, rest))
+    Ok((&message[..message.len() - rest.len()], authorization_id, rest))
 }
 
+/// Decodes a SASL name, in which `=2C` stands for a comma and `=3D` for an equals sign.
 fn unescape(name: &str) -> Result<String, Malformed> {
-    match name.split('=').skip(1).all(|rest| rest.starts_with("2C") || rest.starts_with("3D")) {
-        true => Ok(name.replace("=2C", ",").replace("=3D", "=")),
-        false => Err(Malformed::new("a name has an = that is not escaped")),
+    let is_well_escaped = name.split('=').skip(1).all(|rest| rest.starts_with("2C") || rest.starts_with("3D"));
+    if !is_well_escaped {
+        return Err(Malformed::new("a name has an = that is not escaped"));
     }
+    Ok(name.replace("=2C", ",").replace("=3D", "="))
 }
 
-fn check_authorization_id(user: &str, acts_as: Option<&str>) -> Result<(), Malformed> {
-    match acts_as.is_none_or(|other| other == user) {
-        true => Ok(()),
-        false => Err(Malformed::new("a client cannot act as another user")),
+/// Fails if the client asks to act as a user other than the one it authenticates as.
+fn check_authorization_id(user: &str, authorization_id: Option<&str>) -> Result<(), Malformed> {
+    if authorization_id.is_some_and(|other| other != user) {
+        return Err(Malformed::new("a client cannot act as another user"));
     }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! OAUTHBEARER (RFC 7628), with tokens that are signed by a key of a JWKS (KIP-768).
+//! OAUTHBEARER (RFC 7628), with JWTs that are verified against a JSON Web Key Set (KIP-768).
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,45 +14,51 @@ use super::tokens::OAuthEndpoint;
 use super::{check_authorization_id, split_gs2_header, utf8};
 use crate::reloadable::{FILE_CHECK_INTERVAL, RawContent, Reloadable};
 
-/// Anybody can name a key that is not known, and so have the keys fetched. It happens no more often than this.
+/// The minimum time between fetches caused by an unknown key id, since any unauthenticated client can send one.
 const UNKNOWN_KEY_REFETCH_INTERVAL: Duration = Duration::from_secs(1);
 const UNKNOWN_KEY_FETCH_TIMEOUT: Duration = Duration::from_secs(3);
-/// Keys that are merely old are waited for only this long.
+/// How long a login waits for a routine refresh of the keys before it uses the old ones.
 const REFRESH_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// Each with its id.
+/// The public keys that verify tokens, each with its key id.
 type SigningKeys = Vec<(Option<String>, DecodingKey)>;
 
+/// Validates the tokens of one listener.
 pub struct TokenValidator {
     rules: TokenRules,
     keys: Arc<Reloadable<SigningKeys>>,
 }
 
+/// The user that a valid token names, and how long the token remains valid.
 pub struct VerifiedToken {
     pub user: String,
     pub time_left: Duration,
 }
 
+/// Builds the client's first message.
 pub fn message(token: &Secret) -> Vec<u8> {
     format!("n,,\x01auth=Bearer {}\x01\x01", token.expose()).into()
 }
 
-/// The token, and the name to act as. Extensions are passed over.
+/// Parses the client's first message into its token and authorization id. Extensions are ignored.
 pub fn parse(message: &[u8]) -> Result<(Secret, Option<String>), Malformed> {
-    let (_, acts_as, pairs) = split_gs2_header(utf8(message)?)?;
+    let (_, authorization_id, pairs) = split_gs2_header(utf8(message)?)?;
     match pairs.split('\x01').find_map(|pair| pair.strip_prefix("auth=")?.split_once(' ')) {
-        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => Ok((token.trim().into(), acts_as)),
+        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => Ok((token.trim().into(), authorization_id)),
         _ => Err(Malformed::new("the message holds no bearer token")),
     }
 }
 
 impl TokenValidator {
-    /// Blocks. A file must be there, and a server may be down for now.
+    /// Loads the signing keys, blocking. A key file must be readable now, but a key server may be down and is retried
+    /// later.
     pub fn open(rules: &TokenRules, truststore: Option<&TlsStore>) -> Result<Self, String> {
-        let (location, mut rules) = (OAuthEndpoint::new(&rules.keys_url, truststore)?, rules.clone());
-        let (is_file, name) = (location.is_file(), location.to_string());
+        let endpoint = OAuthEndpoint::new(&rules.keys_url, truststore)?;
+        let mut rules = rules.clone();
+        let is_file = endpoint.is_file();
+        let name = endpoint.to_string();
         let parse = move |content: &RawContent| parse_keys(&content[0]).map_err(|problem| format!("{name}: {problem}"));
-        let keys = Reloadable::new("the keys that sign tokens".to_owned(), move || Ok(vec![location.fetch()?]), parse);
+        let keys = Reloadable::new("the keys that sign tokens".to_owned(), move || Ok(vec![endpoint.fetch()?]), parse);
         match keys.load() {
             Err(problem) if is_file => return Err(problem),
             Err(problem) => tracing::warn!("no token is accepted until there are keys to check it with: {problem}"),
@@ -62,41 +68,51 @@ impl TokenValidator {
         Ok(Self { rules, keys })
     }
 
-    /// No error quotes the token.
-    pub async fn check(&self, host: &Host, token: &Secret, acts_as: Option<&str>) -> Result<VerifiedToken, String> {
+    /// Verifies a token's signature and claims. No error message quotes the token.
+    pub async fn check(
+        &self,
+        host: &Host,
+        token: &Secret,
+        authorization_id: Option<&str>,
+    ) -> Result<VerifiedToken, String> {
         let header = jsonwebtoken::decode_header(token.expose()).map_err(|_| "it is not a signed JWT")?;
-        let is_named =
+        let is_candidate =
             |(id, _): &&(Option<String>, DecodingKey)| header.kid.is_none() || id.is_none() || *id == header.kid;
         let mut keys = self
             .keys
             .reload_if_older_than(self.rules.refresh_interval, REFRESH_TIMEOUT, host)
             .await
             .unwrap_or_default();
-        if !keys.iter().any(|key| is_named(&key)) {
+        if !keys.iter().any(|key| is_candidate(&key)) {
             keys = self
                 .keys
                 .reload_if_older_than(UNKNOWN_KEY_REFETCH_INTERVAL, UNKNOWN_KEY_FETCH_TIMEOUT, host)
                 .await
                 .unwrap_or_default();
         }
-        let mut outcome = Err("its key is not among those of sasl.oauthbearer.jwks.endpoint.url".to_owned());
-        for (_, key) in keys.iter().filter(is_named) {
-            let decoded = || jsonwebtoken::decode::<Value>(token.expose(), key, &self.validation(header.alg));
-            outcome = outcome.or_else(|_| decoded().map_err(|error| describe(error.kind())));
+        let mut decoded = Err("its key is not among those of sasl.oauthbearer.jwks.endpoint.url".to_owned());
+        for (_, key) in keys.iter().filter(is_candidate) {
+            decoded = jsonwebtoken::decode::<Value>(token.expose(), key, &self.validation(header.alg))
+                .map_err(|error| describe(error.kind()));
+            if decoded.is_ok() {
+                break;
+            }
         }
-        let (claims, claim) = (outcome?.claims, &self.rules.subject_claim);
+        let claims = decoded?.claims;
+        let claim = &self.rules.subject_claim;
         let user = claims[claim].as_str().map(str::trim).filter(|name| !name.is_empty());
         let user = user.ok_or_else(|| format!("it has no claim {claim:?}"))?.to_owned();
-        check_authorization_id(&user, acts_as).map_err(|problem| problem.to_string())?;
+        check_authorization_id(&user, authorization_id).map_err(|problem| problem.to_string())?;
         let seconds_left = claims["exp"].as_f64().unwrap_or_default() - host.wall_clock_ms() as f64 / 1000.0;
-        // One that only the allowance for clocks lets in still gets a moment.
+        // A token that has expired, but is within the allowed clock skew, still gets a session of one second.
         Ok(VerifiedToken { user, time_left: Duration::from_secs_f64(seconds_left.clamp(1.0, 1e9)) })
     }
 
     fn validation(&self, algorithm: jsonwebtoken::Algorithm) -> Validation {
-        let (TokenRules { audiences, issuer, clock_skew_seconds, .. }, mut validation) =
-            (&self.rules, Validation::new(algorithm));
-        (validation.leeway, validation.validate_nbf) = (*clock_skew_seconds, true);
+        let TokenRules { audiences, issuer, clock_skew_seconds, .. } = &self.rules;
+        let mut validation = Validation::new(algorithm);
+        validation.leeway = *clock_skew_seconds;
+        validation.validate_nbf = true;
         validation.validate_aud = !audiences.is_empty();
         if !audiences.is_empty() {
             validation.set_audience(audiences);
@@ -122,18 +138,20 @@ fn describe(error: &jsonwebtoken::errors::ErrorKind) -> String {
     }
 }
 
-/// Those of a kind that is not known are passed over, and so are shared secrets, which a JWKS would give away.
+/// Parses a JSON Web Key Set. Keys of unknown types are skipped. So are symmetric keys, since anyone who can read the
+/// set could sign tokens with them.
 fn parse_keys(content: &[u8]) -> Result<SigningKeys, String> {
     let content = content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(content);
     let set: Value = serde_json::from_slice(content).map_err(|error| format!("it is not JSON: {error}"))?;
     let keys =
         set["keys"].as_array().into_iter().flatten().filter_map(|key| serde_json::from_value::<Jwk>(key.clone()).ok());
-    let signs = |key: &Jwk| {
+    let is_signing_key = |key: &Jwk| {
         !matches!(key.algorithm, AlgorithmParameters::OctetKey(_))
             && key.common.public_key_use != Some(PublicKeyUse::Encryption)
     };
     let keys = SigningKeys::from_iter(
-        keys.filter(signs).filter_map(|key| Some((key.common.key_id.clone(), DecodingKey::from_jwk(&key).ok()?))),
+        keys.filter(is_signing_key)
+            .filter_map(|key| Some((key.common.key_id.clone(), DecodingKey::from_jwk(&key).ok()?))),
     );
     if keys.is_empty() { Err("it lists no public key for signatures under \"keys\"".to_owned()) } else { Ok(keys) }
 }

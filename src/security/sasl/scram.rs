@@ -1,4 +1,6 @@
-//! SCRAM (RFC 5802). As in Kafka, a password is used as it is, without SASLprep.
+//! SCRAM (RFC 5802), for both the client and the server. As in Kafka, a password is used as it is, without SASLprep.
+//!
+//! A login takes four messages: client-first, server-first (the challenge), client-final (the proof), and server-final.
 
 use std::fmt;
 use std::num::NonZeroU32;
@@ -14,13 +16,14 @@ use subtle::ConstantTimeEq;
 
 use super::{check_authorization_id, split_gs2_header, unescape, utf8};
 
-/// Kafka's bounds.
+/// The iteration counts that a stored credential may have, as in Kafka.
 pub const ITERATIONS: RangeInclusive<u32> = 4096..=16384;
-/// What a server can make a client do.
+/// The most iterations that a client performs, so that a hostile server cannot keep it busy indefinitely.
 const MAX_CLIENT_ITERATIONS: u32 = 1 << 20;
+/// The header that a client sends: no channel binding, and no authorization id.
 const GS2_HEADER: &str = "n,,";
 
-/// What a server keeps in place of a password.
+/// What a server stores in place of a password.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ScramCredential {
     pub iterations: u32,
@@ -29,7 +32,7 @@ pub struct ScramCredential {
     server_key: Vec<u8>,
 }
 
-/// A password after its slow hash. A client that has it can log in.
+/// A password after PBKDF2. This is as secret as the password, since a client that has it can log in.
 #[derive(Clone)]
 pub struct SaltedPassword {
     pub hash: ScramHash,
@@ -45,17 +48,18 @@ impl fmt::Debug for ScramCredential {
 }
 
 impl SaltedPassword {
-    /// Takes milliseconds.
+    /// Hashes a password. This takes milliseconds of CPU, so run it as a blocking job.
     pub fn new(hash: ScramHash, password: &Secret, salt: Vec<u8>, iterations: u32) -> Self {
         let algorithm = if hash == ScramHash::Sha256 { pbkdf2::PBKDF2_HMAC_SHA256 } else { pbkdf2::PBKDF2_HMAC_SHA512 };
-        let (mut key, count) = (vec![0; key_bytes(hash)], NonZeroU32::new(iterations).unwrap_or(NonZeroU32::MIN));
+        let mut key = vec![0; key_bytes(hash)];
+        let count = NonZeroU32::new(iterations).unwrap_or(NonZeroU32::MIN);
         pbkdf2::derive(algorithm, count, &salt, password.expose().as_bytes(), &mut key);
         Self { hash, iterations, salt, key }
     }
 
     pub fn credential(&self) -> ScramCredential {
-        let (stored_key, server_key) =
-            (digest_of(self.hash, &self.client_key()), sign(self.hash, &self.key, "Server Key"));
+        let stored_key = digest_of(self.hash, &self.client_key());
+        let server_key = sign(self.hash, &self.key, "Server Key");
         ScramCredential { iterations: self.iterations, salt: self.salt.clone(), stored_key, server_key }
     }
 
@@ -65,12 +69,12 @@ impl SaltedPassword {
 }
 
 impl ScramCredential {
-    /// One that no password fits, so that a user who does not exist looks like one who does.
+    /// Returns a credential that no password matches, so that an unknown user looks like a real one to the client.
     pub(crate) fn decoy(salt: Vec<u8>) -> Self {
         Self { iterations: *ITERATIONS.start(), salt, stored_key: Vec::new(), server_key: Vec::new() }
     }
 
-    /// Takes milliseconds.
+    /// Whether `password` is right. This takes milliseconds of CPU, so run it as a blocking job.
     pub(crate) fn matches_password(&self, hash: ScramHash, password: &Secret) -> bool {
         SaltedPassword::new(hash, password, self.salt.clone(), self.iterations)
             .credential()
@@ -80,40 +84,48 @@ impl ScramCredential {
     }
 }
 
-/// A client's first message, as a server reads it.
+/// A client's first message, as parsed by the server.
 pub struct ClientFirstMessage {
     pub user: String,
     header: String,
+    /// The message without its GS2 header.
     bare: String,
     nonce: String,
 }
 
-/// A server that waits for the client's proof.
+/// The server's state while it waits for the client's proof.
 pub struct ScramChallenge {
     pub user: String,
     hash: ScramHash,
     credential: ScramCredential,
     header: String,
     nonce: String,
+    /// The messages so far, which begin the RFC's `AuthMessage`.
     transcript: String,
 }
 
 impl ClientFirstMessage {
     pub fn parse(message: &[u8]) -> Result<Self, Malformed> {
-        let (header, acts_as, bare) = split_gs2_header(utf8(message)?)?;
+        let (header, authorization_id, bare) = split_gs2_header(utf8(message)?)?;
         let [user, nonce] = fields(bare, ["n=", "r="])?;
         if bare.split(',').any(|extension| extension == "tokenauth=true") {
             return Err(Malformed::new("Floodmark has no delegation tokens"));
         }
         let user = unescape(user)?;
-        check_authorization_id(&user, acts_as.as_deref())?;
+        check_authorization_id(&user, authorization_id.as_deref())?;
         Ok(Self { user, header: header.to_owned(), bare: bare.to_owned(), nonce: nonce.to_owned() })
     }
 
-    /// Also returns the server's first message.
-    pub fn challenge(self, hash: ScramHash, credential: ScramCredential, own_nonce: &str) -> (ScramChallenge, Vec<u8>) {
-        let (Self { user, header, bare, nonce }, salt) = (self, BASE64.encode(&credential.salt));
-        let nonce = nonce + own_nonce;
+    /// Returns the server's state, and the server-first message to send.
+    pub fn challenge(
+        self,
+        hash: ScramHash,
+        credential: ScramCredential,
+        server_nonce: &str,
+    ) -> (ScramChallenge, Vec<u8>) {
+        let Self { user, header, bare, nonce } = self;
+        let salt = BASE64.encode(&credential.salt);
+        let nonce = nonce + server_nonce;
         let message = format!("r={nonce},s={salt},i={}", credential.iterations);
         (
             ScramChallenge { user, hash, credential, header, nonce, transcript: format!("{bare},{message}") },
@@ -123,39 +135,46 @@ impl ClientFirstMessage {
 }
 
 impl ScramChallenge {
-    /// The server's last message, or `None` if the proof is wrong.
+    /// Checks the client's proof. Returns the server-final message, or `None` if the proof is wrong.
     pub fn verify(&self, message: &[u8]) -> Result<Option<Vec<u8>>, Malformed> {
-        let (signed, proof) = utf8(message)?.rsplit_once(",p=").ok_or(Malformed::new("the message has no proof"))?;
-        let [binding, nonce] = fields(signed, ["c=", "r="])?;
-        // librdkafka before 2.6.1 puts its own nonce in front once more.
+        let (without_proof, proof) =
+            utf8(message)?.rsplit_once(",p=").ok_or(Malformed::new("the message has no proof"))?;
+        let [binding, nonce] = fields(without_proof, ["c=", "r="])?;
+        // Compare only the end of the nonce: librdkafka before 2.6.1 prepends its own nonce a second time.
         if decode(binding)? != self.header.as_bytes() || !nonce.ends_with(&self.nonce) {
             return Err(Malformed::new("the message does not answer the challenge"));
         }
-        let (ScramCredential { stored_key, server_key, .. }, transcript) =
-            (&self.credential, format!("{},{signed}", self.transcript));
-        let (proof, signature) = (decode(proof)?, sign(self.hash, stored_key, &transcript));
-        let is_right = digest_of(self.hash, &xor(&proof, &signature)).ct_eq(stored_key);
-        Ok((bool::from(is_right) && proof.len() == signature.len())
-            .then(|| format!("v={}", BASE64.encode(sign(self.hash, server_key, &transcript))).into()))
+        let ScramCredential { stored_key, server_key, .. } = &self.credential;
+        let transcript = format!("{},{without_proof}", self.transcript);
+        let proof = decode(proof)?;
+        let client_signature = sign(self.hash, stored_key, &transcript);
+        let client_key = xor(&proof, &client_signature);
+        let key_matches = bool::from(digest_of(self.hash, &client_key).ct_eq(stored_key));
+        if !key_matches || proof.len() != client_signature.len() {
+            return Ok(None);
+        }
+        let server_signature = sign(self.hash, server_key, &transcript);
+        Ok(Some(format!("v={}", BASE64.encode(server_signature)).into()))
     }
 }
 
-/// A client that has begun.
+/// The client's state after it has sent its first message.
 pub struct ScramClient {
     bare: String,
     nonce: String,
 }
 
-/// A server's first message, as a client reads it.
+/// A server's first message, as parsed by the client.
 pub struct ServerFirstMessage {
     pub salt: Vec<u8>,
     pub iterations: u32,
     client_final_without_proof: String,
+    /// The RFC's `AuthMessage`, which both sides sign.
     transcript: String,
 }
 
 impl ScramClient {
-    /// Also returns the client's first message.
+    /// Returns the client's state, and the client-first message to send.
     pub fn begin(user: &str, nonce: &str) -> (Self, Vec<u8>) {
         let bare = format!("n={},r={nonce}", user.replace('=', "=3D").replace(',', "=2C"));
         let message = format!("{GS2_HEADER}{bare}");
@@ -170,12 +189,12 @@ impl ScramClient {
         let iterations = iterations.filter(|_| nonce.starts_with(&self.nonce));
         let iterations =
             iterations.ok_or(Malformed::new("the challenge has a wrong nonce, or too few or too many iterations"))?;
-        let signed = format!("c={},r={nonce}", BASE64.encode(GS2_HEADER));
+        let without_proof = format!("c={},r={nonce}", BASE64.encode(GS2_HEADER));
         Ok(ServerFirstMessage {
             salt: decode(salt)?,
             iterations,
-            transcript: format!("{},{message},{signed}", self.bare),
-            client_final_without_proof: signed,
+            transcript: format!("{},{message},{without_proof}", self.bare),
+            client_final_without_proof: without_proof,
         })
     }
 }
@@ -186,21 +205,25 @@ impl ServerFirstMessage {
         format!("{},p={}", self.client_final_without_proof, BASE64.encode(xor(&salted.client_key(), &signature))).into()
     }
 
-    /// Requires the server's last message to show that it knows the user.
+    /// Checks that the server's final message proves that it holds the user's credential.
     pub fn verify_server_final(&self, salted: &SaltedPassword, message: &[u8]) -> Result<(), Malformed> {
         let [signature] = fields(utf8(message)?, ["v="])?;
-        match decode(signature)?.ct_eq(&sign(salted.hash, &salted.credential().server_key, &self.transcript)).into() {
-            true => Ok(()),
-            false => Err(Malformed::new("the server does not know the password")),
+        let expected = sign(salted.hash, &salted.credential().server_key, &self.transcript);
+        if bool::from(decode(signature)?.ct_eq(&expected)) {
+            Ok(())
+        } else {
+            Err(Malformed::new("the server does not know the password"))
         }
     }
 }
 
+/// The length of a salted password, and of each key derived from it.
 pub fn key_bytes(hash: ScramHash) -> usize {
     algorithm(hash).digest_algorithm().output_len()
 }
 
-/// The values of a message's first attributes. Any after them are extensions.
+/// Returns the values of a message's leading attributes, which must have these names in this order. Any further
+/// attributes are extensions, and are ignored.
 fn fields<'a, const N: usize>(message: &'a str, names: [&str; N]) -> Result<[&'a str; N], Malformed> {
     let mut parts = message.split(',');
     let values = names.map(|name| parts.next().and_then(|part| part.strip_prefix(name)).unwrap_or_default());
@@ -218,6 +241,7 @@ fn algorithm(hash: ScramHash) -> hmac::Algorithm {
     if hash == ScramHash::Sha256 { hmac::HMAC_SHA256 } else { hmac::HMAC_SHA512 }
 }
 
+/// Computes the HMAC of `text`.
 pub(crate) fn sign(hash: ScramHash, key: &[u8], text: &str) -> Vec<u8> {
     hmac::sign(&hmac::Key::new(algorithm(hash), key), text.as_bytes()).as_ref().to_vec()
 }
@@ -239,15 +263,16 @@ mod tests {
     fn both_ends_match_the_example_in_the_rfc() {
         let salt = decode("W22ZaJ0SNY7soEsUEjb6gQ==").unwrap();
         let salted = SaltedPassword::new(ScramHash::Sha256, &"pencil".into(), salt, 4096);
-        let (attempt, first) = ScramClient::begin("user", "rOprNGfwEbeRWgbNEkqO");
-        let opening = ClientFirstMessage::parse(&first).unwrap();
-        let (challenge, second) = opening.challenge(salted.hash, salted.credential(), "%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0");
-        let proof = attempt.read_server_first(&second).unwrap().client_final_message(&salted);
+        let (client, first) = ScramClient::begin("user", "rOprNGfwEbeRWgbNEkqO");
+        let client_first = ClientFirstMessage::parse(&first).unwrap();
+        let (challenge, second) =
+            client_first.challenge(salted.hash, salted.credential(), "%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0");
+        let proof = client.read_server_first(&second).unwrap().client_final_message(&salted);
         assert!(proof.ends_with(b",p=dHzbZapWIk4jUhN+Ute9ytag9zjfMHgsqmmiz7AndVQ="));
         assert_eq!(challenge.verify(&proof).unwrap().unwrap(), b"v=6rriTRBi23WpRR/wtup+mMhUZUn/dB5nLTJRsjl95G4=");
 
         let (later, _) =
             ClientFirstMessage::parse(&first).unwrap().challenge(salted.hash, salted.credential(), "other");
-        assert!(later.verify(&proof).is_err(), "a proof can be replayed");
+        assert!(later.verify(&proof).is_err(), "a replayed proof must be refused");
     }
 }

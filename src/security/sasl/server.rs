@@ -1,4 +1,4 @@
-//! One mechanism of one listener, as a server takes its steps.
+//! The server side of a SASL login, for one mechanism on one listener.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -15,30 +15,38 @@ use crate::{AccessMetadata, HttpCredentials, Principal, StoredLogin};
 
 const INVALID_TOKEN: &str = r#"{"status":"invalid_token"}"#;
 
+/// Runs logins for one mechanism. It is shared by connections, each of which keeps its own [`SaslState`].
 pub struct SaslServer {
     pub mechanism: SaslMechanism,
     max_session: Option<Duration>,
     users: SaslUsers,
+    /// Set only for OAUTHBEARER.
     token_validator: Option<TokenValidator>,
 }
 
+/// How far one login has come.
 #[allow(clippy::enum_variant_names, reason = "each state is named for the message that it awaits")]
 pub enum SaslState {
     AwaitingFirstMessage,
     AwaitingProof(ScramChallenge),
-    /// OAUTHBEARER says no in a message of its own, and fails only once the client has answered that.
+    /// The token was refused. OAUTHBEARER reports that in a message, and fails the login only once the client has
+    /// acknowledged it.
     AwaitingErrorAck(LoginFailure),
 }
 
+/// The result of handling one client message.
 pub enum SaslStep {
+    /// The login continues in this state, after this message is sent to the client.
     Next(SaslState, Vec<u8>),
+    /// The login has succeeded.
     Done { user: String, lifetime: Option<Duration>, response: Vec<u8> },
 }
 
+/// Why a login failed.
 pub struct LoginFailure {
-    /// For the client, which must not learn whether a user exists.
+    /// The message for the client, which must not reveal whether a user exists.
     pub client_message: String,
-    /// For the log.
+    /// The full reason, for the node's log.
     pub log_message: String,
 }
 
@@ -53,7 +61,7 @@ impl LoginFailure {
 }
 
 impl SaslServer {
-    /// Blocks.
+    /// Creates the server. This blocks while it hashes passwords and loads signing keys.
     pub fn open(host: &Host, config: &MechanismConfig, truststore: Option<&TlsStore>) -> Result<Self, String> {
         let tokens = config.tokens.as_ref().map(|rules| TokenValidator::open(rules, truststore)).transpose()?;
         Ok(Self {
@@ -64,29 +72,31 @@ impl SaslServer {
         })
     }
 
+    /// Handles the client's next message.
     pub async fn step(
         &self,
         host: &Host,
-        progress: SaslState,
+        state: SaslState,
         message: &[u8],
         access: &AccessMetadata,
     ) -> Result<SaslStep, LoginFailure> {
         let malformed = |problem: Malformed| LoginFailure::new(self.mechanism, problem);
-        match (progress, self.mechanism, &self.token_validator) {
+        match (state, self.mechanism, &self.token_validator) {
             (SaslState::AwaitingErrorAck(failure), ..) => Err(failure),
             (SaslState::AwaitingProof(challenge), ..) => {
-                let reply = challenge.verify(message).map_err(malformed)?;
-                self.finish_password_login(access, challenge.user, reply)
+                let response = challenge.verify(message).map_err(malformed)?;
+                self.finish_password_login(access, challenge.user, response)
             }
             (SaslState::AwaitingFirstMessage, SaslMechanism::Scram(hash), _) => {
-                let opening = ClientFirstMessage::parse(message).map_err(malformed)?;
-                let credential = self.users.credential(access, &opening.user, hash);
-                let (challenge, reply) = opening.challenge(hash, credential, &format!("{:x}", host.random_u128()));
-                Ok(SaslStep::Next(SaslState::AwaitingProof(challenge), reply))
+                let client_first = ClientFirstMessage::parse(message).map_err(malformed)?;
+                let credential = self.users.credential(access, &client_first.user, hash);
+                let (challenge, response) =
+                    client_first.challenge(hash, credential, &format!("{:x}", host.random_u128()));
+                Ok(SaslStep::Next(SaslState::AwaitingProof(challenge), response))
             }
             (SaslState::AwaitingFirstMessage, _, Some(validator)) => {
-                let (token, acts_as) = oauth::parse(message).map_err(malformed)?;
-                Ok(match validator.check(host, &token, acts_as.as_deref()).await {
+                let (token, authorization_id) = oauth::parse(message).map_err(malformed)?;
+                Ok(match validator.check(host, &token, authorization_id.as_deref()).await {
                     Ok(oauth::VerifiedToken { user, time_left }) => SaslStep::Done {
                         user,
                         lifetime: Some(self.max_session.unwrap_or(time_left).min(time_left)),
@@ -112,7 +122,8 @@ impl SaslServer {
         }
     }
 
-    /// The user whom `credentials` prove, with no exchange. `None` if they are not of this mechanism's kind.
+    /// Checks credentials directly, without a SASL exchange, and returns the user that they prove. Returns `None` if
+    /// this mechanism does not handle that kind of credentials.
     pub async fn verify(
         &self,
         host: &Host,
@@ -121,8 +132,8 @@ impl SaslServer {
     ) -> Option<Result<String, LoginFailure>> {
         let (user, is_right) = match (credentials, self.mechanism) {
             (HttpCredentials::Token(token), _) => {
-                let bearer = self.token_validator.as_ref()?.check(host, token, None).await;
-                return Some(bearer.map(|bearer| bearer.user).map_err(|problem| self.bad_token(&problem)));
+                let verified = self.token_validator.as_ref()?.check(host, token, None).await;
+                return Some(verified.map(|verified| verified.user).map_err(|problem| self.bad_token(&problem)));
             }
             (HttpCredentials::Password { password, .. }, _) if password.expose().is_empty() => return None,
             (HttpCredentials::Password { user, password }, SaslMechanism::Plain) => {
@@ -137,22 +148,23 @@ impl SaslServer {
         Some(if is_right { Ok(user.clone()) } else { Err(self.bad_password(access, user)) })
     }
 
-    /// For a user who has just logged in. `None` if that was with a token, or if only the node's file has the user.
+    /// Describes the login of a user who has just authenticated. Returns `None` if deleting a stored user cannot revoke
+    /// it: the login used a token, or the user exists only in the node's file.
     pub fn stored_login(&self, user: &str, access: &AccessMetadata) -> Option<StoredLogin> {
         let login = StoredLogin { user: user.to_owned(), mechanism: self.mechanism };
-        let is_by_file = self.users.is_in_file(user) && login.is_revoked(access);
-        (self.token_validator.is_none() && !is_by_file).then_some(login)
+        let is_only_in_file = self.users.is_in_file(user) && login.is_revoked(access);
+        (self.token_validator.is_none() && !is_only_in_file).then_some(login)
     }
 
-    /// `reply` is there if the password was right.
+    /// Ends a PLAIN or SCRAM login. `response` is the server's last message, or `None` if the password was wrong.
     fn finish_password_login(
         &self,
         access: &AccessMetadata,
         user: String,
-        reply: Option<Vec<u8>>,
+        response: Option<Vec<u8>>,
     ) -> Result<SaslStep, LoginFailure> {
-        let reply = reply.ok_or_else(|| self.bad_password(access, &user))?;
-        Ok(SaslStep::Done { user, lifetime: self.max_session, response: reply })
+        let response = response.ok_or_else(|| self.bad_password(access, &user))?;
+        Ok(SaslStep::Done { user, lifetime: self.max_session, response })
     }
 
     fn bad_token(&self, problem: &str) -> LoginFailure {
@@ -160,13 +172,12 @@ impl SaslServer {
     }
 
     fn bad_password(&self, access: &AccessMetadata, user: &str) -> LoginFailure {
-        // A name that nobody has may be a password in the wrong place.
-        let reason = match self.users.knows(access, user) {
-            true => {
-                LoginFailure::new(self.mechanism, format_args!("the password of {} is wrong", Principal::user(user)))
-                    .log_message
-            }
-            false => LoginFailure::new(self.mechanism, "there is no such user").log_message,
+        // Never log an unknown user name: it may be a password typed into the wrong field.
+        let reason = if self.users.knows(access, user) {
+            LoginFailure::new(self.mechanism, format_args!("the password of {} is wrong", Principal::user(user)))
+                .log_message
+        } else {
+            LoginFailure::new(self.mechanism, "there is no such user").log_message
         };
         LoginFailure {
             log_message: reason,

@@ -1,4 +1,4 @@
-//! Getting keys and tokens from a file or over HTTP. All of it blocks.
+//! Fetching OAuth signing keys and tokens from a file or over HTTP. Every function here blocks.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -17,20 +17,25 @@ use crate::tls;
 
 const HTTP_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// A file or URL that provides signing keys or tokens.
 pub enum OAuthEndpoint {
     File(PathBuf),
     Web(Agent, String),
 }
 
 impl OAuthEndpoint {
-    /// An https server may have its certificate from one of the system's authorities, or from one in `truststore`.
+    /// Parses `url`. An https server's certificate may come from one of the system's authorities, or from one in
+    /// `truststore`.
     pub fn new(url: &str, truststore: Option<&TlsStore>) -> Result<Self, String> {
         if let Some(path) = url.strip_prefix("file:") {
             return Ok(Self::File(path.strip_prefix("//").unwrap_or(path).into()));
         }
         let mut roots = Vec::new();
-        for store in [None].into_iter().chain(truststore.map(Some)).filter(|_| url.starts_with("https:")) {
-            roots.extend(tls::authorities(store)?.iter().map(|der| Certificate::from_der(der).to_owned()));
+        if url.starts_with("https:") {
+            // `None` selects the system's authorities.
+            for store in [None].into_iter().chain(truststore.map(Some)) {
+                roots.extend(tls::authorities(store)?.iter().map(|der| Certificate::from_der(der).to_owned()));
+            }
         }
         let tls = TlsConfig::builder().root_certs(RootCerts::Specific(Arc::new(roots)));
         let tls = tls.unversioned_rustls_crypto_provider(tls::provider(&[])?).build();
@@ -50,7 +55,8 @@ impl OAuthEndpoint {
         }
     }
 
-    /// The token in the file, or one granted for client credentials (RFC 6749, 4.4), with how long that lasts.
+    /// Reads the token from the file, or requests one with client credentials (RFC 6749, section 4.4). Also returns its
+    /// lifetime, which is zero for a file so that the file is read for every login.
     pub fn fetch_token(&self, source: &TokenSource) -> Result<(Secret, Duration), String> {
         let (Self::Web(agent, url), Some((id, secret))) = (self, &source.client) else {
             return Ok((
@@ -63,6 +69,7 @@ impl OAuthEndpoint {
             .into_iter()
             .chain(source.scope.as_deref().map(|scope| ("scope", scope)));
         let body = self.read_body(agent.post(url).header("Authorization", format!("Basic {basic}")).send_form(form))?;
+        // A body that is not JSON is reported below, as lacking a token.
         let grant: Value = serde_json::from_slice(&body).unwrap_or_default();
         let token = grant["access_token"].as_str().ok_or_else(|| format!("{self} gave no access_token"))?;
         Ok((token.into(), Duration::from_secs(grant["expires_in"].as_u64().unwrap_or(0).min(u32::MAX.into()))))
@@ -83,7 +90,7 @@ impl fmt::Display for OAuthEndpoint {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::File(path) => path.display().fmt(formatter),
-            // Without what may be a password before an @, or a key after a ?.
+            // Leave out what may be secret: a password before an `@`, and the query string.
             Self::Web(_, url) => {
                 url.split('?').next().and_then(|url| url.rsplit('@').next()).unwrap_or_default().fmt(formatter)
             }

@@ -1,4 +1,4 @@
-//! The users that one mechanism of a listener knows: those in the metadata, and those in the node's file.
+//! The users that one mechanism of a listener can authenticate: those in the metadata, and those in the node's file.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,26 +11,30 @@ use tokio::sync::Semaphore;
 use super::scram::{ITERATIONS, SaltedPassword, ScramCredential, digest_of, sign};
 use crate::AccessMetadata;
 
-/// As many as `floodmark users set` takes, so that a decoy's look the same.
+/// The same salt length as `floodmark users set` uses, so that a decoy credential cannot be told from a real one.
 const SALT_BYTES: usize = 16;
 
+/// Checks passwords against the users in the node's file, which it holds, and those in the metadata.
 pub struct SaslUsers {
-    /// For PLAIN. Digests are compared, so that not even the length of a password shows.
+    /// The file's users, for PLAIN. Digests are compared, so that timing does not reveal even a password's length.
     password_digests: BTreeMap<String, Vec<u8>>,
-    /// For SCRAM.
+    /// The file's users, for SCRAM.
     credentials: BTreeMap<String, ScramCredential>,
-    /// What the salts of both these and of decoys are made from.
+    /// The secret from which the salts of the file's users and of decoy credentials are derived.
     salt_seed: [u8; 16],
-    /// Anybody can ask for a slow hash, so they take turns, and leave the other cores alone.
+    /// Allows one slow hash at a time. Any unauthenticated client can cause one, and they must not take up every core.
     hashing_permits: Arc<Semaphore>,
 }
 
 impl SaslUsers {
-    /// Takes milliseconds.
+    /// Loads the file's users. For SCRAM this takes milliseconds of CPU for each user.
     pub fn new(host: &Host, config: &MechanismConfig) -> Self {
-        let (digests, credentials, seed) = (BTreeMap::new(), BTreeMap::new(), host.random_u128().to_be_bytes());
-        let mut users =
-            Self { password_digests: digests, credentials, salt_seed: seed, hashing_permits: Semaphore::new(1).into() };
+        let mut users = Self {
+            password_digests: BTreeMap::new(),
+            credentials: BTreeMap::new(),
+            salt_seed: host.random_u128().to_be_bytes(),
+            hashing_permits: Semaphore::new(1).into(),
+        };
         for (name, password) in &config.users {
             if let SaslMechanism::Scram(hash) = config.mechanism {
                 let salted = SaltedPassword::new(hash, password, users.salt(name), *ITERATIONS.start());
@@ -50,14 +54,18 @@ impl SaslUsers {
         self.password_digests.contains_key(user) || self.credentials.contains_key(user)
     }
 
-    /// The metadata wins over the file, so that the first user's password can be changed like any other.
+    /// Returns a user's SCRAM credential, or a decoy if the user is unknown. The metadata takes precedence over the
+    /// file, so that the bootstrap user's password can be changed like any other.
     pub fn credential(&self, access: &AccessMetadata, user: &str, hash: ScramHash) -> ScramCredential {
         let known = access.credential(user, hash).map(|found| &**found).or_else(|| self.credentials.get(user));
         known.cloned().unwrap_or(ScramCredential::decoy(self.salt(user)))
     }
 
-    /// Every refusal takes the time of a slow hash, whether or not the user exists. A password must fit each stored
-    /// credential, or an old one would outlive a change that was made for one mechanism.
+    /// Checks a PLAIN password against the file, and then against the user's stored SCRAM credentials.
+    ///
+    /// Every refusal takes the time of a slow hash, so timing does not reveal whether the user exists. The password
+    /// must match every stored credential, or an old password would keep working after it was changed for only one
+    /// hash.
     pub async fn verify_password(&self, host: &Host, access: &AccessMetadata, user: &str, password: Secret) -> bool {
         let given = digest(&password);
         if self.password_digests.get(user).is_some_and(|known| known.ct_eq(&given).into()) {
@@ -76,10 +84,12 @@ impl SaslUsers {
         credentials: Vec<(ScramHash, ScramCredential)>,
         password: Secret,
     ) -> bool {
-        let fit = move || credentials.iter().all(|(hash, credential)| credential.matches_password(*hash, &password));
-        host.blocking_with_permit(&self.hashing_permits, fit).await
+        let all_match =
+            move || credentials.iter().all(|(hash, credential)| credential.matches_password(*hash, &password));
+        host.blocking_with_permit(&self.hashing_permits, all_match).await
     }
 
+    /// Derives a salt that is always the same for one user name, as a real user's salt is.
     fn salt(&self, user: &str) -> Vec<u8> {
         sign(ScramHash::Sha256, &self.salt_seed, user)[..SALT_BYTES].to_vec()
     }

@@ -1,4 +1,4 @@
-//! TLS by rustls, with the stores, trust and names that Kafka's users bring.
+//! TLS, using rustls, with the key stores, trust rules and principal names that Kafka's users expect.
 
 mod names;
 mod stores;
@@ -24,32 +24,37 @@ use trust::CertificateVerifier;
 use crate::Principal;
 use crate::reloadable::{FILE_CHECK_INTERVAL, RawContent, Reloadable};
 
-/// A disk that is stuck must not keep nodes from reaching each other.
+/// How long a handshake waits for certificates to be reloaded. A stuck disk must not keep nodes from reaching each
+/// other.
 const RELOAD_TIMEOUT: Duration = Duration::from_millis(100);
 
+/// The server side of TLS for one listener. It picks up changed certificate files without a restart.
 pub struct TlsAcceptor {
     server: Arc<Reloadable<ServerConfig>>,
     rules: MappingRules,
 }
 
+/// The client side of TLS. It picks up changed certificate files without a restart.
 pub struct TlsConnector {
     client: Arc<Reloadable<ClientTls>>,
     rules: MappingRules,
 }
 
+/// A rustls client configuration, and the key and certificate that it presents.
 struct ClientTls {
     config: Arc<ClientConfig>,
     identity: Option<Arc<CertifiedKey>>,
 }
 
 impl TlsAcceptor {
-    /// Blocks.
+    /// Loads the listener's key and trust stores, blocking.
     pub fn open(config: &TlsConfig, listener: &str) -> Result<Self, String> {
         let server = load(config, format!("the certificates of listener {listener}"), server_config)?;
         Ok(Self { server, rules: MappingRules::parse(&config.mapping_rules)? })
     }
 
-    /// Also returns the subject of the client's certificate, if it has shown one.
+    /// Performs the handshake. Returns the encrypted socket, and the subject of the client's certificate if it
+    /// presented one.
     pub async fn accept(&self, host: &Host, socket: Socket) -> io::Result<(Socket, Option<String>)> {
         let connection = ServerConnection::new(current(&self.server, host).await?).map_err(io::Error::other)?;
         let (socket, certificate) = stream::handshake(connection.into(), socket).await?;
@@ -62,30 +67,33 @@ impl TlsAcceptor {
 }
 
 impl TlsConnector {
-    /// Blocks.
+    /// Loads the key and trust stores, blocking.
     pub fn open(config: &TlsConfig) -> Result<Self, String> {
-        let client = load(config, "the certificates for dialling".to_owned(), client_config)?;
+        let client = load(config, "the certificates for outgoing connections".to_owned(), client_config)?;
         Ok(Self { client, rules: MappingRules::parse(&config.mapping_rules)? })
     }
 
     pub async fn connect(&self, host: &Host, name: &str, socket: Socket) -> io::Result<Socket> {
         let name = ServerName::try_from(name.to_owned()).unwrap_or(socket.remote.ip().into());
-        let connection = ClientConnection::new(current(&self.client, host).await?.config.clone(), name);
-        Ok(stream::handshake(connection.map_err(io::Error::other)?.into(), socket).await?.0)
+        let client = current(&self.client, host).await?;
+        let connection = ClientConnection::new(client.config.clone(), name).map_err(io::Error::other)?;
+        let (socket, _certificate) = stream::handshake(connection.into(), socket).await?;
+        Ok(socket)
     }
 
-    /// Who its certificate makes it, on a listener with the same settings.
+    /// The principal that this connector's certificate maps to, on a listener with the same mapping rules.
     pub fn principal(&self) -> Option<Principal> {
         let identity = self.client.value()?.identity.clone()?;
         self.rules.apply(&names::subject(identity.cert.first()?).ok()?).ok()
     }
 }
 
+/// Returns the configuration, first reloading it if its files are due for a check.
 async fn current<T: Send + Sync + 'static>(files: &Arc<Reloadable<T>>, host: &Host) -> io::Result<Arc<T>> {
     Ok(files.reload_if_older_than(FILE_CHECK_INTERVAL, RELOAD_TIMEOUT, host).await.ok_or(io::ErrorKind::NotFound)?)
 }
 
-/// What either end is built from.
+/// The loaded parts from which a server or client configuration is built.
 struct TlsMaterial {
     provider: Arc<CryptoProvider>,
     versions: Vec<&'static SupportedProtocolVersion>,
@@ -95,12 +103,14 @@ struct TlsMaterial {
 
 type BuildConfig<T> = fn(&TlsConfig, TlsMaterial) -> Result<T, String>;
 
+/// Loads the key and trust stores, and builds a configuration that is rebuilt whenever they change.
 fn load<T: Send + Sync + 'static>(
     config: &TlsConfig,
-    what: String,
+    description: String,
     build: BuildConfig<T>,
 ) -> Result<Arc<Reloadable<T>>, String> {
-    let (files, config) = ([config.keystore.clone(), config.truststore.clone()], config.clone());
+    let files = [config.keystore.clone(), config.truststore.clone()];
+    let config = config.clone();
     let read = move || files.iter().map(|store| store.as_ref().map_or(Ok(Vec::new()), stores::read)).collect();
     let parse = move |content: &RawContent| {
         let provider = provider(&config.cipher_suites)?;
@@ -110,10 +120,12 @@ fn load<T: Send + Sync + 'static>(
         let versions = versions.into_iter().filter_map(|(is_allowed, version)| is_allowed.then_some(version)).collect();
         build(&config, TlsMaterial { provider, versions, identity, truststore: content[1].clone() })
     };
-    let files = Reloadable::new(what, read, parse);
-    files.load().map(|_| files)
+    let files = Reloadable::new(description, read, parse);
+    files.load()?;
+    Ok(files)
 }
 
+/// Returns a crypto provider limited to the `wanted` cipher suites, or with all of them if that is empty.
 pub fn provider(wanted: &[String]) -> Result<Arc<CryptoProvider>, String> {
     #[allow(deprecated, reason = "it lacks post-quantum key exchange, but needs no CMake or C++ to build")]
     let mut provider = rustls::crypto::ring::default_provider();
@@ -121,41 +133,48 @@ pub fn provider(wanted: &[String]) -> Result<Arc<CryptoProvider>, String> {
         |suite: &rustls::SupportedCipherSuite| suite.suite().as_str().unwrap_or_default().replace("TLS13_", "TLS_");
     let known = Vec::from_iter(provider.cipher_suites.iter().map(name));
     provider.cipher_suites.retain(|suite| wanted.is_empty() || wanted.contains(&name(suite)));
-    match provider.cipher_suites.is_empty() {
-        true => Err(format!("ssl.cipher.suites has none of {}", known.join(", "))),
-        false => Ok(Arc::new(provider)),
+    if provider.cipher_suites.is_empty() {
+        return Err(format!("ssl.cipher.suites has none of {}", known.join(", ")));
     }
+    Ok(Arc::new(provider))
 }
 
-fn server_config(config: &TlsConfig, parts: TlsMaterial) -> Result<ServerConfig, String> {
-    let builder = ServerConfig::builder_with_provider(parts.provider.clone()).with_protocol_versions(&parts.versions);
+fn server_config(config: &TlsConfig, material: TlsMaterial) -> Result<ServerConfig, String> {
+    let builder =
+        ServerConfig::builder_with_provider(material.provider.clone()).with_protocol_versions(&material.versions);
     let builder = match config.client_auth {
-        ClientAuth::None => builder.map_err(unusable)?.with_no_client_auth(),
-        _ => builder.map_err(unusable)?.with_client_cert_verifier(trust(config, &parts)?),
+        ClientAuth::None => builder.map_err(incompatible_settings)?.with_no_client_auth(),
+        _ => builder.map_err(incompatible_settings)?.with_client_cert_verifier(verifier(config, &material)?),
     };
-    let identity = parts.identity.ok_or("there is no key")?;
+    let identity = material.identity.ok_or("there is no key")?;
     let mut server = builder.with_cert_resolver(Arc::new(SingleCertAndKey::from(identity)));
-    // Kafka's connections last, and a resumed one would not be checked against a trust store that has changed.
-    (server.session_storage, server.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
+    // Disable session resumption. Kafka's connections are long-lived, so it would gain little, and a resumed session
+    // would not be checked against a trust store that has changed.
+    server.session_storage = Arc::new(NoServerSessionStorage {});
+    server.send_tls13_tickets = 0;
     Ok(server)
 }
 
-fn client_config(config: &TlsConfig, parts: TlsMaterial) -> Result<ClientTls, String> {
-    let builder = ClientConfig::builder_with_provider(parts.provider.clone()).with_protocol_versions(&parts.versions);
-    let builder = builder.map_err(unusable)?.dangerous().with_custom_certificate_verifier(trust(config, &parts)?);
-    let mut client = match &parts.identity {
+fn client_config(config: &TlsConfig, material: TlsMaterial) -> Result<ClientTls, String> {
+    let builder =
+        ClientConfig::builder_with_provider(material.provider.clone()).with_protocol_versions(&material.versions);
+    let builder = builder
+        .map_err(incompatible_settings)?
+        .dangerous()
+        .with_custom_certificate_verifier(verifier(config, &material)?);
+    let mut client = match &material.identity {
         Some(identity) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity.clone()))),
         None => builder.with_no_client_auth(),
     };
     client.resumption = rustls::client::Resumption::disabled();
-    Ok(ClientTls { config: Arc::new(client), identity: parts.identity })
+    Ok(ClientTls { config: Arc::new(client), identity: material.identity })
 }
 
-fn trust(config: &TlsConfig, parts: &TlsMaterial) -> Result<Arc<CertificateVerifier>, String> {
-    let certificates = stores::certificates_or_system(config.truststore.as_ref(), &parts.truststore)?;
-    Ok(Arc::new(CertificateVerifier::new(config, certificates, parts.provider.signature_verification_algorithms)))
+fn verifier(config: &TlsConfig, material: &TlsMaterial) -> Result<Arc<CertificateVerifier>, String> {
+    let certificates = stores::certificates_or_system(config.truststore.as_ref(), &material.truststore)?;
+    Ok(Arc::new(CertificateVerifier::new(config, certificates, material.provider.signature_verification_algorithms)))
 }
 
-fn unusable(error: rustls::Error) -> String {
+fn incompatible_settings(error: rustls::Error) -> String {
     format!("ssl.enabled.protocols and ssl.cipher.suites do not go together: {error}")
 }

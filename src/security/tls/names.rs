@@ -1,4 +1,5 @@
-//! From a certificate to a principal: its subject as Java writes it, and `ssl.principal.mapping.rules` (KIP-371).
+//! Deriving a principal from a certificate: its subject is formatted as Java does, and then mapped by
+//! `ssl.principal.mapping.rules` (KIP-371).
 
 use regex_lite::Regex;
 use x509_parser::asn1_rs::{Tag, ToDer};
@@ -6,7 +7,7 @@ use x509_parser::x509::AttributeTypeAndValue;
 
 use crate::Principal;
 
-/// The only attributes that RFC 2253 has names for.
+/// The attribute types that RFC 2253 has names for, by object id. All others are written as the id itself.
 const KEYWORDS: [(&str, &str); 9] = [
     ("2.5.4.3", "CN"),
     ("2.5.4.6", "C"),
@@ -19,6 +20,7 @@ const KEYWORDS: [(&str, &str); 9] = [
     ("0.9.2342.19200300.100.1.25", "DC"),
 ];
 
+/// Formats a certificate's subject as an RFC 2253 distinguished name.
 pub fn subject(certificate: &[u8]) -> Result<String, String> {
     let (_, parsed) = x509_parser::parse_x509_certificate(certificate).map_err(|error| error.to_string())?;
     let mut parts =
@@ -27,8 +29,10 @@ pub fn subject(certificate: &[u8]) -> Result<String, String> {
     Ok(parts.join(","))
 }
 
+/// Formats one attribute as `TYPE=value`. The value is written in hex if the type is unknown or the value is not text.
 fn attribute(attribute: &AttributeTypeAndValue<'_>) -> String {
-    let (id, value) = (attribute.attr_type().to_id_string(), attribute.attr_value());
+    let id = attribute.attr_type().to_id_string();
+    let value = attribute.attr_value();
     let keyword = KEYWORDS.iter().find(|(known, _)| *known == id).map(|(_, keyword)| *keyword);
     let text = match value.tag() {
         Tag::BmpString => {
@@ -48,17 +52,18 @@ fn attribute(attribute: &AttributeTypeAndValue<'_>) -> String {
     }
 }
 
+/// Escapes the special characters of an attribute value, and its leading and trailing spaces.
 fn escaped(text: &str) -> String {
-    let inner = text.len() - text.trim_start_matches(' ').len()..text.trim_end_matches(' ').len();
-    let escape = |(at, c): (usize, char)| match c {
+    let without_outer_spaces = text.len() - text.trim_start_matches(' ').len()..text.trim_end_matches(' ').len();
+    let escape = |(index, c): (usize, char)| match c {
         '\0' => r"\00".to_owned(),
-        _ if r#",=+<>#;"\"#.contains(c) || !inner.contains(&at) => format!(r"\{c}"),
+        _ if r#",=+<>#;"\"#.contains(c) || !without_outer_spaces.contains(&index) => format!(r"\{c}"),
         _ => c.to_string(),
     };
     text.char_indices().map(escape).collect()
 }
 
-/// The first that matches the whole of a subject gives the name.
+/// The parsed `ssl.principal.mapping.rules`. The first rule that matches the whole of a subject gives the user name.
 pub struct MappingRules(Vec<MappingRule>);
 
 struct MappingRule {
@@ -74,20 +79,24 @@ impl MappingRules {
             |pattern: &str| Regex::new(pattern).map_err(|error| refuse(format!("{pattern} is refused ({error})")));
         let syntax = compile(r"^\s*(?:DEFAULT|RULE:((?:\\.|[^\\/])*)/((?:\\.|[^\\/])*)/([LU]?))\s*(?:,\s*|$)")?;
         let reference = compile(r"\\(.)|\$(\d)")?;
-        let (mut rules, mut rest) = (Vec::new(), if text.is_empty() { "DEFAULT" } else { text });
+        let mut rules = Vec::new();
+        let mut rest = if text.is_empty() { "DEFAULT" } else { text };
         while !rest.is_empty() {
             let found = syntax
                 .captures(rest)
                 .ok_or_else(|| refuse(format!("{rest:?} is neither DEFAULT nor RULE:PATTERN/REPLACEMENT/[LU]")))?;
             let part = |index: usize, default| found.get(index).map_or(default, |part| part.as_str());
-            // In Java `$1x` is a group and a letter, and a backslash makes the next character plain.
+            // Translate the replacement from Java's syntax, in which `$1x` is group 1 followed by a letter, and a
+            // backslash escapes the next character.
             let replacement =
                 reference.replace_all(part(2, "$0"), |found: &regex_lite::Captures<'_>| match found.get(1) {
                     Some(plain) => plain.as_str().replace('$', "$$"),
                     None => format!("${{{}}}", &found[2]),
                 });
+            // Compile the pattern by itself first, so that unbalanced parentheses cannot escape the anchoring group.
+            compile(part(1, ""))?;
             rules.push(MappingRule {
-                pattern: compile(part(1, "")).and_then(|_| compile(&format!("^(?:{})$", part(1, "(?s).*"))))?,
+                pattern: compile(&format!("^(?:{})$", part(1, "(?s).*")))?,
                 replacement: replacement.into_owned(),
                 case: match part(3, "") {
                     "L" => str::to_lowercase,

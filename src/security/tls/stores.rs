@@ -1,4 +1,4 @@
-//! Keys and certificates from PEM and PKCS#12.
+//! Reading keys and certificates from PEM and PKCS#12 stores. In the error messages, "it" is the store.
 
 use std::fmt::Display;
 
@@ -12,8 +12,10 @@ use x509_parser::parse_x509_certificate;
 
 use crate::reloadable::read_file;
 
+/// The first bytes of Java's JKS and JCEKS stores, which are recognized only to explain how to convert them.
 const JAVA_MAGICS: [[u8; 4]; 2] = [[0xfe, 0xed, 0xfe, 0xed], [0xce, 0xce, 0xce, 0xce]];
 
+/// The private keys and certificates of a store, in DER.
 #[derive(Default)]
 struct StoreContents {
     keys: Vec<Vec<u8>>,
@@ -27,7 +29,7 @@ pub fn read(store: &TlsStore) -> Result<Vec<u8>, String> {
     }
 }
 
-/// The store's first key, with its certificate and those that lead from it towards a root.
+/// Returns the store's first private key, with its certificate and the chain from that certificate towards a root.
 pub fn identity(
     store: &TlsStore,
     content: &[u8],
@@ -42,13 +44,13 @@ pub fn identity(
         store_error(store, "its key is not RSA of 2048 to 4096 bits, ECDSA on P-256 or P-384, or Ed25519")
     })?;
 
-    let is_of_key = |der: &CertificateDer<'_>| {
+    let certifies_key = |der: &CertificateDer<'_>| {
         parse_x509_certificate(der)
             .is_ok_and(|(_, parsed)| Some(parsed.public_key().raw) == key.public_key().as_deref())
     };
-    let mut next = certificates.iter().position(is_of_key);
+    let mut next = certificates.iter().position(certifies_key);
     let mut chain = Vec::new();
-    while let Some(certificate) = next.map(|at| certificates.remove(at)) {
+    while let Some(certificate) = next.map(|index| certificates.remove(index)) {
         next = certificates.iter().position(|issuer| is_issuer(issuer, &certificate).unwrap_or_default());
         chain.push(certificate);
     }
@@ -59,12 +61,13 @@ pub fn identity(
     }
 }
 
-/// Blocks.
+/// Reads the certificate authorities of a trust store, or of the system if there is no store. This blocks.
 pub fn authorities(store: Option<&TlsStore>) -> Result<Vec<CertificateDer<'static>>, String> {
     let trusted = certificates_or_system(store, &store.map(read).transpose()?.unwrap_or_default())?;
     Ok(trusted.into_iter().filter(|der| super::trust::may_sign(der)).collect())
 }
 
+/// Parses the certificates of a trust store from its `content`, or loads the system's if there is no store.
 pub fn certificates_or_system(
     store: Option<&TlsStore>,
     content: &[u8],
@@ -74,12 +77,16 @@ pub fn certificates_or_system(
     if certificates.is_empty() { Err(store_error(store, "it holds no certificate")) } else { Ok(certificates) }
 }
 
-fn is_issuer(issuer: &[u8], of: &[u8]) -> Option<bool> {
-    let (issuer, of) = (parse_x509_certificate(issuer).ok()?.1, parse_x509_certificate(of).ok()?.1);
-    Some(issuer.subject() == of.issuer() && of.subject() != of.issuer())
+/// Whether `issuer` is named as the issuer of `certificate`, which is not self-signed. `None` if either cannot be
+/// parsed.
+fn is_issuer(issuer: &[u8], certificate: &[u8]) -> Option<bool> {
+    let (_, issuer) = parse_x509_certificate(issuer).ok()?;
+    let (_, certificate) = parse_x509_certificate(certificate).ok()?;
+    Some(issuer.subject() == certificate.issuer() && certificate.subject() != certificate.issuer())
 }
 
-/// `keys` is `None` if no key is wanted, and otherwise holds their password.
+/// Parses a store in either format. `keys` is `None` if private keys are not wanted, and otherwise holds their
+/// password, if any.
 fn parse(store: &TlsStore, content: &[u8], keys: Option<Option<&Secret>>) -> Result<StoreContents, String> {
     let text = String::from_utf8_lossy(content);
     let is_pem = text.contains("-----BEGIN");
@@ -112,7 +119,7 @@ fn parse_pkcs12(content: &[u8], password: Option<&Secret>) -> Result<StoreConten
     })
 }
 
-/// Takes no notice of white space, since a properties file joins the lines.
+/// Parses PEM blocks. White space is ignored, since PEM text in a properties file has its lines joined.
 fn parse_pem(text: &str, keys: Option<Option<&Secret>>) -> Result<StoreContents, String> {
     use base64::Engine;
     let mut contents = StoreContents::default();
@@ -135,10 +142,10 @@ fn parse_pem(text: &str, keys: Option<Option<&Secret>>) -> Result<StoreContents,
             _ => {}
         }
     }
-    match contents.certificates.iter().all(|der| parse_x509_certificate(der).is_ok()) {
-        true => Ok(contents),
-        false => Err("a certificate in it is damaged".to_owned()),
+    if contents.certificates.iter().any(|der| parse_x509_certificate(der).is_err()) {
+        return Err("a certificate in it is damaged".to_owned());
     }
+    Ok(contents)
 }
 
 fn decrypt(der: &[u8], password: Option<&Secret>) -> Result<SecretDocument, &'static str> {
@@ -148,6 +155,7 @@ fn decrypt(der: &[u8], password: Option<&Secret>) -> Result<SecretDocument, &'st
     key.decrypt(password.expose()).map_err(|_| "ssl.key.password is wrong")
 }
 
+/// Prefixes `problem` with the file or setting that the store comes from.
 fn store_error(store: &TlsStore, problem: impl Display) -> String {
     match &store.source {
         TlsStoreSource::File(path) => format!("{}: {problem}", path.display()),

@@ -1,7 +1,8 @@
-//! Which certificates are trusted.
+//! Deciding which certificates are trusted.
 //!
-//! webpki judges every chain that it can. Java also takes three things that it does not, and Kafka's users rely on each:
-//! a certificate that is itself in the trust store, one of X.509 version 1, and a host name given as the common name.
+//! webpki verifies every chain that it can. Java also accepts three things that webpki does not, and Kafka's users rely
+//! on each, so they are added here: a certificate that is itself in the trust store, an X.509 version 1 certificate,
+//! and a host name given only as the common name.
 
 use floodmark_config::{ClientAuth, TlsConfig};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -12,10 +13,12 @@ use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, 
 use webpki::{EndEntityCert, KeyUsage, RawPublicKeyEntity};
 use x509_parser::prelude::{ASN1Time, GeneralName, X509Certificate, X509Version};
 
+/// Verifies the certificates of both servers and clients against one trust store.
 #[derive(Debug)]
 pub struct CertificateVerifier {
+    /// Every certificate in the trust store.
     certificates: Vec<CertificateDer<'static>>,
-    /// Those of them that may sign others.
+    /// The trusted certificates that may sign other certificates.
     authorities: Vec<CertificateDer<'static>>,
     anchors: Vec<TrustAnchor<'static>>,
     algorithms: WebPkiSupportedAlgorithms,
@@ -23,6 +26,7 @@ pub struct CertificateVerifier {
     verifies_host: bool,
 }
 
+/// A leaf certificate, and the intermediates that were presented with it.
 type Chain<'a> = (&'a CertificateDer<'a>, &'a [CertificateDer<'a>]);
 
 impl CertificateVerifier {
@@ -44,8 +48,8 @@ impl CertificateVerifier {
     }
 
     fn verify(&self, (der, intermediates): Chain<'_>, now: UnixTime, usage: KeyUsage) -> Result<(), Error> {
-        let (leaf, time) =
-            (parse(der)?, ASN1Time::from_timestamp(now.as_secs() as i64).map_err(|_| Error::FailedToGetCurrentTime)?);
+        let leaf = parse(der)?;
+        let time = ASN1Time::from_timestamp(now.as_secs() as i64).map_err(|_| Error::FailedToGetCurrentTime)?;
         if !leaf.validity().is_valid_at(time) {
             let is_early = time < leaf.validity().not_before;
             return Err(if is_early { CertificateError::NotValidYet } else { CertificateError::Expired }.into());
@@ -57,9 +61,9 @@ impl CertificateVerifier {
             }
             _ => {
                 let leaf = EndEntityCert::try_from(der).map_err(to_rustls_error)?;
-                let path =
-                    leaf.verify_for_usage(self.algorithms.all, &self.anchors, intermediates, now, usage, None, None);
-                path.map(|_| true).map_err(to_rustls_error)?
+                leaf.verify_for_usage(self.algorithms.all, &self.anchors, intermediates, now, usage, None, None)
+                    .map_err(to_rustls_error)?;
+                true
             }
         };
         if is_trusted { Ok(()) } else { Err(CertificateError::UnknownIssuer.into()) }
@@ -73,14 +77,11 @@ impl CertificateVerifier {
     ) -> Result<HandshakeSignatureValid, Error> {
         let key = public_key(der)?;
         let key = RawPublicKeyEntity::try_from(&key).map_err(to_rustls_error)?;
-        let candidates = self.algorithms.mapping.iter().filter(|(scheme, _)| *scheme == signed.scheme);
-        match candidates
-            .flat_map(|(_, all)| *all)
-            .any(|&each| key.verify_signature(each, message, signed.signature()).is_ok())
-        {
-            true => Ok(HandshakeSignatureValid::assertion()),
-            false => Err(CertificateError::BadSignature.into()),
-        }
+        let for_scheme = self.algorithms.mapping.iter().filter(|(scheme, _)| *scheme == signed.scheme);
+        let mut algorithms = for_scheme.flat_map(|(_, algorithms)| *algorithms);
+        let is_valid =
+            algorithms.any(|&algorithm| key.verify_signature(algorithm, message, signed.signature()).is_ok());
+        if is_valid { Ok(HandshakeSignatureValid::assertion()) } else { Err(CertificateError::BadSignature.into()) }
     }
 
     fn verify_tls13(
@@ -93,7 +94,7 @@ impl CertificateVerifier {
     }
 }
 
-/// The same in both directions.
+/// Defines the methods that the server and client verifier traits have in common.
 macro_rules! signature_checks {
     () => {
         fn verify_tls12_signature(
@@ -130,9 +131,9 @@ impl ServerCertVerifier for CertificateVerifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         self.verify((leaf, intermediates), now, KeyUsage::server_auth())?;
-        let is_named =
+        let names_host =
             EndEntityCert::try_from(leaf).is_ok_and(|leaf| leaf.verify_is_valid_for_subject_name(name).is_ok());
-        if self.verifies_host && !is_named && !has_common_name(&parse(leaf)?, name) {
+        if self.verifies_host && !names_host && !has_common_name(&parse(leaf)?, name) {
             return Err(Error::General(format!("its certificate is not for {}", name.to_str())));
         }
         Ok(ServerCertVerified::assertion())
@@ -162,16 +163,19 @@ impl ClientCertVerifier for CertificateVerifier {
     signature_checks!();
 }
 
-/// A client whose own certificate is trusted must not be able to sign one with another's name. Version 1 has no mark for
-/// an authority, so there it is any that has signed itself.
+/// Whether a trusted certificate may sign others. A client whose own certificate is in the trust store must not be able
+/// to sign one with another user's name. X.509 version 1 has no CA flag, so there any self-signed certificate counts.
 pub fn may_sign(der: &[u8]) -> bool {
-    parse(der).is_ok_and(|it| it.is_ca() || it.version() == X509Version::V1 && it.subject() == it.issuer())
+    parse(der).is_ok_and(|certificate| {
+        certificate.is_ca() || certificate.version() == X509Version::V1 && certificate.subject() == certificate.issuer()
+    })
 }
 
+/// Whether `issuer` has validly signed the version 1 certificate `leaf`.
 fn has_signed(issuer: &X509Certificate<'_>, leaf: &X509Certificate<'_>) -> bool {
     use x509_parser::oid_registry::{OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA};
     let is_weak = [OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA].contains(&leaf.signature_algorithm.algorithm);
-    // Constraints on names are webpki's to check, and it cannot.
+    // Only webpki can check name constraints, and it cannot read version 1. So refuse an issuer that has any.
     let is_constrained = !matches!(issuer.name_constraints(), Ok(None));
     !is_weak
         && !is_constrained
@@ -179,17 +183,22 @@ fn has_signed(issuer: &X509Certificate<'_>, leaf: &X509Certificate<'_>) -> bool 
         && leaf.verify_signature(Some(issuer.public_key())).is_ok()
 }
 
-/// It counts only for a host name, and only in a certificate that lists none.
+/// Whether the certificate's common name matches the server's host name. This applies only to a DNS name, and only if
+/// the certificate has no DNS names among its subject alternative names.
 fn has_common_name(leaf: &X509Certificate<'_>, name: &ServerName<'_>) -> bool {
     let ServerName::DnsName(host) = name else { return false };
     let Ok(listed) = leaf.subject_alternative_name() else { return false };
     let lists_hosts =
         listed.iter().flat_map(|names| &names.value.general_names).any(|name| matches!(name, GeneralName::DNSName(_)));
     let domain = host.as_ref().split_once('.').map(|(_, domain)| format!("*.{domain}"));
-    let fits = |common: &str| {
-        [Some(host.as_ref()), domain.as_deref()].iter().flatten().any(|each| each.eq_ignore_ascii_case(common))
+    let matches_host = |common: &str| {
+        [Some(host.as_ref()), domain.as_deref()]
+            .iter()
+            .flatten()
+            .any(|candidate| candidate.eq_ignore_ascii_case(common))
     };
-    !lists_hosts && leaf.subject().iter_common_name().last().is_some_and(|common| common.as_str().is_ok_and(fits))
+    !lists_hosts
+        && leaf.subject().iter_common_name().last().is_some_and(|common| common.as_str().is_ok_and(matches_host))
 }
 
 fn parse(der: &[u8]) -> Result<X509Certificate<'_>, Error> {
