@@ -7,7 +7,7 @@ pub fn append_checksum(content: &[u8]) -> Vec<u8> {
     [content, trailer(content).as_bytes()].concat()
 }
 
-/// What precedes the checksum, or `None` if the checksum is missing or wrong.
+/// Returns the file's content without its checksum line, or `None` if the checksum is missing or wrong.
 pub fn verify(file: &[u8]) -> Option<&[u8]> {
     let (content, found) = file.split_at(file.len().checked_sub(trailer(&[]).len())?);
     (found == trailer(content).as_bytes()).then_some(content)

@@ -1,4 +1,5 @@
-//! What cleaning has done to a log that its segments do not show.
+//! A log's cleaner checkpoint, the file `cleaning-marks`. It records what retention and compaction have done that the
+//! segments themselves do not show.
 
 use floodmark_wire::Offset;
 use floodmark_wire::records::checksum;
@@ -7,26 +8,29 @@ use serde::{Deserialize, Serialize};
 pub(crate) const FILE_NAME: &str = "cleaning-marks";
 const MAX_TOMBSTONE_AGES: usize = 32;
 
+/// How far a log has been deleted and compacted. Followers report this to their leader.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CleanedOffsets {
     /// The records before this are deleted, though a segment may still hold them.
     pub log_start_offset: Offset,
-    /// No key has two records before this.
+    /// The log is compacted up to this offset: no key has two records before it.
     pub compacted_end: Offset,
 }
 
+/// The content of the file `cleaning-marks`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct CleanerCheckpoint {
     pub cleaned: CleanedOffsets,
-    /// The end of the last empty batch that was appended, and not made by compaction here.
+    /// The end of the last empty batch that was copied from a leader, as opposed to written by this log's own
+    /// compaction.
     pub appended_empty_batches_end: Option<Offset>,
     /// Compaction has removed tombstones from before this offset, and none from here on.
     pub removed_tombstones_end: Offset,
-    /// Oldest first.
+    /// When each range of tombstones was first compacted, oldest first. `delete.retention.ms` counts from then.
     pub tombstone_ages: Vec<TombstoneAge>,
 }
 
-/// The tombstones before `until` had all been through a compaction by `compacted_ms`, and some are still there.
+/// Says that all tombstones before `until` had been through a compaction by `compacted_ms`, and that some remain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct TombstoneAge {
     pub until: Offset,
@@ -34,37 +38,45 @@ pub(crate) struct TombstoneAge {
 }
 
 impl CleanerCheckpoint {
-    /// No batch from here on is empty.
+    /// No batch at or after this offset is empty.
     pub fn empty_batches_end(&self) -> Offset {
         self.cleaned.compacted_end.max(self.appended_empty_batches_end.unwrap_or_default())
     }
 
+    /// Lowers the start, compaction and tombstone offsets to at most `end`.
     pub fn truncate(&mut self, end: Offset) {
-        let CleanedOffsets { log_start_offset: start, compacted_end } = self.cleaned;
-        self.cleaned = CleanedOffsets { log_start_offset: start.min(end), compacted_end: compacted_end.min(end) };
+        let CleanedOffsets { log_start_offset, compacted_end } = self.cleaned;
+        self.cleaned =
+            CleanedOffsets { log_start_offset: log_start_offset.min(end), compacted_end: compacted_end.min(end) };
         self.removed_tombstones_end = self.removed_tombstones_end.min(end);
-        self.tombstone_ages.iter_mut().for_each(|age| age.until = age.until.min(end));
-    }
-
-    /// When there are too many, one gives way to its successor, which only makes its tombstones stay longer.
-    pub fn add_tombstone_age(&mut self, age: TombstoneAge) {
-        self.tombstone_ages.push(age);
-        let span = |&at: &usize| {
-            self.tombstone_ages[at + 1].compacted_ms.saturating_sub(self.tombstone_ages[at - 1].compacted_ms)
-        };
-        if let Some(at) =
-            (1..MAX_TOMBSTONE_AGES).filter(|_| self.tombstone_ages.len() > MAX_TOMBSTONE_AGES).min_by_key(span)
-        {
-            self.tombstone_ages.remove(at);
+        for age in &mut self.tombstone_ages {
+            age.until = age.until.min(end);
         }
     }
 
-    /// Lines of numbers, and their checksum: a wrong digit here would delete records.
+    /// Adds the newest entry. If that makes too many, removes the one whose neighbours are closest in time. Its
+    /// tombstones then fall under the next entry, which only makes them stay longer.
+    pub fn add_tombstone_age(&mut self, age: TombstoneAge) {
+        self.tombstone_ages.push(age);
+        if self.tombstone_ages.len() <= MAX_TOMBSTONE_AGES {
+            return;
+        }
+        let ages = &self.tombstone_ages;
+        let time_between_neighbours =
+            |&index: &usize| ages[index + 1].compacted_ms.saturating_sub(ages[index - 1].compacted_ms);
+        if let Some(index) = (1..MAX_TOMBSTONE_AGES).min_by_key(time_between_neighbours) {
+            self.tombstone_ages.remove(index);
+        }
+    }
+
+    /// Renders the file: lines of numbers, and a checksum, because one wrong digit here could delete records.
     pub fn render(&self) -> String {
         let optional = match (self.appended_empty_batches_end, self.removed_tombstones_end) {
             (None, Offset(0)) => String::new(),
-            (Some(fillers_end), Offset(0)) => format!(" {fillers_end}"),
-            (fillers_end, tombstones_end) => format!(" {} {tombstones_end}", Offset::to_wire(fillers_end)),
+            (Some(appended_empty_batches_end), Offset(0)) => format!(" {appended_empty_batches_end}"),
+            (appended_empty_batches_end, tombstones_end) => {
+                format!(" {} {tombstones_end}", Offset::to_wire(appended_empty_batches_end))
+            }
         };
         let head = format!("{} {}{optional}\n", self.cleaned.log_start_offset, self.cleaned.compacted_end);
         let text =
@@ -77,16 +89,17 @@ impl CleanerCheckpoint {
         let mut lines = text.lines().map(|line| line.split(' ').map_while(|number| number.parse::<i64>().ok()));
         let mut head = lines.next()?.map(Offset);
         let cleaned = CleanedOffsets { log_start_offset: head.next()?, compacted_end: head.next()? };
-        let fillers_end = head.next().and_then(|end| Offset::from_wire(end.0));
+        let appended_empty_batches_end = head.next().and_then(|end| Offset::from_wire(end.0));
         let removed_tombstones_end = head.next().unwrap_or_default();
         let tombstone_ages =
             lines.map_while(|mut line| Some(TombstoneAge { until: Offset(line.next()?), compacted_ms: line.next()? }));
-        let marks = Self {
+        let checkpoint = Self {
             cleaned,
-            appended_empty_batches_end: fillers_end,
+            appended_empty_batches_end,
             removed_tombstones_end,
             tombstone_ages: tombstone_ages.collect(),
         };
-        (marks.render().as_bytes() == content).then_some(marks)
+        // Rendering again and comparing verifies the checksum and the syntax at once.
+        (checkpoint.render().as_bytes() == content).then_some(checkpoint)
     }
 }

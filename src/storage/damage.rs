@@ -1,4 +1,4 @@
-//! Which of a log's offsets cannot be read, and taking them out of the log so that they can be fetched again.
+//! Tracks which of a log's offsets are unreadable, and takes them out of the log so that they can be fetched again.
 
 use std::ops::Range;
 use std::path::PathBuf;
@@ -10,7 +10,7 @@ use crate::Log;
 use crate::producers::ProducerStates;
 use crate::quarantine::Replacement;
 
-/// From the first unreadable offset of one segment to its last.
+/// The offsets from the first unreadable one in a segment to the last, and that segment's file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DamagedRange {
     pub offsets: Range<Offset>,
@@ -18,16 +18,17 @@ pub struct DamagedRange {
 }
 
 impl Log {
-    /// For a read that has failed at `offset`. The manifest keeps this, so that each start checks the segment again.
+    /// Records that a read has failed at `offset`. The manifest saves this, so that every startup checks the segment
+    /// again.
     pub fn mark_damaged(&mut self, offset: Offset) {
-        let at = self.segment_index(offset);
-        if let Some(segment) = self.segments.get_mut(at) {
+        let index = self.segment_index(offset);
+        if let Some(segment) = self.segments.get_mut(index) {
             self.unflushed.has_stale_manifest |= segment.damaged_offsets.is_none();
             segment.mark_damaged(offset..offset + 1);
         }
     }
 
-    /// The oldest damage to records that are not deleted.
+    /// The first damaged range at or after the log start offset.
     pub fn first_damage(&self) -> Option<DamagedRange> {
         let start = self.start_offset();
         self.segments.iter().find_map(|segment| {
@@ -39,14 +40,14 @@ impl Log {
         })
     }
 
-    /// Takes the segment that holds `offset`, and all after it, out of the log. Their files are kept until the log has
-    /// their records again. The terms are those of [`Self::truncate`].
+    /// Takes the segment that holds `offset`, and all later ones, out of the log. Their files stay in quarantine until
+    /// the log has their records again. Like [`Self::truncate`], this may block and must not overlap a flush.
     pub fn quarantine_from(&mut self, offset: Offset, now_ms: i64) -> DiskResult<()> {
         self.quarantine_and_rebuild(self.segment_index(offset), Replacement::SameRecords, now_ms)
     }
 
-    /// Takes every segment out of a log that may be from another history than its leader's, and keeps their files.
-    /// The terms are those of [`Self::truncate`].
+    /// Quarantines every segment of a log that may come from a different history than its leader's. Like
+    /// [`Self::truncate`], this may block and must not overlap a flush.
     pub fn quarantine_all(&mut self, now_ms: i64) -> DiskResult<()> {
         self.quarantine_and_rebuild(0, Replacement::OtherRecords, now_ms)
     }
@@ -63,13 +64,14 @@ impl Log {
             let end_offset = self.end_offset();
             self.unflushed.on_truncate(end_offset);
             match self.rebuild_derived_state(end_offset, now_ms).map_err(|failure| failure.into_error()) {
-                // Rebuilding the producers has come upon more damage further back.
+                // Rebuilding the producer state has found more damage further back, so quarantine one more segment.
                 Err(error) if error.is_damage() && first > 0 => first -= 1,
-                restored => return restored,
+                result => return result,
             }
         }
     }
 
+    /// The index of the last segment that begins at or before `offset`, or 0 if there is none.
     fn segment_index(&self, offset: Offset) -> usize {
         self.segments.partition_point(|segment| segment.base_offset <= offset).saturating_sub(1)
     }

@@ -1,4 +1,4 @@
-//! A node's data directories: their locks, and the `meta.properties` that says whose they are.
+//! A node's data directories: their locks, and the `meta.properties` that says which node and cluster each belongs to.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -12,18 +12,20 @@ use floodmark_wire::{ClusterId, DirectoryId, NodeId};
 use crate::{checksummed, parse_log_directory};
 
 pub(crate) const IDENTITY_FILE: &str = "meta.properties";
-/// Covers the layout of a data directory and every file in it. Kafka's own directories lack the key.
+/// The key for the version of the directory's layout and of every file in it. Kafka's own directories lack this key.
 const FORMAT_KEY: &str = "floodmark.format";
 const FORMAT: &str = "2";
-/// A directory of format 1 lacks files that it gains as it is used, so opening it is all the migration that it needs.
+/// A directory of format 1 only lacks files that it gains as it is used, so it needs no migration beyond being opened.
 const READABLE_FORMATS: [&str; 2] = ["1", FORMAT];
-/// The same lines with a checksum. One wrong character in an id would make the directory another node's, or a new disk.
+/// A copy of `meta.properties` with a checksum. Without it, one damaged character in an id would make the directory
+/// look like another node's, or like a new disk.
 pub(crate) const IDENTITY_COPY_FILE: &str = "meta.properties.copy";
 
-/// Every directory that a node uses, locked for as long as this lives.
+/// Every directory that a node uses. They stay locked until this value is dropped.
 pub struct DataDirs {
     disk: Arc<dyn Disk>,
     directories: Vec<(PathBuf, DirectoryId)>,
+    /// The directories that the node can run without.
     optional: Vec<PathBuf>,
     failed: Vec<PathBuf>,
     node_id: Option<NodeId>,
@@ -31,6 +33,7 @@ pub struct DataDirs {
     _locks: Vec<FileLock>,
 }
 
+/// Why a node cannot use its data directories.
 #[derive(Debug, thiserror::Error)]
 pub enum DirectoryError {
     #[error("the data directory {} is in use by another process", .0.display())]
@@ -41,7 +44,8 @@ pub enum DirectoryError {
     Disk(#[from] DiskError),
 }
 
-/// One directory may lie inside another, but not in a folder that is named like a partition's.
+/// Fails if one data directory lies inside another, under a folder whose name looks like a partition's. Other nesting
+/// is allowed.
 fn refuse_nesting(paths: &[PathBuf]) -> Result<(), DirectoryError> {
     let is_named_as_log = |folder: &&Path| {
         let name = folder.file_name().and_then(|name| name.to_str());
@@ -58,37 +62,48 @@ fn refuse_nesting(paths: &[PathBuf]) -> Result<(), DirectoryError> {
 }
 
 impl DataDirs {
-    /// Locks the directories, makes sure that they all belong to this node, and adopts those that are new. It does
-    /// without those of `dispensable` that have failed, as long as another has not.
+    /// Locks the directories, checks that they all belong to this node, and initializes those that are new. A directory
+    /// in `optional` that has failed is skipped, as long as some other directory works.
     pub fn open(
         host: &Host,
         paths: &[PathBuf],
-        dispensable: &[PathBuf],
+        optional: &[PathBuf],
         node_id: Option<NodeId>,
     ) -> Result<Self, DirectoryError> {
         refuse_nesting(paths)?;
-        let (disk, (directories, failed, _locks)) = (host.disk.clone(), Default::default());
-        let dispensable = dispensable.to_vec();
-        let mut all = Self { disk, directories, optional: dispensable, failed, node_id, cluster_id: None, _locks };
+        let mut dirs = Self {
+            disk: host.disk.clone(),
+            directories: Vec::new(),
+            optional: optional.to_vec(),
+            failed: Vec::new(),
+            node_id,
+            cluster_id: None,
+            _locks: Vec::new(),
+        };
         for path in paths {
-            all.lock_and_add(host, path).or_else(|error| all.skip_failed_directory(path, error, paths.len()))?;
+            if let Err(error) = dirs.lock_and_add(host, path) {
+                dirs.skip_failed_directory(path, error, paths.len())?;
+            }
         }
-        for (path, id) in all.directories.clone() {
-            all.write_identity_files(&path, id)
-                .or_else(|error| all.skip_failed_directory(&path, error.into(), paths.len()))?;
+        // Write only after every directory has been checked, so that a refusal leaves the identity files unchanged.
+        for (path, id) in dirs.directories.clone() {
+            if let Err(error) = dirs.write_identity_files(&path, id) {
+                dirs.skip_failed_directory(&path, error.into(), paths.len())?;
+            }
         }
-        Ok(all)
+        Ok(dirs)
     }
 
+    /// Continues without the directory at `path` if the node can, and otherwise returns `error`.
     fn skip_failed_directory(
         &mut self,
         path: &Path,
         error: DirectoryError,
-        in_all: usize,
+        directory_count: usize,
     ) -> Result<(), DirectoryError> {
         match error {
             DirectoryError::Disk(error)
-                if self.is_tolerable_failure(path, &error) && self.failed.len() + 1 < in_all =>
+                if self.is_tolerable_failure(path, &error) && self.failed.len() + 1 < directory_count =>
             {
                 tracing::error!("this node starts without the directory {}: {error}", path.display());
                 self.directories.retain(|(opened, _)| opened != path);
@@ -100,22 +115,25 @@ impl DataDirs {
     }
 
     fn is_tolerable_failure(&self, path: &Path, error: &DiskError) -> bool {
-        error.is_directory_failure() && self.optional.iter().any(|dispensable| dispensable == path)
+        error.is_directory_failure() && self.optional.iter().any(|optional| optional == path)
     }
 
     fn lock_and_add(&mut self, host: &Host, path: &Path) -> Result<(), DirectoryError> {
         self.disk.create_dir_all(path).during("create", path)?;
-        // Once before the lock, whose file does not belong in a stranger's directory, and once under it.
+        // Check once before locking, so that no lock file is left in somebody else's directory, and again under the
+        // lock.
         self.verify_identity(path)?;
-        self._locks.push(match self.disk.lock(&path.join(".lock")) {
+        let lock = match self.disk.lock(&path.join(".lock")) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(DirectoryError::Locked(path.to_owned())),
             lock => lock.during("lock", path)?,
-        });
+        };
+        self._locks.push(lock);
         let id = self.verify_identity(path)?.unwrap_or_else(|| DirectoryId::random(host));
         self.directories.push((path.to_owned(), id));
         Ok(())
     }
 
+    /// The directories that failed while they were being opened.
     pub fn failed(&self) -> &[PathBuf] {
         &self.failed
     }
@@ -124,23 +142,23 @@ impl DataDirs {
         self.node_id
     }
 
-    /// Known once the node has been part of a cluster.
+    /// The cluster's id, which is known once the node has been part of a cluster.
     pub fn cluster_id(&self) -> Option<ClusterId> {
         self.cluster_id
     }
 
-    /// `None` for one that has failed.
+    /// The id of the directory at `path`, or `None` if that directory has failed.
     pub fn id_of(&self, path: &Path) -> Option<DirectoryId> {
         self.directories.iter().find(|(opened, _)| opened == path).map(|&(_, id)| id)
     }
 
-    /// Writes down what the node has learnt about itself.
+    /// Writes the node id and the cluster id to every directory. A cluster id that is already known is never replaced.
     pub fn save_identity(&mut self, node_id: NodeId, cluster_id: Option<ClusterId>) -> Result<(), DiskError> {
         self.node_id = Some(node_id);
         self.cluster_id = self.cluster_id.or(cluster_id);
         for (path, id) in &self.directories {
             match self.write_identity_files(path, *id) {
-                // Its logs may be open by now, so it is for their store to give the directory up.
+                // The directory's logs may be open by now, so it is left to the `LogStore` to take it offline.
                 Err(error) if self.is_tolerable_failure(path, &error) => tracing::warn!("{error}"),
                 saved => saved?,
             }
@@ -148,11 +166,12 @@ impl DataDirs {
         Ok(())
     }
 
-    /// The directory's id, or `None` if it is new.
+    /// Checks that the directory belongs to this node and cluster. Returns its id, or `None` if it is new.
     fn verify_identity(&mut self, path: &Path) -> Result<Option<DirectoryId>, DirectoryError> {
         let foreign = |problem: String| DirectoryError::Foreign { path: path.to_owned(), problem };
         let Some(content) = self.read_identity(path)? else {
-            // A folder named like a partition would be taken for a stale one, and deleted.
+            // If the directory were adopted, a folder named like a partition could be mistaken for a stale log, and
+            // deleted.
             let names = self.disk.list(path).during("list", path)?;
             return match names.iter().find(|name| crate::store::parse_log_directory(name).is_some()) {
                 Some(name) => Err(foreign(format!(
@@ -171,31 +190,32 @@ impl DataDirs {
         }
         let node_id = parse_field(&identity, "node.id").map_err(foreign)?.map(NodeId);
         adopt_or_match_id(&mut self.node_id, node_id, "node").map_err(foreign)?;
-        adopt_or_match_id(&mut self.cluster_id, parse_field(&identity, "cluster.id").map_err(foreign)?, "cluster")
-            .map_err(foreign)?;
+        let cluster_id = parse_field(&identity, "cluster.id").map_err(foreign)?;
+        adopt_or_match_id(&mut self.cluster_id, cluster_id, "cluster").map_err(foreign)?;
         let id = parse_field(&identity, "directory.id").map_err(foreign)?;
         id.map(Some).ok_or_else(|| foreign(format!("has no directory.id in its {IDENTITY_FILE}")))
     }
 
-    /// The content of `meta.properties`, or of its copy if that shows it to be missing or damaged.
+    /// The content of `meta.properties`, or of its copy if the original is missing or contradicts the copy.
     fn read_identity(&self, path: &Path) -> Result<Option<Vec<u8>>, DiskError> {
         let original = self.disk.read(&path.join(IDENTITY_FILE), 1 << 16)?;
         let copy = self.disk.read(&path.join(IDENTITY_COPY_FILE), 1 << 16)?.unwrap_or_default();
         let Some(copy) = checksummed::verify(&copy) else { return Ok(original) };
         // Lines are only ever added, so an older copy is a prefix.
-        let is_sound = original.as_ref().is_some_and(|original| original.starts_with(copy));
-        Ok(if is_sound { original } else { Some(copy.to_vec()) })
+        let is_intact = original.as_ref().is_some_and(|original| original.starts_with(copy));
+        Ok(if is_intact { original } else { Some(copy.to_vec()) })
     }
 
+    /// Writes `meta.properties` and its copy, unless they are up to date.
     fn write_identity_files(&self, path: &Path, id: DirectoryId) -> Result<(), DiskError> {
         let mut content = format!("version=1\n{FORMAT_KEY}={FORMAT}\ndirectory.id={id}\n");
         content.extend(self.node_id.map(|id| format!("node.id={id}\n")));
         content.extend(self.cluster_id.map(|id| format!("cluster.id={id}\n")));
         let copy = path.join(IDENTITY_COPY_FILE);
-        let sealed = checksummed::append_checksum(content.as_bytes());
-        let has_copy = self.disk.read(&copy, 1 << 16)?.as_ref() == Some(&sealed);
+        let with_checksum = checksummed::append_checksum(content.as_bytes());
+        let has_copy = self.disk.read(&copy, 1 << 16)?.as_ref() == Some(&with_checksum);
         if !has_copy {
-            self.disk.replace(&copy, &sealed)?;
+            self.disk.replace(&copy, &with_checksum)?;
         }
         let file = path.join(IDENTITY_FILE);
         if self.disk.read(&file, 1 << 16)?.as_deref() != Some(content.as_bytes()) {
@@ -215,15 +235,18 @@ fn parse_field<T: FromStr>(identity: &Properties, key: &str) -> Result<Option<T>
     identity.get(key).map(parse).transpose()
 }
 
+/// Fails if `found` differs from the `known` id. If no id is known yet, `found` becomes it.
 fn adopt_or_match_id<T: Copy + PartialEq + std::fmt::Display>(
-    ours: &mut Option<T>,
+    known: &mut Option<T>,
     found: Option<T>,
     what: &str,
 ) -> Result<(), String> {
-    match (*ours, found) {
-        (Some(ours), Some(found)) if ours != found => Err(format!("belongs to {what} {found}, not to {what} {ours}")),
+    match (*known, found) {
+        (Some(known), Some(found)) if known != found => {
+            Err(format!("belongs to {what} {found}, not to {what} {known}"))
+        }
         _ => {
-            *ours = ours.or(found);
+            *known = known.or(found);
             Ok(())
         }
     }

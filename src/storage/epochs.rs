@@ -1,10 +1,10 @@
-//! Where each leader epoch begins in a log (KIP-101).
+//! The leader epoch cache: the offset at which each leader epoch begins in a log (KIP-101).
 //!
-//! Only epochs that have a batch are listed, so the history is a function of the log: a leader change writes nothing,
-//! and a lost file can be rebuilt from batch headers. The one exception is the epoch of the last record that retention
-//! has removed, by which even an empty log can be compared with another.
+//! Only epochs that have a batch are listed, so the cache depends on nothing but the log: a leader change writes
+//! nothing, and a lost file can be rebuilt from batch headers. The one exception is the epoch of the last record that
+//! retention has deleted, which stays so that even an empty log can be compared with another.
 //!
-//! A leader adds its own, possibly empty, epoch when it answers.
+//! A leader's current epoch may have no batch yet, so the leader adds it when it responds to a query about epochs.
 
 use std::sync::Arc;
 
@@ -14,11 +14,12 @@ use crate::{checkpoint, checksummed};
 
 pub(crate) const FILE_NAME: &str = "leader-epoch-checkpoint";
 
+/// The start offsets of a log's leader epochs. A clone is cheap.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct LeaderEpochCache {
-    /// Shared with the reads that are under way.
+    /// Each epoch with its start offset, oldest first. The list is shared with the reads that are in progress.
     starts: Arc<Vec<(LeaderEpoch, Offset)>>,
-    /// Whether the file is behind.
+    /// Whether `leader-epoch-checkpoint` needs to be rewritten.
     pub is_dirty: bool,
 }
 
@@ -31,6 +32,7 @@ impl LeaderEpochCache {
         &self.starts
     }
 
+    /// Starts a new epoch at `base_offset` if `epoch` is higher than the last.
     pub fn track_batch(&mut self, epoch: LeaderEpoch, base_offset: Offset) {
         if self.last() < Some(epoch) {
             Arc::make_mut(&mut self.starts).push((epoch, base_offset));
@@ -38,17 +40,18 @@ impl LeaderEpochCache {
         }
     }
 
+    /// Removes the epochs that begin at or after `end_offset`.
     pub fn truncate(&mut self, end_offset: Offset) {
-        let kept = self.starts.partition_point(|&(_, start)| start < end_offset);
-        self.is_dirty |= kept < self.starts.len();
-        Arc::make_mut(&mut self.starts).truncate(kept);
+        let retained_count = self.starts.partition_point(|&(_, start)| start < end_offset);
+        self.is_dirty |= retained_count < self.starts.len();
+        Arc::make_mut(&mut self.starts).truncate(retained_count);
     }
 
     /// Keeps the epoch that holds `offset`, and all after it.
     pub fn remove_before(&mut self, offset: Offset) {
-        let forgotten = self.starts.partition_point(|&(_, start)| start <= offset).saturating_sub(1);
-        self.is_dirty |= forgotten > 0;
-        Arc::make_mut(&mut self.starts).drain(..forgotten);
+        let removed_count = self.starts.partition_point(|&(_, start)| start <= offset).saturating_sub(1);
+        self.is_dirty |= removed_count > 0;
+        Arc::make_mut(&mut self.starts).drain(..removed_count);
     }
 
     /// The largest epoch not above `epoch`, and where it ends.
@@ -69,12 +72,12 @@ impl LeaderEpochCache {
         checksummed::append_checksum(lines.as_bytes())
     }
 
-    /// `content` is the file without its checksum, which format 1 lacks.
+    /// Parses `leader-epoch-checkpoint`. `content` is the file without its checksum line, which format 1 lacks.
     pub fn parse(content: &[u8]) -> Option<Self> {
         let entry = |[epoch, start]: [&str; 2]| Some((LeaderEpoch(epoch.parse().ok()?), Offset(start.parse().ok()?)));
         let starts = checkpoint::parse(content, entry)?;
         starts
-            .is_sorted_by(|one, next| one.0 < next.0 && one.1 < next.1)
+            .is_sorted_by(|previous, next| previous.0 < next.0 && previous.1 < next.1)
             .then_some(Self { starts: starts.into(), is_dirty: false })
     }
 }

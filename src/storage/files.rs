@@ -1,4 +1,4 @@
-//! Files that are open only while they are in use, and the other limits that all of a node's logs share.
+//! Files that are opened on demand and closed when idle, and the limits that all of a node's logs share.
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
@@ -13,13 +13,15 @@ use crate::write_back::{DescriptorBudget, UnflushedRecords};
 
 const MAX_OPEN_FILES: usize = 2048;
 
+/// What all of a node's logs share: the disk, the cache of open files, and the budgets for descriptors and memory.
 pub struct LogResources {
     pub(crate) disk: Arc<dyn Disk>,
-    /// The memory that all tails together hold.
+    /// The memory that the tail caches of all logs hold together.
     pub(crate) tail_cache_bytes: AtomicUsize,
     max_open_files: usize,
-    /// Oldest first. These references are what keeps a file open between uses.
+    /// The most recently opened files, oldest first. These references are what keeps a file open between uses.
     open_files: Mutex<VecDeque<Arc<dyn File>>>,
+    /// Descriptors for holding files with unflushed records open. See [`crate::write_back`].
     spare_descriptors: DescriptorBudget,
 }
 
@@ -34,6 +36,7 @@ impl LogResources {
     /// Closes every file that is not in use at this moment. The busy ones are soon opened again.
     pub fn close_files(&self) {
         let files = std::mem::take(&mut *self.open_files.lock());
+        // Closing can be slow, so it happens after the lock is released.
         drop(files);
     }
 
@@ -41,22 +44,28 @@ impl LogResources {
         let mut files = self.open_files.lock();
         let evicted = if files.len() == self.max_open_files { files.pop_front() } else { None };
         files.push_back(file);
-        drop((files, evicted));
+        // Closing can be slow, so release the lock first.
+        drop(files);
+        drop(evicted);
     }
 }
 
-/// Whether a read may wait for the device.
+/// Whether a read may wait for the disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReadMode {
-    /// Fails with [`std::io::ErrorKind::WouldBlock`] instead, and waits at most for the file to be opened.
+    /// Fails with [`std::io::ErrorKind::WouldBlock`] unless the data is in the page cache. It may still wait for the
+    /// file to be opened.
     CachedOnly,
     Blocking,
 }
 
+/// A file that is opened on first use, and again whenever [`LogResources`] has closed it. An idle log therefore costs
+/// no descriptors.
 pub(crate) struct LazyFile {
     path: PathBuf,
     resources: Arc<LogResources>,
     handle: Mutex<Option<Weak<dyn File>>>,
+    /// The strong reference that [`Self::pin`] takes.
     pinned: OnceLock<Arc<dyn File>>,
     unflushed: Mutex<Option<UnflushedRecords>>,
 }
@@ -76,30 +85,33 @@ impl LazyFile {
         &self.path
     }
 
+    /// Returns the open file, opening it if need be. [`OpenMode::Replace`] always opens it again.
     pub fn open(&self, mode: OpenMode) -> DiskResult<Arc<dyn File>> {
-        let mut open = self.handle.lock();
-        if let Some(file) = open.as_ref().and_then(Weak::upgrade).filter(|_| mode != OpenMode::Replace) {
+        let mut handle = self.handle.lock();
+        if let Some(file) = handle.as_ref().and_then(Weak::upgrade).filter(|_| mode != OpenMode::Replace) {
             return Ok(file);
         }
         let file = self.resources.disk.open(&self.path, mode).during("open", &self.path)?;
-        *open = Some(Arc::downgrade(&file));
+        *handle = Some(Arc::downgrade(&file));
         self.resources.keep_open(file.clone());
         Ok(file)
     }
 
-    /// Keeps the file open for as long as this lives, so that it can be read after its name has gone.
+    /// Keeps the file open until this value is dropped, so that it can still be read after it is removed or renamed.
     pub fn pin(&self) -> DiskResult<()> {
-        self.open(OpenMode::Existing).map(|file| drop(self.pinned.set(file)))
+        let file = self.open(OpenMode::Existing)?;
+        self.pinned.get_or_init(|| file);
+        Ok(())
     }
 
     pub fn size(&self) -> DiskResult<u64> {
         self.open(OpenMode::Existing)?.size().during("read", &self.path)
     }
 
-    pub fn read(&self, position: u64, len: usize, access: ReadMode) -> DiskResult<Vec<u8>> {
+    pub fn read(&self, position: u64, len: usize, mode: ReadMode) -> DiskResult<Vec<u8>> {
         let file = self.open(OpenMode::Existing)?;
         let mut content = vec![0; len];
-        match access {
+        match mode {
             ReadMode::CachedOnly => file.read_cached_at(&mut content, position),
             ReadMode::Blocking => file.read_exact_at(&mut content, position),
         }
@@ -115,41 +127,48 @@ impl LazyFile {
         self.open(OpenMode::Existing)?.write_all_at(parts, position).during("write", &self.path)
     }
 
-    /// Appends at `position`, so that [`Self::sync`] is sure to fail if the device does not get the bytes.
+    /// Appends at `position`, so that [`Self::flush`] is sure to fail if the disk does not get the bytes.
     pub fn append_records(&self, parts: &mut [IoSlice<'_>], position: u64) -> DiskResult<()> {
         let file = self.open(OpenMode::Existing)?;
-        let mut unsynced = self.unflushed.lock();
-        let records =
-            unsynced.get_or_insert_with(|| UnflushedRecords::begin(&self.resources.spare_descriptors, &file, position));
+        let mut unflushed = self.unflushed.lock();
+        let records = unflushed
+            .get_or_insert_with(|| UnflushedRecords::begin(&self.resources.spare_descriptors, &file, position));
         records.append(&*file, parts, position).during("write", &self.path)
     }
 
+    /// Truncates the file, or creates it if it is missing. If that would remove unflushed records that have to be read
+    /// back, the file is flushed first.
     pub fn truncate(&self, size: u64) -> DiskResult<()> {
         let file = self.open(OpenMode::CreateIfMissing)?;
-        let must_sync_first = self.unflushed.lock().as_ref().is_some_and(|records| records.needs_bytes_past(size));
-        if must_sync_first {
+        let must_flush_first = self.unflushed.lock().as_ref().is_some_and(|records| records.needs_bytes_past(size));
+        if must_flush_first {
             self.flush()?;
         }
         file.truncate(size).during("truncate", &self.path)
     }
 
+    /// Fsyncs the file, and makes sure that the records appended since the last flush have reached the disk.
     pub fn flush(&self) -> DiskResult<()> {
         let file = self.open(OpenMode::Existing)?;
-        let has_unsynced_records = self.unflushed.lock().is_some();
-        let mut unsynced = None;
-        if has_unsynced_records {
+        let has_unflushed_records = self.unflushed.lock().is_some();
+        let mut unflushed = None;
+        if has_unflushed_records {
             self.check_not_replaced(&*file)?;
-            // Taken before the sync, so that an append which the sync misses is left to the next one.
-            unsynced = self.unflushed.lock().take();
+            // Take the records before the fsync, so that an append which this fsync misses is left to the next flush.
+            unflushed = self.unflushed.lock().take();
         }
         file.fsync().during("sync", &self.path)?;
-        unsynced.map_or(Ok(()), |records| records.verify_after_fsync(&*file)).during("sync", &self.path)
+        if let Some(records) = unflushed {
+            records.verify_after_fsync(&*file).during("sync", &self.path)?;
+        }
+        Ok(())
     }
 
-    /// A file that somebody has removed or replaced still takes writes and syncs, and the next start finds none of them.
+    /// Fails if the path no longer leads to `file`. A file that somebody has removed or replaced still accepts writes
+    /// and fsyncs, but the next startup would find none of the data.
     fn check_not_replaced(&self, file: &dyn File) -> DiskResult<()> {
-        let named = self.resources.disk.file_id(&self.path).during("find", &self.path)?;
-        if named != file.id().during("find", &self.path)? {
+        let id_at_path = self.resources.disk.file_id(&self.path).during("find", &self.path)?;
+        if id_at_path != file.id().during("find", &self.path)? {
             return Err(DiskError::damaged(&self.path, "it was replaced by another file while in use"));
         }
         Ok(())

@@ -1,7 +1,7 @@
-//! The marker that tells segments deleted on purpose from segments that have gone missing.
+//! The first-segment marker, which tells segments that were deleted on purpose from segments that have gone missing.
 //!
-//! It is an empty file named for the base offset of the log's first segment. A log without one begins at offset 0.
-//! Moving it is a rename, which works on a full disk, where deleting segments is the way to make room.
+//! The marker is an empty `.first` file, named for the base offset of the log's first segment. A log without one begins
+//! at offset 0. Moving it is a rename, which works on a full disk, where deleting segments is the way to free space.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -13,7 +13,8 @@ use crate::segment::{offset_file, offsets_of_files};
 
 const EXTENSION: &str = "first";
 
-/// The marker among the file names of a log. If an older one has been put back beside it, that one is removed.
+/// Finds the marker among a log's file names. If there are several, as after somebody restored old files, all but the
+/// newest are removed.
 pub(crate) fn load(disk: &(dyn Disk + 'static), directory: &Path, names: &[String]) -> DiskResult<Option<Offset>> {
     let mut markers = offsets_of_files(names, EXTENSION);
     let newest = markers.pop();
@@ -23,7 +24,7 @@ pub(crate) fn load(disk: &(dyn Disk + 'static), directory: &Path, names: &[Strin
     Ok(newest)
 }
 
-/// Moves the marker, or makes the first. The next sync of the directory makes that durable.
+/// Moves the marker from `old` to `new`, or creates it. The next fsync of the directory makes that durable.
 pub(crate) fn set(disk: &(dyn Disk + 'static), directory: &Path, old: Option<Offset>, new: Offset) -> DiskResult<()> {
     let path = offset_file(directory, new, EXTENSION);
     let renamed = match old {
@@ -35,7 +36,7 @@ pub(crate) fn set(disk: &(dyn Disk + 'static), directory: &Path, old: Option<Off
         renamed => renamed,
     };
     match marked.during("create", &path) {
-        // Without the marker, the worst that follows is that a start after a crash reports the segments as missing.
+        // A full disk is tolerated. At worst, a startup after a crash then reports the deleted segments as missing.
         Err(error) if error.is_full() => Ok(()),
         marked => marked,
     }

@@ -1,4 +1,7 @@
-//! Making a log durable, without holding its lock meanwhile.
+//! Flushing a log to disk, without holding its lock during the fsyncs.
+//!
+//! [`Log::begin_flush`] collects the work under the lock, [`FlushJob::run`] does it without the lock, and
+//! [`Log::finish_flush`] records the result under the lock again.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -16,30 +19,33 @@ use crate::producers::{ProducerStates, SNAPSHOT_EXTENSION};
 use crate::segment::offset_file;
 use crate::{Log, LogResources, epochs, manifest};
 
-/// Rebuilding the producers reads the header of every batch since their last snapshot, which this bounds.
+/// Bounds the work of rebuilding the producer state, which reads the header of every batch since the last snapshot.
 const BATCHES_BETWEEN_SNAPSHOTS: usize = 10_000;
-/// A snapshot up to this size costs no more than the other files of a new segment.
+/// A producer snapshot up to this size costs no more than the other files of a new segment, so every roll takes one.
 const SMALL_SNAPSHOT_BYTES: usize = 4096;
 
-/// What a power loss could still take from a log.
+/// Tracks what has changed in a log since its last flush, and so could be lost in a power failure.
 #[derive(Debug)]
 pub(crate) struct UnflushedState {
     /// Everything before this offset is durable, with its indexes and epochs.
     pub fully_flushed_end: Offset,
-    /// The records before this offset are durable. It is never below `from`.
+    /// The records before this offset are durable. It is never below `fully_flushed_end`.
     pub flushed_records_end: Offset,
-    /// The time from which the segment with the record before `from` aged, as of the sync that reached there.
+    /// [`Segment::newest_ms`](crate::segment::Segment::newest_ms) of the segment that holds the last fully flushed
+    /// record, as of that flush.
     pub flushed_newest_ms: i64,
+    /// Whether records, indexes, epochs or producer snapshots have changed since the last full flush began.
     pub has_changes: bool,
     /// The manifest on disk is out of date.
     pub has_stale_manifest: bool,
     /// Files were created in, or removed from, the log's directory.
     pub has_changed_file_names: bool,
-    /// The directory itself is new.
+    /// The log's directory is new, so its parent and its `partition.metadata` need an fsync too.
     pub is_new_directory: bool,
+    /// The number and size of the batches appended since the last producer snapshot was taken.
     pub batches_since_snapshot: usize,
     pub bytes_since_snapshot: usize,
-    /// Snapshots of the producers, by offset.
+    /// The encoded producer snapshots that are waiting to be written, by offset.
     pub producer_snapshots: BTreeMap<Offset, Vec<u8>>,
 }
 
@@ -67,14 +73,16 @@ impl UnflushedState {
         self.bytes_since_snapshot += batches.iter().map(|batch| batch.header().size).sum::<usize>();
     }
 
-    /// Takes a snapshot where a segment begins, so that the producers outlive the segments before it.
+    /// Takes a producer snapshot at the start of a new segment, so that the producer state survives the deletion of the
+    /// older segments.
     ///
-    /// A client's timestamps can roll a segment for each record. So a large snapshot is taken only once the records
-    /// since the last outweigh it, and only one waits in memory. Retention makes the one that it needs if it is lacking.
+    /// A client's timestamps can roll a segment for every record. So a large snapshot is taken only if the records
+    /// since the last one are larger than it, and no other snapshot is waiting in memory. If retention later needs a
+    /// snapshot that was skipped, it builds one then.
     pub fn on_roll(&mut self, base_offset: Offset, producers: &ProducerStates) {
         let size = producers.min_snapshot_bytes();
-        let is_worthwhile =
-            size <= SMALL_SNAPSHOT_BYTES || self.producer_snapshots.is_empty() && size <= self.bytes_since_snapshot;
+        let is_outweighed_by_records = self.producer_snapshots.is_empty() && size <= self.bytes_since_snapshot;
+        let is_worthwhile = size <= SMALL_SNAPSHOT_BYTES || is_outweighed_by_records;
         if size > 0 && is_worthwhile {
             self.producer_snapshots.insert(base_offset, producers.encode());
             self.bytes_since_snapshot = 0;
@@ -94,17 +102,19 @@ impl UnflushedState {
     }
 }
 
-/// How much a sync makes durable.
+/// How much a flush makes durable. Each depth includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum FlushDepth {
-    /// The records alone, from which recovery can rebuild the rest. That takes one sync, and no room.
+    /// Only the records, from which recovery can rebuild the rest. That usually takes one fsync, and needs no free
+    /// space.
     Records,
+    /// The records, indexes, leader epochs, aborted transactions, manifest, cleaner checkpoint and pending snapshots.
     Everything,
-    /// Also saves what spares the next start a scan.
+    /// Everything, and a producer snapshot at the log end, which spares the next startup a scan.
     Closing,
 }
 
-/// What a job vouches for: the log as it was when the job was made.
+/// What a [`FlushJob`] has made durable: the log as it was when the job was created.
 #[derive(Debug)]
 pub struct CompletedFlush {
     end_offset: Offset,
@@ -115,13 +125,16 @@ pub struct CompletedFlush {
     producer_snapshots: BTreeMap<Offset, Vec<u8>>,
 }
 
-/// One log runs one of these at a time.
+/// A flush, to be run with the log's lock released. A log must run only one at a time.
 #[must_use]
 pub struct FlushJob {
     resources: Arc<LogResources>,
     directory: PathBuf,
+    /// What [`Self::run`] returns if it succeeds.
     result: CompletedFlush,
+    /// The segment and index files to fsync.
     files: Vec<Arc<LazyFile>>,
+    /// The new content of `leader-epoch-checkpoint`, if it has changed.
     epochs_file: Option<Vec<u8>>,
     abort_file_changes: Vec<AbortFileChange>,
     manifest_file: Option<Vec<u8>>,
@@ -141,7 +154,7 @@ impl Log {
         self.unflushed.flushed_records_end
     }
 
-    /// Whether a sync of [`Depth::Everything`] would find anything to write.
+    /// Whether a flush at [`FlushDepth::Everything`] would find anything to write.
     pub fn has_unflushed_state(&self) -> bool {
         self.unflushed.has_changes
             || self.unflushed.has_stale_manifest
@@ -149,25 +162,27 @@ impl Log {
             || !self.transactions.aborts.is_saved()
     }
 
-    /// `None` if there is nothing to do.
+    /// Collects the work of a flush. Returns `None` if there is nothing to do.
+    ///
+    /// The changes count as flushed from here on. If the job fails to write, call [`Self::abandon_flush`].
     pub fn begin_flush(
         &mut self,
         depth: FlushDepth,
         high_watermark: Offset,
         now_ms: i64,
     ) -> DiskResult<Option<FlushJob>> {
-        let (is_deep, end_offset) = (depth > FlushDepth::Records, self.end_offset());
-        let allowance =
+        let is_full_flush = depth > FlushDepth::Records;
+        let end_offset = self.end_offset();
+        let snapshot_interval =
             if depth == FlushDepth::Closing { 1 } else { BATCHES_BETWEEN_SNAPSHOTS.max(self.producers.len()) };
-        let needs_snapshot = is_deep && self.unflushed.batches_since_snapshot >= allowance;
-        let marks = (is_deep && self.cleaner_checkpoint != self.saved_cleaner_checkpoint)
-            .then(|| self.cleaner_checkpoint.clone());
-        let (from, has_work) = match is_deep {
-            true => (self.unflushed.fully_flushed_end, self.has_unflushed_state() || needs_snapshot),
-            false => (
-                self.unflushed.flushed_records_end,
-                self.unflushed.flushed_records_end < end_offset || self.unflushed.has_changed_file_names,
-            ),
+        let needs_snapshot = is_full_flush && self.unflushed.batches_since_snapshot >= snapshot_interval;
+        let needs_cleaner_checkpoint = is_full_flush && self.cleaner_checkpoint != self.saved_cleaner_checkpoint;
+        let cleaner_checkpoint = needs_cleaner_checkpoint.then(|| self.cleaner_checkpoint.clone());
+        let from = if is_full_flush { self.unflushed.fully_flushed_end } else { self.unflushed.flushed_records_end };
+        let has_work = if is_full_flush {
+            self.has_unflushed_state() || needs_snapshot
+        } else {
+            from < end_offset || self.unflushed.has_changed_file_names
         };
         if !has_work || !self.has_directory() {
             return Ok(None);
@@ -175,7 +190,7 @@ impl Log {
         let mut files = Vec::new();
         for segment in self.segments.iter_mut().rev().take_while(|segment| segment.end_offset >= from) {
             files.push(segment.log_file.clone());
-            if is_deep {
+            if is_full_flush {
                 segment.offset_index.write_pending()?;
                 segment.time_index.write_pending()?;
                 files.extend([&segment.offset_index.file, &segment.time_index.file].map(Arc::clone));
@@ -187,13 +202,9 @@ impl Log {
             self.unflushed.batches_since_snapshot = 0;
             self.unflushed.bytes_since_snapshot = 0;
         }
-        let needs_manifest = is_deep && (self.unflushed.has_stale_manifest || !self.transactions.aborts.is_saved());
-        self.unflushed.has_stale_manifest &= !is_deep;
         let last_written = self.segments.iter().rfind(|segment| segment.base_offset < end_offset);
         let newest_ms = last_written.map_or(NO_TIMESTAMP, |segment| segment.newest_ms());
-        self.unflushed.has_changes &= !is_deep;
-        let snapshots = if is_deep { self.unflushed.producer_snapshots.clone() } else { BTreeMap::new() };
-        Ok(Some(FlushJob {
+        let mut job = FlushJob {
             resources: self.resources.clone(),
             directory: self.directory.clone(),
             result: CompletedFlush {
@@ -201,81 +212,100 @@ impl Log {
                 newest_ms,
                 high_watermark,
                 depth,
-                cleaner_checkpoint: marks,
-                producer_snapshots: snapshots,
+                cleaner_checkpoint,
+                producer_snapshots: BTreeMap::new(),
             },
             files,
-            manifest_file: needs_manifest.then(|| self.manifest().encode()),
-            epochs_file: (is_deep && std::mem::take(&mut self.epochs.is_dirty)).then(|| self.epochs.render()),
-            abort_file_changes: if is_deep {
-                self.transactions.aborts.take_changes(self.transactions_resolved_end())
-            } else {
-                Vec::new()
-            },
-            obsolete_snapshots: if is_deep { self.take_obsolete_snapshots(high_watermark) } else { Vec::new() },
+            manifest_file: None,
+            epochs_file: None,
+            abort_file_changes: Vec::new(),
+            obsolete_snapshots: Vec::new(),
             has_changed_file_names: std::mem::take(&mut self.unflushed.has_changed_file_names),
             is_new_directory: std::mem::take(&mut self.unflushed.is_new_directory),
-        }))
+        };
+        if is_full_flush {
+            job.result.producer_snapshots = self.unflushed.producer_snapshots.clone();
+            // The manifest lists the last abort of each `.txnindex` file, so it changes when those files do.
+            if self.unflushed.has_stale_manifest || !self.transactions.aborts.is_saved() {
+                job.manifest_file = Some(self.manifest().encode());
+            }
+            if self.epochs.is_dirty {
+                job.epochs_file = Some(self.epochs.render());
+            }
+            job.abort_file_changes = self.transactions.aborts.take_changes(self.transactions_resolved_end());
+            job.obsolete_snapshots = self.take_obsolete_snapshots(high_watermark);
+            self.unflushed.has_stale_manifest = false;
+            self.unflushed.has_changes = false;
+            self.epochs.is_dirty = false;
+        }
+        Ok(Some(job))
     }
 
-    /// A truncation stops at the high watermark, so the newest at or below it is the oldest that one could need.
+    /// Forgets the producer snapshots that are no longer needed, and returns their offsets for the job to delete.
+    ///
+    /// Truncation normally stops at the high watermark, so the newest snapshot at or below it is the oldest that a
+    /// truncation needs. Snapshots at the start of a segment stay, for when the earlier segments are deleted.
     fn take_obsolete_snapshots(&mut self, high_watermark: Offset) -> Vec<Offset> {
-        let all = self.producer_snapshots.iter().chain(self.unflushed.producer_snapshots.keys());
-        let needed = all.copied().filter(|&offset| offset <= high_watermark).max().unwrap_or_default();
+        let snapshot_offsets = self.producer_snapshots.iter().chain(self.unflushed.producer_snapshots.keys());
+        let oldest_needed =
+            snapshot_offsets.copied().filter(|&offset| offset <= high_watermark).max().unwrap_or_default();
         let begins_segment =
             |offset| self.segments.binary_search_by_key(&offset, |segment| segment.base_offset).is_ok();
-        self.producer_snapshots.extract_if(..needed, |&offset| !begins_segment(offset)).collect()
+        self.producer_snapshots.extract_if(..oldest_needed, |&offset| !begins_segment(offset)).collect()
     }
 
-    /// Takes note of what [`SyncJob::run`] returned.
-    pub fn finish_flush(&mut self, synced: CompletedFlush) {
-        let CompletedFlush {
-            end_offset,
-            newest_ms,
-            high_watermark,
-            depth,
-            cleaner_checkpoint: marks,
-            producer_snapshots: snapshots,
-        } = synced;
-        assert!(end_offset <= self.end_offset(), "{} was truncated during a sync", self.name);
+    /// Records the result of a successful [`FlushJob::run`].
+    pub fn finish_flush(&mut self, completed: CompletedFlush) {
+        let CompletedFlush { end_offset, newest_ms, high_watermark, depth, cleaner_checkpoint, producer_snapshots } =
+            completed;
+        assert!(end_offset <= self.end_offset(), "{} was truncated during a flush", self.name);
         self.unflushed.flushed_records_end = end_offset;
         if depth > FlushDepth::Records {
             self.unflushed.fully_flushed_end = end_offset;
             self.unflushed.flushed_newest_ms = newest_ms;
             self.transactions.aborts.unload_before(high_watermark);
         }
-        if let Some(marks) = marks {
-            self.saved_cleaner_checkpoint = marks;
+        if let Some(cleaner_checkpoint) = cleaner_checkpoint {
+            self.saved_cleaner_checkpoint = cleaner_checkpoint;
         }
-        self.unflushed.producer_snapshots.retain(|offset, _| !snapshots.contains_key(offset));
-        self.producer_snapshots.extend(snapshots.into_keys());
+        self.unflushed.producer_snapshots.retain(|offset, _| !producer_snapshots.contains_key(offset));
+        self.producer_snapshots.extend(producer_snapshots.into_keys());
     }
 
-    /// Leaves to the next job what one has failed to write. There is no such remedy for a sync that failed.
+    /// Marks everything as unflushed again after a job has failed to write a file, so that the next job retries.
+    ///
+    /// This is no remedy for a failed fsync, after which the kernel may have dropped the data.
     pub fn abandon_flush(&mut self) {
-        (self.unflushed.has_changes, self.unflushed.has_changed_file_names, self.unflushed.is_new_directory) =
-            (true, true, true);
+        self.unflushed.has_changes = true;
+        self.unflushed.has_changed_file_names = true;
+        self.unflushed.is_new_directory = true;
         self.unflushed.has_stale_manifest = true;
         self.epochs.is_dirty = true;
-        // Any of these may have been written, and a cut must then remove it.
+        // The failed job may have written any of these snapshots, and a truncation must then remove the file.
         self.producer_snapshots.extend(self.unflushed.producer_snapshots.keys());
         self.transactions.aborts.mark_unsaved();
     }
 }
 
 impl FlushJob {
+    /// Writes and fsyncs the files. Blocks on the disk.
     pub fn run(self) -> DiskResult<CompletedFlush> {
         self.run_with_progress(|| ())
     }
 
-    /// Calls `note_progress` after each file, since there may be any number of them.
-    pub fn run_with_progress(self, note_progress: impl Fn()) -> DiskResult<CompletedFlush> {
+    /// Like [`Self::run`], but calls `on_progress` after each file, so that the caller can tell a flush of many files
+    /// from a stuck disk.
+    pub fn run_with_progress(self, on_progress: impl Fn()) -> DiskResult<CompletedFlush> {
         let Self { resources, directory, .. } = &self;
         let disk = &resources.disk;
-        let replace = |path: PathBuf, content: &[u8]| disk.replace(&path, content).inspect(|()| note_progress());
+        let replace = |path: PathBuf, content: &[u8]| -> DiskResult<()> {
+            disk.replace(&path, content)?;
+            on_progress();
+            Ok(())
+        };
         for file in &self.files {
             file.flush()?;
-            note_progress();
+            on_progress();
         }
         if self.is_new_directory {
             LazyFile::new(resources, directory.join(TOPIC_ID_FILE)).flush()?;
@@ -287,23 +317,25 @@ impl FlushJob {
         if let Some(epochs) = &self.epochs_file {
             replace(directory.join(epochs::FILE_NAME), epochs)?;
         }
-        // Recovery takes a snapshot as proof that the aborts before it are saved.
-        for (name, content) in &self.abort_file_changes {
-            let path = offset_file(directory, *name, aborts::EXTENSION);
+        // The `.txnindex` files come before the producer snapshots, because recovery takes a snapshot as proof that all
+        // aborts before it are saved.
+        for (base_offset, content) in &self.abort_file_changes {
+            let path = offset_file(directory, *base_offset, aborts::EXTENSION);
             match content {
                 Some(content) => replace(path, content)?,
                 None => disk.remove_if_exists(&path)?,
             }
         }
-        // Before the snapshots too, or a crash could leave one with no way to tell that an abort file has gone missing.
+        // The manifest also comes before the snapshots. Otherwise a crash could leave a snapshot on disk with no way to
+        // tell that a `.txnindex` file has gone missing.
         if let Some(manifest) = &self.manifest_file {
             replace(directory.join(manifest::FILE_NAME), manifest)?;
         }
         for (&offset, snapshot) in &self.result.producer_snapshots {
             replace(offset_file(directory, offset, SNAPSHOT_EXTENSION), snapshot)?;
         }
-        if let Some(marks) = &self.result.cleaner_checkpoint {
-            replace(directory.join(cleaner_checkpoint::FILE_NAME), marks.render().as_bytes())?;
+        if let Some(checkpoint) = &self.result.cleaner_checkpoint {
+            replace(directory.join(cleaner_checkpoint::FILE_NAME), checkpoint.render().as_bytes())?;
         }
         for &offset in &self.obsolete_snapshots {
             disk.remove_if_exists(&offset_file(directory, offset, SNAPSHOT_EXTENSION))?;

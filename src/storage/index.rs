@@ -1,4 +1,4 @@
-//! The sparse offset and time indexes of a segment: sorted fixed-size entries, searched by bisection.
+//! A segment's sparse offset and time indexes: files of sorted fixed-size entries, read by binary search.
 
 use std::io::IoSlice;
 use std::sync::Arc;
@@ -8,13 +8,15 @@ use floodmark_host::DiskResult;
 
 use crate::files::{LazyFile, ReadMode};
 
-/// New entries are written out this many at a time, and a search reads the last of its range in a block this long.
+/// New entries are written out this many at a time. A search that has narrowed to this many reads them all at once.
 const BLOCK_ENTRIES: usize = 256;
 
+/// An entry of an index file, in Kafka's encoding.
 pub(crate) trait IndexEntry: Copy {
     const BYTES: usize;
     fn decode(bytes: &[u8]) -> Self;
     fn encode(&self, out: &mut Vec<u8>);
+    /// Whether this entry sorts strictly after `previous`, as it must in a valid index.
     fn may_follow(&self, previous: &Self) -> bool;
 }
 
@@ -32,12 +34,14 @@ pub(crate) struct TimeEntry {
     pub relative_offset: u32,
 }
 
-/// A clone can be searched while the original grows.
+/// An index file, and the newest entries that are not written to it yet. A clone can be searched while the original
+/// grows.
 #[derive(Clone)]
 pub(crate) struct Index<E> {
     pub file: Arc<LazyFile>,
-    /// How many entries are in the file. `pending` follows them.
+    /// How many entries are in the file.
     stored_count: usize,
+    /// The entries that follow those in the file.
     pending: Arc<Vec<E>>,
     last: Option<E>,
 }
@@ -47,7 +51,8 @@ impl<E: IndexEntry> Index<E> {
         Self { file, stored_count: 0, pending: Arc::default(), last: None }
     }
 
-    /// Takes a synced file as it is, or gives `None` if it is missing or of an impossible size.
+    /// Opens a flushed index without checking its entries. Returns `None` if the file is missing, or its size is not a
+    /// whole number of entries.
     pub fn open(file: Arc<LazyFile>) -> DiskResult<Option<Self>> {
         let size = match file.size() {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
@@ -72,62 +77,76 @@ impl<E: IndexEntry> Index<E> {
         Arc::make_mut(&mut self.pending).push(entry);
         self.last = Some(entry);
         if self.pending.len().is_multiple_of(BLOCK_ENTRIES) {
-            // On failure the entries stay pending, and the next sync reports the fault.
+            // On failure the entries stay pending, and the next flush reports the fault.
             let _ = self.write_pending();
         }
     }
 
+    /// Writes the pending entries to the page cache.
     pub fn write_pending(&mut self) -> DiskResult<()> {
         if !self.pending.is_empty() {
             let mut encoded = Vec::with_capacity(self.pending.len() * E::BYTES);
-            self.pending.iter().for_each(|entry| entry.encode(&mut encoded));
+            for entry in self.pending.iter() {
+                entry.encode(&mut encoded);
+            }
             self.file.write(&mut [IoSlice::new(&encoded)], (self.stored_count * E::BYTES) as u64)?;
             self.stored_count += std::mem::take(&mut self.pending).len();
         }
         Ok(())
     }
 
-    /// The last entry that passes `test`, which must hold for a prefix of the entries.
-    pub fn find_last(&self, access: ReadMode, test: impl Fn(&E) -> bool) -> DiskResult<Option<E>> {
-        let last_of = |entries: &[E]| entries[..entries.partition_point(&test)].last().copied();
-        if let Some(found) = self.last.filter(&test).or_else(|| last_of(&self.pending)) {
+    /// The last entry that passes `predicate`, which must be true for a prefix of the entries and false for the rest.
+    pub fn find_last(&self, mode: ReadMode, predicate: impl Fn(&E) -> bool) -> DiskResult<Option<E>> {
+        let last_of = |entries: &[E]| entries[..entries.partition_point(&predicate)].last().copied();
+        if let Some(found) = self.last.filter(&predicate).or_else(|| last_of(&self.pending)) {
             return Ok(Some(found));
         }
-        let (mut low, mut high) = (0, self.stored_count);
+        let mut low = 0;
+        let mut high = self.stored_count;
         while high - low > BLOCK_ENTRIES {
             let middle = low + (high - low) / 2;
-            if self.read(middle, 1, access)?.iter().all(&test) { low = middle } else { high = middle }
+            if self.read(middle, 1, mode)?.iter().all(&predicate) { low = middle } else { high = middle }
         }
-        Ok(last_of(&self.read(low, high - low, access)?))
+        Ok(last_of(&self.read(low, high - low, mode)?))
     }
 
-    /// Keeps the leading entries that are in order and pass `test`. What a crash left behind them may be anything,
-    /// so this reads from the start and does not bisect. It writes nothing, and so works on a full disk.
-    pub fn retain_prefix(&mut self, test: impl Fn(&E) -> bool) -> DiskResult<()> {
-        let (mut kept, mut last) = (0, None);
-        let mut keeps = |entry: &E| {
-            let is_kept = test(entry) && last.is_none_or(|previous| entry.may_follow(&previous));
-            last = if is_kept { Some(*entry) } else { last };
-            is_kept
+    /// Keeps the leading entries that are in order and pass `predicate`, and truncates the rest.
+    ///
+    /// A crash can leave garbage after the valid entries, so this reads from the start instead of searching. It writes
+    /// nothing, and so works on a full disk.
+    pub fn retain_prefix(&mut self, predicate: impl Fn(&E) -> bool) -> DiskResult<()> {
+        let mut retained_count = 0;
+        let mut last = None;
+        let mut try_retain = |entry: &E| {
+            let is_retained = predicate(entry) && last.is_none_or(|previous| entry.may_follow(&previous));
+            if is_retained {
+                last = Some(*entry);
+            }
+            is_retained
         };
-        while kept < self.stored_count {
-            let block = self.read(kept, (self.stored_count - kept).min(32 * BLOCK_ENTRIES), ReadMode::Blocking)?;
-            let sound = block.iter().take_while(|entry| keeps(entry)).count();
-            kept += sound;
-            if sound < block.len() {
-                (self.stored_count, self.pending) = (kept, Arc::default());
+        while retained_count < self.stored_count {
+            let block = self.read(
+                retained_count,
+                (self.stored_count - retained_count).min(32 * BLOCK_ENTRIES),
+                ReadMode::Blocking,
+            )?;
+            let valid_count = block.iter().take_while(|entry| try_retain(entry)).count();
+            retained_count += valid_count;
+            if valid_count < block.len() {
+                self.stored_count = retained_count;
+                self.pending = Arc::default();
             }
         }
-        self.pending = Arc::new(self.pending.iter().copied().take_while(keeps).collect());
+        self.pending = Arc::new(self.pending.iter().copied().take_while(try_retain).collect());
         self.last = last;
         self.file.truncate((self.stored_count * E::BYTES) as u64)
     }
 
-    fn read(&self, first: usize, count: usize, access: ReadMode) -> DiskResult<Vec<E>> {
+    fn read(&self, first: usize, count: usize, mode: ReadMode) -> DiskResult<Vec<E>> {
         if count == 0 {
             return Ok(Vec::new());
         }
-        let bytes = self.file.read((first * E::BYTES) as u64, count * E::BYTES, access)?;
+        let bytes = self.file.read((first * E::BYTES) as u64, count * E::BYTES, mode)?;
         Ok(bytes.chunks_exact(E::BYTES).map(E::decode).collect())
     }
 }

@@ -1,37 +1,41 @@
-//! How a broker's last life ended, from the marker that it left in a data directory.
+//! Tells how a broker last stopped, from the marker files that it left in a data directory.
 //!
-//! Markers are removed before any log is touched. So a start that ends before its registration leaves none, and
-//! whatever its recovery cut cannot go unreported.
+//! Startup removes the markers before it touches any log, and writes a new one only after it has registered with the
+//! controller. A startup that dies in between therefore leaves no marker, so whatever its recovery truncated cannot go
+//! unreported.
 
 use std::path::Path;
 
 use floodmark_host::{Disk, DiskResult};
 use floodmark_wire::BrokerEpoch;
 
-/// Holds the broker's epoch. It is written after everything else is synced.
+/// Holds the broker's epoch. It is written after everything else is flushed.
 const CLEAN_STOP_FILE: &str = "clean-stop";
 /// Holds the broker's epoch and the [`page_cache_id`]. It is written after the registration.
 const RUNNING_FILE: &str = "running";
-/// Names the other directories that have failed with their markers in place.
+/// Lists the node's other directories that have failed, and so may still hold markers that must not be trusted.
 const OUTAGES_FILE: &str = "outages";
 
+/// How the broker's previous incarnation ended, and the broker epoch that it had.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LastShutdown {
     pub epoch: BrokerEpoch,
     pub kind: ShutdownKind,
 }
 
-/// Best first.
+/// The ways in which a broker can stop, from the safest to the least safe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ShutdownKind {
+    /// Every log was flushed before the process ended.
     Clean,
-    /// The process died with no failed sync, and the directory has kept its page cache since.
+    /// The process died with no failed fsync, and the directory has kept its page cache since.
     Killed,
     /// The machine has restarted, the directory has been mounted again, or the system cannot say.
     Rebooted,
 }
 
 impl LastShutdown {
+    /// Reads and durably removes the directory's markers. Returns `None` if there is no valid one.
     pub(crate) fn read_and_remove_markers(
         disk: &(dyn Disk + 'static),
         directory: &Path,
@@ -44,26 +48,28 @@ impl LastShutdown {
             disk.fsync_parent(&path)?;
             Ok(Some(String::from_utf8_lossy(&content).into_owned()))
         };
-        let (running, clean) = (take(RUNNING_FILE)?, take(CLEAN_STOP_FILE)?);
-        let life = |epoch: &str, ending| Some(Self { epoch: BrokerEpoch(epoch.trim().parse().ok()?), kind: ending });
-        let clean = clean.and_then(|epoch| life(&epoch, ShutdownKind::Clean));
+        let running = take(RUNNING_FILE)?;
+        let clean = take(CLEAN_STOP_FILE)?;
+        let parse = |epoch: &str, kind| Some(Self { epoch: BrokerEpoch(epoch.trim().parse().ok()?), kind });
+        let clean = clean.and_then(|epoch| parse(&epoch, ShutdownKind::Clean));
         let unclean = running.as_ref().and_then(|running| {
             let (epoch, cache) = running.split_once(' ')?;
             let has_kept_cache = page_cache_id(disk, directory, boot_id).is_some_and(|id| id == cache.trim());
-            life(epoch, if has_kept_cache { ShutdownKind::Killed } else { ShutdownKind::Rebooted })
+            parse(epoch, if has_kept_cache { ShutdownKind::Killed } else { ShutdownKind::Rebooted })
         });
-        // Of two markers of one life, the clean stop is the later. One of an earlier life has been put back.
-        Ok(unclean.into_iter().chain(clean).max_by_key(|life| life.epoch))
+        // If both markers have the same broker epoch, the clean stop came later, and `max_by_key` picks the last of
+        // equals. A marker with a lower epoch is an old file that somebody has restored.
+        Ok(unclean.into_iter().chain(clean).max_by_key(|shutdown| shutdown.epoch))
     }
 }
 
-/// Changes whenever the directory's page cache may have been lost. The boot id alone would not: a file system can fail
-/// and be mounted again, and in a container the boot id is the host's.
+/// An id that changes whenever the directory's page cache may have been lost. The boot id alone would not do: a file
+/// system can fail and be mounted again, and in a container the boot id is the host's.
 fn page_cache_id(disk: &dyn Disk, directory: &Path, boot_id: Option<&str>) -> Option<String> {
     Some(format!("{} {}", boot_id?, disk.mount_id(directory)?))
 }
 
-/// The epoch of the broker's last life, if a marker in `directory` says it. The marker stays.
+/// The broker epoch of the previous incarnation, if a marker in `directory` has it. This leaves the marker in place.
 pub fn last_broker_epoch(disk: &(dyn Disk + 'static), directory: &Path) -> Option<BrokerEpoch> {
     [CLEAN_STOP_FILE, RUNNING_FILE].into_iter().find_map(|name| {
         let content = disk.read(&directory.join(name), 1 << 16).ok()??;
@@ -81,21 +87,23 @@ pub(crate) fn mark_running(
     disk.replace(&directory.join(RUNNING_FILE), format!("{epoch} {cache}\n").as_bytes())
 }
 
+/// Saves the list of `failed` directories in `recording_directory`, which still works.
 pub(crate) fn record_failed_directories(
     disk: &(dyn Disk + 'static),
-    witness: &Path,
+    recording_directory: &Path,
     failed: &[&Path],
 ) -> DiskResult<()> {
     if failed.is_empty() {
-        return disk.remove_if_exists(&witness.join(OUTAGES_FILE));
+        return disk.remove_if_exists(&recording_directory.join(OUTAGES_FILE));
     }
     let lines = String::from_iter(failed.iter().map(|path| format!("{}\n", path.display())));
-    disk.replace(&witness.join(OUTAGES_FILE), lines.as_bytes())
+    disk.replace(&recording_directory.join(OUTAGES_FILE), lines.as_bytes())
 }
 
-/// Whether the directory `witness` says that the marker in `directory` is not to be believed.
-pub(crate) fn is_recorded_as_failed(disk: &(dyn Disk + 'static), witness: &Path, directory: &Path) -> bool {
-    let lines = disk.read(&witness.join(OUTAGES_FILE), 1 << 20).ok().flatten().unwrap_or_default();
+/// Whether `recording_directory` lists `directory` as failed, so that the markers in `directory` must not be trusted.
+/// An unreadable list counts as empty.
+pub(crate) fn is_recorded_as_failed(disk: &(dyn Disk + 'static), recording_directory: &Path, directory: &Path) -> bool {
+    let lines = disk.read(&recording_directory.join(OUTAGES_FILE), 1 << 20).ok().flatten().unwrap_or_default();
     String::from_utf8_lossy(&lines).lines().any(|line| Path::new(line) == directory)
 }
 

@@ -1,9 +1,15 @@
-//! One partition's log in Kafka's files, and the directories that hold many of them.
+//! Partition logs, stored in Kafka's file formats, and the data directories that hold them.
 //!
-//! A [`Log`] is plain data that its owner keeps behind a lock. It writes only to the page cache. Whatever may wait for
-//! the device leaves it as a job ([`DiskRead`], [`TimeLookup`], [`SyncJob`], [`Removal`], [`Compaction`]) to be
-//! run with that lock released. The exceptions are rare: opening a file, and cutting or restarting the log.
-//! This crate knows nothing of leaders, followers or the controller.
+//! A [`Log`] is plain data that its owner keeps behind a lock. Appending writes only to the page cache. Work that may
+//! wait for the disk is handed out as a job ([`DiskRead`], [`TimeLookup`], [`FlushJob`], [`SegmentDeletion`],
+//! [`CompactionJob`]), which the owner runs with that lock released. The exceptions are rare: opening a file, and
+//! truncating the log.
+//!
+//! [`LogStore`] recovers a broker's logs at startup, and tracks which directory each is in. This crate knows nothing of
+//! leaders, followers or the controller.
+//!
+//! Two conventions hold throughout. An offset that is called an "end" is exclusive, as the log end offset is. "Format
+//! 1" is the previous version of the data directory's layout, which must remain readable (see `docs/formats.md`).
 
 mod aborts;
 mod checkpoint;
@@ -54,5 +60,6 @@ pub use recovery::{ExpectedLogState, RecoveryOutcome};
 pub use retention::SegmentDeletion;
 pub use store::{LogDirectoryMove, LogStore, RecoveredLogs, RecoveryLoss, StrayLog, StrayReason, parse_log_directory};
 
-/// The bound on decompressing a stored batch. A topic's own limit may have been lowered since, and that is no damage.
+/// The limit on the decompressed size of a batch that is already in a log. The topic's own limit does not apply,
+/// because it may have been lowered after the batch was accepted, and that must not make the batch look damaged.
 const MAX_STORED_DECOMPRESSED_BYTES: usize = i32::MAX as usize;

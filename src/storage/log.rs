@@ -1,4 +1,5 @@
-//! One partition's log: appending and truncating.
+//! [`Log`], one partition's log: its state, appending and truncating. Other modules add reading, flushing, retention,
+//! compaction and recovery to the same type.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -22,9 +23,11 @@ use crate::tail_cache::TailCache;
 use crate::transactions::CompletedTransactions;
 use crate::{AppendInfo, LogResources, LogStartSnapshot, SequenceCheck};
 
-/// Well past the two minutes for which a producer retries by default.
+/// How soon idle producers expire while a partition is at `max.producers.per.partition`. This is well past the two
+/// minutes for which a producer retries by default.
 const EXPIRATION_AT_PRODUCER_LIMIT_MS: i64 = 300_000;
-/// Otherwise each refusal would cost a look at every producer.
+/// How often a partition at its producer limit looks for expired producers. Without this, every refused write would
+/// scan all producers.
 const EXPIRATION_INTERVAL_AT_PRODUCER_LIMIT_MS: u64 = 1000;
 
 pub(crate) const TOPIC_ID_FILE: &str = "partition.metadata";
@@ -32,34 +35,40 @@ const TOPIC_ID_PREFIX: &str = "version: 0\ntopic_id: ";
 /// How much committed data stays in memory for the consumers that are about to fetch it.
 const COMMITTED_TAIL_BYTES: usize = 64 << 10;
 
-/// Until its first append a log has no directory, so creating a topic costs no disk work.
+/// One partition's segments, and the state derived from them: leader epochs, producers and transactions.
+///
+/// A log has no directory until its first append, so creating a topic costs no disk work.
 pub struct Log {
     pub(crate) name: LogName,
     pub(crate) directory: PathBuf,
     pub(crate) resources: Arc<LogResources>,
     pub(crate) config: Arc<TopicConfig>,
-    /// Oldest first, each ending where the next begins. The last is the one appended to.
+    /// The segments, oldest first. Each ends where the next begins. The last is the active segment, which takes
+    /// appends.
     pub(crate) segments: Vec<Segment>,
-    /// The offset that the marker of the first segment has on disk.
+    /// The offset in the name of the `.first` file, if there is one. See [`crate::first_segment`].
     pub(crate) first_segment_marker: Option<Offset>,
+    /// The files of records that were taken out of this log but may still be needed.
     pub(crate) quarantined: Vec<QuarantinedFile>,
     pub(crate) epochs: LeaderEpochCache,
     pub(crate) producers: ProducerStates,
     pub(crate) transactions: CompletedTransactions,
-    /// The offsets at which the producers have a snapshot on disk.
+    /// The offsets of the producer snapshots that are on disk.
     pub(crate) producer_snapshots: BTreeSet<Offset>,
     pub(crate) cleaner_checkpoint: CleanerCheckpoint,
+    /// The cleaner checkpoint as it is on disk. A flush rewrites the file when `cleaner_checkpoint` differs from this.
     pub(crate) saved_cleaner_checkpoint: CleanerCheckpoint,
-    /// As far as is known, no batch from here on is empty.
+    /// As far as is known, no batch at or after this offset is empty, so reads from there on need no filtering.
     pub(crate) empty_batches_end: Offset,
     pub(crate) tail_cache: TailCache,
     pub(crate) unflushed: UnflushedState,
+    /// Shared with every file range that has been handed out for sendfile, so that a truncation can revoke them.
     pub(crate) sendfile_guard: SendfileGuard,
     truncation_count: u64,
     last_producer_expiration_ms: i64,
 }
 
-/// Prints as the name of the log's directory.
+/// Identifies a log. It prints as the name of the log's directory, `<topic>-<partition>`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LogName {
     pub id: PartitionId,
@@ -110,12 +119,12 @@ impl Log {
         self.config = config;
     }
 
-    /// The one of `log.dirs` that it is in.
+    /// The entry of `log.dirs` that holds this log.
     pub fn data_directory(&self) -> &Path {
         self.directory.parent().unwrap_or(&self.directory)
     }
 
-    /// That of its segments.
+    /// The total size of the log's segments, without their indexes.
     pub fn size_bytes(&self) -> u64 {
         self.segments.iter().map(|segment| segment.size).sum()
     }
@@ -125,26 +134,29 @@ impl Log {
         !self.segments.is_empty()
     }
 
-    /// Where the files begin, which is where a follower has to.
+    /// The base offset of the first segment, which is where a new follower has to start copying. It can be below
+    /// [`Self::start_offset`].
     pub fn first_offset(&self) -> Offset {
         self.segments.first().map_or(Offset(0), |segment| segment.base_offset)
     }
 
+    /// The log end offset: the offset that the next record will get.
     pub fn end_offset(&self) -> Offset {
         self.segments.last().map_or(Offset(0), |segment| segment.end_offset)
     }
 
-    /// The epoch of the last batch, and the end of the log.
+    /// The leader epoch of the last batch, and the log end offset.
     pub fn end(&self) -> EpochEnd {
         EpochEnd { epoch: self.epochs.last(), end_offset: self.end_offset() }
     }
 
-    /// The largest epoch in this log that is not above `epoch`, and where it ends, which may be before the start.
+    /// The largest leader epoch in this log that is not above `epoch`, and its end offset. That offset may be below the
+    /// log start offset.
     pub fn end_of_epoch(&self, epoch: Option<LeaderEpoch>) -> EpochEnd {
         self.epochs.end_of(epoch, self.end_offset())
     }
 
-    /// Where each epoch that has a batch begins.
+    /// The start offset of each leader epoch that has a batch, oldest first.
     pub fn epoch_starts(&self) -> &[(LeaderEpoch, Offset)] {
         self.epochs.starts()
     }
@@ -153,77 +165,94 @@ impl Log {
         self.epochs.epoch_at(offset)
     }
 
-    /// Rises whenever bytes that were in the log may have changed.
+    /// A counter that rises whenever bytes that were in the log may have changed. Work that is done without the log's
+    /// lock compares it before and after, to tell whether its result is still valid.
     pub fn truncation_count(&self) -> u64 {
         self.truncation_count
     }
 
+    /// Checks a batch's producer epoch and sequence number against the producer's earlier batches.
     pub fn check_sequence(&self, header: &BatchHeader, now_ms: i64) -> Result<SequenceCheck, ApiError> {
         self.producers.check_sequence(header, now_ms - self.config.producer_expiration_ms)
     }
 
-    /// For before the first write of a producer that is not known.
+    /// Fails if the partition cannot take another producer. Call this before the first write of an unknown producer.
     pub fn check_producer_limit(&mut self, now_ms: i64) -> Result<(), ApiError> {
-        let most = self.config.max_producers;
-        if self.producers.len() >= most
-            && now_ms.abs_diff(self.last_producer_expiration_ms) >= EXPIRATION_INTERVAL_AT_PRODUCER_LIMIT_MS
-        {
+        let max_producers = self.config.max_producers;
+        let is_expiration_due =
+            now_ms.abs_diff(self.last_producer_expiration_ms) >= EXPIRATION_INTERVAL_AT_PRODUCER_LIMIT_MS;
+        if self.producers.len() >= max_producers && is_expiration_due {
             self.last_producer_expiration_ms = now_ms;
             self.expire_producers(now_ms);
         }
-        let problem =
-            || format!("{most} producers are writing to this partition, which is max.producers.per.partition.");
-        if self.producers.len() < most { Ok(()) } else { Err(ApiError::new(ErrorCode::PolicyViolation, problem())) }
+        if self.producers.len() >= max_producers {
+            let problem = format!("This partition has reached max.producers.per.partition ({max_producers}).");
+            return Err(ApiError::new(ErrorCode::PolicyViolation, problem));
+        }
+        Ok(())
     }
 
+    /// Forgets the producers that have been idle for too long and have no open transaction.
     pub fn expire_producers(&mut self, now_ms: i64) {
-        let (usual_ms, is_crowded) =
-            (self.config.producer_expiration_ms, self.producers.len() >= self.config.max_producers);
-        self.producers
-            .expire(now_ms - if is_crowded { usual_ms.min(EXPIRATION_AT_PRODUCER_LIMIT_MS) } else { usual_ms });
+        let mut expiration_ms = self.config.producer_expiration_ms;
+        if self.producers.len() >= self.config.max_producers {
+            expiration_ms = expiration_ms.min(EXPIRATION_AT_PRODUCER_LIMIT_MS);
+        }
+        self.producers.expire(now_ms - expiration_ms);
     }
 
     /// Gives `batch` the next offsets and appends it, as a leader does.
     pub fn append(&mut self, batch: Batch, epoch: LeaderEpoch, now_ms: i64) -> DiskResult<AppendInfo> {
         let mut batches = [batch];
-        self.append_all(&mut batches, epoch, now_ms).map(|()| batches[0].header().into())
+        self.append_all(&mut batches, epoch, now_ms)?;
+        Ok(batches[0].header().into())
     }
 
-    /// The same for several. After an error the first few may be in the log.
+    /// Gives `batches` the next offsets and appends them, as a leader does. After an error, some of the first batches
+    /// may be in the log.
     pub fn append_all(&mut self, batches: &mut [Batch], epoch: LeaderEpoch, now_ms: i64) -> DiskResult<()> {
         let mut end_offset = self.end_offset();
         for batch in &mut *batches {
             batch.assign_offset_and_epoch(end_offset, epoch);
             end_offset = batch.header().end_offset();
         }
-        self.write(batches, now_ms).inspect_err(|_| self.tail_cache.clear())?;
-        batches.iter().for_each(|batch| self.tail_cache.push(batch.clone()));
+        if let Err(error) = self.write(batches, now_ms) {
+            // The log may have grown by some of the batches, and the cache must always end where the log does.
+            self.tail_cache.clear();
+            return Err(error);
+        }
+        for batch in batches {
+            self.tail_cache.push(batch.clone());
+        }
         Ok(())
     }
 
-    /// Appends batches just as a leader stamped them. Each must pass [`Self::may_follow`].
+    /// Appends batches with the offsets and epochs that the leader gave them, as a follower does. Panics unless each
+    /// passes [`Self::may_follow`].
     pub fn append_replicated(&mut self, batches: &[Batch], now_ms: i64) -> DiskResult<()> {
         self.tail_cache.clear();
         self.write(batches, now_ms)
     }
 
-    /// Whether a batch can come next in a log that ends at `end`. Its checksum covers neither field.
+    /// Whether a batch's offsets and leader epoch allow it to come next in a log that ends at `end`. A batch's checksum
+    /// covers neither its base offset nor its leader epoch, so they need this check.
     pub fn may_follow(end: EpochEnd, header: &BatchHeader) -> bool {
         header.base_offset == end.end_offset
             && header.last_offset_delta >= 0
             && header.leader_epoch >= end.epoch.unwrap_or_default()
     }
 
+    /// Appends `batches` to the active segment, rolling it whenever it is full, and updates the derived state.
     fn write(&mut self, mut batches: &[Batch], now_ms: i64) -> DiskResult<()> {
         while let Some(first) = batches.first() {
             assert!(Self::may_follow(self.end(), first.header()), "{}: {first:?} after {:?}", self.name, self.end());
-            let room =
+            let fitting_count =
                 self.segments.last().map_or(0, |active| active.count_fitting_batches(batches, &self.config, now_ms));
-            let Some(active) = self.segments.last_mut().filter(|_| room > 0) else {
+            let Some(active) = self.segments.last_mut().filter(|_| fitting_count > 0) else {
                 self.roll(self.end_offset())?;
                 continue;
             };
-            let (fitting, rest) = batches.split_at(room);
+            let (fitting, rest) = batches.split_at(fitting_count);
             active.append(fitting, &self.config, now_ms)?;
             for batch in fitting {
                 self.track_empty_batch(batch.header());
@@ -237,13 +266,15 @@ impl Log {
         Ok(())
     }
 
+    /// Raises `empty_batches_end` if `header` belongs to an empty batch beyond it.
     pub(crate) fn track_empty_batch(&mut self, header: &BatchHeader) {
         if header.is_empty() && header.end_offset() > self.empty_batches_end {
-            (self.empty_batches_end, self.cleaner_checkpoint.appended_empty_batches_end) =
-                (header.end_offset(), Some(header.end_offset()));
+            self.empty_batches_end = header.end_offset();
+            self.cleaner_checkpoint.appended_empty_batches_end = Some(header.end_offset());
         }
     }
 
+    /// Starts a new active segment at `base_offset`. If it is the first segment, this also creates the log's directory.
     pub(crate) fn roll(&mut self, base_offset: Offset) -> DiskResult<()> {
         if self.segments.is_empty() {
             self.create_directory()?;
@@ -256,12 +287,15 @@ impl Log {
         }
         self.segments.push(next);
         self.unflushed.on_roll(base_offset, &self.producers);
-        (self.unflushed.has_changes, self.unflushed.has_changed_file_names) = (true, true);
+        self.unflushed.has_changes = true;
+        self.unflushed.has_changed_file_names = true;
         Ok(())
     }
 
+    /// Creates the log's directory and its `partition.metadata`. The next flush makes them durable.
     pub(crate) fn create_directory(&mut self) -> DiskResult<()> {
-        let (disk, path) = (&self.resources.disk, self.directory.join(TOPIC_ID_FILE));
+        let disk = &self.resources.disk;
+        let path = self.directory.join(TOPIC_ID_FILE);
         disk.create_dir_all(&self.directory).during("create", &self.directory)?;
         let content = Self::render_topic_id(self.name.id.topic);
         let file = disk.open(&path, OpenMode::CreateIfMissing).during("create", &path)?;
@@ -277,22 +311,24 @@ impl Log {
         str::from_utf8(content).ok()?.strip_prefix(TOPIC_ID_PREFIX)?.trim_end().parse().ok()
     }
 
-    /// Removes every batch that reaches `offset`. This reads the log, so it may wait for the device, and it must
-    /// not overlap a [`SyncJob`](crate::SyncJob).
+    /// Removes every batch that has a record at or after `offset`.
+    ///
+    /// This reads the log, so it may wait for the disk. It must not overlap a [`FlushJob`](crate::FlushJob).
     pub fn truncate(&mut self, offset: Offset, now_ms: i64) -> DiskResult<()> {
         if offset >= self.end_offset() {
             return Ok(());
         }
-        // What stayed might lack records that had given way to those that go.
+        // Compaction may have removed older records in favour of those that are about to be truncated. What remained
+        // would then be incomplete, so the whole log is emptied.
         if offset < self.transactions_resolved_end() {
             return self.truncate_fully_and_start_at(&LogStartSnapshot::default(), now_ms);
         }
         self.invalidate_reads();
-        // Newest first, so that a crash halfway leaves a prefix of the log.
+        // Remove the newest segment first, so that a crash halfway leaves a prefix of the log.
         while self.segments.len() > 1
             && let Some(newest) = self.segments.pop_if(|newest| newest.base_offset >= offset)
         {
-            newest.files().iter().try_for_each(|file| file.remove())?;
+            newest.remove_files()?;
         }
         if let Some(active) = self.segments.last_mut() {
             active.truncate(offset, &self.config, now_ms)?;
@@ -302,23 +338,25 @@ impl Log {
         self.rebuild_derived_state(end_offset, now_ms).map_err(RebuildFailure::into_error)
     }
 
-    /// For before committed records are cut: a reply that still refers to them must not carry what takes their place.
+    /// Revokes the file ranges that have been handed out for sendfile. Call this before truncating committed records,
+    /// or a response that is still waiting to be sent would carry the bytes that replace them.
     pub fn revoke_sendfile_ranges(&mut self) {
         self.sendfile_guard.revoke();
     }
 
+    /// Marks the results of reads that are in progress as invalid, and empties the tail cache.
     pub(crate) fn invalidate_reads(&mut self) {
         self.truncation_count += 1;
         self.tail_cache.clear();
     }
 
-    /// Lets go of the memory that only followers needed.
+    /// Frees the memory that was needed only until records were committed.
     pub fn on_high_watermark_advanced(&mut self, high_watermark: Offset) {
         self.tail_cache.shrink_to(COMMITTED_TAIL_BYTES, high_watermark);
         self.transactions.on_high_watermark_advanced(high_watermark);
     }
 
-    /// Lets go of every batch that is held in memory.
+    /// Frees every batch that is held in memory. Later reads go to the segment files.
     pub fn clear_tail_cache(&mut self) {
         self.tail_cache.clear();
     }

@@ -1,4 +1,7 @@
-//! What a log remembers of the records before its start, and beginning a copy of the log from there.
+//! The state that a log keeps about its deleted records: their last leader epoch and their producers.
+//!
+//! A leader sends this to a follower whose log ends before the leader's first segment, and the follower restarts its
+//! log from there. Retention also uses it, to save the producers before it deletes their segments.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,15 +17,17 @@ use crate::replay::{ReplayItem, SegmentReplay};
 use crate::segment::{Segment, offset_file};
 use crate::{Log, epochs, first_segment};
 
-/// Where the first segment that is not deleted begins, with the last epoch and the producers from before it.
+/// A log's state at the start of its first unexpired segment.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct LogStartSnapshot {
+    /// That segment's base offset, and the leader epoch of the record before it.
     pub end: EpochEnd,
-    /// A snapshot, or nothing.
+    /// An encoded producer snapshot. It is empty in the default value.
     producers: Vec<u8>,
 }
 
-/// Works out an [`Origin`] with the log's lock released. No job may remove or replace a segment meanwhile.
+/// A job that builds a [`LogStartSnapshot`] with the log's lock released. No other job may delete or replace a segment
+/// meanwhile.
 #[must_use]
 pub struct LogStartLookup {
     disk: Arc<dyn Disk>,
@@ -34,6 +39,7 @@ pub struct LogStartLookup {
     max_producers: usize,
 }
 
+/// Where a producer snapshot is: in its file, or still in memory and waiting for a flush.
 enum ProducerSnapshotSource {
     File(PathBuf),
     Memory(Vec<u8>),
@@ -46,6 +52,7 @@ impl LogStartSnapshot {
 }
 
 impl Log {
+    /// Plans the job that builds this log's [`LogStartSnapshot`].
     pub fn plan_log_start_snapshot(&self) -> LogStartLookup {
         let end_offset = self.first_unexpired_base_offset();
         let candidates = self.first_offset()..=end_offset;
@@ -73,7 +80,8 @@ impl Log {
         }
     }
 
-    /// Stands in when an [`OriginLookup`] meets damage. It lacks only producers of which the rest of the log has batches.
+    /// A fallback for when a [`LogStartLookup`] runs into damage. The only producers that it lacks are those that have
+    /// batches in the rest of the log.
     pub fn log_start_snapshot_from_memory(&self) -> LogStartSnapshot {
         let end = self.end_of_expired_segments();
         LogStartSnapshot { end, producers: self.producers.state_before(end.end_offset).encode() }
@@ -84,7 +92,8 @@ impl Log {
         EpochEnd { epoch: self.epochs.epoch_at(end_offset + -1), end_offset }
     }
 
-    /// Whether removing the deleted segments would lose producers, unless [`Self::keep_origin`] comes first.
+    /// Whether deleting the expired segments would lose producer state, unless [`Self::queue_log_start_snapshot`] is
+    /// called first.
     pub fn needs_log_start_snapshot(&self) -> bool {
         let offset = self.first_unexpired_base_offset();
         let has_snapshot =
@@ -92,13 +101,14 @@ impl Log {
         offset > self.first_offset() && self.producers.len() > 0 && !has_snapshot
     }
 
-    /// Has the next sync save the producers of this log's own origin.
-    pub fn queue_log_start_snapshot(&mut self, origin: LogStartSnapshot) {
-        self.unflushed.producer_snapshots.insert(origin.end.end_offset, origin.producers);
+    /// Has the next flush save the producers in `snapshot`, which must have been built from this log.
+    pub fn queue_log_start_snapshot(&mut self, snapshot: LogStartSnapshot) {
+        self.unflushed.producer_snapshots.insert(snapshot.end.end_offset, snapshot.producers);
         self.unflushed.has_changes = true;
     }
 
-    /// Empties the log, so that it begins where another does. The terms are those of [`Self::truncate`].
+    /// Empties the log, and restarts it from the given snapshot. Like [`Self::truncate`], this may block and must not
+    /// overlap a flush.
     pub fn truncate_fully_and_start_at(
         &mut self,
         LogStartSnapshot { end, producers }: &LogStartSnapshot,
@@ -106,13 +116,15 @@ impl Log {
     ) -> DiskResult<()> {
         self.invalidate_reads();
         while let Some(newest) = self.segments.pop() {
-            newest.files().iter().try_for_each(|file| file.remove())?;
+            newest.remove_files()?;
         }
         self.rebuild_derived_state(Offset(0), now_ms).map_err(RebuildFailure::into_error)?;
         self.unflushed.on_truncate(Offset(0));
+        // The default snapshot has no bytes to decode, and stands for no producers.
         self.producers = ProducerStates::decode(producers, now_ms).unwrap_or_default();
         self.producers.clear_open_transactions();
-        // A recovery believes what these files say of the time before the first segment, so they come first.
+        // Recovery trusts what the marker, the epochs and the snapshot say about the offsets before the first segment.
+        // So they are written before that segment is created.
         self.create_directory()?;
         let disk = &*self.resources.disk;
         if end.end_offset > Offset(0) {
@@ -131,21 +143,22 @@ impl Log {
         self.roll(end.end_offset)
     }
 
-    /// The base offset of the segment that will be the first once the deleted ones are removed.
+    /// The base offset of the segment that will be the first once the expired ones are deleted.
     fn first_unexpired_base_offset(&self) -> Offset {
-        let first_live = self.segments.iter().find(|segment| !self.is_expired(segment)).or(self.segments.last());
-        first_live.map_or(Offset(0), |segment| segment.base_offset)
+        let first_unexpired = self.segments.iter().find(|segment| !self.is_expired(segment)).or(self.segments.last());
+        first_unexpired.map_or(Offset(0), |segment| segment.base_offset)
     }
 }
 
 impl LogStartLookup {
-    /// Blocks.
+    /// Loads the producer snapshot, and replays the expired segments after it. Blocks on the disk.
     pub fn run(self, now_ms: i64) -> DiskResult<LogStartSnapshot> {
         let mut producers = ProducerStates::default();
         let mut from = Offset(0);
         if let Some((offset, snapshot)) = &self.snapshot {
             from = *offset;
             producers = match snapshot {
+                // This process encoded these bytes, so decoding them does not fail.
                 ProducerSnapshotSource::Memory(content) => ProducerStates::decode(content, now_ms).unwrap_or_default(),
                 ProducerSnapshotSource::File(path) => {
                     let content = self.disk.read(path, MAX_FILE_BYTES)?.unwrap_or_default();

@@ -1,7 +1,7 @@
-//! A log's account of its own files, against which a start checks the disk.
+//! A log's manifest: a description of its files, against which recovery checks the disk.
 //!
-//! A file that does not match is not thereby damaged, since a crash can leave the manifest behind. It is checked batch
-//! by batch, and the batches decide. Losing the manifest loses nothing else.
+//! A segment that does not match is not necessarily damaged, since a crash can leave the manifest out of date. Recovery
+//! then checks that segment batch by batch. Losing the manifest loses no data.
 
 use std::path::Path;
 
@@ -15,7 +15,8 @@ use crate::{Log, checksummed};
 
 pub(crate) const FILE_NAME: &str = "manifest";
 
-/// The encoding is positional, so a new version of this is a new variant of [`Stored`].
+/// The content of the file `manifest`. The encoding is positional, so any change needs a new variant of
+/// [`VersionedManifest`].
 #[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Manifest {
     /// All but the active segment, oldest first.
@@ -26,6 +27,7 @@ pub(crate) struct Manifest {
     pub last_abort_markers: Vec<Offset>,
 }
 
+/// What the manifest records about a segment that is no longer active.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct RolledSegment {
     pub base_offset: Offset,
@@ -34,7 +36,7 @@ pub(crate) struct RolledSegment {
     pub index_bytes: u64,
     pub max_timestamp: i64,
     pub last_append_ms: i64,
-    /// How many records compaction left in it, if compaction wrote it.
+    /// How many records compaction left in the segment, if compaction wrote it.
     pub compacted_records: Option<u64>,
 }
 
@@ -44,12 +46,12 @@ enum VersionedManifest {
 }
 
 impl Manifest {
-    /// `None` if there is none, or it is damaged.
+    /// Returns `None` if the file is missing or damaged.
     pub fn load(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<Option<Self>> {
         let path = directory.join(FILE_NAME);
         let Some(content) = disk.read(&path, MAX_FILE_BYTES)? else { return Ok(None) };
         let Some(Ok(VersionedManifest::Version1(manifest))) = checksummed::verify(&content).map(native::decode) else {
-            tracing::warn!("{} is damaged, and is written anew", path.display());
+            tracing::warn!("{} is damaged, and will be rewritten", path.display());
             return Ok(None);
         };
         Ok(Some(manifest))
@@ -60,8 +62,8 @@ impl Manifest {
     }
 
     pub fn segment(&self, base_offset: Offset) -> Option<RolledSegment> {
-        let at = self.segments.binary_search_by_key(&base_offset, |segment| segment.base_offset).ok()?;
-        Some(self.segments[at])
+        let index = self.segments.binary_search_by_key(&base_offset, |segment| segment.base_offset).ok()?;
+        Some(self.segments[index])
     }
 }
 

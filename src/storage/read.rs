@@ -1,4 +1,4 @@
-//! Reading a log, by offset and by time.
+//! Reading a log by offset, and searching it by timestamp.
 
 use std::io::ErrorKind;
 
@@ -16,10 +16,10 @@ use crate::{Log, ReadMode};
 
 /// Below this, a copy is cheaper than the extra system call that sendfile takes.
 const MIN_SENDFILE_BYTES: usize = 32 << 10;
-/// The most that one read takes from a segment, since an uncommitted one is held in memory.
+/// The most that one read takes from a segment. Uncommitted records are copied into memory, so this bounds that copy.
 const MAX_DISK_READ_BYTES: usize = 8 << 20;
 
-/// Whole batches, from the one that holds `from` to the last that ends before `until`.
+/// What to read: whole batches, from the one that holds `from` to the last that lies entirely before `until`.
 #[derive(Clone, Copy, Debug)]
 pub struct ReadRange {
     pub from: Offset,
@@ -30,28 +30,31 @@ pub struct ReadRange {
 }
 
 impl ReadRange {
-    pub(crate) fn fits(&self, taken: usize, next: usize) -> bool {
-        taken + next <= self.max_bytes || taken == 0 && self.at_least_one
+    /// Whether a batch of `batch_bytes` may be added to a result that already has `taken_bytes`.
+    pub(crate) fn fits(&self, taken_bytes: usize, batch_bytes: usize) -> bool {
+        taken_bytes + batch_bytes <= self.max_bytes || (taken_bytes == 0 && self.at_least_one)
     }
 }
 
+/// The result of a read.
 #[derive(Default)]
 pub struct FetchedRecords {
     pub records: Payload,
     /// Whether the range holds more than was returned.
     pub has_more: bool,
-    /// Where the batches end, if there are any.
+    /// The offset after the last batch that was read. It is meaningful only if there are batches.
     pub end_offset: Offset,
-    /// Whether there are batches, and they hold no record at all.
+    /// Whether a read for a client found only empty batches, and returns them so that the client can advance.
     pub has_only_empty_batches: bool,
 }
 
+/// A read that was served from memory, or one that still has to go to a segment file.
 pub enum LogRead {
     Ready(FetchedRecords),
     FromDisk(Box<DiskRead>),
 }
 
-/// A read to run with the log's lock released. Its result is void if [`Log::truncations`] has changed by its end.
+/// A read to run with the log's lock released. Its result is invalid if [`Log::truncation_count`] changes meanwhile.
 pub struct DiskRead {
     segment: Segment,
     range: ReadRange,
@@ -61,20 +64,24 @@ pub struct DiskRead {
     sendfile_guard: SendfileGuard,
 }
 
-/// A search by time, under the same terms as a [`DiskRead`].
+/// A search by timestamp, to run with the log's lock released. Its result is invalid if [`Log::truncation_count`]
+/// changes meanwhile.
 pub struct TimeLookup {
-    /// The first may hold only deleted records that match.
+    /// Up to two segments that may hold the answer. The second is needed if the matches in the first are all below the
+    /// log start offset.
     segments: Vec<Segment>,
     log_start_offset: Offset,
     timestamp: i64,
 }
 
-/// A search for the checksum of the batch that holds an offset, under the same terms as a [`DiskRead`].
+/// A search for the checksum of the batch that holds an offset, to run with the log's lock released. Its result is
+/// invalid if [`Log::truncation_count`] changes meanwhile.
 pub struct ChecksumLookup {
     segment: Segment,
     offset: Offset,
 }
 
+/// The record that a [`TimeLookup`] found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TimestampAndOffset {
     pub offset: Offset,
@@ -83,17 +90,18 @@ pub struct TimestampAndOffset {
 }
 
 impl Log {
-    /// Records before `committed_end` will not change, so they may be given as ranges of a file.
+    /// Plans a read of the batches as they are stored. Records before `committed_end` will not change, so they may be
+    /// returned as a file range for sendfile.
     pub fn read(&self, range: ReadRange, committed_end: Offset) -> LogRead {
         self.plan_read(range, committed_end, false)
     }
 
-    /// The same without the empty batches, which some clients stumble over.
+    /// Like [`Self::read`], but leaves out compaction's empty batches, which some clients mishandle.
     pub fn read_for_client(&self, range: ReadRange, committed_end: Offset) -> LogRead {
         self.plan_read(range, committed_end, range.from < self.empty_batches_end)
     }
 
-    fn plan_read(&self, range: ReadRange, committed_end: Offset, hides_fillers: bool) -> LogRead {
+    fn plan_read(&self, range: ReadRange, committed_end: Offset, hides_empty_batches: bool) -> LogRead {
         let segment = self.segments.get(self.segments.partition_point(|segment| segment.end_offset <= range.from));
         let Some(segment) = segment.filter(|_| range.from < range.until) else {
             return LogRead::Ready(FetchedRecords::default());
@@ -101,40 +109,40 @@ impl Log {
         if !range.fits(0, 1) {
             return LogRead::Ready(FetchedRecords { has_more: true, ..FetchedRecords::default() });
         }
-        if !hides_fillers && let Some(fetched) = self.tail_cache.read(&range) {
+        if !hides_empty_batches && let Some(fetched) = self.tail_cache.read(&range) {
             return LogRead::Ready(fetched);
         }
         let range = ReadRange { max_bytes: range.max_bytes.min(MAX_DISK_READ_BYTES), ..range };
-        let (segment, epochs, loan) = (segment.clone(), self.epochs.clone(), self.sendfile_guard.clone());
         LogRead::FromDisk(Box::new(DiskRead {
-            segment,
+            segment: segment.clone(),
             range,
             committed_end,
-            hides_empty_batches: hides_fillers,
-            epochs,
-            sendfile_guard: loan,
+            hides_empty_batches,
+            epochs: self.epochs.clone(),
+            sendfile_guard: self.sendfile_guard.clone(),
         }))
     }
 
-    /// A search for the first record at or after `timestamp`, unless there is plainly none.
+    /// Plans a search for the first record at or after `timestamp`. Returns `None` if no segment can have one.
     pub fn find_by_time(&self, timestamp: i64) -> Option<TimeLookup> {
-        let start = self.start_offset();
+        let log_start_offset = self.start_offset();
         let may_match = |segment: &&Segment| {
             let has_records = segment.max_time_entry.is_some() || !segment.gaps.is_empty();
             has_records && segment.newest_ms() >= timestamp
         };
-        let reaching = self.live_segments().filter(may_match);
-        let segments = Vec::from_iter(reaching.take(2).cloned());
-        (!segments.is_empty()).then_some(TimeLookup { segments, log_start_offset: start, timestamp })
+        let candidates = self.live_segments().filter(may_match);
+        let segments = Vec::from_iter(candidates.take(2).cloned());
+        (!segments.is_empty()).then_some(TimeLookup { segments, log_start_offset, timestamp })
     }
 
-    /// `None` if no segment holds `offset`.
+    /// Plans a search for the checksum of the batch that holds `offset`. Returns `None` if no segment holds it.
     pub fn find_checksum(&self, offset: Offset) -> Option<ChecksumLookup> {
         let segment =
             self.segments.iter().rfind(|segment| (segment.base_offset..segment.end_offset).contains(&offset))?;
         Some(ChecksumLookup { segment: segment.clone(), offset })
     }
 
+    /// The segments that end after the log start offset.
     fn live_segments(&self) -> impl Iterator<Item = &Segment> {
         self.segments.iter().filter(|segment| segment.end_offset > self.start_offset())
     }
@@ -145,22 +153,26 @@ impl Log {
 }
 
 impl DiskRead {
-    /// All that is returned has been verified, except large ranges that this process wrote and the cache still holds.
-    pub fn run(&self, access: ReadMode) -> DiskResult<FetchedRecords> {
+    /// Reads the batches, either into memory or as a file range for sendfile.
+    ///
+    /// Everything returned has been verified, except large ranges that are still in the page cache and that this
+    /// process wrote or checked during recovery.
+    pub fn run(&self, mode: ReadMode) -> DiskResult<FetchedRecords> {
         let Self { segment, range, .. } = self;
-        let Some((start, first)) = segment.scan_from(range.from, access)?.next().transpose()? else {
+        let Some((start, first)) = segment.scan_from(range.from, mode)?.next().transpose()? else {
             return Err(damaged_at(
                 &segment.log_file,
                 segment.size,
                 format!("offset {} is still not found", range.from),
             ));
         };
-        let (end, end_offset) = match self.find_end(start, access) {
+        let (end, end_offset) = match self.find_end(start, mode) {
+            // There is damage further on. Serve the first batch alone, and let a later read run into the damage.
             Err(error) if error.is_damage() => (start + first.size as u64, first.end_offset()),
             found => found?,
         };
-        let (len, mut verifier) =
-            ((end - start) as usize, BatchVerifier::new(&segment.log_file, &self.epochs, start, range.from));
+        let len = (end - start) as usize;
+        let mut verifier = BatchVerifier::new(&segment.log_file, &self.epochs, start, range.from);
         let fetched = |records, end_offset| {
             Ok(FetchedRecords {
                 records,
@@ -170,50 +182,58 @@ impl DiskRead {
             })
         };
         if len == 0 {
-            // A damaged header can claim to end anywhere, and must not pass for a batch that is yet to commit.
+            // A damaged header can claim any last offset. Verify the batch, so that it is not mistaken for one that is
+            // merely not committed yet.
             if first.last_offset() >= range.until {
-                verifier.check_memory(&segment.log_file.read(start, first.size, access)?)?;
+                verifier.check_memory(&segment.log_file.read(start, first.size, mode)?)?;
             }
             fetched(Payload::default(), range.from)
         } else if len < MIN_SENDFILE_BYTES || end_offset > self.committed_end || self.hides_empty_batches {
-            let bytes = Bytes::from(segment.log_file.read(start, len, access)?);
+            let bytes = Bytes::from(segment.log_file.read(start, len, mode)?);
             verifier.check_memory(&bytes)?;
-            let (bytes, end_offset) = (bytes.slice(..verifier.verified_bytes), verifier.next_offset);
-            match self.hides_empty_batches.then(|| without_empty_batches(&bytes)) {
-                // They are all that can move the client on.
-                Some(records) if records.is_empty() => fetched(bytes.into(), end_offset)
-                    .map(|fetched| FetchedRecords { has_only_empty_batches: true, ..fetched }),
-                records => fetched(records.unwrap_or(bytes).into(), end_offset),
+            let bytes = bytes.slice(..verifier.verified_bytes);
+            let end_offset = verifier.next_offset;
+            if !self.hides_empty_batches {
+                return fetched(bytes.into(), end_offset);
             }
-        } else if access == ReadMode::Blocking {
+            let records = without_empty_batches(&bytes);
+            if records.is_empty() {
+                // Only the empty batches can move the client's position forward, so it gets them after all.
+                return Ok(FetchedRecords { has_only_empty_batches: true, ..fetched(bytes.into(), end_offset)? });
+            }
+            fetched(records.into(), end_offset)
+        } else if mode == ReadMode::Blocking {
             verifier.check_file(len)?;
             fetched(self.sendfile_payload(start, verifier.verified_bytes)?, verifier.next_offset)
         } else if start < segment.unchecked_bytes {
+            // These bytes have not been verified since the process started, which takes a blocking read.
             Err(ErrorKind::WouldBlock.into()).during("read", segment.log_file.path())
         } else {
-            // sendfile must not wait for the device. Without waiting, only the ends of its range can be checked.
-            [start, end - 1]
-                .into_iter()
-                .try_for_each(|position| segment.log_file.read(position, 1, access).map(drop))?;
+            // sendfile must not wait for the disk. Probe both ends of the range, as a cheap sign that it is in the page
+            // cache.
+            segment.log_file.read(start, 1, mode)?;
+            segment.log_file.read(end - 1, 1, mode)?;
             fetched(self.sendfile_payload(start, len)?, end_offset)
         }
     }
 
     fn sendfile_payload(&self, position: u64, len: usize) -> DiskResult<Payload> {
-        let (file, mut records) = (self.segment.log_file.open(OpenMode::Existing)?, Payload::default());
+        let file = self.segment.log_file.open(OpenMode::Existing)?;
+        let mut records = Payload::default();
         records.push_file(FileRange { file, position, len, guard: self.sendfile_guard.clone() });
         Ok(records)
     }
 
-    /// The position and the offset at which the read stops.
-    fn find_end(&self, start: u64, access: ReadMode) -> DiskResult<(u64, Offset)> {
+    /// The file position and the offset at which a read that begins at position `start` stops.
+    fn find_end(&self, start: u64, mode: ReadMode) -> DiskResult<(u64, Offset)> {
         let Self { segment, range, .. } = self;
-        let (position_limit, offset_limit) = (start + range.max_bytes as u64, segment.relative_offset(range.until));
+        let position_limit = start + range.max_bytes as u64;
+        let offset_limit = segment.relative_offset(range.until);
         let (readable_size, readable_end) = segment.readable_end(range.from);
         if readable_size <= position_limit && readable_end <= range.until {
             return Ok((readable_size, readable_end));
         }
-        let scan = segment.scan_from_index(start..readable_size, access, |entry| {
+        let scan = segment.scan_from_index(start..readable_size, mode, |entry| {
             entry.relative_offset < offset_limit && u64::from(entry.position) <= position_limit
         })?;
         for found in scan {
@@ -227,17 +247,19 @@ impl DiskRead {
 }
 
 fn without_empty_batches(mut verified: &[u8]) -> Bytes {
-    let mut kept = Vec::new();
+    let mut non_empty = Vec::new();
     while let Ok(header) = BatchHeader::parse(verified)
         && let Some(batch) = verified.split_off(..header.size)
     {
-        kept.extend_from_slice(if header.is_empty() { &[] } else { batch });
+        if !header.is_empty() {
+            non_empty.extend_from_slice(batch);
+        }
     }
-    kept.into()
+    non_empty.into()
 }
 
 impl ChecksumLookup {
-    /// May wait for the device.
+    /// Returns the checksum in the batch's header. Blocks on the disk.
     pub fn run(&self) -> DiskResult<u32> {
         let Self { segment, offset } = self;
         let found = segment.scan_from(*offset, ReadMode::Blocking)?.next().transpose()?;
@@ -247,12 +269,12 @@ impl ChecksumLookup {
 }
 
 impl TimeLookup {
-    /// That of the first segment to be searched.
+    /// The base offset of the first segment to be searched.
     pub fn base_offset(&self) -> Offset {
         self.segments[0].base_offset
     }
 
-    /// May wait for the device.
+    /// Returns the first record at or after the timestamp, if there is one. Blocks on the disk.
     pub fn run(&self) -> DiskResult<Option<TimestampAndOffset>> {
         self.segments.iter().find_map(|segment| self.search(segment).transpose()).transpose()
     }
@@ -279,10 +301,12 @@ impl TimeLookup {
                 }
             }
         }
+        // The scan stops at a gap, and the answer may have been in it.
         segment.gap_at_or_after(from).map_or(Ok(None), |gap| Err(segment.gap_error(gap)))
     }
 
-    /// The last offset that the time index shows to come no later than the answer.
+    /// Where to start the scan: at the last valid time index entry that is not after the timestamp, or else at the
+    /// start of the segment.
     fn indexed_offset(&self, segment: &Segment) -> DiskResult<Offset> {
         let mut latest = self.timestamp;
         while let Some(entry) = segment.time_index.find_last(ReadMode::Blocking, |entry| entry.timestamp <= latest)? {

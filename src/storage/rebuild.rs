@@ -1,4 +1,5 @@
-//! What follows any cut of a log, at a start or while it runs: making its epochs, producers and marks match it again.
+//! Rebuilds a log's derived state (leader epochs, producers, transactions and cleaner checkpoint) to match its batches.
+//! This follows every truncation, and every recovery at startup.
 
 use floodmark_host::{DiskError, DiskResult, IoContext};
 use floodmark_wire::Offset;
@@ -10,10 +11,11 @@ use crate::replay::{ReplayItem, SegmentReplay};
 use crate::segment::offset_file;
 use crate::{CleanedOffsets, Log, epochs, first_segment};
 
+/// Why the derived state could not be rebuilt.
 pub(crate) enum RebuildFailure {
     Disk(DiskError),
-    /// A transaction is open where a gap begins. The gap may have held its marker, and a later marker of the same
-    /// producer would then pass for its outcome.
+    /// A transaction is open where a gap begins. The gap may have held its marker, and a later marker from the same
+    /// producer would then be mistaken for its result.
     TransactionAcrossGap {
         gap_start: Offset,
         error: DiskError,
@@ -39,7 +41,8 @@ impl Log {
         DiskError::damaged(&self.directory.join(epochs::FILE_NAME), "it does not match the log")
     }
 
-    /// Makes all that is derived from the batches match them again. The epochs are right up to `epochs_known_until`.
+    /// Loads the newest usable producer snapshot, and replays the batches after it. The leader epochs before
+    /// `epochs_known_until` are trusted, and the later ones are rebuilt.
     pub(crate) fn rebuild_derived_state(
         &mut self,
         epochs_known_until: Offset,
@@ -51,6 +54,7 @@ impl Log {
         self.unflushed.producer_snapshots.retain(|&offset, _| offset <= end_offset);
         let snapshot_offset = self.load_producers(now_ms)?;
         self.transactions.truncate_from(snapshot_offset, &*self.resources.disk, &self.directory)?;
+        // The markers of transactions that are open in so old a snapshot may have been deleted or compacted away.
         if snapshot_offset <= self.transactions_resolved_end() {
             self.producers.clear_open_transactions();
         }
@@ -93,15 +97,17 @@ impl Log {
         Ok(())
     }
 
-    /// Loads the newest valid snapshot that the log reaches, removes any newer, and returns its offset.
+    /// Loads the newest valid producer snapshot within the log, removes any newer ones, and returns its offset. Returns
+    /// offset 0 if there is none.
     fn load_producers(&mut self, now_ms: i64) -> DiskResult<Offset> {
         self.producers = ProducerStates::default();
         self.discard_snapshots_after(self.end_offset())?;
-        // A full disk can leave one from before the first segment, which knows nothing of the batches in between.
+        // A full disk can leave a snapshot from before the first segment. It is useless, because the batches between it
+        // and that segment are gone.
         while let Some(&offset) = self.producer_snapshots.last().filter(|&&offset| offset >= self.first_offset()) {
             let path = offset_file(&self.directory, offset, SNAPSHOT_EXTENSION);
-            match ProducerStates::decode(&self.resources.disk.read(&path, MAX_FILE_BYTES)?.unwrap_or_default(), now_ms)
-            {
+            let content = self.resources.disk.read(&path, MAX_FILE_BYTES)?.unwrap_or_default();
+            match ProducerStates::decode(&content, now_ms) {
                 Ok(producers) => {
                     self.producers = producers;
                     return Ok(offset);
@@ -113,36 +119,39 @@ impl Log {
         Ok(Offset(0))
     }
 
-    /// For good, since whatever is done next may hide the reason to distrust them.
+    /// Durably removes the producer snapshots after `limit`. A crash must not bring them back, because by then the
+    /// reason to distrust them may no longer be visible.
     pub(crate) fn discard_snapshots_after(&mut self, limit: Offset) -> DiskResult<()> {
-        let count = self.producer_snapshots.len();
+        let count_before = self.producer_snapshots.len();
         while let Some(&newest) = self.producer_snapshots.last().filter(|&&newest| newest > limit) {
             self.resources.disk.remove_if_exists(&offset_file(&self.directory, newest, SNAPSHOT_EXTENSION))?;
             self.producer_snapshots.pop_last();
         }
-        match self.producer_snapshots.len() < count {
-            true => self.resources.disk.fsync_dir(&self.directory).during("sync", &self.directory),
-            false => Ok(()),
+        if self.producer_snapshots.len() < count_before {
+            self.resources.disk.fsync_dir(&self.directory).during("sync", &self.directory)?;
         }
+        Ok(())
     }
 
-    /// At once on disk too, or they would delete the records that are about to take those offsets.
+    /// Lowers the cleaner checkpoint and the first-segment marker to `end_offset`. The files change at once, because
+    /// after a crash their old offsets would delete the new records that are about to take those offsets.
     fn truncate_cleaner_checkpoint(&mut self, end_offset: Offset) -> DiskResult<()> {
         self.cleaner_checkpoint.truncate(end_offset);
         if let Some(marker) = self.first_segment_marker.filter(|&marker| marker > end_offset) {
             first_segment::remove(&*self.resources.disk, &self.directory, marker)?;
             self.first_segment_marker = None;
         }
-        let CleanedOffsets { log_start_offset: start, compacted_end } = self.saved_cleaner_checkpoint.cleaned;
-        if start.max(compacted_end) <= end_offset {
+        let CleanedOffsets { log_start_offset, compacted_end } = self.saved_cleaner_checkpoint.cleaned;
+        if log_start_offset.max(compacted_end) <= end_offset {
             return Ok(());
         }
         if end_offset < compacted_end {
             self.discard_snapshots_after(self.first_offset())?;
         }
-        let (disk, path) = (&self.resources.disk, self.directory.join(cleaner_checkpoint::FILE_NAME));
-        // What stays of them is saved with the next sync. Removing takes no room.
-        disk.remove_if_exists(&path).and_then(|()| disk.fsync_parent(&path))?;
+        // Removing the file works on a full disk, unlike rewriting it. The next flush saves the lowered checkpoint.
+        let path = self.directory.join(cleaner_checkpoint::FILE_NAME);
+        self.resources.disk.remove_if_exists(&path)?;
+        self.resources.disk.fsync_parent(&path)?;
         self.saved_cleaner_checkpoint = CleanerCheckpoint::default();
         Ok(())
     }

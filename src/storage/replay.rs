@@ -1,4 +1,4 @@
-//! Reading back what a segment's batches say of their producers and transactions, without reading all of their records.
+//! Replays a segment's batches to rebuild producer and transaction state, reading only the headers of most batches.
 
 use floodmark_host::DiskResult;
 use floodmark_wire::Offset;
@@ -9,9 +9,11 @@ use crate::producers::ProducerStates;
 use crate::scan::damaged_at;
 use crate::segment::{Segment, SegmentGap};
 
-/// No marker is larger. A flipped bit can make one look like any other batch, so every batch this small is verified.
+/// No transaction marker is larger than this. A flipped bit can make a marker look like a data batch, so every batch
+/// this small is verified.
 const MAX_MARKER_BYTES: usize = 128;
 
+/// What a replay finds next: a batch, with its content if it is a transaction marker, or a gap.
 pub(crate) enum ReplayItem<'a> {
     Batch(BatchHeader, Option<TransactionMarker>),
     Gap(&'a SegmentGap),
@@ -19,6 +21,7 @@ pub(crate) enum ReplayItem<'a> {
 
 type Headers<'a> = Box<dyn Iterator<Item = DiskResult<(u64, BatchHeader)>> + 'a>;
 
+/// A cursor over one segment's batches and gaps.
 pub(crate) struct SegmentReplay<'a> {
     segment: &'a Segment,
     next_offset: Offset,
@@ -27,14 +30,16 @@ pub(crate) struct SegmentReplay<'a> {
 }
 
 impl<'a> SegmentReplay<'a> {
-    /// Begins with the batch that holds `from`, or with the segment's first.
+    /// Starts at the batch that holds `from`, or at the segment's first batch if that is later.
     pub fn new(segment: &'a Segment, from: Offset) -> Self {
         Self { segment, next_offset: from.max(segment.base_offset), headers: None }
     }
 
-    /// Verifies the batches that decide a transaction's extent or outcome, going by what `producers` has open.
+    /// Returns the next batch or gap. A batch that could open or end a transaction has its checksum verified.
+    /// `producers` says which transactions are already open.
     pub fn next(&mut self, producers: &ProducerStates) -> DiskResult<Option<ReplayItem<'a>>> {
-        let (segment, offset) = (self.segment, self.next_offset);
+        let segment = self.segment;
+        let offset = self.next_offset;
         if offset >= segment.end_offset {
             return Ok(None);
         }

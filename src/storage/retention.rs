@@ -1,4 +1,4 @@
-//! The start of a log: moving it on, and removing the segments that it has passed.
+//! Retention: advances the log start offset, and deletes the segments that lie entirely below it.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use crate::files::LazyFile;
 use crate::segment::Segment;
 use crate::{CleanedOffsets, Log, first_segment};
 
-/// Removes a log's first segment. It must not overlap any other job that changes the log's files.
+/// A job that deletes a log's first segment. It must not overlap any other job that changes the log's files.
 #[must_use]
 pub struct SegmentDeletion {
     disk: Arc<dyn Disk>,
@@ -21,25 +21,27 @@ pub struct SegmentDeletion {
 }
 
 impl Log {
-    /// The first offset that clients can read. It may lie inside a batch.
+    /// The log start offset: the first offset that clients can read. It may lie inside a batch.
     pub fn start_offset(&self) -> Offset {
-        // A cut that fails halfway has lowered the end, and not yet the mark.
+        // A truncation that fails halfway has lowered the log end, but not yet the cleaner checkpoint.
         self.cleaner_checkpoint.cleaned.log_start_offset.max(self.first_offset()).min(self.end_offset())
     }
 
-    /// Retention or DeleteRecords has deleted the records before this. A leader has its followers delete these, and no
-    /// others: that its own files begin later is no reason for them to.
+    /// Retention or DeleteRecords has deleted the records before this offset.
+    ///
+    /// A leader tells its followers to delete up to here, and not up to [`Self::start_offset`]. That its own segments
+    /// happen to begin later is no reason for them to delete anything.
     pub fn deleted_end(&self) -> Offset {
         self.cleaner_checkpoint.cleaned.log_start_offset.min(self.end_offset())
     }
 
-    /// What a power loss cannot undo.
+    /// The log start offset and the compacted end as they would be after a power failure.
     pub fn flushed_cleaned_offsets(&self) -> CleanedOffsets {
         let saved = self.saved_cleaner_checkpoint.cleaned;
         CleanedOffsets { log_start_offset: saved.log_start_offset.max(self.first_offset()), ..saved }
     }
 
-    /// Deletes the records before `offset`, which are committed. Returns whether there were any.
+    /// Raises the log start offset to `offset`, which must not be above the high watermark. Returns whether it rose.
     pub fn advance_start_offset(&mut self, offset: Offset) -> bool {
         assert!(offset <= self.end_offset(), "{} cannot start at {offset}", self.name);
         let rises = offset > self.cleaner_checkpoint.cleaned.log_start_offset;
@@ -49,31 +51,38 @@ impl Log {
         rises
     }
 
-    /// The end of the committed segments that are too many or too old.
+    /// The offset up to which `retention.bytes` and `retention.ms` allow the log to be deleted. Only whole segments
+    /// below the high watermark count.
     pub fn expired_end(&self, high_watermark: Offset, now_ms: i64) -> Offset {
         let Some(retention) = self.config.retention else { return Offset(0) };
-        let (mut size, mut start) = (self.size_bytes(), self.deleted_end());
-        for (at, segment) in
+        let mut remaining_bytes = self.size_bytes();
+        let mut expired_end = self.deleted_end();
+        for (index, segment) in
             self.segments.iter().enumerate().take_while(|(_, segment)| segment.end_offset <= high_watermark)
         {
-            size -= segment.size;
-            let is_surplus = retention.max_bytes.is_some_and(|max| size >= max);
-            // One with no timestamp, as when compaction has emptied it, is at least as old as the next that has one.
-            let timed = self.segments[at..].iter().find(|later| later.max_time_entry.is_some()).unwrap_or(segment);
-            let is_old = retention.max_age_ms.is_some_and(|max| segment.age_ms(now_ms).max(timed.age_ms(now_ms)) > max);
-            if !(is_surplus || is_old || segment.end_offset <= start) {
+            remaining_bytes -= segment.size;
+            let exceeds_size = retention.max_bytes.is_some_and(|max| remaining_bytes >= max);
+            // A segment with no timestamp, as when compaction has emptied it, is at least as old as the next segment
+            // that has one.
+            let timestamped =
+                self.segments[index..].iter().find(|later| later.max_time_entry.is_some()).unwrap_or(segment);
+            let exceeds_age =
+                retention.max_age_ms.is_some_and(|max| segment.age_ms(now_ms).max(timestamped.age_ms(now_ms)) > max);
+            if !(exceeds_size || exceeds_age || segment.end_offset <= expired_end) {
                 break;
             }
-            start = start.max(segment.end_offset);
+            expired_end = expired_end.max(segment.end_offset);
         }
-        start
+        expired_end
     }
 
+    /// Whether a segment lies entirely below the log start offset, and is waiting to be deleted.
     pub fn has_expired_segments(&self) -> bool {
         self.segments.first().is_some_and(|first| self.is_expired(first))
     }
 
-    /// Begins a new segment if all of the active one is deleted, so that it can go and the log's end is not forgotten.
+    /// Rolls the active segment if it lies entirely below the log start offset, so that it can be deleted without
+    /// losing the log end offset.
     pub fn roll_if_expired(&mut self) -> DiskResult<()> {
         if self.segments.last().is_some_and(|active| self.is_expired(active)) {
             self.roll(self.end_offset())
@@ -82,7 +91,10 @@ impl Log {
         }
     }
 
-    /// Only one segment at a time, so that no crash can leave a hole. The name of the next must be durable.
+    /// Plans the deletion of the first segment, if it has expired.
+    ///
+    /// Segments are deleted one at a time, so that no crash can leave a hole. The next segment's file name must be
+    /// durable first, or a power failure could leave the log with no segment at all.
     pub fn begin_segment_deletion(&self) -> Option<SegmentDeletion> {
         let [first, next, ..] = &self.segments[..] else { return None };
         let has_durable_successor = self.segments.len() > 2 || !self.unflushed.has_changed_file_names;
@@ -95,7 +107,7 @@ impl Log {
         })
     }
 
-    /// For once [`Removal::run`] has succeeded.
+    /// Removes the first segment from memory, once [`SegmentDeletion::run`] has succeeded.
     pub fn finish_segment_deletion(&mut self) {
         self.segments.remove(0);
         self.first_segment_marker = Some(self.first_offset());
@@ -105,23 +117,27 @@ impl Log {
         self.unflushed.has_changes = true;
     }
 
+    /// Whether `segment` has offsets, and all of them are below the log start offset.
     pub(crate) fn is_expired(&self, segment: &Segment) -> bool {
         segment.end_offset > segment.base_offset && segment.end_offset <= self.start_offset()
     }
 }
 
 impl SegmentDeletion {
-    /// Reads that are under way go on from the open files. The last of those to be dropped frees the space.
+    /// Deletes the files. Reads in progress continue from the open files, and the space is freed when the last
+    /// reference to them is dropped.
     pub fn run(&self) -> DiskResult<()> {
         for file in &self.files {
             match file.pin() {
-                // A segment that has lost a file must still be able to go.
+                // A segment that has lost a file must still be deletable.
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
                 pinned => pinned?,
             }
         }
         first_segment::set(&*self.disk, &self.directory, self.old_marker, self.next_base_offset)?;
-        self.files.iter().rev().try_for_each(|file| file.remove())?;
+        for file in self.files.iter().rev() {
+            file.remove()?;
+        }
         self.disk.fsync_parent(self.files[0].path())
     }
 }

@@ -1,33 +1,34 @@
-//! Walking the batch headers of a segment's file.
+//! Iterates over the batch headers in a segment's log file.
 
 use floodmark_host::{DiskError, DiskResult};
 use floodmark_wire::records::{BatchHeader, HEADER_BYTES};
 
 use crate::files::{LazyFile, ReadMode};
 
-/// A scan reads this much at a time: by default, all the headers between two index entries.
+/// How much a scan reads at a time. At the default `index.interval.bytes`, this covers all the headers between two
+/// index entries.
 const WINDOW_BYTES: u64 = 4096 + 2 * HEADER_BYTES as u64;
 
 pub(crate) fn damaged_at(file: &LazyFile, position: u64, problem: impl std::fmt::Display) -> DiskError {
     DiskError::damaged(file.path(), format!("at byte {position}, {problem}"))
 }
 
-/// The position and header of each batch in part of a file. An error is the last item.
+/// Yields the position and header of each batch in part of a file, without verifying checksums. Stops after an error.
 pub(crate) struct HeaderScan<'a> {
     file: &'a LazyFile,
     position: u64,
     end: u64,
-    access: ReadMode,
+    mode: ReadMode,
     window: Vec<u8>,
     window_start: u64,
 }
 
 impl<'a> HeaderScan<'a> {
-    pub fn new(file: &'a LazyFile, position: u64, end: u64, access: ReadMode) -> Self {
-        Self { file, position, end, access, window: Vec::new(), window_start: position }
+    pub fn new(file: &'a LazyFile, position: u64, end: u64, mode: ReadMode) -> Self {
+        Self { file, position, end, mode, window: Vec::new(), window_start: position }
     }
 
-    /// The next header, without moving on. `None` at the end, and where there is no well-formed header.
+    /// Returns the next header without advancing. Returns `None` at the end, or if the header is malformed.
     pub fn peek(&mut self) -> DiskResult<Option<BatchHeader>> {
         if self.position >= self.end {
             return Ok(None);
@@ -39,15 +40,15 @@ impl<'a> HeaderScan<'a> {
     }
 
     fn read_header(&mut self) -> DiskResult<BatchHeader> {
-        let left = self.end - self.position;
+        let remaining_bytes = self.end - self.position;
         if self.position + HEADER_BYTES as u64 > self.window_start + self.window.len() as u64 {
-            self.window = self.file.read(self.position, left.min(WINDOW_BYTES) as usize, self.access)?;
+            self.window = self.file.read(self.position, remaining_bytes.min(WINDOW_BYTES) as usize, self.mode)?;
             self.window_start = self.position;
         }
         match BatchHeader::parse(&self.window[(self.position - self.window_start) as usize..]) {
-            Ok(header) if header.size as u64 <= left => Ok(header),
+            Ok(header) if header.size as u64 <= remaining_bytes => Ok(header),
             Ok(header) => {
-                Err(damaged_at(self.file, self.position, format!("a batch of {} bytes is cut off", header.size)))
+                Err(damaged_at(self.file, self.position, format!("a batch of {} bytes is incomplete", header.size)))
             }
             Err(problem) => Err(damaged_at(self.file, self.position, problem)),
         }
@@ -59,10 +60,18 @@ impl Iterator for HeaderScan<'_> {
 
     fn next(&mut self) -> Option<Self::Item> {
         let position = self.position;
-        (position < self.end).then(|| {
-            let header = self.read_header();
-            self.position = header.as_ref().map_or(self.end, |header| position + header.size as u64);
-            Ok((position, header?))
-        })
+        if position >= self.end {
+            return None;
+        }
+        match self.read_header() {
+            Ok(header) => {
+                self.position += header.size as u64;
+                Some(Ok((position, header)))
+            }
+            Err(error) => {
+                self.position = self.end;
+                Some(Err(error))
+            }
+        }
     }
 }

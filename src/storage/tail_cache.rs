@@ -12,11 +12,12 @@ use floodmark_wire::records::Batch;
 
 use crate::{FetchedRecords, LogResources, ReadRange};
 
+/// The most memory that the tail caches of all of a node's logs may hold together.
 const NODE_BUDGET_BYTES: usize = 32 << 20;
-/// Charged for each batch besides its size, for its own bookkeeping and its share of the frame that it keeps alive.
+/// Charged for each batch on top of its size, for bookkeeping and for its share of the request that it keeps in memory.
 const OVERHEAD_BYTES: usize = 512;
 
-/// Always a suffix of the log.
+/// The cached batches of one log. They are always a suffix of the log.
 pub(crate) struct TailCache {
     batches: VecDeque<Batch>,
     bytes: usize,
@@ -32,17 +33,18 @@ impl TailCache {
         Self { batches: VecDeque::new(), bytes: 0, resources }
     }
 
+    /// Adds the log's newest batch. If that puts the node over its budget, this log's oldest batches are dropped.
     pub fn push(&mut self, batch: Batch) {
-        self.bytes += charged_bytes(&batch);
-        let node_bytes =
-            self.resources.tail_cache_bytes.fetch_add(charged_bytes(&batch), Relaxed) + charged_bytes(&batch);
+        let bytes = charged_bytes(&batch);
+        self.bytes += bytes;
+        let node_bytes = self.resources.tail_cache_bytes.fetch_add(bytes, Relaxed) + bytes;
         self.batches.push_back(batch);
         if node_bytes > NODE_BUDGET_BYTES {
             self.shrink_to(self.bytes.saturating_sub(node_bytes - NODE_BUDGET_BYTES), Offset(i64::MAX));
         }
     }
 
-    /// Drops the oldest batches until `bytes` are left, but none that reaches `keep_from`.
+    /// Drops the oldest batches until at most `bytes` are left, but keeps every record at or after `keep_from`.
     pub fn shrink_to(&mut self, bytes: usize, keep_from: Offset) {
         let before = self.bytes;
         while self.bytes > bytes
@@ -60,16 +62,20 @@ impl TailCache {
         self.batches.shrink_to_fit();
     }
 
-    /// `None` if the range starts before the tail does.
+    /// Reads `range` from the cache. Returns `None` if the range starts before the oldest cached batch.
     pub fn read(&self, range: &ReadRange) -> Option<FetchedRecords> {
-        self.batches.front().filter(|oldest| oldest.header().base_offset <= range.from)?;
+        if self.batches.front()?.header().base_offset > range.from {
+            return None;
+        }
         let first = self.batches.partition_point(|batch| batch.header().last_offset() < range.from);
         let mut fetched = FetchedRecords::default();
         for batch in self.batches.range(first..).take_while(|batch| batch.header().last_offset() < range.until) {
             if !range.fits(fetched.records.len(), batch.header().size) {
                 return Some(FetchedRecords { has_more: true, ..fetched });
             }
-            batch.parts().into_iter().for_each(|part| fetched.records.push(part.clone()));
+            for part in batch.parts() {
+                fetched.records.push(part.clone());
+            }
             fetched.end_offset = batch.header().end_offset();
         }
         Some(fetched)

@@ -1,4 +1,5 @@
-//! What a log knows of transactions: which are open, which were aborted, and so how far it is stable.
+//! A log's view of transactions: its last stable offset, and the aborted transactions that consumers must skip. Open
+//! transactions are tracked in [`crate::producers`].
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -12,18 +13,23 @@ use crate::aborts::AbortIndex;
 use crate::producers::ProducerStates;
 use crate::{AbortLookup, AbortedTxn, Log, ProducerState};
 
+/// The transactions whose markers are in the log.
 #[derive(Debug, Default)]
 pub(crate) struct CompletedTransactions {
     pub aborts: AbortIndex,
-    /// From the first record to the marker, of each transaction whose marker may not be committed. Oldest marker first.
-    /// Those from before a snapshot are lost with a restart, which shows nothing wrong: a marker's verdict is final.
+    /// The range from the first record to the marker, for each transaction whose marker may be above the high
+    /// watermark. They hold back the last stable offset. The oldest marker comes first.
+    ///
+    /// A restart loses the entries from before the producer snapshot that it loads. Consumers see nothing wrong as a
+    /// result, because a transaction's result is final once its marker is written.
     unreplicated: VecDeque<Range<Offset>>,
-    /// That snapshot's offset. Compaction cannot be undone, so it waits until the markers before this are committed.
+    /// `unreplicated` may lack markers before this offset, which is that of the snapshot that the state was rebuilt
+    /// from. Compaction cannot be undone, so it waits until the high watermark has reached this offset.
     pub tracked_from: Offset,
 }
 
 impl CompletedTransactions {
-    /// Takes note of a batch that is in the log, and has `producers` do so.
+    /// Updates `producers` with a batch that is in the log. If the batch ends a transaction, records that transaction.
     pub fn track_batch(
         &mut self,
         producers: &mut ProducerStates,
@@ -31,15 +37,16 @@ impl CompletedTransactions {
         marker: Option<TransactionMarker>,
         now_ms: i64,
     ) {
-        let Some((first, marker)) = producers.track_batch(header, marker, now_ms).zip(marker) else { return };
-        self.unreplicated.push_back(first..header.base_offset);
+        let completed_from = producers.track_batch(header, marker, now_ms);
+        let Some((first_offset, marker)) = completed_from.zip(marker) else { return };
+        self.unreplicated.push_back(first_offset..header.base_offset);
         if marker.result == TransactionResult::Abort {
-            let stable_end = producers.first_open_transaction_offset().unwrap_or(header.end_offset());
+            let last_stable_offset = producers.first_open_transaction_offset().unwrap_or(header.end_offset());
             self.aborts.push(AbortedTxn {
                 producer_id: marker.producer.id,
-                first_offset: first,
+                first_offset,
                 marker_offset: header.base_offset,
-                last_stable_offset: stable_end,
+                last_stable_offset,
             });
         }
     }
@@ -48,6 +55,7 @@ impl CompletedTransactions {
         while self.unreplicated.pop_front_if(|oldest| oldest.end < high_watermark).is_some() {}
     }
 
+    /// Forgets the transactions whose markers are at or after `offset`.
     pub fn truncate_from(&mut self, offset: Offset, disk: &dyn Disk, directory: &Path) -> DiskResult<()> {
         self.aborts.truncate_from(offset, disk, directory)?;
         self.unreplicated.retain(|transaction| transaction.end < offset);
@@ -57,23 +65,28 @@ impl CompletedTransactions {
 }
 
 impl Log {
-    /// Every transaction that begins before this has a committed marker.
+    /// The last stable offset: every transaction that begins before it has a marker below the high watermark.
     pub fn last_stable_offset(&self, high_watermark: Offset) -> Offset {
-        let unsettled = self.transactions.unreplicated.iter().rev().take_while(|ended| ended.end >= high_watermark);
-        let firsts = unsettled.map(|ended| ended.start).chain(self.producers.first_open_transaction_offset());
-        firsts.min().map_or(high_watermark, |first| first.max(self.start_offset()).min(high_watermark))
+        let unreplicated =
+            self.transactions.unreplicated.iter().rev().take_while(|transaction| transaction.end >= high_watermark);
+        let first_offsets =
+            unreplicated.map(|transaction| transaction.start).chain(self.producers.first_open_transaction_offset());
+        first_offsets.min().map_or(high_watermark, |first| first.max(self.start_offset()).min(high_watermark))
     }
 
-    /// No record before this is part of a transaction any more: it is deleted, or compaction has settled it.
+    /// No record before this offset is part of a transaction any more. Either its segment is deleted, or compaction has
+    /// removed it as aborted or turned it into a plain record.
     pub fn transactions_resolved_end(&self) -> Offset {
         self.first_offset().max(self.cleaner_checkpoint.cleaned.compacted_end)
     }
 
-    /// What a reader of `offsets` must skip. It holds only for what was read since [`Self::settled_end`] last moved.
+    /// Plans a search for the aborted transactions that a reader of `offsets` must skip. The result is valid only for
+    /// records that were read since [`Self::transactions_resolved_end`] last moved.
     pub fn find_aborted_transactions(&self, offsets: Range<Offset>) -> AbortLookup {
-        // An earlier abort may have lost its marker, and a client would then skip all that its producer wrote later.
-        let unsettled = offsets.start.max(self.transactions_resolved_end())..offsets.end;
-        self.transactions.aborts.find_overlapping(unsettled, &self.resources.disk, &self.directory)
+        // Compaction may have removed the marker of an earlier abort. A client that was told of that abort would never
+        // see it end, and would skip everything that the producer wrote later.
+        let unresolved = offsets.start.max(self.transactions_resolved_end())..offsets.end;
+        self.transactions.aborts.find_overlapping(unresolved, &self.resources.disk, &self.directory)
     }
 
     pub(crate) fn remove_obsolete_aborts(&mut self) {

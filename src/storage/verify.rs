@@ -1,4 +1,4 @@
-//! Checking stored batches on their way out, so that damage is found by the broker and not by its clients.
+//! Verifies stored batches as they are read, so that the broker finds damage before its clients do.
 
 use floodmark_host::DiskResult;
 use floodmark_wire::records::{BatchHeader, HEADER_BYTES};
@@ -11,23 +11,26 @@ use crate::scan::damaged_at;
 /// A range is read through a buffer of this size, which stays in the processor's cache.
 const WINDOW_BYTES: usize = 128 << 10;
 
-/// Follows a run of batches. It stops quietly at damage, unless that is in the very first.
+/// Checks the checksums, offsets and leader epochs of consecutive batches.
+///
+/// Damage in the first batch is an error. Later damage only stops the check, so that the caller can serve the valid
+/// batches before it.
 pub(crate) struct BatchVerifier<'a> {
     file: &'a LazyFile,
     epochs: &'a LeaderEpochCache,
     start_position: u64,
-    /// What has passed so far.
+    /// The size of the batches that have passed so far.
     pub verified_bytes: usize,
     /// The first batch must hold this offset, and each later one must begin with it.
     pub next_offset: Offset,
 }
 
 impl<'a> BatchVerifier<'a> {
-    pub fn new(file: &'a LazyFile, epochs: &'a LeaderEpochCache, start: u64, from: Offset) -> Self {
-        Self { file, epochs, start_position: start, verified_bytes: 0, next_offset: from }
+    pub fn new(file: &'a LazyFile, epochs: &'a LeaderEpochCache, start_position: u64, from: Offset) -> Self {
+        Self { file, epochs, start_position, verified_bytes: 0, next_offset: from }
     }
 
-    /// Checks `batches`, which are all that is to be read.
+    /// Checks `batches`, which hold the whole range that is being read.
     pub fn check_memory(&mut self, batches: &[u8]) -> DiskResult<()> {
         let outcome = self.check_window(batches, batches.len());
         self.fail_if_nothing_verified(outcome.map(drop))
@@ -35,7 +38,8 @@ impl<'a> BatchVerifier<'a> {
 
     /// Checks `len` bytes of the file, which also brings them into the page cache.
     pub fn check_file(&mut self, len: usize) -> DiskResult<()> {
-        let (mut window, mut needed) = (Vec::new(), 0);
+        let mut window = Vec::new();
+        let mut needed = 0;
         while self.verified_bytes < len {
             window.resize(WINDOW_BYTES.max(needed).min(len - self.verified_bytes), 0);
             self.file.read_into(&mut window, self.start_position + self.verified_bytes as u64)?;
@@ -47,7 +51,9 @@ impl<'a> BatchVerifier<'a> {
         Ok(())
     }
 
-    /// Checks the whole batches in `window`, of `len` bytes in all. Returns what the next window must hold.
+    /// Checks the complete batches in `window`, which is the next part of a range of `len` bytes. If the window ends
+    /// inside a batch whose header it holds, returns that batch's size, which the next window must hold. Otherwise
+    /// returns 0.
     fn check_window(&mut self, mut window: &[u8], len: usize) -> Result<usize, Malformed> {
         while !window.is_empty() {
             let has_more = self.verified_bytes + window.len() < len;
@@ -66,15 +72,17 @@ impl<'a> BatchVerifier<'a> {
                 let BatchHeader { base_offset, leader_epoch, .. } = header;
                 return Err(Malformed::new(format!("a batch claims offset {base_offset} in epoch {leader_epoch}")));
             }
-            (self.verified_bytes, self.next_offset, window) =
-                (self.verified_bytes + header.size, header.end_offset(), &window[header.size..]);
+            self.verified_bytes += header.size;
+            self.next_offset = header.end_offset();
+            window = &window[header.size..];
         }
         Ok(0)
     }
 
     fn fail_if_nothing_verified(&self, outcome: Result<(), Malformed>) -> DiskResult<()> {
-        outcome.or_else(|problem| {
-            if self.verified_bytes > 0 { Ok(()) } else { Err(damaged_at(self.file, self.start_position, problem)) }
-        })
+        match outcome {
+            Err(problem) if self.verified_bytes == 0 => Err(damaged_at(self.file, self.start_position, problem)),
+            _ => Ok(()),
+        }
     }
 }

@@ -1,8 +1,9 @@
-//! Noticing that the kernel has failed to write records back to the device.
+//! Detects that the kernel has failed to write records back from the page cache to the disk.
 //!
-//! Linux reports such a failure at the next sync only while it has the file's inode in memory, and it may drop the inode
-//! once the file is closed. So a file with unsynced records is held open. When descriptors run short, its records are
-//! read back after the sync instead: if the inode has gone, so have its cached pages, and the read shows what the device holds.
+//! Linux reports such a failure at the next fsync only if it still has the file's inode in memory, and it may drop the
+//! inode once the file is closed. So a file with unflushed records is held open. When file descriptors run short, the
+//! records are read back after the fsync instead: if the inode was dropped, so were its cached pages, and the read
+//! shows what the disk really holds.
 
 use std::io::{self, IoSlice};
 use std::ops::Range;
@@ -14,22 +15,25 @@ use floodmark_host::File;
 
 const READ_BACK_BYTES: u64 = 256 << 10;
 
-/// The records that were appended to one file since its last sync began.
+/// How the records that were appended to a file since its last flush began are guarded against a silent loss.
 pub(crate) enum UnflushedRecords {
+    /// The file stays open, so its fsync reports any failure.
     HeldOpen { _file: Arc<dyn File>, _permit: DescriptorPermit },
+    /// No descriptor was available, so the records are read back after the fsync.
     ToReadBack(Box<WrittenRange>),
 }
 
+/// A range of a file, and the checksum of what was written there.
 #[derive(Clone)]
 pub(crate) struct WrittenRange {
     positions: Range<u64>,
     checksum: Digest,
 }
 
-/// How many more files may be held open for their unsynced records.
+/// How many more files may be held open for their unflushed records.
 pub(crate) struct DescriptorBudget(Arc<AtomicUsize>);
 
-/// Returns its descriptor to the budget when it is dropped.
+/// The right to hold one file open. Dropping it returns the descriptor to the budget.
 pub(crate) struct DescriptorPermit(Arc<AtomicUsize>);
 
 impl DescriptorBudget {
@@ -50,7 +54,7 @@ impl Drop for DescriptorPermit {
 }
 
 impl UnflushedRecords {
-    /// For before the first append since a sync, which is at `position`.
+    /// Starts to guard `file`. Call this before the first append since a flush, which will be at `position`.
     pub fn begin(budget: &DescriptorBudget, file: &Arc<dyn File>, position: u64) -> Self {
         match budget.try_acquire() {
             Some(permit) => Self::HeldOpen { _file: file.clone(), _permit: permit },
@@ -75,12 +79,12 @@ impl UnflushedRecords {
         Ok(())
     }
 
-    /// Whether truncating the file to `size` would remove bytes that [`Self::confirm`] has to read.
+    /// Whether truncating the file to `size` would remove bytes that [`Self::verify_after_fsync`] has to read.
     pub fn needs_bytes_past(&self, size: u64) -> bool {
         matches!(self, Self::ToReadBack(written) if written.positions.end > size)
     }
 
-    /// For after a sync of `file` has succeeded. Fails if the records are not there.
+    /// Fails if the records are not on the disk. Call this after an fsync of `file` has succeeded.
     pub fn verify_after_fsync(self, file: &dyn File) -> io::Result<()> {
         let Self::ToReadBack(written) = self else { return Ok(()) };
         let Range { start, end } = written.positions;

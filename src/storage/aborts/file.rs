@@ -1,5 +1,5 @@
-//! One `.txnindex` file. The entries are Kafka's. A checksum follows them, which Kafka's tools take for part of an
-//! entry and skip.
+//! The format of a `.txnindex` file: entries in Kafka's format, followed by a checksum. Kafka's tools take the checksum
+//! for an incomplete entry, and skip it.
 
 use std::path::Path;
 
@@ -18,25 +18,25 @@ pub(super) const BLOCK_ENTRIES: usize = 1024;
 const ENTRY_VERSION: i16 = 0;
 const ENTRY_BYTES: usize = 34;
 
-/// What stays in memory of up to [`BLOCK_ENTRIES`] consecutive entries of a file.
+/// An in-memory summary of up to [`BLOCK_ENTRIES`] consecutive entries that are only on disk.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct AbortBlock {
     position: u64,
     len: usize,
     checksum: u32,
     pub first_marker_offset: Offset,
-    /// Where the earliest of its transactions began.
+    /// The lowest first offset among the block's transactions.
     pub min_first_offset: Offset,
     pub last_abort: AbortedTxn,
 }
 
-/// The name of the file for an abort with this marker.
-pub(crate) fn file_base_offset_for(marker: Offset) -> Offset {
-    Offset(marker.0 / OFFSETS_PER_FILE * OFFSETS_PER_FILE)
+/// The offset in the name of the file that holds the abort whose marker is at `marker_offset`.
+pub(crate) fn file_base_offset_for(marker_offset: Offset) -> Offset {
+    Offset(marker_offset.0 / OFFSETS_PER_FILE * OFFSETS_PER_FILE)
 }
 
 impl AbortBlock {
-    /// For the entries of the file's block with this number. `None` if there are none.
+    /// Summarizes `entries`, which are block `number` of their file. Returns `None` if there are no entries.
     pub fn summarize((number, entries): (usize, &[AbortedTxn])) -> Option<Self> {
         let encoded = encode_entries(entries.iter());
         Some(Self {
@@ -53,6 +53,7 @@ impl AbortBlock {
         file_base_offset_for(self.first_marker_offset)
     }
 
+    /// Reads the block's entries from disk, and verifies them.
     pub fn read(&self, disk: &dyn Disk, directory: &Path) -> DiskResult<Vec<AbortedTxn>> {
         let path = offset_file(directory, self.file_base_offset(), EXTENSION);
         let file = disk.open(&path, OpenMode::Existing).during("open", &path)?;
@@ -65,15 +66,17 @@ impl AbortBlock {
     }
 }
 
+/// Encodes a whole file.
 pub(super) fn encode<'a>(entries: impl Iterator<Item = &'a AbortedTxn>) -> Vec<u8> {
     let mut content = encode_entries(entries);
     content.put_u32(checksum(&content));
     content
 }
 
-pub(super) fn decode(name: Offset, content: &[u8]) -> Result<Vec<AbortedTxn>, Malformed> {
+/// Decodes the whole file that is named for `base_offset`.
+pub(super) fn decode(base_offset: Offset, content: &[u8]) -> Result<Vec<AbortedTxn>, Malformed> {
     match content.split_last_chunk() {
-        Some((entries, sum)) if checksum(entries).to_be_bytes() == *sum => decode_entries(name, entries),
+        Some((entries, sum)) if checksum(entries).to_be_bytes() == *sum => decode_entries(base_offset, entries),
         _ => Err(Malformed::new("its checksum is wrong")),
     }
 }
@@ -89,22 +92,18 @@ fn encode_entries<'a>(entries: impl Iterator<Item = &'a AbortedTxn>) -> Vec<u8> 
     encoded
 }
 
-fn decode_entries(name: Offset, encoded: &[u8]) -> Result<Vec<AbortedTxn>, Malformed> {
+fn decode_entries(base_offset: Offset, encoded: &[u8]) -> Result<Vec<AbortedTxn>, Malformed> {
     let mut cursor = Cursor(encoded);
     let mut entries = Vec::new();
     while cursor.remaining() > 0 {
         let version = cursor.i16()?;
-        let producer = ProducerId(cursor.i64()?);
-        let [first, marker, stable_end] = [cursor.i64()?, cursor.i64()?, cursor.i64()?].map(Offset);
-        if version != ENTRY_VERSION || file_base_offset_for(marker) != name {
-            return Err(Malformed::new(format!("its entry for offset {marker} does not belong in it")));
+        let producer_id = ProducerId(cursor.i64()?);
+        let [first_offset, marker_offset, last_stable_offset] =
+            [cursor.i64()?, cursor.i64()?, cursor.i64()?].map(Offset);
+        if version != ENTRY_VERSION || file_base_offset_for(marker_offset) != base_offset {
+            return Err(Malformed::new(format!("its entry for offset {marker_offset} does not belong in it")));
         }
-        entries.push(AbortedTxn {
-            producer_id: producer,
-            first_offset: first,
-            marker_offset: marker,
-            last_stable_offset: stable_end,
-        });
+        entries.push(AbortedTxn { producer_id, first_offset, marker_offset, last_stable_offset });
     }
     Ok(entries)
 }

@@ -1,11 +1,13 @@
-//! Compaction: keeping only the last record of each key.
+//! Log compaction: keeping only the last record of each key.
 //!
-//! A pass notes the last offset of each key in the part of the log that is new, and then rewrites the segments up to
-//! there, a few at a time. Where whole batches go, a filler with no records takes their offsets. So a compacted log has
-//! no gaps, every epoch still begins with a batch, and recovery and followers can check it like any other.
+//! A pass maps each key in the dirty (not yet compacted) part of the log to its last offset, and then rewrites the
+//! segments up to there, a few at a time. Where whole batches are removed, one empty batch takes over their offsets.
+//! So, unlike in Kafka, a compacted log has no gaps in its offsets and every leader epoch still begins with a batch.
+//! Recovery and followers can check it like any other log.
 //!
-//! A pass also settles transactions: aborted records go, and committed ones become plain records. From then on a marker
-//! is like a tombstone, needed only by the replicas that have not come as far.
+//! A pass also resolves transactions: it removes aborted records, and turns committed ones into plain records. From
+//! then on a transaction marker is treated like a tombstone, since only replicas that have not compacted as far need
+//! it.
 
 mod offset_map;
 mod rewrite;
@@ -30,82 +32,99 @@ use crate::epochs::LeaderEpochCache;
 use crate::segment::Segment;
 use crate::{AbortLookup, Log, LogResources};
 
+/// The offsets from replication that limit a compaction pass.
 #[derive(Clone, Copy, Debug)]
 pub struct CompactionBounds {
     pub high_watermark: Offset,
-    /// No replica, live or not, has two records of a key before this. Until then one may need a tombstone from here.
+    /// Every replica, live or not, has compacted its log up to this offset. A tombstone at or after it must stay,
+    /// because some replica may still hold an older record of its key.
     pub compacted_by_all: Offset,
 }
 
-/// One pass. It works without the log, which must not lose a segment to retention meanwhile.
+/// One compaction pass, which runs with the log's lock released. Retention must not delete a segment meanwhile.
+///
+/// Call [`Self::build_offset_map`], then [`Self::rewrite_next`] until [`Self::is_done`], then
+/// [`Log::finish_compaction`].
 #[must_use]
 pub struct CompactionJob {
     resources: Arc<LogResources>,
     directory: PathBuf,
     config: Arc<TopicConfig>,
     epochs: LeaderEpochCache,
-    /// Those still to be rewritten.
+    /// The segments that are still to be rewritten.
     segments: VecDeque<Segment>,
-    /// The offsets whose keys are noted, or are to be.
+    /// The offsets whose keys go into the offset map. The range is shortened if the map fills up.
     dirty: Range<Offset>,
     offset_map: OffsetMap,
     abort_lookup: AbortLookup,
-    /// Where each aborted transaction begins, by its producer and its marker. The first step looks them up.
+    /// The first offset of each aborted transaction, by producer and marker offset. [`Self::build_offset_map`] fills
+    /// this from `abort_lookup`.
     aborts: BTreeMap<(ProducerId, Offset), Offset>,
+    /// This pass removes the tombstones and transaction markers before this offset.
     expired_tombstones_end: Offset,
-    /// The batches that producers may retry. Their headers stay, so that a follower can learn of them.
+    /// The base offsets of the batches that producers may still retry. Their headers stay even if all their records are
+    /// removed, so that a follower that copies the log can recognize the retries too.
     retriable_batches: BTreeSet<Offset>,
+    /// Whether the dirty range had a tombstone or a marker, whose `delete.retention.ms` starts with this pass.
     has_kept_new_tombstones: bool,
     current_offset: Offset,
     now_ms: i64,
 }
 
 impl Log {
-    /// Begins a new segment if the active one has a record that `max.compaction.lag.ms` wants compacted.
+    /// Rolls the active segment if it has a record older than `max.compaction.lag.ms`, since only rolled segments are
+    /// compacted. Returns whether it rolled.
     pub fn roll_if_compaction_overdue(&mut self, now_ms: i64) -> DiskResult<bool> {
         let is_overdue = self
             .config
             .compaction
             .zip(self.segments.last())
             .is_some_and(|(rules, active)| exceeds_max_compaction_lag(active, rules, now_ms));
-        if is_overdue { self.roll(self.end_offset()).map(|()| true) } else { Ok(false) }
+        if is_overdue {
+            self.roll(self.end_offset())?;
+        }
+        Ok(is_overdue)
     }
 
-    /// `None` unless a pass is due.
+    /// Plans a compaction pass, or returns `None` if none is due.
     pub fn plan_compaction(&self, bounds: CompactionBounds, now_ms: i64) -> Option<CompactionJob> {
-        let (rules, compacted_end) =
-            (self.config.compaction?, self.cleaner_checkpoint.cleaned.compacted_end.max(self.start_offset()));
-        // A record must not give way to one that an abort, a truncation or a power loss could still take.
-        let (safe_end, (_active, rolled)) =
-            (self.last_stable_offset(bounds.high_watermark).min(self.fully_flushed_end()), self.segments.split_last()?);
-        let is_ripe = |segment: &Segment| {
+        let rules = self.config.compaction?;
+        let compacted_end = self.cleaner_checkpoint.cleaned.compacted_end.max(self.start_offset());
+        // A record must not be removed in favour of a later one that an abort, a truncation or a power failure could
+        // still undo.
+        let safe_end = self.last_stable_offset(bounds.high_watermark).min(self.fully_flushed_end());
+        let (_active, rolled) = self.segments.split_last()?;
+        let is_cleanable = |segment: &Segment| {
             let is_old_enough = rules.min_lag_ms == 0 || segment.age_ms(now_ms) >= rules.min_lag_ms;
-            segment.end_offset <= compacted_end || segment.end_offset <= safe_end && is_old_enough
+            segment.end_offset <= compacted_end || (segment.end_offset <= safe_end && is_old_enough)
         };
-        let ripe = &rolled[..rolled.iter().take_while(|segment| is_ripe(segment)).count()];
-        let dirty = &ripe[ripe.partition_point(|segment| segment.end_offset <= compacted_end)..];
+        let cleanable = &rolled[..rolled.iter().take_while(|segment| is_cleanable(segment)).count()];
+        let dirty = &cleanable[cleanable.partition_point(|segment| segment.end_offset <= compacted_end)..];
         let size = |segments: &[Segment]| segments.iter().map(|segment| segment.size).sum::<u64>() as f64;
         let is_expired = |age: &&TombstoneAge| {
             now_ms.saturating_sub(age.compacted_ms) >= rules.delete_retention_ms && age.until <= bounds.compacted_by_all
         };
-        let tombstones_end =
+        let expired_tombstones_end =
             self.cleaner_checkpoint.tombstone_ages.iter().take_while(is_expired).last().map(|age| age.until);
-        let is_due = size(dirty) > rules.min_dirty_ratio * size(ripe)
+        let is_due = size(dirty) > rules.min_dirty_ratio * size(cleanable)
             || dirty.first().is_some_and(|oldest| exceeds_max_compaction_lag(oldest, rules, now_ms))
-            || tombstones_end.is_some();
-        let end_offset =
-            ripe.last().filter(|_| is_due && bounds.high_watermark >= self.transactions.tracked_from)?.end_offset;
+            || expired_tombstones_end.is_some();
+        let are_untracked_markers_committed = bounds.high_watermark >= self.transactions.tracked_from;
+        if !is_due || !are_untracked_markers_committed {
+            return None;
+        }
+        let end_offset = cleanable.last()?.end_offset;
         Some(CompactionJob {
             resources: self.resources.clone(),
             directory: self.directory.clone(),
             config: self.config.clone(),
             epochs: self.epochs.clone(),
-            segments: ripe.iter().cloned().collect(),
+            segments: cleanable.iter().cloned().collect(),
             dirty: compacted_end.min(end_offset)..end_offset,
             offset_map: OffsetMap::new(0, 0, 0),
             abort_lookup: self.find_aborted_transactions(Offset(0)..end_offset),
             aborts: BTreeMap::new(),
-            expired_tombstones_end: tombstones_end.unwrap_or_default(),
+            expired_tombstones_end: expired_tombstones_end.unwrap_or_default(),
             retriable_batches: self.producers.retriable_batches().collect(),
             has_kept_new_tombstones: false,
             current_offset: compacted_end,
@@ -113,7 +132,8 @@ impl Log {
         })
     }
 
-    /// For once all that the pass has rewritten is adopted.
+    /// Records a finished pass in the cleaner checkpoint. Call this once every segment that the pass rewrote has been
+    /// given to [`Self::replace_segments`].
     pub fn finish_compaction(&mut self, pass: &CompactionJob) {
         self.cleaner_checkpoint.cleaned.compacted_end =
             self.cleaner_checkpoint.cleaned.compacted_end.max(pass.dirty.end);
@@ -127,29 +147,38 @@ impl Log {
         }
     }
 
-    /// Whether any record may have given way to a later one.
+    /// Whether compaction may have removed records, in this log or in the one that it was copied from.
     pub fn may_be_compacted(&self) -> bool {
         self.config.compaction.is_some() || self.empty_batches_end > Offset(0)
     }
 
-    /// A copy of this log that ends before this offset has missed tombstones which it can no longer fetch.
+    /// Compaction has removed tombstones before this offset. A follower whose log ends earlier has missed tombstones
+    /// that it can no longer fetch.
     pub fn removed_tombstones_end(&self) -> Offset {
         self.cleaner_checkpoint.removed_tombstones_end
     }
 
+    /// The offset up to which the log is compacted: Kafka's first dirty offset.
     pub fn compacted_end(&self) -> Offset {
         self.cleaner_checkpoint.cleaned.compacted_end
     }
 }
 
-/// A segment from an earlier life has no known start, and is taken to be as old as can be.
+/// Whether the segment's first batch is older than `max.compaction.lag.ms`. A segment that recovery loaded without
+/// reading has no known first timestamp, and counts as dating from 1970.
 fn exceeds_max_compaction_lag(segment: &Segment, rules: CompactionRules, now_ms: i64) -> bool {
     segment.size > 0 && now_ms.saturating_sub(segment.first_batch_ms.unwrap_or(0)) > rules.max_lag_ms
 }
 
 impl CompactionJob {
-    /// The first step. If the keys do not fit in `max_bytes`, the pass ends where they stop fitting.
-    pub fn build_offset_map(&mut self, max_bytes: usize, secret: u128, is_wanted: &dyn Fn() -> bool) -> DiskResult<()> {
+    /// The first step of a pass: finds the last offset of each key in the dirty range. If the keys do not fit in
+    /// `max_bytes`, the pass ends at the first one that does not. `secret` seeds the hash of the keys.
+    pub fn build_offset_map(
+        &mut self,
+        max_bytes: usize,
+        secret: u128,
+        should_continue: &dyn Fn() -> bool,
+    ) -> DiskResult<()> {
         let aborts = self.abort_lookup.run()?;
         self.aborts =
             aborts.iter().map(|abort| ((abort.producer_id, abort.marker_offset), abort.first_offset)).collect();
@@ -157,15 +186,17 @@ impl CompactionJob {
         self.offset_map = OffsetMap::new((end - start) as usize, max_bytes, secret);
         for segment in self.segments.iter().filter(|segment| segment.end_offset > start) {
             self.current_offset = start.max(segment.base_offset);
-            for batch in segment.batches_from(self.current_offset, &self.epochs).take_while(|_| is_wanted()) {
-                let (batch, damaged) = (batch?, |problem| segment.damage_error(problem));
+            for batch in segment.batches_from(self.current_offset, &self.epochs).take_while(|_| should_continue()) {
+                let batch = batch?;
+                let damaged = |problem| segment.damage_error(problem);
                 if batch.header().is_control() || self.is_aborted(batch.header()) {
                     continue;
                 }
                 for record in batch.records(MAX_STORED_DECOMPRESSED_BYTES).map_err(damaged)?.iter() {
                     let record = record.map_err(damaged)?;
-                    if record.offset >= start && record.key.is_some_and(|key| !self.offset_map.put(key, record.offset))
-                    {
+                    let Some(key) = record.key.filter(|_| record.offset >= start) else { continue };
+                    let has_fitted = self.offset_map.put(key, record.offset);
+                    if !has_fitted {
                         self.dirty.end = record.offset;
                         return Ok(());
                     }
@@ -175,6 +206,7 @@ impl CompactionJob {
         Ok(())
     }
 
+    /// Whether the batch belongs to an aborted transaction.
     fn is_aborted(&self, header: &BatchHeader) -> bool {
         header.transactional_producer().is_some_and(|producer| {
             let mut ending_later =
@@ -183,7 +215,7 @@ impl CompactionJob {
         })
     }
 
-    /// Where the last step was reading, for when it has come upon damage.
+    /// The offset at which the last step began to read its latest segment. It locates the damage if that step failed.
     pub fn current_offset(&self) -> Offset {
         self.current_offset
     }

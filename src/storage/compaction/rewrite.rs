@@ -1,4 +1,4 @@
-//! Copying what is to stay of some segments into a new one.
+//! The second step of a compaction pass: copies the records that are retained from a group of segments into a new one.
 
 use std::ops::Range;
 
@@ -12,51 +12,68 @@ use super::{CompactionJob, RewrittenSegment};
 use crate::MAX_STORED_DECOMPRESSED_BYTES;
 use crate::segment::Segment;
 
-/// All of their files are open while they are replaced.
+/// The most segments that are merged into one. All of their files are held open while they are replaced.
 const MAX_MERGED_SEGMENTS: usize = 64;
+/// How much is queued in memory before it is written.
 const WRITE_BYTES: usize = 256 << 10;
 
+/// Writes a compacted segment, with an empty batch in place of each run of removed batches in one leader epoch.
 struct SegmentWriter<'a> {
     segment: Segment,
     config: &'a TopicConfig,
     now_ms: i64,
-    /// The offsets that the next filler will stand for.
+    /// The offsets and leader epoch of the run of removed batches that the next empty batch will stand for.
     removed_range: Option<(Range<Offset>, LeaderEpoch)>,
     queued: Vec<Batch>,
     queued_bytes: usize,
 }
 
 impl CompactionJob {
-    /// Rewrites as many of the next segments as fit in one. `None` if that changes nothing, or is no longer wanted.
-    pub fn rewrite_next(&mut self, is_wanted: &dyn Fn() -> bool) -> DiskResult<Option<RewrittenSegment>> {
+    /// Rewrites as many of the next segments as fit in one. Returns `None` if that would change nothing, or if
+    /// `should_continue` returns false.
+    pub fn rewrite_next(&mut self, should_continue: &dyn Fn() -> bool) -> DiskResult<Option<RewrittenSegment>> {
         let old = Vec::from_iter(self.segments.drain(..self.next_group_size()));
         let Some(first) = old.first() else { return Ok(None) };
         let draft = Segment::with_suffix(&self.resources, &self.directory, first.base_offset, CLEANED_SUFFIX);
-        match self.write_compacted_segment(&old, draft.clone(), is_wanted) {
+        match self.write_compacted_segment(&old, draft.clone(), should_continue) {
             Ok(Some(new)) => Ok(Some(RewrittenSegment::new(&self.resources, &self.directory, old, new))),
-            unused => draft.files().iter().try_for_each(|file| file.remove()).and(unused.map(|_| None)),
+            unchanged_or_failed => {
+                draft.remove_files()?;
+                unchanged_or_failed.map(|_| None)
+            }
         }
     }
 
+    /// How many of the next segments are merged into one.
     fn next_group_size(&self) -> usize {
-        let (mut size, base_offset) = (0, self.segments.front().map(|first| first.base_offset).unwrap_or_default());
-        let fits = |segment: &&Segment| {
+        let base_offset = self.segments.front().map(|first| first.base_offset).unwrap_or_default();
+        let mut size = 0;
+        let mut count = 0;
+        for segment in self.segments.iter().take(MAX_MERGED_SEGMENTS) {
             let is_first = size == 0;
             size += segment.size;
             let is_addressable = segment.end_offset - base_offset <= i32::MAX.into();
-            is_first || size <= self.config.segment_bytes && is_addressable && segment.base_offset < self.dirty.end
-        };
-        self.segments.iter().take(MAX_MERGED_SEGMENTS).take_while(fits).count()
+            let fits = size <= self.config.segment_bytes && is_addressable && segment.base_offset < self.dirty.end;
+            if !is_first && !fits {
+                break;
+            }
+            count += 1;
+        }
+        count
     }
 
+    /// Fills `draft` with the retained records of `old`, and flushes it. Returns `None` if the pass is cancelled, or if
+    /// `old` is a single segment that compaction leaves unchanged.
     fn write_compacted_segment(
         &mut self,
         old: &[Segment],
         draft: Segment,
-        is_wanted: &dyn Fn() -> bool,
+        should_continue: &dyn Fn() -> bool,
     ) -> DiskResult<Option<Segment>> {
         draft.create_files()?;
-        let (config, epochs, mut has_changed) = (self.config.clone(), self.epochs.clone(), false);
+        let config = self.config.clone();
+        let epochs = self.epochs.clone();
+        let mut has_changed = false;
         let mut writer = SegmentWriter {
             segment: draft,
             config: &config,
@@ -68,17 +85,18 @@ impl CompactionJob {
         for segment in old {
             self.current_offset = segment.base_offset;
             for batch in segment.batches_from(segment.base_offset, &epochs) {
-                if !is_wanted() {
+                if !should_continue() {
                     return Ok(None);
                 }
                 let batch = batch?;
-                let (old, kept) = (*batch.header(), self.compact_batch(batch));
-                let kept = kept.map_err(|problem| segment.damage_error(problem))?;
-                let header = *kept.header();
-                has_changed |= header != old;
-                match header.is_empty() && !self.retriable_batches.contains(&header.base_offset) {
-                    true => writer.skip(header.base_offset..header.end_offset(), header.leader_epoch)?,
-                    false => writer.push(kept)?,
+                let old_header = *batch.header();
+                let compacted = self.compact_batch(batch).map_err(|problem| segment.damage_error(problem))?;
+                let header = *compacted.header();
+                has_changed |= header != old_header;
+                if header.is_empty() && !self.retriable_batches.contains(&header.base_offset) {
+                    writer.skip(header.base_offset..header.end_offset(), header.leader_epoch)?;
+                } else {
+                    writer.push(compacted)?;
                 }
             }
         }
@@ -87,25 +105,36 @@ impl CompactionJob {
             return Ok(None);
         }
         new.last_append_ms = old.iter().map(Segment::newest_ms).max().unwrap_or(self.now_ms);
-        new.files().iter().try_for_each(|file| file.flush())?;
+        for file in new.files() {
+            file.flush()?;
+        }
         Ok(Some(new))
     }
 
-    /// What stays of a batch.
+    /// Returns the batch with only its retained records. A transactional batch becomes a plain one.
     fn compact_batch(&mut self, batch: Batch) -> Result<Batch, Malformed> {
         let header = *batch.header();
         if header.base_offset >= self.dirty.end {
             return Ok(batch);
         }
-        let (is_aborted, levels) = (self.is_aborted(&header), self.config.produce.levels);
-        let kept = batch.retain(MAX_STORED_DECOMPRESSED_BYTES, levels, |record| match header.is_control() {
-            true => self.should_retain_tombstone(record.offset),
-            false => !is_aborted && self.should_retain_record(record),
+        let is_aborted = self.is_aborted(&header);
+        let levels = self.config.produce.levels;
+        let compacted = batch.retain(MAX_STORED_DECOMPRESSED_BYTES, levels, |record| {
+            if header.is_control() {
+                self.should_retain_tombstone(record.offset)
+            } else {
+                !is_aborted && self.should_retain_record(record)
+            }
         })?;
-        Ok(if header.is_transactional() && !header.is_control() { kept.into_non_transactional() } else { kept })
+        Ok(if header.is_transactional() && !header.is_control() {
+            compacted.into_non_transactional()
+        } else {
+            compacted
+        })
     }
 
-    /// A record with no key is from before the topic was compacted, and goes, as in Kafka.
+    /// Whether a record is the last of its key, and not an expired tombstone. A record without a key dates from before
+    /// the topic was compacted, and is removed, as in Kafka.
     fn should_retain_record(&mut self, record: &Record<'_>) -> bool {
         if record.offset >= self.dirty.end {
             return true;
@@ -115,6 +144,7 @@ impl CompactionJob {
         is_last && (record.value.is_some() || self.should_retain_tombstone(record.offset))
     }
 
+    /// Whether the tombstone or marker at `offset` has yet to expire. Also records that the pass has met a new one.
     fn should_retain_tombstone(&mut self, offset: Offset) -> bool {
         self.has_kept_new_tombstones |= self.dirty.contains(&offset);
         offset >= self.expired_tombstones_end
@@ -122,9 +152,10 @@ impl CompactionJob {
 }
 
 impl SegmentWriter<'_> {
+    /// Adds a removed batch to the current run, or starts a new run if its leader epoch differs.
     fn skip(&mut self, offsets: Range<Offset>, epoch: LeaderEpoch) -> DiskResult<()> {
         match &mut self.removed_range {
-            Some((gap, same)) if *same == epoch => gap.end = offsets.end,
+            Some((removed, removed_epoch)) if *removed_epoch == epoch => removed.end = offsets.end,
             _ => {
                 self.write_empty_batch()?;
                 self.removed_range = Some((offsets, epoch));
@@ -137,13 +168,17 @@ impl SegmentWriter<'_> {
         self.write_empty_batch()?;
         *self.segment.compacted_records.get_or_insert(0) += batch.header().record_count.max(0) as u64;
         self.queued_bytes += batch.header().size;
-        // A copy, since a small batch must not keep all that was read with it in memory.
+        // Copy the batch, or a small one would keep the whole read-ahead buffer in memory.
         self.queued.push(batch.into_own_buffer());
         if self.queued_bytes >= WRITE_BYTES { self.write_queued() } else { Ok(()) }
     }
 
+    /// Queues an empty batch for the current run of removed batches, if there is one.
     fn write_empty_batch(&mut self) -> DiskResult<()> {
-        self.removed_range.take().map_or(Ok(()), |(offsets, epoch)| self.push(Batch::empty(offsets, epoch)))
+        if let Some((offsets, epoch)) = self.removed_range.take() {
+            self.push(Batch::empty(offsets, epoch))?;
+        }
+        Ok(())
     }
 
     fn write_queued(&mut self) -> DiskResult<()> {
@@ -155,7 +190,8 @@ impl SegmentWriter<'_> {
         self.write_empty_batch()?;
         self.write_queued()?;
         self.segment.index_max_timestamp();
-        self.segment.offset_index.write_pending().and_then(|()| self.segment.time_index.write_pending())?;
+        self.segment.offset_index.write_pending()?;
+        self.segment.time_index.write_pending()?;
         Ok(self.segment)
     }
 }

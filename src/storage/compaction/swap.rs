@@ -1,7 +1,9 @@
-//! Putting a rewritten segment in the place of others, so that a crash leaves either all of them or the new one.
+//! Replaces a group of segments with their compacted version, so that a crash leaves either all of the old segments or
+//! the new one.
 //!
-//! The new files are first drafts. Renaming the log to `<base>.<end>.swap` decides, and whoever finds that name
-//! removes the segments between the two offsets and gives it its real one.
+//! The new files are written with the suffix `.cleaned`. Renaming the new log file to `<base>.<end>.swap` commits the
+//! replacement. After that, the compaction or else the next recovery removes the segments between the two offsets, and
+//! gives the new file its final name.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -18,7 +20,7 @@ use crate::{Log, LogResources, ReadMode};
 pub(super) const CLEANED_SUFFIX: &str = ".cleaned";
 const SWAP_SUFFIX: &str = ".swap";
 
-/// A new segment, synced, and those that it is to replace.
+/// A compacted segment that has been flushed, and the segments that it is to replace.
 #[must_use]
 pub struct RewrittenSegment {
     resources: Arc<LogResources>,
@@ -32,22 +34,27 @@ impl RewrittenSegment {
         Self { resources: resources.clone(), directory: directory.to_owned(), old, new }
     }
 
-    /// From here on, no other job may change the log's files until [`Log::adopt`]. Reads go on from the old segments.
+    /// Commits the replacement on disk. From here until [`Log::replace_segments`], no other job may change the log's
+    /// files. Reads continue from the old segments, whose files are held open.
     pub fn commit(&self) -> DiskResult<()> {
-        self.old.iter().flat_map(Segment::files).try_for_each(|file| file.pin())?;
-        let (draft, decided) = (self.new.log_file.path(), swap_file_path(&self.directory, &self.offsets()));
-        self.resources.disk.rename(draft, &decided).during("rename", draft)
+        for file in self.old.iter().flat_map(Segment::files) {
+            file.pin()?;
+        }
+        let cleaned_path = self.new.log_file.path();
+        let swap_path = swap_file_path(&self.directory, &self.offsets());
+        self.resources.disk.rename(cleaned_path, &swap_path).during("rename", cleaned_path)
     }
 
-    /// After a failure the files no longer match the log, and only a recovery can mend that.
+    /// Removes the old files and gives the new ones their final names. Call this after [`Self::commit`]. After a
+    /// failure the files no longer match the [`Log`], and only a recovery can repair that.
     pub fn swap(&self) -> DiskResult<()> {
         let bases = self.old.iter().map(|segment| segment.base_offset);
         complete_swap(&*self.resources.disk, &self.directory, &self.offsets(), bases, true)
     }
 
-    /// For one that was not decided on.
+    /// Removes the new files. This is valid only before [`Self::commit`].
     pub fn discard(self) -> DiskResult<()> {
-        self.new.files().iter().try_for_each(|file| file.remove())
+        self.new.remove_files()
     }
 
     fn offsets(&self) -> Range<Offset> {
@@ -56,38 +63,49 @@ impl RewrittenSegment {
 }
 
 impl Log {
-    /// For once [`Rewritten::swap`] has succeeded. Dropping `rewritten` then frees the old files, which can take a while.
+    /// Replaces the old segments in memory, once [`RewrittenSegment::swap`] has succeeded. Dropping the
+    /// [`RewrittenSegment`] afterwards frees the old files, which can take a while.
     pub fn replace_segments(&mut self, RewrittenSegment { old, new, .. }: &RewrittenSegment) {
         let first = self.segments.partition_point(|segment| segment.base_offset < new.base_offset);
         let mut new = new.clone();
+        // The files have lost their `.cleaned` suffix, so the segment needs handles with the final names.
         [new.log_file, new.offset_index.file, new.time_index.file] =
             Segment::new(&self.resources, &self.directory, new.base_offset).files().map(Arc::clone);
-        assert_eq!(self.segments[first + old.len()].base_offset, new.end_offset, "{} has changed", self.name);
+        assert_eq!(
+            self.segments[first + old.len()].base_offset,
+            new.end_offset,
+            "the segments of {} changed during a compaction",
+            self.name
+        );
         self.empty_batches_end = self.empty_batches_end.max(new.end_offset);
         self.segments.splice(first..first + old.len(), [new]);
         self.unflushed.has_stale_manifest = true;
     }
 }
 
-/// Clears up after a crash in mid-compaction. Returns whether there was anything to do.
+/// Completes or undoes the compactions that a crash interrupted. Returns whether any file has changed.
 pub(crate) fn recover(resources: &Arc<LogResources>, directory: &Path, names: &[String]) -> DiskResult<bool> {
     let disk = &*resources.disk;
-    let decided = |name: &String| {
+    let parse_swap_name = |name: &String| {
         let (start, end) = name.strip_suffix(SWAP_SUFFIX)?.split_once('.')?;
         Some(Offset(start.parse().ok()?)..Offset(end.parse().ok()?))
     };
-    let (swaps, drafts) = (
-        Vec::from_iter(names.iter().filter_map(decided)),
-        Vec::from_iter(names.iter().filter(|name| name.ends_with(CLEANED_SUFFIX))),
-    );
-    drafts.iter().try_for_each(|name| disk.remove_if_exists(&directory.join(name)))?;
+    let swaps = Vec::from_iter(names.iter().filter_map(parse_swap_name));
+    let drafts = Vec::from_iter(names.iter().filter(|name| name.ends_with(CLEANED_SUFFIX)));
+    for name in &drafts {
+        disk.remove_if_exists(&directory.join(name))?;
+    }
     for offsets in &swaps {
-        // The old segments go oldest first. While the first is there, the compaction can be done again from them.
+        // A swap removes the old segments oldest first. If the first is still there, all of them are, so a damaged swap
+        // file can be discarded and the compaction done again.
         let has_old_segments = offsets_of_files(names, "log").contains(&offsets.start);
-        let decided = LazyFile::new(resources, swap_file_path(directory, offsets));
-        if has_old_segments && !holds_exactly(&decided, offsets)? {
-            tracing::warn!("{} is damaged, so the segments that it was to replace stay", decided.path().display());
-            decided.remove()?;
+        let swap_file = LazyFile::new(resources, swap_file_path(directory, offsets));
+        if has_old_segments && !holds_exactly(&swap_file, offsets)? {
+            tracing::warn!(
+                "{} is damaged; keeping the segments that it was meant to replace",
+                swap_file.path().display()
+            );
+            swap_file.remove()?;
             continue;
         }
         let bases = SEGMENT_EXTENSIONS.into_iter().flat_map(|extension| offsets_of_files(names, extension));
@@ -96,7 +114,7 @@ pub(crate) fn recover(resources: &Arc<LogResources>, directory: &Path, names: &[
     Ok(!(swaps.is_empty() && drafts.is_empty()))
 }
 
-/// Whether `file` is whole batches that cover `offsets`.
+/// Whether `file` consists of valid batches that cover exactly `offsets`.
 fn holds_exactly(file: &LazyFile, offsets: &Range<Offset>) -> DiskResult<bool> {
     let mut next_offset = offsets.start;
     for found in HeaderScan::new(file, 0, file.size()?, ReadMode::Blocking) {
@@ -104,8 +122,8 @@ fn holds_exactly(file: &LazyFile, offsets: &Range<Offset>) -> DiskResult<bool> {
             Err(error) if error.is_damage() => return Ok(false),
             found => found?,
         };
-        let is_whole = header.verify(&file.read(position, header.size, ReadMode::Blocking)?).is_ok();
-        if !is_whole || header.base_offset != next_offset {
+        let is_valid = header.verify(&file.read(position, header.size, ReadMode::Blocking)?).is_ok();
+        if !is_valid || header.base_offset != next_offset {
             return Ok(false);
         }
         next_offset = header.end_offset();
@@ -113,6 +131,8 @@ fn holds_exactly(file: &LazyFile, offsets: &Range<Offset>) -> DiskResult<bool> {
     Ok(next_offset == offsets.end)
 }
 
+/// Removes the segments at `old_bases`, and renames the swap file to take their place. Without `has_indexes`, only the
+/// log file is renamed, and recovery rebuilds the indexes.
 fn complete_swap(
     disk: &(dyn Disk + 'static),
     directory: &Path,
@@ -120,21 +140,25 @@ fn complete_swap(
     old_bases: impl Iterator<Item = Offset>,
     has_indexes: bool,
 ) -> DiskResult<()> {
-    let (sync, file) = (
-        || disk.fsync_dir(directory).during("sync", directory),
-        |base, extension: &str| offset_file(directory, base, extension),
-    );
-    sync()?;
+    let fsync_directory = || disk.fsync_dir(directory).during("sync", directory);
+    let file = |base, extension: &str| offset_file(directory, base, extension);
+    // The swap file's name must be durable before any old segment is removed.
+    fsync_directory()?;
     for base in old_bases {
-        SEGMENT_EXTENSIONS.into_iter().try_for_each(|extension| disk.remove_if_exists(&file(base, extension)))?;
+        for extension in SEGMENT_EXTENSIONS {
+            disk.remove_if_exists(&file(base, extension))?;
+        }
     }
-    sync()?;
-    let indexes = SEGMENT_EXTENSIONS[1..].iter().filter(|_| has_indexes);
-    let drafts = indexes.map(|&extension| (file(offsets.start, &format!("{extension}{CLEANED_SUFFIX}")), extension));
-    for (from, extension) in drafts.chain([(swap_file_path(directory, offsets), "log")]) {
-        disk.rename(&from, &file(offsets.start, extension)).during("rename", &from)?;
+    // The removals must be durable before that name disappears, or old segments could reappear beside the new one.
+    fsync_directory()?;
+    let rename = |from: &Path, extension| disk.rename(from, &file(offsets.start, extension)).during("rename", from);
+    if has_indexes {
+        for &extension in &SEGMENT_EXTENSIONS[1..] {
+            rename(&file(offsets.start, &format!("{extension}{CLEANED_SUFFIX}")), extension)?;
+        }
     }
-    sync()
+    rename(&swap_file_path(directory, offsets), "log")?;
+    fsync_directory()
 }
 
 fn swap_file_path(directory: &Path, offsets: &Range<Offset>) -> PathBuf {

@@ -1,4 +1,4 @@
-//! Checking a segment batch by batch, and finding the next whole batch after a bad one.
+//! Checks a segment batch by batch during recovery, and finds the next valid batch after a bad one.
 
 use floodmark_config::TopicConfig;
 use floodmark_host::{DiskError, DiskResult};
@@ -10,29 +10,30 @@ use crate::scan::{HeaderScan, damaged_at};
 use crate::segment::Segment;
 use crate::{Log, ReadMode};
 
-/// The search for a whole batch reads this much at a time.
+/// The search for a valid batch reads this much at a time.
 const SEARCH_WINDOW_BYTES: u64 = 64 << 10;
-/// Where a header has its magic byte, and what that is.
+/// The position of the magic byte in a batch header.
 const MAGIC_POSITION: usize = 16;
 const MAGIC: u8 = 2;
-/// A search gives up after verifying this many things that only look like batches, which records could be made of.
+/// A search gives up after this many plausible headers fail their checksum. Record values can contain any number of
+/// them.
 const MAX_FALSE_HEADERS: usize = 64;
 
-/// What the segments of one log are checked by.
+/// Checks the segments of one log during one recovery attempt.
 pub(super) struct SegmentChecker<'a> {
     pub config: &'a TopicConfig,
     pub now_ms: i64,
     /// A bad batch before this leaves a gap, and one from here on ends the log.
     pub gaps_before: Offset,
-    /// The saved epochs, which are proved right before `proven_epochs_end`.
+    /// The saved epochs, which are proven correct before `proven_epochs_end`.
     pub epochs: &'a LeaderEpochCache,
     pub proven_epochs_end: Offset,
 }
 
-/// What checking one segment has shown, besides what the segment now says of itself.
+/// The findings from checking one segment, besides those that are stored in the [`Segment`].
 #[derive(Default)]
 pub(super) struct SegmentCheckResult {
-    /// What is wrong where the segment's whole batches end, if its file does not end there too.
+    /// What is wrong with the bytes after the last valid batch, if the file has any.
     pub fault: Option<DiskError>,
     /// The epoch of the last batch that was checked, in this segment or an earlier one.
     pub last_epoch: Option<LeaderEpoch>,
@@ -41,7 +42,8 @@ pub(super) struct SegmentCheckResult {
 }
 
 impl SegmentChecker<'_> {
-    /// Accounts for the segment's batches, of which those before `from` may be taken from its indexes.
+    /// Rebuilds the state of `segment` from its file. The batches before `from` are not read, as far as the indexes
+    /// cover them.
     pub fn check(
         &self,
         segment: &mut Segment,
@@ -58,19 +60,19 @@ impl SegmentChecker<'_> {
             if !fault.is_damage() {
                 return Err(fault);
             }
-            let was_synced = segment.end_offset < self.gaps_before;
-            let next = if was_synced { self.find_next_batch(segment, checked.last_epoch)? } else { None };
+            let was_flushed = segment.end_offset < self.gaps_before;
+            let next = if was_flushed { self.find_next_batch(segment, checked.last_epoch)? } else { None };
             let Some((position, offset)) = next else {
                 checked.fault = Some(fault);
                 break;
             };
-            tracing::error!("{fault}; the next whole batch is at offset {offset}");
+            tracing::error!("{fault}; the next valid batch is at offset {offset}");
             segment.add_gap_until(position, offset);
         }
         Ok(checked)
     }
 
-    /// Accounts for batches up to the end of the file, or fails at the first bad one.
+    /// Extends the segment over its batches up to the end of the file, or fails at the first bad one.
     fn track_valid_batches(
         &self,
         segment: &mut Segment,
@@ -80,13 +82,12 @@ impl SegmentChecker<'_> {
         let file = segment.log_file.clone();
         for found in HeaderScan::new(&file, segment.size, file_size, ReadMode::Blocking) {
             let (position, header) = found?;
-            if !self.has_valid_offset_and_epoch(
-                EpochEnd { epoch: checked.last_epoch, end_offset: segment.end_offset },
-                &header,
-            ) {
+            let end = EpochEnd { epoch: checked.last_epoch, end_offset: segment.end_offset };
+            if !self.has_valid_offset_and_epoch(end, &header) {
                 let problem = format!("a batch claims offset {} in epoch {}", header.base_offset, header.leader_epoch);
                 return Err(damaged_at(&file, position, problem));
             }
+            // Reading the batch verifies its checksum.
             segment.read_batch(position, &header)?;
             segment.track_batch(&header, self.config, self.now_ms);
             checked.last_epoch = Some(header.leader_epoch);
@@ -98,14 +99,14 @@ impl SegmentChecker<'_> {
         Ok(())
     }
 
-    /// Judges the two fields that a batch's checksum does not cover.
+    /// Checks the two fields that a batch's checksum does not cover.
     fn has_valid_offset_and_epoch(&self, end: EpochEnd, header: &BatchHeader) -> bool {
         let saved_epoch =
             self.epochs.epoch_at(header.base_offset).filter(|_| header.base_offset < self.proven_epochs_end);
         Log::may_follow(end, header) && saved_epoch.is_none_or(|epoch| epoch == header.leader_epoch)
     }
 
-    /// The position and offset of the first whole batch after the bad one at which the segment ends.
+    /// The position and base offset of the first valid batch after the bad one at the segment's current end.
     pub fn find_next_batch(
         &self,
         segment: &Segment,
@@ -121,7 +122,8 @@ impl SegmentChecker<'_> {
         };
         let header_at = |position| HeaderScan::new(&segment.log_file, position, file_size, ReadMode::Blocking).peek();
 
-        // Mostly the bad batch's length is right. Going by it also passes over batches that its records may contain.
+        // Usually the bad batch's length is intact. Trying it first also skips anything in its records that looks like
+        // a batch.
         if let Some(bad) = header_at(segment.size)?
             && let position = segment.size + bad.size as u64
             && let Some(header) = header_at(position)?
@@ -135,7 +137,7 @@ impl SegmentChecker<'_> {
         for start in (segment.size + 1..file_size).step_by(SEARCH_WINDOW_BYTES as usize) {
             let len = (SEARCH_WINDOW_BYTES + HEADER_BYTES as u64 - 1).min(file_size - start);
             let window = match segment.log_file.read(start, len as usize, ReadMode::Blocking) {
-                // The device cannot read this part, and may still read the next.
+                // The disk cannot read this part, but may still be able to read the next.
                 Err(error) if error.is_damage() => continue,
                 window => window?,
             };

@@ -1,7 +1,8 @@
-//! Opening a log that is on disk, and holding its files against what is known to have been there.
+//! Log recovery: loads a log from disk, and checks its files against what is known to have been there.
 //!
-//! Past the offset that is known to have been synced, a bad batch is a torn write, and the log ends there. Before that
-//! offset it is damage: the log gets a gap, and keeps all that follows. Either way no whole batch is removed.
+//! Past the offset that is known to have been flushed, a bad batch is a torn write, and the log ends there. Before that
+//! offset it is damage: the log gets a gap, and keeps all that follows. Either way no valid batch is destroyed, since
+//! any that are truncated go into quarantine.
 
 mod batches;
 mod segments;
@@ -19,12 +20,12 @@ use crate::rebuild::RebuildFailure;
 use crate::segment::SEGMENT_EXTENSIONS;
 use crate::{Log, LogCheckpoint, ReadMode};
 
-/// What a data directory knows of a log from outside the log's own files.
+/// What a data directory knows about a log, from files outside the log's own folder.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ExpectedLogState {
-    /// The batches before this are synced with their indexes and epochs, and are checked only when they are read.
+    /// The batches before this were flushed with their indexes and epochs, and are checked only when they are read.
     pub recovery_point: Offset,
-    /// The records before this were synced and have not been cut since. It is not below the recovery point.
+    /// The records before this were flushed and have not been truncated since. It is not below the recovery point.
     pub flushed_end: Offset,
     pub checkpoint: Option<LogCheckpoint>,
 }
@@ -41,16 +42,18 @@ impl ExpectedLogState {
     }
 }
 
-/// How recovery found a log. Gaps are told by [`Log::first_damage`].
+/// What recovery had to do to a log. Gaps do not show here, but in [`Log::first_damage`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RecoveryOutcome {
     Intact,
     Truncated,
-    /// Its batches and its file of epochs were at odds, so the epochs were made anew from batches that may be wrong.
+    /// The batches contradicted `leader-epoch-checkpoint`, so the epochs were rebuilt from the batches. They may be
+    /// wrong, because a batch's checksum does not cover its epoch.
     EpochsRebuilt,
 }
 
-/// One attempt at loading a log. Each that fails makes the next believe less.
+/// The settings for one attempt at loading a log. After each failed attempt, the next one trusts less of what is on
+/// disk.
 struct RecoveryAttempt {
     expected: ExpectedLogState,
     /// The batches from here on are checked.
@@ -59,14 +62,15 @@ struct RecoveryAttempt {
     gaps_before: Offset,
     ignores_saved_epochs: bool,
     now_ms: i64,
-    /// Whether the saved epochs are proved right up to the checkpoint's recovery point.
+    /// Whether the saved epochs have a valid checksum and agree with the checkpoint, which proves them up to its
+    /// recovery point.
     has_proven_epochs: bool,
-    /// Whether this attempt or an earlier one has cut anything off.
+    /// Whether this attempt or an earlier one has truncated the log.
     has_truncated: bool,
 }
 
 impl Log {
-    /// Loads this log's directory.
+    /// Loads this log from its directory, and repairs what it can. Blocks on the disk.
     pub fn recover(&mut self, expected: impl Into<ExpectedLogState>, now_ms: i64) -> DiskResult<RecoveryOutcome> {
         let expected = expected.into();
         let mut attempt = RecoveryAttempt {
@@ -82,12 +86,15 @@ impl Log {
             self.segments.clear();
             self.unflushed = Default::default();
             match failure {
+                // The gap may have held a transaction marker, so the next attempt ends the log there.
                 RebuildFailure::TransactionAcrossGap { gap_start, .. } if gap_start < attempt.gaps_before => {
                     attempt.gaps_before = gap_start;
                 }
-                // Rebuilding the producers or the epochs has come upon damage before the recovery point.
+                // Rebuilding the producers or the epochs has found damage before the recovery point. The next attempt
+                // checks the whole log. It ignores the saved epochs unless they are proven and this is the first such
+                // failure.
                 RebuildFailure::Disk(error) if error.is_damage() && !attempt.ignores_saved_epochs => {
-                    tracing::warn!("all of {} is checked: {error}", self.name);
+                    tracing::warn!("checking every batch of {}, because recovery found damage: {error}", self.name);
                     attempt.ignores_saved_epochs = !attempt.has_proven_epochs || attempt.check_from == Offset(0);
                     attempt.check_from = Offset(0);
                 }
@@ -103,11 +110,11 @@ impl Log {
         })
     }
 
-    /// Makes the next reads of this log's files show what the device holds.
+    /// Drops the segments' files from the page cache, so that the next reads show what the disk holds.
     pub(crate) fn drop_page_cache(&self) -> DiskResult<()> {
         for name in self.file_names()? {
             let path = self.directory.join(name);
-            if path.extension().is_some_and(|extension| SEGMENT_EXTENSIONS.iter().any(|ours| extension == *ours)) {
+            if path.extension().is_some_and(|extension| SEGMENT_EXTENSIONS.iter().any(|known| extension == *known)) {
                 let file = self.resources.disk.open(&path, OpenMode::Existing).during("open", &path)?;
                 file.drop_cache().during("read", &path)?;
             }
@@ -119,6 +126,7 @@ impl Log {
         self.resources.disk.list(&self.directory).during("list", &self.directory)
     }
 
+    /// Makes one attempt at loading the log.
     fn load(&mut self, attempt: &mut RecoveryAttempt) -> Result<(), RebuildFailure> {
         let mut names = self.file_names()?;
         if swap::recover(&self.resources, &self.directory, &names)? {
@@ -136,7 +144,8 @@ impl Log {
         let recovery_point = attempt.check_from;
         self.unflushed.fully_flushed_end = recovery_point;
         self.unflushed.flushed_records_end = recovery_point;
-        // What survived a crash of the process may be in the page cache alone, as may the name of an empty segment.
+        // Whatever survived a crash of the process may be only in the page cache, as may the name of an empty segment.
+        // So it all counts as unflushed.
         let ends_with_empty_segment = self.segments.last().is_some_and(|active| active.base_offset == end_offset);
         if attempt.has_truncated || end_offset != recovery_point || ends_with_empty_segment {
             self.unflushed.on_truncate(end_offset);
@@ -145,7 +154,8 @@ impl Log {
             self.unflushed.flushed_newest_ms = self.segments.last().map_or(NO_TIMESTAMP, |active| active.newest_ms());
         }
 
-        // The epochs are saved before a segment is removed, which a checkpoint need not be.
+        // The saved epochs are also valid up to the first segment, even if the recovery point is lower: they are
+        // flushed before a segment is deleted, whereas the checkpoint need not be.
         let proven_end = attempt.proven_epochs_end();
         let epochs_known_until =
             if has_saved_epochs { recovery_point.max(proven_end).max(self.first_offset()) } else { Offset(0) };
@@ -155,14 +165,15 @@ impl Log {
         Ok(())
     }
 
-    /// The last line of the file of epochs decides elections and truncations, and the file may be an older copy.
+    /// Checks the last leader epoch against its first batch and the log's last batch. That epoch decides elections and
+    /// truncations, and `leader-epoch-checkpoint` could be an older copy.
     fn check_last_epoch(&self) -> DiskResult<()> {
         let before_last = self.epochs.last().map(|last| LeaderEpoch(last.0.saturating_sub(1)));
         let start = self.end_of_epoch(before_last).end_offset;
         for offset in [start.max(self.first_offset()), self.end_offset() + -1] {
-            let holder =
+            let containing =
                 self.segments.iter().find(|segment| (segment.base_offset..segment.end_offset).contains(&offset));
-            let Some(segment) = holder.filter(|segment| segment.readable_end(offset).1 > offset) else { continue };
+            let Some(segment) = containing.filter(|segment| segment.readable_end(offset).1 > offset) else { continue };
             let found = segment.scan_from(offset, ReadMode::Blocking)?.next().transpose()?;
             if found.map(|(_, header)| header.leader_epoch) != self.epochs.last() {
                 return Err(self.epoch_mismatch_error());
@@ -173,7 +184,8 @@ impl Log {
 }
 
 impl RecoveryAttempt {
-    /// A batch before this whose epoch is not the saved one is damaged, though its checksum does not cover that field.
+    /// The offset up to which the saved epochs are proven. A batch before it with a different epoch is damaged, even
+    /// though its checksum, which does not cover that field, is valid.
     fn proven_epochs_end(&self) -> Offset {
         let checkpoint = self.expected.checkpoint.filter(|_| self.has_proven_epochs);
         checkpoint.map_or(Offset(0), |checkpoint| checkpoint.recovery_point())

@@ -1,4 +1,4 @@
-//! Loading a log's segments: which are taken on trust, which are checked, and where the log ends.
+//! Loads a log's segments during recovery: decides which are trusted, which are checked, and where the log ends.
 
 use floodmark_host::{DiskError, DiskResult, IoContext};
 use floodmark_wire::{LeaderEpoch, Offset};
@@ -13,6 +13,7 @@ use crate::{Log, ReadMode, first_segment};
 /// What the manifest and the directory's listing say of one segment.
 #[derive(Clone, Copy)]
 struct SegmentListing {
+    /// The base offset of the next segment file, or `None` for the last.
     next_base: Option<Offset>,
     manifest_entry: Option<RolledSegment>,
     was_damaged: bool,
@@ -20,6 +21,7 @@ struct SegmentListing {
 }
 
 impl Log {
+    /// Loads the segments oldest first, and ends the log at the first fault that cannot become a gap.
     pub(super) fn load_segments(
         &mut self,
         names: &[String],
@@ -29,7 +31,7 @@ impl Log {
         let mut bases = offsets_of_files(names, "log");
         self.remove_orphaned_indexes(names, &bases)?;
         self.handle_missing_first_segments(&mut bases, attempt)?;
-        // With no checkpoint, the manifest is all that says how far the log was synced.
+        // With no checkpoint, the manifest is all that says how far the log was flushed.
         if let Some(last_rolled) = manifest.and_then(|manifest| manifest.segments.last())
             && attempt.expected.checkpoint.is_none()
         {
@@ -37,18 +39,18 @@ impl Log {
         }
 
         let mut last_epoch = None;
-        for (at, &base) in bases.iter().enumerate() {
+        for (index, &base) in bases.iter().enumerate() {
             let mut segment = Segment::new(&self.resources, &self.directory, base);
             if base < self.end_offset() {
                 tracing::warn!(
-                    "{} overlaps the segment before it, and is kept aside",
+                    "{} overlaps the segment before it, and is being quarantined as a .kept file",
                     segment.log_file.path().display()
                 );
                 self.quarantine_segment(&segment, None)?;
                 continue;
             }
             let listing = SegmentListing {
-                next_base: bases.get(at + 1).copied(),
+                next_base: bases.get(index + 1).copied(),
                 manifest_entry: manifest.and_then(|manifest| manifest.segment(base)),
                 was_damaged: manifest.is_some_and(|manifest| manifest.damaged_segments.binary_search(&base).is_ok()),
                 has_manifest: manifest.is_some(),
@@ -56,11 +58,11 @@ impl Log {
             let checked = self.load_segment(&mut segment, listing, last_epoch, attempt)?;
             last_epoch = checked.last_epoch;
 
-            let later_bases = &bases[at + 1..];
+            let later_bases = &bases[index + 1..];
             let next_base = later_bases.iter().copied().find(|&later| later >= segment.end_offset);
             let fault = connect_to_next_segment(&mut segment, next_base, checked.fault, attempt.gaps_before)?;
             if listing.was_damaged && segment.gaps.is_empty() {
-                // Its file has been put right, so its batches may tell of producers that later snapshots lack.
+                // Somebody has repaired the file. Its batches may have producers that the later snapshots lack.
                 self.discard_snapshots_after(base)?;
             }
             if fault.is_none() && next_base.is_some() {
@@ -74,7 +76,9 @@ impl Log {
         Ok(())
     }
 
-    /// If segments are missing before the first, an empty one takes their place, and will get a gap for their offsets.
+    /// Handles a first segment that begins later than the first-segment marker says. If the earlier segments were
+    /// deleted on purpose, this moves the marker. Otherwise it creates an empty segment in their place, which will get
+    /// a gap for their offsets.
     fn handle_missing_first_segments(
         &mut self,
         bases: &mut Vec<Offset>,
@@ -107,6 +111,8 @@ impl Log {
         Ok(())
     }
 
+    /// Loads one segment. A rolled segment before the recovery point is trusted if it matches the manifest. Any other
+    /// is checked batch by batch.
     fn load_segment(
         &mut self,
         segment: &mut Segment,
@@ -115,40 +121,46 @@ impl Log {
         attempt: &RecoveryAttempt,
     ) -> DiskResult<SegmentCheckResult> {
         let has_indexes = open_indexes(segment)?;
-        // Whoever deletes index files to have them rebuilt may well have deleted those of the aborts too.
+        // An operator who deletes the index files to have them rebuilt may have deleted the `.txnindex` files too. Only
+        // the manifest could show that, so without one the aborts are rebuilt as well.
         if !has_indexes && !listing.has_manifest {
             self.discard_snapshots_after(segment.base_offset)?;
         }
         segment.last_append_ms = listing.manifest_entry.map_or(attempt.now_ms, |rolled| rolled.last_append_ms);
-        let is_sound = has_indexes && !listing.was_damaged;
+        let has_usable_indexes = has_indexes && !listing.was_damaged;
         let is_before_recovery_point = listing.next_base.is_some_and(|end| match listing.manifest_entry {
             Some(rolled) => rolled.end_offset <= attempt.check_from,
             None => end < attempt.check_from,
         });
-        if is_sound && is_before_recovery_point && load_without_checking(segment, listing)? {
+        if has_usable_indexes && is_before_recovery_point && load_without_checking(segment, listing)? {
             return Ok(SegmentCheckResult { last_epoch, ..SegmentCheckResult::default() });
         }
 
-        let rules = self.segment_checker(attempt);
-        let from = if is_sound && !is_before_recovery_point { attempt.check_from } else { segment.base_offset };
-        let mut checked = rules.check(segment, from, last_epoch)?;
+        let checker = self.segment_checker(attempt);
+        let from =
+            if has_usable_indexes && !is_before_recovery_point { attempt.check_from } else { segment.base_offset };
+        let mut checked = checker.check(segment, from, last_epoch)?;
         if segment.unchecked_bytes > 0 && !is_time_index_trustworthy(segment, listing, attempt)? {
-            checked = rules.check(segment, segment.base_offset, last_epoch)?;
+            checked = checker.check(segment, segment.base_offset, last_epoch)?;
         }
         restore_last_append_time(segment, listing, attempt);
         if let Some(rolled) = listing.manifest_entry.filter(|rolled| rolled.end_offset >= segment.end_offset) {
             segment.compacted_records = rolled.compacted_records;
-            // A copy from before a compaction has only whole batches, and would bring deleted keys back.
-            let has_too_many = rolled.compacted_records.is_some_and(|records| checked.record_count > records);
-            if has_too_many
+            // A copy of the file from before its compaction has only valid batches, but would bring deleted keys back.
+            // Only its record count gives it away.
+            let has_too_many_records = rolled.compacted_records.is_some_and(|records| checked.record_count > records);
+            if has_too_many_records
                 && segment.base_offset < self.cleaner_checkpoint.cleaned.compacted_end.min(attempt.gaps_before)
             {
-                tracing::error!("{} is from before its last compaction", segment.log_file.path().display());
+                tracing::error!(
+                    "{} is a copy from before its last compaction, and is treated as damaged",
+                    segment.log_file.path().display()
+                );
                 make_unreadable(segment);
             }
         }
-        if let Some(filler) = &checked.last_empty_batch {
-            self.track_empty_batch(filler);
+        if let Some(header) = &checked.last_empty_batch {
+            self.track_empty_batch(header);
         }
         Ok(checked)
     }
@@ -163,7 +175,8 @@ impl Log {
         }
     }
 
-    /// Cuts off what follows the last segment's whole batches. It is kept aside unless it is only a torn write.
+    /// Ends the log after the last loaded segment's valid batches. What follows is quarantined, unless it is only a
+    /// torn write.
     fn truncate_after_last_valid_batch(
         &mut self,
         fault: &DiskError,
@@ -172,7 +185,7 @@ impl Log {
         attempt: &mut RecoveryAttempt,
     ) -> DiskResult<()> {
         attempt.has_truncated = true;
-        let kept_before = self.quarantined.len();
+        let quarantined_before = self.quarantined.len();
         for &base in later_bases.iter().rev() {
             self.quarantine_segment(&Segment::new(&self.resources, &self.directory, base), None)?;
         }
@@ -180,15 +193,15 @@ impl Log {
         let tail = last.size..last.log_file.size()?;
         let is_only_torn = last.end_offset >= attempt.expected.flushed_end
             && self.segment_checker(attempt).find_next_batch(&last, last_epoch)?.is_none();
-        let kept = if tail.is_empty() || is_only_torn {
+        let quarantined = if tail.is_empty() || is_only_torn {
             Ok(())
         } else {
             self.quarantine_tail(&last.log_file, tail, last.end_offset)
         };
-        match kept {
+        match quarantined {
             Ok(()) => last.log_file.truncate(last.size)?,
-            // The tail cannot be copied, so the whole file is kept.
-            Err(error) if error.is_full() && !error.is_failed_fsync() || error.is_damage() => {
+            // The tail cannot be copied, so the whole file is quarantined.
+            Err(error) if (error.is_full() && !error.is_failed_fsync()) || error.is_damage() => {
                 self.quarantine_segment(&last, None)?;
                 self.segments.pop();
                 if self.segments.is_empty() {
@@ -197,18 +210,20 @@ impl Log {
             }
             Err(error) => return Err(error),
         }
-        let (name, end_offset) = (&self.name, self.end_offset());
-        if self.quarantined.len() > kept_before {
+        let name = &self.name;
+        let end_offset = self.end_offset();
+        if self.quarantined.len() > quarantined_before {
             tracing::error!("{fault}; {name} now ends at offset {end_offset}, and what followed is in .kept files");
         } else {
-            tracing::info!("{name} was cut back to its last whole batch, at offset {end_offset} ({fault})");
+            tracing::info!("{name} was truncated after its last valid batch, at offset {end_offset} ({fault})");
         }
         Ok(())
     }
 }
 
 impl RecoveryAttempt {
-    /// For evidence from the log's own files. It does not undo a decision to end the log at a gap.
+    /// Raises the flushed end on the evidence of the log's own files. This does not undo an earlier attempt's decision
+    /// to end the log at a gap.
     fn raise_flushed_end(&mut self, offset: Offset) {
         if self.gaps_before == self.expected.flushed_end {
             self.gaps_before = self.gaps_before.max(offset);
@@ -217,7 +232,8 @@ impl RecoveryAttempt {
     }
 }
 
-/// Makes a segment reach the next, with a gap if need be. Returns why the log must end in it instead, if it must.
+/// Makes `segment` end where the next one begins, adding a gap if need be. If the log must end in this segment instead,
+/// returns the reason.
 fn connect_to_next_segment(
     segment: &mut Segment,
     next_base: Option<Offset>,
@@ -225,7 +241,7 @@ fn connect_to_next_segment(
     gaps_before: Offset,
 ) -> DiskResult<Option<DiskError>> {
     let Some(next_base) = next_base else { return Ok(fault) };
-    // Bytes after its last batch are what a failed write left, and no offset is missing.
+    // No offset is missing. Any bytes after the last batch are left over from a failed write.
     if next_base == segment.end_offset {
         return Ok(None);
     }
@@ -234,24 +250,24 @@ fn connect_to_next_segment(
     if segment.end_offset >= gaps_before {
         return Ok(Some(fault));
     }
-    tracing::error!("{fault}; the next whole batch is at offset {next_base}");
+    tracing::error!("{fault}; the next valid batch is at offset {next_base}");
     segment.add_gap_until(segment.log_file.size()?, next_base);
     Ok(None)
 }
 
-/// Adopts the segment's index files if both look sound. Otherwise they are to be rebuilt.
+/// Opens the segment's index files, and returns whether both look valid. If not, they must be rebuilt.
 fn open_indexes(segment: &mut Segment) -> DiskResult<bool> {
     let size = segment.log_file.size()?;
-    let Some(offsets) = Index::open(segment.offset_index.file.clone())? else { return Ok(false) };
-    let Some(times) = Index::open(segment.time_index.file.clone())? else { return Ok(false) };
-    segment.offset_index = offsets;
-    segment.time_index = times;
+    let Some(offset_index) = Index::open(segment.offset_index.file.clone())? else { return Ok(false) };
+    let Some(time_index) = Index::open(segment.time_index.file.clone())? else { return Ok(false) };
+    segment.offset_index = offset_index;
+    segment.time_index = time_index;
     Ok(segment.offset_index.last().is_none_or(|last| last.position > 0 && u64::from(last.position) < size))
 }
 
-/// Takes a rolled segment as it is, if its files are as the manifest says. Returns whether they are.
+/// Loads a rolled segment without reading all its batches, and returns whether its files match the manifest.
 ///
-/// One that the manifest lacks must at least end where the next begins.
+/// A segment that the manifest lacks must at least end where the next begins, and have a valid last time index entry.
 fn load_without_checking(segment: &mut Segment, listing: SegmentListing) -> DiskResult<bool> {
     segment.size = segment.log_file.size()?;
     segment.unchecked_bytes = segment.size;
@@ -267,12 +283,13 @@ fn load_without_checking(segment: &mut Segment, listing: SegmentListing) -> Disk
         Err(error) if !error.is_damage() => return Err(error),
         _ => return Ok(false),
     }
-    let has_true_newest = segment.max_time_entry.map_or(Ok(false), |newest| segment.verify_time_entry(newest))?;
-    Ok(Some(segment.end_offset) == listing.next_base && has_true_newest)
+    let has_valid_max_timestamp =
+        segment.max_time_entry.map_or(Ok(false), |newest| segment.verify_time_entry(newest))?;
+    Ok(Some(segment.end_offset) == listing.next_base && has_valid_max_timestamp)
 }
 
-/// Whether the newest timestamp, of which the unchecked part came from the time index, can be believed. One that is too
-/// old would have retention delete the segment early.
+/// Whether the segment's largest timestamp can be trusted, given that for the unchecked part it came from the time
+/// index. A timestamp that is too old would make retention delete the segment early.
 fn is_time_index_trustworthy(
     segment: &Segment,
     listing: SegmentListing,
@@ -286,7 +303,7 @@ fn is_time_index_trustworthy(
     segment.max_time_entry.map_or(Ok(true), |newest| segment.verify_time_entry(newest))
 }
 
-/// The time from which `segment` aged at the checkpoint, if it was the one being written then.
+/// [`Segment::newest_ms`] as of the checkpoint, if `segment` held the last flushed record then.
 fn checkpointed_newest_ms(segment: &Segment, attempt: &RecoveryAttempt) -> Option<i64> {
     let checkpoint = attempt.expected.checkpoint?;
     let was_being_written =
@@ -294,7 +311,8 @@ fn checkpointed_newest_ms(segment: &Segment, attempt: &RecoveryAttempt) -> Optio
     checkpoint.summary.filter(|_| was_being_written).map(|summary| summary.newest_ms).filter(|&ms| ms >= 0)
 }
 
-/// Checking a segment is no write to it, and must not make it young again.
+/// Restores the time of the last append, which checking the segment has set to the present. Otherwise every recovery
+/// would restart the segment's retention.
 fn restore_last_append_time(segment: &mut Segment, listing: SegmentListing, attempt: &RecoveryAttempt) {
     let is_as_checkpointed =
         attempt.expected.checkpoint.is_some_and(|checkpoint| checkpoint.flushed_end == segment.end_offset);
@@ -303,8 +321,10 @@ fn restore_last_append_time(segment: &mut Segment, listing: SegmentListing, atte
     segment.last_append_ms = in_manifest.or(checkpointed).unwrap_or(attempt.now_ms);
 }
 
+/// Turns the whole segment into one gap.
 fn make_unreadable(segment: &mut Segment) {
-    let (size, end_offset) = (segment.size, segment.end_offset);
+    let size = segment.size;
+    let end_offset = segment.end_offset;
     segment.gaps.clear();
     segment.size = 0;
     segment.end_offset = segment.base_offset;
@@ -314,12 +334,16 @@ fn make_unreadable(segment: &mut Segment) {
 /// Completes the indexes of a rolled segment.
 fn finish_indexes(segment: &mut Segment, recovery_point: Offset) -> DiskResult<()> {
     segment.index_max_timestamp();
-    // No later sync goes back this far.
-    let needs_sync = segment.unchecked_bytes == 0 && segment.end_offset < recovery_point;
-    let mut save = || {
+    // No later flush goes back before the recovery point, so indexes that were rebuilt there must be flushed now.
+    let needs_flush = segment.unchecked_bytes == 0 && segment.end_offset < recovery_point;
+    let mut save = || -> DiskResult<()> {
         segment.offset_index.write_pending()?;
         segment.time_index.write_pending()?;
-        segment.files()[1..].iter().filter(|_| needs_sync).try_for_each(|file| file.flush())
+        if needs_flush {
+            segment.offset_index.file.flush()?;
+            segment.time_index.file.flush()?;
+        }
+        Ok(())
     };
     match save() {
         // On a full disk the entries stay in memory, and the log can still be read and deleted.

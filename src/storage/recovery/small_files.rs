@@ -1,4 +1,4 @@
-//! Loading what a log keeps beside its segments. Whatever is missing, damaged or older than it should be is rebuilt.
+//! Loads the files that a log keeps beside its segments. Whatever is missing, damaged or out of date is rebuilt.
 
 use floodmark_host::DiskResult;
 use floodmark_wire::Offset;
@@ -15,6 +15,7 @@ use crate::transactions::CompletedTransactions;
 use crate::{Log, aborts, checksummed, first_segment};
 
 impl Log {
+    /// Loads the cleaner checkpoint and the aborted transactions, and lists the snapshots and the quarantined files.
     pub(super) fn load_small_files(
         &mut self,
         names: &[String],
@@ -25,23 +26,24 @@ impl Log {
         self.producer_snapshots = offsets_of_files(names, SNAPSHOT_EXTENSION).into_iter().collect();
         self.first_segment_marker = first_segment::load(&*self.resources.disk, &self.directory, names)?;
         let first_offset = first_offset(names);
-        // Without the marks, nothing says which snapshots have open a transaction whose marker compaction has removed.
+        // Without the cleaner checkpoint, there is no telling which snapshots have a transaction open whose marker
+        // compaction has since removed.
         if !self.load_cleaner_checkpoint(names, summary)? {
             self.discard_snapshots_after(first_offset)?;
         }
         self.load_aborts(names, manifest, first_offset)
     }
 
-    /// Returns false if they are damaged or out of date. The log is then compacted afresh.
+    /// Returns false if the file is damaged or out of date. The log will then be compacted again.
     fn load_cleaner_checkpoint(&mut self, names: &[String], summary: Option<LogSummary>) -> DiskResult<bool> {
         let path = self.directory.join(cleaner_checkpoint::FILE_NAME);
-        let mut is_sound = true;
+        let mut is_valid = true;
         self.saved_cleaner_checkpoint = CleanerCheckpoint::default();
         if names.iter().any(|name| name == cleaner_checkpoint::FILE_NAME) {
             let content = self.resources.disk.read(&path, MAX_FILE_BYTES)?.unwrap_or_default();
             match CleanerCheckpoint::parse(&content) {
                 Some(saved) => self.saved_cleaner_checkpoint = saved,
-                None => is_sound = false,
+                None => is_valid = false,
             }
         }
         self.cleaner_checkpoint = self.saved_cleaner_checkpoint.clone();
@@ -50,47 +52,48 @@ impl Log {
                 self.cleaner_checkpoint.cleaned.log_start_offset.max(summary.log_start_offset);
             if self.cleaner_checkpoint.empty_batches_end() < summary.empty_batches_end {
                 self.cleaner_checkpoint.appended_empty_batches_end = Some(summary.empty_batches_end);
-                is_sound = false;
+                is_valid = false;
             }
         }
         self.empty_batches_end = self.cleaner_checkpoint.empty_batches_end();
-        if !is_sound {
-            tracing::warn!("{} is missing, damaged or out of date, and is written anew", path.display());
+        if !is_valid {
+            tracing::warn!("{} is missing, damaged or out of date, and will be rewritten", path.display());
         }
-        Ok(is_sound)
+        Ok(is_valid)
     }
 
-    /// They are all there up to any snapshot that this leaves.
+    /// Loads the `.txnindex` files. If one is damaged or incomplete, this discards the producer snapshots after its
+    /// start, so that the replay from an earlier snapshot rebuilds it.
     fn load_aborts(&mut self, names: &[String], manifest: Option<&Manifest>, first_offset: Offset) -> DiskResult<()> {
         self.transactions = CompletedTransactions::default();
-        for name in offsets_of_files(names, aborts::EXTENSION) {
-            self.transactions.aborts.unload_before(name);
-            let path = offset_file(&self.directory, name, aborts::EXTENSION);
+        for base_offset in offsets_of_files(names, aborts::EXTENSION) {
+            self.transactions.aborts.unload_before(base_offset);
+            let path = offset_file(&self.directory, base_offset, aborts::EXTENSION);
             let content = self.resources.disk.read(&path, MAX_FILE_BYTES)?.unwrap_or_default();
-            if let Err(problem) = self.transactions.aborts.load(name, &content) {
+            if let Err(problem) = self.transactions.aborts.load(base_offset, &content) {
                 tracing::warn!("rebuilding {} from the log: {problem}", path.display());
-                self.discard_snapshots_after(name.max(first_offset))?;
+                self.discard_snapshots_after(base_offset.max(first_offset))?;
             }
         }
 
-        let settled_end = first_offset.max(self.cleaner_checkpoint.cleaned.compacted_end);
-        let found = self.transactions.aborts.last_marker_of_each_file();
-        let is_lacking = |marker: &&Offset| {
-            let next_found = found.get(found.partition_point(|last| last < *marker));
-            **marker >= settled_end
-                && next_found
+        let resolved_end = first_offset.max(self.cleaner_checkpoint.cleaned.compacted_end);
+        let last_markers = self.transactions.aborts.last_marker_of_each_file();
+        let is_missing = |marker: &&Offset| {
+            let next_marker = last_markers.get(last_markers.partition_point(|last| last < *marker));
+            **marker >= resolved_end
+                && next_marker
                     .is_none_or(|&last| aborts::file_base_offset_for(last) != aborts::file_base_offset_for(**marker))
         };
-        if let Some(&marker) = manifest.and_then(|manifest| manifest.last_abort_markers.iter().find(is_lacking)) {
-            let name = aborts::file_base_offset_for(marker);
-            let path = offset_file(&self.directory, name, aborts::EXTENSION);
+        if let Some(&marker) = manifest.and_then(|manifest| manifest.last_abort_markers.iter().find(is_missing)) {
+            let base_offset = aborts::file_base_offset_for(marker);
+            let path = offset_file(&self.directory, base_offset, aborts::EXTENSION);
             tracing::warn!("rebuilding {} from the log: it lacks the abort at offset {marker}", path.display());
-            self.discard_snapshots_after(name.max(first_offset))?;
+            self.discard_snapshots_after(base_offset.max(first_offset))?;
         }
         Ok(())
     }
 
-    /// `None` if they must be rebuilt from the batches.
+    /// Loads `leader-epoch-checkpoint`. Returns `None` if the epochs must be rebuilt from the batches.
     pub(super) fn load_epochs(
         &self,
         names: &[String],
@@ -101,7 +104,7 @@ impl Log {
         let Some(content) = content.filter(|_| !attempt.ignores_saved_epochs) else { return Ok(None) };
         let verified = checksummed::verify(&content);
         let Some(mut epochs) = LeaderEpochCache::parse(verified.unwrap_or(&content)) else { return Ok(None) };
-        // A file of format 1 gets its checksum at the next sync.
+        // A file of format 1 gets its checksum at the next flush.
         epochs.is_dirty = verified.is_none();
         if let Some(checkpoint) = attempt.expected.checkpoint
             && let Some(summary) = checkpoint.summary

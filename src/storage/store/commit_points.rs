@@ -1,8 +1,10 @@
-//! How far each log of a directory is both committed and synced, as of its last acknowledgement.
+//! The file `commit-points`: how far each log in a directory is both committed and flushed, as of its last
+//! acknowledgement.
 //!
-//! A checkpoint is seconds old. Without this file, a start could not tell a torn write from the loss of records that
-//! were acknowledged since. Each log has a slot that is overwritten in the page cache and not synced, which costs next
-//! to nothing. Whatever a slot says after a power loss was true when it was written, and so is still a lower bound.
+//! A checkpoint can be seconds old. Without this file, recovery could not tell a torn write from the loss of records
+//! that were acknowledged since then. Each log has a slot, which is overwritten in the page cache without an fsync, at
+//! almost no cost. Whatever a slot says after a power failure was true when it was written, so it is still a lower
+//! bound.
 
 use std::collections::BTreeMap;
 use std::io::IoSlice;
@@ -22,14 +24,16 @@ const FILE_NAME: &str = "commit-points";
 /// A power of two, so that no slot straddles two sectors.
 const SLOT_BYTES: usize = 64;
 
+/// The content of one slot: the log's records before `offset` are committed and flushed.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct CommitPoint {
     pub id: PartitionId,
-    /// Of the topic's name, which ties the id to a folder.
+    /// The checksum of the topic's name, which ties the topic id to a folder.
     pub name_checksum: u32,
     pub offset: Offset,
 }
 
+/// One directory's `commit-points` file.
 pub(super) struct CommitPoints {
     path: PathBuf,
     slots: Mutex<CommitPointSlots>,
@@ -37,12 +41,15 @@ pub(super) struct CommitPoints {
 
 #[derive(Default)]
 struct CommitPointSlots {
-    /// `None` until the broker has registered, since the old file is evidence until then.
+    /// The open file. It is `None` until the broker has registered, because until then the old content is evidence of
+    /// any loss and must not be overwritten.
     file: Option<Arc<dyn File>>,
+    /// The slot number and content for each log.
     taken: BTreeMap<PartitionId, (usize, CommitPoint)>,
     free: Vec<usize>,
-    /// Whether the disk may still show a slot that has since been lowered or freed, and whether writing one failed.
+    /// Whether the disk may still show the old value of a slot that has been lowered or freed.
     has_unflushed_lowering: bool,
+    /// Whether writing a lowered slot failed, so that the whole file must be emptied.
     has_failed_lowering: bool,
 }
 
@@ -82,13 +89,13 @@ impl CommitPoints {
         Self { path: directory.join(FILE_NAME), slots: Mutex::default() }
     }
 
-    /// What the last life left in the file.
+    /// Reads the commit points that the broker's previous incarnation left.
     pub fn load(&self, disk: &(dyn Disk + 'static)) -> DiskResult<Vec<CommitPoint>> {
         let content = disk.read(&self.path, MAX_FILE_BYTES)?.unwrap_or_default();
         Ok(content.chunks_exact(SLOT_BYTES).filter_map(CommitPoint::decode).collect())
     }
 
-    /// Replaces the last life's file. No log may be in use yet.
+    /// Replaces the previous incarnation's file with the current commit points. No log may be in use yet.
     pub fn rewrite_and_open(&self, disk: &(dyn Disk + 'static)) -> DiskResult<()> {
         let mut slots = self.slots.lock();
         let mut content = vec![0; (slots.taken.len() + slots.free.len()) * SLOT_BYTES];
@@ -96,7 +103,7 @@ impl CommitPoints {
             content[slot * SLOT_BYTES..][..SLOT_BYTES].copy_from_slice(&point.encode());
         }
         match disk.replace(&self.path, &content) {
-            // An empty file takes no room, and says nothing that is no longer true.
+            // On a full disk, empty the file instead. That needs no space, and leaves no claim that has become false.
             Err(error) if error.is_full() && !error.is_failed_fsync() => {
                 let file = disk.open(&self.path, OpenMode::Replace).during("create", &self.path)?;
                 file.fsync().during("sync", &self.path)?;
@@ -107,7 +114,8 @@ impl CommitPoints {
         Ok(())
     }
 
-    /// The caller holds the log's lock, so no two writes to one slot overlap.
+    /// Raises a log's commit point to `offset`. The caller must hold the log's lock, so that no two writes to one slot
+    /// overlap.
     pub fn raise(&self, name: &LogName, offset: Offset) {
         let mut slots = self.slots.lock();
         let known = slots.taken.get(&name.id).copied();
@@ -125,12 +133,12 @@ impl CommitPoints {
         let file = slots.file.clone();
         drop(slots);
         if let Some(file) = file {
-            // A write that fails leaves an older lower bound, or none.
+            // A failed write is harmless: it leaves an older lower bound, or none.
             let _ = write_slot(&*file, slot, &point.encode());
         }
     }
 
-    /// For a log that has been cut back to `end_offset`. At offset 0 its slot is freed.
+    /// Lowers the commit point of a log that has been truncated to `end_offset`. Offset 0 frees the slot.
     pub fn lower(&self, id: PartitionId, end_offset: Offset) {
         let slots = &mut *self.slots.lock();
         let Some((slot, point)) = slots.taken.get_mut(&id).filter(|(_, point)| point.offset > end_offset) else {
@@ -150,12 +158,12 @@ impl CommitPoints {
         }
     }
 
-    /// Makes sure that the disk shows no slot as it was before [`Self::lower`].
+    /// Makes every earlier [`Self::lower`] durable. A slot that stayed too high would make recovery report a loss.
     pub fn flush_lowerings(&self) -> DiskResult<()> {
         let mut slots = self.slots.lock();
-        let needs_sync = std::mem::take(&mut slots.has_unflushed_lowering);
+        let needs_flush = std::mem::take(&mut slots.has_unflushed_lowering);
         let needs_emptying = std::mem::take(&mut slots.has_failed_lowering);
-        let Some(file) = slots.file.clone().filter(|_| needs_sync) else { return Ok(()) };
+        let Some(file) = slots.file.clone().filter(|_| needs_flush) else { return Ok(()) };
         drop(slots);
         if needs_emptying {
             file.truncate(0).during("truncate", &self.path)?;

@@ -1,7 +1,7 @@
-//! Which log a folder of a data directory holds.
+//! Works out which log a folder in a data directory holds.
 //!
-//! Its `partition.metadata` has no checksum. So the checkpoints and the commit points, which name each log too, have
-//! the last word.
+//! The folder's `partition.metadata` has no checksum. The checkpoints and the commit points also identify each log, and
+//! they take precedence.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -15,13 +15,14 @@ use crate::checkpoint::Checkpoints;
 use crate::log::TOPIC_ID_FILE;
 use crate::{Log, LogName};
 
-/// One character of an id's text stands for this many bits. Two random ids differ in about 64.
+/// The bits that one character of a topic id encodes. An id that differs from a known one in at most this many bits is
+/// taken to be a damaged copy of it, since two random ids differ in about 64.
 const BITS_PER_CHARACTER: u32 = 6;
 
 /// What an entry of a data directory turns out to be.
 pub(super) enum FolderIdentity {
     Log(LogName),
-    /// A partition's folder that nothing explains. It has been set aside.
+    /// A partition folder that could not be identified, and has been quarantined.
     Stray,
     /// Anything that holds no records.
     NoLog,
@@ -29,8 +30,9 @@ pub(super) enum FolderIdentity {
 
 /// The logs that a directory is known to have held.
 pub(super) struct KnownLogs {
+    /// The checksum of each log's topic name.
     name_checksums: BTreeMap<PartitionId, u32>,
-    /// By the checksum of the topic's name, and the partition.
+    /// Each log's topic id, by the checksum of its topic name and its partition.
     topic_ids: BTreeMap<(u32, i32), TopicId>,
 }
 
@@ -45,7 +47,7 @@ impl KnownLogs {
         }
     }
 
-    /// The id of the topic in the folder for `topic` and `index`, whose file says `claimed`.
+    /// Decides the topic id of the folder `<topic>-<index>`, whose `partition.metadata` says `claimed`.
     fn resolve_topic_id(&self, topic: &str, index: i32, claimed: Option<TopicId>) -> Result<TopicId, StrayReason> {
         let checksum = name_checksum(topic);
         let by_name = self.topic_ids.get(&(checksum, index)).copied();
@@ -55,14 +57,14 @@ impl KnownLogs {
             // Somebody has copied or renamed a log's folder.
             (Some(_), _) => Err(StrayReason::SecondCopy),
             (None, Some(known)) if (known.0 ^ claimed.0).count_ones() <= BITS_PER_CHARACTER => Ok(known),
-            // Taken for the known log, another topic's records would be served, or deleted with that one.
+            // If this were taken for the known log, another topic's records would be served, or deleted along with it.
             (None, Some(_)) => Err(StrayReason::UnreadableTopicId),
             (None, None) => Ok(claimed),
         }
     }
 }
 
-/// The topic and the partition that a directory's name stands for.
+/// Splits a folder name of the form `<topic>-<partition>`.
 pub fn parse_log_directory(name: &str) -> Option<(&str, i32)> {
     let (topic, digits) = name.rsplit_once('-')?;
     let index: i32 = digits.parse().ok()?;
@@ -70,7 +72,8 @@ pub fn parse_log_directory(name: &str) -> Option<(&str, i32)> {
 }
 
 impl LogStore {
-    /// Which log an entry of a data directory is, if any. A folder that cannot be told is kept as a stray.
+    /// Identifies one entry of a data directory. A partition folder that cannot be identified is quarantined as a
+    /// stray.
     pub(super) fn identify_log(
         &self,
         directory: &StoreDirectory,
@@ -89,9 +92,9 @@ impl LogStore {
         let reason = match known.resolve_topic_id(topic, index, claimed) {
             Ok(id) => {
                 if claimed != Some(id) {
-                    tracing::warn!("{} was missing or damaged, and is written anew", file.display());
+                    tracing::warn!("{} was missing or damaged, and is being rewritten", file.display());
                     match disk.replace(&file, Log::render_topic_id(id).as_bytes()) {
-                        // The next start comes to the same id.
+                        // A full disk is tolerated, since the next startup will arrive at the same id.
                         Err(error) if error.is_full() && !error.is_failed_fsync() => {}
                         replaced => replaced?,
                     }
@@ -101,7 +104,7 @@ impl LogStore {
             Err(reason) => reason,
         };
 
-        // A power cut before a log's first sync leaves its files, and nothing in them.
+        // A power failure before a log's first flush can leave its files empty. Such a folder holds nothing to keep.
         let names = disk.list(&folder).during("list", &folder)?;
         let is_blank = |name: &String| name == TOPIC_ID_FILE || self.file_size(&folder.join(name)) == Some(0);
         if claimed.is_none() && names.iter().all(is_blank) {

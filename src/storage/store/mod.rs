@@ -1,4 +1,5 @@
-//! All of a broker's logs: placing new ones, deleting them, their checkpoints, and the directories that fail.
+//! [`LogStore`], like Kafka's `LogManager`: places new logs in the directories of `log.dirs`, deletes logs, saves their
+//! checkpoints, and takes failed directories offline.
 
 mod commit_points;
 mod directory_move;
@@ -26,28 +27,32 @@ use crate::checkpoint::{self, Checkpoints};
 use crate::directory::{IDENTITY_COPY_FILE, IDENTITY_FILE};
 use crate::{Log, LogName, LogResources, last_shutdown};
 
+/// The suffix of a deleted log's folder until its files are removed.
 const TRASH_SUFFIX: &str = "-delete";
-/// That of a copy which is on its way from another directory.
+/// The suffix of a future log: an unfinished copy of a log that is moving here from another directory.
 const FUTURE_SUFFIX: &str = "-future";
 const FREE_SPACE_PROBE_FILE: &str = "room-probe";
-/// A full disk counts as having room again once it takes this much.
+/// A full disk counts as having free space again once a write of this size succeeds.
 const FREE_SPACE_PROBE_BYTES: usize = 1 << 20;
 
+/// A broker's log directories. The store does not own the logs: the caller does, and passes them in.
 pub struct LogStore {
     resources: Arc<LogResources>,
     directories: Vec<StoreDirectory>,
     boot_id: Option<String>,
     /// Held while checkpoint files are written.
     checkpoint_lock: Mutex<()>,
-    /// So that two failures at once do not each count on the other's directory.
+    /// Held while a directory is taken offline, so that two that fail at once do not each count on the other one
+    /// working.
     failure_lock: Mutex<()>,
-    /// Keeps passing names apart, since a log can come and go twice before the trash is emptied.
+    /// Makes temporary folder names unique, since a log can be created and deleted twice before the trash is emptied.
     next_serial: AtomicI64,
 }
 
+/// One entry of `log.dirs`.
 struct StoreDirectory {
     path: PathBuf,
-    /// Final, for this life. Nothing in it is touched again.
+    /// Once set, this stays set until the broker restarts, and nothing in the directory is touched again.
     has_failed: AtomicBool,
     state: Mutex<DirectoryState>,
     commit_points: CommitPoints,
@@ -58,12 +63,14 @@ struct DirectoryState {
     log_count: usize,
     checkpoints: Checkpoints,
     checkpoints_changed: bool,
+    /// The folders that [`LogStore::empty_trash`] is to remove.
     trash: Vec<PathBuf>,
     strays: Vec<StrayLog>,
 }
 
 impl LogStore {
-    /// An empty log in the `preferred` directory, or else in the one that has the fewest. Nothing is written yet.
+    /// Creates an empty log in the `preferred` directory, or else in the online directory that has the fewest logs.
+    /// Nothing is written to disk yet.
     pub fn create(&self, name: LogName, config: Arc<TopicConfig>, preferred: Option<&Path>) -> Log {
         let rank = |directory: &&StoreDirectory| {
             (directory.has_failed(), preferred != Some(&directory.path), directory.state.lock().log_count)
@@ -73,13 +80,15 @@ impl LogStore {
         Log::new(&self.resources, &directory.path, name, config)
     }
 
-    /// A stand-in for a log that was not found, if there is a failed directory that it may be in.
+    /// Creates a placeholder for a log that was not found and may be in a failed directory. Returns `None` if no
+    /// directory has failed.
     pub fn create_offline(&self, name: LogName, config: Arc<TopicConfig>) -> Option<Log> {
         let directory = self.directories.iter().find(|directory| directory.has_failed())?;
         Some(Log::new(&self.resources, &directory.path, name, config))
     }
 
-    /// Frees the log's name at once, and leaves the log empty. [`Self::empty_trash`] frees its space.
+    /// Moves the log's folder to the trash, which frees its name at once, and leaves `log` empty. [`Self::empty_trash`]
+    /// frees the space.
     pub fn delete(&self, log: &mut Log) -> DiskResult<()> {
         let directory = self.directory_of(log);
         log.detach_from_files();
@@ -91,7 +100,7 @@ impl LogStore {
         directory.unregister_log(&log.name);
         match renamed {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            // Even a new name can take room, and deleting is how a full disk gets some.
+            // Even a rename can need free space, and deleting a topic is how a full disk gets some.
             Err(error) if error.is_full() => {
                 self.resources.disk.remove_dir_all(&log.directory).during("remove", &log.directory)
             }
@@ -108,6 +117,7 @@ impl LogStore {
         format!("{topic}.{index}.{}{suffix}", self.next_serial.fetch_add(1, SeqCst))
     }
 
+    /// Removes the folders of deleted logs. Those that fail stay for the next call, and the first error is returned.
     pub fn empty_trash(&self) -> DiskResult<()> {
         let mut outcome = Ok(());
         for directory in self.online_directories() {
@@ -124,7 +134,8 @@ impl LogStore {
         outcome
     }
 
-    /// Takes note of where a log stands, for the next [`Self::save_checkpoints`].
+    /// Updates the log's checkpoint in memory, for the next [`Self::save_checkpoints`]. Also lowers its commit point if
+    /// the high watermark has fallen below it.
     pub fn update_checkpoint(&self, log: &Log, high_watermark: Offset) {
         if !log.has_directory() {
             return;
@@ -133,25 +144,29 @@ impl LogStore {
         let directory = self.directory_of(log);
         directory.commit_points.lower(log.name.id, high_watermark);
         let mut state = directory.state.lock();
-        state.checkpoints_changed |= state.checkpoints.insert(log.name.clone(), checkpoint) != Some(checkpoint);
+        let previous = state.checkpoints.insert(log.name.clone(), checkpoint);
+        state.checkpoints_changed |= previous != Some(checkpoint);
     }
 
-    /// For whenever a log's high watermark or its synced end has risen. This writes to the page cache alone.
+    /// Raises the log's commit point. Call this whenever its high watermark or its flushed end has risen. It writes
+    /// only to the page cache.
     pub fn update_commit_point(&self, log: &Log, high_watermark: Offset) {
         self.directory_of(log).commit_points.raise(&log.name, high_watermark.min(log.flushed_records_end()));
     }
 
+    /// Writes the checkpoint files of each directory whose checkpoints have changed.
     pub fn save_checkpoints(&self) -> DiskResult<()> {
-        let _saving = self.checkpoint_lock.lock();
+        let _guard = self.checkpoint_lock.lock();
         for StoreDirectory { path, state, .. } in self.online_directories() {
             let changed = {
                 let mut state = state.lock();
                 std::mem::take(&mut state.checkpoints_changed).then(|| state.checkpoints.clone())
             };
-            if let Some(checkpoints) = changed {
-                checkpoint::save(&*self.resources.disk, path, &checkpoints)
-                    .inspect_err(|_| state.lock().checkpoints_changed = true)
-                    .or_else(|error| self.handle_directory_error(path, error))?;
+            if let Some(checkpoints) = changed
+                && let Err(error) = checkpoint::save(&*self.resources.disk, path, &checkpoints)
+            {
+                state.lock().checkpoints_changed = true;
+                self.handle_directory_error(path, error)?;
             }
         }
         Ok(())
@@ -161,11 +176,12 @@ impl LogStore {
         self.resources.close_files();
     }
 
-    /// Makes sure that no checkpoint on disk is ahead of its log, as it must before that log is written to again.
+    /// Makes sure that no checkpoint or commit point on disk is ahead of its log. This must happen after a log is
+    /// truncated or deleted, before it is written to again.
     pub fn flush_lowered_checkpoints(&self) -> DiskResult<()> {
         {
-            // Another caller may be in the middle of the sync that this one needs.
-            let _saving = self.checkpoint_lock.lock();
+            // Another caller may be in the middle of the fsync that this one needs, so wait for it.
+            let _guard = self.checkpoint_lock.lock();
             for directory in self.online_directories() {
                 directory
                     .commit_points
@@ -174,13 +190,14 @@ impl LogStore {
             }
         }
         match self.save_checkpoints() {
-            // With none at all, the next start checks everything.
+            // Removing the checkpoints needs no free space, and makes the next startup check everything.
             Err(error) if error.is_full() => self.for_each_online_directory(checkpoint::discard),
             saved => saved,
         }
     }
 
-    /// The first step after the controller has heard what recovery found. Until then the evidence stays on disk.
+    /// Writes the `running` markers, and replaces the old checkpoints and commit points. Call this as soon as the
+    /// controller has been told what recovery found. Until then the old files stay, as evidence of any loss.
     pub fn mark_running(&self, epoch: BrokerEpoch) -> DiskResult<()> {
         self.flush_lowered_checkpoints()?;
         for directory in self.online_directories() {
@@ -193,21 +210,28 @@ impl LogStore {
             last_shutdown::mark_running(disk, path, epoch, self.boot_id.as_deref())?;
             last_shutdown::record_failed_directories(disk, path, &self.failed_paths())
         });
-        marked.or_else(|error| if error.is_full() { Ok(()) } else { Err(error) })
+        match marked {
+            // A broker must be able to start on a full disk. A missing marker only makes the next startup more
+            // cautious.
+            Err(error) if error.is_full() => Ok(()),
+            marked => marked,
+        }
     }
 
-    /// After a failed sync, so that the next start trusts nothing about this life.
+    /// Removes the `running` markers. Call this after a failed fsync, so that the next startup does not trust the page
+    /// cache.
     pub fn unmark_running(&self) -> DiskResult<()> {
         self.for_each_online_directory(last_shutdown::unmark_running)
     }
 
-    /// The last step of a clean stop: every log has been synced and noted, and none will be written again.
+    /// The last step of a clean shutdown. Every log must have been flushed and given to [`Self::update_checkpoint`],
+    /// and none may be written again.
     pub fn mark_clean_stop(&self, epoch: BrokerEpoch) -> DiskResult<()> {
         self.save_checkpoints()?;
         self.for_each_online_directory(|disk, path| last_shutdown::mark_clean_stop(disk, path, epoch))
     }
 
-    /// Whether every directory takes a write of some size.
+    /// Whether every online directory accepts a write of [`FREE_SPACE_PROBE_BYTES`].
     pub fn has_free_space(&self) -> bool {
         let probe = |disk: &(dyn Disk + 'static), directory: &Path| {
             let path = directory.join(FREE_SPACE_PROBE_FILE);
@@ -219,63 +243,75 @@ impl LogStore {
         self.for_each_online_directory(probe).is_ok()
     }
 
-    /// Each directory, with whether it works.
+    /// Each directory's path, and whether it is online.
     pub fn directories(&self) -> impl Iterator<Item = (&Path, bool)> {
         self.directories.iter().map(|directory| (&*directory.path, !directory.has_failed()))
     }
 
+    /// Whether the log is in a directory that has failed.
     pub fn is_offline(&self, log: &Log) -> bool {
         self.directories.len() > 1 && self.directory_of(log).has_failed()
     }
 
-    /// Goes on without the directory at `path`. Returns false, and changes nothing, if it is the last that works.
+    /// Stops using the directory at `path`. Returns false, and changes nothing, if it is the last one online.
     pub fn take_directory_offline(&self, path: &Path, cause: &DiskError) -> bool {
-        let _alone = self.failure_lock.lock();
+        let _guard = self.failure_lock.lock();
         let Some(directory) = self.online_directories().find(|directory| directory.path == path) else { return true };
         if self.online_directories().count() == 1 {
             return false;
         }
         directory.has_failed.store(true, SeqCst);
-        tracing::error!("{} has failed, and its replicas are offline until it is mended: {cause}", path.display());
+        tracing::error!(
+            "{} has failed, and its replicas are offline until it is repaired and the node is restarted: {cause}",
+            path.display()
+        );
         let disk = &*self.resources.disk;
         if last_shutdown::unmark_running(disk, path).is_err() {
             let failed = self.failed_paths();
-            self.online_directories()
-                .for_each(|witness| drop(last_shutdown::record_failed_directories(disk, &witness.path, &failed)));
+            // The marker could not be removed, so tell the next startup through the other directories to ignore it.
+            for online in self.online_directories() {
+                if let Err(error) = last_shutdown::record_failed_directories(disk, &online.path, &failed) {
+                    tracing::debug!("could not record the failure of {}: {error}", path.display());
+                }
+            }
         }
         true
     }
 
-    /// Looks for a directory that has gone or cannot be read, which no write need have come upon. Fails if the last has gone.
+    /// Takes offline any directory that has disappeared or become unreadable, which an idle broker would not otherwise
+    /// notice. Fails if the last one has disappeared.
     pub fn check_directories(&self) -> DiskResult<()> {
         for StoreDirectory { path, .. } in self.online_directories() {
             let open = |name| {
                 let file = path.join(name);
                 self.resources.disk.open(&file, OpenMode::Existing).during("open", &file)
             };
-            // The next start restores either file from the other.
+            // Either identity file is enough, since the next startup restores one from the other.
             let opened = match open(IDENTITY_COPY_FILE) {
                 Err(error) if error.kind() == ErrorKind::NotFound => open(IDENTITY_FILE),
                 opened => opened,
             };
             match opened {
                 Err(error) if error.kind() == ErrorKind::NotFound => self.handle_directory_error(path, error)?,
-                Err(error) if error.is_directory_failure() => drop(self.take_directory_offline(path, &error)),
+                Err(error) if error.is_directory_failure() => {
+                    self.take_directory_offline(path, &error);
+                }
                 _ => {}
             }
         }
         Ok(())
     }
 
-    /// An error that costs only the directory at `path` is no failure of the job as a whole.
+    /// Takes the directory at `path` offline if `error` means that it has failed. Returns the error if it means
+    /// something else, or if no other directory is online.
     fn handle_directory_error(&self, path: &Path, error: DiskError) -> DiskResult<()> {
-        let is_contained = (error.is_directory_failure() || error.kind() == ErrorKind::NotFound)
+        let is_handled = (error.is_directory_failure() || error.kind() == ErrorKind::NotFound)
             && self.take_directory_offline(path, &error);
-        if is_contained { Ok(()) } else { Err(error) }
+        if is_handled { Ok(()) } else { Err(error) }
     }
 
     fn failed_paths(&self) -> Vec<&Path> {
-        self.directories().filter(|(_, works)| !works).map(|(path, _)| path).collect()
+        self.directories().filter(|(_, is_online)| !is_online).map(|(path, _)| path).collect()
     }
 
     fn online_directories(&self) -> impl Iterator<Item = &StoreDirectory> {
@@ -286,9 +322,12 @@ impl LogStore {
         &self,
         job: impl Fn(&(dyn Disk + 'static), &Path) -> DiskResult<()>,
     ) -> DiskResult<()> {
-        self.online_directories().try_for_each(|StoreDirectory { path, .. }| {
-            job(&*self.resources.disk, path).or_else(|error| self.handle_directory_error(path, error))
-        })
+        for StoreDirectory { path, .. } in self.online_directories() {
+            if let Err(error) = job(&*self.resources.disk, path) {
+                self.handle_directory_error(path, error)?;
+            }
+        }
+        Ok(())
     }
 
     fn directory_of(&self, log: &Log) -> &StoreDirectory {
@@ -298,7 +337,7 @@ impl LogStore {
 }
 
 impl StoreDirectory {
-    /// For a log that is no longer here. [`LogStore::lower_checkpoints`] makes that durable.
+    /// Forgets a log that is no longer in this directory. [`LogStore::flush_lowered_checkpoints`] makes that durable.
     fn unregister_log(&self, name: &LogName) {
         self.commit_points.lower(name.id, Offset(0));
         let state = &mut *self.state.lock();
@@ -312,7 +351,7 @@ impl StoreDirectory {
 }
 
 impl Log {
-    /// Leaves the log empty, with nothing to sync, for when its folder is about to go.
+    /// Leaves the log empty, with nothing to flush. Call this before its folder is removed or renamed.
     fn detach_from_files(&mut self) {
         self.invalidate_reads();
         self.segments.clear();

@@ -1,4 +1,4 @@
-//! Finding and recovering a broker's logs at start.
+//! Finds and recovers a broker's logs at startup, and works out what they have lost.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -16,45 +16,49 @@ use crate::checkpoint::{self, Checkpoints};
 use crate::last_shutdown::{LastShutdown, ShutdownKind, is_recorded_as_failed};
 use crate::{ExpectedLogState, Log, LogName, LogResources, RecoveryOutcome};
 
+/// What [`LogStore::open`] found.
 #[derive(Default)]
 pub struct RecoveredLogs {
     /// Each log that has a directory, with its checkpointed high watermark.
     pub logs: Vec<(Log, Offset)>,
+    /// How the broker last stopped, going by the highest broker epoch and then the least safe marker.
     pub last_shutdown: Option<LastShutdown>,
-    /// The broker's epoch in each directory that has a marker of its last life.
+    /// The broker epoch in each directory that has a valid shutdown marker.
     pub broker_epochs_by_directory: BTreeMap<PathBuf, BrokerEpoch>,
     pub losses: BTreeMap<PartitionId, RecoveryLoss>,
-    /// Whether a log that was not found may have existed: some directory cannot say how that life ended, or has a folder
-    /// that cannot be identified.
+    /// Whether a log that was not found may have existed. That is so if the directories disagree about the last broker
+    /// epoch, or one has a partition folder that cannot be identified.
     pub may_lack_logs: bool,
 }
 
-/// How a log came back shorter than it was.
+/// What a log may have lost since the broker last ran.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RecoveryLoss {
-    /// Something was wrong with it, and it still reaches as far as is known to have been synced.
+    /// The log was truncated or rebuilt, or its directory lacks the latest shutdown marker. It still reaches as far as
+    /// is known to have been flushed.
     Torn,
-    /// It ends at `found`, or is gone, and was synced up to `expected`.
+    /// The log was flushed up to `expected`, but ends at `found`. That is offset 0 if the log is gone.
     Lost { expected: Offset, found: Offset },
 }
 
-/// What one directory holds.
+/// What recovery found in one directory.
 struct DirectoryContents {
     last_shutdown: Option<LastShutdown>,
     logs: Vec<(Log, RecoveryOutcome)>,
     checkpoints: Checkpoints,
     commit_points: BTreeMap<PartitionId, Offset>,
-    /// The copies that were on their way here from another directory.
+    /// The unfinished copies of logs that were moving here from another directory.
     future_logs: Vec<(PartitionId, PathBuf)>,
-    /// Whether a partition's folder was set aside because nothing says whose it is.
+    /// Whether a partition folder was quarantined because it could not be identified.
     has_unidentified_log: bool,
 }
 
 impl DirectoryContents {
+    /// What the directory's checkpoint and commit point say that the log should hold.
     fn expected_state(&self, name: &LogName) -> ExpectedLogState {
         let checkpoint = self.checkpoints.get(name).copied();
         let saved = checkpoint.unwrap_or_default();
-        let has_stopped_cleanly = self.last_shutdown.is_some_and(|life| life.kind == ShutdownKind::Clean);
+        let has_stopped_cleanly = self.last_shutdown.is_some_and(|shutdown| shutdown.kind == ShutdownKind::Clean);
         let recovery_point = if has_stopped_cleanly { saved.flushed_end } else { saved.recovery_point() };
         ExpectedLogState { recovery_point, flushed_end: recovery_point.max(self.commit_point(name.id)), checkpoint }
     }
@@ -63,14 +67,14 @@ impl DirectoryContents {
         self.commit_points.get(&id).copied().unwrap_or_default()
     }
 
-    /// How far each log is known to have been synced, whether it was found or not.
+    /// How far each log is known to have been flushed, whether it was found or not.
     fn flushed_ends(&self) -> impl Iterator<Item = (PartitionId, Offset)> {
         let checkpointed = self.checkpoints.keys().map(|name| (name.id, self.expected_state(name).flushed_end));
         self.commit_points.iter().map(|(&id, &offset)| (id, offset)).chain(checkpointed)
     }
 }
 
-/// The partition of a folder named `<topic id>.<n>.<serial>` and then `suffix`.
+/// Parses a folder name of the form `<topic id>.<partition>.<serial><suffix>`.
 fn parse_temporary_folder_name(name: &str, suffix: &str) -> Option<PartitionId> {
     let [topic, index, serial] = Vec::from_iter(name.strip_suffix(suffix)?.split('.')).try_into().ok()?;
     str::parse::<i64>(serial).ok()?;
@@ -78,8 +82,8 @@ fn parse_temporary_folder_name(name: &str, suffix: &str) -> Option<PartitionId> 
 }
 
 impl LogStore {
-    /// Recovers every log under `paths`, but for those of them that have `failed`. Indexes are rebuilt as `defaults`
-    /// says, since no topic is known yet.
+    /// Recovers every log in the directories `paths`, except in those that have `failed`. Indexes are rebuilt with the
+    /// settings in `defaults`, since no topic's own are known yet.
     pub fn open(
         resources: Arc<LogResources>,
         paths: &[PathBuf],
@@ -102,20 +106,21 @@ impl LogStore {
             failure_lock: Mutex::default(),
             next_serial: now_ms.into(),
         };
-        let mut all = Vec::new();
+        let mut directories = Vec::new();
         for directory in store.online_directories() {
             match store.read_directory(directory, defaults, now_ms) {
-                Ok(found) => all.push((directory, found)),
+                Ok(contents) => directories.push((directory, contents)),
                 Err(error) if error.is_directory_failure() && store.take_directory_offline(&directory.path, &error) => {
                 }
                 Err(error) => return Err(error),
             }
         }
-        let recovered = store.merge_directories(all)?;
+        let recovered = store.merge_directories(directories)?;
         store.resources.close_files();
         Ok((store, recovered))
     }
 
+    /// Recovers the logs in one directory, and finds its trash, future logs and strays.
     fn read_directory(
         &self,
         directory: &StoreDirectory,
@@ -124,20 +129,21 @@ impl LogStore {
     ) -> DiskResult<DirectoryContents> {
         let disk = &*self.resources.disk;
         let path = &directory.path;
-        let saved = checkpoint::load(disk, path)?;
+        let checkpoints = checkpoint::load(disk, path)?;
         let had_failed = self
             .online_directories()
-            .any(|witness| witness.path != *path && is_recorded_as_failed(disk, &witness.path, path));
-        let last_life = LastShutdown::read_and_remove_markers(disk, path, self.boot_id.as_deref())?
-            .filter(|_| saved.is_some() && !had_failed);
-        let saved = saved.unwrap_or_default();
+            .any(|other| other.path != *path && is_recorded_as_failed(disk, &other.path, path));
+        // A marker cannot be trusted without the checkpoints that go with it, or in a directory that had failed.
+        let last_shutdown = LastShutdown::read_and_remove_markers(disk, path, self.boot_id.as_deref())?
+            .filter(|_| checkpoints.is_some() && !had_failed);
+        let checkpoints = checkpoints.unwrap_or_default();
         let commit_points = directory.commit_points.load(disk)?;
-        let known = KnownLogs::new(&saved, &commit_points);
+        let known = KnownLogs::new(&checkpoints, &commit_points);
         let commit_points = commit_points.iter().map(|point| (point.id, point.offset)).collect();
-        let mut found = DirectoryContents {
-            last_shutdown: last_life,
+        let mut contents = DirectoryContents {
+            last_shutdown,
             logs: Vec::new(),
-            checkpoints: saved,
+            checkpoints,
             commit_points,
             future_logs: Vec::new(),
             has_unidentified_log: false,
@@ -146,102 +152,119 @@ impl LogStore {
             if parse_temporary_folder_name(&entry, TRASH_SUFFIX).is_some() {
                 directory.state.lock().trash.push(path.join(&entry));
             }
-            found
+            contents
                 .future_logs
                 .extend(parse_temporary_folder_name(&entry, FUTURE_SUFFIX).map(|id| (id, path.join(&entry))));
             self.load_stray(directory, &entry)?;
             let name = match self.identify_log(directory, &entry, &known)? {
                 FolderIdentity::Log(name) => name,
                 FolderIdentity::Stray => {
-                    found.has_unidentified_log = true;
+                    contents.has_unidentified_log = true;
                     continue;
                 }
                 FolderIdentity::NoLog => continue,
             };
             let mut log = Log::new(&self.resources, path, name, defaults.clone());
-            // The last life may have ended in a failed sync, which leaves pages in the cache that the disk never got.
-            if last_life.is_none() {
+            // Without a marker, the broker may have stopped after a failed fsync. That leaves pages in the cache that
+            // never reached the disk, and recovery must not see them.
+            if last_shutdown.is_none() {
                 log.drop_page_cache()?;
             }
-            let condition = log.recover(found.expected_state(log.name()), now_ms)?;
-            found.logs.push((log, condition));
+            let outcome = log.recover(contents.expected_state(log.name()), now_ms)?;
+            contents.logs.push((log, outcome));
         }
-        Ok(found)
+        Ok(contents)
     }
 
-    /// Holds the directories against each other, and each log against its checkpoint and its commit point.
-    fn merge_directories(&self, mut all: Vec<(&StoreDirectory, DirectoryContents)>) -> DiskResult<RecoveredLogs> {
-        let last_life =
-            all.iter().filter_map(|(_, found)| found.last_shutdown).max_by_key(|life| (life.epoch, life.kind));
-        let is_in_step =
-            |found: &DirectoryContents| found.last_shutdown.map(|life| life.epoch) == last_life.map(|life| life.epoch);
-        let marked_epoch = |(directory, found): &(&StoreDirectory, DirectoryContents)| {
-            Some((directory.path.clone(), found.last_shutdown?.epoch))
+    /// Combines the directories' contents. Picks one copy of each log, and compares the log with its checkpoint and its
+    /// commit point to find what it has lost.
+    fn merge_directories(
+        &self,
+        mut directories: Vec<(&StoreDirectory, DirectoryContents)>,
+    ) -> DiskResult<RecoveredLogs> {
+        let last_shutdown = directories
+            .iter()
+            .filter_map(|(_, contents)| contents.last_shutdown)
+            .max_by_key(|shutdown| (shutdown.epoch, shutdown.kind));
+        let has_latest_marker = |contents: &DirectoryContents| {
+            contents.last_shutdown.map(|shutdown| shutdown.epoch) == last_shutdown.map(|shutdown| shutdown.epoch)
+        };
+        let marked_epoch = |(directory, contents): &(&StoreDirectory, DirectoryContents)| {
+            Some((directory.path.clone(), contents.last_shutdown?.epoch))
         };
         let mut recovered = RecoveredLogs {
-            last_shutdown: last_life,
-            broker_epochs_by_directory: all.iter().filter_map(marked_epoch).collect(),
-            may_lack_logs: all.iter().any(|(_, found)| !is_in_step(found) || found.has_unidentified_log),
+            last_shutdown,
+            broker_epochs_by_directory: directories.iter().filter_map(marked_epoch).collect(),
+            may_lack_logs: directories
+                .iter()
+                .any(|(_, contents)| !has_latest_marker(contents) || contents.has_unidentified_log),
             ..RecoveredLogs::default()
         };
 
-        // A log is there twice after a crash at the end of its move, or once a directory that had failed is back.
+        // A log exists twice after a crash at the end of a directory move, or when a failed directory comes back.
+        // Prefer the copy whose directory has the latest marker, and then the one with the later epoch and end offset.
         let mut logs = Vec::new();
-        for (at, (_, found)) in all.iter_mut().enumerate() {
-            let is_in_step = is_in_step(found);
-            logs.extend(found.logs.drain(..).map(|(log, condition)| (is_in_step, log, condition, at)));
+        for (directory_index, (_, contents)) in directories.iter_mut().enumerate() {
+            let has_latest_marker = has_latest_marker(contents);
+            logs.extend(
+                contents.logs.drain(..).map(|(log, outcome)| (has_latest_marker, log, outcome, directory_index)),
+            );
         }
-        logs.sort_by_key(|(is_in_step, log, ..)| std::cmp::Reverse((*is_in_step, log.end())));
-        let mut ends = BTreeMap::new();
-        for (is_in_step, log, condition, at) in logs {
-            let (directory, found) = &all[at];
+        logs.sort_by_key(|(has_latest_marker, log, ..)| std::cmp::Reverse((*has_latest_marker, log.end())));
+        let mut end_offsets = BTreeMap::new();
+        for (has_latest_marker, log, outcome, directory_index) in logs {
+            let (directory, contents) = &directories[directory_index];
             let id = log.name.id;
-            if ends.contains_key(&id) {
+            if end_offsets.contains_key(&id) {
                 self.quarantine_folder(directory, &log.directory, Some(id), StrayReason::SecondCopy)?;
                 continue;
             }
-            if condition != RecoveryOutcome::Intact || !is_in_step {
+            if outcome != RecoveryOutcome::Intact || !has_latest_marker {
                 recovered.losses.insert(id, RecoveryLoss::Torn);
             }
-            // A rebuilt log may have a wrong epoch anywhere, and must let its leader cut there.
+            // A log whose epochs were rebuilt may have a wrong epoch anywhere. Its high watermark stays at the log
+            // start, so that it can be truncated wherever it differs from its leader's.
             let mut high_watermark = log.start_offset();
-            if condition != RecoveryOutcome::EpochsRebuilt {
+            if outcome != RecoveryOutcome::EpochsRebuilt {
                 let checkpointed =
-                    found.checkpoints.get(&log.name).map(|saved| saved.high_watermark).unwrap_or_default();
-                high_watermark = checkpointed.max(found.commit_point(id)).clamp(log.start_offset(), log.end_offset());
+                    contents.checkpoints.get(&log.name).map(|saved| saved.high_watermark).unwrap_or_default();
+                high_watermark =
+                    checkpointed.max(contents.commit_point(id)).clamp(log.start_offset(), log.end_offset());
             }
-            directory.commit_points.raise(&log.name, high_watermark.min(found.expected_state(&log.name).flushed_end));
+            directory
+                .commit_points
+                .raise(&log.name, high_watermark.min(contents.expected_state(&log.name).flushed_end));
             let state = &mut *directory.state.lock();
             state.log_count += 1;
             state.checkpoints.insert(log.name.clone(), log.checkpoint(high_watermark));
-            ends.insert(id, log.end_offset());
+            end_offsets.insert(id, log.end_offset());
             recovered.logs.push((log, high_watermark));
         }
 
-        for (directory, found) in &all {
-            for (id, expected) in found.flushed_ends() {
-                let found = ends.get(&id).copied().unwrap_or_default();
-                if found < expected {
-                    recovered.losses.insert(id, RecoveryLoss::Lost { expected, found });
+        for (directory, contents) in &directories {
+            for (id, expected) in contents.flushed_ends() {
+                let found_end = end_offsets.get(&id).copied().unwrap_or_default();
+                if found_end < expected {
+                    recovered.losses.insert(id, RecoveryLoss::Lost { expected, found: found_end });
                 }
             }
             let state = &mut *directory.state.lock();
-            state.checkpoints_changed = state.checkpoints != found.checkpoints || found.checkpoints.is_empty();
+            state.checkpoints_changed = state.checkpoints != contents.checkpoints || contents.checkpoints.is_empty();
         }
-        for (directory, found) in &all {
-            self.clean_up_future_logs(directory, &found.future_logs, &recovered)?;
+        for (directory, contents) in &directories {
+            self.clean_up_future_logs(directory, &contents.future_logs, &recovered)?;
         }
         Ok(recovered)
     }
 
-    /// An unfinished copy goes only if the log that it was made from is there, and has lost nothing.
+    /// Deletes each unfinished copy whose original exists, is undamaged and has lost nothing. Quarantines the others.
     fn clean_up_future_logs(
         &self,
         directory: &StoreDirectory,
-        futures: &[(PartitionId, PathBuf)],
+        future_logs: &[(PartitionId, PathBuf)],
         recovered: &RecoveredLogs,
     ) -> DiskResult<()> {
-        for (id, path) in futures {
+        for (id, path) in future_logs {
             let original = recovered.logs.iter().map(|(log, _)| log).find(|log| log.name.id == *id);
             let has_lost_records = matches!(recovered.losses.get(id), Some(RecoveryLoss::Lost { .. }));
             if original.is_some_and(|log| log.first_damage().is_none()) && !has_lost_records {

@@ -1,4 +1,5 @@
-//! Folders of logs that the broker cannot explain. They are kept, reported, and taken back if the explanation returns.
+//! Strays: log folders that the broker cannot account for. They are quarantined as `<n>.stray` and reported, never
+//! deleted, and are restored if metadata that accounts for them comes back.
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
@@ -12,35 +13,39 @@ use super::{LogStore, StoreDirectory};
 use crate::{ExpectedLogState, Log, LogName};
 
 const SUFFIX: &str = ".stray";
-/// Says inside the folder what it was, and why it was set aside.
+/// A file inside the stray folder that says what the folder was, and why it was quarantined.
 const STRAY_INFO_FILE: &str = "stray.properties";
-/// Symbolic links can make a tree endless.
+/// The limit on the folders that [`LogStore::folder_size`] visits, since symbolic links can make a tree endless.
 const MAX_MEASURED_FOLDERS: usize = 10_000;
 
+/// A quarantined log folder.
 #[derive(Clone, Debug)]
 pub struct StrayLog {
     pub path: PathBuf,
-    /// The name that the folder had. A folder that format 1 set aside has neither this nor a reason.
+    /// The name that the folder had. A folder that format 1 quarantined has neither this nor a reason.
     pub former_name: Option<String>,
     pub reason: Option<StrayReason>,
     id: Option<PartitionId>,
 }
 
+/// Why a log folder was quarantined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StrayReason {
     /// The metadata neither has its topic nor says that it was deleted.
     UnknownTopic,
-    /// The metadata, last restored at this version, has the topic and does not put the partition on this broker.
-    NotAssigned {
-        restored_at: u64,
-    },
+    /// The metadata has the topic, but does not put the partition on this broker. `restored_at` is the version at which
+    /// that metadata was last restored from a backup.
+    NotAssigned { restored_at: u64 },
+    /// The same log is in another folder too, or this folder has been renamed.
     SecondCopy,
+    /// The folder's topic id is missing or damaged, or is not that of the known log with this name.
     UnreadableTopicId,
-    /// A copy that was on its way between two directories, and whose original has lost records.
+    /// The folder is an unfinished copy from a directory move, and its original is gone, damaged or has lost records.
     UnfinishedMove,
 }
 
 impl StrayReason {
+    /// The reason as it is stored in `stray.properties`.
     fn render(self) -> String {
         match self {
             Self::UnknownTopic => "unknown-topic".to_owned(),
@@ -59,7 +64,7 @@ impl StrayReason {
         plain.into_iter().find(|reason| reason.render() == text)
     }
 
-    /// Completes "it is kept because …".
+    /// The reason as a clause for operators, to follow the word "because".
     pub fn explain(self) -> &'static str {
         match self {
             Self::UnknownTopic => "the metadata has no record of its topic, nor of the topic's deletion",
@@ -72,20 +77,23 @@ impl StrayReason {
 }
 
 impl StrayLog {
-    /// Whether metadata that puts its partition on this broker again is the metadata that the log was written under.
-    /// A mere reassignment is not: the partition may have gone on without these records, which would then be cut.
+    /// Whether this stray may become the log of partition `id` again, now that metadata which was last restored at
+    /// `restored_at` puts that partition on this broker.
+    ///
+    /// It may only if the metadata that it was written under has come back. A mere reassignment is not enough: the
+    /// partition may have continued without these records, which would then be truncated.
     fn can_be_restored_as(&self, id: PartitionId, restored_at: u64) -> bool {
         self.id == Some(id)
             && match self.reason {
                 Some(StrayReason::UnknownTopic) => true,
-                Some(StrayReason::NotAssigned { restored_at: then }) => then != restored_at,
+                Some(StrayReason::NotAssigned { restored_at: quarantined_under }) => quarantined_under != restored_at,
                 _ => false,
             }
     }
 }
 
 impl LogStore {
-    /// Takes a log out of use and keeps its files. It leaves the log empty.
+    /// Takes a log out of use, and keeps its folder as a stray. This leaves `log` empty.
     pub fn quarantine_log(&self, log: &mut Log, reason: StrayReason) -> DiskResult<()> {
         let directory = self.directory_of(log);
         log.detach_from_files();
@@ -113,6 +121,7 @@ impl LogStore {
         Ok(())
     }
 
+    /// Writes `stray.properties` into the folder, and renames the folder to the first unused `<n>.stray`.
     fn rename_as_stray(
         &self,
         directory: &StoreDirectory,
@@ -122,27 +131,28 @@ impl LogStore {
         reason: StrayReason,
     ) -> DiskResult<PathBuf> {
         let disk = &self.resources.disk;
-        let mut note = Properties::default();
-        note.set("folder", former_name, STRAY_INFO_FILE);
-        note.set("reason", &reason.render(), STRAY_INFO_FILE);
+        let mut info = Properties::default();
+        info.set("folder", former_name, STRAY_INFO_FILE);
+        info.set("reason", &reason.render(), STRAY_INFO_FILE);
         if let Some(id) = id {
-            note.set("topic.id", &id.topic.to_string(), STRAY_INFO_FILE);
-            note.set("partition", &id.index.to_string(), STRAY_INFO_FILE);
+            info.set("topic.id", &id.topic.to_string(), STRAY_INFO_FILE);
+            info.set("partition", &id.index.to_string(), STRAY_INFO_FILE);
         }
-        match disk.replace(&folder.join(STRAY_INFO_FILE), note.to_file_text().as_bytes()) {
-            // Without its note the folder is still kept and reported.
+        match disk.replace(&folder.join(STRAY_INFO_FILE), info.to_file_text().as_bytes()) {
+            // A full disk is tolerated. The folder is still quarantined and reported, only without its details.
             Err(error) if error.is_full() && !error.is_failed_fsync() => {}
-            noted => noted?,
+            written => written?,
         }
-        let taken = disk.list(&directory.path).during("list", &directory.path)?;
-        let free = (0..).map(|number| format!("{number}{SUFFIX}")).find(|name| taken.binary_search(name).is_err());
-        let path = directory.path.join(free.unwrap_or_default());
+        let existing_names = disk.list(&directory.path).during("list", &directory.path)?;
+        let unused_name =
+            (0..).map(|number| format!("{number}{SUFFIX}")).find(|name| existing_names.binary_search(name).is_err());
+        let path = directory.path.join(unused_name.unwrap_or_default());
         disk.rename(folder, &path).during("rename", folder)?;
         disk.fsync_parent(&path)?;
         Ok(path)
     }
 
-    /// Takes note of an entry of a data directory, if it is a stray.
+    /// Adds `entry` to the directory's list of strays, if it is one.
     pub(super) fn load_stray(&self, directory: &StoreDirectory, entry: &str) -> DiskResult<()> {
         if entry.strip_suffix(SUFFIX).is_none_or(|number| number.parse::<u64>().is_err()) {
             return Ok(());
@@ -152,10 +162,11 @@ impl LogStore {
             Err(error) if error.kind() == std::io::ErrorKind::NotADirectory => return Ok(()),
             content => content?.unwrap_or_default(),
         };
-        let note = Properties::parse(&content, STRAY_INFO_FILE).unwrap_or_default();
-        let id = || Some(PartitionId::new(note.get("topic.id")?.parse().ok()?, note.get("partition")?.parse().ok()?));
-        let reason = note.get("reason").and_then(StrayReason::parse);
-        let stray = StrayLog { path, former_name: note.get("folder").map(str::to_owned), reason, id: id() };
+        // A stray whose details are unreadable is still reported.
+        let info = Properties::parse(&content, STRAY_INFO_FILE).unwrap_or_default();
+        let id = || Some(PartitionId::new(info.get("topic.id")?.parse().ok()?, info.get("partition")?.parse().ok()?));
+        let reason = info.get("reason").and_then(StrayReason::parse);
+        let stray = StrayLog { path, former_name: info.get("folder").map(str::to_owned), reason, id: id() };
         directory.state.lock().strays.push(stray);
         Ok(())
     }
@@ -164,7 +175,8 @@ impl LogStore {
         self.online_directories().flat_map(|directory| directory.state.lock().strays.clone()).collect()
     }
 
-    /// The size of the files in a folder and its subfolders, or `None` if there is no such folder. Blocks.
+    /// The total size of the files in a folder and its subfolders, or `None` if it cannot be listed. Blocks on the
+    /// disk.
     pub fn folder_size(&self, path: &Path) -> Option<u64> {
         let list = |folder: &Path| {
             let names = self.resources.disk.list(folder).ok()?;
@@ -186,19 +198,19 @@ impl LogStore {
         Some(size)
     }
 
-    /// `None` if there is no such file, or it cannot be opened. Blocks.
+    /// The size of a file, or `None` if it cannot be opened. Blocks on the disk.
     pub fn file_size(&self, path: &Path) -> Option<u64> {
         self.resources.disk.open(path, floodmark_host::OpenMode::Existing).ok()?.size().ok()
     }
 
-    /// Whether [`Self::take_back`] would find anything, under metadata that was last restored at `restored_at`.
+    /// Whether [`Self::restore_stray`] would find a stray, under metadata that was last restored at `restored_at`.
     pub fn has_restorable_stray(&self, id: PartitionId, restored_at: u64) -> bool {
         self.online_directories().any(|directory| {
             directory.state.lock().strays.iter().any(|stray| stray.can_be_restored_as(id, restored_at))
         })
     }
 
-    /// Makes a stray the log of its partition again, if there is one. Blocks.
+    /// Makes a stray the log of partition `name` again, if there is one that qualifies. Blocks on the disk.
     pub fn restore_stray(
         &self,
         name: LogName,
@@ -208,14 +220,14 @@ impl LogStore {
     ) -> DiskResult<Option<Log>> {
         let found = self.online_directories().find_map(|directory| {
             let strays = &mut directory.state.lock().strays;
-            let at = strays.iter().rposition(|stray| stray.can_be_restored_as(name.id, restored_at))?;
-            Some((directory, strays.remove(at)))
+            let index = strays.iter().rposition(|stray| stray.can_be_restored_as(name.id, restored_at))?;
+            Some((directory, strays.remove(index)))
         });
         let Some((directory, stray)) = found else { return Ok(None) };
         let disk = &self.resources.disk;
         let mut log = Log::new(&self.resources, &directory.path, name, config);
         match disk.rename(&stray.path, &log.directory).during("rename", &stray.path) {
-            // An operator has removed it.
+            // An operator has removed the folder.
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
             renamed => renamed?,
         }

@@ -1,12 +1,12 @@
-//! Damage to synced records, and to the files that are derived from them.
+//! Tests of damage to flushed records, and to the files that are derived from them.
 
 use super::transactions::{aborts, append_script};
 use super::*;
 
-/// Opens the log as a start with no checkpoint of its indexes would, knowing only how far it was synced.
-fn recover_with_flushed_end(disk: &TestDir, synced_end: i64) -> Log {
-    let mut log = disk.log();
-    log.recover(ExpectedLogState { recovery_point: Offset(0), flushed_end: Offset(synced_end), checkpoint: None }, 0)
+/// Recovers the log from offset 0, knowing only how far its records were flushed.
+fn recover_with_flushed_end(dir: &TestDir, flushed_end: i64) -> Log {
+    let mut log = dir.log();
+    log.recover(ExpectedLogState { recovery_point: Offset(0), flushed_end: Offset(flushed_end), checkpoint: None }, 0)
         .unwrap();
     log
 }
@@ -21,67 +21,69 @@ fn a_flipped_bit_anywhere_in_a_flushed_batch_loses_only_that_batch() {
     let size = batch(2, 0, None).header().size;
     let epoch_field = 12..16;
     for position in (0..size).step_by(3).filter(|position| !epoch_field.contains(position)) {
-        let disk = TestDir::new(|config| config.index_interval_bytes = 600);
-        append(&mut disk.log(), 6, 2);
-        edit_file(&disk.path(FIRST_SEGMENT), |segment| segment[2 * size + position] ^= 4);
-        let mut log = recover_with_flushed_end(&disk, 12);
+        let dir = TestDir::new(|config| config.index_interval_bytes = 600);
+        append(&mut dir.log(), 6, 2);
+        edit_file(&dir.path(FIRST_SEGMENT), |segment| segment[2 * size + position] ^= 4);
+        let mut log = recover_with_flushed_end(&dir, 12);
         assert_eq!(log.first_damage().map(|damaged| damaged.offsets), Some(Offset(4)..Offset(6)), "byte {position}");
         append(&mut log, 1, 2);
-        flush(&mut log, true);
+        flush(&mut log, FlushDepth::Closing);
         for _ in 0..2 {
             assert_eq!([0, 6].map(|from| read(&log, from, 14, 1 << 20)), [vec![0, 2], vec![6, 8, 10, 12]]);
             assert!(is_unreadable(&log, 4) && is_unreadable(&log, 5));
             assert!(log.find_by_time(3).unwrap().run().is_err(), "the answer may have been in the gap");
-            log = disk.recover(14);
+            log = dir.recover(14);
         }
     }
 }
 
 #[test]
 fn a_gap_that_may_have_held_a_marker_ends_the_log_so_that_no_aborted_record_is_shown() {
-    let disk = TestDir::new(|_| ());
-    let mut log = disk.log();
+    let dir = TestDir::new(|_| ());
+    let mut log = dir.log();
     append_script(&mut log, "1a");
     let before_the_marker = log.size_bytes() as usize;
     append_script(&mut log, "1- 1b 1+");
-    edit_file(&disk.path(FIRST_SEGMENT), |segment| segment[before_the_marker + 22] ^= 0x20);
-    let log = recover_with_flushed_end(&disk, 4);
+    // Flip the marker's control flag.
+    edit_file(&dir.path(FIRST_SEGMENT), |segment| segment[before_the_marker + 22] ^= 0x20);
+    let log = recover_with_flushed_end(&dir, 4);
     assert_eq!((log.end_offset(), log.last_stable_offset(Offset(1))), (Offset(1), Offset(0)));
-    assert_eq!(disk.files(".kept").len(), 1);
+    assert_eq!(dir.files(".kept").len(), 1);
 }
 
 #[test]
 fn a_marker_whose_flag_has_flipped_is_not_replayed_as_a_record() {
-    let disk = TestDir::new(|config| config.index_interval_bytes = 0);
-    let mut log = disk.log();
+    let dir = TestDir::new(|config| config.index_interval_bytes = 0);
+    let mut log = dir.log();
     append_script(&mut log, "1a");
     let before_the_marker = log.size_bytes() as usize;
     append_script(&mut log, "1- 1b 1+ 2c 2+");
-    flush(&mut log, false);
-    edit_file(&disk.path(FIRST_SEGMENT), |segment| segment[before_the_marker + 22] ^= 0x20);
-    let log = disk.recover(6);
+    flush(&mut log, FlushDepth::Everything);
+    // Flip the marker's control flag.
+    edit_file(&dir.path(FIRST_SEGMENT), |segment| segment[before_the_marker + 22] ^= 0x20);
+    let log = dir.recover(6);
     assert!(aborts(&log, 0, 1) == [(0, 1)] || log.last_stable_offset(log.end_offset()) == Offset(0));
 }
 
 #[test]
 fn no_flipped_bit_in_an_index_changes_what_is_found_or_deletes_a_segment_early() {
     let retention = RetentionLimits { max_age_ms: Some(1000), max_bytes: None };
-    let disk = TestDir::new(|config| {
+    let dir = TestDir::new(|config| {
         config.segment_bytes = 1000;
         config.index_interval_bytes = 0;
         config.retention = Some(retention);
     });
-    let mut log = disk.log();
+    let mut log = dir.log();
     let time_of = |offset: i64| 1_000_000 + offset;
     for offset in 0..7 {
         log.append(batch(1, time_of(offset), None), LeaderEpoch(0), 0).unwrap();
     }
-    flush(&mut log, true);
-    for file in ["00000000000000000000.index", "00000000000000000000.timeindex"].map(|name| disk.path(name)) {
+    flush(&mut log, FlushDepth::Closing);
+    for file in ["00000000000000000000.index", "00000000000000000000.timeindex"].map(|name| dir.path(name)) {
         let intact = fs::read(&file).unwrap();
         for (position, bit) in (0..intact.len()).flat_map(|position| [1, 8].map(|bit| (position, bit))) {
             edit_file(&file, |content| content[position] ^= bit);
-            let mut log = disk.recover(7);
+            let mut log = dir.recover(7);
             log.advance_start_offset(log.expired_end(Offset(7), time_of(7)));
             for offset in 0..7 {
                 assert_eq!(read(&log, offset, offset + 1, 1 << 20), [offset]);
@@ -94,30 +96,32 @@ fn no_flipped_bit_in_an_index_changes_what_is_found_or_deletes_a_segment_early()
 
 #[test]
 fn a_damaged_swap_file_does_not_replace_the_segments_that_it_was_made_from() {
-    let disk = compacted_dir(0.0, 0);
-    let mut log = disk.log();
-    [b"a", b"a", b"b", b"c"].iter().for_each(|key| append_keyed(&mut log, 100, Codec::None, &[(*key, Some(b"v"))]));
-    flush(&mut log, true);
+    let dir = compacted_dir(0.0, 0);
+    let mut log = dir.log();
+    for key in [b"a", b"a", b"b", b"c"] {
+        append_keyed(&mut log, 100, Codec::None, &[(key, Some(b"v"))]);
+    }
+    flush(&mut log, FlushDepth::Closing);
     let written = all_records(&log);
     let bounds = CompactionBounds { high_watermark: Offset(4), compacted_by_all: Offset(0) };
     let mut pass = log.plan_compaction(bounds, 0).unwrap();
     pass.build_offset_map(1000, 7, &|| true).unwrap();
     pass.rewrite_next(&|| true).unwrap().unwrap().commit().unwrap();
-    edit_file(&disk.path(&disk.files(".swap")[0]), |content| content.truncate(content.len() - 1));
-    assert_eq!(all_records(&disk.recover(4)), written);
+    edit_file(&dir.path(&dir.files(".swap")[0]), |content| content.truncate(content.len() - 1));
+    assert_eq!(all_records(&dir.recover(4)), written);
 }
 
 #[test]
 fn a_segment_deleted_before_the_log_start_offset_was_flushed_is_not_reported_missing() {
-    let disk = TestDir::new(|config| config.max_index_bytes = 4);
-    let mut log = disk.log();
+    let dir = TestDir::new(|config| config.max_index_bytes = 4);
+    let mut log = dir.log();
     append(&mut log, 4, 1);
-    flush(&mut log, false);
+    flush(&mut log, FlushDepth::Everything);
     log.advance_start_offset(Offset(2));
-    while let Some(removal) = log.begin_segment_deletion() {
-        removal.run().unwrap();
+    while let Some(deletion) = log.begin_segment_deletion() {
+        deletion.run().unwrap();
         log.finish_segment_deletion();
     }
-    let log = disk.recover(4);
+    let log = dir.recover(4);
     assert_eq!((log.start_offset(), log.first_damage()), (Offset(2), None));
 }

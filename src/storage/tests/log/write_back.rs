@@ -1,4 +1,4 @@
-//! The kernel may forget that it failed to write a file back, once nobody has the file open.
+//! Tests that a failed write-back is detected, although the kernel may forget it once nobody has the file open.
 
 use std::io::IoSlice;
 use std::sync::Mutex;
@@ -11,10 +11,11 @@ use super::*;
 #[derive(Default)]
 struct Observations {
     fsyncs: AtomicUsize,
-    /// The segments that were closed with writes that nobody had synced.
+    /// The segments that were closed with writes that had not been fsynced.
     closed_unflushed: Mutex<Vec<PathBuf>>,
 }
 
+/// The real disk, with a chosen limit on descriptors. It records its fsyncs and closes in [`Observations`].
 struct WatchedDisk {
     max_descriptors: usize,
     seen: Arc<Observations>,
@@ -127,11 +128,11 @@ impl Drop for WatchedFile {
     }
 }
 
-/// A log with ten segments, none of them synced, and with every file closed that can be.
-fn unflushed_log(disk: &TestDir, max_descriptors: usize) -> (Log, Arc<Observations>) {
+/// A log with ten unflushed segments, in which every file that may be closed has been closed.
+fn unflushed_log(dir: &TestDir, max_descriptors: usize) -> (Log, Arc<Observations>) {
     let seen = Arc::new(Observations::default());
     let resources = LogResources::new(Arc::new(WatchedDisk { max_descriptors, seen: seen.clone() }));
-    let mut log = Log::new(&resources, disk.directory.path(), log_name(), disk.config.clone());
+    let mut log = Log::new(&resources, dir.directory.path(), log_name(), dir.config.clone());
     append(&mut log, 10, 1);
     resources.close_files();
     (log, seen)
@@ -149,19 +150,19 @@ fn a_segment_stays_open_until_it_is_flushed() {
 
 #[test]
 fn an_append_never_waits_for_an_fsync_however_few_descriptors_there_are() {
-    let disk = every_batch_rolls();
-    let (mut log, seen) = unflushed_log(&disk, 16);
+    let dir = every_batch_rolls();
+    let (mut log, seen) = unflushed_log(&dir, 16);
     assert_eq!(seen.fsyncs.load(SeqCst), 0);
     log.truncate(Offset(7), 0).unwrap();
     append(&mut log, 2, 1);
-    flush(&mut log, false);
+    flush(&mut log, FlushDepth::Everything);
     assert_eq!(log.flushed_records_end(), log.end_offset());
 }
 
 #[test]
 fn a_write_that_was_lost_while_its_segment_was_closed_fails_the_flush() {
-    let disk = every_batch_rolls();
-    let (mut log, seen) = unflushed_log(&disk, 16);
+    let dir = every_batch_rolls();
+    let (mut log, seen) = unflushed_log(&dir, 16);
     let closed = seen.closed_unflushed.lock().unwrap().pop();
     let closed = closed.unwrap();
     let size = std::fs::metadata(&closed).unwrap().len();
