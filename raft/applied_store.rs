@@ -1,4 +1,4 @@
-//! Where the applied map is kept between runs.
+//! The interface to the store that keeps the applied map between runs, which spares startup a replay of the journal.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -8,8 +8,8 @@ use bytes::Bytes;
 
 use crate::KeyChange;
 
-/// A store may come back empty, or as it was after any earlier `apply`: the snapshot and the journal make up the rest.
-/// Every call may block.
+/// A cache of the applied map. After a restart it may be empty, or as it was after any earlier `apply`, since the
+/// snapshot and the journal supply the rest. Every call may block.
 pub trait AppliedStore: Send {
     /// Every key with its value, in order.
     fn records(&self) -> io::Result<Vec<KeyChange>>;
@@ -33,7 +33,9 @@ impl AppliedStore for MemoryStore {
     fn apply(&mut self, changes: &[KeyChange]) -> io::Result<()> {
         for KeyChange { key, value } in changes {
             match value {
-                Some(value) => drop(self.0.insert(key.clone(), value.clone())),
+                Some(value) => {
+                    self.0.insert(key.clone(), value.clone());
+                }
                 None => self.0.retain(|stored, _| !stored.starts_with(key)),
             }
         }

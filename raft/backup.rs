@@ -1,4 +1,4 @@
-//! The map outside any quorum: reading it from a voter's files, keeping it in one, and founding a quorum on it.
+//! Backups of the map: reading one from a voter's files, saving and loading it, and creating a new quorum from it.
 
 use std::io::{self, ErrorKind};
 use std::path::Path;
@@ -13,28 +13,32 @@ use crate::{
     bit_repair,
 };
 
+/// The whole map at one version, independent of any quorum.
 #[derive(Clone, Debug)]
 pub struct Backup {
     pub version: u64,
-    /// In order of key.
+    /// Every key with its value, sorted by key.
     pub records: Vec<KeyChange>,
     last_entry: Option<LogId>,
 }
 
 impl Backup {
-    /// All that the voter in `directory` has stored, which may end in a batch that never committed. It may be running.
+    /// Reads everything that the voter in `directory` has stored, which may end with a batch that was never committed.
+    /// The voter may be running.
     pub fn read_from_voter(disk: &(dyn Disk + 'static), directory: &Path) -> DiskResult<Self> {
-        // The journal first, because a snapshot is written before the entries that it replaces are dropped.
+        // Read the journal first. A running voter writes a snapshot before it purges the entries that it replaces, so
+        // in this order nothing can be missed.
         let path = directory.join(JOURNAL_FILE);
-        let absence = || DiskError::damaged(&path, "it is missing, so this is not a controller's metadata directory");
-        let bytes = disk.read(&path, journal::MAX_FILE_BYTES)?.ok_or_else(absence)?;
+        let missing_error =
+            || DiskError::damaged(&path, "it is missing, so this is not a controller's metadata directory");
+        let bytes = disk.read(&path, journal::MAX_FILE_BYTES)?.ok_or_else(missing_error)?;
         let (content, _) = JournalContent::parse(&bytes, &path)?;
         let snapshot = MapSnapshot::read(disk, &directory.join(SNAPSHOT_FILE))?.unwrap_or_default();
         content.check_against_snapshot(snapshot.applied().index(), directory)?;
         Self::replay(snapshot, content).during("read", &path)
     }
 
-    /// The newest map that can be had from the files of a stopped voter, whatever is damaged or missing.
+    /// Recovers the newest map that it can from the files of a stopped voter, even if some are damaged or missing.
     pub fn salvage(disk: &(dyn Disk + 'static), directory: &Path, open_store: &OpenStore) -> DiskResult<Self> {
         let names = disk.list(directory).during("list", directory)?;
         let read = |name: &str| match disk.read(&directory.join(name), journal::MAX_FILE_BYTES) {
@@ -61,56 +65,61 @@ impl Backup {
 
     /// Applies the entries that follow `start`, up to the first that is missing.
     fn replay(start: MapSnapshot, mut journal: JournalContent) -> io::Result<Self> {
-        let MapSnapshot::V1 { applied: mut progress, records } = start;
+        let MapSnapshot::V1 { mut applied, records } = start;
         let mut map = MemoryStore::default();
         map.apply(&records)?;
-        while let Some(entry) = journal.entries.remove(&progress.index().map_or(0, |index| index.saturating_add(1))) {
-            if let Some(batch) = progress.advance(entry) {
+        while let Some(entry) = journal.entries.remove(&applied.index().map_or(0, |index| index.saturating_add(1))) {
+            if let Some(batch) = applied.advance(entry) {
                 map.apply(&batch.changes)?;
             }
         }
-        Ok(Self { version: progress.version, records: map.records()?, last_entry: progress.last_applied })
+        Ok(Self { version: applied.version, records: map.records()?, last_entry: applied.last_applied })
     }
 
+    /// Reads a backup file.
     pub fn load(disk: &(dyn Disk + 'static), path: &Path) -> DiskResult<Self> {
-        let MapSnapshot::V1 { applied: progress, records } =
+        let MapSnapshot::V1 { applied, records } =
             MapSnapshot::read(disk, path)?.ok_or(ErrorKind::NotFound.into()).during("read", path)?;
-        Ok(Self { version: progress.version, records, last_entry: progress.last_applied })
+        Ok(Self { version: applied.version, records, last_entry: applied.last_applied })
     }
 
+    /// Writes a backup file, in the format of the snapshot file.
     pub fn save(self, disk: &(dyn Disk + 'static), path: &Path) -> DiskResult<()> {
-        let progress = AppliedState { last_applied: self.last_entry, version: self.version, ..AppliedState::default() };
-        disk.replace(path, &format::frame(&MapSnapshot::V1 { applied: progress, records: self.records }))
+        let applied = AppliedState { last_applied: self.last_entry, version: self.version, ..AppliedState::default() };
+        disk.replace(path, &format::frame(&MapSnapshot::V1 { applied, records: self.records }))
     }
 
-    /// Fills the new `directory` with the files of a quorum that holds this map, and has `voter` alone. `leap`
-    /// raises the term and the index, given how many a second uses up, so that any old voter finds itself behind.
+    /// Fills the new `directory` with the files of a quorum that holds this map, and has `voter` as its only member.
+    ///
+    /// `advance_counter` raises the term and the log index far enough that any voter of the old quorum finds itself
+    /// behind. It is given the old value, and the most that the counter can rise in one second.
     pub fn create_quorum(
         self,
         disk: &(dyn Disk + 'static),
         directory: &Path,
-        quorum: QuorumId,
+        quorum_id: QuorumId,
         voter: VoterId,
         address: String,
-        leap: impl Fn(u64, u32) -> u64,
+        advance_counter: impl Fn(u64, u32) -> u64,
     ) -> DiskResult<()> {
         let (term, index) = self.last_entry.map_or((0, 0), |id| (id.term, id.index));
-        let (term, index) = (leap(term, 1), leap(index, 1 << 16));
+        let term = advance_counter(term, 1);
+        let index = advance_counter(index, 1 << 16);
         let id = LogId { term, leader: voter, index };
         let members = QuorumMembers { voters: vec![[voter].into()], addresses: [(voter, address)].into() };
-        let progress = AppliedState { last_applied: Some(id), members_since: Some(id), members, version: self.version };
+        let applied = AppliedState { last_applied: Some(id), members_since: Some(id), members, version: self.version };
         disk.create_dir_all(directory).during("create", directory)?;
         disk.replace(
             &directory.join(SNAPSHOT_FILE),
-            &format::frame(&MapSnapshot::V1 { applied: progress, records: self.records }),
+            &format::frame(&MapSnapshot::V1 { applied, records: self.records }),
         )?;
         let vote = Vote { term, candidate: voter, is_committed: false };
-        let steps = [
+        let operations = [
             JournalOperation::Owner(voter),
-            JournalOperation::Quorum(quorum),
+            JournalOperation::Quorum(quorum_id),
             JournalOperation::Vote(vote),
             JournalOperation::Purge(id),
         ];
-        disk.replace(&directory.join(JOURNAL_FILE), &journal::encode_file(&steps))
+        disk.replace(&directory.join(JOURNAL_FILE), &journal::encode_file(&operations))
     }
 }

@@ -1,13 +1,14 @@
-//! Reading a frame in which one bit has flipped. A CRC-32C is enough to say which bit that is.
+//! Reads a frame in which one bit has flipped. A CRC-32C is enough to locate that bit.
 //!
-//! Only a restore uses the mended content. A voter with a damaged file gets a good copy from the others instead.
+//! Only a restore uses the repaired content. A voter with a damaged file gets a good copy from the other voters
+//! instead.
 
 use crate::format::{FRAME_HEADER_BYTES, checksum};
 
-/// CRC-32C's polynomial, with the bits in the order in which it reads them.
+/// The CRC-32C polynomial, in reversed bit order.
 const POLYNOMIAL: u32 = 0x82f6_3b78;
 
-/// The content of the frame at the start of `bytes` and what follows it, unless more than one bit of it is wrong.
+/// Like [`crate::format::unframe`], but repairs one flipped bit in the length and one in the content.
 pub fn unframe(bytes: &[u8]) -> Option<(Vec<u8>, &[u8])> {
     let (header, rest) = bytes.split_first_chunk::<FRAME_HEADER_BYTES>()?;
     let (&[mut length, length_checksum, content_checksum], _) = header.as_chunks::<4>() else { return None };
@@ -18,9 +19,10 @@ pub fn unframe(bytes: &[u8]) -> Option<(Vec<u8>, &[u8])> {
     Some((content, rest))
 }
 
-/// Makes `bytes` fit `expected`, if at most one bit is wrong in either.
+/// Makes `bytes` match the checksum `expected`, if at most one bit is wrong in either. Returns `None` otherwise.
 fn repair_one_bit(bytes: &mut [u8], expected: [u8; 4]) -> Option<()> {
     let difference = u32::from_be_bytes(checksum(bytes)) ^ u32::from_be_bytes(expected);
+    // Either nothing is wrong, or the flipped bit is in the checksum itself.
     if difference.count_ones() <= 1 {
         return Some(());
     }

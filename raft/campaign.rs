@@ -1,7 +1,7 @@
-//! When a voter campaigns.
+//! Decides when a voter starts an election.
 //!
-//! openraft's own timer is off. It would count the time for which this node was paused against the leader, and it
-//! would sit out the lease of a leader that is known to be dead.
+//! openraft's own election timer is off, for two reasons. It would count time for which this node was paused as the
+//! leader's silence, and it would wait for the lease of a leader that is known to be dead.
 
 use std::time::Duration;
 
@@ -15,14 +15,16 @@ use crate::log_store::RaftLogStore;
 use crate::state_machine::MapStateMachine;
 use crate::{QuorumStatus, Types, VoterId};
 
-/// The reasons to campaign, or not to.
+/// What the rest of the voter tells the [`Campaigner`] about the leader.
 #[derive(Default)]
 pub struct ElectionSignals {
     /// When this voter last heard from a leader, or gave a candidate its vote.
     last_contact: Mutex<Option<Instant>>,
+    /// Notified when the leader's process is known to be dead.
     pub leader_died: Notify,
 }
 
+/// The task that replaces openraft's election timer.
 pub struct Campaigner {
     pub host: Host,
     pub raft: Raft<Types, MapStateMachine>,
@@ -42,27 +44,30 @@ impl ElectionSignals {
 }
 
 impl Campaigner {
-    /// Begins with a campaign, since a cluster that is starting has no leader to wait for. Pre-vote keeps a campaign
-    /// from disturbing a quorum that has one.
-    pub async fn run(self, vigil: &ElectionSignals) {
+    /// Alternates between campaigning and watching the leader. It begins with a campaign, since a cluster that is
+    /// starting has no leader to wait for. Pre-vote keeps that campaign from disturbing a quorum that has one.
+    pub async fn run(self, signals: &ElectionSignals) {
         loop {
-            // The last round may have been cut short while it had them off.
+            // The previous round may have been cancelled while it had heartbeats paused.
             self.raft.runtime_config().heartbeat(true);
             tokio::select! {
                 biased;
-                // A leader may come and go during one pause of a campaign.
-                () = vigil.leader_died.notified() => {}
-                () = self.campaign_until_contact(vigil) => self.wait_until_leader_is_lost(vigil).await,
+                // A leader can be elected and die within one pause of a campaign, so its death restarts the campaign.
+                () = signals.leader_died.notified() => {}
+                () = self.campaign_until_contact(signals) => self.wait_until_leader_is_lost(signals).await,
             }
         }
     }
 
-    async fn campaign_until_contact(&self, vigil: &ElectionSignals) {
-        let (before, mut pause) = (vigil.last_contact(), self.lease / 20);
+    /// Starts elections until this voter hears from a leader, votes for a candidate or becomes the leader.
+    async fn campaign_until_contact(&self, signals: &ElectionSignals) {
+        let contact_before = signals.last_contact();
+        let mut pause = self.lease / 20;
         sleep(pause * self.rank()).await;
-        while vigil.last_contact() == before && !self.is_leader() {
-            // The vote that is being synced may decide an election, which a new campaign would void.
+        while signals.last_contact() == contact_before && !self.is_leader() {
+            // The vote that is being flushed may decide an election, and a new campaign would invalidate it.
             if !self.log.is_saving_vote() {
+                // This fails only if openraft has stopped, which `publish_status` reports.
                 let _ = self.raft.trigger().elect(true).await;
             }
             // The pauses grow, so that an election on slow links gets the time that it needs.
@@ -71,38 +76,44 @@ impl Campaigner {
         }
     }
 
-    /// The other voters refuse to vote until their leases have run out, so this waits a little longer than one.
-    async fn wait_until_leader_is_lost(&self, vigil: &ElectionSignals) {
-        let (mut attention, mut confirmed) = (PauseAwareClock::new(self.lease / 2, Instant::now()), Instant::now());
-        while timeout_at(self.host.next_tick(self.lease / 12), vigil.leader_died.notified()).await.is_err() {
-            attention.tick(Instant::now());
+    /// Returns when the leader is known to be dead, or has been silent for a little longer than one lease. The other
+    /// voters would refuse to vote before their leases have expired.
+    async fn wait_until_leader_is_lost(&self, signals: &ElectionSignals) {
+        let mut clock = PauseAwareClock::new(self.lease / 2, Instant::now());
+        let mut confirmed_at = Instant::now();
+        while timeout_at(self.host.next_tick(self.lease / 12), signals.leader_died.notified()).await.is_err() {
+            clock.tick(Instant::now());
             if self.is_leader() {
-                vigil.record_contact();
-                self.pause_heartbeats_if_unconfirmed(&attention, &mut confirmed).await;
+                signals.record_contact();
+                self.pause_heartbeats_if_unconfirmed(&clock, &mut confirmed_at).await;
             } else {
-                confirmed = Instant::now();
+                confirmed_at = Instant::now();
             }
-            if vigil.last_contact().is_none_or(|contact| attention.observed_time_since(contact) > self.lease * 4 / 3) {
+            if signals.last_contact().is_none_or(|contact| clock.observed_time_since(contact) > self.lease * 4 / 3) {
                 return;
             }
         }
     }
 
-    /// A leader whose heartbeats arrive and are never answered can decide nothing, and would keep the others from
-    /// electing one that can. So it falls silent for long enough that they do.
-    async fn pause_heartbeats_if_unconfirmed(&self, attention: &PauseAwareClock, confirmed: &mut Instant) {
+    /// Pauses this leader's heartbeats if no majority has confirmed it for two leases.
+    ///
+    /// A leader whose heartbeats arrive but whose responses are lost can commit nothing, yet it keeps the other voters
+    /// from electing one that can. So it goes silent for long enough that they do.
+    async fn pause_heartbeats_if_unconfirmed(&self, clock: &PauseAwareClock, confirmed_at: &mut Instant) {
         if self.raft.get_read_linearizer(ReadPolicy::LeaseRead).await.is_ok() {
-            *confirmed = Instant::now();
-        } else if attention.observed_time_since(*confirmed) > 2 * self.lease {
+            *confirmed_at = Instant::now();
+        } else if clock.observed_time_since(*confirmed_at) > 2 * self.lease {
             self.raft.runtime_config().heartbeat(false);
             let me = Some(*self.raft.node_id());
+            // Heartbeats resume whether or not another leader was elected in time.
             let _ = timeout(2 * self.lease, self.status.clone().wait_until(|status| status.leader != me)).await;
             self.raft.runtime_config().heartbeat(true);
-            *confirmed = Instant::now();
+            *confirmed_at = Instant::now();
         }
     }
 
-    /// Voters take turns, so that they do not split the vote.
+    /// This voter's place in the order in which voters campaign, so that they do not split the vote. The last known
+    /// leader is not counted.
     fn rank(&self) -> u32 {
         let status = self.status.borrow();
         let goes_first = |voter: &&VoterId| *voter < self.raft.node_id() && Some(**voter) != status.leader;

@@ -1,7 +1,8 @@
-//! Opening a voter's files, and starting over when they do not hold all that the voter has stored.
+//! Opens a voter's files, and makes it a new voter if they no longer hold everything that it has stored.
 //!
-//! A voter that has forgotten a vote or an entry could help to elect a leader that lacks committed entries. So it keeps
-//! its files aside and takes a new identity, which has no vote until a majority of the other voters has admitted it.
+//! A voter that has forgotten a vote or an entry could help to elect a leader that lacks committed entries. So it
+//! quarantines its files and takes a new identity, which has no vote until a majority of the other voters has admitted
+//! it.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -13,6 +14,7 @@ use crate::journal::{self, Journal, JournalContent, JournalOperation};
 use crate::serials::SerialMap;
 use crate::{JOURNAL_FILE, QuorumOptions, SNAPSHOT_FILE, VoterId, bit_repair};
 
+/// A voter's open journal, and what its files held at startup.
 pub struct VoterFiles {
     pub voter: VoterId,
     pub journal: Journal,
@@ -20,16 +22,17 @@ pub struct VoterFiles {
     pub snapshot: MapSnapshot,
 }
 
-/// Files that were read and found whole.
+/// The content of a voter's files, which passed every check.
 struct IntactFiles {
     voter: VoterId,
     content: JournalContent,
-    /// How many bytes of the journal are whole frames.
+    /// The size of the journal without any torn write at its end.
     journal_bytes: u64,
     snapshot: MapSnapshot,
 }
 
-/// Blocks.
+/// Opens the voter's files, or creates them. Damaged files are quarantined, unless there is no other voter to catch up
+/// from. Blocks on the disk.
 pub fn open(host: &Host, options: &QuorumOptions, serials: &SerialMap) -> DiskResult<VoterFiles> {
     let directory = &options.directory;
     match read(&*host.disk, options, serials) {
@@ -40,22 +43,25 @@ pub fn open(host: &Host, options: &QuorumOptions, serials: &SerialMap) -> DiskRe
         Ok(None) if serials.is_empty() || host.planted_bugs().has(Bug::VoterKeepsIdentity) => {
             create(host, directory, options.voter)
         }
+        // The serials show that a voter has run here before, so its identity must not be reused.
         Ok(None) => create(host, directory, options.voter.with_new_identity(host.random())),
         Err(error) if !error.is_damage() => Err(error),
         Err(error) if options.is_only_initial_voter => Err(error.with_advice(
             "nothing was changed, and this node knows of no other voter. Check metadata.log.dir, which defaults to the \
-             first of log.dirs, and its mount. If the files cannot be put back, run `floodmark quorum restore` with this \
-             node's settings: it recovers what is left of them, or with --from it takes a backup",
+             first of log.dirs, and its mount. If the files cannot be put back, run `floodmark quorum restore` with \
+             this node's settings: it recovers what is left of them, or with --from it takes a backup",
         )),
         Err(error) => recreate_as_new_voter(host, options, &error.to_string()),
     }
 }
 
-/// Keeps the voter's files aside because of `reason`, and creates those of a new voter. Blocks.
+/// Quarantines the voter's files because of `reason`, and creates those of a voter with a new identity. Blocks on the
+/// disk.
 pub fn recreate_as_new_voter(host: &Host, options: &QuorumOptions, reason: &str) -> DiskResult<VoterFiles> {
-    let kept = quarantine_quorum_directory(&*host.disk, &options.directory)?;
-    let kept = kept.map(|path| format!("; its former files are kept in {}", path.display())).unwrap_or_default();
-    tracing::warn!("{reason}; this node has no vote until the quorum has admitted it anew{kept}");
+    let quarantined = quarantine_quorum_directory(&*host.disk, &options.directory)?;
+    let quarantined =
+        quarantined.map(|path| format!("; its former files are kept in {}", path.display())).unwrap_or_default();
+    tracing::warn!("{reason}; this node has no vote until the quorum has admitted it again{quarantined}");
     create(host, &options.directory, options.voter.with_new_identity(host.random()))
 }
 
@@ -66,11 +72,11 @@ pub fn quarantine_quorum_directory(disk: &(dyn Disk + 'static), directory: &Path
         return Ok(None);
     }
     let mut candidates = (1..=u16::MAX).map(|number| directory.with_extension(format!("old.{number}")));
-    let kept =
+    let new_path =
         candidates.find(|path| is_missing(path)).ok_or(ErrorKind::AlreadyExists.into()).during("rename", directory)?;
-    disk.rename(directory, &kept).during("rename", directory)?;
+    disk.rename(directory, &new_path).during("rename", directory)?;
     disk.fsync_parent(directory)?;
-    Ok(Some(kept))
+    Ok(Some(new_path))
 }
 
 fn create(host: &Host, directory: &Path, voter: VoterId) -> DiskResult<VoterFiles> {
@@ -84,7 +90,7 @@ fn create(host: &Host, directory: &Path, voter: VoterId) -> DiskResult<VoterFile
     Ok(VoterFiles { voter, journal, content, snapshot: MapSnapshot::default() })
 }
 
-/// `None` for a voter that has never stored anything. It changes no file.
+/// Reads and checks the voter's files without changing them. Returns `None` if the voter has never stored anything.
 fn read(disk: &(dyn Disk + 'static), options: &QuorumOptions, serials: &SerialMap) -> DiskResult<Option<IntactFiles>> {
     let directory = &options.directory;
     let path = directory.join(JOURNAL_FILE);
@@ -93,7 +99,7 @@ fn read(disk: &(dyn Disk + 'static), options: &QuorumOptions, serials: &SerialMa
         Err(error) if matches!(error.kind(), ErrorKind::IsADirectory | ErrorKind::NotADirectory) => {
             return Err(DiskError::damaged(&path, error));
         }
-        // After a failed sync the cache holds a frame that the disk never will.
+        // After a failed fsync, the page cache can hold a frame that never reached the disk.
         opened => opened.and_then(|file| file.drop_cache()).during("read", &path)?,
     }
     let snapshot = MapSnapshot::read(disk, &directory.join(SNAPSHOT_FILE))?;
@@ -114,10 +120,11 @@ fn read(disk: &(dyn Disk + 'static), options: &QuorumOptions, serials: &SerialMa
     if serials.get(&voter).is_some_and(|&reached| content.serial < reached) {
         return Err(DiskError::damaged(
             &path,
-            "it has gone back: its end is damaged or cut off, or it is an older copy",
+            "it has rolled back: its end is damaged or missing, or it is an older copy",
         ));
     }
-    // With no note to go by, as in data format 1, a last frame that is whole but for one bit was not torn by a crash.
+    // There is no serial to compare with, as in data format 1. But a last frame with just one wrong bit was not torn by
+    // a crash, so it must not be truncated.
     if !serials.contains_key(&voter) && bytes.get(journal_bytes as usize..).and_then(bit_repair::unframe).is_some() {
         return Err(DiskError::damaged(&path, "a bit has flipped in its last frame"));
     }

@@ -1,6 +1,7 @@
-//! What goes on disk and between voters, in types of our own, so that an upgrade of openraft cannot change it.
+//! The types that are stored on disk and sent between voters. They mirror openraft's, so that an upgrade of openraft
+//! cannot change the format.
 //!
-//! The encoding is positional: these types never change, and their enums grow only at the end.
+//! The encoding is positional: these types must never change, and their enums may grow only at the end.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -15,11 +16,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::{ChangeBatch, KeyChange, Types, VoterId};
 
-/// The most that one file or message may hold, and so the most that the whole map may.
+/// The limit on one encoded value, and therefore on the size of the whole map.
 pub const MAX_BYTES: usize = 256 << 20;
-/// A length, the checksum of that length, and the checksum of the content.
+/// The size of a frame's header: the content's length, the checksum of that length, and the checksum of the content.
 pub const FRAME_HEADER_BYTES: usize = 12;
 
+/// Identifies a log entry by its index, and by the term and the leader that created it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LogId {
     pub term: u64,
@@ -27,20 +29,24 @@ pub struct LogId {
     pub index: u64,
 }
 
+/// The candidate that a voter supports in a term.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Vote {
     pub term: u64,
     pub candidate: VoterId,
+    /// Whether a majority has granted this vote, which makes the candidate the leader.
     pub is_committed: bool,
 }
 
+/// The quorum's membership. A member that has an address but is not a voter is a learner.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QuorumMembers {
-    /// One set, or two during a change of membership.
+    /// One set of voters, or the old and the new set during joint consensus.
     pub voters: Vec<BTreeSet<VoterId>>,
     pub addresses: BTreeMap<VoterId, String>,
 }
 
+/// An entry of the Raft log.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RaftEntry {
     pub id: LogId,
@@ -49,20 +55,24 @@ pub struct RaftEntry {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RaftPayload {
+    /// The no-op entry that a new leader writes.
     Blank,
     Members(QuorumMembers),
     Batch(ChangeBatch),
 }
 
-/// How far the state machine has come.
+/// How far the state machine has applied the log.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AppliedState {
     pub last_applied: Option<LogId>,
+    /// The entry that set `members`.
     pub members_since: Option<LogId>,
     pub members: QuorumMembers,
+    /// The map's version, which rises by one with each batch that is applied.
     pub version: u64,
 }
 
+/// The whole map at one log index. A new format needs a new variant.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum MapSnapshot {
     V1 { applied: AppliedState, records: Vec<KeyChange> },
@@ -81,17 +91,22 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
     }
 }
 
+/// Encodes `value` as a frame: a header with checksums, and then the content.
 pub fn frame(value: &impl Serialize) -> Vec<u8> {
     let content = encode(value);
     let len = (content.len() as u32).to_be_bytes();
     [&len[..], &checksum(&len), &checksum(&content), &content].concat()
 }
 
-/// The content of the frame at the start of `bytes` and what follows it, if that frame is whole and undamaged.
+/// Splits `bytes` into the content of its first frame and the rest. Returns `None` if that frame is incomplete or
+/// damaged.
 pub fn unframe(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     let (header, rest) = bytes.split_first_chunk::<FRAME_HEADER_BYTES>()?;
     let (&[len, len_checksum, content_checksum], _) = header.as_chunks::<4>() else { return None };
-    let len = (checksum(&len) == len_checksum).then(|| u32::from_be_bytes(len))?;
+    if checksum(&len) != len_checksum {
+        return None;
+    }
+    let len = u32::from_be_bytes(len);
     rest.split_at_checked(len as usize).filter(|(content, _)| checksum(content) == content_checksum)
 }
 
@@ -126,6 +141,7 @@ impl From<Vote> for VoteOf<Types> {
 impl From<QuorumMembers> for Membership<VoterId, String> {
     fn from(QuorumMembers { voters, addresses }: QuorumMembers) -> Self {
         let nodes = addresses.keys().copied().collect::<Vec<_>>();
+        // openraft rejects a membership in which a voter has no address. Fall back to empty addresses.
         Self::new(voters.clone(), addresses).unwrap_or_else(|_| Self::new_with_defaults(voters, nodes))
     }
 }
@@ -163,7 +179,8 @@ impl RaftEntry {
 }
 
 impl AppliedState {
-    /// Takes note of the next entry. Returns its batch, unless that was decided on a version that is gone.
+    /// Applies the next entry to this state. Returns its batch for the caller to apply, unless the batch is based on
+    /// another version of the map.
     pub fn advance(&mut self, RaftEntry { id, payload }: RaftEntry) -> Option<ChangeBatch> {
         self.last_applied = Some(id);
         match payload {
@@ -171,7 +188,10 @@ impl AppliedState {
                 self.version += 1;
                 return Some(batch);
             }
-            RaftPayload::Members(members) => (self.members, self.members_since) = (members, Some(id)),
+            RaftPayload::Members(members) => {
+                self.members = members;
+                self.members_since = Some(id);
+            }
             RaftPayload::Batch(_) | RaftPayload::Blank => {}
         }
         None
@@ -194,7 +214,7 @@ impl Default for MapSnapshot {
 }
 
 impl MapSnapshot {
-    /// `None` if there is no such file.
+    /// Reads a snapshot file. Returns `None` if it does not exist.
     pub fn read(disk: &(dyn Disk + 'static), path: &Path) -> DiskResult<Option<Self>> {
         let Some(bytes) = disk.read(path, MAX_BYTES as u64)? else { return Ok(None) };
         let (content, _) = unframe(&bytes).ok_or_else(|| DiskError::damaged(path, "its checksum is wrong"))?;
@@ -202,8 +222,8 @@ impl MapSnapshot {
     }
 
     pub fn applied(&self) -> &AppliedState {
-        let Self::V1 { applied: progress, .. } = self;
-        progress
+        let Self::V1 { applied, .. } = self;
+        applied
     }
 
     pub fn size_bytes(&self) -> u64 {

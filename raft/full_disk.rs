@@ -1,4 +1,4 @@
-//! Waiting out a full disk. To openraft every storage error is fatal, and this one passes.
+//! Retries writes while the disk is full. openraft treats every storage error as fatal, but a full disk is temporary.
 
 use std::io;
 use std::time::Duration;
@@ -8,7 +8,8 @@ use tokio::time::sleep;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
-/// Runs a blocking `job` until the disk has room for it, and gives back its `state`. The other voters go on meanwhile.
+/// Runs the blocking `job` until it no longer fails for lack of space. Returns its result, and gives `state` back. The
+/// other voters continue meanwhile.
 pub async fn retry_while_disk_full<S, T>(
     host: &Host,
     mut state: S,
@@ -24,8 +25,9 @@ where
         (result, state) = host.blocking(move || (job(&mut state), state)).await;
         match result {
             Err(error) if is_disk_full(error.kind()) => {
-                if !std::mem::replace(&mut is_reported, true) {
-                    tracing::error!("this voter waits for room on its disk: {error}");
+                if !is_reported {
+                    is_reported = true;
+                    tracing::error!("this voter's disk is full, and it is waiting for free space: {error}");
                 }
             }
             result => return (result, state),

@@ -1,4 +1,5 @@
-//! openraft running on one voter's files. A node that has to start over replaces its instance with another.
+//! One run of openraft on one voter's files, with its background tasks. A node that has to restart as a new voter
+//! replaces its instance with another.
 
 use std::io;
 use std::sync::Arc;
@@ -27,6 +28,7 @@ const ENTRIES_KEPT_BEHIND_SNAPSHOT: u64 = 8;
 /// How long a candidate waits for a vote, in leases.
 const VOTE_TIMEOUT_LEASES: u32 = 50;
 
+/// A running openraft node, and the state that its message handlers and tasks share.
 pub struct RaftInstance {
     host: Host,
     pub raft: Raft<Types, MapStateMachine>,
@@ -40,7 +42,7 @@ pub struct RaftInstance {
     tasks: Mutex<Vec<Task>>,
 }
 
-/// What openraft is started on.
+/// The opened storage on which a [`RaftInstance`] is started.
 pub struct RaftStores {
     pub voter: VoterId,
     pub log: RaftLogStore,
@@ -49,24 +51,25 @@ pub struct RaftStores {
 }
 
 impl RaftStores {
-    /// Blocks.
-    pub fn open(host: &Host, options: &QuorumOptions, files: VoterFiles, known: SerialMap) -> io::Result<Self> {
+    /// Opens the applied store, gives the map to the subscriber, and starts the journal's writer. Blocks on the disk.
+    pub fn open(host: &Host, options: &QuorumOptions, files: VoterFiles, known_serials: SerialMap) -> io::Result<Self> {
         let VoterFiles { voter, journal, content, snapshot } = files;
         let folder = options.directory.join(STORE_FOLDER);
         let store = match (options.open_store)(&folder).during("open", &folder) {
+            // The store is only a cache, so on a full disk the voter runs without it.
             Err(error) if error.is_full() => Box::new(MemoryStore::default()),
             opened => opened?,
         };
         let (storage, start) = SnapshotStorage::open(host, voter, &options.directory, store, &content, snapshot);
         let state_machine = MapStateMachine::new(storage, start, &content, options.subscriber.clone())?;
-        let serials = JournalSerials::new(host, &options.serials_file, voter, content.serial, known);
+        let serials = JournalSerials::new(host, &options.serials_file, voter, content.serial, known_serials);
         let log = RaftLogStore::start(host, journal, content, serials.clone());
         Ok(Self { voter, log, state_machine, serials })
     }
 }
 
 impl RaftInstance {
-    /// From here on `status` is that of the new instance.
+    /// Starts openraft and the background tasks. From here on, `status` publishes the new instance's status.
     pub async fn start(
         host: &Host,
         options: &QuorumOptions,
@@ -97,7 +100,7 @@ impl RaftInstance {
         let raft = ENVIRONMENT.scope(environment, raft).await.map_err(quorum_error)?;
         status.send(first_status(&raft).await?);
 
-        let vigil = Arc::<ElectionSignals>::default();
+        let election_signals = Arc::<ElectionSignals>::default();
         let campaigner =
             Campaigner { host: host.clone(), raft: raft.clone(), log: log.clone(), status: status.subscribe(), lease };
         let instance = Arc::new(Self {
@@ -107,37 +110,38 @@ impl RaftInstance {
             serials: serials.clone(),
             status: status.subscribe(),
             lease,
-            election_signals: vigil.clone(),
+            election_signals: election_signals.clone(),
             rate_limited_log: RateLimitedLog::default(),
             storage: storage.clone(),
             tasks: Mutex::default(),
         });
         let mut statuses = status.subscribe();
-        let watched = Arc::downgrade(&instance);
-        let note_own_leadership = async move {
+        let weak_instance = Arc::downgrade(&instance);
+        let watch_own_leadership = async move {
             statuses.wait_until(|status| status.leader == Some(voter)).await;
-            if let Some(instance) = watched.upgrade() {
+            if let Some(instance) = weak_instance.upgrade() {
                 instance.on_leader_known();
             }
         };
         *instance.tasks.lock() = vec![
-            host.spawn(async move { campaigner.run(&vigil).await }),
+            host.spawn(async move { campaigner.run(&election_signals).await }),
             host.spawn(publish_status(raft.clone(), status.clone(), options.fatal.clone())),
             host.spawn(take_snapshots(raft, storage, backlog_bytes, options.snapshot_bytes, 5 * lease)),
             host.spawn(serials.run_save_loop()),
-            host.spawn(note_own_leadership),
+            host.spawn(watch_own_leadership),
         ];
         Ok(instance)
     }
 
-    /// For when this voter hears from the leader, or has become it.
+    /// Call this when this voter hears from the leader, or becomes it. The first call ends the check for a journal
+    /// rollback.
     pub fn on_leader_known(&self) {
         if self.serials.confirm() {
             self.log.write_start_marker(*self.raft.node_id());
         }
     }
 
-    /// Returns once nothing more will be written to the files.
+    /// Stops openraft, and returns once nothing more will be written to the files.
     pub async fn stop(&self) -> Result<(), QuorumError> {
         self.raft.shutdown().await.map_err(quorum_error)?;
         self.log.close().await;
@@ -153,7 +157,8 @@ impl RaftInstance {
     }
 }
 
-/// The metrics are blank until the core has run once, and a voter must never pass for an empty one.
+/// The status just after startup. openraft's metrics are blank until its core has run once, so this waits for them.
+/// Otherwise a voter that is in a quorum could be mistaken for an empty one.
 async fn first_status(raft: &Raft<Types, MapStateMachine>) -> Result<QuorumStatus, QuorumError> {
     let has_members = raft.with_raft_state(|state| state.membership_state.effective().log_id().is_some());
     let has_members = has_members.await.map_err(quorum_error)?;
@@ -172,12 +177,15 @@ fn openraft_config(lease: Duration) -> Result<Arc<Config>, QuorumError> {
         election_timeout_min: lease_ms / 2,
         election_timeout_max: lease_ms,
         backoff: format!("{}ms", (lease_ms / 12).max(1)),
+        // The `Campaigner` decides when to start an election.
         enable_elect: false,
         enable_pre_vote: Some(true),
         // A restarted leader would resume without an election, perhaps on a state machine that has rolled back.
         enable_leader_restore: Some(false),
-        // A voter that goes back is replaced, unless nobody had noted how far it had come. Then it is sent the entries again.
+        // A voter whose journal has rolled back is normally replaced. If no serial recorded how far it had come, the
+        // rollback goes unnoticed, and the leader must send it the entries again.
         allow_log_reversion: Some(true),
+        // `take_snapshots` decides when to take a snapshot.
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: ENTRIES_KEPT_BEHIND_SNAPSHOT,
         ..Config::default()
@@ -185,6 +193,7 @@ fn openraft_config(lease: Duration) -> Result<Arc<Config>, QuorumError> {
     config.validate().map(Arc::new).map_err(quorum_error)
 }
 
+/// Copies openraft's metrics to `status` until openraft stops. Raises `fatal` if it stopped because of an error.
 async fn publish_status(raft: Raft<Types, MapStateMachine>, status: watch::Sender<QuorumStatus>, fatal: FatalSignal) {
     let mut metrics = raft.server_metrics();
     loop {
@@ -200,7 +209,10 @@ async fn publish_status(raft: Raft<Types, MapStateMachine>, status: watch::Sende
     }
 }
 
-/// A failover rewrites much of the map. It is given `grace` to end in, before a snapshot competes with it.
+/// Triggers a snapshot whenever `limit` bytes of entries have been applied since the last one.
+///
+/// A failover rewrites much of the map, and a snapshot would compete with it. So the snapshot is put off for `grace`,
+/// unless the backlog reaches twice the size of the last snapshot.
 async fn take_snapshots(
     raft: Raft<Types, MapStateMachine>,
     storage: Arc<SnapshotStorage>,
@@ -210,6 +222,7 @@ async fn take_snapshots(
 ) {
     while backlog_bytes.changed().await.is_ok() {
         let needs_no_wait = |&bytes: &u64| bytes < limit || bytes >= 2 * storage.snapshot_bytes();
+        // Whether the wait times out does not matter, since the backlog is checked again either way.
         let _ = timeout(grace, backlog_bytes.wait_until(needs_no_wait)).await;
         if *backlog_bytes.borrow() >= limit && raft.trigger().snapshot().await.is_err() {
             return;

@@ -1,11 +1,11 @@
 //! A replicated, ordered key-value map, on openraft.
 //!
 //! This is the only crate that imports openraft or sled, and it knows nothing of Kafka: keys and values are bytes. Its
-//! disk comes from the host, and its [`Transport`] and [`AppliedStore`] from the caller.
+//! disk comes from the host, and its [`RaftTransport`] and [`AppliedStore`] from the caller.
 //!
 //! ```text
-//! commit(batch) ─► journal (synced) ─► a majority ─► state machine ─► Subscriber ─► snapshot (synced)
-//!                                                          └─► AppliedStore (sled)
+//! commit(batch) ─► journal (flushed) ─► a majority ─► state machine ─► MapSubscriber ─► snapshot (flushed)
+//!                                                           └─► AppliedStore (sled)
 //! ```
 
 mod applied_store;
@@ -59,30 +59,32 @@ mod types {
     );
 }
 
-/// A voter that has lost any of its log or its votes comes back as someone else (KIP-853).
+/// A voter's identity: its node id and its directory id (KIP-853). A voter that has lost any of its log or its votes
+/// comes back under a new identity, so that it is not mistaken for the voter that made those promises.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct VoterId {
     pub node: i32,
-    /// At first the id of the voter's data directory. [`Self::renewed`] replaces the lower half.
+    /// Initially the id of the voter's data directory. [`Self::with_new_identity`] replaces the lower 64 bits.
     pub directory: u128,
 }
 
-/// Tells apart quorums of the same cluster. A quorum gets one when it is founded or restored, and takes no message from
-/// any other. One that was founded in data format 1 has the default.
+/// Distinguishes quorums of the same cluster. A quorum gets a new id when it is initialized or restored, and rejects
+/// messages from any other. A quorum that was initialized in data format 1 has the default id.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QuorumId {
-    /// When it was restored from a backup, in Unix milliseconds, or 0.
+    /// When the quorum was restored from a backup, in Unix milliseconds, or 0 if it never was.
     pub restored_ms: i64,
     pub random: u64,
 }
 
-/// Changes that are applied together, or not at all if the map has moved on from the version they were decided on.
+/// Changes that are applied atomically. The whole batch is skipped unless the map is still at `base_version`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ChangeBatch {
     pub base_version: u64,
     pub changes: Vec<KeyChange>,
 }
 
+/// Sets one key, or removes all keys with a prefix.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KeyChange {
     pub key: Bytes,
@@ -90,13 +92,13 @@ pub struct KeyChange {
     pub value: Option<Bytes>,
 }
 
-/// Hears of the map's content at start, and of each change. An error stops the quorum on this node.
+/// Receives the map's content at startup, and then every change. An error stops the quorum on this node.
 pub trait MapSubscriber: Send + Sync {
-    /// The map now holds exactly `records`, which are in order of key.
+    /// The map now holds exactly `records`, which are sorted by key.
     fn reset(&self, version: u64, records: &[KeyChange]) -> Result<(), String>;
-    /// The map has moved to the version after `batch.based_on`.
+    /// The map has moved to the version after `batch.base_version`.
     fn apply(&self, batch: &ChangeBatch) -> Result<(), String>;
-    /// The map as the subscriber holds it, in order of key. May block.
+    /// The map as the subscriber holds it, sorted by key. This is the source of snapshots. It may block.
     fn records(&self) -> Vec<KeyChange>;
 }
 

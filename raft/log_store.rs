@@ -1,4 +1,4 @@
-//! openraft's log storage: read from memory, and made durable by one task that writes the journal.
+//! openraft's log storage. Reads are served from memory, and one task makes the writes durable in the journal.
 
 use std::fmt::Debug;
 use std::io;
@@ -19,33 +19,36 @@ use crate::journal::{Journal, JournalContent, JournalOperation};
 use crate::serials::JournalSerials;
 use crate::{QuorumId, Types, VoterId};
 
-/// One message to a follower carries about this much, so that it arrives well within an election timeout.
+/// The approximate limit on one message to a follower, so that it arrives well within an election timeout.
 const MAX_REPLICATED_BYTES: usize = 1 << 20;
 
+/// A handle to the voter's log and vote. All clones share the same state.
 #[derive(Clone)]
 pub struct RaftLogStore {
     state: Arc<Mutex<RaftLogState>>,
-    /// No longer than openraft lets its own unflushed work grow.
+    /// The queue to the writer task. It needs no bound, because openraft limits its own unflushed work.
     writes: mpsc::UnboundedSender<JournalWrite>,
 }
 
 struct RaftLogState {
-    /// With every write that has been submitted, synced or not.
+    /// The journal's content including every submitted write, whether flushed or not.
     content: JournalContent,
-    /// The serial and the first entry's index of each append that is not synced yet, oldest first.
+    /// The serial and the first entry's index of each append that is not flushed yet, oldest first.
     unflushed_appends: Vec<(u64, u64)>,
     is_saving_vote: bool,
-    /// Whether a leader has said which quorum an empty log is to be of.
+    /// Whether a leader has told this voter which quorum it belongs to, while its log was still empty.
     has_joined: bool,
     is_closed: bool,
 }
 
 type WriteCallback = Box<dyn FnOnce(io::Result<()>) + Send>;
 
+/// One write that is queued for the writer task.
 struct JournalWrite {
     serial: u64,
     operations: Vec<JournalOperation>,
-    /// The whole content once `steps` are done, if that is worth writing in place of what the file holds.
+    /// The journal's whole content after `operations`, if the file should be rewritten to hold only that. A purge sets
+    /// this, to shrink the file.
     rewrite: Option<Vec<JournalOperation>>,
     on_done: WriteCallback,
 }
@@ -65,49 +68,53 @@ impl RaftLogStore {
         Self { state, writes }
     }
 
-    /// `None` until this voter has been brought into a quorum.
+    /// The id of this voter's quorum, or `None` until it has joined one.
     pub fn quorum_id(&self) -> Option<QuorumId> {
         let state = self.state.lock();
         (state.has_joined || state.content.last_id().is_some()).then_some(state.content.quorum_id)
     }
 
-    /// Says which quorum an empty log is about to be founded for.
+    /// Records the id of the quorum that is about to be initialized. Does nothing if the voter is already in a quorum.
     pub fn prepare_to_initialize(&self, id: QuorumId) {
         if self.quorum_id().is_none() {
             self.submit_unawaited(JournalOperation::Quorum(id));
         }
     }
 
-    /// Ties an empty log to the quorum of the first leader that calls.
+    /// Ties an empty log to the quorum of the first leader that contacts it.
     pub fn join(&self, id: QuorumId) {
         self.state.lock().has_joined = true;
         self.submit_unawaited(JournalOperation::Quorum(id));
     }
 
-    /// Makes one write, so that the journal is ahead of every copy that was taken before this voter started.
+    /// Makes one write, to raise the serial. The journal is then ahead of any copy that was taken before this voter
+    /// started, so putting such a copy back is detected.
     pub fn write_start_marker(&self, voter: VoterId) {
         self.submit_unawaited(JournalOperation::Owner(voter));
     }
 
-    /// Whether this voter's disk is busy with a vote in an election, which may be its own candidacy.
+    /// Whether a vote in an election is being flushed. It may be this voter's vote for itself.
     pub fn is_saving_vote(&self) -> bool {
         self.state.lock().is_saving_vote
     }
 
-    /// Whether the log has the entry `previous` on disk, and this voter has voted for nobody later than `leader`.
+    /// Whether a heartbeat from `leader` can be acknowledged without waiting for pending writes. It can if the entry
+    /// `previous` is flushed, and this voter has not voted for a later candidate.
     pub fn can_acknowledge_heartbeat(&self, leader: Vote, previous: Option<LogId>) -> bool {
         let state = self.state.lock();
-        let is_synced = |id: LogId| {
+        let is_flushed = |id: LogId| {
             let is_held = state.content.last_purged == Some(id)
                 || state.content.entries.get(&id.index).is_some_and(|entry| entry.id == id);
             is_held && state.unflushed_appends.iter().all(|&(_, first)| first > id.index)
         };
-        let is_current =
-            state.content.vote.is_none_or(|ours| (ours.term, ours.candidate) <= (leader.term, leader.candidate));
-        is_current && previous.is_none_or(is_synced)
+        let is_current = state
+            .content
+            .vote
+            .is_none_or(|own_vote| (own_vote.term, own_vote.candidate) <= (leader.term, leader.candidate));
+        is_current && previous.is_none_or(is_flushed)
     }
 
-    /// Whether the log has another entry at the index of `id`.
+    /// Whether the log has a different entry at the index of `id`.
     pub fn has_conflicting_entry(&self, id: LogId) -> bool {
         self.state.lock().content.entries.get(&id.index).is_some_and(|entry| entry.id != id)
     }
@@ -118,36 +125,45 @@ impl RaftLogStore {
         self.state.lock().is_closed = true;
         let last =
             JournalWrite { serial: 0, operations: Vec::new(), rewrite: None, on_done: Box::new(|_| drop(sender)) };
-        // However the writer gets rid of the last write, it has finished with the earlier ones by then.
+        // Whether the writer completes this last write, fails it or has already gone, it has finished with the earlier
+        // ones by the time that `sender` is dropped.
         drop(self.writes.send(last));
+        // Nothing is ever sent on this channel. The error from dropping `sender` is the signal.
         let _ = idle.await;
     }
 
-    fn submit(&self, steps: Vec<JournalOperation>, done: WriteCallback) {
+    /// Applies the operations in memory at once, and queues them for the journal. `on_done` is called when they are
+    /// flushed, or have failed.
+    fn submit(&self, operations: Vec<JournalOperation>, on_done: WriteCallback) {
         let mut state = self.state.lock();
         if state.is_closed {
-            return done(Err(closed_error()));
+            on_done(Err(closed_error()));
+            return;
         }
         let serial = state.content.serial.saturating_add(1);
         state.content.serial = serial;
-        if let Some(JournalOperation::Append(first)) = steps.first() {
+        if let Some(JournalOperation::Append(first)) = operations.first() {
             state.unflushed_appends.push((serial, first.id.index));
         }
-        steps.iter().for_each(|step| state.content.apply(step.clone()));
-        let rewrite = matches!(steps[..], [JournalOperation::Purge(_)]).then(|| state.content.to_operations());
-        if let Err(unsent) = self.writes.send(JournalWrite { serial, operations: steps, rewrite, on_done: done }) {
+        for operation in &operations {
+            state.content.apply(operation.clone());
+        }
+        let rewrite = matches!(operations[..], [JournalOperation::Purge(_)]).then(|| state.content.to_operations());
+        if let Err(unsent) = self.writes.send(JournalWrite { serial, operations, rewrite, on_done }) {
             (unsent.0.on_done)(Err(closed_error()));
         }
     }
 
-    /// For a step that nothing depends on but later writes. They queue behind it, and report its failure.
-    fn submit_unawaited(&self, step: JournalOperation) {
-        self.submit(vec![step], Box::new(drop));
+    /// Submits an operation that only later writes depend on. They queue behind it, and report its failure.
+    fn submit_unawaited(&self, operation: JournalOperation) {
+        self.submit(vec![operation], Box::new(drop));
     }
 
-    async fn write(&self, step: JournalOperation) -> io::Result<()> {
+    /// Submits an operation, and waits until it is flushed.
+    async fn write(&self, operation: JournalOperation) -> io::Result<()> {
         let (sender, written) = oneshot::channel();
-        self.submit(vec![step], Box::new(|result| drop(sender.send(result))));
+        // Sending fails only if the caller has stopped waiting.
+        self.submit(vec![operation], Box::new(|result| drop(sender.send(result))));
         written.await.map_err(|_| closed_error())?
     }
 }
@@ -161,7 +177,7 @@ struct JournalWriter {
     serials: Arc<JournalSerials>,
 }
 
-/// Writes that share one sync.
+/// Queued writes that are merged into one frame, and share one fsync.
 #[derive(Default)]
 struct WriteGroup {
     serial: u64,
@@ -191,7 +207,7 @@ impl WriteGroup {
 }
 
 impl JournalWriter {
-    /// Blocks.
+    /// Writes and flushes the group. If the disk is too full for a rewrite, it appends instead. Blocks on the disk.
     fn write(&mut self, group: &mut WriteGroup) -> io::Result<()> {
         if group.operations.is_empty() {
             return Ok(());
@@ -208,7 +224,7 @@ impl JournalWriter {
     }
 }
 
-/// All that queued behind one sync shares the next. The first failure is final.
+/// The writer task. All writes that queue up during one fsync share the next. After a failure, every later write fails.
 async fn write_journal(
     host: Host,
     mut writer: JournalWriter,
@@ -220,24 +236,26 @@ async fn write_journal(
     while queue.recv_many(&mut writes, usize::MAX).await > 0 {
         let group = WriteGroup::take_from(&mut writes);
         let serial = group.serial;
-        let began = Instant::now();
+        let started_at = Instant::now();
         let result;
         (result, (writer, _)) =
             retry_while_disk_full(&host, (writer, group), |(writer, group)| writer.write(group)).await;
-        slow_disk_log.log_if_slow("a write to the quorum's journal", began.elapsed());
+        slow_disk_log.log_if_slow("a write to the quorum's journal", started_at.elapsed());
         if result.is_ok() {
-            state.lock().unflushed_appends.retain(|&(unsynced, _)| unsynced > serial);
+            state.lock().unflushed_appends.retain(|&(append_serial, _)| append_serial > serial);
         }
         for write in writes.drain(..) {
             (write.on_done)(result.as_ref().copied().map_err(|error| io::Error::other(error.to_string())));
         }
         if let Err(error) = result {
-            return refuse_writes(queue, error).await;
+            refuse_writes(queue, error).await;
+            return;
         }
     }
 }
 
-/// openraft stops with whichever failure reaches it first, so each of them has to name the cause.
+/// Fails every later write with the original `cause`. openraft stops with whichever failure reaches it first, so each
+/// must name the cause.
 async fn refuse_writes(mut queue: mpsc::UnboundedReceiver<JournalWrite>, cause: io::Error) {
     while let Some(write) = queue.recv().await {
         (write.on_done)(Err(io::Error::other(cause.to_string())));
@@ -258,9 +276,9 @@ impl RaftLogReader<Types> for RaftLogStore {
         let content = &self.state.lock().content;
         let mut bytes = 0;
         let entries = content.entries.range(start..).take_while(|&(&index, entry)| {
-            let has_room = bytes < MAX_REPLICATED_BYTES;
+            let is_under_limit = bytes < MAX_REPLICATED_BYTES;
             bytes += entry.size_bytes();
-            has_room && index < end
+            is_under_limit && index < end
         });
         Ok(entries.map(|(_, entry)| entry.clone().into()).collect())
     }
@@ -288,8 +306,8 @@ impl RaftLogStorage<Types> for RaftLogStore {
     async fn save_vote(&mut self, vote: &VoteOf<Types>) -> io::Result<()> {
         let vote = Vote::from(*vote);
         let saved = self.state.lock().content.vote;
-        // openraft does nothing else until this returns, not even send heartbeats. That a candidate has won is no new
-        // promise, so there is no need to wait for it.
+        // openraft does nothing else until this returns, not even send heartbeats. If the vote only records that the
+        // same candidate has won, it makes no new promise, so there is no need to wait for the flush.
         if saved.is_some_and(|saved| saved.term == vote.term && saved.candidate == vote.candidate) {
             self.submit_unawaited(JournalOperation::Vote(vote));
             return Ok(());
@@ -304,8 +322,8 @@ impl RaftLogStorage<Types> for RaftLogStore {
     where
         I: IntoIterator<Item = EntryOf<Types>, IntoIter: Send> + Send,
     {
-        let steps = entries.into_iter().map(|entry| JournalOperation::Append(entry.into())).collect();
-        self.submit(steps, Box::new(|result| flushed.io_completed(result)));
+        let operations = entries.into_iter().map(|entry| JournalOperation::Append(entry.into())).collect();
+        self.submit(operations, Box::new(|result| flushed.io_completed(result)));
         Ok(())
     }
 
@@ -314,7 +332,8 @@ impl RaftLogStorage<Types> for RaftLogStore {
     }
 
     async fn purge(&mut self, last: LogIdOf<Types>) -> io::Result<()> {
-        // A leader that waited for this would send no heartbeats meanwhile. A crash only leaves more entries.
+        // A leader that waited for this flush would send no heartbeats meanwhile. If a crash loses the purge, the log
+        // merely has more entries.
         self.submit_unawaited(JournalOperation::Purge(last.into()));
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Raft's messages, and sending them over a [`Transport`].
+//! The Raft messages that voters exchange, and the client side that sends them over a [`RaftTransport`].
 
 use std::io;
 use std::sync::Arc;
@@ -25,42 +25,47 @@ use crate::{QuorumId, QuorumStatus, Types, VoterId};
 
 const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// Carries encoded messages between voters.
 #[async_trait]
 pub trait RaftTransport: Send + Sync {
-    /// Hands `message` to that voter's [`Quorum::receive`](crate::Quorum::receive), and returns what that returned.
-    /// `address` is the one that the voter had when it joined.
+    /// Delivers `message` to [`Quorum::receive`](crate::Quorum::receive) on the voter `to`, and returns the response.
+    /// `address` is the one that the quorum's membership lists for that voter.
     async fn call(&self, to: VoterId, address: &str, message: Vec<u8>) -> io::Result<Vec<u8>>;
 }
 
-/// What one voter sends to another.
+/// A request from one voter to another, with the fields that all requests share.
 #[derive(Serialize, Deserialize)]
 pub struct RaftEnvelope {
     pub(crate) to: VoterId,
     pub(crate) quorum_id: Option<QuorumId>,
     pub(crate) serials: SerialMap,
+    /// The sender's vote, which names its term and its leader or candidate.
     pub(crate) vote: Vote,
     pub(crate) message: RaftRequest,
 }
 
+/// The response to a [`RaftEnvelope`].
 #[derive(Serialize, Deserialize)]
 pub struct RaftResponse {
     pub serials: SerialMap,
-    /// Encoded, and of the type that the [`Message`] names.
+    /// The encoded result. Its type depends on the [`RaftRequest`].
     pub body: Vec<u8>,
 }
 
+/// The Raft RPCs.
 #[derive(Serialize, Deserialize)]
 pub enum RaftRequest {
-    /// Answered with [`Appended`].
+    /// AppendEntries, which is a heartbeat if it has no entries. The result is an [`AppendEntriesResult`].
     Append { previous: Option<LogId>, entries: Vec<RaftEntry>, committed: Option<LogId> },
-    /// Answered with [`Voted`].
+    /// RequestVote. The result is a [`VoteResult`].
     Vote { last: Option<LogId>, is_pre_vote: bool, is_transfer: bool },
-    /// Answered with the receiver's [`Vote`].
+    /// InstallSnapshot. The result is the receiver's [`Vote`].
     Snapshot(MapSnapshot),
-    /// Answered with whether it was accepted.
+    /// A leadership transfer. The result is a `bool` that says whether it was accepted.
     TransferLeader { successor: VoterId, last: Option<LogId> },
 }
 
+/// The wire form of openraft's [`AppendEntriesResponse`].
 #[derive(Serialize, Deserialize)]
 pub enum AppendEntriesResult {
     All,
@@ -69,6 +74,7 @@ pub enum AppendEntriesResult {
     HigherVote(Vote),
 }
 
+/// The wire form of openraft's [`VoteResponse`].
 #[derive(Serialize, Deserialize)]
 pub struct VoteResult {
     pub vote: Vote,
@@ -76,18 +82,21 @@ pub struct VoteResult {
     pub is_granted: bool,
 }
 
-/// Serves as the factory, and with a `peer` set as the connection to it.
+/// openraft's network. One type serves as the factory and, with `peer` set, as the client for that peer.
 #[derive(Clone)]
 pub struct VoterNetwork {
     pub host: Host,
     pub transport: Arc<dyn RaftTransport>,
-    /// In place of openraft's hint of one heartbeat interval, which a sync on a busy disk can outlast.
+    /// The request timeout. It replaces openraft's hint of one heartbeat interval, which an fsync on a busy disk can
+    /// exceed.
     pub timeout: Duration,
     pub vote_timeout: Duration,
-    /// openraft keeps a connection when only its member's address changes.
+    /// The source of each member's current address. openraft keeps using a client when only its member's address
+    /// changes.
     pub status: watch::Receiver<QuorumStatus>,
     pub log: RaftLogStore,
     pub serials: Arc<JournalSerials>,
+    /// The target, and its address when this client was created.
     pub peer: (VoterId, String),
 }
 
@@ -97,8 +106,8 @@ impl VoterNetwork {
         vote: VoteOf<Types>,
         message: RaftRequest,
     ) -> Result<T, Unreachable<Types>> {
-        let answer = self.exchange(vote.into(), message).await;
-        answer.and_then(|answer| format::decode(&answer)).map_err(|error| Unreachable::new(&error))
+        let body = self.exchange(vote.into(), message).await;
+        body.and_then(|body| format::decode(&body)).map_err(|error| Unreachable::new(&error))
     }
 
     async fn exchange(&self, vote: Vote, message: RaftRequest) -> io::Result<Vec<u8>> {
@@ -119,14 +128,17 @@ impl VoterNetwork {
         };
         let request = format::encode(&envelope);
         let transport = self.transport.clone();
-        let (sender, reply) = oneshot::channel();
-        // openraft abandons a late heartbeat. If that closed its connection, the next would be later still.
+        let (sender, receiver) = oneshot::channel();
+        // The call runs in a task of its own, because openraft drops a heartbeat that is late. If that closed the
+        // connection, the next heartbeat would be later still.
         let call = async move {
-            drop(sender.send(tokio::time::timeout(timeout, transport.call(to, &address, request)).await))
+            let result = tokio::time::timeout(timeout, transport.call(to, &address, request)).await;
+            // Sending fails only if openraft has stopped waiting.
+            drop(sender.send(result));
         };
         self.host.spawn(call).detach();
-        let reply = reply.await.ok().and_then(Result::ok).ok_or(io::ErrorKind::TimedOut)??;
-        let response: RaftResponse = format::decode(&reply)?;
+        let Ok(Ok(call_result)) = receiver.await else { return Err(io::ErrorKind::TimedOut.into()) };
+        let response: RaftResponse = format::decode(&call_result?)?;
         self.serials.merge(&response.serials, &self.status.borrow());
         self.serials.require_intact()?;
         Ok(response.body)
@@ -137,12 +149,13 @@ impl VoterNetwork {
         request: VoteRequest<Types>,
         is_pre_vote: bool,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        let (last, is_transfer) = (request.last_log_id.map(Into::into), request.leadership_transfer);
-        let voted: VoteResult = self.call(request.vote, RaftRequest::Vote { last, is_pre_vote, is_transfer }).await?;
+        let last = request.last_log_id.map(Into::into);
+        let is_transfer = request.leadership_transfer;
+        let result: VoteResult = self.call(request.vote, RaftRequest::Vote { last, is_pre_vote, is_transfer }).await?;
         Ok(VoteResponse {
-            vote: voted.vote.into(),
-            vote_granted: voted.is_granted,
-            last_log_id: voted.last.map(Into::into),
+            vote: result.vote.into(),
+            vote_granted: result.is_granted,
+            last_log_id: result.last.map(Into::into),
         })
     }
 }
@@ -202,7 +215,9 @@ impl RaftNetworkV2<Types> for VoterNetwork {
         tokio::select! {
             biased;
             closed = cancel => Err(closed.into()),
-            vote = self.call::<Vote>(vote, RaftRequest::Snapshot(snapshot.snapshot)) => Ok(SnapshotResponse::new(vote?.into())),
+            vote = self.call::<Vote>(vote, RaftRequest::Snapshot(snapshot.snapshot)) => {
+                Ok(SnapshotResponse::new(vote?.into()))
+            }
         }
     }
 
@@ -215,9 +230,10 @@ impl RaftNetworkV2<Types> for VoterNetwork {
             successor: *request.to_node_id(),
             last: request.last_log_id().copied().map(Into::into),
         };
-        match self.call(*request.from_leader(), message).await? {
-            true => Ok(Ok(())),
-            false => Err(Unreachable::new(&io::Error::other("the transfer was declined")).into()),
+        let is_accepted: bool = self.call(*request.from_leader(), message).await?;
+        if !is_accepted {
+            return Err(Unreachable::new(&io::Error::other("the leadership transfer was declined")).into());
         }
+        Ok(Ok(()))
     }
 }

@@ -1,4 +1,4 @@
-//! One node's part in the quorum.
+//! [`Quorum`], this crate's main interface: one node's part in the Raft quorum.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -17,19 +17,24 @@ use crate::instance::{RaftInstance, RaftStores};
 use crate::state_machine::MapStateMachine;
 use crate::{ChangeBatch, MapSubscriber, OpenStore, QuorumId, RaftTransport, Types, VoterId, files, receive, serials};
 
+/// What a node needs in order to start its [`Quorum`].
 pub struct QuorumOptions {
-    /// Who this node is, unless its journal says otherwise or it has to start over.
+    /// This node's identity, unless its journal names another or it has to restart as a new voter.
     pub voter: VoterId,
     /// Holds `journal`, `snapshot` and the folder `sled`.
     pub directory: PathBuf,
-    /// Notes how far the voters' journals have come. It lies outside `directory`, so that it outlasts a fault there.
+    /// The file that records each voter's newest journal serial. It lies outside `directory`, so that it survives a
+    /// fault there.
     pub serials_file: PathBuf,
-    /// Whether the node's other files show that it has been in a cluster, so that an empty `directory` is a loss.
+    /// Whether the node's other files show that it has been in a cluster. If so, an empty `directory` means lost Raft
+    /// state.
     pub has_been_in_cluster: bool,
-    /// Whether this node knows of no other voter to catch up from. It then does not start on damaged files.
+    /// Whether this node knows of no other voter to catch up from. If so, it refuses to start on damaged files.
     pub is_only_initial_voter: bool,
-    /// How long a leader counts as one after a majority last confirmed it. Every other timer scales with this.
+    /// How long a leader may act as one after a majority last confirmed it. The election timers are all derived from
+    /// this.
     pub lease: Duration,
+    /// How many bytes of entries are applied between snapshots.
     pub snapshot_bytes: u64,
     pub open_store: OpenStore,
     pub transport: Arc<dyn RaftTransport>,
@@ -37,6 +42,7 @@ pub struct QuorumOptions {
     pub fatal: FatalSignal,
 }
 
+/// This node's voter or learner. It stays valid when the node restarts as a new voter.
 pub struct Quorum {
     host: Host,
     options: Arc<QuorumOptions>,
@@ -44,24 +50,26 @@ pub struct Quorum {
     status: watch::Sender<QuorumStatus>,
 }
 
-/// What this node believes. A leader that is cut off goes on believing that it leads; see [`Quorum::holds_lease`].
+/// This node's view of the quorum. An isolated leader still believes that it leads; see [`Quorum::holds_lease`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct QuorumStatus {
     pub term: u64,
     pub leader: Option<VoterId>,
     pub voters: BTreeSet<VoterId>,
-    /// Of the voters and the learners. Empty until this node has been brought into a quorum.
+    /// The addresses of the voters and the learners. It is empty until this node has joined a quorum.
     pub addresses: BTreeMap<VoterId, String>,
 }
 
-/// Ends are counted in log entries.
+/// How far the members' logs have come. Each end is the index after the last entry.
 pub struct QuorumProgress {
+    /// The end of the entries that this node has applied.
     pub committed_end: u64,
     pub log_ends: BTreeMap<VoterId, u64>,
-    /// The time since each last answered.
+    /// The time since each member last responded to this leader.
     pub time_since_response: BTreeMap<VoterId, Duration>,
 }
 
+/// Why an operation on the quorum failed, as a message.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct QuorumError(String);
@@ -71,15 +79,16 @@ pub(crate) fn quorum_error(error: impl ToString) -> QuorumError {
 }
 
 impl Quorum {
+    /// Opens the voter's files, gives the stored map to the subscriber, and starts Raft.
     pub async fn start(host: &Host, options: QuorumOptions) -> Result<Self, QuorumError> {
         let options = Arc::new(options);
         let open = {
             let host = host.clone();
             let options = options.clone();
             move || {
-                let known = serials::load(&*host.disk, &options.serials_file);
-                let files = files::open(&host, &options, &known)?;
-                RaftStores::open(&host, &options, files, known)
+                let known_serials = serials::load(&*host.disk, &options.serials_file);
+                let files = files::open(&host, &options, &known_serials)?;
+                RaftStores::open(&host, &options, files, known_serials)
             }
         };
         let stores = host.blocking(open).await.map_err(quorum_error)?;
@@ -88,14 +97,14 @@ impl Quorum {
         Ok(Self { host: host.clone(), options, instance: Mutex::new(instance), status })
     }
 
-    /// Ends if another voter proves that this one's journal has gone back. This voter then takes part in nothing until
-    /// it has started over.
+    /// Returns when another voter proves that this voter's journal has rolled back. This voter then takes no part in
+    /// the quorum until [`Self::restart_as_new_voter`] is called.
     pub async fn wait_for_journal_rollback(&self) {
-        let mut went_back = self.instance().serials.rolled_back.subscribe();
-        went_back.wait_until(|&went_back| went_back).await;
+        let mut rolled_back = self.instance().serials.rolled_back.subscribe();
+        rolled_back.wait_until(|&has_rolled_back| has_rolled_back).await;
     }
 
-    /// Keeps this voter's files aside because of `reason`, and goes on as a new voter that is in no quorum yet.
+    /// Quarantines this voter's files because of `reason`, and continues as a new voter that is in no quorum yet.
     pub async fn restart_as_new_voter(&self, reason: String) -> Result<(), QuorumError> {
         let old = self.instance();
         old.stop().await?;
@@ -115,7 +124,7 @@ impl Quorum {
         *self.instance().raft.node_id()
     }
 
-    /// `None` until this node has been brought into a quorum.
+    /// The quorum's id, or `None` until this node has joined a quorum.
     pub fn id(&self) -> Option<QuorumId> {
         self.instance().log.quorum_id()
     }
@@ -124,38 +133,46 @@ impl Quorum {
         self.status.subscribe()
     }
 
-    /// Founds the quorum. The caller has made sure that none of `founders` has ever been in one.
-    pub async fn initialize(&self, founders: BTreeMap<VoterId, String>) -> Result<(), QuorumError> {
+    /// Creates a new quorum. The caller must have made sure that none of `initial_voters` has ever been in one.
+    pub async fn initialize(&self, initial_voters: BTreeMap<VoterId, String>) -> Result<(), QuorumError> {
         self.instance().log.prepare_to_initialize(QuorumId { restored_ms: 0, random: self.host.random() });
-        self.raft().initialize(founders).await.map_err(quorum_error)
+        self.raft().initialize(initial_voters).await.map_err(quorum_error)
     }
 
-    /// Answers a message that another voter gave to its [`Transport`].
+    /// Handles a request that another voter sent through its [`RaftTransport`], and returns the encoded response.
     pub async fn receive(&self, message: &[u8]) -> io::Result<Vec<u8>> {
         receive::receive(&self.instance(), message).await
     }
 
-    /// Succeeds on the leader, once its subscriber has heard of everything that was ever committed.
+    /// Waits until the subscriber has been given everything that was ever committed. Fails unless this node is the
+    /// leader.
     pub async fn catch_up_as_leader(&self) -> Result<(), QuorumError> {
         self.raft().ensure_linearizable(ReadPolicy::ReadIndex).await.map(drop).map_err(quorum_error)
     }
 
-    /// Whether this node leads, and a majority has confirmed that lately.
+    /// Whether this node is the leader, and a majority has confirmed that within the lease.
     pub async fn holds_lease(&self) -> bool {
         self.raft().get_read_linearizer(ReadPolicy::LeaseRead).await.is_ok()
     }
 
-    /// Returns once the batch is applied here. After an error it may be applied all the same.
+    /// Replicates `batch`, and returns once it is applied on this node. After an error it may still be applied.
     pub async fn commit(&self, batch: ChangeBatch) -> Result<(), QuorumError> {
         let is_applied = self.raft().client_write(batch).await.map_err(quorum_error)?.data;
-        if is_applied { Ok(()) } else { Err(quorum_error("the batch was decided on a version that is gone")) }
+        if is_applied {
+            Ok(())
+        } else {
+            Err(quorum_error("the batch was based on an outdated version of the metadata"))
+        }
     }
 
-    /// For when the process of `node` is known to be gone. If it led, its lease is not waited for.
+    /// Call this when the process of `node` is known to be dead. If it was the leader, an election starts without
+    /// waiting for its lease to expire.
     pub async fn on_node_death(&self, node: i32) {
         let vote = self.raft().server_metrics().borrow_watched().vote;
         if vote.committed && vote.leader_id.node_id.node == node && node != self.voter().node {
-            // A transfer to anyone else ends the lease here. It still takes a majority that has done so to elect.
+            // A leadership transfer to any node but this one ends the leader's lease on this voter, so this fakes one
+            // from the dead leader to itself. An election still needs a majority that has done the same. If this fails,
+            // the lease expires by itself.
             let _ = self
                 .raft()
                 .handle_transfer_leader(TransferLeaderRequest::new(vote, vote.leader_id.node_id, None))
@@ -164,32 +181,37 @@ impl Quorum {
         }
     }
 
-    /// Those whose votes can be counted on: a change that is under way neither gives nor takes them.
+    /// The voters that can be counted on: those that no membership change in progress is adding or removing.
     pub fn stable_voters(&self) -> BTreeSet<VoterId> {
         let committed = self.raft().server_metrics().borrow_watched().committed_membership_config.clone();
-        let sets = committed.membership().get_joint_config();
-        committed.voter_ids().filter(|voter| sets.iter().all(|set| set.contains(voter))).collect()
+        let voter_sets = committed.membership().get_joint_config();
+        committed.voter_ids().filter(|voter| voter_sets.iter().all(|set| set.contains(voter))).collect()
     }
 
-    /// How far the log has come. Only the leader knows that of the others.
+    /// The progress of replication. Only the leader knows that of the other members.
     pub fn progress(&self) -> QuorumProgress {
         let metrics = self.raft().metrics().borrow_watched().clone();
         let end_after = |id: Option<LogIdOf<Types>>| id.map_or(0, |id| id.index + 1);
         let ends = metrics.replication.into_iter().flatten().map(|(voter, matched)| (voter, end_after(matched)));
-        let heard =
-            metrics.heartbeat.into_iter().flatten().filter_map(|(voter, at)| Some((voter, at?.into_inner().elapsed())));
+        let response_ages = metrics
+            .heartbeat
+            .into_iter()
+            .flatten()
+            .filter_map(|(voter, responded_at)| Some((voter, responded_at?.into_inner().elapsed())));
         QuorumProgress {
             committed_end: end_after(metrics.last_applied),
             log_ends: ends.collect(),
-            time_since_response: heard.collect(),
+            time_since_response: response_ages.collect(),
         }
     }
 
-    /// If this node leads, passes that to the most up-to-date voter that `is_fit`, and waits for it to take over.
-    pub async fn transfer_leadership(&self, is_fit: impl Fn(VoterId) -> bool) -> Result<(), QuorumError> {
-        let (me, QuorumStatus { leader, voters, .. }) = (self.voter(), self.status.borrow().clone());
+    /// If this node is the leader, transfers leadership to the most up-to-date responsive voter that `is_eligible`
+    /// accepts, and waits for a new leader. Does nothing if there is no such voter.
+    pub async fn transfer_leadership(&self, is_eligible: impl Fn(VoterId) -> bool) -> Result<(), QuorumError> {
+        let me = self.voter();
+        let QuorumStatus { leader, voters, .. } = self.status.borrow().clone();
         let candidates = voters.into_iter().filter(|&voter| {
-            leader == Some(me) && voter != me && self.has_recent_response_from(voter) && is_fit(voter)
+            leader == Some(me) && voter != me && self.has_recent_response_from(voter) && is_eligible(voter)
         });
         if let Some(successor) = candidates.max_by_key(|&voter| self.matched_index(voter)) {
             self.raft().trigger().transfer_leader(successor).await.map_err(quorum_error)?;
@@ -202,10 +224,10 @@ impl Quorum {
         self.instance().stop().await
     }
 
-    /// Whether this node, as the leader, has heard from `member` just now.
+    /// Whether `member` has responded to this leader within half a lease. It is always true for this node itself.
     pub fn has_recent_response_from(&self, member: VoterId) -> bool {
         member == self.voter()
-            || self.progress().time_since_response.get(&member).is_some_and(|&silence| silence < self.options.lease / 2)
+            || self.progress().time_since_response.get(&member).is_some_and(|&elapsed| elapsed < self.options.lease / 2)
     }
 
     /// How long it is since this node heard from a leader, or was one.
@@ -221,6 +243,7 @@ impl Quorum {
         self.instance().raft.clone()
     }
 
+    /// The index of the last entry that `voter` is known to have. Only the leader knows it.
     pub(crate) fn matched_index(&self, voter: VoterId) -> Option<u64> {
         Some(self.raft().metrics().borrow_watched().replication.as_ref()?.get(&voter)?.as_ref()?.index)
     }

@@ -1,4 +1,4 @@
-//! Answering another voter's messages.
+//! The server side of the Raft RPCs: checks and handles the requests of other voters.
 
 use std::io;
 
@@ -14,22 +14,23 @@ use crate::network::{AppendEntriesResult, RaftEnvelope, RaftRequest, RaftRespons
 use crate::state_machine::with_meta;
 use crate::{QuorumId, Types};
 
+/// Handles an encoded [`RaftEnvelope`], and returns an encoded [`RaftResponse`].
 pub async fn receive(instance: &RaftInstance, bytes: &[u8]) -> io::Result<Vec<u8>> {
     let RaftInstance { raft, serials, .. } = instance;
-    let RaftEnvelope { to, quorum_id: quorum, serials: announced, vote, message } = format::decode(bytes)?;
+    let RaftEnvelope { to, quorum_id, serials: announced, vote, message } = format::decode(bytes)?;
     if to != *raft.node_id() {
         return Err(io::Error::other(format!("this is not the voter {to} that joined; its directory has changed")));
     }
-    check_quorum_id(instance, quorum, vote)?;
+    check_quorum_id(instance, quorum_id, vote)?;
     serials.merge(&announced, &instance.status.borrow());
     serials.require_intact()?;
-    // Before the message is handled, which may wait for a slow disk.
+    // The sender is the current leader. Record the contact before handling the request, which may wait for a slow disk.
     if vote.is_committed && VoteOf::<Types>::from(vote) >= raft.server_metrics().borrow_watched().vote {
         check_history(instance, &message)?;
         instance.election_signals.record_contact();
         instance.on_leader_known();
     }
-    let answer = match message {
+    let body = match message {
         RaftRequest::Append { previous, entries, committed } => {
             format::encode(&handle_append(instance, vote, previous, entries, committed).await?)
         }
@@ -48,20 +49,26 @@ pub async fn receive(instance: &RaftInstance, bytes: &[u8]) -> io::Result<Vec<u8
             format::encode(&raft.handle_transfer_leader(request).await.map_err(io::Error::other)?.is_ok())
         }
     };
-    Ok(format::encode(&RaftResponse { serials: serials.serials_to_announce(), body: answer }))
+    Ok(format::encode(&RaftResponse { serials: serials.serials_to_announce(), body }))
 }
 
-fn check_quorum_id(instance: &RaftInstance, theirs: Option<QuorumId>, vote: Vote) -> io::Result<()> {
-    match (instance.log.quorum_id(), theirs) {
-        (Some(ours), theirs) if theirs != Some(ours) => return Err(io::Error::other("it belongs to another quorum")),
-        (None, Some(theirs)) if vote.is_committed => instance.log.join(theirs),
+/// Rejects a request from another quorum. A voter that is in no quorum yet joins that of the first leader to contact
+/// it.
+fn check_quorum_id(instance: &RaftInstance, sender_id: Option<QuorumId>, vote: Vote) -> io::Result<()> {
+    match (instance.log.quorum_id(), sender_id) {
+        (Some(own_id), sender_id) if sender_id != Some(own_id) => {
+            return Err(io::Error::other("it belongs to another quorum"));
+        }
+        (None, Some(sender_id)) if vote.is_committed => instance.log.join(sender_id),
         _ => {}
     }
     Ok(())
 }
 
-/// A majority that has gone back unnoticed can elect a leader that lacks committed entries. openraft assumes that this
-/// cannot happen, and would append the leader's entries to a state that they were not decided on.
+/// Rejects a leader whose log would replace entries that this voter has already applied.
+///
+/// A majority whose journals have rolled back unnoticed can elect such a leader. openraft assumes that this cannot
+/// happen, and would apply the leader's entries on top of a state that they were not based on.
 fn check_history(instance: &RaftInstance, message: &RaftRequest) -> io::Result<()> {
     let RaftRequest::Append { previous, entries, .. } = message else { return Ok(()) };
     let Some(applied) = instance.raft.metrics().borrow_watched().last_applied.map(LogId::from) else { return Ok(()) };
@@ -93,8 +100,8 @@ async fn handle_append(
         leader_commit: committed.map(Into::into),
     };
     let mut response = std::pin::pin!(instance.raft.append_entries(request));
-    // openraft answers a heartbeat only once all earlier writes are synced. On a slow disk that would cost the leader
-    // its lease with every entry, so the heartbeat is answered here if the answer needs none of those writes.
+    // openraft responds to a heartbeat only once all earlier writes are flushed. On a slow disk that would cost the
+    // leader its lease with every entry. So the heartbeat is acknowledged here if it depends on none of those writes.
     let response = match timeout(instance.lease / 30, &mut response).await {
         Ok(response) => response,
         Err(_) if is_heartbeat && instance.log.can_acknowledge_heartbeat(vote, previous) => {
@@ -115,7 +122,7 @@ async fn handle_vote_request(
     request: VoteRequest<Types>,
     is_pre_vote: bool,
 ) -> io::Result<VoteResult> {
-    // A new election would void the vote that is being synced, and on a slow disk no election would ever end.
+    // A new election would invalidate the vote that is being flushed, and on a slow disk no election would ever finish.
     if is_pre_vote && instance.log.is_saving_vote() {
         return Err(io::Error::other("an election is under way"));
     }

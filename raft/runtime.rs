@@ -1,4 +1,5 @@
-//! openraft's runtime, on the host: its tasks, its randomness and its watch channels are the ones that replay.
+//! openraft's async runtime, built on the [`Host`]. Its tasks, randomness and watch channels all come from the host, so
+//! that a simulator run replays exactly from its seed.
 
 use std::convert::Infallible;
 use std::pin::Pin;
@@ -17,19 +18,23 @@ tokio::task_local! {
     pub static ENVIRONMENT: RuntimeEnvironment;
 }
 
+/// What the runtime's static functions need to know about the node that they run on.
 #[derive(Clone)]
 pub struct RuntimeEnvironment {
     pub host: Host,
-    /// openraft drops a vote that takes longer than this, and has no separate setting for that. The runtime knows
-    /// those timeouts by their length, since openraft uses it only for the calls of an election or a transfer.
+    /// openraft gives up on a vote request after this long, and has no separate setting for that. The runtime
+    /// recognizes those timeouts by their length, since openraft uses this one only for the calls of an election or a
+    /// leadership transfer.
     pub election_timeout_min: Duration,
-    /// What the runtime allows in its place. A vote has to be synced, and a slow disk must still get it counted.
+    /// The timeout that the runtime uses instead. A vote has to be flushed, and must still count if the disk is slow.
     pub vote_timeout: Duration,
 }
 
+/// The implementation of openraft's [`AsyncRuntime`].
 #[derive(Debug)]
 pub struct HostRuntime;
 
+/// Resolves to a spawned task's result.
 pub struct JoinHandle<T>(oneshot::Receiver<T>);
 
 impl<T> Future for JoinHandle<T> {
@@ -64,6 +69,7 @@ impl AsyncRuntime for HostRuntime {
         let environment = ENVIRONMENT.get();
         let host = environment.host.clone();
         let (sender, receiver) = oneshot::channel();
+        // Sending fails only if the handle was dropped, so that nobody wants the result.
         host.spawn(ENVIRONMENT.scope(environment, async { drop(sender.send(future.await)) })).detach();
         JoinHandle(receiver)
     }
@@ -104,7 +110,9 @@ impl AsyncRuntime for HostRuntime {
     }
 }
 
+/// Adapts the host's watch sender to openraft's trait.
 pub struct Sender<T>(watch::Sender<T>);
+/// Adapts the host's watch receiver to openraft's trait.
 pub struct Receiver<T>(watch::Receiver<T>);
 
 impl Watch for HostRuntime {

@@ -1,11 +1,12 @@
-//! Noticing that a voter's journal has gone back.
+//! Detects that a voter's journal has rolled back: that it was truncated, or replaced by an older copy.
 //!
-//! Each write to a journal has a serial number. The newest one is noted in two places that a fault in the journal does
-//! not reach: a file outside the quorum's folder, and the same file on the other voters, who exchange what they know
-//! with every Raft message. A voter whose journal is behind either has forgotten a vote or an entry that was counted.
+//! Each write to a journal has a serial number. The newest is recorded in two places that a fault in the journal does
+//! not reach: a file outside the quorum's folder, and the same file on the other voters, which exchange the serials
+//! that they know in every Raft message. A voter whose journal is behind either record has forgotten a vote or an entry
+//! that others have counted.
 //!
-//! A serial is noted only once its write is synced. So the notes may be stale or missing without harm, and the file
-//! needs no sync of its own.
+//! A serial is recorded only after its write is flushed. So a stale or missing record never raises a false alarm, and
+//! the file needs no fsync of its own.
 
 use std::collections::BTreeMap;
 use std::io::{self, IoSlice};
@@ -25,6 +26,7 @@ const MIN_FILE_BYTES: usize = 512;
 /// The newest serial that each voter's journal is known to have reached.
 pub type SerialMap = BTreeMap<VoterId, u64>;
 
+/// The serials that this voter knows, for itself and for the other members, and the file that stores them.
 pub struct JournalSerials {
     host: Host,
     path: PathBuf,
@@ -32,6 +34,7 @@ pub struct JournalSerials {
     state: Mutex<SerialsState>,
     /// Held while the file is written.
     file_lock: Mutex<()>,
+    /// Wakes [`Self::run_save_loop`] when another voter's announcement has raised a serial.
     others_advanced: Notify,
     /// Becomes true once another voter knows of a later write than this voter's journal holds.
     pub rolled_back: watch::Sender<bool>,
@@ -39,14 +42,16 @@ pub struct JournalSerials {
 
 struct SerialsState {
     known: SerialMap,
-    /// The serial that the journal had when it was opened, until this voter first follows a leader or becomes one.
+    /// The serial that the journal had when it was opened. It is cleared when this voter first follows a leader or
+    /// becomes one.
     ///
-    /// Until then the voter announces no later serial, so any later one that it hears of is from a past that it has
-    /// lost. From then on it ignores what others say of it, so that a copy of it cannot push it out.
+    /// Until then the voter announces no later serial, so any later one that it hears of must be from writes that it
+    /// has lost. Afterwards it ignores what others say about its own serial, so that a second process running on a copy
+    /// of its files cannot push it out of the quorum.
     unconfirmed_serial: Option<u64>,
 }
 
-/// A file that is missing or unreadable says nothing.
+/// Reads the serials file. A missing or unreadable file yields an empty map, which is safe.
 pub fn load(disk: &(dyn Disk + 'static), path: &Path) -> SerialMap {
     let bytes = disk.read(path, MAX_FILE_BYTES).ok().flatten().unwrap_or_default();
     format::unframe(&bytes).and_then(|(content, _)| format::decode(content).ok()).unwrap_or_default()
@@ -70,7 +75,7 @@ impl JournalSerials {
         self.state.lock().known.clone()
     }
 
-    /// What to tell another voter.
+    /// The serials to send to another voter.
     pub fn serials_to_announce(&self) -> SerialMap {
         let state = self.state.lock();
         let mut announced = state.known.clone();
@@ -80,17 +85,19 @@ impl JournalSerials {
         announced
     }
 
-    /// Takes in another voter's announcement. Only the serials of the quorum's members are kept.
+    /// Merges in the serials that another voter has announced, and detects a rollback of this voter's journal. Only the
+    /// serials of the quorum's members are kept.
     pub fn merge(&self, announced: &SerialMap, status: &QuorumStatus) {
         if self.host.planted_bugs().has(Bug::VoterKeepsIdentity) {
             return;
         }
         let mut state = self.state.lock();
-        let own = announced.get(&self.voter).copied();
-        let went_back = state.unconfirmed_serial.zip(own).is_some_and(|(opened_at, reached)| reached > opened_at);
+        let announced_own = announced.get(&self.voter).copied();
+        let has_rolled_back =
+            state.unconfirmed_serial.zip(announced_own).is_some_and(|(opened_at, reached)| reached > opened_at);
         let mut has_advanced = false;
         for (&voter, &serial) in announced {
-            let is_kept = if voter == self.voter { went_back } else { status.addresses.contains_key(&voter) };
+            let is_kept = if voter == self.voter { has_rolled_back } else { status.addresses.contains_key(&voter) };
             if is_kept && state.known.get(&voter).is_none_or(|&known| serial > known) {
                 state.known.insert(voter, serial);
                 has_advanced = true;
@@ -100,7 +107,7 @@ impl JournalSerials {
             state.known.retain(|voter, _| status.addresses.contains_key(voter));
         }
         drop(state);
-        if went_back {
+        if has_rolled_back {
             self.rolled_back.send_if_different(true);
         }
         if has_advanced {
@@ -108,23 +115,27 @@ impl JournalSerials {
         }
     }
 
-    /// Fails once this voter's journal is known to have gone back, after which it takes part in nothing.
+    /// Fails once this voter's journal is known to have rolled back. The voter must then take no part in the quorum.
     pub fn require_intact(&self) -> io::Result<()> {
-        if *self.rolled_back.borrow() { Err(io::Error::other("the voter's journal has gone back")) } else { Ok(()) }
+        if *self.rolled_back.borrow() { Err(io::Error::other("the voter's journal has rolled back")) } else { Ok(()) }
     }
 
-    /// For when this voter follows a leader or is one. Returns whether that is the first time since it was opened.
+    /// Call this when this voter follows a leader or is one. Returns whether it is the first call since the journal was
+    /// opened.
     pub fn confirm(&self) -> bool {
         self.state.lock().unconfirmed_serial.take().is_some()
     }
 
-    /// For when a write to this voter's journal has been synced, and before it is acknowledged. Blocks.
+    /// Records and saves this voter's newest serial. Call this after the write is flushed, and before it is
+    /// acknowledged. Blocks on the disk.
     pub fn record_own_serial(&self, serial: u64) {
-        self.state.lock().known.entry(self.voter).and_modify(|known| *known = serial.max(*known));
+        if let Some(known) = self.state.lock().known.get_mut(&self.voter) {
+            *known = serial.max(*known);
+        }
         self.save();
     }
 
-    /// Writes down what is learnt of the other voters, for as long as it runs.
+    /// Saves the file whenever another voter's serial has risen. Never returns.
     pub async fn run_save_loop(self: Arc<Self>) {
         loop {
             self.others_advanced.notified().await;
@@ -133,23 +144,23 @@ impl JournalSerials {
         }
     }
 
-    /// Blocks.
+    /// Saves and fsyncs the file. Blocks on the disk.
     pub fn close(&self) {
-        let synced = self.write().and_then(|file| file.fsync().during("sync", &self.path));
-        if let Err(error) = synced.and_then(|()| self.host.disk.fsync_parent(&self.path)) {
-            tracing::debug!("the journals' serials are not saved: {error}");
+        let flushed = self.write().and_then(|file| file.fsync().during("sync", &self.path));
+        if let Err(error) = flushed.and_then(|()| self.host.disk.fsync_parent(&self.path)) {
+            tracing::debug!("could not save the journal serials: {error}");
         }
     }
 
-    /// After a failure the file is stale, and the next write tries again.
+    /// Saves the file without an fsync. After a failure it is merely stale, and the next save tries again.
     fn save(&self) {
         if let Err(error) = self.write() {
-            tracing::debug!("the journals' serials are not saved: {error}");
+            tracing::debug!("could not save the journal serials: {error}");
         }
     }
 
     fn write(&self) -> DiskResult<Arc<dyn File>> {
-        let _saving = self.file_lock.lock();
+        let _guard = self.file_lock.lock();
         let mut bytes = format::frame(&self.known());
         bytes.resize(bytes.len().max(MIN_FILE_BYTES), 0);
         let file = self.host.disk.open(&self.path, OpenMode::CreateIfMissing).during("open", &self.path)?;

@@ -1,8 +1,8 @@
-//! The applied map in sled.
+//! The [`AppliedStore`] that keeps the applied map in sled.
 //!
-//! sled's flush does not survive a power loss, and sled may panic or allocate without bound on damaged files. So it
-//! is only ever shown files that are exactly as a clean close left them, which a seal of checksums proves. Any other
-//! folder is thrown away.
+//! sled's flush does not survive a power failure, and on damaged files sled may panic or allocate without bound. So
+//! sled is only given files that are exactly as a clean close left them. The file `seal`, a checksum of all the other
+//! files, proves that. A folder without a valid seal is deleted.
 
 #![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "sled uses the real disk and real threads")]
 
@@ -18,17 +18,20 @@ const SEAL_FILE: &str = "seal";
 /// The subscriber holds the map in memory already; sled is read only at start.
 const CACHE_BYTES: u64 = 1 << 20;
 
+/// A sled database in a folder of its own.
 pub struct SledStore {
     database: sled::Db,
     folder: PathBuf,
 }
 
 impl SledStore {
+    /// Opens the store in `folder`, or creates an empty one if the folder is missing or not sealed.
     pub fn open(folder: &Path) -> io::Result<Box<dyn AppliedStore>> {
         let seal = folder.join(SEAL_FILE);
         let is_sealed = || -> io::Result<bool> {
             Ok(fs::metadata(&seal)?.len() == 8 && fs::read(&seal)? == checksum_of(folder)?.to_be_bytes())
         };
+        // A seal that cannot be read is as good as none. A valid one is removed, because the files are about to change.
         if is_sealed().unwrap_or(false) {
             fs::remove_file(&seal)?;
         } else if folder.is_dir() {
@@ -53,9 +56,13 @@ impl AppliedStore for SledStore {
     fn apply(&mut self, changes: &[KeyChange]) -> io::Result<()> {
         for KeyChange { key, value } in changes {
             match value {
-                Some(value) => drop(self.database.insert(key, &value[..])?),
+                Some(value) => {
+                    self.database.insert(key, &value[..])?;
+                }
                 None => {
-                    self.database.scan_prefix(key).keys().try_for_each(|key| self.database.remove(key?).map(drop))?
+                    for stored_key in self.database.scan_prefix(key).keys() {
+                        self.database.remove(stored_key?)?;
+                    }
                 }
             }
         }
@@ -70,7 +77,7 @@ impl AppliedStore for SledStore {
     }
 }
 
-/// Covers the name and content of every file under `folder`, but for the seal.
+/// A checksum of the name and content of every file under `folder`, except the seal.
 fn checksum_of(folder: &Path) -> io::Result<u64> {
     let mut digest = Digest::new(CrcAlgorithm::Crc64Nvme);
     let mut entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;

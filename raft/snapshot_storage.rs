@@ -1,6 +1,6 @@
-//! The applied map on disk: the snapshot file, and the store that spares a start its replay. Every call may block.
+//! The applied map on disk: the snapshot file, and the [`AppliedStore`] that spares startup a replay of the journal.
 //!
-//! The store is written only with a snapshot and at the close, so that no failover waits for it.
+//! The store is written only with a snapshot and at shutdown, so that no failover waits for it.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -14,33 +14,36 @@ use crate::format::{self, AppliedState, LogId, MapSnapshot};
 use crate::journal::JournalContent;
 use crate::{AppliedStore, KeyChange, SNAPSHOT_FILE, VoterId};
 
-/// The store's first key. It holds the voter that the store belongs to, and the [`Applied`] that it reflects.
+/// The store's first key. It holds the voter that the store belongs to, and the [`AppliedState`] that it reflects.
 const APPLIED_STATE_KEY: &[u8] = &[0];
+/// The prefix of the map's own keys in the store.
 const RECORD_PREFIX: &[u8] = &[1];
 
+/// A voter's snapshot file and applied store. Every method may block on the disk, unless it says otherwise.
 pub struct SnapshotStorage {
     pub host: Host,
     voter: VoterId,
-    /// `None` once it is closed, or has failed.
+    /// The applied store, or `None` once it is closed or has failed.
     store: Mutex<Option<Box<dyn AppliedStore>>>,
-    /// What the store lacks, and where that leads.
+    /// The changes that are not in the store yet, and the applied state after the last of them.
     pending_changes: Mutex<Option<(AppliedState, Vec<KeyChange>)>>,
     snapshot_path: PathBuf,
     /// The size of the records in the newest snapshot.
     snapshot_bytes: AtomicU64,
-    /// Held while that file is read or written.
+    /// Locked while the snapshot file is read or written.
     snapshot_file: Mutex<SnapshotFile>,
 }
 
 struct SnapshotFile {
-    /// The index that the file reaches.
+    /// The index of the last entry that the file covers.
     index: Option<u64>,
-    /// Once the storage is closed, its folder may be another voter's.
+    /// Prevents any later write, because by then the folder may belong to a new voter.
     is_closed: bool,
 }
 
 impl SnapshotStorage {
-    /// Also returns the map to start from: the store's if `journal` can carry on from there, or else the snapshot's.
+    /// Opens the storage, and returns it with the map to start from. That is the store's map if `journal` can continue
+    /// from it, and otherwise `snapshot`.
     pub fn open(
         host: &Host,
         voter: VoterId,
@@ -54,7 +57,7 @@ impl SnapshotStorage {
         let is_in_journal = |id: LogId| journal.entries.get(&id.index).is_some_and(|entry| entry.id == id);
         let is_usable = |stored: &AppliedState| {
             stored == snapshot.applied()
-                || stored.index() > snapshot_index && stored.last_applied.is_some_and(is_in_journal)
+                || (stored.index() > snapshot_index && stored.last_applied.is_some_and(is_in_journal))
         };
         let stored = read_store(&*store).filter(|(owner, stored)| *owner == voter && is_usable(stored.applied()));
         let stored = stored.map(|(_, stored)| stored);
@@ -73,45 +76,50 @@ impl SnapshotStorage {
         (storage, stored.unwrap_or(snapshot))
     }
 
-    /// Does not block.
-    pub fn queue_changes(&self, progress: &AppliedState, changes: Vec<KeyChange>) {
-        let mut unstored = self.pending_changes.lock();
-        let (reached, unstored) = unstored.get_or_insert_default();
-        reached.clone_from(progress);
-        unstored.extend(changes);
+    /// Queues applied changes for the next write to the store. This does not block.
+    pub fn queue_changes(&self, applied: &AppliedState, changes: Vec<KeyChange>) {
+        let mut pending = self.pending_changes.lock();
+        let (pending_state, pending_changes) = pending.get_or_insert_default();
+        pending_state.clone_from(applied);
+        pending_changes.extend(changes);
     }
 
     pub fn write_pending_changes(&self) {
         let store = &mut *self.store.lock();
-        let unstored = self.pending_changes.lock().take();
-        if let Some((progress, changes)) = unstored {
-            self.write_store(store, &progress, changes.into_iter());
+        let pending = self.pending_changes.lock().take();
+        if let Some((applied, changes)) = pending {
+            self.write_store(store, &applied, changes.into_iter());
         }
     }
 
-    pub fn reset_store(&self, MapSnapshot::V1 { applied: progress, records }: &MapSnapshot) {
-        let (store, remove_all) = (&mut *self.store.lock(), KeyChange { key: Bytes::new(), value: None });
+    /// Replaces the store's whole content with a snapshot.
+    pub fn reset_store(&self, MapSnapshot::V1 { applied, records }: &MapSnapshot) {
+        let store = &mut *self.store.lock();
+        let remove_all = KeyChange { key: Bytes::new(), value: None };
         *self.pending_changes.lock() = None;
-        self.write_store(store, progress, std::iter::once(remove_all).chain(records.iter().cloned()));
+        self.write_store(store, applied, std::iter::once(remove_all).chain(records.iter().cloned()));
     }
 
-    /// A failure, as on a full disk, need not stop the node.
+    /// Writes `changes` and the applied state to the store. After a failure, as on a full disk, the node continues
+    /// without the store.
     fn write_store(
         &self,
         store: &mut Option<Box<dyn AppliedStore>>,
-        progress: &AppliedState,
+        applied: &AppliedState,
         changes: impl Iterator<Item = KeyChange>,
     ) {
         let prefixed = changes.map(|change| KeyChange { key: [RECORD_PREFIX, &change.key].concat().into(), ..change });
-        let head =
-            KeyChange { key: APPLIED_STATE_KEY.into(), value: Some(format::encode(&(self.voter, progress)).into()) };
-        if let Some(Err(error)) = store.as_mut().map(|store| store.apply(&Vec::from_iter(prefixed.chain([head])))) {
+        let applied_record =
+            KeyChange { key: APPLIED_STATE_KEY.into(), value: Some(format::encode(&(self.voter, applied)).into()) };
+        if let Some(open_store) = store
+            && let Err(error) = open_store.apply(&Vec::from_iter(prefixed.chain([applied_record])))
+        {
             warn_store_failed(&error);
             *store = None;
         }
     }
 
-    /// Fails if the file is not the one that was last written.
+    /// Reads the snapshot file. Fails if it is not the one that was last written.
     pub fn read_snapshot(&self) -> DiskResult<Option<MapSnapshot>> {
         let file = self.snapshot_file.lock();
         let snapshot = MapSnapshot::read(&*self.host.disk, &self.snapshot_path)?;
@@ -123,16 +131,17 @@ impl SnapshotStorage {
 
     /// Keeps a copy of a damaged snapshot file, which is about to be replaced.
     pub fn quarantine_damaged_snapshot(&self) {
-        let kept = self.snapshot_path.with_extension(format!("{}.damaged", self.host.wall_clock_ms()));
+        let copy_path = self.snapshot_path.with_extension(format!("{}.damaged", self.host.wall_clock_ms()));
         let disk = &self.host.disk;
         if let Ok(Some(bytes)) = disk.read(&self.snapshot_path, format::MAX_BYTES as u64)
-            && let Err(error) = disk.replace(&kept, &bytes)
+            && let Err(error) = disk.replace(&copy_path, &bytes)
         {
-            tracing::warn!("the damaged snapshot could not be kept: {error}");
+            tracing::warn!("the damaged snapshot could not be quarantined: {error}");
         }
     }
 
-    /// A snapshot that was built slowly must not replace a newer one that the leader has sent since.
+    /// Writes the snapshot file, unless it already holds a newer snapshot. That happens if the leader sent one while
+    /// this one was being built.
     pub fn write_snapshot(&self, snapshot: &MapSnapshot) -> DiskResult<()> {
         let mut file = self.snapshot_file.lock();
         if snapshot.applied().index() >= file.index && !file.is_closed {
@@ -143,7 +152,7 @@ impl SnapshotStorage {
         Ok(())
     }
 
-    /// Does not block.
+    /// The size of the records in the newest snapshot. This does not block.
     pub fn snapshot_bytes(&self) -> u64 {
         self.snapshot_bytes.load(Relaxed)
     }
@@ -151,7 +160,9 @@ impl SnapshotStorage {
     pub fn close(&self) {
         self.snapshot_file.lock().is_closed = true;
         self.write_pending_changes();
-        if let Some(Err(error)) = self.store.lock().take().map(AppliedStore::close) {
+        if let Some(store) = self.store.lock().take()
+            && let Err(error) = store.close()
+        {
             warn_store_failed(&error);
         }
     }
@@ -160,10 +171,10 @@ impl SnapshotStorage {
 /// The voter that the store belongs to, and the map that it holds. `None` if it is empty or unreadable.
 pub fn read_store(store: &dyn AppliedStore) -> Option<(VoterId, MapSnapshot)> {
     let mut stored = store.records().ok()?.into_iter();
-    let head = stored.next().filter(|head| head.key == APPLIED_STATE_KEY)?.value?;
-    let (owner, progress): (VoterId, AppliedState) = format::decode(&head).ok()?;
+    let applied_record = stored.next().filter(|applied_record| applied_record.key == APPLIED_STATE_KEY)?.value?;
+    let (owner, applied): (VoterId, AppliedState) = format::decode(&applied_record).ok()?;
     let records = stored.map(|record| KeyChange { key: record.key.slice(RECORD_PREFIX.len()..), ..record }).collect();
-    Some((owner, MapSnapshot::V1 { applied: progress, records }))
+    Some((owner, MapSnapshot::V1 { applied, records }))
 }
 
 fn warn_store_failed(cause: &io::Error) {

@@ -1,4 +1,5 @@
-//! openraft's state machine: applies batches to the subscriber, and has snapshots made of what that holds.
+//! openraft's state machine: applies committed batches to the subscriber, and builds snapshots from the subscriber's
+//! map.
 
 use std::io;
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use crate::journal::JournalContent;
 use crate::snapshot_storage::SnapshotStorage;
 use crate::{MapSubscriber, Types};
 
+/// Tracks how far the log has been applied. The map itself is held by the subscriber.
 pub struct MapStateMachine {
     applied: AppliedState,
     subscriber: Arc<dyn MapSubscriber>,
@@ -26,16 +28,17 @@ pub struct MapStateMachine {
 impl MapStateMachine {
     pub fn new(
         storage: SnapshotStorage,
-        MapSnapshot::V1 { applied: progress, records }: MapSnapshot,
+        MapSnapshot::V1 { applied, records }: MapSnapshot,
         journal: &JournalContent,
         subscriber: Arc<dyn MapSubscriber>,
     ) -> io::Result<Self> {
-        subscriber.reset(progress.version, &records).map_err(io::Error::other)?;
-        let backlog = journal.entries.values().filter(|entry| Some(entry.id.index) <= progress.index());
+        subscriber.reset(applied.version, &records).map_err(io::Error::other)?;
+        let backlog = journal.entries.values().filter(|entry| Some(entry.id.index) <= applied.index());
         let backlog_bytes = watch::Sender::new(backlog.map(|entry| entry.size_bytes() as u64).sum());
-        Ok(Self { applied: progress, subscriber, storage: Arc::new(storage), backlog_bytes })
+        Ok(Self { applied, subscriber, storage: Arc::new(storage), backlog_bytes })
     }
 
+    /// Runs `job` on a thread that may block.
     fn with_storage<T, F>(&self, job: F) -> impl Future<Output = T> + Send + use<T, F>
     where
         T: Send + 'static,
@@ -59,7 +62,8 @@ impl RaftStateMachine<Types> for MapStateMachine {
     where
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
     {
-        let (mut changes, mut bytes) = (Vec::new(), 0);
+        let mut changes = Vec::new();
+        let mut bytes = 0;
         while let Some((entry, responder)) = entries.try_next().await? {
             let entry = RaftEntry::from(entry);
             bytes += entry.size_bytes() as u64;
@@ -82,25 +86,29 @@ impl RaftStateMachine<Types> for MapStateMachine {
     }
 
     async fn get_snapshot_builder(&mut self) -> SnapshotBuilder {
-        let (progress, subscriber) = (self.applied.clone(), self.subscriber.clone());
-        // Nothing is applied meanwhile, so the records are those of this progress.
+        let applied = self.applied.clone();
+        let subscriber = self.subscriber.clone();
+        // Nothing is applied while this waits, so the records match `applied`.
         let records = self.with_storage(move |storage| {
             storage.write_pending_changes();
             subscriber.records()
         });
-        let snapshot = MapSnapshot::V1 { applied: progress, records: records.await };
+        let snapshot = MapSnapshot::V1 { applied, records: records.await };
         self.backlog_bytes.send(0);
         SnapshotBuilder { storage: self.storage.clone(), snapshot }
     }
 
     async fn install_snapshot(&mut self, _: &SnapshotMetaOf<Types>, snapshot: MapSnapshot) -> io::Result<()> {
-        let (saved, (_, MapSnapshot::V1 { applied: progress, records })) =
-            retry_while_disk_full(&self.storage.host, (self.storage.clone(), snapshot), |(storage, snapshot)| {
-                Ok(storage.write_snapshot(snapshot).map(|()| storage.reset_store(snapshot))?)
+        let state = (self.storage.clone(), snapshot);
+        let (saved, (_, MapSnapshot::V1 { applied, records })) =
+            retry_while_disk_full(&self.storage.host, state, |(storage, snapshot)| {
+                storage.write_snapshot(snapshot)?;
+                storage.reset_store(snapshot);
+                Ok(())
             })
             .await;
         saved?;
-        self.applied = progress;
+        self.applied = applied;
         self.backlog_bytes.send(0);
         self.subscriber.reset(self.applied.version, &records).map_err(io::Error::other)
     }
@@ -108,7 +116,7 @@ impl RaftStateMachine<Types> for MapStateMachine {
     async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, MapSnapshot>>> {
         match self.with_storage(SnapshotStorage::read_snapshot).await {
             Err(error) if error.is_damage() => {
-                tracing::warn!("{error}; it is written again from the metadata in memory");
+                tracing::warn!("{error}; rewriting the snapshot from the metadata in memory");
                 self.with_storage(SnapshotStorage::quarantine_damaged_snapshot).await;
                 self.get_snapshot_builder().await.build_snapshot().await.map(Some)
             }
@@ -117,6 +125,7 @@ impl RaftStateMachine<Types> for MapStateMachine {
     }
 }
 
+/// A snapshot that has been taken in memory, and is yet to be written to disk.
 pub struct SnapshotBuilder {
     storage: Arc<SnapshotStorage>,
     snapshot: MapSnapshot,
@@ -126,18 +135,16 @@ impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
     type SnapshotData = MapSnapshot;
 
     async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, MapSnapshot>> {
-        let both = (self.storage.clone(), std::mem::take(&mut self.snapshot));
-        let (written, (_, snapshot)) =
-            retry_while_disk_full(
-                &self.storage.host,
-                both,
-                |(storage, snapshot)| Ok(storage.write_snapshot(snapshot)?),
-            )
-            .await;
+        let state = (self.storage.clone(), std::mem::take(&mut self.snapshot));
+        let (written, (_, snapshot)) = retry_while_disk_full(&self.storage.host, state, |(storage, snapshot)| {
+            Ok(storage.write_snapshot(snapshot)?)
+        })
+        .await;
         written.map(|()| with_meta(snapshot))
     }
 }
 
+/// Wraps a snapshot in the metadata that openraft expects.
 pub fn with_meta(snapshot: MapSnapshot) -> SnapshotOf<Types, MapSnapshot> {
     SnapshotOf::<Types, MapSnapshot> { meta: snapshot.applied().meta(), snapshot }
 }

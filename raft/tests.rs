@@ -1,3 +1,5 @@
+//! Tests of a single voter on real files: openraft's storage suite, recovery from damage, and the stored format.
+
 #![allow(clippy::disallowed_methods, reason = "these tests damage real files")]
 
 use std::fs;
@@ -76,7 +78,7 @@ async fn openrafts_storage_suite_passes() {
     runtime::ENVIRONMENT.scope(environment, Suite::test_all(OnDiskStoreBuilder)).await.unwrap();
 }
 
-fn options(directory: &Path, seen: Arc<RecordingSubscriber>) -> QuorumOptions {
+fn options(directory: &Path, subscriber: Arc<RecordingSubscriber>) -> QuorumOptions {
     QuorumOptions {
         voter: VOTER,
         directory: directory.to_owned(),
@@ -87,22 +89,23 @@ fn options(directory: &Path, seen: Arc<RecordingSubscriber>) -> QuorumOptions {
         snapshot_bytes: 5000,
         open_store: Box::new(SledStore::open),
         transport: Arc::new(DisconnectedTransport),
-        subscriber: seen,
+        subscriber,
         fatal: FatalSignal::default(),
     }
 }
 
 async fn start(directory: &Path) -> Result<(Quorum, Arc<RecordingSubscriber>), QuorumError> {
-    let seen = Arc::new(RecordingSubscriber::default());
-    let quorum = Quorum::start(&os::current(), options(directory, seen.clone())).await?;
+    let subscriber = Arc::new(RecordingSubscriber::default());
+    let quorum = Quorum::start(&os::current(), options(directory, subscriber.clone())).await?;
     if quorum.status().borrow().voters.is_empty() {
         quorum.initialize([(VOTER, String::new())].into()).await?;
     }
     quorum.status().wait_until(|status| status.leader.is_some()).await;
     quorum.catch_up_as_leader().await?;
-    Ok((quorum, seen))
+    Ok((quorum, subscriber))
 }
 
+/// The batch that takes the map from `version` to the next one, by adding a key.
 fn put(version: u64) -> ChangeBatch {
     ChangeBatch {
         base_version: version,
@@ -112,17 +115,18 @@ fn put(version: u64) -> ChangeBatch {
 
 /// Runs a sole voter that writes `versions`. Returns the version that it started from without replay.
 async fn run_voter(directory: &Path, versions: std::ops::Range<u64>) -> u64 {
-    let (quorum, seen) = start(directory).await.unwrap();
+    let (quorum, subscriber) = start(directory).await.unwrap();
     let expected: Vec<_> = (0..versions.start).flat_map(|version| put(version).changes).collect();
-    assert_eq!(seen.0.lock().0.records().unwrap(), expected);
+    assert_eq!(subscriber.0.lock().0.records().unwrap(), expected);
     for version in versions {
         quorum.commit(put(version)).await.unwrap();
     }
     quorum.stop().await.unwrap();
-    seen.0.lock().1
+    subscriber.0.lock().1
 }
 
 fn copy_folder(from: &Path, to: &Path) {
+    // The destination may not exist yet.
     let _ = fs::remove_dir_all(to);
     assert!(std::process::Command::new("cp").arg("-R").args([from, to]).status().unwrap().success());
 }
@@ -130,7 +134,8 @@ fn copy_folder(from: &Path, to: &Path) {
 #[tokio::test]
 async fn the_map_comes_back_whole_with_sled_deleted_stale_or_corrupt() {
     let temporary = TempDir::new().unwrap();
-    let (directory, old_sled) = (temporary.path().join("quorum"), temporary.path().join("old"));
+    let directory = temporary.path().join("quorum");
+    let old_sled = temporary.path().join("old");
     let sled = directory.join("sled");
     run_voter(&directory, 0..5).await;
     copy_folder(&sled, &old_sled);
@@ -154,10 +159,10 @@ async fn the_map_comes_back_whole_with_sled_deleted_stale_or_corrupt() {
 #[tokio::test]
 async fn a_batch_decided_on_a_stale_version_is_skipped() {
     let directory = TempDir::new().unwrap();
-    let (quorum, seen) = start(directory.path()).await.unwrap();
+    let (quorum, subscriber) = start(directory.path()).await.unwrap();
     quorum.commit(put(0)).await.unwrap();
     assert!(quorum.commit(ChangeBatch { base_version: 0, ..put(1) }).await.is_err());
-    assert_eq!(seen.0.lock().0.records().unwrap(), put(0).changes);
+    assert_eq!(subscriber.0.lock().0.records().unwrap(), put(0).changes);
 }
 
 #[tokio::test]
@@ -231,7 +236,7 @@ fn the_stored_bytes_never_change() {
     let id = LogId { term: 2, leader: VOTER, index: 3 };
     let members = QuorumMembers { voters: vec![[VOTER].into()], addresses: [(VOTER, "a".into())].into() };
     let records = vec![KeyChange { key: "k".into(), value: Some("v".into()) }];
-    let steps = vec![
+    let operations = vec![
         JournalOperation::Vote(Vote { term: 2, candidate: VOTER, is_committed: true }),
         JournalOperation::Append(RaftEntry { id, payload: RaftPayload::Members(members.clone()) }),
         JournalOperation::Append(RaftEntry {
@@ -243,16 +248,16 @@ fn the_stored_bytes_never_change() {
     ];
     let pinned = b"\x05\0\x02\x02\x07\x01\x01\x02\x02\x07\x03\x01\x01\x01\x02\x07\x01\x02\x07\x01a\
         \x01\x02\x02\x07\x03\x02\x09\x01\x01k\x01\x01v\x02\x04\x03\x02\x02\x07\x03";
-    assert_eq!(format::encode(&steps), pinned);
+    assert_eq!(format::encode(&operations), pinned);
     let applied = AppliedState { last_applied: Some(id), members_since: None, members, version: 9 };
     let pinned = b"\0\x01\x02\x02\x07\x03\0\x01\x01\x02\x07\x01\x02\x07\x01a\x09\x01\x01k\x01\x01v";
     assert_eq!(format::encode(&MapSnapshot::V1 { applied, records }), pinned);
-    let steps = [
+    let operations = [
         JournalOperation::Serial(9),
         JournalOperation::Owner(VOTER),
         JournalOperation::Quorum(QuorumId { restored_ms: 1, random: 3 }),
     ];
-    assert_eq!(format::encode(&steps), [4, 9, 5, 2, 7, 6, 2, 3]);
+    assert_eq!(format::encode(&operations), [4, 9, 5, 2, 7, 6, 2, 3]);
     assert_eq!(format::encode(&RaftPayload::Blank), [0]);
     assert!(journal::encode_file(&[]).starts_with(b"FMQJ\0\0\0\x01\0\0\0\x01"));
     assert_eq!(format::frame(&()), [0, 0, 0, 0, 0x48, 0x67, 0x4b, 0xc7, 0, 0, 0, 0]);

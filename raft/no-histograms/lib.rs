@@ -7,9 +7,11 @@
 use std::fmt;
 use std::marker::PhantomData;
 
+/// A histogram that records nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Histogram<T = ()>(PhantomData<T>);
 
+/// Percentiles, all of which stay zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PercentileStats {
     pub samples: u64,
@@ -23,6 +25,7 @@ pub struct PercentileStats {
     pub p99_9: u64,
 }
 
+/// A chart that draws nothing.
 #[derive(Clone, Debug, Default)]
 pub struct AsciiChart;
 
