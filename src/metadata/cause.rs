@@ -7,12 +7,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::BrokerState;
 
-/// It is for people, and no rule reads it. It is stored, so it grows only at the end.
+/// The reason for a change to a partition, to show to people. No election or replication rule depends on it. It is
+/// stored, so new variants go at the end.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum PartitionChangeCause {
     #[default]
     Creation,
-    /// A replica's broker has come to be in this state.
+    /// A replica's broker has changed to this state.
     Broker(NodeId, BrokerState),
     MinIsrChanged,
     DurabilityChanged,
@@ -29,7 +30,7 @@ pub enum PartitionChangeCause {
     Restore,
 }
 
-/// Completes "because …".
+/// Writes a clause that completes "because …".
 impl fmt::Display for PartitionChangeCause {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
@@ -53,7 +54,7 @@ impl fmt::Display for PartitionChangeCause {
 }
 
 impl BrokerState {
-    /// Completes "broker 1 …", for one that has just come to be in this state.
+    /// Describes a broker that has just changed to this state, in words that complete "broker 1 …".
     pub fn describe_transition(self) -> &'static str {
         match self {
             Self::Active => "is active",

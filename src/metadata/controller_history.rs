@@ -1,24 +1,26 @@
 //! Telling whether one version of the metadata descends from another.
 //!
-//! Version numbers cannot tell: a quorum that starts empty, or from an older copy, issues the same numbers again. So
-//! each controller commits a random id with its first batch, and a version is known by its number and that id.
+//! Version numbers alone cannot tell: a quorum that starts empty, or from an older copy, issues the same numbers again.
+//! So each controller commits a random epoch id with its first batch, and a version is identified by its number
+//! together with that id.
 
 use floodmark_wire::{BrokerEpoch, NodeId};
 use serde::{Deserialize, Serialize};
 
 use crate::MetadataImage;
 
-/// The history that is kept. A broker that has been away for more changes of controller is judged by the origin alone.
+/// How many controller epochs are kept. A broker that has been away for more changes of controller than this is checked
+/// against the first epoch's id alone.
 const MAX_EPOCHS: usize = 256;
 
-/// The controllers that have decided the metadata. It is stored, so it never changes.
+/// The controllers that have decided the metadata. This type is stored, so its layout must not change.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ControllerHistory {
-    /// The id of the first epoch, even once that is forgotten.
+    /// The id of the cluster's first epoch, which is kept even after that epoch has left `epochs`.
     first_epoch_id: u64,
     /// When the metadata was last restored from a backup, in Unix milliseconds, or 0.
     restored_ms: i64,
-    /// Oldest first. Metadata of data format 1 has none until its next change.
+    /// The most recent epochs, oldest first. Metadata of data format 1 has none until its next change.
     epochs: Vec<ControllerEpoch>,
 }
 
@@ -29,7 +31,7 @@ struct ControllerEpoch {
     first_version: u64,
 }
 
-/// One version of the metadata in one history. It is stored, so it never changes.
+/// One version of the metadata in one history. This type is stored, so its layout must not change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MetadataPosition {
     pub restored_ms: i64,
@@ -42,7 +44,7 @@ pub struct MetadataPosition {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum AppliedMetadata {
     Position(MetadataPosition),
-    /// For a broker that has no note of its position: it was registered, with this epoch or a later one.
+    /// The broker has no stored position, and knows only that it was registered with this epoch or a later one.
     Registration(NodeId, BrokerEpoch),
 }
 
@@ -55,24 +57,25 @@ impl ControllerHistory {
         self.epochs.last().map(|epoch| epoch.id)
     }
 
-    /// The lineage once the controller with the random `id` has decided `first_version`.
+    /// The history after the controller with the random `id` has decided `first_version`.
     #[must_use]
     pub fn with_epoch(&self, id: u64, first_version: u64) -> Self {
-        let origin = if self.epochs.is_empty() { id } else { self.first_epoch_id };
-        let forgotten = (self.epochs.len() + 1).saturating_sub(MAX_EPOCHS);
-        let mut epochs = self.epochs[forgotten..].to_vec();
+        let first_epoch_id = if self.epochs.is_empty() { id } else { self.first_epoch_id };
+        let evicted_count = (self.epochs.len() + 1).saturating_sub(MAX_EPOCHS);
+        let mut epochs = self.epochs[evicted_count..].to_vec();
         epochs.push(ControllerEpoch { id, first_version });
-        Self { first_epoch_id: origin, restored_ms: self.restored_ms, epochs }
+        Self { first_epoch_id, restored_ms: self.restored_ms, epochs }
     }
 
-    /// The lineage of metadata that is restored at `now_ms`, and lacks the versions from `first_version` on.
+    /// The history of metadata that is restored at `now_ms` from a backup, which lacks the versions from
+    /// `first_version` on.
     #[must_use]
     pub(crate) fn restored(&self, id: u64, first_version: u64, now_ms: i64) -> Self {
         let restored_ms = now_ms.max(self.restored_ms.saturating_add(1));
         Self { restored_ms, ..self.with_epoch(id, first_version) }
     }
 
-    /// Whether `position` is in the history of `newest_version`, which has this lineage.
+    /// Whether `position` is part of this history, which has reached `newest_version`.
     fn contains(&self, position: MetadataPosition, newest_version: u64) -> bool {
         let Some(oldest) = self.epochs.first().filter(|_| position.first_epoch_id == self.first_epoch_id) else {
             return false;
@@ -82,20 +85,21 @@ impl ControllerHistory {
                 Some(next) => position.version < next.first_version,
                 None => position.version <= newest_version,
             },
+            // An unknown epoch is accepted only if it could be one that has been evicted.
             None => oldest.id != self.first_epoch_id && position.version < oldest.first_version,
         }
     }
 }
 
 impl MetadataPosition {
-    /// Whether both come from the same founding of a quorum.
+    /// Whether both positions descend from the same bootstrap of a quorum.
     pub fn has_same_first_epoch(self, other: Self) -> bool {
         self.first_epoch_id == other.first_epoch_id
     }
 }
 
 impl MetadataImage {
-    /// `None` until a controller has added to the lineage.
+    /// This image's place in its history. `None` until a controller has added an epoch to that history.
     pub fn position(&self) -> Option<MetadataPosition> {
         Some(MetadataPosition {
             restored_ms: self.controller_history.restored_ms,
@@ -115,9 +119,10 @@ impl MetadataImage {
         self.controller_history.contains(position, self.version)
     }
 
-    /// Whether a node may act on this image: it follows from what the node has acted on, or was restored since.
-    pub fn continues_from(&self, acted_on: AppliedMetadata) -> bool {
-        match acted_on {
+    /// Whether a node that has acted on `applied` may act on this image: the image descends from that metadata, or was
+    /// restored since.
+    pub fn continues_from(&self, applied: AppliedMetadata) -> bool {
+        match applied {
             AppliedMetadata::Position(position) => self.is_restored_since(position) || self.descends_from(position),
             // A broker's epoch is the version at which it registered.
             AppliedMetadata::Registration(id, epoch) => {
@@ -155,7 +160,7 @@ mod tests {
     }
 
     #[test]
-    fn a_position_from_before_the_kept_history_is_judged_by_its_origin() {
+    fn a_position_from_before_the_kept_history_is_judged_by_its_first_epoch() {
         let first = after_versions(&MetadataImage::default(), 1, 5);
         let newest = (2..1000).fold(first.clone(), |image, id| after_versions(&image, id, 1));
         assert_eq!(newest.controller_history.epochs.len(), MAX_EPOCHS);

@@ -1,23 +1,25 @@
-//! What the metadata can show to have been deleted. A broker removes a log on no other ground: that a topic is absent
-//! may also mean that the metadata is not the one that the log was written under.
+//! Proof in the metadata that a log has been deleted. A broker deletes a log only with such proof, because a topic may
+//! also be absent when the metadata is not the one that the log was written under.
 
 use floodmark_wire::{LeaderEpoch, NodeId, PartitionId, TopicId};
 use rpds::{RedBlackTreeMapSync as Map, RedBlackTreeSetSync as Set};
 
 use crate::{MetadataImage, MetadataRecord};
 
-/// A broker that misses more deletions than this keeps the logs of the older ones aside, and reports them.
+/// How many topic deletions the metadata keeps. A broker that misses more than this quarantines the logs of the older
+/// ones, and reports them.
 const REMEMBERED_DELETIONS: u64 = 20_000;
 
-/// The topics that were deleted last, in a ring.
+/// The most recently deleted topics, in a ring buffer.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct DeletedTopics {
+    /// The serial number and topic id of the deletion in each slot.
     by_slot: Map<u64, (u64, TopicId)>,
     ids: Set<TopicId>,
     next_serial: u64,
 }
 
-/// A deletion's record takes the place of the one this many deletions before it.
+/// The ring slot of the deletion with this serial number. Its record replaces the older one in that slot.
 pub(crate) fn slot_of(serial: u64) -> u64 {
     serial % REMEMBERED_DELETIONS
 }
@@ -32,6 +34,7 @@ impl DeletedTopics {
         self.next_serial = self.next_serial.max(serial.saturating_add(1));
     }
 
+    /// The record that adds `id` as the next deletion.
     pub fn record_for(&self, id: TopicId) -> MetadataRecord {
         MetadataRecord::DeletedTopic(self.next_serial, id)
     }
@@ -41,14 +44,14 @@ impl DeletedTopics {
     }
 }
 
-/// What a broker knows of one of its logs, for which it has no place in the metadata.
+/// What a broker knows about one of its logs that the metadata does not assign to it.
 #[derive(Clone, Copy, Debug)]
 pub struct UnassignedLog {
     pub id: PartitionId,
     pub broker: NodeId,
-    /// The epoch of its last batch.
+    /// The leader epoch of the log's last batch.
     pub last_epoch: Option<LeaderEpoch>,
-    /// Whether the metadata may have been restored from a backup since it last put the log on this broker.
+    /// Whether the metadata may have been restored from a backup since it last assigned the log to this broker.
     pub predates_restore: bool,
 }
 
@@ -56,7 +59,8 @@ impl MetadataImage {
     /// Whether a committed record has deleted the log's topic, or has moved the partition off its broker.
     pub fn has_deleted(&self, log: UnassignedLog) -> bool {
         let Some(partition) = self.partition(log.id) else { return self.deleted_topics.ids.contains(&log.id.topic) };
-        // Dropping a replica raises the leader epoch. A restore raises it too, and may have forgotten a move here.
+        // Removing a replica raises the leader epoch. A restore raises it too, and may have forgotten a reassignment to
+        // this broker, so after a restore the epoch proves nothing.
         !partition.replicas.contains(&log.broker)
             && Some(partition.leader_epoch) > log.last_epoch
             && !log.predates_restore

@@ -1,4 +1,4 @@
-//! All the records at one version, arranged for lookup.
+//! The metadata image: all the records at one version, arranged for lookup.
 
 use std::sync::Arc;
 
@@ -14,7 +14,8 @@ use crate::{
     OverridesOwner, Partition, TRANSACTIONS_TOPIC, Topic,
 };
 
-/// The maps share structure: a clone costs nothing, and a change costs what it touches.
+/// A snapshot of the cluster's metadata. Its maps are persistent and share structure, so a clone is cheap, and a change
+/// costs only as much as it touches.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct MetadataImage {
     /// How many batches of changes have been applied.
@@ -22,12 +23,12 @@ pub struct MetadataImage {
     pub cluster_id: Option<ClusterId>,
     configured_cluster_name: Option<Arc<str>>,
     pub format_level: FormatLevel,
-    /// The version at which this was last restored from a backup, or 0.
+    /// The version at which this metadata was last restored from a backup, or 0.
     pub restored_at_version: u64,
     pub controller_history: Arc<ControllerHistory>,
     pub settings: Arc<ClusterSettings>,
     pub access: AccessMetadata,
-    /// Changes whenever a topic comes, grows or goes.
+    /// Changes whenever a topic is created, deleted or given more partitions.
     pub topics_fingerprint: u128,
     pub(crate) next_producer_id: ProducerId,
     pub(crate) generated_node_ids: Map<DirectoryId, NodeId>,
@@ -35,30 +36,33 @@ pub struct MetadataImage {
     brokers: Map<NodeId, Arc<BrokerRegistration>>,
     topics: Map<TopicId, Arc<Topic>>,
     topics_by_name: Map<Arc<str>, Arc<Topic>>,
-    /// Kafka treats `.` and `_` as the same in topic names, because its metrics do.
+    /// Each topic's name, keyed by that name with `.` replaced by `_`. Kafka treats two names that differ only in those
+    /// characters as colliding, because its metrics cannot tell them apart.
     names_by_collision_key: Map<String, Arc<str>>,
     partitions: Map<PartitionId, Arc<Partition>>,
     overrides: Map<OverridesOwner, Arc<Overrides>>,
-    /// The size of the records that hold clients' text.
+    /// The total encoded size of the records whose contents clients choose: topics, overrides and access entries.
     client_record_bytes: usize,
 }
 
-/// Generous for a partition's record with a dozen replicas.
+/// The size that a partition's record is counted as. It is generous even for a dozen replicas.
 const PARTITION_BYTES: usize = 128;
 
 impl MetadataImage {
+    /// Applies one change. The caller raises `version` after a whole batch.
     pub fn apply(&mut self, change: &MetadataChange) {
         self.client_record_bytes -= self.client_record_bytes_at(change);
         self.apply_to_maps(change.clone());
         self.client_record_bytes += self.client_record_bytes_at(change);
     }
 
-    /// About what a snapshot takes.
+    /// The approximate size of a snapshot of this image.
     pub(crate) fn size_bytes(&self) -> usize {
         self.client_record_bytes + PARTITION_BYTES * self.partition_count()
     }
 
-    /// Of the record that `change` would replace, if that is of a kind which clients fill.
+    /// The encoded size of the record that is now under the key of `change`, if that record counts towards
+    /// `client_record_bytes`. Otherwise 0.
     fn client_record_bytes_at(&self, change: &MetadataChange) -> usize {
         let topic = |id| self.topics.get(id).cloned().map(MetadataRecord::Topic);
         let record = match change {
@@ -99,11 +103,13 @@ impl MetadataImage {
             }
             MetadataChange::Put(MetadataRecord::FormatLevel(level)) => self.format_level = level,
             MetadataChange::Put(MetadataRecord::Restored(version)) => self.restored_at_version = version,
-            MetadataChange::Put(MetadataRecord::ControllerHistory(lineage)) => self.controller_history = lineage,
+            MetadataChange::Put(MetadataRecord::ControllerHistory(history)) => self.controller_history = history,
             MetadataChange::Put(MetadataRecord::Access(entry)) => self.access.put(entry),
             MetadataChange::Put(MetadataRecord::DeletedTopic(serial, id)) => self.deleted_topics.insert(serial, id),
             MetadataChange::RemoveAccess(key) => self.access.remove(key),
-            MetadataChange::RemoveOverrides(owner) => drop(self.overrides.remove_mut(&owner)),
+            MetadataChange::RemoveOverrides(owner) => {
+                self.overrides.remove_mut(&owner);
+            }
             MetadataChange::RemoveTopic(id) => {
                 let Some(topic) = self.topics.get(&id).cloned() else { return };
                 self.topics_fingerprint ^= topic.fingerprint();
@@ -154,15 +160,16 @@ impl MetadataImage {
         self.overrides.keys()
     }
 
-    /// What gives a topic or a group with the overrides `own` its settings on `broker`, whose file has `node`.
+    /// The sources from which a topic or a group gets its settings on `broker`. `resource` holds its own overrides, and
+    /// `node` the values in the broker's properties file.
     pub fn setting_sources<'a>(
         &'a self,
-        own: &'a Overrides,
+        resource: &'a Overrides,
         broker: NodeId,
         node: &'a ConfigValues,
     ) -> ConfigSources<'a> {
         ConfigSources {
-            resource: own,
+            resource,
             broker: self.overrides(&OverridesOwner::Broker(broker)),
             cluster: &self.settings.overrides,
             node,
@@ -173,6 +180,7 @@ impl MetadataImage {
         self.brokers.get(&id)
     }
 
+    /// Every broker that has a registration, including the unregistered ones.
     pub fn brokers(&self) -> impl Iterator<Item = &Arc<BrokerRegistration>> {
         self.brokers.values()
     }
@@ -181,7 +189,8 @@ impl MetadataImage {
         self.brokers().filter(|broker| broker.state != BrokerState::Unregistered)
     }
 
-    /// The broker of a replica that could serve: it is active, and the replica's directory works.
+    /// The broker `id`, if its replica of `partition` could serve: the broker is active, and the replica's directory
+    /// works.
     pub fn live_replica(&self, partition: &Partition, id: NodeId) -> Option<&Arc<BrokerRegistration>> {
         self.active_broker(id).filter(|broker| !partition.offline_replicas.contains(&broker.id_and_epoch()))
     }
@@ -202,7 +211,7 @@ impl MetadataImage {
         self.topics_by_name.get(name)
     }
 
-    /// The coordinators' topics, as far as they have been created.
+    /// The coordinators' topics that exist so far.
     pub fn internal_topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
         [OFFSETS_TOPIC, TRANSACTIONS_TOPIC].into_iter().filter_map(|name| self.topic_named(name))
     }
@@ -211,7 +220,7 @@ impl MetadataImage {
         self.names_by_collision_key.get(&name.replace('.', "_")).map(|name| &**name)
     }
 
-    /// In order of name.
+    /// Every topic, in order of name.
     pub fn topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
         self.topics_by_name.values()
     }
@@ -243,13 +252,15 @@ impl MetadataImage {
         self.settings.needs_reconciliation || self.brokers().any(|broker| !broker.is_reconciled)
     }
 
-    /// What was set at run time, or else the strictest of the replicas' files; and never more than there are replicas.
+    /// The effective `min.insync.replicas` for a partition with these replicas. It is the value set at run time, or
+    /// else the highest in the replicas' properties files, and never more than the number of replicas.
     pub(crate) fn min_isr(&self, topic: &Topic, replicas: &[NodeId]) -> u32 {
         let overridden = MIN_INSYNC_REPLICAS.overridden(&topic.overrides, &self.settings.overrides);
         overridden.unwrap_or_else(|| self.min_isr_from_broker_files(replicas)).min(replicas.len() as u32)
     }
 
-    /// The highest `min.insync.replicas` in the files of these replicas' brokers. A file with none counts as the default.
+    /// The highest `min.insync.replicas` in the properties files of these replicas' brokers. A file that has none
+    /// counts as the default.
     pub fn min_isr_from_broker_files(&self, replicas: &[NodeId]) -> u32 {
         let default = default_min_isr(replicas.len());
         let of_broker = |broker: &Arc<BrokerRegistration>| match broker.default_min_isr {
@@ -264,11 +275,12 @@ impl MetadataImage {
         default_replication_factor(self.registered_brokers().count())
     }
 
-    /// What was set at run time. Failing that, it takes the controller's file, or those of all the replicas.
+    /// The effective `unclean.leader.election.enable` for a partition. A value set at run time decides. Without one, it
+    /// must be on in the controller's properties file, or in the files of all the replicas.
     pub fn allows_unclean_election(&self, topic: TopicId, replicas: &[NodeId]) -> bool {
         let overridden = |topic: &Arc<Topic>| UNCLEAN_ELECTION.overridden(&topic.overrides, &self.settings.overrides);
         let allows = |&id| self.broker(id).is_some_and(|broker| broker.allows_unclean_election);
-        let by_files = || self.settings.controller_allows_unclean_election || replicas.iter().all(allows);
-        self.topic(topic).and_then(overridden).unwrap_or_else(by_files)
+        let by_properties_files = || self.settings.controller_allows_unclean_election || replicas.iter().all(allows);
+        self.topic(topic).and_then(overridden).unwrap_or_else(by_properties_files)
     }
 }

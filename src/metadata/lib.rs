@@ -1,8 +1,10 @@
-//! What the cluster knows about itself, and the decisions that change it.
+//! The cluster's metadata, and the controller's decisions that change it.
 //!
-//! Metadata is a set of keyed [`Record`]s. A decision reads an [`Image`] and yields [`Change`]s; the same changes are
-//! committed, stored, and applied on every node. Nothing here has a clock, randomness or I/O, and nothing here knows
-//! of Raft.
+//! Metadata is a set of keyed [`MetadataRecord`]s. A decision (see [`decide`]) reads a [`MetadataImage`] and yields
+//! [`MetadataChange`]s. The same changes are committed, stored, and applied on every node. Nothing here has a clock,
+//! randomness or I/O, and nothing here knows of Raft.
+//!
+//! To understand a failover, read [`Partition`], then `decide/elections.rs`, then `decide/recovery.rs`.
 
 mod cause;
 mod controller_history;
@@ -23,13 +25,13 @@ pub use record::{
 };
 pub use restore::CounterAdvance;
 
-/// Where consumer groups keep their offsets.
+/// The topic in which consumer groups keep their offsets.
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
 
-/// Where coordinators keep the state of transactions.
+/// The topic in which coordinators keep the state of transactions.
 pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
 
-/// Whether clients are barred from writing to this topic.
+/// Whether this is one of Kafka's internal topics, which clients may not write to.
 pub fn is_internal_topic(name: &str) -> bool {
     [OFFSETS_TOPIC, TRANSACTIONS_TOPIC, "__share_group_state"].contains(&name)
 }

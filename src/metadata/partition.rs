@@ -1,4 +1,4 @@
-//! Who may lead a partition, and how that set changes.
+//! Queries on a partition's record, and the rules that move replicas between its sets of election candidates.
 
 use floodmark_wire::NodeId;
 
@@ -9,32 +9,33 @@ impl Partition {
         self.in_sync_replicas.len() < self.min_isr as usize
     }
 
-    /// As in Kafka, a replica that a reassignment is adding is not missed.
+    /// Whether the ISR is smaller than the replication factor. As in Kafka, a replica that a reassignment is adding
+    /// does not count as missing.
     pub fn is_under_replicated(&self) -> bool {
         self.in_sync_replicas.len() < self.original_replicas().len()
     }
 
-    /// Whether `id` could be elected without further proof, and so must hold every committed record.
+    /// Whether `id` could be elected without comparing logs, and so must hold every committed record.
     pub fn is_electable(&self, id: NodeId) -> bool {
         self.in_sync_replicas.contains(&id) || self.eligible_replicas.contains(&id)
     }
 
-    /// Whether `id` counts for anything in an election that is not unclean.
+    /// Whether `id` could win an election that is not unclean, with or without comparing logs.
     pub fn is_clean_election_candidate(&self, id: NodeId) -> bool {
         self.is_electable(id) || self.last_known_replicas.contains(&id)
     }
 
-    /// The replicas as they were before the reassignment, if there is one.
+    /// The replicas as they were before the current reassignment. Without one, these are the replicas.
     pub fn original_replicas(&self) -> &[NodeId] {
-        self.reassignment.as_ref().map_or(&self.replicas, |moving| &moving.original)
+        self.reassignment.as_ref().map_or(&self.replicas, |reassignment| &reassignment.original)
     }
 
-    /// The replicas as they will be after it.
+    /// The replicas as they will be after the current reassignment. Without one, these are the replicas.
     pub fn target_replicas(&self) -> &[NodeId] {
-        self.reassignment.as_ref().map_or(&self.replicas, |moving| &moving.target)
+        self.reassignment.as_ref().map_or(&self.replicas, |reassignment| &reassignment.target)
     }
 
-    /// Whether a reassignment has made `id` a replica, and has not finished.
+    /// Whether `id` is a replica only because of a reassignment that has not finished.
     pub fn is_adding_replica(&self, id: NodeId) -> bool {
         self.replicas.contains(&id) && !self.original_replicas().contains(&id)
     }
@@ -47,9 +48,9 @@ impl Partition {
         self.replicas.iter().copied().filter(|id| !self.target_replicas().contains(id)).collect()
     }
 
-    /// For a partition with no leader: completes "it waits …".
+    /// Says what a partition with no leader is waiting for, in words that complete "it waits …".
     pub fn describe_wait_for_leader(&self) -> String {
-        let list = |ids: &[NodeId], joint| ids.iter().map(NodeId::to_string).collect::<Vec<_>>().join(joint);
+        let list = |ids: &[NodeId], separator| ids.iter().map(NodeId::to_string).collect::<Vec<_>>().join(separator);
         match (&self.eligible_replicas[..], &self.last_known_replicas[..]) {
             ([], []) => "for an unclean election, since every complete replica has lost data".to_owned(),
             ([], last_known) => format!("for the log of broker {}", list(last_known, " and ")),
@@ -57,27 +58,33 @@ impl Partition {
         }
     }
 
-    /// Those that leave stay eligible for as long as the high watermark stands still (KIP-966).
+    /// Sets the ISR. While it is smaller than `min_isr` the high watermark stands still, so the replicas that leave it
+    /// stay eligible (KIP-966). Once it is large enough, no replica outside it is a candidate any more.
     pub(crate) fn set_in_sync_replicas(&mut self, members: Vec<NodeId>) {
         let former = std::mem::replace(&mut self.in_sync_replicas, members);
         self.eligible_replicas.extend(former);
-        let is_frozen = self.is_under_min_isr();
-        for outsiders in [&mut self.eligible_replicas, &mut self.last_known_replicas, &mut self.intact_replicas] {
-            outsiders.retain(|id| is_frozen && !self.in_sync_replicas.contains(id));
+        let is_high_watermark_frozen = self.is_under_min_isr();
+        for candidates in [&mut self.eligible_replicas, &mut self.last_known_replicas, &mut self.intact_replicas] {
+            candidates.retain(|id| is_high_watermark_frozen && !self.in_sync_replicas.contains(id));
         }
     }
 
-    /// For when `id` is known to lack committed records.
+    /// Removes `id` from the leadership and from every set of candidates, because it is known to lack committed
+    /// records.
     pub(crate) fn disqualify(&mut self, id: NodeId) {
-        self.leader.take_if(|leader| *leader == id);
+        if self.leader == Some(id) {
+            self.leader = None;
+        }
         for members in self.candidate_sets() {
             members.retain(|member| *member != id);
         }
     }
 
-    /// For when the replicas outside the ISR can no longer be assumed to hold every committed record.
+    /// Forgets every candidate outside the ISR, because none can be assumed to hold every committed record any more.
     pub(crate) fn clear_candidates_outside_isr(&mut self) {
-        self.candidate_sets().into_iter().skip(1).for_each(Vec::clear);
+        self.eligible_replicas.clear();
+        self.last_known_replicas.clear();
+        self.intact_replicas.clear();
     }
 
     fn candidate_sets(&mut self) -> [&mut Vec<NodeId>; 4] {

@@ -1,7 +1,7 @@
-//! The records, exactly as the quorum stores them.
+//! The metadata records, exactly as the quorum stores them.
 //!
-//! The encoding is positional, so none of these types may change. A new version of one is a new variant at the end of
-//! [`Record`]. The test below pins the bytes.
+//! The encoding is positional, so the layout of these types must not change. A new version of one is a new variant at
+//! the end of [`MetadataRecord`]. The tests below pin the bytes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::decide::BrokerIdAndEpoch;
 use crate::{ControllerHistory, PartitionChangeCause, deletions};
 
+/// One entry of the metadata. Putting a record replaces the one with the same key.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum MetadataRecord {
     ClusterId(ClusterId),
@@ -26,7 +27,7 @@ pub enum MetadataRecord {
     Topic(Arc<Topic>),
     Partition(PartitionId, Arc<Partition>),
     Settings(Arc<ClusterSettings>),
-    /// Never empty.
+    /// The setting overrides of a broker or a group. They are never empty: the record is removed instead.
     Overrides(OverridesOwner, Arc<Overrides>),
     FormatLevel(FormatLevel),
     /// The version at which the metadata was last restored from a backup.
@@ -35,91 +36,100 @@ pub enum MetadataRecord {
     Access(AccessEntry),
     /// The `cluster.id` that the cluster was formed with, if it was given one.
     ClusterName(Arc<str>),
-    /// How many topics were deleted before this one, and its id.
+    /// A topic's deletion: how many topics were deleted before it, and its id.
     DeletedTopic(u64, TopicId),
     ControllerHistory(Arc<ControllerHistory>),
 }
 
-/// What has settings of its own and no record to keep them in.
+/// Something that can have setting overrides, and has no record of its own to keep them in.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum OverridesOwner {
     Broker(NodeId),
     Group(Arc<str>),
 }
 
-/// What holds for the whole cluster.
+/// The settings that apply to the whole cluster.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClusterSettings {
     pub overrides: Overrides,
-    /// `unclean.leader.election.enable` in the active controller's file.
+    /// `unclean.leader.election.enable` in the active controller's properties file.
     pub controller_allows_unclean_election: bool,
     /// Whether some `min.insync.replicas` has changed, and not every partition reflects that yet.
     pub needs_reconciliation: bool,
 }
 
+/// A broker's registration and state.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BrokerRegistration {
     pub id: NodeId,
-    /// One for each life of the process, so that nothing said by an earlier life counts for this one.
+    /// Rises with each incarnation, so that no request from an earlier incarnation counts for this one.
     pub epoch: BrokerEpoch,
+    /// The random id of this run of the broker's process.
     pub incarnation: IncarnationId,
     pub directories: Vec<DirectoryId>,
     /// The advertised address of each listener, by name.
     pub endpoints: BTreeMap<String, Address>,
     pub rack: Option<String>,
-    /// This broker's `min.insync.replicas`, for the topics that set none, or [`Broker::MIN_ISR_UNSET`].
+    /// This broker's `min.insync.replicas`, for the topics that set none, or [`Self::MIN_ISR_UNSET`].
     pub default_min_isr: u32,
-    /// This broker's `unclean.leader.election.enable`, likewise.
+    /// This broker's `unclean.leader.election.enable`, for the topics that do not set it.
     pub allows_unclean_election: bool,
+    /// The highest format level that the broker understands.
     pub newest_format: FormatLevel,
     pub state: BrokerState,
-    /// What this life may lack of the last one's data, until every partition has taken that into account.
+    /// What this incarnation may lack of the previous one's data. Cleared once every partition has been reconciled.
     pub losses: PossibleLosses,
-    /// Whether every partition reflects this record. That can take several batches, and a new controller resumes it.
+    /// Whether every partition reflects this record. Reconciling can take several batches, and a new controller resumes
+    /// it.
     pub is_reconciled: bool,
 }
 
+/// Whether a broker is in service. Only an active broker can lead a partition or join an ISR.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum BrokerState {
-    /// Starting, dead, or long unheard. It can ask to be active.
+    /// The broker is starting, dead, or has long sent no heartbeat. It can ask to become active.
     Fenced,
     Active,
-    /// Shutting down, or gone. Only a new life brings it back.
+    /// The broker is shutting down or has done so. Only a new registration brings it back.
     Stopped,
-    /// Briefly unheard. It is as if fenced, except that it keeps its place in an ISR that has no other follower.
+    /// The broker has briefly sent no heartbeat. It counts as fenced, except that it stays in an ISR that has no other
+    /// follower.
     Silent,
-    /// Stopped, and no longer shown or given partitions. The record stays, so that a return with less is noticed.
+    /// The broker is no longer listed or given partitions. Its record stays, so that a return with less data is
+    /// noticed.
     Unregistered,
 }
 
+/// What a broker may have lost from its logs between two incarnations.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PossibleLosses {
-    /// `None` after a clean stop.
+    /// The loss that any of the logs may have had. `None` after a clean shutdown.
     pub all_logs: Option<PossibleLoss>,
-    /// The logs that fared worse.
+    /// The logs that may have lost more than `all_logs` says.
     pub by_partition: BTreeMap<PartitionId, PossibleLoss>,
 }
 
-/// The most that a log may have lost, least first. It is stored, so a new one goes last and needs an `Ord` by hand.
+/// The most that a log may have lost, from least to worst. This type is stored, so a new variant must go last, and then
+/// needs a hand-written `Ord`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum PossibleLoss {
     /// The process died, and the machine kept its page cache.
     Unlikely,
-    /// The machine restarted.
+    /// The machine restarted, so whatever was not flushed may be gone.
     Unflushed,
-    /// Recovery cut off a tail that may have been synced, or nothing is known of how the last life ended.
+    /// Recovery truncated a tail that may have been flushed, or nothing is known of how the last incarnation ended.
     Unknown,
-    /// Synced data is damaged or gone, or the disk is another one.
+    /// Flushed data is damaged or gone, or the disk has been replaced.
     Certain,
 }
 
 impl BrokerRegistration {
-    /// Stands for a file that has no `min.insync.replicas`. The setting itself cannot be 0.
+    /// The `default_min_isr` of a broker whose properties file has no `min.insync.replicas`. The setting cannot be 0.
     pub const MIN_ISR_UNSET: u32 = 0;
 }
 
 impl BrokerState {
-    /// Whether it is out of service, and can return in the same life.
+    /// Whether the broker is out of service, and can return without registering again.
     pub fn is_fenced(self) -> bool {
         matches!(self, Self::Fenced | Self::Silent)
     }
@@ -130,14 +140,17 @@ impl PossibleLosses {
         self.all_logs.max(self.by_partition.get(&partition).copied())
     }
 
+    /// Keeps the worse of the two losses for each log.
     pub(crate) fn merge(&mut self, other: &Self) {
         self.all_logs = self.all_logs.max(other.all_logs);
         for (&partition, &loss) in &other.by_partition {
-            self.by_partition.entry(partition).and_modify(|ours| *ours = loss.max(*ours)).or_insert(loss);
+            let merged = self.by_partition.entry(partition).or_insert(loss);
+            *merged = loss.max(*merged);
         }
     }
 }
 
+/// A topic's record. Each of its partitions has a record of its own.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Topic {
     pub id: TopicId,
@@ -147,45 +160,58 @@ pub struct Topic {
 }
 
 impl Topic {
-    /// Of its id and its size. Ids are random, so XOR makes one for a set of topics.
+    /// A hash of the topic's id and partition count. Ids are random, so XOR combines these into one for a set of
+    /// topics.
     pub fn fingerprint(&self) -> u128 {
         (self.id.0 | 1).wrapping_mul(2 * self.partition_count as u128 + 1)
     }
 }
 
+/// A partition's replicas, its leader, and which replicas could be elected next.
+///
+/// The controller elects from the ISR if it can, and then from the eligible replicas. If none of those is alive, it
+/// compares logs, and trusts the intact replicas first and then the other last known ones. Electing any other replica
+/// is an unclean election.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Partition {
-    /// In order of preference for leadership.
+    /// The assigned replicas, in order of preference for leadership.
     pub replicas: Vec<NodeId>,
     pub leader: Option<NodeId>,
+    /// Rises when the leader changes, and whenever the leader must forget a replica's position.
     pub leader_epoch: LeaderEpoch,
+    /// Rises with every change to this record.
     pub partition_epoch: PartitionEpoch,
+    /// The ISR, including the leader. The high watermark waits for every member.
     pub in_sync_replicas: Vec<NodeId>,
-    /// Those that left the ISR while the high watermark stood still, and so hold every committed record (KIP-966).
+    /// The replicas that left the ISR while the high watermark stood still, and so hold every committed record
+    /// (KIP-966).
     pub eligible_replicas: Vec<NodeId>,
-    /// Those that were eligible until they stopped uncleanly.
+    /// The replicas that were eligible until they shut down uncleanly.
     pub last_known_replicas: Vec<NodeId>,
-    /// Those of the last known replicas whose stop, though unclean, can have cost no committed record.
+    /// The last known replicas whose shutdown, though unclean, cannot have cost a committed record.
     pub intact_replicas: Vec<NodeId>,
     /// The effective `min.insync.replicas`. It is kept here so that leader and controller cannot disagree on it.
     pub min_isr: u32,
-    /// Whether every committed record is synced on every replica that could be elected.
+    /// Whether every committed record is flushed on every replica that could be elected.
     pub is_durable: bool,
-    /// The last epoch whose leader could not be proved to hold every committed record.
+    /// The last leader epoch whose leader could not be proved to hold every committed record. A follower truncates
+    /// committed records only if they are from before this epoch.
     pub lossy_epoch: Option<LeaderEpoch>,
-    /// The replicas whose directory has failed, each in the life in which it did.
+    /// The replicas whose directory has failed, each with the broker epoch in which it did.
     pub offline_replicas: Vec<BrokerIdAndEpoch>,
     pub reassignment: Option<Reassignment>,
+    /// Why this record last changed.
     pub cause: PartitionChangeCause,
 }
 
-/// While one lasts, the partition's replicas are those of `target`, followed by those that will go.
+/// A reassignment in progress. Meanwhile the partition's replicas are `target`, followed by the ones to be removed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reassignment {
     pub original: Vec<NodeId>,
     pub target: Vec<NodeId>,
 }
 
+/// One step of a batch: a record to put, or records to remove.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum MetadataChange {
     Put(MetadataRecord),
@@ -199,12 +225,14 @@ const TOPIC_KEY: u8 = 4;
 const OVERRIDES_KEY: u8 = 6;
 const ACCESS_KEY: u8 = 9;
 
+/// Builds a record's key from the byte that names its kind, and the parts that identify it.
 fn key(kind: u8, parts: &[&[u8]]) -> Vec<u8> {
     [&[kind][..], &parts.concat()].concat()
 }
 
 impl MetadataRecord {
-    /// No key is a prefix of another, except that a topic's is a prefix of its partitions'.
+    /// The key under which the quorum stores this record. No key is a prefix of another, except that a topic's is a
+    /// prefix of its partitions' keys.
     fn key(&self) -> Vec<u8> {
         match self {
             Self::ClusterId(_) => key(0, &[]),
@@ -226,7 +254,7 @@ impl MetadataRecord {
 }
 
 impl MetadataChange {
-    /// A key with its new value, or with `None` to remove every key that starts with it.
+    /// Encodes this change as a key and its new value. A value of `None` removes every key that starts with this one.
     pub fn encode(&self) -> (Vec<u8>, Option<Vec<u8>>) {
         match self {
             Self::Put(record) => (record.key(), Some(native::encode(record))),
@@ -347,7 +375,7 @@ mod tests {
                 ],
             ),
         ];
-        let wide = |kind: u8, id: u8, rest: &[u8]| [&[kind][..], &[0; 15], &[id], rest].concat();
+        let key_with_u128 = |kind: u8, id: u8, rest: &[u8]| [&[kind][..], &[0; 15], &[id], rest].concat();
         let keys = [
             &[11, 0, 0, 0, 0, 0, 0, 0, 3][..],
             &[12],
@@ -361,10 +389,10 @@ mod tests {
             &[5],
             &[0],
             &[1],
-            &wide(2, 9, &[]),
+            &key_with_u128(2, 9, &[]),
             &[3, 0, 0, 0, 1],
-            &wide(4, 7, &[]),
-            &wide(4, 7, &[0; 4]),
+            &key_with_u128(4, 7, &[]),
+            &key_with_u128(4, 7, &[0; 4]),
         ];
         for ((record, bytes), pinned_key) in pinned.into_iter().zip(keys) {
             let change = MetadataChange::Put(record);
@@ -384,11 +412,12 @@ mod tests {
             )
         }
         assert!(names::<OverridesOwner>().starts_with("Broker Group "));
-        assert!(names::<PossibleLoss>().starts_with("Unlikely Unsynced Unknown Certain "));
+        assert!(names::<PossibleLoss>().starts_with("Unlikely Unflushed Unknown Certain "));
         assert!(names::<BrokerState>().starts_with("Fenced Active Stopped Silent Unregistered "));
         assert!(names::<PartitionChangeCause>().starts_with(
             "Creation Broker MinIsrChanged DurabilityChanged FollowersCaughtUp FollowersLag LeaderCannotWrite \
-             NoFollowerIsHeard PreferredReplica Damage FailedDirectory Reassignment LogsCompared UncleanElection Restore "
+             NoFollowerResponds PreferredReplica Damage FailedDirectory Reassignment LogsCompared UncleanElection \
+             Restore "
         ));
     }
 }

@@ -1,4 +1,7 @@
-//! Making a backup fit to take the place of metadata that has since gone on without it.
+//! Preparing a backup to replace metadata that has moved on since the backup was taken.
+//!
+//! The lost quorum may have issued versions, leader epochs and producer ids that the backup does not know of. So each
+//! of those counters is set by the wall clock, to a value beyond any that could have been issued.
 
 use std::sync::Arc;
 
@@ -10,11 +13,11 @@ use crate::{
 
 /// The start of 2020, in Unix seconds.
 const CLOCK_ORIGIN_SECONDS: i64 = 1_577_836_800;
-/// Room for a clock that is behind.
+/// A margin for a clock that is behind.
 const CLOCK_SKEW_SECONDS: u64 = 3600;
 
-/// Sets a counter by the clock, so that it is past all that was issued since a backup, even after an earlier restore
-/// of the same one.
+/// Sets a counter by the wall clock, so that it is past every value issued since a backup was taken, even after an
+/// earlier restore of the same backup.
 #[derive(Clone, Copy)]
 pub struct CounterAdvance {
     seconds: u64,
@@ -25,7 +28,7 @@ impl CounterAdvance {
         Self { seconds: (now_ms / 1000 - CLOCK_ORIGIN_SECONDS).clamp(0, i32::MAX.into()) as u64 }
     }
 
-    /// For a counter that rises by less than `per_second`, in the long run.
+    /// The new value of a counter that was `old` in the backup, and in the long run rises by less than `per_second`.
     pub fn advance(self, old: u64, per_second: u32) -> u64 {
         let per_second = u64::from(per_second);
         old.min(u64::MAX / 4).max(self.seconds * per_second) + CLOCK_SKEW_SECONDS * per_second
@@ -33,16 +36,18 @@ impl CounterAdvance {
 }
 
 impl MetadataImage {
-    /// What this says of who holds the committed records may be out of date, so every partition is left to be decided
-    /// by comparing all of its logs. `epoch_id` is random, and begins the restored history.
+    /// This image as it is restored at `now_ms`. `epoch_id` is random, and begins the restored history.
+    ///
+    /// The backup may be wrong about which replicas hold the committed records. So every broker is fenced, and every
+    /// partition is left without a leader, to be decided by comparing all of its logs.
     #[must_use]
     pub fn restored(&self, now_ms: i64, epoch_id: u64) -> Self {
-        let leap = CounterAdvance::at(now_ms);
+        let counters = CounterAdvance::at(now_ms);
         let mut restored = self.clone();
-        restored.version = leap.advance(self.version, 1 << 16);
+        restored.version = counters.advance(self.version, 1 << 16);
         restored.restored_at_version = restored.version;
         restored.controller_history = Arc::new(self.controller_history.restored(epoch_id, self.version + 1, now_ms));
-        restored.next_producer_id = ProducerId(leap.advance(self.next_producer_id.0 as u64, 1 << 24) as i64);
+        restored.next_producer_id = ProducerId(counters.advance(self.next_producer_id.0 as u64, 1 << 24) as i64);
         for broker in self.registered_brokers() {
             let fenced = BrokerRegistration { state: BrokerState::Fenced, ..BrokerRegistration::clone(broker) };
             restored.apply(&MetadataChange::Put(MetadataRecord::Broker(Arc::new(fenced))));
@@ -50,7 +55,9 @@ impl MetadataImage {
         for (id, old) in self.partitions() {
             let new = Partition {
                 replicas: old.replicas.clone(),
-                leader_epoch: LeaderEpoch(leap.advance(old.leader_epoch.0 as u64, 1).try_into().unwrap_or(i32::MAX)),
+                leader_epoch: LeaderEpoch(
+                    counters.advance(old.leader_epoch.0 as u64, 1).try_into().unwrap_or(i32::MAX),
+                ),
                 last_known_replicas: old.replicas.clone(),
                 reassignment: old.reassignment.clone(),
                 min_isr: old.min_isr,

@@ -7,10 +7,11 @@ use serde::{Deserialize, Serialize};
 use super::{Decision, DraftBatch};
 use crate::{MetadataChange, MetadataRecord};
 
-/// Every node keeps them all in memory.
+/// The most ACLs, credentials and quotas that a cluster can have. Every node keeps them all in memory.
 const MAX_ACCESS_ENTRIES: usize = 1_000_000;
 
-/// The broker that forwards this has checked it, and that its caller may make it.
+/// Adds and removes ACLs, credentials and quotas, all or none. The broker that forwards this has already validated the
+/// edits and authorized its caller.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AlterAccess(pub Vec<AccessEdit>);
 
@@ -24,7 +25,8 @@ impl Decision for AlterAccess {
     type Response = ();
 
     fn decide(self, draft: &mut DraftBatch<'_>) -> Result<(), ApiError> {
-        let (before, mut after) = (&draft.image().access, draft.image().access.clone());
+        let before = &draft.image().access;
+        let mut after = before.clone();
         for edit in self.0.iter().cloned() {
             match edit {
                 AccessEdit::Put(entry) => after.put(entry),

@@ -1,4 +1,4 @@
-//! Brokers: their ids, their lives, and their share of the producer ids.
+//! Decisions about brokers: their ids, their registration and state, and their blocks of producer ids.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -13,7 +13,7 @@ use crate::{BrokerRegistration, BrokerState, MetadataImage, MetadataRecord, Poss
 
 const PRODUCER_ID_BLOCK_SIZE: i64 = 1000;
 
-/// One life of one broker's process.
+/// Identifies one incarnation of a broker, which is one run of its process. Each registration gets a higher epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct BrokerIdAndEpoch {
     pub id: NodeId,
@@ -21,13 +21,14 @@ pub struct BrokerIdAndEpoch {
 }
 
 impl BrokerIdAndEpoch {
-    /// The broker's record, if this is still the life that is registered.
+    /// The broker's registration, or `StaleBrokerEpoch` if the broker is not registered with this epoch.
     pub fn find_registration(self, image: &MetadataImage) -> Result<&Arc<BrokerRegistration>, ApiError> {
         image.broker(self.id).filter(|broker| broker.epoch == self.epoch).ok_or_else(|| {
             ApiError::new(ErrorCode::StaleBrokerEpoch, format!("another process has registered as broker {}", self.id))
         })
     }
 
+    /// Whether the broker is active, and still has this epoch.
     pub fn is_active(self, image: &MetadataImage) -> bool {
         image.active_broker(self.id).is_some_and(|broker| broker.epoch == self.epoch)
     }
@@ -39,10 +40,11 @@ impl BrokerRegistration {
     }
 }
 
-/// Gives an id to a broker that has none. Asking again for the same directory gives the same id.
+/// Generates an id for a broker that has none. Asking again for the same directory gives the same id.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GenerateNodeId {
     pub directory: DirectoryId,
+    /// The new id is higher than this, and than every id in use.
     pub above: NodeId,
 }
 
@@ -64,7 +66,8 @@ impl Decision for GenerateNodeId {
     }
 }
 
-/// Begins a broker's new life, fenced. The sweep then takes away every leadership and ISR seat of the old one.
+/// Registers a new incarnation of a broker, fenced, and responds with its broker epoch. Reconciling the partitions then
+/// removes the old incarnation from every leadership and ISR. A retry gets the same epoch.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Register {
     pub id: NodeId,
@@ -75,7 +78,7 @@ pub struct Register {
     pub default_min_isr: u32,
     pub allows_unclean_election: bool,
     pub newest_format: FormatLevel,
-    /// The life that `losses` are measured from, if the disk says which that was.
+    /// The broker epoch that `losses` are measured from, if the broker's disk records it.
     pub previous_epoch: Option<BrokerEpoch>,
     pub losses: PossibleLosses,
 }
@@ -85,33 +88,38 @@ impl Decision for Register {
 
     fn decide(self, draft: &mut DraftBatch<'_>) -> Result<BrokerEpoch, ApiError> {
         let Self { id, incarnation, directories, endpoints, rack, default_min_isr, allows_unclean_election, .. } = self;
-        let (mut epoch, mut losses) = (BrokerEpoch(draft.image().version as i64 + 1), self.losses);
+        let mut epoch = BrokerEpoch(draft.image().version as i64 + 1);
+        let mut losses = self.losses;
         let newest_format = self.newest_format;
         draft
             .image()
             .format_level
             .check_supported(newest_format)
-            .map_err(|why| ApiError::new(ErrorCode::UnsupportedVersion, why))?;
+            .map_err(|reason| ApiError::new(ErrorCode::UnsupportedVersion, reason))?;
         if let Some(previous) = draft.image().broker(id) {
             if previous.incarnation == incarnation {
                 return Ok(previous.epoch);
             }
-            // The controller has made sure that no process with one of these directories, or a copy, still runs. The
-            // broker itself accounts for what was in any other.
+            // The controller has already checked that no process still runs on one of these directories, or on a copy.
+            // If only some directories are the same, the broker itself reports what the others held as lost.
             let has_same_disks = previous.directories.iter().any(|directory| directories.contains(directory));
             if !has_same_disks && previous.state == BrokerState::Active {
                 let problem = format!("a live broker with other data directories already has the id {id}");
                 return Err(ApiError::new(ErrorCode::DuplicateBrokerRegistration, problem));
             }
-            let unaccounted = match has_same_disks {
-                true => (self.previous_epoch != Some(previous.epoch)).then_some(PossibleLoss::Unknown),
-                false => Some(PossibleLoss::Certain),
+            let unreported_loss = if !has_same_disks {
+                Some(PossibleLoss::Certain)
+            } else if self.previous_epoch != Some(previous.epoch) {
+                // The reported losses are not measured from the incarnation that the partitions rely on.
+                Some(PossibleLoss::Unknown)
+            } else {
+                None
             };
-            losses.all_logs = losses.all_logs.max(unaccounted);
+            losses.all_logs = losses.all_logs.max(unreported_loss);
+            // The previous incarnation's losses still count, if they have not been reconciled yet.
             losses.merge(&previous.losses);
             epoch = epoch.max(previous.epoch.next());
         }
-        let (state, is_swept) = (BrokerState::Fenced, false);
         let broker = BrokerRegistration {
             id,
             epoch,
@@ -122,16 +130,16 @@ impl Decision for Register {
             default_min_isr,
             allows_unclean_election,
             newest_format,
-            state,
+            state: BrokerState::Fenced,
             losses,
-            is_reconciled: is_swept,
+            is_reconciled: false,
         };
         draft.put(MetadataRecord::Broker(Arc::new(broker)));
         Ok(epoch)
     }
 }
 
-/// Activates, fences or stops a broker. A change that is not possible yet, or any more, is passed over.
+/// Activates, fences or stops a broker. A change that is not possible yet, or no longer possible, is ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SetBrokerState {
     pub broker: BrokerIdAndEpoch,
@@ -144,7 +152,7 @@ impl Decision for SetBrokerState {
     fn decide(self, draft: &mut DraftBatch<'_>) -> Result<(), ApiError> {
         let broker = self.broker.find_registration(draft.image())?;
         let is_possible = match (broker.state, self.state) {
-            // Until the sweep ends, some partition may still name it as leader in an epoch that it has lost.
+            // Until the broker is reconciled, some partition may still name it as leader in an epoch that it has lost.
             (BrokerState::Fenced | BrokerState::Silent, BrokerState::Active) => broker.is_reconciled,
             (BrokerState::Stopped | BrokerState::Unregistered, _) | (BrokerState::Fenced, BrokerState::Silent) => false,
             (old, new) => old != new,
@@ -168,9 +176,10 @@ impl Decision for Unregister {
     type Response = ();
 
     fn decide(self, draft: &mut DraftBatch<'_>) -> Result<(), ApiError> {
-        let unknown =
+        let not_registered =
             || ApiError::new(ErrorCode::BrokerIdNotRegistered, format!("Broker {} is not registered.", self.0));
-        let broker = draft.image().registered_brokers().find(|broker| broker.id == self.0).ok_or_else(unknown)?;
+        let broker =
+            draft.image().registered_brokers().find(|broker| broker.id == self.0).ok_or_else(not_registered)?;
         let record = BrokerRegistration {
             state: BrokerState::Unregistered,
             is_reconciled: false,
@@ -182,7 +191,7 @@ impl Decision for Unregister {
     }
 }
 
-/// A block of producer ids that nobody else will ever be given.
+/// Allocates a block of producer ids that no other broker will ever be given.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AllocateProducerIds;
 

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use super::{Decision, DraftBatch};
 use crate::MetadataRecord;
 
-/// It checks the brokers. The members of the quorum have no record, and are asked beforehand.
+/// Raises the format level, if every registered broker understands it. The members of the quorum have no registration,
+/// so the controller asks them before it runs this decision.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct RaiseFormat {
     pub level: FormatLevel,

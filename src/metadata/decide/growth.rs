@@ -1,9 +1,10 @@
 //! Adding replicas to a topic that was created while the cluster had too few brokers.
 //!
-//! An internal topic grows to the replication factor in the brokers' files, or to three. Any other topic grows only if it
-//! has `floodmark.replication.goal`, which it is given when it is created before every broker has registered.
+//! An internal topic grows to the replication factor in the brokers' properties files, or to three. Any other topic
+//! grows only if it has `floodmark.replication.goal`, which it is given when it is created before every broker has
+//! registered.
 //!
-//! An operator who takes replicas away lowers that goal, or the cluster would put them straight back.
+//! When an operator takes replicas away, the goal is lowered too, or the cluster would put them straight back.
 
 use std::sync::Arc;
 
@@ -19,14 +20,14 @@ use crate::{ClusterSettings, MetadataImage, MetadataRecord, Partition, Topic, is
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GrowTopic {
     pub topic: TopicId,
-    /// The goal of a topic that has none of its own.
+    /// The replication factor to reach, if the topic has no goal of its own.
     pub default_goal: usize,
     /// Whether the topic's own `min.insync.replicas` is a default, which must follow the number of replicas.
     pub has_default_min_isr: bool,
 }
 
 impl GrowTopic {
-    /// Whether deciding this would change anything.
+    /// Whether running this decision would change anything.
     pub fn is_due(&self, image: &MetadataImage) -> bool {
         let Some(topic) = image.topic(self.topic) else { return false };
         let goal = self.goal(topic);
@@ -54,7 +55,9 @@ impl Decision for GrowTopic {
                 reassignment::set_target_replicas(draft, PartitionId::new(topic.id, index), partition, target);
             }
         }
-        if let Some(replicas) = grown_to.filter(|_| self.has_default_min_isr) {
+        if self.has_default_min_isr
+            && let Some(replicas) = grown_to
+        {
             update_default_min_isr(draft, topic, replicas);
         } else if is_goal_obsolete(draft.image(), topic) {
             set_goal(draft, topic, None);
@@ -69,7 +72,8 @@ impl Topic {
     }
 }
 
-/// A partition that an operator is moving off some broker is left alone until that has ended.
+/// Whether a partition is short of `goal`, and some active broker could take a replica. A partition that an operator is
+/// moving off a broker is left alone until that reassignment has ended.
 fn can_grow(image: &MetadataImage, partition: &Partition, goal: usize) -> bool {
     let target = partition.target_replicas();
     target.len() < goal
@@ -77,17 +81,19 @@ fn can_grow(image: &MetadataImage, partition: &Partition, goal: usize) -> bool {
         && image.active_brokers().any(|broker| !target.contains(&broker.id))
 }
 
-/// Whether a topic has a goal that no longer says anything. An internal topic's stays, since it overrules the files.
+/// Whether every partition has reached the topic's goal, so that the setting can be removed. An internal topic keeps
+/// its goal, since that overrides the replication factor in the properties files.
 fn is_goal_obsolete(image: &MetadataImage, topic: &Topic) -> bool {
     let is_reached =
         |goal| image.partitions_of(topic.id, 0).all(|(_, partition)| partition.target_replicas().len() >= goal);
     !is_internal_topic(&topic.name) && topic.replication_goal().is_some_and(is_reached)
 }
 
+/// Sets the topic's `min.insync.replicas` to the default for its new number of `replicas`.
 fn update_default_min_isr(draft: &mut DraftBatch<'_>, topic: &Topic, replicas: usize) {
     let name = MIN_INSYNC_REPLICAS.setting.name;
     let current = topic.overrides.get(name).and_then(|value| value.parse::<u32>().ok());
-    // No default is higher than this, so an operator has chosen a value that is.
+    // A value above the highest default must be an operator's choice, and is left alone.
     if current.is_none_or(|current| current > default_min_isr(FULL_REPLICATION_FACTOR)) {
         return;
     }
@@ -98,7 +104,7 @@ fn update_default_min_isr(draft: &mut DraftBatch<'_>, topic: &Topic, replicas: u
     draft.put(MetadataRecord::Settings(Arc::new(settings)));
 }
 
-/// For when an operator reduces one of a topic's partitions to `replicas`.
+/// Keeps a topic from growing back, after an operator has reduced one of its partitions to `replicas`.
 pub(super) fn lower_goal_to(draft: &mut DraftBatch<'_>, topic: TopicId, replicas: usize) {
     let Some(topic) = draft.image().topic(topic).cloned() else { return };
     let would_grow_back = match topic.replication_goal() {
@@ -110,7 +116,8 @@ pub(super) fn lower_goal_to(draft: &mut DraftBatch<'_>, topic: TopicId, replicas
     }
 }
 
-/// For when a broker has left. An internal topic that was reduced to let it go grows again when another broker joins.
+/// Runs when a broker is unregistered. It removes the goal of an internal topic that was reduced to let that broker go,
+/// so that the topic grows again when another broker joins.
 pub(super) fn clear_goals_lowered_for_removal(draft: &mut DraftBatch<'_>) {
     let image = draft.image().clone();
     let brokers = image.registered_brokers().count();

@@ -1,4 +1,4 @@
-//! A leader's changes to its partition's ISR (KIP-497).
+//! A partition leader's proposals to change its ISR, as in Kafka's AlterPartition (KIP-497).
 
 use floodmark_host::Bug;
 use floodmark_wire::{ApiError, LeaderEpoch, NodeId, PartitionEpoch, PartitionId};
@@ -7,23 +7,26 @@ use serde::{Deserialize, Serialize};
 use super::{BrokerIdAndEpoch, Decision, DraftBatch};
 use crate::{Partition, PartitionChangeCause};
 
-/// There is no verdict in the reply: the leader learns the outcome from the partition's next record.
+/// A broker's proposals for the partitions that it leads. The response does not say which were accepted: the leader
+/// learns that from each partition's next record.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AlterIsr {
     pub leader: BrokerIdAndEpoch,
     pub proposals: Vec<(PartitionId, IsrProposal)>,
 }
 
-/// A compare-and-set on the two epochs.
+/// A change to one partition. It is a compare-and-set, and applies only if the partition still has both epochs.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IsrProposal {
     pub leader_epoch: LeaderEpoch,
     pub partition_epoch: PartitionEpoch,
-    /// Each in the life that was seen to catch up: a later one may have come back with less (KIP-903).
+    /// The replicas to add, each with the broker epoch in which it was seen to catch up. A later incarnation may have
+    /// come back with less data (KIP-903).
     pub add: Vec<BrokerIdAndEpoch>,
     pub remove: Vec<NodeId>,
-    /// A member that is to lead instead.
+    /// A member of the ISR that is to take over the leadership.
     pub successor: Option<NodeId>,
+    /// The new value of [`Partition::is_durable`].
     pub is_durable: bool,
     pub cause: PartitionChangeCause,
 }
@@ -48,14 +51,18 @@ impl Decision for AlterIsr {
             };
             let is_added = |id: &NodeId| proposal.add.iter().any(|broker| broker.id == *id);
             let stays = |id: &NodeId| old.in_sync_replicas.contains(id) && !proposal.remove.contains(id);
-            let (leader, mut new) = (proposal.successor.unwrap_or(self.leader.id), Partition::clone(&old));
+            let leader = proposal.successor.unwrap_or(self.leader.id);
+            let mut new = Partition::clone(&old);
             let mut cause = old.cause;
-            if proposal.add.iter().all(may_join) && stays(&leader) && is_active(leader) {
+            let is_accepted = proposal.add.iter().all(may_join) && stays(&leader) && is_active(leader);
+            if is_accepted {
                 new.set_in_sync_replicas(old.replicas.iter().copied().filter(|id| stays(id) || is_added(id)).collect());
-                (new.leader, new.is_durable, cause) = (Some(leader), proposal.is_durable, proposal.cause);
+                new.leader = Some(leader);
+                new.is_durable = proposal.is_durable;
+                cause = proposal.cause;
             }
-            // A refusal raises the partition epoch too, or a copy still in flight could be accepted after the leader
-            // had stopped waiting for the replicas in it.
+            // A refusal raises the partition epoch too. Otherwise a copy of the proposal that is still in flight could
+            // be accepted after the leader had stopped waiting for the replicas in it.
             draft.update_partition(id, &old, new, cause);
         }
         Ok(())

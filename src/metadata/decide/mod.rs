@@ -1,5 +1,5 @@
-//! The controller's decisions. Each is a request that works on a [`Draft`] and gives a reply, which its caller holds
-//! back until the draft's changes have committed.
+//! The controller's decisions. Each [`Decision`] is a request that adds changes to a [`DraftBatch`] and returns a
+//! response. The controller holds that response back until the batch has committed.
 
 mod access;
 mod brokers;
@@ -43,25 +43,32 @@ use crate::{MetadataChange, MetadataImage, MetadataRecord, Partition, PartitionC
 /// Decisions stop being added to a batch at this size, so that committing one never holds up the quorum for long.
 const FULL_BATCH_BYTES: usize = 512 << 10;
 
-/// A snapshot must be read and sent as one value, which can have a third more than this.
+/// The limit on the size of all the metadata. A snapshot must be read and sent as one value, which can be a third
+/// larger than this.
 const MAX_METADATA_BYTES: usize = 192 << 20;
 
 /// The most partitions that one decision should name, which keeps it within one batch.
 pub const MAX_PARTITIONS_PER_DECISION: usize = 5000;
 
-/// The next batch: its changes, and the image as it will be if they commit.
+/// The next batch while it is being decided: its changes so far, and the image as it will be if they commit.
 pub struct DraftBatch<'a> {
     image: MetadataImage,
     changes: Vec<MetadataChange>,
     size_bytes: usize,
+    /// The controller's log reports, which outlive the batch and are never committed.
     log_reports: &'a mut LogReports,
     max_partitions: usize,
     planted: PlantedBugs,
 }
 
 impl<'a> DraftBatch<'a> {
-    pub fn new(image: MetadataImage, reports: &'a mut LogReports, max_partitions: usize, planted: PlantedBugs) -> Self {
-        Self { image, changes: Vec::new(), size_bytes: 0, log_reports: reports, max_partitions, planted }
+    pub fn new(
+        image: MetadataImage,
+        log_reports: &'a mut LogReports,
+        max_partitions: usize,
+        planted: PlantedBugs,
+    ) -> Self {
+        Self { image, changes: Vec::new(), size_bytes: 0, log_reports, max_partitions, planted }
     }
 
     pub fn image(&self) -> &MetadataImage {
@@ -86,28 +93,32 @@ impl<'a> DraftBatch<'a> {
         self.changes.push(change);
     }
 
-    /// Undoes and refuses `decide` if it makes the metadata grow past its limit.
+    /// Runs `decide`, and undoes and refuses it if it makes the metadata grow past its size limit.
     fn within_size_limit<T>(&mut self, decide: impl FnOnce(&mut Self) -> Result<T, ApiError>) -> Result<T, ApiError> {
-        let (image, count, bytes) = (self.image.clone(), self.changes.len(), self.size_bytes);
-        let reply = decide(self)?;
-        if self.image.size_bytes() <= MAX_METADATA_BYTES.max(image.size_bytes()) {
-            return Ok(reply);
+        let image_before = self.image.clone();
+        let change_count_before = self.changes.len();
+        let size_bytes_before = self.size_bytes;
+        let response = decide(self)?;
+        if self.image.size_bytes() <= MAX_METADATA_BYTES.max(image_before.size_bytes()) {
+            return Ok(response);
         }
-        self.changes.truncate(count);
-        (self.image, self.size_bytes) = (image, bytes);
+        self.changes.truncate(change_count_before);
+        self.image = image_before;
+        self.size_bytes = size_bytes_before;
         let problem =
             format!("The topics, settings and ACLs of a cluster can take {} MiB in all.", MAX_METADATA_BYTES >> 20);
         Err(ApiError::new(ErrorCode::PolicyViolation, problem))
     }
 
-    /// Replaces a partition's record, finishing its reassignment if that has become possible, and raising the epochs
-    /// that the difference calls for.
+    /// Replaces a partition's record. It finishes the partition's reassignment if that has become possible, raises the
+    /// partition epoch, and raises the leader epoch if the leader has changed or a replica is removed.
     fn update_partition(&mut self, id: PartitionId, old: &Partition, mut new: Partition, cause: PartitionChangeCause) {
         reassignment::finish_reassignment_if_ready(self, id, &mut new);
-        let is_overshadowed = new.replicas != old.replicas && cause != PartitionChangeCause::UncleanElection;
-        new.cause = if is_overshadowed { PartitionChangeCause::Reassignment } else { cause };
+        // A change of replicas is recorded as a reassignment, except that an unclean election must never be hidden.
+        let is_reassignment = new.replicas != old.replicas && cause != PartitionChangeCause::UncleanElection;
+        new.cause = if is_reassignment { PartitionChangeCause::Reassignment } else { cause };
         new.partition_epoch = old.partition_epoch.next();
-        // In a new epoch the leader forgets how far a removed replica had come, in case that is added again.
+        // In a new epoch the leader forgets a removed replica's position, which would be wrong if it were added again.
         if new.leader != old.leader || old.replicas.iter().any(|id| !new.replicas.contains(id)) {
             new.leader_epoch = old.leader_epoch.next();
         }
@@ -115,16 +126,17 @@ impl<'a> DraftBatch<'a> {
     }
 }
 
+/// A request that the controller decides against the metadata.
 pub trait Decision: Into<Command> {
     type Response: Serialize + DeserializeOwned;
 
-    /// A refusal leaves the draft as it was.
+    /// Adds this decision's changes to `draft`. On an error, the draft is left as it was.
     fn decide(self, draft: &mut DraftBatch<'_>) -> Result<Self::Response, ApiError>;
 }
 
 macro_rules! commands {
     ($($name:ident),* $(,)?) => {
-        /// Any decision, on its way to the controller. Nodes exchange these, so new ones go at the end.
+        /// Any decision, on its way to the controller. Nodes exchange these, so new variants go at the end.
         #[derive(Clone, Debug, Serialize, Deserialize)]
         pub enum Command {
             $($name($name)),*
@@ -137,10 +149,10 @@ macro_rules! commands {
         })*
 
         impl Command {
-            /// The reply is that of the decision, encoded.
+            /// Runs the decision, and returns its response in encoded form.
             pub fn decide(self, draft: &mut DraftBatch<'_>) -> Result<Vec<u8>, ApiError> {
                 draft.within_size_limit(|draft| match self {
-                    $(Self::$name(decision) => decision.decide(draft).map(|reply| native::encode(&reply))),*
+                    $(Self::$name(decision) => decision.decide(draft).map(|response| native::encode(&response))),*
                 })
             }
         }

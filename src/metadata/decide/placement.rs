@@ -1,4 +1,4 @@
-//! Which brokers hold a new partition.
+//! Choosing the brokers for a partition's replicas, and checking the ones that a client chose.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -7,12 +7,12 @@ use floodmark_wire::{ApiError, ErrorCode, NodeId};
 
 use crate::{BrokerRegistration, BrokerState, MetadataImage};
 
-/// The replicas of `count` new partitions.
+/// Chooses the replicas of `count` new partitions.
 ///
 /// Leaders go round the active brokers, carrying on from the cluster's earlier partitions, so that many small topics
 /// spread as evenly as one large one. Each lap starts the followers one broker further on, so that a dead broker's
 /// leaderships scatter over all the others. No rack gets a second replica before every rack has one. As in Kafka,
-/// brokers that are down make up a shortfall.
+/// brokers that are down are used if there are too few active ones.
 pub(super) fn place_partitions(
     image: &MetadataImage,
     count: usize,
@@ -29,10 +29,12 @@ pub(super) fn place_partitions(
         let problem = format!("The replication factor {replication_factor} cannot be reached: {reason}");
         return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, problem));
     }
-    let (others, active) = (active.len() - 1, interleave_racks(active));
+    let follower_count = active.len() - 1;
+    let active = interleave_racks(active);
     let replicas_of = |ordinal: usize| {
-        let (lap, leader) = (ordinal / active.len(), ordinal % active.len());
-        let followers = (0..others).map(|step| (leader + 1 + (lap + step) % others) % active.len());
+        let lap = ordinal / active.len();
+        let leader = ordinal % active.len();
+        let followers = (0..follower_count).map(|step| (leader + 1 + (lap + step) % follower_count) % active.len());
         let live = interleave_racks(std::iter::once(leader).chain(followers).map(|position| active[position]));
         let spare = down.iter().copied().cycle().skip(ordinal % down.len().max(1));
         live.into_iter().chain(spare).take(replication_factor).map(|broker| broker.id).collect()
@@ -40,7 +42,8 @@ pub(super) fn place_partitions(
     Ok((image.partition_count()..).take(count).map(replicas_of).collect())
 }
 
-/// `replicas`, followed by as many other active brokers as it takes to reach `replication_factor`, if there are enough.
+/// Returns `replicas`, followed by as many other active brokers as it takes to reach `replication_factor`, if there are
+/// enough.
 ///
 /// Racks that have no replica come first. `ordinal` varies the choice among equals from one partition to the next.
 pub(super) fn extend_replicas(
@@ -52,26 +55,28 @@ pub(super) fn extend_replicas(
     let mut candidates = Vec::from_iter(image.active_brokers().filter(|broker| !replicas.contains(&broker.id)));
     let first = ordinal % candidates.len().max(1);
     candidates.rotate_left(first);
-    let holders = replicas.iter().filter_map(|&id| image.broker(id));
-    let ranked = interleave_racks(holders.chain(candidates));
+    let current_brokers = replicas.iter().filter_map(|&id| image.broker(id));
+    let ranked = interleave_racks(current_brokers.chain(candidates));
     let added = ranked.into_iter().map(|broker| broker.id).filter(|id| !replicas.contains(id));
     replicas.iter().copied().chain(added).take(replication_factor).collect()
 }
 
-/// The first broker of each rack, then the second of each, and so on, and otherwise in the order given.
+/// Reorders brokers: the first of each rack, then the second of each, and so on. Otherwise their order is kept.
 fn interleave_racks<'a>(
     brokers: impl IntoIterator<Item = &'a Arc<BrokerRegistration>>,
 ) -> Vec<&'a Arc<BrokerRegistration>> {
     let mut counts = BTreeMap::<_, usize>::new();
-    let ranked = |broker: &'a Arc<BrokerRegistration>| {
-        (*counts.entry(&broker.rack).and_modify(|count| *count += 1).or_default(), broker)
-    };
-    let mut brokers = Vec::from_iter(brokers.into_iter().map(ranked));
-    brokers.sort_by_key(|&(rank, _)| rank);
-    brokers.into_iter().map(|(_, broker)| broker).collect()
+    let mut ranked = Vec::new();
+    for broker in brokers {
+        let count_in_rack = counts.entry(&broker.rack).or_default();
+        ranked.push((*count_in_rack, broker));
+        *count_in_rack += 1;
+    }
+    ranked.sort_by_key(|&(rank, _)| rank);
+    ranked.into_iter().map(|(_, broker)| broker).collect()
 }
 
-/// Checks replicas that a client chose.
+/// Checks the replicas that a client chose for new partitions.
 pub(super) fn check_assignment(
     image: &MetadataImage,
     assignment: &[Vec<NodeId>],
@@ -92,7 +97,8 @@ pub(super) fn check_assignment(
     Ok(())
 }
 
-/// The part of that which holds for a reassignment too.
+/// Checks that a list of replicas is not empty, and names each broker once and only registered ones. These rules apply
+/// to a reassignment too.
 pub(super) fn check_replicas(image: &MetadataImage, replicas: &[NodeId]) -> Result<(), ApiError> {
     let mut seen = BTreeSet::new();
     for &id in replicas {

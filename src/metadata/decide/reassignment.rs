@@ -1,4 +1,7 @@
-//! Moving a partition: its new replicas are added, catch up, and only then are the old ones dropped (KIP-455).
+//! Reassigning a partition (KIP-455): its new replicas are added and catch up, and only then are the old ones removed.
+//!
+//! The reassignment is part of the partition's record, and any later change to that record finishes it if it can. So a
+//! new controller has nothing to resume.
 
 use std::collections::BTreeSet;
 
@@ -10,10 +13,11 @@ use super::elections::elect_if_leaderless;
 use super::{Decision, DraftBatch, growth, placement};
 use crate::{Partition, PartitionChangeCause, Reassignment};
 
-/// The reply has an outcome for each partition.
+/// Starts, changes or cancels reassignments. The response has an outcome for each partition.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reassign {
-    /// With no target, the partition goes back to the replicas that it had, on the same terms as any other move.
+    /// The target replicas of each partition. `None` cancels its reassignment, which moves the partition back to its
+    /// original replicas under the same rules as any other reassignment.
     pub targets: Vec<(PartitionId, Option<Vec<NodeId>>)>,
     pub may_change_replication_factor: bool,
 }
@@ -24,11 +28,10 @@ impl Decision for Reassign {
     fn decide(self, draft: &mut DraftBatch<'_>) -> Result<Self::Response, ApiError> {
         let reassign = |(id, target): (PartitionId, Option<Vec<NodeId>>)| {
             let old = draft.image().partition(id).cloned().ok_or(ErrorCode::UnknownTopicOrPartition)?;
-            let target = match target {
-                Some(target) => placement::check_replicas(draft.image(), &target).map(|()| target)?,
-                None => return cancel(draft, id, &old),
-            };
-            let (factor, wanted) = (old.target_replicas().len(), target.len());
+            let Some(target) = target else { return cancel(draft, id, &old) };
+            placement::check_replicas(draft.image(), &target)?;
+            let factor = old.target_replicas().len();
+            let wanted = target.len();
             if factor != wanted && !self.may_change_replication_factor {
                 let problem = format!("The replication factor would change from {factor} to {wanted}.");
                 return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, problem));
@@ -44,54 +47,57 @@ impl Decision for Reassign {
 }
 
 fn cancel(draft: &mut DraftBatch<'_>, id: PartitionId, old: &Partition) -> Result<(), ApiError> {
-    let moving = old.reassignment.as_ref().ok_or(ErrorCode::NoReassignmentInProgress)?;
-    set_target_replicas(draft, id, old, moving.original.clone());
+    let reassignment = old.reassignment.as_ref().ok_or(ErrorCode::NoReassignmentInProgress)?;
+    set_target_replicas(draft, id, old, reassignment.original.clone());
     Ok(())
 }
 
+/// Starts a reassignment to `target`. Until it finishes, the partition has both its current and its target replicas.
 pub(super) fn set_target_replicas(draft: &mut DraftBatch<'_>, id: PartitionId, old: &Partition, target: Vec<NodeId>) {
     if old.target_replicas() != target {
         let leaving = BTreeSet::from_iter(old.replicas.iter().filter(|id| !target.contains(id)));
         let replicas = target.iter().chain(leaving).copied().collect();
         let reassignment = Some(Reassignment { original: old.original_replicas().to_vec(), target });
-        draft.update_partition(
-            id,
-            old,
-            Partition { replicas, reassignment, ..old.clone() },
-            PartitionChangeCause::Reassignment,
-        );
+        let new = Partition { replicas, reassignment, ..old.clone() };
+        draft.update_partition(id, old, new, PartitionChangeCause::Reassignment);
     }
 }
 
+/// Removes the old replicas and ends the partition's reassignment, if it has one and that is safe.
 pub(super) fn finish_reassignment_if_ready(draft: &DraftBatch<'_>, id: PartitionId, partition: &mut Partition) {
     if partition.reassignment.is_some() && is_ready_to_finish(draft, id, partition) {
-        partition.removing_replicas().into_iter().for_each(|id| partition.disqualify(id));
+        for replica in partition.removing_replicas() {
+            partition.disqualify(replica);
+        }
         partition.replicas = partition.target_replicas().to_vec();
         partition.reassignment = None;
         partition.offline_replicas.retain(|broker| partition.replicas.contains(&broker.id));
-        // What is left of the ISR decides again whether the high watermark stands still.
+        // Setting the ISR again works out which replicas stay eligible, now that the ISR may be smaller.
         partition.set_in_sync_replicas(partition.in_sync_replicas.clone());
         elect_if_leaderless(draft.image(), id, partition);
     }
 }
 
-/// Whether the replicas that stay can do without those that go.
+/// Whether the replicas that stay can do without the ones that will be removed.
 fn is_ready_to_finish(draft: &DraftBatch<'_>, id: PartitionId, partition: &Partition) -> bool {
-    let (image, original, target) = (draft.image(), partition.original_replicas(), partition.target_replicas());
-    // A member that has restarted is still listed until the sweep reaches it, and may have come back with nothing.
+    let image = draft.image();
+    let original = partition.original_replicas();
+    let target = partition.target_replicas();
+    // A broker that has restarted stays in the ISR until the partition is reconciled, and may have come back empty.
     let is_in_sync =
         |id: &NodeId| partition.in_sync_replicas.contains(id) && image.live_replica(partition, *id).is_some();
-    let in_sync_of = |replicas: &[NodeId]| replicas.iter().filter(|id| is_in_sync(id)).count();
+    let count_in_sync = |replicas: &[NodeId]| replicas.iter().filter(|id| is_in_sync(id)).count();
     let min_isr = image.topic(id.topic).map_or(partition.min_isr, |topic| image.min_isr(topic, target));
-    let fewest = match draft.planted.has(Bug::FinishesMoveUnderMinIsr) {
-        true => 1,
-        false => in_sync_of(original).min(target.len()).max(min_isr as usize),
+    let min_in_sync = if draft.planted.has(Bug::FinishesMoveUnderMinIsr) {
+        1
+    } else {
+        count_in_sync(original).min(target.len()).max(min_isr as usize)
     };
-    let drops_nothing_of_worth =
+    let removes_no_candidate =
         partition.removing_replicas().iter().all(|&id| !partition.is_clean_election_candidate(id));
-    // With no leader, even a replica that lags may be the best that an unclean election could find.
+    // While the partition has no leader, even a replica that lags may be the best that an unclean election could find.
     let keeps_originals = original.iter().all(|id| target.contains(id));
     partition.adding_replicas().iter().all(is_in_sync)
-        && (drops_nothing_of_worth || in_sync_of(target) >= fewest)
+        && (removes_no_candidate || count_in_sync(target) >= min_in_sync)
         && (partition.leader.is_some() || keeps_originals)
 }

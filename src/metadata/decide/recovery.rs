@@ -1,6 +1,7 @@
-//! Who leads a partition when no live replica is known to hold every committed record: their logs must decide.
+//! Electing a leader by comparing logs, when no live replica is known to hold every committed record.
 //!
-//! That is how a cluster returns after all of its nodes were killed, and how an unclean election finds its winner.
+//! Each broker reports where its log ends, and the controller elects the most complete one. That is how a cluster
+//! returns after all of its nodes were killed, and how an unclean election finds its winner.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +12,7 @@ use super::elections::{elect_if_leaderless, elect_preferred};
 use super::{BrokerIdAndEpoch, Decision, DraftBatch};
 use crate::{MetadataImage, Partition, PartitionChangeCause};
 
-/// The reports that a controller has heard. They are not stored: brokers repeat them until there is a leader.
+/// The log reports that this controller has received. They are not stored: brokers repeat them until there is a leader.
 #[derive(Default)]
 pub struct LogReports(BTreeMap<PartitionId, Vec<BrokerLogReport>>);
 
@@ -20,7 +21,7 @@ struct BrokerLogReport {
     log: LogReport,
 }
 
-/// How far one replica's log reaches, while its partition has no leader in `leader_epoch`.
+/// Where one replica's log ends, while its partition has no leader in `leader_epoch`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct LogReport {
     pub leader_epoch: LeaderEpoch,
@@ -28,7 +29,7 @@ pub struct LogReport {
     pub high_watermark: Offset,
 }
 
-/// A broker's logs of the partitions that have no leader.
+/// A broker's report of its logs for the partitions that have no leader. It may complete an election.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ReportLogs {
     pub broker: BrokerIdAndEpoch,
@@ -55,7 +56,8 @@ impl Decision for ReportLogs {
     }
 }
 
-/// An operator's elections. The reply has an outcome for each partition, or `None` where logs are still to be reported.
+/// The preferred or unclean elections that an operator asks for. The response has an outcome for each partition, or
+/// `None` where some logs have yet to be reported.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ElectLeaders {
     pub is_unclean: bool,
@@ -76,48 +78,64 @@ impl Decision for ElectLeaders {
             } else if old.replicas.iter().all(|&id| image.live_replica(old, id).is_none()) {
                 Some(Err(ApiError::new(ErrorCode::EligibleLeadersNotAvailable, "No replica is alive.")))
             } else {
-                elect_by_comparing_logs(draft, id, old, true).then_some(Ok(()))
+                let is_elected = elect_by_comparing_logs(draft, id, old, true);
+                is_elected.then_some(Ok(()))
             }
         };
         Ok(self.partitions.iter().copied().map(elect).collect())
     }
 }
 
-/// Elects the best log, if every live replica has reported and waiting for the others could not give a better one, or
-/// is not wanted. Returns whether it did.
+/// Elects the replica with the most complete log, and returns whether it did. Every live replica must have reported,
+/// and one of these must hold:
+///
+/// - An intact replica has reported, and enough others have had the chance to contradict it. Nothing is lost.
+/// - Every last known replica has reported, so waiting could not give a better log.
+/// - `allows_unclean` says not to wait.
+///
+/// If committed records may be missing from the winner, the new epoch is recorded in `lossy_epoch`.
 fn elect_by_comparing_logs(draft: &mut DraftBatch<'_>, id: PartitionId, old: &Partition, allows_unclean: bool) -> bool {
-    // An eligible replica that has just returned may be one chunk of a sweep away from leading.
-    let reports = draft.log_reports.0.get(&id).filter(|_| !draft.image.needs_reconciliation());
-    let logs = reports.and_then(|reports| reports_of_live_replicas(&draft.image, old, reports)).unwrap_or_default();
+    // An eligible replica that has just returned may be one batch of reconciliation away from leading.
+    if draft.image.needs_reconciliation() {
+        return false;
+    }
+    let Some(reports) = draft.log_reports.0.get(&id) else { return false };
+    let Some(logs) = reports_of_live_replicas(&draft.image, old, reports) else { return false };
     let ends = Vec::from_iter(logs.iter().map(|&(log, id)| (log.end, id)));
     let Some((trusted_end, trusted)) = most_complete_log(old, &ends) else { return false };
-    // The trusted log may be an older copy of itself. A high watermark past its end shows that, unless it is from before
-    // the last recorded loss and so may cover records that were given up.
-    let shows_more = |log: &LogReport| log.high_watermark > trusted_end.end_offset && old.lossy_epoch <= log.end.epoch;
-    let better = logs.iter().filter(|(log, _)| shows_more(log)).max_by_key(|(log, _)| log.end);
+    // The trusted log may have been replaced with an older copy. Another replica's high watermark past its end shows
+    // that, unless the high watermark is from before the last recorded loss, and so may cover records that were given
+    // up.
+    let proves_trusted_is_short =
+        |log: &LogReport| log.high_watermark > trusted_end.end_offset && old.lossy_epoch <= log.end.epoch;
+    let better = logs.iter().filter(|(log, _)| proves_trusted_is_short(log)).max_by_key(|(log, _)| log.end);
     let is_known_short = better.is_some();
     let leader = better.map_or(trusted, |&(_, id)| id);
 
     let has_reported = |id: &NodeId| ends.iter().any(|(_, reporter)| reporter == id);
-    // A replica cannot always tell that one of its files was cut short or put back from an older copy, so a second
-    // log must have had the chance to show more. A page cache is weaker evidence than a sync, and takes a majority.
-    let has_enough_reports = old.is_durable && ends.len() >= 2 || 2 * ends.len() > old.replicas.len();
-    let is_complete = old.intact_replicas.iter().any(has_reported) && has_enough_reports && !is_known_short;
-    let is_best_left = old.eligible_replicas.is_empty()
+    // A replica cannot always tell that one of its files was shortened or put back from an older copy, so a second log
+    // must have had the chance to show more. A surviving page cache is weaker evidence than a flush, so a partition
+    // that is not durable needs a majority.
+    let has_enough_reports = (old.is_durable && ends.len() >= 2) || 2 * ends.len() > old.replicas.len();
+    let is_proved_complete = old.intact_replicas.iter().any(has_reported) && has_enough_reports && !is_known_short;
+    let have_all_last_known_reported = old.eligible_replicas.is_empty()
         && !old.last_known_replicas.is_empty()
         && old.last_known_replicas.iter().all(has_reported);
-    if !(is_complete || is_best_left || allows_unclean) {
+    if !(is_proved_complete || have_all_last_known_reported || allows_unclean) {
         return false;
     }
 
     let mut new = Partition { leader: Some(leader), ..old.clone() };
     new.set_in_sync_replicas(vec![leader]);
     new.is_durable &= old.intact_replicas.contains(&leader);
-    if !is_complete && !is_best_left {
-        // Or one of them could later be elected as if it were complete, and silently erase this leader's records.
+    if !is_proved_complete && !have_all_last_known_reported {
+        // Otherwise one of them could later be elected as if it were complete, and silently erase this leader's
+        // records.
         new.clear_candidates_outside_isr();
     }
-    if !is_complete && (!is_best_left || old.intact_replicas.is_empty() || is_known_short) {
+    let may_have_lost_records =
+        !is_proved_complete && (!have_all_last_known_reported || old.intact_replicas.is_empty() || is_known_short);
+    if may_have_lost_records {
         new.lossy_epoch = Some(old.leader_epoch.next());
     }
     elect_if_leaderless(draft.image(), id, &mut new);
@@ -131,7 +149,7 @@ fn elect_by_comparing_logs(draft: &mut DraftBatch<'_>, id: PartitionId, old: &Pa
     true
 }
 
-/// `None` unless every live replica has reported.
+/// The current report of each live replica, in assignment order. `None` unless every live replica has reported.
 fn reports_of_live_replicas(
     image: &MetadataImage,
     partition: &Partition,
@@ -150,15 +168,18 @@ fn reports_of_live_replicas(
         .collect()
 }
 
+/// Picks the longest log in the newest epoch of the intact replicas, or else of the last known ones. If neither kind
+/// has reported, it picks the best of all. A tie goes to the replica that is first in the assignment.
 fn most_complete_log(partition: &Partition, ends: &[(EpochEnd, NodeId)]) -> Option<(EpochEnd, NodeId)> {
-    // Another replica's later epoch proves nothing: it may be a dead branch, beside records that were committed since.
-    // In a log that recovery has cut, it may even be a flipped bit.
+    // Any other replica's later epoch proves nothing: it may be a dead branch, beside records that were committed
+    // since. In a log that recovery has truncated, it may even be a flipped bit.
     let newest_among =
         |trusted: &[NodeId]| ends.iter().filter(|(_, id)| trusted.contains(id)).map(|(end, _)| end.epoch).max();
-    // Every log continues an empty one, so an intact log that is empty rules none out. Its files may have gone missing.
+    // Every log continues an empty one, so an intact log that is empty rules out no other. Its files may be missing.
     let intact_epoch = newest_among(&partition.intact_replicas).filter(Option::is_some);
     let trusted_epoch = intact_epoch.or_else(|| newest_among(&partition.last_known_replicas));
-    // A longer log is no better if a loss has been recorded since its last epoch: the extra part may have been given up.
+    // A longer log is no better if a loss has been recorded since its last epoch: the extra part may have been given
+    // up.
     let is_current =
         |end: &EpochEnd, id| partition.last_known_replicas.contains(id) || partition.lossy_epoch <= end.epoch;
     let candidates =

@@ -1,4 +1,4 @@
-//! Changing settings at run time.
+//! Changing the settings of a topic, a broker, a group or the cluster at run time.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -14,16 +14,17 @@ use crate::{ClusterSettings, MetadataChange, MetadataImage, MetadataRecord, Over
 /// The longest string that every version of DescribeConfigs can carry.
 const MAX_VALUE_BYTES: usize = i16::MAX as usize;
 
-/// Makes all of the edits or none. Making them twice changes nothing more.
+/// Makes all of the edits or none. Making them a second time changes nothing more, so a retry is safe.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AlterSettings {
     pub target: SettingsTarget,
-    /// Whether all that the edits do not set goes back to its default.
+    /// Whether every setting that the edits do not set goes back to its default, as in Kafka's AlterConfigs.
     pub replaces_all: bool,
     pub edits: Vec<(String, SettingEdit)>,
     pub validate_only: bool,
 }
 
+/// What the changed settings belong to.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum SettingsTarget {
     Topic(TopicId),
@@ -31,26 +32,28 @@ pub enum SettingsTarget {
     Other(OverridesOwner),
 }
 
+/// A change to one setting.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum SettingEdit {
     Set(String),
     Delete,
     /// Adds items to a list.
     Append(String),
+    /// Removes items from a list.
     Subtract(String),
-    /// Sets a limit, unless it is overridden with a larger one.
+    /// Sets a limit, unless it is already overridden with a larger one.
     Raise(String),
     /// Sets a list to these items. If it is already overridden, only the items that both have remain.
     Restrict(String),
 }
 
-/// The value of a limit such as `retention.ms`, in which -1 stands for none.
+/// Parses a limit such as `retention.ms`. The value -1 means no limit, and gives the largest number.
 pub fn parse_limit(value: &str) -> u64 {
     value.parse().unwrap_or(u64::MAX)
 }
 
 impl AlterSettings {
-    /// The subject's overrides as they are in `image`, and as they would be.
+    /// Returns the target's overrides as they are in `image`, and as they would be after the edits.
     pub fn preview<'a>(&self, image: &'a MetadataImage) -> Result<(&'a Overrides, Overrides), ApiError> {
         let (scope, old) = match &self.target {
             SettingsTarget::Topic(id) => {
@@ -61,12 +64,13 @@ impl AlterSettings {
             SettingsTarget::Other(owner @ OverridesOwner::Group(_)) => (OverrideScope::Group, image.overrides(owner)),
         };
         let mut new = old.clone();
-        // A tool that writes back what it has read leaves out what is shown as read-only.
+        // Floodmark's own settings survive `replaces_all`. They are shown as read-only, so a tool that writes back what
+        // it has read leaves them out.
         new.retain(|name, _| {
             !self.replaces_all || scope.find(name).is_ok_and(|known| known.setting.is_floodmark_only())
         });
         for (name, edit) in self.edits.iter().cloned() {
-            // Kafka's codes.
+            // The error code for a bad value depends on the scope and the edit, exactly as in Kafka.
             let is_cluster_wide = scope == OverrideScope::Broker && name == MIN_INSYNC_REPLICAS.setting.name;
             let is_request_blamed = !is_cluster_wide
                 && matches!((scope, &edit), (OverrideScope::Cluster | OverrideScope::Broker, SettingEdit::Set(_)));
@@ -83,7 +87,8 @@ impl Decision for AlterSettings {
 
     fn decide(self, draft: &mut DraftBatch<'_>) -> Result<(), ApiError> {
         let image = draft.image().clone();
-        let ((old, overrides), mut settings) = (self.preview(&image)?, ClusterSettings::clone(&image.settings));
+        let (old, overrides) = self.preview(&image)?;
+        let mut settings = ClusterSettings::clone(&image.settings);
         if self.validate_only || overrides == *old {
             return Ok(());
         }
@@ -131,14 +136,16 @@ impl SettingEdit {
                 return Ok(());
             }
             Self::Append(added) => {
-                let (mut all, mut seen) = ([current_items()?, list_items(&added)].concat(), BTreeSet::new());
-                all.retain(|item| seen.insert(item.clone()));
-                all.join(",")
+                let mut items = [current_items()?, list_items(&added)].concat();
+                let mut seen = BTreeSet::new();
+                items.retain(|item| seen.insert(item.clone()));
+                items.join(",")
             }
             Self::Subtract(taken) => {
-                let (mut all, taken) = (current_items()?, BTreeSet::from_iter(list_items(&taken)));
-                all.retain(|item| !taken.contains(item));
-                all.join(",")
+                let mut items = current_items()?;
+                let taken = BTreeSet::from_iter(list_items(&taken));
+                items.retain(|item| !taken.contains(item));
+                items.join(",")
             }
         };
         if value.len() > MAX_VALUE_BYTES {

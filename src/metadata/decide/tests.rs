@@ -1,3 +1,5 @@
+//! Tests of the controller's decisions, above all of which replica is elected after each kind of failure.
+
 use std::collections::BTreeMap;
 
 use floodmark_wire::*;
@@ -17,6 +19,7 @@ struct TestCluster {
     largest_batch_bytes: usize,
 }
 
+/// How a broker's previous incarnation ended.
 enum TestShutdown {
     Clean,
     Killed,
@@ -31,7 +34,9 @@ fn ids(nodes: &[NodeId]) -> Vec<i32> {
 impl TestCluster {
     fn with_brokers(count: i32) -> Self {
         let mut cluster = Self::default();
-        (1..=count).for_each(|id| cluster.restart(id, TestShutdown::Clean));
+        for id in 1..=count {
+            cluster.restart(id, TestShutdown::Clean);
+        }
         cluster
     }
 
@@ -44,12 +49,14 @@ impl TestCluster {
 
     fn commit<T>(&mut self, work: impl FnOnce(&mut DraftBatch<'_>) -> T) -> T {
         let mut draft = DraftBatch::new(self.image.clone(), &mut self.reports, usize::MAX, Default::default());
-        let reply = work(&mut draft);
+        let response = work(&mut draft);
         reconcile_partitions(&mut draft);
         self.largest_batch_bytes = self.largest_batch_bytes.max(draft.size_bytes);
-        draft.into_changes().iter().for_each(|change| self.image.apply(change));
+        for change in draft.into_changes() {
+            self.image.apply(&change);
+        }
         self.image.version += 1;
-        reply
+        response
     }
 
     fn decide<D: Decision>(&mut self, decision: D) -> Result<D::Response, ErrorCode> {
@@ -63,7 +70,8 @@ impl TestCluster {
     fn registration(&mut self, id: i32, stop: TestShutdown) -> Register {
         self.incarnation_count += 1;
         let previous = self.image.broker(NodeId(id));
-        let kept = previous.filter(|_| !matches!(stop, TestShutdown::Wiped)).map(|broker| broker.directories.clone());
+        let directories =
+            previous.filter(|_| !matches!(stop, TestShutdown::Wiped)).map(|broker| broker.directories.clone());
         let loss = match stop {
             TestShutdown::Clean => None,
             TestShutdown::Killed => Some(PossibleLoss::Unlikely),
@@ -73,7 +81,7 @@ impl TestCluster {
             newest_format: floodmark_wire::FormatLevel::NEWEST,
             id: NodeId(id),
             incarnation: IncarnationId(self.incarnation_count),
-            directories: kept.unwrap_or(vec![DirectoryId(self.incarnation_count)]),
+            directories: directories.unwrap_or(vec![DirectoryId(self.incarnation_count)]),
             endpoints: BTreeMap::new(),
             rack: None,
             default_min_isr: 2,
@@ -94,12 +102,15 @@ impl TestCluster {
     }
 
     fn fence(&mut self, brokers: &[i32]) {
-        brokers.iter().for_each(|&id| self.set_state(id, BrokerState::Fenced));
+        for &id in brokers {
+            self.set_state(id, BrokerState::Fenced);
+        }
     }
 
     fn create(&mut self, name: &str, partitions: i32, replication_factor: i16) -> Result<(), ErrorCode> {
         self.topic_count += 1;
-        let (id, layout) = (TopicId(self.topic_count), TopicLayout::Spread { partitions, replication_factor });
+        let id = TopicId(self.topic_count);
+        let layout = TopicLayout::Spread { partitions, replication_factor };
         // With write caching, a power cut can take committed records, which gives elections the most to decide.
         let overrides = [("write.caching".to_owned(), "true".to_owned())].into();
         self.decide(CreateTopic { id, name: name.into(), layout, overrides, validate_only: false }).map(drop)
@@ -109,7 +120,7 @@ impl TestCluster {
         self.image.partition(FIRST_PARTITION).unwrap()
     }
 
-    /// The leader, the ISR and the eligible replicas.
+    /// The partition's leader (-1 for none), its ISR and its eligible replicas.
     fn leader_isr_and_eligible(&self) -> (i32, Vec<i32>, Vec<i32>) {
         let partition = self.partition();
         (NodeId::to_wire(partition.leader), ids(&partition.in_sync_replicas), ids(&partition.eligible_replicas))
@@ -117,8 +128,8 @@ impl TestCluster {
 
     fn proposal(&self, add: &[i32], remove: &[i32]) -> AlterIsr {
         let Partition { leader, leader_epoch, partition_epoch, .. } = *self.partition();
-        let (add, remove) =
-            (add.iter().map(|&id| self.id_and_epoch(id)).collect(), remove.iter().copied().map(NodeId).collect());
+        let add = add.iter().map(|&id| self.id_and_epoch(id)).collect();
+        let remove = remove.iter().copied().map(NodeId).collect();
         let proposal = IsrProposal { leader_epoch, partition_epoch, add, remove, ..IsrProposal::default() };
         AlterIsr { leader: self.id_and_epoch(leader.unwrap().0), proposals: vec![(FIRST_PARTITION, proposal)] }
     }
@@ -163,16 +174,20 @@ fn the_first_eligible_replica_in_assignment_order_is_elected() {
 #[test]
 fn leaders_and_replicas_spread_evenly_across_small_topics() {
     let mut cluster = TestCluster::with_brokers(5);
-    (0..20).for_each(|topic| cluster.create(&format!("t{topic}"), 2, 3).unwrap());
+    for topic in 0..20 {
+        cluster.create(&format!("t{topic}"), 2, 3).unwrap();
+    }
     let count = |cluster: &TestCluster, test: &dyn Fn(&Partition) -> bool| {
-        cluster.image.partitions().filter(|(_, each)| test(each)).count()
+        cluster.image.partitions().filter(|(_, partition)| test(partition)).count()
     };
     for id in (1..=5).map(NodeId) {
         assert_eq!(count(&cluster, &|partition| partition.leader == Some(id)), 8);
         assert_eq!(count(&cluster, &|partition| partition.replicas.contains(&id)), 24);
     }
     cluster.fence(&[1]);
-    (2..=5).for_each(|id| assert_eq!(count(&cluster, &|partition| partition.leader == Some(NodeId(id))), 10));
+    for id in (2..=5).map(NodeId) {
+        assert_eq!(count(&cluster, &|partition| partition.leader == Some(id)), 10);
+    }
 }
 
 #[test]
@@ -190,7 +205,8 @@ fn a_fenced_broker_makes_up_the_replication_factor_but_not_the_isr() {
 #[test]
 fn a_new_incarnation_ends_the_old_ones_leadership_and_a_retry_keeps_its_epoch() {
     let mut cluster = TestCluster::with_partition();
-    let (old, registration) = (cluster.id_and_epoch(1), cluster.registration(1, TestShutdown::Killed));
+    let old = cluster.id_and_epoch(1);
+    let registration = cluster.registration(1, TestShutdown::Killed);
     let epoch = cluster.decide(registration.clone()).unwrap();
     assert!(epoch > old.epoch);
     assert_eq!(cluster.decide(registration), Ok(epoch));
@@ -204,8 +220,8 @@ fn a_new_incarnation_ends_the_old_ones_leadership_and_a_retry_keeps_its_epoch() 
 #[test]
 fn a_second_broker_cannot_take_a_live_ones_id() {
     let mut cluster = TestCluster::with_brokers(1);
-    let twin = cluster.registration(1, TestShutdown::Wiped);
-    assert_eq!(cluster.decide(twin), Err(ErrorCode::DuplicateBrokerRegistration));
+    let duplicate = cluster.registration(1, TestShutdown::Wiped);
+    assert_eq!(cluster.decide(duplicate), Err(ErrorCode::DuplicateBrokerRegistration));
 }
 
 #[test]
@@ -247,7 +263,8 @@ fn the_last_in_sync_replica_does_not_lead_after_losing_its_page_cache() {
     assert_eq!(cluster.leader_isr_and_eligible(), (-1, vec![], vec![2, 1]));
     cluster.restart(1, TestShutdown::PowerCut);
     cluster.restart(3, TestShutdown::Clean);
-    [1, 3].into_iter().for_each(|id| cluster.report(id, 5));
+    cluster.report(1, 5);
+    cluster.report(3, 5);
     assert_eq!(cluster.leader_isr_and_eligible(), (-1, vec![], vec![2]));
     cluster.restart(2, TestShutdown::Clean);
     assert_eq!((cluster.leader_isr_and_eligible(), cluster.partition().lossy_epoch), ((2, vec![2], vec![]), None));
@@ -256,7 +273,9 @@ fn the_last_in_sync_replica_does_not_lead_after_losing_its_page_cache() {
 #[test]
 fn with_nobody_eligible_the_longest_log_leads_once_all_have_reported() {
     let mut cluster = TestCluster::with_partition();
-    (1..=3).for_each(|id| cluster.restart(id, TestShutdown::PowerCut));
+    for id in 1..=3 {
+        cluster.restart(id, TestShutdown::PowerCut);
+    }
     cluster.report(1, 90);
     cluster.report(3, 95);
     assert_eq!(cluster.leader_isr_and_eligible().0, -1);
@@ -268,7 +287,9 @@ fn with_nobody_eligible_the_longest_log_leads_once_all_have_reported() {
 #[test]
 fn a_dead_branch_in_a_later_epoch_does_not_win_the_comparison() {
     let mut cluster = TestCluster::with_partition();
-    [2, 1, 3].into_iter().for_each(|id| cluster.restart(id, TestShutdown::Killed));
+    for id in [2, 1, 3] {
+        cluster.restart(id, TestShutdown::Killed);
+    }
     cluster.report_in_epoch(2, 2, 11);
     cluster.report_in_epoch(1, 1, 11);
     cluster.report_in_epoch(3, 1, 11);
@@ -304,7 +325,8 @@ fn records_that_an_unclean_election_gave_up_do_not_win_a_later_comparison() {
     cluster.set_state(3, BrokerState::Active);
     cluster.report(3, 5);
     cluster.decide(ElectLeaders { is_unclean: true, partitions: vec![FIRST_PARTITION] }).unwrap();
-    [3, 1].into_iter().for_each(|id| cluster.restart(id, TestShutdown::Killed));
+    cluster.restart(3, TestShutdown::Killed);
+    cluster.restart(1, TestShutdown::Killed);
     cluster.report(1, 100);
     cluster.report(3, 5);
     assert_eq!(cluster.leader_isr_and_eligible().0, 3);
@@ -333,7 +355,7 @@ fn a_flushed_log_is_compared_with_a_second_before_it_leads() {
     cluster.decide(make_durable).unwrap();
     cluster.fence(&[1, 2, 3]);
     cluster.restart(2, TestShutdown::Killed);
-    // It should have 100 records, and does not know that its file was cut short.
+    // Broker 2 should have 100 records, and does not know that its file was shortened.
     cluster.report(2, 95);
     assert_eq!(cluster.leader_isr_and_eligible().0, -1);
     cluster.restart(3, TestShutdown::PowerCut);
@@ -362,7 +384,8 @@ fn an_unclean_election_takes_the_best_live_log_and_ends_all_eligibility() {
     let elect = ElectLeaders { is_unclean: true, partitions: vec![FIRST_PARTITION] };
     let refusal = cluster.decide(elect.clone()).unwrap().remove(0).unwrap().unwrap_err();
     assert_eq!(refusal.code(), ErrorCode::EligibleLeadersNotAvailable);
-    (3..=4).for_each(|id| cluster.set_state(id, BrokerState::Active));
+    cluster.set_state(3, BrokerState::Active);
+    cluster.set_state(4, BrokerState::Active);
     cluster.report(3, 5);
     assert_eq!(cluster.decide(elect.clone()), Ok(vec![None]));
     cluster.report(4, 7);
@@ -391,7 +414,8 @@ fn a_broker_that_is_fenced_or_stopping_in_the_same_batch_is_not_admitted() {
     for state in [BrokerState::Fenced, BrokerState::Silent, BrokerState::Stopped] {
         let mut cluster = TestCluster::with_partition();
         cluster.decide(cluster.proposal(&[], &[3])).unwrap();
-        let (add, leave) = (cluster.proposal(&[3], &[]), SetBrokerState { broker: cluster.id_and_epoch(3), state });
+        let add = cluster.proposal(&[3], &[]);
+        let leave = SetBrokerState { broker: cluster.id_and_epoch(3), state };
         cluster.commit(|draft| leave.decide(draft).and_then(|()| add.decide(draft))).unwrap();
         assert_eq!(cluster.leader_isr_and_eligible(), (1, vec![1, 2], vec![]));
     }
@@ -404,11 +428,10 @@ fn a_damaged_replica_forfeits_its_place_unless_it_is_the_last_that_is_complete()
     let forfeit = |cluster: &mut TestCluster, id| {
         cluster.decide(ForfeitLogs { broker: cluster.id_and_epoch(id), logs: vec![(FIRST_PARTITION, true)] })
     };
-    assert_eq!(
-        (forfeit(&mut cluster, 1), cluster.leader_isr_and_eligible()),
-        (Ok(vec![FIRST_PARTITION]), (2, vec![2], vec![]))
-    );
-    assert_eq!((forfeit(&mut cluster, 2), cluster.leader_isr_and_eligible()), (Ok(vec![]), (2, vec![2], vec![])));
+    assert_eq!(forfeit(&mut cluster, 1), Ok(vec![FIRST_PARTITION]));
+    assert_eq!(cluster.leader_isr_and_eligible(), (2, vec![2], vec![]));
+    assert_eq!(forfeit(&mut cluster, 2), Ok(vec![]));
+    assert_eq!(cluster.leader_isr_and_eligible(), (2, vec![2], vec![]));
 }
 
 #[test]
@@ -428,16 +451,21 @@ fn a_repeated_delete_or_growth_succeeds_and_spares_a_re_created_topic() {
 fn a_stale_replica_does_not_lead_when_the_complete_ones_were_wiped() {
     let mut cluster = TestCluster::with_partition();
     cluster.fence(&[3, 2, 1]);
-    (1..=2).for_each(|id| cluster.restart(id, TestShutdown::Wiped));
+    cluster.restart(1, TestShutdown::Wiped);
+    cluster.restart(2, TestShutdown::Wiped);
     cluster.restart(3, TestShutdown::Clean);
-    (1..=3).for_each(|id| cluster.report(id, 0));
+    for id in 1..=3 {
+        cluster.report(id, 0);
+    }
     assert_eq!(cluster.leader_isr_and_eligible().0, -1);
 }
 
 #[test]
 fn a_large_reconciliation_goes_in_chunks_and_the_broker_returns_only_after_it() {
     let mut cluster = TestCluster::with_brokers(3);
-    (0..3).for_each(|topic| cluster.create(&format!("t{topic}"), 8000, 3).unwrap());
+    for topic in 0..3 {
+        cluster.create(&format!("t{topic}"), 8000, 3).unwrap();
+    }
     cluster.fence(&[1]);
     assert!(!cluster.image.broker(NodeId(1)).unwrap().is_reconciled);
     cluster.set_state(1, BrokerState::Active);
@@ -479,7 +507,9 @@ fn an_image_is_rebuilt_from_its_records() {
     cluster.decide(DeleteTopic(TopicId(2))).unwrap();
     let mut rebuilt = MetadataImage::default();
     rebuilt.version = cluster.image.version;
-    cluster.image.records().for_each(|record| rebuilt.apply(&MetadataChange::Put(record)));
+    for record in cluster.image.records() {
+        rebuilt.apply(&MetadataChange::Put(record));
+    }
     assert_eq!((rebuilt.partition_count(), &rebuilt), (1, &cluster.image));
 }
 
@@ -487,8 +517,8 @@ fn an_image_is_rebuilt_from_its_records() {
 fn an_unclean_election_that_also_ends_a_reassignment_is_recorded_as_unclean() {
     let mut cluster = TestCluster::with_partition();
     cluster.fence(&[3, 2, 1]);
-    let moving = crate::Reassignment { original: cluster.partition().replicas.clone(), target: vec![NodeId(3)] };
-    let record = Partition { reassignment: Some(moving), ..Partition::clone(cluster.partition()) };
+    let reassignment = crate::Reassignment { original: cluster.partition().replicas.clone(), target: vec![NodeId(3)] };
+    let record = Partition { reassignment: Some(reassignment), ..Partition::clone(cluster.partition()) };
     cluster.commit(|draft| draft.put(MetadataRecord::Partition(FIRST_PARTITION, record.into())));
     cluster.set_state(3, BrokerState::Active);
     cluster.report(3, 5);
@@ -503,11 +533,10 @@ fn an_unclean_election_that_also_ends_a_reassignment_is_recorded_as_unclean() {
 fn the_metadata_cannot_outgrow_what_a_voter_can_read_and_deleting_makes_room() {
     let mut cluster = TestCluster::with_partition();
     let mut edit = |number: usize, edit: SettingEdit| {
-        let subject =
+        let target =
             SettingsTarget::Other(crate::OverridesOwner::Group(format!("{number}{}", "x".repeat(32_000)).into()));
         let edits = vec![("consumer.session.timeout.ms".to_owned(), edit)];
-        let command =
-            Command::from(AlterSettings { target: subject, replaces_all: false, edits, validate_only: false });
+        let command = Command::from(AlterSettings { target, replaces_all: false, edits, validate_only: false });
         cluster.commit(|draft| command.decide(draft)).err().map(|error| error.code())
     };
     let set = || SettingEdit::Set("50000".to_owned());

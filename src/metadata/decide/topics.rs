@@ -1,4 +1,4 @@
-//! Creating, growing and deleting topics.
+//! Creating topics, adding partitions to them, and deleting them.
 
 use std::sync::Arc;
 
@@ -11,11 +11,12 @@ use super::{Decision, DraftBatch, placement};
 use crate::{MetadataChange, MetadataRecord, Partition, Topic};
 
 pub const MAX_TOPIC_NAME_LENGTH: usize = 249;
+/// The name under which Kafka's tools address the quorum's log. No real topic may have it.
 const QUORUM_TOPIC: &str = "__cluster_metadata";
-/// For one request, as in Kafka. It keeps a decision within one batch.
+/// The most partitions that one request can create, as in Kafka. It keeps a decision within one batch.
 const MAX_NEW_PARTITIONS: usize = 10_000;
 
-/// Replies with the topic and its replication factor. A retry, known by its id, succeeds again.
+/// Creates a topic, and responds with it and its replication factor. A retry is recognized by `id`, and succeeds again.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CreateTopic {
     pub id: TopicId,
@@ -25,13 +26,12 @@ pub struct CreateTopic {
     pub validate_only: bool,
 }
 
+/// How a new topic's partitions get their replicas.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum TopicLayout {
-    Spread {
-        partitions: i32,
-        replication_factor: i16,
-    },
-    /// The replicas of each partition.
+    /// The controller places the replicas.
+    Spread { partitions: i32, replication_factor: i16 },
+    /// The client has chosen the replicas of each partition.
     Assigned(Vec<Vec<NodeId>>),
 }
 
@@ -42,7 +42,7 @@ impl Decision for CreateTopic {
         let Self { id, name, layout, mut overrides, validate_only } = self;
         let image = draft.image();
         if name == QUORUM_TOPIC {
-            return refuse(ErrorCode::InvalidRequest, format!("The name {name} is kept for the quorum."));
+            return refuse(ErrorCode::InvalidRequest, format!("The name {name} is reserved for the quorum."));
         }
         check_topic_name(&name)?;
         match (image.topic_named(&name), image.topic_colliding_with(&name)) {
@@ -76,11 +76,10 @@ impl Decision for CreateTopic {
                     format!("The number of partitions is {count}, and must be larger than 0."),
                 );
             }
-            TopicLayout::Spread { partitions, replication_factor } => placement::place_partitions(
-                image,
-                check_partition_limits(draft, partitions as usize)?,
-                replication_factor as usize,
-            )?,
+            TopicLayout::Spread { partitions, replication_factor } => {
+                let count = check_partition_limits(draft, partitions as usize)?;
+                placement::place_partitions(image, count, replication_factor as usize)?
+            }
             TopicLayout::Assigned(assignment) => {
                 check_partition_limits(draft, assignment.len())?;
                 placement::check_assignment(image, &assignment, assignment.first().map_or(0, Vec::len))?;
@@ -88,21 +87,21 @@ impl Decision for CreateTopic {
             }
         };
         let topic = Topic { id, name: name.into(), partition_count: assignment.len() as i32, overrides };
-        let reply = (topic.clone(), assignment.first().map_or(0, Vec::len));
+        let response = (topic.clone(), assignment.first().map_or(0, Vec::len));
         if !validate_only {
             put_topic_and_new_partitions(draft, topic, assignment);
         }
-        Ok(reply)
+        Ok(response)
     }
 }
 
 /// Grows a topic to `count` partitions.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CreatePartitions {
-    /// As [`FindTopic`] gave it.
+    /// The topic as [`FindTopic`] returned it.
     pub topic: Topic,
     pub count: i32,
-    /// The replicas of each new partition.
+    /// The replicas of each new partition, if the client has chosen them.
     pub assignment: Option<Vec<Vec<NodeId>>>,
     pub validate_only: bool,
 }
@@ -115,10 +114,11 @@ impl Decision for CreatePartitions {
             self;
         let topic = Topic::clone(draft.image().topic(id).ok_or_else(|| unknown_topic(&name))?);
         let current = topic.partition_count;
+        // The topic has reached this count since the caller looked, so this is taken for a retry.
         if seen_count < count && count == current {
             return Ok(());
         }
-        // Groups are found by hashing into the partition count, so changing it would lose every committed offset.
+        // Groups are assigned to partitions by a hash, so changing the count would lose every committed offset.
         if crate::is_internal_topic(&name) {
             return refuse(
                 ErrorCode::InvalidTopicException,
@@ -130,12 +130,13 @@ impl Decision for CreatePartitions {
                 format!("The topic {name} currently has {current} partition(s); {count} would not be an increase.");
             return refuse(ErrorCode::InvalidPartitions, problem);
         }
-        let (added, factor) =
-            (check_partition_limits(draft, (count - current) as usize)?, replication_factor(draft, topic.id));
+        let added = check_partition_limits(draft, (count - current) as usize)?;
+        let factor = replication_factor(draft, topic.id);
         let assignment = match assignment {
             None => placement::place_partitions(draft.image(), added, factor)?,
             Some(given) if given.len() == added => {
-                placement::check_assignment(draft.image(), &given, factor).map(|()| given)?
+                placement::check_assignment(draft.image(), &given, factor)?;
+                given
             }
             Some(given) => {
                 let problem =
@@ -150,7 +151,8 @@ impl Decision for CreatePartitions {
     }
 }
 
-/// The first step of changing a topic. The second names it by id, so that sending that twice does no harm.
+/// Looks up a topic, as the first step of changing or deleting it. The second step names the topic by id, so that a
+/// retry cannot affect a new topic with the same name.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum FindTopic {
     Named(String),
@@ -168,6 +170,8 @@ impl Decision for FindTopic {
     }
 }
 
+/// Deletes a topic, and records the deletion so that brokers may delete its logs. Succeeds if the topic is already
+/// gone.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DeleteTopic(pub TopicId);
 
@@ -183,7 +187,7 @@ impl Decision for DeleteTopic {
     }
 }
 
-/// A name that passes is also safe as part of a path.
+/// Checks a topic name by Kafka's rules. A name that passes is also safe as part of a path.
 pub fn check_topic_name(name: &str) -> Result<(), ApiError> {
     let problem = if name.is_empty() || name == "." || name == ".." || name == QUORUM_TOPIC {
         "is not allowed"
@@ -197,13 +201,15 @@ pub fn check_topic_name(name: &str) -> Result<(), ApiError> {
     refuse(ErrorCode::InvalidTopicException, format!("Topic name is invalid: {name:?} {problem}"))
 }
 
+/// Puts the topic's record, and a record for each of its last partitions, whose replicas `assignment` lists.
 fn put_topic_and_new_partitions(draft: &mut DraftBatch<'_>, topic: Topic, assignment: Vec<Vec<NodeId>>) {
     let topic = Arc::new(topic);
     draft.put(MetadataRecord::Topic(topic.clone()));
-    // An empty partition has synced all of its records. If its leader's own file turns write caching on, the leader
-    // syncs until it has had this changed.
+    // A new partition starts as durable, since it has no unflushed records. If the leader's own properties file turns
+    // write caching on, the leader keeps flushing until it has had the controller clear this flag.
     let is_durable = WRITE_CACHING.overridden(&topic.overrides, &draft.image().settings.overrides) != Some(true);
-    for (index, replicas) in (topic.partition_count - assignment.len() as i32..).zip(assignment) {
+    let first_index = topic.partition_count - assignment.len() as i32;
+    for (index, replicas) in (first_index..).zip(assignment) {
         let live: Vec<_> = replicas.iter().copied().filter(|&id| draft.image().active_broker(id).is_some()).collect();
         let partition = Partition {
             leader: live.first().copied(),
@@ -221,16 +227,20 @@ fn replication_factor(draft: &DraftBatch<'_>, topic: TopicId) -> usize {
     draft.image().partition(PartitionId::new(topic, 0)).map_or(0, |first| first.target_replicas().len())
 }
 
+/// Returns `count` if that many new partitions fit within the limits for one request and for the cluster.
 fn check_partition_limits(draft: &DraftBatch<'_>, count: usize) -> Result<usize, ApiError> {
-    let (existing, most) = (draft.image().partition_count(), draft.max_partitions);
-    if existing + check_new_partitions(count)? > most {
-        let problem =
-            format!("The cluster has {existing} partitions, and {count} more would be over max.partitions, {most}.");
+    let existing = draft.image().partition_count();
+    let max_partitions = draft.max_partitions;
+    if existing + check_new_partitions(count)? > max_partitions {
+        let problem = format!(
+            "The cluster has {existing} partitions, and {count} more would be over max.partitions, {max_partitions}."
+        );
         return refuse(ErrorCode::PolicyViolation, problem);
     }
     Ok(count)
 }
 
+/// Returns `count` if one request may create that many partitions.
 pub fn check_new_partitions(count: usize) -> Result<usize, ApiError> {
     if count > MAX_NEW_PARTITIONS {
         return refuse(
