@@ -1,4 +1,5 @@
-//! The active controller: decides, commits, and only then replies.
+//! The active controller's loop. It runs queued commands against a draft of the metadata, commits the resulting changes
+//! through Raft as one batch, and only then responds.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,22 +17,25 @@ use crate::failure_detector::FailureDetector;
 use crate::protocol::ControlResponse;
 use crate::{ControlPlane, metadata_publisher};
 
-/// A broker that had to hand a partition over may well have to again, so it waits this much longer to get it back.
+/// A broker that had to hand a partition over may well have to again. It waits this many extra preferred-leader delays
+/// before it is given its partitions back.
 const DELAYS_AFTER_HANDOVER: u32 = 10;
 
-/// If this node is not, or stops being, the active controller, the reply is dropped.
+/// A command, and where to send its response. If this node is not, or stops being, the active controller, the sender is
+/// dropped with no response.
 pub type QueuedCommand = (Command, oneshot::Sender<ControlResponse>);
 
 /// Acts as the controller whenever this node leads the quorum.
 pub async fn run(
     control: ControlPlane,
     quorum: Arc<Quorum>,
-    monitor: Arc<FailureDetector>,
+    failure_detector: Arc<FailureDetector>,
     mut queue: mpsc::Receiver<QueuedCommand>,
 ) {
     let mut status = quorum.status();
     let is_leader = |status: &QuorumStatus| status.leader == Some(quorum.voter());
     loop {
+        // Until this node leads, every command is dropped, so that its caller looks for the controller elsewhere.
         let term = tokio::select! {
             biased;
             term = status.wait_for(|status| is_leader(status).then_some(status.term)) => term,
@@ -40,7 +44,7 @@ pub async fn run(
         let controller = ActiveController {
             control: &control,
             quorum: &quorum,
-            failure_detector: &monitor,
+            failure_detector: &failure_detector,
             allows_unclean_election: TopicConfig::new(ConfigSources::of_node(&control.config.values))
                 .allows_unclean_election,
             epoch_id: control.host.random(),
@@ -58,49 +62,57 @@ pub async fn run(
     }
 }
 
+/// The controller's state for one period of leading the quorum. Nothing in it is stored.
 struct ActiveController<'a> {
     control: &'a ControlPlane,
     quorum: &'a Quorum,
     failure_detector: &'a FailureDetector,
-    /// As this node's file has it.
+    /// `unclean.leader.election.enable` in this node's properties file.
     allows_unclean_election: bool,
-    /// Names, in the metadata's lineage, the versions that this controller decides.
+    /// The random id under which the controller history lists the versions that this controller decides.
     epoch_id: u64,
     log_reports: LogReports,
-    /// Since when each active broker counts as steady, as far as this controller has seen.
+    /// The time from which each active broker counts as stable, as far as this controller has seen. A broker gets back
+    /// its preferred leaderships only once it has been stable for a while.
     stable_since: BTreeMap<NodeId, Instant>,
 }
 
 impl ActiveController<'_> {
+    /// Runs a batch whenever there is a command, a broker to fence, a reconciliation to continue, or a preferred leader
+    /// election due. Returns only on an error from the quorum.
     async fn lead(mut self, term: u64, queue: &mut mpsc::Receiver<QueuedCommand>) -> Result<(), QuorumError> {
         self.quorum.catch_up_as_leader().await?;
         tracing::info!("node {} is the active controller, in term {term}", self.quorum.voter());
-        let (mut accusations, mut first) = (self.failure_detector.fencing_proposals.subscribe(), None);
-        let (return_delay, mut next_return) = (self.control.config.preferred_leader_delay, Instant::now());
+        let mut fencing_proposals = self.failure_detector.fencing_proposals.subscribe();
+        let mut next_command = None;
+        let preferred_leader_delay = self.control.config.preferred_leader_delay;
+        let mut next_preferred_election = Instant::now();
         loop {
-            let is_return_due = next_return <= Instant::now();
-            if let Some(delay) = return_delay.filter(|_| is_return_due) {
-                next_return = Instant::now() + delay / 6;
+            let is_preferred_election_due = next_preferred_election <= Instant::now();
+            if is_preferred_election_due && let Some(delay) = preferred_leader_delay {
+                next_preferred_election = Instant::now() + delay / 6;
             }
-            let work = first.into_iter().chain(std::iter::from_fn(|| queue.try_recv().ok()));
-            self.run_batch(work, is_return_due).await?;
-            first = tokio::select! {
+            let commands = next_command.into_iter().chain(std::iter::from_fn(|| queue.try_recv().ok()));
+            self.run_batch(commands, is_preferred_election_due).await?;
+            next_command = tokio::select! {
                 biased;
-                Some(work) = queue.recv() => Some(work),
+                Some(command) = queue.recv() => Some(command),
                 () = std::future::ready(()), if self.control.metadata.image().needs_reconciliation() => None,
-                () = accusations.next_change() => None,
-                () = sleep_until(next_return), if return_delay.is_some() => None,
+                () = fencing_proposals.next_change() => None,
+                () = sleep_until(next_preferred_election), if preferred_leader_delay.is_some() => None,
             };
         }
     }
 
-    /// One batch is in flight at a time. All that queues behind it goes into the next.
+    /// Decides, commits and responds to one batch. Only one batch is in flight at a time, so every command that arrives
+    /// meanwhile goes into the next.
     async fn run_batch(
         &mut self,
         mut queued: impl Iterator<Item = QueuedCommand>,
-        is_return_due: bool,
+        is_preferred_election_due: bool,
     ) -> Result<(), QuorumError> {
-        let (ControlPlane { metadata: feed, host, config, .. }, image) = (self.control, self.control.metadata.image());
+        let ControlPlane { metadata, host, config, .. } = self.control;
+        let image = metadata.image();
         self.track_active_brokers(&image);
         let mut draft = DraftBatch::new(
             MetadataImage::clone(&image),
@@ -108,10 +120,13 @@ impl ActiveController<'_> {
             config.max_partitions,
             host.planted_bugs(),
         );
+        // The first batch of a new cluster gives it its id and format level.
         if image.cluster_id.is_none() {
             let name = config.cluster_name.as_deref();
             draft.put(MetadataRecord::ClusterId(name.map_or_else(|| ClusterId::random(host), ClusterId::from_name)));
-            name.into_iter().for_each(|name| draft.put(MetadataRecord::ClusterName(name.into())));
+            if let Some(name) = name {
+                draft.put(MetadataRecord::ClusterName(name.into()));
+            }
             draft.put(MetadataRecord::FormatLevel(self.control.peers.format_levels().newest));
         }
         let controller_allows_unclean_election = self.allows_unclean_election;
@@ -120,55 +135,59 @@ impl ActiveController<'_> {
                 ClusterSettings { controller_allows_unclean_election, ..ClusterSettings::clone(&image.settings) };
             draft.put(MetadataRecord::Settings(Arc::new(settings)));
         }
-        for accusation in self.failure_detector.fencing_proposals.borrow().iter() {
-            // It is refused only if the broker has begun a new life, which makes it moot.
-            let _ = accusation.decide(&mut draft);
+        // Fencing comes before the commands, so that none of them is decided as if a dead broker were still active.
+        for proposal in self.failure_detector.fencing_proposals.borrow().iter() {
+            // This fails only if the broker has registered again, and then its old incarnation needs no fencing.
+            let _ = proposal.decide(&mut draft);
         }
-        let mut replies = Vec::new();
+        let mut responses = Vec::new();
         while !draft.is_full()
-            && let Some((command, reply)) = queued.next()
+            && let Some((command, response_sender)) = queued.next()
         {
-            if let (Command::AlterIsr(change), Some(delay)) = (&command, config.preferred_leader_delay)
+            if let Command::AlterIsr(change) = &command
+                && let Some(delay) = config.preferred_leader_delay
                 && change.proposals.iter().any(|(_, proposal)| proposal.successor.is_some())
             {
                 self.stable_since.insert(change.leader.id, Instant::now() + DELAYS_AFTER_HANDOVER * delay);
             }
-            if !reply.is_closed() {
-                replies.push((reply, command.decide(&mut draft)));
+            // A command whose caller has given up is skipped.
+            if !response_sender.is_closed() {
+                responses.push((response_sender, command.decide(&mut draft)));
             }
         }
         decide::reconcile_partitions(&mut draft);
-        if let Some(delay) = config.preferred_leader_delay.filter(|_| is_return_due) {
-            let is_steady = |id| self.stable_since.get(&id).is_some_and(|since| since.elapsed() >= delay);
-            decide::elect_preferred_leaders(&mut draft, is_steady);
+        if is_preferred_election_due && let Some(delay) = config.preferred_leader_delay {
+            let is_stable = |id| self.stable_since.get(&id).is_some_and(|since| since.elapsed() >= delay);
+            decide::elect_preferred_leaders(&mut draft, is_stable);
         }
 
         let mut changes = draft.into_changes();
         let mut version = image.version;
         if !changes.is_empty() {
             if image.controller_history.newest_epoch_id() != Some(self.epoch_id) {
-                let lineage = image.controller_history.with_epoch(self.epoch_id, version + 1);
-                changes.push(MetadataChange::Put(MetadataRecord::ControllerHistory(Arc::new(lineage))));
+                let history = image.controller_history.with_epoch(self.epoch_id, version + 1);
+                changes.push(MetadataChange::Put(MetadataRecord::ControllerHistory(Arc::new(history))));
             }
             let began = Instant::now();
-            self.quorum
-                .commit(ChangeBatch {
-                    base_version: version,
-                    changes: changes.iter().map(metadata_publisher::encode_change).collect(),
-                })
-                .await?;
+            let batch = ChangeBatch {
+                base_version: version,
+                changes: changes.iter().map(metadata_publisher::encode_change).collect(),
+            };
+            self.quorum.commit(batch).await?;
             self.control.commit_times.observe(began.elapsed());
             version += 1;
-            let after = feed.image();
+            let after = metadata.image();
             log_committed_changes(&image, &after, &changes);
             self.track_active_brokers(&after);
         }
-        for (reply, result) in replies {
-            drop(reply.send(ControlResponse::Done { result: result.map(Into::into), version }));
+        for (response_sender, result) in responses {
+            // Sending fails only if the caller has given up.
+            drop(response_sender.send(ControlResponse::Done { result: result.map(Into::into), version }));
         }
         Ok(())
     }
 
+    /// Starts the clock in `stable_since` for each newly active broker, and forgets the brokers that are not active.
     fn track_active_brokers(&mut self, image: &MetadataImage) {
         let since = |id| self.stable_since.get(&id).copied().unwrap_or_else(Instant::now);
         self.stable_since = image.active_brokers().map(|broker| (broker.id, since(broker.id))).collect();

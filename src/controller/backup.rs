@@ -1,4 +1,4 @@
-//! The metadata outside a running node: a copy of it, and a new quorum made from that.
+//! Backing up the metadata, and restoring a backup as a new quorum.
 
 use std::path::{Path, PathBuf};
 
@@ -11,14 +11,16 @@ use floodmark_wire::{ClusterId, FormatLevel};
 use crate::metadata_publisher::{decode_image, encode_image};
 use crate::voter::QUORUM_FOLDER;
 
+/// A copy of the whole metadata, held outside any running node.
 pub struct MetadataBackup {
     pub image: MetadataImage,
     pub cluster_id: ClusterId,
+    /// The same metadata as `image`, in the form that the quorum stores.
     stored: Backup,
 }
 
 impl MetadataBackup {
-    /// From a file that [`Self::save`] wrote, or from a controller's `metadata.log.dir`, even while that runs.
+    /// Reads a file that [`Self::save`] wrote, or a controller's `metadata.log.dir`, even while that controller runs.
     pub fn read(disk: &(dyn Disk + 'static), path: &Path) -> DiskResult<Self> {
         let stored = match disk.list(path) {
             Ok(_) => Backup::read_from_voter(disk, &quorum_folder(disk, path)),
@@ -27,7 +29,8 @@ impl MetadataBackup {
         Self::decode(stored, path)
     }
 
-    /// Like [`Self::read`], for a controller that is stopped. It makes the best of files that are damaged or missing.
+    /// Reads a backup file, or recovers what it can from the directory of a stopped controller whose files may be
+    /// damaged or missing.
     pub fn salvage(disk: &(dyn Disk + 'static), path: &Path, open_store: &OpenStore) -> DiskResult<Self> {
         if disk.list(path).is_err() {
             return Self::read(disk, path);
@@ -50,8 +53,8 @@ impl MetadataBackup {
         self.stored.save(disk, path)
     }
 
-    /// Makes the stopped node of `config` the only voter of a quorum with this metadata. Returns where its former
-    /// quorum files are kept, if it had any.
+    /// Makes the stopped node that `config` describes the only voter of a new quorum with this metadata. Returns where
+    /// its former quorum files are quarantined, if it had any.
     pub fn restore(
         mut self,
         host: &Host,
@@ -65,21 +68,23 @@ impl MetadataBackup {
         self.stored.version = image.version;
         self.stored.records = encode_image(&image);
         let quorum = QuorumId { restored_ms: image.controller_history.restored_ms(), random: host.random() };
-        // The old identity's journal is known to have come further than the new journal has.
+        // The voter needs a new identity: its old one's journal is on record as longer than the new journal, which
+        // would look like a rollback.
         let voter = voter.with_new_identity(host.random());
         let folder = config.metadata_dir.join(QUORUM_FOLDER);
-        let new = folder.with_extension("new");
-        let leap = |old, per_second| CounterAdvance::at(now_ms).advance(old, per_second);
-        self.stored.create_quorum(disk, &new, quorum, voter, address, leap)?;
-        let kept = quarantine_quorum_directory(disk, &folder)?;
-        disk.rename(&new, &folder).during("rename", &new)?;
-        disk.fsync_parent(&folder).map(|()| kept)
+        let new_folder = folder.with_extension("new");
+        let advance_counter = |old, per_second| CounterAdvance::at(now_ms).advance(old, per_second);
+        self.stored.create_quorum(disk, &new_folder, quorum, voter, address, advance_counter)?;
+        let quarantined = quarantine_quorum_directory(disk, &folder)?;
+        disk.rename(&new_folder, &folder).during("rename", &new_folder)?;
+        disk.fsync_parent(&folder)?;
+        Ok(quarantined)
     }
 }
 
-/// `path` is a metadata directory, the quorum's folder in one, or a former such folder.
+/// Finds the quorum's folder. `path` is a metadata directory, the quorum's folder in one, or a quarantined such folder.
 fn quorum_folder(disk: &(dyn Disk + 'static), path: &Path) -> PathBuf {
     let inner = path.join(QUORUM_FOLDER);
-    let is_named_like_one = path.file_prefix().is_some_and(|name| name == QUORUM_FOLDER);
-    if is_named_like_one && disk.list(&inner).is_err() { path.to_owned() } else { inner }
+    let is_named_like_quorum_folder = path.file_prefix().is_some_and(|name| name == QUORUM_FOLDER);
+    if is_named_like_quorum_folder && disk.list(&inner).is_err() { path.to_owned() } else { inner }
 }

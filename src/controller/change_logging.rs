@@ -1,14 +1,16 @@
-//! What an operator would want to hear of a committed batch.
+//! The log lines that tell an operator what a committed batch has changed.
 
 use floodmark_config::{OverrideScope, Overrides, Support};
 use floodmark_metadata::{BrokerState, MetadataChange, MetadataImage, MetadataRecord, is_internal_topic};
 
-/// One batch names this many of the partitions that it leaves without a leader.
+/// The most leaderless partitions that are logged by name for one batch.
 const MAX_NAMED_PARTITIONS: usize = 10;
 
+/// Logs the brokers that have come or gone, the partitions left without a leader, and new settings that have no effect.
 pub fn log_committed_changes(before: &MetadataImage, after: &MetadataImage, changes: &[MetadataChange]) {
     for broker in after.brokers() {
-        match (broker.id_and_epoch().is_active(before), broker.state) {
+        let was_active = broker.id_and_epoch().is_active(before);
+        match (was_active, broker.state) {
             (false, BrokerState::Active) | (true, BrokerState::Stopped | BrokerState::Unregistered) => {
                 tracing::info!("broker {} {}", broker.id, broker.state.describe_transition())
             }
@@ -18,7 +20,7 @@ pub fn log_committed_changes(before: &MetadataImage, after: &MetadataImage, chan
             _ => {}
         }
     }
-    let mut waiting = Vec::new();
+    let mut leaderless = Vec::new();
     for change in changes {
         match change {
             MetadataChange::Put(MetadataRecord::Topic(topic)) if !is_internal_topic(&topic.name) => {
@@ -42,17 +44,19 @@ pub fn log_committed_changes(before: &MetadataImage, after: &MetadataImage, chan
                 );
             }
             MetadataChange::Put(MetadataRecord::Partition(id, new)) if new.leader.is_none() => {
-                waiting.extend(after.topic(id.topic).map(|topic| (&topic.name, id.index, new)));
+                if let Some(topic) = after.topic(id.topic) {
+                    leaderless.push((&topic.name, id.index, new));
+                }
             }
             _ => {}
         }
     }
-    // With no broker active, the whole cluster is starting or stopping.
+    // With no broker active, the whole cluster is starting or stopping, and leaderless partitions are expected.
     if after.active_brokers().next().is_some() {
-        for (topic, index, partition) in waiting.iter().take(MAX_NAMED_PARTITIONS) {
+        for (topic, index, partition) in leaderless.iter().take(MAX_NAMED_PARTITIONS) {
             tracing::warn!("{topic}-{index} has no leader, and waits {}", partition.describe_wait_for_leader());
         }
-        if let Some(more @ 1..) = waiting.len().checked_sub(MAX_NAMED_PARTITIONS) {
+        if let Some(more @ 1..) = leaderless.len().checked_sub(MAX_NAMED_PARTITIONS) {
             tracing::warn!(
                 "{more} more partitions have no leader; `floodmark topics describe` says whom they wait for"
             );

@@ -1,4 +1,4 @@
-//! A node's link to the active controller, wherever that is.
+//! A node's client for the active controller. It finds out which voter that is, and retries until it gets a response.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -23,20 +23,20 @@ use crate::{ControlPlane, QuorumReport, Voter, VoterSelector};
 const INITIAL_BACKOFF: Duration = Duration::from_millis(2);
 const LACKS_HISTORY: &str = "its history lacks metadata that this node has acted on";
 
-/// Every call keeps trying until a controller answers; callers that cannot wait for ever add a timeout. Clones are
-/// cheap.
+/// Sends requests to the active controller. Every call keeps trying until a controller responds, so a caller that
+/// cannot wait forever must add a timeout. Clones are cheap.
 #[derive(Clone)]
 pub struct ControllerClient(Arc<ControllerClientState>);
 
 struct ControllerClientState {
     control: ControlPlane,
-    /// This node's own seat, if it has one. It hears of a new leader sooner than the heartbeats could say.
+    /// This node's voter, if it has the controller role. Raft tells it of a new leader even without heartbeats.
     voter: Option<Arc<Voter>>,
-    /// Where a controller last answered, or was last said to be.
+    /// The address at which a controller last responded, or was last said to be.
     controller_hint: watch::Sender<Option<Address>>,
-    /// Why each address last failed.
+    /// Why the last attempt at each address failed.
     failures: Mutex<BTreeMap<Address, String>>,
-    /// Whether the last controller to answer lacked metadata that this node has acted on.
+    /// Whether the last controller to respond lacked metadata that this node has acted on.
     is_refusing_quorum: AtomicBool,
 }
 
@@ -51,7 +51,7 @@ impl ControllerClient {
         }))
     }
 
-    /// Has the controller decide. Returns its reply, and the version of an image that holds the outcome.
+    /// Has the controller run `decision`. Returns its response, and a metadata version that includes its changes.
     pub async fn submit<D: Decision<Response: Send + 'static>>(
         &self,
         decision: D,
@@ -59,79 +59,85 @@ impl ControllerClient {
         self.request(ControllerRequest::Decide(decision.into())).await
     }
 
-    /// The first of `images` to hold all that was decided before this call.
+    /// Waits for the first of `images` that holds everything which was committed before this call.
     pub async fn newest_image(
         &self,
         mut images: watch::Receiver<Arc<MetadataImage>>,
     ) -> Result<Arc<MetadataImage>, ApiError> {
-        let version: u64 = self.request(ControllerRequest::NewestVersion).await?.0;
+        let (version, _): (u64, _) = self.request(ControllerRequest::NewestVersion).await?;
         Ok(images.wait_for(|image| (image.version >= version).then(|| image.clone())).await)
     }
 
-    /// Ends once there is a controller whose history has all that this node has acted on.
+    /// Waits until there is a controller whose history includes all the metadata that this node has acted on.
     pub async fn confirm_history(&self) -> Result<(), ApiError> {
         self.request::<u64>(ControllerRequest::NewestVersion).await.map(drop)
     }
 
     pub async fn describe_quorum(&self) -> Result<QuorumReport, ApiError> {
-        Ok(self.request(ControllerRequest::Describe).await?.0)
+        self.request(ControllerRequest::Describe).await.map(|(report, _)| report)
     }
 
-    pub async fn add_voter(&self, seat: VoterSelector) -> Result<(), ApiError> {
-        self.request(ControllerRequest::AddVoter(seat)).await.map(|(done, _)| done)
+    pub async fn add_voter(&self, selector: VoterSelector) -> Result<(), ApiError> {
+        self.request(ControllerRequest::AddVoter(selector)).await.map(|(done, _)| done)
     }
 
-    pub async fn remove_voter(&self, seat: VoterSelector) -> Result<(), ApiError> {
-        self.request(ControllerRequest::RemoveVoter(seat)).await.map(|(done, _)| done)
+    pub async fn remove_voter(&self, selector: VoterSelector) -> Result<(), ApiError> {
+        self.request(ControllerRequest::RemoveVoter(selector)).await.map(|(done, _)| done)
     }
 
-    /// Has `broker` made active whenever it is fenced and fit to serve. Ends only if another process has taken its id.
+    /// Asks the controller to activate `broker` whenever it is fenced and fit to serve. If another process has
+    /// registered with the broker's id, this stops the node and returns.
     pub async fn stay_active(self, broker: BrokerIdAndEpoch) {
-        let (ControlPlane { config, watchdog: vitals, fatal, .. }, mut images) =
-            (&self.0.control, self.0.control.metadata.watch_image());
+        let ControlPlane { config, watchdog, fatal, metadata, .. } = &self.0.control;
+        let mut images = metadata.watch_image();
+        let should_request = |image: &MetadataImage| match broker.find_registration(image) {
+            Ok(registration) => registration.is_reconciled && registration.state.is_fenced(),
+            // The controller will refuse the request, with the error that stops this node.
+            Err(_) => true,
+        };
         loop {
-            images
-                .wait_until(|image| {
-                    broker
-                        .find_registration(image)
-                        .map_or(true, |record| record.is_reconciled && record.state.is_fenced())
-                })
-                .await;
-            if !vitals.is_stuck()
+            images.wait_until(|image| should_request(image)).await;
+            if !watchdog.is_stuck()
                 && let Err(error) = self
                     .request_with_retries::<()>(ControllerRequest::Activate(broker), config.timeouts.session_timeout)
                     .await
             {
-                return fatal.raise(error);
+                fatal.raise(error);
+                return;
             }
+            // If the broker is still not active after this wait, the loop asks again.
             let _ =
                 timeout(config.timeouts.heartbeat_interval, images.wait_until(|image| broker.is_active(image))).await;
         }
     }
 
-    /// Keeps the feed of a node outside the quorum up to date.
+    /// Fetches the committed metadata from the controller by long polling, for a node that is not in the quorum.
     pub async fn follow_metadata(self) {
-        let ControlPlane { metadata: feed, config, fatal, health: pulse, .. } = &self.0.control;
+        let ControlPlane { metadata, config, fatal, health, .. } = &self.0.control;
         loop {
-            let request = ControllerRequest::FetchMetadata(feed.image().version);
-            let (quorum, news) =
-                match self.request_with_retries(request, METADATA_FETCH_WAIT + config.timeouts.session_timeout).await {
-                    Ok((reply, _)) => reply,
-                    Err(error) => return fatal.raise(error),
-                };
-            pulse.set_quorum(quorum);
-            if let Err(problem) = feed.apply_delta(news) {
-                return fatal.raise(problem);
+            let request = ControllerRequest::FetchMetadata(metadata.image().version);
+            let attempt_timeout = METADATA_FETCH_WAIT + config.timeouts.session_timeout;
+            let (quorum, delta) = match self.request_with_retries(request, attempt_timeout).await {
+                Ok((response, _)) => response,
+                Err(error) => {
+                    fatal.raise(error);
+                    return;
+                }
+            };
+            health.set_quorum(quorum);
+            if let Err(problem) = metadata.apply_delta(delta) {
+                fatal.raise(problem);
+                return;
             }
         }
     }
 
-    /// The active controller, as far as this node knows. Only voters do.
+    /// The id of the active controller, if this node knows it. Only a node with the controller role can.
     pub fn controller_id(&self) -> Option<NodeId> {
         Some(NodeId(self.quorum_status()?.borrow().leader?.node))
     }
 
-    /// `None` without the controller role.
+    /// Watches this node's Raft status. `None` if the node lacks the controller role.
     pub fn quorum_status(&self) -> Option<watch::Receiver<QuorumStatus>> {
         Some(self.0.voter.as_ref()?.quorum.status())
     }
@@ -141,86 +147,104 @@ impl ControllerClient {
         self.0.voter.as_ref().is_some_and(|voter| voter.is_state_rolled_back.load(SeqCst))
     }
 
-    /// Completes "waiting for …" when no controller answers.
+    /// Says why no controller has responded, in words that complete "waiting for …".
     pub fn describe_controller_search(&self) -> String {
         let failures: Vec<_> =
-            self.0.failures.lock().iter().map(|(address, why)| format!("; {address}: {why}")).collect();
+            self.0.failures.lock().iter().map(|(address, reason)| format!("; {address}: {reason}")).collect();
         format!("a controller, which takes a majority of the voters{}", failures.concat())
     }
 
-    /// On the control plane, so that no pooled connection depends on a busy data thread.
+    /// Sends `request` until a controller responds. It runs on the control plane, so that no pooled connection depends
+    /// on a busy data thread.
     pub(crate) async fn request<T: DeserializeOwned + Send + 'static>(
         &self,
         request: ControllerRequest,
     ) -> Result<(T, u64), ApiError> {
-        let (link, patience) = (self.clone(), 3 * self.0.control.config.timeouts.session_timeout);
-        self.0.control.host.spawn(async move { link.request_with_retries(request, patience).await }).await
+        let client = self.clone();
+        let attempt_timeout = 3 * self.0.control.config.timeouts.session_timeout;
+        self.0.control.host.spawn(async move { client.request_with_retries(request, attempt_timeout).await }).await
     }
 
-    /// An attempt that gets no answer within `patience` is made again, so `request` may arrive more than once.
-    /// Each such attempt doubles the patience, since a quorum on slow disks may need longer to commit.
+    /// Sends `request` to the presumed controller, or else to each initial voter in rotation, until one responds.
+    ///
+    /// An attempt with no response within `attempt_timeout` is made again, so `request` may arrive more than once. Each
+    /// such attempt doubles the timeout, since a quorum on slow disks may need longer to commit.
     pub(crate) async fn request_with_retries<T: DeserializeOwned>(
         &self,
         request: ControllerRequest,
-        mut patience: Duration,
+        mut attempt_timeout: Duration,
     ) -> Result<(T, u64), ApiError> {
-        let ControllerClientState { control, controller_hint: hint, failures, .. } = &*self.0;
-        let seeds = control.config.initial_voters.iter().map(|seed| seed.address.clone());
-        let (mut guesses, mut pause) = (seeds.cycle().skip(control.host.random() as usize % 64), INITIAL_BACKOFF);
+        let ControllerClientState { control, controller_hint, failures, .. } = &*self.0;
+        let initial_voters = control.config.initial_voters.iter().map(|initial_voter| initial_voter.address.clone());
+        let mut guesses = initial_voters.cycle().skip(control.host.random() as usize % 64);
+        let mut backoff = INITIAL_BACKOFF;
         loop {
             let target = self.presumed_controller().or_else(|| guesses.next());
             if let Some(target) = &target {
-                let reply = tokio::select! {
+                let response = tokio::select! {
                     biased;
-                    reply = timeout(patience, self.send_once(target, &request)) => reply,
+                    response = timeout(attempt_timeout, self.send_once(target, &request)) => response,
                     () = self.until_controller_moves_from(Some(target)) => continue,
                 };
-                let reply = reply.unwrap_or_else(|_| {
-                    patience = control.config.timeouts.stall_timeout().min(2 * patience);
-                    Err("no answer".to_owned())
-                });
-                let (next, why) = match reply {
+                let response = match response {
+                    Ok(response) => response,
+                    Err(_timed_out) => {
+                        attempt_timeout = control.config.timeouts.stall_timeout().min(2 * attempt_timeout);
+                        Err("no answer".to_owned())
+                    }
+                };
+                let (redirect, reason) = match response {
                     Ok(ControlResponse::Done { result, version }) => {
-                        hint.send_if_different(Some(target.clone()));
+                        controller_hint.send_if_different(Some(target.clone()));
                         failures.lock().clear();
                         self.accept_quorum(target);
                         let unreadable = |problem| {
                             ApiError::new(
                                 ErrorCode::UnknownServerError,
-                                format!("the controller's reply is unreadable: {problem}"),
+                                format!("the controller's response is unreadable: {problem}"),
                             )
                         };
                         return Ok((native::decode(&result?).map_err(unreadable)?, version));
                     }
-                    Ok(ControlResponse::NotController(next)) => (next, "it is up, and not the controller".to_owned()),
+                    Ok(ControlResponse::NotController(redirect)) => {
+                        (redirect, "it is up, and not the controller".to_owned())
+                    }
                     Ok(ControlResponse::OtherQuorum) => (None, "it is the controller of another quorum".to_owned()),
                     Ok(ControlResponse::LacksHistory(quorum)) => {
                         self.refuse_quorum(target, quorum);
                         sleep(control.config.timeouts.heartbeat_interval).await;
                         (None, LACKS_HISTORY.to_owned())
                     }
-                    Err(why) => (None, why),
+                    Err(reason) => (None, reason),
                 };
-                hint.send_if_modified(|hint| {
-                    (hint.is_none() || hint.as_ref() == Some(target)) && std::mem::replace(hint, next) != *hint
+                controller_hint.send_if_modified(|hint| {
+                    // A hint for another address came from a concurrent request, and may be newer than this failure.
+                    let may_replace = hint.is_none() || hint.as_ref() == Some(target);
+                    let is_modified = may_replace && *hint != redirect;
+                    if is_modified {
+                        *hint = redirect;
+                    }
+                    is_modified
                 });
-                failures.lock().insert(target.clone(), why);
+                failures.lock().insert(target.clone(), reason);
             }
-            let _ = timeout(pause, self.until_controller_moves_from(self.presumed_controller().as_ref())).await;
-            pause = (2 * pause).min(control.config.timeouts.tick_interval());
+            // Try again after the back-off, or as soon as the controller is thought to be somewhere else.
+            let _ = timeout(backoff, self.until_controller_moves_from(self.presumed_controller().as_ref())).await;
+            backoff = (2 * backoff).min(control.config.timeouts.tick_interval());
         }
     }
 
+    /// Makes one attempt. A request to this node's own voter does not go over the network.
     async fn send_once(&self, target: &Address, request: &ControllerRequest) -> Result<ControlResponse, String> {
-        let ControlPlane { metadata: feed, peers, health: pulse, .. } = &self.0.control;
+        let ControlPlane { metadata, peers, health, .. } = &self.0.control;
         let quorum = match (&self.0.voter, request) {
             (Some(voter), _) => voter.quorum.id(),
-            // This is how a node outside the quorum comes to be tied to a restored one.
+            // A metadata fetch names no quorum, which is how a node outside the quorum comes to follow a restored one.
             (None, ControllerRequest::FetchMetadata(_)) => None,
-            (None, _) => pulse.quorum(),
+            (None, _) => health.quorum(),
         };
         let request = ControlRequest::Controller(
-            CallerHistory { quorum, applied_metadata: feed.applied_metadata() },
+            CallerHistory { quorum, applied_metadata: metadata.applied_metadata() },
             request.clone(),
         );
         match &self.0.voter {
@@ -229,8 +253,9 @@ impl ControllerClient {
         }
     }
 
+    /// Records that the controller's history lacks metadata which this node has acted on, and logs that once.
     fn refuse_quorum(&self, controller: &Address, quorum: Option<QuorumId>) {
-        // A voter goes on hearing its own quorum, in which it still has duties.
+        // A voter goes on listening to its own quorum, in which it still has duties.
         if self.0.voter.is_none() {
             self.0.control.health.set_refused_quorum(quorum);
         }
@@ -243,6 +268,7 @@ impl ControllerClient {
         }
     }
 
+    /// Ends any refusal, now that a controller with the right history has responded.
     fn accept_quorum(&self, controller: &Address) {
         if self.0.is_refusing_quorum.swap(false, Relaxed) {
             self.0.control.health.set_refused_quorum(None);
@@ -250,21 +276,23 @@ impl ControllerClient {
         }
     }
 
+    /// The best guess at the controller's address: from heartbeats, else from Raft, else from the last response.
     pub(crate) fn presumed_controller(&self) -> Option<Address> {
         let by_heartbeats = self.0.control.health.view().controller.clone();
-        let by_own_seat = || self.0.voter.as_ref().and_then(|voter| voter.leader_address());
-        by_heartbeats.or_else(by_own_seat).or_else(|| self.0.controller_hint.borrow().clone())
+        let by_own_voter = || self.0.voter.as_ref().and_then(|voter| voter.leader_address());
+        by_heartbeats.or_else(by_own_voter).or_else(|| self.0.controller_hint.borrow().clone())
     }
 
-    /// Ends when the controller is believed to be somewhere other than `known`.
+    /// Waits until the controller is presumed to be somewhere other than `known`.
     async fn until_controller_moves_from(&self, known: Option<&Address>) {
-        let (mut hint, mut status) = (self.0.controller_hint.subscribe(), self.quorum_status());
-        let mut outlooks = self.0.control.health.watch_view();
-        while self.presumed_controller().is_none_or(|believed| Some(&believed) == known) {
+        let mut hint = self.0.controller_hint.subscribe();
+        let mut status = self.quorum_status();
+        let mut health_views = self.0.control.health.watch_view();
+        while self.presumed_controller().is_none_or(|presumed| Some(&presumed) == known) {
             tokio::select! {
                 biased;
                 () = hint.next_change() => {}
-                () = outlooks.next_change() => {}
+                () = health_views.next_change() => {}
                 Some(()) = OptionFuture::from(status.as_mut().map(watch::Receiver::next_change)) => {}
             }
         }

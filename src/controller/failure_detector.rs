@@ -1,4 +1,7 @@
-//! A voter's end of the heartbeats: it hears every node, and tells them what it makes of each other.
+//! A voter's end of the heartbeat connections. It receives every node's heartbeats, assesses each broker with a
+//! [`LivenessTracker`], and sends its conclusions back to every node as a [`VoterView`].
+//!
+//! Every voter does this all the time, but only the active controller acts on its own fencing proposals.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -20,17 +23,21 @@ use crate::liveness::{LivenessStatus, LivenessTracker, ProcessPresence};
 use crate::protocol::{HeartbeatHello, NodeHeartbeat, VoterView, agreed_heartbeat_interval};
 use crate::timeline::TimelineEvent;
 
-/// A proxy accepts for a dead process and then closes, so this many failed handshakes count as a refusal.
+/// A proxy accepts connections for a dead process and then closes them, so this many failed handshakes in a row count
+/// as a refused connection.
 const MAX_FAILED_HANDSHAKES: usize = 3;
 
+/// One voter's knowledge of which brokers are alive.
 pub struct FailureDetector {
     control: ControlPlane,
     quorum: Arc<Quorum>,
     liveness: Mutex<LivenessTracker>,
-    /// The processes that keep the view's `applied_by_all` where it is.
+    /// The processes with the lowest applied metadata version, which keep the view's `version_applied_by_all` where it
+    /// is.
     slowest_appliers: Mutex<BTreeSet<IncarnationId>>,
+    /// This voter's current conclusions, which it sends to every node.
     pub view: watch::Sender<VoterView>,
-    /// What the active controller should do about the brokers that this voter has lost.
+    /// The state changes that the active controller should commit for the brokers that this voter has lost.
     pub fencing_proposals: watch::Sender<Vec<SetBrokerState>>,
 }
 
@@ -50,13 +57,18 @@ impl FailureDetector {
         }
     }
 
+    /// Assesses the brokers on every tick, and whenever the quorum's status changes.
     pub async fn run(&self) {
-        let (tick, mut status) = (self.control.config.timeouts.tick_interval(), self.quorum.status());
+        let tick = self.control.config.timeouts.tick_interval();
+        let mut status = self.quorum.status();
         loop {
-            // The quorum may be waiting for its disk, and the judging must go on meanwhile.
+            // The quorum may be waiting for its disk, and failure detection must go on meanwhile.
             let is_controller = timeout(2 * tick, self.quorum.holds_lease()).await.unwrap_or(false);
-            self.view
-                .send_if_modified(|view| std::mem::replace(&mut view.is_controller, is_controller) != is_controller);
+            self.view.send_if_modified(|view| {
+                let is_modified = view.is_controller != is_controller;
+                view.is_controller = is_controller;
+                is_modified
+            });
             self.assess_brokers();
             if timeout_at(self.control.host.next_tick(tick), status.next_change()).await.is_ok() {
                 self.record_controller_event(&status.borrow());
@@ -66,49 +78,59 @@ impl FailureDetector {
 
     fn record_controller_event(&self, &QuorumStatus { leader, term, .. }: &QuorumStatus) {
         if let Some(leader) = leader {
-            let ControlPlane { timeline, metadata: feed, .. } = &self.control;
-            timeline.record(feed.image().version, None, TimelineEvent::Controller { node: NodeId(leader.node), term });
+            let ControlPlane { timeline, metadata, .. } = &self.control;
+            timeline.record(
+                metadata.image().version,
+                None,
+                TimelineEvent::Controller { node: NodeId(leader.node), term },
+            );
         }
     }
 
     pub fn record_heartbeat(
         &self,
-        process: IncarnationId,
+        incarnation: IncarnationId,
         NodeHeartbeat { applied_version, liveness_check }: NodeHeartbeat,
     ) {
-        self.liveness.lock().record_liveness_check(process, liveness_check, Instant::now());
-        self.liveness.lock().record_heartbeat(process, applied_version, Instant::now());
-        // A stopping broker may be waiting to hear just this. To judge all at each one's news would be quadratic.
-        let VoterView { version_applied_by_all: applied_by_all, version: judged, .. } = *self.view.borrow();
-        let newest = self.control.metadata.image().version;
-        let is_last = applied_version > applied_by_all && self.remove_slowest_applier(process);
-        if newest > judged || is_last && newest > applied_by_all {
+        self.liveness.lock().record_liveness_check(incarnation, liveness_check, Instant::now());
+        self.liveness.lock().record_heartbeat(incarnation, applied_version, Instant::now());
+        // A stopping broker may be waiting to learn that everyone has applied a version, so that is published at once.
+        // But assessing every broker on each one's heartbeat would be quadratic, so only the last to catch up triggers
+        // it.
+        let VoterView { version_applied_by_all, version: assessed_version, .. } = *self.view.borrow();
+        let newest_version = self.control.metadata.image().version;
+        let was_last_slowest = applied_version > version_applied_by_all && self.remove_slowest_applier(incarnation);
+        if newest_version > assessed_version || (was_last_slowest && newest_version > version_applied_by_all) {
             self.assess_brokers();
         }
     }
 
-    /// Returns whether no laggard is left.
-    fn remove_slowest_applier(&self, process: IncarnationId) -> bool {
-        let mut laggards = self.slowest_appliers.lock();
-        laggards.remove(&process);
-        laggards.is_empty()
+    /// Removes a process from `slowest_appliers`, and returns whether that set is now empty.
+    fn remove_slowest_applier(&self, incarnation: IncarnationId) -> bool {
+        let mut slowest = self.slowest_appliers.lock();
+        slowest.remove(&incarnation);
+        slowest.is_empty()
     }
 
-    /// The metadata version that a process last gave, and how long ago.
-    pub fn last_heartbeat(&self, process: IncarnationId) -> Option<(u64, Duration)> {
-        self.liveness.lock().last_heartbeat(process).map(|(version, heard)| (version, heard.elapsed()))
+    /// The applied metadata version in a process's last heartbeat, and how long ago that arrived.
+    pub fn last_heartbeat(&self, incarnation: IncarnationId) -> Option<(u64, Duration)> {
+        self.liveness.lock().last_heartbeat(incarnation).map(|(version, received_at)| (version, received_at.elapsed()))
     }
 
-    /// Brings the view and the accusations up to date.
+    /// Assesses every broker, and publishes the resulting view and fencing proposals.
     pub fn assess_brokers(&self) {
-        let (ControlPlane { metadata: feed, health: pulse, host, config, .. }, now) = (&self.control, Instant::now());
-        let (image, mut liveness) = (feed.image(), self.liveness.lock());
-        pulse.set_quorum(self.quorum.id());
-        liveness.tick(now, |process| image.brokers().any(|broker| broker.incarnation == process));
+        let ControlPlane { metadata, health, host, config, .. } = &self.control;
+        let now = Instant::now();
+        let image = metadata.image();
+        let mut liveness = self.liveness.lock();
+        health.set_quorum(self.quorum.id());
+        liveness.tick(now, |incarnation| image.brokers().any(|broker| broker.incarnation == incarnation));
         let QuorumStatus { voters, addresses, .. } = self.quorum.status().borrow().clone();
         let hears_majority =
-            2 * pulse.count_responsive_voters(|id| voters.iter().any(|voter| voter.node == id.0)) > voters.len();
+            2 * health.count_responsive_voters(|id| voters.iter().any(|voter| voter.node == id.0)) > voters.len();
         let has_vote = voters.contains(&self.quorum.voter());
+        // Without a vote this node gets no heartbeats, and without a majority it may be the one that is isolated. In
+        // neither case does silence say anything about a broker.
         if !has_vote || !hears_majority {
             liveness.reset_silences(now);
         }
@@ -126,26 +148,27 @@ impl FailureDetector {
             heartbeat_interval: config.timeouts.heartbeat_interval,
             ..VoterView::default()
         };
-        let (mut accusations, mut versions) = (Vec::new(), Vec::new());
+        let mut fencing_proposals = Vec::new();
+        let mut applied_versions = Vec::new();
         for broker in image.brokers() {
-            let mut verdict = liveness.assess(broker.incarnation, pulse.is_reported_alive(broker.id_and_epoch()), now);
+            let mut status = liveness.assess(broker.incarnation, health.is_reported_alive(broker.id_and_epoch()), now);
             let expected_version = if broker.state == BrokerState::Active { image.version } else { 0 };
             if liveness.is_stale(broker.incarnation, expected_version, now) {
-                verdict = LivenessStatus::Gone;
+                status = LivenessStatus::Gone;
             }
             if host.planted_bugs().has(Bug::AccusesAtRandom) && host.random().is_multiple_of(16) {
-                verdict = [LivenessStatus::Silent, LivenessStatus::Gone][host.random() as usize % 2];
+                status = [LivenessStatus::Silent, LivenessStatus::Gone][host.random() as usize % 2];
             }
-            match (broker.state, verdict) {
+            match (broker.state, status) {
                 (BrokerState::Active, LivenessStatus::Alive) => {
                     let applied = liveness.last_heartbeat(broker.incarnation).map_or(0, |(version, _)| version);
                     view.version_applied_by_all = view.version_applied_by_all.min(applied);
-                    versions.push((broker.incarnation, applied));
+                    applied_versions.push((broker.incarnation, applied));
                 }
                 (BrokerState::Active, _) => view.suspected.push(broker.id_and_epoch()),
                 _ => view.inactive.push(broker.id_and_epoch()),
             }
-            let state = match (broker.state, verdict) {
+            let state = match (broker.state, status) {
                 (BrokerState::Active, LivenessStatus::Silent) if config.timeouts.extends_last_follower_session => {
                     BrokerState::Silent
                 }
@@ -153,15 +176,15 @@ impl FailureDetector {
                 | (BrokerState::Silent, LivenessStatus::Gone) => BrokerState::Fenced,
                 _ => continue,
             };
-            accusations.push(SetBrokerState { broker: broker.id_and_epoch(), state });
+            fencing_proposals.push(SetBrokerState { broker: broker.id_and_epoch(), state });
         }
-        versions.retain(|&(_, applied)| applied == view.version_applied_by_all);
-        *self.slowest_appliers.lock() = versions.into_iter().map(|(process, _)| process).collect();
+        applied_versions.retain(|&(_, applied)| applied == view.version_applied_by_all);
+        *self.slowest_appliers.lock() = applied_versions.into_iter().map(|(incarnation, _)| incarnation).collect();
         self.view.send_if_different(view);
-        self.fencing_proposals.send_if_different(accusations);
+        self.fencing_proposals.send_if_different(fencing_proposals);
     }
 
-    /// For a broker that asks to be active, which is proof of life.
+    /// Counts a broker's request to be activated as a heartbeat, so that it is not fenced again at once.
     pub fn clear_suspicion(&self, broker: BrokerIdAndEpoch) {
         if let Ok(broker) = broker.find_registration(&self.control.metadata.image()) {
             self.record_heartbeat(broker.incarnation, NodeHeartbeat::default());
@@ -169,8 +192,8 @@ impl FailureDetector {
         }
     }
 
-    /// Whether the process that registered as `broker` runs right now. After its death this does not wait, unless the
-    /// death was silent and has just happened.
+    /// Whether the process that registered as `broker` is running right now. This sends a new liveness check and waits
+    /// for the echo. For a dead process it returns at once, unless the process died silently and only just now.
     pub async fn is_running(&self, broker: &BrokerRegistration) -> bool {
         let mut liveness_check = 0;
         self.view.send_if_modified(|view| {
@@ -179,9 +202,9 @@ impl FailureDetector {
             true
         });
         loop {
-            let is_vouched_for = self.control.health.is_reported_alive(broker.id_and_epoch());
+            let is_reported_alive = self.control.health.is_reported_alive(broker.id_and_epoch());
             let presence =
-                self.liveness.lock().presence(broker.incarnation, liveness_check, is_vouched_for, Instant::now());
+                self.liveness.lock().presence(broker.incarnation, liveness_check, is_reported_alive, Instant::now());
             match presence {
                 ProcessPresence::Running => return true,
                 ProcessPresence::Gone => return false,
@@ -190,59 +213,64 @@ impl FailureDetector {
         }
     }
 
-    pub fn has_seen(&self, process: IncarnationId) -> bool {
-        self.liveness.lock().has_seen(process)
+    pub fn has_seen(&self, incarnation: IncarnationId) -> bool {
+        self.liveness.lock().has_seen(incarnation)
     }
 
-    /// Hears one node until its connection ends, and then finds out whether the node has.
-    pub async fn serve_heartbeats(&self, mut connection: PeerConnection, node: HeartbeatHello) -> PeerError {
-        self.liveness.lock().record_connection(node.incarnation, &node.address, Instant::now());
-        let Err(error) = self.run_connection(&mut connection, &node).await;
+    /// Serves one node's heartbeat connection until it ends. Then connects to the node to find out whether it has died,
+    /// which detects a crash without waiting for a session timeout.
+    pub async fn serve_heartbeats(&self, mut connection: PeerConnection, hello: HeartbeatHello) -> PeerError {
+        self.liveness.lock().record_connection(hello.incarnation, &hello.address, Instant::now());
+        let Err(error) = self.run_connection(&mut connection, &hello).await;
         drop(connection);
-        self.liveness.lock().record_connection_closed(node.incarnation);
+        self.liveness.lock().record_connection_closed(hello.incarnation);
         self.assess_brokers();
-        if self.refuses_connections(&node).await && self.liveness.lock().record_connection_refused(node.incarnation) {
+        if self.refuses_connections(&hello).await && self.liveness.lock().record_connection_refused(hello.incarnation) {
             self.assess_brokers();
-            if let Some(voter) = node.voter {
+            if let Some(voter) = hello.voter {
                 self.quorum.on_node_death(voter.0).await;
             }
         }
         error
     }
 
+    /// Receives heartbeats and sends views, until the connection fails.
     async fn run_connection(
         &self,
         connection: &mut PeerConnection,
-        node: &HeartbeatHello,
+        hello: &HeartbeatHello,
     ) -> Result<Infallible, PeerError> {
-        let (timers, mut views) = (self.control.config.timeouts, self.view.subscribe());
-        let (frames, writer) = (&mut connection.frames, &mut connection.writer);
-        let hear = async {
+        let timeouts = self.control.config.timeouts;
+        let mut views = self.view.subscribe();
+        let PeerConnection { frames, writer, .. } = connection;
+        let receive_heartbeats = async {
             loop {
                 let frame =
-                    timeout(2 * timers.extended_session_timeout, frames.next()).await.map_err(io::Error::from)??;
-                self.record_heartbeat(node.incarnation, native::decode(&frame)?);
+                    timeout(2 * timeouts.extended_session_timeout, frames.next()).await.map_err(io::Error::from)??;
+                self.record_heartbeat(hello.incarnation, native::decode(&frame)?);
             }
         };
-        let tell = async {
+        let send_views = async {
             loop {
                 let frame = message_frame(&*views.borrow_and_update());
                 writer.send(frame.finish()).await?;
-                let due = self.control.host.next_tick(agreed_heartbeat_interval(timers, node.heartbeat_interval));
+                let due = self.control.host.next_tick(agreed_heartbeat_interval(timeouts, hello.heartbeat_interval));
+                // Send the next view when it is due, or as soon as it changes.
                 let _ = timeout_at(due, views.next_change()).await;
             }
         };
         tokio::select! {
             biased;
-            ended = hear => ended,
-            ended = tell => ended,
+            ended = receive_heartbeats => ended,
+            ended = send_views => ended,
         }
     }
 
-    async fn refuses_connections(&self, node: &HeartbeatHello) -> bool {
+    /// Whether nothing listens at the node's address any more. A timeout proves nothing, and gives false.
+    async fn refuses_connections(&self, hello: &HeartbeatHello) -> bool {
         let ControlPlane { peers, config, .. } = &self.control;
         for _ in 0..MAX_FAILED_HANDSHAKES {
-            match timeout(config.timeouts.session_timeout, peers.connect(&node.address, node.channel)).await {
+            match timeout(config.timeouts.session_timeout, peers.connect(&hello.address, hello.channel)).await {
                 Ok(Err(error)) if error.is_connection_refused() => return true,
                 Ok(Err(error)) if error.is_hang_up() => {}
                 _ => return false,

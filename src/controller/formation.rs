@@ -1,7 +1,8 @@
-//! How a voter comes to be in the quorum, with no format step.
+//! How a voter comes to be in the quorum, with no format step: it either bootstraps the quorum or joins it.
 //!
-//! The founders form the quorum only when every one of them says that it is empty. Otherwise two wiped nodes out of
-//! three could found a new cluster, and the survivor would delete its data to match. Everyone else joins.
+//! The initial voters bootstrap the quorum only when every one of them says that it has never been in a cluster.
+//! Otherwise two wiped nodes out of three could form a new cluster, and the survivor would delete its data to match.
+//! Every other voter asks the controller to let it join.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -18,23 +19,28 @@ use crate::protocol::{ControlRequest, ControlResponse, ControllerRequest, ProbeR
 use crate::{ControllerClient, Voter, log_while_waiting};
 
 const INITIAL_BACKOFF: Duration = Duration::from_millis(5);
-const DEFAULT_JOIN_ADVICE: &str = "that takes a majority of its voters, with their files intact; if there is none any more, \
-                              run `floodmark quorum restore` on the voter with the newest metadata";
-/// How many session timeouts a member does without a leader before it looks for another way into a quorum.
+const DEFAULT_JOIN_ADVICE: &str = "that takes a majority of its voters, with their files intact; if there is none any \
+    more, run `floodmark quorum restore` on the voter with the newest metadata";
+/// How many session timeouts a member goes without a leader before it looks for another way into a quorum.
 const LEADERLESS_SESSIONS: u32 = 3;
 
-/// What the founders' answers call for.
+/// What this voter should do next, given the initial voters' responses to a probe.
 #[derive(Debug, PartialEq, Eq)]
 enum FormationStep {
+    /// Form the quorum from the initial voters.
     Bootstrap,
+    /// Ask the controller of the existing quorum to admit this node.
     Join,
+    /// Probe again later. The text completes "waiting for …".
     Wait(String),
+    /// Stop the node with this error.
     Fail(String),
 }
 
 impl Voter {
-    /// Brings this node into the quorum, and keeps it there.
-    pub async fn maintain_membership(&self, link: &ControllerClient) {
+    /// Brings this node into the quorum, and keeps it there. If its Raft state turns out to be rolled back or
+    /// superseded by a restore, the node quarantines that state and joins again as a new voter.
+    pub async fn maintain_membership(&self, client: &ControllerClient) {
         loop {
             let reason = tokio::select! {
                 biased;
@@ -42,120 +48,137 @@ impl Voter {
                     self.is_state_rolled_back.store(true, SeqCst);
                     "another voter has seen this one's journal go further than it does now"
                 }
-                () = self.until_superseded() => "this voter's quorum has no majority, and a restored one has taken its place",
-                () = self.stay_joined(link) => return,
+                () = self.until_superseded() => {
+                    "this voter's quorum has no majority, and a restored one has taken its place"
+                }
+                () = self.stay_joined(client) => return,
             };
             if let Err(error) = self.quorum.restart_as_new_voter(reason.to_owned()).await {
-                return self.control.fatal.raise(error);
+                self.control.fatal.raise(error);
+                return;
             }
         }
     }
 
-    /// Ends only if the node cannot go on.
-    async fn stay_joined(&self, link: &ControllerClient) {
+    /// Bootstraps or joins the quorum, and joins again whenever this node is no longer a member. Returns only after
+    /// raising a fatal error.
+    async fn stay_joined(&self, client: &ControllerClient) {
         let mut status = self.quorum.status();
         loop {
-            let reason = Mutex::new("the other founders of the quorum".to_owned());
+            let reason = Mutex::new("the other initial voters of the quorum".to_owned());
             if let Err(problem) =
-                log_while_waiting(self.bootstrap_or_join(link, &reason), || reason.lock().clone()).await
+                log_while_waiting(self.bootstrap_or_join(client, &reason), || reason.lock().clone()).await
             {
-                return self.control.fatal.raise(problem);
+                self.control.fatal.raise(problem);
+                return;
             }
-            let mut leaders = self.quorum.status();
-            let has_leader = log_while_waiting(leaders.wait_until(|status| status.leader.is_some()), || {
-                link.describe_controller_search()
+            let mut leader_status = self.quorum.status();
+            let has_leader = log_while_waiting(leader_status.wait_until(|status| status.leader.is_some()), || {
+                client.describe_controller_search()
             });
             tokio::select! {
                 biased;
                 // A voter that returns with an earlier identity learns only as it catches up that it was replaced.
                 () = status.wait_until(|status| !self.is_member(status)) => {}
-                _ = async { tokio::join!(biased; has_leader, self.request_join_while_leaderless(link)) } => {}
+                _ = async { tokio::join!(biased; has_leader, self.request_join_while_leaderless(client)) } => {}
             }
         }
     }
 
-    /// No leader calls on a node that was dropped while it was away.
-    async fn request_join_while_leaderless(&self, link: &ControllerClient) {
+    /// Asks to join whenever this node has long had no leader. It may have been removed from the quorum while it was
+    /// away, and then no leader would ever contact it.
+    async fn request_join_while_leaderless(&self, client: &ControllerClient) {
         let session_timeout = self.control.config.timeouts.session_timeout;
         loop {
             sleep(session_timeout).await;
             if self.quorum.time_without_leader() > LEADERLESS_SESSIONS * session_timeout {
-                let outcome = self.request_join(link).await;
+                let outcome = self.request_join(client).await;
                 tracing::debug!("asked to join the quorum: {outcome:?}");
             }
         }
     }
 
-    /// Ends once this node's quorum has long had no majority, while one that was restored since then answers.
+    /// Waits until this node's quorum has long had no majority, while a quorum that was restored later is responding.
     async fn until_superseded(&self) {
-        let pulse = &self.control.health;
+        let health = &self.control.health;
         let mut sessions = 0;
         while sessions < LEADERLESS_SESSIONS {
             sleep(self.control.config.timeouts.session_timeout).await;
             let voters = self.quorum.status().borrow().voters.clone();
-            let heard = pulse.count_responsive_voters(|id| voters.iter().any(|voter| voter.node == id.0));
-            let has_lost_controller = pulse.view().has_lost_controller;
-            let is_superseded = has_lost_controller && 2 * heard <= voters.len() && pulse.sees_later_restored_quorum();
+            let responsive = health.count_responsive_voters(|id| voters.iter().any(|voter| voter.node == id.0));
+            let has_lost_controller = health.view().has_lost_controller;
+            let is_superseded =
+                has_lost_controller && 2 * responsive <= voters.len() && health.sees_later_restored_quorum();
             sessions = if is_superseded { sessions + 1 } else { 0 };
         }
     }
 
-    /// Whether this node is a member, and no other identity of it has a vote.
+    /// Whether this node is a voter or a learner, and no other identity of the same node has a vote.
     fn is_member(&self, status: &QuorumStatus) -> bool {
         let me = self.quorum.voter();
         status.addresses.contains_key(&me) && status.voters.iter().all(|voter| voter.node != me.node || *voter == me)
     }
 
-    async fn request_join(&self, link: &ControllerClient) -> Result<(), ApiError> {
-        link.request::<()>(ControllerRequest::Join(self.quorum.voter(), self.address.clone())).await.map(drop)
+    async fn request_join(&self, client: &ControllerClient) -> Result<(), ApiError> {
+        client.request::<()>(ControllerRequest::Join(self.quorum.voter(), self.address.clone())).await.map(drop)
     }
 
-    async fn bootstrap_or_join(&self, link: &ControllerClient, reason: &Mutex<String>) -> Result<(), String> {
+    /// Probes the initial voters and acts on the result, until this node is a member. Keeps `reason` up to date for the
+    /// log line that says what the node is waiting for.
+    async fn bootstrap_or_join(&self, client: &ControllerClient, reason: &Mutex<String>) -> Result<(), String> {
         let mut obstacle = DEFAULT_JOIN_ADVICE.to_owned();
         let mut status = self.quorum.status();
-        let mut pause = INITIAL_BACKOFF;
+        let mut backoff = INITIAL_BACKOFF;
         while !self.is_member(&status.borrow()) {
-            let answers = self.probe_initial_voters().await;
-            match next_step(self.probe_response(), &answers) {
+            let probes = self.probe_initial_voters().await;
+            match next_step(self.probe_response(), &probes) {
                 FormationStep::Bootstrap => {
-                    let founders = answers
-                        .into_iter()
-                        .filter_map(|(seed, answer)| Some((answer.ok()?.voter, seed.address.to_string())));
-                    if let Err(error) = self.quorum.initialize(founders.collect()).await {
-                        *reason.lock() = format!("a chance to found the quorum: {error}");
+                    let voters = probes.into_iter().filter_map(|(initial_voter, probe_result)| {
+                        Some((probe_result.ok()?.voter, initial_voter.address.to_string()))
+                    });
+                    if let Err(error) = self.quorum.initialize(voters.collect()).await {
+                        *reason.lock() = format!("a chance to form the quorum: {error}");
                     }
                 }
                 FormationStep::Join => {
                     *reason.lock() = format!("the quorum to admit this node: {obstacle}");
-                    let refusal = self.request_join(link).await.err().and_then(|refusal| refusal.message);
+                    let refusal = self.request_join(client).await.err().and_then(|refusal| refusal.message);
                     obstacle = refusal.unwrap_or(DEFAULT_JOIN_ADVICE.to_owned());
                 }
-                FormationStep::Wait(what) => *reason.lock() = what,
+                FormationStep::Wait(awaited) => *reason.lock() = awaited,
                 FormationStep::Fail(problem) => return Err(problem),
             }
-            let _ = timeout(pause, status.wait_until(|status| self.is_member(status))).await;
-            pause = (pause * 3 / 2).min(self.control.config.timeouts.heartbeat_interval);
+            // Probe again after the back-off, unless this node becomes a member first.
+            let _ = timeout(backoff, status.wait_until(|status| self.is_member(status))).await;
+            backoff = (backoff * 3 / 2).min(self.control.config.timeouts.heartbeat_interval);
         }
         Ok(())
     }
 
+    /// Probes all the initial voters at once. With none configured, this node is the only one.
     async fn probe_initial_voters(&self) -> Vec<(InitialVoter, Result<ProbeResponse, String>)> {
-        let (me, seeds) = (self.probe_response(), &self.control.config.initial_voters);
-        if seeds.is_empty() {
+        let me = self.probe_response();
+        let initial_voters = &self.control.config.initial_voters;
+        if initial_voters.is_empty() {
             return vec![(InitialVoter { id: None, address: self.address.clone() }, Ok(me))];
         }
-        let probe = |seed: InitialVoter| async move {
-            let answer = if seed.id == Some(NodeId(me.voter.node)) { Ok(me) } else { self.probe(&seed.address).await };
-            (seed, answer)
+        let probe = |initial_voter: InitialVoter| async move {
+            let probe_result = if initial_voter.id == Some(NodeId(me.voter.node)) {
+                Ok(me)
+            } else {
+                self.probe(&initial_voter.address).await
+            };
+            (initial_voter, probe_result)
         };
-        join_all(seeds.iter().cloned().map(probe)).await
+        join_all(initial_voters.iter().cloned().map(probe)).await
     }
 
+    /// Asks the voter at `address` for its identity and history. The error is a reason for a log line.
     pub(crate) async fn probe(&self, address: &Address) -> Result<ProbeResponse, String> {
         let call = self.control.peers.call(address, &ControlRequest::Probe);
         match timeout(self.control.config.timeouts.session_timeout, call).await {
-            Ok(Ok(ControlResponse::Done { result: Ok(standing), .. })) => {
-                native::decode(&standing).map_err(|error| error.to_string())
+            Ok(Ok(ControlResponse::Done { result: Ok(encoded), .. })) => {
+                native::decode(&encoded).map_err(|error| error.to_string())
             }
             Ok(Err(error)) => Err(error.to_string()),
             _ => Err("no answer".to_owned()),
@@ -163,35 +186,40 @@ impl Voter {
     }
 }
 
-fn next_step(me: ProbeResponse, answers: &[(InitialVoter, Result<ProbeResponse, String>)]) -> FormationStep {
-    let standings = || answers.iter().filter_map(|(_, answer)| answer.as_ref().ok());
-    if me.history == VoterHistory::InQuorum || standings().any(|founder| founder.history == VoterHistory::InQuorum) {
+/// Decides what to do from this node's own state `me` and the result of probing each initial voter.
+fn next_step(me: ProbeResponse, probes: &[(InitialVoter, Result<ProbeResponse, String>)]) -> FormationStep {
+    let responses = || probes.iter().filter_map(|(_, probe_result)| probe_result.as_ref().ok());
+    if me.history == VoterHistory::InQuorum || responses().any(|probed| probed.history == VoterHistory::InQuorum) {
         return FormationStep::Join;
     }
-    let obstacle = |(seed, answer): &(InitialVoter, Result<ProbeResponse, String>)| {
-        let problem = match answer {
+    let obstacle = |(initial_voter, probe_result): &(InitialVoter, Result<ProbeResponse, String>)| {
+        let problem = match probe_result {
             Err(error) => error.clone(),
-            Ok(founder) if seed.id.is_some_and(|id| id.0 != founder.voter.node) => {
-                format!("node {} answers there", founder.voter)
+            Ok(probed) if initial_voter.id.is_some_and(|id| id.0 != probed.voter.node) => {
+                format!("node {} answers there", probed.voter)
             }
-            Ok(founder) if founder.history == VoterHistory::Lost => {
+            Ok(probed) if probed.history == VoterHistory::Lost => {
                 "it has data, and its quorum files are gone".to_owned()
             }
-            Ok(founder) if standings().filter(|other| other.voter.node == founder.voter.node).count() > 1 => {
-                format!("another founder has the id {} too", founder.voter)
+            Ok(probed) if responses().filter(|other| other.voter.node == probed.voter.node).count() > 1 => {
+                format!("another initial voter has the id {} too", probed.voter)
             }
             Ok(_) => return None,
         };
-        Some(format!("{}{} ({problem})", seed.id.map_or(String::new(), |id| format!("node {id} at ")), seed.address))
+        let address = &initial_voter.address;
+        Some(match initial_voter.id {
+            Some(id) => format!("node {id} at {address} ({problem})"),
+            None => format!("{address} ({problem})"),
+        })
     };
-    let obstacles: Vec<String> = answers.iter().filter_map(obstacle).collect();
-    let lost = standings().filter(|founder| founder.history == VoterHistory::Lost).count();
-    if me.history == VoterHistory::Lost && lost == answers.len() {
-        let problem = "every founder's quorum files are gone or damaged; check metadata.log.dir and its mount, or else \
-                       run `floodmark quorum restore` on one of them";
-        match answers {
+    let obstacles: Vec<String> = probes.iter().filter_map(obstacle).collect();
+    let lost_count = responses().filter(|probed| probed.history == VoterHistory::Lost).count();
+    if me.history == VoterHistory::Lost && lost_count == probes.len() {
+        let problem = "every initial voter's quorum files are gone or damaged; check metadata.log.dir and its mount, \
+                       or else run `floodmark quorum restore` on one of them";
+        match probes {
             [_] => FormationStep::Fail(problem.to_owned()),
-            _ => FormationStep::Wait(format!("a founder that has the quorum's files: {problem}")),
+            _ => FormationStep::Wait(format!("an initial voter that has the quorum's files: {problem}")),
         }
     } else if me.history == VoterHistory::Lost {
         FormationStep::Wait(format!(
@@ -199,10 +227,10 @@ fn next_step(me: ProbeResponse, answers: &[(InitialVoter, Result<ProbeResponse, 
             obstacles.join(", ")
         ))
     } else if !obstacles.is_empty() {
-        FormationStep::Wait(format!("every founder, to form the quorum; not ready: {}", obstacles.join(", ")))
-    } else if standings().map(|founder| founder.voter).min() == Some(me.voter) {
+        FormationStep::Wait(format!("every initial voter, to form the quorum; not ready: {}", obstacles.join(", ")))
+    } else if responses().map(|probed| probed.voter).min() == Some(me.voter) {
         FormationStep::Bootstrap
     } else {
-        FormationStep::Wait("the founder with the lowest id to form the quorum".to_owned())
+        FormationStep::Wait("the initial voter with the lowest id to form the quorum".to_owned())
     }
 }

@@ -1,4 +1,5 @@
-//! A node's end of the heartbeats: it beats to every voter, and passes their views on to its [`Pulse`](crate::Pulse).
+//! A node's end of the heartbeat connections. It sends heartbeats to every voter, and passes the views that come back
+//! to its [`ClusterHealth`](crate::ClusterHealth).
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -14,45 +15,49 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use crate::protocol::{ControlRequest, HeartbeatHello, NodeHeartbeat, VoterView, agreed_heartbeat_interval};
 use crate::{ControlPlane, ControllerClient, Voter};
 
+/// The task that sends a node's heartbeats.
 #[derive(Clone)]
 pub struct HeartbeatSender {
     pub control: ControlPlane,
     pub controller_client: ControllerClient,
+    /// This node's own voter, if it has the controller role.
     pub voter: Option<Arc<Voter>>,
+    /// The first message on each heartbeat connection.
     pub hello: HeartbeatHello,
 }
 
 impl HeartbeatSender {
-    /// Beats to every voter that it knows of.
+    /// Keeps one heartbeat task running for each voter that this node knows of, and refreshes the health view.
     pub async fn run(self) {
-        let (ControlPlane { config, health: pulse, host, .. }, mut tasks) =
-            (&self.control, BTreeMap::<Address, Task>::new());
-
+        let ControlPlane { config, health, host, .. } = &self.control;
+        let mut tasks = BTreeMap::<Address, Task>::new();
         loop {
-            let seeds = config.initial_voters.iter().map(|seed| seed.address.clone());
-            let own = self.voter.as_ref().map(|voter| voter.address.clone());
-            let known = seeds.chain(own).chain(self.controller_client.presumed_controller()).collect();
-            let wanted = pulse.expect_voters(known, self.hello.voter);
+            let initial_voters = config.initial_voters.iter().map(|initial_voter| initial_voter.address.clone());
+            let own_address = self.voter.as_ref().map(|voter| voter.address.clone());
+            let known = initial_voters.chain(own_address).chain(self.controller_client.presumed_controller()).collect();
+            let wanted = health.expect_voters(known, self.hello.voter);
             tasks.retain(|address, _| wanted.contains(address));
             for address in wanted {
                 tasks.entry(address.clone()).or_insert_with(|| host.spawn(self.clone().send_heartbeats_to(address)));
             }
-            pulse.refresh_view(&self.control);
+            health.refresh_view(&self.control);
             sleep_until(host.next_tick(2 * config.timeouts.tick_interval())).await;
         }
     }
 
+    /// Sends heartbeats to one voter, reconnecting after any failure. This node's own voter is called directly.
     async fn send_heartbeats_to(self, address: Address) {
-        let ControlPlane { config, health: pulse, host, .. } = &self.control;
+        let ControlPlane { config, health, host, .. } = &self.control;
         if let Some(voter) = self.voter.as_ref().filter(|voter| voter.address == address) {
             let mut views = voter.failure_detector.view.subscribe();
             loop {
                 let liveness_check = views.borrow().liveness_check;
-                if let Some(beat) = self.next_heartbeat(liveness_check) {
-                    voter.failure_detector.record_heartbeat(self.hello.incarnation, beat);
+                if let Some(heartbeat) = self.next_heartbeat(liveness_check) {
+                    voter.failure_detector.record_heartbeat(self.hello.incarnation, heartbeat);
                 }
                 let view = views.borrow_and_update().clone();
-                pulse.record_voter_response(&self.control, &address, Some(view));
+                health.record_voter_response(&self.control, &address, Some(view));
+                // Go round again when the next heartbeat is due, or as soon as the view changes.
                 let _ = timeout_at(host.next_tick(config.timeouts.heartbeat_interval), views.next_change()).await;
             }
         }
@@ -60,48 +65,53 @@ impl HeartbeatSender {
             let started = Instant::now();
             let Err(error) = self.run_connection(&address).await;
             if error.is_connection_refused() {
-                pulse.record_voter_response(&self.control, &address, None);
+                health.record_voter_response(&self.control, &address, None);
             }
             sleep_until(started + config.timeouts.tick_interval()).await;
         }
     }
 
+    /// Sends heartbeats and receives views on one connection, until it fails.
     async fn run_connection(&self, address: &Address) -> Result<Infallible, PeerError> {
-        let ControlPlane { config, peers, health: pulse, host, .. } = &self.control;
-        let (session_timeout, interval) =
-            (config.timeouts.session_timeout, watch::Sender::new(config.timeouts.heartbeat_interval));
+        let ControlPlane { config, peers, health, host, .. } = &self.control;
+        let session_timeout = config.timeouts.session_timeout;
+        let interval = watch::Sender::new(config.timeouts.heartbeat_interval);
         let mut connection = peers.connect_within(address, Channel::Control, session_timeout).await?;
         connection.send(&ControlRequest::Heartbeats(self.hello.clone())).await?;
-        let (frames, writer) = (&mut connection.frames, &mut connection.writer);
+        let frames = &mut connection.frames;
+        let writer = &mut connection.writer;
         let liveness_check = AtomicU64::new(0);
-        let listen = async {
+        let receive_views = async {
             loop {
                 let frame = timeout(2 * session_timeout, frames.next()).await.map_err(io::Error::from)??;
                 let view: VoterView = native::decode(&frame)?;
                 interval.send_if_different(agreed_heartbeat_interval(config.timeouts, view.heartbeat_interval));
                 liveness_check.store(view.liveness_check, Relaxed);
-                pulse.record_voter_response(&self.control, address, Some(view));
+                health.record_voter_response(&self.control, address, Some(view));
             }
         };
-        let beat = async {
+        let send_heartbeats = async {
             loop {
-                if let Some(beat) = self.next_heartbeat(liveness_check.load(Relaxed)) {
-                    writer.send(message_frame(&beat).finish()).await?;
+                if let Some(heartbeat) = self.next_heartbeat(liveness_check.load(Relaxed)) {
+                    writer.send(message_frame(&heartbeat).finish()).await?;
                 }
-                let (mut changes, pause) = (interval.subscribe(), *interval.borrow());
+                let mut changes = interval.subscribe();
+                let pause = *interval.borrow();
+                // Send the next heartbeat when it is due, or as soon as the interval changes.
                 let _ = timeout_at(host.next_tick(pause), changes.next_change()).await;
             }
         };
         tokio::select! {
             biased;
-            ended = listen => ended,
-            ended = beat => ended,
+            ended = receive_views => ended,
+            ended = send_heartbeats => ended,
         }
     }
 
-    /// A node whose disk or data threads are stuck keeps silent, and is fenced like a frozen one.
+    /// `None` while this node's disk or data threads are stuck. The node then stays silent, and is fenced as if it were
+    /// frozen.
     fn next_heartbeat(&self, liveness_check: u64) -> Option<NodeHeartbeat> {
-        let vitals = &self.control.watchdog;
-        (!vitals.is_stuck()).then(|| NodeHeartbeat { applied_version: vitals.applied_version(), liveness_check })
+        let watchdog = &self.control.watchdog;
+        (!watchdog.is_stuck()).then(|| NodeHeartbeat { applied_version: watchdog.applied_version(), liveness_check })
     }
 }

@@ -1,8 +1,24 @@
-//! The control plane: the decisions of `floodmark-metadata` run on the quorum, and each node's link to whichever
-//! voter is the active controller.
+//! The control plane: the active controller, failure detection, and each node's client for the controller.
 //!
-//! All of it runs on the control plane's thread. It hands the data path immutable images and shares no lock with it.
-//! This crate knows nothing of logs or of clients.
+//! A node with the controller role is a [`Voter`] in the Raft quorum, and the quorum's leader is the active controller.
+//! It runs the decisions of `floodmark-metadata` and commits their changes. Every node reaches it through a
+//! [`ControllerClient`], and gets the committed metadata from its own [`MetadataPublisher`].
+//!
+//! All of this runs on the control plane's thread, which hands immutable metadata images to the data path and never
+//! waits for it. This crate knows nothing of partition logs or of Kafka clients.
+//!
+//! # A failover
+//!
+//! 1. Every node sends heartbeats to every voter (`heartbeat_sender.rs`).
+//! 2. When a broker dies, each voter's failure detector (`failure_detector.rs`, `liveness.rs`) sees its connection
+//!    close and a new one refused, or hears nothing for a session timeout. It proposes fencing the broker.
+//! 3. The active controller (`active.rs`) takes its own detector's proposal, fences the broker, and elects new leaders
+//!    for its partitions (`decide/elections.rs` in `floodmark-metadata`). It commits all that through Raft.
+//! 4. Each node applies the committed changes (`metadata_publisher.rs`), and `floodmark-replication` gives the replicas
+//!    their new roles.
+//!
+//! If the dead node was the controller, the other voters first elect a new one, which acts on what its own failure
+//! detector has already seen.
 
 mod active;
 mod backup;
@@ -43,27 +59,30 @@ use timeline::Timeline;
 pub use voter::{Voter, VoterOptions};
 pub use waiting::log_while_waiting;
 
-/// What every part of a node's control plane shares.
+/// The state that every part of a node's control plane shares. Clones are cheap.
 #[derive(Clone)]
 pub struct ControlPlane {
     /// Spawns onto the control plane.
     pub host: Host,
     pub config: Arc<NodeConfig>,
     pub peers: Arc<Peers>,
+    /// This node's copy of the committed metadata.
     pub metadata: Arc<MetadataPublisher>,
+    /// What the voters' heartbeat responses say about the cluster, ahead of the metadata.
     pub health: Arc<ClusterHealth>,
     pub watchdog: Arc<StallWatchdog>,
     pub timeline: Arc<Timeline>,
-    /// Of the batches that this node has committed as the controller.
+    /// How long each batch took to commit, while this node was the active controller.
     pub commit_times: Arc<Histogram>,
+    /// Raising this stops the node.
     pub fatal: FatalSignal,
 }
 
 impl ControlPlane {
-    pub fn new(host: &Host, config: NodeConfig, kinship: NodeAuthorizer, newest_format: FormatLevel) -> Self {
+    pub fn new(host: &Host, config: NodeConfig, node_authorizer: NodeAuthorizer, newest_format: FormatLevel) -> Self {
         let host = host.on_plane(Plane::Control);
         let fatal = FatalSignal::default();
-        let peers = Arc::new(Peers::new(host.clone(), kinship, newest_format, fatal.clone()));
+        let peers = Arc::new(Peers::new(host.clone(), node_authorizer, newest_format, fatal.clone()));
         let timeline = Arc::new(Timeline::new(host.clone()));
         Self {
             metadata: Arc::new(MetadataPublisher::new(host.clone(), peers.clone(), timeline.clone())),

@@ -1,5 +1,8 @@
-//! A voter's judgement of which processes are alive. Every voter keeps one all the time, so a new controller acts on
-//! evidence that it already has. A wrong verdict costs an election, and never a record.
+//! The rules by which a voter decides which processes are alive. The caller passes in the time, and nothing here does
+//! I/O.
+//!
+//! Every voter tracks liveness all the time, so a new controller acts on evidence that it already has. A wrong
+//! conclusion costs an election, and never a record.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,36 +12,42 @@ use floodmark_host::{Address, PauseAwareClock};
 use floodmark_wire::IncarnationId;
 use tokio::time::Instant;
 
-/// A raised limit is halved again after this many session timeouts without cause.
+/// A raised silence limit is halved after this many session timeouts in which it has not changed.
 const LIMIT_DECAY_SESSIONS: u32 = 60;
 
+/// What one voter has seen of each process that sends it heartbeats.
 pub struct LivenessTracker {
-    timers: FailureTimeouts,
+    timeouts: FailureTimeouts,
     clock: PauseAwareClock,
     processes: BTreeMap<IncarnationId, TrackedProcess>,
 }
 
+/// One incarnation of a node.
 struct TrackedProcess {
+    /// The address that the process listens on. `None` until it has connected.
     address: Option<Address>,
     last_heartbeat_at: Instant,
     connection: HeartbeatConnection,
-    /// The silence that it is allowed, and when that last changed.
+    /// How long the process may be silent, and when that limit last changed. It starts at the session timeout.
     silence_limit: (Duration, Instant),
+    /// The highest metadata version that the process has reported having applied.
     applied_version: u64,
-    /// The newest liveness check that it has answered.
+    /// The newest liveness check that the process has echoed.
     liveness_check: u64,
-    /// When it was last level with this voter, or came closer.
+    /// When the process last had all the metadata that this voter has, or applied a newer version.
     last_progress_at: Instant,
 }
 
-/// What has happened to a process's connection since it was last heard.
+/// What has happened to a process's heartbeat connection since its last heartbeat.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum HeartbeatConnection {
     Open,
-    /// That is only a hint: a proxy may have dropped it.
+    /// The connection has closed. That is only a hint of death, since a proxy may have dropped it.
     Closed,
+    /// The connection has closed, and the process no longer listens on its address. It is dead.
     Refused,
-    /// It is open, and another process claims the same address. That may be a restart, or a copy with the same settings.
+    /// The connection is open, and another process claims the same address. That may be a restart, or a copy of the
+    /// node with the same settings.
     Contested,
 }
 
@@ -50,72 +59,84 @@ pub enum ProcessPresence {
     Unknown,
 }
 
+/// A voter's assessment of a process, from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum LivenessStatus {
     Alive,
+    /// The process's connection has closed or its heartbeats are late. It is not fenced for that.
     Suspected,
+    /// The process has been silent for longer than its limit, and no other voter reports it alive.
     Silent,
+    /// The process is known to be dead, or has been silent for the extended session timeout.
     Gone,
 }
 
 impl LivenessTracker {
-    pub fn new(timers: FailureTimeouts, now: Instant) -> Self {
-        Self { timers, clock: timers.pause_aware_clock(now), processes: BTreeMap::new() }
+    pub fn new(timeouts: FailureTimeouts, now: Instant) -> Self {
+        Self { timeouts, clock: timeouts.pause_aware_clock(now), processes: BTreeMap::new() }
     }
 
-    /// Verdicts are as of the last tick. It forgets the processes that are long gone and no longer `is_registered`.
+    /// Advances the clock, which every assessment measures silence by. Also lowers the silence limits that are due for
+    /// it, and forgets the processes that are long gone and fail `is_registered`.
     pub fn tick(&mut self, now: Instant, is_registered: impl Fn(IncarnationId) -> bool) {
         self.clock.tick(now);
-        let FailureTimeouts { session_timeout, extended_session_timeout: longest_silence, .. } = self.timers;
-        self.processes.retain(|&id, process| now - process.last_heartbeat_at <= longest_silence || is_registered(id));
-        for TrackedProcess { silence_limit: (limit, changed), .. } in self.processes.values_mut() {
-            if now - *changed > LIMIT_DECAY_SESSIONS * session_timeout {
-                (*limit, *changed) = (session_timeout.max(*limit / 2), now);
+        let FailureTimeouts { session_timeout, extended_session_timeout, .. } = self.timeouts;
+        self.processes
+            .retain(|&id, process| now - process.last_heartbeat_at <= extended_session_timeout || is_registered(id));
+        for TrackedProcess { silence_limit: (limit, changed_at), .. } in self.processes.values_mut() {
+            if now - *changed_at > LIMIT_DECAY_SESSIONS * session_timeout {
+                *limit = session_timeout.max(*limit / 2);
+                *changed_at = now;
             }
         }
     }
 
-    /// One process at a time listens on an address, so any other that did is dead, unless it goes on beating.
+    /// Records a new heartbeat connection. Only one process at a time can listen on an address, so any other process
+    /// with this address is dead, unless its heartbeats go on.
     pub fn record_connection(&mut self, id: IncarnationId, address: &Address, now: Instant) {
         let others = self.processes.iter_mut().filter(|(other, _)| **other != id).map(|(_, process)| process);
         for other in others.filter(|other| other.address.as_ref() == Some(address)) {
-            other.connection = if matches!(other.connection, HeartbeatConnection::Open | HeartbeatConnection::Contested)
-            {
-                HeartbeatConnection::Contested
-            } else {
-                HeartbeatConnection::Refused
+            other.connection = match other.connection {
+                HeartbeatConnection::Open | HeartbeatConnection::Contested => HeartbeatConnection::Contested,
+                HeartbeatConnection::Closed | HeartbeatConnection::Refused => HeartbeatConnection::Refused,
             };
         }
         self.process(id, now).address = Some(address.clone());
     }
 
     pub fn record_heartbeat(&mut self, id: IncarnationId, applied_version: u64, now: Instant) {
-        let (heard, longest) = (self.process(id, now).last_heartbeat_at, self.timers.extended_session_timeout);
-        let (silence, process) = (self.clock.observed_time_since(heard), self.process(id, now));
-        // A little more patience would have spared it. A longer silence was a real outage, and teaches nothing.
+        let last_heartbeat_at = self.process(id, now).last_heartbeat_at;
+        let max_limit = self.timeouts.extended_session_timeout;
+        let silence = self.clock.observed_time_since(last_heartbeat_at);
+        let process = self.process(id, now);
+        // If twice the limit would have avoided a false alarm, double it, so that a process with pauses is not fenced
+        // again and again. A longer silence was a real outage, and leaves the limit alone.
         let (limit, _) = process.silence_limit;
         if limit < silence && silence <= 2 * limit {
-            process.silence_limit = (longest.min(2 * limit), now);
+            process.silence_limit = (max_limit.min(2 * limit), now);
         }
-        (process.last_heartbeat_at, process.connection) = (now, HeartbeatConnection::Open);
+        process.last_heartbeat_at = now;
+        process.connection = HeartbeatConnection::Open;
         if applied_version > process.applied_version {
-            (process.applied_version, process.last_progress_at) = (applied_version, now);
+            process.applied_version = applied_version;
+            process.last_progress_at = now;
         }
     }
 
-    /// For a voter that hears too few of the others to tell their silence from its own deafness.
+    /// Starts measuring every silence afresh, for a voter that cannot tell the others' silence from its own isolation.
     pub fn reset_silences(&mut self, now: Instant) {
         self.clock.reset(now);
     }
 
-    /// Whether a process has long been stuck short of `version`. It could be given a partition and never know.
+    /// Whether a process has long been stuck short of the metadata `version`. Such a broker could be made a leader and
+    /// never find out.
     pub fn is_stale(&mut self, id: IncarnationId, version: u64, now: Instant) -> bool {
         let process = self.process(id, now);
         if process.applied_version >= version {
             process.last_progress_at = now;
         }
-        let progressed = process.last_progress_at;
-        self.clock.observed_time_since(progressed) > self.timers.stall_timeout()
+        let last_progress_at = process.last_progress_at;
+        self.clock.observed_time_since(last_progress_at) > self.timeouts.stall_timeout()
     }
 
     pub fn record_connection_closed(&mut self, id: IncarnationId) {
@@ -123,24 +144,24 @@ impl LivenessTracker {
         self.change_connection_state(id, HeartbeatConnection::Contested, HeartbeatConnection::Refused);
     }
 
-    /// Returns false if the process has been heard since its connection closed.
+    /// Records that the process's address refuses connections. Returns false, and changes nothing, if the process has
+    /// sent a heartbeat since its connection closed.
     pub fn record_connection_refused(&mut self, id: IncarnationId) -> bool {
         self.change_connection_state(id, HeartbeatConnection::Closed, HeartbeatConnection::Refused)
     }
 
-    /// A process that another voter still hears is vouched for, and gets the longest silence.
-    pub fn assess(&mut self, id: IncarnationId, is_vouched_for: bool, now: Instant) -> LivenessStatus {
-        let FailureTimeouts { session_timeout, extended_session_timeout: longest_silence, heartbeat_interval, .. } =
-            self.timers;
-        let TrackedProcess { last_heartbeat_at: heard, connection: line, silence_limit: (limit, _), .. } =
-            *self.process(id, now);
-        let silence = self.clock.observed_time_since(heard);
-        let is_replaced = line == HeartbeatConnection::Contested && silence > 3 * heartbeat_interval;
-        if line == HeartbeatConnection::Refused || is_replaced || silence > longest_silence {
+    /// Assesses a process. One that another voter still hears (`is_reported_alive`) may be silent until the extended
+    /// session timeout.
+    pub fn assess(&mut self, id: IncarnationId, is_reported_alive: bool, now: Instant) -> LivenessStatus {
+        let FailureTimeouts { session_timeout, extended_session_timeout, heartbeat_interval, .. } = self.timeouts;
+        let TrackedProcess { last_heartbeat_at, connection, silence_limit: (limit, _), .. } = *self.process(id, now);
+        let silence = self.clock.observed_time_since(last_heartbeat_at);
+        let is_replaced = connection == HeartbeatConnection::Contested && silence > 3 * heartbeat_interval;
+        if connection == HeartbeatConnection::Refused || is_replaced || silence > extended_session_timeout {
             LivenessStatus::Gone
-        } else if silence > limit && !is_vouched_for {
+        } else if silence > limit && !is_reported_alive {
             LivenessStatus::Silent
-        } else if line == HeartbeatConnection::Closed || silence > (session_timeout + heartbeat_interval) / 2 {
+        } else if connection == HeartbeatConnection::Closed || silence > (session_timeout + heartbeat_interval) / 2 {
             LivenessStatus::Suspected
         } else {
             LivenessStatus::Alive
@@ -152,51 +173,55 @@ impl LivenessTracker {
         process.liveness_check = process.liveness_check.max(liveness_check);
     }
 
-    /// Whether this voter has ever had a connection from the process, or is it.
+    /// Whether this voter has ever had a connection from the process, or is that process itself.
     pub fn has_seen(&self, id: IncarnationId) -> bool {
         self.processes.get(&id).is_some_and(|process| process.address.is_some() || process.applied_version > 0)
     }
 
-    /// Only an answer to `liveness_check` proves that a process runs, since other beats may have been long on the way.
+    /// Whether a process is running right now. Only an echo of `liveness_check` proves that, since any other heartbeat
+    /// may have been delayed on its way.
     pub fn presence(
         &mut self,
         id: IncarnationId,
         liveness_check: u64,
-        is_vouched_for: bool,
+        is_reported_alive: bool,
         now: Instant,
     ) -> ProcessPresence {
-        let verdict = self.assess(id, is_vouched_for, now);
+        let status = self.assess(id, is_reported_alive, now);
         let process = self.process(id, now);
         if process.liveness_check >= liveness_check {
             ProcessPresence::Running
-        } else if process.connection == HeartbeatConnection::Closed || verdict >= LivenessStatus::Silent {
+        } else if process.connection == HeartbeatConnection::Closed || status >= LivenessStatus::Silent {
             ProcessPresence::Gone
         } else {
             ProcessPresence::Unknown
         }
     }
 
-    /// The metadata version that it gave, and when.
+    /// The metadata version that the process has applied, and when its last heartbeat arrived.
     pub fn last_heartbeat(&self, id: IncarnationId) -> Option<(u64, Instant)> {
         self.processes.get(&id).map(|process| (process.applied_version, process.last_heartbeat_at))
     }
 
+    /// Changes the connection's state to `to` if it is `from`, and returns whether it was.
     fn change_connection_state(
         &mut self,
         id: IncarnationId,
         from: HeartbeatConnection,
         to: HeartbeatConnection,
     ) -> bool {
-        self.processes
-            .get_mut(&id)
-            .filter(|process| process.connection == from)
-            .map(|process| process.connection = to)
-            .is_some()
+        match self.processes.get_mut(&id) {
+            Some(process) if process.connection == from => {
+                process.connection = to;
+                true
+            }
+            _ => false,
+        }
     }
 
-    /// The clock of one that has never been heard starts when it is first asked about.
+    /// Finds or adds a process. The silence of one that has never sent a heartbeat counts from this first lookup.
     fn process(&mut self, id: IncarnationId, now: Instant) -> &mut TrackedProcess {
-        let limit = (self.timers.session_timeout, now);
+        let limit = (self.timeouts.session_timeout, now);
         self.processes.entry(id).or_insert(TrackedProcess {
             address: None,
             last_heartbeat_at: now,
@@ -217,37 +242,45 @@ mod tests {
 
     const PROCESS: IncarnationId = IncarnationId(1);
 
-    struct TestTracker(LivenessTracker, Instant);
+    /// A tracker with the default timeouts, and the time that the test has reached.
+    struct TestTracker {
+        liveness: LivenessTracker,
+        now: Instant,
+    }
 
     impl TestTracker {
         fn new() -> Self {
-            let (timers, now) = (NodeConfig::new(&Properties::default()).unwrap().timeouts, Instant::now());
-            Self(LivenessTracker::new(timers, now), now)
+            let timeouts = NodeConfig::new(&Properties::default()).unwrap().timeouts;
+            let now = Instant::now();
+            Self { liveness: LivenessTracker::new(timeouts, now), now }
         }
 
         fn wait(&mut self, ms: u64) {
-            self.1 += Duration::from_millis(ms);
-            self.0.tick(self.1, |_| true);
+            self.now += Duration::from_millis(ms);
+            self.liveness.tick(self.now, |_| true);
         }
 
-        /// The milliseconds from a heartbeat to `verdict`.
-        fn time_to(&mut self, verdict: LivenessStatus, is_vouched_for: bool) -> u64 {
-            self.0.record_heartbeat(PROCESS, 0, self.1);
-            let mut has_come = |_: &u64| {
+        /// Records a heartbeat, and returns how many milliseconds of silence it then takes to reach `status`.
+        fn time_to(&mut self, status: LivenessStatus, is_reported_alive: bool) -> u64 {
+            self.liveness.record_heartbeat(PROCESS, 0, self.now);
+            let mut elapsed_ms = 0;
+            loop {
                 self.wait(50);
-                self.0.assess(PROCESS, is_vouched_for, self.1) >= verdict
-            };
-            (50..).step_by(50).find(&mut has_come).unwrap()
+                elapsed_ms += 50;
+                if self.liveness.assess(PROCESS, is_reported_alive, self.now) >= status {
+                    return elapsed_ms;
+                }
+            }
         }
     }
 
     #[test]
     fn silence_counts_only_while_the_voter_was_listening() {
-        let mut watch = TestTracker::new();
-        watch.0.record_heartbeat(PROCESS, 0, watch.1);
-        watch.wait(60_000);
-        assert_eq!(watch.0.assess(PROCESS, false, watch.1), LivenessStatus::Alive);
-        assert_eq!(watch.time_to(LivenessStatus::Silent, false), 1050);
+        let mut tracker = TestTracker::new();
+        tracker.liveness.record_heartbeat(PROCESS, 0, tracker.now);
+        tracker.wait(60_000);
+        assert_eq!(tracker.liveness.assess(PROCESS, false, tracker.now), LivenessStatus::Alive);
+        assert_eq!(tracker.time_to(LivenessStatus::Silent, false), 1050);
     }
 
     #[test]
@@ -257,18 +290,20 @@ mod tests {
 
     #[test]
     fn the_limit_doubles_after_each_false_suspicion_and_decays() {
-        let mut watch = TestTracker::new();
-        assert_eq!([(); 4].map(|()| watch.time_to(LivenessStatus::Silent, false)), [1050, 2050, 4050, 8050]);
-        for _ in 0..3000 {
-            watch.0.record_heartbeat(PROCESS, 0, watch.1);
-            watch.wait(100);
+        let mut tracker = TestTracker::new();
+        for expected_ms in [1050, 2050, 4050, 8050] {
+            assert_eq!(tracker.time_to(LivenessStatus::Silent, false), expected_ms);
         }
-        assert_eq!(watch.time_to(LivenessStatus::Silent, false), 1050);
+        for _ in 0..3000 {
+            tracker.liveness.record_heartbeat(PROCESS, 0, tracker.now);
+            tracker.wait(100);
+        }
+        assert_eq!(tracker.time_to(LivenessStatus::Silent, false), 1050);
     }
 
     #[test]
     fn a_close_is_a_hint_and_a_refusal_or_a_successor_proves_death() {
-        let TestTracker(mut liveness, now) = TestTracker::new();
+        let TestTracker { mut liveness, now } = TestTracker::new();
         let address = Address::new("n1", 1);
         liveness.record_connection(PROCESS, &address, now);
         liveness.record_connection_closed(PROCESS);

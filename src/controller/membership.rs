@@ -1,4 +1,4 @@
-//! Giving and taking votes while the quorum runs (KIP-853), and forgetting learners that have gone.
+//! Adding and removing voters while the quorum runs (KIP-853), and removing learners that have gone.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -13,24 +13,27 @@ use crate::Voter;
 use crate::protocol::{ControlResponse, VoterSelector};
 
 impl Voter {
-    /// A member that has moved is called at its new address from now on, provided that it answers there.
+    /// Adds a node to the quorum. If it is a member already and has a new address, the quorum uses that address from
+    /// now on, provided that the member is silent at the old one and responds at the new one.
     pub(crate) async fn admit(&self, member: VoterId, address: &Address) -> Result<(), QuorumError> {
         let known = self.quorum.status().borrow().addresses.get(&member).cloned();
         if known.is_some_and(|known| known != address.to_string())
             && !self.quorum.has_recent_response_from(member)
-            && self.probe(address).await.is_ok_and(|standing| standing.voter == member)
+            && self.probe(address).await.is_ok_and(|response| response.voter == member)
         {
             self.quorum.update_address(member, address.to_string()).await?;
         }
         self.quorum.add_member(member, address.to_string()).await
     }
 
-    pub(crate) async fn add_voter(&self, seat: VoterSelector) -> Result<(), ApiError> {
-        let (QuorumStatus { voters, addresses, .. }, id) = (self.quorum.status().borrow().clone(), seat.id);
+    /// Promotes a learner to a voter, after waiting up to a session timeout for it to catch up.
+    pub(crate) async fn add_voter(&self, selector: VoterSelector) -> Result<(), ApiError> {
+        let QuorumStatus { voters, addresses, .. } = self.quorum.status().borrow().clone();
+        let id = selector.id;
         if voters.iter().any(|voter| voter.node == id.0) {
             return Err(ApiError::new(ErrorCode::DuplicateVoter, format!("Node {id} is a voter already.")));
         }
-        let is_ready = |member: &&VoterId| seat.matches(**member) && self.quorum.has_caught_up(**member);
+        let is_ready = |member: &&VoterId| selector.matches(**member) && self.quorum.has_caught_up(**member);
         let caught_up = async {
             loop {
                 match addresses.keys().find(is_ready) {
@@ -49,23 +52,25 @@ impl Voter {
         Ok(())
     }
 
-    /// `None` if this node is the one, and has passed the controller's part on for another to take its vote.
-    pub(crate) async fn remove_voter(&self, seat: VoterSelector) -> Option<ControlResponse> {
-        let (mut voters, id) = (self.quorum.status().borrow().voters.clone(), seat.id);
-        let Some(voter) = voters.extract_if(.., |voter| seat.matches(*voter)).next() else {
+    /// Demotes a voter, unless the remaining voters would lack a responsive majority. If the voter is this node, it
+    /// transfers the leadership and returns `None`, so that the caller sends the request to the next controller.
+    pub(crate) async fn remove_voter(&self, selector: VoterSelector) -> Option<ControlResponse> {
+        let mut voters = self.quorum.status().borrow().voters.clone();
+        let id = selector.id;
+        let Some(voter) = voters.extract_if(.., |voter| selector.matches(*voter)).next() else {
             return Some(ControlResponse::error(ApiError::new(
                 ErrorCode::VoterNotFound,
                 format!("Node {id} is not a voter, or has another directory."),
             )));
         };
-        let count_heard = || voters.iter().filter(|voter| self.quorum.has_recent_response_from(**voter)).count();
+        let count_responsive = || voters.iter().filter(|voter| self.quorum.has_recent_response_from(**voter)).count();
         // A controller that has just taken over may have yet to hear from voters that are running.
-        let timers = self.control.config.timeouts;
-        let deadline = Instant::now() + timers.session_timeout;
-        while 2 * count_heard() <= voters.len() && Instant::now() < deadline {
-            sleep(timers.tick_interval()).await;
+        let timeouts = self.control.config.timeouts;
+        let deadline = Instant::now() + timeouts.session_timeout;
+        while 2 * count_responsive() <= voters.len() && Instant::now() < deadline {
+            sleep(timeouts.tick_interval()).await;
         }
-        let heard = count_heard();
+        let heard = count_responsive();
         if 2 * heard <= voters.len() {
             let problem = format!(
                 "Without node {id} there would be {} voters, of which {heard} answer: that is no majority.",
@@ -78,7 +83,10 @@ impl Voter {
             return None;
         }
         let outcome = self.quorum.demote(voter).await.map_err(unfinished_change_error);
-        Some(ControlResponse::from_result(outcome.inspect(|()| tracing::info!("node {id} is no longer a voter"))))
+        if outcome.is_ok() {
+            tracing::info!("node {id} is no longer a voter");
+        }
+        Some(ControlResponse::from_result(outcome))
     }
 }
 
@@ -92,12 +100,12 @@ fn unfinished_change_error(error: QuorumError) -> ApiError {
     ApiError::new(ErrorCode::RequestTimedOut, format!("The change of voters has not finished: {error}"))
 }
 
-/// While this node leads: finishes a change that was left half made, and drops the learners that have long been
-/// silent. One that was only away joins again by itself.
-pub(crate) async fn clean_up_membership(quorum: Arc<Quorum>, timers: FailureTimeouts) {
+/// While this node leads the quorum, finishes any membership change that was left half made, and removes the learners
+/// that have long been silent. A learner that was only away joins again by itself.
+pub(crate) async fn clean_up_membership(quorum: Arc<Quorum>, timeouts: FailureTimeouts) {
     let mut silent_since = BTreeMap::<VoterId, Instant>::new();
     loop {
-        sleep(timers.session_timeout).await;
+        sleep(timeouts.session_timeout).await;
         let QuorumStatus { leader, voters, addresses, .. } = quorum.status().borrow().clone();
         let is_leader = leader == Some(quorum.voter());
         let silent = addresses
@@ -105,9 +113,9 @@ pub(crate) async fn clean_up_membership(quorum: Arc<Quorum>, timers: FailureTime
             .filter(|member| is_leader && !voters.contains(member) && !quorum.has_recent_response_from(*member));
         silent_since =
             silent.map(|learner| (learner, silent_since.get(&learner).copied().unwrap_or_else(Instant::now))).collect();
-        let gone = silent_since.iter().filter(|(_, since)| since.elapsed() > timers.stall_timeout());
+        let gone = silent_since.iter().filter(|(_, since)| since.elapsed() > timeouts.stall_timeout());
         let gone: BTreeSet<VoterId> = gone.map(|(learner, _)| *learner).collect();
-        // A failure is tried again in the next round.
+        // Errors are ignored, since the next round tries again.
         if !gone.is_empty() {
             drop(quorum.remove_learners(gone).await);
         } else if is_leader {

@@ -1,4 +1,6 @@
-//! This node's view of the committed metadata, and those who want to hear when it changes.
+//! This node's copy of the committed metadata, and its delivery to the rest of the node.
+//!
+//! On a voter, Raft applies each committed batch here. Any other node fetches the batches from the controller.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -13,10 +15,11 @@ use tokio::sync::mpsc;
 use crate::protocol::MetadataDelta;
 use crate::timeline::Timeline;
 
-/// A node outside the quorum that falls further behind than this is sent the whole image.
+/// How much of the most recent batches is kept. A node outside the quorum that falls further behind is sent a snapshot.
 const MAX_RECENT_BYTES: usize = 2 << 20;
 const BATCH_OVERHEAD_BYTES: usize = 128;
 
+/// Holds the current metadata image, and publishes each new one to its subscribers.
 pub struct MetadataPublisher {
     host: Host,
     peers: Arc<Peers>,
@@ -27,20 +30,24 @@ pub struct MetadataPublisher {
 
 #[derive(Default)]
 struct PublisherState {
+    /// The batches that led to the current image, oldest first.
     recent_batches: VecDeque<ChangeBatch>,
     recent_bytes: usize,
     listeners: Vec<mpsc::UnboundedSender<MetadataUpdate>>,
+    /// The newest metadata that this node, in this or an earlier incarnation, has acted on.
     applied_metadata: Option<AppliedMetadata>,
-    /// The newest image that continues `acted_on`. A voter has older ones while it catches up from the start.
+    /// The newest image that continues from `applied_metadata`. A voter passes through older images while it catches up
+    /// from the start, and those are not sent to the listeners.
     accepted_image: Arc<MetadataImage>,
-    /// Whether an image has been kept from the listeners since `accepted`.
+    /// Whether an image has been withheld from the listeners since `accepted_image`.
     has_gap: bool,
 }
 
+/// A new metadata image, as subscribers receive it.
 #[derive(Clone)]
 pub struct MetadataUpdate {
     pub image: Arc<MetadataImage>,
-    /// What led here from the image before, or `None` if anything may have changed.
+    /// The changes since the subscriber's previous image, or `None` if anything may have changed.
     pub changes: Option<Arc<[MetadataChange]>>,
 }
 
@@ -62,13 +69,13 @@ impl MetadataPublisher {
         self.state.lock().applied_metadata
     }
 
-    /// Says what this node's earlier lives have acted on, before there is any image.
-    pub fn resume_from(&self, acted_on: Option<AppliedMetadata>) {
-        self.state.lock().applied_metadata = acted_on;
+    /// Sets the metadata that this node's earlier incarnations have acted on. Call it before there is any image.
+    pub fn resume_from(&self, applied: Option<AppliedMetadata>) {
+        self.state.lock().applied_metadata = applied;
     }
 
-    /// The current image, and then every update in order, but none that goes back on an earlier one. The control plane
-    /// never waits for the listener.
+    /// Returns the current accepted image, and a channel of every later update in order. No update goes back on an
+    /// earlier one. The channel is unbounded, so the control plane never waits for a subscriber.
     pub fn subscribe(&self) -> (Arc<MetadataImage>, mpsc::UnboundedReceiver<MetadataUpdate>) {
         let (sender, receiver) = mpsc::unbounded_channel();
         let mut state = self.state.lock();
@@ -76,8 +83,11 @@ impl MetadataPublisher {
         (state.accepted_image.clone(), receiver)
     }
 
+    /// What a node at `version` needs in order to catch up: the batches since then if they are still kept, or else a
+    /// snapshot.
     pub(crate) fn delta_after(&self, version: u64) -> MetadataDelta {
-        let (state, image) = (self.state.lock(), self.image());
+        let state = self.state.lock();
+        let image = self.image();
         let behind = image.version.checked_sub(version);
         match behind.and_then(|behind| state.recent_batches.len().checked_sub(behind as usize)) {
             Some(first) => MetadataDelta::Batches(state.recent_batches.range(first..).cloned().collect()),
@@ -93,13 +103,20 @@ impl MetadataPublisher {
         MetadataDelta::Snapshot { version: image.version, records: encode_image(&image) }
     }
 
-    pub(crate) fn apply_delta(&self, news: MetadataDelta) -> Result<(), String> {
-        match news {
-            MetadataDelta::Batches(batches) => batches.iter().try_for_each(|batch| self.apply(batch)),
+    /// Applies what the controller has sent to a node outside the quorum.
+    pub(crate) fn apply_delta(&self, delta: MetadataDelta) -> Result<(), String> {
+        match delta {
+            MetadataDelta::Batches(batches) => {
+                for batch in &batches {
+                    self.apply(batch)?;
+                }
+                Ok(())
+            }
             MetadataDelta::Snapshot { version, records } => self.reset(version, &records),
         }
     }
 
+    /// Makes `image` the current one, and sends it to the listeners if it continues from what this node has acted on.
     fn publish(
         &self,
         state: &mut PublisherState,
@@ -110,7 +127,7 @@ impl MetadataPublisher {
         let image = Arc::new(image);
         self.host.report_to_simulator(&image);
         self.image.send(image.clone());
-        if state.applied_metadata.is_some_and(|acted_on| !image.continues_from(acted_on)) {
+        if state.applied_metadata.is_some_and(|applied| !image.continues_from(applied)) {
             state.has_gap = true;
             return Ok(());
         }
@@ -127,7 +144,8 @@ impl MapSubscriber for MetadataPublisher {
     fn reset(&self, version: u64, records: &[raft::KeyChange]) -> Result<(), String> {
         let image = decode_image(version, records)?;
         let mut state = self.state.lock();
-        (state.recent_batches, state.recent_bytes) = (VecDeque::new(), 0);
+        state.recent_batches = VecDeque::new();
+        state.recent_bytes = 0;
         self.publish(&mut state, image, None)
     }
 
@@ -168,6 +186,7 @@ pub(crate) fn decode_image(version: u64, records: &[raft::KeyChange]) -> Result<
     Ok(image)
 }
 
+/// Encodes every record of `image`, in key order.
 pub(crate) fn encode_image(image: &MetadataImage) -> Vec<raft::KeyChange> {
     let mut records = Vec::from_iter(image.records().map(|record| encode_change(&MetadataChange::Put(record))));
     records.sort_by(|one, other| one.key.cmp(&other.key));

@@ -1,4 +1,7 @@
-//! How the control plane and the data path, which are otherwise kept apart, tell that the other is stuck.
+//! How the control plane and the data path, which are otherwise kept apart, each detect that the other is stuck.
+//!
+//! A node whose data threads or disk are stuck stops its heartbeats, so that it is fenced. A node whose control thread
+//! is stuck turns its clients away, since it would not learn that it has been fenced.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,50 +12,53 @@ use floodmark_host::{Host, PauseAwareClock, Plane, SlowDiskLog, Task};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 
+/// The state that the two planes share in order to watch each other.
 #[derive(Default)]
 pub struct StallWatchdog {
+    /// The newest metadata version that the replicas act on, which heartbeats report.
     applied_version: AtomicU64,
+    /// Whether a job on the data path is stuck.
     is_stuck: AtomicBool,
     next_job_id: AtomicU64,
     jobs: Mutex<BTreeMap<u64, JobProgress>>,
     /// When any job last made progress.
     last_progress: Mutex<Option<Instant>>,
     slow_disk_log: SlowDiskLog,
-    /// When the control thread last showed that it runs.
+    /// When the control thread last showed that it is running.
     control_last_ran_at: Mutex<Option<Instant>>,
 }
 
 #[derive(Clone, Copy)]
 struct JobProgress {
     description: &'static str,
-    /// When it began, or last made progress.
+    /// When the job began, or last made progress.
     last_progress_at: Instant,
-    /// Whether it may be waiting its turn behind other jobs.
+    /// Whether the job may be queued behind other jobs.
     is_queued: bool,
 }
 
-/// A job that is under way, until this is dropped.
+/// A guard that keeps a job under watch until it is dropped.
 #[must_use]
 pub struct WatchedJob(Arc<StallWatchdog>, u64);
 
-/// The job that only shows that some data thread runs.
+/// The description of an empty job, which only shows that some data thread is running.
 const PROBE_JOB: &str = "every data thread";
 
 impl StallWatchdog {
-    /// `what` completes "… has been stuck".
-    pub fn watch_job(self: &Arc<Self>, what: &'static str) -> WatchedJob {
-        self.add_job(JobProgress { description: what, last_progress_at: Instant::now(), is_queued: false })
+    /// Starts watching a job. `description` is the subject of the log line "… has been stuck".
+    pub fn watch_job(self: &Arc<Self>, description: &'static str) -> WatchedJob {
+        self.add_job(JobProgress { description, last_progress_at: Instant::now(), is_queued: false })
     }
 
-    /// For a job that waits behind others, and so is not stuck while any of those makes progress.
-    pub fn watch_queued_job(self: &Arc<Self>, what: &'static str) -> WatchedJob {
-        self.add_job(JobProgress { description: what, last_progress_at: Instant::now(), is_queued: true })
+    /// Starts watching a job that may wait behind others, and so is not stuck while any other job makes progress.
+    pub fn watch_queued_job(self: &Arc<Self>, description: &'static str) -> WatchedJob {
+        self.add_job(JobProgress { description, last_progress_at: Instant::now(), is_queued: true })
     }
 
     fn add_job(self: &Arc<Self>, job: JobProgress) -> WatchedJob {
-        let number = self.next_job_id.fetch_add(1, Relaxed);
-        self.jobs.lock().insert(number, job);
-        WatchedJob(self.clone(), number)
+        let job_id = self.next_job_id.fetch_add(1, Relaxed);
+        self.jobs.lock().insert(job_id, job);
+        WatchedJob(self.clone(), job_id)
     }
 
     /// The job that has gone longest without progress, and since when.
@@ -73,56 +79,58 @@ impl StallWatchdog {
         self.applied_version.load(Relaxed)
     }
 
+    /// Whether a job on the data path has made no progress for the stall timeout.
     pub fn is_stuck(&self) -> bool {
         self.is_stuck.load(Relaxed)
     }
 
-    /// Runs on the control plane, for as long as the node does.
-    pub async fn record_control_ticks(self: Arc<Self>, host: Host, timers: FailureTimeouts) {
+    /// Records at short intervals that the control thread is running. Run it on the control plane.
+    pub async fn record_control_ticks(self: Arc<Self>, host: Host, timeouts: FailureTimeouts) {
         loop {
             *self.control_last_ran_at.lock() = Some(Instant::now());
-            sleep_until(host.next_tick(2 * timers.tick_interval())).await;
+            sleep_until(host.next_tick(2 * timeouts.tick_interval())).await;
         }
     }
 
-    /// Whether the control thread has been stuck for so long that this node is about to be fenced, and would not hear
-    /// of it. `attention` is that of the data thread that asks.
-    pub fn is_control_stuck(&self, attention: &PauseAwareClock, timers: FailureTimeouts) -> bool {
-        let limit = timers.session_timeout - timers.heartbeat_interval.max(timers.session_timeout / 4);
+    /// Whether the control thread has been stuck for so long that this node is about to be fenced, and would not learn
+    /// of that. `clock` belongs to the calling data thread.
+    pub fn is_control_stuck(&self, clock: &PauseAwareClock, timeouts: FailureTimeouts) -> bool {
+        let limit = timeouts.session_timeout - timeouts.heartbeat_interval.max(timeouts.session_timeout / 4);
         self.control_last_ran_at
             .lock()
-            .is_some_and(|ran| attention.observed_time_since(ran) > limit.max(timers.session_timeout / 2))
+            .is_some_and(|last_ran_at| clock.observed_time_since(last_ran_at) > limit.max(timeouts.session_timeout / 2))
     }
 
-    /// Ends once the control thread has not run for three session timeouts since this call. Runs on the data plane.
-    pub async fn until_control_stuck(&self, timers: FailureTimeouts) {
+    /// Waits until the control thread has not run for three session timeouts since this call. Run it on the data plane.
+    pub async fn until_control_stuck(&self, timeouts: FailureTimeouts) {
         let began = Instant::now();
-        let mut attention = timers.pause_aware_clock(began);
-        while attention.observed_time_since(self.control_last_ran_at.lock().unwrap_or(began))
-            < 3 * timers.session_timeout
+        let mut clock = timeouts.pause_aware_clock(began);
+        while clock.observed_time_since(self.control_last_ran_at.lock().unwrap_or(began)) < 3 * timeouts.session_timeout
         {
-            sleep(timers.tick_interval()).await;
-            attention.tick(Instant::now());
+            sleep(timeouts.tick_interval()).await;
+            clock.tick(Instant::now());
         }
     }
 
-    /// Runs on the control plane.
-    pub async fn watch_data_plane(self: Arc<Self>, host: Host, timers: FailureTimeouts) {
-        let mut attention = PauseAwareClock::new(3 * timers.session_timeout, Instant::now());
+    /// Keeps [`Self::is_stuck`] up to date, by checking the watched jobs once in each session timeout. Run it on the
+    /// control plane.
+    pub async fn watch_data_plane(self: Arc<Self>, host: Host, timeouts: FailureTimeouts) {
+        let mut clock = PauseAwareClock::new(3 * timeouts.session_timeout, Instant::now());
         let mut probe = None;
         loop {
             if probe.as_ref().is_none_or(Task::is_finished) {
                 let job = self.watch_job(PROBE_JOB);
                 probe = Some(host.on_plane(Plane::Data).spawn(async move { drop(job) }));
             }
-            sleep(timers.session_timeout).await;
-            attention.tick(Instant::now());
+            sleep(timeouts.session_timeout).await;
+            clock.tick(Instant::now());
             let stuck = self
                 .longest_stalled()
-                .filter(|&(_, start)| attention.observed_time_since(start) > timers.stall_timeout());
-            if let (false, Some((what, start))) = (self.is_stuck.swap(stuck.is_some(), Relaxed), stuck) {
+                .filter(|&(_, start)| clock.observed_time_since(start) > timeouts.stall_timeout());
+            let was_stuck = self.is_stuck.swap(stuck.is_some(), Relaxed);
+            if !was_stuck && let Some((description, start)) = stuck {
                 tracing::error!(
-                    "{what} has been stuck for {:.0?}, so this broker lets itself be fenced",
+                    "{description} has been stuck for {:.0?}, so this broker lets itself be fenced",
                     start.elapsed()
                 );
             }
@@ -131,13 +139,13 @@ impl StallWatchdog {
 }
 
 impl WatchedJob {
-    /// For when one of the job's steps has ended. A job with many steps on a slow disk is not stuck.
+    /// Records that one of the job's steps has ended, so that a job with many steps on a slow disk does not seem stuck.
     pub fn record_progress(&self, now: Instant) {
-        let Self(vitals, number) = self;
-        if let Some(job) = vitals.jobs.lock().get_mut(number) {
+        let Self(watchdog, job_id) = self;
+        if let Some(job) = watchdog.jobs.lock().get_mut(job_id) {
             job.last_progress_at = now;
         }
-        let mut last_progress = vitals.last_progress.lock();
+        let mut last_progress = watchdog.last_progress.lock();
         *last_progress = (*last_progress).max(Some(now));
     }
 }

@@ -1,4 +1,5 @@
-//! What has lately happened to the cluster, and why, as far as this node has seen. It is kept in memory.
+//! The recent events in the cluster, with their causes, as this node has seen them. The timeline is kept only in
+//! memory, for the console and the metrics.
 
 use std::collections::VecDeque;
 
@@ -8,13 +9,14 @@ use floodmark_wire::{LeaderEpoch, NodeId, Offset, PartitionId};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-/// Those of partitions are kept apart, or one failover in a large cluster would push out all the others.
+/// Partition events have a limit of their own, or one failover in a large cluster would evict every other event.
 const MAX_PARTITION_ENTRIES: usize = 10_000;
 const MAX_NODE_ENTRIES: usize = 500;
 
+/// A bounded record of elections, ISR changes, truncations, and brokers and controllers that come and go.
 pub struct Timeline {
     host: Host,
-    /// `None` while the node catches up with what happened before its time.
+    /// `None` while the node catches up with metadata from before it started, which is not recorded.
     state: Mutex<Option<TimelineState>>,
 }
 
@@ -22,21 +24,25 @@ pub struct Timeline {
 struct TimelineState {
     partition_entries: VecDeque<TimelineEntry>,
     node_entries: VecDeque<TimelineEntry>,
+    /// The highest metadata version of any entry that has been evicted.
     evicted_through_version: u64,
+    /// The last Raft term for which a controller was recorded, so that each is recorded once.
     newest_term: u64,
     totals: TimelineTotals,
 }
 
+/// One event, and when it happened.
 #[derive(Clone, Debug)]
 pub struct TimelineEntry {
     pub at_ms: i64,
-    /// That of the metadata. It orders the entries of different nodes, whatever their clocks say.
+    /// The metadata version at the event. It orders the entries of different nodes, whatever their clocks say.
     pub version: u64,
     pub partition: Option<PartitionId>,
     pub event: TimelineEvent,
 }
 
-/// Those of one version happened in the order of their variants.
+/// What happened. Events of the same metadata version sort in the order of these variants, which is the order in which
+/// they happened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum TimelineEvent {
     Broker(NodeId, BrokerState),
@@ -48,7 +54,7 @@ pub enum TimelineEvent {
     Controller { node: NodeId, term: u64 },
 }
 
-/// Since this node has been ready.
+/// Counts of events since this node started recording.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct TimelineTotals {
     pub clean_elections: u64,
@@ -62,7 +68,7 @@ impl Timeline {
         Self { host, state: Mutex::default() }
     }
 
-    /// For when this node's metadata is up to date.
+    /// Starts recording events. Call it once this node's metadata is up to date.
     pub fn start_recording(&self) {
         self.state.lock().get_or_insert_default();
     }
@@ -71,7 +77,8 @@ impl Timeline {
         self.state.lock().as_ref().map(|state| state.totals).unwrap_or_default()
     }
 
-    /// A copy, so that no reader holds up the control plane, and the last version of which some are forgotten.
+    /// Returns a copy of the entries, so that no reader holds up the control plane, and the highest metadata version
+    /// from which any have been evicted.
     pub fn entries(&self) -> (Vec<TimelineEntry>, u64) {
         let copy = |state: &TimelineState| {
             (
@@ -88,23 +95,22 @@ impl Timeline {
         }
     }
 
-    /// For each change, with the image that it is about to be applied to.
+    /// Records the events in a metadata change. `image` is the image that the change is about to be applied to.
     pub(crate) fn record_change(&self, image: &MetadataImage, change: &MetadataChange) {
-        let note = |partition, event| self.record(image.version + 1, partition, event);
+        let record = |partition, event| self.record(image.version + 1, partition, event);
         match change {
             MetadataChange::Put(MetadataRecord::Broker(new)) => {
                 let was_active = image.active_broker(new.id).is_some();
                 let is_unregistering = new.state == BrokerState::Unregistered && !new.is_reconciled;
                 if was_active != (new.state == BrokerState::Active) || is_unregistering {
-                    note(None, TimelineEvent::Broker(new.id, new.state));
+                    record(None, TimelineEvent::Broker(new.id, new.state));
                 }
             }
             MetadataChange::Put(MetadataRecord::Partition(id, new)) => {
-                image
-                    .partition(*id)
-                    .into_iter()
-                    .flat_map(|old| partition_events(old, new))
-                    .for_each(|event| note(Some(*id), event));
+                let Some(old) = image.partition(*id) else { return };
+                for event in partition_events(old, new) {
+                    record(Some(*id), event);
+                }
             }
             _ => {}
         }
@@ -122,11 +128,11 @@ impl TimelineState {
             TimelineEvent::Controller { term, .. } => self.newest_term = term,
             TimelineEvent::Broker(..) | TimelineEvent::LostLeader(_) | TimelineEvent::Truncated { .. } => {}
         }
-        let (entries, most) = match entry.partition {
+        let (entries, max_entries) = match entry.partition {
             Some(_) => (&mut self.partition_entries, MAX_PARTITION_ENTRIES),
             None => (&mut self.node_entries, MAX_NODE_ENTRIES),
         };
-        if entries.len() == most
+        if entries.len() == max_entries
             && let Some(oldest) = entries.pop_front()
         {
             self.evicted_through_version = oldest.version.max(self.evicted_through_version);
@@ -135,8 +141,11 @@ impl TimelineState {
     }
 }
 
+/// The ISR changes and the election between two records of a partition.
 fn partition_events(old: &Partition, new: &Partition) -> impl Iterator<Item = TimelineEvent> {
-    let (before, after, cause) = (&old.in_sync_replicas, &new.in_sync_replicas, new.cause);
+    let before = &old.in_sync_replicas;
+    let after = &new.in_sync_replicas;
+    let cause = new.cause;
     let left = before.iter().filter(|id| !after.contains(id)).map(move |&id| TimelineEvent::LeftIsr(id, cause));
     let joined = after.iter().filter(|id| !before.contains(id)).map(move |&id| TimelineEvent::JoinedIsr(id, cause));
     let election =

@@ -1,4 +1,4 @@
-//! How Raft's messages reach the other voters.
+//! Carrying Raft's messages to the other voters, over the control channel.
 
 use std::io;
 
@@ -11,10 +11,12 @@ use crate::ControlPlane;
 use crate::protocol::{ControlRequest, ControlResponse};
 
 impl ControlPlane {
-    /// `controller.quorum.voters` wins over the address that a voter joined with, so that voters can be moved.
+    /// The address of a voter. `controller.quorum.voters` takes precedence over the address that the voter joined with,
+    /// so that voters can be moved.
     pub(crate) fn address_of(&self, voter: VoterId, joined_with: &str) -> Option<Address> {
-        let listed = self.config.initial_voters.iter().find(|seed| seed.id == Some(NodeId(voter.node)));
-        listed.map(|seed| seed.address.clone()).or_else(|| joined_with.parse().ok())
+        let listed =
+            self.config.initial_voters.iter().find(|initial_voter| initial_voter.id == Some(NodeId(voter.node)));
+        listed.map(|initial_voter| initial_voter.address.clone()).or_else(|| joined_with.parse().ok())
     }
 }
 

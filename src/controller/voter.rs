@@ -1,4 +1,4 @@
-//! A node with the controller role: its seat in the quorum, and the requests that it answers.
+//! A node with the controller role: starting its member of the Raft quorum, and serving the controller listener.
 
 use std::io;
 use std::path::Path;
@@ -26,10 +26,11 @@ use crate::{ControlPlane, membership};
 pub(crate) const QUORUM_FOLDER: &str = "quorum";
 const SERIALS_FILE: &str = "quorum-serials";
 const COMMAND_QUEUE_LENGTH: usize = 1024;
-/// How long a request for news is held when there is none.
+/// How long a metadata fetch is held when there is no newer metadata.
 pub(crate) const METADATA_FETCH_WAIT: Duration = Duration::from_secs(2);
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// What [`Voter::start`] needs besides the control plane.
 pub struct VoterOptions {
     pub node: NodeId,
     pub directory: DirectoryId,
@@ -38,12 +39,15 @@ pub struct VoterOptions {
     pub open_store: OpenStore,
 }
 
+/// A node's part in the quorum, whether it has a vote yet or is a learner. It runs the failure detector all the time,
+/// and the active controller while it leads.
 pub struct Voter {
     pub(crate) control: ControlPlane,
     pub(crate) quorum: Arc<Quorum>,
     pub(crate) address: Address,
     pub(crate) failure_detector: Arc<FailureDetector>,
-    /// Whether another voter has shown that this one's journal, and its own note of that journal, are older copies.
+    /// Whether another voter has shown that this one's journal, and its own record of that journal's length, are older
+    /// copies.
     pub(crate) is_state_rolled_back: AtomicBool,
     commands: mpsc::Sender<QueuedCommand>,
     _tasks: [Task; 3],
@@ -53,15 +57,14 @@ impl Voter {
     pub async fn start(control: &ControlPlane, options: VoterOptions) -> Result<Arc<Self>, QuorumError> {
         let ControlPlane { host, config, .. } = control;
         let directory = if host.planted_bugs().has(Bug::VoterKeepsIdentity) { 0 } else { options.directory.0 };
-        let quorum = QuorumOptions {
+        let quorum_options = QuorumOptions {
             voter: VoterId { node: options.node.0, directory },
             directory: config.metadata_dir.join(QUORUM_FOLDER),
             serials_file: config.metadata_dir.join(SERIALS_FILE),
             has_been_in_cluster: control.peers.cluster_id().is_some(),
-            is_only_initial_voter: config
-                .initial_voters
-                .iter()
-                .all(|seed| seed.address == options.address || seed.id == Some(options.node)),
+            is_only_initial_voter: config.initial_voters.iter().all(|initial_voter| {
+                initial_voter.address == options.address || initial_voter.id == Some(options.node)
+            }),
             lease: config.timeouts.controller_lease,
             snapshot_bytes: config.snapshot_bytes,
             open_store: options.open_store,
@@ -69,28 +72,28 @@ impl Voter {
             subscriber: control.metadata.clone(),
             fatal: control.fatal.clone(),
         };
-        // The only founder does not start without its files, and says that in its error.
-        if !quorum.is_only_initial_voter && config.log_dirs.iter().any(|path| *path != config.metadata_dir) {
+        // A sole initial voter needs no warning: it does not start without its files, and its error says so.
+        if !quorum_options.is_only_initial_voter && config.log_dirs.iter().any(|path| *path != config.metadata_dir) {
             let control = control.clone();
             host.blocking(move || warn_of_misplaced_files(&control)).await;
         }
-        let quorum = Arc::new(Quorum::start(host, quorum).await?);
-        let (work, queue) = mpsc::channel(COMMAND_QUEUE_LENGTH);
-        let monitor = Arc::new(FailureDetector::new(control, quorum.clone()));
-        let (controller, watcher) =
-            (active::run(control.clone(), quorum.clone(), monitor.clone(), queue), monitor.clone());
+        let quorum = Arc::new(Quorum::start(host, quorum_options).await?);
+        let (commands, queue) = mpsc::channel(COMMAND_QUEUE_LENGTH);
+        let failure_detector = Arc::new(FailureDetector::new(control, quorum.clone()));
+        let controller = active::run(control.clone(), quorum.clone(), failure_detector.clone(), queue);
+        let detector = failure_detector.clone();
         let tasks = [
             host.spawn(controller),
-            host.spawn(async move { watcher.run().await }),
+            host.spawn(async move { detector.run().await }),
             host.spawn(membership::clean_up_membership(quorum.clone(), config.timeouts)),
         ];
         Ok(Arc::new(Self {
             control: control.clone(),
             quorum,
             address: options.address,
-            failure_detector: monitor,
+            failure_detector,
             is_state_rolled_back: false.into(),
-            commands: work,
+            commands,
             _tasks: tasks,
         }))
     }
@@ -101,21 +104,26 @@ impl Voter {
     }
 
     /// Serves a controller listener until the task is dropped.
-    pub fn serve(self: &Arc<Self>, listener: Box<dyn Listener>, entrance: Arc<SecureListener>) -> Task {
-        let (voter, host) = (self.clone(), self.control.host.clone());
+    pub fn serve(self: &Arc<Self>, listener: Box<dyn Listener>, secure_listener: Arc<SecureListener>) -> Task {
+        let voter = self.clone();
+        let host = self.control.host.clone();
         let serve = move |socket: Socket| {
-            let (voter, entrance, ticket) =
-                (voter.clone(), entrance.clone(), entrance.acquire_permit(socket.remote, None)?);
+            let permit = secure_listener.acquire_permit(socket.remote, None)?;
+            let voter = voter.clone();
+            let secure_listener = secure_listener.clone();
             Some(async move {
-                let Some(guest) = voter.authenticate(&entrance, socket, ticket).await else { return };
-                let remote = guest.remote;
-                let login = guest.session.stored_login();
+                let Some(authenticated) = voter.authenticate(&secure_listener, socket, permit).await else { return };
+                let remote = authenticated.remote;
+                let login = authenticated.session.stored_login();
                 let mut images = voter.control.metadata.watch_image();
-                let revoked = images.wait_until(|image| login.as_ref().is_some_and(|it| it.is_revoked(&image.access)));
+                let revoked =
+                    images.wait_until(|image| login.as_ref().is_some_and(|login| login.is_revoked(&image.access)));
                 tokio::select! {
                     biased;
-                    () = revoked, if login.is_some() => entrance.log_closed_connection(remote, "its user has been deleted"),
-                    Err(error) = voter.serve_connection(guest) => {
+                    () = revoked, if login.is_some() => {
+                        secure_listener.log_closed_connection(remote, "its user has been deleted");
+                    }
+                    Err(error) = voter.serve_connection(authenticated) => {
                         tracing::debug!("closed the controller connection from {remote}: {error}");
                     }
                 }
@@ -124,13 +132,14 @@ impl Voter {
         self.control.host.spawn(async move { host.serve(listener, serve).await })
     }
 
-    /// Passes on the quorum's leadership, if this node has it, so that stopping costs no election timeout.
+    /// Transfers the quorum's leadership to a healthy voter, if this node has it, so that stopping costs no election
+    /// timeout.
     pub async fn transfer_leadership(&self) {
         self.failure_detector.assess_brokers();
         let VoterView { suspected, inactive, .. } = self.failure_detector.view.borrow().clone();
-        let is_fit = |voter: VoterId| suspected.iter().chain(&inactive).all(|broker| broker.id.0 != voter.node);
+        let is_healthy = |voter: VoterId| suspected.iter().chain(&inactive).all(|broker| broker.id.0 != voter.node);
         let outcome =
-            timeout(self.control.config.timeouts.controller_lease, self.quorum.transfer_leadership(is_fit)).await;
+            timeout(self.control.config.timeouts.controller_lease, self.quorum.transfer_leadership(is_healthy)).await;
         tracing::debug!("handing over the quorum: {outcome:?}");
     }
 
@@ -140,11 +149,11 @@ impl Voter {
 
     async fn authenticate(
         &self,
-        entrance: &SecureListener,
+        secure_listener: &SecureListener,
         socket: Socket,
-        mut ticket: ConnectionPermit,
+        mut permit: ConnectionPermit,
     ) -> Option<AuthenticatedConnection> {
-        let terms = AcceptOptions {
+        let accept_options = AcceptOptions {
             max_frame_bytes: MAX_HELLO_BYTES,
             budget: None,
             first_frame_timeout: HELLO_TIMEOUT,
@@ -157,50 +166,54 @@ impl Voter {
                 })
             },
         };
-        entrance.accept(socket, &mut ticket, terms).await
+        secure_listener.accept(socket, &mut permit, accept_options).await
     }
 
-    async fn serve_connection(&self, guest: AuthenticatedConnection) -> Result<std::convert::Infallible, PeerError> {
+    /// Serves one node's requests in order, until the connection fails or turns into a heartbeat connection.
+    async fn serve_connection(
+        &self,
+        authenticated: AuthenticatedConnection,
+    ) -> Result<std::convert::Infallible, PeerError> {
         let acls = self.control.metadata.image().access.acls.clone();
-        let (mut connection, _) = self.control.peers.accept(guest, &[Channel::Control], &acls).await?;
+        let (mut connection, _) = self.control.peers.accept(authenticated, &[Channel::Control], &acls).await?;
         drop(acls);
         loop {
             let request = connection.receive().await?;
             if let ControlRequest::Heartbeats(node) = request {
                 return Err(self.failure_detector.serve_heartbeats(connection, node).await);
             }
-            let reply = tokio::select! {
+            let response = tokio::select! {
                 biased;
-                reply = self.handle(request) => reply,
+                response = self.handle(request) => response,
                 () = connection.frames.closed() => return Err(io::Error::from(io::ErrorKind::ConnectionAborted).into()),
             };
-            connection.send(&reply).await?;
+            connection.send(&response).await?;
         }
     }
 
     pub(crate) async fn handle(&self, request: ControlRequest) -> ControlResponse {
         match request {
             ControlRequest::Raft(message) => match self.quorum.receive(&message).await {
-                Ok(reply) => ControlResponse::Done { result: Ok(reply.into()), version: 0 },
+                Ok(response) => ControlResponse::Done { result: Ok(response.into()), version: 0 },
                 Err(error) => invalid_request(error),
             },
             ControlRequest::Probe => ControlResponse::success(&self.probe_response()),
             ControlRequest::Heartbeats(_) => invalid_request("heartbeats need a connection of their own"),
             ControlRequest::Controller(caller, request) => match self.handle_as_controller(caller, request).await {
-                Some(reply) => reply,
+                Some(response) => response,
                 None => ControlResponse::NotController(self.leader_address().filter(|leader| *leader != self.address)),
             },
         }
     }
 
-    /// `None` if this node is not the active controller.
+    /// Serves a request that needs the active controller. `None` if this node is not, or stops being, that controller.
     async fn handle_as_controller(&self, caller: CallerHistory, request: ControllerRequest) -> Option<ControlResponse> {
-        // A leader that is cut off must not go on reassuring the brokers on its side.
+        // An isolated leader must not go on reassuring the brokers on its side of the network.
         if !self.quorum.holds_lease().await {
             return None;
         }
         let has_history =
-            || caller.applied_metadata.is_none_or(|acted_on| self.control.metadata.image().continues_from(acted_on));
+            || caller.applied_metadata.is_none_or(|applied| self.control.metadata.image().continues_from(applied));
         if !has_history() {
             // A new leader may not have applied all that is committed.
             self.quorum.catch_up_as_leader().await.ok()?;
@@ -212,8 +225,8 @@ impl Voter {
             return Some(ControlResponse::OtherQuorum);
         }
         match request {
-            ControllerRequest::Join(newcomer, address) => Some(
-                self.admit(newcomer, &address).await.map_or_else(invalid_request, |()| ControlResponse::success(&())),
+            ControllerRequest::Join(member, address) => Some(
+                self.admit(member, &address).await.map_or_else(invalid_request, |()| ControlResponse::success(&())),
             ),
             ControllerRequest::Activate(broker) => {
                 self.failure_detector.clear_suspicion(broker);
@@ -228,8 +241,8 @@ impl Voter {
                 self.quorum.catch_up_as_leader().await.ok()?;
                 Some(ControlResponse::success(&self.describe()))
             }
-            ControllerRequest::AddVoter(seat) => Some(ControlResponse::from_result(self.add_voter(seat).await)),
-            ControllerRequest::RemoveVoter(seat) => self.remove_voter(seat).await,
+            ControllerRequest::AddVoter(selector) => Some(ControlResponse::from_result(self.add_voter(selector).await)),
+            ControllerRequest::RemoveVoter(selector) => self.remove_voter(selector).await,
             ControllerRequest::Decide(command) => {
                 let check = match &command {
                     Command::RaiseFormat(raise) => self.check_members_support_format(*raise).await,
@@ -245,29 +258,36 @@ impl Voter {
         }
     }
 
+    /// Responds with the metadata after `version`, waiting a while for some if there is none yet.
     async fn fetch_metadata(&self, caller: CallerHistory, version: u64) -> ControlResponse {
-        let feed = self.control.metadata.clone();
-        // Restored metadata does not follow from the caller's version, whatever their numbers.
-        let is_restored = matches!(caller.applied_metadata, Some(AppliedMetadata::Position(position)) if feed.image().is_restored_since(position));
+        let metadata = self.control.metadata.clone();
+        // Restored metadata does not follow from the caller's version, whatever the version numbers say.
+        let is_restored = match caller.applied_metadata {
+            Some(AppliedMetadata::Position(position)) => metadata.image().is_restored_since(position),
+            _ => false,
+        };
         if !is_restored {
-            let _ = timeout(METADATA_FETCH_WAIT, feed.watch_image().wait_until(|image| image.version > version)).await;
+            // On a timeout the response is an empty delta.
+            let _ =
+                timeout(METADATA_FETCH_WAIT, metadata.watch_image().wait_until(|image| image.version > version)).await;
         }
         let quorum = self.quorum.id();
-        // The whole image of a large cluster takes longer to encode than a heartbeat can wait.
+        // Encoding the whole image of a large cluster takes longer than heartbeats can wait, so it is a blocking job.
         let encode = move || {
-            let news = if is_restored { feed.snapshot() } else { feed.delta_after(version) };
-            ControlResponse::success(&(quorum, news))
+            let delta = if is_restored { metadata.snapshot() } else { metadata.delta_after(version) };
+            ControlResponse::success(&(quorum, delta))
         };
         self.control.host.blocking(encode).await
     }
 
-    /// A directory's lock keeps out a second process on that directory, but not one on a copy of it.
+    /// Refuses a registration from a process that runs on a copy of a running broker's data directory. The directory's
+    /// lock keeps out a second process on the same directory, but not one on a copy.
     async fn check_not_a_copy(&self, registration: &Register) -> Result<(), ApiError> {
         let image = self.control.metadata.image();
         let Some(previous) = image.broker(registration.id) else { return Ok(()) };
         let has_same_disks = previous.directories.iter().any(|directory| registration.directories.contains(directory));
-        // After a restart of the whole cluster no former process is heard of. Waiting to hear from each would only delay
-        // the brokers, which hold the same ports as before.
+        // After a restart of the whole cluster, this voter has seen none of the former processes. Waiting for each to
+        // time out would only delay brokers that have evidently replaced them, since they hold the same ports.
         let is_plain_restart =
             previous.endpoints == registration.endpoints && !self.failure_detector.has_seen(previous.incarnation);
         if previous.incarnation == registration.incarnation || !has_same_disks || is_plain_restart {
@@ -284,24 +304,27 @@ impl Voter {
         Ok(())
     }
 
+    /// Queues a command for the active controller, and waits for its response. `None` if this node does not lead.
     async fn decide(&self, command: Command) -> Option<ControlResponse> {
-        let (sender, reply) = oneshot::channel();
+        let (sender, response) = oneshot::channel();
         self.commands.send((command, sender)).await.ok()?;
-        reply.await.ok()
+        response.await.ok()
     }
 
-    /// Whether every voter and learner would understand the new format.
+    /// Checks that every voter and learner understands the new format level.
     async fn check_members_support_format(&self, raise: RaiseFormat) -> Result<(), ApiError> {
         let members = self.quorum.status().borrow().addresses.clone();
-        for (member, address) in
-            members.into_iter().filter(|_| raise.level > self.control.metadata.image().format_level)
-        {
-            let standing = match self.control.address_of(member, &address).filter(|_| member != self.quorum.voter()) {
+        for (member, address) in members {
+            if raise.level <= self.control.metadata.image().format_level {
+                continue;
+            }
+            let probe_result = match self.control.address_of(member, &address).filter(|_| member != self.quorum.voter())
+            {
                 Some(address) => self.probe(&address).await,
                 None => Ok(self.probe_response()),
             };
-            let newest = standing
-                .map_err(|why| raise.refusal(format_args!("node {member} cannot be asked ({why})")))?
+            let newest = probe_result
+                .map_err(|reason| raise.refusal(format_args!("node {member} cannot be asked ({reason})")))?
                 .newest_format;
             if newest < raise.level {
                 return Err(raise.refusal(format_args!("node {member} understands only up to {newest}")));
@@ -311,10 +334,13 @@ impl Voter {
     }
 
     pub(crate) fn probe_response(&self) -> ProbeResponse {
-        let history = match (self.quorum.status().borrow().addresses.is_empty(), self.control.peers.cluster_id()) {
-            (false, _) => VoterHistory::InQuorum,
-            (true, Some(_)) => VoterHistory::Lost,
-            (true, None) => VoterHistory::Empty,
+        let is_in_quorum = !self.quorum.status().borrow().addresses.is_empty();
+        let history = if is_in_quorum {
+            VoterHistory::InQuorum
+        } else if self.control.peers.cluster_id().is_some() {
+            VoterHistory::Lost
+        } else {
+            VoterHistory::Empty
         };
         ProbeResponse { voter: self.quorum.voter(), history, newest_format: self.control.peers.format_levels().newest }
     }
@@ -329,15 +355,16 @@ impl Voter {
     }
 }
 
-/// `metadata.log.dir` defaults to the first of `log.dirs`, so a new first entry leaves the quorum's files behind. Blocks.
+/// Warns if the quorum's files are in another log directory. `metadata.log.dir` defaults to the first of `log.dirs`, so
+/// a new first entry leaves those files behind. Does blocking I/O.
 fn warn_of_misplaced_files(ControlPlane { host, config, .. }: &ControlPlane) {
     let has_files = |path: &Path| host.disk.list(&path.join(QUORUM_FOLDER)).is_ok_and(|names| !names.is_empty());
     if !has_files(&config.metadata_dir)
         && let Some(other) = config.log_dirs.iter().find(|path| has_files(path))
     {
         tracing::warn!(
-            "the quorum's files are in {other:?}, and this node looks for them in {:?}; to use them, set metadata.log.dir \
-             to {other:?}",
+            "the quorum's files are in {other:?}, and this node looks for them in {:?}; to use them, set \
+             metadata.log.dir to {other:?}",
             config.metadata_dir
         );
     }
