@@ -1,4 +1,4 @@
-//! How work follows change: whoever changes a partition marks it, and one task deals with what is marked.
+//! A set of changed partitions, which lets a task skip the idle ones.
 
 use std::collections::BTreeSet;
 
@@ -6,6 +6,8 @@ use floodmark_wire::PartitionId;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+/// The partitions that a task has yet to process. Whoever changes a partition marks it here, and one task waits for
+/// marks and takes them.
 #[derive(Default)]
 pub struct ChangeSet {
     marked: Mutex<BTreeSet<PartitionId>>,
@@ -23,13 +25,14 @@ impl ChangeSet {
         }
     }
 
-    /// Waits until something is marked. It is for one task only.
+    /// Waits until at least one partition is marked. Only one task may wait on a set, since a mark wakes one waiter.
     pub async fn wait(&self) {
         while self.marked.lock().is_empty() {
             self.first_marked.notified().await;
         }
     }
 
+    /// Returns the marked partitions, and clears the marks.
     pub fn take(&self) -> BTreeSet<PartitionId> {
         std::mem::take(&mut self.marked.lock())
     }

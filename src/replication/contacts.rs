@@ -1,4 +1,5 @@
-//! When this broker last heard from those that it replicates with.
+//! When this broker last heard from the brokers that it replicates with, and pings to find out whether a leader is
+//! alive right now.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
@@ -12,19 +13,24 @@ use tokio::time::{Duration, Instant, timeout_at};
 
 use crate::ReplicaManager;
 
+/// What this broker knows of the liveness of its leaders and followers.
 #[derive(Clone, Default)]
 pub struct PeerContacts {
+    /// When each follower last sent a request, for any partition.
     pub follower_last_seen: BTreeMap<NodeId, Instant>,
+    /// The ping counters of each leader that this broker fetches from. The fetcher owns them.
     pub leader_pings: BTreeMap<NodeId, Weak<LeaderPings>>,
-    /// Whether as a follower or as a leader.
+    /// When each broker last sent a message, as either a follower or a leader.
     pub peer_last_seen: BTreeMap<NodeId, Instant>,
 }
 
-/// The last number that was sent to one leader, and the last that came back.
+/// The numbered pings that a fetcher sends to one leader, which echoes them in its responses.
 pub struct LeaderPings {
+    /// The number of the last ping. Raising it makes the fetcher send a request.
     pub sent: watch::Sender<u64>,
+    /// The last number that the leader has echoed.
     pub echoed: watch::Sender<u64>,
-    /// A number and when it was sent: the first after the last that is known to have come back.
+    /// The number of the oldest ping that may still be outstanding, and when it was sent.
     oldest_outstanding: Mutex<(u64, Instant)>,
 }
 
@@ -39,10 +45,12 @@ impl Default for LeaderPings {
 }
 
 impl LeaderPings {
-    /// Returns its number, and since when the leader has owed an answer.
+    /// Sends a ping. Returns its number, and the time since which the leader has owed an echo.
     fn send(&self) -> (u64, Instant) {
-        let (mut oldest, number) = (self.oldest_outstanding.lock(), *self.sent.borrow() + 1);
-        if oldest.0 <= *self.echoed.borrow() {
+        let mut oldest = self.oldest_outstanding.lock();
+        let number = *self.sent.borrow() + 1;
+        let (oldest_number, _) = *oldest;
+        if oldest_number <= *self.echoed.borrow() {
             *oldest = (number, Instant::now());
         }
         self.sent.send(number);
@@ -51,17 +59,20 @@ impl LeaderPings {
 }
 
 impl ReplicaManager {
-    /// Waits for a sign of life, given after this call, from each broker that this one follows and that `is_wanted`.
-    /// One silence gets `patience` only once, so a broken link does not slow every caller.
-    pub async fn ping_leaders(&self, patience: Duration, is_wanted: impl Fn(NodeId) -> bool) {
+    /// Pings each leader that this broker fetches from and that passes `is_wanted`, and waits for the echoes.
+    ///
+    /// `timeout` counts from a leader's oldest outstanding ping, so a broken connection delays callers only once.
+    pub async fn ping_leaders(&self, timeout: Duration, is_wanted: impl Fn(NodeId) -> bool) {
         let leaders = self.context.contacts.lock().leader_pings.clone();
         let wanted = leaders.into_iter().filter_map(|(id, pings)| pings.upgrade().filter(|_| is_wanted(id)));
         let ping = async |pings: Arc<LeaderPings>| {
-            let ((number, since), mut repeated) = (pings.send(), pings.echoed.subscribe());
+            let (number, owed_since) = pings.send();
+            let mut echoed = pings.echoed.subscribe();
             drop(pings);
-            // The sender goes when the broker is no longer followed.
-            let answer = async { while *repeated.borrow_and_update() < number && repeated.changed().await.is_ok() {} };
-            let _ = timeout_at(since + patience, answer).await;
+            // `changed` fails once this broker stops following the leader, since the fetcher then drops the sender.
+            let echo = async { while *echoed.borrow_and_update() < number && echoed.changed().await.is_ok() {} };
+            // The caller only wants the delay, and goes on whether or not the leader has responded.
+            let _ = timeout_at(owed_since + timeout, echo).await;
         };
         join_all(wanted.map(ping)).await;
     }
@@ -78,20 +89,22 @@ impl PeerContacts {
     }
 }
 
-/// The brokers that `me` should be hearing from. `None` if no other broker could take any of its partitions over.
+/// The live brokers that `me` should be hearing from: the followers of the partitions that it leads, and the leaders of
+/// the others. `None` if no other broker could take over any of its partitions.
 pub fn replication_peers(image: &MetadataImage, me: NodeId) -> Option<BTreeSet<NodeId>> {
-    let shared = image.partitions().map(|(_, each)| each);
-    let mut shared = shared
-        .filter(|each| {
-            each.replicas.len() > 1
-                && each.replicas.contains(&me)
-                && each.offline_replicas.iter().all(|broker| broker.id != me)
+    let mut replicated = image
+        .partitions()
+        .map(|(_, partition)| partition)
+        .filter(|partition| {
+            partition.replicas.len() > 1
+                && partition.replicas.contains(&me)
+                && partition.offline_replicas.iter().all(|broker| broker.id != me)
         })
         .peekable();
-    shared.peek()?;
-    let partners = shared.flat_map(|each| {
-        let others = if each.leader == Some(me) { &each.replicas } else { each.leader.as_slice() };
-        others.iter().copied().filter(|&id| image.live_replica(each, id).is_some())
+    replicated.peek()?;
+    let peers = replicated.flat_map(|partition| {
+        let others = if partition.leader == Some(me) { &partition.replicas } else { partition.leader.as_slice() };
+        others.iter().copied().filter(|&id| image.live_replica(partition, id).is_some())
     });
-    Some(partners.filter(|&id| id != me).collect())
+    Some(peers.filter(|&id| id != me).collect())
 }

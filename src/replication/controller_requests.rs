@@ -1,4 +1,5 @@
-//! The tasks that speak to the controller for a broker's replicas.
+//! The tasks that send requests to the controller for a broker's replicas: ISR changes, log reports for an election,
+//! and reports of damage. Each ends only if the controller refuses this broker.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,59 +10,68 @@ use tokio::time::{sleep, timeout};
 
 use crate::{Replica, ReplicaManager};
 
+/// How often a log is reported again while its partition has no leader.
 const REPORT_INTERVAL: Duration = Duration::from_millis(500);
 
-/// A proposal that is lost here is marked again by the next review.
+/// Sends the leaders' ISR proposals to the controller. If a proposal is lost, the next periodic review queues it again.
 pub async fn send_isr_proposals(replicas: ReplicaManager) -> Result<(), ApiError> {
-    let shared = &replicas.context;
+    let context = &replicas.context;
     loop {
-        shared.pending_proposals.wait().await;
-        for some in replicas.take_marked(&shared.pending_proposals).chunks(MAX_PARTITIONS_PER_DECISION) {
+        context.pending_proposals.wait().await;
+        for chunk in replicas.take_marked(&context.pending_proposals).chunks(MAX_PARTITIONS_PER_DECISION) {
             let proposals: Vec<_> =
-                some.iter().filter_map(|replica| Some((replica.id(), replica.proposal()?))).collect();
+                chunk.iter().filter_map(|replica| Some((replica.id(), replica.proposal()?))).collect();
             if !proposals.is_empty() {
-                shared.controller_client.submit(AlterIsr { leader: shared.broker, proposals }).await?;
+                context.controller_client.submit(AlterIsr { leader: context.broker, proposals }).await?;
             }
         }
     }
 }
 
-/// Repeats each report until its partition has a leader, since a new controller has heard none.
+/// Reports where this broker's logs end, for the partitions that have no leader, so that the controller can compare the
+/// logs and elect one. Each report is repeated until there is a leader, since a new controller has no reports.
 pub async fn report_leaderless_logs(replicas: ReplicaManager) -> Result<(), ApiError> {
-    let (shared, mut images) = (&replicas.context, replicas.watch_image());
+    let context = &replicas.context;
+    let mut images = replicas.watch_image();
     loop {
-        shared.leaderless.wait().await;
-        images.wait_until(|image| shared.broker.is_active(image)).await;
+        context.leaderless.wait().await;
+        images.wait_until(|image| context.broker.is_active(image)).await;
+        // After a restore, no leader may be elected until the retention settings are safe (see `retention_guard.rs`).
         let restored_ms = replicas.image().controller_history.restored_ms();
-        shared.restore_checked_ms.subscribe().wait_until(|&checked| checked >= Some(restored_ms)).await;
-        let marked = replicas.take_marked(&shared.leaderless);
+        context.restore_checked_ms.subscribe().wait_until(|&checked| checked >= Some(restored_ms)).await;
+        let marked = replicas.take_marked(&context.leaderless);
         let logs: Vec<_> = marked.iter().filter_map(|replica| replica.log_report()).collect();
-        for some in logs.chunks(MAX_PARTITIONS_PER_DECISION) {
-            shared.controller_client.submit(ReportLogs { broker: shared.broker, logs: some.to_vec() }).await?;
+        for chunk in logs.chunks(MAX_PARTITIONS_PER_DECISION) {
+            context.controller_client.submit(ReportLogs { broker: context.broker, logs: chunk.to_vec() }).await?;
         }
+        // Report again after the interval or on new metadata, whichever comes first.
         let _ = timeout(REPORT_INTERVAL, images.next_change()).await;
         let image = replicas.image();
-        let is_waiting = |id: &_| image.partition(*id).is_some_and(|partition| partition.leader.is_none());
-        marked.iter().map(|replica| replica.id()).filter(is_waiting).for_each(|id| shared.leaderless.mark(id));
+        for replica in &marked {
+            if image.partition(replica.id()).is_some_and(|partition| partition.leader.is_none()) {
+                context.leaderless.mark(replica.id());
+            }
+        }
     }
 }
 
-/// A damaged replica is cut only once the controller has agreed that it cannot be elected.
+/// Repairs damaged logs. The controller must first agree that the replica can no longer be elected. Only then is the
+/// damaged part taken out of the log, to be fetched again.
 pub async fn repair_damaged_logs(replicas: ReplicaManager) -> Result<(), ApiError> {
-    let shared = &replicas.context;
+    let context = &replicas.context;
     loop {
-        shared.damaged.wait().await;
-        for some in replicas.take_marked(&shared.damaged).chunks(MAX_PARTITIONS_PER_DECISION) {
-            let claim = |replica: &Arc<Replica>| Some((replica.id(), replica.damage()?.is_usable));
-            let logs = some.iter().filter_map(claim).collect();
+        context.damaged.wait().await;
+        for chunk in replicas.take_marked(&context.damaged).chunks(MAX_PARTITIONS_PER_DECISION) {
+            let damage_report = |replica: &Arc<Replica>| Some((replica.id(), replica.damage()?.is_usable));
+            let logs = chunk.iter().filter_map(damage_report).collect();
             let (forfeited, version) =
-                shared.controller_client.submit(ForfeitLogs { broker: shared.broker, logs }).await?;
+                context.controller_client.submit(ForfeitLogs { broker: context.broker, logs }).await?;
             replicas.watch_image().wait_until(|image| image.version >= version).await;
             for replica in forfeited.into_iter().filter_map(|id| replicas.get(id)) {
-                shared.host.blocking(move || replica.quarantine_damage()).await;
+                context.host.blocking(move || replica.quarantine_damage()).await;
             }
         }
-        // Each attempt costs the healthy leader its epoch, so one that keeps failing must not be quick to come again.
-        sleep(shared.timers().session_timeout).await;
+        // Each attempt raises the healthy leader's epoch, so a repair that keeps failing must not be retried quickly.
+        sleep(context.timeouts().session_timeout).await;
     }
 }

@@ -1,4 +1,5 @@
-//! A broker's several directories: what is in each, the replicas that go offline with one, and moves between them.
+//! A broker's log directories: the space used in each, the replicas that go offline when one fails, and moving a log
+//! from one directory to another.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -15,39 +16,43 @@ use crate::replicas::ReplicaContext;
 use crate::throttle::RateLimiter;
 use crate::{Replica, ReplicaEvent, ReplicaManager};
 
-/// The most that one job copies.
+/// The most bytes that one blocking job copies while moving a log.
 const MAX_CHUNK_BYTES: usize = 8 << 20;
 
+/// One log directory and the logs in it, as DescribeLogDirs reports them.
 pub struct DirectoryUsage {
     pub path: PathBuf,
-    /// `None` if it has failed.
+    /// `None` if the directory has failed.
     pub space: Option<DiskSpace>,
     pub logs: Vec<LogUsage>,
 }
 
+/// The size of one log in a directory.
 #[derive(Clone)]
 pub struct LogUsage {
     pub name: LogName,
     pub bytes: u64,
     pub end: Offset,
-    /// For a copy that is on its way from another directory, how many offsets it lacks at most.
+    /// Set only for a future log, which is a copy still being moved here: the most offsets that it can lack.
     pub future_lag: Option<i64>,
 }
 
-/// The directory that an operator wants a replica in, and how far its copy there has come.
+/// The directory that an operator wants a replica moved to, and the progress of the move.
 #[derive(Clone)]
 pub(crate) struct MoveDestination {
     pub path: PathBuf,
+    /// The bytes copied so far, and the base offset of the segment that is being copied.
     copied: (u64, Offset),
 }
 
 impl ReplicaManager {
+    /// Lists every log directory with its logs. A log that is being moved appears in both directories.
     pub async fn directory_usage(&self) -> Vec<DirectoryUsage> {
-        let (mut logs, destinations) =
-            (BTreeMap::<PathBuf, Vec<LogUsage>>::new(), self.context.move_destinations.lock().clone());
+        let mut logs = BTreeMap::<PathBuf, Vec<LogUsage>>::new();
+        let destinations = self.context.move_destinations.lock().clone();
         for (path, usage) in self.all().iter().map(|replica| replica.usage()) {
             if let Some(MoveDestination { path, copied: (bytes, position) }) =
-                destinations.get(&usage.name.id).filter(|to| to.path != path)
+                destinations.get(&usage.name.id).filter(|destination| destination.path != path)
             {
                 let future =
                     LogUsage { bytes: *bytes, future_lag: Some((usage.end - *position).max(0)), ..usage.clone() };
@@ -61,33 +66,38 @@ impl ReplicaManager {
             path,
             space,
         };
-        self.context.host.blocking(move || this.directory_spaces()).await.into_iter().map(usage).collect()
+        let spaces = self.context.host.blocking(move || this.directory_spaces()).await;
+        spaces.into_iter().map(usage).collect()
     }
 
-    /// One that has failed has no space. Blocks.
+    /// The disk space of each log directory, or `None` if it has failed or cannot be measured. Does blocking I/O.
     pub fn directory_spaces(&self) -> Vec<(PathBuf, Option<DiskSpace>)> {
-        let space = |(path, works): (&Path, bool)| {
-            (path.to_owned(), works.then(|| self.context.host.disk.space(path).ok()).flatten())
+        let space = |(path, is_online): (&Path, bool)| {
+            let space = if is_online { self.context.host.disk.space(path).ok() } else { None };
+            (path.to_owned(), space)
         };
         self.context.store.directories().map(space).collect()
     }
 
-    /// Of the topics that take any room.
+    /// The size on this broker of each topic that has any data here.
     pub fn bytes_by_topic(&self) -> Vec<(TopicId, u64)> {
         let all = self.all();
         let topics = all.chunk_by(|one, next| one.id().topic == next.id().topic);
-        let sizes = topics.map(|same| (same[0].id().topic, same.iter().map(|replica| replica.size_bytes()).sum()));
+        let sizes =
+            topics.map(|replicas| (replicas[0].id().topic, replicas.iter().map(|replica| replica.size_bytes()).sum()));
         sizes.filter(|&(_, bytes)| bytes > 0).collect()
     }
 
-    /// Has a replica moved to `destination`. If this broker has none yet, that is where it will be created.
+    /// Starts moving a replica to the directory `destination`. If this broker does not hold the replica yet, the result
+    /// is `ReplicaNotAvailable`, and the replica will be created in `destination`. `id` is `None` for an unknown
+    /// partition.
     pub fn request_directory_move(&self, id: Option<PartitionId>, destination: &Path) -> Result<(), ErrorCode> {
-        let is_meant = |path: &Path| std::path::absolute(path).is_ok_and(|path| path == destination);
-        let (path, works) =
-            self.context.store.directories().find(|(path, _)| is_meant(path)).ok_or(ErrorCode::LogDirNotFound)?;
+        let is_destination = |path: &Path| std::path::absolute(path).is_ok_and(|path| path == destination);
+        let (path, is_online) =
+            self.context.store.directories().find(|(path, _)| is_destination(path)).ok_or(ErrorCode::LogDirNotFound)?;
         let id = id.ok_or(ErrorCode::UnknownTopicOrPartition)?;
         let replica = self.get(id);
-        if !works || replica.as_ref().is_some_and(|replica| replica.retire_if_offline()) {
+        if !is_online || replica.as_ref().is_some_and(|replica| replica.retire_if_offline()) {
             return Err(ErrorCode::KafkaStorageError);
         }
         self.context
@@ -95,28 +105,31 @@ impl ReplicaManager {
             .lock()
             .insert(id, MoveDestination { path: path.to_owned(), copied: (0, Offset(0)) });
         self.context.pending_moves.mark(id);
-        replica.map(drop).ok_or(ErrorCode::ReplicaNotAvailable)
+        if replica.is_some() { Ok(()) } else { Err(ErrorCode::ReplicaNotAvailable) }
     }
 
     /// Retires the replicas whose directories have failed, and tells the controller.
     pub(crate) async fn report_offline_replicas(&self) -> Result<(), ApiError> {
-        let offline =
-            Vec::from_iter(self.all().iter().filter(|replica| replica.retire_if_offline()).map(|replica| replica.id()));
-        for some in offline.chunks(MAX_PARTITIONS_PER_DECISION) {
-            self.context
-                .controller_client
-                .submit(TakeOffline { broker: self.context.broker, partitions: some.to_vec() })
-                .await?;
+        let mut offline = Vec::new();
+        for replica in self.all() {
+            if replica.retire_if_offline() {
+                offline.push(replica.id());
+            }
+        }
+        for chunk in offline.chunks(MAX_PARTITIONS_PER_DECISION) {
+            let request = TakeOffline { broker: self.context.broker, partitions: chunk.to_vec() };
+            self.context.controller_client.submit(request).await?;
         }
         Ok(())
     }
 }
 
 impl ReplicaContext {
-    /// For whoever may have made the store give up a directory.
+    /// Publishes the number of failed directories, and stops the node if one of them holds the quorum's files. Call it
+    /// after any operation that may have taken a directory offline.
     pub fn check_failed_directories(&self) {
         let config = &self.control.config;
-        let failed = Vec::from_iter(self.store.directories().filter(|(_, works)| !works).map(|(path, _)| path));
+        let failed = Vec::from_iter(self.store.directories().filter(|(_, is_online)| !is_online).map(|(path, _)| path));
         if config.roles.controller && failed.contains(&&*config.metadata_dir) {
             self.control.fatal.raise(format!(
                 "the directory {} has failed, and holds the quorum's files",
@@ -127,25 +140,32 @@ impl ReplicaContext {
     }
 }
 
+/// Tells the controller which replicas are offline, each time that another directory fails.
 pub async fn report_failed_directories(replicas: ReplicaManager) -> Result<(), ApiError> {
-    let (mut failed, mut known) = (replicas.context.failed_directories.subscribe(), 0);
+    let mut failed = replicas.context.failed_directories.subscribe();
+    let mut reported_count = 0;
     loop {
-        known = failed.wait_for(|&count| (count > known).then_some(count)).await;
+        reported_count = failed.wait_for(|&count| (count > reported_count).then_some(count)).await;
         replicas.report_offline_replicas().await?;
     }
 }
 
-/// Moves one log at a time.
+/// Carries out the requested moves between log directories, one log at a time.
 pub async fn run_directory_moves(replicas: ReplicaManager) {
-    let (shared, mut pace) = (&replicas.context, RateLimiter::default());
+    let context = &replicas.context;
+    let mut limiter = RateLimiter::default();
     loop {
-        shared.pending_moves.wait().await;
-        for replica in replicas.take_marked(&shared.pending_moves) {
-            let wanted = || shared.move_destinations.lock().get(&replica.id()).map(|to| to.path.clone());
-            while let Some(path) =
-                wanted().filter(|path| *path != replica.usage().0 && replica.leader_epoch().is_some())
-            {
-                if let Err(error) = try_directory_move(shared, &replica, &path, &mut pace).await {
+        context.pending_moves.wait().await;
+        for replica in replicas.take_marked(&context.pending_moves) {
+            // The destination may change during a move, so it is read again for each attempt.
+            let destination =
+                || context.move_destinations.lock().get(&replica.id()).map(|destination| destination.path.clone());
+            let needs_move = |path: &PathBuf| {
+                let (current_path, _) = replica.usage();
+                *path != current_path && replica.leader_epoch().is_some()
+            };
+            while let Some(path) = destination().filter(needs_move) {
+                if let Err(error) = try_directory_move(context, &replica, &path, &mut limiter).await {
                     tracing::error!(
                         "{} cannot be moved to {}, and stays where it is: {error}",
                         replica.name(),
@@ -155,66 +175,82 @@ pub async fn run_directory_moves(replicas: ReplicaManager) {
                 }
             }
             replica.end_directory_move();
-            shared.move_destinations.lock().remove(&replica.id());
+            context.move_destinations.lock().remove(&replica.id());
         }
         let image = replicas.image();
-        shared.move_destinations.lock().retain(|id, _| image.partition(*id).is_some());
+        context.move_destinations.lock().retain(|id, _| image.partition(*id).is_some());
     }
 }
 
-/// Ends when the log has moved, has been cut, or is wanted somewhere else.
+/// Makes one attempt to move a log to `path`. Returns when the log has moved, has been truncated, or is wanted in
+/// another directory. If the log is being compacted, this only waits a little, and the caller tries again.
 async fn try_directory_move(
-    shared: &ReplicaContext,
+    context: &ReplicaContext,
     replica: &Arc<Replica>,
     path: &Path,
-    pace: &mut RateLimiter,
+    limiter: &mut RateLimiter,
 ) -> DiskResult<()> {
-    let Some(mut relocation) = replica.begin_directory_move(path) else {
-        sleep(shared.timers().tick_interval()).await;
+    let Some(mut directory_move) = replica.begin_directory_move(path) else {
+        sleep(context.timeouts().tick_interval()).await;
         return Ok(());
     };
-    let is_wanted = |relocation: &LogDirectoryMove| {
-        let mut destinations = shared.move_destinations.lock();
-        let destination = destinations.get_mut(&replica.id()).filter(|to| to.path == path);
-        destination.map(|to| to.copied = (relocation.copied_bytes, relocation.current_base_offset())).is_some()
+    // Returns false if `path` is no longer the destination.
+    let record_progress = |directory_move: &LogDirectoryMove| {
+        let mut destinations = context.move_destinations.lock();
+        let Some(destination) = destinations.get_mut(&replica.id()).filter(|destination| destination.path == path)
+        else {
+            return false;
+        };
+        destination.copied = (directory_move.copied_bytes, directory_move.current_base_offset());
+        true
     };
-    let mut outcome = Ok(false);
-    while matches!(outcome, Ok(false)) && is_wanted(&relocation) && replica.update_directory_move(&mut relocation) {
-        let rate = shared.throttles.lock().rates.log_dir_move;
-        let limit = match rate.map_or(Ok(MAX_CHUNK_BYTES), |rate| pace.allowance(rate, Instant::now())) {
+    let mut has_moved = Ok(false);
+    while matches!(has_moved, Ok(false))
+        && record_progress(&directory_move)
+        && replica.update_directory_move(&mut directory_move)
+    {
+        let rate = context.throttles.lock().rates.log_dir_move;
+        let limit = match rate.map_or(Ok(MAX_CHUNK_BYTES), |rate| limiter.allowance(rate, Instant::now())) {
             Ok(bytes) => bytes.min(MAX_CHUNK_BYTES),
             Err(pause) => {
                 sleep(pause).await;
                 continue;
             }
         };
-        let (replica, before) = (replica.clone(), relocation.copied_bytes);
-        let step = move || (copy_next_chunk(&replica, &mut relocation, limit), relocation);
-        (outcome, relocation) = shared.host.blocking(step).await;
-        pace.charge(rate.map_or(0, |_| (relocation.copied_bytes - before) as usize));
+        let replica = replica.clone();
+        let copied_before = directory_move.copied_bytes;
+        let job = move || {
+            let has_moved = copy_next_chunk(&replica, &mut directory_move, limit);
+            (has_moved, directory_move)
+        };
+        (has_moved, directory_move) = context.host.blocking(job).await;
+        if rate.is_some() {
+            limiter.charge((directory_move.copied_bytes - copied_before) as usize);
+        }
     }
-    if matches!(outcome, Ok(true)) {
-        shared.host.report_to_simulator(&ReplicaEvent::MovedDirectory);
+    if matches!(has_moved, Ok(true)) {
+        context.host.report_to_simulator(&ReplicaEvent::MovedDirectory);
         tracing::info!("{} has moved to {}", replica.name(), path.display());
     } else {
-        shared.host.blocking(move || relocation.abandon()).await;
+        context.host.blocking(move || directory_move.abandon()).await;
     }
-    shared.check_failed_directories();
-    outcome.map(drop)
+    context.check_failed_directories();
+    has_moved.map(drop)
 }
 
-/// Returns whether the log has moved. Blocks.
-fn copy_next_chunk(replica: &Replica, relocation: &mut LogDirectoryMove, limit: usize) -> DiskResult<bool> {
-    let position = relocation.current_base_offset();
-    match relocation.copy_next_chunk(limit as u64) {
-        Ok(false) => replica.finish_directory_move(relocation),
-        // Retention has removed the segment meanwhile, or the log has been cut.
+/// Copies up to `limit` bytes, and switches the log to its new directory once there is no more to copy. Returns whether
+/// the log has moved. Does blocking I/O.
+fn copy_next_chunk(replica: &Replica, directory_move: &mut LogDirectoryMove, limit: usize) -> DiskResult<bool> {
+    let position = directory_move.current_base_offset();
+    match directory_move.copy_next_chunk(limit as u64) {
+        Ok(false) => replica.finish_directory_move(directory_move),
+        // A missing or short segment is no fault if retention has deleted it meanwhile, or the log was truncated.
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::UnexpectedEof) => {
-            let _turn = replica.disk_lock.lock();
+            let _disk_guard = replica.disk_lock.lock();
             let is_explained =
-                !replica.update_directory_move(relocation) || relocation.current_base_offset() != position;
+                !replica.update_directory_move(directory_move) || directory_move.current_base_offset() != position;
             if is_explained { Ok(false) } else { Err(error) }
         }
-        advanced => advanced.map(|_| false),
+        copied => copied.map(|_| false),
     }
 }

@@ -1,15 +1,16 @@
-//! How long writes have lately waited for this broker's disks.
+//! Tracking how long writes have recently waited for a flush on this broker. A leader uses this to tell a lagging
+//! follower from one whose disk is merely as slow as its own.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// A delay is remembered for between one and two of these.
+/// The length of a measuring window. A delay is remembered for between one and two windows.
 const WINDOW: Duration = Duration::from_secs(30);
-/// A delay of this length is logged, once in each window.
+/// A delay of at least this length is logged, at most once in each window.
 const SLOW_FLUSH: Duration = Duration::from_secs(1);
 
-/// The longest recent time from a write's demand for a sync to the end of that sync, queueing included.
+/// The longest recent time from when a write needed a flush until that flush ended, queueing included.
 pub struct FlushDelay {
     window_start: Instant,
     longest_in_window: Duration,
@@ -21,7 +22,7 @@ impl FlushDelay {
         Self { window_start: now, longest_in_window: Duration::ZERO, longest_in_previous_window: Duration::ZERO }
     }
 
-    /// Returns whether this is the first slow sync of its window.
+    /// Records one delay. Returns whether it is the first slow flush of its window, and so should be logged.
     pub fn observe(&mut self, delay: Duration, now: Instant) -> bool {
         self.roll_window(now);
         let is_first_slow = delay >= SLOW_FLUSH && self.longest_in_window < SLOW_FLUSH;

@@ -1,6 +1,8 @@
-//! Making sure that a leader still is one, before it gives an answer that must not be stale.
+//! Confirming that this broker is still a partition's leader, before it gives a response that must not be stale.
 //!
-//! A lease would make that depend on clocks, and would delay every failover by its length.
+//! The leader sends its followers a new check number. A follower that echoes the number was still in the leader's epoch
+//! after the check began, so it had not been elected. Where that proves too little or takes too long, the controller is
+//! asked instead. A leader lease would depend on clocks, and would delay every failover by its length.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +13,8 @@ use tokio::time::{sleep, timeout};
 use crate::ReplicaManager;
 
 impl ReplicaManager {
-    /// Those of `partitions` that another broker may have led when this was called.
+    /// Checks this broker's leadership of `partitions`, and returns the ones that another broker may have led when this
+    /// was called. Gives up after two session timeouts.
     pub async fn unconfirmed_leaderships(
         &self,
         partitions: impl IntoIterator<Item = PartitionId>,
@@ -21,24 +24,29 @@ impl ReplicaManager {
         if replicas.is_empty() {
             return unconfirmed;
         }
-        let (timers, image) = (self.context.timers(), self.image());
-        let calls: Vec<_> = replicas.iter().map(|replica| replica.start_leadership_check(&image)).collect();
-        let has_witnesses = calls.iter().all(|call| call.as_ref().is_none_or(|(_, answer)| answer.is_some()));
-        let epochs: Vec<_> = calls.iter().map(|call| call.as_ref().map(|&(epoch, _)| epoch)).collect();
+        let timeouts = self.context.timeouts();
+        let image = self.image();
+        let checks: Vec<_> = replicas.iter().map(|replica| replica.start_leadership_check(&image)).collect();
+        let can_followers_confirm =
+            checks.iter().all(|check| check.as_ref().is_none_or(|(_, waiter)| waiter.is_some()));
+        let epochs: Vec<_> = checks.iter().map(|check| check.as_ref().map(|&(epoch, _)| epoch)).collect();
         let mut is_confirmed = vec![false; replicas.len()];
-        let by_followers = join_all(calls.into_iter().zip(&mut is_confirmed).map(async |(call, is_confirmed)| {
-            let Some((_, answer)) = call else { return };
-            match OptionFuture::from(answer).await {
+        let by_followers = join_all(checks.into_iter().zip(&mut is_confirmed).map(async |(check, is_confirmed)| {
+            let Some((_, waiter)) = check else { return };
+            match OptionFuture::from(waiter).await {
                 Some(Ok(())) => *is_confirmed = true,
+                // The followers cannot confirm this partition, so only the controller can end the wait.
                 _ => std::future::pending().await,
             }
         }));
         let by_controller = async {
-            if has_witnesses {
-                sleep(timers.tick_interval()).await;
+            // The followers usually confirm within a tick, which saves the request to the controller.
+            if can_followers_confirm {
+                sleep(timeouts.tick_interval()).await;
             }
             self.context.controller_client.newest_image(self.watch_image()).await.is_ok()
         };
+        // Yields whether the replicas now have all the metadata that was committed before the check.
         let either = async {
             tokio::select! {
                 biased;
@@ -46,9 +54,10 @@ impl ReplicaManager {
                 is_up_to_date = by_controller => is_up_to_date,
             }
         };
-        let is_up_to_date = timeout(2 * timers.session_timeout, either).await.unwrap_or(false);
+        let is_up_to_date = timeout(2 * timeouts.session_timeout, either).await.unwrap_or(false);
         for ((replica, epoch), is_confirmed) in replicas.iter().zip(epochs).zip(is_confirmed) {
-            if is_confirmed || (is_up_to_date && epoch.is_some() && replica.leading_epoch() == epoch) {
+            let is_confirmed_by_controller = is_up_to_date && epoch.is_some() && replica.leading_epoch() == epoch;
+            if is_confirmed || is_confirmed_by_controller {
                 unconfirmed.remove(&replica.id());
             }
         }

@@ -1,8 +1,29 @@
-//! Leaders and followers: the ISR, the high watermark, the requests that wait for it, and fetching between brokers.
+//! Partition replication: leaders and followers, the ISR, the high watermark, and fetching between brokers.
 //!
-//! A [`Replica`] is a log, a role and its waiters behind one mutex, with no task of its own. A few tasks per broker
-//! drive them all, and each looks only at the replicas that have changed. This crate knows nothing of Kafka's
-//! requests, or of what the records mean.
+//! A [`Replica`] is a log, a role and the requests that wait on them, behind one mutex. It has no task of its own. The
+//! [`ReplicaManager`] holds all of a broker's replicas and runs a few tasks that drive them, each of which looks only
+//! at the replicas marked in its [`ChangeSet`]. This crate knows nothing of Kafka's requests, or of what the records
+//! mean.
+//!
+//! # The path of a record
+//!
+//! 1. [`Replica::append`] (`replica/lead.rs`) writes the batch to the leader's log, wakes the followers' fetch
+//!    sessions, and returns a [`CommitWaiter`] for the producer.
+//! 2. Each session (`fetch_session.rs`) calls `Replica::serve_fetch` (`replica/serve.rs`) and sends the batch.
+//! 3. The follower's fetcher (`fetcher.rs`) calls `Replica::append_from_leader` (`replica/follow.rs`), and then sends
+//!    its new position. If the leader asks for a flush, the follower reports that too when it ends
+//!    (`replica/flush.rs`).
+//! 4. The leader records the position (`leadership/mod.rs`). `Replica::advance_leader` raises the high watermark to the
+//!    lowest position in the ISR, which completes the [`CommitWaiter`] and wakes the waiting consumers.
+//! 5. [`Replica::fetch`] (`replica/consume.rs`) gives consumers the records below the high watermark.
+//!
+//! # A failover
+//!
+//! 1. The controller commits a partition record with a new leader and a new leader epoch.
+//! 2. On each broker, `roles.rs` passes the record to `Replica::apply_partition_record`. The old leader, if it is still
+//!    running, fails its waiting writes. The new leader starts to take writes, and the followers fetch from it.
+//! 3. The new leader checks each follower's last epoch and log end against its own log (`replica/serve.rs`). A follower
+//!    whose log diverges truncates it (`replica/divergence.rs`) and fetches again.
 
 mod change_set;
 mod cleaning;

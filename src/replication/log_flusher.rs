@@ -1,4 +1,5 @@
-//! The background sync, which bounds what a power loss can take and what a recovery must check.
+//! The background flush of all changed logs, which bounds what a power loss can take and what a recovery must check.
+//! The same task writes the checkpoints and empties the trash.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,33 +13,39 @@ use tokio::time::{Instant, sleep};
 use crate::replicas::ReplicaContext;
 use crate::{Replica, ReplicaManager};
 
+/// The longest time between two background flush rounds.
 pub const FLUSH_INTERVAL: Duration = Duration::from_secs(5);
 const CONCURRENT_FLUSHES: usize = 4;
 
+/// The handle of the background flush task.
 pub struct LogFlusher {
     context: Arc<ReplicaContext>,
+    /// Dropping this tells the task to end after its current round.
     stop: oneshot::Sender<()>,
     task: Task,
 }
 
 impl LogFlusher {
     pub fn start(replicas: &ReplicaManager) -> Self {
-        let (shared, replicas, (stop, stopped)) = (replicas.context.clone(), replicas.clone(), oneshot::channel());
-        let task = shared.host.spawn(run(replicas, stopped));
-        Self { context: shared, stop, task }
+        let context = replicas.context.clone();
+        let (stop, stop_signal) = oneshot::channel();
+        let task = context.host.spawn(run(replicas.clone(), stop_signal));
+        Self { context, stop, task }
     }
 
-    /// Syncs `replicas`, which are retired, for the last time. A round that is under way ends first.
+    /// Waits for any round that is under way, flushes the retired `replicas` for the last time, and marks the shutdown
+    /// as clean.
     pub async fn finish(self, replicas: Vec<Arc<Replica>>) -> DiskResult<()> {
-        let Self { context: shared, stop, task } = self;
+        let Self { context, stop, task } = self;
         drop(stop);
         task.await;
-        let synced = flush_all(&shared, replicas, Replica::close).await;
-        if shared.control.fatal.reason().is_some() {
+        let flushed = flush_all(&context, replicas, Replica::close).await;
+        if context.control.fatal.reason().is_some() {
             return Ok(());
         }
-        let (store, epoch) = (shared.store.clone(), shared.broker.epoch);
-        match shared.host.blocking(move || synced.and_then(|()| store.mark_clean_stop(epoch))).await {
+        let store = context.store.clone();
+        let epoch = context.broker.epoch;
+        match context.host.blocking(move || flushed.and_then(|()| store.mark_clean_stop(epoch))).await {
             Err(error) if error.is_full() => tracing::warn!("the next start will check the logs: {error}"),
             marked => marked?,
         }
@@ -46,73 +53,85 @@ impl LogFlusher {
     }
 }
 
-async fn run(replicas: ReplicaManager, mut stopped: oneshot::Receiver<()>) {
-    let (shared, mut last_checkpoint) = (&replicas.context, Instant::now());
-    let (checkpoint_interval, mut was_failing) = (shared.control.config.replication.checkpoint_interval, false);
+async fn run(replicas: ReplicaManager, mut stop_signal: oneshot::Receiver<()>) {
+    let context = &replicas.context;
+    let checkpoint_interval = context.control.config.replication.checkpoint_interval;
+    let mut last_checkpoint = Instant::now();
+    let mut was_failing = false;
     loop {
         tokio::select! {
             biased;
-            _ = &mut stopped => return,
+            _ = &mut stop_signal => return,
             () = sleep(FLUSH_INTERVAL.min(checkpoint_interval)) => {}
         }
-        let synced =
-            flush_all(shared, replicas.take_marked(&shared.dirty), |replica| replica.flush(FlushDepth::Everything))
-                .await;
+        let dirty = replicas.take_marked(&context.dirty);
+        let flushed = flush_all(context, dirty, |replica| replica.flush(FlushDepth::Everything)).await;
         let is_checkpoint_due = last_checkpoint.elapsed() >= checkpoint_interval;
         if is_checkpoint_due {
             last_checkpoint = Instant::now();
         }
-        let (store, job) = (shared.store.clone(), shared.control.watchdog.watch_queued_job("a checkpoint"));
-        let fatal = shared.control.fatal.clone();
-        let tidy = move || {
+        let store = context.store.clone();
+        let job = context.control.watchdog.watch_queued_job("a checkpoint");
+        let fatal = context.control.fatal.clone();
+        let maintain_store = move || {
             let _job = job;
             store.close_files();
             if let Err(error) = store.check_directories() {
+                // The node is stopping with the error below, so a failure here has nobody to go to.
                 drop(store.unmark_running());
                 fatal.raise(format!("the data directory was removed or unmounted under this node: {error}"));
                 return Ok(());
             }
-            store.empty_trash().and(if is_checkpoint_due { store.save_checkpoints() } else { Ok(()) })
+            let emptied = store.empty_trash();
+            let saved = if is_checkpoint_due { store.save_checkpoints() } else { Ok(()) };
+            emptied.and(saved)
         };
-        // An old checkpoint is safe, and only makes a recovery longer.
-        let outcome = shared.host.blocking(tidy).await.and(synced);
-        shared.check_failed_directories();
-        if let (false, Err(error)) = (std::mem::replace(&mut was_failing, outcome.is_err()), outcome) {
+        // A failure is only logged, once until a round succeeds. An old checkpoint is safe, and only makes recovery
+        // longer.
+        let outcome = context.host.blocking(maintain_store).await.and(flushed);
+        context.check_failed_directories();
+        if let Err(error) = &outcome
+            && !was_failing
+        {
             tracing::warn!("{error}");
         }
+        was_failing = outcome.is_err();
     }
 }
 
-/// One log's failure does not keep the others from their turn.
+/// Calls `flush` on every replica, a few at a time. A failure does not stop the others, and the first is returned.
 async fn flush_all(
-    shared: &ReplicaContext,
+    context: &ReplicaContext,
     replicas: Vec<Arc<Replica>>,
-    sync: fn(&Replica) -> DiskResult<()>,
+    flush: fn(&Replica) -> DiskResult<()>,
 ) -> DiskResult<()> {
-    let (host, vitals) = (shared.host.clone(), shared.control.watchdog.clone());
-    let syncs = stream::iter(replicas).map(move |replica| {
-        let job = vitals.watch_queued_job("a sync");
-        host.blocking(move || sync(&replica)).inspect(|_| drop(job))
+    let host = context.host.clone();
+    let watchdog = context.control.watchdog.clone();
+    let flushes = stream::iter(replicas).map(move |replica| {
+        // The watchdog watches the flush until `job` is dropped.
+        let job = watchdog.watch_queued_job("a flush");
+        host.blocking(move || flush(&replica)).inspect(|_| drop(job))
     });
-    syncs.buffer_unordered(CONCURRENT_FLUSHES).boxed().fold(Ok(()), async |first, next| first.and(next)).await
+    flushes.buffer_unordered(CONCURRENT_FLUSHES).boxed().fold(Ok(()), async |first, next| first.and(next)).await
 }
 
-/// Lets the replicas that could not write try again, once there is reason to think that they can.
-pub async fn watch_for_free_space(shared: Arc<ReplicaContext>) {
-    let mut lacks_room = shared.is_disk_full.subscribe();
+/// After a write has failed, probes the disk once in each session timeout. When there is free space again, it clears
+/// `is_disk_full`, so that the replicas that could not write try again.
+pub async fn watch_for_free_space(context: Arc<ReplicaContext>) {
+    let mut is_disk_full = context.is_disk_full.subscribe();
     loop {
-        lacks_room.wait_until(|&lacks_room| lacks_room).await;
-        sleep(shared.timers().session_timeout).await;
-        let store = shared.store.clone();
+        is_disk_full.wait_until(|&is_full| is_full).await;
+        sleep(context.timeouts().session_timeout).await;
+        let store = context.store.clone();
         let probe = move || {
             store.close_files();
-            // The next round reports what cannot be removed.
+            // The next flush round logs whatever cannot be removed.
             drop(store.empty_trash());
             store.has_free_space()
         };
-        if shared.host.blocking(probe).await {
+        if context.host.blocking(probe).await {
             tracing::info!("the disk takes writes again");
-            shared.is_disk_full.send(false);
+            context.is_disk_full.send(false);
         }
     }
 }

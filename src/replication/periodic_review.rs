@@ -1,4 +1,5 @@
-//! The task that watches the clock for a broker's replicas.
+//! The task that makes a broker's time-based replication decisions: it reviews the ISRs that may need to change, and
+//! decides whether the broker is isolated from the cluster.
 
 use std::time::Duration;
 
@@ -9,62 +10,71 @@ use crate::ReplicaManager;
 use crate::contacts::replication_peers;
 use crate::leadership::ReviewContext;
 
-/// Looks at the leaderships that are unsettled, and at whether the whole broker is cut off.
+/// Runs a review several times in each session timeout, for as long as the broker runs.
 pub async fn run(replicas: ReplicaManager) {
-    let (shared, timers) = (&replicas.context, replicas.context.timers());
-    let (limits, mut attention) = (shared.control.config.replication.lag, timers.pause_aware_clock(Instant::now()));
-    let (period, mut known) =
-        ((2 * timers.tick_interval()).min(limits.when_silent / 4).max(Duration::from_millis(1)), None);
+    let context = &replicas.context;
+    let timeouts = context.timeouts();
+    let limits = context.control.config.replication.lag;
+    let mut clock = timeouts.pause_aware_clock(Instant::now());
+    let period = (2 * timeouts.tick_interval()).min(limits.when_silent / 4).max(Duration::from_millis(1));
+    // The result of `replication_peers`, which walks every partition, and the metadata version that it is for.
+    let mut cached_peers = None;
     loop {
-        sleep_until(shared.host.next_tick(period)).await;
-        attention.tick(Instant::now());
-        let (contacts, image) = (shared.contacts.lock().clone(), replicas.image());
-        let outlook = shared.control.health.view().clone();
-        let scene = ReviewContext {
-            clock: &attention,
+        sleep_until(context.host.next_tick(period)).await;
+        clock.tick(Instant::now());
+        let contacts = context.contacts.lock().clone();
+        let image = replicas.image();
+        let health = context.control.health.view().clone();
+        let review_context = ReviewContext {
+            clock: &clock,
             limits,
-            session_timeout: timers.session_timeout,
+            session_timeout: timeouts.session_timeout,
             follower_last_seen: &contacts.follower_last_seen,
             is_active: &|id| image.active_broker(id).is_some(),
-            has_lost_controller: outlook.has_lost_controller,
-            leader_flush_delay: shared.flush_delay.lock().longest(Instant::now()),
+            has_lost_controller: health.has_lost_controller,
+            leader_flush_delay: context.flush_delay.lock().longest(Instant::now()),
         };
-        replicas.take_marked(&shared.needs_review).iter().for_each(|replica| replica.review(&scene));
+        for replica in replicas.take_marked(&context.needs_review) {
+            replica.review(&review_context);
+        }
 
         let is_heard = |id| {
             contacts
                 .peer_last_seen
                 .get(&id)
-                .is_some_and(|&at| attention.observed_time_since(at) <= timers.isolation_timeout())
+                .is_some_and(|&at| clock.observed_time_since(at) <= timeouts.isolation_timeout())
         };
-        // Without a controller the image stands still. Where only the quorum has gone, the brokers still hear each other.
-        known.take_if(|(version, _)| *version != image.version);
-        let is_in_minority = outlook.is_voter_majority_silent && {
-            let (_, partners) =
-                known.get_or_insert_with(|| (image.version, replication_peers(&image, shared.broker.id)));
-            partners
-                .as_ref()
-                .is_some_and(|partners| 2 * partners.iter().filter(|&&id| is_heard(id)).count() < partners.len().max(1))
+        cached_peers.take_if(|(version, _)| *version != image.version);
+        // Silent voters alone do not show isolation: if only the quorum is down, the brokers still hear each other. The
+        // cache stays valid meanwhile, since the image cannot change without a controller.
+        let is_in_minority = health.is_voter_majority_silent && {
+            let (_, peers) =
+                cached_peers.get_or_insert_with(|| (image.version, replication_peers(&image, context.broker.id)));
+            peers.as_ref().is_some_and(|peers| {
+                let heard_count = peers.iter().filter(|&&id| is_heard(id)).count();
+                2 * heard_count < peers.len().max(1)
+            })
         };
         let is_unregistered =
-            shared.broker.find_registration(&image).is_ok_and(|broker| broker.state == BrokerState::Unregistered);
-        // Such a broker sends no heartbeats, and will not hear that another has taken over its partitions.
+            context.broker.find_registration(&image).is_ok_and(|broker| broker.state == BrokerState::Unregistered);
+        // With a stuck control thread the broker sends no heartbeats, and would not learn that another broker has taken
+        // over its partitions.
         let is_control_stuck =
-            shared.control.watchdog.is_control_stuck(&attention, timers) && image.active_brokers().nth(1).is_some();
-        let is_cut_off = is_unregistered
-            || is_control_stuck
-            || is_in_minority
-            || outlook.has_lost_controller && outlook.inactive.contains(&shared.broker);
-        match (shared.is_isolated.send_if_different(is_cut_off), is_cut_off) {
-            (true, true) if is_unregistered => {
-                tracing::info!("this broker has been unregistered, and serves no clients until it restarts")
-            }
-            (true, true) if is_control_stuck => {
-                tracing::warn!("this broker's control thread is stuck, so it turns its clients away")
-            }
-            (true, true) => tracing::warn!("this broker is cut off from the cluster, and turns its clients away"),
-            (true, false) => tracing::info!("this broker has found the cluster again"),
-            (false, _) => {}
+            context.control.watchdog.is_control_stuck(&clock, timeouts) && image.active_brokers().nth(1).is_some();
+        let is_fenced_without_controller = health.has_lost_controller && health.inactive.contains(&context.broker);
+        let is_isolated = is_unregistered || is_control_stuck || is_in_minority || is_fenced_without_controller;
+        let has_changed = context.is_isolated.send_if_different(is_isolated);
+        if !has_changed {
+            continue;
+        }
+        if is_unregistered {
+            tracing::info!("this broker has been unregistered, and serves no clients until it restarts");
+        } else if is_control_stuck {
+            tracing::warn!("this broker's control thread is stuck, so it turns its clients away");
+        } else if is_isolated {
+            tracing::warn!("this broker is isolated from the cluster, and turns its clients away");
+        } else {
+            tracing::info!("this broker has found the cluster again");
         }
     }
 }

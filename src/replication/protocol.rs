@@ -1,9 +1,10 @@
-//! The replication lane: one connection from each follower to each of its leaders.
+//! The messages on the replication channel. Each follower has one connection to each of its leaders.
 //!
-//! A follower states its position in a partition. That is a fetch with no time limit: the leader answers it once, when
-//! it has records or finds that the logs diverge, and the follower then states its new position. A partition with no
-//! news costs neither side anything. A position in an epoch that the leader does not know yet gets no error and
-//! no back-off, and simply waits until it does.
+//! The follower opens with [`OpenFetchSession`], and then sends [`ReplicaFetchRequest`]s. Unlike in Kafka, requests and
+//! responses are not paired. A [`PartitionRequest::Fetch`] is a fetch with no time limit: the leader responds to it
+//! once, when it has records or finds that the logs diverge, and the follower then fetches from its new position. So an
+//! idle partition costs neither side anything. A fetch in a leader epoch that the leader does not know yet gets no
+//! error and no back-off, and simply waits until the leader's metadata catches up.
 
 use std::time::Duration;
 
@@ -13,14 +14,14 @@ use floodmark_storage::{CleanedOffsets, LogStartSnapshot};
 use floodmark_wire::{EpochEnd, LeaderEpoch, Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
-/// Each side sends a message this often, even an empty one, so that silence means trouble.
-pub fn keepalive_interval(timers: FailureTimeouts) -> Duration {
-    timers.session_timeout / 4
+/// Each side sends a message at least this often, even an empty one, so that silence shows a fault.
+pub fn keepalive_interval(timeouts: FailureTimeouts) -> Duration {
+    timeouts.session_timeout / 4
 }
 
-/// A connection that brings nothing for this long is given up.
-pub fn idle_timeout(timers: FailureTimeouts) -> Duration {
-    2 * timers.extended_session_timeout
+/// A connection on which nothing arrives for this long is closed.
+pub fn idle_timeout(timeouts: FailureTimeouts) -> Duration {
+    2 * timeouts.extended_session_timeout
 }
 
 /// The follower's first message.
@@ -31,67 +32,82 @@ pub struct OpenFetchSession {
     pub max_response_bytes: usize,
 }
 
-/// Each of the follower's later messages.
+/// Every message from the follower after [`OpenFetchSession`]. It names only the partitions that have changed.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReplicaFetchRequest {
-    /// The leader repeats a new one at once, which shows that it is alive.
+    /// A counter. The leader echoes a new value at once, which shows that it is alive.
     pub ping: u64,
-    /// The bytes a second that this leader may send for the follower's throttled replicas.
+    /// The bytes per second that this leader may send for the follower's throttled replicas.
     pub throttled_rate: Option<u64>,
     pub partitions: Vec<(PartitionId, PartitionRequest)>,
 }
 
+/// What a follower says about one partition.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum PartitionRequest {
+    /// Asks for the records after this position, and replaces any pending fetch.
     Fetch(FetchPosition),
-    /// It has met a demand. The position that it last asked to have answered still stands.
+    /// Reports progress that needs no response, such as a finished flush. The pending fetch stays valid.
     Progress(FetchPosition),
+    /// Cancels the pending fetch.
     Withdraw,
-    /// Withdraws, and asks not to be waited for.
+    /// Cancels the pending fetch, and asks the leader not to wait for this follower, whose disk takes no writes.
     CannotWrite(LeaderEpoch),
 }
 
+/// The state of a follower's log, as it reports that to the leader.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct FetchPosition {
+    /// The partition's leader epoch in the follower's metadata.
     pub leader_epoch: LeaderEpoch,
+    /// The follower's log end offset, and the leader epoch of its last batch.
     pub end: EpochEnd,
     pub flushed_end: Offset,
     pub high_watermark: Offset,
+    /// The log start offset and the compaction progress that the follower has stored on disk.
     pub cleaned: CleanedOffsets,
     /// The follower's own retention would delete the records before this offset.
     pub expired_end: Offset,
-    /// The last that it has heard in this epoch.
+    /// The last directives that the follower has received in this epoch.
     pub directives: LeaderDirectives,
-    /// The last answer was corrupt, so the leader should check its own copy.
+    /// The last response held a corrupt batch, so the leader should read its own copy into memory and verify it.
     pub received_corrupt_batch: bool,
-    /// The follower asks for [`Mismatch::LastBatchChecksum`], and is not to be counted until it has compared its last batch.
+    /// The follower asks for [`LogMismatch::LastBatchChecksum`]. Its position does not count until it has compared its
+    /// last batch with the leader's.
     pub must_compare_last_batch: bool,
 }
 
-/// What a leader wants of its followers besides copying. Each only grows within an epoch.
+/// What a leader asks of its followers besides copying records. Each field only grows within a leader epoch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LeaderDirectives {
+    /// Every replica must flush the records before this offset. Until it has, only its flushed records count towards
+    /// the high watermark.
     pub flush_through: Offset,
-    /// A follower that repeats this number was still in the leader's epoch after it was called.
+    /// The number of the last leadership check. A follower that echoes it was still in this epoch after the check
+    /// began.
     pub leadership_check: u64,
-    /// The records before this are deleted, which a follower is to store at once.
+    /// The records before this offset are deleted. A follower stores the new log start offset at once.
     pub log_start: Offset,
-    /// Every replica has compacted this far, so none can need a tombstone from before it.
+    /// Every replica has compacted up to this offset, so none can still need a tombstone from before it.
     pub compacted_by_all: Offset,
 }
 
-/// A reply is the last ping and a list of these, followed in the same frame by the records of each.
+/// The leader's response for one partition. A response frame holds the echoed ping and a list of these, followed by the
+/// records of each in the same order.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct PartitionResponse {
     pub partition: PartitionId,
-    /// Those of the position that this answers. It is void if the follower has moved since.
+    /// The leader epoch and log end of the fetch that this responds to. The follower ignores the response if either has
+    /// changed since.
     pub fetched_at: (LeaderEpoch, EpochEnd),
     pub result: PartitionFetchResult,
 }
 
+/// The outcome of comparing a follower's position with the leader's log.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum PartitionFetchResult {
-    /// With no records this only brings the notice, and the position stands.
+    /// The follower's log is a prefix of the leader's. If `record_bytes` is 0, this only delivers `update`, and the
+    /// fetch stays pending.
     Matches {
         update: LeaderUpdate,
         record_bytes: usize,
@@ -99,6 +115,7 @@ pub enum PartitionFetchResult {
     Mismatch(LogMismatch),
 }
 
+/// The leader's state that comes with every matching response.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct LeaderUpdate {
     pub high_watermark: Offset,
@@ -107,14 +124,18 @@ pub struct LeaderUpdate {
     pub removed_tombstones_end: Offset,
 }
 
+/// Why a follower cannot simply append what comes next in the leader's log.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum LogMismatch {
-    /// The leader's largest epoch not above the follower's last, and where it ends (KIP-595).
+    /// The logs diverge. This is the leader's largest epoch not above the follower's last, and its end offset
+    /// (KIP-595).
     Diverges(EpochEnd),
-    /// Nothing that the follower holds can be continued from, so it begins again where the leader's log does.
+    /// The leader cannot continue the follower's log, so the follower empties it and starts where the leader's begins.
     StartsAt(LogStartSnapshot),
-    /// The follower's last epoch predates the leader's history, so it can trust only what it knows to be committed.
+    /// The follower's last epoch is older than any that the leader still knows. The follower can trust only what it
+    /// knows to be committed, and truncates to its high watermark.
     EpochTooOld,
-    /// The epochs match. This is the checksum of the leader's batch at the follower's last offset, unless that is deleted.
+    /// The epochs match, and the follower has asked to compare batches. This is the checksum of the leader's batch at
+    /// the follower's last offset, or `None` if that batch is deleted.
     LastBatchChecksum(Option<u32>),
 }

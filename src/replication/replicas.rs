@@ -1,4 +1,4 @@
-//! All of a broker's replicas, and the tasks that look after them.
+//! The [`ReplicaManager`]: all of a broker's replicas, and the background tasks that drive them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -23,63 +23,71 @@ use crate::roles::RoleAssigner;
 use crate::throttle::BrokerThrottles;
 use crate::{ChangeSet, Replica, cleaning, controller_requests, log_flusher, periodic_review, retention_guard};
 
-/// Clones are cheap.
+/// A handle to all of a broker's replicas. Clones are cheap.
 #[derive(Clone)]
 pub struct ReplicaManager {
     pub(crate) context: Arc<ReplicaContext>,
     pub(crate) table: Arc<RwLock<BTreeMap<PartitionId, Arc<Replica>>>>,
 }
 
-/// What each replica needs of its broker.
+/// The broker-wide state that every replica and background task shares.
 pub(crate) struct ReplicaContext {
     /// Spawns onto the data plane.
     pub host: Host,
+    /// This broker's id and current broker epoch.
     pub broker: BrokerIdAndEpoch,
     pub control: ControlPlane,
     pub controller_client: ControllerClient,
     pub store: Arc<LogStore>,
     /// The newest image that the replicas have taken their roles from.
     pub image: watch::Sender<Arc<MetadataImage>>,
-    /// When each broker was last seen to stop or die.
+    /// The last time that each broker was seen to stop or be fenced, with the broker epoch that it had.
     pub departures: Mutex<BTreeMap<NodeId, (BrokerIdAndEpoch, Instant)>>,
     pub contacts: Mutex<PeerContacts>,
+    /// See [`ReplicaManager::watch_isolation`].
     pub is_isolated: watch::Sender<bool>,
-    /// From a failed write until the disk takes one again.
+    /// True from a failed write until a probe finds free space again.
     pub is_disk_full: watch::Sender<bool>,
-    /// The time of the last restore for which this broker has checked the retention settings, once it has read its note.
+    /// The time of the last metadata restore for which this broker has checked the retention settings. `None` until the
+    /// broker has read its retention files.
     pub restore_checked_ms: watch::Sender<Option<i64>>,
-    /// Replicas with something to sync or to checkpoint.
+    /// The replicas that have something to flush or to checkpoint.
     pub dirty: ChangeSet,
-    /// Leaders with a follower behind, or a proposal outstanding.
+    /// The leaders that the periodic review must look at, because a follower is behind or a proposal is outstanding.
     pub needs_review: ChangeSet,
-    /// Leaders with a proposal to send now.
+    /// The leaders that have an ISR proposal to send now.
     pub pending_proposals: ChangeSet,
+    /// The replicas whose partition has no leader, and whose log is to be reported to the controller.
     pub leaderless: ChangeSet,
+    /// The replicas that have damage to repair.
     pub damaged: ChangeSet,
     pub throttles: Mutex<BrokerThrottles>,
+    /// The number of log directories that have failed.
     pub failed_directories: watch::Sender<usize>,
-    /// The replicas, held or expected, that are wanted in a certain directory, and those that have newly been.
+    /// The directory that an operator has asked for, for each replica that is to move or has yet to be created.
     pub move_destinations: Mutex<BTreeMap<PartitionId, MoveDestination>>,
+    /// The replicas that have a new entry in `move_destinations`.
     pub pending_moves: ChangeSet,
     pub flush_delay: Mutex<FlushDelay>,
     pub metrics: ReplicationMetrics,
 }
 
-/// Since the broker started.
+/// Counters and histograms for replication, counted since the broker started.
 #[derive(Default)]
 pub struct ReplicationMetrics {
     pub flush_times: Histogram,
     pub truncations: AtomicU64,
     pub truncated_offsets: AtomicU64,
-    /// What its followers have taken from their leaders.
+    /// The bytes that this broker's followers have received from their leaders.
     pub replicated_bytes: AtomicU64,
 }
 
+/// What [`ReplicaManager::start`] needs.
 pub struct ReplicaManagerOptions {
     /// Spawns onto the data plane.
     pub host: Host,
-    /// Its feed must already hold this broker's registration, swept: an older image could name this broker as the
-    /// leader of an epoch from its last life.
+    /// Its metadata must already hold this broker's registration, reconciled. An older image could name this broker as
+    /// the leader of an epoch from its previous incarnation.
     pub control: ControlPlane,
     pub controller_client: ControllerClient,
     pub broker: BrokerIdAndEpoch,
@@ -87,22 +95,22 @@ pub struct ReplicaManagerOptions {
     pub logs: Vec<FoundLog>,
 }
 
-/// A log that a replica begins with.
+/// A log that a replica starts with, and what recovery has found out about it.
 pub struct FoundLog {
     pub log: Log,
     pub high_watermark: Offset,
-    /// Whether it is shorter than it is known to have been, or is from an older copy of its directory.
+    /// Whether the log is shorter than it is known to have been, or comes from an older copy of its directory.
     pub may_be_older_copy: bool,
 }
 
 impl From<Log> for FoundLog {
-    /// For a log of which nothing else is known.
+    /// Wraps a new or restored log, in which nothing is known to be committed.
     fn from(log: Log) -> Self {
         Self { high_watermark: log.start_offset(), may_be_older_copy: false, log }
     }
 }
 
-/// The tasks behind [`Replicas`].
+/// The background tasks of a [`ReplicaManager`].
 pub struct ReplicaTasks {
     replicas: ReplicaManager,
     tasks: [Task; 11],
@@ -110,17 +118,20 @@ pub struct ReplicaTasks {
 }
 
 impl ReplicaManager {
+    /// Creates a replica for each log, gives every replica its role from the current metadata, and starts the tasks.
     pub async fn start(options: ReplicaManagerOptions) -> DiskResult<(Self, ReplicaTasks)> {
-        let ReplicaManagerOptions { host, control, controller_client: link, broker, store, mut logs } = options;
+        let ReplicaManagerOptions { host, control, controller_client, broker, store, mut logs } = options;
         if host.planted_bugs().has(Bug::CutsToHighWatermarkAtStart) {
-            logs.iter_mut().try_for_each(|found| found.log.truncate(found.high_watermark, 0))?;
+            for found in &mut logs {
+                found.log.truncate(found.high_watermark, 0)?;
+            }
         }
         let (image, updates) = control.metadata.subscribe();
-        let shared = Arc::new(ReplicaContext {
+        let context = Arc::new(ReplicaContext {
             host: host.clone(),
             broker,
             control,
-            controller_client: link,
+            controller_client,
             store,
             image: watch::Sender::new(image.clone()),
             departures: Mutex::default(),
@@ -140,15 +151,15 @@ impl ReplicaManager {
             flush_delay: Mutex::new(FlushDelay::new(Instant::now())),
             metrics: ReplicationMetrics::default(),
         });
-        let replica = |found: FoundLog| (found.log.name().id, Replica::new(shared.clone(), found));
-        let replicas = Self { table: Arc::new(RwLock::new(logs.into_iter().map(replica).collect())), context: shared };
+        let new_replica = |found: FoundLog| (found.log.name().id, Replica::new(context.clone(), found));
+        let table = logs.into_iter().map(new_replica).collect();
+        let replicas = Self { table: Arc::new(RwLock::new(table)), context };
 
-        // Before this broker is active, or it could be elected for a log that it cannot read.
+        // This must happen before the broker is active, or it could be elected for a log that it cannot read.
         replicas.context.check_failed_directories();
-        replicas
-            .report_offline_replicas()
-            .await
-            .unwrap_or_else(|refusal| replicas.context.control.fatal.raise(refusal));
+        if let Err(refusal) = replicas.report_offline_replicas().await {
+            replicas.context.control.fatal.raise(refusal);
+        }
         let mut roles = RoleAssigner::new(&replicas);
         roles.apply(image, None).await?;
         let tasks = [
@@ -164,7 +175,8 @@ impl ReplicaManager {
             replicas.spawn_until_refused(directories::report_failed_directories(replicas.clone())),
             replicas.spawn_until_refused(controller_requests::repair_damaged_logs(replicas.clone())),
         ];
-        Ok((replicas.clone(), ReplicaTasks { tasks, flusher: log_flusher::LogFlusher::start(&replicas), replicas }))
+        let flusher = log_flusher::LogFlusher::start(&replicas);
+        Ok((replicas.clone(), ReplicaTasks { replicas, tasks, flusher }))
     }
 
     pub fn get(&self, id: PartitionId) -> Option<Arc<Replica>> {
@@ -186,47 +198,57 @@ impl ReplicaManager {
 
     /// How long ago `broker` went straight from being active to having stopped or died, if it did.
     pub fn time_since_departure(&self, broker: BrokerIdAndEpoch) -> Option<Duration> {
-        let (life, at) = *self.context.departures.lock().get(&broker.id)?;
-        (life == broker).then(|| at.elapsed())
+        let (departed, at) = *self.context.departures.lock().get(&broker.id)?;
+        (departed == broker).then(|| at.elapsed())
     }
 
-    /// Whether the cluster has gone on without this broker or has unregistered it, so that all it could tell a client is stale.
+    /// Watches whether this broker is isolated: the cluster has gone on without it or has unregistered it, so anything
+    /// that it could tell a client is stale.
     pub fn watch_isolation(&self) -> watch::Receiver<bool> {
         self.context.is_isolated.subscribe()
     }
 
-    /// The controller refuses only a broker whose id another process has taken.
+    /// Spawns a task that talks to the controller, and stops the node if the controller refuses it. The controller does
+    /// that only when another process has registered with this broker's id.
     fn spawn_until_refused(&self, task: impl Future<Output = Result<(), ApiError>> + Send + 'static) -> Task {
         let fatal = self.context.control.fatal.clone();
-        self.context.host.spawn(async move { task.await.unwrap_or_else(|refusal| fatal.raise(refusal)) })
+        self.context.host.spawn(async move {
+            if let Err(refusal) = task.await {
+                fatal.raise(refusal);
+            }
+        })
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<Replica>> {
         self.table.read().values().cloned().collect()
     }
 
+    /// Clears `marked`, and returns the marked replicas that still exist.
     pub(crate) fn take_marked(&self, marked: &ChangeSet) -> Vec<Arc<Replica>> {
         marked.take().into_iter().filter_map(|id| self.get(id)).collect()
     }
 }
 
 impl ReplicaContext {
-    pub fn timers(&self) -> FailureTimeouts {
+    pub fn timeouts(&self) -> FailureTimeouts {
         self.control.config.timeouts
     }
 }
 
 impl ReplicaTasks {
-    /// Takes every replica offline, syncs it, and marks the stop as clean.
+    /// Stops the tasks, retires and flushes every replica, and marks the shutdown as clean.
     pub async fn stop(self) -> DiskResult<()> {
-        let Self { replicas, tasks, flusher: upkeep } = self;
-        // To their very end: one that was still running could give a role to a replica that is already closed.
+        let Self { replicas, tasks, flusher } = self;
+        // Each task is awaited to its end. One that was still running could give a role to a replica that is already
+        // closed.
         for task in tasks {
             task.cancel().await;
         }
 
         let all = replicas.all();
-        all.iter().for_each(|replica| replica.retire());
-        upkeep.finish(all.into_iter().filter(|replica| replica.has_data()).collect()).await
+        for replica in &all {
+            replica.retire();
+        }
+        flusher.finish(all.into_iter().filter(|replica| replica.has_data()).collect()).await
     }
 }

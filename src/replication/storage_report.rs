@@ -1,4 +1,4 @@
-//! What is wrong with a broker's stored data, for `floodmark health` and the metrics.
+//! A report of the problems with a broker's stored data, for `floodmark health` and the metrics.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -7,17 +7,19 @@ use floodmark_storage::{DamagedRange, LogName, StrayLog};
 
 use crate::ReplicaManager;
 
+/// The damaged, quarantined and unflushed data on one broker.
 #[derive(Clone, Default)]
 pub struct StorageReport {
     pub damaged: Vec<DamagedLog>,
-    /// The files that were taken out of a log, and are kept until it has their records again.
+    /// The files that were taken out of a log, and are kept until the log has their records again.
     pub quarantined_files: Vec<QuarantinedFileReport>,
-    /// Each with its size in bytes.
+    /// The whole logs that are quarantined, each with its size in bytes.
     pub strays: Vec<(StrayLog, u64)>,
-    /// The log with the oldest write that is not synced, and that write's age.
+    /// The log with the oldest unflushed write, and that write's age.
     pub longest_unflushed: Option<(LogName, Duration)>,
 }
 
+/// A log with damage that has not been repaired.
 #[derive(Clone)]
 pub struct DamagedLog {
     pub name: LogName,
@@ -25,6 +27,7 @@ pub struct DamagedLog {
     pub range: Option<DamagedRange>,
 }
 
+/// One quarantined file, and the log that it came from.
 #[derive(Clone)]
 pub struct QuarantinedFileReport {
     pub log: LogName,
@@ -40,26 +43,36 @@ impl StorageReport {
 }
 
 impl ReplicaManager {
-    /// What is known without touching a disk, so that it can be told while one hangs. It has no sizes yet.
+    /// Builds the report without touching a disk, so that it works while a disk hangs. The sizes are all 0 until
+    /// [`Self::measure_quarantined_data`] fills them in.
     pub fn storage_report(&self) -> StorageReport {
         let strays = self.context.store.strays().into_iter().map(|stray| (stray, 0)).collect();
         let mut report = StorageReport { strays, ..StorageReport::default() };
         for replica in self.all() {
-            let found = replica.storage_report();
-            report.damaged.extend(found.damage);
-            let kept = |path| QuarantinedFileReport { log: replica.name().clone(), path, bytes: 0 };
-            report.quarantined_files.extend(found.quarantined_files.into_iter().map(kept));
-            if found.unflushed_for > report.longest_unflushed.as_ref().map(|&(_, age)| age) {
-                report.longest_unflushed = found.unflushed_for.map(|age| (replica.name().clone(), age));
+            let replica_report = replica.storage_report();
+            report.damaged.extend(replica_report.damage);
+            let file_report = |path| QuarantinedFileReport { log: replica.name().clone(), path, bytes: 0 };
+            report.quarantined_files.extend(replica_report.quarantined_files.into_iter().map(file_report));
+            if replica_report.unflushed_for > report.longest_unflushed.as_ref().map(|&(_, age)| age) {
+                report.longest_unflushed = replica_report.unflushed_for.map(|age| (replica.name().clone(), age));
             }
         }
         report
     }
 
-    /// Fills in the sizes of what is kept aside, and drops what an operator has removed. Blocks.
+    /// Fills in the sizes of the quarantined data, and drops the entries that an operator has deleted. Does blocking
+    /// I/O.
     pub fn measure_quarantined_data(&self, report: &mut StorageReport) {
         let store = &self.context.store;
-        report.quarantined_files.retain_mut(|file| store.file_size(&file.path).map(|size| file.bytes = size).is_some());
-        report.strays.retain_mut(|(stray, bytes)| store.folder_size(&stray.path).map(|size| *bytes = size).is_some());
+        report.quarantined_files.retain_mut(|file| {
+            let Some(size) = store.file_size(&file.path) else { return false };
+            file.bytes = size;
+            true
+        });
+        report.strays.retain_mut(|(stray, bytes)| {
+            let Some(size) = store.folder_size(&stray.path) else { return false };
+            *bytes = size;
+            true
+        });
     }
 }

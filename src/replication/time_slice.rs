@@ -1,14 +1,16 @@
-//! Keeping a replication connection's signs of life going while its task works through thousands of partitions.
+//! Yielding during long loops, so that a replication connection's keepalives go on while its task works through
+//! thousands of partitions.
 
 use std::time::Duration;
 
 use tokio::task::yield_now;
 use tokio::time::Instant;
 
-/// Far below the silence for which a follower is dropped from an ISR.
+/// The longest that a loop runs without yielding. It is far below the silence that removes a follower from an ISR.
 const SLICE_LENGTH: Duration = Duration::from_millis(10);
 
-/// One task sends and receives on a connection, so a loop that never waits would pass for the follower's silence.
+/// Tracks how long a loop has run. One task both sends and receives on a connection, so a loop that never yields would
+/// stop the other direction, and make a healthy follower look silent.
 pub struct TimeSlice {
     start: Instant,
 }
@@ -18,7 +20,7 @@ impl TimeSlice {
         Self { start: Instant::now() }
     }
 
-    /// Lets the other half of the task run, if it has not for a while.
+    /// Lets the other direction of the connection run, if this slice is used up.
     pub async fn yield_if_elapsed(&mut self) {
         if self.start.elapsed() >= SLICE_LENGTH {
             yield_now().await;

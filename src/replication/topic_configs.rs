@@ -1,4 +1,4 @@
-//! The settings that each topic has on this broker.
+//! Resolving the settings that each topic has on this broker, from the metadata and the broker's properties file.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -7,15 +7,17 @@ use floodmark_config::{NodeConfig, Overrides, ThrottleRates, TopicConfig};
 use floodmark_metadata::{MetadataChange, MetadataImage, MetadataRecord, OverridesOwner, Topic, is_internal_topic};
 use floodmark_wire::{NodeId, TopicId};
 
-/// The active segment is never compacted, and a new coordinator has to replay all of it.
+/// The segment size limit for internal topics. The active segment is never compacted, and a new coordinator has to
+/// replay all of it.
 const MAX_INTERNAL_SEGMENT_BYTES: u64 = 8 << 20;
 
+/// Builds each topic's [`TopicConfig`], and caches what is common to all topics.
 pub struct TopicConfigs {
     broker: NodeId,
     node: Arc<NodeConfig>,
-    /// Shared by every topic that overrides nothing.
+    /// The config that every topic without overrides shares.
     defaults: Arc<TopicConfig>,
-    /// Wherever they are held.
+    /// The user topics that are durable, including those with no replica on this broker.
     durable_topics: BTreeSet<TopicId>,
 }
 
@@ -24,7 +26,8 @@ impl TopicConfigs {
         Self { broker, node, defaults: Arc::default(), durable_topics: BTreeSet::new() }
     }
 
-    /// Follows which topics are durable, and returns whether replicas that `changes` do not name may be affected.
+    /// Updates the set of durable topics. Returns true if `changes` may affect the config of topics that they do not
+    /// name, in which case the caller must [`Self::reload`].
     pub fn apply_changes(&mut self, image: &MetadataImage, changes: &[MetadataChange]) -> bool {
         let had_durable_topics = !self.durable_topics.is_empty();
         for change in changes {
@@ -39,16 +42,22 @@ impl TopicConfigs {
                     continue;
                 }
             };
-            self.durable_topics.remove(&id);
-            self.durable_topics.extend(is_durable.then_some(id));
+            if is_durable {
+                self.durable_topics.insert(id);
+            } else {
+                self.durable_topics.remove(&id);
+            }
         }
-        had_durable_topics == self.durable_topics.is_empty()
+        // The internal topics' config depends on whether any topic is durable.
+        let has_durable_topics = !self.durable_topics.is_empty();
+        had_durable_topics != has_durable_topics
     }
 
     pub fn rates(&self, image: &MetadataImage) -> ThrottleRates {
         ThrottleRates::new(image.setting_sources(&Overrides::new(), self.broker, &self.node.values))
     }
 
+    /// Rebuilds everything that is cached from `image`.
     pub fn reload(&mut self, image: &MetadataImage) {
         self.defaults = Arc::new(self.resolve(image, &Overrides::new()));
         self.durable_topics =
@@ -62,15 +71,13 @@ impl TopicConfigs {
     pub fn for_topic(&self, image: &MetadataImage, topic: &Topic) -> Arc<TopicConfig> {
         if is_internal_topic(&topic.name) {
             let config = self.resolve(image, &topic.overrides);
-            // After a power loss, a group's offsets must not be older than what it was told that it had committed.
+            // If any topic is durable, so are the internal ones. After a power loss, a group's offsets must not be
+            // older than the commits that were acknowledged to it.
             let write_caching = config.write_caching && self.durable_topics.is_empty();
             let segment_bytes = config.segment_bytes.min(MAX_INTERNAL_SEGMENT_BYTES);
             return Arc::new(TopicConfig { write_caching, segment_bytes, ..config });
         }
-        match topic.overrides.is_empty() {
-            true => self.defaults.clone(),
-            false => Arc::new(self.resolve(image, &topic.overrides)),
-        }
+        if topic.overrides.is_empty() { self.defaults.clone() } else { Arc::new(self.resolve(image, &topic.overrides)) }
     }
 
     fn resolve(&self, image: &MetadataImage, topic: &Overrides) -> TopicConfig {

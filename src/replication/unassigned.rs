@@ -1,12 +1,13 @@
-//! What becomes of a log that the metadata does not put on this broker.
+//! Deciding whether a log that the metadata does not assign to this broker may be deleted, or must be quarantined.
 
 use floodmark_metadata::{MetadataImage, UnassignedLog};
 use floodmark_storage::{Log, StrayReason};
 use floodmark_wire::NodeId;
 
-/// Why `log` must be kept aside, or `None` if it is assigned to `broker`, holds nothing, or is shown to be deleted.
+/// Why `log` must be quarantined. `None` if it is assigned to `broker`, holds nothing, or is proved by `image` to have
+/// been deleted.
 ///
-/// `predates_restore` is whether the metadata may have been restored since it last put the log on this broker.
+/// `predates_restore` is whether the metadata may have been restored since it last assigned the log to this broker.
 pub fn reason_to_quarantine(
     image: &MetadataImage,
     log: &Log,

@@ -1,4 +1,5 @@
-//! What time calls for: dropping a follower, handing the partition over, or giving up on it.
+//! The leader's decisions that depend on time passing: removing a lagging follower from the ISR, handing the partition
+//! to another replica, and refusing writes while isolated.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,133 +13,162 @@ use tokio::time::Instant;
 
 use super::{Leadership, LogEnds, TrackedFollower};
 
-/// A follower's write can wait out one sync before its own begins, and its lag is sampled only as it catches up. So a
-/// follower whose disk is no slower than the leader's can seem to lag by this many of the leader's sync delays.
+/// A follower's write may wait for one flush to end before its own begins, and its lag is sampled only as it catches
+/// up. So a follower whose disk is no slower than the leader's can seem to lag by this many of the leader's flush
+/// delays.
 const EXCUSED_FLUSH_DELAYS: u32 = 4;
 
-/// The broker's circumstances, for one review of all its leaderships.
+/// The broker-wide facts that one periodic review uses for all the partitions that the broker leads.
 pub struct ReviewContext<'a> {
+    /// Measures lag and silence, leaving out the time for which this broker was itself paused.
     pub clock: &'a PauseAwareClock,
     pub limits: LagLimits,
     pub session_timeout: Duration,
-    /// When each follower last said anything, of any partition.
+    /// When each follower last sent a request, for any partition.
     pub follower_last_seen: &'a BTreeMap<NodeId, Instant>,
+    /// Whether a broker is active in the current metadata.
     pub is_active: &'a (dyn Fn(NodeId) -> bool + Sync),
     pub has_lost_controller: bool,
-    /// The longest that a write has lately waited for this broker's own sync.
+    /// The longest that a write has recently waited for a flush on this broker.
     pub leader_flush_delay: Duration,
 }
 
 impl Leadership {
-    /// Whether time alone could call for a change.
-    pub fn needs_no_review(&self, own: LogEnds) -> bool {
-        let is_flag_due = self.partition.is_durable != self.wants_durability && !self.partition.is_under_min_isr();
-        self.proposal.is_none() && self.followers_behind(own).next().is_none() && !is_flag_due
+    /// Whether the passing of time alone cannot require a proposal, so that the periodic review may skip this
+    /// partition.
+    pub fn needs_no_review(&self, leader_ends: LogEnds) -> bool {
+        let is_durability_change_due =
+            self.partition.is_durable != self.wants_durability && !self.partition.is_under_min_isr();
+        self.proposal.is_none() && self.followers_behind(leader_ends).next().is_none() && !is_durability_change_due
     }
 
-    /// Whether nothing can commit, and nothing can be done about it from here.
-    pub fn is_isolated(&self, own: LogEnds, scene: &ReviewContext<'_>) -> bool {
-        scene.has_lost_controller
-            && self.followers_behind(own).any(|follower| scene.stalled_for(follower) > scene.session_timeout * 3 / 2)
+    /// Whether a follower has stalled, so that nothing can commit, and there is no controller to shrink the ISR.
+    pub fn is_isolated(&self, leader_ends: LogEnds, context: &ReviewContext<'_>) -> bool {
+        context.has_lost_controller
+            && self
+                .followers_behind(leader_ends)
+                .any(|follower| context.stalled_for(follower) > context.session_timeout * 3 / 2)
     }
 
+    /// Makes the first of these proposals that applies, and returns its cause:
+    ///
+    /// 1. Hand over and leave the ISR, if the leader `cannot_write` and the ISR can do without it.
+    /// 2. Hand over, if no follower reaches this leader.
+    /// 3. Remove the followers that lag.
+    /// 4. Mark the partition durable, or no longer durable, to match the topic's settings.
     pub fn review(
         &mut self,
-        own: LogEnds,
+        leader_ends: LogEnds,
         high_watermark: Offset,
         cannot_write: bool,
-        scene: &ReviewContext<'_>,
+        context: &ReviewContext<'_>,
     ) -> Option<PartitionChangeCause> {
         let successor = self
             .followers
             .iter()
-            .find(|follower| self.is_in_sync(follower) && (scene.is_active)(follower.id) && !follower.cannot_write);
-        let hand_over = IsrProposal { successor: successor.map(|follower| follower.id), ..self.unchanged_proposal() };
-        let is_unheard = self.are_all_followers_silent(own, scene);
+            .find(|follower| self.is_in_sync(follower) && (context.is_active)(follower.id) && !follower.cannot_write);
+        let transfer = IsrProposal { successor: successor.map(|follower| follower.id), ..self.unchanged_proposal() };
+        let are_followers_silent = self.are_all_followers_silent(leader_ends, context);
         if cannot_write && successor.is_some() && self.isr_surplus_over(self.partition.min_isr as usize) > 0 {
             let remove = self.partition.leader.into_iter().collect();
-            return self.propose(IsrProposal { remove, ..hand_over }, PartitionChangeCause::LeaderCannotWrite);
+            return self.propose(IsrProposal { remove, ..transfer }, PartitionChangeCause::LeaderCannotWrite);
         }
-        if is_unheard
-            && successor.is_some_and(|follower| scene.stalled_for(follower) > self.silent_followers_timeout(scene))
+        if are_followers_silent
+            && successor.is_some_and(|follower| context.stalled_for(follower) > self.silent_followers_timeout(context))
         {
-            return self.propose(hand_over, PartitionChangeCause::NoFollowerResponds);
+            return self.propose(transfer, PartitionChangeCause::NoFollowerResponds);
         }
-        let remove = self.followers_to_remove(own, is_unheard, scene);
+        let remove = self.followers_to_remove(leader_ends, are_followers_silent, context);
         if let Some(cause) =
             self.propose(IsrProposal { remove, ..self.unchanged_proposal() }, PartitionChangeCause::FollowersLag)
         {
             return Some(cause);
         }
-        let is_durable =
-            self.wants_durability && (self.partition.is_durable || self.is_flushed_everywhere(own, high_watermark));
+        let is_durable = self.wants_durability
+            && (self.partition.is_durable || self.is_flushed_everywhere(leader_ends, high_watermark));
         self.propose(IsrProposal { is_durable, ..self.unchanged_proposal() }, PartitionChangeCause::DurabilityChanged)
     }
 
+    /// How many members the ISR has beyond `count`.
     fn isr_surplus_over(&self, count: usize) -> usize {
         self.partition.in_sync_replicas.len().saturating_sub(count)
     }
 
-    /// Enough for writes, and more than one copy.
+    /// The size below which the ISR is not shrunk early: enough for acks=all writes, and more than one copy.
     fn preferred_min_isr(&self) -> usize {
         (self.partition.min_isr as usize).max(2)
     }
 
-    /// Those that the ISR can spare go early. The rest get as long as they would in Kafka.
-    fn followers_to_remove(&self, own: LogEnds, is_unheard: bool, scene: &ReviewContext<'_>) -> Vec<NodeId> {
-        // A follower that has synced as much as the leader is not what holds the high watermark back.
+    /// The followers that should leave the ISR. A silent or slow follower leaves early if the ISR can do without it.
+    /// Otherwise it gets as long as it would in Kafka.
+    fn followers_to_remove(
+        &self,
+        leader_ends: LogEnds,
+        are_followers_silent: bool,
+        context: &ReviewContext<'_>,
+    ) -> Vec<NodeId> {
+        // A follower that has flushed as much as the leader is not what holds the high watermark back.
         let holds_back = |follower: &TrackedFollower| {
-            follower.countable_end(self.directives) < Some(own.countable_end(self.directives))
+            follower.countable_end(self.directives) < Some(leader_ends.countable_end(self.directives))
         };
-        let lags_by =
-            |follower: &TrackedFollower, limit: Duration| holds_back(follower) && scene.unexcused_lag(follower) > limit;
-        let (mut leaving, others): (Vec<_>, Vec<_>) =
-            self.followers_behind(own).partition(|follower| lags_by(follower, scene.limits.when_needed_in_isr));
+        let lags_by = |follower: &TrackedFollower, limit: Duration| {
+            holds_back(follower) && context.unexcused_lag(follower) > limit
+        };
+        let (mut leaving, others): (Vec<_>, Vec<_>) = self
+            .followers_behind(leader_ends)
+            .partition(|follower| lags_by(follower, context.limits.when_needed_in_isr));
         for follower in others {
-            let is_late =
-                scene.stalled_for(follower) > scene.limits.when_silent || lags_by(follower, scene.limits.when_slow);
-            let fewest = if follower.cannot_write { self.partition.min_isr as usize } else { self.preferred_min_isr() };
-            if (follower.cannot_write || is_late && !is_unheard) && self.isr_surplus_over(fewest) > leaving.len() {
+            let is_late = context.stalled_for(follower) > context.limits.when_silent
+                || lags_by(follower, context.limits.when_slow);
+            let min_isr_size =
+                if follower.cannot_write { self.partition.min_isr as usize } else { self.preferred_min_isr() };
+            // If every follower is silent, the fault is probably the leader's, and it hands over instead.
+            let should_leave = follower.cannot_write || (is_late && !are_followers_silent);
+            if should_leave && self.isr_surplus_over(min_isr_size) > leaving.len() {
                 leaving.push(follower);
             }
         }
         leaving.into_iter().map(|follower| follower.id).collect()
     }
 
-    /// Whether the fault is likely this leader's: enough followers are alive to do without it, and it hears none.
-    fn are_all_followers_silent(&self, own: LogEnds, scene: &ReviewContext<'_>) -> bool {
-        let active = || self.followers.iter().filter(|follower| (scene.is_active)(follower.id));
-        // Leadership must not go round for ever where nobody reaches anybody, and a leader could write by itself.
-        let could_help = self.partition.min_isr > 1 || self.has_had_followers();
-        could_help
-            && self.followers_behind(own).next().is_some()
+    /// Whether the fault is probably this leader's: data is waiting, enough followers are active to do without the
+    /// leader, and it hears from none of them.
+    fn are_all_followers_silent(&self, leader_ends: LogEnds, context: &ReviewContext<'_>) -> bool {
+        let active = || self.followers.iter().filter(|follower| (context.is_active)(follower.id));
+        // Where no broker reaches any other and a leader may commit alone, leadership must not be passed on forever.
+        let could_transfer_help = self.partition.min_isr > 1 || self.has_had_followers();
+        let silence_limit = context.session_timeout.min(context.limits.when_silent) / 2;
+        could_transfer_help
+            && self.followers_behind(leader_ends).next().is_some()
             && active().count() >= self.preferred_min_isr()
-            && active()
-                .all(|follower| scene.silence(follower) > scene.session_timeout.min(scene.limits.when_silent) / 2)
+            && active().all(|follower| context.silence(follower) > silence_limit)
     }
 
-    /// Longer than a session, so that followers that are simply dead are fenced first.
-    fn silent_followers_timeout(&self, scene: &ReviewContext<'_>) -> Duration {
-        let LagLimits { when_silent: silent, when_slow: slow, .. } = scene.limits;
-        if self.has_had_followers() { slow.min(silent * 3 / 2) } else { slow }
+    /// How long a leader that hears no follower waits before handing over. It is longer than a session timeout, so that
+    /// followers which are simply dead are fenced first.
+    fn silent_followers_timeout(&self, context: &ReviewContext<'_>) -> Duration {
+        let LagLimits { when_silent, when_slow, .. } = context.limits;
+        if self.has_had_followers() { when_slow.min(when_silent * 3 / 2) } else { when_slow }
     }
 
+    /// Whether any follower has fetched in this epoch.
     fn has_had_followers(&self) -> bool {
         self.followers.iter().any(|follower| follower.progress.is_some())
     }
 
-    /// Whether every electable replica has synced all that may have been committed.
-    fn is_flushed_everywhere(&self, own: LogEnds, high_watermark: Offset) -> bool {
-        let has_synced = |reach: LogEnds| reach.flushed_end >= high_watermark.max(self.epoch_start_offset);
+    /// Whether every electable replica has flushed all that may have been committed.
+    fn is_flushed_everywhere(&self, leader_ends: LogEnds, high_watermark: Offset) -> bool {
+        let has_flushed = |log_ends: LogEnds| log_ends.flushed_end >= high_watermark.max(self.epoch_start_offset);
         !self.partition.is_under_min_isr()
-            && has_synced(own)
+            && has_flushed(leader_ends)
             && self
                 .maximal_isr()
-                .all(|follower| follower.progress.is_some_and(|progress| has_synced(progress.log_ends)))
+                .all(|follower| follower.progress.is_some_and(|progress| has_flushed(progress.log_ends)))
     }
 
-    fn followers_behind(&self, own: LogEnds) -> impl Iterator<Item = &TrackedFollower> {
-        self.maximal_isr().filter(move |follower| follower.countable_end(self.directives) != Some(own.end))
+    /// The followers in the maximal ISR whose countable end is short of the leader's log end.
+    fn followers_behind(&self, leader_ends: LogEnds) -> impl Iterator<Item = &TrackedFollower> {
+        self.maximal_isr().filter(move |follower| follower.countable_end(self.directives) != Some(leader_ends.end))
     }
 }
 
@@ -152,12 +182,13 @@ impl ReviewContext<'_> {
         self.lag(follower).saturating_sub(EXCUSED_FLUSH_DELAYS * self.leader_flush_delay)
     }
 
+    /// The time since the follower last sent a request, for any partition.
     fn silence(&self, follower: &TrackedFollower) -> Duration {
-        self.clock
-            .observed_time_since(self.follower_last_seen.get(&follower.id).copied().unwrap_or(follower.caught_up_at))
+        let last_seen = self.follower_last_seen.get(&follower.id).copied().unwrap_or(follower.caught_up_at);
+        self.clock.observed_time_since(last_seen)
     }
 
-    /// How long data has waited for it without a word from it.
+    /// How long the follower has been both behind and silent.
     fn stalled_for(&self, follower: &TrackedFollower) -> Duration {
         self.lag(follower).min(self.silence(follower))
     }

@@ -1,3 +1,5 @@
+//! Tests of a leader's high watermark and ISR proposals, with made-up follower positions and times.
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -10,14 +12,14 @@ use super::*;
 const LEADER_END: Offset = Offset(10);
 const LEADER_ENDS: LogEnds = log_ends(10, 0);
 
-const fn log_ends(end: i64, durable_end: i64) -> LogEnds {
-    LogEnds { end: Offset(end), flushed_end: Offset(durable_end) }
+const fn log_ends(end: i64, flushed_end: i64) -> LogEnds {
+    LogEnds { end: Offset(end), flushed_end: Offset(flushed_end) }
 }
 
-fn progress_of(id: i32, reach: LogEnds) -> FollowerProgress {
+fn progress_of(id: i32, ends: LogEnds) -> FollowerProgress {
     FollowerProgress {
         broker: BrokerIdAndEpoch { id: NodeId(id), epoch: BrokerEpoch(5) },
-        log_ends: reach,
+        log_ends: ends,
         cleaned: CleanedOffsets::default(),
         expired_end: Offset(0),
         leadership_check: 0,
@@ -44,38 +46,40 @@ fn leadership_with(in_sync: &[i32], ends: [i64; 2], now: Instant) -> Leadership 
     leadership
 }
 
-/// Reviews `seconds` after `start`, when the followers in `heard` have just spoken and the others not since `start`.
+/// Runs a review `seconds` after `start`. The followers in `heard` have just sent a request, and the others have been
+/// silent since `start`.
 fn review(
     leadership: &mut Leadership,
-    own: LogEnds,
+    leader_ends: LogEnds,
     start: Instant,
     seconds: f64,
     heard: &[i32],
 ) -> Option<PartitionChangeCause> {
-    review_on_slow_disk(leadership, own, start, seconds, heard, Duration::ZERO)
+    review_on_slow_disk(leadership, leader_ends, start, seconds, heard, Duration::ZERO)
 }
 
 fn review_on_slow_disk(
     leadership: &mut Leadership,
-    own: LogEnds,
+    leader_ends: LogEnds,
     start: Instant,
     seconds: f64,
     heard: &[i32],
-    leader_sync_delay: Duration,
+    leader_flush_delay: Duration,
 ) -> Option<PartitionChangeCause> {
-    let (now, mut attention) = (start + Duration::from_secs_f64(seconds), PauseAwareClock::new(Duration::MAX, start));
-    attention.tick(now);
+    let now = start + Duration::from_secs_f64(seconds);
+    let mut clock = PauseAwareClock::new(Duration::MAX, start);
+    clock.tick(now);
     let [silent, slow, longest] = [1, 10, 30].map(Duration::from_secs);
-    let scene = ReviewContext {
-        clock: &attention,
+    let context = ReviewContext {
+        clock: &clock,
         limits: LagLimits { when_silent: silent, when_slow: slow, when_needed_in_isr: longest },
         session_timeout: silent,
         follower_last_seen: &BTreeMap::from_iter(heard.iter().map(|&id| (NodeId(id), now))),
         is_active: &|_| true,
         has_lost_controller: false,
-        leader_flush_delay: leader_sync_delay,
+        leader_flush_delay,
     };
-    leadership.review(own, Offset(0), false, &scene)
+    leadership.review(leader_ends, Offset(0), false, &context)
 }
 
 #[test]
@@ -129,12 +133,13 @@ fn an_earlier_broker_epoch_or_an_old_connection_changes_nothing() {
 fn lag_is_counted_from_when_data_began_to_wait() {
     let start = Instant::now();
     let mut leadership = leadership_with(&[1, 2, 3], [10, 10], start);
-    let (append, own) = (start + Duration::from_secs(100), log_ends(11, 0));
+    let append = start + Duration::from_secs(100);
+    let leader_ends = log_ends(11, 0);
     assert!(leadership.needs_no_review(LEADER_ENDS));
     leadership.before_append(LEADER_END, append);
-    leadership.record_progress(progress_of(2, own), own.end, append);
-    assert_eq!(review(&mut leadership, own, start, 100.9, &[2]), None);
-    assert_eq!(review(&mut leadership, own, start, 101.1, &[2]), Some(PartitionChangeCause::FollowersLag));
+    leadership.record_progress(progress_of(2, leader_ends), leader_ends.end, append);
+    assert_eq!(review(&mut leadership, leader_ends, start, 100.9, &[2]), None);
+    assert_eq!(review(&mut leadership, leader_ends, start, 101.1, &[2]), Some(PartitionChangeCause::FollowersLag));
     assert_eq!(leadership.proposal().unwrap().remove, [NodeId(3)]);
 }
 
@@ -162,7 +167,7 @@ fn in_durable_mode_only_what_is_flushed_everywhere_commits_and_the_leader_counts
     leadership.wants_durability = true;
     assert!(leadership.update_flush_directive(LEADER_ENDS));
     leadership.record_progress(progress_of(2, log_ends(10, 7)), LEADER_END, now);
-    assert_eq!([5, 10].map(|synced| leadership.high_watermark(log_ends(10, synced))), [5, 7].map(Offset).map(Some));
+    assert_eq!([5, 10].map(|flushed| leadership.high_watermark(log_ends(10, flushed))), [5, 7].map(Offset).map(Some));
     leadership.record_progress(progress_of(3, log_ends(10, 6)), LEADER_END, now);
     assert!(!leadership.propose_additions(Offset(7), now, |_| true));
 }
@@ -180,18 +185,18 @@ fn other_values_of_flush_messages_hold_back_only_the_write_that_reaches_them() {
 #[test]
 fn a_follower_that_is_only_as_slow_as_its_leader_stays_in_the_isr() {
     let start = Instant::now();
-    let seconds_until_dropped = |own: LogEnds, leader_sync_seconds| {
+    let seconds_until_dropped = |leader_ends: LogEnds, leader_flush_seconds| {
         let mut leadership = leadership_with(&[1, 2, 3], [0, 0], start);
         leadership.partition = Arc::new(Partition { is_durable: true, ..Partition::clone(&leadership.partition) });
         leadership.wants_durability = true;
-        leadership.update_flush_directive(own);
-        let leader_sync_delay = Duration::from_secs(leader_sync_seconds);
+        leadership.update_flush_directive(leader_ends);
+        let leader_flush_delay = Duration::from_secs(leader_flush_seconds);
         (0..100).find(|&seconds| {
             let seconds = f64::from(seconds) + 0.1;
-            review_on_slow_disk(&mut leadership, own, start, seconds, &[2, 3], leader_sync_delay).is_some()
+            review_on_slow_disk(&mut leadership, leader_ends, start, seconds, &[2, 3], leader_flush_delay).is_some()
         })
     };
     assert_eq!(seconds_until_dropped(log_ends(10, 10), 0), Some(10));
     assert_eq!(seconds_until_dropped(log_ends(10, 10), 12), Some(58));
-    assert_eq!(seconds_until_dropped(log_ends(10, 0), 0), None, "the leader has not synced either");
+    assert_eq!(seconds_until_dropped(log_ends(10, 0), 0), None, "the leader has not flushed either");
 }

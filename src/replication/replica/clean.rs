@@ -1,4 +1,5 @@
-//! Deleting a replica's old records, and compacting them. Both stay below its high watermark.
+//! Retention, DeleteRecords and compaction for one replica. None of them touches a record at or past the high
+//! watermark.
 
 use floodmark_host::{Bug, DiskError, DiskResult};
 use floodmark_storage::{CompactionBounds, CompactionJob, FlushDepth, RewrittenSegment};
@@ -7,9 +8,10 @@ use parking_lot::MutexGuard;
 
 use super::{CommitWaiter, Replica, ReplicaEvent, ReplicaRole, ReplicaState};
 
-/// A compaction under way. It is void once the log has been cut.
+/// A compaction that is under way. It becomes invalid if the log is truncated.
 pub(crate) struct CompactionPass {
     pub compaction: CompactionJob,
+    /// The log's truncation count when the pass began.
     truncations: u64,
 }
 
@@ -20,22 +22,26 @@ impl CompactionPass {
 }
 
 impl Replica {
-    /// Deletes the records before `offset`, or with none all that are committed. Returns the log's start, and the wait
-    /// for every replica that could be elected to have stored it.
+    /// Deletes the records before `offset`, or all committed records if it is `None`. Returns the new log start offset,
+    /// and a waiter that completes once every electable replica has stored that offset.
     pub fn delete_records(&self, offset: Option<Offset>) -> Result<(Offset, CommitWaiter), ErrorCode> {
         let state = &mut *self.state.lock();
         state.role.as_leader_mut(None)?;
-        state.log.config().retention.ok_or(ErrorCode::PolicyViolation)?;
+        if state.log.config().retention.is_none() {
+            return Err(ErrorCode::PolicyViolation);
+        }
         let offset = offset.unwrap_or(state.high_watermark);
         if !(Offset(0)..=state.high_watermark).contains(&offset) {
             return Err(ErrorCode::OffsetOutOfRange);
         }
-        let stored = state.role.as_leader_mut(None)?.deletion_waiters.add(offset);
+        let waiter = state.role.as_leader_mut(None)?.deletion_waiters.add(offset);
         self.delete_before(state, offset);
         self.advance_leader(state);
-        Ok((state.log.start_offset(), stored))
+        Ok((state.log.start_offset(), waiter))
     }
 
+    /// Advances the log start offset to `offset`, if that is higher, and schedules the deletion of the segments before
+    /// it.
     pub(super) fn delete_before(&self, state: &mut ReplicaState, offset: Offset) {
         if state.log.advance_start_offset(offset) {
             state.forget_deleted_damage();
@@ -44,22 +50,24 @@ impl Replica {
         }
     }
 
-    /// Works out what this replica's own clock and settings would delete. The leader deletes it once the whole ISR
-    /// agrees, so that one wrong clock or setting costs nothing. Returns whether there is anything for [`Self::trim`].
+    /// Works out which records this replica's own clock and settings would delete, and reports that to the leader. The
+    /// leader deletes only what the whole ISR agrees on, so that one wrong clock or setting loses no data.
+    ///
+    /// Returns whether there are segments for [`Self::delete_expired_segments`] to delete.
     pub(crate) fn check_retention(&self) -> bool {
         let now_ms = self.context.host.wall_clock_ms();
         let state = &mut *self.state.lock();
         if state.may_delete_segments() {
             state.log.expire_producers(now_ms);
             let expired_end = state.log.expired_end(state.high_watermark, now_ms);
-            let is_news = expired_end != state.expired_end;
+            let has_changed = expired_end != state.expired_end;
             state.expired_end = expired_end;
-            // A replica that cannot write does not hear from its leader either.
-            let must_make_room = *self.context.is_disk_full.borrow() && expired_end > state.log.deleted_end();
-            if must_make_room {
+            // A replica with a full disk does not fetch, and so would never get the leader's directive to delete.
+            let must_free_space = *self.context.is_disk_full.borrow() && expired_end > state.log.deleted_end();
+            if must_free_space {
                 self.delete_before(state, expired_end);
             }
-            if is_news || must_make_room {
+            if has_changed || must_free_space {
                 self.publish_progress(state);
             }
         }
@@ -68,60 +76,75 @@ impl Replica {
 
     fn schedule_segment_deletion(&self, state: &mut ReplicaState) {
         self.mark_dirty(state);
-        if let (false, Some(this)) =
-            (std::mem::replace(&mut state.is_deletion_scheduled, true), self.weak_self.upgrade())
-        {
+        let was_scheduled = std::mem::replace(&mut state.is_deletion_scheduled, true);
+        if !was_scheduled && let Some(this) = self.weak_self.upgrade() {
+            // Dropping the handle leaves the job running.
             drop(self.context.host.blocking(move || this.delete_expired_segments()));
         }
     }
 
-    /// Stores the log's start, and removes the segments before it. Blocks.
+    /// Stores the log start offset on disk, and then deletes the segments before it. Does blocking I/O.
     pub(crate) fn delete_expired_segments(&self) {
-        let (mut turn, mut state) = (self.disk_lock.lock(), self.state.lock());
+        let mut disk_guard = self.disk_lock.lock();
+        let mut state = self.state.lock();
         state.is_deletion_scheduled = false;
         if !state.may_delete_segments() {
             return;
         }
-        // On a full disk none of these steps may work, and removing the segments is what makes room.
+        // Errors in the roll, the snapshot and the flush are ignored. On a full disk all three may fail, and deleting
+        // the segments is what frees space.
         drop(state.log.roll_if_expired());
         let lookup = state.log.needs_log_start_snapshot().then(|| state.log.plan_log_start_snapshot());
         drop(state);
-        if let Some(Ok(origin)) = lookup.map(|lookup| self.look_up_log_start_snapshot(lookup)) {
-            self.state.lock().log.queue_log_start_snapshot(origin);
+        if let Some(lookup) = lookup
+            && let Ok(snapshot) = self.look_up_log_start_snapshot(lookup)
+        {
+            self.state.lock().log.queue_log_start_snapshot(snapshot);
         }
         drop(self.flush_holding_disk_lock(FlushDepth::Everything));
-        let next = || {
+        let next_deletion = || {
             let state = self.state.lock();
             state.log.begin_segment_deletion().filter(|_| state.may_delete_segments() && !state.is_compacting)
         };
-        while let Some(removal) = next() {
-            let (removed, mut state) = (removal.run(), self.state.lock());
+        while let Some(deletion) = next_deletion() {
+            let deleted = deletion.run();
+            let mut state = self.state.lock();
             let from = state.log.first_offset();
-            match removed {
+            match deleted {
                 Ok(()) => state.log.finish_segment_deletion(),
-                Err(error) => return self.handle_cleaning_failure(&mut state, from, &error),
+                Err(error) => {
+                    self.handle_cleaning_failure(&mut state, from, &error);
+                    return;
+                }
             }
             self.mark_dirty(&mut state);
             self.publish_progress(&mut state);
-            drop((state, removal));
-            MutexGuard::bump(&mut turn);
+            drop(state);
+            drop(deletion);
+            // Lets a waiting flush run between two deletions, so that producers do not wait for all of them.
+            MutexGuard::bump(&mut disk_guard);
         }
     }
 
-    /// `None` unless one is due. What it returns must be given to [`Self::end_compaction`].
+    /// Starts a compaction pass if one is due. The caller must give the pass to [`Self::end_compaction`].
     pub(crate) fn begin_compaction(&self) -> Option<CompactionPass> {
-        let (now_ms, state) = (self.context.host.wall_clock_ms(), &mut *self.state.lock());
-        state
-            .log
-            .config()
-            .compaction
-            .filter(|_| state.may_compact() && !state.is_moving_directory && !state.log.has_expired_segments())?;
+        let now_ms = self.context.host.wall_clock_ms();
+        let state = &mut *self.state.lock();
+        let may_begin = state.log.config().compaction.is_some()
+            && state.may_compact()
+            && !state.is_moving_directory
+            && !state.log.has_expired_segments();
+        if !may_begin {
+            return None;
+        }
+        // If the roll fails, the segments that are already rolled can still be compacted.
         if state.log.roll_if_compaction_overdue(now_ms).unwrap_or(false) {
             self.mark_dirty(state);
         }
-        let compacted_by_all = match self.context.host.planted_bugs().has(Bug::RemovesTombstonesByTimer) {
-            true => state.high_watermark,
-            false => state.directives()?.compacted_by_all,
+        let compacted_by_all = if self.context.host.planted_bugs().has(Bug::RemovesTombstonesByTimer) {
+            state.high_watermark
+        } else {
+            state.directives()?.compacted_by_all
         };
         let bounds = CompactionBounds { high_watermark: state.high_watermark, compacted_by_all };
         let compaction = state.log.plan_compaction(bounds, now_ms)?;
@@ -133,16 +156,18 @@ impl Replica {
         pass.is_valid_for(&self.state.lock())
     }
 
-    /// Blocks, and writers do not wait for it unless they wait for a sync.
+    /// Puts a rewritten segment in place of the originals, or discards it if the pass is no longer valid. Does blocking
+    /// I/O under the disk lock, so only writers that wait for a flush are delayed.
     pub(crate) fn swap_in_compacted(&self, pass: &CompactionPass, rewritten: RewrittenSegment) -> DiskResult<()> {
-        let _turn = self.disk_lock.lock();
+        let _disk_guard = self.disk_lock.lock();
         if !self.is_pass_valid(pass) {
             return rewritten.discard();
         }
         if let Err(error) = rewritten.commit() {
             return rewritten.discard().and(Err(error));
         }
-        let (swapped, state) = (rewritten.swap(), &mut *self.state.lock());
+        let swapped = rewritten.swap();
+        let state = &mut *self.state.lock();
         match swapped {
             Ok(()) => state.log.replace_segments(&rewritten),
             Err(error) => self.fail_directory(state, &error),
@@ -150,23 +175,25 @@ impl Replica {
         Ok(())
     }
 
-    /// Returns whether the pass has been completed.
+    /// Ends a pass that [`Self::begin_compaction`] started. Returns whether the pass was completed.
     pub(crate) fn end_compaction(&self, pass: &CompactionPass, outcome: DiskResult<()>) -> bool {
         let state = &mut *self.state.lock();
         state.is_compacting = false;
-        let is_current = pass.is_valid_for(state);
+        let is_valid = pass.is_valid_for(state);
         match &outcome {
-            Ok(()) if is_current => {
+            Ok(()) if is_valid => {
                 state.log.finish_compaction(&pass.compaction);
                 self.context.host.report_to_simulator(&ReplicaEvent::Compacted);
                 self.schedule_segment_deletion(state);
             }
-            Err(error) if is_current || error.is_failed_fsync() => {
+            // An invalid pass may have failed only because the log was truncated under it. A failed fsync always
+            // counts.
+            Err(error) if is_valid || error.is_failed_fsync() => {
                 self.handle_cleaning_failure(state, pass.compaction.current_offset(), error)
             }
             _ => {}
         }
-        is_current && outcome.is_ok()
+        is_valid && outcome.is_ok()
     }
 
     fn handle_cleaning_failure(&self, state: &mut ReplicaState, from: Offset, error: &DiskError) {
@@ -181,7 +208,8 @@ impl Replica {
 }
 
 impl ReplicaState {
-    /// The last copy of a log stays damaged, and must not fill the disk for that.
+    /// Usable damage does not prevent deletion: the last copy of a log may stay damaged for good, and must not fill the
+    /// disk because of that.
     fn may_delete_segments(&self) -> bool {
         matches!(self.role, ReplicaRole::Leader(_) | ReplicaRole::Follower(_)) && self.is_usable()
     }

@@ -1,6 +1,8 @@
-//! Damage to data that was written whole. It is no torn tail: the replica first gives up being electable, and only
-//! then takes the damaged part out of its log and fetches it again. What it takes out is kept until it has been
-//! replaced, and the last complete copy is never cut.
+//! Repairing damage to data that was once written whole, as opposed to a torn tail, which recovery truncates.
+//!
+//! The replica first has the controller make it unelectable (`controller_requests.rs`). Only then does it take the
+//! damaged part out of its log and fetch it again. What it takes out is quarantined until it has been replaced, and the
+//! last complete copy of a log is never truncated.
 
 use std::fmt::Display;
 
@@ -11,8 +13,10 @@ use floodmark_wire::Offset;
 
 use super::{FollowerState, Replica, ReplicaEvent, ReplicaRole, ReplicaState};
 
+/// Damage that a replica has found in its log, and has not repaired yet.
 #[derive(Clone, Copy, Debug)]
 pub struct LogDamage {
+    /// The first offset that may be affected.
     pub from: Offset,
     /// Whether the rest of the log can still be served, if there is no better copy.
     pub is_usable: bool,
@@ -29,7 +33,7 @@ impl Replica {
         self.state.lock().damage
     }
 
-    /// For a read that has come upon damage at `offset`, or a little after it.
+    /// Records that a read has found damage at `offset`, or a little after it.
     pub(super) fn record_read_damage(&self, state: &mut ReplicaState, offset: Offset, error: &DiskError) {
         let from = offset.max(state.log.start_offset());
         state.log.mark_damaged(from);
@@ -37,6 +41,8 @@ impl Replica {
         self.record_damage(state, LogDamage { from, is_usable: true }, error);
     }
 
+    /// Merges `damage` with any that is already known. If that makes it worse, logs it and queues the replica for
+    /// repair.
     pub(super) fn record_damage(&self, state: &mut ReplicaState, mut damage: LogDamage, problem: &dyn Display) {
         match state.damage {
             Some(known) if known.from <= damage.from && (damage.is_usable || !known.is_usable) => return,
@@ -50,7 +56,8 @@ impl Replica {
         self.context.damaged.mark(self.id());
     }
 
-    /// A write or a sync that finds one of the log's files gone or corrupt will never succeed by trying again.
+    /// Records a failed write or flush as damage if it found one of the log's files missing or corrupt, since trying
+    /// again would never succeed.
     pub(super) fn record_write_damage(&self, state: &mut ReplicaState, error: &DiskError) {
         if error.is_damage() {
             let from = state.log.start_offset();
@@ -58,9 +65,11 @@ impl Replica {
         }
     }
 
-    /// For each new record of the partition, which may also be what lets a repair begin.
+    /// Checks the log against a new partition record. Also queues any known damage again, since the new record may be
+    /// what allows its repair.
     pub(super) fn check_for_damage(&self, state: &mut ReplicaState, partition: &Partition) {
-        // No checksum covers a batch's epoch, and such a log would win any comparison and then refuse every write.
+        // No checksum covers a batch's epoch. A log with a corrupt, too high epoch would win any comparison of logs,
+        // and then refuse every write.
         if state.log.end().epoch > Some(partition.leader_epoch) {
             let from = state.log.end_of_epoch(Some(partition.leader_epoch)).end_offset;
             self.record_damage(
@@ -69,15 +78,19 @@ impl Replica {
                 &"it claims a leader epoch that has not begun",
             );
         }
-        if partition.leader.is_some() && std::mem::take(&mut state.may_be_older_copy) && state.log.may_be_compacted() {
-            self.refetch_for_missed_tombstones(state, partition.is_electable(self.context.broker.id));
+        if partition.leader.is_some() && state.may_be_older_copy {
+            state.may_be_older_copy = false;
+            if state.log.may_be_compacted() {
+                self.refetch_for_missed_tombstones(state, partition.is_electable(self.context.broker.id));
+            }
         }
         if state.damage.is_some() {
             self.context.damaged.mark(self.id());
         }
     }
 
-    /// For a log as it was found on disk. It may be an older copy, even if nothing else on this broker shows that.
+    /// Checks whether the log, as it was found on disk, ends before tombstones that the leader has already removed.
+    /// That shows it to be an older copy, even if nothing else on this broker does.
     pub(super) fn check_for_missed_tombstones(&self, state: &mut ReplicaState, removed_tombstones_end: Offset) {
         let is_checked = !self.context.host.planted_bugs().has(Bug::RemovesTombstonesByTimer);
         if is_checked && state.log.end_offset() < removed_tombstones_end {
@@ -87,8 +100,9 @@ impl Replica {
         }
     }
 
-    /// The others have dropped tombstones on this replica's word that it had compacted them. An older copy of its log would
-    /// bring those keys back, so it starts over, unless the controller counts on that very log.
+    /// Has the whole log fetched again, unless the controller counts on this very log for an election. The other
+    /// replicas removed tombstones because this one reported having compacted them, so an older copy of its log would
+    /// bring the deleted keys back.
     fn refetch_for_missed_tombstones(&self, state: &mut ReplicaState, is_electable: bool) {
         if state.log.size_bytes() > 0 && !is_electable {
             let damage = LogDamage { from: state.log.start_offset(), is_usable: true };
@@ -96,32 +110,34 @@ impl Replica {
         }
     }
 
-    /// For once the controller has taken away this replica's standing. Blocks.
+    /// Quarantines the log from the damage on, so that the fetcher copies that part again. Call it once the controller
+    /// has made this replica unelectable. Does blocking I/O.
     pub(crate) fn quarantine_damage(&self) {
-        let _turn = self.disk_lock.lock();
+        let _disk_guard = self.disk_lock.lock();
         let mut state = self.state.lock();
-        let (Some(damage), ReplicaRole::Follower(FollowerState { partition, .. })) = (state.damage, &state.role) else {
-            return;
-        };
-        // The replica that stood in may have died since.
-        if partition.is_electable(self.context.broker.id) || damage.is_usable && partition.leader.is_none() {
+        let Some(damage) = state.damage else { return };
+        let ReplicaRole::Follower(FollowerState { partition, .. }) = &state.role else { return };
+        // The replica that was to replace this one may have died since, and then this log is needed after all.
+        let may_be_best_copy = damage.is_usable && partition.leader.is_none();
+        if partition.is_electable(self.context.broker.id) || may_be_best_copy {
             return;
         }
         state.damage = None;
-        let cut = state.log.quarantine_from(damage.from, self.context.host.wall_clock_ms());
+        let truncated = state.log.quarantine_from(damage.from, self.context.host.wall_clock_ms());
         let end = state.log.end_offset();
         tracing::warn!("{} is fetched again from offset {end}; what it held from there is kept until then", self.name);
         self.context.host.report_to_simulator(&ReplicaEvent::Repaired);
-        self.finish_truncation(state, cut);
+        self.finish_truncation(state, truncated);
     }
 }
 
 impl ReplicaState {
+    /// Whether the log has no damage, or only damage that leaves the rest of it fit to serve.
     pub(super) fn is_usable(&self) -> bool {
         self.damage.is_none_or(|damage| damage.is_usable)
     }
 
-    /// For when the log's start has moved, perhaps past the records that could not be read.
+    /// Looks for damage again if the log start offset has moved past the known damage.
     pub(super) fn forget_deleted_damage(&mut self) {
         if self.damage.is_some_and(|damage| damage.is_usable && damage.from < self.log.start_offset()) {
             self.damage = LogDamage::found_in(&self.log);

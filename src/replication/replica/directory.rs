@@ -1,4 +1,4 @@
-//! A replica and the directory that it is in: losing that, and moving to another.
+//! What happens to a replica when its log directory fails, and when its log moves to another directory.
 
 use std::path::{Path, PathBuf};
 
@@ -9,28 +9,31 @@ use super::{Replica, ReplicaRole, ReplicaState};
 use crate::LogUsage;
 
 impl Replica {
-    /// After a failure that leaves nothing in the directory to be trusted. Without another one, the node stops.
+    /// Retires this replica and takes its directory offline, after an error that leaves nothing there to be trusted. If
+    /// the node cannot go on without the directory, it stops.
     pub(super) fn fail_directory(&self, state: &mut ReplicaState, error: &DiskError) {
         self.change_role(state, ReplicaRole::Retired);
         if self.context.store.take_directory_offline(state.log.data_directory(), error) {
             self.context.check_failed_directories();
         } else {
+            // The node is stopping with `error`, so a second failure on the same disk has nobody to go to.
             drop(self.context.store.unmark_running());
             self.context.control.fatal.raise(error);
         }
     }
 
-    /// Gives up its directory if `error` is the end of that and the node has another. Returns whether it has.
+    /// Takes this replica's directory offline, if `error` shows that the whole directory has failed and the node has
+    /// another. Returns whether it did.
     pub(super) fn try_fail_directory(&self, state: &ReplicaState, error: &DiskError) -> bool {
-        let is_contained = error.is_directory_failure()
+        let is_taken_offline = error.is_directory_failure()
             && self.context.store.take_directory_offline(state.log.data_directory(), error);
-        if is_contained {
+        if is_taken_offline {
             self.context.check_failed_directories();
         }
-        is_contained
+        is_taken_offline
     }
 
-    /// Returns whether its directory has failed.
+    /// Retires this replica if its directory has failed, and returns whether the directory has.
     pub(crate) fn retire_if_offline(&self) -> bool {
         let state = &mut *self.state.lock();
         let is_offline = self.context.store.is_offline(&state.log);
@@ -40,6 +43,7 @@ impl Replica {
         is_offline
     }
 
+    /// The directory that holds the log, and the log's size.
     pub(crate) fn usage(&self) -> (PathBuf, LogUsage) {
         let state = self.state.lock();
         let usage = LogUsage {
@@ -51,26 +55,33 @@ impl Replica {
         (state.log.data_directory().to_owned(), usage)
     }
 
-    /// `None` while it is being compacted. What it returns must be given to [`Self::end_relocation`].
+    /// Starts moving the log to `destination`, and keeps new compactions from starting. `None` while a compaction is
+    /// still running. In either case the caller must later call [`Self::end_directory_move`].
     pub(crate) fn begin_directory_move(&self, destination: &Path) -> Option<LogDirectoryMove> {
         let state = &mut *self.state.lock();
         state.is_moving_directory = true;
-        (!state.is_compacting).then(|| self.context.store.begin_directory_move(&state.log, destination))
+        if state.is_compacting {
+            return None;
+        }
+        Some(self.context.store.begin_directory_move(&state.log, destination))
     }
 
-    /// Returns whether the relocation is still of use.
-    pub(crate) fn update_directory_move(&self, relocation: &mut LogDirectoryMove) -> bool {
+    /// Tells the move what the log holds now. Returns false if the log has been truncated or the replica retired.
+    pub(crate) fn update_directory_move(&self, directory_move: &mut LogDirectoryMove) -> bool {
         let state = self.state.lock();
-        relocation.refresh(&state.log) && !matches!(state.role, ReplicaRole::Retired)
+        directory_move.refresh(&state.log) && !matches!(state.role, ReplicaRole::Retired)
     }
 
-    /// Returns false if the log has been cut since it began. Blocks, and so do the log's writers.
-    pub(crate) fn finish_directory_move(&self, relocation: &mut LogDirectoryMove) -> DiskResult<bool> {
-        let (_turn, state) = (self.disk_lock.lock(), &mut *self.state.lock());
-        if !relocation.refresh(&state.log) || matches!(state.role, ReplicaRole::Retired) {
+    /// Copies the last bytes and switches the log to its new directory. Returns false if the log has been truncated or
+    /// the replica retired since the move began. Does blocking I/O under the replica's lock, so writers wait.
+    pub(crate) fn finish_directory_move(&self, directory_move: &mut LogDirectoryMove) -> DiskResult<bool> {
+        let _disk_guard = self.disk_lock.lock();
+        let state = &mut *self.state.lock();
+        if !directory_move.refresh(&state.log) || matches!(state.role, ReplicaRole::Retired) {
             return Ok(false);
         }
-        self.context.store.finish_directory_move(&mut state.log, relocation).map(|()| true)
+        self.context.store.finish_directory_move(&mut state.log, directory_move)?;
+        Ok(true)
     }
 
     pub(crate) fn end_directory_move(&self) {

@@ -1,4 +1,7 @@
-//! A replica's reads, which happen outside its lock, and what follows from a read or a write that fails.
+//! A replica's disk reads, and its handling of reads and writes that fail.
+//!
+//! A read is planned under the replica's lock and carried out without it, so a slow disk does not block appends. The
+//! log may be truncated in between, so every result is checked afterwards.
 
 use std::io::ErrorKind;
 
@@ -11,21 +14,26 @@ use tokio::time::Instant;
 use super::{Replica, ReplicaRole, ReplicaState};
 use crate::reason_to_quarantine;
 
+/// A read that has been planned under the replica's lock, for [`Replica::finish_read`] to carry out.
 pub(crate) struct PlannedRead {
     read: LogRead,
     from: Offset,
+    /// The log's truncation count when the read was planned.
     truncations: u64,
 }
 
 impl ReplicaState {
+    /// Plans a read for a follower. Only the records below the high watermark may be sent with sendfile.
     pub(super) fn plan_read(&self, range: ReadRange) -> PlannedRead {
         self.planned_read(range, self.log.read(range, self.high_watermark))
     }
 
+    /// Plans a read for a consumer.
     pub(super) fn plan_client_read(&self, range: ReadRange) -> PlannedRead {
         self.planned_read(range, self.log.read_for_client(range, self.high_watermark))
     }
 
+    /// Plans a read that never uses sendfile.
     pub(super) fn plan_read_into_memory(&self, range: ReadRange) -> PlannedRead {
         self.planned_read(range, self.log.read(range, Offset(0)))
     }
@@ -36,7 +44,7 @@ impl ReplicaState {
 }
 
 impl Replica {
-    /// Reads on this thread what is cached, and as a blocking job what is not.
+    /// Carries out a planned read: on this thread if the data is in the page cache, and otherwise as a blocking job.
     pub(crate) async fn finish_read(
         &self,
         PlannedRead { read, from, truncations }: PlannedRead,
@@ -54,7 +62,7 @@ impl Replica {
         self.check_read(result, from, truncations)
     }
 
-    /// The checksum of the batch that holds `offset`, or `None` if the log has no such batch. Blocks.
+    /// The checksum of the batch that holds `offset`, or `None` if the log has no such batch. Does blocking I/O.
     pub(crate) fn checksum_at(&self, offset: Offset) -> Result<Option<u32>, ErrorCode> {
         let state = self.state.lock();
         let lookup = state.log.find_checksum(offset);
@@ -63,53 +71,63 @@ impl Replica {
         self.check_read(lookup.map(|lookup| lookup.run()).transpose(), offset, truncations)
     }
 
-    /// Voids what was read while the log was being cut, and takes note of damage at or after `from`.
+    /// Checks the result of a read that began at `from`, when the log's truncation count was `truncations`. Rejects it
+    /// if the log has been truncated since, and records any damage that the read found.
     pub(super) fn check_read<T>(&self, result: DiskResult<T>, from: Offset, truncations: u64) -> Result<T, ErrorCode> {
         let state = &mut *self.state.lock();
         if state.log.truncation_count() != truncations {
             return Err(ErrorCode::NotLeaderOrFollower);
         }
-        result.map_err(|error| {
-            match error.is_damage() {
-                true => self.record_read_damage(state, from, &error),
-                false => tracing::error!("{error}"),
-            }
-            ErrorCode::KafkaStorageError
-        })
+        let error = match result {
+            Ok(value) => return Ok(value),
+            Err(error) => error,
+        };
+        if error.is_damage() {
+            self.record_read_damage(state, from, &error);
+        } else {
+            tracing::error!("{error}");
+        }
+        Err(ErrorCode::KafkaStorageError)
     }
 
+    /// Does what must follow every append, on a leader or a follower: arranges for a flush, and handles a disk error.
     pub(super) fn after_write<T>(&self, state: &mut ReplicaState, result: DiskResult<T>) -> Result<T, ApiError> {
         self.mark_dirty(state);
         self.start_flush_timer(state);
         state.has_write_failed = result.is_err();
-        if result.is_ok() {
-            state.unflushed_since.get_or_insert_with(Instant::now);
-        }
-        result.map_err(|error| {
-            if error.is_failed_fsync() {
-                self.fail_directory(state, &error);
-            } else if !self.try_fail_directory(state, &error) {
-                self.record_write_damage(state, &error);
-                if self.context.is_disk_full.send_if_different(true) {
-                    tracing::error!("{error}");
-                }
+        let error = match result {
+            Ok(value) => {
+                state.unflushed_since.get_or_insert_with(Instant::now);
+                return Ok(value);
             }
-            ApiError::new(ErrorCode::KafkaStorageError, format!("{} cannot be written: {}", self.name, error.kind()))
-        })
+            Err(error) => error,
+        };
+        if error.is_failed_fsync() {
+            self.fail_directory(state, &error);
+        } else if !self.try_fail_directory(state, &error) {
+            self.record_write_damage(state, &error);
+            let is_first_failure = self.context.is_disk_full.send_if_different(true);
+            if is_first_failure {
+                tracing::error!("{error}");
+            }
+        }
+        Err(ApiError::new(ErrorCode::KafkaStorageError, format!("{} cannot be written: {}", self.name, error.kind())))
     }
 
+    /// Whether this replica's last write failed, and the disk has not been found to have free space since.
     pub(super) fn cannot_write(&self, state: &ReplicaState) -> bool {
         state.has_write_failed && *self.context.is_disk_full.borrow()
     }
 
-    /// Whether a clean stop has anything to do here.
+    /// Whether the log has a directory on disk, which it gets with its first write.
     pub(crate) fn has_data(&self) -> bool {
         self.state.lock().log.has_directory()
     }
 
-    /// Ends this replica, for which `image` has no place. Its log is deleted only if `image` gives grounds. Blocks.
+    /// Retires a replica that `image` no longer assigns to this broker. Its log is deleted if `image` proves that it
+    /// should be, and is otherwise quarantined. Does blocking I/O.
     pub(crate) fn remove(&self, image: &MetadataImage, predates_restore: bool) -> DiskResult<()> {
-        let _turn = self.disk_lock.lock();
+        let _disk_guard = self.disk_lock.lock();
         let mut state = self.state.lock();
         self.change_role(&mut state, ReplicaRole::Retired);
         state.high_watermark = Offset(0);

@@ -1,4 +1,4 @@
-//! A replica as follower: stating its position, and copying what the leader sends.
+//! A replica in the follower role: reporting its position to the leader, and appending what the leader sends.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,93 +15,101 @@ use super::{FollowerState, Replica, ReplicaRole, ReplicaState};
 use crate::fetcher::FetcherOutbox;
 use crate::protocol::{FetchPosition, LeaderUpdate, PartitionRequest};
 
-/// The epoch and the log end that an answer is for.
+/// The leader epoch and the log end of a fetch. A response is valid only while the follower still has both.
 pub(super) type FetchedAt = (LeaderEpoch, EpochEnd);
 
 impl Replica {
-    /// What this replica has to say to `leader`. It will use `outbox` when it has more.
+    /// Builds this replica's part of the next request to `leader`. The replica remembers `outbox`, and marks itself
+    /// there when it has more to send.
     pub(crate) fn partition_request(&self, leader: NodeId, outbox: &Arc<FetcherOutbox>) -> PartitionRequest {
         let state = &mut *self.state.lock();
         let cannot_write = self.cannot_write(state);
-        let ReplicaRole::Follower(following) = &mut state.role else { return PartitionRequest::Withdraw };
-        if following.partition.leader != Some(leader) || following.is_halted {
+        let ReplicaRole::Follower(follower) = &mut state.role else { return PartitionRequest::Withdraw };
+        if follower.partition.leader != Some(leader) || follower.is_halted {
             return PartitionRequest::Withdraw;
         }
-        following.outbox = Arc::downgrade(outbox);
+        follower.outbox = Arc::downgrade(outbox);
         // An empty log has nothing to compare.
-        following.must_compare_last_batch &= state.log.first_offset() < state.log.end_offset();
-        let FollowerState {
-            directives: demands, received_corrupt_batch: doubts_leader, must_compare_last_batch, ..
-        } = *following;
-        let (leader_epoch, end, durable_end) =
-            (following.partition.leader_epoch, state.log.end(), state.log.flushed_records_end());
-        let (high_watermark, cleaned) = (state.high_watermark, state.log.flushed_cleaned_offsets());
+        follower.must_compare_last_batch &= state.log.first_offset() < state.log.end_offset();
         if state.damage.is_some() || state.is_truncating {
             PartitionRequest::Withdraw
         } else if cannot_write {
-            PartitionRequest::CannotWrite(leader_epoch)
+            PartitionRequest::CannotWrite(follower.partition.leader_epoch)
         } else {
             PartitionRequest::Fetch(FetchPosition {
-                leader_epoch,
-                end,
-                flushed_end: durable_end,
-                high_watermark,
-                cleaned,
+                leader_epoch: follower.partition.leader_epoch,
+                end: state.log.end(),
+                flushed_end: state.log.flushed_records_end(),
+                high_watermark: state.high_watermark,
+                cleaned: state.log.flushed_cleaned_offsets(),
                 expired_end: state.expired_end,
-                directives: demands,
-                received_corrupt_batch: doubts_leader,
-                must_compare_last_batch,
+                directives: follower.directives,
+                received_corrupt_batch: follower.received_corrupt_batch,
+                must_compare_last_batch: follower.must_compare_last_batch,
             })
         }
     }
 
-    /// Where the log ends, if the partition has no leader.
+    /// Reports where the log ends, for the controller to compare with the other replicas' logs. `None` if the partition
+    /// has a leader, or the log is unusable.
     pub(crate) fn log_report(&self) -> Option<(PartitionId, LogReport)> {
         let state = self.state.lock();
         let ReplicaRole::Follower(FollowerState { partition, .. }) = &state.role else { return None };
-        // A damaged log that has given way to another must not win again by its length: nobody can copy all of it.
-        let has_given_way = state.damage.is_some() && !partition.last_known_replicas.contains(&self.context.broker.id);
-        let end = if has_given_way { EpochEnd::default() } else { state.log.end() };
+        // A damaged log that has given up its candidacy is reported as empty. It must not win by its length, because no
+        // follower could copy all of it.
+        let has_forfeited = state.damage.is_some() && !partition.last_known_replicas.contains(&self.context.broker.id);
+        let end = if has_forfeited { EpochEnd::default() } else { state.log.end() };
         let high_watermark = state.high_watermark.min(end.end_offset);
         let log = LogReport { leader_epoch: partition.leader_epoch, end, high_watermark };
         (partition.leader.is_none() && state.is_usable()).then(|| (self.id(), log))
     }
 
-    /// Appends the leader's answer, unless the replica has moved since it asked.
+    /// Appends the records of a leader's response, and applies its high watermark and directives. Does nothing if the
+    /// replica's epoch or log end is no longer `fetched_at`. Fails if a batch is corrupt or out of order.
     pub(crate) fn append_from_leader(
         &self,
-        asked: FetchedAt,
+        fetched_at: FetchedAt,
         records: Bytes,
-        notice: LeaderUpdate,
+        update: LeaderUpdate,
     ) -> Result<(), Malformed> {
         self.context.metrics.replicated_bytes.fetch_add(records.len() as u64, Relaxed);
-        let (batches, now_ms) = (parse_and_check_batches(asked, records), self.context.host.wall_clock_ms());
+        // Checksums are verified before the lock is taken.
+        let batches = parse_and_check_batches(fetched_at, records);
+        let now_ms = self.context.host.wall_clock_ms();
         let state = &mut *self.state.lock();
-        if state.follower_at(asked).is_some() && std::mem::take(&mut state.must_check_tombstones) {
-            self.check_for_missed_tombstones(state, notice.removed_tombstones_end);
+        if state.follower_at(fetched_at).is_some() && state.must_check_tombstones {
+            state.must_check_tombstones = false;
+            self.check_for_missed_tombstones(state, update.removed_tombstones_end);
         }
-        let Some(following) = state.follower_at(asked) else { return Ok(()) };
-        if let (false, Err(problem)) =
-            (std::mem::replace(&mut following.received_corrupt_batch, batches.is_err()), &batches)
+        let Some(follower) = state.follower_at(fetched_at) else { return Ok(()) };
+        if let Err(problem) = &batches
+            && !follower.received_corrupt_batch
         {
-            tracing::warn!("{}: the leader sent a bad batch after offset {}: {problem}", self.name, asked.1.end_offset);
+            let (_, end) = fetched_at;
+            tracing::warn!("{}: the leader sent a bad batch after offset {}: {problem}", self.name, end.end_offset);
         }
-        let (batches, outbox) = (batches?, following.outbox.upgrade());
-        let is_moving_in = following.is_being_added(self.context.broker.id)
+        follower.received_corrupt_batch = batches.is_err();
+        let batches = batches?;
+        let outbox = follower.outbox.upgrade();
+        let is_being_added = follower.is_being_added(self.context.broker.id)
             && !self.context.host.planted_bugs().has(Bug::JoinsBeforeSyncingCopy);
-        let has_new_demands = std::mem::replace(&mut following.directives, notice.directives) != notice.directives;
+        let has_new_directives = follower.directives != update.directives;
+        follower.directives = update.directives;
         if !batches.is_empty() {
             let appended = state.log.append_replicated(&batches, now_ms);
-            // After a failure its next statement says so.
+            // If the append failed, the next request tells the leader so.
             drop(self.after_write(state, appended));
-            outbox.inspect(|outbox| outbox.new_position.mark(self.id()));
-        } else if has_new_demands {
-            outbox.inspect(|outbox| outbox.new_progress.mark(self.id()));
+            if let Some(outbox) = outbox {
+                outbox.new_position.mark(self.id());
+            }
+        } else if has_new_directives && let Some(outbox) = outbox {
+            outbox.new_progress.mark(self.id());
         }
-        self.raise_high_watermark(state, notice.high_watermark.min(state.log.end_offset()));
-        self.delete_before(state, notice.directives.log_start.min(state.high_watermark));
+        self.raise_high_watermark(state, update.high_watermark.min(state.log.end_offset()));
+        self.delete_before(state, update.directives.log_start.min(state.high_watermark));
         self.start_flush_if_directed(state);
-        if is_moving_in && state.log.end_offset() >= notice.high_watermark {
+        // A replica that a reassignment is adding may join the ISR only once it has flushed its copy.
+        if is_being_added && state.log.end_offset() >= update.high_watermark {
             self.schedule_flush(state, Duration::ZERO);
         }
         Ok(())
@@ -109,23 +117,28 @@ impl Replica {
 }
 
 impl ReplicaState {
-    pub(super) fn follower_at(&mut self, asked: FetchedAt) -> Option<&mut FollowerState> {
+    /// The follower state, if the replica is still where it was when it sent a fetch, and may act on the response.
+    pub(super) fn follower_at(&mut self, fetched_at: FetchedAt) -> Option<&mut FollowerState> {
+        if self.damage.is_some() || self.is_truncating {
+            return None;
+        }
         match &mut self.role {
-            ReplicaRole::Follower(following) if (following.partition.leader_epoch, self.log.end()) == asked => {
-                Some(following)
+            ReplicaRole::Follower(follower) if (follower.partition.leader_epoch, self.log.end()) == fetched_at => {
+                Some(follower)
             }
             _ => None,
         }
-        .filter(|_| self.damage.is_none() && !self.is_truncating)
     }
 }
 
+/// Splits `records` into batches, and checks that each is intact and continues the log in offset and epoch.
 fn parse_and_check_batches((leader_epoch, mut end): FetchedAt, mut records: Bytes) -> Result<Vec<Batch>, Malformed> {
     let mut batches = Vec::new();
     while !records.is_empty() {
         let mut batch = Batch::take(&mut records)?;
         let header = *batch.header();
-        // The leader has compacted away records of which this log has the first few.
+        // The leader has compacted a range into one empty batch, and this log ends inside that range. Only the rest of
+        // the range is appended.
         if header.is_empty() && header.base_offset < end.end_offset && end.end_offset < header.end_offset() {
             batch = Batch::empty(end.end_offset..header.end_offset(), header.leader_epoch);
         }

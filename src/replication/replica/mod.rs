@@ -1,4 +1,9 @@
-//! One broker's copy of one partition.
+//! One broker's copy of one partition. This file has its state and its changes of role, and the other files add:
+//!
+//! - as leader: `lead` (appends, the high watermark, the ISR), `serve` (followers' fetches), `transactions`, `waiters`
+//! - as follower: `follow` (fetching), `divergence` (truncating to match the leader)
+//! - in either role: `consume` (clients' reads), `flush`, `clean` (retention and compaction), `damage`, `disk`,
+//!   `directory`, `offsets`
 
 mod clean;
 mod consume;
@@ -42,85 +47,101 @@ use crate::leadership::{Leadership, LogEnds};
 use crate::protocol::LeaderDirectives;
 use crate::replicas::{FoundLog, ReplicaContext};
 
+/// A partition's log on this broker, with its role and the requests that wait on it.
 pub struct Replica {
     name: LogName,
     context: Arc<ReplicaContext>,
-    /// For the jobs that it starts.
+    /// Gives the background jobs that this replica starts a handle to it.
     weak_self: Weak<Self>,
     state: Mutex<ReplicaState>,
-    /// Held by the blocking jobs that sync, cut, clean or delete the log, so that they never overlap. Taken before `state`.
+    /// Held by the blocking jobs that flush, truncate, clean or delete the log, so that they never overlap. It is
+    /// always taken before `state`.
     pub(crate) disk_lock: Mutex<()>,
 }
 
+/// Everything that a replica's lock protects.
 struct ReplicaState {
     log: Log,
+    /// The records before this offset are committed. A follower's value lags behind its leader's.
     high_watermark: Offset,
     role: ReplicaRole,
-    /// The fetches to wake, once, when the high watermark or the role changes.
+    /// The consumers' fetches to wake, once, when the high watermark, the log start offset or the role changes.
     waiting_fetches: Vec<Weak<ChangeSet>>,
     damage: Option<LogDamage>,
-    /// At its last check, retention would have deleted the records before this offset.
+    /// At its last check, this replica's own retention would have deleted the records before this offset.
     expired_end: Offset,
-    /// Whether the log may be an older copy of itself, until that has been dealt with.
+    /// Whether the log on disk may have been replaced with an older copy. Cleared once that has been dealt with.
     may_be_older_copy: bool,
-    /// True until a leader's first answer, which shows whether the log on disk has missed tombstones that are now gone.
+    /// True until the first response from a leader, which shows whether the log on disk has missed tombstones that the
+    /// leader has since removed.
     must_check_tombstones: bool,
-    /// When the oldest write that is not synced was made, or a little later if a sync was running then.
+    /// When the oldest unflushed write was made. If that was during a flush, this is when the flush began.
     unflushed_since: Option<Instant>,
-    /// Whether this replica is in [`Shared::unsaved`].
+    /// Whether this replica is marked in [`ReplicaContext::dirty`].
     is_dirty: bool,
-    /// Whether a sync is on its way because one was demanded, and whether one is because of `flush.ms`.
+    /// Whether a flush that the leader's directives called for is queued or running.
     is_flushing: bool,
+    /// Whether a timer will start a flush, as for `flush.ms` or a retry.
     is_flush_scheduled: bool,
+    /// Whether the last append failed.
     has_write_failed: bool,
-    /// From a cut until that is durable, which it must be before anything is copied in its place.
+    /// True from a truncation until it is flushed. Nothing may be appended in place of the removed records before then.
     is_truncating: bool,
-    /// Whether a job is on its way to store the log's start and remove what lies before it.
+    /// Whether a job is queued to store the log start offset and delete the segments before it.
     is_deletion_scheduled: bool,
     is_compacting: bool,
     is_moving_directory: bool,
 }
 
+/// What a replica does for its partition, with the state that only that role has.
 enum ReplicaRole {
     Leader(Box<LeaderState>),
     Follower(FollowerState),
-    /// Before the first record has been applied.
+    /// The replica has not had its first partition record yet.
     Unassigned,
-    /// Deleted, stopped, or in a directory that has failed. This is final.
+    /// The replica is deleted, stopped, or in a directory that has failed. It never leaves this role.
     Retired,
 }
 
-/// Whatever belongs to one leader epoch, and so goes when that epoch does.
+/// A leader's state for one leader epoch. It is dropped when the epoch ends, which fails all of its waiters.
 struct LeaderState {
     leadership: Leadership,
-    /// Writes that wait for the high watermark, writes that wait for this log's sync, deletions that wait for every
-    /// replica to store them, and reads that wait for a roll call.
+    /// The acks=all writes that wait for the high watermark.
     commit_waiters: Waiters<Offset>,
+    /// The acks=1 writes that wait for this log's own flush.
     flush_waiters: Waiters<Offset>,
+    /// The DeleteRecords requests that wait for every electable replica to store the new log start offset.
     deletion_waiters: Waiters<Offset>,
+    /// The reads that wait for the followers to confirm a leadership check.
     leadership_check_waiters: Waiters<u64>,
     coordinator_revisions: LatestRevisions,
-    /// The followers that hold all of the log, to be woken by the next append.
+    /// The fetch sessions of the followers that have all of the log. The next append wakes them.
     parked_sessions: Vec<Weak<SessionWakers>>,
-    /// Whether this replica is in [`Shared::unsettled`].
+    /// Whether this replica is marked in [`ReplicaContext::needs_review`].
     is_marked_for_review: bool,
-    /// Whether it has lost both a follower and the controller, and refuses writes so that clients look elsewhere.
+    /// Whether this leader has lost both a follower and the controller. It then refuses writes, so that clients look
+    /// for another leader.
     is_isolated: bool,
 }
 
-/// The same for a follower. There may be nobody to follow at the moment.
+/// A follower's state for one leader epoch. A replica is also a follower while its partition has no leader.
 struct FollowerState {
     partition: Arc<Partition>,
+    /// The last directives from the leader.
     directives: LeaderDirectives,
+    /// Where to mark this replica when it has something to send to the leader.
     outbox: Weak<FetcherOutbox>,
+    /// Whether the leader's last response held a batch that was corrupt or out of order.
     received_corrupt_batch: bool,
-    /// After a restore, matching epochs do not prove that this log matches the leader's. Their last batches must match too.
+    /// Whether this log's last batch has yet to be compared with the leader's. After a metadata restore, matching
+    /// epochs do not prove that the logs match.
     must_compare_last_batch: bool,
-    /// Whether it was told to cut committed records, and fetches nothing more from this leader.
+    /// Whether the leader asked for committed records to be truncated, with no recorded loss to explain that. The
+    /// replica then fetches nothing more in this epoch.
     is_halted: bool,
 }
 
-/// What the simulator is told.
+/// The events that replicas report to the simulator, which checks its invariants against them.
 #[derive(Clone, Copy, Debug)]
 pub enum ReplicaEvent {
     /// A replica's high watermark has risen to `end`.
@@ -139,7 +160,7 @@ pub enum ReplicaEvent {
 }
 
 impl Replica {
-    pub(crate) fn new(shared: Arc<ReplicaContext>, found: FoundLog) -> Arc<Self> {
+    pub(crate) fn new(context: Arc<ReplicaContext>, found: FoundLog) -> Arc<Self> {
         let FoundLog { log, high_watermark, may_be_older_copy } = found;
         let name = log.name().clone();
         let damage = LogDamage::found_in(&log);
@@ -162,13 +183,7 @@ impl Replica {
             is_compacting: false,
             is_moving_directory: false,
         });
-        Arc::new_cyclic(|this| Self {
-            name,
-            context: shared,
-            weak_self: this.clone(),
-            state,
-            disk_lock: Mutex::new(()),
-        })
+        Arc::new_cyclic(|this| Self { name, context, weak_self: this.clone(), state, disk_lock: Mutex::new(()) })
     }
 
     pub fn id(&self) -> PartitionId {
@@ -189,15 +204,16 @@ impl Replica {
 
     /// The epoch in which this replica leads, if it does.
     pub fn leading_epoch(&self) -> Option<LeaderEpoch> {
-        self.state.lock().as_leader(None).ok().map(|leading| leading.leadership.partition.leader_epoch)
+        self.state.lock().as_leader(None).ok().map(|leader| leader.leadership.partition.leader_epoch)
     }
 
+    /// The leader epoch of the last partition record, whether this replica leads or follows.
     pub(crate) fn leader_epoch(&self) -> Option<LeaderEpoch> {
         self.state.lock().leader_epoch()
     }
 
-    /// Takes on the role that `partition` gives this broker. Epochs decide, not the leader's id: leadership may have
-    /// gone away and come back since the last record that this broker saw.
+    /// Takes on the role that `partition` gives this broker. A new leader epoch always starts a new role, even with the
+    /// same leader: leadership may have moved away and back since the last record that this broker saw.
     pub(crate) fn apply_partition_record(
         &self,
         partition: &Arc<Partition>,
@@ -215,15 +231,15 @@ impl Replica {
         self.check_for_damage(state, partition);
         let may_lead = partition.leader == Some(self.context.broker.id) && state.is_usable();
         match &mut state.role {
-            ReplicaRole::Leader(leading) if leading.leadership.partition.leader_epoch == partition.leader_epoch => {
-                leading.leadership.update(partition.clone(), state.log.end_offset(), Instant::now());
+            ReplicaRole::Leader(leader) if leader.leadership.partition.leader_epoch == partition.leader_epoch => {
+                leader.leadership.update(partition.clone(), state.log.end_offset(), Instant::now());
             }
-            ReplicaRole::Follower(following) if following.partition.leader_epoch == partition.leader_epoch => {
-                following.partition = partition.clone();
+            ReplicaRole::Follower(follower) if follower.partition.leader_epoch == partition.leader_epoch => {
+                follower.partition = partition.clone();
             }
             _ if may_lead => self.become_leader(state, partition),
             _ => {
-                let following = FollowerState {
+                let follower = FollowerState {
                     partition: partition.clone(),
                     directives: LeaderDirectives::default(),
                     outbox: Weak::new(),
@@ -231,11 +247,12 @@ impl Replica {
                     must_compare_last_batch: self.may_be_from_another_history(&state.log, partition, image),
                     is_halted: false,
                 };
-                self.change_role(state, ReplicaRole::Follower(following));
+                self.change_role(state, ReplicaRole::Follower(follower));
             }
         }
         self.after_isr_change(state, image);
-        // Recovery may have left something to sync, and a place in the ISR may be what kept files wait for.
+        // Recovery may have left something to flush. Quarantined files may have been waiting for this replica to join
+        // the ISR, and a flush is what deletes them.
         if state.log.has_unflushed_state() || state.log.quarantined_files().next().is_some() {
             self.mark_dirty(state);
         }
@@ -251,7 +268,7 @@ impl Replica {
                 partition.leader_epoch
             );
         }
-        let leading = LeaderState {
+        let leader = LeaderState {
             leadership: Leadership::new(partition.clone(), log_end, Instant::now(), self.context.host.planted_bugs()),
             commit_waiters: Waiters::default(),
             flush_waiters: Waiters::default(),
@@ -262,34 +279,39 @@ impl Replica {
             is_marked_for_review: false,
             is_isolated: false,
         };
-        self.change_role(state, ReplicaRole::Leader(Box::new(leading)));
+        self.change_role(state, ReplicaRole::Leader(Box::new(leader)));
     }
 
+    /// Takes this replica out of service for good.
     pub(crate) fn retire(&self) {
         self.change_role(&mut self.state.lock(), ReplicaRole::Retired);
     }
 
-    /// The old epoch's waiters fail here, before anything can be cut or copied over the offsets that they wait for.
+    /// Replaces the role. The old epoch's waiters fail here, before the offsets that they wait for can be truncated or
+    /// overwritten with another leader's records.
     fn change_role(&self, state: &mut ReplicaState, role: ReplicaRole) {
-        if let ReplicaRole::Leader(mut leading) = std::mem::replace(&mut state.role, role) {
+        if let ReplicaRole::Leader(mut leader) = std::mem::replace(&mut state.role, role) {
             if self.context.host.planted_bugs().has(Bug::AcknowledgesWhenDeposed) {
-                leading.commit_waiters.release(state.log.end_offset());
+                leader.commit_waiters.release(state.log.end_offset());
             }
-            leading.wake_followers(self.id());
+            leader.wake_followers(self.id());
         }
         self.wake_consumers(state);
     }
 
+    /// Raises the high watermark to `end`, if that is higher, writes it as the commit point, and wakes the consumers.
     fn raise_high_watermark(&self, state: &mut ReplicaState, end: Offset) {
-        let Some(leader_epoch) = state.leader_epoch().filter(|_| end > state.high_watermark) else { return };
+        let Some(leader_epoch) = state.leader_epoch() else { return };
+        if end <= state.high_watermark {
+            return;
+        }
         assert!(end <= state.log.end_offset(), "{}: the high watermark {end} is past the log", self.name);
         state.high_watermark = end;
-        let (node, is_leader) = (self.context.broker.id, matches!(state.role, ReplicaRole::Leader(_)));
         self.context.host.report_to_simulator(&ReplicaEvent::Committed {
-            node,
+            node: self.context.broker.id,
             partition: self.id(),
             leader_epoch,
-            is_leader,
+            is_leader: matches!(state.role, ReplicaRole::Leader(_)),
             end,
         });
         state.log.on_high_watermark_advanced(end);
@@ -299,15 +321,17 @@ impl Replica {
     }
 
     fn wake_consumers(&self, state: &mut ReplicaState) {
-        state
-            .waiting_fetches
-            .drain(..)
-            .filter_map(|consumer| consumer.upgrade())
-            .for_each(|consumer| consumer.mark(self.id()));
+        for waker in state.waiting_fetches.drain(..) {
+            if let Some(waker) = waker.upgrade() {
+                waker.mark(self.id());
+            }
+        }
     }
 
+    /// Puts this replica into the background flusher's next round.
     fn mark_dirty(&self, state: &mut ReplicaState) {
-        if !std::mem::replace(&mut state.is_dirty, true) {
+        if !state.is_dirty {
+            state.is_dirty = true;
             self.context.dirty.mark(self.id());
         }
     }
@@ -316,16 +340,16 @@ impl Replica {
 impl ReplicaState {
     fn directives(&self) -> Option<LeaderDirectives> {
         match &self.role {
-            ReplicaRole::Leader(leading) => Some(leading.leadership.directives),
-            ReplicaRole::Follower(following) => Some(following.directives),
+            ReplicaRole::Leader(leader) => Some(leader.leadership.directives),
+            ReplicaRole::Follower(follower) => Some(follower.directives),
             ReplicaRole::Unassigned | ReplicaRole::Retired => None,
         }
     }
 
     fn partition(&self) -> Option<&Partition> {
         match &self.role {
-            ReplicaRole::Leader(leading) => Some(&leading.leadership.partition),
-            ReplicaRole::Follower(following) => Some(&following.partition),
+            ReplicaRole::Leader(leader) => Some(&leader.leadership.partition),
+            ReplicaRole::Follower(follower) => Some(&follower.partition),
             ReplicaRole::Unassigned | ReplicaRole::Retired => None,
         }
     }
@@ -334,27 +358,29 @@ impl ReplicaState {
         self.partition().map(|partition| partition.leader_epoch)
     }
 
-    /// Checks the epoch that a client believes in against the replica's (KIP-320).
-    fn check_epoch(&self, believed: Option<LeaderEpoch>) -> Result<(), ErrorCode> {
+    /// Checks the leader epoch that a client has sent, if any, against the replica's (KIP-320).
+    fn check_epoch(&self, client_epoch: Option<LeaderEpoch>) -> Result<(), ErrorCode> {
         let current = self.leader_epoch().ok_or(ErrorCode::NotLeaderOrFollower)?;
-        match believed {
+        match client_epoch {
             Some(epoch) if epoch < current => Err(ErrorCode::FencedLeaderEpoch),
             Some(epoch) if epoch > current => Err(ErrorCode::UnknownLeaderEpoch),
             _ => Ok(()),
         }
     }
 
-    fn as_leader(&self, believed: Option<LeaderEpoch>) -> Result<&LeaderState, ErrorCode> {
-        self.check_epoch(believed)?;
-        if let ReplicaRole::Leader(leading) = &self.role { Ok(leading) } else { Err(ErrorCode::NotLeaderOrFollower) }
+    /// The leader state, or the error for a client if this replica does not lead in `client_epoch`.
+    fn as_leader(&self, client_epoch: Option<LeaderEpoch>) -> Result<&LeaderState, ErrorCode> {
+        self.check_epoch(client_epoch)?;
+        if let ReplicaRole::Leader(leader) = &self.role { Ok(leader) } else { Err(ErrorCode::NotLeaderOrFollower) }
     }
 }
 
 impl ReplicaRole {
+    /// The leader state, if this replica leads, and does so in `epoch` when one is given.
     fn as_leader_mut(&mut self, epoch: Option<LeaderEpoch>) -> Result<&mut LeaderState, ErrorCode> {
         match self {
-            Self::Leader(leading) if epoch.is_none_or(|epoch| epoch == leading.leadership.partition.leader_epoch) => {
-                Ok(leading)
+            Self::Leader(leader) if epoch.is_none_or(|epoch| epoch == leader.leadership.partition.leader_epoch) => {
+                Ok(leader)
             }
             _ => Err(ErrorCode::NotLeaderOrFollower),
         }
@@ -362,11 +388,13 @@ impl ReplicaRole {
 }
 
 impl LeaderState {
+    /// Wakes the parked fetch sessions. Each parks itself again once its follower has caught up.
     fn wake_followers(&mut self, partition: PartitionId) {
-        self.parked_sessions
-            .drain(..)
-            .filter_map(|wakers| wakers.upgrade())
-            .for_each(|wakers| wakers.changed.mark(partition));
+        for session in self.parked_sessions.drain(..) {
+            if let Some(session) = session.upgrade() {
+                session.changed.mark(partition);
+            }
+        }
     }
 }
 
@@ -374,7 +402,7 @@ fn log_ends_of(log: &Log) -> LogEnds {
     LogEnds { end: log.end_offset(), flushed_end: log.flushed_records_end() }
 }
 
-/// Puts `waker` on a list once, and drops from the list those whose owners have gone.
+/// Puts `waker` on `list` exactly once, and removes the wakers whose owners have gone.
 fn register_waker<T>(list: &mut Vec<Weak<T>>, waker: &Arc<T>) {
     list.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(waker));
     list.push(Arc::downgrade(waker));

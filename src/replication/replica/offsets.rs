@@ -1,4 +1,4 @@
-//! Where a replica stands, for people to see.
+//! Read-only reports of a replica's offsets and storage, for the console, health checks and metrics.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,15 +9,17 @@ use serde::{Deserialize, Serialize};
 use super::Replica;
 use crate::DamagedLog;
 
+/// How many of the newest leader epochs a [`LogOffsets`] lists.
 const MAX_EPOCHS: usize = 16;
 
+/// A snapshot of one replica's offsets and size.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LogOffsets {
     pub start: Offset,
     pub high_watermark: Offset,
     pub end: Offset,
     pub bytes: u64,
-    /// Where the last few leader epochs begin.
+    /// The last few leader epochs, each with its first offset.
     pub epochs: Vec<(LeaderEpoch, Offset)>,
 }
 
@@ -41,7 +43,8 @@ impl Replica {
 
     pub fn log_offsets(&self) -> LogOffsets {
         let state = self.state.lock();
-        let (log, epochs) = (&state.log, state.log.epoch_starts());
+        let log = &state.log;
+        let epochs = log.epoch_starts();
         LogOffsets {
             start: log.start_offset(),
             high_watermark: state.high_watermark,

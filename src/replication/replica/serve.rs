@@ -1,4 +1,5 @@
-//! A replica as leader, towards one follower: checking its position, counting it, and saying what to send.
+//! How a leader serves one follower's fetch: it checks the follower's position against its own log, counts it towards
+//! the high watermark, and decides what to send.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,78 +17,86 @@ use crate::leadership::{FollowerProgress, Leadership, LogEnds};
 use crate::protocol::{FetchPosition, LeaderUpdate, LogMismatch};
 use crate::throttle::{SessionThrottle, ThrottledSides};
 
-/// What a leader has for a follower's position.
+/// What the fetch session should do about a follower's fetch.
 pub(crate) enum ServeResult {
-    /// This replica does not lead in that epoch.
+    /// This replica does not lead in the follower's epoch, or does not accept that broker as a follower. The fetch
+    /// waits for new metadata.
     NotLeading,
+    /// Send this mismatch to the follower.
     Mismatch(LogMismatch),
-    /// The follower needs [`Replica::origin`].
+    /// Send the follower [`Replica::log_start_snapshot`], since its log cannot be continued.
     NeedsLogStart,
-    /// The follower needs [`Replica::checksum_at`] its last offset.
+    /// Send the follower the result of [`Replica::checksum_at`] for its last offset.
     NeedsChecksum,
-    /// The follower holds everything, and will be woken.
+    /// The follower has the whole log. The session will be woken when that changes.
     Parked(LeaderUpdate),
     /// A throttle lets nothing through for this long.
     Throttled(Duration),
+    /// Carry out this read, send the records, and charge them to these throttles.
     Records(LeaderUpdate, PlannedRead, ThrottledSides),
 }
 
 impl Replica {
+    /// Records a follower's position, and decides how to respond to its fetch. Does no disk I/O for the read itself.
     pub(crate) fn serve_fetch(
         &self,
         follower: BrokerIdAndEpoch,
         position: FetchPosition,
         max_bytes: usize,
         wakers: &Arc<SessionWakers>,
-        gate: &mut SessionThrottle<'_>,
+        throttle: &mut SessionThrottle<'_>,
     ) -> ServeResult {
         let state = &mut *self.state.lock();
-        if let Some(refusal) = self.check_and_record_position(state, follower, position) {
-            return refusal;
+        if let Some(result) = self.check_and_record_position(state, follower, position) {
+            return result;
         }
-        let Ok(leading) = state.role.as_leader_mut(None) else { return ServeResult::NotLeading };
-        let notice = LeaderUpdate {
+        let Ok(leader) = state.role.as_leader_mut(None) else { return ServeResult::NotLeading };
+        let update = LeaderUpdate {
             high_watermark: state.high_watermark,
-            directives: leading.leadership.directives,
+            directives: leader.leadership.directives,
             removed_tombstones_end: state.log.removed_tombstones_end(),
         };
         let mut range =
             ReadRange { from: position.end.end_offset, until: state.log.end_offset(), max_bytes, at_least_one: true };
         if range.from == range.until {
-            // By session, not by follower: a dying session must not take its successor's place.
-            register_waker(&mut leading.parked_sessions, wakers);
-            return ServeResult::Parked(notice);
+            // Wakers are kept by session, not by follower, so that a dying session cannot displace its successor.
+            register_waker(&mut leader.parked_sessions, wakers);
+            return ServeResult::Parked(update);
         }
-        let (config, index) = (state.log.config(), self.id().index);
-        let throttled = match leading.leadership.is_in_maximal_isr(follower.id) {
-            true => ThrottledSides::default(),
-            false => ThrottledSides {
+        let config = state.log.config();
+        let index = self.id().index;
+        // A follower that the high watermark waits for is never throttled, since that would slow the producers.
+        let throttled = if leader.leadership.is_in_maximal_isr(follower.id) {
+            ThrottledSides::default()
+        } else {
+            ThrottledSides {
                 leader: config.throttled_leaders.contains(index, self.context.broker.id),
                 follower: config.throttled_followers.contains(index, follower.id),
-            },
+            }
         };
-        match gate.allowance(throttled) {
+        match throttle.allowance(throttled) {
             Ok(bytes) => range.max_bytes = max_bytes.min(bytes),
             Err(pause) => return ServeResult::Throttled(pause),
         }
         let read =
             if position.received_corrupt_batch { state.plan_read_into_memory(range) } else { state.plan_read(range) };
-        ServeResult::Records(notice, read, throttled)
+        ServeResult::Records(update, read, throttled)
     }
 
-    /// For a position that asks for no answer.
+    /// Records a position that the follower has sent without asking for a response.
     pub(crate) fn record_follower_progress(&self, follower: BrokerIdAndEpoch, position: FetchPosition) {
         self.check_and_record_position(&mut self.state.lock(), follower, position);
     }
 
-    /// Blocks.
+    /// What a follower needs in order to start its log where this one begins. Does blocking I/O.
     pub(crate) fn log_start_snapshot(&self) -> DiskResult<LogStartSnapshot> {
-        let _turn = self.disk_lock.lock();
+        let _disk_guard = self.disk_lock.lock();
         let lookup = self.state.lock().log.plan_log_start_snapshot();
         self.look_up_log_start_snapshot(lookup)
     }
 
-    /// The disk turn is held. Blocks.
+    /// Runs `lookup`, and falls back on the producer state in memory if the files are damaged. The caller holds the
+    /// disk lock. Does blocking I/O.
     pub(super) fn look_up_log_start_snapshot(&self, lookup: LogStartLookup) -> DiskResult<LogStartSnapshot> {
         match lookup.run(self.context.host.wall_clock_ms()) {
             Err(error) if error.is_damage() => {
@@ -99,27 +108,28 @@ impl Replica {
     }
 
     pub(crate) fn mark_follower_cannot_write(&self, follower: NodeId, epoch: LeaderEpoch) {
-        if let Ok(leading) = self.state.lock().role.as_leader_mut(Some(epoch)) {
-            leading.leadership.mark_cannot_write(follower);
+        if let Ok(leader) = self.state.lock().role.as_leader_mut(Some(epoch)) {
+            leader.leadership.mark_cannot_write(follower);
         }
     }
 
-    /// Only a position in this epoch, of a log that matches, is progress. Any other gets its answer here.
+    /// Counts a follower's position towards the high watermark and the ISR, and returns `None`. That happens only if
+    /// the position is in this leader epoch and the follower's log matches. Otherwise returns what to do instead.
     fn check_and_record_position(
         &self,
         state: &mut ReplicaState,
         follower: BrokerIdAndEpoch,
         position: FetchPosition,
     ) -> Option<ServeResult> {
-        let Ok(leading) = state.role.as_leader_mut(Some(position.leader_epoch)) else {
+        let Ok(leader) = state.role.as_leader_mut(Some(position.leader_epoch)) else {
             return Some(ServeResult::NotLeading);
         };
-        let (end, log_end, now) = (position.end.end_offset, state.log.end_offset(), Instant::now());
-        let is_trusted = self.context.host.planted_bugs().has(Bug::IgnoresDivergence) && end <= log_end;
-        if let Some(refusal) =
-            find_mismatch(&state.log, &leading.leadership, follower.id, position).filter(|_| !is_trusted)
-        {
-            return Some(refusal);
+        let end = position.end.end_offset;
+        let log_end = state.log.end_offset();
+        let now = Instant::now();
+        let skips_check = self.context.host.planted_bugs().has(Bug::IgnoresDivergence) && end <= log_end;
+        if !skips_check && let Some(result) = find_mismatch(&state.log, &leader.leadership, follower.id, position) {
+            return Some(result);
         }
         if position.must_compare_last_batch {
             return Some(ServeResult::NeedsChecksum);
@@ -131,36 +141,45 @@ impl Replica {
             expired_end: position.expired_end,
             leadership_check: position.directives.leadership_check,
         };
-        if !leading.leadership.record_progress(progress, log_end, now) {
+        if !leader.leadership.record_progress(progress, log_end, now) {
             return Some(ServeResult::NotLeading);
         }
         let may_join = |broker: BrokerIdAndEpoch| broker == follower && broker.is_active(&self.context.image.borrow());
-        if leading.leadership.propose_additions(state.high_watermark, now, may_join) {
-            self.queue_proposal(leading);
+        if leader.leadership.propose_additions(state.high_watermark, now, may_join) {
+            self.queue_proposal(leader);
         }
         self.advance_leader(state);
         None
     }
 }
 
+/// Compares the end of a follower's log with the leader's `log`, by leader epoch. `None` if the follower's log is a
+/// prefix of the leader's.
 fn find_mismatch(log: &Log, leadership: &Leadership, follower: NodeId, position: FetchPosition) -> Option<ServeResult> {
-    let (start, theirs, ours) = (log.first_offset(), position.end, log.end_of_epoch(position.end.epoch));
+    let start = log.first_offset();
+    let follower_end = position.end;
+    // The leader's largest epoch that is not above the follower's last one, and where it ends.
+    let leader_end = log.end_of_epoch(follower_end.epoch);
     let diverges = |end| ServeResult::Mismatch(LogMismatch::Diverges(end));
-    if theirs.end_offset < start || theirs.epoch.is_none() && theirs.end_offset > start && start > Offset(0) {
+    let is_empty_past_start = follower_end.epoch.is_none() && follower_end.end_offset > start && start > Offset(0);
+    if follower_end.end_offset < start || is_empty_past_start {
         return Some(ServeResult::NeedsLogStart);
     }
-    if ours.epoch.is_some() || start == Offset(0) {
-        return (ours.epoch < theirs.epoch || ours.end_offset < theirs.end_offset).then_some(diverges(ours));
+    // The usual case: the leader's history reaches back to the follower's last epoch.
+    if leader_end.epoch.is_some() || start == Offset(0) {
+        return (leader_end.epoch < follower_end.epoch || leader_end.end_offset < follower_end.end_offset)
+            .then_some(diverges(leader_end));
     }
-    // All that is in this log is of later epochs, and what came before it is gone. That part was committed, so a
-    // follower that could be elected holds it, and must not cut it on the word of a high watermark that may lag.
+    // All of this log is of later epochs than the follower's, and what came before it is deleted. That part was
+    // committed, so an electable follower holds it, and must not truncate it to a high watermark that may lag.
     if !leadership.may_be_elected(follower) {
-        if theirs.end_offset > position.high_watermark {
+        if follower_end.end_offset > position.high_watermark {
             return Some(ServeResult::Mismatch(LogMismatch::EpochTooOld));
         }
-        if theirs.epoch.is_some() && leadership.partition.lossy_epoch > theirs.epoch {
+        // An election has lost records since the follower's last epoch, so even its committed ones may be wrong.
+        if follower_end.epoch.is_some() && leadership.partition.lossy_epoch > follower_end.epoch {
             return Some(ServeResult::NeedsLogStart);
         }
     }
-    (theirs.end_offset > start).then_some(diverges(EpochEnd { epoch: theirs.epoch, end_offset: start }))
+    (follower_end.end_offset > start).then_some(diverges(EpochEnd { epoch: follower_end.epoch, end_offset: start }))
 }

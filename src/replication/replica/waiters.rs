@@ -1,21 +1,26 @@
-//! Requests that wait for a leader to reach some point, within one epoch.
+//! Requests that wait for a leader to reach some offset or check number, within one leader epoch. They play the part of
+//! Kafka's purgatory.
 
 use std::collections::VecDeque;
 
 use floodmark_wire::ErrorCode;
 use tokio::sync::oneshot;
 
-/// In order of the point that each waits for. Dropping it tells them that the epoch is over.
+/// A queue of waiting requests, sorted by the point `P` that each waits for. Dropping the queue fails them all with
+/// `NotLeaderOrFollower`.
 #[derive(Default)]
 pub struct Waiters<P>(VecDeque<(P, oneshot::Sender<Result<(), ErrorCode>>)>);
 
-/// One such wait. After an error, records that were waited for may be committed all the same.
+/// One request's wait in a `Waiters` queue. The default value is already complete. After an error, the records that
+/// were waited for may still become committed.
 #[derive(Default)]
 pub struct CommitWaiter(Option<oneshot::Receiver<Result<(), ErrorCode>>>);
 
 impl<P: Copy + Ord> Waiters<P> {
+    /// Adds a request that waits until `point` is reached.
     pub fn add(&mut self, point: P) -> CommitWaiter {
-        // While the leader is stuck, those that have given up must not pile up.
+        // While the leader is stuck, requests that have timed out must not pile up. Pruning only when the queue would
+        // have to grow keeps this cheap.
         if self.0.len() == self.0.capacity() {
             self.0.retain(|(_, waiter)| !waiter.is_closed());
         }
@@ -24,10 +29,12 @@ impl<P: Copy + Ord> Waiters<P> {
         CommitWaiter(Some(receiver))
     }
 
+    /// Completes every request that waits for `reached` or an earlier point.
     pub fn release(&mut self, reached: P) {
         self.complete_first(self.count_through(reached), Ok(()));
     }
 
+    /// Fails every waiting request.
     pub fn fail(&mut self, error: ErrorCode) {
         self.complete_first(self.0.len(), Err(error));
     }
@@ -38,6 +45,7 @@ impl<P: Copy + Ord> Waiters<P> {
 
     fn complete_first(&mut self, count: usize, outcome: Result<(), ErrorCode>) {
         for (_, waiter) in self.0.drain(..count) {
+            // Sending fails only if the request has stopped waiting.
             let _ = waiter.send(outcome);
         }
     }
