@@ -1,4 +1,4 @@
-//! A group as an administrator sees it.
+//! Read-only descriptions of groups and their members, for the admin APIs and the console.
 
 use std::collections::BTreeSet;
 
@@ -8,20 +8,22 @@ use floodmark_wire::TopicId;
 
 use crate::{MemberIdentity, PartitionSet};
 
+/// A group's entry in ListGroups.
 #[derive(Clone, Debug)]
 pub struct GroupListing {
     pub id: String,
     pub is_classic: bool,
     pub protocol_type: String,
-    /// By Kafka's name for it.
+    /// Kafka's name for the group's state.
     pub state: &'static str,
 }
 
+/// A group with its members, under whichever protocol it uses.
 #[derive(Clone, Debug)]
 pub enum GroupDescription {
     Classic {
         listing: GroupListing,
-        /// Empty unless the group is stable, as is the members' metadata.
+        /// The chosen protocol's name. It is empty unless the group is stable, and so is each member's metadata.
         protocol: String,
         members: Vec<ClassicMemberDescription>,
     },
@@ -35,13 +37,15 @@ pub enum GroupDescription {
 }
 
 impl GroupDescription {
-    /// Those whose names a description gives away, so that its reader must be allowed to describe them.
+    /// The topics in any member's current or target assignment. The description reveals their names, so its reader must
+    /// be allowed to describe them.
     pub fn assigned_topics(&self) -> BTreeSet<TopicId> {
         let Self::Consumer { members, .. } = self else { return BTreeSet::new() };
-        members.iter().flat_map(|each| each.assigned.iter().chain(&each.target)).map(|id| id.topic).collect()
+        members.iter().flat_map(|member| member.assigned.iter().chain(&member.target)).map(|id| id.topic).collect()
     }
 }
 
+/// A member of a classic group.
 #[derive(Clone, Debug)]
 pub struct ClassicMemberDescription {
     pub identity: MemberIdentity,
@@ -51,6 +55,7 @@ pub struct ClassicMemberDescription {
     pub assignment: Bytes,
 }
 
+/// A member of a consumer group. During a migration it may itself use the classic protocol.
 #[derive(Clone, Debug)]
 pub struct ConsumerMemberDescription {
     pub identity: MemberIdentity,

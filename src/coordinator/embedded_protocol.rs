@@ -1,4 +1,5 @@
-//! What consumers put in the classic protocol's opaque bytes. A later version only adds fields at the end.
+//! The subscriptions and assignments that consumers embed in the classic protocol's opaque bytes (Kafka's
+//! `ConsumerProtocol`). A later version only adds fields at the end, so any version can be read.
 
 use std::collections::BTreeSet;
 
@@ -11,10 +12,11 @@ use crate::{PartitionSet, indexes_by_topic};
 pub const PROTOCOL_TYPE: &str = "consumer";
 const NEWEST_VERSION: i16 = 3;
 
+/// What a consumer sends as its protocol metadata in JoinGroup.
 pub struct Subscription {
     pub version: i16,
     pub topics: BTreeSet<String>,
-    /// What a cooperative member holds on to while it joins.
+    /// The partitions that a cooperative member keeps while it rejoins.
     pub owned: PartitionSet,
     pub rack: Option<String>,
 }
@@ -22,21 +24,29 @@ pub struct Subscription {
 impl Subscription {
     pub fn decode(metadata: &[u8], image: &MetadataImage) -> Result<Self, Malformed> {
         let mut cursor = Cursor(metadata);
-        let (version, topics) = (cursor.i16()?, cursor.list(|cursor| cursor.string().map(str::to_owned))?);
+        let version = cursor.i16()?;
+        let topics = cursor.list(|cursor| cursor.string().map(str::to_owned))?;
         let _user_data = cursor.bytes()?;
         let owned = if version >= 1 { decode_partitions(&mut cursor, image)? } else { PartitionSet::new() };
-        let rack = if version >= 3 { cursor.i32().and_then(|_generation| cursor.nullable_string())? } else { None };
+        let mut rack = None;
+        if version >= 3 {
+            let _generation = cursor.i32()?;
+            rack = cursor.nullable_string()?;
+        }
         Ok(Self { version, topics, owned, rack: rack.map(str::to_owned) })
     }
 }
 
-/// Refuses one that carries data of a client's own assignor, which no assignor here could keep up.
+/// Decodes an assignment. One with user data is refused: that data belongs to a client-side assignor, and no
+/// server-side assignor could maintain it.
 pub fn decode_assignment(assignment: &[u8], image: &MetadataImage) -> Result<PartitionSet, Malformed> {
     if assignment.is_empty() {
         return Ok(PartitionSet::new());
     }
     let mut cursor = Cursor(assignment);
-    let (_version, partitions, user_data) = (cursor.i16()?, decode_partitions(&mut cursor, image)?, cursor.bytes()?);
+    let _version = cursor.i16()?;
+    let partitions = decode_partitions(&mut cursor, image)?;
+    let user_data = cursor.bytes()?;
     if user_data.is_empty() { Ok(partitions) } else { Err(Malformed::new("an assignment has user data")) }
 }
 
@@ -50,14 +60,16 @@ pub fn encode_assignment(partitions: &PartitionSet, version: i16, image: &Metada
     for (topic, indexes) in topics {
         out.put_string(&topic.name);
         out.put_i32(indexes.len() as i32);
-        indexes.into_iter().for_each(|index| out.put_i32(index));
+        for index in indexes {
+            out.put_i32(index);
+        }
     }
     // No user data.
     out.put_i32(-1);
     out.into()
 }
 
-/// Leaves out those that do not exist.
+/// Decodes a list of partitions by topic name, leaving out the partitions that do not exist.
 fn decode_partitions(cursor: &mut Cursor<'_>, image: &MetadataImage) -> Result<PartitionSet, Malformed> {
     let mut partitions = PartitionSet::new();
     cursor.list::<_, ()>(|cursor| {

@@ -1,4 +1,5 @@
-//! The group coordinator: groups on the runtime, and their requests.
+//! The group coordinator's API. Each method finds the group's shard, runs one operation on the group, and holds the
+//! result back until it is safe to reveal.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -22,6 +23,7 @@ use crate::{
     SyncGroupResult, TopicPartition,
 };
 
+/// Coordinates the groups of the `__consumer_offsets` partitions that this broker leads.
 pub struct GroupCoordinator {
     host: Host,
     config: GroupConfig,
@@ -41,25 +43,28 @@ impl GroupCoordinator {
         Self { host, config, runtime, rate_limited_log: RateLimitedLog::default() }
     }
 
-    /// Never ends.
+    /// Loads and unloads shards as partition leadership changes. Never returns.
     pub async fn run(&self) {
         self.runtime.follow_leadership().await;
     }
 
-    /// The partition whose leader coordinates `group`, once the offsets topic exists.
-    pub fn partition_for(&self, group: &str) -> Option<PartitionId> {
-        self.runtime.partition_for(group)
+    /// The partition whose leader coordinates `group_id`. `None` until the offsets topic exists.
+    pub fn partition_for(&self, group_id: &str) -> Option<PartitionId> {
+        self.runtime.partition_for(group_id)
     }
 
-    pub async fn join(&self, group: &str, join: JoinGroupParams) -> Result<JoinGroupResult, JoinGroupError> {
-        let shard = self.shard_for_members(group).await?;
+    /// Handles JoinGroup. It returns when the rebalance's join phase ends, or at once if no rebalance is needed.
+    pub async fn join(&self, group_id: &str, join: JoinGroupParams) -> Result<JoinGroupResult, JoinGroupError> {
+        let shard = self.shard_for_members(group_id).await?;
         if !(self.config.min_session_timeout..=self.config.max_session_timeout).contains(&join.session_timeout) {
             return Err(ErrorCode::InvalidSessionTimeout.into());
         }
-        self.check_capacity(&shard, group, Some((&join.identity, member_slots(&join.protocols, []))))
-            .map_err(|error| error.code())?;
-        let (unique, (reply, joined)) = (TopicId::random(&self.host).uuid().to_string(), oneshot::channel());
-        self.with_group(&shard, group, |group, step| group.join(join, &unique, reply, step))?;
+        let joiner = (&join.identity, member_slots(&join.protocols, []));
+        self.check_capacity(&shard, group_id, Some(joiner)).map_err(|error| error.code())?;
+        let unique_suffix = TopicId::random(&self.host).uuid().to_string();
+        let (responder, joined) = oneshot::channel();
+        self.with_group(&shard, group_id, |group, step| group.join(join, &unique_suffix, responder, step))?;
+        // The responder is dropped if the shard is unloaded.
         let joined = joined.await.map_err(|_| ErrorCode::NotCoordinator)??;
 
         if joined.awaits_commit {
@@ -68,132 +73,154 @@ impl GroupCoordinator {
         Ok(joined)
     }
 
-    pub async fn sync_group(&self, group: &str, sync: SyncGroupParams) -> Result<SyncGroupResult, ErrorCode> {
-        let (shard, (reply, synced)) = (self.shard_for_members(group).await?, oneshot::channel());
-        self.with_group(&shard, group, |group, step| group.sync_group(sync, reply, step))?;
-        let synced = synced.await.map_err(|_| ErrorCode::NotCoordinator)??;
-        shard.wait_for_commit().await.map(|()| synced)
+    /// Handles SyncGroup. It returns once the leader's assignment is committed.
+    pub async fn sync_group(&self, group_id: &str, params: SyncGroupParams) -> Result<SyncGroupResult, ErrorCode> {
+        let shard = self.shard_for_members(group_id).await?;
+        let (responder, result) = oneshot::channel();
+        self.with_group(&shard, group_id, |group, step| group.sync_group(params, responder, step))?;
+        let result = result.await.map_err(|_| ErrorCode::NotCoordinator)??;
+        shard.wait_for_commit().await?;
+        Ok(result)
     }
 
-    pub async fn heartbeat(&self, group: &str, member: &MemberIdentity, generation: i32) -> Result<(), ErrorCode> {
-        let shard = self.shard_for_members(group).await?;
-        let outcome = self.with_group(&shard, group, |group, step| group.heartbeat(member, generation, step))?;
+    /// Handles a classic Heartbeat.
+    pub async fn heartbeat(&self, group_id: &str, member: &MemberIdentity, generation: i32) -> Result<(), ErrorCode> {
+        let shard = self.shard_for_members(group_id).await?;
+        let outcome = self.with_group(&shard, group_id, |group, step| group.heartbeat(member, generation, step))?;
+        // These errors evict the member, so a deposed coordinator must not return them.
         if outcome.is_err_and(|error| error != ErrorCode::RebalanceInProgress) {
             self.runtime.confirm_leadership(&shard).await?;
         }
         outcome
     }
 
+    /// Handles LeaveGroup, and returns a result for each member.
     pub async fn leave(
         &self,
-        group: &str,
+        group_id: &str,
         members: &[MemberIdentity],
     ) -> Result<Vec<Result<(), ErrorCode>>, ErrorCode> {
-        check_group_id(group)?;
-        self.run_group_operation(group, |group, step| group.leave(members, step)).await
+        check_group_id(group_id)?;
+        self.run_group_operation(group_id, |group, step| group.leave(members, step)).await
     }
 
-    /// A joiner with no member id is given one.
+    /// Handles ConsumerGroupHeartbeat. A joining member with no member id is given one.
     pub async fn consumer_heartbeat(
         &self,
-        group: &str,
-        mut beat: ConsumerHeartbeat,
+        group_id: &str,
+        mut request: ConsumerHeartbeat,
     ) -> Result<ConsumerHeartbeatResult, ApiError> {
-        beat.pattern.as_deref().map(compile_pattern).transpose()?;
-        let needed = member_slots(&[], beat.topics.iter().flatten());
-        if beat.member_epoch == ConsumerHeartbeat::JOIN_EPOCH || needed > 1 {
-            self.check_capacity(&*self.runtime.shard_for(group).await?, group, Some((&beat.identity, needed)))?;
+        // Reject an invalid pattern here, outside the shard's lock.
+        if let Some(pattern) = &request.pattern {
+            compile_pattern(pattern)?;
         }
-        if beat.identity.member_id.is_empty() {
-            beat.identity.member_id = TopicId::random(&self.host).to_string();
+        let needed_slots = member_slots(&[], request.topics.iter().flatten());
+        if request.member_epoch == ConsumerHeartbeat::JOIN_EPOCH || needed_slots > 1 {
+            let shard = self.runtime.shard_for(group_id).await?;
+            self.check_capacity(&shard, group_id, Some((&request.identity, needed_slots)))?;
         }
-        self.run_group_operation(group, |group, step| group.consumer_heartbeat(beat, step)).await
+        if request.identity.member_id.is_empty() {
+            request.identity.member_id = TopicId::random(&self.host).to_string();
+        }
+        self.run_group_operation(group_id, |group, step| group.consumer_heartbeat(request, step)).await
     }
 
+    /// Commits offsets. Within a `transaction` they stay pending until its marker arrives.
     pub async fn commit_offsets(
         &self,
-        group: &str,
-        claim: &OffsetRequester,
-        within: Option<TransactionContext>,
+        group_id: &str,
+        requester: &OffsetRequester,
+        transaction: Option<TransactionContext>,
         offsets: Vec<(TopicPartition, CommittedOffset)>,
     ) -> Result<(), ErrorCode> {
-        let shard = self.runtime.shard_for(group).await?;
-        self.check_capacity(&shard, group, None).map_err(|error| error.code())?;
+        let shard = self.runtime.shard_for(group_id).await?;
+        self.check_capacity(&shard, group_id, None).map_err(|error| error.code())?;
         let outcome = shard.step(|table, step| {
-            table.with_group(group, &self.config, |group| group.commit_offsets(claim, within, offsets, step))?;
-            within.inspect(|within| table.track_transaction(within.producer.id, group));
+            table.with_group(group_id, &self.config, |group| {
+                group.commit_offsets(requester, transaction, offsets, step)
+            })?;
+            if let Some(transaction) = transaction {
+                table.track_transaction(transaction.producer.id, group_id);
+            }
             Ok(())
         })?;
         self.release_when_committed(&shard, outcome).await
     }
 
-    /// Ends a transaction in one partition of the offsets topic.
+    /// Appends a transaction marker to a partition of the offsets topic, and commits or discards the transaction's
+    /// pending offsets there.
     pub async fn append_marker(
         &self,
         partition: PartitionId,
         marker: TransactionMarker,
-        warrant: Option<VerificationGuard>,
+        guard: Option<VerificationGuard>,
     ) -> Result<CommitWaiter, ErrorCode> {
         let shard = self.runtime.loaded_shard(partition).await.map_err(|_| ErrorCode::NotLeaderOrFollower)?;
-        shard.append_marker(marker, warrant)
+        shard.append_marker(marker, guard)
     }
 
-    /// Lets `read` look at a group's offsets. What it finds is returned once that is committed, and known to be the latest.
+    /// Runs `read` on a group's offsets. The result is returned only once those offsets are committed and a leadership
+    /// check has shown that they are the latest.
     pub async fn read_offsets<T>(
         &self,
-        group: &str,
-        claim: Option<&OffsetRequester>,
+        group_id: &str,
+        requester: Option<&OffsetRequester>,
         read: impl FnOnce(&GroupOffsetStore) -> T,
     ) -> Result<T, ErrorCode> {
-        let shard = self.runtime.shard_for(group).await?;
-        let found = self.with_group(&shard, group, |group, _| group.offsets_for(claim).map(read))?;
+        let shard = self.runtime.shard_for(group_id).await?;
+        let found = self.with_group(&shard, group_id, |group, _| group.offsets_for(requester).map(read))?;
         self.runtime.confirm_leadership(&shard).await.and(found)
     }
 
-    /// Returns the topics whose offsets have stayed, because the group reads them.
+    /// Deletes the offsets of `partitions`, except in topics that the group subscribes to. Returns the subscribed
+    /// topics.
     pub async fn delete_offsets(
         &self,
-        group: &str,
+        group_id: &str,
         partitions: &BTreeSet<TopicPartition>,
     ) -> Result<BTreeSet<String>, ErrorCode> {
-        check_group_id(group)?;
-        self.run_group_operation(group, |group, step| group.delete_offsets(partitions, step)).await
+        check_group_id(group_id)?;
+        self.run_group_operation(group_id, |group, step| group.delete_offsets(partitions, step)).await
     }
 
-    pub async fn delete(&self, group: &str) -> Result<(), ErrorCode> {
-        self.run_group_operation(group, Group::delete).await
+    /// Deletes a group that has no members, with its offsets.
+    pub async fn delete(&self, group_id: &str) -> Result<(), ErrorCode> {
+        self.run_group_operation(group_id, Group::delete).await
     }
 
-    pub async fn describe(&self, group: &str) -> Result<Option<GroupDescription>, ErrorCode> {
-        self.run_group_operation(group, |group, _| Ok(group.describe())).await
+    /// Returns `None` if the group does not exist.
+    pub async fn describe(&self, group_id: &str) -> Result<Option<GroupDescription>, ErrorCode> {
+        self.run_group_operation(group_id, |group, _| Ok(group.describe())).await
     }
 
     /// The groups that this broker coordinates.
     pub async fn list(&self) -> Result<Vec<GroupListing>, ErrorCode> {
-        Ok(self
-            .runtime
-            .loaded_shards()
-            .await?
-            .iter()
-            .flat_map(|shard| list_shard_groups(shard).unwrap_or_default())
-            .collect())
+        let shards = self.runtime.loaded_shards().await?;
+        // A shard that has been unloaded meanwhile has no groups that this broker coordinates.
+        Ok(shards.iter().flat_map(|shard| list_shard_groups(shard).unwrap_or_default()).collect())
     }
 
-    /// The groups of each partition that this broker coordinates, and has loaded. Neither this nor the next waits for
-    /// anything, so what they show may be yet to commit.
+    /// The groups of each shard that this broker has loaded. This waits for nothing, so it may show uncommitted state.
     pub fn peek_groups(&self) -> Vec<Vec<GroupListing>> {
         self.runtime.led_shards().iter().filter_map(|shard| list_shard_groups(shard).ok()).collect()
     }
 
-    pub fn peek_offsets(&self, group: &str) -> Vec<(PartitionId, Offset)> {
+    /// A group's offsets, or none if this broker has not loaded its shard. This waits for nothing, so it may show
+    /// uncommitted state.
+    pub fn peek_offsets(&self, group_id: &str) -> Vec<(PartitionId, Offset)> {
         let copy = |group: &mut Group, _: &mut StepContext<'_>| {
             let committed = group.all_offsets().committed().iter();
-            committed.map(|(place, each)| (PartitionId::new(each.topic_id, place.index), Offset(each.offset))).collect()
+            committed
+                .map(|(partition, committed)| {
+                    (PartitionId::new(committed.topic_id, partition.index), Offset(committed.offset))
+                })
+                .collect()
         };
-        let shard = self.partition_for(group).and_then(|id| self.runtime.reconcile_shard(id));
-        shard.and_then(|shard| self.with_group(&shard, group, copy).ok()).unwrap_or_default()
+        let shard = self.partition_for(group_id).and_then(|id| self.runtime.reconcile_shard(id));
+        shard.and_then(|shard| self.with_group(&shard, group_id, copy).ok()).unwrap_or_default()
     }
 
+    /// Runs `work` on a group, and returns its outcome through [`Self::release_when_committed`].
     async fn run_group_operation<T, E: From<ErrorCode>>(
         &self,
         id: &str,
@@ -204,35 +231,45 @@ impl GroupCoordinator {
         self.release_when_committed(&shard, outcome).await
     }
 
-    /// Holds back an outcome until all that it rests on is committed. A refusal costs a member its place, so a deposed
-    /// coordinator, which may just not have heard of it, must give none.
+    /// Holds back an outcome until everything that it depends on is committed.
+    ///
+    /// An error also needs a leadership check. It can evict a member, and a deposed coordinator might return it only
+    /// because it never heard of that member.
     async fn release_when_committed<T, E: From<ErrorCode>>(
         &self,
         shard: &Shard<GroupStateMachine>,
         outcome: Result<T, E>,
     ) -> Result<T, E> {
-        if outcome.is_ok() { shard.wait_for_commit().await } else { self.runtime.confirm_leadership(shard).await }?;
+        if outcome.is_ok() {
+            shard.wait_for_commit().await?;
+        } else {
+            self.runtime.confirm_leadership(shard).await?;
+        }
         outcome
     }
 
-    /// The older replies have no words, so the log has them too.
+    /// Checks the shard's limits on groups and members. `joiner` is a joining member with the slots that it needs.
     fn check_capacity(
         &self,
         shard: &Shard<GroupStateMachine>,
-        group: &str,
+        group_id: &str,
         joiner: Option<(&MemberIdentity, usize)>,
     ) -> Result<(), ApiError> {
-        let room = shard.step(|table, _| table.check_capacity(group, joiner, &self.config))?;
-        room.inspect_err(|error| {
-            warn_rate_limited!(self.rate_limited_log, "refused a request of the group {group:.200?}: {error}")
-        })
+        let outcome = shard.step(|table, _| table.check_capacity(group_id, joiner, &self.config))?;
+        // Most group responses have no error message, so log it too.
+        if let Err(error) = &outcome {
+            warn_rate_limited!(self.rate_limited_log, "refused a request of the group {group_id:.200?}: {error}");
+        }
+        outcome
     }
 
-    async fn shard_for_members(&self, group: &str) -> Result<Arc<Shard<GroupStateMachine>>, ErrorCode> {
-        check_group_id(group)?;
-        self.runtime.shard_for(group).await
+    /// The shard for a membership request, which unlike an offset request may not have an empty group id.
+    async fn shard_for_members(&self, group_id: &str) -> Result<Arc<Shard<GroupStateMachine>>, ErrorCode> {
+        check_group_id(group_id)?;
+        self.runtime.shard_for(group_id).await
     }
 
+    /// Runs `work` on a group, under its shard's lock.
     fn with_group<T>(
         &self,
         shard: &Shard<GroupStateMachine>,
@@ -247,6 +284,6 @@ fn list_shard_groups(shard: &Shard<GroupStateMachine>) -> Result<Vec<GroupListin
     shard.step(|table, _| table.existing_groups().map(Group::listing).collect())
 }
 
-fn check_group_id(group: &str) -> Result<(), ErrorCode> {
-    if group.is_empty() { Err(ErrorCode::InvalidGroupId) } else { Ok(()) }
+fn check_group_id(group_id: &str) -> Result<(), ErrorCode> {
+    if group_id.is_empty() { Err(ErrorCode::InvalidGroupId) } else { Ok(()) }
 }

@@ -1,4 +1,4 @@
-//! The groups of one partition of the offsets topic, as a state machine.
+//! The state machine for one partition of the offsets topic: a table of the groups that hash to it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -14,30 +14,35 @@ use crate::records::GroupRecordKind;
 use crate::runtime::{CoordinatorStateMachine, ReplayedRecord, StepContext};
 use crate::timer_map::TimerMap;
 
+/// Connects a [`GroupTable`] to the coordinator runtime.
 #[derive(Clone)]
 pub struct GroupStateMachine(pub GroupConfig);
 
+/// All the groups of one shard.
 #[derive(Default)]
 pub struct GroupTable {
     groups: TimerMap<Group>,
-    /// What all their members count for.
+    /// The member slots that all the groups use together. See [`crate::messages::member_slots`].
     member_slots: usize,
-    /// The groups that each open transaction may have committed offsets for.
+    /// For each producer with an open transaction, the groups in which it may have pending offsets.
     groups_by_producer: BTreeMap<ProducerId, BTreeSet<Arc<str>>>,
     next_offset_expiry_check: Option<Instant>,
 }
 
 impl GroupTable {
+    /// Runs `work` on the group `id`, which is created if necessary, and keeps the count of member slots up to date.
     pub(crate) fn with_group<T>(&mut self, id: &str, config: &GroupConfig, work: impl FnOnce(&mut Group) -> T) -> T {
-        let counted = |group: &mut Group| {
-            let (before, result) = (group.member_slots(), work(group));
-            self.member_slots = self.member_slots + group.member_slots() - before;
+        let work_and_count = |group: &mut Group| {
+            let slots_before = group.member_slots();
+            let result = work(group);
+            self.member_slots = self.member_slots + group.member_slots() - slots_before;
             result
         };
-        self.groups.with_item(id, |id| Group::new(id, *config), counted)
+        self.groups.with_item(id, |id| Group::new(id, *config), work_and_count)
     }
 
-    /// Whether the group `id` could exist, and give any `joiner` the places that it needs.
+    /// Checks that the shard has capacity for the group `id`, and for a joining member that needs the given number of
+    /// slots.
     pub fn check_capacity(
         &self,
         id: &str,
@@ -45,22 +50,21 @@ impl GroupTable {
         config: &GroupConfig,
     ) -> Result<(), ApiError> {
         let held = |member| self.groups.get(id).map_or(0, |group| group.member_slots_of(member));
-        let places = joiner.map_or(0, |(member, needed)| needed.saturating_sub(held(member)));
-        let (code, most, what) = match () {
-            () if !self.groups.has_capacity_for(id, config.max_groups) => {
-                (ErrorCode::PolicyViolation, config.max_groups, "groups")
-            }
-            () if places > 0 && self.member_slots + places > config.max_members => {
-                (ErrorCode::GroupMaxSizeReached, config.max_members, "members")
-            }
-            () => return Ok(()),
+        let extra_slots = joiner.map_or(0, |(member, needed)| needed.saturating_sub(held(member)));
+        let at_limit = |code, limit: usize, what: &str| {
+            let problem = format!("The coordinator has room for {limit} {what}, which is max.{what}.per.partition.");
+            Err(ApiError::new(code, problem))
         };
-        Err(ApiError::new(
-            code,
-            format!("The coordinator has room for {most} {what}, which is max.{what}.per.partition."),
-        ))
+        if !self.groups.has_capacity_for(id, config.max_groups) {
+            return at_limit(ErrorCode::PolicyViolation, config.max_groups, "groups");
+        }
+        if extra_slots > 0 && self.member_slots + extra_slots > config.max_members {
+            return at_limit(ErrorCode::GroupMaxSizeReached, config.max_members, "members");
+        }
+        Ok(())
     }
 
+    /// Records that `producer` has pending offsets in `group`, so that its marker is applied there.
     pub fn track_transaction(&mut self, producer: ProducerId, group: &str) {
         self.groups_by_producer.entry(producer).or_default().insert(group.into());
     }
@@ -70,7 +74,9 @@ impl GroupTable {
     }
 
     fn for_each_group(&mut self, config: &GroupConfig, mut work: impl FnMut(&mut Group)) {
-        self.groups.ids().iter().for_each(|id| self.with_group(id, config, &mut work));
+        for id in self.groups.ids() {
+            self.with_group(&id, config, &mut work);
+        }
     }
 }
 
@@ -85,7 +91,9 @@ impl CoordinatorStateMachine for GroupStateMachine {
         let mut key = Cursor(key);
         let Some(kind) = GroupRecordKind::from_number(key.i16()?) else { return Ok(()) };
         let id = key.string()?;
-        transaction.inspect(|&producer| table.track_transaction(producer, id));
+        if let Some(producer) = transaction {
+            table.track_transaction(producer, id);
+        }
         table.with_group(id, &self.0, |group| group.replay(kind, key, value, transaction))
     }
 
@@ -110,8 +118,10 @@ impl CoordinatorStateMachine for GroupStateMachine {
         }
         if table.next_offset_expiry_check.is_some_and(|due| due <= step.now) {
             table.next_offset_expiry_check = Some(step.now + self.0.offset_check_interval);
-            // What cannot be written now is left for the next one.
-            table.for_each_group(&self.0, |group| group.expire_offsets(step).unwrap_or_default());
+            table.for_each_group(&self.0, |group| {
+                // Offsets whose tombstones cannot be written now are left for the next check.
+                let _ = group.expire_offsets(step);
+            });
         }
     }
 }

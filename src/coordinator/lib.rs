@@ -1,9 +1,9 @@
-//! Coordinators: state machines whose state is the content of an internal topic.
+//! The group and transaction coordinators: state machines whose state is the content of an internal topic.
 //!
-//! The [`runtime`] loads a partition into a state machine when this broker comes to lead it, and holds each reply
-//! back until what the reply rests on is committed. [`Groups`] runs groups on it, under the [`classic`] protocol and the
-//! [`consumer`] protocol, and [`Transactions`] runs transactions. This crate knows nothing of sockets or of request
-//! versions.
+//! The [`runtime`] loads a partition into a state machine when this broker becomes its leader, and holds each response
+//! back until the records that it depends on are committed. [`GroupCoordinator`] runs groups on it, under the
+//! [`classic`] protocol and the [`consumer`] protocol, and [`TransactionCoordinator`] runs transactions. This crate
+//! knows nothing of sockets or request versions.
 
 mod classic;
 mod consumer;

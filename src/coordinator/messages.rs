@@ -1,4 +1,4 @@
-//! What goes into a group, and what comes out.
+//! The group coordinator's requests and results, independent of Kafka's wire versions.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -8,31 +8,35 @@ use floodmark_config::Assignor;
 use floodmark_security::TopicViewer;
 use floodmark_wire::{ErrorCode, PartitionId, TopicId};
 
-/// A member id starts with at most this much of the client's own name.
+/// A generated member id starts with at most this many bytes of the member's instance id or client id.
 const MAX_ID_PREFIX_BYTES: usize = 255;
 const BYTES_PER_MEMBER_SLOT: usize = 32 << 10;
 
-/// Who a request says that it is from.
+/// The member that a request claims to come from.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct MemberIdentity {
-    /// Empty in a first join.
+    /// Empty when a member joins for the first time.
     pub member_id: String,
+    /// Set for a static member (KIP-345).
     pub instance_id: Option<String>,
 }
 
+/// One protocol that a classic member offers, such as an assignor's name with its subscription.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MemberProtocol {
     pub name: String,
     pub metadata: Bytes,
 }
 
-/// A member that says much about itself counts as several, so that a limit on members is one on memory.
+/// How many slots a member takes out of `max.members.per.partition`. A member with large metadata or many topics takes
+/// several, so that the limit on members also limits memory.
 pub(crate) fn member_slots<'a>(protocols: &[MemberProtocol], topics: impl IntoIterator<Item = &'a String>) -> usize {
-    let of_protocols = protocols.iter().map(|each| each.name.len() + each.metadata.len());
-    1 + of_protocols.chain(topics.into_iter().map(|name| size_of::<String>() + name.len())).sum::<usize>()
-        / BYTES_PER_MEMBER_SLOT
+    let protocol_bytes: usize = protocols.iter().map(|protocol| protocol.name.len() + protocol.metadata.len()).sum();
+    let topic_bytes: usize = topics.into_iter().map(|name| size_of::<String>() + name.len()).sum();
+    1 + (protocol_bytes + topic_bytes) / BYTES_PER_MEMBER_SLOT
 }
 
+/// A JoinGroup request.
 #[derive(Clone, Debug)]
 pub struct JoinGroupParams {
     pub identity: MemberIdentity,
@@ -42,19 +46,20 @@ pub struct JoinGroupParams {
     pub rebalance_timeout: Duration,
     pub protocol_type: String,
     pub protocols: Vec<MemberProtocol>,
-    /// Whether the client understands being sent away to come back with an id (KIP-394).
+    /// Whether the client understands MEMBER_ID_REQUIRED, which makes it join again with an id (KIP-394).
     pub requires_known_member_id: bool,
-    /// Whether, as a returning static leader, it understands being told not to assign (KIP-814).
+    /// Whether the client, if it returns as a static leader, understands being told to skip the assignment (KIP-814).
     pub can_skip_assignment: bool,
 }
 
 impl JoinGroupParams {
-    pub(crate) fn new_member_id(&self, unique: &str) -> String {
+    pub(crate) fn new_member_id(&self, unique_suffix: &str) -> String {
         let name = self.identity.instance_id.as_ref().unwrap_or(&self.client_id);
-        format!("{}-{unique}", &name[..name.floor_char_boundary(MAX_ID_PREFIX_BYTES)])
+        format!("{}-{unique_suffix}", &name[..name.floor_char_boundary(MAX_ID_PREFIX_BYTES)])
     }
 }
 
+/// A successful JoinGroup response.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct JoinGroupResult {
     pub generation: i32,
@@ -62,22 +67,24 @@ pub struct JoinGroupResult {
     pub protocol: String,
     pub leader: String,
     pub member_id: String,
-    /// For the leader only.
+    /// Empty except in the leader's response.
     pub members: Vec<JoinGroupMember>,
     pub skip_assignment: bool,
-    /// Whether the reply must wait for a record to commit.
+    /// Whether the join may have written a record, which must be committed before the response is sent.
     pub(crate) awaits_commit: bool,
 }
 
+/// A member as the group's leader sees it, with its metadata for the chosen protocol.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct JoinGroupMember {
     pub identity: MemberIdentity,
     pub metadata: Bytes,
 }
 
+/// Why a JoinGroup request failed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum JoinGroupError {
-    /// Join again with this id.
+    /// The client must join again with this member id.
     MemberIdRequired(String),
     Error(ErrorCode),
 }
@@ -88,16 +95,18 @@ impl From<ErrorCode> for JoinGroupError {
     }
 }
 
+/// A SyncGroup request.
 #[derive(Clone, Debug, Default)]
 pub struct SyncGroupParams {
     pub identity: MemberIdentity,
     pub generation: i32,
     pub protocol_type: Option<String>,
     pub protocol: Option<String>,
-    /// From the leader only, by member id.
+    /// Each member's assignment, by member id. Only the leader sends any.
     pub assignments: BTreeMap<String, Bytes>,
 }
 
+/// A successful SyncGroup response.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SyncGroupResult {
     pub protocol_type: String,
@@ -105,53 +114,58 @@ pub struct SyncGroupResult {
     pub assignment: Bytes,
 }
 
+/// An assignment, or any other set of partitions.
 pub type PartitionSet = BTreeSet<PartitionId>;
 
 pub fn indexes_by_topic(partitions: &PartitionSet) -> BTreeMap<TopicId, Vec<i32>> {
     let mut topics = BTreeMap::<_, Vec<_>>::new();
-    partitions.iter().for_each(|id| topics.entry(id.topic).or_default().push(id.index));
+    for id in partitions {
+        topics.entry(id.topic).or_default().push(id.index);
+    }
     topics
 }
 
-/// The one request of the consumer protocol. What is `None` has not changed since the last.
+/// A ConsumerGroupHeartbeat request. A field that is `None` has not changed since the member's last heartbeat.
 #[derive(Clone, Debug, Default)]
 pub struct ConsumerHeartbeat {
     pub identity: MemberIdentity,
-    /// The member's, or one of the three below.
+    /// The member's epoch, or one of `JOIN_EPOCH`, `LEAVE_EPOCH` and `STATIC_LEAVE_EPOCH`.
     pub member_epoch: i32,
     pub client_id: String,
     pub client_host: String,
     pub rack: Option<String>,
     pub rebalance_timeout: Option<Duration>,
     pub topics: Option<BTreeSet<String>>,
-    /// An empty one ends the subscription by pattern.
+    /// An empty pattern ends the subscription by pattern.
     pub pattern: Option<String>,
     pub assignor: Option<Assignor>,
     pub owned_partitions: Option<PartitionSet>,
-    /// There is one wherever ACLs are enforced.
+    /// The caller, whose ACLs decide which topics `pattern` matches. `None` if ACLs are not enforced.
     pub viewer: Option<TopicViewer>,
 }
 
 impl ConsumerHeartbeat {
     pub const JOIN_EPOCH: i32 = 0;
     pub const LEAVE_EPOCH: i32 = -1;
-    /// A static member that will be back, and keeps its partitions for as long as its session lasts.
+    /// Sent by a static member that will be back. It keeps its partitions until its session expires.
     pub const STATIC_LEAVE_EPOCH: i32 = -2;
 }
 
+/// A successful ConsumerGroupHeartbeat response.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ConsumerHeartbeatResult {
     pub member_id: String,
     pub member_epoch: i32,
     pub heartbeat_interval: Duration,
+    /// `None` if the member already knows its assignment.
     pub assignment: Option<PartitionSet>,
 }
 
-/// Who commits or fetches offsets. A negative epoch with no member is from outside the group.
+/// Who commits or fetches offsets. A negative epoch with no member id means a client that is not a group member.
 #[derive(Clone, Debug, Default)]
 pub struct OffsetRequester {
     pub identity: MemberIdentity,
-    /// Or generation.
+    /// The member epoch under the consumer protocol, or the generation under the classic protocol.
     pub epoch: i32,
     /// Whether the request's version is one that members of the consumer protocol may use.
     pub supports_member_epochs: bool,

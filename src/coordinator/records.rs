@@ -1,10 +1,12 @@
-//! The keys of `__consumer_offsets`. Keys and values are in Kafka's formats, so that its tools can print them.
+//! The kinds of record in `__consumer_offsets`, and helpers for encoding coordinator records. Keys and values are in
+//! Kafka's formats, so that Kafka's tools can print them.
 
 use std::time::Duration;
 
 use bytes::BufMut;
 use floodmark_wire::{Cursor, Malformed, PutExt};
 
+/// The kind of a record, which starts its key. The numbers are Kafka's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GroupRecordKind {
     OffsetCommit = 1,
@@ -17,7 +19,7 @@ pub enum GroupRecordKind {
 }
 
 impl GroupRecordKind {
-    /// `None` for one that a later version has added.
+    /// Returns `None` for a kind that this version does not know.
     pub fn from_number(number: i16) -> Option<Self> {
         use GroupRecordKind::*;
         let all = [
@@ -32,19 +34,23 @@ impl GroupRecordKind {
         all.into_iter().find(|&kind| kind as i16 == number)
     }
 
-    /// The first name is the group's.
+    /// Builds a key from this kind and `names`, the first of which is the group id.
     pub fn key(self, names: &[&str]) -> Vec<u8> {
         let mut key = Vec::new();
         key.put_i16(self as i16);
-        names.iter().for_each(|name| key.put_string(name));
+        for name in names {
+            key.put_string(name);
+        }
         key
     }
 }
 
+/// Starts a record's value with its version.
 pub fn new_value(version: i16) -> Vec<u8> {
     version.to_be_bytes().into()
 }
 
+/// Checks that a record's value has the `known` version, and returns a cursor over the rest.
 pub fn read_value(value: &[u8], known: i16) -> Result<Cursor<'_>, Malformed> {
     let mut cursor = Cursor(value);
     match cursor.i16()? {
@@ -53,6 +59,7 @@ pub fn read_value(value: &[u8], known: i16) -> Result<Cursor<'_>, Malformed> {
     }
 }
 
+/// Reads a duration in milliseconds. A negative one counts as zero.
 pub fn read_millis(cursor: &mut Cursor<'_>) -> Result<Duration, Malformed> {
     cursor.i32().map(|ms| Duration::from_millis(ms.max(0) as u64))
 }

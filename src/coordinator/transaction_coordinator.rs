@@ -1,4 +1,5 @@
-//! The transaction coordinator: transactional ids on the runtime, and their requests.
+//! The transaction coordinator's API. Each method finds the transactional id's shard, runs one operation on it, and
+//! holds the result back until it is safe to reveal.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -16,96 +17,108 @@ use crate::runtime::{CoordinatorRuntime, Shard, StepContext};
 use crate::transaction::{InitProducerParams, OperationBlocked, Transaction, TransactionStateMachine};
 use crate::{EndTransactionParams, TopicPartition, TransactionDecision, TransactionMetadata};
 
+/// Coordinates the transactional ids of the `__transaction_state` partitions that this broker leads.
 pub struct TransactionCoordinator {
     host: Host,
     machine: TransactionStateMachine,
     runtime: CoordinatorRuntime<TransactionStateMachine>,
-    /// How long a request waits for the markers of the transaction before it, which may take a failover.
+    /// How long a request waits for the markers of the previous transaction, which may have to wait for a failover.
     marker_timeout: Duration,
+    /// Numbers InitProducerId requests in the order in which they arrive.
     next_init_number: AtomicU64,
     rate_limited_log: RateLimitedLog,
 }
 
-/// Which of some partitions a producer may write to.
+/// The coordinator's statement of which partitions a producer may write to.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PartitionVerification {
+    /// The state that this was read from. A leader rejects it if it has since acted on a later revision.
     pub revision: CoordinatorRevision,
+    /// One flag for each partition in the request, in order.
     pub is_in_transaction: Vec<bool>,
 }
 
-/// Whether an answer that rests on no new record must come from a coordinator that has no successor.
+/// When an operation that wrote no record needs a leadership check. One that wrote a record never does, because
+/// committing the record proves that this broker is still the coordinator.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum ConfirmLeadership {
     Always,
-    /// A partition's leader sees by the turn that a yes is out of date.
+    /// A success goes to a partition's leader, which can tell from its revision whether it is out of date.
     OnlyForErrors,
 }
 
 impl TransactionCoordinator {
-    /// Each decision that comes out must be given to [`Self::carry_out`].
+    /// Also returns a channel of commit and abort decisions. The caller must pass each one to
+    /// [`Self::complete_decision`].
     pub fn new(
         host: Host,
         replicas: ReplicaManager,
         config: TransactionConfig,
-        timers: FailureTimeouts,
+        timeouts: FailureTimeouts,
     ) -> (Self, mpsc::UnboundedReceiver<TransactionDecision>) {
-        let ((decisions, made), patience) = (mpsc::unbounded_channel(), timers.failover_timeout());
+        let (decisions, decision_receiver) = mpsc::unbounded_channel();
+        let marker_timeout = timeouts.failover_timeout();
         let machine = TransactionStateMachine { config, decisions };
-        let runtime = CoordinatorRuntime::new(host.clone(), replicas, TRANSACTIONS_TOPIC, machine.clone(), patience);
-        (
-            Self {
-                host,
-                machine,
-                runtime,
-                marker_timeout: patience,
-                next_init_number: AtomicU64::new(0),
-                rate_limited_log: RateLimitedLog::default(),
-            },
-            made,
-        )
+        let runtime =
+            CoordinatorRuntime::new(host.clone(), replicas, TRANSACTIONS_TOPIC, machine.clone(), marker_timeout);
+        let coordinator = Self {
+            host,
+            machine,
+            runtime,
+            marker_timeout,
+            next_init_number: AtomicU64::new(0),
+            rate_limited_log: RateLimitedLog::default(),
+        };
+        (coordinator, decision_receiver)
     }
 
-    /// Never ends.
+    /// Loads and unloads shards as partition leadership changes. Never returns.
     pub async fn run(&self) {
         self.runtime.follow_leadership().await;
     }
 
-    /// The partition whose leader coordinates `id`, once the transactions topic exists.
+    /// The partition whose leader coordinates the transactional id `id`. `None` until the transactions topic exists.
     pub fn partition_for(&self, id: &str) -> Option<PartitionId> {
         self.runtime.partition_for(id)
     }
 
-    /// `unused_id` is awaited only if one is needed.
+    /// Handles InitProducerId. `allocate_id` is awaited only if a new producer id is needed.
     pub async fn init_producer_id(
         &self,
         id: &str,
-        claims: Option<ProducerIdAndEpoch>,
+        expected_producer: Option<ProducerIdAndEpoch>,
         timeout_ms: i32,
-        unused_id: impl Future<Output = Option<ProducerId>>,
+        allocate_id: impl Future<Output = Option<ProducerId>>,
     ) -> Result<ProducerIdAndEpoch, ErrorCode> {
-        if !id.is_empty() && !(1..=self.machine.config.max_timeout_ms).contains(&timeout_ms) {
+        if id.is_empty() {
+            return Err(ErrorCode::InvalidRequest);
+        }
+        if !(1..=self.machine.config.max_timeout_ms).contains(&timeout_ms) {
             return Err(ErrorCode::InvalidTransactionTimeout);
         }
-        let most = self.machine.config.max_ids;
-        if !id.is_empty() && !self.runtime.shard_for(id).await?.step(|roster, _| roster.has_capacity_for(id, most))? {
+        let max_ids = self.machine.config.max_ids;
+        let has_capacity =
+            self.runtime.shard_for(id).await?.step(|transactions, _| transactions.has_capacity_for(id, max_ids))?;
+        if !has_capacity {
             warn_rate_limited!(
                 self.rate_limited_log,
-                "refused the transactional id {id:.200?}: max.transactional.ids.per.partition is {most}"
+                "refused the transactional id {id:.200?}: max.transactional.ids.per.partition is {max_ids}"
             );
             return Err(ErrorCode::PolicyViolation);
         }
-        let init = InitProducerParams {
-            expected_producer: claims,
+        let params = InitProducerParams {
+            expected_producer,
             timeout_ms,
             number: self.next_init_number.fetch_add(1, Ordering::Relaxed),
         };
-        self.run_operation(id, ConfirmLeadership::Always, unused_id, |each, unused, step| {
-            each.init_producer_id(init, unused, step)
+        self.run_operation(id, ConfirmLeadership::Always, allocate_id, |transaction, new_id, step| {
+            transaction.init_producer_id(params, new_id, step)
         })
         .await
     }
 
-    /// `connection` is the producer's own, if it has asked by itself.
+    /// Adds partitions to the producer's transaction, and begins one if none is open. `connection` is the number of the
+    /// producer's connection, or `None` if a partition's leader asks on its behalf.
     pub async fn add_partitions(
         &self,
         id: &str,
@@ -113,14 +126,15 @@ impl TransactionCoordinator {
         partitions: &[TopicPartition],
         connection: Option<u64>,
     ) -> Result<PartitionVerification, ErrorCode> {
-        let freshness = if connection.is_some() { ConfirmLeadership::Always } else { ConfirmLeadership::OnlyForErrors };
-        self.run_operation(id, freshness, async { None }, |transaction, _, step| {
+        let confirm = if connection.is_some() { ConfirmLeadership::Always } else { ConfirmLeadership::OnlyForErrors };
+        self.run_operation(id, confirm, async { None }, |transaction, _, step| {
             transaction.add_partitions(producer, partitions, connection, step)?;
             Ok(partition_verification(transaction, vec![true; partitions.len()], step))
         })
         .await
     }
 
+    /// Reports which of `partitions` are in the producer's open transaction, without adding any.
     pub async fn verify_partitions(
         &self,
         id: &str,
@@ -130,50 +144,55 @@ impl TransactionCoordinator {
         let verify = |transaction: &mut Transaction, _, step: &mut StepContext<'_>| {
             transaction
                 .verify_partitions(producer, partitions)
-                .map(|is_admitted| partition_verification(transaction, is_admitted, step))
+                .map(|is_in_transaction| partition_verification(transaction, is_in_transaction, step))
         };
-        match self.run_operation(id, ConfirmLeadership::OnlyForErrors, async { None }, verify).await? {
-            found if found.is_in_transaction.contains(&false) => {
-                self.run_operation(id, ConfirmLeadership::Always, async { None }, verify).await
-            }
-            found => Ok(found),
+        let verification = self.run_operation(id, ConfirmLeadership::OnlyForErrors, async { None }, verify).await?;
+        // A missing partition fails the producer's write just as an error does, so it too needs a leadership check.
+        if verification.is_in_transaction.contains(&false) {
+            return self.run_operation(id, ConfirmLeadership::Always, async { None }, verify).await;
         }
+        Ok(verification)
     }
 
-    /// Returns once the decision is committed. The markers follow.
+    /// Handles EndTxn. It returns once the decision is committed, and the markers are written afterwards. `allocate_id`
+    /// is awaited only if the producer's epochs are exhausted.
     pub async fn end_transaction(
         &self,
         id: &str,
-        end: EndTransactionParams,
-        unused_id: impl Future<Output = Option<ProducerId>>,
+        params: EndTransactionParams,
+        allocate_id: impl Future<Output = Option<ProducerId>>,
     ) -> Result<ProducerIdAndEpoch, ErrorCode> {
-        self.run_operation(id, ConfirmLeadership::Always, unused_id, |transaction, unused, step| {
-            transaction.end(end, unused, step)
+        self.run_operation(id, ConfirmLeadership::Always, allocate_id, |transaction, new_id, step| {
+            transaction.end(params, new_id, step)
         })
         .await
     }
 
     pub async fn describe(&self, id: &str) -> Result<TransactionMetadata, ErrorCode> {
         let not_found = ErrorCode::TransactionalIdNotFound;
-        self.run_operation(id, ConfirmLeadership::Always, async { None }, |each, _, _| {
-            Ok(each.metadata.clone().ok_or(not_found)?)
+        self.run_operation(id, ConfirmLeadership::Always, async { None }, |transaction, _, _| {
+            Ok(transaction.metadata.clone().ok_or(not_found)?)
         })
         .await
     }
 
-    /// What `pick` makes of each id that this broker coordinates.
+    /// Calls `pick` on each transactional id that this broker coordinates, under its shard's lock, and collects the
+    /// results.
     pub async fn list<T>(&self, pick: impl Fn(&str, &TransactionMetadata) -> Option<T>) -> Result<Vec<T>, ErrorCode> {
         let mut picked = Vec::new();
         for shard in self.runtime.loaded_shards().await? {
-            let _unloaded = shard.step(|roster, _| {
-                picked.extend(roster.iter().filter_map(|(id, transaction)| pick(id, transaction.metadata.as_ref()?)));
+            // A shard that has been unloaded meanwhile has no ids that this broker coordinates.
+            let _unloaded = shard.step(|transactions, _| {
+                picked.extend(
+                    transactions.iter().filter_map(|(id, transaction)| pick(id, transaction.metadata.as_ref()?)),
+                );
             });
         }
         Ok(picked)
     }
 
-    /// Commits `decision`, lets `write_markers` run, and records that it has. It stops if this broker ceases to be the
-    /// coordinator, and the next one begins again.
+    /// Waits for `decision` to be committed, runs `write_markers`, and marks the transaction complete. It stops if this
+    /// broker ceases to be the coordinator; the next coordinator then sends the markers again.
     pub async fn complete_decision(&self, decision: &TransactionDecision, write_markers: impl Future<Output = ()>) {
         let shard = loop {
             match self.runtime.shard_for(&decision.transactional_id).await {
@@ -187,6 +206,7 @@ impl TransactionCoordinator {
                 shard.wait_for_commit_with_retries().await;
             }
             write_markers.await;
+            // If the shard has been unloaded, the next coordinator completes the transaction.
             let _unloaded = self
                 .with_transaction(&shard, &decision.transactional_id, |transaction, step| transaction.complete(step));
         };
@@ -197,42 +217,52 @@ impl TransactionCoordinator {
         }
     }
 
-    /// Runs `work` until it has an outcome, and holds that back until all that it has written or seen is committed.
+    /// Runs `work` on a transactional id, again after each wait that it asks for, until it has an outcome. The outcome
+    /// is held back until everything that `work` wrote or read is committed.
     async fn run_operation<T>(
         &self,
         id: &str,
-        freshness: ConfirmLeadership,
-        unused_id: impl Future<Output = Option<ProducerId>>,
+        confirm: ConfirmLeadership,
+        allocate_id: impl Future<Output = Option<ProducerId>>,
         work: impl Fn(&mut Transaction, Option<ProducerId>, &mut StepContext<'_>) -> Result<T, OperationBlocked>,
     ) -> Result<T, ErrorCode> {
         if id.is_empty() {
             return Err(ErrorCode::InvalidRequest);
         }
-        let (shard, deadline) = (self.runtime.shard_for(id).await?, Instant::now() + self.marker_timeout);
-        let (mut unused_id, mut unused) = (Some(unused_id), None);
+        let shard = self.runtime.shard_for(id).await?;
+        let deadline = Instant::now() + self.marker_timeout;
+        let mut allocate_id = Some(allocate_id);
+        let mut new_id = None;
         loop {
             let (outcome, has_written) = self.with_transaction(&shard, id, |transaction, step| {
-                let revision = transaction.revision;
-                (work(transaction, unused, step), transaction.revision != revision)
+                let revision_before = transaction.revision;
+                let outcome = work(transaction, new_id, step);
+                (outcome, transaction.revision != revision_before)
             })?;
             let outcome = match outcome {
-                Ok(answer) => Ok(answer),
+                Ok(value) => Ok(value),
                 Err(OperationBlocked::Refused(error)) => Err(error),
-                Err(OperationBlocked::AwaitingMarkers(marked)) => {
-                    let _dropped = timeout_at(deadline, marked).await.map_err(|_| ErrorCode::ConcurrentTransactions)?;
+                Err(OperationBlocked::AwaitingMarkers(markers_written)) => {
+                    // The signal is that the sender is dropped, so the receiver's own error is expected.
+                    let _dropped =
+                        timeout_at(deadline, markers_written).await.map_err(|_| ErrorCode::ConcurrentTransactions)?;
                     continue;
                 }
                 Err(OperationBlocked::NeedsProducerId) => {
-                    let given = unused_id.take().ok_or(ErrorCode::CoordinatorLoadInProgress)?.await;
-                    unused = Some(given.ok_or(ErrorCode::CoordinatorLoadInProgress)?);
+                    let allocated = allocate_id.take().ok_or(ErrorCode::CoordinatorLoadInProgress)?.await;
+                    new_id = Some(allocated.ok_or(ErrorCode::CoordinatorLoadInProgress)?);
                     continue;
                 }
             };
-            // A deposed coordinator would fence a producer for good, or vouch for a commit that it never saw.
-            return match has_written || outcome.is_ok() && freshness == ConfirmLeadership::OnlyForErrors {
-                true => shard.wait_for_commit().await.and(outcome),
-                false => self.runtime.confirm_leadership(&shard).await.and(outcome),
-            };
+            // Without a leadership check, a deposed coordinator could fence a producer for good, or confirm a commit
+            // that it never saw.
+            let may_be_stale = outcome.is_ok() && confirm == ConfirmLeadership::OnlyForErrors;
+            if has_written || may_be_stale {
+                shard.wait_for_commit().await?;
+            } else {
+                self.runtime.confirm_leadership(&shard).await?;
+            }
+            return outcome;
         }
     }
 
@@ -242,17 +272,17 @@ impl TransactionCoordinator {
         id: &str,
         work: impl FnOnce(&mut Transaction, &mut StepContext<'_>) -> T,
     ) -> Result<T, ErrorCode> {
-        shard.step(|roster, step| self.machine.with_transaction(roster, id, step, work))
+        shard.step(|transactions, step| self.machine.with_transaction(transactions, id, step, work))
     }
 }
 
 fn partition_verification(
     transaction: &Transaction,
-    is_admitted: Vec<bool>,
+    is_in_transaction: Vec<bool>,
     step: &StepContext<'_>,
 ) -> PartitionVerification {
     PartitionVerification {
         revision: CoordinatorRevision { coordinator_epoch: step.coordinator_epoch, revision: transaction.revision },
-        is_in_transaction: is_admitted,
+        is_in_transaction,
     }
 }

@@ -1,39 +1,48 @@
-//! JoinGroup: who is let in, and whether that calls for a rebalance.
+//! JoinGroup under the classic protocol: whether a member may join, and whether its join needs a rebalance.
 
 use floodmark_wire::ErrorCode;
 
-use super::{ClassicGroup, ClassicGroupState, ClassicMember, JoinResponder};
+use super::{ClassicGroup, ClassicGroupState, ClassicMember, JoinResponder, respond};
 use crate::runtime::StepContext;
 use crate::{JoinGroupError, JoinGroupMember, JoinGroupParams, JoinGroupResult, MemberIdentity};
 
+/// What happens to a member whose join is accepted.
 enum JoinOutcome {
-    /// The member waits for the next generation.
+    /// The member with this id waits for the next generation.
     AwaitRebalance(String),
-    /// The current generation still stands.
+    /// No rebalance is needed, so the member is told of the current generation at once.
     CurrentGeneration(Box<JoinGroupResult>),
 }
 
 impl ClassicGroup {
-    /// `unique` is never the same twice.
-    pub fn join(&mut self, join: JoinGroupParams, unique: &str, reply: JoinResponder, step: &mut StepContext<'_>) {
-        match self.admit_member(join, unique, step) {
+    /// Handles a JoinGroup request. The response goes to `responder`, now or when the join phase ends. `unique_suffix`
+    /// completes a new member id, and must never repeat.
+    pub fn join(
+        &mut self,
+        join: JoinGroupParams,
+        unique_suffix: &str,
+        responder: JoinResponder,
+        step: &mut StepContext<'_>,
+    ) {
+        match self.admit_member(join, unique_suffix, step) {
             Ok(JoinOutcome::AwaitRebalance(id)) => {
                 if let Some(member) = self.members.get_mut(&id) {
                     member.fail_waiting_requests(ErrorCode::RebalanceInProgress);
-                    member.awaiting_join = Some(reply);
+                    member.awaiting_join = Some(responder);
                 }
                 self.begin_rebalance(step.now);
                 self.try_complete_join(step);
             }
-            Ok(JoinOutcome::CurrentGeneration(joined)) => drop(reply.send(Ok(*joined))),
-            Err(refusal) => drop(reply.send(Err(refusal))),
+            Ok(JoinOutcome::CurrentGeneration(joined)) => respond(responder, Ok(*joined)),
+            Err(error) => respond(responder, Err(error)),
         }
     }
 
+    /// Validates a join, and adds, replaces or updates the member.
     fn admit_member(
         &mut self,
         join: JoinGroupParams,
-        unique: &str,
+        unique_suffix: &str,
         step: &mut StepContext<'_>,
     ) -> Result<JoinOutcome, JoinGroupError> {
         let MemberIdentity { member_id, instance_id } = join.identity.clone();
@@ -44,11 +53,14 @@ impl ClassicGroup {
         if !self.shares_a_protocol(&join, former_id.as_ref().unwrap_or(&member_id)) {
             return Err(ErrorCode::InconsistentGroupProtocol.into());
         }
-        if !member_id.is_empty() && (instance_id.is_some() || self.pending_members.remove(&member_id).is_none()) {
+        // A pending member has an id, but is joining for the first time.
+        let was_pending =
+            !member_id.is_empty() && instance_id.is_none() && self.pending_members.remove(&member_id).is_some();
+        if !member_id.is_empty() && !was_pending {
             return self.rejoin(join, step);
         }
 
-        let id = if member_id.is_empty() { join.new_member_id(unique) } else { member_id.clone() };
+        let id = if member_id.is_empty() { join.new_member_id(unique_suffix) } else { member_id.clone() };
         if let Some(former_id) = former_id {
             return self.replace_static_member(&former_id, id, join, step);
         }
@@ -59,6 +71,7 @@ impl ClassicGroup {
             self.pending_members.insert(id.clone(), step.now + join.session_timeout);
             return Err(JoinGroupError::MemberIdRequired(id));
         }
+        // Each new member extends the initial delay, up to the rebalance deadline.
         if let ClassicGroupState::PreparingRebalance { deadline, not_before: Some(not_before) } = &mut self.state {
             *not_before = (*deadline).min(step.now + self.config.initial_rebalance_delay);
         }
@@ -68,22 +81,27 @@ impl ClassicGroup {
         Ok(JoinOutcome::AwaitRebalance(id))
     }
 
+    /// Handles a join from an existing member.
     fn rejoin(&mut self, join: JoinGroupParams, step: &StepContext<'_>) -> Result<JoinOutcome, JoinGroupError> {
-        let (id, phase) = (join.identity.member_id.clone(), self.state);
+        let id = join.identity.member_id.clone();
+        let state = self.state;
         let is_leader = self.leader.as_ref() == Some(&id);
         let member = self.find_member(&join.identity)?;
-        // A leader joins again when the topics have changed. Anyone else who has not changed merely missed the reply.
-        let is_repeat = member.metadata.protocols == join.protocols
-            && (phase == ClassicGroupState::CompletingRebalance || phase == ClassicGroupState::Stable && !is_leader);
+        // The leader of a stable group rejoins to force a rebalance, because the topics have changed. Any other member
+        // whose protocols are unchanged has merely missed its response.
+        let may_be_retry =
+            state == ClassicGroupState::CompletingRebalance || (state == ClassicGroupState::Stable && !is_leader);
+        let is_retry = may_be_retry && member.metadata.protocols == join.protocols;
         member.update(join, step);
-        Ok(if is_repeat {
+        Ok(if is_retry {
             JoinOutcome::CurrentGeneration(self.join_result(&id).into())
         } else {
             JoinOutcome::AwaitRebalance(id)
         })
     }
 
-    /// A static member that restarts takes over its old place, which in a stable group needs no rebalance.
+    /// Gives a restarted static member its old place under a new member id. A stable group needs no rebalance for that,
+    /// unless its protocol would change.
     fn replace_static_member(
         &mut self,
         old_id: &str,
@@ -91,7 +109,8 @@ impl ClassicGroup {
         join: JoinGroupParams,
         step: &mut StepContext<'_>,
     ) -> Result<JoinOutcome, JoinGroupError> {
-        let (old_leader, can_skip_assignment) = (self.leader.clone(), join.can_skip_assignment);
+        let old_leader = self.leader.clone();
+        let can_skip_assignment = join.can_skip_assignment;
         self.rename_member(old_id, &id);
         if let Some(member) = self.members.get_mut(&id) {
             member.fail_waiting_requests(ErrorCode::FencedInstanceId);
@@ -108,8 +127,10 @@ impl ClassicGroup {
         if joined.leader == id && can_skip_assignment {
             joined.skip_assignment = true;
         } else {
-            // An older client that saw itself as leader would work out an assignment that a stable group ignores.
-            (joined.leader, joined.members) = (old_leader.unwrap_or_default(), Vec::new());
+            // Name the old member id as leader. An older client that saw itself as leader would compute an assignment,
+            // which a stable group ignores.
+            joined.leader = old_leader.unwrap_or_default();
+            joined.members = Vec::new();
         }
         Ok(JoinOutcome::CurrentGeneration(joined.into()))
     }
@@ -123,7 +144,7 @@ impl ClassicGroup {
         }
     }
 
-    /// Whether the joiner offers a protocol that every other member does.
+    /// Whether the joining member has the group's protocol type, and offers a protocol that every other member offers.
     fn shares_a_protocol(&self, join: &JoinGroupParams, own_id: &str) -> bool {
         let is_shared = |name: &str| {
             self.members.iter().all(|(id, member)| id == own_id || member.protocol_metadata(name).is_some())
@@ -134,15 +155,17 @@ impl ClassicGroup {
             && join.protocols.iter().any(|protocol| is_shared(&protocol.name))
     }
 
-    /// The current generation, as member `id` is told of it.
+    /// The JoinGroup response for member `id` in the current generation.
     pub(super) fn join_result(&self, id: &str) -> JoinGroupResult {
-        let (protocol, leader) = (self.protocol.clone().unwrap_or_default(), self.leader.clone().unwrap_or_default());
+        let protocol = self.protocol.clone().unwrap_or_default();
+        let leader = self.leader.clone().unwrap_or_default();
         let describe = |(id, member): (&String, &ClassicMember)| JoinGroupMember {
             identity: MemberIdentity { member_id: id.clone(), instance_id: member.metadata.instance_id.clone() },
             metadata: member.protocol_metadata(&protocol).cloned().unwrap_or_default(),
         };
         let members = if leader == id { self.members.iter().map(describe).collect() } else { Vec::new() };
-        let (generation, protocol_type) = (self.generation, self.protocol_type.clone());
+        let generation = self.generation;
+        let protocol_type = self.protocol_type.clone();
         JoinGroupResult {
             generation,
             protocol_type,
@@ -156,11 +179,15 @@ impl ClassicGroup {
 }
 
 impl ClassicMember {
+    /// Takes the member's metadata from its latest join, and renews its session.
     fn update(&mut self, join: JoinGroupParams, step: &StepContext<'_>) {
-        let seat = &mut self.metadata;
-        seat.instance_id = join.identity.instance_id.or(seat.instance_id.take());
-        (seat.client_id, seat.client_host, seat.protocols) = (join.client_id, join.client_host, join.protocols);
-        (seat.session_timeout, seat.rebalance_timeout) = (join.session_timeout, join.rebalance_timeout);
+        let metadata = &mut self.metadata;
+        metadata.instance_id = join.identity.instance_id.or(metadata.instance_id.take());
+        metadata.client_id = join.client_id;
+        metadata.client_host = join.client_host;
+        metadata.protocols = join.protocols;
+        metadata.session_timeout = join.session_timeout;
+        metadata.rebalance_timeout = join.rebalance_timeout;
         self.renew_session(step.now);
     }
 }

@@ -1,9 +1,10 @@
-//! The members of a group under the classic protocol. It is given the time, and does no I/O but for its journal.
+//! The members of a group under the classic protocol. The group is given the time, and does no I/O except through its
+//! journal.
 //!
 //! ```text
-//! Empty ──join──► Preparing ──all joined──► Completing ──leader's sync──► Stable
-//!   ▲                 │ ▲                       │                           │
-//!   └──nobody left────┘ └───────a member comes, changes, leaves or expires──┘
+//! Empty ──join──► PreparingRebalance ──all joined──► CompletingRebalance ──leader's SyncGroup──► Stable
+//!   ▲                 │      ▲                                │                                    │
+//!   └──nobody left────┘      └───────────────a member joins, changes, leaves or expires────────────┘
 //! ```
 
 mod join;
@@ -29,9 +30,18 @@ use crate::{
     MemberProtocol, SyncGroupResult,
 };
 
+/// Where the response to a waiting JoinGroup request goes.
 pub type JoinResponder = oneshot::Sender<Result<JoinGroupResult, JoinGroupError>>;
+/// Where the response to a waiting SyncGroup request goes.
 pub type SyncResponder = oneshot::Sender<Result<SyncGroupResult, ErrorCode>>;
 
+/// Sends the response to a JoinGroup or SyncGroup request.
+pub fn respond<T>(responder: oneshot::Sender<T>, response: T) {
+    // This fails only if the client has disconnected, and then there is nobody to tell.
+    let _ = responder.send(response);
+}
+
+/// A group's membership under the classic protocol, where a member computes the assignment.
 pub(crate) struct ClassicGroup {
     id: Arc<str>,
     config: GroupConfig,
@@ -41,26 +51,27 @@ pub(crate) struct ClassicGroup {
     protocol: Option<String>,
     leader: Option<String>,
     members: BTreeMap<String, ClassicMember>,
-    /// Ids that were handed out for a join to come (KIP-394), and when each lapses.
+    /// The member ids that were handed out for a join that has not arrived yet (KIP-394), and when each expires.
     pending_members: BTreeMap<String, Instant>,
-    /// When its last generation was recorded.
+    /// When the group's record was last written. For an empty group, offset retention counts from then.
     recorded_ms: Option<i64>,
 }
 
+/// The states in the diagram above, with Kafka's names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum ClassicGroupState {
     Empty,
-    /// Members are joining. A group that was empty also waits until `not_before`, for more of them.
+    /// Members are joining. A group that was empty also waits until `not_before`, in case more members arrive.
     PreparingRebalance {
         deadline: Instant,
         not_before: Option<Instant>,
     },
-    /// The leader is working out the assignment.
+    /// The leader is computing the assignment.
     CompletingRebalance,
     Stable,
 }
 
-/// What is recorded of a member, and goes with it to the other protocol.
+/// The part of a member that is stored, and that carries over when the group changes protocol.
 #[derive(Clone, Debug, Default)]
 pub struct ClassicMemberMetadata {
     /// Set for a static member (KIP-345).
@@ -74,12 +85,13 @@ pub struct ClassicMemberMetadata {
     pub assignment: Bytes,
 }
 
+/// A member, with its timers and any request that it is waiting on.
 #[derive(Default)]
 struct ClassicMember {
     metadata: ClassicMemberMetadata,
     /// `None` while the group is being loaded.
     session_deadline: Option<Instant>,
-    /// By when it must ask for its assignment, if it has not yet.
+    /// When the member is removed unless it has sent SyncGroup. `None` once it has.
     sync_deadline: Option<Instant>,
     awaiting_join: Option<JoinResponder>,
     awaiting_sync: Option<SyncResponder>,
@@ -101,24 +113,29 @@ impl ClassicGroup {
         }
     }
 
-    /// A stable group of members that had the other protocol, which at once rebalances.
-    pub fn convert_from_consumer_group(&mut self, generation: i32, seats: BTreeMap<String, ClassicMemberMetadata>) {
-        self.members = seats
+    /// Becomes a stable group of `members`, which come from a consumer group. The caller must begin a rebalance at
+    /// once.
+    pub fn convert_from_consumer_group(&mut self, generation: i32, members: BTreeMap<String, ClassicMemberMetadata>) {
+        self.members = members
             .into_iter()
-            .map(|(id, seat)| (id, ClassicMember { metadata: seat, ..ClassicMember::default() }))
+            .map(|(id, metadata)| (id, ClassicMember { metadata, ..ClassicMember::default() }))
             .collect();
-        (self.generation, self.state, self.protocol_type) =
-            (generation, ClassicGroupState::Stable, PROTOCOL_TYPE.to_owned());
-        (self.leader, self.protocol) = (self.members.keys().next().cloned(), self.choose_protocol());
+        self.generation = generation;
+        self.state = ClassicGroupState::Stable;
+        self.protocol_type = PROTOCOL_TYPE.to_owned();
+        self.leader = self.members.keys().next().cloned();
+        self.protocol = self.choose_protocol();
     }
 
-    /// Forgets everything. Members that are waiting are told to join again.
+    /// Forgets all state. Members with a waiting request are told to join again.
     pub fn reset(&mut self) {
-        self.members.values_mut().for_each(|member| member.fail_waiting_requests(ErrorCode::RebalanceInProgress));
+        for member in self.members.values_mut() {
+            member.fail_waiting_requests(ErrorCode::RebalanceInProgress);
+        }
         *self = Self::new(self.id.clone(), self.config);
     }
 
-    /// Whether it is no different from a group that never was.
+    /// Whether the group is indistinguishable from one that never existed.
     pub fn is_vacant(&self) -> bool {
         self.generation == 0 && self.members.is_empty() && self.pending_members.is_empty()
     }
@@ -152,7 +169,7 @@ impl ClassicGroup {
         self.generation
     }
 
-    /// Each member with its subscription, if they are all consumers.
+    /// Each member's id, metadata and decoded subscription. `None` unless all the members are consumers.
     pub fn member_subscriptions(
         &self,
         image: &MetadataImage,
@@ -161,11 +178,13 @@ impl ClassicGroup {
             let chosen = self.protocol.as_ref().and_then(|name| member.protocol_metadata(name));
             Subscription::decode(chosen.or(member.metadata.protocols.first().map(|first| &first.metadata))?, image).ok()
         };
-        let consumers = self.members.iter().map(|(id, member)| Some((id, &member.metadata, subscription(member)?)));
-        (self.members.is_empty() || self.protocol_type == PROTOCOL_TYPE).then(|| consumers.collect())?
+        if !self.members.is_empty() && self.protocol_type != PROTOCOL_TYPE {
+            return None;
+        }
+        self.members.iter().map(|(id, member)| Some((id, &member.metadata, subscription(member)?))).collect()
     }
 
-    /// `None` if the members say what they read in a way that is not understood here.
+    /// The topics that any member subscribes to. `None` if the members' metadata is not a consumer subscription.
     pub fn subscribed_topics(&self, image: &MetadataImage) -> Option<BTreeSet<String>> {
         Some(self.member_subscriptions(image)?.into_iter().flat_map(|(.., subscription)| subscription.topics).collect())
     }
@@ -197,6 +216,7 @@ impl ClassicGroup {
         GroupDescription::Classic { listing: self.listing(), protocol: protocol.cloned().unwrap_or_default(), members }
     }
 
+    /// Renews a member's session, and tells it whether it must join again.
     pub fn heartbeat(&mut self, identity: &MemberIdentity, generation: i32, now: Instant) -> Result<(), ErrorCode> {
         self.find_member_in_generation(identity, generation)?.renew_session(now);
         if matches!(self.state, ClassicGroupState::PreparingRebalance { .. }) {
@@ -206,11 +226,16 @@ impl ClassicGroup {
         }
     }
 
-    pub fn leave(&mut self, leavers: &[MemberIdentity], step: &mut StepContext<'_>) -> Vec<Result<(), ErrorCode>> {
-        let size = self.members.len();
+    /// Removes members, and returns a result for each.
+    pub fn leave(
+        &mut self,
+        leaving_members: &[MemberIdentity],
+        step: &mut StepContext<'_>,
+    ) -> Vec<Result<(), ErrorCode>> {
+        let former_size = self.members.len();
         let leave = |identity: &MemberIdentity| {
             let id = match &identity.instance_id {
-                // An administrator may remove a static member by its instance alone.
+                // An administrator may remove a static member by its instance id alone.
                 Some(instance) if identity.member_id.is_empty() => {
                     self.static_member_id(instance).ok_or(ErrorCode::UnknownMemberId)?
                 }
@@ -220,11 +245,13 @@ impl ClassicGroup {
             self.remove_member(&id);
             Ok(())
         };
-        let results = leavers.iter().map(leave).collect();
-        self.rebalance_after_departures(size, step);
+        let results = leaving_members.iter().map(leave).collect();
+        self.rebalance_after_departures(former_size, step);
         results
     }
 
+    /// Checks that a member may commit offsets, and renews its session. An empty group also accepts a commit from
+    /// outside, which has a negative generation.
     pub fn validate_offset_commit(
         &mut self,
         identity: &MemberIdentity,
@@ -238,11 +265,13 @@ impl ClassicGroup {
     }
 
     pub fn renew_sessions(&mut self, now: Instant) {
-        self.members.values_mut().for_each(|member| member.renew_session(now));
+        for member in self.members.values_mut() {
+            member.renew_session(now);
+        }
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        let of_phase = match self.state {
+        let join_phase_deadline = match self.state {
             ClassicGroupState::PreparingRebalance { deadline, not_before } => Some(not_before.unwrap_or(deadline)),
             _ => None,
         };
@@ -250,17 +279,19 @@ impl ClassicGroup {
             .values()
             .filter_map(ClassicMember::deadline)
             .chain(self.pending_members.values().copied())
-            .chain(of_phase)
+            .chain(join_phase_deadline)
             .min()
     }
 
+    /// Removes the members and pending ids whose deadlines have passed, and ends the join phase if that is due.
     pub fn expire(&mut self, step: &mut StepContext<'_>) {
-        let size = self.members.len();
-        self.pending_members.retain(|_, lapses| *lapses > step.now);
+        let former_size = self.members.len();
+        self.pending_members.retain(|_, expires_at| *expires_at > step.now);
         self.remove_members_where(|member| member.deadline().is_some_and(|deadline| deadline <= step.now));
-        self.rebalance_after_departures(size, step);
+        self.rebalance_after_departures(former_size, step);
     }
 
+    /// Finds a member by its id. If an instance id is given, it must belong to that member.
     fn find_member(&mut self, identity: &MemberIdentity) -> Result<&mut ClassicMember, ErrorCode> {
         match identity.instance_id.as_ref().map(|instance| self.static_member_id(instance)) {
             Some(None) => Err(ErrorCode::UnknownMemberId),
@@ -275,7 +306,8 @@ impl ClassicGroup {
         generation: i32,
     ) -> Result<&mut ClassicMember, ErrorCode> {
         let is_current = generation == self.generation;
-        Some(self.find_member(identity)?).filter(|_| is_current).ok_or(ErrorCode::IllegalGeneration)
+        let member = self.find_member(identity)?;
+        if is_current { Ok(member) } else { Err(ErrorCode::IllegalGeneration) }
     }
 
     fn static_member_id(&self, instance: &str) -> Option<String> {
@@ -291,8 +323,8 @@ impl ClassicGroup {
         }
     }
 
-    fn remove_members_where(&mut self, test: impl Fn(&ClassicMember) -> bool) {
-        for (_, mut member) in self.members.extract_if(.., |_, member| test(member)) {
+    fn remove_members_where(&mut self, should_remove: impl Fn(&ClassicMember) -> bool) {
+        for (_, mut member) in self.members.extract_if(.., |_, member| should_remove(member)) {
             member.fail_waiting_requests(ErrorCode::UnknownMemberId);
         }
     }
@@ -303,7 +335,8 @@ impl ClassicMember {
         self.session_deadline = Some(now + self.metadata.session_timeout);
     }
 
-    /// A member that is waiting for a reply cannot send heartbeats, so its session does not run meanwhile.
+    /// When the member expires. One that is waiting for a response cannot send heartbeats, so it has no deadline
+    /// meanwhile.
     fn deadline(&self) -> Option<Instant> {
         let is_waiting = self.awaiting_join.is_some() || self.awaiting_sync.is_some();
         self.session_deadline.into_iter().chain(self.sync_deadline).min().filter(|_| !is_waiting)
@@ -314,11 +347,11 @@ impl ClassicMember {
     }
 
     fn fail_waiting_requests(&mut self, error: ErrorCode) {
-        if let Some(reply) = self.awaiting_join.take() {
-            drop(reply.send(Err(error.into())));
+        if let Some(responder) = self.awaiting_join.take() {
+            respond(responder, Err(error.into()));
         }
-        if let Some(reply) = self.awaiting_sync.take() {
-            drop(reply.send(Err(error)));
+        if let Some(responder) = self.awaiting_sync.take() {
+            respond(responder, Err(error));
         }
     }
 }

@@ -1,7 +1,8 @@
-//! Members that speak the classic protocol, while a group migrates. Each has a generation to itself: its epoch.
+//! Classic-protocol members of a consumer group, which exist while the group migrates between protocols.
 //!
-//! None of them leads. A join is answered at once, a sync hands over what the coordinator has assigned, and a heartbeat
-//! says to join again whenever there is a step to take.
+//! Each such member has a generation of its own, which is its member epoch, and none is the leader. JoinGroup gets its
+//! response at once, SyncGroup returns what the coordinator has assigned, and Heartbeat tells the member to join again
+//! whenever its assignment can make progress.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +20,7 @@ use crate::{
 };
 
 impl ConsumerGroup {
-    /// Every member keeps what it has.
+    /// Takes over the members of a classic group. Every member keeps its current partitions.
     pub fn convert_from_classic_group(
         &mut self,
         classic: &ClassicGroup,
@@ -28,24 +29,24 @@ impl ConsumerGroup {
         let consumers =
             classic.member_subscriptions(step.image).ok_or(Malformed::new("its members are not consumers"))?;
         let epoch = classic.generation();
-        for (id, seat, subscription) in consumers {
-            let target = decode_assignment(&seat.assignment, step.image)?;
-            // A cooperative member may not yet have given up what its last assignment took from it.
+        for (id, classic_metadata, subscription) in consumers {
+            let target = decode_assignment(&classic_metadata.assignment, step.image)?;
+            // A cooperative member may not yet have revoked the partitions that its last assignment took from it.
             let revoking = &subscription.owned - &target;
-            let stage = if revoking.is_empty() {
+            let state = if revoking.is_empty() {
                 ConsumerMemberState::Stable
             } else {
                 ConsumerMemberState::UnrevokedPartitions
             };
             let mut member = ConsumerMember {
-                metadata: metadata_from_classic(seat.clone(), subscription),
+                metadata: metadata_from_classic(classic_metadata.clone(), subscription),
                 target: target.clone(),
                 ..ConsumerMember::default()
             };
             member.set_current_assignment(CurrentAssignment {
                 epoch,
                 previous_epoch: epoch,
-                state: stage,
+                state,
                 assigned: target,
                 revoking,
             });
@@ -56,7 +57,8 @@ impl ConsumerGroup {
         Ok(())
     }
 
-    /// The epoch and the members, if there are some and all of them are classic.
+    /// The generation and members for the equivalent classic group. `None` if there are no members, or any uses the
+    /// consumer protocol.
     pub fn members_for_downgrade(
         &self,
         image: &MetadataImage,
@@ -64,10 +66,11 @@ impl ConsumerGroup {
         if self.is_empty() || !self.members.values().all(ConsumerMember::is_classic) {
             return None;
         }
-        let seat = |(id, member): (&String, &ConsumerMember)| {
+        let to_classic = |(id, member): (&String, &ConsumerMember)| {
             let ConsumerMemberMetadata { instance_id, client_id, client_host, rebalance_timeout, classic, .. } =
                 member.metadata.clone();
-            let ((session_timeout, protocols), assignment) = (classic?, member.classic_assignment(image));
+            let (session_timeout, protocols) = classic?;
+            let assignment = member.classic_assignment(image);
             Some((
                 id.clone(),
                 ClassicMemberMetadata {
@@ -81,41 +84,39 @@ impl ConsumerGroup {
                 },
             ))
         };
-        Some((self.epochs().assignment, self.members.iter().map(seat).collect::<Option<_>>()?))
+        Some((self.epochs().assignment, self.members.iter().map(to_classic).collect::<Option<_>>()?))
     }
 
+    /// Handles JoinGroup, which does for a classic member what a heartbeat does for the others.
     pub fn classic_join(
         &mut self,
         join: JoinGroupParams,
-        unique: &str,
+        unique_suffix: &str,
         step: &StepContext<'_>,
     ) -> Result<JoinGroupResult, JoinGroupError> {
         let is_shared = |offered: &MemberProtocol| {
             let others = self.members.iter().filter(|(id, _)| **id != join.identity.member_id);
-            let mut lists = others.filter_map(|(_, member)| member.metadata.classic.as_ref());
-            lists.all(|(_, protocols)| protocols.iter().any(|protocol| protocol.name == offered.name))
+            let mut classic_members = others.filter_map(|(_, member)| member.metadata.classic.as_ref());
+            classic_members.all(|(_, protocols)| protocols.iter().any(|protocol| protocol.name == offered.name))
         };
-        let first = join
-            .protocols
-            .first()
-            .filter(|_| join.protocol_type == PROTOCOL_TYPE && join.protocols.iter().any(is_shared));
-        let first = first.ok_or(ErrorCode::InconsistentGroupProtocol)?.clone();
+        if join.protocol_type != PROTOCOL_TYPE || !join.protocols.iter().any(is_shared) {
+            return Err(ErrorCode::InconsistentGroupProtocol.into());
+        }
+        let first = join.protocols.first().ok_or(ErrorCode::InconsistentGroupProtocol)?.clone();
         let mut subscription =
             Subscription::decode(&first.metadata, step.image).or(Err(ErrorCode::InconsistentGroupProtocol))?;
 
         let mut identity = join.identity.clone();
         if identity.member_id.is_empty() {
-            identity.member_id = join.new_member_id(unique);
+            identity.member_id = join.new_member_id(unique_suffix);
             if identity.instance_id.is_none() && join.requires_known_member_id {
                 return Err(JoinGroupError::MemberIdRequired(identity.member_id));
             }
         } else if identity.instance_id.is_some() {
             self.find_member(&identity).map_err(|error| error.code())?;
         }
-        let (old, owned) = (
-            self.admit_member(&identity, true).map_err(|error| error.code())?,
-            std::mem::take(&mut subscription.owned),
-        );
+        let old = self.admit_member(&identity, true).map_err(|error| error.code())?;
+        let owned = std::mem::take(&mut subscription.owned);
         let JoinGroupParams {
             client_id,
             client_host,
@@ -125,8 +126,9 @@ impl ConsumerGroup {
             protocol_type,
             ..
         } = join;
-        let (MemberIdentity { member_id, instance_id }, assignment) = (identity, Bytes::new());
-        let seat = ClassicMemberMetadata {
+        let MemberIdentity { member_id, instance_id } = identity;
+        let assignment = Bytes::new();
+        let classic_metadata = ClassicMemberMetadata {
             instance_id,
             client_id,
             client_host,
@@ -135,11 +137,15 @@ impl ConsumerGroup {
             protocols,
             assignment,
         };
-        let mut member =
-            self.update_member_and_targets(&member_id, old, metadata_from_classic(seat, subscription), step);
+        let mut member = self.update_member_and_targets(
+            &member_id,
+            old,
+            metadata_from_classic(classic_metadata, subscription),
+            step,
+        );
         self.reconcile_member(&mut member, Some(&owned));
-        (member.session_deadline, member.rebalance_deadline) =
-            (Some(step.now + session_timeout), Some(step.now + rebalance_timeout));
+        member.session_deadline = Some(step.now + session_timeout);
+        member.rebalance_deadline = Some(step.now + rebalance_timeout);
         let generation = member.current.epoch;
         self.set_member(&member_id, Some(member));
         Ok(JoinGroupResult {
@@ -152,16 +158,17 @@ impl ConsumerGroup {
         })
     }
 
+    /// Handles SyncGroup by returning the member's current assignment.
     pub fn classic_sync(
         &mut self,
-        sync: SyncGroupParams,
+        params: SyncGroupParams,
         step: &StepContext<'_>,
     ) -> Result<SyncGroupResult, ErrorCode> {
         let assignment_epoch = self.epochs().assignment;
-        let member = self.validate_classic_member(&sync.identity, sync.generation, step)?;
+        let member = self.validate_classic_member(&params.identity, params.generation, step)?;
         let protocol = member.first_protocol().map(|protocol| protocol.name.clone()).unwrap_or_default();
-        if sync.protocol_type.is_some_and(|claimed| claimed != PROTOCOL_TYPE)
-            || sync.protocol.is_some_and(|claimed| claimed != protocol)
+        if params.protocol_type.is_some_and(|claimed| claimed != PROTOCOL_TYPE)
+            || params.protocol.is_some_and(|claimed| claimed != protocol)
         {
             return Err(ErrorCode::InconsistentGroupProtocol);
         }
@@ -176,22 +183,23 @@ impl ConsumerGroup {
         })
     }
 
+    /// Handles Heartbeat. REBALANCE_IN_PROGRESS tells the member to join again, which is how it moves towards its
+    /// target.
     pub fn classic_heartbeat(
         &mut self,
         identity: &MemberIdentity,
         generation: i32,
         step: &StepContext<'_>,
     ) -> Result<(), ErrorCode> {
-        let ConsumerMember { target, current: progress, .. } =
-            self.find_member(identity).map_err(|error| error.code())?;
-        let has_step = match progress.state {
+        let ConsumerMember { target, current, .. } = self.find_member(identity).map_err(|error| error.code())?;
+        let can_progress = match current.state {
             ConsumerMemberState::Stable => false,
             ConsumerMemberState::UnrevokedPartitions => true,
             ConsumerMemberState::UnreleasedPartitions => {
-                target.difference(&progress.assigned).all(|partition| !self.holder_counts.contains_key(partition))
+                target.difference(&current.assigned).all(|partition| !self.holder_counts.contains_key(partition))
             }
         };
-        let must_join = has_step || progress.epoch < self.epochs().group;
+        let must_join = can_progress || current.epoch < self.epochs().group;
         let member = self.validate_classic_member(identity, generation, step)?;
         if must_join {
             member.rebalance_deadline.get_or_insert(step.now + member.metadata.rebalance_timeout);
@@ -200,20 +208,25 @@ impl ConsumerGroup {
         Ok(())
     }
 
-    /// An administrator removes members of either protocol in this way.
-    pub fn classic_leave(&mut self, leavers: &[MemberIdentity], image: &MetadataImage) -> Vec<Result<(), ErrorCode>> {
+    /// Handles LeaveGroup. An administrator also uses it to remove members of either protocol.
+    pub fn classic_leave(
+        &mut self,
+        leaving_members: &[MemberIdentity],
+        image: &MetadataImage,
+    ) -> Vec<Result<(), ErrorCode>> {
         let find = |identity: &MemberIdentity| match &identity.instance_id {
             Some(instance) if identity.member_id.is_empty() => {
                 self.static_member_id(instance).ok_or(ErrorCode::UnknownMemberId)
             }
             _ => self.find_member(identity).map(|_| identity.member_id.clone()).map_err(|error| error.code()),
         };
-        let found = Vec::from_iter(leavers.iter().map(find));
+        let found = Vec::from_iter(leaving_members.iter().map(find));
         self.remove_members(&Vec::from_iter(found.iter().flatten().cloned()), image);
         found.into_iter().map(|id| id.map(drop)).collect()
     }
 
-    /// Renews its session. Only its timers may be changed through this.
+    /// Finds a classic member, checks its generation, and renews its session. The caller may change only the member's
+    /// timers, since other changes would bypass the undo log.
     fn validate_classic_member(
         &mut self,
         identity: &MemberIdentity,
@@ -224,6 +237,7 @@ impl ConsumerGroup {
         let member = self.members.get_mut(&identity.member_id).filter(|member| member.is_classic());
         let member = member.ok_or(ErrorCode::UnknownMemberId)?;
         member.check_epoch(generation)?;
+        // A classic member has its own session timeout, so the group's is not needed.
         member.renew_session(step.now, Default::default());
         Ok(member)
     }
@@ -234,6 +248,7 @@ impl ConsumerMember {
         self.metadata.classic.as_ref()?.1.first()
     }
 
+    /// The member's current assignment, encoded in the version of its subscription.
     fn classic_assignment(&self, image: &MetadataImage) -> Bytes {
         let subscription = self.first_protocol().and_then(|first| Subscription::decode(&first.metadata, image).ok());
         encode_assignment(&self.current.assigned, subscription.map_or(0, |subscription| subscription.version), image)
@@ -241,7 +256,7 @@ impl ConsumerMember {
 }
 
 fn metadata_from_classic(
-    seat: ClassicMemberMetadata,
+    classic_metadata: ClassicMemberMetadata,
     Subscription { topics, rack, .. }: Subscription,
 ) -> ConsumerMemberMetadata {
     let ClassicMemberMetadata {
@@ -252,7 +267,7 @@ fn metadata_from_classic(
         rebalance_timeout,
         protocols,
         ..
-    } = seat;
+    } = classic_metadata;
     let classic = Some((session_timeout, protocols));
     ConsumerMemberMetadata {
         instance_id,

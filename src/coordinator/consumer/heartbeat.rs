@@ -1,4 +1,4 @@
-//! ConsumerGroupHeartbeat: joining, staying and leaving.
+//! ConsumerGroupHeartbeat, the one request with which a member joins, stays in and leaves a consumer group.
 
 use floodmark_wire::{ApiError, ErrorCode};
 
@@ -8,33 +8,33 @@ use crate::runtime::StepContext;
 use crate::{ConsumerHeartbeat, ConsumerHeartbeatResult, MemberIdentity, PartitionSet};
 
 impl ConsumerGroup {
+    /// Updates the member's metadata and the group's targets, moves the member towards its target, and renews its
+    /// session. The changes are only in memory; the caller writes them.
     pub fn heartbeat(
         &mut self,
-        beat: ConsumerHeartbeat,
+        request: ConsumerHeartbeat,
         step: &StepContext<'_>,
     ) -> Result<ConsumerHeartbeatResult, ApiError> {
-        let id = beat.identity.member_id.clone();
-        let old = match beat.member_epoch {
-            ConsumerHeartbeat::JOIN_EPOCH => self.admit_member(&beat.identity, false)?,
-            ..ConsumerHeartbeat::JOIN_EPOCH => return self.leave(beat, step),
-            _ => Some(self.validate_member_epoch(&beat)?.clone()),
+        let id = request.identity.member_id.clone();
+        let old = match request.member_epoch {
+            ConsumerHeartbeat::JOIN_EPOCH => self.admit_member(&request.identity, false)?,
+            ..ConsumerHeartbeat::JOIN_EPOCH => return self.leave(request, step),
+            _ => Some(self.validate_member_epoch(&request)?.clone()),
         };
-        // A client sends everything when it may have missed a reply.
-        let is_full = beat.rebalance_timeout.is_some()
-            && (beat.topics.is_some() || beat.pattern.is_some())
-            && beat.owned_partitions.is_some();
+        // A client sends every field when it may have missed a response, so it is then sent its assignment again.
+        let is_full_request = request.rebalance_timeout.is_some()
+            && (request.topics.is_some() || request.pattern.is_some())
+            && request.owned_partitions.is_some();
         let before = old.as_ref().map(|old| old.current.clone()).unwrap_or_default();
-        let profile = old
-            .as_ref()
-            .filter(|_| beat.member_epoch != ConsumerHeartbeat::JOIN_EPOCH)
-            .map(|old| old.metadata.clone())
-            .unwrap_or_default()
-            .updated_by(&beat);
-        // One that has missed a reply is only told it again. Another step, also missed, would get it fenced.
-        let is_behind = beat.member_epoch != ConsumerHeartbeat::JOIN_EPOCH && beat.member_epoch < before.epoch;
-        let mut member = self.update_member_and_targets(&id, old, profile, step);
+        let is_joining = request.member_epoch == ConsumerHeartbeat::JOIN_EPOCH;
+        let old_metadata = old.as_ref().filter(|_| !is_joining).map(|old| old.metadata.clone());
+        let metadata = old_metadata.unwrap_or_default().updated_by(&request);
+        // A member that has missed a response only gets that response again. If it were moved to yet another epoch and
+        // missed that too, it would be fenced.
+        let is_behind = !is_joining && request.member_epoch < before.epoch;
+        let mut member = self.update_member_and_targets(&id, old, metadata, step);
         if !is_behind {
-            self.reconcile_member(&mut member, beat.owned_partitions.as_ref());
+            self.reconcile_member(&mut member, request.owned_partitions.as_ref());
         }
 
         let timers = self.timers(step.image);
@@ -43,25 +43,26 @@ impl ConsumerGroup {
             member.restart_timers(step.now, timers.session_timeout);
         }
         let CurrentAssignment { epoch, assigned, .. } = &member.current;
-        let assignment =
-            (is_full || beat.member_epoch == ConsumerHeartbeat::JOIN_EPOCH || *assigned != before.assigned)
-                .then(|| assigned.clone());
-        let reply = ConsumerHeartbeatResult {
+        let sends_assignment = is_full_request || is_joining || *assigned != before.assigned;
+        let assignment = sends_assignment.then(|| assigned.clone());
+        let result = ConsumerHeartbeatResult {
             member_id: id.clone(),
             member_epoch: *epoch,
             heartbeat_interval: timers.heartbeat_interval,
             assignment,
         };
         self.set_member(&id, Some(member));
-        Ok(reply)
+        Ok(result)
     }
 
-    /// The member that a joiner carries on as, if any. A static one takes its predecessor's place, and with `evicts`
-    /// does so even if that has not said that it is away.
+    /// Checks that a member may join, and returns the existing member whose state it inherits, if any.
+    ///
+    /// A static member replaces its predecessor with the same instance id. A predecessor that uses the consumer
+    /// protocol must have left first, unless `evicts_predecessor` is set.
     pub(super) fn admit_member(
         &mut self,
         MemberIdentity { member_id, instance_id }: &MemberIdentity,
-        evicts: bool,
+        evicts_predecessor: bool,
     ) -> Result<Option<ConsumerMember>, ApiError> {
         let predecessor = instance_id.as_ref().and_then(|instance| self.static_member_id(instance));
         let Some((old_id, old)) = self.members.get_key_value(predecessor.as_ref().unwrap_or(member_id)) else {
@@ -70,60 +71,67 @@ impl ConsumerGroup {
             let is_full = self.members.len() >= self.config.max_size;
             return if is_full { Err(ApiError::new(ErrorCode::GroupMaxSizeReached, problem)) } else { Ok(None) };
         };
-        let (old_id, mut member) = (old_id.clone(), old.clone());
-        if old_id != *member_id
-            && !(evicts || member.is_classic() || member.current.epoch == ConsumerHeartbeat::STATIC_LEAVE_EPOCH)
-        {
+        let old_id = old_id.clone();
+        let mut member = old.clone();
+        let has_left = member.current.epoch == ConsumerHeartbeat::STATIC_LEAVE_EPOCH;
+        let is_replaceable = evicts_predecessor || member.is_classic() || has_left;
+        if old_id != *member_id && !is_replaceable {
             let problem = format!("Member {old_id} has this instance id, and has not left group {}.", self.id);
             return Err(ApiError::new(ErrorCode::UnreleasedInstanceId, problem));
         }
-        if old_id != *member_id || member.current.epoch == ConsumerHeartbeat::STATIC_LEAVE_EPOCH {
-            (member.current.epoch, member.current.previous_epoch) = (0, 0);
-            member.assignment_epochs.values_mut().for_each(|since| *since = 0);
+        if old_id != *member_id || has_left {
+            member.current.epoch = 0;
+            member.current.previous_epoch = 0;
+            for epoch in member.assignment_epochs.values_mut() {
+                *epoch = 0;
+            }
             self.set_member(&old_id, None);
         }
         Ok(Some(member))
     }
 
-    /// Gives a member its new profile, brings the targets up to date, and returns it.
+    /// Stores a member's new metadata, brings the group's targets up to date, and returns a copy of the member.
     pub(super) fn update_member_and_targets(
         &mut self,
         id: &str,
         old: Option<ConsumerMember>,
-        profile: ConsumerMemberMetadata,
+        metadata: ConsumerMemberMetadata,
         step: &StepContext<'_>,
     ) -> ConsumerMember {
         let changes_targets = |old: &ConsumerMemberMetadata| {
-            (&old.topics, &old.pattern, old.assignor) != (&profile.topics, &profile.pattern, profile.assignor)
+            (&old.topics, &old.pattern, old.assignor) != (&metadata.topics, &metadata.pattern, metadata.assignor)
         };
-        let must_raise_epoch = old.as_ref().is_none_or(|old| changes_targets(&old.metadata));
-        self.set_member(id, Some(ConsumerMember { metadata: profile, ..old.unwrap_or_default() }));
-        self.maybe_bump_group_epoch(must_raise_epoch, step.image);
+        let must_bump_epoch = old.as_ref().is_none_or(|old| changes_targets(&old.metadata));
+        self.set_member(id, Some(ConsumerMember { metadata, ..old.unwrap_or_default() }));
+        self.maybe_bump_group_epoch(must_bump_epoch, step.image);
         self.update_target_assignment(step.image);
         self.members.get(id).cloned().unwrap_or_default()
     }
 
-    /// Takes a member as far towards its target as it can get.
+    /// Moves a member as far towards its target assignment as it can get.
     pub(super) fn reconcile_member(&self, member: &mut ConsumerMember, owned: Option<&PartitionSet>) {
         member.reconcile(self.epochs().assignment, owned, |partition| self.holder_counts.contains_key(&partition));
     }
 
-    /// A member that has missed the reply with its new epoch may go on, unless it claims more than it should have.
-    fn validate_member_epoch(&self, beat: &ConsumerHeartbeat) -> Result<&ConsumerMember, ApiError> {
-        let member = self.find_member(&beat.identity)?;
+    /// Finds the member and checks its epoch. A member that has missed the response with its new epoch may still use
+    /// the previous one, unless it claims partitions that are no longer assigned to it.
+    fn validate_member_epoch(&self, request: &ConsumerHeartbeat) -> Result<&ConsumerMember, ApiError> {
+        let member = self.find_member(&request.identity)?;
         let CurrentAssignment { epoch, previous_epoch, assigned, .. } = &member.current;
-        let has_missed_reply = beat.member_epoch == *previous_epoch
-            && beat.owned_partitions.as_ref().is_some_and(|owned| owned.is_subset(assigned));
-        if beat.member_epoch == *epoch || has_missed_reply && beat.member_epoch < *epoch {
+        let has_missed_response = request.member_epoch == *previous_epoch
+            && request.member_epoch < *epoch
+            && request.owned_partitions.as_ref().is_some_and(|owned| owned.is_subset(assigned));
+        if request.member_epoch == *epoch || has_missed_response {
             return Ok(member);
         }
         let problem = format!(
             "The member's epoch is {epoch}, not {}. It must give up its partitions and join again.",
-            beat.member_epoch
+            request.member_epoch
         );
         Err(ApiError::new(ErrorCode::FencedMemberEpoch, problem))
     }
 
+    /// Removes a member. A static member that will be back keeps its assignment instead, until its session expires.
     fn leave(
         &mut self,
         ConsumerHeartbeat { identity, member_epoch: epoch, .. }: ConsumerHeartbeat,
@@ -153,18 +161,19 @@ impl ConsumerGroup {
 }
 
 impl ConsumerMemberMetadata {
-    fn updated_by(self, beat: &ConsumerHeartbeat) -> Self {
-        let pattern = beat.pattern.clone().or(self.pattern).filter(|pattern| !pattern.is_empty());
+    /// Applies a heartbeat. The fields that it omits keep their values.
+    fn updated_by(self, request: &ConsumerHeartbeat) -> Self {
+        let pattern = request.pattern.clone().or(self.pattern).filter(|pattern| !pattern.is_empty());
         Self {
-            instance_id: beat.identity.instance_id.clone().or(self.instance_id),
-            rack: beat.rack.clone().or(self.rack),
-            client_id: beat.client_id.clone(),
-            client_host: beat.client_host.clone(),
-            topics: beat.topics.clone().unwrap_or(self.topics),
-            viewer: pattern.as_ref().and(beat.viewer.clone()),
+            instance_id: request.identity.instance_id.clone().or(self.instance_id),
+            rack: request.rack.clone().or(self.rack),
+            client_id: request.client_id.clone(),
+            client_host: request.client_host.clone(),
+            topics: request.topics.clone().unwrap_or(self.topics),
+            viewer: pattern.as_ref().and(request.viewer.clone()),
             pattern,
-            rebalance_timeout: beat.rebalance_timeout.unwrap_or(self.rebalance_timeout),
-            assignor: beat.assignor.or(self.assignor),
+            rebalance_timeout: request.rebalance_timeout.unwrap_or(self.rebalance_timeout),
+            assignor: request.assignor.or(self.assignor),
             classic: None,
         }
     }

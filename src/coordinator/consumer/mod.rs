@@ -1,10 +1,12 @@
-//! The members of a group under the consumer protocol (KIP-848), where the coordinator assigns.
+//! The members of a group under the consumer protocol (KIP-848), where the coordinator computes the assignment.
 //!
-//! A change of members or topics raises the group's epoch, and the next heartbeat works out a target for every member.
-//! Each then moves towards its own at its own pace: it first gives up what it is to lose, then takes the new epoch, and
-//! gets each new partition once its last owner has let go. Nobody waits for the whole group.
+//! A change of members or topics bumps the group epoch, and the next heartbeat computes a target assignment for every
+//! member. Each member then moves towards its target at its own pace: it revokes the partitions that it is to lose,
+//! takes the new epoch, and gets each new partition once the previous owner has released it. Nobody waits for the whole
+//! group.
 //!
-//! Changes are made in memory and remembered, so that the caller can write them and then keep them or roll them back.
+//! Changes are made in memory first, with an undo log. The caller writes [`ConsumerGroup::pending_records`], and then
+//! keeps the changes or rolls them back.
 
 mod assignors;
 mod classic_members;
@@ -29,32 +31,36 @@ use crate::embedded_protocol::PROTOCOL_TYPE;
 use crate::runtime::StepContext;
 use crate::{GroupDescription, GroupListing, MemberIdentity, OffsetRequester};
 
-/// Room for the three tombstones of a member, however long its id and the group's are.
+/// The most bytes of tombstones that expiring members may write in one batch. It is enough for the three tombstones of
+/// one member, however long its id and the group's are.
 const MAX_REMOVAL_BYTES: usize = 256 << 10;
 const RECORD_OVERHEAD_BYTES: usize = 20;
 
+/// A group's membership under the consumer protocol.
 pub(crate) struct ConsumerGroup {
     id: Arc<str>,
     config: ConsumerProtocolConfig,
-    /// `None` unless the group is of this protocol.
+    /// `None` unless the group uses this protocol.
     epochs: Option<GroupEpochs>,
     members: BTreeMap<String, ConsumerMember>,
-    /// What they all count for.
+    /// The member slots that all the members use together.
     member_slots: usize,
-    /// How many members hold each partition, which is one except while a change is rolled back.
+    /// How many members hold each partition. The count is one, except in the middle of a rollback.
     holder_counts: BTreeMap<PartitionId, usize>,
     subscriptions: SubscriptionCache,
+    /// The value of `epochs` that was last written, for a rollback.
     written_epochs: Option<GroupEpochs>,
-    /// Each member that has been touched since the last changes were kept, as it was.
+    /// The last written state of each member that has changed since. `None` means that the member did not exist.
     undo_log: BTreeMap<String, Option<ConsumerMember>>,
 }
 
+/// The group epoch and the target assignment epoch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 struct GroupEpochs {
     group: i32,
-    /// Of the subscribed topics when `group` was last raised.
+    /// The fingerprint of the subscribed topics when `group` was last bumped.
     topics_fingerprint: i64,
-    /// The group epoch that the targets are for.
+    /// The group epoch that the target assignment was computed for.
     assignment: i32,
 }
 
@@ -98,83 +104,99 @@ impl ConsumerGroup {
         self.epochs = Some(GroupEpochs::INITIAL);
     }
 
+    /// Removes all members and ends the group's use of this protocol. Like any change, this can be rolled back.
     pub fn reset(&mut self) {
-        Vec::from_iter(self.members.keys().cloned()).iter().for_each(|id| self.set_member(id, None));
+        for id in Vec::from_iter(self.members.keys().cloned()) {
+            self.set_member(&id, None);
+        }
         self.epochs = None;
     }
 
+    /// Forgets the undo log, once the changes have been written.
     pub fn keep_changes(&mut self) {
         self.undo_log.clear();
         self.written_epochs = self.epochs;
     }
 
+    /// Undoes every change since the last [`Self::keep_changes`].
     pub fn roll_back(&mut self) {
-        std::mem::take(&mut self.undo_log).into_iter().for_each(|(id, member)| drop(self.replace_member(&id, member)));
+        for (id, member) in std::mem::take(&mut self.undo_log) {
+            self.replace_member(&id, member);
+        }
         self.epochs = self.written_epochs;
     }
 
     pub fn renew_sessions(&mut self, now: Instant, image: &MetadataImage) {
         let session_timeout = self.timers(image).session_timeout;
-        self.members.values_mut().for_each(|member| member.restart_timers(now, session_timeout));
+        for member in self.members.values_mut() {
+            member.restart_timers(now, session_timeout);
+        }
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
         self.members.values().filter_map(ConsumerMember::deadline).min()
     }
 
+    /// Removes the members whose session or rebalance deadline has passed.
     pub fn expire(&mut self, step: &StepContext<'_>) {
-        let is_late = |member: &ConsumerMember| member.deadline().is_some_and(|deadline| deadline <= step.now);
+        let has_expired = |member: &ConsumerMember| member.deadline().is_some_and(|deadline| deadline <= step.now);
         let mut bytes = 0;
-        // The rest are still due afterwards, and get a batch of their own.
+        // Members whose tombstones do not fit in this batch are still due afterwards, and get a batch of their own.
         let fits = |id: &&String| {
             bytes += 3 * (self.id.len() + id.len() + RECORD_OVERHEAD_BYTES);
             bytes <= MAX_REMOVAL_BYTES
         };
-        let late = self.members.iter().filter(|(_, member)| is_late(member)).map(|(id, _)| id);
-        let late = Vec::from_iter(late.take_while(fits).cloned());
-        self.remove_members(&late, step.image);
+        let expired = self.members.iter().filter(|(_, member)| has_expired(member)).map(|(id, _)| id);
+        let expired = Vec::from_iter(expired.take_while(fits).cloned());
+        self.remove_members(&expired, step.image);
     }
 
-    /// A member may still commit in an earlier epoch of its own for what it has held ever since (KIP-1251).
+    /// Checks that `requester` may commit offsets for `partitions`. A member may use an earlier epoch of its own for
+    /// partitions that it has held ever since that epoch (KIP-1251).
     pub fn validate_offset_commit(
         &self,
-        claim: &OffsetRequester,
+        requester: &OffsetRequester,
         mut partitions: impl Iterator<Item = PartitionId>,
     ) -> Result<(), ErrorCode> {
-        if claim.epoch < 0 && self.is_empty() {
+        if requester.epoch < 0 && self.is_empty() {
             return Ok(());
         }
-        let member = self.members.get(&claim.identity.member_id).ok_or(ErrorCode::UnknownMemberId)?;
-        if !claim.supports_member_epochs && !member.is_classic() {
+        let member = self.members.get(&requester.identity.member_id).ok_or(ErrorCode::UnknownMemberId)?;
+        if !requester.supports_member_epochs && !member.is_classic() {
             return Err(ErrorCode::UnsupportedVersion);
         }
-        let has_held = |partition| member.assignment_epochs.get(&partition).is_some_and(|&since| since <= claim.epoch);
-        if claim.epoch < member.current.epoch && !member.is_classic() && partitions.all(has_held) {
+        let has_held =
+            |partition| member.assignment_epochs.get(&partition).is_some_and(|&since| since <= requester.epoch);
+        if requester.epoch < member.current.epoch && !member.is_classic() && partitions.all(has_held) {
             return Ok(());
         }
-        member.check_epoch(claim.epoch)
+        member.check_epoch(requester.epoch)
     }
 
-    pub fn validate_offset_fetch(&self, claim: &OffsetRequester) -> Result<(), ErrorCode> {
-        self.members.get(&claim.identity.member_id).ok_or(ErrorCode::UnknownMemberId)?.check_epoch(claim.epoch)
+    pub fn validate_offset_fetch(&self, requester: &OffsetRequester) -> Result<(), ErrorCode> {
+        self.members.get(&requester.identity.member_id).ok_or(ErrorCode::UnknownMemberId)?.check_epoch(requester.epoch)
     }
 
     pub fn listing(&self) -> GroupListing {
         let GroupEpochs { group, assignment, .. } = self.epochs();
-        let has_arrived = |member: &ConsumerMember| {
+        let is_reconciled = |member: &ConsumerMember| {
             member.current.state == ConsumerMemberState::Stable && member.current.epoch == assignment
         };
-        let state = match () {
-            () if self.is_empty() => "Empty",
-            () if group > assignment => "Assigning",
-            () if self.members.values().all(has_arrived) => "Stable",
-            () => "Reconciling",
+        let state = if self.is_empty() {
+            "Empty"
+        } else if group > assignment {
+            "Assigning"
+        } else if self.members.values().all(is_reconciled) {
+            "Stable"
+        } else {
+            "Reconciling"
         };
         GroupListing { id: self.id.to_string(), is_classic: false, protocol_type: PROTOCOL_TYPE.to_owned(), state }
     }
 
     pub fn describe(&self) -> GroupDescription {
-        let (GroupEpochs { group, assignment, .. }, assignor) = (self.epochs(), self.preferred_assignor());
+        let GroupEpochs { group, assignment, .. } = self.epochs();
+        let assignor = self.preferred_assignor();
         let members = self.members.iter().map(|(id, member)| member.describe(id)).collect();
         GroupDescription::Consumer {
             listing: self.listing(),
@@ -189,21 +211,23 @@ impl ConsumerGroup {
         self.epochs.unwrap_or_default()
     }
 
+    /// The session timeout and heartbeat interval, with this group's overrides applied.
     fn timers(&self, image: &MetadataImage) -> MemberTimers {
         self.config.timers(image.overrides(&OverridesOwner::Group(self.id.clone())))
     }
 
-    /// The one that most members have asked for.
+    /// The assignor that most members have asked for. A tie goes to the configured default.
     fn preferred_assignor(&self) -> Assignor {
         let votes =
             |assignor| self.members.values().filter(|member| member.metadata.assignor == Some(assignor)).count();
         let default = self.config.default_assignor;
         [Assignor::Uniform, Assignor::Range]
             .into_iter()
-            .max_by_key(|&each| (votes(each), each == default))
+            .max_by_key(|&assignor| (votes(assignor), assignor == default))
             .unwrap_or(default)
     }
 
+    /// Finds a member by its id. If an instance id is given, it must belong to that member.
     fn find_member(
         &self,
         MemberIdentity { member_id, instance_id }: &MemberIdentity,
@@ -225,38 +249,48 @@ impl ConsumerGroup {
     }
 
     fn remove_members(&mut self, ids: &[String], image: &MetadataImage) {
-        ids.iter().for_each(|id| self.set_member(id, None));
+        for id in ids {
+            self.set_member(id, None);
+        }
         if !ids.is_empty() {
             self.maybe_bump_group_epoch(true, image);
         }
+        // An empty group gets no heartbeat that would update the assignment epoch.
         if self.is_empty() {
             self.update_target_assignment(image);
         }
     }
 
+    /// Adds, replaces or (with `None`) removes a member, and records that in the undo log.
     fn set_member(&mut self, id: &str, member: Option<ConsumerMember>) {
         let old = self.replace_member(id, member);
         self.undo_log.entry(id.to_owned()).or_insert(old);
     }
 
+    /// Like [`Self::set_member`], without the undo log. It keeps the derived state in step, and returns the old member.
     fn replace_member(&mut self, id: &str, member: Option<ConsumerMember>) -> Option<ConsumerMember> {
         let old = self.members.remove(id);
         if old.as_ref().map(|old| &old.current) != member.as_ref().map(|new| &new.current) {
             for partition in old.iter().flat_map(ConsumerMember::held_partitions) {
-                self.holder_counts.entry(partition).and_modify(|count| *count -= 1);
-                self.holder_counts.extract_if(partition..=partition, |_, count| *count == 0).for_each(drop);
+                if let Some(count) = self.holder_counts.get_mut(&partition) {
+                    *count -= 1;
+                    if *count == 0 {
+                        self.holder_counts.remove(&partition);
+                    }
+                }
             }
-            member
-                .iter()
-                .flat_map(ConsumerMember::held_partitions)
-                .for_each(|partition| *self.holder_counts.entry(partition).or_default() += 1);
+            for partition in member.iter().flat_map(ConsumerMember::held_partitions) {
+                *self.holder_counts.entry(partition).or_default() += 1;
+            }
         }
         if old.as_ref().map(|old| &old.metadata) != member.as_ref().map(|new| &new.metadata) {
             self.subscriptions.invalidate();
             self.member_slots = self.member_slots + member.as_ref().map_or(0, ConsumerMember::member_slots)
                 - old.as_ref().map_or(0, ConsumerMember::member_slots);
         }
-        self.members.extend(member.map(|member| (id.to_owned(), member)));
+        if let Some(member) = member {
+            self.members.insert(id.to_owned(), member);
+        }
         old
     }
 }

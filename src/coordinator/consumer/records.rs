@@ -1,4 +1,4 @@
-//! A consumer group's records: two for its epochs, and three for each member.
+//! The records that store a consumer group, in Kafka's formats: two for its epochs, and three for each member.
 
 use std::time::Duration;
 
@@ -17,46 +17,45 @@ const FINGERPRINT_TAG: u32 = 0;
 const CLASSIC_MEMBER_TAG: u32 = 0;
 
 impl ConsumerGroup {
-    /// The records of what has changed since changes were last kept.
+    /// The records for everything that has changed since the last [`Self::keep_changes`].
     pub fn pending_records(&self) -> Vec<CoordinatorRecord> {
-        let (old, new, mut entries) = (self.written_epochs, self.epochs, Vec::new());
+        let mut records = Vec::new();
         for (id, old) in &self.undo_log {
-            let (old, new, key) =
-                (old.as_ref(), self.members.get(id), |kind: GroupRecordKind| kind.key(&[&self.id, id]));
-            entries.extend(
-                encode_if_changed(old, new, |member| &member.current, put_current_assignment)
-                    .map(|value| (key(GroupRecordKind::CurrentAssignment), value)),
-            );
-            entries.extend(
-                encode_if_changed(old, new, |member| &member.target, put_target_assignment)
-                    .map(|value| (key(GroupRecordKind::TargetAssignment), value)),
-            );
-            entries.extend(
-                encode_if_changed(old, new, |member| &member.metadata, put_member_metadata)
-                    .map(|value| (key(GroupRecordKind::MemberMetadata), value)),
-            );
+            let old = old.as_ref();
+            let new = self.members.get(id);
+            let key = |kind: GroupRecordKind| kind.key(&[&self.id, id]);
+            if let Some(value) = encode_if_changed(old, new, |member| &member.current, put_current_assignment) {
+                records.push((key(GroupRecordKind::CurrentAssignment), value));
+            }
+            if let Some(value) = encode_if_changed(old, new, |member| &member.target, put_target_assignment) {
+                records.push((key(GroupRecordKind::TargetAssignment), value));
+            }
+            if let Some(value) = encode_if_changed(old, new, |member| &member.metadata, put_member_metadata) {
+                records.push((key(GroupRecordKind::MemberMetadata), value));
+            }
         }
-        let put_assignment = |value: &mut Vec<u8>, epoch: &i32| {
+        let put_assignment_epoch = |value: &mut Vec<u8>, epoch: &i32| {
             value.put_i32(*epoch);
             value.put_tagged_fields(&[]);
         };
-        let put_group = |value: &mut Vec<u8>, epoch: &i32| {
+        let put_group_epoch = |value: &mut Vec<u8>, epoch: &i32| {
             value.put_i32(*epoch);
             value.put_tagged_fields(&[(FINGERPRINT_TAG, &self.epochs().topics_fingerprint.to_be_bytes())]);
         };
-        let (old, new, key) = (old.as_ref(), new.as_ref(), |kind: GroupRecordKind| kind.key(&[&self.id]));
-        entries.extend(
-            encode_if_changed(old, new, |epochs| &epochs.assignment, put_assignment)
-                .map(|value| (key(GroupRecordKind::AssignmentEpoch), value)),
-        );
-        entries.extend(
-            encode_if_changed(old, new, |epochs| &epochs.group, put_group)
-                .map(|value| (key(GroupRecordKind::GroupEpoch), value)),
-        );
-        entries
+        let old = self.written_epochs.as_ref();
+        let new = self.epochs.as_ref();
+        let key = |kind: GroupRecordKind| kind.key(&[&self.id]);
+        if let Some(value) = encode_if_changed(old, new, |epochs| &epochs.assignment, put_assignment_epoch) {
+            records.push((key(GroupRecordKind::AssignmentEpoch), value));
+        }
+        if let Some(value) = encode_if_changed(old, new, |epochs| &epochs.group, put_group_epoch) {
+            records.push((key(GroupRecordKind::GroupEpoch), value));
+        }
+        records
     }
 
-    /// `key` is what follows the group's name. Compaction may have left the records in any order.
+    /// Applies one record. `key` is the rest of the record's key, after the group id. After compaction the records can
+    /// come in any order, so a member may appear before its group.
     pub fn replay(
         &mut self,
         kind: GroupRecordKind,
@@ -75,7 +74,9 @@ impl ConsumerGroup {
                 epochs.topics_fingerprint =
                     value.tagged_fields()?.get_mut(&FINGERPRINT_TAG).map_or(Ok(0), Cursor::i64)?;
             }
-            (_, None) => drop(self.replace_member(key.string()?, None)),
+            (_, None) => {
+                self.replace_member(key.string()?, None);
+            }
             (_, Some(mut value)) => {
                 let id = key.string()?;
                 let mut member: ConsumerMember = self.replace_member(id, None).unwrap_or_default();
@@ -92,7 +93,8 @@ impl ConsumerGroup {
     }
 }
 
-/// The new value of one part's record, which is none if the whole has gone; or nothing if that part is as it was.
+/// Compares one part of `old` and `new`. Returns `None` if the part is unchanged, `Some(None)` for a tombstone if `new`
+/// is gone, and otherwise the part's encoded value.
 fn encode_if_changed<T, P: PartialEq>(
     old: Option<&T>,
     new: Option<&T>,
@@ -115,17 +117,20 @@ fn read_nullable_string(value: &mut Cursor<'_>) -> Result<Option<String>, Malfor
     Ok(value.compact_nullable_string()?.map(str::to_owned))
 }
 
-fn put_member_metadata(value: &mut Vec<u8>, profile: &ConsumerMemberMetadata) {
-    put_nullable_string(value, profile.instance_id.as_deref());
-    put_nullable_string(value, profile.rack.as_deref());
-    value.put_compact_string(&profile.client_id);
-    value.put_compact_string(&profile.client_host);
-    value.put_compact_list(&profile.topics, |value, topic| value.put_compact_string(topic));
-    put_nullable_string(value, profile.pattern.as_deref());
-    value.put_i32(profile.rebalance_timeout.as_millis() as i32);
-    put_nullable_string(value, profile.assignor.map(Assignor::name));
-    let Some((session_timeout, protocols)) = &profile.classic else { return value.put_tagged_fields(&[]) };
-    // The first byte says that the struct is there.
+fn put_member_metadata(value: &mut Vec<u8>, metadata: &ConsumerMemberMetadata) {
+    put_nullable_string(value, metadata.instance_id.as_deref());
+    put_nullable_string(value, metadata.rack.as_deref());
+    value.put_compact_string(&metadata.client_id);
+    value.put_compact_string(&metadata.client_host);
+    value.put_compact_list(&metadata.topics, |value, topic| value.put_compact_string(topic));
+    put_nullable_string(value, metadata.pattern.as_deref());
+    value.put_i32(metadata.rebalance_timeout.as_millis() as i32);
+    put_nullable_string(value, metadata.assignor.map(Assignor::name));
+    let Some((session_timeout, protocols)) = &metadata.classic else {
+        value.put_tagged_fields(&[]);
+        return;
+    };
+    // The first byte of a nullable struct is 1 if the struct is present.
     let mut classic = vec![1];
     classic.put_i32(session_timeout.as_millis() as i32);
     classic.put_compact_list(protocols, |classic, protocol| {
@@ -154,10 +159,12 @@ fn read_member_metadata(value: &mut Cursor<'_>) -> Result<ConsumerMemberMetadata
 
 fn read_classic_metadata(classic: &mut Cursor<'_>) -> Result<(Duration, Vec<MemberProtocol>), Malformed> {
     let protocol = |classic: &mut Cursor<'_>| {
-        let (name, metadata) = (classic.compact_string()?.to_owned(), classic.compact_bytes()?.unwrap_or_default());
-        classic.tagged_fields().map(|_| MemberProtocol { name, metadata: Bytes::copy_from_slice(metadata) })
+        let name = classic.compact_string()?.to_owned();
+        let metadata = classic.compact_bytes()?.unwrap_or_default();
+        classic.tagged_fields()?;
+        Ok(MemberProtocol { name, metadata: Bytes::copy_from_slice(metadata) })
     };
-    let _is_there = classic.i8()?;
+    let _is_present = classic.i8()?;
     Ok((read_millis(classic)?, classic.compact_list(protocol)?))
 }
 
@@ -166,29 +173,31 @@ fn put_target_assignment(value: &mut Vec<u8>, target: &PartitionSet) {
     value.put_tagged_fields(&[]);
 }
 
-fn put_current_assignment(value: &mut Vec<u8>, progress: &CurrentAssignment) {
-    value.put_i32(progress.epoch);
-    value.put_i32(progress.previous_epoch);
-    value.put_i8(progress.state as i8);
-    put_partitions(value, &progress.assigned);
-    put_partitions(value, &progress.revoking);
+fn put_current_assignment(value: &mut Vec<u8>, current: &CurrentAssignment) {
+    value.put_i32(current.epoch);
+    value.put_i32(current.previous_epoch);
+    value.put_i8(current.state as i8);
+    put_partitions(value, &current.assigned);
+    put_partitions(value, &current.revoking);
     value.put_tagged_fields(&[]);
 }
 
 fn read_current_assignment(value: &mut Cursor<'_>) -> Result<CurrentAssignment, Malformed> {
-    let (epoch, previous_epoch, number) = (value.i32()?, value.i32()?, value.i8()?);
-    let stage = [
+    let epoch = value.i32()?;
+    let previous_epoch = value.i32()?;
+    let number = value.i8()?;
+    let state = [
         ConsumerMemberState::Stable,
         ConsumerMemberState::UnrevokedPartitions,
         ConsumerMemberState::UnreleasedPartitions,
     ]
     .into_iter()
-    .find(|&stage| stage as i8 == number);
-    let stage = stage.ok_or_else(|| Malformed::new(format!("a member has the unknown state {number}")))?;
+    .find(|&state| state as i8 == number);
+    let state = state.ok_or_else(|| Malformed::new(format!("a member has the unknown state {number}")))?;
     Ok(CurrentAssignment {
         epoch,
         previous_epoch,
-        state: stage,
+        state,
         assigned: read_partitions(value)?,
         revoking: read_partitions(value)?,
     })
@@ -203,10 +212,11 @@ fn put_partitions(value: &mut Vec<u8>, partitions: &PartitionSet) {
 }
 
 fn read_partitions(value: &mut Cursor<'_>) -> Result<PartitionSet, Malformed> {
-    let of_topic = |value: &mut Cursor<'_>| {
+    let read_topic = |value: &mut Cursor<'_>| {
         let topic = TopicId(u128::from_be_bytes(value.array()?));
         let partitions: Vec<_> = value.compact_list(|value| Ok(PartitionId::new(topic, value.i32()?)))?;
-        value.tagged_fields().map(|_| partitions)
+        value.tagged_fields()?;
+        Ok(partitions)
     };
-    Ok(value.compact_list::<_, Vec<_>>(of_topic)?.into_iter().flatten().collect())
+    Ok(value.compact_list::<_, Vec<_>>(read_topic)?.into_iter().flatten().collect())
 }

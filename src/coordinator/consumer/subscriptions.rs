@@ -1,4 +1,5 @@
-//! From what the members subscribe to, by way of the topics that exist, to their targets.
+//! Resolves the members' subscriptions against the topics that exist, and recomputes the target assignment when the
+//! result changes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,29 +12,36 @@ use super::assignors::{Subscriber, assign};
 use super::member::{ConsumerMember, ConsumerMemberMetadata};
 use super::{ConsumerGroup, GroupEpochs};
 
-/// Matching takes time in proportion to the first, and memory to the product of the two.
+/// Limits the size of a compiled pattern, because the time to match is proportional to it.
 const MAX_COMPILED_PATTERN_BYTES: usize = 64 << 10;
+/// Limits a pattern's capturing groups, because the memory to match is proportional to their number times the pattern's
+/// size.
 const MAX_CAPTURES: usize = 64;
 
-/// What has been worked out from the members and the cluster's topics.
+/// What has been derived from the members' subscriptions and the cluster's topics, kept so that an ordinary heartbeat
+/// does not derive it again.
 #[derive(Default)]
 pub struct SubscriptionCache {
-    /// The fingerprint of all topics that this is for.
+    /// The fingerprint of all the cluster's topics when this cache was filled.
     all_topics_fingerprint: u128,
+    /// The topics that match each member's pattern, before ACLs are applied.
     pattern_matches: BTreeMap<String, Vec<Arc<Topic>>>,
-    /// Whether ACLs decide what a pattern finds.
-    hides_topics: bool,
-    /// The fingerprint of the ACLs that `fingerprint` is for.
+    /// Whether ACLs decide which topics a pattern matches.
+    filters_by_acl: bool,
+    /// The fingerprint of the ACLs that `subscribed_fingerprint` was computed with.
     acls_fingerprint: u64,
-    /// The topics in any member's target. After a load they stand for what one may see, until it is heard from.
+    /// The topics in any member's target. A member's principal is not stored, so after a load these stand in for the
+    /// topics that it may describe, until its next heartbeat.
     targeted_topics: BTreeSet<TopicId>,
-    /// That of the subscribed ones.
+    /// The fingerprint of the subscribed topics. `None` if it must be computed again.
     subscribed_fingerprint: Option<i64>,
 }
 
-/// It must match the whole of a name.
+/// Compiles a subscription pattern, which must match the whole of a topic's name. A pattern that would be costly to
+/// match is refused.
 pub fn compile_pattern(pattern: &str) -> Result<Regex, ApiError> {
-    // RE2, whose syntax clients use, also has \Q and \E around literal text.
+    // Clients use RE2 syntax, which also has \Q and \E around literal text. `regex_lite` does not, so such text is
+    // escaped here.
     let mut pieces = pattern.split(r"\Q");
     let unquote = |plain: String, piece: &str| {
         let (literal, rest) = piece.split_once(r"\E").unwrap_or((piece, ""));
@@ -42,6 +50,7 @@ pub fn compile_pattern(pattern: &str) -> Result<Regex, ApiError> {
     let first = pieces.next().unwrap_or_default().to_owned();
     let plain = pieces.fold(first, unquote);
     let build = |text: &str| RegexBuilder::new(text).size_limit(MAX_COMPILED_PATTERN_BYTES).build();
+    // The pattern is first compiled alone, so that an unbalanced parenthesis cannot pair up with the added ones.
     let problem = match build(&plain).and_then(|_| build(&format!("^(?:{plain})$"))) {
         Ok(regex) if regex.captures_len() <= MAX_CAPTURES => return Ok(regex),
         Ok(_) => format!("it has {MAX_CAPTURES} capturing groups or more"),
@@ -51,20 +60,23 @@ pub fn compile_pattern(pattern: &str) -> Result<Regex, ApiError> {
 }
 
 impl SubscriptionCache {
-    pub fn new(hides_topics: bool) -> Self {
-        Self { hides_topics, ..Self::default() }
+    pub fn new(filters_by_acl: bool) -> Self {
+        Self { filters_by_acl, ..Self::default() }
     }
 
     pub fn invalidate(&mut self) {
         self.subscribed_fingerprint = None;
     }
 
-    /// Returns the fingerprint of the subscribed topics. Patterns are matched anew only when a topic has changed.
+    /// Brings the cache up to date, and returns the fingerprint of the subscribed topics. A pattern is matched again
+    /// only when the cluster's topics have changed.
     fn refresh(&mut self, members: &BTreeMap<String, ConsumerMember>, image: &MetadataImage) -> i64 {
         if self.all_topics_fingerprint != image.topics_fingerprint {
-            *self = Self { all_topics_fingerprint: image.topics_fingerprint, ..Self::new(self.hides_topics) };
+            *self = Self { all_topics_fingerprint: image.topics_fingerprint, ..Self::new(self.filters_by_acl) };
         }
-        if std::mem::replace(&mut self.acls_fingerprint, image.access.acls.fingerprint()) != self.acls_fingerprint {
+        let acls_fingerprint = image.access.acls.fingerprint();
+        if self.acls_fingerprint != acls_fingerprint {
+            self.acls_fingerprint = acls_fingerprint;
             self.invalidate();
         }
         if let Some(fingerprint) = self.subscribed_fingerprint {
@@ -74,56 +86,60 @@ impl SubscriptionCache {
         self.pattern_matches.retain(|pattern, _| patterns.contains(pattern));
         for pattern in patterns {
             let matching = |regex: Regex| image.topics().filter(|topic| regex.is_match(&topic.name)).cloned().collect();
+            // Patterns are validated when members send them. A stored one that does not compile matches nothing.
             self.pattern_matches
                 .entry(pattern.clone())
                 .or_insert_with(|| compile_pattern(pattern).map(matching).unwrap_or_default());
         }
-        let targets = members
-            .values()
-            .filter(|_| self.hides_topics && !self.pattern_matches.is_empty())
-            .flat_map(|member| &member.target);
-        self.targeted_topics = targets.map(|partition| partition.topic).collect();
+        self.targeted_topics = if self.filters_by_acl && !self.pattern_matches.is_empty() {
+            members.values().flat_map(|member| &member.target).map(|partition| partition.topic).collect()
+        } else {
+            BTreeSet::new()
+        };
         let topics = members.values().flat_map(|member| self.subscribed_topics_of(&member.metadata, image));
-        let all =
-            BTreeSet::from_iter(topics.map(|topic| topic.fingerprint())).into_iter().fold(0, |all, one| all ^ one);
-        // One member may lose sight of a topic that another keeps.
+        let topic_fingerprints = BTreeSet::from_iter(topics.map(|topic| topic.fingerprint()));
+        let mut combined = topic_fingerprints.into_iter().fold(0, |combined, fingerprint| combined ^ fingerprint);
+        // One member may lose access to a topic that another member keeps. The set of subscribed topics is then the
+        // same, but the targets must change, so such topics also go into the fingerprint.
         let hidden = members.values().flat_map(|member| self.topics_matching_pattern(&member.metadata, image, false));
-        let hidden = hidden.filter(|topic| self.targeted_topics.contains(&topic.id));
-        let all = hidden.fold(all, |all, topic| all.wrapping_add(topic.fingerprint()));
-        *self.subscribed_fingerprint.insert((all ^ all >> 64) as i64)
+        for topic in hidden.filter(|topic| self.targeted_topics.contains(&topic.id)) {
+            combined = combined.wrapping_add(topic.fingerprint());
+        }
+        *self.subscribed_fingerprint.insert((combined ^ (combined >> 64)) as i64)
     }
 
-    /// Some may come twice.
+    /// The topics that a member subscribes to, by name or by pattern. A topic that matches both ways comes twice.
     fn subscribed_topics_of<'a>(
         &'a self,
-        profile: &'a ConsumerMemberMetadata,
+        metadata: &'a ConsumerMemberMetadata,
         image: &'a MetadataImage,
     ) -> impl Iterator<Item = &'a Arc<Topic>> {
-        profile
+        metadata
             .topics
             .iter()
             .filter_map(|name| image.topic_named(name))
-            .chain(self.topics_matching_pattern(profile, image, true))
+            .chain(self.topics_matching_pattern(metadata, image, true))
     }
 
-    /// Of the topics that fit a member's pattern, those that it may see, or else the others.
+    /// The topics that match a member's pattern: those that it may describe if `visible`, and otherwise those that it
+    /// may not.
     fn topics_matching_pattern<'a>(
         &'a self,
-        profile: &'a ConsumerMemberMetadata,
+        metadata: &'a ConsumerMemberMetadata,
         image: &'a MetadataImage,
-        are_seen: bool,
+        visible: bool,
     ) -> impl Iterator<Item = &'a Arc<Topic>> {
-        let is_seen = |topic: &Topic| match &profile.viewer {
+        let is_visible = |topic: &Topic| match &metadata.viewer {
             Some(viewer) => viewer.may_describe(&topic.name, &image.access.acls),
-            None => !self.hides_topics || self.targeted_topics.contains(&topic.id),
+            None => !self.filters_by_acl || self.targeted_topics.contains(&topic.id),
         };
-        let matched = profile.pattern.iter().filter_map(|pattern| self.pattern_matches.get(pattern)).flatten();
-        matched.filter(move |topic| is_seen(topic) == are_seen)
+        let matched = metadata.pattern.iter().filter_map(|pattern| self.pattern_matches.get(pattern)).flatten();
+        matched.filter(move |topic| is_visible(topic) == visible)
     }
 }
 
 impl ConsumerGroup {
-    /// The names that any member subscribes to.
+    /// The names of the existing topics that any member subscribes to.
     pub fn subscribed_topics(&mut self, image: &MetadataImage) -> BTreeSet<String> {
         self.subscriptions.refresh(&self.members, image);
         let topics =
@@ -131,21 +147,23 @@ impl ConsumerGroup {
         topics.map(|topic| topic.name.to_string()).collect()
     }
 
-    /// Raises the group's epoch if it must, or if a subscribed topic has come, grown or gone.
-    pub(super) fn maybe_bump_group_epoch(&mut self, must_raise: bool, image: &MetadataImage) {
-        let (epochs, topics_fingerprint) = (self.epochs(), self.subscriptions.refresh(&self.members, image));
-        if must_raise || topics_fingerprint != epochs.topics_fingerprint {
+    /// Bumps the group epoch if `must_bump`, or if a subscribed topic has been created, has grown or has been deleted.
+    pub(super) fn maybe_bump_group_epoch(&mut self, must_bump: bool, image: &MetadataImage) {
+        let epochs = self.epochs();
+        let topics_fingerprint = self.subscriptions.refresh(&self.members, image);
+        if must_bump || topics_fingerprint != epochs.topics_fingerprint {
             self.epochs = Some(GroupEpochs { group: epochs.group.saturating_add(1), topics_fingerprint, ..epochs });
         }
     }
 
-    /// For after [`Self::review_epoch`].
+    /// Runs the assignor if the targets are older than the group epoch. Call it after [`Self::maybe_bump_group_epoch`],
+    /// which refreshes the cache.
     pub(super) fn update_target_assignment(&mut self, image: &MetadataImage) {
         let epochs = self.epochs();
         if epochs.assignment == epochs.group {
             return;
         }
-        // A static member keeps its place in this order, and so its ranges, whatever its member id.
+        // Sort by instance id, so that a static member keeps its position, and so its ranges, whatever its member id.
         let mut members = Vec::from_iter(&self.members);
         members.sort_by_key(|(_, member)| (member.metadata.instance_id.is_none(), &member.metadata.instance_id));
         let subscriber = |&(_, member): &(_, &ConsumerMember)| Subscriber {
@@ -158,10 +176,12 @@ impl ConsumerGroup {
         };
         let mut subscribers = Vec::from_iter(members.iter().map(subscriber));
         assign(self.preferred_assignor(), &mut subscribers);
-        let moved = members.into_iter().zip(subscribers).filter(|((_, member), new)| member.target != new.target);
-        let moved =
-            moved.map(|((id, member), new)| (id.clone(), ConsumerMember { target: new.target, ..member.clone() }));
-        Vec::from_iter(moved).into_iter().for_each(|(id, member)| self.set_member(&id, Some(member)));
+        let changed = members.into_iter().zip(subscribers).filter(|((_, member), new)| member.target != new.target);
+        let changed =
+            changed.map(|((id, member), new)| (id.clone(), ConsumerMember { target: new.target, ..member.clone() }));
+        for (id, member) in Vec::from_iter(changed) {
+            self.set_member(&id, Some(member));
+        }
         self.epochs = Some(GroupEpochs { assignment: epochs.group, ..epochs });
     }
 }

@@ -1,4 +1,4 @@
-//! One group: its offsets, and its members under one protocol or the other.
+//! One group: its offsets, and its members under either the classic or the consumer protocol.
 
 mod migration;
 mod offsets;
@@ -12,7 +12,7 @@ use floodmark_metadata::MetadataImage;
 use floodmark_wire::{ApiError, Cursor, ErrorCode, Malformed, ProducerId};
 use tokio::time::Instant;
 
-use crate::classic::{ClassicGroup, JoinResponder, SyncResponder};
+use crate::classic::{ClassicGroup, JoinResponder, SyncResponder, respond};
 use crate::consumer::ConsumerGroup;
 use crate::offsets::GroupOffsetStore;
 use crate::records::GroupRecordKind;
@@ -23,14 +23,15 @@ use crate::{
     SyncGroupParams,
 };
 
-/// The group is classic unless `consumer` exists, and then `classic` is blank.
+/// A group, which passes each request to the protocol that it uses. That is the consumer protocol if `consumer` exists,
+/// and `classic` is then vacant. Otherwise it is the classic protocol.
 pub(crate) struct Group {
     id: Arc<str>,
     config: GroupConfig,
     classic: ClassicGroup,
     consumer: ConsumerGroup,
     offsets: GroupOffsetStore,
-    /// Whether its last offsets were deleted one by one, which leaves it standing until the next sweep.
+    /// Set by OffsetDelete. A group whose last offsets were deleted that way still exists until the next expiry check.
     outlives_offsets: bool,
 }
 
@@ -39,7 +40,7 @@ impl TimerMapItem for Group {
         self.classic.next_deadline().or_else(|| self.consumer.next_deadline())
     }
 
-    /// In mid-replay, members may be known before their group is.
+    /// During a replay a member's records may come before its group's, so a group that has members is never vacant.
     fn is_vacant(&self) -> bool {
         !self.exists() && self.consumer.is_empty()
     }
@@ -47,8 +48,8 @@ impl TimerMapItem for Group {
 
 impl Group {
     pub fn new(id: Arc<str>, config: GroupConfig) -> Self {
-        let (classic, consumer) =
-            (ClassicGroup::new(id.clone(), config), ConsumerGroup::new(id.clone(), config.consumers));
+        let classic = ClassicGroup::new(id.clone(), config);
+        let consumer = ConsumerGroup::new(id.clone(), config.consumers);
         Self { id, config, classic, consumer, offsets: GroupOffsetStore::default(), outlives_offsets: false }
     }
 
@@ -56,12 +57,12 @@ impl Group {
         !self.classic.is_vacant() || self.consumer.exists() || !self.offsets.is_empty() || self.outlives_offsets
     }
 
-    /// What its members count for against `max.members.per.partition`.
+    /// The slots that the group's members take out of `max.members.per.partition`.
     pub fn member_slots(&self) -> usize {
         self.classic.member_slots() + self.consumer.member_slots()
     }
 
-    /// Those that one member, or the one that it replaces, already has.
+    /// The slots that `member`, or the static member that it replaces, already takes.
     pub fn member_slots_of(&self, member: &MemberIdentity) -> usize {
         self.classic.member_slots_of(member) + self.consumer.member_slots_of(member)
     }
@@ -74,24 +75,32 @@ impl Group {
         self.exists().then(|| if self.consumer.exists() { self.consumer.describe() } else { self.classic.describe() })
     }
 
-    /// `unique` is never the same twice.
-    pub fn join(&mut self, join: JoinGroupParams, unique: &str, reply: JoinResponder, step: &mut StepContext<'_>) {
+    /// Handles JoinGroup. The response goes to `responder`. `unique_suffix` completes a new member id, and must never
+    /// repeat.
+    pub fn join(
+        &mut self,
+        join: JoinGroupParams,
+        unique_suffix: &str,
+        responder: JoinResponder,
+        step: &mut StepContext<'_>,
+    ) {
         if !self.consumer.is_empty() {
-            return drop(reply.send(
-                self.change_consumer_group(step, |group, step| group.consumer.classic_join(join, unique, step)),
-            ));
+            let result =
+                self.change_consumer_group(step, |group, step| group.consumer.classic_join(join, unique_suffix, step));
+            respond(responder, result);
+            return;
         }
         match self.drop_consumer_protocol(step) {
-            Ok(()) => self.classic.join(join, unique, reply, step),
-            Err(error) => drop(reply.send(Err(error.into()))),
+            Ok(()) => self.classic.join(join, unique_suffix, responder, step),
+            Err(error) => respond(responder, Err(error.into())),
         }
     }
 
-    pub fn sync_group(&mut self, sync: SyncGroupParams, reply: SyncResponder, step: &mut StepContext<'_>) {
+    pub fn sync_group(&mut self, params: SyncGroupParams, responder: SyncResponder, step: &mut StepContext<'_>) {
         if self.consumer.exists() {
-            drop(reply.send(self.consumer.classic_sync(sync, step)))
+            respond(responder, self.consumer.classic_sync(params, step));
         } else {
-            self.classic.sync_group(sync, reply, step)
+            self.classic.sync_group(params, responder, step);
         }
     }
 
@@ -101,51 +110,56 @@ impl Group {
         generation: i32,
         step: &StepContext<'_>,
     ) -> Result<(), ErrorCode> {
-        match self.consumer.exists() {
-            true => self.consumer.classic_heartbeat(identity, generation, step),
-            false => self.classic.heartbeat(identity, generation, step.now),
+        if self.consumer.exists() {
+            self.consumer.classic_heartbeat(identity, generation, step)
+        } else {
+            self.classic.heartbeat(identity, generation, step.now)
         }
     }
 
     pub fn leave(
         &mut self,
-        leavers: &[MemberIdentity],
+        leaving_members: &[MemberIdentity],
         step: &mut StepContext<'_>,
     ) -> Result<Vec<Result<(), ErrorCode>>, ErrorCode> {
-        match self.consumer.exists() {
-            true => {
-                self.change_consumer_group(step, |group, step| Ok(group.consumer.classic_leave(leavers, step.image)))
-            }
-            false => Ok(self.classic.leave(leavers, step)),
+        if self.consumer.exists() {
+            self.change_consumer_group(step, |group, step| {
+                Ok(group.consumer.classic_leave(leaving_members, step.image))
+            })
+        } else {
+            Ok(self.classic.leave(leaving_members, step))
         }
     }
 
     pub fn consumer_heartbeat(
         &mut self,
-        beat: ConsumerHeartbeat,
+        request: ConsumerHeartbeat,
         step: &mut StepContext<'_>,
     ) -> Result<ConsumerHeartbeatResult, ApiError> {
         self.change_consumer_group(step, |group, step| {
             if !group.consumer.exists() {
-                group.switch_to_consumer_protocol(&beat, step)?;
+                group.switch_to_consumer_protocol(&request, step)?;
             }
-            group.consumer.heartbeat(beat, step)
+            group.consumer.heartbeat(request, step)
         })
     }
 
+    /// Deletes the group's offsets and records. The group must have no members.
     pub fn delete(&mut self, step: &mut StepContext<'_>) -> Result<(), ErrorCode> {
-        match (self.exists(), self.is_empty()) {
-            (false, _) => return Err(ErrorCode::GroupIdNotFound),
-            (true, false) => return Err(ErrorCode::NonEmptyGroup),
-            (true, true) => self.offsets.remove_where(&self.id, |_, _| true, step)?,
+        if !self.exists() {
+            return Err(ErrorCode::GroupIdNotFound);
         }
+        if !self.is_empty() {
+            return Err(ErrorCode::NonEmptyGroup);
+        }
+        self.offsets.remove_where(&self.id, |_, _| true, step)?;
         self.drop_consumer_protocol(step)?;
         step.journal.append(&mut self.classic.tombstone().into_iter())?;
         *self = Self::new(self.id.clone(), self.config);
         Ok(())
     }
 
-    /// `key` is what follows the group's name.
+    /// Applies one of this group's records. `key` is the rest of the record's key, after the group id.
     pub fn replay(
         &mut self,
         kind: GroupRecordKind,
@@ -165,15 +179,18 @@ impl Group {
         self.consumer.renew_sessions(now, image);
     }
 
+    /// Handles the timeouts that are due.
     pub fn expire(&mut self, step: &mut StepContext<'_>) {
         if !self.consumer.exists() {
-            return self.classic.expire(step);
+            self.classic.expire(step);
+            return;
         }
         let removed: Result<(), ErrorCode> = self.change_consumer_group(step, |group, step| {
             group.consumer.expire(step);
             Ok(())
         });
-        // Nobody can have been heard while the journal takes nothing. A timeout may be zero, and must not fall due again now.
+        // While the journal refuses writes, heartbeats may be failing too, so every session starts again. The backoff
+        // is added because a timeout may be zero, and would otherwise be due again at once.
         if removed.is_err() {
             self.consumer.renew_sessions(step.now + EXPIRY_RETRY_BACKOFF, step.image);
         }
@@ -183,22 +200,31 @@ impl Group {
         self.classic.is_empty() && self.consumer.is_empty()
     }
 
-    /// Lets `work` change the consumer group. All that it does is written and kept, or else undone.
+    /// Runs `work`, which changes the consumer group in memory. Its changes are either all written or all rolled back.
     fn change_consumer_group<T, E: From<ErrorCode>>(
         &mut self,
         step: &mut StepContext<'_>,
         work: impl FnOnce(&mut Self, &StepContext<'_>) -> Result<T, E>,
     ) -> Result<T, E> {
-        let done = work(self, step).inspect_err(|_| self.consumer.roll_back())?;
-        self.write_consumer_changes(self.classic.tombstone().filter(|_| self.consumer.exists()), step)?;
+        let value = match work(self, step) {
+            Ok(value) => value,
+            Err(error) => {
+                self.consumer.roll_back();
+                return Err(error);
+            }
+        };
+        // If `work` has upgraded a classic group, its record is deleted in the same batch.
+        let classic_tombstone = self.classic.tombstone().filter(|_| self.consumer.exists());
+        self.write_consumer_changes(classic_tombstone, step)?;
         if self.consumer.exists() {
             self.classic.reset();
             self.downgrade_if_all_classic(step);
         }
-        Ok(done)
+        Ok(value)
     }
 
-    /// In one batch with the classic group's record, if there is one, so that a group never has both protocols.
+    /// Writes the consumer group's changes, or rolls them back if that fails. The `classic` record or tombstone goes in
+    /// the same batch, so that the log never shows a group with both protocols.
     fn write_consumer_changes(
         &mut self,
         classic: Option<CoordinatorRecord>,

@@ -1,4 +1,4 @@
-//! Who may commit, fetch and delete a group's offsets, and when they expire.
+//! The rules for a group's offsets: who may commit, fetch and delete them, and when they expire.
 
 use std::collections::BTreeSet;
 
@@ -11,25 +11,31 @@ use crate::runtime::{StepContext, TransactionContext};
 use crate::{CommittedOffset, GroupOffsetStore, MemberIdentity, OffsetRequester, TopicPartition};
 
 impl Group {
+    /// Checks that `requester` may commit for this group, then commits `offsets`.
     pub fn commit_offsets(
         &mut self,
-        claim: &OffsetRequester,
-        within: Option<TransactionContext>,
+        requester: &OffsetRequester,
+        transaction: Option<TransactionContext>,
         offsets: Vec<(TopicPartition, CommittedOffset)>,
         step: &mut StepContext<'_>,
     ) -> Result<(), ErrorCode> {
         let partitions = offsets.iter().map(|(partition, offset)| PartitionId::new(offset.topic_id, partition.index));
-        let admitted = match self.consumer.exists() {
-            _ if claim.epoch >= 0 && !self.exists() => Err(ErrorCode::GroupIdNotFound),
-            // An older producer cannot say which member it commits for.
-            _ if within.is_some() && claim.epoch < 0 && claim.identity == MemberIdentity::default() => Ok(()),
-            true => self.consumer.validate_offset_commit(claim, partitions),
-            false => self.classic.validate_offset_commit(&claim.identity, claim.epoch, step.now),
+        // An older transactional producer cannot say which member it commits for.
+        let is_anonymous_producer =
+            transaction.is_some() && requester.epoch < 0 && requester.identity == MemberIdentity::default();
+        let validation = if requester.epoch >= 0 && !self.exists() {
+            Err(ErrorCode::GroupIdNotFound)
+        } else if is_anonymous_producer {
+            Ok(())
+        } else if self.consumer.exists() {
+            self.consumer.validate_offset_commit(requester, partitions)
+        } else {
+            self.classic.validate_offset_commit(&requester.identity, requester.epoch, step.now)
         };
-        match (admitted, within) {
-            // A rebalance is no obstacle, since a partition's next owner waits for pending offsets.
+        match (validation, transaction) {
+            // A transaction may commit during a rebalance, because a partition's next owner waits for pending offsets.
             (Ok(()), _) | (Err(ErrorCode::RebalanceInProgress), Some(_)) => {
-                self.offsets.commit(&self.id, within, offsets, step)
+                self.offsets.commit(&self.id, transaction, offsets, step)
             }
             (Err(ErrorCode::GroupIdNotFound | ErrorCode::StaleMemberEpoch), Some(_)) => {
                 Err(ErrorCode::IllegalGeneration)
@@ -46,13 +52,19 @@ impl Group {
         &self.offsets
     }
 
-    /// Only members of the consumer protocol say who they are.
-    pub fn offsets_for(&self, claim: Option<&OffsetRequester>) -> Result<&GroupOffsetStore, ErrorCode> {
-        claim.filter(|_| self.consumer.exists()).map(|claim| self.consumer.validate_offset_fetch(claim)).transpose()?;
+    /// The group's offsets, after checking the member id and epoch of any `requester`. Only members of the consumer
+    /// protocol give those when they fetch.
+    pub fn offsets_for(&self, requester: Option<&OffsetRequester>) -> Result<&GroupOffsetStore, ErrorCode> {
+        if let Some(requester) = requester
+            && self.consumer.exists()
+        {
+            self.consumer.validate_offset_fetch(requester)?;
+        }
         Ok(&self.offsets)
     }
 
-    /// Returns the topics whose offsets have stayed, because the group reads them.
+    /// Deletes the offsets of `partitions`, except in topics that the group subscribes to. Returns the subscribed
+    /// topics.
     pub fn delete_offsets(
         &mut self,
         partitions: &BTreeSet<TopicPartition>,
@@ -61,36 +73,40 @@ impl Group {
         if !self.exists() {
             return Err(ErrorCode::GroupIdNotFound);
         }
-        let read = self.subscribed_topics(step.image).ok_or(ErrorCode::NonEmptyGroup)?;
+        let subscribed = self.subscribed_topics(step.image).ok_or(ErrorCode::NonEmptyGroup)?;
         self.outlives_offsets = true;
         self.offsets.remove_where(
             &self.id,
-            |each, _| partitions.contains(each) && !read.contains(&each.topic),
+            |partition, _| partitions.contains(partition) && !subscribed.contains(&partition.topic),
             step,
         )?;
-        Ok(read)
+        Ok(subscribed)
     }
 
-    /// Deletes the offsets that have expired or lost their topic, and then the group if nothing is left of it.
+    /// Deletes the offsets that have expired or whose topic is gone, and then the group itself if nothing is left of
+    /// it. Offsets in a subscribed topic never expire.
     pub fn expire_offsets(&mut self, step: &mut StepContext<'_>) -> Result<(), ErrorCode> {
-        let (image, now_ms, retention_ms) = (step.image, step.wall_clock_ms, self.config.offset_retention_ms);
-        // In mid-rebalance nobody knows what a classic group reads.
-        let read = self.subscribed_topics(image).filter(|_| self.classic.is_empty() || self.classic.is_stable());
+        let image = step.image;
+        let now_ms = step.wall_clock_ms;
+        let retention_ms = self.config.offset_retention_ms;
+        // During a classic rebalance the subscriptions are unknown, so no offset expires.
+        let subscribed = self.subscribed_topics(image).filter(|_| self.classic.is_empty() || self.classic.is_stable());
         let empty_since_ms = self.classic.empty_since_ms().unwrap_or(i64::MIN);
         let pending = self.offsets.pending_partitions();
-        let is_over = |partition: &TopicPartition, offset: &CommittedOffset| {
-            let usual_end_ms = offset.committed_ms.max(empty_since_ms).saturating_add(retention_ms);
-            let is_unread = read.as_ref().is_some_and(|read| !read.contains(&partition.topic));
-            let has_expired = is_unread && now_ms >= offset.expires_ms.unwrap_or(usual_end_ms);
-            // A tombstone would take the pending offset along.
+        let should_remove = |partition: &TopicPartition, offset: &CommittedOffset| {
+            let default_expiry_ms = offset.committed_ms.max(empty_since_ms).saturating_add(retention_ms);
+            let is_unsubscribed = subscribed.as_ref().is_some_and(|subscribed| !subscribed.contains(&partition.topic));
+            let has_expired = is_unsubscribed && now_ms >= offset.expires_ms.unwrap_or(default_expiry_ms);
+            // A partition with a pending offset is skipped, because its tombstone would delete the pending offset too.
             !pending.contains(partition) && (has_expired || !offset.is_current(image))
         };
-        self.offsets.remove_where(&self.id, is_over, step)?;
-        let is_left_over =
+        self.offsets.remove_where(&self.id, should_remove, step)?;
+        let is_unused =
             self.exists() && self.is_empty() && self.offsets.is_empty() && !self.classic.has_pending_members();
-        if is_left_over { self.delete(step) } else { Ok(()) }
+        if is_unused { self.delete(step) } else { Ok(()) }
     }
 
+    /// The topics that the members subscribe to. `None` if the members are not consumers.
     fn subscribed_topics(&mut self, image: &MetadataImage) -> Option<BTreeSet<String>> {
         if self.consumer.exists() {
             Some(self.consumer.subscribed_topics(image))

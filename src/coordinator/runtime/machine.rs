@@ -1,4 +1,4 @@
-//! What a state machine gives the runtime, and what it is given.
+//! The interface between the coordinator runtime and the state machines that it runs.
 
 use std::time::Duration;
 
@@ -8,29 +8,34 @@ use floodmark_wire::records::TransactionMarker;
 use floodmark_wire::{ErrorCode, LeaderEpoch, Malformed, ProducerId, ProducerIdAndEpoch};
 use tokio::time::Instant;
 
-/// For a timer whose work the journal has refused.
+/// How long to wait before handling a timeout again, after the journal has refused its write.
 pub const EXPIRY_RETRY_BACKOFF: Duration = Duration::from_secs(1);
 
+/// The logic of a coordinator. The runtime keeps one `State` for each partition that this broker leads.
 pub trait CoordinatorStateMachine: Clone + Send + Sync + 'static {
     type State: Default + Send + 'static;
 
+    /// Applies one record of the log, while the partition is being loaded.
     fn replay(&self, state: &mut Self::State, record: ReplayedRecord<'_>) -> Result<(), Malformed>;
-    /// For each marker in the log, replayed or new.
+    /// Applies a transaction marker, whether it is being replayed or has just been appended.
     fn end_transaction(&self, _state: &mut Self::State, _marker: TransactionMarker) {}
-    /// Called once, after the last replay.
+    /// Called once, after the last record is replayed and before any request is served.
     fn on_loaded(&self, state: &mut Self::State, step: &mut StepContext<'_>);
+    /// When [`Self::expire`] must next be called.
     fn next_deadline(&self, state: &Self::State) -> Option<Instant>;
+    /// Handles the timeouts that are due.
     fn expire(&self, state: &mut Self::State, step: &mut StepContext<'_>);
 }
 
+/// A record that was read from the log. A `value` of `None` is a tombstone.
 pub struct ReplayedRecord<'a> {
     pub key: &'a [u8],
     pub value: Option<&'a [u8]>,
-    /// The producer of the transaction that it is part of.
+    /// The producer whose transaction the record is part of, if any.
     pub transaction: Option<ProducerId>,
 }
 
-/// What a machine is given for one step.
+/// Everything that a state machine gets from outside for one step: a request or a timeout, run under the shard's lock.
 pub struct StepContext<'a> {
     pub now: Instant,
     pub wall_clock_ms: i64,
@@ -39,7 +44,7 @@ pub struct StepContext<'a> {
     pub journal: &'a mut dyn CoordinatorJournal,
 }
 
-/// A key with its value, or with none to delete it.
+/// A record to append: a key, with a value or with `None` for a tombstone.
 pub type CoordinatorRecord = (Vec<u8>, Option<Vec<u8>>);
 
 /// The transaction that a write is part of.
@@ -49,8 +54,10 @@ pub struct TransactionContext {
     pub guard: Option<VerificationGuard>,
 }
 
+/// The log that a state machine appends to. An append returns before its records are committed.
 pub trait CoordinatorJournal {
-    /// Appends the keys and values as one batch, or none of them. As in Kafka, one that is too large has no code of its own.
+    /// Appends all of `records` as one batch, or none of them. As in Kafka, a batch that is too large fails with
+    /// UNKNOWN_SERVER_ERROR.
     fn append(&mut self, records: &mut dyn Iterator<Item = CoordinatorRecord>) -> Result<(), ErrorCode> {
         self.append_in_transaction(None, records).map_err(|error| match error {
             ErrorCode::MessageTooLarge => ErrorCode::UnknownServerError,
@@ -58,9 +65,11 @@ pub trait CoordinatorJournal {
         })
     }
 
+    /// Like [`Self::append`], as part of `transaction` if there is one. A batch that is too large fails with
+    /// MESSAGE_TOO_LARGE.
     fn append_in_transaction(
         &mut self,
-        within: Option<TransactionContext>,
+        transaction: Option<TransactionContext>,
         records: &mut dyn Iterator<Item = CoordinatorRecord>,
     ) -> Result<(), ErrorCode>;
 }
@@ -69,6 +78,7 @@ pub trait CoordinatorJournal {
 pub(crate) mod tests {
     use super::*;
 
+    /// A journal in memory, which refuses writes while `is_down`.
     #[derive(Default)]
     pub struct TestJournal {
         pub records: Vec<CoordinatorRecord>,

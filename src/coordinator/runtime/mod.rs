@@ -1,8 +1,8 @@
-//! Runs one state machine for each partition of an internal topic that this broker leads.
+//! Runs one state machine, called a shard, for each partition of an internal topic that this broker leads.
 //!
-//! A machine's memory always matches the end of its log: it changes durable state only once [`Journal::append`] has
-//! succeeded. Replies then wait for the high watermark to reach that end within the same leader epoch, so no client
-//! is ever told something that a new coordinator could fail to know.
+//! A shard's memory always matches the end of its log: a change to stored state is kept only if
+//! [`CoordinatorJournal::append`] succeeds. Responses then wait for the high watermark to reach that end within the
+//! same leader epoch, so no client is ever told something that a new coordinator might not know.
 
 mod machine;
 mod shard;
@@ -19,12 +19,14 @@ use parking_lot::Mutex;
 pub use machine::*;
 pub use shard::Shard;
 
+/// The shards of one internal topic on this broker.
 pub struct CoordinatorRuntime<M: CoordinatorStateMachine> {
     host: Host,
     replicas: ReplicaManager,
     topic: &'static str,
     machine: M,
     commit_timeout: Duration,
+    /// The shards, by partition index.
     shards: Mutex<BTreeMap<i32, RunningShard<M>>>,
 }
 
@@ -48,31 +50,42 @@ impl<M: CoordinatorStateMachine> CoordinatorRuntime<M> {
         loop {
             let topic = images.borrow_and_update().topic_named(self.topic).cloned();
             match topic {
-                Some(topic) => (0..topic.partition_count)
-                    .for_each(|index| drop(self.reconcile_shard(PartitionId::new(topic.id, index)))),
-                None => std::mem::take(&mut *self.shards.lock()).into_values().for_each(|(shard, _)| shard.unload()),
+                Some(topic) => {
+                    for index in 0..topic.partition_count {
+                        self.reconcile_shard(PartitionId::new(topic.id, index));
+                    }
+                }
+                None => {
+                    let mut shards = self.shards.lock();
+                    for (shard, _task) in std::mem::take(&mut *shards).into_values() {
+                        shard.unload();
+                    }
+                }
             }
             images.next_change().await;
         }
     }
 
-    /// The partition that holds `key`, chosen as Kafka chooses it.
+    /// The partition that holds `key`, chosen by Java's string hash as in Kafka. `None` until the topic exists.
     pub fn partition_for(&self, key: &str) -> Option<PartitionId> {
         let topic = self.replicas.image().topic_named(self.topic)?.clone();
         let java_hash = key.encode_utf16().fold(0i32, |hash, unit| hash.wrapping_mul(31).wrapping_add(unit.into()));
         Some(PartitionId::new(topic.id, java_hash.checked_abs().unwrap_or(0) % topic.partition_count))
     }
 
+    /// The loaded shard that holds `key`.
     pub async fn shard_for(&self, key: &str) -> Result<Arc<Shard<M>>, ErrorCode> {
         self.loaded_shard(self.partition_for(key).ok_or(ErrorCode::NotCoordinator)?).await
     }
 
+    /// The shard of partition `id`, after a brief wait if it is still loading.
     pub async fn loaded_shard(&self, id: PartitionId) -> Result<Arc<Shard<M>>, ErrorCode> {
         let shard = self.reconcile_shard(id).ok_or(ErrorCode::NotCoordinator)?;
-        shard.wait_until_loaded().await.map(|()| shard)
+        shard.wait_until_loaded().await?;
+        Ok(shard)
     }
 
-    /// All that this broker leads, once they are loaded.
+    /// The shards of all the partitions that this broker leads, once they are loaded.
     pub async fn loaded_shards(&self) -> Result<Vec<Arc<Shard<M>>>, ErrorCode> {
         let shards = self.led_shards();
         for shard in &shards {
@@ -81,6 +94,7 @@ impl<M: CoordinatorStateMachine> CoordinatorRuntime<M> {
         Ok(shards)
     }
 
+    /// The shards of all the partitions that this broker leads, whether or not they are loaded.
     pub fn led_shards(&self) -> Vec<Arc<Shard<M>>> {
         let topic = self.replicas.image().topic_named(self.topic).cloned();
         let ids =
@@ -88,7 +102,8 @@ impl<M: CoordinatorStateMachine> CoordinatorRuntime<M> {
         ids.filter_map(|id| self.reconcile_shard(id)).collect()
     }
 
-    /// Waits until all that `shard` has shown is committed, and makes sure that no successor could have shown more.
+    /// Checks that this broker is still the partition's leader, so that no successor can have newer state. Then it
+    /// waits until everything in `shard` is committed.
     pub async fn confirm_leadership(&self, shard: &Shard<M>) -> Result<(), ErrorCode> {
         if !self.replicas.unconfirmed_leaderships([shard.replica.id()]).await.is_empty() {
             return Err(ErrorCode::NotCoordinator);
@@ -96,7 +111,8 @@ impl<M: CoordinatorStateMachine> CoordinatorRuntime<M> {
         shard.wait_for_commit().await
     }
 
-    /// The shard for the epoch in which this broker leads `id` now, if it does.
+    /// Returns the shard for the epoch in which this broker currently leads `id`, and starts it if necessary. A shard
+    /// of any other epoch is unloaded. Returns `None` if this broker is not the leader.
     pub fn reconcile_shard(&self, id: PartitionId) -> Option<Arc<Shard<M>>> {
         let mut shards = self.shards.lock();
         let leading = self.replicas.get(id).and_then(|replica| Some((replica.leading_epoch()?, replica)));
@@ -108,7 +124,9 @@ impl<M: CoordinatorStateMachine> CoordinatorRuntime<M> {
             shards.remove(&id.index);
         }
         let (epoch, replica) = leading?;
-        let (host, replicas, machine) = (self.host.clone(), self.replicas.clone(), self.machine.clone());
+        let host = self.host.clone();
+        let replicas = self.replicas.clone();
+        let machine = self.machine.clone();
         let shard = Arc::new(Shard::new(host, replicas, machine, replica, epoch, self.commit_timeout));
         shards.insert(id.index, (shard.clone(), self.host.spawn(shard.clone().run())));
         Some(shard)

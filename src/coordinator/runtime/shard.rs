@@ -1,4 +1,4 @@
-//! One state machine on its partition: loading it, stepping it, and running its timers.
+//! One state machine on one partition: loading it from the log, running requests on it, and running its timers.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,12 +15,14 @@ use super::{
     CoordinatorJournal, CoordinatorRecord, CoordinatorStateMachine, ReplayedRecord, StepContext, TransactionContext,
 };
 
-/// A request waits this long for a load to end, which spares its client a back-off.
+/// How long a request waits for a shard to finish loading, which spares its client a backoff. A failed load is also
+/// retried after this long.
 const LOAD_TIMEOUT: Duration = Duration::from_secs(1);
 const COMMIT_RETRY_BACKOFF: Duration = Duration::from_millis(200);
+/// The most bytes that a batch may decompress to while it is replayed.
 const MAX_BATCH_BYTES: usize = 128 << 20;
 
-/// One partition, for one leader epoch.
+/// The state machine of one partition, for one leader epoch.
 pub struct Shard<M: CoordinatorStateMachine> {
     host: Host,
     replicas: ReplicaManager,
@@ -28,12 +30,15 @@ pub struct Shard<M: CoordinatorStateMachine> {
     pub(super) replica: Arc<Replica>,
     pub epoch: LeaderEpoch,
     commit_timeout: Duration,
-    /// `None` before the load has ended and after the epoch has. Dropping the state fails whatever is parked in it.
+    /// `None` before the load has finished and after the epoch has ended. Dropping the state fails any request that is
+    /// waiting in it.
     state: Mutex<Option<M::State>>,
     stage: watch::Sender<ShardStage>,
+    /// Wakes the timer task when a step has changed the next deadline.
     deadline_moved: Notify,
 }
 
+/// A shard only ever moves forward through these stages.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum ShardStage {
     Loading,
@@ -50,15 +55,20 @@ impl<M: CoordinatorStateMachine> Shard<M> {
         epoch: LeaderEpoch,
         commit_timeout: Duration,
     ) -> Self {
-        let (state, stage, deadline_moved) = (Mutex::new(None), watch::Sender::new(ShardStage::Loading), Notify::new());
+        let state = Mutex::new(None);
+        let stage = watch::Sender::new(ShardStage::Loading);
+        let deadline_moved = Notify::new();
         Self { host, replicas, machine, replica, epoch, commit_timeout, state, stage, deadline_moved }
     }
 
+    /// Runs `work` on the state, under the shard's lock. Fails with NOT_COORDINATOR if the state is not loaded.
     pub fn step<T>(&self, work: impl FnOnce(&mut M::State, &mut StepContext<'_>) -> T) -> Result<T, ErrorCode> {
         let mut state = self.state.lock();
         let state = state.as_mut().ok_or(ErrorCode::NotCoordinator)?;
         let deadline = self.machine.next_deadline(state);
-        let (now, wall_clock_ms, image) = (Instant::now(), self.host.wall_clock_ms(), &*self.replicas.image());
+        let now = Instant::now();
+        let wall_clock_ms = self.host.wall_clock_ms();
+        let image = &*self.replicas.image();
         let result = work(
             state,
             &mut StepContext { now, wall_clock_ms, coordinator_epoch: self.epoch, image, journal: &mut &*self },
@@ -69,7 +79,7 @@ impl<M: CoordinatorStateMachine> Shard<M> {
         Ok(result)
     }
 
-    /// Waits until all that has been written so far is committed.
+    /// Waits until everything that has been appended so far is committed, for the commit timeout at most.
     pub async fn wait_for_commit(&self) -> Result<(), ErrorCode> {
         let commit = self.replica.commit_waiter_for_log_end(self.epoch).map_err(to_coordinator_error)?;
         timeout(self.commit_timeout, commit.wait())
@@ -78,23 +88,26 @@ impl<M: CoordinatorStateMachine> Shard<M> {
             .map_err(to_coordinator_error)
     }
 
-    /// Waits for as long as that takes, or the epoch lasts.
+    /// Waits until everything that has been appended so far is committed, however long that takes. If the epoch ends it
+    /// never returns, so the caller must be cancelled then.
     pub async fn wait_for_commit_with_retries(&self) {
         while self.wait_for_commit().await.is_err() {
             sleep(COMMIT_RETRY_BACKOFF).await;
         }
     }
 
-    /// Writes a marker, and has the machine act on it. Errors are those of the log.
+    /// Appends a transaction marker, and applies it to the state. Its errors are a partition leader's, not a
+    /// coordinator's.
     pub fn append_marker(
         &self,
         marker: TransactionMarker,
-        warrant: Option<VerificationGuard>,
+        guard: Option<VerificationGuard>,
     ) -> Result<CommitWaiter, ErrorCode> {
         let mut state = self.state.lock();
         let state = state.as_mut().ok_or(ErrorCode::NotLeaderOrFollower)?;
-        // A later epoch has a shard of its own, which must not miss the marker.
-        let commit = self.replica.append_marker(marker, Some(self.epoch), warrant)?;
+        // The append requires this shard's epoch. A later epoch has a shard of its own, which would otherwise miss the
+        // marker.
+        let commit = self.replica.append_marker(marker, Some(self.epoch), guard)?;
         self.machine.end_transaction(state, marker);
         Ok(commit)
     }
@@ -103,6 +116,7 @@ impl<M: CoordinatorStateMachine> Shard<M> {
         self.stage.subscribe().wait_until(|&stage| stage == ShardStage::Unloaded).await;
     }
 
+    /// Waits for the load to finish, for [`LOAD_TIMEOUT`] at most.
     pub(super) async fn wait_until_loaded(&self) -> Result<(), ErrorCode> {
         if *self.stage.borrow() > ShardStage::Loading {
             return Ok(());
@@ -117,25 +131,34 @@ impl<M: CoordinatorStateMachine> Shard<M> {
         self.stage.send(ShardStage::Unloaded);
     }
 
+    /// The shard's task: it loads the state, retrying until that succeeds, and then handles timeouts until the shard is
+    /// unloaded.
     pub(super) async fn run(self: Arc<Self>) {
         let mut is_reported = false;
         let state = loop {
             match self.load().await {
                 Ok(state) => break state,
                 Err(_) if self.replica.leading_epoch() != Some(self.epoch) => return,
-                Err(problem) if !std::mem::replace(&mut is_reported, true) => {
+                Err(problem) if !is_reported => {
+                    is_reported = true;
                     tracing::error!("{} cannot be loaded, and its clients must wait: {problem}", self.replica.name());
                 }
                 Err(_) => {}
             }
             sleep(LOAD_TIMEOUT).await;
         };
-        // The last coordinator may have acknowledged more than this replica has heard to be committed.
+        // The previous coordinator may have acknowledged records that this replica does not yet know to be committed.
+        // So the whole log was loaded, and must be committed before anything is served from it.
         self.wait_for_commit_with_retries().await;
         *self.state.lock() = Some(state);
         if self.step(|state, step| self.machine.on_loaded(state, step)).is_ok() {
+            // If the shard has been unloaded meanwhile, it must stay so.
             self.stage.send_if_modified(|stage| {
-                std::mem::replace(stage, ShardStage::Serving.max(*stage)) == ShardStage::Loading
+                let was_loading = *stage == ShardStage::Loading;
+                if was_loading {
+                    *stage = ShardStage::Serving;
+                }
+                was_loading
             });
         }
 
@@ -144,7 +167,10 @@ impl<M: CoordinatorStateMachine> Shard<M> {
             self.machine.next_deadline(state)
         }) {
             match deadline {
-                Some(deadline) => drop(timeout_at(deadline, self.deadline_moved.notified()).await),
+                Some(deadline) => {
+                    // A timeout here is the deadline being reached. Either way, the loop runs `expire` again.
+                    let _ = timeout_at(deadline, self.deadline_moved.notified()).await;
+                }
                 None => self.deadline_moved.notified().await,
             }
         }
@@ -152,16 +178,18 @@ impl<M: CoordinatorStateMachine> Shard<M> {
 
     /// Replays the log to its end, and not just to the high watermark.
     async fn load(&self) -> Result<M::State, Malformed> {
-        let (mut state, mut next) = (M::State::default(), None);
+        let mut state = M::State::default();
+        let mut next_offset = None;
         loop {
-            let chunk = self.replica.read_for_coordinator(next, self.epoch).await.map_err(Malformed::from_error)?;
+            let chunk =
+                self.replica.read_for_coordinator(next_offset, self.epoch).await.map_err(Malformed::from_error)?;
             if chunk.is_empty() {
                 return Ok(state);
             }
             for batch in Batches(chunk) {
                 let batch = batch?;
                 self.replay(&mut state, &batch)?;
-                next = Some(batch.header().end_offset());
+                next_offset = Some(batch.header().end_offset());
             }
             tokio::task::yield_now().await;
         }
@@ -169,25 +197,29 @@ impl<M: CoordinatorStateMachine> Shard<M> {
 
     fn replay(&self, state: &mut M::State, batch: &Batch) -> Result<(), Malformed> {
         if batch.header().is_control() {
-            batch.marker().into_iter().for_each(|marker| self.machine.end_transaction(state, marker));
+            if let Some(marker) = batch.marker() {
+                self.machine.end_transaction(state, marker);
+            }
             return Ok(());
         }
         let transaction = batch.header().transactional_producer().map(|producer| producer.id);
-        batch.records(MAX_BATCH_BYTES)?.iter().try_for_each(|record| {
+        for record in batch.records(MAX_BATCH_BYTES)?.iter() {
             let record = record?;
-            self.machine
-                .replay(state, ReplayedRecord { key: record.key.unwrap_or_default(), value: record.value, transaction })
-        })
+            let key = record.key.unwrap_or_default();
+            self.machine.replay(state, ReplayedRecord { key, value: record.value, transaction })?;
+        }
+        Ok(())
     }
 }
 
 impl<M: CoordinatorStateMachine> CoordinatorJournal for &Shard<M> {
     fn append_in_transaction(
         &mut self,
-        within: Option<TransactionContext>,
+        transaction: Option<TransactionContext>,
         records: &mut dyn Iterator<Item = CoordinatorRecord>,
     ) -> Result<(), ErrorCode> {
-        let (mut batch, now_ms) = (BatchBuilder::default(), self.host.wall_clock_ms());
+        let mut batch = BatchBuilder::default();
+        let now_ms = self.host.wall_clock_ms();
         let max_bytes = self.replica.config().produce.max_batch_bytes;
         for (key, value) in records {
             if batch.push(now_ms, Some(&key), value.as_deref()).size() > max_bytes {
@@ -197,23 +229,26 @@ impl<M: CoordinatorStateMachine> CoordinatorJournal for &Shard<M> {
         if batch.count() == 0 {
             return Ok(());
         }
-        let (batch, warrant) = match within {
-            Some(TransactionContext { producer, guard: warrant }) => {
-                (batch.finish_in_transaction(BatchProducer::without_sequence(producer)), warrant)
+        let (batch, guard) = match transaction {
+            Some(TransactionContext { producer, guard }) => {
+                (batch.finish_in_transaction(BatchProducer::without_sequence(producer)), guard)
             }
             None => (batch.finish(Codec::None, None), None),
         };
-        let terms = AppendOptions {
+        let options = AppendOptions {
             needs_commit: true,
             leader_epoch: Some(self.epoch),
             sequence_if_unknown: None,
-            verification_guard: warrant,
+            verification_guard: guard,
         };
-        self.replica.append(batch, terms).map(drop).map_err(|error| to_coordinator_error(error.code()))
+        // The commit waiter is not needed: callers wait for the end of the log instead.
+        self.replica.append(batch, options).map_err(|error| to_coordinator_error(error.code()))?;
+        Ok(())
     }
 }
 
-/// A client of a coordinator knows nothing of logs, and can only try again here or look elsewhere.
+/// Converts a log's error to one that a coordinator's client understands. Such a client knows nothing of logs, and can
+/// only retry here or look for another coordinator.
 fn to_coordinator_error(error: ErrorCode) -> ErrorCode {
     match error {
         ErrorCode::NotLeaderOrFollower | ErrorCode::KafkaStorageError => ErrorCode::NotCoordinator,

@@ -1,4 +1,4 @@
-//! All that is stored of one transactional id. It is in Kafka's format, so that Kafka's tools can print it.
+//! The stored state of one transactional id. The record is in Kafka's format, so that Kafka's tools can print it.
 
 use std::collections::BTreeSet;
 
@@ -11,9 +11,10 @@ use crate::records::{new_value, read_value};
 
 const KEY_VERSION: i16 = 0;
 const VALUE_VERSION: i16 = 1;
-/// Ours. It is always written, so that the record that ends a transaction is never too large if its last one was not.
+/// Floodmark's own tagged field. It is written even when there is no previous producer, so that the record that ends a
+/// transaction is never too large if the record before it was not.
 const PREVIOUS_PRODUCER_TAG: u32 = 100;
-/// In the order of Kafka's numbers for them.
+/// Each state with Kafka's name for it. A state's position here is the number that is stored.
 const STATES: [(TransactionalIdState, &str); 6] = [
     (TransactionalIdState::Empty, "Empty"),
     (TransactionalIdState::Ongoing, "Ongoing"),
@@ -23,26 +24,30 @@ const STATES: [(TransactionalIdState, &str); 6] = [
     (TransactionalIdState::Complete(TransactionResult::Abort), "CompleteAbort"),
 ];
 
+/// The value of a transactional id's record.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TransactionMetadata {
     pub producer: ProducerIdAndEpoch,
-    /// What the same producer was called until the last change, which it may not have heard of.
+    /// The id and epoch that the same producer had before the last bump. It may have missed the response, and still use
+    /// them in a retry.
     pub(crate) previous_producer: Option<ProducerIdAndEpoch>,
     pub timeout_ms: i32,
     pub state: TransactionalIdState,
     pub partitions: BTreeSet<TopicPartition>,
     pub(crate) updated_ms: i64,
-    /// That of the last transaction, or -1.
+    /// When the current or most recent transaction began, or -1 if there has been none.
     pub started_ms: i64,
 }
 
+/// Kafka's transaction states.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TransactionalIdState {
-    /// The producer has yet to begin a transaction.
+    /// The producer has not begun a transaction yet.
     Empty,
     Ongoing,
-    /// Its markers are being written.
+    /// The result is decided, and the markers are being written.
     Prepare(TransactionResult),
+    /// All the markers are written.
     Complete(TransactionResult),
 }
 
@@ -51,13 +56,13 @@ impl TransactionalIdState {
         STATES[self.number()].1
     }
 
-    /// Kafka has two more, which it never stores.
+    /// Whether `text` is one of Kafka's state names, including the two that Kafka never stores.
     pub fn is_known_name(text: &str) -> bool {
         STATES.iter().map(|&(_, name)| name).chain(["Dead", "PrepareEpochFence"]).any(|name| name == text)
     }
 
     fn number(self) -> usize {
-        STATES.iter().take_while(|&&(phase, _)| phase != self).count()
+        STATES.iter().take_while(|&&(state, _)| state != self).count()
     }
 }
 
@@ -67,7 +72,7 @@ pub fn encode_key(id: &str) -> Vec<u8> {
     key
 }
 
-/// `None` for a kind that a later version has added.
+/// Returns the transactional id in a record's key, or `None` for a kind of key that this version does not know.
 pub fn decode_key(key: &[u8]) -> Result<Option<&str>, Malformed> {
     let mut key = Cursor(key);
     (key.i16()? == KEY_VERSION).then(|| key.string()).transpose()
@@ -75,7 +80,8 @@ pub fn decode_key(key: &[u8]) -> Result<Option<&str>, Malformed> {
 
 impl TransactionMetadata {
     pub(super) fn encode(&self) -> Vec<u8> {
-        let (mut value, mut previous) = (new_value(VALUE_VERSION), Vec::new());
+        let mut value = new_value(VALUE_VERSION);
+        let mut previous_producer = Vec::new();
         put_producer(&mut value, self.producer);
         value.put_i32(self.timeout_ms);
         value.put_u8(self.state.number() as u8);
@@ -86,32 +92,37 @@ impl TransactionMetadata {
         });
         value.put_i64(self.updated_ms);
         value.put_i64(self.started_ms);
-        put_producer(&mut previous, self.previous_producer.unwrap_or(ProducerIdAndEpoch::new(-1, -1)));
-        value.put_tagged_fields(&[(PREVIOUS_PRODUCER_TAG, &previous)]);
+        put_producer(&mut previous_producer, self.previous_producer.unwrap_or(ProducerIdAndEpoch::new(-1, -1)));
+        value.put_tagged_fields(&[(PREVIOUS_PRODUCER_TAG, &previous_producer)]);
         value
     }
 
     pub(super) fn decode(value: &[u8]) -> Result<Self, Malformed> {
         let mut value = read_value(value, VALUE_VERSION)?;
-        let (producer, timeout_ms, number) = (read_producer(&mut value)?, value.i32()?, value.i8()?);
+        let producer = read_producer(&mut value)?;
+        let timeout_ms = value.i32()?;
+        let number = value.i8()?;
         let unknown = || Malformed::new(format!("a transaction has the state {number}"));
-        let &(phase, _) = STATES.get(usize::from(number as u8)).ok_or_else(unknown)?;
+        let &(state, _) = STATES.get(usize::from(number as u8)).ok_or_else(unknown)?;
         let topics: Vec<Vec<_>> = value.compact_list(|value| {
             let topic = value.compact_string()?;
             let partitions =
                 value.compact_list(|value| Ok(TopicPartition { topic: topic.to_owned(), index: value.i32()? }));
             value.tagged_fields().and(partitions)
         })?;
-        let (partitions, updated_ms, started_ms) = (topics.into_iter().flatten().collect(), value.i64()?, value.i64()?);
-        let previous = value.tagged_fields()?.get_mut(&PREVIOUS_PRODUCER_TAG).map(read_producer).transpose()?;
-        let previous = previous.filter(|life| life.id.0 >= 0);
-        Ok(Self { producer, previous_producer: previous, timeout_ms, state: phase, partitions, updated_ms, started_ms })
+        let partitions = topics.into_iter().flatten().collect();
+        let updated_ms = value.i64()?;
+        let started_ms = value.i64()?;
+        let previous_producer =
+            value.tagged_fields()?.get_mut(&PREVIOUS_PRODUCER_TAG).map(read_producer).transpose()?;
+        let previous_producer = previous_producer.filter(|producer| producer.id.0 >= 0);
+        Ok(Self { producer, previous_producer, timeout_ms, state, partitions, updated_ms, started_ms })
     }
 }
 
-fn put_producer(out: &mut Vec<u8>, life: ProducerIdAndEpoch) {
-    out.put_i64(life.id.0);
-    out.put_i16(life.epoch.0);
+fn put_producer(out: &mut Vec<u8>, producer: ProducerIdAndEpoch) {
+    out.put_i64(producer.id.0);
+    out.put_i16(producer.epoch.0);
 }
 
 fn read_producer(cursor: &mut Cursor<'_>) -> Result<ProducerIdAndEpoch, Malformed> {

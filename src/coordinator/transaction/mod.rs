@@ -1,7 +1,8 @@
-//! One transactional id: its producer, and that producer's transaction.
+//! The state machine of one transactional id: its producer, and that producer's transaction.
 //!
-//! Two protocols share this. In the older one a producer keeps its epoch until it is replaced or times out. In the newer
-//! (KIP-890) every transaction ends by raising it, so nothing that is left over from one can pass for part of the next.
+//! It serves two protocols. In the older one, a producer keeps its epoch until it is replaced or times out. In the
+//! newer one (KIP-890), every transaction ends by bumping the epoch, so a delayed request of one transaction cannot
+//! pass for part of the next.
 
 mod machine;
 mod metadata;
@@ -26,51 +27,61 @@ use crate::TopicPartition;
 use crate::runtime::{EXPIRY_RETRY_BACKOFF, StepContext};
 use crate::timer_map::TimerMapItem;
 
-/// Markers may carry it. No producer is given it, since a transaction of its own could not then be fenced.
+/// The highest producer epoch. Markers may carry it, but no producer is given it, because that producer could never be
+/// fenced by a higher one.
 const MAX_EPOCH: ProducerEpoch = ProducerEpoch(i16::MAX);
+/// How long the record of a completed transaction is put off, in case the next transaction's record makes it
+/// unnecessary.
 const COMPLETION_LINGER: Duration = Duration::from_millis(200);
 
+/// One transactional id. Its methods write to the journal, and leave waiting for commits to the caller.
 pub struct Transaction {
     id: Arc<str>,
     config: TransactionConfig,
+    /// `None` if the id is unknown or has expired.
     pub metadata: Option<TransactionMetadata>,
-    /// Rises with each record that this coordinator writes for the id.
+    /// Increases with each record that this coordinator writes for the id.
     pub revision: u64,
-    /// When the status is to be stored, or else the transaction times out, or else the id expires.
+    /// The next timeout. If `metadata` is not stored yet, it is when to store it. Otherwise it is when an open
+    /// transaction times out, or when an idle id expires.
     deadline: Option<Instant>,
+    /// False while a completion is only in memory. See [`Self::complete`].
     is_stored: bool,
+    /// Whether there is a decision that [`Self::take_decision`] has not returned yet.
     has_new_decision: bool,
-    /// Each is dropped when the markers are written.
+    /// The requests that wait for the markers to be written. Dropping a sender wakes its request.
     marker_waiters: Vec<oneshot::Sender<()>>,
-    /// The number of the newest request for the id. An older one that is still waiting has most likely lost its client.
+    /// The number of the newest InitProducerId request. An older one that is still waiting has most likely lost its
+    /// client, and must not fence the newer one.
     newest_init_number: u64,
-    /// The newest connection that has added to the transaction, and the older ones that have tried to end it.
+    /// The newest connection that has added partitions to the open transaction.
     newest_adding_connection: Option<u64>,
+    /// The older connections whose EndTxn has been refused once. See [`Self::end`].
     refused_end_connections: BTreeSet<u64>,
 }
 
-/// A request for the id.
+/// An InitProducerId request.
 #[derive(Clone, Copy, Debug)]
 pub struct InitProducerParams {
-    /// One who had it, and wants a new epoch, says which it has (KIP-360).
+    /// The id and epoch that the producer has now, if it is only asking for a new epoch (KIP-360).
     pub expected_producer: Option<ProducerIdAndEpoch>,
     pub timeout_ms: i32,
-    /// They are numbered as they arrive.
+    /// The request's position in order of arrival.
     pub number: u64,
 }
 
-/// A request to end a transaction.
+/// An EndTxn request.
 #[derive(Clone, Copy, Debug)]
 pub struct EndTransactionParams {
     pub producer: ProducerIdAndEpoch,
     pub result: TransactionResult,
-    /// Whether it is in the newer protocol.
+    /// Whether the request uses the newer protocol, in which ending a transaction bumps the epoch.
     pub bumps_epoch: bool,
-    /// Connections are numbered as they are opened.
+    /// The connection that the request came on. Connections are numbered in the order in which they were opened.
     pub connection_number: u64,
 }
 
-/// The markers that a transaction needs, once its decision is committed.
+/// A decision to commit or abort, with the partitions that need its marker once the decision itself is committed.
 #[derive(Clone, Debug)]
 pub struct TransactionDecision {
     pub transactional_id: Arc<str>,
@@ -79,13 +90,14 @@ pub struct TransactionDecision {
     pub partitions: BTreeSet<TopicPartition>,
 }
 
-/// Why a request has no answer, or none yet.
+/// Why an operation has no result, or none yet.
 #[derive(Debug)]
 pub enum OperationBlocked {
+    /// The operation has failed with this error.
     Refused(ErrorCode),
-    /// It should be made again when this ends.
+    /// The operation should be run again when the receiver completes, which is when the markers are written.
     AwaitingMarkers(oneshot::Receiver<()>),
-    /// It should be made again with an unused producer id.
+    /// The operation should be run again with a newly allocated producer id.
     NeedsProducerId,
 }
 
@@ -107,69 +119,75 @@ impl TimerMapItem for Transaction {
 
 impl Transaction {
     pub fn new(id: Arc<str>, config: TransactionConfig) -> Self {
-        let (status, revision, deadline, has_new_decision, waiting, newest_init, added_on, refused_enders) =
-            Default::default();
         Self {
             id,
             config,
-            metadata: status,
-            revision,
-            deadline,
+            metadata: None,
+            revision: 0,
+            deadline: None,
             is_stored: true,
-            has_new_decision,
-            marker_waiters: waiting,
-            newest_init_number: newest_init,
-            newest_adding_connection: added_on,
-            refused_end_connections: refused_enders,
+            has_new_decision: false,
+            marker_waiters: Vec::new(),
+            newest_init_number: 0,
+            newest_adding_connection: None,
+            refused_end_connections: BTreeSet::new(),
         }
     }
 
-    /// Fences whoever had the id, and aborts what they left open.
+    /// Gives the transactional id to a new producer or epoch. This fences the previous one, and first aborts any
+    /// transaction that it left open.
     pub fn init_producer_id(
         &mut self,
-        InitProducerParams { expected_producer: claims, timeout_ms, number }: InitProducerParams,
-        unused: Option<ProducerId>,
+        InitProducerParams { expected_producer, timeout_ms, number }: InitProducerParams,
+        new_id: Option<ProducerId>,
         step: &mut StepContext<'_>,
     ) -> Result<ProducerIdAndEpoch, OperationBlocked> {
         if number < self.newest_init_number {
             return Err(ErrorCode::ConcurrentTransactions.into());
         }
         self.newest_init_number = number;
+        let is_fenced = |metadata: &TransactionMetadata| {
+            expected_producer
+                .is_some_and(|expected| expected != metadata.producer && Some(expected) != metadata.previous_producer)
+        };
         let producer = match &self.metadata {
             None => None,
-            Some(status)
-                if claims.is_some_and(|life| life != status.producer && Some(life) != status.previous_producer) =>
-            {
+            Some(metadata) if is_fenced(metadata) => {
                 return Err(ErrorCode::ProducerFenced.into());
             }
             Some(TransactionMetadata { state: TransactionalIdState::Ongoing, .. }) => {
-                self.prepare_end(TransactionResult::Abort, true, claims, step)?;
+                self.prepare_end(TransactionResult::Abort, true, expected_producer, step)?;
                 return Err(self.wait_for_markers());
             }
             Some(TransactionMetadata { state: TransactionalIdState::Prepare(_), .. }) => {
                 return Err(self.wait_for_markers());
             }
-            Some(status) if claims.is_some() && claims == status.previous_producer => Some(status.producer),
-            Some(status) => Some(with_bumped_epoch(status.producer)),
+            // The epoch has already been bumped for this producer, by the abort above or by a request whose response it
+            // missed.
+            Some(metadata) if expected_producer.is_some() && expected_producer == metadata.previous_producer => {
+                Some(metadata.producer)
+            }
+            Some(metadata) => Some(with_bumped_epoch(metadata.producer)),
         };
-        let producer = producer.filter(|life| life.epoch < MAX_EPOCH).map_or_else(|| new_producer(unused), Ok)?;
-        let (phase, partitions) = (TransactionalIdState::Empty, BTreeSet::new());
-        self.store(
-            TransactionMetadata {
-                producer,
-                previous_producer: claims,
-                timeout_ms,
-                state: phase,
-                partitions,
-                updated_ms: 0,
-                started_ms: -1,
-            },
-            step,
-        )?;
+        let producer = match producer {
+            Some(producer) if producer.epoch < MAX_EPOCH => producer,
+            _ => new_producer(new_id)?,
+        };
+        let metadata = TransactionMetadata {
+            producer,
+            previous_producer: expected_producer,
+            timeout_ms,
+            state: TransactionalIdState::Empty,
+            partitions: BTreeSet::new(),
+            updated_ms: 0,
+            started_ms: -1,
+        };
+        self.store(metadata, step)?;
         Ok(producer)
     }
 
-    /// Begins a transaction unless one is open. `connection` is the producer's own, if it has asked by itself.
+    /// Adds partitions to the open transaction, and begins one if none is open. `connection` is the number of the
+    /// producer's connection, or `None` if a partition's leader asks on its behalf.
     pub fn add_partitions(
         &mut self,
         producer: ProducerIdAndEpoch,
@@ -177,18 +195,18 @@ impl Transaction {
         connection: Option<u64>,
         step: &mut StepContext<'_>,
     ) -> Result<(), OperationBlocked> {
-        let status = self.validate_producer_after_markers(producer)?;
-        let is_open = status.state == TransactionalIdState::Ongoing;
-        if !is_open || partitions.iter().any(|partition| !status.partitions.contains(partition)) {
-            let started_ms = if is_open { status.started_ms } else { step.wall_clock_ms };
-            let mut status = TransactionMetadata {
+        let metadata = self.validate_producer_after_markers(producer)?;
+        let is_open = metadata.state == TransactionalIdState::Ongoing;
+        if !is_open || partitions.iter().any(|partition| !metadata.partitions.contains(partition)) {
+            let started_ms = if is_open { metadata.started_ms } else { step.wall_clock_ms };
+            let mut metadata = TransactionMetadata {
                 state: TransactionalIdState::Ongoing,
                 previous_producer: None,
                 started_ms,
-                ..status.clone()
+                ..metadata.clone()
             };
-            status.partitions.extend(partitions.iter().cloned());
-            self.store(status, step)?;
+            metadata.partitions.extend(partitions.iter().cloned());
+            self.store(metadata, step)?;
         }
         self.newest_adding_connection = connection.max(self.newest_adding_connection.filter(|_| is_open));
         self.refused_end_connections.clear();
@@ -201,175 +219,191 @@ impl Transaction {
         producer: ProducerIdAndEpoch,
         partitions: &[TopicPartition],
     ) -> Result<Vec<bool>, OperationBlocked> {
-        let status = self.validate_producer_after_markers(producer)?;
-        Ok(partitions.iter().map(|partition| status.partitions.contains(partition)).collect())
+        let metadata = self.validate_producer_after_markers(producer)?;
+        Ok(partitions.iter().map(|partition| metadata.partitions.contains(partition)).collect())
     }
 
-    /// Returns what the producer is called from now on.
+    /// Decides to commit or abort, or recognizes a retry of that decision. Returns the id and epoch that the producer
+    /// must use next.
     pub fn end(
         &mut self,
-        end: EndTransactionParams,
-        unused: Option<ProducerId>,
+        params: EndTransactionParams,
+        new_id: Option<ProducerId>,
         step: &mut StepContext<'_>,
     ) -> Result<ProducerIdAndEpoch, OperationBlocked> {
-        let EndTransactionParams {
-            producer,
-            result: verdict,
-            bumps_epoch: raises_epoch,
-            connection_number: connection,
-        } = end;
+        let EndTransactionParams { producer, result, bumps_epoch, connection_number } = params;
         let retried =
-            self.metadata.as_ref().filter(|status| raises_epoch && status.previous_producer == Some(producer));
+            self.metadata.as_ref().filter(|metadata| bumps_epoch && metadata.previous_producer == Some(producer));
         let is_retry = retried.is_some();
-        let phase = match retried {
-            Some(status) => status.state,
-            None if raises_epoch => self.validate_producer_after_markers(producer)?.state,
+        let state = match retried {
+            Some(metadata) => metadata.state,
+            None if bumps_epoch => self.validate_producer_after_markers(producer)?.state,
             None => self.validate_producer(producer)?.state,
         };
-        match phase {
-            // With no new epoch, this may be a stray copy of the request that ended the transaction before. A stray's
-            // connection is one that the producer has given up, so it does not ask twice.
+        match state {
+            // Without an epoch bump, a request on an older connection may be a delayed copy of the one that ended the
+            // previous transaction. So it is refused once. The producer has abandoned the connection of a delayed copy,
+            // so only a genuine request is sent on it again.
             TransactionalIdState::Ongoing
-                if !raises_epoch
-                    && Some(connection) < self.newest_adding_connection
-                    && self.refused_end_connections.insert(connection) =>
+                if !bumps_epoch
+                    && Some(connection_number) < self.newest_adding_connection
+                    && self.refused_end_connections.insert(connection_number) =>
             {
                 return Err(ErrorCode::ConcurrentTransactions.into());
             }
             TransactionalIdState::Ongoing => {
-                self.prepare_end(verdict, raises_epoch, raises_epoch.then_some(producer), step)?
+                self.prepare_end(result, bumps_epoch, bumps_epoch.then_some(producer), step)?
             }
             TransactionalIdState::Empty if is_retry => return Err(ErrorCode::ProducerFenced.into()),
-            // The producer cannot know whether a write of its own has begun one, or still will.
-            _ if raises_epoch && !is_retry && verdict == TransactionResult::Abort => {
-                self.prepare_end(verdict, true, Some(producer), step)?
+            // An abort is allowed with no open transaction, because the producer cannot know whether one of its writes
+            // has begun a transaction, or still will.
+            _ if bumps_epoch && !is_retry && result == TransactionResult::Abort => {
+                self.prepare_end(result, true, Some(producer), step)?
             }
-            TransactionalIdState::Prepare(taken) | TransactionalIdState::Complete(taken)
-                if taken == verdict && is_retry == raises_epoch => {}
+            // A retry of the request that made this decision.
+            TransactionalIdState::Prepare(decided) | TransactionalIdState::Complete(decided)
+                if decided == result && is_retry == bumps_epoch => {}
             _ => return Err(ErrorCode::InvalidTxnState.into()),
         }
-        self.usable_producer(unused, step)
+        self.usable_producer(new_id, step)
     }
 
-    /// The producer's name, which is a new one if its epochs are used up.
+    /// The id and epoch for the producer's next transaction. If its epochs are exhausted, it gets a new id, but only
+    /// after the markers for the old one are written.
     fn usable_producer(
         &mut self,
-        unused: Option<ProducerId>,
+        new_id: Option<ProducerId>,
         step: &mut StepContext<'_>,
     ) -> Result<ProducerIdAndEpoch, OperationBlocked> {
         match self.metadata.as_ref().ok_or(ErrorCode::InvalidProducerIdMapping)? {
-            status if status.producer.epoch < MAX_EPOCH => Ok(status.producer),
+            metadata if metadata.producer.epoch < MAX_EPOCH => Ok(metadata.producer),
             TransactionMetadata { state: TransactionalIdState::Prepare(_), .. } => Err(self.wait_for_markers()),
-            status => {
-                let producer = new_producer(unused)?;
-                self.store(TransactionMetadata { producer, ..status.clone() }, step)?;
+            metadata => {
+                let producer = new_producer(new_id)?;
+                self.store(TransactionMetadata { producer, ..metadata.clone() }, step)?;
                 Ok(producer)
             }
         }
     }
 
-    /// For once every marker of the decision is committed. That is stored only if no other record follows soon: a
-    /// successor that does not find it merely sends the markers again.
+    /// Marks the transaction complete, once all its markers are committed. The record for that is written only if no
+    /// other record follows soon: a successor that does not find it merely sends the markers again.
     pub fn complete(&mut self, step: &StepContext<'_>) {
-        if let Some(status) = &mut self.metadata
-            && let TransactionalIdState::Prepare(verdict) = status.state
+        if let Some(metadata) = &mut self.metadata
+            && let TransactionalIdState::Prepare(result) = metadata.state
         {
-            (status.state, status.partitions) = (TransactionalIdState::Complete(verdict), BTreeSet::new());
-            (self.is_stored, self.deadline) = (false, Some(step.now + COMPLETION_LINGER));
+            metadata.state = TransactionalIdState::Complete(result);
+            metadata.partitions = BTreeSet::new();
+            self.is_stored = false;
+            self.deadline = Some(step.now + COMPLETION_LINGER);
             self.marker_waiters.clear();
         }
     }
 
+    /// Handles the deadline if it is due: stores a completion, aborts a transaction that has timed out, or deletes an
+    /// idle id.
     pub fn expire(&mut self, step: &mut StepContext<'_>) {
-        let Some(status) = self.metadata.as_ref().filter(|_| self.deadline.is_some_and(|due| due <= step.now)) else {
+        let Some(metadata) = &self.metadata else { return };
+        if self.deadline.is_none_or(|deadline| deadline > step.now) {
             return;
-        };
+        }
         let outcome = if !self.is_stored {
-            self.store(status.clone(), step)
-        } else if status.state == TransactionalIdState::Ongoing {
-            let (id, timeout_ms) = (self.id.clone(), status.timeout_ms);
-            let aborted = self.prepare_end(TransactionResult::Abort, true, Some(status.producer), step);
-            aborted.inspect(|()| {
-                tracing::info!("the transaction of {id:?} has been open for {timeout_ms} ms, and is aborted")
-            })
+            self.store(metadata.clone(), step)
+        } else if metadata.state == TransactionalIdState::Ongoing {
+            let id = self.id.clone();
+            let timeout_ms = metadata.timeout_ms;
+            let aborted = self.prepare_end(TransactionResult::Abort, true, Some(metadata.producer), step);
+            if aborted.is_ok() {
+                tracing::info!("the transaction of {id:?} has been open for {timeout_ms} ms, and is aborted");
+            }
+            aborted
         } else {
             let tombstone = (metadata::encode_key(&self.id), None);
-            step.journal.append(&mut [tombstone].into_iter()).map(|()| (self.metadata, self.deadline) = (None, None))
+            let deleted = step.journal.append(&mut [tombstone].into_iter());
+            if deleted.is_ok() {
+                self.metadata = None;
+                self.deadline = None;
+            }
+            deleted
         };
         if outcome.is_err() {
             self.deadline = Some(step.now + EXPIRY_RETRY_BACKOFF);
         }
     }
 
+    /// Returns the decision whose markers must be sent, once for each time that it is made or loaded.
     pub fn take_decision(&mut self, coordinator_epoch: LeaderEpoch) -> Option<TransactionDecision> {
-        let status = self.metadata.as_ref().filter(|_| std::mem::take(&mut self.has_new_decision))?;
-        let TransactionalIdState::Prepare(verdict) = status.state else { return None };
+        let metadata = self.metadata.as_ref()?;
+        if !std::mem::take(&mut self.has_new_decision) {
+            return None;
+        }
+        let TransactionalIdState::Prepare(result) = metadata.state else { return None };
         Some(TransactionDecision {
             transactional_id: self.id.clone(),
-            marker: TransactionMarker { producer: status.producer, result: verdict, coordinator_epoch },
+            marker: TransactionMarker { producer: metadata.producer, result, coordinator_epoch },
             revision: CoordinatorRevision { coordinator_epoch, revision: self.revision },
-            partitions: status.partitions.clone(),
+            partitions: metadata.partitions.clone(),
         })
     }
 
-    /// Acts on a status that has just been stored, or loaded.
+    /// Sets the deadline, and flags any decision, for metadata that has just been stored or loaded.
     pub fn on_metadata_changed(&mut self, step: &StepContext<'_>) {
-        let Some(status) = &self.metadata else { return };
-        let after = |since_ms: i64, span_ms: i32| {
+        let Some(metadata) = &self.metadata else { return };
+        let deadline_after = |since_ms: i64, span_ms: i32| {
             let left_ms = i64::from(span_ms).saturating_sub(step.wall_clock_ms.saturating_sub(since_ms).max(0));
             step.now + Duration::from_millis(left_ms.max(0) as u64)
         };
-        self.deadline = match status.state {
-            TransactionalIdState::Ongoing => Some(after(status.started_ms, status.timeout_ms)),
+        self.deadline = match metadata.state {
+            TransactionalIdState::Ongoing => Some(deadline_after(metadata.started_ms, metadata.timeout_ms)),
             TransactionalIdState::Empty | TransactionalIdState::Complete(_) => {
-                Some(after(status.updated_ms, self.config.id_expiration_ms))
+                Some(deadline_after(metadata.updated_ms, self.config.id_expiration_ms))
             }
             TransactionalIdState::Prepare(_) => None,
         };
-        self.has_new_decision = matches!(status.state, TransactionalIdState::Prepare(_));
+        self.has_new_decision = matches!(metadata.state, TransactionalIdState::Prepare(_));
     }
 
+    /// Stores the decision to commit or abort.
     fn prepare_end(
         &mut self,
-        verdict: TransactionResult,
-        raises_epoch: bool,
-        previous: Option<ProducerIdAndEpoch>,
+        result: TransactionResult,
+        bumps_epoch: bool,
+        previous_producer: Option<ProducerIdAndEpoch>,
         step: &mut StepContext<'_>,
     ) -> Result<(), ErrorCode> {
-        let mut status = self.metadata.clone().ok_or(ErrorCode::InvalidProducerIdMapping)?;
-        if status.state != TransactionalIdState::Ongoing {
-            status.started_ms = step.wall_clock_ms;
+        let mut metadata = self.metadata.clone().ok_or(ErrorCode::InvalidProducerIdMapping)?;
+        if metadata.state != TransactionalIdState::Ongoing {
+            metadata.started_ms = step.wall_clock_ms;
         }
-        let producer = if raises_epoch { with_bumped_epoch(status.producer) } else { status.producer };
-        self.store(
-            TransactionMetadata {
-                producer,
-                previous_producer: previous,
-                state: TransactionalIdState::Prepare(verdict),
-                ..status
-            },
-            step,
-        )
+        let producer = if bumps_epoch { with_bumped_epoch(metadata.producer) } else { metadata.producer };
+        let state = TransactionalIdState::Prepare(result);
+        self.store(TransactionMetadata { producer, previous_producer, state, ..metadata }, step)
     }
 
-    fn store(&mut self, mut status: TransactionMetadata, step: &mut StepContext<'_>) -> Result<(), ErrorCode> {
-        status.updated_ms = step.wall_clock_ms;
-        step.journal.append(&mut [(metadata::encode_key(&self.id), Some(status.encode()))].into_iter())?;
-        (self.metadata, self.revision, self.is_stored) = (Some(status), self.revision + 1, true);
+    /// Appends `metadata` to the journal, and adopts it only if that succeeds.
+    fn store(&mut self, mut metadata: TransactionMetadata, step: &mut StepContext<'_>) -> Result<(), ErrorCode> {
+        metadata.updated_ms = step.wall_clock_ms;
+        step.journal.append(&mut [(metadata::encode_key(&self.id), Some(metadata.encode()))].into_iter())?;
+        self.metadata = Some(metadata);
+        self.revision += 1;
+        self.is_stored = true;
         self.on_metadata_changed(step);
         Ok(())
     }
 
+    /// Returns the metadata, if `producer` is the id's current producer and epoch.
     fn validate_producer(&self, producer: ProducerIdAndEpoch) -> Result<&TransactionMetadata, ErrorCode> {
-        let status = self.metadata.as_ref().filter(|status| status.producer.id == producer.id);
-        let status = status.ok_or(ErrorCode::InvalidProducerIdMapping)?;
-        if status.producer == producer && producer.epoch < MAX_EPOCH {
-            Ok(status)
+        let metadata = self.metadata.as_ref().filter(|metadata| metadata.producer.id == producer.id);
+        let metadata = metadata.ok_or(ErrorCode::InvalidProducerIdMapping)?;
+        if metadata.producer == producer && producer.epoch < MAX_EPOCH {
+            Ok(metadata)
         } else {
             Err(ErrorCode::ProducerFenced)
         }
     }
 
+    /// Like [`Self::validate_producer`], but blocks the operation while the previous transaction's markers are being
+    /// written.
     fn validate_producer_after_markers(
         &mut self,
         producer: ProducerIdAndEpoch,
@@ -381,10 +415,10 @@ impl Transaction {
     }
 
     fn wait_for_markers(&mut self) -> OperationBlocked {
-        let (sender, marked) = oneshot::channel();
+        let (sender, markers_written) = oneshot::channel();
         self.marker_waiters.retain(|earlier| !earlier.is_closed());
         self.marker_waiters.push(sender);
-        OperationBlocked::AwaitingMarkers(marked)
+        OperationBlocked::AwaitingMarkers(markers_written)
     }
 }
 
@@ -392,6 +426,6 @@ fn with_bumped_epoch(producer: ProducerIdAndEpoch) -> ProducerIdAndEpoch {
     ProducerIdAndEpoch { epoch: producer.epoch.next(), ..producer }
 }
 
-fn new_producer(unused: Option<ProducerId>) -> Result<ProducerIdAndEpoch, OperationBlocked> {
-    Ok(ProducerIdAndEpoch { id: unused.ok_or(OperationBlocked::NeedsProducerId)?, epoch: ProducerEpoch(0) })
+fn new_producer(new_id: Option<ProducerId>) -> Result<ProducerIdAndEpoch, OperationBlocked> {
+    Ok(ProducerIdAndEpoch { id: new_id.ok_or(OperationBlocked::NeedsProducerId)?, epoch: ProducerEpoch(0) })
 }

@@ -1,4 +1,4 @@
-//! A transactional id by itself, with a clock and a journal that the test controls.
+//! Tests of a transactional id by itself, with a clock and a journal that the test controls.
 
 use floodmark_config::{NodeConfig, Properties};
 use floodmark_metadata::MetadataImage;
@@ -11,12 +11,14 @@ use TransactionResult::{Abort, Commit};
 const TIMEOUT_MS: i32 = 5000;
 const WEEK_MS: u64 = 7 * 24 * 3_600_000;
 
+/// One transactional id with a fake coordinator around it.
 struct TransactionFixture {
     transaction: Transaction,
     journal: TestJournal,
     start: Instant,
     now_ms: u64,
     last_producer_id: i64,
+    /// The result and producer epoch of each marker that has been written.
     markers: Vec<(TransactionResult, i16)>,
 }
 
@@ -29,24 +31,25 @@ fn new_transaction() -> Transaction {
 }
 
 impl TransactionFixture {
-    /// The id belongs to producer 1, in epoch 0.
+    /// A transactional id that belongs to producer 1, in epoch 0.
     fn new() -> Self {
-        let (log, now_ms, last_id, markers) = Default::default();
         let mut coordinator = Self {
             transaction: new_transaction(),
-            journal: log,
+            journal: TestJournal::default(),
             start: Instant::now(),
-            now_ms,
-            last_producer_id: last_id,
-            markers,
+            now_ms: 0,
+            last_producer_id: 0,
+            markers: Vec::new(),
         };
         assert_eq!(coordinator.init(None), Ok(producer_at(0)));
         coordinator
     }
 
     fn step<T>(&mut self, work: impl FnOnce(&mut Transaction, &mut StepContext<'_>) -> T) -> T {
-        let (now, image) = (self.start + Duration::from_millis(self.now_ms), &MetadataImage::default());
-        let (wall_clock_ms, epoch) = (self.now_ms as i64, LeaderEpoch(0));
+        let now = self.start + Duration::from_millis(self.now_ms);
+        let image = &MetadataImage::default();
+        let wall_clock_ms = self.now_ms as i64;
+        let epoch = LeaderEpoch(0);
         work(
             &mut self.transaction,
             &mut StepContext { now, wall_clock_ms, coordinator_epoch: epoch, image, journal: &mut self.journal },
@@ -59,30 +62,31 @@ impl TransactionFixture {
         self.step(|transaction, step| transaction.complete(step));
     }
 
-    /// Markers are written only when a request waits for them.
+    /// Runs `work` until it has an outcome, as the real coordinator does. Markers are written only when `work` waits
+    /// for them.
     fn run_operation<T>(
         &mut self,
         work: impl Fn(&mut Transaction, Option<ProducerId>, &mut StepContext<'_>) -> Result<T, OperationBlocked>,
     ) -> Result<T, ErrorCode> {
-        let mut unused = None;
+        let mut new_id = None;
         loop {
-            match self.step(|transaction, step| work(transaction, unused, step)) {
-                Ok(answer) => return Ok(answer),
+            match self.step(|transaction, step| work(transaction, new_id, step)) {
+                Ok(value) => return Ok(value),
                 Err(OperationBlocked::Refused(error)) => return Err(error),
                 Err(OperationBlocked::AwaitingMarkers(_)) => self.write_markers(),
                 Err(OperationBlocked::NeedsProducerId) => {
                     self.last_producer_id += 1;
-                    unused = Some(ProducerId(self.last_producer_id));
+                    new_id = Some(ProducerId(self.last_producer_id));
                 }
             }
         }
     }
 
-    fn init(&mut self, claims: Option<ProducerIdAndEpoch>) -> Result<ProducerIdAndEpoch, ErrorCode> {
-        self.run_operation(|transaction, unused, step| {
+    fn init(&mut self, expected_producer: Option<ProducerIdAndEpoch>) -> Result<ProducerIdAndEpoch, ErrorCode> {
+        self.run_operation(|transaction, new_id, step| {
             transaction.init_producer_id(
-                InitProducerParams { expected_producer: claims, timeout_ms: TIMEOUT_MS, number: 1 },
-                unused,
+                InitProducerParams { expected_producer, timeout_ms: TIMEOUT_MS, number: 1 },
+                new_id,
                 step,
             )
         })
@@ -96,15 +100,11 @@ impl TransactionFixture {
     fn end(
         &mut self,
         producer: ProducerIdAndEpoch,
-        verdict: TransactionResult,
-        raises_epoch: bool,
+        result: TransactionResult,
+        bumps_epoch: bool,
     ) -> Result<ProducerIdAndEpoch, ErrorCode> {
-        self.run_operation(|transaction, unused, step| {
-            transaction.end(
-                EndTransactionParams { producer, result: verdict, bumps_epoch: raises_epoch, connection_number: 5 },
-                unused,
-                step,
-            )
+        self.run_operation(|transaction, new_id, step| {
+            transaction.end(EndTransactionParams { producer, result, bumps_epoch, connection_number: 5 }, new_id, step)
         })
     }
 
@@ -113,6 +113,7 @@ impl TransactionFixture {
         self.step(Transaction::expire);
     }
 
+    /// Checks that the last record matches the state in memory, and loads the transactional id again from it.
     fn fail_over(&mut self) {
         let stored =
             self.journal.records.last().unwrap().1.as_deref().map(|value| TransactionMetadata::decode(value).unwrap());
@@ -130,14 +131,14 @@ impl TransactionFixture {
 
 #[test]
 fn a_retried_end_gets_the_same_response_from_the_next_coordinator_which_resends_the_markers() {
-    for (raises_epoch, next) in [(false, producer_at(0)), (true, producer_at(1))] {
+    for (bumps_epoch, next) in [(false, producer_at(0)), (true, producer_at(1))] {
         let mut coordinator = TransactionFixture::new();
         coordinator.add(producer_at(0)).unwrap();
-        assert_eq!(coordinator.end(producer_at(0), Commit, raises_epoch), Ok(next));
+        assert_eq!(coordinator.end(producer_at(0), Commit, bumps_epoch), Ok(next));
         assert!(coordinator.transaction.take_decision(LeaderEpoch(0)).is_some());
         coordinator.fail_over();
-        assert_eq!(coordinator.end(producer_at(0), Commit, raises_epoch), Ok(next));
-        assert_eq!(coordinator.end(producer_at(0), Abort, raises_epoch), Err(InvalidTxnState));
+        assert_eq!(coordinator.end(producer_at(0), Commit, bumps_epoch), Ok(next));
+        assert_eq!(coordinator.end(producer_at(0), Abort, bumps_epoch), Err(InvalidTxnState));
         assert_eq!((coordinator.add(next), coordinator.markers), (Ok(()), vec![(Commit, next.epoch.0)]));
     }
 }
@@ -176,16 +177,17 @@ fn a_timeout_counts_from_the_start_across_a_failover_and_its_producer_can_go_on(
 
 #[test]
 fn a_producer_whose_epochs_are_used_up_gets_a_new_id_however_that_comes_about() {
-    let (last, new) = (producer_at(i16::MAX - 1), ProducerIdAndEpoch::new(2, 0));
+    let last = producer_at(i16::MAX - 1);
+    let new = ProducerIdAndEpoch::new(2, 0);
     assert_eq!(TransactionFixture::at_epoch(last.epoch.0).init(Some(last)), Ok(new));
-    for (verdict, waited_ms) in [(Commit, 0), (Abort, 5000)] {
+    for (result, waited_ms) in [(Commit, 0), (Abort, 5000)] {
         let mut coordinator = TransactionFixture::at_epoch(last.epoch.0);
         coordinator.add(last).unwrap();
         coordinator.advance_time(waited_ms);
-        assert_eq!(coordinator.end(last, verdict, true), Ok(new));
+        assert_eq!(coordinator.end(last, result, true), Ok(new));
         coordinator.fail_over();
-        assert_eq!((coordinator.end(last, verdict, true), coordinator.add(new)), (Ok(new), Ok(())));
-        assert_eq!(coordinator.markers, [(verdict, i16::MAX)]);
+        assert_eq!((coordinator.end(last, result, true), coordinator.add(new)), (Ok(new), Ok(())));
+        assert_eq!(coordinator.markers, [(result, i16::MAX)]);
     }
 }
 
@@ -195,8 +197,8 @@ fn an_end_from_an_older_connection_is_accepted_only_when_it_is_retried() {
     coordinator.add(producer_at(0)).unwrap();
     let end =
         EndTransactionParams { producer: producer_at(0), result: Commit, bumps_epoch: false, connection_number: 4 };
-    let mut ask = || coordinator.run_operation(|transaction, unused, step| transaction.end(end, unused, step));
-    assert_eq!([ask(), ask()], [Err(ConcurrentTransactions), Ok(producer_at(0))]);
+    let mut send_end = || coordinator.run_operation(|transaction, new_id, step| transaction.end(end, new_id, step));
+    assert_eq!([send_end(), send_end()], [Err(ConcurrentTransactions), Ok(producer_at(0))]);
 }
 
 #[test]
@@ -217,10 +219,10 @@ fn nothing_changes_while_the_journal_is_down_and_an_idle_id_expires_once_it_is_b
 
 #[test]
 fn an_init_that_was_overtaken_while_it_waited_fences_nobody() {
-    let (mut coordinator, abandoned) =
-        (TransactionFixture::new(), InitProducerParams { expected_producer: None, timeout_ms: TIMEOUT_MS, number: 0 });
+    let mut coordinator = TransactionFixture::new();
+    let abandoned = InitProducerParams { expected_producer: None, timeout_ms: TIMEOUT_MS, number: 0 };
     assert_eq!(
-        coordinator.run_operation(|each, unused, step| each.init_producer_id(abandoned, unused, step)),
+        coordinator.run_operation(|transaction, new_id, step| transaction.init_producer_id(abandoned, new_id, step)),
         Err(ConcurrentTransactions)
     );
     assert_eq!(coordinator.add(producer_at(0)), Ok(()));

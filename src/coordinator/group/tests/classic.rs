@@ -1,3 +1,5 @@
+//! Tests of a group under the classic protocol, and of its offsets.
+
 use super::*;
 
 #[test]
@@ -14,7 +16,8 @@ fn members_that_arrive_together_share_the_first_generation_and_vote_on_its_proto
     coordinator.advance_time(INITIAL_DELAY / 2);
     assert!(first.try_recv().is_err());
     coordinator.advance_time(INITIAL_DELAY / 2);
-    let (first, second) = (expect_joined(first), expect_joined(second));
+    let first = expect_joined(first);
+    let second = expect_joined(second);
     assert_eq!(
         (first.generation, first.protocol.as_str(), first.members.len(), second.members.len()),
         (1, "sticky", 3, 0)
@@ -85,8 +88,8 @@ fn only_an_empty_group_takes_commits_from_outside() {
 #[test]
 fn a_static_member_returns_without_a_rebalance_and_fences_its_old_member_id() {
     let mut coordinator = GroupFixture::stable(static_member(""));
-    let back = expect_joined(coordinator.join(static_member(""), &["range"]));
-    assert_eq!((back.generation, back.member_id.as_str(), back.skip_assignment), (1, "box-3", true));
+    let rejoined = expect_joined(coordinator.join(static_member(""), &["range"]));
+    assert_eq!((rejoined.generation, rejoined.member_id.as_str(), rejoined.skip_assignment), (1, "box-3", true));
     coordinator.fail_over();
     assert_eq!(coordinator.heartbeat(static_member("box-3"), 1), Ok(()));
     assert_eq!(coordinator.heartbeat(static_member("box-1"), 1), Err(ErrorCode::FencedInstanceId));
@@ -118,12 +121,12 @@ fn expiring_a_deleted_topics_offset_keeps_a_pending_offset_of_the_recreated_topi
     coordinator.put_topic(TopicId(10), "t", 1);
     let partition = TopicPartition { topic: "t".to_owned(), index: 0 };
     let offsets = vec![(partition.clone(), CommittedOffset { topic_id: TopicId(10), ..CommittedOffset::default() })];
-    let claim = OffsetRequester { identity: dynamic_member(""), epoch: -1, supports_member_epochs: true };
-    let within = Some(crate::TransactionContext {
+    let requester = OffsetRequester { identity: dynamic_member(""), epoch: -1, supports_member_epochs: true };
+    let transaction = Some(crate::TransactionContext {
         producer: ProducerIdAndEpoch { id: ProducerId(1), epoch: ProducerEpoch(0) },
         guard: None,
     });
-    coordinator.step(|group, step| group.commit_offsets(&claim, within, offsets, step)).unwrap();
+    coordinator.step(|group, step| group.commit_offsets(&requester, transaction, offsets, step)).unwrap();
     coordinator.step(Group::expire_offsets).unwrap();
     assert!(coordinator.group.offsets.is_pending(&partition));
 }

@@ -1,3 +1,5 @@
+//! Tests of a group under the consumer protocol, of its assignors, and of migration between the protocols.
+
 use std::collections::BTreeSet;
 
 use floodmark_config::Assignor;
@@ -6,9 +8,9 @@ use super::*;
 use crate::PartitionSet;
 use crate::embedded_protocol::{decode_assignment, encode_assignment};
 
-const CONSUMER_SESSION: Duration = Duration::from_secs(45);
+const CONSUMER_SESSION_TIMEOUT: Duration = Duration::from_secs(45);
 
-/// A client, which gives up at once what it is told to.
+/// A well-behaved consumer, which revokes partitions as soon as it is told to.
 struct TestConsumer {
     request: ConsumerHeartbeat,
     owned: PartitionSet,
@@ -17,28 +19,31 @@ struct TestConsumer {
 impl TestConsumer {
     fn new(id: &str, topics: &[&str]) -> Self {
         let topics = Some(topics.iter().map(|&name| name.to_owned()).collect());
-        let beat = ConsumerHeartbeat {
+        let request = ConsumerHeartbeat {
             identity: dynamic_member(id),
             topics,
             rebalance_timeout: Some(REBALANCE_TIMEOUT),
             ..ConsumerHeartbeat::default()
         };
-        Self { request: beat, owned: PartitionSet::new() }
+        Self { request, owned: PartitionSet::new() }
     }
 
+    /// Sends a heartbeat, and returns how many partitions the consumer then owns.
     fn heartbeat(&mut self, coordinator: &mut GroupFixture) -> Result<usize, ErrorCode> {
-        let beat = ConsumerHeartbeat { owned_partitions: Some(self.owned.clone()), ..self.request.clone() };
-        let reply =
-            coordinator.step(|group, step| group.consumer_heartbeat(beat, step)).map_err(|error| error.code())?;
-        (self.request.member_epoch, self.owned) = (reply.member_epoch, reply.assignment.unwrap_or_default());
+        let request = ConsumerHeartbeat { owned_partitions: Some(self.owned.clone()), ..self.request.clone() };
+        let result =
+            coordinator.step(|group, step| group.consumer_heartbeat(request, step)).map_err(|error| error.code())?;
+        self.request.member_epoch = result.member_epoch;
+        self.owned = result.assignment.unwrap_or_default();
         Ok(self.owned.len())
     }
 }
 
-/// Has all of them beat until nothing changes, and returns how many partitions each has. None is ever had twice.
+/// Has the clients send heartbeats until the group is stable, and returns how many partitions each owns. Along the way
+/// it checks that no partition ever has two owners.
 fn heartbeat_until_stable(coordinator: &mut GroupFixture, clients: &mut [TestConsumer]) -> Vec<usize> {
-    for at in (0..clients.len()).cycle().take(4 * clients.len()) {
-        clients[at].heartbeat(coordinator).unwrap();
+    for position in (0..clients.len()).cycle().take(4 * clients.len()) {
+        clients[position].heartbeat(coordinator).unwrap();
         let owned = Vec::from_iter(clients.iter().flat_map(|client| &client.owned));
         assert_eq!(BTreeSet::from_iter(&owned).len(), owned.len());
     }
@@ -48,16 +53,14 @@ fn heartbeat_until_stable(coordinator: &mut GroupFixture, clients: &mut [TestCon
 
 #[test]
 fn the_uniform_assignor_keeps_shares_even_and_moves_only_what_it_must() {
-    let (mut coordinator, mut clients) = (GroupFixture::new(), Vec::<TestConsumer>::new());
+    let mut coordinator = GroupFixture::new();
+    let mut clients = Vec::<TestConsumer>::new();
     coordinator.put_topic(TopicId(10), "u", 37);
     for count in 1..=12 {
         let before = Vec::from_iter(clients.iter().map(|client| client.owned.clone()));
         clients.push(TestConsumer::new(&count.to_string(), &["t", "u"]));
-        assert!(
-            heartbeat_until_stable(&mut coordinator, &mut clients)
-                .iter()
-                .all(|&share| (41 / count..=41_usize.div_ceil(count)).contains(&share))
-        );
+        let shares = heartbeat_until_stable(&mut coordinator, &mut clients);
+        assert!(shares.iter().all(|share| (41 / count..=41_usize.div_ceil(count)).contains(share)));
         assert!(clients.iter().zip(&before).all(|(client, before)| client.owned.is_subset(before)));
     }
 }
@@ -86,7 +89,8 @@ fn the_range_assignor_gives_a_member_the_same_partitions_of_each_topic() {
 
 #[test]
 fn a_pattern_follows_topics_as_they_come_grow_and_go() {
-    let (mut coordinator, mut clients) = (GroupFixture::new(), [TestConsumer::new("a", &[])]);
+    let mut coordinator = GroupFixture::new();
+    let mut clients = [TestConsumer::new("a", &[])];
     clients[0].request.pattern = Some("t|u.".to_owned());
     assert_eq!(heartbeat_until_stable(&mut coordinator, &mut clients), [4]);
     for (id, name, count, share) in [(10, "u1", 2, 6), (10, "u1", 3, 7), (11, "u12", 5, 7)] {
@@ -99,17 +103,19 @@ fn a_pattern_follows_topics_as_they_come_grow_and_go() {
 
 #[test]
 fn a_silent_member_is_removed_and_so_is_one_that_does_not_revoke_its_partitions() {
-    let (mut coordinator, mut clients) = (GroupFixture::new(), ["a", "b"].map(|id| TestConsumer::new(id, &["t"])));
+    let mut coordinator = GroupFixture::new();
+    let mut clients = ["a", "b"].map(|id| TestConsumer::new(id, &["t"]));
     heartbeat_until_stable(&mut coordinator, &mut clients);
     for share in [2, 4] {
-        coordinator.advance_time(CONSUMER_SESSION / 2);
+        coordinator.advance_time(CONSUMER_SESSION_TIMEOUT / 2);
         assert_eq!(clients[0].heartbeat(&mut coordinator), Ok(share));
     }
-    let ([stubborn, _], mut new) = (&mut clients, TestConsumer::new("c", &["t"]));
-    let all = stubborn.owned.clone();
+    let [stubborn, _] = &mut clients;
+    let mut new = TestConsumer::new("c", &["t"]);
+    let all_partitions = stubborn.owned.clone();
     for _ in 0..3 {
         assert_eq!((new.heartbeat(&mut coordinator), stubborn.heartbeat(&mut coordinator)), (Ok(0), Ok(2)));
-        stubborn.owned.clone_from(&all);
+        stubborn.owned.clone_from(&all_partitions);
         coordinator.advance_time(REBALANCE_TIMEOUT / 3);
     }
     assert_eq!(
@@ -120,9 +126,10 @@ fn a_silent_member_is_removed_and_so_is_one_that_does_not_revoke_its_partitions(
 
 #[test]
 fn a_new_coordinator_carries_on_from_any_point_and_a_stable_group_does_not_notice() {
-    let (mut coordinator, mut clients) = (GroupFixture::new(), ["a", "b", "c"].map(|id| TestConsumer::new(id, &["t"])));
-    for at in [0, 0, 1, 0, 2, 0, 1, 2, 0, 1, 2] {
-        clients[at].heartbeat(&mut coordinator).unwrap();
+    let mut coordinator = GroupFixture::new();
+    let mut clients = ["a", "b", "c"].map(|id| TestConsumer::new(id, &["t"]));
+    for position in [0, 0, 1, 0, 2, 0, 1, 2, 0, 1, 2] {
+        clients[position].heartbeat(&mut coordinator).unwrap();
         let before = format!("{:?}", coordinator.group.describe());
         coordinator.fail_over();
         assert_eq!(format!("{:?}", coordinator.group.describe()), before);
@@ -134,7 +141,8 @@ fn a_new_coordinator_carries_on_from_any_point_and_a_stable_group_does_not_notic
 
 #[test]
 fn a_member_that_misses_any_number_of_responses_is_not_fenced() {
-    let (mut coordinator, mut clients) = (GroupFixture::new(), [TestConsumer::new("a", &["t"])]);
+    let mut coordinator = GroupFixture::new();
+    let mut clients = [TestConsumer::new("a", &["t"])];
     heartbeat_until_stable(&mut coordinator, &mut clients);
     for count in 5..8 {
         coordinator.put_topic(TOPIC, "t", count);
@@ -146,12 +154,13 @@ fn a_member_that_misses_any_number_of_responses_is_not_fenced() {
 
 #[test]
 fn a_change_that_cannot_be_written_is_undone() {
-    let (mut coordinator, mut clients) = (GroupFixture::new(), ["a", "b"].map(|id| TestConsumer::new(id, &["t"])));
+    let mut coordinator = GroupFixture::new();
+    let mut clients = ["a", "b"].map(|id| TestConsumer::new(id, &["t"]));
     heartbeat_until_stable(&mut coordinator, &mut clients[..1]);
     let before = format!("{:?}", coordinator.group.describe());
     coordinator.journal.is_down = true;
     assert_eq!(clients[1].heartbeat(&mut coordinator), Err(ErrorCode::CoordinatorNotAvailable));
-    coordinator.advance_time(3 * CONSUMER_SESSION);
+    coordinator.advance_time(3 * CONSUMER_SESSION_TIMEOUT);
     assert_eq!(format!("{:?}", coordinator.group.describe()), before);
     coordinator.journal.is_down = false;
     assert_eq!(heartbeat_until_stable(&mut coordinator, &mut clients), [2, 2]);
@@ -159,26 +168,32 @@ fn a_change_that_cannot_be_written_is_undone() {
 
 #[test]
 fn a_group_goes_to_the_consumer_protocol_and_back_across_new_coordinators() {
-    let (mut coordinator, mut new) = (GroupFixture::new(), TestConsumer::new("z", &["t"]));
-    let (_joining, old) = (coordinator.join(dynamic_member(""), &["range"]), dynamic_member("c-1"));
+    let mut coordinator = GroupFixture::new();
+    let mut new = TestConsumer::new("z", &["t"]);
+    let _joining = coordinator.join(dynamic_member(""), &["range"]);
+    let old = dynamic_member("c-1");
     coordinator.advance_time(INITIAL_DELAY);
-    let all = encode_assignment(&(0..4).map(|index| PartitionId::new(TOPIC, index)).collect(), 0, &coordinator.image);
+    let all_partitions =
+        encode_assignment(&(0..4).map(|index| PartitionId::new(TOPIC, index)).collect(), 0, &coordinator.image);
     coordinator.send_sync(SyncGroupParams {
         identity: old.clone(),
         generation: 1,
-        assignments: [("c-1".to_owned(), all)].into(),
+        assignments: [("c-1".to_owned(), all_partitions)].into(),
         ..SyncGroupParams::default()
     });
     assert_eq!(new.heartbeat(&mut coordinator), Ok(0));
     coordinator.fail_over();
     assert_eq!(coordinator.heartbeat(old.clone(), 1), Err(ErrorCode::RebalanceInProgress));
     let generation = expect_joined(coordinator.join(old.clone(), &["range"])).generation;
-    let synced = coordinator
+    let sync_result = coordinator
         .send_sync(SyncGroupParams { identity: old.clone(), generation, ..SyncGroupParams::default() })
         .try_recv()
         .unwrap();
     assert_eq!(new.heartbeat(&mut coordinator), Ok(2));
-    assert_eq!((&decode_assignment(&synced.unwrap().assignment, &coordinator.image).unwrap() | &new.owned).len(), 4);
+    assert_eq!(
+        (&decode_assignment(&sync_result.unwrap().assignment, &coordinator.image).unwrap() | &new.owned).len(),
+        4
+    );
 
     coordinator.advance_time(SESSION_TIMEOUT / 2);
     new.request.member_epoch = ConsumerHeartbeat::LEAVE_EPOCH;
@@ -198,9 +213,10 @@ fn a_group_whose_assignments_cannot_be_read_stays_classic() {
 
 #[test]
 fn a_zero_timeout_does_not_fire_in_a_loop_while_the_journal_is_down() {
-    let (mut coordinator, mut clients) = (GroupFixture::new(), ["a", "b"].map(|id| TestConsumer::new(id, &["t"])));
+    let mut coordinator = GroupFixture::new();
+    let mut clients = ["a", "b"].map(|id| TestConsumer::new(id, &["t"]));
     clients[0].request.rebalance_timeout = Some(Duration::ZERO);
-    assert_eq!([0, 1, 0].map(|at| clients[at].heartbeat(&mut coordinator)), [Ok(4), Ok(0), Ok(2)]);
+    assert_eq!([0, 1, 0].map(|position| clients[position].heartbeat(&mut coordinator)), [Ok(4), Ok(0), Ok(2)]);
     coordinator.journal.is_down = true;
     coordinator.step(Group::expire);
     assert!(coordinator.group.next_deadline() > Some(coordinator.now));
@@ -208,10 +224,12 @@ fn a_zero_timeout_does_not_fire_in_a_loop_while_the_journal_is_down() {
 
 #[test]
 fn a_static_member_that_returns_has_only_its_new_subscription() {
-    let (mut coordinator, mut old, mut new) =
-        (GroupFixture::new(), TestConsumer::new("a", &[]), TestConsumer::new("b", &["u"]));
-    (old.request.identity, old.request.pattern, new.request.identity) =
-        (static_member("a"), Some("t".to_owned()), static_member("b"));
+    let mut coordinator = GroupFixture::new();
+    let mut old = TestConsumer::new("a", &[]);
+    let mut new = TestConsumer::new("b", &["u"]);
+    old.request.identity = static_member("a");
+    old.request.pattern = Some("t".to_owned());
+    new.request.identity = static_member("b");
     assert_eq!(old.heartbeat(&mut coordinator), Ok(4));
     old.request.member_epoch = ConsumerHeartbeat::STATIC_LEAVE_EPOCH;
     old.heartbeat(&mut coordinator).unwrap();
@@ -227,8 +245,8 @@ fn a_pattern_that_would_be_costly_to_match_is_refused() {
 
 #[test]
 fn a_member_with_a_long_subscription_takes_several_slots_until_it_leaves() {
-    let (mut coordinator, names) =
-        (GroupFixture::new(), Vec::from_iter((0..500).map(|number| format!("{number:0200}"))));
+    let mut coordinator = GroupFixture::new();
+    let names = Vec::from_iter((0..500).map(|number| format!("{number:0200}")));
     let mut client = TestConsumer::new("a", &Vec::from_iter(names.iter().map(String::as_str)));
     client.heartbeat(&mut coordinator).unwrap();
     assert_eq!((coordinator.group.member_slots(), coordinator.group.member_slots_of(&dynamic_member("a"))), (4, 4));

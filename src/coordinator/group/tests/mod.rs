@@ -1,4 +1,4 @@
-//! A group by itself, with a clock and a journal that the test controls.
+//! The fixture for testing a group by itself, with a clock and a journal that the test controls.
 
 mod classic;
 mod consumer;
@@ -22,6 +22,7 @@ const INITIAL_DELAY: Duration = Duration::from_secs(3);
 const WEEK: Duration = Duration::from_secs(7 * 24 * 3600);
 const TOPIC: TopicId = TopicId(9);
 
+/// One group with a fake coordinator around it. Member ids are predictable: the nth join gets the suffix `-n`.
 struct GroupFixture {
     group: Group,
     journal: TestJournal,
@@ -46,9 +47,10 @@ fn expect_joined(mut joining: PendingJoin) -> JoinGroupResult {
 }
 
 impl GroupFixture {
-    /// The cluster has the topic `t`, with four partitions.
+    /// A new group, in a cluster that has the topic `t` with four partitions.
     fn new() -> Self {
-        let (config, now) = (NodeConfig::new(&Properties::default()).unwrap().groups, Instant::now());
+        let config = NodeConfig::new(&Properties::default()).unwrap().groups;
+        let now = Instant::now();
         let mut coordinator = Self {
             group: Group::new("g".into(), config),
             journal: TestJournal::default(),
@@ -67,14 +69,17 @@ impl GroupFixture {
         );
         let partitions = (0..partition_count)
             .map(|index| MetadataRecord::Partition(PartitionId::new(id, index), Partition::default().into()));
-        partitions.chain([topic]).for_each(|record| self.image.apply(&MetadataChange::Put(record)));
+        for record in partitions.chain([topic]) {
+            self.image.apply(&MetadataChange::Put(record));
+        }
     }
 
-    /// Two members in generation 1: `first`, which is `c-1` or `box-1` and leads, and `c-2`.
+    /// A stable classic group with two members in generation 1: the leader `first`, whose id is `c-1` or `box-1`, and
+    /// `c-2`.
     fn stable(first: MemberIdentity) -> Self {
         let mut coordinator = Self::new();
-        let (leader, _second) =
-            (coordinator.join(first.clone(), &["range"]), coordinator.join(dynamic_member(""), &["range"]));
+        let leader = coordinator.join(first.clone(), &["range"]);
+        let _second = coordinator.join(dynamic_member(""), &["range"]);
         coordinator.advance_time(INITIAL_DELAY);
         let member_id = expect_joined(leader).member_id;
         coordinator.sync_group(MemberIdentity { member_id, ..first }).try_recv().unwrap().unwrap();
@@ -83,7 +88,8 @@ impl GroupFixture {
     }
 
     fn step<T>(&mut self, work: impl FnOnce(&mut Group, &mut StepContext<'_>) -> T) -> T {
-        let (now, wall_clock_ms) = (self.now, (self.now - self.start).as_millis() as i64);
+        let now = self.now;
+        let wall_clock_ms = (self.now - self.start).as_millis() as i64;
         work(
             &mut self.group,
             &mut StepContext {
@@ -96,6 +102,7 @@ impl GroupFixture {
         )
     }
 
+    /// Moves the clock forward, and handles each timeout at the time when it is due.
     fn advance_time(&mut self, time: Duration) {
         let end = self.now + time;
         while let Some(deadline) = self.group.next_deadline().filter(|&deadline| deadline <= end) {
@@ -105,7 +112,7 @@ impl GroupFixture {
         self.now = end;
     }
 
-    /// It subscribes to `t`.
+    /// Sends JoinGroup with a subscription to `t`.
     fn join(&mut self, identity: MemberIdentity, protocols: &[&str]) -> PendingJoin {
         let metadata = || b"\0\0\0\0\0\x01\0\x01t\xff\xff\xff\xff"[..].into();
         let join = JoinGroupParams {
@@ -123,26 +130,27 @@ impl GroupFixture {
             can_skip_assignment: true,
         };
         self.join_count += 1;
-        let (unique, (reply, joining)) = (self.join_count.to_string(), oneshot::channel());
-        self.step(|group, step| group.join(join, &unique, reply, step));
+        let unique_suffix = self.join_count.to_string();
+        let (responder, joining) = oneshot::channel();
+        self.step(|group, step| group.join(join, &unique_suffix, responder, step));
         joining
     }
 
-    /// Should it come from the leader, each member is assigned its own id.
+    /// Sends SyncGroup. If it comes from the leader, each member's assignment is its own id.
     fn sync_group(&mut self, identity: MemberIdentity) -> oneshot::Receiver<Result<SyncGroupResult, ErrorCode>> {
         let Some(GroupDescription::Classic { members, .. }) = self.group.describe() else {
-            panic!("it is not classic")
+            panic!("the group is not a classic group")
         };
         let ids = members.into_iter().map(|member| member.identity.member_id);
-        let (assignments, generation) =
-            (ids.map(|id| (id.clone(), id.into())).collect(), self.group.classic.generation());
+        let assignments = ids.map(|id| (id.clone(), id.into())).collect();
+        let generation = self.group.classic.generation();
         self.send_sync(SyncGroupParams { identity, generation, assignments, ..SyncGroupParams::default() })
     }
 
-    fn send_sync(&mut self, sync: SyncGroupParams) -> oneshot::Receiver<Result<SyncGroupResult, ErrorCode>> {
-        let (reply, syncing) = oneshot::channel();
-        self.step(|group, step| group.sync_group(sync, reply, step));
-        syncing
+    fn send_sync(&mut self, params: SyncGroupParams) -> oneshot::Receiver<Result<SyncGroupResult, ErrorCode>> {
+        let (responder, result) = oneshot::channel();
+        self.step(|group, step| group.sync_group(params, responder, step));
+        result
     }
 
     fn heartbeat(&mut self, identity: MemberIdentity, generation: i32) -> Result<(), ErrorCode> {
@@ -151,7 +159,8 @@ impl GroupFixture {
 
     fn commit(&mut self, identity: MemberIdentity, epoch: i32, offset: i64) -> Result<(), ErrorCode> {
         self.step(|group, step| {
-            let (metadata, committed_ms) = ("note".to_owned(), step.wall_clock_ms);
+            let metadata = "note".to_owned();
+            let committed_ms = step.wall_clock_ms;
             let offset =
                 CommittedOffset { offset, leader_epoch: 2, metadata, topic_id: TOPIC, committed_ms, expires_ms: None };
             let offsets = vec![(TopicPartition { topic: "t".to_owned(), index: 0 }, offset)];
@@ -164,13 +173,14 @@ impl GroupFixture {
         })
     }
 
-    /// The new coordinator finds only the last record of each key.
+    /// Loads the group again from a compacted journal, which has only the last record of each key.
     fn fail_over(&mut self) {
         self.group = Self::new().group;
-        for (at, (key, value)) in self.journal.records.iter().enumerate() {
-            if self.journal.records[at + 1..].iter().all(|(later, _)| later != key) {
+        for (position, (key, value)) in self.journal.records.iter().enumerate() {
+            if self.journal.records[position + 1..].iter().all(|(later, _)| later != key) {
                 let mut key = Cursor(key);
-                let (kind, _group) = (GroupRecordKind::from_number(key.i16().unwrap()).unwrap(), key.string());
+                let kind = GroupRecordKind::from_number(key.i16().unwrap()).unwrap();
+                let _group = key.string();
                 self.group.replay(kind, key, value.as_deref(), None).unwrap();
             }
         }
