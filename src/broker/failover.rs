@@ -1,4 +1,5 @@
-//! Holding a request for the moment that a failover takes, where an answer now would cost its client a back-off.
+//! Delays a request while a failover is in progress. A failover is short, whereas a response that names the old leader
+//! would cost the client a much longer backoff.
 
 use std::sync::Arc;
 
@@ -10,56 +11,70 @@ use tokio::time::{Instant, sleep_until, timeout};
 use crate::broker::Broker;
 
 impl Broker {
-    /// Waits while the reply would name a leader that is probably dead, which `names` says of a broker. A dead leader
-    /// gives no hint, so a client's first refresh has to be right: its next may be seconds away.
-    pub async fn wait_for_failover(&self, names: impl Fn(&MetadataImage, NodeId) -> bool) {
-        // A client may notice first: a dying process can close its connections before the cluster's, and its timeout
-        // can be shorter than a session. In this time the leader is replaced, or this broker finds itself cut off.
-        let (image, patience) = (self.replicas.image(), self.config.timeouts.isolation_timeout());
-        self.replicas.ping_leaders(patience, |id| names(&image, id)).await;
-        self.wait_for_suspected_leaders(names).await;
+    /// Waits while the response would name a leader that is probably dead. `names_as_leader` says whether the response
+    /// would name a given broker.
+    ///
+    /// A dead leader sends no leader hint, so the client's first metadata refresh has to be right: its next one may be
+    /// seconds away.
+    pub async fn wait_for_failover(&self, names_as_leader: impl Fn(&MetadataImage, NodeId) -> bool) {
+        // The client may notice a failure before the cluster does: a dying process can close its client connections
+        // first, and a client's timeout can be shorter than the broker session timeout. So ping the leaders. Within the
+        // isolation timeout, either a dead leader is replaced or this broker finds that it is itself isolated.
+        let image = self.replicas.image();
+        let max_wait = self.config.timeouts.isolation_timeout();
+        self.replicas.ping_leaders(max_wait, |id| names_as_leader(&image, id)).await;
+        self.wait_for_suspected_leaders(names_as_leader).await;
     }
 
-    /// For a write that has come to a follower. Its client may have heard of an election before this broker has.
+    /// Delays a write that has reached a follower until any election in progress is applied here. The client may have
+    /// heard of the election before this broker has.
     pub async fn wait_for_election(&self, partitions: &[PartitionId]) {
         let leader_of = |image: &MetadataImage, id: &PartitionId| image.partition(*id)?.leader;
         self.wait_for_suspected_leaders(|image, broker| {
             partitions.iter().any(|id| leader_of(image, id) == Some(broker))
         })
         .await;
-        let newest = self.metadata_publisher.image().version;
-        self.wait_for_metadata(|image| image.version < newest).await;
+        let newest_version = self.metadata_publisher.image().version;
+        self.wait_for_metadata(|image| image.version < newest_version).await;
     }
 
-    async fn wait_for_suspected_leaders(&self, names: impl Fn(&MetadataImage, NodeId) -> bool) {
-        let (mut outlooks, mut images) = (self.cluster_health.watch_view(), self.replicas.watch_image());
+    /// Waits until `names_as_leader` matches no suspected broker. Each suspicion is waited for at most one session
+    /// timeout from when it began.
+    async fn wait_for_suspected_leaders(&self, names_as_leader: impl Fn(&MetadataImage, NodeId) -> bool) {
+        let mut health_views = self.cluster_health.watch_view();
+        let mut images = self.replicas.watch_image();
         loop {
-            let (image, now) = (images.borrow_and_update().clone(), Instant::now());
-            let doubted = outlooks.borrow_and_update().suspected_since.clone();
-            let is_named =
-                |broker: BrokerIdAndEpoch| broker.find_registration(&image).is_ok() && names(&image, broker.id);
-            let ends =
-                doubted.into_iter().map(|(broker, since)| (since + self.config.timeouts.session_timeout, broker));
-            let Some((end, _)) = ends.filter(|&(end, broker)| end > now && is_named(broker)).max() else { return };
+            let image = images.borrow_and_update().clone();
+            let now = Instant::now();
+            let suspects = health_views.borrow_and_update().suspected_since.clone();
+            let is_named = |broker: BrokerIdAndEpoch| {
+                broker.find_registration(&image).is_ok() && names_as_leader(&image, broker.id)
+            };
+            let deadlines =
+                suspects.into_iter().map(|(broker, since)| (since + self.config.timeouts.session_timeout, broker));
+            let latest = deadlines.filter(|&(deadline, broker)| deadline > now && is_named(broker)).max();
+            let Some((deadline, _)) = latest else { return };
             tokio::select! {
                 biased;
                 () = images.next_change() => {}
-                () = outlooks.next_change() => {}
-                () = sleep_until(end) => {}
+                () = health_views.next_change() => {}
+                () = sleep_until(deadline) => {}
             }
         }
     }
 
-    /// Waits briefly while `is_behind`, for a client that has heard of a leader before this broker has.
+    /// Waits briefly until `is_behind` is false of this broker's metadata. Use it when a client may have heard of a
+    /// change, such as a new leader, before this broker has.
     pub async fn wait_for_metadata(&self, is_behind: impl Fn(&MetadataImage) -> bool) {
         if is_behind(&self.replicas.image()) {
-            let patience = self.config.timeouts.session_timeout / 4;
-            let _ = timeout(patience, self.replicas.watch_image().wait_until(|image| !is_behind(image))).await;
+            let max_wait = self.config.timeouts.session_timeout / 4;
+            // After a timeout the request is simply served from the metadata that this broker has.
+            let _ = timeout(max_wait, self.replicas.watch_image().wait_until(|image| !is_behind(image))).await;
         }
     }
 }
 
-/// Whether a client's epoch for a partition is one that `image` does not have yet.
+/// Whether the leader epoch that a client gave for a partition is newer than the one in `image`.
 pub fn is_client_epoch_ahead(
     image: &MetadataImage,
     topic: Result<&Arc<Topic>, ErrorCode>,

@@ -1,7 +1,8 @@
-//! A whole node: its listeners, its connections, a handler for each of Kafka's APIs, and the wiring of the rest.
+//! A whole node: its listeners, its connections, a handler for each Kafka API, and the code that starts and stops the
+//! other crates.
 //!
-//! Handlers translate and delegate. What is true of a partition, a group or the cluster is decided in the crates
-//! below this one.
+//! Handlers only translate and delegate. The rules for partitions, groups and the cluster live in the crates that this
+//! one depends on.
 
 mod api;
 mod broker;

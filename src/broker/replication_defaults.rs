@@ -1,4 +1,5 @@
-//! The replication of topics that nobody chose a factor for: at their creation, as the cluster grows, and as described.
+//! Replication defaults for topics whose replication factor nobody chose: the factor that they are created with, adding
+//! replicas as the cluster grows, and the `min.insync.replicas` that is reported for them.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,13 +15,15 @@ use tokio::time::{Instant, sleep};
 
 use crate::broker::{Broker, CONTROLLER_TIMEOUT};
 
-/// Looking for topics to grow costs as much as there are topics, so busy metadata has it done no more often than this.
+/// The shortest time between two checks for topics that need more replicas. A check visits every topic, so it must not
+/// run on every metadata change.
 const GROWTH_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Broker {
-    /// The replication factor of a new topic that was given none, and is not internal.
+    /// The replication factor for a new, non-internal topic whose creator gave none.
     ///
-    /// If brokers may have yet to register, the topic gets a goal in `overrides`, and its other replicas when they do.
+    /// If more brokers may still register, this also adds a replication goal to `overrides`, so that the topic gets its
+    /// remaining replicas when they do.
     pub fn default_replication_factor(&self, overrides: &mut Overrides) -> i16 {
         if let Some(factor) = self.config.default_replication_factor {
             return factor;
@@ -38,14 +41,16 @@ impl Broker {
         topic.replication_factor.unwrap_or_else(|| self.replicas.image().default_replication_factor() as i16)
     }
 
-    /// Only the voters are known before they register. Where brokers are not voters, nothing says how many will come.
+    /// Whether every voter has registered as a broker. Only voters are known before they register, so a broker that is
+    /// not a voter cannot tell how many more will come, and returns false.
     fn have_all_brokers_registered(&self, image: &MetadataImage) -> bool {
         let Some(status) = self.controller_client.quorum_status() else { return false };
         let has_registered = |node: i32| image.broker(NodeId(node)).is_some();
         status.borrow().voters.iter().all(|voter| has_registered(voter.node))
     }
 
-    /// Has replicas added to the topics that are waiting for more brokers. The active broker with the lowest id does it.
+    /// Asks the controller to add replicas to the topics that were waiting for more brokers. Only the active broker
+    /// with the lowest id asks. Never returns.
     pub async fn run_replication_growth(&self) {
         let mut images = self.replicas.watch_image();
         loop {
@@ -58,7 +63,7 @@ impl Broker {
             }
             for growth in due {
                 if let Err(error) = self.forward_to_controller(growth, Instant::now() + CONTROLLER_TIMEOUT).await {
-                    tracing::debug!("adding replicas to a topic will be tried again: {error}");
+                    tracing::debug!("could not add replicas to a topic, and will retry: {error}");
                     break;
                 }
             }
@@ -67,8 +72,9 @@ impl Broker {
     }
 
     fn topics_due_for_growth(&self, image: &MetadataImage) -> Vec<GrowTopic> {
-        let goal_of =
-            |topic: InternalTopicConfig| topic.replication_factor.map_or(FULL_REPLICATION_FACTOR, |set| set as usize);
+        let goal_of = |topic: InternalTopicConfig| {
+            topic.replication_factor.map_or(FULL_REPLICATION_FACTOR, |factor| factor as usize)
+        };
         let growth = |topic: &Arc<Topic>| {
             let default_goal = match &*topic.name {
                 OFFSETS_TOPIC => goal_of(self.config.groups.topic),
@@ -82,9 +88,10 @@ impl Broker {
         image.topics().filter_map(growth).filter(|growth| growth.is_due(image)).collect()
     }
 
-    /// The value of a topic's setting, and every place that gives one, the winner first.
+    /// Returns the value of a topic's setting, and every source that gives a value, in order of precedence.
     ///
-    /// `min.insync.replicas` depends on the topic's replicas and on their brokers' files, and not on this broker's file.
+    /// `min.insync.replicas` is special: its default depends on the topic's replication factor and on the properties
+    /// files of the brokers that hold its replicas, not on this broker's file.
     pub fn resolve_topic_setting(
         &self,
         image: &MetadataImage,
@@ -103,11 +110,11 @@ impl Broker {
         let strictest =
             partitions.map(|(_, partition)| image.min_isr_from_broker_files(partition.original_replicas())).max();
         // A topic that is only being validated has no partitions yet.
-        let by_files = strictest.or(self.config.default_min_isr).unwrap_or(default);
+        let from_files = strictest.or(self.config.default_min_isr).unwrap_or(default);
 
         synonyms.retain(|synonym| !matches!(synonym.source, ConfigSource::NodeFile | ConfigSource::Default));
-        if by_files != default || self.config.default_min_isr == Some(by_files) {
-            synonyms.push(ConfigSynonym { name, value: by_files.to_string(), source: ConfigSource::NodeFile });
+        if from_files != default || self.config.default_min_isr == Some(from_files) {
+            synonyms.push(ConfigSynonym { name, value: from_files.to_string(), source: ConfigSource::NodeFile });
         }
         synonyms.push(ConfigSynonym { name, value: default.to_string(), source: ConfigSource::Default });
         (synonyms[0].value.clone(), synonyms)

@@ -1,4 +1,4 @@
-//! Finding the topics that requests name, and creating those that come by themselves.
+//! Looks up the topics that requests name, and creates topics automatically, including the internal ones.
 
 use std::sync::Arc;
 
@@ -42,17 +42,17 @@ pub fn find_partition(topic: &Topic, index: i32) -> Result<PartitionId, ErrorCod
 }
 
 impl Broker {
-    /// Creates those of `names` that are missing, with the defaults. The caller looks at the image for the outcome.
+    /// Creates the topics in `names` with default settings, unless they exist. Failures are only logged: the caller
+    /// checks the metadata image to see which topics exist afterwards.
     pub async fn auto_create_topics(&self, names: &[&str]) {
         let deadline = Instant::now() + CONTROLLER_TIMEOUT;
         let create =
             async |name: &str| match self.forward_to_controller(self.default_topic_creation(name), deadline).await {
                 Err(error) if error.code() == ErrorCode::TopicAlreadyExists => {
-                    let _ = timeout_at(
-                        deadline,
-                        self.replicas.watch_image().wait_until(|image| image.topic_named(name).is_some()),
-                    )
-                    .await;
+                    // Another client created it first. Wait to see it here; after a timeout the caller finds it
+                    // missing.
+                    let mut images = self.replicas.watch_image();
+                    let _ = timeout_at(deadline, images.wait_until(|image| image.topic_named(name).is_some())).await;
                 }
                 Err(error) => warn_rate_limited!(self.rate_limited_log, "cannot create the topic {name}: {error}"),
                 Ok(_) => {}
@@ -66,6 +66,7 @@ impl Broker {
         }
     }
 
+    /// The controller decision that creates `name` with default settings. Internal topics have defaults of their own.
     fn default_topic_creation(&self, name: &str) -> CreateTopic {
         let NodeConfig { groups, transactions, default_partitions, .. } = *self.config;
         let mut overrides = Overrides::new();

@@ -1,4 +1,4 @@
-//! AddOffsetsToTxn, which adds the partition that holds a group's offsets. v2 adds PRODUCER_FENCED.
+//! AddOffsetsToTxn, which adds the `__consumer_offsets` partition of a group to a transaction. v2 adds PRODUCER_FENCED.
 
 use floodmark_coordinator::TopicPartition;
 use floodmark_metadata::OFFSETS_TOPIC;
@@ -9,25 +9,20 @@ use kafka_protocol::messages::{AddOffsetsToTxnRequest, AddOffsetsToTxnResponse};
 use super::{Handler, RequestContext};
 
 impl Handler for AddOffsetsToTxnRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> AddOffsetsToTxnResponse {
+    async fn handle(self, context: &RequestContext<'_>) -> AddOffsetsToTxnResponse {
         let producer = ProducerIdAndEpoch::new(self.producer_id.0, self.producer_epoch);
         let added = async {
-            call.authorize(Operation::Write, Resource::TransactionalId(&self.transactional_id))?;
-            call.authorize(Operation::Read, Resource::Group(&self.group_id))?;
-            call.broker.create_topic_if_missing(OFFSETS_TOPIC).await;
-            let index = call
-                .broker
-                .group_coordinator
-                .partition_for(&self.group_id)
-                .ok_or(ErrorCode::CoordinatorNotAvailable)?
-                .index;
+            context.authorize(Operation::Write, Resource::TransactionalId(&self.transactional_id))?;
+            context.authorize(Operation::Read, Resource::Group(&self.group_id))?;
+            context.broker.create_topic_if_missing(OFFSETS_TOPIC).await;
+            let offsets_partition = context.broker.group_coordinator.partition_for(&self.group_id);
+            let index = offsets_partition.ok_or(ErrorCode::CoordinatorNotAvailable)?.index;
             let partitions = [TopicPartition { topic: OFFSETS_TOPIC.to_owned(), index }];
-            call.broker
-                .transaction_coordinator
-                .add_partitions(&self.transactional_id, producer, &partitions, Some(call.client.connection_number))
-                .await
+            let coordinator = &context.broker.transaction_coordinator;
+            let connection_number = Some(context.client.connection_number);
+            coordinator.add_partitions(&self.transactional_id, producer, &partitions, connection_number).await
         };
-        AddOffsetsToTxnResponse::default()
-            .with_error_code(error_code(&added.await.map_err(call.map_fenced_error_before(2))))
+        let outcome = added.await.map_err(context.map_fenced_error_before(2));
+        AddOffsetsToTxnResponse::default().with_error_code(error_code(&outcome))
     }
 }

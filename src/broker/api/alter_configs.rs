@@ -1,4 +1,5 @@
-//! AlterConfigs, which replaces all of a resource's overrides, and what it shares with IncrementalAlterConfigs.
+//! AlterConfigs, which replaces all of a resource's overrides. This file also holds the code that it shares with
+//! IncrementalAlterConfigs.
 
 use floodmark_config::MemberTimers;
 use floodmark_metadata::OverridesOwner;
@@ -17,16 +18,19 @@ use super::shared::{
 };
 use super::{Handler, RequestContext};
 
-/// One resource of either request.
+/// The changes to one resource, from an AlterConfigs or IncrementalAlterConfigs request.
 pub struct ResourceAlteration<'a> {
+    /// The resource's type and name.
     pub resource: (i8, &'a str),
+    /// Each setting's name and edit, or the reason why the request's edits are invalid.
     pub edits: Result<Vec<(String, SettingEdit)>, ApiError>,
+    /// Whether overrides that `edits` does not mention are removed.
     pub replaces_all: bool,
     pub validate_only: bool,
 }
 
 impl Handler for AlterConfigsRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> AlterConfigsResponse {
+    async fn handle(self, context: &RequestContext<'_>) -> AlterConfigsResponse {
         let alterations = self.resources.iter().map(|resource| ResourceAlteration {
             resource: (resource.resource_type, &resource.resource_name),
             edits: resource
@@ -39,47 +43,49 @@ impl Handler for AlterConfigsRequest {
             replaces_all: true,
             validate_only: self.validate_only,
         });
-        let answer = |(resource, error): (&AlterConfigsResource, Option<ApiError>)| {
+        let to_response = |(resource, error): (&AlterConfigsResource, Option<ApiError>)| {
             AlterConfigsResourceResponse::default()
                 .with_resource_type(resource.resource_type)
                 .with_resource_name(resource.resource_name.clone())
                 .with_error_code(error.as_ref().map_or(0, ApiError::wire_code))
                 .with_error_message(error.and_then(|error| error.wire_message()))
         };
-        let errors = alter_resources(call, alterations.collect()).await;
-        AlterConfigsResponse::default().with_responses(self.resources.iter().zip(errors).map(answer).collect())
+        let errors = alter_resources(context, alterations.collect()).await;
+        AlterConfigsResponse::default().with_responses(self.resources.iter().zip(errors).map(to_response).collect())
     }
 }
 
-/// The error of each, if it has one.
+/// Applies each alteration independently. Returns, in the same order, the error of each one that failed.
 pub async fn alter_resources(
-    call: &RequestContext<'_>,
+    context: &RequestContext<'_>,
     alterations: Vec<ResourceAlteration<'_>>,
 ) -> Vec<Option<ApiError>> {
-    let (deadline, repeated) = (admin_deadline(0), find_duplicates(alterations.iter().map(|each| each.resource)));
-    let work = alterations.into_iter().map(|each| {
-        let edits = if repeated.contains(&each.resource) {
+    let deadline = admin_deadline(0);
+    let duplicates = find_duplicates(alterations.iter().map(|alteration| alteration.resource));
+    let work = alterations.into_iter().map(|alteration| {
+        let edits = if duplicates.contains(&alteration.resource) {
             Err(invalid_request("Each resource must appear at most once."))
         } else {
-            each.edits
+            alteration.edits
         };
-        alter_resource(call, ResourceAlteration { edits, ..each }, deadline)
+        alter_resource(context, ResourceAlteration { edits, ..alteration }, deadline)
     });
     run_concurrently(work.collect()).await.into_iter().map(Result::err).collect()
 }
 
 async fn alter_resource(
-    call: &RequestContext<'_>,
+    context: &RequestContext<'_>,
     alteration: ResourceAlteration<'_>,
     deadline: Instant,
 ) -> Result<(), ApiError> {
-    let (ResourceAlteration { resource, edits, replaces_all, validate_only }, broker) = (alteration, call.broker);
-    call.authorize_with_reason(Operation::AlterConfigs, acl_resource_for_config(resource))?;
+    let ResourceAlteration { resource, edits, replaces_all, validate_only } = alteration;
+    let broker = context.broker;
+    context.authorize_with_reason(Operation::AlterConfigs, acl_resource_for_config(resource))?;
     let edits = edits?;
     if let Some(name) = find_duplicates(edits.iter().map(|(name, _)| name)).first() {
         return Err(invalid_request(format!("Error due to duplicate config keys: {name}")));
     }
-    let subject = match resource {
+    let target = match resource {
         (TOPIC_RESOURCE | GROUP_RESOURCE, "") => return Err(invalid_request("Only brokers have a default resource.")),
         (TOPIC_RESOURCE, name) => {
             check_topic_name(name)?;
@@ -93,9 +99,8 @@ async fn alter_resource(
             return Err(invalid_request("Loggers are changed by IncrementalAlterConfigs."));
         }
         (LOGGER_RESOURCE, id) if id.parse() == Ok(broker.id.0) => {
-            return broker
-                .loggers
-                .alter(&edits.iter().map(log_level_change).collect::<Result<Vec<_>, _>>()?, validate_only);
+            let changes = edits.iter().map(log_level_change).collect::<Result<Vec<_>, _>>()?;
+            return broker.loggers.alter(&changes, validate_only);
         }
         (BROKER_RESOURCE | LOGGER_RESOURCE, id) => {
             return Err(invalid_request(format!("This is broker {}, and not {id}.", broker.id)));
@@ -103,8 +108,9 @@ async fn alter_resource(
         (GROUP_RESOURCE, id) => SettingsTarget::Other(OverridesOwner::Group(id.into())),
         (other, _) => return Err(invalid_request(format!("Unknown resource type {other}"))),
     };
-    let decision = AlterSettings { target: subject, replaces_all, edits, validate_only };
-    // The bounds on a group's settings are in a broker's file, which the controller does not know.
+    let decision = AlterSettings { target, replaces_all, edits, validate_only };
+    // The bounds on a group's settings are in the broker's properties file, which the controller cannot see, so they
+    // are checked here.
     if resource.0 == GROUP_RESOURCE {
         let image = broker.replicas.image();
         let (_, overrides) = decision.preview(&image)?;
@@ -114,6 +120,7 @@ async fn alter_resource(
     broker.forward_to_controller(decision, deadline).await
 }
 
+/// Converts an edit to a logger's name and its new level, where `None` resets the level.
 fn log_level_change((name, edit): &(String, SettingEdit)) -> Result<(&str, Option<&str>), ApiError> {
     match edit {
         SettingEdit::Set(level) | SettingEdit::Raise(level) => Ok((name, Some(level))),

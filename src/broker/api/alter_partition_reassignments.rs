@@ -1,4 +1,5 @@
-//! AlterPartitionReassignments. No replicas means to cancel, and v1 can forbid a change of the replication factor.
+//! AlterPartitionReassignments. A null replica list cancels a reassignment. v1 can forbid a change of the replication
+//! factor.
 
 use floodmark_metadata::decide::{MAX_PARTITIONS_PER_DECISION, Reassign};
 use floodmark_security::{Operation, Resource};
@@ -13,10 +14,10 @@ use super::shared::{admin_deadline, code_and_message, find_partition_by_name, no
 use super::{Handler, RequestContext};
 
 impl Handler for AlterPartitionReassignmentsRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> AlterPartitionReassignmentsResponse {
+    async fn handle(self, context: &RequestContext<'_>) -> AlterPartitionReassignmentsResponse {
         let response = AlterPartitionReassignmentsResponse::default().with_error_message(None);
         let response = response.with_allow_replication_factor_change(self.allow_replication_factor_change);
-        match reassign(call, &self).await {
+        match reassign(context, &self).await {
             Ok(topics) => response.with_responses(topics),
             Err(error) => response
                 .with_responses(topic_responses(&self, |_, _| Err(error.clone())))
@@ -27,46 +28,48 @@ impl Handler for AlterPartitionReassignmentsRequest {
 }
 
 async fn reassign(
-    call: &RequestContext<'_>,
+    context: &RequestContext<'_>,
     request: &AlterPartitionReassignmentsRequest,
 ) -> Result<Vec<ReassignableTopicResponse>, ApiError> {
-    call.authorize_with_reason(Operation::Alter, Resource::Cluster)?;
+    context.authorize_with_reason(Operation::Alter, Resource::Cluster)?;
     let deadline = admin_deadline(request.timeout_ms);
-    let image = call.broker.newest_image(deadline).await?;
-    let known = request.topics.iter().flat_map(|topic| {
-        topic.partitions.iter().filter_map(|asked| {
-            Some((
-                find_partition_by_name(&image, &topic.name, asked.partition_index).ok()?,
-                asked.replicas.as_deref().map(node_ids),
-            ))
+    let image = context.broker.newest_image(deadline).await?;
+    let targets = request.topics.iter().flat_map(|topic| {
+        topic.partitions.iter().filter_map(|requested| {
+            let id = find_partition_by_name(&image, &topic.name, requested.partition_index).ok()?;
+            Some((id, requested.replicas.as_deref().map(node_ids)))
         })
     });
     let mut outcomes = Vec::new();
-    for some in Vec::from_iter(known).chunks(MAX_PARTITIONS_PER_DECISION) {
-        let decision =
-            Reassign { targets: some.to_vec(), may_change_replication_factor: request.allow_replication_factor_change };
-        outcomes.extend(call.broker.forward_to_controller(decision, deadline).await?);
+    for chunk in Vec::from_iter(targets).chunks(MAX_PARTITIONS_PER_DECISION) {
+        let decision = Reassign {
+            targets: chunk.to_vec(),
+            may_change_replication_factor: request.allow_replication_factor_change,
+        };
+        outcomes.extend(context.broker.forward_to_controller(decision, deadline).await?);
     }
 
+    // Only the partitions that exist were sent to the controller, so only they consume an outcome.
     let mut outcomes = outcomes.into_iter();
     Ok(topic_responses(request, |name, index| {
         find_partition_by_name(&image, name, index).and_then(|_| outcomes.next().unwrap_or(Ok(())))
     }))
 }
 
+/// Builds the response for every partition of `request`, calling `outcome` for each in the request's order.
 fn topic_responses(
     request: &AlterPartitionReassignmentsRequest,
     mut outcome: impl FnMut(&str, i32) -> Result<(), ApiError>,
 ) -> Vec<ReassignableTopicResponse> {
-    let answer = |ReassignableTopic { name, partitions, .. }: &ReassignableTopic| {
-        let partitions = partitions.iter().map(|asked| {
-            let (code, message) = code_and_message(outcome(name, asked.partition_index));
+    let to_response = |ReassignableTopic { name, partitions, .. }: &ReassignableTopic| {
+        let partitions = partitions.iter().map(|requested| {
+            let (code, message) = code_and_message(outcome(name, requested.partition_index));
             ReassignablePartitionResponse::default()
-                .with_partition_index(asked.partition_index)
+                .with_partition_index(requested.partition_index)
                 .with_error_code(code)
                 .with_error_message(message)
         });
         ReassignableTopicResponse::default().with_partitions(partitions.collect()).with_name(name.clone())
     };
-    request.topics.iter().map(answer).collect()
+    request.topics.iter().map(to_response).collect()
 }

@@ -1,4 +1,4 @@
-//! AlterReplicaLogDirs, which moves this broker's replicas between its directories.
+//! AlterReplicaLogDirs, which moves this broker's replicas between its log directories.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -14,18 +14,22 @@ use super::{Handler, RequestContext};
 use crate::topics::{find_partition, find_topic};
 
 impl Handler for AlterReplicaLogDirsRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> AlterReplicaLogDirsResponse {
-        let (replicas, mut wanted) = (&call.broker.replicas, BTreeMap::<_, BTreeMap<_, _>>::new());
-        for (directory, topic) in
-            self.dirs.iter().flat_map(|directory| directory.topics.iter().map(move |topic| (directory, topic)))
-        {
-            wanted
-                .entry(&topic.name)
-                .or_default()
-                .extend(topic.partitions.iter().map(|&index| (index, Path::new(directory.path.as_str()))));
+    async fn handle(self, context: &RequestContext<'_>) -> AlterReplicaLogDirsResponse {
+        let replicas = &context.broker.replicas;
+        // By topic and partition. If a partition is named twice, the last directory wins.
+        let mut destinations = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for directory in &self.dirs {
+            let path = Path::new(directory.path.as_str());
+            for topic in &directory.topics {
+                destinations
+                    .entry(&topic.name)
+                    .or_default()
+                    .extend(topic.partitions.iter().map(|&index| (index, path)));
+            }
         }
-        let (image, permission) = (replicas.image(), call.authorize(Operation::Alter, Resource::Cluster));
-        let results = wanted.into_iter().map(|(name, partitions)| {
+        let image = replicas.image();
+        let permission = context.authorize(Operation::Alter, Resource::Cluster);
+        let results = destinations.into_iter().map(|(name, partitions)| {
             let partitions = partitions.into_iter().map(|(index, path)| {
                 let id = find_topic(&image, name).and_then(|topic| find_partition(topic, index));
                 let outcome = permission.and_then(|()| replicas.request_directory_move(id.ok(), path));

@@ -1,4 +1,4 @@
-//! ApiVersions. From v3 the client names its software.
+//! ApiVersions. From v3 the client gives the name and version of its software.
 
 use bytes::Bytes;
 use floodmark_host::Payload;
@@ -10,7 +10,8 @@ use kafka_protocol::protocol::{Message, Request};
 use super::{Handler, PendingResponse, RequestContext, served_versions};
 use crate::broker::Broker;
 
-/// Each has one level, for good. `metadata.version` 27 stands for Kafka 4.1, whose versions these are.
+/// Kafka's features, each with the only level that Floodmark supports. `metadata.version` 27 stands for Kafka 4.1,
+/// whose API versions this broker serves.
 pub const FIXED_FEATURES: [(&str, i16); 4] = [
     ("eligible.leader.replicas.version", 1),
     ("group.version", 1),
@@ -19,12 +20,12 @@ pub const FIXED_FEATURES: [(&str, i16); 4] = [
 ];
 
 impl Handler for ApiVersionsRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> ApiVersionsResponse {
-        build_response(call.broker, &self, call.header.version)
+    async fn handle(self, context: &RequestContext<'_>) -> ApiVersionsResponse {
+        build_response(context.broker, &self, context.header.version)
     }
 }
 
-/// It is the one request that needs no login.
+/// Serves a request that arrives before SASL authentication. Only ApiVersions is allowed then.
 pub fn respond_before_authentication(broker: &Broker, mut frame: Bytes) -> Result<Payload, Malformed> {
     let RequestHead { api_key, version, correlation_id, .. } = RequestHead::take(&mut frame)?;
     if api_key != ApiVersionsRequest::KEY {
@@ -36,20 +37,22 @@ pub fn respond_before_authentication(broker: &Broker, mut frame: Bytes) -> Resul
 }
 
 fn build_response(broker: &Broker, request: &ApiVersionsRequest, version: i16) -> ApiVersionsResponse {
-    if version >= 3
-        && !(is_valid_software_name(&request.client_software_name)
-            && is_valid_software_name(&request.client_software_version))
-    {
+    let names_valid_software = || {
+        is_valid_software_name(&request.client_software_name)
+            && is_valid_software_name(&request.client_software_version)
+    };
+    if version >= 3 && !names_valid_software() {
         return ApiVersionsResponse::default().with_error_code(ErrorCode::InvalidRequest.code());
     }
-    let (image, newest) = (broker.replicas.image(), broker.peers.format_levels().newest);
+    let image = broker.replicas.image();
+    let newest_format = broker.peers.format_levels().newest;
     let fixed = FIXED_FEATURES.into_iter().map(|(name, level)| (name, level..=level, level));
-    let features = fixed.chain([(FormatLevel::FEATURE, 1..=newest.0, image.format_level.0)]);
-    let supported = features.clone().map(|(name, known, _)| {
+    let features = fixed.chain([(FormatLevel::FEATURE, 1..=newest_format.0, image.format_level.0)]);
+    let supported = features.clone().map(|(name, levels, _)| {
         SupportedFeatureKey::default()
             .with_name(name.into())
-            .with_min_version(*known.start())
-            .with_max_version(*known.end())
+            .with_min_version(*levels.start())
+            .with_max_version(*levels.end())
     });
     let finalized = features.map(|(name, _, level)| {
         FinalizedFeatureKey::default()
@@ -64,9 +67,10 @@ fn build_response(broker: &Broker, request: &ApiVersionsRequest, version: i16) -
         .with_finalized_features_epoch(image.version as i64)
 }
 
-/// A client newer than us opens with a version that we lack. It is answered in the oldest layout, and asks again.
-pub fn serve_unsupported_version(call: RequestContext<'_>, _: Bytes) -> PendingResponse<'_> {
-    Box::pin(std::future::ready(unsupported_version_response(call.header.correlation_id)))
+/// Serves a client that opens with a newer ApiVersions version than this broker knows. The response uses v0, which
+/// every client can read, and the client retries with a version that it lists.
+pub fn serve_unsupported_version(context: RequestContext<'_>, _: Bytes) -> PendingResponse<'_> {
+    Box::pin(std::future::ready(unsupported_version_response(context.header.correlation_id)))
 }
 
 fn unsupported_version_response(correlation_id: i32) -> Result<Payload, Malformed> {
@@ -84,7 +88,8 @@ fn advertised_versions() -> impl Iterator<Item = ApiVersion> {
     })
 }
 
+/// Kafka's rule for a software name or version: letters, digits, `-` and `.`, with a letter or digit at each end.
 fn is_valid_software_name(text: &str) -> bool {
-    let is_inner = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '.';
-    !text.is_empty() && text.chars().all(is_inner) && text.trim_matches(['-', '.']) == text
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '.';
+    !text.is_empty() && text.chars().all(is_allowed) && text.trim_matches(['-', '.']) == text
 }

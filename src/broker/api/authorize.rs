@@ -1,4 +1,5 @@
-//! What a request's caller may do. A handler asks before it looks anything up, so that a refusal says nothing of what exists.
+//! ACL checks for request handlers. A handler authorizes before it looks anything up, so that an authorization error
+//! does not reveal what exists.
 
 use std::sync::Arc;
 
@@ -13,17 +14,18 @@ use crate::topics::TopicRef;
 const AUTHORIZED_OPERATIONS_OMITTED: i32 = i32::MIN;
 
 impl RequestContext<'_> {
-    /// For choosing what to show, where a no is no news.
+    /// Whether the caller may do `operation`. A denial is not logged, so use this to filter what a response shows.
     pub fn is_allowed(&self, operation: Operation, resource: Resource<'_>) -> bool {
         self.client.caller.is_unrestricted(&self.broker.config.access)
-            || self.with_permissions(|can| can.allows(operation, resource))
+            || self.with_permissions(|permissions| permissions.allows(operation, resource))
     }
 
+    /// Fails with the resource's authorization error, and logs the denial, unless the caller may do `operation`.
     pub fn authorize(&self, operation: Operation, resource: Resource<'_>) -> Result<(), ErrorCode> {
         self.authorize_with_reason(operation, resource).map_err(|error| error.code())
     }
 
-    /// For a reply that has room for words.
+    /// Like [`Self::authorize`], for a response that has an error message field.
     pub fn authorize_with_reason(&self, operation: Operation, resource: Resource<'_>) -> Result<(), ApiError> {
         if self.is_allowed(operation, resource) {
             return Ok(());
@@ -39,18 +41,20 @@ impl RequestContext<'_> {
         Err(ApiError::new(resource.authorization_error(), reason))
     }
 
-    /// Finds a topic on which the caller may do this.
+    /// Finds a topic, by name or by id, and checks that the caller may do `operation` on it. An unknown id fails before
+    /// any check, because ACLs apply to names.
     pub fn authorized_topic<'i>(
         &self,
         operation: Operation,
-        named: &TopicRef,
+        topic_ref: &TopicRef,
         image: &'i MetadataImage,
     ) -> Result<&'i Arc<Topic>, ErrorCode> {
-        let found = named.find(image);
-        let name = if let TopicRef::Named(name) = named { name } else { &found?.name };
+        let found = topic_ref.find(image);
+        let name = if let TopicRef::Named(name) = topic_ref { name } else { &found?.name };
         self.authorize(operation, Resource::Topic(name)).and(found)
     }
 
+    /// Checks that the caller may do `operation` on the topic `name`, then finds the topic.
     pub fn authorized_topic_named<'i>(
         &self,
         operation: Operation,
@@ -60,33 +64,37 @@ impl RequestContext<'_> {
         self.authorize(operation, Resource::Topic(name)).and_then(|()| crate::topics::find_topic(image, name))
     }
 
+    /// Creating a topic needs the Create permission on either the cluster or the topic.
     pub fn authorize_topic_creation(&self, topic: &str) -> Result<(), ApiError> {
-        match self.is_allowed(Operation::Create, Resource::Cluster) {
-            true => Ok(()),
-            false => self.authorize_with_reason(Operation::Create, Resource::Topic(topic)),
+        if self.is_allowed(Operation::Create, Resource::Cluster) {
+            return Ok(());
         }
+        self.authorize_with_reason(Operation::Create, Resource::Topic(topic))
     }
 
-    /// For a field of authorized operations (KIP-430).
-    pub fn authorized_operations(&self, resource: Resource<'_>, asked_for: bool) -> i32 {
+    /// The value for a response's bit field of authorized operations (KIP-430).
+    pub fn authorized_operations(&self, resource: Resource<'_>, is_requested: bool) -> i32 {
         match resource {
-            _ if !asked_for => AUTHORIZED_OPERATIONS_OMITTED,
+            _ if !is_requested => AUTHORIZED_OPERATIONS_OMITTED,
             Resource::Cluster if !self.is_allowed(Operation::Describe, resource) => 0,
-            _ => self.with_permissions(|can| can.operation_bits(resource)),
+            _ => self.with_permissions(|permissions| permissions.operation_bits(resource)),
         }
     }
 
+    /// The caller's identity, for later checks of which topics it may describe. `None` if ACLs are not enforced.
     pub fn viewer(&self) -> Option<TopicViewer> {
         let config = &self.broker.config.access;
         config.enforces_acls.then(|| TopicViewer { config: config.clone(), caller: self.client.caller.clone() })
     }
 
-    pub fn with_permissions<T>(&self, ask: impl FnOnce(Permissions<'_>) -> T) -> T {
+    /// Runs `check` with the caller's permissions under the current ACLs.
+    pub fn with_permissions<T>(&self, check: impl FnOnce(Permissions<'_>) -> T) -> T {
         let acls = &self.broker.replicas.image().access.acls;
-        ask(Permissions { config: &self.broker.config.access, acls, caller: &self.client.caller })
+        check(Permissions { config: &self.broker.config.access, acls, caller: &self.client.caller })
     }
 
-    /// For the requests about ACLs themselves, which would be stored and not enforced.
+    /// Authorizes a request about the ACLs themselves. It fails if ACLs are not enforced, because they would be stored
+    /// and have no effect.
     pub fn authorize_acl_request(&self, operation: Operation) -> Result<(), ApiError> {
         if !self.broker.config.access.enforces_acls {
             return Err(ApiError::new(

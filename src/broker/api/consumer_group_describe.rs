@@ -1,4 +1,4 @@
-//! ConsumerGroupDescribe. v1 says which members are classic.
+//! ConsumerGroupDescribe. v1 says which members use the classic protocol.
 
 use floodmark_coordinator::{ConsumerMemberDescription, GroupDescription, PartitionSet, indexes_by_topic};
 use floodmark_metadata::MetadataImage;
@@ -11,10 +11,11 @@ use super::shared::{deduplicate, run_concurrently};
 use super::{Handler, RequestContext};
 
 impl Handler for ConsumerGroupDescribeRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> ConsumerGroupDescribeResponse {
-        let answer = async |id: GroupId| match describe_group(call, &id).await {
+    async fn handle(self, context: &RequestContext<'_>) -> ConsumerGroupDescribeResponse {
+        let describe = async |id: GroupId| match describe_group(context, &id).await {
             Ok(group) => {
-                let operations = call.authorized_operations(Resource::Group(&id), self.include_authorized_operations);
+                let operations =
+                    context.authorized_operations(Resource::Group(&id), self.include_authorized_operations);
                 group.with_authorized_operations(operations).with_group_id(id)
             }
             Err(error) => DescribedGroup::default()
@@ -24,23 +25,24 @@ impl Handler for ConsumerGroupDescribeRequest {
         };
         let ids = deduplicate(self.group_ids.clone(), Clone::clone);
         ConsumerGroupDescribeResponse::default()
-            .with_groups(run_concurrently(ids.into_iter().map(answer).collect()).await)
+            .with_groups(run_concurrently(ids.into_iter().map(describe).collect()).await)
     }
 }
 
-async fn describe_group(call: &RequestContext<'_>, id: &str) -> Result<DescribedGroup, ApiError> {
-    call.authorize_with_reason(Operation::Describe, Resource::Group(id))?;
+async fn describe_group(context: &RequestContext<'_>, id: &str) -> Result<DescribedGroup, ApiError> {
+    context.authorize_with_reason(Operation::Describe, Resource::Group(id))?;
     if id.is_empty() {
         return Err(ErrorCode::InvalidGroupId.into());
     }
-    let (described, image) = (call.broker.group_coordinator.describe(id).await?, call.broker.replicas.image());
+    let described = context.broker.group_coordinator.describe(id).await?;
+    let image = context.broker.replicas.image();
     let topics = described.as_ref().map(GroupDescription::assigned_topics).unwrap_or_default();
     let Some(GroupDescription::Consumer { listing, epoch, assignment_epoch, assignor, members }) = described else {
-        let why = if described.is_some() { "has the classic protocol" } else { "does not exist" };
-        return Err(ApiError::new(ErrorCode::GroupIdNotFound, format!("Group {id} {why}.")));
+        let problem = if described.is_some() { "has the classic protocol" } else { "does not exist" };
+        return Err(ApiError::new(ErrorCode::GroupIdNotFound, format!("Group {id} {problem}.")));
     };
     let mut topics = topics.into_iter().filter_map(|id| image.topic(id));
-    if !topics.all(|topic| call.is_allowed(Operation::Describe, Resource::Topic(&topic.name))) {
+    if !topics.all(|topic| context.is_allowed(Operation::Describe, Resource::Topic(&topic.name))) {
         return Err(ApiError::new(
             ErrorCode::TopicAuthorizationFailed,
             "The group reads a topic that this client may not see.",
@@ -51,7 +53,7 @@ async fn describe_group(call: &RequestContext<'_>, id: &str) -> Result<Described
         .with_group_epoch(epoch)
         .with_assignment_epoch(assignment_epoch)
         .with_assignor_name(assignor.name().into())
-        .with_members(members.into_iter().map(|each| describe_member(each, &image)).collect()))
+        .with_members(members.into_iter().map(|member| describe_member(member, &image)).collect()))
 }
 
 fn describe_member(member: ConsumerMemberDescription, image: &MetadataImage) -> Member {

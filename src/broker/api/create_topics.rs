@@ -1,5 +1,5 @@
-//! CreateTopics. From v5 the reply describes the new topic, from v6 a client that is over its quota is refused, and
-//! from v7 the reply gives the id.
+//! CreateTopics. From v5 the response describes the new topic, from v6 a client that is over its mutation quota is
+//! refused instead of only throttled, and from v7 the response gives the topic id.
 
 use std::collections::BTreeMap;
 
@@ -17,40 +17,43 @@ use super::shared::{admin_deadline, deduplicate, find_duplicates, node_ids, run_
 use super::{Handler, RequestContext};
 
 impl Handler for CreateTopicsRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> CreateTopicsResponse {
-        let (deadline, repeated) =
-            (admin_deadline(self.timeout_ms), find_duplicates(self.topics.iter().map(|topic| topic.name.clone())));
+    async fn handle(self, context: &RequestContext<'_>) -> CreateTopicsResponse {
+        let deadline = admin_deadline(self.timeout_ms);
+        let duplicates = find_duplicates(self.topics.iter().map(|topic| topic.name.clone()));
         let topics = deduplicate(self.topics, |topic| topic.name.clone());
-        // The limit also bounds the reply, which lists every setting of each topic.
-        let size = |asked: &CreatableTopic| match asked.num_partitions {
-            -1 if asked.assignments.is_empty() => call.broker.config.default_partitions as usize,
-            count => asked.assignments.len().max(count.max(1) as usize),
+        // The limit on new partitions also bounds the response, which lists every setting of each topic. That is why a
+        // topic counts for at least one partition.
+        let partition_count = |requested: &CreatableTopic| match requested.num_partitions {
+            -1 if requested.assignments.is_empty() => context.broker.config.default_partitions as usize,
+            count => requested.assignments.len().max(count.max(1) as usize),
         };
-        let within_limit = check_new_partitions(topics.iter().map(size).sum());
-        let create = async |asked: &CreatableTopic| {
+        let within_limit = check_new_partitions(topics.iter().map(partition_count).sum());
+        let create = async |requested: &CreatableTopic| {
             within_limit.clone()?;
-            if repeated.contains(&asked.name) {
+            if duplicates.contains(&requested.name) {
                 return Err(ApiError::new(ErrorCode::InvalidRequest, "Duplicate topic name."));
             }
-            call.authorize_topic_creation(&asked.name)?;
-            let create =
-                call.broker.forward_to_controller(creation_decision(call, asked, self.validate_only)?, deadline);
-            call.quotas
-                .charge_mutations(if self.validate_only { 0 } else { size(asked) }, call.header.version >= 6, create)
-                .await
+            context.authorize_topic_creation(&requested.name)?;
+            let decision = creation_decision(context, requested, self.validate_only)?;
+            let creation = context.broker.forward_to_controller(decision, deadline);
+            let charged_partitions = if self.validate_only { 0 } else { partition_count(requested) };
+            let can_be_refused = context.header.version >= 6;
+            context.quotas.charge_mutations(charged_partitions, can_be_refused, creation).await
         };
         let outcomes = run_concurrently(topics.iter().map(create).collect()).await;
-        let results = topics.into_iter().zip(outcomes).map(|(asked, outcome)| {
-            let result = CreatableTopicResult::default().with_name(asked.name).with_error_message(None);
+        let results = topics.into_iter().zip(outcomes).map(|(requested, outcome)| {
+            let result = CreatableTopicResult::default().with_name(requested.name).with_error_message(None);
             match outcome {
-                Ok((topic, _)) if !call.is_allowed(Operation::DescribeConfigs, Resource::Topic(&topic.name)) => result
-                    .with_topic_id(topic.id.uuid())
-                    .with_topic_config_error_code(ErrorCode::TopicAuthorizationFailed.code()),
+                Ok((topic, _)) if !context.is_allowed(Operation::DescribeConfigs, Resource::Topic(&topic.name)) => {
+                    result
+                        .with_topic_id(topic.id.uuid())
+                        .with_topic_config_error_code(ErrorCode::TopicAuthorizationFailed.code())
+                }
                 Ok((topic, replication_factor)) => result
                     .with_topic_id(topic.id.uuid())
                     .with_num_partitions(topic.partition_count)
                     .with_replication_factor(replication_factor as i16)
-                    .with_configs(Some(describe_settings(call, &topic, replication_factor))),
+                    .with_configs(Some(describe_settings(context, &topic, replication_factor))),
                 Err(error) => result.with_error_code(error.wire_code()).with_error_message(error.wire_message()),
             }
         });
@@ -59,11 +62,11 @@ impl Handler for CreateTopicsRequest {
 }
 
 fn creation_decision(
-    call: &RequestContext<'_>,
-    asked: &CreatableTopic,
+    context: &RequestContext<'_>,
+    requested: &CreatableTopic,
     validate_only: bool,
 ) -> Result<CreateTopic, ApiError> {
-    let overrides = asked.configs.iter().map(|config| match &config.value {
+    let overrides = requested.configs.iter().map(|config| match &config.value {
         Some(value) => Ok((config.name.to_string(), value.to_string())),
         None => Err(ApiError::new(
             ErrorCode::InvalidConfig,
@@ -71,34 +74,43 @@ fn creation_decision(
         )),
     });
     let mut overrides = overrides.collect::<Result<_, _>>()?;
-    let layout = requested_layout(call, asked, &mut overrides)?;
-    let id = TopicId::random(&call.broker.host);
-    Ok(CreateTopic { id, name: asked.name.to_string(), layout, overrides, validate_only })
+    let layout = requested_layout(context, requested, &mut overrides)?;
+    let id = TopicId::random(&context.broker.host);
+    Ok(CreateTopic { id, name: requested.name.to_string(), layout, overrides, validate_only })
 }
 
+/// The replica placement that the request asks for, where -1 means the broker's default. Using the default replication
+/// factor may add a replication goal to `overrides`.
 fn requested_layout(
-    call: &RequestContext<'_>,
-    asked: &CreatableTopic,
+    context: &RequestContext<'_>,
+    requested: &CreatableTopic,
     overrides: &mut Overrides,
 ) -> Result<TopicLayout, ApiError> {
-    let config = &call.broker.config;
-    if asked.assignments.is_empty() {
+    let config = &context.broker.config;
+    if requested.assignments.is_empty() {
         return Ok(TopicLayout::Spread {
-            partitions: if asked.num_partitions == -1 { config.default_partitions } else { asked.num_partitions },
-            replication_factor: if asked.replication_factor == -1 {
-                call.broker.default_replication_factor(overrides)
+            partitions: if requested.num_partitions == -1 {
+                config.default_partitions
             } else {
-                asked.replication_factor
+                requested.num_partitions
+            },
+            replication_factor: if requested.replication_factor == -1 {
+                context.broker.default_replication_factor(overrides)
+            } else {
+                requested.replication_factor
             },
         });
     }
-    if asked.num_partitions != -1 || asked.replication_factor != -1 {
+    if requested.num_partitions != -1 || requested.replication_factor != -1 {
         let problem = "With a manual partition assignment, the partition count and the replication factor must be -1.";
         return Err(ApiError::new(ErrorCode::InvalidRequest, problem));
     }
-    let by_index: BTreeMap<_, _> =
-        asked.assignments.iter().map(|each| (each.partition_index, node_ids(&each.broker_ids))).collect();
-    if !by_index.keys().copied().eq(0..asked.assignments.len() as i32) {
+    let by_index: BTreeMap<_, _> = requested
+        .assignments
+        .iter()
+        .map(|assignment| (assignment.partition_index, node_ids(&assignment.broker_ids)))
+        .collect();
+    if !by_index.keys().copied().eq(0..requested.assignments.len() as i32) {
         let problem = "The partitions of a manual assignment must be numbered from 0, each once and with no gap.";
         return Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, problem));
     }
@@ -106,27 +118,28 @@ fn requested_layout(
 }
 
 fn describe_settings(
-    call: &RequestContext<'_>,
+    context: &RequestContext<'_>,
     topic: &Topic,
     replication_factor: usize,
 ) -> Vec<CreatableTopicConfigs> {
     let listed = TOPIC_SETTINGS.iter().filter(|setting| setting.is_listed(&topic.overrides));
-    listed.map(|setting| describe_setting(call, topic, replication_factor, setting)).collect()
+    listed.map(|setting| describe_setting(context, topic, replication_factor, setting)).collect()
 }
 
 fn describe_setting(
-    call: &RequestContext<'_>,
+    context: &RequestContext<'_>,
     topic: &Topic,
     replication_factor: usize,
     setting: &Overridable,
 ) -> CreatableTopicConfigs {
-    let image = call.broker.replicas.image();
-    let (value, synonyms) = call.broker.resolve_topic_setting(&image, topic, replication_factor, setting);
-    // Here Kafka does say that a value comes from the file, when that gives it in a coarser unit.
-    let otherwise =
+    let image = context.broker.replicas.image();
+    let (value, synonyms) = context.broker.resolve_topic_setting(&image, topic, replication_factor, setting);
+    // A value that the properties file gives in a coarser unit (hours for milliseconds, say) has no synonym. In this
+    // response Kafka still reports the file as its source.
+    let fallback_source =
         if Some(&*value) == setting.setting.default { ConfigSource::Default } else { ConfigSource::NodeFile };
     CreatableTopicConfigs::default()
         .with_name(setting.setting.name.into())
         .with_value(Some(value.into()))
-        .with_config_source(synonyms.first().map_or(otherwise, |winner| winner.source) as i8)
+        .with_config_source(synonyms.first().map_or(fallback_source, |winner| winner.source) as i8)
 }

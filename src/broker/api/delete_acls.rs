@@ -1,4 +1,4 @@
-//! DeleteAcls.
+//! DeleteAcls, which removes every ACL that matches one of the request's filters.
 
 use std::collections::BTreeSet;
 
@@ -12,49 +12,59 @@ use kafka_protocol::messages::{DeleteAclsRequest, DeleteAclsResponse};
 use super::shared::{admin_deadline, alter_access};
 use super::{Handler, RequestContext};
 
-/// For all the filters of one request, as in Kafka. It also bounds the reply.
+/// The most ACLs that the filters of one request may match together, as in Kafka. This also bounds the response.
 const MAX_MATCHES: usize = 10_000;
 
 impl Handler for DeleteAclsRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> DeleteAclsResponse {
-        let newest = async {
-            call.authorize_acl_request(Operation::Alter)?;
-            call.broker.newest_image(admin_deadline(0)).await
+    async fn handle(self, context: &RequestContext<'_>) -> DeleteAclsResponse {
+        let authorized_image = async {
+            context.authorize_acl_request(Operation::Alter)?;
+            context.broker.newest_image(admin_deadline(0)).await
         };
-        let (image, mut room, mut found) = (newest.await, MAX_MATCHES, Vec::new());
-        for asked in &self.filters {
+        let image = authorized_image.await;
+        let mut matches_left = MAX_MATCHES;
+        let mut matches_by_filter = Vec::new();
+        for requested in &self.filters {
             let matches = image.as_ref().map_err(Clone::clone).and_then(|image| {
-                let filter = parse_filter(asked)?;
-                let matches = Vec::from_iter(image.access.acls.iter().filter(|acl| filter.matches(acl)).take(room + 1));
-                let too_many =
-                    || ApiError::new(ErrorCode::PolicyViolation, format!("One request can remove {MAX_MATCHES} ACLs."));
-                room = room.checked_sub(matches.len()).ok_or_else(too_many)?;
+                let filter = parse_filter(requested)?;
+                let matches =
+                    Vec::from_iter(image.access.acls.iter().filter(|acl| filter.matches(acl)).take(matches_left + 1));
+                let too_many = || {
+                    ApiError::new(
+                        ErrorCode::PolicyViolation,
+                        format!("One request can remove at most {MAX_MATCHES} ACLs."),
+                    )
+                };
+                matches_left = matches_left.checked_sub(matches.len()).ok_or_else(too_many)?;
                 Ok(matches)
             });
-            found.push(matches);
-            // Each filter looks at every ACL.
+            matches_by_filter.push(matches);
+            // Each filter scans every ACL, so let other tasks run between filters.
             tokio::task::yield_now().await;
         }
-        let doomed = BTreeSet::from_iter(found.iter().flatten().flatten().copied());
-        let edits = Vec::from_iter(doomed.into_iter().map(|acl| AccessEdit::Remove(AccessKey::Acl(acl.clone()))));
-        let removed = alter_access(call, &edits).await;
-        let results = found.into_iter().map(|matches| match matches.and_then(|all| removed.clone().map(|()| all)) {
-            Ok(all) => DeleteAclsFilterResult::default()
-                .with_error_message(None)
-                .with_matching_acls(all.into_iter().map(describe_acl).collect()),
-            Err(error) => DeleteAclsFilterResult::default()
-                .with_error_code(error.wire_code())
-                .with_error_message(error.wire_message()),
+        let to_remove = BTreeSet::from_iter(matches_by_filter.iter().flatten().flatten().copied());
+        let edits = Vec::from_iter(to_remove.into_iter().map(|acl| AccessEdit::Remove(AccessKey::Acl(acl.clone()))));
+        let removed = alter_access(context, &edits).await;
+        let results = matches_by_filter.into_iter().map(|matches| {
+            match matches.and_then(|acls| removed.clone().map(|()| acls)) {
+                Ok(acls) => DeleteAclsFilterResult::default()
+                    .with_error_message(None)
+                    .with_matching_acls(acls.into_iter().map(describe_acl).collect()),
+                Err(error) => DeleteAclsFilterResult::default()
+                    .with_error_code(error.wire_code())
+                    .with_error_message(error.wire_message()),
+            }
         });
         DeleteAclsResponse::default().with_filter_results(results.collect())
     }
 }
 
-fn parse_filter(asked: &DeleteAclsFilter) -> Result<AclFilter, ApiError> {
-    let texts = [&asked.resource_name_filter, &asked.principal_filter, &asked.host_filter].map(Option::as_deref);
+fn parse_filter(requested: &DeleteAclsFilter) -> Result<AclFilter, ApiError> {
+    let names =
+        [&requested.resource_name_filter, &requested.principal_filter, &requested.host_filter].map(Option::as_deref);
     AclFilter::from_wire(
-        texts,
-        [asked.resource_type_filter, asked.pattern_type_filter, asked.operation, asked.permission_type],
+        names,
+        [requested.resource_type_filter, requested.pattern_type_filter, requested.operation, requested.permission_type],
     )
 }
 

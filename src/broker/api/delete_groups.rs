@@ -1,4 +1,4 @@
-//! DeleteGroups.
+//! DeleteGroups, which deletes empty groups together with their offsets.
 
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::error_code;
@@ -9,13 +9,12 @@ use super::shared::{deduplicate, run_concurrently};
 use super::{Handler, RequestContext};
 
 impl Handler for DeleteGroupsRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> DeleteGroupsResponse {
+    async fn handle(self, context: &RequestContext<'_>) -> DeleteGroupsResponse {
         let delete = async |id: GroupId| {
-            let outcome = async {
-                call.authorize(Operation::Delete, Resource::Group(&id))?;
-                call.broker.group_coordinator.delete(&id).await
-            }
-            .await;
+            let outcome = match context.authorize(Operation::Delete, Resource::Group(&id)) {
+                Ok(()) => context.broker.group_coordinator.delete(&id).await,
+                Err(error) => Err(error),
+            };
             DeletableGroupResult::default().with_group_id(id).with_error_code(error_code(&outcome))
         };
         let ids = deduplicate(self.groups_names, Clone::clone);

@@ -1,4 +1,4 @@
-//! DeleteRecords. It is answered once no replica that could be elected would bring the records back.
+//! DeleteRecords. The response waits until no replica that could be elected would bring the records back.
 
 use floodmark_metadata::is_internal_topic;
 use floodmark_replication::CommitWaiter;
@@ -12,26 +12,28 @@ use tokio::time::timeout_at;
 use super::shared::admin_deadline;
 use super::{Handler, RequestContext};
 
+/// The offset that means "delete up to the high watermark".
 const HIGH_WATERMARK: i64 = -1;
 
 impl Handler for DeleteRecordsRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> DeleteRecordsResponse {
-        let (deadline, mut response) = (admin_deadline(self.timeout_ms), DeleteRecordsResponse::default());
-        let begun = self
-            .topics
-            .iter()
-            .map(|topic| Vec::from_iter(topic.partitions.iter().map(|asked| begin_deletion(call, &topic.name, asked))));
-        for (begun, topic) in Vec::from_iter(begun).into_iter().zip(self.topics) {
+    async fn handle(self, context: &RequestContext<'_>) -> DeleteRecordsResponse {
+        let deadline = admin_deadline(self.timeout_ms);
+        let mut response = DeleteRecordsResponse::default();
+        // Begin every deletion before waiting for any, so that they replicate in parallel.
+        let deletions = Vec::from_iter(self.topics.iter().map(|topic| {
+            Vec::from_iter(topic.partitions.iter().map(|requested| begin_deletion(context, &topic.name, requested)))
+        }));
+        for (topic_deletions, topic) in deletions.into_iter().zip(self.topics) {
             let mut partitions = Vec::new();
-            for (asked, begun) in topic.partitions.iter().zip(begun) {
-                let outcome = match begun {
-                    Ok((start, stored)) => timeout_at(deadline, stored.wait())
-                        .await
-                        .unwrap_or(Err(ErrorCode::RequestTimedOut))
-                        .map(|()| start),
+            for (requested, deletion) in topic.partitions.iter().zip(topic_deletions) {
+                let outcome = match deletion {
+                    Ok((log_start, commit)) => {
+                        let committed = timeout_at(deadline, commit.wait()).await;
+                        committed.unwrap_or(Err(ErrorCode::RequestTimedOut)).map(|()| log_start)
+                    }
                     Err(error) => Err(error),
                 };
-                let result = DeleteRecordsPartitionResult::default().with_partition_index(asked.partition_index);
+                let result = DeleteRecordsPartitionResult::default().with_partition_index(requested.partition_index);
                 partitions.push(
                     result.with_error_code(error_code(&outcome)).with_low_watermark(Offset::to_wire(outcome.ok())),
                 );
@@ -42,17 +44,18 @@ impl Handler for DeleteRecordsRequest {
     }
 }
 
+/// Raises a partition's log start offset. Returns the new offset, and a waiter for the replicas to store it.
 fn begin_deletion(
-    call: &RequestContext<'_>,
+    context: &RequestContext<'_>,
     topic: &str,
-    asked: &DeleteRecordsPartition,
+    requested: &DeleteRecordsPartition,
 ) -> Result<(Offset, CommitWaiter), ErrorCode> {
-    let replica = call.broker.find_replica(
-        call.authorized_topic_named(Operation::Delete, topic, &call.broker.replicas.image())?,
-        asked.partition_index,
+    let replica = context.broker.find_replica(
+        context.authorized_topic_named(Operation::Delete, topic, &context.broker.replicas.image())?,
+        requested.partition_index,
     )?;
     if is_internal_topic(topic) {
         return Err(ErrorCode::InvalidTopicException);
     }
-    replica.delete_records((asked.offset != HIGH_WATERMARK).then_some(Offset(asked.offset)))
+    replica.delete_records((requested.offset != HIGH_WATERMARK).then_some(Offset(requested.offset)))
 }

@@ -1,4 +1,4 @@
-//! DescribeAcls.
+//! DescribeAcls, which lists the ACLs that match a filter, grouped by resource pattern.
 
 use floodmark_security::{Acl, AclFilter, Named, Operation};
 use floodmark_wire::{ApiError, text};
@@ -8,9 +8,9 @@ use kafka_protocol::messages::{DescribeAclsRequest, DescribeAclsResponse};
 use super::{Handler, RequestContext};
 
 impl Handler for DescribeAclsRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> DescribeAclsResponse {
+    async fn handle(self, context: &RequestContext<'_>) -> DescribeAclsResponse {
         let response = DescribeAclsResponse::default();
-        match find_matching_acls(call, &self) {
+        match find_matching_acls(context, &self) {
             Ok(resources) => response.with_resources(resources),
             Err(error) => response.with_error_code(error.wire_code()).with_error_message(error.wire_message()),
         }
@@ -18,20 +18,23 @@ impl Handler for DescribeAclsRequest {
 }
 
 fn find_matching_acls(
-    call: &RequestContext<'_>,
-    asked: &DescribeAclsRequest,
+    context: &RequestContext<'_>,
+    requested: &DescribeAclsRequest,
 ) -> Result<Vec<DescribeAclsResource>, ApiError> {
-    call.authorize_acl_request(Operation::Describe)?;
-    let texts = [&asked.resource_name_filter, &asked.principal_filter, &asked.host_filter].map(Option::as_deref);
-    let numbers = [asked.resource_type_filter, asked.pattern_type_filter, asked.operation, asked.permission_type];
-    let (filter, image) = (AclFilter::from_wire(texts, numbers)?, call.broker.replicas.image());
-    let found = Vec::from_iter(image.access.acls.iter().filter(|acl| filter.matches(acl)));
-    let patterns = found
+    context.authorize_acl_request(Operation::Describe)?;
+    let names =
+        [&requested.resource_name_filter, &requested.principal_filter, &requested.host_filter].map(Option::as_deref);
+    let codes =
+        [requested.resource_type_filter, requested.pattern_type_filter, requested.operation, requested.permission_type];
+    let filter = AclFilter::from_wire(names, codes)?;
+    let image = context.broker.replicas.image();
+    let matching = Vec::from_iter(image.access.acls.iter().filter(|acl| filter.matches(acl)));
+    let by_pattern = matching
         .chunk_by(|one, next| (one.kind, one.pattern_type, &one.name) == (next.kind, next.pattern_type, &next.name));
-    Ok(patterns.map(describe_resource).collect())
+    Ok(by_pattern.map(describe_resource).collect())
 }
 
-/// They share a pattern.
+/// Describes ACLs that all have the same resource pattern. `acls` must not be empty.
 fn describe_resource(acls: &[&Acl]) -> DescribeAclsResource {
     let entries = acls.iter().map(|acl| {
         AclDescription::default()

@@ -1,4 +1,4 @@
-//! DescribeClientQuotas.
+//! DescribeClientQuotas, which lists the quotas of the entities that match a filter.
 
 use std::collections::BTreeMap;
 
@@ -16,9 +16,9 @@ const MATCH_DEFAULT: i8 = 1;
 const MATCH_ANY: i8 = 2;
 
 impl Handler for DescribeClientQuotasRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> DescribeClientQuotasResponse {
+    async fn handle(self, context: &RequestContext<'_>) -> DescribeClientQuotasResponse {
         let response = DescribeClientQuotasResponse::default();
-        match find_matching_quotas(call, &self) {
+        match find_matching_quotas(context, &self) {
             Ok(entries) => response.with_entries(Some(entries)),
             Err(error) => {
                 response.with_error_code(error.wire_code()).with_error_message(error.wire_message()).with_entries(None)
@@ -28,39 +28,45 @@ impl Handler for DescribeClientQuotasRequest {
 }
 
 fn find_matching_quotas(
-    call: &RequestContext<'_>,
+    context: &RequestContext<'_>,
     request: &DescribeClientQuotasRequest,
 ) -> Result<Vec<EntryData>, ApiError> {
-    call.authorize_with_reason(Operation::DescribeConfigs, Resource::Cluster)?;
-    let wanted = request.components.iter().map(validate_component).collect::<Result<BTreeMap<_, _>, _>>()?;
-    if wanted.len() < request.components.len() || wanted.len() > 1 && wanted.contains_key(&QuotaEntityKind::Ip) {
-        return Err(invalid_request("A filter names each entity type at most once, and an ip by itself."));
+    context.authorize_with_reason(Operation::DescribeConfigs, Resource::Cluster)?;
+    let components = request.components.iter().map(validate_component).collect::<Result<BTreeMap<_, _>, _>>()?;
+    let repeats_a_type = components.len() < request.components.len();
+    let combines_ip = components.len() > 1 && components.contains_key(&QuotaEntityKind::Ip);
+    if repeats_a_type || combines_ip {
+        return Err(invalid_request(
+            "A filter may name each entity type only once, and cannot combine ip with another type.",
+        ));
     }
-    let fits = |QuotaEntity(parts): &QuotaEntity| {
-        let has = |(kind, asked): (&QuotaEntityKind, &&ComponentData)| {
+    let matches_filter = |QuotaEntity(parts): &QuotaEntity| {
+        let has_component = |(kind, requested): (&QuotaEntityKind, &&ComponentData)| {
             parts
                 .get(kind)
-                .is_some_and(|name| asked.match_type == MATCH_ANY || name.as_deref() == asked._match.as_deref())
+                .is_some_and(|name| requested.match_type == MATCH_ANY || name.as_deref() == requested._match.as_deref())
         };
-        wanted.iter().all(has) && (!request.strict || parts.len() == wanted.len())
+        components.iter().all(has_component) && (!request.strict || parts.len() == components.len())
     };
-    let image = call.broker.replicas.image();
-    let found = Vec::from_iter(image.access.quotas.iter().filter(|(entity, ..)| fits(entity)));
-    Ok(found.chunk_by(|one, next| one.0 == next.0).map(describe_entity).collect())
+    let image = context.broker.replicas.image();
+    let matching = Vec::from_iter(image.access.quotas.iter().filter(|(entity, ..)| matches_filter(entity)));
+    Ok(matching.chunk_by(|one, next| one.0 == next.0).map(describe_entity).collect())
 }
 
-fn validate_component(asked: &ComponentData) -> Result<(QuotaEntityKind, &ComponentData), ApiError> {
-    match (QuotaEntityKind::from_name(&asked.entity_type), asked.match_type, &asked._match) {
-        (Some(kind), MATCH_EXACT, Some(_)) | (Some(kind), MATCH_DEFAULT | MATCH_ANY, None) => Ok((kind, asked)),
-        (None, ..) if !asked.entity_type.is_empty() => Err(ApiError::new(
+fn validate_component(requested: &ComponentData) -> Result<(QuotaEntityKind, &ComponentData), ApiError> {
+    match (QuotaEntityKind::from_name(&requested.entity_type), requested.match_type, &requested._match) {
+        (Some(kind), MATCH_EXACT, Some(_)) | (Some(kind), MATCH_DEFAULT | MATCH_ANY, None) => Ok((kind, requested)),
+        (None, ..) if !requested.entity_type.is_empty() => Err(ApiError::new(
             ErrorCode::UnsupportedVersion,
-            format!("There is no entity type {:?}.", asked.entity_type),
+            format!("There is no entity type {:?}.", requested.entity_type),
         )),
-        _ => Err(invalid_request("A filter takes an entity type, and a name if and only if it matches exactly.")),
+        _ => Err(invalid_request(
+            "A filter needs an entity type. It must have a name for an exact match, and none otherwise.",
+        )),
     }
 }
 
-/// They share an entity.
+/// Describes quotas that all belong to the same entity. `quotas` must not be empty.
 fn describe_entity(quotas: &[(&QuotaEntity, QuotaKind, f64)]) -> EntryData {
     let (QuotaEntity(parts), ..) = quotas[0];
     let parts = parts.iter().map(|(kind, name)| {

@@ -1,4 +1,4 @@
-//! DescribeCluster. v1 says which kind of endpoint is meant, and v2 can include fenced brokers.
+//! DescribeCluster. v1 says whether broker or controller endpoints are wanted, and v2 can include fenced brokers.
 
 use floodmark_metadata::BrokerState;
 use floodmark_security::Resource;
@@ -13,7 +13,7 @@ const BROKER_ENDPOINTS: i8 = 1;
 const CONTROLLER_ENDPOINTS: i8 = 2;
 
 impl Handler for DescribeClusterRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> DescribeClusterResponse {
+    async fn handle(self, context: &RequestContext<'_>) -> DescribeClusterResponse {
         if self.endpoint_type != BROKER_ENDPOINTS {
             let is_known = self.endpoint_type == CONTROLLER_ENDPOINTS;
             let error = if is_known { ErrorCode::MismatchedEndpointType } else { ErrorCode::UnsupportedEndpointType };
@@ -22,25 +22,25 @@ impl Handler for DescribeClusterRequest {
                 .with_error_code(error.code())
                 .with_error_message(Some(problem.into()));
         }
-        let image = call.broker.replicas.image();
+        let image = context.broker.replicas.image();
         let listed = image
             .registered_brokers()
             .filter(|broker| self.include_fenced_brokers || broker.state == BrokerState::Active);
         let brokers =
-            listed.filter_map(|broker| BrokerEndpoint::on_listener(broker, &call.client.listener)).map(|each| {
+            listed.filter_map(|broker| BrokerEndpoint::on_listener(broker, &context.client.listener)).map(|endpoint| {
                 DescribeClusterBroker::default()
-                    .with_broker_id(each.id())
-                    .with_host(each.host())
-                    .with_port(each.port())
-                    .with_rack(each.rack())
-                    .with_is_fenced(each.broker.state != BrokerState::Active)
+                    .with_broker_id(endpoint.id())
+                    .with_host(endpoint.host())
+                    .with_port(endpoint.port())
+                    .with_rack(endpoint.rack())
+                    .with_is_fenced(endpoint.broker.state != BrokerState::Active)
             });
         DescribeClusterResponse::default()
             .with_cluster_id(image.cluster_name().unwrap_or_default().into())
-            .with_controller_id(BrokerId(call.broker.controller_for_clients(&image).0))
+            .with_controller_id(BrokerId(context.broker.controller_for_clients(&image).0))
             .with_brokers(brokers.collect())
             .with_cluster_authorized_operations(
-                call.authorized_operations(Resource::Cluster, self.include_cluster_authorized_operations),
+                context.authorized_operations(Resource::Cluster, self.include_cluster_authorized_operations),
             )
     }
 }

@@ -18,46 +18,28 @@ use super::shared::{
 use super::{Handler, RequestContext};
 use crate::topics::find_topic;
 
+/// Kafka's config source DYNAMIC_BROKER_LOGGER_CONFIG.
 const LOGGER_SOURCE: i8 = 6;
 
+/// One setting of a resource, with its effective value.
 struct DescribedSetting {
     name: &'static str,
     setting: &'static Setting,
     value: Option<String>,
-    /// The winner first.
+    /// Every source that gives a value, in order of precedence.
     synonyms: Vec<ConfigSynonym>,
 }
 
 impl Handler for DescribeConfigsRequest {
-    async fn handle(mut self, call: &RequestContext<'_>) -> DescribeConfigsResponse {
-        let resources =
-            deduplicate(std::mem::take(&mut self.resources), |each| (each.resource_type, each.resource_name.clone()));
+    async fn handle(mut self, context: &RequestContext<'_>) -> DescribeConfigsResponse {
+        let resources = deduplicate(std::mem::take(&mut self.resources), |resource| {
+            (resource.resource_type, resource.resource_name.clone())
+        });
         let results = resources.into_iter().map(|resource| {
-            let keys = resource.configuration_keys.as_deref().unwrap_or_default();
-            let is_wanted = |name: &str| keys.is_empty() || keys.iter().any(|key| key == name);
             let result = DescribeConfigsResult::default()
                 .with_resource_type(resource.resource_type)
                 .with_resource_name(resource.resource_name.clone());
-            let owner = acl_resource_for_config((resource.resource_type, &resource.resource_name));
-            let entries = call.authorize_with_reason(Operation::DescribeConfigs, owner).and_then(|()| {
-                match resource.resource_type {
-                    LOGGER_RESOURCE if resource.resource_name.parse() == Ok(call.broker.id.0) => Ok(call
-                        .broker
-                        .loggers
-                        .describe()
-                        .into_iter()
-                        .filter(|(name, _)| is_wanted(name))
-                        .map(logger_entry)
-                        .collect()),
-                    _ => describe_settings(call, &resource).map(|all| {
-                        all.into_iter()
-                            .filter(|each| is_wanted(each.name))
-                            .map(|each| setting_entry(each, &self, &resource))
-                            .collect()
-                    }),
-                }
-            });
-            match entries {
+            match describe_resource(context, &self, &resource) {
                 Ok(entries) => result.with_configs(entries),
                 Err(error) => result.with_error_code(error.wire_code()).with_error_message(error.wire_message()),
             }
@@ -66,54 +48,78 @@ impl Handler for DescribeConfigsRequest {
     }
 }
 
+/// Returns the response entries for those settings or loggers of `resource` that the request asks for.
+fn describe_resource(
+    context: &RequestContext<'_>,
+    request: &DescribeConfigsRequest,
+    resource: &DescribeConfigsResource,
+) -> Result<Vec<DescribeConfigsResourceResult>, ApiError> {
+    let acl_resource = acl_resource_for_config((resource.resource_type, &resource.resource_name));
+    context.authorize_with_reason(Operation::DescribeConfigs, acl_resource)?;
+    let keys = resource.configuration_keys.as_deref().unwrap_or_default();
+    let is_wanted = |name: &str| keys.is_empty() || keys.iter().any(|key| key == name);
+    if resource.resource_type == LOGGER_RESOURCE && resource.resource_name.parse() == Ok(context.broker.id.0) {
+        let loggers = context.broker.loggers.describe().into_iter();
+        return Ok(loggers.filter(|(name, _)| is_wanted(name)).map(logger_entry).collect());
+    }
+    let settings = describe_settings(context, resource)?.into_iter().filter(|setting| is_wanted(setting.name));
+    Ok(settings.map(|setting| setting_entry(setting, request, resource)).collect())
+}
+
 fn describe_settings(
-    call: &RequestContext<'_>,
+    context: &RequestContext<'_>,
     resource: &DescribeConfigsResource,
 ) -> Result<Vec<DescribedSetting>, ApiError> {
-    let (values, id, name) = (&call.broker.config.values, call.broker.id, resource.resource_name.as_str());
-    let image = call.broker.replicas.image();
-    let cluster = &image.settings.overrides;
+    let values = &context.broker.config.values;
+    let id = context.broker.id;
+    let name = resource.resource_name.as_str();
+    let image = context.broker.replicas.image();
+    let cluster_overrides = &image.settings.overrides;
     match resource.resource_type {
         TOPIC_RESOURCE => {
             check_topic_name(name)?;
             let topic = find_topic(&image, name)?;
             let partitions = image.partitions_of(topic.id, 0);
-            let factor = partitions.map(|(_, partition)| partition.original_replicas().len()).max().unwrap_or(0);
-            let listed = OverrideScope::Topic.settings().filter(|(_, each)| each.is_listed(&topic.overrides));
-            let described = listed.map(|(name, each)| {
-                let (value, synonyms) = call.broker.resolve_topic_setting(&image, topic, factor, each);
-                DescribedSetting { name, setting: &each.setting, value: Some(value), synonyms }
+            let replication_factor =
+                partitions.map(|(_, partition)| partition.original_replicas().len()).max().unwrap_or(0);
+            let listed =
+                OverrideScope::Topic.settings().filter(|(_, overridable)| overridable.is_listed(&topic.overrides));
+            let described = listed.map(|(name, overridable)| {
+                let (value, synonyms) =
+                    context.broker.resolve_topic_setting(&image, topic, replication_factor, overridable);
+                DescribedSetting { name, setting: &overridable.setting, value: Some(value), synonyms }
             });
             Ok(described.collect())
         }
         GROUP_RESOURCE if name.is_empty() => Err(ApiError::new(ErrorCode::InvalidRequest, "The group id is empty.")),
         GROUP_RESOURCE => {
-            let own = image.overrides(&OverridesOwner::Group(name.into()));
-            let described = OverrideScope::Group.settings().map(|(name, each)| {
-                let (value, synonyms) = each.resolve(image.setting_sources(own, id, values));
-                DescribedSetting { name, setting: &each.setting, value: Some(value), synonyms }
+            let group_overrides = image.overrides(&OverridesOwner::Group(name.into()));
+            let described = OverrideScope::Group.settings().map(|(name, overridable)| {
+                let (value, synonyms) = overridable.resolve(image.setting_sources(group_overrides, id, values));
+                DescribedSetting { name, setting: &overridable.setting, value: Some(value), synonyms }
             });
             Ok(described.collect())
         }
         // The empty name asks for the defaults that were set at run time for all brokers.
         BROKER_RESOURCE if name.is_empty() => {
             let described = node_names().filter_map(|(name, setting)| {
-                let synonym = ConfigSynonym { name, value: cluster.get(name)?.clone(), source: ConfigSource::Cluster };
+                let synonym =
+                    ConfigSynonym { name, value: cluster_overrides.get(name)?.clone(), source: ConfigSource::Cluster };
                 Some(DescribedSetting { name, setting, value: Some(synonym.value.clone()), synonyms: vec![synonym] })
             });
             Ok(described.collect())
         }
         BROKER_RESOURCE if name.parse() == Ok(id.0) => {
-            let brokers = image.registered_brokers().count();
+            let broker_count = image.registered_brokers().count();
             let described = node_names().map(|(name, setting)| {
-                let explicit = call.broker.config.effective_value(name, id);
-                let places = [
+                let from_file = context.broker.config.effective_value(name, id);
+                let sources = [
                     (image.overrides(&OverridesOwner::Broker(id)).get(name).cloned(), ConfigSource::Broker),
-                    (cluster.get(name).cloned(), ConfigSource::Cluster),
-                    (explicit, ConfigSource::NodeFile),
-                    (shown_default_in_cluster(name, setting, brokers), ConfigSource::Default),
+                    (cluster_overrides.get(name).cloned(), ConfigSource::Cluster),
+                    (from_file, ConfigSource::NodeFile),
+                    (shown_default_in_cluster(name, setting, broker_count), ConfigSource::Default),
                 ];
-                let synonyms: Vec<_> = places
+                let synonyms: Vec<_> = sources
                     .into_iter()
                     .filter_map(|(value, source)| Some(ConfigSynonym { name, value: value?, source }))
                     .collect();
@@ -136,21 +142,23 @@ fn setting_entry(
 ) -> DescribeConfigsResourceResult {
     let DescribedSetting { name, setting, value, synonyms } = described;
     let is_secret = setting.is_sensitive(value.as_deref());
-    let shown = |value: String| (!is_secret).then(|| value.into());
+    let unless_secret = |value: String| (!is_secret).then(|| value.into());
     let source = synonyms.first().map_or(ConfigSource::Default, |winner| winner.source);
     let synonyms =
         synonyms.into_iter().filter(|_| request.include_synonyms).map(|ConfigSynonym { name, value, source }| {
-            DescribeConfigsSynonym::default().with_name(name.into()).with_value(shown(value)).with_source(source as i8)
+            DescribeConfigsSynonym::default()
+                .with_name(name.into())
+                .with_value(unless_secret(value))
+                .with_source(source as i8)
         });
+    // A broker's setting can be changed at run time only if it can also be set for the whole cluster.
+    let is_static_broker_setting =
+        resource.resource_type == BROKER_RESOURCE && OverrideScope::Cluster.settings().all(|(known, _)| known != name);
     DescribeConfigsResourceResult::default()
         .with_name(name.into())
-        .with_value(value.and_then(shown))
+        .with_value(value.and_then(unless_secret))
         .with_is_sensitive(is_secret)
-        .with_read_only(
-            setting.is_floodmark_only()
-                || resource.resource_type == BROKER_RESOURCE
-                    && OverrideScope::Cluster.settings().all(|(known, _)| known != name),
-        )
+        .with_read_only(setting.is_floodmark_only() || is_static_broker_setting)
         .with_config_source(source as i8)
         .with_synonyms(synonyms.collect())
         .with_config_type(config_type_id(setting.kind))
@@ -162,6 +170,7 @@ fn logger_entry((name, level): (&'static str, &'static str)) -> DescribeConfigsR
     entry.with_config_source(LOGGER_SOURCE)
 }
 
+/// The number of the matching variant of Kafka's `ConfigType`.
 fn config_type_id(kind: SettingKind) -> i8 {
     match kind {
         SettingKind::Bool => 1,

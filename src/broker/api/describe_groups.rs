@@ -1,4 +1,5 @@
-//! DescribeGroups, for classic groups. Before v6 any other is merely dead.
+//! DescribeGroups, for classic groups. Before v6, a missing group or a consumer-protocol group is reported as Dead with
+//! no error.
 
 use floodmark_coordinator::{ClassicMemberDescription, GroupDescription};
 use floodmark_security::{Operation, Resource};
@@ -10,21 +11,21 @@ use super::shared::{deduplicate, run_concurrently};
 use super::{Handler, RequestContext};
 
 impl Handler for DescribeGroupsRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> DescribeGroupsResponse {
+    async fn handle(self, context: &RequestContext<'_>) -> DescribeGroupsResponse {
         let wants_operations = self.include_authorized_operations;
         let groups =
-            deduplicate(self.groups, Clone::clone).into_iter().map(|id| describe_group(call, id, wants_operations));
+            deduplicate(self.groups, Clone::clone).into_iter().map(|id| describe_group(context, id, wants_operations));
         DescribeGroupsResponse::default().with_groups(run_concurrently(groups.collect()).await)
     }
 }
 
-async fn describe_group(call: &RequestContext<'_>, id: GroupId, wants_operations: bool) -> DescribedGroup {
+async fn describe_group(context: &RequestContext<'_>, id: GroupId, wants_operations: bool) -> DescribedGroup {
     let group = DescribedGroup::default().with_group_id(id.clone()).with_error_message(None);
-    if let Err(error) = call.authorize(Operation::Describe, Resource::Group(&id)) {
+    if let Err(error) = context.authorize(Operation::Describe, Resource::Group(&id)) {
         return group.with_error_code(error.code());
     }
-    let operations = call.authorized_operations(Resource::Group(&id), wants_operations);
-    let why = match call.broker.group_coordinator.describe(&id).await {
+    let operations = context.authorized_operations(Resource::Group(&id), wants_operations);
+    let problem = match context.broker.group_coordinator.describe(&id).await {
         Ok(Some(GroupDescription::Classic { listing, protocol, members })) => {
             return group
                 .with_group_state(listing.state.into())
@@ -37,9 +38,11 @@ async fn describe_group(call: &RequestContext<'_>, id: GroupId, wants_operations
         Ok(None) => "The group does not exist.",
         Err(error) => return group.with_error_code(error.code()),
     };
-    match group.with_group_state("Dead".into()) {
-        dead if call.header.version < 6 => dead.with_authorized_operations(operations),
-        dead => dead.with_error_code(ErrorCode::GroupIdNotFound.code()).with_error_message(Some(why.into())),
+    let dead = group.with_group_state("Dead".into());
+    if context.header.version < 6 {
+        dead.with_authorized_operations(operations)
+    } else {
+        dead.with_error_code(ErrorCode::GroupIdNotFound.code()).with_error_message(Some(problem.into()))
     }
 }
 

@@ -1,4 +1,4 @@
-//! DescribeProducers, which any replica answers for itself.
+//! DescribeProducers. Any replica, leader or follower, responds with the producer state of its own log.
 
 use floodmark_coordinator::TopicPartition;
 use floodmark_security::Operation;
@@ -13,17 +13,17 @@ use super::shared::distinct_partitions;
 use super::{Handler, RequestContext};
 
 impl Handler for DescribeProducersRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> DescribeProducersResponse {
-        let asked = distinct_partitions(self.topics.iter().map(|topic| (&topic.name, &topic.partition_indexes)));
-        let image = call.broker.replicas.image();
-        let topics = TopicPartition::by_topic(&asked).into_iter().map(|(name, indexes)| {
+    async fn handle(self, context: &RequestContext<'_>) -> DescribeProducersResponse {
+        let requested = distinct_partitions(self.topics.iter().map(|topic| (&topic.name, &topic.partition_indexes)));
+        let image = context.broker.replicas.image();
+        let topics = TopicPartition::by_topic(&requested).into_iter().map(|(name, indexes)| {
             let partitions = indexes.into_iter().map(|index| {
-                let replica = call
+                let replica = context
                     .authorized_topic_named(Operation::Read, name, &image)
-                    .and_then(|topic| call.broker.find_replica(topic, index));
-                let answer =
+                    .and_then(|topic| context.broker.find_replica(topic, index));
+                let response =
                     PartitionResponse::default().with_partition_index(index).with_error_code(error_code(&replica));
-                answer.with_active_producers(
+                response.with_active_producers(
                     replica.iter().flat_map(|replica| replica.producers()).map(describe_producer).collect(),
                 )
             });

@@ -1,4 +1,5 @@
-//! DescribeQuorum, which any broker answers with the controller's view. v1 adds times, and v2 directories and addresses.
+//! DescribeQuorum. Any broker responds with the controller's view. v1 adds timestamps, and v2 directory ids and
+//! addresses.
 
 use floodmark_controller::{QuorumMember, QuorumReport};
 use floodmark_security::{Operation, Resource};
@@ -10,27 +11,34 @@ use tokio::time::timeout_at;
 use super::shared::admin_deadline;
 use super::{Handler, RequestContext};
 
-/// Kafka's quorum is a partition, and tools ask for it by this name.
+/// In Kafka the quorum's log is partition 0 of this topic, so tools ask for the quorum by this name.
 const METADATA_TOPIC: &str = "__cluster_metadata";
 
 impl Handler for DescribeQuorumRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> DescribeQuorumResponse {
+    async fn handle(self, context: &RequestContext<'_>) -> DescribeQuorumResponse {
         let response = DescribeQuorumResponse::default();
-        if let Err(error) = call.authorize(Operation::Describe, Resource::Cluster) {
+        if let Err(error) = context.authorize(Operation::Describe, Resource::Cluster) {
             return response.with_error_code(error.code());
         }
-        let is_for_quorum = matches!(&self.topics[..], [topic]
-            if topic.topic_name.as_str() == METADATA_TOPIC && topic.partitions.iter().map(|asked| asked.partition_index).eq([0]));
+        let is_for_quorum = match &self.topics[..] {
+            [topic] => {
+                let indexes = topic.partitions.iter().map(|requested| requested.partition_index);
+                topic.topic_name.as_str() == METADATA_TOPIC && indexes.eq([0])
+            }
+            _ => false,
+        };
         if !is_for_quorum {
             let unknown = PartitionData::default().with_error_code(ErrorCode::UnknownTopicOrPartition.code());
             let topics = self.topics.into_iter().map(|topic| {
-                let partitions =
-                    topic.partitions.iter().map(|asked| unknown.clone().with_partition_index(asked.partition_index));
+                let partitions = topic
+                    .partitions
+                    .iter()
+                    .map(|requested| unknown.clone().with_partition_index(requested.partition_index));
                 TopicData::default().with_partitions(partitions.collect()).with_topic_name(topic.topic_name)
             });
             return response.with_topics(topics.collect());
         }
-        let Ok(Ok(report)) = timeout_at(admin_deadline(0), call.broker.controller_client.describe_quorum()).await
+        let Ok(Ok(report)) = timeout_at(admin_deadline(0), context.broker.controller_client.describe_quorum()).await
         else {
             return response.with_error_code(ErrorCode::RequestTimedOut.code());
         };
@@ -38,25 +46,31 @@ impl Handler for DescribeQuorumRequest {
             .with_leader_id(BrokerId(report.leader.0))
             .with_leader_epoch(report.term.try_into().unwrap_or(i32::MAX))
             .with_high_watermark(report.committed_end as i64)
-            .with_current_voters(report.voters.iter().map(|voter| replica_state(call, &report, voter)).collect())
-            .with_observers(report.observers.iter().map(|observer| replica_state(call, &report, observer)).collect());
+            .with_current_voters(report.voters.iter().map(|voter| replica_state(context, &report, voter)).collect())
+            .with_observers(
+                report.observers.iter().map(|observer| replica_state(context, &report, observer)).collect(),
+            );
         let topic =
             TopicData::default().with_topic_name(floodmark_wire::text(METADATA_TOPIC)).with_partitions(vec![partition]);
         let nodes =
-            report.voters.iter().filter(|_| call.header.version >= 2).map(|voter| describe_node(&report, voter));
+            report.voters.iter().filter(|_| context.header.version >= 2).map(|voter| describe_node(&report, voter));
         response.with_topics(vec![topic]).with_nodes(nodes.collect())
     }
 }
 
-fn replica_state(call: &RequestContext<'_>, report: &QuorumReport, member: &QuorumMember) -> ReplicaState {
-    let heard_ms = member.silence.map(|silence| call.broker.host.wall_clock_ms() - silence.as_millis() as i64);
+fn replica_state(context: &RequestContext<'_>, report: &QuorumReport, member: &QuorumMember) -> ReplicaState {
+    let last_heard_ms = member.silence.map(|silence| context.broker.host.wall_clock_ms() - silence.as_millis() as i64);
     let is_caught_up = member.log_end >= Some(report.committed_end);
     ReplicaState::default()
         .with_replica_id(BrokerId(member.id.0))
-        .with_replica_directory_id(if call.header.version >= 2 { member.directory.uuid() } else { Default::default() })
+        .with_replica_directory_id(if context.header.version >= 2 {
+            member.directory.uuid()
+        } else {
+            Default::default()
+        })
         .with_log_end_offset(member.log_end.map_or(-1, |end| end as i64))
-        .with_last_fetch_timestamp(heard_ms.unwrap_or(-1))
-        .with_last_caught_up_timestamp(heard_ms.filter(|_| is_caught_up).unwrap_or(-1))
+        .with_last_fetch_timestamp(last_heard_ms.unwrap_or(-1))
+        .with_last_caught_up_timestamp(last_heard_ms.filter(|_| is_caught_up).unwrap_or(-1))
 }
 
 fn describe_node(report: &QuorumReport, voter: &QuorumMember) -> Node {

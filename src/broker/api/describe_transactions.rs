@@ -1,4 +1,4 @@
-//! DescribeTransactions.
+//! DescribeTransactions. Topics that the caller may not describe are left out of each transaction.
 
 use floodmark_coordinator::{TopicPartition, TransactionMetadata};
 use floodmark_security::{Operation, Resource};
@@ -10,14 +10,14 @@ use super::shared::{deduplicate, run_concurrently};
 use super::{Handler, RequestContext};
 
 impl Handler for DescribeTransactionsRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> DescribeTransactionsResponse {
+    async fn handle(self, context: &RequestContext<'_>) -> DescribeTransactionsResponse {
         let states = deduplicate(self.transactional_ids, Clone::clone).into_iter().map(|id| async move {
-            let status = async {
-                call.authorize(Operation::Describe, Resource::TransactionalId(&id))?;
-                call.broker.transaction_coordinator.describe(&id).await
+            let metadata = async {
+                context.authorize(Operation::Describe, Resource::TransactionalId(&id))?;
+                context.broker.transaction_coordinator.describe(&id).await
             };
-            let state = match status.await {
-                Ok(status) => describe_transaction(call, &status),
+            let state = match metadata.await {
+                Ok(metadata) => describe_transaction(context, &metadata),
                 Err(error) => TransactionState::default().with_error_code(error.code()),
             };
             state.with_transactional_id(id)
@@ -26,15 +26,15 @@ impl Handler for DescribeTransactionsRequest {
     }
 }
 
-fn describe_transaction(call: &RequestContext<'_>, status: &TransactionMetadata) -> TransactionState {
-    let topics = TopicPartition::by_topic(&status.partitions).into_iter();
-    let topics = topics.filter(|(name, _)| call.is_allowed(Operation::Describe, Resource::Topic(name)));
+fn describe_transaction(context: &RequestContext<'_>, metadata: &TransactionMetadata) -> TransactionState {
+    let topics = TopicPartition::by_topic(&metadata.partitions).into_iter();
+    let topics = topics.filter(|(name, _)| context.is_allowed(Operation::Describe, Resource::Topic(name)));
     TransactionState::default()
-        .with_transaction_state(status.state.name().into())
-        .with_transaction_timeout_ms(status.timeout_ms)
-        .with_transaction_start_time_ms(status.started_ms)
-        .with_producer_id(status.producer.id.0.into())
-        .with_producer_epoch(status.producer.epoch.0)
+        .with_transaction_state(metadata.state.name().into())
+        .with_transaction_timeout_ms(metadata.timeout_ms)
+        .with_transaction_start_time_ms(metadata.started_ms)
+        .with_producer_id(metadata.producer.id.0.into())
+        .with_producer_epoch(metadata.producer.epoch.0)
         .with_topics(
             topics
                 .map(|(name, indexes)| TopicData::default().with_topic(text(name)).with_partitions(indexes))

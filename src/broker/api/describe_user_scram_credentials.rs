@@ -1,4 +1,4 @@
-//! DescribeUserScramCredentials. No list, or an empty one, means every user.
+//! DescribeUserScramCredentials. A null or empty user list means every user.
 
 use floodmark_config::ScramHash;
 use floodmark_security::{Operation, Resource};
@@ -12,38 +12,33 @@ use super::shared::{code_and_message, deduplicate, find_duplicates};
 use super::{Handler, RequestContext};
 
 impl Handler for DescribeUserScramCredentialsRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> DescribeUserScramCredentialsResponse {
-        let (permission, image) =
-            (call.authorize_with_reason(Operation::Describe, Resource::Cluster), call.broker.replicas.image());
+    async fn handle(self, context: &RequestContext<'_>) -> DescribeUserScramCredentialsResponse {
+        let permission = context.authorize_with_reason(Operation::Describe, Resource::Cluster);
+        let image = context.broker.replicas.image();
         let mut names = Vec::from_iter(self.users.iter().flatten().map(|user| user.name.as_str()));
-        let repeated = find_duplicates(names.iter().copied());
+        let duplicates = find_duplicates(names.iter().copied());
         if names.is_empty() && permission.is_ok() {
             names.extend(image.access.user_names());
         }
         let describe = |name: &str| {
             permission.clone()?;
-            let known = Vec::from_iter(ScramHash::ALL.into_iter().filter_map(|hash| {
+            let credentials = Vec::from_iter(ScramHash::ALL.into_iter().filter_map(|hash| {
                 let iterations = image.access.credential(name, hash)?.iterations as i32;
                 Some(CredentialInfo::default().with_mechanism(hash as i8).with_iterations(iterations))
             }));
-            match () {
-                () if repeated.contains(name) => {
-                    Err(ApiError::new(ErrorCode::DuplicateResource, format!("{name:?} is asked for twice.")))
-                }
-                () if known.is_empty() => {
-                    Err(ApiError::new(ErrorCode::ResourceNotFound, format!("There is no user {name:?}.")))
-                }
-                () => Ok(known),
+            if duplicates.contains(name) {
+                Err(ApiError::new(ErrorCode::DuplicateResource, format!("{name:?} is asked for twice.")))
+            } else if credentials.is_empty() {
+                Err(ApiError::new(ErrorCode::ResourceNotFound, format!("There is no user {name:?}.")))
+            } else {
+                Ok(credentials)
             }
         };
         let results = deduplicate(names, |&name| name).into_iter().map(|name| {
-            let result = DescribeUserScramCredentialsResult::default().with_user(text(if permission.is_ok() {
-                name
-            } else {
-                ""
-            }));
+            let shown_name = if permission.is_ok() { name } else { "" };
+            let result = DescribeUserScramCredentialsResult::default().with_user(text(shown_name));
             match describe(name) {
-                Ok(known) => result.with_credential_infos(known),
+                Ok(credentials) => result.with_credential_infos(credentials),
                 Err(error) => result.with_error_code(error.wire_code()).with_error_message(error.wire_message()),
             }
         });

@@ -1,5 +1,5 @@
-//! ElectLeaders. v1 adds unclean elections, and an error for the whole. No list means every partition, and then those that
-//! need none are left out.
+//! ElectLeaders. v1 adds unclean elections and a top-level error code. A null partition list means every partition, and
+//! the response then leaves out those that needed no election.
 
 use std::collections::BTreeMap;
 
@@ -21,28 +21,33 @@ const UNCLEAN: i8 = 1;
 type ElectionResults = BTreeMap<PartitionId, Result<(), ApiError>>;
 
 impl Handler for ElectLeadersRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> ElectLeadersResponse {
+    async fn handle(self, context: &RequestContext<'_>) -> ElectLeadersResponse {
         let deadline = admin_deadline(self.timeout_ms);
-        let refusal = (![PREFERRED, UNCLEAN].contains(&self.election_type))
+        let is_known_type = [PREFERRED, UNCLEAN].contains(&self.election_type);
+        let type_error = (!is_known_type)
             .then(|| ApiError::new(ErrorCode::InvalidRequest, format!("Unknown election type {}", self.election_type)));
-        let refusal = call.authorize_with_reason(Operation::Alter, Resource::Cluster).err().or(refusal);
-        let (image, is_for_all) = (call.broker.replicas.image(), self.topic_partitions.is_none());
-        let asked = self
+        let request_error = context.authorize_with_reason(Operation::Alter, Resource::Cluster).err().or(type_error);
+        let image = context.broker.replicas.image();
+        let is_for_all = self.topic_partitions.is_none();
+        let requested = self
             .topic_partitions
-            .unwrap_or_else(|| if refusal.is_some() { Vec::new() } else { all_partitions(&image) });
-        let mut ids = existing_partitions(&image, asked.iter().map(|topic| (&topic.topic, &topic.partitions)));
-        ids.retain(|_| refusal.is_none());
-        let outcomes = run_elections(call, self.election_type == UNCLEAN, ids.into_iter().collect(), deadline).await;
+            .unwrap_or_else(|| if request_error.is_some() { Vec::new() } else { all_partitions(&image) });
+        let mut ids = existing_partitions(&image, requested.iter().map(|topic| (&topic.topic, &topic.partitions)));
+        if request_error.is_some() {
+            ids.clear();
+        }
+        let outcomes = run_elections(context, self.election_type == UNCLEAN, ids.into_iter().collect(), deadline).await;
 
-        let results = asked.into_iter().map(|TopicPartitions { topic, partitions, .. }| {
-            let outcome = |index| {
-                refusal.clone().map_or_else(|| outcomes[&find_partition_by_name(&image, &topic, index)?].clone(), Err)
+        let results = requested.into_iter().map(|TopicPartitions { topic, partitions, .. }| {
+            let outcome = |index| match &request_error {
+                Some(error) => Err(error.clone()),
+                None => outcomes[&find_partition_by_name(&image, &topic, index)?].clone(),
             };
             let errors = partitions.into_iter().map(|index| (index, outcome(index).err()));
-            let is_news = |(_, error): &(_, Option<ApiError>)| {
+            let is_reported = |(_, error): &(_, Option<ApiError>)| {
                 !is_for_all || error.as_ref().is_none_or(|error| error.code() != ErrorCode::ElectionNotNeeded)
             };
-            let partitions = errors.filter(is_news).map(|(index, error)| {
+            let partitions = errors.filter(is_reported).map(|(index, error)| {
                 PartitionResult::default()
                     .with_partition_id(index)
                     .with_error_code(error.as_ref().map_or(0, ApiError::wire_code))
@@ -54,10 +59,10 @@ impl Handler for ElectLeadersRequest {
             .values()
             .filter_map(|outcome| outcome.as_ref().err())
             .find(|error| error.code() == ErrorCode::RequestTimedOut);
-        let of_all = refusal.as_ref().or(timed_out).filter(|_| call.header.version >= 1);
+        let top_level_error = request_error.as_ref().or(timed_out).filter(|_| context.header.version >= 1);
         ElectLeadersResponse::default()
             .with_replica_election_results(results.collect())
-            .with_error_code(of_all.map_or(0, ApiError::wire_code))
+            .with_error_code(top_level_error.map_or(0, ApiError::wire_code))
     }
 }
 
@@ -68,30 +73,36 @@ fn all_partitions(image: &MetadataImage) -> Vec<TopicPartitions> {
     topics.collect()
 }
 
-/// An unclean election is asked for again until the live replicas have told the controller where their logs end.
+/// Asks the controller to elect a leader for each partition in `undecided`. An unclean election has no result until the
+/// live replicas have told the controller where their logs end, so it is retried until then or until `deadline`.
 async fn run_elections(
-    call: &RequestContext<'_>,
+    context: &RequestContext<'_>,
     is_unclean: bool,
-    mut open: Vec<PartitionId>,
+    mut undecided: Vec<PartitionId>,
     deadline: Instant,
 ) -> ElectionResults {
     let mut outcomes = ElectionResults::new();
-    while !open.is_empty() {
-        let partitions: Vec<_> = open.drain(..open.len().min(MAX_PARTITIONS_PER_DECISION)).collect();
-        let reply = call
-            .broker
-            .forward_to_controller(ElectLeaders { is_unclean, partitions: partitions.clone() }, deadline)
-            .await;
-        let (decided_before, mut replies) = (outcomes.len(), reply.map(Vec::into_iter));
+    while !undecided.is_empty() {
+        let partitions: Vec<_> = undecided.drain(..undecided.len().min(MAX_PARTITIONS_PER_DECISION)).collect();
+        let decision = ElectLeaders { is_unclean, partitions: partitions.clone() };
+        let response = context.broker.forward_to_controller(decision, deadline).await;
+        let decided_before = outcomes.len();
+        let mut results = response.map(Vec::into_iter);
         for id in partitions {
-            match replies.as_mut().map_or_else(|error| Some(Err(error.clone())), |replies| replies.next().flatten()) {
-                Some(outcome) => drop(outcomes.insert(id, outcome)),
-                None if Instant::now() >= deadline => drop(outcomes.insert(id, Err(ErrorCode::RequestTimedOut.into()))),
-                None => open.push(id),
+            let outcome = match &mut results {
+                Ok(results) => results.next().flatten(),
+                Err(error) => Some(Err(error.clone())),
+            };
+            if let Some(outcome) = outcome {
+                outcomes.insert(id, outcome);
+            } else if Instant::now() >= deadline {
+                outcomes.insert(id, Err(ErrorCode::RequestTimedOut.into()));
+            } else {
+                undecided.push(id);
             }
         }
         if outcomes.len() == decided_before {
-            sleep(call.broker.config.timeouts.tick_interval()).await;
+            sleep(context.broker.config.timeouts.tick_interval()).await;
         }
     }
     outcomes

@@ -1,4 +1,4 @@
-//! Heartbeat. v3 has static members.
+//! Heartbeat, for members of the classic group protocol. v3 adds static members.
 
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::{ErrorCode, error_code};
@@ -8,13 +8,13 @@ use super::shared::member_identity;
 use super::{Handler, RequestContext};
 
 impl Handler for HeartbeatRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> HeartbeatResponse {
-        if let Err(error) = call.authorize(Operation::Read, Resource::Group(&self.group_id)) {
+    async fn handle(self, context: &RequestContext<'_>) -> HeartbeatResponse {
+        if let Err(error) = context.authorize(Operation::Read, Resource::Group(&self.group_id)) {
             return HeartbeatResponse::default().with_error_code(error.code());
         }
         let member = member_identity(&self.member_id, &self.group_instance_id);
-        match call.broker.group_coordinator.heartbeat(&self.group_id, &member, self.generation_id).await {
-            // Sessions start afresh after a load, so the member need not be alarmed.
+        match context.broker.group_coordinator.heartbeat(&self.group_id, &member, self.generation_id).await {
+            // Every session restarts when the load ends, so the member cannot expire meanwhile and needs no error.
             Err(ErrorCode::CoordinatorLoadInProgress) => HeartbeatResponse::default(),
             outcome => HeartbeatResponse::default().with_error_code(error_code(&outcome)),
         }

@@ -11,23 +11,23 @@ use super::shared::invalid_request;
 use super::{Handler, RequestContext};
 
 impl Handler for IncrementalAlterConfigsRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> IncrementalAlterConfigsResponse {
+    async fn handle(self, context: &RequestContext<'_>) -> IncrementalAlterConfigsResponse {
         let alterations = self.resources.iter().map(|resource| ResourceAlteration {
             resource: (resource.resource_type, &resource.resource_name),
             edits: resource.configs.iter().map(parse_edit).collect(),
             replaces_all: false,
             validate_only: self.validate_only,
         });
-        let answer = |(resource, error): (&AlterConfigsResource, Option<ApiError>)| {
+        let to_response = |(resource, error): (&AlterConfigsResource, Option<ApiError>)| {
             AlterConfigsResourceResponse::default()
                 .with_resource_type(resource.resource_type)
                 .with_resource_name(resource.resource_name.clone())
                 .with_error_code(error.as_ref().map_or(0, ApiError::wire_code))
                 .with_error_message(error.and_then(|error| error.wire_message()))
         };
-        let errors = alter_resources(call, alterations.collect()).await;
+        let errors = alter_resources(context, alterations.collect()).await;
         IncrementalAlterConfigsResponse::default()
-            .with_responses(self.resources.iter().zip(errors).map(answer).collect())
+            .with_responses(self.resources.iter().zip(errors).map(to_response).collect())
     }
 }
 

@@ -1,4 +1,4 @@
-//! LeaveGroup. From v3 it takes several members, and answers for each.
+//! LeaveGroup. From v3 a request holds several members, and the response has a result for each.
 
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::error_code;
@@ -9,20 +9,20 @@ use super::shared::member_identity;
 use super::{Handler, RequestContext};
 
 impl Handler for LeaveGroupRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> LeaveGroupResponse {
-        let (groups, response) = (&call.broker.group_coordinator, LeaveGroupResponse::default());
-        if let Err(error) = call.authorize(Operation::Read, Resource::Group(&self.group_id)) {
+    async fn handle(self, context: &RequestContext<'_>) -> LeaveGroupResponse {
+        let coordinator = &context.broker.group_coordinator;
+        let response = LeaveGroupResponse::default();
+        if let Err(error) = context.authorize(Operation::Read, Resource::Group(&self.group_id)) {
             return response.with_error_code(error.code());
         }
-        if call.header.version < 3 {
-            let outcomes = groups.leave(&self.group_id, &[member_identity(&self.member_id, &None)]).await;
-            return response.with_error_code(error_code(
-                &outcomes.and_then(|outcomes| outcomes.into_iter().collect::<Result<(), _>>()),
-            ));
+        if context.header.version < 3 {
+            let outcomes = coordinator.leave(&self.group_id, &[member_identity(&self.member_id, &None)]).await;
+            let outcome = outcomes.and_then(|outcomes| outcomes.into_iter().collect::<Result<(), _>>());
+            return response.with_error_code(error_code(&outcome));
         }
-        let leavers: Vec<_> =
+        let leaving_members: Vec<_> =
             self.members.iter().map(|member| member_identity(&member.member_id, &member.group_instance_id)).collect();
-        let outcomes = groups.leave(&self.group_id, &leavers).await;
+        let outcomes = coordinator.leave(&self.group_id, &leaving_members).await;
         let members = self.members.into_iter().zip(outcomes.iter().flatten()).map(|(member, outcome)| {
             MemberResponse::default()
                 .with_member_id(member.member_id)

@@ -1,4 +1,4 @@
-//! ListConfigResources. v0 lists only subscriptions to client metrics, of which there are none.
+//! ListConfigResources. v0 lists only client metrics subscriptions, which Floodmark never has.
 
 use floodmark_metadata::OverridesOwner;
 use floodmark_security::{Operation, Resource};
@@ -14,23 +14,23 @@ const RESOURCE_TYPES: [i8; 5] =
     [TOPIC_RESOURCE, BROKER_RESOURCE, LOGGER_RESOURCE, CLIENT_METRICS_RESOURCE, GROUP_RESOURCE];
 
 impl Handler for ListConfigResourcesRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> ListConfigResourcesResponse {
-        let (image, response) = (call.broker.replicas.image(), ListConfigResourcesResponse::default());
-        if let Err(error) = call.authorize(Operation::DescribeConfigs, Resource::Cluster) {
+    async fn handle(self, context: &RequestContext<'_>) -> ListConfigResourcesResponse {
+        let image = context.broker.replicas.image();
+        let response = ListConfigResourcesResponse::default();
+        if let Err(error) = context.authorize(Operation::DescribeConfigs, Resource::Cluster) {
             return response.with_error_code(error.code());
         }
         if !self.resource_types.iter().all(|kind| RESOURCE_TYPES.contains(kind)) {
             return response.with_error_code(ErrorCode::UnsupportedVersion.code());
         }
-        let is_wanted = |kind: &i8| {
-            self.resource_types.is_empty() && call.header.version >= 1 || self.resource_types.contains(kind)
-        };
-        let group =
+        let wants_all_types = self.resource_types.is_empty() && context.header.version >= 1;
+        let is_wanted = |kind: &i8| wants_all_types || self.resource_types.contains(kind);
+        let group_id =
             |owner: &OverridesOwner| if let OverridesOwner::Group(id) = owner { Some(id.to_string()) } else { None };
         let names = |kind| match kind {
             TOPIC_RESOURCE => image.topics().map(|topic| topic.name.to_string()).collect(),
             BROKER_RESOURCE | LOGGER_RESOURCE => image.active_brokers().map(|broker| broker.id.to_string()).collect(),
-            GROUP_RESOURCE => image.owners_of_overrides().filter_map(group).collect(),
+            GROUP_RESOURCE => image.owners_of_overrides().filter_map(group_id).collect(),
             _ => Vec::new(),
         };
         let resources = RESOURCE_TYPES.into_iter().filter(is_wanted).flat_map(|kind| {

@@ -1,4 +1,4 @@
-//! ListGroups, for the groups that this broker coordinates. v4 filters by state, and v5 by protocol.
+//! ListGroups, for the groups that this broker coordinates. v4 filters by state, and v5 by group type.
 
 use std::collections::BTreeSet;
 
@@ -11,19 +11,20 @@ use kafka_protocol::protocol::StrBytes;
 use super::{Handler, RequestContext};
 
 impl Handler for ListGroupsRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> ListGroupsResponse {
+    async fn handle(self, context: &RequestContext<'_>) -> ListGroupsResponse {
         let normalized =
             |filter: &[StrBytes]| BTreeSet::from_iter(filter.iter().map(|name| name.trim().to_ascii_lowercase()));
-        let (states, types) = (normalized(&self.states_filter), normalized(&self.types_filter));
+        let states = normalized(&self.states_filter);
+        let types = normalized(&self.types_filter);
         let passes =
             |filter: &BTreeSet<String>, name: &str| filter.is_empty() || filter.contains(&name.to_ascii_lowercase());
-        let listed = call.broker.group_coordinator.list().await;
-        let sees_all = call.is_allowed(Operation::Describe, Resource::Cluster);
-        let seen = listed
+        let listed = context.broker.group_coordinator.list().await;
+        let sees_all = context.is_allowed(Operation::Describe, Resource::Cluster);
+        let visible = listed
             .iter()
             .flatten()
-            .filter(|group| sees_all || call.is_allowed(Operation::Describe, Resource::Group(&group.id)));
-        let groups = seen.map(|group| {
+            .filter(|group| sees_all || context.is_allowed(Operation::Describe, Resource::Group(&group.id)));
+        let groups = visible.map(|group| {
             ListedGroup::default()
                 .with_group_id(text(&group.id))
                 .with_protocol_type(text(&group.protocol_type))

@@ -1,4 +1,5 @@
-//! ListOffsets. v2 adds the isolation level, v4 leader epochs, v5 OFFSET_NOT_AVAILABLE, and v7 to v9 a special timestamp each.
+//! ListOffsets. v2 adds the isolation level, v4 leader epochs, and v5 OFFSET_NOT_AVAILABLE. v7, v8 and v9 each add one
+//! special timestamp.
 
 use std::collections::BTreeSet;
 
@@ -20,43 +21,53 @@ const DEBUGGING_REPLICA_ID: i32 = -2;
 const LATEST_TIMESTAMP: i64 = -1;
 
 impl Handler for ListOffsetsRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> ListOffsetsResponse {
+    async fn handle(self, context: &RequestContext<'_>) -> ListOffsetsResponse {
         let is_behind = |image: &_| {
-            self.topics.iter().any(|asked| {
-                let topic = call.authorized_topic_named(Operation::Describe, &asked.name, image);
-                asked
-                    .partitions
-                    .iter()
-                    .any(|asked| is_client_epoch_ahead(image, topic, asked.partition_index, asked.current_leader_epoch))
+            self.topics.iter().any(|requested| {
+                let topic = context.authorized_topic_named(Operation::Describe, &requested.name, image);
+                requested.partitions.iter().any(|requested| {
+                    is_client_epoch_ahead(image, topic, requested.partition_index, requested.current_leader_epoch)
+                })
             })
         };
-        call.broker.wait_for_metadata(is_behind).await;
+        context.broker.wait_for_metadata(is_behind).await;
         let is_debugging = self.replica_id.0 == DEBUGGING_REPLICA_ID;
-        let unconfirmed = if is_debugging { BTreeSet::new() } else { find_unconfirmed_leaderships(call, &self).await };
-        let asked = self
+        let unconfirmed =
+            if is_debugging { BTreeSet::new() } else { find_unconfirmed_leaderships(context, &self).await };
+        let requested = self
             .topics
             .iter()
             .flat_map(|topic| topic.partitions.iter().map(|partition| (&topic.name, partition.partition_index)));
-        let (repeated, mut answered, mut topics) = (find_duplicates(asked), BTreeSet::new(), Vec::new());
+        let duplicates = find_duplicates(requested);
+        let mut seen = BTreeSet::new();
+        let mut topics = Vec::new();
         for topic in &self.topics {
             let mut partitions = Vec::new();
-            for asked in topic.partitions.iter().filter(|asked| answered.insert((&topic.name, asked.partition_index))) {
-                let found = match repeated.contains(&(&topic.name, asked.partition_index)) {
-                    true => Err(ErrorCode::InvalidRequest),
-                    false => find_offset(call, &self, &topic.name, asked, &unconfirmed).await,
+            for requested in &topic.partitions {
+                // A partition that is named twice gets one entry, with an error.
+                let key = (&topic.name, requested.partition_index);
+                if !seen.insert(key) {
+                    continue;
+                }
+                let found = if duplicates.contains(&key) {
+                    Err(ErrorCode::InvalidRequest)
+                } else {
+                    find_offset(context, &self, &topic.name, requested, &unconfirmed).await
                 };
-                let answer = ListOffsetsPartitionResponse::default().with_partition_index(asked.partition_index);
+                let response = ListOffsetsPartitionResponse::default().with_partition_index(requested.partition_index);
                 partitions.push(match found {
                     Ok(Some(found)) => {
-                        answer.with_offset(found.offset.0).with_timestamp(found.timestamp).with_leader_epoch(
-                            LeaderEpoch::to_wire(found.leader_epoch.filter(|_| call.header.version >= 4)),
-                        )
+                        let leader_epoch = found.leader_epoch.filter(|_| context.header.version >= 4);
+                        response
+                            .with_offset(found.offset.0)
+                            .with_timestamp(found.timestamp)
+                            .with_leader_epoch(LeaderEpoch::to_wire(leader_epoch))
                     }
-                    Ok(None) => answer,
-                    Err(ErrorCode::OffsetNotAvailable) if call.header.version < 5 => {
-                        answer.with_error_code(ErrorCode::LeaderNotAvailable.code())
+                    Ok(None) => response,
+                    Err(ErrorCode::OffsetNotAvailable) if context.header.version < 5 => {
+                        response.with_error_code(ErrorCode::LeaderNotAvailable.code())
                     }
-                    Err(error) => answer.with_error_code(error.code()),
+                    Err(error) => response.with_error_code(error.code()),
                 });
             }
             topics.push(ListOffsetsTopicResponse::default().with_name(topic.name.clone()).with_partitions(partitions));
@@ -66,49 +77,44 @@ impl Handler for ListOffsetsRequest {
     }
 }
 
-/// A deposed leader's end is stale, so each that is asked for one first makes sure that it has no successor. Returns
-/// those that could not.
+/// Runs a leadership check on each partition whose latest offset is requested, because a deposed leader would return a
+/// stale offset. Returns the partitions that failed the check.
 async fn find_unconfirmed_leaderships(
-    call: &RequestContext<'_>,
+    context: &RequestContext<'_>,
     request: &ListOffsetsRequest,
 ) -> BTreeSet<PartitionId> {
-    let (image, mut ends) = (call.broker.replicas.image(), Vec::new());
-    for (topic, asked) in request
-        .topics
-        .iter()
-        .filter_map(|asked| Some((call.authorized_topic_named(Operation::Describe, &asked.name, &image).ok()?, asked)))
-    {
-        let latest = asked.partitions.iter().filter(|asked| asked.timestamp == LATEST_TIMESTAMP);
-        ends.extend(latest.map(|asked| PartitionId::new(topic.id, asked.partition_index)));
+    let image = context.broker.replicas.image();
+    let mut to_check = Vec::new();
+    for requested in &request.topics {
+        let Ok(topic) = context.authorized_topic_named(Operation::Describe, &requested.name, &image) else { continue };
+        let latest = requested.partitions.iter().filter(|partition| partition.timestamp == LATEST_TIMESTAMP);
+        to_check.extend(latest.map(|partition| PartitionId::new(topic.id, partition.partition_index)));
     }
-    call.broker.replicas.unconfirmed_leaderships(ends).await
+    context.broker.replicas.unconfirmed_leaderships(to_check).await
 }
 
 async fn find_offset(
-    call: &RequestContext<'_>,
+    context: &RequestContext<'_>,
     request: &ListOffsetsRequest,
     topic: &str,
-    asked: &ListOffsetsPartition,
+    requested: &ListOffsetsPartition,
     unconfirmed: &BTreeSet<PartitionId>,
 ) -> Result<Option<TimestampAndOffset>, ErrorCode> {
-    call.authorize(Operation::Describe, Resource::Topic(topic))?;
-    let query = match (asked.timestamp, call.header.version) {
+    context.authorize(Operation::Describe, Resource::Topic(topic))?;
+    let query = match (requested.timestamp, context.header.version) {
         (time @ 0.., _) => OffsetQuery::AtOrAfter(time),
         (LATEST_TIMESTAMP, _) if request.replica_id.0 == DEBUGGING_REPLICA_ID => OffsetQuery::LogEnd,
         (LATEST_TIMESTAMP, _) => OffsetQuery::Latest,
-        // -4 asks for the earliest local offset, and nothing here is anywhere else.
+        // -4 asks for the earliest local offset. Without tiered storage, that is the earliest offset.
         (-2, _) | (-4, 8..) => OffsetQuery::Earliest,
         (-3, 7..) => OffsetQuery::MaxTimestamp,
         (-5, 9..) => OffsetQuery::LatestTiered,
         _ => return Err(ErrorCode::UnsupportedVersion),
     };
-    let replica = call.broker.find_replica(find_topic(&call.broker.replicas.image(), topic)?, asked.partition_index)?;
-    let found = replica
-        .find_offset(
-            query,
-            IsolationLevel::from_wire(request.isolation_level),
-            LeaderEpoch::from_wire(asked.current_leader_epoch),
-        )
-        .await?;
+    let replica =
+        context.broker.find_replica(find_topic(&context.broker.replicas.image(), topic)?, requested.partition_index)?;
+    let isolation = IsolationLevel::from_wire(request.isolation_level);
+    let client_epoch = LeaderEpoch::from_wire(requested.current_leader_epoch);
+    let found = replica.find_offset(query, isolation, client_epoch).await?;
     if unconfirmed.contains(&replica.id()) { Err(ErrorCode::NotLeaderOrFollower) } else { Ok(found) }
 }

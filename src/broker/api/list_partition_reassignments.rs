@@ -1,4 +1,5 @@
-//! ListPartitionReassignments. No list means every partition, and those that are not moving are left out.
+//! ListPartitionReassignments. A null topic list means every partition. Partitions with no reassignment in progress are
+//! left out.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,24 +14,24 @@ use super::shared::{admin_deadline, broker_ids, existing_partitions};
 use super::{Handler, RequestContext};
 
 impl Handler for ListPartitionReassignmentsRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> ListPartitionReassignmentsResponse {
+    async fn handle(self, context: &RequestContext<'_>) -> ListPartitionReassignmentsResponse {
         let response = ListPartitionReassignmentsResponse::default().with_error_message(None);
-        if let Err(error) = call.authorize(Operation::Describe, Resource::Cluster) {
+        if let Err(error) = context.authorize(Operation::Describe, Resource::Cluster) {
             return response.with_error_code(error.code());
         }
-        // A tool that has just begun a move through another broker would take its absence for its end.
-        let image = match call.broker.newest_image(admin_deadline(self.timeout_ms)).await {
+        // Use the newest metadata. A tool may just have begun a reassignment through another broker, and would take its
+        // absence from the list to mean that it had finished.
+        let image = match context.broker.newest_image(admin_deadline(self.timeout_ms)).await {
             Ok(image) => image,
             Err(error) => return response.with_error_code(error.wire_code()).with_error_message(error.wire_message()),
         };
-        let asked: Option<BTreeSet<_>> = self.topics.map(|topics| {
+        let requested: Option<BTreeSet<_>> = self.topics.map(|topics| {
             existing_partitions(&image, topics.iter().map(|topic| (&topic.name, &topic.partition_indexes)))
         });
         let mut topics = BTreeMap::<_, Vec<_>>::new();
         for (id, partition) in image.partitions().filter(|(_, partition)| partition.reassignment.is_some()) {
-            if let Some(topic) =
-                image.topic(id.topic).filter(|_| asked.as_ref().is_none_or(|asked| asked.contains(&id)))
-            {
+            let is_requested = requested.as_ref().is_none_or(|requested| requested.contains(&id));
+            if is_requested && let Some(topic) = image.topic(id.topic) {
                 let ongoing = OngoingPartitionReassignment::default()
                     .with_partition_index(id.index)
                     .with_replicas(broker_ids(&partition.replicas))
@@ -39,9 +40,9 @@ impl Handler for ListPartitionReassignmentsRequest {
                 topics.entry(&topic.name).or_default().push(ongoing);
             }
         }
-        let topics = topics
-            .into_iter()
-            .map(|(name, all)| OngoingTopicReassignment::default().with_name(text(name)).with_partitions(all));
+        let topics = topics.into_iter().map(|(name, partitions)| {
+            OngoingTopicReassignment::default().with_name(text(name)).with_partitions(partitions)
+        });
         response.with_topics(topics.collect())
     }
 }

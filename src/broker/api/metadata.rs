@@ -21,122 +21,130 @@ use super::{Handler, RequestContext};
 use crate::failover::leads_any_partition_of;
 use crate::topics::TopicRef;
 
-/// If one reply both drops a broker and moves its partitions, librdkafka can forget their new leaders for up to a second.
+/// How long a broker stays in responses after it ceases to be active. If one response both drops a broker and moves its
+/// partitions, librdkafka can forget their new leaders for up to a second.
 const LISTED_AFTER_DEPARTURE: Duration = Duration::from_millis(500);
 
 impl Handler for MetadataRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> MetadataResponse {
-        let (broker, listener) = (call.broker, &*call.client.listener);
-        let asked = self.topics.filter(|topics| call.header.version > 0 || !topics.is_empty());
-        let asked = asked.map(|topics| deduplicate(topics, |topic| (requested_name(topic).cloned(), topic.topic_id)));
-        let creates = self.allow_auto_topic_creation && broker.config.auto_create_topics;
-        if creates {
+    async fn handle(self, context: &RequestContext<'_>) -> MetadataResponse {
+        let broker = context.broker;
+        let listener = &*context.client.listener;
+        let requested = self.topics.filter(|topics| context.header.version > 0 || !topics.is_empty());
+        let requested =
+            requested.map(|topics| deduplicate(topics, |topic| (requested_name(topic).cloned(), topic.topic_id)));
+        let auto_creates = self.allow_auto_topic_creation && broker.config.auto_create_topics;
+        if auto_creates {
             let image = broker.replicas.image();
-            let names = asked.iter().flatten().filter_map(|topic| Some(requested_name(topic)?.as_str()));
+            let names = requested.iter().flatten().filter_map(|topic| Some(requested_name(topic)?.as_str()));
             let may_create = |name: &&str| {
                 check_topic_name(name).is_ok()
                     && ([OFFSETS_TOPIC, TRANSACTIONS_TOPIC].contains(name) || !is_internal_topic(name))
-                    && call.is_allowed(Operation::Describe, Resource::Topic(name))
-                    && call.authorize_topic_creation(name).is_ok()
+                    && context.is_allowed(Operation::Describe, Resource::Topic(name))
+                    && context.authorize_topic_creation(name).is_ok()
             };
-            broker
-                .auto_create_topics(
-                    &names.filter(|name| image.topic_named(name).is_none()).filter(may_create).collect::<Vec<_>>(),
-                )
-                .await;
+            let missing: Vec<_> = names.filter(|name| image.topic_named(name).is_none()).filter(may_create).collect();
+            broker.auto_create_topics(&missing).await;
         }
 
-        let names_as_leader = |image: &MetadataImage, id| match &asked {
+        let names_as_leader = |image: &MetadataImage, id| match &requested {
             None => image.partitions().any(|(_, partition)| partition.leader == Some(id)),
-            Some(asked) => asked.iter().any(|asked| {
-                find_requested_topic(call, image, asked, creates)
+            Some(requested) => requested.iter().any(|requested| {
+                find_requested_topic(context, image, requested, auto_creates)
                     .is_ok_and(|topic| leads_any_partition_of(image, topic, id))
             }),
         };
         broker.wait_for_failover(names_as_leader).await;
 
         let image = broker.replicas.image();
-        let describe = |topic: &Topic| describe_topic(&image, topic, call);
-        let answer = |asked| {
-            find_requested_topic(call, &image, &asked, creates)
-                .map_or_else(|error| topic_error(asked, error, call), describe)
+        let describe = |topic: &Topic| describe_topic(&image, topic, context);
+        let describe_requested = |requested| {
+            find_requested_topic(context, &image, &requested, auto_creates)
+                .map_or_else(|error| topic_error(requested, error, context), describe)
         };
-        let is_seen = |topic: &&Arc<Topic>| call.is_allowed(Operation::Describe, Resource::Topic(&topic.name));
-        let mut topics: Vec<_> = match asked {
-            None => image.topics().filter(is_seen).map(|topic| describe(topic)).collect(),
-            Some(asked) => asked.into_iter().map(answer).collect(),
+        let is_visible = |topic: &&Arc<Topic>| context.is_allowed(Operation::Describe, Resource::Topic(&topic.name));
+        let mut topics: Vec<_> = match requested {
+            None => image.topics().filter(is_visible).map(|topic| describe(topic)).collect(),
+            Some(requested) => requested.into_iter().map(describe_requested).collect(),
         };
         for topic in topics.iter_mut().filter(|topic| topic.error_code != ErrorCode::TopicAuthorizationFailed.code()) {
             let resource = Resource::Topic(topic.name.as_ref().map_or("", |name| name.as_str()));
             topic.topic_authorized_operations =
-                call.authorized_operations(resource, self.include_topic_authorized_operations);
+                context.authorized_operations(resource, self.include_topic_authorized_operations);
         }
-        let is_listed = |each: &&Arc<BrokerRegistration>| {
-            each.state == BrokerState::Active
-                || broker
-                    .replicas
-                    .time_since_departure(each.id_and_epoch())
-                    .is_some_and(|time| time < LISTED_AFTER_DEPARTURE)
+        let is_listed = |registration: &&Arc<BrokerRegistration>| {
+            if registration.state == BrokerState::Active {
+                return true;
+            }
+            let time_since_departure = broker.replicas.time_since_departure(registration.id_and_epoch());
+            time_since_departure.is_some_and(|time| time < LISTED_AFTER_DEPARTURE)
         };
-        let brokers =
-            image.brokers().filter(is_listed).filter_map(|broker| BrokerEndpoint::on_listener(broker, listener)).map(
-                |broker| {
-                    MetadataResponseBroker::default()
-                        .with_node_id(broker.id())
-                        .with_host(broker.host())
-                        .with_port(broker.port())
-                        .with_rack(broker.rack())
-                },
-            );
+        let listed = image.brokers().filter(is_listed);
+        let endpoints = listed.filter_map(|registration| BrokerEndpoint::on_listener(registration, listener));
+        let brokers = endpoints.map(|endpoint| {
+            MetadataResponseBroker::default()
+                .with_node_id(endpoint.id())
+                .with_host(endpoint.host())
+                .with_port(endpoint.port())
+                .with_rack(endpoint.rack())
+        });
         MetadataResponse::default()
             .with_brokers(brokers.collect())
             .with_cluster_id(image.cluster_name().map(Into::into))
             .with_controller_id(BrokerId(broker.controller_for_clients(&image).0))
             .with_topics(topics)
             .with_cluster_authorized_operations(
-                call.authorized_operations(Resource::Cluster, self.include_cluster_authorized_operations),
+                context.authorized_operations(Resource::Cluster, self.include_cluster_authorized_operations),
             )
     }
 }
 
-/// An id wins over a name.
-fn requested_name(asked: &MetadataRequestTopic) -> Option<&TopicName> {
-    asked.name.as_ref().filter(|_| asked.topic_id.is_nil())
+/// The name by which a topic is requested. `None` if the request gives an id, which takes precedence.
+fn requested_name(requested: &MetadataRequestTopic) -> Option<&TopicName> {
+    requested.name.as_ref().filter(|_| requested.topic_id.is_nil())
 }
 
 fn find_requested_topic<'a>(
-    call: &RequestContext<'_>,
+    context: &RequestContext<'_>,
     image: &'a MetadataImage,
-    asked: &MetadataRequestTopic,
-    creates: bool,
+    requested: &MetadataRequestTopic,
+    auto_creates: bool,
 ) -> Result<&'a Topic, ErrorCode> {
-    let Some(name) = requested_name(asked) else {
-        return Ok(call.authorized_topic(Operation::Describe, &TopicRef::WithId(asked.topic_id.into()), image)?);
+    let Some(name) = requested_name(requested) else {
+        let topic_ref = TopicRef::WithId(requested.topic_id.into());
+        return Ok(context.authorized_topic(Operation::Describe, &topic_ref, image)?);
     };
-    match call.authorized_topic_named(Operation::Describe, name, image) {
+    match context.authorized_topic_named(Operation::Describe, name, image) {
         Err(error @ ErrorCode::UnknownTopicOrPartition) => {
-            let permission = if creates { call.authorize_topic_creation(name) } else { Ok(()) };
-            Err(permission.and(check_topic_name(name)).map_or_else(|refusal| refusal.code(), |()| error))
+            // Prefer an error that says why the topic was not, or could not be, created.
+            let permission = if auto_creates { context.authorize_topic_creation(name) } else { Ok(()) };
+            match permission.and(check_topic_name(name)) {
+                Ok(()) => Err(error),
+                Err(reason) => Err(reason.code()),
+            }
         }
         found => Ok(found?),
     }
 }
 
-fn topic_error(asked: MetadataRequestTopic, error: ErrorCode, call: &RequestContext<'_>) -> MetadataResponseTopic {
-    let name = requested_name(&asked).cloned().or_else(|| (call.header.version < 12).then(Default::default));
+fn topic_error(
+    requested: MetadataRequestTopic,
+    error: ErrorCode,
+    context: &RequestContext<'_>,
+) -> MetadataResponseTopic {
+    let name = requested_name(&requested).cloned().or_else(|| (context.header.version < 12).then(Default::default));
     MetadataResponseTopic::default()
         .with_error_code(error.code())
         .with_is_internal(name.as_ref().is_some_and(|name| is_internal_topic(name)))
         .with_name(name)
-        .with_topic_id(asked.topic_id)
+        .with_topic_id(requested.topic_id)
 }
 
-fn describe_topic(image: &MetadataImage, topic: &Topic, call: &RequestContext<'_>) -> MetadataResponseTopic {
-    let listener = &*call.client.listener;
+fn describe_topic(image: &MetadataImage, topic: &Topic, context: &RequestContext<'_>) -> MetadataResponseTopic {
+    let listener = &*context.client.listener;
     let partitions = image.partitions_of(topic.id, 0).map(|(index, partition)| {
         let (leader, error) = match BrokerEndpoint::of_leader(image, partition, listener) {
             Ok(leader) => (leader.id(), 0),
-            Err(_) if call.header.version < 6 => (BrokerId(-1), ErrorCode::LeaderNotAvailable.code()),
+            Err(_) if context.header.version < 6 => (BrokerId(-1), ErrorCode::LeaderNotAvailable.code()),
             Err(error) => (BrokerId(-1), error.code()),
         };
         MetadataResponsePartition::default()

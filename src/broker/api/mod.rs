@@ -1,4 +1,4 @@
-//! Kafka's APIs, a file each. Dispatch and the ApiVersions reply both come from [`APIS`].
+//! Kafka's APIs, one file for each. The table [`APIS`] drives both request dispatch and the ApiVersions response.
 
 mod add_offsets_to_txn;
 mod add_partitions_to_txn;
@@ -77,25 +77,30 @@ pub use shared::run_concurrently;
 use crate::broker::Broker;
 use crate::connection::{ClientInfo, ClientQuotaTracker};
 
-/// An API with a [`Handler`].
+/// Builds the entry of [`APIS`] for a request type that implements [`Handler`].
+///
+/// Add `unthrottled` if the response has no throttle time field, or `serve_admin` if the request is forwarded to the
+/// controller.
 macro_rules! api {
     ($request:ty) => {
-        api!($request, answer)
+        api!($request, serve_request)
     };
     ($request:ty, unthrottled) => {
-        Api::of::<$request>(Serve::InTurn(|call, body| Box::pin(answer::<$request>(call, body, |_, _| {}))))
+        Api::of::<$request>(Dispatch::Sequential(|context, body| {
+            Box::pin(serve_request::<$request>(context, body, |_, _| {}))
+        }))
     };
-    ($request:ty, $answer:ident) => {
-        Api::of::<$request>(Serve::InTurn(|call, body| {
-            Box::pin($answer::<$request>(call, body, |response, ms| response.throttle_time_ms = ms))
+    ($request:ty, $serve:ident) => {
+        Api::of::<$request>(Dispatch::Sequential(|context, body| {
+            Box::pin($serve::<$request>(context, body, |response, ms| response.throttle_time_ms = ms))
         }))
     };
 }
 
-/// Each is served at every version that `kafka-protocol` can code.
+/// Every API that the broker serves. Each is served at every version that `kafka-protocol` can encode and decode.
 const APIS: &[Api] = &[
-    Api::of::<ProduceRequest>(Serve::Produce),
-    Api::of::<FetchRequest>(Serve::InTurn(fetch::serve)),
+    Api::of::<ProduceRequest>(Dispatch::Produce),
+    Api::of::<FetchRequest>(Dispatch::Sequential(fetch::serve)),
     api!(ListOffsetsRequest),
     api!(MetadataRequest),
     api!(OffsetCommitRequest),
@@ -109,8 +114,8 @@ const APIS: &[Api] = &[
     api!(ListGroupsRequest),
     api!(SaslHandshakeRequest, unthrottled),
     api!(ApiVersionsRequest),
-    api!(CreateTopicsRequest, administer),
-    api!(DeleteTopicsRequest, administer),
+    api!(CreateTopicsRequest, serve_admin),
+    api!(DeleteTopicsRequest, serve_admin),
     api!(DeleteRecordsRequest),
     api!(InitProducerIdRequest),
     api!(OffsetForLeaderEpochRequest),
@@ -120,55 +125,59 @@ const APIS: &[Api] = &[
     api!(WriteTxnMarkersRequest, unthrottled),
     api!(TxnOffsetCommitRequest),
     api!(DescribeAclsRequest),
-    api!(CreateAclsRequest, administer),
-    api!(DeleteAclsRequest, administer),
+    api!(CreateAclsRequest, serve_admin),
+    api!(DeleteAclsRequest, serve_admin),
     api!(DescribeConfigsRequest),
-    api!(AlterConfigsRequest, administer),
+    api!(AlterConfigsRequest, serve_admin),
     api!(AlterReplicaLogDirsRequest),
     api!(DescribeLogDirsRequest),
     api!(SaslAuthenticateRequest, unthrottled),
-    api!(CreatePartitionsRequest, administer),
+    api!(CreatePartitionsRequest, serve_admin),
     api!(DeleteGroupsRequest),
-    api!(ElectLeadersRequest, administer),
-    api!(IncrementalAlterConfigsRequest, administer),
-    api!(AlterPartitionReassignmentsRequest, administer),
+    api!(ElectLeadersRequest, serve_admin),
+    api!(IncrementalAlterConfigsRequest, serve_admin),
+    api!(AlterPartitionReassignmentsRequest, serve_admin),
     api!(ListPartitionReassignmentsRequest),
     api!(OffsetDeleteRequest),
     api!(DescribeClientQuotasRequest),
-    api!(AlterClientQuotasRequest, administer),
+    api!(AlterClientQuotasRequest, serve_admin),
     api!(DescribeUserScramCredentialsRequest),
-    api!(AlterUserScramCredentialsRequest, administer),
+    api!(AlterUserScramCredentialsRequest, serve_admin),
     api!(DescribeQuorumRequest, unthrottled),
-    api!(UpdateFeaturesRequest, administer),
+    api!(UpdateFeaturesRequest, serve_admin),
     api!(DescribeClusterRequest),
     api!(DescribeProducersRequest),
-    api!(UnregisterBrokerRequest, administer),
+    api!(UnregisterBrokerRequest, serve_admin),
     api!(DescribeTransactionsRequest),
     api!(ListTransactionsRequest),
     api!(ConsumerGroupHeartbeatRequest),
     api!(ConsumerGroupDescribeRequest),
     api!(ListConfigResourcesRequest),
     api!(DescribeTopicPartitionsRequest),
-    api!(AddRaftVoterRequest, administer),
-    api!(RemoveRaftVoterRequest, administer),
+    api!(AddRaftVoterRequest, serve_admin),
+    api!(RemoveRaftVoterRequest, serve_admin),
 ];
 
+/// One row of [`APIS`].
 struct Api {
     key: i16,
     versions: RangeInclusive<i16>,
-    serve: Serve,
+    dispatch: Dispatch,
 }
 
+/// A future that yields an encoded response frame. An error closes the connection.
 pub type PendingResponse<'a> = BoxFuture<'a, Result<Payload, Malformed>>;
 
+/// How a connection serves the requests of one API.
 #[derive(Clone, Copy)]
-pub enum Serve {
-    /// By [`produce()`], which does its work and leaves its reply, if it has one, to come later.
+pub enum Dispatch {
+    /// Through [`produce()`], which appends at once. The response, if there is one, waits in the connection's pipeline.
     Produce,
-    InTurn(for<'a> fn(RequestContext<'a>, Bytes) -> PendingResponse<'a>),
+    /// Through this function, after every earlier request on the connection has had its response.
+    Sequential(for<'a> fn(RequestContext<'a>, Bytes) -> PendingResponse<'a>),
 }
 
-/// One request's circumstances.
+/// Everything that a handler needs besides the request's body.
 pub struct RequestContext<'a> {
     pub broker: &'a Broker,
     pub client: &'a ClientInfo,
@@ -177,7 +186,8 @@ pub struct RequestContext<'a> {
 }
 
 impl RequestContext<'_> {
-    /// Versions from before `since` know a fenced producer by another code.
+    /// Returns a function that replaces PRODUCER_FENCED with INVALID_PRODUCER_EPOCH if the request's version is older
+    /// than `since`, the version that introduced the newer code.
     fn map_fenced_error_before(&self, since: i16) -> impl Fn(ErrorCode) -> ErrorCode + use<> {
         let is_older = self.header.version < since;
         move |error| {
@@ -189,65 +199,73 @@ impl RequestContext<'_> {
         self.broker.inspector.request_metrics.record_error(self.header.api_key, code);
     }
 
-    /// As Java prints an address.
+    /// The client's address in Java's format, which is how Kafka reports a group member's host.
     fn client_host(&self) -> String {
         format!("/{}", self.client.remote.ip())
     }
 }
 
+/// Turns a decoded request into its response. Every API except Produce and Fetch implements this.
 trait Handler: Guarded + Send + 'static {
-    fn handle(self, call: &RequestContext<'_>) -> impl Future<Output = Self::Response> + Send;
+    fn handle(self, context: &RequestContext<'_>) -> impl Future<Output = Self::Response> + Send;
 }
 
 impl Api {
-    const fn of<R: Request>(serve: Serve) -> Self {
-        Self { key: R::KEY, versions: R::VERSIONS.min..=R::VERSIONS.max, serve }
+    const fn of<R: Request>(dispatch: Dispatch) -> Self {
+        Self { key: R::KEY, versions: R::VERSIONS.min..=R::VERSIONS.max, dispatch }
     }
 }
 
+/// Writes the throttle time, in milliseconds, into a response.
 type SetThrottle<R> = fn(&mut <R as Request>::Response, i32);
 
-async fn answer<R: Handler>(
-    call: RequestContext<'_>,
+/// Decodes a request, runs its handler, encodes the response, and counts the response's errors in the metrics.
+async fn serve_request<R: Handler>(
+    context: RequestContext<'_>,
     body: Bytes,
     set_throttle: SetThrottle<R>,
 ) -> Result<Payload, Malformed> {
-    let RequestHead { version, correlation_id, .. } = call.header;
-    let mut response = decode_request::<R>(body, version)?.handle(&call).await;
-    set_throttle(&mut response, call.quotas.throttle_ms());
-    let reply = encode_response(&response, version, correlation_id)?;
-    for_each_response_error::<R>(&reply, version, |code| call.record_error_metric(code));
-    Ok(reply)
+    let RequestHead { version, correlation_id, .. } = context.header;
+    let mut response = decode_request::<R>(body, version)?.handle(&context).await;
+    set_throttle(&mut response, context.quotas.throttle_ms());
+    let frame = encode_response(&response, version, correlation_id)?;
+    for_each_response_error::<R>(&frame, version, |code| context.record_error_metric(code));
+    Ok(frame)
 }
 
-/// For what is forwarded to the controller. It is judged here, for its own caller, by ACLs as new as the controller's.
-async fn administer<R: Handler>(
-    call: RequestContext<'_>,
+/// Serves a request that is forwarded to the controller. The controller does not know the caller, so the request is
+/// authorized here. This broker first catches up, so that its ACLs are as new as the controller's.
+async fn serve_admin<R: Handler>(
+    context: RequestContext<'_>,
     body: Bytes,
     set_throttle: SetThrottle<R>,
 ) -> Result<Payload, Malformed> {
-    if !call.client.caller.is_unrestricted(&call.broker.config.access) {
-        let unknown = |_| Malformed::new("its request cannot be authorized, since no controller answers");
-        call.broker.newest_image(shared::admin_deadline(0)).await.map_err(unknown)?;
+    if !context.client.caller.is_unrestricted(&context.broker.config.access) {
+        let cannot_authorize = |_| Malformed::new("its request cannot be authorized, since no controller answers");
+        context.broker.newest_image(shared::admin_deadline(0)).await.map_err(cannot_authorize)?;
     }
-    answer::<R>(call, body, set_throttle).await
+    serve_request::<R>(context, body, set_throttle).await
 }
 
-pub fn route(head: &RequestHead) -> Result<Serve, Malformed> {
-    let RequestHead { api_key, version, .. } = *head;
+/// Finds how to serve a request. An unknown API or version is an error, which closes the connection.
+pub fn route(header: &RequestHead) -> Result<Dispatch, Malformed> {
+    let RequestHead { api_key, version, .. } = *header;
     match APIS.iter().find(|api| api.key == api_key) {
-        Some(api) if api.versions.contains(&version) => Ok(api.serve),
-        Some(_) if api_key == ApiVersionsRequest::KEY => Ok(Serve::InTurn(api_versions::serve_unsupported_version)),
+        Some(api) if api.versions.contains(&version) => Ok(api.dispatch),
+        Some(_) if api_key == ApiVersionsRequest::KEY => {
+            Ok(Dispatch::Sequential(api_versions::serve_unsupported_version))
+        }
         _ => Err(Malformed::new(format!("API {api_key} is not served at version {version}"))),
     }
 }
 
-/// Whether a reply is about as long as its request, whatever the cluster holds.
-pub fn has_small_response(head: &RequestHead) -> bool {
+/// Whether this API's response is about the size of its request, however large the cluster is. A small request of such
+/// an API is served even while the memory for responses is exhausted.
+pub fn has_small_response(header: &RequestHead) -> bool {
     use ApiKey::*;
-    let of_groups = [FindCoordinator, Heartbeat, LeaveGroup, OffsetCommit, ConsumerGroupHeartbeat];
-    let of_transactions = [InitProducerId, AddPartitionsToTxn, AddOffsetsToTxn, TxnOffsetCommit, EndTxn];
-    of_groups.into_iter().chain(of_transactions).chain([ApiVersions]).any(|key| key as i16 == head.api_key)
+    let group_apis = [FindCoordinator, Heartbeat, LeaveGroup, OffsetCommit, ConsumerGroupHeartbeat];
+    let transaction_apis = [InitProducerId, AddPartitionsToTxn, AddOffsetsToTxn, TxnOffsetCommit, EndTxn];
+    group_apis.into_iter().chain(transaction_apis).chain([ApiVersions]).any(|key| key as i16 == header.api_key)
 }
 
 /// The key and the versions of each API that is served.

@@ -1,5 +1,5 @@
-//! OffsetCommit. Until v4 it may say how long to keep the offsets. v6 adds leader epochs, v7 static members, and v9
-//! member epochs and GROUP_ID_NOT_FOUND.
+//! OffsetCommit. Up to v4 a request may say how long to keep the offsets. v6 adds leader epochs, v7 static members, and
+//! v9 member epochs and GROUP_ID_NOT_FOUND.
 
 use floodmark_coordinator::{CommittedOffset, OffsetRequester, TopicPartition};
 use floodmark_security::{Operation, Resource};
@@ -13,7 +13,7 @@ use crate::topics::find_partition;
 
 const DEFAULT_RETENTION: i64 = -1;
 
-/// The offsets of one request that have passed their checks.
+/// Collects the offsets of one OffsetCommit or TxnOffsetCommit request that pass validation.
 pub(super) struct ValidatedOffsets<'a> {
     context: &'a RequestContext<'a>,
     /// Whether the caller may commit for this group at all.
@@ -23,6 +23,7 @@ pub(super) struct ValidatedOffsets<'a> {
     pub offsets: Vec<(TopicPartition, CommittedOffset)>,
 }
 
+/// One partition's offset, as either request gives it.
 pub(super) struct RequestedOffset<'a> {
     pub index: i32,
     pub offset: i64,
@@ -31,16 +32,17 @@ pub(super) struct RequestedOffset<'a> {
 }
 
 impl<'a> ValidatedOffsets<'a> {
-    pub fn new(call: &'a RequestContext<'a>, permission: Result<(), ErrorCode>, retention_ms: Option<i64>) -> Self {
+    pub fn new(context: &'a RequestContext<'a>, permission: Result<(), ErrorCode>, retention_ms: Option<i64>) -> Self {
         Self {
-            context: call,
+            context,
             permission,
-            committed_ms: call.broker.host.wall_clock_ms(),
+            committed_ms: context.broker.host.wall_clock_ms(),
             retention_ms,
             offsets: Vec::new(),
         }
     }
 
+    /// Adds the offset to `self.offsets`, or returns the error for its partition.
     pub fn validate_and_add(
         &mut self,
         topic: &str,
@@ -50,7 +52,8 @@ impl<'a> ValidatedOffsets<'a> {
         let image = self.context.broker.replicas.image();
         let topic_id =
             find_partition(self.context.authorized_topic_named(Operation::Read, topic, &image)?, index)?.topic;
-        let (metadata, committed_ms) = (metadata.unwrap_or_default().to_owned(), self.committed_ms);
+        let metadata = metadata.unwrap_or_default().to_owned();
+        let committed_ms = self.committed_ms;
         if metadata.len() > self.context.broker.config.groups.max_offset_metadata_bytes {
             return Err(ErrorCode::OffsetMetadataTooLarge);
         }
@@ -62,43 +65,45 @@ impl<'a> ValidatedOffsets<'a> {
 }
 
 impl Handler for OffsetCommitRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> OffsetCommitResponse {
+    async fn handle(self, context: &RequestContext<'_>) -> OffsetCommitResponse {
         let retention_ms = Some(self.retention_time_ms).filter(|&ms| ms != DEFAULT_RETENTION);
-        let permission = call.authorize(Operation::Read, Resource::Group(&self.group_id));
-        let (mut commits, mut response) =
-            (ValidatedOffsets::new(call, permission, retention_ms), OffsetCommitResponse::default());
+        let permission = context.authorize(Operation::Read, Resource::Group(&self.group_id));
+        let mut validated = ValidatedOffsets::new(context, permission, retention_ms);
+        let mut response = OffsetCommitResponse::default();
         for topic in self.topics {
-            let partitions = topic.partitions.iter().map(|asked| {
-                let (index, offset) = (asked.partition_index, asked.committed_offset);
-                let (leader_epoch, metadata) = (asked.committed_leader_epoch, asked.committed_metadata.as_deref());
+            let partitions = topic.partitions.iter().map(|requested| {
+                let index = requested.partition_index;
+                let offset = requested.committed_offset;
+                let leader_epoch = requested.committed_leader_epoch;
+                let metadata = requested.committed_metadata.as_deref();
                 let checked =
-                    commits.validate_and_add(&topic.name, RequestedOffset { index, offset, leader_epoch, metadata });
+                    validated.validate_and_add(&topic.name, RequestedOffset { index, offset, leader_epoch, metadata });
                 OffsetCommitResponsePartition::default()
                     .with_partition_index(index)
                     .with_error_code(error_code(&checked))
             });
-            let answer = OffsetCommitResponseTopic::default().with_partitions(partitions.collect());
-            response.topics.push(answer.with_name(topic.name));
+            let topic_response = OffsetCommitResponseTopic::default().with_partitions(partitions.collect());
+            response.topics.push(topic_response.with_name(topic.name));
         }
-        if commits.offsets.is_empty() {
+        if validated.offsets.is_empty() {
             return response;
         }
-        let claim = OffsetRequester {
+        let requester = OffsetRequester {
             identity: member_identity(&self.member_id, &self.group_instance_id),
             epoch: self.generation_id_or_member_epoch,
-            supports_member_epochs: call.header.version >= 9,
+            supports_member_epochs: context.header.version >= 9,
         };
-        let outcome =
-            match call.broker.group_coordinator.commit_offsets(&self.group_id, &claim, None, commits.offsets).await {
-                Err(ErrorCode::GroupIdNotFound) if call.header.version < 9 => Err(ErrorCode::IllegalGeneration),
-                outcome => outcome,
-            };
-        let accepted = response
-            .topics
-            .iter_mut()
-            .flat_map(|topic| &mut topic.partitions)
-            .filter(|partition| partition.error_code == 0);
-        accepted.for_each(|partition| partition.error_code = error_code(&outcome));
+        let coordinator = &context.broker.group_coordinator;
+        let outcome = match coordinator.commit_offsets(&self.group_id, &requester, None, validated.offsets).await {
+            Err(ErrorCode::GroupIdNotFound) if context.header.version < 9 => Err(ErrorCode::IllegalGeneration),
+            outcome => outcome,
+        };
+        // The partitions that passed validation all share the outcome of the commit.
+        for partition in response.topics.iter_mut().flat_map(|topic| &mut topic.partitions) {
+            if partition.error_code == 0 {
+                partition.error_code = error_code(&outcome);
+            }
+        }
         response
     }
 }

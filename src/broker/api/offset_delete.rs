@@ -1,4 +1,4 @@
-//! OffsetDelete.
+//! OffsetDelete, which deletes a group's offsets for topics that the group does not subscribe to.
 
 use floodmark_coordinator::TopicPartition;
 use floodmark_security::{Operation, Resource};
@@ -11,34 +11,38 @@ use super::{Handler, RequestContext};
 use crate::topics::find_partition;
 
 impl Handler for OffsetDeleteRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> OffsetDeleteResponse {
-        if let Err(error) = call.authorize(Operation::Delete, Resource::Group(&self.group_id)) {
+    async fn handle(self, context: &RequestContext<'_>) -> OffsetDeleteResponse {
+        if let Err(error) = context.authorize(Operation::Delete, Resource::Group(&self.group_id)) {
             return OffsetDeleteResponse::default().with_error_code(error.code());
         }
-        let image = call.broker.replicas.image();
+        let image = context.broker.replicas.image();
         let find = |name: &str, index| {
-            call.authorized_topic_named(Operation::Read, name, &image).and_then(|topic| find_partition(topic, index))
+            context.authorized_topic_named(Operation::Read, name, &image).and_then(|topic| find_partition(topic, index))
         };
-        let asked = self
+        let requested = self
             .topics
             .iter()
-            .flat_map(|topic| topic.partitions.iter().map(|asked| (&topic.name, asked.partition_index)));
-        let known = asked.filter(|&(name, index)| find(name, index).is_ok());
-        let partitions = known.map(|(name, index)| TopicPartition { topic: name.to_string(), index }).collect();
-        let read = match call.broker.group_coordinator.delete_offsets(&self.group_id, &partitions).await {
-            Ok(read) => read,
+            .flat_map(|topic| topic.partitions.iter().map(|requested| (&topic.name, requested.partition_index)));
+        let existing = requested.filter(|&(name, index)| find(name, index).is_ok());
+        let partitions = existing.map(|(name, index)| TopicPartition { topic: name.to_string(), index }).collect();
+        let subscribed_topics = match context.broker.group_coordinator.delete_offsets(&self.group_id, &partitions).await
+        {
+            Ok(subscribed_topics) => subscribed_topics,
             Err(error) => return OffsetDeleteResponse::default().with_error_code(error.code()),
         };
-        let answer = |topic: &OffsetDeleteRequestTopic| {
-            let allowed =
-                if read.contains(topic.name.as_str()) { Err(ErrorCode::GroupSubscribedToTopic) } else { Ok(()) };
-            let partitions = topic.partitions.iter().map(|asked| {
+        let to_response = |topic: &OffsetDeleteRequestTopic| {
+            let allowed = if subscribed_topics.contains(topic.name.as_str()) {
+                Err(ErrorCode::GroupSubscribedToTopic)
+            } else {
+                Ok(())
+            };
+            let partitions = topic.partitions.iter().map(|requested| {
                 OffsetDeleteResponsePartition::default()
-                    .with_partition_index(asked.partition_index)
-                    .with_error_code(error_code(&find(&topic.name, asked.partition_index).and(allowed)))
+                    .with_partition_index(requested.partition_index)
+                    .with_error_code(error_code(&find(&topic.name, requested.partition_index).and(allowed)))
             });
             OffsetDeleteResponseTopic::default().with_name(topic.name.clone()).with_partitions(partitions.collect())
         };
-        OffsetDeleteResponse::default().with_topics(self.topics.iter().map(answer).collect())
+        OffsetDeleteResponse::default().with_topics(self.topics.iter().map(to_response).collect())
     }
 }

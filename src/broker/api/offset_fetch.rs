@@ -1,6 +1,6 @@
-//! OffsetFetch. v1 has errors only on partitions, from v2 no list means every topic, from v7 a client can refuse
-//! offsets that an open transaction may change, v8 takes several groups, and in v9 a member of the consumer protocol
-//! says who it is.
+//! OffsetFetch. v1 has only per-partition errors. From v2 a null topic list means every topic. From v7 a client can
+//! require stable offsets, which no open transaction may change. v8 holds several groups, and in v9 a member of the
+//! consumer protocol gives its id and epoch.
 
 use std::collections::BTreeSet;
 
@@ -13,12 +13,14 @@ use kafka_protocol::messages::{OffsetFetchRequest, OffsetFetchResponse, TopicNam
 use super::shared::{deduplicate, member_identity};
 use super::{Handler, RequestContext};
 
-/// Partitions by topic.
+/// Partition indexes, by topic.
 type RequestedPartitions = Vec<(TopicName, Vec<i32>)>;
 type OffsetsByTopic = Vec<(TopicName, Vec<(i32, OffsetLookup)>)>;
+/// One partition's result. `Ok(None)` means that the group has committed no offset for it.
 type OffsetLookup = Result<Option<CommittedOffset>, ErrorCode>;
 
-/// The two layouts differ only in the names of their types.
+/// Converts [`OffsetsByTopic`] to a response's topics. It is a macro because the layouts before and from v8 differ only
+/// in the names of their types.
 macro_rules! topics {
     ($found:expr, $topic:ident, $partition:ident) => {
         $found
@@ -42,33 +44,35 @@ macro_rules! topics {
 }
 
 impl Handler for OffsetFetchRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> OffsetFetchResponse {
+    async fn handle(self, context: &RequestContext<'_>) -> OffsetFetchResponse {
         let mut response = OffsetFetchResponse::default();
-        if call.header.version < 8 {
-            let asked: Option<RequestedPartitions> = self
+        if context.header.version < 8 {
+            let requested: Option<RequestedPartitions> = self
                 .topics
                 .map(|topics| topics.into_iter().map(|topic| (topic.name, topic.partition_indexes)).collect());
-            return match fetch_group_offsets(call, &self.group_id, None, asked.clone(), self.require_stable).await {
+            let found =
+                fetch_group_offsets(context, &self.group_id, None, requested.clone(), self.require_stable).await;
+            return match found {
                 Ok(found) => {
                     response.with_topics(topics!(found, OffsetFetchResponseTopic, OffsetFetchResponsePartition))
                 }
-                Err(error) if call.header.version >= 2 => response.with_error_code(error.code()),
+                Err(error) if context.header.version >= 2 => response.with_error_code(error.code()),
                 Err(error) => {
-                    let nothing = look_up_offsets(asked.unwrap_or_default(), |_| Err(error));
-                    response.with_topics(topics!(nothing, OffsetFetchResponseTopic, OffsetFetchResponsePartition))
+                    let errors = look_up_offsets(requested.unwrap_or_default(), |_| Err(error));
+                    response.with_topics(topics!(errors, OffsetFetchResponseTopic, OffsetFetchResponsePartition))
                 }
             };
         }
         for group in deduplicate(self.groups, |group| group.group_id.clone()) {
-            let asked = group
+            let requested = group
                 .topics
                 .map(|topics| topics.into_iter().map(|topic| (topic.name, topic.partition_indexes)).collect());
-            let claim = (group.member_id.is_some() || group.member_epoch >= 0).then(|| OffsetRequester {
+            let requester = (group.member_id.is_some() || group.member_epoch >= 0).then(|| OffsetRequester {
                 identity: member_identity(&group.member_id.unwrap_or_default(), &None),
                 epoch: group.member_epoch,
                 supports_member_epochs: true,
             });
-            let found = fetch_group_offsets(call, &group.group_id, claim, asked, self.require_stable).await;
+            let found = fetch_group_offsets(context, &group.group_id, requester, requested, self.require_stable).await;
             let entry =
                 OffsetFetchResponseGroup::default().with_group_id(group.group_id).with_error_code(error_code(&found));
             response.groups.push(entry.with_topics(topics!(
@@ -81,36 +85,42 @@ impl Handler for OffsetFetchRequest {
     }
 }
 
+/// Reads one group's offsets. If `requested` is `None`, reads those of every topic that the caller may describe.
 async fn fetch_group_offsets(
-    call: &RequestContext<'_>,
+    context: &RequestContext<'_>,
     group: &str,
-    claim: Option<OffsetRequester>,
-    asked: Option<RequestedPartitions>,
+    requester: Option<OffsetRequester>,
+    requested: Option<RequestedPartitions>,
     requires_stable: bool,
 ) -> Result<OffsetsByTopic, ErrorCode> {
-    call.authorize(Operation::Describe, Resource::Group(group))?;
-    let image = call.broker.replicas.image();
-    let found = call.broker.group_coordinator.read_offsets(group, claim.as_ref(), |offsets| {
-        let asked = asked.unwrap_or_else(|| {
+    context.authorize(Operation::Describe, Resource::Group(group))?;
+    let image = context.broker.replicas.image();
+    let found = context.broker.group_coordinator.read_offsets(group, requester.as_ref(), |offsets| {
+        let requested = requested.unwrap_or_else(|| {
             let current = offsets.committed().iter().filter(|(_, committed)| committed.is_current(&image));
             let topics = TopicPartition::by_topic(current.map(|(partition, _)| partition));
             let seen =
-                topics.into_iter().filter(|(name, _)| call.is_allowed(Operation::Describe, Resource::Topic(name)));
+                topics.into_iter().filter(|(name, _)| context.is_allowed(Operation::Describe, Resource::Topic(name)));
             seen.map(|(name, indexes)| (text(name), indexes)).collect()
         });
-        look_up_offsets(asked, |partition| match requires_stable && offsets.is_pending(partition) {
-            _ if let Err(error) = call.authorize(Operation::Describe, Resource::Topic(&partition.topic)) => Err(error),
-            true => Err(ErrorCode::UnstableOffsetCommit),
-            false => Ok(offsets.committed().get(partition).filter(|committed| committed.is_current(&image)).cloned()),
+        look_up_offsets(requested, |partition| {
+            context.authorize(Operation::Describe, Resource::Topic(&partition.topic))?;
+            if requires_stable && offsets.is_pending(partition) {
+                return Err(ErrorCode::UnstableOffsetCommit);
+            }
+            Ok(offsets.committed().get(partition).filter(|committed| committed.is_current(&image)).cloned())
         })
     });
     found.await
 }
 
-/// Answers once for each partition, however often it is named.
-fn look_up_offsets(asked: RequestedPartitions, committed: impl Fn(&TopicPartition) -> OffsetLookup) -> OffsetsByTopic {
+/// Calls `committed` once for each requested partition, however often the request names it.
+fn look_up_offsets(
+    requested: RequestedPartitions,
+    committed: impl Fn(&TopicPartition) -> OffsetLookup,
+) -> OffsetsByTopic {
     let mut seen = BTreeSet::new();
-    let topics = asked.into_iter().map(|(name, indexes)| {
+    let topics = requested.into_iter().map(|(name, indexes)| {
         let mut partition = TopicPartition { topic: name.to_string(), index: 0 };
         let partitions = indexes.into_iter().filter(|&index| seen.insert((name.clone(), index))).map(|index| {
             partition.index = index;

@@ -1,4 +1,4 @@
-//! OffsetForLeaderEpoch, by which a consumer finds out that the log was truncated under it (KIP-320).
+//! OffsetForLeaderEpoch, which a consumer uses to detect that the log was truncated below its position (KIP-320).
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -15,32 +15,33 @@ use crate::failover::is_client_epoch_ahead;
 use crate::topics::find_topic;
 
 impl Handler for OffsetForLeaderEpochRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> OffsetForLeaderEpochResponse {
+    async fn handle(self, context: &RequestContext<'_>) -> OffsetForLeaderEpochResponse {
         let is_behind = |image: &_| {
-            self.topics.iter().any(|asked| {
-                let topic = find_authorized_topic(call, &asked.topic, image);
-                asked
-                    .partitions
-                    .iter()
-                    .any(|asked| is_client_epoch_ahead(image, topic, asked.partition, asked.current_leader_epoch))
+            self.topics.iter().any(|requested| {
+                let topic = find_authorized_topic(context, &requested.topic, image);
+                requested.partitions.iter().any(|requested| {
+                    is_client_epoch_ahead(image, topic, requested.partition, requested.current_leader_epoch)
+                })
             })
         };
-        call.broker.wait_for_metadata(is_behind).await;
-        // A deposed leader knows nothing of later epochs, and a consumer would take that for a truncation.
-        let (image, mut all) = (call.broker.replicas.image(), Vec::new());
-        for (topic, asked) in self
-            .topics
-            .iter()
-            .filter_map(|asked| Some((find_authorized_topic(call, &asked.topic, &image).ok()?, asked)))
-        {
-            all.extend(asked.partitions.iter().map(|asked| PartitionId::new(topic.id, asked.partition)));
+        context.broker.wait_for_metadata(is_behind).await;
+        // Check leadership first. A deposed leader knows nothing of later epochs, and a consumer would mistake its
+        // response for a truncation.
+        let image = context.broker.replicas.image();
+        let mut to_check = Vec::new();
+        for requested in &self.topics {
+            if let Ok(topic) = find_authorized_topic(context, &requested.topic, &image) {
+                to_check.extend(
+                    requested.partitions.iter().map(|partition| PartitionId::new(topic.id, partition.partition)),
+                );
+            }
         }
-        let unconfirmed = call.broker.replicas.unconfirmed_leaderships(all).await;
+        let unconfirmed = context.broker.replicas.unconfirmed_leaderships(to_check).await;
         let topics = self.topics.into_iter().map(|topic| {
             let partitions = topic
                 .partitions
                 .iter()
-                .map(|asked| epoch_end_offset(call, &topic.topic, asked, &unconfirmed))
+                .map(|requested| epoch_end_offset(context, &topic.topic, requested, &unconfirmed))
                 .collect();
             OffsetForLeaderTopicResult::default().with_topic(topic.topic).with_partitions(partitions)
         });
@@ -48,35 +49,37 @@ impl Handler for OffsetForLeaderEpochRequest {
     }
 }
 
+/// As in Kafka, the caller needs either ClusterAction on the cluster or Describe on the topic.
 fn find_authorized_topic<'a>(
-    call: &RequestContext<'_>,
+    context: &RequestContext<'_>,
     name: &str,
     image: &'a MetadataImage,
 ) -> Result<&'a Arc<Topic>, ErrorCode> {
-    match call.is_allowed(Operation::ClusterAction, Resource::Cluster) {
-        true => find_topic(image, name),
-        false => call.authorized_topic_named(Operation::Describe, name, image),
+    if context.is_allowed(Operation::ClusterAction, Resource::Cluster) {
+        find_topic(image, name)
+    } else {
+        context.authorized_topic_named(Operation::Describe, name, image)
     }
 }
 
 fn epoch_end_offset(
-    call: &RequestContext<'_>,
+    context: &RequestContext<'_>,
     topic: &str,
-    asked: &OffsetForLeaderPartition,
+    requested: &OffsetForLeaderPartition,
     unconfirmed: &BTreeSet<PartitionId>,
 ) -> EpochEndOffset {
-    let replica = find_authorized_topic(call, topic, &call.broker.replicas.image())
-        .and_then(|topic| call.broker.find_replica(topic, asked.partition));
-    let believed = LeaderEpoch::from_wire(asked.current_leader_epoch);
+    let replica = find_authorized_topic(context, topic, &context.broker.replicas.image())
+        .and_then(|topic| context.broker.find_replica(topic, requested.partition));
+    let client_epoch = LeaderEpoch::from_wire(requested.current_leader_epoch);
     let end = replica.and_then(|replica| {
-        let end = replica.end_of_epoch(LeaderEpoch(asked.leader_epoch), believed)?;
+        let end = replica.end_of_epoch(LeaderEpoch(requested.leader_epoch), client_epoch)?;
         if unconfirmed.contains(&replica.id()) { Err(ErrorCode::NotLeaderOrFollower) } else { Ok(end) }
     });
-    let answer = EpochEndOffset::default().with_partition(asked.partition).with_error_code(error_code(&end));
+    let response = EpochEndOffset::default().with_partition(requested.partition).with_error_code(error_code(&end));
     match end {
-        Ok(Some(end)) if asked.leader_epoch >= 0 => {
-            answer.with_leader_epoch(LeaderEpoch::to_wire(end.epoch)).with_end_offset(end.end_offset.0)
+        Ok(Some(end)) if requested.leader_epoch >= 0 => {
+            response.with_leader_epoch(LeaderEpoch::to_wire(end.epoch)).with_end_offset(end.end_offset.0)
         }
-        _ => answer,
+        _ => response,
     }
 }

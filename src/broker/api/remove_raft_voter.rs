@@ -1,4 +1,4 @@
-//! RemoveRaftVoter. The node stays as an observer for as long as it runs.
+//! RemoveRaftVoter. The removed node remains an observer of the quorum for as long as it runs.
 
 use kafka_protocol::messages::{RemoveRaftVoterRequest, RemoveRaftVoterResponse};
 
@@ -8,12 +8,10 @@ use super::{Handler, RequestContext};
 use crate::broker::with_controller_deadline;
 
 impl Handler for RemoveRaftVoterRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> RemoveRaftVoterResponse {
+    async fn handle(self, context: &RequestContext<'_>) -> RemoveRaftVoterResponse {
         let remove = async {
-            call.broker
-                .controller_client
-                .remove_voter(authorize_voter_change(call, &self.cluster_id, self.voter_id, self.voter_directory_id)?)
-                .await
+            let voter = authorize_voter_change(context, &self.cluster_id, self.voter_id, self.voter_directory_id)?;
+            context.broker.controller_client.remove_voter(voter).await
         };
         let (code, message) = code_and_message(with_controller_deadline(admin_deadline(0), remove).await);
         RemoveRaftVoterResponse::default().with_error_code(code).with_error_message(message)

@@ -1,4 +1,5 @@
-//! SaslHandshake and SaslAuthenticate where they are out of place. A login is answered before anything is dispatched.
+//! SaslHandshake and SaslAuthenticate when no authentication is expected, which is always an error. A real SASL
+//! exchange is handled by the connection's `AuthSession` and never reaches these handlers.
 
 use floodmark_wire::ErrorCode;
 use kafka_protocol::messages::{

@@ -1,4 +1,4 @@
-//! The translations that several handlers need.
+//! Helpers that several request handlers share, mostly conversions between Kafka's wire types and Floodmark's own.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -17,26 +17,29 @@ use tokio::time::Instant;
 use super::RequestContext;
 use crate::topics::find_partition;
 
-/// What settings belong to.
+// Kafka's codes for the types of resource that have settings.
 pub const TOPIC_RESOURCE: i8 = 2;
 pub const BROKER_RESOURCE: i8 = 4;
 pub const LOGGER_RESOURCE: i8 = 8;
 pub const GROUP_RESOURCE: i8 = 32;
-/// For an admin request that gives no time of its own.
+/// The timeout for an admin request that gives none.
 const DEFAULT_ADMIN_TIMEOUT: Duration = Duration::from_secs(30);
-/// How many decisions of one request are with the controller at a time. Those share a commit.
+/// How many decisions of one request are at the controller at once. Concurrent decisions can share a Raft commit.
 const CONCURRENT_DECISIONS: usize = 8;
+/// The most ACL, quota or user changes that are sent to the controller in one decision.
 const MAX_EDITS_PER_DECISION: usize = 200;
 
+/// Converts a request's timeout field. A negative value counts as zero.
 pub fn duration_from_millis(ms: i32) -> Duration {
     Duration::from_millis(ms.max(0) as u64)
 }
 
+/// The deadline for an admin request. Pass 0 if the request has no timeout field, to get the default.
 pub fn admin_deadline(timeout_ms: i32) -> Instant {
     Instant::now() + if timeout_ms > 0 { duration_from_millis(timeout_ms) } else { DEFAULT_ADMIN_TIMEOUT }
 }
 
-/// The results of `work`, in order.
+/// Runs the futures in `work`, a few at a time, and returns their results in order.
 pub async fn run_concurrently<F: Future>(work: Vec<F>) -> Vec<F::Output> {
     stream::iter(work).buffered(CONCURRENT_DECISIONS).collect().await
 }
@@ -47,18 +50,18 @@ pub fn find_duplicates<T: Ord + Clone>(items: impl Iterator<Item = T>) -> BTreeS
     items.filter(|item| !seen.insert(item.clone())).collect()
 }
 
-/// Keeps the first item with each key. A small request must not be able to ask for the same large answer many times.
+/// Keeps the first item with each key, so that a small request cannot ask for the same large response many times.
 pub fn deduplicate<T, K: Ord>(mut items: Vec<T>, key: impl Fn(&T) -> K) -> Vec<T> {
     let mut seen = BTreeSet::new();
     items.retain(|item| seen.insert(key(item)));
     items
 }
 
-/// Each once, and in order.
+/// The partitions that a request names, sorted and without duplicates.
 pub fn distinct_partitions<'a>(topics: impl Iterator<Item = (&'a TopicName, &'a Vec<i32>)>) -> Vec<TopicPartition> {
-    let all = topics
+    let partitions = topics
         .flat_map(|(name, indexes)| indexes.iter().map(|&index| TopicPartition { topic: name.to_string(), index }));
-    BTreeSet::from_iter(all).into_iter().collect()
+    BTreeSet::from_iter(partitions).into_iter().collect()
 }
 
 pub fn find_partition_by_name(image: &MetadataImage, name: &str, index: i32) -> Result<PartitionId, ApiError> {
@@ -67,6 +70,7 @@ pub fn find_partition_by_name(image: &MetadataImage, name: &str, index: i32) -> 
     find_partition(topic, index).map_err(|_| unknown(format!("No such partition as {name}-{index}")))
 }
 
+/// The partitions that a request names, leaving out those that do not exist.
 pub fn existing_partitions<'a>(
     image: &MetadataImage,
     topics: impl Iterator<Item = (&'a TopicName, &'a Vec<i32>)>,
@@ -76,26 +80,32 @@ pub fn existing_partitions<'a>(
         .collect()
 }
 
+/// The values for a response's error code and error message fields.
 pub fn code_and_message(outcome: Result<(), ApiError>) -> (i16, Option<StrBytes>) {
     outcome.map_or_else(|error| (error.wire_code(), error.wire_message()), |()| (0, None))
 }
 
-/// Has the controller make `edits`. Each is logged first, with who asked for it, since it may be made with no answer.
-pub async fn alter_access(call: &RequestContext<'_>, edits: &[AccessEdit]) -> Result<(), ApiError> {
+/// Has the controller apply changes to ACLs, quotas or users. Each edit is logged first, with who asked for it, because
+/// it may take effect even if no response comes back.
+pub async fn alter_access(context: &RequestContext<'_>, edits: &[AccessEdit]) -> Result<(), ApiError> {
     let deadline = admin_deadline(0);
-    for some in edits.chunks(MAX_EDITS_PER_DECISION) {
-        let Caller { principal, address } = &call.client.caller;
-        some.iter().for_each(|edit| match edit {
-            AccessEdit::Put(entry) => tracing::info!("{principal} at {address} sets {entry}"),
-            AccessEdit::Remove(key) => tracing::info!("{principal} at {address} removes {key}"),
-        });
-        let outcome = call.broker.forward_to_controller(AlterAccess(some.to_vec()), deadline).await;
-        outcome.inspect_err(|error| tracing::warn!("the changes by {principal} are not confirmed: {error}"))?;
+    for chunk in edits.chunks(MAX_EDITS_PER_DECISION) {
+        let Caller { principal, address } = &context.client.caller;
+        for edit in chunk {
+            match edit {
+                AccessEdit::Put(entry) => tracing::info!("{principal} at {address} sets {entry}"),
+                AccessEdit::Remove(key) => tracing::info!("{principal} at {address} removes {key}"),
+            }
+        }
+        if let Err(error) = context.broker.forward_to_controller(AlterAccess(chunk.to_vec()), deadline).await {
+            tracing::warn!("the changes by {principal} are not confirmed: {error}");
+            return Err(error);
+        }
     }
     Ok(())
 }
 
-/// The resource whose permissions decide on these settings.
+/// The resource whose ACLs control access to the settings of a config resource, given by its type and name.
 pub fn acl_resource_for_config((kind, name): (i8, &str)) -> Resource<'_> {
     match kind {
         TOPIC_RESOURCE => Resource::Topic(name),
@@ -120,7 +130,7 @@ pub fn member_identity(member_id: &StrBytes, instance_id: &Option<StrBytes>) -> 
     MemberIdentity { member_id: member_id.to_string(), instance_id: instance_id.as_ref().map(StrBytes::to_string) }
 }
 
-/// A broker as a client on one listener can reach it.
+/// A broker together with the address that it advertises on one listener.
 #[derive(Clone, Copy)]
 pub struct BrokerEndpoint<'a> {
     pub broker: &'a BrokerRegistration,
@@ -128,6 +138,7 @@ pub struct BrokerEndpoint<'a> {
 }
 
 impl<'a> BrokerEndpoint<'a> {
+    /// Returns `None` if the broker has no such listener.
     pub fn on_listener(broker: &'a BrokerRegistration, listener: &str) -> Option<Self> {
         Some(Self { broker, address: broker.endpoints.get(listener)? })
     }
@@ -158,6 +169,7 @@ impl<'a> BrokerEndpoint<'a> {
     }
 }
 
+/// The replicas of `partition` that are not live, or whose broker lacks the client's listener.
 pub fn offline_replicas(image: &MetadataImage, partition: &Partition, listener: &str) -> Vec<BrokerId> {
     let is_offline = |&&id: &&NodeId| {
         image.live_replica(partition, id).and_then(|broker| BrokerEndpoint::on_listener(broker, listener)).is_none()
@@ -166,7 +178,8 @@ pub fn offline_replicas(image: &MetadataImage, partition: &Partition, listener: 
     offline.map(|id| BrokerId(id.0)).collect()
 }
 
-/// Where a client that got `error` should go instead, which spares it a back-off and a Metadata request (KIP-951).
+/// The current leader to name to a client that got `error`, if that error means it asked the wrong broker or epoch. The
+/// hint spares the client a backoff and a Metadata request (KIP-951).
 pub fn leader_hint<'a>(
     image: &'a MetadataImage,
     id: PartitionId,

@@ -1,4 +1,4 @@
-//! SyncGroup. v3 has static members, and v5 repeats the protocol as a check.
+//! SyncGroup. v3 adds static members, and v5 repeats the protocol type and name so that the coordinator can check them.
 
 use bytes::Bytes;
 use floodmark_coordinator::SyncGroupParams;
@@ -10,14 +10,14 @@ use super::shared::member_identity;
 use super::{Handler, RequestContext};
 
 impl Handler for SyncGroupRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> SyncGroupResponse {
-        if call.header.version >= 5 && (self.protocol_type.is_none() || self.protocol_name.is_none()) {
+    async fn handle(self, context: &RequestContext<'_>) -> SyncGroupResponse {
+        if context.header.version >= 5 && (self.protocol_type.is_none() || self.protocol_name.is_none()) {
             return SyncGroupResponse::default().with_error_code(ErrorCode::InconsistentGroupProtocol.code());
         }
-        if let Err(error) = call.authorize(Operation::Read, Resource::Group(&self.group_id)) {
+        if let Err(error) = context.authorize(Operation::Read, Resource::Group(&self.group_id)) {
             return SyncGroupResponse::default().with_error_code(error.code());
         }
-        let sync = SyncGroupParams {
+        let params = SyncGroupParams {
             identity: member_identity(&self.member_id, &self.group_instance_id),
             generation: self.generation_id,
             protocol_type: self.protocol_type.map(|claimed| claimed.to_string()),
@@ -25,14 +25,14 @@ impl Handler for SyncGroupRequest {
             assignments: self
                 .assignments
                 .iter()
-                .map(|each| (each.member_id.to_string(), Bytes::copy_from_slice(&each.assignment)))
+                .map(|entry| (entry.member_id.to_string(), Bytes::copy_from_slice(&entry.assignment)))
                 .collect(),
         };
-        match call.broker.group_coordinator.sync_group(&self.group_id, sync).await {
-            Ok(synced) => SyncGroupResponse::default()
-                .with_protocol_type(Some(synced.protocol_type.into()))
-                .with_protocol_name(Some(synced.protocol.into()))
-                .with_assignment(synced.assignment),
+        match context.broker.group_coordinator.sync_group(&self.group_id, params).await {
+            Ok(result) => SyncGroupResponse::default()
+                .with_protocol_type(Some(result.protocol_type.into()))
+                .with_protocol_name(Some(result.protocol.into()))
+                .with_assignment(result.assignment),
             Err(error) => SyncGroupResponse::default().with_error_code(error.code()),
         }
     }

@@ -1,4 +1,4 @@
-//! UnregisterBroker.
+//! UnregisterBroker, by which an operator removes a broker from the cluster's metadata.
 
 use floodmark_metadata::decide::Unregister;
 use floodmark_security::{Operation, Resource};
@@ -9,10 +9,10 @@ use super::shared::{admin_deadline, code_and_message};
 use super::{Handler, RequestContext};
 
 impl Handler for UnregisterBrokerRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> UnregisterBrokerResponse {
+    async fn handle(self, context: &RequestContext<'_>) -> UnregisterBrokerResponse {
         let unregister = async {
-            call.authorize_with_reason(Operation::Alter, Resource::Cluster)?;
-            call.broker.forward_to_controller(Unregister(NodeId(self.broker_id.0)), admin_deadline(0)).await
+            context.authorize_with_reason(Operation::Alter, Resource::Cluster)?;
+            context.broker.forward_to_controller(Unregister(NodeId(self.broker_id.0)), admin_deadline(0)).await
         };
         let (code, message) = code_and_message(unregister.await);
         UnregisterBrokerResponse::default().with_error_code(code).with_error_message(message)

@@ -1,4 +1,5 @@
-//! UpdateFeatures. Only the format level can change. Before v2 each feature has a result of its own.
+//! UpdateFeatures. Floodmark's format level is the only feature that can change. Before v2 each feature has a result of
+//! its own.
 
 use floodmark_metadata::decide::RaiseFormat;
 use floodmark_security::{Operation, Resource};
@@ -11,13 +12,13 @@ use super::shared::{admin_deadline, code_and_message, deduplicate};
 use super::{Handler, RequestContext};
 
 impl Handler for UpdateFeaturesRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> UpdateFeaturesResponse {
-        let (code, message) = code_and_message(update_features(call, &self).await);
-        let done = deduplicate(self.feature_updates, |update| update.feature.clone())
+    async fn handle(self, context: &RequestContext<'_>) -> UpdateFeaturesResponse {
+        let (code, message) = code_and_message(update_features(context, &self).await);
+        let updated = deduplicate(self.feature_updates, |update| update.feature.clone())
             .into_iter()
-            .filter(|_| code == 0 && call.header.version < 2);
-        let results =
-            done.map(|update| UpdatableFeatureResult::default().with_feature(update.feature).with_error_message(None));
+            .filter(|_| code == 0 && context.header.version < 2);
+        let results = updated
+            .map(|update| UpdatableFeatureResult::default().with_feature(update.feature).with_error_message(None));
         UpdateFeaturesResponse::default()
             .with_error_code(code)
             .with_error_message(message)
@@ -25,15 +26,18 @@ impl Handler for UpdateFeaturesRequest {
     }
 }
 
-async fn update_features(call: &RequestContext<'_>, request: &UpdateFeaturesRequest) -> Result<(), ApiError> {
-    call.authorize_with_reason(Operation::Alter, Resource::Cluster)?;
-    let mut format = None;
+async fn update_features(context: &RequestContext<'_>, request: &UpdateFeaturesRequest) -> Result<(), ApiError> {
+    context.authorize_with_reason(Operation::Alter, Resource::Cluster)?;
+    let mut format_level = None;
     for update in &request.feature_updates {
-        let (name, level) = (update.feature.as_str(), update.max_version_level);
+        let name = update.feature.as_str();
+        let level = update.max_version_level;
         let problem = match FIXED_FEATURES.iter().find(|(known, _)| *known == name) {
-            Some(&(_, only)) if only != level => format!("{name} is always at level {only}, and cannot be at {level}."),
+            Some(&(_, fixed_level)) if fixed_level != level => {
+                format!("{name} is always at level {fixed_level}, and cannot be at {level}.")
+            }
             None if name == FormatLevel::FEATURE => {
-                format = Some(FormatLevel(level));
+                format_level = Some(FormatLevel(level));
                 continue;
             }
             None if level != 0 => format!("There is no feature {name:?} to be at level {level}."),
@@ -41,11 +45,7 @@ async fn update_features(call: &RequestContext<'_>, request: &UpdateFeaturesRequ
         };
         return Err(ApiError::new(ErrorCode::InvalidUpdateVersion, problem));
     }
-    let Some(level) = format else { return Ok(()) };
-    call.broker
-        .forward_to_controller(
-            RaiseFormat { level, validate_only: request.validate_only },
-            admin_deadline(request.timeout_ms),
-        )
-        .await
+    let Some(level) = format_level else { return Ok(()) };
+    let decision = RaiseFormat { level, validate_only: request.validate_only };
+    context.broker.forward_to_controller(decision, admin_deadline(request.timeout_ms)).await
 }

@@ -1,4 +1,5 @@
-//! WriteTxnMarkers, by which an operator ends a transaction that its coordinator has forgotten.
+//! WriteTxnMarkers, by which an operator ends a hanging transaction. Floodmark's coordinators do not use this API: they
+//! send their markers over the protocol between nodes.
 
 use floodmark_security::{Operation, Resource};
 use floodmark_wire::records::{TransactionMarker, TransactionResult};
@@ -12,19 +13,20 @@ use super::{Handler, RequestContext};
 use crate::topics::{find_partition, find_topic};
 
 impl Handler for WriteTxnMarkersRequest {
-    async fn handle(self, call: &RequestContext<'_>) -> WriteTxnMarkersResponse {
-        let (mut response, deadline) = (WriteTxnMarkersResponse::default(), admin_deadline(0));
-        for asked in self.markers {
+    async fn handle(self, context: &RequestContext<'_>) -> WriteTxnMarkersResponse {
+        let mut response = WriteTxnMarkersResponse::default();
+        let deadline = admin_deadline(0);
+        for requested in self.markers {
             let marker = TransactionMarker {
-                producer: ProducerIdAndEpoch::new(asked.producer_id.0, asked.producer_epoch),
-                result: TransactionResult::new(asked.transaction_result),
-                coordinator_epoch: LeaderEpoch(asked.coordinator_epoch),
+                producer: ProducerIdAndEpoch::new(requested.producer_id.0, requested.producer_epoch),
+                result: TransactionResult::new(requested.transaction_result),
+                coordinator_epoch: LeaderEpoch(requested.coordinator_epoch),
             };
-            let mut result = WritableTxnMarkerResult::default().with_producer_id(asked.producer_id);
-            for topic in asked.topics {
+            let mut result = WritableTxnMarkerResult::default().with_producer_id(requested.producer_id);
+            for topic in requested.topics {
                 let mut partitions = Vec::new();
                 for index in topic.partition_indexes {
-                    let code = error_code(&write_marker(call, &topic.name, index, marker, deadline).await);
+                    let code = error_code(&write_marker(context, &topic.name, index, marker, deadline).await);
                     partitions.push(
                         WritableTxnMarkerPartitionResult::default().with_partition_index(index).with_error_code(code),
                     );
@@ -40,19 +42,19 @@ impl Handler for WriteTxnMarkersRequest {
 }
 
 async fn write_marker(
-    call: &RequestContext<'_>,
+    context: &RequestContext<'_>,
     topic: &str,
     index: i32,
     marker: TransactionMarker,
     deadline: Instant,
 ) -> Result<(), ErrorCode> {
-    if !call.is_allowed(Operation::ClusterAction, Resource::Cluster) {
-        call.authorize(Operation::Alter, Resource::Cluster)?;
+    if !context.is_allowed(Operation::ClusterAction, Resource::Cluster) {
+        context.authorize(Operation::Alter, Resource::Cluster)?;
     }
-    let partition = find_partition(find_topic(&call.broker.replicas.image(), topic)?, index)?;
+    let partition = find_partition(find_topic(&context.broker.replicas.image(), topic)?, index)?;
     if marker.producer.id.0 < 0 || marker.producer.epoch.0 < 0 {
         return Err(ErrorCode::InvalidRequest);
     }
-    let written = timeout_at(deadline, call.broker.write_marker(partition, marker, None)).await;
+    let written = timeout_at(deadline, context.broker.write_marker(partition, marker, None)).await;
     written.unwrap_or(Err(ErrorCode::RequestTimedOut))
 }

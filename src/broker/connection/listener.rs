@@ -1,4 +1,4 @@
-//! Letting connections in, and telling clients from nodes.
+//! Accepts connections on a broker listener, and tells Kafka clients from other nodes by their first frame.
 
 use std::convert::Infallible;
 use std::net::IpAddr;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use floodmark_host::{Listener, Socket, Task};
 use floodmark_peer::{Channel, PeerError, is_hello, refuse_hello};
 use floodmark_security::{
-    AcceptOptions, AccessMetadata, AuthenticatedConnection, ConnectionPermit, QuotaKind, QuotaMeter, SecureListener,
+    AcceptOptions, AccessMetadata, AuthenticatedConnection, ConnectionPermit, QuotaKind, SecureListener,
 };
 use tokio::time::sleep;
 
@@ -16,42 +16,54 @@ use super::ClientConnection;
 use crate::api;
 use crate::broker::Broker;
 
-/// A connection that would have to wait longer for its turn is closed.
+/// The longest that a connection is delayed to keep within the connection rates. One that would wait longer is closed.
 const MAX_CONNECTION_DELAY: Duration = Duration::from_secs(1);
 
-pub fn listen(broker: &Arc<Broker>, entrance: Arc<SecureListener>, listener: Box<dyn Listener>) -> Task {
-    let (host, shared) = (broker.host.clone(), broker.clone());
+/// Spawns the task that accepts and serves the connections of `listener`.
+pub fn listen(broker: &Arc<Broker>, secure_listener: Arc<SecureListener>, listener: Box<dyn Listener>) -> Task {
+    let host = broker.host.clone();
+    let shared_broker = broker.clone();
     let serve = move |socket: Socket| {
-        let turn = charge_connection_rate(&shared, socket.remote.ip());
-        let ticket = entrance.acquire_permit(socket.remote, turn.clone().err())?;
-        Some(authenticate_and_serve(shared.clone(), entrance.clone(), socket, ticket, turn.unwrap_or_default()))
+        let delay = charge_connection_rate(&shared_broker, socket.remote.ip());
+        // If the rate is exceeded, the listener gets the reason and decides whether the connection is refused.
+        let permit = secure_listener.acquire_permit(socket.remote, delay.clone().err())?;
+        Some(authenticate_and_serve(
+            shared_broker.clone(),
+            secure_listener.clone(),
+            socket,
+            permit,
+            delay.unwrap_or_default(),
+        ))
     };
     broker.host.spawn(async move { host.serve(listener, serve).await })
 }
 
-/// How long a new client must wait, for the sake of the rates at which connections may come.
+/// Charges a new connection to the broker's connection rate and to the quota of its address. Returns how long the
+/// client must be delayed, or the reason for refusing it.
 fn charge_connection_rate(broker: &Broker, address: IpAddr) -> Result<Duration, String> {
     let quota = broker.replicas.image().access.quotas.for_address(address);
-    let of_address = quota
+    let address_meter = quota
         .map(|quota| broker.quota_meters.get(QuotaKind::Connections, quota, broker.config.quota_windows.single_window));
-    let meters = || of_address.iter().chain(&broker.connection_rate);
-    match meters().map(|meter| meter.charge(1.0)).max().unwrap_or_default() {
-        wait if wait <= MAX_CONNECTION_DELAY => Ok(wait),
-        _ => {
-            meters().for_each(|meter: &QuotaMeter| meter.refund(1.0));
-            Err("connections come faster than max.connection.creation.rate or its address's quota allows".to_owned())
-        }
+    let meters = || address_meter.iter().chain(&broker.connection_rate);
+    let delay = meters().map(|meter| meter.charge(1.0)).max().unwrap_or_default();
+    if delay <= MAX_CONNECTION_DELAY {
+        return Ok(delay);
     }
+    for meter in meters() {
+        meter.refund(1.0);
+    }
+    Err("connections come faster than max.connection.creation.rate or its address's quota allows".to_owned())
 }
 
+/// Runs TLS and SASL on a new connection, then serves it. The connection is closed if its user is deleted.
 async fn authenticate_and_serve(
     broker: Arc<Broker>,
-    entrance: Arc<SecureListener>,
+    secure_listener: Arc<SecureListener>,
     socket: Socket,
-    mut ticket: ConnectionPermit,
-    wait: Duration,
+    mut permit: ConnectionPermit,
+    delay: Duration,
 ) {
-    let terms = AcceptOptions {
+    let options = AcceptOptions {
         max_frame_bytes: broker.config.connections.max_request_bytes,
         budget: Some(broker.request_memory.clone()),
         first_frame_timeout: broker.config.connections.max_idle,
@@ -60,54 +72,63 @@ async fn authenticate_and_serve(
             if is_hello(&frame) { Err(refuse_hello()) } else { Ok(api::respond_before_authentication(&broker, frame)?) }
         },
     };
-    let Some(guest) = entrance.accept(socket, &mut ticket, terms).await else { return };
-    let Some(login) = guest.session.stored_login() else {
-        return serve_authenticated(&broker, &entrance, guest, ticket, wait).await;
+    let Some(connection) = secure_listener.accept(socket, &mut permit, options).await else { return };
+    let Some(login) = connection.session.stored_login() else {
+        return serve_authenticated(&broker, &secure_listener, connection, permit, delay).await;
     };
-    let remote = guest.remote;
-    let user = guest.session.caller().principal.clone();
+    let remote = connection.remote;
+    let user = connection.session.caller().principal.clone();
     let mut users = broker.users.subscribe();
-    // The channel lags the image for a moment, and may not yet have a user who has only just been created.
+    // The watch only wakes this task; the check reads the image. The watch lags the image for a moment, and may not yet
+    // have a user who was only just created.
     let is_revoked = |_: &AccessMetadata| login.is_revoked(&broker.replicas.image().access);
     tokio::select! {
         biased;
-        () = users.wait_until(is_revoked) => entrance.log_closed_connection(remote, format_args!("{user} has been deleted")),
-        () = serve_authenticated(&broker, &entrance, guest, ticket, wait) => {}
+        () = users.wait_until(is_revoked) => {
+            secure_listener.log_closed_connection(remote, format_args!("{user} has been deleted"));
+        }
+        () = serve_authenticated(&broker, &secure_listener, connection, permit, delay) => {}
     }
 }
 
+/// Serves an authenticated connection, as a node's or as a client's. Only a client is subject to `delay`.
 async fn serve_authenticated(
     broker: &Broker,
-    entrance: &SecureListener,
-    guest: AuthenticatedConnection,
-    mut ticket: ConnectionPermit,
-    wait: Duration,
+    secure_listener: &SecureListener,
+    connection: AuthenticatedConnection,
+    mut permit: ConnectionPermit,
+    delay: Duration,
 ) {
-    let remote = guest.remote;
-    if is_hello(&guest.first_frame) {
-        drop(ticket);
-        let Err(error) = Box::pin(serve_node(broker, entrance, guest)).await;
-        return tracing::debug!("closed the connection from {remote}: {error}");
+    let remote = connection.remote;
+    if is_hello(&connection.first_frame) {
+        // Nodes do not count against the limits on client connections.
+        drop(permit);
+        let Err(error) = Box::pin(serve_node(broker, secure_listener, connection)).await;
+        tracing::debug!("closed the connection from {remote}: {error}");
+        return;
     }
-    if let Err(reason) = ticket.confirm_as_client() {
-        return entrance.log_closed_connection(remote, reason);
+    if let Err(reason) = permit.confirm_as_client() {
+        secure_listener.log_closed_connection(remote, reason);
+        return;
     }
-    if !wait.is_zero() {
-        sleep(wait).await;
+    if !delay.is_zero() {
+        sleep(delay).await;
     }
-    ClientConnection::run(broker, entrance, ticket.number(), guest).await;
+    ClientConnection::run(broker, secure_listener, permit.number(), connection).await;
 }
 
+/// Completes another node's handshake and serves the channel that it asks for. Only the inter-broker listener offers
+/// any.
 async fn serve_node(
     broker: &Broker,
-    entrance: &SecureListener,
-    guest: AuthenticatedConnection,
+    secure_listener: &SecureListener,
+    connection: AuthenticatedConnection,
 ) -> Result<Infallible, PeerError> {
-    let is_for_brokers = **entrance.name() == broker.config.listeners.inter_broker;
-    let lanes: &[Channel] =
-        if is_for_brokers { &[Channel::Replication, Channel::Transactions, Channel::Inspection] } else { &[] };
+    let is_inter_broker = **secure_listener.name() == broker.config.listeners.inter_broker;
+    let channels: &[Channel] =
+        if is_inter_broker { &[Channel::Replication, Channel::Transactions, Channel::Inspection] } else { &[] };
     let acls = broker.replicas.image().access.acls.clone();
-    let accepted = broker.peers.accept(guest, lanes, &acls).await?;
+    let accepted = broker.peers.accept(connection, channels, &acls).await?;
     drop(acls);
     match accepted {
         (connection, Channel::Transactions) => broker.serve_transaction_requests(connection).await,

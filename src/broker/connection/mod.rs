@@ -1,7 +1,7 @@
-//! One client's connection.
+//! Serves one Kafka client's connection.
 //!
-//! Produce requests are pipelined: later ones are appended while earlier ones wait for the high watermark. Replies
-//! keep their order, and any other request waits for all that came before it.
+//! Produce requests are pipelined: later ones are appended while earlier ones wait for the high watermark. Responses
+//! keep their order, and any other request waits for all the requests before it.
 
 mod listener;
 mod pipeline;
@@ -24,28 +24,32 @@ pub use listener::listen;
 use pipeline::ProducePipeline;
 pub use quota_tracker::ClientQuotaTracker;
 
-use crate::api::{self, RefusedBatches, RequestContext, Serve};
+use crate::api::{self, Dispatch, RefusedBatches, RequestContext};
 use crate::broker::Broker;
 use crate::request_log::LoggedRequest;
 
-/// A client may close its half and still want the reply. A long poll is not kept alive for it past this.
+/// How long a request is still served after the client has closed its sending side. Such a client may still want the
+/// response, but a long poll is not kept alive for it.
 const HALF_CLOSED_GRACE: Duration = Duration::from_secs(10);
-/// A smaller request that is being served, or a smaller reply, is not counted against the memory that all share.
+/// A request that is being served, or a response, counts against the broker's shared memory budgets only if it is
+/// larger than this.
 const LARGE_MESSAGE_BYTES: usize = 64 << 10;
 
-/// Who is at the other end.
+/// Who is at the other end of a connection.
 pub struct ClientInfo {
-    /// The name of the listener that it came in on, which decides the addresses that it is given.
+    /// The name of the listener that the client connected to. It decides which broker addresses the client is given.
     pub listener: Arc<str>,
     pub remote: SocketAddr,
     pub caller: Caller,
-    /// Connections are numbered as they are opened.
+    /// Connections are numbered in the order in which they were opened.
     pub connection_number: u64,
 }
 
+/// Why a connection is being closed.
 pub enum CloseReason {
-    /// Nothing that an operator needs to hear of.
+    /// A normal event, which is logged only at DEBUG.
     Routine(String),
+    /// A problem that an operator should see in the log.
     Reported(String),
 }
 
@@ -65,6 +69,7 @@ impl From<FrameError> for CloseReason {
     }
 }
 
+/// The state of one client's connection.
 struct ClientConnection<'a> {
     broker: &'a Broker,
     client: ClientInfo,
@@ -72,71 +77,82 @@ struct ClientConnection<'a> {
     frames: FrameReader,
     writer: Box<dyn SocketWriter>,
     quotas: ClientQuotaTracker,
-    /// Nothing is read before this, because a quota was exceeded.
+    /// No request is read before this time, because the client exceeded a quota.
     muted_until: Option<Instant>,
     pipeline: ProducePipeline,
     refused: RefusedBatches,
 }
 
 impl<'a> ClientConnection<'a> {
-    async fn run(broker: &'a Broker, entrance: &SecureListener, connection: u64, guest: AuthenticatedConnection) {
-        let AuthenticatedConnection { frames, writer, remote, session, first_frame } = guest;
+    /// Serves the connection until it closes, and logs why it did.
+    async fn run(
+        broker: &'a Broker,
+        secure_listener: &SecureListener,
+        connection_number: u64,
+        connection: AuthenticatedConnection,
+    ) {
+        let AuthenticatedConnection { frames, writer, remote, session, first_frame } = connection;
         let client = ClientInfo {
-            listener: entrance.name().clone(),
+            listener: secure_listener.name().clone(),
             remote,
             caller: session.caller().clone(),
-            connection_number: connection,
+            connection_number,
         };
-        let (account, pipeline, refused) = Default::default();
         let mut this = Self {
             broker,
             client,
             auth_session: session,
             frames,
             writer,
-            quotas: account,
+            quotas: ClientQuotaTracker::default(),
             muted_until: None,
-            pipeline,
-            refused,
+            pipeline: ProducePipeline::default(),
+            refused: RefusedBatches::default(),
         };
-        let mut is_cut_off = broker.replicas.watch_isolation();
+        let mut isolation = broker.replicas.watch_isolation();
         let serve = async {
-            let Err(closed) = this.serve_requests(first_frame).await;
+            let Err(close_reason) = this.serve_requests(first_frame).await;
             this.frames.discard_partial_frame();
-            // What was accepted before the trouble still gets its answer.
+            // Produce requests that were already accepted still get their responses. An error in sending them is
+            // dropped, because the connection is closing anyway and the first reason is the one to log.
             let _ = this.drain_pipeline().await;
-            closed
+            close_reason
         };
-        // Closing is the one answer that makes every client look for another broker.
-        let closed = tokio::select! {
+        // An isolated broker closes its connections, since that is the only signal that makes every client look for
+        // another broker.
+        let close_reason = tokio::select! {
             biased;
-            () = is_cut_off.wait_until(|&is_cut_off| is_cut_off) => CloseReason::Routine("this broker is cut off".to_owned()),
-            closed = serve => closed,
-        };
-        match closed {
-            CloseReason::Routine(reason) => tracing::debug!("closed the connection from {remote}: {reason}"),
-            CloseReason::Reported(reason) => {
-                entrance.log_closed_connection(remote, format_args!("{reason} ({})", this.client.caller.principal))
+            () = isolation.wait_until(|&is_isolated| is_isolated) => {
+                CloseReason::Routine("this broker is isolated".to_owned())
             }
+            close_reason = serve => close_reason,
+        };
+        match close_reason {
+            CloseReason::Routine(reason) => tracing::debug!("closed the connection from {remote}: {reason}"),
+            CloseReason::Reported(reason) => secure_listener
+                .log_closed_connection(remote, format_args!("{reason} ({})", this.client.caller.principal)),
         }
     }
 
+    /// Serves `frame`, then each later request. Between requests it sends the Produce responses that become ready.
     async fn serve_requests(&mut self, mut frame: Bytes) -> Result<Infallible, CloseReason> {
         let max_idle = self.broker.config.connections.max_idle;
-        // The timer is set again only when it fires, which keeps it off the path of each request.
+        // The idle timer is reset only when it fires, so that a request does not pay for resetting it.
         let mut idle_check = Box::pin(sleep(max_idle));
         loop {
-            let claim = self.frames.take_reservation().filter(|_| frame.len() > LARGE_MESSAGE_BYTES);
-            run_unless_evicted(claim, pin!(self.serve_request(frame))).await?;
+            let reservation = self.frames.take_reservation().filter(|_| frame.len() > LARGE_MESSAGE_BYTES);
+            run_unless_evicted(reservation, pin!(self.serve_request(frame))).await?;
             let mut last_active = Instant::now();
             frame = loop {
                 tokio::select! {
                     biased;
-                    replies = self.pipeline.next_responses(), if !self.pipeline.is_empty() => {
-                        self.send(replies?).await?;
+                    responses = self.pipeline.next_responses(), if !self.pipeline.is_empty() => {
+                        self.send(responses?).await?;
                         last_active = Instant::now();
                     }
-                    frame = next_frame(&mut self.frames, self.muted_until), if self.pipeline.has_capacity() => break frame?,
+                    frame = next_frame(&mut self.frames, self.muted_until), if self.pipeline.has_capacity() => {
+                        break frame?;
+                    }
                     () = &mut idle_check, if self.pipeline.is_empty() => {
                         if last_active.elapsed() >= max_idle {
                             return Err(CloseReason::Routine("it was idle".to_owned()));
@@ -148,74 +164,84 @@ impl<'a> ClientConnection<'a> {
         }
     }
 
+    /// Serves one request. A Produce request's response is left in the pipeline; any other is sent before this returns.
     async fn serve_request(&mut self, mut frame: Bytes) -> Result<(), CloseReason> {
         if !self.auth_session.may_serve(&frame) {
             return Box::pin(self.reauthenticate(frame)).await;
         }
-        let (size, head) = (frame.len(), RequestHead::take(&mut frame)?);
-        let entry = LoggedRequest::begin(&self.client, &head, size);
-        self.quotas.begin_request(self.broker, &self.client.caller, &head.client_id);
-        let (serve, timing) = (api::route(&head)?, self.broker.inspector.request_metrics.start_timer(head.api_key));
-        match serve {
-            Serve::Produce => {
-                let call =
-                    RequestContext { broker: self.broker, client: &self.client, quotas: &self.quotas, header: head };
-                let reply = self.quotas.charge_request_time(api::produce(call, frame, &mut self.refused)).await?;
+        let size = frame.len();
+        let header = RequestHead::take(&mut frame)?;
+        let log_entry = LoggedRequest::begin(&self.client, &header, size);
+        self.quotas.begin_request(self.broker, &self.client.caller, &header.client_id);
+        let dispatch = api::route(&header)?;
+        let timer = self.broker.inspector.request_metrics.start_timer(header.api_key);
+        match dispatch {
+            Dispatch::Produce => {
+                let context =
+                    RequestContext { broker: self.broker, client: &self.client, quotas: &self.quotas, header };
+                let response = self.quotas.charge_request_time(api::produce(context, frame, &mut self.refused)).await?;
                 self.muted_until = self.quotas.muted_until();
-                if let Some(mut reply) = reply {
-                    if entry.is_some() {
-                        reply = reply.inspect(|_| drop(entry)).boxed();
+                if let Some(mut response) = response {
+                    if log_entry.is_some() {
+                        // Dropping the entry writes its log line, which should include the wait for the commit.
+                        response = response.inspect(|_| drop(log_entry)).boxed();
                     }
-                    self.pipeline.push(reply, size, timing);
+                    self.pipeline.push(response, size, timer);
                 }
                 Ok(())
             }
-            Serve::InTurn(serve) => {
+            Dispatch::Sequential(serve) => {
                 self.drain_pipeline().await?;
-                if size > LARGE_MESSAGE_BYTES || !api::has_small_response(&head) {
+                if size > LARGE_MESSAGE_BYTES || !api::has_small_response(&header) {
                     self.broker.response_memory.wait_until_within_limit().await;
                 }
-                let call =
-                    RequestContext { broker: self.broker, client: &self.client, quotas: &self.quotas, header: head };
+                let context =
+                    RequestContext { broker: self.broker, client: &self.client, quotas: &self.quotas, header };
                 let abandoned = self.frames.closed().then(|()| sleep(HALF_CLOSED_GRACE));
-                let reply = tokio::select! {
+                let response = tokio::select! {
                     biased;
-                    reply = self.quotas.charge_request_time(serve(call, frame)) => reply?,
+                    response = self.quotas.charge_request_time(serve(context, frame)) => response?,
                     () = abandoned => return Err(FrameError::Closed.into()),
                 };
-                drop(timing);
+                drop(timer);
                 self.muted_until = self.quotas.muted_until();
-                self.send(reply).await
+                self.send(response).await
             }
         }
     }
 
+    /// Handles a SASL frame on a connection that has already authenticated once (KIP-368).
     async fn reauthenticate(&mut self, frame: Bytes) -> Result<(), CloseReason> {
         self.drain_pipeline().await?;
         let access = self.broker.replicas.image().access.clone();
         match self.auth_session.handle_auth_frame(frame, &access).await {
-            Ok(reply) => self.send(reply).await,
-            Err(ConnectionRefusal { reason, response: reply }) => {
-                self.send(reply).await.and(Err(CloseReason::Reported(reason)))
+            Ok(response) => self.send(response).await,
+            Err(ConnectionRefusal { reason, response }) => {
+                self.send(response).await?;
+                Err(CloseReason::Reported(reason))
             }
         }
     }
 
+    /// Waits for every pending Produce response, and sends it.
     async fn drain_pipeline(&mut self) -> Result<(), CloseReason> {
         while !self.pipeline.is_empty() {
-            let replies = self.pipeline.next_responses().await?;
-            self.send(replies).await?;
+            let responses = self.pipeline.next_responses().await?;
+            self.send(responses).await?;
         }
         Ok(())
     }
 
-    /// A client that has stopped reading must not hold files and buffers for ever.
-    async fn send(&mut self, replies: Payload) -> Result<(), CloseReason> {
-        let (bytes, Broker { response_memory: reply_memory, config, .. }) = (replies.memory_bytes(), self.broker);
-        let claim = (bytes > LARGE_MESSAGE_BYTES).then(|| reply_memory.reserve_now(bytes));
-        // Half a reply can be followed by no other, also if this is cancelled.
-        let owed = std::mem::take(&mut self.pipeline);
-        let send = timeout(config.connections.max_idle, self.writer.send(replies));
+    /// Writes responses to the socket. It gives up after the idle timeout, or sooner if others need the memory, so that
+    /// a client that has stopped reading cannot hold files and buffers for ever.
+    async fn send(&mut self, responses: Payload) -> Result<(), CloseReason> {
+        let bytes = responses.memory_bytes();
+        let Broker { response_memory, config, .. } = self.broker;
+        let reservation = (bytes > LARGE_MESSAGE_BYTES).then(|| response_memory.reserve_now(bytes));
+        // Nothing may be written after half a response. So the pipeline is taken out, and put back only once the write
+        // has completed: after a failure or a cancellation there is nothing left to send.
+        let pipeline = std::mem::take(&mut self.pipeline);
+        let send = timeout(config.connections.max_idle, self.writer.send(responses));
         let send = async {
             tokio::select! {
                 biased;
@@ -224,7 +250,9 @@ impl<'a> ClientConnection<'a> {
             }
         };
         let send = send.map(|sent| Ok(sent?));
-        run_unless_evicted(claim, pin!(send)).await.map(|()| self.pipeline = owed)
+        run_unless_evicted(reservation, pin!(send)).await?;
+        self.pipeline = pipeline;
+        Ok(())
     }
 }
 
@@ -235,15 +263,15 @@ async fn next_frame(frames: &mut FrameReader, muted_until: Option<Instant>) -> R
     frames.next().await
 }
 
-/// Holds `claim` for as long as `work` lasts, and gives up if others need the memory and it has been long.
+/// Holds `reservation` while `work` runs. Gives up if the memory has been held for too long while others need it.
 async fn run_unless_evicted(
-    claim: Option<MemoryReservation>,
+    reservation: Option<MemoryReservation>,
     work: Pin<&mut impl Future<Output = Result<(), CloseReason>>>,
 ) -> Result<(), CloseReason> {
-    let Some(claim) = claim else { return work.await };
+    let Some(reservation) = reservation else { return work.await };
     tokio::select! {
         biased;
         done = work => done,
-        () = claim.wait_until_overdue() => Err(FrameError::Evicted.into()),
+        () = reservation.wait_until_overdue() => Err(FrameError::Evicted.into()),
     }
 }

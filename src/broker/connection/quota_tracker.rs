@@ -1,5 +1,5 @@
-//! What one connection is charged to. A client that is over a quota is answered at once and told how long to wait, and
-//! nothing more is read from it for that long (KIP-219).
+//! Charges one connection's requests to its client's quotas. A client that is over a quota gets its response at once,
+//! with a throttle time, and nothing more is read from it for that long (KIP-219).
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -13,32 +13,36 @@ use tokio::time::Instant;
 
 use crate::broker::Broker;
 
+/// The quota meters that apply to one connection, and the throttle time of its current request.
 #[derive(Default)]
 pub struct ClientQuotaTracker {
     /// `None` in a cluster with no quotas.
     meters: Option<Box<ClientMeters>>,
-    /// For the request that is being served.
+    /// The throttle time of the request that is being served: the longest that any of its quotas demands.
     throttle_ms: AtomicI32,
-    /// Whether the last request was throttled.
     was_last_request_throttled: bool,
 }
 
+/// The meters for one principal and client id. A meter is `None` if no quota of its kind applies.
 struct ClientMeters {
-    /// The meters were chosen by these two.
+    /// The quotas that the meters were chosen from. They are chosen again if this or `client_id` changes.
     quotas: Quotas,
     client_id: String,
     produced_bytes: Option<QuotaMeter>,
     fetched_bytes: Option<QuotaMeter>,
     request_time: Option<QuotaMeter>,
     mutations: Option<QuotaMeter>,
-    /// As in Kafka, the quota on time holds a client back for one window at most.
+    /// As in Kafka, the request time quota throttles a client for one window at most.
     max_request_time_throttle: Duration,
 }
 
 impl ClientQuotaTracker {
+    /// Starts a new request: resets the throttle time, updates the meters, and throttles for the time that earlier
+    /// requests used.
     pub(super) fn begin_request(&mut self, broker: &Broker, caller: &Caller, client_id: &str) {
         self.was_last_request_throttled = std::mem::take(self.throttle_ms.get_mut()) > 0;
-        let (image, windows) = (broker.replicas.image(), broker.config.quota_windows);
+        let image = broker.replicas.image();
+        let windows = broker.config.quota_windows;
         let quotas = &image.access.quotas;
         if quotas.count() == 0 {
             self.meters = None;
@@ -65,14 +69,17 @@ impl ClientQuotaTracker {
         }
     }
 
-    /// Charges for the time that `work` spends on a thread, and not for its waits. The next request pays.
+    /// Runs `work`, and charges the time that it spends on a thread, but not the time that it waits. The charge
+    /// throttles the next request.
     pub(super) fn charge_request_time<F: Future>(&self, work: F) -> impl Future<Output = F::Output> {
         let Some(meter) = self.meter(|meters| &meters.request_time) else { return work.left_future() };
         let timed = async move {
             let mut work = pin!(work);
             poll_fn(|context| {
-                let (began, progress) = (Instant::now(), work.as_mut().poll(context));
-                meter.charge(began.elapsed().as_secs_f64() * 100.0);
+                let started_at = Instant::now();
+                let progress = work.as_mut().poll(context);
+                // The quota is in percent of one thread.
+                meter.charge(started_at.elapsed().as_secs_f64() * 100.0);
                 progress
             })
             .await
@@ -80,6 +87,7 @@ impl ClientQuotaTracker {
         Box::pin(timed).right_future()
     }
 
+    /// The time until which the connection must not be read, if the current request is throttled.
     pub(super) fn muted_until(&self) -> Option<Instant> {
         let ms = self.throttle_ms();
         (ms > 0).then(|| Instant::now() + Duration::from_millis(ms as u64))
@@ -97,13 +105,15 @@ impl ClientQuotaTracker {
         self.throttle(self.meter(|meters| &meters.fetched_bytes).map(|meter| meter.charge(bytes as f64)));
     }
 
-    /// The most that a fetch may return. It gets nothing while there is a debt, unless it has just waited its turn.
+    /// The most bytes that a fetch may return. `None` means an empty response, because the client is over its quota. A
+    /// client that has just waited out a throttle always gets data.
     pub fn fetch_allowance(&self) -> Option<usize> {
         let Some(meter) = self.meter(|meters| &meters.fetched_bytes) else { return Some(usize::MAX) };
         (self.was_last_request_throttled || meter.throttle_time().is_zero()).then(|| meter.capacity() as usize)
     }
 
-    /// Runs `work`, which creates or deletes `partitions`. A client that `can_be_refused` is, while it is in debt (KIP-599).
+    /// Runs `work`, which creates or deletes `partitions` partitions, and charges them to the mutation quota (KIP-599).
+    /// A client that is over the quota is refused if `can_be_refused`, and otherwise served and throttled.
     pub async fn charge_mutations<T>(
         &self,
         partitions: usize,
@@ -119,8 +129,13 @@ impl ClientQuotaTracker {
             ));
         }
         meter.charge(partitions as f64);
-        let outcome = work.await.inspect_err(|_| meter.refund(partitions as f64));
-        self.throttle((!can_be_refused).then(|| meter.throttle_time()));
+        let outcome = work.await;
+        if outcome.is_err() {
+            meter.refund(partitions as f64);
+        }
+        if !can_be_refused {
+            self.throttle(Some(meter.throttle_time()));
+        }
         outcome
     }
 
@@ -128,9 +143,10 @@ impl ClientQuotaTracker {
         pick(self.meters.as_deref()?).as_ref()
     }
 
-    fn throttle(&self, debt: Option<Duration>) {
-        if let Some(debt) = debt {
-            self.throttle_ms.fetch_max(debt.as_micros().div_ceil(1000).try_into().unwrap_or(i32::MAX), Relaxed);
+    /// Raises the current request's throttle time to at least `delay`.
+    fn throttle(&self, delay: Option<Duration>) {
+        if let Some(delay) = delay {
+            self.throttle_ms.fetch_max(delay.as_micros().div_ceil(1000).try_into().unwrap_or(i32::MAX), Relaxed);
         }
     }
 }

@@ -1,4 +1,5 @@
-//! A broker's life: recover, register, take up the replicas, serve, hand over, and stop.
+//! One incarnation of a node's broker role. It recovers the logs, registers, starts the replicas, serves clients, hands
+//! over its leaderships, and stops.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -10,7 +11,7 @@ use floodmark_controller::{ControlPlane, ControllerClient, log_while_waiting};
 use floodmark_host::{Host, Task};
 use floodmark_inspection::Inspector;
 use floodmark_metadata::decide::{BrokerIdAndEpoch, Register, SetBrokerState};
-use floodmark_metadata::{BrokerState, MetadataImage};
+use floodmark_metadata::{BrokerRegistration, BrokerState, MetadataImage};
 use floodmark_replication::{FoundLog, ReplicaManager, ReplicaManagerOptions, ReplicaTasks, reason_to_quarantine};
 use floodmark_storage::{Log, LogResources, LogStore, RecoveredLogs, RecoveryLoss, ShutdownKind};
 use floodmark_wire::{BrokerEpoch, ErrorCode, IncarnationId, NodeId, Offset};
@@ -23,9 +24,12 @@ use super::{BoundListener, NodeError, advertised_endpoints};
 use crate::broker::Broker;
 use crate::{Loggers, connection};
 
-/// After giving up its leaderships a broker stays this long, to tell the clients who are still writing where to go.
+/// How long a broker keeps serving after it has given up its leaderships, so that clients that are still writing to it
+/// get leader hints.
 const LEADER_HINT_PERIOD: Duration = Duration::from_millis(100);
 
+/// The state of the broker role during startup and shutdown. It records how far startup got, so that [`Self::stop`] is
+/// correct even if [`Self::start`] was cancelled.
 pub struct BrokerRole {
     host: Host,
     control: ControlPlane,
@@ -34,35 +38,42 @@ pub struct BrokerRole {
     store: Arc<LogStore>,
     recovered: RecoveredLogs,
     topic_defaults: Arc<TopicConfig>,
+    /// Set once the controller has registered this incarnation.
     id_and_epoch: Option<BrokerIdAndEpoch>,
     replication: Option<ReplicaTasks>,
+    /// Asks the controller to make this broker active whenever it is fenced.
     activation_task: Option<Task>,
+    /// The listeners and the broker's background work.
     serving_tasks: Vec<Task>,
 }
 
 impl BrokerRole {
+    /// Opens the log directories, except those in `failed_directories`, and recovers their logs.
     pub async fn recover(
         host: &Host,
         control: &ControlPlane,
-        link: &ControllerClient,
+        controller_client: &ControllerClient,
         incarnation: IncarnationId,
-        failed: Vec<PathBuf>,
+        failed_directories: Vec<PathBuf>,
     ) -> Result<Self, NodeError> {
-        let defaults = Arc::new(TopicConfig::new(ConfigSources::of_node(&control.config.values)));
-        let (resources, config, now_ms) =
-            (LogResources::new(host.disk.clone()), control.config.clone(), host.wall_clock_ms());
-        let (log_defaults, boot_id) = (defaults.clone(), host.boot_id());
-        let open =
-            host.blocking(move || LogStore::open(resources, &config.log_dirs, &failed, &log_defaults, boot_id, now_ms));
+        let topic_defaults = Arc::new(TopicConfig::new(ConfigSources::of_node(&control.config.values)));
+        let resources = LogResources::new(host.disk.clone());
+        let config = control.config.clone();
+        let now_ms = host.wall_clock_ms();
+        let log_defaults = topic_defaults.clone();
+        let boot_id = host.boot_id();
+        let open = host.blocking(move || {
+            LogStore::open(resources, &config.log_dirs, &failed_directories, &log_defaults, boot_id, now_ms)
+        });
         let (store, recovered) = log_while_waiting(open, || "the logs to be checked".to_owned()).await?;
         Ok(Self {
             host: host.clone(),
             control: control.clone(),
-            controller_client: link.clone(),
+            controller_client: controller_client.clone(),
             incarnation,
             store: Arc::new(store),
             recovered,
-            topic_defaults: defaults,
+            topic_defaults,
             id_and_epoch: None,
             replication: None,
             activation_task: None,
@@ -70,7 +81,8 @@ impl BrokerRole {
         })
     }
 
-    /// Ends once clients are being served. It may be cancelled at any point.
+    /// Registers the broker and starts its replicas and listeners. Returns once clients are being served. It may be
+    /// cancelled at any point.
     pub async fn start(
         &mut self,
         id: NodeId,
@@ -79,99 +91,94 @@ impl BrokerRole {
         loggers: Arc<Loggers>,
         inspector: Arc<Inspector>,
     ) -> Result<(), NodeError> {
-        // It has every partition that the last life can have known of.
+        // The newest image has every partition that the previous incarnation can have known of.
         let newest = self.controller_client.newest_image(self.control.metadata.watch_image());
         let image = log_while_waiting(newest, || self.controller_client.describe_controller_search()).await?;
         inspector.mark_caught_up();
         self.quarantine_unexplained_logs(id, &image).await?;
         let last_registered = image.broker(id).map(|broker| broker.epoch);
-        let has_older_marker = self.recovered.last_shutdown.is_some_and(|life| Some(life.epoch) < last_registered);
-        let previous = image.broker(id).map(|broker| broker.directories.clone()).unwrap_or_default();
+        let has_older_marker =
+            self.recovered.last_shutdown.is_some_and(|shutdown| Some(shutdown.epoch) < last_registered);
+        let previous_directories = image.broker(id).map(|broker| broker.directories.clone()).unwrap_or_default();
         let missing = missing_logs(&self.recovered, &image, id);
         let mut directories = identity.log_directory_ids();
         let older_copies = self.find_older_copies(identity, last_registered);
         older_copies.log_errors();
-        // One that has failed may come back whole, and cannot say which it is. Those that work must show that they are
-        // the same disks.
-        if self.store.directories().any(|(_, works)| !works) && previous.iter().any(|old| directories.contains(old)) {
-            directories = BTreeSet::from_iter(directories.iter().chain(&previous).copied()).into_iter().collect();
+        // A failed directory cannot report its id, and may come back intact, so the previous ids stay registered. But
+        // that holds only if a working directory shows that these are still the same disks.
+        let has_failed_directory = self.store.directories().any(|(_, works)| !works);
+        if has_failed_directory && previous_directories.iter().any(|old| directories.contains(old)) {
+            directories =
+                BTreeSet::from_iter(directories.iter().chain(&previous_directories).copied()).into_iter().collect();
         }
-        let losses = assess_losses(&self.recovered, &missing, &previous, &directories, &older_copies);
+        let losses = assess_losses(&self.recovered, &missing, &previous_directories, &directories, &older_copies);
         let registration = Register {
             id,
             incarnation: self.incarnation,
             directories,
             endpoints: advertised_endpoints(listeners.iter()),
             rack: self.control.config.rack.clone(),
-            default_min_isr: self
-                .control
-                .config
-                .default_min_isr
-                .unwrap_or(floodmark_metadata::BrokerRegistration::MIN_ISR_UNSET),
+            default_min_isr: self.control.config.default_min_isr.unwrap_or(BrokerRegistration::MIN_ISR_UNSET),
             allows_unclean_election: self.topic_defaults.allows_unclean_election,
-            previous_epoch: self.recovered.last_shutdown.map(|life| life.epoch),
+            previous_epoch: self.recovered.last_shutdown.map(|shutdown| shutdown.epoch),
             newest_format: self.control.peers.format_levels().newest,
             losses,
         };
-        // If this is cancelled, the controller may have begun a new life, and a stop must leave no marker of the old one.
-        let last_life = self.recovered.last_shutdown.take();
+        // If the registration is cancelled, the controller may still have issued a new broker epoch. `stop` must then
+        // not write a clean shutdown marker for the old one, so the last shutdown is hidden meanwhile.
+        let last_shutdown = self.recovered.last_shutdown.take();
         let registered =
             log_while_waiting(self.register(registration), || format!("broker {id} to be registered")).await;
-        self.recovered.last_shutdown = last_life;
+        self.recovered.last_shutdown = last_shutdown;
         let epoch = registered?;
-        let life = *self.id_and_epoch.insert(BrokerIdAndEpoch { id, epoch });
+        let id_and_epoch = *self.id_and_epoch.insert(BrokerIdAndEpoch { id, epoch });
         let mut images = self.control.metadata.watch_image();
-        let swept = images.wait_until(|image| life.find_registration(image).is_ok_and(|broker| broker.is_reconciled));
-        log_while_waiting(swept, || "this node's metadata to catch up".to_owned()).await;
+        let reconciled =
+            images.wait_until(|image| id_and_epoch.find_registration(image).is_ok_and(|broker| broker.is_reconciled));
+        log_while_waiting(reconciled, || "this node's metadata to catch up".to_owned()).await;
 
         report_lost_logs(&self.recovered, &self.control.metadata.image());
         let store = self.store.clone();
-        // From here the logs may change, and only a full stop of replication can vouch for them.
+        // From here on the logs may change, so only a full stop of replication may mark them as cleanly shut down.
         self.recovered.last_shutdown = None;
         self.host.blocking(move || store.mark_running(epoch)).await?;
 
-        let (host, control, link, store) =
-            (self.host.clone(), self.control.clone(), self.controller_client.clone(), self.store.clone());
-        let RecoveredLogs { logs, losses: shortfalls, .. } = &mut self.recovered;
-        let found = |(log, high_watermark): (Log, Offset)| {
-            let is_shorter = matches!(shortfalls.get(&log.name().id), Some(RecoveryLoss::Lost { .. }));
+        let host = self.host.clone();
+        let control = self.control.clone();
+        let controller_client = self.controller_client.clone();
+        let store = self.store.clone();
+        let RecoveredLogs { logs, losses, .. } = &mut self.recovered;
+        let to_found_log = |(log, high_watermark): (Log, Offset)| {
+            let is_shorter = matches!(losses.get(&log.name().id), Some(RecoveryLoss::Lost { .. }));
             let may_be_older_copy = has_older_marker || older_copies.contains_log(&log) || is_shorter;
             FoundLog { log, high_watermark, may_be_older_copy }
         };
-        let mut logs = Vec::from_iter(logs.drain(..).map(found));
+        let mut logs = Vec::from_iter(logs.drain(..).map(to_found_log));
         let offline =
             missing.into_iter().filter_map(|name| self.store.create_offline(name, self.topic_defaults.clone()));
         logs.extend(offline.map(FoundLog::from));
 
-        let (replicas, running) = ReplicaManager::start(ReplicaManagerOptions {
-            host,
-            control,
-            controller_client: link,
-            broker: life,
-            store,
-            logs,
-        })
-        .await?;
-        self.replication = Some(running);
-        self.activation_task = Some(self.control.host.spawn(self.controller_client.clone().stay_active(life)));
+        let options = ReplicaManagerOptions { host, control, controller_client, broker: id_and_epoch, store, logs };
+        let (replicas, replica_tasks) = ReplicaManager::start(options).await?;
+        self.replication = Some(replica_tasks);
+        self.activation_task = Some(self.control.host.spawn(self.controller_client.clone().stay_active(id_and_epoch)));
         let mut images = replicas.watch_image();
-        log_while_waiting(images.wait_until(|image| life.is_active(image)), || {
-            self.controller_client.describe_controller_search()
-        })
-        .await;
+        let activated = images.wait_until(|image| id_and_epoch.is_active(image));
+        log_while_waiting(activated, || self.controller_client.describe_controller_search()).await;
 
-        let (broker, coordinators) =
+        let (broker, background_task) =
             Broker::start(&self.control, inspector, id, self.controller_client.clone(), replicas, loggers);
-        self.serving_tasks.extend(
-            listeners.into_iter().map(|bound| connection::listen(&broker, bound.secure_listener, bound.listener)),
-        );
-        self.serving_tasks.push(coordinators);
+        for bound in listeners {
+            self.serving_tasks.push(connection::listen(&broker, bound.secure_listener, bound.listener));
+        }
+        self.serving_tasks.push(background_task);
         Ok(())
     }
 
+    /// Finds the log directories that were replaced by an older copy, such as a restored backup.
     fn find_older_copies(&self, identity: &NodeIdentity, last_registered: Option<BrokerEpoch>) -> OlderCopies {
-        // A directory that was offline for the whole last life looks like an older copy. Only the other directories
-        // record that outage, so all of them must be readable.
+        // A directory that was offline for the whole previous incarnation looks like an older copy. Only the other
+        // directories record that outage, so all of them must be readable.
         let has_every_directory = self.store.directories().all(|(_, works)| works);
         let mut older_copies = match last_registered {
             Some(epoch) if has_every_directory => {
@@ -187,13 +194,15 @@ impl BrokerRole {
         older_copies
     }
 
-    /// Before the registration, after which nothing would show that the last life began before a restore.
+    /// Quarantines the logs that the metadata does not account for. This must run before the registration, because
+    /// afterwards nothing shows that the previous incarnation began before a restore of the quorum.
     async fn quarantine_unexplained_logs(&mut self, id: NodeId, image: &MetadataImage) -> Result<(), NodeError> {
-        let last_epoch = self.recovered.last_shutdown.map_or(0, |life| life.epoch.0 as u64);
+        let last_epoch = self.recovered.last_shutdown.map_or(0, |shutdown| shutdown.epoch.0 as u64);
         for (mut log, high_watermark) in std::mem::take(&mut self.recovered.logs) {
-            // A log with a shortfall may be from a directory that was missing in the last life.
+            // A log with a recovery loss may come from a directory that was missing in the previous incarnation.
             let last_seen = if self.recovered.losses.contains_key(&log.name().id) { 0 } else { last_epoch };
-            match reason_to_quarantine(image, &log, id, last_seen < image.restored_at_version) {
+            let predates_restore = last_seen < image.restored_at_version;
+            match reason_to_quarantine(image, &log, id, predates_restore) {
                 Some(reason) => {
                     let store = self.store.clone();
                     self.host.blocking(move || store.quarantine_log(&mut log, reason)).await?;
@@ -204,56 +213,76 @@ impl BrokerRole {
         Ok(())
     }
 
-    /// A broker with new disks looks like a duplicate until its last life has timed out.
+    /// Registers with the controller, and returns the new broker epoch. A broker with new disks looks like a duplicate
+    /// until the session of its previous incarnation has expired, so that error is retried for a while.
     async fn register(&self, registration: Register) -> Result<BrokerEpoch, NodeError> {
-        let timers = self.control.config.timeouts;
-        let mut give_up = None;
+        let timeouts = self.control.config.timeouts;
+        let mut retry_deadline = None;
         loop {
             match self.controller_client.submit(registration.clone()).await {
-                Err(error)
-                    if error.code() == ErrorCode::DuplicateBrokerRegistration
-                        && Instant::now()
-                            < *give_up.get_or_insert(Instant::now() + 2 * timers.extended_session_timeout) => {}
-                outcome => return Ok(outcome?.0),
+                Ok((epoch, _)) => return Ok(epoch),
+                Err(error) if error.code() == ErrorCode::DuplicateBrokerRegistration => {
+                    let now = Instant::now();
+                    let deadline = *retry_deadline.get_or_insert(now + 2 * timeouts.extended_session_timeout);
+                    if now >= deadline {
+                        return Err(error.into());
+                    }
+                }
+                Err(error) => return Err(error.into()),
             }
-            sleep(timers.heartbeat_interval).await;
+            sleep(timeouts.heartbeat_interval).await;
         }
     }
 
-    /// Has this broker's leaderships moved, and waits until the others act on that. Without a controller it gives up
-    /// soon: they will find it gone.
+    /// Has the controller move this broker's leaderships, and waits until the other nodes have applied that. Without a
+    /// controller it soon gives up, and leaves it to them to detect that this broker is gone.
     pub async fn controlled_shutdown(&mut self) {
-        let (Some(life), true) = (self.id_and_epoch, self.control.config.controlled_shutdown) else { return };
-        let ControlPlane { metadata: feed, health: pulse, config, .. } = &self.control;
-        let (mut images, mut outlooks, mut losing) = (feed.watch_image(), pulse.watch_view(), pulse.watch_view());
+        let Some(id_and_epoch) = self.id_and_epoch else { return };
+        if !self.control.config.controlled_shutdown {
+            return;
+        }
+        let ControlPlane { metadata, health, config, .. } = &self.control;
+        let mut images = metadata.watch_image();
+        let mut progress_views = health.watch_view();
+        let mut controller_views = health.watch_view();
         let hand_over = async {
-            self.controller_client.submit(SetBrokerState { broker: life, state: BrokerState::Stopped }).await.ok()?;
-            let is_over = |image: &MetadataImage| {
-                life.find_registration(image).is_ok_and(|broker| {
+            let stop = SetBrokerState { broker: id_and_epoch, state: BrokerState::Stopped };
+            if self.controller_client.submit(stop).await.is_err() {
+                // The handover only shortens the failover, so the shutdown goes on without it.
+                return;
+            }
+            let is_handed_over = |image: &MetadataImage| {
+                id_and_epoch.find_registration(image).is_ok_and(|broker| {
                     matches!(broker.state, BrokerState::Stopped | BrokerState::Unregistered) && broker.is_reconciled
                 })
             };
-            let image = images.wait_for(|image| is_over(image).then(|| image.clone())).await;
-            image.active_brokers().next()?;
-            tokio::join!(biased; sleep(LEADER_HINT_PERIOD), outlooks.wait_until(|outlook| outlook.version_applied_by_all >= image.version));
-            Some(())
+            let image = images.wait_for(|image| is_handed_over(image).then(|| image.clone())).await;
+            // If this was the last active broker, there is no new leader to wait for or to point clients to.
+            if image.active_brokers().next().is_none() {
+                return;
+            }
+            let applied_by_all = progress_views.wait_until(|view| view.version_applied_by_all >= image.version);
+            tokio::join!(biased; sleep(LEADER_HINT_PERIOD), applied_by_all);
         };
+        // If the handover times out, the shutdown goes on without it.
         tokio::select! {
             biased;
             _ = timeout(config.timeouts.extended_session_timeout / 2, hand_over) => {}
-            () = losing.wait_until(|outlook| outlook.has_lost_controller) => {}
+            () = controller_views.wait_until(|view| view.has_lost_controller) => {}
         }
         self.activation_task = None;
     }
 
+    /// Stops serving and stops the replicas. The logs are marked as cleanly shut down only if that is known to be true.
     pub async fn stop(mut self) -> Result<(), NodeError> {
         self.serving_tasks.clear();
-        let is_whole = self.recovered.losses.is_empty() && !self.recovered.may_lack_logs;
+        let has_no_losses = self.recovered.losses.is_empty() && !self.recovered.may_lack_logs;
         match (self.replication, self.recovered.last_shutdown) {
             (Some(replication), _) => Ok(replication.stop().await?),
-            // The logs are untouched, and so still as the last clean stop left them.
-            (None, Some(last)) if last.kind == ShutdownKind::Clean && is_whole => {
-                let (store, epoch) = (self.store, self.id_and_epoch.map_or(last.epoch, |life| life.epoch));
+            // Replication never started, so the logs are still as the last clean shutdown left them.
+            (None, Some(last_shutdown)) if last_shutdown.kind == ShutdownKind::Clean && has_no_losses => {
+                let store = self.store;
+                let epoch = self.id_and_epoch.map_or(last_shutdown.epoch, |registered| registered.epoch);
                 Ok(self.host.blocking(move || store.mark_clean_stop(epoch)).await?)
             }
             (None, _) => Ok(()),

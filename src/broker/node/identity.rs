@@ -1,4 +1,4 @@
-//! Which node this is, and of which cluster.
+//! A node's identity: its node id, its directory ids, and the cluster that its data belongs to.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -15,20 +15,23 @@ use parking_lot::Mutex;
 
 use super::{NodeError, position_file};
 
-/// Holds the locks of the node's directories.
+/// The identity stored in the node's directories. It also holds their locks, for as long as it exists.
 pub struct NodeIdentity {
     control: ControlPlane,
     directories: Arc<Mutex<DataDirs>>,
-    /// The newest metadata that each log directory had noted before this start.
+    /// The metadata position that each log directory had saved before this start.
     pub saved_metadata_positions: BTreeMap<PathBuf, MetadataPosition>,
 }
 
 impl NodeIdentity {
+    /// Locks the directories, reads the identity from them, and tells the control plane how much metadata the node had
+    /// already acted on.
     pub async fn open(control: &ControlPlane) -> Result<Self, NodeError> {
-        let (host, config) = (control.host.clone(), control.config.clone());
+        let host = control.host.clone();
+        let config = control.config.clone();
         let open = move || -> Result<DataDirs, NodeError> {
             let mut directories = open_directories(&host, &config)?;
-            // A controller without an id is its own quorum, so there is nobody to ask for one.
+            // A controller with no configured id is a quorum by itself, so there is nobody to ask for an id.
             if directories.node_id().is_none() && config.roles.controller {
                 directories.save_identity(config.reserved_max_id.next(), None)?;
             }
@@ -45,11 +48,11 @@ impl NodeIdentity {
         let log_directories = identity.working_log_directories();
         let id = identity.node_id();
         let load = move || {
-            let noted = position_file::load_positions(&*disk, &log_directories);
-            (position_file::newest_acted_on(&*disk, &log_directories, &noted, id), noted)
+            let positions = position_file::load_positions(&*disk, &log_directories);
+            (position_file::newest_acted_on(&*disk, &log_directories, &positions, id), positions)
         };
-        let (acted_on, noted_positions) = control.host.blocking(load).await;
-        identity.saved_metadata_positions = noted_positions;
+        let (acted_on, positions) = control.host.blocking(load).await;
+        identity.saved_metadata_positions = positions;
         control.metadata.resume_from(acted_on);
         Ok(identity)
     }
@@ -62,7 +65,7 @@ impl NodeIdentity {
         self.directories
             .lock()
             .id_of(&self.control.config.metadata_dir)
-            .expect("a controller does not start without it")
+            .expect("a controller does not start without its metadata directory")
     }
 
     pub fn log_directory_ids(&self) -> Vec<DirectoryId> {
@@ -70,7 +73,7 @@ impl NodeIdentity {
         self.control.config.log_dirs.iter().filter_map(|path| directories.id_of(path)).collect()
     }
 
-    /// Empty without the broker role.
+    /// The log directories that have not failed. Empty on a node without the broker role.
     pub fn working_log_directories(&self) -> Vec<PathBuf> {
         let config = &self.control.config;
         let directories = self.directories.lock();
@@ -86,26 +89,27 @@ impl NodeIdentity {
         self.directories.lock().failed().to_vec()
     }
 
-    /// Ties the directories to the cluster that the quorum has turned out to be, and gets an id if there is none.
+    /// Checks that the quorum's cluster is this node's, and records it in the directories. Returns the node id, which
+    /// the controller generates if the node has none.
     pub async fn bind_to_cluster(
         &mut self,
         cluster_id: ClusterId,
-        link: &ControllerClient,
+        controller_client: &ControllerClient,
     ) -> Result<NodeId, NodeError> {
-        if let Some(ours) = self.control.peers.cluster_id().filter(|&ours| ours != cluster_id) {
-            return Err(NodeError::Fatal(foreign_cluster_message(&self.control, ours, cluster_id)));
+        if let Some(own_cluster) = self.control.peers.cluster_id().filter(|&own_cluster| own_cluster != cluster_id) {
+            return Err(NodeError::Fatal(foreign_cluster_message(&self.control, own_cluster, cluster_id)));
         }
         check_configured_cluster_id(&self.control.config, cluster_id, "the quorum is")?;
         self.control.peers.join_cluster(cluster_id);
         let id = match self.node_id() {
             Some(id) => id,
             None => {
-                link.submit(GenerateNodeId {
+                let request = GenerateNodeId {
                     directory: self.log_directory_ids()[0],
                     above: self.control.config.reserved_max_id,
-                })
-                .await?
-                .0
+                };
+                let (id, _) = controller_client.submit(request).await?;
+                id
             }
         };
         let directories = self.directories.clone();
@@ -114,25 +118,28 @@ impl NodeIdentity {
     }
 }
 
-fn check_configured_cluster_id(config: &NodeConfig, found: ClusterId, what: &str) -> Result<(), NodeError> {
+/// Fails if the configuration names a cluster other than `found`. `subject` says, for the message, where that id was
+/// found.
+fn check_configured_cluster_id(config: &NodeConfig, found: ClusterId, subject: &str) -> Result<(), NodeError> {
     match config.cluster_name.as_deref().filter(|name| ClusterId::from_name(name) != found) {
         Some(name) => Err(NodeError::Fatal(format!(
-            "cluster.id or CLUSTER_ID is {name:?}, and {what} of another cluster, {found}; nothing was deleted"
+            "cluster.id or CLUSTER_ID is {name:?}, and {subject} of another cluster, {found}; nothing was deleted"
         ))),
         None => Ok(()),
     }
 }
 
-/// Blocks.
+/// Opens and locks the directories that the node's roles need. A log directory may have failed, unless it is the only
+/// one or also holds the quorum's files. This does blocking I/O.
 pub fn open_directories(host: &Host, config: &NodeConfig) -> Result<DataDirs, DirectoryError> {
     let mut paths = if config.roles.broker { config.log_dirs.clone() } else { Vec::new() };
-    let is_dispensable =
+    let may_fail =
         |path: &&PathBuf| config.log_dirs.len() > 1 && !(config.roles.controller && **path == config.metadata_dir);
-    let dispensable = Vec::from_iter(paths.iter().filter(is_dispensable).cloned());
+    let optional_paths = Vec::from_iter(paths.iter().filter(may_fail).cloned());
     if config.roles.controller && !paths.contains(&config.metadata_dir) {
         paths.push(config.metadata_dir.clone());
     }
-    let directories = DataDirs::open(host, &paths, &dispensable, config.node_id)?;
+    let directories = DataDirs::open(host, &paths, &optional_paths, config.node_id)?;
     match directories.failed() {
         failed @ [first, ..] if failed.len() == config.log_dirs.len() => Err(DirectoryError::Foreign {
             path: first.clone(),
@@ -142,21 +149,29 @@ pub fn open_directories(host: &Host, config: &NodeConfig) -> Result<DataDirs, Di
     }
 }
 
-/// Stops the node once most of its founders prove to be of another cluster. A lone stranger stops only itself.
+/// Stops the node once a majority of its initial voters turn out to belong to another cluster. A single such voter is
+/// not enough: it is the misconfigured one, and stops itself.
 pub async fn stop_if_cluster_is_foreign(control: ControlPlane) {
-    let (seeds, mut strangers) = (&control.config.initial_voters, control.peers.foreign_cluster_nodes());
-    let theirs = strangers.wait_for(|strangers| {
-        let ids: Vec<_> = seeds.iter().filter_map(|seed| strangers.get(&seed.address)).collect();
-        ids.iter().find(|&id| 2 * ids.iter().filter(|&other| other == id).count() > seeds.len()).map(|&&id| id)
+    let initial_voters = &control.config.initial_voters;
+    let mut foreign_nodes = control.peers.foreign_cluster_nodes();
+    let majority_cluster = foreign_nodes.wait_for(|foreign_nodes| {
+        let ids: Vec<_> = initial_voters.iter().filter_map(|voter| foreign_nodes.get(&voter.address)).collect();
+        let has_majority = |id| 2 * ids.iter().filter(|&&other| other == id).count() > initial_voters.len();
+        ids.iter().copied().find(|&id| has_majority(id)).copied()
     });
-    let theirs = theirs.await;
-    control.fatal.raise(foreign_cluster_message(&control, control.peers.cluster_id().unwrap_or_default(), theirs));
+    let quorum_cluster = majority_cluster.await;
+    control.fatal.raise(foreign_cluster_message(
+        &control,
+        control.peers.cluster_id().unwrap_or_default(),
+        quorum_cluster,
+    ));
 }
 
-fn foreign_cluster_message(control: &ControlPlane, ours: ClusterId, theirs: ClusterId) -> String {
+fn foreign_cluster_message(control: &ControlPlane, own_cluster: ClusterId, quorum_cluster: ClusterId) -> String {
     let config = &control.config;
     let path = if config.roles.broker { &config.log_dirs[0] } else { &config.metadata_dir }.display();
     format!(
-        "the data directory {path} belongs to cluster {ours}, and the quorum is that of cluster {theirs}; nothing was deleted"
+        "the data directory {path} belongs to cluster {own_cluster}, and the quorum is that of cluster \
+         {quorum_cluster}; nothing was deleted"
     )
 }

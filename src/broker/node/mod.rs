@@ -1,4 +1,4 @@
-//! A node's life, from binding its ports to its clean stop.
+//! A node's lifecycle, from binding its ports to its clean shutdown. Start reading at [`Node::run`].
 
 mod broker_role;
 mod identity;
@@ -30,12 +30,13 @@ pub use restore::restore;
 
 use crate::Loggers;
 
+/// Everything that a node is built from.
 pub struct NodeOptions {
     pub host: Host,
     pub config: NodeConfig,
     pub open_store: OpenStore,
     pub loggers: Loggers,
-    /// [`FormatLevel::NEWEST`], except in a test of how releases get on with each other.
+    /// The highest format level that the node supports: [`FormatLevel::NEWEST`], except in tests of mixed releases.
     pub newest_format: FormatLevel,
 }
 
@@ -45,7 +46,7 @@ impl NodeOptions {
     }
 }
 
-/// What a node knows once it is serving.
+/// What a node reports once it is serving.
 pub struct ReadyNode {
     pub id: NodeId,
     pub cluster: String,
@@ -53,7 +54,7 @@ pub struct ReadyNode {
     pub endpoints: BTreeMap<String, Address>,
 }
 
-/// One line that says why the node could not start, or could not go on.
+/// Why the node could not start or could not go on. It displays as one line.
 #[derive(Debug, thiserror::Error)]
 pub enum NodeError {
     #[error("listener {name} cannot use {address}: {cause}")]
@@ -70,14 +71,14 @@ pub enum NodeError {
     Fatal(String),
 }
 
-/// A listener that holds its port, and accepts nobody yet.
+/// A listener that has bound its port, but does not accept connections yet.
 struct BoundListener {
     secure_listener: Arc<SecureListener>,
     advertised: Address,
     listener: Box<dyn Listener>,
 }
 
-/// A node that has not begun to run, and can already be looked at.
+/// A node that has not started running. Its `inspector` already works, so that probes can be served during startup.
 pub struct Node {
     pub inspector: Arc<Inspector>,
     control: ControlPlane,
@@ -89,24 +90,25 @@ impl Node {
     pub fn new(
         NodeOptions { host, config, open_store, loggers, newest_format }: NodeOptions,
     ) -> Result<Self, NodeError> {
-        let kinship = NodeAuthorizer::open(&config).map_err(NodeError::Fatal)?;
-        let control = ControlPlane::new(&host, config, kinship, newest_format);
+        let node_authorizer = NodeAuthorizer::open(&config).map_err(NodeError::Fatal)?;
+        let control = ControlPlane::new(&host, config, node_authorizer, newest_format);
         Ok(Self { inspector: Inspector::new(&host, &control), control, open_store, loggers })
     }
 
-    /// Runs until `stop` ends, and then shuts down in order.
+    /// Starts the node, calls `on_ready` once it is serving, and runs until `stop` completes. Then it shuts down in
+    /// order.
     pub async fn run(self, on_ready: impl FnOnce(ReadyNode), stop: impl Future<Output = ()>) -> Result<(), NodeError> {
         let Self { inspector, control, open_store, loggers } = self;
         let host = inspector.host.clone();
         let config = &control.config;
         let mut stop = std::pin::pin!(stop);
-        let _control_runs =
+        let _control_ticks =
             control.host.spawn(control.watchdog.clone().record_control_ticks(host.clone(), config.timeouts));
         let OpenedNode {
             mut identity,
             voter,
-            controller_client: link,
-            incarnation: process,
+            controller_client,
+            incarnation,
             endpoints,
             broker_listeners,
             mut control_tasks,
@@ -116,36 +118,45 @@ impl Node {
             () = &mut stop => return Ok(()),
         };
 
-        // Recovery changes the logs and removes the marker of a clean stop, so it waits for the right quorum.
+        // Log recovery changes the logs and removes the clean shutdown marker, so it must wait until the quorum is
+        // known to be the right one. `id` is `None` if the node is stopped before then.
         let id = tokio::select! {
             biased;
             reason = control.fatal.raised() => return Err(NodeError::Fatal(reason)),
             () = &mut stop => None,
-            id = join_cluster(&control, &mut identity, &link) => Some(id?),
+            id = join_cluster(&control, &mut identity, &controller_client) => Some(id?),
         };
         let mut broker = None;
-        let mut lineage_files = None;
+        let mut position_files = None;
         if let Some(id) = id {
             if config.roles.broker {
                 let files =
                     MetadataPositionFiles::new(&host, control.metadata.clone(), &identity.working_log_directories());
                 control_tasks.push(host.spawn(files.clone().keep_saved()));
-                lineage_files = Some(files);
-                broker =
-                    Some(BrokerRole::recover(&host, &control, &link, process, identity.failed_directories()).await?);
+                position_files = Some(files);
+                broker = Some(
+                    BrokerRole::recover(
+                        &host,
+                        &control,
+                        &controller_client,
+                        incarnation,
+                        identity.failed_directories(),
+                    )
+                    .await?,
+                );
             }
             let serve = async {
                 if let Some(broker) = &mut broker {
                     broker.start(id, &identity, broker_listeners, Arc::new(loggers), inspector.clone()).await?;
                 }
-                inspector.mark_ready(id, link.clone());
+                inspector.mark_ready(id, controller_client.clone());
                 on_ready(ReadyNode {
                     id,
                     cluster: control.metadata.image().cluster_name().unwrap_or_default(),
                     endpoints,
                 });
-                // A broker has done this before it registered.
-                if broker.is_none() && link.newest_image(control.metadata.watch_image()).await.is_ok() {
+                // A broker has already caught up, before it registered.
+                if broker.is_none() && controller_client.newest_image(control.metadata.watch_image()).await.is_ok() {
                     inspector.mark_caught_up();
                 }
                 std::future::pending().await
@@ -169,10 +180,11 @@ impl Node {
             broker.stop().await?;
         }
         control_tasks.clear();
-        if let Some(files) = lineage_files {
+        if let Some(files) = position_files {
             files.save(true).await;
         }
-        // The journal is synced as it is written, so a voter that cannot be stopped in order loses nothing.
+        // The Raft journal is flushed as it is written, so a voter that cannot be stopped in time loses nothing, and a
+        // timeout here is not an error.
         if let Some(voter) = voter.filter(|_| !is_control_stuck) {
             let stopped = control.host.spawn(async move { voter.stop().await });
             tokio::select! {
@@ -185,7 +197,7 @@ impl Node {
     }
 }
 
-/// A node that holds its ports and its directories, and whose control plane runs.
+/// A node that has bound its ports and locked its directories, and whose control plane is running.
 struct OpenedNode {
     identity: NodeIdentity,
     voter: Option<Arc<Voter>>,
@@ -196,94 +208,98 @@ struct OpenedNode {
     control_tasks: Vec<Task>,
 }
 
+/// Binds the listeners, opens the directories, and starts the control plane, the heartbeats and the stall watchdog.
 async fn open_node(host: &Host, control: &ControlPlane, open_store: OpenStore) -> Result<OpenedNode, NodeError> {
     let config = &control.config;
-    let doorman = ConnectionQuotas::new(&config.connections, host.disk.max_descriptors()).map_err(NodeError::Fatal)?;
-    let broker_entrance = |endpoint: &Endpoint| {
-        SecureListener::open(host, endpoint, doorman.clone(), true, endpoint.name == config.listeners.inter_broker)
+    let connection_quotas =
+        ConnectionQuotas::new(&config.connections, host.disk.max_descriptors()).map_err(NodeError::Fatal)?;
+    let open_broker_listener = |endpoint: &Endpoint| {
+        SecureListener::open(
+            host,
+            endpoint,
+            connection_quotas.clone(),
+            true,
+            endpoint.name == config.listeners.inter_broker,
+        )
     };
-    let controller_entrance =
-        |endpoint: &Endpoint| SecureListener::open(&control.host, endpoint, doorman.clone(), false, true);
-    let broker_listeners = bind_listeners(host, &config.listeners.broker, broker_entrance).await?;
-    let controller_listeners = bind_listeners(&control.host, &config.listeners.controller, controller_entrance).await?;
+    let open_controller_listener =
+        |endpoint: &Endpoint| SecureListener::open(&control.host, endpoint, connection_quotas.clone(), false, true);
+    let broker_listeners = bind_listeners(host, &config.listeners.broker, open_broker_listener).await?;
+    let controller_listeners =
+        bind_listeners(&control.host, &config.listeners.controller, open_controller_listener).await?;
     warn_of_insecure_listeners(control);
     let endpoints = advertised_endpoints(broker_listeners.iter().chain(&controller_listeners));
     let identity = NodeIdentity::open(control).await?;
 
-    let (voter, link, mut control_tasks) =
+    let (voter, controller_client, mut control_tasks) =
         start_control_plane(control, &identity, controller_listeners, open_store).await?;
     control_tasks.push(control.host.spawn(identity::stop_if_cluster_is_foreign(control.clone())));
-    let process = IncarnationId::random(host);
-    let (address, lane) = match &voter {
+    let incarnation = IncarnationId::random(host);
+    let (address, channel) = match &voter {
         Some(voter) => (voter.address().clone(), Channel::Control),
         None => (endpoints.get(&config.listeners.inter_broker).cloned().unwrap_or_default(), Channel::Replication),
     };
-    let seat = voter.as_ref().and(identity.node_id());
-    let introduction = HeartbeatHello {
-        incarnation: process,
-        voter: seat,
+    let voter_id = voter.as_ref().and(identity.node_id());
+    let hello = HeartbeatHello {
+        incarnation,
+        voter: voter_id,
         address,
-        channel: lane,
+        channel,
         heartbeat_interval: config.timeouts.heartbeat_interval,
     };
-    let heart = HeartbeatSender {
+    let heartbeat_sender = HeartbeatSender {
         control: control.clone(),
-        controller_client: link.clone(),
+        controller_client: controller_client.clone(),
         voter: voter.clone(),
-        hello: introduction,
+        hello,
     };
-    control_tasks.push(control.host.spawn(heart.run()));
+    control_tasks.push(control.host.spawn(heartbeat_sender.run()));
     if config.roles.broker {
         control_tasks
             .push(control.host.spawn(control.watchdog.clone().watch_data_plane(host.clone(), config.timeouts)));
     }
-    Ok(OpenedNode {
-        identity,
-        voter,
-        controller_client: link,
-        incarnation: process,
-        endpoints,
-        broker_listeners,
-        control_tasks,
-    })
+    Ok(OpenedNode { identity, voter, controller_client, incarnation, endpoints, broker_listeners, control_tasks })
 }
 
-/// Waits for a quorum of this node's cluster, and as a broker for one that has all that it has acted on.
+/// Waits for a quorum of this node's cluster, and returns the node id. A broker also waits until the quorum's history
+/// includes all the metadata that the broker has acted on.
 async fn join_cluster(
     control: &ControlPlane,
     identity: &mut NodeIdentity,
-    link: &ControllerClient,
+    controller_client: &ControllerClient,
 ) -> Result<NodeId, NodeError> {
     let mut images = control.metadata.watch_image();
     let cluster_id = images.wait_for(|image| image.cluster_id);
-    // A voter says for itself what it is waiting for.
+    // A voter logs for itself what it is waiting for.
     let cluster_id = if control.config.roles.controller {
         cluster_id.await
     } else {
-        log_while_waiting(cluster_id, || link.describe_controller_search()).await
+        log_while_waiting(cluster_id, || controller_client.describe_controller_search()).await
     };
-    let id = identity.bind_to_cluster(cluster_id, link).await?;
+    let id = identity.bind_to_cluster(cluster_id, controller_client).await?;
     if control.config.roles.broker {
-        log_while_waiting(link.confirm_history(), || link.describe_controller_search()).await?;
+        log_while_waiting(controller_client.confirm_history(), || controller_client.describe_controller_search())
+            .await?;
     }
     Ok(id)
 }
 
-/// Passes on the quorum's leadership and the broker's partitions.
+/// Before a shutdown, transfers the leadership of the quorum and of the broker's partitions to other nodes.
 async fn hand_over_leaderships(control: &ControlPlane, voter: Option<&Arc<Voter>>, broker: Option<&mut BrokerRole>) {
-    let give_up_control = async || {
+    let transfer_quorum_leadership = async || {
         if let Some(voter) = voter.cloned() {
             control.host.spawn(async move { voter.transfer_leadership().await }).await;
         }
     };
-    give_up_control().await;
+    transfer_quorum_leadership().await;
     if let Some(broker) = broker {
         broker.controlled_shutdown().await;
-        // Another node that was stopping may have passed the quorum to this one meanwhile.
-        give_up_control().await;
+        // Another node that is stopping may have made this one the controller in the meantime.
+        transfer_quorum_leadership().await;
     }
 }
 
+/// Starts the node's voter if it has the controller role, or else the task that fetches metadata from the controller.
 async fn start_control_plane(
     control: &ControlPlane,
     identity: &NodeIdentity,
@@ -291,32 +307,36 @@ async fn start_control_plane(
     open_store: OpenStore,
 ) -> Result<(Option<Arc<Voter>>, ControllerClient, Vec<Task>), NodeError> {
     let Some(node) = identity.node_id().filter(|_| control.config.roles.controller) else {
-        let link = ControllerClient::new(control, None);
-        return Ok((None, link.clone(), vec![control.host.spawn(link.follow_metadata())]));
+        let controller_client = ControllerClient::new(control, None);
+        return Ok((None, controller_client.clone(), vec![control.host.spawn(controller_client.follow_metadata())]));
     };
     let address = voter_address(&control.host, &control.config, node, listeners.first().map(|first| &first.advertised));
-    let (options, starter) =
-        (VoterOptions { node, directory: identity.metadata_directory_id(), address, open_store }, control.clone());
-    let voter = control.host.spawn(async move { Voter::start(&starter, options).await }).await?;
-    let link = ControllerClient::new(control, Some(voter.clone()));
+    let options = VoterOptions { node, directory: identity.metadata_directory_id(), address, open_store };
+    let voter_control = control.clone();
+    let voter = control.host.spawn(async move { Voter::start(&voter_control, options).await }).await?;
+    let controller_client = ControllerClient::new(control, Some(voter.clone()));
     let mut tasks: Vec<_> =
         listeners.into_iter().map(|bound| voter.serve(bound.listener, bound.secure_listener)).collect();
-    let (seat_taker, seat_link) = (voter.clone(), link.clone());
-    tasks.push(control.host.spawn(async move { seat_taker.maintain_membership(&seat_link).await }));
-    Ok((Some(voter), link, tasks))
+    let member = voter.clone();
+    let member_client = controller_client.clone();
+    tasks.push(control.host.spawn(async move { member.maintain_membership(&member_client).await }));
+    Ok((Some(voter), controller_client, tasks))
 }
 
-/// Where the others reach the voter `node`, whose first controller listener is `own`.
-fn voter_address(host: &Host, config: &NodeConfig, node: NodeId, own: Option<&Address>) -> Address {
-    let listed = config.initial_voters.iter().find(|seed| seed.id == Some(node)).map(|seed| &seed.address);
-    listed.or(own).map(|address| with_host_name(host, address.clone())).unwrap_or_default()
+/// The address at which other nodes reach the voter `node`: its entry among the initial voters, or else `advertised`,
+/// the address of its first controller listener.
+fn voter_address(host: &Host, config: &NodeConfig, node: NodeId, advertised: Option<&Address>) -> Address {
+    let listed = config.initial_voters.iter().find(|voter| voter.id == Some(node)).map(|voter| &voter.address);
+    listed.or(advertised).map(|address| with_host_name(host, address.clone())).unwrap_or_default()
 }
 
+/// Fills in this machine's host name if `address` has none.
 fn with_host_name(host: &Host, address: Address) -> Address {
     if address.host.is_empty() { Address::new(host.host_name(), address.port) } else { address }
 }
 
-/// Binds on the plane of `host`, which will then drive the connections.
+/// Binds `endpoints` on the runtime of `host` (the control plane's or the data plane's), which will then drive their
+/// connections.
 async fn bind_listeners(
     host: &Host,
     endpoints: &[Endpoint],
@@ -324,15 +344,16 @@ async fn bind_listeners(
 ) -> Result<Vec<BoundListener>, NodeError> {
     let mut bound = Vec::new();
     for endpoint in endpoints {
-        let entrance = Arc::new(open(endpoint).map_err(NodeError::Fatal)?);
+        let secure_listener = Arc::new(open(endpoint).map_err(NodeError::Fatal)?);
         let Endpoint { name, bind, mut advertised, .. } = endpoint.clone();
-        let (network, address) = (host.network.clone(), bind.clone());
+        let network = host.network.clone();
+        let address = bind.clone();
         let listener = host.spawn(async move { network.listen(&address).await }).await;
         let listener = listener.map_err(|cause| NodeError::Listen { name, address: bind, cause })?;
         if advertised.port == 0 {
             advertised.port = listener.port();
         }
-        bound.push(BoundListener { secure_listener: entrance, advertised: with_host_name(host, advertised), listener });
+        bound.push(BoundListener { secure_listener, advertised: with_host_name(host, advertised), listener });
     }
     Ok(bound)
 }
@@ -340,10 +361,13 @@ async fn bind_listeners(
 fn warn_of_insecure_listeners(ControlPlane { config, peers, .. }: &ControlPlane) {
     let open = Vec::from_iter(config.listeners.unauthenticated_public_names()).join(", ");
     if !open.is_empty() {
-        tracing::warn!("these listeners are open to the network, and ask nobody who they are: {open}");
+        tracing::warn!("these listeners are open to the network and require no authentication: {open}");
     }
-    let kinship = &peers.node_authorizer;
-    if [&kinship.to_brokers, &kinship.to_controllers].into_iter().any(|own| kinship.accepts_any_principal(own)) {
+    let node_authorizer = &peers.node_authorizer;
+    if [&node_authorizer.to_brokers, &node_authorizer.to_controllers]
+        .into_iter()
+        .any(|identity| node_authorizer.accepts_any_principal(identity))
+    {
         tracing::warn!("any client that is let in could act as a node; name the nodes in super.users");
     }
 }

@@ -1,4 +1,4 @@
-//! Noticing at a start that a log directory has been put back from an older copy.
+//! Detects at startup that a log directory has been replaced by an older copy, such as a restored backup.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -7,24 +7,25 @@ use floodmark_metadata::MetadataPosition;
 use floodmark_storage::{Log, RecoveredLogs};
 use floodmark_wire::BrokerEpoch;
 
-/// The log directories that are known to lack what the broker has stored in them.
+/// The log directories that are known to lack data that the broker once stored in them.
 #[derive(Default)]
 pub struct OlderCopies(BTreeSet<PathBuf>);
 
 impl OlderCopies {
-    /// Finds the directories that were copied before the broker's last registration. Both the marker of their last life
-    /// and their note of the metadata must say so, since one file alone may have been put back.
+    /// Finds the directories that were copied before the broker's last registration. Both a directory's broker epoch
+    /// marker and its saved metadata position must be older, because a single file may have been restored by itself.
     pub fn from_before(
         registered: BrokerEpoch,
         recovered: &RecoveredLogs,
-        noted: &BTreeMap<PathBuf, MetadataPosition>,
+        saved_positions: &BTreeMap<PathBuf, MetadataPosition>,
     ) -> Self {
-        // A broker's epoch is the version at which it registered.
-        let is_note_older = |path: &PathBuf| noted.get(path).is_some_and(|note| note.version < registered.0 as u64);
+        // A broker epoch is the metadata version at which the broker registered.
+        let is_position_older =
+            |path: &PathBuf| saved_positions.get(path).is_some_and(|position| position.version < registered.0 as u64);
         let older = recovered
             .broker_epochs_by_directory
             .iter()
-            .filter(|&(path, &epoch)| epoch < registered && is_note_older(path));
+            .filter(|&(path, &epoch)| epoch < registered && is_position_older(path));
         Self(older.map(|(path, _)| path.clone()).collect())
     }
 
@@ -43,8 +44,8 @@ impl OlderCopies {
     pub fn log_errors(&self) {
         for path in &self.0 {
             tracing::error!(
-                "{} is an older copy, and lacks what this broker has stored since; no replica in it can be elected until \
-                 it has caught up",
+                "{} is an older copy, and lacks what this broker has stored since; no replica in it can be elected \
+                 until it has caught up",
                 path.display()
             );
         }

@@ -1,8 +1,9 @@
-//! The file in each log directory that notes the newest metadata which the broker has acted on.
+//! The `metadata-lineage` file in each log directory, which records the newest metadata that the broker has acted on.
+//! After a restart, the broker refuses a quorum whose history lacks that position.
 //!
-//! It is overwritten in place after each change, so that it survives a kill and costs no sync on the way of any
-//! decision. It is synced every few seconds and at a stop. A file that is behind only refuses fewer quorums, and one that
-//! is missing or torn leaves the judgement to the broker's last registration.
+//! The file is overwritten in place after each metadata change, so it survives a killed process without putting an
+//! fsync in the way of any decision. It is flushed every few seconds and at shutdown. A file that is out of date only
+//! makes the broker refuse fewer quorums. If it is missing or torn, the broker checks its last registration instead.
 
 use std::collections::BTreeMap;
 use std::io::IoSlice;
@@ -24,20 +25,21 @@ const FILE_NAME: &str = "metadata-lineage";
 const CONTENT_BYTES: usize = 60;
 const FLUSH_INTERVAL: Duration = Duration::from_secs(5);
 
-/// The position that each of `directories` has noted, if any. Blocks.
+/// The position saved in each of `directories` that has one. This does blocking I/O.
 pub fn load_positions(disk: &(dyn Disk + 'static), directories: &[PathBuf]) -> BTreeMap<PathBuf, MetadataPosition> {
-    let note_of = |directory: &PathBuf| Some((directory.clone(), read_position(disk, &directory.join(FILE_NAME))?));
-    directories.iter().filter_map(note_of).collect()
+    let position_of = |directory: &PathBuf| Some((directory.clone(), read_position(disk, &directory.join(FILE_NAME))?));
+    directories.iter().filter_map(position_of).collect()
 }
 
-/// The newest metadata that the log directories of broker `id` show it to have acted on. Blocks.
+/// The newest metadata that the log directories show broker `id` to have acted on: a saved position, or failing that,
+/// its last registration. This does blocking I/O.
 pub fn newest_acted_on(
     disk: &(dyn Disk + 'static),
     directories: &[PathBuf],
-    noted: &BTreeMap<PathBuf, MetadataPosition>,
+    saved_positions: &BTreeMap<PathBuf, MetadataPosition>,
     id: Option<NodeId>,
 ) -> Option<AppliedMetadata> {
-    if let Some(&newest) = noted.values().max_by_key(|position| (position.restored_ms, position.version)) {
+    if let Some(&newest) = saved_positions.values().max_by_key(|position| (position.restored_ms, position.version)) {
         return Some(AppliedMetadata::Position(newest));
     }
     let epoch = directories.iter().filter_map(|directory| last_broker_epoch(disk, directory)).max();
@@ -49,6 +51,7 @@ pub fn newest_acted_on(
 }
 
 fn read_position(disk: &(dyn Disk + 'static), path: &Path) -> Option<MetadataPosition> {
+    // An unreadable file is treated like a missing one.
     let bytes = disk.read(path, 1 << 16).ok()??;
     let position = decode(&bytes);
     if position.is_none() {
@@ -66,10 +69,11 @@ fn encode(position: MetadataPosition) -> Vec<u8> {
 
 fn decode(bytes: &[u8]) -> Option<MetadataPosition> {
     let (content, rest) = bytes.split_at_checked(CONTENT_BYTES)?;
-    let is_whole = rest.starts_with(&checksum(content).to_be_bytes());
-    native::decode_prefix(content).ok().filter(|_| is_whole).map(|(position, _)| position)
+    let has_valid_checksum = rest.starts_with(&checksum(content).to_be_bytes());
+    native::decode_prefix(content).ok().filter(|_| has_valid_checksum).map(|(position, _)| position)
 }
 
+/// Writes the position file of every working log directory.
 pub struct MetadataPositionFiles {
     host: Host,
     metadata_publisher: Arc<MetadataPublisher>,
@@ -79,23 +83,24 @@ pub struct MetadataPositionFiles {
 }
 
 impl MetadataPositionFiles {
-    pub fn new(host: &Host, feed: Arc<MetadataPublisher>, directories: &[PathBuf]) -> Arc<Self> {
+    pub fn new(host: &Host, metadata_publisher: Arc<MetadataPublisher>, directories: &[PathBuf]) -> Arc<Self> {
         let paths = directories.iter().map(|directory| directory.join(FILE_NAME)).collect();
-        Arc::new(Self { host: host.clone(), metadata_publisher: feed, paths, write_lock: Mutex::default() })
+        Arc::new(Self { host: host.clone(), metadata_publisher, paths, write_lock: Mutex::default() })
     }
 
-    /// Keeps the files up to date, for as long as it runs.
+    /// Saves the position after each metadata change, and flushes it within [`FLUSH_INTERVAL`]. Never returns.
     pub async fn keep_saved(self: Arc<Self>) {
         let mut images = self.metadata_publisher.watch_image();
         loop {
-            let sync_due = Instant::now() + FLUSH_INTERVAL;
-            let mut must_sync = false;
-            while !must_sync {
+            let flush_deadline = Instant::now() + FLUSH_INTERVAL;
+            let mut must_flush = false;
+            while !must_flush {
+                // Mark the current image as seen, so that `next_change` waits for a newer one.
                 drop(images.borrow_and_update());
                 self.save(false).await;
                 tokio::select! {
                     biased;
-                    () = sleep_until(sync_due) => must_sync = true,
+                    () = sleep_until(flush_deadline) => must_flush = true,
                     () = images.next_change() => {}
                 }
             }
@@ -104,15 +109,16 @@ impl MetadataPositionFiles {
         }
     }
 
-    /// A directory that cannot be written keeps an older position. It is for the logs in it to report the fault.
-    pub async fn save(self: &Arc<Self>, with_sync: bool) {
+    /// Writes the current position to each file. A directory that cannot be written keeps its older position; reporting
+    /// the disk fault is left to the logs in it.
+    pub async fn save(self: &Arc<Self>, flush: bool) {
         let files = self.clone();
         let save = move || {
             let _writing = files.write_lock.lock();
             let Some(AppliedMetadata::Position(position)) = files.metadata_publisher.applied_metadata() else { return };
             for path in &files.paths {
-                if let Err(error) = write_position(&*files.host.disk, path, position, with_sync) {
-                    tracing::debug!("the metadata's position is not saved: {error}");
+                if let Err(error) = write_position(&*files.host.disk, path, position, flush) {
+                    tracing::debug!("could not save the metadata position: {error}");
                 }
             }
         };
@@ -120,15 +126,10 @@ impl MetadataPositionFiles {
     }
 }
 
-fn write_position(
-    disk: &(dyn Disk + 'static),
-    path: &Path,
-    position: MetadataPosition,
-    with_sync: bool,
-) -> DiskResult<()> {
+fn write_position(disk: &(dyn Disk + 'static), path: &Path, position: MetadataPosition, flush: bool) -> DiskResult<()> {
     let file = disk.open(path, OpenMode::CreateIfMissing).during("open", path)?;
     file.write_all_at(&mut [IoSlice::new(&encode(position))], 0).during("write", path)?;
-    if with_sync {
+    if flush {
         file.fsync().during("sync", path)?;
         disk.fsync_parent(path)?;
     }

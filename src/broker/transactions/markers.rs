@@ -1,4 +1,4 @@
-//! Getting a decided transaction's marker into each of its partitions.
+//! Writes the commit or abort marker of a decided transaction to each of its partitions.
 
 use floodmark_coordinator::{TopicPartition, TransactionDecision};
 use floodmark_host::Bug;
@@ -16,6 +16,7 @@ use super::TransactionRequest;
 use crate::broker::Broker;
 use crate::topics::{find_partition, find_topic};
 
+/// A coordinator's request that a partition's leader write a marker.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WriteMarkerRequest {
     partition: PartitionId,
@@ -24,15 +25,19 @@ pub struct WriteMarkerRequest {
 }
 
 impl Broker {
+    /// Delivers the markers of each decision that this broker's coordinator makes. Decisions are handled concurrently.
     pub async fn run_marker_sender(&self, mut decisions: mpsc::UnboundedReceiver<TransactionDecision>) {
-        let carry_out = |decision: TransactionDecision| async move {
+        let complete = |decision: TransactionDecision| async move {
             let deliveries = decision.partitions.iter().map(|partition| self.deliver_marker(&decision, partition));
-            self.transaction_coordinator.complete_decision(&decision, async { drop(join_all(deliveries).await) }).await;
+            let write_markers = async {
+                join_all(deliveries).await;
+            };
+            self.transaction_coordinator.complete_decision(&decision, write_markers).await;
         };
-        poll_fn(|context| decisions.poll_recv(context)).for_each_concurrent(None, carry_out).await;
+        poll_fn(|context| decisions.poll_recv(context)).for_each_concurrent(None, complete).await;
     }
 
-    /// Returns once the marker is committed, or can never be.
+    /// Sends a marker to one partition's leader, and retries until the marker is committed or can never be.
     async fn deliver_marker(&self, decision: &TransactionDecision, TopicPartition { topic, index }: &TopicPartition) {
         let is_commit = decision.marker.result == TransactionResult::Commit;
         if self.host.planted_bugs().has(Bug::DropsMarkers) && is_commit && self.host.random().is_multiple_of(16) {
@@ -40,19 +45,16 @@ impl Broker {
         }
         let attempt = || async {
             let found = find_topic(&self.replicas.image(), topic).and_then(|topic| find_partition(topic, *index));
-            let (Ok(partition), TransactionDecision { marker, revision: turn, .. }) = (found, decision) else {
-                return Some(());
+            // A deleted partition needs no marker.
+            let Ok(partition) = found else { return Some(()) };
+            let build_request = |leader_epoch| {
+                let guard = VerificationGuard { leader_epoch, revision: decision.revision };
+                TransactionRequest::WriteMarker(WriteMarkerRequest { partition, marker: decision.marker, guard })
             };
-            let errand = |leader_epoch| {
-                TransactionRequest::WriteMarker(WriteMarkerRequest {
-                    partition,
-                    marker: *marker,
-                    guard: VerificationGuard { leader_epoch, revision: *turn },
-                })
-            };
-            match self.send_to_leader(partition, errand).await {
+            match self.send_to_leader(partition, build_request).await {
                 Ok(_) => Some(()),
-                // Only a coordinator that has lost records can be behind a partition.
+                // The partition has seen a later producer epoch than the coordinator, which is possible only if the
+                // coordinator has lost records. Retrying cannot help.
                 Err(error) if error.code() == ErrorCode::InvalidProducerEpoch => {
                     tracing::warn!(
                         "{topic}-{index} has seen a later epoch of {:?}, and gets no marker",
@@ -66,29 +68,30 @@ impl Broker {
         self.retry_with_backoff(attempt).await;
     }
 
-    /// As the partition's leader.
+    /// Handles a [`WriteMarkerRequest`] on the partition's leader.
     pub(super) async fn handle_write_marker(
         &self,
-        WriteMarkerRequest { partition, marker, guard: warrant }: WriteMarkerRequest,
+        WriteMarkerRequest { partition, marker, guard }: WriteMarkerRequest,
     ) -> Result<(), ErrorCode> {
         let is_behind = |image: &MetadataImage| {
-            image.partition(partition).is_none_or(|known| known.leader_epoch < warrant.leader_epoch)
+            image.partition(partition).is_none_or(|known| known.leader_epoch < guard.leader_epoch)
         };
         self.wait_for_metadata(is_behind).await;
-        self.write_marker(partition, marker, Some(warrant)).await
+        self.write_marker(partition, marker, Some(guard)).await
     }
 
-    /// Waits for it to be committed.
+    /// Appends a marker to a partition that this broker leads, and waits for it to be committed. A marker for the
+    /// offsets topic goes through the group coordinator, which must apply it to its pending offsets.
     pub async fn write_marker(
         &self,
         partition: PartitionId,
         marker: TransactionMarker,
-        warrant: Option<VerificationGuard>,
+        guard: Option<VerificationGuard>,
     ) -> Result<(), ErrorCode> {
         let replica = self.replicas.get(partition).ok_or(ErrorCode::NotLeaderOrFollower)?;
         let commit = match &*replica.name().topic {
-            OFFSETS_TOPIC => self.group_coordinator.append_marker(partition, marker, warrant).await?,
-            _ => replica.append_marker(marker, None, warrant)?,
+            OFFSETS_TOPIC => self.group_coordinator.append_marker(partition, marker, guard).await?,
+            _ => replica.append_marker(marker, None, guard)?,
         };
         commit.wait().await
     }

@@ -1,5 +1,6 @@
-//! What transactions need between brokers: a leader asks a coordinator whether one may write, and a coordinator has
-//! leaders write its markers. Each errand goes to whoever leads some partition, which may be this broker.
+//! The requests that transactions need between brokers. A partition's leader asks a coordinator whether a producer may
+//! write ([`verification`]), and a coordinator asks leaders to write its markers ([`markers`]). Each request goes to
+//! the leader of some partition, which may be this broker.
 
 mod markers;
 mod verification;
@@ -23,63 +24,71 @@ use crate::broker::Broker;
 const INITIAL_BACKOFF: Duration = Duration::from_millis(5);
 const MAX_BACKOFF: Duration = Duration::from_millis(200);
 
+/// A request on the transactions channel between brokers.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum TransactionRequest {
     VerifyPartitions(VerifyPartitionsRequest),
     WriteMarker(WriteMarkerRequest),
 }
 
-/// An admission for the one kind, and none for the other.
+/// On success, `Some` for a `VerifyPartitions` request and `None` for a `WriteMarker` request.
 pub type TransactionResponse = Result<Option<PartitionVerification>, ApiError>;
 
 impl Broker {
+    /// Serves another broker's connection on the transactions channel.
     pub async fn serve_transaction_requests(&self, connection: PeerConnection) -> Result<Infallible, PeerError> {
-        serve_multiplexed(connection, |errand| self.handle_transaction_request(errand)).await
+        serve_multiplexed(connection, |request| self.handle_transaction_request(request)).await
     }
 
-    async fn handle_transaction_request(&self, errand: TransactionRequest) -> TransactionResponse {
+    async fn handle_transaction_request(&self, request: TransactionRequest) -> TransactionResponse {
         let run = async {
-            match errand {
-                TransactionRequest::VerifyPartitions(admit) => self.handle_verify_partitions(admit).await.map(Some),
-                TransactionRequest::WriteMarker(mark) => self.handle_write_marker(mark).await.map(|()| None),
+            match request {
+                TransactionRequest::VerifyPartitions(request) => self.handle_verify_partitions(request).await.map(Some),
+                TransactionRequest::WriteMarker(request) => self.handle_write_marker(request).await.map(|()| None),
             }
         };
         Ok(timeout(self.config.timeouts.failover_timeout(), run).await.unwrap_or(Err(ErrorCode::RequestTimedOut))?)
     }
 
-    /// One attempt, which ends early if `partition` gets another leader.
+    /// Sends one request to the leader of `partition`, or handles it here if this broker leads. `build_request` is
+    /// given the leader's epoch. The attempt fails early if that epoch ends.
     async fn send_to_leader(
         &self,
         partition: PartitionId,
-        errand: impl FnOnce(LeaderEpoch) -> TransactionRequest,
+        build_request: impl FnOnce(LeaderEpoch) -> TransactionRequest,
     ) -> TransactionResponse {
-        let (image, mut images) = (self.replicas.image(), self.replicas.watch_image());
+        let image = self.replicas.image();
+        let mut images = self.replicas.watch_image();
         let current = image.partition(partition).ok_or(ErrorCode::UnknownTopicOrPartition)?;
-        let (leader, epoch) = (current.leader.ok_or(ErrorCode::LeaderNotAvailable)?, current.leader_epoch);
+        let leader = current.leader.ok_or(ErrorCode::LeaderNotAvailable)?;
+        let epoch = current.leader_epoch;
         if leader == self.id {
-            return self.handle_transaction_request(errand(epoch)).await;
+            return self.handle_transaction_request(build_request(epoch)).await;
         }
         let address = image.broker(leader).and_then(|broker| broker.endpoints.get(&self.config.listeners.inter_broker));
-        let has_moved = |image: &MetadataImage| image.partition(partition).is_none_or(|now| now.leader_epoch != epoch);
+        let address = address.ok_or(ErrorCode::ListenerNotFound)?;
+        let has_new_leader =
+            |image: &MetadataImage| image.partition(partition).is_none_or(|now| now.leader_epoch != epoch);
         tokio::select! {
             biased;
-            report = self.transaction_exchange.call(address.ok_or(ErrorCode::ListenerNotFound)?, errand(epoch)) => {
-                report.ok_or(ErrorCode::NetworkException)?
+            response = self.transaction_exchange.call(address, build_request(epoch)) => {
+                response.ok_or(ErrorCode::NetworkException)?
             }
-            () = images.wait_until(|image| has_moved(image)) => Err(ErrorCode::NotLeaderOrFollower.into()),
+            () = images.wait_until(|image| has_new_leader(image)) => Err(ErrorCode::NotLeaderOrFollower.into()),
         }
     }
 
-    /// Repeats `attempt` until it gives something. News from the controller cuts a pause short.
+    /// Repeats `attempt`, with exponential backoff, until it returns `Some`. A metadata change ends a backoff early.
     async fn retry_with_backoff<T, F: Future<Output = Option<T>>>(&self, attempt: impl Fn() -> F) -> T {
-        let mut pause = INITIAL_BACKOFF;
+        let mut backoff = INITIAL_BACKOFF;
         loop {
             let version = self.replicas.image().version;
             if let Some(outcome) = attempt().await {
                 return outcome;
             }
-            let _ = timeout(pause, self.replicas.watch_image().wait_until(|image| image.version > version)).await;
-            pause = MAX_BACKOFF.min(2 * pause);
+            // A timeout only means that the backoff has run its full length.
+            let _ = timeout(backoff, self.replicas.watch_image().wait_until(|image| image.version > version)).await;
+            backoff = MAX_BACKOFF.min(2 * backoff);
         }
     }
 }

@@ -1,5 +1,5 @@
-//! Fetch, for consumers; followers have a protocol of their own. v7 adds sessions, v11 allows reading from a follower,
-//! v13 names topics by id, and v16 adds leader hints.
+//! Fetch, for consumers only: followers use the protocol between nodes. v7 adds sessions, v11 allows reading from a
+//! follower, v13 names topics by id, and v16 adds leader hints.
 
 mod response;
 mod session;
@@ -22,143 +22,167 @@ use super::{PendingResponse, RequestContext};
 use crate::failover::is_client_epoch_ahead;
 use crate::topics::TopicRef;
 
-/// What one partition has to say.
+/// The result of reading one partition.
 struct PartitionRead {
     key: FetchKey,
+    /// `None` if the topic was not found or the caller may not read it.
     partition: Option<PartitionId>,
     result: Result<ConsumerFetchResult, ErrorCode>,
 }
 
-/// What holds for every partition of a request.
+/// The options that apply to every partition of a request.
 #[derive(Clone, Copy)]
 struct ReadOptions<'a> {
     isolation: IsolationLevel,
+    /// The consumer's rack, if it gave one and rack-aware fetching is enabled.
     rack: Option<&'a str>,
-    /// It is served as any consumer is, and needs a broker's permission as well.
+    /// Whether the request claims to come from a replica. It is served like any consumer's, but also needs the
+    /// ClusterAction permission.
     has_replica_id: bool,
 }
 
-pub fn serve(call: RequestContext<'_>, body: Bytes) -> PendingResponse<'_> {
+/// Reads the session's partitions, again and again, until there is enough data or the request's `max_wait_ms` has
+/// passed.
+pub fn serve(context: RequestContext<'_>, body: Bytes) -> PendingResponse<'_> {
     Box::pin(async move {
-        let request: FetchRequest = decode_request(body, call.header.version)?;
-        call.broker.wait_for_metadata(|image| has_leader_epoch_ahead(&call, image, &request)).await;
+        let request: FetchRequest = decode_request(body, context.header.version)?;
+        context.broker.wait_for_metadata(|image| has_leader_epoch_ahead(&context, image, &request)).await;
         let isolation = IsolationLevel::from_wire(request.isolation_level);
-        let reply = response::FetchResponseEncoder {
-            context: &call,
+        let encoder = response::FetchResponseEncoder {
+            context: &context,
             lists_aborted_transactions: isolation == IsolationLevel::ReadCommitted,
         };
-        let sessions = &call.broker.fetch_sessions;
-        let mut session = match sessions.check_out(&request, &call) {
+        let sessions = &context.broker.fetch_sessions;
+        let mut session = match sessions.check_out(&request, &context) {
             Ok(session) => session,
-            Err(error) => return Ok(reply.encode(Err(error), Vec::new())),
+            Err(error) => return Ok(encoder.encode(Err(error), Vec::new())),
         };
-        let Some(allowance) = call.quotas.fetch_allowance() else {
-            return Ok(reply.encode(Ok(sessions.check_in_throttled(session, &call)), Vec::new()));
+        let Some(allowance) = context.quotas.fetch_allowance() else {
+            return Ok(encoder.encode(Ok(sessions.check_in_throttled(session, &context)), Vec::new()));
         };
-        let max_bytes = (request.max_bytes.max(0) as usize).min(call.broker.config.max_fetch_bytes).min(allowance);
+        let max_bytes = (request.max_bytes.max(0) as usize).min(context.broker.config.max_fetch_bytes).min(allowance);
         let min_bytes = (request.min_bytes.max(0) as usize).min(max_bytes.max(1));
         let deadline =
-            Instant::now() + duration_from_millis(request.max_wait_ms).min(call.broker.config.connections.max_idle);
-        let waker = session.changed_partitions.clone();
-        let rack = Some(&*request.rack_id).filter(|rack| call.broker.config.rack_aware_fetch && !rack.is_empty());
-        let reading = ReadOptions {
+            Instant::now() + duration_from_millis(request.max_wait_ms).min(context.broker.config.connections.max_idle);
+        let changed_partitions = session.changed_partitions.clone();
+        let rack = Some(&*request.rack_id).filter(|rack| context.broker.config.rack_aware_fetch && !rack.is_empty());
+        let options = ReadOptions {
             isolation,
             rack,
             has_replica_id: request.replica_id.0 >= 0 || request.replica_state.replica_id.0 >= 0,
         };
-        let mut answers = loop {
-            let answers = read_queued_partitions(&call, &mut session, max_bytes, reading).await;
-            if session.is_empty() || is_fetch_satisfied(&answers, min_bytes) || deadline <= Instant::now() {
-                break answers;
+        let mut reads = loop {
+            let reads = read_queued_partitions(&context, &mut session, max_bytes, options).await;
+            if session.is_empty() || is_fetch_satisfied(&reads, min_bytes) || deadline <= Instant::now() {
+                break reads;
             }
-            // They are read again, so that a long wait holds neither records nor files.
-            drop(answers);
-            let _ = timeout_at(deadline, waker.wait()).await;
+            // Drop the results and read again afterwards, so that a long wait holds neither records nor open files.
+            drop(reads);
+            // Whether a partition changes or the wait times out, the next step is to read once more.
+            let _ = timeout_at(deadline, changed_partitions.wait()).await;
         };
-        session.record_response(&mut answers);
-        let id = sessions.check_in(session, &call);
-        Ok(reply.encode(Ok(id), answers))
+        session.record_response(&mut reads);
+        let session_id = sessions.check_in(session, &context);
+        Ok(encoder.encode(Ok(session_id), reads))
     })
 }
 
-fn has_leader_epoch_ahead(call: &RequestContext<'_>, image: &MetadataImage, request: &FetchRequest) -> bool {
-    request.topics.iter().any(|asked| {
-        let topic = TopicRef::new(&asked.topic, asked.topic_id, call.header.version >= 13).find(image);
+/// Whether the request names a leader epoch that `image` does not have yet, in a topic that the caller may read.
+fn has_leader_epoch_ahead(context: &RequestContext<'_>, image: &MetadataImage, request: &FetchRequest) -> bool {
+    request.topics.iter().any(|requested| {
+        let topic = TopicRef::new(&requested.topic, requested.topic_id, context.header.version >= 13).find(image);
         let topic = topic
             .ok()
-            .filter(|topic| call.is_allowed(Operation::Read, Resource::Topic(&topic.name)))
+            .filter(|topic| context.is_allowed(Operation::Read, Resource::Topic(&topic.name)))
             .ok_or(ErrorCode::UnknownTopicId);
-        asked
+        requested
             .partitions
             .iter()
-            .any(|asked| is_client_epoch_ahead(image, topic, asked.partition, asked.current_leader_epoch))
+            .any(|requested| is_client_epoch_ahead(image, topic, requested.partition, requested.current_leader_epoch))
     })
 }
 
+/// Reads each partition in the session's queue, up to `bytes_left` in total. Returns the results that the client may
+/// need.
 async fn read_queued_partitions(
-    call: &RequestContext<'_>,
+    context: &RequestContext<'_>,
     session: &mut FetchSession,
     mut bytes_left: usize,
-    ReadOptions { isolation, rack, has_replica_id: is_as_broker }: ReadOptions<'_>,
+    ReadOptions { isolation, rack, has_replica_id }: ReadOptions<'_>,
 ) -> Vec<PartitionRead> {
-    let (image, mut answers, mut has_records) = (call.broker.replicas.image(), Vec::new(), false);
-    let mut setbacks = BTreeSet::new();
-    let is_near = |id| {
-        BrokerEndpoint::of_active_broker(&image, id, &call.client.listener)
-            .is_some_and(|near| near.broker.rack.as_deref() == rack)
+    let image = context.broker.replicas.image();
+    let mut reads = Vec::new();
+    let mut has_records = false;
+    let mut rewinding_partitions = BTreeSet::new();
+    let is_in_client_rack = |id| {
+        BrokerEndpoint::of_active_broker(&image, id, &context.client.listener)
+            .is_some_and(|endpoint| endpoint.broker.rack.as_deref() == rack)
     };
-    for (key, from) in session.partitions_to_read() {
-        let topic = match is_as_broker {
-            true if call.authorize(Operation::ClusterAction, Resource::Cluster).is_err() => {
-                Err(ErrorCode::TopicAuthorizationFailed)
-            }
-            _ => call.authorized_topic(Operation::Read, &key.topic, &image),
+    for (key, fetch) in session.partitions_to_read() {
+        let lacks_permission =
+            has_replica_id && context.authorize(Operation::ClusterAction, Resource::Cluster).is_err();
+        let topic = if lacks_permission {
+            Err(ErrorCode::TopicAuthorizationFailed)
+        } else {
+            context.authorized_topic(Operation::Read, &key.topic, &image)
         };
-        let replica = topic.and_then(|topic| call.broker.find_replica(topic, key.index));
+        let replica = topic.and_then(|topic| context.broker.find_replica(topic, key.index));
         let partition = topic.ok().map(|topic| PartitionId::new(topic.id, key.index));
-        // The first batch of a reply may break every limit, or a consumer could be stuck behind it for good.
-        let from =
-            ConsumerFetch { max_bytes: from.max_bytes.min(bytes_left), at_least_one: !has_records, isolation, ..from };
+        // The first batch of a response may exceed every limit. Otherwise a consumer could be stuck behind a large
+        // batch for ever.
+        let fetch = ConsumerFetch {
+            max_bytes: fetch.max_bytes.min(bytes_left),
+            at_least_one: !has_records,
+            isolation,
+            ..fetch
+        };
         let result = match &replica {
-            Ok(replica) => match rack.and_then(|_| replica.redirect_to_follower(from, is_near)) {
+            Ok(replica) => match rack.and_then(|_| replica.redirect_to_follower(fetch, is_in_client_rack)) {
                 Some(redirection) => Ok(redirection),
-                None => replica.fetch(from, &session.changed_partitions).await,
+                None => replica.fetch(fetch, &session.changed_partitions).await,
             },
             Err(error) => Err(*error),
         };
-        let is_setback = match &result {
-            Ok(consumed) => consumed.diverges_at.is_some(),
-            Err(ErrorCode::OffsetOutOfRange) => replica.is_ok_and(|replica| replica.log_start() <= from.offset),
+        let rewinds_consumer = match &result {
+            Ok(result) => result.diverges_at.is_some(),
+            Err(ErrorCode::OffsetOutOfRange) => replica.is_ok_and(|replica| replica.log_start() <= fetch.offset),
             Err(_) => false,
         };
-        setbacks.extend(partition.filter(|_| is_setback));
-        let answer = PartitionRead { key, partition, result };
-        bytes_left = bytes_left.saturating_sub(answer.record_bytes());
-        has_records |= answer.record_bytes() > 0;
-        if session.record_read(&answer) {
-            answers.push(answer);
+        if rewinds_consumer && let Some(partition) = partition {
+            rewinding_partitions.insert(partition);
+        }
+        let read = PartitionRead { key, partition, result };
+        bytes_left = bytes_left.saturating_sub(read.record_bytes());
+        has_records |= read.record_bytes() > 0;
+        if session.record_read(&read) {
+            reads.push(read);
         }
     }
-    // A client that is told that it has read past the end goes back, so only a leader with no successor may say so.
-    let unconfirmed = call.broker.replicas.unconfirmed_leaderships(setbacks).await;
-    for answer in answers.iter_mut().filter(|answer| answer.partition.is_some_and(|id| unconfirmed.contains(&id))) {
-        answer.result = Err(ErrorCode::NotLeaderOrFollower);
+    // A consumer that is told that it is past the end of the log resets its position. A deposed leader may simply lack
+    // the newest records, so only a leader that passes a leadership check may say so.
+    let unconfirmed = context.broker.replicas.unconfirmed_leaderships(rewinding_partitions).await;
+    for read in reads.iter_mut().filter(|read| read.partition.is_some_and(|id| unconfirmed.contains(&id))) {
+        read.result = Err(ErrorCode::NotLeaderOrFollower);
     }
-    answers
+    reads
 }
 
-fn is_fetch_satisfied(answers: &[PartitionRead], min_bytes: usize) -> bool {
-    answers.iter().any(PartitionRead::must_respond_now)
-        || answers.iter().map(PartitionRead::record_bytes).sum::<usize>() >= min_bytes
+fn is_fetch_satisfied(reads: &[PartitionRead], min_bytes: usize) -> bool {
+    reads.iter().any(PartitionRead::must_respond_now)
+        || reads.iter().map(PartitionRead::record_bytes).sum::<usize>() >= min_bytes
 }
 
 impl PartitionRead {
     fn record_bytes(&self) -> usize {
-        self.result.as_ref().map_or(0, |consumed| consumed.fetched.records.len())
+        self.result.as_ref().map_or(0, |result| result.fetched.records.len())
     }
 
-    /// Whether waiting could not make it any better.
+    /// Whether waiting could not improve this result: it is an error or a redirect, or a size limit has left records
+    /// unread.
     fn must_respond_now(&self) -> bool {
-        !self.result.as_ref().is_ok_and(|consumed| !consumed.redirects_client() && !consumed.fetched.has_more)
+        match &self.result {
+            Ok(result) => result.redirects_client() || result.fetched.has_more,
+            Err(_) => true,
+        }
     }
 }

@@ -1,6 +1,7 @@
-//! Fetch sessions (KIP-227). A session looks only at the partitions that have changed, on either side.
+//! Fetch sessions (KIP-227). A session reads only the partitions that have changed: either the client has sent a new
+//! position, or the replica has something new.
 //!
-//! A fetch without a session is one that lasts for a single request.
+//! A fetch without a session is treated as a session that lasts for a single request.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -21,50 +22,59 @@ use crate::topics::TopicRef;
 const NO_SESSION: i32 = 0;
 const INITIAL_EPOCH: i32 = 0;
 const FINAL_EPOCH: i32 = -1;
-/// When every slot is taken, a session that has been unused this long gives way to a new one.
+/// When every slot is taken, a session that has been unused for this long is evicted to make space for a new one.
 const EVICTABLE_AFTER: Duration = Duration::from_secs(120);
-/// A session that names this many more partitions than the cluster has is not worth its memory.
+/// A session is not cached if it names more partitions than the cluster has, plus this many. This bounds its memory.
 const MAX_UNKNOWN_PARTITIONS: usize = 1000;
 
+/// A broker's cache of fetch sessions, by session id.
 pub struct FetchSessions {
     max_sessions: usize,
     slots: Mutex<BTreeMap<i32, SessionSlot>>,
 }
 
+/// A session's entry in the cache. It stays there while the session is checked out, to reserve the id.
 struct SessionSlot {
-    /// `None` while a request has it.
+    /// `None` while a request has the session checked out.
     session: Option<FetchSession>,
     last_used: Instant,
-    /// Nobody else can use it or end it.
+    /// The only principal that can use or close the session.
     owner: Principal,
 }
 
+/// A partition as the client names it. It may not exist.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FetchKey {
     pub topic: TopicRef,
     pub index: i32,
 }
 
+/// The partitions that one consumer fetches, and what it was last told about each.
 #[derive(Default)]
 pub struct FetchSession {
+    /// Replicas mark their partition here when they change, which also wakes a waiting fetch.
     pub changed_partitions: Arc<ChangeSet>,
     id: i32,
-    /// Of the request that is being served.
+    /// The session epoch of the request that is being served, or of the last one.
     epoch: i32,
     uses_topic_ids: bool,
-    /// Whether it names a topic that cannot exist, which is not worth its memory either.
+    /// Whether the session names a topic that is too long to exist. Such a session is not cached, to bound its memory.
     has_overlong_topic_name: bool,
     partitions: BTreeMap<FetchKey, CachedPartition>,
+    /// Maps the ids in `changed_partitions` back to keys, for the partitions that were read successfully.
     watched_keys: BTreeMap<PartitionId, FetchKey>,
-    /// The entries to read, by turn. One that returns records goes to the back, so that none is starved.
+    /// The partitions to read, by queue position. One that returns records goes to the back, so that none is starved.
     read_queue: BTreeMap<u64, FetchKey>,
     last_queue_position: u64,
 }
 
+/// One partition of a session.
 struct CachedPartition {
-    from: ConsumerFetch,
+    /// The position and limits that the client last sent.
+    fetch: ConsumerFetch,
+    /// The partition's key in `read_queue`, while it is queued.
     queue_position: Option<u64>,
-    /// The bounds that the client last heard.
+    /// The [`reported_offsets`] that the client was last sent.
     last_sent_offsets: Option<[Offset; 3]>,
 }
 
@@ -73,23 +83,26 @@ impl FetchSessions {
         Self { max_sessions, slots: Mutex::default() }
     }
 
-    /// The session that `request` opens or continues, brought up to date with it.
+    /// Takes the session that `request` continues out of the cache, or makes a new one, and applies the request's added
+    /// and forgotten partitions to it.
     pub(super) fn check_out(
         &self,
         request: &FetchRequest,
-        call: &RequestContext<'_>,
+        context: &RequestContext<'_>,
     ) -> Result<FetchSession, ErrorCode> {
-        let (version, is_by_id) = (call.header.version, call.header.version >= 13);
-        let is_own = |slot: &SessionSlot| slot.owner == call.client.caller.principal;
+        let version = context.header.version;
+        let uses_topic_ids = context.header.version >= 13;
+        let is_own = |slot: &SessionSlot| slot.owner == context.client.caller.principal;
         let mut session = match request.session_epoch {
             epoch @ (INITIAL_EPOCH | FINAL_EPOCH) => {
+                // Both epochs close the session that the request names.
                 if request.session_id != NO_SESSION {
-                    self.slots
-                        .lock()
-                        .extract_if(request.session_id..=request.session_id, |_, slot| is_own(slot))
-                        .for_each(drop);
+                    let mut slots = self.slots.lock();
+                    if slots.get(&request.session_id).is_some_and(is_own) {
+                        slots.remove(&request.session_id);
+                    }
                 }
-                FetchSession { epoch, uses_topic_ids: is_by_id, ..FetchSession::default() }
+                FetchSession { epoch, uses_topic_ids, ..FetchSession::default() }
             }
             epoch => {
                 let mut slots = self.slots.lock();
@@ -97,18 +110,19 @@ impl FetchSessions {
                     .get_mut(&request.session_id)
                     .filter(|slot| is_own(slot))
                     .ok_or(ErrorCode::FetchSessionIdNotFound)?;
-                if slot.session.as_ref().is_some_and(|session| session.uses_topic_ids != is_by_id) {
+                if slot.session.as_ref().is_some_and(|session| session.uses_topic_ids != uses_topic_ids) {
                     return Err(ErrorCode::FetchSessionTopicIdError);
                 }
-                let follows = |session: &mut FetchSession| session.epoch.checked_add(1).unwrap_or(1) == epoch;
-                FetchSession { epoch, ..slot.session.take_if(follows).ok_or(ErrorCode::InvalidFetchSessionEpoch)? }
+                let is_next_epoch = |session: &mut FetchSession| session.epoch.checked_add(1).unwrap_or(1) == epoch;
+                let session = slot.session.take_if(is_next_epoch).ok_or(ErrorCode::InvalidFetchSessionEpoch)?;
+                FetchSession { epoch, ..session }
             }
         };
         for topic in &request.topics {
-            let named = TopicRef::new(&topic.topic, topic.topic_id, is_by_id);
+            let topic_ref = TopicRef::new(&topic.topic, topic.topic_id, uses_topic_ids);
             session.has_overlong_topic_name |= topic.topic.len() > MAX_TOPIC_NAME_LENGTH;
             for partition in &topic.partitions {
-                let from = ConsumerFetch {
+                let fetch = ConsumerFetch {
                     offset: Offset(partition.fetch_offset),
                     isolation: IsolationLevel::default(),
                     leader_epoch: LeaderEpoch::from_wire(partition.current_leader_epoch),
@@ -117,18 +131,16 @@ impl FetchSessions {
                     at_least_one: false,
                     allow_follower: version >= 11,
                 };
-                let key = FetchKey { topic: named.clone(), index: partition.partition };
-                session
-                    .partitions
-                    .entry(key.clone())
-                    .or_insert(CachedPartition { from, queue_position: None, last_sent_offsets: None })
-                    .from = from;
+                let key = FetchKey { topic: topic_ref.clone(), index: partition.partition };
+                let unread = CachedPartition { fetch, queue_position: None, last_sent_offsets: None };
+                let cached = session.partitions.entry(key.clone()).or_insert(unread);
+                cached.fetch = fetch;
                 session.enqueue(key);
             }
         }
         for topic in &request.forgotten_topics_data {
-            let named = TopicRef::new(&topic.topic, topic.topic_id, is_by_id);
-            for key in topic.partitions.iter().map(|&index| FetchKey { topic: named.clone(), index }) {
+            let topic_ref = TopicRef::new(&topic.topic, topic.topic_id, uses_topic_ids);
+            for key in topic.partitions.iter().map(|&index| FetchKey { topic: topic_ref.clone(), index }) {
                 session.dequeue(&key);
                 session.partitions.remove(&key);
             }
@@ -136,19 +148,22 @@ impl FetchSessions {
         Ok(session)
     }
 
-    /// For a reply that a quota has left empty. A client takes no session from such a one.
-    pub(super) fn check_in_throttled(&self, session: FetchSession, call: &RequestContext<'_>) -> i32 {
-        if session.epoch == INITIAL_EPOCH { NO_SESSION } else { self.check_in(session, call) }
+    /// Checks in a session whose response a quota has left empty. A new session is dropped, because clients do not
+    /// adopt a session id from such a response.
+    pub(super) fn check_in_throttled(&self, session: FetchSession, context: &RequestContext<'_>) -> i32 {
+        if session.epoch == INITIAL_EPOCH { NO_SESSION } else { self.check_in(session, context) }
     }
 
-    /// Keeps the session if it is wanted and there is room. Returns the id that the client should use next.
-    pub(super) fn check_in(&self, mut session: FetchSession, call: &RequestContext<'_>) -> i32 {
+    /// Puts the session back in the cache, if the client wants it kept and there is space. Returns the session id that
+    /// the client should use next.
+    pub(super) fn check_in(&self, mut session: FetchSession, context: &RequestContext<'_>) -> i32 {
         if session.epoch == FINAL_EPOCH {
             return NO_SESSION;
         }
-        let max_entries = call.broker.replicas.image().partition_count() + MAX_UNKNOWN_PARTITIONS;
-        let (mut slots, now) = (self.slots.lock(), Instant::now());
-        if session.is_empty() || session.has_overlong_topic_name || session.partitions.len() > max_entries {
+        let max_partitions = context.broker.replicas.image().partition_count() + MAX_UNKNOWN_PARTITIONS;
+        let mut slots = self.slots.lock();
+        let now = Instant::now();
+        if session.is_empty() || session.has_overlong_topic_name || session.partitions.len() > max_partitions {
             slots.remove(&session.id);
             return NO_SESSION;
         }
@@ -160,15 +175,16 @@ impl FetchSessions {
                 return NO_SESSION;
             }
             while session.id == NO_SESSION || slots.contains_key(&session.id) {
-                session.id = (call.broker.host.random() >> 33) as i32;
+                session.id = (context.broker.host.random() >> 33) as i32;
             }
         } else if !slots.contains_key(&session.id) {
+            // The session was closed or evicted while this request had it.
             return NO_SESSION;
         }
         let id = session.id;
         slots.insert(
             id,
-            SessionSlot { session: Some(session), last_used: now, owner: call.client.caller.principal.clone() },
+            SessionSlot { session: Some(session), last_used: now, owner: context.client.caller.principal.clone() },
         );
         id
     }
@@ -179,51 +195,53 @@ impl FetchSession {
         self.partitions.is_empty()
     }
 
-    /// What to read now, in turn.
+    /// Queues the partitions that have changed, and returns everything in the queue, in order.
     pub(super) fn partitions_to_read(&mut self) -> Vec<(FetchKey, ConsumerFetch)> {
         for partition in self.changed_partitions.take() {
             if let Some(key) = self.watched_keys.remove(&partition) {
                 self.enqueue(key);
             }
         }
-        self.read_queue.values().filter_map(|key| Some((key.clone(), self.partitions.get(key)?.from))).collect()
+        self.read_queue.values().filter_map(|key| Some((key.clone(), self.partitions.get(key)?.fetch))).collect()
     }
 
-    /// Returns whether `answer` may be of use to the client. If not, its partition rests until it changes.
-    pub(super) fn record_read(&mut self, answer: &PartitionRead) -> bool {
-        if let (Some(partition), Ok(_)) = (answer.partition, &answer.result) {
-            self.watched_keys.insert(partition, answer.key.clone());
+    /// Returns whether the client may need `read`. If not, the partition leaves the queue until it changes.
+    pub(super) fn record_read(&mut self, read: &PartitionRead) -> bool {
+        if let Some(partition) = read.partition
+            && read.result.is_ok()
+        {
+            self.watched_keys.insert(partition, read.key.clone());
         }
-        let is_of_use = answer.must_respond_now() || answer.record_bytes() > 0 || self.has_changed_for_client(answer);
-        if !is_of_use {
-            self.dequeue(&answer.key);
+        let is_useful = read.must_respond_now() || read.record_bytes() > 0 || self.has_changed_for_client(read);
+        if !is_useful {
+            self.dequeue(&read.key);
         }
-        is_of_use
+        is_useful
     }
 
-    /// Records that `answers` are being sent, and drops from them any that the client has no need of.
-    pub(super) fn record_response(&mut self, answers: &mut Vec<PartitionRead>) {
-        answers.retain(|answer| {
-            let has_records = answer.record_bytes() > 0;
-            let is_needed = has_records || self.has_changed_for_client(answer);
-            if let Some(entry) = self.partitions.get_mut(&answer.key) {
-                entry.last_sent_offsets = answer.result.as_ref().ok().map(reported_offsets);
+    /// Records that `reads` are being sent, and removes from them any that would tell the client nothing new.
+    pub(super) fn record_response(&mut self, reads: &mut Vec<PartitionRead>) {
+        reads.retain(|read| {
+            let has_records = read.record_bytes() > 0;
+            let is_needed = has_records || self.has_changed_for_client(read);
+            if let Some(entry) = self.partitions.get_mut(&read.key) {
+                entry.last_sent_offsets = read.result.as_ref().ok().map(reported_offsets);
             }
-            if has_records || !answer.must_respond_now() {
-                self.dequeue(&answer.key);
+            if has_records || !read.must_respond_now() {
+                self.dequeue(&read.key);
             }
             if has_records {
-                self.enqueue(answer.key.clone());
+                self.enqueue(read.key.clone());
             }
             is_needed
         });
     }
 
-    fn has_changed_for_client(&self, answer: &PartitionRead) -> bool {
-        let told = self.partitions.get(&answer.key).and_then(|entry| entry.last_sent_offsets);
+    fn has_changed_for_client(&self, read: &PartitionRead) -> bool {
+        let last_sent = self.partitions.get(&read.key).and_then(|entry| entry.last_sent_offsets);
         let is_known =
-            |consumed: &ConsumerFetchResult| !consumed.redirects_client() && told == Some(reported_offsets(consumed));
-        !answer.result.as_ref().is_ok_and(is_known)
+            |result: &ConsumerFetchResult| !result.redirects_client() && last_sent == Some(reported_offsets(result));
+        !read.result.as_ref().is_ok_and(is_known)
     }
 
     fn enqueue(&mut self, key: FetchKey) {
@@ -235,12 +253,13 @@ impl FetchSession {
     }
 
     fn dequeue(&mut self, key: &FetchKey) {
-        if let Some(turn) = self.partitions.get_mut(key).and_then(|entry| entry.queue_position.take()) {
-            self.read_queue.remove(&turn);
+        if let Some(position) = self.partitions.get_mut(key).and_then(|entry| entry.queue_position.take()) {
+            self.read_queue.remove(&position);
         }
     }
 }
 
-fn reported_offsets(consumed: &ConsumerFetchResult) -> [Offset; 3] {
-    [consumed.log_start, consumed.last_stable_offset, consumed.high_watermark]
+/// The offsets that a response gives for a partition. A change in any of them is worth sending, even with no records.
+fn reported_offsets(result: &ConsumerFetchResult) -> [Offset; 3] {
+    [result.log_start, result.last_stable_offset, result.high_watermark]
 }

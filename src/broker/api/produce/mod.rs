@@ -1,5 +1,6 @@
-//! Produce. v7 allows zstd, v10 adds leader hints, v11 TRANSACTION_ABORTABLE, with v12 a write adds its partition to its
-//! transaction, and v13 names topics by id. From v9 a tagged field marks the copies of a mirror.
+//! Produce. v7 allows zstd, v10 adds leader hints, and v11 TRANSACTION_ABORTABLE. From v12 a write adds its partition
+//! to its transaction, and v13 names topics by id. From v9, Floodmark's mirror marks the batches that it copies with a
+//! tagged field.
 
 mod append;
 mod refused;
@@ -27,12 +28,13 @@ use crate::connection::CloseReason;
 use crate::topics::TopicRef;
 use crate::transactions::{TransactionalWrite, VerificationGuards};
 
-/// A batch keeps its whole request in memory for as long as it is cached, unless it is less than this part of it.
+/// A batch smaller than its request's size divided by this is copied out of the request. Otherwise it stays a slice of
+/// the request, and keeps all of it in memory for as long as the batch is cached.
 const SMALL_BATCH_DIVISOR: usize = 4;
 
-/// What a request has for one partition.
+/// The part of a request that is for one partition.
 struct PartitionWrite {
-    /// The place of its topic in the request.
+    /// The position of the partition's topic in the request, which is also its position in the response.
     topic_position: usize,
     topic_ref: TopicRef,
     topic: Result<Arc<Topic>, ErrorCode>,
@@ -40,62 +42,69 @@ struct PartitionWrite {
     records: Bytes,
     /// `None` unless the records are one whole batch.
     header: Option<BatchHeader>,
-    /// The topic that a mirror has them from.
+    /// For mirrored batches, the id of the topic that they were copied from.
     mirror_source: Option<Bytes>,
 }
 
+/// Appends the request's batches. Returns a future for the response, which waits for them to be committed, or `None`
+/// with acks=0.
 pub async fn serve(
-    call: RequestContext<'_>,
+    context: RequestContext<'_>,
     body: Bytes,
     refused: &mut RefusedBatches,
 ) -> Result<Option<PendingResponse<'static>>, CloseReason> {
     let request_bytes = body.len();
-    call.quotas.charge_produced(request_bytes);
+    context.quotas.charge_produced(request_bytes);
     let ProduceRequest { transactional_id, acks, timeout_ms, topic_data, .. } =
-        decode_request(body, call.header.version)?;
+        decode_request(body, context.header.version)?;
     let transactional_id =
-        transactional_id.filter(|id| call.authorize(Operation::Write, Resource::TransactionalId(id)).is_ok());
-    let mut reply = ProduceResponseBuilder::new(&call, &topic_data);
-    let writes = resolve_writes(&call, topic_data, request_bytes);
+        transactional_id.filter(|id| context.authorize(Operation::Write, Resource::TransactionalId(id)).is_ok());
+    let mut builder = ProduceResponseBuilder::new(&context, &topic_data);
+    let writes = resolve_writes(&context, topic_data, request_bytes);
 
-    let followed = followed_partitions(&call, &writes);
+    let followed = followed_partitions(&context, &writes);
     if !followed.is_empty() {
-        call.broker.wait_for_election(&followed).await;
+        context.broker.wait_for_election(&followed).await;
     }
-    let warrants = match &transactional_id {
-        Some(id) => Some(obtain_verification_guards(&call, id, &writes, duration_from_millis(timeout_ms)).await),
+    let guards = match &transactional_id {
+        Some(id) => Some(obtain_verification_guards(&context, id, &writes, duration_from_millis(timeout_ms)).await),
         None => None,
     };
     let mut appender = BatchAppender {
-        context: &call,
+        context: &context,
         acks,
-        verification_guards: warrants,
-        allowance: ValidationBudget::for_request(request_bytes),
+        verification_guards: guards,
+        validation_budget: ValidationBudget::for_request(request_bytes),
         refused,
     };
-    writes.into_iter().for_each(|write| reply.add(write.topic_position, appender.append(write)));
+    for write in writes {
+        let topic_position = write.topic_position;
+        builder.add(topic_position, appender.append(write));
+    }
     if acks == 0 {
-        reply.finish_without_response(&call).map(|()| None)
+        builder.finish_without_response(&context).map(|()| None)
     } else {
-        Ok(Some(reply.respond_once_committed(&call, duration_from_millis(timeout_ms))))
+        Ok(Some(builder.respond_once_committed(&context, duration_from_millis(timeout_ms))))
     }
 }
 
+/// Splits a request into one write for each partition. Each topic is looked up and authorized only once.
 fn resolve_writes(
-    call: &RequestContext<'_>,
+    context: &RequestContext<'_>,
     topics: Vec<TopicProduceData>,
     request_bytes: usize,
 ) -> Vec<PartitionWrite> {
-    let (image, mut writes) = (call.broker.replicas.image(), Vec::new());
-    for (topic_at, data) in topics.into_iter().enumerate() {
-        let named = TopicRef::new(&data.name, data.topic_id, call.header.version >= 13);
-        let topic = call.authorized_topic(Operation::Write, &named, &image);
+    let image = context.broker.replicas.image();
+    let mut writes = Vec::new();
+    for (topic_position, data) in topics.into_iter().enumerate() {
+        let topic_ref = TopicRef::new(&data.name, data.topic_id, context.header.version >= 13);
+        let topic = context.authorized_topic(Operation::Write, &topic_ref, &image);
         writes.extend(data.partition_data.into_iter().map(|mut data| {
             let records = data.records.unwrap_or_default();
             let is_small = records.len() < request_bytes / SMALL_BATCH_DIVISOR;
             PartitionWrite {
-                topic_position: topic_at,
-                topic_ref: named.clone(),
+                topic_position,
+                topic_ref: topic_ref.clone(),
                 topic: topic.cloned(),
                 partition: PartitionId::new(topic.map(|topic| topic.id).unwrap_or_default(), data.index),
                 header: BatchHeader::parse(&records).ok().filter(|header| header.size == records.len()),
@@ -107,36 +116,38 @@ fn resolve_writes(
     writes
 }
 
-/// Those that this broker does not lead, and could be about to.
-fn followed_partitions(call: &RequestContext<'_>, writes: &[PartitionWrite]) -> Vec<PartitionId> {
-    let (image, me) = (call.broker.replicas.image(), call.broker.id);
-    let is_followed =
-        |id: &PartitionId| image.partition(*id).is_some_and(|each| each.leader != Some(me) && each.is_electable(me));
+/// The partitions in `writes` that this broker does not lead but could be elected to lead.
+fn followed_partitions(context: &RequestContext<'_>, writes: &[PartitionWrite]) -> Vec<PartitionId> {
+    let image = context.broker.replicas.image();
+    let own_id = context.broker.id;
+    let is_followed = |id: &PartitionId| {
+        image.partition(*id).is_some_and(|partition| partition.leader != Some(own_id) && partition.is_electable(own_id))
+    };
     writes.iter().map(|write| write.partition).filter(is_followed).collect()
 }
 
-/// For the transactional batches, which must all be from one producer.
+/// Verifies the partitions of the request's transactional batches, which must all come from one producer.
 async fn obtain_verification_guards(
-    call: &RequestContext<'_>,
+    context: &RequestContext<'_>,
     transactional_id: &str,
     writes: &[PartitionWrite],
-    patience: Duration,
+    max_wait: Duration,
 ) -> VerificationGuards {
     let allowed = writes.iter().filter(|write| write.topic.as_ref().is_ok_and(|topic| !is_internal_topic(&topic.name)));
     let pairs = BTreeSet::from_iter(
         allowed.filter_map(|write| Some((write.header?.transactional_producer()?, write.partition))),
     );
     let (producers, partitions): (BTreeSet<_>, Vec<_>) = pairs.into_iter().unzip();
-    let (Some(&producer), 1) = (producers.first(), producers.len()) else {
+    let only_producer = producers.first().filter(|_| producers.len() == 1);
+    let Some(&producer) = only_producer else {
         return partitions.into_iter().map(|id| (id, Err(ErrorCode::InvalidProducerIdMapping))).collect();
     };
-    let (adds_partitions, knows_abortable) = (call.header.version >= 12, call.header.version >= 11);
-    let opening = TransactionalWrite {
+    let write = TransactionalWrite {
         transactional_id,
         producer,
-        adds_partitions,
-        supports_abortable_error: knows_abortable,
-        timeout: patience,
+        adds_partitions: context.header.version >= 12,
+        supports_abortable_error: context.header.version >= 11,
+        timeout: max_wait,
     };
-    call.broker.obtain_verification_guards(opening, &partitions).await
+    context.broker.obtain_verification_guards(write, &partitions).await
 }

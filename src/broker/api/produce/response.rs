@@ -1,4 +1,4 @@
-//! The reply to a Produce request, which waits for its batches to commit.
+//! The response to a Produce request, which waits for the request's batches to be committed.
 
 use std::time::Duration;
 
@@ -13,46 +13,53 @@ use crate::api::shared::{BrokerEndpoint, leader_hint};
 use crate::api::{PendingResponse, RequestContext};
 use crate::connection::CloseReason;
 
+/// Collects the outcome of each append, and turns them into the response.
 pub(super) struct ProduceResponseBuilder {
-    /// With its topics, and no partition yet.
+    /// The response with its topics, and no partitions yet.
     response: ProduceResponse,
-    /// Each with the place of its topic.
+    /// Each partition's outcome, with the position of its topic in `response`.
     outcomes: Vec<(usize, AppendOutcome)>,
 }
 
 impl ProduceResponseBuilder {
-    pub fn new(call: &RequestContext<'_>, topics: &[TopicProduceData]) -> Self {
-        // The name is copied, so that a waiting reply does not keep the request's records in memory.
+    pub fn new(context: &RequestContext<'_>, topics: &[TopicProduceData]) -> Self {
+        // The name is copied, so that a waiting response does not keep the request's records in memory.
         let topic = |data: &TopicProduceData| {
             TopicProduceResponse::default().with_name(text(&data.name)).with_topic_id(data.topic_id)
         };
         let response = ProduceResponse::default().with_responses(topics.iter().map(topic).collect());
-        Self { response: response.with_throttle_time_ms(call.quotas.throttle_ms()), outcomes: Vec::new() }
+        Self { response: response.with_throttle_time_ms(context.quotas.throttle_ms()), outcomes: Vec::new() }
     }
 
-    pub fn add(&mut self, topic_at: usize, outcome: AppendOutcome) {
-        self.outcomes.push((topic_at, outcome));
+    pub fn add(&mut self, topic_position: usize, outcome: AppendOutcome) {
+        self.outcomes.push((topic_position, outcome));
     }
 
-    /// For acks=0. Closing is the only way to tell such a client that its metadata is stale.
-    pub fn finish_without_response(self, call: &RequestContext<'_>) -> Result<(), CloseReason> {
+    /// Ends a request with acks=0. If any append failed, the connection is closed, because that is the only way to tell
+    /// such a client that its metadata is stale.
+    pub fn finish_without_response(self, context: &RequestContext<'_>) -> Result<(), CloseReason> {
         let Some(error) = self.outcomes.into_iter().find_map(|(_, outcome)| outcome.result.err()) else {
             return Ok(());
         };
-        call.record_error_metric(error.code());
+        context.record_error_metric(error.code());
         Err(CloseReason::Routine(format!("a write with acks=0 failed with {error:?}")))
     }
 
-    pub fn respond_once_committed(self, call: &RequestContext<'_>, patience: Duration) -> PendingResponse<'static> {
-        let (Self { mut response, outcomes }, deadline) = (self, Instant::now() + patience);
-        let RequestHead { api_key, version, correlation_id, .. } = call.header;
-        let (me, replicas, listener) = (call.broker.id, call.broker.replicas.clone(), call.client.listener.clone());
-        let requests = call.broker.inspector.request_metrics.clone();
+    /// Returns a future that waits for the batches to be committed, for `max_wait` at most, and encodes the response.
+    pub fn respond_once_committed(self, context: &RequestContext<'_>, max_wait: Duration) -> PendingResponse<'static> {
+        let Self { mut response, outcomes } = self;
+        let deadline = Instant::now() + max_wait;
+        let RequestHead { api_key, version, correlation_id, .. } = context.header;
+        let own_id = context.broker.id;
+        let replicas = context.broker.replicas.clone();
+        let listener = context.client.listener.clone();
+        let request_metrics = context.broker.inspector.request_metrics.clone();
         Box::pin(async move {
-            for (topic_at, AppendOutcome { partition, response: mut answer, result }) in outcomes {
+            for (topic_position, AppendOutcome { partition, response: mut partition_response, result }) in outcomes {
                 let result = match result {
                     Ok(commit) => timeout_at(deadline, commit.wait()).await.unwrap_or(Err(ErrorCode::RequestTimedOut)),
-                    // A deposed leader has not seen what its successor took, and clients treat this refusal as final.
+                    // A deposed leader has not seen the batches that its successor accepted, and clients treat this
+                    // error as fatal. So it is returned only after a leadership check.
                     Err(ErrorCode::OutOfOrderSequenceNumber)
                         if !replicas.unconfirmed_leaderships([partition]).await.is_empty() =>
                     {
@@ -61,23 +68,25 @@ impl ProduceResponseBuilder {
                     Err(error) => Err(error),
                 };
                 if let Err(error) = result {
-                    requests.record_error(api_key, error.code());
-                    answer.error_code = error.code();
+                    request_metrics.record_error(api_key, error.code());
+                    partition_response.error_code = error.code();
                     let image = replicas.image();
                     if let Some((leader, epoch)) = leader_hint(&image, partition, error, &listener)
                         && version >= 10
-                        && leader.broker.id != me
+                        && leader.broker.id != own_id
                     {
-                        answer.current_leader = add_leader_hint(leader, epoch, &mut response.node_endpoints);
+                        partition_response.current_leader =
+                            add_leader_hint(leader, epoch, &mut response.node_endpoints);
                     }
                 }
-                response.responses[topic_at].partition_responses.push(answer);
+                response.responses[topic_position].partition_responses.push(partition_response);
             }
             encode_response(&response, version, correlation_id)
         })
     }
 }
 
+/// Returns the hint for one partition, and adds the leader's address to `endpoints` unless it is already there.
 fn add_leader_hint(
     leader: BrokerEndpoint<'_>,
     epoch: LeaderEpoch,
