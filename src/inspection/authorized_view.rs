@@ -1,5 +1,5 @@
-//! The cluster at one moment, as one caller may see it. Each view takes the permissions of the Kafka request that
-//! would show the same.
+//! The cluster as one caller may see it. Each query requires the same permissions as the Kafka request that would
+//! return the same information.
 
 use std::sync::Arc;
 
@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::Inspector;
 
-/// No list is longer, however large the cluster.
+/// The most items in one page of a list, however large the cluster is.
 pub const PAGE_SIZE: usize = 50;
 
-/// Clones are cheap.
+/// One snapshot of the metadata, seen under one caller's ACLs. The other modules add its queries. It is cheap to clone.
 #[derive(Clone)]
 pub struct AuthorizedView {
     pub(crate) inspector: Arc<Inspector>,
@@ -21,6 +21,7 @@ pub struct AuthorizedView {
     pub(crate) caller: Caller,
 }
 
+/// One page of a list. Collecting an iterator into it takes the first [`PAGE_SIZE`] items.
 #[derive(Serialize, Deserialize)]
 pub struct Paged<T> {
     pub items: Vec<T>,
@@ -30,7 +31,9 @@ pub struct Paged<T> {
 impl<T> FromIterator<T> for Paged<T> {
     fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
         let mut rest = items.into_iter();
-        Self { items: rest.by_ref().take(PAGE_SIZE).collect(), has_more: rest.next().is_some() }
+        let items = rest.by_ref().take(PAGE_SIZE).collect();
+        let has_more = rest.next().is_some();
+        Self { items, has_more }
     }
 }
 
@@ -49,13 +52,14 @@ impl AuthorizedView {
         self.image.cluster_name()
     }
 
-    /// A refusal says nothing of whether the topic exists.
+    /// Looks up a topic. The permission is checked first, so that a refusal does not reveal whether the topic exists.
     pub(crate) fn topic(&self, name: &str) -> Result<Arc<Topic>, ApiError> {
         self.require_permission(Operation::Describe, Resource::Topic(name))?;
         let unknown = || ApiError::new(ErrorCode::UnknownTopicOrPartition, format!("There is no topic {name:?}."));
         self.image.topic_named(name).cloned().ok_or_else(unknown)
     }
 
+    /// The topics that the caller may describe.
     pub(crate) fn visible_topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
         self.image.topics().filter(|topic| self.may_describe_topic(topic))
     }
@@ -65,7 +69,8 @@ impl AuthorizedView {
     }
 
     pub(crate) fn is_allowed(&self, operation: Operation, resource: Resource<'_>) -> bool {
-        let (config, acls) = (&self.inspector.control.config.access, &self.image.access.acls);
+        let config = &self.inspector.control.config.access;
+        let acls = &self.image.access.acls;
         Permissions { config, acls, caller: &self.caller }.allows(operation, resource)
     }
 
@@ -78,10 +83,10 @@ impl AuthorizedView {
         }
     }
 
-    /// See [`Inspector::offload`].
+    /// Runs `work` on this view in the blocking pool. See [`Inspector::run_blocking`].
     pub async fn run_blocking<T: Send + 'static>(&self, work: impl FnOnce(&Self) -> T + Send + 'static) -> T {
-        let sight = self.clone();
-        self.inspector.run_blocking(move || work(&sight)).await
+        let view = self.clone();
+        self.inspector.run_blocking(move || work(&view)).await
     }
 }
 

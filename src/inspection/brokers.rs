@@ -1,4 +1,4 @@
-//! The brokers and the quorum.
+//! Views of the brokers, their data directories, and the controller quorum.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,29 +18,34 @@ use crate::{AuthorizedView, Inspector};
 const DESCRIBE_QUORUM_TIMEOUT: Duration = Duration::from_millis(600);
 const DISK_TIMEOUT: Duration = Duration::from_millis(400);
 
+/// One registered broker, as a caller may see it.
 pub struct BrokerView {
     pub id: NodeId,
     pub state: BrokerState,
     pub rack: Option<String>,
-    /// All of them for those who may describe the cluster, and otherwise that of the listener which HTTP follows.
+    /// The addresses of all its listeners if the caller may describe the cluster. Otherwise only that of the listener
+    /// whose security settings the HTTP listener follows.
     pub addresses: Vec<Address>,
     pub has_responded: bool,
-    /// That of its console.
+    /// The URL of the broker's console, if it has one and has responded.
     pub console_url: Option<String>,
-    /// Empty for those who may not describe the cluster. `None` if its disks do not answer.
+    /// Empty unless the caller may describe the cluster. `None` if the broker or its disks do not respond.
     pub directories: Option<Vec<DirectoryView>>,
-    /// Among the topics that the caller may describe.
+    /// How many partitions the broker leads. This and `replica_count` cover only the topics that the caller may
+    /// describe.
     pub leader_count: usize,
     pub replica_count: usize,
 }
 
+/// One data directory of a node.
 #[derive(Serialize, Deserialize)]
 pub struct DirectoryView {
     pub path: String,
-    /// The usable bytes of its file system, and the total. `None` if it has failed.
+    /// The usable and the total bytes of its file system. `None` if the directory has failed.
     pub space: Option<(u64, u64)>,
 }
 
+/// Asks a node for the URL of its console and, optionally, for its data directories.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct BrokerInfoRequest {
     with_directories: bool,
@@ -60,7 +65,7 @@ impl InspectionRequest for BrokerInfoRequest {
 }
 
 impl Inspector {
-    /// For work that a hung disk would hold up.
+    /// Runs `work`, which may block on a disk, in the blocking pool. Returns `None` after [`DISK_TIMEOUT`].
     pub(crate) async fn run_disk_job<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Self) -> T + Send + 'static,
@@ -69,7 +74,8 @@ impl Inspector {
         timeout(DISK_TIMEOUT, self.host.blocking_with_permit(&self.disk_job_permit, move || work(&this))).await.ok()
     }
 
-    /// Blocks.
+    /// Measures the free space of the log directories, and of a controller's metadata directory. This blocks on the
+    /// disks.
     pub(crate) fn measure_directories(&self) -> Vec<DirectoryView> {
         let config = &self.control.config;
         let mut spaces = self.broker.get().map(|broker| broker.replicas.directory_spaces()).unwrap_or_default();
@@ -85,57 +91,71 @@ impl Inspector {
 }
 
 impl AuthorizedView {
+    /// All registered brokers, including those that are down.
     pub async fn brokers(&self) -> Vec<BrokerView> {
-        let count = |sight: &Self| {
+        let count_by_broker = |view: &Self| {
+            // For each broker, how many partitions it leads and how many replicas it has.
             let mut counts = BTreeMap::<_, (usize, usize)>::new();
-            for (_, partition) in sight.visible_topics().flat_map(|topic| sight.image.partitions_of(topic.id, 0)) {
-                partition.leader.into_iter().for_each(|id| counts.entry(id).or_default().0 += 1);
-                partition.replicas.iter().for_each(|&id| counts.entry(id).or_default().1 += 1);
+            for (_, partition) in view.visible_topics().flat_map(|topic| view.image.partitions_of(topic.id, 0)) {
+                if let Some(leader) = partition.leader {
+                    counts.entry(leader).or_default().0 += 1;
+                }
+                for &replica in &partition.replicas {
+                    counts.entry(replica).or_default().1 += 1;
+                }
             }
             counts
         };
-        let sees_cluster = self.is_allowed(Operation::Describe, Resource::Cluster);
-        let (report, http) = (BrokerInfoRequest { with_directories: sees_cluster }, &self.inspector.config().http);
-        let is_seen = |name: &String| sees_cluster || http.iter().any(|http| http.listener_name == *name);
-        let (counts, reports) = tokio::join!(biased; self.run_blocking(count), self.inspector.request_from_all(report));
-        let mut reports = BTreeMap::from_iter(reports);
-        let view = |record: &Arc<BrokerRegistration>| {
-            let (report, counts) = (reports.remove(&record.id).flatten(), counts.get(&record.id));
-            let (has_answered, (url, directories)) = (report.is_some(), report.unwrap_or_default());
-            let (leaderships, replicas) = counts.copied().unwrap_or_default();
-            let addresses =
-                record.endpoints.iter().filter(|(name, _)| is_seen(name)).map(|(_, at)| at.clone()).collect();
-            let (id, state, rack) = (record.id, record.state, record.rack.clone());
+        let may_describe_cluster = self.is_allowed(Operation::Describe, Resource::Cluster);
+        let request = BrokerInfoRequest { with_directories: may_describe_cluster };
+        let http = &self.inspector.config().http;
+        let is_listener_visible =
+            |name: &String| may_describe_cluster || http.iter().any(|http| http.listener_name == *name);
+        let (counts, responses) =
+            tokio::join!(biased; self.run_blocking(count_by_broker), self.inspector.request_from_all(request));
+        let mut responses = BTreeMap::from_iter(responses);
+        let broker_view = |record: &Arc<BrokerRegistration>| {
+            let response = responses.remove(&record.id).flatten();
+            let has_responded = response.is_some();
+            let (console_url, directories) = response.unwrap_or_default();
+            let (leader_count, replica_count) = counts.get(&record.id).copied().unwrap_or_default();
+            let endpoints = record.endpoints.iter().filter(|(name, _)| is_listener_visible(name));
+            let addresses = endpoints.map(|(_, address)| address.clone()).collect();
             BrokerView {
-                id,
-                state,
-                rack,
+                id: record.id,
+                state: record.state,
+                rack: record.rack.clone(),
                 addresses,
-                has_responded: has_answered,
-                console_url: url,
+                has_responded,
+                console_url,
                 directories,
-                leader_count: leaderships,
-                replica_count: replicas,
+                leader_count,
+                replica_count,
             }
         };
-        self.image.registered_brokers().map(view).collect()
+        self.image.registered_brokers().map(broker_view).collect()
     }
 
-    /// Where the other brokers' consoles are.
+    /// The URLs of the other brokers' consoles, which a page offers if this node stops responding.
     pub async fn other_console_urls(&self) -> Vec<String> {
-        let reports = self.inspector.request_from_all(BrokerInfoRequest { with_directories: false }).await;
-        reports
+        let responses = self.inspector.request_from_all(BrokerInfoRequest { with_directories: false }).await;
+        responses
             .into_iter()
             .filter(|(id, _)| Some(*id) != self.inspector.node_id())
-            .filter_map(|(_, report)| report?.0)
+            .filter_map(|(_, response)| response?.0)
             .collect()
     }
 
+    /// Asks the active controller for the state of the quorum.
     pub async fn quorum(&self) -> Result<QuorumReport, ApiError> {
         self.require_permission(Operation::Describe, Resource::Cluster)?;
-        let silence =
-            || ApiError::new(ErrorCode::RequestTimedOut, "No controller answers. It takes a majority of the voters.");
-        let link = &self.inspector.ready_node.get().ok_or_else(silence)?.controller_client;
-        timeout(DESCRIBE_QUORUM_TIMEOUT, link.describe_quorum()).await.map_err(|_| silence())?
+        let no_controller = || {
+            ApiError::new(
+                ErrorCode::RequestTimedOut,
+                "No controller answers. A majority of the voters must be running and reachable.",
+            )
+        };
+        let controller_client = &self.inspector.ready_node.get().ok_or_else(no_controller)?.controller_client;
+        timeout(DESCRIBE_QUORUM_TIMEOUT, controller_client.describe_quorum()).await.map_err(|_| no_controller())?
     }
 }

@@ -1,4 +1,4 @@
-//! How far a node has come in its life, and the parts of it that can be looked at by then.
+//! The [`Inspector`], which tracks how far a node has started up and answers the liveness and readiness probes.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -18,41 +18,50 @@ use floodmark_wire::{NodeId, PartitionId};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use crate::peer_requests::AnyQuestion;
+use crate::peer_requests::AnyInspectionRequest;
 use crate::{RequestMetrics, Traffic};
 
-/// A connection to a broker that answers nothing for this long is given up.
+/// A connection to another broker is closed if no response arrives on it for this long.
 const PEER_SILENCE_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_BLOCKING_JOBS: usize = 4;
 
+/// The entry point for looking at a node. It exists from the node's start, and the node attaches each of its parts when
+/// that part is ready, so the probes work during a long recovery too.
 pub struct Inspector {
-    /// Spawns onto the data plane.
+    /// The host handle that spawns tasks onto the data plane.
     pub host: Host,
     pub(crate) control: ControlPlane,
     pub traffic: Traffic,
     pub request_metrics: Arc<RequestMetrics>,
-    /// Where this node's console is, if it has one.
+    /// The URL of this node's console, if it has one.
     pub console_url: OnceLock<String>,
+    /// Set once the node has finished starting.
     pub(crate) ready_node: OnceLock<ReadyNode>,
+    /// Set once the broker role has started. It stays empty on a node that is only a controller.
     pub(crate) broker: OnceLock<BrokerParts>,
-    pub(crate) peer_client: MultiplexedClient<AnyQuestion, Bytes>,
-    /// Of the partitions that somebody has watched, so that a dead replica's log can still be drawn.
+    pub(crate) peer_client: MultiplexedClient<AnyInspectionRequest, Bytes>,
+    /// The last log offsets that each replica reported, for the partitions that somebody has viewed. They let the
+    /// console still draw the log of a dead replica.
     pub(crate) last_seen_offsets: Mutex<BTreeMap<(PartitionId, NodeId), LogOffsets>>,
-    /// Held by a job that may wait for the disks, so that one which hangs costs one thread, and not one for each scrape.
+    /// A single permit for the jobs that may wait for a disk, so that a hung disk ties up one thread and not one for
+    /// each scrape.
     pub(crate) disk_job_permit: Arc<Semaphore>,
-    /// Held by any other job, so that most of the blocking pool is always left for syncs.
+    /// The permits for all other blocking jobs, so that most of the blocking pool is always left for flushes.
     pub(crate) blocking_job_permits: Arc<Semaphore>,
-    /// Whether this broker lags anywhere, as of a metadata version. Anybody may ask, so it is worked out only once.
+    /// A metadata version, and whether this broker was out of any ISR in it. The probe needs no authentication and the
+    /// check scans every partition, so it runs only once for each version.
     cached_is_lagging: tokio::sync::Mutex<Option<(u64, bool)>>,
     has_caught_up: AtomicBool,
     is_stopping: AtomicBool,
 }
 
+/// What is known only once the node has finished starting.
 pub(crate) struct ReadyNode {
     pub id: NodeId,
     pub controller_client: ControllerClient,
 }
 
+/// The parts that only a node with the broker role has.
 pub(crate) struct BrokerParts {
     pub replicas: ReplicaManager,
     pub groups: Arc<GroupCoordinator>,
@@ -87,14 +96,15 @@ impl Inspector {
         &self.control.config
     }
 
-    /// The users and ACLs. `None` if they matter, and may have changed while this node was down.
+    /// The users and ACLs. Returns `None` while a secured node has not caught up with the metadata, since they may have
+    /// changed while it was down.
     pub fn access(&self) -> Option<AccessMetadata> {
         let config = self.config();
         let is_secured = config.access.enforces_acls || config.http.iter().any(|http| http.security.authenticates());
         (self.has_caught_up.load(Relaxed) || !is_secured).then(|| self.image().access.clone())
     }
 
-    /// For when this node's metadata has all that was decided before it started.
+    /// Call this once the node's metadata has everything that was committed before the node started.
     pub fn mark_caught_up(&self) {
         self.control.timeline.start_recording();
         self.has_caught_up.store(true, Relaxed);
@@ -104,49 +114,57 @@ impl Inspector {
         self.broker.get_or_init(|| BrokerParts { replicas, groups });
     }
 
-    pub fn mark_ready(&self, id: NodeId, link: ControllerClient) {
-        self.ready_node.get_or_init(|| ReadyNode { id, controller_client: link });
+    pub fn mark_ready(&self, id: NodeId, controller_client: ControllerClient) {
+        self.ready_node.get_or_init(|| ReadyNode { id, controller_client });
     }
 
     pub fn mark_stopping(&self) {
         self.is_stopping.store(true, Relaxed);
     }
 
-    /// `None` until the node is ready.
+    /// This node's id, or `None` until the node is ready.
     pub fn node_id(&self) -> Option<NodeId> {
-        self.ready_node.get().map(|member| member.id)
+        self.ready_node.get().map(|node| node.id)
     }
 
-    /// Fails only where a restart could help. A long recovery or a lost quorum is no such case.
+    /// The liveness probe. It fails only where a restart could help, so not for a long recovery or a lost quorum.
     pub fn check_alive(&self) -> Result<(), &'static str> {
         if self.control.watchdog.is_stuck() { Err("it is stuck") } else { Ok(()) }
     }
 
-    /// Whether a broker serves clients, or a mere controller is in touch with the quorum.
+    /// The readiness probe. It passes if a broker is serving clients, or if a controller-only node is in touch with the
+    /// quorum. The error completes "the node is not ready: …".
     pub fn check_ready(&self) -> Result<(), &'static str> {
         self.check_alive()?;
         let id = self.node_id().ok_or("it is starting")?;
+        if self.is_stopping.load(Relaxed) {
+            return Err("it is stopping");
+        }
         match self.broker.get() {
-            _ if self.is_stopping.load(Relaxed) => Err("it is stopping"),
-            Some(broker) if *broker.replicas.watch_isolation().borrow() => Err("it is cut off from the cluster"),
+            Some(broker) if *broker.replicas.watch_isolation().borrow() => Err("it is isolated from the cluster"),
             Some(broker) if broker.replicas.image().active_broker(id).is_none() => Err("it is fenced"),
             None if self.control.health.view().has_lost_controller => Err("it finds no controller"),
             _ => Ok(()),
         }
     }
 
-    /// Whether it is also in every ISR that it can be in, so that the next node of a rolling restart may go.
+    /// Like [`Self::check_ready`], and also requires the broker to be in every ISR that it can be in. Once this passes,
+    /// a rolling restart may go on to the next node.
     pub async fn check_in_sync(&self) -> Result<(), &'static str> {
         self.check_ready()?;
-        let mut verdict = self.cached_is_lagging.lock().await;
-        let (id, image) = (self.node_id().unwrap_or_default(), self.image());
-        if verdict.is_none_or(|(version, _)| version != image.version) {
-            *verdict = Some((image.version, self.run_blocking(move || is_out_of_any_isr(&image, id)).await));
+        let mut cached = self.cached_is_lagging.lock().await;
+        let id = self.node_id().unwrap_or_default();
+        let image = self.image();
+        if cached.is_none_or(|(version, _)| version != image.version) {
+            let version = image.version;
+            let is_lagging = self.run_blocking(move || is_out_of_any_isr(&image, id)).await;
+            *cached = Some((version, is_lagging));
         }
-        if verdict.is_some_and(|(_, lags)| lags) { Err("it is catching up") } else { Ok(()) }
+        if cached.is_some_and(|(_, is_lagging)| is_lagging) { Err("it is catching up") } else { Ok(()) }
     }
 
-    /// For whatever grows with the cluster or with a record, and so must not hold up the requests on a data thread.
+    /// Runs `work` in the blocking pool. Use this for anything whose cost grows with the cluster or with a record's
+    /// size, so that it does not hold up the requests on a data thread.
     pub async fn run_blocking<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> T {
         self.host.blocking_with_permit(&self.blocking_job_permits, work).await
     }
@@ -156,6 +174,8 @@ impl Inspector {
     }
 }
 
+/// Whether `broker` is missing from an ISR that it could join. Partitions without a leader, replicas that a
+/// reassignment is adding, and replicas in a failed directory do not count.
 fn is_out_of_any_isr(image: &MetadataImage, broker: NodeId) -> bool {
     image.partitions().any(|(_, partition)| {
         partition.leader.is_some()

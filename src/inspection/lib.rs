@@ -1,8 +1,9 @@
 //! A read-only view of a node and its cluster, for probes, metrics and the console.
 //!
-//! The [`Inspector`] lives as long as its node. Whatever has a name in it is reached through a [`Sight`], which holds
-//! one caller to the ACLs, so nothing above this crate can show too much. What only another broker knows is asked of
-//! it, with little patience: a view with a gap is better than none. This crate knows nothing of HTTP.
+//! The [`Inspector`] lives as long as its node. Everything that names a topic or a group is reached through an
+//! [`AuthorizedView`], which applies the ACLs for one caller, so the code above this crate cannot reveal too much. What
+//! only another broker knows is requested from that broker with a short timeout, since a view with a gap is better than
+//! none. This crate knows nothing about HTTP.
 
 mod authorized_view;
 mod brokers;

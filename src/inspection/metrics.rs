@@ -1,4 +1,5 @@
-//! One scrape. A name with `cluster` in it is of the whole cluster as this node sees it, and any other of this node.
+//! Builds the response to a Prometheus scrape. A metric with `cluster` in its name describes the whole cluster as this
+//! node sees it, and every other metric describes this node.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -11,46 +12,54 @@ use floodmark_wire::{ApiError, TopicId};
 use crate::groups::GroupLag;
 use crate::{AuthorizedView, DirectoryView, GroupPosition, Inspector, PartitionCounts};
 
-/// Each line repeats a group's id, which a client chooses. A group that does not fit is left out.
+/// The most bytes of lag series in one scrape. Each line repeats a group's id, which a client chooses and can make very
+/// long. A group that does not fit is left out.
 const MAX_LAG_BYTES: usize = 32 << 20;
+/// The estimated size of one line of lag, without the group's id and the topic's name.
 const LAG_LINE_BYTES: usize = 64;
 
+/// The bytes that each topic's logs take on this broker.
 type LogSizes = Vec<(TopicId, u64)>;
 
 impl AuthorizedView {
-    /// The series that name a topic or a group are only those that the caller may describe.
+    /// All metrics, in Prometheus's text format. A series that names a topic or a group is included only if the caller
+    /// may describe it.
     pub async fn metrics(&self) -> Result<String, ApiError> {
         self.require_permission(Operation::Describe, Resource::Cluster)?;
         let measure = |inspector: &Inspector| {
-            (
-                inspector.measure_directories(),
-                inspector.broker.get().map(|broker| broker.replicas.bytes_by_topic()).unwrap_or_default(),
-            )
+            let directories = inspector.measure_directories();
+            let log_sizes = inspector.broker.get().map(|broker| broker.replicas.bytes_by_topic()).unwrap_or_default();
+            (directories, log_sizes)
         };
-        let standings = async { self.group_lags(self.local_group_listings(|_| true, usize::MAX).await.0).await };
-        let (standings, disks) = tokio::join!(biased; standings, self.inspector.run_disk_job(measure));
+        let group_lags = async {
+            let (listings, _) = self.local_group_listings(|_| true, usize::MAX).await;
+            self.group_lags(listings).await
+        };
+        let (group_lags, disks) = tokio::join!(biased; group_lags, self.inspector.run_disk_job(measure));
         let storage = self.inspector.storage_report().await;
-        let expose = move |sight: &Self| {
+        let expose = move |view: &Self| {
             let mut out = Exposition::default();
-            sight.expose_node(&mut out);
-            sight.expose_cluster(&mut out);
-            sight.expose_replication(&mut out);
-            sight.expose_disks(&mut out, disks);
+            view.expose_node(&mut out);
+            view.expose_cluster(&mut out);
+            view.expose_replication(&mut out);
+            view.expose_disks(&mut out, disks);
             if let Some(report) = &storage {
                 expose_storage(&mut out, report);
             }
-            sight.inspector.request_metrics.expose(&mut out);
-            sight.expose_traffic(&mut out);
-            expose_lag(&mut out, &standings);
+            view.inspector.request_metrics.expose(&mut out);
+            view.expose_traffic(&mut out);
+            expose_lag(&mut out, &group_lags);
             out.finish()
         };
         Ok(self.run_blocking(expose).await)
     }
 
     fn expose_node(&self, out: &mut Exposition) {
-        let (inspector, control) = (&self.inspector, &self.inspector.control);
-        let (member, cluster) = (inspector.ready_node.get(), self.cluster_name().unwrap_or_default());
-        let node = member.map(|member| member.id.to_string()).unwrap_or_default();
+        let inspector = &self.inspector;
+        let control = &self.inspector.control;
+        let ready_node = inspector.ready_node.get();
+        let cluster = self.cluster_name().unwrap_or_default();
+        let node = ready_node.map(|ready_node| ready_node.id.to_string()).unwrap_or_default();
         out.gauge("floodmark_node_info", "Always 1. The labels say which node this is.")
             .add(&[("cluster_id", &cluster), ("node", &node), ("version", &env!("CARGO_PKG_VERSION"))], 1);
         out.gauge("floodmark_ready", "1 if the readiness probe passes.")
@@ -58,19 +67,24 @@ impl AuthorizedView {
         out.gauge("floodmark_metadata_version", "How many batches of metadata this node has applied.")
             .add(&[], self.image.version);
 
-        let has_controller = member.is_some() && !control.health.view().has_lost_controller;
-        let is_controller =
-            has_controller && member.is_some_and(|member| member.controller_client.controller_id() == Some(member.id));
-        let status =
-            member.and_then(|member| member.controller_client.quorum_status()).map(|status| status.borrow().clone());
-        out.gauge("floodmark_quorum_has_controller", "1 if this node hears an active controller.")
+        let has_controller = ready_node.is_some() && !control.health.view().has_lost_controller;
+        let is_controller = has_controller
+            && ready_node.is_some_and(|ready_node| ready_node.controller_client.controller_id() == Some(ready_node.id));
+        let status = ready_node
+            .and_then(|ready_node| ready_node.controller_client.quorum_status())
+            .map(|status| status.borrow().clone());
+        out.gauge("floodmark_quorum_has_controller", "1 if this node is in touch with an active controller.")
             .add(&[], u8::from(has_controller));
         out.gauge("floodmark_quorum_is_controller", "1 on the active controller.").add(&[], u8::from(is_controller));
         let mut family = out.gauge("floodmark_quorum_term", "Raft's term, on a node with the controller role.");
-        status.iter().for_each(|status| family.add(&[], status.term));
+        if let Some(status) = &status {
+            family.add(&[], status.term);
+        }
         let mut family =
             out.gauge("floodmark_quorum_voters", "How many nodes have a vote, on a node with the controller role.");
-        status.iter().for_each(|status| family.add(&[], status.voters.len()));
+        if let Some(status) = &status {
+            family.add(&[], status.voters.len());
+        }
         out.histogram(
             "floodmark_quorum_commit_duration_seconds",
             "The time to commit a batch of metadata, as the controller.",
@@ -79,11 +93,14 @@ impl AuthorizedView {
     }
 
     fn expose_cluster(&self, out: &mut Exposition) {
-        let (me, mut census, mut held, mut led) = (self.inspector.node_id(), PartitionCounts::default(), 0, 0);
+        let node_id = self.inspector.node_id();
+        let mut counts = PartitionCounts::default();
+        let mut replica_count = 0;
+        let mut leader_count = 0;
         for (_, partition) in self.image.partitions() {
-            census.add_partition(partition);
-            held += usize::from(me.is_some_and(|me| partition.replicas.contains(&me)));
-            led += usize::from(me.is_some() && partition.leader == me);
+            counts.add_partition(partition);
+            replica_count += usize::from(node_id.is_some_and(|node_id| partition.replicas.contains(&node_id)));
+            leader_count += usize::from(node_id.is_some() && partition.leader == node_id);
         }
         let active = self.image.active_brokers().count();
         let inactive = self.image.registered_brokers().filter(|broker| broker.state != BrokerState::Active).count();
@@ -92,25 +109,25 @@ impl AuthorizedView {
         family.add(&[("state", &"inactive")], inactive);
         for (name, help, value) in [
             ("floodmark_cluster_topics", "The cluster's topics.", self.image.topic_count()),
-            ("floodmark_cluster_partitions", "The cluster's partitions.", census.partitions),
-            ("floodmark_cluster_offline_partitions", "The partitions with no leader.", census.offline),
+            ("floodmark_cluster_partitions", "The cluster's partitions.", counts.partitions),
+            ("floodmark_cluster_offline_partitions", "The partitions with no leader.", counts.offline),
             (
                 "floodmark_cluster_under_min_isr_partitions",
                 "The partitions that have a leader, and refuse acks=all.",
-                census.under_min_isr,
+                counts.under_min_isr,
             ),
             (
                 "floodmark_cluster_under_replicated_partitions",
                 "The partitions that have a leader, and a replica out of sync.",
-                census.under_replicated,
+                counts.under_replicated,
             ),
             (
                 "floodmark_cluster_reassigning_partitions",
                 "The partitions that are being reassigned.",
-                census.reassigning,
+                counts.reassigning,
             ),
-            ("floodmark_replicas", "The replicas on this broker.", held),
-            ("floodmark_leaders", "The partitions that this broker leads.", led),
+            ("floodmark_replicas", "The replicas on this broker.", replica_count),
+            ("floodmark_leaders", "The partitions that this broker leads.", leader_count),
         ] {
             out.gauge(name, help).add(&[], value);
         }
@@ -139,27 +156,28 @@ impl AuthorizedView {
     }
 
     fn expose_replication(&self, out: &mut Exposition) {
-        let Some(measures) = self.inspector.broker.get().map(|broker| broker.replicas.metrics()) else { return };
+        let Some(metrics) = self.inspector.broker.get().map(|broker| broker.replicas.metrics()) else { return };
         let mut count = |name, help, counter: &AtomicU64| out.counter(name, help).add(&[], counter.load(Relaxed));
         count(
             "floodmark_replication_in_bytes_total",
-            "What this broker has fetched from leaders.",
-            &measures.replicated_bytes,
+            "The bytes that this broker has fetched from leaders.",
+            &metrics.replicated_bytes,
         );
         count(
             "floodmark_log_truncations_total",
-            "How often a follower has cut its log to match its leader's.",
-            &measures.truncations,
+            "How often a follower has truncated its log to match its leader's.",
+            &metrics.truncations,
         );
         count(
             "floodmark_log_truncated_offsets_total",
-            "The offsets that followers have cut off.",
-            &measures.truncated_offsets,
+            "The offsets that followers have truncated.",
+            &metrics.truncated_offsets,
         );
-        out.histogram("floodmark_log_sync_duration_seconds", "The time to sync one log to disk.")
-            .add_histogram(&[], &measures.flush_times);
+        out.histogram("floodmark_log_sync_duration_seconds", "The time to flush one log to disk.")
+            .add_histogram(&[], &metrics.flush_times);
     }
 
+    /// `disks` is `None` if measuring them timed out.
     fn expose_disks(&self, out: &mut Exposition, disks: Option<(Vec<DirectoryView>, LogSizes)>) {
         out.gauge(
             "floodmark_disks_unresponsive",
@@ -170,17 +188,19 @@ impl AuthorizedView {
         let mut gauge = |name, help, value: fn(&DirectoryView) -> Option<u64>| {
             let mut family = out.gauge(name, help);
             for directory in &directories {
-                value(directory).inspect(|value| family.add(&[("path", &directory.path)], value));
+                if let Some(value) = value(directory) {
+                    family.add(&[("path", &directory.path)], value);
+                }
             }
         };
-        gauge("floodmark_directory_failed", "1 for a data directory that has failed.", |each| {
-            Some(each.space.is_none().into())
+        gauge("floodmark_directory_failed", "1 for a data directory that has failed.", |directory| {
+            Some(directory.space.is_none().into())
         });
-        gauge("floodmark_directory_usable_bytes", "The room left on a data directory's file system.", |each| {
-            Some(each.space?.0)
+        gauge("floodmark_directory_usable_bytes", "The free space on a data directory's file system.", |directory| {
+            Some(directory.space?.0)
         });
-        gauge("floodmark_directory_size_bytes", "The size of a data directory's file system.", |each| {
-            Some(each.space?.1)
+        gauge("floodmark_directory_size_bytes", "The size of a data directory's file system.", |directory| {
+            Some(directory.space?.1)
         });
         self.add_topic_series(
             out.gauge("floodmark_topic_log_bytes", "The size of a topic's logs on this broker, unless they are empty."),
@@ -200,12 +220,14 @@ impl AuthorizedView {
         self.add_topic_series(family, totals.iter().map(|(topic, total)| (*topic, total.bytes_out)));
     }
 
+    /// Adds a series for each topic that still exists and that the caller may describe.
     fn add_topic_series(&self, mut family: MetricFamily<'_>, values: impl IntoIterator<Item = (TopicId, u64)>) {
         for (id, value) in values {
-            self.image
-                .topic(id)
-                .filter(|topic| self.may_describe_topic(topic))
-                .inspect(|topic| family.add(&[("topic", &topic.name)], value));
+            if let Some(topic) = self.image.topic(id)
+                && self.may_describe_topic(topic)
+            {
+                family.add(&[("topic", &topic.name)], value);
+            }
         }
     }
 }
@@ -213,21 +235,24 @@ impl AuthorizedView {
 fn expose_storage(out: &mut Exposition, report: &StorageReport) {
     out.gauge("floodmark_log_damaged_replicas", "The replicas on this broker with damage that is not repaired yet.")
         .add(&[], report.damaged.len());
-    out.gauge("floodmark_log_kept_aside_bytes", "What this broker keeps of logs that it cannot explain or replace.")
+    out.gauge("floodmark_log_kept_aside_bytes", "The size of the log data that this broker has quarantined.")
         .add(&[], report.quarantined_bytes());
-    let unsynced_for = report.longest_unflushed.as_ref().map(|&(_, age)| age).unwrap_or_default();
-    out.gauge("floodmark_log_unsynced_age_seconds", "The age of the oldest write on this broker that is not synced.")
-        .add(&[], unsynced_for.as_secs_f64());
+    let unflushed_for = report.longest_unflushed.as_ref().map(|&(_, age)| age).unwrap_or_default();
+    out.gauge("floodmark_log_unsynced_age_seconds", "The age of the oldest write on this broker that is not flushed.")
+        .add(&[], unflushed_for.as_secs_f64());
 }
 
-fn expose_lag(out: &mut Exposition, standings: &[GroupLag]) {
-    let help = "The offsets from a group's committed one to the high watermark, on the group's coordinator.";
-    let (mut family, mut room, mut missing) = (out.gauge("floodmark_group_lag", help), MAX_LAG_BYTES, Vec::new());
-    for GroupLag { listing, positions } in standings {
-        let bytes: usize = positions.iter().map(|each| LAG_LINE_BYTES + listing.id.len() + each.topic.len()).sum();
+fn expose_lag(out: &mut Exposition, group_lags: &[GroupLag]) {
+    let help = "The high watermark minus a group's committed offset, on the group's coordinator.";
+    let mut family = out.gauge("floodmark_group_lag", help);
+    let mut bytes_left = MAX_LAG_BYTES;
+    let mut unknown_by_group = Vec::new();
+    for GroupLag { listing, positions } in group_lags {
+        let line_bytes = |position: &GroupPosition| LAG_LINE_BYTES + listing.id.len() + position.topic.len();
+        let bytes: usize = positions.iter().map(line_bytes).sum();
         let mut unknown = positions.len();
-        if bytes <= room {
-            room -= bytes;
+        if bytes <= bytes_left {
+            bytes_left -= bytes;
             family.reserve(bytes);
             for (position, lag) in positions.iter().filter_map(|position| Some((position, position.lag()?))) {
                 let GroupPosition { topic, partition, .. } = position;
@@ -235,13 +260,15 @@ fn expose_lag(out: &mut Exposition, standings: &[GroupLag]) {
                 unknown -= 1;
             }
         }
-        missing.push((&listing.id, unknown));
+        unknown_by_group.push((&listing.id, unknown));
     }
     let mut family = out.gauge(
         "floodmark_group_unknown_lag_partitions",
-        "The partitions whose lag is missing, because no leader has answered or the scrape has no room for the group.",
+        "The partitions whose lag is missing, because no leader has responded or the group does not fit in the scrape.",
     );
-    missing.into_iter().for_each(|(group, count)| family.add(&[("group", group)], count));
+    for (group, count) in unknown_by_group {
+        family.add(&[("group", group)], count);
+    }
 }
 
 #[cfg(test)]
@@ -253,7 +280,7 @@ mod tests {
 
     #[test]
     fn a_group_with_a_huge_id_is_counted_and_does_not_crowd_out_the_others() {
-        let standing = |id: String| GroupLag {
+        let group_lag = |id: String| GroupLag {
             listing: GroupListing { id, is_classic: true, protocol_type: String::new(), state: "Empty" },
             positions: Vec::from_iter((0..2000).map(|index| GroupPosition {
                 topic: "t".into(),
@@ -263,7 +290,7 @@ mod tests {
             })),
         };
         let mut out = Exposition::default();
-        expose_lag(&mut out, &[standing("a".repeat(32_000)), standing("b".to_owned())]);
+        expose_lag(&mut out, &[group_lag("a".repeat(32_000)), group_lag("b".to_owned())]);
         let text = out.finish();
         assert!(text.len() < 1 << 20 && text.contains("aaa\"} 2000\n") && text.contains("partition=\"1999\"} 2\n"));
     }

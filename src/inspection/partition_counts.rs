@@ -1,10 +1,11 @@
-//! How many partitions are in which state.
+//! Counts the partitions that are offline, under-replicated and so on.
 
 use floodmark_metadata::{Partition, Topic};
 
 use crate::AuthorizedView;
 
-/// A partition without a leader counts as offline, and as nothing else.
+/// How many partitions are in each state. A partition without a leader counts as offline, and not also as
+/// under-replicated or under its minimum ISR.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PartitionCounts {
     pub topics: usize,
@@ -21,33 +22,35 @@ impl PartitionCounts {
     }
 
     pub(crate) fn of_partition(partition: &Partition) -> Self {
-        let mut census = Self::default();
-        census.add_partition(partition);
-        census
+        let mut counts = Self::default();
+        counts.add_partition(partition);
+        counts
     }
 
     pub(crate) fn add_partition(&mut self, partition: &Partition) {
-        let is_led = partition.leader.is_some();
+        let has_leader = partition.leader.is_some();
         self.partitions += 1;
-        self.offline += usize::from(!is_led);
-        self.under_min_isr += usize::from(is_led && partition.is_under_min_isr());
-        self.under_replicated += usize::from(is_led && partition.is_under_replicated());
+        self.offline += usize::from(!has_leader);
+        self.under_min_isr += usize::from(has_leader && partition.is_under_min_isr());
+        self.under_replicated += usize::from(has_leader && partition.is_under_replicated());
         self.reassigning += usize::from(partition.reassignment.is_some());
     }
 }
 
 impl AuthorizedView {
-    /// Of the topics that the caller may describe.
+    /// Counts the partitions of all the topics that the caller may describe.
     pub async fn partition_counts(&self) -> PartitionCounts {
-        self.run_blocking(|sight| sight.count_partitions(sight.visible_topics().map(|topic| &**topic))).await
+        self.run_blocking(|view| view.count_partitions(view.visible_topics().map(|topic| &**topic))).await
     }
 
     pub(crate) fn count_partitions<'a>(&self, topics: impl IntoIterator<Item = &'a Topic>) -> PartitionCounts {
-        let mut census = PartitionCounts::default();
+        let mut counts = PartitionCounts::default();
         for topic in topics {
-            census.topics += 1;
-            self.image.partitions_of(topic.id, 0).for_each(|(_, partition)| census.add_partition(partition));
+            counts.topics += 1;
+            for (_, partition) in self.image.partitions_of(topic.id, 0) {
+                counts.add_partition(partition);
+            }
         }
-        census
+        counts
     }
 }

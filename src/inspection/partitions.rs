@@ -1,4 +1,4 @@
-//! Partitions, with the log of each replica.
+//! Views of partitions: their metadata, combined with the log offsets that each replica reports.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,36 +13,44 @@ use serde::{Deserialize, Serialize};
 use crate::peer_requests::InspectionRequest;
 use crate::{AuthorizedView, Inspector, Paged, PartitionCounts, TopicView};
 
+/// When `Inspector::last_seen_offsets` has grown past this many replicas, it is cleared.
 const MAX_LAST_SEEN_OFFSETS: usize = 4096;
 
+/// One partition, as a caller may see it.
 pub struct PartitionView {
     pub topic: Arc<str>,
     pub index: i32,
     pub leader: Option<NodeId>,
     pub leader_epoch: LeaderEpoch,
     pub in_sync_replicas: Vec<NodeId>,
-    /// In order of preference.
+    /// The replicas, with the preferred leader first.
     pub replicas: Vec<ReplicaView>,
+    /// The counts for this partition alone, which say whether it is offline, under-replicated and so on.
     pub counts: PartitionCounts,
+    /// Why the partition's record last changed.
     pub cause: PartitionChangeCause,
-    /// Without a leader, it completes "it waits …".
+    /// If the partition has no leader, what it is waiting for, as words that complete "it waits …".
     pub leaderless_reason: Option<String>,
-    /// For those who may describe the topic's settings.
+    /// `None` unless the caller may describe the topic's settings.
     pub min_isr: Option<u32>,
-    /// For those who may describe the cluster, as are the sizes of the logs.
+    /// The reassignment in progress. Always `None` unless the caller may describe the cluster.
     pub reassignment: Option<Reassignment>,
     id: PartitionId,
 }
 
+/// One replica of a [`PartitionView`].
 pub struct ReplicaView {
     pub broker: NodeId,
-    /// Whether its broker is active, and its directory works.
+    /// Whether the replica's broker is active, and its log directory has not failed.
     pub is_live: bool,
+    /// Whether the broker has just reported `offsets`.
     pub has_responded: bool,
-    /// Without an answer, as this node last saw it, if it ever has.
+    /// The offsets of the replica's log. If the broker has not responded, they are the last that this node saw, if any.
+    /// The log's size is 0 unless the caller may describe the cluster.
     pub offsets: Option<LogOffsets>,
 }
 
+/// Asks a broker for the log offsets of its replicas of these partitions.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct LogOffsetsRequest(Vec<PartitionId>);
 
@@ -56,12 +64,11 @@ impl InspectionRequest for LogOffsetsRequest {
 }
 
 impl PartitionView {
+    /// The offsets of the leader's log, if there is a leader and it has responded.
     pub fn leader_offsets(&self) -> Option<&LogOffsets> {
-        self.replicas
-            .iter()
-            .find(|replica| Some(replica.broker) == self.leader && replica.has_responded)?
-            .offsets
-            .as_ref()
+        let leader =
+            self.replicas.iter().find(|replica| Some(replica.broker) == self.leader && replica.has_responded)?;
+        leader.offsets.as_ref()
     }
 }
 
@@ -74,31 +81,33 @@ impl AuthorizedView {
         Ok(view)
     }
 
-    /// From the index `first` on.
+    /// One page of a topic's partitions, starting at the index `first`. `only_troubled` leaves out the healthy ones.
     pub async fn partitions(&self, topic: &TopicView, first: i32, only_troubled: bool) -> Paged<PartitionView> {
         let topic = topic.topic.clone();
-        let choose = move |sight: &Self| {
-            let all = sight.image.partitions_of(topic.id, first);
-            let chosen =
-                all.filter(|(_, record)| !(only_troubled && PartitionCounts::of_partition(record).is_healthy()));
-            chosen.map(|(index, record)| sight.partition_view_from_metadata(&topic, index, record)).collect()
+        let build_page = move |view: &Self| {
+            let partitions = view.image.partitions_of(topic.id, first);
+            let selected =
+                partitions.filter(|(_, record)| !(only_troubled && PartitionCounts::of_partition(record).is_healthy()));
+            selected.map(|(index, record)| view.partition_view_from_metadata(&topic, index, record)).collect()
         };
-        let mut page: Paged<_> = self.run_blocking(choose).await;
+        let mut page: Paged<_> = self.run_blocking(build_page).await;
         self.fill_in_log_offsets(&mut page.items).await;
         page
     }
 
-    /// Those that are being reassigned, but for the first `skipped`.
+    /// One page of the partitions that are being reassigned, after skipping the first `skipped`.
     pub async fn reassignments(&self, skipped: usize) -> Result<Paged<PartitionView>, ApiError> {
         self.require_permission(Operation::Describe, Resource::Cluster)?;
-        let choose = move |sight: &Self| {
-            let all = sight
+        let build_page = move |view: &Self| {
+            let partitions = view
                 .visible_topics()
-                .flat_map(|topic| sight.image.partitions_of(topic.id, 0).map(move |each| (topic, each)));
-            let moving = all.filter(|(_, (_, record))| record.reassignment.is_some()).skip(skipped);
-            moving.map(|(topic, (index, record))| sight.partition_view_from_metadata(topic, index, record)).collect()
+                .flat_map(|topic| view.image.partitions_of(topic.id, 0).map(move |partition| (topic, partition)));
+            let reassigning = partitions.filter(|(_, (_, record))| record.reassignment.is_some()).skip(skipped);
+            reassigning
+                .map(|(topic, (index, record))| view.partition_view_from_metadata(topic, index, record))
+                .collect()
         };
-        let mut page: Paged<_> = self.run_blocking(choose).await;
+        let mut page: Paged<_> = self.run_blocking(build_page).await;
         self.fill_in_log_offsets(&mut page.items).await;
         Ok(page)
     }
@@ -110,6 +119,7 @@ impl AuthorizedView {
         })
     }
 
+    /// Builds a view without log offsets, which [`Self::fill_in_log_offsets`] adds.
     fn partition_view_from_metadata(&self, topic: &Topic, index: i32, record: &Arc<Partition>) -> PartitionView {
         let replica = |&broker| {
             let is_live = self.image.live_replica(record, broker).is_some();
@@ -136,30 +146,34 @@ impl AuthorizedView {
         }
     }
 
+    /// Asks every live replica's broker for its log offsets, with one request to each broker.
     async fn fill_in_log_offsets(&self, views: &mut [PartitionView]) {
-        let mut wanted = BTreeMap::<NodeId, Vec<PartitionId>>::new();
+        let mut partitions_by_broker = BTreeMap::<NodeId, Vec<PartitionId>>::new();
         for view in &*views {
-            let live = view.replicas.iter().filter(|replica| replica.is_live);
-            live.for_each(|replica| wanted.entry(replica.broker).or_default().push(view.id));
+            for replica in view.replicas.iter().filter(|replica| replica.is_live) {
+                partitions_by_broker.entry(replica.broker).or_default().push(view.id);
+            }
         }
-        let ask = async |(broker, ids)| {
-            let extents = self.inspector.request_from(broker, LogOffsetsRequest(ids)).await.unwrap_or_default();
-            extents.into_iter().map(move |(id, extent)| ((id, broker), extent))
+        let request_offsets = async |(broker, ids)| {
+            let response = self.inspector.request_from(broker, LogOffsetsRequest(ids)).await.unwrap_or_default();
+            response.into_iter().map(move |(id, offsets)| ((id, broker), offsets))
         };
-        let answers = BTreeMap::from_iter(join_all(wanted.into_iter().map(ask)).await.into_iter().flatten());
-        let sees_sizes = self.is_allowed(Operation::Describe, Resource::Cluster);
-        let censor = |log: &LogOffsets| LogOffsets { bytes: if sees_sizes { log.bytes } else { 0 }, ..log.clone() };
+        let responses = join_all(partitions_by_broker.into_iter().map(request_offsets)).await;
+        let reported = BTreeMap::from_iter(responses.into_iter().flatten());
+        let may_see_sizes = self.is_allowed(Operation::Describe, Resource::Cluster);
+        let redact_size =
+            |log: &LogOffsets| LogOffsets { bytes: if may_see_sizes { log.bytes } else { 0 }, ..log.clone() };
         let last_seen = &mut *self.inspector.last_seen_offsets.lock();
         for view in views {
             for replica in &mut view.replicas {
                 let key = (view.id, replica.broker);
-                replica.has_responded = answers.contains_key(&key);
-                replica.offsets = answers.get(&key).or(last_seen.get(&key)).map(censor);
+                replica.has_responded = reported.contains_key(&key);
+                replica.offsets = reported.get(&key).or(last_seen.get(&key)).map(redact_size);
             }
         }
         if last_seen.len() > MAX_LAST_SEEN_OFFSETS {
             last_seen.clear();
         }
-        last_seen.extend(answers);
+        last_seen.extend(reported);
     }
 }

@@ -1,4 +1,4 @@
-//! What one node asks another on the inspection lane.
+//! The requests that nodes send each other on the inspection channel, for what only the other node knows.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -22,35 +22,38 @@ use crate::throughput::ThroughputRequest;
 use crate::timeline::TimelineRequest;
 use crate::watermarks::HighWatermarksRequest;
 
-pub(crate) trait InspectionRequest: Into<AnyQuestion> + Clone {
+/// A request together with its handler. Each one must also be listed in `inspection_requests!` below.
+pub(crate) trait InspectionRequest: Into<AnyInspectionRequest> + Clone {
     type Response: Serialize + DeserializeOwned;
-    /// A frozen broker holds up a view for this long, until it is fenced and no longer asked.
+    /// How long to wait for the response. A frozen broker delays every view by this long, until it is fenced and so
+    /// gets no more requests.
     const TIMEOUT: Duration = Duration::from_millis(600);
 
-    /// `None` from a node that cannot say.
+    /// Computes the response. Returns `None` if this node cannot, as when it has no broker role or no such replica.
     fn handle(self, inspector: &Arc<Inspector>) -> impl Future<Output = Option<Self::Response>> + Send;
 }
 
-macro_rules! questions {
+/// Defines [`AnyInspectionRequest`] with a variant for each request type, and dispatches to their handlers.
+macro_rules! inspection_requests {
     ($($name:ident),*) => {
-        /// The encoding is positional, so new ones go at the end.
+        /// Any request, as it is sent. The encoding is positional, so new requests go at the end.
         #[derive(Serialize, Deserialize)]
-#[allow(clippy::enum_variant_names, reason = "each variant is named for the type that it holds")]
-        pub(crate) enum AnyQuestion {
+        #[allow(clippy::enum_variant_names, reason = "each variant is named after its request type")]
+        pub(crate) enum AnyInspectionRequest {
             $($name($name)),*
         }
 
-        $(impl From<$name> for AnyQuestion {
-            fn from(question: $name) -> Self {
-                Self::$name(question)
+        $(impl From<$name> for AnyInspectionRequest {
+            fn from(request: $name) -> Self {
+                Self::$name(request)
             }
         })*
 
-        impl AnyQuestion {
-            fn answer(self, inspector: &Arc<Inspector>) -> BoxFuture<'_, Bytes> {
+        impl AnyInspectionRequest {
+            fn handle(self, inspector: &Arc<Inspector>) -> BoxFuture<'_, Bytes> {
                 match self {
-                    $(Self::$name(question) => {
-                        question.handle(inspector).map(|answer| native::encode(&answer).into()).boxed()
+                    $(Self::$name(request) => {
+                        request.handle(inspector).map(|response| native::encode(&response).into()).boxed()
                     })*
                 }
             }
@@ -58,7 +61,7 @@ macro_rules! questions {
     };
 }
 
-questions!(
+inspection_requests!(
     BrokerInfoRequest,
     LogOffsetsRequest,
     ThroughputRequest,
@@ -70,33 +73,37 @@ questions!(
 );
 
 impl Inspector {
+    /// Serves the requests that another node sends on `connection`, until the connection fails.
     pub async fn serve_peer_requests(self: &Arc<Self>, connection: PeerConnection) -> Result<Infallible, PeerError> {
-        serve_multiplexed(connection, |question: AnyQuestion| question.answer(self)).await
+        serve_multiplexed(connection, |request: AnyInspectionRequest| request.handle(self)).await
     }
 
-    /// A node that is no broker has no way in to the brokers, and can ask only itself.
+    /// Sends `request` to `node`, or handles it here if that is this node. Returns `None` for any failure, which the
+    /// views show as a gap.
     pub(crate) async fn request_from<Q: InspectionRequest>(
         self: &Arc<Self>,
         node: NodeId,
-        question: Q,
+        request: Q,
     ) -> Option<Q::Response> {
         if self.node_id() == Some(node) {
-            return timeout(Q::TIMEOUT, question.handle(self)).await.ok()?;
+            return timeout(Q::TIMEOUT, request.handle(self)).await.ok()?;
         }
+        // A node without the broker role cannot connect to the brokers' listeners, so it can query only itself.
         self.broker.get()?;
         let image = self.image();
         let address = image.active_broker(node)?.endpoints.get(&self.control.config.listeners.inter_broker)?;
-        let answer = timeout(Q::TIMEOUT, self.peer_client.call(address, question.into())).await.ok()??;
-        native::decode(&answer).ok()?
+        let response = timeout(Q::TIMEOUT, self.peer_client.call(address, request.into())).await.ok()??;
+        native::decode(&response).ok()?
     }
 
-    /// This node and every active broker.
+    /// Sends `request` to this node and to every other active broker, all at once.
     pub(crate) async fn request_from_all<Q: InspectionRequest>(
         self: &Arc<Self>,
-        question: Q,
+        request: Q,
     ) -> Vec<(NodeId, Option<Q::Response>)> {
-        let (image, me) = (self.image(), self.node_id());
-        let nodes = image.active_brokers().map(|broker| broker.id).filter(|&id| Some(id) != me).chain(me);
-        join_all(nodes.map(|node| self.request_from(node, question.clone()).map(move |answer| (node, answer)))).await
+        let image = self.image();
+        let own_id = self.node_id();
+        let nodes = image.active_brokers().map(|broker| broker.id).filter(|&id| Some(id) != own_id).chain(own_id);
+        join_all(nodes.map(|node| self.request_from(node, request.clone()).map(move |response| (node, response)))).await
     }
 }

@@ -1,4 +1,4 @@
-//! Putting what is wrong with a broker's stored data into words, each time with what to do about it.
+//! Describes the problems with a broker's stored data for an operator, each with what to do about it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,12 +10,13 @@ use floodmark_wire::{NodeId, StorageFinding};
 
 use crate::Inspector;
 
-/// The background sync comes every five seconds, so a write this old shows a disk that does not keep up.
+/// The background flush runs every five seconds, so an unflushed write this old shows that the disk is not keeping up.
 const MAX_UNFLUSHED_AGE: Duration = Duration::from_secs(15);
-/// Of each kind. The rest are counted.
+/// Findings beyond this many of one kind are only counted.
 const MAX_FINDINGS_PER_KIND: usize = 50;
 
 impl Inspector {
+    /// The problems with this node's stored data. `broker` is this node's id.
     pub async fn storage_findings(self: &Arc<Self>, broker: NodeId) -> Vec<StorageFinding> {
         match self.storage_report().await {
             Some(report) => findings_from_report(broker, &report, &self.image()),
@@ -23,7 +24,8 @@ impl Inspector {
         }
     }
 
-    /// `None` on a node that is no broker. If the disks do not answer, what is kept aside has no sizes.
+    /// Returns `None` on a node without the broker role. If the disks do not respond in time, the report lacks the
+    /// sizes of the quarantined files and folders.
     pub(crate) async fn storage_report(self: &Arc<Self>) -> Option<StorageReport> {
         let replicas = self.broker.get()?.replicas.clone();
         let report = replicas.storage_report();
@@ -40,20 +42,21 @@ impl Inspector {
 }
 
 fn findings_from_report(broker: NodeId, report: &StorageReport, image: &MetadataImage) -> Vec<StorageFinding> {
-    let kept = report.quarantined_files.iter().map(|file| quarantined_file_finding(broker, file));
+    let quarantined = report.quarantined_files.iter().map(|file| quarantined_file_finding(broker, file));
     let strays = report.strays.iter().map(|(stray, bytes)| stray_folder_finding(broker, stray, *bytes));
     let mut findings = limit_findings(broker, report.damaged.iter().map(|log| damaged_log_finding(broker, log, image)));
     findings.extend(limit_findings(broker, lost_records_findings(broker, image)));
-    findings.extend(limit_findings(broker, strays.chain(kept)));
+    findings.extend(limit_findings(broker, strays.chain(quarantined)));
     if let Some((name, age)) = report.longest_unflushed.as_ref().filter(|(_, age)| *age > MAX_UNFLUSHED_AGE) {
         let seconds = age.as_secs();
         let message =
-            format!("The disk of broker {broker} is slow or stuck: a write to {name} is unsynced after {seconds} s.");
+            format!("The disk of broker {broker} is slow or stuck: a write to {name} is unflushed after {seconds} s.");
         findings.push(new_finding("sync_overdue", Some(name), message));
     }
     findings
 }
 
+/// Keeps the first [`MAX_FINDINGS_PER_KIND`] findings, and replaces the rest with one that counts them.
 fn limit_findings(broker: NodeId, mut findings: impl Iterator<Item = StorageFinding>) -> Vec<StorageFinding> {
     let mut first = Vec::from_iter(findings.by_ref().take(MAX_FINDINGS_PER_KIND));
     if let Some(next) = findings.next() {
@@ -71,38 +74,42 @@ fn damaged_log_finding(
     let has_other_replicas = image.partition(name.id).is_some_and(|partition| partition.replicas.len() > 1);
     let what = match range {
         Some(range) if range.offsets.end - range.offsets.start > 1 => {
-            let (first, last) = (range.offsets.start, range.offsets.end + -1);
+            let first = range.offsets.start;
+            let last = range.offsets.end + -1;
             format!("cannot read offsets {first} to {last} of {name}, in or after {:?}", range.file)
         }
         Some(range) => format!("cannot read {name} at offset {}, in {:?}", range.offsets.start, range.file),
-        None => format!("has found its log of {name} damaged; its own log says where"),
+        None => format!("has found its log of {name} damaged; the broker's log output says where"),
     };
     let remedy = if has_other_replicas {
-        "It fetches the records again once a complete replica is in sync. Start any replica that is down, and replace no disk \
-         and delete no kept file meanwhile. If no replica is complete, stop this broker and put the segment back, from a backup \
-         or another replica, or give the records up by retention or DeleteRecords."
+        "It fetches the records again once a complete replica is in sync. Start any replica that is down, and do \
+         not replace a disk or delete a quarantined file meanwhile. If no replica is complete, stop this broker and \
+         put the segment back, from a backup or another replica, or give up the records through retention or \
+         DeleteRecords."
     } else {
-        "There is no other replica. Stop the broker, put the segment back from a backup, and start it. Without a backup \
-         those records are lost, and retention or DeleteRecords clears the damage where the topic allows them."
+        "There is no other replica. Stop the broker, put the segment back from a backup, and start it. Without a \
+         backup those records are lost, and retention or DeleteRecords clears the damage where the topic allows \
+         them."
     };
     new_finding("log_damaged", Some(name), format!("Broker {broker} {what}. {remedy}"))
 }
 
-/// The partitions that only an operator can give a leader. Of each one's live replicas, the first speaks for all.
+/// A finding for each partition that only an operator can give a leader. Only the partition's first live replica
+/// reports it, so that it appears once in the cluster.
 fn lost_records_findings(broker: NodeId, image: &MetadataImage) -> impl Iterator<Item = StorageFinding> {
-    let speaks_for = move |partition: &Partition| {
+    let is_first_live_replica = move |partition: &Partition| {
         partition.replicas.iter().find(|&&id| image.live_replica(partition, id).is_some()) == Some(&broker)
     };
     let is_lost = |partition: &Partition| {
         partition.leader.is_none() && partition.replicas.iter().all(|&id| !partition.is_clean_election_candidate(id))
     };
-    let lost = image.partitions().filter(move |(_, partition)| is_lost(partition) && speaks_for(partition));
+    let lost = image.partitions().filter(move |(_, partition)| is_lost(partition) && is_first_live_replica(partition));
     lost.filter_map(|(id, _)| {
         let name = LogName { id, topic: image.topic(id.topic)?.name.clone() };
         let message = format!(
-            "Every replica that held all of {name} has since started without some acknowledged records. If the files are \
-             still missing, put them back if you can. Then, with every replica running, `floodmark elect {} --partition {} \
-             --unclean` elects the longest log. That loses nothing if one log is whole again.",
+            "Every replica that held all of {name} has since started without some acknowledged records. If the \
+             files are still missing, put them back if you can. Then, with every replica running, `floodmark elect \
+             {} --partition {} --unclean` elects the longest log. That loses nothing if one log is whole again.",
             name.topic, id.index
         );
         Some(new_finding("records_lost", Some(&name), message))
@@ -114,9 +121,9 @@ fn quarantined_file_finding(
     QuarantinedFileReport { log, path, bytes }: &QuarantinedFileReport,
 ) -> StorageFinding {
     let message = format!(
-        "Broker {broker} keeps {bytes} bytes of {log} aside in {path:?}. It removes the file once the log is sure to have \
-         those records again. After an unclean election or a restore it cannot be sure, and the file stays until you \
-         delete it."
+        "Broker {broker} has quarantined {bytes} bytes of {log} in {path:?}. It removes the file once the log is \
+         sure to have those records again. After an unclean election or a restore it cannot be sure, and the file \
+         stays until you delete it."
     );
     new_finding("data_kept_aside", Some(log), message)
 }
@@ -125,8 +132,8 @@ fn stray_folder_finding(broker: NodeId, stray: &StrayLog, bytes: u64) -> Storage
     let what = stray.former_name.as_deref().unwrap_or("a log").escape_debug();
     let reason = stray.reason.map(|reason| format!(", because {}", reason.explain())).unwrap_or_default();
     let message = format!(
-        "Broker {broker} keeps {bytes} bytes of {what} aside in {:?}{reason}. `floodmark dump` reads its segments. If you \
-         do not want them, delete the folder.",
+        "Broker {broker} has quarantined {bytes} bytes of {what} in {:?}{reason}. `floodmark dump` reads its \
+         segments. If you do not want them, delete the folder.",
         stray.path
     );
     new_finding("data_kept_aside", None, message)

@@ -1,4 +1,4 @@
-//! Topics and their settings.
+//! Views of topics and their settings.
 
 use std::sync::Arc;
 
@@ -9,47 +9,52 @@ use floodmark_wire::ApiError;
 
 use crate::{AuthorizedView, Paged, PartitionCounts};
 
+/// One topic, with the health of its partitions.
 pub struct TopicView {
     pub name: Arc<str>,
+    /// The replica count of the first partition, as it will be after any reassignment.
     pub replication_factor: usize,
     pub counts: PartitionCounts,
     pub(crate) topic: Arc<Topic>,
 }
 
+/// The effective value of one setting of a topic.
 pub struct TopicSetting {
     pub name: &'static str,
     pub value: String,
     pub doc: &'static str,
+    /// Whether the value is set on the topic itself, and not inherited from a default.
     pub is_topic_override: bool,
 }
 
 impl AuthorizedView {
-    /// Those after the name `after` whose names hold `part`.
-    pub async fn topics(&self, part: String, after: String, only_troubled: bool) -> Paged<TopicView> {
-        self.run_blocking(move |sight| {
-            let named = sight.visible_topics().filter(|topic| *topic.name > *after && topic.name.contains(&part));
-            named
-                .map(|topic| sight.build_topic_view(topic))
-                .filter(|view| !(only_troubled && view.counts.is_healthy()))
-                .collect()
+    /// One page of the topics whose names sort after `after` and contain `name_substring`. `only_troubled` leaves out
+    /// the healthy ones.
+    pub async fn topics(&self, name_substring: String, after: String, only_troubled: bool) -> Paged<TopicView> {
+        self.run_blocking(move |view| {
+            let is_match = |topic: &&Arc<Topic>| *topic.name > *after && topic.name.contains(&name_substring);
+            let topics = view.visible_topics().filter(is_match).map(|topic| view.build_topic_view(topic));
+            topics.filter(|topic| !(only_troubled && topic.counts.is_healthy())).collect()
         })
         .await
     }
 
     pub async fn topic_view(&self, name: &str) -> Result<TopicView, ApiError> {
         let topic = self.topic(name)?;
-        Ok(self.run_blocking(move |sight| sight.build_topic_view(&topic)).await)
+        Ok(self.run_blocking(move |view| view.build_topic_view(&topic)).await)
     }
 
-    /// As they are on this node.
+    /// The topic's settings as this node resolves them. Another broker may have different defaults.
     pub fn settings(&self, TopicView { topic, .. }: &TopicView) -> Result<Vec<TopicSetting>, ApiError> {
         self.require_permission(Operation::DescribeConfigs, Resource::Topic(&topic.name))?;
-        let (node, values) = (self.inspector.node_id().unwrap_or_default(), &self.inspector.control.config.values);
-        let listed = OverrideScope::Topic.settings().filter(|(_, each)| each.is_listed(&topic.overrides));
-        let settings = listed.map(|(name, each)| {
-            let (value, synonyms) = each.resolve(self.image.setting_sources(&topic.overrides, node, values));
-            let is_own = synonyms.first().is_some_and(|winner| winner.source == ConfigSource::Topic);
-            TopicSetting { name, value, doc: each.setting.doc, is_topic_override: is_own }
+        let node = self.inspector.node_id().unwrap_or_default();
+        let values = &self.inspector.control.config.values;
+        let listed =
+            OverrideScope::Topic.settings().filter(|(_, topic_setting)| topic_setting.is_listed(&topic.overrides));
+        let settings = listed.map(|(name, topic_setting)| {
+            let (value, synonyms) = topic_setting.resolve(self.image.setting_sources(&topic.overrides, node, values));
+            let is_topic_override = synonyms.first().is_some_and(|winner| winner.source == ConfigSource::Topic);
+            TopicSetting { name, value, doc: topic_setting.setting.doc, is_topic_override }
         });
         Ok(settings.collect())
     }

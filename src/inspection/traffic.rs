@@ -1,6 +1,6 @@
-//! What clients write to each topic and read from it on this broker: in all, and in the last two minutes.
+//! Counts what clients produce to and fetch from each topic on this broker, in total and over the last two minutes.
 //!
-//! No timer takes samples. Each transfer is added to the slot of its time, so an idle topic costs nothing.
+//! No timer takes samples. Each transfer is added to the time slot in which it happens, so an idle topic costs nothing.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -11,21 +11,27 @@ use floodmark_wire::TopicId;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
+/// The length of one time slot, which is one point of a plot.
 pub const SLOT_SECONDS: u32 = 2;
+/// How many slots a plot shows.
 pub(crate) const SLOT_COUNT: u32 = 60;
 
+/// The traffic counters of all topics on this broker.
 pub struct Traffic {
     host: Host,
     metadata_publisher: Arc<MetadataPublisher>,
     topics: RwLock<BTreeMap<TopicId, Arc<Mutex<TopicTraffic>>>>,
 }
 
+/// The traffic counters of one topic.
 #[derive(Default)]
 struct TopicTraffic {
     total: TrafficVolume,
+    /// The number and rate of each recent slot that had traffic, oldest first.
     recent_slots: VecDeque<(u32, TrafficRate)>,
 }
 
+/// An amount of traffic. "In" is what clients produce, and "out" what they fetch.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct TrafficVolume {
     pub records_in: u64,
@@ -33,7 +39,7 @@ pub(crate) struct TrafficVolume {
     pub bytes_out: u64,
 }
 
-/// For each second.
+/// Traffic per second, averaged over one slot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TrafficRate {
     pub records_in: f32,
@@ -50,8 +56,8 @@ impl TrafficRate {
 }
 
 impl Traffic {
-    pub(crate) fn new(host: Host, feed: Arc<MetadataPublisher>) -> Self {
-        Self { host, metadata_publisher: feed, topics: RwLock::default() }
+    pub(crate) fn new(host: Host, metadata_publisher: Arc<MetadataPublisher>) -> Self {
+        Self { host, metadata_publisher, topics: RwLock::default() }
     }
 
     pub fn record_produced(&self, topic: TopicId, records: u64, bytes: usize) {
@@ -63,33 +69,39 @@ impl Traffic {
     }
 
     pub(crate) fn totals(&self) -> Vec<(TopicId, TrafficVolume)> {
-        self.topics.read().iter().map(|(&topic, flow)| (topic, flow.lock().total)).collect()
+        self.topics.read().iter().map(|(&topic, traffic)| (topic, traffic.lock().total)).collect()
     }
 
     fn record_volume(&self, topic: TopicId, volume: TrafficVolume) {
         let slot = self.current_slot();
-        if let Some(flow) = self.topics.read().get(&topic) {
-            return flow.lock().add(slot, volume);
+        if let Some(traffic) = self.topics.read().get(&topic) {
+            traffic.lock().add(slot, volume);
+            return;
         }
-        let (image, topics) = (self.metadata_publisher.image(), &mut *self.topics.write());
+        let image = self.metadata_publisher.image();
+        let mut topics = self.topics.write();
+        // Forget deleted topics only once they outnumber the live ones, so that the scan is rare.
         if topics.len() > 2 * image.topic_count() {
             topics.retain(|&topic, _| image.topic(topic).is_some());
         }
         topics.entry(topic).or_default().lock().add(slot, volume);
     }
 
-    /// By the wall clock, so that all brokers agree on it.
+    /// The number of the current slot. It comes from the wall clock, so that all brokers agree on it.
     pub(crate) fn current_slot(&self) -> u32 {
         (self.host.wall_clock_ms() / 1000 / i64::from(SLOT_SECONDS)) as u32
     }
 
-    /// The sum of `topics`, for each slot before `end`.
-    pub(crate) fn rates(&self, topics: impl IntoIterator<Item = TopicId>, end: u32) -> Vec<TrafficRate> {
+    /// The summed rate of `topics` in each of the [`SLOT_COUNT`] slots before `end_slot`, oldest first.
+    pub(crate) fn rates(&self, topics: impl IntoIterator<Item = TopicId>, end_slot: u32) -> Vec<TrafficRate> {
         let mut rates = vec![TrafficRate::default(); SLOT_COUNT as usize];
-        for flow in topics.into_iter().filter_map(|topic| self.topics.read().get(&topic).cloned()) {
-            for &(slot, rate) in &flow.lock().recent_slots {
-                let place = rates.get_mut(slot.wrapping_sub(end.wrapping_sub(SLOT_COUNT)) as usize);
-                place.into_iter().for_each(|sum| sum.add(rate));
+        let first_slot = end_slot.wrapping_sub(SLOT_COUNT);
+        for traffic in topics.into_iter().filter_map(|topic| self.topics.read().get(&topic).cloned()) {
+            for &(slot, rate) in &traffic.lock().recent_slots {
+                // A slot before `first_slot` wraps around to a huge index, and so is skipped.
+                if let Some(sum) = rates.get_mut(slot.wrapping_sub(first_slot) as usize) {
+                    sum.add(rate);
+                }
             }
         }
         rates
@@ -107,6 +119,7 @@ impl TopicTraffic {
         match self.recent_slots.back_mut() {
             Some((last, sum)) if *last == slot => sum.add(rate),
             _ => {
+                // Drop the slots that are too old to plot, and any that lie ahead because the clock was set back.
                 self.recent_slots.retain(|&(old, _)| old < slot && slot - old <= SLOT_COUNT);
                 self.recent_slots.push_back((slot, rate));
             }
@@ -120,14 +133,17 @@ mod tests {
 
     #[test]
     fn topic_traffic_keeps_its_total_and_only_the_slots_that_a_plot_can_show() {
-        let (mut flow, volume) = (TopicTraffic::default(), TrafficVolume { records_in: 1, bytes_in: 10, bytes_out: 0 });
-        (0..1000).chain([999]).for_each(|slot| flow.add(slot, volume));
-        assert_eq!((flow.total.bytes_in, flow.recent_slots.len()), (10_010, SLOT_COUNT as usize + 1));
+        let mut traffic = TopicTraffic::default();
+        let volume = TrafficVolume { records_in: 1, bytes_in: 10, bytes_out: 0 };
+        for slot in (0..1000).chain([999]) {
+            traffic.add(slot, volume);
+        }
+        assert_eq!((traffic.total.bytes_in, traffic.recent_slots.len()), (10_010, SLOT_COUNT as usize + 1));
         assert_eq!(
-            flow.recent_slots.back(),
+            traffic.recent_slots.back(),
             Some(&(999, TrafficRate { records_in: 1.0, bytes_in: 10.0, bytes_out: 0.0 }))
         );
-        flow.add(5, volume);
-        assert_eq!(flow.recent_slots.len(), 1, "the clock was set back");
+        traffic.add(5, volume);
+        assert_eq!(traffic.recent_slots.len(), 1, "the clock was set back");
     }
 }
