@@ -1,4 +1,4 @@
-//! Whether a request is meant for this node, and who it is from.
+//! The access checks of the HTTP listener: whether a request is addressed to this node, and who has sent it.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -12,6 +12,7 @@ use http::uri::Authority;
 
 use crate::http_messages::{HttpRequest, HttpResponse};
 
+/// Checks requests against the listener's settings. Each refusal is returned as the response to send.
 pub struct HttpAccessControl {
     pub authenticator: HttpAuthenticator,
     allowed_host_names: Vec<String>,
@@ -21,19 +22,21 @@ pub struct HttpAccessControl {
 
 impl HttpAccessControl {
     pub fn new(host: &Host, config: &HttpConfig) -> Result<Self, String> {
-        let porter =
+        let authenticator =
             HttpAuthenticator::open(host, &config.security).map_err(|problem| format!("http.listener: {problem}"))?;
-        let names = config.allowed_hosts.iter().cloned().chain(["localhost".to_owned(), host.host_name()]).collect();
+        let allowed_host_names =
+            config.allowed_hosts.iter().cloned().chain(["localhost".to_owned(), host.host_name()]).collect();
         Ok(Self {
-            authenticator: porter,
-            allowed_host_names: names,
+            authenticator,
+            allowed_host_names,
             is_console_local_only: config.is_console_local_only,
             refusal_log: RateLimitedLog::default(),
         })
     }
 
-    /// A web page can have its own name resolve to this machine, and would then read the console as part of its site.
-    /// It cannot do that with an address.
+    /// Refuses a `Host` header that is neither an IP address nor one of this node's names. This prevents DNS rebinding:
+    /// a web page can make its own name resolve to this machine, and could then read the console as part of its own
+    /// site. It cannot do that with an IP address.
     pub fn check_host(&self, request: &HttpRequest) -> Result<(), HttpResponse> {
         let authority =
             request.host.as_deref().filter(|host| !host.contains('@')).and_then(|host| host.parse::<Authority>().ok());
@@ -49,48 +52,56 @@ impl HttpAccessControl {
         Err(HttpResponse::text(StatusCode::MISDIRECTED_REQUEST, &problem))
     }
 
-    /// Other loopback addresses do not count as local: a service mesh's proxy passes the network's traffic on from those.
-    pub fn check_may_see_console(&self, visitor: &TlsIdentity) -> Result<(), HttpResponse> {
-        let is_local = visitor.address() == Ipv4Addr::LOCALHOST || visitor.address() == Ipv6Addr::LOCALHOST;
+    /// Enforces `http.console.local.only`. Only 127.0.0.1 and ::1 count as local, because a service mesh's proxy
+    /// forwards traffic from the network from other loopback addresses.
+    pub fn check_may_see_console(&self, identity: &TlsIdentity) -> Result<(), HttpResponse> {
+        let is_local = identity.address() == Ipv4Addr::LOCALHOST || identity.address() == Ipv6Addr::LOCALHOST;
         if self.is_console_local_only && !is_local {
-            let problem = "The console is served only on this node's own machine, by http.console.local.only.";
+            let problem = "The console is served only on this node's own machine, because of http.console.local.only.";
             return Err(HttpResponse::text(StatusCode::FORBIDDEN, problem));
         }
         Ok(())
     }
 
+    /// Identifies the caller by the TLS certificate or the `Authorization` header.
     pub async fn authenticate(
         &self,
         request: &HttpRequest,
-        visitor: &TlsIdentity,
+        identity: &TlsIdentity,
         access: &AccessMetadata,
     ) -> Result<Caller, HttpResponse> {
         let credentials = request.authorization.as_deref().and_then(parse_credentials);
-        self.authenticator.authenticate(visitor, credentials, access).await.map_err(|denial| match denial {
+        self.authenticator.authenticate(identity, credentials, access).await.map_err(|error| match error {
             HttpAuthError::NoCertificate => {
-                HttpResponse::text(StatusCode::FORBIDDEN, "This takes a client certificate.")
+                HttpResponse::text(StatusCode::FORBIDDEN, "A client certificate is required.")
             }
             HttpAuthError::NoCredentials => HttpResponse::text(
                 StatusCode::UNAUTHORIZED,
                 "Log in with a Kafka user's name and password, or with no name and a token.",
             ),
             HttpAuthError::WrongCredentials(reason) => {
-                warn_rate_limited!(self.refusal_log, "refused an HTTP request from {}: {reason}", visitor.address());
+                warn_rate_limited!(self.refusal_log, "refused an HTTP request from {}: {reason}", identity.address());
                 HttpResponse::text(StatusCode::UNAUTHORIZED, "The credentials are wrong.")
             }
         })
     }
 }
 
-/// A browser can only ask for a name and a password, so with no name the password is a token.
+/// Parses an `Authorization` header. A browser can prompt only for a name and a password, so Basic credentials with an
+/// empty name carry a token as the password.
 fn parse_credentials(header: &str) -> Option<HttpCredentials> {
     let (scheme, rest) = header.split_once(' ')?;
     match scheme.to_ascii_lowercase().as_str() {
         "bearer" => Some(HttpCredentials::Token(rest.trim().into())),
-        "basic" => match String::from_utf8(BASE64.decode(rest.trim()).ok()?).ok()?.split_once(':')? {
-            ("", token) => Some(HttpCredentials::Token(token.into())),
-            (user, password) => Some(HttpCredentials::Password { user: user.to_owned(), password: password.into() }),
-        },
+        "basic" => {
+            let decoded = String::from_utf8(BASE64.decode(rest.trim()).ok()?).ok()?;
+            match decoded.split_once(':')? {
+                ("", token) => Some(HttpCredentials::Token(token.into())),
+                (user, password) => {
+                    Some(HttpCredentials::Password { user: user.to_owned(), password: password.into() })
+                }
+            }
+        }
         _ => None,
     }
 }

@@ -1,8 +1,8 @@
-//! A node's HTTP listener: probes, metrics, and the pages of the console.
+//! A node's HTTP listener, which serves the probes, the metrics, and the pages of the console.
 //!
-//! It changes nothing, and sees the cluster only through `floodmark-inspection`, which applies the ACLs. Pages are
-//! rendered here, where `maud` escapes all that is not a literal; the one script merely fetches a page again and
-//! again, and patches in what has changed.
+//! It is read-only, and sees the cluster only through `floodmark-inspection`, which applies the ACLs. Pages are
+//! rendered on the node, where `maud` escapes everything that is not a literal. The only script fetches the current
+//! page repeatedly, and patches in what has changed.
 
 mod access_control;
 mod http_messages;

@@ -1,10 +1,12 @@
-//! What follows the `?` of an address. Names travel there and never in a path, where `..` or `/` would mean something.
+//! Query strings, for reading a request's parameters and for building links. The names of topics and groups always go
+//! in the query string and never in the path, where a name such as `..` or one with `/` would be misread.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use floodmark_wire::{ApiError, ErrorCode};
 
+/// A path with its query parameters.
 #[derive(Clone)]
 pub struct Query {
     path: String,
@@ -24,21 +26,23 @@ impl Query {
         self.values.get(name).map(String::as_str)
     }
 
+    /// The value of a parameter, or the empty string if it is missing.
     pub fn text(&self, name: &str) -> &str {
         self.optional(name).unwrap_or_default()
     }
 
+    /// Whether a parameter is present and not empty, as for a ticked checkbox.
     pub fn flag(&self, name: &str) -> bool {
         !self.text(name).is_empty()
     }
 
-    /// Zero if it is missing.
+    /// Parses a numeric parameter. A missing or empty one is zero.
     pub fn number<T: FromStr + Default>(&self, name: &str) -> Result<T, ApiError> {
         match self.text(name).trim() {
             "" => Ok(T::default()),
             text => text
                 .parse()
-                .map_err(|_| invalid_request(format!("{name} is {text:?}, which is no number that it can be."))),
+                .map_err(|_| invalid_request(format!("{name} must be a whole number in range, not {text:?}."))),
         }
     }
 
@@ -54,6 +58,7 @@ impl Query {
         self
     }
 
+    /// The relative URL for a link.
     pub fn href(&self) -> String {
         let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(&self.values).finish();
         if query.is_empty() { self.path.clone() } else { format!("{}?{query}", self.path) }

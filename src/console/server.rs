@@ -1,4 +1,4 @@
-//! The listener and its connections.
+//! Opens the HTTP listener, accepts connections, and serves the requests on each.
 
 use std::collections::VecDeque;
 use std::io;
@@ -13,30 +13,33 @@ use crate::access_control::HttpAccessControl;
 use crate::http_messages::HttpRequestReader;
 use crate::routes::Routes;
 
-/// One more closes the oldest, so that sockets which are opened and left keep no probe out.
+/// At this limit a new connection closes the oldest one, so that idle sockets cannot lock out a probe.
 const MAX_CONNECTIONS: usize = 128;
-/// For a handshake, for the next request, and for a response to be taken.
+/// The timeout for each of the TLS handshake, the wait for the next request, and sending a response.
 const IO_TIMEOUT: Duration = Duration::from_secs(30);
 const ACCEPT_ERROR_BACKOFF: Duration = Duration::from_millis(500);
 
-/// It serves until this is dropped.
+/// A running HTTP listener, which stops when this is dropped.
 pub struct Console {
     pub url: String,
-    /// What an operator should know of how it is reached.
+    /// A warning for the operator about how the console is exposed, if there is one.
     pub warning: Option<&'static str>,
     _task: Task,
 }
 
 impl Console {
-    /// `None` if there is to be none, or if none was asked for and the machine has no loopback.
+    /// Starts the listener. Returns `None` if it is disabled, or if it was not configured explicitly and no port can be
+    /// bound, as on a machine without loopback.
     pub async fn start(inspector: Arc<Inspector>) -> Result<Option<Self>, String> {
-        let (host, node) = (inspector.host.clone(), inspector.config());
+        let host = inspector.host.clone();
+        let node = inspector.config();
         let Some(config) = &node.http else { return Ok(None) };
         let listener = match host.network.listen(&config.bind).await {
             Ok(listener) => listener,
             Err(cause) if config.is_explicit => {
                 return Err(format!("http.listener cannot use {}: {cause}", config.bind));
             }
+            // The default port may be taken, as by another node on this machine, so try any free port.
             Err(_) => match host.network.listen(&Address { port: 0, ..config.bind.clone() }).await {
                 Ok(listener) => listener,
                 Err(_) => return Ok(None),
@@ -63,36 +66,44 @@ impl Console {
 async fn accept_connections(mut listener: Box<dyn Listener>, routes: Arc<Routes>) {
     let mut connections = VecDeque::<Task>::new();
     loop {
-        let Ok(socket) = listener.accept().await else {
-            sleep(ACCEPT_ERROR_BACKOFF).await;
-            continue;
+        let socket = match listener.accept().await {
+            Ok(socket) => socket,
+            Err(error) => {
+                tracing::debug!("cannot accept an HTTP connection: {error}");
+                sleep(ACCEPT_ERROR_BACKOFF).await;
+                continue;
+            }
         };
         connections.retain(|connection| !connection.is_finished());
         if connections.len() == MAX_CONNECTIONS {
+            // Dropping the task closes its connection.
             connections.pop_front();
         }
-        let (remote, shared) = (socket.remote, routes.clone());
+        let remote = socket.remote;
+        let connection_routes = routes.clone();
         connections.push_back(routes.inspector.host.spawn(async move {
-            if let Err(error) = serve_connection(socket, &shared).await {
+            if let Err(error) = serve_connection(socket, &connection_routes).await {
                 tracing::debug!("closed the HTTP connection from {remote}: {error}");
             }
         }));
+        // Yield, so that a burst of new connections does not keep the accepted ones from running.
         tokio::task::yield_now().await;
     }
 }
 
+/// Serves the requests of one connection in order, until the client closes it or a timeout passes.
 async fn serve_connection(socket: Socket, routes: &Routes) -> io::Result<()> {
-    let (Socket { reader, mut writer, .. }, visitor) =
+    let (Socket { reader, mut writer, .. }, identity) =
         timeout(IO_TIMEOUT, routes.access_control.authenticator.accept(socket)).await??;
     let mut requests = HttpRequestReader::new(reader);
     loop {
-        let (response, goes_on, with_body) = match timeout(IO_TIMEOUT, requests.read_request()).await?? {
-            Ok(request) => (routes.respond(&request, &visitor).await, request.keep_alive, !request.is_head),
+        let (response, keep_alive, with_body) = match timeout(IO_TIMEOUT, requests.read_request()).await?? {
+            Ok(request) => (routes.respond(&request, &identity).await, request.keep_alive, !request.is_head),
             Err(refusal) => (refusal, false, true),
         };
-        let (payload, _turn) = response.encode(goes_on, with_body);
+        let (payload, _permit) = response.encode(keep_alive, with_body);
         timeout(IO_TIMEOUT, writer.send(payload)).await??;
-        if !goes_on {
+        if !keep_alive {
             return Ok(());
         }
     }

@@ -1,23 +1,25 @@
-// Keeps a page live: fetches it again and again, and patches in what has changed, so that bars move and focus stays.
+// Keeps a page live: fetches it repeatedly and patches in what has changed. Patching instead of reloading lets the bars
+// animate, and keeps the focus where it is.
 
-const PATIENCE_MS = 12_000;
-const ELSEWHERE_INTERVAL_MS = 5_000;
+const FETCH_TIMEOUT_MS = 12_000;
+const OTHER_CONSOLES_INTERVAL_MS = 5_000;
 
 const main = /** @type {HTMLElement} */ (document.querySelector("main"));
-const lost = /** @type {HTMLElement} */ (document.querySelector("#lost"));
-/** @type {string[]} The other nodes' consoles. */
-let elsewhere = [];
+/** The banner that appears when the page can no longer be refreshed. */
+const staleBanner = /** @type {HTMLElement} */ (document.querySelector("#lost"));
+/** @type {string[]} The URLs of the other nodes' consoles, which the banner links to. */
+let otherConsoles = [];
 
 /** @param {number} ms */
-const pause = (ms) => new Promise((resume) => setTimeout(resume, ms));
+const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 /** @param {string} path */
-const get = (path) => fetch(location.origin + path, { signal: AbortSignal.timeout(PATIENCE_MS) });
+const get = (path) => fetch(location.origin + path, { signal: AbortSignal.timeout(FETCH_TIMEOUT_MS) });
 
-const here = () => location.pathname + location.search;
+const currentPath = () => location.pathname + location.search;
 
 /**
- * Makes `old` the same as `fresh`, and leaves alone any form, which somebody may be typing in.
+ * Changes `old` in place to match `fresh`. Forms are left alone, since somebody may be typing in one.
  * @param {ChildNode} old
  * @param {ChildNode} fresh
  */
@@ -27,65 +29,84 @@ function patch(old, fresh) {
   } else if (!(old instanceof Element && fresh instanceof Element)) {
     if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
   } else if (old.nodeName !== "FORM") {
-    for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
-    for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
-    const [olds, freshes] = [[...old.childNodes], [...fresh.childNodes]];
-    for (const [at, child] of freshes.entries()) {
-      if (at < olds.length) patch(olds[at], child);
+    for (const name of old.getAttributeNames()) {
+      if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+    }
+    for (const { name, value } of fresh.attributes) {
+      if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+    }
+    // Copy both lists, since `childNodes` is live and the loop moves nodes from one to the other.
+    const oldChildren = [...old.childNodes];
+    const freshChildren = [...fresh.childNodes];
+    for (const [index, child] of freshChildren.entries()) {
+      if (index < oldChildren.length) patch(oldChildren[index], child);
       else old.append(child);
     }
-    for (const child of olds.slice(freshes.length)) child.remove();
+    for (const child of oldChildren.slice(freshChildren.length)) child.remove();
   }
 }
 
-/** @param {string} why */
-function reportLoss(why) {
-  const notice = /** @type {Element} */ (lost.cloneNode());
-  notice.removeAttribute("hidden");
-  notice.append(`${why} This is how things last stood.`, elsewhere.length > 0 ? " Go on at " : "");
-  elsewhere.forEach((url, at) => {
-    const link = Object.assign(document.createElement("a"), { href: url + here(), textContent: new URL(url).host });
-    notice.append(at > 0 ? " or " : "", link);
-  });
-  patch(lost, notice);
+/**
+ * Shows the banner, with links to the same page on the other nodes.
+ * @param {string} reason Why the refresh failed, as a sentence.
+ */
+function showStaleBanner(reason) {
+  const banner = /** @type {Element} */ (staleBanner.cloneNode());
+  banner.removeAttribute("hidden");
+  banner.append(`${reason} This page shows the last known state.`, otherConsoles.length > 0 ? " Continue at " : "");
+  for (const [index, url] of otherConsoles.entries()) {
+    const link = document.createElement("a");
+    link.href = url + currentPath();
+    link.textContent = new URL(url).host;
+    banner.append(index > 0 ? " or " : "", link);
+  }
+  patch(staleBanner, banner);
 }
 
-/** @returns {Promise<boolean>} Whether it is worth asking again. */
+/**
+ * Fetches the page once and patches it in, or shows the banner if that fails.
+ * @returns {Promise<boolean>} Whether to keep refreshing.
+ */
 async function refresh() {
   try {
-    const response = await get(here());
+    const response = await get(currentPath());
     const text = await response.text();
     const fresh = new DOMParser().parseFromString(text, "text/html").querySelector("main");
     if (response.headers.get("Content-Type")?.startsWith("text/html") && fresh) {
       patch(main, fresh);
-      lost.setAttribute("hidden", "");
+      staleBanner.setAttribute("hidden", "");
     } else {
-      reportLoss(text.trim());
+      showStaleBanner(text.trim());
     }
-    // Each attempt would ask for a password anew.
+    // Stop after a 401, since every further attempt would make the browser prompt for a password.
     return response.status !== 401;
   } catch {
-    reportLoss("This node does not answer.");
+    showStaleBanner("This node does not answer.");
     return true;
   }
 }
 
-async function followPage() {
+/** Refreshes the page for as long as it has a `data-refresh` attribute, which is the interval in milliseconds. */
+async function keepRefreshing() {
   while (main.dataset.refresh) {
-    await pause(Number(main.dataset.refresh));
+    await sleep(Number(main.dataset.refresh));
+    // Patching the page could destroy the user's text selection.
     const isSelecting = getSelection()?.isCollapsed === false;
-    if (!document.hidden && !isSelecting && !(await refresh())) delete main.dataset.refresh;
+    if (document.hidden || isSelecting) continue;
+    const shouldContinue = await refresh();
+    if (!shouldContinue) delete main.dataset.refresh;
   }
 }
 
-async function followOtherNodes() {
+/** Keeps `otherConsoles` up to date. If a request fails it keeps the last list, which is when the banner needs it. */
+async function trackOtherConsoles() {
   while (main.dataset.refresh) {
     const response = document.hidden ? null : await get("/elsewhere").catch(() => null);
-    const lines = response?.ok ? await response.text().catch(() => null) : null;
-    elsewhere = lines?.split("\n").filter((line) => /^https?:\/\//.test(line)) ?? elsewhere;
-    await pause(ELSEWHERE_INTERVAL_MS);
+    const text = response?.ok ? await response.text().catch(() => null) : null;
+    otherConsoles = text?.split("\n").filter((line) => /^https?:\/\//.test(line)) ?? otherConsoles;
+    await sleep(OTHER_CONSOLES_INTERVAL_MS);
   }
 }
 
-followPage();
-followOtherNodes();
+keepRefreshing();
+trackOtherConsoles();

@@ -1,42 +1,47 @@
-//! Numbers, times and other people's text, fit to be read.
+//! Formats numbers, times and untrusted text for display.
 
 use std::fmt::Display;
 
 use jiff::Timestamp;
 
-/// Spells out the characters that would be invisible, or would reorder the text around them.
+/// Replaces the characters that would be invisible, or would reorder the text around them, with escape sequences.
 pub fn escape_invisible(text: &str) -> String {
-    let is_hidden = |c: char| {
-        c.is_control() && !matches!(c, '\n' | '\t')
-            || matches!(c, '\u{61c}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{feff}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
-    text.chars().fold(String::new(), |mut shown, c| {
-        if is_hidden(c) {
-            shown.extend(c.escape_debug())
+    let mut escaped = String::new();
+    for c in text.chars() {
+        let is_control = c.is_control() && !matches!(c, '\n' | '\t');
+        let is_zero_width = matches!(c, '\u{200b}' | '\u{feff}');
+        let sets_direction =
+            matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if is_control || is_zero_width || sets_direction {
+            escaped.extend(c.escape_debug());
         } else {
-            shown.push(c)
+            escaped.push(c);
         }
-        shown
-    })
+    }
+    escaped
 }
 
-/// With commas between its thousands.
-pub fn format_number(whole: impl Display) -> String {
-    let mut text = whole.to_string();
+/// Formats an integer with commas between the thousands.
+pub fn format_number(integer: impl Display) -> String {
+    let mut text = integer.to_string();
     let first_digit = usize::from(text.starts_with('-'));
-    (first_digit + 1..text.len().saturating_sub(2)).rev().step_by(3).for_each(|at| text.insert(at, ','));
+    for position in (first_digit + 1..text.len().saturating_sub(2)).rev().step_by(3) {
+        text.insert(position, ',');
+    }
     text
 }
 
-pub fn format_count(amount: usize, thing: &str) -> String {
-    format!("{} {thing}{}", format_number(amount), if amount == 1 { "" } else { "s" })
+/// Formats an amount with its noun, as in "1 partition" or "2 partitions".
+pub fn format_count(amount: usize, noun: &str) -> String {
+    format!("{} {noun}{}", format_number(amount), if amount == 1 { "" } else { "s" })
 }
 
-/// To three digits or so, with the prefix of `unit` that suits it.
+/// Formats `amount` to about three digits, with the decimal prefix of `unit` that suits it.
 pub fn format_scaled(mut amount: f64, unit: &str) -> String {
     let mut prefixes = ["", "k", "M", "G", "T", "P"].as_slice();
-    while let ([_, larger @ ..], true) = (prefixes, amount >= 999.5 && prefixes.len() > 1) {
-        (amount, prefixes) = (amount / 1000.0, larger);
+    while amount >= 999.5 && prefixes.len() > 1 {
+        amount /= 1000.0;
+        prefixes = &prefixes[1..];
     }
     let decimals = usize::from(amount < 99.95 && amount.fract() != 0.0);
     format!("{amount:.decimals$} {}{unit}", prefixes[0])
@@ -46,19 +51,20 @@ pub fn format_bytes(amount: u64) -> String {
     format_scaled(amount as f64, "B")
 }
 
-/// In UTC. A record can claim any time at all.
+/// Formats a time in UTC. A record can carry any timestamp, so one that is negative or out of range is shown as a
+/// number.
 pub fn format_time(ms: i64, format: &str) -> String {
-    Timestamp::from_millisecond(ms)
-        .ok()
-        .filter(|_| ms >= 0)
-        .map_or(ms.to_string(), |at| at.strftime(format).to_string())
+    match Timestamp::from_millisecond(ms) {
+        Ok(time) if ms >= 0 => time.strftime(format).to_string(),
+        _ => ms.to_string(),
+    }
 }
 
 pub fn format_list(items: &[impl ToString]) -> String {
     if items.is_empty() { "none".to_owned() } else { Vec::from_iter(items.iter().map(ToString::to_string)).join(", ") }
 }
 
-/// For where an id alone would pass for a count.
+/// Formats ids as "Broker 2" or "Brokers 1, 3", for places where a bare id could be mistaken for a count.
 pub fn format_brokers(ids: &[impl ToString]) -> String {
     match ids.len() {
         0 => format_list(ids),

@@ -1,4 +1,4 @@
-//! Consumer groups, and how far behind they are.
+//! The list of consumer groups, and the page of one group with its lag and members.
 
 use floodmark_inspection::{AuthorizedView, GroupDetail, GroupMemberView, GroupSummary, PAGE_SIZE};
 use floodmark_wire::ApiError;
@@ -9,9 +9,10 @@ use super::components::{Tone, chip, key_figure, pager, partition_link, partition
 use super::formatting::{escape_invisible, format_number};
 use crate::query::Query;
 
-pub async fn render_list(query: &Query, sight: &AuthorizedView) -> Page {
+/// Renders the list of groups.
+pub async fn render_list(query: &Query, view: &AuthorizedView) -> Page {
     let (page, is_complete) =
-        sight.groups(query.text("name").to_owned(), query.optional("after").map(str::to_owned)).await;
+        view.groups(query.text("name").to_owned(), query.optional("after").map(str::to_owned)).await;
     let rows = html! {
         @for group in &page.items {
             tr {
@@ -24,30 +25,34 @@ pub async fn render_list(query: &Query, sight: &AuthorizedView) -> Page {
             }
         }
     };
+    let headings = ["Group", "State", "Protocol", "#Coordinator", "#Partitions", "#Lag"];
     let body = html! {
         h1 { "Groups" }
         div { @if !is_complete { p.notice { "Some groups may be missing, since not every coordinator answers." } } }
         section.card {
             form {
-                input type="search" name="name" value=(query.text("name")) placeholder="Part of an id" aria-label="Part of an id";
+                input type="search" name="name" value=(query.text("name"))
+                    placeholder="Part of an id" aria-label="Part of an id";
                 button { "Find" }
             }
-            (table(&["Group", "State", "Protocol", "#Coordinator", "#Partitions", "#Lag"], rows, "There is no such group."))
+            (table(&headings, rows, "There is no such group."))
             (pager(query, "after", page.items.last().filter(|_| page.has_more).map(|last| &last.id)))
         }
     };
     Page::new("Groups", "/groups", body)
 }
 
-pub async fn render(query: &Query, sight: &AuthorizedView) -> Result<Page, ApiError> {
+/// Renders the page of one group.
+pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiError> {
     let skipped: usize = query.number("skip")?;
-    let GroupDetail { summary, members, positions } = sight.group(query.text("id"), skipped).await?;
+    let GroupDetail { summary, members, positions } = view.group(query.text("id"), skipped).await?;
     let position_rows = html! {
         @for position in &positions.items {
-            @let next = partition_query("/records", &position.topic, position.partition.index).with("from", position.committed);
+            @let records_query = partition_query("/records", &position.topic, position.partition.index)
+                .with("from", position.committed);
             tr {
                 td { (partition_link(&position.topic, position.partition.index)) }
-                td.n { a href=(next.href()) { (format_number(position.committed)) } }
+                td.n { a href=(records_query.href()) { (format_number(position.committed)) } }
                 td.n { (position.high_watermark.map_or("unknown".to_owned(), format_number)) }
                 td.n { (position.lag().map_or("unknown".to_owned(), format_number)) }
             }
@@ -63,14 +68,24 @@ pub async fn render(query: &Query, sight: &AuthorizedView) -> Result<Page, ApiEr
         }
         section.card {
             h2 { "Offsets" }
-            (table(&["Partition", "#Committed", "#High watermark", "#Lag"], position_rows, "It has committed none."))
+            (table(
+                &["Partition", "#Committed", "#High watermark", "#Lag"],
+                position_rows,
+                "The group has committed no offsets.",
+            ))
             (pager(query, "skip", positions.has_more.then(|| skipped + PAGE_SIZE)))
         }
         section.card {
-            h2 { "Members " @if members.as_ref().is_some_and(|all| all.has_more) { small { "the first " (PAGE_SIZE) } } }
+            h2 {
+                "Members " @if members.as_ref().is_some_and(|page| page.has_more) { small { "the first " (PAGE_SIZE) } }
+            }
             @match &members {
-                Some(all) => (table(&["Member", "Client", "Host"], member_rows(&all.items), "It has none.")),
-                None => p.empty { "They read a topic that you may not see." },
+                Some(page) => (table(
+                    &["Member", "Client", "Host"],
+                    member_rows(&page.items),
+                    "The group has no members.",
+                )),
+                None => p.empty { "The members read a topic that you may not see." },
             }
         }
     };
@@ -102,6 +117,7 @@ fn protocol_name(group: &GroupSummary) -> &'static str {
     if group.is_classic { "classic" } else { "consumer" }
 }
 
+/// The group's total lag, which is only a lower bound if the lag of some partitions is unknown.
 fn lag_text(group: &GroupSummary) -> String {
     format!("{}{}", if group.unknown > 0 { "at least " } else { "" }, format_number(group.lag))
 }

@@ -1,4 +1,4 @@
-//! The pages, a file each, and the frame around them.
+//! The console's pages, each in a file of its own, and the HTML document that surrounds them.
 
 mod components;
 mod formatting;
@@ -21,6 +21,7 @@ use maud::{DOCTYPE, Markup, html};
 use crate::query::Query;
 use formatting::escape_invisible;
 
+/// The path and label of each link in the navigation bar.
 const SECTIONS: [(&str, &str); 5] = [
     ("/", "Overview"),
     ("/topics", "Topics"),
@@ -29,26 +30,28 @@ const SECTIONS: [(&str, &str); 5] = [
     ("/timeline", "Timeline"),
 ];
 
+/// The content of one page, before [`Page::into_document`] adds the header and navigation.
 pub struct Page {
     title: String,
-    /// The path of the section that it belongs to.
+    /// The path of the entry of [`SECTIONS`] to highlight.
     section: &'static str,
-    /// The pause before the script fetches it again, if it does.
+    /// How long the script waits before it fetches the page again. `None` for a page that is not refreshed.
     refresh_ms: Option<u32>,
     body: Markup,
 }
 
-pub async fn render(path: &str, query: &Query, sight: &AuthorizedView) -> Result<Page, ApiError> {
+/// Renders the page at `path`.
+pub async fn render(path: &str, query: &Query, view: &AuthorizedView) -> Result<Page, ApiError> {
     match path {
-        "/" => Ok(overview::render(sight).await),
-        "/topics" => Ok(topics::render(query, sight).await),
-        "/topic" => topic::render(query, sight).await,
-        "/partition" => partition::render(query, sight).await,
-        "/records" => records::render(query, sight).await,
-        "/groups" => Ok(groups::render_list(query, sight).await),
-        "/group" => groups::render(query, sight).await,
-        "/reassignments" => reassignments::render(query, sight).await,
-        "/timeline" => Ok(timeline::render(sight).await),
+        "/" => Ok(overview::render(view).await),
+        "/topics" => Ok(topics::render(query, view).await),
+        "/topic" => topic::render(query, view).await,
+        "/partition" => partition::render(query, view).await,
+        "/records" => records::render(query, view).await,
+        "/groups" => Ok(groups::render_list(query, view).await),
+        "/group" => groups::render(query, view).await,
+        "/reassignments" => reassignments::render(query, view).await,
+        "/timeline" => Ok(timeline::render(view).await),
         _ => Err(ApiError::new(ErrorCode::ResourceNotFound, format!("There is no page {path:?}."))),
     }
 }
@@ -58,13 +61,13 @@ impl Page {
         Self { title: escape_invisible(title), section, refresh_ms: Some(1000), body }
     }
 
-    /// It is fetched again like any other, since a leader may be elected or a topic created.
+    /// A page that shows `error`. It is refreshed like any other, since a leader may be elected or a topic created.
     pub fn for_error(error: &ApiError) -> Self {
         Self::new("Not shown", "", html! { h1 { "Not shown" } (components::error_message(error)) })
     }
 
-    pub fn into_document(self, inspector: &Inspector, sight: &AuthorizedView) -> Markup {
-        let principal = &sight.caller().principal;
+    pub fn into_document(self, inspector: &Inspector, view: &AuthorizedView) -> Markup {
+        let principal = &view.caller().principal;
         html! {
             (DOCTYPE)
             html lang="en" {
@@ -100,10 +103,11 @@ impl Page {
     }
 }
 
+/// A notice at the top of every page if this node is not ready, or is only a controller.
 fn node_status_notice(inspector: &Inspector) -> Markup {
     html! {
-        @if let Err(why) = inspector.check_ready() {
-            p.notice.bad { "This node is not ready: " (why) ". What it shows may be out of date." }
+        @if let Err(reason) = inspector.check_ready() {
+            p.notice.bad { "This node is not ready: " (reason) ". What it shows may be out of date." }
         } @else if !inspector.config().roles.broker {
             p.notice { "This node is only a controller. Logs, traffic, records and groups are shown by any broker." }
         }

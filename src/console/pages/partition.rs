@@ -1,4 +1,4 @@
-//! One partition, as it replicates.
+//! The page of one partition: its leader and ISR, the log of each replica, and its timeline.
 
 use floodmark_inspection::{AuthorizedView, TimelineScope};
 use floodmark_wire::ApiError;
@@ -10,48 +10,65 @@ use super::log_bars::{self, OffsetScale};
 use super::{Page, timeline};
 use crate::query::Query;
 
+/// This page refreshes faster than the others, so that replication can be watched as it happens.
 const REFRESH_MS: u32 = 250;
 const TIMELINE_ROWS: usize = 30;
 
-pub async fn render(query: &Query, sight: &AuthorizedView) -> Result<Page, ApiError> {
-    let (topic, index) = (query.text("topic"), query.number("index")?);
-    let lines = sight.timeline(TimelineScope::Partition(topic.to_owned(), index), TIMELINE_ROWS);
-    let (view, lines) = tokio::join!(biased; sight.partition(topic, index), lines);
-    let view = view?;
-    let high_watermark = view.leader_offsets().map(|log| format_number(log.high_watermark));
+pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiError> {
+    let topic = query.text("topic");
+    let index = query.number("index")?;
+    let rows = view.timeline(TimelineScope::Partition(topic.to_owned(), index), TIMELINE_ROWS);
+    let (partition, rows) = tokio::join!(biased; view.partition(topic, index), rows);
+    let partition = partition?;
+    let high_watermark = partition.leader_offsets().map(|log| format_number(log.high_watermark));
     let body = html! {
         h1 {
-            (topic_link(topic)) "-" (index) " " (health_chip(&view.counts))
+            (topic_link(topic)) "-" (index) " " (health_chip(&partition.counts))
             a.action href=(partition_query("/records", topic, index).href()) { "Browse records" }
         }
         dl.figures.card {
-            @match view.leader {
+            @match partition.leader {
                 Some(leader) => (key_figure("Leader", Tone::Plain, format!("Broker {leader}"))),
                 None => (key_figure("Leader", Tone::Bad, "none")),
             }
-            (key_figure("Leader epoch", Tone::Plain, format_number(view.leader_epoch)))
-            (key_figure("ISR", Tone::Warn.unless_zero(view.counts.under_replicated), format_brokers(&view.in_sync_replicas)))
-            @if let Some(least) = view.min_isr { (key_figure("Min ISR", Tone::Bad.unless_zero(view.counts.under_min_isr), least)) }
+            (key_figure("Leader epoch", Tone::Plain, format_number(partition.leader_epoch)))
+            (key_figure(
+                "ISR",
+                Tone::Warn.unless_zero(partition.counts.under_replicated),
+                format_brokers(&partition.in_sync_replicas),
+            ))
+            @if let Some(min_isr) = partition.min_isr {
+                (key_figure("Min ISR", Tone::Bad.unless_zero(partition.counts.under_min_isr), min_isr))
+            }
             (key_figure("High watermark", Tone::Plain, high_watermark.as_deref().unwrap_or("unknown")))
         }
         div {
-            @if let Some(wait) = &view.leaderless_reason { p.notice.bad { "It has no leader, and waits " (wait) "." } }
-            @if let Some(moving) = &view.reassignment {
-                p.notice { "It is moving from brokers " (format_list(&moving.original)) " to " (format_list(&moving.target)) "." }
+            @if let Some(reason) = &partition.leaderless_reason {
+                p.notice.bad { "It has no leader, and waits " (reason) "." }
+            }
+            @if let Some(reassignment) = &partition.reassignment {
+                p.notice {
+                    "It is moving from brokers " (format_list(&reassignment.original))
+                    " to " (format_list(&reassignment.target)) "."
+                }
             }
         }
         section.card #logs {
             h2 { "Each replica's log" }
-            @match OffsetScale::whole(&view) {
-                Some(scale) => (log_bars::chart(&view, &scale)),
+            @match OffsetScale::whole(&partition) {
+                Some(scale) => (log_bars::chart(&partition, &scale)),
                 None => p.empty { "No replica answers." },
             }
-            div { @if let Some(scale) = OffsetScale::tail(&view) { h2 { "Their ends, close up" } (log_bars::chart(&view, &scale)) } }
+            div {
+                @if let Some(scale) = OffsetScale::tail(&partition) {
+                    h2 { "Their ends, close up" } (log_bars::chart(&partition, &scale))
+                }
+            }
             (log_bars::legend())
         }
         section.card #timeline {
-            h2 { "Timeline " small { "last changed because " (view.cause.to_string()) } }
-            (timeline::event_list(&lines))
+            h2 { "Timeline " small { "last changed because " (partition.cause.to_string()) } }
+            (timeline::event_list(&rows))
         }
     };
     Ok(Page { refresh_ms: Some(REFRESH_MS), ..Page::new(&format!("{topic}-{index}"), "/topics", body) })

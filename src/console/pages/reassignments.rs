@@ -1,4 +1,4 @@
-//! The partitions that are on their way to other brokers.
+//! The page that lists the reassignments in progress.
 
 use floodmark_inspection::{AuthorizedView, PAGE_SIZE, PartitionView};
 use floodmark_wire::{ApiError, NodeId};
@@ -9,16 +9,17 @@ use super::components::{pager, partition_link, table};
 use super::formatting::{format_list, format_number};
 use crate::query::Query;
 
-pub async fn render(query: &Query, sight: &AuthorizedView) -> Result<Page, ApiError> {
+pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiError> {
     let skipped: usize = query.number("skip")?;
-    let page = sight.reassignments(skipped).await?;
+    let page = view.reassignments(skipped).await?;
+    let reassignments = page.items.iter().filter_map(|partition| Some((partition, partition.reassignment.as_ref()?)));
     let rows = html! {
-        @for (view, moving) in page.items.iter().filter_map(|view| Some((view, view.reassignment.as_ref()?))) {
+        @for (partition, reassignment) in reassignments {
             tr {
-                td { (partition_link(&view.topic, view.index)) }
-                td { (format_list(&moving.original)) }
-                td { (format_list(&moving.target)) }
-                td { (copy_progress(view, &moving.original)) }
+                td { (partition_link(&partition.topic, partition.index)) }
+                td { (format_list(&reassignment.original)) }
+                td { (format_list(&reassignment.target)) }
+                td { (copy_progress(partition, &reassignment.original)) }
             }
         }
     };
@@ -32,16 +33,18 @@ pub async fn render(query: &Query, sight: &AuthorizedView) -> Result<Page, ApiEr
     Ok(Page::new("Reassignments", "/reassignments", body))
 }
 
-fn copy_progress(view: &PartitionView, original: &[NodeId]) -> Markup {
+/// A progress bar for each replica that is being added, which is each one that is not among the `original` replicas.
+fn copy_progress(partition: &PartitionView, original: &[NodeId]) -> Markup {
     html! {
-        @for replica in view.replicas.iter().filter(|replica| !original.contains(&replica.broker)) {
+        @for replica in partition.replicas.iter().filter(|replica| !original.contains(&replica.broker)) {
             div.copy {
                 "Broker " (replica.broker)
-                @match (view.leader_offsets(), replica.offsets.as_ref().filter(|_| replica.has_responded)) {
-                    (Some(leaders), Some(log)) => {
-                        @let (copied, all) = ((log.end - leaders.start).max(0), leaders.end - leaders.start);
-                        progress value=(copied) max=(all.max(1)) {}
-                        small { (format_number(copied)) " of " (format_number(all)) " offsets" }
+                @match (partition.leader_offsets(), replica.offsets.as_ref().filter(|_| replica.has_responded)) {
+                    (Some(leader_log), Some(log)) => {
+                        @let copied = (log.end - leader_log.start).max(0);
+                        @let total = leader_log.end - leader_log.start;
+                        progress value=(copied) max=(total.max(1)) {}
+                        small { (format_number(copied)) " of " (format_number(total)) " offsets" }
                     }
                     (None, _) => small { "waits for the leader" },
                     (_, None) => small { "does not answer" },

@@ -1,4 +1,4 @@
-//! A record's bytes as text, as JSON or in hex.
+//! Renders a record's bytes as text, as indented JSON, or as a hex dump.
 
 use floodmark_wire::ApiError;
 use serde::de::IgnoredAny;
@@ -6,10 +6,11 @@ use serde::de::IgnoredAny;
 use super::formatting::escape_invisible;
 use crate::query::invalid_request;
 
-/// Or a few kilobytes of brackets would become megabytes of spaces.
+/// Without this limit, a few kilobytes of nested brackets would become megabytes of indentation.
 const MAX_INDENT_DEPTH: usize = 12;
 const HEX_LINE_BYTES: usize = 16;
 
+/// How the record browser shows a record's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RecordFormat {
     Text,
@@ -18,17 +19,19 @@ pub enum RecordFormat {
 }
 
 impl RecordFormat {
+    /// Each format with its name in the query string and its label in the menu.
     pub const ALL: [(Self, &str, &str); 3] =
         [(Self::Text, "text", "Text"), (Self::Json, "json", "JSON"), (Self::Hex, "hex", "Hex")];
 
+    /// Parses the name from the query string. An empty name selects the first format, text.
     pub fn from_name(name: &str) -> Result<Self, ApiError> {
         let found = Self::ALL.into_iter().find(|(_, known, _)| name.is_empty() || *known == name);
         found
-            .map(|(form, ..)| form)
-            .ok_or_else(|| invalid_request(format!("Records are shown as text, json or hex, and not as {name:?}.")))
+            .map(|(format, ..)| format)
+            .ok_or_else(|| invalid_request(format!("The format must be text, json or hex, not {name:?}.")))
     }
 
-    /// What is not JSON stays text.
+    /// Renders `bytes` in this format. If JSON is asked for and they are not valid JSON, they are shown as text.
     pub fn render(self, bytes: &[u8]) -> String {
         let text = String::from_utf8_lossy(bytes);
         match self {
@@ -39,37 +42,44 @@ impl RecordFormat {
     }
 }
 
-/// Changes only white space. Parsing would reorder keys, drop repeated ones and round long numbers.
+/// Indents valid JSON, changing only its white space. Parsing and printing it would reorder keys, drop repeated keys
+/// and round long numbers.
 fn indent_json(json: &str) -> String {
-    let (mut shown, mut depth, mut is_quoted, mut previous) = (String::new(), 0usize, false, ' ');
+    let mut indented = String::new();
+    let mut depth = 0usize;
+    let mut is_quoted = false;
+    let mut previous = ' ';
     for c in json.chars() {
         if !is_quoted {
             if c.is_ascii_whitespace() {
                 continue;
             }
-            let (follows_opening, closes) = (matches!(previous, '{' | '['), matches!(c, '}' | ']'));
+            let follows_opening = matches!(previous, '{' | '[');
+            let closes = matches!(c, '}' | ']');
             depth = depth.saturating_sub(closes.into());
+            // Break the line after an opening bracket and before a closing one, but keep `{}` and `[]` together.
             if follows_opening != closes || previous == ',' {
-                shown.extend(["\n", &"  ".repeat(depth.min(MAX_INDENT_DEPTH))]);
+                indented.extend(["\n", &"  ".repeat(depth.min(MAX_INDENT_DEPTH))]);
             } else if previous == ':' {
-                shown.push(' ');
+                indented.push(' ');
             }
             depth += usize::from(matches!(c, '{' | '['));
         }
-        shown.push(c);
+        indented.push(c);
         let is_escaped = is_quoted && previous == '\\';
         is_quoted ^= c == '"' && !is_escaped;
+        // An escaped backslash must not escape the character after it.
         previous = if is_escaped { ' ' } else { c };
     }
-    shown
+    indented
 }
 
 fn hex_dump(bytes: &[u8]) -> String {
-    let line = |(number, some): (usize, &[u8])| {
-        let digits = String::from_iter(some.iter().map(|byte| format!("{byte:02x} ")));
+    let line = |(line_index, chunk): (usize, &[u8])| {
+        let digits = String::from_iter(chunk.iter().map(|byte| format!("{byte:02x} ")));
         let letters =
-            String::from_iter(some.iter().map(|&byte| if byte.is_ascii_graphic() { char::from(byte) } else { '·' }));
-        format!("{:04x}  {digits:width$} {letters}", number * HEX_LINE_BYTES, width = 3 * HEX_LINE_BYTES)
+            String::from_iter(chunk.iter().map(|&byte| if byte.is_ascii_graphic() { char::from(byte) } else { '·' }));
+        format!("{:04x}  {digits:width$} {letters}", line_index * HEX_LINE_BYTES, width = 3 * HEX_LINE_BYTES)
     };
     Vec::from_iter(bytes.chunks(HEX_LINE_BYTES).enumerate().map(line)).join("\n")
 }

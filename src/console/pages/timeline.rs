@@ -1,4 +1,4 @@
-//! Elections, ISR changes and truncations, each with its reason.
+//! The timeline of elections, ISR changes, truncations and broker states, as a page and as a list for other pages.
 
 use floodmark_controller::timeline::TimelineEvent;
 use floodmark_inspection::{AuthorizedView, TimelineRow, TimelineScope};
@@ -11,27 +11,27 @@ use super::formatting::{format_count, format_number, format_time};
 
 const MAX_ROWS: usize = 200;
 
-pub async fn render(sight: &AuthorizedView) -> Page {
-    let all = sight.timeline(TimelineScope::Cluster, MAX_ROWS).await;
+pub async fn render(view: &AuthorizedView) -> Page {
+    let rows = view.timeline(TimelineScope::Cluster, MAX_ROWS).await;
     Page::new(
         "Timeline",
         "/timeline",
-        html! { h1 { "Timeline " small { "UTC, newest first" } } section.card { (event_list(&all)) } },
+        html! { h1 { "Timeline " small { "UTC, newest first" } } section.card { (event_list(&rows)) } },
     )
 }
 
-pub fn event_list(lines: &[TimelineRow]) -> Markup {
+pub fn event_list(rows: &[TimelineRow]) -> Markup {
     html! {
-        @if lines.is_empty() {
+        @if rows.is_empty() {
             p.empty { "Nothing has happened since the nodes started." }
         } @else {
-            ol.timeline { @for line in lines {
-                @let (tone, what, cause) = describe_event(line);
+            ol.timeline { @for row in rows {
+                @let (tone, description, cause) = describe_event(row);
                 li {
-                    time title=(format_time(line.at_ms, "%F %T%.3f UTC")) { (format_time(line.at_ms, "%T%.3f")) }
+                    time title=(format_time(row.at_ms, "%F %T%.3f UTC")) { (format_time(row.at_ms, "%T%.3f")) }
                     (dot(tone))
                     span {
-                        (what)
+                        (description)
                         @if let Some(cause) = cause { span.cause { ", because " (cause.to_string()) } }
                     }
                 }
@@ -40,12 +40,15 @@ pub fn event_list(lines: &[TimelineRow]) -> Markup {
     }
 }
 
-fn describe_event(line: &TimelineRow) -> (Tone, Markup, Option<PartitionChangeCause>) {
+/// Returns the colour of a row, the sentence that says what happened, and the cause if there is one.
+fn describe_event(row: &TimelineRow) -> (Tone, Markup, Option<PartitionChangeCause>) {
     let subject = html! {
-        @if let Some((topic, index)) = &line.partition { (partition_link(topic, *index)) }
-        @if line.others > 0 { " and " @if line.is_cut_short { "at least " } (format_count(line.others, "other partition")) }
+        @if let Some((topic, index)) = &row.partition { (partition_link(topic, *index)) }
+        @if row.others > 0 {
+            " and " @if row.is_cut_short { "at least " } (format_count(row.others, "other partition"))
+        }
     };
-    match line.event {
+    match row.event {
         TimelineEvent::Broker(id, state) => {
             let tone = if state == BrokerState::Active {
                 Tone::Good
@@ -68,19 +71,19 @@ fn describe_event(line: &TimelineRow) -> (Tone, Markup, Option<PartitionChangeCa
         TimelineEvent::LostLeader(cause) => (Tone::Bad, html! { "No leader is left for " (subject) }, Some(cause)),
         TimelineEvent::Elected(id, epoch, cause) => {
             let is_unclean = cause == PartitionChangeCause::UncleanElection;
-            let what = html! {
+            let description = html! {
                 "Broker " (id) " is elected " @if is_unclean { strong { "uncleanly " } } "to lead " (subject)
-                @if line.others == 0 { " in epoch " (epoch) }
+                @if row.others == 0 { " in epoch " (epoch) }
             };
-            (if is_unclean { Tone::Bad } else { Tone::Accent }, what, Some(cause))
+            (if is_unclean { Tone::Bad } else { Tone::Accent }, description, Some(cause))
         }
         TimelineEvent::Truncated { broker, from, to } => {
-            let what = html! {
+            let description = html! {
                 "Broker " (broker) " truncates " (subject)
-                @if line.others == 0 { " from offset " (format_number(from)) " to " (format_number(to)) }
+                @if row.others == 0 { " from offset " (format_number(from)) " to " (format_number(to)) }
                 span.cause { ", dropping what the leader may not have" }
             };
-            (Tone::Bad, what, None)
+            (Tone::Bad, description, None)
         }
     }
 }

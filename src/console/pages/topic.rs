@@ -1,4 +1,4 @@
-//! One topic: its throughput, its partitions and its settings.
+//! The page of one topic: its throughput, its partitions and its settings.
 
 use floodmark_inspection::{AuthorizedView, PartitionView, TopicSetting};
 use floodmark_wire::ApiError;
@@ -11,11 +11,12 @@ use super::formatting::{escape_invisible, format_count, format_list, format_numb
 use super::{Page, log_bars, plots};
 use crate::query::Query;
 
-pub async fn render(query: &Query, sight: &AuthorizedView) -> Result<Page, ApiError> {
-    let (topics, first) = ([sight.topic_view(query.text("topic")).await?], query.number("first")?);
+pub async fn render(query: &Query, view: &AuthorizedView) -> Result<Page, ApiError> {
+    let topics = [view.topic_view(query.text("topic")).await?];
+    let first = query.number("first")?;
     let [topic] = &topics;
     let (page, rates) =
-        tokio::join!(biased; sight.partitions(topic, first, query.flag("troubled")), sight.throughput(&topics));
+        tokio::join!(biased; view.partitions(topic, first, query.flag("troubled")), view.throughput(&topics));
     let headings = ["Partition", "State", "#Leader", "#ISR", "#Replicas", "#High watermark", "Logs", ""];
     let body = html! {
         h1 { (topic.name) " " (health_chip(&topic.counts)) }
@@ -24,41 +25,59 @@ pub async fn render(query: &Query, sight: &AuthorizedView) -> Result<Page, ApiEr
             h2 { (format_count(topic.counts.partitions, "partition")) }
             form {
                 input type="hidden" name="topic" value=(topic.name);
-                input type="number" name="first" min="0" value=[query.optional("first")] placeholder="From partition" aria-label="From partition";
+                input type="number" name="first" min="0" value=[query.optional("first")]
+                    placeholder="From partition" aria-label="From partition";
                 (trouble_filter(query))
                 button { "Show" }
             }
-            (table(&headings, html! { @for view in &page.items { (partition_row(view)) } }, "There is no such partition."))
+            (table(
+                &headings,
+                html! { @for partition in &page.items { (partition_row(partition)) } },
+                "There is no such partition.",
+            ))
             (pager(query, "first", page.items.last().filter(|_| page.has_more).map(|last| last.index + 1)))
         }
         section.card #settings {
             h2 { "Settings" }
-            @match sight.settings(topic) { Ok(all) => (settings_list(all)), Err(error) => (error_message(&error)) }
+            @match view.settings(topic) {
+                Ok(settings) => (settings_list(settings)),
+                Err(error) => (error_message(&error)),
+            }
         }
     };
     Ok(Page::new(&topic.name, "/topics", body))
 }
 
-fn partition_row(view: &PartitionView) -> Markup {
+fn partition_row(partition: &PartitionView) -> Markup {
     html! {
         tr {
-            td { (partition_link(&view.topic, view.index)) }
-            td { (health_chip(&view.counts)) }
-            td.n { (format_list(view.leader.as_slice())) }
-            td.n { (format_list(&view.in_sync_replicas)) }
-            td.n { (format_list(&Vec::from_iter(view.replicas.iter().map(|replica| replica.broker)))) }
-            td.n { @if let Some(log) = view.leader_offsets() { (format_number(log.high_watermark)) } }
-            td { (log_bars::miniature(view)) }
-            td.n { a href=(partition_query("/records", &view.topic, view.index).href()) { "Records" } }
+            td { (partition_link(&partition.topic, partition.index)) }
+            td { (health_chip(&partition.counts)) }
+            td.n { (format_list(partition.leader.as_slice())) }
+            td.n { (format_list(&partition.in_sync_replicas)) }
+            td.n { (format_list(&Vec::from_iter(partition.replicas.iter().map(|replica| replica.broker)))) }
+            td.n { @if let Some(log) = partition.leader_offsets() { (format_number(log.high_watermark)) } }
+            td { (log_bars::miniature(partition)) }
+            td.n { a href=(partition_query("/records", &partition.topic, partition.index).href()) { "Records" } }
         }
     }
 }
 
-fn settings_list(mut all: Vec<TopicSetting>) -> Markup {
-    all.sort_by_key(|setting| (!setting.is_topic_override, setting.name));
+/// Lists the settings by name, with the topic's own overrides first and highlighted.
+fn settings_list(mut settings: Vec<TopicSetting>) -> Markup {
+    settings.sort_by_key(|setting| (!setting.is_topic_override, setting.name));
     html! {
-        dl.settings { @for TopicSetting { name, value, doc, is_topic_override } in all {
-            div title=(doc) { dt { (name) } dd { @if is_topic_override { (chip(Tone::Accent, escape_invisible(&value))) } @else { (escape_invisible(&value)) } } }
+        dl.settings { @for TopicSetting { name, value, doc, is_topic_override } in settings {
+            div title=(doc) {
+                dt { (name) }
+                dd {
+                    @if is_topic_override {
+                        (chip(Tone::Accent, escape_invisible(&value)))
+                    } @else {
+                        (escape_invisible(&value))
+                    }
+                }
+            }
         } }
     }
 }

@@ -1,4 +1,4 @@
-//! The list of topics.
+//! The page that lists the topics, with the health and throughput of each.
 
 use floodmark_inspection::AuthorizedView;
 use maud::html;
@@ -9,11 +9,11 @@ use super::formatting::format_number;
 use super::plots::{BYTES_IN, BYTES_OUT, curve, latest_rate};
 use crate::query::Query;
 
-pub async fn render(query: &Query, sight: &AuthorizedView) -> Page {
-    let page = sight
-        .topics(query.text("name").trim().to_owned(), query.text("after").to_owned(), query.flag("troubled"))
-        .await;
-    let rates = sight.throughput(&page.items).await;
+pub async fn render(query: &Query, view: &AuthorizedView) -> Page {
+    let name_substring = query.text("name").trim().to_owned();
+    let after = query.text("after").to_owned();
+    let page = view.topics(name_substring, after, query.flag("troubled")).await;
+    let rates = view.throughput(&page.items).await;
     let rows = html! {
         @for (topic, rates) in page.items.iter().zip(&rates) {
             tr {
@@ -32,7 +32,8 @@ pub async fn render(query: &Query, sight: &AuthorizedView) -> Page {
         h1 { "Topics" }
         section.card {
             form {
-                input type="search" name="name" value=(query.text("name")) placeholder="Part of a name" aria-label="Part of a name";
+                input type="search" name="name" value=(query.text("name"))
+                    placeholder="Part of a name" aria-label="Part of a name";
                 (trouble_filter(query))
                 button { "Find" }
             }
