@@ -1,4 +1,4 @@
-//! Builds the library that is preloaded into nodes, to see their syncs.
+//! Builds the library that is preloaded into the nodes to observe their fsync calls. See `cluster/fsync_shim.rs`.
 
 use std::env;
 use std::path::Path;

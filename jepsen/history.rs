@@ -1,6 +1,7 @@
-//! The history: one JSON object for each line, in the order in which things ended.
+//! The history of a run: a file with one JSON object on each line, in the order in which the operations ended.
 //!
-//! Each kind of line is a type beside the code that records it, so a new workload brings its own.
+//! Each kind of line is a [`HistoryEvent`] type, defined beside the code that records it, so a new workload brings its
+//! own kinds.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -19,30 +20,36 @@ pub const FILE_NAME: &str = "history.jsonl";
 /// Microseconds since the run began.
 pub type Micros = u64;
 
+/// One day. A history with a later timestamp is refused.
 const MAX_RUN_LENGTH: Micros = 86_400_000_000;
 
 pub fn seconds(time: Micros) -> f64 {
     time as f64 / 1e6
 }
 
+/// A type that is stored as one line of the history. Its fields become keys of that line.
 pub trait HistoryEvent: Serialize + DeserializeOwned {
+    /// The value of the line's `kind` key.
     const KIND: &'static str;
 }
 
+/// What a client knows about the result of an operation, like Jepsen's `:ok`, `:fail` and `:info`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum OperationOutcome {
+    /// The operation was acknowledged.
     Ok,
-    /// It has certainly not taken effect, and never will.
+    /// The operation has certainly not taken effect, and never will.
     Failed,
-    /// It may take effect at any time after it began.
+    /// The operation may take effect at any time after it began, or never.
     Unknown,
 }
 
+/// Appends events to the history file, and is the clock of the run. All threads share one recorder.
 pub struct HistoryRecorder {
     start: Instant,
     path: PathBuf,
-    /// The first failure takes the file's place.
+    /// The open file, or the first write error, which [`Self::flush`] then reports.
     file: Mutex<io::Result<BufWriter<File>>>,
 }
 
@@ -56,6 +63,7 @@ impl HistoryRecorder {
         self.start.elapsed().as_micros() as Micros
     }
 
+    /// Appends `event`. The timestamp is taken under the lock, so that the lines are in order of time.
     pub fn record<E: HistoryEvent>(&self, event: &E) {
         #[derive(Serialize)]
         struct Stamped<'a, E> {
@@ -67,7 +75,7 @@ impl HistoryRecorder {
         let mut file = self.file.lock();
         let Ok(writer) = &mut *file else { return };
         let line = serde_json::to_string(&Stamped { at_us: self.now(), kind: E::KIND, event }).map_err(io::Error::from);
-        // In one piece, so that the file of an interrupted run ends with a whole line.
+        // Write the line in one piece, so that the file of an interrupted run ends with a whole line.
         if let Err(error) = line.and_then(|line| writer.write_all((line + "\n").as_bytes())) {
             *file = Err(error);
         }
@@ -80,34 +88,41 @@ impl HistoryRecorder {
         }
     }
 
+    /// Reads back what has been recorded, while the run goes on.
     pub fn read_so_far(&self) -> Result<History> {
         self.flush()?;
         let bytes = fs::read(&self.path).context("cannot read the history")?;
-        // The last line may be only just arriving.
+        // Another thread may be in the middle of writing the last line.
         let whole_lines = bytes.iter().rposition(|byte| *byte == b'\n').unwrap_or(0);
         History::parse(str::from_utf8(&bytes[..whole_lines])?)
     }
 }
 
+/// A history that has been read from its file. Only the header of each line is parsed until a check asks for the rest.
 pub struct History {
     lines: Vec<(LineHeader, String)>,
+    /// The kinds that [`Self::entries`] has been called for.
     kinds_read: Mutex<BTreeSet<&'static str>>,
 }
 
+/// The keys that have the same meaning in every kind of line.
 #[derive(Deserialize)]
 struct LineHeader {
     began_us: Option<Micros>,
+    /// When the operation ended.
     at_us: Micros,
     kind: String,
     partition: Option<String>,
 }
 
-/// A line's number, from 1.
+/// The number of a line in the history file, starting at 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LineNumber(pub usize);
 
+/// An event with its position in the history. It dereferences to the event.
 pub struct HistoryEntry<E> {
     pub line: LineNumber,
+    /// When the operation ended.
     pub at: Micros,
     event: E,
 }
@@ -116,30 +131,33 @@ impl History {
     pub fn parse(text: &str) -> Result<Self> {
         let mut lines: Vec<(LineHeader, String)> = Vec::new();
         for (number, text) in (1..).zip(text.trim_start_matches('\u{feff}').trim_end().lines()) {
-            let stamp: LineHeader =
+            let header: LineHeader =
                 serde_json::from_str(text).with_context(|| format!("line {number} is unreadable"))?;
-            let is_in_order = lines.last().is_none_or(|(last, _)| last.at_us <= stamp.at_us);
-            ensure!(is_in_order, "line {number} is at {} us, earlier than the line before it", stamp.at_us);
-            ensure!(stamp.at_us < MAX_RUN_LENGTH, "line {number} is at {} us, which is more than a day", stamp.at_us);
-            lines.push((stamp, text.to_owned()));
+            let is_in_order = lines.last().is_none_or(|(last, _)| last.at_us <= header.at_us);
+            ensure!(is_in_order, "line {number} is at {} us, earlier than the line before it", header.at_us);
+            ensure!(header.at_us < MAX_RUN_LENGTH, "line {number} is at {} us, which is more than a day", header.at_us);
+            lines.push((header, text.to_owned()));
         }
         Ok(Self { lines, kinds_read: Mutex::default() })
     }
 
+    /// Parses all lines of the kind `E`, in the order of the file.
     pub fn entries<E: HistoryEvent>(&self) -> Result<Vec<HistoryEntry<E>>> {
         self.kinds_read.lock().insert(E::KIND);
-        let lines = (1..).zip(&self.lines).filter(|(_, (stamp, _))| stamp.kind == E::KIND);
-        let parse = |(number, (stamp, text)): (usize, &(LineHeader, String))| {
-            let event = serde_json::from_str(text).with_context(|| format!("line {number} is no {}", E::KIND))?;
-            Ok(HistoryEntry { line: LineNumber(number), at: stamp.at_us, event })
+        let lines = (1..).zip(&self.lines).filter(|(_, (header, _))| header.kind == E::KIND);
+        let parse = |(number, (header, text)): (usize, &(LineHeader, String))| {
+            let event =
+                serde_json::from_str(text).with_context(|| format!("line {number} is not a valid {}", E::KIND))?;
+            Ok(HistoryEntry { line: LineNumber(number), at: header.at_us, event })
         };
         lines.map(parse).collect()
     }
 
-    /// For after the checks: a line that none of them has asked for would otherwise be passed over in silence.
+    /// Fails if there is a line of a kind that no check has read, which would otherwise be ignored silently. Call this
+    /// after all the checks.
     pub fn require_all_read(&self) -> Result<()> {
-        let read = self.kinds_read.lock();
-        match (1..).zip(&self.lines).find(|(_, (stamp, _))| !read.contains(&*stamp.kind)) {
+        let kinds_read = self.kinds_read.lock();
+        match (1..).zip(&self.lines).find(|(_, (header, _))| !kinds_read.contains(&*header.kind)) {
             Some((number, (LineHeader { kind, .. }, _))) => {
                 anyhow::bail!("line {number} is of the unknown kind {kind:?}")
             }
@@ -159,14 +177,14 @@ impl History {
         self.lines[line.0 - 1].0.partition.as_deref()
     }
 
-    /// From when it began, if it says, to when it ended.
+    /// The time from the start of a line's operation to its end. A line without `began_us` is a single instant.
     pub fn span(&self, line: LineNumber) -> RangeInclusive<Micros> {
         let LineHeader { began_us, at_us, .. } = self.lines[line.0 - 1].0;
         began_us.unwrap_or(at_us)..=at_us
     }
 
     pub fn end_time(&self) -> Micros {
-        self.lines.last().map_or(0, |(stamp, _)| stamp.at_us)
+        self.lines.last().map_or(0, |(header, _)| header.at_us)
     }
 }
 

@@ -1,8 +1,9 @@
-//! A Jepsen-style harness. It knows a broker only as a program, its log segments and the Kafka protocol.
+//! A Jepsen-style test harness. It treats a broker as a black box: a program, its log segments and the Kafka protocol.
 //!
-//! One process records: [`run`] starts a cluster, and the workloads and the nemesis write what they do and see to a
-//! [`history`]. Another, which started the first in a [`sandbox`], gives that file to the [`checker`] and makes the
-//! [`report`]. Nothing else passes between them, so a saved history gets the same verdict again.
+//! A run uses two processes. In the recording process, [`run`] starts a cluster, and the workloads and the nemesis
+//! write what they do and see to a [`history`] file. The parent process, which starts the recording process in a
+//! [`sandbox`], then gives that file to the [`checker`] and writes the [`report`]. The verdict depends on nothing but
+//! the history, so checking a saved history gives the same verdict again.
 
 pub mod checker;
 mod clients;
@@ -19,5 +20,5 @@ pub mod sandbox;
 pub mod setup;
 pub mod workloads;
 
-/// A node's id, from 1.
+/// A node's id, starting at 1.
 pub type Node = i32;

@@ -1,4 +1,4 @@
-//! The flags, and the runs that they ask for.
+//! The command-line flags, and their translation into a [`Setup`] for each run.
 
 use std::path::PathBuf;
 
@@ -52,10 +52,10 @@ pub struct Options {
     /// The replication factor. A majority of it is the minimum ISR
     #[arg(long, default_value = "3", value_parser = three_or_five())]
     replicas: usize,
-    /// For how long new faults begin, up to 600; longer if the run would prove too little. For a soak, use --runs
+    /// How long to keep injecting faults, up to 600; extended if the run would be inconclusive. For a soak, use --runs
     #[arg(long, default_value_t = 60, value_parser = value_parser!(u64).range(1..=600))]
     seconds: u64,
-    /// Decides the order, aim and length of the faults [default: a random one]
+    /// The seed for the order, targets and lengths of the faults [default: a random one]
     #[arg(long)]
     seed: Option<u32>,
     /// How many runs to make, with one seed after another
@@ -63,20 +63,20 @@ pub struct Options {
     runs: u16,
     #[arg(long, value_delimiter = ',', help = Combination::SHORT_HELP, long_help = Combination::help())]
     faults: Vec<Combination>,
-    /// Whom the faults are aimed at
+    /// Which nodes the faults are aimed at
     #[arg(long, value_delimiter = ',', value_enum, default_values_t = Target::value_variants().to_vec())]
     targets: Vec<Target>,
     /// What the clients do, all at the same time
     #[arg(long, value_delimiter = ',', default_values = WORKLOADS.map(|workload| workload.name))]
     #[arg(value_parser = WORKLOADS.map(|workload| workload.name))]
     workloads: Vec<String>,
-    /// What producers wait for
+    /// The producers' acks setting
     #[arg(long, value_enum, default_value_t = Acks::All)]
     acks: Acks,
-    /// Set flush.messages=1, without which Kafka acknowledges what it has not synced
+    /// Set flush.messages=1, without which Kafka acknowledges what it has not flushed
     #[arg(long)]
     durable: bool,
-    /// Set log.write.caching=true, so that Floodmark acknowledges what it has not synced
+    /// Set log.write.caching=true, so that Floodmark acknowledges what it has not flushed
     #[arg(long)]
     write_caching: bool,
     /// Allow unclean leader elections
@@ -85,7 +85,7 @@ pub struct Options {
     /// One more line for every node's properties file
     #[arg(long = "set", value_name = "KEY=VALUE")]
     settings: Vec<String>,
-    /// Do without namespaces, and so without network faults and power loss
+    /// Run on 127.0.0.1 without namespaces, and so without network faults and power loss
     #[arg(long)]
     pub loopback: bool,
     /// The floodmark program to test [default: a release build of this checkout]
@@ -97,12 +97,14 @@ pub struct Options {
 }
 
 impl Options {
+    /// Validates the flags and returns the setup of each run. The setups differ only in their seeds.
     pub fn setups(&self) -> Result<Vec<Setup>> {
-        let (nodes, replicas) = (self.nodes, self.replicas);
+        let nodes = self.nodes;
+        let replicas = self.replicas;
         ensure!(replicas <= nodes, "--replicas {replicas} needs as many nodes, and there are {nodes}");
         ensure!(
             !self.write_caching || self.system == System::Floodmark,
-            "--write-caching is Floodmark's; Kafka always caches"
+            "--write-caching applies only to Floodmark; Kafka always caches writes"
         );
         let workloads = WORKLOADS.iter().map(|workload| workload.name.to_owned());
         let setup = Setup {
@@ -121,12 +123,12 @@ impl Options {
             settings: self.settings.clone(),
             loopback: self.loopback,
         };
-        if let Some(obstacle) = self.faults.iter().find_map(|round| Fault::why_impossible(round.faults(), &setup)) {
-            bail!(obstacle);
+        if let Some(reason) = self.faults.iter().find_map(|round| Fault::why_impossible(round.faults(), &setup)) {
+            bail!(reason);
         }
         settings::check_user_settings(&setup)?;
-        let first = self.seed.unwrap_or_else(|| fastrand::u32(..1_000_000));
-        Ok((0..self.runs).map(|run| Setup { seed: first.wrapping_add(run.into()), ..setup.clone() }).collect())
+        let first_seed = self.seed.unwrap_or_else(|| fastrand::u32(..1_000_000));
+        Ok((0..self.runs).map(|run| Setup { seed: first_seed.wrapping_add(run.into()), ..setup.clone() }).collect())
     }
 }
 

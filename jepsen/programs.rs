@@ -1,4 +1,4 @@
-//! The two brokers as programs: how each is obtained, and how a node of it is started.
+//! Builds or downloads the broker under test, Floodmark or Kafka, and makes the commands that start its nodes.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -10,11 +10,12 @@ use crate::process::output_of;
 use crate::setup::System;
 
 const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
-/// Five of these share a machine and restart often, so they get a small heap and only the quick compiler.
+/// Up to five JVMs share a machine and restart often, so they get a small heap and only the quick JIT compiler.
 const JAVA_FLAGS: &str = "-Xmx512M -XX:+UseSerialGC -XX:TieredStopAtLevel=1 -XX:-UsePerfData \
     -Dorg.slf4j.simpleLogger.showDateTime=true";
 const KAFKA_CLUSTER_ID: &str = "amVwc2VuLWthZmthLXJ1bg";
 
+/// Where to find the broker under test.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum BrokerProgram {
     Floodmark(PathBuf),
@@ -22,47 +23,56 @@ pub enum BrokerProgram {
 }
 
 impl BrokerProgram {
-    /// Builds or downloads it, unless `binary` is given.
+    /// Builds Floodmark, unless `binary` names a build of it, or downloads Kafka.
     pub fn prepare(system: System, binary: Option<&Path>) -> Result<Self> {
         match system {
             System::Floodmark => floodmark(binary).map(Self::Floodmark),
             System::Kafka => {
-                ensure!(binary.is_none(), "--binary names a floodmark program, and the system is kafka");
+                ensure!(
+                    binary.is_none(),
+                    "--binary names a Floodmark program, so it cannot be used with --system kafka"
+                );
                 Ok(Self::Kafka { class_path: kafka_class_path()? })
             }
         }
     }
 
-    /// Prepares an empty data directory, if the system needs that.
+    /// Formats an empty data directory with Kafka's storage tool. Floodmark needs no such step.
     pub(crate) fn format_storage(&self, settings: &Path) -> Result<()> {
         let Self::Kafka { class_path } = self else { return Ok(()) };
         let mut tool = java_command(class_path, "kafka.tools.StorageTool");
-        output_of(tool.args(["format", "-t", KAFKA_CLUSTER_ID, "-c"]).arg(settings)).map(drop)
+        output_of(tool.args(["format", "-t", KAFKA_CLUSTER_ID, "-c"]).arg(settings))?;
+        Ok(())
     }
 
+    /// The command that runs a node with the properties file `settings`.
     pub(crate) fn node_command(&self, settings: &Path) -> Command {
         let mut command = match self {
             Self::Floodmark(program) => Command::new(program),
             Self::Kafka { class_path } => java_command(class_path, "kafka.Kafka"),
         };
-        command.args(matches!(self, Self::Floodmark(_)).then_some("serve")).arg(settings);
+        if matches!(self, Self::Floodmark(_)) {
+            command.arg("serve");
+        }
+        command.arg(settings);
         command
     }
 }
 
-/// The `given` program, or else a release build of this checkout.
+/// Returns the path of the `given` program after checking that it runs, or else makes a release build of this checkout.
 pub fn floodmark(given: Option<&Path>) -> Result<PathBuf> {
     let Some(path) = given else { return build_floodmark() };
     let path = path.canonicalize().with_context(|| format!("cannot use {}", path.display()))?;
-    output_of(Command::new(&path).arg("--version")).map(|_| path)
+    output_of(Command::new(&path).arg("--version"))?;
+    Ok(path)
 }
 
-/// Downloads Kafka the first time.
+/// Returns Kafka's Java class path. The first call downloads Kafka.
 pub fn kafka_class_path() -> Result<String> {
     class_path("pom")
 }
 
-/// The same for Kafka Connect, with MirrorMaker 2.
+/// Returns the class path of Kafka Connect with MirrorMaker 2. The first call downloads them.
 pub fn connect_class_path() -> Result<String> {
     class_path("connect")
 }

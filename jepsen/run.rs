@@ -1,4 +1,4 @@
-//! One run from start to end, and what its threads share.
+//! The recording process: the steps of one run from start to end, and the state that its threads share.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -18,35 +18,37 @@ use crate::programs::BrokerProgram;
 use crate::setup::Setup;
 use crate::{Node, nemesis};
 
-/// Several JVMs starting on few cores take a good part of this.
+/// This is long because several JVMs that start on few cores need much of it.
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(180);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// What the recording process is told.
+/// What the parent process passes to the recording process, as JSON on its command line.
 #[derive(Serialize, Deserialize)]
 pub struct RunPlan {
     pub setup: Setup,
     pub(crate) program: BrokerProgram,
+    /// Where the history and the nodes' logs and properties files go.
     pub(crate) folder: PathBuf,
+    /// A temporary directory for the nodes' data.
     pub(crate) scratch: PathBuf,
-    /// The network namespace that must not be touched.
+    /// The host's network namespace, which the run must not change. `None` with `--loopback`.
     pub(crate) host_network_namespace: Option<PathBuf>,
 }
 
 impl RunPlan {
     pub fn new(setup: Setup, program: BrokerProgram, folder: &Path, scratch: &Path) -> Result<Self> {
-        let host_network = (!setup.loopback).then(network::current_namespace).transpose()?;
+        let host_network_namespace = if setup.loopback { None } else { Some(network::current_namespace()?) };
         Ok(Self {
             setup,
             program,
             folder: folder.to_owned(),
             scratch: std::path::absolute(scratch)?,
-            host_network_namespace: host_network,
+            host_network_namespace,
         })
     }
 }
 
-/// Where a partition that takes records lives between rounds.
+/// The replicas of a workload's partition. A fault that reassigns the partition restores them before its round ends.
 #[derive(Serialize, Deserialize)]
 pub struct Placement {
     pub partition: String,
@@ -57,7 +59,7 @@ impl HistoryEvent for Placement {
     const KIND: &str = "placement";
 }
 
-/// The last line of a whole history.
+/// The last line of a history whose run got to its end.
 #[derive(Serialize, Deserialize)]
 pub struct RunEnd {}
 
@@ -65,11 +67,13 @@ impl HistoryEvent for RunEnd {
     const KIND: &str = "end";
 }
 
+/// The state that the clients, the nemesis and the observer share during a run.
 pub struct Run {
     pub(crate) setup: Setup,
     pub(crate) history: HistoryRecorder,
     pub(crate) cluster: Cluster,
     pub(crate) observed: Mutex<ObservedCluster>,
+    /// The value that [`Self::next_value`] last returned.
     last_value: AtomicU64,
     is_load_over: AtomicBool,
     clients: Mutex<Vec<JoinHandle<()>>>,
@@ -77,7 +81,7 @@ pub struct Run {
     failure: Mutex<Option<anyhow::Error>>,
 }
 
-/// Makes the run that `plan` describes in JSON.
+/// Performs and records the run that `plan`, a [`RunPlan`] in JSON, describes.
 pub fn record(plan: &str) -> Result<()> {
     let plan: RunPlan = serde_json::from_str(plan).context("the plan is unreadable")?;
     let history = HistoryRecorder::create(&plan.folder.join(history::FILE_NAME))?;
@@ -92,13 +96,25 @@ pub fn record(plan: &str) -> Result<()> {
         clients: Mutex::default(),
         failure: Mutex::default(),
     });
-    let script = run.spawn(|run| run.set_up().and_then(|()| nemesis::run_rounds(run)).and_then(|()| run.finish()));
-    let outcome = run.wait_for_outcome(script).map(|()| run.history.record(&RunEnd {}));
+    let script = run.spawn(|run| {
+        run.set_up()?;
+        nemesis::run_rounds(run)?;
+        run.finish()
+    });
+    let outcome = run.wait_for_outcome(script);
+    if outcome.is_ok() {
+        run.history.record(&RunEnd {});
+    }
+    // Kill the nodes and flush the history even if the run has failed.
     let killed = run.cluster.kill(&Vec::from_iter(run.setup.node_ids()));
-    run.history.flush().and(outcome).and(killed.map(drop))
+    run.history.flush()?;
+    outcome?;
+    killed?;
+    Ok(())
 }
 
 impl Run {
+    /// Waits for the cluster to start, creates the topics, and starts the workloads.
     fn set_up(self: &Arc<Self>) -> Result<()> {
         observer::start(self);
         ensure!(self.settles_within(STARTUP_TIMEOUT), "the cluster did not start; see the nodes' logs");
@@ -108,34 +124,44 @@ impl Run {
             wait_until(STARTUP_TIMEOUT, is_placed) && self.settles_within(STARTUP_TIMEOUT),
             "the topics got no leaders"
         );
-        self.placements().iter().for_each(|placement| self.history.record(placement));
+        for placement in self.placements() {
+            self.history.record(&placement);
+        }
         self.print_progress(&format!("{} nodes of {} are up", self.setup.nodes, self.setup.system));
-        self.setup.chosen_workloads().for_each(|workload| (workload.start)(self));
-        // The first fault should meet clients that are at work. If they never are, the checker says so.
+        for workload in self.setup.chosen_workloads() {
+            (workload.start)(self);
+        }
+        // The clients should be working when the first fault begins. If they never get to work, the checker reports
+        // that, so a timeout is no error here.
         wait_until(self.setup.recovery_timeout(), || self.is_served_since(0, &Vec::from_iter(self.setup.node_ids())));
         self.history.flush()
     }
 
+    /// Stops the clients once the healed cluster serves them again, and records the final state for the checker.
     fn finish(&self) -> Result<()> {
         self.print_progress("healed; reading everything");
-        let (healed, all) = (self.history.now(), Vec::from_iter(self.setup.node_ids()));
-        wait_until(self.setup.recovery_timeout(), || self.is_served_since(healed, &all));
+        let healed_at = self.history.now();
+        let all_nodes = Vec::from_iter(self.setup.node_ids());
+        wait_until(self.setup.recovery_timeout(), || self.is_served_since(healed_at, &all_nodes));
         self.is_load_over.store(true, Relaxed);
         let have_ended = || self.clients.lock().iter().all(JoinHandle::is_finished);
         ensure!(wait_until(4 * self.setup.recovery_timeout(), have_ended), "a client does not end");
         ensure!(self.clients.lock().drain(..).all(|client| client.join().is_ok()), "a client has panicked");
         consumer::read_everything(self)?;
-        self.setup.chosen_workloads().try_for_each(|workload| (workload.finish)(self))?;
+        for workload in self.setup.chosen_workloads() {
+            (workload.finish)(self)?;
+        }
         segments::record_replicas(self)?;
         observer::record_crashes(self)
     }
 
-    /// Starts a client, which must end soon after [`Self::is_under_load`] turns false.
+    /// Starts a client, which must end soon after [`Self::is_under_load`] becomes false.
     pub(crate) fn spawn_client(self: &Arc<Self>, work: impl FnOnce(&Arc<Self>) -> Result<()> + Send + 'static) {
         let client = self.spawn(work);
         self.clients.lock().push(client);
     }
 
+    /// Runs `work` on a new thread. An error from it ends the whole run.
     pub(crate) fn spawn(
         self: &Arc<Self>,
         work: impl FnOnce(&Arc<Self>) -> Result<()> + Send + 'static,
@@ -148,12 +174,15 @@ impl Run {
         })
     }
 
-    /// The first failure in any part of the harness ends the run, since what follows from it would mislead.
+    /// Waits for `script` to end or for any thread of the harness to fail. The first failure ends the run, since
+    /// whatever was recorded after it would be misleading.
     fn wait_for_outcome(&self, script: JoinHandle<()>) -> Result<()> {
         while !script.is_finished() && self.failure.lock().is_none() {
             sleep(POLL_INTERVAL);
         }
-        self.failure.lock().take().map_or(Ok(()), Err)?;
+        if let Some(error) = self.failure.lock().take() {
+            return Err(error);
+        }
         script.join().ok().context("the harness has panicked")
     }
 
@@ -161,7 +190,7 @@ impl Run {
         !self.is_load_over.load(Relaxed)
     }
 
-    /// Greater than every earlier one, and never 0.
+    /// Returns a unique value for a record or an id. It is greater than every earlier one, and never 0.
     pub(crate) fn next_value(&self) -> u64 {
         self.last_value.fetch_add(1, Relaxed) + 1
     }
@@ -170,24 +199,29 @@ impl Run {
         self.observed.lock().placements(&self.setup).unwrap_or_default()
     }
 
-    /// Whether each partition that `side` could serve is led from there, and has acknowledged a send begun `since`.
+    /// Whether every partition that the nodes in `side` can serve alone has its leader among them, and has acknowledged
+    /// a send that began at or after `since`.
     pub(crate) fn is_served_since(&self, since: history::Micros, side: &[Node]) -> bool {
-        let (placements, board) = (self.placements(), self.observed.lock());
-        placements.iter().filter(|placement| self.setup.can_serve(side, &placement.partition, &placement.replicas)).all(
-            |placement| {
-                board.leader(&placement.partition).is_some_and(|leader| side.contains(&leader))
-                    && board.has_acknowledged_since(&placement.partition, since)
-            },
-        )
+        let placements = self.placements();
+        let observed = self.observed.lock();
+        let is_served = |placement: &Placement| {
+            observed.leader(&placement.partition).is_some_and(|leader| side.contains(&leader))
+                && observed.has_acknowledged_since(&placement.partition, since)
+        };
+        let is_servable =
+            |placement: &&Placement| self.setup.can_serve(side, &placement.partition, &placement.replicas);
+        placements.iter().filter(is_servable).all(is_served)
     }
 
     pub(crate) fn settles_within(&self, limit: Duration) -> bool {
         self.why_unsettled_after(limit).is_none()
     }
 
-    /// Waits for every node to report every broker, leader, ISR and voter in order, or says what still is not.
+    /// Waits for the cluster to settle: every node reports all brokers alive, a leader and a full ISR for every
+    /// partition, and all voters have caught up. Returns what is still wrong if that takes longer than `limit`.
     pub(crate) fn why_unsettled_after(&self, limit: Duration) -> Option<String> {
-        let (since, mut reason) = (self.history.now(), None);
+        let since = self.history.now();
+        let mut reason = None;
         wait_until(limit, || {
             reason = self.observed.lock().why_unsettled(&self.setup, since);
             reason.is_none()
@@ -200,7 +234,7 @@ impl Run {
     }
 }
 
-/// Returns whether the condition came about in time.
+/// Polls `condition` until it holds, and returns whether that happened within `limit`.
 pub(crate) fn wait_until(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
     let deadline = Instant::now() + limit;
     while !condition() {

@@ -1,5 +1,6 @@
-//! Where a run has gone beyond what its settings promise. Each excuse covers only certain anomalies, and only for the
-//! time in which it could have caused them, so that the rest of the run is still held to everything.
+//! Exemptions: the anomalies that a broker is not blamed for, because the run's settings or faults went beyond its
+//! guarantees. Each exemption covers only certain anomalies, and only the time in which its cause could have produced
+//! them, so the rest of the run is still held to every guarantee.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -12,11 +13,13 @@ use crate::nemesis::InjectedFault;
 use crate::setup::{Acks, System, join};
 use crate::workloads::is_transactional;
 
-/// With write caching, Floodmark syncs every five seconds, and the syncs get as long again. Kafka leaves it all to the kernel.
+/// The age of the oldest write that may be unflushed with write caching. Floodmark flushes every five seconds, and the
+/// flush is allowed another five. Kafka leaves flushing to the kernel, so it has no such limit.
 const FLOODMARK_MAX_UNFLUSHED_US: Micros = 10_000_000;
-const UNCLEAN_ELECTION_REASON: &str = "an unclean election gives up what its winner lacks";
+const UNCLEAN_ELECTION_REASON: &str = "an unclean election discards the records that the new leader lacks";
 const ALWAYS: RangeInclusive<Micros> = 0..=Micros::MAX;
 
+/// All the exemptions that apply to one run.
 pub struct Exemptions<'a> {
     parsed: &'a ParsedHistory,
     all: Vec<Exemption>,
@@ -25,24 +28,29 @@ pub struct Exemptions<'a> {
 struct Exemption {
     reason: String,
     scope: ExemptionScope,
-    /// Some line of a finding's evidence must be from this time.
+    /// The exemption applies only if a line of the anomaly's evidence overlaps this time.
     during: RangeInclusive<Micros>,
 }
 
+/// Which anomalies an exemption covers.
 enum ExemptionScope {
-    /// What follows from an acknowledgement being no commit. All that a consumer has seen must still stay.
+    /// The anomalies that follow from acknowledging a record before it is committed. A record that a consumer has seen
+    /// must still not be lost.
     EarlyAcknowledgement,
+    /// Responses from a deposed leader.
     StaleResponses,
+    /// Every anomaly that a loss of committed records can cause.
     Loss,
-    /// A marker or a decision that is lost leaves a transaction open for good, or to share the fate of the next.
+    /// Every anomaly in a transactional partition. Losing a marker or the coordinator's decision leaves a transaction
+    /// open for ever, or commits or aborts it together with the next.
     Transactions,
     Everything,
 }
 
 impl<'a> Exemptions<'a> {
-    pub fn new(case: &'a ParsedHistory) -> Self {
-        let setup = &case.setup;
-        let of_settings = [
+    pub fn new(parsed: &'a ParsedHistory) -> Self {
+        let setup = &parsed.setup;
+        let from_settings = [
             (
                 setup.acks == Acks::Leader,
                 ExemptionScope::EarlyAcknowledgement,
@@ -53,76 +61,89 @@ impl<'a> Exemptions<'a> {
             (
                 setup.system == System::Kafka,
                 ExemptionScope::StaleResponses,
-                "Kafka lets a deposed leader answer until it learns better",
+                "Kafka lets a deposed leader answer until it learns of the election",
             ),
         ];
-        let of_settings = of_settings.into_iter().filter(|(applies, ..)| *applies);
-        let mut all = Vec::from_iter(of_settings.map(|(_, scope, why)| Exemption {
-            reason: why.to_owned(),
-            scope,
-            during: ALWAYS,
-        }));
-        let harmful = Vec::from_iter(
-            case.faults
-                .iter()
-                .filter(|blow| blow.fault.loses_data(setup) && (blow.hits > 0 || blow.fault.cuts_power())),
-        );
-        let rounds = harmful.chunk_by(|one, other| case.share_a_round(one, other));
-        all.extend(rounds.flat_map(|round| exemptions_for_round(case, round)));
-        Self { parsed: case, all }
+        let mut all = Vec::new();
+        for (applies, scope, reason) in from_settings {
+            if applies {
+                all.push(Exemption { reason: reason.to_owned(), scope, during: ALWAYS });
+            }
+        }
+        let may_have_lost_data = |injected: &&HistoryEntry<InjectedFault>| {
+            injected.fault.loses_data(setup) && (injected.hits > 0 || injected.fault.cuts_power())
+        };
+        let lossy_faults = Vec::from_iter(parsed.faults.iter().filter(may_have_lost_data));
+        for round in lossy_faults.chunk_by(|one, other| parsed.share_a_round(one, other)) {
+            all.extend(exemptions_for_round(parsed, round));
+        }
+        Self { parsed, all }
     }
 
-    pub fn reason_for(&self, anomaly: &Anomaly, finding: &AnomalyInstance) -> Option<&str> {
+    /// Returns the reason of the first exemption that covers this instance of `anomaly`, if any does.
+    pub fn reason_for(&self, anomaly: &Anomaly, instance: &AnomalyInstance) -> Option<&str> {
         let history = &self.parsed.history;
-        let rests_on_send = || finding.lines.first().is_some_and(|line| history.kind(*line) == Sent::KIND);
+        let rests_on_send = || instance.lines.first().is_some_and(|line| history.kind(*line) == Sent::KIND);
         let covers = |scope: &ExemptionScope| match scope {
             ExemptionScope::EarlyAcknowledgement => {
                 let is_premature =
                     anomaly.cause == AnomalyCause::Loss || anomaly.name == super::MINORITY_ACKNOWLEDGEMENT.name;
-                anomaly.cause == AnomalyCause::Retry || is_premature && rests_on_send()
+                anomaly.cause == AnomalyCause::Retry || (is_premature && rests_on_send())
             }
             ExemptionScope::StaleResponses => anomaly.cause == AnomalyCause::StaleLeader,
             ExemptionScope::Loss => anomaly.cause != AnomalyCause::Bug,
             ExemptionScope::Transactions => {
-                finding.lines.iter().filter_map(|line| history.partition(*line)).any(is_transactional)
+                instance.lines.iter().filter_map(|line| history.partition(*line)).any(is_transactional)
             }
             ExemptionScope::Everything => true,
         };
-        let is_timely = |Exemption { during, .. }: &&Exemption| {
-            let mut spans = finding.lines.iter().map(|line| history.span(*line));
+        let overlaps_evidence = |Exemption { during, .. }: &&Exemption| {
+            let mut spans = instance.lines.iter().map(|line| history.span(*line));
             spans.any(|span| span.start() <= during.end() && during.start() <= span.end())
         };
-        self.all.iter().filter(is_timely).find(|excuse| covers(&excuse.scope)).map(|excuse| excuse.reason.as_str())
+        self.all
+            .iter()
+            .filter(overlaps_evidence)
+            .find(|exemption| covers(&exemption.scope))
+            .map(|exemption| exemption.reason.as_str())
     }
 }
 
-/// A committed record survives as long as fewer nodes than the minimum ISR lose data before all have caught up again.
-fn exemptions_for_round(case: &ParsedHistory, round: &[&HistoryEntry<InjectedFault>]) -> Vec<Exemption> {
-    let (setup, began) = (&case.setup, round[0].began_us);
-    let nodes = |is_meant: fn(&InjectedFault) -> bool| -> BTreeSet<Node> {
-        round.iter().filter(|blow| is_meant(blow)).flat_map(|blow| blow.nodes.iter().copied()).collect()
+/// Returns the exemptions that follow from the data-losing faults of one round. A committed record must survive as long
+/// as fewer nodes than the minimum ISR lose data before all have caught up again.
+fn exemptions_for_round(parsed: &ParsedHistory, round: &[&HistoryEntry<InjectedFault>]) -> Vec<Exemption> {
+    let setup = &parsed.setup;
+    let began = round[0].began_us;
+    let nodes_hit_by = |matches: fn(&InjectedFault) -> bool| -> BTreeSet<Node> {
+        round.iter().filter(|injected| matches(injected)).flat_map(|injected| injected.nodes.iter().copied()).collect()
     };
-    let (harmed, lost_synced_data) = (nodes(|_| true), nodes(|blow| !blow.fault.cuts_power()));
-    let (faults, when) = (join(round.iter().map(|blow| blow.fault), " and "), seconds(began));
-    let why = format!(
-        "{faults} at {when:.1} s cost {} nodes data, with min.insync.replicas={}",
-        harmed.len(),
+    let lost_any_data = nodes_hit_by(|_| true);
+    let lost_flushed_data = nodes_hit_by(|injected| !injected.fault.cuts_power());
+    let faults = join(round.iter().map(|injected| injected.fault), " and ");
+    let when = seconds(began);
+    let reason = format!(
+        "{faults} at {when:.1} s lost data on {} nodes, with min.insync.replicas={}",
+        lost_any_data.len(),
         setup.min_isr()
     );
-    let excuse = |why: &str, scope, during| Exemption { reason: why.to_owned(), scope, during };
-    let for_good = |why: &str| {
-        vec![excuse(why, ExemptionScope::Loss, ALWAYS), excuse(why, ExemptionScope::Everything, began..=Micros::MAX)]
-    };
-    if round.iter().any(|blow| !blow.fault.cuts_power() && blow.fault.exceeds_promise(setup)) {
-        for_good("Kafka does not repair a damaged replica")
-    } else if lost_synced_data.len() >= setup.min_isr() {
-        for_good(&why)
-    } else if harmed.len() >= setup.min_isr() {
-        let from = if setup.system == System::Floodmark { began.saturating_sub(FLOODMARK_MAX_UNFLUSHED_US) } else { 0 };
-        let until = case.settled_after(began).unwrap_or(Micros::MAX);
+    let exemption = |reason: &str, scope, during| Exemption { reason: reason.to_owned(), scope, during };
+    let permanent = |reason: &str| {
         vec![
-            excuse(&why, ExemptionScope::Loss, from..=until),
-            excuse(&why, ExemptionScope::Transactions, from..=Micros::MAX),
+            exemption(reason, ExemptionScope::Loss, ALWAYS),
+            exemption(reason, ExemptionScope::Everything, began..=Micros::MAX),
+        ]
+    };
+    if round.iter().any(|injected| !injected.fault.cuts_power() && injected.fault.exceeds_promise(setup)) {
+        permanent("Kafka does not repair a damaged replica")
+    } else if lost_flushed_data.len() >= setup.min_isr() {
+        permanent(&reason)
+    } else if lost_any_data.len() >= setup.min_isr() {
+        // Too few nodes lost flushed data, so only the records that were unflushed at the power loss may be gone.
+        let from = if setup.system == System::Floodmark { began.saturating_sub(FLOODMARK_MAX_UNFLUSHED_US) } else { 0 };
+        let until = parsed.settled_after(began).unwrap_or(Micros::MAX);
+        vec![
+            exemption(&reason, ExemptionScope::Loss, from..=until),
+            exemption(&reason, ExemptionScope::Transactions, from..=Micros::MAX),
         ]
     } else {
         Vec::new()

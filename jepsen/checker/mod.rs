@@ -1,4 +1,4 @@
-//! From a history to a verdict. Nothing here looks at anything but the history.
+//! The checker, which finds the anomalies in a history and gives a verdict. It looks at nothing but the history.
 
 mod cluster;
 mod exemptions;
@@ -19,34 +19,39 @@ pub(crate) use self::offset_floors::{KnownOffset, OffsetFloors};
 pub use self::parsed_history::ParsedHistory;
 use crate::history::LineNumber;
 
-/// How many cases of an anomaly are kept as its evidence.
+/// How many instances of an anomaly are kept as evidence.
 const MAX_EXAMPLES: usize = 3;
 
+/// A kind of anomaly, such as `lost-write`.
 pub struct Anomaly {
     pub name: &'static str,
+    /// A sentence that explains the anomaly in the report.
     pub meaning: &'static str,
     pub(crate) cause: AnomalyCause,
 }
 
-/// What could bring an anomaly about in a broker that works as it should.
+/// What could cause an anomaly in a correct broker. This decides which exemptions can cover it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum AnomalyCause {
+    /// Nothing could: the anomaly shows a bug.
     Bug,
     /// Committed records were lost.
     Loss,
-    /// A loss, or retries without idempotence.
+    /// A loss of records, or retries without idempotence.
     Retry,
-    /// A loss, or an answer from a leader that has been deposed.
+    /// A loss of records, or a response from a deposed leader.
     StaleLeader,
 }
 
-/// One case of an anomaly, with the fewest lines of history that show it.
+/// One instance of an anomaly, with the fewest lines of history that show it.
 pub struct AnomalyInstance {
     pub text: String,
-    /// A send comes first only if its acknowledgement is all that says the record was there.
+    /// The evidence. A send comes first only if its acknowledgement is the sole sign that the record was in the log.
+    /// The exemption for acks=1 relies on that order.
     pub lines: Vec<LineNumber>,
 }
 
+/// Collects what the checks find: anomalies, and reasons why the run has tested too little.
 #[derive(Default)]
 pub(crate) struct Findings {
     found: Vec<(&'static Anomaly, AnomalyInstance)>,
@@ -61,70 +66,83 @@ impl Findings {
         self.found.push((anomaly, AnomalyInstance { text, lines }));
     }
 
-    /// Makes the run inconclusive if it has too few of `what` for a clean result to mean anything.
-    pub fn require(&mut self, what: &str, count: usize, fewest: usize) {
-        self.needs_more_rounds |= count < fewest;
-        self.require_at_end(what, count, fewest);
+    /// Makes the run inconclusive if `count` is below `minimum`, too few of `what` for a clean result to mean anything.
+    /// While the run is under way, this also makes the nemesis go on for longer.
+    pub fn require(&mut self, what: &str, count: usize, minimum: usize) {
+        self.needs_more_rounds |= count < minimum;
+        self.require_at_end(what, count, minimum);
     }
 
-    /// The same, for what only the end of a run shows, so that attacking for longer is no help.
-    pub fn require_at_end(&mut self, what: &str, count: usize, fewest: usize) {
-        if count < fewest {
-            self.inconclusive_reasons.push(format!("too few {what}: {count}, where it takes {fewest}"));
+    /// Like [`Self::require`], for something that is recorded only at the end of a run, so that more rounds do not
+    /// help.
+    pub fn require_at_end(&mut self, what: &str, count: usize, minimum: usize) {
+        if count < minimum {
+            self.inconclusive_reasons.push(format!("too few {what}: {count}, where at least {minimum} are needed"));
         }
     }
 }
 
+/// All that the checker concludes from one history.
 pub struct CheckResult {
     pub verdict: RunVerdict,
-    /// Those that the broker is blamed for come first.
+    /// The anomalies without an exemption come first.
     pub anomalies: Vec<AnomalySummary>,
-    /// Why the run proves too little.
+    /// Why the run has tested too little for a clean result to count.
     pub inconclusive_reasons: Vec<String>,
-    /// Whether more load and faults could dispel any of those.
+    /// Whether more load and faults could remove any of the `inconclusive_reasons`.
     pub needs_more_rounds: bool,
 }
 
+/// All instances of one anomaly that have the same exemption, or none.
 pub struct AnomalySummary {
     pub anomaly: &'static Anomaly,
-    /// Why the broker is not to blame.
+    /// Why the broker is not to blame, if it is not.
     pub exemption: Option<String>,
     pub count: usize,
     pub examples: Vec<AnomalyInstance>,
 }
 
-/// From best to worst.
+/// The verdict on a run. The variants are ordered from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum RunVerdict {
     Valid,
-    /// Something was lost, under faults or settings for which nothing else was promised.
+    /// Data was lost, under faults or settings that allow a loss.
     Loss,
     Inconclusive,
     Invalid,
 }
 
-pub fn check_history(case: &ParsedHistory) -> Result<CheckResult> {
+/// Runs every check on a history. An error means that the history is malformed or cannot be checked.
+pub fn check_history(parsed: &ParsedHistory) -> Result<CheckResult> {
     let mut findings = Findings::default();
-    records::check(case, &mut findings);
-    order::check(case, &mut findings);
-    transactions::check(case, &mut findings);
-    cluster::check(case, &mut findings)?;
-    case.setup.chosen_workloads().try_for_each(|workload| (workload.check)(case, &mut findings))?;
-    case.history.require_all_read()?;
-
-    let (excuses, mut occurrences) = (Exemptions::new(case), BTreeMap::new());
-    findings.found.sort_by_key(|(_, finding)| finding.lines.len());
-    for (anomaly, finding) in findings.found {
-        let excuse = excuses.reason_for(anomaly, &finding);
-        let new = || AnomalySummary { anomaly, exemption: excuse.map(str::to_owned), count: 0, examples: Vec::new() };
-        let occurrence = occurrences.entry((excuse, anomaly.name)).or_insert_with(new);
-        occurrence.count += 1;
-        occurrence.examples.extend((occurrence.count <= MAX_EXAMPLES).then_some(finding));
+    records::check(parsed, &mut findings);
+    order::check(parsed, &mut findings);
+    transactions::check(parsed, &mut findings);
+    cluster::check(parsed, &mut findings)?;
+    for workload in parsed.setup.chosen_workloads() {
+        (workload.check)(parsed, &mut findings)?;
     }
-    let anomalies: Vec<AnomalySummary> = occurrences.into_values().collect();
+    parsed.history.require_all_read()?;
+
+    let exemptions = Exemptions::new(parsed);
+    let mut summaries = BTreeMap::new();
+    // Sort so that the instances with the shortest evidence become the examples.
+    findings.found.sort_by_key(|(_, instance)| instance.lines.len());
+    for (anomaly, instance) in findings.found {
+        let exemption = exemptions.reason_for(anomaly, &instance);
+        let new_summary =
+            || AnomalySummary { anomaly, exemption: exemption.map(str::to_owned), count: 0, examples: Vec::new() };
+        let summary = summaries.entry((exemption, anomaly.name)).or_insert_with(new_summary);
+        summary.count += 1;
+        if summary.count <= MAX_EXAMPLES {
+            summary.examples.push(instance);
+        }
+    }
+    let anomalies: Vec<AnomalySummary> = summaries.into_values().collect();
     let verdict = if anomalies.iter().any(|found| found.exemption.is_none()) {
         RunVerdict::Invalid
     } else if anomalies.iter().any(|found| found.anomaly.cause != AnomalyCause::StaleLeader) {
+        // Every anomaly is exempt. Stale responses alone lose no data, so they leave the run valid.
         RunVerdict::Loss
     } else if findings.inconclusive_reasons.is_empty() {
         RunVerdict::Valid

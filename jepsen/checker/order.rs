@@ -1,6 +1,8 @@
-//! Each client moves forwards through a partition, and a consumer leaves nothing out. A gap in the offsets is no skip.
+//! Checks that each client moves forwards through a partition, and that a consumer skips no record. A gap in the
+//! offsets that holds no committed record is not a skip.
 //!
-//! The names that begin with `int-` are for the same thing within one poll or transaction.
+//! Each anomaly has a second form, whose name begins with `int-` (internal), for when it occurs within one poll or one
+//! transaction.
 
 use std::collections::BTreeMap;
 
@@ -23,6 +25,7 @@ const NONMONOTONIC_SEND: [Anomaly; 2] = anomaly_pair(
     AnomalyCause::Retry,
 );
 
+/// Makes an anomaly's two forms: between polls or transactions at index 0, and within one at index 1.
 const fn anomaly_pair(
     between: &'static str,
     within: &'static str,
@@ -32,50 +35,55 @@ const fn anomaly_pair(
     [Anomaly { name: between, meaning, cause }, Anomaly { name: within, meaning, cause }]
 }
 
-pub fn check(case: &ParsedHistory, findings: &mut Findings) {
-    check_polls(case, findings);
-    check_sends(case, findings);
+pub fn check(parsed: &ParsedHistory, findings: &mut Findings) {
+    check_polls(parsed, findings);
+    check_sends(parsed, findings);
 }
 
-fn check_polls(case: &ParsedHistory, findings: &mut Findings) {
+fn check_polls(parsed: &ParsedHistory, findings: &mut Findings) {
     let mut committed = BTreeMap::new();
-    for (poll, offset, value) in case.polled() {
-        if case.send_of(value).is_some_and(|sent| case.outcome(sent) != OperationOutcome::Failed) {
+    for (poll, offset, value) in parsed.polled() {
+        if parsed.send_of(value).is_some_and(|sent| parsed.outcome(sent) != OperationOutcome::Failed) {
             committed.entry((&poll.partition, offset)).or_insert(poll.line);
         }
     }
     let mut positions = BTreeMap::new();
-    for (poll, offset, _) in case.polled() {
-        let (client, partition) = (&poll.client, &poll.partition);
+    for (poll, offset, _) in parsed.polled() {
+        let client = &poll.client;
+        let partition = &poll.partition;
         let Some((previous, line)) = positions.insert((client, partition), (offset, poll.line)) else { continue };
+        // A rebalance may move a group member's position between two polls.
         if line != poll.line && poll.reading == ReadMode::Subscribed {
             continue;
         }
-        let (which, text) = (usize::from(line == poll.line), || {
-            format!("{client} went from offset {previous} to {offset} of {partition}")
-        });
+        let is_internal = line == poll.line;
+        let form = usize::from(is_internal);
+        let text = || format!("{client} went from offset {previous} to {offset} of {partition}");
         if offset <= previous {
-            findings.add(&NONMONOTONIC_POLL[which], text(), [line, poll.line]);
+            findings.add(&NONMONOTONIC_POLL[form], text(), [line, poll.line]);
         } else if let Some(((_, skipped), proof)) =
             committed.range((partition, previous + 1)..(partition, offset)).next()
         {
-            findings.add(&POLL_SKIP[which], format!("{}, past {skipped}", text()), [line, poll.line, *proof]);
+            findings.add(&POLL_SKIP[form], format!("{}, past {skipped}", text()), [line, poll.line, *proof]);
         }
     }
 }
 
-fn check_sends(case: &ParsedHistory, findings: &mut Findings) {
-    let mut placed: Vec<_> = case.sends.iter().filter_map(|sent| Some((sent, sent.offset?))).collect();
-    placed.sort_by_key(|(sent, _)| sent.value);
+fn check_sends(parsed: &ParsedHistory, findings: &mut Findings) {
+    let mut sends_with_offsets: Vec<_> = parsed.sends.iter().filter_map(|sent| Some((sent, sent.offset?))).collect();
+    // Each client sends its values in rising order, so this is the order in which they were sent.
+    sends_with_offsets.sort_by_key(|(sent, _)| sent.value);
     let mut positions = BTreeMap::new();
-    for (sent, offset) in placed {
-        let (client, partition) = (&sent.client, &sent.partition);
-        if let Some((earlier, previous)) =
-            positions.insert((client, partition), (sent, offset)).filter(|(_, previous)| offset <= *previous)
+    for (sent, offset) in sends_with_offsets {
+        let client = &sent.client;
+        let partition = &sent.partition;
+        if let Some((earlier, previous)) = positions.insert((client, partition), (sent, offset))
+            && offset <= previous
         {
-            let which = usize::from(sent.transaction.is_some() && sent.transaction == earlier.transaction);
+            let is_internal = sent.transaction.is_some() && sent.transaction == earlier.transaction;
+            let form = usize::from(is_internal);
             let text = format!("{client} wrote offset {previous} of {partition}, and then offset {offset}");
-            findings.add(&NONMONOTONIC_SEND[which], text, [earlier.line, sent.line]);
+            findings.add(&NONMONOTONIC_SEND[form], text, [earlier.line, sent.line]);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A history with the lines that most checks need, ready parsed.
+//! A history with the kinds of line that most checks need already parsed, and the queries that the checks share.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,43 +13,49 @@ use crate::observer::{CONTROLLER, LeaderChange};
 use crate::run::{Placement, RunEnd};
 use crate::setup::Setup;
 
-/// Refusals of a probe that a broker gives only for a record that it has appended.
+/// The errors that a broker returns to a probe only after it has appended the record.
 const ERRORS_AFTER_APPEND: [&str; 2] = ["RequestTimedOut", "NotEnoughReplicasAfterAppend"];
 
+/// The input of every check.
 pub struct ParsedHistory {
     pub history: History,
     pub setup: Setup,
-    /// Whether the run got to its end. If not, nothing is known to be missing.
+    /// Whether the run got to its end. If it did not, no record can be declared missing.
     pub(crate) is_complete: bool,
     pub(crate) sends: Vec<HistoryEntry<Sent>>,
     pub(crate) retries: Vec<HistoryEntry<Retry>>,
     pub(crate) polls: Vec<HistoryEntry<Poll>>,
+    /// In the order in which they began.
     pub(crate) faults: Vec<HistoryEntry<InjectedFault>>,
     pub(crate) rounds: Vec<HistoryEntry<RoundEnd>>,
     pub(crate) leader_changes: Vec<HistoryEntry<LeaderChange>>,
+    /// The replicas of each workload partition.
     pub(crate) placements: BTreeMap<String, Vec<Node>>,
-    /// Places in `sends`, by value.
+    /// The index in `sends` of the send of each value.
     send_index_by_value: BTreeMap<u64, usize>,
+    /// By transaction id. A transaction that is missing here has an unknown outcome.
     transaction_outcomes: BTreeMap<u64, OperationOutcome>,
 }
 
 impl ParsedHistory {
     pub fn new(history: History) -> Result<Self> {
-        let setup =
-            Setup::clone(history.entries::<Setup>()?.first().context("it has no setup line, so it is no history")?);
+        let setups = history.entries::<Setup>()?;
+        let setup = Setup::clone(setups.first().context("it has no setup line, so it is not a history")?);
         ensure!(
             setup.chosen_workloads().count() == setup.workloads.len(),
-            "not all of {:?} are workloads",
+            "its setup names an unknown workload among {:?}",
             setup.workloads
         );
-        ensure!(matches!(setup.nodes, 3 | 5), "its setup has {} nodes, and not 3 or 5", setup.nodes);
-        let (sends, mut senders, mut blows) =
-            (history.entries::<Sent>()?, BTreeMap::new(), history.entries::<InjectedFault>()?);
-        for (place, sent) in sends.iter().enumerate() {
-            ensure!(senders.insert(sent.value, place).is_none(), "line {} sends {} again", sent.line.0, sent.value);
+        ensure!(matches!(setup.nodes, 3 | 5), "its setup has {} nodes instead of 3 or 5", setup.nodes);
+        let sends = history.entries::<Sent>()?;
+        let mut send_index_by_value = BTreeMap::new();
+        let mut faults = history.entries::<InjectedFault>()?;
+        for (index, sent) in sends.iter().enumerate() {
+            let is_new_value = send_index_by_value.insert(sent.value, index).is_none();
+            ensure!(is_new_value, "line {} sends {} again", sent.line.0, sent.value);
         }
-        blows.sort_by_key(|blow| blow.began_us);
-        let mut case = Self {
+        faults.sort_by_key(|injected| injected.began_us);
+        let mut parsed = Self {
             is_complete: !history.entries::<RunEnd>()?.is_empty(),
             retries: history.entries()?,
             polls: history.entries()?,
@@ -58,7 +64,7 @@ impl ParsedHistory {
             placements: history
                 .entries::<Placement>()?
                 .iter()
-                .map(|at| (at.partition.clone(), at.replicas.clone()))
+                .map(|placement| (placement.partition.clone(), placement.replicas.clone()))
                 .collect(),
             transaction_outcomes: history
                 .entries::<TransactionEnd>()?
@@ -68,27 +74,27 @@ impl ParsedHistory {
             history,
             setup,
             sends,
-            faults: blows,
-            send_index_by_value: senders,
+            faults,
+            send_index_by_value,
         };
-        // A transaction of unknown outcome has committed if anyone else has read from it.
+        // A transaction of unknown outcome has committed if a poll outside it has read one of its values.
         let writer = |(poll, _, value): (&HistoryEntry<Poll>, _, _)| {
-            case.send_of(value)?.transaction.filter(|id| Some(*id) != poll.transaction)
+            parsed.send_of(value)?.transaction.filter(|id| Some(*id) != poll.transaction)
         };
-        let read: BTreeSet<u64> = case.polled().filter_map(writer).collect();
-        case.transaction_outcomes.retain(|_, outcome| *outcome != OperationOutcome::Unknown);
-        for id in read {
-            case.transaction_outcomes.entry(id).or_insert(OperationOutcome::Ok);
+        let read_transactions: BTreeSet<u64> = parsed.polled().filter_map(writer).collect();
+        parsed.transaction_outcomes.retain(|_, outcome| *outcome != OperationOutcome::Unknown);
+        for id in read_transactions {
+            parsed.transaction_outcomes.entry(id).or_insert(OperationOutcome::Ok);
         }
-        Ok(case)
+        Ok(parsed)
     }
 
-    /// Every record that a consumer was shown: its poll, offset and value.
+    /// Every record that a consumer received, as its poll, offset and value.
     pub(crate) fn polled(&self) -> impl Iterator<Item = (&HistoryEntry<Poll>, i64, u64)> {
         self.polls.iter().flat_map(|poll| poll.records.iter().map(move |&(offset, value)| (poll, offset, value)))
     }
 
-    /// The same, for one way of reading.
+    /// Like [`Self::polled`], for only the consumers that read in the given mode.
     pub(crate) fn polled_by(&self, reading: ReadMode) -> impl Iterator<Item = (&HistoryEntry<Poll>, i64, u64)> {
         self.polled().filter(move |(poll, ..)| poll.reading == reading)
     }
@@ -98,33 +104,34 @@ impl ParsedHistory {
         self.sends.iter().filter(|sent| sent.outcome == OperationOutcome::Ok)
     }
 
+    /// The send that wrote `value`. Values are unique, so there is at most one.
     pub(crate) fn send_of(&self, value: u64) -> Option<&HistoryEntry<Sent>> {
-        self.send_index_by_value.get(&value).map(|place| &self.sends[*place])
+        self.send_index_by_value.get(&value).map(|index| &self.sends[*index])
     }
 
     /// A send's outcome, with that of its transaction taken into account.
     pub(crate) fn outcome(&self, sent: &Sent) -> OperationOutcome {
-        let of_transaction = |id| self.transaction_outcomes.get(&id).copied().unwrap_or(OperationOutcome::Unknown);
-        match (sent.outcome, sent.transaction.map_or(OperationOutcome::Ok, of_transaction)) {
+        let transaction_outcome = |id| self.transaction_outcomes.get(&id).copied().unwrap_or(OperationOutcome::Unknown);
+        match (sent.outcome, sent.transaction.map_or(OperationOutcome::Ok, transaction_outcome)) {
             (OperationOutcome::Failed, _) | (_, OperationOutcome::Failed) => OperationOutcome::Failed,
             (OperationOutcome::Ok, OperationOutcome::Ok) => OperationOutcome::Ok,
             _ => OperationOutcome::Unknown,
         }
     }
 
-    /// The faults that had `node` in a minority for all of the given time.
+    /// The faults that kept `node` in an isolated minority for the whole time from `began` to `ended`.
     pub(crate) fn isolations_during(
         &self,
         node: Node,
         began: Micros,
         ended: Micros,
     ) -> impl Iterator<Item = &HistoryEntry<InjectedFault>> {
-        self.faults
-            .iter()
-            .filter(move |blow| blow.minority.contains(&node) && blow.began_us <= began && ended <= blow.ended_us)
+        self.faults.iter().filter(move |injected| {
+            injected.minority.contains(&node) && injected.began_us <= began && ended <= injected.ended_us
+        })
     }
 
-    /// The partitions that `side` has enough replicas of.
+    /// The partitions that the nodes in `side` can serve without the other nodes.
     pub(crate) fn servable_by(&self, side: &[Node]) -> impl Iterator<Item = &String> {
         self.placements
             .iter()
@@ -132,38 +139,43 @@ impl ParsedHistory {
             .map(|(partition, _)| partition)
     }
 
-    /// When the cluster was first whole again after `time`.
+    /// When the cluster first settled after `time`.
     pub(crate) fn settled_after(&self, time: Micros) -> Option<Micros> {
-        self.rounds.iter().find(|round| round.at > time && round.complaint.is_none()).map(|round| round.at)
+        self.rounds.iter().find(|round| round.at > time && round.problem.is_none()).map(|round| round.at)
     }
 
     pub(crate) fn share_a_round(&self, one: &InjectedFault, other: &InjectedFault) -> bool {
         self.settled_after(one.began_us) == self.settled_after(other.began_us)
     }
 
-    /// The probes that a leader appended, and that are gone at the end.
+    /// Counts the probe writes that a leader appended and that are missing from the final read, so were truncated.
     pub(crate) fn truncated_probes(&self) -> usize {
-        let kept: BTreeSet<_> = self.polled_by(ReadMode::Final).map(|(.., value)| value).collect();
+        let final_values: BTreeSet<_> = self.polled_by(ReadMode::Final).map(|(.., value)| value).collect();
         let appended = self
             .sends
             .iter()
             .filter(|sent| sent.error.as_deref().is_some_and(|error| ERRORS_AFTER_APPEND.contains(&error)));
-        appended.filter(|sent| self.is_complete && !kept.contains(&sent.value)).count()
+        appended.filter(|sent| self.is_complete && !final_values.contains(&sent.value)).count()
     }
 
+    /// Counts the retries that got the same offset as the original send.
     pub(crate) fn deduplicated_retries(&self) -> usize {
         let first_offset = |retry: &Retry| self.send_of(retry.value)?.offset;
         self.retries.iter().filter(|retry| first_offset(retry) == Some(retry.offset)).count()
     }
 
-    /// The changes of leader, and the controller's new terms, once the faults had begun.
+    /// Counts the changes of partition leader and the controller's new terms after the first fault began.
     pub(crate) fn elections(&self) -> usize {
-        let first_blow = self.faults.first().map_or(Micros::MAX, |blow| blow.began_us);
+        let first_fault_began = self.faults.first().map_or(Micros::MAX, |injected| injected.began_us);
         let mut leaders = BTreeMap::new();
-        let changes = self
-            .leader_changes
-            .iter()
-            .filter(|new| leaders.insert(&new.of, new.leader) != Some(new.leader) || new.of == CONTROLLER);
-        changes.filter(|change| change.at > first_blow && change.leader.is_some()).count()
+        let mut elections = 0;
+        for change in &self.leader_changes {
+            let previous_leader = leaders.insert(&change.of, change.leader);
+            let is_election = previous_leader != Some(change.leader) || change.of == CONTROLLER;
+            if is_election && change.at > first_fault_began && change.leader.is_some() {
+                elections += 1;
+            }
+        }
+        elections
     }
 }

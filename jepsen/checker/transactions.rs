@@ -1,4 +1,5 @@
-//! What a transaction may read, and that it commits as a whole. Writes of different ones may interleave, as in Kafka.
+//! Checks that a transaction reads only committed writes of other transactions, and that it commits atomically. The
+//! writes of different transactions may interleave, as Kafka allows.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -23,12 +24,12 @@ const TORN_TRANSACTION: Anomaly = Anomaly {
     cause: AnomalyCause::Loss,
 };
 
-/// For each transaction, those that it has read from, with the send and the poll that show it.
+/// For each transaction, the transactions whose writes it has read, each with the send and the poll that show it.
 type ReadGraph = BTreeMap<u64, BTreeMap<u64, [LineNumber; 2]>>;
 
-pub fn check(case: &ParsedHistory, findings: &mut Findings) {
+pub fn check(parsed: &ParsedHistory, findings: &mut Findings) {
     let mut reads = ReadGraph::new();
-    for (poll, sent) in case.polled().filter_map(|(poll, _, value)| Some((poll, case.send_of(value)?))) {
+    for (poll, sent) in parsed.polled().filter_map(|(poll, _, value)| Some((poll, parsed.send_of(value)?))) {
         let (Some(reader), Some(writer)) = (poll.transaction, sent.transaction) else { continue };
         if reader == writer {
             findings.add(
@@ -44,37 +45,47 @@ pub fn check(case: &ParsedHistory, findings: &mut Findings) {
         let lines = cycle.iter().zip(cycle.iter().cycle().skip(1)).flat_map(|(reader, writer)| reads[reader][writer]);
         findings.add(&READ_CYCLE, format!("each of the transactions {} read from the next", join(&cycle, ", ")), lines);
     }
-    if case.is_complete {
-        check_atomicity(case, findings);
+    if parsed.is_complete {
+        check_atomicity(parsed, findings);
     }
 }
 
-/// At least one, if there is any: a depth-first search, which closes a cycle whenever it meets its own path.
+/// Returns at least one cycle if the graph has any. This is a depth-first search, which reports a cycle whenever it
+/// reaches a transaction on its current path.
 fn find_cycles(reads: &ReadGraph) -> Vec<Vec<u64>> {
     let sources = |reader: u64| reads.get(&reader).into_iter().flat_map(BTreeMap::keys).copied();
-    let (mut visited, mut cycles) = (BTreeSet::new(), Vec::new());
+    let mut visited = BTreeSet::new();
+    let mut cycles = Vec::new();
     for &start in reads.keys() {
-        let mut path = Vec::from_iter(visited.insert(start).then(|| (start, sources(start))));
+        if !visited.insert(start) {
+            continue;
+        }
+        let mut path = vec![(start, sources(start))];
         while let Some((_, unexplored)) = path.last_mut() {
-            match unexplored.next() {
-                None => drop(path.pop()),
-                Some(next) if visited.insert(next) => path.push((next, sources(next))),
-                Some(next) => {
-                    let cycle = path.iter().map(|(id, _)| *id).skip_while(|id| *id != next);
-                    cycles.extend(Some(Vec::from_iter(cycle)).filter(|cycle| !cycle.is_empty()));
-                }
+            let Some(next) = unexplored.next() else {
+                path.pop();
+                continue;
+            };
+            if visited.insert(next) {
+                path.push((next, sources(next)));
+            } else if let Some(cycle_start) = path.iter().position(|(id, _)| *id == next) {
+                cycles.push(path[cycle_start..].iter().map(|(id, _)| *id).collect());
             }
         }
     }
     cycles
 }
 
-fn check_atomicity(case: &ParsedHistory, findings: &mut Findings) {
-    let at_end = case.polled_by(ReadMode::Final);
-    let at_end: BTreeMap<u64, LineNumber> = at_end.map(|(poll, _, value)| (value, poll.line)).collect();
-    let present: BTreeMap<u64, (u64, LineNumber)> =
-        at_end.iter().filter_map(|(value, line)| Some((case.send_of(*value)?.transaction?, (*value, *line)))).collect();
-    for sent in case.acknowledged().filter(|sent| !at_end.contains_key(&sent.value)) {
+/// Finds transactions of which the final read has some acknowledged values and lacks others.
+fn check_atomicity(parsed: &ParsedHistory, findings: &mut Findings) {
+    let final_records = parsed.polled_by(ReadMode::Final);
+    let at_end: BTreeMap<u64, LineNumber> = final_records.map(|(poll, _, value)| (value, poll.line)).collect();
+    // For each transaction in the final read, one of its values and the poll that returned it.
+    let present: BTreeMap<u64, (u64, LineNumber)> = at_end
+        .iter()
+        .filter_map(|(value, line)| Some((parsed.send_of(*value)?.transaction?, (*value, *line))))
+        .collect();
+    for sent in parsed.acknowledged().filter(|sent| !at_end.contains_key(&sent.value)) {
         if let Some((id, (other, line))) = sent.transaction.and_then(|id| present.get_key_value(&id)) {
             findings.add(
                 &TORN_TRANSACTION,

@@ -1,4 +1,4 @@
-//! librdkafka's administrator.
+//! Admin operations: creating, growing and deleting topics through librdkafka, and electing preferred leaders.
 
 use std::time::Duration;
 
@@ -15,6 +15,7 @@ use super::socket::{NodeSocket, protocol_string};
 use crate::run::{Run, wait_until};
 use crate::workloads::WorkloadTopic;
 
+/// A blocking wrapper around librdkafka's admin client.
 pub struct Admin {
     client: AdminClient<DefaultClientContext>,
     options: AdminOptions,
@@ -44,13 +45,20 @@ impl Admin {
     }
 }
 
+/// Reduces the result of a request about one topic to that topic's error code.
 fn single_result(results: KafkaResult<Vec<TopicResult>>) -> Result<(), RDKafkaErrorCode> {
     let mut results = results.map_err(|error| error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Fail))?;
-    results.pop().ok_or(RDKafkaErrorCode::BadMessage)?.map(drop).map_err(|(_, code)| code)
+    match results.pop() {
+        Some(Ok(_)) => Ok(()),
+        Some(Err((_, code))) => Err(code),
+        None => Err(RDKafkaErrorCode::BadMessage),
+    }
 }
 
+/// Creates a topic, retrying until it exists.
 pub fn create_topic(run: &Run, topic: &WorkloadTopic) -> Result<()> {
-    let (admin, mut outcome) = (Admin::new(run)?, Ok(()));
+    let admin = Admin::new(run)?;
+    let mut outcome = Ok(());
     let exists = wait_until(4 * run.setup.recovery_timeout(), || {
         outcome = admin.create(topic.name, topic.partitions, topic.settings);
         matches!(outcome, Ok(()) | Err(RDKafkaErrorCode::TopicAlreadyExists))
@@ -59,23 +67,28 @@ pub fn create_topic(run: &Run, topic: &WorkloadTopic) -> Result<()> {
     Ok(())
 }
 
-/// The workloads' lasting topics, and the one for offsets, so that there is always a coordinator to aim at.
+/// Creates the workloads' topics. It also has the offsets topic created, so that there is always a group coordinator to
+/// aim a fault at.
 pub fn create_topics(run: &Run) -> Result<()> {
-    run.setup.topics().try_for_each(|topic| create_topic(run, topic))?;
-    let (mut socket, request) =
-        (NodeSocket::to(run, 1), FindCoordinatorRequest::default().with_key(protocol_string("any")));
+    for topic in run.setup.topics() {
+        create_topic(run, topic)?;
+    }
+    let mut socket = NodeSocket::to(run, 1);
+    let request = FindCoordinatorRequest::default().with_key(protocol_string("any"));
     let has_coordinator = || socket.call(&request, 3).is_ok_and(|response| response.error_code == 0);
     ensure!(wait_until(run.setup.recovery_timeout(), has_coordinator), "there is no group coordinator");
     Ok(())
 }
 
-/// Returns whether the partition's first replica has been made its leader, or already was.
+/// Asks for a preferred leader election. Returns whether the partition's first replica became its leader, or already
+/// was.
 pub fn elect_preferred(run: &Run, topic: &WorkloadTopic, index: i32) -> bool {
     let partitions = TopicPartitions::default().with_topic(protocol_string(topic.name)).with_partitions(vec![index]);
     let request = ElectLeadersRequest::default().with_topic_partitions(Some(vec![partitions])).with_timeout_ms(2000);
+    // A request that gets no response counts as a failed election.
     let topics = NodeSocket::to(run, 1).call(&request, 2).unwrap_or_default().replica_election_results;
-    let mut answers = topics.iter().flat_map(|topic| &topic.partition_result);
-    answers.any(|answer| {
-        matches!(ResponseError::try_from_code(answer.error_code), None | Some(ResponseError::ElectionNotNeeded))
+    let mut responses = topics.iter().flat_map(|topic| &topic.partition_result);
+    responses.any(|response| {
+        matches!(ResponseError::try_from_code(response.error_code), None | Some(ResponseError::ElectionNotNeeded))
     })
 }

@@ -1,4 +1,4 @@
-//! librdkafka's consumer, with all that it is shown written to the history.
+//! A librdkafka consumer that writes every record it receives to the history.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -16,20 +16,23 @@ use crate::workloads::WorkloadTopic;
 
 const POLL_TIME: Duration = Duration::from_millis(50);
 
+/// A consumer of one topic, which records each poll in the history.
 pub struct RecordingConsumer<'a> {
     run: &'a Run,
     topic: &'a WorkloadTopic,
     name: String,
     reading: ReadMode,
     pub consumer: BaseConsumer<RebalanceCounter>,
-    /// The one that its polls are part of.
+    /// The transaction that this consumer's polls belong to.
     pub transaction: Option<u64>,
-    /// Any greater value was sent after this reader was made.
+    /// Any greater value was sent after this consumer was created.
     last_old_value: u64,
-    /// The partitions in which it has read all that was there by then. Under load it may never meet their ends.
+    /// The partitions in which this consumer has read all that was there when it was created. Under load it may never
+    /// reach the end of a partition, so reading a newer value counts too.
     finished_partitions: BTreeSet<i32>,
 }
 
+/// Counts the rebalances since the consumer last checked.
 #[derive(Default)]
 pub struct RebalanceCounter(AtomicUsize);
 
@@ -42,7 +45,7 @@ impl ConsumerContext for RebalanceCounter {
 }
 
 impl<'a> RecordingConsumer<'a> {
-    /// One that subscribes does so in a group named after the topic.
+    /// With [`ReadMode::Subscribed`], the consumer joins a group that is named after the topic.
     pub fn new(run: &'a Run, name: &str, topic: &'a WorkloadTopic, reading: ReadMode) -> Result<Self> {
         let mut config = super::config(run, name);
         config.set("group.id", if reading == ReadMode::Subscribed { topic.name } else { name });
@@ -71,26 +74,35 @@ impl<'a> RecordingConsumer<'a> {
 
     pub fn assign(&self, partitions: impl IntoIterator<Item = i32>, from: Offset) -> Result<()> {
         let mut assignment = TopicPartitionList::new();
-        partitions.into_iter().try_for_each(|index| assignment.add_partition_offset(self.topic.name, index, from))?;
+        for index in partitions {
+            assignment.add_partition_offset(self.topic.name, index, from)?;
+        }
         Ok(self.consumer.assign(&assignment)?)
     }
 
-    /// Returns the position that it has reached in each partition that gave records, and is certainly still its own.
+    /// Polls for [`POLL_TIME`] and records the result. Returns the next offset of each partition that has delivered
+    /// records since the last rebalance, and so is certainly still assigned to this consumer.
     pub fn poll(&mut self) -> BTreeMap<i32, i64> {
-        let (deadline, mut polled) = (Instant::now() + POLL_TIME, BTreeMap::<i32, Vec<_>>::new());
-        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
-            let event = self.consumer.poll(left);
+        let deadline = Instant::now() + POLL_TIME;
+        let mut polled = BTreeMap::<i32, Vec<_>>::new();
+        while let Some(time_left) = deadline.checked_duration_since(Instant::now()) {
+            let event = self.consumer.poll(time_left);
             if self.consumer.context().0.swap(0, Relaxed) > 0 {
+                // A rebalance may move the position, so the records before it count as a poll of their own.
                 self.record(std::mem::take(&mut polled));
             }
             match event {
                 Some(Ok(record)) => {
                     let value = record.payload_view::<str>().and_then(|payload| payload.ok()?.parse().ok());
                     polled.entry(record.partition()).or_default().push((record.offset(), value.unwrap_or(0)));
-                    self.finished_partitions.extend((value > Some(self.last_old_value)).then(|| record.partition()));
+                    if value > Some(self.last_old_value) {
+                        self.finished_partitions.insert(record.partition());
+                    }
                 }
-                Some(Err(KafkaError::PartitionEOF(partition))) => drop(self.finished_partitions.insert(partition)),
-                // librdkafka goes on by itself. An error that lasts shows as records that are never seen.
+                Some(Err(KafkaError::PartitionEOF(partition))) => {
+                    self.finished_partitions.insert(partition);
+                }
+                // librdkafka recovers by itself. An error that lasts shows up as records that are never seen.
                 Some(Err(_)) | None => {}
             }
         }
@@ -101,7 +113,8 @@ impl<'a> RecordingConsumer<'a> {
 
     fn record(&self, polled: BTreeMap<i32, Vec<(i64, u64)>>) {
         for (index, records) in polled {
-            let (client, partition) = (self.name.clone(), self.topic.partition_name(index));
+            let client = self.name.clone();
+            let partition = self.topic.partition_name(index);
             self.run.history.record(&Poll {
                 client,
                 reading: self.reading,
@@ -113,13 +126,16 @@ impl<'a> RecordingConsumer<'a> {
     }
 }
 
+/// Performs the final read of every workload topic. The checker reports whatever this read does not reach.
 pub fn read_everything(run: &Run) -> Result<()> {
-    run.setup
-        .topics()
-        .try_for_each(|topic| read_to_end(run, "final", topic, 0..topic.partitions, ReadMode::Final).map(drop))
+    for topic in run.setup.topics() {
+        read_to_end(run, "final", topic, 0..topic.partitions, ReadMode::Final)?;
+    }
+    Ok(())
 }
 
-/// Reads from the start. Returns whether it got to the end, and gives up once it has long made no progress.
+/// Reads `partitions` from the start, and returns whether it reached their ends. It gives up after a recovery timeout
+/// without progress.
 pub fn read_to_end(
     run: &Run,
     name: &str,
@@ -129,10 +145,11 @@ pub fn read_to_end(
 ) -> Result<bool> {
     let mut reader = RecordingConsumer::new(run, name, topic, reading)?;
     reader.assign(partitions.clone(), Offset::Beginning)?;
-    let mut progressed = Instant::now();
-    while reader.finished_partitions.len() < partitions.len() && progressed.elapsed() < run.setup.recovery_timeout() {
+    let mut last_progress = Instant::now();
+    while reader.finished_partitions.len() < partitions.len() && last_progress.elapsed() < run.setup.recovery_timeout()
+    {
         if !reader.poll().is_empty() {
-            progressed = Instant::now();
+            last_progress = Instant::now();
         }
     }
     Ok(reader.finished_partitions.len() == partitions.len())

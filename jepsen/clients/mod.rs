@@ -1,7 +1,7 @@
 //! The clients that workloads are made of, and the lines that they write to the history.
 //!
-//! The load is librdkafka's. Beside it a bare [`socket`] asks one particular node, which no client library would go on
-//! doing once that node has been deposed.
+//! The load comes from librdkafka. In addition, a bare [`socket`] sends requests to one particular node, which no
+//! client library would keep doing once that node has been deposed.
 
 pub mod admin;
 pub mod consumer;
@@ -17,7 +17,7 @@ use crate::Node;
 use crate::history::{HistoryEvent, Micros, OperationOutcome};
 use crate::run::Run;
 
-/// One record, with a value that no other has. Each client sends its values in rising order.
+/// The send of one record, whose value is unique in the run. Each client sends its values in rising order.
 #[derive(Serialize, Deserialize)]
 pub struct Sent {
     pub client: String,
@@ -29,7 +29,7 @@ pub struct Sent {
     pub offset: Option<i64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
-    /// The node that was asked, if it was sent once and to that node alone.
+    /// The node that a probe sent the record to, once and to that node alone. `None` for librdkafka's sends.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub via: Option<Node>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -40,7 +40,7 @@ impl HistoryEvent for Sent {
     const KIND: &str = "send";
 }
 
-/// How a transaction ended. One with no such line has an unknown outcome.
+/// How a transaction ended. A transaction without such a line has an unknown outcome.
 #[derive(Serialize, Deserialize)]
 pub struct TransactionEnd {
     pub id: u64,
@@ -51,13 +51,13 @@ impl HistoryEvent for TransactionEnd {
     const KIND: &str = "transaction";
 }
 
-/// Records that a consumer got in one go.
+/// The records that a consumer received from one partition in one poll.
 #[derive(Serialize, Deserialize)]
 pub struct Poll {
     pub client: String,
     pub reading: ReadMode,
     pub partition: String,
-    /// Each an offset and a value, which is 0 if the record holds none.
+    /// The offset and value of each record. The value is 0 if the record does not hold a number.
     pub records: Vec<(i64, u64)>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub transaction: Option<u64>,
@@ -67,21 +67,23 @@ impl HistoryEvent for Poll {
     const KIND: &str = "poll";
 }
 
+/// How a consumer reads.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum ReadMode {
+    /// From partitions that it assigned to itself.
     Assigned,
-    /// In a group, whose rebalances may move its position between polls.
+    /// As a member of a group, whose rebalances may move its position between polls.
     Subscribed,
-    /// Everything from the start, once the cluster has healed.
+    /// From the start of every partition, once the cluster has healed.
     Final,
 }
 
-/// A client has met an error that it cannot go on from.
+/// A client got an error that it cannot recover from.
 #[derive(Serialize, Deserialize)]
 pub struct FatalError {
     pub client: String,
-    /// When the client started. The cause may lie anywhere since.
+    /// When the client started. The cause of the error may lie at any time since then.
     pub began_us: Micros,
     pub error: String,
 }
@@ -90,7 +92,8 @@ impl HistoryEvent for FatalError {
     const KIND: &str = "fatal";
 }
 
-/// The timeouts are short, so that a client soon gives up on a silent node and the gaps are the cluster's.
+/// The settings that all librdkafka clients share. The timeouts are short so that a client soon gives up on a silent
+/// node, and the gaps in availability are due to the cluster and not to the client.
 fn config(run: &Run, client: &str) -> ClientConfig {
     let mut config = ClientConfig::new();
     config.set("bootstrap.servers", run.cluster.bootstrap()).set("client.id", client);

@@ -1,4 +1,4 @@
-//! librdkafka's producer, writing unique values to every partition of a topic.
+//! A librdkafka producer that writes unique values to every partition of a topic, and records each send.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,9 +13,10 @@ use crate::run::Run;
 use crate::setup::Acks;
 use crate::workloads::WorkloadTopic;
 
-/// Between two records to one partition.
+/// The pause between two records to the same partition.
 const INTERVAL: Duration = Duration::from_millis(25);
 
+/// Records each send in the history when librdkafka reports its delivery.
 pub struct SendRecorder(pub Arc<Run>);
 
 impl ClientContext for SendRecorder {}
@@ -23,11 +24,13 @@ impl ClientContext for SendRecorder {}
 impl ProducerContext for SendRecorder {
     type DeliveryOpaque = Box<Sent>;
 
-    /// Any error may come after an attempt that was written, whatever librdkafka says of its persistence (KAFKA-13574).
+    /// An error leaves the outcome unknown. Any error may follow an attempt that was written, whatever librdkafka says
+    /// about the record's persistence (KAFKA-13574).
     fn delivery(&self, result: &DeliveryResult<'_>, mut sent: Box<Sent>) {
         match result {
             Ok(record) => {
-                (sent.outcome, sent.offset) = (OperationOutcome::Ok, Some(record.offset()).filter(|at| *at >= 0))
+                sent.outcome = OperationOutcome::Ok;
+                sent.offset = Some(record.offset()).filter(|offset| *offset >= 0);
             }
             Err((error, _)) => sent.error = Some(error.to_string()),
         }
@@ -35,6 +38,7 @@ impl ProducerContext for SendRecorder {
     }
 }
 
+/// Writes a finished send to the history, and tells the observer if it was acknowledged.
 pub(super) fn record_send(run: &Run, sent: &Sent) {
     run.history.record(sent);
     if sent.outcome == OperationOutcome::Ok {
@@ -42,7 +46,7 @@ pub(super) fn record_send(run: &Run, sent: &Sent) {
     }
 }
 
-/// A send of the next value that begins now.
+/// Creates the history entry for a send of the next value that begins now.
 pub fn begin_send(run: &Run, client: &str, partition: String) -> Sent {
     Sent {
         client: client.to_owned(),
@@ -59,16 +63,19 @@ pub fn begin_send(run: &Run, client: &str, partition: String) -> Sent {
 
 /// Writes for as long as the run is under load. After a fatal error a new producer takes over.
 pub fn write(run: &Arc<Run>, name: &str, topic: &WorkloadTopic) -> Result<()> {
-    for life in (1..).take_while(|_| run.is_under_load()) {
-        let (client, began_us) = (format!("{name}.{life}"), run.history.now());
+    for incarnation in (1..).take_while(|_| run.is_under_load()) {
+        let client = format!("{name}.{incarnation}");
+        let began_us = run.history.now();
         let producer: BaseProducer<_> = config(run, &client).create_with_context(SendRecorder(run.clone()))?;
         while run.is_under_load() && producer.client().fatal_error().is_none() {
-            (0..topic.partitions)
-                .for_each(|index| send(&producer, begin_send(run, &client, topic.partition_name(index)), topic, index));
+            for index in 0..topic.partitions {
+                let sent = begin_send(run, &client, topic.partition_name(index));
+                send(&producer, sent, topic, index);
+            }
             producer.poll(INTERVAL);
         }
-        if let Some((code, why)) = producer.client().fatal_error() {
-            run.history.record(&FatalError { client, began_us, error: format!("{code}: {why}") });
+        if let Some((code, reason)) = producer.client().fatal_error() {
+            run.history.record(&FatalError { client, began_us, error: format!("{code}: {reason}") });
         }
         close(run, &producer)?;
     }
@@ -76,29 +83,35 @@ pub fn write(run: &Arc<Run>, name: &str, topic: &WorkloadTopic) -> Result<()> {
 }
 
 pub fn config(run: &Run, client: &str) -> ClientConfig {
-    let (mut config, waits_for_all) = (super::config(run, client), run.setup.acks == Acks::All);
+    let mut config = super::config(run, client);
+    let waits_for_all = run.setup.acks == Acks::All;
     config.set("acks", if waits_for_all { "all" } else { "1" }).set("enable.idempotence", waits_for_all.to_string());
-    // When a record times out librdkafka takes a new epoch, and sends again what may have been written in the old.
+    // Records never time out. When one does, librdkafka bumps the producer epoch and resends records that may already
+    // have been written in the old epoch, which would duplicate them.
     config.set("request.timeout.ms", "1500").set("message.timeout.ms", "0");
     config
 }
 
-/// Has every record reported. What is purged is reported like any other error.
+/// Gives the outstanding records time to be written, and then calls [`abandon`] for the rest.
 pub fn close<C: ProducerContext>(run: &Run, producer: &BaseProducer<C>) -> Result<()> {
     if producer.client().fatal_error().is_none() {
-        drop(producer.flush(run.setup.recovery_timeout()));
+        // A timeout is no failure: `abandon` reports the records that are left.
+        let _ = producer.flush(run.setup.recovery_timeout());
     }
     abandon(run, producer)
 }
 
-/// The same without waiting for any to be written.
+/// Purges the outstanding records and waits for their delivery reports, which carry an error.
 pub fn abandon<C: ProducerContext>(run: &Run, producer: &BaseProducer<C>) -> Result<()> {
     producer.purge(PurgeConfig::default().queue().inflight());
     Ok(producer.flush(run.setup.recovery_timeout())?)
 }
 
+/// Queues a record. If librdkafka refuses it, it never left the client, so it is recorded as failed.
 pub fn send(producer: &BaseProducer<SendRecorder>, sent: Sent, topic: &WorkloadTopic, index: i32) {
-    let (run, payload, sent) = (&producer.context().0, sent.value.to_string(), Box::new(sent));
+    let run = &producer.context().0;
+    let payload = sent.value.to_string();
+    let sent = Box::new(sent);
     let record = BaseRecord::<(), _, _>::with_opaque_to(topic.name, sent).partition(index).payload(&payload);
     if let Err((error, record)) = producer.send(record) {
         record_send(

@@ -1,6 +1,8 @@
-//! Sends an acknowledged batch again to each partition's next leader, as a producer does whose answer was lost.
+//! Tests idempotence across failover: sends an acknowledged batch again to each partition's next leader, as a producer
+//! does when the response was lost.
 //!
-//! librdkafka's producers retry too, but nothing shows from outside whether a broker had their batch already.
+//! librdkafka's producers retry too, but there is no way to tell from outside whether the broker already had their
+//! batch.
 
 use std::collections::BTreeMap;
 use std::thread::sleep;
@@ -18,7 +20,7 @@ use crate::workloads::WorkloadTopic;
 
 const INTERVAL: Duration = Duration::from_millis(25);
 
-/// A node's acknowledgement of a value that another had acknowledged before.
+/// A node acknowledged the retry of a value that another node had acknowledged before.
 #[derive(Serialize, Deserialize)]
 pub struct Retry {
     pub via: Node,
@@ -31,12 +33,14 @@ impl HistoryEvent for Retry {
     const KIND: &str = "retry";
 }
 
+/// A batch that is kept to be sent again once the node `via` no longer leads.
 struct AcknowledgedBatch {
     via: Node,
     value: u64,
     batch: Bytes,
 }
 
+/// For each partition, writes one batch under a new producer id, resends it when the leader changes, and starts over.
 pub fn retry_after_elections(run: &Run, topic: &WorkloadTopic) -> Result<()> {
     let mut written = BTreeMap::<i32, AcknowledgedBatch>::new();
     for index in (0..topic.partitions).cycle().take_while(|_| run.is_under_load()) {
@@ -44,11 +48,11 @@ pub fn retry_after_elections(run: &Run, topic: &WorkloadTopic) -> Result<()> {
         let partition = topic.partition_name(index);
         let Some(via) = run.observed.lock().leader(&partition) else { continue };
         let mut probe = Probe::new(run, via, topic);
-        if let Some(first) = written.get(&index) {
-            if first.via != via
-                && let Ok(offset) = probe.produce(index, first.batch.clone())
+        if let Some(original) = written.get(&index) {
+            if original.via != via
+                && let Ok(offset) = probe.produce(index, original.batch.clone())
             {
-                run.history.record(&Retry { via, partition, value: first.value, offset });
+                run.history.record(&Retry { via, partition, value: original.value, offset });
                 written.remove(&index);
             }
         } else if let Some(id) = probe.new_producer_id()

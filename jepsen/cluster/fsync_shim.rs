@@ -1,7 +1,8 @@
-//! Sees and delays a node's syncs from outside, through a library that is preloaded into it.
+//! Observes and delays a node's fsyncs from outside, through the library `sync_shim.c`, which is preloaded into the
+//! node.
 //!
-//! For each sync the node connects and names what it is about to sync, and waits while that is copied. It says so again
-//! if the real call has succeeded, and only then does the copy count as being on the disk.
+//! For each fsync, the library connects to a Unix socket, names the file, and waits while the harness copies it. It
+//! sends a second line if the real call succeeds, and only then does the copy count as flushed.
 
 use std::fs;
 use std::io::{self, BufRead, BufReader, Write};
@@ -19,13 +20,16 @@ use super::power::ShadowDisk;
 
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/sync_shim.so"));
 
+/// The harness's end of the preloaded library, for one node.
 pub struct FsyncShim {
     library: PathBuf,
     socket: String,
+    /// The first error that made the harness miss an fsync.
     failure: Arc<OnceLock<io::Error>>,
     delay: Arc<FsyncDelay>,
 }
 
+/// The delay that is added to each fsync of one node.
 #[derive(Default)]
 struct FsyncDelay {
     /// The sum of the slowdowns that are in force.
@@ -33,16 +37,19 @@ struct FsyncDelay {
     delayed_fsyncs: AtomicU64,
 }
 
-/// It ends when this is dropped.
+/// A delay of a node's fsyncs, which ends when this is dropped.
 pub struct Slowdown {
     delay: Arc<FsyncDelay>,
     ms: u64,
+    /// The node's count of delayed fsyncs when this slowdown began.
     delayed_before: u64,
 }
 
 impl FsyncShim {
+    /// Writes the library into `scratch`, and starts a thread that serves its socket.
     pub fn install(scratch: &Path, name: &str, disk: Option<Arc<ShadowDisk>>) -> Result<Self> {
-        let (library, socket) = (scratch.join(format!("{name}.so")), scratch.join(format!("{name}.socket")));
+        let library = scratch.join(format!("{name}.so"));
+        let socket = scratch.join(format!("{name}.socket"));
         let can_be_preloaded = !library.to_string_lossy().contains([' ', ':']);
         ensure!(
             can_be_preloaded,
@@ -53,21 +60,9 @@ impl FsyncShim {
         let shim =
             Self { library, socket: socket.display().to_string(), failure: Arc::default(), delay: Arc::default() };
         let delay = shim.delay.clone();
-        let (listener, failure) = (UnixListener::bind(&shim.socket)?, shim.failure.clone());
-        thread::spawn(move || {
-            loop {
-                match listener.accept() {
-                    Ok((node, _)) => {
-                        let (disk, failure) = (disk.clone(), failure.clone());
-                        let delay = delay.clone();
-                        thread::spawn(move || {
-                            observe_fsync(&node, disk.as_deref(), &delay).map_err(|error| failure.set(error))
-                        });
-                    }
-                    Err(error) => return failure.set(error),
-                }
-            }
-        });
+        let listener = UnixListener::bind(&shim.socket)?;
+        let failure = shim.failure.clone();
+        thread::spawn(move || accept_connections(&listener, disk, &delay, &failure));
         Ok(shim)
     }
 
@@ -81,11 +76,12 @@ impl FsyncShim {
         Slowdown { delay: self.delay.clone(), ms, delayed_before }
     }
 
-    /// Fails if a sync has been missed.
+    /// Fails if the harness has missed an fsync.
     pub fn check(&self) -> Result<()> {
         if let Some(error) = self.failure.get() {
             bail!(
-                "a sync could not be observed: {error}. Each file of each node is kept open, so a long run may need a higher ulimit -n"
+                "an fsync could not be observed: {error}. Each file of each node is kept open, so a long run may need \
+                 a higher ulimit -n"
             );
         }
         Ok(())
@@ -93,6 +89,7 @@ impl FsyncShim {
 }
 
 impl Slowdown {
+    /// How many fsyncs have been delayed since this slowdown began.
     pub fn delayed_fsyncs(&self) -> u64 {
         self.delay.delayed_fsyncs.load(Relaxed) - self.delayed_before
     }
@@ -114,30 +111,62 @@ impl FsyncDelay {
     }
 }
 
-/// The node may be killed at any point, which is no failure: its sync then never returned.
+/// Serves each connection on a thread of its own, and stores the first error in `failure`.
+fn accept_connections(
+    listener: &UnixListener,
+    disk: Option<Arc<ShadowDisk>>,
+    delay: &Arc<FsyncDelay>,
+    failure: &Arc<OnceLock<io::Error>>,
+) {
+    loop {
+        let node = match listener.accept() {
+            Ok((node, _)) => node,
+            Err(error) => {
+                failure.get_or_init(|| error);
+                return;
+            }
+        };
+        let disk = disk.clone();
+        let failure = failure.clone();
+        let delay = delay.clone();
+        thread::spawn(move || {
+            if let Err(error) = observe_fsync(&node, disk.as_deref(), &delay) {
+                failure.get_or_init(|| error);
+            }
+        });
+    }
+}
+
+/// Serves one fsync. The node may be killed at any point, which is not an error: its fsync then never returned.
 fn observe_fsync(mut node: &UnixStream, disk: Option<&ShadowDisk>, delay: &FsyncDelay) -> io::Result<()> {
     let mut lines = BufReader::new(node).lines().map_while(Result::ok);
     let Some(request) = lines.next() else { return Ok(()) };
-    let copy =
-        path_of(&request).and_then(|path| path.zip(disk).map_or(Ok(None), |(path, disk)| disk.begin_fsync(&path)));
-    // After the copy, since a slow sync need not save what is written while it lasts.
+    // An error counts only if the node confirms the fsync below, since killing the node also makes the copy fail.
+    let copy = path_of(&request).and_then(|path| match (path, disk) {
+        (Some(path), Some(disk)) => disk.begin_fsync(&path),
+        _ => Ok(None),
+    });
+    // Wait after the copy, since a slow fsync need not save what is written while it lasts.
     delay.wait();
     if node.write_all(b".").is_ok() && lines.next().is_some() {
         if let Some((copy, disk)) = copy?.zip(disk) {
             disk.end_fsync(copy);
         }
+        // This fails only if the node has died, and the fsync has succeeded all the same.
         let _ = node.write_all(b".");
     }
     Ok(())
 }
 
-/// `request` is `file`, a process and a descriptor, or `mapping`, a process and an address.
+/// Finds the file that a request is about. A request is `file <pid> <descriptor>` or `mapping <pid> <address>`, with
+/// the last number in hex.
 fn path_of(request: &str) -> io::Result<Option<PathBuf>> {
     let hex = |digits| u64::from_str_radix(digits, 16).map_err(io::Error::other);
     match request.split(' ').collect::<Vec<_>>()[..] {
         ["file", process, descriptor] => Ok(Some(format!("/proc/{process}/fd/{}", hex(descriptor)?).into())),
         ["mapping", process, address] => {
-            let (address, mappings) = (hex(address)?, fs::read_to_string(format!("/proc/{process}/maps"))?);
+            let address = hex(address)?;
+            let mappings = fs::read_to_string(format!("/proc/{process}/maps"))?;
             let holds_address = |mapping: &&str| {
                 let mut bounds = mapping.split(['-', ' ']).map_while(|bound| u64::from_str_radix(bound, 16).ok());
                 bounds.next().zip(bounds.next()).is_some_and(|(start, end)| (start..end).contains(&address))
@@ -146,6 +175,6 @@ fn path_of(request: &str) -> io::Result<Option<PathBuf>> {
                 mappings.lines().find(holds_address).and_then(|mapping| mapping.find('/').map(|at| &mapping[at..]));
             Ok(path.map(PathBuf::from).filter(|path| path.exists()))
         }
-        _ => Err(io::Error::other(format!("the shim said {request:?}"))),
+        _ => Err(io::Error::other(format!("the preloaded library sent the malformed request {request:?}"))),
     }
 }

@@ -1,7 +1,8 @@
-//! What a node's disk would hold if its power went now.
+//! Simulates a power loss, by tracking what a node has flushed to its disk.
 //!
-//! This is as strict as POSIX allows: syncing a file saves its content and not its name, and syncing a directory saves
-//! its names and not their content. All else may be dropped, torn, or kept while something earlier is not.
+//! The model is as strict as POSIX allows: an fsync of a file saves its content but not its name, and an fsync of a
+//! directory saves its names but not their content. Everything else may be dropped, torn, or kept while an earlier
+//! write is not.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -18,6 +19,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 const SECTOR: usize = 512;
 
+/// A copy in memory of what has been flushed in one node's data directory.
 pub struct ShadowDisk {
     root: PathBuf,
     state: Mutex<ShadowState>,
@@ -25,21 +27,23 @@ pub struct ShadowDisk {
 
 #[derive(Default)]
 struct ShadowState {
+    /// By inode number.
     inodes: BTreeMap<u64, Inode>,
     fsyncs_begun: u64,
 }
 
 struct Inode {
-    /// While it is open its number is not reused, and a deletion can be undone.
+    /// Keeping the file open keeps its inode number from being reused, and lets a deletion be undone.
     file: File,
     flushed: Content,
-    /// Which sync that came from. They may end out of order.
+    /// The number of the fsync that `flushed` came from. Concurrent fsyncs may end out of order.
     fsync_number: u64,
 }
 
+/// The content of a file, or the inode number of each name in a directory.
 #[derive(Clone, PartialEq)]
 enum Content {
-    /// Zeros follow the bytes up to the length, so that a large sparse index is cheap to copy.
+    /// `bytes` is followed by zeros up to `length`, so that a large sparse index is cheap to copy.
     File {
         bytes: Vec<u8>,
         length: u64,
@@ -47,7 +51,7 @@ enum Content {
     Directory(BTreeMap<OsString, u64>),
 }
 
-/// What a sync will have saved, if it succeeds.
+/// What an fsync in progress will have saved if it succeeds.
 pub struct PendingFsync {
     inode: u64,
     content: Content,
@@ -56,14 +60,16 @@ pub struct PendingFsync {
 
 impl ShadowDisk {
     pub fn new(root: &Path) -> io::Result<Self> {
-        let most = getrlimit(Resource::Nofile).maximum;
-        setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
+        // Every file of every node is kept open, so raise the limit on open files as far as possible.
+        let hard_limit = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: hard_limit, maximum: hard_limit })?;
         Ok(Self { root: root.canonicalize()?, state: Mutex::default() })
     }
 
-    /// `None` for a file that is not on this disk.
+    /// Copies the current content of `path`, which is about to be flushed. Returns `None` if it is not on this disk.
     pub fn begin_fsync(&self, path: &Path) -> io::Result<Option<PendingFsync>> {
-        let (file, mut state) = (File::open(path)?, self.state.lock());
+        let file = File::open(path)?;
+        let mut state = self.state.lock();
         if !fs::read_link(path_of(&file))?.starts_with(&self.root) {
             return Ok(None);
         }
@@ -72,9 +78,12 @@ impl ShadowDisk {
         Ok(Some(PendingFsync { inode, content: state.current_content(inode)?, fsync_number: state.fsyncs_begun }))
     }
 
-    pub fn end_fsync(&self, PendingFsync { inode, content, fsync_number: sync }: PendingFsync) {
-        if let Some(inode) = self.state.lock().inodes.get_mut(&inode).filter(|inode| inode.fsync_number < sync) {
-            (inode.flushed, inode.fsync_number) = (content, sync);
+    /// Counts the copy as flushed, unless a later fsync of the same inode has already ended.
+    pub fn end_fsync(&self, PendingFsync { inode, content, fsync_number }: PendingFsync) {
+        if let Some(inode) = self.state.lock().inodes.get_mut(&inode).filter(|inode| inode.fsync_number < fsync_number)
+        {
+            inode.flushed = content;
+            inode.fsync_number = fsync_number;
         }
     }
 
@@ -82,60 +91,70 @@ impl ShadowDisk {
         self.state.lock().fsyncs_begun > 0
     }
 
-    /// For when the harness itself has laid out the files.
+    /// Counts everything on the disk as flushed. Call this when the harness itself has laid out the files.
     pub fn mark_all_flushed(&self) -> io::Result<()> {
         let mut state = self.state.lock();
         state.inodes.clear();
-        let mut due = vec![state.keep_open(File::open(&self.root)?)?];
-        while let Some(number) = due.pop() {
-            let (content, sync) = (state.current_content(number)?, state.fsyncs_begun);
+        let mut unvisited = vec![state.keep_open(File::open(&self.root)?)?];
+        while let Some(number) = unvisited.pop() {
+            let content = state.current_content(number)?;
+            let fsync_number = state.fsyncs_begun;
             if let Content::Directory(entries) = &content {
-                due.extend(entries.values());
+                unvisited.extend(entries.values());
             }
-            state.inodes.entry(number).and_modify(|inode| (inode.flushed, inode.fsync_number) = (content, sync));
+            if let Some(inode) = state.inodes.get_mut(&number) {
+                inode.flushed = content;
+                inode.fsync_number = fsync_number;
+            }
         }
         Ok(())
     }
 
-    /// Makes damage to a file last through a power cut, where that part has been synced.
+    /// Applies a damaged byte to the flushed copy of a file too, so that a power loss does not undo the damage.
     pub fn persist_damage(&self, path: &Path, position: usize, byte: u8) -> io::Result<()> {
-        if let Some(Inode { flushed: Content::File { bytes, .. }, .. }) =
-            self.state.lock().inodes.get_mut(&fs::metadata(path)?.ino())
+        let mut state = self.state.lock();
+        let inode = state.inodes.get_mut(&fs::metadata(path)?.ino());
+        if let Some(Inode { flushed: Content::File { bytes, .. }, .. }) = inode
+            && let Some(flushed_byte) = bytes.get_mut(position)
         {
-            bytes.get_mut(position).into_iter().for_each(|synced| *synced = byte);
+            *flushed_byte = byte;
         }
         Ok(())
     }
 
-    /// Replaces the files of a dead node with what might be left of them. Returns by how many bytes they have shrunk.
+    /// Replaces the files of a dead node with what might survive a power loss. Returns by how many bytes they shrank.
     pub fn lose_power(&self, rng: &mut Rng) -> io::Result<u64> {
-        let (before, remains) = (size_of_tree(&self.root)?, self.root.with_extension("remains"));
-        self.state.lock().write_surviving_content(fs::metadata(&self.root)?.ino(), &remains, rng)?;
+        let before = size_of_tree(&self.root)?;
+        let survivors = self.root.with_extension("remains");
+        self.state.lock().write_surviving_content(fs::metadata(&self.root)?.ino(), &survivors, rng)?;
         fs::remove_dir_all(&self.root)?;
-        fs::rename(&remains, &self.root)?;
+        fs::rename(&survivors, &self.root)?;
         self.mark_all_flushed()?;
         Ok(before.saturating_sub(size_of_tree(&self.root)?))
     }
 }
 
 impl ShadowState {
+    /// Starts tracking `file`, with nothing flushed, unless it is already tracked. Returns its inode number.
     fn keep_open(&mut self, file: File) -> io::Result<u64> {
         let metadata = file.metadata()?;
-        let synced = if metadata.is_dir() {
+        let flushed = if metadata.is_dir() {
             Content::Directory(BTreeMap::new())
         } else {
             Content::File { bytes: Vec::new(), length: 0 }
         };
-        self.inodes.entry(metadata.ino()).or_insert(Inode { file, flushed: synced, fsync_number: 0 });
+        self.inodes.entry(metadata.ino()).or_insert(Inode { file, flushed, fsync_number: 0 });
         Ok(metadata.ino())
     }
 
+    /// Reads what an inode holds now, flushed or not.
     fn current_content(&mut self, inode: u64) -> io::Result<Content> {
         let file = &self.inodes[&inode].file;
         if file.metadata()?.is_file() {
             return read_sparse(file);
         }
-        // A listing is not atomic, and one that overlaps a rename could miss both names.
+        // Repeat until two listings agree. A listing is not atomic, and one that overlaps a rename could miss both
+        // names.
         let directory = path_of(file);
         loop {
             let names = list_directory(&directory)?;
@@ -148,31 +167,36 @@ impl ShadowState {
         }
     }
 
+    /// Writes to `path` what survives of `inode` and, for a directory, of everything below it.
     fn write_surviving_content(&mut self, inode: u64, path: &Path, rng: &mut Rng) -> io::Result<()> {
         match surviving_content(self.current_content(inode)?, self.inodes[&inode].flushed.clone(), rng) {
             Content::File { bytes, length } => {
                 let file = File::create_new(path)?;
-                file.write_all_at(&bytes, 0).and_then(|()| file.set_len(length))
+                file.write_all_at(&bytes, 0)?;
+                file.set_len(length)?;
             }
             Content::Directory(entries) => {
                 fs::create_dir(path)?;
-                entries
-                    .into_iter()
-                    .try_for_each(|(name, inode)| self.write_surviving_content(inode, &path.join(name), rng))
+                for (name, inode) in entries {
+                    self.write_surviving_content(inode, &path.join(name), rng)?;
+                }
             }
         }
+        Ok(())
     }
 }
 
-/// Mostly all that was unsynced is gone. A directory changes as a whole, so that a rename stays atomic.
-fn surviving_content(current: Content, synced: Content, rng: &mut Rng) -> Content {
-    match (rng.u8(..10), current, &synced) {
-        (0..6, ..) => synced,
-        (fate @ 6..9, Content::File { mut bytes, length }, Content::File { bytes: old, length: old_length })
+/// Decides what survives of one inode. Six times in ten, only the flushed content does. Otherwise, a file that was
+/// appended to may get a zeroed sector (one in ten) or a torn tail (two in ten), and anything else is kept as it is. A
+/// directory survives in one version or the other as a whole, so that a rename stays atomic.
+fn surviving_content(current: Content, flushed: Content, rng: &mut Rng) -> Content {
+    match (rng.u8(..10), current, &flushed) {
+        (0..6, ..) => flushed,
+        (roll @ 6..9, Content::File { mut bytes, length }, Content::File { bytes: old, length: old_length })
             if bytes.len() > old.len() && bytes.starts_with(old) =>
         {
             let tear = rng.usize(old.len()..bytes.len());
-            if fate == 6 {
+            if roll == 6 {
                 let end = bytes.len().min((tear + 1).next_multiple_of(SECTOR));
                 bytes[old.len().max(tear - tear % SECTOR)..end].fill(0);
                 return Content::File { bytes, length };
@@ -184,24 +208,27 @@ fn surviving_content(current: Content, synced: Content, rng: &mut Rng) -> Conten
     }
 }
 
+/// Reads a file up to the end of its last data, leaving out a hole at its end.
 fn read_sparse(file: &File) -> io::Result<Content> {
     let mut end = 0;
     while let Ok(hole) = seek(file, SeekFrom::Data(end)).and_then(|data| seek(file, SeekFrom::Hole(data))) {
         end = hole;
     }
-    let (mut bytes, mut read) = (vec![0; end as usize], 0);
-    // It may be cut meanwhile.
+    let mut bytes = vec![0; end as usize];
+    let mut read = 0;
+    // The node may truncate the file meanwhile, so the read can come up short.
     while let count @ 1.. = file.read_at(&mut bytes[read..], read as u64)? {
         read += count;
     }
     bytes.truncate(read);
-    // Only a file that ends in a hole is longer than this. One that has grown since must not seem to end in zeros.
+    // Only a file that ends in a hole counts as longer than what was read. A file that has grown since the read must
+    // not appear to end in zeros.
     let length = file.metadata()?.len();
     let ends_in_hole = seek(file, SeekFrom::Data(read as u64)).is_err();
     Ok(Content::File { bytes, length: if ends_in_hole { length.max(read as u64) } else { read as u64 } })
 }
 
-/// Nothing, for a directory that has been removed.
+/// Returns the inode number of each name. The result is empty for a directory that has been removed.
 fn list_directory(directory: &Path) -> io::Result<BTreeMap<OsString, u64>> {
     fs::read_dir(directory)?.map(|entry| entry.map(|entry| (entry.file_name(), entry.ino()))).collect()
 }
@@ -214,6 +241,7 @@ fn size_of_tree(path: &Path) -> io::Result<u64> {
     }
 }
 
+/// A path that reaches an open file even after it has been renamed or deleted.
 fn path_of(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
@@ -224,7 +252,7 @@ mod tests {
 
     use super::*;
 
-    /// Every way in which the file `a` is found after the script and a power cut.
+    /// Runs `script` and a power loss with many seeds, and returns every content that the file `a` ends up with.
     fn outcomes(script: impl Fn(&Path, &dyn Fn(&str))) -> BTreeSet<Option<String>> {
         let outcome = |seed| {
             let scratch = tempfile::tempdir().unwrap();
@@ -239,39 +267,41 @@ mod tests {
         (0..200).map(outcome).collect()
     }
 
-    fn some(contents: &[&str]) -> BTreeSet<Option<String>> {
+    fn existing(contents: &[&str]) -> BTreeSet<Option<String>> {
         contents.iter().map(|content| Some(content.to_string())).collect()
     }
 
     #[test]
     fn flushed_bytes_stay_and_later_ones_are_dropped_torn_zeroed_or_kept() {
-        let found = outcomes(|root, sync| {
+        let found = outcomes(|root, fsync| {
             fs::write(root.join("a"), "12").unwrap();
-            ["a", "."].into_iter().for_each(sync);
+            fsync("a");
+            fsync(".");
             fs::write(root.join("a"), "1234").unwrap();
         });
-        assert_eq!(found, some(&["12", "123", "1234", "12\0\0"]));
+        assert_eq!(found, existing(&["12", "123", "1234", "12\0\0"]));
     }
 
     #[test]
     fn a_flushed_file_may_lose_its_name() {
-        let found = outcomes(|root, sync| {
+        let found = outcomes(|root, fsync| {
             fs::write(root.join("a"), "1").unwrap();
-            sync("a");
+            fsync("a");
         });
         assert_eq!(found, BTreeSet::from([None, Some("1".to_owned())]));
     }
 
     #[test]
     fn a_rename_is_atomic_and_lasts_once_its_directory_is_flushed() {
-        for (last_synced, expected) in [("a", some(&["old", "new"])), (".", some(&["new"]))] {
-            let found = outcomes(|root, sync| {
+        for (last_flushed, expected) in [("a", existing(&["old", "new"])), (".", existing(&["new"]))] {
+            let found = outcomes(|root, fsync| {
                 fs::write(root.join("a"), "old").unwrap();
-                ["a", "."].into_iter().for_each(sync);
+                fsync("a");
+                fsync(".");
                 fs::write(root.join("b"), "new").unwrap();
-                sync("b");
+                fsync("b");
                 fs::rename(root.join("b"), root.join("a")).unwrap();
-                sync(last_synced);
+                fsync(last_flushed);
             });
             assert_eq!(found, expected);
         }

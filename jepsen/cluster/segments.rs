@@ -1,4 +1,5 @@
-//! The nodes' log segments, which both systems keep in Kafka's format: damaging one, and reading them all at the end.
+//! Works on the nodes' log segments, which both systems keep in Kafka's format: damages them during a run, and reads
+//! them all at the end.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -16,20 +17,21 @@ use crate::Node;
 use crate::history::HistoryEvent;
 use crate::run::{Placement, Run, wait_until};
 
-/// A batch begins with its offset, and the length of the rest.
+/// The size of the two fields that begin a batch: its base offset, and the length of the rest.
 const BATCH_PREFIX: usize = 12;
-/// How many bytes on each side of a flipped bit show that it is still there.
+/// How many bytes on each side of a flipped bit are compared to tell whether the damage is still there.
 const MARGIN: usize = 8;
 
-/// What one node holds of a partition at the end.
+/// What one node's segments hold of a partition at the end of a run.
 #[derive(Serialize, Deserialize)]
 pub struct ReplicaContents {
     pub partition: String,
     pub node: Node,
-    /// Bits that the harness flipped and the node may never have read. They are flipped back before the hashing.
+    /// How many bits the harness flipped that the node may never have read. They are flipped back before hashing.
     #[serde(default)]
     pub unread_flips: usize,
-    /// The first offset of each batch, and a hash of all its bytes. What is no whole batch has the offset -1.
+    /// The base offset of each batch, and a hash of all its bytes. Trailing bytes that are not a whole batch get the
+    /// offset -1.
     pub batches: Vec<(i64, u32)>,
 }
 
@@ -37,49 +39,54 @@ impl HistoryEvent for ReplicaContents {
     const KIND: &str = "replica";
 }
 
-/// Damage that its node need not have noticed yet.
+/// A bit that the harness has flipped in a segment, and that the node may not have noticed yet.
 pub(super) struct BitFlip {
     pub(super) node: Node,
     partition: String,
     segment: PathBuf,
     position: usize,
     mask: u8,
-    /// The bytes around it, as damaged.
+    /// The bytes around `position`, after the flip.
     surrounding_bytes: Vec<u8>,
 }
 
 impl Cluster {
-    /// Flips one bit in a segment of one of `partitions`, on a node that is held down. Returns which partition.
+    /// Flips one bit in a segment of one of `partitions`, on a node that is held down. Returns that partition's name,
+    /// or `None` if all are empty.
     pub fn corrupt(&self, node: Node, partitions: &[String], rng: &mut Rng) -> Result<Option<String>> {
         let host = self.host(node);
-        let _turn = host.state.lock();
+        let _state_lock = host.state.lock();
         let mut candidates = Vec::new();
         for partition in partitions {
             let segments = self.read_segments(node, partition)?.into_iter().filter(|(_, bytes)| !bytes.is_empty());
             candidates.extend(segments.map(|(path, bytes)| (partition.clone(), path, bytes)));
         }
         let Some((partition, segment, mut bytes)) = rng.choice(candidates) else { return Ok(None) };
-        let (position, mask) = (rng.usize(..bytes.len()), 1 << rng.u8(..8));
+        let position = rng.usize(..bytes.len());
+        let mask = 1 << rng.u8(..8);
         bytes[position] ^= mask;
         File::options().write(true).open(&segment)?.write_all_at(&[bytes[position]], position as u64)?;
-        host.disk.iter().try_for_each(|disk| disk.persist_damage(&segment, position, bytes[position]))?;
-        let around = bytes.into_iter().skip(position.saturating_sub(MARGIN)).take(2 * MARGIN).collect();
+        if let Some(disk) = &host.disk {
+            disk.persist_damage(&segment, position, bytes[position])?;
+        }
+        let surrounding_bytes = bytes.into_iter().skip(position.saturating_sub(MARGIN)).take(2 * MARGIN).collect();
         self.bit_flips.lock().push(BitFlip {
             node,
             partition: partition.clone(),
             segment,
             position,
             mask,
-            surrounding_bytes: around,
+            surrounding_bytes,
         });
         Ok(Some(partition))
     }
 
-    /// Deletes one file of one of `partitions`, on a node that is held down. Returns which partition.
+    /// Deletes one file of one of `partitions`, on a node that is held down. Returns that partition's name, or `None`
+    /// if there are no files.
     pub fn lose_file(&self, node: Node, partitions: &[String], rng: &mut Rng) -> Result<Option<String>> {
         let host = self.host(node);
-        let _turn = host.state.lock();
-        // The kind is chosen first, or the few files of some kinds would hardly ever be hit among the many segments.
+        let _state_lock = host.state.lock();
+        // Choose the kind of file first. Otherwise the rare kinds would hardly ever be picked among the many segments.
         let mut by_kind = BTreeMap::<_, Vec<_>>::new();
         for partition in partitions {
             let entries = match fs::read_dir(host.data_dir.join(partition)) {
@@ -101,11 +108,13 @@ impl Cluster {
         Ok(Some(partition.to_string()))
     }
 
-    /// From now on the node has no excuse for it.
+    /// Notes that the damaged partition was read in full. The node must then have repaired it, so the final comparison
+    /// of the replicas no longer undoes its flipped bits.
     pub fn mark_damage_read(&self, partition: &str) {
         self.bit_flips.lock().retain(|flip| flip.partition != partition);
     }
 
+    /// Reads a replica's segment files in the order of their offsets. A missing directory or file yields none.
     fn read_segments(&self, node: Node, partition: &str) -> Result<Vec<(PathBuf, Vec<u8>)>> {
         let read = || {
             let mut paths = fs::read_dir(self.host(node).data_dir.join(partition))?
@@ -135,7 +144,7 @@ impl Cluster {
 }
 
 impl BitFlip {
-    /// Returns whether the damage was still there.
+    /// Flips the bit back in `bytes` if the damage is still there, and returns whether it was.
     fn undo(&self, bytes: &mut [u8]) -> bool {
         let is_there = bytes
             .get(self.position.saturating_sub(MARGIN)..)
@@ -147,22 +156,27 @@ impl BitFlip {
     }
 }
 
-/// Gives followers time for the last batches, and then records what each replica holds, equal or not.
+/// Gives the followers time to fetch the last batches, and then records what each replica holds, whether or not they
+/// are equal.
 pub fn record_replicas(run: &Run) -> Result<()> {
     let read = |Placement { partition, replicas }: &Placement| {
         replicas.iter().map(|node| run.cluster.read_replica(*node, partition)).collect::<Result<Vec<_>>>()
     };
     let are_equal =
         |replicas: &Vec<ReplicaContents>| replicas.iter().all(|replica| replica.batches == replicas[0].batches);
-    let (placements, mut all) = (run.placements(), Ok(Vec::new()));
+    let placements = run.placements();
+    let mut contents = Ok(Vec::new());
     wait_until(run.setup.recovery_timeout(), || {
-        all = placements.iter().map(read).collect::<Result<Vec<_>>>();
-        all.as_ref().map_or(true, |all| all.iter().all(are_equal))
+        contents = placements.iter().map(read).collect::<Result<Vec<_>>>();
+        contents.as_ref().map_or(true, |contents| contents.iter().all(are_equal))
     });
-    all?.iter().flatten().for_each(|replica| run.history.record(replica));
+    for replica in contents?.iter().flatten() {
+        run.history.record(replica);
+    }
     Ok(())
 }
 
+/// Splits a segment into batches, and returns the base offset and a hash of each.
 fn hash_batches(mut bytes: &[u8]) -> impl Iterator<Item = (i64, u32)> {
     fn first_batch(bytes: &[u8]) -> Option<(i64, &[u8])> {
         let (offset, rest) = bytes.split_first_chunk()?;
@@ -170,7 +184,8 @@ fn hash_batches(mut bytes: &[u8]) -> impl Iterator<Item = (i64, u32)> {
         Some((i64::from_be_bytes(*offset), bytes.get(..BATCH_PREFIX + length)?))
     }
     std::iter::from_fn(move || {
-        let ((offset, batch), mut hasher) = (first_batch(bytes).unwrap_or((-1, bytes)), DefaultHasher::new());
+        let (offset, batch) = first_batch(bytes).unwrap_or((-1, bytes));
+        let mut hasher = DefaultHasher::new();
         bytes = &bytes[batch.len()..];
         batch.hash(&mut hasher);
         (!batch.is_empty()).then(|| (offset, hasher.finish() as u32))

@@ -1,4 +1,4 @@
-//! A node's properties file. Both systems get the same, but for write caching.
+//! Generates a node's properties file. Floodmark and Kafka get the same settings, except for write caching.
 
 use std::path::Path;
 
@@ -10,7 +10,7 @@ use crate::setup::Setup;
 
 const PER_NODE_KEYS: [&str; 4] = ["node.id", "listeners", "controller.quorum.voters", "log.dirs"];
 const WRITE_CACHING: &str = "log.write.caching";
-/// Small segments, and quick groups. A user's settings replace these.
+/// Settings that make segments small and groups quick to form. `--set` may override them.
 const TUNING: &str = "log.roll.ms=5000
 log.index.size.max.bytes=65536
 log.segment.delete.delay.ms=1000
@@ -19,7 +19,7 @@ group.initial.rebalance.delay.ms=0
 group.min.session.timeout.ms=1000
 ";
 
-/// What the harness or the checker relies on.
+/// The settings that the harness or the checker relies on, which `--set` may not override.
 fn fixed_settings(setup: &Setup) -> Vec<(&'static str, String)> {
     let mut settings = vec![
         ("process.roles", "broker,controller".to_owned()),
@@ -35,13 +35,14 @@ fn fixed_settings(setup: &Setup) -> Vec<(&'static str, String)> {
         ("unclean.leader.election.enable", setup.unclean.to_string()),
         ("log.flush.interval.messages", if setup.durable { 1 } else { i64::MAX }.to_string()),
     ];
-    // Otherwise it is left out, so that the run tests the default.
+    // Without the flag the setting is left out, so that the run tests the default.
     if setup.write_caching {
         settings.push((WRITE_CACHING, true.to_string()));
     }
     settings
 }
 
+/// Refuses a `--set` that is malformed, or that would break an assumption of the harness.
 pub fn check_user_settings(setup: &Setup) -> Result<()> {
     for setting in &setup.settings {
         ensure!(
@@ -49,30 +50,33 @@ pub fn check_user_settings(setup: &Setup) -> Result<()> {
             "--set {setting:?} is not one line of the form KEY=VALUE"
         );
         let key = key_of(setting);
-        let mut own = PER_NODE_KEYS
-            .into_iter()
-            .chain([WRITE_CACHING])
-            .chain(fixed_settings(setup).into_iter().map(|(key, _)| key));
-        ensure!(!own.any(|own| own == key), "--set cannot change {key}: the harness sets it from its other flags");
+        let is_reserved = PER_NODE_KEYS.contains(&key)
+            || key == WRITE_CACHING
+            || fixed_settings(setup).iter().any(|(fixed_key, _)| *fixed_key == key);
+        ensure!(!is_reserved, "--set cannot change {key}: the harness sets it from its other flags");
         let deletes_records = ["log.retention.", "log.cleanup."].iter().any(|prefix| key.starts_with(prefix));
         ensure!(!deletes_records, "--set cannot change {key}: the checker expects every record to stay");
     }
     Ok(())
 }
 
-pub(super) fn properties_file(setup: &Setup, node: Node, all: &[Listeners], data: &Path) -> String {
-    let Listeners { broker, controller } = all[node as usize - 1];
+pub(super) fn properties_file(setup: &Setup, node: Node, all_listeners: &[Listeners], data_dir: &Path) -> String {
+    let Listeners { broker, controller } = all_listeners[node as usize - 1];
     let voters: Vec<_> =
-        setup.node_ids().zip(all).map(|(id, listeners)| format!("{id}@{}", listeners.controller)).collect();
-    let own = [
+        setup.node_ids().zip(all_listeners).map(|(id, listeners)| format!("{id}@{}", listeners.controller)).collect();
+    // These are in the order of `PER_NODE_KEYS`.
+    let per_node_values = [
         node.to_string(),
         format!("PLAINTEXT://{broker},CONTROLLER://{controller}"),
         voters.join(","),
-        data.display().to_string(),
+        data_dir.display().to_string(),
     ];
     let is_replaced = |line: &&str| setup.settings.iter().any(|added| key_of(added) == key_of(line));
-    let lines =
-        PER_NODE_KEYS.into_iter().zip(own).chain(fixed_settings(setup)).map(|(key, value)| format!("{key}={value}"));
+    let lines = PER_NODE_KEYS
+        .into_iter()
+        .zip(per_node_values)
+        .chain(fixed_settings(setup))
+        .map(|(key, value)| format!("{key}={value}"));
     let tuning = TUNING.lines().filter(|line| !is_replaced(line)).map(str::to_owned);
     lines.chain(tuning).chain(setup.settings.clone()).map(|line| line + "\n").collect()
 }

@@ -1,4 +1,5 @@
-// Preloaded into a node, this tells the harness of each sync. syncs.rs has the other end of the conversation.
+// A library that is preloaded into a node, and reports each fsync, fdatasync and synchronous msync to the harness.
+// fsync_shim.rs is the other end of the protocol.
 
 #define _GNU_SOURCE
 #include <errno.h>
@@ -10,20 +11,22 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-// A sync that the harness missed would be blamed on the broker, so the node does not go on without it.
+// Aborts the node unless the condition holds. If the harness missed an fsync, it would blame the broker for the loss.
 static void require(int condition) {
     if (!condition) {
-        perror("the harness cannot be told of a sync");
+        perror("the harness cannot be told of an fsync");
         abort();
     }
 }
 
+// Sends a message to the harness, and waits for its one-byte acknowledgement.
 static void tell(int harness, const char *message, size_t length) {
     char reply;
     require(TEMP_FAILURE_RETRY(send(harness, message, length, MSG_NOSIGNAL)) == (ssize_t)length);
     require(TEMP_FAILURE_RETRY(recv(harness, &reply, 1, 0)) == 1);
 }
 
+// Announces a system call, makes it, and confirms it if it has succeeded. The subject is a descriptor or an address.
 static int observed(const char *kind, long call, unsigned long subject, size_t length, int flags) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     const char *name = getenv("JEPSEN_SYNC_SOCKET");

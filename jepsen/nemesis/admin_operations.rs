@@ -1,4 +1,5 @@
-//! An operator's changes. Each is undone before its round ends, so that every round finds the same cluster.
+//! The faults that are an operator's changes: reassigning a partition, and changing the voters. Each is undone before
+//! its round ends, so that every round starts with the same cluster.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -16,44 +17,52 @@ use crate::Node;
 use crate::clients::socket::{NodeSocket, protocol_string};
 use crate::run::{Run, wait_until};
 
-/// Moves the partition off its first replica in the order, to a node that has none if there is one, and back.
-pub fn reassign(mut attack: Injection<'_>) -> Result<()> {
-    let (run, partition) = (attack.run, attack.partition.clone());
-    let home = run
+/// Reassigns the partition away from its first replica in `node_order`, onto a node without a replica if there is one,
+/// and then back.
+pub fn reassign(mut injection: Injection<'_>) -> Result<()> {
+    let run = injection.run;
+    let partition = injection.partition.clone();
+    let original = run
         .observed
         .lock()
-        .partition(attack.victim(), &partition)
-        .map(|seen| seen.replicas.clone())
+        .partition(injection.victim(), &partition)
+        .map(|state| state.replicas.clone())
         .unwrap_or_default();
-    let (holders, others): (Vec<Node>, Vec<Node>) = attack.node_order.iter().partition(|node| home.contains(node));
-    let away = Vec::from_iter(others.iter().take(1).chain(holders.iter().skip(1)).copied());
-    attack.begin(&Vec::from_iter(holders.first().into_iter().chain(others.first()).copied()));
-    let has_left = reassign_and_wait(run, &partition, &away);
-    attack.wait(100..1500);
-    let has_returned = reassign_and_wait(run, &partition, &home);
-    attack.wait(0..1);
-    attack.end(u64::from(has_left) + u64::from(has_returned));
+    let (holders, others): (Vec<Node>, Vec<Node>) =
+        injection.node_order.iter().partition(|node| original.contains(node));
+    let target = Vec::from_iter(others.iter().take(1).chain(holders.iter().skip(1)).copied());
+    injection.begin(&Vec::from_iter(holders.first().into_iter().chain(others.first()).copied()));
+    let has_left = reassign_and_wait(run, &partition, &target);
+    injection.wait(100..1500);
+    let has_returned = reassign_and_wait(run, &partition, &original);
+    // This waits no time, and only updates the fault's end time.
+    injection.wait(0..1);
+    injection.end(u64::from(has_left) + u64::from(has_returned));
     Ok(())
 }
 
-/// Takes the victim's vote, and gives it back.
-pub fn reseat(mut attack: Injection<'_>) -> Result<()> {
-    let (run, victim) = (attack.run, attack.victim());
+/// Removes the victim from the quorum's voters, and adds it again.
+pub fn reseat(mut injection: Injection<'_>) -> Result<()> {
+    let run = injection.run;
+    let victim = injection.victim();
     let remove = RemoveRaftVoterRequest::default().with_cluster_id(None).with_voter_id(victim);
     let add = AddRaftVoterRequest::default().with_cluster_id(None).with_voter_id(victim).with_timeout_ms(1500);
-    attack.begin(&[victim]);
+    injection.begin(&[victim]);
+    // VoterNotFound here, and DuplicateVoter below, mean that an earlier attempt has succeeded.
     let has_left = retry_on_each_node(run, |socket| {
-        Ok([0, ResponseError::VoterNotFound.code()].contains(&socket.call(&remove, 0)?.error_code))
+        let error_code = socket.call(&remove, 0)?.error_code;
+        Ok(error_code == 0 || error_code == ResponseError::VoterNotFound.code())
     });
-    attack.wait(500..3000);
+    injection.wait(500..3000);
     let has_returned = retry_on_each_node(run, |socket| {
-        Ok([0, ResponseError::DuplicateVoter.code()].contains(&socket.call(&add, 0)?.error_code))
+        let error_code = socket.call(&add, 0)?.error_code;
+        Ok(error_code == 0 || error_code == ResponseError::DuplicateVoter.code())
     });
-    attack.end(u64::from(has_left) + u64::from(has_returned));
+    injection.end(u64::from(has_left) + u64::from(has_returned));
     Ok(())
 }
 
-/// Returns whether the move has finished.
+/// Reassigns `partition` to `replicas`, and returns whether the reassignment finished in time.
 fn reassign_and_wait(run: &Run, partition: &str, replicas: &[Node]) -> bool {
     let Some((topic, Ok(index))) = partition.rsplit_once('-').map(|(topic, index)| (topic, index.parse())) else {
         return false;
@@ -65,20 +74,18 @@ fn reassign_and_wait(run: &Run, partition: &str, replicas: &[Node]) -> bool {
     let begin = AlterPartitionReassignmentsRequest::default().with_topics(topics).with_timeout_ms(1500);
     let list = ListPartitionReassignmentsRequest::default().with_topics(None).with_timeout_ms(1500);
     let has_begun = |socket: &mut NodeSocket| {
-        Ok(socket
-            .call(&begin, 0)?
-            .responses
-            .iter()
-            .flat_map(|topic| &topic.partitions)
-            .any(|answer| answer.error_code == 0))
+        let response = socket.call(&begin, 0)?;
+        Ok(response.responses.iter().flat_map(|topic| &topic.partitions).any(|partition| partition.error_code == 0))
     };
-    retry_on_each_node(run, has_begun)
-        && retry_on_each_node(run, |socket| {
-            socket.call(&list, 0).map(|listed| listed.error_code == 0 && listed.topics.is_empty())
-        })
+    let has_finished = |socket: &mut NodeSocket| {
+        let response = socket.call(&list, 0)?;
+        Ok(response.error_code == 0 && response.topics.is_empty())
+    };
+    retry_on_each_node(run, has_begun) && retry_on_each_node(run, has_finished)
 }
 
-/// Asks one node after another until it succeeds. Another fault of the round may be in the way for a while.
+/// Tries `attempt` on one node after another, and returns whether it succeeded in time. Errors are retried, since
+/// another fault of the round may be in the way for a while.
 fn retry_on_each_node(run: &Run, attempt: impl Fn(&mut NodeSocket) -> Result<bool>) -> bool {
     let mut nodes = run.setup.node_ids().cycle();
     wait_until(4 * run.setup.recovery_timeout(), || {

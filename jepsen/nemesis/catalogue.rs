@@ -1,4 +1,4 @@
-//! The faults by name, and what each needs and may do.
+//! The list of faults and targets, with what each fault needs and which guarantees it may exceed.
 
 use std::fmt;
 use std::str::FromStr;
@@ -11,6 +11,7 @@ use super::injection::Injection;
 use super::{admin_operations, disks, network, processes};
 use crate::setup::{Setup, System, join, write_flag_value};
 
+/// A kind of fault. The comments on the variants are the text of `--help`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Fault {
@@ -18,27 +19,27 @@ pub enum Fault {
     Kill,
     /// kill -9 of every node at once
     KillAll,
-    /// A follower is held down until it leaves the ISR, and returns when all the rest of that has been killed
+    /// A follower is kept down until it leaves the ISR, and is restarted once the rest of the ISR has been killed
     KillIsr,
     /// SIGSTOP, and later SIGCONT
     Pause,
-    /// SIGTERM and a new start, for each node in turn
+    /// SIGTERM and a restart, for one node after another
     RollingRestart,
-    /// One node is cut off from all the others
+    /// One node is isolated from all the others
     Isolate,
-    /// The largest minority is cut off from the majority
+    /// The largest minority is isolated from the majority
     Split,
-    /// Two halves are cut apart, and one node still reaches both
+    /// Two halves cannot reach each other, but one node still reaches both
     Bridge,
-    /// One node's packets to the others vanish, or theirs to it
+    /// One node's packets to the other nodes are dropped, or their packets to it
     OneWay,
-    /// One node is cut off and let back, again and again
+    /// One node is isolated and reconnected, again and again
     Flapping,
-    /// A share of one node's packets vanishes, the clients' too
+    /// A percentage of one node's packets is dropped, including those to and from clients
     PacketLoss,
-    /// One node goes silent, loses what it has not synced, and gets a new boot id
+    /// One node goes silent, loses what it has not flushed, and gets a new boot id
     PowerLoss,
-    /// The same for every node at once
+    /// Every node loses power at once
     PowerLossAll,
     /// One node is killed, and returns with an empty disk
     Wipe,
@@ -46,13 +47,13 @@ pub enum Fault {
     Corrupt,
     /// One node is killed, and returns without one file of a replica, which it is then made to serve
     LoseFile,
-    /// Every sync of one node takes up to two seconds
+    /// Every fsync of one node takes up to two seconds
     SlowDisk,
-    /// Every sync of every node takes up to two seconds
+    /// Every fsync of every node takes up to two seconds
     SlowDiskAll,
     /// A partition is moved off one node, and back
     Reassign,
-    /// One node's vote is taken, and given back
+    /// One node is removed from the quorum's voters, and added again
     Reseat,
 }
 
@@ -61,8 +62,9 @@ impl Fault {
         Self::value_variants().iter().copied()
     }
 
-    pub(super) fn inject(self, attack: Injection<'_>) -> Result<()> {
-        let strike = match self {
+    /// Causes the fault, lets it last, ends it, and records it.
+    pub(super) fn inject(self, injection: Injection<'_>) -> Result<()> {
+        let inject = match self {
             Self::Kill => processes::kill,
             Self::KillAll => processes::kill_all,
             Self::KillIsr => processes::kill_isr,
@@ -84,7 +86,7 @@ impl Fault {
             Self::Reassign => admin_operations::reassign,
             Self::Reseat => admin_operations::reseat,
         };
-        strike(attack)
+        inject(injection)
     }
 
     pub fn cuts_power(self) -> bool {
@@ -95,7 +97,7 @@ impl Fault {
         matches!(self, Self::SlowDisk | Self::SlowDiskAll)
     }
 
-    /// Whether it harms one replica and leaves the rest of the node's disk alone.
+    /// Whether the fault damages one replica and leaves the rest of the node's disk alone.
     fn damages_a_replica(self) -> bool {
         matches!(self, Self::Corrupt | Self::LoseFile)
     }
@@ -108,35 +110,38 @@ impl Fault {
             )
     }
 
-    /// Why these cannot make up a round.
+    /// Says why these faults cannot make up a round in this setup, or returns `None` if they can.
     pub fn why_impossible(round: &[Self], setup: &Setup) -> Option<String> {
-        let count = |fault| round.iter().filter(|each| **each == fault).count();
+        let count = |fault| round.iter().filter(|candidate| **candidate == fault).count();
         if let Some(fault) = round.iter().find(|fault| setup.loopback && fault.needs_namespaces()) {
-            Some(format!("the fault {fault} needs namespaces, which --loopback does without"))
+            Some(format!("the fault {fault} needs namespaces, which --loopback does not use"))
         } else if count(Self::Reassign) > 1 || count(Self::Reseat) > 1 {
-            Some("a round takes one reassign and one reseat at most".to_owned())
+            Some("a round can have at most one reassign and one reseat".to_owned())
         } else if count(Self::Reseat) > 0 && setup.system == System::Kafka {
             Some("reseat cannot change the static quorum that Kafka is given".to_owned())
         } else if count(Self::Reseat) > 0 && count(Self::Wipe) > 0 && setup.nodes < 5 {
-            Some("reseat+wipe would cost one of two voters its disk, and so the quorum; it takes --nodes 5".to_owned())
+            Some("reseat+wipe would wipe one of only two voters, and so lose the quorum; it takes --nodes 5".to_owned())
         } else {
             None
         }
     }
 
-    /// Whether a node that it hits may lose records that were acknowledged.
+    /// Whether a node that this fault hits may lose acknowledged records.
     pub fn loses_data(self, setup: &Setup) -> bool {
-        self == Self::Wipe || self.damages_a_replica() || self.cuts_power() && !setup.flushes_before_acknowledging()
+        let loses_unflushed_records = self.cuts_power() && !setup.flushes_before_acknowledging();
+        self == Self::Wipe || self.damages_a_replica() || loses_unflushed_records
     }
 
-    /// Whether even by itself it is more than the system promises to survive. Kafka does not repair a replica.
+    /// Whether this fault, even alone, is more than the system promises to survive.
     pub fn exceeds_promise(self, setup: &Setup) -> bool {
-        self == Self::PowerLossAll && !setup.flushes_before_acknowledging()
-            || self.damages_a_replica() && setup.system == System::Kafka
+        let loses_every_copy = self == Self::PowerLossAll && !setup.flushes_before_acknowledging();
+        // Kafka does not repair a damaged replica.
+        let stays_damaged = self.damages_a_replica() && setup.system == System::Kafka;
+        loses_every_copy || stays_damaged
     }
 }
 
-/// Whom a fault is aimed at, when it begins.
+/// Which node a fault is aimed at. The node is looked up when the fault begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Target {
@@ -154,8 +159,9 @@ pub enum Target {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum Combination {
+    /// These faults, overlapping in time.
     Of(Vec<Fault>),
-    /// A random pair that is within the promise.
+    /// A random pair of faults that the system promises to survive.
     Mixed,
 }
 
@@ -163,6 +169,7 @@ impl Combination {
     pub const SHORT_HELP: &str =
         "The faults, with + between those that overlap, as in kill,isolate+pause [default: all that must be survived]";
 
+    /// The long help of `--faults`, which lists every fault.
     pub fn help() -> String {
         let values = Fault::value_variants().iter().filter_map(Fault::to_possible_value);
         let lines =
@@ -170,7 +177,7 @@ impl Combination {
         format!("{}\n\n{}- mixed: A random pair that must be survived", Self::SHORT_HELP, String::from_iter(lines))
     }
 
-    /// Those that it names.
+    /// The faults that this combination names. [`Self::Mixed`] names none.
     pub fn faults(&self) -> &[Fault] {
         if let Self::Of(faults) = self { faults } else { &[] }
     }
@@ -181,7 +188,10 @@ impl FromStr for Combination {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let unknown = |name| {
-            format!("{name:?} is no fault; there are {}, and mixed by itself", join(Fault::value_variants(), ", "))
+            format!(
+                "{name:?} is not a fault; the faults are {}, or mixed by itself",
+                join(Fault::value_variants(), ", ")
+            )
         };
         let faults = text.split('+').map(|name| Fault::from_str(name, false).map_err(|_| unknown(name)));
         if text == "mixed" { Ok(Self::Mixed) } else { faults.collect::<Result<_, _>>().map(Self::Of) }

@@ -1,4 +1,5 @@
-//! Keeps asking every node how the cluster looks, so that faults can be aimed and their effects awaited.
+//! Threads that poll every node for its metadata and the quorum's state, so that the nemesis can aim faults and wait
+//! for their effects. Another thread restarts nodes that crash.
 
 mod observed_cluster;
 
@@ -23,7 +24,7 @@ const INTERVAL: Duration = Duration::from_millis(100);
 /// A new leader epoch, as first reported by any node.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct LeaderChange {
-    /// A partition, or `controller`.
+    /// The name of a partition, or `controller`.
     pub of: String,
     pub epoch: i32,
     pub leader: Option<Node>,
@@ -33,6 +34,7 @@ impl HistoryEvent for LeaderChange {
     const KIND: &str = "leader";
 }
 
+/// Starts the observer's threads, which run until the process ends.
 pub fn start(run: &Arc<Run>) {
     for node in run.setup.node_ids() {
         run.spawn(move |run| match watch_metadata(run, node) {});
@@ -42,12 +44,15 @@ pub fn start(run: &Arc<Run>) {
 }
 
 fn watch_metadata(run: &Run, node: Node) -> Infallible {
-    let (mut socket, request) = (NodeSocket::to(run, node), MetadataRequest::default().with_topics(None));
+    let mut socket = NodeSocket::to(run, node);
+    let request = MetadataRequest::default().with_topics(None);
     loop {
-        let asked = run.history.now();
+        let requested_at = run.history.now();
         if let Ok(response) = socket.call(&request, 12) {
-            let changes = run.observed.lock().apply_metadata(&run.setup, node, asked, &response);
-            changes.iter().for_each(|change| run.history.record(change));
+            let changes = run.observed.lock().apply_metadata(&run.setup, node, requested_at, &response);
+            for change in &changes {
+                run.history.record(change);
+            }
         }
         sleep(INTERVAL);
     }
@@ -59,11 +64,14 @@ fn watch_quorum(run: &Run, node: Node) -> Infallible {
         DescribeQuorumRequest::default().with_topics(vec![topic.with_partitions(vec![PartitionData::default()])]);
     let mut socket = NodeSocket::to(run, node);
     loop {
-        let asked = run.history.now();
+        let requested_at = run.history.now();
+        // Errors are expected while the node is down or isolated, and count as an empty response.
         let topics = socket.call(&request, 0).unwrap_or_default().topics;
         for quorum in topics.iter().flat_map(|topic| &topic.partitions).filter(|quorum| quorum.error_code == 0) {
-            let change = run.observed.lock().apply_quorum(asked, quorum);
-            change.inspect(|change| run.history.record(change));
+            let change = run.observed.lock().apply_quorum(requested_at, quorum);
+            if let Some(change) = change {
+                run.history.record(&change);
+            }
         }
         sleep(run.setup.nodes as u32 * INTERVAL);
     }
@@ -76,6 +84,7 @@ fn watch_processes(run: &Run) -> Result<()> {
     }
 }
 
+/// Restarts the nodes that have crashed, and records each crash in the history.
 pub fn record_crashes(run: &Run) -> Result<()> {
     for crash in run.cluster.restart_crashed()? {
         run.print_progress(&format!("node {} has crashed ({})", crash.node, crash.status));

@@ -1,4 +1,4 @@
-//! The latest that is known of the cluster. It steers the run; only the history is ever checked.
+//! The latest observed state of the cluster. It only steers the run: the checker looks at nothing but the history.
 
 use std::collections::BTreeMap;
 
@@ -12,26 +12,29 @@ use crate::history::Micros;
 use crate::run::Placement;
 use crate::setup::Setup;
 
+/// The name under which the quorum's leader is tracked, beside the names of partitions.
 pub const CONTROLLER: &str = "controller";
-/// The only partition of its topic, so its leader coordinates every group.
+/// The offsets topic is given only this partition, so its leader coordinates every group.
 pub const COORDINATOR: &str = "__consumer_offsets-0";
 
+/// What the nodes have last reported, and which requests of the clients were last acknowledged.
 #[derive(Default)]
 pub struct ObservedCluster {
     pub metadata_by_node: BTreeMap<Node, ObservedMetadata>,
+    /// The newest known leader of each partition and of [`CONTROLLER`].
     leaders: BTreeMap<String, LeaderChange>,
-    /// The replicas of the workloads' lasting topics, by topic and partition.
+    /// The replicas of the workloads' topics and of the offsets topic, by topic and then by partition index.
     replicas: BTreeMap<&'static str, Vec<Vec<Node>>>,
-    /// When the quorum was last asked, and showed every voter level with its leader.
+    /// When the latest DescribeQuorum request was sent that showed every voter caught up, and no observers.
     quorum_caught_up_at: Option<Micros>,
-    /// For each partition and the controller, when the newest of its acknowledged requests began.
+    /// For each partition and for [`CONTROLLER`], when the newest of its acknowledged requests began.
     last_acknowledged_start: BTreeMap<String, Micros>,
     pub acknowledgement_count: usize,
-    /// The nodes that are cut off from a majority just now.
+    /// The nodes that are currently isolated from the majority.
     pub minority: Vec<Node>,
 }
 
-/// One node's answer to Metadata.
+/// One node's response to a Metadata request.
 pub struct ObservedMetadata {
     pub requested_at: Micros,
     broker_count: usize,
@@ -51,20 +54,19 @@ pub struct ObservedPartition {
 }
 
 impl ObservedCluster {
-    /// Returns the changes of leader that are news.
+    /// Stores a node's Metadata response, and returns the leader changes that no node had reported yet.
     pub fn apply_metadata(
         &mut self,
         setup: &Setup,
         node: Node,
-        asked: Micros,
+        requested_at: Micros,
         response: &MetadataResponse,
     ) -> Vec<LeaderChange> {
         let topics = response.topics.iter().filter_map(|topic| Some((topic.name.as_ref()?.to_string(), topic.into())));
-        let view =
-            ObservedMetadata { requested_at: asked, broker_count: response.brokers.len(), topics: topics.collect() };
+        let view = ObservedMetadata { requested_at, broker_count: response.brokers.len(), topics: topics.collect() };
         let mut changes = Vec::new();
-        let lasting = setup.topics().map(|topic| topic.name);
-        for name in lasting.chain(COORDINATOR.strip_suffix("-0")) {
+        let workload_topics = setup.topics().map(|topic| topic.name);
+        for name in workload_topics.chain(COORDINATOR.strip_suffix("-0")) {
             let Some(ObservedTopic { partitions, .. }) = view.topics.get(name) else { continue };
             self.replicas.insert(name, partitions.iter().map(|partition| partition.replicas.clone()).collect());
             for (index, &ObservedPartition { leader, epoch, .. }) in partitions.iter().enumerate() {
@@ -75,10 +77,12 @@ impl ObservedCluster {
         changes
     }
 
-    pub fn apply_quorum(&mut self, asked: Micros, quorum: &PartitionData) -> Option<LeaderChange> {
-        let is_level = quorum.current_voters.iter().all(|voter| voter.log_end_offset >= quorum.high_watermark);
-        if is_level && quorum.observers.is_empty() {
-            self.quorum_caught_up_at = self.quorum_caught_up_at.max(Some(asked));
+    /// Stores a DescribeQuorum response, and returns the change of controller if it is a new one.
+    pub fn apply_quorum(&mut self, requested_at: Micros, quorum: &PartitionData) -> Option<LeaderChange> {
+        let are_voters_caught_up =
+            quorum.current_voters.iter().all(|voter| voter.log_end_offset >= quorum.high_watermark);
+        if are_voters_caught_up && quorum.observers.is_empty() {
+            self.quorum_caught_up_at = self.quorum_caught_up_at.max(Some(requested_at));
         }
         self.apply_leader(LeaderChange {
             of: CONTROLLER.to_owned(),
@@ -87,13 +91,17 @@ impl ObservedCluster {
         })
     }
 
+    /// Stores and returns `new` if it is newer than the known leader.
     fn apply_leader(&mut self, new: LeaderChange) -> Option<LeaderChange> {
-        // A broker reports no leader, in the same epoch, for as long as it does not list the one that there is.
-        let rank = |leader: &LeaderChange| (leader.epoch, leader.leader.is_some());
-        self.leaders.get(&new.of).is_none_or(|old| rank(old) < rank(&new)).then(|| {
-            self.leaders.insert(new.of.clone(), new.clone());
-            new
-        })
+        // A broker that does not list the leader as alive reports no leader, in the same epoch. So within an epoch, a
+        // known leader outranks none.
+        let rank = |change: &LeaderChange| (change.epoch, change.leader.is_some());
+        let is_newer = self.leaders.get(&new.of).is_none_or(|old| rank(old) < rank(&new));
+        if !is_newer {
+            return None;
+        }
+        self.leaders.insert(new.of.clone(), new.clone());
+        Some(new)
     }
 
     pub fn record_acknowledgement(&mut self, partition: &str, began: Micros) {
@@ -106,13 +114,15 @@ impl ObservedCluster {
         self.last_acknowledged_start.get(partition).is_some_and(|began| *began >= since)
     }
 
-    /// Whether all that has ever acknowledged anything has done so again.
+    /// Whether every partition, and the controller, that has ever acknowledged a request has also acknowledged one that
+    /// began at or after `since`.
     pub fn all_acknowledged_since(&self, since: Micros) -> bool {
         self.last_acknowledged_start.values().all(|began| *began >= since)
     }
 
-    pub fn leader(&self, of: &str) -> Option<Node> {
-        self.leaders.get(of)?.leader
+    /// The newest known leader of a partition, or of [`CONTROLLER`].
+    pub fn leader(&self, name: &str) -> Option<Node> {
+        self.leaders.get(name)?.leader
     }
 
     /// A partition, such as `queue-0`, as one node last reported it.
@@ -121,7 +131,7 @@ impl ObservedCluster {
         self.metadata_by_node.get(&node)?.topics.get(topic)?.partitions.get(index.parse::<usize>().ok()?)
     }
 
-    /// `None` until all of the workloads' lasting topics have been seen.
+    /// The replicas of every workload partition. `None` until all the workloads' topics have been seen.
     pub fn placements(&self, setup: &Setup) -> Option<Vec<Placement>> {
         let mut placements = Vec::new();
         for topic in setup.topics() {
@@ -133,15 +143,17 @@ impl ObservedCluster {
         Some(placements)
     }
 
+    /// Says what is wrong with the cluster, judging only by responses to requests sent at or after `since`.
     pub fn why_unsettled(&self, setup: &Setup, since: Micros) -> Option<String> {
-        let of_node = |node| match self.metadata_by_node.get(&node).filter(|view| view.requested_at >= since) {
-            Some(view) => view.why_unsettled(setup).map(|complaint| format!("node {node} says that {complaint}")),
+        let node_problem = |node| match self.metadata_by_node.get(&node).filter(|view| view.requested_at >= since) {
+            Some(view) => view.why_unsettled(setup).map(|problem| format!("node {node} says that {problem}")),
             None => Some(format!("node {node} does not answer")),
         };
-        let of_quorum = || {
-            (self.quorum_caught_up_at < Some(since)).then(|| "not every voter is level with the controller".to_owned())
+        let quorum_problem = || {
+            (self.quorum_caught_up_at < Some(since))
+                .then(|| "not every voter is caught up with the controller".to_owned())
         };
-        setup.node_ids().find_map(of_node).or_else(of_quorum)
+        setup.node_ids().find_map(node_problem).or_else(quorum_problem)
     }
 }
 
@@ -150,15 +162,17 @@ impl ObservedMetadata {
         if self.broker_count < setup.nodes {
             return Some(format!("only {} brokers are alive", self.broker_count));
         }
-        self.topics.iter().find_map(|(name, topic)| {
-            topic.partitions.iter().enumerate().find_map(
-                |(index, ObservedPartition { leader, replicas, in_sync, .. })| match leader {
-                    None => Some(format!("{name}-{index} has no leader")),
-                    _ if in_sync.len() < replicas.len() => Some(format!("{name}-{index} has only {in_sync:?} in sync")),
-                    _ => None,
-                },
-            )
-        })
+        for (name, topic) in &self.topics {
+            for (index, ObservedPartition { leader, replicas, in_sync, .. }) in topic.partitions.iter().enumerate() {
+                if leader.is_none() {
+                    return Some(format!("{name}-{index} has no leader"));
+                }
+                if in_sync.len() < replicas.len() {
+                    return Some(format!("{name}-{index} has only {in_sync:?} in sync"));
+                }
+            }
+        }
+        None
     }
 }
 

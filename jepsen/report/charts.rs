@@ -1,4 +1,4 @@
-//! Charts over the time of a run, as inline SVG, each with the faults shaded behind it.
+//! The report's charts, as inline SVG. Each spans the time of the run, with the faults shaded in the background.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,16 +10,18 @@ use crate::observer::{CONTROLLER, COORDINATOR};
 use crate::setup::join;
 
 const WIDTH: f64 = 1100.0;
-/// Room for labels: left of the plot, above it and below it.
+/// The margins for labels, to the left of the plot, above it and below it.
 const LEFT: f64 = 84.0;
 const TOP: f64 = 84.0;
 const BOTTOM: f64 = 24.0;
 const PLOT_HEIGHT: f64 = 170.0;
 const ROW_HEIGHT: f64 = 18.0;
+/// The most columns that the time axis is divided into.
 const COLUMNS: u64 = 340;
-/// The latency axis, in powers of ten of a millisecond.
+/// The labels of the logarithmic latency axis.
 const DECADES: [&str; 6] = ["1 ms", "10 ms", "100 ms", "1 s", "10 s", "100 s"];
 
+/// Draws the charts of one run on a common time axis.
 pub struct Charts<'a> {
     parsed: &'a ParsedHistory,
     start: Micros,
@@ -27,26 +29,27 @@ pub struct Charts<'a> {
 }
 
 impl<'a> Charts<'a> {
-    /// From the first send or fault to the last.
-    pub fn new(case: &'a ParsedHistory) -> Self {
+    /// The time axis runs from the first send or fault to the last.
+    pub fn new(parsed: &'a ParsedHistory) -> Self {
         let times = || {
-            case.sends.iter().map(|sent| sent.at).chain(case.faults.iter().flat_map(|blow| [blow.began_us, blow.at]))
+            parsed
+                .sends
+                .iter()
+                .map(|sent| sent.at)
+                .chain(parsed.faults.iter().flat_map(|injected| [injected.began_us, injected.at]))
         };
         let start = times().min().unwrap_or(0);
-        Self {
-            parsed: case,
-            start,
-            end: times().max().unwrap_or(0).min(case.history.end_time()).max(start + 1_000_000),
-        }
+        Self { parsed, start, end: times().max().unwrap_or(0).min(parsed.history.end_time()).max(start + 1_000_000) }
     }
 
+    /// Writes per second, with failed and unknown writes stacked on the acknowledged ones.
     pub fn throughput(&self) -> Markup {
         let mut counts = BTreeMap::<u64, [u32; 2]>::new();
         for sent in &self.parsed.sends {
             counts.entry(self.column(sent.at)).or_default()[usize::from(sent.outcome != OperationOutcome::Ok)] += 1;
         }
         let rate = |count: u32| f64::from(count) / seconds(self.column_time());
-        // The backlog that follows a stall would flatten everything else.
+        // Scale the axis by the median, since the burst that follows a stall would flatten everything else.
         let mut totals = Vec::from_iter(counts.values().map(|[ok, other]| rate(ok + other)));
         totals.sort_by(f64::total_cmp);
         let top = (totals.get(totals.len() / 2).unwrap_or(&1.0) * 2.5 / 200.0).ceil() * 200.0;
@@ -65,12 +68,15 @@ impl<'a> Charts<'a> {
         )
     }
 
+    /// The median and the worst latency of librdkafka's acknowledged writes.
     pub fn latency(&self) -> Markup {
         let mut latencies = BTreeMap::<u64, Vec<Micros>>::new();
         for sent in self.parsed.acknowledged().filter(|sent| sent.via.is_none()) {
             latencies.entry(self.column(sent.began_us)).or_default().push(sent.at.saturating_sub(sent.began_us));
         }
-        latencies.values_mut().for_each(|column| column.sort());
+        for column in latencies.values_mut() {
+            column.sort();
+        }
         let highest = (DECADES.len() - 1) as f64;
         let y = |latency: Micros| PLOT_HEIGHT * (1.0 - ((latency as f64 / 1e3).log10() / highest).clamp(0.0, 1.0));
         let labels =
@@ -89,19 +95,22 @@ impl<'a> Charts<'a> {
         )
     }
 
+    /// A row for the controller and for each partition, coloured by the node that led it.
     pub fn leaders(&self) -> Markup {
         let mut roles =
             Vec::from_iter(BTreeSet::from_iter(self.parsed.leader_changes.iter().map(|change| change.of.as_str())));
         roles.sort_by_key(|role| *role != CONTROLLER);
         self.frame("Who led when", ROW_HEIGHT * roles.len() as f64, html! {
-            @for (lane, role) in roles.iter().enumerate() {
-                @let y = ROW_HEIGHT * lane as f64;
+            @for (row, role) in roles.iter().enumerate() {
+                @let y = ROW_HEIGHT * row as f64;
                 @let changes = Vec::from_iter(self.parsed.leader_changes.iter().filter(|change| change.of == *role));
                 text.end x=(LEFT - 6.0) y=(y + 13.0) { (if *role == COORDINATOR { "coordinator" } else { role }) }
                 @for (at, change) in changes.iter().enumerate() {
-                    @let (left, right) = (self.x(change.at), self.x(changes.get(at + 1).map_or(self.end, |next| next.at)));
+                    @let left = self.x(change.at);
+                    @let right = self.x(changes.get(at + 1).map_or(self.end, |next| next.at));
                     @if let Some(node) = change.leader {
-                        rect class={ "node n" (node) } x=(left) y=(y + 2.0) width=(round_to_tenths(right - left)) height=(ROW_HEIGHT - 4.0) {
+                        @let width = round_to_tenths(right - left);
+                        rect class={ "node n" (node) } x=(left) y=(y + 2.0) width=(width) height=(ROW_HEIGHT - 4.0) {
                             title { "node " (node) ", epoch " (change.epoch) }
                         }
                         @if right - left > 12.0 { text.on-node x=(left + 3.0) y=(y + 13.0) { (node) } }
@@ -111,19 +120,21 @@ impl<'a> Charts<'a> {
         })
     }
 
+    /// Wraps `content` in an SVG element with the time axis and the shaded faults.
     fn frame(&self, title: &str, height: f64, content: Markup) -> Markup {
         let step = (self.end - self.start).div_ceil(75_000_000).max(1) * 5_000_000;
         let ticks = (self.start.div_ceil(step)..=self.end / step).map(|tick| tick * step);
         html! {
             svg viewBox={ "0 " (-TOP) " " (WIDTH) " " (TOP + height + BOTTOM) } role="img" aria-label=(title) {
-                @for blow in &self.parsed.faults {
-                    @let left = self.x(blow.began_us);
-                    rect.fault x=(left) y="0" width=(round_to_tenths(self.x(blow.ended_us) - left).max(1.0)) height=(height) {
-                        title { (blow.fault) " on " (join(&blow.nodes, ", ")) }
+                @for injected in &self.parsed.faults {
+                    @let left = self.x(injected.began_us);
+                    @let width = round_to_tenths(self.x(injected.ended_us) - left).max(1.0);
+                    rect.fault x=(left) y="0" width=(width) height=(height) {
+                        title { (injected.fault) " on " (join(&injected.nodes, ", ")) }
                     }
                 }
                 @for round in self.parsed.faults.chunk_by(|one, other| self.parsed.share_a_round(one, other)) {
-                    @let names = join(round.iter().map(|blow| blow.fault), " + ");
+                    @let names = join(round.iter().map(|injected| injected.fault), " + ");
                     text transform={ "translate(" (self.x(round[0].began_us) + 6.0) " -4) rotate(-35)" } { (names) }
                 }
                 @for tick in ticks { text.middle x=(self.x(tick)) y=(height + 16.0) { (seconds(tick)) " s" } }
@@ -135,9 +146,12 @@ impl<'a> Charts<'a> {
     fn bar(&self, class: &str, column: u64, top: f64, bottom: f64) -> Markup {
         let [left, right] =
             [column, column + 1].map(|column| self.x(self.start.saturating_add(column * self.column_time())));
-        html! { rect class=(class) x=(left) y=(round_to_tenths(top)) width=(round_to_tenths(right - left)) height=(round_to_tenths(bottom - top)) {} }
+        let width = round_to_tenths(right - left);
+        let height = round_to_tenths(bottom - top);
+        html! { rect class=(class) x=(left) y=(round_to_tenths(top)) width=(width) height=(height) {} }
     }
 
+    /// The time that one column covers.
     fn column_time(&self) -> Micros {
         (self.end - self.start).div_ceil(COLUMNS).max(200_000)
     }
@@ -152,7 +166,7 @@ impl<'a> Charts<'a> {
     }
 }
 
-/// Each label comes with its share of the plot's height.
+/// Draws the horizontal grid lines. Each label comes with its height, as a fraction of the plot's.
 fn grid(labels: &[(f64, String)]) -> Markup {
     html! {
         @for (share, label) in labels {

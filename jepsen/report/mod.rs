@@ -1,4 +1,4 @@
-//! What a run has shown, for the terminal and as a page.
+//! The report of a run: a summary for the terminal, and an HTML page.
 
 mod availability;
 mod charts;
@@ -10,34 +10,37 @@ use crate::checker::{CheckResult, ParsedHistory};
 
 use crate::history::OperationOutcome;
 
-pub fn summary(case: &ParsedHistory, judgement: &CheckResult) -> String {
-    let figures = key_figures(case).map(|(what, count)| format!("{count} {what}"));
-    let mut lines = Vec::from_iter(figures.chunks(4).map(|some| some.join(", ")));
-    for found in &judgement.anomalies {
+/// The text that is printed at the end of a run.
+pub fn summary(parsed: &ParsedHistory, result: &CheckResult) -> String {
+    let figures = key_figures(parsed).map(|(what, count)| format!("{count} {what}"));
+    let mut lines = Vec::from_iter(figures.chunks(4).map(|row| row.join(", ")));
+    for found in &result.anomalies {
         let example = found.examples.first().map_or("", |example| &example.text);
         lines.push(format!("  {} x {}, as in: {example}", found.count, found.anomaly.name));
-        lines.extend(found.exemption.iter().map(|excuse| format!("      allowed: {excuse}")));
+        if let Some(exemption) = &found.exemption {
+            lines.push(format!("      allowed: {exemption}"));
+        }
     }
-    lines.extend(judgement.inconclusive_reasons.iter().map(|doubt| format!("  {doubt}")));
-    lines.push(format!("{}: {}.", judgement.verdict, judgement.verdict.meaning()));
+    lines.extend(result.inconclusive_reasons.iter().map(|reason| format!("  {reason}")));
+    lines.push(format!("{}: {}.", result.verdict, result.verdict.meaning()));
     lines.iter().map(|line| printable(line) + "\n").collect()
 }
 
-/// A history may come from anywhere, and must not be able to drive a terminal.
+/// Replaces control characters. A history may come from anywhere, and must not send escape sequences to the terminal.
 fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
-fn key_figures(case: &ParsedHistory) -> [(&'static str, usize); 8] {
-    let sends = |outcome| case.sends.iter().filter(|sent| sent.outcome == outcome).count();
+fn key_figures(parsed: &ParsedHistory) -> [(&'static str, usize); 8] {
+    let sends = |outcome| parsed.sends.iter().filter(|sent| sent.outcome == outcome).count();
     [
         ("writes acknowledged", sends(OperationOutcome::Ok)),
         ("failed", sends(OperationOutcome::Failed)),
         ("unknown", sends(OperationOutcome::Unknown)),
-        ("records polled", case.polled().count()),
-        ("faults", case.faults.len()),
-        ("elections", case.elections()),
-        ("probes appended and truncated", case.truncated_probes()),
-        ("retries deduplicated", case.deduplicated_retries()),
+        ("records polled", parsed.polled().count()),
+        ("faults", parsed.faults.len()),
+        ("elections", parsed.elections()),
+        ("probes appended and truncated", parsed.truncated_probes()),
+        ("retries deduplicated", parsed.deduplicated_retries()),
     ]
 }

@@ -21,10 +21,11 @@ const INVALID: i32 = 1;
 const COULD_NOT_RUN: i32 = 2;
 const LOSS: i32 = 4;
 
-/// A run's load does not ease when its nodes fall behind, and two runs can ask for more than two cores have.
+/// Lets only one test run at a time. A run's load does not ease when its nodes fall behind, and two runs can need more
+/// than two cores.
 static MACHINE: ReentrantMutex<()> = ReentrantMutex::new(());
 
-/// A turn on the machine, and a directory that stands in for both the working directory and `/tmp`.
+/// A directory that stands in for both the working directory and `/tmp`. It holds the lock on [`MACHINE`].
 struct TestDirectory {
     directory: TempDir,
     _machine_lock: ReentrantMutexGuard<'static, ()>,
@@ -32,27 +33,31 @@ struct TestDirectory {
 
 impl TestDirectory {
     fn new() -> Self {
-        let (_turn, directory) = (MACHINE.lock(), TempDir::new().unwrap());
+        let _machine_lock = MACHINE.lock();
+        let directory = TempDir::new().unwrap();
         fs::create_dir(directory.path().join("tmp")).unwrap();
-        Self { directory, _machine_lock: _turn }
+        Self { directory, _machine_lock }
     }
 
-    fn command(&self, words: &str) -> Command {
-        // A shell's background job ignores Ctrl-C, and would pass that on.
+    fn command(&self, arguments: &str) -> Command {
+        // A background job of a shell ignores SIGINT, and the harness would inherit that.
         let mut command = Command::new("/usr/bin/env");
         command.args(["--default-signal=INT", JEPSEN]);
-        command.args(words.split(' ')).current_dir(&self.directory).env("TMPDIR", self.directory.path().join("tmp"));
-        if !words.starts_with("check") && !words.contains("--binary") {
+        command
+            .args(arguments.split(' '))
+            .current_dir(&self.directory)
+            .env("TMPDIR", self.directory.path().join("tmp"));
+        if !arguments.starts_with("check") && !arguments.contains("--binary") {
             command.arg("--binary").arg(floodmark());
         }
         command
     }
 
-    fn run(&self, words: &str, code: i32) -> String {
-        expect_exit_code(&mut self.command(words), code)
+    fn run(&self, arguments: &str, code: i32) -> String {
+        expect_exit_code(&mut self.command(arguments), code)
     }
 
-    /// A program for `--binary`, whose nodes run `script`.
+    /// Writes a program for `--binary` whose nodes run the shell `script`.
     fn write_broker(&self, name: &str, script: &str) {
         let path = self.directory.path().join(name);
         fs::write(&path, format!("#!/bin/sh\n[ $1 = serve ] || exit 0\n{script}\n")).unwrap();
@@ -63,13 +68,13 @@ impl TestDirectory {
         fs::read_dir(self.directory.path().join("jepsen-runs")).unwrap().next().unwrap().unwrap().path()
     }
 
-    /// Its scratch directories, and the processes that were started from here.
+    /// The scratch directories and the processes of the runs that were started from this directory.
     fn leftovers(&self) -> Vec<PathBuf> {
         let list = |path: &Path| fs::read_dir(path).unwrap().flatten().map(|entry| entry.path());
         let mark = format!("TMPDIR={}", self.directory.path().display());
-        let is_ours =
+        let was_started_here =
             |process: &PathBuf| fs::read_to_string(process.join("environ")).is_ok_and(|all| all.contains(&mark));
-        list(&self.directory.path().join("tmp")).chain(list(Path::new("/proc")).filter(is_ours)).collect()
+        list(&self.directory.path().join("tmp")).chain(list(Path::new("/proc")).filter(was_started_here)).collect()
     }
 
     fn wait_until_nothing_is_left(&self) {
@@ -87,7 +92,7 @@ fn floodmark() -> PathBuf {
     program
 }
 
-/// Returns all that it printed.
+/// Runs `command`, asserts its exit code, and returns all that it printed.
 fn expect_exit_code(command: &mut Command, code: i32) -> String {
     let output = command.output().unwrap();
     let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
@@ -98,22 +103,23 @@ fn expect_exit_code(command: &mut Command, code: i32) -> String {
 #[test]
 #[ignore = "needs namespaces"]
 fn the_usual_run_is_valid_leaves_only_its_folder_and_checks_the_same_again() {
-    let place = TestDirectory::new();
-    let printed = place.run("--seed 1", VALID);
-    place.wait_until_nothing_is_left();
-    let (run, read) = (place.only_run(), |name| fs::read_to_string(place.only_run().join(name)).unwrap());
+    let test_directory = TestDirectory::new();
+    let printed = test_directory.run("--seed 1", VALID);
+    test_directory.wait_until_nothing_is_left();
+    let run = test_directory.only_run();
+    let read = |name| fs::read_to_string(test_directory.only_run().join(name)).unwrap();
     assert!(read("node-3.log").contains("is ready"));
 
     let page = read("report.html");
     assert!(!["src=", "href=", "url(", "@import"].iter().any(|reference| page.contains(reference)));
     fs::remove_file(run.join("report.html")).unwrap();
-    assert!(printed.ends_with(&expect_exit_code(place.command("check").arg(&run), VALID)));
+    assert!(printed.ends_with(&expect_exit_code(test_directory.command("check").arg(&run), VALID)));
     assert_eq!(read("report.html"), page);
 
     let history = read("history.jsonl");
     let last_poll = history.lines().rfind(|line| line.contains(r#""reading":"final""#)).unwrap();
     fs::write(run.join("history.jsonl"), history.replace(&format!("{last_poll}\n"), "")).unwrap();
-    assert!(expect_exit_code(place.command("check").arg(&run), INVALID).contains("unseen"));
+    assert!(expect_exit_code(test_directory.command("check").arg(&run), INVALID).contains("unseen"));
 }
 
 #[test]
@@ -151,12 +157,12 @@ fn cutting_all_power_loses_records_only_with_write_caching() {
 
 #[test]
 #[ignore = "needs namespaces"]
-fn a_broker_that_only_claims_to_sync_is_blamed() {
-    let place = TestDirectory::new();
-    let never = "--override log.write.caching=true";
-    place.write_broker("cheat", &format!("exec '{}' \"$@\" {never}", floodmark().display()));
-    let printed = place.run("--faults power-loss-all --seconds 10 --seed 3 --binary cheat", INVALID);
-    assert!(printed.contains("lost-write") && place.only_run().join("data/node-1").is_dir(), "{printed}");
+fn a_broker_that_only_claims_to_flush_is_blamed() {
+    let test_directory = TestDirectory::new();
+    let never_flush = "--override log.write.caching=true";
+    test_directory.write_broker("cheat", &format!("exec '{}' \"$@\" {never_flush}", floodmark().display()));
+    let printed = test_directory.run("--faults power-loss-all --seconds 10 --seed 3 --binary cheat", INVALID);
+    assert!(printed.contains("lost-write") && test_directory.only_run().join("data/node-1").is_dir(), "{printed}");
 }
 
 #[test]
@@ -165,8 +171,10 @@ fn each_planted_bug_in_transactions_is_blamed() {
     let bugs =
         [("SkipsVerification", "stuck-partition"), ("MissesLaterAborts", "G1a"), ("DropsMarkers", "torn-transaction")];
     for (bug, anomaly) in bugs {
-        let (place, program) = (TestDirectory::new(), floodmark().with_file_name("planted-node"));
-        let mut command = place.command("--workloads transactions --faults kill --seconds 20 --seed 8 --binary");
+        let test_directory = TestDirectory::new();
+        let program = floodmark().with_file_name("planted-node");
+        let mut command =
+            test_directory.command("--workloads transactions --faults kill --seconds 20 --seed 8 --binary");
         let printed = expect_exit_code(command.arg(program).env("BUG", bug), INVALID);
         assert!(printed.contains(anomaly), "{bug}: {printed}");
     }
@@ -193,44 +201,48 @@ fn killing_the_isr_loses_records_only_by_an_unclean_election() {
 #[test]
 #[ignore = "needs namespaces"]
 fn a_harness_that_runs_out_of_files_says_so_and_does_not_blame_the_nodes() {
-    let place = TestDirectory::new();
+    let test_directory = TestDirectory::new();
     let lower_the_harness_limit = "prlimit --pid $PPID --nofile=200";
     let sync_many = r#"cd "$(sed -n s/^log.dirs=//p "$2")" && touch $(seq 300) && sync $(seq 300)"#;
-    place.write_broker("hoarder", &format!("{lower_the_harness_limit} && {sync_many}; exec sleep 600"));
-    let printed = place.run("--faults power-loss --binary hoarder", COULD_NOT_RUN);
+    test_directory.write_broker("hoarder", &format!("{lower_the_harness_limit} && {sync_many}; exec sleep 600"));
+    let printed = test_directory.run("--faults power-loss --binary hoarder", COULD_NOT_RUN);
     assert!(printed.contains("Too many open files"), "{printed}");
-    place.wait_until_nothing_is_left();
+    test_directory.wait_until_nothing_is_left();
 }
 
 #[test]
 #[ignore = "needs namespaces"]
 fn nothing_is_left_after_ctrl_c_or_a_crash() {
     for (flags, is_ctrl_c) in [("", true), ("", false), (" --loopback", true), (" --loopback", false)] {
-        let place = TestDirectory::new();
-        let mut command = place.command(&format!("--faults pause{flags}"));
+        let test_directory = TestDirectory::new();
+        let mut command = test_directory.command(&format!("--faults pause{flags}"));
         let mut harness = command.stdout(Stdio::piped()).process_group(0).spawn().unwrap();
         let mut progress = BufReader::new(harness.stdout.take().unwrap()).lines();
         assert!(progress.any(|line| line.unwrap().contains("acknowledged")));
-        assert!(place.leftovers().len() > 3);
+        assert!(test_directory.leftovers().len() > 3);
         let pid = Pid::from_child(&harness);
-        if is_ctrl_c { kill_process_group(pid, Signal::INT) } else { kill_process(pid, Signal::KILL) }.unwrap();
+        let killed = if is_ctrl_c { kill_process_group(pid, Signal::INT) } else { kill_process(pid, Signal::KILL) };
+        killed.unwrap();
         assert!(!harness.wait().unwrap().success());
-        place.wait_until_nothing_is_left();
+        test_directory.wait_until_nothing_is_left();
     }
 }
 
 #[test]
 #[ignore = "needs namespaces"]
 fn without_namespaces_it_says_what_to_change_and_offers_loopback() {
-    let place = TestDirectory::new();
+    let test_directory = TestDirectory::new();
     assert!(
-        expect_exit_code(place.command("--seed 6").env("PATH", "/nowhere"), COULD_NOT_RUN)
+        expect_exit_code(test_directory.command("--seed 6").env("PATH", "/nowhere"), COULD_NOT_RUN)
             .contains("apt-get install util-linux")
     );
     let forbidding = |flags: &str| {
         let script = format!(r#"echo 0 >/proc/sys/user/max_net_namespaces; exec "$0" --binary "$1" --seed 6 {flags}"#);
         let mut command = Command::new("unshare");
-        command.args(["--map-root-user", "sh", "-ec", &script, JEPSEN]).arg(floodmark()).current_dir(&place.directory);
+        command
+            .args(["--map-root-user", "sh", "-ec", &script, JEPSEN])
+            .arg(floodmark())
+            .current_dir(&test_directory.directory);
         command
     };
     let advice = expect_exit_code(&mut forbidding(""), COULD_NOT_RUN);
@@ -240,8 +252,8 @@ fn without_namespaces_it_says_what_to_change_and_offers_loopback() {
 
 #[test]
 fn a_bad_flag_is_named_before_anything_starts() {
-    for (flags, complaint) in [
-        ("--faults kill+fire", r#""fire" is no fault"#),
+    for (flags, message) in [
+        ("--faults kill+fire", r#""fire" is not a fault"#),
         ("--replicas 5", "--replicas 5 needs as many nodes"),
         ("--loopback --faults kill+isolate", "isolate needs namespaces"),
         ("--set min.insync.replicas=1", "cannot change min.insync.replicas"),
@@ -250,8 +262,11 @@ fn a_bad_flag_is_named_before_anything_starts() {
         ("--set verbose", "KEY=VALUE"),
         ("check absent", "cannot check absent"),
     ] {
-        let place = TestDirectory::new();
-        let printed = place.run(flags, COULD_NOT_RUN);
-        assert!(printed.contains(complaint) && !place.directory.path().join("jepsen-runs").exists(), "{printed}");
+        let test_directory = TestDirectory::new();
+        let printed = test_directory.run(flags, COULD_NOT_RUN);
+        assert!(
+            printed.contains(message) && !test_directory.directory.path().join("jepsen-runs").exists(),
+            "{printed}"
+        );
     }
 }

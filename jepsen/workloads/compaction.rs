@@ -1,4 +1,5 @@
-//! Keys that are set and deleted in a compacted topic, while every replica is read in full again and again.
+//! The `compaction` workload: keys are set and deleted in a compacted topic, while every replica is repeatedly read in
+//! full.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -22,7 +23,7 @@ use crate::history::{HistoryEntry, HistoryEvent, Micros};
 use crate::run::Run;
 use crate::setup::Acks;
 
-/// Its topic is not listed, since the common checks expect every record to stay.
+/// [`TOPIC`] is not listed in `topics`, since the common checks expect every record to stay.
 pub const WORKLOAD: Workload = Workload { name: "compaction", topics: &[], start, finish, check };
 const TOPIC: WorkloadTopic = WorkloadTopic {
     name: "table",
@@ -34,10 +35,10 @@ const TOPIC: WorkloadTopic = WorkloadTopic {
         ("delete.retention.ms", "2000"),
     ],
 };
-/// A reading that takes longer may rightly see a value and miss its tombstone.
+/// The topic's `delete.retention.ms`. A read that takes longer may legally see a value and miss its tombstone.
 const TOMBSTONE_RETENTION_US: Micros = 2_000_000;
 const KEYS: u32 = 300;
-/// A shorter run may be over before the first compaction.
+/// A run that is shorter than this may end before the first compaction, so it is not required to see one.
 const SECONDS_TO_COMPACT: u64 = 30;
 
 const LOST_KEY: Anomaly = Anomaly {
@@ -51,15 +52,16 @@ const STALE_KEY: Anomaly = Anomaly {
     cause: AnomalyCause::Loss,
 };
 
-/// One client makes all of them, in order.
+/// A write that sets or deletes a key. One client makes all the updates, in order.
 #[derive(Serialize, Deserialize)]
 struct KeyUpdate {
     key: u32,
-    /// Unique and rising.
+    /// A unique, rising number, which is also the record's value.
     number: u64,
     is_tombstone: bool,
     began_us: Micros,
-    /// If it was acknowledged. It is negative if librdkafka took that from the answer to a later batch.
+    /// The offset, if the update was acknowledged. It is negative if librdkafka inferred the acknowledgement from the
+    /// response to a later batch.
     offset: Option<i64>,
 }
 
@@ -67,12 +69,13 @@ impl HistoryEvent for KeyUpdate {
     const KIND: &str = "update";
 }
 
-/// All that one replica showed before `end`.
+/// The result of reading one replica from its start up to the offset `end`.
 #[derive(Default, Serialize, Deserialize)]
 struct TableSnapshot {
     via: Node,
     began_us: Micros,
     end: i64,
+    /// How many records were read. Fewer than `end` means that the log has been compacted.
     records: i64,
     /// Each key that has a value, with the number of its last update.
     values: Vec<(u32, u64)>,
@@ -82,6 +85,7 @@ impl HistoryEvent for TableSnapshot {
     const KIND: &str = "table";
 }
 
+/// Records each update in the history when librdkafka reports its delivery.
 struct UpdateRecorder(Arc<Run>);
 
 impl ClientContext for UpdateRecorder {}
@@ -95,10 +99,13 @@ impl ProducerContext for UpdateRecorder {
 }
 
 fn start(run: &Arc<Run>) {
-    run.spawn_client(|run| admin::create_topic(run, &TOPIC).and_then(|()| update_keys(run)));
+    run.spawn_client(|run| {
+        admin::create_topic(run, &TOPIC)?;
+        update_keys(run)
+    });
     run.spawn_client(|run| {
         for node in run.setup.node_ids().cycle().take_while(|_| run.is_under_load()) {
-            read_table(run, node).inspect(|table| run.history.record(table)).ok();
+            record_table(run, node);
             sleep(Duration::from_millis(300));
         }
         Ok(())
@@ -106,23 +113,34 @@ fn start(run: &Arc<Run>) {
 }
 
 fn finish(run: &Run) -> Result<()> {
-    run.setup.node_ids().filter_map(|node| read_table(run, node).ok()).for_each(|table| run.history.record(&table));
+    for node in run.setup.node_ids() {
+        record_table(run, node);
+    }
     Ok(())
 }
 
-/// Low keys change often and high ones seldom.
+/// Reads a node's replica and records it. A failed read is ignored, since the node may be down or have no replica.
+fn record_table(run: &Run, node: Node) {
+    if let Ok(table) = read_table(run, node) {
+        run.history.record(&table);
+    }
+}
+
+/// Sets and deletes random keys until the load ends. Low keys change often, and high ones seldom.
 fn update_keys(run: &Arc<Run>) -> Result<()> {
     while run.is_under_load() {
         let client: BaseProducer<_> =
             producer::config(run, "updater").create_with_context(UpdateRecorder(run.clone()))?;
         while run.is_under_load() && client.client().fatal_error().is_none() {
-            let (key, number, is_tombstone) =
-                (fastrand::u32(..=fastrand::u32(..KEYS)), run.next_value(), fastrand::u8(..3) == 0);
+            let key = fastrand::u32(..=fastrand::u32(..KEYS));
+            let number = run.next_value();
+            let is_tombstone = fastrand::u8(..3) == 0;
             let update = Box::new(KeyUpdate { key, number, is_tombstone, began_us: run.history.now(), offset: None });
-            let (key, value) = (key.to_string(), number.to_string());
+            let key = key.to_string();
+            let value = number.to_string();
             let record = BaseRecord::with_opaque_to(TOPIC.name, update).key(&key);
-            // One that is refused here was never sent.
-            drop(client.send(if is_tombstone { record } else { record.payload(&value) }));
+            // An update that the client library refuses was never sent, so it needs no line in the history.
+            let _ = client.send(if is_tombstone { record } else { record.payload(&value) });
             client.poll(Duration::from_millis(20));
         }
         producer::close(run, &client)?;
@@ -130,29 +148,25 @@ fn update_keys(run: &Arc<Run>) -> Result<()> {
     Ok(())
 }
 
+/// Fetches the whole partition from the node `via`, keeping the last value of each key.
 fn read_table(run: &Run, via: Node) -> Result<TableSnapshot> {
-    let (mut socket, mut values) = (NodeSocket::to(run, via), BTreeMap::new());
+    let mut socket = NodeSocket::to(run, via);
+    let mut values = BTreeMap::new();
     let mut table = TableSnapshot { via, began_us: run.history.now(), ..TableSnapshot::default() };
     loop {
         let partitions = vec![FetchPartition::default().with_fetch_offset(table.end).with_partition_max_bytes(1 << 20)];
         let topics = vec![FetchTopic::default().with_topic(protocol_string(TOPIC.name)).with_partitions(partitions)];
-        let mut answers = socket
-            .call(&FetchRequest::default().with_topics(topics), 12)?
-            .responses
-            .into_iter()
-            .flat_map(|topic| topic.partitions);
-        let answer = answers.next().filter(|answer| answer.error_code == 0);
-        let (mut bytes, from) = (answer.and_then(|answer| answer.records).context("no such replica")?, table.end);
-        for record in RecordBatchDecoder::decode_all(&mut bytes)?
-            .into_iter()
-            .flat_map(|batch| batch.records)
-            .filter(|record| record.offset >= from)
-        {
-            values.insert(
-                parse_number(record.key.as_deref()).context("a key is no number")?,
-                parse_number(record.value.as_deref()),
-            );
-            (table.end, table.records) = (record.offset + 1, table.records + 1);
+        let response = socket.call(&FetchRequest::default().with_topics(topics), 12)?;
+        let partition = response.responses.into_iter().flat_map(|topic| topic.partitions).next();
+        let records = partition.filter(|partition| partition.error_code == 0).and_then(|partition| partition.records);
+        let mut bytes = records.context("the node did not serve the partition")?;
+        let from = table.end;
+        let batches = RecordBatchDecoder::decode_all(&mut bytes)?;
+        for record in batches.into_iter().flat_map(|batch| batch.records).filter(|record| record.offset >= from) {
+            let key = parse_number(record.key.as_deref()).context("a key is not a number")?;
+            values.insert(key, parse_number(record.value.as_deref()));
+            table.end = record.offset + 1;
+            table.records += 1;
         }
         if table.end == from {
             table.values = values.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
@@ -165,39 +179,46 @@ fn parse_number<T: std::str::FromStr>(field: Option<&[u8]>) -> Option<T> {
     str::from_utf8(field?).ok()?.parse().ok()
 }
 
-fn check(case: &ParsedHistory, findings: &mut Findings) -> Result<()> {
-    let (mut updates, tables) = (case.history.entries::<KeyUpdate>()?, case.history.entries::<TableSnapshot>()?);
+fn check(parsed: &ParsedHistory, findings: &mut Findings) -> Result<()> {
+    let mut updates = parsed.history.entries::<KeyUpdate>()?;
+    let tables = parsed.history.entries::<TableSnapshot>()?;
     let compacted = tables.iter().filter(|table| table.records < table.end).count();
-    findings.require("readings of a compacted log", compacted, (case.setup.seconds >= SECONDS_TO_COMPACT).into());
+    findings.require("readings of a compacted log", compacted, (parsed.setup.seconds >= SECONDS_TO_COMPACT).into());
     updates.sort_by_key(|update| update.number);
-    let (mut begun, mut last) = (updates.iter().peekable(), BTreeMap::new());
+    let mut remaining_updates = updates.iter().peekable();
+    let mut last_update_by_key = BTreeMap::new();
     for table in &tables {
-        last.extend(
-            std::iter::from_fn(|| begun.next_if(|update| update.began_us <= table.at))
-                .map(|update| (update.key, update)),
-        );
+        while let Some(update) = remaining_updates.next_if(|update| update.began_us <= table.at) {
+            last_update_by_key.insert(update.key, update);
+        }
         let values = BTreeMap::from_iter(table.values.iter().copied());
-        // Only a key's last update is sure to stay, and only if it is committed and was within reach.
-        for update in last.values().filter(|update| {
-            case.setup.acks == Acks::All && update.offset.is_some_and(|offset| (0..table.end).contains(&offset))
-        }) {
-            check_key(table, update, values.get(&update.key).copied(), findings);
+        // Only a key's last update is sure to survive compaction, and only if it is committed and the read got that
+        // far.
+        for update in last_update_by_key.values() {
+            let was_reached = update.offset.is_some_and(|offset| (0..table.end).contains(&offset));
+            if parsed.setup.acks == Acks::All && was_reached {
+                check_key(table, update, values.get(&update.key).copied(), findings);
+            }
         }
     }
     Ok(())
 }
 
+/// Compares the value that a read `found` for a key with the key's last `update`.
 fn check_key(
     table: &HistoryEntry<TableSnapshot>,
     update: &HistoryEntry<KeyUpdate>,
     found: Option<u64>,
     findings: &mut Findings,
 ) {
-    let (KeyUpdate { key, number, is_tombstone, .. }, via, lines) = (&**update, table.via, [update.line, table.line]);
+    let KeyUpdate { key, number, is_tombstone, .. } = &**update;
+    let via = table.via;
+    let lines = [update.line, table.line];
     match found {
         None if !is_tombstone => {
             findings.add(&LOST_KEY, format!("node {via} lacks key {key}, set by update {number}"), lines)
         }
+        // The tombstone may have been removed before this slow read got to it.
         Some(_) if *is_tombstone && table.at.saturating_sub(table.began_us) > TOMBSTONE_RETENTION_US => {}
         Some(old) if old != *number => {
             findings.add(&STALE_KEY, format!("node {via} has update {old} for key {key}, and not {number}"), lines)

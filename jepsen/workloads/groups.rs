@@ -1,5 +1,5 @@
-//! A consumer group that commits what it has read while its members come and go, and every node is asked for its
-//! offsets.
+//! The `groups` workload: a consumer group commits what it has read while members join and leave. Meanwhile every node
+//! is asked directly for the group's offsets.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -48,7 +48,7 @@ const GROUP_SKIP: Anomaly = Anomaly {
     cause: AnomalyCause::Loss,
 };
 
-/// librdkafka retries a commit, so no error is a definite failure.
+/// An offset commit. librdkafka retries commits, so an error never proves that one has failed.
 #[derive(Serialize, Deserialize)]
 struct CommitAttempt {
     client: String,
@@ -64,13 +64,14 @@ impl HistoryEvent for CommitAttempt {
     const KIND: &str = "commit";
 }
 
-/// A node's answer for the group's offset, which is -1 if there is none.
+/// The group's offset for one partition, from a node's OffsetFetch response. It is -1 if there is none.
 #[derive(Serialize, Deserialize)]
 struct FetchedOffset {
     via: Node,
     partition: String,
     offset: i64,
     began_us: Micros,
+    /// Whether the offset was fetched at the end, after the cluster had healed.
     #[serde(default)]
     is_final: bool,
 }
@@ -83,10 +84,12 @@ fn start(run: &Arc<Run>) {
     run.spawn_client(|run| producer::write(run, "feeder", &TOPIC));
     run.spawn_client(|run| consume(run, "resident", || true));
     run.spawn_client(|run| {
-        (1..).take_while(|_| run.is_under_load()).try_for_each(|visit| {
-            let leaves = Instant::now() + Duration::from_millis(fastrand::u64(3000..12_000));
-            consume(run, &format!("visitor.{visit}"), || Instant::now() < leaves)
-        })
+        // A series of short-lived members causes rebalances.
+        for number in (1..).take_while(|_| run.is_under_load()) {
+            let leaves_at = Instant::now() + Duration::from_millis(fastrand::u64(3000..12_000));
+            consume(run, &format!("visitor.{number}"), || Instant::now() < leaves_at)?;
+        }
+        Ok(())
     });
     for node in run.setup.node_ids() {
         run.spawn_client(move |run| {
@@ -98,21 +101,24 @@ fn start(run: &Arc<Run>) {
             Ok(())
         });
     }
-    // A group takes a while to form, and the first fault should find it at work.
+    // A group takes a while to form, and it should be committing when the first fault begins.
     wait_until(run.setup.recovery_timeout(), || run.observed.lock().has_acknowledged_since(COORDINATOR, 0));
 }
 
+/// Polls and commits as a member of the group, for as long as `stays` returns true.
 fn consume(run: &Run, name: &str, stays: impl Fn() -> bool) -> Result<()> {
     let mut member = RecordingConsumer::new(run, name, &TOPIC, ReadMode::Subscribed)?;
     while run.is_under_load() && stays() {
-        let (positions, mut offsets) = (member.poll(), TopicPartitionList::new());
-        // One partition at a time, since the outcome of a commit of several says nothing of each.
+        let positions = member.poll();
+        let mut offsets = TopicPartitionList::new();
+        // Commit one partition at a time, since the outcome of a commit of several does not tell the outcome for each.
         let Some((index, offset)) = fastrand::choice(positions) else { continue };
         offsets.add_partition_offset(TOPIC.name, index, Offset::Offset(offset))?;
         let began_us = run.history.now();
         let error = member.consumer.commit(&offsets, CommitMode::Sync).err().map(|error| error.to_string());
         let outcome = if error.is_none() { OperationOutcome::Ok } else { OperationOutcome::Unknown };
-        let (client, partition) = (name.to_owned(), TOPIC.partition_name(index));
+        let client = name.to_owned();
+        let partition = TOPIC.partition_name(index);
         run.history.record(&CommitAttempt { client, partition, offset, began_us, outcome, error });
         if outcome == OperationOutcome::Ok {
             run.observed.lock().record_acknowledgement(COORDINATOR, began_us);
@@ -121,7 +127,7 @@ fn consume(run: &Run, name: &str, stays: impl Fn() -> bool) -> Result<()> {
     Ok(())
 }
 
-/// Returns whether the node answered as the coordinator.
+/// Sends OffsetFetch to one node and records the offsets. Returns whether the node responded as the coordinator.
 fn fetch_offsets(run: &Run, socket: &mut NodeSocket, via: Node, is_final: bool) -> bool {
     let topic = OffsetFetchRequestTopic::default().with_name(protocol_string(TOPIC.name));
     let topic = topic.with_partition_indexes((0..TOPIC.partitions).collect());
@@ -131,21 +137,24 @@ fn fetch_offsets(run: &Run, socket: &mut NodeSocket, via: Node, is_final: bool) 
     let Some(response) = socket.call(&request, 7).ok().filter(|response| response.error_code == 0) else {
         return false;
     };
-    for answer in response.topics.iter().flat_map(|topic| &topic.partitions).filter(|answer| answer.error_code == 0) {
-        let (partition, offset) = (TOPIC.partition_name(answer.partition_index), answer.committed_offset);
+    let results = response.topics.iter().flat_map(|topic| &topic.partitions);
+    for result in results.filter(|result| result.error_code == 0) {
+        let partition = TOPIC.partition_name(result.partition_index);
+        let offset = result.committed_offset;
         run.history.record(&FetchedOffset { via, partition, offset, began_us, is_final });
     }
     true
 }
 
 fn finish(run: &Run) -> Result<()> {
-    let ask = |node| fetch_offsets(run, &mut NodeSocket::to(run, node), node, true);
-    wait_until(run.setup.recovery_timeout(), || run.setup.node_ids().any(ask));
+    let fetch_from = |node| fetch_offsets(run, &mut NodeSocket::to(run, node), node, true);
+    wait_until(run.setup.recovery_timeout(), || run.setup.node_ids().any(fetch_from));
     Ok(())
 }
 
-fn check(case: &ParsedHistory, findings: &mut Findings) -> Result<()> {
-    let (commits, answers) = (case.history.entries::<CommitAttempt>()?, case.history.entries::<FetchedOffset>()?);
+fn check(parsed: &ParsedHistory, findings: &mut Findings) -> Result<()> {
+    let commits = parsed.history.entries::<CommitAttempt>()?;
+    let responses = parsed.history.entries::<FetchedOffset>()?;
     findings.require(
         "acknowledged commits",
         commits.iter().filter(|commit| commit.outcome == OperationOutcome::Ok).count(),
@@ -153,55 +162,64 @@ fn check(case: &ParsedHistory, findings: &mut Findings) -> Result<()> {
     );
     findings.require_at_end(
         "final answers for the group's offsets",
-        answers.iter().filter(|answer| answer.is_final).count(),
+        responses.iter().filter(|response| response.is_final).count(),
         1,
     );
-    check_fetched_offsets(&commits, &answers, findings);
-    check_no_record_is_skipped(case, &commits, findings);
+    check_fetched_offsets(&commits, &responses, findings);
+    check_no_record_is_skipped(parsed, &commits, findings);
     Ok(())
 }
 
+/// Checks that each fetched offset was committed by somebody, and is not older than one that was already known.
 fn check_fetched_offsets(
     commits: &[HistoryEntry<CommitAttempt>],
-    answers: &[HistoryEntry<FetchedOffset>],
+    responses: &[HistoryEntry<FetchedOffset>],
     findings: &mut Findings,
 ) {
     let acknowledged = commits.iter().filter(|commit| commit.outcome == OperationOutcome::Ok);
-    let floors = OffsetFloors::new(
-        (acknowledged.map(|commit| KnownOffset::new(commit, &commit.partition, commit.offset)))
-            .chain(answers.iter().map(|answer| KnownOffset::new(answer, &answer.partition, answer.offset))),
-    );
+    let from_commits = acknowledged.map(|commit| KnownOffset::new(commit, &commit.partition, commit.offset));
+    let from_responses =
+        responses.iter().map(|response| KnownOffset::new(response, &response.partition, response.offset));
+    let floors = OffsetFloors::new(from_commits.chain(from_responses));
     let mut by_offset = BTreeMap::<_, Vec<_>>::new();
-    commits.iter().for_each(|commit| by_offset.entry((&commit.partition, commit.offset)).or_default().push(commit));
-    for answer in answers {
-        let FetchedOffset { via, partition, offset, began_us, is_final } = &**answer;
+    for commit in commits {
+        by_offset.entry((&commit.partition, commit.offset)).or_default().push(commit);
+    }
+    for response in responses {
+        let FetchedOffset { via, partition, offset, began_us, is_final } = &**response;
+        // The commits that could be the source of an offset in this response.
         let sources = |offset| {
             let commits = by_offset.get(&(partition, offset)).into_iter().flatten();
-            commits.filter(|commit| commit.began_us < answer.at && commit.outcome != OperationOutcome::Failed)
+            commits.filter(|commit| commit.began_us < response.at && commit.outcome != OperationOutcome::Failed)
         };
         if *offset != -1 && sources(*offset).next().is_none() {
             findings.add(
                 &PHANTOM_COMMIT,
                 format!("node {via} gave the offset {offset} for {partition}"),
-                [answer.line],
+                [response.line],
             );
         } else if let Some(floor) = floors.highest_before(partition, *began_us).filter(|floor| floor.offset > *offset) {
-            // A lower offset is rightly given if its commit may have taken effect after the higher one's.
+            // A lower offset is legal if its commit may have taken effect after the commit of the higher one.
             let higher_began = sources(floor.offset).map(|commit| commit.began_us).min().unwrap_or(0);
             if !sources(*offset).any(|commit| commit.outcome == OperationOutcome::Unknown || commit.at > higher_began) {
                 let text =
                     format!("the offset for {partition} was {}, and node {via} then gave {offset}", floor.offset);
-                findings.add(if *is_final { &LOST_COMMIT } else { &STALE_COMMIT }, text, [floor.line, answer.line]);
+                findings.add(if *is_final { &LOST_COMMIT } else { &STALE_COMMIT }, text, [floor.line, response.line]);
             }
         }
     }
 }
 
-fn check_no_record_is_skipped(case: &ParsedHistory, commits: &[HistoryEntry<CommitAttempt>], findings: &mut Findings) {
-    let given: BTreeSet<_> =
-        case.polled_by(ReadMode::Subscribed).map(|(poll, offset, _)| (&poll.partition, offset)).collect();
+/// Checks that the group has committed no offset past a record that none of its members received.
+fn check_no_record_is_skipped(
+    parsed: &ParsedHistory,
+    commits: &[HistoryEntry<CommitAttempt>],
+    findings: &mut Findings,
+) {
+    let received: BTreeSet<_> =
+        parsed.polled_by(ReadMode::Subscribed).map(|(poll, offset, _)| (&poll.partition, offset)).collect();
     for (poll, offset, _) in
-        case.polled_by(ReadMode::Final).filter(|(poll, offset, _)| !given.contains(&(&poll.partition, *offset)))
+        parsed.polled_by(ReadMode::Final).filter(|(poll, offset, _)| !received.contains(&(&poll.partition, *offset)))
     {
         let is_past =
             |commit: &&HistoryEntry<CommitAttempt>| commit.partition == poll.partition && commit.offset > offset;

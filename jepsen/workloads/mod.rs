@@ -1,5 +1,5 @@
-//! What the clients do. A workload is one module, with its clients, its own kinds of history line and their checks, and
-//! an entry in [`WORKLOADS`].
+//! The workloads, which are what the clients do during a run. Each is one module, with its clients, its own kinds of
+//! history line and their checks, and has an entry in [`WORKLOADS`].
 
 mod compaction;
 mod groups;
@@ -17,15 +17,17 @@ use crate::run::Run;
 pub static WORKLOADS: [&Workload; 5] =
     [&queue::WORKLOAD, &groups::WORKLOAD, &topics::WORKLOAD, &compaction::WORKLOAD, &transactions::WORKLOAD];
 
+/// One workload: its topics, and the functions that the harness calls at each stage of a run.
 pub struct Workload {
     pub name: &'static str,
-    /// These are created first. At the end they are read in full and their replicas compared, and all sends and polls
-    /// are checked alike, whichever workload made them.
+    /// The topics to create before the load starts. At the end they are read in full and their replicas are compared.
+    /// Their sends and polls get the common checks, whichever workload made them.
     pub(crate) topics: &'static [WorkloadTopic],
-    /// Spawns its clients.
+    /// Spawns the workload's clients.
     pub(crate) start: fn(&Arc<Run>),
-    /// For last looks, once the cluster has healed and the clients have ended.
+    /// Records the workload's final state, once the cluster has healed and the clients have ended.
     pub(crate) finish: fn(&Run) -> Result<()>,
+    /// Checks the workload's own kinds of history line.
     pub(crate) check: fn(&ParsedHistory, &mut Findings) -> Result<()>,
 }
 
@@ -36,13 +38,13 @@ pub(crate) struct WorkloadTopic {
 }
 
 impl WorkloadTopic {
-    /// Its name in the history, and that of its directory.
+    /// The name of a partition, such as `queue-0`, in the history and as a directory on disk.
     pub fn partition_name(&self, index: i32) -> String {
         format!("{}-{index}", self.name)
     }
 }
 
-/// Whether writing to a partition takes a transaction coordinator too, which a majority need not have.
+/// Whether a write to `partition` also needs a transaction coordinator, which a majority of the nodes may lack.
 pub(crate) fn is_transactional(partition: &str) -> bool {
     partition.starts_with(transactions::TOPIC.name)
 }

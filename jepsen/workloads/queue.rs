@@ -1,4 +1,5 @@
-//! Unique values, sent to and polled from assigned partitions, while every node is probed for writes and latest offsets.
+//! The `queue` workload: producers send unique values, and consumers poll them from assigned partitions. Meanwhile
+//! every node is probed directly with writes and ListOffsets requests.
 
 use std::sync::Arc;
 
@@ -18,7 +19,7 @@ pub const WORKLOAD: Workload = Workload { name: "queue", topics: &[TOPIC], start
 const TOPIC: WorkloadTopic = WorkloadTopic { name: "queue", partitions: 6, settings: &[] };
 
 const MIN_READS: usize = 50;
-/// A node that has acknowledged a probe this lately still leads a partition.
+/// A node that acknowledged a probe this shortly before a fault counts as a leader when the fault began.
 const RECENT_LEADER_WINDOW_US: Micros = 300_000;
 
 const STALE_LATEST: Anomaly = Anomaly {
@@ -50,56 +51,58 @@ fn consume_continuously(run: &Run) -> Result<()> {
     Ok(())
 }
 
-/// Reads old records again, from whoever leads by now. Each visit has a new consumer, since one that is assigned a
-/// partition for the second time may first be given records from its old position.
+/// Reads old records again, from whichever node leads by then. Each pass has a new consumer, since a consumer that is
+/// assigned a partition for the second time may first receive records from its old position.
 fn reread_old_records(run: &Run) -> Result<()> {
-    for visit in (1..).take_while(|_| run.is_under_load()) {
-        let mut reader = RecordingConsumer::new(run, &format!("rereader.{visit}"), &TOPIC, ReadMode::Assigned)?;
+    for pass in (1..).take_while(|_| run.is_under_load()) {
+        let mut reader = RecordingConsumer::new(run, &format!("rereader.{pass}"), &TOPIC, ReadMode::Assigned)?;
         reader.assign([fastrand::i32(0..TOPIC.partitions)], Offset::OffsetTail(1 << fastrand::u8(4..13)))?;
-        (0..20).for_each(|_| drop(reader.poll()));
-    }
-    Ok(())
-}
-
-fn check(case: &ParsedHistory, findings: &mut Findings) -> Result<()> {
-    let answers = case.history.entries::<LatestOffset>()?;
-    findings.require("answers for the latest offset", answers.len(), 1);
-    let read_under_load = case.polled_by(ReadMode::Assigned);
-    findings.require("records read before the end", read_under_load.count(), MIN_READS);
-    require_failover_coverage(case, findings);
-    let committed = case.acknowledged().filter(|_| case.setup.acks == Acks::All);
-    let floors = OffsetFloors::new(
-        (committed.filter_map(|sent| Some(KnownOffset::new(sent, &sent.partition, sent.offset?.saturating_add(1)))))
-            .chain(
-                case.polled()
-                    .map(|(poll, offset, _)| KnownOffset::new(poll, &poll.partition, offset.saturating_add(1))),
-            )
-            .chain(answers.iter().map(|answer| KnownOffset::new(answer, &answer.partition, answer.offset))),
-    );
-    for answer in &answers {
-        let LatestOffset { via, partition, began_us, offset } = &**answer;
-        if let Some(floor) = floors.highest_before(partition, *began_us).filter(|floor| floor.offset > *offset) {
-            let text =
-                format!("{partition} had reached {}, and node {via} then said that it ends at {offset}", floor.offset);
-            findings.add(&STALE_LATEST, text, [floor.line, answer.line]);
+        for _ in 0..20 {
+            reader.poll();
         }
     }
     Ok(())
 }
 
-/// A leader that is replaced leaves a retry for its successor to recognise, and one that is cut off a tail to truncate.
-fn require_failover_coverage(case: &ParsedHistory, findings: &mut Findings) {
+/// Checks that no node reported a latest offset below one that was already known to be committed.
+fn check(parsed: &ParsedHistory, findings: &mut Findings) -> Result<()> {
+    let responses = parsed.history.entries::<LatestOffset>()?;
+    findings.require("answers for the latest offset", responses.len(), 1);
+    let read_under_load = parsed.polled_by(ReadMode::Assigned);
+    findings.require("records read before the end", read_under_load.count(), MIN_READS);
+    require_failover_coverage(parsed, findings);
+    let committed = parsed.acknowledged().filter(|_| parsed.setup.acks == Acks::All);
+    let from_sends =
+        committed.filter_map(|sent| Some(KnownOffset::new(sent, &sent.partition, sent.offset?.saturating_add(1))));
+    let from_polls =
+        parsed.polled().map(|(poll, offset, _)| KnownOffset::new(poll, &poll.partition, offset.saturating_add(1)));
+    let from_responses =
+        responses.iter().map(|response| KnownOffset::new(response, &response.partition, response.offset));
+    let floors = OffsetFloors::new(from_sends.chain(from_polls).chain(from_responses));
+    for response in &responses {
+        let LatestOffset { via, partition, began_us, offset } = &**response;
+        if let Some(floor) = floors.highest_before(partition, *began_us).filter(|floor| floor.offset > *offset) {
+            let text =
+                format!("{partition} had reached {}, and node {via} then said that it ends at {offset}", floor.offset);
+            findings.add(&STALE_LATEST, text, [floor.line, response.line]);
+        }
+    }
+    Ok(())
+}
+
+/// Makes the run inconclusive unless failover was really exercised. If a fault deposed a leader, its successor must
+/// have deduplicated a retry. If that leader was isolated, it must also have truncated a probe's record.
+fn require_failover_coverage(parsed: &ParsedHistory, findings: &mut Findings) {
     let was_leading = |node, until: Micros| {
-        let lately = until.saturating_sub(RECENT_LEADER_WINDOW_US)..until;
-        case.acknowledged().any(|sent| sent.via == Some(node) && lately.contains(&sent.began_us))
+        let window = until.saturating_sub(RECENT_LEADER_WINDOW_US)..until;
+        parsed.acknowledged().any(|sent| sent.via == Some(node) && window.contains(&sent.began_us))
     };
-    let lone = case.faults.iter().filter(|blow| case.setup.acks == Acks::All && !blow.majority.is_empty());
-    let deposing =
-        Vec::from_iter(lone.filter(|blow| matches!(blow.nodes[..], [node] if was_leading(node, blow.began_us))));
-    findings.require("deduplicated retries", case.deduplicated_retries(), deposing.len().min(1));
-    findings.require_at_end(
-        "truncated probes",
-        case.truncated_probes(),
-        deposing.iter().any(|blow| !blow.minority.is_empty()).into(),
+    let lone_faults =
+        parsed.faults.iter().filter(|injected| parsed.setup.acks == Acks::All && !injected.majority.is_empty());
+    let deposing_faults = Vec::from_iter(
+        lone_faults.filter(|injected| matches!(injected.nodes[..], [node] if was_leading(node, injected.began_us))),
     );
+    findings.require("deduplicated retries", parsed.deduplicated_retries(), deposing_faults.len().min(1));
+    let was_leader_isolated = deposing_faults.iter().any(|injected| !injected.minority.is_empty());
+    findings.require_at_end("truncated probes", parsed.truncated_probes(), was_leader_isolated.into());
 }

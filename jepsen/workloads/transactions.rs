@@ -1,4 +1,5 @@
-//! Transactions that read and write three partitions, and then commit, abort, or lose their producer.
+//! The `transactions` workload: transactions read and write three partitions, and then commit, abort, or are abandoned
+//! by their producer.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,7 +32,7 @@ const STUCK_PARTITION: Anomaly = Anomaly {
     cause: AnomalyCause::Loss,
 };
 
-/// A partition once every transaction should have timed out.
+/// A partition's offsets at the end of a run, when every transaction should have ended or timed out.
 #[derive(Serialize, Deserialize)]
 struct FinalStableOffset {
     partition: String,
@@ -47,10 +48,13 @@ fn start(run: &Arc<Run>) {
     run.spawn_client(|run| {
         std::thread::scope(|scope| {
             let other = scope.spawn(|| run_transactions(run, "transactor-2"));
-            run_transactions(run, "transactor-1")
-                .and(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            let own_result = run_transactions(run, "transactor-1");
+            let other_result = other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            own_result.and(other_result)
         })?;
-        (0..TOPIC.partitions).for_each(|index| wait_for_open_transactions(run, index));
+        for index in 0..TOPIC.partitions {
+            wait_for_open_transactions(run, index);
+        }
         Ok(())
     });
     for node in run.setup.node_ids() {
@@ -58,26 +62,29 @@ fn start(run: &Arc<Run>) {
     }
 }
 
-/// A producer is replaced after any failure. Its successor either fences it, or takes another id and lets it time out.
+/// Runs transactions until the load ends, replacing the producer after any failure. Three times in four the new
+/// producer keeps the transactional id and so fences the old one. Otherwise the old transaction must time out.
 fn run_transactions(run: &Arc<Run>, name: &str) -> Result<()> {
     let mut reader = RecordingConsumer::new(run, name, &TOPIC, ReadMode::Assigned)?;
     reader.assign(0..TOPIC.partitions, Offset::Beginning)?;
-    for life in (1..).take_while(|_| run.is_under_load()) {
-        let client = format!("{name}.{life}");
+    for incarnation in (1..).take_while(|_| run.is_under_load()) {
+        let client = format!("{name}.{incarnation}");
         let mut config = producer::config(run, &client);
         config.set("acks", "all").set("enable.idempotence", "true").set("transaction.timeout.ms", TIMEOUT_MS);
-        config.set("transactional.id", format!("{name}.{}", life / 4));
+        config.set("transactional.id", format!("{name}.{}", incarnation / 4));
         let producer: BaseProducer<_> = config.create_with_context(SendRecorder(run.clone()))?;
-        let mut is_sound = with_retries(run, || producer.init_transactions(ATTEMPT_TIMEOUT)).is_ok();
-        while is_sound && run.is_under_load() && producer.begin_transaction().is_ok() {
-            let id = *reader.transaction.insert(run.next_value());
+        let mut is_usable = with_retries(run, || producer.init_transactions(ATTEMPT_TIMEOUT)).is_ok();
+        while is_usable && run.is_under_load() && producer.begin_transaction().is_ok() {
+            let id = run.next_value();
+            reader.transaction = Some(id);
+            // Write to every partition, and twice to one, so that the order within a transaction is tested too.
             for index in (0..TOPIC.partitions).chain(fastrand::choice(0..TOPIC.partitions)) {
                 let sent = producer::begin_send(run, &client, TOPIC.partition_name(index));
                 producer::send(&producer, Sent { transaction: Some(id), ..sent }, &TOPIC, index);
             }
             reader.poll();
             let outcome;
-            (outcome, is_sound) = end_transaction(run, &producer);
+            (outcome, is_usable) = end_transaction(run, &producer);
             run.history.record(&TransactionEnd { id, outcome });
         }
         producer::abandon(run, &producer)?;
@@ -85,21 +92,26 @@ fn run_transactions(run: &Arc<Run>, name: &str) -> Result<()> {
     Ok(())
 }
 
-/// Also says whether the producer goes on.
+/// Commits, aborts or abandons the open transaction, at random. Returns its outcome, and whether the producer can be
+/// used for another.
 fn end_transaction(run: &Run, producer: &BaseProducer<SendRecorder>) -> (OperationOutcome, bool) {
     let is_written = with_retries(run, || producer.flush(ATTEMPT_TIMEOUT)).is_ok();
-    match fastrand::u8(0..40) {
-        8.. if is_written => match with_retries(run, || producer.commit_transaction(ATTEMPT_TIMEOUT)) {
-            Ok(()) => (OperationOutcome::Ok, true),
-            Err(_) => (OperationOutcome::Unknown, false),
-        },
-        1.. if is_written => {
-            (OperationOutcome::Failed, with_retries(run, || producer.abort_transaction(ATTEMPT_TIMEOUT)).is_ok())
-        }
-        _ => (OperationOutcome::Failed, false),
+    // Of 40 transactions, 32 are committed, 7 are aborted, and 1 is abandoned.
+    let roll = fastrand::u8(0..40);
+    if !is_written || roll == 0 {
+        return (OperationOutcome::Failed, false);
+    }
+    if roll < 8 {
+        let is_aborted = with_retries(run, || producer.abort_transaction(ATTEMPT_TIMEOUT)).is_ok();
+        return (OperationOutcome::Failed, is_aborted);
+    }
+    match with_retries(run, || producer.commit_transaction(ATTEMPT_TIMEOUT)) {
+        Ok(()) => (OperationOutcome::Ok, true),
+        Err(_) => (OperationOutcome::Unknown, false),
     }
 }
 
+/// Calls `attempt` up to six times while it fails with a retriable error. Retries stop when the load ends.
 fn with_retries(run: &Run, attempt: impl Fn() -> KafkaResult<()>) -> KafkaResult<()> {
     for _ in (0..5).take_while(|_| run.is_under_load()) {
         match attempt() {
@@ -111,12 +123,16 @@ fn with_retries(run: &Run, attempt: impl Fn() -> KafkaResult<()>) -> KafkaResult
     attempt()
 }
 
+/// Waits for a partition's last stable offset to reach its high watermark, and records the last pair that was seen.
 fn wait_for_open_transactions(run: &Run, index: i32) {
-    let (partition, mut last) = (TOPIC.partition_name(index), None);
+    let partition = TOPIC.partition_name(index);
+    let mut last = None;
     wait_until(run.setup.recovery_timeout(), || {
         let Some(leader) = run.observed.lock().leader(&partition) else { return false };
         let mut probe = Probe::new(run, leader, &TOPIC);
-        last = probe.list_end_offset(index, true).zip(probe.list_end_offset(index, false)).or(last);
+        let stable_offset = probe.list_end_offset(index, true);
+        let high_watermark = probe.list_end_offset(index, false);
+        last = stable_offset.zip(high_watermark).or(last);
         last.is_some_and(|(stable, end)| stable == end)
     });
     if let Some((last_stable_offset, high_watermark)) = last {
@@ -124,13 +140,14 @@ fn wait_for_open_transactions(run: &Run, index: i32) {
     }
 }
 
-fn check(case: &ParsedHistory, findings: &mut Findings) -> Result<()> {
-    let (ended, stable) = (case.history.entries::<TransactionEnd>()?, case.history.entries::<FinalStableOffset>()?);
+fn check(parsed: &ParsedHistory, findings: &mut Findings) -> Result<()> {
+    let ended = parsed.history.entries::<TransactionEnd>()?;
+    let stable = parsed.history.entries::<FinalStableOffset>()?;
     let count = |outcome| ended.iter().filter(|transaction| transaction.outcome == outcome).count();
     findings.require("committed transactions", count(OperationOutcome::Ok), MIN_COMMITS);
     findings.require("aborted transactions", count(OperationOutcome::Failed), 1);
     findings.require_at_end("last stable offsets", stable.len(), TOPIC.partitions as usize);
-    for stuck in stable.iter().filter(|each| each.last_stable_offset < each.high_watermark) {
+    for stuck in stable.iter().filter(|offsets| offsets.last_stable_offset < offsets.high_watermark) {
         let FinalStableOffset { partition, last_stable_offset, high_watermark } = &**stuck;
         findings.add(
             &STUCK_PARTITION,

@@ -1,3 +1,5 @@
+//! Tests of the checks on availability, recovery and replicas, and of what makes a run inconclusive.
+
 use jepsen::checker::RunVerdict;
 use serde_json::{Value, json};
 
@@ -5,34 +7,34 @@ use crate::script::{Script, script, script_with};
 
 #[test]
 fn minority_acknowledgement() {
-    let cut = |via: i32, began: u64| {
+    let with_fault = |via: i32, began: u64| {
         let sent = script().written(1).with(json!({"via": via}));
         sent.fault("isolate", &[1]).with(json!({"minority": [1], "began_us": began}))
     };
-    cut(1, 0).assert_anomalies("minority-acknowledgement");
-    cut(2, 0).assert_legal();
-    // The send began just before the cut.
-    cut(1, script().written(1).now).assert_legal();
+    with_fault(1, 0).assert_anomalies("minority-acknowledgement");
+    with_fault(2, 0).assert_legal();
+    // The send began just before the node was isolated.
+    with_fault(1, script().written(1).now).assert_legal();
 }
 
 #[test]
 fn a_minority_that_holds_two_replicas_may_acknowledge() {
-    let cut = |minority: [i32; 2]| {
+    let with_fault = |minority: [i32; 2]| {
         let sent = script_with(json!({"nodes": 5})).written(1).with(json!({"via": 1}));
         sent.fault("split", &minority).with(json!({"minority": minority, "began_us": 0}))
     };
-    cut([1, 2]).assert_legal();
-    cut([1, 4]).assert_anomalies("minority-acknowledgement");
+    with_fault([1, 2]).assert_legal();
+    with_fault([1, 4]).assert_anomalies("minority-acknowledgement");
 }
 
 #[test]
 fn majority_stall() {
-    let cut =
+    let with_fault =
         |script: Script, majority: Value| script.fault("kill", &[1]).with(json!({"majority": majority, "began_us": 0}));
-    cut(script().unknown(1), json!([2, 3])).assert_anomalies("majority-stall");
-    cut(script().written(1).with(json!({"via": 1})), json!([2, 3])).assert_anomalies("majority-stall");
-    cut(script().written(1), json!([2, 3])).assert_legal();
-    cut(script_with(json!({"nodes": 5})).unknown(1), json!([3, 4, 5])).assert_legal();
+    with_fault(script().unknown(1), json!([2, 3])).assert_anomalies("majority-stall");
+    with_fault(script().written(1).with(json!({"via": 1})), json!([2, 3])).assert_anomalies("majority-stall");
+    with_fault(script().written(1), json!([2, 3])).assert_legal();
+    with_fault(script_with(json!({"nodes": 5})).unknown(1), json!([3, 4, 5])).assert_legal();
 }
 
 #[test]
@@ -61,7 +63,7 @@ fn divergent_replicas() {
     first.replica(2, &[(0, 7), (1, 8)]).assert_legal();
 }
 
-/// A whole run, with the first `from` in it changed.
+/// Returns the verdict on a complete, valid history in which the first occurrence of `from` is replaced by `to`.
 fn verdict_with_replacement(from: &str, to: &str) -> RunVerdict {
     let elected = json!({"of": "queue-0", "epoch": 1, "leader": 2});
     let run = script_with(json!({"faults": ["kill"]})).written(50).fault("kill", &[1]).add("leader", elected).settled();
@@ -93,16 +95,20 @@ fn a_run_is_valid_only_if_it_has_tested_something() {
 
 #[test]
 fn isolating_a_leader_must_bring_a_truncation_and_a_deduplicated_retry() {
-    let doubts = |script: Script| script.ends_with(&[(0, 1), (1, 2)]).check().1.inconclusive_reasons.join("\n");
-    let cut = |node: i32| {
+    let inconclusive_reasons =
+        |script: Script| script.ends_with(&[(0, 1), (1, 2)]).check().1.inconclusive_reasons.join("\n");
+    let with_fault = |node: i32| {
         let probed = script().written(1).with(json!({"via": 1})).acknowledged(1, 2);
         probed.fault("isolate", &[node]).with(json!({"minority": [node], "majority": [3 - node, 3]}))
     };
-    let repaired = cut(1).unknown(3).with(json!({"via": 1, "error": "RequestTimedOut"}));
+    let repaired = with_fault(1).unknown(3).with(json!({"via": 1, "error": "RequestTimedOut"}));
     let repaired = repaired.add("retry", json!({"via": 2, "partition": "queue-0", "value": 1, "offset": 0}));
     for wanted in ["truncated probes", "deduplicated retries"] {
-        assert!(doubts(cut(1)).contains(wanted));
-        assert!(!doubts(cut(2)).contains(wanted) && !doubts(repaired.clone()).contains(wanted));
+        assert!(inconclusive_reasons(with_fault(1)).contains(wanted));
+        assert!(
+            !inconclusive_reasons(with_fault(2)).contains(wanted)
+                && !inconclusive_reasons(repaired.clone()).contains(wanted)
+        );
     }
 }
 

@@ -1,3 +1,5 @@
+//! Tests of the checks of the `compaction` workload.
+
 use serde_json::json;
 
 use crate::script::{Script, script_with};
@@ -12,6 +14,7 @@ impl Script {
     }
 }
 
+/// A history in which key 7 has been set by update 1.
 fn set() -> Script {
     script_with(json!({"workloads": ["compaction"]})).update(1, false)
 }

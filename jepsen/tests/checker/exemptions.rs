@@ -1,9 +1,11 @@
+//! Tests of which anomalies are exempt under which settings and faults.
+
 use jepsen::checker::RunVerdict;
 use serde_json::{Value, json};
 
 use crate::script::{Script, script_with};
 
-/// A record is acknowledged, and is gone after the faults.
+/// A history in which a record is acknowledged, and is missing after the `faults`.
 fn loss(setup: Value, faults: impl Fn(Script) -> Script) -> Script {
     faults(script_with(setup).written(1)).settled().after_seconds(1).ends_with(&[])
 }

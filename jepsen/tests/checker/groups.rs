@@ -1,3 +1,5 @@
+//! Tests of the checks of the `groups` workload.
+
 use serde_json::json;
 
 use crate::script::{Script, script_with};

@@ -1,4 +1,4 @@
-//! For each anomaly, a constructed history that has it, and a legal one that looks much the same.
+//! Tests of the checker. For each anomaly there is a constructed history that has it, and a similar one that is legal.
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 

@@ -1,3 +1,5 @@
+//! Tests of the checks on single records: loss, duplication, order and stale offsets.
+
 use serde_json::json;
 
 use crate::script::script;
@@ -56,7 +58,8 @@ fn phantom() {
 
 #[test]
 fn poll_skip() {
-    let (written, all) = (script().written(3), [(0, 1), (1, 2), (2, 3)]);
+    let written = script().written(3);
+    let all = [(0, 1), (1, 2), (2, 3)];
     written.clone().poll(&[(0, 1)]).poll(&[(2, 3)]).ends_with(&all).assert_anomalies("poll-skip");
     written.clone().poll(&[(0, 1), (2, 3)]).ends_with(&all).assert_anomalies("int-poll-skip");
     written.poll(&[(0, 1)]).poll(&[(2, 3)]).by("reader.2").ends_with(&all).assert_legal();

@@ -1,16 +1,17 @@
-//! Constructed histories. Each line comes a millisecond after the one before.
+//! A builder for the histories that the tests check. Each line comes a millisecond after the one before.
 
 use jepsen::checker::{CheckResult, ParsedHistory, RunVerdict, check_history};
 use jepsen::history::History;
 use serde_json::{Value, json};
 
+/// A history under construction.
 #[derive(Clone)]
 pub struct Script {
     lines: Vec<Value>,
     pub now: u64,
 }
 
-/// Three nodes of Floodmark with the partition `queue-0`, unless `changes` to the setup say otherwise.
+/// Starts a history of three Floodmark nodes with the partition `queue-0`. `changes` overrides keys of its setup line.
 pub fn script_with(changes: Value) -> Script {
     let setup = json!({
         "system": "floodmark", "nodes": 3, "replicas": 3, "seconds": 1, "seed": 0, "faults": [], "targets": ["any"],
@@ -26,14 +27,14 @@ pub fn script() -> Script {
 }
 
 impl Script {
-    /// The event has begun just before it ends.
+    /// Appends a line for an operation that began one microsecond before it ended.
     pub fn add(mut self, kind: &str, fields: Value) -> Self {
         self.now += 1000;
         self.lines.push(json!({"at_us": self.now, "kind": kind, "began_us": self.now - 1}));
         self.with(fields)
     }
 
-    /// Changes the last line.
+    /// Adds or overrides keys of the last line.
     pub fn with(mut self, fields: Value) -> Self {
         let last = self.lines.last_mut().unwrap().as_object_mut().unwrap();
         last.extend(fields.as_object().unwrap().clone());
@@ -44,6 +45,7 @@ impl Script {
         Self { now: self.now + seconds * 1_000_000, ..self }
     }
 
+    /// Appends a send of unknown outcome.
     pub fn unknown(self, value: u64) -> Self {
         self.add("send", json!({"client": "writer", "partition": "queue-0", "value": value, "outcome": "unknown"}))
     }
@@ -52,7 +54,7 @@ impl Script {
         self.unknown(value).with(json!({"outcome": "ok", "offset": offset}))
     }
 
-    /// The values 1 to `count`, from offset 0.
+    /// Appends acknowledged sends of the values 1 to `count`, starting at offset 0.
     pub fn written(self, count: u64) -> Self {
         (1..=count).fold(self, |script, value| script.acknowledged(value as i64 - 1, value))
     }
@@ -61,11 +63,12 @@ impl Script {
         self.add("poll", json!({"client": "reader", "reading": "assigned", "partition": "queue-0", "records": records}))
     }
 
+    /// Sets the client of the last line.
     pub fn by(self, client: &str) -> Self {
         self.with(json!({"client": client}))
     }
 
-    /// A fault that has only just begun, and is over.
+    /// Appends a fault that began just before it ended.
     pub fn fault(self, fault: &str, nodes: &[i32]) -> Self {
         let fields = json!({"fault": fault, "target": "any", "nodes": nodes, "hits": 1, "ended_us": self.now + 1000});
         self.add("fault", fields)
@@ -75,7 +78,7 @@ impl Script {
         self.add("settled", json!({}))
     }
 
-    /// The final reading, and the end of the run.
+    /// Appends the final read and the end of the run.
     pub fn ends_with(self, records: &[(i64, u64)]) -> Self {
         self.poll(records).by("final").with(json!({"reading": "final"})).add("end", json!({}))
     }
@@ -89,16 +92,17 @@ impl Script {
     }
 
     pub fn check(&self) -> (ParsedHistory, CheckResult) {
-        let case = ParsedHistory::new(History::parse(&self.text()).unwrap()).unwrap();
-        let judgement = check_history(&case).unwrap();
-        (case, judgement)
+        let parsed = ParsedHistory::new(History::parse(&self.text()).unwrap()).unwrap();
+        let result = check_history(&parsed).unwrap();
+        (parsed, result)
     }
 
     pub fn verdict(&self) -> RunVerdict {
         self.check().1.verdict
     }
 
-    /// Exactly these, in the order of their names. One that is excused is in brackets, after the others.
+    /// Asserts that the checker finds exactly the `expected` anomalies, listed in the order of their names. Exempt ones
+    /// are in parentheses, after the others.
     #[track_caller]
     pub fn assert_anomalies(&self, expected: &str) {
         let names = self.check().1.anomalies.into_iter().map(|found| match found.exemption {

@@ -1,3 +1,5 @@
+//! Tests of the checks of the `topics` workload.
+
 use serde_json::{Value, json};
 
 use crate::script::{Script, script_with};
@@ -89,10 +91,10 @@ fn metadata_regression() {
 
 #[test]
 fn no_minority_creates_a_topic() {
-    let asked = |outcome| {
+    let create_on_isolated_node = |outcome| {
         let changed = topics().create(outcome).with(json!({"via": 1}));
         changed.fault("isolate", &[1]).with(json!({"minority": [1], "began_us": 0}))
     };
-    asked("ok").assert_anomalies("minority-acknowledgement");
-    asked("unknown").assert_legal();
+    create_on_isolated_node("ok").assert_anomalies("minority-acknowledgement");
+    create_on_isolated_node("unknown").assert_legal();
 }

@@ -1,3 +1,5 @@
+//! Tests of the checks on transactions.
+
 use serde_json::json;
 
 use crate::script::{Script, script};

@@ -1,4 +1,5 @@
-//! The replies to the changes of a topic, and all that the nodes show of it, must fit one history.
+//! The checks of the `topics` workload: the responses to the changes of a topic, and all that the nodes showed of it,
+//! must fit one history.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,6 +11,7 @@ use crate::checker::{Anomaly, AnomalyCause, Findings, MINORITY_ACKNOWLEDGEMENT, 
 use crate::history::{HistoryEntry, LineNumber, OperationOutcome};
 
 const MIN_CHANGES: usize = 5;
+/// The most changes of one topic with an unknown outcome. The search for an order is exponential in their number.
 const MAX_UNKNOWN_OUTCOMES: usize = 12;
 
 const LOST_CHANGE: Anomaly = Anomaly {
@@ -28,25 +30,28 @@ const REGRESSION: Anomaly = Anomaly {
     cause: AnomalyCause::Bug,
 };
 
-pub fn check(case: &ParsedHistory, findings: &mut Findings) -> Result<()> {
-    let (changes, shown) = (case.history.entries::<TopicChangeAttempt>()?, case.history.entries::<TopicShown>()?);
-    let ends = case.history.entries::<TopicsShownAtEnd>()?;
-    let acknowledged: Vec<_> = changes.iter().filter(|changed| changed.outcome == OperationOutcome::Ok).collect();
+pub fn check(parsed: &ParsedHistory, findings: &mut Findings) -> Result<()> {
+    let changes = parsed.history.entries::<TopicChangeAttempt>()?;
+    let shown = parsed.history.entries::<TopicShown>()?;
+    let ends = parsed.history.entries::<TopicsShownAtEnd>()?;
+    let acknowledged: Vec<_> = changes.iter().filter(|attempt| attempt.outcome == OperationOutcome::Ok).collect();
     findings.require("acknowledged changes of topics", acknowledged.len(), MIN_CHANGES);
-    findings.require_at_end("nodes that listed their topics at the end", ends.len(), case.setup.nodes);
-    for (changed, via) in acknowledged.iter().filter_map(|changed| Some((changed, changed.via?))) {
-        if let Some(blow) = case.isolations_during(via, changed.began_us, changed.at).next() {
-            let text = format!("node {via} changed the topic {} without a quorum", changed.topic);
-            findings.add(&MINORITY_ACKNOWLEDGEMENT, text, [changed.line, blow.line]);
+    findings.require_at_end("nodes that listed their topics at the end", ends.len(), parsed.setup.nodes);
+    for (attempt, via) in acknowledged.iter().filter_map(|attempt| Some((attempt, attempt.via?))) {
+        if let Some(injected) = parsed.isolations_during(via, attempt.began_us, attempt.at).next() {
+            let text = format!("node {via} changed the topic {} without a quorum", attempt.topic);
+            findings.add(&MINORITY_ACKNOWLEDGEMENT, text, [attempt.line, injected.line]);
         }
     }
-    let names = (changes.iter().map(|changed| &changed.topic)).chain(shown.iter().map(|shown| &shown.topic));
+    let names = (changes.iter().map(|attempt| &attempt.topic)).chain(shown.iter().map(|shown| &shown.topic));
     for name in BTreeSet::from_iter(names.chain(ends.iter().flat_map(|end| end.topics.keys()))) {
-        let changes = Vec::from_iter(changes.iter().filter(|changed| changed.topic == *name));
+        let changes = Vec::from_iter(changes.iter().filter(|attempt| attempt.topic == *name));
         let shown = Vec::from_iter(shown.iter().filter(|shown| shown.topic == *name));
         check_changes(name, &changes, ends.first(), findings)?;
         check_agreement(name, &shown, findings);
-        ends.first().inspect(|end| check_shown_states_were_requested(name, &changes, &shown, end, findings));
+        if let Some(end) = ends.first() {
+            check_shown_states_were_requested(name, &changes, &shown, end, findings);
+        }
         if let Some(other) = ends.iter().find(|other| other.topics.get(name) != ends[0].topics.get(name)) {
             let text = format!("nodes {} and {} still differ on {name} at the end", ends[0].node, other.node);
             findings.add(&FORK, text, [ends[0].line, other.line]);
@@ -55,11 +60,13 @@ pub fn check(case: &ParsedHistory, findings: &mut Findings) -> Result<()> {
     Ok(())
 }
 
-/// How a topic might be: its number of partitions, and the changes, by place, that may yet take effect.
+/// A state that a topic might be in: its partition count (`None` if it does not exist), and the indexes of the changes
+/// of unknown outcome that may still take effect.
 type PossibleState = (Option<usize>, BTreeSet<usize>);
 
 impl TopicChange {
-    /// `None` if it would be refused.
+    /// Returns the partition count after this change, which is `Some(None)` after a deletion. Returns `None` if the
+    /// broker would refuse the change.
     fn apply(self, partitions: Option<usize>) -> Option<Option<usize>> {
         match (self, partitions) {
             (Self::Create(count), None) => Some(Some(count)),
@@ -70,29 +77,34 @@ impl TopicChange {
     }
 }
 
+/// Replays the changes of one topic, tracking every state that it might be in. It is an anomaly if no state is left, or
+/// if none matches the topic at the `end`.
 fn check_changes(
     name: &str,
     changes: &[&HistoryEntry<TopicChangeAttempt>],
     end: Option<&HistoryEntry<TopicsShownAtEnd>>,
     findings: &mut Findings,
 ) -> Result<()> {
-    let unknown = changes.iter().filter(|changed| changed.outcome == OperationOutcome::Unknown).count();
+    let unknown = changes.iter().filter(|attempt| attempt.outcome == OperationOutcome::Unknown).count();
     anyhow::ensure!(
         unknown <= MAX_UNKNOWN_OUTCOMES,
         "{unknown} changes of {name} have no known outcome, which are too many to put in order"
     );
     let mut possible = BTreeSet::from([(None, BTreeSet::new())]);
-    for (place, changed) in changes.iter().enumerate() {
-        let step = |(partitions, mut pending): PossibleState| match changed.outcome {
-            OperationOutcome::Ok => Some((changed.change.apply(partitions)?, pending)),
+    for (index, attempt) in changes.iter().enumerate() {
+        let step = |(partitions, mut pending): PossibleState| match attempt.outcome {
+            OperationOutcome::Ok => Some((attempt.change.apply(partitions)?, pending)),
             OperationOutcome::Failed => Some((partitions, pending)),
-            OperationOutcome::Unknown => pending.insert(place).then_some((partitions, pending)),
+            OperationOutcome::Unknown => {
+                pending.insert(index);
+                Some((partitions, pending))
+            }
         };
         possible = with_late_effects(possible.into_iter().filter_map(step).collect(), changes);
-        possible.retain(|(partitions, _)| changed.exists.is_none_or(|exists| exists == partitions.is_some()));
+        possible.retain(|(partitions, _)| attempt.exists.is_none_or(|exists| exists == partitions.is_some()));
         if possible.is_empty() {
-            let text = format!("the reply to {:?} of {name} contradicts those before it", changed.change);
-            findings.add(&LOST_CHANGE, text, changes[..=place].iter().map(|changed| changed.line));
+            let text = format!("the reply to {:?} of {name} contradicts those before it", attempt.change);
+            findings.add(&LOST_CHANGE, text, changes[..=index].iter().map(|attempt| attempt.line));
             return Ok(());
         }
         possible = with_late_effects(possible, changes);
@@ -102,31 +114,38 @@ fn check_changes(
     if possible.iter().all(|(partitions, _)| *partitions != found) {
         let text =
             found.map_or(format!("{name} is gone at the end"), |count| format!("{name} ends with {count} partitions"));
-        findings.add(&LOST_CHANGE, text, changes.iter().map(|changed| changed.line).chain([end.line]));
+        findings.add(&LOST_CHANGE, text, changes.iter().map(|attempt| attempt.line).chain([end.line]));
     }
     Ok(())
 }
 
+/// Adds every state that can be reached from `possible` when pending changes take effect, in any order.
 fn with_late_effects(
     mut possible: BTreeSet<PossibleState>,
     changes: &[&HistoryEntry<TopicChangeAttempt>],
 ) -> BTreeSet<PossibleState> {
-    let mut due = Vec::from_iter(possible.clone());
-    while let Some((partitions, pending)) = due.pop() {
-        let after =
-            |place: &usize| Some((changes[*place].change.apply(partitions)?, &pending - &BTreeSet::from([*place])));
-        due.extend(pending.iter().filter_map(after).filter(|next| possible.insert(next.clone())));
+    let mut unexplored = Vec::from_iter(possible.clone());
+    while let Some((partitions, pending)) = unexplored.pop() {
+        for &index in &pending {
+            let Some(partitions_after) = changes[index].change.apply(partitions) else { continue };
+            let next = (partitions_after, &pending - &BTreeSet::from([index]));
+            if possible.insert(next.clone()) {
+                unexplored.push(next);
+            }
+        }
     }
     possible
 }
 
-/// Each node may lag and skip, but all must follow one history.
+/// Compares what the nodes showed of one topic. A node may lag and skip states, but all must follow one history.
 fn check_agreement(name: &str, shown: &[&HistoryEntry<TopicShown>], findings: &mut Findings) {
+    // Pairs of topic ids that one node showed in this order under the same name, with the node and the evidence.
     let mut successions = BTreeMap::<(&str, &str), (Node, [LineNumber; 2])>::new();
-    let states = || shown.iter().enumerate().filter_map(|(place, shown)| Some((place, shown, shown.state.as_ref()?)));
-    for (place, later, new) in states() {
-        for (earlier_place, earlier, old) in states().take_while(|(earlier, ..)| *earlier < place) {
-            let (node, lines) = (later.node, [earlier.line, later.line]);
+    let states = || shown.iter().enumerate().filter_map(|(index, shown)| Some((index, shown, shown.state.as_ref()?)));
+    for (index, later, new) in states() {
+        for (earlier_index, earlier, old) in states().take_while(|(earlier, ..)| *earlier < index) {
+            let node = later.node;
+            let lines = [earlier.line, later.line];
             let is_gone = |between: &&HistoryEntry<TopicShown>| {
                 between.node == node && between.state.as_ref().is_none_or(|state| state.id != old.id)
             };
@@ -136,20 +155,21 @@ fn check_agreement(name: &str, shown: &[&HistoryEntry<TopicShown>], findings: &m
                 continue;
             } else if old.id != new.id {
                 successions.insert((&old.id, &new.id), (node, lines));
-            } else if old.replicas.len() > new.replicas.len() || shown[earlier_place..place].iter().any(is_gone) {
+            } else if old.replicas.len() > new.replicas.len() || shown[earlier_index..index].iter().any(is_gone) {
                 findings.add(&REGRESSION, format!("node {node} went back to an earlier state of {name}"), lines);
             }
         }
     }
     for (&(first, second), (node, lines)) in successions.iter().filter(|((first, second), _)| first < second) {
-        if let Some((other, more)) = successions.get(&(second, first)).filter(|(other, _)| other != node) {
+        if let Some((other, other_lines)) = successions.get(&(second, first)).filter(|(other, _)| other != node) {
             let text = format!("nodes {node} and {other} saw two topics named {name} in opposite orders");
-            findings.add(&FORK, text, lines.iter().chain(more).copied());
+            findings.add(&FORK, text, lines.iter().chain(other_lines).copied());
         }
     }
 }
 
-/// What any node has shown is committed, so it must have been asked for, and can be undone only by a deletion.
+/// Whatever a node has shown is committed. So each topic id needs a creation, each id that is gone at the `end` needs a
+/// deletion, and no topic may have shrunk.
 fn check_shown_states_were_requested(
     name: &str,
     changes: &[&HistoryEntry<TopicChangeAttempt>],
@@ -157,23 +177,30 @@ fn check_shown_states_were_requested(
     end: &HistoryEntry<TopicsShownAtEnd>,
     findings: &mut Findings,
 ) {
-    let attempts = |is_meant: fn(TopicChange) -> bool| {
-        changes.iter().filter(|changed| changed.outcome != OperationOutcome::Failed && is_meant(changed.change)).count()
+    let attempts = |is_counted: fn(TopicChange) -> bool| {
+        changes
+            .iter()
+            .filter(|attempt| attempt.outcome != OperationOutcome::Failed && is_counted(attempt.change))
+            .count()
     };
-    let mut lives = BTreeMap::new();
-    lives.extend(shown.iter().filter_map(|shown| shown.state.as_ref().map(|state| (&state.id, shown.line))));
-    let gone = lives.keys().filter(|id| end.topics.get(name).is_none_or(|last| last.id != ***id)).count();
-    if lives.len() > attempts(|change| matches!(change, TopicChange::Create(_))) {
+    let mut shown_ids = BTreeMap::new();
+    for entry in shown {
+        if let Some(state) = &entry.state {
+            shown_ids.insert(&state.id, entry.line);
+        }
+    }
+    let gone = shown_ids.keys().filter(|id| end.topics.get(name).is_none_or(|last| last.id != ***id)).count();
+    if shown_ids.len() > attempts(|change| matches!(change, TopicChange::Create(_))) {
         findings.add(
             &LOST_CHANGE,
             format!("{name} was shown with more ids than it was ever created"),
-            lives.into_values(),
+            shown_ids.into_values(),
         );
     } else if gone > attempts(|change| matches!(change, TopicChange::Delete)) {
         findings.add(
             &LOST_CHANGE,
             format!("{name} was shown, and is gone without a deletion"),
-            lives.into_values().chain([end.line]),
+            shown_ids.into_values().chain([end.line]),
         );
     }
     let has_shrunk = |shown: &&&HistoryEntry<TopicShown>| {
