@@ -1,4 +1,5 @@
-//! A cluster of simulated machines: starting and stopping its nodes, and looking at them.
+//! A cluster of simulated machines: configuring, starting and stopping its nodes, inspecting their state, and creating
+//! clients. The methods that inject faults are in `faults.rs`.
 
 use std::collections::BTreeMap;
 use std::future::pending;
@@ -27,34 +28,44 @@ use crate::{EventCounts, Traffic, World};
 
 pub const BROKER_PORT: u16 = 9092;
 pub const CONTROLLER_PORT: u16 = 9093;
+/// Every node's log directory, unless a test overrides `log.dirs`.
 pub(crate) const DATA_DIRECTORY: &str = "/data";
-/// For a node that is given two.
+/// The second log directory of a node that is given two.
 pub const SECOND_DIRECTORY: &str = "/more";
+/// How long [`eventually`] waits, and how long clients retry, in simulated time.
 const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Node `n` runs on the host `n<n>`. Up to the first three are voters, and any others are brokers alone.
+/// A simulated cluster. Node ids start at 1, and node 1 runs on the host `n1`, node 2 on `n2`, and so on. By default
+/// nodes 1 to 3 are both voters and brokers, and any others are brokers only.
 pub struct Cluster {
     pub world: Arc<World>,
-    /// The machine that clients run on. No fault cuts it off.
+    /// The machine that clients run on. No fault isolates it.
     pub client_host: Host,
     pub(crate) network: Arc<SimNetwork>,
     pub(crate) checker: Arc<InvariantChecker>,
     pub(crate) nodes: BTreeMap<i32, SimNode>,
 }
 
+/// One machine of the cluster, with the configuration of the node that runs on it.
 pub(crate) struct SimNode {
+    /// The content of the node's properties file, which is read at each start.
     properties: Properties,
+    /// The highest format level that the installed release understands.
     newest_format: FormatLevel,
     pub computer: Arc<Computer>,
     pub disk: Arc<SimDisk>,
-    /// Its next recovery may cut committed records.
+    /// Whether a fault has damaged the node's files, so that any later log recovery may truncate committed records.
     pub has_damaged_files: bool,
+    /// The node's process, or `None` while the node is stopped.
     pub incarnation: Option<RunningNode>,
 }
 
+/// The handles to a node's running process.
 pub(crate) struct RunningNode {
     pub process: Arc<Process>,
+    /// Dropping this sender asks the node to shut down, as SIGTERM does.
     stop: oneshot::Sender<()>,
+    /// Completes when the node exits, with its error message if it failed.
     exit: Task<Result<(), String>>,
 }
 
@@ -63,14 +74,14 @@ pub(crate) fn host_name(id: i32) -> String {
 }
 
 impl Cluster {
-    /// Machines that are set up and not yet started.
+    /// Sets up `size` nodes without starting them. `overrides` is added to every node's properties.
     pub fn new(world: &Arc<World>, size: i32, overrides: &[(&str, &str)]) -> Self {
         let voters: Vec<_> = (1..=size.min(3)).map(|id| format!("{id}@{}:{CONTROLLER_PORT}", host_name(id))).collect();
-        let node = |id: i32| {
-            let controller = if id <= 3 { format!(",CONTROLLER://:{CONTROLLER_PORT}") } else { String::new() };
+        let new_node = |id: i32| {
+            let controller_listener = if id <= 3 { format!(",CONTROLLER://:{CONTROLLER_PORT}") } else { String::new() };
             let settings = [
                 ("node.id", id.to_string()),
-                ("listeners", format!("PLAINTEXT://:{BROKER_PORT}{controller}")),
+                ("listeners", format!("PLAINTEXT://:{BROKER_PORT}{controller_listener}")),
                 ("controller.quorum.voters", voters.join(",")),
                 ("log.dirs", DATA_DIRECTORY.to_owned()),
                 ("default.replication.factor", voters.len().to_string()),
@@ -81,100 +92,107 @@ impl Cluster {
                 ("min.insync.replicas", "2".to_owned()),
             ];
             let mut properties = Properties::default();
-            settings
-                .iter()
-                .map(|(key, value)| (*key, value.as_str()))
-                .chain(overrides.iter().copied())
-                .for_each(|(key, value)| properties.set(key, value, "test"));
-            let (computer, disk) = (Computer::new(&host_name(id)), SimDisk::new(world));
-            (
-                id,
-                SimNode {
-                    properties,
-                    newest_format: FormatLevel::NEWEST,
-                    computer,
-                    disk,
-                    has_damaged_files: false,
-                    incarnation: None,
-                },
-            )
+            for (key, value) in &settings {
+                properties.set(key, value, "test");
+            }
+            for (key, value) in overrides {
+                properties.set(key, value, "test");
+            }
+            let node = SimNode {
+                properties,
+                newest_format: FormatLevel::NEWEST,
+                computer: Computer::new(&host_name(id)),
+                disk: SimDisk::new(world),
+                has_damaged_files: false,
+                incarnation: None,
+            };
+            (id, node)
         };
-        let (network, checker) = (SimNetwork::new(world), InvariantChecker::new(world));
+        let network = SimNetwork::new(world);
+        let checker = InvariantChecker::new(world);
         let client_disk = SimDisk::new(world);
         let client = Process::new(world, &Computer::new("client"), &client_disk, &checker);
         let client_host = Host::new(client_disk, network.interface("client"), client);
         let cluster =
-            Self { world: world.clone(), client_host, network, checker, nodes: (1..=size).map(node).collect() };
+            Self { world: world.clone(), client_host, network, checker, nodes: (1..=size).map(new_node).collect() };
         cluster.register_disks_with_checker();
         cluster
     }
 
-    /// A cluster in which every node knows that every node is serving.
+    /// Sets up a cluster as [`Self::new`] does, starts every node, and waits until all are active.
     pub async fn started(world: &Arc<World>, size: i32, overrides: &[(&str, &str)]) -> Self {
         let mut cluster = Self::new(world, size, overrides);
-        (1..=size).for_each(|id| cluster.start(id));
+        cluster.start_each(1..=size);
         cluster.wait_until_all_active().await;
         cluster
     }
 
+    /// Waits until every node's Metadata response lists every node as a broker.
     pub async fn wait_until_all_active(&self) {
         for &id in self.nodes.keys() {
             let client = self.client_via(&[id]);
             let sees_all = async || {
-                client.fetch_metadata(Some(&[]), false).await.ok().filter(|seen| seen.brokers.len() == self.nodes.len())
+                client
+                    .fetch_metadata(Some(&[]), false)
+                    .await
+                    .ok()
+                    .filter(|metadata| metadata.brokers.len() == self.nodes.len())
             };
             eventually("every broker is active", sees_all).await;
         }
     }
 
+    /// Sets a key in one node's properties file. It takes effect at that node's next start.
     pub fn set_property(&mut self, id: i32, key: &str, value: &str) {
         self.node_mut(id).properties.set(key, value, "test");
     }
 
-    /// Takes a setting out of every node's file, from that node's next start.
+    /// Removes a key from every node's properties file. It takes effect at each node's next start.
     pub fn unset_property(&mut self, key: &str) {
         for node in self.nodes.values_mut() {
-            let mut kept = Properties::default();
+            let mut remaining = Properties::default();
             for property in node.properties.iter().filter(|property| property.key != key) {
-                kept.set(&property.key, &property.value, &property.origin);
+                remaining.set(&property.key, &property.value, &property.origin);
             }
-            node.properties = kept;
+            node.properties = remaining;
         }
     }
 
-    /// Makes one of the nodes beyond the third a controller too, which joins as an observer.
+    /// Adds the controller role to a node with an id above 3, which then joins the quorum as an observer.
     pub fn give_controller_role(&mut self, id: i32) {
-        let founders = Vec::from_iter((1..=3).map(|id| format!("{}:{CONTROLLER_PORT}", host_name(id))));
+        let initial_voters = Vec::from_iter((1..=3).map(|id| format!("{}:{CONTROLLER_PORT}", host_name(id))));
         self.set_property(id, "listeners", &format!("PLAINTEXT://:{BROKER_PORT},CONTROLLER://:{CONTROLLER_PORT}"));
         self.set_property(id, "controller.quorum.voters", "");
-        self.set_property(id, "controller.quorum.bootstrap.servers", &founders.join(","));
+        self.set_property(id, "controller.quorum.bootstrap.servers", &initial_voters.join(","));
     }
 
-    /// Takes the broker role from one of the first three nodes.
+    /// Removes the broker role from one of nodes 1 to 3.
     pub fn make_dedicated_controller(&mut self, id: i32) {
         self.set_property(id, "process.roles", "controller");
         self.set_property(id, "listeners", &format!("CONTROLLER://:{CONTROLLER_PORT}"));
     }
 
-    /// From its next start, the node is of a release that understands format levels up to this one.
+    /// Simulates an upgrade or downgrade: from its next start, the node understands format levels up to
+    /// `newest_format`.
     pub fn install_release(&mut self, id: i32, newest_format: i16) {
         self.node_mut(id).newest_format = FormatLevel(newest_format);
     }
 
-    /// Saves a voter's metadata to `file` on the disk of node `to`.
+    /// Saves a backup of the metadata of voter `id` to `file` on the disk of node `to`.
     pub fn back_up_metadata(&self, id: i32, to: i32, file: &str) {
-        MetadataBackup::read(&*self.disk(id), Path::new(DATA_DIRECTORY))
-            .unwrap()
-            .save(&*self.disk(to), Path::new(file))
-            .unwrap();
+        let backup = MetadataBackup::read(&*self.disk(id), Path::new(DATA_DIRECTORY)).unwrap();
+        backup.save(&*self.disk(to), Path::new(file)).unwrap();
     }
 
-    /// Makes a stopped node the only voter.
+    /// Runs `floodmark quorum restore` on a stopped node, which makes it the only voter of a new quorum. The metadata
+    /// comes from the backup in `file`, or without one from the node's own files.
     pub fn restore_quorum(&self, id: i32, file: Option<&str>) -> Result<(), String> {
-        let (node, network) = (&self.nodes[&id], self.network.interface(&host_name(id)));
+        let node = &self.nodes[&id];
+        let network = self.network.interface(&host_name(id));
         let process = Process::new(&self.world, &node.computer, &node.disk, &self.checker);
         let host = Host::new(node.disk.clone(), network, process);
-        restore(&host, &NodeConfig::new(&node.properties).unwrap(), file.map(Path::new), &node.disk.store_opener())
+        let config = NodeConfig::new(&node.properties).unwrap();
+        restore(&host, &config, file.map(Path::new), &node.disk.store_opener())
             .map(drop)
             .map_err(|error| error.to_string())
     }
@@ -183,12 +201,23 @@ impl Cluster {
         self.nodes.keys().copied().collect()
     }
 
+    /// Whether the node has been started and the test has not stopped it since. It may have exited by itself.
     pub fn is_running(&self, id: i32) -> bool {
         self.nodes[&id].incarnation.is_some()
     }
 
+    /// Starts each of these nodes, in order.
+    pub fn start_each(&mut self, ids: impl IntoIterator<Item = i32>) {
+        for id in ids {
+            self.start(id);
+        }
+    }
+
+    /// Starts a stopped node, and powers its machine on if that is off. Does not wait for the node to become active.
     pub fn start(&mut self, id: i32) {
-        if self.network.faults.send_if_modified(|faults| faults.powered_off.remove(&host_name(id))) {
+        let was_powered_off = self.network.faults.send_if_modified(|faults| faults.powered_off.remove(&host_name(id)));
+        if was_powered_off {
+            // A machine that has rebooted knows none of its old connections.
             self.reset_connections(id);
         }
         if self.nodes[&id].has_damaged_files {
@@ -199,52 +228,50 @@ impl Cluster {
         let node = self.node_mut(id);
         let host = Host::new(node.disk.clone(), network, process.clone());
         let config = NodeConfig::new(&node.properties).unwrap();
-        let (options, (stop, stopped)) = (
-            NodeOptions {
-                newest_format: node.newest_format,
-                ..NodeOptions::new(host.clone(), config, node.disk.store_opener())
-            },
-            oneshot::channel(),
-        );
+        let options = NodeOptions {
+            newest_format: node.newest_format,
+            ..NodeOptions::new(host.clone(), config, node.disk.store_opener())
+        };
+        let (stop, stopped) = oneshot::channel();
         let exit = host.spawn(async {
-            let run = async { floodmark_broker::Node::new(options)?.run(drop, async { drop(stopped.await) }).await };
+            // The channel closes without a message, so its error is the signal to stop.
+            let stop_signal = async { drop(stopped.await) };
+            let run = async { floodmark_broker::Node::new(options)?.run(drop, stop_signal).await };
             run.await.map_err(|error| error.to_string())
         });
-        assert!(
-            node.incarnation.replace(RunningNode { process, stop, exit }).is_none(),
-            "node {id} is running already"
-        );
+        let previous = node.incarnation.replace(RunningNode { process, stop, exit });
+        assert!(previous.is_none(), "node {id} is running already");
     }
 
-    /// As SIGTERM does.
+    /// Shuts a node down cleanly, as SIGTERM does, and waits for it to exit. A paused node is resumed first.
     pub async fn stop(&mut self, id: i32) {
         self.resume(id);
         self.stop_without_resuming(id).await;
     }
 
-    /// Sends SIGTERM, and leaves stuck whatever is stuck.
+    /// Sends SIGTERM without resuming the node's paused threads, and waits for it to exit.
     pub async fn stop_without_resuming(&mut self, id: i32) {
         self.terminate(id, pending()).await;
     }
 
-    /// As a service manager does: SIGTERM, and kill -9 if the node still runs after `limit`.
+    /// Stops a node as a service manager does: with SIGTERM, and with kill -9 if it still runs after `limit`.
     pub async fn stop_within(&mut self, id: i32, limit: Duration) {
         self.resume(id);
         self.terminate(id, sleep(limit)).await;
     }
 
-    async fn terminate(&mut self, id: i32, time_to_kill: impl Future<Output = ()>) {
+    async fn terminate(&mut self, id: i32, kill_deadline: impl Future<Output = ()>) {
         let RunningNode { process, stop, exit } = self.node_mut(id).incarnation.take().unwrap();
         drop(stop);
         tokio::select! {
             biased;
-            outcome = exit => assert_eq!(outcome, Ok(()), "node {id}"),
-            () = time_to_kill => tracing::info!("node {id} has not stopped in time, and is killed"),
+            outcome = exit => assert_eq!(outcome, Ok(()), "node {id} exited with an error"),
+            () = kill_deadline => tracing::info!("node {id} has not stopped in time, and is killed"),
         }
         process.kill().await;
     }
 
-    /// As kill -9 does: the page cache survives, and the kernel closes the sockets.
+    /// Kills a node as kill -9 does: the page cache survives, and the kernel closes the sockets.
     pub async fn kill(&mut self, id: i32) {
         let RunningNode { process, stop: _never_sent, exit } = self.node_mut(id).incarnation.take().unwrap();
         if exit.is_finished() {
@@ -254,10 +281,10 @@ impl Cluster {
     }
 
     pub fn has_stopped_by_itself(&self, id: i32) -> bool {
-        self.nodes[&id].incarnation.as_ref().is_some_and(|life| life.exit.is_finished())
+        self.nodes[&id].incarnation.as_ref().is_some_and(|running| running.exit.is_finished())
     }
 
-    /// Waits for a node to stop by itself, and returns why.
+    /// Waits for a node to exit with an error by itself, and returns the error message.
     pub async fn wait_for_failure(&mut self, id: i32) -> String {
         let RunningNode { process, stop: _never_sent, exit } = self.node_mut(id).incarnation.take().unwrap();
         let reason = exit.await.unwrap_err();
@@ -265,16 +292,17 @@ impl Cluster {
         reason
     }
 
-    /// The newest metadata that any node has.
+    /// The newest metadata image that any node has applied.
     pub fn image(&self) -> Arc<MetadataImage> {
         self.checker.state.lock().image.clone()
     }
 
+    /// How many elections, truncations and other events the run has had so far.
     pub fn counts(&self) -> EventCounts {
         self.checker.state.lock().counts
     }
 
-    /// What has been sent, either way, on connections to `port` since this was last called.
+    /// Returns the traffic in both directions on connections to `port` since the last call, and resets the counts.
     pub fn take_traffic(&self, port: u16) -> Traffic {
         self.network.traffic.lock().remove(&port).unwrap_or_default()
     }
@@ -288,41 +316,46 @@ impl Cluster {
         self.nodes[&id].disk.clone()
     }
 
-    /// The content of a partition's segments on one node, such as that of `orders-0`.
+    /// The concatenated segment files of a partition, such as `orders-0`, on one node. Empty if the node has no folder
+    /// for that partition.
     pub fn log_bytes(&self, id: i32, partition: &str) -> Vec<u8> {
-        let (disk, directory) = (self.disk(id), self.nodes[&id].disk.log_directory(partition));
+        let disk = self.disk(id);
+        let directory = self.nodes[&id].disk.log_directory(partition);
         let segments = disk.list(&directory).unwrap_or_default().into_iter().filter(|name| name.ends_with(".log"));
         segments.flat_map(|name| disk.read(&directory.join(name), u64::MAX).unwrap().unwrap()).collect()
     }
 
-    /// The records in those segments.
+    /// The records in the segment files of a partition, such as `orders-0`, on one node.
     pub fn stored_records(&self, id: i32, partition: &str) -> Vec<StoredRecord> {
         Batches(self.log_bytes(id, partition).into()).flat_map(|batch| records_of(&batch.unwrap())).collect()
     }
 
+    /// A new client with every node as a bootstrap server.
     pub fn client(&self) -> Client {
         self.client_via(&self.ids())
     }
 
-    /// A client that asks these nodes first.
+    /// A new client with these nodes as its bootstrap servers.
     pub fn client_via(&self, ids: &[i32]) -> Client {
         new_client(&self.client_host, ids)
     }
 
-    /// One that skips aborted transactions, and stops at open ones.
+    /// A new `read_committed` client, which skips aborted transactions and does not read past open ones.
     pub fn read_committed_client(&self) -> Client {
         Client::new(self.client_host.clone(), ClientOptions { reads_committed: true, ..client_options(&self.ids()) })
     }
 
-    /// Each client that it makes asks the nodes in an order of its own.
+    /// Returns a function that creates clients, each with a random node as its first bootstrap server.
     pub(crate) fn client_factory(&self) -> Box<dyn Fn() -> Client> {
-        let (host, ids) = (self.client_host.clone(), self.ids());
+        let host = self.client_host.clone();
+        let ids = self.ids();
         Box::new(move || {
             let (before, after) = ids.split_at(host.random() as usize % ids.len());
             new_client(&host, &[after, before].concat())
         })
     }
 
+    /// Opens a connection to one broker, on which the test sends its own requests.
     pub async fn connect(&self, id: i32) -> BrokerConnection {
         self.raw_client().connect(id).await.unwrap()
     }
@@ -336,7 +369,8 @@ impl Cluster {
     }
 }
 
-/// For a client that sends its own requests while the cluster is being harmed.
+/// Sends single requests, each on a new connection, and treats a network failure as no response. It is for workloads
+/// that build their own requests while faults are being injected.
 pub(crate) struct RawClient {
     host: Host,
     node_count: i32,
@@ -347,7 +381,7 @@ impl RawClient {
         BrokerConnection::connect_plaintext(&self.host, &Address::new(host_name(id), BROKER_PORT), "test").await.ok()
     }
 
-    /// One attempt, of two seconds at most.
+    /// Sends `request` to node `id` once. Returns `None` if that fails or takes more than two seconds.
     pub async fn call<R: Guarded>(&self, id: i32, request: &R, version: i16) -> Option<R::Response> {
         let call = async { self.connect(id).await?.call(request, version).await.ok() };
         timeout(Duration::from_secs(2), call).await.ok()?
@@ -371,14 +405,15 @@ fn client_options(ids: &[i32]) -> ClientOptions {
     ClientOptions { request_timeout: Duration::from_secs(2), retry_timeout: WAIT_TIMEOUT, ..options }
 }
 
-/// Asks until there is an answer, and panics if two simulated minutes bring none.
-pub async fn eventually<T>(what: &str, mut ask: impl AsyncFnMut() -> Option<T>) -> T {
+/// Calls `attempt` until it returns a value, and panics after two simulated minutes without one. `condition` describes
+/// what is being waited for, for the panic message.
+pub async fn eventually<T>(condition: &str, mut attempt: impl AsyncFnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + WAIT_TIMEOUT;
     loop {
-        if let Some(answer) = ask().await {
-            return answer;
+        if let Some(value) = attempt().await {
+            return value;
         }
-        assert!(Instant::now() < deadline, "it never came about that {what}");
+        assert!(Instant::now() < deadline, "timed out waiting until {condition}");
         sleep(Duration::from_millis(20)).await;
     }
 }

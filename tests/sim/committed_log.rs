@@ -1,5 +1,6 @@
-//! All that has been committed to one partition, byte for byte, to hold each replica's files against. A replica may
-//! lack a record only if compaction was free to remove it.
+//! A reference copy of everything that has been committed to one partition, byte for byte. The invariant checker
+//! compares each replica's segment files with it. A replica may lack a record only if compaction was allowed to remove
+//! that record.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,41 +14,47 @@ use floodmark_wire::{Offset, PartitionId, ProducerId};
 use crate::cluster::{DATA_DIRECTORY, SECOND_DIRECTORY};
 use crate::disk::{SimDisk, SimFile};
 
+/// The committed batches of one partition from offset 0 on. Retention and compaction remove nothing from it.
 pub struct CommittedLog {
+    /// The batches, one after the other.
     bytes: Vec<u8>,
-    /// Where each batch begins, and where the last one ends.
+    /// The position in `bytes` of each batch, by base offset. The last entry is the end of the log.
     positions: BTreeMap<Offset, usize>,
-    /// The records that are no tombstones or markers, not aborted, and not followed by a committed one of their key.
+    /// The records that compaction must keep: all but tombstones, markers, aborted records, and records that are
+    /// followed by a committed record with the same key.
     required_offsets: BTreeSet<Offset>,
+    /// The offset of each key's latest record, not counting open or aborted transactions.
     last_offset_by_key: BTreeMap<Vec<u8>, Offset>,
-    /// The batches that have been found to be rightly compacted, which they then stay.
+    /// A cache of the batches that have passed `is_valid_compaction`. They stay valid until this log is truncated.
     verified_compacted_batches: RefCell<BTreeSet<Vec<u8>>>,
-    /// The offsets and keys of each open transaction.
+    /// The offsets and keys of the records in each producer's open transaction.
     open_transactions: BTreeMap<ProducerId, Vec<OffsetAndKey>>,
 }
 
 type OffsetAndKey = (Offset, Option<Vec<u8>>);
 
-/// One replica's segments, by base offset.
+/// One replica's segment files with their base offsets, in order.
 pub struct ReplicaSegments(Vec<(Offset, Arc<SimFile>)>);
 
 impl ReplicaSegments {
-    /// A directory of an earlier topic with the same name does not count.
+    /// Finds a partition's segments in either log directory of `disk`. A folder that belongs to an earlier topic with
+    /// the same name is ignored.
     pub fn find(disk: &SimDisk, topic: &str, id: PartitionId) -> Self {
-        let names_topic = |content: &[u8]| content.ends_with(id.topic.to_string().as_bytes());
+        let has_topic_id = |content: &[u8]| content.ends_with(id.topic.to_string().as_bytes());
         let name = format!("{topic}-{}", id.index);
         let files = [DATA_DIRECTORY, SECOND_DIRECTORY]
             .into_iter()
             .map(|directory| disk.files_in(&Path::new(directory).join(&name)))
-            .find(|files| files.get("partition.metadata").is_some_and(|file| file.inspect(false, names_topic)))
+            .find(|files| files.get("partition.metadata").is_some_and(|file| file.inspect(false, has_topic_id)))
             .unwrap_or_default();
-        let segment = |(name, file): (String, _)| Some((Offset(name.strip_suffix(".log")?.parse().ok()?), file));
-        let swap = |(name, file): (&String, &Arc<SimFile>)| {
+        let parse_segment = |(name, file): (String, _)| Some((Offset(name.strip_suffix(".log")?.parse().ok()?), file));
+        let parse_swap = |(name, file): (&String, &Arc<SimFile>)| {
             let (base, end) = name.strip_suffix(".swap")?.split_once('.')?;
             Some((Offset(base.parse().ok()?)..Offset(end.parse().ok()?), file.clone()))
         };
-        let swap = files.iter().find_map(swap);
-        let mut segments = BTreeMap::from_iter(files.into_iter().filter_map(segment));
+        let swap = files.iter().find_map(parse_swap);
+        let mut segments = BTreeMap::from_iter(files.into_iter().filter_map(parse_segment));
+        // A `.swap` file is the finished output of a compaction, and replaces the segments in its range of offsets.
         if let Some((offsets, file)) = swap {
             segments.retain(|base, _| !offsets.contains(base));
             segments.insert(offsets.start, file);
@@ -72,25 +79,28 @@ impl CommittedLog {
         *self.positions.keys().next_back().unwrap()
     }
 
-    /// How far `log` is the same as the ledger, from wherever it starts.
-    pub fn matching_end_offset(&self, log: &ReplicaSegments, is_durable: bool) -> Offset {
-        let mut agreed = log.0.first().and_then(|(base, _)| self.positions.get(base).copied()).unwrap_or(0);
+    /// Returns the offset up to which `log` matches the committed batches, comparing from its first segment on. With
+    /// `flushed_only`, data that is only in the page cache does not count.
+    pub fn matching_end_offset(&self, log: &ReplicaSegments, flushed_only: bool) -> Offset {
+        let mut matched_position = log.0.first().and_then(|(base, _)| self.positions.get(base).copied()).unwrap_or(0);
         for (base, file) in &log.0 {
-            if self.positions.get(base) != Some(&agreed) {
+            if self.positions.get(base) != Some(&matched_position) {
                 break;
             }
-            agreed = file.inspect(is_durable, |bytes| self.matching_end_position(*base, bytes));
+            matched_position = file.inspect(flushed_only, |bytes| self.matching_end_position(*base, bytes));
         }
-        *self.positions.iter().rev().find(|&(_, &position)| position <= agreed).unwrap().0
+        *self.positions.iter().rev().find(|&(_, &position)| position <= matched_position).unwrap().0
     }
 
-    /// The position up to which a segment agrees.
+    /// Returns the position in `self.bytes` up to which a segment with the base offset `offset` matches.
     fn matching_end_position(&self, mut offset: Offset, mut segment: &[u8]) -> usize {
-        let (start, expected) = (self.positions[&offset], &self.bytes[self.positions[&offset]..]);
-        let same = common_prefix_len(segment, expected);
-        if same == segment.len().min(expected.len()) {
-            return start + same;
+        let start = self.positions[&offset];
+        let expected = &self.bytes[self.positions[&offset]..];
+        let matching_len = common_prefix_len(segment, expected);
+        if matching_len == segment.len().min(expected.len()) {
+            return start + matching_len;
         }
+        // The bytes differ, which may be the work of compaction, so compare batch by batch.
         while let Ok(header) = BatchHeader::parse(segment)
             && let Some(batch) = segment.split_off(..header.size)
             && let Some(&end) = self.positions.get(&header.end_offset()).filter(|_| header.base_offset == offset)
@@ -102,33 +112,43 @@ impl CommittedLog {
         self.positions[&offset]
     }
 
+    /// A cached version of [`Self::is_valid_compaction`].
     fn is_compacted_from(&self, batch: &[u8], original: &[u8]) -> bool {
-        self.verified_compacted_batches.borrow().contains(batch)
-            || self.is_valid_compaction(batch, original)
-                && self.verified_compacted_batches.borrow_mut().insert(batch.to_vec())
+        if self.verified_compacted_batches.borrow().contains(batch) {
+            return true;
+        }
+        let is_valid = self.is_valid_compaction(batch, original);
+        if is_valid {
+            self.verified_compacted_batches.borrow_mut().insert(batch.to_vec());
+        }
+        is_valid
     }
 
+    /// Whether compaction may have turned `original` into `batch`: the leader epoch is the same, no record is new or
+    /// changed, and every required record is still there.
     fn is_valid_compaction(&self, batch: &[u8], original: &[u8]) -> bool {
         let Ok(batch) = Batch::take(&mut Bytes::copy_from_slice(batch)) else { return false };
-        let (header, epoch) = (*batch.header(), BatchHeader::parse(original).unwrap().leader_epoch);
-        let kept = if header.is_empty() { Vec::new() } else { records_of(&batch) };
-        let originals = if kept.is_empty() {
+        let header = *batch.header();
+        let epoch = BatchHeader::parse(original).unwrap().leader_epoch;
+        let kept_records = if header.is_empty() { Vec::new() } else { records_of(&batch) };
+        let original_records = if kept_records.is_empty() {
             Vec::new()
         } else {
             records_of(&Batch::take(&mut Bytes::copy_from_slice(original)).unwrap())
         };
-        let mut live = self.required_offsets.range(header.base_offset..header.end_offset());
+        let mut required = self.required_offsets.range(header.base_offset..header.end_offset());
         header.leader_epoch == epoch
-            && kept.iter().all(|record| originals.contains(record))
-            && live.all(|offset| kept.iter().any(|(kept, ..)| kept == offset))
+            && kept_records.iter().all(|record| original_records.contains(record))
+            && required.all(|offset| kept_records.iter().any(|(kept_offset, ..)| kept_offset == offset))
     }
 
-    /// Takes the batches of `log`, which agrees with the ledger so far, up to `end`.
+    /// Appends the batches of `log` up to the offset `end`. `log` must match what has been committed so far.
     pub fn extend(&mut self, log: &ReplicaSegments, end: Offset) {
         while self.end_offset() < end {
             let (_, file) = log.0.iter().rfind(|(base, _)| *base <= self.end_offset()).unwrap();
             file.inspect(false, |bytes| {
-                // The start of the segment may have been copied from a compacted one, so no position is known.
+                // The start of the segment may have been copied from a compacted log, so the position of the next batch
+                // cannot be taken from `self.positions`. Scan for it.
                 let mut rest = bytes;
                 while let Some(earlier) =
                     BatchHeader::parse(rest).ok().filter(|header| header.base_offset < self.end_offset())
@@ -143,35 +163,40 @@ impl CommittedLog {
         }
     }
 
+    /// Updates `required_offsets` for a batch that has just been committed.
     fn track_required_records(&mut self, batch: &Batch) {
-        let mut written = Vec::new();
+        // The records that this batch makes visible: its own, or for a commit marker those of its transaction.
+        let mut visible_records = Vec::new();
         if let Some(marker) = batch.marker() {
-            written = self.open_transactions.remove(&marker.producer.id).unwrap_or_default();
+            visible_records = self.open_transactions.remove(&marker.producer.id).unwrap_or_default();
             if marker.result == TransactionResult::Abort {
-                for (offset, _) in written.drain(..) {
+                for (offset, _) in visible_records.drain(..) {
                     self.required_offsets.remove(&offset);
                 }
             }
         } else {
-            let undecided = batch
-                .header()
-                .transactional_producer()
-                .map(|producer| self.open_transactions.entry(producer.id).or_default());
-            let list = undecided.unwrap_or(&mut written);
+            let records = match batch.header().transactional_producer() {
+                Some(producer) => self.open_transactions.entry(producer.id).or_default(),
+                None => &mut visible_records,
+            };
             for (offset, _, key, value) in records_of(batch) {
-                self.required_offsets.extend(value.map(|_| offset));
-                list.push((offset, key));
+                if value.is_some() {
+                    self.required_offsets.insert(offset);
+                }
+                records.push((offset, key));
             }
         }
-        for (offset, key) in written.into_iter().filter_map(|(offset, key)| Some((offset, key?))) {
-            let last = self.last_offset_by_key.entry(key).or_insert(offset);
-            if *last != offset {
-                self.required_offsets.remove(&offset.min(*last));
-                *last = offset.max(*last);
+        for (offset, key) in visible_records.into_iter().filter_map(|(offset, key)| Some((offset, key?))) {
+            let last_offset = self.last_offset_by_key.entry(key).or_insert(offset);
+            // A transaction can commit after a later record of the same key was written. The higher offset wins.
+            if *last_offset != offset {
+                self.required_offsets.remove(&offset.min(*last_offset));
+                *last_offset = offset.max(*last_offset);
             }
         }
     }
 
+    /// Forgets the records from `end` on, after an election that was allowed to lose them.
     pub fn truncate(&mut self, end: Offset) {
         self.positions.retain(|&offset, _| offset <= end);
         self.bytes.truncate(self.positions[&end]);
@@ -181,13 +206,14 @@ impl CommittedLog {
     }
 }
 
-/// Its offset, timestamp, key and value.
+/// A record's offset, timestamp, key and value.
 pub type StoredRecord = (Offset, i64, Option<Vec<u8>>, Option<Vec<u8>>);
 
+/// Decodes all the records of a batch.
 pub fn records_of(batch: &Batch) -> Vec<StoredRecord> {
-    let stored =
+    let to_stored =
         |record: Record<'_>| (record.offset, record.timestamp, record.key.map(Vec::from), record.value.map(Vec::from));
-    batch.records(usize::MAX >> 1).unwrap().iter().map(Result::unwrap).map(stored).collect()
+    batch.records(usize::MAX >> 1).unwrap().iter().map(Result::unwrap).map(to_stored).collect()
 }
 
 fn common_prefix_len(one: &[u8], other: &[u8]) -> usize {

@@ -1,4 +1,4 @@
-//! The things that can be done to a cluster's machines and links.
+//! The methods of [`Cluster`] that inject faults into its processes, disks and network, and that heal them.
 
 use std::time::Duration;
 
@@ -16,17 +16,18 @@ use crate::{BROKER_PORT, CONTROLLER_PORT, Cluster};
 const PORTS: [u16; 2] = [BROKER_PORT, CONTROLLER_PORT];
 
 impl Cluster {
-    /// From here on an election that records a possible loss may really lose committed records.
+    /// From now on, an election that records a possible loss may really lose committed records without failing the run.
     pub fn allow_data_loss(&self) {
         self.checker.state.lock().may_lose_records = true;
     }
 
-    /// For a test of what nodes do once an invariant has been broken.
+    /// Stops broken invariants from failing the run, for a test of what the nodes do once an invariant is broken.
     pub fn ignore_violations(&self) {
         self.checker.state.lock().ignores_violations = true;
     }
 
-    /// For a test that damages a stopped node's files by itself.
+    /// Tells the invariant checker that a node has lost data. A test calls this when it damages a stopped node's files
+    /// directly.
     pub fn record_data_loss(&self, id: i32) {
         self.checker.record_data_loss(NodeId(id));
     }
@@ -36,22 +37,27 @@ impl Cluster {
         self.kill_after_disk_changes(id, self.world.random(0..40), Duration::from_secs(3)).await;
     }
 
-    /// After this many changes, or this long if it makes fewer.
+    /// Kills a node once it has made `changes` more changes to its disk and attempts another, or after `limit` if that
+    /// comes first.
     pub async fn kill_after_disk_changes(&mut self, id: i32, changes: u64, limit: Duration) {
-        let (process, (died, death)) =
-            (self.nodes[&id].incarnation.as_ref().unwrap().process.clone(), oneshot::channel());
+        let process = self.nodes[&id].incarnation.as_ref().unwrap().process.clone();
+        let (crash_sender, crashed) = oneshot::channel();
         self.device(id).changes_until_crash = Some(changes);
         self.device(id).on_crash = Some(Box::new(move || {
             process.pause();
-            let _ = died.send(());
+            // The receiver is gone only if the time limit has passed, and then the node is being killed anyway.
+            let _ = crash_sender.send(());
         }));
-        let _ = timeout(limit, death).await;
+        // The node is killed whether it has crashed or the time has run out.
+        let _ = timeout(limit, crashed).await;
         self.node_mut(id).incarnation.take().unwrap().process.kill().await;
         let mut device = self.device(id);
-        (device.changes_until_crash, device.on_crash) = (None, None);
+        device.changes_until_crash = None;
+        device.on_crash = None;
     }
 
-    /// The machine says nothing more, not even that its connections are closed, until the node is started again.
+    /// Cuts a machine's power, which loses unflushed data. Until the node is started again the machine sends nothing,
+    /// so its peers do not even see its connections close.
     pub async fn cut_power(&mut self, id: i32) {
         self.change_network(|faults| faults.powered_off.insert(host_name(id)));
         if self.is_running(id) {
@@ -62,7 +68,8 @@ impl Cluster {
         *self.node_mut(id).computer.boot_count.lock() += 1;
     }
 
-    /// A node's file system fails and is mounted again. It loses what a power cut would, and the machine keeps running.
+    /// Kills a node, and simulates its file system failing and being mounted again. That loses the same data as a power
+    /// cut, but the machine does not reboot.
     pub async fn remount(&mut self, id: i32) {
         if self.is_running(id) {
             self.kill(id).await;
@@ -72,14 +79,14 @@ impl Cluster {
         self.device(id).remounts += 1;
     }
 
-    /// Removes one of a stopped node's files in the folder of a partition such as `orders-0`, if it has any.
+    /// Deletes a random file from the folder of a partition such as `orders-0` on a stopped node, if it has any.
     pub fn delete_random_file(&mut self, id: i32, partition: &str) {
         let disk = self.nodes[&id].disk.clone();
         let folder = disk.log_directory(partition);
         let names = Vec::from_iter(disk.files_in(&folder).into_keys());
         if !names.is_empty() {
             let path = folder.join(&names[self.world.random(0..names.len() as u64) as usize]);
-            tracing::info!("{} goes missing", path.display());
+            tracing::info!("deleting {}", path.display());
             self.node_mut(id).has_damaged_files = true;
             self.checker.record_missing_file(NodeId(id));
             disk.remove_file(&path).unwrap();
@@ -98,41 +105,49 @@ impl Cluster {
         std::mem::swap(&mut self.node_mut(id).disk, &mut other.node_mut(id).disk);
     }
 
+    /// Locks a node's disk device, to arm faults or read counters. Drop the guard before the node runs again.
     pub fn device(&self, id: i32) -> MutexGuard<'_, Device> {
         self.nodes[&id].disk.device.lock()
     }
 
+    /// Makes the node's next fsync of a file with unflushed data fail.
     pub fn fail_next_fsync(&mut self, id: i32) {
         self.device(id).fails_next_fsync = true;
         self.node_mut(id).has_damaged_files = true;
     }
 
-    /// `position` counts through all the segments of a partition, such as `orders-0`.
+    /// Flips a bit in the log of a partition such as `orders-0`. `position` counts bytes through all its segments. Does
+    /// nothing if `position` is past the end.
     pub fn flip_bit(&mut self, id: i32, partition: &str, mut position: usize, bit: u8) {
         self.node_mut(id).has_damaged_files = true;
         let files = self.nodes[&id].disk.files_in(&self.nodes[&id].disk.log_directory(partition));
         for (_, segment) in files.iter().filter(|(name, _)| name.ends_with(".log")) {
             match position.checked_sub(segment.inspect(false, <[u8]>::len)) {
                 Some(rest) => position = rest,
-                None => return segment.flip_bit(position, bit),
+                None => {
+                    segment.flip_bit(position, bit);
+                    return;
+                }
             }
         }
     }
 
+    /// Makes the node's blocking jobs for partition data hang, until [`Self::resume_disk`].
     pub fn stall_disk(&self, id: i32) {
         self.nodes[&id].computer.stuck_disk_plane.send(Some(Plane::Data));
     }
 
+    /// Makes the blocking jobs of the node's control plane hang, until [`Self::resume_disk`].
     pub fn stall_metadata_disk(&self, id: i32) {
         self.nodes[&id].computer.stuck_disk_plane.send(Some(Plane::Control));
     }
 
-    /// Makes every sync of a file or a directory take this long.
-    pub fn slow_down_disk(&self, id: i32, sync_time: Duration) {
-        self.device(id).fsync_time = sync_time;
+    /// Makes every fsync of a file or a directory on the node take this long.
+    pub fn slow_down_disk(&self, id: i32, fsync_time: Duration) {
+        self.device(id).fsync_time = fsync_time;
     }
 
-    /// The node's data threads go on. It lasts until the node is resumed.
+    /// Pauses the node's control thread until [`Self::resume`]. Its data threads keep running.
     pub fn stall_control_thread(&self, id: i32) {
         self.nodes[&id].incarnation.as_ref().unwrap().process.pause_plane(Plane::Control);
     }
@@ -141,45 +156,56 @@ impl Cluster {
         self.nodes[&id].computer.stuck_disk_plane.send_if_different(None);
     }
 
+    /// Sets the node's wall clock this far ahead of the true time, or behind it if negative.
     pub fn set_clock_error(&self, id: i32, error_ms: i64) {
         *self.nodes[&id].computer.clock_error_ms.lock() = error_ms;
     }
 
+    /// Freezes a node's process, as SIGSTOP does. Its connections stay open.
     pub fn pause(&self, id: i32) {
         self.nodes[&id].incarnation.as_ref().unwrap().process.pause();
     }
 
+    /// Undoes [`Self::pause`] and [`Self::stall_control_thread`]. Does nothing if the node is stopped.
     pub fn resume(&self, id: i32) {
-        self.nodes[&id].incarnation.iter().for_each(|life| life.process.resume());
+        if let Some(running) = &self.nodes[&id].incarnation {
+            running.process.resume();
+        }
     }
 
-    /// Silences, both ways, the connections between two nodes that go to `port`.
+    /// Holds back all traffic, in both directions, on the connections between two nodes whose server port is `port`.
     pub fn block(&self, one: i32, other: i32, port: u16) {
         self.block_one_way(one, other, port);
         self.block_one_way(other, one, port);
     }
 
+    /// Holds back the traffic from one node to another on the connections whose server port is `port`.
     pub fn block_one_way(&self, from: i32, to: i32, port: u16) {
         self.change_network(|faults| faults.blocked.insert(Route { from: host_name(from), to: host_name(to), port }));
     }
 
+    /// Unblocks `port` between two nodes in both directions. The traffic that was held back is then delivered.
     pub fn unblock(&self, one: i32, other: i32, port: u16) {
-        let ends = [host_name(one), host_name(other)];
-        let is_between = |route: &Route| route.port == port && ends.contains(&route.from) && ends.contains(&route.to);
+        let hosts = [host_name(one), host_name(other)];
+        let is_between = |route: &Route| route.port == port && hosts.contains(&route.from) && hosts.contains(&route.to);
         self.change_network(|faults| faults.blocked.retain(|route| !is_between(route)));
     }
 
-    /// Cuts every link between two nodes.
+    /// Blocks both the broker port and the controller port between two nodes.
     pub fn block_all_ports(&self, one: i32, other: i32) {
-        PORTS.into_iter().for_each(|port| self.block(one, other, port));
+        for port in PORTS {
+            self.block(one, other, port);
+        }
     }
 
-    /// Cuts a node off from the other nodes. Clients still reach it.
+    /// Blocks all traffic between a node and the other nodes. Clients still reach it.
     pub fn isolate(&self, id: i32) {
-        self.nodes.keys().filter(|&&other| other != id).for_each(|&other| self.block_all_ports(id, other));
+        for &other in self.nodes.keys().filter(|&&other| other != id) {
+            self.block_all_ports(id, other);
+        }
     }
 
-    /// Holds up each message to or from a node by up to `ms`.
+    /// Delays each message to or from a node by a random time of up to `ms` milliseconds.
     pub fn delay_traffic(&self, id: i32, ms: u64) {
         self.change_network(|faults| faults.max_delays_ms.insert(host_name(id), ms));
     }
@@ -189,8 +215,8 @@ impl Cluster {
         self.change_network(|faults| faults.lookup_times.insert(host_name(id), time));
     }
 
-    /// Makes a lookup of a node's name give the addresses of these nodes. One that the cluster lacks never answers.
-    /// With none, the lookup fails.
+    /// Makes the name of node `id` resolve to the addresses of the given nodes. The address of a node that is not in
+    /// the cluster never responds. With an empty list, the lookup fails.
     pub fn set_addresses(&self, id: i32, addresses: &[i32]) {
         let absent = addresses.iter().copied().filter(|id| !self.nodes.contains_key(id));
         self.change_network(|faults| {
@@ -199,15 +225,18 @@ impl Cluster {
         });
     }
 
+    /// While the node is down, connections to it are accepted and then closed instead of refused, as behind a proxy.
     pub fn put_behind_proxy(&self, id: i32) {
         self.change_network(|faults| faults.proxied.insert(host_name(id)));
     }
 
+    /// Breaks every connection to or from a node, and drops the data in flight on them.
     pub fn reset_connections(&self, id: i32) {
         self.network.reset_connections(&host_name(id));
     }
 
-    /// Opens every link, mends every disk, and resumes every paused node. It starts none.
+    /// Removes the network faults, undoes stalled, slow and full disks and failed directories, and resumes every paused
+    /// node. It starts no node, and powers on no machine.
     pub fn heal(&self) {
         self.change_network(|faults| {
             *faults = NetworkFaults { powered_off: std::mem::take(&mut faults.powered_off), ..NetworkFaults::default() }
@@ -221,6 +250,7 @@ impl Cluster {
         }
     }
 
+    /// Changes the network faults, and wakes the connections that are waiting for a route to open.
     fn change_network<T>(&self, change: impl FnOnce(&mut NetworkFaults) -> T) {
         self.network.faults.send_if_modified(|faults| {
             change(faults);

@@ -8,7 +8,7 @@ use floodmark_host::{Disk, OpenMode};
 
 use crate::Cluster;
 
-/// A file, or a folder with all that is in it.
+/// An in-memory copy of a file, or of a folder with everything in it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FileCopy {
     root: PathBuf,
@@ -31,7 +31,7 @@ impl Cluster {
         disk.fsync_parent(path.as_ref()).unwrap();
     }
 
-    /// Puts `copy` in the place of whatever a stopped node has at its path. It may be another node's.
+    /// Durably replaces whatever a stopped node has at the copy's path with the copy, which may come from another node.
     pub fn put_back(&self, id: i32, copy: &FileCopy) {
         self.remove_files(id, &copy.root);
         let disk = self.disk(id);
@@ -48,7 +48,7 @@ impl Cluster {
         }
     }
 
-    /// Durably changes the content of a file.
+    /// Durably replaces a file with an edited copy. A node that has the file open keeps the old one.
     pub fn edit_file(&self, id: i32, path: &str, edit: impl FnOnce(&mut Vec<u8>)) {
         let disk = self.disk(id);
         let mut content = disk.read(Path::new(path), u64::MAX).unwrap().unwrap();
@@ -61,7 +61,9 @@ impl FileCopy {
     fn add_recursively(&mut self, disk: &(dyn Disk + 'static), path: &Path) {
         if let Ok(names) = disk.list(path) {
             self.entries.insert(path.to_owned(), None);
-            names.iter().for_each(|name| self.add_recursively(disk, &path.join(name)));
+            for name in &names {
+                self.add_recursively(disk, &path.join(name));
+            }
         } else if let Some(content) = disk.read(path, u64::MAX).unwrap() {
             self.entries.insert(path.to_owned(), Some(content));
         }

@@ -1,9 +1,9 @@
-//! Every kind of file and folder that a node stores. A run in which a node creates any other fails, so that no new
-//! kind escapes the test that damages each of them.
+//! Lists every kind of file and folder that a node stores. A chaos run fails if a node creates any other kind, so that
+//! a new kind cannot be left out of the `stored_files` tests, which damage each permanent kind.
 
 use std::path::Path;
 
-/// What a stopped node's data directory has in the normal course of things. `*` stands for any digits.
+/// The files and folders that are normally in a stopped node's data directory. `*` stands for a number.
 pub const PERMANENT_FILE_KINDS: &[&str] = &[
     "clean-stop",
     "commit-points",
@@ -31,8 +31,9 @@ pub const PERMANENT_FILE_KINDS: &[&str] = &[
     "quorum/snapshot",
 ];
 
-/// What exists only in the middle of a job or after a fault. No start depends on its content, except that of a `.swap`
-/// file, which the storage tests damage. sled is not simulated, and the tests of real processes damage it.
+/// The files and folders that exist only in the middle of a job or after a fault. Starting a node depends on the
+/// content of none of them except a `.swap` file, which the storage tests damage. sled is not simulated, so the tests
+/// with real processes damage its folder.
 const TRANSIENT_FILE_KINDS: &[&str] = &[
     "outages",
     "quorum.new",
@@ -53,7 +54,8 @@ const TRANSIENT_FILE_KINDS: &[&str] = &[
     "<partition>/stray.properties",
 ];
 
-/// The kind of a file or folder, given its path within a data directory.
+/// Returns the kind of a file or folder, given its path relative to a data directory. For example, the kind of
+/// `orders-0/00000000000000000000.log` is `<partition>/*.log`.
 pub fn file_kind_of(path: &Path) -> String {
     let names = Vec::from_iter(path.iter().map(|name| name.to_string_lossy().into_owned()));
     let generalize = |name: &String| {
@@ -62,7 +64,7 @@ pub fn file_kind_of(path: &Path) -> String {
     };
     let mut kind = Vec::from_iter(names.iter().map(generalize));
     match names[0].rsplit_once('-') {
-        // A folder that was renamed holds what a partition's does.
+        // A partition's folder that has been renamed still holds the same kinds of files.
         _ if kind[0] == "*.stray" && names.len() > 1 => kind[0] = "<partition>".to_owned(),
         Some((_, "delete" | "future")) if names.len() > 1 => kind[0] = "<partition>".to_owned(),
         Some((_, suffix @ ("delete" | "future"))) => kind[0] = format!("<partition>-{suffix}"),
@@ -72,8 +74,9 @@ pub fn file_kind_of(path: &Path) -> String {
     kind.join("/")
 }
 
+/// Whether `kind` is in one of the two lists above.
 pub(crate) fn is_known(kind: &str) -> bool {
-    // A file is replaced by way of a temporary one.
+    // A file is replaced atomically by renaming a `.tmp` file over it.
     let kind = kind.strip_suffix(".tmp").unwrap_or(kind);
     PERMANENT_FILE_KINDS.contains(&kind) || TRANSIENT_FILE_KINDS.contains(&kind)
 }

@@ -1,10 +1,14 @@
-//! Whole nodes, real openraft included, on one seeded and paused runtime.
+//! A deterministic simulator that runs whole Floodmark nodes, real openraft included, on one thread.
 //!
-//! Time moves only when every task waits, so a minute of cluster life takes a fraction of a second, and a seed replays
-//! exactly. The nodes run the product's own code on a simulated [`floodmark_host::Host`]. What stays outside is
-//! sendfile, sled and real thread races, which the tests in `tests/cluster` cover.
+//! The clock is paused, and advances only when every task is waiting, so a simulated minute takes a fraction of a
+//! second. All randomness comes from one seed, so a run replays exactly. The nodes run the product's own code on a
+//! simulated [`floodmark_host::Host`]. sendfile, sled and races between real threads are not simulated; the tests in
+//! `tests/cluster` cover those.
+//!
+//! A test calls [`simulate`], builds a [`Cluster`], and injects faults through the cluster's methods. [`run_chaos`] is
+//! a ready-made scenario with random faults. Every scenario is checked against the invariants in `invariants.rs`.
 
-#![allow(clippy::disallowed_methods, reason = "this is the machine that the rest runs on")]
+#![allow(clippy::disallowed_methods, reason = "this crate implements the host that the nodes run on")]
 #![allow(clippy::unwrap_used, reason = "a simulation fails by panicking")]
 
 mod chaos;

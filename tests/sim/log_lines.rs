@@ -1,4 +1,4 @@
-//! What the nodes have logged, kept so that a scenario can check that they explain themselves.
+//! Captures what the nodes log, so that a scenario can check that they report what happened.
 
 use std::fmt::Debug;
 use std::sync::Arc;
@@ -9,11 +9,12 @@ use tracing::{Event, Subscriber};
 use tracing_subscriber::Layer;
 use tracing_subscriber::layer::Context;
 
-/// Clones share one list.
+/// A tracing layer that stores every field of every log event. Its clones share one list.
 #[derive(Clone, Default)]
 pub struct LogLines(Arc<Mutex<Vec<String>>>);
 
 impl LogLines {
+    /// Whether any captured line contains `text`.
     pub fn contains(&self, text: &str) -> bool {
         self.0.lock().iter().any(|line| line.contains(text))
     }

@@ -1,4 +1,5 @@
-//! A network whose links behave as TCP's do: a blocked one goes silent, and delivers what it held once it is open.
+//! The simulated network. Its connections behave like TCP's: a blocked route goes silent without an error, and delivers
+//! the data that it held back once it is unblocked.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
@@ -16,10 +17,11 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::World;
 
+/// Each message takes a random time below this to arrive, unless a fault adds to it.
 const LATENCY_MS: u64 = 3;
 const SOCKET_BUFFER_BYTES: usize = 64 << 10;
 
-/// One direction between two hosts, for the connections to one port.
+/// The traffic in one direction between two hosts, on the connections whose server listens on `port`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Route {
     pub from: String,
@@ -27,33 +29,38 @@ pub struct Route {
     pub port: u16,
 }
 
+/// The network faults that are in effect. Hosts are identified by name.
 #[derive(Default)]
 pub struct NetworkFaults {
+    /// The routes on which nothing is delivered.
     pub blocked: BTreeSet<Route>,
-    /// The hosts that have no power.
+    /// The hosts that have no power. Nothing is delivered to or from them.
     pub powered_off: BTreeSet<String>,
-    /// The most that each host's traffic is held up, in milliseconds.
+    /// The longest extra delay of a message to or from each host.
     pub max_delays_ms: BTreeMap<String, u64>,
-    /// The hosts behind a proxy, which accepts for a dead process and then closes.
+    /// The hosts behind a proxy. When their process is dead, a connection is accepted and then closed, not refused.
     pub proxied: BTreeSet<String>,
     /// How long each host's name lookups take.
     pub lookup_times: BTreeMap<String, Duration>,
-    /// What a lookup gives for the names that do not simply stand for their own hosts.
+    /// The addresses that a name resolves to. A name that is not listed resolves to the host of that name.
     pub addresses: BTreeMap<String, Vec<String>>,
 }
 
+/// Counts of what has been sent over the network.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Traffic {
     pub messages: u64,
     pub bytes: u64,
 }
 
+/// The network that connects all the hosts of one cluster.
 pub struct SimNetwork {
     world: Arc<World>,
     listeners: Mutex<BTreeMap<Address, mpsc::UnboundedSender<Socket>>>,
     pub faults: watch::Sender<NetworkFaults>,
+    /// The task that carries each direction of each open connection.
     streams: Mutex<Vec<(Route, AbortHandle)>>,
-    /// All that has been sent, by port.
+    /// The traffic so far, by the server port of its connection.
     pub traffic: Mutex<BTreeMap<u16, Traffic>>,
 }
 
@@ -68,16 +75,17 @@ impl SimNetwork {
         })
     }
 
+    /// Returns the network as seen from `host`.
     pub fn interface(self: &Arc<Self>, host: &str) -> Arc<dyn Network> {
         Arc::new(HostInterface { network: self.clone(), host: host.to_owned() })
     }
 
-    /// Breaks every connection of `host`, and drops what they held.
+    /// Breaks every connection to or from `host`, and drops the data in flight on them.
     pub fn reset_connections(&self, host: &str) {
         let mut streams = self.streams.lock();
-        streams
-            .extract_if(.., |(route, _)| route.from == host || route.to == host)
-            .for_each(|(_, stream)| stream.abort());
+        for (_, stream) in streams.extract_if(.., |(route, _)| route.from == host || route.to == host) {
+            stream.abort();
+        }
     }
 
     async fn wait_until_open(&self, route: &Route) {
@@ -90,33 +98,35 @@ impl SimNetwork {
     }
 
     fn count_traffic(&self, port: u16, message: &[u8]) {
-        let mut all = self.traffic.lock();
-        let traffic = all.entry(port).or_default();
+        let mut traffic_by_port = self.traffic.lock();
+        let traffic = traffic_by_port.entry(port).or_default();
         traffic.messages += 1;
         traffic.bytes += message.len() as u64;
     }
 
     fn random_latency(&self, route: &Route) -> Duration {
         let delays = &self.faults.borrow().max_delays_ms;
-        self.world.random_millis(0..LATENCY_MS + delays.get(&route.from).max(delays.get(&route.to)).unwrap_or(&0))
+        let max_delay_ms = delays.get(&route.from).max(delays.get(&route.to)).unwrap_or(&0);
+        self.world.random_millis(0..LATENCY_MS + max_delay_ms)
     }
 
-    /// One direction of a connection.
+    /// Opens one direction of a connection, and spawns the task that delivers its data in order.
     fn open_stream(self: &Arc<Self>, route: Route) -> (Box<dyn SocketWriter>, SocketReader) {
         let (sender, mut in_flight) = mpsc::channel::<(Instant, Bytes)>(16);
-        let (mut arrived, reader) = tokio::io::duplex(SOCKET_BUFFER_BYTES);
-        let (network, carried) = (self.clone(), route.clone());
+        let (mut receive_buffer, reader) = tokio::io::duplex(SOCKET_BUFFER_BYTES);
+        let network = self.clone();
+        let carried_route = route.clone();
         let carrier = tokio::spawn(async move {
             while let Some((due, bytes)) = in_flight.recv().await {
                 sleep_until(due).await;
-                network.wait_until_open(&carried).await;
-                network.world.record_in_trace((&carried, &bytes));
-                if arrived.write_all(&bytes).await.is_err() {
+                network.wait_until_open(&carried_route).await;
+                network.world.record_in_trace((&carried_route, &bytes));
+                if receive_buffer.write_all(&bytes).await.is_err() {
                     return;
                 }
             }
-            // The close travels as data does.
-            network.wait_until_open(&carried).await;
+            // The reader sees the close when this task ends, so a blocked route must hold the close back too.
+            network.wait_until_open(&carried_route).await;
         });
         let mut streams = self.streams.lock();
         streams.retain(|(_, stream)| !stream.is_finished());
@@ -125,6 +135,7 @@ impl SimNetwork {
     }
 }
 
+/// One host's access to the network.
 struct HostInterface {
     network: Arc<SimNetwork>,
     host: String,
@@ -134,7 +145,8 @@ struct HostInterface {
 impl Network for HostInterface {
     async fn listen(&self, address: &Address) -> io::Result<Box<dyn Listener>> {
         let (sender, backlog) = mpsc::unbounded_channel();
-        let (mut listeners, address) = (self.network.listeners.lock(), Address::new(&self.host, address.port));
+        let mut listeners = self.network.listeners.lock();
+        let address = Address::new(&self.host, address.port);
         if listeners.get(&address).is_some_and(|other| !other.is_closed()) {
             return Err(ErrorKind::AddrInUse.into());
         }
@@ -142,7 +154,7 @@ impl Network for HostInterface {
         Ok(Box::new(SimListener { port: address.port, backlog }))
     }
 
-    /// A host's address is its name, unless a test has said otherwise.
+    /// Resolves a name to itself, unless a test has given it other addresses.
     async fn look_up(&self, name: &str) -> io::Result<Vec<String>> {
         let lookup_time = self.network.faults.borrow().lookup_times.get(&self.host).copied();
         if let Some(lookup_time) = lookup_time {
@@ -156,27 +168,25 @@ impl Network for HostInterface {
     }
 
     async fn connect(&self, address: &Address) -> io::Result<Socket> {
-        let there = Route { from: self.host.clone(), to: address.host.clone(), port: address.port };
-        let back = Route { from: there.to.clone(), to: there.from.clone(), port: there.port };
-        self.network.wait_until_open(&there).await;
-        sleep(self.network.random_latency(&there)).await;
-        self.network.wait_until_open(&back).await;
-        let ((our_writer, their_reader), (their_writer, our_reader)) =
-            (self.network.open_stream(there), self.network.open_stream(back));
+        let outbound = Route { from: self.host.clone(), to: address.host.clone(), port: address.port };
+        let inbound = Route { from: outbound.to.clone(), to: outbound.from.clone(), port: outbound.port };
+        self.network.wait_until_open(&outbound).await;
+        sleep(self.network.random_latency(&outbound)).await;
+        self.network.wait_until_open(&inbound).await;
+        let (client_writer, server_reader) = self.network.open_stream(outbound);
+        let (server_writer, client_reader) = self.network.open_stream(inbound);
         let remote = ([127, 0, 0, 1], address.port).into();
-        let (listener, theirs) = (
-            self.network.listeners.lock().get(address).cloned(),
-            Socket { reader: their_reader, writer: their_writer, remote },
-        );
-        if listener.is_none_or(|listener| listener.send(theirs).is_err())
-            && !self.network.faults.borrow().proxied.contains(&address.host)
-        {
+        let listener = self.network.listeners.lock().get(address).cloned();
+        let server_socket = Socket { reader: server_reader, writer: server_writer, remote };
+        let is_accepted = listener.is_some_and(|listener| listener.send(server_socket).is_ok());
+        if !is_accepted && !self.network.faults.borrow().proxied.contains(&address.host) {
             return Err(ErrorKind::ConnectionRefused.into());
         }
-        Ok(Socket { reader: our_reader, writer: our_writer, remote })
+        Ok(Socket { reader: client_reader, writer: client_writer, remote })
     }
 }
 
+/// A listening socket.
 struct SimListener {
     port: u16,
     backlog: mpsc::UnboundedReceiver<Socket>,
@@ -193,16 +203,19 @@ impl Listener for SimListener {
     }
 }
 
+/// The sending half of a connection.
 struct SimSocketWriter {
     network: Arc<SimNetwork>,
     route: Route,
+    /// Takes each message with the time at which it is due to arrive.
     sender: mpsc::Sender<(Instant, Bytes)>,
 }
 
 #[async_trait]
 impl SocketWriter for SimSocketWriter {
     async fn send(&mut self, payload: Payload) -> io::Result<()> {
-        let (due, bytes) = (Instant::now() + self.network.random_latency(&self.route), payload.to_bytes()?);
+        let due = Instant::now() + self.network.random_latency(&self.route);
+        let bytes = payload.to_bytes()?;
         self.network.count_traffic(self.route.port, &bytes);
         Ok(self.sender.send((due, bytes)).await.map_err(|_| ErrorKind::BrokenPipe)?)
     }

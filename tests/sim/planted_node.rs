@@ -1,4 +1,6 @@
-//! A real node with a planted bug, to show that the chaos tests catch it: `BUG=DropsMarkers planted-node serve FILE`.
+//! A real (not simulated) node with a planted bug, used to show that the chaos tests in `jepsen` catch that bug.
+//!
+//! Usage: `BUG=DropsMarkers planted-node serve FILE`.
 
 #![allow(clippy::disallowed_methods, reason = "this runs on the real machine")]
 

@@ -1,9 +1,9 @@
-//! One life of one process: its tasks, which can be paused or killed together.
+//! A simulated process, from its start to its exit: a set of tasks that can be paused or killed together.
 
 use std::any::Any;
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Weak};
-use std::task::{Poll, Waker};
+use std::task::{Poll, Waker, ready};
 use std::time::Duration;
 
 use floodmark_host::{BlockingJob, Machine, Plane, PlantedBugs, watch};
@@ -19,27 +19,29 @@ use crate::disk::{Device, SimDisk};
 use crate::invariants::InvariantChecker;
 use crate::world::describe_panic;
 
-/// What outlives a process.
+/// The state of a machine that outlives the processes on it, apart from its disk.
 pub struct Computer {
     pub name: String,
+    /// Serves as the boot id, from which a node learns whether the page cache has survived.
     pub boot_count: Mutex<u32>,
+    /// How far this machine's wall clock is ahead of the true time.
     pub clock_error_ms: Mutex<i64>,
-    /// The plane whose blocking jobs get nowhere.
+    /// The plane whose blocking jobs do not start, as if its disk had hung.
     pub stuck_disk_plane: watch::Sender<Option<Plane>>,
 }
 
 impl Computer {
     pub fn new(name: &str) -> Arc<Self> {
-        let (boots, clock_error_ms) = Default::default();
         Arc::new(Self {
             name: name.to_owned(),
-            boot_count: boots,
-            clock_error_ms,
+            boot_count: Mutex::default(),
+            clock_error_ms: Mutex::default(),
             stuck_disk_plane: watch::Sender::new(None),
         })
     }
 }
 
+/// One run of a node, or the clients. It is the [`Machine`] through which their code spawns tasks and reads the clock.
 pub struct Process {
     this: Weak<Self>,
     world: Arc<World>,
@@ -47,16 +49,17 @@ pub struct Process {
     device: Arc<Mutex<Device>>,
     checker: Arc<InvariantChecker>,
     span: Span,
-    /// `None` once killed.
+    /// The process's tasks, or `None` once it has been killed.
     tasks: Mutex<Option<JoinSet<()>>>,
     pause: Mutex<PauseState>,
 }
 
+/// Which of a process's tasks are paused.
 #[derive(Default)]
 struct PauseState {
     /// The planes whose tasks do not run.
     paused_planes: Vec<Plane>,
-    /// The tasks that have tried to run meanwhile.
+    /// The tasks that were polled while paused, to be woken when the process resumes.
     blocked_tasks: Vec<Waker>,
 }
 
@@ -79,12 +82,13 @@ impl Process {
         })
     }
 
-    /// No task runs again. Returns once they have all been dropped, and their sockets with them.
+    /// Stops every task for good. Returns once they have all been dropped, which closes their sockets.
     pub async fn kill(&self) {
         let tasks = self.tasks.lock().take();
         tasks.unwrap_or_default().shutdown().await;
     }
 
+    /// Stops polling every task until [`Self::resume`], as SIGSTOP does.
     pub fn pause(&self) {
         self.pause.lock().paused_planes = vec![Plane::Control, Plane::Data];
     }
@@ -95,44 +99,49 @@ impl Process {
 
     pub fn resume(&self) {
         let pause = std::mem::take(&mut *self.pause.lock());
-        pause.blocked_tasks.into_iter().for_each(Waker::wake);
+        for waker in pause.blocked_tasks {
+            waker.wake();
+        }
     }
 }
 
 impl Machine for Process {
     fn spawn(&self, plane: Plane, task: BoxFuture<'static, ()>) {
-        let (process, mut task) = (self.this.upgrade().unwrap(), AssertUnwindSafe(task).catch_unwind());
-        let gated = std::future::poll_fn(move |context| {
+        let process = self.this.upgrade().unwrap();
+        let mut task = AssertUnwindSafe(task).catch_unwind();
+        let pausable_task = std::future::poll_fn(move |context| {
             let mut pause = process.pause.lock();
             if pause.paused_planes.contains(&plane) {
                 pause.blocked_tasks.push(context.waker().clone());
                 return Poll::Pending;
             }
             drop(pause);
-            task.poll_unpin(context).map(|outcome| {
-                outcome.unwrap_or_else(|panic| {
-                    process.world.fail(format!("{} panicked: {}", process.computer.name, describe_panic(&panic)))
-                })
-            })
+            if let Err(panic) = ready!(task.poll_unpin(context)) {
+                process.world.fail(format!("{} panicked: {}", process.computer.name, describe_panic(&panic)));
+            }
+            Poll::Ready(())
         });
         if let Some(tasks) = &mut *self.tasks.lock() {
+            // Remove the finished tasks, so that the set does not grow without bound.
             while tasks.try_join_next().is_some() {}
-            tasks.spawn(gated.instrument(self.span.clone()));
+            tasks.spawn(pausable_task.instrument(self.span.clone()));
         }
     }
 
+    /// Runs `job` in one step after a short random delay. The clock cannot advance inside the job, so the time that its
+    /// fsyncs would have taken is added up, and passes before the result is delivered.
     fn spawn_blocking(&self, plane: Plane, job: BlockingJob) {
         let delay = self.world.random_millis(0..3);
-        let mut stuck = self.computer.stuck_disk_plane.subscribe();
+        let mut stuck_plane = self.computer.stuck_disk_plane.subscribe();
         let device = self.device.clone();
         let run = async move {
             tokio::time::sleep(delay).await;
-            stuck.wait_until(|&stuck| stuck != Some(plane)).await;
+            stuck_plane.wait_until(|&stuck_plane| stuck_plane != Some(plane)).await;
             device.lock().time_in_fsyncs = Duration::ZERO;
             let deliver_result = job();
-            let time_in_syncs = std::mem::take(&mut device.lock().time_in_fsyncs);
-            if !time_in_syncs.is_zero() {
-                tokio::time::sleep(time_in_syncs).await;
+            let time_in_fsyncs = std::mem::take(&mut device.lock().time_in_fsyncs);
+            if !time_in_fsyncs.is_zero() {
+                tokio::time::sleep(time_in_fsyncs).await;
             }
             deliver_result();
         };

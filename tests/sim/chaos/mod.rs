@@ -1,4 +1,5 @@
-//! One run of random faults under load, and the checks at its end.
+//! The chaos scenario: several workloads run while random faults are injected. The cluster is then healed, and its data
+//! is checked against what the clients were told.
 
 mod cleanup;
 mod group_members;
@@ -25,36 +26,40 @@ use operator::Operator;
 use transactions::TransactionWorkload;
 use workload::{PARTITIONS, ProduceConsumeWorkload, TOPIC};
 
+/// The replication factor of the workloads' topics.
 const REPLICAS: usize = 3;
 
-/// What the seed has chosen to set up.
+/// The configuration of one run, chosen at random from its seed.
 #[derive(Clone, Copy, Debug)]
 struct RunProfile {
     node_count: i32,
-    /// No write caching, so that any number of machines may lose power.
+    /// Whether write caching is off, so that any number of machines may lose power without losing records.
     is_durable: bool,
-    /// Unclean elections, and faults that go beyond every promise. Offsets may go back, and a producer may be refused.
+    /// Whether unclean elections are on, and faults may exceed what the cluster promises to survive. Offsets may then
+    /// go back, and a producer's write may fail.
     allows_data_loss: bool,
+    /// Whether the controller fences healthy brokers at random, which must never lose a record.
     suspects_at_random: bool,
-    /// Whether partitions move and, on five nodes, voters come and go.
+    /// Whether an [`Operator`] reassigns partitions and, on five nodes, adds and removes voters.
     has_operator: bool,
     has_two_directories: bool,
 }
 
+/// What happened in a chaos run that passed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ChaosReport {
     pub faults: usize,
-    /// From the first fault to the last healing.
+    /// The simulated time for which faults were being injected.
     pub duration: Duration,
     pub acknowledged_records: usize,
-    /// How often a member of the consumer protocol was given a partition.
+    /// How often a member of the KIP-848 consumer group was assigned a partition.
     pub partition_assignments: usize,
     pub committed_transactions: usize,
     pub voter_changes: usize,
     pub counts: EventCounts,
 }
 
-/// Writes and reads through random faults, heals the cluster, and panics unless every promise was kept.
+/// Produces and consumes under random faults, heals the cluster, and panics if any guarantee was broken.
 pub async fn run_chaos(world: Arc<World>) -> ChaosReport {
     let one_in = |count| world.random(0..count) == 0;
     let profile = RunProfile {
@@ -67,64 +72,72 @@ pub async fn run_chaos(world: Arc<World>) -> ChaosReport {
     };
     tracing::info!("{profile:?}");
     let mut cluster = set_up(&world, profile).await;
-    let chores = Operator::new(&cluster, profile);
-    OptionFuture::from(profile.has_operator.then(|| chores.set_up())).await;
-    let (planted, start) = (world.planted_bugs(), Instant::now());
+    let operator = Operator::new(&cluster, profile);
+    if profile.has_operator {
+        operator.set_up().await;
+    }
+    let planted_bugs = world.planted_bugs();
+    let start = Instant::now();
     if profile.suspects_at_random {
-        world.set_planted_bugs(planted.with(Bug::AccusesAtRandom));
+        world.set_planted_bugs(planted_bugs.with(Bug::AccusesAtRandom));
     }
 
-    let (workload, members, cleaning) = (
-        ProduceConsumeWorkload::new(&cluster, profile),
-        GroupMembersWorkload::new(&cluster),
-        CleanupWorkload::new(&cluster),
-    );
+    let workload = ProduceConsumeWorkload::new(&cluster, profile);
+    let members = GroupMembersWorkload::new(&cluster);
+    let cleanup_workload = CleanupWorkload::new(&cluster);
     let transactions = TransactionWorkload::new(&cluster);
-    let trouble = async {
+    let inject_and_heal = async {
         let faults = tokio::select! {
             biased;
             faults = Nemesis::new(&mut cluster, profile).run() => faults,
-            () = chores.run(), if profile.has_operator => unreachable!(),
+            () = operator.run(), if profile.has_operator => unreachable!(),
         };
         let duration = start.elapsed();
-        world.set_planted_bugs(planted);
+        world.set_planted_bugs(planted_bugs);
         cluster.wait_until_all_active().await;
-        OptionFuture::from(profile.has_operator.then(|| chores.finish())).await;
+        if profile.has_operator {
+            operator.finish().await;
+        }
         workload.wind_down();
         members.wind_down();
         transactions.wind_down();
         (faults, duration)
     };
-    // Members, transactions and cleaning hold the cluster to promises that a reckless run does not make.
-    let demanding = async { tokio::join!(biased; members.run(), transactions.run()) };
-    let demanding = OptionFuture::from((!profile.allows_data_loss).then_some(demanding));
-    let work = async { tokio::join!(biased; trouble, workload.run(), demanding).0 };
+    // The group member, transaction and cleanup workloads check guarantees that do not hold if data may be lost.
+    let lossless_workloads = async { tokio::join!(biased; members.run(), transactions.run()) };
+    let lossless_workloads = OptionFuture::from((!profile.allows_data_loss).then_some(lossless_workloads));
+    let work = async {
+        let (faults_and_duration, (), _) = tokio::join!(biased; inject_and_heal, workload.run(), lossless_workloads);
+        faults_and_duration
+    };
     let (faults, duration) = tokio::select! {
         biased;
         done = work => done,
-        never = cleaning.run(), if !profile.allows_data_loss => match never {},
+        never = cleanup_workload.run(), if !profile.allows_data_loss => match never {},
     };
 
-    let acknowledged = check_final_logs(&cluster, &workload).await;
-    cleaning.check(&cluster).await;
-    let transactions = if profile.allows_data_loss { 0 } else { transactions.check(&cluster).await };
+    let acknowledged_records = check_final_logs(&cluster, &workload).await;
+    cleanup_workload.check(&cluster).await;
+    let committed_transactions = if profile.allows_data_loss { 0 } else { transactions.check(&cluster).await };
     for id in cluster.ids() {
         cluster.stop(id).await;
-        let unknown = cluster.device(id).created_kinds.iter().find(|kind| !file_kinds::is_known(kind)).cloned();
-        assert_eq!(unknown, None, "node {id} has stored a kind of file that no test damages");
+        let unknown_kind = cluster.device(id).created_kinds.iter().find(|kind| !file_kinds::is_known(kind)).cloned();
+        assert_eq!(unknown_kind, None, "node {id} has created a kind of file that file_kinds.rs does not list");
     }
     ChaosReport {
         faults,
         duration,
-        acknowledged_records: acknowledged,
+        acknowledged_records,
         partition_assignments: members.partition_assignments.get(),
-        committed_transactions: transactions,
-        voter_changes: chores.voter_changes.get(),
+        committed_transactions,
+        voter_changes: operator.voter_changes.get(),
         counts: cluster.counts(),
     }
 }
 
+/// Starts a cluster for `profile`, and creates the workloads' topics.
 async fn set_up(world: &Arc<World>, profile: RunProfile) -> Cluster {
+    // Short intervals and small sizes make snapshots, segment rolls, retention and compaction happen within a run.
     let mut settings = vec![
         ("metadata.log.max.record.bytes.between.snapshots", "3000"),
         ("log.roll.ms", "3000"),
@@ -136,15 +149,28 @@ async fn set_up(world: &Arc<World>, profile: RunProfile) -> Cluster {
         ("log.cleaner.dedupe.buffer.size", "1024"),
         ("replica.high.watermark.checkpoint.interval.ms", ["1000", "5000"][world.random(0..2) as usize]),
     ];
-    settings.extend((world.random(0..2) == 0).then_some(("replica.lag.time.max.ms", "2000")));
-    settings.extend((!profile.is_durable).then_some(("log.write.caching", "true")));
-    settings.extend(profile.allows_data_loss.then_some(("unclean.leader.election.enable", "true")));
-    // What a loss takes from the ledger may be all that justified a compaction.
-    settings.extend(profile.allows_data_loss.then_some(("log.cleaner.enable", "false")));
-    settings.extend(profile.has_two_directories.then_some(("log.dirs", "/data,/more")));
+    if world.random(0..2) == 0 {
+        settings.push(("replica.lag.time.max.ms", "2000"));
+    }
+    if !profile.is_durable {
+        settings.push(("log.write.caching", "true"));
+    }
+    if profile.allows_data_loss {
+        settings.push(("unclean.leader.election.enable", "true"));
+        // An unclean election may lose the record that made an older one removable. The checker would then take a
+        // correct compaction for a lost record.
+        settings.push(("log.cleaner.enable", "false"));
+    }
+    if profile.has_two_directories {
+        settings.push(("log.dirs", "/data,/more"));
+    }
     let mut cluster = Cluster::new(world, profile.node_count, &settings);
-    (4..=profile.node_count).filter(|_| profile.has_operator).for_each(|id| cluster.give_controller_role(id));
-    (1..=profile.node_count).for_each(|id| cluster.start(id));
+    if profile.has_operator {
+        for id in 4..=profile.node_count {
+            cluster.give_controller_role(id);
+        }
+    }
+    cluster.start_each(1..=profile.node_count);
     cluster.wait_until_all_active().await;
     if profile.allows_data_loss {
         cluster.allow_data_loss();
@@ -160,25 +186,32 @@ async fn set_up(world: &Arc<World>, profile: RunProfile) -> Cluster {
     cluster
 }
 
-/// Returns how many records were acknowledged.
+/// Waits for every ISR to be full. Then checks that every record that was acknowledged or consumed is still at its
+/// offset, except in partitions that were allowed to lose records, and that no record is there twice. Returns how many
+/// records were acknowledged.
 async fn check_final_logs(cluster: &Cluster, workload: &ProduceConsumeWorkload) -> usize {
     let client = cluster.client();
-    let is_in_sync = |topic: &TopicInfo| topic.partitions.values().all(|each| each.in_sync_replicas.len() == REPLICAS);
-    let in_sync = async |name| {
-        eventually("every replica is in sync", async || client.fetch_topic_metadata(name).await.ok().filter(is_in_sync))
-            .await
+    let has_full_isr =
+        |topic: &TopicInfo| topic.partitions.values().all(|partition| partition.in_sync_replicas.len() == REPLICAS);
+    let wait_for_full_isr = async |name| {
+        eventually("every replica is in sync", async || {
+            client.fetch_topic_metadata(name).await.ok().filter(has_full_isr)
+        })
+        .await
     };
     for name in [TOPIC, cleanup::COMPACTED_TOPIC, cleanup::EXPIRING_TOPIC, transactions::TOPIC] {
-        in_sync(name).await;
+        wait_for_full_isr(name).await;
     }
-    let (log, topic) = (workload::read_all(&client).await, in_sync(TOPIC).await);
-    let bereaved = cluster.checker.state.lock().partitions_with_loss.clone();
-    let (acknowledged, shown) = (workload.acknowledged.borrow(), workload.consumed.borrow());
-    let is_promised = |&(index, _): &(i32, i64)| !bereaved.contains(&PartitionId::new(topic.id, index));
-    for (value, place) in acknowledged.iter().chain(shown.iter().map(|(place, value)| (value, place))) {
+    let log = workload::read_all(&client).await;
+    let topic = wait_for_full_isr(TOPIC).await;
+    let partitions_with_loss = cluster.checker.state.lock().partitions_with_loss.clone();
+    let acknowledged = workload.acknowledged.borrow();
+    let consumed = workload.consumed.borrow();
+    let must_survive = |&(index, _): &(i32, i64)| !partitions_with_loss.contains(&PartitionId::new(topic.id, index));
+    for (value, position) in acknowledged.iter().chain(consumed.iter().map(|(position, value)| (value, position))) {
         assert!(
-            !is_promised(place) || log.get(place) == Some(value),
-            "a record is gone that was acknowledged or shown at {place:?}"
+            !must_survive(position) || log.get(position) == Some(value),
+            "the record that was acknowledged or consumed at {position:?} is gone"
         );
     }
     assert_eq!(log.values().collect::<BTreeSet<_>>().len(), log.len(), "a record was written twice");

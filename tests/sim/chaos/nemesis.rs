@@ -1,4 +1,4 @@
-//! The faults of a random run.
+//! The nemesis of a chaos run (the term is Jepsen's), which injects random faults and heals them.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -11,9 +11,11 @@ use crate::{BROKER_PORT, CONTROLLER_PORT, Cluster, SECOND_DIRECTORY};
 
 const MIN_RUN_TIME: Duration = Duration::from_secs(30);
 const MIN_FAULTS: usize = 10;
-/// Less than the limits on a record's timestamp and on a producer's idle time, which rightly depend on the clock.
+/// The largest error of a node's clock. It is below the limits on a record's timestamp and on a producer's idle time,
+/// which are meant to depend on the clock.
 const MAX_CLOCK_ERROR_MS: u64 = 1_800_000;
 
+/// The kinds of fault. [`Nemesis::inject`] shows what each does.
 #[derive(Clone, Copy, Debug)]
 enum ChaosFault {
     Stop,
@@ -50,6 +52,7 @@ enum ChaosFault {
 
 use ChaosFault::*;
 
+/// The faults to pick from. A fault that is listed twice is twice as likely.
 const FAULTS: [ChaosFault; 33] = [
     Stop,
     Kill,
@@ -86,14 +89,18 @@ const FAULTS: [ChaosFault; 33] = [
     JumpClock,
 ];
 
+/// Injects faults into a cluster, within the limits that the run's profile promises to survive.
 pub struct Nemesis<'a> {
     cluster: &'a mut Cluster,
     profile: RunProfile,
-    /// With a min ISR of 2, one replica may lose what it had acknowledged.
+    /// Whether the run's one fault that destroys data is still unused. With a min ISR of 2, the cluster survives one
+    /// replica losing records that it had acknowledged.
     may_destroy_data: bool,
-    /// Until a disk has been slowed, a node that does not stop fails the run.
+    /// Whether any disk has been slowed down. Until then, a node that does not exit on SIGTERM fails the run.
+    /// Afterwards such a node is killed.
     has_slowed_a_disk: bool,
-    /// A directory that has failed is used again only by the next life.
+    /// The nodes with a failed log directory. Healing restarts them, because only a restart puts the directory back in
+    /// use.
     nodes_to_restart: BTreeSet<i32>,
 }
 
@@ -102,19 +109,22 @@ impl<'a> Nemesis<'a> {
         Self { cluster, profile, may_destroy_data: true, has_slowed_a_disk: false, nodes_to_restart: BTreeSet::new() }
     }
 
-    /// Ends with every fault healed and every node started. Returns how many faults there were.
+    /// Injects at least `MIN_FAULTS` faults over at least `MIN_RUN_TIME`, then heals them all and starts every node.
+    /// Returns how many faults were injected.
     pub async fn run(mut self) -> usize {
-        let (start, mut faults) = (Instant::now(), 0);
+        let start = Instant::now();
+        let mut faults = 0;
         while faults < MIN_FAULTS || start.elapsed() < MIN_RUN_TIME {
             self.sleep_random_millis(0..1500).await;
-            let (fault, id) = (self.pick(&FAULTS), self.pick(&self.cluster.ids()));
+            let fault = self.pick(&FAULTS);
+            let id = self.pick(&self.cluster.ids());
             if !self.cluster.is_running(id) {
                 self.cluster.start(id);
             } else if self.is_allowed(fault) {
                 tracing::info!("{fault:?}, aimed at node {id}");
                 self.inject(fault, id).await;
                 faults += 1;
-                // A quarter are over before anyone can have acted on them.
+                // A quarter of these waits are so short that the fault may be healed before any node has reacted to it.
                 self.sleep_random_millis(0..self.pick(&[100, 3000, 3000, 4000])).await;
                 if self.pick(&[true, true, false]) {
                     self.heal().await;
@@ -125,15 +135,18 @@ impl<'a> Nemesis<'a> {
         faults
     }
 
+    /// Whether `fault` may be injected in this run. Allowing a fault that destroys data uses up `may_destroy_data`.
     fn is_allowed(&mut self, fault: ChaosFault) -> bool {
         let may_cut_power = self.profile.is_durable || self.profile.allows_data_loss;
         match fault {
             CutPower | CutAllPower | Remount if may_cut_power => true,
             CutAllPower => false,
             FailDirectory => self.profile.has_two_directories,
-            // An unclean election may well make a damaged replica the only one, and then nobody can read past the damage.
+            // An unclean election may leave a damaged replica as the only one, and then no client can read past the
+            // damage.
             FlipBit | LoseFile if self.profile.allows_data_loss => false,
-            // The checker sees past a flipped bit only in the file that got it, and a move between directories copies that.
+            // The checker ignores a flipped bit only in the file where it was flipped, and a log directory move would
+            // copy it to another file.
             FlipBit if self.profile.has_operator && self.profile.has_two_directories => false,
             CutPower
             | Remount
@@ -149,16 +162,16 @@ impl<'a> Nemesis<'a> {
 
     async fn inject(&mut self, fault: ChaosFault, id: i32) {
         self.has_slowed_a_disk |= matches!(fault, SlowDisk | SlowAllDisks);
-        let (others, running): (Vec<_>, Vec<_>) = (
-            self.cluster.ids().into_iter().filter(|&other| other != id).collect(),
-            self.cluster.ids().into_iter().filter(|&id| self.cluster.is_running(id)).collect(),
-        );
-        let (other, world, cluster) = (self.pick(&others), self.cluster.world.clone(), &mut *self.cluster);
+        let others: Vec<_> = self.cluster.ids().into_iter().filter(|&other| other != id).collect();
+        let running: Vec<_> = self.cluster.ids().into_iter().filter(|&id| self.cluster.is_running(id)).collect();
+        let other = self.pick(&others);
+        let world = self.cluster.world.clone();
+        let cluster = &mut *self.cluster;
         match fault {
             Stop => {
                 cluster.resume_disk(id);
                 if self.has_slowed_a_disk {
-                    // The last syncs can take longer than the clients wait for this node to return.
+                    // The final fsyncs can take longer than the clients are willing to wait for this node to return.
                     cluster.stop_within(id, Duration::from_secs(30)).await;
                 } else {
                     cluster.stop(id).await;
@@ -183,10 +196,10 @@ impl<'a> Nemesis<'a> {
             Remount => cluster.remount(id).await,
             LoseFile => {
                 cluster.kill(id).await;
-                // A directory that has failed cannot be reached to remove the file.
+                // A file cannot be deleted from a directory that has failed.
                 if cluster.device(id).failed_directory.is_none() {
-                    let topic = [TOPIC, cleanup::COMPACTED_TOPIC, cleanup::EXPIRING_TOPIC, transactions::TOPIC]
-                        [world.random(0..4) as usize];
+                    let topics = [TOPIC, cleanup::COMPACTED_TOPIC, cleanup::EXPIRING_TOPIC, transactions::TOPIC];
+                    let topic = topics[world.random(0..4) as usize];
                     cluster.delete_random_file(id, &format!("{topic}-0"));
                 }
             }
@@ -210,6 +223,7 @@ impl<'a> Nemesis<'a> {
                     let reason = cluster.wait_for_failure(id).await;
                     assert!(reason.contains("cannot sync") || reason.contains("holds the quorum's files"), "{reason}");
                 } else if self.profile.has_two_directories {
+                    // The node may be running on without one directory, which only a restart puts back in use.
                     cluster.kill(id).await;
                 }
             }
@@ -219,8 +233,8 @@ impl<'a> Nemesis<'a> {
             }
             FillDisk => {
                 let mut device = cluster.device(id);
-                (device.free_bytes, device.is_freed_space_taken) =
-                    (Some(world.random(0..500) as usize), world.random(0..2) == 0);
+                device.free_bytes = Some(world.random(0..500) as usize);
+                device.is_freed_space_taken = world.random(0..2) == 0;
             }
             StallDisk => cluster.stall_disk(id),
             SlowDisk => cluster.slow_down_disk(id, world.random_millis(50..2500)),
@@ -236,27 +250,34 @@ impl<'a> Nemesis<'a> {
             PutBackOlderDirectory => self.put_back_older_directory(id).await,
             StallControlThread => cluster.stall_control_thread(id),
             Pause => cluster.pause(id),
-            PauseAll => running.into_iter().for_each(|id| cluster.pause(id)),
+            PauseAll => {
+                for id in running {
+                    cluster.pause(id);
+                }
+            }
             Isolate => cluster.isolate(id),
             BlockOnePeer => cluster.block_all_ports(id, other),
             BlockOneWay => {
-                [BROKER_PORT, CONTROLLER_PORT].into_iter().for_each(|port| cluster.block_one_way(id, other, port))
+                for port in [BROKER_PORT, CONTROLLER_PORT] {
+                    cluster.block_one_way(id, other, port);
+                }
             }
-            BlockBrokerPort => others
-                .into_iter()
-                .skip(world.random(0..2) as usize)
-                .for_each(|other| cluster.block(id, other, BROKER_PORT)),
-            BlockControllerPort => others
-                .into_iter()
-                .skip(world.random(0..2) as usize)
-                .for_each(|other| cluster.block(id, other, CONTROLLER_PORT)),
+            BlockBrokerPort | BlockControllerPort => {
+                let port = if matches!(fault, BlockBrokerPort) { BROKER_PORT } else { CONTROLLER_PORT };
+                // Half of the time one other node stays reachable.
+                let reachable_count = world.random(0..2) as usize;
+                for other in others.into_iter().skip(reachable_count) {
+                    cluster.block(id, other, port);
+                }
+            }
             DelayTraffic => cluster.delay_traffic(id, world.random(10..600)),
             SlowLookups => {
                 let time = world.random_millis(100..6000);
                 for id in cluster.ids() {
                     cluster.slow_down_lookups(id, time);
                 }
-                // Only a node that dials looks anything up, and one that has just started knows no address.
+                // A node looks names up only when it connects, so make it connect. After a restart it also has no
+                // cached address to fall back on.
                 if world.random(0..2) == 0 {
                     cluster.reset_connections(id);
                 } else {
@@ -271,11 +292,12 @@ impl<'a> Nemesis<'a> {
         }
     }
 
+    /// Deletes, truncates or flips a bit in a stopped node's Raft journal or snapshot, if it has that file.
     fn damage_quorum_file(&self, id: i32) {
         let path = self.pick(&["/data/quorum/journal", "/data/quorum/snapshot"]);
         let Ok(Some(bytes)) = self.cluster.disk(id).read(path.as_ref(), u64::MAX) else { return };
         let position = self.cluster.world.random(0..bytes.len() as u64) as usize;
-        // The operator's tools need room too.
+        // Editing the file needs free space.
         self.cluster.device(id).free_bytes = None;
         match self.cluster.world.random(0..3) {
             0 => self.cluster.remove_files(id, path),
@@ -284,7 +306,8 @@ impl<'a> Nemesis<'a> {
         }
     }
 
-    /// The cluster is healed after the copy is taken, since only a voter that has heard of the time since then can tell.
+    /// Copies a node's data directory, lets the node run on, and then puts the copy back. The cluster is healed in
+    /// between, because the rollback can be detected only by a voter that has heard from the node since the copy.
     async fn put_back_older_directory(&mut self, id: i32) {
         self.cluster.kill(id).await;
         let copy = self.cluster.copy_files(id, "/data");
@@ -296,6 +319,7 @@ impl<'a> Nemesis<'a> {
         self.cluster.put_back(id, &copy);
     }
 
+    /// Heals every fault, and starts every stopped node.
     async fn heal(&mut self) {
         tracing::info!("healing");
         self.cluster.heal();

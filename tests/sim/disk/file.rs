@@ -1,4 +1,4 @@
-//! One file, in the page cache and on the device.
+//! A simulated file, with one copy of its content in the page cache and another on the device.
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::ops::Range;
@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::Device;
 use crate::World;
 
+/// A file's inode. An open handle keeps it alive after its name is removed.
 pub struct SimFile {
     world: Arc<World>,
     device: Arc<Mutex<Device>>,
@@ -18,13 +19,16 @@ pub struct SimFile {
 
 #[derive(Default)]
 struct FileContent {
+    /// The content that reads return.
     cached: Vec<u8>,
+    /// The content that is sure to survive a power loss.
     on_device: Vec<u8>,
-    /// The size that it can grow to without taking more room.
+    /// The size that the file can grow to without using more of the disk's free space.
     allocated: usize,
-    /// What a failed sync has marked clean without writing it.
+    /// The bytes that a failed fsync marked clean without writing them, as Linux does. No later fsync writes them, and
+    /// they read as zeros once they leave the page cache.
     lost_by_failed_fsync: Range<usize>,
-    /// A position, and the bit that was flipped there.
+    /// The position and mask of the last bit that was flipped.
     flipped_bit: Option<(usize, u8)>,
 }
 
@@ -33,53 +37,58 @@ impl SimFile {
         Arc::new(Self { world: world.clone(), device: device.clone(), content: Mutex::default() })
     }
 
+    /// Flips one bit, both in the page cache and on the device.
     pub fn flip_bit(&self, position: usize, bit: u8) {
-        let FileContent { cached: current, on_device: durable, flipped_bit: flip, .. } = &mut *self.content.lock();
-        for byte in [current, durable].into_iter().filter_map(|bytes| bytes.get_mut(position)) {
+        let FileContent { cached, on_device, flipped_bit, .. } = &mut *self.content.lock();
+        for byte in [cached, on_device].into_iter().filter_map(|bytes| bytes.get_mut(position)) {
             *byte ^= 1 << bit;
         }
-        *flip = Some((position, 1 << bit));
+        *flipped_bit = Some((position, 1 << bit));
     }
 
-    /// Shows what was written, or with `is_durable` what of that is on the device, as it was before any flip.
-    pub(crate) fn inspect<T>(&self, is_durable: bool, look: impl FnOnce(&[u8]) -> T) -> T {
+    /// Passes the file's content to `read`, without counting as I/O. With `flushed_only` that is the content on the
+    /// device, and otherwise the cached content. A flipped bit is shown with its original value.
+    pub(crate) fn inspect<T>(&self, flushed_only: bool, read: impl FnOnce(&[u8]) -> T) -> T {
         let content = self.content.lock();
-        let bytes = if is_durable { &content.on_device } else { &content.cached };
+        let bytes = if flushed_only { &content.on_device } else { &content.cached };
         let Some((position, mask)) = content.flipped_bit.filter(|&(position, _)| position < bytes.len()) else {
-            return look(bytes);
+            return read(bytes);
         };
-        let mut mended = bytes.clone();
-        mended[position] ^= mask;
-        look(&mended)
+        let mut repaired = bytes.clone();
+        repaired[position] ^= mask;
+        read(&repaired)
     }
 
     pub(super) fn allocated_bytes(&self) -> usize {
         self.content.lock().allocated
     }
 
-    /// Some of what was written since the last sync reached the device, perhaps with a hole in it, and the file may
-    /// have grown with zeros.
+    /// Simulates a power loss. A random prefix of the unflushed data reaches the device, perhaps with a hole in it, and
+    /// the file may also have grown with zeros.
     pub(super) fn lose_power(&self) {
         let content = &mut *self.content.lock();
         content.drop_pages_of_failed_fsync();
-        let (agreed, FileContent { cached: current, on_device: durable, .. }) =
-            (content.flushed_prefix_len(), &mut *content);
-        let between = |from: usize, to: usize| self.world.random(from as u64..to as u64 + 1) as usize;
-        let written = between(agreed, current.len());
-        let hole_start = if self.world.random(0..4) == 0 { between(agreed, written) } else { written };
-        let hole_end = between(hole_start, written);
-        durable.resize([durable.len(), written, current.len()][between(0, 2)].max(written), 0);
-        for part in [0..hole_start, hole_end..written] {
-            durable[part.clone()].copy_from_slice(&current[part]);
+        let flushed_len = content.flushed_prefix_len();
+        let FileContent { cached, on_device, .. } = &mut *content;
+        let random_between = |from: usize, to: usize| self.world.random(from as u64..to as u64 + 1) as usize;
+        let written_len = random_between(flushed_len, cached.len());
+        let hole_start =
+            if self.world.random(0..4) == 0 { random_between(flushed_len, written_len) } else { written_len };
+        let hole_end = random_between(hole_start, written_len);
+        // The file's size is stored apart from its data, so it may be the old size, the new size, or in between.
+        let stored_size = [on_device.len(), written_len, cached.len()][random_between(0, 2)];
+        on_device.resize(stored_size.max(written_len), 0);
+        for part in [0..hole_start, hole_end..written_len] {
+            on_device[part.clone()].copy_from_slice(&cached[part]);
         }
-        current.clone_from(durable);
+        cached.clone_from(on_device);
         content.allocated = content.allocated.max(content.cached.len());
         content.flipped_bit.take_if(|(position, _)| *position >= hole_start);
     }
 }
 
 impl FileContent {
-    /// How much of the start is the same in the cache and on the device.
+    /// The length of the prefix that is the same in the page cache and on the device.
     fn flushed_prefix_len(&self) -> usize {
         self.cached.iter().zip(&self.on_device).take_while(|(new, old)| new == old).count()
     }
@@ -101,11 +110,13 @@ impl File for SimFile {
 
     fn read_exact_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
         self.device.lock().bytes_read += buffer.len();
-        let (content, start) = (self.content.lock(), position as usize);
+        let content = self.content.lock();
+        let start = position as usize;
         buffer.copy_from_slice(content.cached.get(start..start + buffer.len()).ok_or(ErrorKind::UnexpectedEof)?);
         Ok(())
     }
 
+    /// One read in ten misses the page cache, so that the callers' slow paths are tested too.
     fn read_cached_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
         if self.world.random(0..10) == 0 {
             Err(ErrorKind::WouldBlock.into())
@@ -115,7 +126,9 @@ impl File for SimFile {
     }
 
     fn write_all_at(&self, parts: &mut [IoSlice<'_>], position: u64) -> io::Result<()> {
-        let (content, device, mut start) = (&mut *self.content.lock(), &mut *self.device.lock(), position as usize);
+        let content = &mut *self.content.lock();
+        let device = &mut *self.device.lock();
+        let mut start = position as usize;
         for part in parts {
             device.begin_change()?;
             content.allocated += device.allocate((start + part.len()).saturating_sub(content.allocated));
@@ -131,9 +144,12 @@ impl File for SimFile {
     }
 
     fn truncate(&self, size: u64) -> io::Result<()> {
-        let (content, device, size) = (&mut *self.content.lock(), &mut *self.device.lock(), size as usize);
+        let content = &mut *self.content.lock();
+        let device = &mut *self.device.lock();
+        let size = size as usize;
         device.begin_change()?;
-        device.release(std::mem::replace(&mut content.allocated, size).saturating_sub(size));
+        device.release(content.allocated.saturating_sub(size));
+        content.allocated = size;
         content.cached.resize(size, 0);
         content.lost_by_failed_fsync =
             content.lost_by_failed_fsync.start.min(size)..content.lost_by_failed_fsync.end.min(size);
@@ -142,12 +158,13 @@ impl File for SimFile {
     }
 
     fn fsync(&self) -> io::Result<()> {
-        let (content, device) = (&mut *self.content.lock(), &mut *self.device.lock());
+        let content = &mut *self.content.lock();
+        let device = &mut *self.device.lock();
         device.begin_fsync()?;
         device.fsync_count += 1;
         if device.fails_next_fsync && content.cached != content.on_device {
-            (device.fails_next_fsync, content.lost_by_failed_fsync) =
-                (false, content.flushed_prefix_len()..content.cached.len());
+            device.fails_next_fsync = false;
+            content.lost_by_failed_fsync = content.flushed_prefix_len()..content.cached.len();
             return Err(io::Error::other("the device has failed"));
         }
         content.on_device.clone_from(&content.cached);
@@ -156,7 +173,8 @@ impl File for SimFile {
     }
 
     fn reserve(&self, size: u64) -> io::Result<()> {
-        let (content, device) = (&mut *self.content.lock(), &mut *self.device.lock());
+        let content = &mut *self.content.lock();
+        let device = &mut *self.device.lock();
         let wanted = (size as usize).saturating_sub(content.allocated);
         if device.free_bytes.is_some_and(|free| free < wanted) {
             return Err(ErrorKind::StorageFull.into());

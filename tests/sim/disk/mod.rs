@@ -1,4 +1,5 @@
-//! A disk that can lose power, fill up, sync slowly, fail a sync, flip a bit, or die between any two operations.
+//! A simulated disk. It can lose power, fill up, fsync slowly, fail an fsync, flip a bit, or crash its process between
+//! any two operations.
 
 mod file;
 
@@ -17,47 +18,53 @@ pub use file::SimFile;
 use crate::World;
 use crate::cluster::{DATA_DIRECTORY, SECOND_DIRECTORY};
 
+/// One machine's file system, in memory.
 pub struct SimDisk {
     world: Arc<World>,
     root: Arc<SimDirectory>,
     pub device: Arc<Mutex<Device>>,
-    /// Stands in for sled's folder. It is saved only now and then, so it comes back stale.
+    /// Stands in for the content of sled's folder. It is saved only now and then, so it is usually stale after a crash.
     saved_applied_store: Arc<Mutex<MemoryStore>>,
 }
 
-/// The faults that are armed, and what has been done.
+/// The faults that are armed on a disk, and counters of what the disk has done.
 #[derive(Default)]
 pub struct Device {
-    /// `None` for no limit.
+    /// The free space, or `None` for no limit.
     pub free_bytes: Option<usize>,
-    /// Whether something else on the machine takes all the room that is freed.
+    /// Whether something else on the machine immediately takes any space that is freed.
     pub is_freed_space_taken: bool,
+    /// Whether the next fsync of a file with unflushed data fails.
     pub fails_next_fsync: bool,
     /// How often the file system has been mounted again.
     pub(crate) remounts: u64,
     /// The kinds of the files and folders that have been created in the data directories.
     pub(crate) created_kinds: BTreeSet<String>,
-    /// Nothing in it can be opened, listed, renamed or removed.
+    /// A directory in which nothing can be opened, listed, renamed or removed.
     pub failed_directory: Option<&'static str>,
-    /// How many more of those it allows first.
+    /// How many more operations in `failed_directory` succeed before it starts to fail.
     pub uses_before_failing: usize,
     pub bytes_read: usize,
+    /// How many times a file has been fsynced.
     pub fsync_count: usize,
-    /// How long each sync of a file or a directory takes.
+    /// How long each fsync of a file or a directory takes.
     pub(crate) fsync_time: Duration,
-    /// The time that the syncs of the running job have taken.
+    /// The total time of the fsyncs in the blocking job that is running.
     pub(crate) time_in_fsyncs: Duration,
-    /// How many more changes it takes. After that it takes none, and calls `on_death`.
+    /// How many more changes the disk accepts. After that it refuses every change, and calls `on_crash` at the first.
     pub(crate) changes_until_crash: Option<u64>,
     pub(crate) on_crash: Option<Box<dyn FnOnce() + Send>>,
 }
 
 impl Device {
+    /// Counts one change to the disk, and fails if the process is to have crashed by now.
     fn begin_change(&mut self) -> io::Result<()> {
         match &mut self.changes_until_crash {
             None => {}
             Some(0) => {
-                self.on_crash.take().into_iter().for_each(|call| call());
+                if let Some(on_crash) = self.on_crash.take() {
+                    on_crash();
+                }
                 return Err(io::Error::other("the process has died"));
             }
             Some(left) => *left -= 1,
@@ -70,7 +77,7 @@ impl Device {
         self.begin_change()
     }
 
-    /// Grants as many of `bytes` as there is room for.
+    /// Takes up to `bytes` from the free space, and returns how many it got.
     fn allocate(&mut self, bytes: usize) -> usize {
         let granted = bytes.min(self.free_bytes.unwrap_or(usize::MAX));
         self.free_bytes = self.free_bytes.map(|free| free - granted);
@@ -82,13 +89,15 @@ impl Device {
     }
 }
 
-/// What programs see, and what the device holds.
+/// A value as programs see it, and as it is stored on the device.
 #[derive(Default)]
 struct CachedAndStored<T> {
     cached: T,
     on_device: T,
 }
 
+/// A directory's entries by name. A change to them is sure to survive a power loss only after an fsync of the
+/// directory.
 type SimDirectory = Mutex<CachedAndStored<BTreeMap<String, DirectoryEntry>>>;
 
 #[derive(Clone)]
@@ -116,11 +125,12 @@ impl SimDisk {
         })
     }
 
+    /// Discards a random part of everything that has not been flushed.
     pub fn lose_power(&self) {
         self.drop_unflushed(&self.root);
     }
 
-    /// The files in a directory, without counting as a read.
+    /// The files in a directory, or none if it does not exist. This bypasses faults and does not count as I/O.
     pub fn files_in(&self, path: &Path) -> BTreeMap<String, Arc<SimFile>> {
         let file = |(name, entry): (&String, &DirectoryEntry)| match entry {
             DirectoryEntry::File(file) => Some((name.clone(), file.clone())),
@@ -131,13 +141,13 @@ impl SimDisk {
             .unwrap_or_default()
     }
 
-    /// That of a partition such as `orders-0`, in whichever data directory has one.
+    /// The path of the folder of a partition such as `orders-0`, in whichever data directory has it.
     pub fn log_directory(&self, partition: &str) -> PathBuf {
         let [first, second] = [DATA_DIRECTORY, SECOND_DIRECTORY].map(|directory| Path::new(directory).join(partition));
         if self.find_directory(&first).is_err() && self.find_directory(&second).is_ok() { second } else { first }
     }
 
-    /// Opens the stand-in for sled. Like sled, it is empty once its folder is gone.
+    /// Returns a function that opens the stand-in for sled. Like sled, the store is empty once its folder is gone.
     pub fn store_opener(self: &Arc<Self>) -> OpenStore {
         let disk = self.clone();
         Box::new(move |folder| {
@@ -156,7 +166,7 @@ impl SimDisk {
 
     fn drop_unflushed(&self, directory: &SimDirectory) {
         let names = &mut *directory.lock();
-        // The kernel may have written any directory out by itself.
+        // The kernel may or may not have written the directory's unflushed entries by itself.
         if self.world.random(0..2) == 0 {
             names.cached.clone_from(&names.on_device);
         }
@@ -177,6 +187,7 @@ impl SimDisk {
         })
     }
 
+    /// Fails with an I/O error if `path` is in the failed directory.
     fn check_accessible(&self, path: &Path) -> io::Result<()> {
         const EIO: i32 = 5;
         let mut device = self.device.lock();
@@ -193,9 +204,10 @@ impl SimDisk {
     }
 
     fn record_created_kind(&self, path: &Path) {
-        let within = [DATA_DIRECTORY, SECOND_DIRECTORY].into_iter().find_map(|root| path.strip_prefix(root).ok());
-        if let Some(within) = within.filter(|within| !within.as_os_str().is_empty()) {
-            self.device.lock().created_kinds.insert(crate::file_kind_of(within));
+        let relative_path =
+            [DATA_DIRECTORY, SECOND_DIRECTORY].into_iter().find_map(|root| path.strip_prefix(root).ok());
+        if let Some(relative_path) = relative_path.filter(|relative_path| !relative_path.as_os_str().is_empty()) {
+            self.device.lock().created_kinds.insert(crate::file_kind_of(relative_path));
         }
     }
 
@@ -205,6 +217,7 @@ impl SimDisk {
         Ok(())
     }
 
+    /// Removes an entry from its directory and returns it, without freeing its space.
     fn unlink(&self, path: &Path) -> io::Result<DirectoryEntry> {
         self.device.lock().begin_change()?;
         let (directory, name) = self.parent_and_name(path)?;
@@ -220,13 +233,12 @@ impl Disk for SimDisk {
     fn open(&self, path: &Path, mode: OpenMode) -> io::Result<Arc<dyn File>> {
         let (directory, name) = self.parent_and_name(path)?;
         let names = &mut directory.lock().cached;
-        match mode {
-            _ if names.contains_key(&name) => {}
-            OpenMode::Existing => return Err(ErrorKind::NotFound.into()),
-            _ => {
-                self.device.lock().begin_change()?;
-                self.record_created_kind(path);
+        if !names.contains_key(&name) {
+            if mode == OpenMode::Existing {
+                return Err(ErrorKind::NotFound.into());
             }
+            self.device.lock().begin_change()?;
+            self.record_created_kind(path);
         }
         let new_file = || DirectoryEntry::File(SimFile::new(&self.world, &self.device));
         let DirectoryEntry::File(file) = names.entry(name).or_insert_with(new_file) else {
@@ -256,9 +268,10 @@ impl Disk for SimDisk {
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        let ((directory, name), entry) = (self.parent_and_name(to)?, self.unlink(from)?);
-        let replaced = directory.lock().cached.insert(name, entry).map_or(0, |old| old.allocated_bytes());
-        self.device.lock().release(replaced);
+        let (directory, name) = self.parent_and_name(to)?;
+        let entry = self.unlink(from)?;
+        let replaced_bytes = directory.lock().cached.insert(name, entry).map_or(0, |old| old.allocated_bytes());
+        self.device.lock().release(replaced_bytes);
         self.record_created_kind(to);
         Ok(())
     }
@@ -280,7 +293,7 @@ impl Disk for SimDisk {
         Ok(())
     }
 
-    /// One process at a time runs on a simulated machine, so there is nobody to keep out.
+    /// Always succeeds, because only one process at a time runs on a simulated machine.
     fn lock(&self, _: &Path) -> io::Result<FileLock> {
         Ok(Box::new(()))
     }
@@ -295,13 +308,13 @@ impl Disk for SimDisk {
 
     fn space(&self, path: &Path) -> io::Result<DiskSpace> {
         let total_bytes = 1 << 30;
-        self.check_accessible(path).map(|()| DiskSpace {
-            total_bytes,
-            usable_bytes: self.device.lock().free_bytes.map_or(total_bytes, |free| free as u64),
-        })
+        self.check_accessible(path)?;
+        let usable_bytes = self.device.lock().free_bytes.map_or(total_bytes, |free| free as u64);
+        Ok(DiskSpace { total_bytes, usable_bytes })
     }
 }
 
+/// The stand-in for sled. It saves its content at a clean close, and otherwise only after one change in five.
 struct SimAppliedStore {
     world: Arc<World>,
     device: Arc<Mutex<Device>>,
