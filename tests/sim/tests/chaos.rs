@@ -1,4 +1,6 @@
-//! Random faults. `SEEDS=100..2000` runs other seeds than the usual few, on every core.
+//! Runs the chaos scenario, which injects random faults under load, with several seeds.
+//!
+//! `SEEDS=100..2000` runs that range of seeds on every core instead of the usual few, and `SEEDS=151` replays one.
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
@@ -27,8 +29,15 @@ fn random_faults_expose_each_planted_bug_in_transactions() {
     ];
     for (bug, anomaly) in bugs {
         let failures = (0..8).filter_map(|seed| try_simulate(seed, PlantedBugs::default().with(bug), run_chaos).err());
-        let mut failures = failures.inspect(|failure| println!("{bug:?}: {failure}"));
-        assert!(failures.any(|failure| failure.contains(anomaly)), "{bug:?} went unnoticed");
+        let mut is_caught = false;
+        for failure in failures {
+            println!("{bug:?}: {failure}");
+            if failure.contains(anomaly) {
+                is_caught = true;
+                break;
+            }
+        }
+        assert!(is_caught, "{bug:?} went unnoticed");
     }
 }
 
@@ -40,8 +49,10 @@ fn every_promise_is_kept_under_random_faults() {
         Some((first, end)) => (first.parse().unwrap(), end.parse().unwrap()),
         None => (range.parse().unwrap(), range.parse::<u64>().unwrap() + 1),
     };
-    let (seeds, reports, failures) = (Mutex::new(first..end), Mutex::new(Vec::new()), Mutex::new(Vec::new()));
-    let work = || {
+    let seeds = Mutex::new(first..end);
+    let reports = Mutex::new(Vec::new());
+    let failures = Mutex::new(Vec::new());
+    let run_seeds = || {
         for seed in std::iter::from_fn(|| seeds.lock().unwrap().next()) {
             match try_simulate(seed, PlantedBugs::default(), run_chaos) {
                 Ok((report, _)) => reports.lock().unwrap().push(report),
@@ -50,25 +61,28 @@ fn every_promise_is_kept_under_random_faults() {
         }
     };
     std::thread::scope(|scope| {
-        (0..std::thread::available_parallelism().unwrap().get()).for_each(|_| drop(scope.spawn(work)))
+        for _ in 0..std::thread::available_parallelism().unwrap().get() {
+            scope.spawn(run_seeds);
+        }
     });
-    let (reports, failures) = (reports.into_inner().unwrap(), failures.into_inner().unwrap());
+    let reports = reports.into_inner().unwrap();
+    let failures = failures.into_inner().unwrap();
     assert!(failures.is_empty(), "{} seeds failed; each replays alone:\n{}", failures.len(), failures.join("\n"));
 
     let total = |count: fn(&ChaosReport) -> usize| reports.iter().map(count).sum::<usize>();
-    let evidence = [
+    let common_events = [
         ("faults", total(|report| report.faults)),
         ("records acknowledged", total(|report| report.acknowledged_records)),
         ("elections", total(|report| report.counts.elections)),
         ("elections by comparing logs", total(|report| report.counts.elections_by_log_comparison)),
         ("truncations", total(|report| report.counts.truncations)),
         ("compactions", total(|report| report.counts.compactions)),
-        ("partitions handed to members", total(|report| report.partition_assignments)),
+        ("partitions assigned to group members", total(|report| report.partition_assignments)),
         ("transactions committed", total(|report| report.committed_transactions)),
-        ("partitions moved", total(|report| report.counts.reassignments)),
+        ("reassignments", total(|report| report.counts.reassignments)),
         ("retries deduplicated", total(|report| report.counts.deduplicated_retries)),
     ];
-    let rare = [
+    let rare_events = [
         ("possibly lossy elections", total(|report| report.counts.lossy_elections)),
         ("logs moved between directories", total(|report| report.counts.log_directory_moves)),
         ("changes of voters", total(|report| report.voter_changes)),
@@ -76,11 +90,12 @@ fn every_promise_is_kept_under_random_faults() {
     ];
     let shortest = reports.iter().map(|report| report.duration).min().unwrap();
     println!("seeds {range} are clean, the shortest under faults for {shortest:.1?}");
-    evidence.iter().chain(&rare).for_each(|(what, count)| println!("{count:>12} {what}"));
+    for (event, count) in common_events.iter().chain(&rare_events) {
+        println!("{count:>12} {event}");
+    }
     assert!(shortest >= Duration::from_secs(30));
-    // A few seeds that are being replayed may well lack one kind of event.
-    assert!(
-        reports.len() < 10 || evidence.iter().all(|&(_, count)| 2 * count >= reports.len()),
-        "the runs prove too little"
-    );
+    // Passing proves little unless each common event happened, on average, in at least every second run. A few seeds
+    // that are being replayed may well lack one kind of event, so they are exempt.
+    let are_events_frequent = common_events.iter().all(|&(_, count)| 2 * count >= reports.len());
+    assert!(reports.len() < 10 || are_events_frequent, "some kind of event was too rare for the runs to prove much");
 }

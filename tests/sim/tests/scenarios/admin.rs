@@ -1,4 +1,5 @@
-//! Settings changed at run time, elections on request, and the quorum's description. The codes are Kafka's.
+//! Admin requests: changing settings at run time, electing leaders, and describing the quorum. The numeric codes are
+//! those of Kafka's protocol.
 
 use floodmark_client::{ConfigResource, ElectionType};
 use floodmark_sim::{Cluster, eventually};
@@ -10,30 +11,36 @@ use kafka_protocol::messages::{DescribeConfigsRequest, IncrementalAlterConfigsRe
 use crate::helpers::*;
 use crate::on_cluster;
 
+/// A config resource is a type and a name. Type 2 is a topic, and type 4 is a broker.
 const TOPIC_RESOURCE: (i8, &str) = (2, "t");
+/// The broker resource with an empty name holds the defaults for the whole cluster.
 const CLUSTER_RESOURCE: (i8, &str) = (4, "");
+// The operations of IncrementalAlterConfigs.
 const SET: i8 = 0;
 const DELETE: i8 = 1;
 const APPEND: i8 = 2;
 const SUBTRACT: i8 = 3;
 
+/// A setting's name, an operation, and a value.
 type ConfigEdit<'a> = (&'a str, i8, Option<&'a str>);
 
-pub fn alter_request((kind, name): (i8, &str), edits: &[ConfigEdit<'_>]) -> IncrementalAlterConfigsRequest {
+pub fn alter_request((resource_type, name): (i8, &str), edits: &[ConfigEdit<'_>]) -> IncrementalAlterConfigsRequest {
     let configs = edits.iter().map(|&(key, operation, value)| {
         AlterableConfig::default().with_name(text(key)).with_config_operation(operation).with_value(value.map(text))
     });
-    let resource = AlterConfigsResource::default().with_resource_type(kind).with_resource_name(text(name));
+    let resource = AlterConfigsResource::default().with_resource_type(resource_type).with_resource_name(text(name));
     IncrementalAlterConfigsRequest::default().with_resources(vec![resource.with_configs(configs.collect())])
 }
 
+/// Sends the request to node 1, and returns its error if it has one.
 async fn alter(cluster: &Cluster, request: IncrementalAlterConfigsRequest) -> Option<ErrorCode> {
     ErrorCode::try_from_code(cluster.connect(1).await.call(&request, 1).await.unwrap().responses[0].error_code)
 }
 
-/// Each place that gives `key` a value, the winner first.
-async fn describe_synonyms(cluster: &Cluster, (kind, name): (i8, &str), key: &str) -> Vec<String> {
-    let resource = DescribeConfigsResource::default().with_resource_type(kind).with_resource_name(text(name));
+/// Every value that `key` has for a resource, as "value from source", with the one in effect first. The sources are 1
+/// for the topic, 3 for the cluster's default, 4 for the properties file and 5 for the built-in default.
+async fn describe_synonyms(cluster: &Cluster, (resource_type, name): (i8, &str), key: &str) -> Vec<String> {
+    let resource = DescribeConfigsResource::default().with_resource_type(resource_type).with_resource_name(text(name));
     let resources = vec![resource.with_configuration_keys(Some(vec![text(key)]))];
     let request = DescribeConfigsRequest::default().with_resources(resources).with_include_synonyms(true);
     let configs = cluster.connect(1).await.call(&request, 4).await.unwrap().results.remove(0).configs;
@@ -45,16 +52,17 @@ async fn describe_synonyms(cluster: &Cluster, (kind, name): (i8, &str), key: &st
 fn a_topic_overrides_the_cluster_which_overrides_the_file_and_each_takes_effect_at_once() {
     on_cluster(1, &[("message.max.bytes", "5000")], async |cluster| {
         create_topic(cluster, &[&[1]]).await;
-        let (client, large) = (cluster.client(), "x".repeat(1000));
-        let fits =
+        let client = cluster.client();
+        let large = "x".repeat(1000);
+        let is_accepted =
             async |cluster: &Cluster| produce(&mut cluster.connect(1).await, ACKS_ALL, batch(&[&large])).await.is_ok();
         client.alter_settings(ConfigResource::Cluster, &[("message.max.bytes", Some("100"))]).await.unwrap();
-        assert!(!fits(cluster).await);
+        assert!(!is_accepted(cluster).await);
         set_topic_setting(cluster, "max.message.bytes", "2000").await;
         cluster.stop(1).await;
         cluster.start(1);
         wait_for_leader_and_isr(cluster, 1, 1, &[1]).await;
-        assert!(fits(cluster).await);
+        assert!(is_accepted(cluster).await);
         assert_eq!(
             describe_synonyms(cluster, TOPIC_RESOURCE, "max.message.bytes").await,
             ["2000 from 1", "100 from 3", "5000 from 4", "1048588 from 5"]
@@ -65,7 +73,7 @@ fn a_topic_overrides_the_cluster_which_overrides_the_file_and_each_takes_effect_
             ["100 from 3", "5000 from 4", "1048588 from 5"]
         );
         assert_eq!(alter(cluster, alter_request(TOPIC_RESOURCE, &[("max.message.bytes", DELETE, None)])).await, None);
-        assert!(!fits(cluster).await);
+        assert!(!is_accepted(cluster).await);
     });
 }
 
@@ -90,16 +98,17 @@ fn a_refused_or_merely_validated_change_leaves_every_setting_as_it_was() {
     use ErrorCode::*;
     on_cluster(1, &[], async |cluster| {
         create_topic(cluster, &[&[1]]).await;
-        let (version, good) = (cluster.image().version, ("index.interval.bytes", SET, Some("1")));
+        let version = cluster.image().version;
+        let valid_edit = ("index.interval.bytes", SET, Some("1"));
         let cases: [((i8, &str), &[ConfigEdit<'_>], ErrorCode); 11] = [
-            (TOPIC_RESOURCE, &[good, ("nope", SET, Some("1"))], InvalidConfig),
-            (TOPIC_RESOURCE, &[good, ("flush.messages", SET, Some("0"))], InvalidConfig),
-            (TOPIC_RESOURCE, &[good, ("flush.ms", APPEND, Some("1"))], InvalidConfig),
-            (TOPIC_RESOURCE, &[good, ("flush.ms", SET, None)], InvalidRequest),
-            (TOPIC_RESOURCE, &[good, good], InvalidRequest),
-            ((2, "missing"), &[good], UnknownTopicOrPartition),
-            ((2, "bad name"), &[good], InvalidTopicException),
-            ((99, "t"), &[good], InvalidRequest),
+            (TOPIC_RESOURCE, &[valid_edit, ("nope", SET, Some("1"))], InvalidConfig),
+            (TOPIC_RESOURCE, &[valid_edit, ("flush.messages", SET, Some("0"))], InvalidConfig),
+            (TOPIC_RESOURCE, &[valid_edit, ("flush.ms", APPEND, Some("1"))], InvalidConfig),
+            (TOPIC_RESOURCE, &[valid_edit, ("flush.ms", SET, None)], InvalidRequest),
+            (TOPIC_RESOURCE, &[valid_edit, valid_edit], InvalidRequest),
+            ((2, "missing"), &[valid_edit], UnknownTopicOrPartition),
+            ((2, "bad name"), &[valid_edit], InvalidTopicException),
+            ((99, "t"), &[valid_edit], InvalidRequest),
             (CLUSTER_RESOURCE, &[("log.dirs", SET, Some("/x"))], InvalidRequest),
             (CLUSTER_RESOURCE, &[("min.insync.replicas", SET, Some("many"))], InvalidRequest),
             ((4, "1"), &[("min.insync.replicas", SET, Some("1"))], InvalidConfig),
@@ -107,7 +116,7 @@ fn a_refused_or_merely_validated_change_leaves_every_setting_as_it_was() {
         for (resource, edits, error) in cases {
             assert_eq!(alter(cluster, alter_request(resource, edits)).await, Some(error), "{resource:?} {edits:?}");
         }
-        assert_eq!(alter(cluster, alter_request(TOPIC_RESOURCE, &[good]).with_validate_only(true)).await, None);
+        assert_eq!(alter(cluster, alter_request(TOPIC_RESOURCE, &[valid_edit]).with_validate_only(true)).await, None);
         assert_eq!(cluster.image().version, version);
     });
 }
@@ -137,19 +146,20 @@ fn any_broker_describes_the_quorum_with_its_voters_and_observers() {
     on_cluster(4, &[], async |cluster| {
         cluster.kill(1).await;
         create_topic(cluster, &[&[4]]).await;
-        let is_level = |quorum: &floodmark_client::QuorumDescription| {
+        let has_caught_up = |quorum: &floodmark_client::QuorumDescription| {
             quorum.voters[1..]
                 .iter()
                 .chain(&quorum.observers)
                 .all(|member| member.log_end == Some(quorum.high_watermark))
         };
-        let quorum = eventually("the live nodes are level", async || {
-            cluster.client_via(&[4]).describe_quorum().await.ok().filter(is_level)
+        let quorum = eventually("the live nodes have caught up", async || {
+            cluster.client_via(&[4]).describe_quorum().await.ok().filter(has_caught_up)
         })
         .await;
         let ids =
             |members: &[floodmark_client::QuorumReplica]| Vec::from_iter(members.iter().map(|member| member.node.0));
-        assert_eq!((ids(&quorum.voters), ids(&quorum.observers)), (vec![1, 2, 3], vec![4]));
+        assert_eq!(ids(&quorum.voters), vec![1, 2, 3]);
+        assert_eq!(ids(&quorum.observers), vec![4]);
         assert!(quorum.leader.0 != 1 && quorum.voters[0].log_end < Some(quorum.high_watermark), "{quorum:?}");
     });
 }

@@ -1,4 +1,4 @@
-//! A copy of a running broker's directory does not take the broker's place.
+//! A node that is started on a copy of a running broker's data directory does not take that broker's place.
 
 use std::time::Duration;
 
@@ -8,13 +8,13 @@ use tokio::time::{Instant, sleep};
 
 use crate::helpers::*;
 
-/// Runs `scenario` with the record `a` in `t`, on broker 4 alone. The fifth machine is set up as broker 4 too, and is
-/// not started.
+/// Runs `scenario` with the record `a` in `t`, whose only replica is on broker 4. The fifth machine is also configured
+/// with node id 4, and is not started.
 fn with_spare_machine(scenario: impl AsyncFnOnce(&mut Cluster)) {
     simulate(1, async |world| {
         let mut cluster = Cluster::new(&world, 5, &[]);
         cluster.set_property(5, "node.id", "4");
-        (1..=4).for_each(|id| cluster.start(id));
+        cluster.start_each(1..=4);
         eventually("the brokers are active", async || (cluster.image().active_brokers().count() == 4).then_some(()))
             .await;
         create_topic(&cluster, &[&[4]]).await;
@@ -53,7 +53,7 @@ fn a_copy_that_waits_for_the_controllers_together_with_the_original_is_refused()
         }
         // The original reaches the controllers later than the copy does.
         cluster.delay_traffic(4, 100);
-        [5, 1, 2, 3].into_iter().for_each(|id| cluster.start(id));
+        cluster.start_each([5, 1, 2, 3]);
         eventually("the copy stops", async || cluster.has_stopped_by_itself(5).then_some(())).await;
         assert_eq!(read_all(cluster).await, "ab");
     });
@@ -80,13 +80,16 @@ fn a_copy_of_a_running_voter_disturbs_nothing() {
 fn a_broker_that_was_killed_registers_again_without_a_wait_even_on_another_machine() {
     for machine in [4, 5] {
         with_spare_machine(async |cluster| {
-            let old_life = cluster.image().broker(NodeId(4)).unwrap().id_and_epoch();
+            let old_epoch = cluster.image().broker(NodeId(4)).unwrap().id_and_epoch();
             cluster.kill(4).await;
             cluster.put_back(machine, &cluster.copy_files(4, "/data"));
-            let started = Instant::now();
+            let started_at = Instant::now();
             cluster.start(machine);
-            eventually("it has registered", async || old_life.find_registration(&cluster.image()).err()).await;
-            assert!(started.elapsed() < Duration::from_millis(150), "{:?}", started.elapsed());
+            eventually("the broker has a new broker epoch", async || {
+                old_epoch.find_registration(&cluster.image()).err()
+            })
+            .await;
+            assert!(started_at.elapsed() < Duration::from_millis(150), "{:?}", started_at.elapsed());
         });
     }
 }

@@ -1,4 +1,4 @@
-//! Disks that fill up, fail, stick, and flip bits.
+//! Disks that fill up, fail, hang, or flip bits.
 
 use std::path::Path;
 
@@ -8,17 +8,16 @@ use floodmark_wire::{ErrorCode, NodeId};
 use tokio::time::sleep;
 
 use crate::helpers::*;
-use crate::{LONG_SESSIONS, on_cluster};
+use crate::{EVERY_BATCH_ROLLS, LONG_SESSIONS, on_cluster};
 
-/// Where a batch has the last byte of its offset, its length, its epoch and its checksum, and a record's value.
-const BATCH_FIELD_POSITIONS: [usize; 5] = [7, 11, 15, 20, 67];
-const EVERY_BATCH_ROLLS: (&str, &str) = ("log.index.size.max.bytes", "4");
+/// Positions in a batch: the last byte of its base offset, length, leader epoch and checksum, and its record's value.
+const BATCH_FIELD_POSITIONS: [usize; 5] = [7, 11, 15, 20, VALUE_POSITION];
 
 fn has_quarantined_files(cluster: &Cluster, id: i32) -> bool {
     cluster.disk(id).list(Path::new("/data/t-0")).unwrap().iter().any(|name| name.ends_with(".kept"))
 }
 
-/// Reads as a client would, from whoever leads, until it has `count` records.
+/// Fetches from the current leader, with retries, until it has read `count` one-letter records from offset 0.
 async fn read_with_retries(cluster: &Cluster, count: usize) -> String {
     let mut values = String::new();
     eventually("every record is read", async || {
@@ -35,7 +34,8 @@ fn a_full_disk_refuses_writes_serves_reads_and_deletes_and_takes_writes_again() 
     on_cluster(1, &[("log.index.interval.bytes", "0")], async |cluster| {
         let client = cluster.client();
         create_topic(cluster, &[&[1]]).await;
-        let (leader, large) = (&mut cluster.connect(1).await, "x".repeat(1_000_000));
+        let leader = &mut cluster.connect(1).await;
+        let large = "x".repeat(1_000_000);
         produce_each(leader, ACKS_ALL, &["a", "b"]).await;
         client.create_topic(&NewTopic { name: "large".to_owned(), ..NewTopic::default() }).await.unwrap();
         let mut request = produce_request(ACKS_ALL, batch(&[&large]));
@@ -53,25 +53,26 @@ fn a_full_disk_refuses_writes_serves_reads_and_deletes_and_takes_writes_again() 
         assert_eq!(fetch(leader, 0).await.unwrap(), "ab");
 
         cluster.client().delete_topic("large").await.unwrap();
-        eventually("there is room", async || produce(leader, ACKS_ALL, batch(&["c"])).await.ok()).await;
+        eventually("there is free space", async || produce(leader, ACKS_ALL, batch(&["c"])).await.ok()).await;
         assert_eq!(fetch(leader, 0).await.unwrap(), "abc");
     });
 }
 
 #[test]
 fn a_leader_or_follower_with_a_full_disk_leaves_the_isr_and_rejoins_when_there_is_free_space() {
-    for (full, leader, others) in [(1, 2, [2, 3]), (3, 1, [1, 2])] {
+    for (full_node, leader, others) in [(1, 2, [2, 3]), (3, 1, [1, 2])] {
         on_cluster(3, &[("auto.leader.rebalance.enable", "false")], async |cluster| {
             create_topic(cluster, &[&[1, 2, 3]]).await;
             produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["a"]).await;
-            cluster.device(full).free_bytes = Some(0);
-            let outcome = try_produce(&mut cluster.connect(1).await, batch(&["b"])).await;
-            assert_eq!(outcome, if full == 1 { Err(ErrorCode::KafkaStorageError) } else { Ok(1) });
+            cluster.device(full_node).free_bytes = Some(0);
+            let result = try_produce(&mut cluster.connect(1).await, batch(&["b"])).await;
+            assert_eq!(result, if full_node == 1 { Err(ErrorCode::KafkaStorageError) } else { Ok(1) });
             wait_for_leader_and_isr(cluster, leader, leader, &others).await;
-            let (before, connection) = (partition_state(cluster).partition_epoch, &mut cluster.connect(leader).await);
+            let before = partition_state(cluster).partition_epoch;
+            let connection = &mut cluster.connect(leader).await;
             sleep(10 * SETTLE_TIME).await;
             produce_each(connection, ACKS_ALL, &["c"]).await;
-            assert_eq!(partition_state(cluster).partition_epoch, before, "it does not go in and out meanwhile");
+            assert_eq!(partition_state(cluster).partition_epoch, before, "the ISR has changed while the disk was full");
             cluster.heal();
             wait_for_leader_and_isr(cluster, leader, leader, &[1, 2, 3]).await;
             assert_identical_logs(cluster, &[1, 2, 3]);
@@ -85,6 +86,7 @@ fn with_min_isr_1_a_full_disk_shrinks_the_isr_to_the_other_replica() {
         on_cluster(3, &[("min.insync.replicas", "1")], async |cluster| {
             create_topic(cluster, &[&replicas]).await;
             cluster.device(1).free_bytes = Some(0);
+            // This write only makes node 1 notice its full disk. Whether it succeeds depends on who leads.
             let _ = try_produce(&mut cluster.connect(replicas[0]).await, batch(&["a"])).await;
             sleep(SETTLE_TIME).await;
             assert_eq!(partition_state(cluster).in_sync_replicas, [NodeId(2)]);
@@ -116,6 +118,7 @@ fn a_replica_whose_files_vanish_under_it_fetches_them_again() {
         cluster.ignore_violations();
         cluster.disk(3).remove_dir_all(Path::new("/data/t-0")).unwrap();
         cluster.disk(3).fsync_dir(Path::new("/data")).unwrap();
+        // This write only makes node 3 notice that its files are gone, so its result does not matter.
         let _ = produce(leader, ACKS_ALL, batch(&["b"])).await;
         wait_for_replica_offsets(cluster, &[(2, 2); 3]).await;
         assert_identical_logs(cluster, &[1, 2, 3]);
@@ -186,7 +189,10 @@ fn a_flipped_bit_in_any_field_of_the_leaders_old_data_is_never_served_and_is_rep
             assert_eq!(read_with_retries(cluster, 3).await, "abc");
             wait_for_leader_and_isr(cluster, 2, 2, &[1, 2, 3]).await;
             assert_identical_logs(cluster, &[1, 2, 3]);
-            eventually("what was kept is replaced", async || (!has_quarantined_files(cluster, 1)).then_some(())).await;
+            eventually("the quarantined files are deleted", async || {
+                (!has_quarantined_files(cluster, 1)).then_some(())
+            })
+            .await;
         });
     }
 }
@@ -207,6 +213,7 @@ fn a_flipped_bit_does_not_spread_to_a_follower_that_copies_a_large_range() {
 
 #[test]
 fn damage_that_recovery_finds_makes_the_replica_wait_for_a_complete_one() {
+    // The last case flips a high bit of the leader epoch.
     for (field, bit) in BATCH_FIELD_POSITIONS.map(|field| (field, 0)).into_iter().chain([(12, 6)]) {
         on_cluster(6, &[], async |cluster| {
             create_topic(cluster, &[&[4, 5]]).await;
@@ -234,9 +241,9 @@ fn a_leader_elected_for_a_longer_tail_that_is_damaged_gives_way_to_an_intact_rep
         sleep(3 * SETTLE_TIME).await;
         cluster.kill(4).await;
         cluster.kill(5).await;
-        [4, 5].into_iter().for_each(|id| cluster.start(id));
+        cluster.start_each([4, 5]);
         wait_for_controller_decision(cluster, 4, &[4]).await;
-        cluster.flip_bit(4, "t-0", batch(&["a"]).len() + 67, 0);
+        cluster.flip_bit(4, "t-0", batch(&["a"]).len() + VALUE_POSITION, 0);
         cluster.heal();
         wait_for_leader_and_isr(cluster, 5, 5, &[4, 5]).await;
         produce_each(&mut cluster.connect(5).await, ACKS_ALL, &["b"]).await;
@@ -252,7 +259,7 @@ fn a_sole_replica_serves_the_records_around_its_damage_and_is_never_truncated() 
         let leader = &mut cluster.connect(1).await;
         produce_each(leader, ACKS_ALL, &["a", "b", "c"]).await;
         sleep(3 * SETTLE_TIME).await;
-        cluster.flip_bit(1, "t-0", batch(&["a"]).len() + 67, 0);
+        cluster.flip_bit(1, "t-0", batch(&["a"]).len() + VALUE_POSITION, 0);
         let damaged = cluster.log_bytes(1, "t-0");
         assert_eq!(fetch(leader, 1).await, Err(ErrorCode::KafkaStorageError));
         sleep(SETTLE_TIME).await;
@@ -268,13 +275,11 @@ fn a_sole_replica_that_recovery_had_to_truncate_leads_only_by_an_unclean_electio
         create_topic(cluster, &[&[1]]).await;
         produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["a", "b"]).await;
         cluster.stop(1).await;
-        cluster.flip_bit(1, "t-0", batch(&["a"]).len() + 67, 0);
+        cluster.flip_bit(1, "t-0", batch(&["a"]).len() + VALUE_POSITION, 0);
         cluster.start(1);
         sleep(SETTLE_TIME).await;
-        assert!(
-            partition_state(cluster).describe_wait_for_leader().contains("unclean election")
-                && has_quarantined_files(cluster, 1)
-        );
+        assert!(partition_state(cluster).describe_wait_for_leader().contains("unclean election"));
+        assert!(has_quarantined_files(cluster, 1));
         cluster.client().elect_leaders(ElectionType::Unclean, None).await.unwrap().remove(0).outcome.unwrap();
         assert_eq!(fetch(&mut cluster.connect(1).await, 0).await.unwrap(), "a");
     });

@@ -1,4 +1,4 @@
-//! What survives a power cut, under each setting.
+//! Which records survive a power cut, under each flush and write caching setting.
 
 use std::path::Path;
 use std::time::Duration;
@@ -12,32 +12,37 @@ use crate::groups::{commit_offset, committed_offset, find_coordinator};
 use crate::helpers::*;
 use crate::{WRITE_CACHING, on_cluster, with_and_without_bug};
 
+/// Waits until the metadata marks the partition as durable, which means that it flushes before it acknowledges.
 async fn wait_until_marked_durable(cluster: &Cluster) {
-    eventually("the controller knows it to be durable", async || partition_state(cluster).is_durable.then_some(()))
-        .await;
+    eventually("the partition is marked durable", async || partition_state(cluster).is_durable.then_some(())).await;
 }
 
+/// Cuts the power of every node at the same instant. They are paused first, so that none reacts to another's death.
 async fn cut_all_power(cluster: &mut Cluster) {
-    cluster.ids().into_iter().filter(|&id| cluster.is_running(id)).for_each(|id| cluster.pause(id));
+    for id in cluster.ids().into_iter().filter(|&id| cluster.is_running(id)) {
+        cluster.pause(id);
+    }
     for id in cluster.ids() {
         cluster.cut_power(id).await;
     }
 }
 
+/// Starts these nodes, waits until they are all in the ISR, and returns the record values that the leader serves.
 async fn restart_and_read(cluster: &mut Cluster, ids: &[i32]) -> String {
-    ids.iter().for_each(|&id| cluster.start(id));
+    cluster.start_each(ids.iter().copied());
     let client = cluster.client_via(&ids[..1]);
-    let is_whole = |each: &floodmark_client::PartitionInfo| each.in_sync_replicas.len() == ids.len();
-    let leader = eventually("it is back", async || {
-        client.fetch_topic_metadata("t").await.ok()?.partitions.remove(&0).filter(is_whole)?.leader
+    let has_all_in_isr = |partition: &floodmark_client::PartitionInfo| partition.in_sync_replicas.len() == ids.len();
+    let leader = eventually("the restarted nodes are in the ISR", async || {
+        client.fetch_topic_metadata("t").await.ok()?.partitions.remove(&0).filter(has_all_in_isr)?.leader
     })
     .await;
     fetch(&mut cluster.connect(leader.0).await, 0).await.unwrap()
 }
 
-/// How many of 20 power cuts, each `delay` after writing "abc" with `acks`, lose some of it.
+/// Writes "a", "b" and "c" with `acks`, and cuts all power `delay` later. Does that with 20 seeds, and returns how many
+/// of the runs lose a record.
 fn count_runs_with_loss(size: i32, settings: &[(&str, &str)], acks: i16, delay: Duration) -> usize {
-    let loses = |&seed: &u64| {
+    let loses_records = |&seed: &u64| {
         let run = async |world| {
             let cluster = &mut Cluster::started(&world, size, settings).await;
             cluster.allow_data_loss();
@@ -52,7 +57,7 @@ fn count_runs_with_loss(size: i32, settings: &[(&str, &str)], acks: i16, delay: 
         };
         simulate(seed, run).0
     };
-    (0..20).filter(loses).count()
+    (0..20).filter(loses_records).count()
 }
 
 #[test]
@@ -64,8 +69,8 @@ fn a_power_cut_everywhere_loses_no_acknowledged_record_unless_write_caching_is_o
 
 #[test]
 fn the_flush_settings_only_add_flushes() {
-    let from_kafka = [("log.flush.interval.messages", "10000"), ("log.flush.interval.ms", "60000")];
-    assert_eq!(count_runs_with_loss(1, &from_kafka, ACKS_ALL, Duration::ZERO), 0);
+    let rare_flushes = [("log.flush.interval.messages", "10000"), ("log.flush.interval.ms", "60000")];
+    assert_eq!(count_runs_with_loss(1, &rare_flushes, ACKS_ALL, Duration::ZERO), 0);
     assert_eq!(
         count_runs_with_loss(3, &[WRITE_CACHING, ("log.flush.interval.messages", "1")], ACKS_ALL, Duration::ZERO),
         0
@@ -74,10 +79,10 @@ fn the_flush_settings_only_add_flushes() {
 
 #[test]
 fn acks_1_waits_for_the_leaders_flush_whenever_flush_messages_calls_for_one() {
-    let lost_with =
+    let losses_with_flush_every =
         |count| count_runs_with_loss(1, &[WRITE_CACHING, ("log.flush.interval.messages", count)], 1, Duration::ZERO);
-    assert_eq!([lost_with("1"), lost_with("3")], [0, 0]);
-    assert!(lost_with("4") > 0);
+    assert_eq!([losses_with_flush_every("1"), losses_with_flush_every("3")], [0, 0]);
+    assert!(losses_with_flush_every("4") > 0);
 }
 
 #[test]
@@ -89,16 +94,16 @@ fn acks_1_does_not_wait_for_a_flush_and_its_records_are_visible_only_after_one()
         produce_each(leader, 1, &["a"]).await;
         assert_eq!(fetch(leader, 0).await.unwrap(), "");
         cluster.heal();
-        eventually("it is shown", async || fetch(leader, 0).await.ok().filter(|values| values == "a")).await;
+        eventually("the record is visible", async || fetch(leader, 0).await.ok().filter(|values| values == "a")).await;
     });
 }
 
 #[test]
 fn with_write_caching_the_unflushed_window_is_bounded_by_default_and_by_flush_ms() {
-    let moment = Duration::from_millis(150);
-    assert!(count_runs_with_loss(1, &[WRITE_CACHING], ACKS_ALL, moment) > 0);
+    let short_delay = Duration::from_millis(150);
+    assert!(count_runs_with_loss(1, &[WRITE_CACHING], ACKS_ALL, short_delay) > 0);
     assert_eq!(count_runs_with_loss(1, &[WRITE_CACHING], ACKS_ALL, Duration::from_millis(5100)), 0);
-    assert_eq!(count_runs_with_loss(1, &[WRITE_CACHING, ("log.flush.interval.ms", "100")], ACKS_ALL, moment), 0);
+    assert_eq!(count_runs_with_loss(1, &[WRITE_CACHING, ("log.flush.interval.ms", "100")], ACKS_ALL, short_delay), 0);
 }
 
 #[test]
@@ -109,7 +114,8 @@ fn nothing_is_acknowledged_or_visible_before_the_whole_isr_has_flushed_it() {
         cluster.stall_disk(3);
         let leader = &mut cluster.connect(1).await;
         assert!(try_produce(leader, batch(&["x"])).await.is_err());
-        assert_eq!((replica_offsets(cluster).await, fetch(leader, 0).await.unwrap()), (vec![(1, 0); 3], String::new()));
+        assert_eq!(replica_offsets(cluster).await, vec![(1, 0); 3]);
+        assert_eq!(fetch(leader, 0).await.unwrap(), "");
         wait_for_leader_and_isr(cluster, 1, 1, &[1, 2]).await;
         assert_eq!(fetch(leader, 0).await.unwrap(), "x");
     });
@@ -122,15 +128,16 @@ fn writes_that_arrive_together_share_an_fsync() {
         let mut leader = cluster.connect(1).await;
         produce_each(&mut leader, ACKS_ALL, &["a"]).await;
         wait_until_marked_durable(cluster).await;
-        let (before, mut sent) = ([1, 2, 3].map(|id| cluster.device(id).fsync_count), Vec::new());
+        let before = [1, 2, 3].map(|id| cluster.device(id).fsync_count);
+        let mut correlation_ids = Vec::new();
         for _ in 0..200 {
-            sent.push(leader.send(&produce_request(ACKS_ALL, batch(&["x"])), 9).await.unwrap());
+            correlation_ids.push(leader.send(&produce_request(ACKS_ALL, batch(&["x"])), 9).await.unwrap());
         }
-        for sent in sent {
-            produced_offset(&leader.receive::<ProduceRequest>(9, sent).await.unwrap()).unwrap();
+        for correlation_id in correlation_ids {
+            produced_offset(&leader.receive::<ProduceRequest>(9, correlation_id).await.unwrap()).unwrap();
         }
-        let syncs = [1, 2, 3].map(|id| cluster.device(id).fsync_count - before[id as usize - 1]);
-        assert!(syncs.iter().all(|count| (1..50).contains(count)), "{syncs:?}");
+        let fsyncs = [1, 2, 3].map(|id| cluster.device(id).fsync_count - before[id as usize - 1]);
+        assert!(fsyncs.iter().all(|count| (1..50).contains(count)), "{fsyncs:?}");
     });
 }
 
@@ -160,10 +167,8 @@ fn a_durable_partition_does_not_wait_for_a_node_that_never_returns() {
             wait_until_marked_durable(cluster).await;
             cut_all_power(cluster).await;
             let present: Vec<_> = (1..=3).filter(|&id| id != absent).collect();
-            assert_eq!(
-                (restart_and_read(cluster, &present).await, partition_state(cluster).lossy_epoch),
-                ("ab".to_owned(), None)
-            );
+            assert_eq!(restart_and_read(cluster, &present).await, "ab");
+            assert_eq!(partition_state(cluster).lossy_epoch, None);
         });
     }
 }
@@ -196,10 +201,13 @@ fn committed_offsets_are_flushed_by_default_and_whenever_any_topic_is_durable() 
             create_topic(cluster, &[&[1]]).await;
             find_coordinator(cluster, 1).await;
             set_topic_setting(cluster, "write.caching", if is_cluster_caching { "false" } else { "true" }).await;
-            eventually("it has loaded", async || commit_offset(cluster, 1, 10).await.ok()).await;
+            eventually("the coordinator has loaded", async || commit_offset(cluster, 1, 10).await.ok()).await;
             cut_all_power(cluster).await;
             restart_and_read(cluster, &[1]).await;
-            assert_eq!(eventually("it has loaded", async || committed_offset(cluster, 1).await.ok()).await, 10);
+            assert_eq!(
+                eventually("the coordinator has loaded", async || committed_offset(cluster, 1).await.ok()).await,
+                10
+            );
         });
     }
 }
@@ -208,7 +216,8 @@ fn committed_offsets_are_flushed_by_default_and_whenever_any_topic_is_durable() 
 fn recovery_reads_only_what_was_written_since_the_last_checkpoint() {
     on_cluster(1, &[], async |cluster| {
         create_topic(cluster, &[&[1]]).await;
-        let (leader, large) = (&mut cluster.connect(1).await, "x".repeat(100_000));
+        let leader = &mut cluster.connect(1).await;
+        let large = "x".repeat(100_000);
         produce_each(leader, ACKS_ALL, &[large.as_str(); 100]).await;
         sleep(3 * SETTLE_TIME).await;
         produce_each(leader, ACKS_ALL, &[&large]).await;
@@ -216,6 +225,9 @@ fn recovery_reads_only_what_was_written_since_the_last_checkpoint() {
         cluster.device(1).bytes_read = 0;
         cluster.start(1);
         wait_for_leader_and_isr(cluster, 1, 1, &[1]).await;
-        assert!((100_000..1_000_000).contains(&cluster.device(1).bytes_read), "of 10 MB");
+        assert!(
+            (100_000..1_000_000).contains(&cluster.device(1).bytes_read),
+            "recovery should read only the end of the 10 MB log"
+        );
     });
 }

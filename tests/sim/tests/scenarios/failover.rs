@@ -1,5 +1,5 @@
-//! Failure detection: how soon it acts, and when it must not. The times are simulated, so they show which timers lie
-//! on a path and say nothing of a real machine.
+//! Failure detection: how soon it causes a failover, and when it must not. The times are simulated, so they show which
+//! timers a failover waits for, and say nothing about the speed of a real machine.
 
 use std::time::Duration;
 
@@ -17,21 +17,23 @@ fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
-/// The milliseconds until node `id` acknowledges a write.
+/// Retries a write to node `id` until it is acknowledged, and returns how many milliseconds that took.
 async fn millis_until_write_succeeds(cluster: &Cluster, id: i32) -> u128 {
-    let (start, connection) = (Instant::now(), &mut cluster.connect(id).await);
+    let start = Instant::now();
+    let connection = &mut cluster.connect(id).await;
     eventually("a write is acknowledged", async || produce(connection, ACKS_ALL, batch(&["x"])).await.ok()).await;
     start.elapsed().as_millis()
 }
 
-/// Requires that `trouble` leaves the metadata and the controller's term as they were.
-async fn assert_no_failover_during(cluster: &Cluster, trouble: impl Future<Output = ()>) {
-    let standing = async || (cluster.client().describe_quorum().await.unwrap().leader_epoch, cluster.image().version);
+/// Asserts that `faults` changes neither the metadata nor the controller's term.
+async fn assert_no_failover_during(cluster: &Cluster, faults: impl Future<Output = ()>) {
+    let term_and_version =
+        async || (cluster.client().describe_quorum().await.unwrap().leader_epoch, cluster.image().version);
     sleep(SETTLE_TIME).await;
-    let before = standing().await;
-    trouble.await;
+    let before = term_and_version().await;
+    faults.await;
     sleep(10 * SETTLE_TIME).await;
-    assert_eq!(standing().await, before);
+    assert_eq!(term_and_version().await, before);
 }
 
 #[test]
@@ -44,8 +46,8 @@ fn a_killed_leader_is_replaced_with_no_timer_even_if_it_was_the_controller_or_is
                 cluster.put_behind_proxy(victim);
             }
             cluster.kill(victim).await;
-            let gap = millis_until_write_succeeds(cluster, 3).await;
-            assert!(gap < 200, "{gap} ms for node {victim}");
+            let outage_ms = millis_until_write_succeeds(cluster, 3).await;
+            assert!(outage_ms < 200, "{outage_ms} ms for node {victim}");
         });
     }
 }
@@ -57,8 +59,8 @@ fn failover_from_a_paused_or_isolated_node_takes_one_session_timeout_even_if_it_
             on_cluster(3, &[], async |cluster| {
                 create_topic(cluster, &[&replicas]).await;
                 fault(cluster, victim);
-                let gap = millis_until_write_succeeds(cluster, 3).await;
-                assert!((850..1250).contains(&gap), "{gap} ms for node {victim} of {replicas:?}");
+                let outage_ms = millis_until_write_succeeds(cluster, 3).await;
+                assert!((850..1250).contains(&outage_ms), "{outage_ms} ms for node {victim} of {replicas:?}");
             });
         }
     }
@@ -102,19 +104,21 @@ fn pausing_the_whole_cluster_causes_no_failover_even_with_pending_writes() {
     on_cluster(4, &[], async |cluster| {
         create_topic(cluster, &[&[1, 2, 3]]).await;
         let pauses = async {
-            for (length, first) in [(500, 1), (2000, 2), (60_000, 3), (2000, 4)] {
+            for (pause_ms, first_to_resume) in [(500, 1), (2000, 2), (60_000, 3), (2000, 4)] {
                 let mut leader = cluster.connect(1).await;
-                (2..=4).for_each(|id| cluster.pause(id));
-                let sent =
+                for id in 2..=4 {
+                    cluster.pause(id);
+                }
+                let correlation_id =
                     leader.send(&produce_request(ACKS_ALL, batch(&["x"])).with_timeout_ms(100_000), 9).await.unwrap();
                 sleep(ms(10)).await;
                 cluster.pause(1);
-                sleep(ms(length)).await;
-                for id in (1..=4).cycle().skip(first - 1).take(4) {
+                sleep(ms(pause_ms)).await;
+                for id in (1..=4).cycle().skip(first_to_resume - 1).take(4) {
                     cluster.resume(id);
                     sleep(ms(50)).await;
                 }
-                produced_offset(&leader.receive::<ProduceRequest>(9, sent).await.unwrap()).unwrap();
+                produced_offset(&leader.receive::<ProduceRequest>(9, correlation_id).await.unwrap()).unwrap();
                 sleep(SETTLE_TIME).await;
             }
         };
@@ -125,16 +129,14 @@ fn pausing_the_whole_cluster_causes_no_failover_even_with_pending_writes() {
 #[test]
 fn a_controller_that_was_paused_fences_no_broker() {
     on_cluster(4, &[], async |cluster| {
-        let lives = cluster.image();
+        let image_before = cluster.image();
         create_topic(cluster, &[&[2, 3, 4]]).await;
         cluster.pause(1);
         sleep(SETTLE_TIME).await;
         cluster.heal();
         sleep(SETTLE_TIME).await;
-        assert_eq!(
-            (partition_state(cluster).partition_epoch.0, cluster.image().active_brokers().count()),
-            (0, lives.brokers().count())
-        );
+        assert_eq!(partition_state(cluster).partition_epoch.0, 0);
+        assert_eq!(cluster.image().active_brokers().count(), image_before.brokers().count());
     });
 }
 
@@ -148,16 +150,19 @@ fn a_broker_that_only_the_controller_cannot_reach_keeps_leading_at_first_and_lea
         produce_each(&mut client, ACKS_ALL, &["a"]).await;
         wait_for_leader_and_isr(cluster, 2, 2, &[2, 3]).await;
         sleep(ms(500)).await;
-        assert!(client.call(&MetadataRequest::default(), 12).await.is_err(), "it would still name itself");
+        assert!(
+            client.call(&MetadataRequest::default(), 12).await.is_err(),
+            "the replaced leader must close the connection, or it would still name itself as the leader"
+        );
     });
 }
 
 #[test]
 fn a_metadata_request_during_a_failover_waits_for_the_new_leader() {
-    for asked in [2, 4] {
+    for via in [2, 4] {
         on_cluster(4, &[], async |cluster| {
             create_topic(cluster, &[&[1, 3, 2]]).await;
-            let client = cluster.client_via(&[asked]);
+            let client = cluster.client_via(&[via]);
             client.fetch_topic_metadata("t").await.unwrap();
             cluster.kill(1).await;
             sleep(ms(6)).await;
@@ -212,46 +217,39 @@ fn a_broken_link_to_a_live_leader_delays_metadata_requests_only_once() {
 fn a_dead_broker_is_dropped_from_metadata_only_after_its_partitions_have_moved() {
     on_cluster(3, &[], async |cluster| {
         create_topic(cluster, &[&[3, 2, 1]]).await;
-        let listed =
+        let broker_count =
             async |cluster: &Cluster| cluster.client_via(&[1]).fetch_metadata(None, false).await.unwrap().brokers.len();
         cluster.kill(3).await;
         wait_for_leader_and_isr(cluster, 1, 2, &[2, 1]).await;
-        assert_eq!(listed(cluster).await, 3);
+        assert_eq!(broker_count(cluster).await, 3);
         sleep(SETTLE_TIME).await;
-        assert_eq!(listed(cluster).await, 2);
+        assert_eq!(broker_count(cluster).await, 2);
     });
 }
 
-/// Makes `request` of a node that has been elected, and hears of that only a moment later.
+/// Sends `request` to a node that has been elected leader, but learns of that only 50 ms later.
 async fn request_before_leader_learns_of_election<T>(
     cluster: &mut Cluster,
     request: impl AsyncFnOnce(&mut BrokerConnection) -> T,
 ) -> T {
     create_topic(cluster, &[&[3, 4, 2]]).await;
-    let mut successor = cluster.connect(4).await;
+    let mut new_leader = cluster.connect(4).await;
     cluster.block_one_way(1, 4, CONTROLLER_PORT);
     cluster.kill(3).await;
     wait_for_controller_decision(cluster, 4, &[4, 2]).await;
-    let news = async {
+    let heal_later = async {
         sleep(ms(50)).await;
         cluster.heal();
     };
-    tokio::join!(biased; request(&mut successor), news).0
+    let (response, ()) = tokio::join!(biased; request(&mut new_leader), heal_later);
+    response
 }
 
 #[test]
 fn a_write_that_reaches_the_new_leader_before_it_learns_of_its_election_is_accepted() {
     on_cluster(4, &[], async |cluster| {
-        assert_eq!(
-            request_before_leader_learns_of_election(cluster, async |successor| produce(
-                successor,
-                ACKS_ALL,
-                batch(&["x"])
-            )
-            .await)
-            .await,
-            Ok(0)
-        );
+        let write = async |new_leader: &mut BrokerConnection| produce(new_leader, ACKS_ALL, batch(&["x"])).await;
+        assert_eq!(request_before_leader_learns_of_election(cluster, write).await, Ok(0));
     });
 }
 
@@ -260,8 +258,8 @@ fn a_fetch_with_a_newer_leader_epoch_waits_until_the_broker_learns_of_that_epoch
     on_cluster(4, &[], async |cluster| {
         let mut request = fetch_request(&[(0, 0)]);
         request.topics[0].partitions[0].current_leader_epoch = 1;
-        let response = request_before_leader_learns_of_election(cluster, async |successor| {
-            successor.call(&request, 12).await.unwrap()
+        let response = request_before_leader_learns_of_election(cluster, async |new_leader| {
+            new_leader.call(&request, 12).await.unwrap()
         })
         .await;
         assert_eq!(fetched_values(&response), [(0, Ok(vec![]))]);
@@ -312,9 +310,13 @@ fn an_isolated_node_disconnects_its_clients_but_a_lone_survivor_does_not() {
 fn an_isolated_pair_of_nodes_disconnects_its_clients_but_brokers_without_a_quorum_do_not() {
     on_cluster(5, &[], async |cluster| {
         create_topic(cluster, &[&[1, 2, 3], &[4, 5, 1], &[2, 4, 5], &[5, 3, 4]]).await;
-        let answers = async |id| cluster.client_via(&[id]).fetch_metadata(None, false).await.is_ok();
+        let responds = async |id| cluster.client_via(&[id]).fetch_metadata(None, false).await.is_ok();
         let mut clients = [cluster.connect(1).await, cluster.connect(4).await];
-        [2, 3, 5].into_iter().for_each(|other| [1, 4].into_iter().for_each(|id| cluster.block_all_ports(id, other)));
+        for other in [2, 3, 5] {
+            for id in [1, 4] {
+                cluster.block_all_ports(id, other);
+            }
+        }
         sleep(SETTLE_TIME).await;
         for client in &mut clients {
             assert!(client.call(&MetadataRequest::default(), 12).await.is_err());
@@ -322,11 +324,15 @@ fn an_isolated_pair_of_nodes_disconnects_its_clients_but_brokers_without_a_quoru
         cluster.heal();
         cluster.wait_until_all_active().await;
 
-        (1..=5).for_each(|id| (1..id).for_each(|other| cluster.block(id, other, CONTROLLER_PORT)));
+        for id in 1..=5 {
+            for other in 1..id {
+                cluster.block(id, other, CONTROLLER_PORT);
+            }
+        }
         cluster.isolate(3);
         sleep(3 * SETTLE_TIME).await;
         for id in [1, 2, 4, 5] {
-            assert!(answers(id).await, "node {id}");
+            assert!(responds(id).await, "node {id}");
         }
     });
 }
@@ -335,10 +341,12 @@ fn an_isolated_pair_of_nodes_disconnects_its_clients_but_brokers_without_a_quoru
 fn a_leader_that_reaches_the_controller_but_no_follower_gives_up_leadership() {
     on_cluster(3, &[], async |cluster| {
         create_topic(cluster, &[&[1, 2, 3]]).await;
-        let old = &mut cluster.connect(1).await;
-        produce_each(old, ACKS_ALL, &["a"]).await;
-        (2..=3).for_each(|follower| cluster.block(1, follower, BROKER_PORT));
-        assert_eq!(try_produce(old, batch(&["x"])).await, Err(ErrorCode::NotLeaderOrFollower));
+        let old_leader = &mut cluster.connect(1).await;
+        produce_each(old_leader, ACKS_ALL, &["a"]).await;
+        for follower in 2..=3 {
+            cluster.block(1, follower, BROKER_PORT);
+        }
+        assert_eq!(try_produce(old_leader, batch(&["x"])).await, Err(ErrorCode::NotLeaderOrFollower));
         assert!(millis_until_write_succeeds(cluster, 2).await < 1250);
         wait_for_leader_and_isr(cluster, 2, 2, &[2, 3]).await;
     });
@@ -348,21 +356,23 @@ fn a_leader_that_reaches_the_controller_but_no_follower_gives_up_leadership() {
 fn a_stale_leader_returns_not_leader_instead_of_an_old_end_offset_or_a_sequence_error() {
     on_cluster(3, &[], async |cluster| {
         create_topic(cluster, &[&[3, 2, 1]]).await;
-        let (reader, writer) = (&mut cluster.connect(3).await, &mut cluster.connect(3).await);
-        let numbered = |sequence| sequenced_batch(&["x"], Some((0, sequence)));
-        produce(writer, ACKS_ALL, numbered(0)).await.unwrap();
+        let reader = &mut cluster.connect(3).await;
+        let writer = &mut cluster.connect(3).await;
+        let with_sequence = |sequence| sequenced_batch(&["x"], Some((0, sequence)));
+        produce(writer, ACKS_ALL, with_sequence(0)).await.unwrap();
         cluster.pause(3);
         cluster.isolate(3);
         wait_for_leader_and_isr(cluster, 2, 2, &[2, 1]).await;
-        produce(&mut cluster.connect(2).await, ACKS_ALL, numbered(1)).await.unwrap();
+        produce(&mut cluster.connect(2).await, ACKS_ALL, with_sequence(1)).await.unwrap();
         cluster.resume(3);
-        let news = async {
+        let heal_later = async {
             sleep(ms(1000)).await;
             cluster.heal();
         };
         let (end, written, ()) =
-            tokio::join!(biased; list_offset(reader, LATEST), produce(writer, ACKS_ALL, numbered(2)), news);
-        assert_eq!((end, written), (Err(ErrorCode::NotLeaderOrFollower), Err(ErrorCode::NotLeaderOrFollower)));
+            tokio::join!(biased; list_offset(reader, LATEST), produce(writer, ACKS_ALL, with_sequence(2)), heal_later);
+        assert_eq!(end, Err(ErrorCode::NotLeaderOrFollower));
+        assert_eq!(written, Err(ErrorCode::NotLeaderOrFollower));
     });
 }
 
@@ -370,21 +380,22 @@ fn a_stale_leader_returns_not_leader_instead_of_an_old_end_offset_or_a_sequence_
 fn a_stale_leader_returns_not_leader_for_offsets_and_epochs_of_the_new_leader() {
     on_cluster(3, &[], async |cluster| {
         create_topic(cluster, &[&[3, 2, 1]]).await;
-        let (reader, validator) = (&mut cluster.connect(3).await, &mut cluster.connect(3).await);
+        let reader = &mut cluster.connect(3).await;
+        let validator = &mut cluster.connect(3).await;
         produce_each(reader, ACKS_ALL, &["a"]).await;
         cluster.pause(3);
         cluster.isolate(3);
         wait_for_leader_and_isr(cluster, 2, 2, &[2, 1]).await;
         produce_each(&mut cluster.connect(2).await, ACKS_ALL, &["b"]).await;
         cluster.resume(3);
-        let news = async {
+        let heal_later = async {
             sleep(ms(1000)).await;
             cluster.heal();
         };
-        let asked = OffsetForLeaderPartition::default().with_leader_epoch(partition_state(cluster).leader_epoch.0);
-        let topic = OffsetForLeaderTopic::default().with_topic(text("t")).with_partitions(vec![asked]);
+        let partition = OffsetForLeaderPartition::default().with_leader_epoch(partition_state(cluster).leader_epoch.0);
+        let topic = OffsetForLeaderTopic::default().with_topic(text("t")).with_partitions(vec![partition]);
         let validation = OffsetForLeaderEpochRequest::default().with_topics(vec![topic]);
-        let (read, validated, ()) = tokio::join!(biased; fetch(reader, 2), validator.call(&validation, 4), news);
+        let (read, validated, ()) = tokio::join!(biased; fetch(reader, 2), validator.call(&validation, 4), heal_later);
         assert_eq!(read, Err(ErrorCode::NotLeaderOrFollower));
         assert_eq!(validated.unwrap().topics[0].partitions[0].error_code, ErrorCode::NotLeaderOrFollower.code());
     });
@@ -397,7 +408,9 @@ fn a_stopping_leader_stays_until_the_other_brokers_know_its_successor() {
         cluster.delay_traffic(4, 1000);
         cluster.stop(3).await;
         cluster.heal();
-        (1..=3).for_each(|voter| cluster.block(4, voter, CONTROLLER_PORT));
+        for voter in 1..=3 {
+            cluster.block(4, voter, CONTROLLER_PORT);
+        }
         assert_eq!(
             cluster.client_via(&[4]).fetch_topic_metadata("t").await.unwrap().partitions[&0].leader,
             Some(NodeId(2))
@@ -407,17 +420,15 @@ fn a_stopping_leader_stays_until_the_other_brokers_know_its_successor() {
 
 #[test]
 fn leadership_returns_to_the_preferred_replica_once_it_has_been_steady_unless_that_is_turned_off() {
-    for (is_on, leader) in [("true", 3), ("false", 2)] {
-        on_cluster(3, &[("auto.leader.rebalance.enable", is_on)], async |cluster| {
+    for (is_enabled, leader) in [("true", 3), ("false", 2)] {
+        on_cluster(3, &[("auto.leader.rebalance.enable", is_enabled)], async |cluster| {
             create_topic(cluster, &[&[3, 2, 1]]).await;
             for _ in 0..3 {
                 cluster.kill(3).await;
                 cluster.start(3);
                 sleep(Duration::from_secs(25)).await;
-                assert_eq!(
-                    (partition_state(cluster).leader, partition_state(cluster).in_sync_replicas.len()),
-                    (Some(NodeId(2)), 3)
-                );
+                assert_eq!(partition_state(cluster).leader, Some(NodeId(2)));
+                assert_eq!(partition_state(cluster).in_sync_replicas.len(), 3);
             }
             sleep(Duration::from_secs(15)).await;
             assert_eq!(partition_state(cluster).leader, Some(NodeId(leader)));
@@ -430,11 +441,14 @@ fn a_preferred_replica_that_gave_up_leadership_does_not_soon_get_it_back() {
     on_cluster(3, &[], async |cluster| {
         create_topic(cluster, &[&[1, 2, 3]]).await;
         sleep(Duration::from_secs(60)).await;
-        (2..=3).for_each(|follower| cluster.block(1, follower, BROKER_PORT));
+        for follower in 2..=3 {
+            cluster.block(1, follower, BROKER_PORT);
+        }
         produce(&mut cluster.connect(1).await, ACKS_ALL, batch(&["x"])).await.unwrap_err();
         cluster.heal();
         sleep(Duration::from_secs(60)).await;
-        assert_eq!((partition_state(cluster).leader, partition_state(cluster).leader_epoch.0), (Some(NodeId(2)), 1));
+        assert_eq!(partition_state(cluster).leader, Some(NodeId(2)));
+        assert_eq!(partition_state(cluster).leader_epoch.0, 1);
     });
 }
 
@@ -444,10 +458,14 @@ fn an_outage_of_the_whole_network_fences_nobody() {
         simulate(seed, async |world| {
             let cluster = Cluster::started(&world, 4, &[]).await;
             let before = cluster.image().version;
-            (1..=4).for_each(|id| cluster.isolate(id));
+            for id in 1..=4 {
+                cluster.isolate(id);
+            }
             sleep(10 * SETTLE_TIME).await;
             for other in 2..=4 {
-                (1..other).for_each(|id| cluster.unblock(id, other, CONTROLLER_PORT));
+                for id in 1..other {
+                    cluster.unblock(id, other, CONTROLLER_PORT);
+                }
                 sleep(ms(300)).await;
             }
             sleep(SETTLE_TIME).await;
@@ -458,7 +476,7 @@ fn an_outage_of_the_whole_network_fences_nobody() {
 
 #[test]
 fn a_broker_that_sends_heartbeats_but_applies_no_metadata_is_fenced() {
-    // A stuck disk holds up the metadata from the next snapshot on.
+    // A stalled disk stops a node from applying metadata at its next snapshot, so take one after every change.
     on_cluster(3, &[("metadata.log.max.record.bytes.between.snapshots", "1")], async |cluster| {
         create_topic(cluster, &[&[3]]).await;
         produce_each(&mut cluster.connect(3).await, ACKS_ALL, &["a"]).await;
@@ -479,13 +497,14 @@ fn a_broker_with_its_own_heartbeat_interval_and_one_bootstrap_controller_is_not_
         cluster.set_property(4, "broker.heartbeat.interval.ms", "2000");
         cluster.set_property(4, "controller.quorum.voters", "");
         cluster.set_property(4, "controller.quorum.bootstrap.servers", "n1:9093");
-        (1..=4).for_each(|id| cluster.start(id));
+        cluster.start_each(1..=4);
         cluster.wait_until_all_active().await;
         create_topic(cluster, &[&[4]]).await;
         sleep(10 * SETTLE_TIME).await;
         cluster.kill(1).await;
         sleep(10 * SETTLE_TIME).await;
-        assert_eq!((partition_state(cluster).leader, partition_state(cluster).leader_epoch.0), (Some(NodeId(4)), 0));
+        assert_eq!(partition_state(cluster).leader, Some(NodeId(4)));
+        assert_eq!(partition_state(cluster).leader_epoch.0, 0);
     });
 }
 
@@ -493,8 +512,8 @@ fn a_broker_with_its_own_heartbeat_interval_and_one_bootstrap_controller_is_not_
 fn a_controller_whose_requests_are_never_answered_in_time_is_replaced() {
     on_cluster(3, &[], async |cluster| {
         cluster.delay_traffic(1, 400);
-        eventually("another is the controller", async || {
-            Some(cluster.client_via(&[2]).describe_quorum().await.ok()?).filter(|quorum| quorum.leader != NodeId(1))
+        eventually("another node is the controller", async || {
+            cluster.client_via(&[2]).describe_quorum().await.ok().filter(|quorum| quorum.leader != NodeId(1))
         })
         .await;
     });

@@ -1,4 +1,4 @@
-//! Rolling a later release through a cluster.
+//! Rolling upgrades: raising the cluster's format level, and refusing nodes of an incompatible release.
 
 use bytes::Bytes;
 use floodmark_host::Address;
@@ -9,7 +9,7 @@ use tokio::time::sleep;
 use crate::helpers::*;
 use crate::on_cluster;
 
-/// The first byte of a welcome that accepts.
+/// The first byte of a handshake response that accepts the connection.
 const HANDSHAKE_ACCEPTED: u8 = 0;
 
 async fn restart_with_release(cluster: &mut Cluster, id: i32, newest_format: i16) {
@@ -55,7 +55,7 @@ fn the_format_level_rises_only_once_every_node_understands_it_and_then_keeps_old
 #[test]
 fn a_node_that_sends_no_protocol_number_is_refused_whichever_side_connects() {
     on_cluster(1, &[], async |cluster| {
-        // The hello of protocol 1: its magic, format levels 1 and 1, no cluster id, and the control lane.
+        // The handshake of protocol 1: its magic bytes, format levels 1 and 1, no cluster id, and the control channel.
         let hello = b"\0\0\0\x08\xff\xffFM\x02\x02\0\0";
         let mut socket = cluster.client_host.network.connect(&Address::new("n1", CONTROLLER_PORT)).await.unwrap();
         socket.writer.send(Bytes::from_static(hello).into()).await.unwrap();

@@ -1,4 +1,5 @@
-//! Single requests to partition 0 of the topic `t`, with no retries.
+//! Helpers that the scenarios share. Unless one says otherwise, it works on partition 0 of the topic `t`. Those that
+//! take a connection never retry, so a test sees exactly what that broker responds.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -23,86 +24,93 @@ use kafka_protocol::messages::{
 use tokio::time::sleep;
 
 pub const ACKS_ALL: i16 = -1;
+/// The timestamp with which ListOffsets asks for the latest offset.
 pub const LATEST: i64 = -1;
-/// Long enough for anything that is going to happen without a timer to have happened.
+/// Long enough for the cluster to finish any work that does not wait for a timer.
 pub const SETTLE_TIME: Duration = Duration::from_secs(2);
 
-/// Creates `t`, with a partition for each list of replicas, and waits until its brokers know.
+/// Creates the topic `t` with one partition for each list of replicas, and waits until its running replicas know of it.
 pub async fn create_topic(cluster: &Cluster, assignment: &[&[i32]]) {
     let replicas = assignment.iter().map(|ids| ids.iter().copied().map(NodeId).collect()).collect();
-    cluster
-        .client()
-        .create_topic(&NewTopic { name: "t".to_owned(), assignment: replicas, ..NewTopic::default() })
-        .await
-        .unwrap();
+    let topic = NewTopic { name: "t".to_owned(), assignment: replicas, ..NewTopic::default() };
+    cluster.client().create_topic(&topic).await.unwrap();
     for &id in assignment.concat().iter().filter(|&&id| cluster.is_running(id)) {
         eventually("the topic is known", async || cluster.client_via(&[id]).fetch_topic_metadata("t").await.ok()).await;
     }
 }
 
-/// Waits until node `asked` reports this leader and ISR.
-pub async fn wait_for_leader_and_isr(cluster: &Cluster, asked: i32, leader: i32, in_sync: &[i32]) {
-    let client = cluster.client_via(&[asked]);
-    eventually(&format!("{leader} leads {in_sync:?}"), async || {
+/// Waits until the Metadata response of node `via` has this leader and this ISR, in this order.
+pub async fn wait_for_leader_and_isr(cluster: &Cluster, via: i32, leader: i32, isr: &[i32]) {
+    let client = cluster.client_via(&[via]);
+    eventually(&format!("node {via} reports leader {leader} and ISR {isr:?}"), async || {
         let partition = client.fetch_topic_metadata("t").await.ok()?.partitions.remove(&0)?;
-        (NodeId::to_wire(partition.leader) == leader
-            && partition.in_sync_replicas.iter().map(|id| id.0).eq(in_sync.iter().copied()))
-        .then_some(())
+        let has_isr = partition.in_sync_replicas.iter().map(|id| id.0).eq(isr.iter().copied());
+        (NodeId::to_wire(partition.leader) == leader && has_isr).then_some(())
     })
     .await;
 }
 
-/// The partition's newest record.
+/// The partition's state in the newest metadata that any node has applied.
 pub fn partition_state(cluster: &Cluster) -> Arc<Partition> {
     let image = cluster.image();
     image.partition(PartitionId::new(image.topic_named("t").unwrap().id, 0)).unwrap().clone()
 }
 
-/// Waits until the controller has decided on this leader and ISR, whoever has heard of that.
-pub async fn wait_for_controller_decision(cluster: &Cluster, leader: i32, in_sync: &[i32]) {
-    let is_so = |partition: &Partition| {
+/// Waits until the controller has committed this leader (-1 for none) and ISR, even if no broker knows of that yet.
+pub async fn wait_for_controller_decision(cluster: &Cluster, leader: i32, isr: &[i32]) {
+    let is_expected = |partition: &Partition| {
         NodeId::to_wire(partition.leader) == leader
-            && partition.in_sync_replicas.iter().map(|id| id.0).eq(in_sync.iter().copied())
+            && partition.in_sync_replicas.iter().map(|id| id.0).eq(isr.iter().copied())
     };
-    eventually(&format!("{leader} is to lead {in_sync:?}"), async || is_so(&partition_state(cluster)).then_some(()))
-        .await;
+    let condition = format!("the controller has chosen leader {leader} and ISR {isr:?}");
+    eventually(&condition, async || is_expected(&partition_state(cluster)).then_some(())).await;
 }
 
-pub async fn controller_id(cluster: &Cluster, asked: i32) -> i32 {
-    cluster.client_via(&[asked]).describe_quorum().await.unwrap().leader.0
+/// The id of the active controller, according to node `via`.
+pub async fn controller_id(cluster: &Cluster, via: i32) -> i32 {
+    cluster.client_via(&[via]).describe_quorum().await.unwrap().leader.0
 }
 
 pub async fn set_topic_setting(cluster: &Cluster, name: &str, value: &str) {
     cluster.client().alter_settings(ConfigResource::Topic("t"), &[(name, Some(value))]).await.unwrap();
 }
 
-/// Turns write caching on for `t`, and waits until its leader has stopped syncing each write.
+/// Turns write caching on for `t`, and waits until its leader has stopped flushing each write.
 pub async fn enable_write_caching(cluster: &Cluster) {
     set_topic_setting(cluster, "write.caching", "true").await;
     wait_for_write_caching(cluster).await;
 }
 
+/// Waits until the partition is no longer marked durable, and gives its replicas time to learn of that.
 pub async fn wait_for_write_caching(cluster: &Cluster) {
     eventually("writes are cached", async || (!partition_state(cluster).is_durable).then_some(())).await;
     sleep(Duration::from_millis(100)).await;
 }
 
+/// The position of the value in a batch that holds one one-letter value.
+pub const VALUE_POSITION: usize = 67;
 pub const FIRST_SEGMENT: &str = "/data/t-0/00000000000000000000.log";
 
-/// Cuts a node's power, with the worst luck: its first segment keeps only this many batches of one letter.
+/// Cuts a node's power so that its first segment keeps exactly `batches` batches. Each must hold one one-letter value.
 pub async fn cut_power_keeping_batches(cluster: &mut Cluster, id: i32, batches: usize) {
     cut_power_keeping_bytes(cluster, id, batches * batch(&["a"]).len()).await;
 }
 
+/// Cuts a node's power so that its first segment keeps exactly its first `bytes` bytes.
 pub async fn cut_power_keeping_bytes(cluster: &mut Cluster, id: i32, bytes: usize) {
     cluster.kill(id).await;
     let segment = cluster.disk(id).open(Path::new(FIRST_SEGMENT), OpenMode::Existing).unwrap();
-    segment.truncate(bytes as u64).and_then(|()| segment.fsync()).unwrap();
-    ["/data/t-0", "/data"].into_iter().for_each(|directory| cluster.disk(id).fsync_dir(Path::new(directory)).unwrap());
+    segment.truncate(bytes as u64).unwrap();
+    // Flush all that is to survive, so that the power cut has nothing to decide at random.
+    segment.fsync().unwrap();
+    for directory in ["/data/t-0", "/data"] {
+        cluster.disk(id).fsync_dir(Path::new(directory)).unwrap();
+    }
     cluster.disk(id).open(Path::new("/data/t-0/partition.metadata"), OpenMode::Existing).unwrap().fsync().unwrap();
     cluster.cut_power(id).await;
 }
 
+/// Asserts that these nodes' logs are not empty, and are the same byte for byte.
 pub fn assert_identical_logs(cluster: &Cluster, ids: &[i32]) {
     let first = cluster.log_bytes(ids[0], "t-0");
     assert!(
@@ -111,11 +119,13 @@ pub fn assert_identical_logs(cluster: &Cluster, ids: &[i32]) {
     );
 }
 
+/// A batch without a producer id, with one record for each value.
 pub fn batch(values: &[&str]) -> Bytes {
     sequenced_batch(values, None)
 }
 
-/// A batch of producer 7, with its epoch and first sequence.
+/// A batch with one record for each value. With `sequence`, which is a producer epoch and a base sequence, the batch
+/// comes from the idempotent producer 7.
 pub fn sequenced_batch(values: &[&str], sequence: Option<(i16, i32)>) -> Bytes {
     let mut builder = BatchBuilder::default();
     for value in values {
@@ -135,16 +145,18 @@ pub fn produce_request(acks: i16, records: Bytes) -> ProduceRequest {
     ProduceRequest::default().with_acks(acks).with_timeout_ms(60_000).with_topic_data(vec![topic])
 }
 
+/// The base offset or the error of the first partition in a Produce response.
 pub fn produced_offset(response: &ProduceResponse) -> Result<i64, ErrorCode> {
-    let answer = &response.responses[0].partition_responses[0];
-    answer.error_code.err().map_or(Ok(answer.base_offset), Err)
+    let partition = &response.responses[0].partition_responses[0];
+    partition.error_code.err().map_or(Ok(partition.base_offset), Err)
 }
 
+/// Sends one Produce request with a timeout of a minute, and returns the base offset.
 pub async fn produce(connection: &mut BrokerConnection, acks: i16, records: Bytes) -> Result<i64, ErrorCode> {
     produced_offset(&connection.call(&produce_request(acks, records), 9).await.unwrap())
 }
 
-/// A write that is given two seconds.
+/// Sends one Produce request with acks=all and a timeout of two seconds, for a write that may time out.
 pub async fn try_produce(connection: &mut BrokerConnection, records: Bytes) -> Result<i64, ErrorCode> {
     produced_offset(&connection.call(&produce_request(ACKS_ALL, records).with_timeout_ms(2000), 9).await.unwrap())
 }
@@ -156,7 +168,7 @@ pub async fn produce_each(connection: &mut BrokerConnection, acks: i16, values: 
     }
 }
 
-/// From each of these partitions and offsets.
+/// A Fetch request for these pairs of partition index and offset.
 pub fn fetch_request(positions: &[(i32, i64)]) -> FetchRequest {
     let partitions = positions.iter().map(|&(index, offset)| {
         FetchPartition::default().with_partition(index).with_fetch_offset(offset).with_partition_max_bytes(1 << 20)
@@ -165,7 +177,7 @@ pub fn fetch_request(positions: &[(i32, i64)]) -> FetchRequest {
     FetchRequest::default().with_min_bytes(1).with_topics(if positions.is_empty() { vec![] } else { vec![topic] })
 }
 
-/// Each partition in a reply, with its values or its error.
+/// The index of each partition in a Fetch response, with its record values or its error.
 pub fn fetched_values(response: &FetchResponse) -> Vec<(i32, Result<Vec<String>, ErrorCode>)> {
     let values = |records: Bytes| {
         let readers: Vec<_> = Batches(records).map(|batch| batch.unwrap().records(1 << 20).unwrap()).collect();
@@ -183,12 +195,11 @@ pub fn fetched_values(response: &FetchResponse) -> Vec<(i32, Result<Vec<String>,
         .collect()
 }
 
-/// The values from `offset` on, joined.
+/// Sends one Fetch request from `offset`, and returns the record values concatenated.
 pub async fn fetch(connection: &mut BrokerConnection, offset: i64) -> Result<String, ErrorCode> {
-    fetched_values(&connection.call(&fetch_request(&[(0, offset)]), 12).await.unwrap())
-        .remove(0)
-        .1
-        .map(|values| values.concat())
+    let response = connection.call(&fetch_request(&[(0, offset)]), 12).await.unwrap();
+    let (_, values) = fetched_values(&response).remove(0);
+    Ok(values?.concat())
 }
 
 pub fn list_offsets_request(timestamp: i64) -> ListOffsetsRequest {
@@ -198,18 +209,18 @@ pub fn list_offsets_request(timestamp: i64) -> ListOffsetsRequest {
     ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(vec![topic])
 }
 
-/// An offset and its timestamp.
+/// Sends one ListOffsets request, and returns the offset and its timestamp.
 pub async fn list_offset(connection: &mut BrokerConnection, timestamp: i64) -> Result<(i64, i64), ErrorCode> {
-    let answer =
+    let partition =
         connection.call(&list_offsets_request(timestamp), 7).await.unwrap().topics.remove(0).partitions.remove(0);
-    answer.error_code.err().map_or(Ok((answer.offset, answer.timestamp)), Err)
+    partition.error_code.err().map_or(Ok((partition.offset, partition.timestamp)), Err)
 }
 
-/// Each replica's log end and high watermark.
+/// Each replica's log end offset and high watermark, or -1 where it is unknown.
 pub async fn replica_offsets(cluster: &Cluster) -> Vec<(i64, i64)> {
     let client = cluster.client();
-    let seen = client.fetch_metadata(Some(&["t"]), false).await.unwrap();
-    let logs = client.describe_topic(&seen, &seen.topics[0]).await.unwrap().partitions.remove(0).logs;
+    let metadata = client.fetch_metadata(Some(&["t"]), false).await.unwrap();
+    let logs = client.describe_topic(&metadata, &metadata.topics[0]).await.unwrap().partitions.remove(0).logs;
     logs.iter().map(|log| (log.log_end.unwrap_or(-1), log.high_watermark.unwrap_or(-1))).collect()
 }
 
@@ -220,17 +231,17 @@ pub async fn wait_for_replica_offsets(cluster: &Cluster, expected: &[(i64, i64)]
     .await;
 }
 
-/// All that partition 0 of `t` holds, from whichever node leads it.
+/// Consumes the whole partition from whichever node leads it, and returns the record values concatenated.
 pub async fn read_all(cluster: &Cluster) -> String {
     let end = cluster.client().resolve_offsets("t", &[0], StartAt::Latest).await.unwrap()[&0];
-    let (mut consumer, mut all) =
-        (Consumer::new(cluster.client(), "t", Some(&[0]), StartAt::Earliest).await.unwrap(), String::new());
+    let mut consumer = Consumer::new(cluster.client(), "t", Some(&[0]), StartAt::Earliest).await.unwrap();
+    let mut values = String::new();
     while consumer.positions()[&0] < end {
-        all.extend(
-            consumer.poll().await.unwrap().iter().map(|record| str::from_utf8(record.value.as_ref().unwrap()).unwrap()),
-        );
+        for record in consumer.poll().await.unwrap() {
+            values.push_str(str::from_utf8(record.value.as_ref().unwrap()).unwrap());
+        }
     }
-    all
+    values
 }
 
 pub async fn voter_ids(cluster: &Cluster) -> Vec<i32> {
@@ -243,12 +254,13 @@ pub async fn add_voter(cluster: &Cluster, id: i32) {
     client.backoff().retry(|| client.add_voter(NodeId(id))).await.unwrap();
 }
 
-/// Creates a topic with one replica, which takes a quorum that works.
-pub async fn create_named_topic(cluster: &Cluster, asked: i32, name: &str) {
+/// Creates a topic with one replica through node `via`, with retries. Tests use this to make a metadata change, and to
+/// prove that the quorum works.
+pub async fn create_named_topic(cluster: &Cluster, via: i32, name: &str) {
     let topic = NewTopic { name: name.to_owned(), replication_factor: Some(1), ..NewTopic::default() };
-    let client = cluster.client_via(&[asked]);
+    let client = cluster.client_via(&[via]);
     eventually(&format!("the topic {name} is created"), async || {
-        // An attempt that timed out may have succeeded, so the metadata has the last word.
+        // An attempt that timed out may still have succeeded, so ignore the result and check the metadata.
         let _ = client.create_topic(&topic).await;
         client.fetch_topic_metadata(name).await.ok()
     })
@@ -259,13 +271,20 @@ pub async fn wait_for_log_line(cluster: &Cluster, text: &str) {
     eventually(&format!("a node logs {text:?}"), async || cluster.world.log.contains(text).then_some(())).await;
 }
 
-/// The kinds of what `floodmark health` would say of one broker's stored data.
+/// The kinds of the problems that `floodmark health` would report about one broker's stored data.
 pub async fn storage_findings(cluster: &Cluster, id: i32) -> Vec<String> {
     let findings = cluster.client().fetch_storage_findings(NodeId(id)).await.unwrap();
     findings.into_iter().map(|finding| finding.kind).collect()
 }
 
-/// Writes one key at a time to `t`, with `None` for a tombstone.
+/// Writes one record without a key to `topic` with a new producer, which finds the leader and retries.
+pub async fn produce_with_retries(cluster: &Cluster, topic: &str, value: &[u8]) {
+    let mut producer = Producer::new(cluster.client(), topic, ProducerOptions::default()).await.unwrap();
+    producer.push(ProducerRecord { value: Some(value), ..ProducerRecord::default() });
+    producer.flush().await.unwrap();
+}
+
+/// Returns a function that writes one key and value to `t` with retries. A value of `None` is a tombstone.
 pub async fn keyed_writer(cluster: &Cluster) -> impl AsyncFnMut(&str, Option<&[u8]>) + use<> {
     let mut producer = Producer::new(cluster.client(), "t", ProducerOptions::default()).await.unwrap();
     async move |key: &str, value: Option<&[u8]>| {
@@ -274,12 +293,13 @@ pub async fn keyed_writer(cluster: &Cluster) -> impl AsyncFnMut(&str, Option<&[u
     }
 }
 
+/// Writes one key and value to `t` with a new producer. A value of `None` is a tombstone.
 pub async fn write_keyed(cluster: &Cluster, key: &str, value: Option<&str>) {
     let mut write = keyed_writer(cluster).await;
     write(key, value.map(str::as_bytes)).await;
 }
 
-/// Whether some file that node `id` keeps aside for `t-0` has these bytes.
+/// Whether any quarantined file of `t-0` on node `id` contains these bytes.
 pub fn is_quarantined(cluster: &Cluster, id: i32, wanted: &[u8]) -> bool {
     let disk = cluster.disk(id);
     let folder = Path::new("/data/t-0");

@@ -13,25 +13,29 @@ use crate::groups::{commit_offset, committed_offset, find_coordinator};
 use crate::helpers::*;
 use crate::{LONG_SESSIONS, on_cluster, with_and_without_bug};
 
+/// The timestamp with which ListOffsets asks for the earliest offset.
 const EARLIEST: i64 = -2;
+/// Runs retention and compaction twice a second. Nothing expires by age unless the topic sets `retention.ms`.
 const FREQUENT_CLEANUP: [(&str, &str); 4] = [
     ("log.retention.check.interval.ms", "500"),
     ("log.cleaner.backoff.ms", "500"),
     ("auto.leader.rebalance.enable", "false"),
     ("log.retention.ms", "-1"),
 ];
-/// For a roll, a sync, a pass, and its news to spread.
+/// Long enough to roll a segment, flush it, compact it, and tell the other replicas.
 const CLEANUP_TIME: std::time::Duration = std::time::Duration::from_secs(15);
 
+/// Sends one DeleteRecords request with a timeout of two seconds, and returns the low watermark.
 pub async fn delete_before(connection: &mut BrokerConnection, offset: i64) -> Result<i64, ErrorCode> {
     let partitions = vec![DeleteRecordsPartition::default().with_offset(offset)];
     let topics = vec![DeleteRecordsTopic::default().with_name(text("t")).with_partitions(partitions)];
-    let reply =
+    let response =
         connection.call(&DeleteRecordsRequest::default().with_topics(topics).with_timeout_ms(2000), 2).await.unwrap();
-    let answer = &reply.topics[0].partitions[0];
-    ErrorCode::try_from_code(answer.error_code).map_or(Ok(answer.low_watermark), Err)
+    let partition = &response.topics[0].partitions[0];
+    ErrorCode::try_from_code(partition.error_code).map_or(Ok(partition.low_watermark), Err)
 }
 
+/// Creates `t` on nodes 1 to 3 as a topic that is compacted within seconds, and keeps tombstones for one second.
 async fn create_compacted(cluster: &Cluster) {
     create_topic(cluster, &[&[1, 2, 3]]).await;
     for (name, value) in
@@ -42,7 +46,8 @@ async fn create_compacted(cluster: &Cluster) {
     sleep(SETTLE_TIME).await;
 }
 
-/// Each of `updates` is `key=value`, or a key alone for a tombstone, and has a batch to itself.
+/// Writes each of the space-separated `updates` in a batch of its own. An update is `key=value`, or a key alone for a
+/// tombstone.
 async fn produce_updates(connection: &mut BrokerConnection, updates: &str) {
     for update in updates.split(' ') {
         let (key, value) = update.split_once('=').map_or((update, None), |(key, value)| (key, Some(value.as_bytes())));
@@ -51,7 +56,7 @@ async fn produce_updates(connection: &mut BrokerConnection, updates: &str) {
     }
 }
 
-/// In the same notation.
+/// The records in the segment files of node `id`, in the notation of [`produce_updates`].
 fn stored_updates(cluster: &Cluster, id: i32) -> String {
     let text = |bytes: Vec<u8>| String::from_utf8(bytes).unwrap();
     let records = cluster
@@ -62,7 +67,7 @@ fn stored_updates(cluster: &Cluster, id: i32) -> String {
 }
 
 async fn wait_for_stored_updates(cluster: &Cluster, ids: &[i32], expected: &str) {
-    eventually(&format!("{ids:?} hold {expected:?}"), async || {
+    eventually(&format!("nodes {ids:?} hold {expected:?}"), async || {
         ids.iter().all(|&id| stored_updates(cluster, id) == expected).then_some(())
     })
     .await;
@@ -82,7 +87,7 @@ fn a_deletion_is_acknowledged_only_once_no_power_loss_or_election_can_undo_it() 
         for id in 1..=3 {
             cluster.cut_power(id).await;
         }
-        (1..=3).for_each(|id| cluster.start(id));
+        cluster.start_each(1..=3);
         cluster.wait_until_all_active().await;
         for id in 1..=3 {
             assert_eq!(fetch(&mut cluster.connect(id).await, 1).await, Err(ErrorCode::OffsetOutOfRange));
@@ -109,12 +114,12 @@ fn retention_does_not_delete_above_the_high_watermark() {
 #[test]
 fn a_wrong_clock_on_one_replica_expires_nothing_whether_it_leads_or_follows() {
     const DAY_MS: i64 = 24 * 3600 * 1000;
-    for wrong in [1, 2] {
+    for node_with_wrong_clock in [1, 2] {
         on_cluster(3, &FREQUENT_CLEANUP, async |cluster| {
             create_topic(cluster, &[&[1, 2, 3]]).await;
             set_topic_setting(cluster, "retention.ms", &DAY_MS.to_string()).await;
-            crate::restore::produce_with_retries(cluster, "t", b"a").await;
-            cluster.set_clock_error(wrong, 30 * DAY_MS);
+            produce_with_retries(cluster, "t", b"a").await;
+            cluster.set_clock_error(node_with_wrong_clock, 30 * DAY_MS);
             sleep(CLEANUP_TIME).await;
             cluster.stop(1).await;
             sleep(CLEANUP_TIME).await;
@@ -144,7 +149,10 @@ fn a_follower_with_a_full_disk_deletes_expired_segments_without_waiting_for_its_
 
         cluster.device(2).free_bytes = Some(0);
         produce_each(leader, 1, &[&large]).await;
-        eventually("it has made room", async || (cluster.stored_records(2, "t-0").len() < 4).then_some(())).await;
+        eventually("the follower has deleted a segment", async || {
+            (cluster.stored_records(2, "t-0").len() < 4).then_some(())
+        })
+        .await;
         assert_eq!(cluster.stored_records(1, "t-0").len(), 5);
     });
 }
@@ -154,7 +162,8 @@ fn a_follower_behind_the_log_start_offset_restarts_its_log_with_the_leaders_prod
     on_cluster(3, &FREQUENT_CLEANUP, async |cluster| {
         create_topic(cluster, &[&[1, 3, 2]]).await;
         cluster.stop(3).await;
-        let (leader, retried) = (&mut cluster.connect(1).await, sequenced_batch(&["b"], Some((0, 0))));
+        let leader = &mut cluster.connect(1).await;
+        let retried = sequenced_batch(&["b"], Some((0, 0)));
         produce_each(leader, ACKS_ALL, &["a"]).await;
         assert_eq!(produce(leader, ACKS_ALL, retried.clone()).await, Ok(1));
         set_topic_setting(cluster, "retention.ms", "1").await;
@@ -164,7 +173,7 @@ fn a_follower_behind_the_log_start_offset_restarts_its_log_with_the_leaders_prod
         for id in [3, 2, 1] {
             cluster.kill(id).await;
         }
-        [3, 2].into_iter().for_each(|id| cluster.start(id));
+        cluster.start_each([3, 2]);
         wait_for_leader_and_isr(cluster, 3, 3, &[3, 2]).await;
         let leader = &mut cluster.connect(3).await;
         assert_eq!(produce(leader, ACKS_ALL, retried).await, Ok(1));
@@ -177,14 +186,15 @@ fn retention_frees_space_on_a_full_disk() {
     on_cluster(1, &FREQUENT_CLEANUP, async |cluster| {
         create_topic(cluster, &[&[1]]).await;
         set_topic_setting(cluster, "segment.bytes", "1048576").await;
-        let (leader, large) = (&mut cluster.connect(1).await, "x".repeat(700_000));
+        let leader = &mut cluster.connect(1).await;
+        let large = "x".repeat(700_000);
         produce_each(leader, ACKS_ALL, &[large.as_str(); 4]).await;
         sleep(CLEANUP_TIME).await;
         cluster.device(1).free_bytes = Some(0);
         assert_eq!(produce(leader, ACKS_ALL, batch(&[&large])).await, Err(ErrorCode::KafkaStorageError));
         set_topic_setting(cluster, "retention.bytes", "700000").await;
         assert_eq!(
-            eventually("there is room", async || produce(leader, ACKS_ALL, batch(&[&large])).await.ok()).await,
+            eventually("there is free space", async || produce(leader, ACKS_ALL, batch(&[&large])).await.ok()).await,
             4
         );
     });
@@ -235,9 +245,13 @@ fn a_follower_resumes_inside_what_its_leader_has_compacted_away() {
         cluster.start(3);
         wait_for_stored_updates(cluster, &[3], "b=1 a=5").await;
         for id in 1..=3 {
-            let mut reply = cluster.connect(id).await.call(&fetch_request(&[(0, 0)]), 12).await.unwrap();
-            let batches = Batches(reply.responses.remove(0).partitions.remove(0).records.unwrap());
-            assert_eq!(batches.map(|batch| batch.unwrap().header().base_offset.0).next(), Some(4), "a filler was sent");
+            let mut response = cluster.connect(id).await.call(&fetch_request(&[(0, 0)]), 12).await.unwrap();
+            let batches = Batches(response.responses.remove(0).partitions.remove(0).records.unwrap());
+            assert_eq!(
+                batches.map(|batch| batch.unwrap().header().base_offset.0).next(),
+                Some(4),
+                "an empty batch was sent to the consumer"
+            );
         }
     });
 }
@@ -248,7 +262,9 @@ fn compaction_does_not_remove_a_record_in_favour_of_an_uncommitted_one() {
         create_compacted(cluster).await;
         let leader = &mut cluster.connect(1).await;
         produce_updates(leader, "k=1").await;
-        (2..=3).for_each(|follower| cluster.block(1, follower, BROKER_PORT));
+        for follower in 2..=3 {
+            cluster.block(1, follower, BROKER_PORT);
+        }
         let batch = BatchBuilder::default().push(1, Some(b"k"), Some(b"2")).finish(Codec::None, None);
         produce(leader, 1, batch.to_bytes()).await.unwrap();
         sleep(CLEANUP_TIME).await;
@@ -313,15 +329,16 @@ fn the_offsets_topic_is_compacted_and_an_idle_groups_offsets_expire() {
             sleep(SETTLE_TIME / 10).await;
         }
         sleep(2 * CLEANUP_TIME).await;
-        assert!(
-            (0..3).map(|index| cluster.stored_records(1, &format!("__consumer_offsets-{index}")).len()).sum::<usize>()
-                < 5
-        );
+        let record_count = |index| cluster.stored_records(1, &format!("__consumer_offsets-{index}")).len();
+        assert!((0..3).map(record_count).sum::<usize>() < 5);
         for (expected, wait) in [(99, 8 * CLEANUP_TIME), (-1, SETTLE_TIME)] {
             cluster.stop(1).await;
             cluster.start(1);
             cluster.wait_until_all_active().await;
-            assert_eq!(eventually("it has loaded", async || committed_offset(cluster, 1).await.ok()).await, expected);
+            assert_eq!(
+                eventually("the coordinator has loaded", async || committed_offset(cluster, 1).await.ok()).await,
+                expected
+            );
             sleep(wait).await;
         }
     });
@@ -336,9 +353,11 @@ fn retention_still_deletes_from_a_damaged_sole_replica() {
         sleep(CLEANUP_TIME).await;
         cluster.flip_bit(1, "t-0", 66, 0);
         assert_eq!(fetch(leader, 0).await, Err(ErrorCode::KafkaStorageError));
-        let to_old_client = fetched_values(&leader.call(&fetch_request(&[(0, 0)]), 5).await.unwrap());
-        assert_eq!(to_old_client, [(0, Err(ErrorCode::NotLeaderOrFollower))]);
+        // Version 5 of Fetch has no error code for a storage error.
+        let old_version_response = fetched_values(&leader.call(&fetch_request(&[(0, 0)]), 5).await.unwrap());
+        assert_eq!(old_version_response, [(0, Err(ErrorCode::NotLeaderOrFollower))]);
         set_topic_setting(cluster, "retention.ms", "1").await;
-        eventually("it is deleted", async || cluster.log_bytes(1, "t-0").is_empty().then_some(())).await;
+        eventually("the damaged segment is deleted", async || cluster.log_bytes(1, "t-0").is_empty().then_some(()))
+            .await;
     });
 }

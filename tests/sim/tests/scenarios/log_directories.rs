@@ -1,4 +1,4 @@
-//! A broker with two directories.
+//! A broker with two log directories: one of them failing, and logs moving between them.
 
 use std::cell::Cell;
 use std::path::Path;
@@ -14,18 +14,21 @@ use crate::on_cluster;
 
 const TWO_DIRECTORIES: [(&str, &str); 2] = [("log.dirs", "/data,/more"), ("auto.leader.rebalance.enable", "false")];
 
-/// Each directory's partitions, with a `?` after a copy that is on its way, or `failed`.
+/// Describes each log directory of node `id` as a string: the indexes of its partitions, each with a `?` if it is the
+/// future copy of a log that is being moved there. A directory that has failed is `failed`.
 async fn describe_directories(cluster: &Cluster, id: i32) -> Vec<String> {
-    let all = cluster.client().describe_log_dirs(NodeId(id)).await.unwrap().into_iter();
-    all.map(|directory| match directory.has_failed {
-        true => "failed".to_owned(),
-        false => directory
-            .logs
-            .iter()
-            .map(|log| format!("{}{}", log.topic_partition.partition, if log.is_future { "?" } else { "" }))
-            .collect(),
-    })
-    .collect()
+    let mut descriptions = Vec::new();
+    for directory in cluster.client().describe_log_dirs(NodeId(id)).await.unwrap() {
+        let description = if directory.has_failed {
+            "failed".to_owned()
+        } else {
+            let logs = directory.logs.iter();
+            logs.map(|log| format!("{}{}", log.topic_partition.partition, if log.is_future { "?" } else { "" }))
+                .collect()
+        };
+        descriptions.push(description);
+    }
+    descriptions
 }
 
 async fn wait_for_directories(cluster: &Cluster, id: i32, expected: [&str; 2]) {
@@ -35,13 +38,10 @@ async fn wait_for_directories(cluster: &Cluster, id: i32, expected: [&str; 2]) {
     .await;
 }
 
+/// Asks node `id` to move partition `index` to the log directory `path`, and returns the error if it refuses.
 async fn move_to_directory(cluster: &Cluster, id: i32, index: i32, path: &str) -> Option<ErrorCode> {
-    cluster
-        .client()
-        .alter_replica_log_dir(NodeId(id), &TopicPartition::new("t", index), path)
-        .await
-        .err()
-        .and_then(|error| error.code())
+    let result = cluster.client().alter_replica_log_dir(NodeId(id), &TopicPartition::new("t", index), path).await;
+    result.err()?.code()
 }
 
 async fn write_to_partition(cluster: &Cluster, id: i32, index: i32, value: &str) {
@@ -50,7 +50,8 @@ async fn write_to_partition(cluster: &Cluster, id: i32, index: i32, value: &str)
     produced_offset(&cluster.connect(id).await.call(&request, 9).await.unwrap()).unwrap();
 }
 
-/// Node 4 leads two partitions that each have a record, the first in its second directory.
+/// Creates two partitions with one record each, which node 4 leads. Partition 0 ends up in its second directory, and
+/// partition 1 in its first.
 async fn create_partition_in_each_directory(cluster: &Cluster, replicas: &[i32]) {
     create_topic(cluster, &[replicas, replicas]).await;
     assert_eq!(describe_directories(cluster, 4).await, ["0", "1"]);
@@ -61,6 +62,7 @@ async fn create_partition_in_each_directory(cluster: &Cluster, replicas: &[i32])
     wait_for_directories(cluster, 4, ["1", "0"]).await;
 }
 
+/// The leaders of partitions 0 and 1, with -1 for none.
 fn partition_leaders(cluster: &Cluster) -> [i32; 2] {
     let image = cluster.image();
     [0, 1].map(|index| {
@@ -69,29 +71,31 @@ fn partition_leaders(cluster: &Cluster) -> [i32; 2] {
 }
 
 async fn wait_for_stable_leaders(cluster: &Cluster, expected: [i32; 2]) {
-    eventually(&format!("{expected:?} lead"), async || (partition_leaders(cluster) == expected).then_some(())).await;
+    eventually(&format!("the leaders are {expected:?}"), async || {
+        (partition_leaders(cluster) == expected).then_some(())
+    })
+    .await;
     sleep(SETTLE_TIME).await;
     assert_eq!(partition_leaders(cluster), expected);
 }
 
 #[test]
 fn a_failed_directory_takes_only_its_own_replicas_offline_until_it_is_repaired() {
-    for is_by_sync in [false, true] {
+    for fails_by_fsync in [false, true] {
         on_cluster(4, &TWO_DIRECTORIES, async |cluster| {
             create_partition_in_each_directory(cluster, &[4, 1, 2]).await;
-            if is_by_sync {
+            if fails_by_fsync {
                 set_topic_setting(cluster, "flush.messages", "1").await;
                 sleep(Duration::from_secs(11)).await;
                 cluster.fail_next_fsync(4);
+                // This write only triggers the failing fsync, so its result does not matter.
                 let _ = try_produce(&mut cluster.connect(4).await, batch(&[""])).await;
             } else {
                 cluster.device(4).failed_directory = Some(SECOND_DIRECTORY);
             }
             wait_for_stable_leaders(cluster, [1, 4]).await;
-            assert_eq!(
-                (describe_directories(cluster, 4).await, partition_state(cluster).in_sync_replicas.len()),
-                (vec!["1".to_owned(), "failed".to_owned()], 2)
-            );
+            assert_eq!(describe_directories(cluster, 4).await, vec!["1".to_owned(), "failed".to_owned()]);
+            assert_eq!(partition_state(cluster).in_sync_replicas.len(), 2);
             assert_eq!(move_to_directory(cluster, 4, 1, SECOND_DIRECTORY).await, Some(ErrorCode::KafkaStorageError));
             write_to_partition(cluster, 1, 0, "b").await;
             write_to_partition(cluster, 4, 1, "b").await;
@@ -113,8 +117,8 @@ fn a_broker_starts_without_a_failed_directory_and_does_not_report_its_logs_as_em
         cluster.device(4).failed_directory = Some(SECOND_DIRECTORY);
         cluster.start(4);
         wait_for_stable_leaders(cluster, [-1, 4]).await;
-        let forced = cluster.client().elect_leaders(ElectionType::Unclean, None).await.unwrap();
-        assert_eq!(forced[0].outcome.as_ref().unwrap_err().code(), ErrorCode::EligibleLeadersNotAvailable);
+        let elections = cluster.client().elect_leaders(ElectionType::Unclean, None).await.unwrap();
+        assert_eq!(elections[0].outcome.as_ref().unwrap_err().code(), ErrorCode::EligibleLeadersNotAvailable);
 
         cluster.stop(4).await;
         cluster.heal();
@@ -124,9 +128,10 @@ fn a_broker_starts_without_a_failed_directory_and_does_not_report_its_logs_as_em
     });
 }
 
-/// Of the log that is in the first directory, for the next start to set aside.
+/// Creates an empty second folder for partition 1 in the second directory, which the next start has to quarantine.
 fn leave_an_empty_second_copy(cluster: &Cluster) {
-    let (disk, copy) = (cluster.disk(4), Path::new(SECOND_DIRECTORY).join("t-1"));
+    let disk = cluster.disk(4);
+    let copy = Path::new(SECOND_DIRECTORY).join("t-1");
     let topic_id = disk.read(Path::new("/data/t-1/partition.metadata"), u64::MAX).unwrap().unwrap();
     disk.create_dir_all(&copy).unwrap();
     disk.replace(&copy.join("partition.metadata"), &topic_id).unwrap();
@@ -134,8 +139,8 @@ fn leave_an_empty_second_copy(cluster: &Cluster) {
 
 #[test]
 fn a_broker_starts_at_whichever_step_a_directory_fails() {
-    let was_too_late = Cell::new(false);
-    for uses in (0..).take_while(|_| !was_too_late.get()) {
+    let has_covered_every_step = Cell::new(false);
+    for uses in (0..).take_while(|_| !has_covered_every_step.get()) {
         on_cluster(4, &TWO_DIRECTORIES, async |cluster| {
             create_partition_in_each_directory(cluster, &[4]).await;
             cluster.stop(4).await;
@@ -143,11 +148,12 @@ fn a_broker_starts_at_whichever_step_a_directory_fails() {
             cluster.device(4).uses_before_failing = uses;
             cluster.device(4).failed_directory = Some(SECOND_DIRECTORY);
             cluster.start(4);
-            eventually(&format!("it leads with a failure after {uses} uses"), async || {
+            eventually(&format!("node 4 leads partition 1, with a failure after {uses} uses"), async || {
                 (partition_leaders(cluster)[1] == 4).then_some(())
             })
             .await;
-            was_too_late.set(std::mem::take(&mut cluster.device(4).uses_before_failing) > 0);
+            // If some uses are left, the start has finished before the directory failed. Make it fail now.
+            has_covered_every_step.set(std::mem::take(&mut cluster.device(4).uses_before_failing) > 0);
             wait_for_stable_leaders(cluster, [-1, 4]).await;
             write_to_partition(cluster, 4, 1, "b").await;
 
@@ -162,8 +168,8 @@ fn a_broker_starts_at_whichever_step_a_directory_fails() {
 
 #[test]
 fn a_broker_stops_cleanly_at_whichever_step_a_directory_fails() {
-    let was_too_late = Cell::new(false);
-    for uses in (0..).take_while(|_| !was_too_late.get()) {
+    let has_covered_every_step = Cell::new(false);
+    for uses in (0..).take_while(|_| !has_covered_every_step.get()) {
         on_cluster(4, &TWO_DIRECTORIES, async |cluster| {
             create_partition_in_each_directory(cluster, &[4]).await;
             for index in [0, 1] {
@@ -172,9 +178,10 @@ fn a_broker_stops_cleanly_at_whichever_step_a_directory_fails() {
             cluster.device(4).uses_before_failing = uses;
             cluster.device(4).failed_directory = Some(SECOND_DIRECTORY);
             cluster.stop(4).await;
-            was_too_late.set(std::mem::take(&mut cluster.device(4).uses_before_failing) > 0);
+            // If some uses are left, the shutdown has finished before the directory failed.
+            has_covered_every_step.set(std::mem::take(&mut cluster.device(4).uses_before_failing) > 0);
             let marker = cluster.disk(4).read(Path::new("/data/clean-stop"), u64::MAX).unwrap();
-            assert!(marker.is_some(), "with a failure after {uses} uses");
+            assert!(marker.is_some(), "the shutdown was not clean, with a failure after {uses} uses");
 
             cluster.heal();
             cluster.start(4);
@@ -209,42 +216,40 @@ fn a_voter_stops_when_the_directory_with_its_quorum_files_fails() {
 fn a_log_moves_to_another_directory_at_the_throttled_rate_while_it_is_written_to() {
     on_cluster(1, &[TWO_DIRECTORIES[0], ("log.roll.ms", "1000")], async |cluster| {
         create_topic(cluster, &[&[1]]).await;
-        let (word, client) = ("x".repeat(1000), cluster.client());
+        let value = "x".repeat(1000);
+        let client = cluster.client();
         let mut writer = cluster.connect(1).await;
-        produce_each(&mut writer, ACKS_ALL, &[&*word; 50]).await;
+        produce_each(&mut writer, ACKS_ALL, &[&*value; 50]).await;
         let rate = [("replica.alter.log.dirs.io.max.bytes.per.second", Some("15000"))];
         client.alter_settings(ConfigResource::Broker(NodeId(1)), &rate).await.unwrap();
         assert_eq!(move_to_directory(cluster, 1, 0, "/elsewhere").await, Some(ErrorCode::LogDirNotFound));
         assert_eq!(move_to_directory(cluster, 1, 0, SECOND_DIRECTORY).await, None);
         for round in 0..50 {
             assert!(round > 20 || describe_directories(cluster, 1).await == ["0", "0?"]);
-            produce_each(&mut writer, ACKS_ALL, &[&word]).await;
+            produce_each(&mut writer, ACKS_ALL, &[&value]).await;
             sleep(Duration::from_millis(200)).await;
         }
         wait_for_directories(cluster, 1, ["", "0"]).await;
         cluster.kill(1).await;
         cluster.start(1);
         cluster.wait_until_all_active().await;
-        assert_eq!(read_all(cluster).await, word.repeat(100));
+        assert_eq!(read_all(cluster).await, value.repeat(100));
     });
 }
 
 #[test]
 fn a_log_does_not_move_into_a_directory_that_has_failed_meanwhile() {
-    on_cluster(
-        4,
-        &[TWO_DIRECTORIES[0], ("replica.alter.log.dirs.io.max.bytes.per.second", "10000")],
-        async |cluster| {
-            create_topic(cluster, &[&[4]]).await;
-            produce_each(&mut cluster.connect(4).await, ACKS_ALL, &[&"x".repeat(200_000)]).await;
-            assert_eq!(move_to_directory(cluster, 4, 0, SECOND_DIRECTORY).await, None);
-            for name in ["meta.properties", "meta.properties.copy"] {
-                cluster.remove_files(4, Path::new(SECOND_DIRECTORY).join(name));
-            }
-            sleep(30 * SETTLE_TIME).await;
-            assert_eq!(describe_directories(cluster, 4).await, ["0", "failed"]);
-        },
-    );
+    let settings = [TWO_DIRECTORIES[0], ("replica.alter.log.dirs.io.max.bytes.per.second", "10000")];
+    on_cluster(4, &settings, async |cluster| {
+        create_topic(cluster, &[&[4]]).await;
+        produce_each(&mut cluster.connect(4).await, ACKS_ALL, &[&"x".repeat(200_000)]).await;
+        assert_eq!(move_to_directory(cluster, 4, 0, SECOND_DIRECTORY).await, None);
+        for name in ["meta.properties", "meta.properties.copy"] {
+            cluster.remove_files(4, Path::new(SECOND_DIRECTORY).join(name));
+        }
+        sleep(30 * SETTLE_TIME).await;
+        assert_eq!(describe_directories(cluster, 4).await, ["0", "failed"]);
+    });
 }
 
 #[test]
@@ -268,15 +273,17 @@ fn a_power_cut_at_any_step_of_a_move_between_directories_leaves_one_whole_log() 
             create_topic(cluster, &[&[1]]).await;
             produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["a", "b"]).await;
             sleep(Duration::from_secs(6)).await;
-            let (client, place) = (cluster.client(), TopicPartition::new("t", 0));
-            let _ = tokio::join!(biased; cluster.kill_after_disk_changes(1, changes, SETTLE_TIME), client.alter_replica_log_dir(NodeId(1), &place, SECOND_DIRECTORY));
+            let client = cluster.client();
+            let partition = TopicPartition::new("t", 0);
+            let kill = cluster.kill_after_disk_changes(1, changes, SETTLE_TIME);
+            let move_log = client.alter_replica_log_dir(NodeId(1), &partition, SECOND_DIRECTORY);
+            // The request may fail, since the node is being killed.
+            let _ = tokio::join!(biased; kill, move_log);
             cluster.cut_power(1).await;
             cluster.start(1);
             cluster.wait_until_all_active().await;
-            assert_eq!(
-                (read_all(cluster).await, describe_directories(cluster, 1).await.concat()),
-                ("ab".to_owned(), "0".to_owned())
-            );
+            assert_eq!(read_all(cluster).await, "ab");
+            assert_eq!(describe_directories(cluster, 1).await.concat(), "0");
         });
     }
 }
@@ -291,7 +298,7 @@ fn voters_with_a_new_first_directory_are_told_where_their_files_are() {
                 cluster.stop(id).await;
                 cluster.set_property(id, key, value);
             }
-            (1..=3).for_each(|id| cluster.start(id));
+            cluster.start_each(1..=3);
             wait_for_log_line(cluster, "set metadata.log.dir to \"/data\"").await;
         }
         assert_eq!(read_all(cluster).await, "a");

@@ -1,4 +1,5 @@
-//! What a node cannot explain, it keeps and reports.
+//! Files that are missing, damaged or unexpected. A node never deletes data that it cannot account for: it keeps or
+//! quarantines that data, and reports it.
 
 use std::path::Path;
 
@@ -11,19 +12,18 @@ use crate::helpers::*;
 use crate::log_cleanup::delete_before;
 use crate::{EVERY_BATCH_ROLLS, LONG_SESSIONS, UNLIMITED_RETENTION, on_cluster};
 
-/// Where a batch of one letter has that letter.
-const VALUE_POSITION: usize = 67;
-
-async fn restart(cluster: &mut Cluster, id: i32, meanwhile: impl FnOnce(&mut Cluster)) {
+/// Stops node `id`, calls `while_stopped`, starts the node again, and waits until every node is active.
+async fn restart(cluster: &mut Cluster, id: i32, while_stopped: impl FnOnce(&mut Cluster)) {
     cluster.stop(id).await;
-    meanwhile(cluster);
+    while_stopped(cluster);
     cluster.start(id);
     cluster.wait_until_all_active().await;
 }
 
-/// All the bytes in the folder of `t-0`, in its segments or not.
+/// The concatenated content of every file in the folder of `t-0`, including quarantined files.
 fn partition_folder_bytes(cluster: &Cluster, id: i32) -> Vec<u8> {
-    let (disk, folder) = (cluster.disk(id), Path::new("/data/t-0"));
+    let disk = cluster.disk(id);
+    let folder = Path::new("/data/t-0");
     disk.list(folder)
         .unwrap()
         .iter()
@@ -64,7 +64,8 @@ fn a_sole_replica_reports_a_missing_segment_serves_the_rest_and_uses_the_segment
         }
         produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["d"]).await;
         restart(cluster, 1, |cluster| cluster.disk(1).replace(path, &backup).unwrap()).await;
-        assert_eq!((read_all(cluster).await.as_str(), storage_findings(cluster, 1).await.len()), ("abcd", 0));
+        assert_eq!(read_all(cluster).await, "abcd");
+        assert_eq!(storage_findings(cluster, 1).await.len(), 0);
     });
 }
 
@@ -79,7 +80,8 @@ fn damage_that_a_read_has_found_is_remembered_until_its_records_are_deleted() {
         restart(cluster, 1, |_| ()).await;
         assert_eq!(storage_findings(cluster, 1).await, ["log_damaged"]);
         assert_eq!(delete_before(&mut cluster.connect(1).await, 1).await, Ok(1));
-        assert_eq!((read_all(cluster).await.as_str(), storage_findings(cluster, 1).await.len()), ("bc", 0));
+        assert_eq!(read_all(cluster).await, "bc");
+        assert_eq!(storage_findings(cluster, 1).await.len(), 0);
     });
 }
 
@@ -108,15 +110,15 @@ fn a_repair_keeps_the_only_good_copy_of_another_replicas_damaged_batch() {
         create_topic(cluster, &[&[4, 5, 6]]).await;
         produce_each(&mut cluster.connect(4).await, ACKS_ALL, &["a", "b", "c", "d", "e"]).await;
         sleep(3 * SETTLE_TIME).await;
-        let size = batch(&["a"]).len();
-        let fourth_batch = cluster.log_bytes(4, "t-0")[3 * size..4 * size].to_vec();
-        cluster.flip_bit(4, "t-0", size + VALUE_POSITION, 0);
-        cluster.flip_bit(5, "t-0", 3 * size + VALUE_POSITION, 0);
+        let batch_size = batch(&["a"]).len();
+        let fourth_batch = cluster.log_bytes(4, "t-0")[3 * batch_size..4 * batch_size].to_vec();
+        cluster.flip_bit(4, "t-0", batch_size + VALUE_POSITION, 0);
+        cluster.flip_bit(5, "t-0", 3 * batch_size + VALUE_POSITION, 0);
         cluster.kill(6).await;
         cluster.wipe_disk(6);
         cluster.start(6);
         sleep(15 * SETTLE_TIME).await;
-        assert!(partition_folder_bytes(cluster, 4).windows(size).any(|bytes| bytes == fourth_batch));
+        assert!(partition_folder_bytes(cluster, 4).windows(batch_size).any(|bytes| bytes == fourth_batch));
         assert!(storage_findings(cluster, 4).await.contains(&"data_kept_aside".to_owned()));
         assert_eq!(storage_findings(cluster, 5).await, ["log_damaged"]);
     });
@@ -151,7 +153,7 @@ fn a_remounted_file_system_is_assumed_to_have_lost_its_page_cache() {
             produce_each(&mut cluster.connect(4).await, ACKS_ALL, &["b", "c"]).await;
             cluster.kill(5).await;
             cluster.remount(4).await;
-            [4, 6].into_iter().for_each(|id| cluster.start(id));
+            cluster.start_each([4, 6]);
             sleep(SETTLE_TIME).await;
             assert_eq!(partition_state(cluster).leader, None);
             cluster.start(5);
@@ -181,7 +183,7 @@ fn logs_that_were_deleted_or_reassigned_while_their_broker_was_down_are_deleted_
         produce_each(&mut cluster.connect(4).await, ACKS_ALL, &["a"]).await;
         let assignment = vec![vec![NodeId(4)]];
         cluster.client().create_topic(&NewTopic { name: "u".into(), assignment, ..NewTopic::default() }).await.unwrap();
-        crate::restore::produce_with_retries(cluster, "u", b"a").await;
+        produce_with_retries(cluster, "u", b"a").await;
         cluster.stop(4).await;
         cluster.client().delete_topic("u").await.unwrap();
         cluster
@@ -193,7 +195,7 @@ fn logs_that_were_deleted_or_reassigned_while_their_broker_was_down_are_deleted_
         cluster.start(4);
         let is_folder = |name: &String| cluster.disk(4).list(&Path::new("/data").join(name)).is_ok();
         let has_no_folder = || !cluster.disk(4).list(Path::new("/data")).unwrap().iter().any(is_folder);
-        eventually("both are gone", async || has_no_folder().then_some(())).await;
+        eventually("node 4 has deleted both logs", async || has_no_folder().then_some(())).await;
     });
 }
 
@@ -208,7 +210,8 @@ fn a_topic_missing_from_a_restored_backup_is_quarantined_and_comes_back_with_a_n
         assert_eq!(storage_findings(cluster, 1).await, ["data_kept_aside"]);
         sleep(SETTLE_TIME).await;
         restart(cluster, 1, |cluster| cluster.restore_quorum(1, Some("/after")).unwrap()).await;
-        assert_eq!((read_all(cluster).await.as_str(), storage_findings(cluster, 1).await.len()), ("ab", 0));
+        assert_eq!(read_all(cluster).await, "ab");
+        assert_eq!(storage_findings(cluster, 1).await.len(), 0);
     });
 }
 
@@ -225,10 +228,8 @@ fn a_copy_of_a_logs_folder_under_another_name_is_quarantined_and_never_used_as_t
         }
         produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["b"]).await;
         restart(cluster, 1, |_| ()).await;
-        assert_eq!(
-            (read_all(cluster).await.as_str(), storage_findings(cluster, 1).await),
-            ("ab", vec!["data_kept_aside".into()])
-        );
+        assert_eq!(read_all(cluster).await, "ab");
+        assert_eq!(storage_findings(cluster, 1).await, ["data_kept_aside"]);
     });
 }
 
@@ -243,9 +244,8 @@ fn a_running_node_survives_the_loss_of_either_meta_properties_file() {
     }
 }
 
-const FIRST_SEGMENT: &str = "/data/t-0/00000000000000000000.log";
-
-/// As a backup tool does, or `rm`. The node goes on holding the old file open.
+/// Unlinks the active segment of a running node, which keeps the old file open. With `leaves_copy` a copy takes its
+/// place, as with some backup tools. Otherwise it is just removed.
 fn unlink_active_segment(cluster: &Cluster, id: i32, leaves_copy: bool) {
     if leaves_copy {
         cluster.edit_file(id, FIRST_SEGMENT, |_| ());
@@ -277,9 +277,9 @@ fn a_replica_whose_open_segment_is_replaced_or_removed_fetches_it_again() {
         on_cluster(3, &[UNLIMITED_RETENTION], async |cluster| {
             cluster.ignore_violations();
             create_topic(cluster, &[&[1, 2, 3]]).await;
-            crate::restore::produce_with_retries(cluster, "t", b"a").await;
+            produce_with_retries(cluster, "t", b"a").await;
             unlink_active_segment(cluster, victim, leaves_copy);
-            crate::restore::produce_with_retries(cluster, "t", b"b").await;
+            produce_with_retries(cluster, "t", b"b").await;
             sleep(20 * SETTLE_TIME).await;
             assert_eq!(partition_state(cluster).in_sync_replicas.len(), 3);
             assert_eq!(cluster.stored_records(victim, "t-0").len(), 2);

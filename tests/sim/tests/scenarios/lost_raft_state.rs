@@ -1,4 +1,5 @@
-//! A voter whose log has gone back neither votes nor counts until an intact majority has caught it up.
+//! A voter that has lost part of its Raft log neither votes nor counts towards a majority until a majority of intact
+//! voters has caught it up.
 
 use std::path::Path;
 
@@ -13,6 +14,7 @@ const SNAPSHOT: &str = "/data/quorum/snapshot";
 const QUORUM_FOLDER: &str = "/data/quorum";
 const FREQUENT_SNAPSHOTS: [(&str, &str); 1] = [("metadata.log.max.record.bytes.between.snapshots", "2000")];
 
+/// A way to damage one of the quorum's files or folders.
 #[derive(Clone, Copy, Debug)]
 enum FileFault {
     Delete,
@@ -26,16 +28,17 @@ enum FileFault {
 
 use FileFault::*;
 
-/// Every fault, with the file or folder that it hits.
+/// Every fault, paired with each file or folder that it applies to.
 fn all_faults() -> Vec<(&'static str, FileFault)> {
-    let of_files = [Delete, Empty, Truncate, FlipAtStart, FlipInMiddle, FlipAtEnd, PutBackOlder];
-    let mut all = vec![(QUORUM_FOLDER, Delete), (QUORUM_FOLDER, PutBackOlder)];
+    let file_faults = [Delete, Empty, Truncate, FlipAtStart, FlipInMiddle, FlipAtEnd, PutBackOlder];
+    let mut faults = vec![(QUORUM_FOLDER, Delete), (QUORUM_FOLDER, PutBackOlder)];
     for path in [JOURNAL, SNAPSHOT] {
-        all.extend(of_files.map(|fault| (path, fault)));
+        faults.extend(file_faults.map(|fault| (path, fault)));
     }
-    all
+    faults
 }
 
+/// Applies `fault` to `path` on node `id`. `older` is the copy that `PutBackOlder` puts back.
 fn inject(cluster: &Cluster, id: i32, path: &str, fault: FileFault, older: &FileCopy) {
     println!("{fault:?} of {path} on node {id}");
     let flip = |position: fn(usize) -> usize| {
@@ -55,7 +58,7 @@ fn inject(cluster: &Cluster, id: i32, path: &str, fault: FileFault, older: &File
     }
 }
 
-/// Makes enough changes for a snapshot to be taken, and for the journal to be purged up to it.
+/// Makes enough metadata changes for a snapshot to be taken, and for the journal to be purged up to it.
 async fn fill_journal(cluster: &Cluster, prefix: &str) {
     for number in 0..30 {
         create_named_topic(cluster, 1, &format!("{prefix}-{number}")).await;
@@ -63,10 +66,10 @@ async fn fill_journal(cluster: &Cluster, prefix: &str) {
     sleep(2 * SETTLE_TIME).await;
 }
 
-/// Proves that node `id` votes, by doing without another node.
+/// Proves that node `id` is a voter again: with another voter killed, the quorum must still commit a change.
 async fn assert_votes_again(cluster: &mut Cluster, id: i32) {
     cluster.wait_until_all_active().await;
-    eventually("all three voters answer", async || {
+    eventually("all three voters have caught up", async || {
         let quorum = cluster.client().describe_quorum().await.ok()?;
         let caught_up = quorum.voters.iter().filter(|voter| voter.log_end >= Some(quorum.high_watermark));
         (caught_up.count() == 3 && quorum.observers.is_empty()).then_some(())
@@ -91,7 +94,7 @@ fn a_voter_that_has_lost_part_of_its_log_waits_for_the_voter_that_has_it() {
             let version = cluster.image().version;
             cluster.world.log.clear();
 
-            (2..=3).for_each(|id| cluster.start(id));
+            cluster.start_each(2..=3);
             sleep(10 * SETTLE_TIME).await;
             assert!(!cluster.has_stopped_by_itself(2), "{}", cluster.wait_for_failure(2).await);
             assert!(!cluster.world.log.contains("is the active controller"));
@@ -121,8 +124,8 @@ fn a_leader_or_a_follower_that_has_lost_part_of_its_log_rejoins_a_running_quorum
                 let damaged = cluster.disk(id).read(Path::new(JOURNAL), u64::MAX).unwrap();
                 cluster.start(id);
                 assert_votes_again(cluster, id).await;
-                let kept = cluster.disk(id).read(Path::new("/data/quorum.old.1/journal"), u64::MAX).unwrap();
-                assert_eq!(kept, damaged);
+                let quarantined = cluster.disk(id).read(Path::new("/data/quorum.old.1/journal"), u64::MAX).unwrap();
+                assert_eq!(quarantined, damaged);
             });
         }
     }
@@ -189,7 +192,7 @@ fn a_voter_does_not_follow_a_leader_that_lacks_what_it_has_applied() {
             cluster.kill(id).await;
             cluster.put_back(id, copy);
         }
-        (2..=3).for_each(|id| cluster.start(id));
+        cluster.start_each(2..=3);
         for number in 0..10 {
             create_named_topic(cluster, 2, &format!("forked-{number}")).await;
         }
@@ -220,7 +223,8 @@ fn a_single_node_that_has_lost_part_of_its_log_changes_no_file_and_exits_with_in
             assert!(reason.contains("floodmark quorum restore"), "{reason}");
             assert!(cluster.copy_files(1, "/data") == before, "the node has changed its files");
 
-            // After a clean stop the applied store holds all the metadata, unless the fault took that too.
+            // After a clean shutdown the applied store holds all the metadata, unless the fault has hit the whole
+            // folder.
             cluster.restore_quorum(1, (path == QUORUM_FOLDER).then_some("/backup")).unwrap();
             cluster.start(1);
             assert_eq!(read_all(cluster).await, "a");

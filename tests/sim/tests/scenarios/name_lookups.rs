@@ -1,4 +1,4 @@
-//! Name lookups that take longer than any timeout between nodes.
+//! Name lookups between nodes that are slow, fail, or return addresses that are dead or out of date.
 
 use std::time::Duration;
 
@@ -6,6 +6,7 @@ use floodmark_sim::{Cluster, eventually, simulate};
 
 use crate::helpers::*;
 
+/// Lookup times that exceed the timeouts between nodes.
 const LOOKUP_TIMES: [Duration; 2] = [Duration::from_millis(1500), Duration::from_secs(5)];
 
 #[test]
@@ -24,12 +25,12 @@ fn with_slow_lookups_a_cluster_forms_elects_takes_writes_and_lets_nodes_rejoin()
             let first_controller = controller_id(&cluster, 4).await;
             for (victim, value) in [(first_controller, "b"), (4, "c")] {
                 cluster.kill(victim).await;
-                let is_replaced = || !partition_state(&cluster).in_sync_replicas.iter().any(|id| id.0 == victim);
-                eventually("the dead node has left the ISR", async || is_replaced().then_some(())).await;
+                let has_left_isr = || !partition_state(&cluster).in_sync_replicas.iter().any(|id| id.0 == victim);
+                eventually("the dead node has left the ISR", async || has_left_isr().then_some(())).await;
                 write_to_leader(&cluster, value).await;
                 cluster.start(victim);
-                let is_whole = || partition_state(&cluster).in_sync_replicas.len() == 4;
-                eventually("the node has rejoined the ISR", async || is_whole().then_some(())).await;
+                let has_full_isr = || partition_state(&cluster).in_sync_replicas.len() == 4;
+                eventually("the node has rejoined the ISR", async || has_full_isr().then_some(())).await;
             }
             assert_eq!(read_all(&cluster).await, "abc");
         });
@@ -75,17 +76,15 @@ fn addresses_that_never_answer_are_skipped_even_when_they_outlast_one_attempt() 
 fn a_follower_that_has_connected_to_its_leaders_old_address_finds_the_new_one() {
     simulate(1, async |world| {
         let mut cluster = Cluster::new(&world, 6, &[]);
-        for id in cluster.ids() {
-            cluster.start(id);
-        }
+        cluster.start_each(cluster.ids());
         cluster.wait_until_all_active().await;
-        // At first the leader's name stands for an address where another broker answers.
+        // At first the leader's name resolves to the address of another broker.
         cluster.slow_down_lookups(5, Duration::from_secs(5));
         create_topic(&cluster, &[&[4, 5]]).await;
         cluster.set_addresses(4, &[6]);
         tokio::time::sleep(5 * SETTLE_TIME).await;
 
-        // The follower dials the old address once more, since for now it can get no other.
+        // Lookups now fail, so the follower connects to the cached, wrong address once more.
         cluster.set_addresses(4, &[]);
         cluster.reset_connections(5);
         tokio::time::sleep(5 * SETTLE_TIME).await;
@@ -96,7 +95,7 @@ fn a_follower_that_has_connected_to_its_leaders_old_address_finds_the_new_one() 
     });
 }
 
-/// Writes once with acks=all, as soon as the partition's leader takes that.
+/// Writes one record with acks=all to the current leader, with retries.
 async fn write_to_leader(cluster: &Cluster, value: &str) {
     eventually("the write is acknowledged", async || {
         let leader = partition_state(cluster).leader?;

@@ -1,4 +1,4 @@
-//! A node starts on an older copy of its whole data directory.
+//! A node starts on an older copy of its data directory, such as a backup or a file system snapshot.
 
 use floodmark_client::ElectionType;
 use floodmark_sim::{Cluster, FileCopy, eventually};
@@ -8,6 +8,7 @@ use tokio::time::sleep;
 use crate::helpers::*;
 use crate::{EVERY_BATCH_ROLLS, UNLIMITED_RETENTION, on_cluster};
 
+/// An index large enough that all the records of a test stay in one segment.
 const ONE_SEGMENT: (&str, &str) = ("log.index.size.max.bytes", "1048576");
 
 async fn stop_each(cluster: &mut Cluster, ids: &[i32]) {
@@ -16,45 +17,47 @@ async fn stop_each(cluster: &mut Cluster, ids: &[i32]) {
     }
 }
 
-/// Starts nodes 1 and `other`, writes `values` under one key, and stops both. Returns the leader epoch of the writes.
-async fn write_with_follower(cluster: &mut Cluster, other: i32, values: &[&str]) -> i32 {
+/// Starts node 1 and `follower`, writes `values` under one key, and stops both. Returns the leader epoch of the writes.
+async fn write_with_follower(cluster: &mut Cluster, follower: i32, values: &[&str]) -> i32 {
     cluster.start(1);
-    cluster.start(other);
-    wait_for_leader_and_isr(cluster, 1, 1, &[1, other]).await;
+    cluster.start(follower);
+    wait_for_leader_and_isr(cluster, 1, 1, &[1, follower]).await;
     for value in values {
         write_keyed(cluster, "key", Some(value)).await;
     }
     sleep(SETTLE_TIME).await;
     let leader_epoch = cluster.client_via(&[1]).fetch_topic_metadata("t").await.unwrap().partitions[&0].leader_epoch;
-    stop_each(cluster, &[other, 1]).await;
+    stop_each(cluster, &[follower, 1]).await;
     leader_epoch
 }
 
-/// Nodes 1 and 2 take `original`. Node 1 then goes back to an older copy, and takes `on_copy` with node 3. Those two
-/// cannot know what came after the copy, so they use the same leader epoch again. A restore brings all three together.
-async fn fork_and_restore(cluster: &mut Cluster, original: &[&str], on_copy: &[&str]) {
+/// Makes the log diverge within one leader epoch. Nodes 1 and 2 write `original`. Node 1 is then rolled back to an
+/// older copy, and writes `after_rollback` with node 3. Those two cannot know what happened after the copy, so they use
+/// the same leader epoch again. Finally a quorum restore brings all three together.
+async fn fork_and_restore(cluster: &mut Cluster, original: &[&str], after_rollback: &[&str]) {
     cluster.ignore_violations();
     stop_each(cluster, &[3, 2, 1]).await;
     let copy = cluster.copy_files(1, "/data");
     let first_epoch = write_with_follower(cluster, 2, original).await;
     cluster.put_back(1, &copy);
-    let second_epoch = write_with_follower(cluster, 3, on_copy).await;
+    let second_epoch = write_with_follower(cluster, 3, after_rollback).await;
     assert_eq!(first_epoch, second_epoch);
 
     cluster.restore_quorum(1, None).unwrap();
     cluster.start(1);
-    // Together, the other two would be a majority of the former quorum.
+    // Start nodes 2 and 3 one at a time, because together they would be a majority of the former quorum.
     for id in 2..=3 {
         cluster.start(id);
         let client = cluster.client_via(&[id]);
-        eventually("it has joined", async || client.fetch_topic_metadata("t").await.ok()).await;
+        eventually("the node has joined the restored quorum", async || client.fetch_topic_metadata("t").await.ok())
+            .await;
     }
     wait_for_full_isr(cluster).await;
     sleep(10 * SETTLE_TIME).await;
 }
 
-/// Copies a broker's directory between two runs, and writes `b` to the partition that it alone holds in the second.
-/// Returns the copy, and leaves the broker stopped.
+/// Stops a broker and copies `path`. Then restarts the broker, writes `b` to the partition that it alone holds, and
+/// stops it again. Returns the copy, which lacks `b`.
 async fn copy_and_write_more(cluster: &mut Cluster, id: i32, path: &str) -> FileCopy {
     cluster.stop(id).await;
     let copy = cluster.copy_files(id, path);
@@ -66,8 +69,8 @@ async fn copy_and_write_more(cluster: &mut Cluster, id: i32, path: &str) -> File
 }
 
 async fn wait_for_full_isr(cluster: &Cluster) {
-    let is_whole = async || (partition_state(cluster).in_sync_replicas.len() == 3).then_some(());
-    eventually("every replica is in sync", is_whole).await;
+    let has_full_isr = async || (partition_state(cluster).in_sync_replicas.len() == 3).then_some(());
+    eventually("every replica is in sync", has_full_isr).await;
 }
 
 #[test]
@@ -76,20 +79,21 @@ fn replicas_that_diverged_within_one_leader_epoch_converge_after_a_restore_and_q
     let shorter = ["[x]", "[y]"];
     let longer = ["[x]", "[y]", "[z]", "[z]"];
     for segments in [ONE_SEGMENT, EVERY_BATCH_ROLLS] {
-        for (on_copy, is_original_elected) in [(&shorter[..], true), (&longer[..], false)] {
+        for (after_rollback, is_original_elected) in [(&shorter[..], true), (&longer[..], false)] {
             on_cluster(3, &[segments, UNLIMITED_RETENTION], async |cluster| {
                 create_topic(cluster, &[&[1, 2, 3]]).await;
                 write_keyed(cluster, "key", Some("a")).await;
-                fork_and_restore(cluster, &original, on_copy).await;
+                fork_and_restore(cluster, &original, after_rollback).await;
 
-                let (elected, given_up, losers) = match is_original_elected {
-                    true => (&original[..], on_copy, &[1, 3][..]),
-                    false => (on_copy, &original[..], &[2][..]),
+                let (elected, discarded, diverged_nodes) = if is_original_elected {
+                    (&original[..], after_rollback, &[1, 3][..])
+                } else {
+                    (after_rollback, &original[..], &[2][..])
                 };
                 assert_identical_logs(cluster, &[1, 2, 3]);
                 assert_eq!(read_all(cluster).await, format!("a{}", elected.concat()));
-                for &id in losers {
-                    assert!(given_up.iter().all(|value| is_quarantined(cluster, id, value.as_bytes())));
+                for &id in diverged_nodes {
+                    assert!(discarded.iter().all(|value| is_quarantined(cluster, id, value.as_bytes())));
                 }
             });
         }
@@ -174,9 +178,9 @@ fn one_older_directory_of_two_makes_only_its_own_replicas_ineligible_to_lead() {
         cluster.ignore_violations();
         create_topic(cluster, &[&[4], &[4]]).await;
         produce_each(&mut cluster.connect(4).await, ACKS_ALL, &["a"]).await;
-        let mut to_second = produce_request(ACKS_ALL, batch(&["x"]));
-        to_second.topic_data[0].partition_data[0].index = 1;
-        produced_offset(&cluster.connect(4).await.call(&to_second, 9).await.unwrap()).unwrap();
+        let mut to_partition_1 = produce_request(ACKS_ALL, batch(&["x"]));
+        to_partition_1.topic_data[0].partition_data[0].index = 1;
+        produced_offset(&cluster.connect(4).await.call(&to_partition_1, 9).await.unwrap()).unwrap();
         let older = copy_and_write_more(cluster, 4, "/data").await;
 
         cluster.put_back(4, &older);
@@ -209,7 +213,8 @@ fn a_snapshot_of_a_running_voter_is_noticed_by_the_other_voters() {
     });
 }
 
-/// Nothing in the snapshot of a broker that is no voter shows its age, so the other replicas must.
+/// A snapshot of a broker that is not a voter contains nothing that shows its age. Only the high watermark of another
+/// replica can reveal that it is out of date.
 #[test]
 fn a_snapshot_of_a_running_broker_is_not_elected_over_a_later_high_watermark() {
     on_cluster(6, &[("auto.leader.rebalance.enable", "false")], async |cluster| {
@@ -226,7 +231,7 @@ fn a_snapshot_of_a_running_broker_is_not_elected_over_a_later_high_watermark() {
         stop_each(cluster, &[6, 5, 4]).await;
 
         cluster.put_back(4, &snapshot);
-        [4, 6].into_iter().for_each(|id| cluster.start(id));
+        cluster.start_each([4, 6]);
         sleep(2 * SETTLE_TIME).await;
         assert_eq!(partition_state(cluster).leader, None);
         cluster.start(5);

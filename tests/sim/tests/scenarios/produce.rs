@@ -1,4 +1,4 @@
-//! Acknowledgements, pipelining and idempotence.
+//! Produce requests: acknowledgements, pipelining and idempotence.
 
 use floodmark_sim::{BROKER_PORT, eventually};
 use floodmark_wire::ErrorCode;
@@ -13,8 +13,8 @@ fn acks_0_gets_no_response() {
     on_cluster(1, &[], async |cluster| {
         create_topic(cluster, &[&[1]]).await;
         let connection = &mut cluster.connect(1).await;
-        let sent = connection.send(&produce_request(0, batch(&["quiet"])), 9).await.unwrap();
-        assert!(timeout(SETTLE_TIME, connection.receive::<ProduceRequest>(9, sent)).await.is_err());
+        let correlation_id = connection.send(&produce_request(0, batch(&["quiet"])), 9).await.unwrap();
+        assert!(timeout(SETTLE_TIME, connection.receive::<ProduceRequest>(9, correlation_id)).await.is_err());
         assert_eq!(fetch(connection, 0).await.unwrap(), "quiet");
 
         connection.send(&produce_request(0, "not a batch".into()), 9).await.unwrap();
@@ -28,14 +28,15 @@ fn later_writes_are_appended_while_earlier_ones_wait_and_responses_keep_their_or
     on_cluster(3, &[], async |cluster| {
         create_topic(cluster, &[&[1, 2, 3]]).await;
         cluster.block(1, 3, BROKER_PORT);
-        let (mut connection, mut sent) = (cluster.connect(1).await, Vec::new());
+        let mut connection = cluster.connect(1).await;
+        let mut correlation_ids = Vec::new();
         for acks in [ACKS_ALL, 1, ACKS_ALL] {
-            sent.push(connection.send(&produce_request(acks, batch(&["x"])), 9).await.unwrap());
+            correlation_ids.push(connection.send(&produce_request(acks, batch(&["x"])), 9).await.unwrap());
         }
         let barrier = connection.send(&ApiVersionsRequest::default(), 0).await.unwrap();
         wait_for_replica_offsets(cluster, &[(3, 0), (3, 0), (0, 0)]).await;
         cluster.heal();
-        for (offset, id) in (0..).zip(sent) {
+        for (offset, id) in (0..).zip(correlation_ids) {
             assert_eq!(produced_offset(&connection.receive::<ProduceRequest>(9, id).await.unwrap()), Ok(offset));
         }
         connection.receive::<ApiVersionsRequest>(0, barrier).await.unwrap();
@@ -46,11 +47,11 @@ fn later_writes_are_appended_while_earlier_ones_wait_and_responses_keep_their_or
 fn a_retried_batch_is_written_once_across_a_leader_change_and_a_restart() {
     on_cluster(3, &[], async |cluster| {
         create_topic(cluster, &[&[1, 2, 3]]).await;
-        let numbered = |sequence: i32| sequenced_batch(&["x", "y"], Some((0, 2 * sequence)));
+        let with_sequence = |sequence: i32| sequenced_batch(&["x", "y"], Some((0, 2 * sequence)));
         let send_all = async |cluster: &floodmark_sim::Cluster, leader| {
             let connection = &mut cluster.connect(leader).await;
             for sequence in 0..5 {
-                assert_eq!(produce(connection, ACKS_ALL, numbered(sequence)).await, Ok(2 * i64::from(sequence)));
+                assert_eq!(produce(connection, ACKS_ALL, with_sequence(sequence)).await, Ok(2 * i64::from(sequence)));
             }
         };
         send_all(cluster, 1).await;
@@ -60,12 +61,12 @@ fn a_retried_batch_is_written_once_across_a_leader_change_and_a_restart() {
         for id in [3, 2] {
             cluster.stop(id).await;
         }
-        (2..=3).for_each(|id| cluster.start(id));
+        cluster.start_each(2..=3);
         let leader = async || {
             let partition = cluster.client().fetch_topic_metadata("t").await.ok()?.partitions.remove(&0)?;
             partition.leader.filter(|_| partition.in_sync_replicas.len() == 2)
         };
-        send_all(cluster, eventually("both are back", leader).await.0).await;
+        send_all(cluster, eventually("nodes 2 and 3 are back in the ISR", leader).await.0).await;
         assert_eq!(replica_offsets(cluster).await[1], (10, 10));
     });
 }
@@ -90,13 +91,16 @@ fn sequence_numbers_must_be_consecutive_and_producer_epochs_must_not_decrease() 
 #[test]
 fn a_batch_cannot_overtake_one_that_was_refused_before_the_topic_existed() {
     on_cluster(1, &[], async |cluster| {
-        let (connection, numbered) =
-            (&mut cluster.connect(1).await, |sequence| sequenced_batch(&["x"], Some((0, sequence))));
-        assert_eq!(produce(connection, ACKS_ALL, numbered(0)).await, Err(ErrorCode::UnknownTopicOrPartition));
+        let connection = &mut cluster.connect(1).await;
+        let with_sequence = |sequence| sequenced_batch(&["x"], Some((0, sequence)));
+        assert_eq!(produce(connection, ACKS_ALL, with_sequence(0)).await, Err(ErrorCode::UnknownTopicOrPartition));
         create_topic(cluster, &[&[1]]).await;
-        assert_eq!(produce(connection, ACKS_ALL, numbered(1)).await, Err(ErrorCode::UnknownTopicOrPartition));
+        assert_eq!(produce(connection, ACKS_ALL, with_sequence(1)).await, Err(ErrorCode::UnknownTopicOrPartition));
         assert_eq!(
-            [produce(connection, ACKS_ALL, numbered(0)).await, produce(connection, ACKS_ALL, numbered(1)).await],
+            [
+                produce(connection, ACKS_ALL, with_sequence(0)).await,
+                produce(connection, ACKS_ALL, with_sequence(1)).await
+            ],
             [Ok(0), Ok(1)]
         );
     });
@@ -106,25 +110,26 @@ fn a_batch_cannot_overtake_one_that_was_refused_before_the_topic_existed() {
 fn batches_in_flight_behind_a_refused_one_share_its_error_and_later_ones_are_out_of_order() {
     on_cluster(3, &[], async |cluster| {
         create_topic(cluster, &[&[1, 2]]).await;
-        let (connection, numbered) =
-            (&mut cluster.connect(1).await, |sequence| sequenced_batch(&["x"], Some((0, sequence))));
-        produce(connection, ACKS_ALL, numbered(0)).await.unwrap();
+        let connection = &mut cluster.connect(1).await;
+        let with_sequence = |sequence| sequenced_batch(&["x"], Some((0, sequence)));
+        produce(connection, ACKS_ALL, with_sequence(0)).await.unwrap();
         cluster.stop(2).await;
-        assert_eq!(produce(connection, ACKS_ALL, numbered(1)).await, Err(ErrorCode::NotEnoughReplicas));
+        assert_eq!(produce(connection, ACKS_ALL, with_sequence(1)).await, Err(ErrorCode::NotEnoughReplicas));
         cluster.start(2);
         wait_for_leader_and_isr(cluster, 1, 1, &[1, 2]).await;
         for sequence in 2..=5 {
-            assert_eq!(produce(connection, ACKS_ALL, numbered(sequence)).await, Err(ErrorCode::NotEnoughReplicas));
+            assert_eq!(produce(connection, ACKS_ALL, with_sequence(sequence)).await, Err(ErrorCode::NotEnoughReplicas));
         }
-        assert_eq!(produce(connection, ACKS_ALL, numbered(6)).await, Err(ErrorCode::OutOfOrderSequenceNumber));
-        assert_eq!(produce(connection, ACKS_ALL, numbered(1)).await, Ok(1));
+        assert_eq!(produce(connection, ACKS_ALL, with_sequence(6)).await, Err(ErrorCode::OutOfOrderSequenceNumber));
+        assert_eq!(produce(connection, ACKS_ALL, with_sequence(1)).await, Ok(1));
     });
 }
 
 #[test]
 fn producer_ids_are_unique_across_brokers_and_restarts() {
     on_cluster(3, &[], async |cluster| {
-        let (request, mut ids) = (InitProducerIdRequest::default().with_transactional_id(None), Vec::new());
+        let request = InitProducerIdRequest::default().with_transactional_id(None);
+        let mut ids = Vec::new();
         for id in [1, 2, 1, 3] {
             for _ in 0..2 {
                 let response = cluster.connect(id).await.call(&request, 4).await.unwrap();

@@ -1,4 +1,4 @@
-//! Quotas hold a client to its rate, whether or not it heeds `throttle_time_ms`.
+//! Quotas limit a client to its rate, even if the client ignores `throttle_time_ms`.
 
 use std::time::Duration;
 
@@ -11,30 +11,33 @@ use tokio::time::{Instant, sleep};
 use crate::helpers::*;
 use crate::on_cluster;
 
-/// A second's worth builds up.
+/// Lets a client save up only one second's worth of its quota.
 const SHORT_BURSTS: [(&str, &str); 3] =
     [("quota.window.num", "2"), ("controller.quota.window.num", "1"), ("min.insync.replicas", "1")];
 
-async fn set_quota(cluster: &Cluster, kind: &str, name: Option<&str>, quota: &str, rate: Option<f64>) {
-    let entity = QuotaEntity::from_wire([(kind, name)].into_iter()).unwrap();
+/// Sets a quota, or removes it if `rate` is `None`. A `name` of `None` means the default for that entity type.
+async fn set_quota(cluster: &Cluster, entity_type: &str, name: Option<&str>, quota: &str, rate: Option<f64>) {
+    let entity = QuotaEntity::from_wire([(entity_type, name)].into_iter()).unwrap();
     cluster.client().alter_quotas(&entity, &[(quota, rate)]).await.unwrap();
     sleep(SETTLE_TIME).await;
 }
 
-/// Writes a megabyte over two connections. Returns the seconds that it took, and the longest throttle.
+/// Writes a megabyte over two connections. Returns how many seconds that took, and the longest `throttle_time_ms`.
 async fn write_megabyte(cluster: &Cluster) -> (u64, i32) {
-    let (began, request) = (Instant::now(), produce_request(ACKS_ALL, batch(&[&"x".repeat(10_000)])));
-    let half = async || {
-        let (mut connection, mut longest) = (cluster.connect(1).await, 0);
+    let started_at = Instant::now();
+    let request = produce_request(ACKS_ALL, batch(&[&"x".repeat(10_000)]));
+    let write_half = async || {
+        let mut connection = cluster.connect(1).await;
+        let mut longest_throttle_ms = 0;
         for _ in 0..50 {
             let response = connection.call(&request, 9).await.unwrap();
             produced_offset(&response).unwrap();
-            longest = response.throttle_time_ms.max(longest);
+            longest_throttle_ms = response.throttle_time_ms.max(longest_throttle_ms);
         }
-        longest
+        longest_throttle_ms
     };
-    let (one, other) = tokio::join!(half(), half());
-    (began.elapsed().as_secs_f64().round() as u64, one.max(other))
+    let (one, other) = tokio::join!(write_half(), write_half());
+    (started_at.elapsed().as_secs_f64().round() as u64, one.max(other))
 }
 
 #[test]
@@ -59,9 +62,9 @@ fn a_fetch_quota_throttles_consumers_but_not_followers() {
         create_topic(cluster, &[&[1, 2, 3]]).await;
         set_quota(cluster, "user", None, "consumer_byte_rate", Some(100_000.0)).await;
         assert!(write_megabyte(cluster).await.0 < 2);
-        let began = Instant::now();
+        let started_at = Instant::now();
         assert_eq!(read_all(cluster).await.len(), 1_000_000);
-        assert!((8..=10).contains(&began.elapsed().as_secs()), "{:?}", began.elapsed());
+        assert!((8..=10).contains(&started_at.elapsed().as_secs()), "{:?}", started_at.elapsed());
     });
 }
 
@@ -85,10 +88,10 @@ fn topic_creation_is_refused_while_the_controller_mutation_quota_is_exceeded() {
 fn connections_from_one_address_are_delayed_to_the_connection_creation_rate() {
     on_cluster(1, &SHORT_BURSTS, async |cluster| {
         set_quota(cluster, "ip", None, "connection_creation_rate", Some(10.0)).await;
-        let began = Instant::now();
+        let started_at = Instant::now();
         for _ in 0..55 {
             cluster.connect(1).await;
         }
-        assert_eq!(began.elapsed().as_secs(), 4);
+        assert_eq!(started_at.elapsed().as_secs(), 4);
     });
 }

@@ -1,4 +1,4 @@
-//! Placing replicas by rack, and reading from the one in the client's.
+//! Rack awareness: spreading replicas over racks, and fetching from the follower in the consumer's rack.
 
 use std::collections::BTreeSet;
 
@@ -12,6 +12,7 @@ use crate::helpers::*;
 const RACK_AWARE_SELECTOR: (&str, &str) =
     ("replica.selector.class", "org.apache.kafka.common.replica.RackAwareReplicaSelector");
 
+/// Runs `scenario` on a cluster with one node for each entry of `racks`.
 fn on_cluster_with_racks(racks: &[&str], settings: &[(&str, &str)], scenario: impl AsyncFnOnce(&mut Cluster)) {
     simulate(1, async |world| {
         let mut cluster = Cluster::new(&world, racks.len() as i32, settings);
@@ -39,39 +40,49 @@ fn each_partition_spans_as_many_racks_as_it_can_and_leaders_stay_even() {
         }
         let image = cluster.image();
         for (_, partition) in image.partitions() {
-            let spanned = BTreeSet::from_iter(partition.replicas.iter().map(|id| racks[id.0 as usize - 1]));
-            assert_eq!(spanned.len(), partition.replicas.len().min(3), "{partition:?}");
+            let spanned_racks = BTreeSet::from_iter(partition.replicas.iter().map(|id| racks[id.0 as usize - 1]));
+            assert_eq!(spanned_racks.len(), partition.replicas.len().min(3), "{partition:?}");
         }
-        assert!((1..=6).all(|id| image.partitions().filter(|(_, each)| each.replicas[0].0 == id).count() == 6));
+        for id in 1..=6 {
+            let preferred_leaderships =
+                image.partitions().filter(|(_, partition)| partition.replicas[0].0 == id).count();
+            assert_eq!(preferred_leaderships, 6, "node {id}");
+        }
     });
 }
 
 #[test]
 fn a_consumer_is_sent_to_the_in_sync_follower_in_its_rack_even_within_an_idle_session() {
     for has_selector in [true, false] {
-        on_cluster_with_racks(&["a", "b", "c"], &[RACK_AWARE_SELECTOR][..has_selector.into()], async |cluster| {
+        let settings: &[_] = if has_selector { &[RACK_AWARE_SELECTOR] } else { &[] };
+        on_cluster_with_racks(&["a", "b", "c"], settings, async |cluster| {
             create_topic(cluster, &[&[1, 2, 3]]).await;
             let leader = &mut cluster.connect(1).await;
             produce_each(leader, ACKS_ALL, &["a"]).await;
-            let mut ask = async |request: FetchRequest, rack| {
-                let reply = leader.call(&request.with_rack_id(text(rack)), 12).await.unwrap();
-                let partitions = reply.responses.iter().flat_map(|topic| &topic.partitions);
-                (reply.session_id, Vec::from_iter(partitions.map(|each| each.preferred_read_replica.0)))
+            // Returns the session id, and each partition's preferred read replica, which is -1 for none.
+            let mut preferred_replicas = async |request: FetchRequest, rack| {
+                let response = leader.call(&request.with_rack_id(text(rack)), 12).await.unwrap();
+                let partitions = response.responses.iter().flat_map(|topic| &topic.partitions);
+                (response.session_id, Vec::from_iter(partitions.map(|partition| partition.preferred_read_replica.0)))
             };
-            let from = |offset| fetch_request(&[(0, offset)]);
-            for (rack, nearer) in [("a", -1), ("b", 2), ("z", -1), ("", -1)] {
-                assert_eq!(ask(from(0), rack).await.1, [if has_selector { nearer } else { -1 }]);
+            let fetch_from = |offset| fetch_request(&[(0, offset)]);
+            for (rack, follower_in_rack) in [("a", -1), ("b", 2), ("z", -1), ("", -1)] {
+                assert_eq!(
+                    preferred_replicas(fetch_from(0), rack).await.1,
+                    [if has_selector { follower_in_rack } else { -1 }]
+                );
             }
-            let (session, _) = ask(from(1).with_session_epoch(0), "c").await;
-            let again = ask(fetch_request(&[]).with_session_id(session).with_session_epoch(1), "c").await.1;
-            assert_eq!(again, [3][..has_selector.into()]);
-            let waiting = fetch_request(&[(0, 0)]).with_max_wait_ms(1000);
+            let (session, _) = preferred_replicas(fetch_from(1).with_session_epoch(0), "c").await;
+            let in_idle_session =
+                preferred_replicas(fetch_request(&[]).with_session_id(session).with_session_epoch(1), "c").await.1;
+            assert_eq!(in_idle_session, if has_selector { vec![3] } else { vec![] });
+            let long_poll = fetch_request(&[(0, 0)]).with_max_wait_ms(1000);
             assert_eq!(
-                fetched_values(&cluster.connect(3).await.call(&waiting, 12).await.unwrap()),
+                fetched_values(&cluster.connect(3).await.call(&long_poll, 12).await.unwrap()),
                 [(0, Ok(vec!["a".to_owned()]))]
             );
             cluster.stop(3).await;
-            assert_eq!(ask(from(0), "c").await.1, [-1]);
+            assert_eq!(preferred_replicas(fetch_from(0), "c").await.1, [-1]);
         });
     }
 }

@@ -1,4 +1,4 @@
-//! Moving partitions between brokers.
+//! Reassigning partitions between brokers, and throttling the replication that this causes.
 
 use std::time::Duration;
 
@@ -11,15 +11,12 @@ use tokio::time::{Instant, sleep};
 use crate::helpers::*;
 use crate::{LONG_SESSIONS, on_cluster, with_and_without_bug};
 
+/// Reassigns partition `index` to `replicas`, or cancels its reassignment if that is `None`. Returns the error, if any.
 async fn try_reassign(cluster: &Cluster, index: i32, replicas: Option<&[i32]>) -> Option<ErrorCode> {
     let replicas = replicas.map(|ids| ids.iter().copied().map(NodeId).collect());
-    cluster
-        .client()
-        .alter_reassignments(&[(TopicPartition::new("t", index), replicas)])
-        .await
-        .unwrap()
-        .pop()
-        .map(|(_, error)| error.code())
+    let mut errors =
+        cluster.client().alter_reassignments(&[(TopicPartition::new("t", index), replicas)]).await.unwrap();
+    errors.pop().map(|(_, error)| error.code())
 }
 
 async fn reassign_to(cluster: &Cluster, replicas: &[i32]) {
@@ -31,19 +28,21 @@ fn replica_ids(cluster: &Cluster) -> Vec<i32> {
 }
 
 async fn wait_until_reassigned_to(cluster: &Cluster, expected: &[i32]) {
-    eventually(&format!("it is on {expected:?}"), async || {
+    eventually(&format!("the reassignment to {expected:?} has completed"), async || {
         (replica_ids(cluster) == expected && partition_state(cluster).reassignment.is_none()).then_some(())
     })
     .await;
 }
 
+/// Throttles the replication of `t` on one broker to `rate` bytes a second. `side` is `leader` or `follower`.
 async fn set_throttle(cluster: &Cluster, side: &str, broker: i32, rate: &str) {
     set_topic_setting(cluster, &format!("{side}.replication.throttled.replicas"), "*").await;
-    let (client, name) = (cluster.client(), format!("{side}.replication.throttled.rate"));
+    let client = cluster.client();
+    let name = format!("{side}.replication.throttled.rate");
     client.alter_settings(ConfigResource::Broker(NodeId(broker)), &[(&name, Some(rate))]).await.unwrap();
 }
 
-/// 200 KB in each of the first `partitions` of `t`.
+/// Writes 200 KB to each of the first `partitions` partitions of `t`.
 async fn fill_partitions(cluster: &Cluster, partitions: i32) {
     for index in 0..partitions {
         let options = ProducerOptions { partitioner: Partitioner::Fixed(index), ..ProducerOptions::default() };
@@ -126,13 +125,15 @@ fn a_reassignment_is_cancelled_at_once_unless_min_isr_depends_on_the_adding_repl
         assert_eq!(try_reassign(cluster, 0, None).await, Some(ErrorCode::NoReassignmentInProgress));
         cluster.stop(6).await;
         reassign_to(cluster, &[6, 4]).await;
-        assert_eq!((try_reassign(cluster, 0, None).await, replica_ids(cluster)), (None, vec![1, 4]));
+        assert_eq!(try_reassign(cluster, 0, None).await, None);
+        assert_eq!(replica_ids(cluster), vec![1, 4]);
 
         reassign_to(cluster, &[5, 6]).await;
         wait_for_controller_decision(cluster, 1, &[5, 1, 4]).await;
         cluster.stop(4).await;
         produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["b"]).await;
-        assert_eq!((try_reassign(cluster, 0, None).await, replica_ids(cluster)), (None, vec![1, 4, 5, 6]));
+        assert_eq!(try_reassign(cluster, 0, None).await, None);
+        assert_eq!(replica_ids(cluster), vec![1, 4, 5, 6]);
         cluster.start(4);
         wait_until_reassigned_to(cluster, &[1, 4]).await;
         assert_eq!(read_all(cluster).await, "ab");
@@ -143,18 +144,20 @@ fn a_reassignment_is_cancelled_at_once_unless_min_isr_depends_on_the_adding_repl
 fn writes_continue_while_the_replication_factor_grows_from_1_to_3_with_min_isr_2() {
     on_cluster(3, &LONG_SESSIONS, async |cluster| {
         create_topic(cluster, &[&[1]]).await;
-        [2, 3].into_iter().for_each(|id| cluster.block(1, id, BROKER_PORT));
+        for id in [2, 3] {
+            cluster.block(1, id, BROKER_PORT);
+        }
         let mut writer = cluster.connect(1).await;
         reassign_to(cluster, &[1, 2, 3]).await;
         assert_eq!(try_produce(&mut writer, batch(&["a"])).await, Ok(0));
         cluster.heal();
         wait_until_reassigned_to(cluster, &[1, 2, 3]).await;
-        assert_eq!((partition_state(cluster).min_isr, partition_state(cluster).leader_epoch.0), (2, 0));
+        assert_eq!(partition_state(cluster).min_isr, 2);
+        assert_eq!(partition_state(cluster).leader_epoch.0, 0);
         reassign_to(cluster, &[3]).await;
-        assert_eq!(
-            (replica_ids(cluster), partition_state(cluster).min_isr, read_all(cluster).await.as_str()),
-            (vec![3], 1, "a")
-        );
+        assert_eq!(replica_ids(cluster), vec![3]);
+        assert_eq!(partition_state(cluster).min_isr, 1);
+        assert_eq!(read_all(cluster).await, "a");
     });
 }
 
@@ -169,16 +172,16 @@ fn a_replication_throttle_is_shared_by_a_brokers_partitions_and_a_new_rate_appli
                 assert_eq!(try_reassign(cluster, index, Some(&[target])).await, None);
             }
             sleep(Duration::from_secs(20)).await;
-            let copied = cluster.log_bytes(targets[0], "t-0").len() + cluster.log_bytes(targets[1], "t-1").len();
-            assert!((190_000..215_000).contains(&copied), "{side}: {copied}");
+            let copied_bytes = cluster.log_bytes(targets[0], "t-0").len() + cluster.log_bytes(targets[1], "t-1").len();
+            assert!((190_000..215_000).contains(&copied_bytes), "{side}: {copied_bytes}");
 
-            let raised = Instant::now();
+            let raised_at = Instant::now();
             set_throttle(cluster, side, broker, "1000000").await;
-            eventually("both have moved", async || {
+            eventually("both reassignments have completed", async || {
                 cluster.client().list_reassignments().await.unwrap().is_empty().then_some(())
             })
             .await;
-            assert!(raised.elapsed() < SETTLE_TIME);
+            assert!(raised_at.elapsed() < SETTLE_TIME);
         });
     }
 }

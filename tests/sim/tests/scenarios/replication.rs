@@ -9,7 +9,7 @@ use tokio::time::{Duration, Instant, sleep, timeout};
 
 use crate::helpers::*;
 use crate::log_cleanup::delete_before;
-use crate::{LONG_SESSIONS, on_cluster, with_and_without_bug};
+use crate::{EVERY_BATCH_ROLLS, LONG_SESSIONS, on_cluster, with_and_without_bug};
 
 #[test]
 fn log_ends_10_5_and_3_give_a_high_watermark_of_3_and_a_consumer_reads_offsets_0_to_2() {
@@ -27,7 +27,7 @@ fn log_ends_10_5_and_3_give_a_high_watermark_of_3_and_a_consumer_reads_offsets_0
         assert_eq!(replica_offsets(cluster).await, [(10, 3), (5, 3), (3, 3)]);
         assert_eq!(fetch(leader, 0).await.unwrap(), "012", "a consumer was shown what is not committed");
         assert_eq!(list_offset(leader, LATEST).await, Ok((3, -1)));
-        assert_eq!(fetch(leader, 7).await.unwrap(), "", "between the high watermark and the end is not out of range");
+        assert_eq!(fetch(leader, 7).await.unwrap(), "", "an offset below the log end is not out of range");
         cluster.heal();
         wait_for_replica_offsets(cluster, &[(10, 10); 3]).await;
         assert_eq!(fetch(leader, 0).await.unwrap(), "0123456789");
@@ -40,11 +40,11 @@ fn with_five_replicas_in_the_isr_and_min_isr_2_acks_all_waits_for_all_five() {
         create_topic(cluster, &[&[1, 2, 3, 4, 5]]).await;
         cluster.block(1, 5, BROKER_PORT);
         let mut leader = cluster.connect(1).await;
-        let sent = leader.send(&produce_request(ACKS_ALL, batch(&["x"])), 9).await.unwrap();
+        let correlation_id = leader.send(&produce_request(ACKS_ALL, batch(&["x"])), 9).await.unwrap();
         wait_for_replica_offsets(cluster, &[(1, 0), (1, 0), (1, 0), (1, 0), (0, 0)]).await;
-        assert!(timeout(5 * SETTLE_TIME, leader.receive::<ProduceRequest>(9, sent)).await.is_err());
+        assert!(timeout(5 * SETTLE_TIME, leader.receive::<ProduceRequest>(9, correlation_id)).await.is_err());
         cluster.heal();
-        assert_eq!(produced_offset(&leader.receive::<ProduceRequest>(9, sent).await.unwrap()), Ok(0));
+        assert_eq!(produced_offset(&leader.receive::<ProduceRequest>(9, correlation_id).await.unwrap()), Ok(0));
         wait_for_leader_and_isr(cluster, 1, 1, &[1, 2, 3, 4, 5]).await;
     });
 }
@@ -53,9 +53,11 @@ fn with_five_replicas_in_the_isr_and_min_isr_2_acks_all_waits_for_all_five() {
 fn an_acknowledged_record_is_readable_at_once_and_stays_visible_after_a_leader_change() {
     on_cluster(3, &LONG_SESSIONS, async |cluster| {
         create_topic(cluster, &[&[1, 2, 3]]).await;
-        let (writer, reader) = (&mut cluster.connect(1).await, &mut cluster.connect(1).await);
+        let writer = &mut cluster.connect(1).await;
+        let reader = &mut cluster.connect(1).await;
         for (offset, value) in (0..).zip(["a", "b", "c"]) {
-            // No notice of an earlier high watermark is then pending, to carry this one along.
+            // Wait until the followers know the previous high watermark. An update that was still pending could
+            // otherwise carry this record's high watermark to them as well.
             sleep(SETTLE_TIME).await;
             assert_eq!(produce(writer, ACKS_ALL, batch(&[value])).await, Ok(offset));
             assert_eq!(fetch(reader, offset).await.unwrap(), value);
@@ -68,7 +70,10 @@ fn an_acknowledged_record_is_readable_at_once_and_stays_visible_after_a_leader_c
         assert_eq!(list_offset(reader, LATEST).await, Err(ErrorCode::OffsetNotAvailable));
         assert_eq!(fetch(reader, 3).await.unwrap(), "");
         cluster.heal();
-        assert_eq!(eventually("the end is known", async || list_offset(reader, LATEST).await.ok()).await, (3, -1));
+        assert_eq!(
+            eventually("the new leader knows the latest offset", async || list_offset(reader, LATEST).await.ok()).await,
+            (3, -1)
+        );
         assert_eq!(fetch(reader, 0).await.unwrap(), "abc");
     });
 }
@@ -110,42 +115,37 @@ fn under_min_isr_acks_all_is_refused_and_acks_1_stays_hidden() {
 fn a_dead_leader_is_replaced_and_returns_as_a_follower_without_its_uncommitted_tail() {
     on_cluster(3, &[], async |cluster| {
         create_topic(cluster, &[&[1, 2, 3]]).await;
-        let old = &mut cluster.connect(1).await;
-        produce_each(old, ACKS_ALL, &["a", "b"]).await;
+        let old_leader = &mut cluster.connect(1).await;
+        produce_each(old_leader, ACKS_ALL, &["a", "b"]).await;
         cluster.isolate(1);
-        produce_each(old, 1, &["lost", "lost", "lost"]).await;
+        produce_each(old_leader, 1, &["lost", "lost", "lost"]).await;
         cluster.kill(1).await;
         cluster.reset_connections(1);
         cluster.heal();
         wait_for_leader_and_isr(cluster, 2, 2, &[2, 3]).await;
-        let new = &mut cluster.connect(2).await;
-        produce_each(new, ACKS_ALL, &["c"]).await;
+        let new_leader = &mut cluster.connect(2).await;
+        produce_each(new_leader, ACKS_ALL, &["c"]).await;
 
         cluster.start(1);
         wait_for_leader_and_isr(cluster, 2, 2, &[1, 2, 3]).await;
         assert_eq!(cluster.log_bytes(1, "t-0"), cluster.log_bytes(2, "t-0"));
-        assert_eq!(fetch(new, 0).await.unwrap(), "abc");
+        assert_eq!(fetch(new_leader, 0).await.unwrap(), "abc");
 
-        let mut end_of = async |epoch, believed| {
+        let mut end_of_epoch = async |epoch, current_epoch| {
             let partition =
-                OffsetForLeaderPartition::default().with_leader_epoch(epoch).with_current_leader_epoch(believed);
+                OffsetForLeaderPartition::default().with_leader_epoch(epoch).with_current_leader_epoch(current_epoch);
             let topics = vec![OffsetForLeaderTopic::default().with_topic(text("t")).with_partitions(vec![partition])];
-            let answer = new
-                .call(&OffsetForLeaderEpochRequest::default().with_topics(topics), 4)
-                .await
-                .unwrap()
-                .topics
-                .remove(0)
-                .partitions
-                .remove(0);
-            (ErrorCode::try_from_code(answer.error_code), answer.leader_epoch, answer.end_offset)
+            let request = OffsetForLeaderEpochRequest::default().with_topics(topics);
+            let response = new_leader.call(&request, 4).await.unwrap();
+            let result = &response.topics[0].partitions[0];
+            (ErrorCode::try_from_code(result.error_code), result.leader_epoch, result.end_offset)
         };
         assert_eq!(
-            [end_of(0, 1).await, end_of(1, 1).await, end_of(2, 1).await],
+            [end_of_epoch(0, 1).await, end_of_epoch(1, 1).await, end_of_epoch(2, 1).await],
             [(None, 0, 2), (None, 1, 3), (None, -1, -1)]
         );
         assert_eq!(
-            [end_of(0, 0).await.0, end_of(0, 2).await.0],
+            [end_of_epoch(0, 0).await.0, end_of_epoch(0, 2).await.0],
             [Some(ErrorCode::FencedLeaderEpoch), Some(ErrorCode::UnknownLeaderEpoch)]
         );
     });
@@ -155,32 +155,33 @@ fn a_dead_leader_is_replaced_and_returns_as_a_follower_without_its_uncommitted_t
 fn a_replaced_leader_fails_its_pending_writes_and_names_the_new_leader() {
     on_cluster(3, &[], async |cluster| {
         create_topic(cluster, &[&[1, 2, 3]]).await;
-        let mut old = cluster.connect(1).await;
+        let mut old_leader = cluster.connect(1).await;
         cluster.pause(1);
-        let sent = old.send(&produce_request(ACKS_ALL, batch(&["x"])), 12).await.unwrap();
+        let correlation_id = old_leader.send(&produce_request(ACKS_ALL, batch(&["x"])), 12).await.unwrap();
         wait_for_leader_and_isr(cluster, 2, 2, &[2, 3]).await;
         produce_each(&mut cluster.connect(2).await, ACKS_ALL, &["y"]).await;
         cluster.heal();
-        let response = old.receive::<ProduceRequest>(12, sent).await.unwrap();
+        let response = old_leader.receive::<ProduceRequest>(12, correlation_id).await.unwrap();
         assert_eq!(produced_offset(&response), Err(ErrorCode::NotLeaderOrFollower));
         let hint = &response.responses[0].partition_responses[0].current_leader;
-        assert_eq!((hint.leader_id.0, hint.leader_epoch, response.node_endpoints[0].host.as_str()), (2, 1, "n2"));
+        assert_eq!(hint.leader_id.0, 2);
+        assert_eq!(hint.leader_epoch, 1);
+        assert_eq!(response.node_endpoints[0].host.as_str(), "n2");
 
         let mut request = fetch_request(&[(0, 0)]);
         request.topics[0].topic_id = cluster.client().fetch_topic_metadata("t").await.unwrap().id.uuid();
         request.topics[0].partitions[0].current_leader_epoch = 0;
-        let response = old.call(&request, 16).await.unwrap();
+        let response = old_leader.call(&request, 16).await.unwrap();
         assert_eq!(fetched_values(&response), [(0, Err(ErrorCode::FencedLeaderEpoch))]);
-        assert_eq!(
-            (response.responses[0].partitions[0].current_leader.leader_id.0, response.node_endpoints[0].port),
-            (2, 9092)
-        );
+        assert_eq!(response.responses[0].partitions[0].current_leader.leader_id.0, 2);
+        assert_eq!(response.node_endpoints[0].port, 9092);
     });
 }
 
 #[test]
 fn a_controlled_shutdown_moves_leadership_at_once() {
-    // The nodes' own timers tick once a second here, and a stop must not wait for one.
+    // With this session timeout the nodes' timers tick once a second. A shutdown must not wait for a tick, at whichever
+    // phase it begins.
     for phase in [0, 250, 500, 750].map(Duration::from_millis) {
         on_cluster(3, &[("broker.session.timeout.ms", "20000")], async |cluster| {
             create_topic(cluster, &[&[1, 2, 3]]).await;
@@ -196,7 +197,7 @@ fn a_controlled_shutdown_moves_leadership_at_once() {
 
 #[test]
 fn a_follower_behind_its_leaders_log_start_offset_restarts_its_log_there() {
-    on_cluster(3, &[("log.index.size.max.bytes", "4"), ("min.insync.replicas", "1")], async |cluster| {
+    on_cluster(3, &[EVERY_BATCH_ROLLS, ("min.insync.replicas", "1")], async |cluster| {
         create_topic(cluster, &[&[1, 2]]).await;
         cluster.stop(2).await;
         produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["a", "b", "c"]).await;
@@ -207,9 +208,7 @@ fn a_follower_behind_its_leaders_log_start_offset_restarts_its_log_there() {
         assert_eq!(cluster.log_bytes(2, "t-0"), cluster.log_bytes(1, "t-0"));
         cluster.stop(1).await;
         let reader = &mut cluster.connect(2).await;
-        assert_eq!(
-            (fetch(reader, 0).await, fetch(reader, 1).await),
-            (Err(ErrorCode::OffsetOutOfRange), Ok("b".to_owned()))
-        );
+        assert_eq!(fetch(reader, 0).await, Err(ErrorCode::OffsetOutOfRange));
+        assert_eq!(fetch(reader, 1).await, Ok("b".to_owned()));
     });
 }

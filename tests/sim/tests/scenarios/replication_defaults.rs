@@ -1,4 +1,4 @@
-//! How many replicas a topic gets, and how many must be in sync, when no setting says.
+//! The replication factor and minimum ISR that topics get when neither is configured.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ const REPLICATION_SETTINGS: [&str; 4] = [
     "min.insync.replicas",
 ];
 
-/// Machines that are not yet started, whose files say nothing about replication.
+/// A cluster that is not yet started, and whose properties files have no replication settings.
 fn cluster_with_defaults(world: &Arc<World>, size: i32) -> Cluster {
     let mut cluster = Cluster::new(world, size, &[]);
     for key in REPLICATION_SETTINGS {
@@ -59,10 +59,10 @@ async fn commit_a_transaction(cluster: &Cluster) {
     producer.end_transaction(TransactionResult::Commit).await.unwrap();
 }
 
-async fn wait_for_broker_count(cluster: &Cluster, asked: i32, count: usize) {
-    let client = cluster.client_via(&[asked]);
+async fn wait_for_broker_count(cluster: &Cluster, via: i32, count: usize) {
+    let client = cluster.client_via(&[via]);
     eventually("the brokers are active", async || {
-        client.fetch_metadata(Some(&[]), false).await.ok().filter(|seen| seen.brokers.len() == count)
+        client.fetch_metadata(Some(&[]), false).await.ok().filter(|metadata| metadata.brokers.len() == count)
     })
     .await;
 }
@@ -81,12 +81,12 @@ fn has_replication(cluster: &Cluster, topic: &str, replicas: usize, min_isr: u32
 }
 
 async fn wait_for_replication(cluster: &Cluster, topic: &str, replicas: usize, min_isr: u32) {
-    let what = format!("{topic} has {replicas} replicas and a minimum ISR of {min_isr}");
-    eventually(&what, async || has_replication(cluster, topic, replicas, min_isr).then_some(())).await;
+    let condition = format!("{topic} has {replicas} replicas and a minimum ISR of {min_isr}");
+    eventually(&condition, async || has_replication(cluster, topic, replicas, min_isr).then_some(())).await;
 }
 
-async fn described_setting(cluster: &Cluster, owner: ConfigResource<'_>, name: &str) -> String {
-    let settings = cluster.client().describe_settings(owner).await.unwrap();
+async fn described_setting(cluster: &Cluster, resource: ConfigResource<'_>, name: &str) -> String {
+    let settings = cluster.client().describe_settings(resource).await.unwrap();
     settings.into_iter().find(|setting| setting.name == name).unwrap().value.unwrap()
 }
 
@@ -95,9 +95,7 @@ fn the_default_replication_factor_is_the_broker_count_up_to_three_and_describe_c
     for (size, replicas, min_isr) in [(1, 1, 1), (2, 2, 1), (3, 3, 2), (5, 3, 2)] {
         simulate(1, async |world| {
             let mut cluster = cluster_with_defaults(&world, size);
-            for id in cluster.ids() {
-                cluster.start(id);
-            }
+            cluster.start_each(cluster.ids());
             cluster.wait_until_all_active().await;
             create_with_defaults(&cluster, "t").await;
             cluster.client().commit_offsets("g", &group_offsets()).await.unwrap();
@@ -123,9 +121,7 @@ fn the_default_replication_factor_is_the_broker_count_up_to_three_and_describe_c
 fn the_first_topic_gets_three_replicas_while_a_node_is_down_and_needs_two_in_sync() {
     simulate(1, async |world| {
         let mut cluster = cluster_with_defaults(&world, 3);
-        for id in cluster.ids() {
-            cluster.start(id);
-        }
+        cluster.start_each(cluster.ids());
         wait_for_broker_count(&cluster, 1, 3).await;
         cluster.stop(3).await;
         create_with_defaults(&cluster, "t").await;
@@ -145,8 +141,9 @@ fn a_topic_created_before_every_broker_has_registered_gets_its_other_replicas_wh
         cluster.start(4);
         wait_for_broker_count(&cluster, 4, 1).await;
         create_with_defaults(&cluster, "t").await;
-        let pinned = NewTopic { name: "one".to_owned(), replication_factor: Some(1), ..NewTopic::default() };
-        cluster.client().create_topic(&pinned).await.unwrap();
+        let with_explicit_factor =
+            NewTopic { name: "one".to_owned(), replication_factor: Some(1), ..NewTopic::default() };
+        cluster.client().create_topic(&with_explicit_factor).await.unwrap();
         produce_each(&mut cluster.connect(4).await, ACKS_ALL, &["a"]).await;
 
         cluster.start(5);
@@ -166,7 +163,7 @@ fn the_internal_topics_of_a_single_node_grow_with_its_cluster_and_other_topics_d
         for topic in [OFFSETS_TOPIC, TRANSACTIONS_TOPIC] {
             wait_for_replication(&cluster, topic, 2, 1).await;
         }
-        // The second broker must not have become something that transactions cannot do without.
+        // With two replicas the minimum ISR is still 1, so transactions must work without the second broker.
         cluster.stop(2).await;
         commit_a_transaction(&cluster).await;
 
@@ -203,9 +200,7 @@ fn every_broker_describes_a_topics_min_isr_as_its_replicas_have_configured_it() 
     simulate(1, async |world| {
         let mut cluster = cluster_with_defaults(&world, 3);
         cluster.set_property(3, "min.insync.replicas", "3");
-        for id in cluster.ids() {
-            cluster.start(id);
-        }
+        cluster.start_each(cluster.ids());
         cluster.wait_until_all_active().await;
         create_topic(&cluster, &[&[1, 2, 3]]).await;
         assert_eq!(partition_state(&cluster).min_isr, 3);

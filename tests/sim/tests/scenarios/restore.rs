@@ -1,20 +1,14 @@
-//! The way back from losing the quorum.
+//! Recovering from the loss of the quorum, by restoring it from a surviving voter or from a metadata backup.
 
 use std::path::Path;
 
-use floodmark_client::{ConfigResource, ElectionType, NewTopic, Producer, ProducerOptions, ProducerRecord};
+use floodmark_client::{ConfigResource, ElectionType, NewTopic};
 use floodmark_sim::{Cluster, eventually};
 use floodmark_wire::NodeId;
 use tokio::time::sleep;
 
 use crate::helpers::*;
 use crate::{EVERY_BATCH_ROLLS, on_cluster};
-
-pub async fn produce_with_retries(cluster: &Cluster, topic: &str, value: &[u8]) {
-    let mut producer = Producer::new(cluster.client(), topic, ProducerOptions::default()).await.unwrap();
-    producer.push(ProducerRecord { value: Some(value), ..ProducerRecord::default() });
-    producer.flush().await.unwrap();
-}
 
 async fn kill_all(cluster: &mut Cluster) {
     for id in cluster.ids() {
@@ -28,9 +22,11 @@ fn the_last_voter_forms_a_new_quorum_that_the_replacement_nodes_join() {
         create_topic(cluster, &[&[1, 2, 3]]).await;
         produce_with_retries(cluster, "t", b"a").await;
         kill_all(cluster).await;
-        (1..=2).for_each(|id| cluster.wipe_disk(id));
+        for id in 1..=2 {
+            cluster.wipe_disk(id);
+        }
         cluster.restore_quorum(3, None).unwrap();
-        (1..=3).for_each(|id| cluster.start(id));
+        cluster.start_each(1..=3);
         cluster.wait_until_all_active().await;
         add_voter(cluster, 1).await;
         add_voter(cluster, 2).await;
@@ -68,20 +64,21 @@ fn an_old_backup_loses_no_record_that_was_written_since_and_deletes_no_log() {
         cluster.client().create_topic(&later).await.unwrap();
         eventually("the topic is known", async || cluster.client().fetch_topic_metadata("later").await.ok()).await;
         produce_with_retries(cluster, "later", b"kept").await;
-        let unknown = cluster.log_bytes(2, "later-0");
+        let log_missing_from_backup = cluster.log_bytes(2, "later-0");
         for id in 1..=3 {
             cluster.kill(id).await;
         }
 
         cluster.disk(2).remove_dir_all(Path::new("/data/quorum")).unwrap();
         cluster.restore_quorum(1, Some("/backup")).unwrap();
-        (1..=4).for_each(|id| cluster.start(id));
+        cluster.start_each(1..=4);
         cluster.wait_until_all_active().await;
         produce_with_retries(cluster, "t", b"c").await;
-        assert_eq!((read_all(cluster).await.as_str(), voter_ids(cluster).await), ("abc", vec![1]));
+        assert_eq!(read_all(cluster).await, "abc");
+        assert_eq!(voter_ids(cluster).await, vec![1]);
         assert_eq!(
             cluster.disk(2).read(Path::new("/data/0.stray/00000000000000000000.log"), u64::MAX).unwrap(),
-            Some(unknown)
+            Some(log_missing_from_backup)
         );
     });
 }
@@ -127,7 +124,7 @@ fn a_backup_of_another_cluster_or_a_damaged_one_is_refused() {
 fn a_restored_quorum_and_a_surviving_old_majority_refuse_each_other() {
     for is_old_majority_restarted in [false, true] {
         on_cluster(3, &[], async |cluster| {
-            // The two quorums go on from one history in two ways.
+            // The two quorums continue one history in different ways, which the checker would report as a fork.
             cluster.ignore_violations();
             cluster.stop(1).await;
             cluster.restore_quorum(1, None).unwrap();
@@ -135,7 +132,7 @@ fn a_restored_quorum_and_a_surviving_old_majority_refuse_each_other() {
                 for id in 2..=3 {
                     cluster.kill(id).await;
                 }
-                (2..=3).for_each(|id| cluster.start(id));
+                cluster.start_each(2..=3);
             }
             cluster.start(1);
             sleep(10 * SETTLE_TIME).await;
@@ -149,12 +146,14 @@ fn a_restored_quorum_and_a_surviving_old_majority_refuse_each_other() {
             assert!(cluster.client_via(&[2]).fetch_topic_metadata("restored").await.is_err());
             assert!(cluster.world.log.contains("belongs to another quorum"));
 
-            // What is left of the old quorum joins the restored one, once it is no majority.
+            // Once the old quorum has lost its majority, its remaining voter joins the restored quorum.
             cluster.kill(3).await;
             cluster.stop(2).await;
             cluster.start(2);
-            eventually("it has joined", async || cluster.client_via(&[2]).fetch_topic_metadata("restored").await.ok())
-                .await;
+            eventually("the node has joined the restored quorum", async || {
+                cluster.client_via(&[2]).fetch_topic_metadata("restored").await.ok()
+            })
+            .await;
         });
     }
 }
@@ -162,7 +161,8 @@ fn a_restored_quorum_and_a_surviving_old_majority_refuse_each_other() {
 const FREQUENT_CLEANUP: [(&str, &str); 3] =
     [EVERY_BATCH_ROLLS, ("log.retention.check.interval.ms", "10"), ("log.cleaner.backoff.ms", "10")];
 
-/// Stops every node, and starts them on the quorum that node 1 restores from `backup` or from its own files.
+/// Stops every node, restores the quorum on node 1 from `backup` or else from that node's own files, and starts every
+/// node on the restored quorum.
 async fn restore_whole_cluster(cluster: &mut Cluster, backup: Option<&str>) {
     for id in cluster.ids() {
         if cluster.is_running(id) {
@@ -173,7 +173,7 @@ async fn restore_whole_cluster(cluster: &mut Cluster, backup: Option<&str>) {
         }
     }
     cluster.restore_quorum(1, backup).unwrap();
-    cluster.ids().into_iter().for_each(|id| cluster.start(id));
+    cluster.start_each(cluster.ids());
     cluster.wait_until_all_active().await;
     sleep(10 * SETTLE_TIME).await;
 }
@@ -186,13 +186,13 @@ fn a_backups_settings_delete_no_record_that_later_settings_kept() {
         (ConfigResource::Topic("t"), "cleanup.policy", "compact", "delete"),
         (ConfigResource::Cluster, "log.retention.ms", "1000", "3600000"),
     ];
-    for (subject, name, in_backup, later) in changes {
+    for (resource, name, in_backup, later) in changes {
         on_cluster(3, &FREQUENT_CLEANUP, async |cluster| {
             create_topic(cluster, &[&[1, 2, 3]]).await;
-            cluster.client().alter_settings(subject, &[(name, Some(in_backup))]).await.unwrap();
+            cluster.client().alter_settings(resource, &[(name, Some(in_backup))]).await.unwrap();
             sleep(SETTLE_TIME).await;
             cluster.back_up_metadata(1, 1, "/backup");
-            cluster.client().alter_settings(subject, &[(name, Some(later))]).await.unwrap();
+            cluster.client().alter_settings(resource, &[(name, Some(later))]).await.unwrap();
             sleep(SETTLE_TIME).await;
             for value in ["a", "b", "c"] {
                 write_keyed(cluster, "key", Some(value)).await;
@@ -229,12 +229,14 @@ fn a_follower_whose_last_batch_the_others_have_compacted_catches_up_after_a_rest
         for value in ["b", "c"] {
             write_keyed(cluster, "key", Some(value)).await;
         }
-        eventually("the first is compacted", async || (cluster.stored_records(1, "t-0").len() == 2).then_some(()))
-            .await;
+        eventually("the first record is compacted away", async || {
+            (cluster.stored_records(1, "t-0").len() == 2).then_some(())
+        })
+        .await;
         restore_whole_cluster(cluster, None).await;
         assert_eq!(cluster.stored_records(3, "t-0"), cluster.stored_records(1, "t-0"));
         assert_eq!(partition_state(cluster).in_sync_replicas.len(), 3);
-        // It cannot tell the leader's compaction from another history, so it keeps its old segment.
+        // Node 3 cannot tell the leader's compaction from a diverged log, so it quarantines its old segment.
         assert_eq!(storage_findings(cluster, 3).await, ["data_kept_aside"]);
     });
 }

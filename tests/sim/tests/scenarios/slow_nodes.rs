@@ -1,4 +1,5 @@
-//! Slow is not dead, and a node whose control thread is stuck does not pass for alive.
+//! A node with a slow disk must not be treated as dead, and a node whose control thread is stuck must not be treated as
+//! alive.
 
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use tokio::time::{Instant, sleep};
 use crate::helpers::*;
 use crate::{EVERY_BATCH_ROLLS, WRITE_CACHING, on_cluster};
 
+/// Writes one record with acks=all to the current leader, with retries.
 async fn write_to_leader(cluster: &Cluster, value: &str) {
     eventually("a write is acknowledged", async || {
         let leader = partition_state(cluster).leader.filter(|leader| cluster.is_running(leader.0))?;
@@ -18,11 +20,11 @@ async fn write_to_leader(cluster: &Cluster, value: &str) {
     .await;
 }
 
-/// Forms a cluster on disks with these sync times, kills its controller, and has that node rejoin.
-fn assert_survives_a_failover(seed: u64, sync_ms: [u64; 3]) {
+/// Forms a cluster whose three disks have these fsync times, kills its controller, and has that node rejoin.
+fn assert_survives_a_failover(seed: u64, fsync_ms: [u64; 3]) {
     simulate(seed, async |world| {
         let mut cluster = Cluster::new(&world, 3, &[]);
-        for (id, ms) in (1..=3).zip(sync_ms) {
+        for (id, ms) in (1..=3).zip(fsync_ms) {
             cluster.slow_down_disk(id, Duration::from_millis(ms));
             cluster.start(id);
         }
@@ -31,45 +33,54 @@ fn assert_survives_a_failover(seed: u64, sync_ms: [u64; 3]) {
         let assignment = vec![[1, 2, 3].map(NodeId).to_vec()];
         let topic = floodmark_client::NewTopic { name: "t".to_owned(), assignment, ..Default::default() };
         eventually("the topic is created", async || {
-            // The client's requests time out sooner than the slowest disks sync.
+            // The request can time out before the slowest disks have flushed and still succeed, so check the metadata.
             let _ = client.create_topic(&topic).await;
             client.fetch_topic_metadata("t").await.ok()
         })
         .await;
         write_to_leader(&cluster, "a").await;
 
-        let first = client.backoff().retry(|| client.describe_quorum()).await.unwrap();
-        let killed = Instant::now();
-        cluster.kill(first.leader.0).await;
-        eventually("it is fenced", async || cluster.image().active_broker(first.leader).is_none().then_some(())).await;
-        let slowest = Duration::from_millis(sync_ms.into_iter().max().unwrap());
-        assert!(killed.elapsed() < 8 * slowest, "the failover took {:?}", killed.elapsed());
+        let quorum_before = client.backoff().retry(|| client.describe_quorum()).await.unwrap();
+        let killed_at = Instant::now();
+        cluster.kill(quorum_before.leader.0).await;
+        eventually("the broker is fenced", async || {
+            cluster.image().active_broker(quorum_before.leader).is_none().then_some(())
+        })
+        .await;
+        let slowest = Duration::from_millis(fsync_ms.into_iter().max().unwrap());
+        assert!(killed_at.elapsed() < 8 * slowest, "the failover took {:?}", killed_at.elapsed());
         write_to_leader(&cluster, "b").await;
 
-        cluster.start(first.leader.0);
+        cluster.start(quorum_before.leader.0);
         cluster.wait_until_all_active().await;
-        eventually("it is in sync", async || (partition_state(&cluster).in_sync_replicas.len() == 3).then_some(()))
-            .await;
-        let last = client.backoff().retry(|| client.describe_quorum()).await.unwrap();
-        assert!(last.leader_epoch <= first.leader_epoch + 2, "there were needless elections");
+        eventually("the restarted node is in the ISR", async || {
+            (partition_state(&cluster).in_sync_replicas.len() == 3).then_some(())
+        })
+        .await;
+        let quorum_after = client.backoff().retry(|| client.describe_quorum()).await.unwrap();
+        assert!(quorum_after.leader_epoch <= quorum_before.leader_epoch + 2, "there were needless elections");
         assert!(world.log.contains("the disk is slow"));
     });
 }
 
 #[test]
 fn a_cluster_whose_fsyncs_take_350_ms_forms_elects_takes_writes_and_lets_a_node_rejoin() {
-    (0..4).for_each(|seed| assert_survives_a_failover(seed, [350; 3]));
+    for seed in 0..4 {
+        assert_survives_a_failover(seed, [350; 3]);
+    }
 }
 
 #[test]
 fn a_cluster_whose_fsyncs_take_2_s_forms_elects_takes_writes_and_lets_a_node_rejoin() {
-    (0..4).for_each(|seed| assert_survives_a_failover(seed, [2000; 3]));
+    for seed in 0..4 {
+        assert_survives_a_failover(seed, [2000; 3]);
+    }
 }
 
 #[test]
 fn voters_with_fast_and_slow_disks_elect_one_of_them() {
-    for sync_ms in [[0, 0, 2000], [0, 2000, 0], [2000, 0, 2000], [0, 350, 2000], [0, 2000, 2000]] {
-        assert_survives_a_failover(1, sync_ms);
+    for fsync_ms in [[0, 0, 2000], [0, 2000, 0], [2000, 0, 2000], [0, 350, 2000], [0, 2000, 2000]] {
+        assert_survives_a_failover(1, fsync_ms);
     }
 }
 
@@ -78,7 +89,9 @@ fn a_controller_on_a_slow_disk_stays_active_through_snapshots_and_many_metadata_
     on_cluster(3, &[("metadata.log.max.record.bytes.between.snapshots", "500")], async |cluster| {
         let term = async || cluster.client().describe_quorum().await.unwrap().leader_epoch;
         let before = term().await;
-        (1..=3).for_each(|id| cluster.slow_down_disk(id, Duration::from_secs(2)));
+        for id in 1..=3 {
+            cluster.slow_down_disk(id, Duration::from_secs(2));
+        }
         for number in 0..15 {
             create_named_topic(cluster, 1, &format!("topic-{number}")).await;
         }
@@ -89,7 +102,9 @@ fn a_controller_on_a_slow_disk_stays_active_through_snapshots_and_many_metadata_
 #[test]
 fn a_producer_gets_its_id_though_a_commit_takes_longer_than_its_request_waits() {
     on_cluster(3, &[], async |cluster| {
-        (1..=3).for_each(|id| cluster.slow_down_disk(id, Duration::from_millis(2500)));
+        for id in 1..=3 {
+            cluster.slow_down_disk(id, Duration::from_millis(2500));
+        }
         let mut connection = cluster.connect(2).await;
         let request = InitProducerIdRequest::default().with_transactional_id(None);
         eventually("the producer has an id", async || {
@@ -107,10 +122,12 @@ fn a_leader_whose_control_thread_is_stuck_acknowledges_nothing_once_it_is_fenced
             let mut connection = cluster.connect(id).await;
             produce_each(&mut connection, 1, &["a"]).await;
             cluster.stall_control_thread(id);
-            eventually("it is fenced", async || cluster.image().active_broker(NodeId(id)).is_none().then_some(()))
-                .await;
-            let reply = connection.call(&produce_request(1, batch(&["lost"])), 9).await;
-            assert!(reply.is_err() || produced_offset(&reply.unwrap()).is_err());
+            eventually("the broker is fenced", async || {
+                cluster.image().active_broker(NodeId(id)).is_none().then_some(())
+            })
+            .await;
+            let response = connection.call(&produce_request(1, batch(&["lost"])), 9).await;
+            assert!(response.is_err() || produced_offset(&response.unwrap()).is_err());
 
             sleep(SETTLE_TIME).await;
             cluster.resume(id);
@@ -127,9 +144,9 @@ fn sigterm_ends_a_node_whose_control_thread_is_stuck() {
             cluster.start(id);
             sleep(Duration::from_millis(ms_since_start)).await;
             cluster.stall_control_thread(id);
-            let signalled = Instant::now();
+            let signalled_at = Instant::now();
             cluster.stop_without_resuming(id).await;
-            assert!(signalled.elapsed() < Duration::from_secs(5), "{:?}", signalled.elapsed());
+            assert!(signalled_at.elapsed() < Duration::from_secs(5), "{:?}", signalled_at.elapsed());
         });
     }
 }
@@ -138,7 +155,9 @@ fn sigterm_ends_a_node_whose_control_thread_is_stuck() {
 fn a_slow_flush_of_many_segments_is_not_mistaken_for_a_stuck_disk() {
     on_cluster(3, &[WRITE_CACHING, EVERY_BATCH_ROLLS], async |cluster| {
         create_topic(cluster, &[&[1, 2, 3]]).await;
-        (1..=3).for_each(|id| cluster.slow_down_disk(id, Duration::from_secs(2)));
+        for id in 1..=3 {
+            cluster.slow_down_disk(id, Duration::from_secs(2));
+        }
         produce_each(&mut cluster.connect(1).await, ACKS_ALL, &["a"; 10]).await;
         wait_for_log_line(cluster, "a sync took").await;
         assert!(!cluster.world.log.contains("has been stuck"));

@@ -63,7 +63,8 @@ fn topics_are_auto_created_only_when_both_client_and_broker_allow_it() {
         assert!(cluster.client_via(&[1]).fetch_metadata(Some(&["t"]), false).await.is_err());
         assert!(cluster.client_via(&[3]).fetch_metadata(Some(&["t"]), true).await.is_err());
         let created = cluster.client_via(&[1]).fetch_metadata(Some(&["t"]), true).await.unwrap().topics.remove(0);
-        assert_eq!((created.partitions.len(), created.partitions[&0].replicas.len()), (4, 3));
+        assert_eq!(created.partitions.len(), 4);
+        assert_eq!(created.partitions[&0].replicas.len(), 3);
     });
 }
 
@@ -79,16 +80,16 @@ fn a_broker_that_missed_a_re_creation_keeps_nothing_of_the_old_topic() {
         cluster.start(3);
         wait_for_leader_and_isr(cluster, 1, 1, &[1, 2, 3]).await;
         assert_eq!(cluster.log_bytes(3, "t-0"), cluster.log_bytes(1, "t-0"));
-        let has_trash =
+        let has_deleted_log =
             |id| cluster.disk(id).list(Path::new("/data")).unwrap().iter().any(|name| name.ends_with("-delete"));
-        eventually("the old logs are gone", async || (!(1..=3).any(has_trash)).then_some(())).await;
+        eventually("the old logs are gone", async || (!(1..=3).any(has_deleted_log)).then_some(())).await;
     });
 }
 
 #[test]
 fn a_topics_settings_are_checked_applied_and_described_with_their_sources() {
     on_cluster(1, &[("message.max.bytes", "5000")], async |cluster| {
-        let with = |name: &str, value: &str| NewTopic {
+        let topic_with_setting = |name: &str, value: &str| NewTopic {
             settings: vec![(name.to_owned(), value.to_owned())],
             ..new_topic("t", 1)
         };
@@ -97,23 +98,21 @@ fn a_topics_settings_are_checked_applied_and_described_with_their_sources() {
             ("segment.ms", "soon", "soon"),
             ("remote.storage.enable", "true", "only the default"),
         ] {
-            let error = cluster.client().create_topic(&with(name, value)).await.unwrap_err();
+            let error = cluster.client().create_topic(&topic_with_setting(name, value)).await.unwrap_err();
             assert!(error.code() == Some(ErrorCode::InvalidConfig) && error.to_string().contains(hint), "{error}");
         }
-        cluster.client().create_topic(&with("max.message.bytes", "100")).await.unwrap();
+        cluster.client().create_topic(&topic_with_setting("max.message.bytes", "100")).await.unwrap();
         let connection = &mut cluster.connect(1).await;
         assert_eq!(produce(connection, ACKS_ALL, batch(&["x"; 10])).await, Err(ErrorCode::MessageTooLarge));
 
         let resource = DescribeConfigsResource::default().with_resource_type(2).with_resource_name(text("t"));
         let resources = vec![resource.with_configuration_keys(Some(vec![text("max.message.bytes")]))];
-        let described = connection
-            .call(&DescribeConfigsRequest::default().with_resources(resources).with_include_synonyms(true), 4)
-            .await
-            .unwrap();
+        let request = DescribeConfigsRequest::default().with_resources(resources).with_include_synonyms(true);
+        let described = connection.call(&request, 4).await.unwrap();
         let synonyms = described.results[0].configs[0]
             .synonyms
             .iter()
-            .map(|each| (each.name.as_str(), each.value.as_deref().unwrap(), each.source));
+            .map(|synonym| (synonym.name.as_str(), synonym.value.as_deref().unwrap(), synonym.source));
         assert_eq!(
             synonyms.collect::<Vec<_>>(),
             [("max.message.bytes", "100", 1), ("message.max.bytes", "5000", 4), ("message.max.bytes", "1048588", 5)]
@@ -125,19 +124,13 @@ fn a_topics_settings_are_checked_applied_and_described_with_their_sources() {
 fn a_small_request_cannot_ask_for_a_huge_amount() {
     on_cluster(1, &[], async |cluster| {
         create_topic(cluster, &[&[1]]).await;
-        let (connection, id) =
-            (&mut cluster.connect(1).await, cluster.client().fetch_topic_metadata("t").await.unwrap().id.uuid());
+        let connection = &mut cluster.connect(1).await;
+        let id = cluster.client().fetch_topic_metadata("t").await.unwrap().id.uuid();
+        // A topic that is requested by id under several names is described only once.
         let aliases =
             ["a", "b"].map(|name| MetadataRequestTopic::default().with_topic_id(id).with_name(Some(text(name))));
-        assert_eq!(
-            connection
-                .call(&MetadataRequest::default().with_topics(Some(aliases.into())), 12)
-                .await
-                .unwrap()
-                .topics
-                .len(),
-            1
-        );
+        let request = MetadataRequest::default().with_topics(Some(aliases.into()));
+        assert_eq!(connection.call(&request, 12).await.unwrap().topics.len(), 1);
 
         let large = ["a", "b"].map(|name| {
             CreatableTopic::default().with_name(text(name)).with_num_partitions(6000).with_replication_factor(1)
@@ -155,15 +148,15 @@ fn partitions_are_described_in_pages() {
         for (name, partitions) in [("b", 3), ("a", 2), ("c", 1)] {
             cluster.client().create_topic(&new_topic(name, partitions)).await.unwrap();
         }
-        let (mut request, mut pages) =
-            (DescribeTopicPartitionsRequest::default().with_response_partition_limit(2), Vec::new());
+        let mut request = DescribeTopicPartitionsRequest::default().with_response_partition_limit(2);
+        let mut pages = Vec::new();
         loop {
             let response = cluster.connect(1).await.call(&request, 0).await.unwrap();
             let page = response.topics.iter().flat_map(|topic| {
                 topic
                     .partitions
                     .iter()
-                    .map(|each| format!("{}{}", topic.name.as_ref().unwrap().0, each.partition_index))
+                    .map(|partition| format!("{}{}", topic.name.as_ref().unwrap().0, partition.partition_index))
             });
             pages.push(page.collect::<String>());
             let Some(next) = response.next_cursor else { break };

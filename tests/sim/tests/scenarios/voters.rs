@@ -1,4 +1,4 @@
-//! Changing the quorum while it runs.
+//! Adding and removing voters while the quorum runs.
 
 use std::path::Path;
 use std::time::Duration;
@@ -11,22 +11,26 @@ use tokio::time::{Instant, sleep};
 use crate::helpers::*;
 use crate::on_cluster;
 
-/// Nodes 4 and 5 have the controller role, and no vote yet.
+/// Runs `scenario` on five nodes, of which nodes 4 and 5 have the controller role but are not voters yet.
 fn with_two_observers(scenario: impl AsyncFnOnce(&mut Cluster)) {
     simulate(1, async |world| {
         let mut cluster = Cluster::new(&world, 5, &[]);
-        (4..=5).for_each(|id| cluster.give_controller_role(id));
-        (1..=5).for_each(|id| cluster.start(id));
+        for id in 4..=5 {
+            cluster.give_controller_role(id);
+        }
+        cluster.start_each(1..=5);
         cluster.wait_until_all_active().await;
         scenario(&mut cluster).await;
     });
 }
 
+/// Proves that the quorum has a working majority by creating a topic with this name.
 async fn assert_quorum_commits(cluster: &Cluster, name: &str) {
     let topic = NewTopic { name: name.to_owned(), ..NewTopic::default() };
-    eventually("the quorum decides", async || cluster.client().create_topic(&topic).await.ok()).await;
+    eventually("the quorum commits a change", async || cluster.client().create_topic(&topic).await.ok()).await;
 }
 
+/// Removes a voter, and returns the error code if that is refused.
 async fn remove_voter(cluster: &Cluster, id: i32) -> Option<ErrorCode> {
     cluster.client().remove_voter(NodeId(id)).await.err().and_then(|error| error.code())
 }
@@ -40,14 +44,18 @@ fn three_voters_grow_to_five_that_survive_two_deaths_and_shrink_to_another_three
             cluster.kill(id).await;
         }
         assert_quorum_commits(cluster, "on-five").await;
-        (1..=2).for_each(|id| cluster.start(id));
+        cluster.start_each(1..=2);
         cluster.wait_until_all_active().await;
 
         let leader = controller_id(cluster, 3).await;
         assert_eq!([remove_voter(cluster, leader).await, remove_voter(cluster, 1).await], [None; 2]);
-        let left = voter_ids(cluster).await;
-        assert!(left.len() == 3 && !left.contains(&leader) && left.contains(&controller_id(cluster, 3).await));
-        for id in [leader, 1, left[0]] {
+        let remaining = voter_ids(cluster).await;
+        assert!(
+            remaining.len() == 3
+                && !remaining.contains(&leader)
+                && remaining.contains(&controller_id(cluster, 3).await)
+        );
+        for id in [leader, 1, remaining[0]] {
             cluster.kill(id).await;
         }
         assert_quorum_commits(cluster, "on-three").await;
@@ -69,7 +77,8 @@ fn a_change_that_would_leave_no_live_majority_or_names_the_wrong_node_is_refused
         );
 
         add_voter(cluster, 4).await;
-        assert_eq!((remove_voter(cluster, 3).await, voter_ids(cluster).await), (None, vec![1, 2, 4]));
+        assert_eq!(remove_voter(cluster, 3).await, None);
+        assert_eq!(voter_ids(cluster).await, vec![1, 2, 4]);
     });
 }
 
@@ -77,9 +86,12 @@ fn a_change_that_would_leave_no_live_majority_or_names_the_wrong_node_is_refused
 fn a_change_of_voters_is_atomic_whenever_the_controller_dies() {
     for changes in 0..8 {
         with_two_observers(async |cluster| {
-            let (leader, client) = (controller_id(cluster, 1).await, cluster.client_via(&[2]));
+            let leader = controller_id(cluster, 1).await;
+            let client = cluster.client_via(&[2]);
             sleep(SETTLE_TIME).await;
-            let _ = tokio::join!(biased; cluster.kill_after_disk_changes(leader, changes, SETTLE_TIME), client.add_voter(NodeId(4)));
+            let kill = cluster.kill_after_disk_changes(leader, changes, SETTLE_TIME);
+            // The request may fail, since the controller is being killed.
+            let _ = tokio::join!(biased; kill, client.add_voter(NodeId(4)));
             sleep(5 * SETTLE_TIME).await;
             cluster.start(leader);
             cluster.wait_until_all_active().await;
@@ -111,12 +123,12 @@ fn a_voter_that_has_lost_only_its_quorum_files_does_not_vote_until_it_has_rejoin
             cluster.kill(id).await;
         }
         cluster.disk(2).remove_dir_all(Path::new("/data/quorum")).unwrap();
-        (2..=3).for_each(|id| cluster.start(id));
+        cluster.start_each(2..=3);
         sleep(10 * SETTLE_TIME).await;
         cluster.start(1);
         cluster.wait_until_all_active().await;
         cluster.client().fetch_topic_metadata("unknown-to-3").await.unwrap();
-        eventually("it votes again", async || (voter_ids(cluster).await == [1, 2, 3]).then_some(())).await;
+        eventually("node 2 is a voter again", async || (voter_ids(cluster).await == [1, 2, 3]).then_some(())).await;
         cluster.kill(1).await;
         assert_quorum_commits(cluster, "without-1").await;
     });
@@ -129,10 +141,10 @@ fn a_removed_initial_voter_does_not_report_a_paused_broker_as_alive() {
         add_voter(cluster, 4).await;
         assert_eq!(remove_voter(cluster, 3).await, None);
         sleep(SETTLE_TIME).await;
-        let frozen = Instant::now();
+        let paused_at = Instant::now();
         cluster.pause(5);
         wait_for_controller_decision(cluster, 1, &[1, 2]).await;
-        assert!(frozen.elapsed() < Duration::from_millis(1500));
+        assert!(paused_at.elapsed() < Duration::from_millis(1500));
     });
 }
 
@@ -140,15 +152,13 @@ fn a_removed_initial_voter_does_not_report_a_paused_broker_as_alive() {
 fn a_cluster_with_dedicated_controllers_survives_the_death_of_a_controller_and_a_broker() {
     simulate(1, async |world| {
         let mut cluster = Cluster::new(&world, 6, &[]);
-        (1..=3).for_each(|id| cluster.make_dedicated_controller(id));
-        (1..=6).for_each(|id| cluster.start(id));
+        for id in 1..=3 {
+            cluster.make_dedicated_controller(id);
+        }
+        cluster.start_each(1..=6);
         eventually("the brokers are active", async || {
-            cluster
-                .client()
-                .describe_brokers()
-                .await
-                .ok()
-                .filter(|all| all.iter().filter(|each| !each.is_fenced).count() == 3)
+            let brokers = cluster.client().describe_brokers().await.ok()?;
+            (brokers.iter().filter(|broker| !broker.is_fenced).count() == 3).then_some(())
         })
         .await;
         create_topic(&cluster, &[&[4, 5, 6]]).await;
@@ -170,15 +180,15 @@ fn a_second_node_with_a_live_voters_id_does_not_replace_that_voter() {
         for (key, value) in [("node.id", "4"), ("process.roles", "controller"), ("listeners", "CONTROLLER://:9093")] {
             cluster.set_property(5, key, value);
         }
-        let seats = async |cluster: &Cluster| {
+        let directory_ids = async |cluster: &Cluster| {
             let voters = cluster.client().describe_quorum().await.unwrap().voters;
             Vec::from_iter(voters.iter().map(|voter| voter.directory_id))
         };
-        let before = seats(cluster).await;
+        let before = directory_ids(cluster).await;
         cluster.start(5);
         for _ in 0..50 {
             sleep(SETTLE_TIME / 5).await;
-            assert_eq!(seats(cluster).await, before);
+            assert_eq!(directory_ids(cluster).await, before);
         }
     });
 }

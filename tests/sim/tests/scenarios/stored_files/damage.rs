@@ -1,4 +1,4 @@
-//! What can happen to a file or a folder while its node is down.
+//! The kinds of damage that a file or a folder can suffer while its node is down.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 
 use floodmark_host::Disk;
 
-/// The files under a folder, by path.
+/// The content of each file under a folder, by path.
 pub type FileContents = BTreeMap<PathBuf, Vec<u8>>;
 
+/// One way to damage a file or a folder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileDamage {
     Delete,
@@ -32,7 +33,7 @@ impl FileDamage {
         Self::FlipLastByte,
     ];
 
-    /// `older` is what the data directory held some time ago.
+    /// Damages the file or folder at `path`. `older` is what the data directory held some time ago, for `OlderCopy`.
     pub fn apply(self, disk: &(dyn Disk + 'static), path: &Path, older: &FileContents) {
         let is_folder = disk.list(path).is_ok();
         match self {
@@ -62,7 +63,7 @@ impl FileDamage {
         match self {
             Self::Empty => content.clear(),
             Self::CutShort => content.truncate(len / 2),
-            // A file that is empty gains a byte.
+            // An empty file has no byte to flip, so it gains one instead.
             _ if len == 0 => content.push(1),
             Self::FlipFirstByte => content[0] ^= 1,
             Self::FlipMiddleByte => content[len / 2] ^= 1,
@@ -72,6 +73,7 @@ impl FileDamage {
     }
 }
 
+/// Reads every file under `path`, recursively.
 pub fn files_under(disk: &(dyn Disk + 'static), path: &Path) -> FileContents {
     match disk.list(path) {
         Ok(names) => names.iter().flat_map(|name| files_under(disk, &path.join(name))).collect(),

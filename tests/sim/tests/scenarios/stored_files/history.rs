@@ -1,4 +1,5 @@
-//! A short history that leaves a node with every kind of file, and what a reader must see of it afterwards.
+//! A short history of writes that leaves a node with every permanent kind of file, and the records that a consumer must
+//! see afterwards.
 
 use std::path::Path;
 use std::time::Duration;
@@ -13,12 +14,15 @@ use super::damage::{FileContents, files_under};
 use crate::helpers::*;
 use crate::log_cleanup::delete_before;
 
-/// It has transactions, an idempotent producer, two leader epochs, and a start that has moved twice.
+/// A topic with transactions, an idempotent producer, several leader epochs, and a log start offset that has moved
+/// twice.
 pub const STREAM_TOPIC: &str = "t";
-/// It is compacted, and a key's tombstone has come and gone.
+/// A compacted topic, in which one key's tombstone has been written and then removed.
 pub const COMPACTED_TOPIC: &str = "table";
-/// What a read_committed consumer gets from each. Capitals are aborted, and digits deleted.
+/// The values that a `read_committed` consumer gets from each topic. The history writes capital letters in aborted
+/// transactions, and digits in records that are later deleted, so neither may ever be seen.
 pub const EXPECTED_VALUES: [(&str, &str); 2] = [(STREAM_TOPIC, "abcdefgh"), (COMPACTED_TOPIC, "kn")];
+/// The offset of the record that [`write_retriable`] writes.
 pub const RETRIABLE_OFFSET: i64 = 20;
 
 pub const SETTINGS: [(&str, &str); 8] = [
@@ -31,10 +35,10 @@ pub const SETTINGS: [(&str, &str); 8] = [
     ("replica.high.watermark.checkpoint.interval.ms", "200"),
     ("transaction.state.log.num.partitions", "1"),
 ];
-/// Long enough for the next write to begin a segment, and for all before it to be synced and checkpointed.
+/// Long enough for the next write to roll a new segment, and for all earlier writes to be flushed and checkpointed.
 const ROLL_TIME: Duration = Duration::from_millis(500);
 
-/// Returns node `id`'s files as they were halfway. Node 1 leads at the end.
+/// Writes the history, and returns the files of node `id` as they were halfway through it. Node 1 leads at the end.
 pub async fn write_history(cluster: &mut Cluster, id: i32) -> FileContents {
     let replicas = cluster.ids();
     create_topic(cluster, &[&replicas]).await;
@@ -46,8 +50,8 @@ pub async fn write_history(cluster: &mut Cluster, id: i32) -> FileContents {
         ..NewTopic::default()
     };
     cluster.client().create_topic(&table).await.unwrap();
-    let transactor = &mut TransactionalProducer::new(cluster, "p", STREAM_TOPIC, TransactionProtocol::V2);
-    transactor.init().await;
+    let transactional = &mut TransactionalProducer::new(cluster, "p", STREAM_TOPIC, TransactionProtocol::V2);
+    transactional.init().await;
 
     write(cluster, STREAM_TOPIC, "", Some("0")).await;
     write(cluster, COMPACTED_TOPIC, "kept", Some("k")).await;
@@ -56,8 +60,8 @@ pub async fn write_history(cluster: &mut Cluster, id: i32) -> FileContents {
     sleep(ROLL_TIME).await;
     write(cluster, STREAM_TOPIC, "", Some("1")).await;
     write(cluster, STREAM_TOPIC, "", Some("a")).await;
-    transact(transactor, "W", TransactionResult::Abort).await;
-    transact(transactor, "b", TransactionResult::Commit).await;
+    transact(transactional, "W", TransactionResult::Abort).await;
+    transact(transactional, "b", TransactionResult::Commit).await;
     delete_before(&mut cluster.connect(1).await, 1).await.unwrap();
     sleep(ROLL_TIME).await;
     write(cluster, STREAM_TOPIC, "", Some("c")).await;
@@ -65,29 +69,30 @@ pub async fn write_history(cluster: &mut Cluster, id: i32) -> FileContents {
     let older = files_under(&*cluster.disk(id), Path::new("/data"));
 
     begin_new_epoch(cluster).await;
-    transact(transactor, "X", TransactionResult::Abort).await;
+    transact(transactional, "X", TransactionResult::Abort).await;
     write(cluster, COMPACTED_TOPIC, "deleted", None).await;
     write(cluster, COMPACTED_TOPIC, "changed", Some("n")).await;
     delete_before(&mut cluster.connect(1).await, 2).await.unwrap();
     let is_compacted = |&id: &i32| cluster.stored_records(id, "table-0").len() == 2;
     eventually("the tombstone is gone", async || replicas.iter().all(is_compacted).then_some(())).await;
-    transact(transactor, "d", TransactionResult::Commit).await;
-    transact(transactor, "Y", TransactionResult::Abort).await;
+    transact(transactional, "d", TransactionResult::Commit).await;
+    transact(transactional, "Y", TransactionResult::Abort).await;
     write(cluster, STREAM_TOPIC, "", Some("e")).await;
     sleep(ROLL_TIME).await;
-    // These come after the last checkpoint of a node that is killed now.
+    // If the node is killed right after the history, these writes lie beyond its last checkpoint.
     write(cluster, STREAM_TOPIC, "", Some("f")).await;
-    transact(transactor, "Z", TransactionResult::Abort).await;
-    transact(transactor, "g", TransactionResult::Commit).await;
+    transact(transactional, "Z", TransactionResult::Abort).await;
+    transact(transactional, "g", TransactionResult::Commit).await;
     eventually("the marker is written", async || {
-        read_committed(cluster, STREAM_TOPIC).await.filter(|all| all.ends_with('g'))
+        read_committed(cluster, STREAM_TOPIC).await.filter(|values| values.ends_with('g'))
     })
     .await;
     assert_eq!(write_retriable(cluster).await, Some(RETRIABLE_OFFSET));
     older
 }
 
-/// Writes the stream's last record, which is not written again however often this is called. Returns its offset.
+/// Writes the last record of the stream topic, and returns its offset. Every call sends the same idempotent batch, so
+/// later calls must be recognized as retries.
 pub async fn write_retriable(cluster: &Cluster) -> Option<i64> {
     let producer = BatchProducer { id: ProducerId(1 << 40), epoch: ProducerEpoch(0), base_sequence: 0 };
     let mut batch = BatchBuilder::default();
@@ -96,6 +101,7 @@ pub async fn write_retriable(cluster: &Cluster) -> Option<i64> {
     try_produce(leader, batch.finish(Codec::None, Some(producer)).to_bytes()).await.ok()
 }
 
+/// Writes one record with acks=all to the topic's current leader, with retries.
 pub async fn write(cluster: &Cluster, topic: &str, key: &str, value: Option<&str>) {
     eventually("the write is acknowledged", async || {
         let mut batch = BatchBuilder::default();
@@ -108,11 +114,12 @@ pub async fn write(cluster: &Cluster, topic: &str, key: &str, value: Option<&str
     .await;
 }
 
-async fn transact(transactor: &mut TransactionalProducer, value: &str, verdict: TransactionResult) {
-    transactor.write(0, &[value]).await.unwrap();
-    transactor.end_transaction(verdict).await.unwrap();
+async fn transact(transactional: &mut TransactionalProducer, value: &str, result: TransactionResult) {
+    transactional.write(0, &[value]).await.unwrap();
+    transactional.end_transaction(result).await.unwrap();
 }
 
+/// Starts a new leader epoch in both topics, and leaves node 1 as their leader.
 async fn begin_new_epoch(cluster: &mut Cluster) {
     if cluster.ids().len() == 1 {
         cluster.stop(1).await;
@@ -129,28 +136,29 @@ pub fn leader_of(cluster: &Cluster, topic: &str) -> Option<i32> {
     Some(image.partition(PartitionId::new(image.topic_named(topic)?.id, 0))?.leader?.0)
 }
 
-/// Has node `id` lead both topics, as soon as it can.
+/// Makes node `id` the preferred replica of both topics, and holds elections until it leads both.
 pub async fn make_leader(cluster: &Cluster, id: i32) {
     let others = cluster.ids().into_iter().filter(|&other| other != id);
     let replicas = Vec::from_iter([id].into_iter().chain(others).map(NodeId));
-    let moves = [STREAM_TOPIC, COMPACTED_TOPIC].map(|topic| (TopicPartition::new(topic, 0), Some(replicas.clone())));
+    let reassignments =
+        [STREAM_TOPIC, COMPACTED_TOPIC].map(|topic| (TopicPartition::new(topic, 0), Some(replicas.clone())));
     let client = cluster.client_via(&[id]);
     eventually(&format!("node {id} leads"), async || {
-        client.alter_reassignments(&moves).await.ok()?;
+        client.alter_reassignments(&reassignments).await.ok()?;
         client.elect_leaders(ElectionType::Preferred, None).await.ok()?;
         for topic in [STREAM_TOPIC, COMPACTED_TOPIC] {
-            client
-                .fetch_topic_metadata(topic)
-                .await
-                .ok()
-                .filter(|seen| seen.partitions[&0].leader == Some(NodeId(id)))?;
+            let metadata = client.fetch_topic_metadata(topic).await.ok()?;
+            if metadata.partitions[&0].leader != Some(NodeId(id)) {
+                return None;
+            }
         }
         Some(())
     })
     .await;
 }
 
-/// The values that a read_committed consumer gets, or `None` if it cannot get to the end.
+/// The values that a `read_committed` consumer gets, or `None` if it cannot reach the end within three seconds. Panics
+/// if it gets an aborted or deleted value.
 pub async fn read_committed(cluster: &Cluster, topic: &str) -> Option<String> {
     let mut values = String::new();
     let read_to_end = async {
@@ -167,7 +175,7 @@ pub async fn read_committed(cluster: &Cluster, topic: &str) -> Option<String> {
     let has_ended = timeout(Duration::from_secs(3), read_to_end).await.is_ok_and(|ended| ended.is_some());
     assert!(
         values.chars().all(|value| value.is_ascii_lowercase()),
-        "{topic} shows what is aborted or deleted: {values}"
+        "a consumer of {topic} got aborted or deleted records: {values}"
     );
     has_ended.then_some(values)
 }

@@ -1,6 +1,7 @@
-//! Every kind of file and folder that a node stores, harmed in every way, one at a time.
+//! Damages every kind of file and folder that a node stores, in every way, one case at a time.
 //!
-//! The tests run a slice. `STORED_FILES=all` runs every case, and any other value those whose description contains it.
+//! By default the tests run a sample of the cases. `STORED_FILES=all` runs every case, and any other value runs the
+//! cases whose description contains that value.
 
 mod damage;
 mod history;
@@ -21,32 +22,36 @@ use damage::{FileContents, FileDamage, files_under};
 use history::*;
 
 const DATA_DIRECTORY: &str = "/data";
-/// A prime above the number of harms, so that the slice takes different ones for neighbouring files.
+/// The sample takes one case in this many. It is a prime above the number of kinds of damage, so that the sample
+/// damages neighbouring files in different ways.
 const SAMPLE_STRIDE: usize = 47;
 
+/// How the nodes are stopped before the damage is done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum StopMode {
     Clean,
     Kill,
 }
 
-/// Which node is harmed, and who else is down meanwhile.
+/// Which node's files are damaged, and which other nodes are down meanwhile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Victim {
     OnlyNode,
     Leader,
     Follower,
-    /// All three stop, the victim last, and it is the first to return. So the controller counts on its log.
+    /// All three nodes stop, the leader last, and it is the first to return. So the controller relies on its log.
     LeaderWithAll,
+    /// All three nodes stop, a follower last, and it is the first to return.
     FollowerWithAll,
 }
 
+/// One kind of damage to one file or folder.
 #[derive(Clone, Debug)]
 struct DamageCase {
     victim: Victim,
     stop: StopMode,
     path: PathBuf,
-    harm: FileDamage,
+    damage: FileDamage,
 }
 
 impl Victim {
@@ -58,7 +63,7 @@ impl Victim {
         if self == Self::OnlyNode { 1 } else { 3 }
     }
 
-    /// In the order in which they stop.
+    /// The nodes that are down while the damage is done, in the order in which they stop.
     fn nodes_to_stop(self) -> Vec<i32> {
         match self {
             Self::LeaderWithAll => vec![3, 2, 1],
@@ -68,11 +73,13 @@ impl Victim {
     }
 }
 
-/// Writes the history and stops the victim. Returns its files as they were halfway.
+/// Writes the history and stops the nodes. Returns the victim's files as they were halfway through the history.
 async fn write_history_and_stop(cluster: &mut Cluster, victim: Victim, stop: StopMode) -> FileContents {
     let older = write_history(cluster, victim.id()).await;
     if stop == StopMode::Kill {
-        victim.nodes_to_stop().into_iter().for_each(|id| cluster.pause(id));
+        for id in victim.nodes_to_stop() {
+            cluster.pause(id);
+        }
     }
     for id in victim.nodes_to_stop() {
         match stop {
@@ -83,7 +90,8 @@ async fn write_history_and_stop(cluster: &mut Cluster, victim: Victim, stop: Sto
     older
 }
 
-/// A seed replays exactly, so each case finds the files that this run has listed.
+/// Runs the history once to see which files it leaves, and lists the cases for them. A seed replays exactly, so each
+/// case then finds the same files.
 fn list_cases(victim: Victim, stop: StopMode) -> Vec<DamageCase> {
     let ((older, present), _) = simulate(1, async |world| {
         let cluster = &mut Cluster::started(&world, victim.cluster_size(), &SETTINGS).await;
@@ -91,33 +99,47 @@ fn list_cases(victim: Victim, stop: StopMode) -> Vec<DamageCase> {
         (older, files_under(&*cluster.disk(victim.id()), Path::new(DATA_DIRECTORY)))
     });
     let folders = BTreeSet::from_iter(present.keys().map(|file| file.parent().unwrap().to_owned()));
-    let mut harms = Vec::new();
-    harms.extend(folders.iter().flat_map(|folder| FileDamage::FOR_FOLDERS.iter().map(move |&harm| (folder, harm))));
+    let mut cases = Vec::new();
+    let mut add_case = |path: &Path, damage| cases.push(DamageCase { victim, stop, path: path.to_owned(), damage });
+    for folder in &folders {
+        for &damage in FileDamage::FOR_FOLDERS {
+            add_case(folder, damage);
+        }
+    }
     for (file, content) in &present {
         let has_changed = older.get(file).is_some_and(|old| old != content);
-        let applies = |harm: &&FileDamage| **harm != FileDamage::OlderCopy || has_changed;
-        harms.extend(FileDamage::FOR_FILES.iter().filter(applies).map(|&harm| (file, harm)));
+        for &damage in FileDamage::FOR_FILES {
+            if damage != FileDamage::OlderCopy || has_changed {
+                add_case(file, damage);
+            }
+        }
     }
-    harms.extend(older.keys().filter(|file| !present.contains_key(*file)).map(|file| (file, FileDamage::OlderCopy)));
-    harms.into_iter().map(|(path, harm)| DamageCase { victim, stop, path: path.clone(), harm }).collect()
+    // Files that have been deleted since the older copy can come back.
+    for file in older.keys().filter(|file| !present.contains_key(*file)) {
+        add_case(file, FileDamage::OlderCopy);
+    }
+    cases
 }
 
+/// Runs the chosen cases for these victims on every core, and fails with a list of those that fail.
 fn run_cases(victims: &[Victim]) {
-    let mut all = Vec::new();
+    let mut all_cases = Vec::new();
     for &victim in victims {
-        all.extend([StopMode::Clean, StopMode::Kill].into_iter().flat_map(|stop| list_cases(victim, stop)));
+        all_cases.extend([StopMode::Clean, StopMode::Kill].into_iter().flat_map(|stop| list_cases(victim, stop)));
     }
-    let within_data = all.iter().filter_map(|case| case.path.strip_prefix(DATA_DIRECTORY).ok());
-    let kinds = BTreeSet::from_iter(within_data.filter(|path| !path.as_os_str().is_empty()).map(file_kind_of));
+    let relative_paths = all_cases.iter().filter_map(|case| case.path.strip_prefix(DATA_DIRECTORY).ok());
+    let kinds = BTreeSet::from_iter(relative_paths.filter(|path| !path.as_os_str().is_empty()).map(file_kind_of));
     assert_eq!(
         kinds,
         PERMANENT_FILE_KINDS.iter().map(|kind| kind.to_string()).collect(),
-        "each kind must be listed and harmed"
+        "the history must create exactly the permanent kinds of file that file_kinds.rs lists"
     );
 
     let chosen: Vec<_> = match std::env::var("STORED_FILES") {
-        Ok(wanted) => all.iter().filter(|case| wanted == "all" || format!("{case:?}").contains(&wanted)).collect(),
-        Err(_) => all.iter().step_by(SAMPLE_STRIDE).collect(),
+        Ok(filter) => {
+            all_cases.iter().filter(|case| filter == "all" || format!("{case:?}").contains(&filter)).collect()
+        }
+        Err(_) => all_cases.iter().step_by(SAMPLE_STRIDE).collect(),
     };
     let next = AtomicUsize::new(0);
     let work = || {
@@ -134,7 +156,7 @@ fn run_cases(victims: &[Victim]) {
         let workers = Vec::from_iter((0..threads).map(|_| scope.spawn(work)));
         Vec::from_iter(workers.into_iter().flat_map(|worker| worker.join().unwrap()))
     });
-    println!("{} of {} cases were run", chosen.len(), all.len());
+    println!("{} of {} cases were run", chosen.len(), all_cases.len());
     assert!(failures.is_empty(), "{} cases fail:\n{}", failures.len(), failures.join("\n"));
 }
 
@@ -142,51 +164,58 @@ impl DamageCase {
     async fn run(&self, world: &std::sync::Arc<floodmark_sim::World>) {
         let cluster = &mut Cluster::started(world, self.victim.cluster_size(), &SETTINGS).await;
         let older = write_history_and_stop(cluster, self.victim, self.stop).await;
-        // The checker takes the files for the truth. What matters here is what clients see.
+        // The checker reads the files, so it would report the damage itself. What matters here is what clients see.
         cluster.ignore_violations();
         let disk = cluster.disk(self.victim.id());
-        self.harm.apply(&*disk, &self.path, &older);
-        let harmed = files_under(&*disk, Path::new(DATA_DIRECTORY));
+        self.damage.apply(&*disk, &self.path, &older);
+        let damaged_files = files_under(&*disk, Path::new(DATA_DIRECTORY));
         for id in self.victim.nodes_to_stop().into_iter().rev() {
             cluster.start(id);
             sleep(Duration::from_millis(300)).await;
         }
         match self.victim {
-            Victim::OnlyNode => self.check_only_node(cluster, &harmed).await,
+            Victim::OnlyNode => self.check_only_node(cluster, &damaged_files).await,
             victim => check_one_of_three(cluster, victim.id()).await,
         }
     }
 
-    /// All is served as before, or the node says what is wrong. Either way it destroys no whole batch.
-    async fn check_only_node(&self, cluster: &mut Cluster, harmed: &FileContents) {
+    /// Checks that a single node either serves every record or reports a problem, and that it destroys no intact batch.
+    async fn check_only_node(&self, cluster: &mut Cluster, damaged_files: &FileContents) {
         let has_started = timeout(Duration::from_secs(5), cluster.wait_until_all_active()).await.is_ok();
         assert!(has_started || self.path.starts_with("/data/quorum"), "the node does not start");
-        // A directory that is new, or wholly from the past, has nothing left in it that knows better.
+        // If the whole data directory is empty or an older copy, nothing is left from which the node could notice that.
         if has_started && self.path != Path::new(DATA_DIRECTORY) {
-            let mut is_whole = true;
+            let mut has_all_records = true;
             for (topic, content) in EXPECTED_VALUES {
-                is_whole &= read_committed(cluster, topic).await.is_some_and(|values| values == content);
+                has_all_records &= read_committed(cluster, topic).await.is_some_and(|values| values == content);
             }
             let findings = cluster.client().fetch_storage_findings(NodeId(1)).await.unwrap();
-            assert!(is_whole || !findings.is_empty(), "records are gone, and nothing says so");
+            assert!(has_all_records || !findings.is_empty(), "records are gone, and the node reports no problem");
             let kind = file_kind_of(self.path.strip_prefix(DATA_DIRECTORY).unwrap());
             let is_derived = !["<partition>", "<partition>/*.log"].contains(&&*kind) && !kind.starts_with("quorum");
-            assert!(!is_derived || is_whole && findings.is_empty(), "it should be rebuilt: {findings:?}");
+            if is_derived {
+                assert!(
+                    has_all_records && findings.is_empty(),
+                    "the damaged file should have been rebuilt: {findings:?}"
+                );
+            }
         }
         sleep(Duration::from_secs(2)).await;
-        let left = files_under(&*cluster.disk(1), Path::new(DATA_DIRECTORY));
-        let segments = harmed.iter().filter(|(file, _)| file.extension().is_some_and(|extension| extension == "log"));
-        // An older copy holds what was deleted on purpose, and may go again.
-        for (file, content) in segments.filter(|_| self.harm != FileDamage::OlderCopy) {
+        let remaining_files = files_under(&*cluster.disk(1), Path::new(DATA_DIRECTORY));
+        let segments =
+            damaged_files.iter().filter(|(file, _)| file.extension().is_some_and(|extension| extension == "log"));
+        // An older copy holds records that were deleted on purpose, which the node may delete again.
+        for (file, content) in segments.filter(|_| self.damage != FileDamage::OlderCopy) {
             for batch in Batches(content.clone().into()).map_while(Result::ok).map(|batch| batch.to_bytes()) {
-                let is_left = left.values().any(|content| content.windows(batch.len()).any(|bytes| bytes == batch));
-                assert!(is_left, "a whole batch of {} is destroyed", file.display());
+                let still_exists =
+                    remaining_files.values().any(|content| content.windows(batch.len()).any(|bytes| bytes == batch));
+                assert!(still_exists, "a whole batch of {} is destroyed", file.display());
             }
         }
     }
 }
 
-/// Nothing is lost, whoever leads, and the cluster becomes healthy by itself.
+/// Checks that no record is lost, even when the victim leads, and that the cluster becomes healthy by itself.
 async fn check_one_of_three(cluster: &mut Cluster, victim: i32) {
     cluster.wait_until_all_active().await;
     // A read may be what finds the damage, which costs the victim its leadership until it is repaired.
@@ -194,7 +223,9 @@ async fn check_one_of_three(cluster: &mut Cluster, victim: i32) {
         make_leader(cluster, victim).await;
         for (topic, content) in EXPECTED_VALUES {
             assert_eq!(read_committed(cluster, topic).await?, content, "in {topic}");
-            (leader_of(cluster, topic) == Some(victim)).then_some(())?;
+            if leader_of(cluster, topic) != Some(victim) {
+                return None;
+            }
         }
         Some(())
     })
@@ -214,7 +245,7 @@ async fn check_one_of_three(cluster: &mut Cluster, victim: i32) {
         (has_three_voters && is_in_sync).then_some(())
     })
     .await;
-    // By now retention has looked at every segment, and the followers have heard what it found.
+    // Wait until retention has checked every segment, and the followers have applied whatever it deleted.
     sleep(Duration::from_secs(1)).await;
     make_leader(cluster, 3).await;
     assert_eq!(read_committed(cluster, STREAM_TOPIC).await.as_deref(), Some("abcdefghi"));
