@@ -1,4 +1,5 @@
-# For promtool. All is well for ten minutes, but for a stale node 2, and then everything goes wrong.
+# promtool's unit test of deploy/alerts.yml. For ten minutes nothing may fire, although node 2 has stale metadata and
+# some problems come and go. After that, every alert's condition holds.
 rule_files: [../../deploy/alerts.yml]
 tests:
   - interval: 1m

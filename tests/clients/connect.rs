@@ -1,4 +1,4 @@
-//! Kafka Connect in distributed mode, moving a file through a topic and back while a broker dies.
+//! Runs Kafka Connect in distributed mode, copying a file into a topic and back out while each broker is killed once.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -23,23 +23,24 @@ offset.flush.interval.ms=500
 plugin.discovery=service_load
 ";
 
+/// Creates a connector through Connect's REST API. Returns `None` on any failure, such as when the worker is still
+/// starting.
 fn put_connector(port: u16, name: &str, settings: &Value) -> Option<()> {
-    let (mut socket, body, mut reply) =
-        (TcpStream::connect(("127.0.0.1", port)).ok()?, settings.to_string(), String::new());
+    let mut socket = TcpStream::connect(("127.0.0.1", port)).ok()?;
+    let body = settings.to_string();
+    let mut response = String::new();
     let head = format!("PUT /connectors/{name}/config HTTP/1.0\r\nContent-Type: application/json");
     write!(socket, "{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).ok()?;
-    socket.read_to_string(&mut reply).ok()?;
-    reply.split(' ').nth(1)?.starts_with('2').then_some(())
+    socket.read_to_string(&mut response).ok()?;
+    response.split(' ').nth(1)?.starts_with('2').then_some(())
 }
 
 #[test]
 #[ignore = "needs Java and Maven"]
 fn a_file_goes_through_a_topic_and_back_exactly_once_across_a_broker_failure() {
-    let (mut cluster, port) = (
-        Cluster::start(3, &["offsets.topic.num.partitions=1", "transaction.state.log.num.partitions=1"]),
-        free_ports(1),
-    );
-    cluster.create("lines", "--partitions 1");
+    let mut cluster = Cluster::start(3, &["offsets.topic.num.partitions=1", "transaction.state.log.num.partitions=1"]);
+    let port = free_ports(1);
+    cluster.create_topic("lines", "--partitions 1");
     let [settings, source, sink] =
         ["worker.properties", "source", "sink"].map(|name| cluster.directory.path().join(name));
     fs::write(
@@ -58,18 +59,18 @@ fn a_file_goes_through_a_topic_and_back_exactly_once_across_a_broker_failure() {
         eventually("the connector is created", || put_connector(port, name, &connector));
     }
 
-    let mut returned = Vec::new();
+    let mut restarted_nodes = Vec::new();
     for (part, node) in (0..).zip(1..=3) {
         file.write_all(numbered_lines(10_000 * part..10_000 * (part + 1)).as_bytes()).unwrap();
-        let until_there = |lines: u32| {
-            let has_come =
+        let wait_for_lines = |lines: u32| {
+            let has_arrived =
                 || fs::read_to_string(&sink).ok().filter(|copy| copy.len() >= numbered_lines(0..lines).len());
-            eventually(&format!("{lines} lines have come through"), has_come)
+            eventually(&format!("{lines} lines have come through"), has_arrived)
         };
-        until_there(10_000 * part + 1);
+        wait_for_lines(10_000 * part + 1);
         cluster.kill_node(node);
-        until_there(10_000 * (part + 1));
-        returned.push(cluster.bring_back(node));
+        wait_for_lines(10_000 * (part + 1));
+        restarted_nodes.push(cluster.restart_node(node));
     }
     file.write_all(numbered_lines(30_000..30_001).as_bytes()).unwrap();
     let copy = eventually("the last line has come", || {

@@ -1,4 +1,4 @@
-//! kcat, whose librdkafka in Debian is years older than the one that `tests/cluster` links.
+//! Tests with kcat. Debian's build uses a librdkafka that is years older than the one that `tests/cluster` links.
 
 use std::process::Command;
 
@@ -10,8 +10,8 @@ use crate::{numbered_lines, sorted_lines};
 fn kcat_writes_with_every_codec_and_reads_in_a_group_with_a_node_killed() {
     let mut cluster = Cluster::start(3, &["num.partitions=3"]);
     let servers = cluster.bootstrap();
-    let kcat = |words: &str, input: &str| {
-        Process::with_input(Command::new("kcat").args(["-b", &servers]).args(words.split(' ')), input).output()
+    let kcat = |arguments: &str, input: &str| {
+        Process::with_input(Command::new("kcat").args(["-b", &servers]).args(arguments.split(' ')), input).output()
     };
     for (part, codec) in (0..).zip(["none", "gzip", "snappy", "lz4", "zstd"]) {
         kcat(

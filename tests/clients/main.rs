@@ -1,7 +1,8 @@
-//! Other people's programs against a cluster: the clients of five languages, Kafka's tools, Streams, Connect, MirrorMaker,
-//! tshark, Chromium and promtool.
+//! Tests that run third-party programs against a cluster: Kafka clients in five languages, Kafka's tools, Streams,
+//! Connect, MirrorMaker, tshark, Chromium and promtool.
 //!
-//! They need more than Rust, so they run only when asked for: `cargo test --test clients -- --ignored`.
+//! These tests need more than a Rust toolchain, so they are ignored by default. Run them with `cargo test --test
+//! clients -- --ignored`.
 
 #![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "these tests run on the real machine")]
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
@@ -35,6 +36,7 @@ mod tour;
 mod transactions;
 mod tshark;
 
+/// One line for each number, padded with zeros so that sorting the lines sorts the numbers.
 fn numbered_lines(numbers: std::ops::Range<u32>) -> String {
     numbers.map(|number| format!("{number:08}\n")).collect()
 }

@@ -1,13 +1,16 @@
-//! Prometheus's own tool on the metrics and the alerts.
+//! Checks the metrics and the alerting rules with Prometheus's promtool.
 
 use std::process::Command;
 
 use crate::harness::{Cluster, Process};
 use crate::http::Http;
 
-fn promtool(words: &str, input: &str) {
-    Process::with_input(Command::new("promtool").current_dir(env!("CARGO_MANIFEST_DIR")).args(words.split(' ')), input)
-        .output();
+fn promtool(arguments: &str, input: &str) {
+    Process::with_input(
+        Command::new("promtool").current_dir(env!("CARGO_MANIFEST_DIR")).args(arguments.split(' ')),
+        input,
+    )
+    .output();
 }
 
 #[test]
@@ -16,7 +19,7 @@ fn promtool_accepts_a_scrape_with_odd_names_in_it() {
     let cluster = Cluster::start(1, &[]);
     cluster.run("produce t a");
     cluster.run("consume t --group é\"}\\\n# --from-beginning --until-end");
-    let (status, scrape) = Http::to(cluster.console(1)).get("/metrics");
+    let (status, scrape) = Http::new(cluster.console_url(1)).get("/metrics");
     assert!(status == 200 && scrape.contains("floodmark_group_lag{group=\"é"), "{scrape}");
     promtool("check metrics", &scrape);
 }

@@ -1,7 +1,9 @@
-//! Other people's clients, tools and key stores on a secured cluster, and the sample in `config/secure`.
+//! Tests third-party clients, tools and keystores against a secured cluster, and tests the sample in `config/secure`.
 //!
-//! For each way of logging in, a program writes 12 records to the topic `CLIENT-WAY` as `alice`, reads each in a group
-//! before it writes the next, and prints the topic. That takes three seconds, and a login lasts two.
+//! Each login program gets a list of mechanisms, where `SSL` stands for a client certificate. For each mechanism, it
+//! logs in as `alice`, writes 12 records to the topic `<client>-<mechanism>`, reads each record in a group before it
+//! writes the next, and prints the topic's name. That takes three seconds while a SASL session lasts two, so the client
+//! has to re-authenticate.
 
 use std::fs;
 use std::path::Path;
@@ -11,21 +13,23 @@ use rustix::process::Signal;
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::harness::{Process, eventually, floodmark, free_ports, send_signal};
+use crate::harness::{Process, floodmark, free_ports, send_signal, wait_until};
 use crate::kafka::java;
-use crate::secured::{MECHANISMS, Secured};
+use crate::secured::{MECHANISMS, SecuredCluster};
 use crate::tour::{go_program, python_script};
 use crate::{numbered_lines, tools};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
-fn assert_logs_in_by_each_mechanism(client: &str, program: impl Fn(&Secured, &[&str]) -> Command) {
-    for (protocol, ways) in [("SASL_SSL", &MECHANISMS[..]), ("SSL", &["SSL"])] {
-        let secured = Secured::start(3, protocol, &["connections.max.reauth.ms=2000"]);
+/// Runs a login program against a SASL_SSL cluster and an SSL cluster. `program` builds its command from the cluster
+/// and the list of mechanisms.
+fn assert_logs_in_by_each_mechanism(client: &str, program: impl Fn(&SecuredCluster, &[&str]) -> Command) {
+    for (protocol, mechanisms) in [("SASL_SSL", &MECHANISMS[..]), ("SSL", &["SSL"])] {
+        let secured = SecuredCluster::start(3, protocol, &["connections.max.reauth.ms=2000"]);
         secured.cluster.run(&format!("acls allow User:alice all --topic {client}- --group {client}- --prefixed"));
-        secured.until_all_list("acls", "User:alice", 2);
-        let topics = Vec::from_iter(ways.iter().map(|way| format!("{client}-{way}")));
-        assert_eq!(Process::start(&mut program(&secured, ways)).output(), topics.join("\n") + "\n");
+        secured.wait_until_all_brokers_list("acls", "User:alice", 2);
+        let topics = Vec::from_iter(mechanisms.iter().map(|mechanism| format!("{client}-{mechanism}")));
+        assert_eq!(Process::start(&mut program(&secured, mechanisms)).output(), topics.join("\n") + "\n");
         for topic in topics {
             assert_eq!(
                 secured.cluster.run(&format!("consume {topic} --from-beginning --until-end")).lines().count(),
@@ -38,47 +42,61 @@ fn assert_logs_in_by_each_mechanism(client: &str, program: impl Fn(&Secured, &[&
 #[test]
 #[ignore = "needs Java and Maven"]
 fn java_logs_in_by_each_mechanism() {
-    assert_logs_in_by_each_mechanism("java", |secured, ways| {
+    assert_logs_in_by_each_mechanism("java", |secured, mechanisms| {
         let handler = "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginCallbackHandler";
-        let file = |way: &&str| {
-            let more =
-                if *way == "OAUTHBEARER" { format!("sasl.login.callback.handler.class={handler}") } else { "".into() };
-            secured.cluster.file(way, &(secured.client("alice", way) + &more))
+        let file = |mechanism: &&str| {
+            let handler_setting = if *mechanism == "OAUTHBEARER" {
+                format!("sasl.login.callback.handler.class={handler}")
+            } else {
+                "".into()
+            };
+            secured.cluster.write_file(mechanism, &(secured.client_properties("alice", mechanism) + &handler_setting))
         };
         let mut java = java(&format!("{ROOT}/tests/clients/java/Logins.java"), "error");
-        java.arg(secured.cluster.bootstrap()).args(ways.iter().map(file));
+        java.arg(secured.cluster.bootstrap()).args(mechanisms.iter().map(file));
         java
     });
 }
 
-fn with_login_arguments(mut program: Command, secured: &Secured, token: String, ways: &[&str]) -> Command {
-    program.args([secured.cluster.bootstrap(), secured.authority.trust(), secured.key_of("alice"), token]).args(ways);
+/// Appends the arguments of the Go and Python login programs. `token` is an OAuth token for Go, and the token
+/// endpoint's URL for Python.
+fn with_login_arguments(mut program: Command, secured: &SecuredCluster, token: String, mechanisms: &[&str]) -> Command {
+    program
+        .args([
+            secured.cluster.bootstrap(),
+            secured.authority.truststore_path(),
+            secured.issue_client_certificate("alice"),
+            token,
+        ])
+        .args(mechanisms);
     program
 }
 
 #[test]
 #[ignore = "needs Python"]
 fn librdkafka_logs_in_by_each_mechanism() {
-    assert_logs_in_by_each_mechanism("librdkafka", |secured, ways| {
-        with_login_arguments(python_script("logins"), secured, format!("{}/token", secured.issuer.url), ways)
+    assert_logs_in_by_each_mechanism("librdkafka", |secured, mechanisms| {
+        with_login_arguments(python_script("logins"), secured, format!("{}/token", secured.issuer.url), mechanisms)
     });
 }
 
 #[test]
 #[ignore = "needs Go"]
 fn franz_go_logs_in_by_each_mechanism() {
-    assert_logs_in_by_each_mechanism("franz-go", |secured, ways| {
-        with_login_arguments(go_program("logins"), secured, secured.issuer.token("alice", json!({})), ways)
+    assert_logs_in_by_each_mechanism("franz-go", |secured, mechanisms| {
+        with_login_arguments(go_program("logins"), secured, secured.issuer.token("alice", json!({})), mechanisms)
     });
 }
 
 #[test]
 #[ignore = "needs Java and Maven"]
 fn kafkas_tools_manage_acls_users_and_quotas() {
-    let Secured { cluster, .. } = &Secured::start(1, "SASL_SSL", &[]);
+    let SecuredCluster { cluster, .. } = &SecuredCluster::start(1, "SASL_SSL", &[]);
     let config = cluster.command_config.as_ref().unwrap();
-    let run = |tool, words: &str| tools::run_tool(cluster, tool, &format!("{words} --command-config {config}"), "");
-    let (acls, configs) = (|words| run("AclCommand", words), |words| run("ConfigCommand", words));
+    let run =
+        |tool, arguments: &str| tools::run_tool(cluster, tool, &format!("{arguments} --command-config {config}"), "");
+    let acls = |arguments| run("AclCommand", arguments);
+    let configs = |arguments| run("ConfigCommand", arguments);
     acls("--add --allow-principal User:bob --producer --topic t");
     assert_eq!(cluster.json("acls list --principal User:bob").as_array().unwrap().len(), 3);
     assert!(acls("--list --topic t").contains("principal=User:bob, host=*, operation=WRITE, permissionType=ALLOW"));
@@ -88,7 +106,7 @@ fn kafkas_tools_manage_acls_users_and_quotas() {
     assert!(described.contains("producer_byte_rate=1000000") && described.contains("SCRAM-SHA-256=iterations=8192"));
 
     let admin = fs::read_to_string(config).unwrap();
-    let bob = cluster.file("bob", &admin.replace("\"admin", "\"bob").replace("=PLAIN", "=SCRAM-SHA-256"));
+    let bob = cluster.write_file("bob", &admin.replace("\"admin", "\"bob").replace("=PLAIN", "=SCRAM-SHA-256"));
     let produce = || {
         Process::start(floodmark().args(["produce", "t", "a", "-b", &cluster.bootstrap(), "--command-config", &bob]))
     };
@@ -106,8 +124,9 @@ fn run_shell(directory: &Path, line: &str) {
 #[test]
 #[ignore = "needs Java and OpenSSL"]
 fn stores_from_keytool_and_openssl_work_and_a_jks_store_gets_the_command_that_converts_it() {
-    let (directory, port) = (TempDir::new().unwrap(), free_ports(1));
-    let run = |words: &str| Process::start(floodmark().current_dir(&directory).args(words.split_whitespace()));
+    let directory = TempDir::new().unwrap();
+    let port = free_ports(1);
+    let run = |arguments: &str| Process::start(floodmark().current_dir(&directory).args(arguments.split_whitespace()));
     let serve = |store: &str| {
         let settings = format!(
             "listeners=SSL://localhost:{port} listener.security.protocol.map=CONTROLLER:SSL ssl.keystore.location={store} \
@@ -135,7 +154,7 @@ fn stores_from_keytool_and_openssl_work_and_a_jks_store_gets_the_command_that_co
     fs::write(directory.path().join("client"), client).unwrap();
     for store in [converted, "encrypted.pem", "openssl.p12"] {
         let mut node = serve(store);
-        node.until_it_says("is ready");
+        node.wait_for_output("is ready");
         run(&format!("produce t a -b localhost:{port} --command-config client")).output();
         node.stop();
     }
@@ -144,50 +163,58 @@ fn stores_from_keytool_and_openssl_work_and_a_jks_store_gets_the_command_that_co
 #[test]
 #[ignore = "needs OpenSSL"]
 fn the_secured_sample_loses_and_repeats_nothing_while_each_node_in_turn_is_killed() {
-    let (directory, first_port) = (TempDir::new().unwrap(), free_ports(9));
+    let directory = TempDir::new().unwrap();
+    let first_port = free_ports(9);
     for name in ["node-1", "node-2", "node-3", "admin", "client"] {
-        let shipped = fs::read_to_string(format!("{ROOT}/config/secure/{name}.properties")).unwrap();
+        let mut properties = fs::read_to_string(format!("{ROOT}/config/secure/{name}.properties")).unwrap();
         let ports = [9092, 9192, 9292].into_iter().flat_map(|first| first..first + 3).zip(first_port..);
-        let moved = ports.fold(shipped, |text, (old, new)| text.replace(&format!(":{old}"), &format!(":{new}")));
-        fs::write(directory.path().join(name), moved).unwrap();
+        for (old, new) in ports {
+            properties = properties.replace(&format!(":{old}"), &format!(":{new}"));
+        }
+        fs::write(directory.path().join(name), properties).unwrap();
     }
     run_shell(directory.path(), &format!("'{ROOT}/config/secure/prepare'"));
-    let start = |words: &str, input: &str| {
-        Process::with_input(floodmark().current_dir(&directory).args(words.split(' ')), input)
+    let start = |arguments: &str, input: &str| {
+        Process::with_input(floodmark().current_dir(&directory).args(arguments.split(' ')), input)
     };
-    let admin = |words: &str, input: &str| start(&format!("{words} --command-config admin"), input);
+    let admin = |arguments: &str, input: &str| start(&format!("{arguments} --command-config admin"), input);
     let mut nodes = [1, 2, 3].map(|id| start(&format!("serve node-{id}"), ""));
-    nodes.iter_mut().for_each(|node| node.until_it_says("is ready"));
-    let until_healthy = || eventually("it is healthy", || admin("health", "").wait().success().then_some(()));
-    until_healthy();
+    for node in &mut nodes {
+        node.wait_for_output("is ready");
+    }
+    let wait_until_healthy = || wait_until("the cluster is healthy", || admin("health", "").wait().success());
+    wait_until_healthy();
     admin("users set alice", "PASSWORD").output();
     admin("acls allow User:alice read,write --topic t", "").output();
     admin("topics create t --partitions 3", "").output();
     for server in (first_port..first_port + 3).map(|port| format!("localhost:{port}")) {
         let list = || start(&format!("topics list -b {server} --command-config client"), "");
-        eventually("it is known", || {
-            Some(list()).and_then(|mut list| (list.wait().success() && list.stdout() == "t\n").then_some(()))
+        wait_until("the broker knows the user, the ACL and the topic", || {
+            let mut list = list();
+            list.wait().success() && list.stdout() == "t\n"
         });
     }
 
-    const EACH: u32 = 300_000;
-    let stored = || {
+    const RECORDS_PER_ROUND: u32 = 300_000;
+    let segment_sizes = || {
         Vec::from_iter((0..3).map(|index| {
             let segment = format!("floodmark-data/secure/node-1/t-{index}/00000000000000000000.log");
             fs::metadata(directory.path().join(segment)).map_or(0, |file| file.len())
         }))
     };
     for (round, node) in (0..).zip(&mut nodes) {
-        let before = stored();
-        let mut producer =
-            start("produce t --command-config client", &numbered_lines(round * EACH..(round + 1) * EACH));
-        eventually("writing is under way", || (stored() != before).then_some(()));
+        let before = segment_sizes();
+        let mut producer = start(
+            "produce t --command-config client",
+            &numbered_lines(round * RECORDS_PER_ROUND..(round + 1) * RECORDS_PER_ROUND),
+        );
+        wait_until("writing is under way", || segment_sizes() != before);
         send_signal(node.pid(), Signal::KILL);
         producer.output();
         *node = start(&format!("serve node-{}", round + 1), "");
-        node.until_it_says("is ready");
-        until_healthy();
+        node.wait_for_output("is ready");
+        wait_until_healthy();
     }
     let read = start("consume t --from-beginning --until-end --command-config client", "").output();
-    assert!(crate::sorted_lines(&read) == numbered_lines(0..3 * EACH));
+    assert!(crate::sorted_lines(&read) == numbered_lines(0..3 * RECORDS_PER_ROUND));
 }

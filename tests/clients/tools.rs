@@ -1,19 +1,22 @@
-//! Apache Kafka's own producer, consumer, topic tool and log reader.
+//! Tests with Apache Kafka's command-line tools: the console producer and consumer, the admin tools and
+//! DumpLogSegments.
 
 use std::process::Command;
 
 use crate::harness::{Cluster, Process};
 use crate::{numbered_lines, sorted_lines, transactions};
 
-pub fn tool_command(tool: &str, words: &str) -> Command {
+/// A command that runs a class under `org.apache.kafka.tools`. `arguments` is split at whitespace.
+pub fn tool_command(tool: &str, arguments: &str) -> Command {
     let mut java = crate::kafka::java(&format!("org.apache.kafka.tools.{tool}"), "error");
-    java.args(words.split_whitespace());
+    java.args(arguments.split_whitespace());
     java
 }
 
-pub fn run_tool(cluster: &Cluster, tool: &str, words: &str, input: &str) -> String {
+/// Runs a tool against the cluster, requires it to succeed without logging an error, and returns its standard output.
+pub fn run_tool(cluster: &Cluster, tool: &str, arguments: &str, input: &str) -> String {
     let mut process =
-        Process::with_input(tool_command(tool, words).args(["--bootstrap-server", &cluster.bootstrap()]), input);
+        Process::with_input(tool_command(tool, arguments).args(["--bootstrap-server", &cluster.bootstrap()]), input);
     let output = process.output();
     assert!(!process.stderr().contains("ERROR"), "{}", process.stderr());
     output
@@ -23,7 +26,7 @@ pub fn run_tool(cluster: &Cluster, tool: &str, words: &str, input: &str) -> Stri
 #[ignore = "needs Java and Maven"]
 fn the_topic_tool_creates_grows_describes_and_deletes() {
     let cluster = Cluster::start(3, &[]);
-    let topics = |words: &str| run_tool(&cluster, "TopicCommand", words, "");
+    let topics = |arguments: &str| run_tool(&cluster, "TopicCommand", arguments, "");
     topics("--create --topic t --partitions 2 --replication-factor 3 --config max.message.bytes=5000");
     topics("--alter --topic t --partitions 3");
     let described = topics("--describe --topic t");
@@ -43,12 +46,12 @@ fn the_topic_tool_creates_grows_describes_and_deletes() {
 #[ignore = "needs Java and Maven"]
 fn the_producer_writes_with_every_codec_and_a_group_resumes_with_a_node_killed() {
     let mut cluster = Cluster::start(3, &[]);
-    cluster.create("t", "--partitions 3");
+    cluster.create_topic("t", "--partitions 3");
     for (part, codec) in (0..).zip(["none", "gzip", "snappy", "lz4", "zstd"]) {
-        let words = format!(
+        let arguments = format!(
             "--topic t --compression-codec {codec} --request-required-acks all --message-send-max-retries 1000"
         );
-        run_tool(&cluster, "ConsoleProducer", &words, &numbered_lines(10_000 * part..10_000 * (part + 1)));
+        run_tool(&cluster, "ConsoleProducer", &arguments, &numbered_lines(10_000 * part..10_000 * (part + 1)));
     }
     let consume = |cluster: &Cluster| {
         run_tool(cluster, "consumer.ConsoleConsumer", "--topic t --group g --from-beginning --max-messages 25000", "")
@@ -62,23 +65,24 @@ fn the_producer_writes_with_every_codec_and_a_group_resumes_with_a_node_killed()
 #[ignore = "needs Java and Maven"]
 fn the_operators_tools_change_settings_elect_leaders_and_describe_the_quorum() {
     let mut cluster = Cluster::start(3, &["auto.leader.rebalance.enable=false"]);
-    cluster.create("t", "--replica-assignment 3:2:1");
+    cluster.create_topic("t", "--replica-assignment 3:2:1");
     for entity in ["topics --entity-name t", "brokers --entity-default"] {
-        let configs = |words: &str| run_tool(&cluster, "ConfigCommand", &format!("--entity-type {entity} {words}"), "");
+        let configs =
+            |arguments: &str| run_tool(&cluster, "ConfigCommand", &format!("--entity-type {entity} {arguments}"), "");
         configs("--alter --add-config unclean.leader.election.enable=true");
         assert!(configs("--describe").contains("  unclean.leader.election.enable=true sensitive=false"));
     }
 
     cluster.kill_node(3);
-    let _returned = cluster.bring_back(3);
-    cluster.until_in_sync("t");
+    let _restarted = cluster.restart_node(3);
+    cluster.wait_until_in_sync("t");
     let elected = run_tool(&cluster, "LeaderElectionCommand", "--election-type preferred --all-topic-partitions", "");
     assert!(elected.contains("Successfully completed leader election (PREFERRED) for partitions t-0"), "{elected}");
 
-    let describe = |words: &str| {
+    let describe = |arguments: &str| {
         Process::start(&mut tool_command(
             "MetadataQuorumCommand",
-            &format!("--bootstrap-server {} describe {words}", cluster.bootstrap()),
+            &format!("--bootstrap-server {} describe {arguments}", cluster.bootstrap()),
         ))
         .output()
     };
@@ -95,15 +99,15 @@ fn the_operators_tools_change_settings_elect_leaders_and_describe_the_quorum() {
 #[ignore = "needs Java and Maven"]
 fn the_transactions_tool_lists_describes_finds_and_aborts_and_the_log_reader_prints_what_that_leaves() {
     let mut cluster = Cluster::start(1, &["transaction.state.log.num.partitions=1"]);
-    cluster.create("t", "");
-    let tool = |cluster: &Cluster, words: &str| {
+    cluster.create_topic("t", "");
+    let tool = |cluster: &Cluster, arguments: &str| {
         Process::start(&mut tool_command(
             "TransactionsCommand",
-            &format!("--bootstrap-server {} {words}", cluster.bootstrap()),
+            &format!("--bootstrap-server {} {arguments}", cluster.bootstrap()),
         ))
         .output()
     };
-    let _open = transactions::leave_open(&cluster, "payments", "t");
+    let _open = transactions::begin_open_transaction(&cluster, "payments", "t");
     assert!(
         tool(&cluster, "list").contains("Ongoing")
             && tool(&cluster, "describe --transactional-id payments").contains("t-0")
@@ -111,14 +115,14 @@ fn the_transactions_tool_lists_describes_finds_and_aborts_and_the_log_reader_pri
     let find = "find-hanging --broker-id 1 --max-transaction-timeout 0";
     assert_eq!(tool(&cluster, find).lines().count(), 1);
 
-    transactions::make_coordinators_forget(&cluster);
+    transactions::delete_transaction_state(&cluster);
     assert_eq!(
         [tool(&cluster, find), tool(&cluster, "describe-producers --topic t --partition 0")]
             .map(|table| table.lines().count()),
         [2, 2]
     );
     tool(&cluster, "abort --topic t --partition 0 --start-offset 0");
-    let _another = transactions::leave_open(&cluster, "refunds", "t");
+    let _another = transactions::begin_open_transaction(&cluster, "refunds", "t");
     tool(&cluster, "forceTerminateTransaction --transactionalId refunds");
     assert_eq!(
         (tool(&cluster, find).lines().count(), cluster.run("consume t -e --isolation-level read_committed").as_str()),
@@ -127,7 +131,8 @@ fn the_transactions_tool_lists_describes_finds_and_aborts_and_the_log_reader_pri
 
     cluster.process.stop();
     let dump = |file: &str, flags: &str| {
-        Process::start(tool_command("DumpLogSegments", flags).arg("--files").arg(cluster.data(1).join(file))).output()
+        Process::start(tool_command("DumpLogSegments", flags).arg("--files").arg(cluster.data_directory(1).join(file)))
+            .output()
     };
     assert_eq!(dump("t-0/00000000000000000000.log", "--deep-iteration").matches("endTxnMarker: ABORT").count(), 2);
     assert!(
@@ -148,16 +153,16 @@ fn dump_log_segments_reads_our_segments_indexes_snapshots_and_offsets() {
     cluster.run("consume t --group readers --from-beginning -n 7");
     cluster.process.stop();
     let dump = |partition: &str, extension: &str, flags: &str| {
-        let files = std::fs::read_dir(cluster.data(1).join(partition))
+        let files = std::fs::read_dir(cluster.data_directory(1).join(partition))
             .unwrap()
             .map(|entry| entry.unwrap().path().display().to_string());
         let files: Vec<_> = files.filter(|file| file.ends_with(extension)).collect();
         let mut tool = Process::start(tool_command("DumpLogSegments", flags).args(["--files", &files.join(",")]));
         let output = tool.output();
-        // The tool says this of any segment that does not start at 0, Kafka's own included.
-        let is_routine =
+        // DumpLogSegments prints these warnings for any segment that does not start at offset 0, including Kafka's own.
+        let is_expected_warning =
             |line: &str| line.starts_with("Non-consecutive offsets") || line.contains(" -1 is followed by ");
-        assert!(tool.stderr().lines().all(is_routine), "{}", tool.stderr());
+        assert!(tool.stderr().lines().all(is_expected_warning), "{}", tool.stderr());
         (files.len(), output)
     };
     let (segments, records) = dump("t-0", ".log", "--print-data-log");

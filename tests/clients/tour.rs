@@ -1,8 +1,11 @@
-//! The same tour for every client. A program gets the servers, a path, and the group protocol to use.
+//! The tour: one scenario of producing, consuming and failover that every client library runs, each from a small
+//! program in `go`, `java`, `node` or `python`.
 //!
-//! It creates `t` with three partitions, and then twice over writes 30 values with each codec that it has, reads them in
-//! the group `g`, prints them and commits. In between it prints `halfway`, and waits for the path to exist. By then the
-//! group's coordinator, which also leads a partition, is dead.
+//! A program's arguments are the bootstrap servers, the path of a signal file, and the group protocol. It creates the
+//! topic `t` with three partitions, and then runs two halves. In each half it writes 30 values with every codec that it
+//! supports, reads them in the group `g`, prints them and commits. Between the halves it prints `halfway`, and waits
+//! for the signal file to exist. By then the test has killed the group coordinator, which also leads a partition of
+//! `t`.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -17,10 +20,11 @@ use crate::kafka::java;
 const CLIENTS_DIRECTORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients");
 const EVERY_CODEC: &[&str] = &["none", "gzip", "snappy", "lz4", "zstd"];
 
+/// Where `tests/clients/install` has put the Go, Python and Node clients. The first use runs that script.
 static INSTALL_DIRECTORY: LazyLock<PathBuf> = LazyLock::new(|| {
-    let found = Command::new(format!("{CLIENTS_DIRECTORY}/install")).output().unwrap();
-    assert!(found.status.success(), "{}", String::from_utf8_lossy(&found.stderr));
-    String::from_utf8(found.stdout).unwrap().trim().into()
+    let install = Command::new(format!("{CLIENTS_DIRECTORY}/install")).output().unwrap();
+    assert!(install.status.success(), "{}", String::from_utf8_lossy(&install.stderr));
+    String::from_utf8(install.stdout).unwrap().trim().into()
 });
 
 pub fn go_program(name: &str) -> Command {
@@ -39,34 +43,43 @@ pub fn node_script(name: &str) -> Command {
     node
 }
 
+/// Runs one client's program, and checks what it read, which codecs were stored, which group protocol it used, and that
+/// it committed everything.
 fn tour(mut program: Command, protocol: &str, codecs: &[&str]) {
     let mut cluster = Cluster::start(3, &["offsets.topic.num.partitions=1"]);
-    let go_on = cluster.directory.path().join("go-on");
-    let mut client = Process::start(program.arg(cluster.bootstrap()).arg(&go_on).arg(protocol));
-    client.until_it_says("halfway");
+    let signal_file = cluster.directory.path().join("go-on");
+    let mut client = Process::start(program.arg(cluster.bootstrap()).arg(&signal_file).arg(protocol));
+    client.wait_for_output("halfway");
     let leader = |partition: &serde_json::Value| partition["leader"].as_u64().unwrap() as u16;
     let coordinator = leader(&cluster.partitions("__consumer_offsets")[0]);
     assert!(cluster.partitions("t").iter().any(|partition| leader(partition) == coordinator));
     cluster.kill_node(coordinator);
-    std::fs::write(go_on, "").unwrap();
+    std::fs::write(signal_file, "").unwrap();
 
-    let (printed, survivor) = (client.output(), coordinator % 3 + 1);
+    let printed = client.output();
+    let survivor = coordinator % 3 + 1;
     let read = BTreeSet::from_iter(printed.lines().filter_map(|line| line.strip_prefix("read ")).map(str::to_owned));
     let values = |half, codec| (0..30).map(move |number| format!("{half} {codec} {number} {}", ".".repeat(200)));
     assert!(read == codecs.iter().flat_map(|codec| values(1, codec).chain(values(2, codec))).collect(), "{printed}");
-    let stored =
-        Batches(cluster.segments(survivor, "t-0").into()).map(|batch| batch.unwrap().header().codec().unwrap().name());
+    let stored = Batches(cluster.segment_bytes(survivor, "t-0").into())
+        .map(|batch| batch.unwrap().header().codec().unwrap().name());
     assert_eq!(BTreeSet::from_iter(stored), codecs.iter().copied().collect());
-    let journal = Batches(cluster.segments(survivor, "__consumer_offsets-0").into())
+    let offset_batches = Batches(cluster.segment_bytes(survivor, "__consumer_offsets-0").into())
         .map(|batch| batch.unwrap().records(1 << 20).unwrap());
-    let is_consumer_group = Vec::from_iter(journal)
+    // A key of version 3 in `__consumer_offsets` belongs to the metadata of a group that uses the consumer protocol.
+    let is_consumer_group = Vec::from_iter(offset_batches)
         .iter()
         .flat_map(|batch| batch.iter())
         .any(|record| record.unwrap().key.unwrap().starts_with(&[0, 3]));
     assert_eq!(is_consumer_group, protocol == "consumer");
-    assert_eq!(cluster.run("consume t --group g --from-beginning --until-end"), "", "not all was committed");
+    assert_eq!(
+        cluster.run("consume t --group g --from-beginning --until-end"),
+        "",
+        "the client did not commit all of its offsets"
+    );
 }
 
+/// Defines a test for each `name: program, group protocol, codecs;`.
 macro_rules! tours {
     ($($name:ident: $program:expr, $protocol:literal, $codecs:expr;)*) => {
         $(#[test]

@@ -1,8 +1,8 @@
-//! `topics`, `produce` and `consume`.
+//! Tests of the `topics`, `produce` and `consume` commands.
 
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, Process, eventually, floodmark, free_ports};
+use crate::harness::{Cluster, Process, floodmark, free_ports, wait_until};
 
 fn json_lines(output: &str) -> Vec<Value> {
     output.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
@@ -19,30 +19,23 @@ fn topics_are_created_listed_grown_and_deleted() {
     assert_eq!(cluster.run("topics list"), "a\nb\n");
 
     cluster.run("topics alter b --partitions 3");
-    assert!(
-        cluster
-            .command("topics add-partitions b --partitions 1", "")
-            .error_line()
-            .contains("currently has 3 partition(s)")
-    );
+    let error = cluster.command("topics add-partitions b --partitions 1", "").error_line();
+    assert!(error.contains("currently has 3 partition(s)"));
     assert!(cluster.run("topics describe b").contains("partitions 3  segment.ms=5000"));
 
     assert!(cluster.command("topics delete a", "").error_line().contains("--yes"));
     cluster.run("topics delete a --yes");
     assert_eq!(cluster.run("topics list --json"), "[\"b\"]\n");
     assert!(cluster.command("topics describe a", "").error_line().contains("the topic \"a\" does not exist"));
-    let nobody = format!("127.0.0.1:{}", free_ports(1));
-    assert!(
-        Process::start(floodmark().args(["topics", "list", "-b", &nobody]))
-            .error_line()
-            .contains(&format!("cannot reach {nobody}"))
-    );
+    let unused_address = format!("127.0.0.1:{}", free_ports(1));
+    let error = Process::start(floodmark().args(["topics", "list", "-b", &unused_address])).error_line();
+    assert!(error.contains(&format!("cannot reach {unused_address}")));
 }
 
 #[test]
 fn describe_shows_each_replicas_offsets_and_who_is_out_of_sync() {
     let mut cluster = Cluster::start(3, &[]);
-    cluster.create("t", "--replica-assignment 2:3:1");
+    cluster.create_topic("t", "--replica-assignment 2:3:1");
     cluster.run("produce t a b");
     cluster.kill_node(3);
     cluster.run("produce t c");
@@ -51,7 +44,7 @@ fn describe_shows_each_replicas_offsets_and_who_is_out_of_sync() {
         "partition": 0, "leader": 2, "leader_epoch": 0, "replicas": [2, 3, 1], "isr": [2, 1], "out_of_sync": [3],
         "logs": [log(2, Some(3)), log(3, None), log(1, Some(3))],
     });
-    eventually("the description is as expected", || (cluster.partitions("t")[0] == expected).then_some(()));
+    wait_until("the description is as expected", || cluster.partitions("t")[0] == expected);
     let table = cluster.run("topics describe t");
     assert_eq!(
         table.lines().last().unwrap().split_whitespace().collect::<Vec<_>>().join(" "),
@@ -62,11 +55,12 @@ fn describe_shows_each_replicas_offsets_and_who_is_out_of_sync() {
 #[test]
 fn produce_follows_its_partitioning_batching_and_acks_flags() {
     let cluster = Cluster::start(1, &["num.partitions=3"]);
-    let batches = |words: &str, input: &str| {
-        let deliveries = json_lines(&cluster.command(&format!("{words} --json"), input).output());
+    // Runs `produce`, and returns the partition and the record count of each batch that it sent.
+    let batches = |arguments: &str, input: &str| {
+        let deliveries = json_lines(&cluster.command(&format!("{arguments} --json"), input).output());
         deliveries
             .iter()
-            .map(|each| (each["partition"].as_i64().unwrap(), each["records"].as_i64().unwrap()))
+            .map(|delivery| (delivery["partition"].as_i64().unwrap(), delivery["records"].as_i64().unwrap()))
             .collect::<Vec<_>>()
     };
     assert_eq!(batches("produce t --partitioner round-robin", "1\n2\n3\n4\n"), [(0, 2), (1, 1), (2, 1)]);
@@ -75,12 +69,8 @@ fn produce_follows_its_partitioning_batching_and_acks_flags() {
     assert_eq!(batches("produce t --key same", "1\n2\n3\n").len(), 1);
     assert_eq!(batches("produce t --partitioner random --acks 0", &"x\n".repeat(300)).len(), 3);
     assert!(cluster.command("produce t --partition 3 x", "").error_line().contains("has no partition 3"));
-    assert!(
-        cluster
-            .command("produce t --key-separator :", "a:1\nb\n")
-            .error_line()
-            .contains("after writing 1 records: line 2 has no key separator")
-    );
+    let error = cluster.command("produce t --key-separator :", "a:1\nb\n").error_line();
+    assert!(error.contains("after writing 1 records: line 2 has no key separator"));
 }
 
 #[test]
@@ -98,7 +88,7 @@ fn records_are_read_with_keys_and_headers_from_an_offset_or_a_time() {
     );
 
     let after = second["timestamp"].as_i64().unwrap() + 1;
-    eventually("the clock has moved on", || (jiff::Timestamp::now().as_millisecond() >= after).then_some(()));
+    wait_until("the clock has moved on", || jiff::Timestamp::now().as_millisecond() >= after);
     cluster.run("produce t later");
     assert_eq!(cluster.run(&format!("consume t --from-time {after} -e --print-key")), "null\tlater\n");
     assert_eq!(cluster.run("consume t --from-time 1h -e").lines().count(), 3);
@@ -112,7 +102,7 @@ fn a_group_resumes_after_exactly_the_records_that_were_printed() {
     cluster.run("produce t a b c d");
     assert_eq!(cluster.run("consume t --group g --from-beginning -n 1"), "a\n");
     let mut interrupted = cluster.command("consume t --group g", "");
-    interrupted.until_it_says("d\n");
+    interrupted.wait_for_output("d\n");
     interrupted.stop();
     assert_eq!(interrupted.stdout(), "b\nc\nd\n");
     cluster.run("produce t e");
@@ -132,17 +122,21 @@ fn running_consumers_read_partitions_that_are_added() {
     let cluster = Cluster::start(1, &[]);
     cluster.run("produce t first");
     let mut consumers = ["consume t --from-beginning -n 2", "consume t --from-beginning -n 2 -g g"]
-        .map(|words| cluster.command(words, ""));
-    consumers.iter_mut().for_each(|consumer| consumer.until_it_says("first"));
+        .map(|arguments| cluster.command(arguments, ""));
+    for consumer in &mut consumers {
+        consumer.wait_for_output("first");
+    }
     cluster.run("topics alter t --partitions 2");
     cluster.run("produce t second --partition 1");
-    consumers.iter_mut().for_each(|consumer| assert_eq!(consumer.output(), "first\nsecond\n"));
+    for consumer in &mut consumers {
+        assert_eq!(consumer.output(), "first\nsecond\n");
+    }
 }
 
 #[test]
 fn a_partly_refused_write_says_how_much_was_written() {
     let cluster = Cluster::start(1, &[]);
-    cluster.create("t", "--partitions 2 --config max.message.bytes=1000");
+    cluster.create_topic("t", "--partitions 2 --config max.message.bytes=1000");
     let error =
         cluster.command("produce t --partitioner round-robin", &format!("{}\nshort\n", "x".repeat(2000))).error_line();
     assert!(error.contains("after writing 1 records") && error.contains("max.message.bytes is 1000"), "{error}");

@@ -1,4 +1,4 @@
-//! A node as containers run it: set by variables, logging JSON, and watched over HTTP.
+//! Tests of a node as a container runs it: configured by environment variables, logging JSON, and probed over HTTP.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -12,7 +12,8 @@ use crate::http::Http;
 
 #[test]
 fn variables_win_over_the_file_and_flags_over_both_and_the_cluster_keeps_its_id() {
-    let (directory, port) = (TempDir::new().unwrap(), free_ports(1));
+    let directory = TempDir::new().unwrap();
+    let port = free_ports(1);
     std::fs::write(directory.path().join("file"), "num.partitions=2\nbroker.rack=file\nnode.id=7\n").unwrap();
     let serve = |variables: &[(&str, &str)]| {
         let mut command = floodmark();
@@ -21,22 +22,23 @@ fn variables_win_over_the_file_and_flags_over_both_and_the_cluster_keeps_its_id(
         Process::start(command.env("KAFKA_NUM_PARTITIONS", "3").envs(variables.iter().copied()))
     };
     let mut node = serve(&[("CLUSTER_ID", "MkU3OEVBNTcwNTJENDM2Qk"), ("KAFKA_HEAP_OPTS", "-Xmx1G")]);
-    node.until_it_says("node 7 of cluster MkU3OEVBNTcwNTJENDM2Qk is ready");
-    node.until_it_says("no effect in Floodmark: KAFKA_HEAP_OPTS");
-    let words = ["configs", "describe", "--broker", "7", "-b", &format!("127.0.0.1:{port}")];
+    node.wait_for_output("node 7 of cluster MkU3OEVBNTcwNTJENDM2Qk is ready");
+    node.wait_for_output("no effect in Floodmark: KAFKA_HEAP_OPTS");
+    let arguments = ["configs", "describe", "--broker", "7", "-b", &format!("127.0.0.1:{port}")];
     let settings =
-        Vec::from_iter(Process::start(floodmark().args(words)).output().split_whitespace().map(String::from));
+        Vec::from_iter(Process::start(floodmark().args(arguments)).output().split_whitespace().map(String::from));
     assert!(["num.partitions 3", "broker.rack flag"].iter().all(|pair| settings.join(" ").contains(pair)));
     node.stop();
 
     assert!(serve(&[("CLUSTER_ID", "another")]).error_line().contains("another"));
     assert!(serve(&[("KAFKA_NUM_PARTITIONS", "x")]).error_line().contains("$KAFKA_NUM_PARTITIONS: num.partitions=x"));
-    serve(&[]).until_it_says("of cluster MkU3OEVBNTcwNTJENDM2Qk");
+    serve(&[]).wait_for_output("of cluster MkU3OEVBNTcwNTJENDM2Qk");
 }
 
 #[test]
 fn every_line_of_a_json_log_is_an_object_and_a_waiting_node_is_alive_but_not_ready() {
-    let (directory, port) = (TempDir::new().unwrap(), free_ports(3));
+    let directory = TempDir::new().unwrap();
+    let port = free_ports(3);
     let serve = || {
         let mut command = floodmark();
         command.current_dir(&directory).arg("serve").env("KAFKA_LOGGING_FORMAT", "json").env("KAFKA_\"ODD\n", "x");
@@ -49,14 +51,15 @@ fn every_line_of_a_json_log_is_an_object_and_a_waiting_node_is_alive_but_not_rea
         let objects = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
         String::from_iter(objects.map(|line| format!("{} {}\n", line["level"], line["message"].as_str().unwrap())))
     };
-    let (mut node, http) = (serve(), Http::to(format!("http://127.0.0.1:{}", port + 2)));
-    node.until_it_says("waiting for a controller");
+    let mut node = serve();
+    let http = Http::new(format!("http://127.0.0.1:{}", port + 2));
+    node.wait_for_output("waiting for a controller");
     assert_eq!((http.status("/livez"), http.get("/readyz")), (200, (503, "it is starting\n".to_owned())));
-    assert_eq!((http.metric("ready"), http.words("/").contains("This node is not ready")), (Some(0.0), true));
+    assert_eq!((http.metric("ready"), http.page_text("/").contains("This node is not ready")), (Some(0.0), true));
     node.stop();
     assert!(messages(&node).contains("\"WARN\" "), "{}", node.stderr());
 
-    let _taken = TcpListener::bind(("127.0.0.1", port + 2)).unwrap();
+    let _occupied_port = TcpListener::bind(("127.0.0.1", port + 2)).unwrap();
     let mut node = serve();
     assert!(!node.wait().success() && messages(&node).contains("\"ERROR\" http.listener cannot use"));
 }
@@ -65,7 +68,9 @@ fn every_line_of_a_json_log_is_an_object_and_a_waiting_node_is_alive_but_not_rea
 fn a_local_only_console_gives_other_machines_the_probes_and_the_metrics_and_no_page() {
     assert!(include_str!("../../deploy/kubernetes.yaml").contains("KAFKA_HTTP_CONSOLE_LOCAL_ONLY"));
     let cluster = Cluster::start(1, &["http.console.local.only=true"]);
-    let server: SocketAddr = cluster.console(1).trim_start_matches("http://").parse().unwrap();
+    let server: SocketAddr = cluster.console_url(1).trim_start_matches("http://").parse().unwrap();
+    // Binds the client socket to `source`. The console counts only 127.0.0.1 as local, so 127.0.0.6 stands in for
+    // another machine.
     let status_from = |source: &str, path: &str| {
         let socket = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
         rustix::net::bind(&socket, &SocketAddr::new(source.parse().unwrap(), 0)).unwrap();

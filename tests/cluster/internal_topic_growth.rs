@@ -1,20 +1,24 @@
-//! A single node that becomes a cluster, and a cluster that shrinks again.
+//! Tests that the internal topics' replication factor follows the cluster as it grows from a single node and shrinks
+//! again.
 
 use std::fs;
 
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::harness::{Process, eventually, floodmark, free_ports};
+use crate::harness::{Process, floodmark, free_ports, wait_until};
 use crate::http::Http;
 use crate::stored_formats::{copy_directory, stored_data_directory};
 
 const INTERNAL_TOPICS: [&str; 2] = ["__consumer_offsets", "__transaction_state"];
 
-/// Node 1 is the only voter, and starts on the data that the first release wrote as a single node.
+/// A cluster whose nodes are started one by one. Node 1 is the only voter, and starts on the data that the first
+/// release wrote as a single node.
 struct GrowingCluster {
     directory: TempDir,
+    /// Node 1's controller port. Node `n` serves clients on this port plus `n`.
     first_port: u16,
+    /// Extra lines for every node's properties file.
     settings: &'static str,
 }
 
@@ -40,7 +44,7 @@ impl GrowingCluster {
         let file = self.directory.path().join(format!("node-{id}.properties"));
         fs::write(&file, lines).unwrap();
         let mut node = Process::start(floodmark().current_dir(&self.directory).arg("serve").arg(file));
-        node.until_it_says("is ready");
+        node.wait_for_output("is ready");
         node
     }
 
@@ -48,21 +52,22 @@ impl GrowingCluster {
         format!("127.0.0.1:{}", self.first_port + 5)
     }
 
-    fn command(&self, words: &str) -> Process {
+    fn command(&self, arguments: &str) -> Process {
         let server = format!("127.0.0.1:{}", self.first_port + 1);
-        Process::start(floodmark().args(words.split(' ')).args(["-b", &server]))
+        Process::start(floodmark().args(arguments.split(' ')).args(["-b", &server]))
     }
 
+    /// Waits until both internal topics have exactly `replicas` replicas, all in sync, and the cluster is healthy.
     fn wait_for_internal_topic_replicas(&self, replicas: usize) {
         for topic in INTERNAL_TOPICS {
-            eventually(&format!("{topic} has {replicas} replicas in sync"), || {
+            wait_until(&format!("{topic} has {replicas} replicas in sync"), || {
                 let described = self.command(&format!("topics describe {topic} --json")).output();
                 let partition = serde_json::from_str::<Value>(&described).unwrap()[0]["partitions"][0].take();
                 let count = |field: &str| partition[field].as_array().unwrap().len();
-                (count("replicas") == replicas && count("isr") == replicas).then_some(())
+                count("replicas") == replicas && count("isr") == replicas
             });
         }
-        eventually("it is healthy", || self.command("health").wait().success().then_some(()));
+        wait_until("the cluster is healthy", || self.command("health").wait().success());
     }
 }
 
@@ -72,8 +77,8 @@ fn the_internal_topics_of_the_first_release_grow_with_the_cluster_and_shrink_whe
     let _first = cluster.start_node(1);
     let mut second = cluster.start_node(2);
     cluster.wait_for_internal_topic_replicas(2);
-    let minimum = || cluster.command("topics describe __transaction_state").output();
-    assert!(minimum().contains("min.insync.replicas=1"), "{}", minimum());
+    let describe_transaction_state = || cluster.command("topics describe __transaction_state").output();
+    assert!(describe_transaction_state().contains("min.insync.replicas=1"), "{}", describe_transaction_state());
 
     cluster.command("drain 2 --yes").output();
     second.stop();
@@ -81,7 +86,7 @@ fn the_internal_topics_of_the_first_release_grow_with_the_cluster_and_shrink_whe
 
     let _others = [cluster.start_node(3), cluster.start_node(4)];
     cluster.wait_for_internal_topic_replicas(3);
-    assert!(minimum().contains("min.insync.replicas=2"), "{}", minimum());
+    assert!(describe_transaction_state().contains("min.insync.replicas=2"), "{}", describe_transaction_state());
     assert!(cluster.command("groups lag classic").output().contains("orders-1"));
 }
 
@@ -89,10 +94,10 @@ fn the_internal_topics_of_the_first_release_grow_with_the_cluster_and_shrink_whe
 fn health_and_a_metric_report_an_internal_topic_whose_replication_factor_is_set_too_low() {
     let cluster = GrowingCluster::new("offsets.topic.replication.factor=1");
     let _nodes = [1, 2, 3].map(|id| cluster.start_node(id));
-    let http = Http::to(format!("http://{}", cluster.http_address()));
+    let http = Http::new(format!("http://{}", cluster.http_address()));
     let series = |topic| format!("cluster_internal_partitions_short_of_replicas{{topic=\"{topic}\"}}");
-    http.until_metric(&series("__consumer_offsets"), 1.0);
-    http.until_metric(&series("__transaction_state"), 0.0);
+    http.wait_for_metric(&series("__consumer_offsets"), 1.0);
+    http.wait_for_metric(&series("__transaction_state"), 0.0);
 
     let remedy = "topics alter __consumer_offsets --replication-factor 3";
     let mut health = cluster.command("health");

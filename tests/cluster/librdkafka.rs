@@ -1,4 +1,4 @@
-//! A client that we did not write.
+//! Tests that use librdkafka as an independent client, and the librdkafka helpers that other tests share.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -10,12 +10,12 @@ use rdkafka::message::{DeliveryResult, Header, Headers, OwnedHeaders, OwnedMessa
 use rdkafka::producer::{BaseRecord, Producer, ProducerContext, ThreadedProducer};
 use rdkafka::{ClientConfig, ClientContext, Message, Offset, TopicPartitionList};
 
-use crate::harness::{Cluster, PATIENCE, eventually};
+use crate::harness::{Cluster, WAIT_TIMEOUT, eventually, wait_until};
 
-/// A partition and an offset.
+/// Where a record is stored in its topic.
 pub type PartitionAndOffset = (i32, i64);
 
-/// Where each numbered record went, or why it failed.
+/// A producer's delivery reports, by record number: where the record was stored, or why it failed.
 #[derive(Default)]
 pub struct Deliveries(pub Mutex<BTreeMap<usize, Result<PartitionAndOffset, String>>>);
 
@@ -25,8 +25,8 @@ impl ProducerContext for Deliveries {
     type DeliveryOpaque = usize;
 
     fn delivery(&self, result: &DeliveryResult<'_>, number: usize) {
-        let place = result.as_ref().map(|message| (message.partition(), message.offset()));
-        self.0.lock().unwrap().insert(number, place.map_err(|(error, _)| error.to_string()));
+        let position = result.as_ref().map(|message| (message.partition(), message.offset()));
+        self.0.lock().unwrap().insert(number, position.map_err(|(error, _)| error.to_string()));
     }
 }
 
@@ -45,11 +45,14 @@ pub fn idempotent_producer(cluster: &Cluster, settings: &[(&str, &str)]) -> Thre
         .unwrap()
 }
 
+/// Waits for all deliveries, requires them to succeed, and returns where each record was stored, in the order of the
+/// records' numbers.
 pub fn flush_and_list_offsets(producer: &ThreadedProducer<Deliveries>) -> Vec<PartitionAndOffset> {
-    producer.flush(PATIENCE).unwrap();
+    producer.flush(WAIT_TIMEOUT).unwrap();
     producer.context().0.lock().unwrap().values().cloned().map(Result::unwrap).collect()
 }
 
+/// A consumer of `topic` in the group `readers`. It starts at the earliest offset, and commits only when told to.
 pub fn group_member(cluster: &Cluster, topic: &str) -> BaseConsumer {
     let settings = [
         ("group.id", "readers"),
@@ -62,7 +65,8 @@ pub fn group_member(cluster: &Cluster, topic: &str) -> BaseConsumer {
     consumer
 }
 
-/// librdkafka reports a lost connection as an error, and carries on.
+/// Polls until `count` records have arrived. Errors are skipped, because librdkafka reports a lost connection as an
+/// error and then carries on.
 pub fn poll_records(consumer: &BaseConsumer, count: usize) -> Vec<OwnedMessage> {
     let next = || eventually("a record arrives", || Some(consumer.poll(Duration::from_secs(1))?.ok()?.detach()));
     std::iter::repeat_with(next).take(count).collect()
@@ -73,18 +77,20 @@ fn a_topic_is_created_written_and_read_in_a_group_while_nodes_are_killed() {
     const RECORDS: usize = 30_000;
     let mut cluster = Cluster::start(3, &["log.segment.bytes=2000000"]);
     let admin: AdminClient<_> = client_config(&cluster, &[]).create().unwrap();
-    let (topics, options) = ([NewTopic::new("orders", 6, TopicReplication::Fixed(3))], AdminOptions::new());
-    let created =
-        tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(admin.create_topics(&topics, &options));
+    let topics = [NewTopic::new("orders", 6, TopicReplication::Fixed(3))];
+    let options = AdminOptions::new();
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    let created = runtime.block_on(admin.create_topics(&topics, &options));
     assert_eq!(created.unwrap(), [Ok("orders".to_owned())]);
 
-    let (producer, value) = (idempotent_producer(&cluster, &[]), |number: usize| format!("{number:01000}"));
+    let producer = idempotent_producer(&cluster, &[]);
+    let value = |number: usize| format!("{number:01000}");
     for number in 0..RECORDS {
         producer
             .send(BaseRecord::with_opaque_to("orders", number).key(&number.to_string()).payload(&value(number)))
             .unwrap();
         if number == RECORDS / 2 {
-            eventually("writing is under way", || (!producer.context().0.lock().unwrap().is_empty()).then_some(()));
+            wait_until("writing is under way", || !producer.context().0.lock().unwrap().is_empty());
             cluster.kill_node(1);
         }
     }
@@ -92,8 +98,8 @@ fn a_topic_is_created_written_and_read_in_a_group_while_nodes_are_killed() {
         flush_and_list_offsets(&producer).into_iter().zip((0..RECORDS).map(value)).collect();
     assert_eq!(acknowledged.len(), RECORDS);
 
-    let _returned = cluster.bring_back(1);
-    cluster.until_in_sync("orders");
+    let _restarted = cluster.restart_node(1);
+    cluster.wait_until_in_sync("orders");
     let first = group_member(&cluster, "orders");
     let mut read = poll_records(&first, RECORDS / 3);
     cluster.kill_node(2);
@@ -127,7 +133,9 @@ fn timestamps_headers_and_null_or_empty_fields_survive_every_codec() {
             producer.send(record).unwrap();
         }
         assert_eq!(flush_and_list_offsets(&producer), [(0, 0), (0, 1), (0, 2)]);
-        let segment = std::fs::read(cluster.data(1).join(format!("{codec}-0/00000000000000000000.log"))).unwrap();
+        let segment =
+            std::fs::read(cluster.data_directory(1).join(format!("{codec}-0/00000000000000000000.log"))).unwrap();
+        // Byte 22 is the low byte of the first batch's attributes, whose lowest three bits name the codec.
         assert_eq!(segment[22] & 7, codec_id, "the batch is stored as it was compressed");
 
         let consumer = group_member(&cluster, codec);
@@ -145,7 +153,7 @@ fn timestamps_headers_and_null_or_empty_fields_survive_every_codec() {
 
         let mut times = TopicPartitionList::new();
         times.add_partition_offset(codec, 0, Offset::Offset(1500)).unwrap();
-        assert_eq!(consumer.offsets_for_times(times, PATIENCE).unwrap().elements()[0].offset(), Offset::Offset(1));
+        assert_eq!(consumer.offsets_for_times(times, WAIT_TIMEOUT).unwrap().elements()[0].offset(), Offset::Offset(1));
     }
 }
 
@@ -154,22 +162,25 @@ fn librdkafka_reads_what_our_producer_compressed_and_agrees_on_each_keys_partiti
     let cluster = Cluster::start(1, &["num.partitions=7"]);
     let keys: Vec<_> =
         (0..40).map(|length| "kéy".repeat(length).chars().take(length + 1).collect::<String>() + "!").collect();
-    for (codec, some) in ["none", "gzip", "snappy", "lz4", "zstd"].iter().zip(keys.chunks(8)) {
-        let lines: String = some.iter().map(|key| format!("{key}={codec}\n")).collect();
+    for (codec, key_group) in ["none", "gzip", "snappy", "lz4", "zstd"].iter().zip(keys.chunks(8)) {
+        let lines: String = key_group.iter().map(|key| format!("{key}={codec}\n")).collect();
         cluster.command(&format!("produce ours --key-separator = --compression {codec}"), &lines).output();
     }
     let producer = idempotent_producer(&cluster, &[("partitioner", "murmur2_random")]);
     for (number, key) in keys.iter().enumerate() {
         producer.send(BaseRecord::with_opaque_to("theirs", number).key(key).payload("")).unwrap();
     }
-    let theirs: BTreeMap<_, _> = keys
+    let librdkafka_partitions: BTreeMap<_, _> = keys
         .iter()
         .map(|key| key.as_bytes().to_vec())
-        .zip(flush_and_list_offsets(&producer).into_iter().map(|place| place.0))
+        .zip(flush_and_list_offsets(&producer).into_iter().map(|position| position.0))
         .collect();
-    let ours = poll_records(&group_member(&cluster, "ours"), keys.len());
+    let our_records = poll_records(&group_member(&cluster, "ours"), keys.len());
     assert_eq!(
-        ours.iter().map(|message| (message.key().unwrap().to_vec(), message.partition())).collect::<BTreeMap<_, _>>(),
-        theirs
+        our_records
+            .iter()
+            .map(|message| (message.key().unwrap().to_vec(), message.partition()))
+            .collect::<BTreeMap<_, _>>(),
+        librdkafka_partitions
     );
 }

@@ -1,4 +1,4 @@
-//! Real processes, real sockets and real files.
+//! Integration tests that run the `floodmark` binary as real processes, with real sockets and real files.
 
 #![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "these tests run on the real machine")]
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]

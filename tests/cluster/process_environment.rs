@@ -1,4 +1,5 @@
-//! A node in unhelpful surroundings: output that nobody reads, a terminal that closes, and a parent that is private.
+//! Tests of a node in an awkward process environment: output that nobody reads, a terminal that closes, and a data
+//! directory whose parent is unreadable.
 
 use std::fs::{self, Permissions};
 use std::io::{PipeReader, PipeWriter, Read, Write};
@@ -9,11 +10,14 @@ use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::harness::{Cluster, Process, eventually, floodmark, free_ports, send_signal, undisturbed};
+use crate::harness::{
+    Cluster, Process, command_with_clean_env, eventually, floodmark, free_ports, send_signal, wait_until,
+};
 
 const FLOODMARK: &str = env!("CARGO_BIN_EXE_floodmark");
 
-/// A process whose standard output and standard error are one pipe, which is full from the start.
+/// A process whose standard output and standard error go to one pipe that is full from the start, so that its first
+/// write blocks.
 struct BlockedOutputProcess {
     child: Child,
     pipe: PipeReader,
@@ -39,6 +43,7 @@ impl BlockedOutputProcess {
 
 impl Drop for BlockedOutputProcess {
     fn drop(&mut self) {
+        // Errors are ignored: the process may have exited already, and a destructor must not panic.
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
@@ -50,7 +55,7 @@ fn fill_pipe(mut pipe: &PipeWriter) {
     fcntl_setfl(pipe, OFlags::empty()).unwrap();
 }
 
-/// `command` is `floodmark`, or something that runs it.
+/// Adds the arguments that start a node. `command` is `floodmark` itself, or a wrapper such as `nohup floodmark`.
 fn serve_command(mut command: Command, directory: &TempDir, port: u16) -> Command {
     command.current_dir(directory).args(["serve", "--override=log.dirs=parent/data"]);
     command.arg(format!("--override=listeners=PLAINTEXT://127.0.0.1:{port}"));
@@ -58,8 +63,8 @@ fn serve_command(mut command: Command, directory: &TempDir, port: u16) -> Comman
 }
 
 fn wait_until_writable(port: u16) {
-    let words = ["produce", "t", "a", "-b", &format!("127.0.0.1:{port}")];
-    eventually("it takes a write", || Process::start(floodmark().args(words)).wait().success().then_some(()));
+    let arguments = ["produce", "t", "a", "-b", &format!("127.0.0.1:{port}")];
+    wait_until("the node accepts a write", || Process::start(floodmark().args(arguments)).wait().success());
 }
 
 #[test]
@@ -105,9 +110,9 @@ fn a_local_cluster_and_a_mirror_whose_output_nobody_reads_work_and_stop() {
     let mut command = floodmark();
     command.args(["mirror", "--topics=t", "--from", &format!("127.0.0.1:{port}"), "--to", &target.bootstrap()]);
     let mut mirror = BlockedOutputProcess::start(command);
-    eventually("the record is copied", || {
+    wait_until("the record is copied", || {
         let mut consume = target.command("consume t --until-end", "");
-        (consume.wait().success() && consume.stdout().starts_with("a\n")).then_some(())
+        consume.wait().success() && consume.stdout().starts_with("a\n")
     });
     mirror.stop();
     source.stop();
@@ -117,19 +122,19 @@ fn a_local_cluster_and_a_mirror_whose_output_nobody_reads_work_and_stop() {
 fn sighup_stops_a_node_cleanly_unless_it_runs_under_nohup() {
     let directory = TempDir::new().unwrap();
     let port = free_ports(1);
-    let under = |program: &str, flags: &[&str]| {
-        let mut command = undisturbed(program);
+    let start_under_and_hang_up = |program: &str, flags: &[&str]| {
+        let mut command = command_with_clean_env(program);
         command.args(flags).arg(FLOODMARK);
         let mut node = Process::start(&mut serve_command(command, &directory, port));
-        node.until_it_says("is ready");
+        node.wait_for_output("is ready");
         send_signal(node.pid(), Signal::HUP);
         node
     };
-    // These tests may be running under nohup themselves.
-    under("env", &["--default-signal=HUP"]).output();
+    // Reset SIGHUP to its default, because these tests may be running under nohup themselves.
+    start_under_and_hang_up("env", &["--default-signal=HUP"]).output();
     assert!(directory.path().join("parent/data/clean-stop").exists());
 
-    let mut node = under("nohup", &[]);
+    let mut node = start_under_and_hang_up("nohup", &[]);
     wait_until_writable(port);
     node.stop();
 }
@@ -139,16 +144,17 @@ fn a_data_directory_whose_parent_cannot_be_read_starts_the_first_time() {
     let directory = TempDir::new().unwrap();
     let parent = directory.path().join("parent");
     fs::create_dir_all(parent.join("data")).unwrap();
-    // To its owner, this is what 0711 is to everybody else.
+    // Mode 0111 gives the owner what 0711 gives everybody else: it can enter the directory but not list it.
     fs::set_permissions(&parent, Permissions::from_mode(0o111)).unwrap();
     let mut command = floodmark();
+    // Root ignores permissions unless it gives up these capabilities.
     if rustix::process::geteuid().is_root() {
-        command = undisturbed("setpriv");
+        command = command_with_clean_env("setpriv");
         command.args(["--bounding-set=-dac_override,-dac_read_search", FLOODMARK]);
     }
     let port = free_ports(1);
     let mut node = Process::start(&mut serve_command(command, &directory, port));
-    node.until_it_says("is ready");
+    node.wait_for_output("is ready");
     wait_until_writable(port);
     node.stop();
     fs::set_permissions(&parent, Permissions::from_mode(0o700)).unwrap();

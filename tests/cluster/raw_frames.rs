@@ -1,4 +1,4 @@
-//! Bytes on a socket, well-formed and not.
+//! Tests that write raw bytes to a broker's socket, both well-formed and malformed.
 
 use std::io::{ErrorKind, Read, Write};
 
@@ -8,7 +8,7 @@ use kafka_protocol::protocol::Decodable;
 use crate::harness::Cluster;
 use crate::session::{self, Socket};
 
-/// A request header with correlation id 9 and no client id, then `body`.
+/// A request without its size prefix: a header with correlation id 9 and a null client id, followed by `body`.
 fn request(key: i16, version: i16, body: &[u8]) -> Vec<u8> {
     [&key.to_be_bytes()[..], &version.to_be_bytes(), &[0, 0, 0, 9, 0xff, 0xff], body].concat()
 }
@@ -24,7 +24,7 @@ fn a_malformed_or_oversized_frame_closes_that_connection_and_nothing_else() {
     let mut bystander = Socket::connect(cluster.port);
     let framed = |frame: Vec<u8>| [&(frame.len() as i32).to_be_bytes()[..], &frame].concat();
     let a_million_empty_names = [&1_000_000i32.to_be_bytes()[..], &vec![0; 2_000_000]].concat();
-    let offences = [
+    let bad_inputs = [
         ("a negative size", vec![0xff; 4]),
         ("a size over the limit", 5_000_001i32.to_be_bytes().into()),
         ("HTTP", b"GET / HTTP/1.1\r\n\r\n".into()),
@@ -34,16 +34,16 @@ fn a_malformed_or_oversized_frame_closes_that_connection_and_nothing_else() {
         ("Produce v2", framed(request(0, 2, &[]))),
         ("two billion topics", framed(request(3, 1, &i32::MAX.to_be_bytes()))),
         ("four billion topics", framed(request(3, 9, &[0, 0xff, 0xff, 0xff, 0xff, 0x0f]))),
-        ("a million honest topics", framed(request(3, 1, &a_million_empty_names))),
+        ("a million topics that are really there", framed(request(3, 1, &a_million_empty_names))),
         ("a name that is not UTF-8", framed(request(3, 1, &[0, 0, 0, 1, 0, 1, 0xff]))),
-        ("half a hello", framed(b"\xff\xffFM".into())),
+        ("half of a handshake between nodes", framed(b"\xff\xffFM".into())),
     ];
-    for (offence, bytes) in offences {
+    for (description, bytes) in bad_inputs {
         let mut socket = Socket::connect(cluster.port);
         socket.0.write_all(&bytes).unwrap();
-        let outcome = socket.0.read(&mut [0]).map_err(|error| error.kind());
-        assert!(matches!(outcome, Ok(0) | Err(ErrorKind::ConnectionReset)), "{offence}: {outcome:?}");
-        assert_eq!(bystander.call(&ApiVersionsRequest::default(), 0, 1).error_code, 0, "after {offence}");
+        let read_result = socket.0.read(&mut [0]).map_err(|error| error.kind());
+        assert!(matches!(read_result, Ok(0) | Err(ErrorKind::ConnectionReset)), "{description}: {read_result:?}");
+        assert_eq!(bystander.call(&ApiVersionsRequest::default(), 0, 1).error_code, 0, "after {description}");
     }
     assert!(cluster.log(1).contains("a frame claims -1 bytes"), "{}", cluster.log(1));
 }
@@ -53,9 +53,9 @@ fn a_newer_api_versions_is_answered_in_the_oldest_layout_and_the_connection_stay
     let cluster = Cluster::start(1, &[]);
     let mut socket = Socket::connect(cluster.port);
     socket.send_frame(&request(18, 99, b"whatever the future holds"));
-    let mut reply = socket.read_frame();
-    assert_eq!(reply.split_to(4)[..], [0, 0, 0, 9]);
-    let response = ApiVersionsResponse::decode(&mut reply, 0).unwrap();
+    let mut frame = socket.read_frame();
+    assert_eq!(frame.split_to(4)[..], [0, 0, 0, 9]);
+    let response = ApiVersionsResponse::decode(&mut frame, 0).unwrap();
     let ranges: Vec<_> = response.api_keys.iter().map(|api| (api.api_key, api.min_version, api.max_version)).collect();
     assert_eq!((response.error_code, ranges), (35, vec![(18, 0, 4)]));
     assert_eq!(socket.call(&ApiVersionsRequest::default(), 2, 10).error_code, 0);

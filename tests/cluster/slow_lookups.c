@@ -1,4 +1,4 @@
-// Preloaded into a node, this makes the lookup of a name under .test take 1.5 s and give 127.0.0.1.
+// A library for LD_PRELOAD. It makes the lookup of any name under .test take 1.5 s and return 127.0.0.1.
 
 #define _GNU_SOURCE
 #include <dlfcn.h>

@@ -1,4 +1,5 @@
-//! Real nodes whose C library is slow to look up names. The simulator has the other cases.
+//! Tests real nodes whose `getaddrinfo` is slow, by preloading `slow_lookups.c`. The simulator covers the other cases
+//! of slow DNS.
 
 use std::fs;
 use std::process::Command;
@@ -26,12 +27,12 @@ fn a_cluster_forms_takes_writes_and_says_that_lookups_are_slow() {
     };
     let mut nodes = [0, 1, 2].map(start);
     for node in &mut nodes {
-        node.until_it_says("name lookups are slow: that of node-");
-        node.until_it_says("is ready");
+        node.wait_for_output("name lookups are slow: that of node-");
+        node.wait_for_output("is ready");
     }
     nodes[2].stop();
     nodes[2] = start(2);
-    nodes[2].until_it_says("is ready");
+    nodes[2].wait_for_output("is ready");
     let server = format!("127.0.0.1:{}", first_port + 2);
     Process::start(floodmark().args(["produce", "t", "a", "-b", &server])).output();
 }

@@ -1,4 +1,5 @@
-//! `floodmark serve`, from the files that people have.
+//! Tests that `floodmark serve` starts from the shipped properties files and from Kafka's, and explains why when it
+//! cannot start.
 
 use std::fs;
 use std::path::Path;
@@ -7,36 +8,42 @@ use tempfile::TempDir;
 
 use crate::harness::{Process, floodmark, free_ports};
 
-/// Runs in `directory`, so that relative paths land there.
+/// Writes a properties file and starts a node from it. The node runs in `directory`, so that relative paths end up
+/// there.
 fn serve(directory: &Path, file_name: &str, content: &str) -> Process {
     fs::write(directory.join(file_name), content).unwrap();
     Process::start(floodmark().current_dir(directory).args(["serve", file_name]))
 }
 
 fn assert_produce_and_consume_work(port: u16) {
-    let run = |words: &str| {
-        Process::start(floodmark().args(words.split(' ')).args(["-b", &format!("localhost:{port}")])).output()
+    let run = |arguments: &str| {
+        Process::start(floodmark().args(arguments.split(' ')).args(["-b", &format!("localhost:{port}")])).output()
     };
     run("produce t hello");
     assert_eq!(run("consume t --group g --from-beginning -n 1"), "hello\n");
 }
 
-/// A shipped file with its ports moved to the eight from `first`.
+/// Replaces the ports of a shipped properties file with the eight that start at `first`, and turns off the initial
+/// rebalance delay.
 fn with_free_ports(shipped: &str, first: u16) -> String {
     let ports = [":9092", ":9093", ":9094", ":9192", ":9193", ":9194", ":9095", ":9101"].into_iter().zip(first..);
-    ports.fold(shipped.to_owned(), |text, (old, new)| text.replace(old, &format!(":{new}")))
-        + "group.initial.rebalance.delay.ms=0\n"
+    let mut properties = shipped.to_owned();
+    for (old, new) in ports {
+        properties = properties.replace(old, &format!(":{new}"));
+    }
+    properties + "group.initial.rebalance.delay.ms=0\n"
 }
 
 #[test]
 fn with_no_file_it_is_a_single_node_where_groups_work_and_the_log_is_quiet() {
-    let (directory, port) = (TempDir::new().unwrap(), free_ports(1));
+    let directory = TempDir::new().unwrap();
+    let port = free_ports(1);
     let overrides = [
         format!("--override=listeners=PLAINTEXT://localhost:{port}"),
         "--override=group.initial.rebalance.delay.ms=0".to_owned(),
     ];
     let mut node = Process::start(floodmark().current_dir(&directory).arg("serve").args(overrides));
-    node.until_it_says("node 1 of cluster");
+    node.wait_for_output("node 1 of cluster");
     assert_produce_and_consume_work(port);
     node.stop();
     assert!(
@@ -48,19 +55,21 @@ fn with_no_file_it_is_a_single_node_where_groups_work_and_the_log_is_quiet() {
 
 #[test]
 fn the_shipped_single_node_file_works() {
-    let (directory, port) = (TempDir::new().unwrap(), free_ports(8));
+    let directory = TempDir::new().unwrap();
+    let port = free_ports(8);
     let mut node =
         serve(directory.path(), "node", &with_free_ports(include_str!("../../config/single-node.properties"), port));
-    node.until_it_says("is ready");
+    node.wait_for_output("is ready");
     assert_produce_and_consume_work(port);
 }
 
 #[test]
 fn the_shipped_three_node_files_start_in_any_order_and_say_what_they_wait_for_and_a_fourth_joins() {
-    let (directory, port) = (TempDir::new().unwrap(), free_ports(8));
+    let directory = TempDir::new().unwrap();
+    let port = free_ports(8);
     let start = |name, shipped| serve(directory.path(), name, &with_free_ports(shipped, port));
     let mut third = start("3", include_str!("../../config/node-3.properties"));
-    third.until_it_says(&format!(
+    third.wait_for_output(&format!(
         "waiting for every founder, to form the quorum; not ready: node 1 at localhost:{}",
         port + 3
     ));
@@ -68,28 +77,32 @@ fn the_shipped_three_node_files_start_in_any_order_and_say_what_they_wait_for_an
         start("1", include_str!("../../config/node-1.properties")),
         start("2", include_str!("../../config/node-2.properties")),
     ];
-    others.iter_mut().chain([&mut third]).for_each(|node| node.until_it_says("is ready"));
+    for node in others.iter_mut().chain([&mut third]) {
+        node.wait_for_output("is ready");
+    }
     assert_produce_and_consume_work(port + 2);
     let mut fourth = start("4", include_str!("../../config/node-4.properties"));
-    fourth.until_it_says("is ready");
+    fourth.wait_for_output("is ready");
     assert_produce_and_consume_work(port + 6);
 }
 
 #[test]
 fn the_shipped_dedicated_controller_file_works_with_a_separate_broker() {
-    let (directory, port) = (TempDir::new().unwrap(), free_ports(8));
+    let directory = TempDir::new().unwrap();
+    let port = free_ports(8);
     let start = |name, shipped| serve(directory.path(), name, &with_free_ports(shipped, port));
     let _controller = start("101", include_str!("../../config/dedicated-controller.properties"));
     let file = "listeners=PLAINTEXT://localhost:9092\ncontroller.quorum.bootstrap.servers=localhost:9101\n\
         offsets.topic.replication.factor=1\n";
     let mut broker = start("broker", file);
-    broker.until_it_says("is ready");
+    broker.wait_for_output("is ready");
     assert_produce_and_consume_work(port);
 }
 
 #[test]
 fn a_file_with_the_settings_of_kafka_4s_sample_starts_a_node() {
-    let (directory, port) = (TempDir::new().unwrap(), free_ports(8));
+    let directory = TempDir::new().unwrap();
+    let port = free_ports(8);
     let sample = "process.roles=broker,controller\nnode.id=1\ncontroller.quorum.bootstrap.servers=localhost:9093\n\
         listeners=PLAINTEXT://:9092,CONTROLLER://:9093\ninter.broker.listener.name=PLAINTEXT\n\
         advertised.listeners=PLAINTEXT://localhost:9092,CONTROLLER://localhost:9093\ncontroller.listener.names=CONTROLLER\n\
@@ -100,7 +113,7 @@ fn a_file_with_the_settings_of_kafka_4s_sample_starts_a_node() {
         share.coordinator.state.topic.min.isr=1\ntransaction.state.log.replication.factor=1\ntransaction.state.log.min.isr=1\n\
         log.retention.hours=168\nlog.segment.bytes=1073741824\nlog.retention.check.interval.ms=300000\n";
     let mut node = serve(directory.path(), "server.properties", &with_free_ports(sample, port));
-    node.until_it_says("is ready");
+    node.wait_for_output("is ready");
     assert_produce_and_consume_work(port);
     assert_eq!(
         (node.stderr().matches("no effect").count(), node.stderr().matches("WARN").count()),
@@ -112,27 +125,30 @@ fn a_file_with_the_settings_of_kafka_4s_sample_starts_a_node() {
 
 #[test]
 fn an_old_style_file_with_no_id_gets_one_and_advertises_what_it_says() {
-    let (directory, port) = (TempDir::new().unwrap(), free_ports(1));
+    let directory = TempDir::new().unwrap();
+    let port = free_ports(1);
     let file = format!(
         "\u{feff}listeners: PLAINTEXT://127.0.0.1:{port} \r\nadvertised.listeners = \\\r\n  PLAINTEXT://localhost:{port}\r\nlog.dir=data\r\nnum.partitons=3\r\n"
     );
     let mut node = serve(directory.path(), "old", &file);
-    node.until_it_says("node 1001 of cluster");
-    node.until_it_says(&format!("PLAINTEXT://localhost:{port}"));
-    node.until_it_says("old:5: unknown setting \"num.partitons\" is ignored; did you mean num.partitions?");
+    node.wait_for_output("node 1001 of cluster");
+    node.wait_for_output(&format!("PLAINTEXT://localhost:{port}"));
+    node.wait_for_output("old:5: unknown setting \"num.partitons\" is ignored; did you mean num.partitions?");
 }
 
 #[test]
 fn a_node_that_cannot_start_says_why_in_one_line_and_changes_nothing() {
-    let (directory, port) = (TempDir::new().unwrap(), free_ports(2));
-    let file =
-        |port: u16, more: &str| format!("node.id=1\nlisteners=PLAINTEXT://127.0.0.1:{port}\nlog.dirs=data\n{more}");
+    let directory = TempDir::new().unwrap();
+    let port = free_ports(2);
+    let file = |port: u16, extra_lines: &str| {
+        format!("node.id=1\nlisteners=PLAINTEXT://127.0.0.1:{port}\nlog.dirs=data\n{extra_lines}")
+    };
     let fails_with = |content: String, expected: &str| {
         let line = serve(directory.path(), "second", &content).error_line();
         assert!(line.contains(expected), "{line}");
     };
     let mut first = serve(directory.path(), "first", &file(port, ""));
-    first.until_it_says("is ready");
+    first.wait_for_output("is ready");
     fails_with(file(port, "log.dirs=other"), &format!("cannot use 127.0.0.1:{port}: Address already in use"));
     fails_with(file(port + 1, ""), "the data directory data is in use by another process");
     first.stop();
@@ -154,18 +170,19 @@ fn a_node_that_cannot_start_says_why_in_one_line_and_changes_nothing() {
 
 #[test]
 fn a_controller_and_a_broker_run_apart_and_partitions_spread_over_log_dirs() {
-    let (directory, port) = (TempDir::new().unwrap(), free_ports(2));
+    let directory = TempDir::new().unwrap();
+    let port = free_ports(2);
     let shared = format!("controller.quorum.voters=1@127.0.0.1:{}\ncontroller.listener.names=QUORUM\n", port + 1);
     let broker_file = format!(
         "{shared}process.roles=broker\nlisteners=PLAINTEXT://127.0.0.1:{port}\nlog.dirs=a,b\n\
          offsets.topic.replication.factor=1\noffsets.topic.num.partitions=1\ngroup.initial.rebalance.delay.ms=0\n"
     );
     let mut broker = serve(directory.path(), "broker", &broker_file);
-    broker.until_it_says("waiting for a controller");
+    broker.wait_for_output("waiting for a controller");
     let controller_file =
         format!("{shared}process.roles=controller\nnode.id=1\nlisteners=QUORUM://127.0.0.1:{}\nlog.dirs=c\n", port + 1);
     let mut controller = serve(directory.path(), "controller", &controller_file);
-    broker.until_it_says("node 1001 of cluster");
+    broker.wait_for_output("node 1001 of cluster");
     assert_produce_and_consume_work(port);
     broker.stop();
     controller.stop();

@@ -1,5 +1,6 @@
-//! Races between threads, which the simulator cannot see: appends, syncs, reads, cuts and deletions all at once, while
-//! leaderships move. `STRESS_ROUNDS=200` runs it for longer.
+//! Looks for races between threads, which the single-threaded simulator cannot find. Appends, flushes, reads,
+//! truncations and deletions all run at once, while leadership moves between nodes. `STRESS_ROUNDS=200` makes the test
+//! run longer.
 
 use std::collections::BTreeMap;
 use std::os::unix::process::ExitStatusExt;
@@ -16,13 +17,13 @@ use rustix::process::Signal;
 use serde_json::Value;
 use tokio::runtime::Runtime;
 
-use crate::harness::{Cluster, PATIENCE, Process, eventually, floodmark, send_signal};
+use crate::harness::{Cluster, Process, WAIT_TIMEOUT, eventually, floodmark, send_signal, wait_until};
 use crate::librdkafka::{PartitionAndOffset, flush_and_list_offsets, idempotent_producer};
 
 const TOPICS: [&str; 2] = ["plain", "durable"];
 const PARTITIONS: i32 = 6;
 const MAX_IN_FLIGHT: i32 = 2000;
-/// What each topic must acknowledge between one fault and the next.
+/// How many records each topic must acknowledge while a killed or stopped node is down.
 const RECORDS_PER_ROUND: usize = 1000;
 
 fn record_value(number: usize) -> String {
@@ -34,31 +35,35 @@ fn no_record_is_lost_repeated_or_changed_while_everything_happens_at_once() {
     let rounds: usize = std::env::var("STRESS_ROUNDS").map_or(6, |rounds| rounds.parse().unwrap());
     let settings = ["log.roll.ms=300", "replica.high.watermark.checkpoint.interval.ms=50"];
     let mut cluster = Cluster::start(3, &settings);
-    cluster.create(TOPICS[0], &format!("--partitions {PARTITIONS} --config write.caching=true"));
-    cluster.create(TOPICS[1], &format!("--partitions {PARTITIONS}"));
-    let mut nodes = BTreeMap::from_iter((1..=3).map(|id| {
+    cluster.create_topic(TOPICS[0], &format!("--partitions {PARTITIONS} --config write.caching=true"));
+    cluster.create_topic(TOPICS[1], &format!("--partitions {PARTITIONS}"));
+    // Restart each node as a child of this test, so that the test can signal it and see its exit status.
+    let mut nodes = BTreeMap::new();
+    for id in 1..=3 {
         cluster.kill_node(id);
-        let node = cluster.bring_back(id);
-        (id, node)
-    }));
-    let (cluster, is_over) = (&cluster, &AtomicBool::new(false));
+        nodes.insert(id, cluster.restart_node(id));
+    }
+    let cluster = &cluster;
+    let is_over = &AtomicBool::new(false);
     let acknowledged = &TOPICS.map(|_| AtomicUsize::new(0));
 
     thread::scope(|scope| {
-        let _ends_the_others = OnDrop(|| is_over.store(true, SeqCst));
-        let writers =
-            [0, 1].map(|at| scope.spawn(move || produce_until_over(cluster, TOPICS[at], &acknowledged[at], is_over)));
+        let _stop_threads_on_panic = OnDrop(|| is_over.store(true, SeqCst));
+        let writers = [0, 1].map(|index| {
+            scope.spawn(move || produce_until_over(cluster, TOPICS[index], &acknowledged[index], is_over))
+        });
         let readers = TOPICS
             .map(|topic| scope.spawn(move || TopicReader::new(cluster, topic).read_until(|_| is_over.load(SeqCst))));
         scope.spawn(|| run_admin_operations(cluster, is_over));
         for (round, id) in (1..=3).cycle().take(rounds).enumerate() {
             let goals = acknowledged.each_ref().map(|count| count.load(SeqCst) + RECORDS_PER_ROUND);
-            let go_on = || {
-                eventually("writing goes on", || {
-                    acknowledged.iter().zip(goals).all(|(count, goal)| count.load(SeqCst) >= goal).then_some(())
+            let wait_for_progress = || {
+                wait_until("both topics acknowledge more records", || {
+                    acknowledged.iter().zip(goals).all(|(count, goal)| count.load(SeqCst) >= goal)
                 })
             };
-            inject_fault(cluster, nodes.get_mut(&id).unwrap(), id, round + round / 3, go_on);
+            // Adding `round / 3` shifts the faults against the nodes, so that each node meets each kind in time.
+            inject_fault(cluster, nodes.get_mut(&id).unwrap(), id, round + round / 3, wait_for_progress);
         }
         is_over.store(true, SeqCst);
 
@@ -66,19 +71,23 @@ fn no_record_is_lost_repeated_or_changed_while_everything_happens_at_once() {
             let written = writer.join().unwrap();
             let read = reader.join().unwrap().read_until(|read| read.len() >= written.len()).records;
             assert!(read == written, "{topic}: {} records were acknowledged, and {} read", written.len(), read.len());
-            cluster.until_in_sync(topic);
+            cluster.wait_until_in_sync(topic);
             for partition in (0..PARTITIONS).map(|index| format!("{topic}-{index}")) {
                 assert!(
-                    (2..=3).all(|id| cluster.segments(id, &partition) == cluster.segments(1, &partition)),
+                    (2..=3).all(|id| cluster.segment_bytes(id, &partition) == cluster.segment_bytes(1, &partition)),
                     "{partition}"
                 );
             }
         }
     });
-    nodes.values_mut().for_each(Process::stop);
+    for node in nodes.values_mut() {
+        node.stop();
+    }
 }
 
-fn inject_fault(cluster: &Cluster, node: &mut Process, id: u16, kind: usize, go_on: impl Fn()) {
+/// Kills, stops or freezes a node, depending on `kind`, and then brings it back. A killed or stopped node stays down
+/// until `wait_for_progress` returns, and a frozen node stays frozen until it has left the ISR.
+fn inject_fault(cluster: &Cluster, node: &mut Process, id: u16, kind: usize, wait_for_progress: impl Fn()) {
     match kind % 3 {
         0 => {
             send_signal(node.pid(), Signal::KILL);
@@ -88,38 +97,36 @@ fn inject_fault(cluster: &Cluster, node: &mut Process, id: u16, kind: usize, go_
         _ => {
             send_signal(node.pid(), Signal::STOP);
             let other = format!("127.0.0.1:{}", cluster.port + id % 3);
-            let is_fenced = || {
+            let has_left_isr = || {
                 let mut described =
                     Process::start(floodmark().args(["topics", "describe", TOPICS[0], "--json", "-b", &other]));
                 let described: Value = serde_json::from_str(&described.output()).unwrap();
-                described[0]["partitions"][0]["out_of_sync"].as_array().unwrap().contains(&id.into()).then_some(())
+                described[0]["partitions"][0]["out_of_sync"].as_array().unwrap().contains(&id.into())
             };
-            eventually("the frozen node leaves the ISR", is_fenced);
-            return send_signal(node.pid(), Signal::CONT);
+            wait_until("the frozen node leaves the ISR", has_left_isr);
+            send_signal(node.pid(), Signal::CONT);
+            return;
         }
     }
-    go_on();
-    *node = cluster.bring_back(id);
+    wait_for_progress();
+    *node = cluster.restart_node(id);
 }
 
-/// Returns where each record went.
+/// Produces until `is_over` is set, and publishes its count of delivery reports in `acknowledged`. Returns the value
+/// that was acknowledged at each partition and offset.
 fn produce_until_over(
     cluster: &Cluster,
     topic: &str,
     acknowledged: &AtomicUsize,
     is_over: &AtomicBool,
 ) -> BTreeMap<PartitionAndOffset, String> {
-    let (producer, mut sent) = (idempotent_producer(cluster, &[("linger.ms", "1"), ("batch.num.messages", "20")]), 0);
+    let producer = idempotent_producer(cluster, &[("linger.ms", "1"), ("batch.num.messages", "20")]);
+    let mut sent = 0;
     while !is_over.load(SeqCst) {
         for _ in (0..20).take_while(|_| producer.in_flight_count() < MAX_IN_FLIGHT) {
             let payload = record_value(sent);
-            producer
-                .send(
-                    BaseRecord::<(), _, _>::with_opaque_to(topic, sent)
-                        .partition(sent as i32 % PARTITIONS)
-                        .payload(&payload),
-                )
-                .unwrap();
+            let record = BaseRecord::<(), _, _>::with_opaque_to(topic, sent).partition(sent as i32 % PARTITIONS);
+            producer.send(record.payload(&payload)).unwrap();
             sent += 1;
         }
         acknowledged.store(producer.context().0.lock().unwrap().len(), SeqCst);
@@ -130,7 +137,8 @@ fn produce_until_over(
     written
 }
 
-/// Not librdkafka's consumer, which can deadlock on its own locks if a broker goes while it validates a position.
+/// Reads a whole topic with Floodmark's own client. librdkafka's consumer is not used, because it can deadlock on its
+/// own locks if a broker goes away while it validates a position.
 struct TopicReader {
     runtime: Runtime,
     consumer: Consumer,
@@ -140,7 +148,7 @@ struct TopicReader {
 impl TopicReader {
     fn new(cluster: &Cluster, topic: &str) -> Self {
         let runtime = new_runtime();
-        let options = ClientOptions { retry_timeout: PATIENCE, ..client_options(cluster) };
+        let options = ClientOptions { retry_timeout: WAIT_TIMEOUT, ..client_options(cluster) };
         let consumer = runtime.block_on(async {
             let client = Client::new(floodmark_host::os::current(), options);
             Consumer::new(client, topic, None, StartAt::Offset(0)).await.unwrap()
@@ -172,15 +180,15 @@ fn client_options(cluster: &Cluster) -> ClientOptions {
     ClientOptions::new(cluster.bootstrap().split(',').map(|server| server.parse().unwrap()).collect())
 }
 
-/// Moves leaderships back, switches syncing on and off, and re-creates a topic that is being written. A request may
-/// well fail, since its broker may be dying.
+/// Until `is_over` is set, elects preferred leaders, switches `flush.messages` on and off, and deletes and recreates a
+/// topic that is being written. Errors are ignored, since the broker that gets a request may be about to die.
 fn run_admin_operations(cluster: &Cluster, is_over: &AtomicBool) {
     new_runtime().block_on(async {
         let options = client_options(cluster);
-        let patience = Duration::from_secs(1);
+        let timeout = Duration::from_secs(1);
         let client = Client::new(
             floodmark_host::os::current(),
-            ClientOptions { request_timeout: patience, retry_timeout: patience, ..options },
+            ClientOptions { request_timeout: timeout, retry_timeout: timeout, ..options },
         );
         for flush_messages in [Some("1"), Some("50"), None].into_iter().cycle().take_while(|_| !is_over.load(SeqCst)) {
             drop(client.elect_leaders(ElectionType::Preferred, None).await);
@@ -196,6 +204,7 @@ fn run_admin_operations(cluster: &Cluster, is_over: &AtomicBool) {
     });
 }
 
+/// Runs a closure when it is dropped, including during a panic.
 struct OnDrop<F: Fn()>(F);
 
 impl<F: Fn()> Drop for OnDrop<F> {

@@ -1,4 +1,4 @@
-//! Apache Kafka, from Maven Central.
+//! Runs Apache Kafka's broker and tools, from jars that Maven downloads.
 
 #![allow(dead_code, reason = "each test binary uses its own part of this")]
 
@@ -12,14 +12,15 @@ use crate::harness::{Process, free_ports};
 
 static CLASS_PATH: LazyLock<String> = LazyLock::new(|| class_path("pom"));
 
+/// The Java class path of `tests/clients/kafka/<project>.xml`. Maven downloads the jars on first use.
 pub fn class_path(project: &str) -> String {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients/kafka/classpath");
-    let found = Command::new(script).arg(project).output().unwrap();
-    assert!(found.status.success(), "{}", String::from_utf8_lossy(&found.stderr));
-    String::from_utf8(found.stdout).unwrap().trim().to_owned()
+    let script_output = Command::new(script).arg(project).output().unwrap();
+    assert!(script_output.status.success(), "{}", String::from_utf8_lossy(&script_output.stderr));
+    String::from_utf8(script_output.stdout).unwrap().trim().to_owned()
 }
 
-/// `class` may also be the path of a source file.
+/// A command that runs `class` with Kafka on its class path. `class` may also be the path of a Java source file.
 pub fn java(class: &str, log_level: &str) -> Command {
     java_with(&CLASS_PATH, class, log_level)
 }
@@ -31,8 +32,9 @@ pub fn java_with(class_path: &str, class: &str, log_level: &str) -> Command {
     java
 }
 
-/// Three nodes, whose client ports begin at `port`.
+/// A KRaft cluster of three Apache Kafka nodes, each both broker and controller.
 pub struct Cluster {
+    /// The client port of node 1. The other nodes have the ports that follow it.
     pub port: u16,
     _nodes: Vec<Process>,
     _directory: TempDir,
@@ -40,24 +42,27 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn start(settings: &[&str]) -> Self {
-        let (directory, port) = (TempDir::new().unwrap(), free_ports(6));
+        let directory = TempDir::new().unwrap();
+        let port = free_ports(6);
         let voters = Vec::from_iter((1..=3).map(|id| format!("{id}@127.0.0.1:{}", port + 2 + id))).join(",");
         let start = |id: u16| {
-            let (data, file) =
-                (directory.path().join(id.to_string()), directory.path().join(format!("{id}.properties")));
-            let own = [
+            let data = directory.path().join(id.to_string());
+            let file = directory.path().join(format!("{id}.properties"));
+            let node_settings = [
                 format!("node.id={id}\nprocess.roles=broker,controller\nlog.dirs={}", data.display()),
                 format!("listeners=PLAINTEXT://127.0.0.1:{},CONTROLLER://127.0.0.1:{}", port + id - 1, port + 2 + id),
                 format!("controller.listener.names=CONTROLLER\ncontroller.quorum.voters={voters}"),
                 "log.initial.task.delay.ms=0".to_owned(),
             ];
-            fs::write(&file, own.join("\n") + "\n" + &settings.join("\n")).unwrap();
+            fs::write(&file, node_settings.join("\n") + "\n" + &settings.join("\n")).unwrap();
             let format = ["format", "-t", "Zmxvb2RtYXJrLXBhcml0eQ", "-c"];
             Process::start(java("kafka.tools.StorageTool", "error").args(format).arg(&file)).output();
             Process::start(java("kafka.Kafka", "info").arg(&file))
         };
         let mut nodes = Vec::from_iter((1..=3).map(start));
-        nodes.iter_mut().for_each(|node| node.until_it_says("Kafka Server started"));
+        for node in &mut nodes {
+            node.wait_for_output("Kafka Server started");
+        }
         Self { port, _nodes: nodes, _directory: directory }
     }
 

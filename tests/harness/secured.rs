@@ -1,4 +1,5 @@
-//! Certificates, tokens, and a cluster that asks for them.
+//! A cluster with TLS, SASL and ACLs, together with the certificate authority and the OAuth token issuer that it
+//! trusts.
 
 #![allow(dead_code, reason = "each test binary uses its own part of this")]
 
@@ -14,17 +15,19 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedN
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::harness::{Cluster, Process, eventually, floodmark};
+use crate::harness::{Cluster, Process, floodmark, wait_until};
 
+/// The setting that turns on ACLs.
 pub const AUTHORIZER: &str = "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer";
 pub const MECHANISMS: [&str; 4] = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"];
 
-pub struct Authority {
+/// A self-signed certificate authority, which writes the certificates that it issues to a temporary directory.
+pub struct CertificateAuthority {
     issuer: CertifiedIssuer<'static, KeyPair>,
     pub directory: TempDir,
 }
 
-impl Authority {
+impl CertificateAuthority {
     pub fn new() -> Self {
         let mut params = subject(&format!("authority {}", unique()));
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -32,25 +35,31 @@ impl Authority {
         Self { issuer, directory: TempDir::new().unwrap() }
     }
 
-    /// The path of its own certificate.
-    pub fn trust(&self) -> String {
-        self.file("authority.pem", &self.issuer.pem())
+    /// The path of the authority's own certificate, for use as a PEM truststore.
+    pub fn truststore_path(&self) -> String {
+        self.write_file("authority.pem", &self.issuer.pem())
     }
 
-    /// The path of a key with a certificate for `CN=name,O=tests` on these hosts.
+    /// Issues a certificate for `CN=name,O=tests` that is valid for `hosts`. Returns the path of a PEM file that holds
+    /// the private key and the certificate.
     pub fn issue(&self, name: &str, hosts: &[&str]) -> String {
-        let (mut params, key) = (subject(name), KeyPair::generate().unwrap());
+        let mut params = subject(name);
+        let key = KeyPair::generate().unwrap();
         let hosts = Vec::from_iter(hosts.iter().map(|host| host.to_string()));
         params.subject_alt_names = CertificateParams::new(hosts).unwrap().subject_alt_names;
-        self.file(&format!("{name}.pem"), &(key.serialize_pem() + &params.signed_by(&key, &self.issuer).unwrap().pem()))
+        self.write_file(
+            &format!("{name}.pem"),
+            &(key.serialize_pem() + &params.signed_by(&key, &self.issuer).unwrap().pem()),
+        )
     }
 
-    /// It is never seen half written.
-    pub fn file(&self, name: &str, content: &str) -> String {
-        let (path, mut draft) =
-            (self.directory.path().join(name), tempfile::NamedTempFile::new_in(&self.directory).unwrap());
-        draft.write_all(content.as_bytes()).unwrap();
-        draft.persist(&path).unwrap();
+    /// Writes a file in the authority's directory, and returns its path. The file is replaced atomically, so a node
+    /// that reloads it never sees it half written.
+    pub fn write_file(&self, name: &str, content: &str) -> String {
+        let path = self.directory.path().join(name);
+        let mut temporary = tempfile::NamedTempFile::new_in(&self.directory).unwrap();
+        temporary.write_all(content.as_bytes()).unwrap();
+        temporary.persist(&path).unwrap();
         path.display().to_string()
     }
 }
@@ -63,11 +72,12 @@ fn subject(name: &str) -> CertificateParams {
     params
 }
 
-/// A server with its keys at `/keys`, and at `/token` a token for each client whose secret is `ID-password`.
+/// A minimal OAuth server. It serves its JWKS at `/keys`, and at `/token` issues a token to any client whose secret is
+/// `<client id>-password`.
 #[derive(Clone)]
 pub struct TokenIssuer {
     pub url: String,
-    /// With its id.
+    /// The current signing key, with its key id.
     key: Arc<Mutex<(u32, KeyPair)>>,
 }
 
@@ -77,31 +87,40 @@ impl TokenIssuer {
         let key = Arc::new(Mutex::new((0, KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap())));
         let issuer = Self { url: format!("http://{}", listener.local_addr().unwrap()), key };
         let server = issuer.clone();
-        std::thread::spawn(move || listener.incoming().flatten().for_each(|socket| drop(server.answer(&socket))));
+        std::thread::spawn(move || {
+            for socket in listener.incoming().flatten() {
+                // A client that hangs up must not stop the server for the others.
+                let _ = server.serve_request(&socket);
+            }
+        });
         issuer
     }
 
+    /// Replaces the signing key with a new one that has the next key id.
     pub fn rotate(&self) {
         let mut key = self.key.lock().unwrap();
         *key = (key.0 + 1, KeyPair::generate_for(key.1.algorithm()).unwrap());
     }
 
+    /// The JWKS document, which holds only the current public key.
     pub fn keys(&self) -> String {
         let (id, key) = &*self.key.lock().unwrap();
         let [x, y] = [1, 33].map(|start| BASE64_URL_SAFE_NO_PAD.encode(&key.public_key_raw()[start..start + 32]));
         json!({ "keys": [{ "kty": "EC", "crv": "P-256", "kid": id.to_string(), "x": x, "y": y }] }).to_string()
     }
 
-    /// `changes` replace claims.
-    pub fn token(&self, user: &str, changes: Value) -> String {
-        let (now, (id, key)) = (jsonwebtoken::get_current_timestamp(), &*self.key.lock().unwrap());
+    /// A signed token for `user` that is valid for an hour. `claim_overrides` is a JSON object whose fields replace or
+    /// add claims.
+    pub fn token(&self, user: &str, claim_overrides: Value) -> String {
+        let now = jsonwebtoken::get_current_timestamp();
+        let (id, key) = &*self.key.lock().unwrap();
         let mut claims = json!({ "sub": user, "aud": "kafka", "iss": "tests", "iat": now, "exp": now + 3600 });
-        claims.as_object_mut().unwrap().extend(changes.as_object().cloned().unwrap_or_default());
+        claims.as_object_mut().unwrap().extend(claim_overrides.as_object().cloned().unwrap_or_default());
         let header = Header { kid: Some(id.to_string()), ..Header::new(Algorithm::ES256) };
         jsonwebtoken::encode(&header, &claims, &EncodingKey::from_ec_der(&key.serialize_der())).unwrap()
     }
 
-    fn answer(&self, mut socket: &std::net::TcpStream) -> std::io::Result<()> {
+    fn serve_request(&self, mut socket: &std::net::TcpStream) -> std::io::Result<()> {
         let mut reader = BufReader::new(socket);
         let head = Vec::from_iter(reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()));
         let header = |name: &str| head.iter().find(|line| line.to_lowercase().starts_with(name))?.rsplit(' ').next();
@@ -120,24 +139,28 @@ impl TokenIssuer {
     }
 }
 
-/// Both listeners have one protocol, ACLs are enforced, and `admin` is the nodes' user and the only super user.
-pub struct Secured {
+/// A cluster whose client and controller listeners use the same security protocol, and which enforces ACLs. The nodes
+/// log in as `admin`, who is the only super user.
+pub struct SecuredCluster {
     pub cluster: Cluster,
-    pub authority: Authority,
+    pub authority: CertificateAuthority,
     pub issuer: TokenIssuer,
     protocol: &'static str,
 }
 
-impl Secured {
-    /// With SASL, `alice` can log in by every mechanism. Each password is `NAME-password`.
+impl SecuredCluster {
+    /// Starts the cluster, and makes its commands run as `admin`. If `protocol` uses SASL, the user `alice` can log in
+    /// by every mechanism. Each user's password is `<name>-password`.
     pub fn start(nodes: u16, protocol: &'static str, overrides: &[&str]) -> Self {
-        let (authority, issuer) = (Authority::new(), TokenIssuer::start());
+        let authority = CertificateAuthority::new();
+        let issuer = TokenIssuer::start();
         let mut settings = format!(
             "listener.security.protocol.map=PLAINTEXT:{protocol},CONTROLLER:{protocol}\n{AUTHORIZER}\nsuper.users=User:admin
              offsets.topic.num.partitions=1"
         );
         if protocol.ends_with("SSL") {
-            let (key, trust) = (authority.issue("admin", &["127.0.0.1"]), authority.trust());
+            let key = authority.issue("admin", &["127.0.0.1"]);
+            let trust = authority.truststore_path();
             settings += &format!("\nssl.keystore.location={key}\nssl.truststore.location={trust}");
         }
         settings += &match protocol {
@@ -154,30 +177,33 @@ impl Secured {
         let settings = Vec::from_iter(settings.lines().map(str::trim).chain(overrides.iter().copied()));
         let mut secured = Self { cluster: Cluster::start(nodes, &settings), authority, issuer, protocol };
         secured.cluster.command_config =
-            Some(secured.cluster.file("admin.properties", &secured.client("admin", "PLAIN")));
+            Some(secured.cluster.write_file("admin.properties", &secured.client_properties("admin", "PLAIN")));
         if protocol != "SSL" {
             secured.cluster.command("users set alice", "alice-password\n").output();
-            secured.until_all_list("users", "alice", 2);
+            secured.wait_until_all_brokers_list("users", "alice", 2);
         }
         secured
     }
 
-    /// Waits until `text` is that often in what each broker lists.
-    pub fn until_all_list(&self, command: &str, text: &str, count: usize) {
+    /// Waits until `text` occurs exactly `count` times in the output of `floodmark <command> list` on every broker.
+    pub fn wait_until_all_brokers_list(&self, command: &str, text: &str, count: usize) {
         for server in self.cluster.bootstrap().split(',') {
             let list = || self.cluster.command_at(server, &format!("{command} list"), "").output();
-            eventually("the change is known", || (list().matches(text).count() == count).then_some(()));
+            wait_until("the change is known", || list().matches(text).count() == count);
         }
     }
 
-    /// A client's properties. Without SASL it has a certificate instead, at `key_of`.
-    pub fn client(&self, user: &str, mechanism: &str) -> String {
+    /// The client properties that log in as `user`. If the cluster's protocol is `SSL`, they use a client certificate,
+    /// and `mechanism` is ignored.
+    pub fn client_properties(&self, user: &str, mechanism: &str) -> String {
         let mut lines = format!("security.protocol={}\n", self.protocol);
         if self.protocol.ends_with("SSL") {
-            lines += &format!("ssl.truststore.type=PEM\nssl.truststore.location={}\n", self.authority.trust());
+            lines +=
+                &format!("ssl.truststore.type=PEM\nssl.truststore.location={}\n", self.authority.truststore_path());
         }
         if self.protocol == "SSL" {
-            return lines + &format!("ssl.keystore.type=PEM\nssl.keystore.location={}\n", self.key_of(user));
+            return lines
+                + &format!("ssl.keystore.type=PEM\nssl.keystore.location={}\n", self.issue_client_certificate(user));
         }
         if mechanism == "OAUTHBEARER" {
             lines += &format!("sasl.oauthbearer.token.endpoint.url={}/token\n", self.issuer.url);
@@ -186,22 +212,26 @@ impl Secured {
         lines + &format!("sasl.mechanism={mechanism}\nsasl.jaas.config={module}\n")
     }
 
-    pub fn key_of(&self, user: &str) -> String {
+    /// Issues a client certificate for `user`, and returns its path. The name in it is upper case, so that the
+    /// cluster's principal mapping rule has something to do.
+    pub fn issue_client_certificate(&self, user: &str) -> String {
         self.authority.issue(&user.to_uppercase(), &[])
     }
 
-    /// Starts a `floodmark` command with these properties.
-    pub fn with(&self, properties: &str, words: &str) -> Process {
-        let file = self.authority.file(&format!("{}.properties", unique()), properties);
+    /// Starts a `floodmark` command with these client properties.
+    pub fn command_with(&self, properties: &str, arguments: &str) -> Process {
+        let file = self.authority.write_file(&format!("{}.properties", unique()), properties);
         let flags = ["--bootstrap-server", &self.cluster.bootstrap(), "--command-config", &file];
-        Process::start(floodmark().args(words.split(' ')).args(flags))
+        Process::start(floodmark().args(arguments.split(' ')).args(flags))
     }
 
-    pub fn as_user(&self, user: &str, words: &str) -> Process {
-        self.with(&self.client(user, "PLAIN"), words)
+    /// Starts a `floodmark` command as `user`.
+    pub fn as_user(&self, user: &str, arguments: &str) -> Process {
+        self.command_with(&self.client_properties(user, "PLAIN"), arguments)
     }
 }
 
+/// A value for `sasl.jaas.config`.
 fn login_module(mechanism: &str, user: &str, password: &str) -> String {
     let (class, user_option, password_option) = match mechanism {
         "PLAIN" => ("plain.PlainLoginModule", "username", "password"),
@@ -213,6 +243,7 @@ fn login_module(mechanism: &str, user: &str, password: &str) -> String {
     )
 }
 
+/// A number that no other call in this process returns.
 fn unique() -> u32 {
     static NEXT: AtomicU32 = AtomicU32::new(0);
     NEXT.fetch_add(1, Ordering::Relaxed)

@@ -1,4 +1,5 @@
-//! A client that is only a socket and `kafka-protocol`, and one textbook conversation over it.
+//! A minimal blocking Kafka client made of a socket and `kafka-protocol`, and a short scripted client session that uses
+//! it.
 
 #![allow(dead_code, reason = "each test binary uses its own part of this")]
 
@@ -17,19 +18,20 @@ use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request};
 use kafka_protocol::records::RecordBatchDecoder;
 
-use crate::harness::PATIENCE;
+use crate::harness::{WAIT_TIMEOUT, wait_until};
 
+/// A plaintext connection to a broker on 127.0.0.1.
 pub struct Socket(pub TcpStream);
 
 impl Socket {
     pub fn connect(port: u16) -> Self {
         let stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
         Self(stream)
     }
 
-    /// `None` if it is not let in.
-    pub fn served(port: u16) -> Option<Self> {
+    /// Connects and sends ApiVersions. Returns `None` if the broker closes the connection instead of responding.
+    pub fn connect_if_served(port: u16) -> Option<Self> {
         let mut socket = Self::connect(port);
         socket.is_served().then_some(socket)
     }
@@ -46,13 +48,14 @@ impl Socket {
         frame.into()
     }
 
-    /// Whether ApiVersions is answered. If not, the connection has been closed.
+    /// Sends ApiVersions, and returns whether the broker responds. If it does not, it has closed the connection.
     pub fn is_served(&mut self) -> bool {
+        // A write fails only on a closed connection, which the next line detects.
         let _ = self.0.write_all(&[0, 0, 0, 10, 0, 18, 0, 0, 0, 0, 0, 1, 0xff, 0xff]);
         !self.is_closed() && !self.read_frame().is_empty()
     }
 
-    /// Waits for that, or for something to read.
+    /// Waits until the broker either closes the connection or sends something, and returns whether it closed it.
     pub fn is_closed(&self) -> bool {
         match self.0.peek(&mut [0]) {
             Err(error) if error.kind() == ErrorKind::ConnectionReset => true,
@@ -60,37 +63,38 @@ impl Socket {
         }
     }
 
-    /// Requires the reply to echo `correlation_id`, and to hold nothing more than the response.
+    /// Sends a request and returns its response. Requires the response to echo `correlation_id`, and to have no
+    /// trailing bytes.
     pub fn call<R: Request>(&mut self, request: &R, version: i16, correlation_id: i32) -> R::Response {
         let header = RequestHeader::default().with_request_api_key(R::KEY).with_request_api_version(version);
-        let (header, mut frame) =
-            (header.with_correlation_id(correlation_id).with_client_id(Some(text("test"))), BytesMut::new());
+        let header = header.with_correlation_id(correlation_id).with_client_id(Some(text("test")));
+        let mut frame = BytesMut::new();
         header.encode(&mut frame, R::header_version(version)).unwrap();
         request.encode(&mut frame, version).unwrap();
         self.send_frame(&frame);
-        let mut reply = self.read_frame();
+        let mut response_frame = self.read_frame();
         assert_eq!(
-            ResponseHeader::decode(&mut reply, R::Response::header_version(version)).unwrap().correlation_id,
+            ResponseHeader::decode(&mut response_frame, R::Response::header_version(version)).unwrap().correlation_id,
             correlation_id
         );
-        let response = R::Response::decode(&mut reply, version).unwrap();
-        assert!(reply.is_empty());
+        let response = R::Response::decode(&mut response_frame, version).unwrap();
+        assert!(response_frame.is_empty());
         response
     }
 }
 
-/// The API key, version and correlation id of the steps of [`run`] that matter.
-pub const STEPS: [(i16, i16, i32); 5] = [(3, 9, 1001), (0, 8, 7), (1, 11, i32::MAX), (12, 4, 0), (8, 8, 42)];
+/// The API key, version and correlation id of the main requests that [`run`] sends. The tshark test looks for each in
+/// its capture.
+pub const MAIN_REQUESTS: [(i16, i16, i32); 5] = [(3, 9, 1001), (0, 8, 7), (1, 11, i32::MAX), (12, 4, 0), (8, 8, 42)];
 
-/// Metadata v9, Produce v8, Fetch v11, Heartbeat v4 and OffsetCommit v8, with what it takes to join a group.
+/// Sends Metadata v9, Produce v8, Fetch v11, Heartbeat v4 and OffsetCommit v8, plus the requests that it takes to join
+/// a group, and requires each to succeed.
 pub fn run(port: u16) {
-    let [metadata, produce, fetch, heartbeat, commit] = STEPS;
+    let [metadata, produce, fetch, heartbeat, commit] = MAIN_REQUESTS;
     let mut socket = Socket::connect(port);
     let topics = vec![MetadataRequestTopic::default().with_name(Some(text("session")))];
-    assert_eq!(
-        socket.call(&MetadataRequest::default().with_topics(Some(topics)), metadata.1, metadata.2).topics[0].error_code,
-        0
-    );
+    let request = MetadataRequest::default().with_topics(Some(topics));
+    assert_eq!(socket.call(&request, metadata.1, metadata.2).topics[0].error_code, 0);
 
     let batch = BatchBuilder::default().push(1, Some(b"key"), Some(b"value")).finish(Codec::None, None).to_bytes();
     let topic = TopicProduceData::default()
@@ -102,15 +106,12 @@ pub fn run(port: u16) {
     let topic = FetchTopic::default()
         .with_topic(text("session"))
         .with_partitions(vec![FetchPartition::default().with_partition_max_bytes(1 << 20)]);
-    let mut records = socket.call(&FetchRequest::default().with_topics(vec![topic]), fetch.1, fetch.2).responses[0]
-        .partitions[0]
-        .records
-        .clone()
-        .unwrap();
+    let response = socket.call(&FetchRequest::default().with_topics(vec![topic]), fetch.1, fetch.2);
+    let mut records = response.responses[0].partitions[0].records.clone().unwrap();
     assert_eq!(RecordBatchDecoder::decode(&mut records).unwrap().records[0].value, Some("value".into()));
 
-    crate::harness::eventually("there is a coordinator", || {
-        (socket.call(&FindCoordinatorRequest::default().with_key(text("g")), 2, 50).error_code == 0).then_some(())
+    wait_until("there is a coordinator", || {
+        socket.call(&FindCoordinatorRequest::default().with_key(text("g")), 2, 50).error_code == 0
     });
     let join = JoinGroupRequest::default()
         .with_group_id(text("g"))
@@ -118,7 +119,7 @@ pub fn run(port: u16) {
         .with_rebalance_timeout_ms(600_000);
     let protocols =
         vec![JoinGroupRequestProtocol::default().with_name(text("range")).with_metadata(vec![0; 10].into())];
-    // At flexible versions, because Wireshark 4.0 misreads the older form of these two, in requests as well as replies.
+    // JoinGroup and SyncGroup use flexible versions, because Wireshark 4.0 misreads their older requests and responses.
     let join = join.with_protocol_type(text("consumer")).with_protocols(protocols);
     let member = socket.call(&join, 6, 51).member_id;
     assert_eq!(socket.call(&join.with_member_id(member.clone()), 6, 52).error_code, 0);

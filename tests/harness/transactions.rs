@@ -1,26 +1,28 @@
-//! Open and hanging transactions, for the tools that deal with them.
+//! Creates open and hanging transactions, to test the tools that find and abort them.
 
 use rdkafka::ClientConfig;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 
-use crate::harness::{Cluster, PATIENCE, eventually};
+use crate::harness::{Cluster, WAIT_TIMEOUT, wait_until};
 
-/// Writes its id to partition 0.
-pub fn leave_open(cluster: &Cluster, id: &str, topic: &str) -> BaseProducer {
+/// Begins a transaction with the transactional id `id`, writes that id as a record to partition 0 of `topic`, and
+/// leaves the transaction open.
+pub fn begin_open_transaction(cluster: &Cluster, id: &str, topic: &str) -> BaseProducer {
     let mut config = ClientConfig::new();
     config
         .set("bootstrap.servers", cluster.bootstrap())
         .set("transactional.id", id)
         .set("transaction.timeout.ms", "900000");
     let producer: BaseProducer = config.create().unwrap();
-    producer.init_transactions(PATIENCE).and_then(|()| producer.begin_transaction()).unwrap();
+    producer.init_transactions(WAIT_TIMEOUT).unwrap();
+    producer.begin_transaction().unwrap();
     producer.send(BaseRecord::<(), _>::to(topic).partition(0).payload(id)).unwrap();
-    producer.flush(PATIENCE).unwrap();
+    producer.flush(WAIT_TIMEOUT).unwrap();
     producer
 }
 
-/// Every open transaction then hangs.
-pub fn make_coordinators_forget(cluster: &Cluster) {
+/// Deletes `__transaction_state`. Every open transaction then hangs, because no coordinator knows of it.
+pub fn delete_transaction_state(cluster: &Cluster) {
     cluster.run("topics delete __transaction_state --yes");
-    eventually("no id is left", || (cluster.run("transactions list --json").trim() == "[]").then_some(()));
+    wait_until("no transactional id is left", || cluster.run("transactions list --json").trim() == "[]");
 }

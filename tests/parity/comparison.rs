@@ -1,21 +1,25 @@
-//! A reply as a tree of fields, without what differs from one cluster to the next, and how two of them differ.
+//! Turns a response into JSON, masks the fields that differ from one cluster to the next, and compares Floodmark's
+//! responses with Kafka's. Also reads and writes the recordings.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 
 use serde_json::{Map, Value, json};
 
-/// By step and version, in the order in which they were asked.
+/// Masked responses, each with its step label and version, in the order in which the requests were sent.
 pub type RecordedResponses = Vec<((String, i16), Value)>;
 
-/// Any value of these is as good as another, unless it is one that stands for none.
+/// The fields whose values differ from one cluster to the next. Their values are replaced by `*`, unless they are in
+/// [`UNSET_VALUES`].
 const MASKED_FIELDS: &str = "host port cluster_id topic_id member_id leader controller_id session_id producer_id
     log_append_time_ms finalized_features_epoch documentation replica_directory_id last_fetch_timestamp
     last_caught_up_timestamp batch_index_error_message transaction_start_time_ms last_timestamp log_dir total_bytes usable_bytes";
+/// Values that mean "not set". They are never masked, so that a missing value still counts as a difference.
 const UNSET_VALUES: [&str; 5] = ["", "null", "0", "-1", "00000000-0000-0000-0000-000000000000"];
-/// A list of structs is in no order, and is shown by the first of these that its items have, if that tells them apart.
+/// The fields that can identify a struct within a list, in order of preference. See [`list_to_json`].
 const LIST_KEY_FIELDS: [&str; 7] = ["name", "api_key", "group_id", "resource_name", "partition_index", "index", "key"];
 
+/// One field in which Floodmark's response differs from Kafka's.
 pub struct Difference {
     /// The scenario, the step, and the path to the field.
     pub location: String,
@@ -24,13 +28,15 @@ pub struct Difference {
     pub ours: Value,
 }
 
+/// Converts a response to JSON by parsing its pretty `Debug` output, which works alike for every API.
 pub fn to_masked_json(response: &impl Debug) -> Value {
     let text = format!("{response:#?}");
     let mut lines = text.lines().map(|line| line.trim().trim_end_matches(','));
     parse_debug_value(lines.next().unwrap(), &mut lines)
 }
 
-/// Reads one value of pretty `Debug` output, which begins with `head`.
+/// Parses one value of pretty `Debug` output. `head` is the value's first line, and any further lines are taken from
+/// `lines`.
 fn parse_debug_value<'a>(head: &'a str, lines: &mut dyn Iterator<Item = &'a str>) -> Value {
     let mut items = Vec::new();
     while head.ends_with(['{', '[', '('])
@@ -50,7 +56,7 @@ fn parse_debug_value<'a>(head: &'a str, lines: &mut dyn Iterator<Item = &'a str>
 
 fn struct_to_json(fields: Vec<(&str, Value)>) -> Value {
     let mut fields = Map::from_iter(fields.into_iter().map(|(name, value)| (name.to_owned(), value)));
-    // An error's words are each broker's own.
+    // Floodmark words its error messages differently from Kafka, so only the error codes are compared.
     if fields.get("error_code").is_some_and(|code| code != 0) {
         fields.remove("error_message");
     }
@@ -64,6 +70,9 @@ fn struct_to_json(fields: Vec<(&str, Value)>) -> Value {
     fields.into()
 }
 
+/// Makes a list of structs independent of its order. The list becomes an object keyed by the first of
+/// [`LIST_KEY_FIELDS`] that the structs have, if that field is unique among them, and is sorted otherwise. A list of
+/// plain values keeps its order.
 fn list_to_json(mut items: Vec<Value>) -> Value {
     let Some(first) = items.first().and_then(Value::as_object) else { return items.into() };
     let key = LIST_KEY_FIELDS.into_iter().find(|key| first.contains_key(*key)).unwrap_or_default();
@@ -75,51 +84,57 @@ fn list_to_json(mut items: Vec<Value>) -> Value {
     items.into()
 }
 
-/// A line for each run of versions that gave the same reply to a step.
-pub fn render_recording(replies: &RecordedResponses) -> String {
+/// Renders a recording as JSON lines of `[step, versions, response]`. The versions that gave the same response to a
+/// step share a line.
+pub fn render_recording(responses: &RecordedResponses) -> String {
     let mut steps = Vec::<(&String, Vec<i16>, &Value)>::new();
-    for ((step, version), reply) in replies {
-        match steps.iter_mut().find(|(known, _, same)| *known == step && *same == reply) {
+    for ((step, version), response) in responses {
+        match steps
+            .iter_mut()
+            .find(|(known_step, _, known_response)| *known_step == step && *known_response == response)
+        {
             Some((_, versions, _)) => versions.push(*version),
-            None => steps.push((step, vec![*version], reply)),
+            None => steps.push((step, vec![*version], response)),
         }
     }
     steps.into_iter().map(|line| format!("{}\n", json!(line))).collect()
 }
 
+/// Parses what [`render_recording`] wrote.
 pub fn parse_recording(text: &str) -> RecordedResponses {
     let lines = text.lines().map(|line| serde_json::from_str::<(String, Vec<i16>, Value)>(line).unwrap());
     lines
-        .flat_map(|(step, versions, reply)| {
-            versions.into_iter().map(move |version| ((step.clone(), version), reply.clone()))
+        .flat_map(|(step, versions, response)| {
+            versions.into_iter().map(move |version| ((step.clone(), version), response.clone()))
         })
         .collect()
 }
 
+/// Returns every differing field. Panics if the two sides do not have the same steps and versions.
 pub fn compare(scenario: &str, kafka: &RecordedResponses, ours: &RecordedResponses) -> Vec<Difference> {
-    let [kafka, ours] = [kafka, ours].map(|replies| BTreeMap::from_iter(replies.iter().cloned()));
+    let [kafka, ours] = [kafka, ours].map(|responses| BTreeMap::from_iter(responses.iter().cloned()));
     assert!(kafka.keys().eq(ours.keys()), "the scenario {scenario} has changed, and must be recorded again");
-    let mut found = Vec::new();
+    let mut differences = Vec::new();
     for (((step, version), kafka), ours) in kafka.iter().zip(ours.values()) {
-        collect_differences(format!("{scenario}: {step}: "), *version, kafka, ours, &mut found);
+        collect_differences(format!("{scenario}: {step}: "), *version, kafka, ours, &mut differences);
     }
-    found
+    differences
 }
 
-fn collect_differences(place: String, version: i16, kafka: &Value, ours: &Value, found: &mut Vec<Difference>) {
+fn collect_differences(location: String, version: i16, kafka: &Value, ours: &Value, differences: &mut Vec<Difference>) {
     match (kafka, ours) {
         (Value::Object(one), Value::Object(other)) => {
             for name in BTreeSet::from_iter(one.keys().chain(other.keys())) {
                 let [kafka, ours] = [one, other].map(|fields| fields.get(name).cloned().unwrap_or("absent".into()));
-                collect_differences(format!("{place}/{name}"), version, &kafka, &ours, found);
+                collect_differences(format!("{location}/{name}"), version, &kafka, &ours, differences);
             }
         }
         (Value::Array(one), Value::Array(other)) if one.len() == other.len() => {
-            one.iter()
-                .zip(other)
-                .for_each(|(kafka, ours)| collect_differences(place.clone(), version, kafka, ours, found));
+            for (kafka, ours) in one.iter().zip(other) {
+                collect_differences(location.clone(), version, kafka, ours, differences);
+            }
         }
         _ if kafka == ours => {}
-        _ => found.push(Difference { location: place, version, kafka: kafka.clone(), ours: ours.clone() }),
+        _ => differences.push(Difference { location, version, kafka: kafka.clone(), ours: ours.clone() }),
     }
 }

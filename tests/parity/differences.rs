@@ -1,4 +1,4 @@
-//! Where Floodmark's replies differ from Kafka's on purpose.
+//! The list of deliberate differences between Floodmark's responses and Kafka's.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,9 @@ use regex_lite::Regex;
 
 use crate::comparison::Difference;
 
-/// A pattern for `scenario: step: /path Kafka's -> ours`, and words of its row in `docs/compatibility.md`.
+/// Each entry is a regular expression and a quotation. The expression is matched against a difference in the form
+/// `scenario: step: /path <Kafka's value> -> <our value>`. The quotation must appear in `docs/compatibility.md`, which
+/// keeps every difference documented.
 const DELIBERATE_DIFFERENCES: &[(&str, &str)] = &[
     (r#"^discovery: versions: /api_keys/\d+ .* -> "absent"$"#, "advertises no others"),
     (r"^discovery: versions: /api_keys/(2|8|9|18|27|28|35|42|80)/max_version", "at the versions of Kafka 4.1"),
@@ -21,18 +23,30 @@ const DELIBERATE_DIFFERENCES: &[(&str, &str)] = &[
     (r"^(settings|topics|acls): .*/min.insync.replicas/(config_source|synonyms)", "Copies `min.insync.replicas`"),
 ];
 
-pub fn assert_all_deliberate(found: &[Difference]) {
-    let mut left = BTreeMap::<String, Vec<i16>>::new();
-    for Difference { location: place, version, kafka, ours } in found {
-        left.entry(format!("{place} {kafka} -> {ours}")).or_default().push(*version);
+/// Requires every difference to match an entry of [`DELIBERATE_DIFFERENCES`], and every entry to match some difference.
+pub fn assert_all_deliberate(differences: &[Difference]) {
+    let mut unexplained = BTreeMap::<String, Vec<i16>>::new();
+    for Difference { location: place, version, kafka, ours } in differences {
+        unexplained.entry(format!("{place} {kafka} -> {ours}")).or_default().push(*version);
     }
-    let mut stale = Vec::<&&str>::new();
-    for (pattern, words) in DELIBERATE_DIFFERENCES {
-        assert!(include_str!("../../docs/compatibility.md").contains(words), "the manual does not say {words:?}");
+    let mut unused_patterns = Vec::<&&str>::new();
+    for (pattern, quotation) in DELIBERATE_DIFFERENCES {
+        assert!(
+            include_str!("../../docs/compatibility.md").contains(quotation),
+            "docs/compatibility.md does not contain {quotation:?}"
+        );
         let regex = Regex::new(pattern).unwrap();
-        stale.extend((left.extract_if(.., |difference, _| regex.is_match(difference)).count() == 0).then_some(pattern));
+        let matches = unexplained.extract_if(.., |difference, _| regex.is_match(difference)).count();
+        if matches == 0 {
+            unused_patterns.push(pattern);
+        }
     }
-    left.iter().for_each(|(difference, versions)| println!("{difference:.300} at {versions:?}"));
-    assert!(left.is_empty(), "{} fields differ from Kafka's", left.len());
-    assert!(stale.is_empty(), "nothing differs any more at {stale:?}");
+    for (difference, versions) in &unexplained {
+        println!("{difference:.300} at {versions:?}");
+    }
+    assert!(unexplained.is_empty(), "{} fields differ from Kafka's", unexplained.len());
+    assert!(
+        unused_patterns.is_empty(),
+        "these patterns match no difference, and should be removed: {unused_patterns:?}"
+    );
 }

@@ -1,6 +1,7 @@
-//! The same requests to Floodmark and to Apache Kafka, with the replies compared field by field.
+//! Sends the same requests to Floodmark and to Apache Kafka, and compares the responses field by field.
 //!
-//! Kafka's are in `kafka/`. `cargo test --test parity -- --ignored` records them again, and needs Java and Maven.
+//! Kafka's responses are recorded in `kafka/`, one file for each scenario, so an ordinary run needs no Java. `cargo
+//! test --test parity -- --ignored` records them again, and needs Java and Maven.
 
 #![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "these tests run on the real machine")]
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
@@ -25,6 +26,7 @@ use client::ParityClient;
 use harness::Cluster;
 use scenarios::Scenario;
 
+/// The settings of every node, in both Floodmark and Kafka.
 const SETTINGS: [&str; 10] = [
     "default.replication.factor=3",
     "min.insync.replicas=2",
@@ -42,13 +44,14 @@ fn recording_path(scenario: &str) -> PathBuf {
     format!("{}/tests/parity/kafka/{scenario}.jsonl", env!("CARGO_MANIFEST_DIR")).into()
 }
 
-/// The settings of a cluster, and what is asked of it.
+/// The settings of a cluster, and the named scenarios to run on it.
 type Suite = (Vec<&'static str>, &'static [(&'static str, Scenario)]);
 
 fn suites() -> [Suite; 2] {
     [(SETTINGS.into(), scenarios::ALL), (secured::settings(), secured::ALL)]
 }
 
+/// Every pair of API key and version that Floodmark serves.
 fn served_versions() -> BTreeSet<(i16, i16)> {
     let served = floodmark_broker::served_versions();
     served.flat_map(|(key, versions)| versions.map(move |version| (key, version))).collect()
@@ -56,19 +59,20 @@ fn served_versions() -> BTreeSet<(i16, i16)> {
 
 #[tokio::test]
 async fn every_api_at_every_version_responds_as_kafka_does() {
-    let (mut found, mut left) = (Vec::new(), served_versions());
+    let mut all_differences = Vec::new();
+    let mut uncovered = served_versions();
     for (settings, scenarios) in suites() {
         let cluster = Cluster::start(3, &settings);
-        let mut talk = ParityClient::new(cluster.port).await;
+        let mut client = ParityClient::new(cluster.port).await;
         for (name, scenario) in scenarios {
-            scenario(&mut talk).await;
+            scenario(&mut client).await;
             let recorded = comparison::parse_recording(&fs::read_to_string(recording_path(name)).unwrap());
-            found.extend(comparison::compare(name, &recorded, &talk.take_recorded()));
+            all_differences.extend(comparison::compare(name, &recorded, &client.take_recorded()));
         }
-        left = &left - &talk.covered_versions();
+        uncovered = &uncovered - &client.covered_versions();
     }
-    differences::assert_all_deliberate(&found);
-    assert!(left.is_empty(), "not compared: {left:?}");
+    differences::assert_all_deliberate(&all_differences);
+    assert!(uncovered.is_empty(), "no scenario sends these API keys and versions: {uncovered:?}");
 }
 
 #[tokio::test]
@@ -76,10 +80,10 @@ async fn every_api_at_every_version_responds_as_kafka_does() {
 async fn record_kafka() {
     for (settings, scenarios) in suites() {
         let cluster = kafka::Cluster::start(&settings);
-        let mut talk = ParityClient::new(cluster.port).await;
+        let mut client = ParityClient::new(cluster.port).await;
         for (name, scenario) in scenarios {
-            scenario(&mut talk).await;
-            fs::write(recording_path(name), comparison::render_recording(&talk.take_recorded())).unwrap();
+            scenario(&mut client).await;
+            fs::write(recording_path(name), comparison::render_recording(&client.take_recorded())).unwrap();
         }
     }
 }

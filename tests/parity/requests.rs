@@ -1,4 +1,4 @@
-//! Requests that several scenarios make.
+//! Request builders and set-up steps that several scenarios share.
 
 use bytes::Bytes;
 use floodmark_wire::records::{BatchBuilder, BatchProducer, Batches, Codec, TransactionMarker};
@@ -19,15 +19,19 @@ use uuid::Uuid;
 
 use crate::client::ParityClient;
 
+/// The ListOffsets timestamp that asks for the latest offset.
 pub const LATEST: i64 = -1;
+/// The ListOffsets timestamp that asks for the earliest offset.
 pub const EARLIEST: i64 = -2;
 
+/// A topic's name and id. Older request versions use the name, and newer ones the id.
 #[derive(Clone, Copy)]
 pub struct TestTopic {
     pub name: &'static str,
     pub id: Uuid,
 }
 
+/// A topic that never exists.
 pub const MISSING_TOPIC: TestTopic = TestTopic { name: "missing", id: Uuid::from_u128(7) };
 
 pub fn new_topic(name: &str, assignment: &[&[i32]], settings: &[(&str, &str)]) -> CreatableTopic {
@@ -53,8 +57,8 @@ pub fn metadata(names: &[&str]) -> MetadataRequest {
 }
 
 impl ParityClient {
-    /// Node 1 leads every partition, and is the one that is talked to afterwards. Records never expire unless `settings`
-    /// say so.
+    /// Creates a topic whose partitions are all led by node 1, and leaves the client connected to node 1. Records never
+    /// expire unless `settings` has `retention.ms`.
     pub async fn create_topic(
         &mut self,
         name: &'static str,
@@ -62,33 +66,39 @@ impl ParityClient {
         settings: &[(&str, &str)],
     ) -> TestTopic {
         let mut settings = settings.to_vec();
-        settings.extend(settings.iter().all(|(name, _)| *name != "retention.ms").then_some(("retention.ms", "-1")));
-        let created = self
-            .call_unrecorded(7, &create_topics(vec![new_topic(name, &vec![&[1, 2, 3][..]; partitions], &settings)]))
-            .await;
+        if settings.iter().all(|(name, _)| *name != "retention.ms") {
+            settings.push(("retention.ms", "-1"));
+        }
+        let assignment = vec![&[1, 2, 3][..]; partitions];
+        let created = self.call_unrecorded(7, &create_topics(vec![new_topic(name, &assignment, &settings)])).await;
         assert_eq!(created.topics[0].error_code, 0, "{created:?}");
         let topic = TestTopic { name, id: created.topics[0].topic_id };
         self.wait_for_partition_count(name, partitions).await;
         self.connect_to(1).await;
-        self.retry_until(7, &topic.list_offset(LATEST), |reply| reply.topics[0].partitions[0].error_code == 0).await;
+        self.retry_until(7, &topic.list_offset(LATEST), |response| response.topics[0].partitions[0].error_code == 0)
+            .await;
         topic
     }
 
     pub async fn wait_for_partition_count(&mut self, name: &str, count: usize) {
         let request = metadata(&[name]).with_allow_auto_topic_creation(false);
-        self.retry_on_all_brokers_until(12, &request, |reply| reply.topics[0].partitions.len() == count).await;
+        self.retry_on_all_brokers_until(12, &request, |response| response.topics[0].partitions.len() == count).await;
     }
 
     pub async fn produce_unrecorded(&mut self, topic: TestTopic, records: Bytes) {
-        let reply = self.call_unrecorded(9, &topic.produce(records)).await;
-        assert_eq!(reply.responses[0].partition_responses[0].error_code, 0, "{reply:?}");
+        let response = self.call_unrecorded(9, &topic.produce(records)).await;
+        assert_eq!(response.responses[0].partition_responses[0].error_code, 0, "{response:?}");
     }
 
-    /// Compares the records as text, since their bytes hold times and a compressor's choices.
+    /// Sends a Fetch, and records the response with its batches rendered as text. The raw bytes cannot be compared,
+    /// since they hold wall-clock times and depend on the compressor.
     pub async fn record_fetch(&mut self, step: &str, version: i16, request: FetchRequest) -> FetchResponse {
         let mut response = self.call_unrecorded(version, &request).await;
-        for records in
-            response.responses.iter_mut().flat_map(|topic| &mut topic.partitions).flat_map(|each| &mut each.records)
+        for records in response
+            .responses
+            .iter_mut()
+            .flat_map(|topic| &mut topic.partitions)
+            .flat_map(|partition| &mut partition.records)
         {
             *records = describe_batches(records.clone()).into();
         }
@@ -96,25 +106,30 @@ impl ParityClient {
         response
     }
 
-    /// Turns to the one coordinator of all groups, once it has loaded.
+    /// Connects to the group coordinator, and waits until it has loaded. `__consumer_offsets` has one partition, so one
+    /// broker coordinates every group.
     pub async fn connect_to_group_coordinator(&mut self) {
         let found = self
-            .retry_until(3, &FindCoordinatorRequest::default().with_key(text("any")), |reply| reply.error_code == 0)
+            .retry_until(3, &FindCoordinatorRequest::default().with_key(text("any")), |response| {
+                response.error_code == 0
+            })
             .await;
         self.connect_to(found.node_id.0).await;
-        self.retry_until(7, &fetch_offsets("any", None, 7), |reply| reply.error_code == 0).await;
+        self.retry_until(7, &fetch_offsets("any", None, 7), |response| response.error_code == 0).await;
     }
 }
 
+/// Renders record batches as text. Keys, values and headers are shortened to eight characters.
 fn describe_batches(records: Bytes) -> String {
     let field = |field: Option<&[u8]>| {
         field.map_or("null".to_owned(), |bytes| format!("'{:.8}'", String::from_utf8_lossy(bytes)))
     };
     let batches = Batches(records).map(|batch| {
-        let (batch, mut text) = (batch.unwrap(), String::new());
+        let batch = batch.unwrap();
+        let mut text = String::new();
         let header = batch.header();
-        if let Some(TransactionMarker { producer, result: verdict, .. }) = batch.marker() {
-            return format!("[{verdict:?} at {} in epoch {}]", header.base_offset, producer.epoch);
+        if let Some(TransactionMarker { producer, result, .. }) = batch.marker() {
+            return format!("[{result:?} at {} in epoch {}]", header.base_offset, producer.epoch);
         }
         for record in batch.records(1 << 20).unwrap().iter().map(Result::unwrap) {
             let time = if header.has_log_append_time() { "now".to_owned() } else { record.timestamp.to_string() };
@@ -126,7 +141,7 @@ fn describe_batches(records: Bytes) -> String {
     batches.collect()
 }
 
-/// A record for each timestamp.
+/// An uncompressed batch with one record for each timestamp.
 pub fn batch(timestamps: &[i64]) -> Bytes {
     batch_with(timestamps, Codec::None, None)
 }
@@ -139,7 +154,7 @@ pub fn batch_with(timestamps: &[i64], codec: Codec, producer: Option<BatchProduc
     builder.finish(codec, producer).to_bytes()
 }
 
-/// Each is for partition 0.
+/// Builders of requests for partition 0 of the topic.
 impl TestTopic {
     pub fn produce(self, records: Bytes) -> ProduceRequest {
         let partition = PartitionProduceData::default().with_records(Some(records));
@@ -174,9 +189,10 @@ impl TestTopic {
     }
 }
 
-/// Of partitions 0 and 1, or with no topic of all.
+/// An OffsetFetch for partitions 0 and 1 of `topic`, or for all of the group's offsets if `topic` is `None`.
 pub fn fetch_offsets(group: &str, topic: Option<TestTopic>, version: i16) -> OffsetFetchRequest {
-    let (name, request) = (topic.map(|topic| text(topic.name)), OffsetFetchRequest::default());
+    let name = topic.map(|topic| text(topic.name));
+    let request = OffsetFetchRequest::default();
     if version < 8 {
         let topics = name
             .map(|name| vec![OffsetFetchRequestTopic::default().with_name(name).with_partition_indexes(vec![0, 1])]);

@@ -1,4 +1,4 @@
-//! The requests of a transactional producer.
+//! Builders for the requests of a transactional producer.
 
 use floodmark_wire::records::{BatchBuilder, BatchProducer};
 use floodmark_wire::{ProducerIdAndEpoch, text};
@@ -11,6 +11,7 @@ use kafka_protocol::messages::*;
 use crate::client::ParityClient;
 use crate::requests::TestTopic;
 
+/// The identity that a transactional producer puts in its requests.
 #[derive(Clone, Copy)]
 pub struct TransactionalProducer {
     pub transactional_id: &'static str,
@@ -23,36 +24,43 @@ pub fn init_producer_id(id: &str) -> InitProducerIdRequest {
 }
 
 impl ParityClient {
-    /// Turns to the one coordinator of all transactions, and is given `id` there.
+    /// Connects to the transaction coordinator, and gets a producer id and epoch for the transactional id `id`.
     pub async fn init_transactional_producer(&mut self, id: &'static str, timeout_ms: i32) -> TransactionalProducer {
         self.connect_to_transaction_coordinator().await;
-        let reply = self
-            .retry_until(5, &init_producer_id(id).with_transaction_timeout_ms(timeout_ms), |reply| {
-                reply.error_code == 0
+        let response = self
+            .retry_until(5, &init_producer_id(id).with_transaction_timeout_ms(timeout_ms), |response| {
+                response.error_code == 0
             })
             .await;
-        TransactionalProducer { transactional_id: id, producer_id: reply.producer_id.0, epoch: reply.producer_epoch }
+        TransactionalProducer {
+            transactional_id: id,
+            producer_id: response.producer_id.0,
+            epoch: response.producer_epoch,
+        }
     }
 
+    /// Connects to the transaction coordinator. `__transaction_state` has one partition, so one broker coordinates
+    /// every transaction.
     pub async fn connect_to_transaction_coordinator(&mut self) {
         let find = FindCoordinatorRequest::default().with_key_type(1).with_key(text("any"));
-        let found = self.retry_until(3, &find, |reply| reply.error_code == 0).await;
+        let found = self.retry_until(3, &find, |response| response.error_code == 0).await;
         self.connect_to(found.node_id.0).await;
     }
 
-    /// Until then Kafka refuses the producer's next request.
-    pub async fn wait_for_transaction_to_complete(&mut self, of: TransactionalProducer) {
-        self.retry_until(0, &of.describe(), |reply| {
-            reply.transaction_states[0].transaction_state.starts_with("Complete")
+    /// Waits for the state CompleteCommit or CompleteAbort. Until then, Kafka refuses the producer's next request.
+    pub async fn wait_for_transaction_to_complete(&mut self, producer: TransactionalProducer) {
+        self.retry_until(0, &producer.describe(), |response| {
+            response.transaction_states[0].transaction_state.starts_with("Complete")
         })
         .await;
     }
 
-    /// In the older protocol, at the coordinator.
-    pub async fn end_transaction(&mut self, of: TransactionalProducer, commits: bool) {
+    /// Commits or aborts with EndTxn v3, which does not bump the epoch, and waits for the transaction to complete.
+    /// Leaves the client connected to the coordinator.
+    pub async fn end_transaction(&mut self, producer: TransactionalProducer, commits: bool) {
         self.connect_to_transaction_coordinator().await;
-        assert_eq!(self.call_unrecorded(3, &of.end_txn(commits)).await.error_code, 0);
-        self.wait_for_transaction_to_complete(of).await;
+        assert_eq!(self.call_unrecorded(3, &producer.end_txn(commits)).await.error_code, 0);
+        self.wait_for_transaction_to_complete(producer).await;
     }
 }
 
@@ -65,6 +73,7 @@ impl TransactionalProducer {
         Self { producer_id: self.producer_id + 500_000, ..self }
     }
 
+    /// An InitProducerId that names the current producer id and epoch, and so asks for the next epoch.
     pub fn bump_epoch(self) -> InitProducerIdRequest {
         init_producer_id(self.transactional_id)
             .with_producer_id(self.producer_id.into())
@@ -79,13 +88,14 @@ impl TransactionalProducer {
         let topic = |(topic, indexes): &(TestTopic, &[i32])| {
             AddPartitionsToTxnTopic::default().with_name(text(topic.name)).with_partitions(indexes.to_vec())
         };
-        let (request, topics) = (AddPartitionsToTxnRequest::default(), topics.iter().map(topic).collect());
+        let request = AddPartitionsToTxnRequest::default();
+        let topics = topics.iter().map(topic).collect();
         if version >= 4 {
-            let only = AddPartitionsToTxnTransaction::default()
+            let transaction = AddPartitionsToTxnTransaction::default()
                 .with_transactional_id(text(self.transactional_id))
                 .with_topics(topics);
             return request.with_transactions(vec![
-                only.with_producer_id(self.producer_id.into()).with_producer_epoch(self.epoch),
+                transaction.with_producer_id(self.producer_id.into()).with_producer_epoch(self.epoch),
             ]);
         }
         request
@@ -119,7 +129,7 @@ impl TransactionalProducer {
         }
     }
 
-    /// One record.
+    /// A Produce request with one transactional record.
     pub fn produce(self, topic: TestTopic, sequence: i32, timestamp: i64) -> ProduceRequest {
         let batch =
             BatchBuilder::default().push(timestamp, None, Some(b"v")).finish_in_transaction(self.sequenced(sequence));

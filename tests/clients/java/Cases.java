@@ -13,7 +13,10 @@ import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.serialization.StringDeserializer;
 import org.apache.kafka.common.serialization.StringSerializer;
 
-/** What Java's clients have tripped over on other brokers. It is given the servers, of which node 3 is in the rack c. */
+/**
+ * Cases in which Kafka's Java clients have failed against other brokers. The argument is the bootstrap servers. Node 3
+ * must be in the rack "c".
+ */
 public class Cases {
     static Map<String, Object> common;
     static Admin admin;
@@ -51,7 +54,7 @@ public class Cases {
         }
     }
 
-    /** A slow machine only lowers the count. */
+    /** Requires idle fetches to wait. A slow machine only makes them take longer, so it cannot fail this check. */
     static void anIdleSession() {
         try (var consumer = reader("new1", Map.of("fetch.max.wait.ms", 500))) {
             long began = System.nanoTime();

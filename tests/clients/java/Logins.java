@@ -7,7 +7,10 @@ import org.apache.kafka.clients.producer.ProducerRecord;
 import org.apache.kafka.common.serialization.StringDeserializer;
 import org.apache.kafka.common.serialization.StringSerializer;
 
-/** security.rs says what this must do. Its arguments are the servers, and then a properties file for each login. */
+/**
+ * The login program that tests/clients/security.rs describes, for Kafka's Java client. Its arguments are the bootstrap
+ * servers, and then a properties file for each mechanism.
+ */
 public class Logins {
     public static void main(String[] args) throws Exception {
         for (var file : Arrays.copyOfRange(args, 1, args.length)) {
@@ -20,7 +23,7 @@ public class Logins {
             try (var producer = new KafkaProducer<>(settings, new StringSerializer(), new StringSerializer());
                     var consumer = new KafkaConsumer<>(settings, new StringDeserializer(), new StringDeserializer())) {
                 consumer.subscribe(List.of(topic));
-                // For longer than a login lasts.
+                // This takes longer than a SASL session lasts, so the clients must re-authenticate.
                 for (int number = 0; number < 12; number++) {
                     producer.send(new ProducerRecord<>(topic, "x".repeat(50_000))).get();
                     while (consumer.poll(Duration.ofSeconds(1)).isEmpty()) {}

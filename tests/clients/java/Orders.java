@@ -14,7 +14,10 @@ import org.apache.kafka.streams.processor.StateRestoreListener;
 import org.apache.kafka.streams.processor.TimestampExtractor;
 import org.apache.kafka.streams.state.Stores;
 
-/** A Streams application, given the servers and a state directory. streams.rs says what it must do. */
+/**
+ * The Kafka Streams application that tests/clients/streams.rs describes. Its arguments are the bootstrap servers and a
+ * state directory.
+ */
 public class Orders {
     public static void main(String[] arguments) {
         Duration window = Duration.ofSeconds(100), forEver = Duration.ofDays(100 * 365);

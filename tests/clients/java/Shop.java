@@ -9,7 +9,10 @@ import org.apache.kafka.clients.producer.ProducerRecord;
 import org.apache.kafka.common.serialization.StringDeserializer;
 import org.apache.kafka.common.serialization.StringSerializer;
 
-/** An application that is migrated. It is given write or read, the servers, and a file whose existence stops it. */
+/**
+ * The application that tests/clients/migration.rs migrates. Its arguments are "write" or "read", the bootstrap servers,
+ * and the path of a stop file. It runs until that file exists.
+ */
 public class Shop {
     public static void main(String[] arguments) throws Exception {
         Path stop = Path.of(arguments[2]);
@@ -20,7 +23,10 @@ public class Shop {
         }
     }
 
-    /** It prints each order that it commits, and notes it in the compacted topic under one of ten keys. */
+    /**
+     * Writes each order to "orders", and under one of ten keys to the compacted topic "latest". Aborts every third
+     * transaction, and prints the orders of the others.
+     */
     static void write(String servers, Path stop) throws Exception {
         Map<String, Object> settings = Map.of("bootstrap.servers", servers, "transactional.id", "shop", "compression.type", "lz4");
         try (var producer = new KafkaProducer<>(settings, new StringSerializer(), new StringSerializer())) {
@@ -48,7 +54,7 @@ public class Shop {
         }
     }
 
-    /** It prints each record's topic and value. */
+    /** Reads both topics in a group, and prints each committed record's topic and value. */
     static void read(String servers, Path stop) {
         Map<String, Object> settings = Map.of(
                 "bootstrap.servers", servers,

@@ -10,7 +10,7 @@ import org.apache.kafka.clients.producer.ProducerRecord;
 import org.apache.kafka.common.serialization.StringDeserializer;
 import org.apache.kafka.common.serialization.StringSerializer;
 
-/** tour.rs says what this must do. */
+/** Runs the scenario that tests/clients/tour.rs describes, with Kafka's Java client. */
 public class Tour {
     static final List<String> CODECS = List.of("none", "gzip", "snappy", "lz4", "zstd");
     static final int RECORDS = 30;

@@ -1,4 +1,5 @@
-// Chromium from the PATH, watched for anything that a page of the console must never do.
+// Launches Chromium from the PATH. Fails if a page throws an error, opens a dialog, violates its Content Security
+// Policy, or loads anything from another site.
 
 import assert from "node:assert/strict";
 import { execSync } from "node:child_process";

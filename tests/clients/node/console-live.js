@@ -1,4 +1,5 @@
-// Watches one partition without ever loading its page again, and says what it has seen.
+// Watches one partition's page without reloading it. Prints a line after each state that it has seen, which tells
+// tests/clients/browser.rs to take its next step.
 
 import assert from "node:assert/strict";
 import { browse, screenshots, url } from "./browser.js";

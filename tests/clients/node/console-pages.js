@@ -1,4 +1,5 @@
-// Goes through the pages by their links, and looks at each light and dark, wide and narrow. It names each as it is done.
+// Follows the links to every page of the console. Checks each page's layout at two widths, takes screenshots in both
+// colour schemes, and prints the page's name.
 
 import assert from "node:assert/strict";
 import { browse, screenshots, url } from "./browser.js";
@@ -61,7 +62,7 @@ async function tour(page) {
 }
 
 await browse(async (open) => {
-  const stranger = await open({ httpCredentials: { ...httpCredentials, password: "wrong" } });
-  assert.equal((await stranger.goto(url)).status(), 401);
+  const unauthenticated = await open({ httpCredentials: { ...httpCredentials, password: "wrong" } });
+  assert.equal((await unauthenticated.goto(url)).status(), 401);
   await tour(await open({ httpCredentials }));
 });

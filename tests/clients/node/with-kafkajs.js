@@ -1,4 +1,4 @@
-// tour.rs says what this must do.
+// Runs the scenario that tests/clients/tour.rs describes, with kafkajs.
 import { existsSync } from "node:fs";
 import { setTimeout } from "node:timers/promises";
 import kafkajs from "kafkajs";
@@ -8,14 +8,14 @@ const [servers, goOn] = process.argv.slice(2);
 const codecs = { none: CompressionTypes.None, gzip: CompressionTypes.GZIP };
 const records = 30;
 
-async function until(isSo) {
-  while (!(await isSo())) await setTimeout(20);
+async function until(condition) {
+  while (!(await condition())) await setTimeout(20);
 }
 
 const kafka = new Kafka({ brokers: servers.split(","), logLevel: logLevel.WARN });
 const admin = kafka.admin();
 const producer = kafka.producer({ createPartitioner: Partitioners.DefaultPartitioner });
-// It looks for a new coordinator only once its retries have run out, and then joins as a new member.
+// kafkajs looks for a new coordinator only once its retries have run out, and then joins as a new member.
 const timing = { maxWaitTimeInMs: 500, sessionTimeout: 6000, heartbeatInterval: 1000, retry: { retries: 2 } };
 const consumer = kafka.consumer({ groupId: "g", ...timing });
 await Promise.all([admin, producer, consumer].map((client) => client.connect()));

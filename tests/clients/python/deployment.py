@@ -1,4 +1,4 @@
-"""Prints, as JSON, the variables of each node in a compose file or a StatefulSet, moved to ports of this machine.
+"""Prints each node's environment from a compose file or a StatefulSet as JSON, with every address made local.
 
 The arguments are the file and the first of twelve free ports. A StatefulSet is scaled up by one.
 """
@@ -21,7 +21,7 @@ def of_pod(container, index):
 
 
 def read(path):
-    """Each node's host name, its variables, and the ports that it publishes."""
+    """Returns each node's host name, its environment variables, and the ports that it publishes."""
     document = list(yaml.safe_load_all(Path(path).read_text()))[-1]
     if "services" in document:
         services = document["services"].values()

@@ -1,4 +1,4 @@
-"""security.rs says what this must do."""
+"""The login program that tests/clients/security.rs describes, for confluent-kafka (librdkafka)."""
 
 import sys
 import time

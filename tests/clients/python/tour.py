@@ -1,4 +1,4 @@
-"""What the three Python programs share. tour.rs says what each must do."""
+"""The parts of the scenario in tests/clients/tour.rs that the three Python programs share."""
 
 import os
 import sys
@@ -10,12 +10,12 @@ RECORDS = 30
 
 
 def records(half, codec):
-    """Each partition with a value that compresses well."""
+    """Returns the partition and the value of each record to write. The values compress well."""
     return [(number % 3, f"{half} {codec} {number} {'.' * 200}".encode()) for number in range(RECORDS)]
 
 
 def halves():
-    """Yields each half, and how many values will have been written by its end."""
+    """Yields each half's number and how many values are written by its end. Waits for the test in between."""
     yield 1, len(CODECS) * RECORDS
     print("halfway", flush=True)
     while not os.path.exists(GO_ON):

@@ -1,3 +1,5 @@
+"""Runs the scenario that tests/clients/tour.rs describes, with aiokafka."""
+
 import asyncio
 
 import tour

@@ -1,3 +1,5 @@
+"""Runs the scenario that tests/clients/tour.rs describes, with confluent-kafka."""
+
 import tour
 from confluent_kafka import Consumer, Producer
 from confluent_kafka.admin import AdminClient, NewTopic

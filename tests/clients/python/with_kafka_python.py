@@ -1,3 +1,5 @@
+"""Runs the scenario that tests/clients/tour.rs describes, with kafka-python."""
+
 import tour
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer
 from kafka.admin import NewTopic

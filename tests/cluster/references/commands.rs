@@ -1,11 +1,12 @@
-//! `docs/commands.md`, from what the binary prints for `-h`.
+//! Generates `docs/commands.md` from what the binary prints for `-h`.
 
 use super::{assert_page_is_current, escape_markdown, inline_code, markdown_table};
 use crate::harness::floodmark;
 
-/// They are listed once, and not with each command.
+/// The flags that the page lists once at the top, instead of under every command.
 const SHARED_FLAGS: [&str; 3] = ["--bootstrap-server <", "--command-config <", "--json"];
 
+/// The output of `-h` for one command.
 struct HelpText(String);
 
 #[test]
@@ -21,26 +22,29 @@ fn the_manual_has_every_command() {
     assert_page_is_current("commands.md", "Commands", &body);
 }
 
-fn command_section(words: &str, shared: &[[String; 2]]) -> String {
-    let help = HelpText::for_command(words);
-    let mut own = [help.entries("Arguments:"), help.entries("Options:")].concat();
-    if shared.iter().all(|flag| own.contains(flag)) {
-        own.retain(|flag| !shared.contains(flag));
+/// The Markdown section for `floodmark <command>`, followed by the sections of its subcommands.
+fn command_section(command: &str, shared: &[[String; 2]]) -> String {
+    let help = HelpText::for_command(command);
+    let mut arguments = [help.entries("Arguments:"), help.entries("Options:")].concat();
+    if shared.iter().all(|flag| arguments.contains(flag)) {
+        arguments.retain(|flag| !shared.contains(flag));
     }
-    let unexplained = own.iter().find(|[_, meaning]| meaning.is_empty() || meaning.starts_with('['));
-    assert_eq!(unexplained, None, "in floodmark {words}");
+    let unexplained = arguments.iter().find(|[_, meaning]| meaning.is_empty() || meaning.starts_with('['));
+    assert_eq!(unexplained, None, "an argument of `floodmark {command}` has no help text");
     let usage = Vec::from_iter(help.paragraph("Usage:").trim_start_matches("Usage:").lines().map(str::trim)).join("\n");
     let examples =
         String::from_iter(help.paragraph("Example").lines().skip(1).map(|line| format!("{}\n", line.trim())));
-    let (level, about) =
-        ("#".repeat(1 + words.split(' ').count()), escape_markdown(help.paragraph("").trim_end_matches('.')));
-    let mut parts = vec![format!("{level} floodmark {words}\n"), format!("{about}.\n")];
-    if help.subcommands().is_empty() || !own.is_empty() {
+    let level = "#".repeat(1 + command.split(' ').count());
+    let about = escape_markdown(help.paragraph("").trim_end_matches('.'));
+    let mut parts = vec![format!("{level} floodmark {command}\n"), format!("{about}.\n")];
+    if help.subcommands().is_empty() || !arguments.is_empty() {
         parts.push(format!("```text\n{usage}\n```\n"));
-        parts.extend((!own.is_empty()).then(|| flag_table(&own)));
+        if !arguments.is_empty() {
+            parts.push(flag_table(&arguments));
+        }
         parts.push(format!("```sh\n{examples}```\n"));
     }
-    let nested = help.subcommands().into_iter().map(|name| command_section(&format!("{words} {name}"), shared));
+    let nested = help.subcommands().into_iter().map(|name| command_section(&format!("{command} {name}"), shared));
     parts.join("\n") + "\n" + &String::from_iter(nested)
 }
 
@@ -56,15 +60,19 @@ fn flag_table(entries: &[[String; 2]]) -> String {
 }
 
 impl HelpText {
-    fn for_command(words: &str) -> Self {
-        Self(String::from_utf8(floodmark().args(words.split_whitespace()).arg("-h").output().unwrap().stdout).unwrap())
+    fn for_command(command: &str) -> Self {
+        Self(
+            String::from_utf8(floodmark().args(command.split_whitespace()).arg("-h").output().unwrap().stdout).unwrap(),
+        )
     }
 
+    /// The first paragraph that begins with `start`, or an empty string if there is none.
     fn paragraph(&self, start: &str) -> &str {
         self.0.split("\n\n").find(|paragraph| paragraph.starts_with(start)).unwrap_or_default()
     }
 
-    /// A long meaning is on a line of its own, further in.
+    /// The name and the description of each entry under `heading`. clap puts a long description on a further indented
+    /// line of its own, so such lines are joined first.
     fn entries(&self, heading: &str) -> Vec<[String; 2]> {
         let joined = self.paragraph(heading).replace("\n          ", "  ");
         let entries = joined.lines().skip(1).map(|line| line.trim().split_once("  ").unwrap_or((line.trim(), "")));

@@ -1,4 +1,4 @@
-//! `docs/metrics.md`, from a scrape.
+//! Generates `docs/metrics.md` from a scrape of a running node.
 
 use regex_lite::Regex;
 
@@ -8,11 +8,13 @@ use crate::http::Http;
 
 #[test]
 fn the_manual_has_every_metric_and_the_alerts_use_no_other() {
+    // Produce, consume in a group and cause an error, so that every metric has at least one series to take its labels
+    // from.
     let cluster = Cluster::start(1, &["offsets.topic.num.partitions=1"]);
     cluster.run("produce t a");
     cluster.run("consume t --group g --from-beginning --until-end");
     cluster.command("topics create t", "").error_line();
-    let scrape = Http::to(cluster.console(1)).get("/metrics").1;
+    let scrape = Http::new(cluster.console_url(1)).get("/metrics").1;
 
     let family = Regex::new(r"# HELP (\S+) (.*)\n# TYPE \S+ (\S+)\n([^#].*)?").unwrap();
     let label = Regex::new(r#"[{,](\w+)=""#).unwrap();

@@ -1,4 +1,4 @@
-//! `docs/settings.md`, from the table of settings.
+//! Generates `docs/settings.md` from the table of settings in `floodmark-config`.
 
 use floodmark_config::table::*;
 use floodmark_config::{Overridable, Setting, SettingKind, Support};
@@ -31,9 +31,9 @@ fn node_settings_table<'a>(settings: impl IntoIterator<Item = &'a Setting>) -> S
 }
 
 fn overridable_settings_table(settings: &[Overridable]) -> String {
-    let rows = settings.iter().map(|each| {
-        let [name, values, default, meaning] = setting_row(&each.setting);
-        [name, inline_code(each.node_name.unwrap_or_default()), values, default, meaning]
+    let rows = settings.iter().map(|overridable| {
+        let [name, values, default, meaning] = setting_row(&overridable.setting);
+        [name, inline_code(overridable.node_name.unwrap_or_default()), values, default, meaning]
     });
     markdown_table(["Name", "In a node's file", "Values", "Default", "Meaning"], rows)
 }
@@ -53,19 +53,19 @@ fn setting_row(setting: &Setting) -> [String; 4] {
 }
 
 fn describe_allowed_values(kind: SettingKind) -> String {
-    let all = |choices: &[&str]| Vec::from_iter(choices.iter().map(|choice| inline_code(choice))).join(", ");
+    let code_list = |choices: &[&str]| Vec::from_iter(choices.iter().map(|choice| inline_code(choice))).join(", ");
     match kind {
         SettingKind::Bool => "boolean".to_owned(),
-        SettingKind::Short(least) => format!("{least} to {}", i16::MAX),
-        SettingKind::IntUpTo(least, most) => format!("{least} to {most}"),
-        SettingKind::Int(least) => format!("int ≥ {least}"),
+        SettingKind::Short(min) => format!("{min} to {}", i16::MAX),
+        SettingKind::IntUpTo(min, max) => format!("{min} to {max}"),
+        SettingKind::Int(min) => format!("int ≥ {min}"),
         SettingKind::Long(i64::MIN) => "long".to_owned(),
-        SettingKind::Long(least) => format!("long ≥ {least}"),
+        SettingKind::Long(min) => format!("long ≥ {min}"),
         SettingKind::Ratio => "0.0 to 1.0".to_owned(),
         SettingKind::Text | SettingKind::MirrorSource => "text".to_owned(),
         SettingKind::Password => "secret".to_owned(),
         SettingKind::List | SettingKind::Replicas => "list".to_owned(),
-        SettingKind::OneOf(choices) => all(choices),
-        SettingKind::ListOf(choices) => format!("list of {}", all(choices)),
+        SettingKind::OneOf(choices) => code_list(choices),
+        SettingKind::ListOf(choices) => format!("list of {}", code_list(choices)),
     }
 }

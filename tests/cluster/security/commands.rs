@@ -1,14 +1,14 @@
-//! `floodmark acls`, `users` and `quotas`.
+//! Tests of the `acls`, `users` and `quotas` commands.
 
 use serde_json::json;
 
 use super::assert_contains;
 use crate::harness::Cluster;
-use crate::secured::Secured;
+use crate::secured::SecuredCluster;
 
 #[test]
 fn acls_are_created_listed_enforced_and_removed_and_survive_a_restart() {
-    let mut secured = Secured::start(1, "SASL_PLAINTEXT", &[]);
+    let mut secured = SecuredCluster::start(1, "SASL_PLAINTEXT", &[]);
     for rule in [
         "allow User:alice read,write --topic shop- --prefixed",
         "allow User:* read --group readers --host 127.0.0.0/8",
@@ -17,9 +17,11 @@ fn acls_are_created_listed_enforced_and_removed_and_survive_a_restart() {
     ] {
         secured.cluster.run(&format!("acls {rule}"));
     }
-    ["shop-orders", "shop-keys", "other"].into_iter().for_each(|topic| secured.cluster.create(topic, ""));
+    for topic in ["shop-orders", "shop-keys", "other"] {
+        secured.cluster.create_topic(topic, "");
+    }
     secured.cluster.process.stop();
-    secured.cluster.run_again();
+    secured.cluster.restart();
 
     assert_eq!(secured.as_user("alice", "topics list").output(), "shop-keys\nshop-orders\n");
     secured.as_user("alice", "produce shop-orders a").output();
@@ -37,13 +39,13 @@ fn acls_are_created_listed_enforced_and_removed_and_survive_a_restart() {
     assert_contains(&cluster.command("acls remove --topic shop-keys", "").error_line(), "--yes");
     assert_eq!(cluster.json("acls remove --topic shop-keys --yes"), json!([denial]));
     secured.as_user("alice", "produce shop-keys a").output();
-    for (mistake, complaint) in [
+    for (mistake, expected_error) in [
         ("allow User:a read", "give --topic"),
         ("allow User:a write --group g", "no operation write on a group"),
         ("allow User:a read --topic t --host example.org", "is no IP address"),
         ("remove --topic absent --yes", "no ACL is like that"),
     ] {
-        assert_contains(&cluster.command(&format!("acls {mistake}"), "").error_line(), complaint);
+        assert_contains(&cluster.command(&format!("acls {mistake}"), "").error_line(), expected_error);
     }
 }
 
@@ -58,9 +60,10 @@ fn users_and_quotas_are_set_listed_and_deleted_and_acls_need_an_authorizer() {
     cluster.run("users delete ann");
     cluster.run("quotas set --user ann --default-client-id producer_byte_rate=1000 request_percentage=2.5");
     cluster.run("quotas delete --user ann --default-client-id producer_byte_rate");
-    let left = json!({ "entity": { "user": "ann", "client-id": null }, "quota": "request_percentage", "rate": 2.5 });
-    assert_eq!(cluster.json("quotas list"), json!([left]));
-    for (mistake, complaint) in [
+    let remaining =
+        json!({ "entity": { "user": "ann", "client-id": null }, "quota": "request_percentage", "rate": 2.5 });
+    assert_eq!(cluster.json("quotas list"), json!([remaining]));
+    for (mistake, expected_error) in [
         ("users set ann", "the password is empty"),
         ("users delete ann", "no such password"),
         ("quotas set --user ann speed=1", "it can have producer_byte_rate"),
@@ -68,6 +71,6 @@ fn users_and_quotas_are_set_listed_and_deleted_and_acls_need_an_authorizer() {
         ("quotas delete --user ann request_percentage", "is not set for the user"),
         ("acls list", "authorizer.class.name is not set"),
     ] {
-        assert_contains(&cluster.command(mistake, "").error_line(), complaint);
+        assert_contains(&cluster.command(mistake, "").error_line(), expected_error);
     }
 }

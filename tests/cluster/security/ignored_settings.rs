@@ -1,24 +1,26 @@
-//! Settings that a node must not start without understanding.
+//! Tests that a node refuses to start if ignoring one of its settings could lose data or open access.
 
 use tempfile::TempDir;
 
 use super::assert_contains;
 use crate::harness::{Process, eventually, floodmark, free_ports};
 
-/// Returns the node's output, once it has either failed or become ready.
+/// Starts a node with these extra properties and environment variables. Returns its standard error once it has either
+/// failed or become ready.
 fn startup_output(file: &str, variables: &[(&str, &str)]) -> String {
     let directory = TempDir::new().unwrap();
     let listeners = format!("node.id=1\nhttp.listener=off\nlisteners=MAIN://127.0.0.1:{}\n", free_ports(1));
     std::fs::write(directory.path().join("file"), listeners + file).unwrap();
     let mut command = floodmark();
     let node = Process::start(command.current_dir(&directory).args(["serve", "file"]).envs(variables.iter().copied()));
-    let is_decided = |said: &String| said.contains("is ready") || said.starts_with("error: ") && said.ends_with('\n');
-    eventually("it starts or fails", || Some(node.stderr()).filter(is_decided))
+    let has_started_or_failed =
+        |output: &String| output.contains("is ready") || output.starts_with("error: ") && output.ends_with('\n');
+    eventually("the node starts or fails", || Some(node.stderr()).filter(has_started_or_failed))
 }
 
-fn assert_start_refused(said: &str, why: &str) {
-    assert!(said.starts_with("error: "), "it started:\n{said}");
-    assert_contains(said, why);
+fn assert_start_refused(output: &str, expected_error: &str) {
+    assert!(output.starts_with("error: "), "the node started:\n{output}");
+    assert_contains(output, expected_error);
 }
 
 #[test]
@@ -44,7 +46,7 @@ fn the_variables_of_bitnamis_image_stop_a_node() {
 
 #[test]
 fn an_unknown_setting_that_looks_like_retention_or_security_stops_the_node() {
-    for (line, why) in [
+    for (line, expected_error) in [
         ("remote.log.storage.system.enable=true", "no tiered storage"),
         ("ssl.client.authentication=required", "could lose data or open access"),
         ("sasl.required=true", "could lose data or open access"),
@@ -62,7 +64,7 @@ fn an_unknown_setting_that_looks_like_retention_or_security_stops_the_node() {
         ("log.dirs=data,data/disk-2", "would be taken for a partition"),
         ("min_insync_replicas=3", "did you mean min.insync.replicas?"),
     ] {
-        assert_start_refused(&startup_output(line, &[]), why);
+        assert_start_refused(&startup_output(line, &[]), expected_error);
     }
 }
 
@@ -71,6 +73,6 @@ fn kafkas_harmless_security_settings_and_the_variables_of_a_kubernetes_service_s
     let file = "remote.log.storage.system.enable=false\nssl.protocol=TLSv1.3\nssl.trustmanager.algorithm=PKIX
         sasl.kerberos.service.name=kafka\nlistener.name.main.ssl.secure.random.implementation=SHA1PRNG
         zookeeper.ssl.client.enable=true\nconfluent.metrics.reporter.ssl.truststore.location=x";
-    let links = [("KAFKA_SSL_PORT", "tcp://192.0.2.1:9093"), ("KAFKA_SSL_PORT_9093_TCP_PROTO", "tcp")];
-    assert_contains(&startup_output(file, &links), "is ready");
+    let service_links = [("KAFKA_SSL_PORT", "tcp://192.0.2.1:9093"), ("KAFKA_SSL_PORT_9093_TCP_PROTO", "tcp")];
+    assert_contains(&startup_output(file, &service_links), "is ready");
 }

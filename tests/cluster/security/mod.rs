@@ -1,4 +1,4 @@
-//! TLS, logins, and who may do what. `tests/parity` walks every API.
+//! Tests of TLS, authentication and authorization. `tests/parity/secured` checks the authorization of every API.
 
 mod commands;
 mod ignored_settings;
@@ -7,6 +7,6 @@ mod nodes;
 mod tls;
 
 #[track_caller]
-fn assert_contains(said: &str, words: &str) {
-    assert!(said.contains(words), "{words:?} is not in:\n{said}");
+fn assert_contains(output: &str, expected: &str) {
+    assert!(output.contains(expected), "{expected:?} is not in:\n{output}");
 }

@@ -1,4 +1,5 @@
-//! They run one after another on one cluster, and each has names of its own.
+//! The scenarios for a cluster without security. They run in order on one cluster, so each uses topic and group names
+//! of its own. A scenario's module name is also the name of its recording in `kafka/`.
 
 pub mod classic_groups;
 pub mod committed_offsets;
@@ -20,10 +21,12 @@ use futures_util::future::LocalBoxFuture;
 
 use crate::client::ParityClient;
 
+/// Sends a series of requests, and records the responses in the client.
 pub type Scenario = fn(&mut ParityClient) -> LocalBoxFuture<'_, ()>;
 
+/// Pairs the name of each module with its `run` function.
 macro_rules! scenarios {
-    ($($name:ident),*) => { &[$((stringify!($name), |talk| Box::pin($name::run(talk)))),*] };
+    ($($name:ident),*) => { &[$((stringify!($name), |client| Box::pin($name::run(client)))),*] };
 }
 pub(crate) use scenarios;
 

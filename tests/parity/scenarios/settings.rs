@@ -1,4 +1,4 @@
-//! Describing and altering the settings of topics, brokers and groups.
+//! Describing and altering the configs of topics, brokers and groups.
 
 use floodmark_wire::text;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
@@ -6,158 +6,169 @@ use kafka_protocol::messages::*;
 
 use crate::client::ParityClient;
 
+// The types of config resource.
+pub const TOPIC_RESOURCE: i8 = 2;
+pub const BROKER_RESOURCE: i8 = 4;
+pub const LOGGER_RESOURCE: i8 = 8;
+pub const GROUP_RESOURCE: i8 = 32;
+
+/// A config resource's type and name.
 type Resource<'a> = (i8, &'a str);
 
-const TOPIC: Resource = (2, "set");
-const BROKER: Resource = (4, "1");
-const CLUSTER: Resource = (4, "");
-const GROUP: Resource = (32, "tuned");
+const TOPIC: Resource = (TOPIC_RESOURCE, "set");
+const BROKER: Resource = (BROKER_RESOURCE, "1");
+const CLUSTER: Resource = (BROKER_RESOURCE, "");
+const GROUP: Resource = (GROUP_RESOURCE, "tuned");
+// The operations of IncrementalAlterConfigs.
 pub const SET: i8 = 0;
 pub const DELETE: i8 = 1;
 pub const APPEND: i8 = 2;
 const SUBTRACT: i8 = 3;
 
-pub fn describe_configs((kind, name): Resource, keys: &[&str]) -> DescribeConfigsRequest {
+pub fn describe_configs((resource_type, name): Resource, keys: &[&str]) -> DescribeConfigsRequest {
     let keys = (!keys.is_empty()).then(|| keys.iter().map(|key| text(key)).collect());
-    let resource = DescribeConfigsResource::default().with_resource_type(kind).with_resource_name(text(name));
+    let resource = DescribeConfigsResource::default().with_resource_type(resource_type).with_resource_name(text(name));
     DescribeConfigsRequest::default()
         .with_resources(vec![resource.with_configuration_keys(keys)])
         .with_include_synonyms(true)
 }
 
 pub fn incremental_alter_configs(
-    (kind, name): Resource,
+    (resource_type, name): Resource,
     edits: &[(i8, &str, Option<&str>)],
 ) -> IncrementalAlterConfigsRequest {
     use incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
     let configs = edits.iter().map(|&(operation, key, value)| {
         AlterableConfig::default().with_config_operation(operation).with_name(text(key)).with_value(value.map(text))
     });
-    let resource = AlterConfigsResource::default().with_resource_type(kind).with_resource_name(text(name));
+    let resource = AlterConfigsResource::default().with_resource_type(resource_type).with_resource_name(text(name));
     IncrementalAlterConfigsRequest::default().with_resources(vec![resource.with_configs(configs.collect())])
 }
 
-pub fn alter_configs((kind, name): Resource, settings: &[(&str, Option<&str>)]) -> AlterConfigsRequest {
+pub fn alter_configs((resource_type, name): Resource, settings: &[(&str, Option<&str>)]) -> AlterConfigsRequest {
     use alter_configs_request::{AlterConfigsResource, AlterableConfig};
     let configs = settings
         .iter()
         .map(|&(key, value)| AlterableConfig::default().with_name(text(key)).with_value(value.map(text)));
-    let resource = AlterConfigsResource::default().with_resource_type(kind).with_resource_name(text(name));
+    let resource = AlterConfigsResource::default().with_resource_type(resource_type).with_resource_name(text(name));
     AlterConfigsRequest::default().with_resources(vec![resource.with_configs(configs.collect())])
 }
 
-/// Describes `keys` once the first of them has `value`.
-async fn record_once_applied(talk: &mut ParityClient, step: &str, resource: Resource<'_>, keys: &[&str], value: &str) {
-    let has_value = |reply: &DescribeConfigsResponse| {
-        reply.results[0].configs.iter().any(|config| config.value.as_deref() == Some(value))
+/// Waits until the first of `keys` has `value`, and then records a description of all of them.
+async fn record_once_applied(
+    client: &mut ParityClient,
+    step: &str,
+    resource: Resource<'_>,
+    keys: &[&str],
+    value: &str,
+) {
+    let has_value = |response: &DescribeConfigsResponse| {
+        response.results[0].configs.iter().any(|config| config.value.as_deref() == Some(value))
     };
-    talk.retry_until(4, &describe_configs(resource, &keys[..1]), has_value).await;
-    talk.record_latest(step, describe_configs(resource, keys)).await;
+    client.retry_until(4, &describe_configs(resource, &keys[..1]), has_value).await;
+    client.record_latest(step, describe_configs(resource, keys)).await;
 }
 
-pub async fn run(talk: &mut ParityClient) {
-    talk.create_topic(TOPIC.1, 1, &[("max.message.bytes", "5000")]).await;
-    descriptions(talk).await;
-    refusals(talk).await;
-    topics(talk).await;
-    brokers(talk).await;
-    groups(talk).await;
+pub async fn run(client: &mut ParityClient) {
+    client.create_topic(TOPIC.1, 1, &[("max.message.bytes", "5000")]).await;
+    descriptions(client).await;
+    refusals(client).await;
+    topics(client).await;
+    brokers(client).await;
+    groups(client).await;
 }
 
-async fn descriptions(talk: &mut ParityClient) {
-    talk.record_latest("whole topic", describe_configs(TOPIC, &[])).await;
-    talk.record_all_versions("some of a topic", |version| {
-        describe_configs(TOPIC, &["max.message.bytes", "nope"]).with_include_documentation(version >= 3)
-    })
-    .await;
-    talk.record_latest("no synonyms", describe_configs(TOPIC, &["max.message.bytes"]).with_include_synonyms(false))
+async fn descriptions(client: &mut ParityClient) {
+    client.record_latest("whole topic", describe_configs(TOPIC, &[])).await;
+    client
+        .record_all_versions("some of a topic", |version| {
+            describe_configs(TOPIC, &["max.message.bytes", "nope"]).with_include_documentation(version >= 3)
+        })
         .await;
+    let request = describe_configs(TOPIC, &["max.message.bytes"]).with_include_synonyms(false);
+    client.record_latest("no synonyms", request).await;
     let read_by_tools =
         "num.partitions auto.create.topics.enable default.replication.factor delete.topic.enable node.id
         log.retention.ms log.retention.minutes log.retention.hours log.retention.bytes log.roll.ms log.roll.hours
         log.cleanup.policy message.max.bytes min.insync.replicas offsets.retention.minutes group.max.session.timeout.ms
         group.consumer.session.timeout.ms group.consumer.assignors log.flush.interval.ms broker.rack";
-    talk.record_latest("broker", describe_configs(BROKER, &Vec::from_iter(read_by_tools.split_whitespace()))).await;
+    client.record_latest("broker", describe_configs(BROKER, &Vec::from_iter(read_by_tools.split_whitespace()))).await;
     for (step, resource) in [
-        ("missing topic", (2, "missing")),
-        ("bad name", (2, "a b")),
-        ("other broker", (4, "2")),
-        ("no broker", (4, "x")),
-        ("no group", (32, "")),
+        ("missing topic", (TOPIC_RESOURCE, "missing")),
+        ("bad name", (TOPIC_RESOURCE, "a b")),
+        ("other broker", (BROKER_RESOURCE, "2")),
+        ("no broker", (BROKER_RESOURCE, "x")),
+        ("no group", (GROUP_RESOURCE, "")),
     ] {
-        talk.record_latest(step, describe_configs(resource, &[])).await;
+        client.record_latest(step, describe_configs(resource, &[])).await;
     }
 }
 
-async fn refusals(talk: &mut ParityClient) {
+async fn refusals(client: &mut ParityClient) {
     let refused = [
         ("unknown key", TOPIC, "nope", Some("1")),
         ("bad value", TOPIC, "retention.ms", Some("soon")),
         ("null value", TOPIC, "retention.ms", None),
-        ("missing topic", (2, "missing"), "retention.ms", Some("1")),
-        ("no topic", (2, ""), "retention.ms", Some("1")),
+        ("missing topic", (TOPIC_RESOURCE, "missing"), "retention.ms", Some("1")),
+        ("no topic", (TOPIC_RESOURCE, ""), "retention.ms", Some("1")),
         ("static key", BROKER, "log.dirs", Some("/x")),
         ("static default", CLUSTER, "log.dirs", Some("/x")),
         ("bad default", CLUSTER, "log.retention.ms", Some("soon")),
-        ("other broker", (4, "2"), "log.retention.ms", Some("1")),
+        ("other broker", (BROKER_RESOURCE, "2"), "log.retention.ms", Some("1")),
         ("min ISR of one broker", BROKER, "min.insync.replicas", Some("1")),
         ("unknown group key", GROUP, "nope", Some("1")),
         ("short session", GROUP, "consumer.session.timeout.ms", Some("10")),
-        ("no group", (32, ""), "consumer.session.timeout.ms", Some("50000")),
+        ("no group", (GROUP_RESOURCE, ""), "consumer.session.timeout.ms", Some("50000")),
         ("odd resource", (99, "x"), "retention.ms", Some("1")),
     ];
     for (step, resource, key, value) in refused {
-        talk.record_latest(&format!("edit: {step}"), incremental_alter_configs(resource, &[(SET, key, value)])).await;
-        talk.record_latest(&format!("replace: {step}"), alter_configs(resource, &[(key, value)])).await;
+        client.record_latest(&format!("edit: {step}"), incremental_alter_configs(resource, &[(SET, key, value)])).await;
+        client.record_latest(&format!("replace: {step}"), alter_configs(resource, &[(key, value)])).await;
     }
-    talk.record_latest(
-        "edit twice",
-        incremental_alter_configs(TOPIC, &[(SET, "retention.ms", Some("1")), (DELETE, "retention.ms", None)]),
-    )
-    .await;
-    talk.record_latest("append to a number", incremental_alter_configs(TOPIC, &[(APPEND, "retention.ms", Some("1"))]))
-        .await;
+    let request = incremental_alter_configs(TOPIC, &[(SET, "retention.ms", Some("1")), (DELETE, "retention.ms", None)]);
+    client.record_latest("edit twice", request).await;
+    let request = incremental_alter_configs(TOPIC, &[(APPEND, "retention.ms", Some("1"))]);
+    client.record_latest("append to a number", request).await;
     let mut twice = incremental_alter_configs(TOPIC, &[]);
     twice.resources.extend(twice.resources.clone());
-    talk.record_latest("resource twice", twice).await;
+    client.record_latest("resource twice", twice).await;
 }
 
-async fn topics(talk: &mut ParityClient) {
+async fn topics(client: &mut ParityClient) {
     let keys = ["cleanup.policy", "max.message.bytes", "segment.ms", "retention.ms"];
-    talk.record_latest(
-        "validate",
-        incremental_alter_configs(TOPIC, &[(SET, "segment.ms", Some("5"))]).with_validate_only(true),
-    )
-    .await;
-    talk.record_all_versions("edit", |_| {
-        incremental_alter_configs(TOPIC, &[(APPEND, keys[0], Some("compact")), (DELETE, keys[1], None)])
-    })
-    .await;
-    record_once_applied(talk, "edited", TOPIC, &keys, "delete,compact").await;
-    talk.record_latest("subtract", incremental_alter_configs(TOPIC, &[(SUBTRACT, keys[0], Some("delete"))])).await;
-    record_once_applied(talk, "subtracted", TOPIC, &keys, "compact").await;
-    talk.record_all_versions("replace", |_| alter_configs(TOPIC, &[("segment.ms", Some("70000"))])).await;
-    record_once_applied(talk, "replaced", TOPIC, &keys, "delete").await;
+    let request = incremental_alter_configs(TOPIC, &[(SET, "segment.ms", Some("5"))]).with_validate_only(true);
+    client.record_latest("validate", request).await;
+    client
+        .record_all_versions("edit", |_| {
+            incremental_alter_configs(TOPIC, &[(APPEND, keys[0], Some("compact")), (DELETE, keys[1], None)])
+        })
+        .await;
+    record_once_applied(client, "edited", TOPIC, &keys, "delete,compact").await;
+    client.record_latest("subtract", incremental_alter_configs(TOPIC, &[(SUBTRACT, keys[0], Some("delete"))])).await;
+    record_once_applied(client, "subtracted", TOPIC, &keys, "compact").await;
+    client.record_all_versions("replace", |_| alter_configs(TOPIC, &[("segment.ms", Some("70000"))])).await;
+    record_once_applied(client, "replaced", TOPIC, &keys, "delete").await;
 }
 
-async fn brokers(talk: &mut ParityClient) {
+async fn brokers(client: &mut ParityClient) {
     let key = "message.max.bytes";
-    talk.record_latest("set a default", incremental_alter_configs(CLUSTER, &[(SET, key, Some("2000000"))])).await;
-    record_once_applied(talk, "default", CLUSTER, &[key], "2000000").await;
-    talk.record_latest("set on a broker", incremental_alter_configs(BROKER, &[(SET, key, Some("3000000"))])).await;
-    record_once_applied(talk, "broker's own", BROKER, &[key], "3000000").await;
-    record_once_applied(talk, "topic under both", TOPIC, &["max.message.bytes"], "3000000").await;
-    talk.record_latest("clear a broker", alter_configs(BROKER, &[])).await;
-    talk.record_latest("delete a default", incremental_alter_configs(CLUSTER, &[(DELETE, key, None)])).await;
-    record_once_applied(talk, "broker as before", BROKER, &[key], "1048588").await;
+    client.record_latest("set a default", incremental_alter_configs(CLUSTER, &[(SET, key, Some("2000000"))])).await;
+    record_once_applied(client, "default", CLUSTER, &[key], "2000000").await;
+    client.record_latest("set on a broker", incremental_alter_configs(BROKER, &[(SET, key, Some("3000000"))])).await;
+    record_once_applied(client, "broker's own", BROKER, &[key], "3000000").await;
+    record_once_applied(client, "topic under both", TOPIC, &["max.message.bytes"], "3000000").await;
+    client.record_latest("clear a broker", alter_configs(BROKER, &[])).await;
+    client.record_latest("delete a default", incremental_alter_configs(CLUSTER, &[(DELETE, key, None)])).await;
+    record_once_applied(client, "broker as before", BROKER, &[key], "1048588").await;
 }
 
-async fn groups(talk: &mut ParityClient) {
+async fn groups(client: &mut ParityClient) {
     let keys = ["consumer.session.timeout.ms", "consumer.heartbeat.interval.ms"];
-    talk.record_latest("set on a group", incremental_alter_configs(GROUP, &[(SET, keys[0], Some("50000"))])).await;
-    record_once_applied(talk, "group", GROUP, &keys, "50000").await;
-    let list = |kinds: &[i8]| ListConfigResourcesRequest::default().with_resource_types(kinds.to_vec());
-    talk.record_at("resources", 0, list(&[])).await;
-    talk.record_at("resources", 1, list(&[2, 4, 16, 32])).await;
-    talk.record_latest("odd resources", list(&[99])).await;
+    client.record_latest("set on a group", incremental_alter_configs(GROUP, &[(SET, keys[0], Some("50000"))])).await;
+    record_once_applied(client, "group", GROUP, &keys, "50000").await;
+    let list =
+        |resource_types: &[i8]| ListConfigResourcesRequest::default().with_resource_types(resource_types.to_vec());
+    client.record_at("resources", 0, list(&[])).await;
+    client.record_at("resources", 1, list(&[2, 4, 16, 32])).await;
+    client.record_latest("odd resources", list(&[99])).await;
 }

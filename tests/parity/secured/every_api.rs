@@ -1,4 +1,5 @@
-//! Every API in the dispatch table, for a caller who has not logged in and for one who may do nothing.
+//! Tests every API in the broker's dispatch table, both before a login and as a user without permissions. These tests
+//! run against Floodmark alone, and fail if a new API has no probe.
 
 use std::collections::BTreeSet;
 use std::fmt::Debug;
@@ -13,20 +14,23 @@ use regex_lite::Regex;
 use super::probes::ProbeTarget;
 use super::{acls, quotas, users};
 use crate::client::ParityClient;
-use crate::harness::{Cluster, PATIENCE};
+use crate::harness::{Cluster, WAIT_TIMEOUT};
 use crate::requests::*;
-use crate::scenarios::settings;
+use crate::scenarios::settings::{self, BROKER_RESOURCE, GROUP_RESOURCE, LOGGER_RESOURCE, TOPIC_RESOURCE};
 use crate::served_versions;
 use crate::transactional_producer::TransactionalProducer;
 
+/// The APIs that a client uses to log in, which need no permission.
 const LOGIN_APIS: [ApiKey; 3] = [ApiKey::ApiVersions, ApiKey::SaslHandshake, ApiKey::SaslAuthenticate];
-/// As in Kafka, these answer any user, with the brokers' addresses or a list of what that user may see.
+/// As in Kafka, these APIs respond to any user, with the brokers' addresses or with a list of only what that user may
+/// see.
 const NEVER_REFUSED: [ApiKey; 3] = [ApiKey::DescribeCluster, ApiKey::ListGroups, ApiKey::ListTransactions];
 
 fn api_keys(apis: impl IntoIterator<Item = ApiKey>) -> BTreeSet<i16> {
     apis.into_iter().map(|api| api as i16).collect()
 }
 
+/// Sends a default request of every API and version, each on a new connection, and notes which APIs respond.
 struct UnauthenticatedClient {
     port: u16,
     sent_versions: BTreeSet<(i16, i16)>,
@@ -37,10 +41,13 @@ impl Visitor for UnauthenticatedClient {
     fn visit<R: Guarded<Response: Default + Debug> + Default + Debug>(&mut self) {
         for version in R::VERSIONS.min..=R::VERSIONS.max {
             let mut socket = TcpStream::connect(("127.0.0.1", self.port)).unwrap();
-            socket.set_read_timeout(Some(PATIENCE)).unwrap();
+            socket.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
             socket.write_all(&encode_request(&R::default(), version, 1, "c").unwrap().to_bytes().unwrap()).unwrap();
             self.sent_versions.insert((R::KEY, version));
-            self.answered_apis.extend((socket.read(&mut [0]).unwrap() > 0).then_some(R::KEY));
+            let got_response = socket.read(&mut [0]).unwrap() > 0;
+            if got_response {
+                self.answered_apis.insert(R::KEY);
+            }
         }
     }
 }
@@ -48,74 +55,85 @@ impl Visitor for UnauthenticatedClient {
 #[test]
 fn before_a_login_every_other_request_closes_the_connection_unanswered() {
     let cluster = Cluster::start(1, &super::settings()[crate::SETTINGS.len()..]);
-    let mut stranger =
+    let mut unauthenticated =
         UnauthenticatedClient { port: cluster.port, sent_versions: BTreeSet::new(), answered_apis: BTreeSet::new() };
-    guard::visit_all(&mut stranger);
-    assert_eq!(stranger.sent_versions, served_versions());
-    assert_eq!(stranger.answered_apis, api_keys([ApiKey::ApiVersions, ApiKey::SaslHandshake]));
+    guard::visit_all(&mut unauthenticated);
+    assert_eq!(unauthenticated.sent_versions, served_versions());
+    assert_eq!(unauthenticated.answered_apis, api_keys([ApiKey::ApiVersions, ApiKey::SaslHandshake]));
 }
 
 #[tokio::test]
 async fn a_user_with_no_permission_changes_nothing_and_cannot_tell_what_exists() {
     let cluster = Cluster::start(3, &super::settings());
-    let mut talk = ParityClient::new(cluster.port).await;
-    talk.log_in(Some("admin")).await;
-    let real = ProbeTarget::set_up(&mut talk).await;
-    let before = describe_cluster_state(&mut talk, real).await;
-    // A topic's id cannot be guessed, so it is no secret that one exists. Its name is.
-    let unreal = ProbeTarget {
-        topic: TestTopic { name: "absent", ..real.topic },
-        producer: TransactionalProducer { transactional_id: "absent", ..real.producer },
-        ..real
+    let mut client = ParityClient::new(cluster.port).await;
+    client.log_in(Some("admin")).await;
+    let existing = ProbeTarget::set_up(&mut client).await;
+    let before = describe_cluster_state(&mut client, existing).await;
+    // Keep the real topic id. An id cannot be guessed, so its existence is no secret, whereas a name's is.
+    let absent = ProbeTarget {
+        topic: TestTopic { name: "absent", ..existing.topic },
+        producer: TransactionalProducer { transactional_id: "absent", ..existing.producer },
+        ..existing
     };
 
-    let mut replies = Vec::new();
-    for target in [real, unreal] {
-        let mut intruder = ParityClient::new(cluster.port).await;
-        intruder.log_in(Some("nobody")).await;
-        target.probe_all(&mut intruder, "nobody").await;
-        let unasked = &served_versions() - &intruder.covered_versions();
+    let mut responses = Vec::new();
+    for target in [existing, absent] {
+        let mut unprivileged = ParityClient::new(cluster.port).await;
+        unprivileged.log_in(Some("nobody")).await;
+        target.probe_all(&mut unprivileged, "nobody").await;
+        let unprobed = &served_versions() - &unprivileged.covered_versions();
         assert_eq!(
-            BTreeSet::from_iter(unasked.iter().map(|(key, _)| *key)),
+            BTreeSet::from_iter(unprobed.iter().map(|(key, _)| *key)),
             api_keys(LOGIN_APIS),
-            "each needs a probe"
+            "every API needs a probe"
         );
-        replies.push(intruder.unmasked_responses);
+        responses.push(unprivileged.unmasked_responses);
     }
-    let (refusal, mut refused) = (Regex::new(r"error_code: (29|30|31|53)\b").unwrap(), BTreeSet::new());
-    for ((api, real), (_, unreal)) in replies[0].iter().zip(&replies[1]) {
-        assert_eq!(real.replace("hidden", "absent"), *unreal, "{api:?} tells them apart, or names what is hidden");
-        refused.extend(refusal.is_match(real).then_some(*api));
+    // These are the codes for a failed topic, group, cluster and transactional id authorization.
+    let authorization_error = Regex::new(r"error_code: (29|30|31|53)\b").unwrap();
+    let mut refused = BTreeSet::new();
+    for ((api, existing), (_, absent)) in responses[0].iter().zip(&responses[1]) {
+        assert_eq!(
+            existing.replace("hidden", "absent"),
+            *absent,
+            "{api:?} reveals whether a resource exists, or its name"
+        );
+        if authorization_error.is_match(existing) {
+            refused.insert(*api);
+        }
     }
-    // Before version 3, DescribeLogDirs has no place for an error, and its list is empty.
+    // Before version 3, DescribeLogDirs has no top-level error code, and refuses with an empty list.
     refused.extend([1, 2].map(|version| (ApiKey::DescribeLogDirs as i16, version)));
     let mut served = BTreeSet::from_iter((&served_versions() - &refused).iter().map(|(key, _)| *key));
     served.retain(|key| !api_keys(LOGIN_APIS).contains(key));
     assert_eq!(served, api_keys(NEVER_REFUSED));
-    assert_eq!(describe_cluster_state(&mut talk, real).await, before);
+    assert_eq!(describe_cluster_state(&mut client, existing).await, before);
 }
 
-/// All that the probes would change.
+/// Describes everything that the probes would change if they were allowed.
 async fn describe_cluster_state(
-    talk: &mut ParityClient,
+    client: &mut ParityClient,
     target @ ProbeTarget { topic, .. }: ProbeTarget,
 ) -> Vec<String> {
-    acls::wait_for_acl_count(talk, 1).await;
-    talk.connect_to(target.transaction_coordinator).await;
-    talk.record_latest("transaction", target.producer.describe()).await;
-    talk.connect_to(target.group_coordinator).await;
-    talk.record_latest("groups", ListGroupsRequest::default()).await;
-    talk.record_latest("offsets", fetch_offsets(topic.name, None, 9)).await;
-    talk.connect_to(1).await;
-    talk.record_latest("topics", metadata(&[]).with_topics(None)).await;
-    talk.record_latest("start", topic.list_offset(EARLIEST)).await;
-    talk.record_latest("end", topic.list_offset(LATEST)).await;
-    for resource in [(2, topic.name), (32, topic.name), (4, "1"), (8, "1")] {
-        talk.record_latest(&format!("{resource:?}"), settings::describe_configs(resource, &[])).await;
+    acls::wait_for_acl_count(client, 1).await;
+    client.connect_to(target.transaction_coordinator).await;
+    client.record_latest("transaction", target.producer.describe()).await;
+    client.connect_to(target.group_coordinator).await;
+    client.record_latest("groups", ListGroupsRequest::default()).await;
+    client.record_latest("offsets", fetch_offsets(topic.name, None, 9)).await;
+    client.connect_to(1).await;
+    client.record_latest("topics", metadata(&[]).with_topics(None)).await;
+    client.record_latest("start", topic.list_offset(EARLIEST)).await;
+    client.record_latest("end", topic.list_offset(LATEST)).await;
+    for resource in
+        [(TOPIC_RESOURCE, topic.name), (GROUP_RESOURCE, topic.name), (BROKER_RESOURCE, "1"), (LOGGER_RESOURCE, "1")]
+    {
+        client.record_latest(&format!("{resource:?}"), settings::describe_configs(resource, &[])).await;
     }
-    talk.record_latest("ACLs", acls::describe_all_acls()).await;
-    talk.record_latest("users", users::describe_credentials(&[])).await;
-    talk.record_latest("quotas", quotas::describe_quotas(&[])).await;
-    talk.take_recorded();
-    talk.unmasked_responses.drain(..).map(|(_, reply)| reply).collect()
+    client.record_latest("ACLs", acls::describe_all_acls()).await;
+    client.record_latest("users", users::describe_credentials(&[])).await;
+    client.record_latest("quotas", quotas::describe_quotas(&[])).await;
+    // Discard the masked copies, so that the next call can use the same step labels.
+    client.take_recorded();
+    client.unmasked_responses.drain(..).map(|(_, response)| response).collect()
 }

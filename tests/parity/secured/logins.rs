@@ -1,4 +1,4 @@
-//! SaslHandshake and SaslAuthenticate, in and out of turn.
+//! SaslHandshake and SaslAuthenticate, both in the proper order and out of it.
 
 use floodmark_wire::text;
 use kafka_protocol::messages::*;
@@ -14,13 +14,13 @@ fn authenticate(message: &'static str) -> SaslAuthenticateRequest {
     SaslAuthenticateRequest::default().with_auth_bytes(message.into())
 }
 
-pub async fn run(talk: &mut ParityClient) {
-    talk.log_in(Some("admin")).await;
-    talk.retry_on_all_brokers_until(12, &metadata(&[]), |reply| reply.brokers.len() == 3).await;
-    talk.record_all_versions("authenticate with no handshake", |_| authenticate("\0admin\0admin-password")).await;
+pub async fn run(client: &mut ParityClient) {
+    client.log_in(Some("admin")).await;
+    client.retry_on_all_brokers_until(12, &metadata(&[]), |response| response.brokers.len() == 3).await;
+    client.record_all_versions("authenticate with no handshake", |_| authenticate("\0admin\0admin-password")).await;
     for (version, mechanism) in [(0, "PLAIN"), (1, "PLAIN"), (0, "GSSAPI"), (1, "GSSAPI"), (1, "plain")] {
-        talk.log_in(None).await;
-        talk.record_at(mechanism, version, handshake(mechanism)).await;
+        client.log_in(None).await;
+        client.record_at(mechanism, version, handshake(mechanism)).await;
     }
     for (step, message) in [
         ("right", "\0alice\0alice-password"),
@@ -32,10 +32,10 @@ pub async fn run(talk: &mut ParityClient) {
         ("nothing", ""),
     ] {
         for version in 0..=2 {
-            talk.log_in(None).await;
-            talk.call_unrecorded(1, &handshake("PLAIN")).await;
-            talk.record_at(step, version, authenticate(message)).await;
+            client.log_in(None).await;
+            client.call_unrecorded(1, &handshake("PLAIN")).await;
+            client.record_at(step, version, authenticate(message)).await;
         }
     }
-    talk.log_in(Some("admin")).await;
+    client.log_in(Some("admin")).await;
 }

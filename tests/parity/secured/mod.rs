@@ -1,4 +1,4 @@
-//! Scenarios for a cluster that asks for a login and enforces ACLs.
+//! The scenarios for a cluster that requires SASL authentication and enforces ACLs.
 
 mod acls;
 mod every_api;
@@ -12,8 +12,9 @@ use crate::scenarios::{Scenario, scenarios};
 
 pub const ALL: &[(&str, Scenario)] = scenarios![logins, acls, users, quotas, refusals];
 
+/// The common settings, followed by the ones that turn on SASL/PLAIN and ACLs.
 pub fn settings() -> Vec<&'static str> {
-    let own = [
+    let security = [
         "listener.security.protocol.map=PLAINTEXT:SASL_PLAINTEXT,CONTROLLER:SASL_PLAINTEXT",
         "inter.broker.listener.name=PLAINTEXT",
         "sasl.enabled.mechanisms=PLAIN",
@@ -27,5 +28,5 @@ pub fn settings() -> Vec<&'static str> {
         "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer",
         "super.users=User:admin",
     ];
-    [&crate::SETTINGS[..], &own].concat()
+    [&crate::SETTINGS[..], &security].concat()
 }

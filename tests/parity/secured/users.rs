@@ -1,4 +1,4 @@
-//! SCRAM credentials.
+//! AlterUserScramCredentials and DescribeUserScramCredentials.
 
 use floodmark_wire::text;
 use kafka_protocol::messages::alter_user_scram_credentials_request::{
@@ -9,6 +9,8 @@ use kafka_protocol::messages::*;
 
 use crate::client::ParityClient;
 
+/// Sets a credential for each name, mechanism and iteration count. Mechanism 1 is SCRAM-SHA-256, and 2 is
+/// SCRAM-SHA-512.
 pub fn upsert_credentials(users: &[(&str, i8, i32)]) -> AlterUserScramCredentialsRequest {
     let upsertion = |&(name, mechanism, iterations): &(&str, i8, i32)| {
         ScramCredentialUpsertion::default()
@@ -31,30 +33,29 @@ pub fn describe_credentials(names: &[&str]) -> DescribeUserScramCredentialsReque
     DescribeUserScramCredentialsRequest::default().with_users(Some(names.collect()))
 }
 
-async fn wait_for_credential_count(talk: &mut ParityClient, count: usize) {
-    talk.retry_until(0, &describe_credentials(&[]), |reply| {
-        reply.results.iter().flat_map(|each| &each.credential_infos).count() == count
-    })
-    .await;
+async fn wait_for_credential_count(client: &mut ParityClient, count: usize) {
+    let request = describe_credentials(&[]);
+    client
+        .retry_until(0, &request, |response| {
+            response.results.iter().flat_map(|result| &result.credential_infos).count() == count
+        })
+        .await;
 }
 
-pub async fn run(talk: &mut ParityClient) {
-    talk.record_latest("none yet", describe_credentials(&[])).await;
-    talk.record_latest("create", upsert_credentials(&[("ann", 1, 4096), ("bob", 2, 8192)])).await;
-    talk.record_latest("another mechanism", upsert_credentials(&[("ann", 2, 16384)])).await;
-    talk.record_latest(
-        "refused",
-        upsert_credentials(&[("", 1, 4096), ("few", 1, 4095), ("many", 1, 16385), ("odd", 9, 4096)]),
-    )
-    .await;
-    talk.record_latest("twice", upsert_credentials(&[("cat", 1, 4096), ("cat", 2, 4096)])).await;
-    wait_for_credential_count(talk, 3).await;
-    talk.record_latest("all", describe_credentials(&[]).with_users(None)).await;
-    talk.record_latest("some", describe_credentials(&["ann", "absent"])).await;
-    talk.record_latest("asked twice", describe_credentials(&["ann", "ann", "bob"])).await;
-    talk.record_latest("delete", delete_credential("ann", 1)).await;
-    talk.record_latest("delete again", delete_credential("ann", 1)).await;
-    talk.record_latest("delete nobody", delete_credential("absent", 1)).await;
-    wait_for_credential_count(talk, 2).await;
-    talk.record_latest("what is left", describe_credentials(&[])).await;
+pub async fn run(client: &mut ParityClient) {
+    client.record_latest("none yet", describe_credentials(&[])).await;
+    client.record_latest("create", upsert_credentials(&[("ann", 1, 4096), ("bob", 2, 8192)])).await;
+    client.record_latest("another mechanism", upsert_credentials(&[("ann", 2, 16384)])).await;
+    let request = upsert_credentials(&[("", 1, 4096), ("few", 1, 4095), ("many", 1, 16385), ("odd", 9, 4096)]);
+    client.record_latest("refused", request).await;
+    client.record_latest("twice", upsert_credentials(&[("cat", 1, 4096), ("cat", 2, 4096)])).await;
+    wait_for_credential_count(client, 3).await;
+    client.record_latest("all", describe_credentials(&[]).with_users(None)).await;
+    client.record_latest("some", describe_credentials(&["ann", "absent"])).await;
+    client.record_latest("asked twice", describe_credentials(&["ann", "ann", "bob"])).await;
+    client.record_latest("delete", delete_credential("ann", 1)).await;
+    client.record_latest("delete again", delete_credential("ann", 1)).await;
+    client.record_latest("delete nobody", delete_credential("absent", 1)).await;
+    wait_for_credential_count(client, 2).await;
+    client.record_latest("what is left", describe_credentials(&[])).await;
 }

@@ -1,3 +1,4 @@
+// This program runs the scenario that tests/clients/tour.rs describes, with franz-go.
 package main
 
 import (

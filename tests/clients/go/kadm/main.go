@@ -1,4 +1,5 @@
-// franz-go's admin client moves t-0 to brokers 4 and 1, and says what it sees: kadm BOOTSTRAP DIRECTORY-OF-4.
+// Kadm uses franz-go's admin client to reassign t-0 to brokers 4 and 1, and to move broker 4's replica to another log
+// directory. It prints the results of its requests. Usage: kadm BOOTSTRAP LOG-DIRECTORY-OF-BROKER-4
 package main
 
 import (
@@ -35,8 +36,8 @@ func main() {
 	fmt.Println("feature:", tour.Must(admin.UpdateFeatures(background, false, level)).Error())
 }
 
-func until(isSo func() bool) {
-	for !isSo() {
+func until(condition func() bool) {
+	for !condition() {
 		time.Sleep(20 * time.Millisecond)
 	}
 }

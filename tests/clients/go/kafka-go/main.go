@@ -1,3 +1,4 @@
+// This program runs the scenario that tests/clients/tour.rs describes, with kafka-go.
 package main
 
 import (
@@ -30,7 +31,7 @@ func main() {
 		}
 		tour.Check(writers[codec].WriteMessages(ctx, records...))
 	}, func() [][]byte {
-		// It commits each record that it returns, and leaves it to the caller to go on when that fails.
+		// ReadMessage commits each record that it returns. If the commit fails, the caller has to try again.
 		if record, err := reader.ReadMessage(ctx); err == nil {
 			return [][]byte{record.Value}
 		}

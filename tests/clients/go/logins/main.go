@@ -1,4 +1,4 @@
-// Logins is franz-go's part in security.rs, which says what it must do.
+// Logins is the login program that tests/clients/security.rs describes, for franz-go.
 package main
 
 import (

@@ -1,5 +1,5 @@
-// With franz-go, writes and reads the topic t, and samples its end, until a path exists. It fails if the client reports a
-// loss of data, if a record is missing or repeated, or if the end goes back.
+// Restarts writes and reads the topic t with franz-go, and checks its latest offset, until a stop file exists. It fails
+// if the client reports data loss, if a record is missing or repeated, or if the latest offset goes backwards.
 package main
 
 import (

@@ -1,4 +1,4 @@
-// Package tour is what the three Go programs share. tour.rs says what each must do.
+// Package tour holds the parts of the scenario in tests/clients/tour.rs that the Go programs share.
 package tour
 
 import (
@@ -17,7 +17,8 @@ var (
 	Codecs = []string{"none", "gzip", "snappy", "lz4", "zstd"}
 )
 
-// Run has write send value number i to partition i%3 with one codec, and read commit what it returns.
+// Run runs both halves of the scenario. write must send value number i to partition i%3 with the given codec, and read
+// must commit the values that it returns.
 func Run(write func(codec int, values [][]byte), read func() [][]byte) {
 	seen := map[string]bool{}
 	for half := 1; half <= 2; half++ {
