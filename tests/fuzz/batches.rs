@@ -1,4 +1,5 @@
-//! Record batches: whatever a producer gets accepted can be read back and compacted.
+//! Fuzzes record batch validation. Any batch that is accepted from a producer must be readable and compactable
+//! afterwards.
 
 use bytes::Bytes;
 use floodmark_wire::records::*;
@@ -6,53 +7,55 @@ use floodmark_wire::records::*;
 const MAX_BYTES: usize = 1 << 20;
 const LEVELS: CompressionLevels = CompressionLevels { gzip: 1, zstd: 1 };
 
-/// The first byte chooses the topic's settings.
+/// The first byte of `input` chooses the topic's settings, and the rest is the batch.
 pub fn run(input: &[u8]) -> bool {
-    let Some((&choice, batch)) = input.split_first() else { return false };
+    let Some((&settings_byte, batch)) = input.split_first() else { return false };
     let rules = ProduceRules {
         max_batch_bytes: MAX_BYTES,
         max_decompressed_bytes: MAX_BYTES,
-        require_keys: choice & 1 != 0,
-        codec: Codec::ALL.get(usize::from(!choice >> 5)).copied(),
+        require_keys: settings_byte & 1 != 0,
+        codec: Codec::ALL.get(usize::from(!settings_byte >> 5)).copied(),
         levels: LEVELS,
-        timestamp_type: if choice & 2 == 0 { TimestampType::CreateTime } else { TimestampType::LogAppendTime },
+        timestamp_type: if settings_byte & 2 == 0 { TimestampType::CreateTime } else { TimestampType::LogAppendTime },
         max_past_ms: i64::MAX,
-        max_future_ms: if choice & 4 == 0 { 1000 } else { i64::MAX },
+        max_future_ms: if settings_byte & 4 == 0 { 1000 } else { i64::MAX },
     };
     let mut batch = batch.to_vec();
     fix_length_and_checksum(&mut batch);
     let batch = Bytes::from(batch);
-    // As a follower or a consumer reads it, with no validation.
+    // Read the batch without validation, as a follower or a consumer does. Errors are fine here; only a panic is a
+    // failure.
     if let Ok(unchecked) = Batch::take(&mut batch.clone()) {
-        let _ = (unchecked.marker(), unchecked.retain(MAX_BYTES, LEVELS, |record| record.headers().count() > 0));
+        let _ = unchecked.marker();
+        let _ = unchecked.retain(MAX_BYTES, LEVELS, |record| record.headers().count() > 0);
     }
-    for copy in
-        validate_mirrored_batches(batch.clone(), &rules, &mut ValidationBudget::for_request(0)).unwrap_or_default()
-    {
-        assert_eq!(count_records(&copy, |_| true), copy.header().record_count as usize);
-        copy.retain(MAX_BYTES, LEVELS, |record| record.key.is_some()).unwrap();
+    // A mirror's batches are validated by other rules. If they are refused, there is nothing to check.
+    let mirrored_batches = validate_mirrored_batches(batch.clone(), &rules, &mut ValidationBudget::for_request(0));
+    for mirrored in mirrored_batches.unwrap_or_default() {
+        assert_eq!(count_records(&mirrored, |_| true), mirrored.header().record_count as usize);
+        mirrored.retain(MAX_BYTES, LEVELS, |record| record.key.is_some()).unwrap();
     }
     let Ok(accepted) = validate(batch, &rules, &mut ValidationBudget::for_request(0), 1_000_000) else { return false };
     let stored = Batch::take(&mut accepted.to_bytes()).unwrap();
     let keyed = count_records(&stored, |record| record.key.is_some());
     assert_eq!(count_records(&stored, |_| true), stored.header().record_count as usize);
-    assert_eq!(
-        count_records(&stored.retain(MAX_BYTES, LEVELS, |record| record.key.is_some()).unwrap(), |_| true),
-        keyed
-    );
+    let compacted = stored.retain(MAX_BYTES, LEVELS, |record| record.key.is_some()).unwrap();
+    assert_eq!(count_records(&compacted, |_| true), keyed);
     true
 }
 
-fn count_records(batch: &Batch, counts: impl Fn(&Record<'_>) -> bool) -> usize {
-    batch.records(MAX_BYTES).unwrap().iter().map(Result::unwrap).filter(counts).count()
+fn count_records(batch: &Batch, filter: impl Fn(&Record<'_>) -> bool) -> usize {
+    batch.records(MAX_BYTES).unwrap().iter().map(Result::unwrap).filter(filter).count()
 }
 
-/// Gives a batch the size and the checksum of what it holds, which no search would hit upon.
+/// Sets a batch's length and CRC to match its content. A fuzzer would practically never guess them, and so would never
+/// get past the first check.
 pub fn fix_length_and_checksum(batch: &mut [u8]) {
     if batch.len() >= HEADER_BYTES {
-        let (size, sum) = (batch.len() as u32 - 12, checksum(&batch[21..]));
+        let size = batch.len() as u32 - 12;
+        let crc = checksum(&batch[21..]);
         batch[8..12].copy_from_slice(&size.to_be_bytes());
-        batch[17..21].copy_from_slice(&sum.to_be_bytes());
+        batch[17..21].copy_from_slice(&crc.to_be_bytes());
     }
 }
 

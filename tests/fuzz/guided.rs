@@ -1,7 +1,8 @@
-//! libFuzzer on the target that `FUZZ_TARGET` names. Its samples are first written to `FUZZ_CORPUS`.
+//! Runs libFuzzer on the target that `FUZZ_TARGET` names, after writing the target's samples to the directory
+//! `FUZZ_CORPUS`.
 
 #![no_main]
-#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "it runs on the real machine")]
+#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "the fuzzer runs on the real machine")]
 
 use std::sync::LazyLock;
 

@@ -1,9 +1,9 @@
-//! Arbitrary bytes for each of Floodmark's own parsers.
+//! Fuzz targets that feed arbitrary bytes to each of Floodmark's own parsers.
 //!
-//! A target panics if a parser does, or if what it accepts breaks a rule. The tests here feed it seeded mutations, and
-//! `tests/fuzz/run` has libFuzzer search for as long as it is asked to.
+//! A target panics if its parser does, or if the parser accepts something that breaks an invariant. `cargo test` feeds
+//! each target a fixed series of seeded mutations, and `tests/fuzz/run` runs it under libFuzzer for a given time.
 
-#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "it damages real files")]
+#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "the recovery target uses real files")]
 #![allow(clippy::unwrap_used, reason = "a target fails by panicking")]
 
 mod batches;
@@ -13,14 +13,16 @@ mod recovery;
 mod requests;
 mod scram;
 
+/// One parser to fuzz.
 pub struct FuzzTarget {
     pub name: &'static str,
-    /// Returns whether the parser took the input.
+    /// Feeds one input to the parser, and returns whether the parser accepted it.
     pub run: fn(&[u8]) -> bool,
-    /// Inputs that it takes.
+    /// Returns valid inputs, from which the mutations start.
     pub samples: fn() -> Vec<Vec<u8>>,
 }
 
+/// Defines `TARGETS`, and a test for each `module: number of mutated inputs`.
 macro_rules! targets {
     ($($name:ident: $rounds:literal),*) => {
         pub const TARGETS: &[FuzzTarget] = &[$(FuzzTarget { name: stringify!($name), run: $name::run, samples: $name::samples }),*];

@@ -1,4 +1,5 @@
-//! What nodes send each other: a stream is cut into frames, and each is read as every kind of message.
+//! Fuzzes the protocol between nodes. The input is split into frames, and each frame is decoded as every kind of
+//! message.
 
 use std::io::Cursor;
 use std::time::Duration;
@@ -33,23 +34,26 @@ const DECODERS: &[fn(&[u8]) -> bool] = &[
 ];
 
 pub fn run(input: &[u8]) -> bool {
-    let (mut frames, mut is_taken) = (FrameReader::new(Box::new(Cursor::new(input.to_vec())), 1 << 16), false);
+    let mut frames = FrameReader::new(Box::new(Cursor::new(input.to_vec())), 1 << 16);
+    let mut is_accepted = false;
     while let Ok(frame) = futures_executor::block_on(frames.next()) {
-        is_taken |= DECODERS.iter().filter(|reads| reads(&frame)).count() > 0;
+        // Count rather than stop at the first success, so that every decoder sees the frame.
+        is_accepted |= DECODERS.iter().filter(|decodes| decodes(&frame)).count() > 0;
     }
-    is_taken
+    is_accepted
 }
 
-/// What is read means the same when it is passed on.
+/// Returns whether `frame` decodes as a `T`. If it does, requires the message to survive being encoded and decoded
+/// again.
 fn decodes_as<T: Serialize + DeserializeOwned>(frame: &[u8]) -> bool {
-    let Ok(passed_on) = native::decode::<T>(frame).map(|message| native::encode(&message)) else { return false };
-    assert_eq!(native::encode(&native::decode::<T>(&passed_on).unwrap()), passed_on);
+    let Ok(reencoded) = native::decode::<T>(frame).map(|message| native::encode(&message)) else { return false };
+    assert_eq!(native::encode(&native::decode::<T>(&reencoded).unwrap()), reencoded);
     true
 }
 
 pub fn samples() -> Vec<Vec<u8>> {
-    let (address, partitions) =
-        (Address::new("n1", 9093), vec![(PartitionId::new(TopicId(5), 1), PartitionRequest::Withdraw)]);
+    let address = Address::new("n1", 9093);
+    let partitions = vec![(PartitionId::new(TopicId(5), 1), PartitionRequest::Withdraw)];
     let view = VoterView {
         voters: vec![address.clone()],
         heartbeat_interval: Duration::from_millis(50),

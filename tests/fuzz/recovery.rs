@@ -1,6 +1,8 @@
-//! Segment recovery: however a log's files are damaged, it opens, serves only whole batches, and takes writes.
+//! Fuzzes log recovery. However a log's files are damaged, the log must open, serve only complete batches, and accept
+//! appends.
 //!
-//! An input is the recovery point, and then edits of five bytes: the file, the kind of edit, the place and a value.
+//! The first byte of an input is the recovery point. Each following group of five bytes is one edit: the file's number,
+//! the kind of edit, a two-byte position and a value.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -20,12 +22,15 @@ use crate::batches::fix_length_and_checksum;
 const BATCHES: u8 = 15;
 const PARTITION: &str = "t-0";
 
-/// Segments with all that is kept beside them, written by a transactional producer in several epochs.
+/// The name and content of each file of an undamaged log, sorted by name. A transactional producer wrote it across
+/// several segments and leader epochs.
 static INTACT_FILES: LazyLock<Vec<(PathBuf, Vec<u8>)>> = LazyLock::new(|| {
-    let (directory, producer) = (TempDir::new().unwrap(), ProducerIdAndEpoch::new(7, 0));
+    let directory = TempDir::new().unwrap();
+    let producer = ProducerIdAndEpoch::new(7, 0);
     let mut log = open_log(directory.path());
     for number in 0..i32::from(BATCHES) {
-        let (epoch, base_sequence) = (LeaderEpoch(number / 4), number - number / 3);
+        let epoch = LeaderEpoch(number / 4);
+        let base_sequence = number - number / 3;
         let batch = match number % 3 {
             2 => TransactionMarker {
                 producer,
@@ -46,8 +51,9 @@ static INTACT_FILES: LazyLock<Vec<(PathBuf, Vec<u8>)>> = LazyLock::new(|| {
 });
 
 pub fn run(input: &[u8]) -> bool {
-    let Some((&point, edits)) = input.split_first() else { return false };
-    let (directory, point) = (TempDir::new().unwrap(), Offset((point % (BATCHES + 1)).into()));
+    let Some((&recovery_point, edits)) = input.split_first() else { return false };
+    let directory = TempDir::new().unwrap();
+    let recovery_point = Offset((recovery_point % (BATCHES + 1)).into());
     let mut files = Vec::from_iter(INTACT_FILES.iter().map(|(name, content)| (name, Some(content.clone()))));
     for &[file, kind, high, low, value] in edits.as_chunks().0.iter().take(16) {
         let (_, content) = &mut files[usize::from(file) % INTACT_FILES.len()];
@@ -59,41 +65,53 @@ pub fn run(input: &[u8]) -> bool {
     }
 
     let mut log = open_log(directory.path());
-    log.recover(point, 0).unwrap();
+    log.recover(recovery_point, 0).unwrap();
     let end = log.end_offset();
-    let is_whole = read_all(&mut log) == end;
-    assert!(is_whole || point > Offset(0), "all of it was checked, and yet it cannot be read");
+    let is_fully_readable = read_all(&mut log) == end;
+    assert!(
+        is_fully_readable || recovery_point > Offset(0),
+        "recovery checked the whole log, yet part of it is unreadable"
+    );
+    // A lookup in a damaged log may fail, but must not panic.
     let _ = log.find_by_time(7).map(|lookup| lookup.run());
     let epoch = log.end().epoch.unwrap_or(LeaderEpoch(0));
     log.append(one_record(99).finish(Codec::None, None), epoch, 0).unwrap();
     assert_eq!(log.end_offset(), end + 1);
-    is_whole && end == Offset(BATCHES.into())
+    is_fully_readable && end == Offset(BATCHES.into())
 }
 
-fn damage_file(file: &mut Option<Vec<u8>>, kind: u8, place: usize, value: u8) {
+/// Applies one edit to a file's content. `None` stands for a deleted file.
+fn damage_file(file: &mut Option<Vec<u8>>, kind: u8, position: usize, value: u8) {
     let Some(content) = file.as_mut().filter(|content| !content.is_empty()) else { return };
-    let place = place % content.len();
+    let position = position % content.len();
     match kind % 8 {
         0 => *file = None,
-        1 => content.truncate(place),
-        2 => content.extend_from_within(place..),
-        3 => content[place..].iter_mut().take(8).for_each(|byte| *byte = value),
-        4 => content[place] = value,
+        1 => content.truncate(position),
+        2 => content.extend_from_within(position..),
+        3 => {
+            let end = content.len().min(position + 8);
+            content[position..end].fill(value);
+        }
+        4 => content[position] = value,
         _ => {
-            // The batch stays sound to look at.
+            // Change one byte and then fix every batch's checksum, so that the damage gets past the CRC check.
             let mut start = 0;
-            content[place] = value;
+            content[position] = value;
             while let Some(size) = content.get(start..).and_then(|rest| Some(BatchHeader::parse(rest).ok()?.size)) {
-                content.get_mut(start..start + size).into_iter().for_each(fix_length_and_checksum);
+                if let Some(batch) = content.get_mut(start..start + size) {
+                    fix_length_and_checksum(batch);
+                }
                 start += size;
             }
         }
     }
 }
 
-/// Returns where reading stops. It passes over the damage that the log itself reports, by deleting up to its end.
+/// Reads the log from its start, and returns the offset at which reading stops. Damage that the log itself reports is
+/// skipped, by advancing the log start offset past it.
 fn read_all(log: &mut Log) -> Offset {
-    let (mut from, until) = (log.first_offset(), log.end_offset());
+    let mut from = log.first_offset();
+    let until = log.end_offset();
     while from < until {
         let fetched = match log.read(ReadRange { from, until, max_bytes: 300, at_least_one: true }, Offset(0)) {
             LogRead::Ready(fetched) => Ok(fetched),
@@ -125,10 +143,10 @@ fn one_record(timestamp: i64) -> BatchBuilder {
     builder
 }
 
-/// Each loses one of the files that can be made again.
+/// Each sample deletes one of the files that recovery can rebuild, which is any file but a segment.
 pub fn samples() -> Vec<Vec<u8>> {
     let derived = (0..).zip(&*INTACT_FILES).filter(|(_, (name, _))| name.extension().is_none_or(|kind| kind != "log"));
-    derived.flat_map(|(file, _)| [0, BATCHES].map(|point| vec![point, file, 0, 0, 0, 0])).collect()
+    derived.flat_map(|(file, _)| [0, BATCHES].map(|recovery_point| vec![recovery_point, file, 0, 0, 0, 0])).collect()
 }
 
 #[cfg(test)]
@@ -140,7 +158,7 @@ mod tests {
     const EPOCH_LOW_BYTE: u8 = 15;
     const LAST_OFFSET_DELTA_HIGH_BYTE: u8 = 23;
 
-    /// The number by which an edit names a segment's batches.
+    /// The number by which an edit refers to the `.log` file of segment `index`.
     fn segment_file_number(index: usize) -> u8 {
         let mut logs =
             (0..).zip(&*INTACT_FILES).filter(|(_, (name, _))| name.extension().is_some_and(|kind| kind == "log"));

@@ -1,4 +1,5 @@
-//! The request guard: whatever it lets through, `kafka-protocol` decodes without a panic and in little memory.
+//! Fuzzes the request guard. `kafka-protocol` must decode whatever the guard lets through without panicking and without
+//! allocating much memory.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -8,9 +9,10 @@ use bytes::Bytes;
 use floodmark_wire::guard::{self, Guarded, Visitor};
 use floodmark_wire::{RequestHead, decode_request, encode_request};
 
-/// Whether a body is taken at a version.
+/// Returns whether a request body decodes at the given version.
 type Decoder = fn(Bytes, i16) -> bool;
 
+/// A decoder and a sample request for every API key and version.
 #[derive(Default)]
 struct ApiDecoders {
     decoders: BTreeMap<(i16, i16), Decoder>,

@@ -1,4 +1,5 @@
-//! SCRAM: each of its four messages, at the end that reads it. Only the right proof logs anybody in.
+//! Fuzzes SCRAM. The input is parsed as each of the four messages, by the side that receives that message. Only the
+//! correct proof may authenticate.
 
 use std::sync::LazyLock;
 
@@ -7,36 +8,40 @@ use floodmark_security::sasl::scram::{
     ClientFirstMessage, SaltedPassword, ScramChallenge, ScramClient, ServerFirstMessage,
 };
 
+/// One successful exchange: the state of both sides, and the four messages in order.
 struct ScramExchange {
     salted: SaltedPassword,
-    attempt: ScramClient,
+    client: ScramClient,
     challenge: ScramChallenge,
-    demand: ServerFirstMessage,
+    server_first: ServerFirstMessage,
     messages: [Vec<u8>; 4],
 }
 
 static EXCHANGE: LazyLock<ScramExchange> = LazyLock::new(|| {
     let salted = SaltedPassword::new(ScramHash::Sha256, &"password".into(), b"salt".into(), 4096);
-    let (attempt, first) = ScramClient::begin("a=b,c", "client");
+    let (client, first) = ScramClient::begin("a=b,c", "client");
     let (challenge, second) =
         ClientFirstMessage::parse(&first).unwrap().challenge(salted.hash, salted.credential(), "server");
-    let demand = attempt.read_server_first(&second).unwrap();
-    let third = demand.client_final_message(&salted);
+    let server_first = client.read_server_first(&second).unwrap();
+    let third = server_first.client_final_message(&salted);
     let fourth = challenge.verify(&third).unwrap().unwrap();
-    ScramExchange { salted, attempt, challenge, demand, messages: [first, second, third, fourth] }
+    ScramExchange { salted, client, challenge, server_first, messages: [first, second, third, fourth] }
 });
 
 pub fn run(input: &[u8]) -> bool {
-    let ScramExchange { salted, attempt, challenge, demand, messages: [.., proof, signature] } = &*EXCHANGE;
-    let opening = ClientFirstMessage::parse(input).map(|opening| {
-        assert_eq!(ClientFirstMessage::parse(&ScramClient::begin(&opening.user, "n").1).unwrap().user, opening.user);
-        opening.challenge(salted.hash, salted.credential(), "server")
+    let ScramExchange { salted, client, challenge, server_first, messages: [.., proof, signature] } = &*EXCHANGE;
+    let client_first = ClientFirstMessage::parse(input).map(|client_first| {
+        assert_eq!(
+            ClientFirstMessage::parse(&ScramClient::begin(&client_first.user, "n").1).unwrap().user,
+            client_first.user
+        );
+        client_first.challenge(salted.hash, salted.credential(), "server")
     });
     let is_proven = matches!(challenge.verify(input), Ok(Some(_)));
     assert_eq!(is_proven, input == proof);
-    let is_signed = demand.verify_server_final(salted, input).is_ok();
+    let is_signed = server_first.verify_server_final(salted, input).is_ok();
     assert!(!is_signed || input.starts_with(signature));
-    [opening.is_ok(), attempt.read_server_first(input).is_ok(), is_proven, is_signed].contains(&true)
+    [client_first.is_ok(), client.read_server_first(input).is_ok(), is_proven, is_signed].contains(&true)
 }
 
 pub fn samples() -> Vec<Vec<u8>> {
